@@ -1,0 +1,1 @@
+"""TorchTitan. Only `description` may be imported without torch."""

@@ -1,0 +1,1 @@
+"""The typed schema, and how Hydra's config groups and overrides fill it."""

@@ -1,0 +1,1 @@
+"""Turns a settled config into processes."""

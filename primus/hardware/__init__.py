@@ -1,0 +1,1 @@
+"""Which GPUs are here, and the environment they run in."""

@@ -1,0 +1,1 @@
+"""Implementations of the operations that dominate a step."""

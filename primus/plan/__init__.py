@@ -1,0 +1,1 @@
+"""Turns a composed config into a run that can work, or refuses it."""
