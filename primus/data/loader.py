@@ -4,7 +4,13 @@ from primus.config.schema import RunConfig
 from primus.data.indexed import IndexedLoader
 from primus.data.mock import mock_corpus
 from primus.data.protocol import Loader
+from primus.data.streamed import StreamedLoader
+from primus.data.text import text_corpus
 
 
 def open_loader(config: RunConfig, dp_rank: int) -> Loader:
-    return IndexedLoader(config, dp_rank, mock_corpus(config))
+    """Local text that `prepare_data` has not cached yet is tokenised first."""
+    if config.data.kind == "hub":
+        return StreamedLoader(config, dp_rank)
+    corpus = mock_corpus(config) if config.data.kind == "mock" else text_corpus(config)
+    return IndexedLoader(config, dp_rank, corpus)

@@ -1,0 +1,173 @@
+"""Keeps each source's tokens on disk, in a folder that appears only once it is whole."""
+
+import dataclasses
+import hashlib
+import json
+import os
+import shutil
+import uuid
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from primus.config.schema import Data
+from primus.data.batches import Tokens
+from primus.data.documents import Piece, open_reading, read_pieces
+from primus.data.encoding import encode_documents
+from primus.data.files import Source, unreadable
+from primus.data.tokenizer import load_tokenizer, tokenizer_fingerprint
+from primus.errors import Refusal
+
+FORMAT_VERSION = 1
+"""Raised whenever the layout changes, or the same files would give other tokens."""
+TOKENS = "tokens.bin"
+INDEX = "index.json"
+
+
+@dataclass(frozen=True)
+class Index:
+    """The contents of `index.json`."""
+
+    format_version: int
+    source: str
+    tokenizer: str
+    dtype: str
+    tokens: int
+    documents: int
+    sha256: str
+    notes: list[str]
+
+
+@dataclass
+class Tally:
+    """What a pass over a source's files has met so far."""
+
+    bytes_read: int = 0
+    documents: int = 0
+    empty_documents: int = 0
+    files_by_remark: dict[str, list[Path]] = field(default_factory=lambda: defaultdict(list))
+
+    def notes(self, source: Source) -> list[str]:
+        notes = [
+            f"{files[0]}{f' and {len(files) - 1} more' if files[1:] else ''}: {remark}."
+            for remark, files in self.files_by_remark.items()
+        ]
+        if self.empty_documents:
+            notes.append(f"{source}: rows or files with no text are left out ({self.empty_documents:,}).")
+        return notes
+
+
+def cache_folder(data: Data, source: Source) -> Path:
+    """Named for all that decides the tokens, so that any change leads to another folder."""
+    root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "primus" / "tokens"
+    key = [FORMAT_VERSION, tokenizer_fingerprint(data.tokenizer), data.field, *map(_stamp, source.files)]
+    return Path(data.cache_dir or root) / hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]
+
+
+def read_index(folder: Path) -> Index | None:
+    """None for a cache that is missing or damaged."""
+    try:
+        index = Index(**json.loads((folder / INDEX).read_bytes()))
+        whole = (folder / TOKENS).stat().st_size == index.tokens * np.dtype(index.dtype).itemsize
+    except (OSError, ValueError, TypeError):
+        return None
+    return index if whole and index.format_version == FORMAT_VERSION else None
+
+
+def map_tokens(folder: Path, index: Index) -> Tokens:
+    return np.memmap(folder / TOKENS, np.dtype(index.dtype), mode="r")
+
+
+def build(data: Data, source: Source, folder: Path, on_bytes_read: Callable[[int], None]) -> Index:
+    """Tokenises the source, or waits for the job that is doing so."""
+    from filelock import FileLock
+
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_suffix(".lock")):
+            return read_index(folder) or _build_alone(data, source, folder, on_bytes_read)
+    except OSError as error:
+        raise Refusal(
+            f"Cannot write the token cache in {folder.parent}: {error.strerror or error}. "
+            "Set data.cache_dir to a writable folder with room for it."
+        ) from None
+
+
+def _build_alone(data: Data, source: Source, folder: Path, on_bytes_read: Callable[[int], None]) -> Index:
+    for damaged_or_abandoned in (folder, *folder.parent.glob(f"{folder.name}.partial-*")):
+        shutil.rmtree(damaged_or_abandoned, ignore_errors=True)
+    # A name of its own, so that no two jobs write one file even where locks do not reach across nodes.
+    partial = folder.with_suffix(f".partial-{uuid.uuid4().hex}")
+    partial.mkdir()
+    try:
+        index = _write(data, source, partial, on_bytes_read)
+        if cache_folder(data, source) != folder:
+            raise Refusal(f"{source} changed while it was being tokenised. Start again once it is written.")
+        partial.rename(folder)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+    return index
+
+
+def _write(data: Data, source: Source, folder: Path, on_bytes_read: Callable[[int], None]) -> Index:
+    tokenizer = load_tokenizer(data.tokenizer)
+    dtype = "<u2" if tokenizer.size <= 2**16 else "<u4"
+    tally, digest, count = Tally(), hashlib.sha256(), 0
+    on_bytes_read(0)
+    with (folder / TOKENS).open("wb") as file:
+        for tokens in encode_documents(tokenizer, _pieces(source, data.field, tally)):
+            stored = tokens.astype(dtype).tobytes()
+            file.write(stored)
+            digest.update(stored)
+            count += len(tokens)
+            on_bytes_read(tally.bytes_read)
+        _flush_to_disk(file)
+    if not count:
+        raise source.holds_no_text()
+    index = Index(
+        format_version=FORMAT_VERSION,
+        source=source.path,
+        tokenizer=data.tokenizer,
+        dtype=dtype,
+        tokens=count,
+        documents=tally.documents,
+        sha256=digest.hexdigest(),
+        notes=tally.notes(source),
+    )
+    with (folder / INDEX).open("w") as text:
+        json.dump(dataclasses.asdict(index), text, indent=2)
+        _flush_to_disk(text)
+    return index
+
+
+def _pieces(source: Source, column: str | None, tally: Tally) -> Iterator[Piece]:
+    for path in source.files:
+        start = tally.bytes_read
+        with open_reading(path, column) as reading:
+            size = path.stat().st_size
+            for piece in read_pieces(reading):
+                tally.documents += bool(piece.text and not piece.context)
+                tally.empty_documents += not piece.text
+                tally.bytes_read = max(tally.bytes_read, start + min(size, reading.file.tell()))
+                yield piece
+        tally.bytes_read = start + size
+        for remark in reading.remarks:
+            tally.files_by_remark[remark].append(path)
+
+
+def _stamp(file: Path) -> tuple[str, int, int, int]:
+    try:
+        status = file.stat()
+    except OSError as error:
+        raise unreadable(file, error) from None
+    # `cp -p` and `rsync -t` can replace a file and keep its size and mtime, but not its ctime.
+    return str(file), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _flush_to_disk(file: IO[Any]) -> None:
+    file.flush()
+    os.fsync(file.fileno())

@@ -1,0 +1,54 @@
+"""Turns pieces of documents into one run of tokens, with the documents' boundaries marked."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from primus.data.batches import Tokens
+from primus.data.documents import Piece
+from primus.data.tokenizer import Tokenizer
+
+BATCH_CHARS = 2**20
+BATCH_PIECES = 4096
+
+
+def encode_documents(tokenizer: Tokenizer, pieces: Iterable[Piece]) -> Iterator[Tokens]:
+    """Each document as `[bos] tokens eos`, a batch at a time. A `bos` that is also `eos` is not repeated."""
+    opening = [] if tokenizer.bos_id in (None, tokenizer.eos_id) else [tokenizer.bos_id]
+    first = np.array(opening, np.uint32)
+    between = np.array([tokenizer.eos_id, *opening], np.uint32)
+    started = False
+    for batch in _batches(piece for piece in pieces if piece.text):
+        parts: list[Tokens] = []
+        encoded = tokenizer.encode([piece.context + piece.text for piece in batch])
+        for piece, tokens in zip(batch, encoded, strict=True):
+            if piece.context:
+                parts.append(_without_context(tokenizer, piece, tokens))
+            else:
+                parts += [between if started else first, tokens]
+            started = True
+        yield np.concatenate(parts)
+    if started:
+        yield between[:1]
+
+
+def _without_context(tokenizer: Tokenizer, piece: Piece, tokens: Tokens) -> Tokens:
+    """A piece is encoded behind its context because some tokenizers put a space before any text."""
+    (context,) = tokenizer.encode([piece.context])
+    if np.array_equal(tokens[: len(context)], context):
+        return tokens[len(context) :]
+    # A token spans the cut, so dropping the context's share would lose text.
+    return tokenizer.encode([piece.text])[0]
+
+
+def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
+    batch: list[Piece] = []
+    chars = 0
+    for piece in pieces:
+        batch.append(piece)
+        chars += len(piece.text)
+        if chars >= BATCH_CHARS or len(batch) >= BATCH_PIECES:
+            yield batch
+            batch, chars = [], 0
+    if batch:
+        yield batch

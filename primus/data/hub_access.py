@@ -1,0 +1,49 @@
+"""Asks the Hugging Face Hub for something once, and explains a no."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from primus.errors import Refusal
+
+TIMEOUT_SECONDS = 10
+
+
+class Unreachable(Refusal):
+    """The Hub gave no answer about what was asked for."""
+
+
+@contextmanager
+def explaining_the_hub(key: str, name: str, page: str) -> Iterator[None]:
+    """Turns the failure of a request for `key=name`, shown at `page` on the Hub, into a refusal.
+
+    The library's own message is never passed on: some of them quote the token.
+    """
+    from huggingface_hub import constants, errors, get_token
+
+    try:
+        yield
+    except errors.HFValidationError:
+        raise Refusal(f"{key}={name} is neither a folder nor a Hugging Face name like owner/name.") from None
+    except Refusal:
+        raise
+    except Exception as error:  # Network errors have no common base across the library's releases.
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        if get_token():
+            token = "Check that HF_TOKEN is valid, and belongs to an account that has access"
+        else:
+            token = "HF_TOKEN is not set: export it in the shell, from an account that has access"
+        if isinstance(error, errors.GatedRepoError):
+            message = f"{key}={name} is gated. Accept its terms at {constants.ENDPOINT}/{page}. {token}."
+        elif status in (401, 403, 404):
+            message = (
+                f"{key}={name} is not a folder, and the Hugging Face Hub has no such name or keeps it "
+                f"private. Check the spelling. If it is private or gated: {token}."
+            )
+        else:
+            offline = isinstance(error, errors.OfflineModeIsEnabled)
+            cause = "HF_HUB_OFFLINE is set" if offline else status or type(error).__name__
+            raise Unreachable(
+                f"{key}={name} needs the Hugging Face Hub, and {constants.ENDPOINT} cannot be reached "
+                f"({cause}). Check the network, or download it elsewhere and give {key}=FOLDER."
+            ) from None
+        raise Refusal(message) from None

@@ -1,0 +1,131 @@
+"""Gets local text ready: tokenises what is not yet cached, and sets the held-out tokens apart."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from primus.config.schema import RunConfig
+from primus.data import cache
+from primus.data.batches import Tokens
+from primus.data.files import Source, eval_source, training_sources
+from primus.errors import Refusal
+
+OnProgress = Callable[[int, int], None]
+
+
+@dataclass(frozen=True)
+class DataSummary:
+    """The counts are those of `data.path`, including what `data.holdout` takes from it."""
+
+    files: int
+    documents: int
+    tokens: int
+    samples: int
+    """Training samples in one pass over every source."""
+    held_out_samples: int
+    """How many there are; an evaluation takes at most `eval.samples`."""
+    cache_dirs: tuple[str, ...]
+    notes: tuple[str, ...]
+    """What the user should be told."""
+
+
+@dataclass(frozen=True)
+class Text:
+    """A tokenised source. Both runs of tokens are views of its cache, and they share none."""
+
+    source: Source
+    folder: Path
+    index: cache.Index
+    training: Tokens
+    held_out: Tokens
+
+
+def prepare_data(config: RunConfig, on_progress: OnProgress) -> DataSummary | None:
+    """Calls `on_progress(bytes done, bytes in all)` only while it tokenises."""
+    if config.data.kind == "mock":
+        return None
+    texts, evaluation = prepare_texts(config, on_progress)
+    if config.data.kind == "hub":
+        return None
+    everything = [*texts, evaluation] if evaluation else texts
+    seq_len = config.train.seq_len
+    return DataSummary(
+        files=sum(len(text.source.files) for text in texts),
+        documents=sum(text.index.documents for text in texts),
+        tokens=sum(text.index.tokens for text in texts),
+        samples=sum(count_samples(text.training, seq_len) for text in texts),
+        held_out_samples=sum(count_samples(text.held_out, seq_len) for text in everything),
+        cache_dirs=tuple(str(text.folder) for text in everything),
+        notes=tuple(note for text in everything for note in _notes(text)),
+    )
+
+
+def prepare_texts(
+    config: RunConfig, on_progress: OnProgress = lambda done, total: None
+) -> tuple[list[Text], Text | None]:
+    """The texts of `data.path`, of which `data=hub` has none, and that of `data.eval_path`."""
+    sources = training_sources(config.data) if config.data.kind == "text" else []
+    evaluation = eval_source(config.data)
+    if not evaluation:
+        return [_split(config, text) for text in _tokenised(config, sources, on_progress)], None
+    *texts, whole = _tokenised(config, [*sources, evaluation], on_progress)
+    if any(text.index.sha256 == whole.index.sha256 for text in texts):
+        raise Refusal(f"{evaluation} has the same text as data.path. Give text that is not trained on.")
+    for text in (*texts, whole):
+        _require_samples(config, text, 1)
+    return texts, Text(evaluation, whole.folder, whole.index, whole.training[:0], whole.training)
+
+
+def count_samples(tokens: Tokens, seq_len: int) -> int:
+    return max(0, len(tokens) - 1) // seq_len
+
+
+def _tokenised(config: RunConfig, sources: Sequence[Source], on_progress: OnProgress) -> list[Text]:
+    folders = [cache.cache_folder(config.data, source) for source in sources]
+    indexes = [cache.read_index(folder) for folder in folders]
+    sizes = [
+        0 if index else sum(file.stat().st_size for file in source.files)
+        for source, index in zip(sources, indexes, strict=True)
+    ]
+
+    def report(number: int, bytes_read: int) -> None:
+        on_progress(sum(sizes[:number]) + bytes_read, sum(sizes))
+
+    texts = []
+    for number, (source, folder) in enumerate(zip(sources, folders, strict=True)):
+        index = indexes[number] or cache.build(config.data, source, folder, partial(report, number))
+        tokens = cache.map_tokens(folder, index)
+        texts.append(Text(source, folder, index, tokens, tokens[:0]))
+    return texts
+
+
+def _split(config: RunConfig, text: Text) -> Text:
+    """Holds out the end of the text: `data.holdout` of it, and at least one sample."""
+    _require_samples(config, text, 2 if config.data.holdout else 1)
+    if not config.data.holdout:
+        return text
+    tokens, sample = text.training, config.train.seq_len + 1
+    held_out = min(max(sample, round(len(tokens) * config.data.holdout)), len(tokens) - sample)
+    return Text(text.source, text.folder, text.index, tokens[:-held_out], tokens[-held_out:])
+
+
+def _require_samples(config: RunConfig, text: Text, count: int) -> None:
+    needed = count * (config.train.seq_len + 1)
+    if text.index.tokens < needed:
+        what = "one sample" if count == 1 else "one sample to train on and one to hold out"
+        longest = text.index.tokens // count - 1
+        raise Refusal(
+            f"{text.source} has {text.index.tokens:,} tokens, and it takes {needed:,} to make {what} at "
+            f"train.seq_len={config.train.seq_len}. Add text"
+            + (f", or use train.seq_len={longest} or less." if longest else ".")
+        )
+
+
+def _notes(text: Text) -> list[str]:
+    skipped = text.source.skipped
+    if not skipped:
+        return text.index.notes
+    names = ", ".join(file.name for file in skipped[:3])
+    more = f" and {len(skipped) - 3:,} more" if skipped[3:] else ""
+    return [f"{text.source}: files that are not text data are left out: {names}{more}.", *text.index.notes]

@@ -1,0 +1,117 @@
+"""Reads the text column of CSV, TSV and Parquet files, one row at a time."""
+
+import csv
+import itertools
+import shutil
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import IO
+
+from primus.data.columns import document, named_columns, no_text_column, text_column, text_or_only_column
+from primus.data.decoding import MAX_DOCUMENT_CHARS, Reading, TextStream, decompressed, too_long
+from primus.data.files import format_of
+from primus.errors import Refusal
+
+HEADER_WITHIN_LINES = 30
+PARQUET_BATCH_ROWS = 64
+HOW_TO_QUOTE = 'Put a cell that holds a separator, quote or line break in quotes, and write a " in it as "".'
+
+
+@dataclass(frozen=True)
+class Header:
+    line: int
+    separator: str
+    columns: list[str]
+
+
+def read_separated(reading: Reading) -> Iterator[str]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_DOCUMENT_CHARS))
+    lines = iter(TextStream(reading).readline, "")
+    head = list(itertools.islice(lines, HEADER_WITHIN_LINES))
+    if not any(line.strip() for line in head) and len(head) < HEADER_WITHIN_LINES:
+        return
+    header = _find_header(reading, head)
+    if any(line.strip() for line in head[: header.line - 1]):
+        reading.remarks.append(f"the header is on line {header.line}, and what is above it is left out")
+    width = len(header.columns)
+    index = header.columns.index(
+        text_column(header.columns, reading.column, f"{reading.path}, line {header.line}")
+    )
+    for where, row in _rows(reading, itertools.chain(head[header.line :], lines), header):
+        if not any(cell.strip() for cell in row):
+            yield ""
+        elif len(row) <= index or any(cell.strip() for cell in row[width:]):
+            raise Refusal(f"{where}: this row has {len(row)} cells and the header {width}. {HOW_TO_QUOTE}")
+        elif row != header.columns:  # Files joined with `cat` repeat their header.
+            yield document(row[index], where)
+
+
+def _find_header(reading: Reading, head: list[str]) -> Header:
+    """The first line that names the text column, with the separator that makes it do so."""
+    separators = "\t,;|" if format_of(reading.path) == ".tsv" else ",;\t|"
+    candidates = [
+        Header(number, separator, next(csv.reader([line], delimiter=separator), []))
+        for number, line in enumerate(head, 1)
+        for separator in separators
+    ]
+    for header in candidates:
+        # A line further down that holds a number is a row of data, in which the name is a value.
+        is_data = header.line > 1 and any(cell.strip().isdigit() for cell in header.columns)
+        if named_columns(header.columns, reading.column) and not is_data:
+            return header
+    likeliest = _likeliest_header(candidates)
+    raise no_text_column(likeliest.columns, reading.column, f"{reading.path}, line {likeliest.line}")
+
+
+def _likeliest_header(candidates: list[Header]) -> Header:
+    """The first line with several cells, which a title rarely has; or else the first with any."""
+    return max(candidates, key=lambda header: min(2, sum(bool(cell.strip()) for cell in header.columns)))
+
+
+def _rows(reading: Reading, lines: Iterator[str], header: Header) -> Iterator[tuple[str, list[str]]]:
+    # Where the header has a space after each separator, so do the rows, and it is not part of the text.
+    spaced = len(header.columns) > 1 and all(column.startswith(" ") for column in header.columns[1:])
+    rows = csv.reader(lines, delimiter=header.separator, strict=True, skipinitialspace=spaced)
+    while True:
+        where = f"{reading.path}, line {header.line + rows.line_num + 1}"
+        try:
+            row = next(rows)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            if "field limit" in str(error):
+                raise too_long(where) from None
+            raise Refusal(f"{where}: the quotes of this row do not pair up. {HOW_TO_QUOTE}") from None
+        if row:
+            yield where, row
+
+
+def read_parquet(reading: Reading) -> Iterator[str]:
+    stream = decompressed(reading.file)
+    if stream is reading.file:
+        yield from _parquet_column(reading, stream)
+        return
+    with tempfile.TemporaryFile() as unpacked:  # Parquet is read from its end, which needs seeking.
+        shutil.copyfileobj(stream, unpacked)
+        yield from _parquet_column(reading, unpacked)
+
+
+def _parquet_column(reading: Reading, file: IO[bytes]) -> Iterator[str]:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        # Buffered, or a whole row group would be in memory at once.
+        table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+        columns = table.schema_arrow.names
+        column = text_or_only_column(columns, reading.column, str(reading.path), reading.remarks)
+        batches = table.iter_batches(PARQUET_BATCH_ROWS, columns=[column], use_threads=False)
+        values = (value for batch in batches for value in batch.column(0).to_pylist())
+        for row, value in enumerate(values, 1):
+            text = value.decode() if isinstance(value, bytes) else value
+            yield document(text, f"{reading.path}, row {row}")
+    except (pyarrow.ArrowException, UnicodeDecodeError) as error:
+        raise Refusal(
+            f"{reading.path} is not a whole Parquet file of UTF-8 text ({error}). Copy or download it again."
+        ) from None

@@ -1,0 +1,133 @@
+"""Loads and saves tokenizers: the built-in one for bytes, and Hugging Face's."""
+
+import hashlib
+import json
+import shutil
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from primus.data.batches import Tokens
+from primus.data.files import unreadable
+from primus.data.tokenizer_files import CHAT_TEMPLATE, DEFINITION, SETTINGS, SPECIAL_TOKENS, find_files
+from primus.errors import Refusal
+
+BYTES = "bytes"
+END_OF_TEXT = "<|endoftext|>"
+USUAL_END_TOKENS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    size: int
+    """One more than the largest id."""
+    eos_id: int
+    bos_id: int | None
+    encode: Callable[[Sequence[str]], list[Tokens]]
+    """Each text's ids, with no special token added. Uses every core."""
+
+
+def load_tokenizer(name: str) -> Tokenizer:
+    if name == BYTES:
+        return Tokenizer(size=257, eos_id=256, bos_id=None, encode=_encode_bytes)
+    engine, settings = _load(name)
+    return Tokenizer(
+        size=max(engine.get_vocab().values()) + 1,
+        eos_id=engine.token_to_id(settings["eos_token"]),
+        bos_id=engine.token_to_id(settings.get("bos_token") or ""),
+        encode=partial(_encode, engine),
+    )
+
+
+def save_tokenizer(name: str, folder: Path) -> None:
+    """Writes what `transformers.AutoTokenizer.from_pretrained(folder)` needs to give the same ids."""
+    engine, settings = _byte_engine() if name == BYTES else _load(name)
+    # A model's own class may rebuild parts of the definition; the generic one takes it as it is.
+    settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+    settings.pop("auto_map", None)
+    folder.mkdir(parents=True, exist_ok=True)
+    engine.save(str(folder / DEFINITION))
+    (folder / SETTINGS).write_text(json.dumps(settings, indent=2))
+    if name != BYTES and (template := find_files(name).get(CHAT_TEMPLATE)):
+        shutil.copyfile(template, folder / CHAT_TEMPLATE)
+
+
+def tokenizer_fingerprint(name: str) -> str:
+    """Changes whenever the ids could, and is far quicker than loading."""
+    if name == BYTES:
+        return BYTES
+    files = find_files(name)
+    contents = (_read(files[file]) for file in (DEFINITION, SETTINGS, SPECIAL_TOKENS) if file in files)
+    return hashlib.sha256(b"\0".join(contents)).hexdigest()
+
+
+def _encode_bytes(texts: Sequence[str]) -> list[Tokens]:
+    return [np.frombuffer(text.encode(), np.uint8) for text in texts]
+
+
+def _encode(engine: Any, texts: Sequence[str]) -> list[Tokens]:
+    encodings = engine.encode_batch_fast(texts, add_special_tokens=False)
+    return [np.array(encoding.ids, np.uint32) for encoding in encodings]
+
+
+def _load(name: str) -> tuple[Any, dict[str, Any]]:
+    import tokenizers
+
+    files = find_files(name)
+    definition = _read(files[DEFINITION])
+    try:
+        engine = tokenizers.Tokenizer.from_buffer(definition)
+        settings = _settings(files)
+    except (ValueError, TypeError, KeyError) as error:
+        raise Refusal(
+            f"data.tokenizer={name} cannot be loaded ({error}). Save or download its files again."
+        ) from None
+    # Some definitions come with these switched on, and would cut or pad every document.
+    engine.no_truncation()
+    engine.no_padding()
+    ends = [settings.get("eos_token"), *USUAL_END_TOKENS]
+    settings["eos_token"] = next((end for end in ends if end and engine.token_to_id(end) is not None), None)
+    if not settings["eos_token"]:
+        raise Refusal(
+            f"data.tokenizer={name} has no end-of-text token to put between documents. "
+            f"Name one of its tokens as eos_token in its {SETTINGS}."
+        )
+    return engine, settings
+
+
+def _settings(files: dict[str, Path]) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    for file in (SPECIAL_TOKENS, SETTINGS):
+        settings |= json.loads(_read(files[file])) if file in files else {}
+    # A token is given either as its text or as an object that holds it.
+    spelled_out = [
+        key for key, value in settings.items() if key.endswith("_token") and isinstance(value, dict)
+    ]
+    return settings | {key: settings[key]["content"] for key in spelled_out}
+
+
+def _read(file: Path) -> bytes:
+    try:
+        return file.read_bytes()
+    except OSError as error:
+        raise unreadable(file, error) from None
+
+
+def _byte_engine() -> tuple[Any, dict[str, Any]]:
+    """The byte tokenizer as a byte-level BPE with no merges."""
+    from tokenizers import Tokenizer as Engine
+    from tokenizers import decoders, models, pre_tokenizers
+
+    # Byte-level vocabularies spell a printable byte as itself, and the others in order from U+0100.
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    stand_ins = (letter for letter in alphabet if ord(letter) > 255)
+    vocabulary = {chr(byte) if chr(byte) in alphabet else next(stand_ins): byte for byte in range(256)}
+    engine = Engine(models.BPE(vocabulary, merges=[]))
+    engine.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    engine.decoder = decoders.ByteLevel()
+    engine.add_special_tokens([END_OF_TEXT])
+    return engine, {"eos_token": END_OF_TEXT, "split_special_tokens": True}
