@@ -48,7 +48,7 @@ class Tally:
 
     bytes_read: int = 0
     documents: int = 0
-    empty_documents: int = 0
+    empty_rows: int = 0
     files_by_remark: dict[str, list[Path]] = field(default_factory=lambda: defaultdict(list))
 
     def notes(self, source: Source) -> list[str]:
@@ -56,8 +56,8 @@ class Tally:
             f"{files[0]}{f' and {len(files) - 1} more' if files[1:] else ''}: {remark}."
             for remark, files in self.files_by_remark.items()
         ]
-        if self.empty_documents:
-            notes.append(f"{source}: rows or files with no text are left out ({self.empty_documents:,}).")
+        if self.empty_rows:
+            notes.append(f"{source}: rows with no text are left out ({self.empty_rows:,}).")
         return notes
 
 
@@ -146,15 +146,18 @@ def _write(data: Data, source: Source, folder: Path, on_bytes_read: Callable[[in
 
 def _pieces(source: Source, column: str | None, tally: Tally) -> Iterator[Piece]:
     for path in source.files:
-        start = tally.bytes_read
+        start, documents_before, empty_rows = tally.bytes_read, tally.documents, 0
         with open_reading(path, column) as reading:
-            size = path.stat().st_size
             for piece in read_pieces(reading):
                 tally.documents += bool(piece.text and not piece.context)
-                tally.empty_documents += not piece.text
-                tally.bytes_read = max(tally.bytes_read, start + min(size, reading.file.tell()))
+                empty_rows += not piece.text
+                tally.bytes_read = max(tally.bytes_read, start + reading.bytes_read())
                 yield piece
-        tally.bytes_read = start + size
+        tally.bytes_read = start + path.stat().st_size
+        if tally.documents == documents_before:
+            reading.remarks.append("there is no text in it")
+        else:
+            tally.empty_rows += empty_rows
         for remark in reading.remarks:
             tally.files_by_remark[remark].append(path)
 

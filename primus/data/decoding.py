@@ -25,7 +25,11 @@ BYTE_ORDER_MARKS = {
 # A decoder fails a whole buffer at a time. Marking the bad bytes lets the reader tell their line.
 MARK_BAD_BYTES = "primus.mark"
 codecs.register_error(MARK_BAD_BYTES, lambda error: ("\udcff", getattr(error, "end")))  # noqa: B009
-NOT_TEXT = re.compile("[\0\udcff]")
+NOT_TEXT_BECAUSE = {
+    "\0": "there is a NUL character, as in a binary file. Remove it, or save the file as UTF-8 text.",
+    "\udcff": "this is not UTF-8 or UTF-16 text. Save it as UTF-8, as `iconv -f cp1252 -t utf-8` does.",
+}
+NOT_TEXT = re.compile(f"[{''.join(NOT_TEXT_BECAUSE)}]")
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,10 @@ class Reading:
     """`data.field`."""
     remarks: list[str] = field(default_factory=list)
     """What the reader decided by itself, for the user to be told."""
+
+    def bytes_read(self) -> int:
+        # A reader closes the file once it has it all, which may be before its last document.
+        return self.path.stat().st_size if self.file.closed else self.file.tell()
 
 
 class TextStream:
@@ -62,10 +70,7 @@ class TextStream:
     def _checked(self, text: str) -> str:
         if bad := NOT_TEXT.search(text):
             line = self._line + text.count("\n", 0, bad.start())
-            raise Refusal(
-                f"{self._path}, line {line}: this is not UTF-8 or UTF-16 text. If it is in another "
-                "encoding, save it as UTF-8 (for example with `iconv -f cp1252 -t utf-8`)."
-            )
+            raise Refusal(f"{self._path}, line {line}: {NOT_TEXT_BECAUSE[bad[0]]}")
         self._line += text.count("\n")
         # Files joined with `cat` have byte-order marks in the middle too. A lone one is not the end.
         return text.replace("\ufeff", "") or (text and self.read(1))

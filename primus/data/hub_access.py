@@ -27,7 +27,7 @@ def explaining_the_hub(key: str, name: str, page: str) -> Iterator[None]:
     except Refusal:
         raise
     except Exception as error:  # Network errors have no common base across the library's releases.
-        status = getattr(getattr(error, "response", None), "status_code", None)
+        status = http_status(error)
         if get_token():
             token = "Check that HF_TOKEN is valid, and belongs to an account that has access"
         else:
@@ -47,3 +47,10 @@ def explaining_the_hub(key: str, name: str, page: str) -> Iterator[None]:
                 f"({cause}). Check the network, or download it elsewhere and give {key}=FOLDER."
             ) from None
         raise Refusal(message) from None
+
+
+def http_status(error: BaseException | None) -> int | None:
+    """Looks at the causes too: the library wraps a mirror's plain 404 in an error about the network."""
+    if error is None:
+        return None
+    return getattr(getattr(error, "response", None), "status_code", None) or http_status(error.__cause__)

@@ -14,7 +14,9 @@ from primus.data.files import format_of
 from primus.errors import Refusal
 
 HEADER_WITHIN_LINES = 30
+LONGEST_HEADER = 2**16
 PARQUET_BATCH_ROWS = 64
+NO_SEPARATOR = "\ufeff"  # `TextStream` lets none through.
 HOW_TO_QUOTE = 'Put a cell that holds a separator, quote or line break in quotes, and write a " in it as "".'
 
 
@@ -35,6 +37,8 @@ def read_separated(reading: Reading) -> Iterator[str]:
     if any(line.strip() for line in head[: header.line - 1]):
         reading.remarks.append(f"the header is on line {header.line}, and what is above it is left out")
     width = len(header.columns)
+    if width == 1:
+        reading.remarks.append("the header has one column, so the whole of each row is text")
     index = header.columns.index(
         text_column(header.columns, reading.column, f"{reading.path}, line {header.line}")
     )
@@ -51,7 +55,7 @@ def _find_header(reading: Reading, head: list[str]) -> Header:
     """The first line that names the text column, with the separator that makes it do so."""
     separators = "\t,;|" if format_of(reading.path) == ".tsv" else ",;\t|"
     candidates = [
-        Header(number, separator, next(csv.reader([line], delimiter=separator), []))
+        Header(number, separator, next(csv.reader([line[:LONGEST_HEADER]], delimiter=separator), []))
         for number, line in enumerate(head, 1)
         for separator in separators
     ]
@@ -72,7 +76,9 @@ def _likeliest_header(candidates: list[Header]) -> Header:
 def _rows(reading: Reading, lines: Iterator[str], header: Header) -> Iterator[tuple[str, list[str]]]:
     # Where the header has a space after each separator, so do the rows, and it is not part of the text.
     spaced = len(header.columns) > 1 and all(column.startswith(" ") for column in header.columns[1:])
-    rows = csv.reader(lines, delimiter=header.separator, strict=True, skipinitialspace=spaced)
+    # With one column nothing tells which separator the writer had, and so which it left unquoted.
+    separator = header.separator if len(header.columns) > 1 else NO_SEPARATOR
+    rows = csv.reader(lines, delimiter=separator, strict=True, skipinitialspace=spaced)
     while True:
         where = f"{reading.path}, line {header.line + rows.line_num + 1}"
         try:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from primus.data.hub_access import TIMEOUT_SECONDS, Unreachable, explaining_the_hub
+from primus.data.hub_access import TIMEOUT_SECONDS, Unreachable, explaining_the_hub, http_status
 from primus.errors import Refusal
 
 DEFINITION = "tokenizer.json"
@@ -68,8 +68,7 @@ def _download(name: str) -> dict[str, Path]:
         for file in NAMES:
             try:
                 files[file] = Path(hf_hub_download(name, file))
-            except errors.LocalEntryNotFoundError:
-                raise
-            except errors.EntryNotFoundError:
-                continue
+            except errors.EntryNotFoundError as error:
+                if http_status(error) != 404:
+                    raise
     return files

@@ -1,0 +1,112 @@
+"""The token cache is built once, notices changes, and survives races and kills."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from primus.data.prepare import prepare_data
+from primus.errors import Refusal
+
+BIG = "word " * 700_000 + "end"
+
+
+def progress_of(config):
+    calls = []
+    prepare_data(config, lambda *call: calls.append(call))
+    return calls
+
+
+def test_progress_runs_over_all_the_bytes_once_and_never_again(write, configure):
+    config = configure([write("a.txt", BIG), write("b.jsonl", '{"text": "some more words"}\n\n')])
+    done, totals = zip(*progress_of(config), strict=True)
+    assert set(totals) == {len(BIG) + 29}
+    assert list(done) == sorted(done) and len(set(done)) > 4
+    assert (done[0], done[-1]) == (0, totals[0])
+    assert progress_of(config) == []
+
+
+def test_the_cache_has_the_documented_format(write, configure, tmp_path):
+    config = configure(write("a.txt", "ab"), seq_len=2, cache_dir=str(tmp_path / "mine"))
+    folder = Path(prepare_data(config, lambda *_: None).cache_dirs[0])
+    index = json.loads((folder / "index.json").read_text())
+    assert folder.parent == tmp_path / "mine"
+    assert (folder / "tokens.bin").read_bytes() == b"a\0b\0\0\1"
+    assert (index["format_version"], index["dtype"], index["tokens"]) == (1, "<u2", 3)
+
+
+def test_ids_past_16_bits_are_kept_whole(write, tokens_of, word_tokenizer):
+    assert tokens_of(write("a.txt", "w65999 w1"), tokenizer=word_tokenizer(66_000)) == [65_999, 1, 66_001]
+
+
+def test_a_file_replaced_with_its_size_and_date_kept_is_noticed(write, tokens_of):
+    file = write("a.txt", "old")
+    before = file.stat()
+    assert tokens_of(file) == [*b"old", 256]
+    file.write_text("new")
+    while file.stat().st_mtime_ns != before.st_mtime_ns or file.stat().st_ctime_ns == before.st_ctime_ns:
+        os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert tokens_of(file) == [*b"new", 256]
+
+
+def test_a_tokenizer_changed_in_place_is_noticed(write, tokens_of, word_tokenizer):
+    file = write("a.txt", "w1 w7")
+    assert tokens_of(file, tokenizer=word_tokenizer(10)) == [1, 7, 11]
+    assert tokens_of(file, tokenizer=word_tokenizer(5)) == [1, 0, 6]
+
+
+@pytest.mark.parametrize("damaged", ["tokens.bin", "index.json"])
+def test_a_damaged_cache_is_built_again(damaged, write, tokens_of, token_cache):
+    file = write("a.txt", "hello")
+    tokens_of(file)
+    os.truncate(next(token_cache.glob(f"*/{damaged}")), 4)
+    assert tokens_of(file) == [*b"hello", 256]
+
+
+def test_of_two_jobs_at_once_one_builds_and_the_other_waits(write, configure):
+    config, together = configure(write("a.txt", BIG)), threading.Barrier(2)
+
+    def start(_):
+        together.wait()
+        return bool(progress_of(config))
+
+    with ThreadPoolExecutor(2) as pool:
+        assert sorted(pool.map(start, range(2))) == [False, True]
+
+
+def test_a_kill_half_way_leaves_nothing_that_a_later_job_trusts(write, tokens_of, token_cache):
+    file = write("a.txt", BIG)
+    script = """
+import os, signal, sys
+from primus.config.schema import Data, RunConfig
+from primus.data.prepare import prepare_data
+def die_half_way(done, total):
+    if done > total / 2:
+        os.kill(os.getpid(), signal.SIGKILL)
+prepare_data(RunConfig(data=Data(kind="text", path=sys.argv[1])), die_half_way)
+"""
+    default_cache = os.environ | {"XDG_CACHE_HOME": str(token_cache.parents[1])}
+    killed = subprocess.run([sys.executable, "-c", script, file], env=default_cache)
+    assert killed.returncode == -signal.SIGKILL
+    assert next(token_cache.glob("*/tokens.bin")).stat().st_size > 0
+    assert tokens_of(file) == [*BIG.encode(), 256]
+    assert len(list(token_cache.glob("*/tokens.bin"))) == 1
+
+
+def test_a_file_that_changes_while_it_is_read_is_refused(write, configure, token_cache):
+    file = write("a.txt", "still being written")
+    with pytest.raises(Refusal, match="changed while it was being tokenised"):
+        prepare_data(configure(file), lambda *_: file.write_text("still being written, and more"))
+    assert not list(token_cache.glob("*/tokens.bin"))
+
+
+def test_a_cache_folder_that_cannot_be_made_is_refused(write, configure):
+    file = write("a.txt", "some words here")
+    with pytest.raises(Refusal, match=r"Cannot write the token cache.* data.cache_dir"):
+        progress_of(configure(file, cache_dir=str(file / "cache")))

@@ -1,0 +1,96 @@
+"""Tokenizers give the ids that Hugging Face's libraries give, however a text is cut into pieces."""
+
+import json
+import os
+import random
+import subprocess
+import sys
+
+import pytest
+import tokenizers
+from hypothesis import given
+from hypothesis import strategies as st
+
+from primus.data import documents
+from primus.data.tokenizer import load_tokenizer, save_tokenizer
+from primus.data.tokenizer_files import find_files
+from primus.errors import Refusal
+
+SAMPLE = "Héllo,  wörld 12345 文字 🙂\n\n\tend <|endoftext|> \x7f\xad"
+REAL = ["HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2"]
+
+
+def prose(length):
+    parts = ["the", "cat's", "naïve", "2024", "sat.", "文字", "\n", "\n\n", "  ", "(on)", "it\nwas"]
+    return " ".join(["Once", *random.Random(0).choices(parts, k=length), "ended."])
+
+
+def test_documents_open_with_bos_unless_it_is_also_eos(write, tokens_of, word_tokenizer):
+    file = write("a.json", '["w1 w2 w3 w4", "w5"]')
+    both = word_tokenizer(9, bos_token={"content": "<s>"}, eos_token="</s>")
+    assert tokens_of(file, tokenizer=both) == [9, 1, 2, 3, 4, 10, 9, 5, 10]
+    same = word_tokenizer(9, bos_token="<s>", eos_token="<s>")
+    assert tokens_of(file, tokenizer=same) == [1, 2, 3, 4, 9, 5, 9]
+
+
+def test_a_tokenizer_with_no_end_token_is_refused(tmp_path):
+    tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, "a")).save(str(tmp_path / "tokenizer.json"))
+    with pytest.raises(Refusal, match="no end-of-text token"):
+        load_tokenizer(str(tmp_path))
+
+
+@given(st.text("ab \n", min_size=1), st.integers(1, 9))
+def test_pieces_keep_all_the_text_and_ignore_how_it_was_read(text, size):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(documents, "PIECE_CHARS", 5)
+        pieces = list(documents.cut(text[start : start + size] for start in range(0, len(text), size)))
+        assert pieces == list(documents.cut([text]))
+    assert "".join(piece.text for piece in pieces) == text
+    assert all(0 < len(piece.text) <= 5 for piece in pieces)
+
+
+def test_a_tokenizer_that_prefixes_a_space_gives_a_long_file_the_ids_of_its_whole_text(
+    write, tokens_of, tmp_path, monkeypatch
+):
+    text, engine = prose(3000), tokenizers.Tokenizer(tokenizers.models.BPE())
+    engine.normalizer = tokenizers.normalizers.Prepend(" ")
+    engine.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    trainer = tokenizers.trainers.BpeTrainer(special_tokens=["</s>"], show_progress=False)
+    engine.train_from_iterator([text], trainer)
+    engine.save(str(tmp_path / "tokenizer.json"))
+    monkeypatch.setattr(documents, "PIECE_CHARS", 200)
+    assert tokens_of(write("a.txt", text), tokenizer=str(tmp_path)) == [*engine.encode(text).ids, 0]
+
+
+@pytest.mark.network
+@pytest.mark.parametrize(("name", "size", "eos_id"), [(REAL[0], 49_152, 0), (REAL[1], 50_257, 50_256)])
+def test_a_real_tokenizer_gives_a_long_file_the_ids_of_its_whole_text(
+    name, size, eos_id, write, tokens_of, monkeypatch
+):
+    monkeypatch.setattr(documents, "PIECE_CHARS", 200)
+    text = prose(20_000)
+    whole = tokenizers.Tokenizer.from_file(str(find_files(name)["tokenizer.json"])).encode(text).ids
+    assert load_tokenizer(name).size == size
+    assert tokens_of(write("a.txt", text.replace("\n", "\r\n")), tokenizer=name) == [*whole, eos_id]
+
+
+@pytest.mark.parametrize("names", [["bytes"], pytest.param(REAL, marks=pytest.mark.network)])
+def test_transformers_loads_a_saved_tokenizer_and_gives_the_same_ids(names, tmp_path):
+    folders = [tmp_path / str(number) for number in range(len(names))]
+    for name, folder in zip(names, folders, strict=True):
+        save_tokenizer(name, folder)
+        (folder / "config.json").write_text('{"model_type": "llama"}')
+    script = """
+import json, sys
+sys.modules["torch"] = None  # Tokenizers do not need it, and it is slow to import.
+from transformers import AutoTokenizer
+for folder in sys.argv[2:]:
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    ids = tokenizer.encode(sys.argv[1])
+    print(json.dumps([ids, tokenizer.eos_token_id, tokenizer.decode(ids)]))
+"""
+    command = [sys.executable, "-c", script, SAMPLE, *folders]
+    lines = subprocess.check_output(command, env=os.environ | {"HF_HUB_OFFLINE": "1"}).splitlines()
+    for name, line in zip(names, lines, strict=True):
+        ours = load_tokenizer(name)
+        assert json.loads(line) == [ours.encode([SAMPLE])[0].tolist(), ours.eos_id, SAMPLE]
