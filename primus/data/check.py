@@ -55,6 +55,7 @@ def check_data(config: RunConfig, *, offline: bool) -> None:
         sources.append(evaluation)
     _check_no_file_is_shared(sources)
     for source in sources:
+        _check_nothing_is_written_into(source, config)
         _check_heads(source, data.field)
     streams = data.kind == "hub" and (hub_dataset.is_local(data) or not offline)
     if streams:
@@ -129,6 +130,20 @@ def _check_no_file_is_shared(sources: list[Source]) -> None:
                 raise Refusal(
                     f"{file} is in both {owner} and {source}. Move it, or narrow one of them with a glob."
                 )
+
+
+def _check_nothing_is_written_into(source: Source, config: RunConfig) -> None:
+    """Primus writes `.json` and `.jsonl` files, which the ranks would then find and take for data."""
+    folder = Path(source.path).resolve()
+    if not folder.is_dir():
+        return
+    for key, path in (("data.cache_dir", config.data.cache_dir), ("run.dir", config.run.dir)):
+        # A way there that starts with `..` leaves the folder, and a hidden folder is not read.
+        if path and "/." not in "/" + os.path.relpath(Path(path).resolve() / "file", folder):
+            raise Refusal(
+                f"{key}={path} is inside {source}, so its files would be read as text. "
+                f"Set {key} to a folder elsewhere, or narrow {source.key} with a glob."
+            )
 
 
 def _check_heads(source: Source, column: str | None) -> None:

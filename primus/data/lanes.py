@@ -20,6 +20,7 @@ from primus.data.order import shuffled
 from primus.data.tokenizer import Tokenizer
 from primus.errors import Refusal
 
+# Saved cursors count in these units: other values would not resume existing runs.
 SHUFFLE_DOCUMENTS = 1000
 ENCODE_DOCUMENTS = 16
 

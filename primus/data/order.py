@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from fractions import Fraction
 
 ROUNDS = 6
+"""Any change to the permutation gives other samples to the runs that resume."""
 
 
 def shuffled(index: int, count: int, key: object) -> int:

@@ -23,6 +23,7 @@ MISTAKES = [
     ({"path": "in", "every": 5}, "nothing to evaluate on"),
     ({"path": "in", "eval_path": "in/story.txt"}, "story.txt is in both data.path=in and data.eval_path"),
     ({"path": "in", "eval_path": "nowhere"}, "data.eval_path=nowhere does not exist"),
+    ({"path": "in", "cache_dir": "in/tokens"}, "data.cache_dir=in/tokens is inside data.path=in"),
     ({"path": "in", "vocab": 256}, "has 257 tokens.* model.vocab_size=257"),
     ({"path": "in", "tokenizer": "in"}, "has no tokenizer.json"),
     ({"path": "in", "tokenizer": "table.csv"}, "cannot be loaded"),
