@@ -118,8 +118,12 @@ class Hardware:
     """`cpu` makes each "GPU" a process."""
     vendor: Literal["amd", "nvidia"] | None = None
     """Whose GPU it is."""
+    product: Text | None = None
+    """A regular expression that finds it in the name that the driver reports."""
     arch: Text | None = None
     """As `rocminfo` gives it (`gfx942`), or the compute capability (`sm90`)."""
+    gpus: Degree = 8
+    """GPUs in a usual node: the default of `gpus_per_node` for a machine other than this one."""
     memory_gib: Positive | None = None
     """Usable memory of one GPU."""
     bf16_tflops: Positive | None = None

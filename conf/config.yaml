@@ -1,0 +1,15 @@
+# A run is one option from each group below. Later lines beat earlier ones; after them come
+# the site's file (conf/site.yaml, or the one that PRIMUS_SITE names) and the command line.
+# Every key and its default is in docs/config.md.
+defaults:
+  - task: train
+  - launcher: local
+  - backend: torchtitan     # a model may choose another
+  - parallelism: fsdp       # a model may choose another
+  - precision: bf16         # hw=cpu chooses fp32
+  - data: mock
+  - model: llama3_tiny
+  - hw: cpu                 # replaced by what is detected
+  # Tuned settings for this very combination, if there are any. recipe=none leaves them out.
+  - optional recipe: ${backend}/${model}/${hw}_${precision}
+  - _self_

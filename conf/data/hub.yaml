@@ -1,0 +1,2 @@
+# A Hugging Face dataset, streamed.
+kind: hub

@@ -1,0 +1,2 @@
+# Seeded, learnable tokens. Needs no file, network or token.
+kind: mock

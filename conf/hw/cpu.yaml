@@ -1,0 +1,11 @@
+# @package _global_
+# This machine's CPU: the real engines over gloo, a process for each "GPU".
+defaults:
+  - override /precision: fp32
+hw:
+  device: cpu
+  gpus: 1
+  precisions: [fp32, bf16, fp8, fp8_rowwise, mxfp8]  # the FP8 kinds are emulated
+  env:
+    # Keeps the ranks off any GPU that the machine has.
+    CUDA_VISIBLE_DEVICES: ""

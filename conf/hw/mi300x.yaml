@@ -1,0 +1,19 @@
+# @package _global_
+# AMD Instinct MI300X.
+# Figures: AMD-AGI/Primus@fd1eeab (examples/hardware_configs).
+defaults:
+  - /hw/vendor/amd
+  - _self_
+hw:
+  product: MI300X
+  arch: gfx942
+  memory_gib: 192
+  memory_tb_s: 5.3
+  link_gb_s: 448
+  bf16_tflops: 1307
+  fp8_tflops: 2614
+  precisions: [fp32, bf16, fp8, fp8_rowwise]
+  env:
+    # AMD's guide recommends these for faster attention on gfx942.
+    PRIMUS_TURBO_ATTN_V3_ATOMIC_FP32: "1"
+    NVTE_CK_IS_V3_ATOMIC_FP32: "1"

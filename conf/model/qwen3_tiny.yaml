@@ -1,0 +1,19 @@
+# @package _global_
+# A Qwen3 small enough to train on a CPU in seconds.
+model:
+  family: qwen3
+  dim: 128
+  n_layers: 4
+  n_heads: 8
+  n_kv_heads: 4
+  ffn_dim: 384
+  vocab_size: 512
+  head_dim: 32
+  norm_eps: 1.0e-6
+  rope_theta: 1000000
+train:
+  steps: 50
+  seq_len: 128
+  local_batch_size: 8
+optimizer:
+  lr: 3.0e-3

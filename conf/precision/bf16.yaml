@@ -1,0 +1,2 @@
+# BF16 compute; weights, gradients and optimizer state stay in float32.
+dtype: bfloat16

@@ -1,0 +1,2 @@
+# Float32 throughout.
+dtype: float32

@@ -1,0 +1,2 @@
+# FP8 linear layers with one scale per 32 values (MI350X and MI355X).
+scaling: mx

@@ -1,0 +1,11 @@
+# @package _global_
+# AMD-AGI/Primus@fd1eeab examples/torchtitan/configs/MI325X/deepseek_v3_16b-BF16-pretrain.yaml
+# AMD runs this batch with ordinary attention in place of latent attention.
+defaults:
+  - /recipe/torchtitan/deepseek_v3_16b/common
+  - _self_
+train:
+  local_batch_size: 8
+benchmark:
+  train:
+    steps: 20

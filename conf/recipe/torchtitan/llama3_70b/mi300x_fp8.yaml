@@ -1,0 +1,7 @@
+# @package _global_
+# AMD-AGI/Primus@fd1eeab examples/torchtitan/configs/MI300X/llama3.1_70B-FP8-pretrain.yaml
+defaults:
+  - /recipe/torchtitan/llama3_70b/common
+  - _self_
+train:
+  local_batch_size: 1

@@ -1,0 +1,13 @@
+# @package _global_
+# AMD-AGI/Primus@fd1eeab examples/torchtitan/configs/MI325X/llama3.1_70B-BF16-pretrain.yaml
+defaults:
+  - /recipe/torchtitan/llama3_70b/common
+  - _self_
+train:
+  local_batch_size: 3
+  grad_accum: 2
+benchmark:
+  train:
+    steps: 10
+  optimizer:
+    warmup_steps: 2

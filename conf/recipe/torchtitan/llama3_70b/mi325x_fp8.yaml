@@ -1,0 +1,12 @@
+# @package _global_
+# AMD-AGI/Primus@fd1eeab examples/torchtitan/configs/MI325X/llama3.1_70B-FP8-pretrain.yaml
+defaults:
+  - /recipe/torchtitan/llama3_70b/common
+  - _self_
+train:
+  local_batch_size: 3
+benchmark:
+  train:
+    steps: 10
+  optimizer:
+    warmup_steps: 2

@@ -1,0 +1,7 @@
+# @package _global_
+# AMD-AGI/Primus@fd1eeab examples/torchtitan/configs/MI355X/llama3.1_8B-FP8-pretrain.yaml
+defaults:
+  - /recipe/torchtitan/llama3_8b/common
+  - _self_
+train:
+  local_batch_size: 8

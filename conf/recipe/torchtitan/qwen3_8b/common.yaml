@@ -1,0 +1,12 @@
+# @package _global_
+# What AMD's qwen3_8b recipes share. `benchmark` applies only to data=mock, from scratch.
+train:
+  activation_checkpoint: none
+benchmark:
+  train:
+    steps: 50
+  optimizer:
+    lr: 8.0e-4
+    warmup_steps: 10
+    decay: linear
+    min_lr_factor: 0.0

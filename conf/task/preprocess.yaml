@@ -1,0 +1,3 @@
+# @package _global_
+# Tokenise data.path into the cache, and train nothing.
+task: preprocess

@@ -1,0 +1,3 @@
+# @package _global_
+# Train the model.
+task: train

@@ -1,0 +1,5 @@
+"""`python -m primus`."""
+
+from primus.cli.main import main
+
+raise SystemExit(main())

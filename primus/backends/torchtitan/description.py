@@ -1,0 +1,146 @@
+"""What the TorchTitan backend can run, and a run in TorchTitan's own terms. Imports no torch."""
+
+from typing import Any
+
+from primus.backends.torchtitan.options import check_overrides
+from primus.config.schema import RunConfig
+from primus.errors import Refusal, one_of
+
+PACKAGES = ("torchtitan", "torchao")
+FAMILIES = ("llama3", "qwen3", "deepseek_v3")
+
+# The output layer and the router decide between close alternatives, which FP8 would blur.
+_NEVER_FP8 = ["output", "router.gate"]
+
+
+def check(config: RunConfig) -> list[str]:
+    _check_model(config)
+    _check_layout(config)
+    _check_precision(config)
+    check_overrides(config.backend.overrides)
+    _check_pipeline_batch(config)
+    return []
+
+
+def native_options(config: RunConfig) -> dict[str, Any]:
+    train, optimizer, layout = config.train, config.optimizer, config.parallelism
+    compiled = ["model"] * bool(train.compile) + ["loss"] * (train.loss == "compiled")
+    options = {
+        "debug.seed": config.seed,
+        "debug.moe_force_load_balance": train.even_routing,
+        "training.steps": train.steps,
+        "training.seq_len": train.seq_len,
+        "training.local_batch_size": train.local_batch_size,
+        "training.global_batch_size": config.global_batch_size,
+        "training.mixed_precision_param": config.precision.dtype,
+        "training.max_norm": optimizer.max_grad_norm,
+        "optimizer.implementation": "fused",
+        "optimizer.lr": optimizer.lr,
+        "optimizer.beta1": optimizer.beta1,
+        "optimizer.beta2": optimizer.beta2,
+        "optimizer.eps": optimizer.eps,
+        "optimizer.weight_decay": optimizer.weight_decay,
+        "lr_scheduler.warmup_steps": optimizer.warmup_steps,
+        "lr_scheduler.decay_type": optimizer.decay,
+        "lr_scheduler.decay_ratio": optimizer.decay_ratio,
+        "lr_scheduler.min_lr_factor": optimizer.min_lr_factor,
+        "parallelism.data_parallel_shard_degree": layout.dp_shard,
+        "parallelism.data_parallel_replicate_degree": layout.dp_replicate,
+        "parallelism.tensor_parallel_degree": layout.tp,
+        "parallelism.pipeline_parallel_degree": layout.pp,
+        "parallelism.context_parallel_degree": layout.cp,
+        "parallelism.expert_parallel_degree": layout.ep,
+        "activation_checkpoint.mode": train.activation_checkpoint,
+        "activation_checkpoint.selective_ac_option": "op",
+        "compile.enable": bool(compiled),
+        "compile.components": compiled,
+    }
+    return options | _quantization(config) | config.backend.overrides
+
+
+def _quantization(config: RunConfig) -> dict[str, Any]:
+    scaling = config.precision.scaling
+    if scaling is None:
+        return {}
+    if scaling == "mx":
+        return {
+            "model.converters": ["quantize.linear.mx"],
+            "quantize.linear.mx.filter_fqns": _NEVER_FP8,
+            "quantize.linear.mx.recipe_name": "mxfp8_emulated" if config.on_cpu else "mxfp8_cublas",
+            "quantize.linear.mx.mxfp8_dim1_cast_kernel_choice": "torch" if config.on_cpu else "triton",
+        }
+    gathers = scaling == "tensorwise" and config.precision.all_gather
+    return {
+        "model.converters": ["quantize.linear.float8"],
+        "quantize.linear.float8.filter_fqns": _NEVER_FP8,
+        "quantize.linear.float8.recipe_name": "rowwise" if scaling == "rowwise" else None,
+        "quantize.linear.float8.enable_fsdp_float8_all_gather": gathers,
+        "quantize.linear.float8.precompute_float8_dynamic_scale_for_fsdp": gathers,
+        "quantize.linear.float8.emulate": config.on_cpu,
+    }
+
+
+def _check_model(config: RunConfig) -> None:
+    model = config.model
+    if model.family not in FAMILIES:
+        raise Refusal(
+            f"backend=torchtitan has no {model.family} models, which {model.name} is. It has {one_of(FAMILIES)}."
+        )
+    if model.family == "llama3" and (model.moe.n_experts or model.head_size * model.n_heads != model.dim):
+        raise Refusal(
+            "TorchTitan's Llama has no experts and no model.head_dim of its own. Use a Qwen3 model."
+        )
+    if model.family == "qwen3" and (model.rope_scaling != 1 or model.moe.n_dense_layers):
+        raise Refusal(
+            "TorchTitan's Qwen3 has no model.rope_scaling and no model.moe.n_dense_layers. Leave them out."
+        )
+
+
+def _check_layout(config: RunConfig) -> None:
+    layout = config.parallelism
+    unsharded = layout.dp_shard * layout.cp == 1
+    mixed = [name for name in ("tp", "pp", "ep") if getattr(layout, name) > 1]
+    if unsharded and layout.dp_replicate > 1 and mixed:
+        raise Refusal(
+            f"TorchTitan cannot combine DDP with parallelism.{mixed[0]}. "
+            f"Use parallelism=fsdp_{mixed[0]}, which shards in place of replicating."
+        )
+    if unsharded and layout.ep > 1:
+        raise Refusal(
+            "TorchTitan cannot combine parallelism.tp and parallelism.ep without FSDP. "
+            "Add ranks so that dp_shard is 2 or more, or use parallelism.ep=1."
+        )
+    if layout.pp > 1 and config.model.tie_embeddings:
+        raise Refusal(
+            f"{config.model.name} ties its output layer to its embedding, and a pipeline puts them on "
+            "different ranks. Use parallelism=fsdp, or model.tie_embeddings=false."
+        )
+    if layout.cp > 1 and config.on_cpu:
+        raise Refusal(
+            "parallelism.cp needs GPUs: CPU attention cannot be split by sequence. Use parallelism.cp=1."
+        )
+
+
+def _check_precision(config: RunConfig) -> None:
+    scaling, layout, train = config.precision.scaling, config.parallelism, config.train
+    if scaling is None:
+        return
+    name, multiple = f"precision={config.precision.name}", 32 if scaling == "mx" else 16
+    if scaling == "mx" and layout.tp > 1 and train.compile:
+        raise Refusal(f"TorchTitan cannot compile {name} under parallelism.tp. Use precision=fp8 or tp=1.")
+    sizes = {"model.dim": config.model.dim, "train.seq_len": train.seq_len // layout.cp}
+    for key, size in sizes.items():
+        if size % multiple:
+            raise Refusal(
+                f"{name} works on blocks of {multiple} values. Make {key} a multiple of {multiple}."
+            )
+
+
+def _check_pipeline_batch(config: RunConfig) -> None:
+    stages, local = config.parallelism.pp, config.train.local_batch_size
+    size = config.backend.overrides.get("parallelism.pipeline_parallel_microbatch_size", 1)
+    if stages > 1 and (size < 1 or local % size or local // size < stages):
+        raise Refusal(
+            f"train.local_batch_size={local} does not give each of the {stages} pipeline stages a whole "
+            f"microbatch of {size}. Use {stages * max(size, 1)} or a multiple of it."
+        )

@@ -1,0 +1,26 @@
+"""The backend's entry points. They import TorchTitan only once it is known which device it is for."""
+
+from collections.abc import Iterator, Mapping
+
+import torch
+
+from primus.backends.protocol import Engine
+from primus.backends.torchtitan import cpu
+from primus.config.schema import RunConfig
+
+
+def build(config: RunConfig, device: torch.device) -> Engine:
+    if config.on_cpu:
+        cpu.import_torchtitan()
+    from primus.backends.torchtitan.trainer import TitanEngine
+
+    return TitanEngine(config, device)
+
+
+def to_hugging_face(
+    config: RunConfig, weights: Mapping[str, torch.Tensor]
+) -> Iterator[tuple[str, torch.Tensor]]:
+    cpu.import_torchtitan()
+    from primus.backends.torchtitan.pretrained import renamed
+
+    return renamed(config, weights)

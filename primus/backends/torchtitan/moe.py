@@ -1,0 +1,88 @@
+"""TorchTitan's mixture of experts with less memory, whole blocks compiled, and right gradients under TP."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Replicate
+from torchtitan.models.moe import MoE
+from torchtitan.models.moe import moe as titan_moe
+
+_grouped_experts = titan_moe._run_experts_grouped_mm
+
+
+class LeanMoE(MoE):
+    """TorchTitan's router, experts and weights, joined differently.
+
+    TorchTitan weighs the experts' outputs in float32, and so keeps a float32 copy of each for the
+    backward pass. Here they stay in their own type; the product still accumulates in float32.
+    """
+
+    tp_mesh: DeviceMesh | None = None
+    splits_tokens: bool = False
+    """With TP and EP together, each TP rank routes its own share of the tokens."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        tokens, top_k = x.view(-1, x.shape[-1]), self.router.top_k
+        scores, chosen, counts = self.router(tokens, self.expert_bias)
+        with torch.no_grad():
+            self.tokens_per_expert.add_(counts)
+        _, order, counts = self.reorderer(scores, chosen)
+
+        # Under TP a rank computes a part of the output, so its gradients here are parts too.
+        # TorchTitan takes them for the whole, and the router learns from one rank's part.
+        scores = _sum_gradient(scores, self.tp_mesh)
+        routed = _sum_gradient(tokens, self.tp_mesh if self.splits_tokens else None)[order // top_k]
+
+        traceable = self.experts.use_grouped_mm and not isinstance(self.experts.w1, DTensor)
+        routed = self.experts(routed, counts) if traceable else _outside_graph(self.experts, routed, counts)
+        shared = self.shared_experts(tokens) if self.shared_experts is not None else None
+
+        by_token = routed.new_zeros(len(tokens) * top_k, tokens.shape[1]).index_put_((order,), routed)
+        out = torch.bmm(scores.to(routed.dtype).unsqueeze(1), by_token.view(len(tokens), top_k, -1)).squeeze(
+            1
+        )
+        return (out if shared is None else out + shared).view(x.shape)
+
+
+@torch.compiler.disable
+def _outside_graph(experts: nn.Module, routed: Tensor, counts: Tensor) -> Tensor:
+    """Exchanging tokens, and looping over experts, read the counts on the host."""
+    return experts(routed, counts)
+
+
+def _sum_gradient(tensor: Tensor, mesh: DeviceMesh | None) -> Tensor:
+    if mesh is None:
+        return tensor
+    return DTensor.from_local(tensor, mesh, [Replicate()], run_check=False).to_local(
+        grad_placements=[Partial()]
+    )
+
+
+def compile_blocks(model: Any, compile_config: Any, ep_enabled: bool) -> None:
+    """Stands in for TorchTitan's `apply_compile`, which compiles an MoE block one small module at a time."""
+    backend = compile_config.backend
+    for name, block in model.layers.named_children():
+        if not block.moe_enabled:
+            model.layers.register_module(name, torch.compile(block, backend=backend, fullgraph=True))
+            continue
+        # Inside the checkpoint, since a graph that breaks within one is not compiled at all.
+        inner = getattr(block, "_checkpoint_wrapped_module", block)
+        inner.forward = torch.compile(inner.forward, backend=backend)
+
+    compiled = torch.compile(_grouped_experts, backend=backend, fullgraph=True)
+
+    def run_experts(w1: Tensor, w2: Tensor, w3: Tensor, x: Tensor, counts: Tensor) -> Tensor:
+        if ep_enabled:
+            torch._dynamo.mark_dynamic(x, 0)  # each step brings another number of tokens
+        return compiled(w1, w2, w3, x, counts)
+
+    titan_moe._run_experts_grouped_mm = run_experts
+
+
+def forget_routing(model: nn.Module) -> None:
+    """Clears the counts that balance the experts, after a pass that was not training."""
+    for module in model.modules():
+        if isinstance(module, MoE):
+            module.tokens_per_expert.zero_()

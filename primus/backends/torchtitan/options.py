@@ -1,0 +1,74 @@
+"""Checks `backend.overrides` against TorchTitan's options, without importing TorchTitan."""
+
+import functools
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from primus.config.convert import spell
+from primus.errors import Refusal, did_you_mean, one_of
+
+# Options that the loop, the data or the layout checks also depend on, or that belong to parts of
+# TorchTitan that Primus does not run. Set here alone, they would be wrong or ignored.
+_SET_ELSEWHERE = {
+    "training.steps": "train.steps",
+    "training.seq_len": "train.seq_len",
+    "training.local_batch_size": "train.local_batch_size",
+    "training.global_batch_size": "train.global_batch_size",
+    "training.gc_": "train.gc_every",
+    "training.data": "data=text or data=hub",
+    "parallelism.data_parallel_shard_degree": "parallelism.dp_shard",
+    "parallelism.data_parallel_replicate_degree": "parallelism.dp_replicate",
+    "parallelism.tensor_parallel_degree": "parallelism.tp",
+    "parallelism.pipeline_parallel_degree": "parallelism.pp",
+    "parallelism.context_parallel_degree": "parallelism.cp",
+    "parallelism.expert_parallel_degree": "parallelism.ep",
+    "debug.seed": "seed",
+    "debug.moe_force_load_balance": "train.even_routing",
+    "model.name": "model=",
+    "model.flavor": "model=",
+    "model.hf_assets_path": "data.tokenizer",
+    "model.tokenizer_path": "data.tokenizer",
+    "checkpoint.": "checkpoint.every, .keep and .init_from",
+    "validation.": "eval.every",
+    "metrics.": "wandb.mode, or the run's metrics.jsonl",
+    "comm.": "train.timeout_seconds",
+    "job.": "run.dir and run.name",
+    "fault_tolerance.": "checkpoint.every",
+    "memory_estimation.": "dry_run=true",
+    "profiling.": "the step times in the run's metrics.jsonl",
+}
+_KINDS: dict[str, tuple[type, ...]] = {
+    "bool": (bool,),
+    "int": (int,),
+    "float": (int, float),
+    "str": (str,),
+    "list": (list,),
+    "None": (type(None),),
+}
+
+
+@functools.cache
+def known_options() -> dict[str, list[str]]:
+    """Each option's kinds of value; `=word` stands for that word alone."""
+    return yaml.safe_load(Path(__file__).with_name("options.yaml").read_bytes())
+
+
+def check_overrides(overrides: Mapping[str, Any]) -> None:
+    for name, value in overrides.items():
+        key = f"backend.overrides.{name}"
+        if name not in known_options():
+            hint = (
+                did_you_mean(name, known_options()) or " Its options are in torchtitan/config/job_config.py."
+            )
+            raise Refusal(f"{key} is not an option of TorchTitan 0.2.2.{hint}")
+        for prefix, instead in _SET_ELSEWHERE.items():
+            if name.startswith(prefix):
+                raise Refusal(f"{key} is for a part that Primus runs itself. Use {instead}.")
+        kinds = known_options()[name]
+        if f"={value}" not in kinds and not any(type(value) in _KINDS.get(kind, ()) for kind in kinds):
+            quote = f" For text, quote it: \"'{value}'\"." if "str" in kinds else ""
+            wanted = one_of(kind.lstrip("=") for kind in kinds)
+            raise Refusal(f"{key}={spell(value)} is not valid: it must be {wanted}.{quote}")

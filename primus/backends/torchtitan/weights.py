@@ -1,0 +1,75 @@
+"""Gives a sharded model the same first weights under every layout.
+
+Each unit is initialised whole, by TorchTitan's own code and from a seed of its own, and every rank
+keeps its slice. Initialising the shards directly gives all CPU ranks the same numbers.
+"""
+
+import copy
+import zlib
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+_ENDS = ("tok_embeddings", "norm", "output")
+_WRAPPERS = ("._orig_mod", "._checkpoint_wrapped_module")
+
+
+def plain_name(name: str) -> str:
+    """Without what compilation and checkpointing add."""
+    for wrapper in _WRAPPERS:
+        name = name.replace(wrapper, "")
+    return name
+
+
+def unwrapped(tensor: Tensor) -> Tensor:
+    """The same storage without torchao's wrapper, so that a saved weight is a plain tensor."""
+    tensor = tensor.detach()
+    if isinstance(tensor, DTensor):
+        local = unwrapped(tensor.to_local())
+        return DTensor.from_local(
+            local,
+            tensor.device_mesh,
+            tensor.placements,
+            run_check=False,
+            shape=tensor.shape,
+            stride=tensor.stride(),
+        )
+    return tensor if type(tensor) is Tensor else getattr(tensor, tensor.__tensor_flatten__()[0][0])  # type: ignore[attr-defined]
+
+
+@torch.no_grad()
+def copy_slice(target: Tensor, whole: Tensor) -> None:
+    """Every rank has `whole`, so nothing is sent."""
+    target = unwrapped(target)
+    if isinstance(target, DTensor):
+        mine = distribute_tensor(
+            whole.to(target.device), target.device_mesh, target.placements, src_data_rank=None
+        )
+        target, whole = target.to_local(), mine.to_local()
+    target.copy_(whole)
+
+
+def initialise(part: Any, whole: Any, seed: int, device: torch.device) -> None:
+    """`whole` is the unsharded model on the meta device, and `part` this rank's share of it."""
+    tied = whole.output.weight is whole.tok_embeddings.weight
+    # A tied weight takes the output layer's initial values: the embedding's would be far too large.
+    units = [name for name in _ENDS[tied:] if getattr(part, name) is not None]
+    tensors = (*part.named_parameters(remove_duplicate=False), *part.named_buffers())
+    targets = {plain_name(name): tensor for name, tensor in tensors}
+    for unit in (*units, *(f"layers.{name}" for name in part.layers)):
+        alone = _only(whole, unit).to_empty(device=device)
+        with torch.random.fork_rng(devices=[] if device.type == "cpu" else [device]):
+            torch.manual_seed(zlib.crc32(f"{seed} {unit}".encode()))
+            alone.init_weights(buffer_device=device)
+        for name, tensor in (*alone.named_parameters(), *alone.named_buffers()):
+            copy_slice(targets[name], tensor)
+        del alone
+
+
+def _only(whole: Any, unit: str) -> Any:
+    """A copy of the model with one unit left in it, as a pipeline stage is."""
+    dropped: dict[int, Any] = {id(getattr(whole, name)): None for name in _ENDS if name != unit}
+    kept = {name: copy.deepcopy(block) for name, block in whole.layers.items() if f"layers.{name}" == unit}
+    return copy.deepcopy(whole, dropped | {id(whole.layers): nn.ModuleDict(kept)})

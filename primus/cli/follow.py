@@ -1,0 +1,130 @@
+"""Shows work as it happens: a bar on a terminal, and plain lines in a log."""
+
+import contextlib
+import dataclasses
+import signal
+import statistics
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+from rich.progress import BarColumn, DownloadColumn, MofNCompleteColumn, Progress, TextColumn
+
+from primus.cli.output import Output
+from primus.cli.show import duration
+from primus.config.schema import RunConfig
+from primus.runs.files import Tail
+from primus.runs.folder import RunFolder
+from primus.runs.result import Result
+
+POLL_SECONDS = 0.1
+LINE_SECONDS = 10
+"""A log gets every tenth step, and any step that comes this long after the last line."""
+
+
+class Job(Protocol):
+    folder: RunFolder
+
+    def poll(self) -> Result | None:
+        """The final result, once there is one."""
+
+    def stop(self) -> None:
+        """Asks the run to save and end."""
+
+
+def follow(job: Job, config: RunConfig, output: Output) -> Result:
+    events, metrics = Tail(job.folder.events_file, from_end=True), Tail(job.folder.metrics_file)
+    earlier = {record["attempt"] for record in metrics.read()}
+    with _stopping_on_signals(job) as signals, _steps_view(config, output) as show_step:
+        while True:
+            result = job.poll()
+            if signals and signals.pop():
+                output.say("Stopping at the end of this step. Ctrl-C again ends the ranks at once.")
+            for item in sorted([*metrics.read(), *events.read()], key=lambda item: item["time"]):
+                if "step" not in item:
+                    (output.warn if item["level"] == "warning" else output.say)(item["message"])
+                elif item["attempt"] not in earlier:  # a resume rewrites the steps that it keeps
+                    show_step(item)
+            if result:
+                return result
+            time.sleep(POLL_SECONDS)
+
+
+def tokenise(config: RunConfig, output: Output) -> dict[str, Any] | None:
+    """Fills the token cache here, so that broken text is refused before a folder or a GPU is taken."""
+    if config.data.kind == "mock":
+        return None
+    from primus.data.prepare import prepare_data
+
+    columns = (TextColumn("tokenising"), BarColumn(), DownloadColumn())
+    with Progress(
+        *columns, console=output.console, transient=True, disable=not output.console.is_terminal
+    ) as bar:
+        task, last_line = bar.add_task("", visible=False), time.monotonic()
+
+        def on_progress(done: int, total: int) -> None:
+            nonlocal last_line
+            bar.update(task, completed=done, total=total, visible=True)
+            if bar.disable and time.monotonic() - last_line > LINE_SECONDS:
+                last_line = time.monotonic()
+                output.say(f"tokenised {done / max(total, 1):.0%} of {total / 1e6:,.0f} MB")
+
+        summary = prepare_data(config, on_progress)
+    if summary is None:
+        return None
+    epochs = config.train.steps * config.global_batch_size / summary.samples
+    counts = f"{summary.tokens:,} tokens in {summary.documents:,} documents; the run is {epochs:.3g} epochs"
+    output.rows(
+        [("text", counts), *(("cache", each) for each in summary.cache_dirs if config.task != "train")]
+    )
+    for note in summary.notes:
+        output.say(note)
+    return dataclasses.asdict(summary)
+
+
+@contextlib.contextmanager
+def _stopping_on_signals(job: Job) -> Iterator[list[int]]:
+    received: list[int] = []
+
+    def stop(number: int, _: object) -> None:
+        received.append(number)
+        job.stop()
+
+    # Under nohup a hang-up is ignored, and stays so.
+    numbers = [signal.SIGINT, signal.SIGTERM] + [signal.SIGHUP] * (
+        signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
+    )
+    before = {number: signal.signal(number, stop) for number in numbers}
+    try:
+        yield received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+@contextlib.contextmanager
+def _steps_view(config: RunConfig, output: Output) -> Iterator[Callable[[dict[str, Any]], None]]:
+    total, recent, last_line = config.train.steps, deque[float](maxlen=20), 0.0
+    columns = (MofNCompleteColumn(), BarColumn(), TextColumn("{task.description}", markup=False))
+    bar = Progress(*columns, console=output.console, transient=True, disable=not output.console.is_terminal)
+    task = bar.add_task("starting", total=total)
+
+    def show_step(record: dict[str, Any]) -> None:
+        nonlocal last_line
+        step = record["step"]
+        recent.append(record["step_seconds"])
+        speed = record["tokens_per_second_per_device"] * config.world_size
+        left = duration((total - step) * statistics.median_low(recent))
+        figures = f"loss {record['loss']:.4f}  {speed:,.0f} tokens/s  {left} left"
+        bar.update(task, completed=step, description=figures)
+        if bar.disable and (step % 10 == 0 or step == total or record["time"] - last_line > LINE_SECONDS):
+            last_line = record["time"]
+            output.say(f"step {step}/{total}  {figures}")
+        if "eval_loss" in record:
+            output.say(
+                f"step {step}: held-out loss {record['eval_loss']:.4f}, perplexity {record['eval_perplexity']:,.2f}"
+            )
+
+    with bar if not bar.disable else contextlib.nullcontext():
+        yield show_step

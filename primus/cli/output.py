@@ -1,0 +1,61 @@
+"""Where the command's words go. Users' text is printed as text, never read as markup."""
+
+import contextlib
+import json
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.text import Text
+
+DONE, FAILED, REFUSED = 0, 1, 2
+
+
+class Output:
+    """With `as_json`, stdout is kept for one document and everything else goes to stderr."""
+
+    def __init__(self, *, as_json: bool = False) -> None:
+        self.as_json = as_json
+        self.console, self._errors = (
+            Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
+            for stderr in (as_json, True)
+        )
+
+    def say(self, text: str = "", style: str = "") -> None:
+        _print(self.console, Text(_printable(text), style))
+
+    def warn(self, text: str) -> None:
+        _print(self._errors, Text(f"Warning: {_printable(text)}", "yellow"))
+
+    def error(self, text: str) -> None:
+        _print(self._errors, Text(_printable(text), "red"))
+
+    def rows(self, rows: Iterable[tuple[str, str]]) -> None:
+        """Labelled lines, which wrap at the terminal's edge and can be copied whole."""
+        for label, value in rows:
+            _print(self.console, Text.assemble((f"  {label:<12} ", "dim"), _printable(value)))
+
+    def document(self, document: Any) -> None:
+        if self.as_json:
+            print(json.dumps(document, indent=2), file=sys.stdout, flush=True)
+
+
+def short_path(path: Path) -> str:
+    """From the working folder, where that is shorter."""
+    with contextlib.suppress(ValueError, OSError):
+        return str(path.relative_to(Path.cwd()))
+    return str(path)
+
+
+def _printable(text: str) -> str:
+    encoding = sys.stdout.encoding or "utf-8"
+    return text.replace("\x1b", "\\x1b").encode(encoding, "backslashreplace").decode(encoding)
+
+
+def _print(console: Console, text: Text) -> None:
+    # A closed pipe or terminal must not end the launcher, since the ranks would go with it.
+    console.on_broken_pipe = lambda: setattr(console, "quiet", True)  # type: ignore[method-assign]
+    with contextlib.suppress(OSError):
+        console.print(text)

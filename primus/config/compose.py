@@ -1,0 +1,79 @@
+"""Layers the sources of a config: groups, the recipe, the site's file, the command line."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from primus.config import keys
+from primus.config.convert import from_flat, to_flat
+from primus.config.groups import Catalog
+from primus.config.overrides import CHOICES, Override, expand
+from primus.config.schema import RunConfig
+from primus.errors import Refusal
+
+_BENCHMARK = "benchmark."
+_LAYOUT_SIZES = {"nodes", "gpus_per_node", "parallelism.tp", "parallelism.pp", "parallelism.cp"}
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user asked for, before anything is derived."""
+
+    config: RunConfig
+    given: frozenset[str] = frozenset()
+    """The keys that the user set. What is derived gives way to these, and not to the others."""
+
+
+def compose(overrides: Sequence[Override], catalog: Catalog, detect_hw: Callable[[], str]) -> Request:
+    """`overrides` go from weakest to strongest. `detect_hw` is asked only if none of them chooses `hw`."""
+    choices = {each.key: each.value for each in overrides if each.key in CHOICES}
+    if "hw" not in choices:
+        choices["hw"] = detect_hw()
+    composed = catalog.compose(choices)
+    usual = {key: value for key, value in composed.items() if not key.startswith(_BENCHMARK)}
+    benchmark = {key.removeprefix(_BENCHMARK): composed[key] for key in composed.keys() - usual.keys()}
+
+    values = [each for each in overrides if each.key not in CHOICES]
+    flat = _apply(usual, values)
+    if flat.get("data.kind") == "mock" and not flat.get("checkpoint.init_from"):
+        flat = _apply(usual | benchmark, values)
+    given = frozenset(each.key for each in overrides if not each.remove and each.value is not None)
+    return Request(from_flat(_follow_references(flat)), given)
+
+
+def recompose(saved: RunConfig, arguments: Sequence[str]) -> Request:
+    """A saved run, with some keys changed. The config folders are not read: they may have changed."""
+    (overrides,) = expand(arguments, Catalog(), multirun=False)
+    given = {each.key for each in overrides}
+    if chosen := given & {*CHOICES, "run.dir"}:
+        raise Refusal(
+            f"A resume keeps its {min(chosen)}. To change it, run the first command again with run.dir set."
+        )
+    flat = to_flat(saved)
+    if given & _LAYOUT_SIZES and "parallelism.dp_shard" not in given:
+        replicated = saved.parallelism.dp_shard == 1 < saved.parallelism.dp_replicate
+        flat["parallelism.dp_replicate" if replicated else "parallelism.dp_shard"] = -1
+        flat["parallelism.ep"] = -1 if saved.parallelism.ep > 1 else 1
+    return Request(from_flat(_apply(flat, overrides)), frozenset({*given, "optimizer.lr", "data.tokenizer"}))
+
+
+def _apply(base: keys.Tree, overrides: Sequence[Override]) -> keys.Tree:
+    flat = dict(base)
+    for each in overrides:
+        if each.remove:
+            flat.pop(each.key, None)
+        else:
+            flat |= keys.flatten({each.key: each.value})
+    return flat
+
+
+def _follow_references(flat: keys.Tree) -> keys.Tree:
+    """`optimizer.warmup_steps=${train.steps}`. In text, `${...}` stays as typed."""
+    known = to_flat(RunConfig()) | flat
+    for key, value in flat.items():
+        reference = isinstance(value, str) and re.fullmatch(r"\$\{([\w.]+)\}", value)
+        if reference and not keys.is_text(key):
+            if reference[1] not in known:
+                raise Refusal(f"{key}={value} refers to {reference[1]}, which is not a key.")
+            flat[key] = known[reference[1]]
+    return flat

@@ -1,0 +1,89 @@
+"""Between plain values, which YAML holds, and a checked, frozen `RunConfig`."""
+
+import dataclasses
+import functools
+import json
+import typing
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal
+
+from pydantic import TypeAdapter, ValidationError
+
+from primus.config import keys
+from primus.config.environment import check_variables
+from primus.config.schema import RunConfig
+from primus.errors import Refusal, did_you_mean, one_of
+
+
+@functools.cache
+def _adapter() -> TypeAdapter[RunConfig]:
+    return TypeAdapter(RunConfig)
+
+
+def from_flat(flat: Mapping[str, Any]) -> RunConfig:
+    """Checks every key, type and range. Keys that are left out take their defaults."""
+    for key in flat:
+        keys.type_of(key)
+    try:
+        config = _adapter().validate_python(keys.nest(flat))
+    except ValidationError as error:
+        raise Refusal(_explain(error, flat)) from None
+    check_variables(config.hw.env | config.env)
+    return config
+
+
+def to_tree(config: RunConfig) -> keys.Tree:
+    return json.loads(json.dumps(dataclasses.asdict(config)))
+
+
+def to_flat(config: RunConfig) -> keys.Tree:
+    return keys.flatten(to_tree(config))
+
+
+def updated(config: RunConfig, changes: Mapping[str, Any]) -> RunConfig:
+    """A copy with some dotted keys changed."""
+    return from_flat(to_flat(config) | dict(changes))
+
+
+def differences(before: RunConfig, now: RunConfig, names: Iterable[str]) -> list[str]:
+    old, new = to_flat(before), to_flat(now)
+    return [f"{key} was {spell(old[key])}, now {spell(new[key])}" for key in names if old[key] != new[key]]
+
+
+def model_differences(before: RunConfig, now: RunConfig) -> list[str]:
+    """Of shape. A model's name is only a label, and how fast its bias moves is a training setting."""
+    free = (
+        ("model.name", "model.moe.bias_rate")
+        if before.model.moe.bias_rate and now.model.moe.bias_rate
+        else ("model.name",)
+    )
+    return differences(
+        before, now, [key for key in keys.key_types() if key.startswith("model.") and key not in free]
+    )
+
+
+def spell(value: Any) -> str:
+    """A value as one would type it in an override."""
+    if isinstance(value, list | tuple):
+        return f"[{','.join(map(spell, value))}]"
+    return value if isinstance(value, str) else json.dumps(value, default=str)
+
+
+def _explain(error: ValidationError, flat: Mapping[str, Any]) -> str:
+    """One line per bad key. A union reports each of its members, and those are joined."""
+    wanted: dict[str, list[str]] = {}
+    for problem in error.errors():
+        place = ".".join(map(str, problem["loc"])) + "."
+        key = next(key for key in flat if place.startswith(key + "."))
+        phrase = problem["msg"].removeprefix("Input should be ").replace("a valid tuple", "a list")
+        wanted.setdefault(key, []).append("some text" if problem["type"] == "string_too_short" else phrase)
+    return "\n".join(
+        f"{key}={spell(flat[key])} is not valid: it must be {one_of(dict.fromkeys(phrases))}."
+        + did_you_mean(spell(flat[key]), _words(key))
+        for key, phrases in wanted.items()
+    )
+
+
+def _words(key: str) -> list[str]:
+    literals = [each for each in keys.alternatives(keys.type_of(key)) if typing.get_origin(each) is Literal]
+    return [word for each in literals for word in typing.get_args(each) if isinstance(word, str)]

@@ -1,0 +1,95 @@
+"""Finds the config groups and their options, and has Hydra compose a choice of them."""
+
+import functools
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import cast
+
+import yaml
+from hydra import version
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.utils import create_config_search_path
+from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.utils import setup_globals
+from hydra.errors import HydraException
+from hydra.types import RunMode
+from omegaconf import OmegaConf, open_dict
+from omegaconf.errors import OmegaConfBaseException
+
+from primus.config import keys
+from primus.errors import Refusal, did_you_mean
+
+GROUPS = ("model", "hw", "precision", "parallelism", "backend", "data", "launcher", "task")
+
+
+def shipped(folder: str) -> Path:
+    """A folder of YAML: inside the package in a wheel, and beside it in a checkout."""
+    package = Path(__file__).resolve().parent.parent
+    return package / folder if (package / folder).is_dir() else package.parent / folder
+
+
+@dataclass(frozen=True)
+class Catalog:
+    """The config folders. The user's come first, so that their files can replace ours."""
+
+    user_dirs: tuple[Path, ...] = ()
+
+    @classmethod
+    def with_dirs(cls, folders: Sequence[str]) -> "Catalog":
+        paths = tuple(Path(folder).expanduser().resolve() for folder in folders)
+        for path in paths:
+            if not path.is_dir():
+                raise Refusal(f"--config-dir {path} is not a folder. Give one that holds model/, hw/, ...")
+        return cls(paths)
+
+    @property
+    def dirs(self) -> tuple[Path, ...]:
+        return (*self.user_dirs, shipped("conf"))
+
+    def options(self, group: str) -> dict[str, Path]:
+        found = {path.stem: path for root in self.dirs[::-1] for path in (root / group).glob("*.yaml")}
+        return dict(sorted(found.items()))
+
+    def has(self, group: str, option: str) -> bool:
+        return any((root / group / f"{option}.yaml").is_file() for root in self.dirs)
+
+    def compose(self, choices: Mapping[str, str]) -> keys.Tree:
+        """The flat values of the chosen options, the other groups' defaults, and the recipe."""
+        for group, option in choices.items():
+            known = ["none"] if group == "recipe" else list(self.options(group))
+            if option not in known:
+                raise Refusal(
+                    f"{group}={option} is not an option.{did_you_mean(option, known)} "
+                    f"The options are {', '.join(known)}."
+                )
+        return dict(_compose(self, tuple(sorted(choices.items()))))
+
+
+@functools.cache
+def _loader(catalog: Catalog) -> ConfigLoaderImpl:
+    # Hydra's own --config-dir is searched last, where a user's file would lose to ours in silence.
+    version.setbase("1.3")
+    setup_globals()
+    search_path = create_config_search_path(None)
+    for folder in catalog.dirs:
+        search_path.prepend("main", f"file://{folder}", SearchPathQuery(provider="schema"))
+    return ConfigLoaderImpl(search_path)
+
+
+@functools.cache
+def _compose(catalog: Catalog, choices: tuple[tuple[str, str], ...]) -> keys.Tree:
+    overrides = [f"{group}='{option}'" for group, option in choices]
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            composed = _loader(catalog).load_configuration("config", overrides, RunMode.RUN, from_shell=False)
+        chosen = dict(composed.hydra.runtime.choices)
+        with open_dict(composed):
+            del composed["hydra"]
+        flat = keys.flatten(cast(keys.Tree, OmegaConf.to_container(composed, resolve=True)))
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, OSError, ValueError) as error:
+        raise Refusal(f"A config file cannot be used: {error}") from None
+    names = {f"{group}.name": chosen[group] for group in GROUPS if f"{group}.name" in keys.key_types()}
+    recipe = chosen["recipe"]
+    return flat | names | {"recipe": recipe if recipe != "none" and catalog.has("recipe", recipe) else None}

@@ -1,0 +1,95 @@
+"""The schema seen as dotted keys, and nested dictionaries addressed by them."""
+
+import dataclasses
+import functools
+import typing
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, Literal
+
+from primus.config.schema import RunConfig
+from primus.errors import Refusal, did_you_mean
+
+Tree = dict[str, Any]
+
+
+def _leaves(cls: type, prefix: str) -> Iterator[tuple[str, Any]]:
+    for field in dataclasses.fields(cls):
+        if isinstance(field.type, type) and dataclasses.is_dataclass(field.type):
+            yield from _leaves(field.type, f"{prefix}{field.name}.")
+        else:
+            yield prefix + field.name, field.type
+
+
+@functools.cache
+def key_types() -> dict[str, Any]:
+    """Each dotted key's annotation."""
+    return dict(_leaves(RunConfig, ""))
+
+
+def alternatives(annotation: Any) -> list[Any]:
+    """The members of a union, without their constraints."""
+    origin = typing.get_origin(annotation)
+    if origin is Annotated:
+        return alternatives(typing.get_args(annotation)[0])
+    if origin in (None, Literal, tuple, dict):
+        return [annotation]
+    return [each for member in typing.get_args(annotation) for each in alternatives(member)]
+
+
+def open_map_of(key: str) -> str | None:
+    """The map with free-form names that holds `key`: `env` for `env.NCCL_DEBUG`."""
+    for name, annotation in key_types().items():
+        if key.startswith(name + ".") and typing.get_origin(annotation) is dict:
+            return name
+    return None
+
+
+def type_of(key: str) -> Any:
+    """A key's annotation. An unknown key is refused."""
+    if name := open_map_of(key):
+        return typing.get_args(key_types()[name])[1]
+    if key in key_types():
+        return key_types()[key]
+    if inside := [known for known in key_types() if known.startswith(key + ".")]:
+        raise Refusal(f"{key} is a section, not a key. Its keys are {', '.join(inside)}.")
+    last = key.rpartition(".")[2]
+    elsewhere = [known for known in key_types() if known.endswith("." + last)]
+    sections = {known.partition(".")[0] for known in key_types()}
+    hint = did_you_mean(key, [*key_types(), *sections])
+    if len(elsewhere) == 1:
+        hint = f" Did you mean {elsewhere[0]}?"
+    raise Refusal(f"{key} is not a key.{hint or ' `--cfg job` lists the keys.'}")
+
+
+def is_text(key: str) -> bool:
+    """Whether the key's values are names, paths and the like, which must arrive as typed."""
+    return str in alternatives(type_of(key))
+
+
+def is_optional(key: str) -> bool:
+    return type(None) in alternatives(type_of(key))
+
+
+def takes_list(key: str) -> bool:
+    return any(typing.get_origin(each) is tuple for each in alternatives(type_of(key)))
+
+
+def flatten(tree: Mapping[Any, Any], prefix: str = "") -> Tree:
+    """`{"a": {"b": 1}}` as `{"a.b": 1}`."""
+    flat: Tree = {}
+    for name, value in tree.items():
+        if isinstance(value, Mapping):
+            flat |= flatten(value, f"{prefix}{name}.")
+        else:
+            flat[f"{prefix}{name}"] = value
+    return flat
+
+
+def nest(flat: Mapping[str, Any]) -> Tree:
+    """The reverse of `flatten`, except that names inside an open map keep their dots."""
+    tree: Tree = {}
+    for key, value in flat.items():
+        holder = open_map_of(key)
+        *path, last = [*holder.split("."), key[len(holder) + 1 :]] if holder else key.split(".")
+        functools.reduce(lambda node, name: node.setdefault(name, {}), path, tree)[last] = value
+    return tree

@@ -1,0 +1,78 @@
+"""Writes a run's newest checkpoint as a folder that `transformers` loads."""
+
+import os
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from primus.config.schema import RunConfig
+from primus.data.tokenizer import load_tokenizer, save_tokenizer
+from primus.dispatch.command import worker_command
+from primus.errors import Refusal, RunFailure
+from primus.runs import checkpoints
+from primus.runs.files import write_json
+from primus.runs.folder import RunFolder
+from primus.weights.hf_config import differences, hf_config
+
+
+def export(
+    folder: RunFolder, to: Path, *, step: int | None, dtype: str, inexact: bool, warn: Callable[[str], None]
+) -> int:
+    """Returns the step that was exported. `to` appears only once it is whole."""
+    config = folder.read_config()
+    fields = hf_config(config) | {"torch_dtype": dtype}
+    if found := differences(config.model):
+        message = f"transformers cannot express {config.model.name} exactly: {'; '.join(found)}."
+        if not inexact:
+            raise Refusal(f"{message} Add --allow-inexact to export it all the same.")
+        warn(message)
+    if to.exists() and (not to.is_dir() or any(to.iterdir())):
+        raise Refusal(f"{to} is not empty. Give --to a new folder.")
+    step = _choose_step(folder, step, warn)
+
+    to.parent.mkdir(parents=True, exist_ok=True)
+    scratch = Path(tempfile.mkdtemp(prefix=f".{to.name}-", dir=to.parent))
+    try:
+        (draft := scratch / "model").mkdir()
+        write_json(draft / "config.json", fields | _write_tokenizer(config, draft, warn))
+        command = worker_command("export", str(folder.path), str(step), str(draft), dtype)
+        done = subprocess.run(
+            command, capture_output=True, text=True, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+        )
+        if done.returncode:
+            raise RunFailure(f"The export failed with status {done.returncode}:\n{done.stderr[-2000:]}")
+        draft.replace(to)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+    return step
+
+
+def _choose_step(folder: RunFolder, wanted: int | None, warn: Callable[[str], None]) -> int:
+    saved = checkpoints.saved_steps(folder)
+    if not saved:
+        raise Refusal(f"{folder.path} has no checkpoint. Train with checkpoint.every set.")
+    if wanted is not None and wanted not in saved:
+        raise Refusal(
+            f"{folder.path} has no checkpoint of step {wanted}. It has {', '.join(map(str, saved))}."
+        )
+    for step in [wanted] if wanted else saved[::-1]:
+        if not (damage := checkpoints.find_damage(checkpoints.checkpoint_dir(folder, step))):
+            return step
+        warn(f"The checkpoint of step {step} is DAMAGED: {damage}.")
+    raise Refusal(
+        f"There is no whole checkpoint to export. Restore one in {folder.checkpoints} from a backup."
+    )
+
+
+def _write_tokenizer(config: RunConfig, draft: Path, warn: Callable[[str], None]) -> dict[str, int | None]:
+    try:
+        tokenizer = load_tokenizer(config.data.tokenizer)
+    except Refusal as refusal:
+        if config.data.kind != "mock":
+            raise
+        warn(f"The export has no tokenizer, and the run used none. {refusal}")
+        return {}
+    save_tokenizer(config.data.tokenizer, draft)
+    return {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id}

@@ -1,0 +1,74 @@
+"""Writes a run's folder before anything starts."""
+
+import dataclasses
+import subprocess
+import time
+import uuid
+from pathlib import Path
+from typing import IO
+
+from primus.config.convert import updated
+from primus.config.schema import RunConfig
+from primus.dispatch.command import CODE_ROOT
+from primus.errors import Refusal
+from primus.plan.counts import flops_per_token, parameters
+from primus.runs.folder import RunFolder, create_new, default_dir
+from primus.runs.result import Result, read_result, write_result
+
+
+def folder_for(config: RunConfig) -> RunFolder:
+    """Where the run would go. Nothing is created."""
+    return RunFolder(Path(config.run.dir) if config.run.dir else default_dir(config.run.name or "run"))
+
+
+def is_done(config: RunConfig) -> bool:
+    """Whether the config's folder already holds this run, completed."""
+    folder = folder_for(config)
+    if not folder.holds_run():
+        return False
+    result = read_result(folder)
+    return result.status == "completed" and result.steps_done == config.train.steps
+
+
+def claim_folder(config: RunConfig) -> tuple[RunFolder, IO[bytes]]:
+    """Creates or reopens the folder, and records the run as submitted. Returns it with its lock."""
+    folder = folder_for(config)
+    try:
+        if config.run.dir is None:
+            folder = RunFolder(create_new(folder.path))
+        folder.logs.mkdir(parents=True, exist_ok=True)
+        lock = folder.lock()
+        earlier = read_result(folder) if folder.holds_run() else Result(run_id=uuid.uuid4().hex[:12])
+        # The result goes first: a folder with only that in it can still be claimed after a kill.
+        write_result(folder, _submitted(earlier, folder, config))
+        folder.write_config(updated(config, {"run.dir": str(folder.path), "format": "text"}))
+    except OSError as error:
+        raise Refusal(f"Cannot write in {folder.path}: {error.strerror}. Choose another run.dir.") from None
+    return folder, lock
+
+
+def _submitted(earlier: Result, folder: RunFolder, config: RunConfig) -> Result:
+    return dataclasses.replace(
+        earlier,
+        status="submitted",
+        reason=None,
+        run_dir=str(folder.path),
+        steps=config.train.steps,
+        parameters=parameters(config.model),
+        flops_per_token=flops_per_token(config.model, config.train.seq_len),
+        even_routing=config.train.even_routing,
+        git_commit=_git_commit(),
+        started_at=earlier.started_at or time.time(),
+        ended_at=None,
+    )
+
+
+def _git_commit() -> str | None:
+    """Of Primus's own checkout, with `-dirty` if tracked files have changed."""
+    if not (CODE_ROOT / ".git").exists():
+        return None
+    command = ["git", "-C", str(CODE_ROOT), "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    try:
+        return subprocess.run(command, capture_output=True, text=True, timeout=10).stdout.strip() or None
+    except (OSError, subprocess.TimeoutExpired):
+        return None

@@ -1,0 +1,92 @@
+"""Holds a request against the run that its folder already contains."""
+
+from pathlib import Path
+
+from primus.config.compose import Request
+from primus.config.convert import differences, model_differences, to_flat, updated
+from primus.config.schema import RunConfig
+from primus.errors import Refusal
+from primus.runs.checkpoints import saved_steps
+from primus.runs.folder import RunFolder
+from primus.runs.result import read_result
+
+# With any of these changed, the steps to come would not belong with the steps done.
+# Local text is known by its content, which the loader checks, so its files may move.
+_IDENTITY = ("backend.name", "seed", "train.seq_len", "data.kind", "data.shuffle", "data.weights")
+_FIXED_ONCE_DERIVED = ("train.global_batch_size", "data.holdout")
+
+
+def has_checkpoint(config: RunConfig) -> bool:
+    return config.run.dir is not None and bool(saved_steps(RunFolder(Path(config.run.dir))))
+
+
+def continue_run(request: Request) -> tuple[Request, list[str]]:
+    """The request, with what is fixed for the life of a run taken from its earlier start; and notes."""
+    config = request.config
+    if config.run.dir is None or config.task != "train":
+        return request, []
+    folder = RunFolder(Path(config.run.dir).expanduser().absolute())
+    config = updated(config, {"run.dir": str(folder.path)})
+    if not folder.holds_run():
+        folder.check_free()
+        return Request(config, request.given), []
+
+    earlier = folder.read_config()
+    before, now = to_flat(earlier), to_flat(config)
+    _refuse_changes(folder, earlier, model_differences(earlier, config))
+    steps = saved_steps(folder)
+    if not steps:
+        return Request(config, request.given), _without_checkpoint(folder, config)
+
+    stated = [key for key in _FIXED_ONCE_DERIVED if now[key] is not None]
+    _refuse_changes(folder, earlier, differences(earlier, config, [*_IDENTITY, *stated]))
+    if config.train.steps < steps[-1]:
+        raise Refusal(
+            f"{folder.path} is already at step {steps[-1]}, past train.steps={config.train.steps}. "
+            "Raise train.steps to go on, or choose another run.dir."
+        )
+    inherited = [key for key in (*_FIXED_ONCE_DERIVED, "optimizer.warmup_steps") if now[key] is None]
+    if earlier.checkpoint.init_from:  # it chose these, and may itself be gone by now
+        inherited += [key for key in ("data.tokenizer", "optimizer.lr") if key not in request.given]
+    config = updated(config, {key: before[key] for key in (*inherited, "checkpoint.init_from")})
+    if (
+        config.eval.every
+        and config.data.kind == "text"
+        and not (config.data.holdout or config.data.eval_path)
+    ):
+        raise Refusal(f"{folder.path} has trained on all its text, so none is held out. Set data.eval_path.")
+    return _keep_global_batch(Request(config, request.given), earlier)
+
+
+def _refuse_changes(folder: RunFolder, earlier: RunConfig, changed: list[str]) -> None:
+    if changed:
+        raise Refusal(
+            f"{folder.path} holds a different run ({earlier.model.name}): {'; '.join(changed)}. "
+            "Choose another run.dir; checkpoint.init_from can start it from this run's weights."
+        )
+
+
+def _without_checkpoint(folder: RunFolder, config: RunConfig) -> list[str]:
+    result = read_result(folder)
+    if result.status == "completed" and result.steps_done != config.train.steps:
+        raise Refusal(
+            f"{folder.path} finished its {result.steps_done} steps and has no checkpoint to go on from. "
+            "Choose another run.dir, and set checkpoint.every if the run may be extended."
+        )
+    if result.status != "completed" and result.steps_done:
+        return [f"{folder.path} has no checkpoint, so the run starts again from step 1."]
+    return []
+
+
+def _keep_global_batch(request: Request, earlier: RunConfig) -> tuple[Request, list[str]]:
+    """On another number of ranks, the local batch and the accumulation give way to the global batch."""
+    config, total = request.config, earlier.global_batch_size
+    if total % config.parallelism.dp:
+        raise Refusal(
+            f"This run's global batch of {total} is fixed, and cannot be shared by {config.parallelism.dp} "
+            f"data-parallel ranks. Use a number of them that divides {total}."
+        )
+    notes = []
+    if config.global_batch_size != total:
+        notes.append(f"The global batch stays {total}; the local batch and accumulation are fitted to it.")
+    return Request(config, request.given - {"train.local_batch_size", "train.grad_accum"}), notes

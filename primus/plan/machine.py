@@ -1,0 +1,55 @@
+"""Holds a run against the machine that it would start on."""
+
+import dataclasses
+
+from primus.config.schema import RunConfig
+from primus.errors import Refusal, one_of
+from primus.hardware.detect import Gpu, local_gpus
+from primus.hardware.match import could_be, describe, precisions_of
+
+
+def settle_hardware(config: RunConfig) -> RunConfig:
+    """Fills in the number of GPUs, and what `hw=generic` leaves open, from the GPUs that are here."""
+    hw, gpus = config.hw, _matching_gpus(config)
+    if gpus and hw.arch is None:
+        able = precisions_of(gpus[0])
+        hw = dataclasses.replace(
+            hw,
+            vendor=gpus[0].vendor,
+            arch=gpus[0].arch,
+            memory_gib=hw.memory_gib or gpus[0].memory_gib,
+            precisions=tuple(name for name in hw.precisions if name in able),
+        )
+    if config.precision.name not in hw.precisions:
+        raise Refusal(
+            f"hw={hw.name}{f' ({hw.arch})' if hw.arch else ''} cannot run precision={config.precision.name}. "
+            f"Use {one_of(hw.precisions)}."
+        )
+    return dataclasses.replace(config, hw=hw, gpus_per_node=config.gpus_per_node or len(gpus) or hw.gpus)
+
+
+def why_not_here(config: RunConfig) -> str | None:
+    """What keeps the run from starting on this machine, if anything does."""
+    if config.launcher.name != "local":
+        return None
+    gpus = _matching_gpus(config)
+    if not config.on_cpu and not gpus:
+        instead = "leave hw out to use them" if local_gpus() else "try model=llama3_tiny hw=cpu"
+        return (
+            f"hw={config.hw.name} is not what this machine has: found {describe(local_gpus())}. "
+            f"Add dry_run=true to see what would run, or {instead}."
+        )
+    if config.nodes > 1:
+        return f"nodes={config.nodes} needs a cluster, and launcher=local runs on this machine. Use nodes=1."
+    if not config.on_cpu and config.world_size > len(gpus):
+        return (
+            f"gpus_per_node={config.gpus_per_node} is more than this machine has: found {describe(gpus)}. "
+            f"Use {len(gpus)} or fewer."
+        )
+    return None
+
+
+def _matching_gpus(config: RunConfig) -> list[Gpu]:
+    if config.on_cpu or config.launcher.name != "local":
+        return []
+    return [gpu for gpu in local_gpus() if could_be(config.hw, gpu)]

@@ -1,0 +1,100 @@
+"""From what the user asked for to a config with nothing left open, or a refusal."""
+
+import dataclasses
+from dataclasses import dataclass
+from operator import attrgetter
+
+from primus.backends import describe_backend
+from primus.config.compose import Request
+from primus.config.convert import updated
+from primus.config.schema import RunConfig
+from primus.data.check import absolute_paths, check_data
+from primus.errors import Refusal
+from primus.plan.batch import settle_batch
+from primus.plan.continuation import continue_run, has_checkpoint
+from primus.plan.layout import settle_layout
+from primus.plan.machine import settle_hardware, why_not_here
+from primus.plan.shape import check_shape
+from primus.weights.source import settle_source
+
+CHECKPOINT_EVERY = 500
+MAX_WARMUP_STEPS = 2000
+HOLDOUT = 0.01
+TRAINED_LR_FACTOR = 0.1
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: RunConfig
+    notes: tuple[str, ...] = ()
+    """What the user should know before it starts."""
+
+
+def settle(request: Request) -> Plan:
+    check_shape(request)
+    config = settle_hardware(request.config)
+    config = dataclasses.replace(config, parallelism=settle_layout(config), data=absolute_paths(config.data))
+    request, notes = continue_run(Request(config, request.given))
+    config, layout = request.config, config.parallelism
+    config = dataclasses.replace(
+        config, train=settle_batch(config.train, layout.dp, request.given, layout.pp)
+    )
+    config = _derive_defaults(config)
+    _check_benchmark_settings(config)
+    notes += describe_backend(config).check(config) + _precision_notes(config)
+
+    obstacle = why_not_here(config) if config.task == "train" else None
+    if obstacle and not config.dry_run:
+        raise Refusal(obstacle)
+    if obstacle:
+        notes.append(f"It could not start here. {obstacle.partition('. ')[0]}.")
+    if config.checkpoint.init_from and not has_checkpoint(config):
+        config = _start_from_weights(config, request.given)
+    check_data(config, offline=config.dry_run)
+    return Plan(config, tuple(notes))
+
+
+def _derive_defaults(config: RunConfig) -> RunConfig:
+    evaluates_on_own_text = config.eval.every and config.data.kind == "text" and not config.data.eval_path
+    defaults = {
+        "run.name": f"{config.model.name}-{config.hw.name}-{config.precision.name}",
+        # BF16 is far slower than float32 on most CPUs, so FP8 is emulated over float32 there.
+        "precision.dtype": "float32" if config.on_cpu else "bfloat16",
+        "train.compile": not config.on_cpu,
+        "optimizer.warmup_steps": min(config.train.steps // 10, MAX_WARMUP_STEPS),
+        "checkpoint.every": 0 if config.data.kind == "mock" else CHECKPOINT_EVERY,
+        "data.holdout": HOLDOUT if evaluates_on_own_text else 0.0,
+    }
+    return updated(config, {key: value for key, value in defaults.items() if attrgetter(key)(config) is None})
+
+
+def _start_from_weights(config: RunConfig, given: frozenset[str]) -> RunConfig:
+    config = settle_source(config, keep_tokenizer="data.tokenizer" in given, offline=config.dry_run)
+    if "optimizer.lr" in given:
+        return config
+    # The rate that pretraining ends at: its peak would undo what the weights have learnt.
+    return updated(config, {"optimizer.lr": float(f"{config.optimizer.lr * TRAINED_LR_FACTOR:.6g}")})
+
+
+def _check_benchmark_settings(config: RunConfig) -> None:
+    if config.train.even_routing and config.data.kind != "mock":
+        raise Refusal(
+            "train.even_routing=true ignores the router, so the model would learn nothing useful. "
+            "It is for benchmarks: use data=mock, or leave it out."
+        )
+    if config.train.even_routing and not config.model.n_moe_layers:
+        raise Refusal(
+            f"train.even_routing=true needs experts, and {config.model.name} has none. Leave it out."
+        )
+    if config.task == "preprocess" and config.data.kind != "text":
+        raise Refusal(f"data={config.data.name} has nothing to preprocess. Use data=text data.path=...")
+
+
+def _precision_notes(config: RunConfig) -> list[str]:
+    if config.precision.scaling is None:
+        return []
+    if config.on_cpu:
+        return ["FP8 is emulated on a CPU: the rounding is FP8's, and the speed says nothing about a GPU."]
+    if not config.train.compile:
+        return ["FP8 without train.compile=true is slower than BF16 and needs far more memory."]
+    return []

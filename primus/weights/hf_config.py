@@ -1,0 +1,156 @@
+"""A model's shape as the `config.json` of `transformers`, and where the two cannot agree."""
+
+from typing import Any
+
+from primus.config.schema import Model, RunConfig
+from primus.errors import Refusal
+
+# Each field of config.json that has a key of its own here.
+KEYS = {
+    "hidden_size": "model.dim",
+    "num_hidden_layers": "model.n_layers",
+    "num_attention_heads": "model.n_heads",
+    "num_key_value_heads": "model.n_kv_heads",
+    "head_dim": "model.head_dim",
+    "intermediate_size": "model.ffn_dim",
+    "vocab_size": "model.vocab_size",
+    "tie_word_embeddings": "model.tie_embeddings",
+    "rms_norm_eps": "model.norm_eps",
+    "rope_theta": "model.rope_theta",
+    "rope_scaling": "model.rope_scaling",
+    "num_experts": "model.moe.n_experts",
+    "n_routed_experts": "model.moe.n_experts",
+    "n_shared_experts": "model.moe.n_shared",
+    "num_experts_per_tok": "model.moe.top_k",
+    "moe_intermediate_size": "model.moe.ffn_dim",
+    "first_k_dense_replace": "model.moe.n_dense_layers",
+    "norm_topk_prob": "model.moe.normalize",
+    "routed_scaling_factor": "model.moe.scale",
+    "n_group": "model.moe.n_groups",
+    "topk_group": "model.moe.top_groups",
+    "q_lora_rank": "model.mla.q_rank",
+    "kv_lora_rank": "model.mla.kv_rank",
+    "qk_nope_head_dim": "model.mla.nope_head_dim",
+    "qk_rope_head_dim": "model.mla.rope_head_dim",
+    "v_head_dim": "model.mla.v_head_dim",
+}
+_LATENT_NORM_EPS = 1e-6
+
+
+def hf_config(config: RunConfig) -> dict[str, Any]:
+    """In the spelling of transformers 4, which 5 also reads."""
+    model = config.model
+    specific = _deepseek(config) if model.has_latent_attention else _grouped_query(model)
+    extended = int(model.rope_scaling * model.rope_original_len) if specific["rope_scaling"] else 0
+    return specific | {
+        "hidden_size": model.dim,
+        "num_hidden_layers": model.n_layers,
+        "num_attention_heads": model.n_heads,
+        "num_key_value_heads": model.kv_heads,
+        "intermediate_size": model.ffn_dim,
+        "vocab_size": model.vocab_size,
+        "tie_word_embeddings": model.tie_embeddings,
+        "rms_norm_eps": model.norm_eps,
+        "rope_theta": model.rope_theta,
+        "hidden_act": "silu",
+        "attention_bias": False,
+        "max_position_embeddings": max(config.train.seq_len, extended),
+    }
+
+
+def has_expert_bias(model: Model) -> bool:
+    """Whether the `transformers` class has one. Only DeepSeek V3's does, and it routes by sigmoid."""
+    return model.has_latent_attention and model.moe.score == "sigmoid"
+
+
+def differences(model: Model) -> list[str]:
+    """Where `transformers` would compute something else from the same weights."""
+    moe, found = model.moe, []
+    if model.has_latent_attention and model.norm_eps != _LATENT_NORM_EPS:
+        found.append(
+            f"its latent attention's norms use an epsilon of {_LATENT_NORM_EPS}, not {model.norm_eps}"
+        )
+    if not model.n_moe_layers or has_expert_bias(model):
+        return found
+    if moe.bias_rate:
+        found.append("its class for this model has no expert bias, so some tokens would go to other experts")
+    if moe.n_groups > 1:
+        found.append("its class for this model does not choose groups of experts by their two best scores")
+    if model.has_latent_attention and moe.normalize:
+        found.append("its softmax-routed DeepSeek does not normalise the chosen scores")
+    if not model.has_latent_attention and (moe.score != "softmax" or moe.scale != 1):
+        found.append("its Qwen3 routes by unscaled softmax only")
+    return found
+
+
+def _grouped_query(model: Model) -> dict[str, Any]:
+    fields: dict[str, Any] = {"head_dim": model.head_size, "rope_scaling": None}
+    if model.family == "llama3":
+        if model.rope_scaling != 1:
+            fields["rope_scaling"] = {
+                "rope_type": "llama3",
+                "factor": model.rope_scaling,
+                "original_max_position_embeddings": model.rope_original_len,
+                "low_freq_factor": 1.0,
+                "high_freq_factor": 4.0,
+            }
+        return _named("llama", "Llama") | fields
+    if not model.n_moe_layers:
+        return _named("qwen3", "Qwen3") | fields
+    if model.moe.n_shared:
+        raise Refusal("transformers has no Qwen3 with shared experts. Use model.moe.n_shared=0.")
+    return _named("qwen3_moe", "Qwen3Moe") | fields | _routing(model) | {"num_experts": model.moe.n_experts}
+
+
+def _deepseek(config: RunConfig) -> dict[str, Any]:
+    model, moe, mla = config.model, config.model.moe, config.model.mla
+    if model.n_moe_layers and not moe.n_shared:
+        raise Refusal(
+            "transformers has no DeepSeek without shared experts. Use model.moe.n_shared=1 or more."
+        )
+    yarn = {
+        "rope_type": "yarn",
+        "factor": model.rope_scaling,
+        "original_max_position_embeddings": model.rope_original_len,
+        "beta_fast": 32.0,
+        "beta_slow": 1.0,
+        "mscale": mla.yarn_mscale,
+        "mscale_all_dim": mla.yarn_mscale,
+    }
+    # The model uses YaRN only when it trains on sequences past the original length.
+    stretched = config.train.seq_len > model.rope_original_len and model.rope_scaling != 1
+    name = (
+        _named("deepseek_v3", "DeepseekV3") if has_expert_bias(model) else _named("deepseek_v2", "DeepseekV2")
+    )
+    return (name | _routing(model)) | {
+        "rope_scaling": yarn if stretched else None,
+        "n_routed_experts": moe.n_experts,
+        "n_shared_experts": moe.n_shared,
+        "first_k_dense_replace": model.n_layers - model.n_moe_layers,
+        "routed_scaling_factor": moe.scale,
+        "n_group": moe.n_groups,
+        "topk_group": moe.top_groups,
+        "topk_method": "noaux_tc"
+        if has_expert_bias(model)
+        else "group_limited_greedy"
+        if moe.n_groups > 1
+        else "greedy",
+        "q_lora_rank": mla.q_rank or None,
+        "kv_lora_rank": mla.kv_rank,
+        "qk_nope_head_dim": mla.nope_head_dim,
+        "qk_rope_head_dim": mla.rope_head_dim,
+        "v_head_dim": mla.v_head_dim,
+    }
+
+
+def _routing(model: Model) -> dict[str, Any]:
+    moe = model.moe
+    return {
+        "num_experts_per_tok": moe.top_k,
+        "moe_intermediate_size": moe.ffn_dim,
+        "norm_topk_prob": moe.normalize,
+    }
+
+
+def _named(model_type: str, prefix: str) -> dict[str, Any]:
+    return {"model_type": model_type, "architectures": [f"{prefix}ForCausalLM"]}

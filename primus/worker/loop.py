@@ -1,0 +1,87 @@
+"""The one training loop: steps, timing, metrics, evaluation, checkpoints and stop signals."""
+
+import gc
+import math
+import signal
+import time
+from typing import Any
+
+from primus.backends import load_backend
+from primus.backends.protocol import Engine
+from primus.config.schema import RunConfig
+from primus.data.loader import open_loader
+from primus.data.protocol import Loader
+from primus.errors import RunFailure
+from primus.runs.folder import RunFolder
+from primus.worker.checkpoints import Saver, restore
+from primus.worker.recorder import Recorder
+from primus.worker.signals import StopRequest
+from primus.worker.world import World
+
+
+def train(config: RunConfig, folder: RunFolder, world: World, stop: StopRequest) -> None:
+    engine = load_backend(config).build(config, world.device)
+    loader = open_loader(config, engine.data_rank)
+    held_out = loader.held_out() if config.eval.every else []
+    step = restore(config, folder, world, engine, loader)
+    saver, recorder = Saver(config, folder, world, engine, loader), Recorder(config, folder, world)
+    recorder.begin(step, engine)
+
+    # A collection on one rank stalls them all, so they collect at the same steps.
+    gc.disable()
+    stop_signal = 0
+    while step < config.train.steps and not stop_signal:
+        step += 1
+        record = _take_step(step, config, world, engine, loader)
+        if _is_due(config.eval.every, step, config):
+            loss = engine.evaluate(held_out)
+            record |= {"eval_loss": loss, "eval_perplexity": math.exp(min(loss, 700))}
+        record["peak_memory_gib"], highest_signal = world.highest(world.peak_memory_gib(), stop.signal)
+        stop_signal = int(highest_signal)
+        recorder.step(record)
+
+        saver.raise_if_failed()
+        if _is_due(config.checkpoint.every, step, config) or (stop_signal and config.checkpoint.every):
+            recorder.flush()
+            saver.save(step)
+        if step % config.train.gc_every == 0:
+            gc.collect(1)
+
+    saver.wait()
+    if step == config.train.steps:
+        recorder.end("completed")
+    else:
+        saved = "saved" if config.checkpoint.every else "not saved, since checkpoint.every=0"
+        recorder.end("stopped", f"{signal.Signals(stop_signal).name} at step {step}; {saved}")
+
+
+def _take_step(step: int, config: RunConfig, world: World, engine: Engine, loader: Loader) -> dict[str, Any]:
+    started = time.perf_counter()
+    batches = loader.next_step()
+    data_seconds = time.perf_counter() - started
+    result = engine.step(batches)
+    world.synchronize()
+    seconds = time.perf_counter() - started
+    if not (math.isfinite(result.loss) and math.isfinite(result.grad_norm)):
+        raise RunFailure(
+            f"training diverged at step {step}: the loss is {result.loss} and the gradient norm "
+            f"{result.grad_norm}. Lower optimizer.lr, or warm up for longer.".replace("nan", "NaN")
+        )
+    tokens = config.global_batch_size * config.train.seq_len
+    return {
+        "step": step,
+        "loss": result.loss,
+        "grad_norm": result.grad_norm,
+        "lr": result.lr,
+        "step_seconds": seconds,
+        "data_seconds": data_seconds,
+        "tokens": step * tokens,
+        "tokens_per_second_per_device": tokens / seconds / world.size,
+        "time": time.time(),
+        "attempt": world.attempt,
+    }
+
+
+def _is_due(every: int | None, step: int, config: RunConfig) -> bool:
+    """At each multiple of `every` and at the last step, unless `every` is 0."""
+    return bool(every and (step % every == 0 or step == config.train.steps))

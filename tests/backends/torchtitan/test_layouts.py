@@ -1,0 +1,124 @@
+"""Every accepted kind of layout computes what one rank computes."""
+
+import functools
+
+import pytest
+
+from tests.support.configs import SMALL
+from tests.support.ranks import on_ranks
+from tests.support.training import train
+
+SHARED = f"{SMALL} train.global_batch_size=16 train.local_batch_size=2 eval.every=1 eval.samples=6"
+MODELS = {
+    "llama": "model=llama3_tiny model.vocab_size=509",
+    "llama_tied": "model=llama3_tiny model.tie_embeddings=true",
+    "qwen": "model=qwen3_tiny",
+    "qwen_tied": "model=qwen3_tiny model.tie_embeddings=true",
+    "qwen_moe": "model=qwen3_tiny model.moe.n_experts=4 model.moe.top_k=2 model.moe.ffn_dim=32",
+    "deepseek": "model=deepseek_v3_tiny model.mla.q_rank=32",
+}
+TP, PP, EP = "parallelism.tp=2", "parallelism.pp=2", "parallelism.ep=2"
+HSDP = "parallelism.dp_replicate=2"
+LAYOUTS = {
+    "fsdp": (2, ""),
+    "ddp": (2, "parallelism.dp_shard=1 parallelism.dp_replicate=2"),
+    "tp": (2, TP),
+    "pp": (2, PP),
+    "ep": (2, EP),
+    "hsdp": (4, HSDP),
+    "fsdp+tp": (4, TP),
+    "fsdp+pp": (4, PP),
+    "tp+pp": (4, f"{TP} {PP}"),
+    "fsdp+ep": (4, EP),
+    "hsdp+ep": (4, f"{HSDP} {EP}"),
+    "pp+ep": (4, f"{PP} {EP}"),
+    "fsdp+tp+ep": (4, f"{TP} {EP}"),
+    "hsdp+tp": (8, f"{HSDP} {TP}"),
+    "hsdp+pp": (8, f"{HSDP} {PP}"),
+    "fsdp+tp+pp": (8, f"{TP} {PP}"),
+    "hsdp+tp+ep": (8, f"{HSDP} {TP} {EP}"),
+    "hsdp+pp+ep": (8, f"{HSDP} {PP} {EP}"),
+    "fsdp+tp+pp+ep": (8, f"{TP} {PP} {EP}"),
+}
+
+
+def applies(model, layout):
+    ranks, has_experts = LAYOUTS[layout][0], model in ("qwen_moe", "deepseek")
+    if "ep" in layout:
+        return has_experts
+    if "tied" in model:
+        return "pp" not in layout and ranks < 8
+    return model != "qwen_moe" or ranks < 8
+
+
+PAIRS = [(model, layout) for layout in LAYOUTS for model in MODELS if applies(model, layout)]
+# Settings that must not change the result: the model, its layout, and the setting.
+VARIANTS = {
+    "plain loss": ("llama", "fsdp", "train.loss=plain"),
+    "plain loss under tp": ("llama", "tp", "train.loss=plain"),
+    "plain loss under pp": ("llama", "pp", "train.loss=plain"),
+    "plain loss under ddp": ("llama", "ddp", "train.loss=plain"),
+    "no loss parallel": ("llama", "tp", "+backend.overrides.parallelism.disable_loss_parallel=true"),
+    "always reshard": ("llama", "fsdp", "+backend.overrides.parallelism.fsdp_reshard_after_forward=always"),
+    "gpipe": ("deepseek", "pp", "+backend.overrides.parallelism.pipeline_parallel_schedule=GPipe"),
+    "full checkpointing": ("deepseek", "ep", "train.activation_checkpoint=full"),
+    "selective checkpointing": ("deepseek", "ep", "train.activation_checkpoint=selective"),
+    "selective checkpointing, dense": ("qwen", "tp", "train.activation_checkpoint=selective"),
+    "no accumulation": ("deepseek", "fsdp", "train.local_batch_size=8"),
+}
+
+
+def line(model, layout, extra=""):
+    return f"{MODELS[model]} {SHARED} parallelism=fsdp {LAYOUTS[layout][1] if layout else ''} {extra}"
+
+
+@functools.cache
+def results(ranks):
+    if ranks == 1:
+        return on_ranks(1, train, {model: line(model, None, "train.loss=plain") for model in MODELS})
+    cases = {
+        f"{model} {layout}": line(model, layout) for model, layout in PAIRS if LAYOUTS[layout][0] == ranks
+    }
+    if ranks == 2:
+        cases |= {name: line(*variant) for name, variant in VARIANTS.items()}
+    return on_ranks(ranks, train, cases)
+
+
+def assert_same_training(actual, expected):
+    assert len(actual["loss"]) == 5
+    for figure in ("loss", "grad_norm", "eval_loss", "gradients"):
+        assert actual[figure] == pytest.approx(expected[figure], rel=1e-4), figure
+    assert actual["biases"] == {
+        name: pytest.approx(bias, abs=1e-7) for name, bias in expected["biases"].items()
+    }
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("model", "layout"), PAIRS)
+def test_a_layout_matches_one_rank_in_loss_and_in_every_gradient(model, layout):
+    assert_same_training(results(LAYOUTS[layout][0])[f"{model} {layout}"], results(1)[model])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_a_setting_for_speed_or_memory_leaves_the_numbers_alone(variant):
+    assert_same_training(results(2)[variant], results(1)[VARIANTS[variant][0]])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["qwen_moe", "deepseek"])
+def test_the_expert_bias_is_updated(model):
+    biases = results(1)[model]["biases"]
+    assert biases
+    assert all(any(bias) for bias in biases.values())
+
+
+@pytest.mark.slow
+def test_compiled_blocks_match_eager_ones():
+    cases = {
+        "llama": line("llama", "fsdp", "train.compile=true train.activation_checkpoint=selective"),
+        "deepseek": line("deepseek", "ep", "train.compile=true train.activation_checkpoint=full"),
+    }
+    compiled = on_ranks(2, train, cases)
+    for model in cases:
+        assert_same_training(compiled[model], results(1)[model])

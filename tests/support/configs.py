@@ -1,0 +1,24 @@
+"""Configs as the command line would make them."""
+
+import shlex
+
+from primus.config.compose import compose
+from primus.config.groups import Catalog
+from primus.config.overrides import expand
+from primus.plan.settle import settle
+
+SMALL = "model.dim=64 model.n_layers=2 model.ffn_dim=96 train.seq_len=32 train.steps=5"
+
+
+def request(line=""):
+    """`line` is a string of overrides, or a list of them."""
+    (overrides,) = expand(shlex.split(line) if isinstance(line, str) else line, Catalog(), multirun=False)
+    return compose(overrides, Catalog(), lambda: "cpu")
+
+
+def plan(line=""):
+    return settle(request(line))
+
+
+def settled(line=""):
+    return plan(line).config

@@ -1,0 +1,83 @@
+"""Runs a test's function on several real ranks over gloo. They fork from one import of torch."""
+
+import importlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import traceback
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+def on_ranks(size, function, cases, timeout=600):
+    """`{name: function(case)}` as rank 0 saw it. If a case raises, it and those after it are missing."""
+    with tempfile.TemporaryDirectory() as scratch:
+        job = {"size": size, "module": function.__module__, "name": function.__name__, "cases": cases}
+        Path(scratch, "job.json").write_text(json.dumps(job))
+        process = subprocess.Popen(
+            [sys.executable, "-m", "tests.support.ranks", scratch],
+            cwd=ROOT,
+            env=os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            start_new_session=True,
+        )
+        try:
+            log, _ = process.communicate(timeout=timeout)
+        except subprocess.TimeoutExpired:
+            os.killpg(process.pid, signal.SIGKILL)
+            log = process.communicate()[0] + "\nTimed out."
+        lines = Path(scratch, "results").read_text().splitlines() if Path(scratch, "results").exists() else []
+    return Results(map(json.loads, lines), log)
+
+
+class Results(dict):
+    def __init__(self, pairs, log):
+        super().__init__(pairs)
+        self.log = log
+
+    def __missing__(self, name):
+        raise AssertionError(f"The ranks gave no result for {name}:\n{self.log[-6000:]}")
+
+
+def _rank(job, function, scratch, rank):
+    import torch.distributed as dist
+
+    os.environ |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(job["size"])}
+    dist.init_process_group("gloo", init_method=f"file://{scratch}/store", rank=rank, world_size=job["size"])
+    for name, case in job["cases"].items():
+        print(f"rank {rank}: {name}", flush=True)
+        result = function(case)
+        if rank == 0:
+            with Path(scratch, "results").open("a") as results:
+                print(json.dumps([name, result]), file=results)
+    dist.barrier()
+
+
+def _main(scratch):
+    from primus.backends.torchtitan import cpu
+
+    cpu.import_torchtitan()
+    importlib.import_module("primus.backends.torchtitan.trainer")
+    job = json.loads(Path(scratch, "job.json").read_text())
+    function = getattr(importlib.import_module(job["module"]), job["name"])
+    for rank in range(job["size"]):
+        if os.fork() == 0:
+            try:
+                _rank(job, function, scratch, rank)
+            except BaseException:
+                traceback.print_exc()
+                os._exit(1)
+            os._exit(0)
+    for _ in range(job["size"]):
+        if os.wait()[1]:
+            os.killpg(0, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    _main(sys.argv[1])

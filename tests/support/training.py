@@ -1,0 +1,55 @@
+"""A few steps of a real engine inside `on_ranks`, with what is needed to compare two of them."""
+
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
+
+from primus.backends import load_backend
+from primus.backends.torchtitan.weights import plain_name, unwrapped
+from primus.data.loader import open_loader
+from tests.support.configs import settled
+
+
+def whole(tensor):
+    tensor = unwrapped(tensor)
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def merged(mine):
+    """Pipeline stages hold different layers."""
+    everyone = [None] * dist.get_world_size()
+    dist.all_gather_object(everyone, mine)
+    return {name: value for each in everyone for name, value in each.items()}
+
+
+def build(line):
+    config = settled(f"{line} gpus_per_node={dist.get_world_size()}")
+    engine = load_backend(config).build(config, torch.device("cpu"))
+    return config, engine, open_loader(config, engine.data_rank)
+
+
+def train(line):
+    config, engine, loader = build(line)
+    computed_in = set()
+    for part in engine._parts if not config.train.compile else []:
+        for name, module in part.named_modules():
+            if name.endswith("attention.wo"):
+                module.register_forward_hook(lambda _, __, out: computed_in.add(str(out.dtype)))
+
+    steps = [engine.step(loader.next_step())]
+    weights = {plain_name(name): each for part in engine._parts for name, each in part.named_parameters()}
+    gradients = merged({name: whole(each.grad).norm().item() for name, each in weights.items()})
+    eval_loss = engine.evaluate(loader.held_out()) if config.eval.every else None
+    steps += [engine.step(loader.next_step()) for _ in range(config.train.steps - 1)]
+    return {
+        "loss": [step.loss for step in steps],
+        "grad_norm": [step.grad_norm for step in steps],
+        "gradients": gradients,
+        "eval_loss": eval_loss,
+        "biases": merged(
+            {name: each.tolist() for name, each in engine.weights().items() if "expert_bias" in name}
+        ),
+        "computed_in": sorted(computed_in),
+        "facts": engine.facts,
+        "notes": engine.notes,
+    }
