@@ -29,14 +29,10 @@ class Measured:
 
 def run_primus(settings: dict[str, Any]) -> Measured:
     overrides = [f"{key}={value}" for key, value in settings.items()]
-    result = json.loads(
-        _output(["launch.py", *overrides, "gpus_per_node=1", "train.compile=true", "format=json"])
-    )
+    result = json.loads(_output(["launch.py", *overrides, "gpus_per_node=1", "train.compile=true", "format=json"]))
     lines = Path(settings["run.dir"], "metrics.jsonl").read_text().splitlines()
     seconds = [json.loads(line)["step_seconds"] for line in lines]
-    return Measured(
-        statistics.median(seconds[WARMUP_STEPS:]), result["peak_memory_gib"], result["parameters"]
-    )
+    return Measured(statistics.median(seconds[WARMUP_STEPS:]), result["peak_memory_gib"], result["parameters"])
 
 
 def run_stock(settings: dict[str, Any]) -> Measured:
@@ -83,9 +79,7 @@ def time_command(label: str, arguments: list[str], status: int, rounds: int) -> 
     for _ in range(rounds):
         with tempfile.TemporaryDirectory() as scratch:
             started = time.perf_counter()
-            done = subprocess.run(
-                [sys.executable, ROOT / "launch.py", *arguments], cwd=scratch, capture_output=True
-            )
+            done = subprocess.run([sys.executable, ROOT / "launch.py", *arguments], cwd=scratch, capture_output=True)
             seconds.append(time.perf_counter() - started)
         if done.returncode != status:
             raise SystemExit(f"{label} exited with {done.returncode}:\n{done.stderr.decode()}")
@@ -108,9 +102,7 @@ def _output(arguments: list[str], **variables: str) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3, help="runs of each side")
-    parser.add_argument(
-        "--steps", type=int, default=7, help=f"steps per run, of which {WARMUP_STEPS} are warm-up"
-    )
+    parser.add_argument("--steps", type=int, default=7, help=f"steps per run, of which {WARMUP_STEPS} are warm-up")
     parser.add_argument("--shapes", nargs="*", choices=SHAPES, default=list(SHAPES))
     flags = parser.parse_args()
     print(f"Medians of {flags.rounds} runs, with their range. A ratio below 1 favours Primus.")

@@ -22,23 +22,22 @@ def main(shape: dict[str, Any]) -> None:
     on_gpu = torch.cuda.is_available()
     if not on_gpu:
         cpu.import_torchtitan()
-        memory = {
+        answers = {  # to TorchTitan's memory monitor, which asks what only a GPU knows
             "get_device_name": "CPU",
             "get_device_properties": SimpleNamespace(total_memory=1),
             "memory_stats": {},
+            "reset_peak_memory_stats": None,
+            "empty_cache": None,
         }
-        for name in (*memory, "reset_peak_memory_stats", "empty_cache"):
-            setattr(torch.cpu, name, lambda *_, answer=memory.get(name): answer)
+        for name, answer in answers.items():
+            setattr(torch.cpu, name, lambda *_, answer=answer: answer)
     from torchtitan.config import JobConfig
     from torchtitan.models.llama3 import TransformerModelArgs
     from torchtitan.protocols.train_spec import get_train_spec, register_train_spec
     from torchtitan.train import Trainer
 
     args = TransformerModelArgs(
-        **{
-            name: shape[f"model.{name}"]
-            for name in ("dim", "n_layers", "n_heads", "n_kv_heads", "vocab_size")
-        },
+        **{name: shape[f"model.{name}"] for name in ("dim", "n_layers", "n_heads", "n_kv_heads", "vocab_size")},
         multiple_of=shape["model.ffn_dim"],
         rope_theta=500000,
     )
@@ -60,27 +59,21 @@ def main(shape: dict[str, Any]) -> None:
     job.activation_checkpoint.mode, job.compile.enable = "none", True
 
     trainer = Trainer(job)
-    batches, seconds = _random_batches(shape), []
+    batches, seconds = trainer.batch_generator(_random_batches(shape)), []
     for trainer.step in range(1, job.training.steps + 1):
         started = time.perf_counter()
         trainer.gc_handler.run(trainer.step)
         trainer.train_step(batches)
         torch.get_device_module(trainer.device).synchronize()
         seconds.append(time.perf_counter() - started)
-    peak = (
-        torch.cuda.max_memory_reserved()
-        if on_gpu
-        else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    )
+    peak = torch.cuda.max_memory_reserved() if on_gpu else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     parameters = sum(weight.numel() for weight in trainer.model_parts[0].parameters())
     print(json.dumps({"step_seconds": seconds, "peak_memory_gib": peak / 2**30, "parameters": parameters}))
 
 
 def _random_batches(shape: dict[str, Any]) -> Iterator[tuple[dict[str, torch.Tensor], torch.Tensor]]:
     for _ in itertools.count():
-        tokens = torch.randint(
-            shape["model.vocab_size"], (shape["train.local_batch_size"], shape["train.seq_len"] + 1)
-        )
+        tokens = torch.randint(shape["model.vocab_size"], (shape["train.local_batch_size"], shape["train.seq_len"] + 1))
         yield {"input": tokens[:, :-1].contiguous()}, tokens[:, 1:].contiguous()
 
 

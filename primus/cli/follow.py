@@ -58,9 +58,7 @@ def tokenise(config: RunConfig, output: Output) -> dict[str, Any] | None:
     from primus.data.prepare import prepare_data
 
     columns = (TextColumn("tokenising"), BarColumn(), DownloadColumn())
-    with Progress(
-        *columns, console=output.console, transient=True, disable=not output.console.is_terminal
-    ) as bar:
+    with Progress(*columns, console=output.console, transient=True, disable=not output.console.is_terminal) as bar:
         task, last_line = bar.add_task("", visible=False), time.monotonic()
 
         def on_progress(done: int, total: int) -> None:
@@ -75,9 +73,7 @@ def tokenise(config: RunConfig, output: Output) -> dict[str, Any] | None:
         return None
     epochs = config.train.steps * config.global_batch_size / summary.samples
     counts = f"{summary.tokens:,} tokens in {summary.documents:,} documents; the run is {epochs:.3g} epochs"
-    output.rows(
-        [("text", counts), *(("cache", each) for each in summary.cache_dirs if config.task != "train")]
-    )
+    output.rows([("text", counts), *(("cache", each) for each in summary.cache_dirs if config.task != "train")])
     for note in summary.notes:
         output.say(note)
     return dataclasses.asdict(summary)
@@ -92,9 +88,7 @@ def _stopping_on_signals(job: Job) -> Iterator[list[int]]:
         job.stop()
 
     # Under nohup a hang-up is ignored, and stays so.
-    numbers = [signal.SIGINT, signal.SIGTERM] + [signal.SIGHUP] * (
-        signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
-    )
+    numbers = [signal.SIGINT, signal.SIGTERM] + [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)
     before = {number: signal.signal(number, stop) for number in numbers}
     try:
         yield received

@@ -30,9 +30,7 @@ def run(arguments: Sequence[str]) -> int:
         return DONE
 
     (overrides,) = expand(flags.overrides, catalog, multirun=False)
-    request = compose(
-        [*site_overrides(catalog), *overrides], catalog, functools.partial(detect_option, catalog)
-    )
+    request = compose([*site_overrides(catalog), *overrides], catalog, functools.partial(detect_option, catalog))
     if flags.cfg:
         print(config_yaml(request.config), end="")
         return DONE

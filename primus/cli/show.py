@@ -80,9 +80,7 @@ def summary(config: RunConfig, folder: RunFolder, result: Result, output: Output
         output.error(f"Failed after {progress}: {result.reason}")
     else:
         reason = f": {result.reason}" if result.reason else ""
-        output.say(
-            f"{result.status.capitalize()}, {progress}{reason}", "bold green" if not reason else "bold"
-        )
+        output.say(f"{result.status.capitalize()}, {progress}{reason}", "bold green" if not reason else "bold")
     output.rows(_figures(config, result))
     output.rows([("folder", short_path(folder.path))])
     if result.status != "completed" and (steps := saved_steps(folder)):
@@ -97,9 +95,7 @@ def _figures(config: RunConfig, result: Result) -> list[tuple[str, str]]:
         rows.append(("held out", f"loss {result.eval_loss:.4f}, perplexity {result.eval_perplexity:,.2f}"))
     if spread := result.tokens_per_second_per_device_spread:
         speed = f"{result.tokens_per_second_per_device:,.0f} tokens/s per device"
-        quartiles = (
-            f"median of {spread['steps']} steps; quartiles {spread['p25']:,.0f} to {spread['p75']:,.0f}"
-        )
+        quartiles = f"median of {spread['steps']} steps; quartiles {spread['p25']:,.0f} to {spread['p75']:,.0f}"
         rows.append(("speed", f"{speed} ({quartiles})"))
         mfu = f", MFU {result.mfu:.1%} of the BF16 peak" if result.mfu else ""
         rows.append(("compute", f"{result.tflops_per_device:.4g} TFLOP/s per device{mfu}"))

@@ -27,7 +27,7 @@ def carry_out(plan: Plan, output: Output) -> int:
     else:
         show.header(plan, output)
         tokenise(config, output)
-        folder, lock = claim_folder(config)
+        folder, lock = claim_folder(plan)
         output.rows([("folder", short_path(folder.path))])
         result = follow(LocalJob(config, folder, lock), config, output)
     show.summary(config, folder, result, output)

@@ -20,27 +20,19 @@ def run(arguments: Sequence[str]) -> int:
     parser = Parser(f"{PROGRAM} {verb}", description=VERBS[verb].capitalize() + ".", allow_abbrev=False)
     parser.add_argument("dir", type=Path, help="the run's folder")
     if verb == "resume":
-        parser.add_argument(
-            "overrides", nargs="*", metavar="KEY=VALUE", help="such as train.steps=2000 or nodes=2"
-        )
+        parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="such as train.steps=2000 or nodes=2")
         return _resume(parser.parse_intermixed_args(arguments[1:]))
     parser.add_argument("--to", type=Path, required=True, help="a new folder")
     parser.add_argument("--step", type=int, help="the checkpoint to export (default: the newest)")
-    parser.add_argument(
-        "--dtype", choices=["float32", "bfloat16"], default="float32", help="(default: float32)"
-    )
-    parser.add_argument(
-        "--allow-inexact", action="store_true", help="even if transformers cannot express the model"
-    )
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32", help="(default: float32)")
+    parser.add_argument("--allow-inexact", action="store_true", help="even if transformers cannot express the model")
     return _export(parser.parse_args(arguments[1:]))
 
 
 def _open(path: Path) -> RunFolder:
     folder = RunFolder(path.expanduser().absolute())
     if not folder.holds_run():
-        raise Refusal(
-            f"{path} is not a run's folder: it has no config.yaml and result.json. Look in outputs/."
-        )
+        raise Refusal(f"{path} is not a run's folder: it has no config.yaml and result.json. Look in outputs/.")
     return folder
 
 

@@ -11,6 +11,7 @@ from primus.config.overrides import CHOICES, Override, expand
 from primus.config.schema import RunConfig
 from primus.errors import Refusal
 
+_BATCH = "train.local_batch_size"
 _BENCHMARK = "benchmark."
 _LAYOUT_SIZES = {"nodes", "gpus_per_node", "parallelism.tp", "parallelism.pp", "parallelism.cp"}
 
@@ -46,9 +47,7 @@ def recompose(saved: RunConfig, arguments: Sequence[str]) -> Request:
     (overrides,) = expand(arguments, Catalog(), multirun=False)
     given = {each.key for each in overrides}
     if chosen := given & {*CHOICES, "run.dir"}:
-        raise Refusal(
-            f"A resume keeps its {min(chosen)}. To change it, run the first command again with run.dir set."
-        )
+        raise Refusal(f"A resume keeps its {min(chosen)}. To change it, run the first command again with run.dir set.")
     flat = to_flat(saved)
     if given & _LAYOUT_SIZES and "parallelism.dp_shard" not in given:
         replicated = saved.parallelism.dp_shard == 1 < saved.parallelism.dp_replicate
@@ -62,6 +61,10 @@ def _apply(base: keys.Tree, overrides: Sequence[Override]) -> keys.Tree:
     for each in overrides:
         if each.remove:
             flat.pop(each.key, None)
+        elif each.key == _BATCH:
+            flat |= (
+                {"plan.auto_batch": True} if each.value == "auto" else {"plan.auto_batch": False, _BATCH: each.value}
+            )
         else:
             flat |= keys.flatten({each.key: each.value})
     return flat

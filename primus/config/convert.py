@@ -57,9 +57,7 @@ def model_differences(before: RunConfig, now: RunConfig) -> list[str]:
         if before.model.moe.bias_rate and now.model.moe.bias_rate
         else ("model.name",)
     )
-    return differences(
-        before, now, [key for key in keys.key_types() if key.startswith("model.") and key not in free]
-    )
+    return differences(before, now, [key for key in keys.key_types() if key.startswith("model.") and key not in free])
 
 
 def spell(value: Any) -> str:
@@ -86,4 +84,5 @@ def _explain(error: ValidationError, flat: Mapping[str, Any]) -> str:
 
 def _words(key: str) -> list[str]:
     literals = [each for each in keys.alternatives(keys.type_of(key)) if typing.get_origin(each) is Literal]
-    return [word for each in literals for word in typing.get_args(each) if isinstance(word, str)]
+    words = [word for each in literals for word in typing.get_args(each) if isinstance(word, str)]
+    return words + ["auto"] * (key == "train.local_batch_size")

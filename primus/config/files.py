@@ -26,9 +26,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
             raise Refusal(f"{path} is over 1 MiB, which is too large for a config file.")
         content = path.read_bytes()
         if any(isinstance(token, yaml.AliasToken) for token in yaml.scan(content)):
-            raise Refusal(
-                f"{path} uses a YAML alias (*name), which Primus does not read. Write the value out."
-            )
+            raise Refusal(f"{path} uses a YAML alias (*name), which Primus does not read. Write the value out.")
         tree = yaml.load(content, yaml.BaseLoader) or {}
     except OSError as error:
         raise Refusal(f"Cannot read {path}: {error.strerror}.") from None
@@ -60,9 +58,7 @@ def overrides_in(tree: dict[str, Any], catalog: Catalog) -> Iterator[Override]:
     flat = keys.flatten(tree)
     for entry in flat.pop("defaults", []):  # Hydra's own way to choose: `- override /hw: mi300x`
         if isinstance(entry, dict):
-            flat = {
-                name.removeprefix("override ").lstrip("/"): option for name, option in entry.items()
-            } | flat
+            flat = {name.removeprefix("override ").lstrip("/"): option for name, option in entry.items()} | flat
     for key, value in flat.items():
         if value == "" and any(known.startswith(key + ".") for known in keys.key_types()):
             continue  # a section with all its lines commented out

@@ -218,7 +218,7 @@ class Train:
     seq_len: Size = 2048
     """Tokens per sample."""
     local_batch_size: Size = 1
-    """Samples per data-parallel rank in one forward pass."""
+    """Samples per data-parallel rank in one forward pass; `auto` has the planner pick it."""
     grad_accum: Size = 1
     """Forward and backward passes per step."""
     global_batch_size: Count | None = None
@@ -280,6 +280,14 @@ class Checkpoint:
 
 
 @dataclass(frozen=True)
+class Planning:
+    enforce: StrictBool = True
+    """Whether a run that clearly does not fit in memory is refused."""
+    auto_batch: StrictBool = False
+    """Whether the planner picks the local batch; `train.local_batch_size=auto` sets it."""
+
+
+@dataclass(frozen=True)
 class Run:
     name: Text | None = None
     """A label; by default the model, hardware and precision."""
@@ -308,7 +316,7 @@ class Launcher:
 class RunConfig:
     """A whole run. `primus.plan.settle` fills in whatever is derived."""
 
-    task: Literal["train", "preprocess"] = "train"
+    task: Literal["train", "plan", "preprocess"] = "train"
     nodes: Degree = 1
     """Machines in the job."""
     gpus_per_node: Annotated[int, Field(strict=True, ge=1, le=256)] | None = None
@@ -317,6 +325,8 @@ class RunConfig:
     """Decides the initial weights and the order of the data."""
     dry_run: StrictBool = False
     """Shows the layout, the environment and the commands; writes and starts nothing."""
+    rehearse: StrictBool = False
+    """Runs the command in miniature on this machine's CPU, with a save and a reload."""
     format: Literal["text", "json"] = "text"
     """With `json`, stdout is one JSON document and everything else goes to stderr."""
     recipe: Text | None = None
@@ -332,6 +342,7 @@ class RunConfig:
     optimizer: Optimizer = Optimizer()
     eval: Eval = Eval()
     checkpoint: Checkpoint = Checkpoint()
+    plan: Planning = Planning()
     wandb: Wandb = Wandb()
     launcher: Launcher = Launcher()
     env: dict[str, str] = dataclasses.field(default_factory=dict)

@@ -29,9 +29,7 @@ def to_batches(config: RunConfig, samples: Sequence[Tokens], n_batches: int) -> 
     return [Batch(*pair) for pair in zip(inputs, labels, strict=True)]
 
 
-def held_out_batches(
-    config: RunConfig, dp_rank: int, sample: Callable[[int], Tokens], count: int
-) -> list[Batch]:
+def held_out_batches(config: RunConfig, dp_rank: int, sample: Callable[[int], Tokens], count: int) -> list[Batch]:
     """This rank's share of `count` samples. Every rank gets as many batches, or collectives would hang."""
     dp = config.parallelism.dp
     n_batches = -(-count // (dp * config.train.local_batch_size))

@@ -127,9 +127,7 @@ def _check_no_file_is_shared(sources: list[Source]) -> None:
         for file in source.files:
             owner = owners.setdefault(file.resolve(), source)
             if owner is not source:
-                raise Refusal(
-                    f"{file} is in both {owner} and {source}. Move it, or narrow one of them with a glob."
-                )
+                raise Refusal(f"{file} is in both {owner} and {source}. Move it, or narrow one of them with a glob.")
 
 
 def _check_nothing_is_written_into(source: Source, config: RunConfig) -> None:

@@ -57,9 +57,7 @@ def read_pieces(reading: Reading) -> Iterator[Piece]:
             for text in RECORD_READERS[str(suffix)](reading):
                 yield from cut([text])
     except (OSError, EOFError, zlib.error) as error:
-        raise Refusal(
-            f"{reading.path} is damaged or cut short ({error}). Copy or download it again."
-        ) from None
+        raise Refusal(f"{reading.path} is damaged or cut short ({error}). Copy or download it again.") from None
 
 
 def cut(chunks: Iterable[str]) -> Iterator[Piece]:

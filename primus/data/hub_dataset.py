@@ -82,8 +82,7 @@ def open_split(data: Data, split: str) -> Split:
             first = next(rows, None)
     except Exception as error:  # `datasets` has many types for a wrong name, subset or split.
         raise Refusal(
-            f"{label} cannot be opened ({_brief(error)}). "
-            "Check data.path, data.subset, data.split and data.eval_split."
+            f"{label} cannot be opened ({_brief(error)}). Check data.path, data.subset, data.split and data.eval_split."
         ) from None
     if first is None:
         raise Refusal(f"{label} has no rows. Choose another data.subset or split.")

@@ -48,9 +48,7 @@ class Lane:
     seed: int | None
     """None keeps the dataset's own order."""
 
-    def samples(
-        self, seq_len: int, start: Cursor, epochs: int | None = None
-    ) -> Iterator[tuple[Tokens, Cursor]]:
+    def samples(self, seq_len: int, start: Cursor, epochs: int | None = None) -> Iterator[tuple[Tokens, Cursor]]:
         """Each sample, with the cursor after it. A sample's last token is the next one's first."""
         parts: list[Tokens] = []
         missing = seq_len + 1

@@ -60,14 +60,10 @@ class StreamedLoader:
         own = own_samples(config, self._dp_rank)
         seed = config.seed if config.data.shuffle else None
         self._n_lanes, self._lane_width = n_lanes, config.global_batch_size // n_lanes
-        self._cursors = {
-            lane: saved.get(lane, Cursor()) for lane in sorted({p // self._lane_width for p in own})
-        }
+        self._cursors = {lane: saved.get(lane, Cursor()) for lane in sorted({p // self._lane_width for p in own})}
         self._streams: dict[int, Iterator[tuple[Tokens, Cursor]]] = {}
         for lane, cursor in self._cursors.items():
-            stream = Lane(self._split, self._tokenizer, lane, n_lanes, seed).samples(
-                config.train.seq_len, cursor
-            )
+            stream = Lane(self._split, self._tokenizer, lane, n_lanes, seed).samples(config.train.seq_len, cursor)
             # Reading a sample ahead makes `seek`, and not the next step, refuse data that has changed.
             self._streams[lane] = itertools.chain([next(stream)], stream) if saved else stream
 

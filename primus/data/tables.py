@@ -39,9 +39,7 @@ def read_separated(reading: Reading) -> Iterator[str]:
     width = len(header.columns)
     if width == 1:
         reading.remarks.append("the header has one column, so the whole of each row is text")
-    index = header.columns.index(
-        text_column(header.columns, reading.column, f"{reading.path}, line {header.line}")
-    )
+    index = header.columns.index(text_column(header.columns, reading.column, f"{reading.path}, line {header.line}"))
     for where, row in _rows(reading, itertools.chain(head[header.line :], lines), header):
         if not any(cell.strip() for cell in row):
             yield ""

@@ -60,9 +60,7 @@ def text_corpus(config: RunConfig) -> Corpus:
         "data.holdout": 0 if evaluation else data.holdout or 0,
     }
     fingerprint = hashlib.sha256(" ".join(text.index.sha256 for text in texts).encode()).hexdigest()
-    return Corpus(
-        training_sample, held_out.__getitem__, len(held_out), identify(config, fingerprint, settings)
-    )
+    return Corpus(training_sample, held_out.__getitem__, len(held_out), identify(config, fingerprint, settings))
 
 
 def _pools(config: RunConfig, runs: list[Tokens]) -> list[Pool]:

@@ -83,9 +83,7 @@ def _load(name: str) -> tuple[Any, dict[str, Any]]:
         engine = tokenizers.Tokenizer.from_buffer(definition)
         settings = _settings(files)
     except (ValueError, TypeError, KeyError) as error:
-        raise Refusal(
-            f"data.tokenizer={name} cannot be loaded ({error}). Save or download its files again."
-        ) from None
+        raise Refusal(f"data.tokenizer={name} cannot be loaded ({error}). Save or download its files again.") from None
     # Some definitions come with these switched on, and would cut or pad every document.
     engine.no_truncation()
     engine.no_padding()
@@ -104,9 +102,7 @@ def _settings(files: dict[str, Path]) -> dict[str, Any]:
     for file in (SPECIAL_TOKENS, SETTINGS):
         settings |= json.loads(_read(files[file])) if file in files else {}
     # A token is given either as its text or as an object that holds it.
-    spelled_out = [
-        key for key, value in settings.items() if key.endswith("_token") and isinstance(value, dict)
-    ]
+    spelled_out = [key for key, value in settings.items() if key.endswith("_token") and isinstance(value, dict)]
     return settings | {key: settings[key]["content"] for key in spelled_out}
 
 

@@ -38,9 +38,7 @@ def export(
         (draft := scratch / "model").mkdir()
         write_json(draft / "config.json", fields | _write_tokenizer(config, draft, warn))
         command = worker_command("export", str(folder.path), str(step), str(draft), dtype)
-        done = subprocess.run(
-            command, capture_output=True, text=True, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-        )
+        done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
         if done.returncode:
             raise RunFailure(f"The export failed with status {done.returncode}:\n{done.stderr[-2000:]}")
         draft.replace(to)
@@ -54,16 +52,12 @@ def _choose_step(folder: RunFolder, wanted: int | None, warn: Callable[[str], No
     if not saved:
         raise Refusal(f"{folder.path} has no checkpoint. Train with checkpoint.every set.")
     if wanted is not None and wanted not in saved:
-        raise Refusal(
-            f"{folder.path} has no checkpoint of step {wanted}. It has {', '.join(map(str, saved))}."
-        )
+        raise Refusal(f"{folder.path} has no checkpoint of step {wanted}. It has {', '.join(map(str, saved))}.")
     for step in [wanted] if wanted else saved[::-1]:
         if not (damage := checkpoints.find_damage(checkpoints.checkpoint_dir(folder, step))):
             return step
         warn(f"The checkpoint of step {step} is DAMAGED: {damage}.")
-    raise Refusal(
-        f"There is no whole checkpoint to export. Restore one in {folder.checkpoints} from a backup."
-    )
+    raise Refusal(f"There is no whole checkpoint to export. Restore one in {folder.checkpoints} from a backup.")
 
 
 def _write_tokenizer(config: RunConfig, draft: Path, warn: Callable[[str], None]) -> dict[str, int | None]:

@@ -58,9 +58,7 @@ class LocalJob:
 
     def poll(self) -> Result | None:
         """The final result, once no rank is left."""
-        ended = {
-            rank: code for rank, process in enumerate(self._ranks) if (code := process.poll()) is not None
-        }
+        ended = {rank: code for rank, process in enumerate(self._ranks) if (code := process.poll()) is not None}
         if not ended:
             return None
         result = read_result(self.folder)

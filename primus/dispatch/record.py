@@ -12,6 +12,7 @@ from primus.config.schema import RunConfig
 from primus.dispatch.command import CODE_ROOT
 from primus.errors import Refusal
 from primus.plan.counts import flops_per_token, parameters
+from primus.plan.settle import Plan
 from primus.runs.folder import RunFolder, create_new, default_dir
 from primus.runs.result import Result, read_result, write_result
 
@@ -30,9 +31,9 @@ def is_done(config: RunConfig) -> bool:
     return result.status == "completed" and result.steps_done == config.train.steps
 
 
-def claim_folder(config: RunConfig) -> tuple[RunFolder, IO[bytes]]:
+def claim_folder(plan: Plan) -> tuple[RunFolder, IO[bytes]]:
     """Creates or reopens the folder, and records the run as submitted. Returns it with its lock."""
-    folder = folder_for(config)
+    config, folder = plan.config, folder_for(plan.config)
     try:
         if config.run.dir is None:
             folder = RunFolder(create_new(folder.path))
@@ -40,14 +41,15 @@ def claim_folder(config: RunConfig) -> tuple[RunFolder, IO[bytes]]:
         lock = folder.lock()
         earlier = read_result(folder) if folder.holds_run() else Result(run_id=uuid.uuid4().hex[:12])
         # The result goes first: a folder with only that in it can still be claimed after a kill.
-        write_result(folder, _submitted(earlier, folder, config))
+        write_result(folder, _submitted(earlier, folder, plan))
         folder.write_config(updated(config, {"run.dir": str(folder.path), "format": "text"}))
     except OSError as error:
         raise Refusal(f"Cannot write in {folder.path}: {error.strerror}. Choose another run.dir.") from None
     return folder, lock
 
 
-def _submitted(earlier: Result, folder: RunFolder, config: RunConfig) -> Result:
+def _submitted(earlier: Result, folder: RunFolder, plan: Plan) -> Result:
+    config = plan.config
     return dataclasses.replace(
         earlier,
         status="submitted",
@@ -57,6 +59,8 @@ def _submitted(earlier: Result, folder: RunFolder, config: RunConfig) -> Result:
         parameters=parameters(config.model),
         flops_per_token=flops_per_token(config.model, config.train.seq_len),
         even_routing=config.train.even_routing,
+        rehearsal=config.rehearse,
+        plan=plan.record,
         git_commit=_git_commit(),
         started_at=earlier.started_at or time.time(),
         ended_at=None,

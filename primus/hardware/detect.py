@@ -43,9 +43,7 @@ def parse_rocminfo(text: str) -> list[Gpu]:
 
 def parse_nvidia_smi(text: str) -> list[Gpu]:
     rows = re.findall(r"^(.+), *(\d{1,3})\.(\d), *([1-9]\d{0,14})\s*$", text, re.MULTILINE)
-    return [
-        Gpu("nvidia", name.strip(), f"sm{major}{minor}", int(mib) / 1024) for name, major, minor, mib in rows
-    ]
+    return [Gpu("nvidia", name.strip(), f"sm{major}{minor}", int(mib) / 1024) for name, major, minor, mib in rows]
 
 
 def visible(gpus: list[Gpu], environment: Mapping[str, str]) -> list[Gpu]:
@@ -75,9 +73,7 @@ def _output(tool: str, *arguments: str) -> str:
     if not path:
         return ""
     try:
-        done = subprocess.run(
-            [path, *arguments], capture_output=True, text=True, errors="replace", timeout=20
-        )
+        done = subprocess.run([path, *arguments], capture_output=True, text=True, errors="replace", timeout=20)
     except (OSError, subprocess.TimeoutExpired):
         return ""
     return done.stdout if done.returncode == 0 else ""

@@ -49,11 +49,7 @@ def continue_run(request: Request) -> tuple[Request, list[str]]:
     if earlier.checkpoint.init_from:  # it chose these, and may itself be gone by now
         inherited += [key for key in ("data.tokenizer", "optimizer.lr") if key not in request.given]
     config = updated(config, {key: before[key] for key in (*inherited, "checkpoint.init_from")})
-    if (
-        config.eval.every
-        and config.data.kind == "text"
-        and not (config.data.holdout or config.data.eval_path)
-    ):
+    if config.eval.every and config.data.kind == "text" and not (config.data.holdout or config.data.eval_path):
         raise Refusal(f"{folder.path} has trained on all its text, so none is held out. Set data.eval_path.")
     return _keep_global_batch(Request(config, request.given), earlier)
 

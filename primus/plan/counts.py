@@ -56,9 +56,7 @@ def flops_per_token(model: Model, seq_len: int) -> int:
 
     A tied output layer counts, since its multiplication is done. TorchTitan 0.2.2 leaves it out.
     """
-    idle_experts = (
-        model.n_moe_layers * (model.moe.n_experts - model.moe.top_k) * 3 * model.dim * model.moe.ffn_dim
-    )
+    idle_experts = model.n_moe_layers * (model.moe.n_experts - model.moe.top_k) * 3 * model.dim * model.moe.ffn_dim
     active = _blocks(model) - idle_experts + model.dim + model.vocab_size * model.dim
     return 6 * active + 6 * model.n_layers * model.n_heads * sum(head_sizes(model)) * seq_len
 

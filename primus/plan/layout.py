@@ -72,9 +72,7 @@ def _expert_degree(config: RunConfig, layout: Parallelism) -> int:
     model, sharding = config.model, layout.dp_shard * layout.cp
     if not model.n_moe_layers:
         if layout.ep != 1:
-            raise Refusal(
-                f"{model.name} has no experts to spread. Use parallelism=fsdp, with parallelism.ep=1."
-            )
+            raise Refusal(f"{model.name} has no experts to spread. Use parallelism=fsdp, with parallelism.ep=1.")
         return 1
     if layout.ep == -1:
         return math.gcd(model.moe.n_experts, sharding, config.gpus_per_node or 1)

@@ -3,6 +3,7 @@
 import dataclasses
 from dataclasses import dataclass
 from operator import attrgetter
+from typing import Any
 
 from primus.backends import describe_backend
 from primus.config.compose import Request
@@ -28,6 +29,8 @@ class Plan:
     config: RunConfig
     notes: tuple[str, ...] = ()
     """What the user should know before it starts."""
+    record: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """What was planned, for `result.json`."""
 
 
 def settle(request: Request) -> Plan:
@@ -36,9 +39,7 @@ def settle(request: Request) -> Plan:
     config = dataclasses.replace(config, parallelism=settle_layout(config), data=absolute_paths(config.data))
     request, notes = continue_run(Request(config, request.given))
     config, layout = request.config, config.parallelism
-    config = dataclasses.replace(
-        config, train=settle_batch(config.train, layout.dp, request.given, layout.pp)
-    )
+    config = dataclasses.replace(config, train=settle_batch(config.train, layout.dp, request.given, layout.pp))
     config = _derive_defaults(config)
     _check_benchmark_settings(config)
     notes += describe_backend(config).check(config) + _precision_notes(config)
@@ -83,9 +84,7 @@ def _check_benchmark_settings(config: RunConfig) -> None:
             "It is for benchmarks: use data=mock, or leave it out."
         )
     if config.train.even_routing and not config.model.n_moe_layers:
-        raise Refusal(
-            f"train.even_routing=true needs experts, and {config.model.name} has none. Leave it out."
-        )
+        raise Refusal(f"train.even_routing=true needs experts, and {config.model.name} has none. Leave it out.")
     if config.task == "preprocess" and config.data.kind != "text":
         raise Refusal(f"data={config.data.name} has nothing to preprocess. Use data=text data.path=...")
 

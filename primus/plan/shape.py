@@ -47,6 +47,4 @@ def _check_experts(model: Model) -> None:
         raise Refusal(f"model.moe.top_groups={moe.top_groups} must be at most n_groups, {moe.n_groups}.")
     reachable = moe.n_experts // moe.n_groups * moe.top_groups
     if moe.top_k > reachable:
-        raise Refusal(
-            f"model.moe.top_k={moe.top_k} must be at most the {reachable} experts a token can reach."
-        )
+        raise Refusal(f"model.moe.top_k={moe.top_k} must be at most the {reachable} experts a token can reach.")

@@ -65,9 +65,7 @@ def set_aside(folder: RunFolder, step: int) -> Path:
 def find_damage(checkpoint: Path, share: int = 0, shares: int = 1) -> str | None:
     """What is wrong with a checkpoint, if anything. Ranks can each take a share of the files."""
     try:
-        files: Iterable[tuple[str, Any]] = sorted(
-            json.loads((checkpoint / MANIFEST).read_bytes())["files"].items()
-        )
+        files: Iterable[tuple[str, Any]] = sorted(json.loads((checkpoint / MANIFEST).read_bytes())["files"].items())
     except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
         return f"{MANIFEST} is missing or unreadable"
     for name, expected in list(files)[share::shares]:

@@ -39,6 +39,4 @@ def record_error(folder: RunFolder, attempt: str, error: RankError) -> None:
 def recorded_errors(folder: RunFolder, attempt: str) -> list[RankError]:
     """Earliest first. The later ones are mostly ranks that lost their peer."""
     files = folder.attempt_dir(attempt).glob("rank*.error.json")
-    return sorted(
-        (RankError(**json.loads(file.read_bytes())) for file in files), key=lambda error: error.time
-    )
+    return sorted((RankError(**json.loads(file.read_bytes())) for file in files), key=lambda error: error.time)

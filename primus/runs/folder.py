@@ -71,9 +71,7 @@ class RunFolder:
         if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
             raise Refusal(f"{nearest} is not a folder that you can write in. Choose another run.dir.")
         if taken:
-            raise Refusal(
-                f"{self.path} is not a Primus run, but has its own {taken[0]}. Choose another run.dir."
-            )
+            raise Refusal(f"{self.path} is not a Primus run, but has its own {taken[0]}. Choose another run.dir.")
 
     def write_config(self, config: RunConfig) -> None:
         write_atomically(self.config_file, config_yaml(config))
@@ -101,9 +99,7 @@ class RunFolder:
             else:
                 return file
         file.close()
-        raise Refusal(
-            f"Another job is running in {self.path}. Wait for it, stop it, or choose another run.dir."
-        )
+        raise Refusal(f"Another job is running in {self.path}. Wait for it, stop it, or choose another run.dir.")
 
     def is_locked(self) -> bool:
         try:

@@ -41,6 +41,8 @@ class Result:
     parameters: int | None = None
     flops_per_token: int | None = None
     even_routing: bool = False
+    rehearsal: bool = False
+    plan: dict[str, Any] = field(default_factory=dict)
     engine: dict[str, Any] = field(default_factory=dict)
     hardware: dict[str, Any] = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=dict)
@@ -62,9 +64,7 @@ def read_result(folder: RunFolder) -> Result:
         raise Refusal(f"Cannot read {folder.result_file} as a Primus result: {error}.") from None
     if version > FORMAT_VERSION:
         raise Refusal(f"{folder.path} has format version {version}, from a newer Primus. Upgrade to open it.")
-    return Result(
-        **{each.name: document[each.name] for each in dataclasses.fields(Result) if each.name in document}
-    )
+    return Result(**{each.name: document[each.name] for each in dataclasses.fields(Result) if each.name in document})
 
 
 def write_result(folder: RunFolder, result: Result) -> Result:
@@ -78,15 +78,13 @@ def update_result(folder: RunFolder, **changes: Any) -> Result:
 
 def conclude(folder: RunFolder, status: Status, reason: str | None = None) -> Result:
     result = with_figures(read_result(folder), folder.read_config(), read_lines(folder.metrics_file))
-    return write_result(
-        folder, dataclasses.replace(result, status=status, reason=reason, ended_at=time.time())
-    )
+    return write_result(folder, dataclasses.replace(result, status=status, reason=reason, ended_at=time.time()))
 
 
 def with_figures(result: Result, config: RunConfig, metrics: list[dict[str, Any]]) -> Result:
     if not metrics:
         return dataclasses.replace(result, steps_done=0)
-    evaluated = next((line for line in reversed(metrics) if "eval_loss" in line), {})
+    evaluated: dict[str, Any] = next((line for line in reversed(metrics) if "eval_loss" in line), {})
     # After a resume on another layout, only the latest start says how fast this one is.
     latest = [line for line in metrics if line.get("attempt") == metrics[-1].get("attempt")]
     result = dataclasses.replace(

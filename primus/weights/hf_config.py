@@ -67,9 +67,7 @@ def differences(model: Model) -> list[str]:
     """Where `transformers` would compute something else from the same weights."""
     moe, found = model.moe, []
     if model.has_latent_attention and model.norm_eps != _LATENT_NORM_EPS:
-        found.append(
-            f"its latent attention's norms use an epsilon of {_LATENT_NORM_EPS}, not {model.norm_eps}"
-        )
+        found.append(f"its latent attention's norms use an epsilon of {_LATENT_NORM_EPS}, not {model.norm_eps}")
     if not model.n_moe_layers or has_expert_bias(model):
         return found
     if moe.bias_rate:
@@ -105,9 +103,7 @@ def _grouped_query(model: Model) -> dict[str, Any]:
 def _deepseek(config: RunConfig) -> dict[str, Any]:
     model, moe, mla = config.model, config.model.moe, config.model.mla
     if model.n_moe_layers and not moe.n_shared:
-        raise Refusal(
-            "transformers has no DeepSeek without shared experts. Use model.moe.n_shared=1 or more."
-        )
+        raise Refusal("transformers has no DeepSeek without shared experts. Use model.moe.n_shared=1 or more.")
     yarn = {
         "rope_type": "yarn",
         "factor": model.rope_scaling,
@@ -119,9 +115,7 @@ def _deepseek(config: RunConfig) -> dict[str, Any]:
     }
     # The model uses YaRN only when it trains on sequences past the original length.
     stretched = config.train.seq_len > model.rope_original_len and model.rope_scaling != 1
-    name = (
-        _named("deepseek_v3", "DeepseekV3") if has_expert_bias(model) else _named("deepseek_v2", "DeepseekV2")
-    )
+    name = _named("deepseek_v3", "DeepseekV3") if has_expert_bias(model) else _named("deepseek_v2", "DeepseekV2")
     return (name | _routing(model)) | {
         "rope_scaling": yarn if stretched else None,
         "n_routed_experts": moe.n_experts,

@@ -49,15 +49,11 @@ def _check_folder(config: RunConfig, path: Path) -> str | None:
         if not saved_steps(run):
             raise Refusal(f"{_KEY}={path} has no checkpoint. Train it with checkpoint.every set.")
         # Stretching the rotary embedding is how a model is taught longer contexts.
-        if changed := [
-            each for each in model_differences(earlier, config) if not each.startswith("model.rope_")
-        ]:
+        if changed := [each for each in model_differences(earlier, config) if not each.startswith("model.rope_")]:
             raise Refusal(f"{_KEY}={path} is another model ({earlier.model.name}): {'; '.join(changed)}.")
         return earlier.data.tokenizer
     if not os.path.isdir(path):  # noqa: PTH112 (Path's raises for a name that is too long)
-        raise Refusal(
-            f"{_KEY}={path} is not a folder. Give a Hugging Face name or folder, or a run's folder."
-        )
+        raise Refusal(f"{_KEY}={path} is not a folder. Give a Hugging Face name or folder, or a run's folder.")
     if not (path / "config.json").is_file() or not any(path.glob("*.safetensors")):
         raise Refusal(
             f"{_KEY}={path} is neither a run's folder nor a model with config.json and .safetensors files. "

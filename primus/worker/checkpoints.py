@@ -30,9 +30,7 @@ _POSITION = "position.json"
 class Saver:
     """Training waits only for the copy to host memory, and for the save before, if that is still going."""
 
-    def __init__(
-        self, config: RunConfig, folder: RunFolder, world: World, engine: Engine, loader: Loader
-    ) -> None:
+    def __init__(self, config: RunConfig, folder: RunFolder, world: World, engine: Engine, loader: Loader) -> None:
         self._config, self._folder, self._world, self._engine, self._loader = (
             config,
             folder,
@@ -48,13 +46,8 @@ class Saver:
     def save(self, step: int) -> None:
         self.wait()
         started = time.perf_counter()
-        state = {
-            name: _on_host(tensor)
-            for name, tensor in (_state(self._engine) | _random_state(self._world)).items()
-        }
-        position = {
-            key: value for each in self._world.gather(self._loader.position()) for key, value in each.items()
-        }
+        state = {name: _on_host(tensor) for name, tensor in (_state(self._engine) | _random_state(self._world)).items()}
+        position = {key: value for each in self._world.gather(self._loader.position()) for key, value in each.items()}
         self._pending = self._thread.submit(self._write, step, state, position, time.perf_counter() - started)
 
     def raise_if_failed(self) -> None:
@@ -66,9 +59,7 @@ class Saver:
         if pending:
             pending.result()
 
-    def _write(
-        self, step: int, state: dict[str, Any], position: dict[str, Any], paused_seconds: float
-    ) -> None:
+    def _write(self, step: int, state: dict[str, Any], position: dict[str, Any], paused_seconds: float) -> None:
         draft, rank = store.draft_dir(self._folder, step), self._world.rank
         try:
             dcp.save(state, checkpoint_id=draft, process_group=self._group)

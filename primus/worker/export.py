@@ -29,9 +29,7 @@ class SavedWeights(Mapping[str, Tensor]):
         metadata = self._reader.read_metadata()
         self._reader.read_metadata = lambda *_, **__: metadata  # type: ignore[method-assign]
         saved: dict[str, Any] = metadata.state_dict_metadata
-        self._saved = {
-            name.removeprefix("model."): saved[name] for name in sorted(saved) if name.startswith("model.")
-        }
+        self._saved = {name.removeprefix("model."): saved[name] for name in sorted(saved) if name.startswith("model.")}
 
     def __getitem__(self, name: str) -> Tensor:
         tensor = torch.empty(self._saved[name].size, dtype=self._saved[name].properties.dtype)
@@ -49,7 +47,8 @@ class SavedWeights(Mapping[str, Tensor]):
 def export_weights(folder: RunFolder, step: int, to: Path, dtype: str, file_bytes: int = FILE_BYTES) -> None:
     config = folder.read_config()
     named = load_backend(config).to_hugging_face(config, SavedWeights(checkpoint_dir(folder, step)))
-    contents, total = [], 0
+    contents: list[list[str]] = []
+    total = 0
     for tensors in _in_files(_as_transformers_wants(named, config.model, getattr(torch, dtype)), file_bytes):
         save_file(tensors, to / str(len(contents)), metadata={"format": "pt"})
         contents.append(list(tensors))
@@ -57,13 +56,11 @@ def export_weights(folder: RunFolder, step: int, to: Path, dtype: str, file_byte
     if len(contents) == 1:
         (to / "0").rename(to / "model.safetensors")
         return
-    file_of = {}
+    file_of: dict[str, str] = {}
     for number, names in enumerate(contents):
         file = (to / str(number)).rename(to / f"model-{number + 1:05}-of-{len(contents):05}.safetensors")
         file_of |= dict.fromkeys(names, file.name)
-    write_json(
-        to / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": file_of}
-    )
+    write_json(to / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": file_of})
 
 
 def _as_transformers_wants(

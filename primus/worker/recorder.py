@@ -50,9 +50,7 @@ class Recorder:
             self._tracker = Tracker(self._config, self._folder, result.run_id)
 
     def step(self, record: dict[str, Any]) -> None:
-        print(
-            " ".join(f"{name}={record[name]:.6g}" for name in ("step", "loss", "grad_norm", "step_seconds"))
-        )
+        print(" ".join(f"{name}={record[name]:.6g}" for name in ("step", "loss", "grad_norm", "step_seconds")))
         if self._writes:
             append_line(self._folder.metrics_file, record)
         if self._tracker:
@@ -75,9 +73,7 @@ class Recorder:
         device = self._world.device
         return {
             "name": self._config.hw.name,
-            "device": torch.cuda.get_device_name(device)
-            if device.type == "cuda"
-            else platform.machine() + " CPU",
+            "device": torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine() + " CPU",
             "nodes": self._config.nodes,
             "devices": self._world.size,
             "hosts": list(dict.fromkeys(hosts)),
@@ -90,6 +86,4 @@ class Recorder:
             "torch": str(torch.__version__),
         }
         versions |= {name: version for name in ("hip", "cuda") if (version := getattr(torch.version, name))}
-        return versions | {
-            name: importlib.metadata.version(name) for name in describe_backend(self._config).PACKAGES
-        }
+        return versions | {name: importlib.metadata.version(name) for name in describe_backend(self._config).PACKAGES}

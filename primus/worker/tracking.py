@@ -3,7 +3,7 @@
 import dataclasses
 import queue
 import threading
-from typing import Any
+from typing import Any, Literal
 
 from primus.config.convert import to_tree
 from primus.config.schema import RunConfig
@@ -57,7 +57,7 @@ class Tracker:
                 wandb.teardown()
         return self._start("offline")
 
-    def _start(self, mode: str) -> Any:
+    def _start(self, mode: Literal["online", "offline"]) -> Any:
         import wandb
 
         options = self._config.wandb
@@ -71,9 +71,7 @@ class Tracker:
             group=options.group,
             dir=str(self._folder.path),
             config=to_tree(self._config),
-            settings=wandb.Settings(
-                init_timeout=CONNECT_SECONDS, console="off", silent=True, disable_git=True
-            ),
+            settings=wandb.Settings(init_timeout=CONNECT_SECONDS, console="off", silent=True, disable_git=True),
         )
 
     def _warn(self, message: str) -> None:

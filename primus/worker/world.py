@@ -52,9 +52,7 @@ class World:
         """What the allocator reserved on a GPU; the process's resident memory on a CPU."""
         if self.device.type == "cuda":
             return torch.cuda.max_memory_reserved(self.device) / 2**30
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
-            2**30 if sys.platform == "darwin" else 2**20
-        )
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
 
 
 def join_world(config: RunConfig, folder: RunFolder, attempt: str) -> World:
@@ -104,9 +102,7 @@ def _meet(config: RunConfig, address_file: Path, rank: int, timeout: datetime.ti
     # Listing the folder, unlike asking for the file, is not answered from NFS's cache of absent names.
     while address_file not in address_file.parent.glob("*"):
         if time.monotonic() > deadline:
-            raise RunFailure(
-                f"Rank 0 left no address in {address_file}. Every node must see the run's folder."
-            )
+            raise RunFailure(f"Rank 0 left no address in {address_file}. Every node must see the run's folder.")
         time.sleep(0.05)
     host, found_port = address_file.read_text().split()
     return dist.TCPStore(host, int(found_port), timeout=timeout)

@@ -19,9 +19,7 @@ def token_cache(tmp_path):
 def configure(token_cache):
     """A settled config; keywords that are not named here are keys of `data`."""
 
-    def configure(
-        path=None, *, dp=1, local=2, accum=1, seq_len=8, seed=0, vocab=512, every=0, samples=64, **data
-    ):
+    def configure(path=None, *, dp=1, local=2, accum=1, seq_len=8, seed=0, vocab=512, every=0, samples=64, **data):
         if path:
             data["path"] = tuple(map(str, path)) if isinstance(path, list) else str(path)
         return RunConfig(

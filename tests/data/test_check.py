@@ -79,8 +79,6 @@ def test_a_file_is_read_once_however_many_links_lead_to_it(write):
 
 def test_local_folders_become_absolute_and_hub_names_stay(files, tmp_path):
     local = absolute_paths(Data(kind="hub", path="in", tokenizer="./tok", cache_dir="cache"))
-    assert [local.path, local.tokenizer, local.cache_dir] == [
-        str(tmp_path / n) for n in ("in", "tok", "cache")
-    ]
+    assert [local.path, local.tokenizer, local.cache_dir] == [str(tmp_path / n) for n in ("in", "tok", "cache")]
     named = Data(kind="hub", path="allenai/c4", tokenizer="openai-community/gpt2")
     assert absolute_paths(named) == named

@@ -46,9 +46,7 @@ def train(line):
         "grad_norm": [step.grad_norm for step in steps],
         "gradients": gradients,
         "eval_loss": eval_loss,
-        "biases": merged(
-            {name: each.tolist() for name, each in engine.weights().items() if "expert_bias" in name}
-        ),
+        "biases": merged({name: each.tolist() for name, each in engine.weights().items() if "expert_bias" in name}),
         "computed_in": sorted(computed_in),
         "facts": engine.facts,
         "notes": engine.notes,

@@ -39,9 +39,7 @@ def _load_kernels_without_triton() -> None:
     """
     package = importlib.util.find_spec("torchtitan")
     assert package and package.origin, "torchtitan is not installed"
-    spec = importlib.util.spec_from_file_location(
-        _KERNELS, Path(package.origin).parent / "models/moe/kernels.py"
-    )
+    spec = importlib.util.spec_from_file_location(_KERNELS, Path(package.origin).parent / "models/moe/kernels.py")
     assert spec and spec.loader
     kernels = importlib.util.module_from_spec(spec)
     with mock.patch.dict(sys.modules, {"triton": mock.Mock(), "triton.language": mock.Mock()}):

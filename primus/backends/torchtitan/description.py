@@ -87,13 +87,9 @@ def _check_model(config: RunConfig) -> None:
             f"backend=torchtitan has no {model.family} models, which {model.name} is. It has {one_of(FAMILIES)}."
         )
     if model.family == "llama3" and (model.moe.n_experts or model.head_size * model.n_heads != model.dim):
-        raise Refusal(
-            "TorchTitan's Llama has no experts and no model.head_dim of its own. Use a Qwen3 model."
-        )
+        raise Refusal("TorchTitan's Llama has no experts and no model.head_dim of its own. Use a Qwen3 model.")
     if model.family == "qwen3" and (model.rope_scaling != 1 or model.moe.n_dense_layers):
-        raise Refusal(
-            "TorchTitan's Qwen3 has no model.rope_scaling and no model.moe.n_dense_layers. Leave them out."
-        )
+        raise Refusal("TorchTitan's Qwen3 has no model.rope_scaling and no model.moe.n_dense_layers. Leave them out.")
 
 
 def _check_layout(config: RunConfig) -> None:
@@ -116,9 +112,7 @@ def _check_layout(config: RunConfig) -> None:
             "different ranks. Use parallelism=fsdp, or model.tie_embeddings=false."
         )
     if layout.cp > 1 and config.on_cpu:
-        raise Refusal(
-            "parallelism.cp needs GPUs: CPU attention cannot be split by sequence. Use parallelism.cp=1."
-        )
+        raise Refusal("parallelism.cp needs GPUs: CPU attention cannot be split by sequence. Use parallelism.cp=1.")
 
 
 def _check_precision(config: RunConfig) -> None:
@@ -131,9 +125,7 @@ def _check_precision(config: RunConfig) -> None:
     sizes = {"model.dim": config.model.dim, "train.seq_len": train.seq_len // layout.cp}
     for key, size in sizes.items():
         if size % multiple:
-            raise Refusal(
-                f"{name} works on blocks of {multiple} values. Make {key} a multiple of {multiple}."
-            )
+            raise Refusal(f"{name} works on blocks of {multiple} values. Make {key} a multiple of {multiple}.")
 
 
 def _check_pipeline_batch(config: RunConfig) -> None:

@@ -17,9 +17,7 @@ def build(config: RunConfig, device: torch.device) -> Engine:
     return TitanEngine(config, device)
 
 
-def to_hugging_face(
-    config: RunConfig, weights: Mapping[str, torch.Tensor]
-) -> Iterator[tuple[str, torch.Tensor]]:
+def to_hugging_face(config: RunConfig, weights: Mapping[str, torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:
     cpu.import_torchtitan()
     from primus.backends.torchtitan.pretrained import renamed
 

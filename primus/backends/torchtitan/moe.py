@@ -40,9 +40,7 @@ class LeanMoE(MoE):
         shared = self.shared_experts(tokens) if self.shared_experts is not None else None
 
         by_token = routed.new_zeros(len(tokens) * top_k, tokens.shape[1]).index_put_((order,), routed)
-        out = torch.bmm(scores.to(routed.dtype).unsqueeze(1), by_token.view(len(tokens), top_k, -1)).squeeze(
-            1
-        )
+        out = torch.bmm(scores.to(routed.dtype).unsqueeze(1), by_token.view(len(tokens), top_k, -1)).squeeze(1)
         return (out if shared is None else out + shared).view(x.shape)
 
 
@@ -55,9 +53,7 @@ def _outside_graph(experts: nn.Module, routed: Tensor, counts: Tensor) -> Tensor
 def _sum_gradient(tensor: Tensor, mesh: DeviceMesh | None) -> Tensor:
     if mesh is None:
         return tensor
-    return DTensor.from_local(tensor, mesh, [Replicate()], run_check=False).to_local(
-        grad_placements=[Partial()]
-    )
+    return DTensor.from_local(tensor, mesh, [Replicate()], run_check=False).to_local(grad_placements=[Partial()])
 
 
 def compile_blocks(model: Any, compile_config: Any, ep_enabled: bool) -> None:

@@ -60,9 +60,7 @@ def check_overrides(overrides: Mapping[str, Any]) -> None:
     for name, value in overrides.items():
         key = f"backend.overrides.{name}"
         if name not in known_options():
-            hint = (
-                did_you_mean(name, known_options()) or " Its options are in torchtitan/config/job_config.py."
-            )
+            hint = did_you_mean(name, known_options()) or " Its options are in torchtitan/config/job_config.py."
             raise Refusal(f"{key} is not an option of TorchTitan 0.2.2.{hint}")
         for prefix, instead in _SET_ELSEWHERE.items():
             if name.startswith(prefix):

@@ -32,9 +32,7 @@ def load_pretrained(config: RunConfig, folder: Path, weights: Mapping[str, Tenso
         found = {theirs: files[theirs].get_tensor(theirs) for theirs in wanted if theirs in files}
         for theirs, expected in wanted.items():
             if theirs not in found or found[theirs].shape != expected.shape:
-                raise RunFailure(
-                    f"{folder} has no {theirs} of shape {list(expected.shape)}, which the model needs."
-                )
+                raise RunFailure(f"{folder} has no {theirs} of shape {list(expected.shape)}, which the model needs.")
         copy_slice(target, adapter.from_hf(found)[name])
 
 

@@ -122,9 +122,7 @@ class TitanEngine:
     @torch.no_grad()
     def evaluate(self, batches: Sequence[Batch]) -> float:
         summed = sum((self._summed_loss(batch) for batch in batches), torch.zeros((), device=self._device))
-        count = torch.tensor(
-            sum(int((batch.labels != IGNORED).sum()) for batch in batches), device=self._device
-        )
+        count = torch.tensor(sum(int((batch.labels != IGNORED).sum()) for batch in batches), device=self._device)
         for part in self._parts:
             forget_routing(part)
             for module in part.modules():
@@ -140,10 +138,8 @@ class TitanEngine:
         return {name: unwrapped(tensor) for name, tensor in tensors.items()}
 
     def optimizer_state(self) -> dict[str, Tensor]:
-        states = {
-            weight: optimizer for optimizer in self._trainer.optimizers for weight in _weights_of(optimizer)
-        }
-        tensors = {}
+        states = {weight: optimizer for optimizer in self._trainer.optimizers for weight in _weights_of(optimizer)}
+        tensors: dict[str, Tensor] = {}
         for name, weight in (each for part in self._parts for each in part.named_parameters()):
             state = states[weight].state[weight]
             if not state:  # as Adam's own first step would make it

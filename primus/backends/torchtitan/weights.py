@@ -44,9 +44,7 @@ def copy_slice(target: Tensor, whole: Tensor) -> None:
     """Every rank has `whole`, so nothing is sent."""
     target = unwrapped(target)
     if isinstance(target, DTensor):
-        mine = distribute_tensor(
-            whole.to(target.device), target.device_mesh, target.placements, src_data_rank=None
-        )
+        mine = distribute_tensor(whole.to(target.device), target.device_mesh, target.placements, src_data_rank=None)
         target, whole = target.to_local(), mine.to_local()
     target.copy_(whole)
 

@@ -76,9 +76,7 @@ def line(model, layout, extra=""):
 def results(ranks):
     if ranks == 1:
         return on_ranks(1, train, {model: line(model, None, "train.loss=plain") for model in MODELS})
-    cases = {
-        f"{model} {layout}": line(model, layout) for model, layout in PAIRS if LAYOUTS[layout][0] == ranks
-    }
+    cases = {f"{model} {layout}": line(model, layout) for model, layout in PAIRS if LAYOUTS[layout][0] == ranks}
     if ranks == 2:
         cases |= {name: line(*variant) for name, variant in VARIANTS.items()}
     return on_ranks(ranks, train, cases)
@@ -88,9 +86,7 @@ def assert_same_training(actual, expected):
     assert len(actual["loss"]) == 5
     for figure in ("loss", "grad_norm", "eval_loss", "gradients"):
         assert actual[figure] == pytest.approx(expected[figure], rel=1e-4), figure
-    assert actual["biases"] == {
-        name: pytest.approx(bias, abs=1e-7) for name, bias in expected["biases"].items()
-    }
+    assert actual["biases"] == {name: pytest.approx(bias, abs=1e-7) for name, bias in expected["biases"].items()}
 
 
 @pytest.mark.slow

@@ -1,0 +1,52 @@
+"""The lean mixture of experts against TorchTitan's own."""
+
+import copy
+
+import pytest
+import torch
+
+pytestmark = pytest.mark.usefixtures("torchtitan")
+TOKENS, DIM, TOP_K = 48, 32, 3
+
+
+def both(dtype, grouped=False):
+    from torchtitan.models.moe import MoE, MoEArgs
+
+    from primus.backends.torchtitan.moe import LeanMoE
+
+    torch.manual_seed(0)
+    stock = MoE(MoEArgs(top_k=TOP_K, score_before_experts=False, use_grouped_mm=grouped), DIM, 16)
+    with torch.no_grad():
+        stock.init_weights(0.2, torch.device("cpu"))
+    lean = copy.deepcopy(stock.to(dtype))
+    lean.__class__ = LeanMoE
+    return stock, lean, torch.randn(2, TOKENS // 2, DIM, dtype=dtype, requires_grad=True)
+
+
+def outcome(moe, x):
+    out = moe(x)
+    return out, torch.autograd.grad(out.square().sum(), (x, *moe.parameters())), moe.tokens_per_expert
+
+
+def test_it_computes_what_torchtitans_does():
+    stock, lean, x = both(torch.float32)
+    torch.testing.assert_close(outcome(lean, x), outcome(stock, x))
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+def test_in_bf16_it_keeps_no_float32_copy_of_the_routed_outputs(grouped):
+    def float32_copies(moe):
+        saved = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each, lambda each: each):
+            out = moe(x)
+        return out, sum(each.dtype == torch.float32 and each.numel() >= TOKENS * TOP_K * DIM for each in saved)
+
+    stock, lean, x = both(torch.bfloat16, grouped)
+    (expected, stock_copies), (actual, lean_copies) = float32_copies(stock), float32_copies(lean)
+    assert (stock_copies, lean_copies) == (1, 0)
+    assert (actual - expected).norm() < 2**-7 * expected.norm()
+
+
+def test_counting_integers_on_the_cpu_agrees_with_bincount():
+    chosen = torch.randint(7, (100,))
+    assert torch.equal(torch.histc(chosen, bins=7, min=0, max=7), torch.bincount(chosen, minlength=7))

@@ -1,0 +1,131 @@
+"""A run that cannot work is refused with the cause and the fix, and nothing is written."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.command import ROOT, primus, succeed
+
+REFUSALS = {
+    "train.stpes=3": "Did you mean train.steps?",
+    "+train.stpes=3": "Did you mean train.steps?",
+    "++train.stpes=3": "Did you mean train.steps?",
+    "lr=0.1": "Did you mean optimizer.lr?",
+    "modle=llama3_8b": "Did you mean model?",
+    "train=3": "Its keys are train.steps",
+    "model=llama3_7b": "Did you mean llama3_70b?",
+    "model=../hw/cpu": "is not an option",
+    "hw.name=mi300x": "Use hw=",
+    "steps": "An override is key=value",
+    "--nope": "--help",
+    "train.steps=abc": "train.steps=abc is not valid: it must be a valid integer",
+    "train.steps=0": "greater than or equal to 1",
+    "train.steps=2.5": "integer",
+    "train.steps=true": "integer",
+    "train.steps=": "integer",
+    "train.steps={a:1}": "train.steps",
+    "train.steps=1,2": "Add -m",
+    "optimizer.lr=-1": "greater than 0",
+    "optimizer.lr=nan": "finite",
+    "train.compile=maybe": "boolean",
+    "train.loss=fusd": "Did you mean fused?",
+    "parallelism.dp_shard=0": "-1",
+    "model.dim=100": "model.n_heads=8 does not divide model.dim=100",
+    "model.mla.kv_rank=8": "has no meaning for llama3_tiny",
+    "model=deepseek_v3_tiny model.moe.top_k=9": "at most the 8 experts",
+    "model.family=mamba": "backend=torchtitan has no mamba models",
+    "model=llama3_8b hw=mi300x parallelism.tp=7": (
+        "parallelism.tp=7 does not divide llama3_8b's 8 key-value heads. Use 1, 2, 4 or 8."
+    ),
+    "gpus_per_node=3 parallelism=fsdp_tp": "needs a multiple of 2 ranks, and the job has 3",
+    "gpus_per_node=4 parallelism.dp_shard=2": "needs 2 ranks, and the job has 4",
+    "gpus_per_node=8 parallelism.pp=8": "more than llama3_tiny's 4 layers",
+    "gpus_per_node=2 parallelism.pp=2 train.local_batch_size=1": "each of the 2 pipeline stages",
+    "gpus_per_node=2 parallelism.tp=2 train.seq_len=30": "multiple of 4",
+    "gpus_per_node=2 parallelism=fsdp_ep": "has no experts",
+    "model=deepseek_v3_tiny gpus_per_node=3 parallelism.ep=3": "does not divide deepseek_v3_tiny's 8 experts",
+    "model=deepseek_v3_tiny gpus_per_node=2 parallelism.ep=4": "does not divide the 2 ranks",
+    "model=deepseek_v3_tiny gpus_per_node=2 parallelism.tp=2 parallelism.ep=2": "without FSDP",
+    "gpus_per_node=4 parallelism=ddp parallelism.tp=2": "cannot combine DDP with parallelism.tp",
+    "gpus_per_node=2 parallelism.pp=2 model.tie_embeddings=true": "ties its output layer",
+    "gpus_per_node=2 parallelism.cp=2": "needs GPUs",
+    "gpus_per_node=2 train.global_batch_size=7": "such as 8",
+    "train.global_batch_size=8 train.local_batch_size=2 train.grad_accum=2": "Leave one of the three out",
+    "hw=mi300x precision=mxfp8 dry_run=true": "cannot run precision=mxfp8. Use fp32, bf16, fp8 or fp8_rowwise",
+    "precision=fp8 train.seq_len=30": "multiple of 16",
+    "model=llama3_70b hw=mi355x precision=fp8": "found no GPU. Add dry_run=true",
+    "nodes=2": "needs a cluster",
+    "data=text": "data.path",
+    "data=text data.path=missing.txt": "missing.txt",
+    "task=preprocess": "nothing to preprocess",
+    "model=deepseek_v3_tiny data=hub train.even_routing=true": "use data=mock",
+    "+backend.overrides.training.max_nrom=2": "Did you mean training.max_norm?",
+    "+backend.overrides.training.max_norm=big": "must be float or int",
+    "+backend.overrides.training.steps=3": "Use train.steps",
+    "+backend.overrides.optimizer.implementation=quick": "for-loop, foreach or fused",
+    "+env.RANK=1": "set for each rank",
+    "checkpoint.init_from=./nowhere": "is not a folder",
+    "run.dir=/dev/null/run": "not a folder that you can write in",
+    "--config-dir nowhere": "is not a folder",
+    "resume nowhere": "is not a run's folder",
+    "export .": "--to",
+}
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder_with_no_gpu(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for module in ("plan.machine", "hardware.match"):
+        monkeypatch.setattr(f"primus.{module}.local_gpus", tuple)
+
+
+@pytest.mark.parametrize("line", REFUSALS)
+def test_a_refusal_names_the_cause_and_writes_nothing(line, tmp_path):
+    done = primus(line)
+    assert (done.status, done.stdout) == (2, "")
+    assert REFUSALS[line] in done.stderr
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["+env.HF_TOKEN=s3cret", "+env.WANDB_API_KEY=s3cret --cfg job", "HF_TOKEN=s3cret", "+env.PROXY=http://a:s3cret@b"],
+)
+def test_a_secret_is_refused_without_being_repeated(line):
+    done = primus(line)
+    assert done.status == 2
+    assert "s3cret" not in done.text
+
+
+def test_a_dry_run_works_without_the_gpu_and_writes_nothing(tmp_path, monkeypatch):
+    monkeypatch.setenv("GPU_MAX_HW_QUEUES", "4")
+    monkeypatch.setenv("HSA_ENABLE_SDMA", "7")
+    line = "model=llama3_70b hw=mi355x precision=fp8 dry_run=true +env.HSA_ENABLE_SDMA=0"
+    shown = succeed(line).stdout
+    for expected in ("dp_shard=8", "RCCL_WARP_SPEED_AUTO=0", "GPU_MAX_HW_QUEUES=4", "HSA_ENABLE_SDMA=0", "worker"):
+        assert expected in shown
+    assert not any(name.startswith("NCCL_IB") for name in succeed(f"{line} format=json").json["environment"])
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_folder_with_someone_elses_config_is_not_written_over(tmp_path):
+    (tmp_path / "config.yaml").write_text("mine")
+    assert "not a Primus run" in primus("run.dir=.").stderr
+    assert (tmp_path / "config.yaml").read_text() == "mine"
+
+
+def test_help_lists_every_option_in_conf():
+    shown = succeed("--help").stdout
+    options = [path.stem for path in (ROOT / "conf").glob("*/*.yaml")]
+    assert len(options) > 30
+    assert [option for option in options if option not in shown] == []
+
+
+def test_composing_and_checking_a_run_never_imports_torch():
+    code = (
+        "import sys; from primus.cli.main import main\n"
+        "assert main('model=deepseek_v3_16b hw=mi300x precision=fp8 dry_run=true'.split()) == 0\n"
+        "assert not {'torch', 'wandb', 'transformers'} & set(sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True).returncode == 0

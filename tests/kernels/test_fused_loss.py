@@ -1,0 +1,62 @@
+"""The fused loss against PyTorch's own cross-entropy."""
+
+import pytest
+import torch
+from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from primus.kernels.fused_loss import linear_cross_entropy
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def problem(device, dtype=torch.float32):
+    generator = torch.Generator().manual_seed(0)
+    hidden, weight = torch.randn(3, 20, 16, generator=generator), torch.randn(101, 16, generator=generator)
+    labels = torch.randint(101, (3, 20), generator=generator)
+    labels[1, 5:] = -100
+    return hidden.to(device, dtype).requires_grad_(), weight.to(device, dtype).requires_grad_(), labels.to(device)
+
+
+def plain(hidden, weight, labels):
+    return functional.cross_entropy((hidden @ weight.T).float().flatten(0, 1), labels.flatten(), reduction="sum")
+
+
+def with_gradients(loss, hidden, weight):
+    return loss, *torch.autograd.grad(loss / 7, (hidden, weight))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("rows", "compiled"), [(1, False), (7, False), (None, False), pytest.param(20, True, marks=pytest.mark.slow)]
+)
+def test_it_matches_the_plain_loss_in_value_and_gradients(device, rows, compiled):
+    hidden, weight, labels = problem(device)
+    fused = linear_cross_entropy(hidden, weight, labels, rows=rows, compiled=compiled)
+    expected = with_gradients(plain(hidden, weight, labels), hidden, weight)
+    torch.testing.assert_close(with_gradients(fused, hidden, weight), expected)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_in_bf16_it_is_as_near_to_float32_as_the_plain_loss_is(device):
+    hidden, weight, labels = problem(device, torch.bfloat16)
+    exact = with_gradients(plain(hidden.float(), weight.float(), labels), hidden, weight)
+    fused = with_gradients(linear_cross_entropy(hidden, weight, labels, rows=2), hidden, weight)
+    usual = with_gradients(plain(hidden, weight, labels), hidden, weight)
+    for ours, theirs, truth in zip(fused, usual, exact, strict=True):
+        assert (ours - truth).float().norm() <= 1.5 * (theirs - truth).float().norm()
+
+
+def test_no_tensor_is_as_large_as_the_full_logits():
+    class Largest(TorchDispatchMode):
+        size = 0
+
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            out = operation(*args, **(kwargs or {}))
+            self.size = max(self.size, out.numel() if isinstance(out, torch.Tensor) else 0)
+            return out
+
+    hidden, weight, labels = problem("cpu")
+    with Largest() as largest:
+        linear_cross_entropy(hidden, weight, labels, rows=16).backward()
+    assert largest.size == weight.numel() < labels.numel() * len(weight)

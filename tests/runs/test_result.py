@@ -1,0 +1,58 @@
+"""The figures in result.json, and reading files that are being written."""
+
+import json
+
+import pytest
+
+from primus.errors import Refusal
+from primus.runs.files import Tail
+from primus.runs.folder import RunFolder
+from primus.runs.result import Result, read_result, with_figures
+from tests.support.configs import settled
+
+
+def lines(speeds, attempt="a", first=1):
+    common = {"loss": 1.0, "peak_memory_gib": 2.0, "attempt": attempt}
+    return [
+        {"step": step, "tokens_per_second_per_device": speed, "step_seconds": 1 / speed, **common}
+        for step, speed in enumerate(speeds, first)
+    ]
+
+
+def figures(metrics, line="hw=mi300x"):
+    return with_figures(Result(flops_per_token=10**11), settled(f"{line} dry_run=true"), metrics)
+
+
+def test_speed_is_the_median_after_warm_up_and_mfu_uses_the_hardwares_peak():
+    result = figures(lines([1, 2, 3, 5000, 7000, 6535]))
+    assert result.tokens_per_second_per_device == 6535
+    assert result.tflops_per_device == pytest.approx(653.5)
+    assert result.mfu == pytest.approx(0.5)
+    assert result.tokens_per_second_per_device_spread["min"] == 5000
+
+
+def test_mfu_is_null_where_the_peak_is_unknown_and_one_step_gives_no_speed():
+    assert figures(lines([1, 2]), "hw=generic").mfu is None
+    assert figures(lines([1])).tokens_per_second_per_device is None
+
+
+def test_after_a_resume_only_the_latest_start_is_timed():
+    assert figures(lines([9] * 20) + lines([1, 1, 1, 4, 4, 4], "b", 21)).tokens_per_second_per_device == 4
+
+
+def test_a_folder_from_a_later_format_is_refused(tmp_path):
+    (tmp_path / "result.json").write_text(json.dumps({"format_version": 2}))
+    with pytest.raises(Refusal, match="newer Primus"):
+        read_result(RunFolder(tmp_path))
+
+
+def test_a_tail_waits_for_whole_lines_and_starts_over_when_the_file_is_rewritten(tmp_path):
+    path = tmp_path / "lines"
+    tail = Tail(path)
+    assert tail.read() == []
+    path.write_text('{"a": 1}\n{"a"')
+    assert tail.read() == [{"a": 1}]
+    path.write_text('{"a": 1}\n{"a": 2}\n')
+    assert tail.read() == [{"a": 2}]
+    path.write_text('{"a": 1}\n{"b": 3}\n{"b": 4}\n')
+    assert tail.read() == [{"a": 1}, {"b": 3}, {"b": 4}]

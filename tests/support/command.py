@@ -1,0 +1,103 @@
+"""The command line, as a user runs it."""
+
+import contextlib
+import io
+import json
+import shlex
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from primus.cli.main import main
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+@dataclass
+class Done:
+    status: int
+    stdout: str
+    stderr: str
+
+    @property
+    def text(self):
+        return self.stdout + self.stderr
+
+    @property
+    def json(self):
+        return json.loads(self.stdout)
+
+
+def words(line):
+    return shlex.split(line) if isinstance(line, str) else [str(word) for word in line]
+
+
+def primus(line):
+    """In this process, which saves starting Python. The ranks are real processes all the same."""
+    with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(io.StringIO()) as err:
+        status = main(words(line))
+    return Done(status, out.getvalue(), err.getvalue())
+
+
+def succeed(line):
+    done = primus(line)
+    assert done.status == 0, done.text
+    return done
+
+
+def start(line, **options):
+    command = [sys.executable, ROOT / "launch.py", *words(line)]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options)
+
+
+def metrics(folder):
+    path = Path(folder, "metrics.jsonl")
+    lines = path.read_text().splitlines(keepends=True) if path.exists() else []
+    return [json.loads(line) for line in lines if line.endswith("\n")]
+
+
+def losses(folder):
+    return [line["loss"] for line in metrics(folder)]
+
+
+def result(folder):
+    return json.loads(Path(folder, "result.json").read_text())
+
+
+def wait_until(condition, seconds=240, pause=0.02):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(pause)
+
+
+def processes_of(folder):
+    found = psutil.process_iter(["cmdline", "status"])
+    return [each for each in found if str(folder) in (each.info["cmdline"] or []) and each.info["status"] != "zombie"]
+
+
+def write_prose(path, characters=200_000):
+    """Real English that every Python has: its language reference."""
+    from pydoc_data.topics import topics
+
+    path.write_text("\n".join(topics.values())[:characters], encoding="utf-8")
+    return path
+
+
+def sabotage(folder, *, rank, step, code):
+    """Overrides that make one rank run `code` as it begins a step, through TorchTitan's import hook."""
+    Path(folder, "sabotage.py").write_text(
+        "import os, resource, signal, time, torch\n"
+        "from torchtitan.train import Trainer\n"
+        "stock = Trainer.train_step\n"
+        "def train_step(self, batches):\n"
+        f"    if os.environ['RANK'] == '{rank}' and self.step == {step}:\n"
+        f"        {code}\n"
+        "    stock(self, batches)\n"
+        "Trainer.train_step = train_step\n"
+    )
+    return f"+env.PYTHONPATH={folder} +backend.overrides.experimental.custom_import=sabotage"
