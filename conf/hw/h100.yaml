@@ -7,7 +7,7 @@ defaults:
 hw:
   product: H100 (80GB HBM3|SXM)
   arch: sm90
-  memory_gib: 80
+  memory_gib: 79.6  # what the driver reports of its "80 GB"
   memory_tb_s: 3.35
   link_gb_s: 450
   bf16_tflops: 989

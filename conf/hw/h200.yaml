@@ -7,7 +7,7 @@ defaults:
 hw:
   product: H200$
   arch: sm90
-  memory_gib: 141
+  memory_gib: 140.4  # what the driver reports of its "141 GB"
   memory_tb_s: 4.8
   link_gb_s: 450
   bf16_tflops: 989

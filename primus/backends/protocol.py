@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from primus.config.schema import RunConfig
 
@@ -15,17 +15,91 @@ if TYPE_CHECKING:
     from primus.data.protocol import Batch
 
 
+ITEM_BYTES = {"float32": 4, "bfloat16": 2, "uint8": 1}
+
+
+@dataclass(frozen=True)
+class Tensors:
+    """The bytes that are alive on the fullest rank, at its fullest moment."""
+
+    weights: float = 0
+    gradients: float = 0
+    optimizer: float = 0
+    gathered: float = 0
+    """Whole copies of layers and of their gradients: gathered, cast, or on their way to other ranks."""
+    activations: float = 0
+    logits: float = 0
+    cached: float = 0
+    """Not alive, but freed in places where a GPU's allocator cannot use them again by then."""
+
+    @property
+    def alive(self) -> float:
+        return self.weights + self.gradients + self.optimizer + self.gathered + self.activations + self.logits
+
+
+@dataclass(frozen=True)
+class Collective:
+    """One kind of message in a step, as a rank sees it."""
+
+    op: Literal["all_gather", "reduce_scatter", "all_reduce", "all_to_all", "send_recv"]
+    carries: str
+    group: str
+    """The degree of `parallelism` whose ranks take part."""
+    ranks: int
+    stride: int
+    """How far apart the group's ranks are: rank 0's group is `range(0, ranks * stride, stride)`."""
+    dtype: str
+    """A key of `ITEM_BYTES`. FP8 travels as `uint8`."""
+    elements: int
+    """Of the whole buffer, as rccl-tests count: an all_gather's output, a reduce_scatter's input."""
+    calls: int
+    """In one optimizer step."""
+    overlapped: bool = False
+    """Whether computation goes on meanwhile."""
+
+    @property
+    def bytes(self) -> int:
+        return self.elements * ITEM_BYTES[self.dtype]
+
+
+@dataclass(frozen=True)
+class Work:
+    """What the busiest rank really does in one optimizer step, recomputation included."""
+
+    matmul_flops: float
+    fp8_flops: float
+    attention_flops: float
+    streamed_bytes: float
+    """Read and written by everything that is not a matrix product: norms, casts, the loss, the optimizer."""
+    busy_share: float = 1.0
+    """What a pipeline's filling and draining leave of the step."""
+
+
 class Description(Protocol):
     """A backend's `description` module. It never imports torch, and tests keep it true."""
 
     PACKAGES: tuple[str, ...]
     """The distributions whose versions a result records."""
+    FULL_SIZE_OPTIONS: tuple[str, ...]
+    """Beginnings of the native options that need a GPU or the real shape, which a rehearsal leaves out."""
 
     def check(self, config: RunConfig) -> list[str]:
         """Refuses what the backend cannot run, and returns notes for the user."""
 
     def native_options(self, config: RunConfig) -> dict[str, Any]:
         """The run in the backend's own terms, by dotted name."""
+
+    def batch_unit(self, config: RunConfig) -> int:
+        """The smallest local batch that the layout can run. Its multiples can run too."""
+
+    def tensors(self, config: RunConfig) -> Tensors:
+        """The memory model. Like the two below, it takes a settled config that passes `check`."""
+
+    def collectives(self, config: RunConfig) -> list[Collective]:
+        """The messages of one step, but for those of a few numbers."""
+
+    def work(self, config: RunConfig) -> Work:
+        """The arithmetic and the memory traffic of one step."""
 
 
 @dataclass(frozen=True)

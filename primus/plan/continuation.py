@@ -1,6 +1,7 @@
 """Holds a request against the run that its folder already contains."""
 
 from pathlib import Path
+from typing import Any
 
 from primus.config.compose import Request
 from primus.config.convert import differences, model_differences, to_flat, updated
@@ -18,6 +19,22 @@ _FIXED_ONCE_DERIVED = ("train.global_batch_size", "data.holdout")
 
 def has_checkpoint(config: RunConfig) -> bool:
     return config.run.dir is not None and bool(saved_steps(RunFolder(Path(config.run.dir))))
+
+
+def keep_earlier_choices(request: Request) -> Request:
+    """What `auto` may pick for a run that has a checkpoint: on as many ranks, what it picked before."""
+    config = request.config
+    if not (config.parallelism.name == "auto" or config.plan.auto_batch) or config.task != "train":
+        return request
+    folder = RunFolder(Path(config.run.dir or "").expanduser())
+    if config.run.dir is None or not folder.holds_run() or not saved_steps(folder):
+        return request
+    earlier = folder.read_config()
+    changes: dict[str, Any] = {"train.global_batch_size": config.train.global_batch_size or earlier.global_batch_size}
+    states_degree = any(key.startswith("parallelism.") for key in request.given)
+    if config.parallelism.name == "auto" and config.world_size == earlier.world_size and not states_degree:
+        changes |= {key: value for key, value in to_flat(earlier).items() if key.startswith("parallelism.")}
+    return Request(updated(config, changes), request.given - {"train.local_batch_size", "train.grad_accum"})
 
 
 def continue_run(request: Request) -> tuple[Request, list[str]]:

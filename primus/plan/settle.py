@@ -11,10 +11,15 @@ from primus.config.convert import updated
 from primus.config.schema import RunConfig
 from primus.data.check import absolute_paths, check_data
 from primus.errors import Refusal
+from primus.plan.auto import settle_auto
 from primus.plan.batch import settle_batch
-from primus.plan.continuation import continue_run, has_checkpoint
+from primus.plan.continuation import continue_run, has_checkpoint, keep_earlier_choices
+from primus.plan.estimate import Estimate, record
+from primus.plan.guard import guard, remedies
 from primus.plan.layout import settle_layout
 from primus.plan.machine import settle_hardware, why_not_here
+from primus.plan.memory import memory_of
+from primus.plan.rehearsal import miniature
 from primus.plan.shape import check_shape
 from primus.weights.source import settle_source
 
@@ -31,42 +36,86 @@ class Plan:
     """What the user should know before it starts."""
     record: dict[str, Any] = dataclasses.field(default_factory=dict)
     """What was planned, for `result.json`."""
+    estimate: Estimate | None = None
 
 
 def settle(request: Request) -> Plan:
     check_shape(request)
-    config = settle_hardware(request.config)
-    config = dataclasses.replace(config, parallelism=settle_layout(config), data=absolute_paths(config.data))
-    request, notes = continue_run(Request(config, request.given))
-    config, layout = request.config, config.parallelism
-    config = dataclasses.replace(config, train=settle_batch(config.train, layout.dp, request.given, layout.pp))
-    config = _derive_defaults(config)
-    _check_benchmark_settings(config)
-    notes += describe_backend(config).check(config) + _precision_notes(config)
+    if request.config.rehearse:
+        return _settle_rehearsal(request)
+    plan = _settle_sizes(Request(settle_hardware(request.config), request.given))
+    config, notes = plan.config, list(plan.notes)
+    assert plan.estimate
+    if config.task == "plan":
+        return plan
 
     obstacle = why_not_here(config) if config.task == "train" else None
     if obstacle and not config.dry_run:
         raise Refusal(obstacle)
     if obstacle:
         notes.append(f"It could not start here. {obstacle.partition('. ')[0]}.")
+    if config.task == "train":
+        notes += guard(config, plan.estimate.memory, list(plan.estimate.remedies))
+    return dataclasses.replace(plan, config=_settle_inputs(config, request.given), notes=tuple(notes))
+
+
+def _settle_rehearsal(request: Request) -> Plan:
+    """The real run is settled first, so that what would be refused there is refused here."""
+    if request.config.task != "train":
+        raise Refusal(f"rehearse=true is for task=train, and task={request.config.task} was given. Leave one out.")
+    full = _settle_sizes(Request(settle_hardware(request.config), request.given))
+    assert full.estimate
+    warnings = guard(full.config, full.estimate.memory, list(full.estimate.remedies))
+    small, notes = miniature(_settle_inputs(full.config, request.given), request.given)
+    plan = _settle_sizes(small)
+    return dataclasses.replace(plan, notes=(*notes, *(f"At full size: {each}" for each in warnings), *plan.notes))
+
+
+def _settle_sizes(request: Request) -> Plan:
+    """The layout, the batch and the defaults, with what they would cost. It asks no network and reads no data."""
+    request = keep_earlier_choices(request)
+    unsettled = _derive(request.config, _device_defaults(request.config))
+    request, layouts = settle_auto(Request(unsettled, request.given))
+    config = request.config
+    config = dataclasses.replace(config, parallelism=settle_layout(config), data=absolute_paths(config.data))
+    request, notes = continue_run(Request(config, request.given))
+    config, layout = request.config, config.parallelism
+    config = dataclasses.replace(config, train=settle_batch(config.train, layout.dp, request.given, layout.pp))
+    config = _derive(config, _run_defaults(config))
+    _check_benchmark_settings(config)
+    notes += describe_backend(config).check(config) + _precision_notes(config)
+
+    # More nodes help only through the degrees that were left open.
+    reopened = request.config if layouts else dataclasses.replace(request.config, parallelism=unsettled.parallelism)
+    fixes = remedies(Request(reopened, request.given), config)
+    estimate = Estimate(memory_of(config), tuple(fixes), tuple(layouts))
+    return Plan(config, tuple(notes), record(config, estimate), estimate)
+
+
+def _settle_inputs(config: RunConfig, given: frozenset[str]) -> RunConfig:
     if config.checkpoint.init_from and not has_checkpoint(config):
-        config = _start_from_weights(config, request.given)
+        config = _start_from_weights(config, given)
     check_data(config, offline=config.dry_run)
-    return Plan(config, tuple(notes))
+    return config
 
 
-def _derive_defaults(config: RunConfig) -> RunConfig:
+def _derive(config: RunConfig, defaults: dict[str, Any]) -> RunConfig:
+    return updated(config, {key: value for key, value in defaults.items() if attrgetter(key)(config) is None})
+
+
+def _device_defaults(config: RunConfig) -> dict[str, Any]:
+    # BF16 is far slower than float32 on most CPUs, so FP8 is emulated over float32 there.
+    return {"precision.dtype": "float32" if config.on_cpu else "bfloat16", "train.compile": not config.on_cpu}
+
+
+def _run_defaults(config: RunConfig) -> dict[str, Any]:
     evaluates_on_own_text = config.eval.every and config.data.kind == "text" and not config.data.eval_path
-    defaults = {
+    return {
         "run.name": f"{config.model.name}-{config.hw.name}-{config.precision.name}",
-        # BF16 is far slower than float32 on most CPUs, so FP8 is emulated over float32 there.
-        "precision.dtype": "float32" if config.on_cpu else "bfloat16",
-        "train.compile": not config.on_cpu,
         "optimizer.warmup_steps": min(config.train.steps // 10, MAX_WARMUP_STEPS),
         "checkpoint.every": 0 if config.data.kind == "mock" else CHECKPOINT_EVERY,
         "data.holdout": HOLDOUT if evaluates_on_own_text else 0.0,
     }
-    return updated(config, {key: value for key, value in defaults.items() if attrgetter(key)(config) is None})
 
 
 def _start_from_weights(config: RunConfig, given: frozenset[str]) -> RunConfig:

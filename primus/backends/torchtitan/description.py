@@ -2,11 +2,30 @@
 
 from typing import Any
 
+from primus.backends.torchtitan.memory import tensors
 from primus.backends.torchtitan.options import check_overrides
+from primus.backends.torchtitan.traffic import collectives
+from primus.backends.torchtitan.work import work
 from primus.config.schema import RunConfig
 from primus.errors import Refusal, one_of
 
+__all__ = ["FULL_SIZE_OPTIONS", "PACKAGES", "batch_unit", "check", "collectives", "native_options", "tensors", "work"]
+
 PACKAGES = ("torchtitan", "torchao")
+FULL_SIZE_OPTIONS = (
+    "compile.",
+    "parallelism.context_parallel_",
+    "parallelism.enable_async_tensor_parallel",
+    "parallelism.expert_parallel_comm_backend",
+    "parallelism.expert_tensor_parallel_degree",
+    "parallelism.module_fqns_per_model_part",
+    "parallelism.pipeline_parallel_first_stage_less_layers",
+    "parallelism.pipeline_parallel_last_stage_less_layers",
+    "parallelism.pipeline_parallel_layers_per_stage",
+    "parallelism.pipeline_parallel_microbatch_size",
+    "parallelism.pipeline_parallel_schedule_csv",
+    "training.enable_cpu_offload",
+)
 FAMILIES = ("llama3", "qwen3", "deepseek_v3")
 
 # The output layer and the router decide between close alternatives, which FP8 would blur.
@@ -20,6 +39,13 @@ def check(config: RunConfig) -> list[str]:
     check_overrides(config.backend.overrides)
     _check_pipeline_batch(config)
     return []
+
+
+def batch_unit(config: RunConfig) -> int:
+    stages = config.parallelism.pp
+    return (
+        stages * config.backend.overrides.get("parallelism.pipeline_parallel_microbatch_size", 1) if stages > 1 else 1
+    )
 
 
 def native_options(config: RunConfig) -> dict[str, Any]:

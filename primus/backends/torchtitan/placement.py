@@ -1,0 +1,175 @@
+"""Which weights a rank holds, and how a step passes over them. Imports no torch."""
+
+import functools
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from primus.backends.protocol import ITEM_BYTES
+from primus.config.schema import Model, Parallelism, RunConfig
+
+Kind = Literal["embedding", "dense", "moe", "head"]
+
+
+class Weight(NamedTuple):
+    """One tensor-parallel rank's part of a parameter. FSDP shards its rows."""
+
+    rows: int
+    columns: int = 1
+    role: Literal["linear", "experts", "other"] = "other"
+    """Only a `linear` one is converted to FP8 on every device."""
+
+    @property
+    def size(self) -> int:
+        return self.rows * self.columns
+
+
+@dataclass(frozen=True)
+class Unit:
+    """Weights that FSDP gathers and reduces in one message."""
+
+    name: str
+    weights: tuple[Weight, ...]
+    ranks: int
+    stride: int
+
+    @functools.cached_property
+    def elements(self) -> int:
+        """With the padding that gives each rank as many rows."""
+        return sum(map(self._padded, self.weights))
+
+    @functools.cached_property
+    def linear_elements(self) -> int:
+        return sum(self._padded(weight) for weight in self.weights if weight.role == "linear")
+
+    def _padded(self, weight: Weight) -> int:
+        return -(-weight.rows // self.ranks) * self.ranks * weight.columns
+
+
+class Stage(NamedTuple):
+    """One rank's share of a pipeline; with no pipeline, the whole model."""
+
+    layers: tuple[Kind, ...]
+    in_flight: float
+    """Microbatches whose activations it holds at once."""
+
+
+@dataclass(frozen=True)
+class Schedule:
+    microbatches: int
+    tokens: int
+    """Of one microbatch, on one context-parallel rank."""
+    chunks: int
+    """Runs of consecutive layers on each pipeline rank."""
+    stages: tuple[Stage, ...]
+
+
+def item_bytes(config: RunConfig) -> int:
+    return ITEM_BYTES[config.precision.dtype or "float32"]
+
+
+def uses_fsdp(config: RunConfig) -> bool:
+    """As `parallel.Dims` decides it."""
+    layout = config.parallelism
+    return layout.dp_shard * layout.cp > 1 or (item_bytes(config) < 4 and layout.tp * layout.pp > 1)
+
+
+def uses_autocast(config: RunConfig) -> bool:
+    return item_bytes(config) < 4 and not uses_fsdp(config)
+
+
+def stays_gathered(config: RunConfig, kind: Kind) -> bool:
+    """Whether FSDP keeps a layer whole from its forward pass to its backward pass."""
+    policy = config.backend.overrides.get("parallelism.fsdp_reshard_after_forward", "default")
+    if kind == "head":
+        return policy != "always" or config.model.tie_embeddings
+    return policy == "never" or (policy == "default" and config.parallelism.pp > 1)
+
+
+def gathered_bytes(config: RunConfig, unit: Unit) -> int:
+    in_fp8 = unit.linear_elements if config.precision.scaling == "tensorwise" and config.precision.all_gather else 0
+    return in_fp8 + (unit.elements - in_fp8) * item_bytes(config)
+
+
+@functools.lru_cache(maxsize=64)
+def units(model: Model, layout: Parallelism) -> dict[Kind, tuple[Unit, ...]]:
+    ranks, tp, dim = layout.dp_shard * layout.cp, layout.tp, model.dim
+    table = Weight(-(-model.vocab_size // tp), dim)
+    attention = (*attention_weights(model, tp), Weight(dim), Weight(dim))
+    found: dict[Kind, tuple[Unit, ...]] = {
+        "embedding": () if model.tie_embeddings else (Unit("embedding", (table,), ranks, tp),),
+        "dense": (Unit("block", (*attention, *_feed_forward(dim, model.ffn_dim // tp)), ranks, tp),),
+        "head": (Unit("output layer", (Weight(dim), table), ranks, tp),),
+    }
+    if not model.n_moe_layers:
+        return found
+
+    moe = model.moe
+    block = (*attention, Weight(moe.n_experts, dim), *_feed_forward(dim, moe.n_shared * moe.ffn_dim // tp))
+    if layout.ep == 1:
+        experts = (Weight(moe.n_experts, dim * moe.ffn_dim // tp, "experts"),) * 3
+        return found | {"moe": (Unit("MoE block", block + experts, ranks, tp),)}
+    local, sharing = moe.n_experts // layout.ep, ranks * tp // layout.ep
+    # With fewer experts than ranks to shard them over, TorchTitan shards each expert's rows.
+    rows = local if sharing <= local else local * moe.ffn_dim
+    experts = (Weight(rows, local * moe.ffn_dim * dim // rows, "experts"),) * 3
+    return found | {"moe": (Unit("MoE block", block, ranks, tp), Unit("experts", experts, sharing, layout.ep))}
+
+
+def attention_weights(model: Model, tp: int) -> tuple[Weight, ...]:
+    """In the order in which they are used."""
+    dim, heads = model.dim, model.n_heads // tp
+    if not model.has_latent_attention:
+        queries, keys = heads * model.head_size, model.kv_heads // tp * model.head_size
+        norms = (Weight(model.head_size),) * 2 if model.family == "qwen3" else ()
+        return (*(Weight(rows, dim, "linear") for rows in (queries, keys, keys)), *norms, _linear(dim, queries))
+    mla = model.mla
+    queries = heads * (mla.nope_head_dim + mla.rope_head_dim)
+    return (
+        *((_linear(mla.q_rank, dim), Weight(mla.q_rank)) if mla.q_rank else ()),
+        _linear(queries, mla.q_rank or dim),
+        _linear(mla.kv_rank + mla.rope_head_dim, dim),
+        Weight(mla.kv_rank),
+        _linear(heads * (mla.nope_head_dim + mla.v_head_dim), mla.kv_rank),
+        _linear(dim, heads * mla.v_head_dim),
+    )
+
+
+def _feed_forward(dim: int, hidden: int) -> tuple[Weight, ...]:
+    return (_linear(hidden, dim), _linear(hidden, dim), _linear(dim, hidden)) if hidden else ()
+
+
+def _linear(outputs: int, inputs: int) -> Weight:
+    return Weight(outputs, inputs, "linear")
+
+
+def schedule(config: RunConfig) -> Schedule:
+    layout, train, native = config.parallelism, config.train, config.backend.overrides
+    size = native.get("parallelism.pipeline_parallel_microbatch_size", 1) if layout.pp > 1 else train.local_batch_size
+    name = native.get("parallelism.pipeline_parallel_schedule", "1F1B").lower()
+    chunks = 1 if layout.pp == 1 or name in ("1f1b", "gpipe") else 2
+    microbatches = train.local_batch_size // size
+
+    def in_flight(rank: int) -> float:
+        later = layout.pp - 1 - rank
+        if name in ("gpipe", "loopedbfs"):
+            return microbatches
+        return min(microbatches, later + 1 if chunks == 1 else (layout.pp + 2 * later + 1) / 2)
+
+    shares = _split(config.model, layout.pp, chunks)
+    stages = tuple(Stage(layers, in_flight(rank)) for layers, rank in shares.items())
+    return Schedule(microbatches, size * train.seq_len // layout.cp, chunks, stages)
+
+
+@functools.lru_cache(maxsize=64)
+def _split(model: Model, ranks: int, chunks: int) -> dict[tuple[Kind, ...], int]:
+    """Each different share of the layers, with the first rank that has it. Either end counts as a layer."""
+    layers: list[Kind] = ["embedding"]
+    layers += ["dense" if index < model.n_layers - model.n_moe_layers else "moe" for index in range(model.n_layers)]
+    layers += ["head"]
+    each, extra = divmod(len(layers), ranks * chunks)
+    starts = [chunk * each + min(chunk, extra) for chunk in range(ranks * chunks + 1)]
+    shares: dict[tuple[Kind, ...], int] = {}
+    for rank in range(ranks):
+        mine = range(rank, ranks * chunks, ranks)
+        shares.setdefault(tuple(kind for chunk in mine for kind in layers[starts[chunk] : starts[chunk + 1]]), rank)
+    return shares

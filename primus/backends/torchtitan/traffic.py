@@ -1,0 +1,98 @@
+"""The messages that TorchTitan sends in one step. Imports no torch."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Iterator
+
+from primus.backends.protocol import Collective
+from primus.backends.torchtitan import placement
+from primus.backends.torchtitan.activations import head_sizes, routed_copies
+from primus.backends.torchtitan.placement import Kind, Schedule
+from primus.config.schema import RunConfig
+
+_DDP_BUCKET_ELEMENTS = 100 * 2**20 // 4
+
+
+def collectives(config: RunConfig) -> list[Collective]:
+    """Under a pipeline, each kind of layer is counted on the stage that has most of it."""
+    schedule = placement.schedule(config)
+    counts: Counter[Kind] = Counter()
+    for stage in schedule.stages:
+        counts |= Counter(stage.layers)
+    weights = _sharded(config, counts) if placement.uses_fsdp(config) else _replicated(config, counts)
+    found = [*weights, *_activations(config, schedule, counts)]
+    return [each for each in found if each.ranks > 1 and each.calls]
+
+
+def _sharded(config: RunConfig, counts: Counter[Kind]) -> Iterator[Collective]:
+    layout, dtype = config.parallelism, config.precision.dtype or "float32"
+    replicas_apart = layout.dp_shard * layout.cp * layout.tp
+    for kind, count in counts.items():
+        calls = count * config.train.grad_accum
+        for unit in placement.units(config.model, layout)[kind]:
+            size = placement.gathered_bytes(config, unit)
+            in_fp8 = size < unit.elements * placement.item_bytes(config)
+            gather = Collective(
+                "all_gather",
+                f"{unit.name} weights",
+                "dp_shard",
+                unit.ranks,
+                unit.stride,
+                "uint8" if in_fp8 else dtype,
+                size if in_fp8 else unit.elements,
+                calls * (1 if placement.stays_gathered(config, kind) else 2),
+                overlapped=True,
+            )
+            yield gather
+            gradients = dataclasses.replace(gather, carries=f"{unit.name} gradients", dtype="float32", calls=calls)
+            yield dataclasses.replace(gradients, op="reduce_scatter", elements=unit.elements)
+            yield dataclasses.replace(
+                gradients,
+                op="all_reduce",
+                group="dp_replicate",
+                ranks=layout.dp_replicate,
+                stride=replicas_apart,
+                elements=unit.elements // unit.ranks,
+            )
+
+
+def _replicated(config: RunConfig, counts: Counter[Kind]) -> Iterator[Collective]:
+    """DDP fills buckets with whole gradients, so the size is their mean."""
+    units = placement.units(config.model, config.parallelism)
+    elements = sum(count * unit.elements for kind, count in counts.items() for unit in units[kind])
+    buckets = -(-elements // _DDP_BUCKET_ELEMENTS)
+    ranks, calls = config.parallelism.dp_replicate, buckets * config.train.grad_accum
+    yield Collective("all_reduce", "gradients", "dp_replicate", ranks, 1, "float32", elements // buckets, calls, True)
+
+
+def _activations(config: RunConfig, schedule: Schedule, counts: Counter[Kind]) -> Iterator[Collective]:
+    model, layout, dtype = config.model, config.parallelism, config.precision.dtype or "float32"
+    mode, passes = config.train.activation_checkpoint, schedule.microbatches * config.train.grad_accum
+    blocks, hidden = counts["dense"] + counts["moe"], schedule.tokens * model.dim
+
+    # Attention and the feed-forward network each gather and scatter, forward and backward; so do the ends, once.
+    exchanges = 4 * blocks + counts["embedding"] + counts["head"]
+    gathers, scatters = exchanges + 2 * blocks * (mode != "none"), exchanges + blocks * (mode == "full")
+    hides = bool(config.backend.overrides.get("parallelism.enable_async_tensor_parallel"))
+    yield Collective("all_gather", "activations", "tp", layout.tp, 1, dtype, hidden, gathers * passes, hides)
+    yield Collective("reduce_scatter", "activations", "tp", layout.tp, 1, dtype, hidden, scatters * passes, hides)
+
+    keys = schedule.tokens * model.kv_heads // layout.tp * sum(head_sizes(config))
+    ring = Collective("all_gather", "keys and values", "cp", layout.cp, layout.tp, dtype, keys * layout.cp, 0, True)
+    yield dataclasses.replace(ring, calls=blocks * passes * (3 if mode == "full" else 2))
+    yield dataclasses.replace(
+        ring,
+        op="send_recv",
+        carries="their gradients",
+        dtype="float32",
+        elements=keys,
+        calls=blocks * passes * layout.cp,
+    )
+
+    resent = mode == "full" or (mode == "selective" and not model.has_latent_attention)
+    routed, calls = round(hidden * routed_copies(config)), counts["moe"] * passes * (6 if resent else 4)
+    yield Collective("all_to_all", "routed tokens", "ep", layout.ep, 1, dtype, routed, calls)
+
+    stages_apart = config.world_size // layout.pp
+    calls = passes * (2 * schedule.chunks - (layout.pp == 2))
+    yield Collective("send_recv", "activations", "pp", layout.pp, stages_apart, dtype, hidden // layout.tp, calls)

@@ -1,0 +1,178 @@
+"""A plan in words and bars, and how a finished run compares with it."""
+
+from typing import Any
+
+from primus.cli.output import Output
+from primus.plan.estimate import MEDIAN_MEMORY_ERROR, document
+from primus.plan.layout import describe_layout
+from primus.plan.settle import Plan
+from primus.runs.result import Result
+
+Rows = list[tuple[str, str]]
+
+_TEXT_COLUMNS, _WIDEST_BAR = 29, 60
+
+
+def show_plan(plan: Plan, output: Output) -> dict[str, Any]:
+    """Returns the same as a document for `format=json`."""
+    assert plan.estimate
+    answer = document(plan.config, plan.estimate)
+    output.say(plan.config.run.name or "", "bold")
+    output.rows(_settings(plan, answer))
+    _show_memory(answer, "rank" if plan.config.on_cpu else "GPU", output)
+    _show_table("Collectives of one step", _collectives(answer), output)
+    _show_table("Layouts that fit, best first", _layouts(answer), output)
+    output.say("\nSpeed, estimated", "bold")
+    output.rows([*_speed(plan, answer["speed"]), *_published(answer["published"])])
+    for note in plan.notes:
+        output.warn(note)
+    return answer | {"notes": list(plan.notes)}
+
+
+def plan_rows(plan: Plan) -> Rows:
+    """For the header of a launch. A rehearsal's own size is of no interest."""
+    if not plan.estimate or plan.config.rehearse:
+        return []
+    memory, speed = plan.estimate.memory, plan.record["speed"]
+    capacity = f" of {memory.capacity_gib:,.1f}" if memory.capacity_gib else ""
+    pace = f", {speed['tokens_per_second_per_device']:,.0f} tokens/s, {_span(speed['run_seconds'])}" if speed else ""
+    rows = [("estimate", f"{memory.total_gib:,.1f}{capacity} GiB per device{pace}")]
+    if runners_up := plan.estimate.layouts[1:3]:
+        best = plan.estimate.layouts[0].relative_speed
+        others = [
+            f"{describe_layout(each.config.parallelism)} ({each.relative_speed / best:.0%})" for each in runners_up
+        ]
+        rows.append(("runners-up", f"{'; '.join(others)} of this layout's speed"))
+    return rows
+
+
+def outcome_rows(result: Result) -> Rows:
+    """For the closing summary."""
+    if result.rehearsal or not result.plan or result.peak_memory_gib is None:
+        return []
+    planned = result.plan | {"tokens_per_second_per_device": None} | (result.plan.get("speed") or {})
+    rows = [("planned", _against(planned, result))]
+    if published := result.plan.get("published"):
+        rows.append(("published", f"{_against(published, result)}; {published['loss']} loss, {published['source']}"))
+    return rows
+
+
+def _against(figures: dict[str, Any], result: Result) -> str:
+    pairs = [
+        ("{:,.2f} GiB", figures.get("peak_memory_gib"), result.peak_memory_gib),
+        ("{:,.0f} tokens/s", figures.get("tokens_per_second_per_device"), result.tokens_per_second_per_device),
+    ]
+    shown = [
+        f"{form.format(theirs)} (measured {ours / theirs - 1:+.0%})" for form, theirs, ours in pairs if theirs and ours
+    ]
+    return ", ".join(shown) or "out of memory"
+
+
+def _settings(plan: Plan, answer: dict[str, Any]) -> Rows:
+    config, train = plan.config, plan.config.train
+    checkpointing = f"{train.activation_checkpoint} checkpointing".replace("none", "no")
+    return [
+        ("model", f"{answer['parameters']:,} parameters, {answer['flops_per_token'] / 1e9:,.4g} GFLOPs per token"),
+        ("hardware", f"{config.nodes} x {config.gpus_per_node} {config.hw.name}, {config.precision.name}"),
+        ("layout", describe_layout(config.parallelism)),
+        ("batch", f"{config.global_batch_size:,} x {train.seq_len} tokens, local {train.local_batch_size}"),
+        ("training", f"{checkpointing}, {train.loss} loss, {'compiled' if train.compile else 'not compiled'}"),
+    ]
+
+
+def _show_memory(answer: dict[str, Any], device: str, output: Output) -> None:
+    """Each part's bar starts where the last one ended, so that together they make the total's."""
+    parts, capacity = dict(answer["memory_gib"]), answer["capacity_gib"]
+    total = parts.pop("total")
+    width = max(10, min(output.console.width - _TEXT_COLUMNS, _WIDEST_BAR))
+    full, empty = ("█", "·") if output.console.encoding.startswith("utf") else ("#", ".")
+
+    def column(gib: float) -> int:
+        return round(width * gib / max(total, capacity or 0))
+
+    def row(name: str, start: float, gib: float) -> tuple[str, str]:
+        track = (empty * column(capacity or total)).ljust(width)
+        first = min(column(start), width - 1)
+        last = max(column(start + gib), first + (gib > total / 200))
+        return (
+            name,
+            f"{gib:8,.{1 if total >= 10 else 3}f} GiB {track[:first]}{full * (last - first)}{track[last:]}".rstrip(),
+        )
+
+    starts = [sum(list(parts.values())[:index]) for index in range(len(parts))]
+    output.say(f"\nPeak memory of the fullest {device}, estimated", "bold")
+    output.rows(row(name, start, gib) for (name, gib), start in zip(parts.items(), starts, strict=True))
+    output.rows([row("total", 0, total), *([row("capacity", 0, capacity)] if capacity else [])])
+    if capacity is None:
+        output.say("\nWhether it fits is unknown. Set hw.memory_gib to the memory of one device.", "bold")
+        return
+    verdict = "It does not fit" if not answer["fits"] else "It fits, narrowly" if answer["remedies"] else "It fits"
+    largest = answer["max_local_batch_size"]
+    batch = f"The largest local batch that fits is {largest:,}." if largest else "No local batch fits."
+    output.say(
+        f"\n{verdict}: {total / capacity:.0%} of the capacity. {batch}", "bold green" if answer["fits"] else "bold red"
+    )
+    output.rows(("room with", remedy) for remedy in answer["remedies"])
+    output.rows([("error", f"a median of {MEDIAN_MEMORY_ERROR:.0%} on published GPU runs; see docs/planner.md")])
+
+
+def _collectives(answer: dict[str, Any]) -> list[list[str]]:
+    rows = [
+        [each["op"], each["carries"], each["dtype"], f"{each['ranks']:,}", _size(each["bytes"]), f"{each['calls']:,}"]
+        for each in answer["collectives"]
+    ]
+    return [["operation", "of", "type", "ranks", "size", "calls"], *rows]
+
+
+def _layouts(answer: dict[str, Any]) -> list[list[str]]:
+    rows = [
+        [each["layout"], str(each["local_batch_size"]), f"{each['memory_gib']:,.1f}", f"{each['relative_speed']:.0%}"]
+        for each in answer["layouts"]
+    ]
+    return [["layout", "batch", "GiB", "speed"], *rows]
+
+
+def _show_table(title: str, rows: list[list[str]], output: Output) -> None:
+    """The first row names the columns, and the last three of those are numbers."""
+    if len(rows) == 1:
+        return
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    output.say(f"\n{title}", "bold")
+    for row in rows:
+        cells = [cell.ljust(width) for cell, width in zip(row[:-3], widths, strict=False)]
+        cells += [cell.rjust(width) for cell, width in zip(row[-3:], widths[-3:], strict=True)]
+        output.say("  " + "  ".join(cells), "dim" if row is rows[0] else "")
+
+
+def _speed(plan: Plan, speed: dict[str, float] | None) -> Rows:
+    if speed is None:
+        return [("unknown", "it needs hw.bf16_tflops, hw.memory_tb_s and hw.link_gb_s")]
+    config = plan.config
+    rows = [
+        (
+            "speed",
+            f"{speed['tokens_per_second_per_device']:,.0f} tokens/s per GPU, {speed['step_seconds']:,.3g} s a step",
+        ),
+        ("run", f"{config.train.steps:,} steps in {_span(speed['run_seconds'])}, {speed['gpu_hours']:,.1f} GPU-hours"),
+        ("error", f"a median of {speed['median_error']:.0%} on published runs, nearly all on H100s"),
+    ]
+    return rows + [("", "AMD's share of its peak rests on one MI300X setup")] * (config.hw.vendor == "amd")
+
+
+def _published(run: dict[str, Any] | None) -> Rows:
+    if run is None:
+        return []
+    forms = {"tokens_per_second_per_device": "{:,.0f} tokens/s per GPU", "peak_memory_gib": "{:,.1f} GiB"}
+    figures = ", ".join(form.format(run[key]) for key, form in forms.items() if run[key]) or "out of memory"
+    return [("published", f"{figures}, with the {run['loss']} loss"), ("", run["source"])]
+
+
+def _size(size: float) -> str:
+    power = min(3, (int(size).bit_length() - 1) // 10)
+    return f"{size / 1024**power:,.1f} {('B', 'KiB', 'MiB', 'GiB')[power]}"
+
+
+def _span(seconds: float) -> str:
+    units = [("days", 86400), ("hours", 3600), ("minutes", 60)]
+    name, length = next((unit for unit in units if seconds >= 2 * unit[1]), ("seconds", 1))
+    return f"{seconds / length:,.1f} {name}"

@@ -1,0 +1,132 @@
+"""Settles `parallelism=auto` and `train.local_batch_size=auto`, by trying what the planner can estimate."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from primus.config.compose import Request
+from primus.config.schema import Hardware, Parallelism, RunConfig
+from primus.errors import Refusal
+from primus.plan.arrange import arrange, changed
+from primus.plan.layout import divisors
+from primus.plan.memory import ROOMY, Memory, capacity_gib, largest_batch, memory_of
+from primus.plan.speed import has_peaks, speed_of
+
+BATCH = "train.local_batch_size"
+CPU_BATCH_TOKENS = 4096
+"""A CPU is no faster with more tokens in a pass, and its memory is the whole machine's."""
+MAX_STAGES, MAX_EXPERT_RANKS, MAX_SHARD_RANKS = 16, 64, 1024
+MIN_CONTEXT_TOKENS = 8192
+"""Context parallelism is tried only where it leaves each rank this many tokens of a sample."""
+RUNNERS_UP = 4
+
+# Which layout is faster depends on the ratios of the peaks, and those differ little between GPUs.
+_TYPICAL = Hardware(bf16_tflops=1000, fp8_tflops=2000, memory_tb_s=4, link_gb_s=450)
+
+
+@dataclass(frozen=True)
+class Candidate:
+    config: RunConfig
+    memory: Memory
+    relative_speed: float
+    """In proportion to the estimated tokens per second."""
+
+
+def settle_auto(request: Request) -> tuple[Request, list[Candidate]]:
+    """The request with no `auto` left in it; and the layouts that fit, best first, if one was to be picked."""
+    config = request.config
+    if config.plan.auto_batch:
+        if capacity_gib(config) is None:
+            raise Refusal(
+                f"{BATCH}=auto needs to know the memory of hw={config.hw.name}. Set hw.memory_gib, or give a number."
+            )
+        request = Request(config, request.given - {BATCH})
+    ranked = _rank(request) if config.parallelism.name == "auto" else []
+    if ranked:
+        config = changed(config, {"parallelism": ranked[0].config.parallelism})
+    if config.plan.auto_batch:
+        size = _batch_limit(Request(config, request.given), {})
+        config = changed(config, {BATCH: size, "plan.auto_batch": False})
+    return Request(config, request.given), [each for each in ranked if each.memory.within(1.0)][: 1 + RUNNERS_UP]
+
+
+def _batch_limit(request: Request, changes: dict[str, Any]) -> int:
+    """The largest local batch that leaves room. A global batch that is given may make it smaller."""
+    smallest = arrange(request, changes | {BATCH: 1})
+    if smallest is None:
+        return request.config.train.local_batch_size
+    # Accumulation keeps gradients alive for longer, and a smaller batch may be the one that needs it.
+    size = largest_batch(smallest, ROOMY) or 1
+    return min(size, max(1, CPU_BATCH_TOKENS // smallest.train.seq_len)) if smallest.on_cpu else size
+
+
+def _rank(request: Request) -> list[Candidate]:
+    """Those with room come first, then those that just fit, each by speed; then the rest, by size.
+
+    It is empty if every layout is refused, and settling the plainest one then says why.
+    """
+    candidates = []
+    for layout in _layouts(request):
+        changes: dict[str, Any] = {"parallelism": layout}
+        if request.config.plan.auto_batch:
+            changes[BATCH] = _batch_limit(request, changes)
+        if config := arrange(request, changes):
+            candidates.append(Candidate(config, memory_of(config), _relative_speed(config)))
+
+    def order(each: Candidate) -> tuple[bool, float, float]:
+        excess = 0 if each.memory.within(1.0) else each.memory.total_gib
+        return not each.memory.within(ROOMY), excess, -each.relative_speed
+
+    return sorted(candidates, key=order)
+
+
+def _relative_speed(config: RunConfig) -> float:
+    speed = speed_of(config if has_peaks(config.hw) else dataclasses.replace(config, hw=_TYPICAL))
+    assert speed
+    return speed.tokens_per_second_per_device
+
+
+def _layouts(request: Request) -> Iterator[Parallelism]:
+    """The layouts worth trying. A degree that the user gave stays as it is."""
+    config, model = request.config, request.config.model
+    ranks, per_node = config.world_size, config.gpus_per_node or 1
+
+    def options(name: str, usual: list[int]) -> list[int]:
+        degree = getattr(config.parallelism, name)
+        return [degree] if f"parallelism.{name}" in request.given and degree != -1 else usual
+
+    tensor = options("tp", divisors(per_node))
+    stages = options("pp", [each for each in divisors(ranks) if each <= MAX_STAGES])
+    longest = max(1, config.train.seq_len // MIN_CONTEXT_TOKENS)
+    context = options("cp", [each for each in divisors(ranks) if each <= longest])
+    for tp, pp, cp in itertools.product(tensor, stages, context):
+        dp, remainder = divmod(ranks, tp * pp * cp)
+        if remainder:
+            continue
+        # Sharding over a part of a node saves less memory than over all of it, and is no faster.
+        shards = [
+            each
+            for each in divisors(dp)
+            if each in (1, dp) or (each * cp * tp % per_node == 0 and each <= MAX_SHARD_RANKS)
+        ]
+        if "parallelism.dp_replicate" in request.given and config.parallelism.dp_replicate != -1:
+            shards = [dp // config.parallelism.dp_replicate]
+        for shard in options("dp_shard", shards):
+            if not shard or dp % shard:
+                continue
+            spread = divisors(math.gcd(model.moe.n_experts, shard * cp * tp)) if model.n_moe_layers else [1]
+            widest = max(each for each in spread if each <= per_node)
+            usual = [each for each in spread if each == 1 or widest <= each <= MAX_EXPERT_RANKS]
+            for ep in options("ep", usual):
+                (replicate,) = options("dp_replicate", [dp // shard])
+                yield _named(Parallelism("", shard, replicate, tp, pp, cp, ep))
+
+
+def _named(layout: Parallelism) -> Parallelism:
+    """After the nearest option of `parallelism`, so that a saved config is not picked for again."""
+    mixed = [f"fsdp_{name}" for name in ("pp", "ep", "tp") if getattr(layout, name) > 1]
+    plain = "fsdp" if layout.dp_replicate == 1 else "ddp" if layout.dp_shard == 1 else "hsdp"
+    return dataclasses.replace(layout, name=next(iter(mixed), plain))

@@ -1,0 +1,94 @@
+"""A rank's memory: the backend's tensors and what comes on top of them, against what there is."""
+
+import dataclasses
+import functools
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from primus.backends import describe_backend
+from primus.config.schema import RunConfig
+
+GIB = 2**30
+FRAGMENTATION = 0.03
+"""What a GPU's caching allocator loses to rounding and split blocks, as a share of the tensors."""
+GPU_RUNTIME_GIB = 1.5
+"""The driver's context and the communicators' buffers, which the allocator does not count."""
+CPU_RUNTIME_GIB = 0.5
+"""Python with torch and an engine loaded."""
+ROOMY, CLEARLY_OVER = 0.95, 1.10
+"""Between these shares of the capacity, the estimate's own error could decide whether a run fits."""
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Of the fullest rank, in GiB."""
+
+    parts: dict[str, float]
+    runtime_gib: float
+    """The part of `overhead` that is no tensor's doing."""
+    capacity_gib: float | None
+
+    @property
+    def total_gib(self) -> float:
+        return sum(self.parts.values())
+
+    @property
+    def fits(self) -> bool | None:
+        return None if self.capacity_gib is None else self.within(1.0)
+
+    def within(self, share: float) -> bool:
+        """Anything is within an unknown capacity."""
+        return self.capacity_gib is None or self.total_gib <= share * self.capacity_gib
+
+
+def memory_of(config: RunConfig) -> Memory:
+    tensors = describe_backend(config).tensors(config)
+    parts = {name: size / GIB for name, size in vars(tensors).items() if name != "cached"}
+    runtime = CPU_RUNTIME_GIB if config.on_cpu else GPU_RUNTIME_GIB
+    allocator = 0 if config.on_cpu else (tensors.cached + FRAGMENTATION * tensors.alive) / GIB
+    return Memory(parts | {"overhead": allocator + runtime}, runtime, capacity_gib(config))
+
+
+def measurable_gib(config: RunConfig, memory: Memory) -> float:
+    """What a run would report as its peak: reserved memory on a GPU, resident memory on a CPU."""
+    return memory.total_gib - (0 if config.on_cpu else memory.runtime_gib)
+
+
+def capacity_gib(config: RunConfig) -> float | None:
+    """On a CPU, the ranks share their host's memory, which is known only if that is this machine."""
+    if config.hw.memory_gib or not config.on_cpu or config.launcher.name != "local":
+        return config.hw.memory_gib
+    return host_memory_gib() / (config.gpus_per_node or 1)
+
+
+@functools.cache
+def host_memory_gib() -> float:
+    """The machine's, or its container's limit where that is less."""
+    sizes = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    for limit in (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")):
+        if os.access(limit, os.R_OK) and (text := limit.read_text().strip()).isdigit():
+            sizes.append(int(text))
+    return min(sizes) / GIB
+
+
+def with_local_batch(config: RunConfig, size: int) -> RunConfig:
+    return dataclasses.replace(config, train=dataclasses.replace(config.train, local_batch_size=size))
+
+
+def largest_batch(config: RunConfig, share: float = 1.0) -> int | None:
+    """The largest local batch within a share of the capacity: 0 if there is none, None if that is unknown."""
+    if capacity_gib(config) is None:
+        return None
+    unit = describe_backend(config).batch_unit(config)
+
+    def fits(units: int) -> bool:
+        return memory_of(with_local_batch(config, units * unit)).within(share)
+
+    fitting, too_many = 0, 1
+    while fits(too_many):
+        fitting, too_many = too_many, 2 * too_many
+    while too_many - fitting > 1:
+        middle = (fitting + too_many) // 2
+        fitting, too_many = (middle, too_many) if fits(middle) else (fitting, middle)
+    return fitting * unit

@@ -1,0 +1,220 @@
+# Published TorchTitan runs: tokens/s per GPU and peak reserved GiB. `with` holds the overrides that compose a run.
+#
+# No source states its loss: it is inferred from TorchTitan's default at the time. Where a source leaves out the
+# sequence length or the kind of checkpointing, it is that of the repository's config. The pipelines have one
+# microbatch per stage, the default then. Meta's H100s have 95 GiB of slower memory, and a limit of 500 W.
+parameters:
+  llama3_8b: 8030261248
+  llama3_70b: 70553706496
+  llama3_405b: 405853388800
+  deepseek_v3_16b: 15706484224
+  qwen3_32b: 32762123264
+unless stated: >-
+  backend=torchtitan recipe=none model=llama3_8b hw=h100 hw.memory_gib=95 hw.memory_tb_s=2.4 nodes=1 gpus_per_node=8
+  precision=bf16 precision.all_gather=false parallelism.dp_replicate=1 parallelism.tp=1 parallelism.pp=1
+  parallelism.cp=1 parallelism.ep=1 train.seq_len=8192 train.local_batch_size=1 train.grad_accum=1
+  train.activation_checkpoint=selective train.compile=true train.loss=plain
+sources:
+  - source: pytorch/ao@36027d82 docs/source/workflows/training.md
+    with: hw=mi300x hw.memory_gib=192 hw.memory_tb_s=5.3 train.loss=compiled
+    runs:
+      - with: ""
+        tokens_s: 5376.5
+        gib: 39.09
+      - with: precision=fp8 precision.all_gather=true
+        tokens_s: 6166
+        gib: 39.07
+      - with: precision=fp8_rowwise
+        tokens_s: 6100
+        gib: 39.32
+        differs: the weights' gradients stay in BF16
+      - with: precision=fp8_rowwise
+        tokens_s: 5891
+        gib: 39.32
+  - source: pytorch/ao@36027d82 docs/source/workflows/training.md
+    with: hw.memory_gib=79.6 hw.memory_tb_s=3.35
+    runs:
+      - with: ""
+        tokens_s: 6150
+        gib: 47.65
+      - with: precision=fp8 precision.all_gather=true
+        tokens_s: 7689.5
+        gib: 47.77
+      - with: precision=fp8_rowwise
+        tokens_s: 6768
+        gib: 47.79
+  - source: pytorch/torchtitan benchmarks/llama3_h100_202412_torchtitan.md
+    with: ""
+    runs:
+      - with: train.local_batch_size=2
+        tokens_s: 6667
+        gib: 77.0
+      - with: precision=fp8 precision.all_gather=true train.local_batch_size=2
+        tokens_s: 8532
+        gib: 76.8
+      - with: nodes=16 train.local_batch_size=2 train.compile=false
+        tokens_s: 5605
+        gib: 67.0
+      - with: nodes=16 precision=fp8 precision.all_gather=true train.local_batch_size=2
+        tokens_s: 8380
+        gib: 61.8
+      - with: precision=fp8 precision.all_gather=true train.seq_len=32768 train.activation_checkpoint=full
+        tokens_s: 3890
+        gib: 83.9
+      - with: >-
+          precision=fp8 precision.all_gather=true parallelism.cp=4 train.seq_len=131072
+          train.activation_checkpoint=full
+        tokens_s: 1071
+        gib: 84.0
+      - with: >-
+          precision=fp8 precision.all_gather=true parallelism.cp=8 train.seq_len=262144
+          train.activation_checkpoint=full
+        tokens_s: 548
+        gib: 84.5
+  - source: pytorch/torchtitan benchmarks/llama3_h100_202412_torchtitan.md
+    with: >-
+      model=llama3_70b nodes=32 precision=fp8 precision.all_gather=true parallelism.tp=8 train.local_batch_size=16
+      train.activation_checkpoint=full +backend.overrides.parallelism.enable_async_tensor_parallel=true
+    runs:
+      - with: ""
+        tokens_s: 876
+        gib: 67.6
+  - source: pytorch/torchtitan benchmarks/llama3_h100_202412_torchtitan.md
+    with: >-
+      model=llama3_405b nodes=64 precision=fp8 precision.all_gather=true parallelism.tp=8 parallelism.pp=8
+      train.activation_checkpoint=full +backend.overrides.parallelism.enable_async_tensor_parallel=true
+    runs:
+      - with: train.local_batch_size=32 +backend.overrides.parallelism.pipeline_parallel_microbatch_size=4
+        tokens_s: 100
+        gib: 82.5
+      - with: >-
+          train.local_batch_size=32 +backend.overrides.parallelism.pipeline_parallel_schedule=Interleaved1F1B
+          +backend.overrides.parallelism.pipeline_parallel_microbatch_size=4
+        tokens_s: 128
+        gib: 72.7
+      - with: train.seq_len=32768 train.local_batch_size=8
+        tokens_s: 76
+        gib: 75.3
+      - with: parallelism.cp=2 train.seq_len=65536 train.local_batch_size=8
+        tokens_s: 47
+        gib: 75.9
+      - with: parallelism.cp=4 train.seq_len=131072 train.local_batch_size=8
+        tokens_s: 31
+        gib: 77.1
+      - with: parallelism.cp=8 train.seq_len=262144 train.local_batch_size=8
+        tokens_s: 16
+        gib: 84.9
+  - source: pytorch/torchtitan benchmarks/asyncTP_llama3_h100_2025-06_torchtitan.md
+    with: >-
+      model=llama3_70b nodes=32 parallelism.tp=8 train.local_batch_size=16 train.activation_checkpoint=full
+      train.loss=compiled
+    runs:
+      - with: ""
+        tokens_s: 597.3
+      - with: +backend.overrides.parallelism.enable_async_tensor_parallel=true
+        tokens_s: 652.4
+      - with: precision=fp8
+        tokens_s: 809.8
+      - with: precision=fp8 +backend.overrides.parallelism.enable_async_tensor_parallel=true
+        tokens_s: 942.4
+      - with: precision=fp8_rowwise
+        tokens_s: 599.6
+      - with: precision=fp8_rowwise +backend.overrides.parallelism.enable_async_tensor_parallel=true
+        tokens_s: 624.8
+  - source: pytorch/torchtitan benchmarks/asyncTP_llama3_h100_2025-06_torchtitan.md
+    with: nodes=8 parallelism.tp=8 train.local_batch_size=12 train.loss=compiled
+    runs:
+      - with: ""
+        tokens_s: 4378
+      - with: +backend.overrides.parallelism.enable_async_tensor_parallel=true
+        tokens_s: 4809.4
+      - with: precision=fp8
+        tokens_s: 5078.1
+      - with: precision=fp8 +backend.overrides.parallelism.enable_async_tensor_parallel=true
+        tokens_s: 5570.1
+      - with: precision=fp8_rowwise
+        tokens_s: 3708.5
+      - with: precision=fp8_rowwise +backend.overrides.parallelism.enable_async_tensor_parallel=true
+        tokens_s: 3914.9
+  - source: pytorch/torchtitan benchmarks/llama3-8b_h200_202506_trainy-whitefiber.md
+    with: >-
+      hw=h200 hw.memory_gib=140.4 hw.memory_tb_s=4.8 nodes=4 precision=fp8 precision.all_gather=true
+      train.local_batch_size=2 train.loss=compiled
+    runs:
+      - with: ""
+        tokens_s: 10938
+        gib: 47.96
+  - source: https://github.com/pytorch/torchtitan/pull/1287
+    with: train.compile=false
+    runs:
+      - with: ""
+        tokens_s: 5824
+        gib: 49.66
+  - source: https://github.com/pytorch/torchtitan/pull/822
+    with: train.compile=false
+    runs:
+      - with: ""
+        tokens_s: 5605
+        gib: 49.59
+      - with: +backend.overrides.parallelism.fsdp_reshard_after_forward=always
+        tokens_s: 5593
+        gib: 49.41
+      - with: +backend.overrides.parallelism.fsdp_reshard_after_forward=never
+        tokens_s: 5763
+        gib: 62.18
+  - source: https://github.com/pytorch/torchtitan/pull/808
+    with: ""
+    runs:
+      - with: ""
+        tokens_s: 5760
+        gib: 47.65
+      - with: precision=fp8 precision.all_gather=true
+        tokens_s: 7186
+        gib: 47.32
+  - source: https://github.com/pytorch/torchtitan/pull/812
+    with: precision=fp8
+    runs:
+      - with: train.compile=false
+        tokens_s: 3985
+        gib: 81.77
+      - with: ""
+        tokens_s: 7448
+        gib: 47.77
+  - source: https://github.com/pytorch/torchtitan/pull/1884
+    with: gpus_per_node=4 parallelism.cp=2 train.activation_checkpoint=full train.compile=false
+    runs:
+      - with: ""
+        tokens_s: 5615
+        gib: 44.84
+        differs: flex attention
+  - source: https://github.com/pytorch/torchtitan/pull/1610
+    with: >-
+      model=deepseek_v3_16b parallelism.ep=8 train.seq_len=4096 train.local_batch_size=8 train.compile=false
+      train.loss=compiled
+    runs:
+      - with: ""
+        tokens_s: 8667
+        gib: 78.14
+        differs: flex attention
+  - source: https://github.com/pytorch/torchtitan/pull/1513
+    with: >-
+      model=deepseek_v3_16b parallelism.cp=2 train.seq_len=4096 train.local_batch_size=8
+      train.activation_checkpoint=full train.compile=false model.vocab_size=129280
+    runs:
+      - with: ""
+        tokens_s: 6037
+        gib: 71.08
+  - source: https://github.com/pytorch/torchtitan/pull/1690
+    with: model=qwen3_32b train.seq_len=4096 train.activation_checkpoint=full
+    runs:
+      - with: train.local_batch_size=2 train.loss=compiled
+        tokens_s: 1874
+        gib: 81.85
+      - with: nodes=4 parallelism.tp=8 train.local_batch_size=16 train.compile=false
+        tokens_s: 876
+        gib: 43.45
+      - with: nodes=4 parallelism.tp=8 train.local_batch_size=32 train.compile=false
+        tokens_s: 883
+        gib: 70.79
+      - with: nodes=4 parallelism.tp=8 train.local_batch_size=64 train.compile=false
+        out_of_memory: true

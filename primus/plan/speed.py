@@ -1,0 +1,104 @@
+"""A step's time: the backend's work and messages at a few measured shares of the hardware's peaks."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from primus.backends import describe_backend
+from primus.backends.protocol import Collective
+from primus.config.schema import Hardware, RunConfig
+
+LINK_SHARE = 0.7
+"""Of a link's peak. rccl-tests levels off at 319 of 448 GB/s on eight MI300X."""
+HOP_SECONDS = 3e-6
+"""For each rank that a message passes through, however small it is."""
+
+
+class Efficiency(NamedTuple):
+    """Shares of the peaks, fitted to the published runs by `benchmarks/planner.py`."""
+
+    matmul: float = 0.6
+    attention: float = 0.2
+    streaming: float = 0.8
+    amd_compute: float = 0.6
+    """Multiplies the first two on an AMD GPU."""
+    overlap: float = 0.7
+    """The share of overlapped communication that computation really hides."""
+
+
+class Ideal(NamedTuple):
+    """Seconds of one step, with compute and memory at their peaks."""
+
+    matmul: float
+    attention: float
+    streaming: float
+    overlapped: float
+    blocking: float
+    busy_share: float
+    on_amd: bool
+
+
+@dataclass(frozen=True)
+class Speed:
+    step_seconds: float
+    tokens_per_second_per_device: float
+    run_seconds: float
+    gpu_hours: float
+
+
+def has_peaks(hw: Hardware) -> bool:
+    return bool(hw.bf16_tflops and hw.memory_tb_s and hw.link_gb_s)
+
+
+def speed_of(config: RunConfig) -> Speed | None:
+    """None where the hardware's peaks are unknown."""
+    if not has_peaks(config.hw):
+        return None
+    seconds = step_seconds(ideal_step(config), Efficiency())
+    tokens, run = config.global_batch_size * config.train.seq_len, seconds * config.train.steps
+    return Speed(seconds, tokens / seconds / config.world_size, run, run * config.world_size / 3600)
+
+
+def step_seconds(ideal: Ideal, efficiency: Efficiency) -> float:
+    products = ideal.matmul / efficiency.matmul + ideal.attention / efficiency.attention
+    compute = products / (efficiency.amd_compute if ideal.on_amd else 1) + ideal.streaming / efficiency.streaming
+    hidden = efficiency.overlap * min(ideal.overlapped, compute)
+    return (compute + ideal.blocking) / ideal.busy_share + ideal.overlapped - hidden
+
+
+def ideal_step(config: RunConfig) -> Ideal:
+    backend, hw = describe_backend(config), config.hw
+    assert hw.bf16_tflops and hw.memory_tb_s
+    work, messages = backend.work(config), backend.collectives(config)
+    # Matrix units take float32 at about an eighth of their BF16 rate.
+    peak = hw.bf16_tflops * 1e12 / (8 if config.precision.dtype == "float32" else 1)
+    return Ideal(
+        matmul=work.matmul_flops / peak + work.fp8_flops / ((hw.fp8_tflops or hw.bf16_tflops) * 1e12),
+        attention=work.attention_flops / peak,
+        streaming=work.streamed_bytes / (hw.memory_tb_s * 1e12),
+        overlapped=_total_seconds(config, (each for each in messages if each.overlapped)),
+        blocking=_total_seconds(config, (each for each in messages if not each.overlapped)),
+        busy_share=work.busy_share,
+        on_amd=hw.vendor == "amd",
+    )
+
+
+def _total_seconds(config: RunConfig, messages: Iterable[Collective]) -> float:
+    return sum(each.calls * call_seconds(config, each) for each in messages)
+
+
+def call_seconds(config: RunConfig, message: Collective) -> float:
+    hw, ranks, per_node = config.hw, message.ranks, config.gpus_per_node or 1
+    assert hw.link_gb_s
+    here = min(ranks, max(1, per_node // message.stride))
+    link = hw.link_gb_s * (min(1, (here - 1) / max(1, hw.gpus - 1)) if hw.link_mesh and here > 1 else 1)
+    if here == ranks:
+        gb_s = link
+    elif message.op == "all_to_all":  # what is meant for other nodes leaves by the rank's own adapter
+        gb_s = min(link, hw.network_gb_s * (ranks - 1) / (ranks - here))
+    else:  # rings share out what leaves a node over the adapters of its ranks
+        gb_s = min(link, hw.network_gb_s * (1 if message.op == "send_recv" else here))
+    if message.op == "send_recv":
+        return HOP_SECONDS + message.bytes / (gb_s * 1e9 * LINK_SHARE)
+    rounds = 2 if message.op == "all_reduce" else 1
+    return rounds * (ranks - 1) * (HOP_SECONDS + message.bytes / ranks / (gb_s * 1e9 * LINK_SHARE))
