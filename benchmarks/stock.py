@@ -22,7 +22,7 @@ def main(shape: dict[str, Any]) -> None:
     on_gpu = torch.cuda.is_available()
     if not on_gpu:
         cpu.import_torchtitan()
-        answers = {  # to TorchTitan's memory monitor, which asks what only a GPU knows
+        answers: dict[str, Any] = {  # to TorchTitan's memory monitor, which asks what only a GPU knows
             "get_device_name": "CPU",
             "get_device_properties": SimpleNamespace(total_memory=1),
             "memory_stats": {},

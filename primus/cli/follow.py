@@ -6,16 +6,20 @@ import signal
 import statistics
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from rich.progress import BarColumn, DownloadColumn, MofNCompleteColumn, Progress, TextColumn
 
 from primus.cli.output import Output
 from primus.cli.show import duration
 from primus.config.schema import RunConfig
+from primus.dispatch.job import Job
+from primus.dispatch.slurm.submit import ASK_SECONDS
+from primus.dispatch.status import observe
+from primus.errors import RunFailure
 from primus.runs.files import Tail
-from primus.runs.folder import RunFolder
+from primus.runs.folder import RunFolder, StopRequest
 from primus.runs.result import Result
 
 POLL_SECONDS = 0.1
@@ -23,24 +27,14 @@ LINE_SECONDS = 10
 """A log gets every tenth step, and any step that comes this long after the last line."""
 
 
-class Job(Protocol):
-    folder: RunFolder
-
-    def poll(self) -> Result | None:
-        """The final result, once there is one."""
-
-    def stop(self) -> None:
-        """Asks the run to save and end."""
-
-
 def follow(job: Job, config: RunConfig, output: Output) -> Result:
     events, metrics = Tail(job.folder.events_file, from_end=True), Tail(job.folder.metrics_file)
     earlier = {record["attempt"] for record in metrics.read()}
-    with _stopping_on_signals(job) as signals, _steps_view(config, output) as show_step:
+    with _noting_signals() as signals, _steps_view(config, output) as show_step:
         while True:
+            while signals:
+                _interrupt(job, signals.pop(), output)
             result = job.poll()
-            if signals and signals.pop():
-                output.say("Stopping at the end of this step. Ctrl-C again ends the ranks at once.")
             for item in sorted([*metrics.read(), *events.read()], key=lambda item: item["time"]):
                 if "step" not in item:
                     (output.warn if item["level"] == "warning" else output.say)(item["message"])
@@ -49,6 +43,20 @@ def follow(job: Job, config: RunConfig, output: Output) -> Result:
             if result:
                 return result
             time.sleep(POLL_SECONDS)
+
+
+def wait_for_all(folders: Sequence[RunFolder], output: Output) -> None:
+    """A line for each change of status, until no run is live."""
+    known: dict[RunFolder, str] = {}
+    while True:
+        observed = observe(folders)
+        for seen in observed:
+            if known.setdefault(seen.folder, seen.result.status) != seen.result.status:
+                known[seen.folder] = seen.result.status
+                output.say(f"[{seen.folder.path.name}] {seen.result.name}: {seen.result.status}")
+        if not any(seen.is_live for seen in observed):
+            return
+        time.sleep(ASK_SECONDS)
 
 
 def tokenise(config: RunConfig, output: Output) -> dict[str, Any] | None:
@@ -79,17 +87,21 @@ def tokenise(config: RunConfig, output: Output) -> dict[str, Any] | None:
     return dataclasses.asdict(summary)
 
 
+def _interrupt(job: Job, number: int, output: Output) -> None:
+    if job.outlives_launcher:
+        raise RunFailure(f"No longer following. The job goes on; `cancel {job.folder.path}` stops it.")
+    again = job.folder.stop_request() is not None and number == signal.SIGINT
+    job.folder.request_stop(StopRequest(signal.Signals(number).name, at_once=again))
+    if not again:
+        output.say("Stopping at the end of this step. Ctrl-C again ends the ranks at once, without saving.")
+
+
 @contextlib.contextmanager
-def _stopping_on_signals(job: Job) -> Iterator[list[int]]:
+def _noting_signals() -> Iterator[list[int]]:
     received: list[int] = []
-
-    def stop(number: int, _: object) -> None:
-        received.append(number)
-        job.stop()
-
     # Under nohup a hang-up is ignored, and stays so.
     numbers = [signal.SIGINT, signal.SIGTERM] + [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)
-    before = {number: signal.signal(number, stop) for number in numbers}
+    before = {number: signal.signal(number, lambda got, _: received.append(got)) for number in numbers}
     try:
         yield received
     finally:

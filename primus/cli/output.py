@@ -37,6 +37,11 @@ class Output:
         for label, value in rows:
             _print(self.console, Text.assemble((f"  {label:<12} ", "dim"), _printable(value)))
 
+    def lines(self, styled: Iterable[tuple[str, str]]) -> None:
+        """Many lines in one write."""
+        if lines := [Text(_printable(text), style) for text, style in styled]:
+            _print(self.console, Text("\n").join(lines))
+
     def document(self, document: Any) -> None:
         if self.as_json:
             print(json.dumps(document, indent=2), file=sys.stdout, flush=True)

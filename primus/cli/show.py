@@ -1,17 +1,11 @@
-"""A run in words: what it is, what would start it, and how it ended."""
+"""A run in words: what it is, and how it ended."""
 
-import os
 import shlex
-from typing import Any
 
-from primus.backends import describe_backend
+from primus.cli import plan_view
 from primus.cli.output import Output, short_path
-from primus.config.convert import spell, to_tree
-from primus.config.environment import is_secret
+from primus.config.convert import spell
 from primus.config.schema import RunConfig
-from primus.dispatch.command import worker_command
-from primus.dispatch.record import folder_for
-from primus.hardware.environment import rank_variables
 from primus.plan.counts import parameters
 from primus.plan.layout import describe_layout
 from primus.plan.settle import Plan
@@ -45,30 +39,9 @@ def header(plan: Plan, output: Output) -> None:
         "recipe": config.recipe,
     }
     output.rows((label, value) for label, value in rows.items() if value)
+    output.rows(plan_view.plan_rows(plan))
     for note in plan.notes:
         output.warn(note)
-
-
-def dry_run(plan: Plan, output: Output) -> dict[str, Any]:
-    config = plan.config
-    variables = rank_variables(config, os.environ)
-    variables = {name: "(hidden)" if is_secret(name, value) else value for name, value in variables.items()}
-    options = describe_backend(config).native_options(config)
-    command = shlex.join(worker_command("run", str(folder_for(config).path)))
-    header(plan, output)
-    output.say(f"\n{config.backend.name} options", "bold")
-    output.say("\n".join(f"  {name}={spell(value)}" for name, value in options.items()))
-    output.say("\nEnvironment", "bold")
-    output.say("\n".join(f"  {name}={shlex.quote(value)}" for name, value in variables.items()))
-    output.say(f"\nCommand, once for each RANK from 0 to {config.world_size - 1}", "bold")
-    output.say(f"  {command}\n\nThis was a dry run: nothing was written or started.")
-    return {
-        "config": to_tree(config),
-        "backend_options": options,
-        "environment": variables,
-        "command": command,
-        "notes": plan.notes,
-    }
 
 
 def summary(config: RunConfig, folder: RunFolder, result: Result, output: Output) -> None:
@@ -80,8 +53,8 @@ def summary(config: RunConfig, folder: RunFolder, result: Result, output: Output
         output.error(f"Failed after {progress}: {result.reason}")
     else:
         reason = f": {result.reason}" if result.reason else ""
-        output.say(f"{result.status.capitalize()}, {progress}{reason}", "bold green" if not reason else "bold")
-    output.rows(_figures(config, result))
+        output.say(f"{result.marked_status.capitalize()}, {progress}{reason}", "bold green" if not reason else "bold")
+    output.rows([*_figures(config, result), *plan_view.outcome_rows(result)])
     output.rows([("folder", short_path(folder.path))])
     if result.status != "completed" and (steps := saved_steps(folder)):
         output.rows([("to go on", f"resume {shlex.quote(short_path(folder.path))}  (from step {steps[-1]})")])

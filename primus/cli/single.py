@@ -1,35 +1,68 @@
 """Carries out one settled run: shows it, prepares its data, or starts it and sees it to its end."""
 
 import dataclasses
+import shlex
+from typing import Any
 
-from primus.cli import show
+from primus.cli import plan_view, show
+from primus.cli.arguments import PROGRAM
+from primus.cli.dry_run import dry_run
 from primus.cli.follow import follow, tokenise
 from primus.cli.output import DONE, FAILED, Output, short_path
-from primus.dispatch.local import LocalJob
-from primus.dispatch.record import claim_folder, folder_for, is_done
+from primus.cli.rehearse import rehearse
+from primus.config.schema import RunConfig
+from primus.dispatch.record import folder_for, is_done
+from primus.dispatch.start import is_queued, start
+from primus.dispatch.status import observe
 from primus.plan.settle import Plan
-from primus.runs.result import read_result
+from primus.runs.result import Result, read_result
+
+
+def makes_no_folder(config: RunConfig) -> bool:
+    """Whether the command only answers, or works here, without a run's folder of its own."""
+    here = config.task == "preprocess" and config.launcher.name == "local"
+    return config.dry_run or config.task == "plan" or config.rehearse or here
 
 
 def carry_out(plan: Plan, output: Output) -> int:
-    config = plan.config
-    if config.dry_run:
-        output.document(show.dry_run(plan, output))
-        return DONE
-    if config.task == "preprocess":
-        output.document(tokenise(config, output))
-        return DONE
+    document, succeeded = outcome(plan, output)
+    output.document(document)
+    return DONE if succeeded else FAILED
 
+
+def outcome(plan: Plan, output: Output) -> tuple[Any, bool]:
+    """The `format=json` document, and whether all went well."""
+    config = plan.config
+    if config.task == "plan":
+        return plan_view.show_plan(plan, output), True
+    if config.dry_run:
+        return dry_run(plan, output), True
+    if config.task == "preprocess" and config.launcher.name == "local":
+        return tokenise(config, output), True
+    result = rehearse(plan, output, lambda each: run(each, output)) if config.rehearse else run(plan, output)
+    return dataclasses.asdict(result), result.status in ("completed", "submitted", "running")
+
+
+def run(plan: Plan, output: Output) -> Result:
+    config = plan.config
     if is_done(config):
         folder = folder_for(config)
         result = read_result(folder)
         output.say("This run is already complete. Raise train.steps to extend it.")
-    else:
-        show.header(plan, output)
+        show.summary(config, folder, result, output)
+        return result
+
+    show.header(plan, output)
+    if config.launcher.name == "local":
         tokenise(config, output)
-        folder, lock = claim_folder(plan)
-        output.rows([("folder", short_path(folder.path))])
-        result = follow(LocalJob(config, folder, lock), config, output)
-    show.summary(config, folder, result, output)
-    output.document(dataclasses.asdict(result))
-    return DONE if result.status == "completed" else FAILED
+    job = start(plan)
+    place = short_path(job.folder.path)
+    output.rows([("folder", place)])
+    if is_queued(config):
+        (seen,) = observe([job.folder])
+        output.say(f"Submitted as job {seen.result.job_id}. Follow it: {PROGRAM} logs -f {shlex.quote(place)}")
+        if not config.launcher.wait:
+            return seen.result
+    result = follow(job, config, output)
+    show.summary(config, job.folder, result, output)
+    return result

@@ -1,61 +1,49 @@
-"""The commands that act on a run that exists."""
+"""The commands that act on runs that exist, and their flags."""
 
-import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
 from primus.cli.arguments import PROGRAM, Parser
-from primus.cli.output import DONE, Output, short_path
-from primus.errors import Refusal
-from primus.runs.folder import RunFolder
 
 VERBS = {
+    "status": "how runs stand; with no folder, the recent ones in outputs/",
+    "logs": "print a rank's log",
+    "cancel": "save and stop, and do not requeue",
     "resume": "go on from the newest checkpoint",
+    "report": "compare runs, and write summary.csv and report.html",
     "export": "write a Hugging Face model folder",
 }
 
 
 def run(arguments: Sequence[str]) -> int:
     verb = arguments[0]
-    parser = Parser(f"{PROGRAM} {verb}", description=VERBS[verb].capitalize() + ".", allow_abbrev=False)
-    parser.add_argument("dir", type=Path, help="the run's folder")
-    if verb == "resume":
-        parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="such as train.steps=2000 or nodes=2")
-        return _resume(parser.parse_intermixed_args(arguments[1:]))
-    parser.add_argument("--to", type=Path, required=True, help="a new folder")
-    parser.add_argument("--step", type=int, help="the checkpoint to export (default: the newest)")
-    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32", help="(default: float32)")
-    parser.add_argument("--allow-inexact", action="store_true", help="even if transformers cannot express the model")
-    return _export(parser.parse_args(arguments[1:]))
+    flags = _parser(verb).parse_intermixed_args(arguments[1:])
+    if verb in ("status", "logs", "report"):
+        from primus.cli import looking
+
+        return getattr(looking, verb)(flags)
+    from primus.cli import acting  # with Hydra and the planner, which looking does not wait for
+
+    return getattr(acting, verb)(flags)
 
 
-def _open(path: Path) -> RunFolder:
-    folder = RunFolder(path.expanduser().absolute())
-    if not folder.holds_run():
-        raise Refusal(f"{path} is not a run's folder: it has no config.yaml and result.json. Look in outputs/.")
-    return folder
-
-
-def _resume(flags: argparse.Namespace) -> int:
-    from primus.cli.single import carry_out
-    from primus.config.compose import recompose
-    from primus.plan.settle import settle
-
-    request = recompose(_open(flags.dir).read_config(), flags.overrides)
-    return carry_out(settle(request), Output(as_json=request.config.format == "json"))
-
-
-def _export(flags: argparse.Namespace) -> int:
-    from primus.dispatch.export import export
-
-    output, to = Output(), flags.to.expanduser().absolute()
-    step = export(
-        _open(flags.dir),
-        to,
-        step=flags.step,
-        dtype=flags.dtype,
-        inexact=flags.allow_inexact,
-        warn=output.warn,
-    )
-    output.say(f"Exported step {step} to {short_path(to)}")
-    return DONE
+def _parser(verb: str) -> Parser:
+    parser = Parser(f"{PROGRAM} {verb}", description=VERBS[verb], allow_abbrev=False)
+    add = parser.add_argument
+    add("dir", type=Path, nargs="?" if verb == "status" else None, help="the folder of a run or a sweep")
+    match verb:
+        case "status" | "report":
+            add("--json", action="store_true", help="print one JSON list")
+        case "logs":
+            add("-f", "--follow", action="store_true", help="keep printing until the run ends")
+            add("--rank", type=int, default=0, help="(default: 0)")
+        case "cancel":
+            add("--now", action="store_true", help="end the ranks at once, without saving")
+        case "resume":
+            add("overrides", nargs="*", default=[], metavar="KEY=VALUE", help="such as train.steps=2000 or nodes=2")
+        case "export":
+            add("--to", type=Path, required=True, help="a new folder")
+            add("--step", type=int, help="the checkpoint to export (default: the newest)")
+            add("--dtype", choices=["float32", "bfloat16"], default="float32", help="(default: float32)")
+            add("--allow-inexact", action="store_true", help="even if transformers cannot express the model")
+    return parser

@@ -29,6 +29,11 @@ def compose(overrides: Sequence[Override], catalog: Catalog, detect_hw: Callable
     """`overrides` go from weakest to strongest. `detect_hw` is asked only if none of them chooses `hw`."""
     choices = {each.key: each.value for each in overrides if each.key in CHOICES}
     if "hw" not in choices:
+        if choices.get("launcher") == "slurm":
+            raise Refusal(
+                "launcher=slurm needs hw=, since this machine says nothing of the cluster's GPUs. "
+                f"Give one of {', '.join(catalog.options('hw'))}, or put `hw: NAME` in conf/site.yaml."
+            )
         choices["hw"] = detect_hw()
     composed = catalog.compose(choices)
     usual = {key: value for key, value in composed.items() if not key.startswith(_BENCHMARK)}
@@ -38,6 +43,8 @@ def compose(overrides: Sequence[Override], catalog: Catalog, detect_hw: Callable
     flat = _apply(usual, values)
     if flat.get("data.kind") == "mock" and not flat.get("checkpoint.init_from"):
         flat = _apply(usual | benchmark, values)
+    if flat.get("checkpoint.on_stop") is None:
+        flat["checkpoint.on_stop"] = flat.get("checkpoint.every") != 0
     given = frozenset(each.key for each in overrides if not each.remove and each.value is not None)
     return Request(from_flat(_follow_references(flat)), given)
 
@@ -46,14 +53,20 @@ def recompose(saved: RunConfig, arguments: Sequence[str]) -> Request:
     """A saved run, with some keys changed. The config folders are not read: they may have changed."""
     (overrides,) = expand(arguments, Catalog(), multirun=False)
     given = {each.key for each in overrides}
-    if chosen := given & {*CHOICES, "run.dir"}:
+    if chosen := given & {*CHOICES, "run.dir"} - {"launcher"}:
         raise Refusal(f"A resume keeps its {min(chosen)}. To change it, run the first command again with run.dir set.")
-    flat = to_flat(saved)
+    flat = to_flat(saved) | {"launcher.wait": False}
+    for each in overrides:
+        if each.key == "launcher":
+            flat["launcher.name"] = Catalog().compose({"launcher": each.value})["launcher.name"]
     if given & _LAYOUT_SIZES and "parallelism.dp_shard" not in given:
         replicated = saved.parallelism.dp_shard == 1 < saved.parallelism.dp_replicate
         flat["parallelism.dp_replicate" if replicated else "parallelism.dp_shard"] = -1
         flat["parallelism.ep"] = -1 if saved.parallelism.ep > 1 else 1
-    return Request(from_flat(_apply(flat, overrides)), frozenset({*given, "optimizer.lr", "data.tokenizer"}))
+    return Request(
+        from_flat(_apply(flat, [each for each in overrides if each.key != "launcher"])),
+        frozenset({*given, "optimizer.lr", "data.tokenizer"}),
+    )
 
 
 def _apply(base: keys.Tree, overrides: Sequence[Override]) -> keys.Tree:

@@ -11,6 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from primus.config import keys
 from primus.config.environment import check_variables
+from primus.config.launcher import check_launcher
 from primus.config.schema import RunConfig
 from primus.errors import Refusal, did_you_mean, one_of
 
@@ -29,6 +30,7 @@ def from_flat(flat: Mapping[str, Any]) -> RunConfig:
     except ValidationError as error:
         raise Refusal(_explain(error, flat)) from None
     check_variables(config.hw.env | config.env)
+    check_launcher(config.launcher)
     return config
 
 

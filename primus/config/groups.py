@@ -78,6 +78,19 @@ def _loader(catalog: Catalog) -> ConfigLoaderImpl:
     return ConfigLoaderImpl(search_path)
 
 
+def _text_as_typed(catalog: Catalog, overrides: list[str], flat: keys.Tree) -> keys.Tree:
+    """YAML reads `time: 1:30:00` as 5400. Where text has become a number, the file is read again as text."""
+    known = (key for key in flat if key in keys.key_types() or keys.open_map_of(key))
+    lost = {key for key in known if keys.is_text(key) and isinstance(flat[key], int | float)}
+    typed: keys.Tree = {}
+    for used in _loader(catalog).compute_defaults_list("config", overrides, RunMode.RUN).defaults if lost else []:
+        for path in (root / f"{used.config_path}.yaml" for root in catalog.dirs[::-1]):
+            if path.is_file():
+                tree = yaml.load(path.read_bytes(), yaml.BaseLoader) or {}
+                typed |= keys.flatten(tree, f"{used.package}." if used.package else "")
+    return {key: typed[key] for key in lost & typed.keys()}
+
+
 @functools.cache
 def _compose(catalog: Catalog, choices: tuple[tuple[str, str], ...]) -> keys.Tree:
     overrides = [f"{group}='{option}'" for group, option in choices]
@@ -88,6 +101,7 @@ def _compose(catalog: Catalog, choices: tuple[tuple[str, str], ...]) -> keys.Tre
         with open_dict(composed):
             del composed["hydra"]
         flat = keys.flatten(cast(keys.Tree, OmegaConf.to_container(composed, resolve=True)))
+        flat |= _text_as_typed(catalog, overrides, flat)
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, OSError, ValueError) as error:
         raise Refusal(f"A config file cannot be used: {error}") from None
     names = {f"{group}.name": chosen[group] for group in GROUPS if f"{group}.name" in keys.key_types()}

@@ -97,7 +97,7 @@ def _unquote(element: Any) -> Any:
 def _text(key: str, typed: str) -> str | list[str] | None:
     if typed == "null" and keys.is_optional(key):
         return None
-    if keys.takes_list(key) and typed.startswith("[") and typed.endswith("]"):
+    if keys.takes_list(key) and re.fullmatch(r"\[(?! .* ]$).*]", typed, re.DOTALL):  # `[ -f x ]` is shell
         return [_without_quotes(item.strip()) for item in _split(typed[1:-1]) if item.strip()]
     return _without_quotes(typed)
 

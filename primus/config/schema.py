@@ -134,6 +134,10 @@ class Hardware:
     """Memory bandwidth."""
     link_gb_s: Positive | None = None
     """One GPU's one-way bandwidth to the others in its node."""
+    link_mesh: StrictBool = False
+    """Whether each pair of GPUs has a link of its own, so that a part of a node has a part of the bandwidth."""
+    network_gb_s: Positive = 50.0
+    """One GPU's one-way bandwidth to other nodes; by default a 400 Gb/s adapter for each."""
     precisions: tuple[Text, ...] = ("fp32", "bf16")
     """The options of `precision` that it can run."""
     env: dict[str, str] = dataclasses.field(default_factory=dict)
@@ -234,7 +238,7 @@ class Train:
     gc_every: Count = 50
     """Steps between Python's garbage collections, which all ranks do together."""
     timeout_seconds: Count = 1800
-    """How long a rank waits for the others before the run fails."""
+    """How long a step may take before the run fails as hung. Starting gets at least 30 minutes."""
 
 
 @dataclass(frozen=True)
@@ -273,6 +277,8 @@ class Eval:
 class Checkpoint:
     every: Natural | None = None
     """Steps between saves; 0 for none. By default 500 on real data and none on `data=mock`."""
+    on_stop: StrictBool | None = None
+    """Whether a run that is told to stop saves first; by default yes, unless `every` is given as 0."""
     keep: Count = 2
     """How many of the newest checkpoints are kept."""
     init_from: Text | None = None
@@ -310,6 +316,48 @@ class Wandb:
 @dataclass(frozen=True)
 class Launcher:
     name: Text = "local"
+    wait: StrictBool = False
+    """Whether the command follows a Slurm job to its end, or returns once it is submitted."""
+    partition: Text | None = None
+    """sbatch's `--partition`."""
+    account: Text | None = None
+    """sbatch's `--account`."""
+    qos: Text | None = None
+    """sbatch's `--qos`."""
+    reservation: Text | None = None
+    """sbatch's `--reservation`."""
+    time: Text | None = None
+    """The time limit, in any of Slurm's spellings; by default the partition's."""
+    mem: Text | None = None
+    """Memory per node, such as `512G`."""
+    cpus_per_task: Degree | None = None
+    """CPUs for each rank."""
+    constraint: Text | None = None
+    """Features that the nodes must have."""
+    nodelist: Text | None = None
+    """Nodes to use."""
+    exclude: Text | None = None
+    """Nodes to avoid."""
+    setup: Text | tuple[Text, ...] = ()
+    """Shell lines that run before the ranks start, such as `module load rocm`."""
+    sbatch: dict[str, str] = dataclasses.field(default_factory=dict)
+    """Any other sbatch option, by its long name; `true` for one that takes no value."""
+    srun: dict[str, str] = dataclasses.field(default_factory=dict)
+    """Any other srun option, likewise."""
+    python: Text | None = None
+    """The interpreter on the nodes; by default the one that submits."""
+    signal_seconds: Annotated[int, Field(strict=True, ge=1, le=65535)] = 300
+    """How long before the time limit the ranks save; at most half of the limit is used."""
+    max_requeues: Natural = 10
+    """How often a job is requeued after a time limit, preemption or a dead node."""
+    parallel: Count = 8
+    """How many runs of one of a sweep's job arrays may run at once."""
+    use_allocation: StrictBool = True
+    """Whether a command given inside a Slurm allocation runs there, in place of submitting."""
+
+    @property
+    def setup_lines(self) -> tuple[str, ...]:
+        return (self.setup,) if isinstance(self.setup, str) else self.setup
 
 
 @dataclass(frozen=True)
@@ -344,7 +392,7 @@ class RunConfig:
     checkpoint: Checkpoint = Checkpoint()
     plan: Planning = Planning()
     wandb: Wandb = Wandb()
-    launcher: Launcher = Launcher()
+    launcher: Launcher = dataclasses.field(default_factory=Launcher)
     env: dict[str, str] = dataclasses.field(default_factory=dict)
     """Variables for the ranks. They beat the shell's, which beat the hardware's."""
 

@@ -12,15 +12,15 @@ CODE_ROOT = Path(primus.__file__).resolve().parent.parent
 """The folder that holds the running `primus` package."""
 
 
-def worker_command(*arguments: str, code_root: Path = CODE_ROOT) -> list[str]:
+def worker_command(*arguments: str, code_root: Path = CODE_ROOT, python: str = sys.executable) -> list[str]:
     """Runs this very package by path: AMD's image has another one named `primus`."""
-    return [sys.executable, "-P", "-u", str(code_root / "primus" / "worker" / "__main__.py"), *arguments]
+    return [python, "-P", "-u", str(code_root / "primus" / "worker" / "__main__.py"), *arguments]
 
 
 def rank_environment(config: RunConfig, shell: Mapping[str, str], rank: int, attempt: str) -> dict[str, str]:
     identity = {
         "RANK": str(rank),
-        "LOCAL_RANK": str(rank % (config.gpus_per_node or 1)),
+        "LOCAL_RANK": shell.get("SLURM_LOCALID", str(rank)) if config.launcher.name == "slurm" else str(rank),
         "WORLD_SIZE": str(config.world_size),
         "PRIMUS_ATTEMPT": attempt,
     }

@@ -1,6 +1,7 @@
 """Writes a run's folder before anything starts."""
 
 import dataclasses
+import functools
 import subprocess
 import time
 import uuid
@@ -10,16 +11,19 @@ from typing import IO
 from primus.config.convert import updated
 from primus.config.schema import RunConfig
 from primus.dispatch.command import CODE_ROOT
+from primus.dispatch.status import observe
 from primus.errors import Refusal
 from primus.plan.counts import flops_per_token, parameters
 from primus.plan.settle import Plan
 from primus.runs.folder import RunFolder, create_new, default_dir
-from primus.runs.result import Result, read_result, write_result
+from primus.runs.result import Result, conclude, read_result, write_result
 
 
 def folder_for(config: RunConfig) -> RunFolder:
     """Where the run would go. Nothing is created."""
-    return RunFolder(Path(config.run.dir) if config.run.dir else default_dir(config.run.name or "run"))
+    return RunFolder(
+        Path(config.run.dir).expanduser().absolute() if config.run.dir else default_dir(config.run.name or "run")
+    )
 
 
 def is_done(config: RunConfig) -> bool:
@@ -28,18 +32,21 @@ def is_done(config: RunConfig) -> bool:
     if not folder.holds_run():
         return False
     result = read_result(folder)
-    return result.status == "completed" and result.steps_done == config.train.steps
+    return config.task == "train" and result.status == "completed" and result.steps_done == config.train.steps
 
 
-def claim_folder(plan: Plan) -> tuple[RunFolder, IO[bytes]]:
+def claim_folder(plan: Plan, *, ask_slurm: bool = True) -> tuple[RunFolder, IO[bytes]]:
     """Creates or reopens the folder, and records the run as submitted. Returns it with its lock."""
     config, folder = plan.config, folder_for(plan.config)
+    _check_usable(folder, config, ask_slurm)
     try:
         if config.run.dir is None:
             folder = RunFolder(create_new(folder.path))
         folder.logs.mkdir(parents=True, exist_ok=True)
         lock = folder.lock()
-        earlier = read_result(folder) if folder.holds_run() else Result(run_id=uuid.uuid4().hex[:12])
+        earlier = read_result(folder) if folder.holds_run() else Result()
+        folder.stop_file.unlink(missing_ok=True)
+        folder.ticket_file.unlink(missing_ok=True)
         # The result goes first: a folder with only that in it can still be claimed after a kill.
         write_result(folder, _submitted(earlier, folder, plan))
         folder.write_config(updated(config, {"run.dir": str(folder.path), "format": "text"}))
@@ -48,14 +55,43 @@ def claim_folder(plan: Plan) -> tuple[RunFolder, IO[bytes]]:
     return folder, lock
 
 
+def record_skipped(folder: RunFolder, config: RunConfig, reason: str) -> None:
+    """A folder that already has steps in it keeps its own config and status."""
+    if folder.metrics_file.exists() and folder.holds_run():
+        result = read_result(folder)
+        conclude(folder, result.status if result.is_final else "stopped", f"not started again: {reason}")
+        return
+    folder.logs.mkdir(parents=True, exist_ok=True)
+    name = config.run.name or config.model.name
+    write_result(folder, Result(status="skipped", reason=reason, name=name, run_dir=str(folder.path)))
+    folder.write_config(config)
+
+
+def _check_usable(folder: RunFolder, config: RunConfig, ask_slurm: bool) -> None:
+    if config.run.dir is None or not folder.holds_run():
+        if config.run.dir is not None:
+            folder.check_free()
+        return
+    if (earlier := folder.read_config().task) != config.task:
+        raise Refusal(f"{folder.path} holds a run of task={earlier}. Choose another run.dir.")
+    if ask_slurm and folder.ticket_file.exists() and (seen := observe([folder])[0]).is_live:
+        raise Refusal(
+            f"Another job is running in {folder.path}, or waiting to: Slurm job {seen.result.job_id}. "
+            "Wait for it, cancel it, or choose another run.dir."
+        )
+
+
 def _submitted(earlier: Result, folder: RunFolder, plan: Plan) -> Result:
     config = plan.config
     return dataclasses.replace(
         earlier,
         status="submitted",
         reason=None,
+        name=config.run.name or "",
+        run_id=earlier.run_id or uuid.uuid4().hex[:12],
+        job_id=None,
         run_dir=str(folder.path),
-        steps=config.train.steps,
+        steps=config.train.steps if config.task == "train" else 0,
         parameters=parameters(config.model),
         flops_per_token=flops_per_token(config.model, config.train.seq_len),
         even_routing=config.train.even_routing,
@@ -67,6 +103,7 @@ def _submitted(earlier: Result, folder: RunFolder, plan: Plan) -> Result:
     )
 
 
+@functools.cache
 def _git_commit() -> str | None:
     """Of Primus's own checkout, with `-dirty` if tracked files have changed."""
     if not (CODE_ROOT / ".git").exists():

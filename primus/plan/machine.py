@@ -1,6 +1,8 @@
 """Holds a run against the machine that it would start on."""
 
 import dataclasses
+import os
+import shutil
 
 from primus.config.schema import RunConfig
 from primus.errors import Refusal, one_of
@@ -30,21 +32,34 @@ def settle_hardware(config: RunConfig) -> RunConfig:
 
 def why_not_here(config: RunConfig) -> str | None:
     """What keeps the run from starting on this machine, if anything does."""
-    if config.launcher.name != "local":
-        return None
+    if config.launcher.name == "slurm":
+        return _why_not_slurm(config)
     gpus = _matching_gpus(config)
     if not config.on_cpu and not gpus:
         instead = "leave hw out to use them" if local_gpus() else "try model=llama3_tiny hw=cpu"
         return (
             f"hw={config.hw.name} is not what this machine has: found {describe(local_gpus())}. "
-            f"Add dry_run=true to see what would run, or {instead}."
+            f"Add dry_run=true to see what would run, task=plan to see if it fits, or rehearse=true to try it in "
+            f"miniature on the CPU; submit it with launcher=slurm, or {instead}."
         )
     if config.nodes > 1:
-        return f"nodes={config.nodes} needs a cluster, and launcher=local runs on this machine. Use nodes=1."
+        return f"nodes={config.nodes} needs a cluster, and launcher=local runs on this machine. Add launcher=slurm."
     if not config.on_cpu and config.world_size > len(gpus):
         return (
             f"gpus_per_node={config.gpus_per_node} is more than this machine has: found {describe(gpus)}. "
             f"Use {len(gpus)} or fewer."
+        )
+    return None
+
+
+def _why_not_slurm(config: RunConfig) -> str | None:
+    if not shutil.which("sbatch"):
+        return "launcher=slurm needs sbatch, and it is not on the PATH. Run this on the cluster's login node."
+    allocated = int(os.environ.get("SLURM_JOB_NUM_NODES", config.nodes))
+    if config.launcher.use_allocation and "SLURM_JOB_ID" in os.environ and config.nodes > allocated:
+        return (
+            f"nodes={config.nodes} is more than the {allocated} of the allocation that this shell is in. "
+            "Use fewer, or launcher.use_allocation=false to submit a job of its own."
         )
     return None
 

@@ -24,6 +24,8 @@ class RankError:
     message: str
     traceback: str = ""
     """Empty where the message says it all."""
+    is_cause: bool = False
+    """Known not to follow from another rank's trouble, though it may be noticed later."""
     host: str = dataclasses.field(default_factory=socket.gethostname)
     time: float = dataclasses.field(default_factory=time.time)
 
@@ -37,6 +39,9 @@ def record_error(folder: RunFolder, attempt: str, error: RankError) -> None:
 
 
 def recorded_errors(folder: RunFolder, attempt: str) -> list[RankError]:
-    """Earliest first. The later ones are mostly ranks that lost their peer."""
+    """Known causes first, then the earliest. The later ones are mostly ranks that lost their peer."""
     files = folder.attempt_dir(attempt).glob("rank*.error.json")
-    return sorted((RankError(**json.loads(file.read_bytes())) for file in files), key=lambda error: error.time)
+    return sorted(
+        (RankError(**json.loads(file.read_bytes())) for file in files),
+        key=lambda error: (not error.is_cause, error.time),
+    )

@@ -43,6 +43,16 @@ def read_lines(path: Path) -> list[dict[str, Any]]:
     return Tail(path).read()
 
 
+def last_line(path: Path) -> dict[str, Any] | None:
+    try:
+        with path.open("rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - 8192))
+            lines = file.read().split(b"\n")[:-1]
+    except FileNotFoundError:
+        return None
+    return _parse(lines[-1]) if lines else None
+
+
 class Tail:
     """Follows a JSON-lines file as it grows, or is replaced by a shorter one."""
 

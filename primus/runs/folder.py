@@ -2,6 +2,7 @@
 
 import fcntl
 import itertools
+import json
 import os
 import re
 import time
@@ -15,9 +16,16 @@ from primus.config import keys
 from primus.config.convert import from_flat, to_tree
 from primus.config.schema import RunConfig
 from primus.errors import Refusal
-from primus.runs.files import write_atomically
+from primus.runs.files import write_atomically, write_json
 
 OUTPUTS = Path("outputs")
+
+
+@dataclass(frozen=True)
+class StopRequest:
+    cause: str
+    at_once: bool = False
+    """Without waiting for the end of the step, or saving."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +55,25 @@ class RunFolder:
     @property
     def events_file(self) -> Path:
         return self.logs / "events.jsonl"
+
+    @property
+    def ticket_file(self) -> Path:
+        """The Slurm job that the run was last submitted as."""
+        return self.logs / "job.json"
+
+    @property
+    def stop_file(self) -> Path:
+        return self.logs / "stop.json"
+
+    def request_stop(self, request: StopRequest) -> None:
+        """A file and not a signal, so that it works from any machine that sees the folder."""
+        write_json(self.stop_file, vars(request))
+
+    def stop_request(self) -> StopRequest | None:
+        try:
+            return StopRequest(**json.loads(self.stop_file.read_bytes()))
+        except FileNotFoundError:
+            return None
 
     def log_file(self, rank: int) -> Path:
         return self.logs / f"rank{rank}.log"

@@ -24,6 +24,7 @@ class Result:
     format_version: int = FORMAT_VERSION
     status: Status = "submitted"
     reason: str | None = None
+    name: str = ""
     run_id: str = ""
     run_dir: str = ""
     steps_done: int = 0
@@ -47,6 +48,8 @@ class Result:
     hardware: dict[str, Any] = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=dict)
     git_commit: str | None = None
+    job_id: str | None = None
+    requeues: int = 0
     attempt: str | None = None
     started_at: float | None = None
     ended_at: float | None = None
@@ -54,6 +57,10 @@ class Result:
     @property
     def is_final(self) -> bool:
         return self.status not in ("submitted", "running")
+
+    @property
+    def marked_status(self) -> str:
+        return self.status + " (rehearsal)" * self.rehearsal
 
 
 def read_result(folder: RunFolder) -> Result:

@@ -2,7 +2,6 @@
 
 import gc
 import math
-import signal
 import time
 from typing import Any
 
@@ -15,11 +14,12 @@ from primus.errors import RunFailure
 from primus.runs.folder import RunFolder
 from primus.worker.checkpoints import Saver, restore
 from primus.worker.recorder import Recorder
-from primus.worker.signals import StopRequest
+from primus.worker.signals import Signals
+from primus.worker.watchdog import Watchdog
 from primus.worker.world import World
 
 
-def train(config: RunConfig, folder: RunFolder, world: World, stop: StopRequest) -> None:
+def train(config: RunConfig, folder: RunFolder, world: World, signals: Signals, watchdog: Watchdog) -> None:
     engine = load_backend(config).build(config, world.device)
     loader = open_loader(config, engine.data_rank)
     held_out = loader.held_out() if config.eval.every else []
@@ -29,30 +29,35 @@ def train(config: RunConfig, folder: RunFolder, world: World, stop: StopRequest)
 
     # A collection on one rank stalls them all, so they collect at the same steps.
     gc.disable()
-    stop_signal = 0
-    while step < config.train.steps and not stop_signal:
+    first_step, stopping = step + 1, False
+    while step < config.train.steps and not stopping:
         step += 1
+        watchdog.expect(f"taking step {step}", slow=step == first_step)
         record = _take_step(step, config, world, engine, loader)
         if _is_due(config.eval.every, step, config):
+            watchdog.expect(f"evaluating step {step}", slow=True)
             loss = engine.evaluate(held_out)
             record |= {"eval_loss": loss, "eval_perplexity": math.exp(min(loss, 700))}
-        record["peak_memory_gib"], highest_signal = world.highest(world.peak_memory_gib(), stop.signal)
-        stop_signal = int(highest_signal)
+        asked = signals.received or (world.rank == 0 and folder.stop_file.exists())
+        record["peak_memory_gib"], anyone_asked = world.highest(world.peak_memory_gib(), asked)
+        stopping = bool(anyone_asked)
         recorder.step(record)
 
         saver.raise_if_failed()
-        if _is_due(config.checkpoint.every, step, config) or (stop_signal and config.checkpoint.every):
+        if _is_due(config.checkpoint.every, step, config) or (stopping and config.checkpoint.on_stop):
+            watchdog.expect(f"saving step {step}", slow=True)
             recorder.flush()
             saver.save(step)
         if step % config.train.gc_every == 0:
             gc.collect(1)
 
+    watchdog.expect("ending", slow=True)
     saver.wait()
     if step == config.train.steps:
         recorder.end("completed")
     else:
-        saved = "saved" if config.checkpoint.every else "not saved, since checkpoint.every=0"
-        recorder.end("stopped", f"{signal.Signals(stop_signal).name} at step {step}; {saved}")
+        cause = request.cause if (request := folder.stop_request()) else "a signal"
+        recorder.end("stopped", f"{cause} at step {step}; {'saved' if config.checkpoint.on_stop else 'not saved'}")
 
 
 def _take_step(step: int, config: RunConfig, world: World, engine: Engine, loader: Loader) -> dict[str, Any]:

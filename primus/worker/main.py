@@ -9,29 +9,40 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
+from primus.dispatch.slurm import inside
 from primus.errors import Refusal, RunFailure
-from primus.runs.checkpoints import remove_drafts
-from primus.runs.events import RankError, record_error
+from primus.runs.checkpoints import remove_drafts, saved_steps
+from primus.runs.events import RankError, announce, record_error
 from primus.runs.folder import RunFolder
-from primus.worker.signals import StopRequest
+from primus.runs.result import conclude
+from primus.weights.source import pretrained_folder
+from primus.worker.signals import Signals
+from primus.worker.watchdog import Watchdog
 
 
 def main(arguments: Sequence[str]) -> NoReturn:
-    verb, folder = arguments[0], RunFolder(Path(arguments[1]))
-    if verb == "export":
-        from primus.worker.export import export_weights
+    verb, path, *rest = arguments
+    match verb:
+        case "run":
+            run_rank(RunFolder(Path(path)))
+        case "export":
+            from primus.worker.export import export_weights
 
-        export_weights(folder, int(arguments[2]), Path(arguments[3]), arguments[4])
-        _exit(0)
-    run_rank(folder)
+            export_weights(RunFolder(Path(path)), int(rest[0]), Path(rest[1]), rest[2])
+            _exit(0)
+        case "slurm-task":
+            _exit(inside.run_task(Path(path)))
+        case "slurm-finish":
+            _exit(inside.finish(Path(path), int(rest[0])))
+    sys.exit(f"{verb} is not something that a worker does.")
 
 
 def run_rank(folder: RunFolder) -> NoReturn:
-    stop = StopRequest()  # before the slow imports, so that an early signal is not fatal
+    signals = Signals()
     faulthandler.enable()
     attempt, rank = os.environ["PRIMUS_ATTEMPT"], int(os.environ["RANK"])
     try:
-        _run(folder, attempt, stop)
+        _run(folder, attempt, rank, signals)
     except Exception as error:
         report = _report(rank, error)
         with contextlib.suppress(OSError):
@@ -43,18 +54,30 @@ def run_rank(folder: RunFolder) -> NoReturn:
     _exit(0)
 
 
-def _run(folder: RunFolder, attempt: str, stop: StopRequest) -> None:
+def _run(folder: RunFolder, attempt: str, rank: int, signals: Signals) -> None:
     config = folder.read_config()
     os.environ.setdefault("OMP_NUM_THREADS", str(_threads(config.gpus_per_node or 1)))
+    from primus.data.prepare import prepare_data  # numpy and torch read that variable as they load
+
+    # Before the watchdog, since a large corpus or model takes as long as it takes.
+    summary = prepare_data(config, lambda done, total: None)
+    if config.task == "preprocess":
+        announce(folder, f"The cache holds {summary.tokens if summary else 0:,} tokens.")
+        conclude(folder, "completed")
+        return
+    if config.checkpoint.init_from and not saved_steps(folder):
+        pretrained_folder(config.checkpoint.init_from)
+
+    watchdog = Watchdog(folder, attempt, rank, config.train.timeout_seconds)
     from primus.worker.loop import train
     from primus.worker.world import join_world
 
-    train(config, folder, join_world(config, folder, attempt), stop)
+    train(config, folder, join_world(config, folder, attempt), signals, watchdog)
 
 
 def _threads(ranks_here: int) -> int:
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    return max(1, cores // ranks_here)
+    return min(cores, int(os.environ.get("SLURM_CPUS_PER_TASK", 0))) or max(1, cores // ranks_here)
 
 
 def _report(rank: int, error: Exception) -> RankError:

@@ -17,6 +17,7 @@ from primus.config.schema import RunConfig
 from primus.errors import RunFailure
 from primus.runs.files import write_atomically
 from primus.runs.folder import RunFolder
+from primus.worker.watchdog import SLOW_WORK_SECONDS
 
 T = TypeVar("T")
 
@@ -58,7 +59,8 @@ class World:
 def join_world(config: RunConfig, folder: RunFolder, attempt: str) -> World:
     rank, size = int(os.environ["RANK"]), config.world_size
     device = _device(config, int(os.environ["LOCAL_RANK"]))
-    timeout = datetime.timedelta(seconds=config.train.timeout_seconds)
+    # Past the watchdog's limit, so that it is the watchdog that reports a hang.
+    timeout = datetime.timedelta(seconds=max(config.train.timeout_seconds, SLOW_WORK_SECONDS) + 60)
     store = _meet(config, folder.attempt_dir(attempt) / "address", rank, timeout)
     backend = "gloo" if config.on_cpu else "cpu:gloo,cuda:nccl"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)

@@ -55,9 +55,21 @@ REFUSALS = {
     "hw=mi300x precision=mxfp8 dry_run=true": "cannot run precision=mxfp8. Use fp32, bf16, fp8 or fp8_rowwise",
     "precision=fp8 train.seq_len=30": "multiple of 16",
     "model=llama3_70b hw=mi355x precision=fp8": "found no GPU. Add dry_run=true",
-    "nodes=2": "needs a cluster",
+    "nodes=2": "Add launcher=slurm",
     "data=text": "data.path",
     "data=text data.path=missing.txt": "missing.txt",
+    "launcher=slurm": "launcher=slurm needs hw=",
+    "launcher.partition=gpu": "Add launcher=slurm",
+    "launcher=slurm hw=cpu launcher.time=2h": "not one of Slurm's times",
+    "launcher=slurm hw=cpu +launcher.sbatch.nodes=2": "Use nodes",
+    "launcher=slurm hw=cpu 'launcher.account=a\nb'": "line break",
+    "sweep=demo": "Add -m",
+    "-m sweep=dmeo": "Did you mean demo?",
+    "-m seed=1,2 train.stpes=3": "Did you mean train.steps?",
+    "-m model=llama3_tiny,lama3_8b": "Did you mean llama3_8b?",
+    "-m parallelism.tp=3,5": "No point of this sweep can run",
+    "-m run.dir=a,b": "cannot be swept",
+    "status nowhere": "is not a run's folder",
     "task=preprocess": "nothing to preprocess",
     "model=deepseek_v3_tiny data=hub train.even_routing=true": "use data=mock",
     "+backend.overrides.training.max_nrom=2": "Did you mean training.max_norm?",
@@ -90,7 +102,13 @@ def test_a_refusal_names_the_cause_and_writes_nothing(line, tmp_path):
 
 @pytest.mark.parametrize(
     "line",
-    ["+env.HF_TOKEN=s3cret", "+env.WANDB_API_KEY=s3cret --cfg job", "HF_TOKEN=s3cret", "+env.PROXY=http://a:s3cret@b"],
+    [
+        "+env.HF_TOKEN=s3cret",
+        "+env.WANDB_API_KEY=s3cret --cfg job",
+        "HF_TOKEN=s3cret",
+        "launcher=slurm hw=cpu 'launcher.setup=export HF_TOKEN=s3cret'",
+        "+env.PROXY=http://a:s3cret@b",
+    ],
 )
 def test_a_secret_is_refused_without_being_repeated(line):
     done = primus(line)

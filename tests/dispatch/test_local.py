@@ -10,6 +10,7 @@ FAULTS = {
     "raises": ("raise KeyError('boom')", "KeyError: 'boom'"),
     "crashes": ("os.kill(os.getpid(), signal.SIGSEGV)", "killed by SIGSEGV"),
     "runs out of memory": ("torch.empty(1 << 60, dtype=torch.uint8)", "out of memory"),
+    "hangs": ("time.sleep(600)", "hung for 5 s while taking step 3"),
     "exits 0": ("os._exit(0)", "exited with status 0 before the last step"),
 }
 
@@ -18,13 +19,16 @@ FAULTS = {
 def test_a_rank_that_fails_is_named_with_its_own_error(fault, tmp_path):
     code, expected = FAULTS[fault]
     folder = tmp_path / "run"
-    done = primus(f"{SMALL} hw=cpu gpus_per_node=2 run.dir={folder} {sabotage(tmp_path, rank=1, step=3, code=code)}")
+    broken = sabotage(tmp_path, rank=1, step=3, code=code)
+    done = primus(f"{SMALL} hw=cpu gpus_per_node=2 train.timeout_seconds=5 run.dir={folder} {broken}")
     assert done.status == 1
     assert expected in done.stderr
     assert (result(folder)["status"], result(folder)["steps_done"]) == ("failed", 2)
     assert result(folder)["reason"].startswith("rank 1 on ")
     assert expected in result(folder)["reason"]
     assert not processes_of(folder)
+    if fault == "hangs":
+        assert all("most recent call first" in log.read_text() for log in folder.glob("logs/rank*.log"))
 
 
 def test_a_nan_loss_fails_the_run_and_is_never_saved(tmp_path):

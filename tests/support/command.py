@@ -88,14 +88,14 @@ def write_prose(path, characters=200_000):
     return path
 
 
-def sabotage(folder, *, rank, step, code):
+def sabotage(folder, *, rank, step, code, when="True"):
     """Overrides that make one rank run `code` as it begins a step, through TorchTitan's import hook."""
     Path(folder, "sabotage.py").write_text(
-        "import os, resource, signal, time, torch\n"
+        "import glob, os, resource, signal, time, torch\n"
         "from torchtitan.train import Trainer\n"
         "stock = Trainer.train_step\n"
         "def train_step(self, batches):\n"
-        f"    if os.environ['RANK'] == '{rank}' and self.step == {step}:\n"
+        f"    if os.environ['RANK'] == '{rank}' and self.step == {step} and {when}:\n"
         f"        {code}\n"
         "    stock(self, batches)\n"
         "Trainer.train_step = train_step\n"

@@ -49,7 +49,8 @@ def train_and_save(case):
     from primus.backends.torchtitan.spec import job_config
     from primus.dispatch.record import claim_folder
     from primus.worker.loop import train
-    from primus.worker.signals import StopRequest
+    from primus.worker.signals import Signals
+    from primus.worker.watchdog import Watchdog
     from primus.worker.world import World
 
     line, path = case
@@ -58,7 +59,7 @@ def train_and_save(case):
     if dist.get_rank() == 0:
         claim_folder(Plan(config))
     world = World(dist.get_rank(), 2, torch.device("cpu"), "test", datetime.timedelta(minutes=2), dist.group.WORLD)
-    train(config, RunFolder(Path(path)), world, StopRequest())
+    train(config, RunFolder(Path(path)), world, Signals(), Watchdog(RunFolder(Path(path)), "test", world.rank, 1800))
 
     args = model_args(config)
     args.update_from_config(job_config(config))

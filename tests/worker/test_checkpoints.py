@@ -77,6 +77,7 @@ def test_killed_at_random_moments_and_during_a_save_it_resumes_bit_identically(l
     kill_when(lambda: any(tmp_path.glob("checkpoints/.draft-16/*.distcp")), 0)
     assert "step-16" not in saved(tmp_path)
     kill_when(lambda: len(metrics(tmp_path)) >= second, chance.uniform(0, 0.05))
+    assert succeed(f"status {tmp_path} --json").json[0]["status"] == "failed"
 
     assert "Resumed from step" in succeed(f"resume {tmp_path}").stdout
     assert numbers(tmp_path) == numbers(undisturbed)

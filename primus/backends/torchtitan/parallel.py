@@ -6,8 +6,10 @@ from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
+import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.utils.checkpoint import SAC_IGNORED_OPS
 from torchtitan.config import JobConfig
 from torchtitan.distributed import ParallelDims
 from torchtitan.protocols.train_spec import get_train_spec
@@ -46,6 +48,12 @@ def parallelize(shape: Model, part: Any, dims: Dims, job: JobConfig) -> Any:
     replaced: dict[str, Callable[..., None]] = {}
     if shape.n_moe_layers:
         replaced["apply_compile"] = compile_blocks
+        # FSDP gathers the experts inside a checkpointed block, and marks that for the profiler in one
+        # pass but not the other. Selective checkpointing would take it for a diverging recomputation.
+        profiler = torch.ops.profiler
+        SAC_IGNORED_OPS.update(
+            (profiler._record_function_enter_new.default, profiler._record_function_exit._RecordFunction)
+        )
     if shape.tie_embeddings:
         replaced["apply_fsdp"] = _with_tied_ends(steps["apply_fsdp"])
     with mock.patch.dict(steps, replaced):

@@ -1,7 +1,6 @@
 """TorchTitan's trainer, driven one step at a time by Primus's loop."""
 
 import dataclasses
-import datetime
 import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -60,7 +59,7 @@ class _Trainer(Trainer):
         self.device = self._device
         mixed = self.job_config.training.mixed_precision_param != "float32"
         dims = Dims(**vars(super().init_distributed()), mixed_precision=mixed)
-        timeout = datetime.timedelta(seconds=self._config.train.timeout_seconds)
+        timeout = dist.distributed_c10d._get_default_group()._get_backend(torch.device("cpu")).options._timeout
         for mesh in dims.get_all_one_dimensional_meshes().values():
             dist.distributed_c10d._set_pg_timeout(timeout, mesh.get_group())
         return dims

@@ -8,7 +8,7 @@ from tests.support.configs import SMALL
 from tests.support.ranks import on_ranks
 from tests.support.training import train
 
-SHARED = f"{SMALL} train.global_batch_size=16 train.local_batch_size=2 eval.every=1 eval.samples=6"
+SHARED = f"{SMALL} train.global_batch_size=8 train.local_batch_size=2 eval.every=1 eval.samples=6"
 MODELS = {
     "llama": "model=llama3_tiny model.vocab_size=509",
     "llama_tied": "model=llama3_tiny model.tie_embeddings=true",
@@ -64,7 +64,7 @@ VARIANTS = {
     "full checkpointing": ("deepseek", "ep", "train.activation_checkpoint=full"),
     "selective checkpointing": ("deepseek", "ep", "train.activation_checkpoint=selective"),
     "selective checkpointing, dense": ("qwen", "tp", "train.activation_checkpoint=selective"),
-    "no accumulation": ("deepseek", "fsdp", "train.local_batch_size=8"),
+    "no accumulation": ("deepseek", "fsdp", "train.local_batch_size=4"),
 }
 
 

@@ -1,0 +1,60 @@
+"""`dry_run=true`: the layout, the environment and the exact commands."""
+
+import os
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from primus.backends import describe_backend
+from primus.cli import show
+from primus.cli.output import Output
+from primus.config.convert import spell, to_tree
+from primus.config.environment import is_secret
+from primus.dispatch.command import worker_command
+from primus.dispatch.record import folder_for
+from primus.dispatch.slurm.script import script, uses_allocation
+from primus.dispatch.slurm.submit import next_submission, step_script
+from primus.dispatch.start import is_queued
+from primus.dispatch.sweep import arrays
+from primus.hardware.environment import rank_variables
+from primus.plan.settle import Plan
+
+
+def dry_run(plan: Plan, output: Output, batch_script: str | None = None) -> dict[str, Any]:
+    """`batch_script` is the array's, for a point of a sweep."""
+    config, path = plan.config, folder_for(plan.config).path
+    variables = rank_variables(config, os.environ)
+    variables = {name: "(hidden)" if is_secret(name, value) else value for name, value in variables.items()}
+    options = describe_backend(config).native_options(config)
+    if is_queued(config):
+        title, command = "Batch script", batch_script or script(config, next_submission(path))
+    elif uses_allocation(config):
+        title, command = "Command, in this allocation", step_script(config, next_submission(path))
+    else:
+        title = f"Command, once for each RANK from 0 to {config.world_size - 1}"
+        command = shlex.join(worker_command("run", str(path)))
+    sections = {
+        f"{config.backend.name} options": "\n".join(f"  {name}={spell(value)}" for name, value in options.items()),
+        "Environment": "\n".join(f"  {name}={shlex.quote(value)}" for name, value in variables.items()),
+        title: command,
+    }
+    show.header(plan, output)
+    for heading, text in sections.items():
+        output.say(f"\n{heading}", "bold")
+        output.say(text)
+    output.say("\nThis was a dry run: nothing was written or started.")
+    return {
+        "config": to_tree(config),
+        "backend_options": options,
+        "environment": variables,
+        "command": command,
+        "notes": plan.notes,
+    }
+
+
+def array_scripts(root: Path, plans: Sequence[Plan]) -> dict[str | None, str]:
+    """The script that each run of a sweep would be submitted with, by its folder."""
+    groups = arrays([plan for plan in plans if is_queued(plan.config)])
+    texts = [script(group[0].config, next_submission(root, skip), len(group)) for skip, group in enumerate(groups)]
+    return {plan.config.run.dir: text for group, text in zip(groups, texts, strict=True) for plan in group}

@@ -1,0 +1,93 @@
+"""Asks Slurm about jobs. Only `squeue` is used, since many clusters keep no accounting."""
+
+import json
+import os
+import shutil
+import subprocess
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from primus.runs.folder import RunFolder
+
+_WAITING = {"PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD", "SUSPENDED"}
+_ENDED = {
+    "COMPLETED",
+    "FAILED",
+    "CANCELLED",
+    "TIMEOUT",
+    "NODE_FAIL",
+    "PREEMPTED",
+    "OUT_OF_MEMORY",
+    "BOOT_FAIL",
+    "DEADLINE",
+}
+
+
+class SlurmError(Exception):
+    """A Slurm command failed, and this is what it said."""
+
+
+@dataclass(frozen=True)
+class Ticket:
+    """A run's place in the queue."""
+
+    job_id: str
+    submission: str
+    """Its folder, which tells this job from another cluster's with the same id."""
+
+
+@dataclass(frozen=True)
+class JobState:
+    state: str
+    reason: str
+    script: str
+
+    @property
+    def is_waiting(self) -> bool:
+        return self.state in _WAITING
+
+    @property
+    def has_ended(self) -> bool:
+        return self.state in _ENDED
+
+
+def read_ticket(folder: RunFolder) -> Ticket | None:
+    try:
+        return Ticket(**json.loads(folder.ticket_file.read_bytes()))
+    except FileNotFoundError:
+        return None
+
+
+def job_states(job_ids: Iterable[str]) -> dict[str, JobState]:
+    """One query for all of them. A job that Slurm has forgotten is left out, as are all if there is no Slurm."""
+    arrays = sorted({job_id.partition("_")[0] for job_id in job_ids})
+    if not arrays or not shutil.which("squeue"):
+        return {}
+    try:
+        listed = call(
+            "squeue",
+            "--noheader",
+            "--array",
+            "--all",
+            "--states=all",
+            f"--jobs={','.join(arrays)}",
+            "--format=%i|%T|%r|%o",
+        )
+    except SlurmError as error:
+        if "Invalid job id" in str(error):
+            return {}
+        raise
+    rows = [line.split("|", 3) for line in listed.splitlines()]
+    return {row[0]: JobState(*row[1:]) for row in rows if len(row) == 4}
+
+
+def call(*command: str) -> str:
+    # SQUEUE_PARTITION and its like would hide jobs.
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(("SQUEUE_", "SCANCEL_"))}
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace", env=environment, timeout=60)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise SlurmError(f"{command[0]}: {error}") from None
+    if done.returncode:
+        raise SlurmError(done.stderr.strip())
+    return done.stdout

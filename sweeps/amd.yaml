@@ -1,0 +1,6 @@
+# The ten recipes of AMD's documentation. Add hw=mi300x or hw=mi355x for the five of one GPU.
+overrides:
+  - hw=mi300x,mi355x
+points:
+  - model=llama3_8b,llama3_70b precision=bf16,fp8
+  - model=deepseek_v3_16b precision=bf16

@@ -1,0 +1,103 @@
+"""Sweeps on this machine, and the verbs that look at them."""
+
+import csv
+import shutil
+from html.parser import HTMLParser
+
+import pytest
+
+from primus.config.groups import Catalog
+from primus.config.sweeps import sweep_files, sweep_points
+from tests.support.command import metrics, primus, result, start, succeed, wait_until
+from tests.support.configs import SMALL
+
+NAME = "=1+1 <script>$x^$</script>"
+
+
+@pytest.mark.parametrize("name", sweep_files(Catalog()))
+def test_every_point_of_a_shipped_sweep_composes_and_settles(name):
+    hw = "" if name in ("amd", "demo") else "hw=mi355x"
+    points = succeed(f"-m sweep={name} {hw} dry_run=true format=json").json
+    assert len(points) >= 3
+    assert all("config" in point for point in points)
+    if name == "amd":
+        assert len({point["config"]["recipe"] for point in points} - {None}) == 10
+
+
+def test_the_command_line_narrows_a_sweep_file():
+    assert len(sweep_points(["sweep=amd", "hw=mi300x"], Catalog())) == 5
+
+
+@pytest.mark.parametrize("content", ["override:\n  - seed=1\n", "points: 3\n", "points:\n  - sede=1\n", ""])
+def test_a_bad_sweep_file_is_named(content, tmp_path):
+    (tmp_path / "mine.yaml").write_text(content)
+    done = primus(f"-m sweep={tmp_path / 'mine.yaml'}")
+    assert done.status == 2
+    assert "mine.yaml" in done.stderr
+
+
+@pytest.fixture(scope="module")
+def sweep(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("outputs") / "sweep"
+    line = [*f"-m hw=cpu {SMALL} run.dir={folder} format=json".split(), f"+env.NOTE={NAME},plain"]
+    (folder.parent / "points.yaml").write_text("points:\n  - optimizer.lr=1e30\n  - parallelism.tp=3\n  - seed=1\n")
+    first = primus([*line[:-1], f"+env.NOTE={NAME}", f"sweep={folder.parent / 'points.yaml'}"])
+    before = metrics(folder / "2")
+    second = primus([*line, "seed=1"])
+    return folder, first, second, before
+
+
+@pytest.mark.slow
+def test_a_failing_or_impossible_point_does_not_stop_the_others(sweep):
+    _, first, _, _ = sweep
+    assert first.status == 1
+    assert [each["status"] for each in first.json] == ["failed", "skipped", "completed"]
+    assert "does not divide" in first.json[1]["reason"]
+
+
+@pytest.mark.slow
+def test_run_again_with_a_value_added_it_does_only_the_new_point(sweep):
+    folder, _, second, before = sweep
+    assert second.status == 0
+    assert [each["run_dir"] for each in second.json] == [str(folder / "2"), str(folder / "3")]
+    assert metrics(folder / "2") == before
+    assert "group: sweep" in (folder / "3" / "config.yaml").read_text()
+
+
+@pytest.mark.slow
+def test_a_report_compares_what_differed_and_keeps_text_as_text(sweep):
+    folder = sweep[0]
+    shown = succeed(f"report {folder}").stdout
+    assert shown.split()[:2] == ["run", "optimizer.lr"]
+    rows = list(csv.DictReader((folder / "summary.csv").read_text().splitlines()))
+    assert [row["env.NOTE"] for row in rows] == [f"'{NAME}"] * 3 + ["plain"]
+    assert float(rows[3]["final_loss"]) == result(folder / "3")["final_loss"]
+    assert "model" not in rows[0]
+
+    tags, texts, page = [], [], HTMLParser()
+    page.handle_starttag, page.handle_data = lambda tag, attributes: tags.append((tag, dict(attributes))), texts.append
+    page.feed((folder / "report.html").read_text())
+    assert NAME in texts
+    assert [tag for tag, _ in tags if tag in ("svg", "script", "link", "img")] == ["svg"] * 3
+
+
+@pytest.mark.slow
+def test_bare_status_lists_the_runs_in_outputs(sweep, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert "no runs" in succeed("status").stdout
+    shutil.copytree(sweep[0], tmp_path / "outputs" / "moved")
+    assert sorted(line.split()[0] for line in succeed("status").stdout.splitlines()[1:]) == [
+        f"outputs/moved/{number}" for number in range(4)
+    ]
+
+
+@pytest.mark.slow
+def test_cancel_stops_the_running_point_and_those_to_come(tmp_path):
+    launcher = start(f"-m hw=cpu {SMALL} train.steps=100000 seed=1,2 run.dir={tmp_path}")
+    wait_until(lambda: metrics(tmp_path / "0"))
+    assert [each["status"] for each in succeed(f"status {tmp_path} --json").json] == ["running", "submitted"]
+    succeed(f"cancel {tmp_path}")
+    assert launcher.wait() == 1
+    assert [result(tmp_path / number)["status"] for number in "01"] == ["stopped", "stopped"]
+    assert (tmp_path / "0" / "checkpoints" / f"step-{len(metrics(tmp_path / '0'))}").is_dir()
+    assert not metrics(tmp_path / "1")
