@@ -29,8 +29,8 @@ class Tensors:
     """Whole copies of layers and of their gradients: gathered, cast, or on their way to other ranks."""
     activations: float = 0
     logits: float = 0
-    cached: float = 0
-    """Not alive, but freed in places where a GPU's allocator cannot use them again by then."""
+    slack: float = 0
+    """Taken by no live tensor: a kernel's workspace, and freed blocks that the allocator cannot use again."""
 
     @property
     def alive(self) -> float:
@@ -82,6 +82,8 @@ class Description(Protocol):
     """The distributions whose versions a result records."""
     FULL_SIZE_OPTIONS: tuple[str, ...]
     """Beginnings of the native options that need a GPU or the real shape, which a rehearsal leaves out."""
+    UNPLANNED_OPTIONS: tuple[str, ...]
+    """Beginnings of those that change memory in ways that `tensors` does not follow."""
 
     def check(self, config: RunConfig) -> list[str]:
         """Refuses what the backend cannot run, and returns notes for the user."""

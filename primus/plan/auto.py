@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from primus.backends import describe_backend
 from primus.config.compose import Request
 from primus.config.schema import Hardware, Parallelism, RunConfig
 from primus.errors import Refusal
@@ -55,12 +56,12 @@ def settle_auto(request: Request) -> tuple[Request, list[Candidate]]:
 
 def _batch_limit(request: Request, changes: dict[str, Any]) -> int:
     """The largest local batch that leaves room. A global batch that is given may make it smaller."""
-    smallest = arrange(request, changes | {BATCH: 1})
+    unit = describe_backend(request.config).batch_unit(changed(request.config, changes))
+    smallest = arrange(request, changes | {BATCH: unit})
     if smallest is None:
-        return request.config.train.local_batch_size
-    # Accumulation keeps gradients alive for longer, and a smaller batch may be the one that needs it.
-    size = largest_batch(smallest, ROOMY) or 1
-    return min(size, max(1, CPU_BATCH_TOKENS // smallest.train.seq_len)) if smallest.on_cpu else size
+        return unit
+    size = largest_batch(smallest, ROOMY) or unit
+    return min(size, max(1, CPU_BATCH_TOKENS // smallest.train.seq_len // unit) * unit) if smallest.on_cpu else size
 
 
 def _rank(request: Request) -> list[Candidate]:

@@ -13,7 +13,7 @@ from primus.plan.memory import Memory, largest_batch, measurable_gib
 from primus.plan.published import matching_run
 from primus.plan.speed import Speed, speed_of
 
-MEDIAN_MEMORY_ERROR, MEDIAN_SPEED_ERROR = 0.04, 0.06
+MEDIAN_MEMORY_ERROR, MEDIAN_SPEED_ERROR = 0.03, 0.10
 """Against the published runs, rounded up. A test keeps them true."""
 
 

@@ -1,8 +1,9 @@
 """Refuses a run that clearly does not fit in memory, with the smallest changes that would."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from primus.backends import describe_backend
 from primus.config.compose import Request
 from primus.config.convert import spell
 from primus.config.schema import RunConfig
@@ -12,30 +13,37 @@ from primus.plan.memory import CLEARLY_OVER, ROOMY, Memory, largest_batch, memor
 
 MAX_GPUS = 16384
 _BATCH, _CHECKPOINT = "train.local_batch_size", "train.activation_checkpoint"
+_LAST_RESORT = "Try parallelism=auto on more GPUs, a shorter train.seq_len, or a smaller model."
 
 Changes = dict[str, Any]
 
 
-def guard(config: RunConfig, memory: Memory, fixes: list[str]) -> list[str]:
+def guard(config: RunConfig, memory: Memory, fixes: Sequence[str]) -> list[str]:
     """Returns notes for what it lets through."""
     if memory.within(ROOMY):
         return []
-    device = "for each rank, and this machine has" if config.on_cpu else f"for each GPU, and hw={config.hw.name} has"
-    needs = f"about {memory.total_gib:,.1f} GiB {device} {memory.capacity_gib:,.1f}"
-    advice = (
-        f"It would fit with {'; or '.join(fixes)}." if fixes else "Try parallelism=auto, or a shorter train.seq_len."
-    )
+    device = "rank, whose share of the host's memory is" if config.on_cpu else f"GPU, and hw={config.hw.name} has"
+    needs = f"about {memory.total_gib:,.1f} GiB for each {device} {memory.capacity_gib:,.1f}"
+    advice = f"It would have room with {'; or '.join(fixes)}." if fixes else _LAST_RESORT
     if memory.within(CLEARLY_OVER):
-        advice = advice.replace("It would fit", "It would have room")
-        return [f"Memory is close: {config.model.name} needs {needs}. It may run out. {advice}"]
+        return [f"{config.model.name} may run out of memory: it needs {needs}. {advice}"]
     problem = f"{config.model.name} does not fit: it needs {needs}. {advice}"
-    if config.plan.enforce and not (config.dry_run or config.rehearse):
+    if config.plan.enforce and not (config.dry_run or config.rehearse or unplanned_notes(config)):
         raise Refusal(f"{problem} task=plan shows where the memory goes, and plan.enforce=false starts it anyway.")
     return [problem]
 
 
+def unplanned_notes(config: RunConfig) -> list[str]:
+    unplanned = describe_backend(config).UNPLANNED_OPTIONS
+    return [
+        f"The planner's estimates leave out backend.overrides.{name}, so the run is not refused for its memory."
+        for name in config.backend.overrides
+        if name.startswith(unplanned)
+    ]
+
+
 def remedies(request: Request, config: RunConfig) -> list[str]:
-    """Overrides that would leave room: each single change that is enough, or else all of them together.
+    """Overrides that would leave room: each single change that is enough, and where none on these nodes is, several.
 
     `request` still has its open degrees, which grow with the nodes; `config` is what it settled to.
     """
@@ -46,18 +54,20 @@ def remedies(request: Request, config: RunConfig) -> list[str]:
     modes = [{_CHECKPOINT: mode} for mode in ("selective", "full")] if _CHECKPOINT in leaner else []
     found = [
         _smaller_batch(request, config, {}),
-        _first_with_room(request, iter(modes)),
-        _first_with_room(request, iter([{"train.loss": "fused"}])),
+        _first_with_room(request, modes),
+        _first_with_room(request, [{"train.loss": "fused"}]),
         _first_with_room(request, _more_nodes(config, {})),
     ]
     if not any(found[:3]) and leaner:
-        found.append(_first_with_room(request, iter([leaner])) or _smaller_batch(request, config, leaner))
+        found.append(_first_with_room(request, [leaner]) or _smaller_batch(request, config, leaner))
     if not any(found):
-        found.append(_first_with_room(request, _more_nodes(config, leaner | {_BATCH: config.parallelism.pp})))
+        smallest = describe_backend(config).batch_unit(config)
+        leaner |= {_BATCH: smallest} if smallest < config.train.local_batch_size else {}
+        found.append(_first_with_room(request, _more_nodes(config, leaner)))
     return [" ".join(f"{key}={spell(value)}" for key, value in each.items()) for each in found if each]
 
 
-def _first_with_room(request: Request, options: Iterator[Changes]) -> Changes | None:
+def _first_with_room(request: Request, options: Iterable[Changes]) -> Changes | None:
     for changes in options:
         config = arrange(Request(request.config, request.given | changes.keys()), changes)
         if config and memory_of(config).within(ROOMY):
@@ -72,5 +82,5 @@ def _smaller_batch(request: Request, config: RunConfig, others: Changes) -> Chan
 
 def _more_nodes(config: RunConfig, others: Changes) -> Iterator[Changes]:
     counts = sorted({*range(2, 33), *(base * 2**power for base in (2, 3) for power in range(14))})
-    most = MAX_GPUS // (config.gpus_per_node or 1)
+    most = 1 if config.on_cpu and config.launcher.name == "local" else MAX_GPUS // (config.gpus_per_node or 1)
     return (others | {"nodes": nodes} for nodes in counts if config.nodes < nodes <= most)

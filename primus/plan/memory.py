@@ -11,13 +11,14 @@ from primus.config.schema import RunConfig
 
 GIB = 2**30
 FRAGMENTATION = 0.03
-"""What a GPU's caching allocator loses to rounding and split blocks, as a share of the tensors."""
+"""What an allocator loses to rounding and split blocks, as a share of the tensors."""
 GPU_RUNTIME_GIB = 1.5
 """The driver's context and the communicators' buffers, which the allocator does not count."""
 CPU_RUNTIME_GIB = 0.5
 """Python with torch and an engine loaded."""
 ROOMY, CLEARLY_OVER = 0.95, 1.10
 """Between these shares of the capacity, the estimate's own error could decide whether a run fits."""
+_MAX_BATCH = 2**23
 
 
 @dataclass(frozen=True)
@@ -44,9 +45,9 @@ class Memory:
 
 def memory_of(config: RunConfig) -> Memory:
     tensors = describe_backend(config).tensors(config)
-    parts = {name: size / GIB for name, size in vars(tensors).items() if name != "cached"}
+    parts = {name: size / GIB for name, size in vars(tensors).items() if name != "slack"}
     runtime = CPU_RUNTIME_GIB if config.on_cpu else GPU_RUNTIME_GIB
-    allocator = 0 if config.on_cpu else (tensors.cached + FRAGMENTATION * tensors.alive) / GIB
+    allocator = (tensors.slack + FRAGMENTATION * tensors.alive) / GIB
     return Memory(parts | {"overhead": allocator + runtime}, runtime, capacity_gib(config))
 
 
@@ -86,7 +87,7 @@ def largest_batch(config: RunConfig, share: float = 1.0) -> int | None:
         return memory_of(with_local_batch(config, units * unit)).within(share)
 
     fitting, too_many = 0, 1
-    while fits(too_many):
+    while too_many * unit <= _MAX_BATCH and fits(too_many):
         fitting, too_many = too_many, 2 * too_many
     while too_many - fitting > 1:
         middle = (fitting + too_many) // 2

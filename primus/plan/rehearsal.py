@@ -57,6 +57,9 @@ def _small_layout(layout: Parallelism) -> Parallelism:
     degrees["dp_shard"] = min(layout.dp_shard * layout.cp, 2)
     if math.prod(degrees.values()) > MAX_RANKS:
         degrees["dp_replicate"] = 1
+    shards_experts = 1 < layout.ep < layout.dp_shard * layout.cp and layout.tp == 1
+    if shards_experts and 2 * math.prod(degrees.values()) <= MAX_RANKS:
+        degrees["dp_shard"] = 4  # so that each expert is still sharded
     return dataclasses.replace(layout, **degrees, cp=1, ep=min(layout.ep, 2))  # type: ignore[arg-type]
 
 

@@ -15,7 +15,7 @@ from primus.plan.auto import settle_auto
 from primus.plan.batch import settle_batch
 from primus.plan.continuation import continue_run, has_checkpoint, keep_earlier_choices
 from primus.plan.estimate import Estimate, record
-from primus.plan.guard import guard, remedies
+from primus.plan.guard import guard, remedies, unplanned_notes
 from primus.plan.layout import settle_layout
 from primus.plan.machine import settle_hardware, why_not_here
 from primus.plan.memory import memory_of
@@ -55,7 +55,7 @@ def settle(request: Request) -> Plan:
     if obstacle:
         notes.append(f"It could not start here. {obstacle.partition('. ')[0]}.")
     if config.task == "train":
-        notes += guard(config, plan.estimate.memory, list(plan.estimate.remedies))
+        notes += guard(config, plan.estimate.memory, plan.estimate.remedies)
     return dataclasses.replace(plan, config=_settle_inputs(config, request.given), notes=tuple(notes))
 
 
@@ -65,7 +65,7 @@ def _settle_rehearsal(request: Request) -> Plan:
         raise Refusal(f"rehearse=true is for task=train, and task={request.config.task} was given. Leave one out.")
     full = _settle_sizes(Request(settle_hardware(request.config), request.given))
     assert full.estimate
-    warnings = guard(full.config, full.estimate.memory, list(full.estimate.remedies))
+    warnings = guard(full.config, full.estimate.memory, full.estimate.remedies)
     small, notes = miniature(_settle_inputs(full.config, request.given), request.given)
     plan = _settle_sizes(small)
     return dataclasses.replace(plan, notes=(*notes, *(f"At full size: {each}" for each in warnings), *plan.notes))
@@ -83,10 +83,10 @@ def _settle_sizes(request: Request) -> Plan:
     config = dataclasses.replace(config, train=settle_batch(config.train, layout.dp, request.given, layout.pp))
     config = _derive(config, _run_defaults(config))
     _check_benchmark_settings(config)
-    notes += describe_backend(config).check(config) + _precision_notes(config)
+    notes += describe_backend(config).check(config) + _precision_notes(config) + unplanned_notes(config)
 
     # More nodes help only through the degrees that were left open.
-    reopened = request.config if layouts else dataclasses.replace(request.config, parallelism=unsettled.parallelism)
+    reopened = dataclasses.replace(request.config, parallelism=unsettled.parallelism)
     fixes = remedies(Request(reopened, request.given), config)
     estimate = Estimate(memory_of(config), tuple(fixes), tuple(layouts))
     return Plan(config, tuple(notes), record(config, estimate), estimate)

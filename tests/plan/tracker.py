@@ -1,12 +1,9 @@
-"""One rank of a real engine, in a fake process group, under PyTorch's memory tracker.
-
-Run as a program, so that the fake group and the CPU patches stay out of the tests' own process.
-"""
+"""A step of the real engine under PyTorch's memory tracker, inside `on_ranks`; and a seeded spread of runs to try."""
 
 import gc
-import json
 import os
-import sys
+import random
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -19,60 +16,107 @@ from primus.backends import load_backend
 from primus.data.loader import open_loader
 from tests.support.configs import settled
 
+# A fake group cannot carry these: a pipeline learns its shapes from its neighbours, and DDP waits for a result.
+TWO_REAL_RANKS = ["gpus_per_node=2 parallelism=ddp", "gpus_per_node=2 parallelism.pp=2"]
+ANY_RANKS = [
+    "gpus_per_node=1",
+    "gpus_per_node=2",
+    "gpus_per_node=8",
+    "gpus_per_node=8 parallelism=hsdp",
+    "gpus_per_node=2 parallelism.tp=2",
+    "gpus_per_node=8 parallelism.tp=2",
+]
+
+
+def spread(seed, count, layouts):
+    """Command lines. Each layout has its turn, and all else is drawn."""
+    draw = random.Random(seed).choice
+    for index in range(count):
+        layout, family = layouts[index % len(layouts)], draw(["llama3", "qwen3", "deepseek_v3", "qwen3_moe"])
+        words = [
+            f"model={family.removesuffix('_moe')}_tiny {layout} precision={draw(['fp32', 'bf16'])}",
+            f"model.dim={draw([64, 128, 192])} model.n_layers={draw([2, 3, 4])} model.ffn_dim={draw([128, 256, 512])}",
+            f"model.vocab_size={draw([256, 1024, 4096])} train.seq_len={draw([32, 64, 128])}",
+            f"train.local_batch_size={draw([2, 4])} train.grad_accum={draw([1, 1, 2])}",
+            f"train.activation_checkpoint={draw(['none', 'selective', 'full'])} train.loss={draw(['fused', 'plain'])}",
+        ]
+        if family == "qwen3_moe":
+            words.append("model.moe.n_experts=8 model.moe.top_k=2 model.moe.ffn_dim=64")
+        if family in ("deepseek_v3", "qwen3_moe"):
+            ep = draw([1, 8]) if layout == "gpus_per_node=8" else 2 if layout == "gpus_per_node=2" else 1
+            words.append(f"train.even_routing=true parallelism.ep={ep}")
+        elif "pp" not in layout:
+            words.append(f"model.tie_embeddings={draw(['false', 'false', 'true'])}")
+        yield " ".join(words)
+
 
 class StepTracker(MemTracker):
-    """Without its statistics for each module, which allow a module only one pass."""
+    """Also lists the collectives. It drops the statistics for each module, which allow a module only one pass."""
 
-    def _pre_fw_hook(self, *_): ...
-    def _post_fw_hook(self, *_): ...
-    def _pre_bw_hook(self, *_): ...
-    def _post_bw_hook(self, *_): ...
+    def __init__(self):
+        super().__init__()
+        self.messages = []
+        self._mod_tracker = mock.MagicMock(is_bw=False, parents=set())
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if DTensor in types:
             return NotImplemented
-        if (sent := message(func, args)) is not None:
-            self.messages.append(sent)
+        if sent := whole_buffer(str(func), args):
+            op, tensor, copies = sent
+            self.messages.append((op, str(tensor.dtype).removeprefix("torch."), tensor.numel() * copies))
         return super().__torch_dispatch__(func, types, args, kwargs)
 
 
-def message(func, args):
-    """The operation, the type and the elements of the whole buffer."""
-    name = str(func)
-    if name.startswith("c10d._allgather_base_"):
-        return "all_gather", args[0].dtype, args[0].numel()
-    if name.startswith("c10d._reduce_scatter_base_"):
-        return "reduce_scatter", args[1].dtype, args[1].numel()
-    if name.startswith("c10d.allreduce_"):
-        return "all_reduce", args[0][0].dtype, args[0][0].numel()
-    if name.startswith("_c10d_functional.all_gather_into_tensor"):
-        return "all_gather", args[0].dtype, args[0].numel() * args[1]
-    if name.startswith("_c10d_functional.reduce_scatter_tensor"):
-        return "reduce_scatter", args[0].dtype, args[0].numel()
-    if name.startswith("_c10d_functional.all_to_all_single"):
-        return "all_to_all", args[0].dtype, args[0].numel()
+def whole_buffer(name, args):
+    match name.split("."):
+        case ["c10d", "_allgather_base_", _]:
+            return "all_gather", args[0], 1
+        case ["c10d", "_reduce_scatter_base_", _]:
+            return "reduce_scatter", args[1], 1
+        case ["c10d", "allreduce_", _]:
+            return "all_reduce", args[0][0], 1
+        case ["_c10d_functional", "all_gather_into_tensor", _]:
+            return "all_gather", args[0], args[1]
+        case ["_c10d_functional", "reduce_scatter_tensor", _]:
+            return "reduce_scatter", args[0], 1
+        case ["_c10d_functional", "all_to_all_single", _]:
+            return "all_to_all", args[0], 1
     return None
 
 
-def track(config, rank):
-    os.environ |= {"RANK": str(rank), "LOCAL_RANK": "0", "WORLD_SIZE": str(config.world_size)}
-    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=config.world_size, pg_options=FakeProcessGroup.Options())
-    try:
-        engine = load_backend(config).build(config, torch.device("cpu"))
-        loader = open_loader(config, engine.data_rank)
-        engine.optimizer_state()  # a first step would run without it
-        tracker = StepTracker()
-        tracker.messages = []
-        tracker.track_external(*engine._parts, *engine._trainer.optimizers)
-        gc.collect()
-        with tracker:
-            engine.step(loader.next_step())
-        peak = tracker.get_tracker_snapshot("peak")[torch.device("cpu")]["Total"]
-        return {"peak": peak, "messages": [[op, str(dtype)[6:], size] for op, dtype, size in tracker.messages]}
-    finally:
-        dist.destroy_process_group()
+def receive_buffers(engine):
+    """A pipeline made them in its first step, before the tracker was there to see it."""
+    lists = [each for stage in engine._stages() for each in (stage.args_recv_info, stage.grad_recv_info)]
+    infos = [info for by_microbatch in lists for infos in by_microbatch.values() for info in infos]
+    return [info.buffer for info in infos if getattr(info, "buffer", None) is not None]
 
 
-if __name__ == "__main__":
-    for line in json.load(sys.stdin):
-        print("tracked", json.dumps([line, track(settled(line), 0)]), flush=True)
+def track(config):
+    engine = load_backend(config).build(config, torch.device("cpu"))
+    loader = open_loader(config, engine.data_rank)
+    engine.optimizer_state()  # a first step would run without it
+    if config.parallelism.pp > 1:
+        engine.step(loader.next_step())  # the first finds out the shapes, in a pass of its own
+    tracker = StepTracker()
+    engine._trainer.optimizers.zero_grad()
+    tracker.track_external(*engine._parts, *engine._trainer.optimizers, *receive_buffers(engine))
+    gc.collect()
+    with tracker:
+        engine.step(loader.next_step())
+    return {"peak": tracker.get_tracker_snapshot("peak")[torch.device("cpu")]["Total"], "messages": tracker.messages}
+
+
+def track_in_fake_group(line):
+    """As rank 0 of as many as the line asks for."""
+    config = settled(line)
+    dist.destroy_process_group()
+    os.environ["WORLD_SIZE"] = str(config.world_size)
+    options = FakeProcessGroup.Options()
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=config.world_size, pg_options=options)
+    return track(config)
+
+
+def track_fullest_rank(line):
+    everyone = [None] * dist.get_world_size()
+    dist.all_gather_object(everyone, track(settled(line)))
+    return max(everyone, key=lambda each: each["peak"])

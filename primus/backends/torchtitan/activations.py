@@ -24,9 +24,10 @@ def block_footprint(config: RunConfig, *, moe: bool) -> Footprint:
         hidden = config.model.ffn_dim / config.parallelism.tp
         feed_forward, scratch = _input(config, dim, 2) + _gated(config, hidden), 2 * hidden * item
     whole = 2 * norm_bytes(config, dim / config.parallelism.tp) + _attention(config) + feed_forward
-    scratch = max(scratch + _tp_scratch(config), _attention_scratch(config) - feed_forward) + residual
-
-    mode = config.train.activation_checkpoint
+    # Under TP the output's gradient is gathered whole, and recomputing makes the output twice to scatter it.
+    mode, gathered = config.train.activation_checkpoint, dim * item * (config.parallelism.tp > 1)
+    scratch = gathered + max(scratch, 2 * gathered * (mode == "full"))
+    scratch = residual + max(scratch, _attention_scratch(config) - feed_forward)
     if mode == "none":
         return Footprint(whole, whole, scratch)
     kept = residual + (_selected(config, moe) if mode == "selective" else 0)
@@ -49,6 +50,11 @@ def routed_copies(config: RunConfig) -> float:
     """Of a token, on one rank, if routing is even. With EP, the TP ranks share the tokens out."""
     layout = config.parallelism
     return config.model.moe.top_k / (layout.tp if layout.ep > 1 else 1)
+
+
+def loops_over_experts(config: RunConfig) -> bool:
+    """The grouped kernel is for BF16 on a GPU."""
+    return config.on_cpu or item_bytes(config) == 4
 
 
 def _expert_width(config: RunConfig) -> float:
@@ -116,11 +122,6 @@ def _attention_scratch(config: RunConfig) -> float:
     return sum(head_sizes(config)) * (model.n_heads + model.kv_heads * layout.cp) / layout.tp * item_bytes(config)
 
 
-def _tp_scratch(config: RunConfig) -> float:
-    """The gradient of a layer's output, gathered over the sequence."""
-    return config.model.dim * item_bytes(config) if config.parallelism.tp > 1 else 0
-
-
 def _experts(config: RunConfig) -> tuple[float, float]:
     """What `LeanMoE` keeps, and its scratch."""
     model, item = config.model, item_bytes(config)
@@ -130,7 +131,9 @@ def _experts(config: RunConfig) -> tuple[float, float]:
     router = 4 * model.moe.n_experts + 3 * 8 * model.moe.top_k  # the scores, and three lists of indices
     inputs = model.dim * item * (3 if uses_autocast(config) and model.moe.n_shared else 1)
     hidden = _gated(config, _expert_width(config), convertible=False) + _gated(config, _shared_width(config))
-    return inputs + router + routed + hidden + outputs, outputs
+    # Recomputing passes the outputs through two copies on their way back; the backward pass, through one.
+    scratch = outputs + routed * (config.train.activation_checkpoint != "none")
+    return inputs + router + routed + hidden + outputs, scratch
 
 
 def _selected(config: RunConfig, moe: bool) -> float:
@@ -139,12 +142,13 @@ def _selected(config: RunConfig, moe: bool) -> float:
     products: list[float] = [weight.rows for weight in attention_weights(model, layout.tp) if weight.role == "linear"]
     hidden = _shared_width(config) if moe else model.ffn_dim / layout.tp
     products += [hidden, hidden, model.dim] if hidden else []
-    kept = sum(products[::2])
+    # The compiler sees that nothing reads the last product again.
+    kept = sum(products[: -1 if config.train.compile and hidden else None : 2])
     if not config.on_cpu:  # the CPU's attention is not on TorchTitan's list
         kept += model.n_heads / layout.tp * head_sizes(config)[1]
     if layout.tp > 1:
         kept += 2 * model.dim / layout.tp
-    if moe and (config.on_cpu or item_bytes(config) == 4):  # a loop of products, in place of the grouped one
+    if moe and loops_over_experts(config):
         kept += _expert_width(config) + routed_copies(config) * model.dim / 2
     if moe and layout.ep > 1 and model.has_latent_attention:  # only DeepSeek's list has the all_to_all
         kept += 2 * routed_copies(config) * model.dim

@@ -2,14 +2,12 @@
 
 from typing import Any
 
-from primus.backends.torchtitan.memory import tensors
+from primus.backends.torchtitan.memory import tensors as tensors
 from primus.backends.torchtitan.options import check_overrides
-from primus.backends.torchtitan.traffic import collectives
-from primus.backends.torchtitan.work import work
+from primus.backends.torchtitan.traffic import collectives as collectives
+from primus.backends.torchtitan.work import work as work
 from primus.config.schema import RunConfig
 from primus.errors import Refusal, one_of
-
-__all__ = ["FULL_SIZE_OPTIONS", "PACKAGES", "batch_unit", "check", "collectives", "native_options", "tensors", "work"]
 
 PACKAGES = ("torchtitan", "torchao")
 FULL_SIZE_OPTIONS = (
@@ -25,6 +23,23 @@ FULL_SIZE_OPTIONS = (
     "parallelism.pipeline_parallel_microbatch_size",
     "parallelism.pipeline_parallel_schedule_csv",
     "training.enable_cpu_offload",
+)
+UNPLANNED_OPTIONS = (
+    "activation_checkpoint.memory_budget",
+    "activation_checkpoint.mode",
+    "activation_checkpoint.per_op_",
+    "activation_checkpoint.selective_ac_option",
+    "compile.",
+    "model.converters",
+    "parallelism.disable_loss_parallel",
+    "parallelism.expert_tensor_parallel_degree",
+    "parallelism.module_fqns_per_model_part",
+    "parallelism.pipeline_parallel_first_stage_less_layers",
+    "parallelism.pipeline_parallel_last_stage_less_layers",
+    "parallelism.pipeline_parallel_layers_per_stage",
+    "training.dtype",
+    "training.enable_cpu_offload",
+    "training.mixed_precision_param",
 )
 FAMILIES = ("llama3", "qwen3", "deepseek_v3")
 
@@ -42,10 +57,9 @@ def check(config: RunConfig) -> list[str]:
 
 
 def batch_unit(config: RunConfig) -> int:
-    stages = config.parallelism.pp
-    return (
-        stages * config.backend.overrides.get("parallelism.pipeline_parallel_microbatch_size", 1) if stages > 1 else 1
-    )
+    check_overrides(config.backend.overrides)
+    size = config.backend.overrides.get("parallelism.pipeline_parallel_microbatch_size", 1)
+    return config.parallelism.pp * max(size, 1) if config.parallelism.pp > 1 else 1
 
 
 def native_options(config: RunConfig) -> dict[str, Any]:

@@ -1,12 +1,11 @@
 """TorchTitan's memory: walks the backward pass layer by layer, and keeps the fullest moment. Imports no torch."""
 
-import dataclasses
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from primus.backends.protocol import Tensors
 from primus.backends.torchtitan import placement
-from primus.backends.torchtitan.activations import Footprint, block_footprint, norm_bytes, residual_bytes
+from primus.backends.torchtitan.activations import Footprint, block_footprint, loops_over_experts, norm_bytes, residual_bytes
 from primus.backends.torchtitan.placement import Kind, Schedule, Stage, item_bytes, uses_autocast, uses_fsdp
 from primus.config.schema import RunConfig
 
@@ -22,14 +21,19 @@ class _Layer(NamedTuple):
     """The weights as the layer computes with them, where that is a copy."""
     stays: bool = False
     """Whether the copy lives from the forward pass to the backward pass."""
+    arriving: float = 0
+    """The buffer that the copy is gathered in."""
     gradient: float = 0
     """Whole, as the backward pass makes it."""
+    early_gradient: float = 0
+    """What there is of it while the activations are still needed."""
     reduced: float = 0
     """Whole and in float32, as FSDP sends it."""
+    tied: float = 0
+    """The gradient of an output layer whose weight is also the embedding's."""
     kept: float = 0
     recomputed: float = 0
     scratch: float = 0
-    logits: float = 0
 
 
 class _Moment(NamedTuple):
@@ -37,6 +41,7 @@ class _Moment(NamedTuple):
     gathered: float
     activations: float
     logits: float = 0
+    slack: float = 0
 
 
 def tensors(config: RunConfig) -> Tensors:
@@ -44,101 +49,137 @@ def tensors(config: RunConfig) -> Tensors:
     kinds = placement.units(config.model, config.parallelism)
     layers = {kind: _layer(config, kind, schedule.tokens) for kind in kinds}
     peaks = [_peak(config, schedule, stage, [layers[kind] for kind in stage.layers]) for stage in schedule.stages]
-    return max(peaks, key=lambda peak: peak.alive + peak.cached)
+    return max(peaks, key=lambda peak: peak.alive + peak.slack)
 
 
 def _peak(config: RunConfig, schedule: Schedule, stage: Stage, layers: list[_Layer]) -> Tensors:
     weights = sum(layer.shard for layer in layers)
-    moment = max(_moments(config, stage, layers), key=sum)
+    moments = _moments(config, schedule, stage, layers)
+    stranded = 0.0
+    if config.on_cpu:
+        moment = max(moments, key=lambda each: sum(each) - each.slack)
+    else:
+        # The allocator has a pool for each stream. FSDP makes gradients on one stream and gathers on another,
+        # so activations can use the room of neither. Nor is what a block frees in one piece, as the logits need it.
+        apart = uses_fsdp(config)
+        moment = max((each._replace(gradients=weights) if apart else each for each in moments), key=sum)
+        stranded = 2 * max(layer.arriving for layer in layers) + max(layer.recomputed for layer in layers)
     buckets = weights if config.parallelism.dp_replicate > 1 and not uses_fsdp(config) else 0  # DDP's
-    peak = Tensors(
+    return Tensors(
         weights=weights,
         gradients=moment.gradients,
         optimizer=2 * weights,
         gathered=moment.gathered + buckets,
         activations=moment.activations + _pipeline_buffers(config, schedule, stage),
         logits=moment.logits,
+        slack=moment.slack + stranded,
     )
-    return peak if config.on_cpu else dataclasses.replace(peak, cached=_cached(config, schedule, layers, peak))
 
 
-def _moments(config: RunConfig, stage: Stage, layers: list[_Layer]) -> Iterator[_Moment]:
-    """For each layer: as its backward pass begins, as it ends, and as its gradient is reduced."""
+def _moments(config: RunConfig, schedule: Schedule, stage: Stage, layers: list[_Layer]) -> Iterator[_Moment]:
+    """The loss; then for each layer, early, midway and late in its backward pass, and as its gradient is reduced."""
     fsdp, pipelined = uses_fsdp(config), config.parallelism.pp > 1
     total = sum(layer.shard for layer in layers)
-    # A pipeline reduces once, after its last microbatch, and adds up whole gradients until then.
-    deferred = sum(layer.reduced for layer in layers) if fsdp and pipelined else 0
     accumulating = config.train.grad_accum > 1 or (pipelined and not fsdp)
     gradients = total if accumulating else 0.0
     copies = sum(layer.copy for layer in layers if layer.stays)
+    if fsdp and pipelined:  # it reduces once, after its last microbatch, and adds up whole gradients until then
+        copies += sum(layer.reduced for layer in layers)
     activations = stage.in_flight * sum(layer.kept for layer in layers)
     sending = 0.0
 
+    if stage.layers[-1] == "head":
+        gathered = copies + (0 if pipelined else _gathered_at_loss(config, layers))
+        yield _Moment(gradients, gathered, activations, *_logits(config, schedule.tokens))
+
     for layer, following in zip(layers[::-1], [*layers[-2::-1], _Layer()], strict=True):
-        prefetched = following.copy if fsdp and not following.stays else 0
-        others = copies + deferred + prefetched - (layer.copy if layer.stays and not pipelined else 0)
-        held = others + sending + (0 if layer.stays and pipelined else layer.copy)
-        yield _Moment(gradients, held, activations + layer.recomputed + layer.scratch, layer.logits)
+        prefetched = 0 if following.stays else following.arriving
+        held = copies + sending + prefetched + (0 if layer.stays else layer.copy)
+        yield _Moment(gradients, held, activations + layer.recomputed + layer.scratch)
+        yield _Moment(gradients, held + layer.early_gradient, activations + layer.recomputed)
         activations -= layer.kept
         yield _Moment(gradients, held + layer.gradient, activations + layer.scratch)
         if pipelined:
             continue
-        if fsdp:
-            yield _Moment(gradients, others + layer.gradient + layer.reduced, activations)
-        gradients += 0 if accumulating else layer.shard
+        if layer.tied:  # nothing is reduced or freed until the embedding has added its gradient
+            copies += layer.tied
+            continue
         copies -= layer.copy if layer.stays else 0
-        sending = layer.reduced if fsdp else 0
+        if fsdp:
+            sending = layer.reduced
+            yield _Moment(gradients, copies + prefetched + layer.reduced * (1 + item_bytes(config) / 4), activations)
+        # Added to an earlier gradient or not, what is reduced over replicas is held until the pass ends.
+        gradients += layer.shard if not accumulating or (fsdp and config.parallelism.dp_replicate > 1) else 0
     yield _Moment(total, sending, 0)
+
+
+def _gathered_at_loss(config: RunConfig, layers: list[_Layer]) -> float:
+    """Beyond the copies that stay. The fused loss is at its fullest in the forward pass, the others after it."""
+    *_, last_block, head = layers
+    if config.train.loss != "fused":
+        return last_block.arriving + head.copy * (not head.stays)
+    cast = layers if uses_autocast(config) else [head]  # autocast keeps its copies until the forward pass ends
+    return head.arriving + sum(layer.copy for layer in cast if not layer.stays)
 
 
 def _layer(config: RunConfig, kind: Kind, tokens: int) -> _Layer:
     units, item = placement.units(config.model, config.parallelism)[kind], item_bytes(config)
-    elements = sum(unit.elements for unit in units)
-    footprint, logits = _footprint(config, kind), 0.0
-    gradient = elements * item
-    if kind == "head":
-        logits = _logit_bytes(config, tokens)
-    elif kind == "embedding":  # whole on every TP rank, and made even where the output layer owns the weight
-        gradient = config.model.vocab_size * config.model.dim * (4 if uses_autocast(config) else item)
+    elements, footprint = sum(unit.elements for unit in units), _footprint(config, kind)
+    gradient, early_gradient, tp = float(elements * item), 0, config.parallelism.tp
+    if kind == "embedding":  # every TP rank makes the whole of it, and then copies its own part, and adds a tied one
+        table = config.model.vocab_size * config.model.dim * (4 if uses_autocast(config) else item)
+        gradient = table + (tp > 1) * (1 + config.model.tie_embeddings) * table / tp
+    elif kind == "head" and config.train.loss == "fused":  # made with the loss, and then scaled
+        gradient *= 2
+    elif kind == "moe":  # a loop pads each expert's gradient to the size of all, and adds them up out of place
+        matrices = units[-1].weights[-1].size * (4 if uses_autocast(config) else item)
+        early_gradient = matrices * (5 if loops_over_experts(config) else 1)
     if uses_fsdp(config):
-        copy, stays = (
-            sum(placement.gathered_bytes(config, unit) for unit in units),
-            placement.stays_gathered(config, kind),
-        )
+        copy = sum(placement.gathered_bytes(config, unit) for unit in units)
+        stays = placement.stays_gathered(config, kind)
     else:
-        copy, stays = elements * item if uses_autocast(config) and kind != "embedding" else 0, True
+        stays = kind == "head" or config.train.activation_checkpoint == "none"
+        copy = elements * item if uses_autocast(config) and kind != "embedding" else 0
     return _Layer(
         shard=sum(4 * unit.elements / unit.ranks for unit in units),
         copy=copy,
         stays=stays,
+        arriving=sum(placement.gathered_bytes(config, unit) for unit in units if unit.ranks > 1),
         gradient=gradient,
+        early_gradient=early_gradient,
         reduced=4 * elements,
+        tied=elements * item if kind == "head" and config.model.tie_embeddings else 0,
         kept=tokens * footprint.kept,
         recomputed=tokens * (footprint.whole - footprint.kept),
         scratch=tokens * footprint.scratch,
-        logits=logits,
     )
 
 
 def _footprint(config: RunConfig, kind: Kind) -> Footprint:
+    hidden = config.model.dim * item_bytes(config)
     if kind == "embedding":
-        return Footprint(0, 0, config.model.dim * item_bytes(config))
+        return Footprint(0, 0, hidden)
     if kind == "head":
-        kept = norm_bytes(config, config.model.dim / config.parallelism.tp) + config.model.dim * item_bytes(config)
-        return Footprint(kept, kept, config.model.dim * item_bytes(config))
+        kept = norm_bytes(config, config.model.dim / config.parallelism.tp) + hidden
+        logits = config.model.vocab_size / config.parallelism.tp * item_bytes(config)  # their gradient
+        return Footprint(kept, kept, hidden + logits * (config.train.loss != "fused"))
     return block_footprint(config, moe=kind == "moe")
 
 
-def _logit_bytes(config: RunConfig, tokens: int) -> float:
+def _logits(config: RunConfig, tokens: int) -> tuple[float, float]:
+    """What the loss has alive at its fullest, and its slack."""
     dim, item, vocab = config.model.dim, item_bytes(config), -(-config.model.vocab_size // config.parallelism.tp)
-    if config.train.loss == "plain":  # the log-softmax, its gradient and the logits' gradient, in float32
-        return 3 * 4 * tokens * vocab
+    if config.train.loss == "plain":
+        # The log-softmax and two gradients in float32, and a fourth tensor where TP makes the loss of parts.
+        alive, logits = (4 if config.parallelism.tp > 1 else 3) * 4 * tokens * vocab, tokens * vocab * item
+        # A pipeline holds on to the logits. Otherwise they are freed, but in BF16 their block is too small to reuse.
+        return (alive + logits, 0) if config.parallelism.pp > 1 else (alive, logits * (item < 4))
     if config.train.loss == "compiled":  # the logits and their gradient
-        return 2 * item * tokens * vocab
-    chunk = min(tokens, max(dim, _MIN_CHUNK_LOGITS // vocab)) * vocab
-    weight = vocab * dim
-    upcast = 0 if config.train.compile else chunk * (4 if item == 4 else 8)
-    return chunk * item + 4 * weight + max(upcast, weight * item if item < 4 else 0)
+        return 2 * item * tokens * vocab, 0
+    chunk, weight = min(tokens, max(dim, _MIN_CHUNK_LOGITS // vocab)) * vocab, vocab * dim
+    upcast = 0 if config.train.compile else 4 * chunk  # `logsumexp` takes as much again for itself
+    passing = max(upcast, weight * item) if item < 4 else 0
+    return (chunk + tokens * dim) * item + 4 * weight + passing, upcast
 
 
 def _pipeline_buffers(config: RunConfig, schedule: Schedule, stage: Stage) -> float:
@@ -147,14 +188,3 @@ def _pipeline_buffers(config: RunConfig, schedule: Schedule, stage: Stage) -> fl
         return 0
     directions = 2 * schedule.chunks - stage.layers.count("embedding") - stage.layers.count("head")
     return directions * schedule.microbatches * schedule.tokens * residual_bytes(config)
-
-
-def _cached(config: RunConfig, schedule: Schedule, layers: list[_Layer], peak: Tensors) -> float:
-    """The allocator has a pool for each stream, and never joins small free blocks into a large one."""
-    cached = 0.0
-    if uses_fsdp(config):  # gradients are made on the stream that reduces, and gathers land on another
-        cached += peak.weights - peak.gradients + 2 * max(layer.copy for layer in layers)
-    if peak.logits and config.train.loss != "fused":  # what the forward pass freed is too small for the logits
-        vocab = config.model.vocab_size / config.parallelism.tp
-        cached += max(layer.recomputed for layer in layers) / 2 + schedule.tokens * vocab * item_bytes(config)
-    return cached

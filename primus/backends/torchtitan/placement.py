@@ -112,7 +112,7 @@ def units(model: Model, layout: Parallelism) -> dict[Kind, tuple[Unit, ...]]:
     # With fewer experts than ranks to shard them over, TorchTitan shards each expert's rows.
     rows = local if sharing <= local else local * moe.ffn_dim
     experts = (Weight(rows, local * moe.ffn_dim * dim // rows, "experts"),) * 3
-    return found | {"moe": (Unit("MoE block", block, ranks, tp), Unit("experts", experts, sharing, layout.ep))}
+    return found | {"moe": (Unit("MoE block", block, ranks, tp), Unit("expert", experts, sharing, layout.ep))}
 
 
 def attention_weights(model: Model, tp: int) -> tuple[Weight, ...]:

@@ -72,7 +72,7 @@ def _activations(config: RunConfig, schedule: Schedule, counts: Counter[Kind]) -
 
     # Attention and the feed-forward network each gather and scatter, forward and backward; so do the ends, once.
     exchanges = 4 * blocks + counts["embedding"] + counts["head"]
-    gathers, scatters = exchanges + 2 * blocks * (mode != "none"), exchanges + blocks * (mode == "full")
+    gathers, scatters = exchanges + 2 * blocks * (mode != "none"), exchanges + 2 * blocks * (mode == "full")
     hides = bool(config.backend.overrides.get("parallelism.enable_async_tensor_parallel"))
     yield Collective("all_gather", "activations", "tp", layout.tp, 1, dtype, hidden, gathers * passes, hides)
     yield Collective("reduce_scatter", "activations", "tp", layout.tp, 1, dtype, hidden, scatters * passes, hides)

@@ -25,6 +25,7 @@ from primus.runs.files import write_atomically, write_json
 from primus.runs.folder import RunFolder
 from primus.runs.result import Result, conclude, read_result, update_result
 
+_NAME_THE_CLUSTER = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
 ASK_SECONDS = 3
 """Between two queries of a follower, which every user of the cluster pays for."""
 
@@ -42,8 +43,10 @@ def submit(config: RunConfig, root: Path, folders: Sequence[RunFolder]) -> list[
     submission = next_submission(root)
     executor = script.executor(config, submission, len(folders))
     _prepare(submission, folders)
+    cluster = {name: os.environ[name] for name in _NAME_THE_CLUSTER if name in os.environ}
     try:
-        with submitit.helpers.clean_env():
+        with submitit.helpers.clean_env():  # of the allocation that this shell may be in
+            os.environ.update(cluster)
             job = executor._submit_command(shlex.join(script.step_command(config, submission, "slurm-task")))
     except submitit.core.utils.FailedJobError as error:
         shutil.rmtree(submission)

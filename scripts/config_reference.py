@@ -1,0 +1,43 @@
+"""Prints docs/config.md from the schema: `python -m scripts.config_reference > docs/config.md`."""
+
+import ast
+import dataclasses
+import inspect
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from primus.config.convert import spell
+from primus.config.schema import RunConfig
+
+HEADING = """# Config reference
+
+Every key, from [the schema](../primus/config/schema.py). A model, a GPU or a recipe replaces some of these
+defaults; `--cfg job` shows the result. [Configuration](configuration.md) says how to set them."""
+
+
+def documented(section: Any, prefix: str = "") -> Iterator[tuple[str, str, str]]:
+    """Each key, its default, and the docstring below its field."""
+    (definition,) = ast.parse(inspect.getsource(type(section))).body
+    assert isinstance(definition, ast.ClassDef)
+    for field, following in itertools.pairwise([*definition.body, None]):
+        if not (isinstance(field, ast.AnnAssign) and isinstance(field.target, ast.Name)):
+            continue
+        name, value = field.target.id, getattr(section, field.target.id)
+        if dataclasses.is_dataclass(value):
+            yield from documented(value, f"{prefix}{name}.")
+        elif isinstance(following, ast.Expr):
+            yield prefix + name, spell(value), " ".join(ast.literal_eval(following.value).split())
+
+
+def reference() -> str:
+    sections: dict[str, list[str]] = {}
+    for key, default, meaning in documented(RunConfig()):
+        title = key.partition(".")[0] if "." in key else "The job"
+        sections.setdefault(title, []).append(f"| `{key}` | `{default}` | {meaning} |")
+    head = "| Key | Default | Meaning |\n|---|---|---|\n"
+    return "\n\n".join([HEADING, *(f"## {title}\n\n{head}" + "\n".join(rows) for title, rows in sections.items())])
+
+
+if __name__ == "__main__":
+    print(reference())
