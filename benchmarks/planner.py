@@ -56,7 +56,9 @@ def tokens_per_device(config: RunConfig) -> float:
 def timings(runs: Sequence[PublishedRun]) -> dict[int, Timing]:
     speeds = {index: run.tokens_per_second_per_device for index, run in enumerate(runs)}
     configs = {index: (config_of(runs[index]), speed) for index, speed in speeds.items() if speed}
-    return {index: (ideal_step(config), tokens_per_device(config) / speed) for index, (config, speed) in configs.items()}
+    return {
+        index: (ideal_step(config), tokens_per_device(config) / speed) for index, (config, speed) in configs.items()
+    }
 
 
 def fit(measured: Sequence[Timing]) -> Efficiency:

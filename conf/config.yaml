@@ -4,6 +4,7 @@
 defaults:
   - task: train
   - launcher: local
+  - container: none
   - backend: torchtitan     # a model may choose another
   - parallelism: fsdp       # a model may choose another
   - precision: bf16         # hw=cpu chooses fp32

@@ -12,6 +12,10 @@ class RunFailure(Exception):
     """A started run cannot go on, for a reason that the message explains in full."""
 
 
+class Stopped(Exception):
+    """Every rank has heard a request to stop, in work that keeps no checkpoint. The message says where."""
+
+
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence, with a leading space, that suggests the nearest known word; or nothing."""
     by_lower = {name.lower(): name for name in known}

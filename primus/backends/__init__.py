@@ -8,7 +8,7 @@ from primus.config.schema import RunConfig
 from primus.errors import Refusal
 
 if TYPE_CHECKING:
-    from primus.backends.protocol import Description, EngineModule
+    from primus.backends.protocol import Description, EngineModule, VideoEngineModule
 
 
 def describe_backend(config: RunConfig) -> "Description":
@@ -21,3 +21,7 @@ def describe_backend(config: RunConfig) -> "Description":
 def load_backend(config: RunConfig) -> "EngineModule":
     """Imports torch and the engine's library, which takes seconds."""
     return cast("EngineModule", importlib.import_module(f"{__name__}.{config.backend.name}.engine"))
+
+
+def load_video_backend(config: RunConfig) -> "VideoEngineModule":
+    return cast("VideoEngineModule", load_backend(config))

@@ -12,7 +12,7 @@ from primus.config.schema import RunConfig
 if TYPE_CHECKING:
     import torch
 
-    from primus.data.protocol import Batch
+    from primus.data.protocol import Share
 
 
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "uint8": 1}
@@ -113,8 +113,20 @@ class StepResult:
     lr: float
 
 
+@dataclass(frozen=True)
+class ExportOptions:
+    dtype: str = "float32"
+    merge: bool = False
+    """Whether a LoRA is added into the weights, which makes a whole model of it."""
+    original_keys: bool = False
+    """Whether weights take the names of the model's first release, in place of Hugging Face's."""
+
+
 class Engine(Protocol):
-    """One rank's part of the model and its optimizer. All ranks make each call together."""
+    """One rank's part of the model and its optimizer. All ranks make each call together.
+
+    A batch is a `Batch` for a language model and a `VideoBatch` for a video model.
+    """
 
     data_rank: int
     """Which share of the global batch this rank works on."""
@@ -123,10 +135,10 @@ class Engine(Protocol):
     notes: list[str]
     """What the user should know about it."""
 
-    def step(self, batches: Sequence[Batch]) -> StepResult:
+    def step(self, batches: Sequence[Any]) -> StepResult:
         """One optimizer step."""
 
-    def evaluate(self, batches: Sequence[Batch]) -> float:
+    def evaluate(self, batches: Sequence[Any]) -> float:
         """The mean loss over all ranks' batches. It changes nothing."""
 
     def weights(self) -> dict[str, torch.Tensor]:
@@ -152,3 +164,21 @@ class EngineModule(Protocol):
         self, config: RunConfig, weights: Mapping[str, torch.Tensor]
     ) -> Iterator[tuple[str, torch.Tensor]]:
         """Saved weights under their names in `transformers`, reading one at a time."""
+
+
+class VideoEngine(Engine, Protocol):
+    def generate(self, folder: Path, share: Share) -> dict[Path, str]:
+        """Writes a video for each of the config's prompts. Returns every rank's files, with their prompts."""
+
+
+class VideoEngineModule(Protocol):
+    """The `engine` module of a backend for video models."""
+
+    def build(self, config: RunConfig, device: torch.device) -> VideoEngine:
+        """Called once the process group is up."""
+
+    def encode(self, config: RunConfig, device: torch.device, share: Share) -> None:
+        """Caches what is missing of the clips' latents and the prompts' embeddings, and lets the encoders go."""
+
+    def export(self, config: RunConfig, weights: Mapping[str, torch.Tensor], to: Path, options: ExportOptions) -> None:
+        """Fills the empty folder `to`."""

@@ -2,6 +2,7 @@
 
 import argparse
 
+from primus.backends.protocol import ExportOptions
 from primus.cli import single
 from primus.cli.arguments import find_runs
 from primus.cli.output import DONE, Output, short_path
@@ -50,6 +51,7 @@ def export(flags: argparse.Namespace) -> int:
     output, to, (folder, *others) = Output(), flags.to.expanduser().absolute(), find_runs(flags.dir)
     if others:
         raise Refusal(f"{flags.dir} holds several runs. Give one, such as {short_path(folder.path)}.")
-    step = write(folder, to, step=flags.step, dtype=flags.dtype, inexact=flags.allow_inexact, warn=output.warn)
+    options = ExportOptions(flags.dtype, flags.merge, flags.original_keys)
+    step = write(folder, to, step=flags.step, options=options, inexact=flags.allow_inexact, warn=output.warn)
     output.say(f"Exported step {step} to {short_path(to)}")
     return DONE

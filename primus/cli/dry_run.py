@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from primus.backends import describe_backend
-from primus.cli import show
+from primus.cli import diagnostics, show
 from primus.cli.output import Output
 from primus.config.convert import spell, to_tree
 from primus.config.environment import is_secret
@@ -26,7 +26,7 @@ def dry_run(plan: Plan, output: Output, batch_script: str | None = None) -> dict
     config, path = plan.config, folder_for(plan.config).path
     variables = rank_variables(config, os.environ)
     variables = {name: "(hidden)" if is_secret(name, value) else value for name, value in variables.items()}
-    options = describe_backend(config).native_options(config)
+    own_sections, own_keys = (diagnostics.dry_run_details if config.is_diagnostic else _backend_details)(plan)
     if is_queued(config):
         title, command = "Batch script", batch_script or script(config, next_submission(path))
     elif uses_allocation(config):
@@ -35,7 +35,7 @@ def dry_run(plan: Plan, output: Output, batch_script: str | None = None) -> dict
         title = f"Command, once for each RANK from 0 to {config.world_size - 1}"
         command = shlex.join(worker_command("run", str(path)))
     sections = {
-        f"{config.backend.name} options": "\n".join(f"  {name}={spell(value)}" for name, value in options.items()),
+        **own_sections,
         "Environment": "\n".join(f"  {name}={shlex.quote(value)}" for name, value in variables.items()),
         title: command,
     }
@@ -46,11 +46,17 @@ def dry_run(plan: Plan, output: Output, batch_script: str | None = None) -> dict
     output.say("\nThis was a dry run: nothing was written or started.")
     return {
         "config": to_tree(config),
-        "backend_options": options,
+        **own_keys,
         "environment": variables,
         "command": command,
         "notes": plan.notes,
     }
+
+
+def _backend_details(plan: Plan) -> tuple[dict[str, str], dict[str, Any]]:
+    options = describe_backend(plan.config).native_options(plan.config)
+    listed = "\n".join(f"  {name}={spell(value)}" for name, value in options.items())
+    return {f"{plan.config.backend.name} options": listed}, {"backend_options": options}
 
 
 def array_scripts(root: Path, plans: Sequence[Plan]) -> dict[str | None, str]:

@@ -12,7 +12,7 @@ from typing import Any
 from rich.progress import BarColumn, DownloadColumn, MofNCompleteColumn, Progress, TextColumn
 
 from primus.cli.output import Output
-from primus.cli.show import duration
+from primus.cli.show import duration, held_out
 from primus.config.schema import RunConfig
 from primus.dispatch.job import Job
 from primus.dispatch.slurm.submit import ASK_SECONDS
@@ -21,6 +21,7 @@ from primus.errors import RunFailure
 from primus.runs.files import Tail
 from primus.runs.folder import RunFolder, StopRequest
 from primus.runs.result import Result
+from primus.runs.table import readable_speed
 
 POLL_SECONDS = 0.1
 LINE_SECONDS = 10
@@ -36,7 +37,9 @@ def follow(job: Job, config: RunConfig, output: Output) -> Result:
                 _interrupt(job, signals.pop(), output)
             result = job.poll()
             for item in sorted([*metrics.read(), *events.read()], key=lambda item: item["time"]):
-                if "step" not in item:
+                if "doing" in item:
+                    show_step(item)
+                elif "step" not in item:
                     (output.warn if item["level"] == "warning" else output.say)(item["message"])
                 elif item["attempt"] not in earlier:  # a resume rewrites the steps that it keeps
                     show_step(item)
@@ -61,7 +64,7 @@ def wait_for_all(folders: Sequence[RunFolder], output: Output) -> None:
 
 def tokenise(config: RunConfig, output: Output) -> dict[str, Any] | None:
     """Fills the token cache here, so that broken text is refused before a folder or a GPU is taken."""
-    if config.data.kind == "mock":
+    if config.data.kind in ("mock", "video") or config.is_diagnostic:
         return None
     from primus.data.prepare import prepare_data
 
@@ -114,23 +117,28 @@ def _steps_view(config: RunConfig, output: Output) -> Iterator[Callable[[dict[st
     total, recent, last_line = config.train.steps, deque[float](maxlen=20), 0.0
     columns = (MofNCompleteColumn(), BarColumn(), TextColumn("{task.description}", markup=False))
     bar = Progress(*columns, console=output.console, transient=True, disable=not output.console.is_terminal)
-    task = bar.add_task("starting", total=total)
+    task = bar.add_task("starting", total=total if config.task == "train" else 1)
 
     def show_step(record: dict[str, Any]) -> None:
+        """Or the progress of other work."""
         nonlocal last_line
+        if "doing" in record:
+            bar.update(task, completed=record["done"], total=record["total"], description=record["doing"])
+            if bar.disable and (record["done"] == record["total"] or record["time"] - last_line > LINE_SECONDS):
+                last_line = record["time"]
+                output.say(f"{record['doing']} {record['done']:,}/{record['total']:,}")
+            return
         step = record["step"]
         recent.append(record["step_seconds"])
-        speed = record["tokens_per_second_per_device"] * config.world_size
+        speed = readable_speed(record[f"{config.unit}_per_second_per_device"] * config.world_size)
         left = duration((total - step) * statistics.median_low(recent))
-        figures = f"loss {record['loss']:.4f}  {speed:,.0f} tokens/s  {left} left"
-        bar.update(task, completed=step, description=figures)
+        figures = f"loss {record['loss']:.4f}  {speed} {config.unit}/s  {left} left"
+        bar.update(task, completed=step, total=total, description=figures)
         if bar.disable and (step % 10 == 0 or step == total or record["time"] - last_line > LINE_SECONDS):
             last_line = record["time"]
             output.say(f"step {step}/{total}  {figures}")
         if "eval_loss" in record:
-            output.say(
-                f"step {step}: held-out loss {record['eval_loss']:.4f}, perplexity {record['eval_perplexity']:,.2f}"
-            )
+            output.say(f"step {step}: held-out {held_out(record['eval_loss'], record.get('eval_perplexity'))}")
 
     with bar if not bar.disable else contextlib.nullcontext():
         yield show_step

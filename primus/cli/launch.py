@@ -51,9 +51,13 @@ def run(arguments: Sequence[str]) -> int:
 
 def _request(site: Sequence[Override], typed: Sequence[Override], catalog: Catalog) -> Request:
     request = compose([*site, *typed], catalog, lambda: detect_option(catalog))
-    # A site's Slurm settings are there for every run; typed ones are meant for this one.
-    if request.config.launcher.name == "local" and "launcher" not in {each.key for each in typed}:
-        for each in typed:
-            if each.key.startswith("launcher.") and each.key != "launcher.wait":
-                raise Refusal(f"{each.key} has no effect on this machine. Add launcher=slurm.")
+    # A site's Slurm and container settings are there for every run; typed ones are meant for this one.
+    keys, config = [each.key for each in typed if each.key != "launcher.wait"], request.config
+    unused = {
+        "launcher": config.launcher.name == "local" and "on this machine. Add launcher=slurm",
+        "container": config.container.name == "none" and "outside a container. Add container=docker",
+    }
+    for group, why in unused.items():
+        if why and group not in keys and (key := next((key for key in keys if key.startswith(f"{group}.")), None)):
+            raise Refusal(f"{key} has no effect {why}.")
     return request

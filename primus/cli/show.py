@@ -2,17 +2,21 @@
 
 import shlex
 
-from primus.cli import plan_view
+from primus.cli import diagnostics, plan_view
 from primus.cli.output import Output, short_path
 from primus.config.convert import spell
 from primus.config.schema import RunConfig
 from primus.plan.counts import parameters
+from primus.plan.describe import describe_sample, describe_training
 from primus.plan.layout import describe_layout
 from primus.plan.settle import Plan
 from primus.runs.checkpoints import saved_steps
 from primus.runs.events import recorded_errors
 from primus.runs.folder import RunFolder
 from primus.runs.result import Result
+from primus.runs.table import readable_speed
+
+_VIDEOS_SHOWN = 8
 
 
 def duration(seconds: float) -> str:
@@ -21,40 +25,55 @@ def duration(seconds: float) -> str:
     return f"{hours}:{minutes:02}:{seconds:02}"
 
 
+def held_out(loss: float, perplexity: float | None) -> str:
+    return f"loss {loss:.4f}" + (f", perplexity {perplexity:,.2f}" if perplexity else "")
+
+
 def header(plan: Plan, output: Output) -> None:
-    config, train = plan.config, plan.config.train
+    config = plan.config
+    if config.is_diagnostic:
+        diagnostics.header(plan, output)
+        return
     precision = config.precision.name + (" (emulated)" if config.on_cpu and config.precision.scaling else "")
-    settings = [f"{train.activation_checkpoint} checkpointing".replace("none", "no"), f"{train.loss} loss"]
-    settings += ["compiled"] * bool(train.compile) + ["routing forced even"] * train.even_routing
+    trains = config.task == "train"
     output.say(config.run.name or "", "bold")
     rows = {
         "model": f"{config.model.name}, {parameters(config.model):,} parameters, on {config.backend.name}",
         "hardware": f"{config.nodes} x {config.gpus_per_node} {config.hw.name}, {precision}",
+        "container": config.container.name != "none" and f"{config.container.name}, {config.container.image}",
         "layout": describe_layout(config.parallelism),
-        "batch": f"{config.global_batch_size} x {train.seq_len} tokens (local {train.local_batch_size} x "
-        f"accumulation {train.grad_accum} x {config.parallelism.dp} data-parallel)",
-        "training": f"{train.steps:,} steps, peak lr {config.optimizer.lr:g}, {', '.join(settings)}",
-        "data": " ".join([config.data.name, spell(config.data.path or "")]).strip(),
+        "batch": trains
+        and f"{config.global_batch_size} x {describe_sample(config)} (local {config.train.local_batch_size} x "
+        f"accumulation {config.train.grad_accum} x {config.parallelism.dp} data-parallel)",
+        "training": trains
+        and f"{config.train.steps:,} steps, peak lr {config.optimizer.lr:g}, {describe_training(config)}",
+        "data": config.task != "generate" and " ".join([config.data.name, spell(config.data.path or "")]).strip(),
+        "sampling": config.task == "generate"
+        and f"{describe_sample(config)}, {config.generate.steps} steps, guidance {config.generate.guidance:g}",
         "weights": config.checkpoint.init_from,
         "recipe": config.recipe,
     }
-    output.rows((label, value) for label, value in rows.items() if value)
-    output.rows(plan_view.plan_rows(plan))
+    output.rows((label, value) for label, value in rows.items() if isinstance(value, str))
+    output.rows(plan_view.plan_rows(plan) if trains else [])
     for note in plan.notes:
         output.warn(note)
 
 
 def summary(config: RunConfig, folder: RunFolder, result: Result, output: Output) -> None:
-    progress = f"{result.steps_done:,} of {result.steps:,} steps"
+    if config.is_diagnostic and result.diagnostics:
+        diagnostics.summary(config, folder, result, output)
+        return
+    progress = f"{result.steps_done:,} of {result.steps:,} steps" if result.steps else f"task={config.task}"
     if result.status == "failed":
         errors = recorded_errors(folder, result.attempt or "")
         if errors and errors[0].traceback:
             output.error(errors[0].traceback.rstrip())
-        output.error(f"Failed after {progress}: {result.reason}")
+        output.error(f"Failed {'after' if result.steps else 'in'} {progress}: {result.reason}")
     else:
         reason = f": {result.reason}" if result.reason else ""
         output.say(f"{result.marked_status.capitalize()}, {progress}{reason}", "bold green" if not reason else "bold")
     output.rows([*_figures(config, result), *plan_view.outcome_rows(result)])
+    output.rows(("video", short_path(folder.path / name)) for name in result.videos[:_VIDEOS_SHOWN])
     output.rows([("folder", short_path(folder.path))])
     if result.status != "completed" and (steps := saved_steps(folder)):
         output.rows([("to go on", f"resume {shlex.quote(short_path(folder.path))}  (from step {steps[-1]})")])
@@ -65,10 +84,11 @@ def _figures(config: RunConfig, result: Result) -> list[tuple[str, str]]:
     if result.final_loss is not None:
         rows.append(("loss", f"{result.first_loss:.4f} -> {result.final_loss:.4f}"))
     if result.eval_loss is not None:
-        rows.append(("held out", f"loss {result.eval_loss:.4f}, perplexity {result.eval_perplexity:,.2f}"))
-    if spread := result.tokens_per_second_per_device_spread:
-        speed = f"{result.tokens_per_second_per_device:,.0f} tokens/s per device"
-        quartiles = f"median of {spread['steps']} steps; quartiles {spread['p25']:,.0f} to {spread['p75']:,.0f}"
+        rows.append(("held out", held_out(result.eval_loss, result.eval_perplexity)))
+    if result.speed and (spread := result.speed_spread):
+        median, low, high = map(readable_speed, (result.speed, spread["p25"], spread["p75"]))
+        speed = f"{median} {config.unit}/s per device, {result.step_seconds:.3g} s a step"
+        quartiles = f"median of {spread['steps']} steps; quartiles {low} to {high}"
         rows.append(("speed", f"{speed} ({quartiles})"))
         mfu = f", MFU {result.mfu:.1%} of the BF16 peak" if result.mfu else ""
         rows.append(("compute", f"{result.tflops_per_device:.4g} TFLOP/s per device{mfu}"))

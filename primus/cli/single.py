@@ -20,8 +20,15 @@ from primus.runs.result import Result, read_result
 
 def makes_no_folder(config: RunConfig) -> bool:
     """Whether the command only answers, or works here, without a run's folder of its own."""
-    here = config.task == "preprocess" and config.launcher.name == "local"
-    return config.dry_run or config.task == "plan" or config.rehearse or here
+    return config.dry_run or config.task == "plan" or config.rehearse or _only_tokenises(config)
+
+
+def _only_tokenises(config: RunConfig) -> bool:
+    return config.task == "preprocess" and not config.needs_ranks and _works_here(config)
+
+
+def _works_here(config: RunConfig) -> bool:
+    return config.launcher.name == "local" and config.container.name == "none"
 
 
 def carry_out(plan: Plan, output: Output) -> int:
@@ -37,7 +44,7 @@ def outcome(plan: Plan, output: Output) -> tuple[Any, bool]:
         return plan_view.show_plan(plan, output), True
     if config.dry_run:
         return dry_run(plan, output), True
-    if config.task == "preprocess" and config.launcher.name == "local":
+    if _only_tokenises(config):
         return tokenise(config, output), True
     result = rehearse(plan, output, lambda each: run(each, output)) if config.rehearse else run(plan, output)
     return dataclasses.asdict(result), result.status in ("completed", "submitted", "running")
@@ -53,7 +60,7 @@ def run(plan: Plan, output: Output) -> Result:
         return result
 
     show.header(plan, output)
-    if config.launcher.name == "local":
+    if _works_here(config):
         tokenise(config, output)
     job = start(plan)
     place = short_path(job.folder.path)

@@ -11,7 +11,7 @@ VERBS = {
     "cancel": "save and stop, and do not requeue",
     "resume": "go on from the newest checkpoint",
     "report": "compare runs, and write summary.csv and report.html",
-    "export": "write a Hugging Face model folder",
+    "export": "write a Hugging Face model, a diffusers pipeline or a LoRA",
 }
 
 
@@ -46,4 +46,6 @@ def _parser(verb: str) -> Parser:
             add("--step", type=int, help="the checkpoint to export (default: the newest)")
             add("--dtype", choices=["float32", "bfloat16"], default="float32", help="(default: float32)")
             add("--allow-inexact", action="store_true", help="even if transformers cannot express the model")
+            add("--merge", action="store_true", help="add a LoRA into the weights, and write the whole pipeline")
+            add("--original-keys", action="store_true", help="name the weights as Wan's own code and ComfyUI do")
     return parser

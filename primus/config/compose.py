@@ -13,6 +13,7 @@ from primus.errors import Refusal
 
 _BATCH = "train.local_batch_size"
 _BENCHMARK = "benchmark."
+_RESUME_MAY_CHOOSE = {"launcher", "container"}
 _LAYOUT_SIZES = {"nodes", "gpus_per_node", "parallelism.tp", "parallelism.pp", "parallelism.cp"}
 
 
@@ -53,20 +54,19 @@ def recompose(saved: RunConfig, arguments: Sequence[str]) -> Request:
     """A saved run, with some keys changed. The config folders are not read: they may have changed."""
     (overrides,) = expand(arguments, Catalog(), multirun=False)
     given = {each.key for each in overrides}
-    if chosen := given & {*CHOICES, "run.dir"} - {"launcher"}:
+    if chosen := given & {*CHOICES, "run.dir"} - _RESUME_MAY_CHOOSE:
         raise Refusal(f"A resume keeps its {min(chosen)}. To change it, run the first command again with run.dir set.")
     flat = to_flat(saved) | {"launcher.wait": False}
     for each in overrides:
-        if each.key == "launcher":
-            flat["launcher.name"] = Catalog().compose({"launcher": each.value})["launcher.name"]
+        if each.key in _RESUME_MAY_CHOOSE:
+            flat[f"{each.key}.name"] = Catalog().compose({each.key: each.value})[f"{each.key}.name"]
     if given & _LAYOUT_SIZES and "parallelism.dp_shard" not in given:
         replicated = saved.parallelism.dp_shard == 1 < saved.parallelism.dp_replicate
         flat["parallelism.dp_replicate" if replicated else "parallelism.dp_shard"] = -1
         flat["parallelism.ep"] = -1 if saved.parallelism.ep > 1 else 1
-    return Request(
-        from_flat(_apply(flat, [each for each in overrides if each.key != "launcher"])),
-        frozenset({*given, "optimizer.lr", "data.tokenizer"}),
-    )
+    settled = {"optimizer.lr", "model.video.encoders" if saved.model.is_video else "data.tokenizer"}
+    changes = [each for each in overrides if each.key not in _RESUME_MAY_CHOOSE]
+    return Request(from_flat(_apply(flat, changes)), frozenset(given | settled))
 
 
 def _apply(base: keys.Tree, overrides: Sequence[Override]) -> keys.Tree:

@@ -10,6 +10,7 @@ from typing import Any, Literal
 from pydantic import TypeAdapter, ValidationError
 
 from primus.config import keys
+from primus.config.applicability import applicable
 from primus.config.environment import check_variables
 from primus.config.launcher import check_launcher
 from primus.config.schema import RunConfig
@@ -35,11 +36,12 @@ def from_flat(flat: Mapping[str, Any]) -> RunConfig:
 
 
 def to_tree(config: RunConfig) -> keys.Tree:
-    return json.loads(json.dumps(dataclasses.asdict(config)))
+    """What is shown and saved."""
+    return keys.nest(applicable(config, to_flat(config)))
 
 
 def to_flat(config: RunConfig) -> keys.Tree:
-    return keys.flatten(to_tree(config))
+    return keys.flatten(json.loads(json.dumps(dataclasses.asdict(config))))
 
 
 def updated(config: RunConfig, changes: Mapping[str, Any]) -> RunConfig:
@@ -54,11 +56,11 @@ def differences(before: RunConfig, now: RunConfig, names: Iterable[str]) -> list
 
 def model_differences(before: RunConfig, now: RunConfig) -> list[str]:
     """Of shape. A model's name is only a label, and how fast its bias moves is a training setting."""
-    free = (
-        ("model.name", "model.moe.bias_rate")
-        if before.model.moe.bias_rate and now.model.moe.bias_rate
-        else ("model.name",)
-    )
+    free = ["model.name", "model.video.encoders"]
+    if before.model.moe.bias_rate and now.model.moe.bias_rate:
+        free.append("model.moe.bias_rate")
+    if before.model.is_video != now.model.is_video:
+        return differences(before, now, ["model.family"])
     return differences(before, now, [key for key in keys.key_types() if key.startswith("model.") and key not in free])
 
 

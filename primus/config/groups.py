@@ -21,7 +21,7 @@ from omegaconf.errors import OmegaConfBaseException
 from primus.config import keys
 from primus.errors import Refusal, did_you_mean
 
-GROUPS = ("model", "hw", "precision", "parallelism", "backend", "data", "launcher", "task")
+GROUPS = ("model", "hw", "precision", "parallelism", "backend", "data", "launcher", "container", "task")
 
 
 def shipped(folder: str) -> Path:

@@ -43,7 +43,7 @@ class Text:
 
 def prepare_data(config: RunConfig, on_progress: OnProgress) -> DataSummary | None:
     """Calls `on_progress(bytes done, bytes in all)` only while it tokenises."""
-    if config.data.kind == "mock":
+    if config.data.kind in ("mock", "video"):
         return None
     texts, evaluation = prepare_texts(config, on_progress)
     if config.data.kind == "hub":

@@ -1,5 +1,6 @@
-"""Writes a run's newest checkpoint as a folder that `transformers` loads."""
+"""Writes a run's newest checkpoint as a folder that `transformers` or `diffusers` loads."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -7,6 +8,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+from primus.backends.protocol import ExportOptions
 from primus.config.schema import RunConfig
 from primus.data.tokenizer import load_tokenizer, save_tokenizer
 from primus.dispatch.command import worker_command
@@ -18,11 +20,12 @@ from primus.weights.hf_config import differences, hf_config
 
 
 def export(
-    folder: RunFolder, to: Path, *, step: int | None, dtype: str, inexact: bool, warn: Callable[[str], None]
+    folder: RunFolder, to: Path, *, step: int | None, options: ExportOptions, inexact: bool, warn: Callable[[str], None]
 ) -> int:
     """Returns the step that was exported. `to` appears only once it is whole."""
     config = folder.read_config()
-    fields = hf_config(config) | {"torch_dtype": dtype}
+    _check_options(config, options)
+    fields = None if config.model.is_video else hf_config(config) | {"torch_dtype": options.dtype}
     if found := differences(config.model):
         message = f"transformers cannot express {config.model.name} exactly: {'; '.join(found)}."
         if not inexact:
@@ -36,8 +39,9 @@ def export(
     scratch = Path(tempfile.mkdtemp(prefix=f".{to.name}-", dir=to.parent))
     try:
         (draft := scratch / "model").mkdir()
-        write_json(draft / "config.json", fields | _write_tokenizer(config, draft, warn))
-        command = worker_command("export", str(folder.path), str(step), str(draft), dtype)
+        if fields:
+            write_json(draft / "config.json", fields | _write_tokenizer(config, draft, warn))
+        command = worker_command("export", str(folder.path), str(step), str(draft), json.dumps(vars(options)))
         done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
         if done.returncode:
             raise RunFailure(f"The export failed with status {done.returncode}:\n{done.stderr[-2000:]}")
@@ -45,6 +49,13 @@ def export(
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
     return step
+
+
+def _check_options(config: RunConfig, options: ExportOptions) -> None:
+    if options.merge and not config.lora.rank:
+        raise Refusal("--merge adds a LoRA into the weights, and this run has none. Leave it out.")
+    if options.original_keys and not config.model.is_video:
+        raise Refusal(f"--original-keys is for Wan models, and this run's is {config.model.name}. Leave it out.")
 
 
 def _choose_step(folder: RunFolder, wanted: int | None, warn: Callable[[str], None]) -> int:

@@ -26,7 +26,8 @@ class LocalJob:
         self._attempt = uuid.uuid4().hex[:8]
         self._exit_deadline: float | None = None
         update_result(folder, status="running", attempt=self._attempt)
-        self._ranks = [start_rank(config, folder, rank, self._attempt) for rank in range(config.world_size)]
+        ranks = config.world_size if config.needs_ranks else 1
+        self._ranks = [start_rank(config, folder, rank, self._attempt) for rank in range(ranks)]
 
     def poll(self) -> Result | None:
         ended = {rank: code for rank, process in enumerate(self._ranks) if (code := process.poll()) is not None}

@@ -17,6 +17,7 @@ from primus.plan.counts import flops_per_token, parameters
 from primus.plan.settle import Plan
 from primus.runs.folder import RunFolder, create_new, default_dir
 from primus.runs.result import Result, conclude, read_result, write_result
+from primus.runs.sweep import is_sweep
 
 
 def folder_for(config: RunConfig) -> RunFolder:
@@ -32,7 +33,9 @@ def is_done(config: RunConfig) -> bool:
     if not folder.holds_run():
         return False
     result = read_result(folder)
-    return config.task == "train" and result.status == "completed" and result.steps_done == config.train.steps
+    if config.task != "train":  # a sweep that is run again leaves a finished point alone
+        return result.status == "completed" and is_sweep(folder.path.parent)
+    return result.status == "completed" and result.steps_done == config.train.steps
 
 
 def claim_folder(plan: Plan, *, ask_slurm: bool = True) -> tuple[RunFolder, IO[bytes]]:
@@ -93,10 +96,11 @@ def _submitted(earlier: Result, folder: RunFolder, plan: Plan) -> Result:
         run_dir=str(folder.path),
         steps=config.train.steps if config.task == "train" else 0,
         parameters=parameters(config.model),
-        flops_per_token=flops_per_token(config.model, config.train.seq_len),
+        flops_per_token=None if config.model.is_video else flops_per_token(config.model, config.train.seq_len),
         even_routing=config.train.even_routing,
         rehearsal=config.rehearse,
-        plan=plan.record,
+        diagnostics={},
+        plan=plan.record if config.task == "train" else {},
         git_commit=_git_commit(),
         started_at=earlier.started_at or time.time(),
         ended_at=None,

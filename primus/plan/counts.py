@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 
-from primus.config.schema import Model
+from primus.config import wan
+from primus.config.schema import Model, RunConfig
+from primus.config.video import tokens_in
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,8 @@ def _blocks(model: Model) -> int:
 
 
 def parameters(model: Model) -> int:
+    if model.is_video:
+        return len(model.video.transformers) * wan.parameters(model)
     return _blocks(model) + model.dim + (1 if model.tie_embeddings else 2) * model.vocab_size * model.dim
 
 
@@ -59,6 +63,12 @@ def flops_per_token(model: Model, seq_len: int) -> int:
     idle_experts = model.n_moe_layers * (model.moe.n_experts - model.moe.top_k) * 3 * model.dim * model.moe.ffn_dim
     active = _blocks(model) - idle_experts + model.dim + model.vocab_size * model.dim
     return 6 * active + 6 * model.n_layers * model.n_heads * sum(head_sizes(model)) * seq_len
+
+
+def video_flops(config: RunConfig, latent: tuple[int, ...]) -> int:
+    """Of one sample, forward and backward, by the same convention. LoRA takes no gradients of frozen weights."""
+    matmul, attention = wan.forward_flops(config.model, tokens_in(latent))
+    return (2 if config.lora.rank else 3) * matmul + 3 * attention
 
 
 def head_sizes(model: Model) -> tuple[int, int]:

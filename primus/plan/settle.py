@@ -13,7 +13,9 @@ from primus.data.check import absolute_paths, check_data
 from primus.errors import Refusal
 from primus.plan.auto import settle_auto
 from primus.plan.batch import settle_batch
+from primus.plan.container import settle_container
 from primus.plan.continuation import continue_run, has_checkpoint, keep_earlier_choices
+from primus.plan.diagnostics import settle_diagnostic
 from primus.plan.estimate import Estimate, record
 from primus.plan.guard import guard, remedies, unplanned_notes
 from primus.plan.layout import settle_layout
@@ -49,14 +51,19 @@ def settle(request: Request) -> Plan:
     if config.task == "plan":
         return plan
 
-    obstacle = why_not_here(config) if config.task == "train" else None
+    obstacle = why_not_here(config) if config.needs_ranks else None
     if obstacle and not config.dry_run:
         raise Refusal(obstacle)
     if obstacle:
         notes.append(f"It could not start here. {obstacle.partition('. ')[0]}.")
     if config.task == "train":
         notes += guard(config, plan.estimate.memory, plan.estimate.remedies)
-    return dataclasses.replace(plan, config=_settle_inputs(config, request.given), notes=tuple(notes))
+    if config.is_diagnostic:
+        config, own_notes = settle_diagnostic(config)
+    else:
+        config, own_notes = _settle_inputs(config, request.given), []
+    config, container_notes = settle_container(config)
+    return dataclasses.replace(plan, config=config, notes=(*notes, *own_notes, *container_notes))
 
 
 def _settle_rehearsal(request: Request) -> Plan:
@@ -109,12 +116,16 @@ def _device_defaults(config: RunConfig) -> dict[str, Any]:
 
 
 def _run_defaults(config: RunConfig) -> dict[str, Any]:
-    evaluates_on_own_text = config.eval.every and config.data.kind == "text" and not config.data.eval_path
+    splits_own_data = config.eval.every and config.data.kind in ("text", "video") and not config.data.eval_path
+    label = [config.task] * (config.task not in ("train", "plan"))
+    label += (
+        [config.hw.name] if config.task == "preflight" else [config.model.name, config.hw.name, config.precision.name]
+    )
     return {
-        "run.name": f"{config.model.name}-{config.hw.name}-{config.precision.name}",
+        "run.name": "-".join(label),
         "optimizer.warmup_steps": min(config.train.steps // 10, MAX_WARMUP_STEPS),
         "checkpoint.every": 0 if config.data.kind == "mock" else CHECKPOINT_EVERY,
-        "data.holdout": HOLDOUT if evaluates_on_own_text else 0.0,
+        "data.holdout": HOLDOUT if splits_own_data else 0.0,
     }
 
 
@@ -134,8 +145,10 @@ def _check_benchmark_settings(config: RunConfig) -> None:
         )
     if config.train.even_routing and not config.model.n_moe_layers:
         raise Refusal(f"train.even_routing=true needs experts, and {config.model.name} has none. Leave it out.")
-    if config.task == "preprocess" and config.data.kind != "text":
-        raise Refusal(f"data={config.data.name} has nothing to preprocess. Use data=text data.path=...")
+    if config.task == "preprocess" and config.data.kind not in ("text", "video"):
+        raise Refusal(
+            f"data={config.data.name} has nothing to preprocess. Use data=text or data=video, with data.path."
+        )
 
 
 def _precision_notes(config: RunConfig) -> list[str]:

@@ -1,7 +1,6 @@
 """Refuses a model whose sizes do not go together."""
 
-import dataclasses
-
+from primus.config.applicability import check_keys_apply
 from primus.config.compose import Request
 from primus.config.schema import Model
 from primus.errors import Refusal
@@ -9,7 +8,7 @@ from primus.errors import Refusal
 
 def check_shape(request: Request) -> None:
     model = request.config.model
-    _check_keys_apply(model, request.given)
+    check_keys_apply(request.config, request.given)
     if model.has_latent_attention:
         rotary, source = model.mla.rope_head_dim, "model.mla.rope_head_dim"
     else:
@@ -24,17 +23,6 @@ def check_shape(request: Request) -> None:
         raise Refusal(f"{source} is {rotary}, and the rotary embedding turns pairs of values. Make it even.")
     if model.moe.n_experts:
         _check_experts(model)
-
-
-def _check_keys_apply(model: Model, given: frozenset[str]) -> None:
-    unused = ["model.n_kv_heads", "model.head_dim"] if model.has_latent_attention else ["model.mla."]
-    if not model.moe.n_experts:
-        unused += [f"model.moe.{field.name}" for field in dataclasses.fields(model.moe)][1:]
-    if model.kv_heads == model.n_heads and model.has_latent_attention:
-        unused.remove("model.n_kv_heads")
-    for key in sorted(given):
-        if key.startswith(tuple(unused)):
-            raise Refusal(f"{key} has no meaning for {model.name}. Leave it out, or choose another model.")
 
 
 def _check_experts(model: Model) -> None:

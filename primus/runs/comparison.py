@@ -21,6 +21,7 @@ FIGURES = (
     "final_loss",
     "eval_loss",
     "tokens_per_second_per_device",
+    "samples_per_second_per_device",
     "tflops_per_device",
     "mfu",
     "peak_memory_gib",
@@ -65,9 +66,9 @@ def compare(root: Path, observed: Sequence[tuple[RunFolder, Result]]) -> list[Ru
         name = folder.path.name if folder.path == root else os.path.relpath(folder.path, root)
         runs.append(Run(name, config, with_figures(result, config, metrics), metrics, settings))
     for series in scaling_series(runs).values():
-        base = series[0].result.tokens_per_second_per_device or 1
+        base = series[0].result.speed or 1
         for run in series:
-            efficiency = (run.result.tokens_per_second_per_device or 0) / base
+            efficiency = (run.result.speed or 0) / base
             runs[runs.index(run)] = replace(run, scaling_efficiency=efficiency)
     return runs
 
@@ -76,7 +77,7 @@ def scaling_series(runs: Sequence[Run]) -> dict[str, list[Run]]:
     """Completed runs that differ only in their number of nodes, fewest first, by what they share."""
     series: dict[str, list[Run]] = {}
     for run in sorted(runs, key=lambda run: run.config.nodes):
-        if run.result.status == "completed" and run.result.tokens_per_second_per_device:
+        if run.result.status == "completed" and run.result.speed:
             shared = (f"{key}={value}" for key, value in run.settings.items() if key not in _FOLLOWS_NODES)
             series.setdefault(" ".join(shared), []).append(run)
     return {label: alike for label, alike in series.items() if len({run.config.nodes for run in alike}) > 1}

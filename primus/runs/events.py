@@ -18,6 +18,11 @@ def announce(folder: RunFolder, message: str, level: Level = "info") -> None:
     append_line(folder.events_file, {"time": time.time(), "level": level, "message": message})
 
 
+def report_progress(folder: RunFolder, doing: str, done: int, total: int) -> None:
+    """Of work that is not a training step. Whoever follows the run shows it as a bar."""
+    append_line(folder.events_file, {"time": time.time(), "doing": doing, "done": done, "total": total})
+
+
 @dataclass(frozen=True)
 class RankError:
     rank: int

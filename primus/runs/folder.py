@@ -49,6 +49,10 @@ class RunFolder:
         return self.path / "checkpoints"
 
     @property
+    def videos(self) -> Path:
+        return self.path / "videos"
+
+    @property
     def logs(self) -> Path:
         return self.path / "logs"
 

@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, PercentFormatter, StrMethodFormatter
+from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from primus.runs.comparison import Run, scaling_series
+from primus.runs.table import readable_speed
 
 MAX_RUNS = 40
 """A chart shows no more than this many: past it, neither lines nor labels can be told apart."""
@@ -28,7 +29,7 @@ _STYLE = {
 def charts(runs: Sequence[Run]) -> dict[str, str]:
     """By title. A chart with nothing to show is left out."""
     ran = [run for run in runs if run.metrics][:MAX_RUNS]
-    timed = [run for run in ran if run.result.tokens_per_second_per_device]
+    timed = [run for run in ran if run.result.speed]
     drawn = {}
     if ran:
         drawn["Loss"] = _svg(max(3.6, 0.24 * len(ran)), lambda axes: _loss(axes, ran))
@@ -80,14 +81,14 @@ def _bars(axes: Axes, runs: Sequence[Run], everyone: Sequence[Run], values: Sequ
 
 
 def _throughput(axes: Axes, runs: Sequence[Run], everyone: Sequence[Run]) -> None:
-    medians = [run.result.tokens_per_second_per_device or 0 for run in runs]
-    spreads = [run.result.tokens_per_second_per_device_spread or {} for run in runs]
-    labels = [
-        f"{mid:,.0f} ({each['p25']:,.0f} to {each['p75']:,.0f})" for mid, each in zip(medians, spreads, strict=True)
-    ]
+    medians = [run.result.speed or 0 for run in runs]
+    spreads = [run.result.speed_spread or {} for run in runs]
+    figures = [(mid, each["p25"], each["p75"]) for mid, each in zip(medians, spreads, strict=True)]
+    labels = ["{} ({} to {})".format(*map(readable_speed, each)) for each in figures]
     _bars(axes, runs, everyone, medians, labels)
-    axes.set_xlabel("tokens per second per device: median after warm-up (and quartiles)")
-    axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
+    units = " or ".join(sorted({run.config.unit for run in runs}))
+    axes.set_xlabel(f"{units} per second per device: median after warm-up (and quartiles)")
+    axes.xaxis.set_major_formatter(lambda speed, _: readable_speed(speed))
 
 
 def _memory(axes: Axes, runs: Sequence[Run]) -> None:

@@ -35,6 +35,8 @@ class Result:
     eval_perplexity: float | None = None
     tokens_per_second_per_device: float | None = None
     tokens_per_second_per_device_spread: dict[str, float] | None = None
+    samples_per_second_per_device: float | None = None
+    samples_per_second_per_device_spread: dict[str, float] | None = None
     step_seconds: float | None = None
     tflops_per_device: float | None = None
     mfu: float | None = None
@@ -43,6 +45,8 @@ class Result:
     flops_per_token: int | None = None
     even_routing: bool = False
     rehearsal: bool = False
+    diagnostics: dict[str, Any] = field(default_factory=dict)
+    videos: list[str] = field(default_factory=list)
     plan: dict[str, Any] = field(default_factory=dict)
     engine: dict[str, Any] = field(default_factory=dict)
     hardware: dict[str, Any] = field(default_factory=dict)
@@ -57,6 +61,15 @@ class Result:
     @property
     def is_final(self) -> bool:
         return self.status not in ("submitted", "running")
+
+    @property
+    def speed(self) -> float | None:
+        """Per second and device, in the run's own unit."""
+        return self.tokens_per_second_per_device or self.samples_per_second_per_device
+
+    @property
+    def speed_spread(self) -> dict[str, float] | None:
+        return self.tokens_per_second_per_device_spread or self.samples_per_second_per_device_spread
 
     @property
     def marked_status(self) -> str:
@@ -109,20 +122,17 @@ def with_figures(result: Result, config: RunConfig, metrics: list[dict[str, Any]
 def _with_speed(result: Result, config: RunConfig, timed: list[dict[str, Any]]) -> Result:
     if not timed:
         return result
-    speeds = sorted(line["tokens_per_second_per_device"] for line in timed)
+    key = f"{config.unit}_per_second_per_device"
+    speeds = sorted(line[key] for line in timed)
     low, median, high = statistics.quantiles(speeds, method="inclusive") if len(speeds) > 1 else speeds * 3
-    tflops = median * (result.flops_per_token or 0) / 1e12 or None
-    peak = config.hw.bf16_tflops
+    spread = {"min": speeds[0], "p25": low, "p75": high, "max": speeds[-1], "steps": len(speeds)}
+    speed: dict[str, Any] = {key: median, f"{key}_spread": spread}
+    # A video step's cost depends on its bucket.
+    flops = statistics.median(line[key] * line.get("flops_per_sample", result.flops_per_token or 0) for line in timed)
+    tflops, peak = flops / 1e12 or None, config.hw.bf16_tflops
     return dataclasses.replace(
         result,
-        tokens_per_second_per_device=median,
-        tokens_per_second_per_device_spread={
-            "min": speeds[0],
-            "p25": low,
-            "p75": high,
-            "max": speeds[-1],
-            "steps": len(speeds),
-        },
+        **speed,
         step_seconds=statistics.median(line["step_seconds"] for line in timed),
         tflops_per_device=tflops,
         mfu=tflops / peak if tflops and peak else None,

@@ -9,11 +9,17 @@ _COLUMNS = {
     "final_loss": ("loss", "{:.4f}"),
     "eval_loss": ("held out", "{:.4f}"),
     "tokens_per_second_per_device": ("tokens/s/device", "{:,.0f}"),
+    "samples_per_second_per_device": ("samples/s/device", "{:.4g}"),
     "tflops_per_device": ("TFLOP/s", "{:.4g}"),
     "mfu": ("MFU", "{:.1%}"),
     "peak_memory_gib": ("peak GiB", "{:.2f}"),
     "scaling_efficiency": ("scaling", "{:.0%}"),
 }
+
+
+def readable_speed(speed: float) -> str:
+    """Tokens come by the thousand each second, and a clip may take a minute."""
+    return f"{speed:,.0f}" if speed >= 100 else f"{speed:.3g}"
 
 
 def readable_rows(runs: Sequence[Run]) -> list[list[str]]:

@@ -32,14 +32,25 @@ def settle_source(config: RunConfig, *, keep_tokenizer: bool, offline: bool) -> 
     return updated(config, {_KEY: source, **changes})
 
 
-def pretrained_folder(source: str) -> Path:
+def download(config: RunConfig, *, with_weights: bool) -> None:
+    """Brings whatever is named on the Hub into its cache."""
+    if with_weights and config.checkpoint.init_from:
+        pretrained_folder(config)
+
+
+def pretrained_folder(config: RunConfig) -> Path:
     """Downloads the weights if they are not here yet."""
+    wanted = ["transformer*/*"] if config.model.is_video else ["config.json", "model*.safetensors*"]
+    return local_copy(_KEY, config.checkpoint.init_from or "", wanted)
+
+
+def local_copy(key: str, source: str, patterns: list[str]) -> Path:
     if Path(source).is_absolute():
         return Path(source)
     from huggingface_hub import snapshot_download
 
-    with explaining_the_hub(_KEY, source, source):
-        return Path(snapshot_download(source, allow_patterns=["config.json", "model*.safetensors*"]))
+    with explaining_the_hub(key, source, source):
+        return Path(snapshot_download(source, allow_patterns=patterns))
 
 
 def _check_folder(config: RunConfig, path: Path) -> str | None:

@@ -96,20 +96,25 @@ def restore(config: RunConfig, folder: RunFolder, world: World, engine: Engine, 
         _restore_random_state(path, world)
         if world.rank == 0:
             announce(folder, f"Resumed from step {step}.")
-    elif source := config.checkpoint.init_from:
-        _start_from(source, folder, world, engine)
+    elif config.checkpoint.init_from:
+        start_from_weights(config, folder, world, engine)
     engine.resume_at(step)
     return step
 
 
-def _start_from(source: str, folder: RunFolder, world: World, engine: Engine) -> None:
+def start_from_weights(config: RunConfig, folder: RunFolder, world: World, engine: Engine) -> None:
+    source = config.checkpoint.init_from or ""
     if (earlier := RunFolder(Path(source))).holds_run():
         step, _ = _newest_whole(earlier, folder, world)
-        weights = {f"model.{name}": tensor for name, tensor in engine.weights().items()}
+        # A new adapter keeps its initial values.
+        has_adapter = bool(earlier.read_config().lora.rank)
+        weights = {
+            f"model.{name}": each for name, each in engine.weights().items() if has_adapter or ".lora_" not in name
+        }
         dcp.load(weights, checkpoint_id=store.checkpoint_dir(earlier, step), process_group=world.control)
         source += f" at step {step}"
     else:
-        engine.load_pretrained(pretrained_folder(source))
+        engine.load_pretrained(pretrained_folder(config))
     if world.rank == 0:
         announce(folder, f"Starting from the weights of {source}.")
 

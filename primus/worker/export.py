@@ -7,17 +7,16 @@ from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
-from safetensors.torch import save_file
 from torch import Tensor
 
-from primus.backends import load_backend
+from primus.backends import load_backend, load_video_backend
+from primus.backends.protocol import ExportOptions
+from primus.backends.weight_files import FILE_BYTES, write_weights
 from primus.config.schema import Model
 from primus.runs.checkpoints import checkpoint_dir
-from primus.runs.files import write_json
 from primus.runs.folder import RunFolder
 from primus.weights.hf_config import has_expert_bias
 
-FILE_BYTES = 4 * 2**30
 _BIAS = "e_score_correction_bias"
 
 
@@ -44,23 +43,15 @@ class SavedWeights(Mapping[str, Tensor]):
         return len(self._saved)
 
 
-def export_weights(folder: RunFolder, step: int, to: Path, dtype: str, file_bytes: int = FILE_BYTES) -> None:
-    config = folder.read_config()
-    named = load_backend(config).to_hugging_face(config, SavedWeights(checkpoint_dir(folder, step)))
-    contents: list[list[str]] = []
-    total = 0
-    for tensors in _in_files(_as_transformers_wants(named, config.model, getattr(torch, dtype)), file_bytes):
-        save_file(tensors, to / str(len(contents)), metadata={"format": "pt"})
-        contents.append(list(tensors))
-        total += sum(tensor.nbytes for tensor in tensors.values())
-    if len(contents) == 1:
-        (to / "0").rename(to / "model.safetensors")
+def export_weights(
+    folder: RunFolder, step: int, to: Path, options: ExportOptions, file_bytes: int = FILE_BYTES
+) -> None:
+    config, weights = folder.read_config(), SavedWeights(checkpoint_dir(folder, step))
+    if config.model.is_video:
+        load_video_backend(config).export(config, weights, to, options)
         return
-    file_of: dict[str, str] = {}
-    for number, names in enumerate(contents):
-        file = (to / str(number)).rename(to / f"model-{number + 1:05}-of-{len(contents):05}.safetensors")
-        file_of |= dict.fromkeys(names, file.name)
-    write_json(to / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": file_of})
+    named = load_backend(config).to_hugging_face(config, weights)
+    write_weights(_as_transformers_wants(named, config.model, getattr(torch, options.dtype)), to, "model", file_bytes)
 
 
 def _as_transformers_wants(
@@ -73,16 +64,3 @@ def _as_transformers_wants(
             yield name, tensor  # routing turns on small differences, so the bias stays in float32
         if name.endswith("mlp.gate.weight") and has_expert_bias(model) and not model.moe.bias_rate:
             yield name.removesuffix("weight") + _BIAS, torch.zeros(len(tensor))
-
-
-def _in_files(named: Iterable[tuple[str, Tensor]], file_bytes: int) -> Iterator[dict[str, Tensor]]:
-    tensors: dict[str, Tensor] = {}
-    size = 0
-    for name, tensor in named:
-        if tensors and size + tensor.nbytes > file_bytes:
-            yield tensors
-            tensors.clear()
-            size = 0
-        tensors[name] = tensor
-        size += tensor.nbytes
-    yield tensors

@@ -3,23 +3,27 @@
 import gc
 import math
 import time
-from typing import Any
+from typing import Any, cast
 
-from primus.backends import load_backend
-from primus.backends.protocol import Engine
+from primus.backends import load_backend, load_video_backend
+from primus.backends.protocol import Engine, VideoEngine
 from primus.config.schema import RunConfig
 from primus.data.loader import open_loader
-from primus.data.protocol import Loader
+from primus.data.protocol import Loader, VideoBatch
 from primus.errors import RunFailure
+from primus.plan.counts import video_flops
 from primus.runs.folder import RunFolder
 from primus.worker.checkpoints import Saver, restore
 from primus.worker.recorder import Recorder
+from primus.worker.share import RankShare
 from primus.worker.signals import Signals
 from primus.worker.watchdog import Watchdog
 from primus.worker.world import World
 
 
 def train(config: RunConfig, folder: RunFolder, world: World, signals: Signals, watchdog: Watchdog) -> None:
+    if config.model.is_video:
+        load_video_backend(config).encode(config, world.device, RankShare(folder, world, watchdog, signals))
     engine = load_backend(config).build(config, world.device)
     loader = open_loader(config, engine.data_rank)
     held_out = loader.held_out() if config.eval.every else []
@@ -36,8 +40,9 @@ def train(config: RunConfig, folder: RunFolder, world: World, signals: Signals, 
         record = _take_step(step, config, world, engine, loader)
         if _is_due(config.eval.every, step, config):
             watchdog.expect(f"evaluating step {step}", slow=True)
-            loss = engine.evaluate(held_out)
-            record |= {"eval_loss": loss, "eval_perplexity": math.exp(min(loss, 700))}
+            record["eval_loss"] = loss = engine.evaluate(held_out)
+            if not config.model.is_video:
+                record["eval_perplexity"] = math.exp(min(loss, 700))
         asked = signals.received or (world.rank == 0 and folder.stop_file.exists())
         record["peak_memory_gib"], anyone_asked = world.highest(world.peak_memory_gib(), asked)
         stopping = bool(anyone_asked)
@@ -48,6 +53,9 @@ def train(config: RunConfig, folder: RunFolder, world: World, signals: Signals, 
             watchdog.expect(f"saving step {step}", slow=True)
             recorder.flush()
             saver.save(step)
+        if _is_due(config.generate.every, step, config) and not stopping:
+            share = RankShare(folder, world, watchdog)
+            recorder.videos(step, cast(VideoEngine, engine).generate(folder.videos / f"step-{step}", share))
         if step % config.train.gc_every == 0:
             gc.collect(1)
 
@@ -56,8 +64,7 @@ def train(config: RunConfig, folder: RunFolder, world: World, signals: Signals, 
     if step == config.train.steps:
         recorder.end("completed")
     else:
-        cause = request.cause if (request := folder.stop_request()) else "a signal"
-        recorder.end("stopped", f"{cause} at step {step}; {'saved' if config.checkpoint.on_stop else 'not saved'}")
+        recorder.stop(f"at step {step}; {'saved' if config.checkpoint.on_stop else 'not saved'}")
 
 
 def _take_step(step: int, config: RunConfig, world: World, engine: Engine, loader: Loader) -> dict[str, Any]:
@@ -72,7 +79,8 @@ def _take_step(step: int, config: RunConfig, world: World, engine: Engine, loade
             f"training diverged at step {step}: the loss is {result.loss} and the gradient norm "
             f"{result.grad_norm}. Lower optimizer.lr, or warm up for longer.".replace("nan", "NaN")
         )
-    tokens = config.global_batch_size * config.train.seq_len
+    first = batches[0]
+    own = {"flops_per_sample": video_flops(config, first.latents.shape)} if isinstance(first, VideoBatch) else {}
     return {
         "step": step,
         "loss": result.loss,
@@ -80,8 +88,9 @@ def _take_step(step: int, config: RunConfig, world: World, engine: Engine, loade
         "lr": result.lr,
         "step_seconds": seconds,
         "data_seconds": data_seconds,
-        "tokens": step * tokens,
-        "tokens_per_second_per_device": tokens / seconds / world.size,
+        config.unit: step * config.units_per_step,
+        f"{config.unit}_per_second_per_device": config.units_per_step / seconds / world.size,
+        **own,
         "time": time.time(),
         "attempt": world.attempt,
     }

@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import json
 import os
 import sys
 import traceback
@@ -9,13 +10,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
+from primus.backends.protocol import ExportOptions
+from primus.config.schema import RunConfig
 from primus.dispatch.slurm import inside
-from primus.errors import Refusal, RunFailure
+from primus.errors import Refusal, RunFailure, Stopped
 from primus.runs.checkpoints import remove_drafts, saved_steps
 from primus.runs.events import RankError, announce, record_error
 from primus.runs.folder import RunFolder
 from primus.runs.result import conclude
-from primus.weights.source import pretrained_folder
+from primus.weights.source import download
 from primus.worker.signals import Signals
 from primus.worker.watchdog import Watchdog
 
@@ -28,7 +31,7 @@ def main(arguments: Sequence[str]) -> NoReturn:
         case "export":
             from primus.worker.export import export_weights
 
-            export_weights(RunFolder(Path(path)), int(rest[0]), Path(rest[1]), rest[2])
+            export_weights(RunFolder(Path(path)), int(rest[0]), Path(rest[1]), ExportOptions(**json.loads(rest[2])))
             _exit(0)
         case "slurm-task":
             _exit(inside.run_task(Path(path)))
@@ -57,22 +60,36 @@ def run_rank(folder: RunFolder) -> NoReturn:
 def _run(folder: RunFolder, attempt: str, rank: int, signals: Signals) -> None:
     config = folder.read_config()
     os.environ.setdefault("OMP_NUM_THREADS", str(_threads(config.gpus_per_node or 1)))
-    from primus.data.prepare import prepare_data  # numpy and torch read that variable as they load
-
-    # Before the watchdog, since a large corpus or model takes as long as it takes.
-    summary = prepare_data(config, lambda done, total: None)
-    if config.task == "preprocess":
-        announce(folder, f"The cache holds {summary.tokens if summary else 0:,} tokens.")
+    if not config.is_diagnostic:
+        _fetch_inputs(config, folder)  # before the watchdog: a large corpus or model takes as long as it takes
+    if config.task == "preprocess" and not config.needs_ranks:
         conclude(folder, "completed")
         return
-    if config.checkpoint.init_from and not saved_steps(folder):
-        pretrained_folder(config.checkpoint.init_from)
 
     watchdog = Watchdog(folder, attempt, rank, config.train.timeout_seconds)
-    from primus.worker.loop import train
+    from primus.worker.recorder import Recorder
     from primus.worker.world import join_world
 
-    train(config, folder, join_world(config, folder, attempt), signals, watchdog)
+    world = join_world(config, folder, attempt)
+    if config.is_diagnostic:
+        from primus.worker.diagnose import diagnose as task
+    elif config.task == "train":
+        from primus.worker.loop import train as task
+    else:
+        from primus.worker.video import run_task as task
+    try:
+        task(config, folder, world, signals, watchdog)
+    except Stopped as where:
+        Recorder(config, folder, world).stop(str(where))
+
+
+def _fetch_inputs(config: RunConfig, folder: RunFolder) -> None:
+    from primus.data.prepare import prepare_data  # numpy reads OMP_NUM_THREADS as it loads
+
+    summary = prepare_data(config, lambda done, total: None)
+    if summary and config.task == "preprocess":
+        announce(folder, f"The cache holds {summary.tokens:,} tokens.")
+    download(config, with_weights=config.task != "preprocess" and not saved_steps(folder))
 
 
 def _threads(ranks_here: int) -> int:

@@ -4,6 +4,7 @@ import importlib.metadata
 import json
 import platform
 import socket
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -56,10 +57,20 @@ class Recorder:
         if self._tracker:
             self._tracker.log(record)
 
+    def videos(self, step: int, prompts: dict[Path, str]) -> None:
+        if self._writes:
+            update_result(self._folder, videos=[str(path.relative_to(self._folder.path)) for path in prompts])
+        if self._tracker:
+            self._tracker.log({"step": step, "videos": prompts})
+
     def flush(self) -> None:
         """Before a checkpoint, so that a power cut cannot leave it ahead of the metrics."""
         if self._writes:
             flush_to_disk(self._folder.metrics_file)
+
+    def stop(self, where: str) -> None:
+        cause = request.cause if (request := self._folder.stop_request()) else "a signal"
+        self.end("stopped", f"{cause} {where}")
 
     def end(self, status: Status, reason: str | None = None) -> None:
         self._world.barrier()

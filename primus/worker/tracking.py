@@ -3,6 +3,7 @@
 import dataclasses
 import queue
 import threading
+from pathlib import Path
 from typing import Any, Literal
 
 from primus.config.convert import to_tree
@@ -36,6 +37,8 @@ class Tracker:
         try:
             run = self._connect()
             while not isinstance(item := self._queue.get(), Result):
+                if videos := item.get("videos"):
+                    item = item | {"videos": [_video(path, prompt) for path, prompt in videos.items()]}
                 run.log({name: value for name, value in item.items() if name != "attempt"}, step=item["step"])
             run.summary.update(dataclasses.asdict(item))
             run.finish()
@@ -76,3 +79,9 @@ class Tracker:
 
     def _warn(self, message: str) -> None:
         announce(self._folder, message, "warning")
+
+
+def _video(path: Path, prompt: str) -> Any:
+    import wandb
+
+    return wandb.Video(str(path), caption=prompt, format="mp4")

@@ -5,7 +5,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from primus.backends import load_backend
-from primus.backends.torchtitan.weights import plain_name, unwrapped
+from primus.backends.tensors import plain_name, unwrapped
 from primus.data.loader import open_loader
 from tests.support.configs import settled
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from primus.backends.protocol import ExportOptions
 from primus.data.loader import open_loader
 from primus.plan.settle import Plan
 from primus.runs.folder import RunFolder
@@ -100,7 +101,7 @@ def exports(runs):
         folder, out = RunFolder(root / name), root / f"{name}-export"
         out.mkdir()
         (out / "config.json").write_text(json.dumps(hf_config(folder.read_config())))
-        export_weights(folder, 5, out, "float32", file_bytes=200_000)
+        export_weights(folder, 5, out, ExportOptions(), file_bytes=200_000)
     return root
 
 

@@ -5,7 +5,13 @@ from typing import NamedTuple
 
 from primus.backends.protocol import Tensors
 from primus.backends.torchtitan import placement
-from primus.backends.torchtitan.activations import Footprint, block_footprint, loops_over_experts, norm_bytes, residual_bytes
+from primus.backends.torchtitan.activations import (
+    Footprint,
+    block_footprint,
+    loops_over_experts,
+    norm_bytes,
+    residual_bytes,
+)
 from primus.backends.torchtitan.placement import Kind, Schedule, Stage, item_bytes, uses_autocast, uses_fsdp
 from primus.config.schema import RunConfig
 

@@ -9,8 +9,8 @@ from safetensors import safe_open
 from torch import Tensor
 from torchtitan.protocols.train_spec import get_train_spec
 
+from primus.backends.tensors import copy_slice
 from primus.backends.torchtitan.models import model_args
-from primus.backends.torchtitan.weights import copy_slice
 from primus.config.schema import RunConfig
 from primus.errors import RunFailure
 

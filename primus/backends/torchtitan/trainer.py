@@ -18,11 +18,11 @@ from torchtitan.tools.utils import NoColor
 from torchtitan.train import Trainer
 
 from primus.backends.protocol import StepResult
+from primus.backends.tensors import plain_name, unwrapped
 from primus.backends.torchtitan import quantization, spec
 from primus.backends.torchtitan.moe import forget_routing
 from primus.backends.torchtitan.parallel import Dims
 from primus.backends.torchtitan.pretrained import load_pretrained
-from primus.backends.torchtitan.weights import plain_name, unwrapped
 from primus.config.schema import RunConfig
 from primus.data.protocol import IGNORED, Batch
 from primus.errors import RunFailure

@@ -31,14 +31,14 @@ def uses_allocation(config: RunConfig) -> bool:
 
 
 def shape(config: RunConfig) -> dict[str, int]:
-    nodes, ranks = (1, 1) if config.task == "preprocess" else (config.nodes, config.gpus_per_node or 1)
+    nodes, ranks = (config.nodes, config.gpus_per_node or 1) if config.needs_ranks else (1, 1)
     return {"nodes": nodes, "ntasks-per-node": ranks}
 
 
 def sbatch_options(config: RunConfig) -> dict[str, Any]:
     launcher, own = config.launcher, _flags(config.launcher.sbatch)
     options: dict[str, Any] = {name.replace("_", "-"): getattr(launcher, name) for name in _NAMED}
-    if not config.on_cpu and config.task != "preprocess":
+    if not config.on_cpu and config.needs_ranks:
         if not own.keys() & _GPU_OPTIONS:
             options["gpus-per-node"] = config.gpus_per_node
         # A job on all of a node's GPUs should have its CPUs too, not Slurm's one for each task.

@@ -1,0 +1,1 @@
+# Run on the machine itself.

@@ -1,0 +1,88 @@
+"""Where a run starts, and where its records go."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from pydantic import Field, StrictBool
+
+from primus.config.schema.ranges import (
+    Count,
+    Degree,
+    Natural,
+    Text,
+)
+
+
+@dataclass(frozen=True)
+class Run:
+    name: Text | None = None
+    """A label; by default the model, hardware and precision."""
+    dir: Text | None = None
+    """The run's folder; by default a new one under `outputs/`."""
+
+
+@dataclass(frozen=True)
+class Wandb:
+    mode: Literal["disabled", "offline", "online"] = "disabled"
+    """Whether config and metrics go to Weights & Biases."""
+    project: Text = "primus"
+    """The W&B project."""
+    entity: Text | None = None
+    """The W&B team or user."""
+    group: Text | None = None
+    """The W&B group."""
+
+
+@dataclass(frozen=True)
+class Launcher:
+    name: Text = "local"
+    wait: StrictBool = False
+    """Whether the command follows a Slurm job to its end, or returns once it is submitted."""
+    partition: Text | None = None
+    """sbatch's `--partition`."""
+    account: Text | None = None
+    """sbatch's `--account`."""
+    qos: Text | None = None
+    """sbatch's `--qos`."""
+    reservation: Text | None = None
+    """sbatch's `--reservation`."""
+    time: Text | None = None
+    """The time limit, in any of Slurm's spellings; by default the partition's."""
+    mem: Text | None = None
+    """Memory per node, such as `512G`."""
+    cpus_per_task: Degree | None = None
+    """CPUs for each rank."""
+    constraint: Text | None = None
+    """Features that the nodes must have."""
+    nodelist: Text | None = None
+    """Nodes to use."""
+    exclude: Text | None = None
+    """Nodes to avoid."""
+    setup: Text | tuple[Text, ...] = ()
+    """Shell lines that run before the ranks start, such as `module load rocm`."""
+    sbatch: dict[str, str] = dataclasses.field(default_factory=dict)
+    """Any other sbatch option, by its long name; `true` for one that takes no value."""
+    srun: dict[str, str] = dataclasses.field(default_factory=dict)
+    """Any other srun option, likewise."""
+    python: Text | None = None
+    """The interpreter on the nodes; by default the one that submits."""
+    signal_seconds: Annotated[int, Field(strict=True, ge=1, le=65535)] = 300
+    """How long before the time limit the ranks save; at most half of the limit is used."""
+    max_requeues: Natural = 10
+    """How often a job is requeued after a time limit, preemption or a dead node."""
+    parallel: Count = 8
+    """How many runs of one of a sweep's job arrays may run at once."""
+    use_allocation: StrictBool = True
+    """Whether a command given inside a Slurm allocation runs there, in place of submitting."""
+
+    @property
+    def setup_lines(self) -> tuple[str, ...]:
+        return (self.setup,) if isinstance(self.setup, str) else self.setup
+
+
+@dataclass(frozen=True)
+class Container:
+    name: Text = "none"
+    image: Text | None = None
+    """The image that the ranks run in."""

@@ -1,0 +1,88 @@
+"""The hardware, and how a model is laid out and computed on it."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from pydantic import StrictBool
+
+from primus.config.schema.ranges import (
+    Degree,
+    Positive,
+    Text,
+)
+
+
+@dataclass(frozen=True)
+class Hardware:
+    name: Text = "cpu"
+    device: Literal["cpu", "gpu"] = "gpu"
+    """`cpu` makes each "GPU" a process."""
+    vendor: Literal["amd", "nvidia"] | None = None
+    """Whose GPU it is."""
+    product: Text | None = None
+    """A regular expression that finds it in the name that the driver reports."""
+    arch: Text | None = None
+    """As `rocminfo` gives it (`gfx942`), or the compute capability (`sm90`)."""
+    gpus: Degree = 8
+    """GPUs in a usual node: the default of `gpus_per_node` for a machine other than this one."""
+    memory_gib: Positive | None = None
+    """Usable memory of one GPU."""
+    bf16_tflops: Positive | None = None
+    """Peak dense BF16 TFLOP/s, the base of MFU."""
+    fp8_tflops: Positive | None = None
+    """Peak dense FP8 TFLOP/s."""
+    memory_tb_s: Positive | None = None
+    """Memory bandwidth."""
+    link_gb_s: Positive | None = None
+    """One GPU's one-way bandwidth to the others in its node."""
+    link_mesh: StrictBool = False
+    """Whether each pair of GPUs has a link of its own, so that a part of a node has a part of the bandwidth."""
+    network_gb_s: Positive = 50.0
+    """One GPU's one-way bandwidth to other nodes; by default a 400 Gb/s adapter for each."""
+    precisions: tuple[Text, ...] = ("fp32", "bf16")
+    """The options of `precision` that it can run."""
+    env: dict[str, str] = dataclasses.field(default_factory=dict)
+    """Variables for the ranks, unless the shell or `env` sets them."""
+
+
+@dataclass(frozen=True)
+class Precision:
+    name: Text = "fp32"
+    dtype: Literal["float32", "bfloat16"] | None = None
+    """The type that layers compute in; by default `bfloat16` on a GPU and `float32` on a CPU."""
+    scaling: Literal["tensorwise", "rowwise", "mx"] | None = None
+    """How linear layers are scaled to FP8; null for no FP8."""
+    all_gather: StrictBool = False
+    """Whether FSDP gathers weights in FP8 (tensorwise only)."""
+    experts: StrictBool = True
+    """Whether routed experts use FP8 too, where a kernel exists."""
+
+
+@dataclass(frozen=True)
+class Parallelism:
+    name: Text = "fsdp"
+    dp_shard: Degree | Literal[-1] = -1
+    """FSDP degree; -1 takes the ranks that are left."""
+    dp_replicate: Degree | Literal[-1] = 1
+    """Replicas; -1 takes the ranks that are left, or one per node beside `dp_shard=-1`."""
+    tp: Degree = 1
+    """Tensor parallel degree."""
+    pp: Degree = 1
+    """Pipeline stages."""
+    cp: Degree = 1
+    """Context parallel degree: on GPUs only for a language model, and Ulysses for video."""
+    ep: Degree | Literal[-1] = 1
+    """Expert parallel degree, taken out of the sharding ranks; -1 is the most that fits in a node."""
+
+    @property
+    def dp(self) -> int:
+        """How many different batches the ranks work on."""
+        return self.dp_shard * self.dp_replicate
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: Text = "torchtitan"
+    overrides: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """The backend's native options, by dotted path."""

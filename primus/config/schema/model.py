@@ -1,0 +1,128 @@
+"""A model's shape."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pydantic import StrictBool
+
+from primus.config.schema.ranges import BelowOne, Degree, Natural, NonNegative, Positive, Size, Text
+
+
+@dataclass(frozen=True)
+class Experts:
+    n_experts: Natural = 0
+    """Routed experts per layer; 0 makes the model dense."""
+    top_k: Size = 1
+    """Experts that each token is sent to."""
+    n_shared: Natural = 0
+    """Experts that every token passes through."""
+    ffn_dim: Size = 128
+    """Hidden size of one expert."""
+    n_dense_layers: Natural = 0
+    """Leading layers that have an ordinary feed-forward network."""
+    score: Literal["softmax", "sigmoid"] = "softmax"
+    """How the router's outputs become scores."""
+    normalize: StrictBool = False
+    """Whether the chosen experts' scores are scaled to sum to 1."""
+    scale: Positive = 1.0
+    """Multiplies the scores."""
+    n_groups: Size = 1
+    """Groups that the experts are divided into."""
+    top_groups: Size = 1
+    """Groups that one token may use."""
+    bias_rate: NonNegative = 1e-3
+    """Step size of the routing bias that balances the experts' load; 0 for no bias."""
+
+
+@dataclass(frozen=True)
+class LatentAttention:
+    q_rank: Natural = 0
+    """Rank of the query projection; 0 for a full one."""
+    kv_rank: Size = 512
+    """Rank of the key-value projection."""
+    nope_head_dim: Size = 128
+    """The part of a query or key head without rotary embedding."""
+    rope_head_dim: Size = 64
+    """The part with it."""
+    v_head_dim: Size = 128
+    """Size of a value head."""
+    yarn_mscale: Positive = 1.0
+    """YaRN's attention scale, used past `model.rope_original_len` tokens."""
+
+
+@dataclass(frozen=True)
+class Video:
+    encoders: Text | None = None
+    """A diffusers pipeline, by name or folder, whose VAE and text encoder are used. By default those of
+    `checkpoint.init_from`, or else tiny random ones."""
+    latent_channels: Size = 16
+    """Channels of the VAE's latents."""
+    vae_stride: Literal[8, 16] = 8
+    """Pixels to a latent, along height and width: 8 for Wan 2.1's VAE and 16 for Wan 2.2's."""
+    text_dim: Size = 4096
+    """Width of the text encoder."""
+    freq_dim: Size = 256
+    """Width of the timestep's sinusoidal embedding."""
+    boundary: BelowOne = 0.0
+    """The noise level below which a second expert takes over; 0 for a single transformer."""
+    takes_images: StrictBool = False
+    """Whether a clip can start from a given image, as in TI2V."""
+
+    @property
+    def transformers(self) -> tuple[str, ...]:
+        """As a diffusers pipeline names them. The first is for high noise."""
+        return ("transformer", "transformer_2") if self.boundary else ("transformer",)
+
+
+@dataclass(frozen=True)
+class Model:
+    name: Text = "llama3_tiny"
+    family: Text = "llama3"
+    """The architecture: `llama3`, `qwen3`, `deepseek_v3` or `wan`."""
+    dim: Size = 128
+    """Width of the residual stream."""
+    n_layers: Degree = 4
+    """Transformer blocks."""
+    n_heads: Size = 4
+    """Attention heads."""
+    n_kv_heads: Size | None = None
+    """Key-value heads; by default one per attention head."""
+    head_dim: Size | None = None
+    """Size of a head, for Qwen3; by default `dim / n_heads`."""
+    ffn_dim: Size = 384
+    """Hidden size of a dense feed-forward network."""
+    vocab_size: Size = 512
+    """Rows of the embedding; at least the tokenizer's size."""
+    tie_embeddings: StrictBool = False
+    """Whether the output layer shares the embedding's weights."""
+    norm_eps: Positive = 1e-5
+    """RMSNorm's epsilon."""
+    rope_theta: Positive = 10000.0
+    """Base of the rotary embedding."""
+    rope_scaling: Positive = 1.0
+    """Long-context factor (Llama 3.1's scaling, or DeepSeek's YaRN); 1 for none."""
+    rope_original_len: Size = 8192
+    """The context length that `rope_scaling` extends."""
+    moe: Experts = Experts()
+    mla: LatentAttention = LatentAttention()
+    video: Video = Video()
+
+    @property
+    def is_video(self) -> bool:
+        return self.family == "wan"
+
+    @property
+    def kv_heads(self) -> int:
+        return self.n_kv_heads or self.n_heads
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.dim // self.n_heads
+
+    @property
+    def has_latent_attention(self) -> bool:
+        return self.family == "deepseek_v3"
+
+    @property
+    def n_moe_layers(self) -> int:
+        return max(0, self.n_layers - self.moe.n_dense_layers) if self.moe.n_experts else 0

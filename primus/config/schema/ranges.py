@@ -1,0 +1,16 @@
+"""The ranges that keys take their values from."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+Count = Annotated[int, Field(strict=True, ge=1, le=2**40)]
+Natural = Annotated[int, Field(strict=True, ge=0, le=2**40)]
+Size = Annotated[int, Field(strict=True, ge=1, le=2**24)]
+Degree = Annotated[int, Field(strict=True, ge=1, le=2**16)]
+Positive = Annotated[float, Field(strict=True, gt=0, allow_inf_nan=False)]
+NonNegative = Annotated[float, Field(strict=True, ge=0, allow_inf_nan=False)]
+Fraction = Annotated[float, Field(strict=True, ge=0, le=1)]
+BelowOne = Annotated[float, Field(strict=True, ge=0, lt=1)]
+Text = Annotated[str, Field(min_length=1)]
+Real = Annotated[float, Field(strict=True, allow_inf_nan=False)]

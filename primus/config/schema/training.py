@@ -1,0 +1,129 @@
+"""What is trained on, and how."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pydantic import StrictBool
+
+from primus.config.schema.ranges import BelowOne, Count, Fraction, Natural, NonNegative, Positive, Size, Text
+
+
+@dataclass(frozen=True)
+class Data:
+    name: Text = "mock"
+    kind: Literal["mock", "text", "hub", "video"] = "mock"
+    """Where samples come from."""
+    path: Text | tuple[Text, ...] | None = None
+    """A file, folder or glob, or a list of them; for `data=hub`, the dataset's name; for `data=video`, a
+    manifest or a folder."""
+    weights: tuple[Positive, ...] | None = None
+    """Each path's share of the samples; by default its share of the tokens."""
+    field: Text | None = None
+    """The column that holds the text or the caption; found by itself where that is unambiguous."""
+    tokenizer: Text = "bytes"
+    """`bytes` (built in), or a Hugging Face name or folder."""
+    shuffle: StrictBool = True
+    """Whether samples come in a seeded random order, new for each epoch."""
+    holdout: BelowOne | None = None
+    """Share of local text or clips kept for evaluation; by default 0.01 if `eval.every` is set, else 0."""
+    eval_path: Text | None = None
+    """Local text or clips to evaluate on, in place of `holdout`."""
+    cache_dir: Text | None = None
+    """Where tokens or latents are kept; by default under `primus` in the user's cache folder."""
+    subset: Text | None = None
+    """The hub dataset's configuration."""
+    split: Text = "train"
+    """The hub dataset's split to train on."""
+    eval_split: Text = "validation"
+    """The hub dataset's split to evaluate on."""
+    frames: Size = 81
+    """Frames of the longest clip: one more than a multiple of 4."""
+    height: Size = 480
+    """Of a clip, in pixels."""
+    width: Size = 832
+    """Of a clip, in pixels."""
+    fps: Positive = 16.0
+    """Frames are taken from a file at this rate, whatever its own."""
+    min_frames: Size | None = None
+    """A clip with fewer frames is counted as too short; by default 5. Still images always count."""
+    buckets: StrictBool = True
+    """Whether clips keep their aspect ratio, at no more pixels, and short ones their length. If false, all are
+    cropped to `height` x `width`, and need all of `frames`."""
+
+
+@dataclass(frozen=True)
+class Train:
+    steps: Count = 1000
+    """Optimizer steps."""
+    seq_len: Size = 2048
+    """Tokens per sample."""
+    local_batch_size: Size = 1
+    """Samples per data-parallel rank in one forward pass; `auto` has the planner pick it."""
+    grad_accum: Size = 1
+    """Forward and backward passes per step."""
+    global_batch_size: Count | None = None
+    """Samples per step. Derived unless given, and then fixed for the life of the run."""
+    activation_checkpoint: Literal["none", "selective", "full"] = "none"
+    """What the backward pass recomputes."""
+    compile: StrictBool | None = None
+    """Whether blocks go through `torch.compile`; by default on a GPU and not on a CPU."""
+    loss: Literal["fused", "compiled", "plain"] = "fused"
+    """`fused` joins the output layer and the loss in chunks, so the full logits never exist."""
+    even_routing: StrictBool = False
+    """Forces tokens evenly over the experts. For benchmarks: `data=mock` only."""
+    gc_every: Count = 50
+    """Steps between Python's garbage collections, which all ranks do together."""
+    timeout_seconds: Count = 1800
+    """How long a step may take before the run fails as hung. Starting gets at least 30 minutes."""
+
+
+@dataclass(frozen=True)
+class Optimizer:
+    lr: Positive = 3e-4
+    """AdamW's peak learning rate. With `checkpoint.init_from`, a tenth of the model's unless given."""
+    beta1: BelowOne = 0.9
+    """Decay of the gradient's mean."""
+    beta2: BelowOne = 0.95
+    """Decay of its square."""
+    eps: Positive = 1e-8
+    """Added to the denominator."""
+    weight_decay: NonNegative = 0.1
+    """Decoupled weight decay."""
+    max_grad_norm: Positive = 1.0
+    """Gradients are clipped to this norm."""
+    warmup_steps: Natural | None = None
+    """Steps of linear warm-up; by default a tenth of the run, and at most 2000."""
+    decay: Literal["linear", "cosine", "sqrt"] = "cosine"
+    """Shape of the decay."""
+    decay_ratio: Fraction | None = None
+    """Share of the run, at its end, that decays; by default all after the warm-up."""
+    min_lr_factor: Fraction = 0.1
+    """The rate that the decay ends at, as a share of `lr`."""
+
+
+@dataclass(frozen=True)
+class Eval:
+    every: Natural = 0
+    """Steps between evaluations on held-out data; 0 for none."""
+    samples: Size = 64
+    """Held-out samples per evaluation, or all if there are fewer."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    every: Natural | None = None
+    """Steps between saves; 0 for none. By default 500 on real data and none on `data=mock`."""
+    on_stop: StrictBool | None = None
+    """Whether a run that is told to stop saves first; by default yes, unless `every` is given as 0."""
+    keep: Count = 2
+    """How many of the newest checkpoints are kept."""
+    init_from: Text | None = None
+    """Weights to start from: a Hugging Face name or folder, or an earlier run's folder."""
+
+
+@dataclass(frozen=True)
+class Planning:
+    enforce: StrictBool = True
+    """Whether a run that clearly does not fit in memory is refused."""
+    auto_batch: StrictBool = False
+    """Whether the planner picks the local batch; `train.local_batch_size=auto` sets it."""

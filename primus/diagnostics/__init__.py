@@ -1,0 +1,1 @@
+"""The collectives benchmark and the preflight check."""

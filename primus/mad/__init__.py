@@ -1,0 +1,1 @@
+"""madengine's discover, build and run."""
