@@ -11,7 +11,9 @@ from primus.cli import diagnostics, show
 from primus.cli.output import Output
 from primus.config.convert import spell, to_tree
 from primus.config.environment import is_secret
-from primus.dispatch.command import worker_command
+from primus.config.schema import RunConfig
+from primus.dispatch.command import CODE_ROOT, worker_command
+from primus.dispatch.rank import rank_invocation
 from primus.dispatch.record import folder_for
 from primus.dispatch.slurm.script import script, uses_allocation
 from primus.dispatch.slurm.submit import next_submission, step_script
@@ -27,18 +29,21 @@ def dry_run(plan: Plan, output: Output, batch_script: str | None = None) -> dict
     variables = rank_variables(config, os.environ)
     variables = {name: "(hidden)" if is_secret(name, value) else value for name, value in variables.items()}
     own_sections, own_keys = (diagnostics.dry_run_details if config.is_diagnostic else _backend_details)(plan)
+    contained = _container_command(config, path)
     if is_queued(config):
         title, command = "Batch script", batch_script or script(config, next_submission(path))
     elif uses_allocation(config):
         title, command = "Command, in this allocation", step_script(config, next_submission(path))
     else:
-        title = f"Command, once for each RANK from 0 to {config.world_size - 1}"
-        command = shlex.join(worker_command("run", str(path)))
+        title = f"Command, once for each RANK from 0 to {config.world_size - 1 if config.needs_ranks else 0}"
+        command = contained or shlex.join(worker_command("run", str(path)))
     sections = {
         **own_sections,
         "Environment": "\n".join(f"  {name}={shlex.quote(value)}" for name, value in variables.items()),
         title: command,
     }
+    if contained and contained != command:
+        sections["What each task starts, with its own RANK and Slurm's variables"] = contained
     show.header(plan, output)
     for heading, text in sections.items():
         output.say(f"\n{heading}", "bold")
@@ -49,8 +54,16 @@ def dry_run(plan: Plan, output: Output, batch_script: str | None = None) -> dict
         **own_keys,
         "environment": variables,
         "command": command,
+        "container_command": contained,
         "notes": plan.notes,
     }
+
+
+def _container_command(config: RunConfig, path: Path) -> str | None:
+    if config.container.name == "none":
+        return None
+    code_root = next_submission(path) / "code" if config.launcher.name == "slurm" else CODE_ROOT
+    return rank_invocation(config, path, 0, "ATTEMPT", code_root).shown
 
 
 def _backend_details(plan: Plan) -> tuple[dict[str, str], dict[str, Any]]:

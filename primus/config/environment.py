@@ -18,9 +18,19 @@ def is_secret(name: str, value: str) -> bool:
     return bool(named_so or _SECRET_VALUE.search(value))
 
 
+def holds_secret(text: str) -> bool:
+    """Of a shell line or an option. A value that the shell fetches, as in HF_TOKEN=$(cat file), is not in the text."""
+    assigned = re.findall(r"""(\w+)=(?=["']?([^$`"'\s,]+))""", text)
+    return is_secret("", text) or any(is_secret(name, value) for name, value in assigned)
+
+
+def is_variable_name(name: str) -> bool:
+    return re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name) is not None
+
+
 def check_variables(variables: Mapping[str, str]) -> None:
     for name, value in variables.items():
-        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+        if not is_variable_name(name):
             raise Refusal(f"env.{name} is not a variable's name. Use letters, digits and underscores.")
         if is_secret(name, value):
             raise Refusal(

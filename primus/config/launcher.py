@@ -3,7 +3,7 @@
 import math
 import re
 
-from primus.config.environment import is_secret
+from primus.config.environment import holds_secret
 from primus.config.schema import Launcher
 from primus.errors import Refusal
 
@@ -49,11 +49,8 @@ def check_launcher(launcher: Launcher) -> None:
     for name, value in texts.items():
         if not value.isprintable():
             raise Refusal(f"launcher.{name} has a line break or a control character. Keep it to one line.")
-    for text in (*texts.values(), *launcher.setup_lines):
-        # A value that the shell fetches, as in HF_TOKEN=$(cat file), is not in the text.
-        assigned = re.findall(r"""(\w+)=["']?([^$`"'\s,]+)""", text)
-        if is_secret("", text) or any(is_secret(name, value) for name, value in assigned):
-            raise Refusal(
-                "A launcher setting seems to hold a secret, and the batch script is saved in the run's folder. "
-                "Export it in your shell instead: the job inherits it."
-            )
+    if any(map(holds_secret, (*texts.values(), *launcher.setup_lines))):
+        raise Refusal(
+            "A launcher setting seems to hold a secret, and the batch script is saved in the run's folder. "
+            "Export it in your shell instead: the job inherits it."
+        )

@@ -17,11 +17,12 @@ def worker_command(*arguments: str, code_root: Path = CODE_ROOT, python: str = s
     return [python, "-P", "-u", str(code_root / "primus" / "worker" / "__main__.py"), *arguments]
 
 
-def rank_environment(config: RunConfig, shell: Mapping[str, str], rank: int, attempt: str) -> dict[str, str]:
+def own_variables(config: RunConfig, shell: Mapping[str, str], rank: int, attempt: str) -> dict[str, str]:
+    """What a rank gets on top of the shell's."""
     identity = {
         "RANK": str(rank),
         "LOCAL_RANK": shell.get("SLURM_LOCALID", str(rank)) if config.launcher.name == "slurm" else str(rank),
         "WORLD_SIZE": str(config.world_size),
         "PRIMUS_ATTEMPT": attempt,
     }
-    return {**shell, **rank_variables(config, shell), **identity}
+    return rank_variables(config, shell) | identity

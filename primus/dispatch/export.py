@@ -7,16 +7,23 @@ import subprocess
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import IO
 
 from primus.backends.protocol import ExportOptions
 from primus.config.schema import RunConfig
 from primus.data.tokenizer import load_tokenizer, save_tokenizer
 from primus.dispatch.command import worker_command
+from primus.dispatch.container import ContainerProcess, invocation
 from primus.errors import Refusal, RunFailure
+from primus.plan.engines import provide_image
+from primus.plan.machine import has_torch
+from primus.plan.mounts import Mount, export_mounts
 from primus.runs import checkpoints
 from primus.runs.files import write_json
 from primus.runs.folder import RunFolder
 from primus.weights.hf_config import differences, hf_config
+
+_NO_GPUS = {"CUDA_VISIBLE_DEVICES": ""}
 
 
 def export(
@@ -34,6 +41,7 @@ def export(
     if to.exists() and (not to.is_dir() or any(to.iterdir())):
         raise Refusal(f"{to} is not empty. Give --to a new folder.")
     step = _choose_step(folder, step, warn)
+    in_container = _uses_container(config, warn)
 
     to.parent.mkdir(parents=True, exist_ok=True)
     scratch = Path(tempfile.mkdtemp(prefix=f".{to.name}-", dir=to.parent))
@@ -41,14 +49,47 @@ def export(
         (draft := scratch / "model").mkdir()
         if fields:
             write_json(draft / "config.json", fields | _write_tokenizer(config, draft, warn))
-        command = worker_command("export", str(folder.path), str(step), str(draft), json.dumps(vars(options)))
-        done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
-        if done.returncode:
-            raise RunFailure(f"The export failed with status {done.returncode}:\n{done.stderr[-2000:]}")
+        arguments = ["export", str(folder.path), str(step), str(draft), json.dumps(vars(options))]
+        with (scratch / "log").open("wb") as log:
+            if in_container:
+                status = _run_in_container(config, arguments, folder, draft, log)
+            else:
+                command = worker_command(*arguments)
+                status = subprocess.call(command, stdout=log, stderr=log, env=os.environ | _NO_GPUS)
+        if status:
+            said = (scratch / "log").read_text(errors="replace")[-2000:]
+            raise RunFailure(f"The export failed with status {status}:\n{said}")
         draft.replace(to)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
     return step
+
+
+def _uses_container(config: RunConfig, warn: Callable[[str], None]) -> bool:
+    """The run's own image if it can start here, since its torch wrote the checkpoint."""
+    if config.container.name == "none":
+        if not has_torch():
+            raise Refusal("An export needs torch, and this Python has none. Install requirements.txt.")
+        return False
+    try:
+        provide_image(config.container)
+    except Refusal as refusal:
+        if not has_torch():
+            raise
+        warn(f"Exporting with this machine's torch, and not in the run's image. {refusal}")
+        return False
+    return True
+
+
+def _run_in_container(config: RunConfig, arguments: list[str], folder: RunFolder, draft: Path, log: IO[bytes]) -> int:
+    mounts = [Mount.at(folder.path), Mount.at(draft, writable=True), *export_mounts(config)]
+    call = invocation(config, arguments, config.env | _NO_GPUS, mounts, label="export", with_gpus=False)
+    process = ContainerProcess(config.container, call, log)
+    try:
+        process.wait()
+    finally:
+        process.remove()
+    return process.inner_status
 
 
 def _check_options(config: RunConfig, options: ExportOptions) -> None:

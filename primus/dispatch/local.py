@@ -4,12 +4,14 @@
 30 seconds after a Ctrl-C, which is too soon to save a large model.
 """
 
+import subprocess
 import time
 import uuid
 from typing import IO
 
 from primus.config.schema import RunConfig
 from primus.dispatch.rank import kill, record_silent_exit, start_rank
+from primus.errors import Refusal, RunFailure
 from primus.runs.events import recorded_errors
 from primus.runs.folder import RunFolder
 from primus.runs.result import Result, conclude, read_result, update_result
@@ -27,7 +29,16 @@ class LocalJob:
         self._exit_deadline: float | None = None
         update_result(folder, status="running", attempt=self._attempt)
         ranks = config.world_size if config.needs_ranks else 1
-        self._ranks = [start_rank(config, folder, rank, self._attempt) for rank in range(ranks)]
+        self._ranks: list[subprocess.Popen[bytes]] = []
+        try:
+            for rank in range(ranks):
+                self._ranks.append(start_rank(config, folder, rank, self._attempt))
+        except (Refusal, OSError) as error:
+            for process in self._ranks:
+                kill(process)
+            with lock:
+                conclude(folder, "failed", f"its ranks could not start: {error}")
+            raise RunFailure(f"The ranks could not start: {error}") from None
 
     def poll(self) -> Result | None:
         ended = {rank: code for rank, process in enumerate(self._ranks) if (code := process.poll()) is not None}
@@ -48,5 +59,5 @@ class LocalJob:
                 return conclude(self.folder, "stopped", f"{request.cause}, without saving")
             explained = {error.rank for error in recorded_errors(self.folder, self._attempt)}
             for rank in sorted(ended.keys() - explained):
-                record_silent_exit(self.folder, self._attempt, rank, ended[rank])
+                record_silent_exit(self.folder, self._attempt, rank, self._ranks[rank])
             return conclude(self.folder, "failed", str(recorded_errors(self.folder, self._attempt)[0]))

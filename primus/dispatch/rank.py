@@ -1,64 +1,86 @@
 """One rank as a child process: starting it, ending it, and saying why it went."""
 
 import contextlib
-import ctypes
 import os
 import signal
 import subprocess
-import sys
+from pathlib import Path
+from typing import IO
 
 from primus.config.schema import RunConfig
-from primus.dispatch.command import rank_environment, worker_command
+from primus.dispatch.command import CODE_ROOT, own_variables, worker_command
+from primus.dispatch.container import ContainerProcess, Invocation, invocation
+from primus.dispatch.lifeline import prepare_rank
+from primus.plan.mounts import Mount, run_mounts
 from primus.runs.events import RankError, record_error
 from primus.runs.folder import RunFolder
 
-_PR_SET_PDEATHSIG = 1
+_ENGINE_FAILURES = (125, 126, 127, 255)
+"""What Docker and Podman, and lastly Apptainer, exit with when the command never ran."""
 
 
 def start_rank(config: RunConfig, folder: RunFolder, rank: int, attempt: str) -> "subprocess.Popen[bytes]":
     with folder.log_file(rank).open("ab") as log:
-        return subprocess.Popen(
-            worker_command("run", str(folder.path)),
-            env=rank_environment(config, os.environ, rank, attempt),
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            # The terminal's Ctrl-C must not reach a compiler that the rank is waiting for.
-            start_new_session=True,
-            preexec_fn=_prepare_rank,
-        )
+        if config.container.name != "none":
+            return ContainerProcess(config.container, rank_invocation(config, folder.path, rank, attempt), log)
+        return _start_bare(config, folder, rank, attempt, log)
+
+
+def rank_invocation(config: RunConfig, path: Path, rank: int, attempt: str, code_root: Path = CODE_ROOT) -> Invocation:
+    return invocation(
+        config,
+        ["run", str(path)],
+        own_variables(config, os.environ, rank, attempt),
+        [Mount.at(path, writable=True), *run_mounts(config)],
+        label=f"rank{rank}",
+        with_gpus=config.needs_ranks and not config.on_cpu,
+        code_root=code_root,
+    )
 
 
 def kill(process: "subprocess.Popen[bytes]") -> None:
     """With whatever it started."""
+    if isinstance(process, ContainerProcess):
+        process.remove()
+        return
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(process.pid, signal.SIGKILL)
     process.wait()
 
 
-def record_silent_exit(folder: RunFolder, attempt: str, rank: int, code: int) -> None:
+def record_silent_exit(folder: RunFolder, attempt: str, rank: int, process: "subprocess.Popen[bytes]") -> None:
     """A rank that went without a word is a cause, so it sorts before the errors of the ranks that lost it."""
     with folder.log_file(rank).open("rb") as log:
         log.seek(max(0, log.seek(0, os.SEEK_END) - 4000))
-        tail = "\n".join(log.read().decode(errors="replace").splitlines()[-12:])
-    record_error(folder, attempt, RankError(rank, _explain_exit(code), tail, is_cause=True))
+        lines = log.read().decode(errors="replace").splitlines()[-12:]
+    if not isinstance(process, ContainerProcess):
+        why = _explain_exit(process.returncode)
+    elif process.returncode in _ENGINE_FAILURES:
+        said = [line for line in lines if line.strip() and "--help" not in line] or ["it gave no reason"]
+        why = f"{process.engine} could not start the container: {said[-1]}"
+    else:
+        why = _explain_exit(process.inner_status)
+    record_error(folder, attempt, RankError(rank, why, "\n".join(lines), is_cause=True))
 
 
-def die_with_parent() -> None:
-    """Even if the launcher is killed outright, nothing stays behind holding a GPU."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-
-
-def _prepare_rank() -> None:
-    die_with_parent()
-    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # until the rank has its handler
-    signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # Slurm's warning reaches the rank's children too
+def _start_bare(
+    config: RunConfig, folder: RunFolder, rank: int, attempt: str, log: IO[bytes]
+) -> "subprocess.Popen[bytes]":
+    return subprocess.Popen(
+        worker_command("run", str(folder.path)),
+        env=os.environ | own_variables(config, os.environ, rank, attempt),
+        stdin=subprocess.DEVNULL,
+        stdout=log,
+        stderr=log,
+        # The terminal's Ctrl-C must not reach a compiler that the rank is waiting for.
+        start_new_session=True,
+        preexec_fn=prepare_rank,
+    )
 
 
 def _explain_exit(code: int) -> str:
     if code == -signal.SIGKILL:
         return "killed by SIGKILL, which is how Linux ends a process when the machine runs out of memory"
-    if code < 0:
+    if -code in set(signal.Signals):
         return f"killed by {signal.Signals(-code).name}"
     return f"exited with status {code} before the last step"

@@ -11,6 +11,7 @@ from primus.dispatch.record import claim_folder, folder_for
 from primus.dispatch.slurm.script import uses_allocation
 from primus.dispatch.slurm.submit import AllocationJob, QueuedJob, submit
 from primus.errors import Refusal
+from primus.plan.engines import provide_image, require_image_files
 from primus.plan.settle import Plan
 from primus.runs.folder import RunFolder
 
@@ -21,8 +22,12 @@ def is_queued(config: RunConfig) -> bool:
 
 def start(plan: Plan) -> Job:
     config = plan.config
+    if uses_allocation(config):
+        require_image_files(config.container)
+        return AllocationJob(config, *claim_folder(plan))
     if not is_queued(config):
-        return (AllocationJob if uses_allocation(config) else LocalJob)(config, *claim_folder(plan))
+        provide_image(config.container)
+        return LocalJob(config, *claim_folder(plan))
     with _undone_if_refused(folder_for(config)) as claimed:
         folder, lock = claim_folder(plan)
         claimed.append(folder)

@@ -1,13 +1,17 @@
 """Holds a run against the machine that it would start on."""
 
 import dataclasses
+import importlib.util
 import os
 import shutil
+from pathlib import Path
 
 from primus.config.schema import RunConfig
 from primus.errors import Refusal, one_of
 from primus.hardware.detect import Gpu, local_gpus
 from primus.hardware.match import could_be, describe, precisions_of
+
+AMD_DRIVER = Path("/dev/kfd")
 
 
 def settle_hardware(config: RunConfig) -> RunConfig:
@@ -35,7 +39,7 @@ def why_not_here(config: RunConfig) -> str | None:
     if config.launcher.name == "slurm":
         return _why_not_slurm(config)
     gpus = _matching_gpus(config)
-    if not config.on_cpu and not gpus:
+    if lacks_its_gpu(config):
         instead = "leave hw out to use them" if local_gpus() else "try model=llama3_tiny hw=cpu"
         return (
             f"hw={config.hw.name} is not what this machine has: found {describe(local_gpus())}. "
@@ -44,12 +48,27 @@ def why_not_here(config: RunConfig) -> str | None:
         )
     if config.nodes > 1:
         return f"nodes={config.nodes} needs a cluster, and launcher=local runs on this machine. Add launcher=slurm."
-    if not config.on_cpu and config.world_size > len(gpus):
+    if gpus and config.world_size > len(gpus):
         return (
             f"gpus_per_node={config.gpus_per_node} is more than this machine has: found {describe(gpus)}. "
             f"Use {len(gpus)} or fewer."
         )
+    if config.container.name == "none" and not has_torch():
+        return "This Python has no torch, so it can only launch. Add container=docker, or install requirements.txt."
     return None
+
+
+def lacks_its_gpu(config: RunConfig) -> bool:
+    """Whether the run would start on this machine, and is for a GPU that is not here."""
+    if config.on_cpu or config.launcher.name != "local" or _matching_gpus(config):
+        return False
+    # A host with AMD's driver and no ROCm cannot say what it has. The image can, and its ranks check.
+    in_image = config.container.name != "none" and config.hw.vendor == "amd"
+    return not (in_image and not local_gpus() and AMD_DRIVER.exists())
+
+
+def has_torch() -> bool:
+    return importlib.util.find_spec("torch") is not None
 
 
 def _why_not_slurm(config: RunConfig) -> str | None:

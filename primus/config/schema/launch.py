@@ -6,12 +6,14 @@ from typing import Annotated, Literal
 
 from pydantic import Field, StrictBool
 
+from primus.config.environment import holds_secret
 from primus.config.schema.ranges import (
     Count,
     Degree,
     Natural,
     Text,
 )
+from primus.errors import Refusal
 
 
 @dataclass(frozen=True)
@@ -78,11 +80,37 @@ class Launcher:
 
     @property
     def setup_lines(self) -> tuple[str, ...]:
-        return (self.setup,) if isinstance(self.setup, str) else self.setup
+        return listed(self.setup)
 
 
 @dataclass(frozen=True)
 class Container:
     name: Text = "none"
     image: Text | None = None
-    """The image that the ranks run in."""
+    """The image that the ranks run in; by default the one that `mad build` makes. For Apptainer, a `.sif` file."""
+    archive: Text | None = None
+    """A file from `docker save`, which a machine loads if it lacks the image."""
+    mounts: Text | tuple[Text, ...] = ()
+    """More to mount, each as `PATH`, `PATH:INSIDE`, or either with `:ro`."""
+    pass_env: Text | tuple[Text, ...] = ()
+    """More of the shell's variables to pass in, by name."""
+    options: Text | tuple[Text, ...] = ()
+    """More options for the engine's `run` or `exec`, one word each, such as `--cpuset-mems=0`."""
+    build_options: Text | tuple[Text, ...] = ()
+    """More options for the engine's `build` under `mad`, likewise."""
+    python: Text = "python3"
+    """The interpreter in the image."""
+
+    def __post_init__(self) -> None:
+        # Here and not with the other checks: a sweep saves the config of a point that it skips.
+        texts = [text for value in vars(self).values() for text in listed(value or ())]
+        if any(map(holds_secret, texts)):
+            raise Refusal(
+                "A container setting seems to hold a secret, and the config is saved in the run's folder. "
+                "Export it in your shell, and give its name in container.pass_env."
+            )
+
+
+def listed(value: str | tuple[str, ...]) -> tuple[str, ...]:
+    """The items of a key that takes one text or several."""
+    return (value,) if isinstance(value, str) else value

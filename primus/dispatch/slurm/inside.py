@@ -9,8 +9,10 @@ from pathlib import Path
 
 from primus.dispatch.rank import kill, record_silent_exit, start_rank
 from primus.dispatch.slurm.queue import SlurmError, call, job_states
+from primus.errors import Refusal
+from primus.plan.engines import provide_image
 from primus.runs.checkpoints import saved_steps
-from primus.runs.events import announce, recorded_errors
+from primus.runs.events import RankError, announce, record_error, recorded_errors
 from primus.runs.folder import RunFolder
 from primus.runs.result import Result, conclude, read_result, update_result
 
@@ -28,7 +30,12 @@ def run_task(submission: Path) -> int:
         return 0
     if rank == 0 and "PRIMUS_ATTEMPT" not in os.environ:
         update_result(folder, status="running", reason=None, attempt=attempt, job_id=_job_id(), requeues=_restarts())
-    process = start_rank(config, folder, rank, attempt)
+    try:
+        provide_image(config.container)
+        process = start_rank(config, folder, rank, attempt)
+    except (Refusal, OSError) as error:  # the login node cannot know what a compute node lacks
+        record_error(folder, attempt, RankError(rank, str(error), is_cause=True))
+        return 1
 
     while (code := _wait(process)) is None:
         if not signals:
@@ -44,7 +51,7 @@ def run_task(submission: Path) -> int:
     if code == 0 and read_result(folder).is_final:
         return 0
     if rank not in {error.rank for error in recorded_errors(folder, attempt)}:
-        record_silent_exit(folder, attempt, rank, code)
+        record_silent_exit(folder, attempt, rank, process)
     return 1
 
 

@@ -15,12 +15,13 @@ from typing import IO
 
 from primus.config.schema import RunConfig
 from primus.dispatch.command import CODE_ROOT
-from primus.dispatch.rank import die_with_parent
+from primus.dispatch.lifeline import die_with_parent
 from primus.dispatch.slurm import script
 from primus.dispatch.slurm.inside import conclude_attempt
 from primus.dispatch.slurm.queue import Ticket
 from primus.dispatch.status import observe
 from primus.errors import Refusal
+from primus.plan.engines import require_image_files
 from primus.runs.files import write_atomically, write_json
 from primus.runs.folder import RunFolder
 from primus.runs.result import Result, conclude, read_result, update_result
@@ -40,6 +41,7 @@ def submit(config: RunConfig, root: Path, folders: Sequence[RunFolder]) -> list[
     """Returns the job ids. All the runs must need what `config` needs."""
     import submitit
 
+    require_image_files(config.container)
     submission = next_submission(root)
     executor = script.executor(config, submission, len(folders))
     _prepare(submission, folders)

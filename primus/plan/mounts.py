@@ -1,0 +1,124 @@
+"""Which of the host's files a container needs. Each keeps its path, so that the config means the same inside."""
+
+import glob
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from primus.config.schema import RunConfig
+from primus.config.schema.launch import listed
+from primus.errors import Refusal
+
+_THE_IMAGES_OWN = {"/", "/bin", "/etc", "/lib", "/lib64", "/opt", "/sbin", "/usr", "/usr/bin", "/usr/lib", "/usr/local"}
+
+
+@dataclass(frozen=True)
+class Mount:
+    source: Path
+    target: Path
+    writable: bool = False
+
+    @classmethod
+    def at(cls, path: Path, *, writable: bool = False) -> "Mount":
+        return cls(path, path, writable)
+
+    @classmethod
+    def parse(cls, text: str) -> "Mount":
+        """An entry of `container.mounts`."""
+        parts = text.split(":")
+        mode = parts.pop() if parts[1:] and parts[-1] in ("ro", "rw") else "rw"
+        if len(parts) > 2 or not parts[0] or not all(inside.startswith("/") for inside in parts[1:]):
+            raise Refusal(f"container.mounts has {text!r}. Give PATH or PATH:/INSIDE, and add :ro for read-only.")
+        return cls(absolute(parts[0]), absolute(parts[-1]), mode == "rw")
+
+    def __str__(self) -> str:
+        return f"{self.source}:{self.target}{'' if self.writable else ':ro'}"
+
+    def covers(self, other: "Mount") -> bool:
+        if not other.target.is_relative_to(self.target) or (other.writable and not self.writable):
+            return False
+        return self.source / other.target.relative_to(self.target) == other.source
+
+
+def absolute(path: str) -> Path:
+    return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 (Path's raises for ~nobody)
+
+
+def run_mounts(config: RunConfig) -> list[Mount]:
+    """What the config names: its inputs, and the user's own mounts."""
+    data = config.data
+    inputs = [*listed(data.path or ()), data.eval_path, data.tokenizer, config.generate.prompts, config.generate.image]
+    mounts = [*_readable([] if config.is_diagnostic else inputs), *export_mounts(config)]
+    if data.kind == "video" and config.task != "generate" and not config.is_diagnostic:
+        from primus.data.video.manifest import folders_of
+
+        mounts += _readable(map(str, folders_of(data)))
+    return mounts
+
+
+def export_mounts(config: RunConfig) -> list[Mount]:
+    """An export reads no data, which may be gone by then."""
+    weights = [] if config.is_diagnostic else [config.checkpoint.init_from, config.model.video.encoders]
+    return [*_readable(weights), *map(Mount.parse, listed(config.container.mounts))]
+
+
+def fewest(mounts: Iterable[Mount]) -> list[Mount]:
+    """Outer ones first, without any that another already gives."""
+    wanted = {each for mount in mounts for each in _with_real_paths(mount)}
+    kept: list[Mount] = []
+    for mount in sorted(wanted, key=lambda each: (each.target.parts, not each.writable, str(each))):
+        if any(each.covers(mount) for each in kept):
+            continue
+        if str(mount.target) in _THE_IMAGES_OWN:
+            raise Refusal(f"Mounting {mount.target} would hide the image's own. Keep the files in a folder below it.")
+        if kept and kept[-1].target == mount.target:
+            raise Refusal(
+                f"Both {kept[-1].source} and {mount.source} would be mounted at {mount.target}. "
+                "Change container.mounts."
+            )
+        kept.append(mount)
+    return kept
+
+
+def _with_real_paths(mount: Mount) -> list[Mount]:
+    """A link on the way to a path may lie inside another mount, and lead out of it."""
+    if mount.source != mount.target:
+        return [mount]
+    parts, real = mount.source.parts, Mount.at(mount.source.resolve(), writable=mount.writable)
+    if ".." not in parts:
+        return [mount, real]
+    # `a/../b` is found only where `a` is.
+    return [Mount.at(Path(*parts[: parts.index("..")])), real]
+
+
+def _readable(names: Iterable[str | None]) -> Iterator[Mount]:
+    """A name that is not absolute is on the Hugging Face Hub."""
+    seen: set[Path] = set()
+    for name in names:
+        if not name or not name.startswith("/"):
+            continue
+        matches = [name] if os.path.lexists(name) else glob.glob(name, recursive=True)  # noqa: PTH207 (absolute)
+        paths = list(map(Path, matches))
+        # One mount for each folder of a glob's files, since there may be thousands.
+        places = paths if len(paths) == 1 else {path if path.is_dir() else path.parent for path in paths}
+        linked = [place for path in paths for place in _linked_from(path, seen)]
+        yield from (Mount.at(place) for place in {*places, *linked} if place.exists())
+
+
+def _linked_from(path: Path, seen: set[Path]) -> Iterator[Path]:
+    """Where the links at or under a path lead, as those of a Hugging Face snapshot do."""
+    if path in seen or not path.exists():
+        return
+    seen.add(path)
+    if path.is_symlink():
+        target = Path(os.path.normpath(path.parent.resolve() / path.readlink()))
+        yield target if target.is_dir() else target.parent
+        yield from _linked_from(target, seen)
+    elif path.is_dir() and os.access(path, os.R_OK):
+        with os.scandir(path) as entries:
+            deeper = [
+                Path(each.path) for each in entries if each.name[0] != "." and (each.is_symlink() or each.is_dir())
+            ]
+        for each in deeper:
+            yield from _linked_from(each, seen)
