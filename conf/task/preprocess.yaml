@@ -1,3 +1,3 @@
 # @package _global_
-# Tokenise data.path into the cache, and train nothing.
+# Put the tokens or latents of data.path into the cache, and train nothing.
 task: preprocess

@@ -1,7 +1,12 @@
 """Tensors as backends hand them out and take them in, whatever wraps or shards them."""
 
+import contextlib
+import zlib
+from collections.abc import Iterator
+
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 _WRAPPERS = ("._orig_mod", "._checkpoint_wrapped_module")
@@ -38,3 +43,27 @@ def copy_slice(target: Tensor, whole: Tensor) -> None:
         mine = distribute_tensor(whole.to(target.device), target.device_mesh, target.placements, src_data_rank=None)
         target, whole = target.to_local(), mine.to_local()
     target.copy_(whole)
+
+
+def adam_state(optimizer: torch.optim.Optimizer, weight: Tensor) -> dict[str, Tensor]:
+    """The live tensors, made as Adam's own first step would make them if it has taken none."""
+    state = optimizer.state[weight]
+    if not state:
+        state["step"] = torch.zeros((), device=weight.device if optimizer.defaults["fused"] else "cpu")
+        state["exp_avg"], state["exp_avg_sq"] = torch.zeros_like(weight), torch.zeros_like(weight)
+    return {key: unwrapped(value) for key, value in state.items()}
+
+
+@contextlib.contextmanager
+def seeded_for(unit: str, seed: int, device: torch.device) -> Iterator[None]:
+    """A part of a model draws its first weights from a seed of its own, so that no layout changes them."""
+    with torch.random.fork_rng(devices=[] if device.type == "cpu" else [device]):
+        torch.manual_seed(zlib.crc32(f"{seed} {unit}".encode()))
+        yield
+
+
+def free_gathered(model: nn.Module) -> None:
+    """After a forward pass with no backward pass, nothing else would."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()

@@ -15,6 +15,7 @@ from primus.config.sweeps import sweep_name, sweep_points
 from primus.errors import Refusal
 from primus.hardware.match import detect_option
 from primus.plan.settle import settle
+from primus.plan.video import implied_by_weights
 from primus.runs.folder import config_yaml
 
 
@@ -50,7 +51,7 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def _request(site: Sequence[Override], typed: Sequence[Override], catalog: Catalog) -> Request:
-    request = compose([*site, *typed], catalog, lambda: detect_option(catalog))
+    request = compose([*site, *implied_by_weights(typed, catalog), *typed], catalog, lambda: detect_option(catalog))
     # A site's Slurm and container settings are there for every run; typed ones are meant for this one.
     keys, config = [each.key for each in typed if each.key != "launcher.wait"], request.config
     unused = {

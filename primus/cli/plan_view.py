@@ -3,10 +3,14 @@
 from typing import Any
 
 from primus.cli.output import Output
-from primus.plan.estimate import MEDIAN_MEMORY_ERROR, document
+from primus.config.schema import RunConfig
+from primus.plan.describe import describe_sample, describe_training
+from primus.plan.estimate import MEDIAN_MEMORY_ERROR, MEDIAN_SPEED_ERROR, document
 from primus.plan.layout import describe_layout
+from primus.plan.published import has_published_runs
 from primus.plan.settle import Plan
 from primus.runs.result import Result
+from primus.runs.table import readable_speed
 
 Rows = list[tuple[str, str]]
 
@@ -19,7 +23,7 @@ def show_plan(plan: Plan, output: Output) -> dict[str, Any]:
     answer = document(plan.config, plan.estimate)
     output.say(plan.config.run.name or "", "bold")
     output.rows(_settings(plan, answer))
-    _show_memory(answer, "rank" if plan.config.on_cpu else "GPU", output)
+    _show_memory(answer, plan.config, output)
     _show_table("Collectives of one step", _collectives(answer), output)
     _show_table("Layouts that fit, best first", _layouts(answer), output)
     output.say("\nSpeed, estimated", "bold")
@@ -35,7 +39,7 @@ def plan_rows(plan: Plan) -> Rows:
         return []
     memory, speed = plan.estimate.memory, plan.record["speed"]
     capacity = f" of {memory.capacity_gib:,.1f}" if memory.capacity_gib else ""
-    pace = f", {speed['tokens_per_second_per_device']:,.0f} tokens/s, {_span(speed['run_seconds'])}" if speed else ""
+    pace = f", {_pace(speed)}, {_span(speed['run_seconds'])}" if speed else ""
     rows = [("estimate", f"{memory.total_gib:,.1f}{capacity} GiB per device{pace}")]
     if runners_up := plan.estimate.layouts[1:3]:
         best = plan.estimate.layouts[0].relative_speed
@@ -50,7 +54,7 @@ def outcome_rows(result: Result) -> Rows:
     """For the closing summary."""
     if result.rehearsal or not result.plan or result.peak_memory_gib is None:
         return []
-    planned = result.plan | {"tokens_per_second_per_device": None} | (result.plan.get("speed") or {})
+    planned = result.plan | (result.plan.get("speed") or {})
     rows = [("planned", _against(planned, result))]
     if published := result.plan.get("published"):
         rows.append(("published", f"{_against(published, result)}; {published['loss']} loss, {published['source']}"))
@@ -58,32 +62,45 @@ def outcome_rows(result: Result) -> Rows:
 
 
 def _against(figures: dict[str, Any], result: Result) -> str:
-    pairs = [
-        ("{:,.2f} GiB", figures.get("peak_memory_gib"), result.peak_memory_gib),
-        ("{:,.0f} tokens/s", figures.get("tokens_per_second_per_device"), result.tokens_per_second_per_device),
-    ]
-    shown = [
-        f"{form.format(theirs)} (measured {ours / theirs - 1:+.0%})" for form, theirs, ours in pairs if theirs and ours
-    ]
+    memory, speed = figures.get("peak_memory_gib"), _rate(figures)[0]
+    shown = []
+    if memory and result.peak_memory_gib:
+        shown.append(f"{memory:,.2f} GiB (measured {result.peak_memory_gib / memory - 1:+.0%})")
+    if speed and result.speed:
+        shown.append(f"{_pace(figures)} (measured {result.speed / speed - 1:+.0%})")
     return ", ".join(shown) or "out of memory"
 
 
+def _rate(figures: dict[str, Any]) -> tuple[float, str]:
+    unit = "samples" if "samples_per_second_per_device" in figures else "tokens"
+    return figures.get(f"{unit}_per_second_per_device") or 0, unit
+
+
+def _pace(figures: dict[str, Any]) -> str:
+    speed, unit = _rate(figures)
+    return f"{readable_speed(speed)} {unit}/s"
+
+
 def _settings(plan: Plan, answer: dict[str, Any]) -> Rows:
-    config, train = plan.config, plan.config.train
-    checkpointing = f"{train.activation_checkpoint} checkpointing".replace("none", "no")
+    config = plan.config
+    flops = f"{answer['flops_per_token'] / 1e9:,.4g} GFLOPs per token"
+    if config.model.is_video:
+        flops = f"{answer['flops_per_sample'] / 1e12:,.4g} TFLOPs per sample"
     return [
-        ("model", f"{answer['parameters']:,} parameters, {answer['flops_per_token'] / 1e9:,.4g} GFLOPs per token"),
+        ("model", f"{answer['parameters']:,} parameters, {flops}"),
         ("hardware", f"{config.nodes} x {config.gpus_per_node} {config.hw.name}, {config.precision.name}"),
         ("layout", describe_layout(config.parallelism)),
-        ("batch", f"{config.global_batch_size:,} x {train.seq_len} tokens, local {train.local_batch_size}"),
-        ("training", f"{checkpointing}, {train.loss} loss, {'compiled' if train.compile else 'not compiled'}"),
+        ("batch", f"{config.global_batch_size:,} x {describe_sample(config)}, local {config.train.local_batch_size}"),
+        ("training", describe_training(config)),
     ]
 
 
-def _show_memory(answer: dict[str, Any], device: str, output: Output) -> None:
+def _show_memory(answer: dict[str, Any], config: RunConfig, output: Output) -> None:
     """Each part's bar starts where the last one ended, so that together they make the total's."""
     parts, capacity = dict(answer["memory_gib"]), answer["capacity_gib"]
-    total = parts.pop("total")
+    total, device = parts.pop("total"), "rank" if config.on_cpu else "GPU"
+    if config.model.is_video:
+        del parts["logits"]
     width = max(10, min(output.console.width - _TEXT_COLUMNS, _WIDEST_BAR))
     full, empty = ("█", "·") if output.console.encoding.startswith("utf") else ("#", ".")
 
@@ -113,7 +130,13 @@ def _show_memory(answer: dict[str, Any], device: str, output: Output) -> None:
         f"\n{verdict}: {total / capacity:.0%} of the capacity. {batch}", "bold green" if answer["fits"] else "bold red"
     )
     output.rows(("room with", remedy) for remedy in answer["remedies"])
-    output.rows([("error", f"a median of {MEDIAN_MEMORY_ERROR:.0%} on published GPU runs; see docs/planner.md")])
+    output.rows([("error", _error(config, f"{MEDIAN_MEMORY_ERROR:.0%} on published GPU runs; see docs/planner.md"))])
+
+
+def _error(config: RunConfig, median: str) -> str:
+    if has_published_runs(config):
+        return f"a median of {median}"
+    return f"unknown: the planner has been held to no published run of backend={config.backend.name}"
 
 
 def _collectives(answer: dict[str, Any]) -> list[list[str]]:
@@ -149,12 +172,9 @@ def _speed(plan: Plan, speed: dict[str, float] | None) -> Rows:
         return [("unknown", "it needs hw.bf16_tflops, hw.memory_tb_s and hw.link_gb_s")]
     config = plan.config
     rows = [
-        (
-            "speed",
-            f"{speed['tokens_per_second_per_device']:,.0f} tokens/s per GPU, {speed['step_seconds']:,.3g} s a step",
-        ),
+        ("speed", f"{_pace(speed)} per GPU, {speed['step_seconds']:,.3g} s a step"),
         ("run", f"{config.train.steps:,} steps in {_span(speed['run_seconds'])}, {speed['gpu_hours']:,.1f} GPU-hours"),
-        ("error", f"a median of {speed['median_error']:.0%} on published runs, nearly all on H100s"),
+        ("error", _error(config, f"{MEDIAN_SPEED_ERROR:.0%} on published runs, nearly all on H100s")),
     ]
     return rows + [("", "AMD's share of its peak rests on one MI300X setup")] * (config.hw.vendor == "amd")
 

@@ -14,11 +14,12 @@ from typing import IO, Any
 
 import numpy as np
 
+from primus.config.places import user_cache
 from primus.config.schema import Data
 from primus.data.batches import Tokens
 from primus.data.documents import Piece, open_reading, read_pieces
 from primus.data.encoding import encode_documents
-from primus.data.files import Source, unreadable
+from primus.data.files import Source, stamp
 from primus.data.tokenizer import load_tokenizer, tokenizer_fingerprint
 from primus.errors import Refusal
 
@@ -63,9 +64,8 @@ class Tally:
 
 def cache_folder(data: Data, source: Source) -> Path:
     """Named for all that decides the tokens, so that any change leads to another folder."""
-    root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "primus" / "tokens"
-    key = [FORMAT_VERSION, tokenizer_fingerprint(data.tokenizer), data.field, *map(_stamp, source.files)]
-    return Path(data.cache_dir or root) / hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]
+    key = [FORMAT_VERSION, tokenizer_fingerprint(data.tokenizer), data.field, *map(stamp, source.files)]
+    return Path(data.cache_dir or user_cache() / "tokens") / hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]
 
 
 def read_index(folder: Path) -> Index | None:
@@ -160,15 +160,6 @@ def _pieces(source: Source, column: str | None, tally: Tally) -> Iterator[Piece]
             tally.empty_rows += empty_rows
         for remark in reading.remarks:
             tally.files_by_remark[remark].append(path)
-
-
-def _stamp(file: Path) -> tuple[str, int, int, int]:
-    try:
-        status = file.stat()
-    except OSError as error:
-        raise unreadable(file, error) from None
-    # `cp -p` and `rsync -t` can replace a file and keep its size and mtime, but not its ctime.
-    return str(file), status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def _flush_to_disk(file: IO[Any]) -> None:

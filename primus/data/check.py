@@ -6,20 +6,24 @@ import itertools
 import os
 from pathlib import Path
 
+from primus.config.places import absolute, name_or_absolute
 from primus.config.schema import Data, RunConfig
 from primus.data import hub_dataset
 from primus.data.documents import open_reading, read_pieces
 from primus.data.files import Source, eval_source, listed_paths, training_sources
+from primus.data.video.manifest import check_clips
 from primus.errors import Refusal
 
 FILES_SAMPLED = 4
 PIECES_SAMPLED = 20
 
 KINDS_BY_KEY = {
-    "path": ("text", "hub"),
-    "field": ("text", "hub"),
-    "eval_path": ("text", "hub"),
+    "path": ("text", "hub", "video"),
+    "field": ("text", "hub", "video"),
+    "eval_path": ("text", "hub", "video"),
     "weights": ("text",),
+    "min_frames": ("video",),
+    "buckets": ("video",),
     "subset": ("hub",),
     "split": ("hub",),
     "eval_split": ("hub",),
@@ -28,14 +32,15 @@ KINDS_BY_KEY = {
 
 def absolute_paths(data: Data) -> Data:
     """The same data, found from any working folder. Names on the Hugging Face Hub stay as they are."""
-    locate = _name_or_absolute if data.kind == "hub" else _absolute_pattern
+    local = absolute if data.kind == "video" else _absolute_pattern
+    locate = name_or_absolute if data.kind == "hub" else local
     paths = tuple(map(locate, listed_paths(data)))
     return dataclasses.replace(
         data,
         path=paths[0] if isinstance(data.path, str) else paths or None,
-        eval_path=data.eval_path and _absolute_pattern(data.eval_path),
-        cache_dir=data.cache_dir and _absolute(data.cache_dir),
-        tokenizer=data.tokenizer if data.tokenizer == "bytes" else _name_or_absolute(data.tokenizer),
+        eval_path=data.eval_path and local(data.eval_path),
+        cache_dir=data.cache_dir and absolute(data.cache_dir),
+        tokenizer=data.tokenizer if data.tokenizer == "bytes" else name_or_absolute(data.tokenizer),
     )
 
 
@@ -44,6 +49,9 @@ def check_data(config: RunConfig, *, offline: bool) -> None:
     data = config.data
     _check_keys_fit_the_kind(data)
     if data.kind == "mock":
+        return
+    if data.kind == "video":
+        check_clips(config)
         return
     if data.kind == "text":
         sources = training_sources(data)
@@ -67,21 +75,13 @@ def check_data(config: RunConfig, *, offline: bool) -> None:
             hub_dataset.open_split(data, data.eval_split)
 
 
-def _absolute(path: str) -> str:
-    return str(Path(os.path.expanduser(path)).absolute())  # noqa: PTH111 (Path's raises for ~nobody)
-
-
-def _name_or_absolute(name: str) -> str:
-    return _absolute(name) if name.startswith(("~", ".")) or os.path.lexists(name) else name
-
-
 def _absolute_pattern(pattern: str) -> str:
     """What is put in front of a glob is escaped, so that only what the user typed can match."""
-    literal = _absolute(pattern)
+    literal = absolute(pattern)
     if os.path.lexists(literal):
         return literal
     first, _, rest = pattern.partition("/")
-    base, rest = (_absolute(first), rest) if first.startswith("~") else (_absolute("."), pattern)
+    base, rest = (absolute(first), rest) if first.startswith("~") else (absolute("."), pattern)
     return str(Path(glob.escape(base), rest))
 
 

@@ -49,13 +49,19 @@ def open_reading(path: Path, column: str | None) -> Iterator[Reading]:
 
 def read_pieces(reading: Reading) -> Iterator[Piece]:
     suffix = format_of(reading.path)
-    try:
+    with explaining_damage(reading):
         if suffix in PLAIN_FORMATS:
             stream = TextStream(reading)
             yield from cut(_trimmed(iter(partial(stream.read, PIECE_CHARS), "")))
         else:
             for text in RECORD_READERS[str(suffix)](reading):
                 yield from cut([text])
+
+
+@contextmanager
+def explaining_damage(reading: Reading) -> Iterator[None]:
+    try:
+        yield
     except (OSError, EOFError, zlib.error) as error:
         raise Refusal(f"{reading.path} is damaged or cut short ({error}). Copy or download it again.") from None
 

@@ -68,6 +68,15 @@ def format_of(file: Path) -> str | None:
     return suffix if suffix in FORMATS else None
 
 
+def stamp(file: Path) -> tuple[str, int, int, int]:
+    try:
+        status = file.stat()
+    except OSError as error:
+        raise unreadable(file, error) from None
+    # `cp -p` and `rsync -t` can replace a file and keep its size and mtime, but not its ctime.
+    return str(file), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
 def unreadable(path: object, error: OSError) -> Refusal:
     return Refusal(f"Cannot read {path}: {error.strerror or error}. Make it readable, or leave it out.")
 

@@ -16,7 +16,7 @@ DECODER = json.JSONDecoder()
 def read_json(reading: Reading) -> Iterator[str]:
     """One reader serves `.json` and `.jsonl`, since each is often found under the other's name."""
     column = None
-    for where, record in _records(reading):
+    for where, record in json_records(reading):
         if isinstance(record, dict):
             # The first record decides, so that one without text cannot pass off another value as it.
             column = column or text_or_only_column(list(record), reading.column, where, reading.remarks)
@@ -24,7 +24,7 @@ def read_json(reading: Reading) -> Iterator[str]:
         yield document(record, where)
 
 
-def _records(reading: Reading) -> Iterator[tuple[str, object]]:
+def json_records(reading: Reading) -> Iterator[tuple[str, object]]:
     scanner = _Scanner(reading)
     while scanner.peek():
         if scanner.take("["):

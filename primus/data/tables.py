@@ -4,11 +4,11 @@ import csv
 import itertools
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import IO
 
-from primus.data.columns import document, named_columns, no_text_column, text_column, text_or_only_column
+from primus.data.columns import document, named_columns, text_column, text_or_only_column
 from primus.data.decoding import MAX_DOCUMENT_CHARS, Reading, TextStream, decompressed, too_long
 from primus.data.files import format_of
 from primus.errors import Refusal
@@ -19,6 +19,9 @@ PARQUET_BATCH_ROWS = 64
 NO_SEPARATOR = "\ufeff"  # `TextStream` lets none through.
 HOW_TO_QUOTE = 'Put a cell that holds a separator, quote or line break in quotes, and write a " in it as "".'
 
+Rows = Iterator[tuple[str, list[str]]]
+"""Each row's place in its file, and its cells."""
+
 
 @dataclass(frozen=True)
 class Header:
@@ -28,29 +31,42 @@ class Header:
 
 
 def read_separated(reading: Reading) -> Iterator[str]:
+    header, rows = separated_rows(reading, [reading.column])
+    if header is None:
+        return
+    if len(header.columns) == 1:
+        reading.remarks.append("the header has one column, so the whole of each row is text")
+    index = header.columns.index(text_column(header.columns, reading.column, f"{reading.path}, line {header.line}"))
+    for where, row in rows:
+        yield document(cell_of(row, index, header, where), where)
+
+
+def separated_rows(reading: Reading, names: Sequence[str | None]) -> tuple[Header | None, Rows]:
+    """The header, which has a column with one of `names`, and the rows below it. An empty file has neither."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_DOCUMENT_CHARS))
     lines = iter(TextStream(reading).readline, "")
     head = list(itertools.islice(lines, HEADER_WITHIN_LINES))
     if not any(line.strip() for line in head) and len(head) < HEADER_WITHIN_LINES:
-        return
-    header = _find_header(reading, head)
+        return None, iter(())
+    header = _find_header(reading, head, names)
     if any(line.strip() for line in head[: header.line - 1]):
         reading.remarks.append(f"the header is on line {header.line}, and what is above it is left out")
+    rows = _rows(reading, itertools.chain(head[header.line :], lines), header)
+    return header, (each for each in rows if each[1] != header.columns)  # Files joined with `cat` repeat it.
+
+
+def cell_of(row: list[str], index: int, header: Header, where: str) -> str:
+    """Empty for a blank row."""
+    if not any(cell.strip() for cell in row):
+        return ""
     width = len(header.columns)
-    if width == 1:
-        reading.remarks.append("the header has one column, so the whole of each row is text")
-    index = header.columns.index(text_column(header.columns, reading.column, f"{reading.path}, line {header.line}"))
-    for where, row in _rows(reading, itertools.chain(head[header.line :], lines), header):
-        if not any(cell.strip() for cell in row):
-            yield ""
-        elif len(row) <= index or any(cell.strip() for cell in row[width:]):
-            raise Refusal(f"{where}: this row has {len(row)} cells and the header {width}. {HOW_TO_QUOTE}")
-        elif row != header.columns:  # Files joined with `cat` repeat their header.
-            yield document(row[index], where)
+    if len(row) <= index or any(cell.strip() for cell in row[width:]):
+        raise Refusal(f"{where}: this row has {len(row)} cells and the header {width}. {HOW_TO_QUOTE}")
+    return row[index]
 
 
-def _find_header(reading: Reading, head: list[str]) -> Header:
-    """The first line that names the text column, with the separator that makes it do so."""
+def _find_header(reading: Reading, head: list[str], names: Sequence[str | None]) -> Header:
+    """The first line that names a wanted column, with the separator that makes it do so."""
     separators = "\t,;|" if format_of(reading.path) == ".tsv" else ",;\t|"
     candidates = [
         Header(number, separator, next(csv.reader([line[:LONGEST_HEADER]], delimiter=separator), []))
@@ -60,10 +76,9 @@ def _find_header(reading: Reading, head: list[str]) -> Header:
     for header in candidates:
         # A line further down that holds a number is a row of data, in which the name is a value.
         is_data = header.line > 1 and any(cell.strip().isdigit() for cell in header.columns)
-        if named_columns(header.columns, reading.column) and not is_data:
+        if any(named_columns(header.columns, name) for name in names) and not is_data:
             return header
-    likeliest = _likeliest_header(candidates)
-    raise no_text_column(likeliest.columns, reading.column, f"{reading.path}, line {likeliest.line}")
+    return _likeliest_header(candidates)  # for the caller to say what it lacks
 
 
 def _likeliest_header(candidates: list[Header]) -> Header:
@@ -71,7 +86,7 @@ def _likeliest_header(candidates: list[Header]) -> Header:
     return max(candidates, key=lambda header: min(2, sum(bool(cell.strip()) for cell in header.columns)))
 
 
-def _rows(reading: Reading, lines: Iterator[str], header: Header) -> Iterator[tuple[str, list[str]]]:
+def _rows(reading: Reading, lines: Iterator[str], header: Header) -> Rows:
     # Where the header has a space after each separator, so do the rows, and it is not part of the text.
     spaced = len(header.columns) > 1 and all(column.startswith(" ") for column in header.columns[1:])
     # With one column nothing tells which separator the writer had, and so which it left unquoted.

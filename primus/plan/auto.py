@@ -10,6 +10,7 @@ from typing import Any
 from primus.backends import describe_backend
 from primus.config.compose import Request
 from primus.config.schema import Hardware, Parallelism, RunConfig
+from primus.config.video import tokens_per_sample
 from primus.errors import Refusal
 from primus.plan.arrange import arrange, changed
 from primus.plan.layout import divisors
@@ -61,7 +62,9 @@ def _batch_limit(request: Request, changes: dict[str, Any]) -> int:
     if smallest is None:
         return unit
     size = largest_batch(smallest, ROOMY) or unit
-    return min(size, max(1, CPU_BATCH_TOKENS // smallest.train.seq_len // unit) * unit) if smallest.on_cpu else size
+    return (
+        min(size, max(1, CPU_BATCH_TOKENS // tokens_per_sample(smallest) // unit) * unit) if smallest.on_cpu else size
+    )
 
 
 def _rank(request: Request) -> list[Candidate]:
@@ -87,7 +90,7 @@ def _rank(request: Request) -> list[Candidate]:
 def _relative_speed(config: RunConfig) -> float:
     speed = speed_of(config if has_peaks(config.hw) else dataclasses.replace(config, hw=_TYPICAL))
     assert speed
-    return speed.tokens_per_second_per_device
+    return speed.per_second_per_device
 
 
 def _layouts(request: Request) -> Iterator[Parallelism]:
@@ -101,7 +104,7 @@ def _layouts(request: Request) -> Iterator[Parallelism]:
 
     tensor = options("tp", divisors(per_node))
     stages = options("pp", [each for each in divisors(ranks) if each <= MAX_STAGES])
-    longest = max(1, config.train.seq_len // MIN_CONTEXT_TOKENS)
+    longest = max(1, tokens_per_sample(config) // MIN_CONTEXT_TOKENS)
     context = options("cp", [each for each in divisors(ranks) if each <= longest])
     for tp, pp, cp in itertools.product(tensor, stages, context):
         dp, remainder = divmod(ranks, tp * pp * cp)

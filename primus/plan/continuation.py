@@ -10,10 +10,12 @@ from primus.errors import Refusal
 from primus.runs.checkpoints import saved_steps
 from primus.runs.folder import RunFolder
 from primus.runs.result import read_result
+from primus.weights.source import LORA_KEYS
 
 # With any of these changed, the steps to come would not belong with the steps done.
 # Local text is known by its content, which the loader checks, so its files may move.
 _IDENTITY = ("backend.name", "seed", "train.seq_len", "data.kind", "data.shuffle", "data.weights")
+_IDENTITY_OF_VIDEO = ("data.frames", "data.height", "data.width", "data.fps", *LORA_KEYS)
 _FIXED_ONCE_DERIVED = ("train.global_batch_size", "data.holdout")
 
 
@@ -56,7 +58,7 @@ def continue_run(request: Request) -> tuple[Request, list[str]]:
         return Request(config, request.given), _without_checkpoint(folder, config)
 
     stated = [key for key in _FIXED_ONCE_DERIVED if now[key] is not None]
-    _refuse_changes(folder, earlier, differences(earlier, config, [*_IDENTITY, *stated]))
+    _refuse_changes(folder, earlier, differences(earlier, config, [*_IDENTITY, *_IDENTITY_OF_VIDEO, *stated]))
     if config.train.steps < steps[-1]:
         raise Refusal(
             f"{folder.path} is already at step {steps[-1]}, past train.steps={config.train.steps}. "
@@ -64,10 +66,16 @@ def continue_run(request: Request) -> tuple[Request, list[str]]:
         )
     inherited = [key for key in (*_FIXED_ONCE_DERIVED, "optimizer.warmup_steps") if now[key] is None]
     if earlier.checkpoint.init_from:  # it chose these, and may itself be gone by now
-        inherited += [key for key in ("data.tokenizer", "optimizer.lr") if key not in request.given]
+        inherited += [
+            key for key in ("data.tokenizer", "model.video.encoders", "optimizer.lr") if key not in request.given
+        ]
     config = updated(config, {key: before[key] for key in (*inherited, "checkpoint.init_from")})
-    if config.eval.every and config.data.kind == "text" and not (config.data.holdout or config.data.eval_path):
-        raise Refusal(f"{folder.path} has trained on all its text, so none is held out. Set data.eval_path.")
+    if (
+        config.eval.every
+        and config.data.kind in ("text", "video")
+        and not (config.data.holdout or config.data.eval_path)
+    ):
+        raise Refusal(f"{folder.path} has trained on all its data, so none is held out. Set data.eval_path.")
     return _keep_global_batch(Request(config, request.given), earlier)
 
 

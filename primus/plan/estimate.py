@@ -6,12 +6,13 @@ from typing import Any
 
 from primus.backends import describe_backend
 from primus.config.schema import RunConfig
+from primus.config.video import clip_shape, latent_shape, tokens_per_sample
 from primus.plan.auto import Candidate
-from primus.plan.counts import flops_per_token, parameters
+from primus.plan.counts import flops_per_token, parameters, video_flops
 from primus.plan.layout import describe_layout
 from primus.plan.memory import Memory, largest_batch, measurable_gib
-from primus.plan.published import matching_run
-from primus.plan.speed import Speed, speed_of
+from primus.plan.published import has_published_runs, matching_run
+from primus.plan.speed import speed_of
 
 MEDIAN_MEMORY_ERROR, MEDIAN_SPEED_ERROR = 0.03, 0.10
 """Against the published runs, rounded up. A test keeps them true."""
@@ -34,7 +35,7 @@ def record(config: RunConfig, estimate: Estimate) -> dict[str, Any]:
         "peak_memory_gib": measurable_gib(config, memory),
         "capacity_gib": memory.capacity_gib,
         "fits": memory.fits,
-        "speed": _speed(speed_of(config)),
+        "speed": _speed(config),
         "published": published
         and {
             "source": published.source,
@@ -51,7 +52,7 @@ def document(config: RunConfig, estimate: Estimate) -> dict[str, Any]:
     messages = describe_backend(config).collectives(config)
     return {
         "parameters": parameters(config.model),
-        "flops_per_token": flops_per_token(config.model, config.train.seq_len),
+        **_flops(config),
         "parallelism": dataclasses.asdict(config.parallelism),
         "local_batch_size": config.train.local_batch_size,
         "global_batch_size": config.global_batch_size,
@@ -71,5 +72,16 @@ def document(config: RunConfig, estimate: Estimate) -> dict[str, Any]:
     }
 
 
-def _speed(speed: Speed | None) -> dict[str, float] | None:
-    return None if speed is None else dataclasses.asdict(speed) | {"median_error": MEDIAN_SPEED_ERROR}
+def _flops(config: RunConfig) -> dict[str, int]:
+    if not config.model.is_video:
+        return {"flops_per_token": flops_per_token(config.model, config.train.seq_len)}
+    flops = video_flops(config, latent_shape(config.model, clip_shape(config)))
+    return {"flops_per_token": flops // tokens_per_sample(config), "flops_per_sample": flops}
+
+
+def _speed(config: RunConfig) -> dict[str, float] | None:
+    if (speed := speed_of(config)) is None:
+        return None
+    figures = dataclasses.asdict(speed) | {"median_error": MEDIAN_SPEED_ERROR if has_published_runs(config) else None}
+    figures[f"{config.unit}_per_second_per_device"] = figures.pop("per_second_per_device")
+    return figures

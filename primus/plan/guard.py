@@ -13,7 +13,7 @@ from primus.plan.memory import CLEARLY_OVER, ROOMY, Memory, largest_batch, memor
 
 MAX_GPUS = 16384
 _BATCH, _CHECKPOINT = "train.local_batch_size", "train.activation_checkpoint"
-_LAST_RESORT = "Try parallelism=auto on more GPUs, a shorter train.seq_len, or a smaller model."
+_LAST_RESORT = "Try parallelism=auto on more GPUs, shorter samples, or a smaller model."
 
 Changes = dict[str, Any]
 

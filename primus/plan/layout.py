@@ -14,12 +14,13 @@ def divisors(number: int) -> list[int]:
 
 def settle_layout(config: RunConfig) -> Parallelism:
     """The layout with no -1 left in it."""
-    _check_model_divides(config.model, config.parallelism)
+    if not config.model.is_video:
+        _check_model_divides(config.model, config.parallelism)
     layout = _share_ranks(config)
     layout = dataclasses.replace(layout, ep=_expert_degree(config, layout))
     # TP shards the sequence between its layers, and CP gives each rank two slices of it.
     multiple = layout.tp * (2 * layout.cp if config.world_size > 1 else 1)
-    if config.train.seq_len % multiple:
+    if config.train.seq_len % multiple and not config.model.is_video:
         raise Refusal(
             f"train.seq_len={config.train.seq_len} cannot be split for this layout. Use a multiple of {multiple}."
         )

@@ -49,6 +49,10 @@ def published_runs() -> list[PublishedRun]:
     ]
 
 
+def has_published_runs(config: RunConfig) -> bool:
+    return any(run.settings["backend"] == config.backend.name for run in published_runs())
+
+
 def matching_run(config: RunConfig) -> PublishedRun | None:
     """One with the same loss if there is one, and otherwise with another: none has the fused loss."""
     if config.on_cpu or _document()["parameters"].get(config.model.name) != parameters(config.model):

@@ -8,9 +8,11 @@ from primus.backends import describe_backend
 from primus.config.compose import Request
 from primus.config.convert import from_flat
 from primus.config.groups import Catalog
-from primus.config.schema import Launcher, Model, Parallelism, Run, RunConfig
+from primus.config.schema import Container, Kernels, Launcher, Model, Parallelism, Profile, Run, RunConfig
+from primus.config.video import PATCH
 from primus.plan.arrange import changed
 from primus.plan.counts import parameters
+from primus.plan.describe import describe_sample
 from primus.plan.layout import describe_layout
 
 STEPS, SAVE_AT = 4, 2
@@ -20,22 +22,23 @@ _SEQ_LEN, _VOCAB_SIZE = 64, 512
 
 def miniature(config: RunConfig, given: frozenset[str]) -> tuple[Request, list[str]]:
     """The request for the rehearsal, and notes on what it shrank and what it cannot try."""
-    layout = _small_layout(config.parallelism)
+    layout = _small_layout(config)
     full_size = describe_backend(config).FULL_SIZE_OPTIONS
     left_out = [name for name in config.backend.overrides if name.startswith(full_size)]
     # Compiling for a CPU takes longer than all the rest and makes other kernels, so it has to be asked for.
     compiles = bool(config.train.compile) and "train.compile" in given
     changes: dict[str, Any] = {
         "nodes": 1,
-        "gpus_per_node": layout.dp * layout.tp * layout.pp,
+        "gpus_per_node": layout.dp * layout.tp * layout.pp * layout.cp,
         "hw": from_flat(Catalog().compose({"hw": "cpu"})).hw,
         "launcher": Launcher(),
         "run": Run(name=f"{(config.run.name or '').removesuffix('-rehearsal')}-rehearsal"),
-        "model": _small_model(config, layout),
+        "container": Container(),
+        "kernels": Kernels(),
+        "profile": Profile(),
         "parallelism": layout,
         "backend.overrides": {key: value for key, value in config.backend.overrides.items() if key not in left_out},
         "train.steps": STEPS,
-        "train.seq_len": _SEQ_LEN,
         "train.local_batch_size": 2 * layout.pp,
         "train.grad_accum": min(config.train.grad_accum, 2),
         "train.global_batch_size": None,
@@ -47,12 +50,16 @@ def miniature(config: RunConfig, given: frozenset[str]) -> tuple[Request, list[s
         "checkpoint.init_from": None,
         "wandb.mode": "disabled" if config.wandb.mode == "disabled" else "offline",
     }
-    small = changed(config, changes)
+    language = {"model": _small_model(config, layout), "train.seq_len": _SEQ_LEN}
+    small = changed(config, changes | (_small_video(config) if config.model.is_video else language))
     return Request(small), [_shrunk(config, small), _untried(config, small, left_out)]
 
 
-def _small_layout(layout: Parallelism) -> Parallelism:
-    """Two of each degree. Context parallelism shards the weights too, and that much of it is kept."""
+def _small_layout(config: RunConfig) -> Parallelism:
+    """Two of each degree. A language model's context parallelism needs GPUs, and only its sharding is kept."""
+    layout = config.parallelism
+    if config.model.is_video:
+        return changed(layout, {name: min(getattr(layout, name), 2) for name in ("dp_replicate", "dp_shard", "cp")})
     degrees = {name: min(getattr(layout, name), 2) for name in ("dp_replicate", "tp", "pp")}
     degrees["dp_shard"] = min(layout.dp_shard * layout.cp, 2)
     if math.prod(degrees.values()) > MAX_RANKS:
@@ -86,11 +93,25 @@ def _small_model(config: RunConfig, layout: Parallelism) -> Model:
     return changed(model, changes | {"moe.n_dense_layers": min(moe.n_dense_layers, 1) if model.n_moe_layers else 0})
 
 
+def _small_video(config: RunConfig) -> dict[str, Any]:
+    side = 2 * PATCH * config.model.video.vae_stride
+    shape = {"dim": 64, "n_layers": 2, "n_heads": 4, "ffn_dim": 128}
+    shape |= {"video.latent_channels": 8, "video.text_dim": 32, "video.freq_dim": 32}
+    return {
+        "model": changed(config.model, {**shape, "video.encoders": None}),
+        "data.frames": min(config.data.frames, 5),
+        "data.height": side,
+        "data.width": side,
+        "generate.steps": min(config.generate.steps, 4),
+        "generate.every": SAVE_AT if config.generate.every else 0,
+    }
+
+
 def _shrunk(full: RunConfig, small: RunConfig) -> str:
     changes = {
         "parameters": [f"{parameters(each.model):,}" for each in (full, small)],
         "layout": [describe_layout(each.parallelism) for each in (full, small)],
-        "local batch": [f"{each.train.local_batch_size} x {each.train.seq_len} tokens" for each in (full, small)],
+        "local batch": [f"{each.train.local_batch_size} x {describe_sample(each)}" for each in (full, small)],
         "steps": [f"{each.train.steps:,}" for each in (full, small)],
     }
     listed = "; ".join(f"{name} {before} -> {now}" for name, (before, now) in changes.items() if before != now)
@@ -102,7 +123,10 @@ def _untried(full: RunConfig, small: RunConfig, left_out: list[str]) -> str:
         "memory and speed at full size (task=plan estimates them)": True,
         f"the kernels and the communication library of hw={full.hw.name}": not full.on_cpu,
         "torch.compile (train.compile=true tries it)": full.train.compile and not small.train.compile,
-        "context parallelism": full.parallelism.cp > 1,
+        "context parallelism": full.parallelism.cp > 1 == small.parallelism.cp,
+        "the real VAE and text encoder": full.model.video.encoders,
+        f"container={full.container.name}": full.container.name != "none",
+        "the settings of kernels": full.kernels != small.kernels,
         "replicas beside the other degrees": full.parallelism.dp_replicate > 1 == small.parallelism.dp_replicate,
         "the network between nodes": full.nodes > 1,
         f"launcher={full.launcher.name}": full.launcher.name != "local",

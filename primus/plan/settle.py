@@ -23,6 +23,7 @@ from primus.plan.machine import settle_hardware, why_not_here
 from primus.plan.memory import memory_of
 from primus.plan.rehearsal import miniature
 from primus.plan.shape import check_shape
+from primus.plan.video import settle_video_inputs
 from primus.weights.source import settle_source
 
 CHECKPOINT_EVERY = 500
@@ -103,7 +104,7 @@ def _settle_inputs(config: RunConfig, given: frozenset[str]) -> RunConfig:
     if config.checkpoint.init_from and not has_checkpoint(config):
         config = _start_from_weights(config, given)
     check_data(config, offline=config.dry_run)
-    return config
+    return settle_video_inputs(config) if config.model.is_video else config
 
 
 def _derive(config: RunConfig, defaults: dict[str, Any]) -> RunConfig:
@@ -130,8 +131,8 @@ def _run_defaults(config: RunConfig) -> dict[str, Any]:
 
 
 def _start_from_weights(config: RunConfig, given: frozenset[str]) -> RunConfig:
-    config = settle_source(config, keep_tokenizer="data.tokenizer" in given, offline=config.dry_run)
-    if "optimizer.lr" in given:
+    config = settle_source(config, given, offline=config.dry_run)
+    if "optimizer.lr" in given or config.lora.rank:  # an adapter starts from nothing
         return config
     # The rate that pretraining ends at: its peak would undo what the weights have learnt.
     return updated(config, {"optimizer.lr": float(f"{config.optimizer.lr * TRAINED_LR_FACTOR:.6g}")})

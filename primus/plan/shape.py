@@ -4,11 +4,13 @@ from primus.config.applicability import check_keys_apply
 from primus.config.compose import Request
 from primus.config.schema import Model
 from primus.errors import Refusal
+from primus.plan.video import check_video_shape
 
 
 def check_shape(request: Request) -> None:
     model = request.config.model
     check_keys_apply(request.config, request.given)
+    check_video_shape(request.config)
     if model.has_latent_attention:
         rotary, source = model.mla.rope_head_dim, "model.mla.rope_head_dim"
     else:

@@ -41,7 +41,8 @@ class Ideal(NamedTuple):
 @dataclass(frozen=True)
 class Speed:
     step_seconds: float
-    tokens_per_second_per_device: float
+    per_second_per_device: float
+    """In the run's unit: tokens or samples."""
     run_seconds: float
     gpu_hours: float
 
@@ -55,8 +56,8 @@ def speed_of(config: RunConfig) -> Speed | None:
     if not has_peaks(config.hw):
         return None
     seconds = step_seconds(ideal_step(config), Efficiency())
-    tokens, run = config.global_batch_size * config.train.seq_len, seconds * config.train.steps
-    return Speed(seconds, tokens / seconds / config.world_size, run, run * config.world_size / 3600)
+    run = seconds * config.train.steps
+    return Speed(seconds, config.units_per_step / seconds / config.world_size, run, run * config.world_size / 3600)
 
 
 def step_seconds(ideal: Ideal, efficiency: Efficiency) -> float:

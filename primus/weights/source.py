@@ -5,37 +5,48 @@ import os
 from pathlib import Path
 from typing import Any
 
-from primus.config.convert import model_differences, spell, updated
+from primus.config.convert import differences, model_differences, spell, to_flat, updated
+from primus.config.places import name_or_absolute
 from primus.config.schema import RunConfig
-from primus.data.hub_access import TIMEOUT_SECONDS, explaining_the_hub
 from primus.errors import Refusal
 from primus.runs.checkpoints import saved_steps
 from primus.runs.folder import RunFolder
 from primus.weights.hf_config import KEYS, hf_config
+from primus.weights.hub import hub_file, local_copy
+from primus.weights.pipeline import check_pipeline
+from primus.weights.wan import ENCODER_PARTS
 
+LORA_KEYS = ("lora.rank", "lora.alpha", "lora.targets")
 _KEY = "checkpoint.init_from"
 
 
-def settle_source(config: RunConfig, *, keep_tokenizer: bool, offline: bool) -> RunConfig:
-    """Makes a folder's path absolute, and takes the tokenizer that the weights were trained with."""
+def settle_source(config: RunConfig, given: frozenset[str], *, offline: bool) -> RunConfig:
+    """Makes a folder's path absolute, and takes the tokenizer or encoders that the weights were trained with."""
     source = config.checkpoint.init_from
     if source is None:
         return config
-    path = Path(os.path.expanduser(source)).absolute()  # noqa: PTH111 (Path's raises for ~nobody)
-    if source.startswith(("/", ".", "~")) or os.path.lexists(path):
-        source, tokenizer = str(path), _check_folder(config, path)
-    else:
-        tokenizer = source
-        if (config_file := _hub_config(source, offline)) is not None:
-            _check_config(config, source, config_file)
-    changes = {} if keep_tokenizer or tokenizer is None else {"data.tokenizer": tokenizer}
-    return updated(config, {_KEY: source, **changes})
+    source = name_or_absolute(source)
+    companion = "model.video.encoders" if config.model.is_video else "data.tokenizer"
+    changes: dict[str, Any] = {companion: source}
+    if (run := RunFolder(Path(source))).holds_run():
+        changes = _from_run(config, run, companion)
+    elif config.model.is_video:
+        check_pipeline(config, _KEY, source, offline)
+        if Path(source).is_absolute() and not (Path(source) / "vae").is_dir():
+            changes = {}
+    elif Path(source).is_absolute():
+        changes = changes if _check_folder(config, Path(source)) else {}
+    elif (config_file := hub_file(_KEY, source, "config.json", offline)) is not None:
+        _check_config(config, source, config_file)
+    return updated(config, {_KEY: source} | {key: value for key, value in changes.items() if key not in given})
 
 
 def download(config: RunConfig, *, with_weights: bool) -> None:
     """Brings whatever is named on the Hub into its cache."""
     if with_weights and config.checkpoint.init_from:
         pretrained_folder(config)
+    if config.needs_encoders:
+        named_encoders(config)
 
 
 def pretrained_folder(config: RunConfig) -> Path:
@@ -44,25 +55,29 @@ def pretrained_folder(config: RunConfig) -> Path:
     return local_copy(_KEY, config.checkpoint.init_from or "", wanted)
 
 
-def local_copy(key: str, source: str, patterns: list[str]) -> Path:
-    if Path(source).is_absolute():
-        return Path(source)
-    from huggingface_hub import snapshot_download
-
-    with explaining_the_hub(key, source, source):
-        return Path(snapshot_download(source, allow_patterns=patterns))
+def named_encoders(config: RunConfig) -> Path | None:
+    """The folder of `model.video.encoders`, downloaded if need be."""
+    source, wanted = config.model.video.encoders, ["model_index.json", *(f"{part}/*" for part in ENCODER_PARTS)]
+    return local_copy("model.video.encoders", source, wanted) if source else None
 
 
-def _check_folder(config: RunConfig, path: Path) -> str | None:
-    """Returns the tokenizer that goes with it, if it has one."""
-    if (run := RunFolder(path)).holds_run():
-        earlier = run.read_config()
-        if not saved_steps(run):
-            raise Refusal(f"{_KEY}={path} has no checkpoint. Train it with checkpoint.every set.")
-        # Stretching the rotary embedding is how a model is taught longer contexts.
-        if changed := [each for each in model_differences(earlier, config) if not each.startswith("model.rope_")]:
-            raise Refusal(f"{_KEY}={path} is another model ({earlier.model.name}): {'; '.join(changed)}.")
-        return earlier.data.tokenizer
+def _from_run(config: RunConfig, run: RunFolder, companion: str) -> dict[str, Any]:
+    earlier = run.read_config()
+    if not saved_steps(run):
+        raise Refusal(f"{_KEY}={run.path} has no checkpoint. Train it with checkpoint.every set.")
+    # Stretching the rotary embedding is how a model is taught longer contexts.
+    if changed := [each for each in model_differences(earlier, config) if not each.startswith("model.rope_")]:
+        raise Refusal(f"{_KEY}={run.path} is another model ({earlier.model.name}): {'; '.join(changed)}.")
+    if earlier.lora.rank and earlier.lora != config.lora:
+        raise Refusal(
+            f"{_KEY}={run.path} trained a LoRA: {'; '.join(differences(earlier, config, LORA_KEYS))}. "
+            "Use the same, or start from its `export --merge`."
+        )
+    return {companion: to_flat(earlier)[companion]}
+
+
+def _check_folder(config: RunConfig, path: Path) -> bool:
+    """Returns whether it has a tokenizer."""
     if not os.path.isdir(path):  # noqa: PTH112 (Path's raises for a name that is too long)
         raise Refusal(f"{_KEY}={path} is not a folder. Give a Hugging Face name or folder, or a run's folder.")
     if not (path / "config.json").is_file() or not any(path.glob("*.safetensors")):
@@ -71,20 +86,7 @@ def _check_folder(config: RunConfig, path: Path) -> str | None:
             "transformers writes those with save_pretrained."
         )
     _check_config(config, str(path), path / "config.json")
-    return str(path) if (path / "tokenizer.json").is_file() else None
-
-
-def _hub_config(name: str, offline: bool) -> Path | None:
-    from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
-
-    with explaining_the_hub(_KEY, name, name):
-        if isinstance(cached := try_to_load_from_cache(name, "config.json"), str):
-            return Path(cached)
-        if offline:
-            return None
-        # A download retries for half a minute where there is no network; this asks once.
-        get_hf_file_metadata(hf_hub_url(name, "config.json"), timeout=TIMEOUT_SECONDS)
-        return Path(hf_hub_download(name, "config.json"))
+    return (path / "tokenizer.json").is_file()
 
 
 def _check_config(config: RunConfig, source: str, config_file: Path) -> None:

@@ -13,11 +13,11 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 
 
-def on_ranks(size, function, cases, timeout=600):
+def on_ranks(size, function, cases, timeout=600, preload="primus.backends.torchtitan.trainer"):
     """`{name: function(case)}` as rank 0 saw it. If a case raises, it and those after it are missing."""
     with tempfile.TemporaryDirectory() as scratch:
         job = {"size": size, "module": function.__module__, "name": function.__name__, "cases": cases}
-        Path(scratch, "job.json").write_text(json.dumps(job))
+        Path(scratch, "job.json").write_text(json.dumps(job | {"preload": preload}))
         process = subprocess.Popen(
             [sys.executable, "-m", "tests.support.ranks", scratch],
             cwd=ROOT,
@@ -60,11 +60,10 @@ def _rank(job, function, scratch, rank):
 
 
 def _main(scratch):
-    from primus.backends.torchtitan import cpu
-
-    cpu.import_torchtitan()
-    importlib.import_module("primus.backends.torchtitan.trainer")
     job = json.loads(Path(scratch, "job.json").read_text())
+    if "torchtitan" in job["preload"]:
+        importlib.import_module("primus.backends.torchtitan.cpu").import_torchtitan()
+    importlib.import_module(job["preload"])
     function = getattr(importlib.import_module(job["module"]), job["name"])
     for rank in range(job["size"]):
         if os.fork() == 0:

@@ -11,14 +11,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torchtitan.distributed.utils import dist_sum
 from torchtitan.tools.utils import NoColor
 from torchtitan.train import Trainer
 
 from primus.backends.protocol import StepResult
-from primus.backends.tensors import plain_name, unwrapped
+from primus.backends.tensors import adam_state, free_gathered, plain_name, unwrapped
 from primus.backends.torchtitan import quantization, spec
 from primus.backends.torchtitan.moe import forget_routing
 from primus.backends.torchtitan.parallel import Dims
@@ -124,9 +123,7 @@ class TitanEngine:
         count = torch.tensor(sum(int((batch.labels != IGNORED).sum()) for batch in batches), device=self._device)
         for part in self._parts:
             forget_routing(part)
-            for module in part.modules():
-                if isinstance(module, FSDPModule):
-                    module.reshard()  # with no backward pass, nothing else would free the gathered weights
+            free_gathered(part)
         loss = dist_sum(summed, self._dims.get_optional_mesh("loss"))
         return self._from_last_stage(loss / dist_sum(count, self._dims.get_optional_mesh("batch")))
 
@@ -140,12 +137,7 @@ class TitanEngine:
         states = {weight: optimizer for optimizer in self._trainer.optimizers for weight in _weights_of(optimizer)}
         tensors: dict[str, Tensor] = {}
         for name, weight in (each for part in self._parts for each in part.named_parameters()):
-            state = states[weight].state[weight]
-            if not state:  # as Adam's own first step would make it
-                fused = states[weight].defaults["fused"]
-                state["step"] = torch.zeros((), device=weight.device if fused else "cpu")
-                state["exp_avg"], state["exp_avg_sq"] = torch.zeros_like(weight), torch.zeros_like(weight)
-            tensors |= {f"{plain_name(name)}.{key}": unwrapped(value) for key, value in state.items()}
+            tensors |= {f"{plain_name(name)}.{key}": each for key, each in adam_state(states[weight], weight).items()}
         return tensors
 
     def load_pretrained(self, folder: Path) -> None:

@@ -5,13 +5,12 @@ keeps its slice. Initialising the shards directly gives all CPU ranks the same n
 """
 
 import copy
-import zlib
 from typing import Any
 
 import torch
 from torch import nn
 
-from primus.backends.tensors import copy_slice, plain_name
+from primus.backends.tensors import copy_slice, plain_name, seeded_for
 
 _ENDS = ("tok_embeddings", "norm", "output")
 
@@ -25,8 +24,7 @@ def initialise(part: Any, whole: Any, seed: int, device: torch.device) -> None:
     targets = {plain_name(name): tensor for name, tensor in tensors}
     for unit in (*units, *(f"layers.{name}" for name in part.layers)):
         alone = _only(whole, unit).to_empty(device=device)
-        with torch.random.fork_rng(devices=[] if device.type == "cpu" else [device]):
-            torch.manual_seed(zlib.crc32(f"{seed} {unit}".encode()))
+        with seeded_for(unit, seed, device):
             alone.init_weights(buffer_device=device)
         for name, tensor in (*alone.named_parameters(), *alone.named_buffers()):
             copy_slice(targets[name], tensor)

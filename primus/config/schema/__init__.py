@@ -85,6 +85,11 @@ class RunConfig:
         return self.task != "plan" and (self.task != "preprocess" or self.model.is_video)
 
     @property
+    def needs_encoders(self) -> bool:
+        """Whether a video model's VAE and text encoder have anything to do."""
+        return self.data.kind == "video" or self.task == "generate" or self.generate.every > 0
+
+    @property
     def unit(self) -> str:
         """What speed is counted in."""
         return "samples" if self.model.is_video else "tokens"

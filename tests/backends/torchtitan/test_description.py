@@ -126,7 +126,7 @@ def test_a_recipe_has_amds_batch(model, hw):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", list(Catalog().options("model")))
+@pytest.mark.parametrize("name", [name for name in Catalog().options("model") if not name.startswith("wan")])
 def test_a_models_shape_and_counts_are_those_of_torchtitans_own(name):
     from torchtitan.protocols.train_spec import get_train_spec
 

@@ -203,3 +203,17 @@ def test_text_can_be_tokenised_on_a_node(tmp_path):
     done = succeed(f"{line} hw=mi300x launcher=slurm launcher.wait=true run.dir={tmp_path / 'run'}")
     assert "Completed" in done.stdout
     assert any((tmp_path / "cache").iterdir())
+
+
+def test_a_video_model_encodes_its_clips_and_trains_on_two_nodes(tmp_path):
+    from examples.moving_squares import write_clips
+
+    write_clips(tmp_path / "clips", 32)
+    done = succeed(
+        f"model=wan2.2_tiny hw=cpu launcher=slurm launcher.wait=true nodes=2 parallelism.cp=2 train.steps=20 "
+        f"data=video data.path={tmp_path}/clips generate.every=20 run.dir={tmp_path}/run"
+    )
+    assert "12 of 12 clips are used" in done.stdout
+    assert result(tmp_path / "run")["hardware"]["nodes"] == 2
+    assert losses(tmp_path / "run")[-1] < losses(tmp_path / "run")[0]
+    assert len(list(tmp_path.glob("run/videos/step-20/*.mp4"))) == 2

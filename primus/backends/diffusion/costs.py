@@ -1,0 +1,132 @@
+"""A Wan step's memory, messages and work, from the model's shape."""
+
+from dataclasses import dataclass
+
+from primus.backends.protocol import ITEM_BYTES, Collective, Tensors, Work
+from primus.config import wan
+from primus.config.schema import RunConfig
+from primus.config.video import PATCH, TEXT_TOKENS, tokens_per_sample
+
+
+@dataclass(frozen=True)
+class _Sizes:
+    """Of one transformer, and of one rank's pass through it."""
+
+    dtype: str
+    item: int
+    shards: int
+    uses_fsdp: bool
+    tokens: int
+    block: int
+    outer: int
+    trained_block: int
+    trained_outer: int
+
+
+def _sizes(config: RunConfig) -> _Sizes:
+    model, layout, dtype = config.model, config.parallelism, config.precision.dtype or "float32"
+    adapters, outer = wan.block_adapters(model, config.lora), wan.outer_parameters(model)
+    return _Sizes(
+        dtype=dtype,
+        item=ITEM_BYTES[dtype],
+        shards=layout.dp_shard * layout.cp,
+        uses_fsdp=config.world_size > 1 or dtype != "float32",
+        tokens=config.train.local_batch_size * -(-tokens_per_sample(config) // layout.cp),
+        block=wan.block_parameters(model) + adapters,
+        outer=outer,
+        trained_block=adapters or wan.block_parameters(model),
+        trained_outer=0 if adapters else outer,
+    )
+
+
+def tensors(config: RunConfig) -> Tensors:
+    """The fuller of the backward pass's start, which has the activations, and its end, which has the gradients."""
+    model, size, experts = config.model, _sizes(config), len(config.model.video.transformers)
+    gradients = 4 * (model.n_layers * size.trained_block + size.trained_outer) / size.shards
+    kept, whole = _kept_by_block(config, size), _saved_by_block(config, size)
+    in_flight = size.tokens * (2 * size.item * model.ffn_dim + 4 * model.dim) + _saved_outside(config, size)
+    recomputed = whole * (kept != whole)
+    gathered = size.item * (size.outer + 2 * size.block) * size.uses_fsdp
+    reduced = (size.item + 4) * size.trained_block * size.uses_fsdp
+    moments = [
+        Tensors(
+            weights=4 * experts * (model.n_layers * size.block + size.outer) / size.shards,
+            gradients=held_gradients,
+            optimizer=2 * experts * gradients,
+            gathered=gathered + sent,
+            activations=blocks * kept + recomputed + in_flight,
+            slack=0.1 * whole,
+        )
+        for blocks, held_gradients, sent in [
+            (model.n_layers, gradients * (config.train.grad_accum > 1), 0),
+            (1, gradients, reduced),
+        ]
+    ]
+    return max(moments, key=lambda each: each.alive)
+
+
+def _has_token_timesteps(config: RunConfig) -> bool:
+    return config.model.video.takes_images and config.flow.image_share > 0
+
+
+def _saved_by_block(config: RunConfig, size: _Sizes) -> float:
+    """For its backward pass, when it recomputes nothing."""
+    model, item, trains_all = config.model, size.item, not config.lora.rank
+    if config.train.compile:  # the norms, the modulation and the activation are recomputed from what is kept
+        per_token = item * (15 * model.dim + model.ffn_dim * (1 + trains_all))
+    else:
+        in_float32 = 10 + (7 if _has_token_timesteps(config) else 0) - (0 if trains_all else 4)
+        has_ffn_inputs = trains_all or config.lora.targets == "all"
+        per_token = model.dim * (4 * in_float32 + item * 10) + item * model.ffn_dim * (1 + has_ffn_inputs)
+    return size.tokens * per_token + 2 * item * config.train.local_batch_size * TEXT_TOKENS * model.dim
+
+
+def _kept_by_block(config: RunConfig, size: _Sizes) -> float:
+    streams = {"full": 1, "selective": 3}.get(config.train.activation_checkpoint)
+    return streams * size.item * size.tokens * config.model.dim if streams else _saved_by_block(config, size)
+
+
+def _saved_outside(config: RunConfig, size: _Sizes) -> float:
+    """The latents with their noise, which every rank has whole; and the timesteps' embeddings with their gradient."""
+    values = config.train.local_batch_size * tokens_per_sample(config) * config.model.video.latent_channels * PATCH**2
+    streams = 22 if _has_token_timesteps(config) else 2
+    return 4 * 4 * values + streams * size.item * size.tokens * config.model.dim
+
+
+def collectives(config: RunConfig) -> list[Collective]:
+    model, layout, size, passes = config.model, config.parallelism, _sizes(config), config.train.grad_accum
+    units = [
+        ("block", size.block, size.trained_block, model.n_layers, 2),
+        ("embedding", size.outer, size.trained_outer, 1, 1),
+    ]
+    messages = []
+    for unit, weights, trained, count, gathers in units:
+        shards, replicas, calls = (
+            ("dp_shard", size.shards, 1),
+            ("dp_replicate", layout.dp_replicate, size.shards),
+            count * passes,
+        )
+        messages += [
+            Collective("all_gather", f"{unit} weights", *shards, size.dtype, weights, gathers * calls, True),
+            Collective("reduce_scatter", f"{unit} gradients", *shards, "float32", trained, calls, True),
+            Collective("all_reduce", f"{unit} gradients", *replicas, "float32", trained // size.shards, calls, True),
+        ]
+    # Queries, keys, values and the output: forward, backward, and forward again where a block is recomputed.
+    calls = 4 * (2 if config.train.activation_checkpoint == "none" else 3) * model.n_layers * passes
+    messages.append(Collective("all_to_all", "heads", "cp", layout.cp, 1, size.dtype, size.tokens * model.dim, calls))
+    return [each for each in messages if each.ranks > 1 and each.elements]
+
+
+def work(config: RunConfig) -> Work:
+    train, size = config.train, _sizes(config)
+    samples = train.local_batch_size * train.grad_accum / config.parallelism.cp
+    matmul, attention = wan.forward_flops(config.model, tokens_per_sample(config))
+    products = samples * matmul * (2 + (not config.lora.rank) + (train.activation_checkpoint != "none"))
+    trained = (config.model.n_layers * size.trained_block + size.trained_outer) / size.shards
+    streamed = train.grad_accum * config.model.n_layers * _saved_by_block(config, size) * (6 if train.compile else 10)
+    return Work(
+        matmul_flops=0 if config.precision.scaling else products,
+        fp8_flops=products if config.precision.scaling else 0,
+        attention_flops=samples * attention * (3 + (train.activation_checkpoint == "full")),
+        streamed_bytes=streamed + 40 * trained,
+    )

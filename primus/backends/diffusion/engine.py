@@ -1,0 +1,32 @@
+"""The backend's entry points."""
+
+from pathlib import Path
+
+import torch
+
+from primus.backends.diffusion.encoders import WanEncoders, encoders_folder
+from primus.backends.diffusion.export import export as export
+from primus.backends.diffusion.trainer import WanEngine
+from primus.config.schema import RunConfig
+from primus.data.protocol import Share
+from primus.data.video.cache import LISTING, Cache
+from primus.data.video.encoding import fill_cache, require_clips
+from primus.runs.files import write_json
+
+build = WanEngine
+
+
+def encode(config: RunConfig, device: torch.device, share: Share) -> None:
+    if not config.needs_encoders:
+        return
+    folder = encoders_folder(config)
+    encoders = WanEncoders(folder, device)
+    listing = fill_cache(Cache.of(config, folder), encoders, share)
+    encoders.unload()
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)  # the run's peak is that of what comes next
+    if listing is not None:
+        if share.rank == 0:
+            write_json(Path(config.run.dir or "", LISTING), listing)
+        share.gather(None)
+        require_clips(config, listing)

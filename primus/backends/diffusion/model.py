@@ -1,0 +1,130 @@
+"""diffusers' Wan transformer, built on the meta device and made ready for this rank."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import torch
+from diffusers import WanTransformer3DModel
+from diffusers.models.transformers.transformer_wan import WanTransformerBlock
+from torch import Tensor, nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.utils.checkpoint import create_selective_checkpoint_contexts
+
+from primus.backends.diffusion.attention import Processor
+from primus.backends.diffusion.ulysses import Ulysses
+from primus.backends.tensors import copy_slice, plain_name, seeded_for
+from primus.config.schema import Lora, RunConfig
+from primus.kernels.attention import attention_kernel
+from primus.weights.wan import transformer_config
+
+_SDPA_KERNELS = ("flash_attention", "flash_attention_for_cpu", "efficient_attention", "cudnn_attention")
+
+
+def on_meta(config: RunConfig) -> Any:
+    with torch.device("meta"):
+        return WanTransformer3DModel(**transformer_config(config.model))
+
+
+def build_transformer(config: RunConfig, name: str, mesh: DeviceMesh, device: torch.device) -> Any:
+    transformer = on_meta(config)
+    ulysses = Ulysses(mesh["cp"]) if config.parallelism.cp > 1 else None
+    transformer.set_attn_processor(Processor(attention_kernel(config.kernels.attention), ulysses))
+    if ulysses:
+        ulysses.attach(transformer)
+    if config.precision.scaling:
+        _convert_to_fp8(transformer.blocks, config)
+    if config.lora.rank:
+        with torch.device("meta"):
+            transformer.add_adapter(lora_config(config.lora))
+    for index, block in enumerate(transformer.blocks):
+        transformer.blocks[index] = _checkpointed(_compiled(block) if config.train.compile else block, config)
+    if config.world_size > 1 or config.precision.dtype != "float32":
+        _shard(transformer, config, mesh)
+    transformer.to_empty(device=device)
+    _initialise(transformer, config, name, device)
+    return transformer
+
+
+def lora_config(lora: Lora) -> Any:
+    from peft import LoraConfig
+
+    targets = ["to_q", "to_k", "to_v", "to_out.0", *["ffn.net.0.proj", "ffn.net.2"] * (lora.targets == "all")]
+    return LoraConfig(r=lora.rank, lora_alpha=lora.alpha or lora.rank, target_modules=targets)
+
+
+def named_weights(transformer: nn.Module) -> dict[str, Tensor]:
+    """Under diffusers' names, which an adapter leaves as they are."""
+    return {
+        plain_name(name).replace(".base_layer", "").replace(".default", ""): weight
+        for name, weight in transformer.named_parameters()
+    }
+
+
+def _convert_to_fp8(blocks: nn.Module, config: RunConfig) -> None:
+    from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+    recipe = dataclasses.replace(
+        Float8LinearConfig.from_recipe_name(config.precision.scaling),
+        emulate=config.on_cpu,
+        pad_inner_dim=True,  # a clip's tokens are seldom a multiple of 16
+    )
+    convert_to_float8_training(blocks, config=recipe)
+
+
+def _compiled(block: Any) -> Any:
+    """Inside the checkpoint, since a graph that breaks within one is not compiled at all."""
+    block.forward = torch.compile(block.forward)
+    return block
+
+
+def _checkpointed(block: nn.Module, config: RunConfig) -> nn.Module:
+    if config.train.activation_checkpoint == "none":
+        return block
+    options = {}
+    if config.train.activation_checkpoint == "selective":  # attention is most of a block's work, and its output small
+        kept = [getattr(torch.ops.aten, f"_scaled_dot_product_{kernel}").default for kernel in _SDPA_KERNELS]
+        options["context_fn"] = functools.partial(create_selective_checkpoint_contexts, kept)
+    return checkpoint_wrapper(block, preserve_rng_state=False, **options)
+
+
+def _shard(transformer: Any, config: RunConfig, mesh: DeviceMesh) -> None:
+    dtype = getattr(torch, config.precision.dtype or "")
+    # FSDP's own cast would round the timesteps and the rotary tables too.
+    policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
+    mesh["dp_shard", "cp"]._flatten("fsdp")
+    shards = mesh["dp_replicate", "fsdp"] if config.parallelism.dp_replicate > 1 else mesh["fsdp"]
+    for unit in (*transformer.blocks, transformer):
+        fully_shard(unit, mesh=shards, mp_policy=policy)
+        # Each rank's loss is already its share of the mean.
+        unit.set_gradient_divide_factor(1.0)
+        unit.set_force_sum_reduction_for_comms(True)
+
+    def cast_inputs(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        return args, kwargs | {key: kwargs[key].to(dtype) for key in ("hidden_states", "encoder_hidden_states")}
+
+    transformer.register_forward_pre_hook(cast_inputs, with_kwargs=True)
+
+
+def _initialise(transformer: Any, config: RunConfig, name: str, device: torch.device) -> None:
+    """Each part is made whole by diffusers' own code, and the rank keeps its slice."""
+    model, weights = config.model, named_weights(transformer)
+    with device:
+        with seeded_for(name, config.seed, device):
+            outer = WanTransformer3DModel(**transformer_config(model) | {"num_layers": 0})
+        transformer.rope = outer.rope  # its tables are in no checkpoint, and the meta device left them unset
+        for key, whole in outer.named_parameters():
+            copy_slice(weights[key], whole)
+        for index in range(model.n_layers):
+            with seeded_for(f"{name}.{index}", config.seed, device):
+                block = WanTransformerBlock(
+                    model.dim, model.ffn_dim, model.n_heads, cross_attn_norm=True, eps=model.norm_eps
+                )
+            for key, whole in block.named_parameters(f"blocks.{index}"):
+                copy_slice(weights[key], whole)
+        for key in (key for key in weights if ".lora_" in key):
+            whole = torch.zeros(weights[key].shape)
+            with seeded_for(f"{name}.{key}", config.seed, device):
+                copy_slice(weights[key], nn.init.kaiming_uniform_(whole, a=5**0.5) if ".lora_A" in key else whole)

@@ -1,0 +1,97 @@
+"""A tiny random VAE and text encoder, for the models that download nothing. They keep clips and captions apart
+well enough to train on, but the VAE cannot give a picture back.
+
+Their weights come from numpy, whose numbers a new torch does not change, so an old run still exports with its own.
+"""
+
+import contextlib
+import shutil
+import tempfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from diffusers import AutoencoderKLWan, WanPipeline
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from torch import nn
+from transformers import PreTrainedTokenizerFast, UMT5Config, UMT5EncoderModel
+
+from primus.config.schema import RunConfig
+from primus.config.schema.model import Video
+from primus.data.video.cache import cache_root, digest, unwritable
+
+_SPECIAL = ("<pad>", "</s>")
+
+
+def tiny_encoders(config: RunConfig) -> Path:
+    video = config.model.video
+    folder = cache_root(config) / f"tiny-{digest(video.latent_channels, video.vae_stride, video.text_dim)}"
+    if not folder.is_dir():
+        try:
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            draft = Path(tempfile.mkdtemp(prefix=".tiny-", dir=folder.parent))
+            save_encoders(draft / "pipeline", video, random_vae(video))
+        except OSError as error:
+            raise unwritable(folder.parent, error) from None
+        with contextlib.suppress(OSError):  # another rank was first, with the same
+            (draft / "pipeline").rename(folder)
+        shutil.rmtree(draft)
+    return folder
+
+
+def save_encoders(folder: Path, video: Video, vae: Any) -> None:
+    tokenizer = _byte_tokenizer()
+    sizes = {"d_model": video.text_dim, "d_kv": 8, "d_ff": 64, "num_layers": 1, "num_heads": 4}
+    encoder = _randomised(UMT5EncoderModel(UMT5Config(vocab_size=len(tokenizer), **sizes)))
+    WanPipeline(tokenizer, encoder, vae, None).save_pretrained(folder)
+
+
+def small_vae(video: Video, width: int) -> Any:
+    """In the style of Wan 2.2's at a stride of 16, and of Wan 2.1's at 8."""
+    newer = {"is_residual": True, "patch_size": 2, "in_channels": 12, "out_channels": 12}
+    return AutoencoderKLWan(
+        base_dim=width,
+        z_dim=video.latent_channels,
+        dim_mult=[1, 1, 2, 2],
+        num_res_blocks=1,
+        scale_factor_spatial=video.vae_stride,
+        **newer if video.vae_stride == 16 else {},
+    )
+
+
+@torch.no_grad()
+def calibrate(vae: Any, clips: torch.Tensor) -> None:
+    """Records each channel's mean and spread over `clips`, by which latents are normalised."""
+    latents = vae.encode(clips).latent_dist.mode().transpose(0, 1).flatten(1)
+    mean, std = ([float(f"{each:.3g}") for each in values] for values in (latents.mean(1), latents.std(1)))
+    vae.register_to_config(latents_mean=mean, latents_std=std)
+
+
+def random_vae(video: Video) -> Any:
+    vae = _randomised(small_vae(video, 8))
+    blocks = np.random.default_rng(0).random((16, 3, 5, 4, 4), np.float32) * 2 - 1
+    calibrate(vae, torch.from_numpy(blocks.repeat(video.vae_stride // 2, 3).repeat(video.vae_stride // 2, 4)))
+    return vae
+
+
+@torch.no_grad()
+def _randomised(module: Any) -> Any:
+    embeddings = {each.weight for each in module.modules() if isinstance(each, nn.Embedding)}
+    for name, weight in module.named_parameters():
+        even = np.random.default_rng(zlib.crc32(name.encode())).random(tuple(weight.shape), np.float32) * 2 - 1
+        if "norm" in name:
+            weight.fill_(1)
+        else:
+            inputs = 1 if weight in embeddings else weight[0].numel() if weight.ndim > 1 else 100
+            weight.copy_(torch.from_numpy(even) * (3 / inputs) ** 0.5)
+    return module.eval()
+
+
+def _byte_tokenizer() -> Any:
+    vocabulary = {token: index for index, token in enumerate([*_SPECIAL, *sorted(pre_tokenizers.ByteLevel.alphabet())])}
+    tokenizer = Tokenizer(models.BPE(vocabulary, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer.post_processor = processors.TemplateProcessing("$A </s>", special_tokens=[("</s>", 1)])
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="<pad>", eos_token="</s>")

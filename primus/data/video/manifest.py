@@ -1,0 +1,168 @@
+"""Finds the clips and captions that a manifest or a folder lists."""
+
+import os
+import unicodedata
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from primus.config.schema import Data, RunConfig
+from primus.data.columns import document, listed, named_columns
+from primus.data.decoding import Reading, TextStream
+from primus.data.documents import explaining_damage, open_reading
+from primus.data.files import format_of, listed_paths, unreadable
+from primus.data.json_records import json_records
+from primus.data.tables import cell_of, separated_rows
+from primus.errors import Refusal, did_you_mean, one_of
+
+VIDEOS = (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi", ".gif", ".mpg", ".mpeg", ".mts", ".3gp", ".wmv", ".flv")
+IMAGES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff", ".heic")
+FILE_COLUMNS = ("video", "video_path", "file_name", "image", "image_path", "media_path", "path", "file")
+CAPTION_COLUMNS = ("prompt", "caption", "text")
+_MANIFESTS = [f"{stem}.{kind}" for stem in ("metadata", "manifest") for kind in ("jsonl", "json", "csv", "tsv")]
+_LAYOUTS = "Give a .jsonl, .json or .csv manifest, a videos.txt, or a folder of clips with a .txt beside each."
+
+
+@dataclass(frozen=True)
+class Clip:
+    """A video or a still image, which may turn out to be missing or unusable."""
+
+    path: Path
+    caption: str
+
+
+def training_clips(data: Data) -> list[Clip]:
+    if not data.path:
+        raise Refusal(f"data=video needs data.path. {_LAYOUTS}")
+    return [clip for path in listed_paths(data) for clip in read_clips("data.path", Path(path), data.field)]
+
+
+def eval_clips(data: Data) -> list[Clip]:
+    return read_clips("data.eval_path", Path(data.eval_path), data.field) if data.eval_path else []
+
+
+def folders_of(data: Data) -> list[Path]:
+    """Every folder that a rank reads clips or manifests from."""
+    given = [Path(path) for path in (*listed_paths(data), data.eval_path) if path]
+    files = [clip.path for clip in (*training_clips(data), *eval_clips(data))]
+    folders = {path if path.is_dir() else path.parent for path in given}
+    folders |= {each.parent for file in files for each in (file, file.resolve()) if os.path.isfile(each)}  # noqa: PTH113
+    return sorted(folder for folder in folders if not folders & set(folder.parents))
+
+
+def check_clips(config: RunConfig) -> None:
+    data = config.data
+    training, evaluation = training_clips(data), eval_clips(data)
+    if shared := {clip.path for clip in training} & {clip.path for clip in evaluation}:
+        raise Refusal(f"{min(shared)} is in both data.path and data.eval_path. Take it out of one.")
+    if config.eval.every and not (data.holdout or evaluation):
+        raise Refusal("eval.every is set, but data.holdout=0 leaves nothing to evaluate on. Set data.holdout=0.01.")
+
+
+def read_clips(key: str, path: Path, caption_column: str | None) -> list[Clip]:
+    if not os.path.exists(path):  # noqa: PTH110 (Path's raises for a name that is too long)
+        nearest = did_you_mean(path.name, (each.name for each in path.parent.glob("*")))
+        raise Refusal(f"{key}={path} does not exist.{nearest or f' {_LAYOUTS}'}")
+    try:
+        clips = list(_in_folder(path, caption_column) if path.is_dir() else _in_file(key, path, caption_column))
+    except OSError as error:
+        raise unreadable(error.filename or path, error) from None
+    if not clips:
+        raise Refusal(f"{key}={path} lists no clips. {_LAYOUTS}")
+    if not any(os.path.isfile(clip.path) for clip in clips):  # noqa: PTH113
+        raise Refusal(f"No clip of {key}={path} exists, such as {clips[0].path}. Paths start at the manifest's folder.")
+    if not any(clip.caption for clip in clips):
+        raise Refusal(f"No clip of {key}={path} has a caption. {_LAYOUTS}")
+    return clips
+
+
+def read_lines(path: Path) -> list[str]:
+    with open_reading(path, None) as reading, explaining_damage(reading):
+        return [line.strip() for line in iter(TextStream(reading).readline, "")]
+
+
+def _in_folder(folder: Path, caption_column: str | None) -> Iterator[Clip]:
+    names = {each.name.lower(): each for each in folder.iterdir()}
+    manifests = [names[name] for name in (*_MANIFESTS, "videos.txt") if name in names]
+    if len(manifests) > 1:
+        raise Refusal(f"{folder} has both {manifests[0].name} and {manifests[1].name}. Give one as data.path.")
+    if manifests:
+        yield from _in_file("data.path", manifests[0], caption_column)
+        return
+    for name, path in sorted(names.items()):
+        if name.startswith("."):
+            continue
+        if path.is_dir() and not (path.is_symlink() and folder.resolve().is_relative_to(path.resolve())):
+            yield from _in_folder(path, caption_column)
+        elif name.endswith(VIDEOS + IMAGES):
+            beside = names.get(f"{path.stem.lower()}.txt") or names.get(f"{name}.txt")
+            yield Clip(path, " ".join(filter(None, read_lines(beside))) if beside else "")
+
+
+def _in_file(key: str, path: Path, caption_column: str | None) -> Iterator[Clip]:
+    kind = format_of(path)
+    if kind == ".txt":
+        yield from _in_two_lists(path)
+        return
+    if kind not in (".jsonl", ".ndjson", ".json", ".csv", ".tsv"):
+        raise Refusal(f"{key}={path} is not a manifest. {_LAYOUTS}")
+    captions = [caption_column] if caption_column else CAPTION_COLUMNS
+    with open_reading(path, caption_column) as reading, explaining_damage(reading):
+        read = _table_entries if kind in (".csv", ".tsv") else _json_entries
+        for where, file, caption in read(reading, captions):
+            if file.strip():
+                yield Clip(_locate(file, path.parent), " ".join(caption.split()))
+            elif caption:
+                raise Refusal(f"{where}: this caption names no file. Add the file, or remove the entry.")
+
+
+def _table_entries(reading: Reading, captions: Sequence[str]) -> Iterator[tuple[str, str, str]]:
+    header, rows = separated_rows(reading, FILE_COLUMNS)
+    if header is None:
+        return
+    place = f"{reading.path}, line {header.line}"
+    indexes = [header.columns.index(_column(header.columns, names, place)) for names in (FILE_COLUMNS, captions)]
+    for where, row in rows:
+        file, caption = (document(cell_of(row, index, header, where), where) for index in indexes)
+        yield where, file, caption
+
+
+def _json_entries(reading: Reading, captions: Sequence[str]) -> Iterator[tuple[str, str, str]]:
+    for where, record in json_records(reading):
+        if not isinstance(record, dict):
+            raise Refusal(f'{where}: an entry must look like {{"video": "clip.mp4", "prompt": "a cat"}}.')
+        file, caption = (record[_column(list(record), names, where)] for names in (FILE_COLUMNS, captions))
+        yield where, document(file, where), document(caption, where)
+
+
+def _column(columns: Sequence[str], names: Sequence[str], where: str) -> str:
+    """The earlier of `names` beats the later."""
+    found = next(filter(None, (named_columns(columns, name) for name in names)), [])
+    if len(found) > 1:
+        raise Refusal(f"{where}: {len(found)} columns are called {found[0]!r}. Rename all but one.")
+    if not found:
+        fix = "Rename the one that names the clips" if names is FILE_COLUMNS else "Name the captions' with data.field"
+        raise Refusal(f"{where}: no column is called {one_of(names)}. The columns are: {listed(columns)}. {fix}.")
+    return found[0]
+
+
+def _in_two_lists(videos: Path) -> Iterator[Clip]:
+    names = {each.name.lower(): each for each in videos.parent.iterdir() if each != videos}
+    prompts = names.get("prompt.txt") or names.get("prompts.txt")
+    if prompts is None:
+        raise Refusal(f"{videos} needs a prompt.txt beside it, with a caption for each of its lines.")
+    files, captions = ([line for line in read_lines(path) if line] for path in (videos, prompts))
+    if len(files) != len(captions):
+        raise Refusal(
+            f"{videos} lists {len(files)} clips and {prompts.name} {len(captions)} captions. Make them match."
+        )
+    for file, caption in zip(files, captions, strict=True):
+        yield Clip(_locate(file, videos.parent), caption)
+
+
+def _locate(typed: str, folder: Path) -> Path:
+    """Windows writes backslashes and copies a path with quotes; macOS stores an accent apart from its letter."""
+    plain = typed.strip().strip('"').replace("\\", "/").replace("\0", "")
+    spellings = [typed, plain, *(unicodedata.normalize(form, plain) for form in ("NFC", "NFD"))]
+    found = next((each for each in spellings if os.path.isfile(folder / each)), plain)  # noqa: PTH113
+    return folder / found

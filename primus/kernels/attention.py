@@ -1,0 +1,88 @@
+"""Attention implementations behind one call. Tensors are `[batch, tokens, heads, size]`; keys may have fewer heads."""
+
+import functools
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+
+class Attend(Protocol):
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, *, causal: bool, scale: float | None = None) -> Tensor: ...
+
+
+# In order of preference. Flash attention wants heads of one size, and without the efficient kernel latent
+# attention's 192 and 128 would fall through to the one whose memory is quadratic in the sequence.
+SDPA_BACKENDS = {
+    "sdpa_cudnn": SDPBackend.CUDNN_ATTENTION,
+    "sdpa_flash": SDPBackend.FLASH_ATTENTION,
+    "sdpa_efficient": SDPBackend.EFFICIENT_ATTENTION,
+    "sdpa_math": SDPBackend.MATH,
+}
+
+
+def sdpa_backends(name: str) -> list[SDPBackend]:
+    return [SDPA_BACKENDS[name]] if name in SDPA_BACKENDS else list(SDPA_BACKENDS.values())
+
+
+@functools.cache
+def attention_kernel(name: str) -> Attend:
+    """Imports the library that it needs. Where `auto` has not been settled, it is PyTorch's own choice."""
+    if name == "auto" or name.startswith("sdpa"):
+        return _sdpa(sdpa_backends(name))
+    # Compilation cannot see through these, so a compiled block is cut in two around them.
+    return torch.compiler.disable({"flex": _flex, "flash": _flash, "aiter": _aiter, "turbo": _turbo}[name]())
+
+
+def _sdpa(backends: list[SDPBackend]) -> Attend:
+    def attend(q: Tensor, k: Tensor, v: Tensor, *, causal: bool, scale: float | None = None) -> Tensor:
+        grouped = q.shape[2] != k.shape[2]
+        q, k, v = (each.transpose(1, 2) for each in (q, k, v))
+        with sdpa_kernel(backends, set_priority=True):
+            out = scaled_dot_product_attention(q, k, v, is_causal=causal, scale=scale, enable_gqa=grouped)
+        return out.transpose(1, 2)
+
+    return attend
+
+
+def _flex() -> Attend:
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    compiled = torch.compile(flex_attention, dynamic=False)  # uncompiled, it builds the whole matrix of scores
+
+    @functools.cache
+    def causal_mask(tokens: int, device: torch.device) -> Any:
+        return create_block_mask(lambda _, __, query, key: query >= key, None, None, tokens, tokens, device=device)
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, *, causal: bool, scale: float | None = None) -> Tensor:
+        mask, grouped = causal_mask(q.shape[1], q.device) if causal else None, q.shape[2] != k.shape[2]
+        out: Any = compiled(
+            *(each.transpose(1, 2) for each in (q, k, v)), block_mask=mask, scale=scale, enable_gqa=grouped
+        )
+        return out.transpose(1, 2)
+
+    return attend
+
+
+def _flash() -> Attend:
+    from flash_attn import flash_attn_func
+
+    return lambda q, k, v, *, causal, scale=None: flash_attn_func(q, k, v, softmax_scale=scale, causal=causal)
+
+
+def _aiter() -> Attend:
+    from aiter import flash_attn_func
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, *, causal: bool, scale: float | None = None) -> Tensor:
+        # Its backward pass needs the log-sum-exp, and its deterministic one, the default, is the slow one.
+        return flash_attn_func(q, k, v, softmax_scale=scale, causal=causal, return_lse=True, deterministic=False)[0]
+
+    return attend
+
+
+def _turbo() -> Attend:
+    from primus_turbo.pytorch.ops import flash_attn_func
+
+    return lambda q, k, v, *, causal, scale=None: flash_attn_func(q, k, v, softmax_scale=scale, causal=causal)

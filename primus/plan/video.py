@@ -1,0 +1,123 @@
+"""What only a video run needs settled: its clips' shape, its encoders and prompts, and the model to generate with."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from primus.config.applicability import applicable
+from primus.config.convert import to_flat, updated
+from primus.config.groups import Catalog
+from primus.config.overrides import Override
+from primus.config.places import absolute, name_or_absolute
+from primus.config.schema import RunConfig
+from primus.config.video import FRAME_STRIDE, PATCH, clip_shape, latent_shape
+from primus.data.video.prompts import prompts_of
+from primus.errors import Refusal
+from primus.runs.folder import RunFolder
+from primus.weights.pipeline import check_encoders, pipeline_settings
+
+MAX_POSITIONS = 1024
+"""Along each axis: the length of the transformer's rotary tables."""
+_SOURCE = "checkpoint.init_from"
+_FROM_A_RUN = (
+    "model.",
+    "lora.",
+    "flow.shift",
+    "data.frames",
+    "data.height",
+    "data.width",
+    "data.fps",
+    "generate.steps",
+    "generate.guidance",
+)
+
+
+def check_video_shape(config: RunConfig) -> None:
+    model, data = config.model, config.data
+    if not model.is_video:
+        if data.kind == "video" or config.task == "generate":
+            wanted = "data=video" if data.kind == "video" else "task=generate"
+            raise Refusal(f"{wanted} is for video models, and {model.name} is a language model. Try model=wan2.1_tiny.")
+        return
+    if data.kind not in ("mock", "video"):
+        raise Refusal(f"{model.name} is a video model, and data={data.name} is text. Use data=video or data=mock.")
+    for key, frames in (("frames", data.frames), ("min_frames", data.min_frames or 1)):
+        if extra := (frames - 1) % FRAME_STRIDE:
+            raise Refusal(
+                f"data.{key}={frames} is not one more than a multiple of {FRAME_STRIDE}, as the VAE needs. "
+                f"Use {frames - extra} or {frames - extra + FRAME_STRIDE}."
+            )
+    unit = model.video.vae_stride * PATCH
+    for key, pixels in (("height", data.height), ("width", data.width)):
+        if pixels % unit:
+            raise Refusal(
+                f"data.{key}={pixels} is not a multiple of {model.name}'s {unit} pixels to a token. "
+                f"Use {max(1, round(pixels / unit)) * unit}."
+            )
+    frames, height, width = latent_shape(model, clip_shape(config))
+    if max(frames, height // PATCH, width // PATCH) > MAX_POSITIONS:
+        raise Refusal(f"{clip_shape(config)} is past Wan's {MAX_POSITIONS} positions along an axis. Use less.")
+    if config.lora.alpha and not config.lora.rank:
+        raise Refusal("lora.alpha has no effect without an adapter. Add lora.rank.")
+
+
+def settle_video_inputs(config: RunConfig) -> RunConfig:
+    generate, encoders = config.generate, config.model.video.encoders
+    if config.task == "generate" and not config.checkpoint.init_from:
+        raise Refusal(f"task=generate needs weights. Give {_SOURCE}: a run's folder, or a pipeline's name or folder.")
+    if config.lora.rank and config.data.kind == "video" and config.task == "train" and not config.checkpoint.init_from:
+        raise Refusal(f"lora.rank={config.lora.rank} would adapt random weights. Give trained ones as {_SOURCE}.")
+    paths = {
+        "model.video.encoders": encoders and name_or_absolute(encoders),
+        "generate.prompts": generate.prompts and absolute(generate.prompts),
+        "generate.image": generate.image and absolute(generate.image),
+    }
+    config = updated(config, paths)
+    prompts_of(config)
+    if config.generate.image:
+        _check_image(Path(config.generate.image))
+    if config.needs_encoders:
+        check_encoders(config, offline=config.dry_run)
+    return config
+
+
+def implied_by_weights(overrides: Sequence[Override], catalog: Catalog) -> list[Override]:
+    """What `task=generate` takes from the weights that it is given, unless the command says otherwise."""
+    typed = {each.key: each.value for each in overrides}
+    if typed.get("task") != "generate" or not typed.get(_SOURCE):
+        return []
+    source = name_or_absolute(typed[_SOURCE])
+    if (run := RunFolder(Path(source))).holds_run():
+        earlier = run.read_config()
+        flat = applicable(earlier, to_flat(earlier))
+        settings = {key: flat[key] for key in flat if key.startswith(_FROM_A_RUN) and key != "model.name"}
+        if not earlier.model.is_video:
+            raise Refusal(f"task=generate is for video models, and {source} trained {earlier.model.name}. Export it.")
+    elif "model" in typed:
+        return []
+    else:
+        settings = pipeline_settings(_SOURCE, source, offline=bool(typed.get("dry_run"))) or {}
+    model = _nearest_model(settings, source, catalog)
+    return [Override("model", model), *(Override(key, value) for key, value in settings.items())]
+
+
+def _nearest_model(settings: dict[str, Any], source: str, catalog: Catalog) -> str:
+    files = catalog.options("model").items()
+    known = {name: catalog.compose({"model": name}) for name, file in files if b"wan" in file.read_bytes()}
+
+    def likeness(name: str) -> tuple[bool, int]:
+        flat = to_flat(RunConfig()) | known[name]
+        return flat["model.video.encoders"] == source, sum(flat[key] == value for key, value in settings.items())
+
+    return max(known, key=likeness)
+
+
+def _check_image(path: Path) -> None:
+    from PIL import Image
+
+    try:
+        Image.open(path).close()
+    except (OSError, ValueError, Image.DecompressionBombError) as error:
+        raise Refusal(
+            f"generate.image={path} cannot be read: {getattr(error, 'strerror', None) or 'not an image'}."
+        ) from None
