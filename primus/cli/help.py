@@ -15,6 +15,7 @@ _EXAMPLES = {
     "model=llama3_70b hw=mi355x precision=fp8 task=plan": "will it fit, and how fast will it be?",
     "model=llama3_70b hw=mi355x precision=fp8 rehearse=true": "try it in miniature on the CPU",
     "model=llama3_70b hw=mi355x precision=fp8 launcher=slurm nodes=4": "submit it",
+    "model=llama3_8b hw=mi300x container=docker": "in the image that `mad build` made",
     "-m model=llama3_8b,llama3_70b precision=bf16,fp8 hw=mi300x launcher=slurm": "a sweep of four runs",
     "model=deepseek_v3_tiny hw=cpu gpus_per_node=2": "expert parallelism on two processes",
 }
@@ -43,6 +44,7 @@ def help_text(catalog: Catalog) -> str:
         [
             "Primus composes a training run from config groups, checks it, and starts it.",
             f"\nUsage: {PROGRAM} [GROUP=OPTION ...] [KEY=VALUE ...]\n       {PROGRAM} VERB DIR [--help]",
+            f"       {PROGRAM} mad discover|build|run --tags TAG   (madengine's verbs; see mad --help)",
             "\nGroups (hw is detected; precision, parallelism and backend follow it and the model):",
             *groups,
             f"\nSweeps (-m sweep=NAME): {', '.join(sweep_files(catalog))}",

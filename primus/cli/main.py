@@ -14,6 +14,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if arguments and arguments[0] in verbs.VERBS:
             return verbs.run(arguments)
+        if arguments[:1] == ["mad"]:
+            from primus.cli import mad
+
+            return mad.run(arguments[1:])
         from primus.cli import launch  # Hydra is a third of a second that a verb does not need
 
         return launch.run(arguments)

@@ -1,0 +1,78 @@
+"""Installs Primus's requirements in an image and leaves its GPU builds alone: `install.py SOURCE_FOLDER`."""
+
+import importlib.metadata
+import os
+import re
+import shlex
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from pathlib import Path
+
+# numpy is here because the others were compiled against it.
+_BUILT_FOR_THE_IMAGE = re.compile(
+    r"torch(ao|audio|vision)?|.*triton.*|transformer-engine.*|flash-attn.*|primus-turbo|aiter|apex|fbgemm.*"
+    r"|(amd|rocm|nvidia)(-.*)?|numpy"
+)
+_PIP = [sys.executable, "-m", "pip"]
+_PIP_SETTINGS = {"PIP_NO_CACHE_DIR": "1", "PIP_BREAK_SYSTEM_PACKAGES": "1", "PIP_ROOT_USER_ACTION": "ignore"}
+
+
+def installed() -> dict[str, str]:
+    """Where a name is there twice, the one that an import finds."""
+    found = [each for each in importlib.metadata.distributions() if each.metadata["Name"]]
+    return {re.sub(r"[-_.]+", "-", each.name).lower(): each.version for each in reversed(found)}
+
+
+def gpu_builds() -> dict[str, str]:
+    return {name: at for name, at in installed().items() if _BUILT_FOR_THE_IMAGE.fullmatch(name) or "+rocm" in at}
+
+
+def install(requirements: Path, kept: dict[str, str]) -> int:
+    """Upgrades the rest together: diffusers needs a huggingface-hub that the image's transformers forbids."""
+    with tempfile.TemporaryDirectory() as scratch:
+        # pip finds these first, and so does not follow the builds' own requirements, which name AMD's index
+        # and which AMD's image does not itself keep to.
+        for name, version in kept.items():
+            (record := Path(scratch, f"{name.replace('-', '_')}-{version}.dist-info")).mkdir()
+            (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
+        constraints = Path(scratch, "constraints.txt")
+        constraints.write_text("".join(f"{name}=={version}\n" for name, version in kept.items()))
+        also = {"accelerate"} & installed().keys()  # peft's bound on it is too loose to bring it along
+        return subprocess.call(
+            [*_PIP, "install", "--upgrade", "--constraint", constraints, "--requirement", requirements, *also],
+            env=os.environ | {"PYTHONPATH": scratch},
+        )
+
+
+def put_ours_first(source: Path) -> None:
+    """AMD's own package is also named `primus`, and may be installed, on PYTHONPATH, or both."""
+    if "primus" in installed():
+        subprocess.check_call([*_PIP, "uninstall", "--yes", "primus"])
+    Path(sysconfig.get_path("purelib"), "primus.pth").write_text(f"import sys; sys.path.insert(0, {str(source)!r})\n")
+    command = Path(sysconfig.get_path("scripts"), "primus")
+    command.write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -P -m primus "$@"\n')
+    command.chmod(0o755)
+
+
+def main(source: Path) -> None:
+    if sys.version_info < (3, 11):  # noqa: UP036
+        sys.exit("Primus needs Python 3.11 or later. Choose a newer BASE_DOCKER.")
+    os.environ.update(_PIP_SETTINGS)
+    kept = gpu_builds()
+    if "torch" not in kept:
+        sys.exit("The base image has no torch, and PyPI's is not built for ROCm. Choose another BASE_DOCKER.")
+    print("Keeping", ", ".join(f"{name} {version}" for name, version in sorted(kept.items())), flush=True)
+    if install(source / "requirements.txt", kept):
+        sys.exit(
+            "pip could not install Primus's requirements beside the image's own builds. If it reports a conflict, "
+            "choose a BASE_DOCKER whose torch and torchao are within requirements.txt."
+        )
+    if changed := sorted(name for name, _ in kept.items() - gpu_builds().items()):
+        sys.exit(f"pip replaced the image's {', '.join(changed)}, so this image must not be used.")
+    put_ours_first(source)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,206 @@
+"""`mad run`: checks every recipe, builds if need be, then runs them in turn and records each."""
+
+import argparse
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from primus.cli import mad_build, show, single
+from primus.cli.follow import follow
+from primus.cli.output import Output, short_path
+from primus.cli.rehearse import rehearse
+from primus.cli.tables import show_table
+from primus.config.compose import Request
+from primus.config.convert import updated
+from primus.config.schema import RunConfig
+from primus.dispatch.job import Job
+from primus.dispatch.record import is_done
+from primus.dispatch.start import is_queued, start
+from primus.dispatch.status import observe
+from primus.errors import Refusal
+from primus.hardware.detect import local_gpus
+from primus.hardware.match import describe
+from primus.mad import perf
+from primus.mad.context import Context
+from primus.mad.deadline import TimedJob
+from primus.mad.image import BuildFailure, Image, image_for
+from primus.mad.manifest import Built, Manifest, write_manifest
+from primus.mad.requests import Entry
+from primus.plan.engines import EngineUnavailable, image_id
+from primus.plan.machine import lacks_its_gpu
+from primus.plan.settle import Plan, settle
+from primus.runs.result import Result
+from primus.runs.table import readable_speed
+
+_STYLE_OF = {"SUCCESS": "completed", "FAILURE": "failed", "SKIPPED": "skipped"}
+
+
+@dataclass(frozen=True)
+class Checked:
+    entry: Entry
+    plan: Plan | None = None
+    refusal: str = ""
+    is_for_another_gpu: bool = False
+
+
+def run_all(
+    entries: Sequence[Entry], context: Context, manifest: Manifest | None, flags: argparse.Namespace, output: Output
+) -> Literal["succeeded", "failed", "interrupted"]:
+    first = entries[0].config
+    image = _image_to_provide(first, context, manifest, flags.registry)
+    if not (image or manifest):
+        mad_build.warn_of_unused(first, context, flags, output)
+    checked = [_check(entry, image) for entry in entries]
+    if not any(each.plan for each in checked):
+        nearest = min(checked, key=lambda each: each.is_for_another_gpu)
+        lead = f"None of these {len(checked)} recipes can run. " * (len(checked) > 1)
+        raise Refusal(f"{lead}{nearest.entry.name}: {nearest.refusal}")
+    if first.dry_run or first.task == "plan":
+        if image and first.dry_run:
+            mad_build.show_commands(image, flags, output, rebuild=flags.clean_docker_cache)
+        output.document([_answer(each, output) for each in checked])
+        return "succeeded"
+
+    perf.check_appendable(flags.output)
+    try:
+        built = _provide(image, checked, context, manifest, flags, output)
+    except BuildFailure:
+        for each in checked:
+            perf.append(flags.output, _rows_without_a_run(each, Built()))
+        raise
+    rows: list[perf.Row] = []
+    for number, each in enumerate(checked, 1):
+        output.say(f"\n[{number}/{len(checked)}] {each.entry.name}", "bold")
+        own, interrupted = _run_one(each, built, flags, output)
+        perf.append(flags.output, own)  # at once, so that a later kill loses none
+        rows += own
+        if interrupted:
+            break
+    _show_rows(rows, output)
+    output.rows([("appended to", short_path(flags.output))])
+    output.document(rows)
+    if interrupted:
+        return "interrupted"
+    return "failed" if any(row["status"] == "FAILURE" for row in rows) else "succeeded"
+
+
+def _image_to_provide(
+    config: RunConfig, context: Context, manifest: Manifest | None, registry: str | None
+) -> Image | None:
+    """A manifest's image that was built for this machine alone has still to be brought to a cluster."""
+    container = config.container
+    if manifest and config.launcher.name == "slurm" and not container.archive:
+        ours = image_for(updated(config, {"container.image": None}), context.build_arguments, registry)
+        return ours if ours and ours.local_name == container.image else None
+    return image_for(config, context.build_arguments, registry)
+
+
+def _check(entry: Entry, image: Image | None) -> Checked:
+    config = updated(entry.config, image.settings if image else {})
+    if lacks_its_gpu(config) and not (config.dry_run or config.rehearse or config.task == "plan"):
+        why = (
+            f"it is for {config.hw.name.upper()}, and this machine has {describe(local_gpus())}. "
+            "Choose another recipe, give the context a `slurm` key, or add --dry-run or rehearse=true."
+        )
+        return Checked(entry, refusal=why, is_for_another_gpu=True)
+    try:
+        plan = settle(Request(config, entry.request.given))
+    except EngineUnavailable:
+        raise
+    except Refusal as refusal:
+        return Checked(entry, refusal=str(refusal))
+    if not single.makes_no_folder(plan.config) and is_done(plan.config):
+        return Checked(entry, refusal=f"{plan.config.run.dir} holds it already, completed. Choose another run.dir.")
+    return Checked(entry, plan)
+
+
+def _answer(checked: Checked, output: Output) -> object:
+    output.say(f"\n{checked.entry.name}", "bold")
+    if checked.plan:
+        return {"name": checked.entry.name} | single.outcome(checked.plan, output)[0]
+    output.say(f"refused: {checked.refusal}")
+    return {"name": checked.entry.name, "status": "skipped", "reason": checked.refusal}
+
+
+def _provide(
+    image: Image | None,
+    checked: Sequence[Checked],
+    context: Context,
+    manifest: Manifest | None,
+    flags: argparse.Namespace,
+    output: Output,
+) -> Built:
+    if image:
+        built = mad_build.provide(image, flags, output, rebuild=flags.clean_docker_cache)
+        if built.build_duration is not None:
+            write_manifest(flags.manifest_output, [each.entry for each in checked], built, image, context)
+        return built
+    container = next(each.plan.config.container for each in checked if each.plan)
+    if container.name == "none":
+        return Built()
+    if manifest and manifest.built.docker_image == container.image:
+        return manifest.built
+    sha = container.name != "apptainer" and image_id(container.name, container.image or "")
+    return Built(container.image or "", docker_sha=sha or "")
+
+
+def _run_one(checked: Checked, built: Built, flags: argparse.Namespace, output: Output) -> tuple[list[perf.Row], bool]:
+    """Its rows, and whether the user interrupted it."""
+    if not (plan := checked.plan):
+        output.say(f"{'Skipped' if checked.is_for_another_gpu else 'Refused'}: {checked.refusal}")
+        return _rows_without_a_run(checked, built), False
+    jobs: list[TimedJob] = []
+
+    def train(plan: Plan) -> Result:
+        show.header(plan, output)
+        jobs.append(job := TimedJob(start(plan), max(flags.timeout, 0)))
+        output.rows([("folder", short_path(job.folder.path))])
+        if is_queued(plan.config):
+            output.say(f"Submitted as job {observe([job.folder])[0].result.job_id}. Waiting for it.")
+        result = follow(_Echoing(job, output) if flags.live_output else job, plan.config, output)
+        show.summary(plan.config, job.folder, result, output)
+        return result
+
+    try:
+        result = rehearse(plan, output, train) if plan.config.rehearse else train(plan)
+    except Refusal as refusal:  # by sbatch, or for a missing image
+        output.error(f"Refused: {refusal}")
+        return _rows_without_a_run(checked, built), False
+    status: perf.Status = "SUCCESS" if result.status == "completed" else "FAILURE"
+    rows = perf.rows_for(checked.entry, plan.config, built, status, result, sum(job.seconds or 0 for job in jobs))
+    request = jobs[-1].folder.stop_request()
+    return rows, request is not None and request.cause != "cancelled"
+
+
+def _rows_without_a_run(checked: Checked, built: Built) -> list[perf.Row]:
+    status: perf.Status = "SKIPPED" if checked.is_for_another_gpu else "FAILURE"
+    return perf.rows_for(checked.entry, (checked.plan or checked.entry).config, built, status, Result())
+
+
+def _show_rows(rows: Sequence[perf.Row], output: Output) -> None:
+    table = [["recipe", "status", "per device", "metric"]]
+    for row in rows:
+        name = row["model"] + " (rehearsal)" * row["tags"].endswith(",rehearsal")
+        table.append(
+            [name, row["status"], readable_speed(row["performance"]) if row["metric"] else "", row["metric"] or ""]
+        )
+    output.say()
+    show_table(table, [_STYLE_OF[row["status"]] for row in rows], range(2, 3), output)
+
+
+class _Echoing:
+    """`--live-output`: a job that prints rank 0's log as it is polled."""
+
+    def __init__(self, job: Job, output: Output) -> None:
+        self.folder, self.outlives_launcher = job.folder, job.outlives_launcher
+        self._job, self._output, self._offset = job, output, 0
+
+    def poll(self) -> Result | None:
+        result, log = self._job.poll(), self.folder.log_file(0)
+        if log.exists():
+            with log.open("rb") as file:
+                file.seek(self._offset)
+                lines = [line for line in file if result or line.endswith(b"\n")]
+            self._offset += sum(map(len, lines))
+            self._output.lines((f"  | {line.decode(errors='replace').rstrip()}", "dim") for line in lines)
+        return result

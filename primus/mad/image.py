@@ -1,0 +1,165 @@
+"""The image that the recipes share: its name, and the commands that build it and bring it to a cluster."""
+
+import hashlib
+import json
+import re
+import shutil
+import subprocess
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from primus.config.schema import RunConfig
+from primus.config.schema.launch import listed
+from primus.dispatch.command import CODE_ROOT
+from primus.errors import Refusal
+from primus.plan.container import check_reference
+from primus.plan.engines import DEFAULT_IMAGE, ENGINES, REPOSITORY, image_id, require_engine
+from primus.runs.folder import OUTPUTS
+
+DOCKERFILE = Path("docker", "Dockerfile")
+_DECIDE_THE_PACKAGES = (DOCKERFILE, Path("docker", "install.py"), Path("requirements.txt"))
+_LINES_SHOWN = 15
+
+
+class BuildFailure(Exception):
+    """A command of the build failed, and this is the end of what it said."""
+
+
+@dataclass(frozen=True)
+class Image:
+    engine: str
+    """What runs it."""
+    builder: str
+    """Apptainer cannot read a Dockerfile, so Docker or Podman builds for it."""
+    tag: str
+    base: str
+    build_options: tuple[str, ...]
+    registry: str | None
+    for_cluster: bool
+
+    @property
+    def local_name(self) -> str:
+        return f"{REPOSITORY}:{self.tag}"
+
+    @property
+    def name(self) -> str:
+        return f"{self.registry}/primus:{self.tag}" if self.registry else self.local_name
+
+    @property
+    def file(self) -> Path | None:
+        """Apptainer's image; or, with no registry, the archive that nodes load."""
+        if self.engine == "apptainer":
+            return self._path("sif")
+        return self._path("tar") if self.for_cluster and not self.registry else None
+
+    @property
+    def log(self) -> Path:
+        return self._path("log")
+
+    @property
+    def settings(self) -> dict[str, str | None]:
+        """The keys that make a run use it."""
+        if self.engine == "apptainer":
+            return {"container.image": str(self.file)}
+        return {"container.image": self.name, "container.archive": self.file and str(self.file)}
+
+    def commands(self, *, rebuild: bool, use_cache: bool = True) -> list[list[str]]:
+        """Without `rebuild`, only what is missing. A file is written beside its place, and moved there when whole."""
+        has_file = self.file is not None and self.file.exists()
+        if has_file and not rebuild:
+            return []
+        commands = []
+        if rebuild or not image_id(self.builder, self.name):
+            tags = [word for name in dict.fromkeys([self.name, DEFAULT_IMAGE]) for word in ("--tag", name)]
+            options = [*self.build_options, *["--no-cache"] * (not use_cache)]
+            commands.append(
+                [self.builder, "build", "--file", str(CODE_ROOT / DOCKERFILE), *tags, *options, str(CODE_ROOT)]
+            )
+        if self.registry:
+            commands.append([self.builder, "push", self.name])
+        if self.file:
+            commands.append([self.builder, "save", "--output", str(self._path("tar.part")), self.name])
+        if self.engine == "apptainer":
+            commands.append(
+                ["apptainer", "build", str(self._path("sif.part")), f"docker-archive:{self._path('tar.part')}"]
+            )
+        return commands
+
+    def make(
+        self, on_command: Callable[[list[str]], None], on_line: Callable[[str], None], *, rebuild: bool, use_cache: bool
+    ) -> float | None:
+        """Returns the seconds that it took, or None if it was all there."""
+        if not rebuild and self.file and self.file.exists():
+            return None  # a login node that only submits needs no engine
+        for engine in dict.fromkeys([self.builder, *["apptainer"] * (self.engine == "apptainer")]):
+            require_engine(engine)
+        if not (commands := self.commands(rebuild=rebuild, use_cache=use_cache)):
+            return None
+        started, drafts = time.monotonic(), [self._path("tar.part"), self._path("sif.part")]
+        self.log.parent.mkdir(parents=True, exist_ok=True)
+        self.log.write_text("")
+        try:
+            for draft in drafts:
+                draft.unlink(missing_ok=True)
+            for command in commands:
+                on_command(command)
+                self._call(command, on_line)
+            if self.file:
+                drafts[self.engine == "apptainer"].replace(self.file)
+        finally:
+            for draft in drafts:
+                draft.unlink(missing_ok=True)
+        return time.monotonic() - started
+
+    def _call(self, command: list[str], on_line: Callable[[str], None]) -> None:
+        process = subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+        )
+        with process, self.log.open("a", encoding="utf-8", buffering=1) as log:
+            for line in process.stdout or ():
+                log.write(line)
+                on_line(line.rstrip("\n"))
+        if process.returncode:
+            said = "\n".join(self.log.read_text(encoding="utf-8").splitlines()[-_LINES_SHOWN:])
+            raise BuildFailure(f"{said}\n`{command[0]} {command[1]}` failed. All that it said is in {self.log}.")
+
+    def _path(self, suffix: str) -> Path:
+        return OUTPUTS.absolute() / "images" / f"primus-{self.tag}.{suffix}"
+
+
+def image_for(config: RunConfig, build_arguments: Mapping[str, str], registry: str | None) -> Image | None:
+    """None if the run has no container, or names an image of its own."""
+    container = config.container
+    if container.name == "none" or container.image:
+        return None
+    if not (CODE_ROOT / DOCKERFILE).is_file():
+        raise Refusal(
+            "Building the image needs Primus's source, and this copy was installed without it. "
+            "Run this from a checkout, or name an image with MAD_CONTAINER_IMAGE."
+        )
+    # The code is left out: a run mounts it, so a change to it needs no new image.
+    texts = [(CODE_ROOT / path).read_text(encoding="utf-8") for path in _DECIDE_THE_PACKAGES]
+    options = [word for item in sorted(build_arguments.items()) for word in ("--build-arg", "=".join(item))]
+    options += listed(container.build_options)
+    tag = hashlib.sha256(json.dumps([texts, options]).encode()).hexdigest()[:12]
+    base = build_arguments.get("BASE_DOCKER") or re.findall(r"^ARG BASE_DOCKER=(.+)$", texts[0], re.MULTILINE)[0]
+    check_reference("BASE_DOCKER", base)
+    builder = container.name if container.name != "apptainer" else next(filter(shutil.which, ENGINES[:2]), "podman")
+    image = Image(
+        container.name,
+        builder,
+        tag,
+        base,
+        tuple(options),
+        registry and registry.rstrip("/"),
+        config.launcher.name == "slurm",
+    )
+    check_reference("--registry", image.name)
+    return image

@@ -1,0 +1,79 @@
+"""Composes the run that a recipe, a context and the trailing overrides stand for together."""
+
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from primus.config.compose import Request, compose
+from primus.config.convert import updated
+from primus.config.files import site_overrides
+from primus.config.groups import Catalog
+from primus.config.overrides import Override
+from primus.config.schema import RunConfig
+from primus.config.schema.launch import listed
+from primus.errors import Refusal
+from primus.hardware.detect import local_gpus
+from primus.mad.context import TOKEN_NAMES, Context
+from primus.mad.recipes import Recipe
+from primus.plan.engines import ENGINES
+
+ARCHITECTURE = "MAD_SYSTEM_GPU_ARCHITECTURE"
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One recipe, as this command asks for it."""
+
+    name: str
+    recipe: Recipe
+    overrides: tuple[Override, ...]
+    """What `launch.py` would be given for the same run."""
+    request: Request
+
+    @property
+    def config(self) -> RunConfig:
+        return self.request.config
+
+
+def entries_for(
+    recipes: dict[str, Recipe],
+    context: Context,
+    typed: Sequence[Override],
+    catalog: Catalog,
+    saved: Sequence[Override] = (),
+) -> list[Entry]:
+    """From weakest to strongest: the engine that is here, the site's file, `saved`, the recipe, the context, `typed`."""
+    engine = next(filter(shutil.which, ENGINES[:2]), ENGINES[0])
+    weakest, entries = [Override("container", engine), *site_overrides(catalog), *saved], []
+    for name, recipe in recipes.items():
+        vendor = catalog.compose({"hw": recipe.hw}).get("hw.vendor")
+        if vendor and context.texts.get("gpu_vendor", vendor).lower() != vendor:
+            raise Refusal(f"{name} is for {vendor.upper()} GPUs, and the context's gpu_vendor is not. Change one.")
+        overrides = (*recipe.overrides, *context.overrides(vendor), *typed)
+        request = compose([*weakest, *overrides], catalog, lambda: "cpu")
+        slurm_keys = [each.key for each in typed if each.key.startswith("launcher.")]
+        if slurm_keys and request.config.launcher.name == "local":
+            raise Refusal(f"{slurm_keys[0]} has no effect on this machine. Add launcher=slurm.")
+        config = _completed(request.config, name, context, is_one_of_many=len(recipes) > 1)
+        entries.append(Entry(name, recipe, overrides, Request(config, request.given)))
+    return entries
+
+
+def _completed(config: RunConfig, name: str, context: Context, *, is_one_of_many: bool) -> RunConfig:
+    label = name.partition("/")[2]
+    changes: dict[str, object] = {
+        "run.name": config.run.name or label,
+        "container.pass_env": [*listed(config.container.pass_env), *sorted(context.secrets.keys() - set(TOKEN_NAMES))],
+    }
+    if config.run.dir and is_one_of_many:
+        changes["run.dir"] = str(Path(config.run.dir, label))
+    if config.rehearse:
+        changes["container.name"] = "none"
+    # A login node's GPUs, if it has any, say nothing of the cluster's.
+    found = local_gpus() if config.launcher.name == "local" else ()
+    if architecture := config.env.get(ARCHITECTURE) or (found[0].arch if found else config.hw.arch):
+        changes[f"env.{ARCHITECTURE}"] = architecture
+    if found and context.gpus and context.gpus[-1] >= len(found):
+        raise Refusal(f"docker_gpus names GPU {context.gpus[-1]}, and this machine's are 0 to {len(found) - 1}.")
+    return updated(config, changes)
