@@ -10,6 +10,8 @@ hw:
   memory_gib: 192
   memory_tb_s: 5.3
   link_gb_s: 448
+  # rccl-tests' all_reduce on eight GPUs with RCCL 2.22, from ROCm's blog post on xGMI and RCCL.
+  busbw_reference: [[1, 66.9], [16, 197], [128, 295], [1024, 315], [16384, 319]]
   bf16_tflops: 1307
   fp8_tflops: 2614
   precisions: [fp32, bf16, fp8, fp8_rowwise]

@@ -9,11 +9,10 @@ from pathlib import Path
 
 from primus.cli.arguments import find_runs
 from primus.cli.output import DONE, Output, short_path
-from primus.cli.tables import show_comparison, show_table
+from primus.cli.tables import show_table
 from primus.dispatch.slurm.queue import read_ticket
 from primus.dispatch.status import observe
 from primus.errors import Refusal
-from primus.runs.comparison import compare, write_summary
 from primus.runs.folder import OUTPUTS, RunFolder
 from primus.runs.sweep import runs_in
 
@@ -31,28 +30,24 @@ def status(flags: argparse.Namespace) -> int:
     if not folders:
         output.say(f"There are no runs in {OUTPUTS}/. Give the folder of a run or a sweep.")
     elif not flags.json:
-        rows = [["run", "name", "status", "steps", "loss", "job", "reason"]]
+        rows = [["run", "name", "status", "steps", "loss", "verdict", "job", "reason"]]
         for seen in observed:
             result = seen.result
-            steps, loss = f"{result.steps_done}/{result.steps}", f"{result.final_loss:.4f}" if result.final_loss else ""
+            steps = f"{result.steps_done}/{result.steps}" if result.steps else ""
+            loss = f"{result.final_loss:.4f}" if result.final_loss else ""
+            ending = [result.diagnostics.get("verdict"), result.job_id, result.reason]
             place = short_path(seen.folder.path)
-            rows.append(
-                [place, result.name, result.marked_status, steps, loss, result.job_id or "", result.reason or ""]
-            )
+            rows.append([place, result.name, result.marked_status, steps, loss, *(each or "" for each in ending)])
         used = [column for column in zip(*rows, strict=True) if any(column[1:])]
         show_table(list(zip(*used, strict=True)), [seen.result.status for seen in observed], range(0), output)
     return DONE
 
 
 def report(flags: argparse.Namespace) -> int:
-    from primus.runs.report import write_report  # matplotlib takes a second to import
+    from primus.cli import reporting  # matplotlib takes a second to import
 
-    output, folders = Output(as_json=flags.json), find_runs(flags.dir)
-    root = flags.dir.expanduser().absolute()
-    runs = compare(root, [(seen.folder, seen.result) for seen in observe(folders)])
-    show_comparison(runs, output)
-    output.say(f"Wrote {short_path(write_summary(root, runs))} and {short_path(write_report(root, runs))}")
-    output.document([run.row for run in runs])
+    path, output = flags.dir.expanduser(), Output(as_json=flags.json)
+    (reporting.report_log if path.exists() and not path.is_dir() else reporting.report_runs)(flags, output)
     return DONE
 
 

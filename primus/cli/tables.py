@@ -7,17 +7,23 @@ from primus.runs.comparison import Run
 from primus.runs.table import footnotes, readable_rows
 
 _STYLES = {"completed": "green", "failed": "red", "stopped": "yellow", "skipped": "dim", "running": "cyan"}
+_STYLES |= {"fail": "red", "warn": "yellow", "skip": "dim"}
+
+
+def aligned(rows: Sequence[Sequence[str]], figures: range) -> list[str]:
+    """The columns in `figures` are set to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = (
+        "  ".join(cell.rjust(widths[at]) if at in figures else cell.ljust(widths[at]) for at, cell in enumerate(row))
+        for row in rows
+    )
+    return [line.rstrip() for line in lines]
 
 
 def show_table(rows: Sequence[Sequence[str]], statuses: Sequence[str], figures: range, output: Output) -> None:
-    """The first row holds the headings. The columns in `figures` are set to the right."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [
-        "  ".join(cell.rjust(widths[at]) if at in figures else cell.ljust(widths[at]) for at, cell in enumerate(row))
-        for row in rows
-    ]
+    """The first row holds the headings."""
     styles = ["bold", *(_STYLES.get(status, "") for status in statuses)]
-    output.lines(zip(map(str.rstrip, lines), styles, strict=True))
+    output.lines(zip(aligned(rows, figures), styles, strict=True))
 
 
 def show_comparison(runs: Sequence[Run], output: Output) -> None:

@@ -10,7 +10,7 @@ VERBS = {
     "logs": "print a rank's log",
     "cancel": "save and stop, and do not requeue",
     "resume": "go on from the newest checkpoint",
-    "report": "compare runs, and write summary.csv and report.html",
+    "report": "compare runs, and write summary.csv and report.html; or read an rccl-tests log",
     "export": "write a Hugging Face model, a diffusers pipeline or a LoRA",
 }
 
@@ -30,10 +30,18 @@ def run(arguments: Sequence[str]) -> int:
 def _parser(verb: str) -> Parser:
     parser = Parser(f"{PROGRAM} {verb}", description=VERBS[verb], allow_abbrev=False)
     add = parser.add_argument
-    add("dir", type=Path, nargs="?" if verb == "status" else None, help="the folder of a run or a sweep")
+    what = "the folder of a run or a sweep" + ", or the saved output of rccl-tests or nccl-tests" * (verb == "report")
+    add("dir", type=Path, nargs="?" if verb == "status" else None, help=what)
     match verb:
-        case "status" | "report":
+        case "status":
             add("--json", action="store_true", help="print one JSON list")
+        case "report":
+            add("--json", action="store_true", help="print one JSON document")
+            add = parser.add_argument_group("for a log").add_argument
+            add("--to", type=Path, help="the folder to write in (default: a new one under outputs/)")
+            add("--hw", help="whose reference to judge by (default: the GPU that the log names)")
+            add("--op", help="the operation, where the log does not show it")
+            add("--ranks", type=int, help="the ranks of one group, likewise")
         case "logs":
             add("-f", "--follow", action="store_true", help="keep printing until the run ends")
             add("--rank", type=int, default=0, help="(default: 0)")

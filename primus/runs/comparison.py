@@ -30,6 +30,7 @@ FIGURES = (
     "even_routing",
     "reason",
 )
+DIAGNOSTIC_FIGURES = ("verdict", "peak_busbw_gb_s", "communication_seconds")
 _NOT_SETTINGS = ("run.", "wandb.", "launcher.", "format", "recipe")
 _FOLLOWS_NODES = ("nodes", "parallelism.dp_shard", "parallelism.dp_replicate", "train.global_batch_size")
 
@@ -51,6 +52,10 @@ class Run:
 
     @property
     def row(self) -> dict[str, Any]:
+        if self.config.is_diagnostic:
+            found = {name: self.result.diagnostics.get(name) for name in DIAGNOSTIC_FIGURES}
+            status, reason = self.result.status, self.result.reason
+            return {"run": self.name, **self.settings, "status": status, **found, "reason": reason}
         figures = vars(self.result) | {"scaling_efficiency": self.scaling_efficiency}
         return {"run": self.name, **self.settings, **{name: figures[name] for name in FIGURES}}
 
@@ -84,10 +89,15 @@ def scaling_series(runs: Sequence[Run]) -> dict[str, list[Run]]:
 
 
 def write_summary(root: Path, runs: Sequence[Run]) -> Path:
-    text = io.StringIO()
-    csv.writer(text).writerows([map(_as_text, runs[0].row), *(map(_as_text, run.row.values()) for run in runs)])
-    write_atomically(root / "summary.csv", text.getvalue())
-    return root / "summary.csv"
+    return write_csv(root / "summary.csv", [run.row for run in runs])
+
+
+def write_csv(path: Path, rows: Sequence[dict[str, Any]]) -> Path:
+    """A column for each key that any row has."""
+    text, names = io.StringIO(), dict.fromkeys(name for row in rows for name in row)
+    csv.writer(text).writerows([map(_as_text, names), *([_as_text(row.get(name)) for name in names] for row in rows)])
+    write_atomically(path, text.getvalue())
+    return path
 
 
 def _as_text(cell: Any) -> Any:

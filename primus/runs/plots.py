@@ -32,17 +32,17 @@ def charts(runs: Sequence[Run]) -> dict[str, str]:
     timed = [run for run in ran if run.result.speed]
     drawn = {}
     if ran:
-        drawn["Loss"] = _svg(max(3.6, 0.24 * len(ran)), lambda axes: _loss(axes, ran))
+        drawn["Loss"] = svg(max(3.6, 0.24 * len(ran)), lambda axes: _loss(axes, ran))
     if timed:
-        drawn["Throughput"] = _svg(0.9 + 0.32 * len(timed), lambda axes: _throughput(axes, timed, ran))
+        drawn["Throughput"] = svg(0.9 + 0.32 * len(timed), lambda axes: _throughput(axes, timed, ran))
     if ran:
-        drawn["Peak memory"] = _svg(0.9 + 0.32 * len(ran), lambda axes: _memory(axes, ran))
+        drawn["Peak memory"] = svg(0.9 + 0.32 * len(ran), lambda axes: _memory(axes, ran))
     if series := scaling_series(runs):
-        drawn["Scaling efficiency"] = _svg(3.2, lambda axes: _scaling(axes, series))
+        drawn["Scaling efficiency"] = svg(3.2, lambda axes: _scaling(axes, series))
     return drawn
 
 
-def _svg(height_inches: float, draw: Callable[[Axes], None]) -> str:
+def svg(height_inches: float, draw: Callable[[Axes], None]) -> str:
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
         figure, text = Figure(figsize=(10, height_inches), layout="constrained"), io.StringIO()
         draw(figure.subplots())
@@ -50,7 +50,7 @@ def _svg(height_inches: float, draw: Callable[[Axes], None]) -> str:
     return text.getvalue()[text.getvalue().index("<svg") :]
 
 
-def _label(run: Run) -> str:
+def run_label(run: Run) -> str:
     label = f"{run.name}: {run.label}" if run.settings else run.label
     label = "".join(each for each in label if each.isprintable()) + " (rehearsal)" * run.result.rehearsal
     return label if len(label) <= 60 else f"{label[:29]}…{label[-30:]}"
@@ -68,13 +68,13 @@ def _loss(axes: Axes, runs: Sequence[Run]) -> None:
     axes.set(xlabel="step", ylabel="loss" + " (dots: held out)" * evaluated)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.grid()
-    axes.legend(curves, list(map(_label, runs)), loc="upper left", bbox_to_anchor=(1, 1))
+    axes.legend(curves, list(map(run_label, runs)), loc="upper left", bbox_to_anchor=(1, 1))
 
 
 def _bars(axes: Axes, runs: Sequence[Run], everyone: Sequence[Run], values: Sequence[float], labels: list[str]) -> None:
     bars = axes.barh(range(len(runs)), values, color=[f"C{everyone.index(run)}" for run in runs], height=0.6)
     axes.bar_label(bars, labels, padding=4)
-    axes.set_yticks(range(len(runs)), list(map(_label, runs)))
+    axes.set_yticks(range(len(runs)), list(map(run_label, runs)))
     axes.invert_yaxis()
     axes.margins(x=0.25)
     axes.grid(axis="x")

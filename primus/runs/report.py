@@ -15,19 +15,31 @@ h1 { font-size: 1.5rem; overflow-wrap: anywhere } h2 { font-size: 1.1rem; margin
 .scroll { overflow-x: auto } svg { width: 100%; height: auto }
 table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums }
 th, td { padding: .3rem .7rem; text-align: left; border-bottom: 1px solid #d8dee4; white-space: nowrap }
-.figure { text-align: right } .failed { color: #b3261e } .skipped, .stopped, li, p { color: #59636e }
+.figure { text-align: right } .failed, .fail { color: #b3261e } .warn { color: #9a6700 }
+.skipped, .skip, .stopped, li, p { color: #59636e }
+.dense table { font-size: 12px } .dense th, .dense td { padding: .2rem .35rem }
+.prose td:last-child { white-space: normal }
+dl { display: grid; grid-template-columns: max-content 1fr; gap: .2rem 1rem } dt { color: #59636e } dd { margin: 0 }
 """
 
 
-def write_report(root: Path, runs: Sequence[Run]) -> Path:
+def write_report(root: Path, runs: Sequence[Run], more: str = "") -> Path:
+    """`more` is HTML, which goes after the charts."""
     notes = "".join(f"<li>{escape(note)}</li>" for note in footnotes(runs))
-    cut = f"<p>The charts show the first {MAX_RUNS} runs that took a step.</p>" if len(runs) > MAX_RUNS else ""
+    trained = sum(bool(run.metrics) for run in runs)
+    cut = f"<p>The charts show the first {MAX_RUNS} runs that took a step.</p>" if trained > MAX_RUNS else ""
     sections = "".join(f"<h2>{title}</h2>{svg}" for title, svg in charts(runs).items())
+    rows = readable_rows(runs)
+    table = html_table(rows, [run.result.status for run in runs], range(len(runs[0].settings) + 2, len(rows[0])))
+    return write_page(root, root.name, f"<p>{escape(_shared(runs))}</p>{table}<ul>{notes}</ul>{cut}{sections}{more}")
+
+
+def write_page(root: Path, title: str, body: str) -> Path:
     write_atomically(
         root / "report.html",
-        f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{escape(root.name)}</title>'
+        f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{escape(title)}</title>'
         f'<meta name="viewport" content="width=device-width"><style>{_CSS}</style>'
-        f"<h1>{escape(root.name)}</h1><p>{escape(_shared(runs))}</p>{_table(runs)}<ul>{notes}</ul>{cut}{sections}</html>\n",
+        f"<h1>{escape(title)}</h1>{body}</html>\n",
     )
     return root / "report.html"
 
@@ -40,15 +52,13 @@ def _shared(runs: Sequence[Run]) -> str:
     return " · ".join([f"{len(runs)} run{'s' * (len(runs) > 1)}", *alike])
 
 
-def _table(runs: Sequence[Run]) -> str:
-    headings, *rows = readable_rows(runs)
-    first_figure = len(runs[0].settings) + 2
+def html_table(rows: Sequence[Sequence[str]], statuses: Sequence[str], figures: range) -> str:
+    """The first row holds the headings. The columns in `figures` are set to the right."""
 
-    def cells(tag: str, row: list[str]) -> str:
-        opening = (f'<{tag} class="figure">' if column >= first_figure else f"<{tag}>" for column in range(len(row)))
+    def cells(tag: str, row: Sequence[str]) -> str:
+        opening = (f'<{tag} class="figure">' if column in figures else f"<{tag}>" for column in range(len(row)))
         return "".join(f"{start}{escape(cell)}</{tag}>" for start, cell in zip(opening, row, strict=True))
 
-    body = (
-        f'<tr class="{escape(run.result.status)}">{cells("td", row)}</tr>' for run, row in zip(runs, rows, strict=True)
-    )
-    return f'<div class="scroll"><table><tr>{cells("th", headings)}</tr>{"".join(body)}</table></div>'
+    marked = zip(statuses, rows[1:], strict=True)
+    body = "".join(f'<tr class="{escape(status)}">{cells("td", row)}</tr>' for status, row in marked)
+    return f'<div class="scroll"><table><tr>{cells("th", rows[0])}</tr>{body}</table></div>'

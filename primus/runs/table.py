@@ -14,6 +14,9 @@ _COLUMNS = {
     "mfu": ("MFU", "{:.1%}"),
     "peak_memory_gib": ("peak GiB", "{:.2f}"),
     "scaling_efficiency": ("scaling", "{:.0%}"),
+    "verdict": ("verdict", "{}"),
+    "peak_busbw_gb_s": ("peak busbw GB/s", "{:.4g}"),
+    "communication_seconds": ("communication s/step", "{:.3g}"),
 }
 
 
@@ -25,10 +28,10 @@ def readable_speed(speed: float) -> str:
 def readable_rows(runs: Sequence[Run]) -> list[list[str]]:
     """The headings, then a row for each run. A figure that no run has is left out."""
     figures = [run.row for run in runs]
-    shown = {name: column for name, column in _COLUMNS.items() if any(row[name] is not None for row in figures)}
+    shown = {name: column for name, column in _COLUMNS.items() if any(row.get(name) is not None for row in figures)}
     rows = [["run", *runs[0].settings, "status", *(heading for heading, _ in shown.values())]]
     for run, row in zip(runs, figures, strict=True):
-        cells = ["" if row[name] is None else form.format(row[name]) for name, (_, form) in shown.items()]
+        cells = ["" if row.get(name) is None else form.format(row[name]) for name, (_, form) in shown.items()]
         rows.append([run.name, *run.settings.values(), run.result.marked_status, *cells])
     return rows
 

@@ -29,7 +29,8 @@ class Recorder:
         self._writes = world.rank == 0
         self._tracker: Tracker | None = None
 
-    def begin(self, steps_done: int, engine: Engine) -> None:
+    def begin(self, steps_done: int, engine: Engine | None = None) -> None:
+        """A task that examines the machines builds no engine."""
         hosts = self._world.gather(socket.gethostname())
         if not self._writes:
             return
@@ -41,11 +42,11 @@ class Recorder:
             status="running",
             attempt=self._world.attempt,
             steps_done=steps_done,
-            engine=engine.facts,
+            engine=engine.facts if engine else {},
             hardware=self._hardware(hosts),
             versions=self._versions(),
         )
-        for note in engine.notes:
+        for note in engine.notes if engine else ():
             announce(self._folder, note)
         if self._config.wandb.mode != "disabled":
             self._tracker = Tracker(self._config, self._folder, result.run_id)
@@ -97,4 +98,5 @@ class Recorder:
             "torch": str(torch.__version__),
         }
         versions |= {name: version for name in ("hip", "cuda") if (version := getattr(torch.version, name))}
-        return versions | {name: importlib.metadata.version(name) for name in describe_backend(self._config).PACKAGES}
+        packages = () if self._config.is_diagnostic else describe_backend(self._config).PACKAGES
+        return versions | {name: importlib.metadata.version(name) for name in packages}

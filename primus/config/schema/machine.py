@@ -40,6 +40,8 @@ class Hardware:
     """Whether each pair of GPUs has a link of its own, so that a part of a node has a part of the bandwidth."""
     network_gb_s: Positive = 50.0
     """One GPU's one-way bandwidth to other nodes; by default a 400 Gb/s adapter for each."""
+    busbw_reference: tuple[tuple[Positive, Positive], ...] = ()
+    """A healthy node's all_reduce over all its GPUs, as pairs of a size in MiB and its busbw in GB/s."""
     precisions: tuple[Text, ...] = ("fp32", "bf16")
     """The options of `precision` that it can run."""
     env: dict[str, str] = dataclasses.field(default_factory=dict)
