@@ -1,0 +1,24 @@
+"""Makes a rank misbehave, through Python's own start-up hook."""
+
+from pathlib import Path
+
+
+def with_fault(folder, when, code):
+    """The override that runs `code` as a rank starts, if the expression `when` holds in its environment `env`."""
+    lines = ["import time, torch", "import torch.distributed as dist", *code.splitlines()]
+    body = "".join(f"    {line}\n" for line in lines)
+    Path(folder, "sitecustomize.py").write_text(f"from os import environ as env\nif {when}:\n{body}")
+    return f"+env.PYTHONPATH={folder}"
+
+
+SLOW_MATMUL = "stock = torch.mm\ntorch.mm = lambda *args, **named: (time.sleep(0.5), stock(*args, **named))[1]"
+"""Hundreds of times slower, which `FORGIVING` still fails."""
+FORGIVING = "preflight.slow_share=0.05 preflight.fail_share=0.05"
+"""So that other work on the machine cannot make a healthy device look slow."""
+WRONG_SUMS = """\
+stock = dist.all_reduce
+def all_reduce(tensor, *args, **named):
+    stock(tensor, *args, **named)
+    if len(tensor) > 100:
+        tensor[7] += 1
+dist.all_reduce = all_reduce"""
