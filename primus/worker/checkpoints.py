@@ -1,7 +1,10 @@
 """Saves a run's state behind the training's back, and brings it back under any layout."""
 
 import json
+import os
 import re
+import shutil
+import subprocess
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -16,15 +19,18 @@ from torch.distributed.tensor import DTensor
 from primus.backends.protocol import Engine
 from primus.config.schema import RunConfig
 from primus.data.protocol import Loader
+from primus.dispatch.command import worker_command
 from primus.errors import RunFailure
 from primus.runs import checkpoints as store
 from primus.runs.events import announce
 from primus.runs.files import write_json
 from primus.runs.folder import RunFolder
+from primus.weights.hf_config import has_expert_bias
 from primus.weights.source import pretrained_folder
 from primus.worker.world import World
 
 _POSITION = "position.json"
+_CONVERTED = ".converted-weights"
 
 
 class Saver:
@@ -106,17 +112,49 @@ def start_from_weights(config: RunConfig, folder: RunFolder, world: World, engin
     source = config.checkpoint.init_from or ""
     if (earlier := RunFolder(Path(source))).holds_run():
         step, _ = _newest_whole(earlier, folder, world)
-        # A new adapter keeps its initial values.
-        has_adapter = bool(earlier.read_config().lora.rank)
-        weights = {
-            f"model.{name}": each for name, each in engine.weights().items() if has_adapter or ".lora_" not in name
-        }
-        dcp.load(weights, checkpoint_id=store.checkpoint_dir(earlier, step), process_group=world.control)
+        if earlier.read_config().backend.name == config.backend.name:
+            _load_weights(earlier, step, world, engine)
+        else:
+            _load_through_export(earlier, step, folder, world, engine)
         source += f" at step {step}"
     else:
         engine.load_pretrained(pretrained_folder(config))
     if world.rank == 0:
         announce(folder, f"Starting from the weights of {source}.")
+
+
+def _load_weights(earlier: RunFolder, step: int, world: World, engine: Engine) -> None:
+    # A new adapter keeps its initial values.
+    has_adapter = bool(earlier.read_config().lora.rank)
+    weights = {f"model.{name}": each for name, each in engine.weights().items() if has_adapter or ".lora_" not in name}
+    dcp.load(weights, checkpoint_id=store.checkpoint_dir(earlier, step), process_group=world.control)
+
+
+def _load_through_export(earlier: RunFolder, step: int, folder: RunFolder, world: World, engine: Engine) -> None:
+    """From another backend's run, by way of the one format that every backend writes and reads."""
+    scratch, model, failure = folder.path / _CONVERTED, earlier.read_config().model, None
+    if world.rank == 0:
+        announce(folder, f"Converting the weights of backend={earlier.read_config().backend.name}.")
+        if model.n_moe_layers and model.moe.bias_rate and not has_expert_bias(model):
+            announce(folder, "This model's expert bias cannot be converted, and starts from zero.", "warning")
+        shutil.rmtree(scratch, ignore_errors=True)
+        scratch.mkdir()
+        # In a process of its own, since exporting sets its backend's library up for a CPU.
+        command = worker_command("export", str(earlier.path), str(step), str(scratch), "{}")
+        done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
+        if done.returncode:
+            failure = done.stderr.strip().rpartition("\n")[2] or f"status {done.returncode}"
+    try:
+        if failure := world.gather(failure)[0]:
+            raise RunFailure(
+                f"could not convert the weights of {earlier.path}: {failure}. "
+                "Export that run, and give checkpoint.init_from the export."
+            )
+        engine.load_pretrained(scratch)
+        world.barrier()
+    finally:
+        if world.rank == 0:
+            shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _newest_whole(source: RunFolder, folder: RunFolder, world: World) -> tuple[int, list[int]]:

@@ -1,0 +1,188 @@
+"""What the Megatron backend can run, and a run in Megatron's own terms. Imports no torch."""
+
+from typing import Any
+
+from primus.backends.megatron import placement, transformer_engine
+from primus.backends.megatron.memory import tensors as tensors
+from primus.backends.megatron.options import check_overrides
+from primus.backends.megatron.settings import settings_of
+from primus.backends.megatron.traffic import collectives as collectives
+from primus.backends.megatron.work import work as work
+from primus.config.schema import RunConfig
+from primus.errors import Refusal, one_of
+
+PACKAGES = ("megatron-core",)
+CHOOSES_KERNELS = False
+FULL_SIZE_OPTIONS = (
+    *transformer_engine.OPTIONS,
+    "average_in_collective",
+    "micro_batch_size",
+    "moe_deepep_",
+    "moe_flex_",
+    "moe_hybridep_",
+    "moe_shared_expert_overlap",
+    "moe_token_dispatcher_type",
+)
+UNPLANNED_OPTIONS = (
+    "activation_func_fp8_input_store",
+    "attention_backend",
+    "cpu_offloading",
+    "disable_parameter_transpose_cache",
+    "grad_reduce_in_fp32",
+    "moe_expert_capacity_factor",
+    "moe_token_dispatcher_type",
+    "recompute_modules",
+)
+FAMILIES = ("llama3", "qwen3", "deepseek_v3")
+ATTENTION = ("auto", "sdpa", "sdpa_flash", "sdpa_efficient", "sdpa_cudnn", "sdpa_math", "flash")
+
+_OF_THE_DISTRIBUTED_OPTIMIZER = (
+    "average_in_collective",
+    "bucket_size",
+    "check_for_",
+    "grad_reduce_in_fp32",
+    "gradient_accumulation_fusion",
+    "overlap_grad_reduce",
+    "overlap_param_gather",
+    "pad_buckets_",
+)
+
+
+def check(config: RunConfig) -> list[str]:
+    _check_model(config)
+    _check_routing(config)
+    check_overrides(config.backend.overrides)
+    _check_layout(config)
+    _check_kernels(config)
+    _check_precision(config)
+    return transformer_engine.check(config) + _notes(config) + _idle_overrides(config)
+
+
+def batch_unit(config: RunConfig) -> int:
+    check_overrides(config.backend.overrides)
+    return placement.micro_batch_size(config) if config.parallelism.pp > 1 else 1
+
+
+def native_options(config: RunConfig) -> dict[str, Any]:
+    """On a GPU, as they are with Transformer Engine."""
+    return settings_of(config, with_te=transformer_engine.is_wanted(config))
+
+
+def _check_model(config: RunConfig) -> None:
+    model = config.model
+    if model.family not in FAMILIES:
+        raise Refusal(
+            f"backend=megatron has no {model.family} models, which {model.name} is. It has {one_of(FAMILIES)}."
+        )
+    if model.family == "llama3" and model.moe.n_experts:
+        raise Refusal("A Llama has no experts. Use a Qwen3 model, or model.moe.n_experts=0.")
+    if model.family == "qwen3" and (model.rope_scaling != 1 or model.moe.n_dense_layers):
+        raise Refusal("A Qwen3 has no model.rope_scaling and no model.moe.n_dense_layers here. Leave them out.")
+
+
+def _check_routing(config: RunConfig) -> None:
+    moe, instead = config.model.moe, "or backend=torchtitan"
+    if not config.model.n_moe_layers:
+        return
+    if moe.normalize and moe.top_k == 1:
+        raise Refusal(f"Megatron does not normalise a single expert's score. Use model.moe.normalize=false, {instead}.")
+    if moe.score == "sigmoid" and not moe.normalize and moe.top_k > 1:
+        raise Refusal(f"Megatron always normalises sigmoid scores. Use model.moe.normalize=true, {instead}.")
+    if moe.n_groups > 1 and moe.top_k // moe.top_groups != 2:
+        raise Refusal(
+            f"A group of experts is judged by its 2 best scores, and Megatron would take top_k / top_groups = "
+            f"{moe.top_k // moe.top_groups}. Use model.moe.top_k={2 * moe.top_groups}, {instead}."
+        )
+    if moe.n_groups > 1 and moe.score == "softmax" and moe.normalize and not moe.bias_rate:
+        raise Refusal(
+            "With normalised softmax scores, Megatron judges a group of experts by its logits. "
+            f"Use model.moe.normalize=false, {instead}."
+        )
+
+
+def _check_layout(config: RunConfig) -> None:
+    layout, model, local = config.parallelism, config.model, config.train.local_batch_size
+    if layout.cp > 1:
+        raise Refusal("backend=megatron has no parallelism.cp. Use parallelism.tp, or backend=torchtitan.")
+    if model.vocab_size % layout.tp:
+        raise Refusal(
+            f"Megatron splits the vocabulary evenly, and parallelism.tp={layout.tp} does not divide "
+            f"{model.vocab_size}. Use model.vocab_size={-(-model.vocab_size // layout.tp) * layout.tp}."
+        )
+    if local % (size := placement.micro_batch_size(config)):
+        raise Refusal(f"train.local_batch_size={local} is not whole microbatches of {size}. Use a multiple of {size}.")
+
+
+def _check_kernels(config: RunConfig) -> None:
+    attention, model = config.kernels.attention, config.model
+    if attention not in ATTENTION:
+        raise Refusal(f"backend=megatron has no kernels.attention={attention}. Use {one_of(ATTENTION)}.")
+    if config.on_cpu and attention in ("sdpa_efficient", "sdpa_cudnn") and not config.rehearse:
+        raise Refusal(f"kernels.attention={attention} needs a GPU. Use sdpa.")
+    if attention == "sdpa_flash" and len(set(placement.head_sizes(model))) > 1:
+        raise Refusal(f"kernels.attention=sdpa_flash takes heads of one size, and {model.name} has two. Use sdpa.")
+    if config.kernels.grouped_mm not in ("auto", "loop"):
+        raise Refusal(
+            f"backend=megatron has no kernels.grouped_mm={config.kernels.grouped_mm}. "
+            "Use loop, or auto, which is Transformer Engine's grouped product where that is installed."
+        )
+
+
+def _check_precision(config: RunConfig) -> None:
+    precision, model, tp = config.precision, config.model, config.parallelism.tp
+    if precision.scaling is None:
+        if asked := next((name for name in config.backend.overrides if name.startswith("fp8")), None):
+            raise Refusal(
+                f"backend.overrides.{asked} has no effect with precision={precision.name}. Use precision=fp8."
+            )
+        return
+    if precision.scaling == "rowwise":
+        raise Refusal("Transformer Engine has no FP8 with a scale per row. Use precision=fp8, or backend=torchtitan.")
+    if model.n_moe_layers and not precision.experts:
+        raise Refusal("Megatron cannot keep the experts out of FP8. Use precision.experts=true, or backend=torchtitan.")
+    multiple = 32 if precision.scaling == "mx" else 16
+    sizes = {"model.dim": (model.dim, multiple), "train.seq_len": (config.train.seq_len, multiple * tp)}
+    if model.n_moe_layers < model.n_layers:
+        sizes["model.ffn_dim"] = model.ffn_dim, multiple * tp
+    if model.n_moe_layers:
+        sizes["model.moe.ffn_dim"] = model.moe.ffn_dim, multiple * tp
+    for key, (size, unit) in sizes.items():
+        if size % unit and not config.on_cpu:
+            raise Refusal(
+                f"precision={precision.name} works on blocks of {multiple} values. Make {key} a multiple of {unit}."
+            )
+
+
+def _notes(config: RunConfig) -> list[str]:
+    layout, precision, notes = config.parallelism, config.precision, []
+    if layout.dp_shard > 1 and not placement.uses_fsdp(config):
+        notes.append(
+            f"With parallelism.{'pp' if layout.pp > 1 else 'ep'}, Megatron shards the optimizer's state over the "
+            "data-parallel ranks, and not the weights or gradients."
+        )
+    if precision.scaling and precision.all_gather and layout.dp > 1 and not config.on_cpu:
+        notes.append("Megatron gathers weights in BF16: precision.all_gather has no effect.")
+    if config.backend.overrides.get("fp8_recipe") == "delayed":
+        notes.append("Delayed scaling's history is not saved, so a resumed run differs slightly from an unbroken one.")
+    if config.train.even_routing:
+        notes.append("Megatron's even routing picks experts at random, so their loads are equal only on average.")
+    return notes
+
+
+def _idle_overrides(config: RunConfig) -> list[str]:
+    """A recipe may have set them, so they are noted and not refused."""
+    mode = config.train.activation_checkpoint
+    idle = {
+        ("recompute_num_layers",): mode != "full" and "without train.activation_checkpoint=full",
+        ("recompute_modules",): mode != "selective" and "without train.activation_checkpoint=selective",
+        ("micro_batch_size",): config.parallelism.pp == 1 and "without parallelism.pp",
+        ("moe_",): not config.model.n_moe_layers and "without experts",
+        ("cross_entropy_fusion_impl",): config.train.loss != "compiled" and "without train.loss=compiled",
+        _OF_THE_DISTRIBUTED_OPTIMIZER: placement.uses_fsdp(config) and "under FSDP; it is for parallelism=ddp",
+    }
+    return [
+        f"backend.overrides.{name} has no effect {reason}."
+        for name in config.backend.overrides
+        for prefixes, reason in idle.items()
+        if reason and name.startswith(prefixes)
+    ]

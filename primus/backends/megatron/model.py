@@ -1,0 +1,138 @@
+"""Megatron's GPT model, built from a run's settings."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from megatron.core import parallel_state
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
+from megatron.core.models.gpt.gpt_model import GPTModel
+from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
+from megatron.core.transformer.enums import AttnBackend
+from megatron.core.transformer.transformer_config import MLATransformerConfig, TransformerConfig
+from megatron.core.transformer.transformer_layer import TransformerLayer, get_transformer_layer_offset
+from torch import Tensor, nn
+
+from primus.backends.megatron import layers
+from primus.backends.megatron.names import Place
+from primus.config.schema import RunConfig
+from primus.errors import RunFailure
+from primus.kernels.fused_loss import VocabShard, linear_cross_entropy
+
+_NORMS = ("input_layernorm", "pre_mlp_layernorm", "q_layernorm", "k_layernorm", "kv_layernorm")
+
+
+def configured(kind: Any, settings: dict[str, Any], **fixed: Any) -> Any:
+    """One of Megatron's config classes, with those of the settings that it has fields for."""
+    fields = {field.name for field in dataclasses.fields(kind)}
+    try:
+        return kind(**{name: value for name, value in settings.items() if name in fields} | fixed)
+    except (ValueError, AssertionError, NotImplementedError) as error:
+        raise RunFailure(f"Megatron rejects these settings: {error} Check backend.overrides.") from error
+
+
+def transformer_config(config: RunConfig, settings: dict[str, Any]) -> Any:
+    dtype = getattr(torch, settings["params_dtype"])
+    built = configured(
+        MLATransformerConfig if config.model.has_latent_attention else TransformerConfig,
+        settings,
+        params_dtype=dtype,
+        pipeline_dtype=dtype,
+        activation_func=nn.functional.silu,
+        attention_backend=AttnBackend[settings["attention_backend"]],
+        moe_router_enable_expert_bias=False,
+    )
+    # Afterwards, since Megatron refuses a bias beside softmax scores, and `layers` supplies that.
+    built.moe_router_enable_expert_bias = settings.get("moe_router_enable_expert_bias", False)
+    return built
+
+
+def build_model(config: RunConfig, native: Any, when_built: Callable[[nn.Module], None]) -> Any:
+    """This rank's stage, with no values yet. `when_built` gets each block before the next one takes memory."""
+    layers.fill_gaps()
+    model = config.model
+    fused = functools.partial(_FusedLossModel, bool(config.train.compile))
+    built = (fused if config.train.loss == "fused" else GPTModel)(
+        config=native,
+        transformer_layer_spec=_blocks(config, native, when_built),
+        vocab_size=model.vocab_size,
+        max_sequence_length=config.train.seq_len,
+        pre_process=parallel_state.is_pipeline_first_stage(),
+        post_process=parallel_state.is_pipeline_last_stage(),
+        share_embeddings_and_output_weights=model.tie_embeddings,
+        position_embedding_type="rope",
+        rotary_base=model.rope_theta,
+    )
+    if model.rope_scaling != 1 and not model.has_latent_attention:
+        rope = built.rotary_pos_emb  # its constructor takes the factor, and always extends 8192 tokens
+        rope.inv_freq = rope._apply_scaling(
+            rope.inv_freq, model.rope_scaling, original_max_position_embeddings=model.rope_original_len
+        )
+    return built
+
+
+def place_of(config: RunConfig, native: Any) -> Place:
+    layout = config.parallelism
+    return Place(
+        tp_rank=parallel_state.get_tensor_model_parallel_rank(),
+        tp=layout.tp,
+        splits_experts=native.expert_tensor_parallel_size > 1,
+        first_layer=get_transformer_layer_offset(native),
+        first_expert=parallel_state.get_expert_model_parallel_rank() * config.model.moe.n_experts // layout.ep,
+    )
+
+
+def _blocks(config: RunConfig, native: Any, when_built: Callable[[nn.Module], None]) -> Any:
+    class Block(TransformerLayer):
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs)
+            when_built(self)
+
+    class Attention(layers.Attention):
+        kernel = config.kernels.attention
+
+    local = native.transformer_impl == "local"
+    blocks = get_gpt_decoder_block_spec(native, use_transformer_engine=not local, normalization="RMSNorm")
+    for spec in blocks.layer_specs:
+        spec.module, attention = Block, spec.submodules.self_attention.submodules
+        if local or Attention.kernel.startswith("sdpa"):
+            attention.core_attention = Attention
+        if local:
+            _complete_local_spec(spec.submodules, attention)
+    if local:
+        blocks.layer_norm = layers.RMSNorm
+    return blocks
+
+
+def _complete_local_spec(block: Any, attention: Any) -> None:
+    for part in (block, attention):
+        for name in _NORMS:
+            if getattr(getattr(part, name, None), "__name__", "") == "WrappedTorchNorm":
+                setattr(part, name, layers.RMSNorm)
+    if hasattr(attention, "linear_kv_down_proj"):
+        attention.linear_q_down_proj = attention.linear_kv_down_proj = layers.ReplicatedLinear
+
+
+class _FusedLossModel(GPTModel):
+    """Returns this tensor-parallel rank's share of the summed loss, and never makes the full logits.
+
+    The output layer is still called, since its hook waits for the weight to be gathered. It hands on its operands.
+    """
+
+    def __init__(self, compiled: bool, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._compiled = compiled
+        if self.post_process:
+            self.output_layer.forward = self._operands
+
+    def _operands(self, hidden: Tensor, weight: Tensor | None, **_: Any) -> tuple[tuple[Tensor, Tensor], None]:
+        return (hidden, self.output_layer.weight if weight is None else weight), None
+
+    def compute_language_model_loss(self, labels: Tensor, operands: tuple[Tensor, Tensor]) -> Tensor:
+        (hidden, weight), group, shard = operands, self.tp_group, None
+        if group.size() > 1:
+            hidden = gather_from_sequence_parallel_region(hidden, tensor_parallel_output_grad=True, group=group)
+            shard = VocabShard(group.rank() * len(weight), group)
+        return linear_cross_entropy(hidden, weight, labels.T, shard=shard, compiled=self._compiled)

@@ -1,0 +1,50 @@
+"""Checks `backend.overrides` against Megatron's options, without importing Megatron."""
+
+import functools
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from primus.config.convert import spell
+from primus.errors import Refusal, did_you_mean, one_of
+
+_KINDS: dict[str, tuple[type, ...]] = {
+    "bool": (bool,),
+    "int": (int,),
+    "float": (int, float),
+    "list": (list,),
+    "None": (type(None),),
+}
+_COUNTS = ("micro_batch_size", "recompute_num_layers", "bucket_size")
+
+
+@functools.cache
+def known_options() -> dict[str, dict[str, list[str]]]:
+    loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+    return yaml.load(Path(__file__).with_name("options.yaml").read_bytes(), loader)
+
+
+def check_overrides(overrides: Mapping[str, Any]) -> None:
+    for name, value in overrides.items():
+        key, kinds = f"backend.overrides.{name}", known_options()["open"].get(name)
+        if kinds is None:
+            raise Refusal(f"{key} {_why_closed(name)}")
+        if f"={value}" not in kinds and not any(type(value) in _KINDS.get(kind, ()) for kind in kinds):
+            wanted = one_of(kind.lstrip("=") for kind in kinds)
+            raise Refusal(f"{key}={spell(value)} is not valid: it must be {wanted}.")
+        if name in _COUNTS and value < 1:
+            raise Refusal(f"{key}={value} is not valid: it must be 1 or more.")
+
+
+def _why_closed(name: str) -> str:
+    options = known_options()
+    for instead, names in options["set elsewhere"].items():
+        if name in names:
+            return f"follows from Primus's own keys. Use {instead}."
+    for reason, names in options["not run"].items():
+        if name in names:
+            return f"is not supported: {reason}. Leave it out."
+    hint = did_you_mean(name, options["open"]) or " Those that can be set are in primus/backends/megatron/options.yaml."
+    return f"is not an option of Megatron Core 0.16.{hint}"

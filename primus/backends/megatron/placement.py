@@ -1,0 +1,130 @@
+"""Which weights a rank holds, and how a step passes over them. Imports no torch."""
+
+from typing import NamedTuple
+
+from primus.backends.protocol import ITEM_BYTES
+from primus.config.schema import Model, Parallelism, RunConfig
+
+
+class Block(NamedTuple):
+    """One rank's parameters of a transformer block."""
+
+    attention: int
+    feed_forward: int
+    """A dense network, or the shared experts."""
+    replicated: int
+    """Whole on every tensor-parallel rank: norms, the router, and latent attention's down projections."""
+    experts: int = 0
+
+    @property
+    def total(self) -> int:
+        return sum(self)
+
+
+class Stage(NamedTuple):
+    """One rank's share of a pipeline; with no pipeline, the whole model."""
+
+    moe: tuple[bool, ...]
+    """For each block, whether it has experts."""
+    is_first: bool
+    is_last: bool
+    in_flight: int
+    """Microbatches whose activations it holds at once."""
+    weights: int
+    """Parameters, but for those of routed experts."""
+    experts: int
+
+
+def item_bytes(config: RunConfig) -> int:
+    return ITEM_BYTES[config.precision.dtype or "float32"]
+
+
+def uses_fsdp(config: RunConfig) -> bool:
+    """Megatron's FSDP2 goes with neither pipelines nor expert parallelism. There the optimizer is sharded."""
+    layout = config.parallelism
+    return layout.dp_shard > 1 and layout.pp == layout.ep == 1
+
+
+def expert_tp(layout: Parallelism) -> int:
+    """Experts are spread whole where there is expert parallelism, and otherwise split as dense layers are."""
+    return layout.tp if layout.ep == 1 else 1
+
+
+def expert_dp(layout: Parallelism) -> int:
+    """The ranks that have the same experts."""
+    return layout.dp * layout.tp // (layout.ep * expert_tp(layout))
+
+
+def micro_batch_size(config: RunConfig) -> int:
+    if config.parallelism.pp == 1:
+        return config.train.local_batch_size
+    return config.backend.overrides.get("micro_batch_size", 1)
+
+
+def microbatches(config: RunConfig) -> int:
+    """In one step."""
+    return config.train.grad_accum * config.train.local_batch_size // micro_batch_size(config)
+
+
+def tokens(config: RunConfig) -> int:
+    """Of one microbatch."""
+    return micro_batch_size(config) * config.train.seq_len
+
+
+def recomputed_blocks(config: RunConfig, stage: Stage) -> int:
+    """How many of the stage's first blocks are recomputed whole."""
+    if config.train.activation_checkpoint != "full":
+        return 0
+    return min(len(stage.moe), config.backend.overrides.get("recompute_num_layers", len(stage.moe)))
+
+
+def table(config: RunConfig) -> int:
+    """One rank's parameters of the embedding, or of the output layer."""
+    return config.model.vocab_size // config.parallelism.tp * config.model.dim
+
+
+def head_sizes(model: Model) -> tuple[int, int]:
+    """Of a query or key head, and of a value head."""
+    if model.has_latent_attention:
+        return model.mla.nope_head_dim + model.mla.rope_head_dim, model.mla.v_head_dim
+    return model.head_size, model.head_size
+
+
+def block(config: RunConfig, *, moe: bool) -> Block:
+    model, layout, dim, mla = config.model, config.parallelism, config.model.dim, config.model.mla
+    if model.has_latent_attention:
+        query, value = head_sizes(model)
+        per_head = query * (mla.q_rank or dim) + (mla.nope_head_dim + value) * mla.kv_rank + value * dim
+        attention = model.n_heads * per_head
+        replicated = 2 * dim + (dim + 1) * (mla.q_rank + mla.kv_rank) + dim * mla.rope_head_dim
+    else:
+        attention = 2 * dim * model.head_size * (model.n_heads + model.kv_heads)
+        replicated = 2 * dim + 2 * model.head_size * (model.family == "qwen3")
+    if not moe:
+        return Block(attention // layout.tp, 3 * dim * model.ffn_dim // layout.tp, replicated)
+    expert, count = 3 * dim * model.moe.ffn_dim, model.moe.n_experts
+    routed = count // layout.ep * expert // expert_tp(layout)
+    return Block(attention // layout.tp, model.moe.n_shared * expert // layout.tp, replicated + dim * count, routed)
+
+
+def stage_layers(model: Model, pp: int) -> list[range]:
+    """Layers that are left over go to the middle stages first, since the ends have the embedding and the loss."""
+    each, extra = divmod(model.n_layers, pp)
+    fuller = [*range(1, pp - 1), 0][:extra]
+    starts = [stage * each + sum(other < stage for other in fuller) for stage in range(pp + 1)]
+    return [range(starts[stage], starts[stage + 1]) for stage in range(pp)]
+
+
+def stages(config: RunConfig) -> list[Stage]:
+    model, pp = config.model, config.parallelism.pp
+    dense, sparse = block(config, moe=False), block(config, moe=True)
+    found = []
+    for rank, layers in enumerate(stage_layers(model, pp)):
+        moe = tuple(layer >= model.n_layers - model.n_moe_layers for layer in layers)
+        is_first, is_last = rank == 0, rank == pp - 1
+        tables = is_first + is_last - (model.tie_embeddings and pp == 1)
+        weights = moe.count(False) * dense.total + moe.count(True) * (sparse.total - sparse.experts)
+        weights += tables * table(config) + is_last * model.dim
+        in_flight = min(microbatches(config), pp - rank)
+        found.append(Stage(moe, is_first, is_last, in_flight, weights, moe.count(True) * sparse.experts))
+    return found

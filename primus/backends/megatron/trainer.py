@@ -1,0 +1,182 @@
+"""Megatron's schedules and optimizer, driven one step at a time by Primus's loop."""
+
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from megatron.core.distributed import finalize_model_grads
+from megatron.core.extensions.transformer_engine import HAVE_TE
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
+from megatron.core.utils import get_te_version
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from primus.backends.megatron import cpu, placement, transformer_engine, weights
+from primus.backends.megatron.model import build_model, place_of, transformer_config
+from primus.backends.megatron.names import Held, as_pieces, bands_of
+from primus.backends.megatron.pieces import Pieces
+from primus.backends.megatron.settings import settings_of
+from primus.backends.megatron.wrappers import Replicated, Shard, Sharded
+from primus.backends.protocol import StepResult
+from primus.backends.schedule import learning_rate
+from primus.config.schema import RunConfig
+from primus.data.protocol import IGNORED, Batch
+
+
+class MegatronEngine:
+    def __init__(self, config: RunConfig, device: torch.device) -> None:
+        self._config, self._device, self._steps_done = config, device, 0
+        with_te, self.notes = transformer_engine.choose(config, installed=HAVE_TE)
+        settings = settings_of(config, with_te=with_te)
+        _form_groups(settings)
+        self.data_rank: int = parallel_state.get_data_parallel_rank()
+        self._seed()
+
+        native = transformer_config(config, settings)
+        native.finalize_model_grads_func = finalize_model_grads
+        self._wrapper = (Sharded if placement.uses_fsdp(config) else Replicated)(settings, device)
+        self._stage = build_model(config, native, self._wrapper.adopt)
+        self._place = place_of(config, native)
+        for name, parameter in self._stage.named_parameters():
+            # The gradient's norm counts the others on one rank only. Megatron marks them as it initialises them.
+            parameter.tensor_model_parallel = bands_of(name, parameter.shape, config.model, self._place)[0].is_split
+        self._wrapper.wrap(self._stage)
+        if config.on_cpu:
+            cpu.adapt_model(self._stage)
+        weights.initialise(config, self._weights())
+        self._wrapper.publish()
+        self.facts: dict[str, Any] = {
+            "transformer_engine": str(get_te_version()) if with_te else None,
+            "data_parallel": "fsdp2" if placement.uses_fsdp(config) else "distributed_optimizer",
+            "sequence_parallel": settings["sequence_parallel"],
+            "fp8_recipe": settings.get("fp8_recipe"),
+        }
+
+    def step(self, batches: Sequence[Batch]) -> StepResult:
+        model, optimizer, lr = (
+            self._wrapper.model,
+            self._wrapper.optimizer,
+            learning_rate(self._config, self._steps_done),
+        )
+        for group in optimizer.param_groups:
+            group["lr"] = lr
+        self._seed()
+        model.zero_grad_buffer()
+        optimizer.zero_grad()
+        loss = self._run(batches, training=True)
+        _, grad_norm, _ = optimizer.step()
+        self._steps_done += 1
+        return StepResult(loss.item(), float(grad_norm), lr)
+
+    @torch.no_grad()
+    def evaluate(self, batches: Sequence[Batch]) -> float:
+        loss = self._run(batches, training=False)
+        self._wrapper.release()
+        return loss.item()
+
+    def weights(self) -> dict[str, Tensor]:
+        return dict(self._weights())
+
+    def optimizer_state(self) -> dict[str, Tensor]:
+        """Adam's count of steps is left out: it is the run's."""
+        first = as_pieces(self._held(lambda shard: shard.adam["exp_avg"]), ".exp_avg")
+        return {**first, **as_pieces(self._held(lambda shard: shard.adam["exp_avg_sq"]), ".exp_avg_sq")}
+
+    def load_pretrained(self, folder: Path) -> None:
+        weights.load_pretrained(folder, self._weights())
+
+    def resume_at(self, steps_done: int) -> None:
+        self._steps_done = steps_done
+        for shard in self._wrapper.shards():
+            shard.adam["step"].fill_(steps_done)
+        self._wrapper.publish()
+
+    def _seed(self) -> None:
+        """From the step, so that Megatron's generators have no state to save."""
+        rank = (self.data_rank, parallel_state.get_pipeline_model_parallel_rank())
+        model_parallel_cuda_manual_seed(zlib.crc32(f"{self._config.seed} {self._steps_done} {rank}".encode()))
+
+    def _weights(self) -> dict[str, Pieces]:
+        biases = [
+            Held(bands_of(name, buffer.shape, self._config.model, self._place), 1, 0, buffer)
+            for name, buffer in self._stage.named_buffers()
+            if name.endswith("router.expert_bias")
+        ]
+        return as_pieces([*self._held(lambda shard: shard.master), *biases])
+
+    def _held(self, pick: Callable[[Shard], Tensor]) -> Iterator[Held]:
+        names = {parameter: name for name, parameter in self._stage.named_parameters()}
+        for shard in self._wrapper.shards():
+            parameter, values = shard.parameter, pick(shard).detach()
+            yield Held(
+                bands_of(names[parameter], parameter.shape, self._config.model, self._place),
+                parameter.shape[1:].numel(),
+                shard.start,
+                (values.to_local() if isinstance(values, DTensor) else values).view(-1),
+                is_copy=getattr(parameter, "shared", False),  # the last stage's copy of a tied embedding
+            )
+
+    def _run(self, batches: Sequence[Batch], *, training: bool) -> Tensor:
+        """Takes the batches through Megatron's schedule, and returns the mean loss over all ranks' tokens."""
+        config, layout = self._config, self._config.parallelism
+        size = placement.micro_batch_size(config)
+        microbatches = [pair for batch in batches for pair in self._split(batch, size)]
+        tokens = torch.tensor(sum(int((batch.labels != IGNORED).sum()) for batch in batches), device=self._device)
+        dist.all_reduce(tokens, group=parallel_state.get_data_parallel_group())
+        # Megatron averages over microbatches and over ranks, which may have unequal numbers of labels.
+        scale = len(microbatches) * layout.dp / tokens
+
+        def forward(data: Iterator[tuple[Tensor, Tensor]], model: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
+            inputs, labels = next(data)
+
+            def loss_of(output: Tensor) -> tuple[Tensor, Tensor]:
+                if config.train.loss == "fused":
+                    return output * scale, output.detach()
+                summed = (output * (labels != IGNORED)).sum()  # the same on every tensor-parallel rank
+                return summed * scale, summed.detach() / layout.tp
+
+            return model(inputs, None, None, labels=labels), loss_of
+
+        self._wrapper.model.train(training)
+        # Megatron decorates its fused functions with torch.compile whatever its config says.
+        compiles = config.train.compile or config.train.loss == "compiled"
+        with torch.compiler.set_stance("default" if compiles else "force_eager"):
+            shares = get_forward_backward_func()(
+                forward_step_func=forward,
+                data_iterator=iter(microbatches),
+                model=self._wrapper.model,
+                num_microbatches=len(microbatches),
+                seq_length=config.train.seq_len,
+                micro_batch_size=size,
+                forward_only=not training,
+            )
+        total = sum(shares, torch.zeros((), device=self._device))
+        dist.all_reduce(total)
+        return total / tokens
+
+    def _split(self, batch: Batch, size: int) -> Iterator[tuple[Tensor, Tensor]]:
+        inputs, labels = (torch.from_numpy(each).to(self._device) for each in (batch.inputs, batch.labels))
+        return zip(inputs.split(size), labels.split(size), strict=True)
+
+
+def _form_groups(settings: dict[str, Any]) -> None:
+    degrees = (
+        "tensor_model_parallel_size",
+        "pipeline_model_parallel_size",
+        "expert_model_parallel_size",
+        "expert_tensor_parallel_size",
+        "num_distributed_optimizer_instances",
+    )
+    # The default group's, which leaves it to the watchdog to report a hang.
+    timeout = dist.distributed_c10d._get_default_group()._get_backend(torch.device("cpu")).options._timeout
+    parallel_state.destroy_model_parallel()
+    parallel_state.initialize_model_parallel(
+        **{name: settings[name] for name in degrees},
+        distributed_timeout_minutes=timeout.total_seconds() / 60,
+        create_gloo_process_groups=False,
+    )

@@ -1,0 +1,83 @@
+"""Whether a run has Transformer Engine, and what it may not ask for without. Imports no torch."""
+
+import importlib.util
+
+from primus.config.schema import RunConfig
+from primus.errors import Refusal, RunFailure
+from primus.hardware.detect import local_gpus
+
+OPTIONS = (
+    "activation_func_fp8_input_store",
+    "apply_rope_fusion",
+    "attention_backend",
+    "cpu_offloading",
+    "cross_entropy_fusion_impl",
+    "disable_parameter_transpose_cache",
+    "first_last_layers_bf16",
+    "fp8",
+    "fused_single_qkv_rope",
+    "gradient_accumulation_fusion",
+    "moe_permute_fusion",
+    "moe_router_fusion",
+    "moe_router_padding_",
+    "num_layers_at_",
+    "tp_only_amax_red",
+    "transformer_impl",
+    "use_te_activation_func",
+)
+"""Beginnings of the native options that mean nothing without it."""
+_OFF = (False, None, "local", "native", "auto")
+
+
+def is_wanted(config: RunConfig) -> bool:
+    return not config.on_cpu and config.backend.overrides.get("transformer_impl") != "local"
+
+
+def is_installed() -> bool:
+    return importlib.util.find_spec("transformer_engine") is not None
+
+
+def needed_by(config: RunConfig) -> str | None:
+    """The first setting that cannot be honoured without it."""
+    asked = [f"precision={config.precision.name}"] * bool(config.precision.scaling)
+    asked += ["kernels.attention=flash"] * (config.kernels.attention == "flash")
+    overrides = config.backend.overrides.items()
+    asked += [
+        f"backend.overrides.{name}" for name, value in overrides if name.startswith(OPTIONS) and value not in _OFF
+    ]
+    return next(iter(asked), None)
+
+
+def check(config: RunConfig) -> list[str]:
+    """Refuses only where this machine can tell, and otherwise leaves a note. The ranks check again."""
+    if (setting := needed_by(config)) is None:
+        return []
+    if config.on_cpu and config.rehearse:
+        return [f"{setting} needs Transformer Engine and a GPU, so the rehearsal runs Megatron without it."]
+    if config.on_cpu:
+        raise Refusal(_why_not(setting, "that runs on GPUs only"))
+    if not is_wanted(config):
+        raise Refusal(_why_not(setting, "backend.overrides.transformer_impl=local turns that off"))
+    starts_now = config.task == "train" and not (config.dry_run or config.rehearse)
+    in_this_python = config.launcher.name == "local" and config.container.name == "none" and bool(local_gpus())
+    if in_this_python and is_installed():
+        return []
+    if in_this_python and starts_now:
+        raise Refusal(_why_not(setting, "it is not installed"))
+    return [f"{setting} needs Transformer Engine where the job runs, as in AMD's image. Without it the job fails."]
+
+
+def choose(config: RunConfig, *, installed: bool) -> tuple[bool, list[str]]:
+    """On a rank: whether to use it, and notes."""
+    if installed or not is_wanted(config):
+        return is_wanted(config), []
+    if setting := needed_by(config):
+        raise RunFailure(_why_not(setting, "it does not import where the job runs"))
+    return False, ["Transformer Engine is not installed, so Megatron uses its local layers, which are slower."]
+
+
+def _why_not(setting: str, reason: str) -> str:
+    return (
+        f"With backend=megatron, {setting} needs Transformer Engine, and {reason}. "
+        "Run on GPUs with it installed, as in AMD's image; leave the setting out; or use backend=torchtitan."
+    )

@@ -1,0 +1,157 @@
+"""Megatron's two data-parallel wrappers, each with its optimizer and with what a rank keeps of a parameter."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from megatron.core import optimizer as optimizers
+from megatron.core import parallel_state
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+from megatron.core.distributed import torch_fully_sharded_data_parallel as torch_fsdp
+from megatron.core.models.common.embeddings.language_model_embedding import LanguageModelEmbedding
+from megatron.core.transformer.transformer_layer import TransformerLayer
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+
+from primus.backends.megatron.model import configured
+
+
+class Shard(NamedTuple):
+    """A run of a parameter's elements that this rank updates, in float32."""
+
+    parameter: nn.Parameter
+    start: int
+    master: Tensor
+    adam: dict[str, Tensor]
+
+
+class Replicated:
+    """Every rank has its stage's whole weights and gradients. The distributed optimizer shards the rest."""
+
+    def __init__(self, settings: dict[str, Any], device: torch.device) -> None:
+        self._settings, self._device = settings, device
+        self._dtype = getattr(torch, settings["params_dtype"])
+
+    def adopt(self, module: nn.Module) -> None:
+        _place(module, self._device, self._dtype)
+
+    def wrap(self, model: Any) -> None:
+        self.adopt(model)
+        self.model = DistributedDataParallel(
+            model.config, configured(DistributedDataParallelConfig, self._settings), model
+        )
+        model.config.no_sync_func = self.model.no_sync
+        self.optimizer = _optimizer(self.model, self._settings, self._dtype)
+
+    def shards(self) -> Iterator[Shard]:
+        for part in self._parts():
+            for parameter, (group, index) in part.model_param_group_index_map.items():
+                master = part.optimizer.param_groups[group]["params"][index]
+                start = part._get_model_param_range_map(parameter)["param"].start
+                yield Shard(parameter, start, master, part.optimizer.state[master])
+
+    @torch.no_grad()
+    def publish(self) -> None:
+        """Makes the weights that the model computes with from all ranks' shards."""
+        for part in self._parts():
+            part._copy_main_params_to_model_params()
+        self.model.start_param_sync(force_sync=True)
+
+    def release(self) -> None:
+        """Nothing is gathered for a pass."""
+
+    def _parts(self) -> list[Any]:
+        return [part for part in self.optimizer.chained_optimizers if not part.is_stub_optimizer]
+
+
+class Sharded:
+    """PyTorch's FSDP2, through Megatron's wrapper.
+
+    Alone, that wrapper needs the whole model on each GPU first, and adds up gradients in BF16. Here a block
+    is sharded as soon as it is built, and the shards and their gradients are float32.
+    """
+
+    def __init__(self, settings: dict[str, Any], device: torch.device) -> None:
+        self._settings, self._device = settings, device
+        self._group = parallel_state.get_data_parallel_group(with_context_parallel=True, partial_data_parallel=True)
+        self._mesh = DeviceMesh.from_group(self._group, device.type)
+        # Casting the inputs would round the rotary angles.
+        dtype = getattr(torch, settings["params_dtype"])
+        self._policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
+
+    def adopt(self, module: nn.Module, **_: Any) -> None:
+        if isinstance(module, FSDPModule):
+            return
+        _place(module, self._device, torch.float32)
+        marks = {name: dict(vars(each)) for name, each in module.named_parameters() if not isinstance(each, DTensor)}
+        fully_shard(module, mesh=self._mesh, mp_policy=self._policy)
+        for name, marked in marks.items():  # such as `sequence_parallel`, by which gradients are summed
+            vars(module.get_parameter(name)).update(marked)
+
+    def wrap(self, model: Any) -> None:
+        # A tied embedding is needed again at the end, so it stays with the output layer.
+        units = {TransformerLayer} | (set() if model.share_embeddings_and_output_weights else {LanguageModelEmbedding})
+        replicas = self._settings["num_distributed_optimizer_instances"]
+        with mock.patch.object(torch_fsdp, "fully_shard", self.adopt):
+            self.model = _FullySharded(
+                model.config,
+                DistributedDataParallelConfig(num_distributed_optimizer_instances=replicas),
+                model,
+                sub_modules_to_wrap=units,
+                process_group=self._group,
+            )
+        self.optimizer = _optimizer(self.model, self._settings, torch.float32)
+
+    def shards(self) -> Iterator[Shard]:
+        (part,) = self.optimizer.chained_optimizers
+        for parameter in part.get_parameters():
+            rows = -(-len(parameter) // self._group.size())
+            start = self._group.rank() * rows * parameter.shape[1:].numel()
+            yield Shard(parameter, start, parameter, part.optimizer.state[parameter])
+
+    def publish(self) -> None:
+        """Each pass gathers the weights from the shards."""
+
+    def release(self) -> None:
+        """With no backward pass, nothing else would free the gathered weights."""
+        for module in self.model.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()
+
+
+class _FullySharded(torch_fsdp.TorchFullyShardedDataParallel):
+    def finish_grad_sync(self, force_all_reduce: bool = False) -> None:
+        """Averages over replicas, once a step. Megatron's does not take the argument that Megatron passes."""
+        replicas = self.ddp_config.num_distributed_optimizer_instances
+        if replicas == 1:
+            return
+        group = parallel_state.get_inter_distributed_optimizer_instance_group()
+        gradients = [each.grad.to_local().div_(replicas) for each in self.parameters()]
+        for pending in [dist.all_reduce(each, group=group, async_op=True) for each in gradients]:
+            pending.wait()
+
+
+def _place(module: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+    """Parameters only: the router's bias and its counts of tokens need float32."""
+    for parameter in module.parameters():
+        if not isinstance(parameter, DTensor):
+            parameter.data = parameter.data.to(device, dtype)
+
+
+def _optimizer(model: Any, settings: dict[str, Any], dtype: torch.dtype) -> Any:
+    """Megatron's, around PyTorch's fused AdamW whatever is installed, so that its state has one form."""
+    config = configured(optimizers.OptimizerConfig, settings, params_dtype=dtype, bf16=dtype == torch.bfloat16)
+    with mock.patch.object(optimizers, "USING_PYTORCH_OPTIMIZER", True):
+        # With no overrides, weight decay applies to norms too, as in the other backends.
+        built = optimizers.get_megatron_optimizer(config, [model], config_overrides={}, use_gloo_process_groups=False)
+    for part in built.chained_optimizers:
+        for group in part.param_groups:
+            group["fused"] = True
+            for master in group["params"]:  # as Adam's first step would make it, so that there is state to load into
+                moments = {name: torch.zeros_like(master) for name in ("exp_avg", "exp_avg_sq")}
+                part.optimizer.state[master] = {"step": torch.zeros((), device=master.device), **moments}
+    return built

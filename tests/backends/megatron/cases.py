@@ -1,0 +1,170 @@
+"""What the tests do on the ranks."""
+
+import dataclasses
+import datetime
+import gc
+import importlib
+from collections import Counter
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.debug import _clear_sharding_prop_cache
+
+from primus.backends.megatron import cpu
+from primus.backends.megatron.names import as_pieces
+from primus.data.protocol import IGNORED
+from primus.dispatch.record import claim_folder
+from primus.plan.settle import Plan
+from primus.runs.folder import RunFolder
+from primus.worker.loop import train as training_loop
+from primus.worker.signals import Signals
+from primus.worker.watchdog import Watchdog
+from primus.worker.world import World
+from tests.plan.tracker import StepTracker
+from tests.support.command import metrics
+from tests.support.configs import settled
+from tests.support.training import build
+
+cpu.import_megatron()
+importlib.import_module("primus.backends.megatron.trainer")
+
+
+def call(case):
+    name, *arguments = case
+    gc.enable()  # the training loop turns it off
+    _clear_sharding_prop_cache()  # or a gradient gets an equal mesh of the case before, with its groups
+    return globals()[name](*arguments)
+
+
+def whole(named):
+    """Joins all ranks' pieces. An element that no rank has stays NaN."""
+    everyone = [None] * dist.get_world_size()
+    mine = [(name, each.shape, at, block.clone()) for name, each in named.items() for at, block in each.regions()]
+    dist.all_gather_object(everyone, mine)
+    joined = {}
+    for name, shape, at, block in (piece for pieces in everyone for piece in pieces):
+        joined.setdefault(name, torch.full(shape, torch.nan))[at] = block
+    return joined
+
+
+def signature(tensor):
+    """Two numbers that change if any element changes, or moves."""
+    weights = torch.linspace(0.5, 1.5, tensor.numel()).view(tensor.shape)
+    return [tensor.norm().item(), (tensor * weights).norm().item()]
+
+
+def steps(line):
+    config, engine, loader = build(line)
+    first = {name: signature(each) for name, each in whole(engine.weights()).items()}
+    done = [engine.step(loader.next_step())]
+    gradients = whole(as_pieces(engine._held(lambda shard: shard.master.grad)))
+    eval_loss = engine.evaluate(loader.held_out())
+    done += [engine.step(loader.next_step()) for _ in range(config.train.steps - 1)]
+    return {
+        "loss": [step.loss for step in done],
+        "grad_norm": [step.grad_norm for step in done],
+        "first_weights": first,
+        "gradients": {name: signature(each) for name, each in gradients.items()},
+        "eval_loss": eval_loss,
+        "biases": {name: each.tolist() for name, each in whole(engine.weights()).items() if "bias" in name},
+        "dtypes": sorted({str(each.dtype) for each in (engine.weights() | engine.optimizer_state()).values()}),
+        "facts": engine.facts,
+    }
+
+
+def step_with_uneven_labels(line):
+    """Samples lose different numbers of labels, by their content, so that ranks and microbatches differ."""
+    _, engine, loader = build(line)
+    batches = [dataclasses.replace(batch, labels=batch.labels.copy()) for batch in loader.next_step()]
+    for batch in batches:
+        for row in batch.labels:
+            row[: row.sum() % len(row)] = IGNORED
+    result = engine.step(batches)
+    return [result.loss, result.grad_norm]
+
+
+def loop(line, path):
+    """The real training loop, in a run's folder. Returns its metrics."""
+    config, folder = settled(f"{line} gpus_per_node={dist.get_world_size()} run.dir={path}"), RunFolder(Path(path))
+    dist.barrier()
+    if dist.get_rank() == 0 and not folder.holds_run():
+        claim_folder(Plan(config))
+    dist.barrier()
+    timeout, rank = datetime.timedelta(minutes=2), dist.get_rank()
+    world = World(rank, dist.get_world_size(), torch.device("cpu"), "test", timeout, dist.group.WORLD)
+    training_loop(config, folder, world, Signals(), Watchdog(folder, "test", rank, 1800))
+    dist.barrier()
+    return metrics(path)
+
+
+def resume_copy(line, source, path, from_step):
+    """Goes on from an earlier checkpoint of a finished run, as if it had been killed after it."""
+    import shutil
+
+    if dist.get_rank() == 0:
+        shutil.copytree(source, path)
+        for saved in Path(path, "checkpoints").iterdir():
+            if saved.name != f"step-{from_step}":
+                shutil.rmtree(saved)
+    dist.barrier()
+    return loop(line, path)
+
+
+def export(path):
+    import json
+
+    from primus.backends.protocol import ExportOptions
+    from primus.runs.checkpoints import saved_steps
+    from primus.weights.hf_config import hf_config
+    from primus.worker.export import export_weights
+
+    if dist.get_rank() == 0:
+        folder, out = RunFolder(Path(path)), Path(f"{path}-export")
+        out.mkdir()
+        (out / "config.json").write_text(json.dumps(hf_config(folder.read_config())))
+        export_weights(folder, saved_steps(folder)[-1], out, ExportOptions())
+    dist.barrier()
+
+
+def logits(line, path, tokens):
+    """Of a run's last checkpoint, as Megatron's own model computes them."""
+    import torch.distributed.checkpoint as dcp
+
+    _, engine, _ = build(f"{line} train.loss=plain")
+    saved = {f"model.{name}": each for name, each in engine.weights().items()}
+    dcp.load(saved, checkpoint_id=Path(path, "checkpoints", "step-5"))
+    engine.resume_at(0)
+    with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+        return engine._wrapper.model(torch.tensor(tokens), None, None).tolist()
+
+
+def tracked(line):
+    """The fullest rank's peak of live tensors in a step, and the elements that it sent."""
+    _, engine, loader = build(line)
+    engine.step(loader.next_step())
+    wrapper, tracker = engine._wrapper, StepTracker()
+    wrapper.optimizer.zero_grad()
+    held = [each for shard in wrapper.shards() for each in (shard.master, *shard.adam.values())]
+    held += [each.main_grad for each in engine._stage.parameters() if hasattr(each, "main_grad")]
+    tracker.track_external(engine._stage, *(each.to_local() if isinstance(each, DTensor) else each for each in held))
+    gc.collect()
+    with tracker:
+        engine.step(loader.next_step())
+    sent = Counter()
+    for op, _, elements in tracker.messages:
+        sent[op] += elements
+    everyone = [None] * dist.get_world_size()
+    peak = tracker.get_tracker_snapshot("peak")[torch.device("cpu")]["Total"]
+    dist.all_gather_object(everyone, {"peak": peak, "sent": sent})
+    return max(everyone, key=lambda each: each["peak"])
+
+
+def config_fields():
+    from megatron.core.distributed import DistributedDataParallelConfig
+    from megatron.core.optimizer import OptimizerConfig
+    from megatron.core.transformer.transformer_config import MLATransformerConfig
+
+    kinds = (MLATransformerConfig, DistributedDataParallelConfig, OptimizerConfig)
+    return {field.name: str(field.type) for kind in kinds for field in dataclasses.fields(kind)}
