@@ -12,7 +12,7 @@ from primus.cli.tables import aligned, show_table
 from primus.config.schema import RunConfig
 from primus.diagnostics import rccl_commands, results
 from primus.diagnostics.bandwidth import tensor_sizes
-from primus.diagnostics.checks import exclusion
+from primus.diagnostics.checks import broken_nodes, exclusion, some
 from primus.plan.layout import describe_layout
 from primus.plan.messages import messages_of
 from primus.plan.settle import Plan
@@ -84,9 +84,6 @@ def summary(config: RunConfig, folder: RunFolder, result: Result, output: Output
         output.error(errors[0].traceback.rstrip())
     is_the_verdict = result.reason == document.get("explanation")
     output.error(f"Failed, task={config.task}" + f": {result.reason}" * (not is_the_verdict))
-    # Ranks that only waited for another say nothing about their own node.
-    if errors and config.task == "preflight" and "waited for the other ranks" not in errors[0].message:
-        nodes = {each["rank"]: each["node"] for each in document.get("devices", [])}
-        node = nodes.get(errors[0].rank, errors[0].host)
-        if exclude := exclusion(config, sorted({node, *document.get("bad_nodes", [])})):
-            output.error(f"The first error was on {node}. To check the other nodes without it, add {exclude}")
+    if config.task == "preflight" and (broken := broken_nodes(config, document, errors)):
+        exclude = exclusion(config, sorted({*broken, *document.get("bad_nodes", [])}))
+        output.error(f"The trouble began on {some(broken)}." + f" Run it again with {exclude}" * bool(exclude))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from primus.config.schema import RunConfig
+from primus.runs.events import RankError
 
 Outcome = Literal["pass", "warn", "fail", "skip"]
 _NAMED_AT_MOST = 8
@@ -40,6 +41,14 @@ def exclusion(config: RunConfig, nodes: Sequence[str]) -> str | None:
     if not nodes or config.launcher.name != "slurm":
         return None
     return shlex.quote("launcher.exclude=" + ",".join(filter(None, [config.launcher.exclude, *nodes])))
+
+
+def broken_nodes(config: RunConfig, document: Mapping[str, Any], errors: Sequence[RankError]) -> list[str]:
+    """Where ranks died or hung before the checks were done. If that is everywhere, it singles no node out."""
+    names = {each["rank"]: each["node"] for each in document.get("devices", [])}
+    first = [each for each in errors[:1] if "waited for the other ranks" not in each.message]
+    nodes = {names.get(each.rank, each.host) for each in [each for each in errors if each.is_cause] or first}
+    return sorted(nodes) if len(nodes) < config.nodes else []
 
 
 def conclusion(config: RunConfig, checks: Sequence[Check], devices: Sequence[dict[str, Any]]) -> dict[str, Any]:

@@ -105,6 +105,7 @@ def _exchanges(
             speeds = [each.busbw_gb_s for each in best]
             if min(speeds) < config.preflight.slow_share * speed_checks.usual(speeds):
                 best = list(map(Exchange.with_repeat, best, time_once(teams)))
+        timer.close_groups()
         return best
 
     share.progress("timing all_reduce within each node", 2, _STAGES)

@@ -38,8 +38,8 @@ class Exchange:
 
 
 def usual(values: Sequence[float]) -> float:
-    """The upper median: of two nodes, or two halves, the faster sets the standard."""
-    return statistics.median_high(values)
+    """The upper quartile, so that the healthy set the standard even where most are slow."""
+    return sorted(values)[len(values) * 3 // 4]
 
 
 def check_devices(config: RunConfig, name: str, unit: str, speeds: Sequence[Speed]) -> Check:
@@ -83,7 +83,8 @@ def check_links(config: RunConfig, links: Sequence[Exchange]) -> Check:
     best: dict[str, float] = {}
     for link in links:
         best |= {node: max(best.get(node, 0), link.busbw_gb_s) for node in link.nodes}
-    standard = usual(list(best.values()))
+    # The median, since the few nodes that share a switch may rightly be faster.
+    standard = statistics.median_high(best.values())
     speeds = [Speed(f"the best link of {node}", node, value) for node, value in best.items()]
     of_nodes = _against(config, name, unit, speeds, standard, "its peers'", _NETWORK_FIX)
     if of_nodes.status != "pass":
@@ -133,7 +134,7 @@ def _grade(config: RunConfig, share: float) -> Outcome:
 
 def _shortfalls(slow: Mapping[str, float], unit: str, standard: float, whose: str) -> str:
     worst_first = sorted(slow, key=slow.__getitem__)
-    each = [f"{label} at {slow[label]:.3g} ({slow[label] / standard:.0%})" for label in worst_first]
+    each = [f"{label} at {slow[label]:.3g} ({slow[label] / standard:.1%})" for label in worst_first]
     return f"slow: {some(each)}, against {whose} {standard:.3g} {unit}"
 
 

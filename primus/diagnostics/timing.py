@@ -54,6 +54,11 @@ class Timer:
         seconds = self._time(call, iterations)
         return Sample(seconds, max(wrong, checked_call()))
 
+    def close_groups(self) -> None:
+        """Each holds buffers on the GPU, which would add up over many pairs of nodes."""
+        while self._groups:
+            dist.destroy_process_group(self._groups.popitem()[1])
+
     def _time(self, call: Callable[[], object], iterations: int) -> list[float]:
         if self.device.type == "cuda":
             return self._time_on_gpu(call, iterations)

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from primus.diagnostics import probes
-from primus.diagnostics.checks import conclusion
+from primus.diagnostics.checks import broken_nodes, conclusion
 from primus.diagnostics.setup_checks import Facts, check_setup
 from primus.diagnostics.speed_checks import (
     Exchange,
@@ -21,6 +21,7 @@ from primus.diagnostics.speed_checks import (
     pairings,
 )
 from primus.hardware.detect import Gpu
+from primus.runs.events import RankError
 from tests.support.configs import settled
 
 MI300X = Gpu("amd", "AMD Instinct MI300X", "gfx942", 191.98)
@@ -83,6 +84,15 @@ def test_a_fault_that_every_node_has_excludes_none(config):
     assert (document["verdict"], document["exclude"]) == ("fail", None)
 
 
+def test_a_rank_that_dies_names_its_node_and_ranks_that_wait_do_not(config):
+    document = {"devices": [vars(each) for each in cluster()]}
+    waiting = [RankError(rank, "waited for the other ranks for 180 s") for rank in (0, 8)]
+    assert broken_nodes(config, document, [RankError(17, "killed by SIGBUS", is_cause=True), *waiting]) == ["c"]
+    assert broken_nodes(config, {}, [RankError(9, "HIP error", host="b.example"), *waiting]) == ["b.example"]
+    assert broken_nodes(config, document, waiting) == []
+    assert broken_nodes(config, document, [RankError(rank, "hung", is_cause=True) for rank in range(32)]) == []
+
+
 def test_nodes_that_were_already_excluded_stay_so(config):
     config = dataclasses.replace(config, launcher=dataclasses.replace(config.launcher, exclude="n[1-2]"))
     document = conclusion(config, check_setup(config, cluster(("b", "d"), gpus=())), [])
@@ -90,11 +100,11 @@ def test_nodes_that_were_already_excluded_stay_so(config):
 
 
 @pytest.mark.parametrize(("speed", "status"), [(570, "pass"), (450, "warn"), (250, "fail")])
-def test_one_slow_gpu_or_one_slow_half_of_the_job_is_held_against_the_rest(config, speed, status):
-    for slow in (1, 8):
+def test_one_slow_gpu_or_most_of_the_job_is_held_against_the_rest(config, speed, status):
+    for slow, nodes in ((1, ("b",)), (8, ("b",)), (11, ("a", "b"))):
         speeds = [Speed(f"GPU {at}", "ab"[at // 8], speed if at >= 16 - slow else 600) for at in range(16)]
         check = check_devices(config, "matmul", "TFLOP/s", speeds)
-        assert (check.status, check.nodes) == (status, () if status == "pass" else ("b",))
+        assert (check.status, check.nodes) == (status, () if status == "pass" else nodes)
 
 
 def test_nodes_that_are_all_slow_inside_fall_short_of_the_reference(config):
