@@ -1,16 +1,25 @@
 PYTHON ?= python3
 BIN := .venv/bin
+TESTS ?= not thorough
+# By file, since the tests of a file share their processes.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile $(PYTEST_FLAGS)
 
-.PHONY: demo test test-quick lint benchmark
+.PHONY: demo test test-quick test-all test-gpu lint benchmark
 
 demo: .venv/.installed
 	$(BIN)/python launch.py
 
 test: .venv/.installed
-	$(BIN)/python -m pytest $(PYTEST_FLAGS)
+	$(PYTEST) -m "$(TESTS)"
 
-test-quick: .venv/.installed
-	$(BIN)/python -m pytest -m "not slow and not network" $(PYTEST_FLAGS)
+test-quick:
+	$(MAKE) test TESTS="not slow and not thorough and not network"
+
+test-all:
+	$(MAKE) test TESTS=
+
+test-gpu: .venv/.installed
+	$(BIN)/python -m benchmarks.gpu_report
 
 lint: .venv/.installed
 	$(BIN)/ruff check .

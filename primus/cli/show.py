@@ -74,6 +74,8 @@ def summary(config: RunConfig, folder: RunFolder, result: Result, output: Output
         output.say(f"{result.marked_status.capitalize()}, {progress}{reason}", "bold green" if not reason else "bold")
     output.rows([*_figures(config, result), *plan_view.outcome_rows(result)])
     output.rows(("video", short_path(folder.path / name)) for name in result.videos[:_VIDEOS_SHOWN])
+    if config.profile.listed_steps and (folder.path / "profile").is_dir():
+        output.rows([("traces", short_path(folder.path / "profile"))])
     output.rows([("folder", short_path(folder.path))])
     if result.status != "completed" and (steps := saved_steps(folder)):
         output.rows([("to go on", f"resume {shlex.quote(short_path(folder.path))}  (from step {steps[-1]})")])
@@ -92,7 +94,15 @@ def _figures(config: RunConfig, result: Result) -> list[tuple[str, str]]:
         rows.append(("speed", f"{speed} ({quartiles})"))
         mfu = f", MFU {result.mfu:.1%} of the BF16 peak" if result.mfu else ""
         rows.append(("compute", f"{result.tflops_per_device:.4g} TFLOP/s per device{mfu}"))
+    if result.step_split:
+        rows.append(("a step", _split(result.step_split, alone=config.world_size == 1)))
     if result.peak_memory_gib is not None:
         kind = "resident" if config.on_cpu else "reserved"
         rows.append(("memory", f"{result.peak_memory_gib:.2f} GiB peak {kind}, on the fullest rank"))
     return rows
+
+
+def _split(seconds: dict[str, float | None], *, alone: bool) -> str:
+    known = {name: each for name, each in seconds.items() if each is not None}
+    names = {} if alone or "communication" in known else {"compute": "compute and communication"}
+    return ", ".join(f"{names.get(name, name)} {each / sum(known.values()):.1%}" for name, each in known.items())

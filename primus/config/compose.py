@@ -60,6 +60,8 @@ def recompose(saved: RunConfig, arguments: Sequence[str]) -> Request:
     for each in overrides:
         if each.key in _RESUME_MAY_CHOOSE:
             flat[f"{each.key}.name"] = Catalog().compose({each.key: each.value})[f"{each.key}.name"]
+    if saved.train.keep_gathered and given - {"train.steps"}:  # there may no longer be room
+        flat["train.keep_gathered"] = None
     if given & _LAYOUT_SIZES and "parallelism.dp_shard" not in given:
         replicated = saved.parallelism.dp_shard == 1 < saved.parallelism.dp_replicate
         flat["parallelism.dp_replicate" if replicated else "parallelism.dp_shard"] = -1

@@ -24,6 +24,8 @@ MAX_STAGES, MAX_EXPERT_RANKS, MAX_SHARD_RANKS = 16, 64, 1024
 MIN_CONTEXT_TOKENS = 8192
 """Context parallelism is tried only where it leaves each rank this many tokens of a sample."""
 RUNNERS_UP = 4
+SPARE = 0.75
+"""Memory is traded for speed only up to this share of the capacity, which leaves room for the planner's misses."""
 
 # Which layout is faster depends on the ratios of the peaks, and those differ little between GPUs.
 _TYPICAL = Hardware(bf16_tflops=1000, fp8_tflops=2000, memory_tb_s=4, link_gb_s=450)
@@ -53,6 +55,15 @@ def settle_auto(request: Request) -> tuple[Request, list[Candidate]]:
         size = _batch_limit(Request(config, request.given), {})
         config = changed(config, {BATCH: size, "plan.auto_batch": False})
     return Request(config, request.given), [each for each in ranked if each.memory.within(1.0)][: 1 + RUNNERS_UP]
+
+
+def has_room_to_keep_gathered(config: RunConfig) -> bool:
+    """Whether FSDP would gather less by keeping layers whole until the backward pass, with memory to spare."""
+    backend, keeping = describe_backend(config), changed(config, {"train.keep_gathered": True})
+    unplanned = any(name.startswith(backend.UNPLANNED_OPTIONS) for name in config.backend.overrides)
+    if unplanned or capacity_gib(config) is None or not memory_of(keeping).within(SPARE):
+        return False
+    return backend.collectives(keeping) != backend.collectives(config)
 
 
 def _batch_limit(request: Request, changes: dict[str, Any]) -> int:

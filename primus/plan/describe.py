@@ -16,6 +16,7 @@ def describe_training(config: RunConfig) -> str:
         f"{train.activation_checkpoint} checkpointing".replace("none", "no"): True,
         f"{train.loss} loss": not config.model.is_video,
         "compiled": train.compile,
+        "layers kept gathered": train.keep_gathered,
         "routing forced even": train.even_routing,
     }
     return ", ".join(words for words, applies in settings.items() if applies)

@@ -7,6 +7,7 @@ from typing import Any
 from primus.backends import describe_backend
 from primus.config.schema import RunConfig
 from primus.config.video import clip_shape, latent_shape, tokens_per_sample
+from primus.plan.arrange import changed
 from primus.plan.auto import Candidate
 from primus.plan.counts import flops_per_token, parameters, video_flops
 from primus.plan.layout import describe_layout
@@ -57,7 +58,7 @@ def document(config: RunConfig, estimate: Estimate) -> dict[str, Any]:
         "local_batch_size": config.train.local_batch_size,
         "global_batch_size": config.global_batch_size,
         **record(config, estimate),
-        "max_local_batch_size": largest_batch(config),
+        "max_local_batch_size": largest_batch(changed(config, {"train.keep_gathered": False})),
         "remedies": list(estimate.remedies),
         "collectives": [dataclasses.asdict(each) | {"bytes": each.bytes} for each in messages],
         "layouts": [

@@ -75,4 +75,4 @@ def _same(key: str, value: str, flat: dict[str, Any]) -> bool:
     ours = flat.get(f"{key}.name", flat.get(key.lstrip("+")))
     if key == "hw.memory_gib":  # it tells one variant of a card from another
         return abs((ours or 0) / float(value) - 1) < 0.05
-    return key in ("recipe", "hw.memory_tb_s") or spell(ours) == value
+    return key in ("recipe", "hw.memory_tb_s", "train.keep_gathered") or spell(ours) == value

@@ -13,7 +13,7 @@ unless stated: >-
   backend=torchtitan recipe=none model=llama3_8b hw=h100 hw.memory_gib=95 hw.memory_tb_s=2.4 nodes=1 gpus_per_node=8
   precision=bf16 precision.all_gather=false parallelism.dp_replicate=1 parallelism.tp=1 parallelism.pp=1
   parallelism.cp=1 parallelism.ep=1 train.seq_len=8192 train.local_batch_size=1 train.grad_accum=1
-  train.activation_checkpoint=selective train.compile=true train.loss=plain
+  train.activation_checkpoint=selective train.compile=true train.loss=plain train.keep_gathered=false
 sources:
   - source: pytorch/ao@36027d82 docs/source/workflows/training.md
     with: hw=mi300x hw.memory_gib=192 hw.memory_tb_s=5.3 train.loss=compiled

@@ -11,7 +11,8 @@ from primus.config.convert import updated
 from primus.config.schema import RunConfig
 from primus.data.check import absolute_paths, check_data
 from primus.errors import Refusal
-from primus.plan.auto import settle_auto
+from primus.kernels.catalog import check_kernels
+from primus.plan.auto import has_room_to_keep_gathered, settle_auto
 from primus.plan.batch import settle_batch
 from primus.plan.container import settle_container
 from primus.plan.continuation import continue_run, has_checkpoint, keep_earlier_choices
@@ -91,11 +92,13 @@ def _settle_sizes(request: Request) -> Plan:
     config = dataclasses.replace(config, train=settle_batch(config.train, layout.dp, request.given, layout.pp))
     config = _derive(config, _run_defaults(config))
     _check_benchmark_settings(config)
+    _check_speed_settings(config)
     notes += describe_backend(config).check(config) + _precision_notes(config) + unplanned_notes(config)
 
     # More nodes help only through the degrees that were left open.
     reopened = dataclasses.replace(request.config, parallelism=unsettled.parallelism)
     fixes = remedies(Request(reopened, request.given), config)
+    config = _derive(config, {"train.keep_gathered": has_room_to_keep_gathered(config)})
     estimate = Estimate(memory_of(config), tuple(fixes), tuple(layouts))
     return Plan(config, tuple(notes), record(config, estimate), estimate)
 
@@ -150,6 +153,16 @@ def _check_benchmark_settings(config: RunConfig) -> None:
         raise Refusal(
             f"data={config.data.name} has nothing to preprocess. Use data=text or data=video, with data.path."
         )
+
+
+def _check_speed_settings(config: RunConfig) -> None:
+    if describe_backend(config).CHOOSES_KERNELS:
+        check_kernels(config)
+    for name in ("tunable_op", "bind_numa"):
+        if config.on_cpu and getattr(config.kernels, name):
+            raise Refusal(f"kernels.{name}=true needs a GPU. Leave it out.")
+    if late := [step for step in config.profile.listed_steps if step > config.train.steps]:
+        raise Refusal(f"profile.steps has {late[0]}, past train.steps={config.train.steps}. Name an earlier step.")
 
 
 def _precision_notes(config: RunConfig) -> list[str]:

@@ -38,6 +38,7 @@ class Result:
     samples_per_second_per_device: float | None = None
     samples_per_second_per_device_spread: dict[str, float] | None = None
     step_seconds: float | None = None
+    step_split: dict[str, float | None] | None = None
     tflops_per_device: float | None = None
     mfu: float | None = None
     peak_memory_gib: float | None = None
@@ -48,6 +49,7 @@ class Result:
     diagnostics: dict[str, Any] = field(default_factory=dict)
     videos: list[str] = field(default_factory=list)
     plan: dict[str, Any] = field(default_factory=dict)
+    kernels: dict[str, Any] = field(default_factory=dict)
     engine: dict[str, Any] = field(default_factory=dict)
     hardware: dict[str, Any] = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=dict)
@@ -116,7 +118,25 @@ def with_figures(result: Result, config: RunConfig, metrics: list[dict[str, Any]
         eval_perplexity=evaluated.get("eval_perplexity"),
         peak_memory_gib=max(line["peak_memory_gib"] for line in latest),
     )
-    return _with_speed(result, config, latest[min(WARMUP_STEPS, len(latest) // 2) or 1 :])
+    timed = [line for line in latest[min(WARMUP_STEPS, len(latest) // 2) or 1 :] if not _is_profiled(line)]
+    result = dataclasses.replace(result, step_split=_split(timed, list(filter(_is_profiled, latest))))
+    return _with_speed(result, config, timed)
+
+
+def _is_profiled(line: dict[str, Any]) -> bool:
+    return "communication_seconds" in line
+
+
+def _split(timed: list[dict[str, Any]], profiled: list[dict[str, Any]]) -> dict[str, float | None] | None:
+    """Rank 0's mean seconds in a step. With no trace, communication is unknown and counts as compute."""
+    if not timed:
+        return None
+    step, data, checkpoint = (
+        statistics.fmean(line.get(f"{name}_seconds", 0) for line in timed) for name in ("step", "data", "checkpoint")
+    )
+    shares = [line["communication_seconds"] / line["step_seconds"] for line in profiled]
+    waiting = (step - data) * statistics.median(shares) if shares else None
+    return {"data": data, "compute": step - data - (waiting or 0), "communication": waiting, "checkpoint": checkpoint}
 
 
 def _with_speed(result: Result, config: RunConfig, timed: list[dict[str, Any]]) -> Result:

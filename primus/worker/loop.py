@@ -1,43 +1,57 @@
 """The one training loop: steps, timing, metrics, evaluation, checkpoints and stop signals."""
 
+import contextlib
 import gc
 import math
 import time
 from typing import Any, cast
 
-from primus.backends import load_backend, load_video_backend
+from primus.backends import load_backend
 from primus.backends.protocol import Engine, VideoEngine
 from primus.config.schema import RunConfig
 from primus.data.loader import open_loader
+from primus.data.prefetch import Prefetcher
 from primus.data.protocol import Loader, VideoBatch
 from primus.errors import RunFailure
 from primus.plan.counts import video_flops
 from primus.runs.folder import RunFolder
 from primus.worker.checkpoints import Saver, restore
+from primus.worker.kernels import choose_kernels
+from primus.worker.profiling import profiled
 from primus.worker.recorder import Recorder
 from primus.worker.share import RankShare
 from primus.worker.signals import Signals
+from primus.worker.tuning import TuningCache
+from primus.worker.video import encode
 from primus.worker.watchdog import Watchdog
 from primus.worker.world import World
 
 
 def train(config: RunConfig, folder: RunFolder, world: World, signals: Signals, watchdog: Watchdog) -> None:
     if config.model.is_video:
-        load_video_backend(config).encode(config, world.device, RankShare(folder, world, watchdog, signals))
+        encode(config, folder, world, signals, watchdog)
+    config = choose_kernels(config, folder, world)
+    tuning = TuningCache(config, folder, world)
+    tuning.load()
     engine = load_backend(config).build(config, world.device)
-    loader = open_loader(config, engine.data_rank)
+    loader = Prefetcher(open_loader(config, engine.data_rank))
     held_out = loader.held_out() if config.eval.every else []
     step = restore(config, folder, world, engine, loader)
     saver, recorder = Saver(config, folder, world, engine, loader), Recorder(config, folder, world)
     recorder.begin(step, engine)
 
-    # A collection on one rank stalls them all, so they collect at the same steps.
-    gc.disable()
-    first_step, stopping = step + 1, False
+    gc.freeze()  # what the imports and the model made is never looked through again
+    first_step, stopping, paused_seconds = step + 1, False, 0.0
     while step < config.train.steps and not stopping:
         step += 1
-        watchdog.expect(f"taking step {step}", slow=step == first_step)
-        record = _take_step(step, config, world, engine, loader)
+        traced = step in config.profile.listed_steps
+        watchdog.expect(f"taking step {step}", slow=step == first_step or traced)
+        stem = folder.path / "profile" / f"step-{step}-rank{world.rank}"
+        with profiled(stem, world.device) if traced else contextlib.nullcontext({}) as from_trace:
+            record = _take_step(step, config, world, engine, loader)
+        record |= from_trace | {"checkpoint_seconds": paused_seconds}
+        if step == first_step:
+            tuning.save()
         if _is_due(config.eval.every, step, config):
             watchdog.expect(f"evaluating step {step}", slow=True)
             record["eval_loss"] = loss = engine.evaluate(held_out)
@@ -49,14 +63,17 @@ def train(config: RunConfig, folder: RunFolder, world: World, signals: Signals, 
         recorder.step(record)
 
         saver.raise_if_failed()
+        paused_seconds = 0.0
         if _is_due(config.checkpoint.every, step, config) or (stopping and config.checkpoint.on_stop):
             watchdog.expect(f"saving step {step}", slow=True)
+            started = time.perf_counter()
             recorder.flush()
             saver.save(step)
+            paused_seconds = time.perf_counter() - started
         if _is_due(config.generate.every, step, config) and not stopping:
             share = RankShare(folder, world, watchdog)
             recorder.videos(step, cast(VideoEngine, engine).generate(folder.videos / f"step-{step}", share))
-        if step % config.train.gc_every == 0:
+        if step % config.train.gc_every == 0:  # a collection on one rank stalls them all, so they collect together
             gc.collect(1)
 
     watchdog.expect("ending", slow=True)

@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import gc
 import json
 import os
 import sys
@@ -66,6 +67,7 @@ def _run(folder: RunFolder, attempt: str, rank: int, signals: Signals) -> None:
         conclude(folder, "completed")
         return
 
+    gc.disable()  # importing torch makes a million objects, and collecting among them is a fifth of its time
     watchdog = Watchdog(folder, attempt, rank, config.train.timeout_seconds)
     from primus.worker.recorder import Recorder
     from primus.worker.world import join_world
@@ -77,6 +79,9 @@ def _run(folder: RunFolder, attempt: str, rank: int, signals: Signals) -> None:
         from primus.worker.loop import train as task
     else:
         from primus.worker.video import run_task as task
+    if config.task != "train":  # the training loop collects at steps of its own choosing
+        gc.freeze()
+        gc.enable()
     try:
         task(config, folder, world, signals, watchdog)
     except Stopped as where:

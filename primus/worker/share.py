@@ -1,5 +1,6 @@
 """A rank's link to the other ranks and to the user, for long work that is not a training step."""
 
+import gc
 import time
 from typing import TypeVar
 
@@ -26,6 +27,7 @@ class RankShare:
 
     def progress(self, doing: str, done: int, total: int) -> None:
         self._watchdog.expect(doing, slow=True)
+        gc.collect(0)  # automatic collection is off in a training run, and decoded frames are held in cycles
         if self.rank == 0 and (done == total or time.monotonic() - self._reported > _REPORT_SECONDS):
             self._reported = time.monotonic()
             report_progress(self._folder, doing, done, total)

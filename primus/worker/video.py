@@ -4,6 +4,7 @@ from primus.backends import load_video_backend
 from primus.config.schema import RunConfig
 from primus.runs.folder import RunFolder
 from primus.worker.checkpoints import start_from_weights
+from primus.worker.kernels import choose_kernels
 from primus.worker.recorder import Recorder
 from primus.worker.share import RankShare
 from primus.worker.signals import Signals
@@ -13,12 +14,16 @@ from primus.worker.world import World
 
 def run_task(config: RunConfig, folder: RunFolder, world: World, signals: Signals, watchdog: Watchdog) -> None:
     """`task=preprocess` or `task=generate`."""
-    share, backend = RankShare(folder, world, watchdog, signals), load_video_backend(config)
     recorder = Recorder(config, folder, world)
-    backend.encode(config, world.device, share)
+    encode(config, folder, world, signals, watchdog)
     if config.task == "generate":
-        engine = backend.build(config, world.device)
+        engine = load_video_backend(config).build(choose_kernels(config, folder, world), world.device)
         start_from_weights(config, folder, world, engine)
         recorder.begin(0, engine)
-        recorder.videos(0, engine.generate(folder.videos, share))
+        recorder.videos(0, engine.generate(folder.videos, RankShare(folder, world, watchdog, signals)))
     recorder.end("completed")
+
+
+def encode(config: RunConfig, folder: RunFolder, world: World, signals: Signals, watchdog: Watchdog) -> None:
+    load_video_backend(config).encode(config, world.device, RankShare(folder, world, watchdog, signals))
+    world.forget_peak_memory()

@@ -8,13 +8,14 @@ import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from primus.config.schema import RunConfig
 from primus.errors import RunFailure
+from primus.hardware.numa import bind_near
 from primus.runs.files import write_atomically
 from primus.runs.folder import RunFolder
 from primus.worker.watchdog import SLOW_WORK_SECONDS
@@ -49,6 +50,12 @@ class World:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
 
+    def forget_peak_memory(self) -> None:
+        """So that a GPU's peak is that of what comes next."""
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats(self.device)
+
     def peak_memory_gib(self) -> float:
         """What the allocator reserved on a GPU; the process's resident memory on a CPU."""
         if self.device.type == "cuda":
@@ -59,6 +66,9 @@ class World:
 def join_world(config: RunConfig, folder: RunFolder, attempt: str) -> World:
     rank, size = int(os.environ["RANK"]), config.world_size
     device = _device(config, int(os.environ["LOCAL_RANK"]))
+    if config.kernels.bind_numa and device.type == "cuda":
+        card: Any = torch.cuda.get_device_properties(device)
+        bind_near(f"{card.pci_domain_id:04x}:{card.pci_bus_id:02x}:{card.pci_device_id:02x}.0")
     # Past the watchdog's limit, so that it is the watchdog that reports a hang.
     timeout = datetime.timedelta(seconds=max(config.train.timeout_seconds, SLOW_WORK_SECONDS) + 60)
     store = _meet(config, folder.attempt_dir(attempt) / "address", rank, timeout)

@@ -42,7 +42,7 @@ def test_a_video_model_shows_nothing_of_a_language_model(how):
 
 
 def test_auto_finds_a_layout_for_a_video_model_that_does_not_fit_without_ulysses():
-    line = "model=wan2.1_t2v_14b hw=h100 data.height=720 data.width=1280 task=plan format=json"
+    line = "model=wan2.1_t2v_14b hw=h100 data.height=720 data.width=1280 data.frames=121 task=plan format=json"
     assert not succeed(line).json["fits"]
     picked = succeed(f"{line} parallelism=auto").json
     assert picked["fits"]

@@ -46,7 +46,11 @@ def tensors(config: RunConfig) -> Tensors:
     kept, whole = _kept_by_block(config, size), _saved_by_block(config, size)
     in_flight = size.tokens * (2 * size.item * model.ffn_dim + 4 * model.dim) + _saved_outside(config, size)
     recomputed = whole * (kept != whole)
-    gathered = size.item * (size.outer + 2 * size.block) * size.uses_fsdp
+    gathered = (
+        size.item
+        * (size.outer + (model.n_layers + 1 if config.train.keep_gathered else 2) * size.block)
+        * size.uses_fsdp
+    )
     reduced = (size.item + 4) * size.trained_block * size.uses_fsdp
     moments = [
         Tensors(
@@ -96,7 +100,7 @@ def _saved_outside(config: RunConfig, size: _Sizes) -> float:
 def collectives(config: RunConfig) -> list[Collective]:
     model, layout, size, passes = config.model, config.parallelism, _sizes(config), config.train.grad_accum
     units = [
-        ("block", size.block, size.trained_block, model.n_layers, 2),
+        ("block", size.block, size.trained_block, model.n_layers, 1 if config.train.keep_gathered else 2),
         ("embedding", size.outer, size.trained_outer, 1, 1),
     ]
     messages = []

@@ -23,8 +23,6 @@ def encode(config: RunConfig, device: torch.device, share: Share) -> None:
     encoders = WanEncoders(folder, device)
     listing = fill_cache(Cache.of(config, folder), encoders, share)
     encoders.unload()
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)  # the run's peak is that of what comes next
     if listing is not None:
         if share.rank == 0:
             write_json(Path(config.run.dir or "", LISTING), listing)

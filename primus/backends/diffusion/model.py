@@ -97,7 +97,12 @@ def _shard(transformer: Any, config: RunConfig, mesh: DeviceMesh) -> None:
     mesh["dp_shard", "cp"]._flatten("fsdp")
     shards = mesh["dp_replicate", "fsdp"] if config.parallelism.dp_replicate > 1 else mesh["fsdp"]
     for unit in (*transformer.blocks, transformer):
-        fully_shard(unit, mesh=shards, mp_policy=policy)
+        fully_shard(
+            unit,
+            mesh=shards,
+            mp_policy=policy,
+            reshard_after_forward=unit is not transformer and not config.train.keep_gathered,
+        )
         # Each rank's loss is already its share of the mean.
         unit.set_gradient_divide_factor(1.0)
         unit.set_force_sum_reduction_for_comms(True)

@@ -52,11 +52,6 @@ def routed_copies(config: RunConfig) -> float:
     return config.model.moe.top_k / (layout.tp if layout.ep > 1 else 1)
 
 
-def loops_over_experts(config: RunConfig) -> bool:
-    """The grouped kernel is for BF16 on a GPU."""
-    return config.on_cpu or item_bytes(config) == 4
-
-
 def _expert_width(config: RunConfig) -> float:
     return config.model.moe.top_k * config.model.moe.ffn_dim / config.parallelism.tp
 
@@ -148,8 +143,6 @@ def _selected(config: RunConfig, moe: bool) -> float:
         kept += model.n_heads / layout.tp * head_sizes(config)[1]
     if layout.tp > 1:
         kept += 2 * model.dim / layout.tp
-    if moe and loops_over_experts(config):
-        kept += _expert_width(config) + routed_copies(config) * model.dim / 2
     if moe and layout.ep > 1 and model.has_latent_attention:  # only DeepSeek's list has the all_to_all
         kept += 2 * routed_copies(config) * model.dim
     return kept * item_bytes(config)

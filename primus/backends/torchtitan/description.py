@@ -4,6 +4,7 @@ from typing import Any
 
 from primus.backends.torchtitan.memory import tensors as tensors
 from primus.backends.torchtitan.options import check_overrides
+from primus.backends.torchtitan.placement import reshard_policy
 from primus.backends.torchtitan.traffic import collectives as collectives
 from primus.backends.torchtitan.work import work as work
 from primus.config.schema import RunConfig
@@ -41,6 +42,7 @@ UNPLANNED_OPTIONS = (
     "training.enable_cpu_offload",
     "training.mixed_precision_param",
 )
+CHOOSES_KERNELS = True
 FAMILIES = ("llama3", "qwen3", "deepseek_v3")
 
 # The output layer and the router decide between close alternatives, which FP8 would blur.
@@ -90,6 +92,7 @@ def native_options(config: RunConfig) -> dict[str, Any]:
         "parallelism.pipeline_parallel_degree": layout.pp,
         "parallelism.context_parallel_degree": layout.cp,
         "parallelism.expert_parallel_degree": layout.ep,
+        "parallelism.fsdp_reshard_after_forward": reshard_policy(config),
         "activation_checkpoint.mode": train.activation_checkpoint,
         "activation_checkpoint.selective_ac_option": "op",
         "compile.enable": bool(compiled),

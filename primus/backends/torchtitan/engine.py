@@ -1,5 +1,7 @@
 """The backend's entry points. They import TorchTitan only once it is known which device it is for."""
 
+import sys
+import types
 from collections.abc import Iterator, Mapping
 
 import torch
@@ -10,6 +12,7 @@ from primus.config.schema import RunConfig
 
 
 def build(config: RunConfig, device: torch.device) -> Engine:
+    _leave_out_datasets()
     if config.on_cpu:
         cpu.import_torchtitan()
     from primus.backends.torchtitan.trainer import TitanEngine
@@ -22,3 +25,10 @@ def to_hugging_face(config: RunConfig, weights: Mapping[str, torch.Tensor]) -> I
     from primus.backends.torchtitan.pretrained import renamed
 
     return renamed(config, weights)
+
+
+def _leave_out_datasets() -> None:
+    """Primus brings its own data. TorchTitan's loaders would import `datasets`, at a second and 100 MB a rank."""
+    loaders = types.ModuleType("torchtitan.hf_datasets.text_datasets")
+    vars(loaders).update(build_text_dataloader=None, build_text_validation_dataloader=None)
+    sys.modules.setdefault(loaders.__name__, loaders)

@@ -8,7 +8,6 @@ from primus.backends.torchtitan import placement
 from primus.backends.torchtitan.activations import (
     Footprint,
     block_footprint,
-    loops_over_experts,
     norm_bytes,
     residual_bytes,
 )
@@ -135,11 +134,8 @@ def _layer(config: RunConfig, kind: Kind, tokens: int) -> _Layer:
     if kind == "embedding":  # every TP rank makes the whole of it, and then copies its own part, and adds a tied one
         table = config.model.vocab_size * config.model.dim * (4 if uses_autocast(config) else item)
         gradient = table + (tp > 1) * (1 + config.model.tie_embeddings) * table / tp
-    elif kind == "head" and config.train.loss == "fused":  # made with the loss, and then scaled
-        gradient *= 2
-    elif kind == "moe":  # a loop pads each expert's gradient to the size of all, and adds them up out of place
-        matrices = units[-1].weights[-1].size * (4 if uses_autocast(config) else item)
-        early_gradient = matrices * (5 if loops_over_experts(config) else 1)
+    elif kind == "moe":  # the last matrix's comes first
+        early_gradient = units[-1].weights[-1].size * (4 if uses_autocast(config) else item)
     if uses_fsdp(config):
         copy = sum(placement.gathered_bytes(config, unit) for unit in units)
         stays = placement.stays_gathered(config, kind)

@@ -2,16 +2,14 @@
 
 from typing import Any
 
-import torch
 from torch import nn
-from torch.nn.attention import SDPBackend
-from torchtitan.models.attention import ScaledDotProductAttentionWrapper
 from torchtitan.models.deepseek_v3 import DeepSeekV3ModelArgs
 from torchtitan.models.llama3.model.args import RoPEScalingArgs, TransformerModelArgs
 from torchtitan.models.moe import MoE, MoEArgs
 from torchtitan.models.qwen3 import Qwen3ModelArgs
 from torchtitan.protocols.train_spec import get_train_spec
 
+from primus.backends.torchtitan.kernels import chosen, use_kernels
 from primus.backends.torchtitan.moe import LeanMoE
 from primus.config.schema import Model, RunConfig
 
@@ -35,7 +33,8 @@ def model_args(config: RunConfig) -> Any:
     return DeepSeekV3ModelArgs(**shared, **_deepseek(model))
 
 
-def build_model(model: Model, args: Any) -> nn.Module:
+def build_model(config: RunConfig, args: Any) -> nn.Module:
+    model = config.model
     built = get_train_spec(model.family).model_cls(args)
     built.norm.eps = model.norm_eps  # TorchTitan's DeepSeek leaves its last norm at the default
     if model.tie_embeddings:
@@ -43,10 +42,7 @@ def build_model(model: Model, args: Any) -> nn.Module:
     for module in built.modules():
         if type(module) is MoE:
             module.__class__ = LeanMoE
-        if isinstance(module, ScaledDotProductAttentionWrapper):
-            # Flash attention wants heads of one size. Without this, latent attention's 192 and 128
-            # can fall through to the kernel whose memory is quadratic in the sequence.
-            module.sdpa_backends.insert(-1, SDPBackend.EFFICIENT_ATTENTION)
+    use_kernels(built, config)
     return built
 
 
@@ -92,8 +88,6 @@ def _deepseek(model: Model) -> dict[str, Any]:
 
 def _experts(config: RunConfig) -> MoEArgs:
     moe = config.model.moe
-    # The grouped kernel always computes in BF16, and needs gfx90a, SM90 or later.
-    capable = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (9, 0)
     return MoEArgs(
         num_experts=moe.n_experts or 1,
         num_shared_experts=moe.n_shared,
@@ -104,6 +98,6 @@ def _experts(config: RunConfig) -> MoEArgs:
         score_before_experts=False,
         num_expert_groups=moe.n_groups if moe.n_groups > 1 else None,
         num_limited_groups=moe.top_groups if moe.n_groups > 1 else None,
-        use_grouped_mm=capable and not config.on_cpu and config.precision.dtype == "bfloat16",
+        use_grouped_mm=chosen(config, "grouped_mm") != "loop",
         load_balance_coeff=moe.bias_rate or None,
     )

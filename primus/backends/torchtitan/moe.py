@@ -1,15 +1,10 @@
-"""TorchTitan's mixture of experts with less memory, whole blocks compiled, and right gradients under TP."""
-
-from typing import Any
+"""TorchTitan's mixture of experts with less memory, and right gradients under TP."""
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate
 from torchtitan.models.moe import MoE
-from torchtitan.models.moe import moe as titan_moe
-
-_grouped_experts = titan_moe._run_experts_grouped_mm
 
 
 class LeanMoE(MoE):
@@ -35,7 +30,7 @@ class LeanMoE(MoE):
         scores = _sum_gradient(scores, self.tp_mesh)
         routed = _sum_gradient(tokens, self.tp_mesh if self.splits_tokens else None)[order // top_k]
 
-        traceable = self.experts.use_grouped_mm and not isinstance(self.experts.w1, DTensor)
+        traceable = not isinstance(self.experts.w1, DTensor)
         routed = self.experts(routed, counts) if traceable else _outside_graph(self.experts, routed, counts)
         shared = self.shared_experts(tokens) if self.shared_experts is not None else None
 
@@ -46,7 +41,7 @@ class LeanMoE(MoE):
 
 @torch.compiler.disable
 def _outside_graph(experts: nn.Module, routed: Tensor, counts: Tensor) -> Tensor:
-    """Exchanging tokens, and looping over experts, read the counts on the host."""
+    """Exchanging tokens reads the counts on the host."""
     return experts(routed, counts)
 
 
@@ -54,27 +49,6 @@ def _sum_gradient(tensor: Tensor, mesh: DeviceMesh | None) -> Tensor:
     if mesh is None:
         return tensor
     return DTensor.from_local(tensor, mesh, [Replicate()], run_check=False).to_local(grad_placements=[Partial()])
-
-
-def compile_blocks(model: Any, compile_config: Any, ep_enabled: bool) -> None:
-    """Stands in for TorchTitan's `apply_compile`, which compiles an MoE block one small module at a time."""
-    backend = compile_config.backend
-    for name, block in model.layers.named_children():
-        if not block.moe_enabled:
-            model.layers.register_module(name, torch.compile(block, backend=backend, fullgraph=True))
-            continue
-        # Inside the checkpoint, since a graph that breaks within one is not compiled at all.
-        inner = getattr(block, "_checkpoint_wrapped_module", block)
-        inner.forward = torch.compile(inner.forward, backend=backend)
-
-    compiled = torch.compile(_grouped_experts, backend=backend, fullgraph=True)
-
-    def run_experts(w1: Tensor, w2: Tensor, w3: Tensor, x: Tensor, counts: Tensor) -> Tensor:
-        if ep_enabled:
-            torch._dynamo.mark_dynamic(x, 0)  # each step brings another number of tokens
-        return compiled(w1, w2, w3, x, counts)
-
-    titan_moe._run_experts_grouped_mm = run_experts
 
 
 def forget_routing(model: nn.Module) -> None:

@@ -77,9 +77,13 @@ def uses_autocast(config: RunConfig) -> bool:
     return item_bytes(config) < 4 and not uses_fsdp(config)
 
 
+def reshard_policy(config: RunConfig) -> str:
+    return "never" if config.train.keep_gathered else "default"
+
+
 def stays_gathered(config: RunConfig, kind: Kind) -> bool:
     """Whether FSDP keeps a layer whole from its forward pass to its backward pass."""
-    policy = config.backend.overrides.get("parallelism.fsdp_reshard_after_forward", "default")
+    policy = config.backend.overrides.get("parallelism.fsdp_reshard_after_forward", reshard_policy(config))
     if kind == "head":
         return policy != "always" or config.model.tie_embeddings
     return policy == "never" or (policy == "default" and config.parallelism.pp > 1)

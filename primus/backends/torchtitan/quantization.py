@@ -7,6 +7,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from torchtitan.models.moe.moe import GroupedExperts
 
+from primus.backends.torchtitan.kernels import chosen
 from primus.config.schema import RunConfig
 
 EXPERT_OPTIONS = {
@@ -22,6 +23,7 @@ def why_no_fp8_experts(config: RunConfig, device: torch.device) -> str | None:
         "there is no FP8 kernel for them on a CPU": config.on_cpu,
         "TorchTitan has MXFP8 experts only on NVIDIA Blackwell": config.precision.scaling == "mx",
         "torchao's kernel lacks gfx942's kind of FP8": config.hw.arch == "gfx942",
+        "torchao's kernel needs kernels.grouped_mm=torch": chosen(config, "grouped_mm") != "torch",
         "torchao's kernel excludes PP and CP": config.parallelism.pp * config.parallelism.cp > 1,
         "their size is not a multiple of 16": config.model.moe.ffn_dim % (16 * config.parallelism.tp) != 0,
     }

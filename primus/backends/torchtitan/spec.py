@@ -40,7 +40,7 @@ def train_spec(config: RunConfig, device: torch.device, metrics: Callable[..., A
     fused = config.train.loss == "fused"
 
     def prepare(part: nn.Module, dims: Dims, job: JobConfig) -> nn.Module:
-        part = parallelize(config.model, part, dims, job)
+        part = parallelize(config, part, dims, job)
         if fused:
             loss.fuse_loss(part, compiled=bool(config.train.compile))
         if config.on_cpu:
@@ -52,12 +52,12 @@ def train_spec(config: RunConfig, device: torch.device, metrics: Callable[..., A
         if config.model.tie_embeddings:
             tie_embeddings(part)  # leaving the meta device unties them
         with torch.device("meta"):
-            whole = build_model(config.model, args)
+            whole = build_model(config, args)
         weights.initialise(part, whole, config.seed, device)
 
     return dataclasses.replace(
         stock,
-        model_cls=functools.partial(build_model, config.model),
+        model_cls=functools.partial(build_model, config),
         model_args={config.model.name: args},
         parallelize_fn=prepare,
         # Qwen3's own spec has no pipeline, and never updates the experts' bias.

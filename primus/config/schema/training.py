@@ -69,6 +69,9 @@ class Train:
     """Whether blocks go through `torch.compile`; by default on a GPU and not on a CPU."""
     loss: Literal["fused", "compiled", "plain"] = "fused"
     """`fused` joins the output layer and the loss in chunks, so the full logits never exist."""
+    keep_gathered: StrictBool | None = None
+    """Whether FSDP keeps each layer whole from its forward pass to its backward pass, which halves its
+    all-gathers; by default where the planner sees ample memory."""
     even_routing: StrictBool = False
     """Forces tokens evenly over the experts. For benchmarks: `data=mock` only."""
     gc_every: Count = 50

@@ -55,7 +55,7 @@ def on_meta(config):
     args = model_args(config)
     args.update_from_config(job_config(config))
     with torch.device("meta"):
-        return build_model(config.model, args), args
+        return build_model(config, args), args
 
 
 def test_the_list_of_options_is_torchtitans():
@@ -97,7 +97,7 @@ def test_torchtitan_accepts_a_recipe_and_builds_a_model_of_the_right_size(recipe
     config = dry(f"model={name} hw={hw} precision={precision} nodes={16 if '405b' in name else 1}")
     assert config.recipe == f"torchtitan/{recipe}"
 
-    flags = []
+    flags = ["--job.dump_folder", "."]
     for option, value in native_options(config).items():
         section, _, last = option.rpartition(".")
         if isinstance(value, bool):

@@ -1,0 +1,42 @@
+"""A plain diffusers training loop, with compiled blocks and fused AdamW, on the latents that Primus trains on."""
+
+import json
+import sys
+from typing import Any
+
+import torch
+from diffusers import WanTransformer3DModel
+
+from benchmarks.timing import time_steps
+from primus.config import keys
+from primus.config.convert import from_flat
+from primus.config.video import TEXT_TOKENS
+from primus.data.video.mock import mock_clips
+from primus.weights.wan import transformer_config
+
+
+def main(tree: dict[str, Any]) -> None:
+    config = from_flat(keys.flatten(tree))
+    device = torch.device("cpu" if config.on_cpu else "cuda")
+    model = WanTransformer3DModel(**transformer_config(config.model)).to(device)
+    model.compile_repeated_blocks()
+    optimizer = torch.optim.AdamW(model.parameters(), config.optimizer.lr, fused=True)
+    clips = mock_clips(config).training
+    cached = [[torch.from_numpy(part)[None].to(device) for part in (clip.latents(), clip.text())] for clip in clips]
+
+    def take_step(step: int) -> None:
+        latents, text = cached[step % len(cached)]
+        padded = torch.nn.functional.pad(text, (0, 0, 0, TEXT_TOKENS - text.shape[1]))
+        noise, sigma = torch.randn_like(latents), torch.rand(1, device=device)
+        with torch.autocast(device.type, torch.bfloat16, enabled=not config.on_cpu):
+            velocity = model(torch.lerp(latents, noise, sigma), 1000 * sigma, padded).sample
+        optimizer.zero_grad()
+        torch.nn.functional.mse_loss(velocity.float(), noise - latents).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+
+    time_steps(take_step, config.train.steps, model)
+
+
+if __name__ == "__main__":
+    main(json.loads(sys.argv[1]))

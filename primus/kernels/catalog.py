@@ -1,0 +1,65 @@
+"""What each implementation needs, and which of them `auto` may try for a run. Imports no torch."""
+
+import importlib.util
+
+from primus.config.schema import RunConfig
+from primus.errors import Refusal
+
+LIBRARIES = {"flash": "flash_attn", "aiter": "aiter", "turbo": "primus_turbo"}
+_ON_A_CPU = ("auto", "sdpa", "sdpa_flash", "sdpa_math", "loop")
+_NEED_BF16 = ("torch", *LIBRARIES)
+
+
+def is_installed(name: str) -> bool:
+    return name not in LIBRARIES or importlib.util.find_spec(LIBRARIES[name]) is not None
+
+
+def is_traceable(name: str) -> bool:
+    """Whether compilation and selective checkpointing can see into it."""
+    return name not in ("flex", *LIBRARIES)
+
+
+def kinds_in_use(config: RunConfig) -> list[str]:
+    return ["attention", *["grouped_mm"] * bool(config.model.n_moe_layers)]
+
+
+def wants_fp8_experts(config: RunConfig) -> bool:
+    """torchao's kernel, which stands in for PyTorch's grouped one, lacks gfx942's kind of FP8."""
+    return bool(config.precision.scaling) and config.precision.experts and config.hw.arch != "gfx942"
+
+
+def candidates(config: RunConfig, kind: str) -> list[str]:
+    """PyTorch's usual one comes first, and on a CPU there is no other: a CPU run never depends on a timing."""
+    if (chosen := getattr(config.kernels, kind)) != "auto":
+        return [chosen]
+    if kind == "attention":
+        names = ["sdpa", "sdpa_flash", "sdpa_efficient", "flash", "aiter", "turbo"]
+    else:
+        names = ["torch", *["turbo"] * (not wants_fp8_experts(config)), "loop"]
+    usable = [name for name in names if _obstacle(config, kind, name) is None]
+    return usable[:1] if config.on_cpu else usable
+
+
+def check_kernels(config: RunConfig) -> None:
+    # Only then do this machine's packages say what the ranks will have.
+    starts_here = config.launcher.name == "local" and config.container.name == "none"
+    starts_here &= not (config.dry_run or config.rehearse or config.task == "plan")
+    for kind in kinds_in_use(config):
+        name = getattr(config.kernels, kind)
+        if obstacle := _obstacle(config, kind, name):
+            raise Refusal(f"kernels.{kind}={name} {obstacle}. Use kernels.{kind}=auto.")
+        if starts_here and not is_installed(name):
+            raise Refusal(
+                f"kernels.{kind}={name} needs {LIBRARIES[name]}, which is not installed. Install it, or use auto."
+            )
+
+
+def _obstacle(config: RunConfig, kind: str, name: str) -> str | None:
+    splits_sequence = config.parallelism.cp > 1 and not config.model.is_video
+    obstacles = {
+        "needs a GPU": config.on_cpu and name not in _ON_A_CPU,
+        "needs an AMD GPU": name in ("aiter", "turbo") and config.hw.vendor == "nvidia",
+        "computes in BF16, and this run does not": name in _NEED_BF16 and config.precision.dtype != "bfloat16",
+        "cannot be split by parallelism.cp": kind == "attention" and splits_sequence and not is_traceable(name),
+    }
+    return next((reason for reason, holds in obstacles.items() if holds), None)

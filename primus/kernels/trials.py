@@ -1,0 +1,82 @@
+"""Runs implementations forward and backward against PyTorch's result, and picks the fastest that all ranks trust."""
+
+import functools
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from primus.kernels.catalog import LIBRARIES, is_installed
+
+TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 2e-2}
+"""On the norm of the difference, as a share of the reference's. BF16's own rounding makes about 0.005."""
+_ROUNDS = 5
+
+Compute = Callable[..., Tensor]
+
+
+@dataclass(frozen=True)
+class Trial:
+    seconds: float | None = None
+    problem: str | None = None
+
+
+def run_trials(
+    names: Sequence[str], load: Callable[[str], Compute], reference: Compute, inputs: Sequence[Tensor]
+) -> dict[str, Trial]:
+    """Each implementation is called with `inputs`, and differentiated with respect to them all."""
+    expected = _forward_and_backward(reference, inputs)
+    return {name: _trial(name, load, inputs, expected) for name in names}
+
+
+def agree(by_rank: Sequence[Mapping[str, Trial]]) -> dict[str, Trial]:
+    """A problem on any rank drops an implementation, and its time is the slowest rank's."""
+    merged = {}
+    for name in by_rank[0]:
+        trials = [each[name] for each in by_rank]
+        failed = [(rank, each.problem) for rank, each in enumerate(trials) if each.problem]
+        if not failed:
+            merged[name] = Trial(max(each.seconds or 0 for each in trials))
+        else:
+            rank, problem = failed[0]
+            merged[name] = Trial(problem=problem if len(failed) == len(trials) else f"{problem}, on rank {rank}")
+    return merged
+
+
+def fastest(trials: Mapping[str, Trial]) -> str | None:
+    timed = {name: trial.seconds for name, trial in trials.items() if trial.seconds is not None}
+    return min(timed, key=timed.__getitem__, default=None)
+
+
+def _trial(name: str, load: Callable[[str], Compute], inputs: Sequence[Tensor], expected: Sequence[Tensor]) -> Trial:
+    if not is_installed(name):
+        return Trial(problem=f"{LIBRARIES[name]} is not installed")
+    try:
+        run = functools.partial(_forward_and_backward, load(name), inputs)
+        for place, (got, wanted) in enumerate(zip(run(), expected, strict=True)):
+            error = ((got.float() - wanted.float()).norm() / wanted.float().norm()).item()
+            if not error <= TOLERANCES[wanted.dtype]:
+                return Trial(problem=f"its {'gradient' if place else 'output'} is off by {error:.2g} of PyTorch's")
+        return Trial(statistics.median(_seconds(run, inputs[0].device) for _ in range(_ROUNDS)))
+    except Exception as error:
+        first_line = str(error).strip().partition("\n")[0][:200]
+        return Trial(problem=f"it raised {type(error).__name__}: {first_line}")
+
+
+def _forward_and_backward(compute: Compute, inputs: Sequence[Tensor]) -> list[Tensor]:
+    leaves = [each.detach().requires_grad_() for each in inputs]
+    out = compute(*leaves)
+    upstream = torch.randn(out.shape, dtype=out.dtype, device=out.device, generator=torch.Generator(out.device))
+    return [out.detach(), *torch.autograd.grad(out, leaves, upstream)]
+
+
+def _seconds(run: Callable[[], object], device: torch.device) -> float:
+    synchronize = torch.get_device_module(device).synchronize
+    synchronize()
+    started = time.perf_counter()
+    run()
+    synchronize()
+    return time.perf_counter() - started

@@ -1,0 +1,67 @@
+"""Keeps what a first step compiles and tunes, so that a requeued job or a sweep's next point need not.
+
+The compiler's own cache is a folder on each node's local disk, and is not safe to share over NFS. So one rank
+packs it into a single file in the user's cache, and every rank of a later run unpacks that.
+"""
+
+import contextlib
+import hashlib
+import json
+import uuid
+from pathlib import Path
+
+import torch
+
+from primus.config.convert import to_flat
+from primus.config.places import user_cache
+from primus.config.schema import RunConfig
+from primus.runs.folder import RunFolder
+from primus.worker.world import World
+
+_SHAPE_THE_KERNELS = (
+    *("model.", "precision.", "parallelism.", "backend.", "kernels.", "lora.", "hw.arch", "hw.name"),
+    *(f"train.{name}" for name in ("seq_len", "local_batch_size", "activation_checkpoint", "loss", "even_routing")),
+    *(f"data.{name}" for name in ("frames", "height", "width")),
+)
+
+
+class TuningCache:
+    """Only ever a saving: a file that cannot be read or written is passed over."""
+
+    def __init__(self, config: RunConfig, folder: RunFolder, world: World) -> None:
+        stage, place = divmod(world.rank, world.size // config.parallelism.pp)
+        settings = {key: value for key, value in to_flat(config).items() if key.startswith(_SHAPE_THE_KERNELS)}
+        name = hashlib.sha256(json.dumps([torch.__version__, stage, settings]).encode()).hexdigest()[:32]
+        self._compiled, self._tuned = (user_cache() / "kernels" / f"{name}.{kind}" for kind in ("bin", "csv"))
+        self._compiles, self._tunes = bool(config.train.compile), config.kernels.tunable_op
+        self._writes = place == 0
+        self._own_results = folder.attempt_dir(world.attempt) / f"tunableop{world.rank}.csv"
+
+    def load(self) -> None:
+        if self._compiles:
+            with contextlib.suppress(Exception):
+                torch.compiler.load_cache_artifacts(self._compiled.read_bytes())
+        if self._tunes:
+            torch.cuda.tunable.enable()
+            torch.cuda.tunable.tuning_enable()
+            torch.cuda.tunable.set_filename(str(self._own_results))
+            if self._tuned.exists():
+                torch.cuda.tunable.read_file(str(self._tuned))  # it rejects results from other libraries or GPUs
+
+    def save(self) -> None:
+        if self._writes and self._compiles and (packed := torch.compiler.save_cache_artifacts()):
+            _replace(self._compiled, packed[0])
+        if self._writes and self._tunes:
+            rows = [("Validator", *each) for each in torch.cuda.tunable.get_validators()]
+            lines = (",".join(map(str, row)) + "\n" for row in (*rows, *torch.cuda.tunable.get_results()))  # type: ignore[arg-type]
+            _replace(self._tuned, "".join(lines).encode())
+
+
+def _replace(file: Path, content: bytes) -> None:
+    draft = file.with_name(f".{uuid.uuid4().hex}")
+    with contextlib.suppress(OSError):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_bytes(content)
+        draft.replace(file)
+    with contextlib.suppress(OSError):
+        draft.unlink()

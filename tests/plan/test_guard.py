@@ -1,0 +1,131 @@
+"""What a plan says, and what it lets start."""
+
+import contextlib
+import re
+import subprocess
+import sys
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from primus.errors import Refusal
+from primus.plan import machine
+from primus.plan.memory import largest_batch, memory_of
+from tests.support.command import ROOT, primus, succeed
+from tests.support.configs import plan, settled
+
+GPUS = ("mi300x", "mi325x", "mi355x")
+AMD_DEEPSEEK_BATCHES = {
+    ("mi300x", "bf16"): 6,
+    ("mi300x", "fp8"): 8,
+    ("mi325x", "bf16"): 8,
+    ("mi325x", "fp8"): 8,
+    ("mi355x", "bf16"): 13,
+    ("mi355x", "fp8"): 11,
+}
+
+
+@pytest.fixture
+def on_a_login_node(monkeypatch):
+    monkeypatch.setattr(machine.shutil, "which", lambda name: f"/usr/bin/{name}")
+    monkeypatch.delenv("SLURM_JOB_ID", raising=False)
+
+
+@pytest.mark.usefixtures("on_a_login_node")
+@pytest.mark.parametrize("precision", ["bf16", "fp8"])
+@pytest.mark.parametrize("hw", GPUS)
+def test_amds_recipes_may_start_on_one_node_but_405b_is_refused_with_a_fix_that_works(hw, precision):
+    line = f"hw={hw} precision={precision} launcher=slurm"
+    for model in ("llama3_8b", "llama3_70b", "deepseek_v3_16b"):
+        assert plan(f"model={model} {line}").record["fits"]
+    with pytest.raises(Refusal, match="does not fit") as refusal:
+        plan(f"model=llama3_405b {line}")
+    fix = re.search(r"room with (.*?)(;|\. )", str(refusal.value))[1]
+    assert plan(f"model=llama3_405b {line} {fix}").record["fits"]
+
+
+@pytest.mark.parametrize(("hw", "precision"), AMD_DEEPSEEK_BATCHES)
+def test_a_deepseek_recipe_has_the_largest_batch_up_to_amds_that_fits(hw, precision):
+    config = settled(f"model=deepseek_v3_16b hw={hw} precision={precision} task=plan train.keep_gathered=false")
+    assert config.train.local_batch_size == min(AMD_DEEPSEEK_BATCHES[hw, precision], largest_batch(config))
+
+
+@pytest.mark.usefixtures("on_a_login_node")
+def test_a_close_run_is_warned_of_and_enforcement_can_be_turned_off():
+    line = "model=llama3_8b hw=mi300x launcher=slurm train.keep_gathered=false"
+    needs = memory_of(settled(line)).total_gib
+    assert "may run out of memory" in plan(f"{line} hw.memory_gib={needs:.1f}").notes[0]
+    assert "does not fit" in plan(f"{line} hw.memory_gib={needs / 2:.1f} plan.enforce=false").notes[0]
+
+
+def test_on_a_cpu_the_capacity_is_the_hosts_memory(tmp_path):
+    done = primus(f"model=deepseek_v3_671b hw=cpu run.dir={tmp_path}/run")
+    assert done.status == 2
+    assert "host's memory" in done.stderr
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_plan_that_does_not_fit_exits_0_and_imports_no_torch():
+    code = (
+        "import sys; from primus.cli.main import main\n"
+        "status = main('model=llama3_405b hw=mi300x task=plan'.split())\n"
+        "sys.exit(status or 'torch' in sys.modules)"
+    )
+    done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "It does not fit" in done.stdout
+
+
+def test_a_plans_document_has_the_published_counts_and_parts_that_add_up():
+    answer = succeed("model=llama3_70b hw=mi355x task=plan format=json").json
+    assert (answer["parameters"], answer["flops_per_token"]) == (70_553_706_496, 481_442_709_504)
+    parts = answer["memory_gib"]
+    assert parts.pop("total") == pytest.approx(sum(parts.values()))
+    assert parts["weights"] + parts["optimizer"] == pytest.approx(12 * 70_553_706_496 / 8 / 2**30)
+    for batch, fits in ((answer["max_local_batch_size"], True), (answer["max_local_batch_size"] + 1, False)):
+        assert plan(f"model=llama3_70b hw=mi355x task=plan train.local_batch_size={batch}").record["fits"] == fits
+
+
+def test_spare_memory_is_spent_on_fewer_all_gathers():
+    def gathers(line):
+        answer = succeed(f"model=llama3_8b hw=mi355x task=plan format=json {line}").json
+        return next(each["calls"] for each in answer["collectives"] if each["carries"] == "block weights")
+
+    assert [gathers(f"train.local_batch_size={size}") for size in (1, 8)] == [32, 64]
+    assert gathers("train.local_batch_size=1 train.keep_gathered=false") == 64
+
+
+@pytest.mark.slow
+@settings(derandomize=True, max_examples=40, deadline=None)
+@given(
+    model=st.sampled_from(
+        [
+            "llama3_8b",
+            "llama3_70b",
+            "llama3_405b",
+            "qwen3_0.6b",
+            "qwen3_30b_a3b",
+            "deepseek_v3_16b",
+            "deepseek_v3_671b",
+            "wan2.2_t2v_a14b",
+        ]
+    ),
+    hw=st.sampled_from([*GPUS, "h100"]),
+    nodes=st.sampled_from([1, 2, 3, 8, 64, 2048]),
+    rest=st.lists(
+        st.sampled_from(["precision=fp8", "train.local_batch_size=auto", "train.activation_checkpoint=full"]),
+        unique=True,
+    ),
+)
+def test_whatever_auto_picks_is_accepted_as_typed_and_fits_if_the_usual_layout_does(model, hw, nodes, rest):
+    line = f"model={model} hw={hw} nodes={nodes} task=plan {' '.join(rest)}"
+    picked = plan(f"{line} parallelism=auto")
+    degrees = " ".join(
+        f"parallelism.{name}={value}" for name, value in vars(picked.config.parallelism).items() if name != "name"
+    )
+    typed = plan(f"{line} parallelism=fsdp {degrees} train.local_batch_size={picked.config.train.local_batch_size}")
+    assert typed.record["memory_gib"] == picked.record["memory_gib"]
+    assert typed.record["fits"] == bool(picked.estimate.layouts)
+    with contextlib.suppress(Refusal):
+        assert typed.record["fits"] or not plan(line).record["fits"]

@@ -1,0 +1,28 @@
+"""The planner's tensors, held against PyTorch's own memory tracker on real steps."""
+
+import functools
+
+import pytest
+
+from primus.backends import describe_backend
+from tests.plan import tracker
+from tests.support.configs import settled
+from tests.support.ranks import on_ranks
+
+pytestmark = pytest.mark.slow
+IN_A_FAKE_GROUP = list(tracker.spread(0, 24, tracker.ANY_RANKS))
+ON_REAL_RANKS = list(tracker.spread(1, 6, tracker.TWO_REAL_RANKS))
+
+
+@functools.cache
+def tracked(ranks):
+    function, lines = (
+        (tracker.track_in_fake_group, IN_A_FAKE_GROUP) if ranks == 1 else (tracker.track_fullest_rank, ON_REAL_RANKS)
+    )
+    return on_ranks(ranks, function, dict(zip(lines, lines, strict=True)))
+
+
+@pytest.mark.parametrize("line", IN_A_FAKE_GROUP + ON_REAL_RANKS, ids=range(len(IN_A_FAKE_GROUP + ON_REAL_RANKS)))
+def test_the_planned_tensors_are_within_five_percent_of_the_tracked_peak(line):
+    config, measured = settled(line), tracked(2 if line in ON_REAL_RANKS else 1)[line]["peak"]
+    assert describe_backend(config).tensors(config).alive == pytest.approx(measured, rel=0.05), line

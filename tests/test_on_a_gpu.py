@@ -1,0 +1,71 @@
+"""What only a GPU can show. `make test-gpu` runs these with the benchmark, and writes a report."""
+
+import pytest
+
+from primus.hardware.detect import local_gpus
+from primus.hardware.match import precisions_of
+from tests.support.command import losses, result, succeed
+
+pytestmark = [pytest.mark.gpu, pytest.mark.slow]
+SHORT = "gpus_per_node=1 train.steps=8 train.compile=false optimizer.lr=1e-3 train.global_batch_size=8"
+LLAMA = f"{SHORT} model.dim=512 model.n_layers=2 model.ffn_dim=1024 train.seq_len=512"
+MODELS = {
+    "llama": LLAMA,
+    "deepseek": f"{SHORT} model=deepseek_v3_tiny model.n_layers=2",
+    "wan": f"{SHORT} model=wan2.2_tiny",
+}
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folders = {}
+
+    def run(line):
+        if line not in folders:
+            folders[line] = tmp_path_factory.mktemp("run")
+            succeed(f"{line} run.dir={folders[line]}")
+        return folders[line]
+
+    return run
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_bf16_with_the_chosen_kernels_is_near_float32(run, model):
+    chosen = run(MODELS[model])
+    assert losses(chosen) == pytest.approx(losses(run(f"{MODELS[model]} precision=fp32")), rel=0.02)
+    print(result(chosen)["kernels"])
+    assert result(chosen)["kernels"]["attention"]["trials"]["sdpa"]["problem"] is None
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_compiled_fp8_is_near_bf16(run, model):
+    if "fp8" not in precisions_of(local_gpus()[0]):
+        pytest.skip("this GPU has no FP8")
+    fp8 = run(f"{MODELS[model]} precision=fp8 train.compile=true train.activation_checkpoint=selective")
+    assert result(fp8)["engine"]["fp8_layers"] > 0
+    assert losses(fp8) == pytest.approx(losses(run(MODELS[model])), rel=0.05)
+
+
+@pytest.mark.parametrize("model", ["llama", "wan"])
+def test_context_parallelism_matches_one_gpu(run, model):
+    if len(local_gpus()) < 2:
+        pytest.skip("needs two GPUs")
+    split = run(f"{MODELS[model]} gpus_per_node=2 parallelism.cp=2")
+    assert losses(split) == pytest.approx(losses(run(MODELS[model])), rel=0.02)
+
+
+def test_tuning_binding_and_profiling_leave_the_losses_alone(run):
+    tuned = run(f"{LLAMA} kernels.tunable_op=true kernels.bind_numa=true profile.steps=6")
+    assert losses(tuned) == pytest.approx(losses(run(LLAMA)), rel=0.02)
+    assert sorted(path.name for path in (tuned / "profile").iterdir()) == [
+        "step-6-rank0.memory.pickle",
+        "step-6-rank0.trace.json.gz",
+    ]
+
+
+def test_the_planned_memory_is_within_a_fifth_of_the_measured(run):
+    final = result(
+        run("model=qwen3_0.6b recipe=none gpus_per_node=1 train.steps=5 train.local_batch_size=2 train.compile=false")
+    )
+    print(f"planned {final['plan']['peak_memory_gib']:.1f} GiB, measured {final['peak_memory_gib']:.1f}")
+    assert final["plan"]["peak_memory_gib"] == pytest.approx(final["peak_memory_gib"], rel=0.2)
