@@ -38,7 +38,7 @@ def report_runs(flags: argparse.Namespace, output: Output) -> None:
     if timed and folders[0].path != root:
         written.append(write_csv(root / "collectives.csv", timed))
     written.append(write_report(root, runs, page.sections(documents, [run.config.hw for run in diagnosed])))
-    output.say(f"Wrote {' and '.join(map(short_path, written))}")
+    output.say(f"Wrote {', '.join(map(short_path, written[:-1]))} and {short_path(written[-1])}")
     output.document([run.row for run in runs])
 
 

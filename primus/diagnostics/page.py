@@ -57,11 +57,11 @@ def _bandwidth(axes: Axes, series: Mapping[str, list[Document]], hardware: Seque
         labels.append("slow or wrong")
     axes.set_xscale("log", base=2)
     if any(row["reference_gb_s"] for row in everything):
-        limits = axes.get_xlim()
         for name, points in {hw.name: sorted(hw.busbw_reference) for hw in hardware if hw.busbw_reference}.items():
             curves += axes.plot([mib * MIB for mib, _ in points], [gb_s for _, gb_s in points], "--", color="grey")
             labels.append(f"a healthy {name} node's all_reduce")
-        axes.set_xlim(limits)
+    every_size = [row["bytes"] for row in everything]
+    axes.set_xlim(min(every_size) / 2.1, max(every_size) * 2.1)  # so that even one size has a tick on each side
     axes.xaxis.set_major_formatter(lambda size, _: readable_bytes(size))
     axes.set(xlabel="size of the whole buffer", ylabel="busbw, GB/s", ylim=(0, None))
     axes.grid()

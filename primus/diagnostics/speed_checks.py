@@ -57,7 +57,7 @@ def check_values(inside: Sequence[Exchange], links: Sequence[Exchange], whole: E
     receivers = {node for each in spoiled for node in each.wrong_on}
     with_anyone = {node for node in whole.nodes if links and all(each.wrong_on for each in links if node in each.nodes)}
     narrowed = (each for each in (with_anyone, receivers) if 0 < len(each) < len(whole.nodes))
-    if suspects := sorted(by_itself or next(narrowed, ())):
+    if suspects := sorted(by_itself or next(narrowed, set())):
         fix = "Do not train there. Have the node drained, and its GPUs and adapters tested."
         return Check("all_reduce", "fail", f"wrong values on {some(suspects)}", fix, tuple(suspects), avoid=True)
     fix = "Do not train there. Check these nodes again together with others, which shows the one at fault."

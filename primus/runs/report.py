@@ -17,7 +17,8 @@ table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nu
 th, td { padding: .3rem .7rem; text-align: left; border-bottom: 1px solid #d8dee4; white-space: nowrap }
 .figure { text-align: right } .failed, .fail { color: #b3261e } .warn { color: #9a6700 }
 .skipped, .skip, .stopped, li, p { color: #59636e }
-.dense table { font-size: 12px } .dense th, .dense td { padding: .2rem .35rem }
+.dense table { font-size: 12px } .dense th, .dense td { padding: .2rem .3rem }
+.dense th, .dense td:nth-child(2) { white-space: normal }
 .prose td:last-child { white-space: normal }
 dl { display: grid; grid-template-columns: max-content 1fr; gap: .2rem 1rem } dt { color: #59636e } dd { margin: 0 }
 """
@@ -49,6 +50,8 @@ def _shared(runs: Sequence[Run]) -> str:
         (each.model.name, each.backend.name, each.hw.name, each.precision.name) for each in (run.config for run in runs)
     ]
     alike = [values[0] for values in zip(*facts, strict=True) if len(set(values)) == 1]
+    if all(run.config.task == "preflight" for run in runs):  # it has no model
+        alike = [name for name in alike if name == runs[0].config.hw.name]
     return " · ".join([f"{len(runs)} run{'s' * (len(runs) > 1)}", *alike])
 
 
