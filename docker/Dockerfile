@@ -3,7 +3,7 @@ FROM ${BASE_DOCKER}
 
 # For a site with a package index of its own. Never put a password here: the image's history would keep it.
 ARG PIP_INDEX_URL
-USER root
+USER 0
 
 # A layer of its own, so that a change to the code installs nothing again.
 COPY requirements.txt docker/install.py /opt/primus/

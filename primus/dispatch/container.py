@@ -169,7 +169,7 @@ def _apptainer_options(passed: Passed, vendor: str | None) -> list[Option]:
     """It already runs as the user, with the host's network, memory, processes and devices."""
     return [
         ("apptainer", "exec", "--cleanenv", "--no-eval", "--no-mount", "cwd,hostfs"),
-        ("--home", str(passed.home), "--pwd", str(passed.home)),
+        ("--home", str(passed.home), "--cwd", str(passed.home)),
         *([("--nv" if vendor == "nvidia" else "--rocm",)] if vendor else []),
     ]
 

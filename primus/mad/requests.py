@@ -43,7 +43,7 @@ def entries_for(
     catalog: Catalog,
     saved: Sequence[Override] = (),
 ) -> list[Entry]:
-    """From weakest to strongest: the engine that is here, the site's file, `saved`, the recipe, the context, `typed`."""
+    """From weakest to strongest: this machine's engine, the site's file, `saved`, the recipe, context, `typed`."""
     engine = next(filter(shutil.which, ENGINES[:2]), ENGINES[0])
     weakest, entries = [Override("container", engine), *site_overrides(catalog), *saved], []
     for name, recipe in recipes.items():

@@ -1,0 +1,22 @@
+import pytest
+
+from primus.hardware.detect import Gpu
+from tests.support.containers import StandIn, require_clients
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def engine(tmp_path_factory, monkeypatch):
+    require_clients("docker")
+    return StandIn(tmp_path_factory, monkeypatch)
+
+
+@pytest.fixture
+def on_mi300x(monkeypatch):
+    """For the launcher alone. A rank would find no GPU."""
+    for module in ("plan.machine", "mad.requests", "cli.mad_run"):
+        monkeypatch.setattr(f"primus.{module}.local_gpus", lambda: [Gpu("amd", "Instinct MI300X", "gfx942", 192)] * 8)

@@ -1,0 +1,160 @@
+"""Podman really builds the Dockerfile, with no network, on a small base that is laid out like AMD's image.
+
+Python and pip are real. The packages are empty, with the real ones' versions and requirements, so what is tested
+is pip's choice among them.
+"""
+
+import importlib.metadata
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+import zipfile
+from pathlib import Path
+
+import pip
+import pytest
+
+from tests.support.command import primus, succeed
+from tests.support.containers import REAL_CLIENTS, require, require_clients
+
+pytestmark = pytest.mark.slow
+
+# From AMD's Dockerfile.primus-v26.5 and release notes; the requirements, from PyPI.
+ROCM_BUILDS = {
+    "torch": ("2.12.0+rocm7.15.0a20260720", ["rocm[libraries]==7.15.0a20260720"]),
+    "torchao": ("0.15.0+gite9c7bead9", []),
+    "triton": ("3.7.0", []),
+    "transformer_engine": ("2.15.0.dev0+rocm7.15.0a20260716.a07e607", []),
+}
+OTHERS = {
+    "transformers": ("4.55.0", ["huggingface-hub<1.0,>=0.34.0", "tokenizers<0.22,>=0.21"]),
+    "huggingface_hub": ("0.36.0", []),
+    "tokenizers": ("0.21.4", []),
+    "datasets": ("3.6.0", ["huggingface-hub>=0.24.0"]),
+    "primus": ("26.5", []),
+}
+BUILD = "mad build --tags MI300X container=podman format=json"
+OFFLINE = "container.build_options=[--pull-never,--network=none,--layers=false]"
+
+
+def package_files(name, version, requires):
+    info = f"{name}-{version}.dist-info"
+    lines = [
+        "Metadata-Version: 2.1",
+        f"Name: {name}",
+        f"Version: {version}",
+        *(f"Requires-Dist: {r}" for r in requires),
+    ]
+    files = {f"{name}_stand_in.txt": version, f"{info}/METADATA": "\n".join(lines) + "\n"}
+    files[f"{info}/WHEEL"] = "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
+    return files | {f"{info}/RECORD": "".join(f"{path},,\n" for path in [*files, f"{info}/RECORD"])}
+
+
+def write_wheels(folder):
+    """Of all that is installed here, which includes a newer torch and torchao for pip to be tempted by."""
+    folder.mkdir()
+    for each in importlib.metadata.distributions():
+        name = re.sub(r"[-_.]+", "_", each.name).lower()
+        with zipfile.ZipFile(folder / f"{name}-{each.version}-py3-none-any.whl", "w") as wheel:
+            for path, text in package_files(name, each.version, each.requires or []).items():
+                wheel.writestr(path, text)
+
+
+def copy_python(root):
+    """The interpreter, its library and pip, at their own paths. Returns where it finds packages."""
+    python, stdlib = Path(sys.executable).resolve(), Path(sysconfig.get_path("stdlib"))
+    unused = ("site-packages", "test", "config-*", "idlelib", "lib2to3", "ensurepip", "__pycache__", "_tkinter*")
+    shutil.copytree(stdlib, f"{root}{stdlib}", ignore=shutil.ignore_patterns(*unused))
+    linked = subprocess.run(
+        ["ldd", python, "/bin/sh", *Path(f"{root}{stdlib}").glob("lib-dynload/*.so")], capture_output=True
+    )
+    for path in {str(python), "/bin/sh", *re.findall(r"(/\S+) \(0x", linked.stdout.decode())}:
+        Path(f"{root}{path}").parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(path, f"{root}{path}")
+    packages = root / "opt" / "venv" / "lib" / stdlib.name / "site-packages"
+    shutil.copytree(Path(pip.__file__).parent, packages / "pip", ignore=shutil.ignore_patterns("__pycache__"))
+    (root / "opt/venv/bin").mkdir()
+    (root / "opt/venv/bin/python3").symlink_to(python)
+    (root / "opt/venv/pyvenv.cfg").write_text(f"home = {python.parent}\n")
+    return packages
+
+
+@pytest.fixture(scope="module")
+def podman(tmp_path_factory):
+    """With a store of its own, which holds the base."""
+    require_clients("podman")
+    require(os.geteuid() == 0 and shutil.which("runc"), "the real build needs root and runc")
+    folder = tmp_path_factory.mktemp("podman")
+    flags = (
+        f"--root {folder}/store --runroot {folder}/run --storage-driver vfs --cgroup-manager cgroupfs --runtime runc"
+    )
+    (folder / "bin").mkdir()
+    (program := folder / "bin" / "podman").write_text(f'#!/bin/sh\nexec {REAL_CLIENTS["podman"]} {flags} "$@"\n')
+    program.chmod(0o755)
+
+    root = folder / "base"
+    packages = copy_python(root)
+    for name, (version, requires) in (ROCM_BUILDS | OTHERS).items():
+        for path, text in package_files(name, version, requires).items():
+            (packages / path).parent.mkdir(exist_ok=True)
+            (packages / path).write_text(text)
+    write_wheels(root / "wheels")
+    (root / "workspace" / "primus").mkdir(parents=True)
+    (root / "workspace" / "primus" / "__init__.py").write_text("raise SystemExit('this is AMD\\'s primus')")
+    (root / "tmp").mkdir(exist_ok=True)
+    subprocess.run(["tar", "-cf", folder / "base.tar", "-C", root, "."], check=True)
+    settings = ["PATH=/opt/venv/bin:/bin", "PYTHONPATH=/workspace", "PIP_NO_INDEX=1", "PIP_FIND_LINKS=/wheels"]
+    changes = [f"--change=ENV {setting}" for setting in settings]
+    subprocess.run([program, "import", *changes, folder / "base.tar", "localhost/base:1"], check=True)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PATH", f"{folder}/bin:{os.environ['PATH']}")
+        yield
+    shutil.rmtree(folder)  # vfs keeps a whole copy for each layer
+
+
+def build_on(base):
+    context = json.dumps({"gpu_vendor": "AMD", "guest_os": "UBUNTU", "docker_build_arg": {"BASE_DOCKER": base}})
+    return f"{BUILD} {OFFLINE} --additional-context {shlex.quote(context)}"
+
+
+def derive(name, base, *steps):
+    """Runs commands in an image the only way that works everywhere: as steps of a build. Returns their output."""
+    Path("Containerfile").write_text("\n".join([f"FROM {base}", *(f"RUN {json.dumps(step)}" for step in steps)]))
+    command = ["podman", "build", "--layers=false", "--pull-never", "--network=none", "--tag", name, "."]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_the_image_keeps_the_rocm_builds_upgrades_the_rest_and_runs_our_primus(podman):
+    (built,) = succeed(build_on("localhost/base:1")).json["built_images"].values()
+    said = derive(
+        "localhost/checked",
+        built["docker_image"],
+        ["python3", "-m", "pip", "list", "--format=freeze"],
+        ["/bin/sh", "-c", "cd /workspace; python3 -P -c 'import primus; print(primus.__file__)'; primus 2>&1; true"],
+        ["python3", "-c", "import os; print('holds', *sorted(os.listdir('/opt/primus')))"],
+    )
+    versions = {name.lower().replace("-", "_"): at for name, at in re.findall(r"^(\S+)==(\S+)$", said, re.MULTILINE)}
+    assert {name: versions[name] for name in ROCM_BUILDS} == {name: at for name, (at, _) in ROCM_BUILDS.items()}
+    for name in ("diffusers", "transformers", "huggingface_hub", "datasets", "torchtitan", "megatron_core"):
+        assert versions[name] == importlib.metadata.version(name)
+    assert "primus" not in versions
+    assert "\n/opt/primus/primus/__init__.py\n" in said
+    assert '"/opt/primus/primus/cli/main.py"' in said  # as far as it gets with empty packages
+    assert "holds conf docker install.py launch.py primus requirements.txt sweeps\n" in said
+
+
+def test_a_base_whose_torch_is_out_of_range_fails_the_build_sooner_than_lose_it(podman):
+    metadata = f"/opt/venv/lib/*/site-packages/torch-{ROCM_BUILDS['torch'][0]}.dist-info/METADATA"
+    older = ["/bin/sh", "-c", f"for f in {metadata}; do printf 'Name: torch\\nVersion: 2.9.0+rocm7\\n' > $f; done"]
+    derive("localhost/older:1", "localhost/base:1", older)
+    done = primus(build_on("localhost/older:1"))
+    assert done.status == 2
+    assert "torch==2.9.0+rocm7" in done.stderr
+    assert "choose a BASE_DOCKER whose torch" in done.stderr
