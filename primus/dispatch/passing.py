@@ -22,6 +22,7 @@ _LIBRARIES = (
 _PASSED = re.compile(
     rf"({'|'.join(_LIBRARIES.split())})_\w+|(?i:(https?|all|no)_proxy)|TZ|PYTHONHASHSEED|NET_OPTIONAL_RECV_COMPLETION"
     r"|SLURM_(JOB_ID|JOB_NODELIST|ARRAY_(JOB|TASK)_ID|RESTART_COUNT|PROCID|LOCALID|NODEID|NTASKS|CPUS_PER_TASK)"
+    r"|SLURM_MEM_PER_NODE|SLURMD_NODENAME"
 )
 _ON_THE_HOST = re.compile(r"\w+_(HOME|PATH|ROOT|DIR|FILE|CACHE|SITE)")
 _WRITTEN = ("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
@@ -51,7 +52,7 @@ def passed_in(config: RunConfig, shell: Mapping[str, str], own: Mapping[str, str
     variables = {
         name: value
         for name, value in sorted(shell.items())
-        if name in asked or (_PASSED.fullmatch(name) and not _ON_THE_HOST.fullmatch(name))
+        if name in asked or (_PASSED.fullmatch(name) and not (_ON_THE_HOST.fullmatch(name) and "/" in value))
     } | dict(own)
     if with_gpus and config.container.name == "docker" and not config.env.keys() & set(_MASKS):
         variables = _on_slurms_gpus(config, shell, variables)

@@ -9,7 +9,7 @@ from primus.config.environment import is_variable_name
 from primus.config.schema import Container, RunConfig
 from primus.config.schema.launch import listed
 from primus.errors import Refusal, one_of
-from primus.plan.engines import DEFAULT_IMAGE, ENGINES, EngineUnavailable, is_file_image, require_engine
+from primus.plan.engines import DEFAULT_IMAGE, ENGINES, EngineUnavailable, image_id, is_file_image, require_engine
 from primus.plan.mounts import Mount, absolute, fewest, run_mounts
 
 _PART = r"[a-z0-9]+(?:(?:\.|_{1,2}|-+)[a-z0-9]+)*"
@@ -82,14 +82,18 @@ def _existing(text: str, config: RunConfig) -> Mount:
 
 def _check_engine(config: RunConfig) -> list[str]:
     """A login node says nothing of the engines on the cluster."""
+    engine, image = config.container.name, config.container.image or ""
+    if config.launcher.name != "local":
+        return []
     try:
-        if config.launcher.name == "local":
-            require_engine(config.container.name)
+        require_engine(engine)
     except EngineUnavailable as unavailable:
         if not config.dry_run:
             raise
         return [str(unavailable)]
-    return []
+    if engine == "apptainer" or image.startswith("localhost/") or config.container.archive or image_id(engine, image):
+        return []
+    return [f"{engine} must first pull {image}, which can take long. Rank 0's log shows how far it is."]
 
 
 def _notes(config: RunConfig) -> list[str]:

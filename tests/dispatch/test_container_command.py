@@ -109,6 +109,7 @@ def test_links_are_followed_as_in_a_hugging_face_snapshot(tmp_path):
 @pytest.mark.parametrize("engine", ["docker", "apptainer container.image=a.sif"])
 def test_the_shells_settings_go_in_by_name_and_its_paths_stay_out(engine, monkeypatch):
     wanted = {"HF_TOKEN": "s3cret1", "WANDB_API_KEY": "s3cret2", "NCCL_DEBUG": "s3cret3", "MINE": "s3cret4"}
+    wanted["TORCHINDUCTOR_FX_GRAPH_CACHE"] = "0"
     wanted["https_proxy"] = "http://me:s3cret@proxy.invalid"
     for name, value in (wanted | dict.fromkeys(["LD_LIBRARY_PATH", "CUDA_HOME", "GITHUB_TOKEN"], "/s3cret")).items():
         monkeypatch.setenv(name, value)

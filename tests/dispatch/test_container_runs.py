@@ -134,7 +134,8 @@ def test_a_launcher_that_is_killed_outright_leaves_no_rank_behind(engine, tmp_pa
 )
 def test_a_container_that_cannot_start_fails_the_run_in_the_engines_words(engine, tmp_path, overrides, expected):
     require_clients("docker")
-    assert primus(f"{RUN} container=docker {overrides} run.dir={tmp_path}").status == 1
+    done = primus(f"{RUN} container=docker {overrides} run.dir={tmp_path}")
+    assert (done.status, "must first pull" in done.stderr) == (1, "registry" in overrides)
     assert expected in result(tmp_path)["reason"]
 
 

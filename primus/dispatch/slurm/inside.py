@@ -40,7 +40,8 @@ def run_task(submission: Path) -> int:
     while (code := _wait(process)) is None:
         if not signals:
             continue
-        if recorded_errors(folder, attempt):  # srun is ending the job because another rank failed
+        # srun is ending the job because another rank failed, or the user wants no save.
+        if recorded_errors(folder, attempt) or ((request := folder.stop_request()) and request.at_once):
             kill(process)
             return 1
         if signal.SIGUSR2 in signals and rank == 0:
