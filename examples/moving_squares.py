@@ -5,6 +5,7 @@ python -m examples.moving_squares FOLDER
 
 import argparse
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -32,13 +33,13 @@ def moving_square(colour: str, direction: str, pixels: int) -> Frames:
     return frames
 
 
-def write_clips(folder: Path, pixels: int) -> dict[str, Frames]:
+def write_clips(folder: Path, pixels: int, draw: Callable[[str, str, int], Frames] = moving_square) -> dict[str, Frames]:
     """Returns them by caption."""
     clips, entries = {}, []
     for colour in COLOURS:
         for direction in DIRECTIONS:
             caption, file = f"a {colour} square moves {direction}", f"{colour}-{direction}.mp4"
-            clips[caption] = moving_square(colour, direction, pixels)
+            clips[caption] = draw(colour, direction, pixels)
             write_mp4(folder / file, clips[caption], FPS)
             entries.append(json.dumps({"video": file, "prompt": caption}) + "\n")
     (folder / "metadata.jsonl").write_text("".join(entries))

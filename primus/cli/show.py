@@ -60,7 +60,7 @@ def header(plan: Plan, output: Output) -> None:
 
 
 def summary(config: RunConfig, folder: RunFolder, result: Result, output: Output) -> None:
-    if config.is_diagnostic and result.diagnostics:
+    if config.is_diagnostic:
         diagnostics.summary(config, folder, result, output)
         return
     progress = f"{result.steps_done:,} of {result.steps:,} steps" if result.steps else f"task={config.task}"

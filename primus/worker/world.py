@@ -72,13 +72,13 @@ def join_world(config: RunConfig, folder: RunFolder, attempt: str) -> World:
     # Past the watchdog's limit, so that it is the watchdog that reports a hang.
     timeout = datetime.timedelta(seconds=max(config.train.timeout_seconds, SLOW_WORK_SECONDS) + 60)
     store = _meet(config, folder.attempt_dir(attempt) / "address", rank, timeout)
-    backend = "gloo" if config.on_cpu else "cpu:gloo,cuda:nccl"
+    backend = "gloo" if device.type == "cpu" else "cpu:gloo,cuda:nccl"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
     return World(rank, size, device, attempt, timeout, dist.new_group(backend="gloo", timeout=timeout))
 
 
 def _device(config: RunConfig, local_rank: int) -> torch.device:
-    if config.on_cpu:
+    if config.on_cpu or config.task == "preflight":  # it looks for its GPU itself, to report a missing one
         return torch.device("cpu")
     if local_rank >= torch.cuda.device_count():
         raise RunFailure(

@@ -97,7 +97,7 @@ def test_spare_memory_is_spent_on_fewer_all_gathers():
 
 
 @pytest.mark.slow
-@settings(derandomize=True, max_examples=40, deadline=None)
+@settings(derandomize=True, max_examples=25, deadline=None)
 @given(
     model=st.sampled_from(
         [

@@ -12,7 +12,8 @@ DOCUMENTED = [" ".join(map(str, point)) for point in sweep_points(["sweep=amd"],
 
 def test_a_miniature_keeps_the_kinds_of_parallelism_and_says_what_it_leaves_out():
     small = plan(
-        "model=llama3_405b hw=mi355x precision=fp8 nodes=16 parallelism.tp=8 parallelism.pp=4 launcher=slurm rehearse=true"
+        "model=llama3_405b hw=mi355x precision=fp8 nodes=16 parallelism.tp=8 parallelism.pp=4 "
+        "launcher=slurm rehearse=true"
     )
     layout, config = small.config.parallelism, small.config
     assert (layout.dp_shard, layout.tp, layout.pp, config.precision.name, config.on_cpu) == (2, 2, 2, "fp8", True)

@@ -37,7 +37,8 @@ def spread(seed, count, layouts):
             f"model={family.removesuffix('_moe')}_tiny {layout} precision={draw(['fp32', 'bf16'])}",
             f"model.dim={draw([64, 128, 192])} model.n_layers={draw([2, 3, 4])} model.ffn_dim={draw([128, 256, 512])}",
             f"model.vocab_size={draw([256, 1024, 4096])} train.seq_len={draw([32, 64, 128])}",
-            f"train.keep_gathered={str(index % 5 == 4).lower()} train.local_batch_size={draw([2, 4])} train.grad_accum={draw([1, 1, 2])}",
+            f"train.keep_gathered={str(index % 5 == 4).lower()}",
+            f"train.local_batch_size={draw([2, 4])} train.grad_accum={draw([1, 1, 2])}",
             f"train.activation_checkpoint={draw(['none', 'selective', 'full'])} train.loss={draw(['fused', 'plain'])}",
         ]
         if family == "qwen3_moe":

@@ -26,15 +26,18 @@ class _Sizes:
 def _sizes(config: RunConfig) -> _Sizes:
     model, layout, dtype = config.model, config.parallelism, config.precision.dtype or "float32"
     adapters, outer = wan.block_adapters(model, config.lora), wan.outer_parameters(model)
+    shards = layout.dp_shard * layout.cp
+    # FSDP shards by the first dimension, and pads that of each modulation table from 1 to its ranks.
+    block, outer = wan.block_parameters(model) + (shards - 1) * 6 * model.dim, outer + (shards - 1) * 2 * model.dim
     return _Sizes(
         dtype=dtype,
         item=ITEM_BYTES[dtype],
-        shards=layout.dp_shard * layout.cp,
+        shards=shards,
         uses_fsdp=config.world_size > 1 or dtype != "float32",
         tokens=config.train.local_batch_size * -(-tokens_per_sample(config) // layout.cp),
-        block=wan.block_parameters(model) + adapters,
+        block=block + adapters,
         outer=outer,
-        trained_block=adapters or wan.block_parameters(model),
+        trained_block=adapters or block,
         trained_outer=0 if adapters else outer,
     )
 

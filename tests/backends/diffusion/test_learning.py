@@ -15,26 +15,34 @@ import torch
 from diffusers import WanImageToVideoPipeline, WanPipeline, WanTransformer3DModel
 from PIL import Image
 
-from examples.moving_squares import write_clips
+from examples.moving_squares import COLOURS, write_clips
 from primus.backends.protocol import ExportOptions
 from primus.runs.folder import RunFolder
 from primus.worker.export import SavedWeights, export_weights
 from tests.support.command import losses, metrics, primus, result, start, succeed, wait_until
 
 pytestmark = pytest.mark.slow
-STEPS = 400
+STEPS = 700
 MODELS = {
-    "t2v": (16, "model=wan2.1_tiny wandb.mode=offline generate.every=200"),
+    "t2v": (16, "model=wan2.1_tiny wandb.mode=offline generate.every=350"),
     "ti2v": (32, "model=wan2.2_tiny"),
-    "experts": (16, "model=wan2.1_tiny model.video.boundary=0.875"),
+    "experts": (16, "model=wan2.1_tiny model.video.boundary=0.875 flow.shift=8"),
 }
+
+
+def filling_square(colour, direction, pixels):
+    """It slides in to cover the frame. A random VAE would hardly tell small squares apart."""
+    frames = np.full((5, pixels, pixels, 3), 255 - np.array(COLOURS[colour]), np.uint8)
+    for index, frame in enumerate(frames):
+        frame[: (index + 3) * pixels // 8] = COLOURS[colour]
+    return np.ascontiguousarray(np.rot90(frames, ["down", "right", "up", "left"].index(direction), (1, 2)))
 
 
 class Trained:
     def __init__(self, root, name):
         self.pixels, self.model = MODELS[name]
         self.clips, self.run, self.export = root / "my clips", root / "run", root / "export"
-        self.captions = list(write_clips(self.clips, self.pixels))
+        self.captions = list(write_clips(self.clips, self.pixels, filling_square))
         self.data = f"hw=cpu data=video 'data.path={self.clips}'"
         steps = STEPS * (2 if name == "experts" else 1)
         succeed(f"{self.model} {self.data} train.steps={steps} flow.caption_dropout=0 run.dir={self.run}")
@@ -76,7 +84,9 @@ def test_the_stock_pipeline_samples_the_captioned_clip_from_our_export(trained, 
     run = trained(name)
     pipeline = WanPipeline.from_pretrained(run.export)
     wanted = run.latents(pipeline.vae)
-    assert (run.sample(pipeline) - wanted).square().mean() < 0.05
+    error = (run.sample(pipeline) - wanted).square().mean().item()
+    print(f"latent error {error:.4f}")
+    assert error < 0.05
     assert (wanted - wanted.mean(0)).square().mean() > 0.2, "ignoring the caption must not be good enough"
 
 
@@ -92,7 +102,7 @@ def test_the_stock_image_pipeline_goes_on_from_a_first_frame(trained):
 
 def test_training_writes_sample_videos_and_sends_them_to_wandb(trained):
     run = trained("t2v").run
-    assert sorted(path.name for path in (run / "videos").iterdir()) == ["step-200", "step-400"]
+    assert sorted(path.name for path in (run / "videos").iterdir()) == ["step-350", "step-700"]
     assert [decoded(run / name).shape for name in result(run)["videos"]] == [(5, 16, 16, 3)] * 2
     assert len(list(run.glob("wandb/offline-run-*/files/media/**/*.mp4"))) == 4
     assert result(run)["samples_per_second_per_device"] > 0
