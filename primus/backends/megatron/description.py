@@ -5,7 +5,7 @@ from typing import Any
 from primus.backends.megatron import placement, transformer_engine
 from primus.backends.megatron.memory import tensors as tensors
 from primus.backends.megatron.options import check_overrides
-from primus.backends.megatron.settings import settings_of
+from primus.backends.megatron.settings import attention_kernel, settings_of
 from primus.backends.megatron.traffic import collectives as collectives
 from primus.backends.megatron.work import work as work
 from primus.config.schema import RunConfig
@@ -104,6 +104,11 @@ def _check_layout(config: RunConfig) -> None:
     layout, model, local = config.parallelism, config.model, config.train.local_batch_size
     if layout.cp > 1:
         raise Refusal("backend=megatron has no parallelism.cp. Use parallelism.tp, or backend=torchtitan.")
+    if config.backend.overrides.get("use_torch_fsdp2") and layout.pp * layout.ep > 1:
+        raise Refusal(
+            "Megatron's FSDP2 goes with neither parallelism.pp nor parallelism.ep. "
+            "Leave out backend.overrides.use_torch_fsdp2, or use parallelism=fsdp."
+        )
     if model.vocab_size % layout.tp:
         raise Refusal(
             f"Megatron splits the vocabulary evenly, and parallelism.tp={layout.tp} does not divide "
@@ -117,7 +122,7 @@ def _check_kernels(config: RunConfig) -> None:
     attention, model = config.kernels.attention, config.model
     if attention not in ATTENTION:
         raise Refusal(f"backend=megatron has no kernels.attention={attention}. Use {one_of(ATTENTION)}.")
-    if config.on_cpu and attention in ("sdpa_efficient", "sdpa_cudnn") and not config.rehearse:
+    if attention_kernel(config) != attention and not config.rehearse:
         raise Refusal(f"kernels.attention={attention} needs a GPU. Use sdpa.")
     if attention == "sdpa_flash" and len(set(placement.head_sizes(model))) > 1:
         raise Refusal(f"kernels.attention=sdpa_flash takes heads of one size, and {model.name} has two. Use sdpa.")
@@ -156,14 +161,17 @@ def _check_precision(config: RunConfig) -> None:
 def _notes(config: RunConfig) -> list[str]:
     layout, precision, notes = config.parallelism, config.precision, []
     if layout.dp_shard > 1 and not placement.uses_fsdp(config):
+        cause = "parallelism.pp" if layout.pp > 1 else "parallelism.ep" if layout.ep > 1 else "use_torch_fsdp2=false"
         notes.append(
-            f"With parallelism.{'pp' if layout.pp > 1 else 'ep'}, Megatron shards the optimizer's state over the "
-            "data-parallel ranks, and not the weights or gradients."
+            f"With {cause}, Megatron shards the optimizer's state over the data-parallel ranks, "
+            "and not the weights or gradients."
         )
     if precision.scaling and precision.all_gather and layout.dp > 1 and not config.on_cpu:
         notes.append("Megatron gathers weights in BF16: precision.all_gather has no effect.")
     if config.backend.overrides.get("fp8_recipe") == "delayed":
         notes.append("Delayed scaling's history is not saved, so a resumed run differs slightly from an unbroken one.")
+    if attention_kernel(config) != config.kernels.attention:
+        notes.append(f"kernels.attention={config.kernels.attention} needs a GPU, so the rehearsal uses sdpa.")
     if config.train.even_routing:
         notes.append("Megatron's even routing picks experts at random, so their loads are equal only on average.")
     return notes
@@ -171,18 +179,19 @@ def _notes(config: RunConfig) -> list[str]:
 
 def _idle_overrides(config: RunConfig) -> list[str]:
     """A recipe may have set them, so they are noted and not refused."""
-    mode = config.train.activation_checkpoint
+    mode, layout, overrides = config.train.activation_checkpoint, config.parallelism, config.backend.overrides
     idle = {
         ("recompute_num_layers",): mode != "full" and "without train.activation_checkpoint=full",
         ("recompute_modules",): mode != "selective" and "without train.activation_checkpoint=selective",
-        ("micro_batch_size",): config.parallelism.pp == 1 and "without parallelism.pp",
+        ("micro_batch_size",): layout.pp == 1 and "without parallelism.pp",
+        ("use_torch_fsdp2",): overrides.get("use_torch_fsdp2") and layout.dp_shard == 1 and "with dp_shard=1",
         ("moe_",): not config.model.n_moe_layers and "without experts",
         ("cross_entropy_fusion_impl",): config.train.loss != "compiled" and "without train.loss=compiled",
         _OF_THE_DISTRIBUTED_OPTIMIZER: placement.uses_fsdp(config) and "under FSDP; it is for parallelism=ddp",
     }
     return [
         f"backend.overrides.{name} has no effect {reason}."
-        for name in config.backend.overrides
+        for name in overrides
         for prefixes, reason in idle.items()
         if reason and name.startswith(prefixes)
     ]

@@ -20,24 +20,35 @@ def _moments(config: RunConfig, stage: Stage) -> list[Tensors]:
     state = _state(config, stage)
     kept, passing = _activations(config, stage)
     largest = max(placement.block(config, moe=moe).total for moe in set(stage.moe))
+    in_fp8 = bool(config.precision.scaling and not config.on_cpu)
     if uses_fsdp(config):
-        # The output layer stays whole, with its gradient, until the pass ends. A block is gathered while the one
-        # after it computes, and that one's gradient is reduced in float32.
-        at_loss, in_block = item * (table + largest), 2 * item * table + (3 * item + 4) * largest
-        at_embedding = (3 * item + 4) * table + 4 * largest
+        # While a block computes its gradient, the next is gathered and the last one's gradient is reduced in float32.
+        # A tied output layer stays whole, with its gradient, until the pass ends.
+        tied = 2 * item * table * config.model.tie_embeddings
+        at_loss, in_block = item * (table + largest), tied + 3 * item * largest + 4 * max(largest, table * (not tied))
+        at_embedding = tied + (item + 4) * table + 4 * largest
+        # Transformer Engine keeps a weight in FP8 from the forward pass to the backward pass.
+        cast = in_fp8 * largest * (len(stage.moe) - placement.recomputed_blocks(config, stage))
+        at_loss, in_block = at_loss + cast, in_block + cast
     else:
         # Transformer Engine keeps each weight in FP8 and its transpose from one microbatch to the next.
-        at_loss = 2 * (stage.weights + stage.experts) * bool(config.precision.scaling and not config.on_cpu)
+        at_loss = 2 * (stage.weights + stage.experts) * in_fp8
         in_block, at_embedding = at_loss + item * largest // 2, at_loss + item * table
     # The allocator has a pool for each stream, so activations cannot use the room that gathering has freed.
     slack = 2 * item * largest * (uses_fsdp(config) and not config.on_cpu)
 
-    moments = [Tensors(*state, in_block, kept + passing, 0, slack)]
+    # FSDP makes gradients as activations are freed, unless an earlier microbatch has. On a GPU that saves nothing.
+    late = uses_fsdp(config) and config.on_cpu and placement.microbatches(config) == 1
+    early = (state[0], 0 if late else state[1], state[2])
+
+    moments = [Tensors(*early, in_block, kept + passing, 0, slack)]
+    if late:
+        moments.append(_in_first_block(config, stage, in_block))
     if stage.is_first:
         moments.append(Tensors(*state, at_embedding, kept * (1 - 1 / stage.in_flight), 0, slack))
     if stage.is_last:
         head = tokens * item * norm_elements(config, config.model.dim) / config.parallelism.tp
-        moments.append(Tensors(*state, at_loss, kept + head, _logits(config), slack))
+        moments.append(Tensors(*early, at_loss, kept + head, _logits(config), slack))
     return moments
 
 
@@ -62,6 +73,16 @@ def _activations(config: RunConfig, stage: Stage) -> tuple[float, float]:
         peak = max(peak, kept + each.whole + each.scratch)
         kept += each.input if index < recomputed else each.attention if selective else each.whole
     return tokens * stage.in_flight * kept, tokens * (peak - kept)
+
+
+def _in_first_block(config: RunConfig, stage: Stage, gathered: float) -> Tensors:
+    """Under FSDP: all gradients are there but its own and the embedding's, and the embedding is gathered next."""
+    weights, gradients, optimizer = _state(config, stage)
+    own, table = placement.block(config, moe=stage.moe[0]).total, placement.table(config)
+    gradients -= 4 * (own + table) / config.parallelism.dp_shard
+    gathered += item_bytes(config) * (table - own)
+    first = footprint(config, moe=stage.moe[0])
+    return Tensors(weights, gradients, optimizer, gathered, placement.tokens(config) * (first.whole + first.scratch))
 
 
 def _logits(config: RunConfig) -> float:

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from primus.backends.megatron import layers
 from primus.backends.megatron.names import Place
+from primus.backends.megatron.settings import attention_kernel
 from primus.config.schema import RunConfig
 from primus.errors import RunFailure
 from primus.kernels.fused_loss import VocabShard, linear_cross_entropy
@@ -91,7 +92,7 @@ def _blocks(config: RunConfig, native: Any, when_built: Callable[[nn.Module], No
             when_built(self)
 
     class Attention(layers.Attention):
-        kernel = config.kernels.attention
+        kernel = attention_kernel(config)
 
     local = native.transformer_impl == "local"
     blocks = get_gpt_decoder_block_spec(native, use_transformer_engine=not local, normalization="RMSNorm")
@@ -118,21 +119,25 @@ def _complete_local_spec(block: Any, attention: Any) -> None:
 class _FusedLossModel(GPTModel):
     """Returns this tensor-parallel rank's share of the summed loss, and never makes the full logits.
 
-    The output layer is still called, since its hook waits for the weight to be gathered. It hands on its operands.
+    The loss is the output layer's forward pass, since both wrappers gather its weight only for that.
     """
 
     def __init__(self, compiled: bool, **arguments: Any) -> None:
         super().__init__(**arguments)
         self._compiled = compiled
         if self.post_process:
-            self.output_layer.forward = self._operands
+            self.output_layer.forward = self._loss
 
-    def _operands(self, hidden: Tensor, weight: Tensor | None, **_: Any) -> tuple[tuple[Tensor, Tensor], None]:
-        return (hidden, self.output_layer.weight if weight is None else weight), None
+    def forward(self, *arguments: Any, labels: Tensor) -> Tensor:
+        self._labels = labels.T  # Megatron's activations have the sequence first
+        return super().forward(*arguments, labels=labels)
 
-    def compute_language_model_loss(self, labels: Tensor, operands: tuple[Tensor, Tensor]) -> Tensor:
-        (hidden, weight), group, shard = operands, self.tp_group, None
+    def compute_language_model_loss(self, labels: Tensor, loss: Tensor) -> Tensor:
+        return loss
+
+    def _loss(self, hidden: Tensor, weight: Tensor | None, **_: Any) -> tuple[Tensor, None]:
+        weight, group, shard = self.output_layer.weight if weight is None else weight, self.tp_group, None
         if group.size() > 1:
             hidden = gather_from_sequence_parallel_region(hidden, tensor_parallel_output_grad=True, group=group)
             shard = VocabShard(group.rank() * len(weight), group)
-        return linear_cross_entropy(hidden, weight, labels.T, shard=shard, compiled=self._compiled)
+        return linear_cross_entropy(hidden, weight, self._labels, shard=shard, compiled=self._compiled), None

@@ -1,4 +1,5 @@
-# Every field of Megatron Core's transformer, wrapper and optimizer configs. A test keeps the list true.
+# Every field of Megatron Core's transformer, wrapper and optimizer configs, and two flags of Megatron-LM:
+# micro_batch_size and use_torch_fsdp2. A test keeps the list true.
 # What `backend.overrides` may set, with its kinds of value; `=word` stands for that word alone.
 open:
   activation_func_fp8_input_store: [bool]
@@ -63,6 +64,7 @@ open:
   tp_only_amax_red: [bool]
   transformer_impl: [=local, =transformer_engine]
   use_te_activation_func: [bool]
+  use_torch_fsdp2: [bool]
 set elsewhere:
   model= and the model.* keys:
     [ffn_hidden_size, hidden_size, kv_channels, kv_lora_rank, layernorm_epsilon, mscale, mscale_all_dim,
@@ -78,7 +80,7 @@ set elsewhere:
     [account_for_embedding_in_pipeline_split, account_for_loss_in_pipeline_split, expert_model_parallel_size,
      expert_tensor_parallel_size, num_distributed_optimizer_instances, num_layers_in_first_pipeline_stage,
      num_layers_in_last_pipeline_stage, pipeline_model_parallel_layout, pipeline_model_parallel_size,
-     sequence_parallel, tensor_model_parallel_size, use_distributed_optimizer, use_torch_fsdp2]
+     sequence_parallel, tensor_model_parallel_size, use_distributed_optimizer]
   precision=:
     [autocast_dtype, bf16, enable_autocast, fp16, params_dtype, pipeline_dtype]
   the optimizer.* keys:

@@ -21,7 +21,6 @@ class Pieces(Tensor):
     is_copy: bool
     """Whether other ranks save the same values, cut differently. It is then loaded, and not saved."""
 
-    @staticmethod
     def __new__(cls, shape: tuple[int, ...], blocks: Blocks, is_copy: bool = False) -> "Pieces":
         first = next(iter(blocks.values()))
         pieces = Tensor._make_wrapper_subclass(cls, shape, dtype=first.dtype, device=first.device)

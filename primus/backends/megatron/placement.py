@@ -42,7 +42,7 @@ def item_bytes(config: RunConfig) -> int:
 def uses_fsdp(config: RunConfig) -> bool:
     """Megatron's FSDP2 goes with neither pipelines nor expert parallelism. There the optimizer is sharded."""
     layout = config.parallelism
-    return layout.dp_shard > 1 and layout.pp == layout.ep == 1
+    return layout.dp_shard > 1 and layout.pp == layout.ep == 1 and config.backend.overrides.get("use_torch_fsdp2", True)
 
 
 def expert_tp(layout: Parallelism) -> int:

@@ -16,9 +16,16 @@ def settings_of(config: RunConfig, *, with_te: bool) -> dict[str, Any]:
     if config.precision.scaling and with_te:
         settings |= _fp8(config)
     settings |= config.backend.overrides
-    if placement.uses_fsdp(config):
+    settings["use_torch_fsdp2"] = placement.uses_fsdp(config)
+    if settings["use_torch_fsdp2"]:
         settings["gradient_accumulation_fusion"] = False  # it writes into a buffer that only the other wrapper has
     return settings | _recomputation(config)
+
+
+def attention_kernel(config: RunConfig) -> str:
+    """As asked for, but on a CPU, which has only some of PyTorch's."""
+    lacking = config.on_cpu and config.kernels.attention in ("sdpa_efficient", "sdpa_cudnn")
+    return "sdpa" if lacking else config.kernels.attention
 
 
 def _shape(model: Model) -> dict[str, Any]:
@@ -94,7 +101,6 @@ def _layout(config: RunConfig) -> dict[str, Any]:
         "expert_model_parallel_size": layout.ep,
         "expert_tensor_parallel_size": placement.expert_tp(layout),
         "micro_batch_size": placement.micro_batch_size(config),
-        "use_torch_fsdp2": sharded,
         "use_distributed_optimizer": not sharded,
         "num_distributed_optimizer_instances": layout.dp_replicate if sharded else 1,
     }

@@ -93,8 +93,11 @@ class Sharded:
             vars(module.get_parameter(name)).update(marked)
 
     def wrap(self, model: Any) -> None:
-        # A tied embedding is needed again at the end, so it stays with the output layer.
-        units = {TransformerLayer} | (set() if model.share_embeddings_and_output_weights else {LanguageModelEmbedding})
+        units = {TransformerLayer}
+        if not model.share_embeddings_and_output_weights:  # a tied weight stays whole for the length of a pass
+            units.add(LanguageModelEmbedding)
+            self.adopt(model.output_layer)
+            model.output_layer.set_reshard_after_forward(False)  # its backward pass comes at once
         replicas = self._settings["num_distributed_optimizer_instances"]
         with mock.patch.object(torch_fsdp, "fully_shard", self.adopt):
             self.model = _FullySharded(

@@ -2,15 +2,17 @@
 
 import dataclasses
 import datetime
+import functools
 import gc
 import importlib
+import json
+import shutil
 from collections import Counter
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
-from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
 from primus.backends.megatron import cpu
 from primus.backends.megatron.names import as_pieces
@@ -28,13 +30,15 @@ from tests.support.configs import settled
 from tests.support.training import build
 
 cpu.import_megatron()
-importlib.import_module("primus.backends.megatron.trainer")
+parallel_state = importlib.import_module("primus.backends.megatron.trainer").parallel_state
+# Each build asks for about 30 groups, and every gloo group has a thread that polls for as long as the process lives.
+group_of = functools.cache(lambda ranks: dist.new_group(list(ranks)))
+parallel_state.create_group = lambda ranks, **_: group_of(tuple(ranks))
 
 
 def call(case):
     name, *arguments = case
     gc.enable()  # the training loop turns it off
-    _clear_sharding_prop_cache()  # or a gradient gets an equal mesh of the case before, with its groups
     return globals()[name](*arguments)
 
 
@@ -101,8 +105,6 @@ def loop(line, path):
 
 def resume_copy(line, source, path, from_step):
     """Goes on from an earlier checkpoint of a finished run, as if it had been killed after it."""
-    import shutil
-
     if dist.get_rank() == 0:
         shutil.copytree(source, path)
         for saved in Path(path, "checkpoints").iterdir():
@@ -113,8 +115,6 @@ def resume_copy(line, source, path, from_step):
 
 
 def export(path):
-    import json
-
     from primus.backends.protocol import ExportOptions
     from primus.runs.checkpoints import saved_steps
     from primus.weights.hf_config import hf_config

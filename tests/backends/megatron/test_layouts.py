@@ -10,7 +10,7 @@ from tests.support.configs import SMALL
 pytestmark = pytest.mark.slow
 SHARED = f"backend=megatron {SMALL} train.global_batch_size=8 train.local_batch_size=2 eval.every=1 eval.samples=6"
 MODELS = {
-    "llama": "model=llama3_tiny model.n_layers=3",
+    "llama": "model=llama3_tiny model.n_layers=3 model.vocab_size=510",
     "qwen_tied": "model=qwen3_tiny model.tie_embeddings=true",
     "qwen_moe": "model=qwen3_tiny model.moe.n_experts=4 model.moe.top_k=2 model.moe.ffn_dim=32",
     "deepseek": "model=deepseek_v3_tiny model.mla.q_rank=32 model.moe.n_experts=4",
@@ -24,6 +24,7 @@ LAYOUTS = {
     "pp": (2, PP, ["llama", "qwen_tied", "deepseek"]),
     "ep": (2, EP, ["qwen_moe", "deepseek"]),
     "tp+ep": (2, f"{TP} {EP}", ["deepseek"]),
+    "uneven fsdp": (4, "", ["llama"]),
     "hsdp": (4, "parallelism.dp_replicate=2", ["llama"]),
     "fsdp+tp": (4, TP, ["qwen_tied", "deepseek"]),
     "ddp+tp": (4, f"{DDP} {TP}", ["llama"]),

@@ -1,0 +1,11 @@
+# @package _global_
+# AMD-AGI/Primus@1898d76 examples/megatron/configs/MI300X/llama3.1_70B-FP8-pretrain.yaml
+defaults:
+  - /recipe/megatron/llama3_70b/common
+  - _self_
+train:
+  local_batch_size: 1
+  grad_accum: 6
+backend:
+  overrides:
+    recompute_num_layers: 72
