@@ -66,7 +66,9 @@ def _carry_out(arguments: Sequence[str]) -> int:
 
     manifest = read_manifest(flags.manifest_file) if verb == "run" and flags.manifest_file else None
     # Before the other words are quoted back: without its quotes, a context falls apart into them.
-    context = read_context(flags.additional_context, flags.additional_context_file, manifest and manifest.context)
+    context = read_context(
+        flags.additional_context, flags.additional_context_file, manifest.context if manifest else {}
+    )
     if verb == "run" and not (tags or manifest):
         raise Refusal("run needs --tags or --manifest-file. `mad discover` lists the recipes.")
     recipes = select(all_recipes(catalog), tags or (manifest.names if manifest else ["all"]))

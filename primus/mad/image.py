@@ -63,7 +63,7 @@ class Image:
         """The keys that make a run use it."""
         if self.engine == "apptainer":
             return {"container.image": str(self.file)}
-        return {"container.image": self.name, "container.archive": self.file and str(self.file)}
+        return {"container.image": self.name, "container.archive": str(self.file) if self.file else None}
 
     def commands(self, *, rebuild: bool, use_cache: bool = True) -> list[list[str]]:
         """Without `rebuild`, only what is missing. A file is written beside its place, and moved there when whole."""

@@ -47,7 +47,7 @@ def entries_for(
     engine = next(filter(shutil.which, ENGINES[:2]), ENGINES[0])
     weakest, entries = [Override("container", engine), *site_overrides(catalog), *saved], []
     for name, recipe in recipes.items():
-        vendor = catalog.compose({"hw": recipe.hw}).get("hw.vendor")
+        vendor: str = catalog.compose({"hw": recipe.hw}).get("hw.vendor") or ""
         if vendor and context.texts.get("gpu_vendor", vendor).lower() != vendor:
             raise Refusal(f"{name} is for {vendor.upper()} GPUs, and the context's gpu_vendor is not. Change one.")
         overrides = (*recipe.overrides, *context.overrides(vendor), *typed)
@@ -56,7 +56,8 @@ def entries_for(
         if slurm_keys and request.config.launcher.name == "local":
             raise Refusal(f"{slurm_keys[0]} has no effect on this machine. Add launcher=slurm.")
         config = _completed(request.config, name, context, is_one_of_many=len(recipes) > 1)
-        entries.append(Entry(name, recipe, overrides, Request(config, request.given)))
+        in_force = tuple({each.key: each for each in overrides}.values())
+        entries.append(Entry(name, recipe, in_force, Request(config, request.given)))
     return entries
 
 

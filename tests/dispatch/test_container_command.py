@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from primus.plan.machine import lacks_its_gpu
+from primus.plan.mounts import Mount, fewest, run_mounts
 from tests.support.command import ROOT, primus, succeed
 from tests.support.configs import request
 from tests.support.containers import StandIn, require_clients, values
@@ -104,6 +105,15 @@ def test_links_are_followed_as_in_a_hugging_face_snapshot(tmp_path):
     found = mounted("hw=cpu container=docker data=text data.path=latest")
     assert {tmp_path / name for name in ("latest", "hub/snapshots/main", "hub/blobs")} <= found.keys()
     assert tmp_path / "hub" not in found
+
+
+def test_a_video_manifest_brings_the_folders_of_its_clips(tmp_path):
+    for name in ("lists", "clips", "unrelated"):
+        Path(name).mkdir()
+    Path("clips/a.mp4").touch()
+    Path("lists/all.csv").write_text("video,caption\n../clips/a.mp4,a cat\n")
+    config = request(f"model=wan2.1_tiny data=video data.path={tmp_path}/lists/all.csv").config
+    assert fewest(run_mounts(config)) == [Mount.at(tmp_path / "clips"), Mount.at(tmp_path / "lists")]
 
 
 @pytest.mark.parametrize("engine", ["docker", "apptainer container.image=a.sif"])
