@@ -33,7 +33,9 @@ def moving_square(colour: str, direction: str, pixels: int) -> Frames:
     return frames
 
 
-def write_clips(folder: Path, pixels: int, draw: Callable[[str, str, int], Frames] = moving_square) -> dict[str, Frames]:
+def write_clips(
+    folder: Path, pixels: int, draw: Callable[[str, str, int], Frames] = moving_square
+) -> dict[str, Frames]:
     """Returns them by caption."""
     clips, entries = {}, []
     for colour in COLOURS:

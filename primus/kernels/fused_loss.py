@@ -124,5 +124,8 @@ class _LinearCrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor | None, ...]:
-        grad_hidden, grad_weight = ctx.saved_tensors
-        return grad_hidden.mul_(grad_loss), grad_weight.mul_(grad_loss), None, None, None, None, None
+        gradients = ctx.saved_tensors
+        # A zero-bubble pipeline comes here twice. Otherwise a copy as large as the output layer can be saved.
+        again = torch._C._autograd._get_current_graph_task_keep_graph()
+        ctx.maybe_clear_saved_tensors()
+        return *(each * grad_loss if again else each.mul_(grad_loss) for each in gradients), *[None] * 5

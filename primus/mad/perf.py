@@ -14,7 +14,7 @@ from primus.config.schema.launch import listed
 from primus.errors import Refusal
 from primus.mad.manifest import Built
 from primus.mad.requests import Entry
-from primus.runs.comparison import _as_text
+from primus.runs.comparison import as_text
 from primus.runs.result import Result
 
 COLUMNS = (
@@ -85,7 +85,7 @@ def append(path: Path, rows: list[Row]) -> None:
             writer.writeheader()
         elif not path.read_bytes().endswith(b"\n"):
             file.write("\n")
-        writer.writerows({name: _as_text(cell) for name, cell in row.items()} for row in rows)
+        writer.writerows({name: as_text(cell) for name, cell in row.items()} for row in rows)
 
 
 def _header(path: Path) -> list[str]:

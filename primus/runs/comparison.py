@@ -95,12 +95,12 @@ def write_summary(root: Path, runs: Sequence[Run]) -> Path:
 def write_csv(path: Path, rows: Sequence[dict[str, Any]]) -> Path:
     """A column for each key that any row has."""
     text, names = io.StringIO(), dict.fromkeys(name for row in rows for name in row)
-    csv.writer(text).writerows([map(_as_text, names), *([_as_text(row.get(name)) for name in names] for row in rows)])
+    csv.writer(text).writerows([map(as_text, names), *([as_text(row.get(name)) for name in names] for row in rows)])
     write_atomically(path, text.getvalue())
     return path
 
 
-def _as_text(cell: Any) -> Any:
+def as_text(cell: Any) -> Any:
     """A spreadsheet runs a cell that starts like a formula."""
     if not isinstance(cell, str) or not cell.lstrip().startswith(("=", "+", "-", "@")):
         return cell

@@ -62,12 +62,13 @@ def _on_cpu(events: list[Any]) -> tuple[list[Span], list[Span]]:
     """Gloo works in threads of its own, and calls operators there too."""
     operators = [each for each in events if each.name.startswith("aten::")]
     threads = Counter(each.thread for each in operators).most_common(1)
-    compute = [_span(each) for each in operators if each.thread == threads[0][0] and not _only_waits(each)]
+    compute = [_span(each) for each in operators if each.thread == threads[0][0] and not _waits(each)]
     return [_span(each) for each in events if each.name.startswith(("gloo:", *_WAITS))], compute
 
 
-def _only_waits(event: Any) -> bool:
-    return event is not None and (event.name.startswith(_WAITS) or _only_waits(event.cpu_parent))
+def _waits(event: Any) -> bool:
+    """An operator on a collective's result waits for it first. What it then computes is an event of its own."""
+    return event.name.startswith(_WAITS) or any(map(_waits, event.cpu_children))
 
 
 def _span(event: Any) -> Span:

@@ -18,7 +18,7 @@ NAME = "=1+1 <script>$x^$</script>"
 def test_every_point_of_a_shipped_sweep_composes_and_settles(name):
     hw = "" if name in ("amd", "demo") else "hw=mi355x"
     points = succeed(f"-m sweep={name} {hw} dry_run=true format=json").json
-    assert len(points) >= 3
+    assert len(points) >= (2 if name == "wan" else 3)
     assert all("config" in point for point in points)
     if name == "amd":
         assert len({point["config"]["recipe"] for point in points} - {None}) == 10

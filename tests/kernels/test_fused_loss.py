@@ -60,3 +60,10 @@ def test_no_tensor_is_as_large_as_the_full_logits():
     with Largest() as largest:
         linear_cross_entropy(hidden, weight, labels, rows=16).backward()
     assert largest.size == weight.numel() < labels.numel() * len(weight)
+
+
+def test_a_second_backward_pass_gives_the_same_gradients():
+    hidden, weight = torch.randn(6, 4, requires_grad=True), torch.randn(9, 4, requires_grad=True)
+    loss = 3 * linear_cross_entropy(hidden, weight, torch.arange(6))
+    first = [each.clone() for each in torch.autograd.grad(loss, [hidden, weight], retain_graph=True)]
+    torch.testing.assert_close(list(torch.autograd.grad(loss, [hidden, weight])), first)

@@ -11,7 +11,7 @@ from primus.backends.torchtitan.activations import (
     norm_bytes,
     residual_bytes,
 )
-from primus.backends.torchtitan.placement import Kind, Schedule, Stage, item_bytes, uses_autocast, uses_fsdp
+from primus.backends.torchtitan.placement import Kind, Schedule, Stage, Unit, item_bytes, uses_autocast, uses_fsdp
 from primus.config.schema import RunConfig
 
 _MIN_CHUNK_LOGITS = 1 << 22  # as in `kernels.fused_loss`, which imports torch
@@ -34,6 +34,8 @@ class _Layer(NamedTuple):
     """What there is of it while the activations are still needed."""
     reduced: float = 0
     """Whole and in float32, as FSDP sends it."""
+    reducing: float = 0
+    """The most that one of its reductions holds: what is sent, and what comes back."""
     tied: float = 0
     """The gradient of an output layer whose weight is also the embedding's."""
     kept: float = 0
@@ -112,9 +114,14 @@ def _moments(config: RunConfig, schedule: Schedule, stage: Stage, layers: list[_
         copies -= layer.copy if layer.stays else 0
         if fsdp:
             sending = layer.reduced
-            yield _Moment(gradients, copies + prefetched + layer.reduced * (1 + item_bytes(config) / 4), activations)
+            reducing = max(layer.reducing, layer.reduced * (1 + item_bytes(config) / 4))
+            yield _Moment(gradients, copies + prefetched + reducing, activations)
         # Added to an earlier gradient or not, what is reduced over replicas is held until the pass ends.
         gradients += layer.shard if not accumulating or (fsdp and config.parallelism.dp_replicate > 1) else 0
+    for layer in layers if fsdp and pipelined else ():
+        copies -= layer.copy * layer.stays + layer.reduced
+        yield _Moment(gradients, copies + layer.reducing, 0)
+        gradients += 0 if accumulating else layer.shard
     yield _Moment(total, sending, 0)
 
 
@@ -136,6 +143,8 @@ def _layer(config: RunConfig, kind: Kind, tokens: int) -> _Layer:
         gradient = table + (tp > 1) * (1 + config.model.tie_embeddings) * table / tp
     elif kind == "moe":  # the last matrix's comes first
         early_gradient = units[-1].weights[-1].size * (4 if uses_autocast(config) else item)
+        if config.parallelism.ep > 1 and config.parallelism.pp == 1:  # the experts are reduced before attention's turn
+            early_gradient = _reducing(units[-1]) - placement.gathered_bytes(config, units[-1])
     if uses_fsdp(config):
         copy = sum(placement.gathered_bytes(config, unit) for unit in units)
         stays = placement.stays_gathered(config, kind)
@@ -150,11 +159,17 @@ def _layer(config: RunConfig, kind: Kind, tokens: int) -> _Layer:
         gradient=gradient,
         early_gradient=early_gradient,
         reduced=4 * elements,
+        reducing=max(map(_reducing, units), default=0),
         tied=elements * item if kind == "head" and config.model.tie_embeddings else 0,
         kept=tokens * footprint.kept,
         recomputed=tokens * (footprint.whole - footprint.kept),
         scratch=tokens * footprint.scratch,
     )
+
+
+def _reducing(unit: Unit) -> int:
+    """Over one rank, FSDP divides into a copy in place of receiving."""
+    return 4 * (3 * unit.elements if unit.ranks == 1 else unit.elements + unit.elements // unit.ranks)
 
 
 def _footprint(config: RunConfig, kind: Kind) -> Footprint:

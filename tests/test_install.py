@@ -1,0 +1,49 @@
+"""The wheel, installed outside the checkout beside this environment's packages."""
+
+import json
+import os
+import site
+import subprocess
+import sys
+import venv
+
+import pytest
+
+from tests.support.command import ROOT
+from tests.support.configs import SMALL
+
+
+@pytest.mark.slow
+@pytest.mark.network
+def test_the_installed_command_has_its_configs_and_takes_a_users_own(tmp_path):
+    def run(*command):
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    source = tmp_path / "source"  # a copy, since building writes beside the source
+    for name in run("git", "-C", ROOT, "ls-files", "--cached", "--others", "--exclude-standard").splitlines():
+        if (ROOT / name).is_file():
+            (source / name).parent.mkdir(parents=True, exist_ok=True)
+            (source / name).write_bytes((ROOT / name).read_bytes())
+    venv.create(tmp_path / "env", symlinks=True)
+    run(sys.executable, "-m", "pip", "--python", tmp_path / "env/bin/python", "install", "--no-deps", source)
+    (packages,) = tmp_path.glob("env/lib/python*/site-packages")
+    (packages / "dependencies.pth").write_text(os.linesep.join(site.getsitepackages()))
+
+    for folder, installed in (("primus", "primus"), ("conf", "primus/conf"), ("sweeps", "primus/sweeps")):
+        files = [path.relative_to(source / folder) for path in (source / folder).rglob("*.*")]
+        assert [name for name in files if not (packages / installed / name).exists()] == []
+
+    mine = {
+        "model/mine.yaml": "# @package _global_\ndefaults: [llama3_tiny, _self_]\nmodel: {n_kv_heads: 2}\n",
+        "hw/card.yaml": "# @package _global_\ndefaults: [mi300x, _self_]\nhw: {memory_gib: 48}\n",
+        "sweeps/two.yaml": "overrides: model=mine hw=card\npoints:\n  - seed=1,2\n",
+    }
+    for name, text in mine.items():
+        (tmp_path / "my conf" / name).parent.mkdir(parents=True)
+        (tmp_path / "my conf" / name).write_text(text)
+    command = (tmp_path / "env/bin/primus", "--config-dir", "my conf", "format=json")
+    assert [each["capacity_gib"] for each in json.loads(run(*command, "-m", "sweep=two", "task=plan"))] == [48, 48]
+    assert len(json.loads(run(*command, "-m", "sweep=demo", "dry_run=true"))) == 3
+    assert json.loads(run(*command, "model=mine", "hw=cpu", *SMALL.split()))["status"] == "completed"
