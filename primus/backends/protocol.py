@@ -80,6 +80,8 @@ class Description(Protocol):
 
     PACKAGES: tuple[str, ...]
     """The distributions whose versions a result records."""
+    CHOOSES_KERNELS: bool
+    """Whether its layers compute with Primus's own kernels. Otherwise `check` honours or refuses `kernels.*`."""
     FULL_SIZE_OPTIONS: tuple[str, ...]
     """Beginnings of the native options that need a GPU or the real shape, which a rehearsal leaves out."""
     UNPLANNED_OPTIONS: tuple[str, ...]
@@ -142,7 +144,10 @@ class Engine(Protocol):
         """The mean loss over all ranks' batches. It changes nothing."""
 
     def weights(self) -> dict[str, torch.Tensor]:
-        """The live tensors, to save or to load into, under names that do not depend on the layout."""
+        """The live tensors, to save or to load into, under names that do not depend on the layout.
+
+        Each is whole, a DTensor, or another tensor that PyTorch's distributed checkpoints can save and load.
+        """
 
     def optimizer_state(self) -> dict[str, torch.Tensor]:
         """Likewise for the optimizer."""

@@ -43,7 +43,7 @@ class Pieces(Tensor):
         for start, block in self.blocks.items():
             yield tuple(slice(at, at + size) for at, size in zip(start, block.shape, strict=True)), block
 
-    def take(self, whole: Any) -> None:
+    def fill_from(self, whole: Any) -> None:
         """Fills the blocks from anything that can be sliced as the whole tensor."""
         for region, block in self.regions():
             block.copy_(whole[region])

@@ -25,7 +25,7 @@ def initialise(config: RunConfig, weights: Mapping[str, Pieces]) -> None:
         else:
             generator = torch.Generator(pieces.device).manual_seed(zlib.crc32(f"{config.seed} {name}".encode()))
             whole.normal_(0, _deviation(name, config.model), generator=generator)
-        pieces.take(whole)
+        pieces.fill_from(whole)
 
 
 def _deviation(name: str, model: Model) -> float:
@@ -44,4 +44,4 @@ def load_pretrained(folder: Path, weights: Mapping[str, Pieces]) -> None:
             continue  # the published model routes without a bias, which is a bias of zero
         if name not in files or files[name].get_slice(name).get_shape() != list(pieces.shape):
             raise RunFailure(f"{folder} has no {name} of shape {list(pieces.shape)}, which the model needs.")
-        pieces.take(files[name].get_slice(name))
+        pieces.fill_from(files[name].get_slice(name))

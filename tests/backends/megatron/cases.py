@@ -78,6 +78,12 @@ def steps(line):
     }
 
 
+def steps_with_fused_functions(line):
+    """The functions that would be compiled, run as they are written: compiling them for a CPU takes half a minute."""
+    with torch._dynamo.config.patch(disable=True):
+        return steps(line)
+
+
 def step_with_uneven_labels(line):
     """Samples lose different numbers of labels, by their content, so that ranks and microbatches differ."""
     _, engine, loader = build(line)

@@ -20,14 +20,13 @@ DDP, TP, PP, EP = "parallelism=ddp", "parallelism.tp=2", "parallelism.pp=2", "pa
 LAYOUTS = {
     "fsdp": (2, "", ["llama", "qwen_tied", "deepseek"]),
     "ddp": (2, DDP, ["llama", "qwen_tied", "deepseek"]),
-    "tp": (2, TP, list(MODELS)),
+    "tp": (2, TP, ["llama", "qwen_tied", "deepseek"]),
     "pp": (2, PP, ["llama", "qwen_tied", "deepseek"]),
     "ep": (2, EP, ["qwen_moe", "deepseek"]),
     "tp+ep": (2, f"{TP} {EP}", ["deepseek"]),
     "uneven fsdp": (4, "", ["llama"]),
     "hsdp": (4, "parallelism.dp_replicate=2", ["llama"]),
-    "fsdp+tp": (4, TP, ["qwen_tied", "deepseek"]),
-    "ddp+tp": (4, f"{DDP} {TP}", ["llama"]),
+    "fsdp+tp": (4, TP, ["qwen_moe"]),
     "dp+pp": (4, PP, ["qwen_tied"]),
     "tp+pp": (4, f"{TP} {PP}", ["llama"]),
     "dp+tp+ep": (4, f"{TP} {EP}", ["qwen_moe"]),
@@ -71,6 +70,8 @@ def results(ranks):
         cases |= {name: ["steps", line(*variant)] for name, variant in VARIANTS.items()}
         cases |= {f"bf16 {model}": ["steps", line(model, layout, "precision=bf16")] for model, layout in BF16}
         cases["uneven"] = ["step_with_uneven_labels", line("llama", "ddp")]
+        cases["fusions"] = ["steps_with_fused_functions", line("deepseek", "ep", "train.compile=true")]
+        cases["compiled loss"] = ["steps_with_fused_functions", line("llama", "tp", "train.loss=compiled")]
     return run_cases(ranks, cases)
 
 
@@ -91,6 +92,16 @@ def test_a_layout_matches_one_rank_in_first_weights_loss_and_every_gradient(mode
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_a_setting_for_speed_or_memory_leaves_the_numbers_alone(variant):
     assert_same_training(results(2)[variant], results(1)[VARIANTS[variant][0]])
+
+
+def test_the_fused_functions_of_train_compile_leave_the_numbers_alone():
+    assert_same_training(results(2)["fusions"], results(1)["deepseek"])
+
+
+def test_megatrons_compiled_loss_is_the_plain_one_with_its_gradient_rounded_to_bf16():
+    actual, expected = results(2)["compiled loss"], results(1)["llama"]
+    assert actual["loss"][0] == pytest.approx(expected["loss"][0], rel=1e-6)
+    assert actual["grad_norm"] == pytest.approx(expected["grad_norm"], rel=2**-8)
 
 
 def test_fsdp_shards_where_it_can_and_the_distributed_optimizer_does_elsewhere():

@@ -27,7 +27,7 @@ def test_shards_that_end_inside_a_row_rebuild_queries_keys_and_values():
     flat = torch.zeros(128)
     for start, stop in ((0, 37), (37, 39), (39, 128)):
         for name, pieces in as_pieces([Held(bands, 8, start, flat[start:stop])]).items():
-            pieces.take(whole[name.split(".")[-2][0]])
+            pieces.fill_from(whole[name.split(".")[-2][0]])
     assert torch.equal(flat.view(16, 8), interleaved)
 
 
