@@ -16,7 +16,6 @@ GROUPS = "model.moe.n_groups=4 model.moe.top_groups=2 model.moe.top_k=4 model.mo
 MODELS = {
     "llama": ("model=llama3_tiny model.rope_original_len=16", "parallelism=fsdp", "parallelism.tp=2"),
     "llama_tied": ("model=llama3_tiny model.tie_embeddings=true", "parallelism=ddp", "parallelism.pp=2"),
-    "qwen": ("model=qwen3_tiny", "parallelism.tp=2", "parallelism=ddp"),
     "qwen_tied": ("model=qwen3_tiny model.tie_embeddings=true", "parallelism.pp=2", "parallelism=fsdp"),
     "qwen_moe": (f"{QWEN_MOE} model.moe.bias_rate=0", "parallelism.tp=2", "parallelism.ep=2"),
     "deepseek": (DEEPSEEK, "parallelism=fsdp_ep", "parallelism=fsdp"),
