@@ -58,9 +58,8 @@ def _flex() -> Attend:
 
     def attend(q: Tensor, k: Tensor, v: Tensor, *, causal: bool, scale: float | None = None) -> Tensor:
         mask, grouped = causal_mask(q.shape[1], q.device) if causal else None, q.shape[2] != k.shape[2]
-        out: Any = compiled(
-            *(each.transpose(1, 2) for each in (q, k, v)), block_mask=mask, scale=scale, enable_gqa=grouped
-        )
+        q, k, v = (each.transpose(1, 2) for each in (q, k, v))
+        out: Any = compiled(q, k, v, block_mask=mask, scale=scale, enable_gqa=grouped)
         return out.transpose(1, 2)
 
     return attend

@@ -80,7 +80,7 @@ def _flops(config: RunConfig) -> dict[str, int]:
     return {"flops_per_token": flops // tokens_per_sample(config), "flops_per_sample": flops}
 
 
-def _speed(config: RunConfig) -> dict[str, float] | None:
+def _speed(config: RunConfig) -> dict[str, Any] | None:
     if (speed := speed_of(config)) is None:
         return None
     figures = dataclasses.asdict(speed) | {"median_error": MEDIAN_SPEED_ERROR if has_published_runs(config) else None}

@@ -121,7 +121,7 @@ def _device_defaults(config: RunConfig) -> dict[str, Any]:
 
 def _run_defaults(config: RunConfig) -> dict[str, Any]:
     splits_own_data = config.eval.every and config.data.kind in ("text", "video") and not config.data.eval_path
-    label = [config.task] * (config.task not in ("train", "plan"))
+    label: list[str] = [config.task] * (config.task not in ("train", "plan"))
     label += (
         [config.hw.name] if config.task == "preflight" else [config.model.name, config.hw.name, config.precision.name]
     )

@@ -1,6 +1,5 @@
 """The one training loop: steps, timing, metrics, evaluation, checkpoints and stop signals."""
 
-import contextlib
 import gc
 import math
 import time
@@ -47,7 +46,7 @@ def train(config: RunConfig, folder: RunFolder, world: World, signals: Signals, 
         traced = step in config.profile.listed_steps
         watchdog.expect(f"taking step {step}", slow=step == first_step or traced)
         stem = folder.path / "profile" / f"step-{step}-rank{world.rank}"
-        with profiled(stem, world.device) if traced else contextlib.nullcontext({}) as from_trace:
+        with profiled(stem if traced else None, world.device) as from_trace:
             record = _take_step(step, config, world, engine, loader)
         record |= from_trace | {"checkpoint_seconds": paused_seconds}
         if step == first_step:

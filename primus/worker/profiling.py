@@ -16,8 +16,11 @@ _WAITS = ("c10d::", "_c10d_functional::", "_dtensor::")
 
 
 @contextlib.contextmanager
-def profiled(stem: Path, device: torch.device) -> Iterator[dict[str, float]]:
+def profiled(stem: Path | None, device: torch.device) -> Iterator[dict[str, float]]:
     """Writes `STEM.trace.json.gz` and `STEM.memory.*`. The dictionary is filled in at the end."""
+    if stem is None:
+        yield {}
+        return
     on_gpu, figures = device.type == "cuda", dict[str, float]()
     activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu]
     stem.parent.mkdir(parents=True, exist_ok=True)

@@ -9,6 +9,7 @@ import hashlib
 import json
 import uuid
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -52,9 +53,9 @@ class TuningCache:
         if self._writes and self._compiles and (packed := torch.compiler.save_cache_artifacts()):
             _replace(self._compiled, packed[0])
         if self._writes and self._tunes:
-            rows = [("Validator", *each) for each in torch.cuda.tunable.get_validators()]
-            lines = (",".join(map(str, row)) + "\n" for row in (*rows, *torch.cuda.tunable.get_results()))  # type: ignore[arg-type]
-            _replace(self._tuned, "".join(lines).encode())
+            rows: list[Any] = [("Validator", *each) for each in torch.cuda.tunable.get_validators()]
+            rows += torch.cuda.tunable.get_results()
+            _replace(self._tuned, "".join(",".join(map(str, row)) + "\n" for row in rows).encode())
 
 
 def _replace(file: Path, content: bytes) -> None:

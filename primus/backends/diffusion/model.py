@@ -83,7 +83,7 @@ def _compiled(block: Any) -> Any:
 def _checkpointed(block: nn.Module, config: RunConfig) -> nn.Module:
     if config.train.activation_checkpoint == "none":
         return block
-    options = {}
+    options: dict[str, Any] = {}
     if config.train.activation_checkpoint == "selective":  # attention is most of a block's work, and its output small
         kept = [getattr(torch.ops.aten, f"_scaled_dot_product_{kernel}").default for kernel in _SDPA_KERNELS]
         options["context_fn"] = functools.partial(create_selective_checkpoint_contexts, kept)
