@@ -38,7 +38,7 @@ def sweep_points(arguments: Sequence[str], catalog: Catalog) -> list[Point]:
 
 
 def _find(name: str, catalog: Catalog) -> Path:
-    if name.endswith((".yaml", ".yml")):
+    if name.lower().endswith((".yaml", ".yml")):
         return Path(name).expanduser()
     known = sweep_files(catalog)
     if name not in known:

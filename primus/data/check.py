@@ -32,13 +32,12 @@ KINDS_BY_KEY = {
 
 def absolute_paths(data: Data) -> Data:
     """The same data, found from any working folder. Names on the Hugging Face Hub stay as they are."""
-    local = absolute if data.kind == "video" else _absolute_pattern
-    locate = name_or_absolute if data.kind == "hub" else local
+    locate = name_or_absolute if data.kind == "hub" else _absolute_pattern
     paths = tuple(map(locate, listed_paths(data)))
     return dataclasses.replace(
         data,
         path=paths[0] if isinstance(data.path, str) else paths or None,
-        eval_path=data.eval_path and local(data.eval_path),
+        eval_path=data.eval_path and _absolute_pattern(data.eval_path),
         cache_dir=data.cache_dir and absolute(data.cache_dir),
         tokenizer=data.tokenizer if data.tokenizer == "bytes" else name_or_absolute(data.tokenizer),
     )

@@ -49,7 +49,7 @@ def eval_source(data: Data) -> Source | None:
 def find_source(key: str, path: str) -> Source:
     """The files in order of their names. A path that exists is never taken for a glob."""
     try:
-        found = sorted(_files_under(_matches(key, path), set()))
+        found = sorted(_files_under(matches_of(key, path), set()))
     except OSError as error:
         raise unreadable(error.filename or path, error) from None
     files = [file for file in found if format_of(file)]
@@ -81,7 +81,7 @@ def unreadable(path: object, error: OSError) -> Refusal:
     return Refusal(f"Cannot read {path}: {error.strerror or error}. Make it readable, or leave it out.")
 
 
-def _matches(key: str, path: str) -> list[Path]:
+def matches_of(key: str, path: str) -> list[Path]:
     if os.path.lexists(path):
         return [Path(path)]
     if glob.escape(path) == path:

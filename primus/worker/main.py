@@ -3,13 +3,14 @@
 import contextlib
 import faulthandler
 import gc
+import io
 import json
 import os
 import sys
 import traceback
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, cast
 
 from primus.backends.protocol import ExportOptions
 from primus.config.schema import RunConfig
@@ -44,6 +45,7 @@ def main(arguments: Sequence[str]) -> NoReturn:
 def run_rank(folder: RunFolder) -> NoReturn:
     signals = Signals()
     faulthandler.enable()
+    cast(io.TextIOWrapper, sys.stdout).reconfigure(errors="backslashreplace")  # a file's name may be in any encoding
     attempt, rank = os.environ["PRIMUS_ATTEMPT"], int(os.environ["RANK"])
     try:
         _run(folder, attempt, rank, signals)

@@ -2,7 +2,7 @@
 
 import os
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,10 +10,10 @@ from primus.config.schema import Data, RunConfig
 from primus.data.columns import document, listed, named_columns
 from primus.data.decoding import Reading, TextStream
 from primus.data.documents import explaining_damage, open_reading
-from primus.data.files import format_of, listed_paths, unreadable
+from primus.data.files import format_of, listed_paths, matches_of, unreadable
 from primus.data.json_records import json_records
 from primus.data.tables import cell_of, separated_rows
-from primus.errors import Refusal, did_you_mean, one_of
+from primus.errors import Refusal, one_of
 
 VIDEOS = (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi", ".gif", ".mpg", ".mpeg", ".mts", ".3gp", ".wmv", ".flv")
 IMAGES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff", ".heic")
@@ -43,7 +43,7 @@ def eval_clips(data: Data) -> list[Clip]:
 
 def folders_of(data: Data) -> list[Path]:
     """Every folder that a rank reads clips or manifests from."""
-    given = [Path(path) for path in (*listed_paths(data), data.eval_path) if path]
+    given = [each for path in (*listed_paths(data), data.eval_path) if path for each in matches_of("data.path", path)]
     files = [clip.path for clip in (*training_clips(data), *eval_clips(data))]
     folders = {path if path.is_dir() else path.parent for path in given}
     folders |= {each.parent for file in files for each in (file, file.resolve()) if os.path.isfile(each)}  # noqa: PTH113
@@ -60,11 +60,8 @@ def check_clips(config: RunConfig) -> None:
 
 
 def read_clips(key: str, path: Path, caption_column: str | None) -> list[Clip]:
-    if not os.path.exists(path):  # noqa: PTH110 (Path's raises for a name that is too long)
-        nearest = did_you_mean(path.name, (each.name for each in path.parent.glob("*")))
-        raise Refusal(f"{key}={path} does not exist.{nearest or f' {_LAYOUTS}'}")
     try:
-        clips = list(_in_folder(path, caption_column) if path.is_dir() else _in_file(key, path, caption_column))
+        clips = [clip for match in matches_of(key, str(path)) for clip in _in_match(key, match, caption_column)]
     except OSError as error:
         raise unreadable(error.filename or path, error) from None
     if not clips:
@@ -81,6 +78,19 @@ def read_lines(path: Path) -> list[str]:
         return [line.strip() for line in iter(TextStream(reading).readline, "")]
 
 
+def _in_match(key: str, path: Path, caption_column: str | None) -> Iterable[Clip]:
+    if path.is_dir():
+        return _in_folder(path, caption_column)
+    if not path.name.lower().endswith(VIDEOS + IMAGES):
+        return _in_file(key, path, caption_column)
+    captions = (path.with_suffix(".txt"), path.with_name(f"{path.name}.txt"))
+    return [_captioned(path, next((each for each in captions if each.is_file()), None))]
+
+
+def _captioned(path: Path, caption_file: Path | None) -> Clip:
+    return Clip(path, " ".join(filter(None, read_lines(caption_file))) if caption_file else "")
+
+
 def _in_folder(folder: Path, caption_column: str | None) -> Iterator[Clip]:
     names = {each.name.lower(): each for each in folder.iterdir()}
     manifests = [names[name] for name in (*_MANIFESTS, "videos.txt") if name in names]
@@ -95,8 +105,7 @@ def _in_folder(folder: Path, caption_column: str | None) -> Iterator[Clip]:
         if path.is_dir() and not (path.is_symlink() and folder.resolve().is_relative_to(path.resolve())):
             yield from _in_folder(path, caption_column)
         elif name.endswith(VIDEOS + IMAGES):
-            beside = names.get(f"{path.stem.lower()}.txt") or names.get(f"{name}.txt")
-            yield Clip(path, " ".join(filter(None, read_lines(beside))) if beside else "")
+            yield _captioned(path, names.get(f"{path.stem.lower()}.txt") or names.get(f"{name}.txt"))
 
 
 def _in_file(key: str, path: Path, caption_column: str | None) -> Iterator[Clip]:

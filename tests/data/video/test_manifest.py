@@ -44,6 +44,7 @@ def test_a_folder_is_searched_for_clips_with_captions_beside_them(tmp_path, expe
     (tmp_path / "v" / "up").symlink_to(tmp_path)
     (tmp_path / "Z.MOV").touch()
     assert read_clips("data.path", tmp_path, None) == [*expected, Clip(tmp_path / "Z.MOV", "")]
+    assert read_clips("data.path", tmp_path / "v" / "*.mp4", None) == expected
 
 
 def test_the_folders_to_mount_include_those_that_a_manifest_points_into(tmp_path, expected):
