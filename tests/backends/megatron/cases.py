@@ -9,6 +9,7 @@ import json
 import shutil
 from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
@@ -20,6 +21,7 @@ from primus.data.protocol import IGNORED
 from primus.dispatch.record import claim_folder
 from primus.plan.settle import Plan
 from primus.runs.folder import RunFolder
+from primus.worker import checkpoints
 from primus.worker.loop import train as training_loop
 from primus.worker.signals import Signals
 from primus.worker.watchdog import Watchdog
@@ -34,6 +36,7 @@ parallel_state = importlib.import_module("primus.backends.megatron.trainer").par
 # Each build asks for about 30 groups, and every gloo group has a thread that polls for as long as the process lives.
 group_of = functools.cache(lambda ranks: dist.new_group(list(ranks)))
 parallel_state.create_group = lambda ranks, **_: group_of(tuple(ranks))
+checkpoints.dist = SimpleNamespace(**vars(dist) | {"new_group": functools.cache(dist.new_group)})
 
 
 def call(case):
