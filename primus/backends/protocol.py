@@ -80,6 +80,8 @@ class Description(Protocol):
 
     PACKAGES: tuple[str, ...]
     """The distributions whose versions a result records."""
+    EMULATES_FP8: bool
+    """Whether it can round to FP8 on a CPU. If not, a rehearsal leaves FP8 out."""
     CHOOSES_KERNELS: bool
     """Whether its layers compute with Primus's own kernels. Otherwise `check` honours or refuses `kernels.*`."""
     FULL_SIZE_OPTIONS: tuple[str, ...]

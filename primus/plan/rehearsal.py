@@ -8,7 +8,7 @@ from primus.backends import describe_backend
 from primus.config.compose import Request
 from primus.config.convert import from_flat
 from primus.config.groups import Catalog
-from primus.config.schema import Container, Kernels, Launcher, Model, Parallelism, Profile, Run, RunConfig
+from primus.config.schema import Container, Kernels, Launcher, Model, Parallelism, Precision, Profile, Run, RunConfig
 from primus.config.video import PATCH
 from primus.plan.arrange import changed
 from primus.plan.counts import parameters
@@ -50,6 +50,8 @@ def miniature(config: RunConfig, given: frozenset[str]) -> tuple[Request, list[s
         "checkpoint.init_from": None,
         "wandb.mode": "disabled" if config.wandb.mode == "disabled" else "offline",
     }
+    if config.precision.scaling and not describe_backend(config).EMULATES_FP8:
+        changes["precision"] = Precision("bf16", config.precision.dtype)
     language = {"model": _small_model(config, layout), "train.seq_len": _SEQ_LEN}
     small = changed(config, changes | (_small_video(config) if config.model.is_video else language))
     return Request(small), [_shrunk(config, small), _untried(config, small, left_out)]
@@ -123,6 +125,7 @@ def _untried(full: RunConfig, small: RunConfig, left_out: list[str]) -> str:
         "memory and speed at full size (task=plan estimates them)": True,
         f"the kernels and the communication library of hw={full.hw.name}": not full.on_cpu,
         "torch.compile (train.compile=true tries it)": full.train.compile and not small.train.compile,
+        f"precision={full.precision.name}": full.precision != small.precision,
         "context parallelism": full.parallelism.cp > 1 == small.parallelism.cp,
         "the real VAE and text encoder": full.model.video.encoders,
         f"container={full.container.name}": full.container.name != "none",

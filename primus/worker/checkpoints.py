@@ -1,13 +1,8 @@
-"""Saves a run's state behind the training's back, and brings it back under any layout."""
+"""Saves a run's state behind the training's back."""
 
-import json
-import os
 import re
-import shutil
-import subprocess
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,18 +14,14 @@ from torch.distributed.tensor import DTensor
 from primus.backends.protocol import Engine
 from primus.config.schema import RunConfig
 from primus.data.protocol import Loader
-from primus.dispatch.command import worker_command
 from primus.errors import RunFailure
 from primus.runs import checkpoints as store
 from primus.runs.events import announce
 from primus.runs.files import write_json
 from primus.runs.folder import RunFolder
-from primus.weights.hf_config import has_expert_bias
-from primus.weights.source import pretrained_folder
 from primus.worker.world import World
 
-_POSITION = "position.json"
-_CONVERTED = ".converted-weights"
+POSITION = "position.json"
 
 
 class Saver:
@@ -52,7 +43,9 @@ class Saver:
     def save(self, step: int) -> None:
         self.wait()
         started = time.perf_counter()
-        state = {name: _on_host(tensor) for name, tensor in (_state(self._engine) | _random_state(self._world)).items()}
+        state = {
+            name: _on_host(tensor) for name, tensor in (saved_state(self._engine) | random_state(self._world)).items()
+        }
         position = {key: value for each in self._world.gather(self._loader.position()) for key, value in each.items()}
         self._pending = self._thread.submit(self._write, step, state, position, time.perf_counter() - started)
 
@@ -71,8 +64,8 @@ class Saver:
             dcp.save(state, checkpoint_id=draft, process_group=self._group)
             mine = list(draft.glob(f"__{rank}_*"))
             if rank == 0:
-                write_json(draft / _POSITION, position)
-                mine += [draft / ".metadata", draft / _POSITION]
+                write_json(draft / POSITION, position)
+                mine += [draft / ".metadata", draft / POSITION]
             sums = [{path.name: store.checksum(path) for path in mine}] * self._world.size
             dist.all_gather_object(sums, sums[0], group=self._group)
             if rank == 0:
@@ -87,96 +80,7 @@ class Saver:
             ) from error
 
 
-def restore(config: RunConfig, folder: RunFolder, world: World, engine: Engine, loader: Loader) -> int:
-    """Loads the newest whole checkpoint, or else `checkpoint.init_from`. Returns the steps done."""
-    if world.rank == 0:
-        store.remove_drafts(folder)
-    step, damaged = _newest_whole(folder, folder, world)
-    if world.rank == 0:
-        for each in damaged:
-            announce(folder, f"Step {each} is kept as {store.set_aside(folder, each)}.", "warning")
-    if step:
-        path = store.checkpoint_dir(folder, step)
-        loader.seek(json.loads((path / _POSITION).read_bytes()))
-        dcp.load(_state(engine), checkpoint_id=path, process_group=world.control)
-        _restore_random_state(path, world)
-        if world.rank == 0:
-            announce(folder, f"Resumed from step {step}.")
-    elif config.checkpoint.init_from:
-        start_from_weights(config, folder, world, engine)
-    engine.resume_at(step)
-    return step
-
-
-def start_from_weights(config: RunConfig, folder: RunFolder, world: World, engine: Engine) -> None:
-    source = config.checkpoint.init_from or ""
-    if (earlier := RunFolder(Path(source))).holds_run():
-        step, _ = _newest_whole(earlier, folder, world)
-        if earlier.read_config().backend.name == config.backend.name:
-            _load_weights(earlier, step, world, engine)
-        else:
-            _load_through_export(earlier, step, folder, world, engine)
-        source += f" at step {step}"
-    else:
-        engine.load_pretrained(pretrained_folder(config))
-    if world.rank == 0:
-        announce(folder, f"Starting from the weights of {source}.")
-
-
-def _load_weights(earlier: RunFolder, step: int, world: World, engine: Engine) -> None:
-    # A new adapter keeps its initial values.
-    has_adapter = bool(earlier.read_config().lora.rank)
-    weights = {f"model.{name}": each for name, each in engine.weights().items() if has_adapter or ".lora_" not in name}
-    dcp.load(weights, checkpoint_id=store.checkpoint_dir(earlier, step), process_group=world.control)
-
-
-def _load_through_export(earlier: RunFolder, step: int, folder: RunFolder, world: World, engine: Engine) -> None:
-    """From another backend's run, by way of the one format that every backend writes and reads."""
-    scratch, model, failure = folder.path / _CONVERTED, earlier.read_config().model, None
-    if world.rank == 0:
-        announce(folder, f"Converting the weights of backend={earlier.read_config().backend.name}.")
-        if model.n_moe_layers and model.moe.bias_rate and not has_expert_bias(model):
-            announce(folder, "This model's expert bias cannot be converted, and starts from zero.", "warning")
-        shutil.rmtree(scratch, ignore_errors=True)
-        scratch.mkdir()
-        # In a process of its own, since exporting sets its backend's library up for a CPU.
-        command = worker_command("export", str(earlier.path), str(step), str(scratch), "{}")
-        done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
-        if done.returncode:
-            failure = done.stderr.strip().rpartition("\n")[2] or f"status {done.returncode}"
-    try:
-        if failure := world.gather(failure)[0]:
-            raise RunFailure(
-                f"could not convert the weights of {earlier.path}: {failure}. "
-                "Export that run, and give checkpoint.init_from the export."
-            )
-        engine.load_pretrained(scratch)
-        world.barrier()
-    finally:
-        if world.rank == 0:
-            shutil.rmtree(scratch, ignore_errors=True)
-
-
-def _newest_whole(source: RunFolder, folder: RunFolder, world: World) -> tuple[int, list[int]]:
-    """Its step, or 0 if nothing was ever saved; and the damaged steps after it."""
-    damaged: list[int] = []
-    for step in reversed(world.gather(store.saved_steps(source))[0]):
-        path = store.checkpoint_dir(source, step)
-        damage = next(filter(None, world.gather(store.find_damage(path, world.rank, world.size))), None)
-        if damage is None:
-            return step, damaged
-        damaged.append(step)
-        if world.rank == 0:
-            announce(folder, f"The checkpoint {path} is DAMAGED: {damage}. Trying the one before.", "warning")
-    if damaged:
-        raise RunFailure(
-            f"every checkpoint in {source.checkpoints} is damaged. Restore one from a backup, "
-            "or move them away to start again from step 1."
-        )
-    return 0, []
-
-
-def _state(engine: Engine) -> dict[str, torch.Tensor]:
+def saved_state(engine: Engine) -> dict[str, torch.Tensor]:
     parts = {"model": engine.weights(), "optimizer": engine.optimizer_state()}
     return {f"{part}.{name}": tensor for part, tensors in parts.items() for name, tensor in tensors.items()}
 
@@ -188,22 +92,12 @@ def _on_host(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to("cpu", copy=True)
 
 
-def _random_state(world: World) -> dict[str, torch.Tensor]:
+def random_state(world: World) -> dict[str, torch.Tensor]:
     name = f"random.{world.rank}_of_{world.size}"
     states = {f"{name}.cpu": torch.get_rng_state()}
     if world.device.type == "cuda":
         states[f"{name}.cuda"] = torch.cuda.get_rng_state(world.device)
     return states
-
-
-def _restore_random_state(path: Path, world: World) -> None:
-    """On another number of ranks there is no state that is this rank's, and it keeps its seeded one."""
-    saved = dcp.FileSystemReader(path).read_metadata().state_dict_metadata
-    states = {name: state for name, state in _random_state(world).items() if name in saved}
-    if states:
-        dcp.load(states, checkpoint_id=path, no_dist=True)
-    for name, state in states.items():
-        (torch.set_rng_state if name.endswith(".cpu") else torch.cuda.set_rng_state)(state)
 
 
 def _cause(error: BaseException) -> str:

@@ -14,10 +14,11 @@ from primus.data.protocol import Loader, VideoBatch
 from primus.errors import RunFailure
 from primus.plan.counts import video_flops
 from primus.runs.folder import RunFolder
-from primus.worker.checkpoints import Saver, restore
+from primus.worker.checkpoints import Saver
 from primus.worker.kernels import choose_kernels
 from primus.worker.profiling import profiled
 from primus.worker.recorder import Recorder
+from primus.worker.restore import restore
 from primus.worker.share import RankShare
 from primus.worker.signals import Signals
 from primus.worker.tuning import TuningCache

@@ -11,7 +11,7 @@ from primus.weights.wan import pipeline_options, scheduler_config, transformer_c
 
 PACKAGES = ("diffusers", "peft", "torchao", "transformers")
 FULL_SIZE_OPTIONS = UNPLANNED_OPTIONS = ()
-CHOOSES_KERNELS = True
+CHOOSES_KERNELS = EMULATES_FP8 = True
 
 
 def check(config: RunConfig) -> list[str]:

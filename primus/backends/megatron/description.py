@@ -12,7 +12,7 @@ from primus.config.schema import RunConfig
 from primus.errors import Refusal, one_of
 
 PACKAGES = ("megatron-core",)
-CHOOSES_KERNELS = False
+CHOOSES_KERNELS = EMULATES_FP8 = False
 FULL_SIZE_OPTIONS = (
     *transformer_engine.OPTIONS,
     "average_in_collective",
@@ -104,6 +104,8 @@ def _check_layout(config: RunConfig) -> None:
     layout, model, local = config.parallelism, config.model, config.train.local_batch_size
     if layout.cp > 1:
         raise Refusal("backend=megatron has no parallelism.cp. Use parallelism.tp, or backend=torchtitan.")
+    if config.train.keep_gathered:
+        raise Refusal("backend=megatron has no train.keep_gathered. Use parallelism=ddp, which keeps weights whole.")
     if config.backend.overrides.get("use_torch_fsdp2") and layout.pp * layout.ep > 1:
         raise Refusal(
             "Megatron's FSDP2 goes with neither parallelism.pp nor parallelism.ep. "
@@ -122,7 +124,7 @@ def _check_kernels(config: RunConfig) -> None:
     attention, model = config.kernels.attention, config.model
     if attention not in ATTENTION:
         raise Refusal(f"backend=megatron has no kernels.attention={attention}. Use {one_of(ATTENTION)}.")
-    if attention_kernel(config) != attention and not config.rehearse:
+    if attention_kernel(config) != attention:
         raise Refusal(f"kernels.attention={attention} needs a GPU. Use sdpa.")
     if attention == "sdpa_flash" and len(set(placement.head_sizes(model))) > 1:
         raise Refusal(f"kernels.attention=sdpa_flash takes heads of one size, and {model.name} has two. Use sdpa.")
@@ -170,8 +172,6 @@ def _notes(config: RunConfig) -> list[str]:
         notes.append("Megatron gathers weights in BF16: precision.all_gather has no effect.")
     if config.backend.overrides.get("fp8_recipe") == "delayed":
         notes.append("Delayed scaling's history is not saved, so a resumed run differs slightly from an unbroken one.")
-    if attention_kernel(config) != config.kernels.attention:
-        notes.append(f"kernels.attention={config.kernels.attention} needs a GPU, so the rehearsal uses sdpa.")
     if config.train.even_routing:
         notes.append("Megatron's even routing picks experts at random, so their loads are equal only on average.")
     return notes

@@ -52,8 +52,6 @@ def check(config: RunConfig) -> list[str]:
     """Refuses only where this machine can tell, and otherwise leaves a note. The ranks check again."""
     if (setting := needed_by(config)) is None:
         return []
-    if config.on_cpu and config.rehearse:
-        return [f"{setting} needs Transformer Engine and a GPU, so the rehearsal runs Megatron without it."]
     if config.on_cpu:
         raise Refusal(_why_not(setting, "that runs on GPUs only"))
     if not is_wanted(config):

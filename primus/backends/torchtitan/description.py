@@ -42,7 +42,7 @@ UNPLANNED_OPTIONS = (
     "training.enable_cpu_offload",
     "training.mixed_precision_param",
 )
-CHOOSES_KERNELS = True
+CHOOSES_KERNELS = EMULATES_FP8 = True
 FAMILIES = ("llama3", "qwen3", "deepseek_v3")
 
 # The output layer and the router decide between close alternatives, which FP8 would blur.

@@ -127,7 +127,8 @@ def test_a_rank_without_transformer_engine_fails_for_fp8_and_falls_back_for_bf16
 
 def test_a_rehearsal_of_fp8_says_that_it_leaves_fp8_out():
     found = plan(f"{GPU} model=llama3_70b precision=fp8 rehearse=true")
-    assert any("the rehearsal runs Megatron without it" in note for note in found.notes)
+    assert "precision=fp8" in found.notes[1].partition("Not tried")[2]
+    assert not any("emulated" in note for note in found.notes)
     assert "fp8" not in description.native_options(found.config)
 
 
