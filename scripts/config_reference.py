@@ -12,7 +12,7 @@ from primus.config.schema import RunConfig
 
 HEADING = """# Config reference
 
-Every key, from [the schema](../primus/config/schema.py). A model, a GPU or a recipe replaces some of these
+Every key, from [the schema](../primus/config/schema). A model, a GPU or a recipe replaces some of these
 defaults; `--cfg job` shows the result. [Configuration](configuration.md) says how to set them."""
 
 
