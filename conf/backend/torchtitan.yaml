@@ -1,2 +1,2 @@
 # TorchTitan: Llama 3, Qwen3 and DeepSeek V3.
-# Any of its own options can be set as +backend.overrides.SECTION.NAME=value.
+# Its own options are +backend.overrides.SECTION.NAME=value, but for those that Primus has keys for.

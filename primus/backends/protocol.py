@@ -16,6 +16,12 @@ if TYPE_CHECKING:
 
 
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "uint8": 1}
+ADAM_BYTES = 40
+"""Read and written for each parameter, in clipping its gradient and updating it."""
+
+
+def item_bytes(config: RunConfig) -> int:
+    return ITEM_BYTES[config.precision.dtype or "float32"]
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,7 @@ def resume(flags: argparse.Namespace) -> int:
     if not is_sweep(root):
         return single.carry_out(settle(requests[0]), output)
     if any(single.makes_no_folder(request.config) for request in requests):
-        raise Refusal("A sweep is resumed for real. For a dry run or a plan, give one of its runs.")
+        raise Refusal("A sweep is resumed for real. For a dry run, give one of its runs.")
     points = [Point(folder, "", request, settle(request)) for folder, request in zip(folders, requests, strict=True)]
     return carry_out_points(root, points, output)
 

@@ -1,7 +1,6 @@
 """Shows work as it happens: a bar on a terminal, and plain lines in a log."""
 
 import contextlib
-import dataclasses
 import signal
 import statistics
 import time
@@ -9,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from rich.progress import BarColumn, DownloadColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from primus.cli.output import Output
 from primus.cli.show import duration, held_out
@@ -60,34 +59,6 @@ def wait_for_all(folders: Sequence[RunFolder], output: Output) -> None:
         if not any(seen.is_live for seen in observed):
             return
         time.sleep(ASK_SECONDS)
-
-
-def tokenise(config: RunConfig, output: Output) -> dict[str, Any] | None:
-    """Fills the token cache here, so that broken text is refused before a folder or a GPU is taken."""
-    if config.data.kind in ("mock", "video") or config.is_diagnostic:
-        return None
-    from primus.data.prepare import prepare_data
-
-    columns = (TextColumn("tokenising"), BarColumn(), DownloadColumn())
-    with Progress(*columns, console=output.console, transient=True, disable=not output.console.is_terminal) as bar:
-        task, last_line = bar.add_task("", visible=False), time.monotonic()
-
-        def on_progress(done: int, total: int) -> None:
-            nonlocal last_line
-            bar.update(task, completed=done, total=total, visible=True)
-            if bar.disable and time.monotonic() - last_line > LINE_SECONDS:
-                last_line = time.monotonic()
-                output.say(f"tokenised {done / max(total, 1):.0%} of {total / 1e6:,.0f} MB")
-
-        summary = prepare_data(config, on_progress)
-    if summary is None:
-        return None
-    epochs = config.train.steps * config.global_batch_size / summary.samples
-    counts = f"{summary.tokens:,} tokens in {summary.documents:,} documents; the run is {epochs:.3g} epochs"
-    output.rows([("text", counts), *(("cache", each) for each in summary.cache_dirs if config.task != "train")])
-    for note in summary.notes:
-        output.say(note)
-    return dataclasses.asdict(summary)
 
 
 def _interrupt(job: Job, number: int, output: Output) -> None:

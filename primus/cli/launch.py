@@ -7,15 +7,15 @@ from primus.cli.help import help_text
 from primus.cli.output import DONE, Output
 from primus.cli.single import carry_out
 from primus.cli.sweep import run_sweep
-from primus.config.compose import Request, compose
+from primus.config.compose import Request, compose_over_site
 from primus.config.files import site_overrides
 from primus.config.groups import Catalog
 from primus.config.overrides import Override, expand
 from primus.config.sweeps import sweep_name, sweep_points
 from primus.errors import Refusal
 from primus.hardware.match import detect_option
+from primus.plan.implied import implied_by_weights
 from primus.plan.settle import settle
-from primus.plan.video import implied_by_weights
 from primus.runs.folder import config_yaml
 
 
@@ -51,14 +51,5 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def _request(site: Sequence[Override], typed: Sequence[Override], catalog: Catalog) -> Request:
-    request = compose([*site, *implied_by_weights(typed, catalog), *typed], catalog, lambda: detect_option(catalog))
-    # A site's Slurm and container settings are there for every run; typed ones are meant for this one.
-    keys, config = [each.key for each in typed if each.key != "launcher.wait"], request.config
-    unused = {
-        "launcher": config.launcher.name == "local" and "on this machine. Add launcher=slurm",
-        "container": config.container.name == "none" and "outside a container. Add container=docker",
-    }
-    for group, why in unused.items():
-        if why and group not in keys and (key := next((key for key in keys if key.startswith(f"{group}.")), None)):
-            raise Refusal(f"{key} has no effect {why}.")
-    return request
+    overrides = [*implied_by_weights(typed, catalog), *typed]
+    return compose_over_site(site, overrides, catalog, lambda: detect_option(catalog))

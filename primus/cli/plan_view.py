@@ -3,12 +3,14 @@
 from typing import Any
 
 from primus.cli.output import Output
+from primus.cli.tables import show_table
 from primus.config.schema import RunConfig
 from primus.plan.describe import describe_sample, describe_training
 from primus.plan.estimate import MEDIAN_MEMORY_ERROR, MEDIAN_SPEED_ERROR, document
 from primus.plan.layout import describe_layout
 from primus.plan.published import has_published_runs
 from primus.plan.settle import Plan
+from primus.plan.sizes import readable_bytes
 from primus.runs.result import Result
 from primus.runs.table import readable_speed
 
@@ -141,7 +143,14 @@ def _error(config: RunConfig, median: str) -> str:
 
 def _collectives(answer: dict[str, Any]) -> list[list[str]]:
     rows = [
-        [each["op"], each["carries"], each["dtype"], f"{each['ranks']:,}", _size(each["bytes"]), f"{each['calls']:,}"]
+        [
+            each["op"],
+            each["carries"],
+            each["dtype"],
+            f"{each['ranks']:,}",
+            readable_bytes(each["bytes"]),
+            f"{each['calls']:,}",
+        ]
         for each in answer["collectives"]
     ]
     return [["operation", "of", "type", "ranks", "size", "calls"], *rows]
@@ -159,12 +168,9 @@ def _show_table(title: str, rows: list[list[str]], output: Output) -> None:
     """The first row names the columns, and the last three of those are numbers."""
     if len(rows) == 1:
         return
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     output.say(f"\n{title}", "bold")
-    for row in rows:
-        cells = [cell.ljust(width) for cell, width in zip(row[:-3], widths, strict=False)]
-        cells += [cell.rjust(width) for cell, width in zip(row[-3:], widths[-3:], strict=True)]
-        output.say("  " + "  ".join(cells), "dim" if row is rows[0] else "")
+    indented = [["", *row] for row in rows]
+    show_table(indented, [""] * (len(rows) - 1), range(len(indented[0]) - 3, len(indented[0])), output)
 
 
 def _speed(plan: Plan, speed: dict[str, float] | None) -> Rows:
@@ -185,11 +191,6 @@ def _published(run: dict[str, Any] | None) -> Rows:
     forms = {"tokens_per_second_per_device": "{:,.0f} tokens/s per GPU", "peak_memory_gib": "{:,.1f} GiB"}
     figures = ", ".join(form.format(run[key]) for key, form in forms.items() if run[key]) or "out of memory"
     return [("published", f"{figures}, with the {run['loss']} loss"), ("", run["source"])]
-
-
-def _size(size: float) -> str:
-    power = min(3, (int(size).bit_length() - 1) // 10)
-    return f"{size / 1024**power:,.1f} {('B', 'KiB', 'MiB', 'GiB')[power]}"
 
 
 def _span(seconds: float) -> str:

@@ -11,10 +11,11 @@ from primus.diagnostics import page, results
 from primus.diagnostics.rccl_log import decode
 from primus.dispatch.status import observe
 from primus.errors import Refusal
-from primus.runs.comparison import compare, write_csv, write_summary
+from primus.runs.comparison import compare, write_summary
 from primus.runs.folder import RunFolder, create_new, default_dir
 from primus.runs.plots import run_label
 from primus.runs.report import write_page, write_report
+from primus.runs.spreadsheet import write_csv
 
 MAX_LOG_BYTES = 2**28
 

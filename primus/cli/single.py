@@ -7,13 +7,15 @@ from typing import Any
 from primus.cli import plan_view, show
 from primus.cli.arguments import PROGRAM
 from primus.cli.dry_run import dry_run
-from primus.cli.follow import follow, tokenise
+from primus.cli.follow import follow
 from primus.cli.output import DONE, FAILED, Output, short_path
 from primus.cli.rehearse import rehearse
+from primus.cli.tokenise import tokenise
 from primus.config.schema import RunConfig
 from primus.dispatch.record import folder_for, is_done
 from primus.dispatch.start import is_queued, start
 from primus.dispatch.status import observe
+from primus.plan.continuation import require_same_as_finished
 from primus.plan.settle import Plan
 from primus.runs.result import Result, read_result
 
@@ -24,11 +26,7 @@ def makes_no_folder(config: RunConfig) -> bool:
 
 
 def _only_tokenises(config: RunConfig) -> bool:
-    return config.task == "preprocess" and not config.needs_ranks and _works_here(config)
-
-
-def _works_here(config: RunConfig) -> bool:
-    return config.launcher.name == "local" and config.container.name == "none"
+    return config.task == "preprocess" and not config.needs_ranks and config.uses_this_python
 
 
 def carry_out(plan: Plan, output: Output) -> int:
@@ -53,6 +51,7 @@ def outcome(plan: Plan, output: Output) -> tuple[Any, bool]:
 def run(plan: Plan, output: Output) -> Result:
     config = plan.config
     if is_done(config):
+        require_same_as_finished(config)
         folder = folder_for(config)
         result = read_result(folder)
         output.say("This run is already complete. Raise train.steps to extend it.")
@@ -60,7 +59,7 @@ def run(plan: Plan, output: Output) -> Result:
         return result
 
     show.header(plan, output)
-    if _works_here(config):
+    if config.uses_this_python:
         tokenise(config, output)
     job = start(plan)
     place = short_path(job.folder.path)

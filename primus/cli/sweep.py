@@ -18,7 +18,7 @@ from primus.dispatch.record import claim_folder, record_skipped
 from primus.dispatch.start import is_queued
 from primus.dispatch.status import observe
 from primus.dispatch.sweep import Point, arrays, check_points, submit_array, unfinished
-from primus.errors import Refusal
+from primus.errors import Refusal, RunFailure
 from primus.plan.settle import Plan
 from primus.runs.comparison import compare, write_summary
 from primus.runs.folder import RunFolder, create_new, default_dir
@@ -115,6 +115,9 @@ def _run_here(points: Sequence[Point], output: Output) -> None:
             single.run(point.plan, output)
         except Refusal as refusal:  # its text turned out to be broken
             record_skipped(point.folder, point.plan.config, str(refusal))
+        except RunFailure as failure:  # its ranks could not be started
+            output.error(str(failure))
+            conclude(point.folder, "failed", str(failure))
         request = point.folder.stop_request()
         interrupted = request is not None and request.cause != "cancelled"  # Ctrl-C means the whole sweep
 

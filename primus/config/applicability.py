@@ -1,5 +1,7 @@
 """Which keys mean something for a model and a task. The others are refused when given, and never shown."""
 
+from collections.abc import Sequence
+
 from primus.config import keys
 from primus.config.schema import RunConfig
 from primus.errors import Refusal
@@ -24,13 +26,31 @@ def applicable(config: RunConfig, flat: keys.Tree) -> keys.Tree:
 
 
 def check_keys_apply(config: RunConfig, given: frozenset[str]) -> None:
-    model = config.model
     for key in sorted(given):
-        if (task := key.partition(".")[0]) in _TASKS_WITH_A_SECTION and task != config.task:
-            raise Refusal(f"{key} has no effect with task={config.task}. Add task={task}, or leave it out.")
-        if key.startswith(_unused_by_model(config)):
-            kind = "video" if model.is_video else "language"
-            raise Refusal(f"{key} has no meaning for {model.name}, a {kind} model. Leave it out, or choose another.")
+        if reason := why_unused(config, key):
+            raise Refusal(reason)
+
+
+def why_unused(config: RunConfig, key: str) -> str | None:
+    section, dot, _ = key.partition(".")
+    if dot and section in _TASKS_WITH_A_SECTION and section != config.task:
+        return f"{key} has no effect with task={config.task}. Add task={section}, or leave it out."
+    if key.startswith(_unused_by_model(config)):
+        kind = "video" if config.model.is_video else "language"
+        return f"{key} has no meaning for {config.model.name}, a {kind} model. Leave it out, or choose another."
+    return None
+
+
+def check_typed_keys_have_effect(config: RunConfig, typed: Sequence[str]) -> None:
+    """A site's Slurm and container settings are there for every run; typed ones are meant for this one."""
+    unused = {
+        "launcher": config.launcher.name == "local" and "on this machine. Add launcher=slurm",
+        "container": config.container.name == "none" and "outside a container. Add container=docker",
+    }
+    for key in typed:
+        group, dot, _ = key.partition(".")
+        if dot and unused.get(group) and group not in typed and key != "launcher.wait":
+            raise Refusal(f"{key} has no effect {unused[group]}.")
 
 
 def _unused_by_model(config: RunConfig) -> tuple[str, ...]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from primus.config import keys
+from primus.config.applicability import check_typed_keys_have_effect, why_unused
 from primus.config.convert import from_flat, to_flat
 from primus.config.groups import Catalog
 from primus.config.overrides import CHOICES, Override, expand
@@ -50,6 +51,16 @@ def compose(overrides: Sequence[Override], catalog: Catalog, detect_hw: Callable
     return Request(from_flat(_follow_references(flat)), given)
 
 
+def compose_over_site(
+    site: Sequence[Override], typed: Sequence[Override], catalog: Catalog, detect_hw: Callable[[], str]
+) -> Request:
+    """Of the site's keys, those for another kind of model or another task are passed over."""
+    request = compose([*site, *typed], catalog, detect_hw)
+    check_typed_keys_have_effect(request.config, [each.key for each in typed])
+    relevant = [each for each in site if not why_unused(request.config, each.key)]
+    return request if len(relevant) == len(site) else compose([*relevant, *typed], catalog, detect_hw)
+
+
 def recompose(saved: RunConfig, arguments: Sequence[str]) -> Request:
     """A saved run, with some keys changed. The config folders are not read: they may have changed."""
     (overrides,) = expand(arguments, Catalog(), multirun=False)
@@ -68,7 +79,9 @@ def recompose(saved: RunConfig, arguments: Sequence[str]) -> Request:
         flat["parallelism.ep"] = -1 if saved.parallelism.ep > 1 else 1
     settled = {"optimizer.lr", "model.video.encoders" if saved.model.is_video else "data.tokenizer"}
     changes = [each for each in overrides if each.key not in _RESUME_MAY_CHOOSE]
-    return Request(from_flat(_apply(flat, changes)), frozenset(given | settled))
+    config = from_flat(_apply(flat, changes))
+    check_typed_keys_have_effect(config, list(given))
+    return Request(config, frozenset(given | settled))
 
 
 def _apply(base: keys.Tree, overrides: Sequence[Override]) -> keys.Tree:

@@ -51,7 +51,9 @@ def updated(config: RunConfig, changes: Mapping[str, Any]) -> RunConfig:
 
 def differences(before: RunConfig, now: RunConfig, names: Iterable[str]) -> list[str]:
     old, new = to_flat(before), to_flat(now)
-    return [f"{key} was {spell(old[key])}, now {spell(new[key])}" for key in names if old[key] != new[key]]
+    return [
+        f"{key} was {spell(old.get(key))}, now {spell(new.get(key))}" for key in names if old.get(key) != new.get(key)
+    ]
 
 
 def model_differences(before: RunConfig, now: RunConfig) -> list[str]:

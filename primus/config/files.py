@@ -11,6 +11,7 @@ from typing import Any
 import yaml
 
 from primus.config import keys
+from primus.config.convert import spell
 from primus.config.groups import Catalog, shipped
 from primus.config.overrides import CHOICES, Override, expand
 from primus.errors import Refusal
@@ -69,5 +70,4 @@ def overrides_in(tree: dict[str, Any], catalog: Catalog) -> Iterator[Override]:
         elif keys.is_text(key):
             yield Override(key, value)
         else:
-            typed = f"[{','.join(map(str, value))}]" if isinstance(value, list) else value
-            yield from expand([f"{key}={typed}"], catalog, multirun=False)[0]
+            yield from expand([f"{key}={spell(value)}"], catalog, multirun=False)[0]

@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+from primus.config.schema import RunConfig
+
 
 def user_cache() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "primus"
@@ -15,3 +17,13 @@ def absolute(path: str) -> str:
 def name_or_absolute(name: str) -> str:
     """A name on the Hugging Face Hub stays as it is."""
     return absolute(name) if name.startswith(("~", ".", "/")) or os.path.lexists(name) else name
+
+
+def latents_cache(config: RunConfig) -> Path:
+    return Path(config.data.cache_dir or user_cache() / "latents")
+
+
+def is_writable(folder: Path) -> bool:
+    """Whether it could be written in, once created."""
+    nearest = next(each for each in (folder, *folder.absolute().parents) if os.path.exists(each))  # noqa: PTH110
+    return nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)

@@ -24,7 +24,7 @@ def text_column(columns: Sequence[str], field: str | None, where: str) -> str:
         return named[0]
     if named:
         raise Refusal(
-            f"{where}: {len(named)} columns could be the text: {listed(named)}. "
+            f"{where}: {len(named)} columns could be the text: {quoted_names(named)}. "
             "Name one exactly with data.field, or rename the others."
         )
     raise no_text_column(columns, field, where)
@@ -39,7 +39,7 @@ def text_or_only_column(columns: Sequence[str], field: str | None, where: str, r
 
 def no_text_column(columns: Sequence[str], field: str | None, where: str) -> Refusal:
     return Refusal(
-        f"{where}: there is no column {field or 'text'!r}. The columns are: {listed(columns) or 'none'}. "
+        f"{where}: there is no column {field or 'text'!r}. The columns are: {quoted_names(columns) or 'none'}. "
         f"Name the one that holds the text with data.field=NAME.{did_you_mean(field or 'text', columns)}"
     )
 
@@ -60,6 +60,6 @@ def document(value: object, where: str) -> str:
     return "" if value.isspace() else value
 
 
-def listed(columns: Sequence[str]) -> str:
+def quoted_names(columns: Sequence[str]) -> str:
     shown = ", ".join(f"{column!r:.40}" for column in columns[:MOST_COLUMNS_SHOWN])
     return shown + (", ..." if len(columns) > MOST_COLUMNS_SHOWN else "")

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from primus.config.schema import Data
+from primus.config.schema.launch import listed
 from primus.errors import Refusal, did_you_mean, one_of
 
 PLAIN_FORMATS = (".txt", ".md")
@@ -33,7 +34,7 @@ class Source:
 
 
 def listed_paths(data: Data) -> tuple[str, ...]:
-    return (data.path,) if isinstance(data.path, str) else data.path or ()
+    return listed(data.path or ())
 
 
 def training_sources(data: Data) -> list[Source]:

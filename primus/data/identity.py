@@ -1,8 +1,8 @@
 """What a saved position is a position in, so that a run never resumes on other data unnoticed."""
 
-import json
 from typing import Any
 
+from primus.config.convert import spell
 from primus.config.schema import RunConfig
 from primus.errors import Refusal
 
@@ -21,8 +21,8 @@ def require_same_data(saved: dict[str, Any], current: dict[str, Any]) -> None:
         then = saved["settings"].get(key, now)
         if then != now:
             raise Refusal(
-                f"The checkpoint was saved with {key}={_as_typed(then)} and this run has {_as_typed(now)}, "
-                f"so it would not go on with the same samples. Use {key}={_as_typed(then)}, or {START_ANEW}."
+                f"The checkpoint was saved with {key}={spell(then)} and this run has {spell(now)}, "
+                f"so it would not go on with the same samples. Use {key}={spell(then)}, or {START_ANEW}."
             )
     if saved["fingerprint"] != current["fingerprint"]:
         raise changed_data() if "train.seq_len" in current["settings"] else _changed_clips()
@@ -40,7 +40,3 @@ def _changed_clips() -> Refusal:
         "The clips are not those that the checkpoint was trained on: some were added, removed, changed or "
         f"captioned anew. Put them back as they were, or {START_ANEW}."
     )
-
-
-def _as_typed(value: object) -> str:
-    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))

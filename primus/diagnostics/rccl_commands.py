@@ -11,7 +11,7 @@ from primus.hardware.environment import rank_variables
 from primus.plan.messages import PROGRAMS, Message, messages_of
 from primus.plan.sizes import parse_spans
 
-_TYPE_NAMES = {"float32": "float", "float16": "half"}
+_TYPE_NAMES = {"float32": "float"}
 _SPLIT = "NCCL_TESTS_SPLIT"
 _FOR_SRUN_TOO = (
     *("partition", "account", "qos", "reservation", "constraint", "nodelist", "exclude", "time", "mem"),

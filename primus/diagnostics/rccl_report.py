@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from primus.config.convert import from_flat
+from primus.config.files import site_overrides
 from primus.config.groups import Catalog
 from primus.config.schema import Hardware
 from primus.config.schema.diagnostics import Collectives
@@ -140,4 +141,5 @@ def _hardware(chosen: str | None, products: set[str]) -> Hardware | None:
         pattern = yaml.safe_load(file.read_bytes()).get("hw", {}).get("product")
         if pattern and all(re.search(pattern, product) for product in products):
             chosen = name
-    return from_flat(catalog.compose({"hw": chosen})).hw if chosen else None
+    site = {each.key: each.value for each in site_overrides(catalog) if each.key.startswith("hw.")}
+    return from_flat(catalog.compose({"hw": chosen}) | site).hw if chosen else None

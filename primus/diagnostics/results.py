@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from primus.plan.sizes import readable_bytes
-from primus.runs.comparison import write_csv
 from primus.runs.files import write_json
+from primus.runs.spreadsheet import write_csv
 
 Document = dict[str, Any]
 FAILURES = ("wrong", "fail")

@@ -75,7 +75,7 @@ def _check_usable(folder: RunFolder, config: RunConfig, ask_slurm: bool) -> None
         if config.run.dir is not None:
             folder.check_free()
         return
-    if (earlier := folder.read_config().task) != config.task:
+    if (earlier := folder.read_config().task) not in (config.task, "preprocess"):
         raise Refusal(f"{folder.path} holds a run of task={earlier}. Choose another run.dir.")
     if ask_slurm and folder.ticket_file.exists() and (seen := observe([folder])[0]).is_live:
         raise Refusal(

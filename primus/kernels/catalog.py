@@ -8,6 +8,12 @@ from primus.errors import Refusal
 LIBRARIES = {"flash": "flash_attn", "aiter": "aiter", "turbo": "primus_turbo"}
 _ON_A_CPU = ("auto", "sdpa", "sdpa_flash", "sdpa_math", "loop")
 _NEED_BF16 = ("torch", *LIBRARIES)
+_MIN_CHUNK_LOGITS = 1 << 22
+
+
+def chunk_rows(vocab: int, dim: int) -> int:
+    """The fused loss's chunk is as large as the weight: any smaller, and adding up its gradient dominates."""
+    return max(dim, _MIN_CHUNK_LOGITS // vocab)
 
 
 def is_installed(name: str) -> bool:
@@ -41,9 +47,7 @@ def candidates(config: RunConfig, kind: str) -> list[str]:
 
 
 def check_kernels(config: RunConfig) -> None:
-    # Only then do this machine's packages say what the ranks will have.
-    starts_here = config.launcher.name == "local" and config.container.name == "none"
-    starts_here &= not (config.dry_run or config.rehearse or config.task == "plan")
+    starts_here = config.uses_this_python and not (config.dry_run or config.rehearse or config.task == "plan")
     for kind in kinds_in_use(config):
         name = getattr(config.kernels, kind)
         if obstacle := _obstacle(config, kind, name):
@@ -55,11 +59,11 @@ def check_kernels(config: RunConfig) -> None:
 
 
 def _obstacle(config: RunConfig, kind: str, name: str) -> str | None:
-    splits_sequence = config.parallelism.cp > 1 and not config.model.is_video
+    splits_sequence = kind == "attention" and config.parallelism.cp > 1 and not config.model.is_video
     obstacles = {
         "needs a GPU": config.on_cpu and name not in _ON_A_CPU,
         "needs an AMD GPU": name in ("aiter", "turbo") and config.hw.vendor == "nvidia",
         "computes in BF16, and this run does not": name in _NEED_BF16 and config.precision.dtype != "bfloat16",
-        "cannot be split by parallelism.cp": kind == "attention" and splits_sequence and not is_traceable(name),
+        "cannot be split by parallelism.cp": splits_sequence and (name == "sdpa_math" or not is_traceable(name)),
     }
     return next((reason for reason, holds in obstacles.items() if holds), None)

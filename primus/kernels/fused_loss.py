@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-_MIN_CHUNK_LOGITS = 1 << 22
+from primus.kernels.catalog import chunk_rows
 
 
 @dataclass(frozen=True)
@@ -22,11 +22,6 @@ class VocabShard:
 
     start: int
     group: dist.ProcessGroup
-
-
-def chunk_rows(vocab: int, dim: int) -> int:
-    """A chunk's logits are as large as the weight: any smaller, and adding up its gradient dominates."""
-    return max(dim, _MIN_CHUNK_LOGITS // vocab)
 
 
 def linear_cross_entropy(

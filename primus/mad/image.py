@@ -3,7 +3,6 @@
 import hashlib
 import json
 import re
-import shutil
 import subprocess
 import time
 from collections.abc import Callable, Mapping
@@ -15,7 +14,7 @@ from primus.config.schema.launch import listed
 from primus.dispatch.command import CODE_ROOT
 from primus.errors import Refusal
 from primus.plan.container import check_reference
-from primus.plan.engines import DEFAULT_IMAGE, ENGINES, REPOSITORY, image_id, require_engine
+from primus.plan.engines import DEFAULT_IMAGE, REPOSITORY, image_id, require_engine, usual_engine
 from primus.runs.folder import OUTPUTS
 
 DOCKERFILE = Path("docker", "Dockerfile")
@@ -151,7 +150,7 @@ def image_for(config: RunConfig, build_arguments: Mapping[str, str], registry: s
     tag = hashlib.sha256(json.dumps([texts, options]).encode()).hexdigest()[:12]
     base = build_arguments.get("BASE_DOCKER") or re.findall(r"^ARG BASE_DOCKER=(.+)$", texts[0], re.MULTILINE)[0]
     check_reference("BASE_DOCKER", base)
-    builder = container.name if container.name != "apptainer" else next(filter(shutil.which, ENGINES[:2]), "podman")
+    builder = container.name if container.name != "apptainer" else usual_engine()
     image = Image(
         container.name,
         builder,

@@ -1,11 +1,10 @@
 """Composes the run that a recipe, a context and the trailing overrides stand for together."""
 
-import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from primus.config.compose import Request, compose
+from primus.config.compose import Request, compose_over_site
 from primus.config.convert import updated
 from primus.config.files import site_overrides
 from primus.config.groups import Catalog
@@ -16,7 +15,7 @@ from primus.errors import Refusal
 from primus.hardware.detect import local_gpus
 from primus.mad.context import TOKEN_NAMES, Context
 from primus.mad.recipes import Recipe
-from primus.plan.engines import ENGINES
+from primus.plan.engines import usual_engine
 
 ARCHITECTURE = "MAD_SYSTEM_GPU_ARCHITECTURE"
 
@@ -44,17 +43,13 @@ def entries_for(
     saved: Sequence[Override] = (),
 ) -> list[Entry]:
     """From weakest to strongest: this machine's engine, the site's file, `saved`, the recipe, context, `typed`."""
-    engine = next(filter(shutil.which, ENGINES[:2]), ENGINES[0])
-    weakest, entries = [Override("container", engine), *site_overrides(catalog), *saved], []
+    weakest, entries = [Override("container", usual_engine()), *site_overrides(catalog), *saved], []
     for name, recipe in recipes.items():
         vendor: str = catalog.compose({"hw": recipe.hw}).get("hw.vendor") or ""
         if vendor and context.texts.get("gpu_vendor", vendor).lower() != vendor:
             raise Refusal(f"{name} is for {vendor.upper()} GPUs, and the context's gpu_vendor is not. Change one.")
         overrides = (*recipe.overrides, *context.overrides(vendor), *typed)
-        request = compose([*weakest, *overrides], catalog, lambda: "cpu")
-        slurm_keys = [each.key for each in typed if each.key.startswith("launcher.")]
-        if slurm_keys and request.config.launcher.name == "local":
-            raise Refusal(f"{slurm_keys[0]} has no effect on this machine. Add launcher=slurm.")
+        request = compose_over_site(weakest, overrides, catalog, lambda: "cpu")
         config = _completed(request.config, name, context, is_one_of_many=len(recipes) > 1)
         in_force = tuple({each.key: each for each in overrides}.values())
         entries.append(Entry(name, recipe, in_force, Request(config, request.given)))

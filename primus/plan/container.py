@@ -6,11 +6,12 @@ from pathlib import Path
 
 from primus.config.convert import updated
 from primus.config.environment import is_variable_name
+from primus.config.places import absolute, is_writable, user_cache
 from primus.config.schema import Container, RunConfig
 from primus.config.schema.launch import listed
 from primus.errors import Refusal, one_of
 from primus.plan.engines import DEFAULT_IMAGE, ENGINES, EngineUnavailable, image_id, is_file_image, require_engine
-from primus.plan.mounts import Mount, absolute, fewest, run_mounts
+from primus.plan.mounts import Mount, fewest, run_mounts
 
 _PART = r"[a-z0-9]+(?:(?:\.|_{1,2}|-+)[a-z0-9]+)*"
 _REFERENCE = re.compile(
@@ -27,13 +28,17 @@ def settle_container(config: RunConfig) -> tuple[RunConfig, list[str]]:
     if container.name not in ENGINES:
         raise Refusal(f"container={container.name} is not an engine that Primus drives. Use {one_of(ENGINES)}.")
     _check_words(container)
+    if config.launcher.name == "local" and not is_writable(user_cache()):
+        raise Refusal(
+            f"A container keeps its home in {user_cache()}, which is read-only. Export another XDG_CACHE_HOME."
+        )
     changes = {
         "container.image": _image(container),
-        "container.archive": container.archive and str(absolute(container.archive)),
+        "container.archive": container.archive and absolute(container.archive),
         "container.mounts": [str(_existing(text, config)) for text in listed(container.mounts)],
     }
     config = updated(config, changes)
-    fewest([*run_mounts(config), *([Mount.at(absolute(config.run.dir))] if config.run.dir else [])])
+    fewest([*run_mounts(config), *([Mount.at(Path(absolute(config.run.dir)))] if config.run.dir else [])])
     return config, [*_check_engine(config), *_notes(config)]
 
 
@@ -57,7 +62,7 @@ def _image(container: Container) -> str:
         raise Refusal("container=apptainer needs container.image=FILE.sif. `mad build container=apptainer` makes one.")
     if not is_file_image(container) and "://" not in container.image:
         raise Refusal(f"Apptainer needs a file or a URI, such as container.image=docker://{container.image}.")
-    return str(absolute(container.image)) if is_file_image(container) else container.image
+    return absolute(container.image) if is_file_image(container) else container.image
 
 
 def _check_words(container: Container) -> None:

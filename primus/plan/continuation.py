@@ -16,6 +16,11 @@ from primus.weights.source import LORA_KEYS
 # Local text is known by its content, which the loader checks, so its files may move.
 _IDENTITY = ("backend.name", "seed", "train.seq_len", "data.kind", "data.shuffle", "data.weights")
 _IDENTITY_OF_VIDEO = ("data.frames", "data.height", "data.width", "data.fps", *LORA_KEYS)
+_DECIDE_FIGURES = (
+    *("seed", "nodes", "gpus_per_node", "hw.name", "precision.", "parallelism.", "backend.", "checkpoint.init_from"),
+    *("data.", "train.", "optimizer.", "flow.", "lora.", "eval.", "kernels."),
+)
+_FREE = ("data.cache_dir", "train.timeout_seconds", "train.keep_gathered")
 _FIXED_ONCE_DERIVED = ("train.global_batch_size", "data.holdout")
 
 
@@ -51,6 +56,8 @@ def continue_run(request: Request) -> tuple[Request, list[str]]:
         return Request(config, request.given), []
 
     earlier = folder.read_config()
+    if earlier.task == "preprocess":
+        return Request(config, request.given), []
     before, now = to_flat(earlier), to_flat(config)
     _refuse_changes(folder, earlier, model_differences(earlier, config))
     steps = saved_steps(folder)
@@ -77,6 +84,16 @@ def continue_run(request: Request) -> tuple[Request, list[str]]:
     ):
         raise Refusal(f"{folder.path} has trained on all its data, so none is held out. Set data.eval_path.")
     return _keep_global_batch(Request(config, request.given), earlier)
+
+
+def require_same_as_finished(config: RunConfig) -> None:
+    """A finished run's figures must not be shown as those of a command that asks for something else."""
+    folder = RunFolder(Path(config.run.dir or ""))
+    earlier = folder.read_config()
+    deciding = [
+        key for key in to_flat(config) | to_flat(earlier) if key.startswith(_DECIDE_FIGURES) and key not in _FREE
+    ]
+    _refuse_changes(folder, earlier, differences(earlier, config, deciding))
 
 
 def _refuse_changes(folder: RunFolder, earlier: RunConfig, changed: list[str]) -> None:

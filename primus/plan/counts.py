@@ -62,17 +62,10 @@ def flops_per_token(model: Model, seq_len: int) -> int:
     """
     idle_experts = model.n_moe_layers * (model.moe.n_experts - model.moe.top_k) * 3 * model.dim * model.moe.ffn_dim
     active = _blocks(model) - idle_experts + model.dim + model.vocab_size * model.dim
-    return 6 * active + 6 * model.n_layers * model.n_heads * sum(head_sizes(model)) * seq_len
+    return 6 * active + 6 * model.n_layers * model.n_heads * sum(model.head_sizes) * seq_len
 
 
 def video_flops(config: RunConfig, latent: tuple[int, ...]) -> int:
     """Of one sample, forward and backward, by the same convention. LoRA takes no gradients of frozen weights."""
     matmul, attention = wan.forward_flops(config.model, tokens_in(latent))
     return (2 if config.lora.rank else 3) * matmul + 3 * attention
-
-
-def head_sizes(model: Model) -> tuple[int, int]:
-    """Of a query or key head, and of a value head."""
-    if model.has_latent_attention:
-        return model.mla.nope_head_dim + model.mla.rope_head_dim, model.mla.v_head_dim
-    return model.head_size, model.head_size

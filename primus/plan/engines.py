@@ -23,6 +23,11 @@ class EngineUnavailable(Refusal):
     """The engine is missing, or cannot be used."""
 
 
+def usual_engine() -> str:
+    """Docker, or Podman where only that is installed."""
+    return next(filter(shutil.which, ENGINES[:2]), ENGINES[0])
+
+
 def require_engine(engine: str) -> None:
     program = shutil.which(engine)
     if not program:

@@ -1,6 +1,5 @@
 """A rank's memory: the backend's tensors and what comes on top of them, against what there is."""
 
-import dataclasses
 import functools
 import os
 from dataclasses import dataclass
@@ -8,6 +7,7 @@ from pathlib import Path
 
 from primus.backends import describe_backend
 from primus.config.schema import RunConfig
+from primus.plan.arrange import changed
 
 GIB = 2**30
 FRAGMENTATION = 0.03
@@ -73,10 +73,6 @@ def host_memory_gib() -> float:
     return min(sizes) / GIB
 
 
-def with_local_batch(config: RunConfig, size: int) -> RunConfig:
-    return dataclasses.replace(config, train=dataclasses.replace(config.train, local_batch_size=size))
-
-
 def largest_batch(config: RunConfig, share: float = 1.0) -> int | None:
     """The largest local batch within a share of the capacity: 0 if there is none, None if that is unknown."""
     if capacity_gib(config) is None:
@@ -84,7 +80,7 @@ def largest_batch(config: RunConfig, share: float = 1.0) -> int | None:
     unit = describe_backend(config).batch_unit(config)
 
     def fits(units: int) -> bool:
-        return memory_of(with_local_batch(config, units * unit)).within(share)
+        return memory_of(changed(config, {"train.local_batch_size": units * unit})).within(share)
 
     fitting, too_many = 0, 1
     while too_many * unit <= _MAX_BATCH and fits(too_many):

@@ -6,7 +6,7 @@ from primus.backends import describe_backend
 from primus.backends.protocol import ITEM_BYTES
 from primus.config.schema import RunConfig
 from primus.errors import Refusal, did_you_mean, one_of
-from primus.plan.sizes import listed, parse_spans, sizes_in
+from primus.plan.sizes import comma_separated, parse_spans, sizes_in
 
 PROGRAMS = {
     "all_reduce": "all_reduce_perf",
@@ -114,7 +114,7 @@ def op_named(word: str, key: str) -> str:
 def _chosen_ops(config: RunConfig) -> list[str]:
     if config.collectives.ops is None:
         return []
-    words = listed(config.collectives.ops) or [""]
+    words = comma_separated(config.collectives.ops) or [""]
     named = (PROGRAMS if word == "all" else [op_named(word, "collectives.ops")] for word in words)
     return list(dict.fromkeys(op for ops in named for op in ops))
 

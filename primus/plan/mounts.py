@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from primus.config.places import absolute
 from primus.config.schema import RunConfig
 from primus.config.schema.launch import listed
 from primus.errors import Refusal
@@ -30,7 +31,7 @@ class Mount:
         mode = parts.pop() if parts[1:] and parts[-1] in ("ro", "rw") else "rw"
         if len(parts) > 2 or not parts[0] or not all(inside.startswith("/") for inside in parts[1:]):
             raise Refusal(f"container.mounts has {text!r}. Give PATH or PATH:/INSIDE, and add :ro for read-only.")
-        return cls(absolute(parts[0]), absolute(parts[-1]), mode == "rw")
+        return cls(Path(absolute(parts[0])), Path(absolute(parts[-1])), mode == "rw")
 
     def __str__(self) -> str:
         return f"{self.source}:{self.target}{'' if self.writable else ':ro'}"
@@ -39,10 +40,6 @@ class Mount:
         if not other.target.is_relative_to(self.target) or (other.writable and not self.writable):
             return False
         return self.source / other.target.relative_to(self.target) == other.source
-
-
-def absolute(path: str) -> Path:
-    return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 (Path's raises for ~nobody)
 
 
 def run_mounts(config: RunConfig) -> list[Mount]:

@@ -134,6 +134,7 @@ def _untried(full: RunConfig, small: RunConfig, left_out: list[str]) -> str:
         "the network between nodes": full.nodes > 1,
         f"launcher={full.launcher.name}": full.launcher.name != "local",
         f"loading {full.checkpoint.init_from}": full.checkpoint.init_from,
+        f"run.dir={full.run.dir}, in place of which it has a new folder": full.run.dir,
         "logging to W&B online": full.wandb.mode == "online",
         **{f"backend.overrides.{name}": True for name in left_out},
     }

@@ -53,7 +53,7 @@ def settle(request: Request) -> Plan:
     if config.task == "plan":
         return plan
 
-    obstacle = why_not_here(config) if config.needs_ranks else None
+    obstacle = why_not_here(config) if config.needs_ranks or config.launcher.name == "slurm" else None
     if obstacle and not config.dry_run:
         raise Refusal(obstacle)
     if obstacle:
@@ -104,6 +104,10 @@ def _settle_sizes(request: Request) -> Plan:
 
 
 def _settle_inputs(config: RunConfig, given: frozenset[str]) -> RunConfig:
+    if config.task == "preprocess" and config.data.kind not in ("text", "video"):
+        raise Refusal(
+            f"data={config.data.name} has nothing to preprocess. Use data=text or data=video, with data.path."
+        )
     if config.checkpoint.init_from and not has_checkpoint(config):
         config = _start_from_weights(config, given)
     check_data(config, offline=config.dry_run)
@@ -149,10 +153,6 @@ def _check_benchmark_settings(config: RunConfig) -> None:
         )
     if config.train.even_routing and not config.model.n_moe_layers:
         raise Refusal(f"train.even_routing=true needs experts, and {config.model.name} has none. Leave it out.")
-    if config.task == "preprocess" and config.data.kind not in ("text", "video"):
-        raise Refusal(
-            f"data={config.data.name} has nothing to preprocess. Use data=text or data=video, with data.path."
-        )
 
 
 def _check_speed_settings(config: RunConfig) -> None:

@@ -10,7 +10,7 @@ _SIZE = re.compile(r"([0-9]{1,18}(?:\.[0-9]{1,6})?) *(?:([KMGT])(?:I?B)?|B)?", r
 _UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
 
 
-def listed(value: str | Sequence[str]) -> list[str]:
+def comma_separated(value: str | Sequence[str]) -> list[str]:
     """The items of a key that takes a list, or text with commas."""
     return [item.strip() for text in ([value] if isinstance(value, str) else value) for item in text.split(",")]
 
@@ -18,7 +18,7 @@ def listed(value: str | Sequence[str]) -> list[str]:
 def parse_spans(value: str | Sequence[str]) -> list[tuple[int, int]]:
     """The first and last size of each item. K, M and G are powers of 1024, as in rccl-tests."""
     spans = []
-    for item in listed(value) or [""]:
+    for item in comma_separated(value) or [""]:
         first, dots, last = item.partition("..")
         span = _parse_size(first, item), _parse_size(last if dots else first, item)
         if span[0] > span[1]:

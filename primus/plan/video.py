@@ -1,35 +1,18 @@
-"""What only a video run needs settled: its clips' shape, its encoders and prompts, and the model to generate with."""
+"""What only a video run needs settled: its clips' shape, its encoders, its cache and its prompts."""
 
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-from primus.config.applicability import applicable
-from primus.config.convert import to_flat, updated
-from primus.config.groups import Catalog
-from primus.config.overrides import Override
-from primus.config.places import absolute, name_or_absolute
+from primus.config.convert import updated
+from primus.config.places import absolute, is_writable, latents_cache, name_or_absolute
 from primus.config.schema import RunConfig
 from primus.config.video import FRAME_STRIDE, PATCH, clip_shape, latent_shape
 from primus.data.video.prompts import prompts_of
 from primus.errors import Refusal
-from primus.runs.folder import RunFolder
-from primus.weights.pipeline import check_encoders, pipeline_settings
+from primus.weights.pipeline import check_encoders
 
 MAX_POSITIONS = 1024
 """Along each axis: the length of the transformer's rotary tables."""
 _SOURCE = "checkpoint.init_from"
-_FROM_A_RUN = (
-    "model.",
-    "lora.",
-    "flow.shift",
-    "data.frames",
-    "data.height",
-    "data.width",
-    "data.fps",
-    "generate.steps",
-    "generate.guidance",
-)
 
 
 def check_video_shape(config: RunConfig) -> None:
@@ -78,38 +61,11 @@ def settle_video_inputs(config: RunConfig) -> RunConfig:
         _check_image(Path(config.generate.image))
     if config.needs_encoders:
         check_encoders(config, offline=config.dry_run)
+        if config.launcher.name == "local" and not is_writable(latents_cache(config)):
+            raise Refusal(
+                f"The latents cannot be cached in {latents_cache(config)}. Set data.cache_dir to a writable folder."
+            )
     return config
-
-
-def implied_by_weights(overrides: Sequence[Override], catalog: Catalog) -> list[Override]:
-    """What `task=generate` takes from the weights that it is given, unless the command says otherwise."""
-    typed = {each.key: each.value for each in overrides}
-    if typed.get("task") != "generate" or not typed.get(_SOURCE):
-        return []
-    source = name_or_absolute(typed[_SOURCE])
-    if (run := RunFolder(Path(source))).holds_run():
-        earlier = run.read_config()
-        flat = applicable(earlier, to_flat(earlier))
-        settings = {key: flat[key] for key in flat if key.startswith(_FROM_A_RUN) and key != "model.name"}
-        if not earlier.model.is_video:
-            raise Refusal(f"task=generate is for video models, and {source} trained {earlier.model.name}. Export it.")
-    elif "model" in typed:
-        return []
-    else:
-        settings = pipeline_settings(_SOURCE, source, offline=bool(typed.get("dry_run"))) or {}
-    model = _nearest_model(settings, source, catalog)
-    return [Override("model", model), *(Override(key, value) for key, value in settings.items())]
-
-
-def _nearest_model(settings: dict[str, Any], source: str, catalog: Catalog) -> str:
-    files = catalog.options("model").items()
-    known = {name: catalog.compose({"model": name}) for name, file in files if b"wan" in file.read_bytes()}
-
-    def likeness(name: str) -> tuple[bool, int]:
-        flat = to_flat(RunConfig()) | known[name]
-        return flat["model.video.encoders"] == source, sum(flat[key] == value for key, value in settings.items())
-
-    return max(known, key=likeness)
 
 
 def _check_image(path: Path) -> None:

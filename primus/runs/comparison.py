@@ -1,7 +1,5 @@
 """Runs side by side: what differed between them, and what came of it."""
 
-import csv
-import io
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -10,9 +8,10 @@ from typing import Any
 
 from primus.config.convert import spell, to_flat
 from primus.config.schema import RunConfig
-from primus.runs.files import read_lines, write_atomically
+from primus.runs.files import read_lines
 from primus.runs.folder import RunFolder
 from primus.runs.result import Result, with_figures
+from primus.runs.spreadsheet import write_csv
 from primus.runs.sweep import read_points
 
 FIGURES = (
@@ -90,21 +89,6 @@ def scaling_series(runs: Sequence[Run]) -> dict[str, list[Run]]:
 
 def write_summary(root: Path, runs: Sequence[Run]) -> Path:
     return write_csv(root / "summary.csv", [run.row for run in runs])
-
-
-def write_csv(path: Path, rows: Sequence[dict[str, Any]]) -> Path:
-    """A column for each key that any row has."""
-    text, names = io.StringIO(), dict.fromkeys(name for row in rows for name in row)
-    csv.writer(text).writerows([map(as_text, names), *([as_text(row.get(name)) for name in names] for row in rows)])
-    write_atomically(path, text.getvalue())
-    return path
-
-
-def as_text(cell: Any) -> Any:
-    """A spreadsheet runs a cell that starts like a formula."""
-    if not isinstance(cell, str) or not cell.lstrip().startswith(("=", "+", "-", "@")):
-        return cell
-    return cell if cell.removeprefix("-").isdecimal() else f"'{cell}"
 
 
 def _swept_keys(root: Path) -> list[str]:

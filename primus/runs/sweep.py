@@ -35,14 +35,17 @@ def write_points(path: Path, points: Sequence[Sequence[str]]) -> None:
 def number_points(earlier: Sequence[list[str]], wanted: Sequence[Sequence[str]]) -> tuple[list[list[str]], list[int]]:
     """All the sweep's points, with the new ones at the end; and the number of each that is wanted."""
     points = list(earlier)
-    known = {frozenset(point): number for number, point in enumerate(points)}
-    numbers: list[int] = []
+    free: dict[frozenset[str], list[int]] = {}  # points may differ in nothing but how they are started
+    for number, point in enumerate(points):
+        free.setdefault(frozenset(point), []).append(number)
+    numbers = []
     for overrides in wanted:
         point = [each for each in overrides if not _is_incidental(each)]
-        if (number := known.get(frozenset(point))) is None or number in numbers:
-            number = len(points)
+        if alike := free.get(frozenset(point)):
+            numbers.append(alike.pop(0))
+        else:
+            numbers.append(len(points))
             points.append(point)
-        numbers.append(number)
     return points, numbers
 
 

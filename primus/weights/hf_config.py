@@ -34,6 +34,7 @@ KEYS = {
     "qk_rope_head_dim": "model.mla.rope_head_dim",
     "v_head_dim": "model.mla.v_head_dim",
 }
+EXPERT_BIAS = "e_score_correction_bias"
 _LATENT_NORM_EPS = 1e-6
 
 

@@ -22,10 +22,7 @@ _KEY = "checkpoint.init_from"
 
 def settle_source(config: RunConfig, given: frozenset[str], *, offline: bool) -> RunConfig:
     """Makes a folder's path absolute, and takes the tokenizer or encoders that the weights were trained with."""
-    source = config.checkpoint.init_from
-    if source is None:
-        return config
-    source = name_or_absolute(source)
+    source = name_or_absolute(config.checkpoint.init_from or "")
     companion = "model.video.encoders" if config.model.is_video else "data.tokenizer"
     changes: dict[str, Any] = {companion: source}
     if (run := RunFolder(Path(source))).holds_run():

@@ -61,7 +61,10 @@ class Saver:
     def _write(self, step: int, state: dict[str, Any], position: dict[str, Any], paused_seconds: float) -> None:
         draft, rank = store.draft_dir(self._folder, step), self._world.rank
         try:
-            dcp.save(state, checkpoint_id=draft, process_group=self._group)
+            # Copying ahead is for tensors on a GPU, and from this thread would open GPU 0 on every rank.
+            dcp.save(
+                state, storage_writer=dcp.FileSystemWriter(draft, per_thread_copy_ahead=0), process_group=self._group
+            )
             mine = list(draft.glob(f"__{rank}_*"))
             if rank == 0:
                 write_json(draft / POSITION, position)

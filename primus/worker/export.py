@@ -15,9 +15,7 @@ from primus.backends.weight_files import FILE_BYTES, write_weights
 from primus.config.schema import Model
 from primus.runs.checkpoints import checkpoint_dir
 from primus.runs.folder import RunFolder
-from primus.weights.hf_config import has_expert_bias
-
-_BIAS = "e_score_correction_bias"
+from primus.weights.hf_config import EXPERT_BIAS, has_expert_bias
 
 
 class SavedWeights(Mapping[str, Tensor]):
@@ -58,9 +56,9 @@ def _as_transformers_wants(
     named: Iterable[tuple[str, Tensor]], model: Model, dtype: torch.dtype
 ) -> Iterator[tuple[str, Tensor]]:
     for name, tensor in named:
-        if not name.endswith(_BIAS):
+        if not name.endswith(EXPERT_BIAS):
             yield name, tensor.to(dtype, copy=True).contiguous()
         elif has_expert_bias(model):
             yield name, tensor  # routing turns on small differences, so the bias stays in float32
         if name.endswith("mlp.gate.weight") and has_expert_bias(model) and not model.moe.bias_rate:
-            yield name.removesuffix("weight") + _BIAS, torch.zeros(len(tensor))
+            yield name.removesuffix("weight") + EXPERT_BIAS, torch.zeros(len(tensor))

@@ -15,10 +15,9 @@ from primus.config.schema import RunConfig
 from primus.config.video import tokens_per_sample
 from primus.errors import RunFailure
 from primus.kernels.attention import attention_kernel
-from primus.kernels.catalog import candidates, is_traceable, kinds_in_use
+from primus.kernels.catalog import candidates, is_traceable, kinds_in_use, wants_fp8_experts
 from primus.kernels.grouped_mm import grouped_mm_kernel
 from primus.kernels.trials import Compute, Trial, agree, fastest, run_trials
-from primus.plan.counts import head_sizes
 from primus.runs.checkpoints import saved_steps
 from primus.runs.events import announce
 from primus.runs.folder import RunFolder
@@ -67,13 +66,15 @@ def _by_trial(config: RunConfig, kind: str, names: list[str], world: World) -> d
     recorded = {name: dataclasses.asdict(trial) for name, trial in trials.items()}
     if (chosen := fastest(trials)) is None:
         raise RunFailure(f"kernels.{kind}={getattr(config.kernels, kind)} cannot be used. {_reasons(recorded)}.")
+    if kind == "grouped_mm" and wants_fp8_experts(config) and trials.get("torch", Trial()).seconds is not None:
+        chosen = "torch"  # a timing in BF16 must not decide whether the experts use FP8
     return {"chosen": chosen, "trials": recorded}
 
 
 def _attention(config: RunConfig, draw: Callable[..., Tensor]) -> Problem:
     model, layout, tokens = config.model, config.parallelism, tokens_per_sample(config)
     sharing, tokens = (layout.cp, tokens) if model.is_video else (layout.tp, tokens // layout.cp)
-    (key, value), batch = head_sizes(model), 1 if layout.pp > 1 else config.train.local_batch_size
+    (key, value), batch = model.head_sizes, 1 if layout.pp > 1 else config.train.local_batch_size
     shapes = [(model.n_heads, key), (model.kv_heads, key), (model.kv_heads, value)]
 
     def load(name: str) -> Compute:

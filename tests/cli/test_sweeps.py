@@ -8,6 +8,7 @@ import pytest
 
 from primus.config.groups import Catalog
 from primus.config.sweeps import sweep_files, sweep_points
+from primus.runs.sweep import number_points
 from tests.support.command import metrics, primus, result, start, succeed, wait_until
 from tests.support.configs import SMALL
 
@@ -22,6 +23,12 @@ def test_every_point_of_a_shipped_sweep_composes_and_settles(name):
     assert all("config" in point for point in points)
     if name == "amd":
         assert len({point["config"]["recipe"] for point in points} - {None}) == 10
+
+
+def test_points_that_differ_only_in_their_launcher_keep_their_numbers():
+    wanted = [["seed=1", "launcher.partition=a"], ["seed=1", "launcher.partition=b"]]
+    points, numbers = number_points([], wanted)
+    assert number_points(points, wanted) == (points, numbers) == ([["seed=1"], ["seed=1"]], [0, 1])
 
 
 def test_the_command_line_narrows_a_sweep_file():

@@ -5,6 +5,7 @@ is pip's choice among them.
 """
 
 import importlib.metadata
+import importlib.util
 import json
 import os
 import re
@@ -16,7 +17,6 @@ import sysconfig
 import zipfile
 from pathlib import Path
 
-import pip
 import pytest
 
 from tests.support.command import primus, succeed
@@ -77,7 +77,8 @@ def copy_python(root):
         Path(f"{root}{path}").parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(path, f"{root}{path}")
     packages = root / "opt" / "venv" / "lib" / stdlib.name / "site-packages"
-    shutil.copytree(Path(pip.__file__).parent, packages / "pip", ignore=shutil.ignore_patterns("__pycache__"))
+    pip = importlib.util.find_spec("pip")  # importing it would break setuptools, which torch.compile needs
+    shutil.copytree(Path(pip.origin).parent, packages / "pip", ignore=shutil.ignore_patterns("__pycache__"))
     (root / "opt/venv/bin").mkdir()
     (root / "opt/venv/bin/python3").symlink_to(python)
     (root / "opt/venv/pyvenv.cfg").write_text(f"home = {python.parent}\n")

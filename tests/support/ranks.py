@@ -1,5 +1,6 @@
 """Runs a test's function on several real ranks over gloo. They fork from one import of torch."""
 
+import gc
 import importlib
 import json
 import os
@@ -10,10 +11,12 @@ import tempfile
 import traceback
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).resolve().parents[2]
 
 
-def on_ranks(size, function, cases, timeout=600, preload="primus.backends.torchtitan.trainer"):
+def on_ranks(size, function, cases, timeout=840, preload="primus.backends.torchtitan.trainer"):
     """`{name: function(case)}` as rank 0 saw it. If a case raises, it and those after it are missing."""
     with tempfile.TemporaryDirectory() as scratch:
         job = {"size": size, "module": function.__module__, "name": function.__name__, "cases": cases}
@@ -34,6 +37,11 @@ def on_ranks(size, function, cases, timeout=600, preload="primus.backends.torcht
             log = process.communicate()[0] + "\nTimed out."
         lines = Path(scratch, "results").read_text().splitlines() if Path(scratch, "results").exists() else []
     return Results(map(json.loads, lines), log)
+
+
+def on_tier(size, *values):
+    """A test's parameters. More ranks than two take minutes on two cores."""
+    return pytest.param(*values, marks=[pytest.mark.thorough] * (size > 2))
 
 
 class Results(dict):
@@ -65,6 +73,7 @@ def _main(scratch):
         importlib.import_module("primus.backends.torchtitan.cpu").import_torchtitan()
     importlib.import_module(job["preload"])
     function = getattr(importlib.import_module(job["module"]), job["name"])
+    gc.freeze()  # or each rank's collections would copy the pages that they share
     for rank in range(job["size"]):
         if os.fork() == 0:
             try:

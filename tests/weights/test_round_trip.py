@@ -64,7 +64,7 @@ def train_and_save(case):
 
     args = model_args(config)
     args.update_from_config(job_config(config))
-    model = build_model(config.model, args)
+    model = build_model(config, args)
     state = {f"model.{name}": tensor for name, tensor in model.state_dict().items()}
     if config.model.tie_embeddings:
         del state["model.output.weight"]

@@ -146,6 +146,12 @@ def test_another_run_is_refused_with_the_difference_and_nothing_changes(change, 
     assert before == {path: path.read_bytes() for path in cut_short.glob("*.*")}
 
 
+def test_a_completed_runs_figures_are_not_passed_off_as_another_commands(line, undisturbed):
+    done = primus(f"{line} run.dir={undisturbed} precision=bf16")
+    assert done.status == 2
+    assert "precision.name was fp32, now bf16" in done.stderr
+
+
 def test_a_completed_run_is_not_run_again(line, undisturbed):
     before = metrics(undisturbed)
     assert "already complete" in succeed(f"{line} run.dir={undisturbed}").stdout

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from primus.backends.protocol import ITEM_BYTES, Collective, Tensors, Work
+from primus.backends.protocol import ADAM_BYTES, ITEM_BYTES, Collective, Tensors, Work
 from primus.config import wan
 from primus.config.schema import RunConfig
 from primus.config.video import PATCH, TEXT_TOKENS, tokens_per_sample
@@ -49,24 +49,20 @@ def tensors(config: RunConfig) -> Tensors:
     kept, whole = _kept_by_block(config, size), _saved_by_block(config, size)
     in_flight = size.tokens * (2 * size.item * model.ffn_dim + 4 * model.dim) + _saved_outside(config, size)
     recomputed = whole * (kept != whole)
-    gathered = (
-        size.item
-        * (size.outer + (model.n_layers + 1 if config.train.keep_gathered else 2) * size.block)
-        * size.uses_fsdp
-    )
+    whole_blocks = model.n_layers + 1 if config.train.keep_gathered else 2
     reduced = (size.item + 4) * size.trained_block * size.uses_fsdp
     moments = [
         Tensors(
             weights=4 * experts * (model.n_layers * size.block + size.outer) / size.shards,
             gradients=held_gradients,
             optimizer=2 * experts * gradients,
-            gathered=gathered + sent,
+            gathered=size.item * (size.outer + gathered * size.block) * size.uses_fsdp + sent,
             activations=blocks * kept + recomputed + in_flight,
             slack=0.1 * whole,
         )
-        for blocks, held_gradients, sent in [
-            (model.n_layers, gradients * (config.train.grad_accum > 1), 0),
-            (1, gradients, reduced),
+        for blocks, gathered, held_gradients, sent in [
+            (model.n_layers, whole_blocks, gradients * (config.train.grad_accum > 1), 0),
+            (1, 2, gradients, reduced),
         ]
     ]
     return max(moments, key=lambda each: each.alive)
@@ -135,5 +131,5 @@ def work(config: RunConfig) -> Work:
         matmul_flops=0 if config.precision.scaling else products,
         fp8_flops=products if config.precision.scaling else 0,
         attention_flops=samples * attention * (3 + (train.activation_checkpoint == "full")),
-        streamed_bytes=streamed + 40 * trained,
+        streamed_bytes=streamed + ADAM_BYTES * trained,
     )

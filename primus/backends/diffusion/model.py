@@ -5,6 +5,7 @@ import functools
 from typing import Any
 
 import torch
+import torch._inductor.config
 from diffusers import WanTransformer3DModel
 from diffusers.models.transformers.transformer_wan import WanTransformerBlock
 from torch import Tensor, nn
@@ -66,6 +67,8 @@ def named_weights(transformer: nn.Module) -> dict[str, Tensor]:
 def _convert_to_fp8(blocks: nn.Module, config: RunConfig) -> None:
     from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
+    if config.precision.scaling == "rowwise":  # as TorchTitan does, against pytorch/pytorch#150859
+        torch._inductor.config.emulate_precision_casts = True
     recipe = dataclasses.replace(
         Float8LinearConfig.from_recipe_name(config.precision.scaling),
         emulate=config.on_cpu,
@@ -94,7 +97,6 @@ def _shard(transformer: Any, config: RunConfig, mesh: DeviceMesh) -> None:
     dtype = getattr(torch, config.precision.dtype or "")
     # FSDP's own cast would round the timesteps and the rotary tables too.
     policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
-    mesh["dp_shard", "cp"]._flatten("fsdp")
     shards = mesh["dp_replicate", "fsdp"] if config.parallelism.dp_replicate > 1 else mesh["fsdp"]
     for unit in (*transformer.blocks, transformer):
         fully_shard(

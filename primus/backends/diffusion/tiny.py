@@ -18,16 +18,17 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from torch import nn
 from transformers import PreTrainedTokenizerFast, UMT5Config, UMT5EncoderModel
 
+from primus.config.places import latents_cache
 from primus.config.schema import RunConfig
 from primus.config.schema.model import Video
-from primus.data.video.cache import cache_root, digest, unwritable
+from primus.data.video.cache import digest, unwritable
 
 _SPECIAL = ("<pad>", "</s>")
 
 
 def tiny_encoders(config: RunConfig) -> Path:
     video = config.model.video
-    folder = cache_root(config) / f"tiny-{digest(video.latent_channels, video.vae_stride, video.text_dim)}"
+    folder = latents_cache(config) / f"tiny-{digest(video.latent_channels, video.vae_stride, video.text_dim)}"
     if not folder.is_dir():
         try:
             folder.parent.mkdir(parents=True, exist_ok=True)

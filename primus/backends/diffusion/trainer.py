@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 
 from primus.backends.diffusion.model import build_transformer, named_weights
+from primus.backends.groups import wait_as_long_as_the_world
 from primus.backends.protocol import StepResult
 from primus.backends.schedule import learning_rate
 from primus.backends.tensors import adam_state, copy_slice, free_gathered, unwrapped
@@ -29,6 +30,8 @@ class WanEngine:
         layout = config.parallelism
         degrees = {"dp_replicate": layout.dp_replicate, "dp_shard": layout.dp_shard, "cp": layout.cp}
         mesh = init_device_mesh(device.type, tuple(degrees.values()), mesh_dim_names=tuple(degrees))
+        sharding = mesh["dp_shard", "cp"]._flatten("fsdp")
+        wait_as_long_as_the_world([sharding.get_group(), *mesh.get_all_groups()])
         self.data_rank = dist.get_rank() // layout.cp
         self._transformers = {
             name: build_transformer(config, name, mesh, device) for name in config.model.video.transformers

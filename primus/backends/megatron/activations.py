@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from primus.backends.megatron import placement, transformer_engine
+from primus.backends.megatron import transformer_engine
+from primus.backends.protocol import item_bytes
 from primus.config.schema import RunConfig
 
 
@@ -21,7 +22,7 @@ class Footprint(NamedTuple):
 
 def footprint(config: RunConfig, *, moe: bool) -> Footprint:
     """With sequence parallelism, tensor parallelism divides all of it."""
-    model, share = config.model, placement.item_bytes(config) / config.parallelism.tp
+    model, share = config.model, item_bytes(config) / config.parallelism.tp
     experts = model.moe
     hidden = (experts.top_k + experts.n_shared) * experts.ffn_dim if moe else model.ffn_dim
     # The gate, the other half and their product; unfused, also the activation and a copy of the other half.
@@ -36,13 +37,13 @@ def footprint(config: RunConfig, *, moe: bool) -> Footprint:
 
 def norm_elements(config: RunConfig, width: int) -> float:
     """Its input and its output. A CPU has no fused kernel, and keeps the unscaled output in float32 too."""
-    item = placement.item_bytes(config)
+    item = item_bytes(config)
     return width * (1 + 2 * 4 / item if config.on_cpu else 2)
 
 
 def _attention(config: RunConfig) -> float:
     model, mla = config.model, config.model.mla
-    query, value = placement.head_sizes(model)
+    query, value = model.head_sizes
     queries, keys, output = model.n_heads * query, model.kv_heads * query, model.n_heads * value
     kept: float = queries + keys + model.kv_heads * value + output
     if model.has_latent_attention:
@@ -52,5 +53,5 @@ def _attention(config: RunConfig) -> float:
     if not transformer_engine.is_wanted(config):
         kept += output  # PyTorch's attention has the batch first, and its output is copied to Megatron's order
     if config.kernels.attention == "sdpa_math" or (config.on_cpu and query != value):
-        kept += model.n_heads * config.train.seq_len * 4 / placement.item_bytes(config)
+        kept += model.n_heads * config.train.seq_len * 4 / item_bytes(config)
     return kept

@@ -126,7 +126,7 @@ def _check_kernels(config: RunConfig) -> None:
         raise Refusal(f"backend=megatron has no kernels.attention={attention}. Use {one_of(ATTENTION)}.")
     if attention_kernel(config) != attention:
         raise Refusal(f"kernels.attention={attention} needs a GPU. Use sdpa.")
-    if attention == "sdpa_flash" and len(set(placement.head_sizes(model))) > 1:
+    if attention == "sdpa_flash" and len(set(model.head_sizes)) > 1:
         raise Refusal(f"kernels.attention=sdpa_flash takes heads of one size, and {model.name} has two. Use sdpa.")
     if config.kernels.grouped_mm not in ("auto", "loop"):
         raise Refusal(

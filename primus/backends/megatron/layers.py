@@ -9,14 +9,9 @@ from megatron.core.transformer import multi_latent_attention
 from megatron.core.transformer.moe import moe_utils, router
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import sdpa_kernel
 
-_KERNELS = {
-    "sdpa_flash": SDPBackend.FLASH_ATTENTION,
-    "sdpa_efficient": SDPBackend.EFFICIENT_ATTENTION,
-    "sdpa_cudnn": SDPBackend.CUDNN_ATTENTION,
-    "sdpa_math": SDPBackend.MATH,
-}
+from primus.kernels.attention import SDPA_BACKENDS
 
 
 def fill_gaps() -> None:
@@ -55,7 +50,11 @@ class Attention(nn.Module):
 
     def __init__(self, config: Any, softmax_scale: float | None = None, **_: Any) -> None:
         super().__init__()
-        self._kernel, self._scale, self._dropout = _KERNELS.get(self.kernel), softmax_scale, config.attention_dropout
+        self._kernel, self._scale, self._dropout = (
+            SDPA_BACKENDS.get(self.kernel),
+            softmax_scale,
+            config.attention_dropout,
+        )
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Tensor:
         """From `[sequence, batch, heads, size]` to `[sequence, batch, heads * size]`."""

@@ -2,11 +2,10 @@
 
 from primus.backends.megatron import placement
 from primus.backends.megatron.activations import footprint, norm_elements
-from primus.backends.megatron.placement import Stage, item_bytes, uses_fsdp
-from primus.backends.protocol import Tensors
+from primus.backends.megatron.placement import Stage, uses_fsdp
+from primus.backends.protocol import Tensors, item_bytes
 from primus.config.schema import RunConfig
-
-_MIN_CHUNK_LOGITS = 1 << 22  # as in `kernels.fused_loss`, which imports torch
+from primus.kernels.catalog import chunk_rows
 
 
 def tensors(config: RunConfig) -> Tensors:
@@ -91,6 +90,6 @@ def _logits(config: RunConfig) -> float:
     if config.train.loss != "fused":
         # Megatron turns one float32 copy into the softmax and then into the gradient, in place.
         return tokens * vocab * (4 + item * (item < 4)) + vocab * dim * item
-    chunk, weight = min(tokens, max(dim, _MIN_CHUNK_LOGITS // vocab)) * vocab, vocab * dim
+    chunk, weight = min(tokens, chunk_rows(vocab, dim)) * vocab, vocab * dim
     upcast = 0 if config.train.compile else 4 * chunk * (1 + (item < 4))
     return (chunk + tokens * dim) * item + 4 * weight + max(upcast, weight * item)

@@ -9,8 +9,9 @@ from torch import Tensor
 from primus.backends.megatron.pieces import Blocks, Pieces, rectangles
 from primus.config.schema import Model
 from primus.errors import RunFailure
+from primus.weights.hf_config import EXPERT_BIAS
 
-EMBEDDING, OUTPUT, BIAS = "model.embed_tokens.weight", "lm_head.weight", "e_score_correction_bias"
+EMBEDDING, OUTPUT, BIAS = "model.embed_tokens.weight", "lm_head.weight", EXPERT_BIAS
 _ROWS, _COLUMNS = 0, 1
 
 # Each name in `transformers`, and what tensor parallelism splits. Transformer Engine keeps a norm's

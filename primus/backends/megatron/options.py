@@ -7,16 +7,9 @@ from typing import Any
 
 import yaml
 
-from primus.config.convert import spell
-from primus.errors import Refusal, did_you_mean, one_of
+from primus.backends.options import check_kind
+from primus.errors import Refusal, did_you_mean
 
-_KINDS: dict[str, tuple[type, ...]] = {
-    "bool": (bool,),
-    "int": (int,),
-    "float": (int, float),
-    "list": (list,),
-    "None": (type(None),),
-}
 _COUNTS = ("micro_batch_size", "recompute_num_layers", "bucket_size")
 
 
@@ -31,9 +24,7 @@ def check_overrides(overrides: Mapping[str, Any]) -> None:
         key, kinds = f"backend.overrides.{name}", known_options()["open"].get(name)
         if kinds is None:
             raise Refusal(f"{key} {_why_closed(name)}")
-        if f"={value}" not in kinds and not any(type(value) in _KINDS.get(kind, ()) for kind in kinds):
-            wanted = one_of(kind.lstrip("=") for kind in kinds)
-            raise Refusal(f"{key}={spell(value)} is not valid: it must be {wanted}.")
+        check_kind(key, value, kinds)
         if name in _COUNTS and value < 1:
             raise Refusal(f"{key}={value} is not valid: it must be 1 or more.")
 

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-from primus.backends.protocol import ITEM_BYTES
 from primus.config.schema import Model, Parallelism, RunConfig
 
 
@@ -33,10 +32,6 @@ class Stage(NamedTuple):
     weights: int
     """Parameters, but for those of routed experts."""
     experts: int
-
-
-def item_bytes(config: RunConfig) -> int:
-    return ITEM_BYTES[config.precision.dtype or "float32"]
 
 
 def uses_fsdp(config: RunConfig) -> bool:
@@ -83,17 +78,10 @@ def table(config: RunConfig) -> int:
     return config.model.vocab_size // config.parallelism.tp * config.model.dim
 
 
-def head_sizes(model: Model) -> tuple[int, int]:
-    """Of a query or key head, and of a value head."""
-    if model.has_latent_attention:
-        return model.mla.nope_head_dim + model.mla.rope_head_dim, model.mla.v_head_dim
-    return model.head_size, model.head_size
-
-
 def block(config: RunConfig, *, moe: bool) -> Block:
     model, layout, dim, mla = config.model, config.parallelism, config.model.dim, config.model.mla
     if model.has_latent_attention:
-        query, value = head_sizes(model)
+        query, value = model.head_sizes
         per_head = query * (mla.q_rank or dim) + (mla.nope_head_dim + value) * mla.kv_rank + value * dim
         attention = model.n_heads * per_head
         replicated = 2 * dim + (dim + 1) * (mla.q_rank + mla.kv_rank) + dim * mla.rope_head_dim

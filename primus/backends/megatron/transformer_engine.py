@@ -57,7 +57,7 @@ def check(config: RunConfig) -> list[str]:
     if not is_wanted(config):
         raise Refusal(_why_not(setting, "backend.overrides.transformer_impl=local turns that off"))
     starts_now = config.task == "train" and not (config.dry_run or config.rehearse)
-    in_this_python = config.launcher.name == "local" and config.container.name == "none" and bool(local_gpus())
+    in_this_python = config.uses_this_python and bool(local_gpus())
     if in_this_python and is_installed():
         return []
     if in_this_python and starts_now:

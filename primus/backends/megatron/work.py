@@ -3,13 +3,11 @@
 from primus.backends.megatron import placement
 from primus.backends.megatron.activations import footprint
 from primus.backends.megatron.placement import Stage
-from primus.backends.protocol import Work
+from primus.backends.protocol import ADAM_BYTES, Work
 from primus.config.schema import RunConfig
 
 _LOGIT_BYTES = {"plain": 40, "compiled": 16, "fused": 10}
 """Read and written for each logit."""
-_ADAM_BYTES = 40
-"""For each weight: it, its gradient and two moments are read, three are written, and the gradient is clipped."""
 _ACCUMULATION_BYTES = 12
 """For each weight and microbatch: a gradient is written, read, and added to the float32 sum."""
 
@@ -24,7 +22,7 @@ def _of_stage(config: RunConfig, stage: Stage) -> Work:
     count, recomputed = placement.microbatches(config), placement.recomputed_blocks(config, stage)
     tokens = count * placement.tokens(config)
     # Causal attention skips half the scores, and its backward pass makes five products for the forward's two.
-    scores = train.seq_len * model.n_heads / layout.tp * sum(placement.head_sizes(model))
+    scores = train.seq_len * model.n_heads / layout.tp * sum(model.head_sizes)
     kinds = {moe: (placement.block(config, moe=moe), footprint(config, moe=moe)) for moe in set(stage.moe)}
     products = attention = streamed = 0.0
     for index, moe in enumerate(stage.moe):
@@ -39,7 +37,7 @@ def _of_stage(config: RunConfig, stage: Stage) -> Work:
     logits = stage.is_last * tokens * model.vocab_size / layout.tp
     weights = stage.weights + stage.experts
     updated = weights / (layout.dp_shard if placement.uses_fsdp(config) else layout.dp)
-    streamed += logits * _LOGIT_BYTES[train.loss] + _ADAM_BYTES * updated + _ACCUMULATION_BYTES * weights * count
+    streamed += logits * _LOGIT_BYTES[train.loss] + ADAM_BYTES * updated + _ACCUMULATION_BYTES * weights * count
     in_fp8 = products if config.precision.scaling else 0
     busy = count / (count + layout.pp - 1)
     return Work(products - in_fp8 + 6 * logits * model.dim, in_fp8, attention, streamed, busy)

@@ -18,6 +18,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from primus.backends.megatron.model import configured
+from primus.backends.tensors import free_gathered
 
 
 class Shard(NamedTuple):
@@ -120,10 +121,7 @@ class Sharded:
         """Each pass gathers the weights from the shards."""
 
     def release(self) -> None:
-        """With no backward pass, nothing else would free the gathered weights."""
-        for module in self.model.modules():
-            if isinstance(module, FSDPModule):
-                module.reshard()
+        free_gathered(self.model)
 
 
 class _FullySharded(torch_fsdp.TorchFullyShardedDataParallel):

@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from primus.backends.torchtitan.placement import attention_weights, item_bytes, uses_autocast
+from primus.backends.protocol import item_bytes
+from primus.backends.torchtitan.placement import attention_weights, uses_autocast
 from primus.config.schema import RunConfig
 
 
@@ -101,20 +102,12 @@ def _is_quadratic(config: RunConfig) -> bool:
     return config.on_cpu and unequal
 
 
-def head_sizes(config: RunConfig) -> tuple[int, int]:
-    """Of a key and of a value."""
-    model, mla = config.model, config.model.mla
-    if model.has_latent_attention:
-        return mla.nope_head_dim + mla.rope_head_dim, mla.v_head_dim
-    return model.head_size, model.head_size
-
-
 def _attention_scratch(config: RunConfig) -> float:
     model, layout = config.model, config.parallelism
     if _is_quadratic(config):
         return 2 * 4 * config.train.seq_len * model.n_heads / layout.tp
     # Under CP a rank sees the keys and values of the whole sequence.
-    return sum(head_sizes(config)) * (model.n_heads + model.kv_heads * layout.cp) / layout.tp * item_bytes(config)
+    return sum(config.model.head_sizes) * (model.n_heads + model.kv_heads * layout.cp) / layout.tp * item_bytes(config)
 
 
 def _experts(config: RunConfig) -> tuple[float, float]:
@@ -140,7 +133,7 @@ def _selected(config: RunConfig, moe: bool) -> float:
     # The compiler sees that nothing reads the last product again.
     kept = sum(products[: -1 if config.train.compile and hidden else None : 2])
     if not config.on_cpu:  # the CPU's attention is not on TorchTitan's list
-        kept += model.n_heads / layout.tp * head_sizes(config)[1]
+        kept += model.n_heads / layout.tp * config.model.head_sizes[1]
     if layout.tp > 1:
         kept += 2 * model.dim / layout.tp
     if moe and layout.ep > 1 and model.has_latent_attention:  # only DeepSeek's list has the all_to_all

@@ -53,7 +53,8 @@ def run_experts(config: RunConfig) -> RunExperts:
 def _as_titan_calls_it(attend: Attend) -> Callable[..., Tensor]:
     def forward(*qkv: Tensor, scale: float | None = None, is_causal: bool = True, **_: Any) -> Tensor:
         q, k, v = ((each.to_local() if isinstance(each, DTensor) else each).transpose(1, 2) for each in qkv)
-        return attend(q, k, v, causal=is_causal, scale=scale).transpose(1, 2)
+        # Autocast leaves normalised queries and keys in float32, and does not know these kernels.
+        return attend(q.type_as(v), k.type_as(v), v, causal=is_causal, scale=scale).transpose(1, 2)
 
     return forward
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from primus.backends.protocol import Tensors
+from primus.backends.protocol import Tensors, item_bytes
 from primus.backends.torchtitan import placement
 from primus.backends.torchtitan.activations import (
     Footprint,
@@ -11,10 +11,9 @@ from primus.backends.torchtitan.activations import (
     norm_bytes,
     residual_bytes,
 )
-from primus.backends.torchtitan.placement import Kind, Schedule, Stage, Unit, item_bytes, uses_autocast, uses_fsdp
+from primus.backends.torchtitan.placement import Kind, Schedule, Stage, Unit, uses_autocast, uses_fsdp
 from primus.config.schema import RunConfig
-
-_MIN_CHUNK_LOGITS = 1 << 22  # as in `kernels.fused_loss`, which imports torch
+from primus.kernels.catalog import chunk_rows
 
 
 class _Layer(NamedTuple):
@@ -193,7 +192,7 @@ def _logits(config: RunConfig, tokens: int) -> tuple[float, float]:
         return (alive + logits, 0) if config.parallelism.pp > 1 else (alive, logits * (item < 4))
     if config.train.loss == "compiled":  # the logits and their gradient
         return 2 * item * tokens * vocab, 0
-    chunk, weight = min(tokens, max(dim, _MIN_CHUNK_LOGITS // vocab)) * vocab, vocab * dim
+    chunk, weight = min(tokens, chunk_rows(vocab, dim)) * vocab, vocab * dim
     upcast = 0 if config.train.compile else 4 * chunk  # `logsumexp` takes as much again for itself
     passing = max(upcast, weight * item) if item < 4 else 0
     return (chunk + tokens * dim) * item + 4 * weight + passing, upcast

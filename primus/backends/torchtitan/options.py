@@ -7,8 +7,8 @@ from typing import Any
 
 import yaml
 
-from primus.config.convert import spell
-from primus.errors import Refusal, did_you_mean, one_of
+from primus.backends.options import check_kind
+from primus.errors import Refusal, did_you_mean
 
 # Options that the loop, the data or the layout checks also depend on, or that belong to parts of
 # TorchTitan that Primus does not run. Set here alone, they would be wrong or ignored.
@@ -37,16 +37,8 @@ _SET_ELSEWHERE = {
     "comm.": "train.timeout_seconds",
     "job.": "run.dir and run.name",
     "fault_tolerance.": "checkpoint.every",
-    "memory_estimation.": "dry_run=true",
-    "profiling.": "the step times in the run's metrics.jsonl",
-}
-_KINDS: dict[str, tuple[type, ...]] = {
-    "bool": (bool,),
-    "int": (int,),
-    "float": (int, float),
-    "str": (str,),
-    "list": (list,),
-    "None": (type(None),),
+    "memory_estimation.": "task=plan",
+    "profiling.": "profile.steps",
 }
 
 
@@ -65,8 +57,4 @@ def check_overrides(overrides: Mapping[str, Any]) -> None:
         for prefix, instead in _SET_ELSEWHERE.items():
             if name.startswith(prefix):
                 raise Refusal(f"{key} is for a part that Primus runs itself. Use {instead}.")
-        kinds = known_options()[name]
-        if f"={value}" not in kinds and not any(type(value) in _KINDS.get(kind, ()) for kind in kinds):
-            quote = f" For text, quote it: \"'{value}'\"." if "str" in kinds else ""
-            wanted = one_of(kind.lstrip("=") for kind in kinds)
-            raise Refusal(f"{key}={spell(value)} is not valid: it must be {wanted}.{quote}")
+        check_kind(key, value, known_options()[name])

@@ -4,7 +4,7 @@ import functools
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from primus.backends.protocol import ITEM_BYTES
+from primus.backends.protocol import item_bytes
 from primus.config.schema import Model, Parallelism, RunConfig
 
 Kind = Literal["embedding", "dense", "moe", "head"]
@@ -61,10 +61,6 @@ class Schedule:
     chunks: int
     """Runs of consecutive layers on each pipeline rank."""
     stages: tuple[Stage, ...]
-
-
-def item_bytes(config: RunConfig) -> int:
-    return ITEM_BYTES[config.precision.dtype or "float32"]
 
 
 def uses_fsdp(config: RunConfig) -> bool:

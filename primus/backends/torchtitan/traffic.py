@@ -4,9 +4,9 @@ import dataclasses
 from collections import Counter
 from collections.abc import Iterator
 
-from primus.backends.protocol import Collective
+from primus.backends.protocol import Collective, item_bytes
 from primus.backends.torchtitan import placement
-from primus.backends.torchtitan.activations import head_sizes, routed_copies
+from primus.backends.torchtitan.activations import routed_copies
 from primus.backends.torchtitan.placement import Kind, Schedule
 from primus.config.schema import RunConfig
 
@@ -31,7 +31,7 @@ def _sharded(config: RunConfig, counts: Counter[Kind]) -> Iterator[Collective]:
         calls = count * config.train.grad_accum
         for unit in placement.units(config.model, layout)[kind]:
             size = placement.gathered_bytes(config, unit)
-            in_fp8 = size < unit.elements * placement.item_bytes(config)
+            in_fp8 = size < unit.elements * item_bytes(config)
             gather = Collective(
                 "all_gather",
                 f"{unit.name} weights",
@@ -77,7 +77,7 @@ def _activations(config: RunConfig, schedule: Schedule, counts: Counter[Kind]) -
     yield Collective("all_gather", "activations", "tp", layout.tp, 1, dtype, hidden, gathers * passes, hides)
     yield Collective("reduce_scatter", "activations", "tp", layout.tp, 1, dtype, hidden, scatters * passes, hides)
 
-    keys = schedule.tokens * model.kv_heads // layout.tp * sum(head_sizes(config))
+    keys = schedule.tokens * model.kv_heads // layout.tp * sum(config.model.head_sizes)
     ring = Collective("all_gather", "keys and values", "cp", layout.cp, layout.tp, dtype, keys * layout.cp, 0, True)
     yield dataclasses.replace(ring, calls=blocks * passes * (3 if mode == "full" else 2))
     yield dataclasses.replace(

@@ -16,6 +16,7 @@ from torchtitan.distributed.utils import dist_sum
 from torchtitan.tools.utils import NoColor
 from torchtitan.train import Trainer
 
+from primus.backends.groups import wait_as_long_as_the_world
 from primus.backends.protocol import StepResult
 from primus.backends.tensors import adam_state, free_gathered, plain_name, unwrapped
 from primus.backends.torchtitan import quantization, spec
@@ -58,9 +59,7 @@ class _Trainer(Trainer):
         self.device = self._device
         mixed = self.job_config.training.mixed_precision_param != "float32"
         dims = Dims(**vars(super().init_distributed()), mixed_precision=mixed)
-        timeout = dist.distributed_c10d._get_default_group()._get_backend(torch.device("cpu")).options._timeout
-        for mesh in dims.get_all_one_dimensional_meshes().values():
-            dist.distributed_c10d._set_pg_timeout(timeout, mesh.get_group())
+        wait_as_long_as_the_world(mesh.get_group() for mesh in dims.get_all_one_dimensional_meshes().values())
         return dims
 
     def _scaling(self, build_loss: Callable[..., Any]) -> Callable[..., Any]:

@@ -3,18 +3,16 @@
 from collections import Counter
 from typing import NamedTuple
 
-from primus.backends.protocol import Work
+from primus.backends.protocol import ADAM_BYTES, Work, item_bytes
 from primus.backends.torchtitan import placement
-from primus.backends.torchtitan.activations import block_footprint, head_sizes
-from primus.backends.torchtitan.placement import Kind, item_bytes
+from primus.backends.torchtitan.activations import block_footprint
+from primus.backends.torchtitan.placement import Kind
 from primus.config.schema import RunConfig
 
 _RECOMPUTED = {"none": 0.0, "selective": 0.5, "full": 1.0}
 """The share of a block's forward products that its backward pass does again."""
 _LOGIT_BYTES = {"plain": 40, "compiled": 10, "fused": 10}
 """Read and written for each logit. Uncompiled, the loss makes about ten passes in float32."""
-_ADAM_BYTES = 40
-"""For each weight: it, its gradient and two moments are read, three are written, and the gradient is clipped."""
 _UNFUSED_PASSES = 2
 """How much more traffic a block has when every operation is a kernel of its own."""
 
@@ -39,7 +37,7 @@ def work(config: RunConfig) -> Work:
             passes * sum(count * costs[kind][part] for kind, count in counts.items()) for part in range(4)
         )
         weights = sum(count * unit.elements / unit.ranks for kind, count in counts.items() for unit in units[kind])
-        return Work(matmul, fp8, attention, streamed + _ADAM_BYTES * weights, busy)
+        return Work(matmul, fp8, attention, streamed + ADAM_BYTES * weights, busy)
 
     stages = [of_stage(Counter(stage.layers)) for stage in schedule.stages]
     return max(stages, key=lambda stage: stage.matmul_flops + stage.fp8_flops + stage.attention_flops)
@@ -59,7 +57,7 @@ def _cost(config: RunConfig, kind: Kind, tokens: int) -> _Cost:
     routed = 3 * model.dim * model.moe.ffn_dim * model.moe.top_k / layout.tp if kind == "moe" else 0
     # Causal attention skips half the scores, and its backward pass makes five products for the forward's two.
     scores = tokens * train.seq_len / 2 * model.n_heads / layout.tp
-    attention = 2 * scores * sum(head_sizes(config)) * (3.5 + (train.activation_checkpoint == "full"))
+    attention = 2 * scores * sum(config.model.head_sizes) * (3.5 + (train.activation_checkpoint == "full"))
 
     # Each pass writes and reads what a block keeps; the casts of weights are in proportion to them.
     streamed = 2 * passes * tokens * block_footprint(config, moe=kind == "moe").whole

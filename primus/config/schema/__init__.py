@@ -75,6 +75,11 @@ class RunConfig:
         return self.hw.device == "cpu"
 
     @property
+    def uses_this_python(self) -> bool:
+        """Whether the ranks have this machine's packages and files, so that those can be checked beforehand."""
+        return self.launcher.name == "local" and self.container.name == "none"
+
+    @property
     def is_diagnostic(self) -> bool:
         """Whether the task examines the machines, and builds no model."""
         return self.task in ("collectives", "preflight")

@@ -120,6 +120,13 @@ class Model:
         return self.head_dim or self.dim // self.n_heads
 
     @property
+    def head_sizes(self) -> tuple[int, int]:
+        """Of a query or key head, and of a value head."""
+        if self.has_latent_attention:
+            return self.mla.nope_head_dim + self.mla.rope_head_dim, self.mla.v_head_dim
+        return self.head_size, self.head_size
+
+    @property
     def has_latent_attention(self) -> bool:
         return self.family == "deepseek_v3"
 

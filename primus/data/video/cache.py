@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from primus.config.places import user_cache
+from primus.config.places import latents_cache
 from primus.config.schema import RunConfig
 from primus.data.files import stamp
 from primus.data.order import shuffled
@@ -24,10 +24,6 @@ from primus.errors import RunFailure
 
 FORMAT_VERSION = 1
 LISTING = "clips.json"
-
-
-def cache_root(config: RunConfig) -> Path:
-    return Path(config.data.cache_dir or user_cache() / "latents")
 
 
 def digest(*parts: object) -> str:
@@ -54,7 +50,7 @@ class Cache:
 
     def _file(self, *key: object) -> Path:
         name = digest(*key)
-        return cache_root(self.config) / self.fingerprint / name[:2] / f"{name}.npy"
+        return latents_cache(self.config) / self.fingerprint / name[:2] / f"{name}.npy"
 
 
 def cached_shape(file: Path) -> tuple[int, ...] | None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from primus.config.schema import Data, RunConfig
-from primus.data.columns import document, listed, named_columns
+from primus.data.columns import document, named_columns, quoted_names
 from primus.data.decoding import Reading, TextStream
 from primus.data.documents import explaining_damage, open_reading
 from primus.data.files import format_of, listed_paths, matches_of, unreadable
@@ -151,7 +151,7 @@ def _column(columns: Sequence[str], names: Sequence[str], where: str) -> str:
         raise Refusal(f"{where}: {len(found)} columns are called {found[0]!r}. Rename all but one.")
     if not found:
         fix = "Rename the one that names the clips" if names is FILE_COLUMNS else "Name the captions' with data.field"
-        raise Refusal(f"{where}: no column is called {one_of(names)}. The columns are: {listed(columns)}. {fix}.")
+        raise Refusal(f"{where}: no column is called {one_of(names)}. The columns are: {quoted_names(columns)}. {fix}.")
     return found[0]
 
 

@@ -10,7 +10,7 @@ from primus.backends import describe_backend, load_backend
 from primus.data.loader import open_loader
 from tests.plan.tracker import StepTracker
 from tests.support.configs import settled
-from tests.support.ranks import on_ranks
+from tests.support.ranks import on_ranks, on_tier
 from tests.support.training import whole
 
 pytestmark = pytest.mark.slow
@@ -101,7 +101,7 @@ def assert_same_training(actual, expected, rel=1e-4):
         assert actual[figure] == pytest.approx(expected[figure], rel=rel), figure
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", [on_tier(LAYOUTS[name][0], name) for name in LAYOUTS])
 @pytest.mark.parametrize("model", MODELS)
 def test_a_layout_matches_one_rank_in_loss_and_gradient_norm(model, layout):
     assert_same_training(results(LAYOUTS[layout][0])[f"{model} {layout}"], results(1)[f"{model} one"])

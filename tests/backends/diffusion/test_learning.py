@@ -183,7 +183,7 @@ def test_preprocessing_names_what_it_leaves_out_and_a_killed_run_then_resumes_bi
         f"data.path={clips} data.cache_dir={tmp_path}/cache train.steps=60 train.global_batch_size=4 "
         "eval.every=30 eval.samples=4 checkpoint.every=7"
     )
-    done = succeed(f"{line} gpus_per_node=2 task=preprocess run.dir={tmp_path}/preprocess")
+    done = succeed(f"{line} gpus_per_node=2 task=preprocess run.dir={tmp_path}/killed")
     assert "11 of 13 clips are used" in done.stdout
     assert f"1 clip is missing: {clips}/red-up.mp4" in done.stderr
     assert f"1 clip is unreadable: {clips}/red-down.mp4" in done.stderr

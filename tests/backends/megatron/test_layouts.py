@@ -6,6 +6,7 @@ import pytest
 
 from tests.backends.megatron.ranks import run_cases
 from tests.support.configs import SMALL
+from tests.support.ranks import on_tier
 
 pytestmark = pytest.mark.slow
 SHARED = f"backend=megatron {SMALL} train.global_batch_size=8 train.local_batch_size=2 eval.every=1 eval.samples=6"
@@ -84,7 +85,7 @@ def assert_same_training(actual, expected):
     assert actual["biases"] == {name: pytest.approx(bias, abs=1e-7) for name, bias in expected["biases"].items()}
 
 
-@pytest.mark.parametrize(("model", "layout"), PAIRS)
+@pytest.mark.parametrize(("model", "layout"), [on_tier(LAYOUTS[pair[1]][0], *pair) for pair in PAIRS])
 def test_a_layout_matches_one_rank_in_first_weights_loss_and_every_gradient(model, layout):
     assert_same_training(results(LAYOUTS[layout][0])[f"{model} {layout}"], results(1)[model])
 

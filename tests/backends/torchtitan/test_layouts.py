@@ -5,7 +5,7 @@ import functools
 import pytest
 
 from tests.support.configs import SMALL
-from tests.support.ranks import on_ranks
+from tests.support.ranks import on_ranks, on_tier
 from tests.support.training import train
 
 SHARED = f"{SMALL} train.global_batch_size=8 train.local_batch_size=2 eval.every=1 eval.samples=6"
@@ -90,7 +90,7 @@ def assert_same_training(actual, expected):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("model", "layout"), PAIRS)
+@pytest.mark.parametrize(("model", "layout"), [on_tier(LAYOUTS[pair[1]][0], *pair) for pair in PAIRS])
 def test_a_layout_matches_one_rank_in_loss_and_in_every_gradient(model, layout):
     assert_same_training(results(LAYOUTS[layout][0])[f"{model} {layout}"], results(1)[model])
 
