@@ -31,7 +31,7 @@ class VideoBatch:
     sigmas: NDArray[np.float32]
     """Each sample's noise level, from 0 to 1."""
     text: NDArray[np.float32]
-    """`[local_batch_size, rows, text_dim]`. Its last row stands for all the padding that is left out."""
+    """`[local_batch_size, rows, text_dim]`. If it is trimmed, it ends in at least two rows of padding."""
     starts_from_image: NDArray[np.bool_]
     counts: NDArray[np.bool_]
     """False for a row that only fills up the batch."""

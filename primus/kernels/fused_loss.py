@@ -90,7 +90,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         buffer = hidden.new_empty(min(rows, len(hidden)), vocab)
         loss = hidden.new_zeros((), dtype=torch.float32)
         if with_gradients:
-            grad_hidden, grad_weight = torch.empty_like(hidden), torch.zeros_like(weight, dtype=torch.float32)
+            grad_hidden, grad_weight = torch.empty_like(hidden), torch.empty_like(weight, dtype=torch.float32)
 
         for start in range(0, len(hidden), rows):
             chunk = slice(start, start + rows)
@@ -109,9 +109,9 @@ class _LinearCrossEntropy(torch.autograd.Function):
             to_gradient(logits, log_sum, targets, counts)
             torch.mm(logits, weight, out=grad_hidden[chunk])
             if logits.dtype == grad_weight.dtype:
-                grad_weight.addmm_(logits.T, inputs)
+                grad_weight.addmm_(logits.T, inputs, beta=min(start, 1))
             else:
-                grad_weight += logits.T @ inputs
+                (grad_weight.add_ if start else grad_weight.copy_)(logits.T @ inputs)
 
         if with_gradients:
             ctx.save_for_backward(grad_hidden, grad_weight.to(weight.dtype))

@@ -1,9 +1,11 @@
 """Wan's attention over `primus.kernels`, split by heads among the ranks of Ulysses."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 
 from primus.backends.diffusion.ulysses import Ulysses
 from primus.config.video import TEXT_TOKENS
@@ -23,7 +25,7 @@ class Processor:
         projected = layer.norm_q(layer.to_q(hidden)), layer.norm_k(layer.to_k(source)), layer.to_v(source)
         q, k, v = (each.unflatten(2, (layer.heads, -1)) for each in projected)
         if rotary is None:
-            out = self._attend(q, _with_padding(k), _with_padding(v), causal=False)
+            out = self._attend(q, k, v, causal=False) if k.shape[1] == TEXT_TOKENS else _attend_to_trimmed(q, k, v)
         else:
             if self._ulysses:
                 q, k, v = (self._ulysses.to_heads(each, rotary[0].shape[1]) for each in (q, k, v))
@@ -33,10 +35,18 @@ class Processor:
         return layer.to_out[0](out.flatten(2))
 
 
-def _with_padding(rows: Tensor) -> Tensor:
-    """A prompt's padding rows are all alike, so only a few are projected, and the last is repeated here."""
-    missing = TEXT_TOKENS - rows.shape[1]
-    return torch.cat([rows, rows[:, -1:].expand(-1, missing, -1, -1)], 1) if missing else rows
+def _attend_to_trimmed(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """A prompt's padding rows are all alike, so the last two stand for those left out, by a bias on their scores.
+
+    Two, since BF16 would round one logarithm by up to 2%. The first is exact in it, and the second is what is left.
+    """
+    rows = k.shape[1]
+    count = TEXT_TOKENS - rows + 2
+    exact = math.floor(32 * math.log(count - 1)) / 32
+    place = torch.arange(rows, device=q.device)
+    bias = (place == rows - 2) * exact + (place == rows - 1) * math.log(count - math.exp(exact))
+    q, k, v = (each.transpose(1, 2) for each in (q, k, v))
+    return scaled_dot_product_attention(q, k, v, attn_mask=bias.to(q.dtype).view(1, 1, 1, rows)).transpose(1, 2)
 
 
 def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

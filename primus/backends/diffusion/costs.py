@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from primus.backends.protocol import ADAM_BYTES, ITEM_BYTES, Collective, Tensors, Work
 from primus.config import wan
 from primus.config.schema import RunConfig
-from primus.config.video import PATCH, TEXT_TOKENS, tokens_per_sample
+from primus.config.video import PATCH, tokens_per_sample
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ def _saved_by_block(config: RunConfig, size: _Sizes) -> float:
         in_float32 = 10 + (7 if _has_token_timesteps(config) else 0) - (0 if trains_all else 4)
         has_ffn_inputs = trains_all or config.lora.targets == "all"
         per_token = model.dim * (4 * in_float32 + item * 10) + item * model.ffn_dim * (1 + has_ffn_inputs)
-    return size.tokens * per_token + 2 * item * config.train.local_batch_size * TEXT_TOKENS * model.dim
+    return size.tokens * per_token
 
 
 def _kept_by_block(config: RunConfig, size: _Sizes) -> float:

@@ -112,7 +112,7 @@ class VideoLoader:
 
     def _batch(self, samples: Sequence[_Sample], expert: int) -> VideoBatch:
         latents, noise, sigmas, texts, from_image, counts = zip(*samples, strict=True)
-        rows = min(TEXT_TOKENS, (self._clips.longest_text // 16 + 1) * 16)  # FP8 multiplies rows by the 16
+        rows = min(TEXT_TOKENS, ((self._clips.longest_text + 1) // 16 + 1) * 16)  # FP8 multiplies rows by the 16
         text = np.zeros((len(samples), rows, self._config.model.video.text_dim), np.float32)
         for padded, each in zip(text, texts, strict=True):
             padded[: len(each)] = each

@@ -9,7 +9,7 @@ from primus.config.video import clip_shape, latent_shape
 from primus.data.video.clips import Clips, Encoded, Floats
 
 KINDS = 8
-TEXT_ROWS = 31
+TEXT_ROWS = 30
 
 
 def mock_clips(config: RunConfig) -> Clips:
