@@ -102,7 +102,7 @@ def main() -> None:
     from benchmarks.commands import time_commands
 
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=4, help="runs of each side")
+    parser.add_argument("--rounds", type=int, default=5, help="runs of each side")
     parser.add_argument("--shapes", nargs="*", choices=SHAPES, help="only these, and not the commands' times")
     flags = parser.parse_args()
     print(f"Medians of {flags.rounds} rounds, with their range. A ratio is Primus's figure over stock's in a round.")
