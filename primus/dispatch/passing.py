@@ -11,9 +11,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from primus.config.places import absolute
 from primus.config.schema import RunConfig
 from primus.config.schema.launch import listed
-from primus.plan.mounts import Mount, absolute
+from primus.plan.mounts import Mount
 
 _LIBRARIES = (
     "AITER AMD CUBLAS CUDA CUDNN DIFFUSERS FI GLOO GPU HF HIP HIPBLASLT HSA MAD MIOPEN MKL MSCCLPP NCCL NVTE OMP "
@@ -58,10 +59,11 @@ def passed_in(config: RunConfig, shell: Mapping[str, str], own: Mapping[str, str
         variables = _on_slurms_gpus(config, shell, variables)
 
     known = {**shell, **own}
-    cache = absolute(known.get("XDG_CACHE_HOME") or "~/.cache")
+    cache = Path(absolute(known.get("XDG_CACHE_HOME") or "~/.cache"))
     home = cache / "primus" / "home"
-    written = {"HF_HOME": cache / "huggingface"} | {name: absolute(known[name]) for name in _WRITTEN if known.get(name)}
-    read = {name: absolute(known[name]) for name in _READ if known.get(name) and absolute(known[name]).is_file()}
+    named = {name: Path(absolute(known[name])) for name in (*_WRITTEN, *_READ) if known.get(name)}
+    written = {"HF_HOME": cache / "huggingface"} | {name: path for name, path in named.items() if name in _WRITTEN}
+    read = {name: path for name, path in named.items() if name in _READ and path.is_file()}
     variables |= {name: str(path) for name, path in (written | read).items()}
     # torch asks for the user's name, and the image has no account with this number.
     variables |= {"HOME": str(home), "XDG_CACHE_HOME": str(home / ".cache"), "USER": _user_name()}
