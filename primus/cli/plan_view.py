@@ -1,5 +1,6 @@
 """A plan in words and bars, and how a finished run compares with it."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from primus.cli.output import Output
@@ -19,10 +20,14 @@ Rows = list[tuple[str, str]]
 _TEXT_COLUMNS, _WIDEST_BAR = 29, 60
 
 
-def show_plan(plan: Plan, output: Output) -> dict[str, Any]:
-    """Returns the same as a document for `format=json`."""
+def plan_document(plan: Plan) -> dict[str, Any]:
+    """For `format=json`."""
     assert plan.estimate
-    answer = document(plan.config, plan.estimate)
+    return document(plan.config, plan.estimate) | {"notes": list(plan.notes)}
+
+
+def show_plan(plan: Plan, output: Output) -> dict[str, Any]:
+    answer = plan_document(plan)
     output.say(plan.config.run.name or "", "bold")
     output.rows(_settings(plan, answer))
     _show_memory(answer, plan.config, output)
@@ -32,7 +37,31 @@ def show_plan(plan: Plan, output: Output) -> dict[str, Any]:
     output.rows([*_speed(plan, answer["speed"]), *_published(answer["published"])])
     for note in plan.notes:
         output.warn(note)
-    return answer | {"notes": list(plan.notes)}
+    return answer
+
+
+def show_plans(labels: Sequence[str], answers: Sequence[dict[str, Any]], output: Output) -> None:
+    """A sweep's plans, a row each. An answer with a `reason` is a point that was refused."""
+    heading = ["point", "fits", "GiB", "capacity", "batch", "largest", "speed per device", ""]
+    rows = [[label, *_figures(answer)] for label, answer in zip(labels, answers, strict=True)]
+    statuses = [{"no": "fail", "narrowly": "warn", "skipped": "skipped"}.get(row[1], "") for row in rows]
+    show_table([heading, *rows], statuses, range(2, 7), output)
+    output.say("These are estimates. Leave out -m for one point's parts, collectives and known error.", "dim")
+
+
+def _figures(answer: dict[str, Any]) -> list[str]:
+    if "reason" in answer:
+        return ["skipped", *[""] * 5, answer["reason"]]
+    capacity, largest = answer["capacity_gib"], answer["max_local_batch_size"]
+    return [
+        "unknown" if capacity is None else "no" if not answer["fits"] else "narrowly" if answer["remedies"] else "yes",
+        f"{answer['memory_gib']['total']:,.1f}",
+        f"{capacity:,.1f}" if capacity else "",
+        f"{answer['local_batch_size']:,}",
+        "" if largest is None else f"{largest:,}",
+        _pace(answer["speed"]) if answer["speed"] else "",
+        " ".join(answer["notes"]),
+    ]
 
 
 def plan_rows(plan: Plan) -> Rows:
@@ -137,7 +166,7 @@ def _show_memory(answer: dict[str, Any], config: RunConfig, output: Output) -> N
 
 def _error(config: RunConfig, median: str) -> str:
     if has_published_runs(config):
-        return f"a median of {median}"
+        return f"a median under {median}"
     return f"unknown: the planner has been held to no published run of backend={config.backend.name}"
 
 

@@ -3,6 +3,7 @@
 import shlex
 
 from primus.cli import diagnostics, plan_view
+from primus.cli.arguments import PROGRAM
 from primus.cli.output import Output, short_path
 from primus.config.convert import spell
 from primus.config.schema import RunConfig
@@ -78,7 +79,8 @@ def summary(config: RunConfig, folder: RunFolder, result: Result, output: Output
         output.rows([("traces", short_path(folder.path / "profile"))])
     output.rows([("folder", short_path(folder.path))])
     if result.status != "completed" and (steps := saved_steps(folder)):
-        output.rows([("to go on", f"resume {shlex.quote(short_path(folder.path))}  (from step {steps[-1]})")])
+        command = f"{PROGRAM} resume {shlex.quote(short_path(folder.path))}"
+        output.rows([("to go on", f"{command}  (from step {steps[-1]})")])
 
 
 def _figures(config: RunConfig, result: Result) -> list[tuple[str, str]]:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from primus.cli import single
+from primus.cli import plan_view, single
 from primus.cli.arguments import PROGRAM
 from primus.cli.dry_run import array_scripts, dry_run
 from primus.cli.follow import wait_for_all
@@ -36,6 +36,8 @@ def run_sweep(name: str | None, overrides: list[list[str]], requests: Sequence[R
     folderless = {single.makes_no_folder(point.request.config) for point in points}
     if len(folderless) > 1:
         raise Refusal("This sweep mixes runs with plans, dry runs or rehearsals. Give each a command of its own.")
+    if all(request.config.task == "plan" for request in requests):
+        return _compare_plans(points, output)
     if folderless.pop():
         return _answer_each(root, points, output)
 
@@ -78,6 +80,17 @@ def carry_out_points(root: Path, points: Sequence[Point], output: Output, listed
     return _compare(root, folders, output)
 
 
+def _compare_plans(points: Sequence[Point], output: Output) -> int:
+    answers = [plan_view.plan_document(point.plan) if point.plan else _skipped(point) for point in points]
+    plan_view.show_plans([point.label for point in points], answers, output)
+    output.document(answers)
+    return DONE
+
+
+def _skipped(point: Point) -> dict[str, Any]:
+    return {"status": "skipped", "reason": point.refusal}
+
+
 def _answer_each(root: Path, points: Sequence[Point], output: Output) -> int:
     scripts = array_scripts(root, [point.plan for point in points if point.plan and point.plan.config.dry_run])
     answers: list[tuple[Any, bool]] = []
@@ -85,7 +98,7 @@ def _answer_each(root: Path, points: Sequence[Point], output: Output) -> int:
         output.say(f"\n[{point.folder.path.name}] {point.label}", "bold")
         if point.plan is None:
             output.say(f"skipped: {point.refusal}")
-            answers.append(({"status": "skipped", "reason": point.refusal}, True))
+            answers.append((_skipped(point), True))
         elif point.plan.config.dry_run and point.plan.config.task != "plan":
             answers.append((dry_run(point.plan, output, scripts.get(point.plan.config.run.dir)), True))
         else:

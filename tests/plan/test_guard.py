@@ -129,3 +129,12 @@ def test_whatever_auto_picks_is_accepted_as_typed_and_fits_if_the_usual_layout_d
     assert typed.record["fits"] == bool(picked.estimate.layouts)
     with contextlib.suppress(Refusal):
         assert typed.record["fits"] or not plan(line).record["fits"]
+
+
+def test_a_sweep_of_plans_is_one_table():
+    line = "-m task=plan model=llama3_70b hw=mi300x parallelism.tp=1,3 train.local_batch_size=1,30"
+    done = succeed(f"{line} format=json")
+    rows = [row.split()[2:] for row in done.stderr.splitlines()[1:5]]
+    assert [row[0] for row in rows] == ["yes", "no", "skipped", "skipped"]
+    assert rows[0][1] == f"{done.json[0]['memory_gib']['total']:.1f}"
+    assert "does not divide" in done.json[2]["reason"]

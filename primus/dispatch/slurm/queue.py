@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -21,6 +22,12 @@ _ENDED = {
     "BOOT_FAIL",
     "DEADLINE",
 }
+_LIMITS = {
+    "PartitionNodeLimit": "nodes is outside the limits of",
+    "PartitionTimeLimit": "launcher.time is over the limit of",
+}
+_SECONDS_TO_A_PASS = 6
+"""Twice Slurm's default `batch_sched_delay`."""
 
 
 class SlurmError(Exception):
@@ -79,6 +86,21 @@ def job_states(job_ids: Iterable[str]) -> dict[str, JobState]:
         raise
     rows = [line.split("|", 3) for line in listed.splitlines()]
     return {row[0]: JobState(*row[1:]) for row in rows if len(row) == 4}
+
+
+def exceeded_limit(job_id: str) -> str | None:
+    """The limit of its partition that keeps a job from ever starting. Most clusters queue such a job all the same."""
+    for _ in range(_SECONDS_TO_A_PASS):
+        try:
+            listed = call("squeue", "--noheader", "--all", f"--jobs={job_id}", "--format=%r|%P")
+        except SlurmError:
+            return None
+        reason, partition = listed.partition("\n")[0].partition("|")[::2]
+        if reason != "PartitionConfig":  # which stands for the real reason until the scheduler's next pass
+            break
+        time.sleep(1)
+    # With several partitions, the reason is that of the last one tried.
+    return f"{_LIMITS[reason]} partition {partition}" if reason in _LIMITS and "," not in partition else None
 
 
 def call(*command: str) -> str:

@@ -18,7 +18,7 @@ from primus.dispatch.command import CODE_ROOT
 from primus.dispatch.lifeline import die_with_parent
 from primus.dispatch.slurm import script
 from primus.dispatch.slurm.inside import conclude_attempt
-from primus.dispatch.slurm.queue import Ticket
+from primus.dispatch.slurm.queue import Ticket, call, exceeded_limit
 from primus.dispatch.status import observe
 from primus.errors import Refusal
 from primus.plan.engines import require_image_files
@@ -56,6 +56,10 @@ def submit(config: RunConfig, root: Path, folders: Sequence[RunFolder]) -> list[
         raise Refusal(
             f"Slurm did not take the job: {'; '.join(filter(None, said))}. Check the launcher settings."
         ) from None
+    if limit := exceeded_limit(job.job_id):
+        call("scancel", job.job_id)
+        shutil.rmtree(submission)
+        raise Refusal(f"The job would never start, and was withdrawn: {limit}. `sinfo --long` shows the limits.")
     ids = [f"{job.job_id}_{index}" for index in range(len(folders))] if len(folders) > 1 else [job.job_id]
     for folder, job_id in zip(folders, ids, strict=True):
         write_json(folder.ticket_file, dataclasses.asdict(Ticket(job_id, str(submission))))

@@ -179,6 +179,17 @@ def test_what_sbatch_refuses_is_a_plain_message_and_leaves_nothing(flags, tmp_pa
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize(
+    ("asked", "cause"),
+    [("nodes=4", "nodes is outside"), ("-m seed=1,2 launcher.partition=urgent launcher.time=2:00:00", "time is over")],
+)
+def test_a_job_past_its_partitions_limits_is_not_left_to_wait_for_ever(cluster, asked, cause, tmp_path):
+    done = primus(f"{asked} {RUN} launcher=slurm run.dir={tmp_path / 'run'}")
+    assert (done.status, cause in done.stderr) == (2, True), done.stderr
+    assert cluster.ask("squeue", "-h", "--states=PENDING") == ""
+    assert not list(tmp_path.iterdir())
+
+
 def test_the_dry_run_prints_the_script_that_is_submitted(cluster, tmp_path):
     line = f"hw=mi300x launcher=slurm nodes=2 launcher.time=1:30:00 +launcher.sbatch.hold=true run.dir={tmp_path}"
     shown = succeed(f"{line} dry_run=true format=json").json["command"]
