@@ -161,3 +161,18 @@ def test_every_flag_for_a_gpu_is_one_that_the_real_client_has(engine, tmp_path, 
         os.makedirs(folder, exist_ok=True)  # noqa: PTH103
     done = subprocess.run(["bash", "-c", succeed(line).json["command"]], capture_output=True, text=True)
     assert '"absent": executable file not found' in done.stderr
+
+
+@pytest.mark.thorough
+def test_the_other_backends_find_all_that_they_need_in_a_container(engine, tmp_path, monkeypatch):
+    from examples.moving_squares import write_clips
+
+    require_clients("podman")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    write_clips(tmp_path / "clips", 32)
+    video = f"model=wan2.2_tiny data=video data.path={tmp_path / 'clips'} generate.every=2"
+    for name, line in (("megatron", f"{SMALL} backend=megatron"), ("wan", video)):
+        succeed(f"hw=cpu {line} train.steps=2 container=podman run.dir={tmp_path / name}")
+        assert len(losses(tmp_path / name)) == 2
+    assert len(list(tmp_path.glob("wan/videos/step-2/*.mp4"))) == 2
+    assert len(engine.calls("run")) == 2
