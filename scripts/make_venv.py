@@ -33,7 +33,8 @@ def main(folder: Path) -> int:
     if kept and Path(sys.prefix).resolve() != folder.resolve():
         # --system-site-packages would miss a torch that is itself in a virtual environment, as in AMD's image.
         (packages,) = folder.glob("lib/python*/site-packages")
-        outer = dict.fromkeys([str(kept[0].locate_file("")), *site.getsitepackages()])
+        # The checkout comes first, since that image holds another package named primus.
+        outer = dict.fromkeys([str(ROOT), str(kept[0].locate_file("")), *site.getsitepackages()])
         (packages / "rocm_torch.pth").write_text("".join(f"{path}\n" for path in outer))
     constraints = folder / "constraints.txt"
     constraints.write_text("".join(f"{each.name}=={each.version}\n" for each in kept))

@@ -1,4 +1,4 @@
-"""The wheel, installed outside the checkout beside this environment's packages."""
+"""The wheel, installed outside the checkout beside this environment's packages, and the checkout's own set-up."""
 
 import json
 import os
@@ -9,6 +9,7 @@ import venv
 
 import pytest
 
+from scripts import make_venv
 from tests.support.command import ROOT
 from tests.support.configs import SMALL
 
@@ -47,3 +48,20 @@ def test_the_installed_command_has_its_configs_and_takes_a_users_own(tmp_path):
     assert [each["capacity_gib"] for each in json.loads(run(*command, "-m", "sweep=two", "task=plan"))] == [48, 48]
     assert len(json.loads(run(*command, "-m", "sweep=demo", "dry_run=true"))) == 3
     assert json.loads(run(*command, "model=mine", "hw=cpu", *SMALL.split()))["status"] == "completed"
+
+
+@pytest.mark.slow
+def test_set_up_keeps_a_rocm_torch_and_hides_the_primus_beside_it(tmp_path, monkeypatch):
+    files = {"torch/lib/libtorch_hip.so": "", "torch/__init__.py": "", "primus/__init__.py": ""}
+    files["torch-2.12.0+rocm7.dist-info/METADATA"] = "Name: torch\nVersion: 2.12.0+rocm7\n"
+    for name, text in files.items():
+        (tmp_path / "image" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "image" / name).write_text(text)
+    monkeypatch.syspath_prepend(tmp_path / "image")
+    monkeypatch.setattr(subprocess, "call", lambda pip: pip[pip.index("--constraint") + 1].read_text())
+    venv.create(tmp_path / "env", symlinks=True)
+
+    assert "torch==2.12.0+rocm7\n" in make_venv.main(tmp_path / "env")
+    code = "import primus, torch; print(primus.__file__); print(torch.__file__)"
+    found = subprocess.check_output([tmp_path / "env/bin/python", "-I", "-c", code], text=True).splitlines()
+    assert found == [str(ROOT / "primus/__init__.py"), str(tmp_path / "image/torch/__init__.py")]
