@@ -2,7 +2,7 @@
 
 import contextlib
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor, nn
@@ -43,6 +43,17 @@ def copy_slice(target: Tensor, whole: Tensor) -> None:
         mine = distribute_tensor(whole.to(target.device), target.device_mesh, target.placements, src_data_rank=None)
         target, whole = target.to_local(), mine.to_local()
     target.copy_(whole)
+
+
+@torch.no_grad()
+def clip_shards(weights: Iterable[Tensor], max_norm: float, norm: Tensor, foreach: object = None) -> None:
+    """`clip_grads_with_norm_` on each rank's own shards.
+
+    Given DTensors, torch first searches for every tensor's sharding, which on a 3-D mesh takes 0.1 s a tensor.
+    """
+    gradients = [each.grad for each in weights if each.grad is not None]
+    if shards := [each.to_local() if isinstance(each, DTensor) else each for each in gradients]:
+        torch._foreach_mul_(shards, (max_norm / (norm + 1e-6)).clamp(max=1.0).to(shards[0].device))
 
 
 def adam_state(optimizer: torch.optim.Optimizer, weight: Tensor) -> dict[str, Tensor]:

@@ -15,7 +15,7 @@ from primus.backends.diffusion.model import build_transformer, named_weights
 from primus.backends.groups import wait_as_long_as_the_world
 from primus.backends.protocol import StepResult
 from primus.backends.schedule import learning_rate
-from primus.backends.tensors import adam_state, copy_slice, free_gathered, unwrapped
+from primus.backends.tensors import adam_state, clip_shards, copy_slice, free_gathered, unwrapped
 from primus.config.schema import RunConfig
 from primus.config.video import PATCH
 from primus.data.protocol import Share, VideoBatch
@@ -61,12 +61,13 @@ class WanEngine:
             loss = self._losses(batch).sum() / config.global_batch_size
             loss.backward()
             total += loss.detach()
-        norm = torch.nn.utils.clip_grad_norm_(self._trained.values(), config.optimizer.max_grad_norm)
+        norm = torch.nn.utils.get_total_norm([each.grad for each in self._trained.values() if each.grad is not None])
+        norm = norm.full_tensor() if isinstance(norm, DTensor) else norm
+        clip_shards(self._trained.values(), config.optimizer.max_grad_norm, norm)
         self._optimizer.param_groups[0]["lr"] = lr = learning_rate(config, self._steps_done)
         self._optimizer.step()
         self._steps_done += 1
         dist.all_reduce(total)
-        norm = norm.full_tensor() if isinstance(norm, DTensor) else norm
         return StepResult(total.item() / config.parallelism.cp, norm.item(), lr)
 
     @torch.no_grad()

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -18,7 +19,7 @@ from torchtitan.train import Trainer
 
 from primus.backends.groups import wait_as_long_as_the_world
 from primus.backends.protocol import StepResult
-from primus.backends.tensors import adam_state, free_gathered, plain_name, unwrapped
+from primus.backends.tensors import adam_state, clip_shards, free_gathered, plain_name, unwrapped
 from primus.backends.torchtitan import quantization, spec
 from primus.backends.torchtitan.moe import forget_routing
 from primus.backends.torchtitan.parallel import Dims
@@ -112,7 +113,8 @@ class TitanEngine:
     def step(self, batches: Sequence[Batch]) -> StepResult:
         self._untouched_stages = set(self._stages())
         self._trainer.step += 1
-        self._trainer.train_step(iter(map(self._tensors, batches)))
+        with mock.patch.object(torch.nn.utils, "clip_grads_with_norm_", clip_shards):
+            self._trainer.train_step(iter(map(self._tensors, batches)))
         result = self._trainer.metrics_processor.result
         return dataclasses.replace(result, loss=self._from_last_stage(result.loss))
 
