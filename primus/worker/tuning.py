@@ -24,6 +24,9 @@ _SHAPE_THE_KERNELS = (
     *(f"train.{name}" for name in ("seq_len", "local_batch_size", "activation_checkpoint", "loss", "even_routing")),
     *(f"data.{name}" for name in ("frames", "height", "width")),
 )
+# Choosing an SDPA backend puts these in a graph, and torch then traces it anew in every run. Their arguments are
+# in the graph too, and so in its key.
+_CHOOSE_SDPA = {f"torch.nn.attention.{name}": "1" for name in ("_backend_from_string", "_sdpa_kernel")}
 
 
 class TuningCache:
@@ -36,10 +39,15 @@ class TuningCache:
         self._compiled, self._tuned = (user_cache() / "kernels" / f"{name}.{kind}" for kind in ("bin", "csv"))
         self._compiles, self._tunes = bool(config.train.compile), config.kernels.tunable_op
         self._writes = place == 0
+        # Otherwise one traced graph may stand for different work on different ranks.
+        self._ranks_are_alike = config.parallelism.tp == config.parallelism.cp == config.parallelism.ep == 1
         self._own_results = folder.attempt_dir(world.attempt) / f"tunableop{world.rank}.csv"
 
     def load(self) -> None:
         if self._compiles:
+            from torch._inductor import config as inductor
+
+            inductor.unsafe_marked_cacheable_functions = _CHOOSE_SDPA if self._ranks_are_alike else {}
             with contextlib.suppress(Exception):
                 torch.compiler.load_cache_artifacts(self._compiled.read_bytes())
         if self._tunes:

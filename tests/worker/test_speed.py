@@ -62,18 +62,20 @@ def test_a_node_with_an_empty_compiler_cache_reuses_what_another_compiled(tmp_pa
     from torch._dynamo.utils import counters
     from torch._inductor.utils import fresh_cache
 
+    from primus.kernels.attention import attention_kernel
+
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     world, hits = World(0, 1, torch.device("cpu"), "1", None, None), []
-    for lr in (0.1, 0.2):
+    for lr, kernel in ((0.1, "sdpa_flash"), (0.2, "sdpa_flash"), (0.2, "sdpa_math")):
         torch.compiler.reset()
         counters.clear()
         with fresh_cache():
             cache = TuningCache(settled(f"train.compile=true optimizer.lr={lr}"), RunFolder(tmp_path), world)
             cache.load()
-            torch.compile(lambda x: x @ x)(torch.ones(8, 8))
+            torch.compile(attention_kernel(kernel))(*[torch.ones(1, 8, 2, 8)] * 3, causal=True)
             cache.save()
-        hits.append(counters["inductor"]["fxgraph_cache_hit"])
-    assert hits == [0, 1]
+        hits.append((counters["aot_autograd"]["autograd_cache_hit"], counters["inductor"]["fxgraph_cache_hit"]))
+    assert hits == [(0, 0), (1, 1), (0, 0)]
 
 
 @pytest.mark.parametrize("near", ["{first},4000-4003", "4000-4003", "nonsense"])
