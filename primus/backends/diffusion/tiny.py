@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 from diffusers import AutoencoderKLWan, WanPipeline
+from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from torch import nn
 from transformers import PreTrainedTokenizerFast, UMT5Config, UMT5EncoderModel
@@ -46,7 +47,13 @@ def save_encoders(folder: Path, video: Video, vae: Any) -> None:
     tokenizer = _byte_tokenizer()
     sizes = {"d_model": video.text_dim, "d_kv": 8, "d_ff": 64, "num_layers": 1, "num_heads": 4}
     encoder = _randomised(UMT5EncoderModel(UMT5Config(vocab_size=len(tokenizer), **sizes)))
-    WanPipeline(tokenizer, encoder, vae, None).save_pretrained(folder)
+    # Part by part, since transformers' save_pretrained writes no model on a rank other than the first.
+    WanPipeline(tokenizer, encoder, vae, None).save_config(folder)
+    tokenizer.save_pretrained(folder / "tokenizer")
+    vae.save_pretrained(folder / "vae")
+    encoder.config.save_pretrained(folder / "text_encoder")
+    weights = {name: weight.detach() for name, weight in encoder.named_parameters()}
+    save_file(weights, folder / "text_encoder" / "model.safetensors", {"format": "pt"})
 
 
 def small_vae(video: Video, width: int) -> Any:
