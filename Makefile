@@ -1,8 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 TESTS ?= not thorough
-# By file, since the tests of a file share their processes.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile $(PYTEST_FLAGS)
+# By file, since the tests of a file share their processes. With bytecode kept, since they start hundreds.
+PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n 2 --dist loadfile $(PYTEST_FLAGS)
 
 .PHONY: demo test test-quick test-all test-gpu lint benchmark
 

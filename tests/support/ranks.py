@@ -14,6 +14,9 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
+# A case leaves its process groups behind, and each has a thread that wakes a hundred times a second.
+# So the ranks are forked anew once they have run this many cases between them.
+CASES_PER_FORK = 48
 
 
 def on_ranks(size, function, cases, timeout=840, preload="primus.backends.torchtitan.trainer"):
@@ -53,12 +56,12 @@ class Results(dict):
         raise AssertionError(f"The ranks gave no result for {name}:\n{self.log[-6000:]}")
 
 
-def _rank(job, function, scratch, rank):
+def _rank(job, function, scratch, rank, cases):
     import torch.distributed as dist
 
     os.environ |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(job["size"])}
     dist.init_process_group("gloo", init_method=f"file://{scratch}/store", rank=rank, world_size=job["size"])
-    for name, case in job["cases"].items():
+    for name, case in cases:
         print(f"rank {rank}: {name}", flush=True)
         result = function(case)
         if rank == 0:
@@ -74,10 +77,19 @@ def _main(scratch):
     importlib.import_module(job["preload"])
     function = getattr(importlib.import_module(job["module"]), job["name"])
     gc.freeze()  # or each rank's collections would copy the pages that they share
+    # A gloo thread that preempts its own rank spins on the lock which that rank holds.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    cases, count = list(job["cases"].items()), CASES_PER_FORK // job["size"]
+    for first in range(0, len(cases), count):
+        _fork_ranks(job, function, scratch, cases[first : first + count])
+        Path(scratch, "store").unlink(missing_ok=True)
+
+
+def _fork_ranks(job, function, scratch, cases):
     for rank in range(job["size"]):
         if os.fork() == 0:
             try:
-                _rank(job, function, scratch, rank)
+                _rank(job, function, scratch, rank, cases)
             except BaseException:
                 traceback.print_exc()
                 os._exit(1)

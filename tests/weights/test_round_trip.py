@@ -168,6 +168,7 @@ def test_a_run_starts_from_an_earlier_one_at_a_tenth_of_the_rate(exports, tmp_pa
     assert first["lr"] == pytest.approx(3e-4)
 
 
+@pytest.mark.thorough
 @pytest.mark.network
 def test_smollm2_starts_at_the_loss_that_transformers_computes_and_fine_tuning_lowers_held_out_loss(tmp_path):
     source, folder, book = "HuggingFaceTB/SmolLM2-135M", tmp_path / "run", write_prose(tmp_path / "book.txt", 40_000)

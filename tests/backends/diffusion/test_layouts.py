@@ -14,6 +14,7 @@ from tests.support.ranks import on_ranks, on_tier
 from tests.support.training import whole
 
 pytestmark = pytest.mark.slow
+ENGINE = "primus.backends.diffusion.engine"
 SHARED = "train.steps=5 train.global_batch_size=8 train.local_batch_size=2 eval.every=1 eval.samples=5"
 # Each clip has 9 tokens, which neither 2 nor 4 ranks can share evenly.
 MODELS = {
@@ -34,7 +35,6 @@ LAYOUTS = {
     "ulysses of 4": (4, "parallelism.cp=4"),
 }
 OTHERS = {
-    "compiled": "parallelism.cp=2 train.compile=true train.activation_checkpoint=full",
     "bf16": "parallelism.cp=2 precision=bf16",
     "fp8": "precision=fp8",
     "fp8_rowwise": "precision=fp8_rowwise",
@@ -93,7 +93,7 @@ def results(ranks):
     cases = {f"{model} {name}": f"{MODELS[model]} {line}" for model in MODELS for name, line in layouts.items()}
     if ranks == 2:
         cases |= MEASURED | {name: f"{MODELS['t2v']} {line}" for name, line in OTHERS.items()}
-    return on_ranks(ranks, train, cases, preload="primus.backends.diffusion.engine")
+    return on_ranks(ranks, train, cases, preload=ENGINE)
 
 
 def assert_same_training(actual, expected, rel=1e-4):
@@ -107,8 +107,11 @@ def test_a_layout_matches_one_rank_in_loss_and_gradient_norm(model, layout):
     assert_same_training(results(LAYOUTS[layout][0])[f"{model} {layout}"], results(1)[f"{model} one"])
 
 
+@pytest.mark.thorough
 def test_compiled_blocks_match_eager_ones():
-    assert_same_training(results(2)["compiled"], results(1)["t2v one"])
+    line = f"{MODELS['t2v']} parallelism.cp=2 train.compile=true train.activation_checkpoint=full"
+    compiled = on_ranks(2, train, {"t2v": line}, preload=ENGINE)
+    assert_same_training(compiled["t2v"], results(1)["t2v one"])
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp8", "fp8_rowwise"])

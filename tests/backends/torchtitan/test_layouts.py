@@ -109,7 +109,7 @@ def test_the_expert_bias_is_updated(model):
     assert all(any(bias) for bias in biases.values())
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_compiled_blocks_match_eager_ones():
     cases = {
         "llama": line("llama", "fsdp", "train.compile=true train.activation_checkpoint=selective"),

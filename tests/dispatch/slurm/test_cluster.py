@@ -88,6 +88,7 @@ def test_four_ranks_on_two_nodes_match_the_local_run_whatever_becomes_of_the_che
     assert not [path for path in folder.rglob("*") if path.is_file() and b"only-in-the-shell" in path.read_bytes()]
 
 
+@pytest.mark.thorough
 def test_at_the_time_limit_it_saves_requeues_and_goes_on_in_the_same_wandb_run(local_losses, tmp_path):
     folder, hold = tmp_path / "run", held_at_step_7(tmp_path, "run/logs/attempts/*/warned")
     done = succeed(f"{TWO_NODES} launcher.time=0:02:00 launcher.wait=true wandb.mode=offline {hold} run.dir={folder}")
@@ -106,6 +107,7 @@ def test_preempted_it_saves_and_goes_on(cluster, local_losses, tmp_path):
     assert "Resumed from step 7" in (folder / "logs" / "rank0.log").read_text()
 
 
+@pytest.mark.thorough
 def test_after_a_node_dies_it_goes_on_from_the_last_checkpoint(cluster, local_losses, tmp_path):
     folder = tmp_path / "run"
     succeed(f"{TWO_NODES} checkpoint.every=4 {held_at_step_7(tmp_path, 'crashed')} run.dir={folder}")
