@@ -132,6 +132,7 @@ def derive(name, base, *steps):
     return done.stdout
 
 
+@pytest.mark.thorough
 def test_the_image_keeps_the_rocm_builds_upgrades_the_rest_and_runs_our_primus(podman):
     (built,) = succeed(build_on("localhost/base:1")).json["built_images"].values()
     said = derive(

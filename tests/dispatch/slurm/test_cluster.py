@@ -98,6 +98,7 @@ def test_at_the_time_limit_it_saves_requeues_and_goes_on_in_the_same_wandb_run(l
     assert {file.name for file in folder.glob("wandb/offline-*/*.wandb")} == {f"run-{result(folder)['run_id']}.wandb"}
 
 
+@pytest.mark.thorough
 def test_preempted_it_saves_and_goes_on(cluster, local_losses, tmp_path):
     folder = tmp_path / "run"
     succeed(f"{TWO_NODES} {held_at_step_7(tmp_path, 'run/logs/attempts/*/warned')} run.dir={folder}")
