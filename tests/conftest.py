@@ -16,6 +16,23 @@ def away_from_the_users_settings(tmp_path_factory):
     os.environ.pop("WANDB_API_KEY", None)
 
 
+@pytest.fixture
+def host(tmp_path_factory, monkeypatch):
+    """`host(rocminfo=TEXT)` puts a tool of that name on the PATH, which prints the text."""
+    folder = tmp_path_factory.mktemp("tools")
+    monkeypatch.setenv("PATH", str(folder), prepend=":")
+
+    def install(**outputs):
+        for name, text in ({"rocminfo": "", "amd_smi": "", "nvidia_smi": ""} | outputs).items():
+            tool = folder / name.replace("_smi", "-smi")
+            tool.write_text(f"#!/bin/sh\ncat <<'END'\n{text}\nEND\n")
+            tool.chmod(0o755)
+        local_gpus.cache_clear()
+
+    yield install
+    local_gpus.cache_clear()
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not local_gpus():
         pytest.skip("needs a GPU")

@@ -8,6 +8,7 @@ hw:
   product: MI300X
   arch: gfx942
   memory_gib: 192
+  compute_units: 304
   memory_tb_s: 5.3
   link_gb_s: 448
   # rccl-tests' all_reduce on eight GPUs with RCCL 2.22, from ROCm's blog post on xGMI and RCCL.
@@ -15,7 +16,3 @@ hw:
   bf16_tflops: 1307
   fp8_tflops: 2614
   precisions: [fp32, bf16, fp8, fp8_rowwise]
-  env:
-    # AMD's guide recommends these for faster attention on gfx942.
-    PRIMUS_TURBO_ATTN_V3_ATOMIC_FP32: "1"
-    NVTE_CK_IS_V3_ATOMIC_FP32: "1"

@@ -8,8 +8,11 @@ hw:
   product: MI350X
   arch: gfx950
   memory_gib: 288
+  compute_units: 256
   memory_tb_s: 8.0
   link_gb_s: 537.6
   bf16_tflops: 2300
   fp8_tflops: 4600
   precisions: [fp32, bf16, fp8, fp8_rowwise, mxfp8]
+  env:
+    PRIMUS_TURBO_ATTN_V3_ATOMIC_FP32: "0"  # faster on gfx950, says Primus-Turbo's source

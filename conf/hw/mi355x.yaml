@@ -8,10 +8,11 @@ hw:
   product: MI355X
   arch: gfx950
   memory_gib: 288
+  compute_units: 256
   memory_tb_s: 8.0
   link_gb_s: 537.6
   bf16_tflops: 2500
   fp8_tflops: 5000
   precisions: [fp32, bf16, fp8, fp8_rowwise, mxfp8]
   env:
-    RCCL_WARP_SPEED_AUTO: "0"  # from AMD's runner/helpers/envs/MI355X.sh
+    PRIMUS_TURBO_ATTN_V3_ATOMIC_FP32: "0"  # faster on gfx950, says Primus-Turbo's source

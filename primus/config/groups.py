@@ -67,6 +67,11 @@ class Catalog:
         return dict(_compose(self, tuple(sorted(choices.items()))))
 
 
+def vendor_variables(vendor: str) -> dict[str, str]:
+    """What every option of `hw` for that vendor's GPUs sets."""
+    return yaml.safe_load((shipped("conf") / "hw" / "vendor" / f"{vendor}.yaml").read_bytes())["hw"]["env"]
+
+
 @functools.cache
 def _loader(catalog: Catalog) -> ConfigLoaderImpl:
     # Hydra's own --config-dir is searched last, where a user's file would lose to ours in silence.

@@ -1,15 +1,21 @@
 """Asks the drivers' own tools which GPUs this machine has."""
 
+import dataclasses
 import functools
+import json
 import os
 import re
 import shutil
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-_MASKS = {"amd": ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"), "nvidia": ("CUDA_VISIBLE_DEVICES",)}
+MASKS = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
+TORCH_MASKS = {"amd": ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"), "nvidia": ("CUDA_VISIBLE_DEVICES",)}
+"""Only the first that is set counts. On AMD it numbers the GPUs that ROCR_VISIBLE_DEVICES leaves."""
+# The APUs in LLVM's table of AMDGPU processors. Older rocminfo and amd-smi do not mark them.
+_INTEGRATED = re.compile(r"gfx(90[29c]|1013|103[3567]|1103|115\d)")
 
 
 @dataclass(frozen=True)
@@ -18,15 +24,38 @@ class Gpu:
     product: str
     arch: str
     memory_gib: float
+    compute_units: int | None = None
+    integrated: bool = False
+    """Whether it is part of the CPU."""
+    index: int = dataclasses.field(default=0, compare=False)
+    """Its number in HIP_VISIBLE_DEVICES or CUDA_VISIBLE_DEVICES."""
 
 
 @functools.cache
 def local_gpus() -> tuple[Gpu, ...]:
     """The GPUs that a process started from here may use."""
-    gpus = parse_rocminfo(_output("rocminfo")) or parse_nvidia_smi(
-        _output("nvidia-smi", "--query-gpu=name,compute_cap,memory.total", "--format=csv,noheader,nounits")
-    )
-    return tuple(visible(gpus, os.environ))
+    return tuple(visible(_unmasked_gpus(), os.environ))
+
+
+def mask_conflict() -> str | None:
+    """Why the masks hide GPUs that they were meant to select, if they do."""
+    stacked = "ROCR_VISIBLE_DEVICES" in os.environ
+    if not os.environ.keys() & set(TORCH_MASKS["amd"]) or (local_gpus() and not stacked):
+        return None
+    gpus = _unmasked_gpus()
+    if not (name := _mask_in_force(gpus, os.environ)):
+        return None
+    mask = os.environ[name]
+    if not any(entry.strip().isdecimal() and int(entry) >= len(gpus) for entry in mask.split(",")):
+        return None
+    if stacked and gpus[0].vendor == "amd":
+        return (
+            f"ROCR_VISIBLE_DEVICES={os.environ['ROCR_VISIBLE_DEVICES']} and {name}={mask} apply one after the other: "
+            f"the first leaves GPUs numbered 0 to {len(gpus) - 1}, and the second asks for others. Unset {name}."
+        )
+    if local_gpus():
+        return None
+    return f"{name}={mask} names none of this machine's GPUs, which are 0 to {len(gpus) - 1}. Change it, or add hw=cpu."
 
 
 def parse_rocminfo(text: str) -> list[Gpu]:
@@ -37,7 +66,25 @@ def parse_rocminfo(text: str) -> list[Gpu]:
         # The same memory is listed in several pools, so it is the largest and not the sum.
         pools_kib = [int(size) for size in re.findall(r"^\s*Size:\s*(\d{1,15})\S* KB", agent, re.MULTILINE)]
         if kind == "GPU" and arch.startswith("gfx") and any(pools_kib):
-            gpus.append(Gpu("amd", _field("Marketing Name", agent), arch, max(pools_kib) / 2**20))
+            integrated = "APU" in _field("Memory Properties", agent) or bool(_INTEGRATED.fullmatch(arch))
+            units = _count(_field("Compute Unit", agent))
+            gpus.append(Gpu("amd", _field("Marketing Name", agent), arch, max(pools_kib) / 2**20, units, integrated))
+    return gpus
+
+
+def parse_amd_smi(text: str) -> list[Gpu]:
+    """Of `amd-smi static --asic --vram --json`: a list, which ROCm 7 puts under `gpu_data`."""
+    gpus = []
+    try:
+        listed = json.loads(text)
+        for each in listed["gpu_data"] if isinstance(listed, dict) else listed:
+            asic, size = each["asic"], each["vram"]["size"]
+            arch, mib = asic["target_graphics_version"], _count(size["value"] if isinstance(size, dict) else size)
+            if arch.startswith("gfx") and mib:
+                units, integrated = _count(asic.get("num_compute_units")), bool(_INTEGRATED.fullmatch(arch))
+                gpus.append(Gpu("amd", str(asic["market_name"]), arch, mib / 1024, units, integrated))
+    except (ValueError, LookupError, TypeError, AttributeError):
+        return []
     return gpus
 
 
@@ -47,12 +94,45 @@ def parse_nvidia_smi(text: str) -> list[Gpu]:
 
 
 def visible(gpus: list[Gpu], environment: Mapping[str, str]) -> list[Gpu]:
-    """Applies the masks that the tools ignore. `rocminfo` itself obeys ROCR_VISIBLE_DEVICES."""
-    masks = [environment[name] for name in _MASKS[gpus[0].vendor] if name in environment] if gpus else []
-    if not masks:
+    """Applies the masks that the tools ignore."""
+    numbered = [dataclasses.replace(gpu, index=index) for index, gpu in enumerate(gpus)]
+    name = _mask_in_force(gpus, environment)
+    return _selected(numbered, environment[name] if name else None)
+
+
+def tool_output(tool: str, *arguments: str) -> str | None:
+    """What a driver's tool prints: nothing if it fails or hangs, and None if it is not installed."""
+    path = shutil.which(tool) or shutil.which(tool, path=os.environ.get("ROCM_PATH", "/opt/rocm") + "/bin")
+    if not path:
+        return None
+    try:
+        done = subprocess.run([path, *arguments], capture_output=True, text=True, errors="replace", timeout=20)
+    except (OSError, subprocess.TimeoutExpired):
+        return ""
+    return done.stdout if done.returncode == 0 else ""
+
+
+def _unmasked_gpus() -> list[Gpu]:
+    """Before torch's own masks. `rocminfo` obeys ROCR_VISIBLE_DEVICES, and `amd-smi` does not."""
+    amd = parse_rocminfo(tool_output("rocminfo") or "") or _selected(
+        parse_amd_smi(tool_output("amd-smi", "static", "--asic", "--vram", "--json") or ""),
+        os.environ.get("ROCR_VISIBLE_DEVICES"),
+    )
+    if not all(gpu.integrated for gpu in amd):
+        return amd
+    query = ("--query-gpu=name,compute_cap,memory.total", "--format=csv,noheader,nounits")
+    return parse_nvidia_smi(tool_output("nvidia-smi", *query) or "") or amd
+
+
+def _mask_in_force(gpus: Sequence[Gpu], environment: Mapping[str, str]) -> str | None:
+    return next((name for name in TORCH_MASKS[gpus[0].vendor] if name in environment), None) if gpus else None
+
+
+def _selected(gpus: list[Gpu], mask: str | None) -> list[Gpu]:
+    if mask is None or not gpus:
         return gpus
     chosen = []
-    for entry in map(str.strip, masks[0].split(",")):
+    for entry in map(str.strip, mask.split(",")):
         if entry.isdecimal() and int(entry) < len(gpus):
             chosen.append(gpus[int(entry)])
         elif entry.startswith(("GPU-", "MIG-")):
@@ -67,13 +147,7 @@ def _field(name: str, agent: str) -> str:
     return match[1].strip() if match else ""
 
 
-def _output(tool: str, *arguments: str) -> str:
-    """A tool's output, or nothing if it is missing, fails or hangs."""
-    path = shutil.which(tool) or shutil.which(tool, path=os.environ.get("ROCM_PATH", "/opt/rocm") + "/bin")
-    if not path:
-        return ""
-    try:
-        done = subprocess.run([path, *arguments], capture_output=True, text=True, errors="replace", timeout=20)
-    except (OSError, subprocess.TimeoutExpired):
-        return ""
-    return done.stdout if done.returncode == 0 else ""
+def _count(value: object) -> int | None:
+    """The tools write `304`, `196592 MB` or `N/A`."""
+    match = re.match(r"[1-9][0-9]{0,14}", str(value))
+    return int(match[0]) if match else None

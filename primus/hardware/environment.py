@@ -1,14 +1,85 @@
 """The environment that a run's ranks get."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 from primus.config.schema import RunConfig
+from primus.hardware.detect import MASKS, TORCH_MASKS, local_gpus
+from primus.hardware.match import gpus_for
+
+
+@dataclass(frozen=True)
+class Required:
+    """A variable without which a run computes wrongly, or not at all."""
+
+    name: str
+    value: str
+    otherwise: str
+
+
+# From AMD-AGI/Primus: tools/installation/README.md, and pull requests 1178 and 962.
+_OF_ARCH = {
+    "gfx942": tuple(
+        Required(name, "1", "attention's backward pass can give infinite gradients on gfx942")
+        for name in ("NVTE_CK_IS_V3_ATOMIC_FP32", "PRIMUS_TURBO_ATTN_V3_ATOMIC_FP32")
+    ),
+    "gfx950": (Required("RCCL_WARP_SPEED_AUTO", "0", "RCCL can give NaNs on gfx950"),),
+}
+NO_BUFFER_OPS = Required("AMDGCN_USE_BUFFER_OPS", "0", "AMD's Triton can miscompile stores in backward kernels")
+KEEP_CASTS = Required(
+    "TORCHINDUCTOR_EMULATE_PRECISION_CASTS", "1", "Inductor drops BF16 casts, which changes gradients"
+)
+_MXFP8 = Required("NVTE_ROCM_ENABLE_MXFP8", "1", "Transformer Engine refuses MXFP8 on ROCm")
+
+
+def required_variables(config: RunConfig) -> list[Required]:
+    if config.on_cpu or config.hw.vendor != "amd":
+        return []
+    required = list(_OF_ARCH.get(config.hw.arch or "", ()))
+    if config.train.compile and not config.is_diagnostic:
+        required += [NO_BUFFER_OPS, KEEP_CASTS]
+    if config.backend.name == "megatron" and config.precision.scaling == "mx":
+        required.append(_MXFP8)
+    return required
 
 
 def rank_variables(config: RunConfig, shell: Mapping[str, str]) -> dict[str, str]:
-    """The variables that Primus has a say in. `env` beats the shell, which beats the hardware."""
+    """The variables that Primus has a say in. From weakest: the hardware's, the shell's, the required, `env`."""
     defaults = dict(config.hw.env)
     if config.nodes == 1:
         # Gloo would use whatever the host's name resolves to, which need not be reachable.
         defaults["GLOO_SOCKET_IFNAME"] = "lo"
-    return {name: shell.get(name, value) for name, value in defaults.items()} | config.env
+    variables = {name: shell.get(name, value) for name, value in defaults.items()}
+    required = {each.name: each.value for each in required_variables(config)}
+    return variables | _hiding_other_gpus(config) | required | config.env
+
+
+def required_notes(config: RunConfig, shell: Mapping[str, str]) -> list[str]:
+    """Where a required variable has met another value."""
+    notes, over_the_image = [], []
+    for each in required_variables(config):
+        name, value = each.name, each.value
+        asked = shell.get(name, config.hw.env.get(name, value))
+        if config.env.get(name, value) != value:
+            notes.append(f"env.{name}={config.env[name]} is a risk: without {value}, {each.otherwise}.")
+        elif name not in config.env and asked != value:
+            notes.append(
+                f"The ranks get {name}={value} in place of {asked}: otherwise {each.otherwise}. "
+                f"Only +env.{name}={asked} overrides that."
+            )
+        elif config.container.name != "none":
+            over_the_image.append(f"{name}={value}")
+    if over_the_image:
+        notes.append(f"For correct results the ranks get {', '.join(over_the_image)}, whatever the image sets.")
+    return notes
+
+
+def _hiding_other_gpus(config: RunConfig) -> dict[str, str]:
+    """Rank N takes GPU N, so one of another kind, such as the CPU's own, must not be among them."""
+    if config.on_cpu or config.launcher.name != "local" or config.env.keys() & set(MASKS):
+        return {}
+    own = gpus_for(config.hw, local_gpus())
+    if len(own) in (0, len(local_gpus())):
+        return {}
+    mask = {TORCH_MASKS[own[0].vendor][0]: ",".join(str(gpu.index) for gpu in own)}
+    return mask if own[0].vendor == "amd" else mask | {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}  # nvidia-smi's order

@@ -1,27 +1,32 @@
 """Relates a detected GPU to the options of `hw`."""
 
+import dataclasses
 import re
 from collections import Counter
 from collections.abc import Sequence
 
 from primus.config.convert import from_flat
-from primus.config.groups import Catalog
+from primus.config.groups import Catalog, vendor_variables
 from primus.config.schema import Hardware
 from primus.errors import Refusal
-from primus.hardware.detect import Gpu, local_gpus
+from primus.hardware.detect import Gpu, local_gpus, mask_conflict
+
+_MEMORY_TOLERANCE = 0.05
 
 
 def detect_option(catalog: Catalog) -> str:
+    if conflict := mask_conflict():
+        raise Refusal(conflict)
     gpus = local_gpus()
-    return option_for(max(gpus, key=lambda gpu: gpu.memory_gib), catalog) if gpus else "cpu"
+    return option_for(_strongest(gpus), catalog) if gpus else "cpu"
 
 
 def option_for(gpu: Gpu, catalog: Catalog) -> str:
-    """gfx942 is both MI300X and MI325X, and a partition keeps the card's name: so name and memory count."""
+    """gfx942 is both MI300X and MI325X, and a partition keeps the card's name: so its size counts too."""
     # Composing takes a tenth of a second for each, so only the files that name this architecture.
     options = [name for name, file in catalog.options("hw").items() if gpu.arch.encode() in file.read_bytes()]
     known = [from_flat(catalog.compose({"hw": option})).hw for option in options]
-    alike = [hw for hw in known if hw.arch == gpu.arch and _same_memory(hw, gpu)]
+    alike = [hw for hw in known if hw.arch == gpu.arch and _same_memory(hw, gpu) and _share(hw, gpu) == 1]
     if _is_named(gpu):
         alike = [hw for hw in alike if is_product(hw, gpu)]
     return alike[0].name if len(alike) == 1 else "generic"
@@ -30,7 +35,44 @@ def option_for(gpu: Gpu, catalog: Catalog) -> str:
 def could_be(hw: Hardware, gpu: Gpu) -> bool:
     if hw.vendor not in (None, gpu.vendor) or hw.arch not in (None, gpu.arch):
         return False
-    return hw.product is None or not _is_named(gpu) or is_product(hw, gpu)
+    if hw.product is not None and _is_named(gpu):
+        return is_product(hw, gpu)
+    # A partition has a whole fraction of its card's compute units. An MI308X has 80 to MI300X's 304.
+    fewer, more = sorted((hw.compute_units or 1, gpu.compute_units or 1))
+    return more % fewer == 0
+
+
+def gpus_for(hw: Hardware, gpus: Sequence[Gpu]) -> list[Gpu]:
+    """Those that a run would use: all of one kind."""
+    if not (possible := [gpu for gpu in gpus if could_be(hw, gpu)]):
+        return []
+    best = _strongest(possible)
+    return [gpu for gpu in possible if (gpu.arch, gpu.integrated) == (best.arch, best.integrated)]
+
+
+def as_found(hw: Hardware, gpu: Gpu) -> Hardware:
+    """`hw`, with what it leaves open taken from the GPU, and with a partition's memory and peak speed."""
+    if hw.arch is None:
+        return dataclasses.replace(
+            hw,
+            vendor=gpu.vendor,
+            arch=gpu.arch,
+            memory_gib=hw.memory_gib or gpu.memory_gib,
+            precisions=tuple(name for name in hw.precisions if name in precisions_of(gpu)),
+            env=vendor_variables(gpu.vendor) | hw.env,
+        )
+    share, memory_gib = _share(hw, gpu), hw.memory_gib or gpu.memory_gib
+    if share == 1 and gpu.memory_gib > (1 - _MEMORY_TOLERANCE) * memory_gib:
+        return hw
+    return dataclasses.replace(
+        hw,
+        memory_gib=gpu.memory_gib if share > 1 else min(memory_gib, gpu.memory_gib),
+        compute_units=gpu.compute_units or hw.compute_units,
+        bf16_tflops=hw.bf16_tflops and hw.bf16_tflops * share,
+        fp8_tflops=hw.fp8_tflops and hw.fp8_tflops * share,
+        memory_tb_s=hw.memory_tb_s and hw.memory_tb_s * share,
+        busbw_reference=(),
+    )
 
 
 def is_product(hw: Hardware, gpu: Gpu) -> bool:
@@ -62,4 +104,14 @@ def _is_named(gpu: Gpu) -> bool:
 
 
 def _same_memory(hw: Hardware, gpu: Gpu) -> bool:
-    return hw.memory_gib is not None and abs(gpu.memory_gib / hw.memory_gib - 1) < 0.05
+    return hw.memory_gib is not None and abs(gpu.memory_gib / hw.memory_gib - 1) < _MEMORY_TOLERANCE
+
+
+def _share(hw: Hardware, gpu: Gpu) -> float:
+    """Of the card's compute units."""
+    return gpu.compute_units / hw.compute_units if gpu.compute_units and hw.compute_units else 1
+
+
+def _strongest(gpus: Sequence[Gpu]) -> Gpu:
+    """Memory comes last: an integrated GPU reports a share of the host's."""
+    return max(gpus, key=lambda gpu: (not gpu.integrated, gpu.compute_units or 0, gpu.memory_gib))

@@ -6,26 +6,19 @@ import os
 import shutil
 from pathlib import Path
 
-from primus.config.schema import RunConfig
+from primus.config.schema import Hardware, RunConfig
 from primus.errors import Refusal, one_of
-from primus.hardware.detect import Gpu, local_gpus
-from primus.hardware.match import could_be, describe, precisions_of
+from primus.hardware.detect import Gpu, local_gpus, mask_conflict
+from primus.hardware.match import as_found, describe, gpus_for
 
 AMD_DRIVER = Path("/dev/kfd")
 
 
 def settle_hardware(config: RunConfig) -> RunConfig:
-    """Fills in the number of GPUs, and what `hw=generic` leaves open, from the GPUs that are here."""
+    """Fills in the number of GPUs, and what `hw` leaves open or overstates, from the GPUs that are here."""
     hw, gpus = config.hw, _matching_gpus(config)
-    if gpus and hw.arch is None:
-        able = precisions_of(gpus[0])
-        hw = dataclasses.replace(
-            hw,
-            vendor=gpus[0].vendor,
-            arch=gpus[0].arch,
-            memory_gib=hw.memory_gib or gpus[0].memory_gib,
-            precisions=tuple(name for name in hw.precisions if name in able),
-        )
+    if gpus and (hw.arch is None or config.task != "preflight"):  # a preflight reports a partition as a fault
+        hw = as_found(hw, min(gpus, key=lambda gpu: gpu.memory_gib))
     if config.precision.name not in hw.precisions:
         raise Refusal(
             f"hw={hw.name}{f' ({hw.arch})' if hw.arch else ''} cannot run precision={config.precision.name}. "
@@ -34,10 +27,22 @@ def settle_hardware(config: RunConfig) -> RunConfig:
     return dataclasses.replace(config, hw=hw, gpus_per_node=config.gpus_per_node or len(gpus) or hw.gpus)
 
 
+def hardware_notes(asked: Hardware, config: RunConfig) -> list[str]:
+    """`asked` is the hardware before it was settled."""
+    if asked.arch is None or asked == config.hw:
+        return []
+    return [
+        f"hw={asked.name} has {asked.memory_gib or 0:.0f} GiB for each GPU, and this machine has "
+        f"{describe(_matching_gpus(config))}. The plan and MFU are for what it has."
+    ]
+
+
 def why_not_here(config: RunConfig) -> str | None:
     """What keeps the run from starting on this machine, if anything does."""
     if config.launcher.name == "slurm":
         return _why_not_slurm(config)
+    if not config.on_cpu and (conflict := mask_conflict()):
+        return conflict
     gpus = _matching_gpus(config)
     if lacks_its_gpu(config):
         instead = "leave hw out to use them" if local_gpus() else "try model=llama3_tiny hw=cpu"
@@ -86,4 +91,4 @@ def _why_not_slurm(config: RunConfig) -> str | None:
 def _matching_gpus(config: RunConfig) -> list[Gpu]:
     if config.on_cpu or config.launcher.name != "local":
         return []
-    return [gpu for gpu in local_gpus() if could_be(config.hw, gpu)]
+    return gpus_for(config.hw, local_gpus())

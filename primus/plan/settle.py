@@ -1,6 +1,7 @@
 """From what the user asked for to a config with nothing left open, or a refusal."""
 
 import dataclasses
+import os
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
@@ -11,6 +12,7 @@ from primus.config.convert import updated
 from primus.config.schema import RunConfig
 from primus.data.check import absolute_paths, check_data
 from primus.errors import Refusal
+from primus.hardware.environment import required_notes
 from primus.kernels.catalog import check_kernels
 from primus.plan.auto import has_room_to_keep_gathered, settle_auto
 from primus.plan.batch import settle_batch
@@ -20,7 +22,7 @@ from primus.plan.diagnostics import settle_diagnostic
 from primus.plan.estimate import Estimate, record
 from primus.plan.guard import guard, remedies, unplanned_notes
 from primus.plan.layout import settle_layout
-from primus.plan.machine import settle_hardware, why_not_here
+from primus.plan.machine import hardware_notes, settle_hardware, why_not_here
 from primus.plan.memory import memory_of
 from primus.plan.rehearsal import miniature
 from primus.plan.shape import check_shape
@@ -48,10 +50,10 @@ def settle(request: Request) -> Plan:
     if request.config.rehearse:
         return _settle_rehearsal(request)
     plan = _settle_sizes(Request(settle_hardware(request.config), request.given))
-    config, notes = plan.config, list(plan.notes)
+    config, notes = plan.config, [*hardware_notes(request.config.hw, plan.config), *plan.notes]
     assert plan.estimate
     if config.task == "plan":
-        return plan
+        return dataclasses.replace(plan, notes=tuple(notes))
 
     obstacle = why_not_here(config) if config.needs_ranks or config.launcher.name == "slurm" else None
     if obstacle and not config.dry_run:
@@ -65,6 +67,7 @@ def settle(request: Request) -> Plan:
     else:
         config, own_notes = _settle_inputs(config, request.given), []
     config, container_notes = settle_container(config)
+    notes += required_notes(config, os.environ)
     return dataclasses.replace(plan, config=config, notes=(*notes, *own_notes, *container_notes))
 
 

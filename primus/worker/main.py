@@ -21,6 +21,7 @@ from primus.runs.events import RankError, announce, record_error
 from primus.runs.folder import RunFolder
 from primus.runs.result import conclude
 from primus.weights.source import download
+from primus.worker.environment import prepare_environment
 from primus.worker.signals import Signals
 from primus.worker.watchdog import Watchdog
 
@@ -61,7 +62,7 @@ def run_rank(folder: RunFolder) -> NoReturn:
 
 
 def _run(folder: RunFolder, attempt: str, rank: int, signals: Signals) -> None:
-    config = folder.read_config()
+    config = prepare_environment(folder.read_config(), folder, rank)
     os.environ.setdefault("OMP_NUM_THREADS", str(_threads(config.gpus_per_node or 1)))
     if not config.is_diagnostic:
         _fetch_inputs(config, folder)  # before the watchdog: a large corpus or model takes as long as it takes

@@ -52,7 +52,7 @@ class Launcher:
     time: Text | None = None
     """The time limit, in any of Slurm's spellings; by default the partition's."""
     mem: Text | None = None
-    """Memory per node, such as `512G`."""
+    """Memory per node, such as `512G`; by default all of it for an exclusive job."""
     cpus_per_task: Degree | None = None
     """CPUs for each rank."""
     constraint: Text | None = None

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from pydantic import StrictBool
 
 from primus.config.schema.ranges import (
+    Count,
     Degree,
     Positive,
     Text,
@@ -28,6 +29,8 @@ class Hardware:
     """GPUs in a usual node: the default of `gpus_per_node` for a machine other than this one."""
     memory_gib: Positive | None = None
     """Usable memory of one GPU."""
+    compute_units: Count | None = None
+    """Of a whole AMD GPU. They tell it from a partition of it, and from another card with as much memory."""
     bf16_tflops: Positive | None = None
     """Peak dense BF16 TFLOP/s, the base of MFU."""
     fp8_tflops: Positive | None = None
