@@ -76,6 +76,8 @@ def _carry_out(arguments: Sequence[str]) -> int:
     saved = [Override(key, value) for key, value in manifest.settings.items()] if manifest else []
     entries = entries_for(recipes, context, overrides, catalog, saved)
     output = Output(as_json=entries[0].config.format == "json")
+    if context.unused:
+        output.say(f"Primus has no use for the context's {', '.join(context.unused)}: see docs/madengine.md.", "dim")
     if verb == "build":
         mad_build.build(entries, context, flags, output)
         return SUCCESS

@@ -16,6 +16,7 @@ from primus.hardware.detect import local_gpus
 from primus.mad.context import TOKEN_NAMES, Context
 from primus.mad.recipes import Recipe
 from primus.plan.engines import usual_engine
+from primus.runs.folder import default_dir
 
 ARCHITECTURE = "MAD_SYSTEM_GPU_ARCHITECTURE"
 
@@ -64,6 +65,8 @@ def _completed(config: RunConfig, name: str, context: Context, *, is_one_of_many
     }
     if config.run.dir and is_one_of_many:
         changes["run.dir"] = str(Path(config.run.dir, label))
+    elif context.output_dir and not config.run.dir:
+        changes["run.dir"] = str(Path(context.output_dir, default_dir(config.run.name or label).name))
     if config.rehearse:
         changes["container.name"] = "none"
     # A login node's GPUs, if it has any, say nothing of the cluster's.

@@ -95,6 +95,9 @@ def test_a_new_recipe_is_one_file(tmp_path):
         ("""run -t primus -c '{"docker_env_vars": {"MAD_CONTAINER_IMAGE": "x"}}'""", "top level"),
         ("""run -t primus -c '{"docker_gpus": "4-2"}'""", "by number"),
         ("""run -t primus -c '{"docker_gpus": "0", "slurm": {}}'""", "Slurm chooses"),
+        ("""run -t primus -c '{"distributed": {"launcher": "vllm"}}'""", "must be one whose job Primus does"),
+        ("""run -t primus -c '{"distributed": {"nnodes": 3}, "slurm": {"nodes": 2}}'""", "slurm.nodes differ"),
+        ("""run -t primus -c '{"deploy": "k8s"}'""", "no Kubernetes"),
         ("""build -t MI300X -c '{"gpu_vendor": "NVIDIA"}'""", "is for AMD GPUs"),
         ("""build -t primus -c '{"guest_os": "CENTOS"}'""", "BASE_DOCKER"),
         ("""build -t primus -c '{"docker_build_arg": {"HF_TOKEN": "s3cret"}}'""", "history keeps"),
@@ -114,6 +117,27 @@ def test_the_flag_beats_the_file_key_by_key_and_an_override_beats_both():
     script = dry_run("{'slurm': {'nodes': 4}}", "-f context.json launcher.partition=other")["command"]
     for expected in ("--nodes=4", "--gpus-per-node=4", "--partition=other", "--time=1:30:00", "--nodelist='n[1-4]'"):
         assert expected in script
+
+
+def test_a_context_with_the_keys_of_madengines_multi_node_examples_is_carried_out():
+    slurm = {"nodes": 2, "output_dir": "./results", "exclusive": True, "network_interface": "ib0", "mem": "256G"}
+    context = {
+        "_comment": "Two nodes",
+        "slurm": slurm | {"gpus_per_node": 4, "modules": ["rocm/7.2", "a;b"], "enable_node_check": True},
+        "distributed": {"launcher": "torchrun", "backend": "nccl", "port": 29500, "nnodes": 2, "nproc_per_node": 4},
+        "env_vars": {"_comment_nccl": "why", "NCCL_DEBUG": "WARN", "MY_API_KEY": "s3cret"},
+        "pre_scripts": [],
+        "debug": False,
+    }
+    done = succeed(["mad", "run", "--tags", LLAMA, "-c", json.dumps(context), "--dry-run", "format=json"])
+    (shown,) = done.json
+    for expected in ("--nodes=2", "--gpus-per-node=4", "--exclusive", "--mem=256G", "\nmodule load 'a;b'\n"):
+        assert expected in shown["command"]
+    wanted = {"NCCL_DEBUG": "WARN", "NCCL_SOCKET_IFNAME": "ib0", "GLOO_SOCKET_IFNAME": "ib0"}
+    assert wanted.items() <= shown["environment"].items()
+    assert Path(shown["config"]["run"]["dir"]).parent == Path("results").absolute()
+    assert "no use for the context's slurm.enable_node_check, distributed.port:" in done.stderr
+    assert "s3cret" not in done.text
 
 
 def test_mounts_gpus_and_an_image_of_the_users_reach_the_engine():

@@ -24,6 +24,7 @@ _NAMED = (
     "reservation",
 )
 _GPU_OPTIONS = {"gres", "gpus", "gpus-per-node", "gpus-per-task"}
+_MEMORY_OPTIONS = {"mem", "mem-per-cpu", "mem-per-gpu"}
 
 
 def uses_allocation(config: RunConfig) -> bool:
@@ -43,6 +44,9 @@ def sbatch_options(config: RunConfig) -> dict[str, Any]:
             options["gpus-per-node"] = config.gpus_per_node
         # A job on all of a node's GPUs should have its CPUs too, not Slurm's one for each task.
         options["exclusive"] = config.gpus_per_node == config.hw.gpus
+    # --exclusive grants every CPU, and still only the memory that was asked for. 0 asks for all of it.
+    if (options | own).get("exclusive") is True and not (launcher.mem or own.keys() & _MEMORY_OPTIONS):
+        options["mem"] = "0"
     warning = min(launcher.signal_seconds, time_limit_seconds(launcher.time or "0") / 2)
     options |= {"signal": f"USR2@{int(warning)}", "requeue": "no-requeue" not in own}
     return {name: value for name, value in (shape(config) | options | own).items() if value not in (None, False)}

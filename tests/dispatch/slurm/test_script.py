@@ -51,3 +51,19 @@ def test_a_sweep_is_one_array_for_each_size():
     assert len(scripts) == 2
     assert all("--array=0-2%3" in text for text in scripts)
     assert "--nodes=2" in scripts[1]
+
+
+@pytest.mark.parametrize(
+    ("line", "memory"),
+    [
+        ("hw=mi300x", ["--mem=0"]),
+        ("hw=cpu +launcher.sbatch.exclusive=true", ["--mem=0"]),
+        ("hw=mi300x launcher.mem=1T", ["--mem=1T"]),
+        ("hw=mi300x +launcher.sbatch.mem_per_gpu=200G", ["--mem-per-gpu=200G"]),
+        ("hw=mi300x +launcher.sbatch.mem=false", []),
+        ("hw=mi300x +launcher.sbatch.exclusive=user", []),
+        ("hw=mi300x gpus_per_node=4", []),
+    ],
+)
+def test_a_job_with_a_node_to_itself_asks_for_all_of_its_memory(line, memory):
+    assert [word for word in script(line).split() if word.startswith("--mem")] == memory
