@@ -10,6 +10,7 @@ from primus.config.places import absolute, is_writable, user_cache
 from primus.config.schema import Container, RunConfig
 from primus.config.schema.launch import listed
 from primus.errors import Refusal, one_of
+from primus.plan.container_env import library_variables
 from primus.plan.engines import DEFAULT_IMAGE, ENGINES, EngineUnavailable, image_id, is_file_image, require_engine
 from primus.plan.mounts import Mount, fewest, run_mounts
 
@@ -38,8 +39,16 @@ def settle_container(config: RunConfig) -> tuple[RunConfig, list[str]]:
         "container.mounts": [str(_existing(text, config)) for text in listed(container.mounts)],
     }
     config = updated(config, changes)
-    fewest([*run_mounts(config), *([Mount.at(Path(absolute(config.run.dir)))] if config.run.dir else [])])
-    return config, [*_check_engine(config), *_notes(config)]
+    libraries = library_variables(config, os.environ, config.env)
+    own_folder = [Mount.at(Path(absolute(config.run.dir)))] if config.run.dir else []
+    fewest([*run_mounts(config), *libraries.mounts, *own_folder])
+    notes = [*_check_engine(config), *_notes(config)]
+    if libraries.left_out:
+        notes.append(
+            f"The container does not get {', '.join(libraries.left_out)}: each names a path on the host that is "
+            "missing or not mounted. To pass one in, add its path to container.mounts."
+        )
+    return config, notes
 
 
 def check_reference(key: str, image: str) -> None:

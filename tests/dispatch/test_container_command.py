@@ -194,3 +194,32 @@ def test_a_stopped_daemon_or_a_missing_image_is_a_plain_message(
     done = primus("hw=cpu container=docker")
     assert (done.status, list(tmp_path.iterdir())) == (2, [])
     assert expected in done.stderr
+
+
+def test_a_librarys_variable_goes_in_with_the_file_that_it_names_or_a_note_names_it(tmp_path, monkeypatch):
+    Path("gemm.txt").touch()
+    Path("graph.xml").touch()
+    shell = {
+        "HIPBLASLT_TUNING_OVERRIDE_FILE": f"{tmp_path}/gemm.txt",
+        "MIOPEN_USER_DB_PATH": f"{tmp_path}/miopen",
+        "PYTORCH_TUNABLEOP_FILENAME": "tuned/ops%d.csv",
+        "NCCL_DEBUG_FILE": "/dev/stdout",
+        "IONIC_LOCKFREE": "all",
+        "TENSILE_SOLUTION_SELECTION_METHOD": "2",
+        "NCCL_TOPO_FILE": f"{tmp_path}/absent.xml",
+        "ROCBLAS_TENSILE_LIBPATH": str(tmp_path),
+        "HIP_PATH": "/opt/rocm",
+    }
+    for name, value in shell.items():
+        monkeypatch.setenv(name, value)
+    line = "hw=mi300x container=docker +env.NCCL_GRAPH_FILE=graph.xml"
+    passed = set(values(command(line), "--env"))
+    assert passed & shell.keys() == {*list(shell)[:6]} - {"PYTORCH_TUNABLEOP_FILENAME"}
+    assert {f"PYTORCH_TUNABLEOP_FILENAME={tmp_path}/tuned/ops%d.csv", f"NCCL_GRAPH_FILE={tmp_path}/graph.xml"} <= passed
+    writable = {"gemm.txt": False, "graph.xml": False, "miopen": True, "tuned": True}
+    assert {name: mounted(line).get(tmp_path / name) for name in writable} == writable
+    assert Path("/dev") not in mounted(line)
+    said = succeed(f"{line} dry_run=true").text
+    assert "does not get NCCL_TOPO_FILE, ROCBLAS_TENSILE_LIBPATH" in said
+    assert "NVTE_CK_IS_V3_ATOMIC_FP32=1" in said.partition("whatever the image sets")[0]
+    assert "ROCBLAS_TENSILE_LIBPATH" in values(command(f"{line} container.mounts={tmp_path}"), "--env")
