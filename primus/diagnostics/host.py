@@ -34,10 +34,6 @@ def soft_limit(kind: int) -> int | None:
     return None if limit == resource.RLIM_INFINITY else limit
 
 
-def has_rdma() -> bool:
-    return any(Path("/sys/class/infiniband").glob("*"))
-
-
 def gpu_driver() -> str:
     return _read("/sys/module/amdgpu/version") or _read("/sys/module/nvidia/version")
 

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from primus.backends import describe_backend
 from primus.config.schema import RunConfig
 from primus.data.protocol import Share
-from primus.diagnostics import host
+from primus.diagnostics import host, rdma
 from primus.diagnostics.setup_checks import Facts
 from primus.hardware.detect import Gpu, local_gpus
 from primus.plan.memory import GIB
@@ -52,6 +52,7 @@ def facts(config: RunConfig, share: Share, device: torch.device, torch_problem: 
     if device.type == "cuda":
         free, total = torch.cuda.mem_get_info(device)
         used_gib = (total - free) / GIB
+    verbs = rdma.probe(os.environ)
     return Facts(
         rank=share.rank,
         node=host.node_name(),
@@ -64,8 +65,10 @@ def facts(config: RunConfig, share: Share, device: torch.device, torch_problem: 
         numa_balancing=host.numa_balancing(),
         open_files=host.soft_limit(resource.RLIMIT_NOFILE),
         locked_bytes=host.soft_limit(resource.RLIMIT_MEMLOCK),
-        has_rdma=host.has_rdma(),
+        has_rdma=verbs.has_adapters,
         folder_problem=folder_problem(Path(config.run.dir or "."), share),
+        tcp_fallback=verbs.fallback,
+        rdma_doubt=verbs.doubt,
     )
 
 

@@ -37,10 +37,13 @@ class Facts:
     locked_bytes: int | None
     has_rdma: bool
     folder_problem: str | None
+    tcp_fallback: str | None = None
+    """Why RCCL would not use the node's RDMA adapters."""
+    rdma_doubt: str | None = None
 
 
 def check_setup(config: RunConfig, ranks: Sequence[Facts]) -> list[Check]:
-    checks = (_gpus, _gpu_memory, _torch, _versions, _numa, _open_files, _locked_memory, _folder)
+    checks = (_gpus, _gpu_memory, _torch, _versions, _numa, _open_files, _locked_memory, _rdma, _folder)
     return [check(config, ranks) for check in checks]
 
 
@@ -55,13 +58,19 @@ def _trouble(
     return Check(name, status, by_problem(problems), fix, tuple(problems), avoid)
 
 
+def _cards(rank: Facts) -> Sequence[Gpu]:
+    """Without the CPU's own GPU, unless the node has no other."""
+    return [gpu for gpu in rank.gpus if not gpu.integrated] or rank.gpus
+
+
 def _gpus(config: RunConfig, ranks: Sequence[Facts]) -> Check:
     hw, wanted = config.hw, config.gpus_per_node or 1
     if config.on_cpu:
         return Check("GPUs", "skip", "hw=cpu uses none")
 
     def problem(each: Facts) -> str | None:
-        right = len(each.gpus) >= wanted and all(could_be(hw, gpu) for gpu in each.gpus)
+        cards = _cards(each)
+        right = len(cards) >= wanted and all(could_be(hw, gpu) for gpu in cards)
         return None if right or each.index else f"found {describe(each.gpus)}, not {wanted} x {hw.name}"
 
     tool = "nvidia-smi" if hw.vendor == "nvidia" else "rocminfo"
@@ -71,11 +80,11 @@ def _gpus(config: RunConfig, ranks: Sequence[Facts]) -> Check:
 
 def _gpu_memory(config: RunConfig, ranks: Sequence[Facts]) -> Check:
     name, expected = "GPU memory", config.hw.memory_gib or 0
-    if not (sizes := [gpu.memory_gib for each in ranks for gpu in each.gpus]):
+    if not (sizes := [gpu.memory_gib for each in ranks for gpu in _cards(each)]):
         return Check(name, "skip", "there is no GPU")
 
     def small(each: Facts) -> str | None:
-        least = min((gpu.memory_gib for gpu in each.gpus), default=expected)
+        least = min((gpu.memory_gib for gpu in _cards(each)), default=expected)
         return f"a GPU has {least:.0f} GiB, not {expected:.0f}" if least < _MEMORY_SHARE * expected else None
 
     def taken(each: Facts) -> str | None:
@@ -156,6 +165,31 @@ def _locked_memory(config: RunConfig, ranks: Sequence[Facts]) -> Check:
     found = _trouble(name, "fail" if needs_rdma else "warn", ranks, problem, fix)
     assert found
     return found
+
+
+def _rdma(config: RunConfig, ranks: Sequence[Facts]) -> Check:
+    name = "RDMA"
+    if config.on_cpu:
+        return Check(name, "skip", "gloo uses TCP")
+    if not (equipped := {each.node for each in ranks if each.has_rdma}):
+        if config.nodes == 1:
+            return Check(name, "skip", "there is no adapter, and one node needs none")
+        return Check(name, "warn", "no node has an adapter, so RCCL uses TCP", "Keep a job to one node if it fits.")
+
+    def fallback(each: Facts) -> str | None:
+        why = each.tcp_fallback if each.node in equipped else "there is no RDMA adapter"
+        return why and f"RCCL would fall back to TCP, since {why}"
+
+    where = "the node" if config.container.name == "none" else "the image"
+    fix = (
+        f"ibv_devinfo in {where} must list an active port. Install ibverbs-utils there, with the verbs provider that "
+        "matches the host's driver (Broadcom's libbnxt_re, Pollara's libionic), and check the NCCL_IB_* variables."
+    )
+    return (
+        _trouble(name, "fail" if config.nodes > 1 else "warn", ranks, fallback, fix)
+        or _trouble(name, "warn", ranks, lambda each: each.rdma_doubt, fix)
+        or Check(name, "pass", "every node has an active port")
+    )
 
 
 def _raise_limit(config: RunConfig, flags: str, item: str) -> str:

@@ -5,9 +5,7 @@ import os
 import resource
 import socket
 import sys
-import time
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -15,9 +13,11 @@ import torch.distributed as dist
 
 from primus.config.schema import RunConfig
 from primus.errors import RunFailure
+from primus.hardware.detect import MASKS
 from primus.hardware.numa import bind_near
-from primus.runs.files import write_atomically
+from primus.runs.events import announce
 from primus.runs.folder import RunFolder
+from primus.worker.rendezvous import meet
 from primus.worker.watchdog import SLOW_WORK_SECONDS
 
 T = TypeVar("T")
@@ -71,50 +71,48 @@ def join_world(config: RunConfig, folder: RunFolder, attempt: str) -> World:
         bind_near(f"{card.pci_domain_id:04x}:{card.pci_bus_id:02x}:{card.pci_device_id:02x}.0")
     # Past the watchdog's limit, so that it is the watchdog that reports a hang.
     timeout = datetime.timedelta(seconds=max(config.train.timeout_seconds, SLOW_WORK_SECONDS) + 60)
-    store = _meet(config, folder.attempt_dir(attempt) / "address", rank, timeout)
+    store = meet(config, folder.attempt_dir(attempt) / "address", rank, timeout)
     backend = "gloo" if device.type == "cpu" else "cpu:gloo,cuda:nccl"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
-    return World(rank, size, device, attempt, timeout, dist.new_group(backend="gloo", timeout=timeout))
+    world = World(rank, size, device, attempt, timeout, dist.new_group(backend="gloo", timeout=timeout))
+    _report_placement(config, folder, world)
+    return world
 
 
 def _device(config: RunConfig, local_rank: int) -> torch.device:
     if config.on_cpu or config.task == "preflight":  # it looks for its GPU itself, to report a missing one
         return torch.device("cpu")
     if local_rank >= torch.cuda.device_count():
+        masks = ", ".join(f"{name}={os.environ[name]}" for name in MASKS if name in os.environ)
         raise RunFailure(
             f"torch {torch.__version__} sees {torch.cuda.device_count()} GPUs, and gpus_per_node is "
             f"{config.gpus_per_node}. Install a {'ROCm' if config.hw.vendor == 'amd' else 'GPU'} build of torch, "
-            "and check the *_VISIBLE_DEVICES variables."
+            f"and check the *_VISIBLE_DEVICES variables, which apply one after the other ({masks or 'none is set'})."
         )
     torch.cuda.set_device(local_rank)
     return torch.device("cuda", local_rank)
 
 
-def _meet(config: RunConfig, address_file: Path, rank: int, timeout: datetime.timedelta) -> dist.Store:
-    """Rank 0 listens on a port that the system picks, and leaves its address in the run's folder.
+def _unlike_the_plan(config: RunConfig, device: torch.device) -> str | None:
+    """A login node cannot see that a cluster's GPUs are partitioned, or of another kind."""
+    if device.type != "cuda":
+        return None
+    card, hw = torch.cuda.get_device_properties(device), config.hw
+    arch = card.gcnArchName.partition(":")[0] if torch.version.hip else f"sm{card.major}{card.minor}"
+    memory_gib = card.total_memory / 2**30
+    if hw.arch in (None, arch) and memory_gib > 0.9 * (hw.memory_gib or 0):
+        return None
+    return (
+        f"{socket.gethostname()} has {card.name} ({arch}, {memory_gib:.0f} GiB), which is not hw={hw.name}: "
+        "the plan, MFU and the hardware's variables are for another GPU. Choose the right hw, or hw=generic."
+    )
 
-    So two jobs on a node cannot clash, and an inherited MASTER_ADDR does not matter.
-    """
-    if rank == 0:
-        one_node = config.nodes == 1
-        listener = socket.create_server(("127.0.0.1" if one_node else "", 0), backlog=config.world_size)
-        host, port = "127.0.0.1" if one_node else socket.gethostname(), listener.getsockname()[1]
-        store = dist.TCPStore(
-            host,
-            port,
-            is_master=True,
-            timeout=timeout,
-            wait_for_workers=False,
-            master_listen_fd=listener.detach(),
-        )
-        address_file.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(address_file, f"{host} {port}")
-        return store
-    deadline = time.monotonic() + timeout.total_seconds()
-    # Listing the folder, unlike asking for the file, is not answered from NFS's cache of absent names.
-    while address_file not in address_file.parent.glob("*"):
-        if time.monotonic() > deadline:
-            raise RunFailure(f"Rank 0 left no address in {address_file}. Every node must see the run's folder.")
-        time.sleep(0.05)
-    host, found_port = address_file.read_text().split()
-    return dist.TCPStore(host, int(found_port), timeout=timeout)
+
+def _report_placement(config: RunConfig, folder: RunFolder, world: World) -> None:
+    own = socket.gethostname(), os.environ.get("GLOO_SOCKET_IFNAME"), _unlike_the_plan(config, world.device)
+    hosts, interfaces, warnings = zip(*world.gather(own), strict=True)
+    if world.rank == 0 and config.nodes > 1:
+        names = ", ".join(dict.fromkeys(interfaces))
+        announce(folder, f"{len(set(hosts))} nodes are connected over {names}.")
+    if world.rank == 0 and (warning := next(filter(None, warnings), None)):
+        announce(folder, warning, "warning")

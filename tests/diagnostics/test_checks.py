@@ -56,6 +56,8 @@ def test_a_healthy_cluster_passes_every_check_of_its_set_up(config):
 @pytest.mark.parametrize(
     ("changes", "name", "status", "words"),
     [
+        ({"tcp_fallback": "the verbs library cannot open a"}, "RDMA", "fail", "would fall back to TCP, since the"),
+        ({"rdma_doubt": "ibv_devinfo is not installed"}, "RDMA", "warn", "not installed"),
         ({"gpus": (MI300X,) * 7}, "GPUs", "fail", "found 7 x AMD Instinct MI300X"),
         ({"gpus": (Gpu("amd", "AMD Instinct MI325X", "gfx942", 256),) * 8}, "GPUs", "fail", "not 8 x mi300x"),
         ({"gpus": (dataclasses.replace(MI300X, memory_gib=24),) * 64}, "GPU memory", "fail", "24 GiB, not 192"),
@@ -169,3 +171,10 @@ def test_a_torch_for_other_hardware_is_a_finding_and_not_a_crash(config, monkeyp
         device, problem = probes.own_device(config)
         assert device.type == "cpu"
         assert problem.endswith(words)
+
+
+@pytest.mark.parametrize(("without", "status"), [(["c"], "fail"), (NODES, "warn")])
+def test_a_node_without_the_others_adapters_fails_and_a_cluster_without_any_is_warned_of(config, without, status):
+    ranks = [dataclasses.replace(each, has_rdma=each.node not in without) for each in cluster()]
+    (found,) = [check for check in check_setup(config, ranks) if check.status != "pass"]
+    assert (found.name, found.status, "TCP" in found.detail) == ("RDMA", status, True)

@@ -1,3 +1,4 @@
+import contextlib
 import os
 import shutil
 import subprocess
@@ -7,7 +8,7 @@ from pathlib import Path
 import pytest
 
 SCRIPT = Path(__file__).resolve().parents[2] / "support" / "slurm-cluster.sh"
-PROGRAMS = ("slurmctld", "slurmd", "sbatch", "munged", "slurmdbd", "mariadbd", "ss")
+PROGRAMS = ("slurmctld", "slurmd", "sbatch", "munged", "slurmdbd", "mariadbd", "ss", "ip", "nsenter")
 
 
 class Cluster:
@@ -20,6 +21,10 @@ class Cluster:
         done = subprocess.run(["bash", SCRIPT, verb, self.folder], capture_output=True, text=True, timeout=200)
         assert done.returncode == 0, done.stderr
 
+    def network(self, host):
+        """The namespace of `head`, `n1` or `n2`, in a cluster that has them."""
+        return f"/run/netns/{Path(self.folder, 'netns').read_text().strip()}-{host}"
+
     def ask(self, *command):
         return subprocess.run(command, capture_output=True, text=True, check=True, timeout=60).stdout.strip()
 
@@ -30,17 +35,33 @@ def why_no_cluster():
     return "the test cluster needs root" if os.geteuid() else None
 
 
-@pytest.fixture(scope="module")
-def cluster():
+@contextlib.contextmanager
+def running(**knobs):
     if reason := why_no_cluster():
         (pytest.fail if os.environ.get("PRIMUS_REQUIRE_SLURM") else pytest.skip)(f"No Slurm: {reason}")
     with tempfile.TemporaryDirectory(prefix="slurm") as folder, pytest.MonkeyPatch.context() as patch:
-        for name in [name for name in os.environ if name.startswith(("SLURM_", "SBATCH_"))]:
+        for name in [name for name in os.environ if name.startswith(("SLURM_", "SBATCH_", "GLOO_", "NCCL_"))]:
             patch.delenv(name)
         patch.setenv("SLURM_CONF", f"{folder}/slurm.conf")
-        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
         patch.setenv("OMP_NUM_THREADS", "1")
+        for name, value in knobs.items():
+            patch.setenv(name, value)
         started = Cluster(folder)
         started.do("start")
+        try:
+            yield started
+        finally:
+            started.do("stop")
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with running(GLOO_SOCKET_IFNAME="lo") as started:
         yield started
-        started.do("stop")
+
+
+@pytest.fixture(scope="module")
+def networked_cluster():
+    """Each node is a host of its own, with the interfaces that `wire` in the script describes."""
+    with running(NETNS="1", ACCT="0") as started:
+        yield started
