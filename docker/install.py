@@ -15,6 +15,8 @@ _BUILT_FOR_THE_IMAGE = re.compile(
     r"torch(ao|audio|vision)?|.*triton.*|transformer-engine.*|flash-attn.*|primus-turbo|aiter|apex|fbgemm.*"
     r"|(amd|rocm|nvidia)(-.*)?|numpy"
 )
+_PREFERRED = ("transformers", "datasets")
+"""The image's own stay, unless they conflict with a requirement."""
 _PIP = [sys.executable, "-m", "pip"]
 _PIP_SETTINGS = {"PIP_NO_CACHE_DIR": "1", "PIP_BREAK_SYSTEM_PACKAGES": "1", "PIP_ROOT_USER_ACTION": "ignore"}
 
@@ -29,19 +31,20 @@ def gpu_builds() -> dict[str, str]:
     return {name: at for name, at in installed().items() if _BUILT_FOR_THE_IMAGE.fullmatch(name) or "+rocm" in at}
 
 
-def install(requirements: Path, kept: dict[str, str]) -> int:
-    """Upgrades the rest together: diffusers needs a huggingface-hub that the image's transformers forbids."""
+def install(requirements: Path, kept: dict[str, str], *, upgrade: bool) -> int:
     with tempfile.TemporaryDirectory() as scratch:
         # pip finds these first, and so does not follow the builds' own requirements, which name AMD's index
         # and which AMD's image does not itself keep to.
         for name, version in kept.items():
             (record := Path(scratch, f"{name.replace('-', '_')}-{version}.dist-info")).mkdir()
             (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
+        pins = kept if upgrade else kept | {name: at for name, at in installed().items() if name in _PREFERRED}
         constraints = Path(scratch, "constraints.txt")
-        constraints.write_text("".join(f"{name}=={version}\n" for name, version in kept.items()))
-        also = {"accelerate"} & installed().keys()  # peft's bound on it is too loose to bring it along
+        constraints.write_text("".join(f"{name}=={version}\n" for name, version in pins.items()))
+        # peft's bound on accelerate is too loose to bring it along.
+        upgrades = ["--upgrade", *{"accelerate"} & installed().keys()] if upgrade else []
         return subprocess.call(
-            [*_PIP, "install", "--upgrade", "--constraint", constraints, "--requirement", requirements, *also],
+            [*_PIP, "install", "--constraint", constraints, "--requirement", requirements, *upgrades],
             env=os.environ | {"PYTHONPATH": scratch},
         )
 
@@ -64,7 +67,11 @@ def main(source: Path) -> None:
     if "torch" not in kept:
         sys.exit("The base image has no torch, and PyPI's is not built for ROCm. Choose another BASE_DOCKER.")
     print("Keeping", ", ".join(f"{name} {version}" for name, version in sorted(kept.items())), flush=True)
-    if install(source / "requirements.txt", kept):
+    status = install(source / "requirements.txt", kept, upgrade=False)
+    if status:  # such as v26.5's transformers, which forbids the huggingface-hub that diffusers needs
+        print(f"The image's {' or '.join(_PREFERRED)} may be too old. Trying again with upgrades.", flush=True)
+        status = install(source / "requirements.txt", kept, upgrade=True)
+    if status:
         sys.exit(
             "pip could not install Primus's requirements beside the image's own builds. If it reports a conflict, "
             "choose a BASE_DOCKER whose torch and torchao are within requirements.txt."

@@ -2,6 +2,7 @@
 
 PyPI's torch is built for CUDA. So if this Python has a ROCm build, the environment sees this Python's
 packages, and pip is held to that build: it stops with a conflict sooner than replace it.
+Otherwise torch is held to the release that the tests run on, so that pip takes a CPU build of it if it has one.
 """
 
 import importlib.metadata
@@ -12,6 +13,7 @@ import venv
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
+TESTED_TORCH = "torch==2.13.*"
 
 
 def rocm_builds() -> list[importlib.metadata.Distribution]:
@@ -37,7 +39,7 @@ def main(folder: Path) -> int:
         outer = dict.fromkeys([str(ROOT), str(kept[0].locate_file("")), *site.getsitepackages()])
         (packages / "rocm_torch.pth").write_text("".join(f"{path}\n" for path in outer))
     constraints = folder / "constraints.txt"
-    constraints.write_text("".join(f"{each.name}=={each.version}\n" for each in kept))
+    constraints.write_text("".join(f"{each.name}=={each.version}\n" for each in kept) or f"{TESTED_TORCH}\n")
     return subprocess.call([python, "-m", "pip", "install", "--constraint", constraints, "--editable", f"{ROOT}[dev]"])
 
 

@@ -162,7 +162,7 @@ def test_recipes_share_one_build_and_the_manifest_holds_no_secret(engine):
     done = succeed(["mad", "build", "--tags", "llama3_8b", "-c", context, "--live-output", "--clean-docker-cache"])
     (build,) = engine.calls("build")
     assert (values(build, "--build-arg"), "--no-cache" in build) == (["BASE_DOCKER=own:1"], True)
-    assert "ARG BASE_DOCKER=docker.io/rocm/primus:v26.5" in done.stdout
+    assert "ARG BASE_DOCKER=docker.io/rocm/primus:v26.9" in done.stdout
     text = Path("build_manifest.json").read_text()
     (image,) = json.loads(text)["built_images"].values()
     assert (image["base_docker"], image["docker_image"]) == ("own:1", values(build, "--tag")[0])

@@ -1,7 +1,7 @@
 """Podman really builds the Dockerfile, with no network, on a small base that is laid out like AMD's image.
 
-Python and pip are real. The packages are empty, with the real ones' versions and requirements, so what is tested
-is pip's choice among them.
+Python and pip are real. The base's packages are empty, with the real ones' versions and requirements, to test
+pip's choice among them. For the build's last step, which trains, this Python's real ones are mounted in.
 """
 
 import importlib.metadata
@@ -11,6 +11,7 @@ import os
 import re
 import shlex
 import shutil
+import site
 import subprocess
 import sys
 import sysconfig
@@ -38,8 +39,10 @@ OTHERS = {
     "datasets": ("3.6.0", ["huggingface-hub>=0.24.0"]),
     "primus": ("26.5", []),
 }
+PACKAGES = "/opt/venv/lib/*/site-packages"
+PROGRAMS = ("/bin/sh", "/bin/chmod")
 BUILD = "mad build --tags MI300X container=podman format=json"
-OFFLINE = "container.build_options=[--pull-never,--network=none,--layers=false]"
+OFFLINE = ("--pull-never", "--network=none", "--layers=false")
 
 
 def package_files(name, version, requires):
@@ -71,9 +74,9 @@ def copy_python(root):
     unused = ("site-packages", "test", "config-*", "idlelib", "lib2to3", "ensurepip", "__pycache__", "_tkinter*")
     shutil.copytree(stdlib, f"{root}{stdlib}", ignore=shutil.ignore_patterns(*unused))
     linked = subprocess.run(
-        ["ldd", python, "/bin/sh", *Path(f"{root}{stdlib}").glob("lib-dynload/*.so")], capture_output=True
+        ["ldd", python, *PROGRAMS, *Path(f"{root}{stdlib}").glob("lib-dynload/*.so")], capture_output=True
     )
-    for path in {str(python), "/bin/sh", *re.findall(r"(/\S+) \(0x", linked.stdout.decode())}:
+    for path in {str(python), *PROGRAMS, *re.findall(r"(/\S+) \(0x", linked.stdout.decode())}:
         Path(f"{root}{path}").parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(path, f"{root}{path}")
     packages = root / "opt" / "venv" / "lib" / stdlib.name / "site-packages"
@@ -108,6 +111,7 @@ def podman(tmp_path_factory):
     (root / "workspace" / "primus").mkdir(parents=True)
     (root / "workspace" / "primus" / "__init__.py").write_text("raise SystemExit('this is AMD\\'s primus')")
     (root / "tmp").mkdir(exist_ok=True)
+    (root / "tmp").chmod(0o1777)
     subprocess.run(["tar", "-cf", folder / "base.tar", "-C", root, "."], check=True)
     settings = ["PATH=/opt/venv/bin:/bin", "PYTHONPATH=/workspace", "PIP_NO_INDEX=1", "PIP_FIND_LINKS=/wheels"]
     changes = [f"--change=ENV {setting}" for setting in settings]
@@ -118,9 +122,11 @@ def podman(tmp_path_factory):
     shutil.rmtree(folder)  # vfs keeps a whole copy for each layer
 
 
-def build_on(base):
+def build_on(base, *options):
     context = json.dumps({"gpu_vendor": "AMD", "guest_os": "UBUNTU", "docker_build_arg": {"BASE_DOCKER": base}})
-    return f"{BUILD} {OFFLINE} --additional-context {shlex.quote(context)}"
+    return (
+        f"{BUILD} container.build_options=[{','.join(OFFLINE + options)}] --additional-context {shlex.quote(context)}"
+    )
 
 
 def derive(name, base, *steps):
@@ -134,7 +140,7 @@ def derive(name, base, *steps):
 
 @pytest.mark.thorough
 def test_the_image_keeps_the_rocm_builds_upgrades_the_rest_and_runs_our_primus(podman):
-    (built,) = succeed(build_on("localhost/base:1")).json["built_images"].values()
+    (built,) = succeed(build_on("localhost/base:1", "--target=installed")).json["built_images"].values()
     said = derive(
         "localhost/checked",
         built["docker_image"],
@@ -152,8 +158,41 @@ def test_the_image_keeps_the_rocm_builds_upgrades_the_rest_and_runs_our_primus(p
     assert "holds conf docker install.py launch.py primus requirements.txt sweeps\n" in said
 
 
+@pytest.mark.thorough
+def test_the_current_images_pre_release_of_torch_and_its_own_transformers_and_datasets_are_kept(podman):
+    versions = {"torch": "2.16.0a0+rocm10.2.0a20261020", "transformers": "5.10.0", "datasets": "5.0.1"}
+    steps = [
+        [
+            "/bin/sh",
+            "-c",
+            f"for f in {PACKAGES}/{name}-*/METADATA; do printf 'Name: {name}\\nVersion: {at}\\n' > $f; done",
+        ]
+        for name, at in versions.items()
+    ]
+    derive("localhost/current:1", "localhost/base:1", *steps)
+    (built,) = succeed(build_on("localhost/current:1", "--target=installed")).json["built_images"].values()
+    code = f"import importlib.metadata as m; print('has', *map(m.version, {[*versions, 'diffusers']}))"
+    said = derive("localhost/checked", built["docker_image"], ["python3", "-c", code])
+    assert f"\nhas {' '.join(versions.values())} {importlib.metadata.version('diffusers')}\n" in said
+
+
+@pytest.mark.thorough
+def test_an_image_is_built_only_if_each_backend_trains_in_it(podman):
+    broken = primus(build_on("localhost/base:1"))
+    assert broken.status == 2
+    assert "This image cannot train with TorchTitan, Megatron, diffusers" in broken.stderr
+
+    (real,) = site.getsitepackages()
+    link = ["/bin/sh", "-c", f"for f in {PACKAGES}; do echo {real} > $f/real.pth; done"]
+    uninstall = ["python3", "-m", "pip", "uninstall", "--yes", *ROCM_BUILDS, *OTHERS]
+    derive("localhost/real:1", "localhost/base:1", uninstall, link)
+    volumes = [f"--volume={folder}:{folder}:ro" for folder in (real, f"/lib/{sysconfig.get_config_var('MULTIARCH')}")]
+    done = succeed(f"{build_on('localhost/real:1', *volumes)} --live-output")
+    assert done.text.count("Completed, 1 of 1 steps") == 3
+
+
 def test_a_base_whose_torch_is_out_of_range_fails_the_build_sooner_than_lose_it(podman):
-    metadata = f"/opt/venv/lib/*/site-packages/torch-{ROCM_BUILDS['torch'][0]}.dist-info/METADATA"
+    metadata = f"{PACKAGES}/torch-{ROCM_BUILDS['torch'][0]}.dist-info/METADATA"
     older = ["/bin/sh", "-c", f"for f in {metadata}; do printf 'Name: torch\\nVersion: 2.9.0+rocm7\\n' > $f; done"]
     derive("localhost/older:1", "localhost/base:1", older)
     done = primus(build_on("localhost/older:1"))

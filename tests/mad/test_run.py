@@ -47,7 +47,7 @@ def test_it_builds_runs_and_records_the_median_after_warm_up(engine, on_mi300x, 
     (image,) = json.loads(Path("build_manifest.json").read_text())["built_images"]
     for row in perf():
         assert (row["model"], row["status"], row["n_gpus"], row["gpu_architecture"]) == (LLAMA, "SUCCESS", "1", "cpu")
-        assert (row["docker_image"], row["base_docker"]) == (image, "docker.io/rocm/primus:v26.5")
+        assert (row["docker_image"], row["base_docker"]) == (image, "docker.io/rocm/primus:v26.9")
         assert row["args"].startswith("model=llama3_tiny hw=cpu precision=fp32 backend=torchtitan ")
         assert image in engine.calls("run")[0]
 
