@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     import torch
 
     from primus.data.protocol import Share
+    from primus.kernels.fast_paths import FastPath
 
 
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "uint8": 1}
@@ -172,6 +173,12 @@ class EngineModule(Protocol):
 
     def build(self, config: RunConfig, device: torch.device) -> Engine:
         """Called once the process group is up."""
+
+    def fp8_layers(self, config: RunConfig, device: torch.device) -> Iterator[FastPath]:
+        """One FP8 layer of each shape, for its trial before `build`. A backend may leave this and the next out."""
+
+    def compiled_blocks(self, config: RunConfig, device: torch.device) -> Iterator[FastPath]:
+        """One compiled block of each kind, likewise. Neither sends anything to other ranks."""
 
     def to_hugging_face(
         self, config: RunConfig, weights: Mapping[str, torch.Tensor]

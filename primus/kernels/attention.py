@@ -1,6 +1,7 @@
 """Attention implementations behind one call. Tensors are `[batch, tokens, heads, size]`; keys may have fewer heads."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
@@ -27,6 +28,22 @@ def sdpa_backends(name: str) -> list[SDPBackend]:
     return [SDPA_BACKENDS[name]] if name in SDPA_BACKENDS else list(SDPA_BACKENDS.values())
 
 
+def with_padded_values(sdpa: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """ROCm's efficient kernel, too, can want heads of one size. Zeros added to the values change no result."""
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+        if (missing := k.shape[-1] - v.shape[-1]) <= 0:
+            return sdpa(q, k, v, **options)
+        padded = torch.cat([v, torch.zeros_like(k[..., :missing], dtype=v.dtype)], -1)  # unlike pad, it keeps sharding
+        return sdpa(q, k, padded, **options)[..., : v.shape[-1]]
+
+    return attend
+
+
+def on_this_build(sdpa: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return with_padded_values(sdpa) if torch.version.hip else sdpa
+
+
 @functools.cache
 def attention_kernel(name: str) -> Attend:
     """Imports the library that it needs. Where `auto` has not been settled, it is PyTorch's own choice."""
@@ -37,11 +54,13 @@ def attention_kernel(name: str) -> Attend:
 
 
 def _sdpa(backends: list[SDPBackend]) -> Attend:
+    sdpa = on_this_build(scaled_dot_product_attention)
+
     def attend(q: Tensor, k: Tensor, v: Tensor, *, causal: bool, scale: float | None = None) -> Tensor:
         grouped = q.shape[2] != k.shape[2]
         q, k, v = (each.transpose(1, 2) for each in (q, k, v))
         with sdpa_kernel(backends, set_priority=True):
-            out = scaled_dot_product_attention(q, k, v, is_causal=causal, scale=scale, enable_gqa=grouped)
+            out = sdpa(q, k, v, is_causal=causal, scale=scale, enable_gqa=grouped)
         return out.transpose(1, 2)
 
     return attend

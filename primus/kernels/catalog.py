@@ -5,7 +5,7 @@ import importlib.util
 from primus.config.schema import RunConfig
 from primus.errors import Refusal
 
-LIBRARIES = {"flash": "flash_attn", "aiter": "aiter", "turbo": "primus_turbo"}
+LIBRARIES = {"flash": "flash_attn", "aiter": "aiter", "turbo": "primus_turbo", "turbo_fp8": "primus_turbo"}
 _ON_A_CPU = ("auto", "sdpa", "sdpa_flash", "sdpa_math", "loop")
 _NEED_BF16 = ("torch", *LIBRARIES)
 _MIN_CHUNK_LOGITS = 1 << 22
@@ -34,6 +34,14 @@ def wants_fp8_experts(config: RunConfig) -> bool:
     return bool(config.precision.scaling) and config.precision.experts and config.hw.arch != "gfx942"
 
 
+def fp8_expert_kernels(config: RunConfig) -> list[str]:
+    """In order of preference. `auto` takes the first that passes its trial: no timing decides a run's precision."""
+    if config.kernels.grouped_mm != "auto" or not (config.precision.scaling and config.precision.experts):
+        return []
+    names = ["turbo_fp8", "torch"] if wants_fp8_experts(config) else ["turbo_fp8"]
+    return [name for name in names if _obstacle(config, "grouped_mm", name) is None]
+
+
 def candidates(config: RunConfig, kind: str) -> list[str]:
     """PyTorch's usual one comes first, and on a CPU there is no other: a CPU run never depends on a timing."""
     if (chosen := getattr(config.kernels, kind)) != "auto":
@@ -60,10 +68,12 @@ def check_kernels(config: RunConfig) -> None:
 
 def _obstacle(config: RunConfig, kind: str, name: str) -> str | None:
     splits_sequence = kind == "attention" and config.parallelism.cp > 1 and not config.model.is_video
+    has_fp8_experts = config.precision.scaling in ("tensorwise", "rowwise") and config.precision.experts
     obstacles = {
         "needs a GPU": config.on_cpu and name not in _ON_A_CPU,
-        "needs an AMD GPU": name in ("aiter", "turbo") and config.hw.vendor == "nvidia",
+        "needs an AMD GPU": name in ("aiter", "turbo", "turbo_fp8") and config.hw.vendor == "nvidia",
         "computes in BF16, and this run does not": name in _NEED_BF16 and config.precision.dtype != "bfloat16",
+        "needs precision=fp8 or fp8_rowwise, with precision.experts": name == "turbo_fp8" and not has_fp8_experts,
         "cannot be split by parallelism.cp": splits_sequence and (name == "sdpa_math" or not is_traceable(name)),
     }
     return next((reason for reason, holds in obstacles.items() if holds), None)

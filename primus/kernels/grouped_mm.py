@@ -11,28 +11,42 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from primus.config.schema import RunConfig
+from primus.kernels import turbo
+from primus.kernels.trials import powers_of_two
+
 GroupedMm = Callable[[Tensor, Tensor, Tensor], Tensor]
+PADDING_ROWS = 16
+"""An FP8 kernel wants each expert's rows in multiples of this."""
 
 
-@functools.cache
-def grouped_mm_kernel(name: str) -> GroupedMm:
-    return _turbo() if name == "turbo" else {"loop": _loop, "torch": _torch}[name]
+def grouped_mm_kernel(name: str, scaling: str | None = None) -> GroupedMm:
+    """`scaling` is the run's, and only `turbo_fp8` uses it."""
+    kernels: dict[str, GroupedMm] = {"loop": _loop, "torch": _torch, "turbo": turbo.grouped_mm}
+    return functools.partial(turbo.grouped_mm, scaling=scaling) if name == "turbo_fp8" else kernels[name]
+
+
+def expert_inputs(config: RunConfig, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    """For a trial at the run's shapes: uneven groups, one of them empty, as routing makes."""
+    model, layout, train = config.model, config.parallelism, config.train
+    experts = model.moe.n_experts // layout.ep
+    tokens = (1 if layout.pp > 1 else train.local_batch_size) * train.seq_len // layout.cp * model.moe.top_k
+    blocks = max(1, tokens // experts // PADDING_ROWS)
+    sizes = [PADDING_ROWS * blocks * share for share in ([2, 0] + [1] * experts)[:experts]]
+    width, dtype = (
+        model.moe.ffn_dim // (layout.tp if layout.ep == 1 else 1),
+        getattr(torch, config.precision.dtype or ""),
+    )
+    generator = torch.Generator(device)
+    rows, weights = (
+        powers_of_two(torch.empty(shape, dtype=dtype, device=device), generator)
+        for shape in ((sum(sizes), model.dim), (experts, width, model.dim))
+    )
+    return rows, weights, torch.tensor(sizes, dtype=torch.int32, device=device)
 
 
 def _torch(rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
     return torch._grouped_mm(rows, weights.transpose(-2, -1), offs=counts.cumsum(0, dtype=torch.int32))
-
-
-def _turbo() -> GroupedMm:
-    from primus_turbo.pytorch.ops import grouped_gemm
-
-    @torch.compiler.disable
-    def multiply(rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
-        lengths = counts.to(torch.int64, copy=True)
-        lengths[-1] += len(rows) - lengths.sum()  # they must add up to the rows, and padding is zeros
-        return grouped_gemm(rows, weights, lengths, trans_b=True)
-
-    return multiply
 
 
 def _loop(rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:

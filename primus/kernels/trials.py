@@ -28,7 +28,7 @@ def run_trials(
     names: Sequence[str], load: Callable[[str], Compute], reference: Compute, inputs: Sequence[Tensor]
 ) -> dict[str, Trial]:
     """Each implementation is called with `inputs`, and differentiated with respect to them all."""
-    expected = _forward_and_backward(reference, inputs)
+    expected = forward_and_backward(reference, inputs)
     return {name: _trial(name, load, inputs, expected) for name in names}
 
 
@@ -51,26 +51,55 @@ def fastest(trials: Mapping[str, Trial]) -> str | None:
     return min(timed, key=timed.__getitem__, default=None)
 
 
+def forward_and_backward(compute: Compute, inputs: Sequence[Tensor], weights: Sequence[Tensor] = ()) -> list[Tensor]:
+    """The output, and the gradients of the inputs and then of the weights."""
+    leaves = [each.detach().requires_grad_() for each in inputs]
+    out = compute(*leaves)
+    out.backward(_upstream(out.shape, out.dtype, out.device))  # Transformer Engine and checkpointing expect this call
+    results = [
+        out.detach(),
+        *(torch.zeros_like(each) if each.grad is None else each.grad for each in (*leaves, *weights)),
+    ]
+    for weight in weights:
+        weight.grad = None
+    return results
+
+
+def relative_error(got: Tensor, wanted: Tensor) -> float:
+    difference, size = (torch.linalg.vector_norm(each, dtype=torch.float32) for each in (got - wanted, wanted))
+    return (difference / size.clamp(min=1e-30)).item()
+
+
+def powers_of_two(like: Tensor, generator: torch.Generator | None = None) -> Tensor:
+    """Random values that every kind of FP8 holds exactly, whether scaled by tensor, row or block.
+
+    Rows and columns differ in size, so a scale that reaches the wrong ones shows.
+    """
+    options = {"dtype": like.dtype, "device": like.device, "generator": generator}
+    *_, rows, columns = like.shape
+    draw: Callable[..., Tensor] = functools.partial(torch.randint, **options)
+    exponents = draw(-2, 1, like.shape) + draw(-1, 2, (rows, 1)) + draw(-1, 2, (columns,))
+    return exponents.exp2_() * draw(0, 2, like.shape).mul_(2).sub_(1)
+
+
+def _upstream(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """The same in every call."""
+    return powers_of_two(torch.empty(shape, dtype=dtype, device=device), torch.Generator(device))
+
+
 def _trial(name: str, load: Callable[[str], Compute], inputs: Sequence[Tensor], expected: Sequence[Tensor]) -> Trial:
     if not is_installed(name):
         return Trial(problem=f"{LIBRARIES[name]} is not installed")
     try:
-        run = functools.partial(_forward_and_backward, load(name), inputs)
+        run = functools.partial(forward_and_backward, load(name), inputs)
         for place, (got, wanted) in enumerate(zip(run(), expected, strict=True)):
-            error = ((got.float() - wanted.float()).norm() / wanted.float().norm()).item()
+            error = relative_error(got, wanted)
             if not error <= TOLERANCES[wanted.dtype]:
                 return Trial(problem=f"its {'gradient' if place else 'output'} is off by {error:.2g} of PyTorch's")
         return Trial(statistics.median(_seconds(run, inputs[0].device) for _ in range(_ROUNDS)))
     except Exception as error:
         first_line = str(error).strip().partition("\n")[0][:200]
         return Trial(problem=f"it raised {type(error).__name__}: {first_line}")
-
-
-def _forward_and_backward(compute: Compute, inputs: Sequence[Tensor]) -> list[Tensor]:
-    leaves = [each.detach().requires_grad_() for each in inputs]
-    out = compute(*leaves)
-    upstream = torch.randn(out.shape, dtype=out.dtype, device=out.device, generator=torch.Generator(out.device))
-    return [out.detach(), *torch.autograd.grad(out, leaves, upstream)]
 
 
 def _seconds(run: Callable[[], object], device: torch.device) -> float:

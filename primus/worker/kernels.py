@@ -15,8 +15,8 @@ from primus.config.schema import RunConfig
 from primus.config.video import tokens_per_sample
 from primus.errors import RunFailure
 from primus.kernels.attention import attention_kernel
-from primus.kernels.catalog import candidates, is_traceable, kinds_in_use, wants_fp8_experts
-from primus.kernels.grouped_mm import grouped_mm_kernel
+from primus.kernels.catalog import candidates, fp8_expert_kernels, is_traceable, kinds_in_use
+from primus.kernels.grouped_mm import PADDING_ROWS, expert_inputs, grouped_mm_kernel
 from primus.kernels.trials import Compute, Trial, agree, fastest, run_trials
 from primus.runs.checkpoints import saved_steps
 from primus.runs.events import announce
@@ -24,7 +24,6 @@ from primus.runs.folder import RunFolder
 from primus.runs.result import read_result, update_result
 from primus.worker.world import World
 
-_PADDING_ROWS = 16
 Problem = tuple[Callable[[str], Compute], str, list[Tensor]]
 """What loads an implementation by name, the name of the reference, and the inputs."""
 
@@ -36,13 +35,14 @@ def choose_kernels(config: RunConfig, folder: RunFolder, world: World) -> RunCon
     earlier = world.gather(_earlier_choices(config, folder) if world.rank == 0 else {})[0]
     choices = {}
     for kind in kinds_in_use(config):
-        names = candidates(config, kind)
+        preferred = fp8_expert_kernels(config) if kind == "grouped_mm" else []
+        names = list(dict.fromkeys([*preferred, *candidates(config, kind)]))
         if earlier.get(kind, {}).get("chosen") in names:
             choices[kind] = earlier[kind]
         elif config.on_cpu and getattr(config.kernels, kind) == "auto":
             choices[kind] = {"chosen": names[0], "trials": {}}
         else:
-            choices[kind] = _by_trial(config, kind, names, world)
+            choices[kind] = _by_trial(config, kind, names, preferred, world)
             if world.rank == 0:
                 announce(folder, f"kernels.{kind} is {choices[kind]['chosen']}. {_reasons(choices[kind]['trials'])}.")
     if world.rank == 0:
@@ -57,21 +57,19 @@ def _earlier_choices(config: RunConfig, folder: RunFolder) -> dict[str, Any]:
     return result.kernels if saved_steps(folder) and result.hardware.get("name") == config.hw.name else {}
 
 
-def _by_trial(config: RunConfig, kind: str, names: list[str], world: World) -> dict[str, Any]:
-    generator = torch.Generator(world.device)
-    dtype = getattr(torch, config.precision.dtype or "")
-    draw = functools.partial(torch.randn, generator=generator, dtype=dtype, device=world.device)
-    load, reference, inputs = (_attention if kind == "attention" else _grouped_mm)(config, draw)
+def _by_trial(config: RunConfig, kind: str, names: list[str], preferred: list[str], world: World) -> dict[str, Any]:
+    load, reference, inputs = (_attention if kind == "attention" else _grouped_mm)(config, world.device)
     trials = agree(world.gather(run_trials(names, load, load(reference), inputs)))
     recorded = {name: dataclasses.asdict(trial) for name, trial in trials.items()}
     if (chosen := fastest(trials)) is None:
         raise RunFailure(f"kernels.{kind}={getattr(config.kernels, kind)} cannot be used. {_reasons(recorded)}.")
-    if kind == "grouped_mm" and wants_fp8_experts(config) and trials.get("torch", Trial()).seconds is not None:
-        chosen = "torch"  # a timing in BF16 must not decide whether the experts use FP8
+    chosen = next((name for name in preferred if trials[name].problem is None), chosen)
     return {"chosen": chosen, "trials": recorded}
 
 
-def _attention(config: RunConfig, draw: Callable[..., Tensor]) -> Problem:
+def _attention(config: RunConfig, device: torch.device) -> Problem:
+    dtype = getattr(torch, config.precision.dtype or "")
+    draw = functools.partial(torch.randn, generator=torch.Generator(device), dtype=dtype, device=device)
     model, layout, tokens = config.model, config.parallelism, tokens_per_sample(config)
     sharing, tokens = (layout.cp, tokens) if model.is_video else (layout.tp, tokens // layout.cp)
     (key, value), batch = model.head_sizes, 1 if layout.pp > 1 else config.train.local_batch_size
@@ -86,23 +84,15 @@ def _attention(config: RunConfig, draw: Callable[..., Tensor]) -> Problem:
     return load, "sdpa", [draw(batch, tokens, heads // sharing, size) for heads, size in shapes]
 
 
-def _grouped_mm(config: RunConfig, draw: Callable[..., Tensor]) -> Problem:
-    """Uneven groups, one of them empty, and padding after them, as routing makes."""
-    model, layout, train = config.model, config.parallelism, config.train
-    experts = model.moe.n_experts // layout.ep
-    tokens = (1 if layout.pp > 1 else train.local_batch_size) * train.seq_len // layout.cp * model.moe.top_k
-    blocks = max(1, tokens // experts // _PADDING_ROWS)
-    sizes = [_PADDING_ROWS * blocks * share for share in ([2, 0] + [1] * experts)[:experts]]
-    rows = draw(sum(sizes), model.dim)
-    counts = torch.tensor(sizes, dtype=torch.int32, device=rows.device)
+def _grouped_mm(config: RunConfig, device: torch.device) -> Problem:
+    rows, weights, counts = expert_inputs(config, device)
 
     def load(name: str) -> Compute:
-        multiply = grouped_mm_kernel(name)
-        return lambda x, weights: multiply(torch.nn.functional.pad(x, (0, 0, 0, _PADDING_ROWS)), weights, counts)[
-            : len(x)
-        ]
+        multiply = grouped_mm_kernel(name, config.precision.scaling)
+        padded = functools.partial(torch.nn.functional.pad, pad=(0, 0, 0, PADDING_ROWS))  # as routing leaves them
+        return lambda rows, weights: multiply(padded(rows), weights, counts)[: len(rows)]
 
-    return load, "loop", [rows, draw(experts, model.moe.ffn_dim // (layout.tp if layout.ep == 1 else 1), model.dim)]
+    return load, "loop", [rows, weights]
 
 
 def _reasons(trials: dict[str, dict[str, Any]]) -> str:

@@ -15,6 +15,7 @@ from primus.errors import RunFailure
 from primus.plan.counts import video_flops
 from primus.runs.folder import RunFolder
 from primus.worker.checkpoints import Saver
+from primus.worker.fast_paths import prove_fast_paths
 from primus.worker.kernels import choose_kernels
 from primus.worker.profiling import profiled
 from primus.worker.recorder import Recorder
@@ -33,6 +34,7 @@ def train(config: RunConfig, folder: RunFolder, world: World, signals: Signals, 
     config = choose_kernels(config, folder, world)
     tuning = TuningCache(config, folder, world)
     tuning.load()
+    config = prove_fast_paths(config, folder, world)
     engine = load_backend(config).build(config, world.device)
     loader = Prefetcher(open_loader(config, engine.data_rank))
     held_out = loader.held_out() if config.eval.every else []

@@ -73,8 +73,13 @@ def _run(folder: RunFolder, attempt: str, rank: int, signals: Signals) -> None:
     gc.disable()  # importing torch makes a million objects, and collecting among them is a fifth of its time
     watchdog = Watchdog(folder, attempt, rank, config.train.timeout_seconds)
     from primus.worker.recorder import Recorder
+    from primus.worker.torch_api import require_private_api
+    from primus.worker.tuning import key_compiler_caches
     from primus.worker.world import join_world
 
+    if not config.is_diagnostic:
+        require_private_api(config)
+        key_compiler_caches()
     world = join_world(config, folder, attempt)
     if config.is_diagnostic:
         from primus.worker.diagnose import diagnose as task

@@ -7,6 +7,7 @@ packs it into a single file in the user's cache, and every rank of a later run u
 import contextlib
 import hashlib
 import json
+import os
 import uuid
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ import torch
 from primus.config.convert import to_flat
 from primus.config.places import user_cache
 from primus.config.schema import RunConfig
+from primus.hardware.environment import NO_BUFFER_OPS
 from primus.runs.folder import RunFolder
 from primus.worker.world import World
 
@@ -27,6 +29,13 @@ _SHAPE_THE_KERNELS = (
 # Choosing an SDPA backend puts these in a graph, and torch then traces it anew in every run. Their arguments are
 # in the graph too, and so in its key.
 _CHOOSE_SDPA = {f"torch.nn.attention.{name}": "1" for name in ("_backend_from_string", "_sdpa_kernel")}
+
+
+def key_compiler_caches() -> None:
+    """Inductor's caches know nothing of Triton's variables, and would hand back a kernel built with buffer ops."""
+    if os.environ.get(NO_BUFFER_OPS.name) == NO_BUFFER_OPS.value:
+        tag = f"{os.environ.get('TORCH_COMPILE_CACHE_KEY_TAG', '')} no buffer ops"
+        torch.compiler.config.cache_key_tag = tag
 
 
 class TuningCache:

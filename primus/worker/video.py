@@ -3,6 +3,7 @@
 from primus.backends import load_video_backend
 from primus.config.schema import RunConfig
 from primus.runs.folder import RunFolder
+from primus.worker.fast_paths import prove_fast_paths
 from primus.worker.kernels import choose_kernels
 from primus.worker.recorder import Recorder
 from primus.worker.restore import start_from_weights
@@ -17,7 +18,8 @@ def run_task(config: RunConfig, folder: RunFolder, world: World, signals: Signal
     recorder = Recorder(config, folder, world)
     encode(config, folder, world, signals, watchdog)
     if config.task == "generate":
-        engine = load_video_backend(config).build(choose_kernels(config, folder, world), world.device)
+        config = prove_fast_paths(choose_kernels(config, folder, world), folder, world)
+        engine = load_video_backend(config).build(config, world.device)
         start_from_weights(config, folder, world, engine)
         recorder.begin(0, engine)
         recorder.videos(0, engine.generate(folder.videos, RankShare(folder, world, watchdog, signals)))

@@ -21,14 +21,24 @@ class _Sizes:
     outer: int
     trained_block: int
     trained_outer: int
+    time_embedder: int
+    """Under BF16 it is gathered apart from `outer`, in float32."""
+    replicated: int
+    """Under BF16, the tables and norms stay in float32, and whole on every rank."""
 
 
 def _sizes(config: RunConfig) -> _Sizes:
     model, layout, dtype = config.model, config.parallelism, config.precision.dtype or "float32"
     adapters, outer = wan.block_adapters(model, config.lora), wan.outer_parameters(model)
     shards = layout.dp_shard * layout.cp
-    # FSDP shards by the first dimension, and pads that of each modulation table from 1 to its ranks.
-    block, outer = wan.block_parameters(model) + (shards - 1) * 6 * model.dim, outer + (shards - 1) * 2 * model.dim
+    block, time_embedder, replicated = wan.block_parameters(model), 0, 0
+    if dtype == "float32":
+        # FSDP shards by the first dimension, and pads that of each modulation table from 1 to its ranks.
+        block, outer = block + (shards - 1) * 6 * model.dim, outer + (shards - 1) * 2 * model.dim
+    else:
+        time_embedder = (model.video.freq_dim + model.dim + 2) * model.dim
+        block, outer = block - 8 * model.dim, outer - 2 * model.dim - time_embedder
+        replicated = (8 * model.n_layers + 2) * model.dim
     return _Sizes(
         dtype=dtype,
         item=ITEM_BYTES[dtype],
@@ -39,13 +49,17 @@ def _sizes(config: RunConfig) -> _Sizes:
         outer=outer,
         trained_block=adapters or block,
         trained_outer=0 if adapters else outer,
+        time_embedder=time_embedder,
+        replicated=replicated,
     )
 
 
 def tensors(config: RunConfig) -> Tensors:
     """The fuller of the backward pass's start, which has the activations, and its end, which has the gradients."""
     model, size, experts = config.model, _sizes(config), len(config.model.video.transformers)
+    in_float32 = size.time_embedder / size.shards + size.replicated
     gradients = 4 * (model.n_layers * size.trained_block + size.trained_outer) / size.shards
+    gradients += 0 if config.lora.rank else 4 * in_float32
     kept, whole = _kept_by_block(config, size), _saved_by_block(config, size)
     in_flight = size.tokens * (2 * size.item * model.ffn_dim + 4 * model.dim) + _saved_outside(config, size)
     recomputed = whole * (kept != whole)
@@ -53,10 +67,10 @@ def tensors(config: RunConfig) -> Tensors:
     reduced = (size.item + 4) * size.trained_block * size.uses_fsdp
     moments = [
         Tensors(
-            weights=4 * experts * (model.n_layers * size.block + size.outer) / size.shards,
+            weights=4 * experts * ((model.n_layers * size.block + size.outer) / size.shards + in_float32),
             gradients=held_gradients,
             optimizer=2 * experts * gradients,
-            gathered=size.item * (size.outer + gathered * size.block) * size.uses_fsdp + sent,
+            gathered=size.item * (size.outer + gathered * size.block) * size.uses_fsdp + 4 * size.time_embedder + sent,
             activations=blocks * kept + recomputed + in_flight,
             slack=0.1 * whole,
         )
@@ -98,22 +112,27 @@ def _saved_outside(config: RunConfig, size: _Sizes) -> float:
 
 def collectives(config: RunConfig) -> list[Collective]:
     model, layout, size, passes = config.model, config.parallelism, _sizes(config), config.train.grad_accum
+    trains_all = not config.lora.rank
     units = [
-        ("block", size.block, size.trained_block, model.n_layers, 1 if config.train.keep_gathered else 2),
-        ("embedding", size.outer, size.trained_outer, 1, 1),
+        ("time embedder", "float32", size.time_embedder, size.time_embedder * trains_all, 1, 1),
+        ("block", size.dtype, size.block, size.trained_block, model.n_layers, 1 if config.train.keep_gathered else 2),
+        ("embedding", size.dtype, size.outer, size.trained_outer, 1, 1),
     ]
     messages = []
-    for unit, weights, trained, count, gathers in units:
+    for unit, dtype, weights, trained, count, gathers in units:
         shards, replicas, calls = (
             ("dp_shard", size.shards, 1),
             ("dp_replicate", layout.dp_replicate, size.shards),
             count * passes,
         )
         messages += [
-            Collective("all_gather", f"{unit} weights", *shards, size.dtype, weights, gathers * calls, True),
+            Collective("all_gather", f"{unit} weights", *shards, dtype, weights, gathers * calls, True),
             Collective("reduce_scatter", f"{unit} gradients", *shards, "float32", trained, calls, True),
             Collective("all_reduce", f"{unit} gradients", *replicas, "float32", trained // size.shards, calls, True),
         ]
+    if trains_all:
+        everyone = ("dp_shard", config.world_size, 1)
+        messages.append(Collective("all_reduce", "tables' gradients", *everyone, "float32", size.replicated, 1))
     # Queries, keys, values and the output: forward, backward, and forward again where a block is recomputed.
     calls = 4 * (2 if config.train.activation_checkpoint == "none" else 3) * model.n_layers * passes
     messages.append(Collective("all_to_all", "heads", "cp", layout.cp, 1, size.dtype, size.tokens * model.dim, calls))

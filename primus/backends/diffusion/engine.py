@@ -4,9 +4,12 @@ from pathlib import Path
 
 import torch
 
+import primus.backends.diffusion.patches  # noqa: F401 (before diffusers loads)
 from primus.backends.diffusion.encoders import WanEncoders, encoders_folder
 from primus.backends.diffusion.export import export as export
 from primus.backends.diffusion.trainer import WanEngine
+from primus.backends.diffusion.trial_blocks import compiled_blocks as compiled_blocks
+from primus.backends.diffusion.trial_blocks import fp8_layers as fp8_layers
 from primus.config.schema import RunConfig
 from primus.data.protocol import Share
 from primus.data.video.cache import LISTING, Cache

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from primus.backends.diffusion.encoders import encoders_folder
-from primus.backends.diffusion.model import lora_config, on_meta
+from primus.backends.diffusion.model import is_kept_in_float32, lora_config, on_meta
 from primus.backends.protocol import ExportOptions
 from primus.backends.weight_files import write_weights
 from primus.config.schema import RunConfig
@@ -31,7 +31,10 @@ def export(config: RunConfig, weights: Mapping[str, Tensor], to: Path, options: 
             _write_lora(config, {key.partition(".")[2]: weights[key].to(dtype) for key in keys}, to / file, options)
         return
     for name in names:
-        whole = ((key, tensor.to(dtype).contiguous()) for key, tensor in _merged(config, weights, name))
+        whole = (
+            (key, (tensor if is_kept_in_float32(key) else tensor.to(dtype)).contiguous())
+            for key, tensor in _merged(config, weights, name)
+        )
         if options.original_keys:
             (folder := to / f"{_EXPERTS[name]}_model" if len(names) > 1 else to).mkdir(exist_ok=True)
             write_weights(((original_name(key), tensor) for key, tensor in whole), folder, _STEM)

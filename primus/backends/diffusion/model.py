@@ -36,12 +36,12 @@ def build_transformer(config: RunConfig, name: str, mesh: DeviceMesh, device: to
     if ulysses:
         ulysses.attach(transformer)
     if config.precision.scaling:
-        _convert_to_fp8(transformer.blocks, config)
+        convert_to_fp8(transformer.blocks, config)
     if config.lora.rank:
         with torch.device("meta"):
             transformer.add_adapter(lora_config(config.lora))
     for index, block in enumerate(transformer.blocks):
-        transformer.blocks[index] = _checkpointed(_compiled(block) if config.train.compile else block, config)
+        transformer.blocks[index] = wrap_block(block, config)
     if config.world_size > 1 or config.precision.dtype != "float32":
         _shard(transformer, config, mesh)
     transformer.to_empty(device=device)
@@ -64,7 +64,16 @@ def named_weights(transformer: nn.Module) -> dict[str, Tensor]:
     }
 
 
-def _convert_to_fp8(blocks: nn.Module, config: RunConfig) -> None:
+def is_kept_in_float32(name: str) -> bool:
+    """The time embedder, the modulation tables and the layer norms, as in diffusers and in Wan's own code."""
+    return not set(name.split(".")).isdisjoint(WanTransformer3DModel._keep_in_fp32_modules)
+
+
+def float32_weights(module: nn.Module) -> set[nn.Parameter]:
+    return {weight for name, weight in module.named_parameters() if is_kept_in_float32(name)}
+
+
+def convert_to_fp8(blocks: nn.Module, config: RunConfig) -> None:
     from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
     if config.precision.scaling == "rowwise":  # as TorchTitan does, against pytorch/pytorch#150859
@@ -74,16 +83,12 @@ def _convert_to_fp8(blocks: nn.Module, config: RunConfig) -> None:
         emulate=config.on_cpu,
         pad_inner_dim=True,  # a clip's tokens are seldom a multiple of 16
     )
-    convert_to_float8_training(blocks, config=recipe)
+    convert_to_float8_training(blocks, config=recipe, module_filter_fn=lambda _, name: ".lora_" not in name)
 
 
-def _compiled(block: Any) -> Any:
-    """Inside the checkpoint, since a graph that breaks within one is not compiled at all."""
-    block.forward = torch.compile(block.forward)
-    return block
-
-
-def _checkpointed(block: nn.Module, config: RunConfig) -> nn.Module:
+def wrap_block(block: Any, config: RunConfig) -> nn.Module:
+    if config.train.compile:  # inside the checkpoint, since a graph that breaks within one is not compiled at all
+        block.forward = torch.compile(block.forward)
     if config.train.activation_checkpoint == "none":
         return block
     options: dict[str, Any] = {}
@@ -98,12 +103,20 @@ def _shard(transformer: Any, config: RunConfig, mesh: DeviceMesh) -> None:
     # FSDP's own cast would round the timesteps and the rotary tables too.
     policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
     shards = mesh["dp_replicate", "fsdp"] if config.parallelism.dp_replicate > 1 else mesh["fsdp"]
-    for unit in (*transformer.blocks, transformer):
+    units = dict.fromkeys([*transformer.blocks, transformer], policy)
+    replicated: set[nn.Parameter] = set()
+    if dtype != torch.float32:
+        # FSDP casts a whole unit to one type. The tables and norms are small, so every rank keeps them whole.
+        time_embedder = transformer.condition_embedder.time_embedder
+        units = {time_embedder: dataclasses.replace(policy, param_dtype=torch.float32)} | units
+        replicated = float32_weights(transformer) - set(time_embedder.parameters())
+    for unit, own_policy in units.items():
         fully_shard(
             unit,
             mesh=shards,
-            mp_policy=policy,
-            reshard_after_forward=unit is not transformer and not config.train.keep_gathered,
+            mp_policy=own_policy,
+            reshard_after_forward=unit in transformer.blocks and not config.train.keep_gathered,
+            ignored_params=replicated,
         )
         # Each rank's loss is already its share of the mean.
         unit.set_gradient_divide_factor(1.0)

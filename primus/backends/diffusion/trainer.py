@@ -42,9 +42,11 @@ class WanEngine:
             for key, weight in named_weights(transformer).items()
         }
         self._trained = {name: weight for name, weight in self._weights.items() if weight.requires_grad}
+        self._sharded = [each for each in self._trained.values() if isinstance(each, DTensor)]
+        self._replicated = [each for each in self._trained.values() if not isinstance(each, DTensor)]
         options = config.optimizer
         self._optimizer = torch.optim.AdamW(
-            self._trained.values(),
+            [{"params": group} for group in (self._sharded, self._replicated) if group],
             options.lr,
             (options.beta1, options.beta2),
             options.eps,
@@ -61,10 +63,11 @@ class WanEngine:
             loss = self._losses(batch).sum() / config.global_batch_size
             loss.backward()
             total += loss.detach()
-        norm = torch.nn.utils.get_total_norm([each.grad for each in self._trained.values() if each.grad is not None])
-        norm = norm.full_tensor() if isinstance(norm, DTensor) else norm
+        norm = self._finish_gradients()
         clip_shards(self._trained.values(), config.optimizer.max_grad_norm, norm)
-        self._optimizer.param_groups[0]["lr"] = lr = learning_rate(config, self._steps_done)
+        lr = learning_rate(config, self._steps_done)
+        for group in self._optimizer.param_groups:
+            group["lr"] = lr
         self._optimizer.step()
         self._steps_done += 1
         dist.all_reduce(total)
@@ -111,6 +114,18 @@ class WanEngine:
 
     def resume_at(self, steps_done: int) -> None:
         self._steps_done = steps_done
+
+    def _finish_gradients(self) -> Tensor:
+        """Sums those that FSDP leaves alone over the ranks, and returns the norm of them all."""
+        sharded, whole = (
+            [each.grad for each in own if each.grad is not None] for own in (self._sharded, self._replicated)
+        )
+        if whole and dist.get_world_size() > 1:
+            dist.all_reduce(summed := torch.cat([each.flatten() for each in whole]))
+            for gradient, part in zip(whole, summed.split([each.numel() for each in whole]), strict=True):
+                gradient.copy_(part.view_as(gradient))
+        norms = [torch.nn.utils.get_total_norm(gradients) for gradients in (sharded, whole) if gradients]
+        return torch.stack([each.full_tensor() if isinstance(each, DTensor) else each for each in norms]).norm()
 
     def _losses(self, batch: VideoBatch) -> Tensor:
         """Each sample's mean squared error. A frame that is given stays clean, and is left out."""

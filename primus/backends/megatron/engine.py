@@ -4,17 +4,31 @@ from collections.abc import Iterator, Mapping
 
 import torch
 
-from primus.backends.megatron import cpu
+from primus.backends.megatron.patches import import_megatron
 from primus.backends.protocol import Engine
 from primus.config.schema import RunConfig
+from primus.kernels.fast_paths import FastPath
 
 
 def build(config: RunConfig, device: torch.device) -> Engine:
-    if config.on_cpu:
-        cpu.import_megatron()
+    import_megatron(config)
     from primus.backends.megatron.trainer import MegatronEngine
 
     return MegatronEngine(config, device)
+
+
+def fp8_layers(config: RunConfig, device: torch.device) -> Iterator[FastPath]:
+    import_megatron(config)
+    from primus.backends.megatron import trial_blocks
+
+    return trial_blocks.fp8_layers(config, device)
+
+
+def compiled_blocks(config: RunConfig, device: torch.device) -> Iterator[FastPath]:
+    import_megatron(config)
+    from primus.backends.megatron import trial_blocks
+
+    return trial_blocks.compiled_blocks(config, device)
 
 
 def to_hugging_face(config: RunConfig, weights: Mapping[str, torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:

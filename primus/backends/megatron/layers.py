@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.attention import sdpa_kernel
 
-from primus.kernels.attention import SDPA_BACKENDS
+from primus.kernels.attention import SDPA_BACKENDS, on_this_build
 
 
 def fill_gaps() -> None:
@@ -60,7 +60,7 @@ class Attention(nn.Module):
         """From `[sequence, batch, heads, size]` to `[sequence, batch, heads * size]`."""
         query, key, value = (each.permute(1, 2, 0, 3) for each in (query, key, value))
         with sdpa_kernel(self._kernel) if self._kernel else contextlib.nullcontext():
-            out = functional.scaled_dot_product_attention(
+            out = on_this_build(functional.scaled_dot_product_attention)(
                 query,
                 key,
                 value,

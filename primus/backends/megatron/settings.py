@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from primus.backends.megatron import placement
+from primus.backends.megatron import placement, transformer_engine
 from primus.config.schema import Model, RunConfig
 
 
@@ -121,7 +121,7 @@ def _computation(config: RunConfig, with_te: bool) -> dict[str, Any]:
         "transformer_impl": "transformer_engine" if with_te else "local",
         "params_dtype": config.precision.dtype,
         "bf16": config.precision.dtype == "bfloat16",
-        "attention_backend": "flash" if config.kernels.attention == "flash" and with_te else "auto",
+        "attention_backend": transformer_engine.attention_backend(config) if with_te else "auto",
         "apply_rope_fusion": with_te and not config.model.has_latent_attention,
         "bias_activation_fusion": bool(train.compile),
         "bias_dropout_fusion": bool(train.compile),

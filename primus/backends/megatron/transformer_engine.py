@@ -1,6 +1,8 @@
 """Whether a run has Transformer Engine, and what it may not ask for without. Imports no torch."""
 
 import importlib.util
+import os
+from collections.abc import Mapping
 
 from primus.config.schema import RunConfig
 from primus.errors import Refusal, RunFailure
@@ -27,6 +29,7 @@ OPTIONS = (
 )
 """Beginnings of the native options that mean nothing without it."""
 _OFF = (False, None, "local", "native", "auto")
+_ATTENTION_SWITCHES = {name: f"NVTE_{name.upper()}_ATTN" for name in ("flash", "fused", "unfused")}
 
 
 def is_wanted(config: RunConfig) -> bool:
@@ -35,6 +38,23 @@ def is_wanted(config: RunConfig) -> bool:
 
 def is_installed() -> bool:
     return importlib.util.find_spec("transformer_engine") is not None
+
+
+def attention_backend(config: RunConfig) -> str:
+    """As asked for, where there is Transformer Engine."""
+    return config.backend.overrides.get("attention_backend", "flash" if config.kernels.attention == "flash" else "auto")
+
+
+def attention_variables(backend: str, environment: Mapping[str, str]) -> dict[str, str]:
+    """What holds it to one kind of attention. `auto` chooses among those that the environment leaves on."""
+    if backend == "auto":
+        return {}
+    if environment.get(switch := _ATTENTION_SWITCHES.get(backend, "")) == "0":
+        raise Refusal(
+            f"{switch}=0, in the image or the shell, turns off the {backend} attention that this run asks for. "
+            f"Use kernels.attention=auto with no attention_backend, or add +env.{switch}=1."
+        )
+    return {name: str(int(kind == backend)) for kind, name in _ATTENTION_SWITCHES.items()}
 
 
 def needed_by(config: RunConfig) -> str | None:
@@ -56,6 +76,7 @@ def check(config: RunConfig) -> list[str]:
         raise Refusal(_why_not(setting, "that runs on GPUs only"))
     if not is_wanted(config):
         raise Refusal(_why_not(setting, "backend.overrides.transformer_impl=local turns that off"))
+    attention_variables(attention_backend(config), os.environ | config.env)
     starts_now = config.task == "train" and not (config.dry_run or config.rehearse)
     in_this_python = config.uses_this_python and bool(local_gpus())
     if in_this_python and is_installed():

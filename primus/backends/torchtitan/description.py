@@ -9,6 +9,7 @@ from primus.backends.torchtitan.traffic import collectives as collectives
 from primus.backends.torchtitan.work import work as work
 from primus.config.schema import RunConfig
 from primus.errors import Refusal, one_of
+from primus.kernels.catalog import is_installed
 
 PACKAGES = ("torchtitan", "torchao")
 FULL_SIZE_OPTIONS = (
@@ -44,6 +45,8 @@ UNPLANNED_OPTIONS = (
 )
 CHOOSES_KERNELS = EMULATES_FP8 = True
 FAMILIES = ("llama3", "qwen3", "deepseek_v3")
+TURBO_MXFP8 = "primus_turbo.mxfp8"
+"""Primus's own converter, for AMD's GPUs."""
 
 # The output layer and the router decide between close alternatives, which FP8 would blur.
 _NEVER_FP8 = ["output", "router.gate"]
@@ -55,7 +58,7 @@ def check(config: RunConfig) -> list[str]:
     _check_precision(config)
     check_overrides(config.backend.overrides)
     _check_pipeline_batch(config)
-    return []
+    return _check_turbo(config) if _needs_turbo(config) else []
 
 
 def batch_unit(config: RunConfig) -> int:
@@ -105,6 +108,8 @@ def _quantization(config: RunConfig) -> dict[str, Any]:
     scaling = config.precision.scaling
     if scaling is None:
         return {}
+    if _needs_turbo(config):
+        return {"model.converters": [TURBO_MXFP8], "quantize.linear.mx.filter_fqns": _NEVER_FP8}
     if scaling == "mx":
         return {
             "model.converters": ["quantize.linear.mx"],
@@ -169,6 +174,21 @@ def _check_precision(config: RunConfig) -> None:
     for key, size in sizes.items():
         if size % multiple:
             raise Refusal(f"{name} works on blocks of {multiple} values. Make {key} a multiple of {multiple}.")
+
+
+def _needs_turbo(config: RunConfig) -> bool:
+    return config.precision.scaling == "mx" and config.hw.vendor == "amd" and not config.on_cpu
+
+
+def _check_turbo(config: RunConfig) -> list[str]:
+    needs = f"precision={config.precision.name} on an AMD GPU needs Primus-Turbo"
+    if config.parallelism.tp > 1:
+        raise Refusal(f"{needs}, whose GEMM takes no tensor-parallel weights. Use precision=fp8 or parallelism.tp=1.")
+    if config.uses_this_python and is_installed("turbo"):
+        return []
+    if config.uses_this_python and config.task == "train" and not (config.dry_run or config.rehearse):
+        raise Refusal(f"{needs}, which is not installed. Add container=docker for AMD's image, or use precision=fp8.")
+    return [f"{needs} where the job runs, as in AMD's image. Without it the job fails."]
 
 
 def _check_pipeline_batch(config: RunConfig) -> None:

@@ -9,15 +9,28 @@ import torch
 from primus.backends.protocol import Engine
 from primus.backends.torchtitan import cpu
 from primus.config.schema import RunConfig
+from primus.kernels.fast_paths import FastPath
 
 
 def build(config: RunConfig, device: torch.device) -> Engine:
-    _leave_out_datasets()
-    if config.on_cpu:
-        cpu.import_torchtitan()
+    _import_torchtitan(config)
     from primus.backends.torchtitan.trainer import TitanEngine
 
     return TitanEngine(config, device)
+
+
+def fp8_layers(config: RunConfig, device: torch.device) -> Iterator[FastPath]:
+    _import_torchtitan(config)
+    from primus.backends.torchtitan import trial_blocks
+
+    return trial_blocks.fp8_layers(config, device)
+
+
+def compiled_blocks(config: RunConfig, device: torch.device) -> Iterator[FastPath]:
+    _import_torchtitan(config)
+    from primus.backends.torchtitan import trial_blocks
+
+    return trial_blocks.compiled_blocks(config, device)
 
 
 def to_hugging_face(config: RunConfig, weights: Mapping[str, torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:
@@ -25,6 +38,12 @@ def to_hugging_face(config: RunConfig, weights: Mapping[str, torch.Tensor]) -> I
     from primus.backends.torchtitan.pretrained import renamed
 
     return renamed(config, weights)
+
+
+def _import_torchtitan(config: RunConfig) -> None:
+    _leave_out_datasets()
+    if config.on_cpu:
+        cpu.import_torchtitan()
 
 
 def _leave_out_datasets() -> None:

@@ -11,11 +11,12 @@ from torchtitan.models.attention import ScaledDotProductAttentionWrapper
 from torchtitan.models.deepseek_v3.model import model as deepseek
 from torchtitan.models.llama3.model import model as llama
 from torchtitan.models.moe import moe as titan_moe
+from torchtitan.models.moe.utils import set_token_group_alignment_size_m
 
 from primus.config.schema import RunConfig
-from primus.kernels.attention import Attend, attention_kernel, sdpa_backends
+from primus.kernels.attention import Attend, attention_kernel, on_this_build, sdpa_backends
 from primus.kernels.catalog import candidates, is_traceable
-from primus.kernels.grouped_mm import grouped_mm_kernel
+from primus.kernels.grouped_mm import PADDING_ROWS, grouped_mm_kernel
 
 RunExperts = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
 _rotate_llama, _rotate_deepseek = llama.apply_rotary_emb, deepseek.apply_rotary_emb
@@ -32,14 +33,18 @@ def use_kernels(model: nn.Module, config: RunConfig) -> None:
             module.sdpa_backends = sdpa_backends(name)
             if not is_traceable(name):
                 module.forward = _as_titan_calls_it(attention_kernel(name))
+            elif config.model.has_latent_attention:
+                module.forward = on_this_build(module.forward)
     llama.apply_rotary_emb, deepseek.apply_rotary_emb = _llama_rotary, _deepseek_rotary
     if config.model.n_moe_layers:
         titan_moe._run_experts_for_loop = titan_moe._run_experts_grouped_mm = run_experts(config)
+        if chosen(config, "grouped_mm") == "turbo_fp8":
+            set_token_group_alignment_size_m(PADDING_ROWS)
 
 
 def run_experts(config: RunConfig) -> RunExperts:
     name = chosen(config, "grouped_mm")
-    multiply = grouped_mm_kernel(name)
+    multiply = grouped_mm_kernel(name, config.precision.scaling)
 
     def run(w1: Tensor, w2: Tensor, w3: Tensor, x: Tensor, counts: Tensor) -> Tensor:
         if name == "loop":

@@ -19,7 +19,12 @@ class LeanMoE(MoE):
     """With TP and EP together, each TP rank routes its own share of the tokens."""
 
     def forward(self, x: Tensor) -> Tensor:
-        tokens, top_k = x.view(-1, x.shape[-1]), self.router.top_k
+        tokens = x.view(-1, x.shape[-1])
+        routed, counts, scores, order = self.route(tokens)
+        return self.combine(tokens, self.experts(routed, counts), scores, order).view(x.shape)
+
+    def route(self, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The tokens sorted by expert, how many each expert has, and their scores and places."""
         scores, chosen, counts = self.router(tokens, self.expert_bias)
         with torch.no_grad():
             self.tokens_per_expert.add_(counts)
@@ -28,21 +33,14 @@ class LeanMoE(MoE):
         # Under TP a rank computes a part of the output, so its gradients here are parts too.
         # TorchTitan takes them for the whole, and the router learns from one rank's part.
         scores = _sum_gradient(scores, self.tp_mesh)
-        routed = _sum_gradient(tokens, self.tp_mesh if self.splits_tokens else None)[order // top_k]
+        routed = _sum_gradient(tokens, self.tp_mesh if self.splits_tokens else None)[order // self.router.top_k]
+        return routed, counts, scores, order
 
-        traceable = not isinstance(self.experts.w1, DTensor)
-        routed = self.experts(routed, counts) if traceable else _outside_graph(self.experts, routed, counts)
-        shared = self.shared_experts(tokens) if self.shared_experts is not None else None
-
+    def combine(self, tokens: Tensor, routed: Tensor, scores: Tensor, order: Tensor) -> Tensor:
+        shared, top_k = self.shared_experts(tokens) if self.shared_experts is not None else None, self.router.top_k
         by_token = routed.new_zeros(len(tokens) * top_k, tokens.shape[1]).index_put_((order,), routed)
         out = torch.bmm(scores.to(routed.dtype).unsqueeze(1), by_token.view(len(tokens), top_k, -1)).squeeze(1)
-        return (out if shared is None else out + shared).view(x.shape)
-
-
-@torch.compiler.disable
-def _outside_graph(experts: nn.Module, routed: Tensor, counts: Tensor) -> Tensor:
-    """Exchanging tokens reads the counts on the host."""
-    return experts(routed, counts)
+        return out if shared is None else out + shared
 
 
 def _sum_gradient(tensor: Tensor, mesh: DeviceMesh | None) -> Tensor:

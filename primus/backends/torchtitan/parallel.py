@@ -7,20 +7,17 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.utils.checkpoint import SAC_IGNORED_OPS
 from torchtitan.config import JobConfig
 from torchtitan.distributed import ParallelDims
-from torchtitan.models.moe import moe as titan_moe
 from torchtitan.protocols.train_spec import get_train_spec
 
-from primus.backends.torchtitan.kernels import chosen, run_experts
+from primus.backends.torchtitan.compile import compile_blocks
 from primus.backends.torchtitan.models import tie_embeddings
 from primus.backends.torchtitan.moe import LeanMoE
 from primus.config.schema import RunConfig
-from primus.kernels.catalog import is_traceable
 
 
 @dataclasses.dataclass
@@ -50,7 +47,7 @@ def parallelize(config: RunConfig, part: Any, dims: Dims, job: JobConfig) -> Any
 
     stock = get_train_spec(shape.family).parallelize_fn
     steps = vars(sys.modules[stock.__module__])
-    replaced: dict[str, Callable[..., None]] = {"apply_compile": lambda model, *_: _compile(model, config, job)}
+    replaced: dict[str, Callable[..., None]] = {"apply_compile": lambda model, *_: compile_blocks(model, config, job)}
     if shape.n_moe_layers:
         # FSDP gathers the experts inside a checkpointed block, and marks that for the profiler in one
         # pass but not the other. Selective checkpointing would take it for a diverging recomputation.
@@ -65,28 +62,6 @@ def parallelize(config: RunConfig, part: Any, dims: Dims, job: JobConfig) -> Any
     if shape.tie_embeddings:
         tie_embeddings(part)  # TP gives each of the two layers a weight of its own
     return part
-
-
-def _compile(model: Any, config: RunConfig, job: JobConfig) -> None:
-    """Whole blocks. TorchTitan compiles an MoE block one small module at a time."""
-    backend, whole = job.compile.backend, is_traceable(chosen(config, "attention"))
-    for name, block in model.layers.named_children():
-        if whole and not getattr(block, "moe_enabled", False):
-            model.layers.register_module(name, torch.compile(block, backend=backend, fullgraph=True))
-            continue
-        # Inside the checkpoint, since a graph that breaks within one is not compiled at all.
-        inner = getattr(block, "_checkpoint_wrapped_module", block)
-        inner.forward = torch.compile(inner.forward, backend=backend)
-    if not config.model.n_moe_layers or config.parallelism.ep * config.parallelism.tp == 1:
-        return
-    compiled = torch.compile(run_experts(config), backend=backend)  # spread experts run outside the block's graph
-
-    def run(w1: Tensor, w2: Tensor, w3: Tensor, x: Tensor, counts: Tensor) -> Tensor:
-        if config.parallelism.ep > 1:
-            torch._dynamo.mark_dynamic(x, 0)  # each step brings another number of tokens
-        return compiled(w1, w2, w3, x, counts)
-
-    titan_moe._run_experts_for_loop = titan_moe._run_experts_grouped_mm = run
 
 
 def _with_tied_ends(apply_fsdp: Callable[..., None]) -> Callable[..., None]:

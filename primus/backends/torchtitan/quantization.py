@@ -1,56 +1,111 @@
-"""Decides whether the experts can use FP8, and reports which layers really do."""
+"""MXFP8 layers through Primus-Turbo, whether the experts can use FP8, and which layers really do."""
 
+import functools
 from typing import Any
 
 import torch
-from torch import nn
+import torch.distributed as dist
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from torchtitan.components.quantization.utils import module_filter_fn
+from torchtitan.config import JobConfig
 from torchtitan.models.moe.moe import GroupedExperts
+from torchtitan.protocols.model_converter import register_model_converter
 
+from primus.backends.torchtitan.description import TURBO_MXFP8
 from primus.backends.torchtitan.kernels import chosen
 from primus.config.schema import RunConfig
+from primus.errors import RunFailure
+from primus.kernels.catalog import is_installed
+from primus.kernels.grouped_mm import expert_inputs, grouped_mm_kernel
+from primus.kernels.trials import run_trials
+from primus.kernels.turbo import fp8_linear
 
-EXPERT_OPTIONS = {
+_EXPERT_OPTIONS = {
     "model.converters": ["quantize.linear.float8", "quantize.grouped_mm.float8"],
     "quantize.grouped_mm.float8.fqns": ["moe.experts"],
 }
+_MX_BLOCK = 32
 
 
-def why_no_fp8_experts(config: RunConfig, device: torch.device) -> str | None:
-    """Of a run with FP8 and experts. torchao's kernel is the only one that TorchTitan can use."""
+class TurboMXLinear(nn.Linear):
+    """torchao's MX layer lays out its scales for NVIDIA's GPUs, and ROCm reads them otherwise."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        out = fp8_linear(input.flatten(0, -2).bfloat16(), self.weight.bfloat16(), "mx")
+        out = out.unflatten(0, input.shape[:-1])
+        return out if torch.is_autocast_enabled(input.device.type) else out.type_as(input)
+
+
+class _TurboMXConverter:
+    def __init__(self, job: JobConfig, _dims: Any) -> None:
+        if not is_installed("turbo"):
+            raise RunFailure("MXFP8 on an AMD GPU needs Primus-Turbo, as in AMD's image. Use that, or precision=fp8.")
+        self._never = job.quantize.linear.mx.filter_fqns
+
+    def convert(self, model: nn.Module) -> None:
+        for name, module in model.named_modules():
+            if module_filter_fn(module, name, self._never) and not any(
+                size % _MX_BLOCK for size in module.weight.shape
+            ):
+                module.__class__ = TurboMXLinear
+
+    def post_optimizer_hook(self, model: Any) -> None:
+        """Its scales come from each tensor as it is used."""
+
+
+@functools.cache
+def register_converter() -> None:
+    register_model_converter(_TurboMXConverter, TURBO_MXFP8)
+
+
+def expert_options(config: RunConfig, device: torch.device) -> tuple[dict[str, Any], list[str]]:
+    """TorchTitan's options for FP8 experts, and notes. All ranks call it together."""
+    if not (config.precision.scaling and config.model.n_moe_layers) or chosen(config, "grouped_mm") == "turbo_fp8":
+        return {}, []
+    obstacles: list[str | None] = [None] * dist.get_world_size()
+    dist.all_gather_object(obstacles, _why_not_torchaos_experts(config, device))
+    if obstacle := next(filter(None, obstacles), None):
+        return {}, [f"The routed experts stay in {config.precision.dtype}: {obstacle}."]
+    return _EXPERT_OPTIONS, []
+
+
+def converted_layers(model: nn.Module, config: RunConfig) -> list[str]:
+    return [name for name, module in model.named_modules() if _is_converted(module, config)]
+
+
+def _why_not_torchaos_experts(config: RunConfig, device: torch.device) -> str | None:
     obstacles = {
         "precision.experts is false": not config.precision.experts,
         "there is no FP8 kernel for them on a CPU": config.on_cpu,
         "TorchTitan has MXFP8 experts only on NVIDIA Blackwell": config.precision.scaling == "mx",
-        "torchao's kernel lacks gfx942's kind of FP8": config.hw.arch == "gfx942",
+        "on gfx942 they need kernels.grouped_mm=turbo_fp8": config.hw.arch == "gfx942",
         "torchao's kernel needs kernels.grouped_mm=torch": chosen(config, "grouped_mm") != "torch",
         "torchao's kernel excludes PP and CP": config.parallelism.pp * config.parallelism.cp > 1,
         "their size is not a multiple of 16": config.model.moe.ffn_dim % (16 * config.parallelism.tp) != 0,
     }
-    return next((reason for reason, holds in obstacles.items() if holds), None) or _try_kernel(device)
+    return next((reason for reason, holds in obstacles.items() if holds), None) or _try_kernel(config, device)
 
 
-def _try_kernel(device: torch.device) -> str | None:
+def _try_kernel(config: RunConfig, device: torch.device) -> str | None:
     """Whether a PyTorch build has the kernel depends on its flags, so the only way to know is to call it."""
-    try:
+    rows, weights, counts = expert_inputs(config, device)
+
+    def multiply(rows: Tensor, weights: Tensor) -> Tensor:
         from torchao.prototype.moe_training.scaled_grouped_mm import _quantize_then_scaled_grouped_mm
 
-        tokens = torch.ones(64, 128, dtype=torch.bfloat16, device=device, requires_grad=True)
-        weights = torch.ones(2, 128, 128, dtype=torch.bfloat16, device=device, requires_grad=True)
-        ends = torch.tensor([32, 64], dtype=torch.int32, device=device)
-        out = _quantize_then_scaled_grouped_mm(tokens, weights.transpose(-2, -1), ends)
-        out.backward(torch.ones_like(out))
-    except Exception as error:
-        return f"torchao's kernel does not run here ({type(error).__name__}: {error})"
-    return None
+        return _quantize_then_scaled_grouped_mm(rows, weights.transpose(-2, -1), counts.cumsum(0, dtype=torch.int32))
+
+    def reference(rows: Tensor, weights: Tensor) -> Tensor:
+        return grouped_mm_kernel("loop")(rows, weights, counts)
+
+    problem = run_trials(["torchao"], lambda _: multiply, reference, [rows, weights])["torchao"].problem
+    return problem and f"torchao's kernel failed its trial, since {problem}"
 
 
-def converted_layers(model: nn.Module) -> list[str]:
-    return [name for name, module in model.named_modules() if _is_converted(module)]
-
-
-def _is_converted(module: Any) -> bool:
+def _is_converted(module: Any, config: RunConfig) -> bool:
     if isinstance(module, GroupedExperts):
         weight = module.w1.detach()
-        return type(weight.to_local() if isinstance(weight, DTensor) else weight) is not torch.Tensor
-    return type(module).__name__ in ("Float8Linear", "MXLinear")
+        wrapped = type(weight.to_local() if isinstance(weight, DTensor) else weight) is not torch.Tensor
+        return wrapped or chosen(config, "grouped_mm") == "turbo_fp8"
+    return type(module).__name__ in ("Float8Linear", "MXLinear", "TurboMXLinear")

@@ -13,7 +13,7 @@ from torchtitan.config import JobConfig
 from torchtitan.distributed.pipeline_parallel import pipeline_llm
 from torchtitan.protocols.train_spec import TrainSpec, get_train_spec, register_train_spec
 
-from primus.backends.torchtitan import cpu, loss, weights
+from primus.backends.torchtitan import cpu, loss, quantization, weights
 from primus.backends.torchtitan.description import native_options
 from primus.backends.torchtitan.models import build_model, model_args, tie_embeddings
 from primus.backends.torchtitan.parallel import Dims, parallelize
@@ -24,6 +24,7 @@ _numbers = itertools.count()
 
 def job_config(config: RunConfig, extra: Mapping[str, Any] | None = None) -> JobConfig:
     """The user's own overrides beat `extra`."""
+    quantization.register_converter()
     job = JobConfig()
     job.job.dump_folder = config.run.dir or "."
     for name, value in {**native_options(config), **(extra or {}), **config.backend.overrides}.items():

@@ -100,8 +100,8 @@ class _Trainer(Trainer):
 class TitanEngine:
     def __init__(self, config: RunConfig, device: torch.device) -> None:
         self._config, self._device = config, device
-        self.notes: list[str] = []
-        self._trainer = _Trainer(config, device, self._expert_options())
+        options, self.notes = quantization.expert_options(config, device)
+        self._trainer = _Trainer(config, device, options)
         self._dims: Dims = self._trainer.parallel_dims
         self._parts: list[Any] = self._trainer.model_parts
         self.data_rank = self._dims.get_mesh("batch").get_local_rank() if self._dims.dp_enabled else 0
@@ -192,20 +192,11 @@ class TitanEngine:
 
         stage.forward_one_chunk = forward_one_chunk
 
-    def _expert_options(self) -> dict[str, Any]:
-        if not (self._config.precision.scaling and self._config.model.n_moe_layers):
-            return {}
-        obstacles: list[str | None] = [None] * dist.get_world_size()
-        dist.all_gather_object(obstacles, quantization.why_no_fp8_experts(self._config, self._device))
-        if obstacle := next(filter(None, obstacles), None):
-            self.notes.append(f"The routed experts stay in {self._config.precision.dtype}: {obstacle}.")
-            return {}
-        return quantization.EXPERT_OPTIONS
-
     def _quantization_facts(self) -> dict[str, Any]:
         if not self._trainer.job_config.model.converters:
             return {}
-        names = [[plain_name(name) for part in self._parts for name in quantization.converted_layers(part)]]
+        converted = (quantization.converted_layers(part, self._config) for part in self._parts)
+        names = [[plain_name(name) for own in converted for name in own]]
         if self._dims.pp_enabled:
             mine, names = names[0], names * self._dims.pp
             dist.all_gather_object(names, mine, group=self._dims.get_mesh("pp").get_group())

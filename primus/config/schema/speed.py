@@ -18,8 +18,8 @@ class Kernels:
     """`sdpa` lets PyTorch choose, and `sdpa_flash`, `sdpa_efficient`, `sdpa_cudnn` and `sdpa_math` hold it to one
     kernel. `flex` is FlexAttention, `flash` FlashAttention, `aiter` AITER and `turbo` Primus-Turbo. `auto` takes
     the fastest that agrees with PyTorch."""
-    grouped_mm: Literal["auto", "loop", "torch", "turbo"] = "auto"
-    """The experts' matrix products: one at a time, PyTorch's grouped kernel, or Primus-Turbo's."""
+    grouped_mm: Literal["auto", "loop", "torch", "turbo", "turbo_fp8"] = "auto"
+    """The experts' GEMMs: one at a time, PyTorch's grouped kernel, or Primus-Turbo's in BF16 or FP8."""
     tunable_op: StrictBool = False
     """Whether TunableOp times hipBLASLt's kernels for each matrix product. Its results are cached."""
     bind_numa: StrictBool = False

@@ -45,6 +45,7 @@ MEASURED = {
     "ulysses": f"model=wan2.1_tiny {LONG} parallelism.cp=2 train.activation_checkpoint=full model.n_layers=4",
     "images": f"model=wan2.2_tiny {LONG} flow.image_share=1",
     "lora": f"model=wan2.1_tiny {LONG} lora.rank=4",
+    "bf16 sent": "model=wan2.1_tiny train.steps=1 eval.every=0 precision=bf16",
     "weights": "model=wan2.1_tiny model.dim=512 model.ffn_dim=2048 model.n_layers=6 train.steps=1 eval.every=0 "
     "train.global_batch_size=4 train.activation_checkpoint=selective",
 }
@@ -60,6 +61,9 @@ def train(line):
     timesteps = []
     embedder = engine._transformers["transformer"].condition_embedder.timesteps_proj
     embedder.register_forward_pre_hook(lambda _, inputs: timesteps.append(str(inputs[0].dtype)))
+    in_float32 = set()
+    for name, module in engine._transformers["transformer"].named_modules(prefix="top"):
+        module.register_forward_pre_hook(functools.partial(note_float32_weights, in_float32, name))
     steps = [engine.step(loader.next_step()) for _ in range(config.train.steps)]
     return {
         "loss": [step.loss for step in steps],
@@ -67,8 +71,15 @@ def train(line):
         "eval_loss": engine.evaluate(loader.held_out()),
         "changed": {name: not torch.equal(whole(each), before[name]) for name, each in engine.weights().items()},
         "timesteps": sorted(set(timesteps)),
+        "in float32": sorted(in_float32),
         "facts": engine.facts,
     }
+
+
+def note_float32_weights(found, prefix, module, _):
+    if not torch.compiler.is_compiling():
+        own = module.named_parameters(prefix, recurse=False)
+        found.update(name.removeprefix("top.") for name, weight in own if weight.dtype == torch.float32)
 
 
 def measure(config, engine, loader):
@@ -123,6 +134,16 @@ def test_a_lower_precision_is_near_float32_but_not_equal_and_keeps_timesteps_exa
     assert low["facts"].get("fp8_layers") == (None if precision == "bf16" else 20)
 
 
+def test_bf16_keeps_in_float32_what_diffusers_does_and_trains_it_on_every_rank(tmp_path):
+    from primus.backends.diffusion.model import on_meta
+
+    meta = on_meta(settled(MODELS["t2v"]))
+    type(meta).from_config(meta.config).save_pretrained(tmp_path)
+    theirs = type(meta).from_pretrained(tmp_path, torch_dtype=torch.bfloat16).named_parameters()
+    assert results(2)["bf16"]["in float32"] == sorted(name for name, each in theirs if each.dtype == torch.float32)
+    assert all(results(2)["bf16"]["changed"].values())
+
+
 def test_lora_changes_its_own_weights_and_no_others():
     changed = results(2)["lora fsdp"]["changed"]
     assert sum(changed.values()) == 2 * 2 * 10
@@ -135,11 +156,11 @@ def test_both_experts_are_trained():
     assert all(changed.values())
 
 
-@pytest.mark.parametrize("case", MEASURED)
+@pytest.mark.parametrize("case", [name for name in MEASURED if "sent" not in name])
 def test_the_planned_memory_is_within_a_tenth_of_pytorchs_tracker(case):
     assert results(2)[case]["planned"] == pytest.approx(results(2)[case]["peak"], rel=0.1)
 
 
-@pytest.mark.parametrize("case", ["plain", "lora"])
+@pytest.mark.parametrize("case", ["plain", "lora", "bf16 sent"])
 def test_the_planned_messages_are_those_that_a_step_sends(case):
     assert results(2)[case]["sent"] == results(2)[case]["to_send"]

@@ -1,0 +1,147 @@
+"""One block of each kind, at a rank's own shapes, for the trials of FP8 and of compiled code.
+
+Each is built, converted, checkpointed and compiled by the run's own code, and sends nothing to other ranks.
+"""
+
+import dataclasses
+import functools
+import importlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torchtitan.config import JobConfig
+from torchtitan.distributed.activation_checkpoint import apply_ac
+from torchtitan.protocols.model_converter import build_model_converters
+from torchtitan.protocols.train_spec import get_train_spec
+
+from primus.backends.torchtitan import cpu, spec
+from primus.backends.torchtitan.compile import compile_blocks
+from primus.backends.torchtitan.models import build_model, model_args
+from primus.backends.torchtitan.parallel import Dims
+from primus.config.schema import RunConfig
+from primus.kernels import fast_paths
+from primus.kernels.fast_paths import FastPath
+
+_SPLIT_BY_TP = {
+    **dict.fromkeys(("wq", "wk", "wv", "wq_b", "wkv_b", "w1", "w3"), -2),
+    **dict.fromkeys(("wo", "w2"), -1),
+}
+_ROUTING_MARGIN = 6.0
+
+
+def fp8_layers(config: RunConfig, device: torch.device) -> Iterator[FastPath]:
+    job, (batch, tokens) = _job(config), _batch_shape(config)
+    for name, plain in _one_block_models(config, job, device):
+        plain.to(getattr(torch, config.precision.dtype or ""))
+        for path in fast_paths.fp8_layers(_converted(plain, config, job), plain, batch * tokens):
+            yield dataclasses.replace(path, name=f"the {name}'s {path.name.split('.', 2)[-1]}")
+
+
+def compiled_blocks(config: RunConfig, device: torch.device) -> Iterator[FastPath]:
+    """torchao's FP8 experts are left out: they replace the weights, and have a trial of their own."""
+    job = _job(config)
+    for name, plain in _one_block_models(config, job, device):
+        model = _converted(plain, config, job)
+        if job.activation_checkpoint.mode != "none":
+            steps = sys.modules[get_train_spec(config.model.family).parallelize_fn.__module__]
+            apply_ac(
+                model, job.activation_checkpoint, model_compile_enabled=True, op_sac_save_list=steps._op_sac_save_list
+            )
+        compile_blocks(model, config, job)
+        (block,), (reference,) = model.layers.values(), plain.layers.values()
+        run = functools.partial(_run, config, plain.rope)
+        inputs = [_hidden_states(config, reference, device)]
+        weights = dict(reference.named_parameters())
+        yield FastPath(f"a {name}", functools.partial(run, block), functools.partial(run, reference), inputs, weights)
+
+
+def _job(config: RunConfig) -> JobConfig:
+    job = spec.job_config(config)
+    if job.experimental.custom_import:  # it may register a converter or a compiler's backend
+        importlib.import_module(job.experimental.custom_import)
+    return job
+
+
+def _one_block_models(config: RunConfig, job: JobConfig, device: torch.device) -> Iterator[tuple[str, Any]]:
+    """Each has `layers`, with one block in it, and `rope`."""
+    args = model_args(config)
+    args.update_from_config(job)
+    with torch.device("meta"):
+        whole: Any = build_model(config, args)
+    blocks = {getattr(block, "moe_enabled", False): (key, block) for key, block in reversed(whole.layers.items())}
+    whole.layers, whole.tok_embeddings, whole.norm, whole.output = nn.ModuleDict(), None, None, None
+    whole.to_empty(device=device).init_weights(buffer_device=device)
+    (rope,) = whole.buffers()
+    for has_experts, (key, block) in sorted(blocks.items()):
+        _keep_one_ranks_share(block, config)
+        model: Any = nn.Module()
+        model.layers, model.rope = nn.ModuleDict({key: block}), rope[: _batch_shape(config)[1]]
+        model.to_empty(device=device)
+        fast_paths.randomise(model)
+        for buffer in model.buffers():
+            buffer.zero_()
+        for weight in model.parameters():
+            weight.data = weight.data.to(_weights_dtype(config))
+        if has_experts:
+            nn.init.eye_(block.moe.router.gate.weight)
+        yield "block with experts" if has_experts else "block", model
+
+
+def _keep_one_ranks_share(block: Any, config: RunConfig) -> None:
+    layout = config.parallelism
+    for name, weight in list(block.named_parameters()):
+        owner, _, attribute = name.rpartition(".")
+        shape = list(weight.shape)
+        if owner == "moe.experts" and layout.ep > 1:
+            shape[0] //= layout.ep
+        elif split := _SPLIT_BY_TP.get(name.removesuffix(".weight").rpartition(".")[2]):
+            shape[split] //= layout.tp
+        setattr(module := block.get_submodule(owner), attribute, nn.Parameter(weight.new_empty(shape)))
+        if isinstance(module, nn.Linear):
+            module.out_features, module.in_features = shape
+    if layout.ep > 1 and getattr(block, "moe_enabled", False):
+        # The rank's experts stand in for the others' too, and so get as many tokens as the exchange would bring.
+        block.moe.experts.register_forward_pre_hook(lambda _, args: (args[0], args[1].view(-1, layout.ep).sum(1)))
+
+
+def _converted(plain: nn.Module, config: RunConfig, job: JobConfig) -> Any:
+    model = fast_paths.with_same_weights(plain)
+    alone = Dims(dp_replicate=1, dp_shard=1, cp=1, tp=1, pp=1, ep=1, etp=1, world_size=1)
+    build_model_converters(job, alone).convert(model)
+    if config.on_cpu:
+        cpu.adapt_model(model)
+    return model
+
+
+def _hidden_states(config: RunConfig, block: Any, device: torch.device) -> Tensor:
+    """A token's first values name its experts by a wide margin, so that no rounding sends it to others."""
+    model, (batch, tokens) = config.model, _batch_shape(config)
+    hidden = torch.randn(batch * tokens, model.dim, dtype=_weights_dtype(config), device=device)
+    if getattr(block, "moe_enabled", False):
+        experts = min(model.moe.n_experts, model.dim)
+        chosen = torch.arange(len(hidden) * model.moe.top_k, device=device).view(len(hidden), -1) % experts
+        hidden[:, :experts] = -_ROUTING_MARGIN
+        hidden.scatter_(1, chosen, _ROUTING_MARGIN)
+    return hidden.view(batch, tokens, -1)
+
+
+def _run(config: RunConfig, rope: Tensor, block: nn.Module, hidden: Tensor) -> Tensor:
+    dtype = getattr(torch, config.precision.dtype or "")
+    with torch.autocast(hidden.device.type, dtype, enabled=dtype != hidden.dtype):
+        return block(hidden, rope, attention_masks=None, positions=None)
+
+
+def _weights_dtype(config: RunConfig) -> torch.dtype:
+    """FSDP casts them. Without it they stay in float32, under autocast."""
+    layout = config.parallelism
+    sharded = layout.dp_shard * layout.cp * layout.tp * layout.pp > 1
+    return getattr(torch, config.precision.dtype or "") if sharded else torch.float32
+
+
+def _batch_shape(config: RunConfig) -> tuple[int, int]:
+    layout, microbatch = config.parallelism, "parallelism.pipeline_parallel_microbatch_size"
+    batch = config.backend.overrides.get(microbatch, 1) if layout.pp > 1 else config.train.local_batch_size
+    return batch, config.train.seq_len // layout.cp

@@ -1,0 +1,70 @@
+"""The private parts of torch that Primus uses, so that a release without one says so at the start."""
+
+import pkgutil
+
+import torch
+
+from primus.config.schema import RunConfig
+from primus.errors import RunFailure
+
+CHECKED_RELEASES = "2.11 to 2.16"
+PRIVATE_API = {
+    "training": (
+        "torch._foreach_mul_",
+        "torch._inductor.config:emulate_precision_casts",
+        "torch.distributed.distributed_c10d:_get_default_group",
+        "torch.distributed.distributed_c10d:_set_pg_timeout",
+        "torch.distributed:ProcessGroup._get_backend",
+        "torch.distributed:ProcessGroupGloo._Options._timeout",
+    ),
+    "train.compile=true": (
+        "torch._dynamo:mark_dynamic",
+        "torch._inductor.config:compile_threads",
+        "torch._inductor.config:unsafe_marked_cacheable_functions",
+        "torch.nn.attention:_backend_from_string",
+        "torch.nn.attention:_sdpa_kernel",
+    ),
+    "train.loss=fused": (
+        "torch._C._autograd:_get_current_graph_task_keep_graph",
+        "torch._C:_FunctionBase.maybe_clear_saved_tensors",
+    ),
+    "profile.steps": ("torch.cuda.memory:_dump_snapshot", "torch.cuda.memory:_record_memory_history"),
+    "backend=torchtitan": (
+        "torch._grouped_mm",
+        "torch._utils:_get_available_device_type",
+        "torch:ops.profiler._record_function_enter_new",
+        "torch:ops.profiler._record_function_exit._RecordFunction",
+        "torch.utils.checkpoint:SAC_IGNORED_OPS",
+    ),
+    "backend=megatron": ("torch:Tensor._make_wrapper_subclass",),
+    "backend=diffusion": (
+        "torch.distributed._functional_collectives:all_to_all_single_autograd",
+        "torch.distributed.algorithms._checkpoint.checkpoint_wrapper:checkpoint_wrapper",
+        "torch.distributed.device_mesh:DeviceMesh._flatten",
+    ),
+}
+"""By what needs them, as `pkgutil.resolve_name` spells them."""
+
+
+def require_private_api(config: RunConfig) -> None:
+    needed = {
+        "training": True,
+        "train.compile=true": config.train.compile,
+        "train.loss=fused": config.train.loss == "fused" and not config.model.is_video,
+        "profile.steps": config.profile.steps,
+        f"backend={config.backend.name}": True,
+    }
+    for use in filter(needed.get, PRIVATE_API):
+        if gone := [name.replace(":", ".") for name in PRIVATE_API[use] if not exists(name)]:
+            raise RunFailure(
+                f"torch {torch.__version__} has no {', '.join(gone)}, which Primus needs for {use}. "
+                f"Use torch {CHECKED_RELEASES}, or a newer Primus."
+            )
+
+
+def exists(name: str) -> bool:
+    try:
+        pkgutil.resolve_name(name)
+    except (ImportError, AttributeError):
+        return False
+    return True

@@ -1,0 +1,1 @@
+"""Primus-Turbo's calls and their preconditions, in plain PyTorch. It shows how Primus calls it, and no more."""
