@@ -4,7 +4,7 @@ TESTS ?= not thorough
 # By file, since the tests of a file share their processes. With bytecode kept, since they start hundreds.
 PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n 2 --dist loadfile $(PYTEST_FLAGS)
 
-.PHONY: demo test test-quick test-all test-gpu lint benchmark
+.PHONY: demo test test-quick test-all test-image test-gpu lint benchmark
 
 demo: .venv/.installed
 	$(BIN)/python launch.py
@@ -15,8 +15,11 @@ test: .venv/.installed
 test-quick:
 	$(MAKE) test TESTS="not slow and not thorough and not network"
 
-test-all:
+test-all: .image/.installed
 	$(MAKE) test TESTS=
+
+test-image: .image/.installed
+	$(MAKE) test TESTS=image
 
 test-gpu: .venv/.installed
 	$(BIN)/python -m benchmarks.gpu_report
@@ -32,4 +35,8 @@ benchmark: .venv/.installed
 
 .venv/.installed: requirements.txt pyproject.toml
 	$(PYTHON) scripts/make_venv.py .venv
+	touch $@
+
+.image/.installed: requirements.txt docker/install.py scripts/imitate_image.py
+	$(PYTHON) scripts/imitate_image.py .image
 	touch $@

@@ -4,6 +4,8 @@ import json
 import sys
 from typing import Any
 
+import primus.backends.diffusion.patches  # noqa: F401
+
 import torch
 from diffusers import WanTransformer3DModel
 

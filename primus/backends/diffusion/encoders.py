@@ -5,6 +5,8 @@ import gc
 from pathlib import Path
 from typing import Any
 
+import primus.backends.diffusion.patches  # noqa: F401
+
 import torch
 from diffusers import AutoencoderKLWan
 

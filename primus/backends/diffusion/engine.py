@@ -4,7 +4,6 @@ from pathlib import Path
 
 import torch
 
-import primus.backends.diffusion.patches  # noqa: F401 (before diffusers loads)
 from primus.backends.diffusion.encoders import WanEncoders, encoders_folder
 from primus.backends.diffusion.export import export as export
 from primus.backends.diffusion.trainer import WanEngine

@@ -5,6 +5,8 @@ import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+import primus.backends.diffusion.patches  # noqa: F401
+
 import diffusers
 import torch
 from safetensors.torch import save_file

@@ -4,6 +4,8 @@ import dataclasses
 import functools
 from typing import Any
 
+import primus.backends.diffusion.patches  # noqa: F401
+
 import torch
 import torch._inductor.config
 from diffusers import WanTransformer3DModel

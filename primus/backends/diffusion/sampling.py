@@ -4,6 +4,8 @@ import re
 from pathlib import Path
 from typing import Any
 
+import primus.backends.diffusion.patches  # noqa: F401
+
 import torch
 from diffusers import UniPCMultistepScheduler, WanImageToVideoPipeline, WanPipeline
 from torch import Tensor

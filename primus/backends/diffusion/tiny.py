@@ -11,6 +11,8 @@ import zlib
 from pathlib import Path
 from typing import Any
 
+import primus.backends.diffusion.patches  # noqa: F401
+
 import numpy as np
 import torch
 from diffusers import AutoencoderKLWan, WanPipeline

@@ -1,0 +1,135 @@
+"""Whole jobs in an imitation of AMD's image, which `make .image/.installed` builds.
+
+It has the image's variables and its kind of torchao, and as in a rank's container, the user is not root and
+cannot write in site-packages.
+"""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from tests.support.command import ROOT, losses, metrics, processes_of, result, wait_until, words, write_prose
+from tests.support.configs import SMALL
+from tests.support.containers import require
+from tests.support.unprivileged import NOBODY
+
+pytestmark = [pytest.mark.image, pytest.mark.thorough, pytest.mark.slow]
+IMAGE = ROOT / ".image"
+# From AMD's Dockerfile.primus-v26.9, but for those that name a path in it.
+VARIABLES = (
+    "HSA_ENABLE_SCRATCH_ASYNC_RECLAIM=0 HSA_NO_SCRATCH_RECLAIM=1 NVTE_FLASH_ATTN=0 NVTE_FUSED_ATTN=1 "
+    "NVTE_FUSED_ATTN_CK=1 NVTE_FUSED_ATTN_AOTRITON=0 NVTE_CK_IS_V3_ATOMIC_FP32=0 NVTE_CK_USES_BWD_V3=1 "
+    "NVTE_CK_USES_FWD_V3=1 NVTE_CK_HOW_V3_BF16_CVT=2 NVTE_CK_JIT=1 NVTE_USE_CAST_TRANSPOSE_TRITON=1 "
+    "NVTE_USE_ROCM=1 NVTE_FRAMEWORK=pytorch CK_TILE_FLOAT_TO_BFLOAT16_DEFAULT=2 GPU_ARCHS=native HIP_PLATFORM=amd "
+    "PYTORCH_ROCM_ARCH=gfx942;gfx950 TORCH_DIST_USE_NCCL2=0 GPU_USE_DEVICE_QUEUE=1 NVTE_USE_HIPBLASLT=1"
+)
+
+
+class Container:
+    def __init__(self, home):
+        self.home = home
+
+    def start(self, *arguments):
+        variables = dict(each.split("=") for each in VARIABLES.split())
+        variables |= dict.fromkeys(("HOME", "TMPDIR"), str(self.home))
+        variables |= {"PYTHONPATH": str(ROOT)}
+        variables |= {"PATH": f"{IMAGE}/bin:/usr/bin:/bin", "USER": "user", "OMP_NUM_THREADS": "1"}
+        confine = ["unshare", "--mount", sys.executable, ROOT / "tests/support/unprivileged.py", ROOT, sys.base_prefix]
+        command = [*confine, "--", IMAGE / "bin/python", *arguments]
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        return subprocess.Popen(command, cwd=self.home, env=variables, **options)
+
+    def python(self, *arguments):
+        process = self.start(*arguments)
+        said = process.communicate()[0]
+        assert process.returncode == 0, said[-6000:]
+        return said
+
+    def primus(self, line):
+        return self.python(ROOT / "launch.py", *words(line))
+
+
+@pytest.fixture(scope="module")
+def container():
+    require((IMAGE / ".installed").exists() and os.geteuid() == 0, "needs root, and `make .image/.installed`")
+    with tempfile.TemporaryDirectory() as home:
+        os.chown(home, NOBODY, NOBODY)
+        yield Container(Path(home))
+
+
+def test_the_imitation_has_what_breaks_runs_in_the_real_one(container):
+    code = (
+        "import importlib.metadata as m, json, os, sysconfig, torchao.quantization as q\n"
+        "from primus.worker.torch_api import PRIVATE_API, exists\n"
+        "gone = [name for names in PRIVATE_API.values() for name in names if not exists(name)]\n"
+        "versions = [m.version(name) for name in ('torch', 'torchao', 'transformers', 'datasets')]\n"
+        "read_only = bool(os.statvfs(sysconfig.get_path('purelib')).f_flag & os.ST_RDONLY)\n"
+        "print(json.dumps([os.getuid(), read_only, hasattr(q, 'FqnToConfig'), gone, *versions]))"
+    )
+    found = json.loads(container.python("-c", code).splitlines()[-1])
+    assert found == [NOBODY, True, False, [], "2.14.1", "0.15.0+imitation", "5.10.0", "5.0.1"]
+
+
+def test_megatron_completes_a_run(container):
+    container.primus(f"hw=cpu backend=megatron {SMALL} precision=bf16 gpus_per_node=2 run.dir=megatron")
+    assert (result(container.home / "megatron")["status"], len(losses(container.home / "megatron"))) == ("completed", 5)
+
+
+def test_wan_trains_on_real_clips_and_is_exported(container):
+    container.python(ROOT / "examples/moving_squares.py", "squares", "--steps=2")
+    data = "data=video data.path=squares/clips model.video.encoders=squares/encoders"
+    container.primus(f"hw=cpu model=wan2.2_tiny {data} precision=fp8 lora.rank=2 train.steps=2 run.dir=wan")
+    container.primus("export wan --to lora")
+    assert result(container.home / "wan")["status"] == "completed"
+    assert (container.home / "lora/pytorch_lora_weights.safetensors").exists()
+
+
+@pytest.mark.network
+@pytest.mark.timeout(1500)
+def test_smollm2_is_fine_tuned_compiled_in_fp8_and_killed_resumed_and_exported(container):
+    from huggingface_hub import snapshot_download
+
+    home, steps = container.home, 5
+    shutil.copytree(
+        snapshot_download("HuggingFaceTB/SmolLM2-135M", allow_patterns=["*.json", "*.safetensors"]), home / "base"
+    )
+    book, folder = write_prose(home / "book.txt", 40_000), home / "run"
+    line = (
+        f"hw=cpu gpus_per_node=2 model=smollm2_135m checkpoint.init_from={home}/base data=text data.path={book} "
+        "train.compile=true precision=fp8 train.loss=fused train.seq_len=64 train.local_batch_size=1 "
+        f"train.steps={steps} checkpoint.every=2 run.dir={folder}"
+    )
+    launcher = container.start(ROOT / "launch.py", *words(line))
+    saved = folder / "checkpoints"
+    wait_until(lambda: launcher.poll() is not None or (len(metrics(folder)) >= 3 and any(saved.glob("step-*"))), 900)
+    launcher.kill()
+    assert (said := launcher.communicate()[0]) and launcher.returncode == -signal.SIGKILL, said
+    wait_until(lambda: not processes_of(folder))
+    before = metrics(folder)
+
+    container.primus(f"resume {folder}")
+    after, final = metrics(folder), result(folder)
+    assert (final["status"], [each["step"] for each in after]) == ("completed", [1, 2, 3, 4, 5])
+    assert after[1]["attempt"] == before[0]["attempt"] != after[-1]["attempt"]
+    assert losses(folder)[: len(before)] == [each["loss"] for each in before]
+    assert [trial["passed"] for kind in ("fp8", "compile") for trial in final["trials"][kind]] == [True, True]
+    assert (final["trials"]["compiled"], final["engine"]["fp8_layers"]) == (True, 30 * 7)
+
+    container.primus(f"export {folder} --to tuned")
+    score = (
+        "import transformers as t\n"
+        "ids = t.AutoTokenizer.from_pretrained('tuned')(open('book.txt').read(), return_tensors='pt').input_ids\n"
+        "ids = ids[0, : 16 * 64].view(16, 64)\n"
+        "load = t.AutoModelForCausalLM.from_pretrained\n"
+        "print('\\n', *(load(name, dtype='float32')(ids, labels=ids).loss.item() for name in ('base', 'tuned')))"
+    )
+    base, tuned = map(float, container.python("-c", score).splitlines()[-1].split())
+    print(losses(folder), base, tuned, final["trials"])
+    assert tuned < base < 5, "real weights know English, and have learnt some of this book"
