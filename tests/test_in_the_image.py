@@ -85,10 +85,10 @@ def test_megatron_completes_a_run(container):
 def test_wan_trains_on_real_clips_and_is_exported(container):
     container.python(ROOT / "examples/moving_squares.py", "squares", "--steps=2")
     data = "data=video data.path=squares/clips model.video.encoders=squares/encoders"
-    container.primus(f"hw=cpu model=wan2.2_tiny {data} precision=fp8 lora.rank=2 train.steps=2 run.dir=wan")
-    container.primus("export wan --to lora")
+    container.primus(f"hw=cpu model=wan2.2_tiny {data} precision=fp8 train.steps=2 run.dir=wan")
+    container.primus("export wan --to pipeline")
     assert result(container.home / "wan")["status"] == "completed"
-    assert (container.home / "lora/pytorch_lora_weights.safetensors").exists()
+    assert (container.home / "pipeline/model_index.json").exists()
 
 
 @pytest.mark.network
