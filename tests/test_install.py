@@ -65,3 +65,10 @@ def test_set_up_keeps_a_rocm_torch_and_hides_the_primus_beside_it(tmp_path, monk
     code = "import primus, torch; print(primus.__file__); print(torch.__file__)"
     found = subprocess.check_output([tmp_path / "env/bin/python", "-I", "-c", code], text=True).splitlines()
     assert found == [str(ROOT / "primus/__init__.py"), str(tmp_path / "image/torch/__init__.py")]
+
+
+def test_without_a_rocm_torch_set_up_asks_for_the_release_that_the_tests_run_on(tmp_path, monkeypatch):
+    monkeypatch.setattr(make_venv, "rocm_builds", list)
+    monkeypatch.setattr(subprocess, "call", lambda pip: pip[pip.index("--constraint") + 1].read_text())
+    venv.create(tmp_path / "env", symlinks=True)
+    assert make_venv.main(tmp_path / "env") == "torch==2.13.*\n"

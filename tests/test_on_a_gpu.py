@@ -1,9 +1,15 @@
 """What only a GPU can show. `make test-gpu` runs these with the benchmark, and writes a report."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 
+from primus.diagnostics import rdma
 from primus.hardware.detect import local_gpus
 from primus.hardware.match import precisions_of
+from primus.kernels.catalog import is_installed
 from tests.support.command import losses, result, succeed
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
@@ -44,6 +50,54 @@ def test_compiled_fp8_is_near_bf16(run, model):
     fp8 = run(f"{MODELS[model]} precision=fp8 train.compile=true train.activation_checkpoint=selective")
     assert result(fp8)["engine"]["fp8_layers"] > 0
     assert losses(fp8) == pytest.approx(losses(run(MODELS[model])), rel=0.05)
+    assert [trial["passed"] for kind in ("fp8", "compile") for trial in result(fp8)["trials"][kind]] == [True, True]
+
+
+@pytest.mark.parametrize("backend", ["torchtitan", "megatron"])
+def test_mxfp8_passes_its_trial_and_is_near_bf16(run, backend):
+    if "mxfp8" not in precisions_of(local_gpus()[0]):
+        pytest.skip("this GPU has no MXFP8")
+    line = LLAMA if backend == "torchtitan" else f"{LLAMA} backend=megatron"
+    mx = run(f"{line} precision=mxfp8")
+    assert result(mx)["trials"]["fp8"][0]["passed"]
+    assert losses(mx) == pytest.approx(losses(run(line)), rel=0.05)
+
+
+@pytest.mark.skipif(not is_installed("turbo"), reason="needs Primus-Turbo")
+def test_experts_take_turbos_fp8_gemm(run):
+    line = f"{MODELS['deepseek']} precision=fp8 train.compile=true train.activation_checkpoint=selective"
+    assert "moe.experts" in result(run(line))["engine"]["fp8_layer_names"]
+    assert result(run(line))["kernels"]["grouped_mm"]["trials"]["turbo_fp8"]["problem"] is None
+
+
+def test_compiled_experts_on_two_gpus_stay_finite_and_near_eager_ones(run):
+    """AMD's NaN gradients came from a race, which one trial can miss."""
+    if len(local_gpus()) < 2:
+        pytest.skip("needs two GPUs")
+    line = f"{MODELS['deepseek']} gpus_per_node=2 parallelism.ep=2 train.steps=30"
+    assert losses(run(f"{line} train.compile=true")) == pytest.approx(losses(run(line)), rel=0.02)
+
+
+@pytest.mark.skipif(not is_installed("aiter"), reason="needs AITER")
+def test_aiter_works_from_a_cache_of_its_own(run):
+    assert losses(run(f"{LLAMA} kernels.attention=aiter")) == pytest.approx(losses(run(LLAMA)), rel=0.02)
+
+
+def test_latent_attentions_memory_is_not_quadratic():
+    code = (
+        "import torch; from primus.kernels.attention import attention_kernel\n"
+        "q, k, v = (torch.randn(1, 8192, 4, n, device='cuda').bfloat16().requires_grad_() for n in (192, 192, 128))\n"
+        "attention_kernel('sdpa')(q, k, v, causal=True).sum().backward()\n"
+        "print(torch.cuda.max_memory_allocated())"
+    )
+    scores = 4 * 8192**2 * 2
+    assert int(subprocess.check_output([sys.executable, "-c", code])) < scores
+
+
+def test_the_verbs_library_opens_the_adapters_that_the_kernel_lists():
+    if not (found := rdma.probe(os.environ)).has_adapters:
+        pytest.skip("needs an RDMA adapter")
+    assert (found.fallback, found.doubt) == (None, None)
 
 
 @pytest.mark.parametrize("model", ["llama", "wan"])

@@ -70,8 +70,8 @@ def expert_options(config: RunConfig, device: torch.device) -> tuple[dict[str, A
     return _EXPERT_OPTIONS, []
 
 
-def converted_layers(model: nn.Module, config: RunConfig) -> list[str]:
-    return [name for name, module in model.named_modules() if _is_converted(module, config)]
+def converted_layers(model: nn.Module, grouped_mm: str = "loop") -> list[str]:
+    return [name for name, module in model.named_modules() if _is_converted(module, grouped_mm)]
 
 
 def _why_not_torchaos_experts(config: RunConfig, device: torch.device) -> str | None:
@@ -103,9 +103,9 @@ def _try_kernel(config: RunConfig, device: torch.device) -> str | None:
     return problem and f"torchao's kernel failed its trial, since {problem}"
 
 
-def _is_converted(module: Any, config: RunConfig) -> bool:
+def _is_converted(module: Any, grouped_mm: str) -> bool:
     if isinstance(module, GroupedExperts):
         weight = module.w1.detach()
         wrapped = type(weight.to_local() if isinstance(weight, DTensor) else weight) is not torch.Tensor
-        return wrapped or chosen(config, "grouped_mm") == "turbo_fp8"
+        return wrapped or grouped_mm == "turbo_fp8"
     return type(module).__name__ in ("Float8Linear", "MXLinear", "TurboMXLinear")

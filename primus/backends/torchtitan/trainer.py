@@ -21,6 +21,7 @@ from primus.backends.groups import wait_as_long_as_the_world
 from primus.backends.protocol import StepResult
 from primus.backends.tensors import adam_state, clip_shards, free_gathered, plain_name, unwrapped
 from primus.backends.torchtitan import quantization, spec
+from primus.backends.torchtitan.kernels import chosen
 from primus.backends.torchtitan.moe import forget_routing
 from primus.backends.torchtitan.parallel import Dims
 from primus.backends.torchtitan.pretrained import load_pretrained
@@ -195,7 +196,7 @@ class TitanEngine:
     def _quantization_facts(self) -> dict[str, Any]:
         if not self._trainer.job_config.model.converters:
             return {}
-        converted = (quantization.converted_layers(part, self._config) for part in self._parts)
+        converted = (quantization.converted_layers(part, chosen(self._config, "grouped_mm")) for part in self._parts)
         names = [[plain_name(name) for own in converted for name in own]]
         if self._dims.pp_enabled:
             mine, names = names[0], names * self._dims.pp

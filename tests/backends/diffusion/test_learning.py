@@ -14,6 +14,7 @@ import pytest
 import torch
 from diffusers import WanImageToVideoPipeline, WanPipeline, WanTransformer3DModel
 from PIL import Image
+from safetensors.torch import load_file
 
 from examples.moving_squares import COLOURS, write_clips
 from primus.backends.protocol import ExportOptions
@@ -138,6 +139,15 @@ def test_wans_original_names_load_back_as_the_same_transformer(trained, tmp_path
     loaded = WanTransformer3DModel.from_single_file(str(file), config=str(run.export / "transformer"))
     expected = WanTransformer3DModel.from_pretrained(run.export / "transformer")
     torch.testing.assert_close(loaded.state_dict(), expected.state_dict(), rtol=0, atol=0)
+
+
+def test_a_bf16_export_keeps_in_float32_what_diffusers_does(trained, tmp_path):
+    run = trained("t2v")
+    export_weights(RunFolder(run.run), STEPS, tmp_path, ExportOptions(dtype="bfloat16"))
+    stock = WanTransformer3DModel.from_pretrained(run.export / "transformer", torch_dtype=torch.bfloat16)
+    ours = load_file(tmp_path / "transformer/diffusion_pytorch_model.safetensors")
+    torch.testing.assert_close(ours, stock.state_dict(), rtol=0, atol=0)
+    assert ours["scale_shift_table"].dtype == torch.float32
 
 
 @pytest.mark.thorough

@@ -15,8 +15,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
-from primus.backends.megatron import cpu
 from primus.backends.megatron.names import as_pieces
+from primus.backends.megatron.patches import import_megatron
 from primus.data.protocol import IGNORED
 from primus.dispatch.record import claim_folder
 from primus.plan.settle import Plan
@@ -31,7 +31,7 @@ from tests.support.command import metrics
 from tests.support.configs import settled
 from tests.support.training import build
 
-cpu.import_megatron()
+import_megatron(settled("backend=megatron"))
 parallel_state = importlib.import_module("primus.backends.megatron.trainer").parallel_state
 # Each build asks for about 30 groups, and every gloo group has a thread that polls for as long as the process lives.
 group_of = functools.cache(lambda ranks: dist.new_group(list(ranks)))

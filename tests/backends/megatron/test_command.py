@@ -49,7 +49,9 @@ def test_a_killed_run_resumes_bit_identically(layout, tmp_path):
     assert result(folder)["status"] == "completed"
 
 
-def test_a_sweep_prints_the_two_backends_side_by_side(tmp_path):
+def test_a_sweep_prints_the_two_backends_side_by_side_under_the_variables_of_amds_image(tmp_path, monkeypatch):
+    monkeypatch.setenv("NVTE_FLASH_ATTN", "0")
+    monkeypatch.setenv("NVTE_FUSED_ATTN", "1")
     done = succeed(f"-m backend=torchtitan,megatron hw=cpu {SMALL} run.dir={tmp_path}")
     rows = list(csv.DictReader((tmp_path / "summary.csv").open()))
     assert [(row["backend"], row["status"]) for row in rows] == [("torchtitan", "completed"), ("megatron", "completed")]

@@ -125,6 +125,20 @@ def test_a_rank_without_transformer_engine_fails_for_fp8_and_falls_back_for_bf16
     assert transformer_engine.choose(fp8_run(), installed=True) == (True, [])
 
 
+def test_attention_that_the_environment_turns_off_is_refused_and_env_turns_it_on_again(monkeypatch):
+    monkeypatch.setenv("NVTE_FLASH_ATTN", "0")
+    with pytest.raises(Refusal, match="NVTE_FLASH_ATTN=0, in the image or the shell, turns off the flash attention"):
+        plan(f"{GPU} task=plan kernels.attention=flash")
+    assert settled(f"{GPU} task=plan kernels.attention=flash +env.NVTE_FLASH_ATTN=1").kernels.attention == "flash"
+
+
+@pytest.mark.parametrize(("data", "recipe"), [("", "delayed"), ("data=text data.path=a.txt", "tensorwise")])
+def test_amds_fp8_recipes_delay_their_scaling_only_in_a_benchmark(data, recipe):
+    """A checkpoint lacks the history of scales, so a real run would not resume exactly."""
+    config = settled(f"{GPU} model=llama3_8b precision=fp8 task=plan {data}")
+    assert (settings_of(config, with_te=True) | config.backend.overrides)["fp8_recipe"] == recipe
+
+
 def test_a_rehearsal_of_fp8_says_that_it_leaves_fp8_out():
     found = plan(f"{GPU} model=llama3_70b precision=fp8 rehearse=true")
     assert "precision=fp8" in found.notes[1].partition("Not tried")[2]
