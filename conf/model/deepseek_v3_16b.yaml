@@ -19,7 +19,7 @@ model:
     ffn_dim: 1408
     n_dense_layers: 1
   mla:
-    yarn_mscale: 0.7
+    yarn_mscale: 0.707
 data:
   tokenizer: deepseek-ai/deepseek-moe-16b-base
 train:

@@ -23,6 +23,7 @@ model:
     top_groups: 3
   mla:
     q_rank: 1536
+    yarn_mscale: 0.707
 data:
   tokenizer: deepseek-ai/DeepSeek-V2
 train:

@@ -14,3 +14,10 @@ def check_kind(key: str, value: Any, kinds: Sequence[str]) -> None:
         quote = f" For text, quote it: \"'{value}'\"." if "str" in kinds else ""
         wanted = one_of(kind.lstrip("=") for kind in kinds)
         raise Refusal(f"{key}={spell(value)} is not valid: it must be {wanted}.{quote}")
+
+
+def check_words(key: str, value: Any, words: Sequence[str], *, any_case: bool = False) -> None:
+    """Of an option that is typed as any text, or a list of any, and of which the backend knows only some."""
+    for each in value if isinstance(value, list | tuple) else [] if value is None else [value]:
+        if each not in words and not (any_case and str(each).lower() in map(str.lower, words)):
+            raise Refusal(f"{key}={spell(value)} is not valid: it takes {one_of(words)}.")

@@ -17,6 +17,11 @@ if TYPE_CHECKING:
 
 
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "uint8": 1}
+EAGER_CAST_BYTES = 44
+"""Traffic for each element of a layer's input, output and weight when torchao casts to FP8 uncompiled. Its
+operators move 68 bytes, in kernels that come half as near again to the peak bandwidth as a block's do."""
+EAGER_CAST_SCRATCH_BYTES = 10
+"""The float32 copies that such a cast holds at once, for each element of its largest operand."""
 ADAM_BYTES = 40
 """Read and written for each parameter, in clipping its gradient and updating it."""
 

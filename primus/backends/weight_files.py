@@ -1,12 +1,15 @@
-"""Writes weights as safetensors files, and holds one file's worth at a time."""
+"""Opens and writes weights as safetensors files, and holds one file's worth at a time."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
+from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
 from primus.runs.files import write_json
+from primus.weights.shards import tensor_files
 
 FILE_BYTES = 4 * 2**30
 
@@ -40,3 +43,10 @@ def _in_files(named: Iterable[tuple[str, Tensor]], file_bytes: int) -> Iterator[
         tensors[name] = tensor
         size += tensor.nbytes
     yield tensors
+
+
+def open_weights(folder: Path, stem: str) -> dict[str, Any]:
+    """For each tensor's name, the open file that holds it."""
+    files = tensor_files(folder, stem)
+    opened = {file: safe_open(file, "pt") for file in set(files.values())}
+    return {name: opened[file] for name, file in files.items()}

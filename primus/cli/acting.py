@@ -1,17 +1,20 @@
 """The verbs that change something: `cancel`, `resume` and `export`."""
 
 import argparse
+from collections.abc import Sequence
 
 from primus.backends.protocol import ExportOptions
 from primus.cli import single
 from primus.cli.arguments import find_runs
-from primus.cli.output import DONE, Output, short_path
+from primus.cli.output import DONE, FAILED, Output, short_path
 from primus.cli.sweep import carry_out_points
-from primus.config.compose import recompose
+from primus.config.compose import Request, recompose
+from primus.config.schema import RunConfig
 from primus.dispatch import status
 from primus.dispatch.sweep import Point
 from primus.errors import Refusal
 from primus.plan.settle import settle
+from primus.runs.folder import RunFolder
 from primus.runs.result import read_result
 from primus.runs.sweep import is_sweep
 
@@ -30,19 +33,45 @@ def resume(flags: argparse.Namespace) -> int:
     root, folders = flags.dir.expanduser().absolute(), find_runs(flags.dir)
     if not is_sweep(root) and folders[0].path != root:
         raise Refusal(f"{flags.dir} holds several runs and is not a sweep. Give one of them.")
-    if is_sweep(root):
-        # A point that was never settled would only be refused again; its sweep's command can retry it.
-        folders = [folder for folder in folders if read_result(folder).status != "skipped"]
+    if not is_sweep(root):
+        request = recompose(folders[0].read_config(), flags.overrides)
+        return single.carry_out(settle(request), Output(as_json=request.config.format == "json"))
+
+    # A point that was never settled would only be refused again; its sweep's command can retry it.
+    folders = [seen.folder for seen in status.observe(folders) if seen.result.status != "skipped"]
     if not folders:
         raise Refusal(f"Every run in {flags.dir} was skipped. Run the sweep's command again with run.dir set.")
-    requests = [recompose(folder.read_config(), flags.overrides) for folder in folders]
-    output = Output(as_json=requests[0].config.format == "json")
-    if not is_sweep(root):
-        return single.carry_out(settle(requests[0]), output)
-    if any(single.makes_no_folder(request.config) for request in requests):
+    stored, unreadable = _read_configs(folders)
+    requests = {folder: recompose(config, flags.overrides) for folder, config in stored.items()}
+    if any(single.makes_no_folder(request.config) for request in requests.values()):
         raise Refusal("A sweep is resumed for real. For a dry run, give one of its runs.")
-    points = [Point(folder, "", request, settle(request)) for folder, request in zip(folders, requests, strict=True)]
-    return carry_out_points(root, points, output)
+    points = [_settled(folder, request) for folder, request in requests.items()]
+    if not any(point.plan for point in points):
+        raise Refusal(points[0].refusal if points else unreadable[0])
+    output = Output(as_json=points[0].request.config.format == "json")
+    for reason in unreadable:
+        output.warn(f"A run is left out. {reason}")
+    ending = carry_out_points(root, points, output)
+    return FAILED if unreadable or any(point.refusal for point in points) else ending
+
+
+def _read_configs(folders: Sequence[RunFolder]) -> tuple[dict[RunFolder, RunConfig], list[str]]:
+    """Those that can be read, and why the others cannot."""
+    configs, reasons = {}, []
+    for folder in folders:
+        try:
+            read_result(folder)
+            configs[folder] = folder.read_config()
+        except Refusal as refusal:
+            reasons.append(str(refusal))
+    return configs, reasons
+
+
+def _settled(folder: RunFolder, request: Request) -> Point:
+    try:
+        return Point(folder, "", request, settle(request))
+    except Refusal as refusal:
+        return Point(folder, "", request, refusal=str(refusal))
 
 
 def export(flags: argparse.Namespace) -> int:

@@ -10,8 +10,8 @@ from primus.backends import describe_backend
 from primus.cli import diagnostics, show
 from primus.cli.output import Output
 from primus.config.convert import spell, to_tree
-from primus.config.environment import is_secret
 from primus.config.schema import RunConfig
+from primus.config.secrets import is_secret
 from primus.dispatch.command import CODE_ROOT, worker_command
 from primus.dispatch.rank import rank_invocation
 from primus.dispatch.record import folder_for
@@ -49,6 +49,8 @@ def dry_run(plan: Plan, output: Output, batch_script: str | None = None) -> dict
         output.say(f"\n{heading}", "bold")
         output.say(text)
     output.say("\nThis was a dry run: nothing was written or started.")
+    if is_queued(config):
+        output.say("It could not check that Slurm takes the job, or what the compute nodes have installed.")
     return {
         "config": to_tree(config),
         **own_keys,

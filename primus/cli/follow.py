@@ -1,6 +1,7 @@
 """Shows work as it happens: a bar on a terminal, and plain lines in a log."""
 
 import contextlib
+import itertools
 import signal
 import statistics
 import time
@@ -19,6 +20,7 @@ from primus.dispatch.status import observe
 from primus.errors import RunFailure
 from primus.runs.files import Tail
 from primus.runs.folder import RunFolder, StopRequest
+from primus.runs.metrics import steps_from_end
 from primus.runs.result import Result
 from primus.runs.table import readable_speed
 
@@ -28,23 +30,31 @@ LINE_SECONDS = 10
 
 
 def follow(job: Job, config: RunConfig, output: Output) -> Result:
-    events, metrics = Tail(job.folder.events_file, from_end=True), Tail(job.folder.metrics_file)
-    earlier = {record["attempt"] for record in metrics.read()}
+    events, newest = Tail(job.folder.events_file, from_end=True), _last_step_time(job.folder)
     with _noting_signals() as signals, _steps_view(config, output) as show_step:
         while True:
             while signals:
                 _interrupt(job, signals.pop(), output)
             result = job.poll()
-            for item in sorted([*metrics.read(), *events.read()], key=lambda item: item["time"]):
-                if "doing" in item:
-                    show_step(item)
-                elif "step" not in item:
+            steps = _steps_since(job.folder, newest)
+            newest, events.path = steps[0]["time"] if steps else newest, job.folder.events_file
+            for item in sorted([*steps, *events.read()], key=lambda item: item["time"]):
+                if "message" in item:
                     (output.warn if item["level"] == "warning" else output.say)(item["message"])
-                elif item["attempt"] not in earlier:  # a resume rewrites the steps that it keeps
+                else:
                     show_step(item)
             if result:
                 return result
             time.sleep(POLL_SECONDS)
+
+
+def _last_step_time(folder: RunFolder) -> float:
+    return next(steps_from_end(folder), {}).get("time", 0.0)
+
+
+def _steps_since(folder: RunFolder, moment: float) -> list[dict[str, Any]]:
+    """Newest first. By time and not by place in the file, which a resume cuts back to its checkpoint."""
+    return list(itertools.takewhile(lambda line: line.get("time", 0.0) > moment, steps_from_end(folder)))
 
 
 def wait_for_all(folders: Sequence[RunFolder], output: Output) -> None:

@@ -1,5 +1,6 @@
 """The command that composes runs from overrides, and shows or starts them."""
 
+import sys
 from collections.abc import Sequence
 
 from primus.cli.arguments import PROGRAM, Parser
@@ -42,7 +43,8 @@ def run(arguments: Sequence[str]) -> int:
     site = site_overrides(catalog)
     requests = [_request(site, point, catalog) for point in points]
     if flags.cfg:
-        print("---\n".join(config_yaml(request.config) for request in requests), end="")
+        takes_any = "utf" in (sys.stdout.encoding or "utf-8").lower()
+        print("---\n".join(config_yaml(request.config, escaped=not takes_any) for request in requests), end="")
         return DONE
     output = Output(as_json=requests[0].config.format == "json")
     if flags.multirun:

@@ -3,6 +3,7 @@
 import argparse
 import codecs
 import dataclasses
+import os
 import sys
 import time
 from pathlib import Path
@@ -13,7 +14,8 @@ from primus.cli.tables import show_table
 from primus.dispatch.slurm.queue import read_ticket
 from primus.dispatch.status import observe
 from primus.errors import Refusal
-from primus.runs.folder import OUTPUTS, RunFolder
+from primus.runs.folder import OUTPUTS, FollowedFolder, RunFolder
+from primus.runs.result import readable_config
 from primus.runs.sweep import runs_in
 
 RECENT_RUNS = 20
@@ -24,7 +26,7 @@ def status(flags: argparse.Namespace) -> int:
     if flags.dir:
         folders = find_runs(flags.dir)
     else:
-        folders = sorted(runs_in(OUTPUTS.absolute()), key=lambda each: each.result_file.stat().st_mtime)[-RECENT_RUNS:]
+        folders = sorted(runs_in(OUTPUTS.absolute()), key=_last_written)[-RECENT_RUNS:]
     observed = observe(folders)
     output.document([dataclasses.asdict(seen.result) for seen in observed] if flags.json else None)
     if not folders:
@@ -35,12 +37,17 @@ def status(flags: argparse.Namespace) -> int:
             result = seen.result
             steps = f"{result.steps_done}/{result.steps}" if result.steps else ""
             loss = f"{result.final_loss:.4f}" if result.final_loss else ""
-            ending = [result.diagnostics.get("verdict"), result.job_id, result.reason]
+            remarks = [result.reason, *result.notes]
+            ending = [result.diagnostics.get("verdict"), result.job_id, "; ".join(filter(None, remarks))]
             place = short_path(seen.folder.path)
             rows.append([place, result.name, result.marked_status, steps, loss, *(each or "" for each in ending)])
         used = [column for column in zip(*rows, strict=True) if any(column[1:])]
         show_table(list(zip(*used, strict=True)), [seen.result.status for seen in observed], range(0), output)
     return DONE
+
+
+def _last_written(folder: RunFolder) -> float:
+    return (folder.result_file if folder.result_file.exists() else folder.path).stat().st_mtime
 
 
 def report(flags: argparse.Namespace) -> int:
@@ -53,8 +60,11 @@ def report(flags: argparse.Namespace) -> int:
 
 def logs(flags: argparse.Namespace) -> int:
     folders = find_runs(flags.dir)
-    if len(folders) == 1 and not 0 <= flags.rank < (ranks := folders[0].read_config().world_size):
+    config = readable_config(folders[0]) if len(folders) == 1 else None
+    if config and not 0 <= flags.rank < (ranks := config.world_size):
         raise Refusal(f"--rank {flags.rank} is not one of this run's ranks, which go from 0 to {ranks - 1}.")
+    if flags.follow and len(folders) == 1:
+        folders = [FollowedFolder(folders[0].path)]
     printer = _Printer(headed=len(folders) > 1)
     live, next_query = True, 0.0
     while live:
@@ -77,7 +87,7 @@ def _log_of(folder: RunFolder, rank: int) -> Path:
 
 class _Printer:
     def __init__(self, *, headed: bool) -> None:
-        self._headed, self._offsets = headed, dict[Path, int]()
+        self._headed, self._offsets = headed, dict[int, int]()
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self.last: Path | None = None
 
@@ -85,11 +95,12 @@ class _Printer:
         if not path.exists():
             return
         with path.open("rb") as file:
-            file.seek(self._offsets.get(path, 0))
+            inode = os.fstat(file.fileno()).st_ino
+            file.seek(self._offsets.get(inode, 0))
             while block := file.read(1 << 20):
                 if self._headed and self.last != path:
                     print(f"==> {short_path(path)} <==")
                 self.last = path
                 sys.stdout.write(self._decoder.decode(block))
-            self._offsets[path] = file.tell()
+            self._offsets[inode] = file.tell()
         sys.stdout.flush()

@@ -1,16 +1,51 @@
 """Routes the arguments to a verb or to composition, and turns errors into messages and exit statuses."""
 
+import contextlib
+import io
 import os
+import signal
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
 
 from primus.cli import verbs
 from primus.cli.output import DONE, FAILED, REFUSED, Output
 from primus.errors import Refusal, RunFailure
 
 
+class _Ended(BaseException):
+    """By the signal that is its argument."""
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = list(sys.argv[1:] if argv is None else argv)
+    if isinstance(sys.stdout, io.TextIOWrapper) and "utf" not in sys.stdout.encoding.lower():
+        sys.stdout.reconfigure(errors="backslashreplace")
+    with _cleaning_up_on_signals():
+        return _route(list(sys.argv[1:] if argv is None else argv))
+
+
+@contextlib.contextmanager
+def _cleaning_up_on_signals() -> Iterator[None]:
+    """SIGTERM and SIGHUP still end the process, but only once it has removed what it had half written."""
+
+    def unwind(number: int, _: object) -> None:
+        raise _Ended(number)
+
+    numbers = (signal.SIGTERM, signal.SIGHUP) if threading.current_thread() is threading.main_thread() else ()
+    fatal = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]
+    for number in fatal:
+        signal.signal(number, unwind)
+    try:
+        yield
+    except _Ended as ended:
+        signal.signal(ended.args[0], signal.SIG_DFL)
+        signal.raise_signal(ended.args[0])
+    finally:
+        for number in fatal:
+            signal.signal(number, signal.SIG_DFL)
+
+
+def _route(arguments: list[str]) -> int:
     try:
         if arguments and arguments[0] in verbs.VERBS:
             return verbs.run(arguments)

@@ -157,6 +157,8 @@ def _show_memory(answer: dict[str, Any], config: RunConfig, output: Output) -> N
     verdict = "It does not fit" if not answer["fits"] else "It fits, narrowly" if answer["remedies"] else "It fits"
     largest = answer["max_local_batch_size"]
     batch = f"The largest local batch that fits is {largest:,}." if largest else "No local batch fits."
+    if largest is None:
+        batch = "Any local batch fits, since the pipeline takes it a microbatch at a time."
     output.say(
         f"\n{verdict}: {total / capacity:.0%} of the capacity. {batch}", "bold green" if answer["fits"] else "bold red"
     )

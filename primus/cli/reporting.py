@@ -15,6 +15,7 @@ from primus.runs.comparison import compare, write_summary
 from primus.runs.folder import RunFolder, create_new, default_dir
 from primus.runs.plots import run_label
 from primus.runs.report import write_page, write_report
+from primus.runs.result import REBUILT, mend_result
 from primus.runs.spreadsheet import write_csv
 
 MAX_LOG_BYTES = 2**28
@@ -24,7 +25,11 @@ def report_runs(flags: argparse.Namespace, output: Output) -> None:
     folders, root = find_runs(flags.dir), flags.dir.expanduser().absolute()
     if given := [name for name in ("to", "hw", "op", "ranks") if getattr(flags, name) is not None]:
         raise Refusal(f"--{given[0]} is for an rccl-tests log, and {flags.dir} is a folder. Leave it out.")
-    runs = compare(root, [(seen.folder, seen.result) for seen in observe(folders)])
+    observed = observe(folders)
+    runs = compare(root, [(seen.folder, seen.result) for seen in observed])
+    for seen in observed:
+        if REBUILT in seen.result.notes and not seen.is_live:
+            mend_result(seen.folder)
     show_comparison(runs, output)
 
     diagnosed = [run for run in runs if run.result.diagnostics]

@@ -11,6 +11,7 @@ from primus.plan.counts import parameters
 from primus.plan.describe import describe_sample, describe_training
 from primus.plan.layout import describe_layout
 from primus.plan.settle import Plan
+from primus.runs.changes import describe_changes
 from primus.runs.checkpoints import saved_steps
 from primus.runs.events import recorded_errors
 from primus.runs.folder import RunFolder
@@ -74,6 +75,8 @@ def summary(config: RunConfig, folder: RunFolder, result: Result, output: Output
         reason = f": {result.reason}" if result.reason else ""
         output.say(f"{result.marked_status.capitalize()}, {progress}{reason}", "bold green" if not reason else "bold")
     output.rows([*_figures(config, result), *plan_view.outcome_rows(result)])
+    output.rows(("changed", line) for line in describe_changes(result.changes))
+    output.rows(("note", note) for note in result.notes)
     output.rows(("video", short_path(folder.path / name)) for name in result.videos[:_VIDEOS_SHOWN])
     if config.profile.listed_steps and (folder.path / "profile").is_dir():
         output.rows([("traces", short_path(folder.path / "profile"))])
@@ -85,7 +88,7 @@ def summary(config: RunConfig, folder: RunFolder, result: Result, output: Output
 
 def _figures(config: RunConfig, result: Result) -> list[tuple[str, str]]:
     rows = []
-    if result.final_loss is not None:
+    if result.first_loss is not None and result.final_loss is not None:
         rows.append(("loss", f"{result.first_loss:.4f} -> {result.final_loss:.4f}"))
     if result.eval_loss is not None:
         rows.append(("held out", held_out(result.eval_loss, result.eval_perplexity)))
@@ -95,7 +98,8 @@ def _figures(config: RunConfig, result: Result) -> list[tuple[str, str]]:
         quartiles = f"median of {spread['steps']} steps; quartiles {low} to {high}"
         rows.append(("speed", f"{speed} ({quartiles})"))
         mfu = f", MFU {result.mfu:.1%} of the BF16 peak" if result.mfu else ""
-        rows.append(("compute", f"{result.tflops_per_device:.4g} TFLOP/s per device{mfu}"))
+        if result.tflops_per_device:
+            rows.append(("compute", f"{result.tflops_per_device:.4g} TFLOP/s per device{mfu}"))
     if result.step_split:
         rows.append(("a step", _split(result.step_split, alone=config.world_size == 1)))
     if result.peak_memory_gib is not None:

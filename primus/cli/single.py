@@ -17,7 +17,7 @@ from primus.dispatch.start import is_queued, start
 from primus.dispatch.status import observe
 from primus.plan.continuation import require_same_as_finished
 from primus.plan.settle import Plan
-from primus.runs.result import Result, read_result
+from primus.runs.result import Result, mend_result
 
 
 def makes_no_folder(config: RunConfig) -> bool:
@@ -48,19 +48,27 @@ def outcome(plan: Plan, output: Output) -> tuple[Any, bool]:
     return dataclasses.asdict(result), result.status in ("completed", "submitted", "running")
 
 
+def prepare_text(config: RunConfig, output: Output) -> None:
+    """Broken text, or other text than a checkpoint was trained on, is refused before the folder is touched."""
+    if tokenise(config, output):
+        from primus.plan.trained_inputs import require_trained_inputs
+
+        require_trained_inputs(config)
+
+
 def run(plan: Plan, output: Output) -> Result:
     config = plan.config
     if is_done(config):
         require_same_as_finished(config)
         folder = folder_for(config)
-        result = read_result(folder)
+        result = mend_result(folder)
         output.say("This run is already complete. Raise train.steps to extend it.")
         show.summary(config, folder, result, output)
         return result
 
     show.header(plan, output)
     if config.uses_this_python:
-        tokenise(config, output)
+        prepare_text(config, output)
     job = start(plan)
     place = short_path(job.folder.path)
     output.rows([("folder", place)])

@@ -1,8 +1,8 @@
 """Carries out a sweep: checks every point, starts those that are unfinished, and compares them."""
 
+import contextlib
 import dataclasses
 import shlex
-import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -17,13 +17,14 @@ from primus.config.compose import Request
 from primus.dispatch.record import claim_folder, record_skipped
 from primus.dispatch.start import is_queued
 from primus.dispatch.status import observe
-from primus.dispatch.sweep import Point, arrays, check_points, submit_array, unfinished
+from primus.dispatch.sweep import Point, arrays, check_points, moved, submit_array, unfinished
 from primus.errors import Refusal, RunFailure
 from primus.plan.settle import Plan
 from primus.runs.comparison import compare, write_summary
-from primus.runs.folder import RunFolder, create_new, default_dir
+from primus.runs.folder import FollowedFolder, RunFolder, create_new, default_dir
 from primus.runs.result import conclude
-from primus.runs.sweep import is_sweep, runs_in, write_points
+from primus.runs.sweep import points_file, read_points, runs_in, write_point, write_points
+from primus.runs.undo import Undo
 
 
 def run_sweep(name: str | None, overrides: list[list[str]], requests: Sequence[Request], output: Output) -> int:
@@ -41,43 +42,68 @@ def run_sweep(name: str | None, overrides: list[list[str]], requests: Sequence[R
     if folderless.pop():
         return _answer_each(root, points, output)
 
-    if chosen is None and (created := create_new(root)) != root:  # another sweep took the name this second
-        root = created
-        points, listed = check_points(root, overrides, requests)
-    was_empty = not root.exists() or not any(root.iterdir())
-    root.mkdir(parents=True, exist_ok=True)
-    try:
+    with Undo() as undo:
+        if chosen is None:
+            undo.note_new_folders(root.parent)
+            undo.note_made(created := create_new(root))
+            if created != root:  # another sweep took the name this second
+                root = created
+                points, listed = check_points(root, overrides, requests)
+        undo.make_folder(root)
         return carry_out_points(root, points, output, listed)
-    except Refusal:
-        if was_empty and is_sweep(root):
-            shutil.rmtree(root)
-        raise
 
 
 def carry_out_points(root: Path, points: Sequence[Point], output: Output, listed: list[list[str]] | None = None) -> int:
-    todo = unfinished(points)
-    with RunFolder(root).lock():
-        if listed:
-            write_points(root, listed)
-        plans = [point.plan for point in todo if point.plan]
-        skipped = [point for point in todo if point.refusal]
-        left = len(points) - len(todo)
-        output.say(
-            f"Sweep in {short_path(root)}: {len(plans)} to run, {len(skipped)} skipped, {left} done or under way",
-            "bold",
-        )
-        for point in skipped:
-            record_skipped(point.folder, point.request.config, point.refusal or "")
-        for plan in plans:
-            claim_folder(plan, ask_slurm=False)[1].close()
-        here = [point for point in todo if point.plan and not is_queued(point.plan.config)]
-        _submit(root, [plan for plan in plans if is_queued(plan.config)], output, is_all=not here and not left)
-        _run_here(here, output)
+    sweep = FollowedFolder(root)
+    with contextlib.ExitStack() as held:
+        with Undo() as undo:
+            held.enter_context(undo.lock(sweep))
+            here = _queue(root, points, output, listed, undo)
+        _run_here(sweep, here, output)
 
-    folders = [point.folder for point in points]
     if any(point.request.config.launcher.wait for point in points):
-        wait_for_all(folders, output)
-    return _compare(root, folders, output)
+        wait_for_all([moved(point, sweep.path).folder for point in points], output)
+    return _compare(sweep.path, [moved(point, sweep.path).folder for point in points], output)
+
+
+def _queue(
+    root: Path, points: Sequence[Point], output: Output, listed: list[list[str]] | None, undo: Undo
+) -> list[Point]:
+    """Records the unfinished points and submits those for Slurm. Returns those to run here."""
+    if listed and (stored := read_points(root)) != listed[: len(stored)]:
+        raise Refusal(f"Another command has just added points to {root}. Run this one again.")
+    todo = [_with_data_checked(point, output) for point in unfinished(points)]
+    plans, skipped = [point.plan for point in todo if point.plan], [point for point in todo if point.refusal]
+    left = len(points) - len(todo)
+    if not plans and not left:
+        raise Refusal(f"No point of this sweep can run. The first: {skipped[0].refusal}")
+    counts = f"{len(plans)} to run, {len(skipped)} skipped, {left} done or under way"
+    output.say(f"Sweep in {short_path(root)}: {counts}", "bold")
+    if listed:
+        undo.remember(points_file(root))
+        write_points(root, listed)
+    for point in skipped:
+        if point.folder.holds_work():
+            output.warn(f"{short_path(point.folder.path)} is not started again: {point.refusal}")
+        record_skipped(point.folder, point.request.config, point.refusal or "", undo)
+    for plan in plans:
+        claim_folder(plan, ask_slurm=False, undo=undo)[1].close()
+    for point in todo if listed else ():
+        undo.make_folder(point.folder.logs)
+        write_point(point.folder, listed or [])
+    here = [point for point in todo if point.plan and not is_queued(point.plan.config)]
+    _submit(root, [plan for plan in plans if is_queued(plan.config)], output, is_all=not here and not left)
+    return here
+
+
+def _with_data_checked(point: Point, output: Output) -> Point:
+    """Before its config is replaced, if it has a checkpoint to go on from."""
+    try:
+        if point.plan and point.plan.config.uses_this_python and point.folder.saved_steps():
+            single.prepare_text(point.plan.config, output)
+    except Refusal as refusal:
+        return dataclasses.replace(point, plan=None, refusal=str(refusal))
+    return point
 
 
 def _compare_plans(points: Sequence[Point], output: Output) -> int:
@@ -116,9 +142,9 @@ def _submit(root: Path, plans: Sequence[Plan], output: Output, *, is_all: bool) 
         output.say(f"Submitted as job {ids[0].partition('_')[0]}: {len(ids)} run{'s' * (len(ids) > 1)}")
 
 
-def _run_here(points: Sequence[Point], output: Output) -> None:
+def _run_here(sweep: RunFolder, points: Sequence[Point], output: Output) -> None:
     interrupted = False
-    for number, point in enumerate(points, 1):
+    for number, point in enumerate((moved(each, sweep.path) for each in points), 1):
         assert point.plan
         if interrupted or point.folder.stop_request():
             conclude(point.folder, "stopped", "stopped before it started")
@@ -126,23 +152,27 @@ def _run_here(points: Sequence[Point], output: Output) -> None:
         output.say(f"\n[{number}/{len(points)}] ", "bold")
         try:
             single.run(point.plan, output)
-        except Refusal as refusal:  # its text turned out to be broken
-            record_skipped(point.folder, point.plan.config, str(refusal))
+        except Refusal as refusal:  # its text turned out to be broken, or its folder was taken meanwhile
+            if not point.folder.is_locked():
+                record_skipped(point.folder, point.plan.config, str(refusal))
         except RunFailure as failure:  # its ranks could not be started
             output.error(str(failure))
-            conclude(point.folder, "failed", str(failure))
-        request = point.folder.stop_request()
+            if point.folder.holds_run():
+                conclude(point.folder, "failed", str(failure))
+        request = moved(point, sweep.path).folder.stop_request()
         interrupted = request is not None and request.cause != "cancelled"  # Ctrl-C means the whole sweep
 
 
 def _compare(root: Path, folders: Sequence[RunFolder], output: Output) -> int:
     observed = {seen.folder: seen for seen in observe(runs_in(root))}
+    if not observed:
+        raise RunFailure(f"The runs of {root} were moved or removed.")
     runs = compare(root, [(seen.folder, seen.result) for seen in observed.values()])
     write_summary(root, runs)
     output.say()
     show_comparison(runs, output)
     verb = "status" if any(seen.is_live for seen in observed.values()) else "report"
     output.say(f"Next: {PROGRAM} {verb} {shlex.quote(short_path(root))}")
-    results = [observed[folder].result for folder in folders]
+    results = [observed[folder].result for folder in folders if folder in observed]
     output.document([dataclasses.asdict(result) for result in results])
     return FAILED if any(result.status in ("failed", "stopped") for result in results) else DONE

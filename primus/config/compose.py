@@ -10,6 +10,7 @@ from primus.config.convert import from_flat, to_flat
 from primus.config.groups import Catalog
 from primus.config.overrides import CHOICES, Override, expand
 from primus.config.schema import RunConfig
+from primus.config.secrets import refuse_secrets
 from primus.errors import Refusal
 
 _BATCH = "train.local_batch_size"
@@ -48,6 +49,7 @@ def compose(overrides: Sequence[Override], catalog: Catalog, detect_hw: Callable
     if flat.get("checkpoint.on_stop") is None:
         flat["checkpoint.on_stop"] = flat.get("checkpoint.every") != 0
     given = frozenset(each.key for each in overrides if not each.remove and each.value is not None)
+    refuse_secrets(flat)
     return Request(from_flat(_follow_references(flat)), given)
 
 
@@ -79,6 +81,7 @@ def recompose(saved: RunConfig, arguments: Sequence[str]) -> Request:
         flat["parallelism.ep"] = -1 if saved.parallelism.ep > 1 else 1
     settled = {"optimizer.lr", "model.video.encoders" if saved.model.is_video else "data.tokenizer"}
     changes = [each for each in overrides if each.key not in _RESUME_MAY_CHOOSE]
+    refuse_secrets(_apply({}, changes))
     config = from_flat(_apply(flat, changes))
     check_typed_keys_have_effect(config, list(given))
     return Request(config, frozenset(given | settled))

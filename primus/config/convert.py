@@ -14,6 +14,7 @@ from primus.config.applicability import applicable
 from primus.config.environment import check_variables
 from primus.config.launcher import check_launcher
 from primus.config.schema import RunConfig
+from primus.config.secrets import without_secrets
 from primus.errors import Refusal, did_you_mean, one_of
 
 
@@ -49,6 +50,11 @@ def updated(config: RunConfig, changes: Mapping[str, Any]) -> RunConfig:
     return from_flat(to_flat(config) | dict(changes))
 
 
+def shareable(config: RunConfig) -> RunConfig:
+    """Without any secret that an earlier release let into a stored run."""
+    return from_flat(without_secrets(to_flat(config)))
+
+
 def differences(before: RunConfig, now: RunConfig, names: Iterable[str]) -> list[str]:
     old, new = to_flat(before), to_flat(now)
     return [
@@ -59,6 +65,8 @@ def differences(before: RunConfig, now: RunConfig, names: Iterable[str]) -> list
 def model_differences(before: RunConfig, now: RunConfig) -> list[str]:
     """Of shape. A model's name is only a label, and how fast its bias moves is a training setting."""
     free = ["model.name", "model.video.encoders"]
+    if before.uses_yarn == now.uses_yarn:
+        free.append("model.mla.yarn")
     if before.model.moe.bias_rate and now.model.moe.bias_rate:
         free.append("model.moe.bias_rate")
     if before.model.is_video != now.model.is_video:

@@ -13,18 +13,19 @@ import yaml
 from primus.config import keys
 from primus.config.convert import spell
 from primus.config.groups import Catalog, shipped
+from primus.config.limits import check_limits
 from primus.config.overrides import CHOICES, Override, expand
 from primus.errors import Refusal
 
-MAX_BYTES = 1 << 20
+MAX_VALUES = 20_000
+"""Twice the points of the largest sweep."""
 _NULLS = ("", "~", "null")
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
     """A mapping in which every scalar is still a string."""
     try:
-        if path.stat().st_size > MAX_BYTES:
-            raise Refusal(f"{path} is over 1 MiB, which is too large for a config file.")
+        check_limits(path, MAX_VALUES)
         content = path.read_bytes()
         if any(isinstance(token, yaml.AliasToken) for token in yaml.scan(content)):
             raise Refusal(f"{path} uses a YAML alias (*name), which Primus does not read. Write the value out.")
@@ -61,7 +62,7 @@ def overrides_in(tree: dict[str, Any], catalog: Catalog) -> Iterator[Override]:
         if isinstance(entry, dict):
             flat = {name.removeprefix("override ").lstrip("/"): option for name, option in entry.items()} | flat
     for key, value in flat.items():
-        if value == "" and any(known.startswith(key + ".") for known in keys.key_types()):
+        if value in _NULLS and keys.is_section(key) and (not value or key not in CHOICES):
             continue  # a section with all its lines commented out
         if key.removesuffix(".name") in CHOICES:
             yield Override(key.removesuffix(".name"), str(value))

@@ -10,18 +10,24 @@ from typing import cast
 import yaml
 from hydra import version
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra._internal.sources_registry import SourcesRegistry
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.utils import setup_globals
 from hydra.errors import HydraException
+from hydra.plugins.config_source import ConfigResult
 from hydra.types import RunMode
 from omegaconf import OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from primus.config import keys
+from primus.config.limits import check_limits, within_a_cpu_second
 from primus.errors import Refusal, did_you_mean
 
 GROUPS = ("model", "hw", "precision", "parallelism", "backend", "data", "launcher", "container", "task")
+MAX_VALUES = 2000
+"""In one file of a group."""
 
 
 def shipped(folder: str) -> Path:
@@ -72,14 +78,28 @@ def vendor_variables(vendor: str) -> dict[str, str]:
     return yaml.safe_load((shipped("conf") / "hw" / "vendor" / f"{vendor}.yaml").read_bytes())["hw"]["env"]
 
 
+class _LimitedSource(FileConfigSource):
+    """Hydra's own reader of a folder, for files within the limits."""
+
+    @staticmethod
+    def scheme() -> str:
+        return "folder"
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        if (file := Path(self.path, self._normalize_file_name(config_path))).is_file():
+            check_limits(file, MAX_VALUES)
+        return super().load_config(config_path)
+
+
 @functools.cache
 def _loader(catalog: Catalog) -> ConfigLoaderImpl:
     # Hydra's own --config-dir is searched last, where a user's file would lose to ours in silence.
     version.setbase("1.3")
     setup_globals()
+    SourcesRegistry.instance().register(_LimitedSource)
     search_path = create_config_search_path(None)
     for folder in catalog.dirs:
-        search_path.prepend("main", f"file://{folder}", SearchPathQuery(provider="schema"))
+        search_path.prepend("main", f"{_LimitedSource.scheme()}://{folder}", SearchPathQuery(provider="schema"))
     return ConfigLoaderImpl(search_path)
 
 
@@ -105,10 +125,14 @@ def _compose(catalog: Catalog, choices: tuple[tuple[str, str], ...]) -> keys.Tre
         chosen = dict(composed.hydra.runtime.choices)
         with open_dict(composed):
             del composed["hydra"]
-        flat = keys.flatten(cast(keys.Tree, OmegaConf.to_container(composed, resolve=True)))
+        with within_a_cpu_second("A config file's ${...} references expand without end. Write the values out."):
+            flat = keys.flatten(cast(keys.Tree, OmegaConf.to_container(composed, resolve=True)))
+        flat = {key: value for key, value in flat.items() if value is not None or not keys.is_section(key)}
         flat |= _text_as_typed(catalog, overrides, flat)
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, OSError, ValueError) as error:
         raise Refusal(f"A config file cannot be used: {error}") from None
+    except RecursionError:
+        raise Refusal("A config file's defaults or references lead back to themselves. Break the circle.") from None
     names = {f"{group}.name": chosen[group] for group in GROUPS if f"{group}.name" in keys.key_types()}
     recipe = chosen["recipe"]
     return flat | names | {"recipe": recipe if recipe != "none" and catalog.has("recipe", recipe) else None}

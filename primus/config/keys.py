@@ -93,3 +93,8 @@ def nest(flat: Mapping[str, Any]) -> Tree:
         *path, last = [*holder.split("."), key[len(holder) + 1 :]] if holder else key.split(".")
         functools.reduce(lambda node, name: node.setdefault(name, {}), path, tree)[last] = value
     return tree
+
+
+def is_section(key: str) -> bool:
+    """Whether other keys go below it, as they do below `train` and `env`."""
+    return open_map_of(f"{key}.any") == key or any(known.startswith(f"{key}.") for known in key_types())

@@ -3,7 +3,6 @@
 import math
 import re
 
-from primus.config.environment import holds_secret
 from primus.config.schema import Launcher
 from primus.errors import Refusal
 
@@ -49,8 +48,3 @@ def check_launcher(launcher: Launcher) -> None:
     for name, value in texts.items():
         if not value.isprintable():
             raise Refusal(f"launcher.{name} has a line break or a control character. Keep it to one line.")
-    if any(map(holds_secret, (*texts.values(), *launcher.setup_lines))):
-        raise Refusal(
-            "A launcher setting seems to hold a secret, and the batch script is saved in the run's folder. "
-            "Export it in your shell instead: the job inherits it."
-        )

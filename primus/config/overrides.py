@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Glob
+from hydra.core.override_parser.types import Glob, RangeSweep
 from hydra.errors import HydraException
 
 from primus.config import keys
@@ -82,6 +82,8 @@ def _hydra_values(key: str, text: str, catalog: Catalog) -> list[Any]:
         value = parsed.value()
         if isinstance(value, Glob):
             return list(value.filter(list(catalog.options(key))))
+        if isinstance(value, RangeSweep) and next(itertools.islice(value.range(), MAX_POINTS, None), None) is not None:
+            value.shuffle = False  # it would list the whole range, which is about to be refused
         if not parsed.is_sweep_override():
             return [value]
         return list(itertools.islice(parsed.sweep_iterator(_unquote), MAX_POINTS + 1))

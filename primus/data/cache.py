@@ -1,5 +1,6 @@
 """Keeps each source's tokens on disk, in a folder that appears only once it is whole."""
 
+import contextlib
 import dataclasses
 import hashlib
 import json
@@ -17,16 +18,18 @@ import numpy as np
 from primus.config.places import user_cache
 from primus.config.schema import Data
 from primus.data.batches import Tokens
+from primus.data.checksums import Blocks, write_checksums
 from primus.data.documents import Piece, open_reading, read_pieces
 from primus.data.encoding import encode_documents
-from primus.data.files import Source, stamp
-from primus.data.tokenizer import load_tokenizer, tokenizer_fingerprint
+from primus.data.files import Source, format_of, stamp
+from primus.data.tokenizer import tokenizer_fingerprint, tokenizer_of
 from primus.errors import Refusal
 
 FORMAT_VERSION = 1
-"""Raised whenever the layout changes, or the same files would give other tokens."""
+"""Raised whenever the layout changes. Other tokens from the same files are another `data.reader_version`."""
 TOKENS = "tokens.bin"
 INDEX = "index.json"
+_SERVES_VERSION_2 = "also-reader-version-2"
 
 
 @dataclass(frozen=True)
@@ -64,8 +67,32 @@ class Tally:
 
 def cache_folder(data: Data, source: Source) -> Path:
     """Named for all that decides the tokens, so that any change leads to another folder."""
+    first, second = _folders(data, source)
+    return first if data.reader_version == 1 or (first / _SERVES_VERSION_2).exists() else second
+
+
+def _folders(data: Data, source: Source) -> list[Path]:
+    """For each reader version."""
     key = [FORMAT_VERSION, tokenizer_fingerprint(data.tokenizer), data.field, *map(stamp, source.files)]
-    return Path(data.cache_dir or user_cache() / "tokens") / hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]
+    root = Path(data.cache_dir or user_cache() / "tokens")
+    return [root / hashlib.sha256(json.dumps(each).encode()).hexdigest()[:32] for each in (key, [*key, 2])]
+
+
+def adopt_earlier(data: Data, source: Source) -> None:
+    """Lets a cache of reader version 1 serve version 2, where that would give the same tokens."""
+    earlier = dataclasses.replace(data, reader_version=1)
+    folder = cache_folder(earlier, source)
+    if not (index := read_index(folder)) or any(format_of(file) in (".csv", ".tsv") for file in source.files):
+        return
+    tokenizer = tokenizer_of(data)
+    if tokenizer.opening != tokenizer_of(earlier).opening:
+        return
+    tokens, markers, step = map_tokens(folder, index), [tokenizer.eos_id, *tokenizer.opening], 2**22
+    # Each document got one of each marker, so any more were in the text.
+    found = sum(int(np.isin(tokens[at : at + step], markers).sum()) for at in range(0, len(tokens), step))
+    if found == index.documents * len(markers):
+        with contextlib.suppress(OSError):
+            (folder / _SERVES_VERSION_2).touch()
 
 
 def read_index(folder: Path) -> Index | None:
@@ -76,6 +103,15 @@ def read_index(folder: Path) -> Index | None:
     except (OSError, ValueError, TypeError):
         return None
     return index if whole and index.format_version == FORMAT_VERSION else None
+
+
+def whole_index(folder: Path) -> Index | None:
+    """None unless the cache is there and passes a spot check, whose cost is the same at any size."""
+    index = read_index(folder)
+    if index is None:
+        return None
+    blocks = Blocks(folder, map_tokens(folder, index))
+    return index if blocks.seem_whole() or not (blocks.can_check or os.access(folder, os.W_OK)) else None
 
 
 def map_tokens(folder: Path, index: Index) -> Tokens:
@@ -89,7 +125,7 @@ def build(data: Data, source: Source, folder: Path, on_bytes_read: Callable[[int
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):
-            return read_index(folder) or _build_alone(data, source, folder, on_bytes_read)
+            return whole_index(folder) or _verified(folder) or _build_alone(data, source, folder, on_bytes_read)
     except OSError as error:
         raise Refusal(
             f"Cannot write the token cache in {folder.parent}: {error.strerror or error}. "
@@ -97,7 +133,14 @@ def build(data: Data, source: Source, folder: Path, on_bytes_read: Callable[[int
         ) from None
 
 
+def _verified(folder: Path) -> Index | None:
+    """Reads all of a cache whose checksums are missing or in doubt, and writes them."""
+    index = read_index(folder)
+    return index if index and write_checksums(folder / TOKENS, index.sha256) else None
+
+
 def _build_alone(data: Data, source: Source, folder: Path, on_bytes_read: Callable[[int], None]) -> Index:
+    was_adopted = (folder / _SERVES_VERSION_2).exists()
     for damaged_or_abandoned in (folder, *folder.parent.glob(f"{folder.name}.partial-*")):
         shutil.rmtree(damaged_or_abandoned, ignore_errors=True)
     # A name of its own, so that no two jobs write one file even where locks do not reach across nodes.
@@ -105,8 +148,11 @@ def _build_alone(data: Data, source: Source, folder: Path, on_bytes_read: Callab
     partial.mkdir()
     try:
         index = _write(data, source, partial, on_bytes_read)
-        if cache_folder(data, source) != folder:
+        write_checksums(partial / TOKENS, index.sha256)
+        if folder not in _folders(data, source):
             raise Refusal(f"{source} changed while it was being tokenised. Start again once it is written.")
+        if was_adopted:
+            (partial / _SERVES_VERSION_2).touch()
         partial.rename(folder)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
@@ -114,7 +160,7 @@ def _build_alone(data: Data, source: Source, folder: Path, on_bytes_read: Callab
 
 
 def _write(data: Data, source: Source, folder: Path, on_bytes_read: Callable[[int], None]) -> Index:
-    tokenizer = load_tokenizer(data.tokenizer)
+    tokenizer = tokenizer_of(data)
     dtype = "<u2" if tokenizer.size <= 2**16 else "<u4"
     tally, digest, count = Tally(), hashlib.sha256(), 0
     on_bytes_read(0)

@@ -63,7 +63,8 @@ def check_data(config: RunConfig, *, offline: bool) -> None:
     _check_no_file_is_shared(sources)
     for source in sources:
         _check_nothing_is_written_into(source, config)
-        _check_heads(source, data.field)
+        if data.reader_version > 1:  # otherwise the run has its tokens already, read by earlier rules
+            _check_heads(source, data.field)
     streams = data.kind == "hub" and (hub_dataset.is_local(data) or not offline)
     if streams:
         hub_dataset.require_access(data)
@@ -130,17 +131,18 @@ def _check_no_file_is_shared(sources: list[Source]) -> None:
 
 
 def _check_nothing_is_written_into(source: Source, config: RunConfig) -> None:
-    """Primus writes `.json` and `.jsonl` files, which the ranks would then find and take for data."""
-    folder = Path(source.path).resolve()
+    """A run's folder further down is known by its files, and passed over."""
+    folder, cache = Path(source.path).resolve(), config.data.cache_dir
     if not folder.is_dir():
         return
-    for key, path in (("data.cache_dir", config.data.cache_dir), ("run.dir", config.run.dir)):
-        # A way there that starts with `..` leaves the folder, and a hidden folder is not read.
-        if path and "/." not in "/" + os.path.relpath(Path(path).resolve() / "file", folder):
-            raise Refusal(
-                f"{key}={path} is inside {source}, so its files would be read as text. "
-                f"Set {key} to a folder elsewhere, or narrow {source.key} with a glob."
-            )
+    if config.run.dir and Path(config.run.dir).resolve() == folder:
+        raise Refusal(f"run.dir is {source} itself, so its files would be read as text. Choose another run.dir.")
+    # A way there that starts with `..` leaves the folder, and a hidden folder is not read.
+    if cache and "/." not in "/" + os.path.relpath(Path(cache).resolve() / "file", folder):
+        raise Refusal(
+            f"data.cache_dir={cache} is inside {source}, so its files would be read as text. "
+            f"Set data.cache_dir to a folder elsewhere, or narrow {source.key} with a glob."
+        )
 
 
 def _check_heads(source: Source, column: str | None) -> None:

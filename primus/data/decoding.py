@@ -1,9 +1,9 @@
 """Turns a file's bytes into text, whatever its compression, Unicode encoding and line endings."""
 
-import codecs
 import gzip
 import io
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
@@ -13,23 +13,12 @@ from primus.errors import Refusal
 MAX_DOCUMENT_CHARS = 16_000_000
 """The limit on a JSON record or a table's cell, which must be in memory whole. Plain text has none."""
 
-GZIP_MAGIC = b"\x1f\x8b"
-ZSTD_MAGICS = (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")  # The second opens pzstd's files.
-BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",  # Before UTF-16's, which it starts with.
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-
-# A decoder fails a whole buffer at a time. Marking the bad bytes lets the reader tell their line.
-MARK_BAD_BYTES = "primus.mark"
-codecs.register_error(MARK_BAD_BYTES, lambda error: ("\udcff", getattr(error, "end")))  # noqa: B009
-NOT_TEXT_BECAUSE = {
-    "\0": "there is a NUL character, as in a binary file. Remove it, or save the file as UTF-8 text.",
-    "\udcff": "this is not UTF-8 or UTF-16 text. Save it as UTF-8, as `iconv -f cp1252 -t utf-8` does.",
-}
-NOT_TEXT = re.compile(f"[{''.join(NOT_TEXT_BECAUSE)}]")
+_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
+_HEAD_BYTES = 512
+# A decoder fails a whole buffer at a time. Bad bytes are escaped as surrogates, so that their line can be told.
+_NOT_TEXT = re.compile("[\0\udc80-\udcff]")
+_HAS_NUL = "there is a NUL character, as in a binary file. Remove it, or save the file as UTF-8 text."
+_NOT_UNICODE = "this is not UTF-8 or UTF-16 text. Save it as UTF-8, as `iconv -f cp1252 -t utf-8` does."
 
 
 @dataclass(frozen=True)
@@ -53,40 +42,48 @@ class TextStream:
 
     def __init__(self, reading: Reading) -> None:
         stream = decompressed(reading.file)
-        encoding = _encoding(stream.peek(512)[:512])
-        self._text = io.TextIOWrapper(stream, encoding, errors=MARK_BAD_BYTES)
+        self._text = io.TextIOWrapper(stream, encoding_of(stream.peek(_HEAD_BYTES)), errors="surrogateescape")
         self._path = reading.path
-        self._line = 1
+        self.line = 1
+        """The one that is read next."""
 
     def read(self, size: int) -> str:
-        return self._checked(self._text.read(size))
+        return self._checked(self._text.read, size)
 
-    def readline(self) -> str:
-        line = self._text.readline(2 * MAX_DOCUMENT_CHARS)
+    def readline(self, size: int | None = None) -> str:
+        """With `size`, a longer line comes in parts."""
+        line = self._checked(self._text.readline, size or 2 * MAX_DOCUMENT_CHARS)
         if len(line) == 2 * MAX_DOCUMENT_CHARS:
-            raise too_long(f"{self._path}, line {self._line}")
-        return self._checked(line)
+            raise too_long(f"{self._path}, line {self.line}")
+        return line
 
-    def _checked(self, text: str) -> str:
-        if bad := NOT_TEXT.search(text):
-            line = self._line + text.count("\n", 0, bad.start())
-            raise Refusal(f"{self._path}, line {line}: {NOT_TEXT_BECAUSE[bad[0]]}")
-        self._line += text.count("\n")
+    def _checked(self, read: Callable[[int], str], size: int) -> str:
+        try:
+            text = read(size)
+        except UnicodeError:  # UTF-16 that is cut short or holds half a character
+            raise Refusal(f"{self._path}, line {self.line} or later: {_NOT_UNICODE}") from None
+        if bad := _NOT_TEXT.search(text):
+            line = self.line + text.count("\n", 0, bad.start())
+            raise Refusal(f"{self._path}, line {line}: {_NOT_UNICODE if ord(bad[0]) else _HAS_NUL}")
+        self.line += text.count("\n")
         # Files joined with `cat` have byte-order marks in the middle too. A lone one is not the end.
         return text.replace("\ufeff", "") or (text and self.read(1))
 
 
+def encoding_of(content: bytes) -> str:
+    """Which form of Unicode it is in."""
+    import chardet
+
+    found = chardet.detect(content[:_HEAD_BYTES], include_encodings=_UNICODE, no_match_encoding="utf-8")
+    return found["encoding"] or "utf-8"
+
+
 def decompressed(file: io.BufferedReader) -> io.BufferedReader:
     """Goes by the content and not the name, since browsers unpack a download and keep its `.gz`."""
-    magic = file.peek(4)[:4]
-    stream: Any
-    if magic.startswith(GZIP_MAGIC):
-        stream = gzip.GzipFile(fileobj=file)
-    elif magic in ZSTD_MAGICS:
-        stream = _zstd_stream(file)
-    else:
-        return file
-    return io.BufferedReader(stream)
+    import filetype
+
+    unpack = _UNPACKERS.get(filetype.guess_extension(file.peek(_HEAD_BYTES)))
+    return io.BufferedReader(unpack(file)) if unpack else file
 
 
 def too_long(where: str) -> Refusal:
@@ -103,12 +100,4 @@ def _zstd_stream(file: IO[bytes]) -> Any:
     return pyarrow.CompressedInputStream(file, "zstd")
 
 
-def _encoding(head: bytes) -> str:
-    for mark, encoding in BYTE_ORDER_MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    # Without a mark, UTF-16 shows in the zero bytes of its ASCII characters, all on one side.
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if abs(even - odd) > len(head) / 4:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return "utf-8"
+_UNPACKERS: dict[str, Callable[[IO[bytes]], Any]] = {"gz": gzip.open, "zst": _zstd_stream}

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from primus.data.decoding import Reading, TextStream
 from primus.data.files import PLAIN_FORMATS, format_of, unreadable
 from primus.data.json_records import read_json
-from primus.data.tables import read_parquet, read_separated
+from primus.data.tables import read_arrow, read_parquet, read_separated
 from primus.errors import Refusal
 
 PIECE_CHARS = 2**15
@@ -27,6 +27,7 @@ RECORD_READERS = {
     ".csv": read_separated,
     ".tsv": read_separated,
     ".parquet": read_parquet,
+    ".arrow": read_arrow,
 }
 
 

@@ -13,11 +13,9 @@ BATCH_PIECES = 4096
 
 
 def encode_documents(tokenizer: Tokenizer, pieces: Iterable[Piece]) -> Iterator[Tokens]:
-    """Each document as `[bos] tokens eos`, a batch at a time. A `bos` that is also `eos` is not repeated."""
-    opening = [] if tokenizer.bos_id in (None, tokenizer.eos_id) else [tokenizer.bos_id]
-    first = np.array(opening, np.uint32)
-    between = np.array([tokenizer.eos_id, *opening], np.uint32)
-    started = False
+    """Each document as `[bos] tokens eos`, a batch at a time. A marker that the text has is not added again."""
+    opening, eos = np.array(tokenizer.opening, np.uint32), np.array([tokenizer.eos_id], np.uint32)
+    needs_eos = False
     for batch in _batches(piece for piece in pieces if piece.text):
         parts: list[Tokens] = []
         encoded = tokenizer.encode([piece.context + piece.text for piece in batch])
@@ -25,11 +23,20 @@ def encode_documents(tokenizer: Tokenizer, pieces: Iterable[Piece]) -> Iterator[
             if piece.context:
                 parts.append(_without_context(tokenizer, piece, tokens))
             else:
-                parts += [between if started else first, tokens]
-            started = True
+                first = tokens[0] if tokenizer.eos_text and len(tokens) else None
+                if needs_eos and first != tokenizer.eos_id:
+                    parts.append(eos)
+                parts += [tokens] if first in tokenizer.opening else [opening, tokens]
+            needs_eos = not _ends_with_eos(tokenizer, piece, tokens)
         yield np.concatenate(parts)
-    if started:
-        yield between[:1]
+    if needs_eos:
+        yield eos
+
+
+def _ends_with_eos(tokenizer: Tokenizer, piece: Piece, tokens: Tokens) -> bool:
+    """Chat templates put a line break after it."""
+    ending = tokenizer.eos_text
+    return bool(ending and (piece.context + piece.text).rstrip().endswith(ending) and tokenizer.eos_id in tokens)
 
 
 def _without_context(tokenizer: Tokenizer, piece: Piece, tokens: Tokens) -> Tokens:

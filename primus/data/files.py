@@ -1,7 +1,9 @@
 """Finds the text files that a file, folder or glob stands for."""
 
 import glob
+import itertools
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,10 +13,23 @@ from primus.config.schema.launch import listed
 from primus.errors import Refusal, did_you_mean, one_of
 
 PLAIN_FORMATS = (".txt", ".md")
-FORMATS = (*PLAIN_FORMATS, ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+FORMATS = (*PLAIN_FORMATS, ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow")
 COMPRESSIONS = (".gz", ".gzip", ".zst", ".zstd")
 WHAT_IS_READ = f"Primus reads {one_of(FORMATS)} files, also compressed as .gz or .zst."
 DATASET_PAPERWORK = ("readme.md", "readme.txt", "license.md", "license.txt", "dataset_infos.json")
+# `save_to_disk` writes these beside the data, and `map` its results.
+_BESIDE_ARROW = re.compile(r"(dataset_info|dataset_dict|state)\.json|cache-.*\.arrow")
+# The words by which Hugging Face's `datasets` tells a split from a file's or a folder's name.
+_TRAINING = re.compile(r"(^|[-._/\d])train(ing)?[-._/\d]", re.IGNORECASE)
+_HELD_OUT = re.compile(r"(^|[-._/\d])(val|valid|validation|dev|test|testing|eval|evaluation)[-._/\d]", re.IGNORECASE)
+_SIGNS_OF_OUTPUT = (
+    *({"config.yaml", "logs"}, {"result.json", "logs"}, {"sweep.json", "0"}),
+    *({"tokens.bin", "index.json"}, {"report.html", "collectives.json"}, {"model_index.json"}),
+    *({"config.json", "model.safetensors"}, {"config.json", "model.safetensors.index.json"}),
+)
+"""Each set of names marks a folder as a run, a sweep, a cache, a report or an exported model."""
+_NAMES_SHOWN = 20
+_REPORT_TABLES = ("summary.csv", "collectives.csv")
 
 
 @dataclass(frozen=True)
@@ -25,9 +40,34 @@ class Source:
     path: str
     files: tuple[Path, ...]
     skipped: tuple[Path, ...]
+    """What is not text data. A folder of Primus's own stands for its files."""
+    other_splits: tuple[Path, ...] = ()
+    """Validation and test files beside training files. A folder leaves them out, and a glob takes them."""
 
     def __str__(self) -> str:
         return f"{self.key}={self.path}"
+
+    @property
+    def left_out(self) -> list[Path]:
+        return sorted({*self.skipped, *self.other_splits} - set(self.files))
+
+    def notes(self) -> list[str]:
+        notes = []
+        if self.skipped:
+            notes.append(f"{self}: files that are not text data are left out: {self._named(self.skipped)}.")
+        if self.other_splits and self.other_splits[0] in self.files:
+            notes.append(f"{self} also takes validation or test files: {self._named(self.other_splits)}.")
+        elif self.other_splits:
+            notes.append(
+                f"{self}: validation and test files are left out: {self._named(self.other_splits)}. "
+                "data.eval_path evaluates on one, and a glob such as FOLDER/** takes them all."
+            )
+        return notes
+
+    def _named(self, files: tuple[Path, ...]) -> str:
+        names = (each.relative_to(self.path) if each.is_relative_to(self.path) else each.name for each in files)
+        more = f" and {len(files) - _NAMES_SHOWN:,} more" if files[_NAMES_SHOWN:] else ""
+        return ", ".join(map(str, itertools.islice(names, _NAMES_SHOWN))) + more
 
     def holds_no_text(self) -> Refusal:
         return Refusal(f"{self} holds no text: every file or row is empty. Give files with text in them.")
@@ -40,26 +80,62 @@ def listed_paths(data: Data) -> tuple[str, ...]:
 def training_sources(data: Data) -> list[Source]:
     if not data.path:
         raise Refusal(f"data=text needs data.path=FILE, FOLDER or GLOB. {WHAT_IS_READ}")
-    return [find_source("data.path", path) for path in listed_paths(data)]
+    return [find_source("data.path", path, data.reader_version) for path in listed_paths(data)]
 
 
 def eval_source(data: Data) -> Source | None:
-    return find_source("data.eval_path", data.eval_path) if data.eval_path else None
+    return find_source("data.eval_path", data.eval_path, data.reader_version) if data.eval_path else None
 
 
-def find_source(key: str, path: str) -> Source:
+def find_source(key: str, path: str, version: int = Data.reader_version) -> Source:
     """The files in order of their names. A path that exists is never taken for a glob."""
+    left_out: list[Path] = []
     try:
-        found = sorted(_files_under(matches_of(key, path), set()))
+        matches = matches_of(key, path)
+        if not os.path.lexists(path):
+            matches, left_out = _without_outputs(matches, path)
+        found = sorted(_files_under(matches, set(), left_out))
     except OSError as error:
         raise unreadable(error.filename or path, error) from None
-    files = [file for file in found if format_of(file)]
+    files = [file for file in found if format_of(file) and (version > 1 or format_of(file) != ".arrow")]
+    if any(format_of(file) == ".arrow" for file in files) and len(files) > 1:
+        files = [file for file in files if not _BESIDE_ARROW.fullmatch(file.name)]
     if any(format_of(file) not in PLAIN_FORMATS for file in files) and len(files) > 1:
         files = [file for file in files if file.name.lower() not in DATASET_PAPERWORK]
     if not files:
-        holds = f"only files of other types, such as {found[0].name}" if found else "no files"
+        others = found or left_out
+        holds = f"only files of other types, such as {others[0].name}" if others else "no files"
         raise Refusal(f"{key}={path} has {holds}. {WHAT_IS_READ}")
-    return Source(key, path, tuple(files), tuple(sorted(set(found) - set(files))))
+    skipped, other_splits = sorted({*found, *left_out} - set(files)), _other_splits(files)
+    if other_splits and version > 1 and Path(path).is_dir():
+        files = sorted(set(files) - set(other_splits))
+    return Source(key, path, tuple(files), tuple(skipped), tuple(other_splits))
+
+
+def find_all(folder: Path) -> list[Path]:
+    """Its files at any depth, without hidden ones and Primus's own."""
+    return list(_files_under([folder], set(), []))
+
+
+def holds_output(folder: Path) -> bool:
+    """Whether Primus wrote it. Its `.json` and `.jsonl` files, and its sample videos, are not data."""
+    return any(all(os.path.lexists(folder / name) for name in signs) for signs in _SIGNS_OF_OUTPUT)
+
+
+def _other_splits(files: list[Path]) -> list[Path]:
+    shared = len(os.path.commonpath([file.parent for file in files]))
+    names = {file: str(file)[shared:] for file in files}
+    if not any(_TRAINING.search(name) and not _HELD_OUT.search(name) for name in names.values()):
+        return []
+    return [file for file, name in names.items() if _HELD_OUT.search(name) and not _TRAINING.search(name)]
+
+
+def _without_outputs(matches: list[Path], pattern: str) -> tuple[list[Path], list[Path]]:
+    """A glob's matches that are in no folder of Primus's own below where the glob starts; and those folders."""
+    depth = next(number for number, part in enumerate(Path(pattern).parts) if glob.escape(part) != part)
+    folders = {each for match in matches for each in (match, *match.parents) if len(each.parts) > depth}
+    outputs = {folder for folder in folders if folder.is_dir() and holds_output(folder)}
+    return [match for match in matches if outputs.isdisjoint((match, *match.parents))], sorted(outputs)
 
 
 def format_of(file: Path) -> str | None:
@@ -95,18 +171,32 @@ def matches_of(key: str, path: str) -> list[Path]:
     return sorted(map(Path, matches))
 
 
-def _files_under(paths: list[Path], seen: set[tuple[int, int]]) -> Iterator[Path]:
-    """Each file once, however many links or matches lead to it. Hidden entries are not data."""
+def _files_under(paths: list[Path], seen: set[tuple[int, int]], left_out: list[Path]) -> Iterator[Path]:
+    """Each file once, however many links or matches lead to it."""
     for path in paths:
         if not path.exists() and not format_of(path):
+            left_out.append(path)
             continue
         status = path.stat()
         if (status.st_dev, status.st_ino) in seen:
             continue
         if path.is_dir():
             seen.add((status.st_dev, status.st_ino))
-            yield from _files_under(sorted(p for p in path.iterdir() if not p.name.startswith(".")), seen)
+            yield from _files_under(_entries(path, left_out), seen, left_out)
         elif path.is_file():
             if format_of(path):
                 seen.add((status.st_dev, status.st_ino))
             yield path
+
+
+def _entries(folder: Path, left_out: list[Path]) -> list[Path]:
+    """Without Primus's own outputs, and without hidden ones, which are named only if they look like data."""
+    entries, has_report = [], (folder / "report.html").exists()
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith("."):
+            left_out += [path] if format_of(path) else []
+        elif (has_report and path.name in _REPORT_TABLES) or (path.is_dir() and holds_output(path)):
+            left_out.append(path)
+        else:
+            entries.append(path)
+    return entries

@@ -25,7 +25,7 @@ def require_same_data(saved: dict[str, Any], current: dict[str, Any]) -> None:
                 f"so it would not go on with the same samples. Use {key}={spell(then)}, or {START_ANEW}."
             )
     if saved["fingerprint"] != current["fingerprint"]:
-        raise changed_data() if "train.seq_len" in current["settings"] else _changed_clips()
+        raise changed_data() if "train.seq_len" in current["settings"] else changed_clips()
 
 
 def changed_data() -> Refusal:
@@ -35,7 +35,7 @@ def changed_data() -> Refusal:
     )
 
 
-def _changed_clips() -> Refusal:
+def changed_clips() -> Refusal:
     return Refusal(
         "The clips are not those that the checkpoint was trained on: some were added, removed, changed or "
         f"captioned anew. Put them back as they were, or {START_ANEW}."

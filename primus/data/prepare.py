@@ -1,13 +1,14 @@
 """Gets local text ready: tokenises what is not yet cached, and sets the held-out tokens apart."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 from primus.config.schema import RunConfig
 from primus.data import cache
 from primus.data.batches import Tokens
+from primus.data.checksums import Blocks
 from primus.data.files import Source, eval_source, training_sources
 from primus.errors import Refusal
 
@@ -28,6 +29,8 @@ class DataSummary:
     cache_dirs: tuple[str, ...]
     notes: tuple[str, ...]
     """What the user should be told."""
+    left_out: tuple[str, ...] = ()
+    """Every file that was found and not used."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,7 @@ class Text:
     index: cache.Index
     training: Tokens
     held_out: Tokens
+    blocks: Blocks
 
 
 def prepare_data(config: RunConfig, on_progress: OnProgress) -> DataSummary | None:
@@ -58,6 +62,7 @@ def prepare_data(config: RunConfig, on_progress: OnProgress) -> DataSummary | No
         held_out_samples=sum(count_samples(text.held_out, seq_len) for text in everything),
         cache_dirs=tuple(str(text.folder) for text in everything),
         notes=tuple(note for text in everything for note in _notes(text)),
+        left_out=tuple(str(file) for text in everything for file in text.source.left_out),
     )
 
 
@@ -74,7 +79,7 @@ def prepare_texts(
         raise Refusal(f"{evaluation} has the same text as data.path. Give text that is not trained on.")
     for text in (*texts, whole):
         _require_samples(config, text, 1)
-    return texts, Text(evaluation, whole.folder, whole.index, whole.training[:0], whole.training)
+    return texts, replace(whole, training=whole.training[:0], held_out=whole.training)
 
 
 def count_samples(tokens: Tokens, seq_len: int) -> int:
@@ -82,8 +87,11 @@ def count_samples(tokens: Tokens, seq_len: int) -> int:
 
 
 def _tokenised(config: RunConfig, sources: Sequence[Source], on_progress: OnProgress) -> list[Text]:
+    for source in sources:
+        if config.data.reader_version > 1 and not cache.cache_folder(config.data, source).exists():
+            cache.adopt_earlier(config.data, source)
     folders = [cache.cache_folder(config.data, source) for source in sources]
-    indexes = [cache.read_index(folder) for folder in folders]
+    indexes = [cache.whole_index(folder) for folder in folders]
     sizes = [
         0 if index else sum(file.stat().st_size for file in source.files)
         for source, index in zip(sources, indexes, strict=True)
@@ -96,7 +104,7 @@ def _tokenised(config: RunConfig, sources: Sequence[Source], on_progress: OnProg
     for number, (source, folder) in enumerate(zip(sources, folders, strict=True)):
         index = indexes[number] or cache.build(config.data, source, folder, partial(report, number))
         tokens = cache.map_tokens(folder, index)
-        texts.append(Text(source, folder, index, tokens, tokens[:0]))
+        texts.append(Text(source, folder, index, tokens, tokens[:0], Blocks(folder, tokens)))
     return texts
 
 
@@ -107,7 +115,7 @@ def _split(config: RunConfig, text: Text) -> Text:
         return text
     tokens, sample = text.training, config.train.seq_len + 1
     held_out = min(max(sample, round(len(tokens) * config.data.holdout)), len(tokens) - sample)
-    return Text(text.source, text.folder, text.index, tokens[:-held_out], tokens[-held_out:])
+    return replace(text, training=tokens[:-held_out], held_out=tokens[-held_out:])
 
 
 def _require_samples(config: RunConfig, text: Text, count: int) -> None:
@@ -123,9 +131,7 @@ def _require_samples(config: RunConfig, text: Text, count: int) -> None:
 
 
 def _notes(text: Text) -> list[str]:
-    skipped = text.source.skipped
-    if not skipped:
-        return text.index.notes
-    names = ", ".join(file.name for file in skipped[:3])
-    more = f" and {len(skipped) - 3:,} more" if skipped[3:] else ""
-    return [f"{text.source}: files that are not text data are left out: {names}{more}.", *text.index.notes]
+    notes = [*text.source.notes(), *text.index.notes]
+    if not text.blocks.can_check:
+        notes.append(f"{text.folder} has no checksums and cannot be given any, so damage to it would go unnoticed.")
+    return notes

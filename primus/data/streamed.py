@@ -19,7 +19,7 @@ from primus.data.lanes import Cursor, Lane
 from primus.data.prepare import prepare_texts
 from primus.data.protocol import Batch
 from primus.data.text import Pool
-from primus.data.tokenizer import load_tokenizer
+from primus.data.tokenizer import tokenizer_of
 from primus.errors import Refusal
 
 
@@ -27,7 +27,7 @@ class StreamedLoader:
     def __init__(self, config: RunConfig, dp_rank: int) -> None:
         self._config, self._dp_rank = config, dp_rank
         self._split = open_split(config.data, config.data.split)
-        self._tokenizer = load_tokenizer(config.data.tokenizer)
+        self._tokenizer = tokenizer_of(config.data)
         settings = {"data.shuffle": config.data.shuffle, "train.global_batch_size": config.global_batch_size}
         # A stream cannot be hashed whole; each lane's cursor has a checksum of the tokens it points at.
         self._identity = identify(config, f"{self._split.n_shards} shards", settings)
@@ -75,7 +75,7 @@ class StreamedLoader:
     def _held_out_samples(self) -> list[Tokens]:
         config = self._config
         if evaluation := prepare_texts(config)[1]:
-            return Pool([evaluation.held_out], config.train.seq_len).spread(config.eval.samples)
+            return Pool([evaluation], config.train.seq_len, held_out=True).spread(config.eval.samples)
         if not config.eval.every:
             return []  # Many datasets have no such split, and it has not been checked.
         split = open_split(config.data, config.data.eval_split)

@@ -1,12 +1,14 @@
-"""Reads the text column of CSV, TSV and Parquet files, one row at a time."""
+"""Reads the text column of CSV, TSV, Parquet and Arrow files, one row at a time."""
 
+import contextlib
 import csv
 import itertools
+import re
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import IO
+from typing import IO, Any
 
 from primus.data.columns import document, named_columns, text_column, text_or_only_column
 from primus.data.decoding import MAX_DOCUMENT_CHARS, Reading, TextStream, decompressed, too_long
@@ -18,6 +20,7 @@ LONGEST_HEADER = 2**16
 PARQUET_BATCH_ROWS = 64
 NO_SEPARATOR = "\ufeff"  # `TextStream` lets none through.
 HOW_TO_QUOTE = 'Put a cell that holds a separator, quote or line break in quotes, and write a " in it as "".'
+_COLUMN_NAME = re.compile(r"[^\W\d][\w.()%-]{0,39}(:? [\w.()%-]{1,20}){0,2}")
 
 Rows = Iterator[tuple[str, list[str]]]
 """Each row's place in its file, and its cells."""
@@ -74,16 +77,47 @@ def _find_header(reading: Reading, head: list[str], names: Sequence[str | None])
         for separator in separators
     ]
     for header in candidates:
-        # A line further down that holds a number is a row of data, in which the name is a value.
-        is_data = header.line > 1 and any(cell.strip().isdigit() for cell in header.columns)
-        if any(named_columns(header.columns, name) for name in names) and not is_data:
+        named = [column for name in names for column in named_columns(header.columns, name)]
+        if named and not _is_row_of_data(header, named[0], candidates):
             return header
     return _likeliest_header(candidates)  # for the caller to say what it lacks
 
 
+def _is_row_of_data(line: Header, name: str, candidates: list[Header]) -> bool:
+    """Whether a cell only happens to say the name of the wanted column."""
+    alike = [each for each in candidates if each.separator == line.separator]
+    above, below, column = alike[: line.line - 1], alike[line.line :], line.columns.index(name)
+    recurs = any(each.columns[column : column + 1] == [name] and each.columns != line.columns for each in below)
+    if not any(map(_filled, above)):
+        return recurs and not _holds_names(line)
+    if any(cell.strip().isdigit() for cell in line.columns):
+        return True
+    if len(line.columns) == 1 and len(above) > 1 and _filled(above[-1]) and _filled(above[-2]):
+        return True
+    # A line that is as wide is the header, unless it reads like a title and this one like a header.
+    rivals = [each for each in above if _filled(each) >= 2 and _width(each) >= len(line.columns)]
+    is_title = [
+        not _holds_names(each) or each.columns[1].startswith(" ") or not _filled(alike[each.line]) for each in rivals
+    ]
+    return bool(rivals) and (recurs or not _holds_names(line) or not all(is_title))
+
+
+def _filled(line: Header) -> int:
+    return sum(bool(cell.strip()) for cell in line.columns)
+
+
+def _width(line: Header) -> int:
+    """Without the empty cells that a spreadsheet pads a title with."""
+    return max(number for number, cell in enumerate(line.columns, 1) if cell.strip())
+
+
+def _holds_names(line: Header) -> bool:
+    return all(_COLUMN_NAME.fullmatch(cell.strip()) for cell in line.columns if cell.strip())
+
+
 def _likeliest_header(candidates: list[Header]) -> Header:
     """The first line with several cells, which a title rarely has; or else the first with any."""
-    return max(candidates, key=lambda header: min(2, sum(bool(cell.strip()) for cell in header.columns)))
+    return max(candidates, key=lambda header: min(2, _filled(header)))
 
 
 def _rows(reading: Reading, lines: Iterator[str], header: Header) -> Rows:
@@ -102,35 +136,58 @@ def _rows(reading: Reading, lines: Iterator[str], header: Header) -> Rows:
             if "field limit" in str(error):
                 raise too_long(where) from None
             raise Refusal(f"{where}: the quotes of this row do not pair up. {HOW_TO_QUOTE}") from None
+        if separator == "\t" and _could_be_several_rows(row, header):
+            raise Refusal(
+                f"{where}: a quote opens here and closes on line {header.line + rows.line_num}, and each of these "
+                "lines could also be a row of its own. Save the file as CSV or JSON Lines, which leave no doubt."
+            )
         if row:
             yield where, row
 
 
+def _could_be_several_rows(row: list[str], header: Header) -> bool:
+    """Many programs write TSV with no quoting, in which a quotation mark is only text."""
+    lines = [line for line in "\t".join(row).split("\n") if line]
+    return len(lines) > 1 and all(line.count("\t") == len(header.columns) - 1 for line in lines)
+
+
 def read_parquet(reading: Reading) -> Iterator[str]:
-    stream = decompressed(reading.file)
-    if stream is reading.file:
-        yield from _parquet_column(reading, stream)
-        return
-    with tempfile.TemporaryFile() as unpacked:  # Parquet is read from its end, which needs seeking.
-        shutil.copyfileobj(stream, unpacked)
-        yield from _parquet_column(reading, unpacked)
-
-
-def _parquet_column(reading: Reading, file: IO[bytes]) -> Iterator[str]:
-    import pyarrow
     import pyarrow.parquet
 
-    try:
+    with _explaining_arrow(reading, "Parquet"), contextlib.ExitStack() as stack:
+        file: IO[bytes] = decompressed(reading.file)
+        if file is not reading.file:  # Parquet is read from its end, which needs seeking.
+            packed, file = file, stack.enter_context(tempfile.TemporaryFile())
+            shutil.copyfileobj(packed, file)
         # Buffered, or a whole row group would be in memory at once.
         table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-        columns = table.schema_arrow.names
-        column = text_or_only_column(columns, reading.column, str(reading.path), reading.remarks)
-        batches = table.iter_batches(PARQUET_BATCH_ROWS, columns=[column], use_threads=False)
-        values = (value for batch in batches for value in batch.column(0).to_pylist())
-        for row, value in enumerate(values, 1):
-            text = value.decode() if isinstance(value, bytes) else value
-            yield document(text, f"{reading.path}, row {row}")
+        column = text_or_only_column(table.schema_arrow.names, reading.column, str(reading.path), reading.remarks)
+        yield from _texts(reading, table.iter_batches(PARQUET_BATCH_ROWS, columns=[column], use_threads=False), column)
+
+
+def read_arrow(reading: Reading) -> Iterator[str]:
+    """The stream format, which `datasets` writes with `save_to_disk`."""
+    import pyarrow.ipc
+
+    with _explaining_arrow(reading, "Arrow stream"):
+        batches = pyarrow.ipc.open_stream(decompressed(reading.file))
+        column = text_or_only_column(batches.schema.names, reading.column, str(reading.path), reading.remarks)
+        yield from _texts(reading, batches, column)
+
+
+def _texts(reading: Reading, batches: Iterable[Any], column: str) -> Iterator[str]:
+    values = (value for batch in batches for value in batch.column(column).to_pylist())
+    for row, value in enumerate(values, 1):
+        yield document(value.decode() if isinstance(value, bytes) else value, f"{reading.path}, row {row}")
+
+
+@contextlib.contextmanager
+def _explaining_arrow(reading: Reading, kind: str) -> Iterator[None]:
+    import pyarrow
+
+    try:
+        yield
     except (pyarrow.ArrowException, UnicodeDecodeError) as error:
         raise Refusal(
-            f"{reading.path} is not a whole Parquet file of UTF-8 text ({error}). Copy or download it again."
+            f"{reading.path} is not a whole {kind} file of UTF-8 text ({error}). Copy or download it again."
         ) from None

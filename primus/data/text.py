@@ -8,18 +8,20 @@ from collections.abc import Sequence
 
 from primus.config.schema import RunConfig
 from primus.data.batches import Tokens
+from primus.data.cache import Index
 from primus.data.identity import identify
 from primus.data.indexed import Corpus
 from primus.data.order import mixed, shares_of_the_rest, shuffled
-from primus.data.prepare import count_samples, prepare_texts
+from primus.data.prepare import Text, count_samples, prepare_texts
 
 
 class Pool:
-    """The samples of some runs of tokens, one after another. A sample's last token is the next's first."""
+    """The samples of some texts, one after another. A sample's last token is the next's first."""
 
-    def __init__(self, runs: Sequence[Tokens], seq_len: int) -> None:
-        self._runs, self._seq_len = runs, seq_len
-        self._starts = [0, *itertools.accumulate(count_samples(run, seq_len) for run in runs)]
+    def __init__(self, texts: Sequence[Text], seq_len: int, *, held_out: bool = False) -> None:
+        self._texts, self._seq_len = texts, seq_len
+        self._runs = [text.held_out if held_out else text.training for text in texts]
+        self._starts = [0, *itertools.accumulate(count_samples(run, seq_len) for run in self._runs)]
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -27,7 +29,7 @@ class Pool:
     def __getitem__(self, index: int) -> Tokens:
         run = bisect.bisect_right(self._starts, index) - 1
         start = (index - self._starts[run]) * self._seq_len
-        return self._runs[run][start : start + self._seq_len + 1]
+        return self._texts[run].blocks.checked(self._runs[run][start : start + self._seq_len + 1])
 
     def spread(self, most: int) -> list[Tokens]:
         """Up to `most` samples, evenly spaced so that they stand for the whole."""
@@ -39,7 +41,7 @@ def text_corpus(config: RunConfig) -> Corpus:
     data = config.data
     texts, evaluation = prepare_texts(config)
     shares = shares_of_the_rest(data.weights or [1])
-    pools = _pools(config, [text.training for text in texts])
+    pools = _pools(config, texts, held_out=False)
 
     def training_sample(index: int) -> Tokens:
         source, number = mixed(index, shares)
@@ -48,10 +50,10 @@ def text_corpus(config: RunConfig) -> Corpus:
         return pool[shuffled(place, len(pool), (config.seed, source, epoch)) if data.shuffle else place]
 
     if evaluation:
-        held_out = Pool([evaluation.held_out], config.train.seq_len).spread(config.eval.samples)
+        held_out = Pool([evaluation], config.train.seq_len, held_out=True).spread(config.eval.samples)
     else:
         counts = Counter(mixed(index, shares)[0] for index in range(config.eval.samples))
-        ends = _pools(config, [text.held_out for text in texts])
+        ends = _pools(config, texts, held_out=True)
         held_out = [sample for source, pool in enumerate(ends) for sample in pool.spread(counts[source])]
 
     settings = {
@@ -59,11 +61,15 @@ def text_corpus(config: RunConfig) -> Corpus:
         "data.weights": list(data.weights) if data.weights else None,
         "data.holdout": 0 if evaluation else data.holdout or 0,
     }
-    fingerprint = hashlib.sha256(" ".join(text.index.sha256 for text in texts).encode()).hexdigest()
+    fingerprint = fingerprint_of([text.index for text in texts])
     return Corpus(training_sample, held_out.__getitem__, len(held_out), identify(config, fingerprint, settings))
 
 
-def _pools(config: RunConfig, runs: list[Tokens]) -> list[Pool]:
+def fingerprint_of(indexes: Sequence[Index]) -> str:
+    return hashlib.sha256(" ".join(index.sha256 for index in indexes).encode()).hexdigest()
+
+
+def _pools(config: RunConfig, texts: list[Text], *, held_out: bool) -> list[Pool]:
     """A pool for each weight. With no weights there is one, so an epoch has every sample once."""
-    groups = [[run] for run in runs] if config.data.weights else [runs]
-    return [Pool(group, config.train.seq_len) for group in groups]
+    groups = [[text] for text in texts] if config.data.weights else [texts]
+    return [Pool(group, config.train.seq_len, held_out=held_out) for group in groups]

@@ -4,13 +4,14 @@ import hashlib
 import json
 import shutil
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from primus.config.schema import Data
 from primus.data.batches import Tokens
 from primus.data.files import unreadable
 from primus.data.tokenizer_files import CHAT_TEMPLATE, DEFINITION, SETTINGS, SPECIAL_TOKENS, find_files
@@ -29,18 +30,36 @@ class Tokenizer:
     bos_id: int | None
     encode: Callable[[Sequence[str]], list[Tokens]]
     """Each text's ids, with no special token added. Uses every core."""
+    adds_bos: bool = True
+    """Whether it puts `bos_id` before a text by itself. In some, that token opens a turn of a chat instead."""
+    eos_text: str | None = None
+    """Given, a document that has its own markers gets no second ones."""
+
+    @property
+    def opening(self) -> list[int]:
+        """What goes before a document. A `bos` that is also `eos` is there already."""
+        return [self.bos_id] if self.adds_bos and self.bos_id is not None and self.bos_id != self.eos_id else []
 
 
 def load_tokenizer(name: str) -> Tokenizer:
     if name == BYTES:
         return Tokenizer(size=257, eos_id=256, bos_id=None, encode=_encode_bytes)
     engine, settings = _load(name)
+    bos_id, stated = engine.token_to_id(settings.get("bos_token") or ""), settings.get("add_bos_token")
     return Tokenizer(
         size=max(engine.get_vocab().values()) + 1,
         eos_id=engine.token_to_id(settings["eos_token"]),
-        bos_id=engine.token_to_id(settings.get("bos_token") or ""),
+        bos_id=bos_id,
         encode=partial(_encode, engine),
+        adds_bos=stated if isinstance(stated, bool) else engine.encode("").ids[:1] == [bos_id],
+        eos_text=settings["eos_token"],
     )
+
+
+def tokenizer_of(data: Data) -> Tokenizer:
+    """As the run's readers use it. Version 1 marked every document, with any `bos` that the tokenizer names."""
+    tokenizer = load_tokenizer(data.tokenizer)
+    return tokenizer if data.reader_version > 1 else replace(tokenizer, adds_bos=True, eos_text=None)
 
 
 def save_tokenizer(name: str, folder: Path) -> None:

@@ -4,8 +4,8 @@ import os
 import shlex
 from collections.abc import Mapping
 
-from primus.config.environment import is_secret
 from primus.config.schema import RunConfig
+from primus.config.secrets import is_secret
 from primus.dispatch.slurm.script import sbatch_options, srun_options
 from primus.hardware.environment import rank_variables
 from primus.plan.messages import PROGRAMS, Message, messages_of

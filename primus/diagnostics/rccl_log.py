@@ -1,10 +1,11 @@
 """Reads the saved output of rccl-tests or nccl-tests: one test, or several after each other."""
 
-import codecs
 import re
 from dataclasses import dataclass, field
+from decimal import Decimal
 from typing import NamedTuple
 
+from primus.data.decoding import encoding_of
 from primus.errors import Refusal
 
 ITEM_BYTES = {
@@ -20,7 +21,9 @@ _DEBUG = re.compile(r"[A-Za-z][\w.-]{0,252}:\d{1,9}:\d{1,9} \[-?\d{1,4}\] [NR]CC
 # Searched for, since mpirun, srun and log collectors put their own words before a line.
 _START = re.compile(rf"(?<![\w.-])(\d{{1,15}}) (\d{{1,15}}) ({'|'.join(ITEM_BYTES)})\b", re.ASCII)
 _WRONG = r"N/A|\d{1,15}|\d(?:\.\d{1,9})?e[+-]\d\d"
-_TIMED = rf" (\d{{1,12}}(?:\.\d{{1,6}})?) (\d{{1,9}}\.\d\d) (\d{{1,9}}\.\d\d) ({_WRONG})( ?\*)?(?= |$)"
+# To keep a column's width, a large figure loses its decimals and then takes an exponent.
+_FIGURE = r"\d{1,12}(?:\.\d{1,6})?(?:e[+-]\d\d)?"
+_TIMED = rf" ({_FIGURE}) ({_FIGURE}) ({_FIGURE}) ({_WRONG})( ?\*)?(?= |$)"
 _REST = re.compile(rf"(?: ([a-z]+))?(?: (-?\d{{1,6}}))?{_TIMED}(?:{_TIMED})?", re.ASCII)
 _RANK = re.compile(r"# ?Rank (\d{1,7})(?: Group (-?\d{1,10}))? Pid \d+ on (\S+) device \d+ \[[^]]*\] ?(.*)", re.ASCII)
 _PROGRAM = re.compile(r"(?<![a-z_])([a-z_]{1,30})_perf")
@@ -43,6 +46,8 @@ class Line(NamedTuple):
     busbw: float
     checks: tuple[int | None, ...]
     """Wrong values out of place, and then in place. None where they were not checked."""
+    last_place: float = 0.01
+    """The value of the last digit of `algbw` or `busbw`, whichever is printed more coarsely."""
 
 
 @dataclass
@@ -65,9 +70,7 @@ class Section:
 
 def decode(content: bytes) -> str:
     """PowerShell saves what it is piped as UTF-16."""
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return content.decode("utf-16", "replace")
-    return content.decode("utf-8-sig", "replace")
+    return content.decode(encoding_of(content), "replace")
 
 
 def read_sections(text: str) -> list[Section]:
@@ -133,6 +136,7 @@ def _add_row(section: Section, number: int, start: re.Match[str], rest: re.Match
 
     checks = tuple(wrong(rest[at], rest[at + 1]) for at in (6, 11) if rest[at])
     root = None if rest[2] is None else int(rest[2])
+    place = max(10.0 ** int(Decimal(rest[at]).as_tuple().exponent) for at in (4, 5))
     section.lines.append(
-        Line(number, size, int(start[2]), start[3], rest[1], root, microseconds / 1e6, algbw, busbw, checks)
+        Line(number, size, int(start[2]), start[3], rest[1], root, microseconds / 1e6, algbw, busbw, checks, place)
     )

@@ -77,7 +77,7 @@ def _notes(sections: Sequence[Section]) -> list[str]:
 def _timings(section: Section, hints: Hints, hw: Hardware | None) -> list[Timing]:
     first_group = next(iter(section.members.values()), (None, ""))[0]
     hosts = [host for group, host in section.members.values() if group == first_group]
-    op, ranks = _identify(section, hints, len(hosts))
+    op, ranks = _identify(section, hints, len(hosts), max(section.members, default=-1) + 1)
     # Without the list of ranks, nodes are taken to be full.
     nodes = len(set(hosts)) if len(hosts) == ranks else -(-ranks // hw.gpus) if hw else None
     timings = []
@@ -88,14 +88,14 @@ def _timings(section: Section, hints: Hints, hw: Hardware | None) -> list[Timing
     return timings
 
 
-def _identify(section: Section, hints: Hints, listed_ranks: int) -> tuple[str, int]:
+def _identify(section: Section, hints: Hints, listed_ranks: int, ranks_to_last: int) -> tuple[str, int]:
     """The one operation and number of ranks that explain the log's own figures."""
     line = max(section.lines, key=lambda each: (each.algbw, each.bytes))
     named = _OPS.get(section.program or "") or (hints.op and op_named(hints.op, "--op"))
     ops = [named] if named else [op for op in PROGRAMS if _could_print(op, line)]
     shards = line.bytes // max(line.elements * ITEM_BYTES[line.dtype], 1)
     # A pasted log may have lost some of its list of ranks.
-    guesses = [[listed_ranks], [shards] if shards > 1 else range(2, _MAX_GUESSED_RANKS + 1)]
+    guesses = [[listed_ranks], [ranks_to_last], [shards] if shards > 1 else range(2, _MAX_GUESSED_RANKS + 1)]
     for counts in [[hints.ranks]] if hints.ranks else guesses:
         if found := [(op, ranks) for op in ops for ranks in counts if ranks and _explains(op, ranks, line, shards)]:
             break
@@ -129,7 +129,7 @@ def _explains(op: str, ranks: int, line: Line, shards: int) -> bool:
     if shards != (ranks if op in SHARDED else 1):
         return False
     factor = bus_factor(op, ranks)
-    return abs(line.algbw * factor - line.busbw) <= 0.0051 * (1 + factor)  # both are rounded to two places
+    return abs(line.algbw * factor - line.busbw) <= 0.51 * line.last_place * (1 + factor)  # both are rounded
 
 
 def _hardware(chosen: str | None, products: set[str]) -> Hardware | None:

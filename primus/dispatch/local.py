@@ -13,7 +13,7 @@ from primus.config.schema import RunConfig
 from primus.dispatch.rank import kill, record_silent_exit, start_rank
 from primus.errors import Refusal, RunFailure
 from primus.runs.events import recorded_errors
-from primus.runs.folder import RunFolder
+from primus.runs.folder import FollowedFolder, RunFolder
 from primus.runs.result import Result, conclude, read_result, update_result
 
 _EXIT_GRACE_SECONDS = 60
@@ -24,7 +24,8 @@ class LocalJob:
     outlives_launcher = False
 
     def __init__(self, config: RunConfig, folder: RunFolder, lock: IO[bytes]) -> None:
-        self.folder, self._lock = folder, lock
+        self._followed, self._lock = FollowedFolder(folder.path), lock
+        self.folder: RunFolder = self._followed
         self._attempt = uuid.uuid4().hex[:8]
         self._exit_deadline: float | None = None
         update_result(folder, status="running", attempt=self._attempt)
@@ -41,6 +42,14 @@ class LocalJob:
             raise RunFailure(f"The ranks could not start: {error}") from None
 
     def poll(self) -> Result | None:
+        if self._followed.is_gone:
+            for process in self._ranks:
+                kill(process)
+            self._lock.close()
+            raise RunFailure(
+                f"{self.folder.path} was removed, or moved to another file system, while the run wrote in it. "
+                "If it was moved, resume it where it is now."
+            )
         ended = {rank: code for rank, process in enumerate(self._ranks) if (code := process.poll()) is not None}
         request = self.folder.stop_request()
         if not ended and not (request and request.at_once):

@@ -3,12 +3,13 @@
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from primus.dispatch.slurm.queue import JobState, SlurmError, Ticket, call, job_states, read_ticket
-from primus.errors import RunFailure
+from primus.errors import Refusal, RunFailure
 from primus.runs.events import recorded_errors
-from primus.runs.files import last_line
 from primus.runs.folder import RunFolder, StopRequest
+from primus.runs.metrics import steps_from_end
 from primus.runs.result import Result, Status, conclude, read_result
 
 
@@ -23,8 +24,11 @@ class Observation:
 
 def observe(folders: Sequence[RunFolder]) -> list[Observation]:
     """Changes nothing, and asks Slurm at most once."""
-    results = [read_result(folder) for folder in folders]
-    tickets = [read_ticket(folder) for folder in folders]
+    results = list(map(_result_among_others if folders[1:] else read_result, folders))
+    tickets = [
+        None if result.status == "unreadable" else read_ticket(folder)
+        for folder, result in zip(folders, results, strict=True)
+    ]
     unsettled = [
         ticket.job_id
         for ticket, result in zip(tickets, results, strict=True)
@@ -63,11 +67,22 @@ def cancel(folders: Sequence[RunFolder], *, at_once: bool) -> list[Observation]:
     return live
 
 
+def _result_among_others(folder: RunFolder) -> Result:
+    try:
+        return read_result(folder)
+    except Refusal as refusal:
+        return Result(status="unreadable", reason=str(refusal), run_dir=str(folder.path))
+
+
 def _local(folder: RunFolder, result: Result) -> Observation:
+    if original := folder.copied_from():
+        result = dataclasses.replace(result, job_id=None)
     if result.is_final:
         return Observation(folder, result, is_live=False)
     if folder.is_locked():
         return _seen(folder, result, result.status, result.reason)
+    if original:
+        return _seen(folder, result, "stopped", f"it is a copy, made while {original} was under way")
     if result.status == "submitted":
         if RunFolder(folder.path.parent).is_locked():  # its turn in a sweep is still to come
             return _seen(folder, result, "submitted", None)
@@ -96,13 +111,14 @@ def _queued(folder: RunFolder, result: Result, ticket: Ticket, states: dict[str,
     if folder.stop_request() or (job and job.state == "CANCELLED"):
         return _seen(folder, result, "stopped", "cancelled, without saving")
     ending = f"ended as {job.state}" if job else "is gone"
-    silent = f"job {ticket.job_id} {ending} and left no result; see {ticket.submission}"
+    lost = "" if Path(ticket.submission).exists() else ", which was moved or removed after the job was submitted"
+    silent = f"job {ticket.job_id} {ending} and left no result; see {ticket.submission}{lost}"
     return _seen(folder, result, "failed", _first_error(folder, result) or silent)
 
 
 def _seen(folder: RunFolder, result: Result, status: Status, reason: str | None) -> Observation:
     result = dataclasses.replace(result, status=status, reason=reason)
-    if line := last_line(folder.metrics_file):
+    if line := next(steps_from_end(folder), None):
         result = dataclasses.replace(result, steps_done=line["step"], final_loss=line["loss"])
     return Observation(folder, result, is_live=not result.is_final, is_waiting=status == "submitted")
 

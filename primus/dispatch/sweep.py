@@ -10,6 +10,7 @@ from primus.config.compose import Request
 from primus.config.convert import updated
 from primus.dispatch.record import is_done, record_skipped
 from primus.dispatch.slurm import script
+from primus.dispatch.slurm.queue import read_ticket
 from primus.dispatch.slurm.submit import submit
 from primus.dispatch.status import observe
 from primus.errors import Refusal
@@ -57,11 +58,19 @@ def check_points(
 
 
 def unfinished(points: Sequence[Point]) -> list[Point]:
-    """Those that are neither complete nor still queued or running from an earlier command."""
-    busy = {
-        seen.folder for seen in observe([each.folder for each in points if each.folder.holds_run()]) if seen.is_live
-    }
+    """Those that are neither complete nor still queued or running. Ask with the sweep's lock held."""
+    started = [each.folder for each in points if read_ticket(each.folder) or each.folder.is_locked()]
+    busy = {seen.folder for seen in observe([each for each in started if each.holds_run()]) if seen.is_live}
     return [each for each in points if each.folder not in busy and not (each.plan and is_done(each.plan.config))]
+
+
+def moved(point: Point, root: Path) -> Point:
+    """The point in a sweep's folder that may have been renamed."""
+    folder = RunFolder(root / point.folder.path.name)
+    if folder == point.folder or point.plan is None:
+        return dataclasses.replace(point, folder=folder)
+    config = updated(point.plan.config, {"run.dir": str(folder.path)})
+    return dataclasses.replace(point, folder=folder, plan=dataclasses.replace(point.plan, config=config))
 
 
 def arrays(plans: Sequence[Plan]) -> list[list[Plan]]:

@@ -9,9 +9,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from primus.config.environment import is_secret, is_variable_name
-from primus.config.files import MAX_BYTES
+from primus.config.environment import is_variable_name
+from primus.config.limits import MAX_BYTES
 from primus.config.overrides import Override
+from primus.config.secrets import is_secret
 from primus.errors import Refusal, did_you_mean, one_of
 
 TOKEN_NAMES = ("MAD_SECRET_HFTOKEN", "MAD_SECRETS_HFTOKEN")

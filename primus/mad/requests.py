@@ -11,6 +11,7 @@ from primus.config.groups import Catalog
 from primus.config.overrides import Override
 from primus.config.schema import RunConfig
 from primus.config.schema.launch import listed
+from primus.config.secrets import refuse_secrets
 from primus.errors import Refusal
 from primus.hardware.detect import local_gpus
 from primus.mad.context import TOKEN_NAMES, Context
@@ -75,4 +76,5 @@ def _completed(config: RunConfig, name: str, context: Context, *, is_one_of_many
         changes[f"env.{ARCHITECTURE}"] = architecture
     if found and context.gpus and context.gpus[-1] >= len(found):
         raise Refusal(f"docker_gpus names GPU {context.gpus[-1]}, and this machine's are 0 to {len(found) - 1}.")
+    refuse_secrets(changes)
     return updated(config, changes)

@@ -23,6 +23,8 @@ CPU_BATCH_TOKENS = 4096
 MAX_STAGES, MAX_EXPERT_RANKS, MAX_SHARD_RANKS = 16, 64, 1024
 MIN_CONTEXT_TOKENS = 8192
 """Context parallelism is tried only where it leaves each rank this many tokens of a sample."""
+MICROBATCHES_PER_STAGE = 4
+"""Where memory sets no limit: enough to keep a pipeline busy for four fifths of a step."""
 RUNNERS_UP = 4
 SPARE = 0.75
 """Memory is traded for speed only up to this share of the capacity, which leaves room for the planner's misses."""
@@ -57,6 +59,13 @@ def settle_auto(request: Request) -> tuple[Request, list[Candidate]]:
     return Request(config, request.given), [each for each in ranked if each.memory.within(1.0)][: 1 + RUNNERS_UP]
 
 
+def arrangements(request: Request, changes: dict[str, Any]) -> Iterator[RunConfig]:
+    """What the request could settle to with some keys changed: each layout, if that is still to be picked."""
+    request = Request(changed(request.config, changes), request.given | changes.keys())
+    layouts = _layouts(request) if request.config.parallelism.name == "auto" else [request.config.parallelism]
+    return filter(None, (arrange(request, {"parallelism": layout}) for layout in layouts))
+
+
 def has_room_to_keep_gathered(config: RunConfig) -> bool:
     """Whether FSDP would gather less by keeping layers whole until the backward pass, with memory to spare."""
     backend, keeping = describe_backend(config), changed(config, {"train.keep_gathered": True})
@@ -72,7 +81,8 @@ def _batch_limit(request: Request, changes: dict[str, Any]) -> int:
     smallest = arrange(request, changes | {BATCH: unit})
     if smallest is None:
         return unit
-    size = largest_batch(smallest, ROOMY) or unit
+    largest = largest_batch(smallest, ROOMY)
+    size = unit * smallest.parallelism.pp * MICROBATCHES_PER_STAGE if largest is None else largest or unit
     return (
         min(size, max(1, CPU_BATCH_TOKENS // tokens_per_sample(smallest) // unit) * unit) if smallest.on_cpu else size
     )

@@ -7,9 +7,9 @@ from primus.config.compose import Request
 from primus.config.convert import differences, model_differences, to_flat, updated
 from primus.config.schema import RunConfig
 from primus.errors import Refusal
-from primus.runs.checkpoints import saved_steps
+from primus.runs.checkpoints import saved_steps, trained_config
 from primus.runs.folder import RunFolder
-from primus.runs.result import read_result
+from primus.runs.result import REBUILT, read_result
 from primus.weights.source import LORA_KEYS
 
 # With any of these changed, the steps to come would not belong with the steps done.
@@ -36,7 +36,7 @@ def keep_earlier_choices(request: Request) -> Request:
     folder = RunFolder(Path(config.run.dir or "").expanduser())
     if config.run.dir is None or not folder.holds_run() or not saved_steps(folder):
         return request
-    earlier = folder.read_config()
+    earlier = trained_config(folder)
     changes: dict[str, Any] = {"train.global_batch_size": config.train.global_batch_size or earlier.global_batch_size}
     states_degree = any(key.startswith("parallelism.") for key in request.given)
     if config.parallelism.name == "auto" and config.world_size == earlier.world_size and not states_degree:
@@ -58,11 +58,20 @@ def continue_run(request: Request) -> tuple[Request, list[str]]:
     earlier = folder.read_config()
     if earlier.task == "preprocess":
         return Request(config, request.given), []
-    before, now = to_flat(earlier), to_flat(config)
-    _refuse_changes(folder, earlier, model_differences(earlier, config))
+    notes = []
+    if stand_in := folder.config_stand_in():
+        notes.append(f"{folder.config_file} is missing or damaged, so the settings are those of {stand_in}.")
+    if REBUILT in read_result(folder).notes:
+        notes.append(f"{REBUILT}.")
     steps = saved_steps(folder)
+    if steps:  # `config.yaml` may have been edited, or be that of a start that never took a step
+        earlier = trained_config(folder)
+    before = to_flat(earlier)
+    config = updated(config, {key: before[key] for key in _as_it_began(earlier, config) if key not in request.given})
+    now = to_flat(config)
+    _refuse_changes(folder, earlier, model_differences(earlier, config))
     if not steps:
-        return Request(config, request.given), _without_checkpoint(folder, config)
+        return Request(config, request.given), notes + _without_checkpoint(folder, config)
 
     stated = [key for key in _FIXED_ONCE_DERIVED if now[key] is not None]
     _refuse_changes(folder, earlier, differences(earlier, config, [*_IDENTITY, *_IDENTITY_OF_VIDEO, *stated]))
@@ -83,7 +92,16 @@ def continue_run(request: Request) -> tuple[Request, list[str]]:
         and not (config.data.holdout or config.data.eval_path)
     ):
         raise Refusal(f"{folder.path} has trained on all its data, so none is held out. Set data.eval_path.")
-    return _keep_global_batch(Request(config, request.given), earlier)
+    request, batch_notes = _keep_global_batch(Request(config, request.given), earlier)
+    return request, notes + batch_notes
+
+
+def _as_it_began(earlier: RunConfig, config: RunConfig) -> list[str]:
+    """The keys that the first start took from its weights, or from a default that a later release has corrected."""
+    keys = ["model.mla.yarn", "model.mla.yarn_mscale", "data.reader_version"]
+    if earlier.checkpoint.init_from and earlier.model.name == config.model.name:
+        keys += ["model.rope_theta", "model.rope_scaling", "model.rope_original_len"]
+    return keys
 
 
 def require_same_as_finished(config: RunConfig) -> None:

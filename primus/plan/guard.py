@@ -1,5 +1,6 @@
 """Refuses a run that clearly does not fit in memory, with the smallest changes that would."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -8,8 +9,10 @@ from primus.config.compose import Request
 from primus.config.convert import spell
 from primus.config.schema import RunConfig
 from primus.errors import Refusal
-from primus.plan.arrange import arrange, changed
-from primus.plan.memory import CLEARLY_OVER, ROOMY, Memory, largest_batch, memory_of
+from primus.plan.arrange import changed
+from primus.plan.auto import arrangements
+from primus.plan.counts import parameters
+from primus.plan.memory import CLEARLY_OVER, GIB, ROOMY, Memory, capacity_gib, largest_batch, memory_of
 
 MAX_GPUS = 16384
 _BATCH, _CHECKPOINT = "train.local_batch_size", "train.activation_checkpoint"
@@ -69,10 +72,17 @@ def remedies(request: Request, config: RunConfig) -> list[str]:
 
 def _first_with_room(request: Request, options: Iterable[Changes]) -> Changes | None:
     for changes in options:
-        config = arrange(Request(request.config, request.given | changes.keys()), changes)
-        if config and memory_of(config).within(ROOMY):
+        if not _could_hold_its_state(changed(request.config, changes)):
+            continue
+        if any(memory_of(config).within(ROOMY) for config in arrangements(request, changes)):
             return changes
     return None
+
+
+def _could_hold_its_state(config: RunConfig) -> bool:
+    """Whatever the layout. It saves trying them all."""
+    least_bytes = parameters(config.model) * (4 if config.lora.rank else 12) / config.world_size
+    return least_bytes <= (capacity_gib(config) or math.inf) * GIB
 
 
 def _smaller_batch(request: Request, config: RunConfig, others: Changes) -> Changes | None:

@@ -11,6 +11,7 @@ from primus.config.overrides import Override
 from primus.config.places import name_or_absolute
 from primus.config.schema import RunConfig
 from primus.errors import Refusal
+from primus.runs.checkpoints import trained_config
 from primus.runs.folder import RunFolder
 from primus.weights.pipeline import pipeline_settings
 
@@ -35,7 +36,7 @@ def implied_by_weights(overrides: Sequence[Override], catalog: Catalog) -> list[
         return []
     source = name_or_absolute(typed[_SOURCE])
     if (run := RunFolder(Path(source))).holds_run():
-        earlier = run.read_config()
+        earlier = trained_config(run)
         flat = applicable(earlier, to_flat(earlier))
         settings = {key: flat[key] for key in flat if key.startswith(_FROM_A_RUN) and key != "model.name"}
         if not earlier.model.is_video:

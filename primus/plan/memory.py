@@ -74,7 +74,10 @@ def host_memory_gib() -> float:
 
 
 def largest_batch(config: RunConfig, share: float = 1.0) -> int | None:
-    """The largest local batch within a share of the capacity: 0 if there is none, None if that is unknown."""
+    """The largest local batch within a share of the capacity: 0 if there is none.
+
+    None if the capacity is unknown, or if memory does not grow with the batch, as in Megatron's pipeline.
+    """
     if capacity_gib(config) is None:
         return None
     unit = describe_backend(config).batch_unit(config)
@@ -83,7 +86,9 @@ def largest_batch(config: RunConfig, share: float = 1.0) -> int | None:
         return memory_of(changed(config, {"train.local_batch_size": units * unit})).within(share)
 
     fitting, too_many = 0, 1
-    while too_many * unit <= _MAX_BATCH and fits(too_many):
+    while fits(too_many):
+        if too_many * unit > _MAX_BATCH:
+            return None
         fitting, too_many = too_many, 2 * too_many
     while too_many - fitting > 1:
         middle = (fitting + too_many) // 2

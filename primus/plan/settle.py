@@ -26,6 +26,7 @@ from primus.plan.machine import hardware_notes, settle_hardware, why_not_here
 from primus.plan.memory import memory_of
 from primus.plan.rehearsal import miniature
 from primus.plan.shape import check_shape
+from primus.plan.unchecked import unchecked_notes
 from primus.plan.video import settle_video_inputs
 from primus.weights.source import settle_source
 
@@ -66,6 +67,8 @@ def settle(request: Request) -> Plan:
         config, own_notes = settle_diagnostic(config)
     else:
         config, own_notes = _settle_inputs(config, request.given), []
+    if config.dry_run and not config.is_diagnostic:
+        own_notes += unchecked_notes(config)
     config, container_notes = settle_container(config)
     notes += required_notes(config, os.environ)
     return dataclasses.replace(plan, config=config, notes=(*notes, *own_notes, *container_notes))
@@ -114,6 +117,10 @@ def _settle_inputs(config: RunConfig, given: frozenset[str]) -> RunConfig:
     if config.checkpoint.init_from and not has_checkpoint(config):
         config = _start_from_weights(config, given)
     check_data(config, offline=config.dry_run)
+    if has_checkpoint(config):
+        from primus.plan.trained_inputs import require_trained_inputs  # with numpy, which a new run does not wait for
+
+        require_trained_inputs(config)
     return settle_video_inputs(config) if config.model.is_video else config
 
 
@@ -173,6 +180,6 @@ def _precision_notes(config: RunConfig) -> list[str]:
         return []
     if config.on_cpu:
         return ["FP8 is emulated on a CPU: the rounding is FP8's, and the speed says nothing about a GPU."]
-    if not config.train.compile:
-        return ["FP8 without train.compile=true is slower than BF16 and needs far more memory."]
+    if not config.train.compile and config.backend.name != "megatron":  # Transformer Engine fuses its own casts
+        return ["FP8 without train.compile=true is mostly slower than BF16, and needs more memory."]
     return []

@@ -3,20 +3,30 @@
 A checkpoint is written under a hidden name, given a manifest of its files' checksums, and then renamed.
 """
 
+import contextlib
+import fcntl
 import json
+import os
 import re
 import shutil
 import time
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from primus.runs.files import flush_to_disk, write_json
+from primus.config.schema import RunConfig
+from primus.runs.config_file import CONFIG, find_config_damage, read_config_file
+from primus.runs.files import flush_to_disk, read_json, write_json
 from primus.runs.folder import RunFolder
 
 MANIFEST = "manifest.json"
+POSITION = "position.json"
+TOKENIZER = "tokenizer"
+BASE = "base"
+"""The folder with the settings of the Hugging Face model that the weights descend from."""
 _DRAFT_PREFIX = ".draft-"
+_OURS = re.compile("|".join([r"\..*|.*\.distcp", *map(re.escape, (MANIFEST, POSITION, CONFIG, TOKENIZER, BASE))]))
 
 
 def checkpoint_dir(folder: RunFolder, step: int) -> Path:
@@ -28,8 +38,31 @@ def draft_dir(folder: RunFolder, step: int) -> Path:
 
 
 def saved_steps(folder: RunFolder) -> list[int]:
-    names = (re.fullmatch(r"step-([1-9]\d*)", path.name) for path in folder.checkpoints.glob("step-*"))
-    return sorted(int(name[1]) for name in names if name)
+    return folder.saved_steps()
+
+
+def checkpoint_config(folder: RunFolder, step: int) -> RunConfig:
+    """The settings that trained up to the step, whatever was asked of the run afterwards."""
+    for each in [each for each in reversed(saved_steps(folder)) if each <= step]:
+        if is_intact(checkpoint_dir(folder, each), CONFIG):
+            return read_config_file(checkpoint_dir(folder, each) / CONFIG, folder.path)
+    if find_config_damage(folder.first_config_file):
+        return folder.read_config()
+    return read_config_file(folder.first_config_file, folder.path)
+
+
+def trained_config(folder: RunFolder) -> RunConfig:
+    """That of the newest checkpoint, or of the run if it has none."""
+    steps = saved_steps(folder)
+    return checkpoint_config(folder, steps[-1]) if steps else folder.read_config()
+
+
+def is_intact(checkpoint: Path, name: str) -> bool:
+    """Of one small file, without reading the others."""
+    try:
+        return checksum(checkpoint / name) == (read_json(checkpoint / MANIFEST) or {})["files"][name]
+    except (OSError, KeyError, TypeError):
+        return False
 
 
 def checksum(path: Path) -> dict[str, int]:
@@ -47,14 +80,48 @@ def publish(folder: RunFolder, step: int, files: dict[str, dict[str, int]], keep
     flush_to_disk(draft)
     draft.rename(checkpoint_dir(folder, step))
     flush_to_disk(folder.checkpoints)
-    for old in saved_steps(folder)[:-keep]:
+    for old in [each for each in saved_steps(folder) if each <= step][:-keep]:
+        with contextlib.suppress(OSError):  # it is in use or write-protected; the next save tries again
+            _retire(folder, old)
+
+
+@contextlib.contextmanager
+def in_use(checkpoint: Path) -> Iterator[None]:
+    """Keeps a live run from retiring the checkpoint."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):  # `find_damage` reports one that has already gone
+            fcntl.flock(stack.enter_context((checkpoint / MANIFEST).open("rb")), fcntl.LOCK_SH)
+        yield
+
+
+def _retire(folder: RunFolder, step: int) -> None:
+    checkpoint = checkpoint_dir(folder, step)
+    if checkpoint.is_symlink():  # what it leads to is the user's archive
+        checkpoint.unlink()
+        return
+    if not os.access(checkpoint, os.W_OK):
+        return
+    with contextlib.ExitStack() as stack:
+        try:
+            fcntl.flock(stack.enter_context((checkpoint / MANIFEST).open("r+b")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            raise
+        except OSError:
+            pass  # it has no manifest, or the file system has no locks
+        for theirs in [each for each in checkpoint.iterdir() if not _OURS.fullmatch(each.name)]:
+            (kept := folder.checkpoints / f"files-from-step-{step}").mkdir(exist_ok=True)
+            theirs.rename(kept / theirs.name)
         # Hidden first, so that a kill half-way leaves nothing that looks whole.
-        shutil.rmtree(checkpoint_dir(folder, old).rename(draft_dir(folder, old)))
+        hidden = checkpoint.rename(draft_dir(folder, step))
+    shutil.rmtree(hidden)
 
 
 def remove_drafts(folder: RunFolder) -> None:
     for draft in folder.checkpoints.glob(f"{_DRAFT_PREFIX}*"):
-        shutil.rmtree(draft, ignore_errors=True)
+        if draft.is_symlink():
+            draft.unlink()
+        else:
+            shutil.rmtree(draft, ignore_errors=True)
 
 
 def set_aside(folder: RunFolder, step: int) -> Path:

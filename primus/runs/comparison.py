@@ -1,18 +1,22 @@
 """Runs side by side: what differed between them, and what came of it."""
 
+import contextlib
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from primus.config.convert import spell, to_flat
 from primus.config.schema import RunConfig
-from primus.runs.files import read_lines
+from primus.errors import Refusal
+from primus.runs.changes import describe_changes, values_over_time
+from primus.runs.checkpoints import trained_config
 from primus.runs.folder import RunFolder
-from primus.runs.result import Result, with_figures
+from primus.runs.metrics import History, steps_from_end, steps_of
+from primus.runs.result import Result, readable_config, with_figures
 from primus.runs.spreadsheet import write_csv
-from primus.runs.sweep import read_points
+from primus.runs.sweep import REMOVED, read_points
 
 FIGURES = (
     "status",
@@ -40,10 +44,14 @@ class Run:
     config: RunConfig
     result: Result
     metrics: list[dict[str, Any]]
+    """As many of its steps as a chart can show."""
     settings: dict[str, str]
     """Only those that differ among the runs."""
     scaling_efficiency: float | None = None
     """Speed per device, over that of the same run on the fewest nodes."""
+    evaluations: list[dict[str, Any]] = field(default_factory=list)
+    has_config: bool = True
+    """If not, `config` holds the defaults, and says nothing of the run."""
 
     @property
     def label(self) -> str:
@@ -56,19 +64,17 @@ class Run:
             status, reason = self.result.status, self.result.reason
             return {"run": self.name, **self.settings, "status": status, **found, "reason": reason}
         figures = vars(self.result) | {"scaling_efficiency": self.scaling_efficiency}
-        return {"run": self.name, **self.settings, **{name: figures[name] for name in FIGURES}}
+        changes = "; ".join(describe_changes(self.result.changes)) or None
+        return {"run": self.name, **self.settings, **{name: figures[name] for name in FIGURES}, "changes": changes}
 
 
 def compare(root: Path, observed: Sequence[tuple[RunFolder, Result]]) -> list[Run]:
-    configs = [folder.read_config() for folder, _ in observed]
-    flats = [to_flat(config) for config in configs]
-    differing = _swept_keys(root) or _differing_keys(flats)
-    runs = []
-    for (folder, result), config, flat in zip(observed, configs, flats, strict=True):
-        metrics = read_lines(folder.metrics_file)
-        settings = {key: spell(flat.get(f"{key}.name", flat.get(key))) for key in differing}
-        name = folder.path.name if folder.path == root else os.path.relpath(folder.path, root)
-        runs.append(Run(name, config, with_figures(result, config, metrics), metrics, settings))
+    configs = [_config_of_figures(folder, result) for folder, result in observed]
+    differing = _swept_keys(root) or _differing_keys([to_flat(config) for config in configs if config])
+    runs = [
+        _summed_up(root, folder, result, config, differing)
+        for (folder, result), config in zip(observed, configs, strict=True)
+    ]
     for series in scaling_series(runs).values():
         base = series[0].result.speed or 1
         for run in series:
@@ -77,11 +83,39 @@ def compare(root: Path, observed: Sequence[tuple[RunFolder, Result]]) -> list[Ru
     return runs
 
 
+def _config_of_figures(folder: RunFolder, result: Result) -> RunConfig | None:
+    """A resume that has taken no step has replaced `config.yaml`, and no figure is its own."""
+    if result.status == "submitted" or next(steps_from_end(folder), {}).get("attempt") != result.attempt:
+        with contextlib.suppress(Refusal):
+            return trained_config(folder)
+    return readable_config(folder)
+
+
+def _summed_up(root: Path, folder: RunFolder, result: Result, config: RunConfig | None, keys: Sequence[str]) -> Run:
+    history = History(steps_of(folder) if result.status != "unreadable" else ())
+    result = with_figures(result, config, history)
+    changes, notes = [each for each in result.changes if each["step"] <= result.steps_done], list(result.notes)
+    try:
+        folder.read_config()
+    except Refusal as refusal:
+        notes.append(str(refusal))
+    flat = to_flat(config) if config else dict.fromkeys(keys, "?")
+    return Run(
+        name=folder.path.name if folder.path == root else os.path.relpath(folder.path, root),
+        config=config or RunConfig(),
+        result=replace(result, changes=changes, notes=notes),
+        metrics=history.losses.lines,
+        settings={key: values_over_time(changes, key, flat.get(f"{key}.name", flat.get(key))) for key in keys},
+        evaluations=history.evaluations.lines,
+        has_config=config is not None,
+    )
+
+
 def scaling_series(runs: Sequence[Run]) -> dict[str, list[Run]]:
     """Completed runs that differ only in their number of nodes, fewest first, by what they share."""
     series: dict[str, list[Run]] = {}
     for run in sorted(runs, key=lambda run: run.config.nodes):
-        if run.result.status == "completed" and run.result.speed:
+        if run.result.status == "completed" and run.result.speed and run.has_config:
             shared = (f"{key}={value}" for key, value in run.settings.items() if key not in _FOLLOWS_NODES)
             series.setdefault(" ".join(shared), []).append(run)
     return {label: alike for label, alike in series.items() if len({run.config.nodes for run in alike}) > 1}
@@ -92,8 +126,11 @@ def write_summary(root: Path, runs: Sequence[Run]) -> Path:
 
 
 def _swept_keys(root: Path) -> list[str]:
-    points = [dict(each.lstrip("+~").partition("=")[::2] for each in point) for point in read_points(root)]
-    return _varying(points)
+    try:
+        points = [dict(each.lstrip("+~").partition("=")[::2] for each in point) for point in read_points(root)]
+    except Refusal:
+        return []
+    return [key for key in _varying(points) if key != REMOVED]
 
 
 def _differing_keys(flats: Sequence[dict[str, Any]]) -> list[str]:

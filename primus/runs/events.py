@@ -1,13 +1,12 @@
 """What the ranks have to tell the user, kept in the folder so that any terminal can follow it."""
 
 import dataclasses
-import json
 import socket
 import time
 from dataclasses import dataclass
 from typing import Literal
 
-from primus.runs.files import append_line, write_json
+from primus.runs.files import append_line, read_json, write_json
 from primus.runs.folder import RunFolder
 
 Level = Literal["info", "warning"]
@@ -47,6 +46,6 @@ def recorded_errors(folder: RunFolder, attempt: str) -> list[RankError]:
     """Known causes first, then the earliest. The later ones are mostly ranks that lost their peer."""
     files = folder.attempt_dir(attempt).glob("rank*.error.json")
     return sorted(
-        (RankError(**json.loads(file.read_bytes())) for file in files),
+        (RankError(**error) for error in map(read_json, files) if error),
         key=lambda error: (not error.is_cause, error.time),
     )

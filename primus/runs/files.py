@@ -1,23 +1,34 @@
 """Writes that a kill cannot leave half done, and reads that expect a writer to be at work."""
 
+import contextlib
 import json
 import os
+import shutil
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from pydantic_core import from_json
 
-def write_atomically(path: Path, text: str) -> None:
+Record = dict[str, Any]
+_BLOCK_BYTES = 1 << 14
+
+
+@contextlib.contextmanager
+def _replacing(path: Path) -> Iterator[Path]:
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
-        with draft.open("w", encoding="utf-8", errors="surrogateescape") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
+        yield draft
+        flush_to_disk(draft)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def write_atomically(path: Path, text: str | bytes) -> None:
+    with _replacing(path) as draft:
+        draft.write_bytes(text.encode(errors="surrogateescape") if isinstance(text, str) else text)
 
 
 def write_json(path: Path, document: Mapping[str, Any]) -> None:
@@ -38,35 +49,72 @@ def flush_to_disk(path: Path) -> None:
         os.close(descriptor)
 
 
-def read_lines(path: Path) -> list[dict[str, Any]]:
-    """The records of a JSON-lines file, without any that a kill cut short."""
-    return Tail(path).read()
-
-
-def last_line(path: Path) -> dict[str, Any] | None:
+def read_json(path: Path) -> Record | None:
+    """None for a file that is missing or damaged."""
     try:
-        with path.open("rb") as file:
-            file.seek(max(0, file.seek(0, os.SEEK_END) - 8192))
-            lines = file.read().split(b"\n")[:-1]
-    except FileNotFoundError:
+        return _parse(path.read_bytes())
+    except OSError:
         return None
-    return _parse(lines[-1]) if lines else None
+
+
+def read_lines(path: Path) -> list[Record]:
+    return list(records(path))
+
+
+def records(path: Path) -> Iterator[Record]:
+    """Those of a JSON-lines file, without any that a kill cut short."""
+    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+        for line in file:
+            if line.endswith(b"\n") and (record := _parse(line)):
+                yield record
+
+
+def records_from_end(path: Path) -> Iterator[Record]:
+    return (record for _, line in _lines_from_end(path) if (record := _parse(line)))
+
+
+def last_line(path: Path) -> Record | None:
+    return next(records_from_end(path), None)
+
+
+def cut_after(path: Path, is_kept: Callable[[Record], bool]) -> None:
+    """Drops the lines after the last that `is_kept`."""
+    ends = (end for end, line in _lines_from_end(path) if (record := _parse(line)) and is_kept(record))
+    size = next(ends, 0)
+    with _replacing(path) as draft:  # not in place: a backup made with `cp -l` shares the file
+        draft.touch()
+        if size:
+            os.truncate(shutil.copyfile(path, draft), size)
+
+
+def _lines_from_end(path: Path) -> Iterator[tuple[int, bytes]]:
+    """Each whole line, with the offset at which it ends."""
+    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+        end, size = file.seek(0, os.SEEK_END), _BLOCK_BYTES
+        while end:
+            start = file.seek(max(0, end - size))
+            *lines, unfinished = file.read(end - start).split(b"\n")
+            whole = lines[1:] if start else lines
+            size = _BLOCK_BYTES if whole else 2 * size
+            end -= len(unfinished)
+            for line in reversed(whole):
+                yield end, line
+                end -= len(line) + 1
 
 
 class Tail:
     """Follows a JSON-lines file as it grows, or is replaced by a shorter one."""
 
     def __init__(self, path: Path, *, from_end: bool = False) -> None:
-        self._path = path
-        self._last_line = b""
-        self._offset = 0
-        if from_end:
-            self.read()
+        self.path = path
+        self._offset, self._last_line = 0, b""
+        if from_end and (last := next(_lines_from_end(path), None)):
+            self._offset, self._last_line = last[0], last[1] + b"\n"
 
-    def read(self) -> list[dict[str, Any]]:
+    def read(self) -> list[Record]:
         """The records since the last call; all of them again if the file was rewritten."""
         try:
-            with self._path.open("rb") as file:
+            with self.path.open("rb") as file:
                 file.seek(self._offset - len(self._last_line))
                 if file.read(len(self._last_line)) != self._last_line:
                     self._offset, self._last_line = file.seek(0), b""
@@ -75,11 +123,15 @@ class Tail:
             return []
         self._offset += sum(map(len, lines))
         self._last_line = lines[-1] if lines else self._last_line
-        return [record for record in map(_parse, lines) if isinstance(record, dict)]
+        return list(filter(None, map(_parse, lines)))
 
 
-def _parse(line: bytes) -> Any:
+def _parse(content: bytes) -> Record | None:
     try:
-        return json.loads(line)
+        record = from_json(content)  # three times as fast as `json`, which counts over a million steps
     except ValueError:
-        return None
+        try:
+            record = json.loads(content)  # a file's name that is not UTF-8 is written as half a surrogate pair
+        except ValueError:
+            return None
+    return record if isinstance(record, dict) else None

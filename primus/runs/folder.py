@@ -1,22 +1,23 @@
 """Where things are in a run's folder, and who may write there."""
 
+import contextlib
 import fcntl
 import itertools
-import json
 import os
 import re
 import time
+import weakref
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
 import yaml
 
-from primus.config import keys
-from primus.config.convert import from_flat, to_tree
+from primus.config.convert import to_tree
 from primus.config.schema import RunConfig
 from primus.errors import Refusal
-from primus.runs.files import write_atomically, write_json
+from primus.runs.config_file import CONFIG, find_config_damage, read_config_file
+from primus.runs.files import read_json, write_atomically, write_json
 
 OUTPUTS = Path("outputs")
 
@@ -34,7 +35,7 @@ class RunFolder:
 
     @property
     def config_file(self) -> Path:
-        return self.path / "config.yaml"
+        return self.path / CONFIG
 
     @property
     def result_file(self) -> Path:
@@ -43,6 +44,10 @@ class RunFolder:
     @property
     def metrics_file(self) -> Path:
         return self.path / "metrics.jsonl"
+
+    @property
+    def changes_file(self) -> Path:
+        return self.path / "changes.jsonl"
 
     @property
     def checkpoints(self) -> Path:
@@ -66,6 +71,25 @@ class RunFolder:
         return self.logs / "job.json"
 
     @property
+    def origin_file(self) -> Path:
+        """The run's id, and the folder that it was given to."""
+        return self.logs / "origin.json"
+
+    @property
+    def point_file(self) -> Path:
+        """The overrides of a sweep's run."""
+        return self.logs / "point.json"
+
+    @property
+    def first_config_file(self) -> Path:
+        """Describes the checkpoints that were saved without a config of their own."""
+        return self.logs / "first-config.yaml"
+
+    @property
+    def lock_file(self) -> Path:
+        return self.path / ".lock"
+
+    @property
     def stop_file(self) -> Path:
         return self.logs / "stop.json"
 
@@ -74,10 +98,10 @@ class RunFolder:
         write_json(self.stop_file, vars(request))
 
     def stop_request(self) -> StopRequest | None:
-        try:
-            return StopRequest(**json.loads(self.stop_file.read_bytes()))
-        except FileNotFoundError:
+        if not self.stop_file.exists():
             return None
+        request = read_json(self.stop_file) or {}
+        return StopRequest(request.get("cause", "cancelled"), request.get("at_once", False))
 
     def log_file(self, rank: int) -> Path:
         return self.logs / f"rank{rank}.log"
@@ -86,8 +110,33 @@ class RunFolder:
         """What the ranks of one start tell each other and the launcher: their address, their errors."""
         return self.logs / "attempts" / attempt
 
+    def saved_steps(self) -> list[int]:
+        names = (re.fullmatch(r"step-([1-9]\d*)", path.name) for path in self.checkpoints.glob("step-*"))
+        return sorted(int(name[1]) for name in names if name)
+
     def holds_run(self) -> bool:
-        return os.path.isfile(self.config_file) and os.path.isfile(self.result_file)  # noqa: PTH113
+        """No one file is needed, so that the loss of one locks nothing out."""
+        signs = (self.config_file, self.result_file, self.log_file(0))
+        if sum(map(os.path.isfile, signs)) >= 2:
+            return True
+        try:
+            return any(self.checkpoints.glob("step-*/position.json"))
+        except OSError:
+            return False
+
+    def holds_work(self) -> bool:
+        return self.metrics_file.exists() or bool(self.saved_steps())
+
+    def copied_from(self) -> Path | None:
+        """The original, whose job and id are not this folder's. A folder that was moved is the original."""
+        origin = read_json(self.origin_file) or read_json(self.result_file) or {}
+        place = Path(origin.get("run_dir") or self.path)
+        with contextlib.suppress(OSError):
+            if place.samefile(self.path):
+                return None
+        if "inode" in origin:
+            return None if origin["inode"] == self.path.stat().st_ino else place
+        return place if RunFolder(place).holds_run() else None
 
     def check_free(self) -> None:
         """Refuses a place where a new run could not be written, or would write over something."""
@@ -108,18 +157,19 @@ class RunFolder:
         write_atomically(self.config_file, config_yaml(config))
 
     def read_config(self) -> RunConfig:
-        """As plain YAML: OmegaConf would take a literal `${x}` for a reference."""
-        try:
-            tree = yaml.load(self.config_file.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
-            if not isinstance(tree, dict):
-                raise Refusal("it holds no settings.")
-            return from_flat(keys.flatten(tree) | {"run.dir": str(self.path)})
-        except (OSError, yaml.YAMLError, Refusal) as error:
-            raise Refusal(f"Cannot read {self.config_file}: {error}") from None
+        """From the newest checkpoint, if `config.yaml` is lost."""
+        return read_config_file(self.config_stand_in() or self.config_file, self.path)
+
+    def config_stand_in(self) -> Path | None:
+        """What is read in place of a lost `config.yaml`."""
+        copies = [self.checkpoints / f"step-{step}" / CONFIG for step in reversed(self.saved_steps())]
+        if not find_config_damage(self.config_file, copies[0] if copies else None):
+            return None
+        return next((each for each in (*copies, self.first_config_file) if not find_config_damage(each)), None)
 
     def lock(self) -> IO[bytes]:
         """Claims the folder until the returned file is closed, or its process dies."""
-        file = (self.path / ".lock").open("ab")
+        file = self.lock_file.open("ab")
         for _ in range(10):  # `is_locked` holds it for an instant
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -134,7 +184,7 @@ class RunFolder:
 
     def is_locked(self) -> bool:
         try:
-            with (self.path / ".lock").open("rb") as file:
+            with self.lock_file.open("rb") as file:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except FileNotFoundError:
             return False
@@ -143,8 +193,46 @@ class RunFolder:
         return False
 
 
-def config_yaml(config: RunConfig) -> str:
-    return yaml.safe_dump(to_tree(config), sort_keys=False, allow_unicode=True)
+class FollowedFolder(RunFolder):
+    """The folder of a live run. Its `path` stays true when the folder, or one above it, is renamed."""
+
+    _first_path: Path
+    _descriptor: int
+
+    def __init__(self, path: Path) -> None:
+        descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+        vars(self).update(_first_path=path, _descriptor=descriptor)
+        weakref.finalize(self, os.close, descriptor)
+
+    @property
+    def path(self) -> Path:
+        if self._is_at(self._first_path) or self.is_gone:
+            return self._first_path
+        renamed = self.handle.resolve()
+        return renamed if self._is_at(renamed) else self.handle  # NFS knows the new name only where it was given
+
+    @property
+    def handle(self) -> Path:
+        """A way into the folder that no renaming breaks, for a write that takes long."""
+        link = Path(f"/proc/self/fd/{self._descriptor}")
+        return link if link.is_symlink() else self._first_path
+
+    @property
+    def is_gone(self) -> bool:
+        try:
+            return os.fstat(self._descriptor).st_nlink == 0 and not self._is_at(self._first_path)
+        except OSError:
+            return True
+
+    def _is_at(self, path: Path) -> bool:
+        try:
+            return os.path.samestat(path.stat(), os.fstat(self._descriptor))
+        except OSError:
+            return False
+
+
+def config_yaml(config: RunConfig, *, escaped: bool = False) -> str:
+    return yaml.safe_dump(to_tree(config), sort_keys=False, allow_unicode=not escaped)
 
 
 def default_dir(name: str) -> Path:

@@ -13,7 +13,6 @@ from primus.runs.table import readable_speed
 
 MAX_RUNS = 40
 """A chart shows no more than this many: past it, neither lines nor labels can be told apart."""
-_MAX_POINTS = 1000
 _STYLE = {
     "text.parse_math": False,  # a `$` in a run's name is a dollar sign
     "svg.fonttype": "none",
@@ -59,13 +58,15 @@ def run_label(run: Run) -> str:
 def _loss(axes: Axes, runs: Sequence[Run]) -> None:
     curves = []
     for number, run in enumerate(runs):
-        lines = run.metrics[:: len(run.metrics) // _MAX_POINTS + 1]
+        lines, held_out = run.metrics, run.evaluations
         style = {"color": f"C{number}", "linestyle": ("-", "--", ":", "-.")[number // 10]}
         curves += axes.plot([line["step"] for line in lines], [line["loss"] for line in lines], **style)  # type: ignore[arg-type]
-        held_out = [line for line in run.metrics if "eval_loss" in line]
+        for step in {change["step"] for change in run.result.changes}:
+            axes.axvline(step - 0.5, color=f"C{number}", linestyle=":", linewidth=1)
         axes.plot([line["step"] for line in held_out], [line["eval_loss"] for line in held_out], f"C{number % 10}o")
     evaluated = any(run.result.eval_loss is not None for run in runs)
-    axes.set(xlabel="step", ylabel="loss" + " (dots: held out)" * evaluated)
+    changed = " (dotted: a resume changed settings)" if any(run.result.changes for run in runs) else ""
+    axes.set(xlabel=f"step{changed}", ylabel="loss" + " (dots: held out)" * evaluated)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.grid()
     axes.legend(curves, list(map(run_label, runs)), loc="upper left", bbox_to_anchor=(1, 1))

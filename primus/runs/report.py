@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from html import escape
 from pathlib import Path
 
+from primus.runs.changes import values_over_time
 from primus.runs.comparison import Run
 from primus.runs.files import write_atomically
 from primus.runs.plots import MAX_RUNS, charts
@@ -46,10 +47,11 @@ def write_page(root: Path, title: str, body: str) -> Path:
 
 
 def _shared(runs: Sequence[Run]) -> str:
-    facts = [
-        (each.model.name, each.backend.name, each.hw.name, each.precision.name) for each in (run.config for run in runs)
+    histories = [
+        {values_over_time(run.result.changes, key, getattr(run.config, key).name) for run in runs if run.has_config}
+        for key in ("model", "backend", "hw", "precision")
     ]
-    alike = [values[0] for values in zip(*facts, strict=True) if len(set(values)) == 1]
+    alike = [values.pop() for values in histories if len(values) == 1]
     if all(run.config.task == "preflight" for run in runs):  # it has no model
         alike = [name for name in alike if name == runs[0].config.hw.name]
     return " · ".join([f"{len(runs)} run{'s' * (len(runs) > 1)}", *alike])

@@ -1,22 +1,25 @@
 """`result.json`: a run's status, and its figures as far as it has come."""
 
 import dataclasses
-import json
-import statistics
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from primus.config.schema import RunConfig
 from primus.errors import Refusal
-from primus.runs.files import read_lines, write_json
+from primus.runs.changes import read_changes
+from primus.runs.checkpoints import trained_config
+from primus.runs.files import Record, read_json, write_json
 from primus.runs.folder import RunFolder
+from primus.runs.metrics import History, steps_from_end, steps_of
 
 FORMAT_VERSION = 1
-WARMUP_STEPS = 3
-"""Steps after each start that are left out of the speed: they compile, tune and fill caches."""
+REBUILT = "result.json was missing or damaged, and is rebuilt from the run's other files"
+ORIGIN_FIELDS = ("run_id", "parameters", "flops_per_token", "started_at")
+"""Kept in the run's origin file too, since nothing else in the folder tells them."""
 
-Status = Literal["submitted", "running", "completed", "stopped", "failed", "skipped"]
+Status = Literal["submitted", "running", "completed", "stopped", "failed", "skipped", "unreadable"]
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,7 @@ class Result:
     format_version: int = FORMAT_VERSION
     status: Status = "submitted"
     reason: str | None = None
+    notes: list[str] = field(default_factory=list)
     name: str = ""
     run_id: str = ""
     run_dir: str = ""
@@ -46,6 +50,7 @@ class Result:
     flops_per_token: int | None = None
     even_routing: bool = False
     rehearsal: bool = False
+    changes: list[dict[str, Any]] = field(default_factory=list)
     diagnostics: dict[str, Any] = field(default_factory=dict)
     videos: list[str] = field(default_factory=list)
     plan: dict[str, Any] = field(default_factory=dict)
@@ -80,14 +85,21 @@ class Result:
 
 
 def read_result(folder: RunFolder) -> Result:
-    try:
-        document = json.loads(folder.result_file.read_bytes())
-        version = int(document["format_version"])
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise Refusal(f"Cannot read {folder.result_file} as a Primus result: {error}.") from None
-    if version > FORMAT_VERSION:
+    """One that is missing or damaged is rebuilt, though not written."""
+    document = _stored(folder)
+    if document is None:
+        if not folder.holds_run():
+            raise Refusal(f"Cannot read {folder.result_file} as a Primus result, and no run is there to rebuild it.")
+        return _rebuilt(folder)
+    if (version := document["format_version"]) > FORMAT_VERSION:
         raise Refusal(f"{folder.path} has format version {version}, from a newer Primus. Upgrade to open it.")
-    return Result(**{each.name: document[each.name] for each in dataclasses.fields(Result) if each.name in document})
+    stored = {each.name: document[each.name] for each in dataclasses.fields(Result) if each.name in document}
+    return dataclasses.replace(Result(**stored), run_dir=str(folder.path))
+
+
+def mend_result(folder: RunFolder) -> Result:
+    """Writes the rebuilt result in place of a lost one. Not for a live run, whose ranks write there."""
+    return read_result(folder) if _stored(folder) else _write_figures(folder, read_result(folder))
 
 
 def write_result(folder: RunFolder, result: Result) -> Result:
@@ -100,61 +112,57 @@ def update_result(folder: RunFolder, **changes: Any) -> Result:
 
 
 def conclude(folder: RunFolder, status: Status, reason: str | None = None) -> Result:
-    result = with_figures(read_result(folder), folder.read_config(), read_lines(folder.metrics_file))
-    return write_result(folder, dataclasses.replace(result, status=status, reason=reason, ended_at=time.time()))
+    ended = dataclasses.replace(read_result(folder), status=status, reason=reason, ended_at=time.time())
+    return _write_figures(folder, ended)
 
 
-def with_figures(result: Result, config: RunConfig, metrics: list[dict[str, Any]]) -> Result:
-    if not metrics:
-        return dataclasses.replace(result, steps_done=0)
-    evaluated: dict[str, Any] = next((line for line in reversed(metrics) if "eval_loss" in line), {})
-    # After a resume on another layout, only the latest start says how fast this one is.
-    latest = [line for line in metrics if line.get("attempt") == metrics[-1].get("attempt")]
-    result = dataclasses.replace(
-        result,
-        steps_done=metrics[-1]["step"],
-        first_loss=metrics[0]["loss"],
-        final_loss=metrics[-1]["loss"],
-        eval_loss=evaluated.get("eval_loss"),
-        eval_perplexity=evaluated.get("eval_perplexity"),
-        peak_memory_gib=max(line["peak_memory_gib"] for line in latest),
-    )
-    timed = [line for line in latest[min(WARMUP_STEPS, len(latest) // 2) or 1 :] if not _is_profiled(line)]
-    result = dataclasses.replace(result, step_split=_split(timed, list(filter(_is_profiled, latest))))
-    return _with_speed(result, config, timed)
+def with_figures(result: Result, config: RunConfig | None, metrics: Iterable[Record] | History) -> Result:
+    history = metrics if isinstance(metrics, History) else History(metrics)
+    figures = history.figures(result.flops_per_token, config.hw.bf16_tflops if config else None)
+    return dataclasses.replace(result, **figures)
 
 
-def _is_profiled(line: dict[str, Any]) -> bool:
-    return "communication_seconds" in line
+def readable_config(folder: RunFolder) -> RunConfig | None:
+    """For describing a run, which a config that was spoilt later must not prevent."""
+    for read in (RunFolder.read_config, trained_config):
+        try:
+            return read(folder)
+        except Refusal:
+            continue
+    return None
 
 
-def _split(timed: list[dict[str, Any]], profiled: list[dict[str, Any]]) -> dict[str, float | None] | None:
-    """Rank 0's mean seconds in a step. With no trace, communication is unknown and counts as compute."""
-    if not timed:
-        return None
-    step, data, checkpoint = (
-        statistics.fmean(line.get(f"{name}_seconds", 0) for line in timed) for name in ("step", "data", "checkpoint")
-    )
-    shares = [line["communication_seconds"] / line["step_seconds"] for line in profiled]
-    waiting = (step - data) * statistics.median(shares) if shares else None
-    return {"data": data, "compute": step - data - (waiting or 0), "communication": waiting, "checkpoint": checkpoint}
+def _write_figures(folder: RunFolder, result: Result) -> Result:
+    result = with_figures(result, readable_config(folder), steps_of(folder))
+    # A checkpoint is proof of its steps where the metrics are lost.
+    steps_done = max([result.steps_done, *folder.saved_steps()])
+    return write_result(folder, dataclasses.replace(result, steps_done=steps_done))
 
 
-def _with_speed(result: Result, config: RunConfig, timed: list[dict[str, Any]]) -> Result:
-    if not timed:
-        return result
-    key = f"{config.unit}_per_second_per_device"
-    speeds = sorted(line[key] for line in timed)
-    low, median, high = statistics.quantiles(speeds, method="inclusive") if len(speeds) > 1 else speeds * 3
-    spread = {"min": speeds[0], "p25": low, "p75": high, "max": speeds[-1], "steps": len(speeds)}
-    speed: dict[str, Any] = {key: median, f"{key}_spread": spread}
-    # A video step's cost depends on its bucket.
-    flops = statistics.median(line[key] * line.get("flops_per_sample", result.flops_per_token or 0) for line in timed)
-    tflops, peak = flops / 1e12 or None, config.hw.bf16_tflops
-    return dataclasses.replace(
-        result,
-        **speed,
-        step_seconds=statistics.median(line["step_seconds"] for line in timed),
-        tflops_per_device=tflops,
-        mfu=tflops / peak if tflops and peak else None,
+def _stored(folder: RunFolder) -> Record | None:
+    document = read_json(folder.result_file)
+    return document if document and isinstance(document.get("format_version"), int) else None
+
+
+def _rebuilt(folder: RunFolder) -> Result:
+    config, last, saved = readable_config(folder), next(steps_from_end(folder), {}), folder.saved_steps()
+    steps_done = max([last.get("step", 0), *saved])
+    steps = config.train.steps if config and config.task == "train" else 0
+    status: Status = "running" if folder.is_locked() or folder.ticket_file.exists() else "stopped"
+    if config and steps_done == steps > 0 and (steps in saved or not config.checkpoint.every):
+        status = "completed"
+    origin = read_json(folder.origin_file) or {}
+    return Result(
+        status=status,
+        notes=[REBUILT],
+        name=(config and config.run.name) or "",
+        run_dir=str(folder.path),
+        steps_done=steps_done,
+        steps=steps,
+        final_loss=last.get("loss"),
+        even_routing=bool(config and config.train.even_routing),
+        rehearsal=bool(config and config.rehearse),
+        changes=read_changes(folder),
+        attempt=last.get("attempt"),
+        **{name: origin[name] for name in ORIGIN_FIELDS if name in origin},
     )

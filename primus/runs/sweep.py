@@ -1,35 +1,49 @@
 """A sweep's folder: `sweep.json` says which overrides each numbered run has."""
 
-import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
 
 from primus.errors import Refusal
-from primus.runs.files import write_json
+from primus.runs.files import read_json, write_json
 from primus.runs.folder import RunFolder
 from primus.runs.result import FORMAT_VERSION
 
 # How a point is started or shown, which does not make it another point.
 _INCIDENTAL = ("run.dir", "format", "dry_run", "launcher", "wandb", "plan.enforce")
+REMOVED = "(removed)"
+"""Holds the number of a run that is gone, and matches no point."""
+
+
+def points_file(path: Path) -> Path:
+    return path / "sweep.json"
 
 
 def is_sweep(path: Path) -> bool:
-    return os.path.isfile(path / "sweep.json")  # noqa: PTH113
+    return any(map(os.path.isfile, (points_file(path), RunFolder(path / "0").point_file)))
 
 
 def read_points(path: Path) -> list[list[str]]:
-    """The overrides of run 0, run 1, and so on."""
+    """The overrides of run 0, run 1, and so on. A list that is lost is rebuilt from the runs' own."""
     if not is_sweep(path):
         return []
-    try:
-        return [list(point) for point in json.loads((path / "sweep.json").read_bytes())["points"]]
-    except (ValueError, KeyError, TypeError) as error:
-        raise Refusal(f"Cannot read {path / 'sweep.json'} as a sweep's list of points: {error}.") from None
+    if isinstance(points := (read_json(points_file(path)) or {}).get("points"), list):
+        return [list(point) for point in points]
+    own = {int(run.path.name): read_json(run.point_file) for run in _numbered_runs(path)}
+    if lost := [number for number, point in own.items() if not point]:
+        raise Refusal(
+            f"Cannot read {points_file(path)} as a sweep's list of points, and run {lost[0]} has no copy of its own. "
+            "`resume` goes on with the runs that are there; give new points another run.dir."
+        )
+    return [(own.get(number) or {}).get("overrides", [REMOVED]) for number in range(max(own, default=-1) + 1)]
 
 
 def write_points(path: Path, points: Sequence[Sequence[str]]) -> None:
-    write_json(path / "sweep.json", {"format_version": FORMAT_VERSION, "points": points})
+    write_json(points_file(path), {"format_version": FORMAT_VERSION, "points": points})
+
+
+def write_point(run: RunFolder, points: Sequence[Sequence[str]]) -> None:
+    write_json(run.point_file, {"overrides": points[int(run.path.name)]})
 
 
 def number_points(earlier: Sequence[list[str]], wanted: Sequence[Sequence[str]]) -> tuple[list[list[str]], list[int]]:
@@ -54,10 +68,14 @@ def runs_in(path: Path) -> list[RunFolder]:
     if (folder := RunFolder(path)).holds_run():
         return [folder]
     if is_sweep(path):
-        numbered = (RunFolder(path / str(number)) for number in range(len(read_points(path))))
-        return [folder for folder in numbered if folder.holds_run()]
+        return _numbered_runs(path)
     children = sorted(path.iterdir()) if path.is_dir() else []
     return [run for child in children if RunFolder(child).holds_run() or is_sweep(child) for run in runs_in(child)]
+
+
+def _numbered_runs(path: Path) -> list[RunFolder]:
+    numbered = sorted((each for each in path.iterdir() if each.name.isdecimal()), key=lambda each: int(each.name))
+    return [folder for folder in map(RunFolder, numbered) if folder.holds_run()]
 
 
 def _is_incidental(override: str) -> bool:

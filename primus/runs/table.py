@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from primus.runs.changes import describe_changes
 from primus.runs.comparison import Run
 
 _COLUMNS = {
@@ -40,6 +41,7 @@ def footnotes(runs: Sequence[Run]) -> list[str]:
     notes = []
     for run in runs:
         remarks = [run.result.reason] if run.result.reason else []
+        remarks += [*run.result.notes, *describe_changes(run.result.changes)]
         remarks += ["its expert routing was forced to be even"] * run.result.even_routing
         remarks += ["its FP8 was emulated on a CPU"] * bool(run.result.engine.get("fp8_emulated"))
         notes += [f"{run.name}: {remark}" for remark in remarks]

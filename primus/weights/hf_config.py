@@ -59,6 +59,14 @@ def hf_config(config: RunConfig) -> dict[str, Any]:
     }
 
 
+def rope_of(fields: dict[str, Any]) -> dict[str, Any]:
+    """A config's rotary settings in one spelling: transformers 5 nests what 4 keeps apart."""
+    rope = dict(fields.get("rope_parameters") or fields.get("rope_scaling") or {})
+    theta = rope.pop("rope_theta", fields.get("rope_theta", 10000))
+    rope["rope_type"] = rope.pop("type", None) or rope.get("rope_type", "default")
+    return {"rope_theta": theta, "rope_scaling": 1 if rope["rope_type"] == "default" else rope}
+
+
 def has_expert_bias(model: Model) -> bool:
     """Whether the `transformers` class has one. Only DeepSeek V3's does, and it routes by sigmoid."""
     return model.has_latent_attention and model.moe.score == "sigmoid"
@@ -114,11 +122,9 @@ def _deepseek(config: RunConfig) -> dict[str, Any]:
         "mscale": mla.yarn_mscale,
         "mscale_all_dim": mla.yarn_mscale,
     }
-    # The model uses YaRN only when it trains on sequences past the original length.
-    stretched = config.train.seq_len > model.rope_original_len and model.rope_scaling != 1
     name = _named("deepseek_v3", "DeepseekV3") if has_expert_bias(model) else _named("deepseek_v2", "DeepseekV2")
     return (name | _routing(model)) | {
-        "rope_scaling": yarn if stretched else None,
+        "rope_scaling": yarn if config.uses_yarn else None,
         "n_routed_experts": moe.n_experts,
         "n_shared_experts": moe.n_shared,
         "first_k_dense_replace": model.n_layers - model.n_moe_layers,

@@ -8,6 +8,7 @@ from primus.config.convert import spell
 from primus.config.schema import RunConfig
 from primus.errors import Refusal
 from primus.weights.hub import hub_file
+from primus.weights.shards import DIFFUSERS, TRANSFORMERS, tensor_files
 from primus.weights.wan import ENCODER_PARTS, pipeline_options, transformer_config
 
 _ENCODERS = "model.video.encoders"
@@ -50,7 +51,7 @@ def check_pipeline(config: RunConfig, key: str, source: str, offline: bool) -> N
         )
         raise Refusal(f"{key}={source} is not {config.model.name}: {listed}. Choose the matching model=.")
     for name in config.model.video.transformers if Path(source).is_absolute() else ():
-        if not any(Path(source, name).glob("*.safetensors")):
+        if not tensor_files(Path(source, name), DIFFUSERS):
             raise Refusal(f"{key}={source} has no .safetensors files in {name}/. Save it with save_pretrained.")
 
 
@@ -76,6 +77,7 @@ def check_encoders(config: RunConfig, offline: bool) -> None:
     for part in ENCODER_PARTS if Path(video.encoders).is_absolute() else ():
         if not Path(video.encoders, part).is_dir():
             raise Refusal(f"{_ENCODERS}={video.encoders} has no {part}/. Give a whole diffusers pipeline.")
+        tensor_files(Path(video.encoders, part), DIFFUSERS if part == "vae" else TRANSFORMERS)
 
 
 def _read(key: str, source: str, name: str, offline: bool) -> dict[str, Any] | None:

@@ -9,15 +9,19 @@ from primus.config.convert import differences, model_differences, spell, to_flat
 from primus.config.places import name_or_absolute
 from primus.config.schema import RunConfig
 from primus.errors import Refusal
-from primus.runs.checkpoints import saved_steps
+from primus.runs.checkpoints import saved_steps, trained_config
 from primus.runs.folder import RunFolder
-from primus.weights.hf_config import KEYS, hf_config
+from primus.weights.hf_config import KEYS, hf_config, rope_of
 from primus.weights.hub import hub_file, local_copy
 from primus.weights.pipeline import check_pipeline
+from primus.weights.shards import TRANSFORMERS, tensor_files
 from primus.weights.wan import ENCODER_PARTS
 
 LORA_KEYS = ("lora.rank", "lora.alpha", "lora.targets")
 _KEY = "checkpoint.init_from"
+_MODEL_FILES = ["config.json", "generation_config.json", "model*.safetensors*"]
+_YARN = "model.mla.yarn"
+_ROTARY = ("model.rope_", _YARN)
 
 
 def settle_source(config: RunConfig, given: frozenset[str], *, offline: bool) -> RunConfig:
@@ -26,16 +30,26 @@ def settle_source(config: RunConfig, given: frozenset[str], *, offline: bool) ->
     companion = "model.video.encoders" if config.model.is_video else "data.tokenizer"
     changes: dict[str, Any] = {companion: source}
     if (run := RunFolder(Path(source))).holds_run():
-        changes = _from_run(config, run, companion)
+        changes = _from_run(config, run, companion, given)
     elif config.model.is_video:
         check_pipeline(config, _KEY, source, offline)
         if Path(source).is_absolute() and not (Path(source) / "vae").is_dir():
             changes = {}
     elif Path(source).is_absolute():
-        changes = changes if _check_folder(config, Path(source)) else {}
+        _require_model_folder(Path(source))
+        changes = changes if Path(source, "tokenizer.json").is_file() else {}
+        changes |= _from_config_file(config, source, Path(source, "config.json"), given)
+        if not (config.dry_run and is_placeholder(source)):
+            tensor_files(Path(source), TRANSFORMERS)
     elif (config_file := hub_file(_KEY, source, "config.json", offline)) is not None:
-        _check_config(config, source, config_file)
-    return updated(config, {_KEY: source} | {key: value for key, value in changes.items() if key not in given})
+        changes |= _from_config_file(config, source, config_file, given)
+    return updated(config, {_KEY: source} | _not_given(changes, given))
+
+
+def is_placeholder(source: str) -> bool:
+    """An empty file in place of the weights, so that a dry run can try a config before they are downloaded."""
+    file = Path(source, f"{TRANSFORMERS}.safetensors")
+    return os.path.isfile(file) and not file.stat().st_size  # noqa: PTH113
 
 
 def download(config: RunConfig, *, with_weights: bool) -> None:
@@ -48,7 +62,7 @@ def download(config: RunConfig, *, with_weights: bool) -> None:
 
 def pretrained_folder(config: RunConfig) -> Path:
     """Downloads the weights if they are not here yet."""
-    wanted = ["transformer*/*"] if config.model.is_video else ["config.json", "model*.safetensors*"]
+    wanted = ["transformer*/*"] if config.model.is_video else _MODEL_FILES
     return local_copy(_KEY, config.checkpoint.init_from or "", wanted)
 
 
@@ -58,23 +72,33 @@ def named_encoders(config: RunConfig) -> Path | None:
     return local_copy("model.video.encoders", source, wanted) if source else None
 
 
-def _from_run(config: RunConfig, run: RunFolder, companion: str) -> dict[str, Any]:
-    earlier = run.read_config()
+def _not_given(changes: dict[str, Any], given: frozenset[str]) -> dict[str, Any]:
+    return {key: value for key, value in changes.items() if key not in given}
+
+
+def _from_run(config: RunConfig, run: RunFolder, companion: str, given: frozenset[str]) -> dict[str, Any]:
     if not saved_steps(run):
         raise Refusal(f"{_KEY}={run.path} has no checkpoint. Train it with checkpoint.every set.")
-    # Stretching the rotary embedding is how a model is taught longer contexts.
-    if changed := [each for each in model_differences(earlier, config) if not each.startswith("model.rope_")]:
+    earlier = trained_config(run)
+    before = to_flat(earlier)
+    kept = {companion: before[companion]}
+    # Stretching the rotary embedding is how a model is taught longer contexts, so a key or another model= may.
+    if earlier.model.name == config.model.name:
+        kept |= {key: value for key, value in before.items() if key.startswith(_ROTARY)}
+    if config.model.has_latent_attention and earlier.model.has_latent_attention:
+        stretched = "model.rope_scaling" in given and config.model.rope_scaling != earlier.model.rope_scaling
+        kept[_YARN] = config.model.mla.yarn if config.model.mla.yarn is not None else earlier.uses_yarn or stretched
+    if changed := [each for each in model_differences(earlier, config) if not each.startswith(_ROTARY)]:
         raise Refusal(f"{_KEY}={run.path} is another model ({earlier.model.name}): {'; '.join(changed)}.")
     if earlier.lora.rank and earlier.lora != config.lora:
         raise Refusal(
             f"{_KEY}={run.path} trained a LoRA: {'; '.join(differences(earlier, config, LORA_KEYS))}. "
             "Use the same, or start from its `export --merge`."
         )
-    return {companion: to_flat(earlier)[companion]}
+    return kept
 
 
-def _check_folder(config: RunConfig, path: Path) -> bool:
-    """Returns whether it has a tokenizer."""
+def _require_model_folder(path: Path) -> None:
     if not os.path.isdir(path):  # noqa: PTH112 (Path's raises for a name that is too long)
         raise Refusal(f"{_KEY}={path} is not a folder. Give a Hugging Face name or folder, or a run's folder.")
     if not (path / "config.json").is_file() or not any(path.glob("*.safetensors")):
@@ -82,15 +106,23 @@ def _check_folder(config: RunConfig, path: Path) -> bool:
             f"{_KEY}={path} is neither a run's folder nor a model with config.json and .safetensors files. "
             "transformers writes those with save_pretrained."
         )
-    _check_config(config, str(path), path / "config.json")
-    return (path / "tokenizer.json").is_file()
 
 
-def _check_config(config: RunConfig, source: str, config_file: Path) -> None:
+def _from_config_file(config: RunConfig, source: str, config_file: Path, given: frozenset[str]) -> dict[str, Any]:
+    """What the weights decide, once the rest is seen to agree."""
     try:
         theirs = _comparable(json.loads(config_file.read_bytes()))
     except (OSError, ValueError, TypeError, AttributeError) as error:
         raise Refusal(f"Cannot read {config_file} as a model's config: {error}.") from None
+    decided: dict[str, Any] = {}
+    if config.model.has_latent_attention:
+        yarn = theirs["rope_scaling"] if theirs["rope_scaling"] != 1 else {}
+        decided = {_YARN: bool(yarn)} | ({"model.mla.yarn_mscale": yarn["mscale"]} if yarn.get("mscale") else {})
+    _check_config(updated(config, _not_given(decided, given)), source, theirs)
+    return decided
+
+
+def _check_config(config: RunConfig, source: str, theirs: dict[str, Any]) -> None:
     ours = _comparable(hf_config(config))
     if theirs.get("model_type") != ours["model_type"]:
         raise Refusal(
@@ -113,9 +145,5 @@ def _check_config(config: RunConfig, source: str, config_file: Path) -> None:
 
 
 def _comparable(fields: dict[str, Any]) -> dict[str, Any]:
-    """With the rotary settings in one spelling: transformers 5 nests what 4 keeps apart."""
-    rope = dict(fields.get("rope_parameters") or fields.get("rope_scaling") or {})
-    theta = rope.pop("rope_theta", fields.get("rope_theta", 10000))
-    rope["rope_type"] = rope.pop("type", None) or rope.get("rope_type", "default")
     stated = {name: value for name, value in fields.items() if value is not None or name == "q_lora_rank"}
-    return stated | {"rope_theta": theta, "rope_scaling": 1 if rope["rope_type"] == "default" else rope}
+    return stated | rope_of(fields)

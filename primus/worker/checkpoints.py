@@ -1,8 +1,13 @@
-"""Saves a run's state behind the training's back."""
+"""Asynchronous checkpoints."""
 
+import contextlib
+import errno
+import os
 import re
 import time
+from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,24 +22,28 @@ from primus.data.protocol import Loader
 from primus.errors import RunFailure
 from primus.runs import checkpoints as store
 from primus.runs.events import announce
-from primus.runs.files import write_json
-from primus.runs.folder import RunFolder
+from primus.runs.files import write_atomically, write_json
+from primus.runs.folder import FollowedFolder, RunFolder
 from primus.worker.world import World
 
-POSITION = "position.json"
+_FULL = ("the disk is full", *map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)))
 
 
 class Saver:
     """Training waits only for the copy to host memory, and for the save before, if that is still going."""
 
-    def __init__(self, config: RunConfig, folder: RunFolder, world: World, engine: Engine, loader: Loader) -> None:
-        self._config, self._folder, self._world, self._engine, self._loader = (
-            config,
-            folder,
-            world,
-            engine,
-            loader,
-        )
+    def __init__(
+        self,
+        config: RunConfig,
+        folder: RunFolder,
+        world: World,
+        engine: Engine,
+        loader: Loader,
+        description: Mapping[str, bytes] | None = None,
+    ) -> None:
+        """`description` is the files that say what the weights are, by their paths in a checkpoint."""
+        self._config, self._folder, self._world = config, folder, world
+        self._engine, self._loader, self._description = engine, loader, description or {}
         # Its own group, since its collectives run at the same time as the training's.
         self._group = dist.new_group(backend="gloo", timeout=world.timeout)
         self._thread = ThreadPoolExecutor(1, "checkpoint")
@@ -58,29 +67,46 @@ class Saver:
         if pending:
             pending.result()
 
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        """A step that fails lets the save in flight finish, since that is of a step before it."""
+        if failure:
+            with contextlib.suppress(Exception):
+                self.wait()
+
     def _write(self, step: int, state: dict[str, Any], position: dict[str, Any], paused_seconds: float) -> None:
-        draft, rank = store.draft_dir(self._folder, step), self._world.rank
+        folder = RunFolder(self._folder.handle) if isinstance(self._folder, FollowedFolder) else self._folder
+        draft, rank = store.draft_dir(folder, step), self._world.rank
         try:
             # Copying ahead is for tensors on a GPU, and from this thread would open GPU 0 on every rank.
             dcp.save(
                 state, storage_writer=dcp.FileSystemWriter(draft, per_thread_copy_ahead=0), process_group=self._group
             )
-            mine = list(draft.glob(f"__{rank}_*"))
-            if rank == 0:
-                write_json(draft / POSITION, position)
-                mine += [draft / ".metadata", draft / POSITION]
-            sums = [{path.name: store.checksum(path) for path in mine}] * self._world.size
+            mine = [*draft.glob(f"__{rank}_*"), *(self._describe(draft, position) if rank == 0 else ())]
+            sums = [{str(path.relative_to(draft)): store.checksum(path) for path in mine}] * self._world.size
             dist.all_gather_object(sums, sums[0], group=self._group)
             if rank == 0:
                 files = {name: value for each in sums for name, value in each.items()}
-                store.publish(self._folder, step, files, self._config.checkpoint.keep)
-                announce(self._folder, f"Saved step {step} (training paused for {paused_seconds:.2f} s).")
+                store.publish(folder, step, files, self._config.checkpoint.keep)
+                announce(folder, f"Saved step {step} (training paused for {paused_seconds:.2f} s).")
         except (CheckpointException, OSError) as error:
-            whole = [each for each in store.saved_steps(self._folder) if each != step]
+            whole = [each for each in store.saved_steps(folder) if each != step]
             kept = f"Step {whole[-1]}'s checkpoint is intact" if whole else "There is no earlier checkpoint"
+            cause = _cause(error)
+            fix = "make room in" if cause.startswith(_FULL) else "check"
             raise RunFailure(
-                f"could not save step {step}: {_cause(error)}. {kept}; make room in {self._folder.path} and resume."
+                f"could not save step {step}: {cause}. {kept}; {fix} {self._folder.path} and resume."
             ) from error
+        dist.barrier(self._group)  # a rank that exits takes the others with it, so none may before the renaming
+
+    def _describe(self, draft: Path, position: dict[str, Any]) -> list[Path]:
+        write_json(draft / store.POSITION, position)
+        for name, content in self._description.items():
+            (draft / name).parent.mkdir(exist_ok=True)
+            write_atomically(draft / name, content)
+        return [draft / name for name in (".metadata", store.POSITION, *self._description)]
 
 
 def saved_state(engine: Engine) -> dict[str, torch.Tensor]:

@@ -1,5 +1,6 @@
 """Turns a checkpoint into safetensors files. It builds no model, and holds one file's worth at a time."""
 
+import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -15,6 +16,7 @@ from primus.backends.weight_files import FILE_BYTES, write_weights
 from primus.config.schema import Model
 from primus.runs.checkpoints import checkpoint_dir
 from primus.runs.folder import RunFolder
+from primus.weights.description import config_to_export
 from primus.weights.hf_config import EXPERT_BIAS, has_expert_bias
 
 
@@ -44,12 +46,15 @@ class SavedWeights(Mapping[str, Tensor]):
 def export_weights(
     folder: RunFolder, step: int, to: Path, options: ExportOptions, file_bytes: int = FILE_BYTES
 ) -> None:
-    config, weights = folder.read_config(), SavedWeights(checkpoint_dir(folder, step))
+    config, weights = config_to_export(folder, step), SavedWeights(checkpoint_dir(folder, step))
     if config.model.is_video:
         load_video_backend(config).export(config, weights, to, options)
-        return
-    named = load_backend(config).to_hugging_face(config, weights)
-    write_weights(_as_transformers_wants(named, config.model, getattr(torch, options.dtype)), to, "model", file_bytes)
+    else:
+        named, dtype = load_backend(config).to_hugging_face(config, weights), getattr(torch, options.dtype)
+        write_weights(_as_transformers_wants(named, config.model, dtype), to, "model", file_bytes)
+    os.umask(umask := os.umask(0))
+    for file in to.rglob("*.safetensors"):  # the library makes them readable by their owner alone
+        file.chmod(0o666 & ~umask)
 
 
 def _as_transformers_wants(

@@ -13,7 +13,11 @@ from primus.data.prefetch import Prefetcher
 from primus.data.protocol import Loader, VideoBatch
 from primus.errors import RunFailure
 from primus.plan.counts import video_flops
+from primus.runs.changes import describe_changes, record_changes
+from primus.runs.checkpoints import checkpoint_config
+from primus.runs.events import announce
 from primus.runs.folder import RunFolder
+from primus.weights.description import describe_weights
 from primus.worker.checkpoints import Saver
 from primus.worker.fast_paths import prove_fast_paths
 from primus.worker.kernels import choose_kernels
@@ -29,6 +33,8 @@ from primus.worker.world import World
 
 
 def train(config: RunConfig, folder: RunFolder, world: World, signals: Signals, watchdog: Watchdog) -> None:
+    description = describe_weights(config, folder) if world.rank == 0 else {}
+    requested = config
     if config.model.is_video:
         encode(config, folder, world, signals, watchdog)
     config = choose_kernels(config, folder, world)
@@ -39,44 +45,47 @@ def train(config: RunConfig, folder: RunFolder, world: World, signals: Signals, 
     loader = Prefetcher(open_loader(config, engine.data_rank))
     held_out = loader.held_out() if config.eval.every else []
     step = restore(config, folder, world, engine, loader)
-    saver, recorder = Saver(config, folder, world, engine, loader), Recorder(config, folder, world)
+    if world.rank == 0:
+        _note_changes(requested, folder, step)
+    saver, recorder = Saver(config, folder, world, engine, loader, description), Recorder(config, folder, world)
     recorder.begin(step, engine)
 
     gc.freeze()  # what the imports and the model made is never looked through again
     first_step, stopping, paused_seconds = step + 1, False, 0.0
-    while step < config.train.steps and not stopping:
-        step += 1
-        traced = step in config.profile.listed_steps
-        watchdog.expect(f"taking step {step}", slow=step == first_step or traced)
-        stem = folder.path / "profile" / f"step-{step}-rank{world.rank}"
-        with profiled(stem if traced else None, world.device) as from_trace:
-            record = _take_step(step, config, world, engine, loader)
-        record |= from_trace | {"checkpoint_seconds": paused_seconds}
-        if step == first_step:
-            tuning.save()
-        if _is_due(config.eval.every, step, config):
-            watchdog.expect(f"evaluating step {step}", slow=True)
-            record["eval_loss"] = loss = engine.evaluate(held_out)
-            if not config.model.is_video:
-                record["eval_perplexity"] = math.exp(min(loss, 700))
-        asked = signals.received or (world.rank == 0 and folder.stop_file.exists())
-        record["peak_memory_gib"], anyone_asked = world.highest(world.peak_memory_gib(), asked)
-        stopping = bool(anyone_asked)
-        recorder.step(record)
+    with saver:
+        while step < config.train.steps and not stopping:
+            step += 1
+            traced = step in config.profile.listed_steps
+            watchdog.expect(f"taking step {step}", slow=step == first_step or traced)
+            stem = folder.path / "profile" / f"step-{step}-rank{world.rank}"
+            with profiled(stem if traced else None, world.device) as from_trace:
+                record = _take_step(step, config, world, engine, loader)
+            record |= from_trace | {"checkpoint_seconds": paused_seconds}
+            if step == first_step:
+                tuning.save()
+            if _is_due(config.eval.every, step, config):
+                watchdog.expect(f"evaluating step {step}", slow=True)
+                record["eval_loss"] = loss = engine.evaluate(held_out)
+                if not config.model.is_video:
+                    record["eval_perplexity"] = math.exp(min(loss, 700))
+            asked = signals.received or (world.rank == 0 and folder.stop_file.exists())
+            record["peak_memory_gib"], anyone_asked = world.highest(world.peak_memory_gib(), asked)
+            stopping = bool(anyone_asked)
+            recorder.step(record)
 
-        saver.raise_if_failed()
-        paused_seconds = 0.0
-        if _is_due(config.checkpoint.every, step, config) or (stopping and config.checkpoint.on_stop):
-            watchdog.expect(f"saving step {step}", slow=True)
-            started = time.perf_counter()
-            recorder.flush()
-            saver.save(step)
-            paused_seconds = time.perf_counter() - started
-        if _is_due(config.generate.every, step, config) and not stopping:
-            share = RankShare(folder, world, watchdog)
-            recorder.videos(step, cast(VideoEngine, engine).generate(folder.videos / f"step-{step}", share))
-        if step % config.train.gc_every == 0:  # a collection on one rank stalls them all, so they collect together
-            gc.collect(1)
+            saver.raise_if_failed()
+            paused_seconds = 0.0
+            if _is_due(config.checkpoint.every, step, config) or (stopping and config.checkpoint.on_stop):
+                watchdog.expect(f"saving step {step}", slow=True)
+                started = time.perf_counter()
+                recorder.flush()
+                saver.save(step)
+                paused_seconds = time.perf_counter() - started
+            if _is_due(config.generate.every, step, config) and not stopping:
+                share = RankShare(folder, world, watchdog)
+                recorder.videos(step, cast(VideoEngine, engine).generate(folder.videos / f"step-{step}", share))
+            if step % config.train.gc_every == 0:  # a collection on one rank stalls them all, so they collect together
+                gc.collect(1)
 
     watchdog.expect("ending", slow=True)
     saver.wait()
@@ -84,6 +93,12 @@ def train(config: RunConfig, folder: RunFolder, world: World, signals: Signals, 
         recorder.end("completed")
     else:
         recorder.stop(f"at step {step}; {'saved' if config.checkpoint.on_stop else 'not saved'}")
+
+
+def _note_changes(config: RunConfig, folder: RunFolder, step: int) -> None:
+    before = checkpoint_config(folder, step) if step else config
+    for line in describe_changes(record_changes(folder, step, before, config)):
+        announce(folder, f"Changed {line}.")
 
 
 def _take_step(step: int, config: RunConfig, world: World, engine: Engine, loader: Loader) -> dict[str, Any]:

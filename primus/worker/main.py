@@ -18,7 +18,8 @@ from primus.dispatch.slurm import inside
 from primus.errors import Refusal, RunFailure, Stopped
 from primus.runs.checkpoints import remove_drafts, saved_steps
 from primus.runs.events import RankError, announce, record_error
-from primus.runs.folder import RunFolder
+from primus.runs.files import write_atomically
+from primus.runs.folder import FollowedFolder, RunFolder
 from primus.runs.result import conclude
 from primus.weights.source import download
 from primus.worker.environment import prepare_environment
@@ -30,7 +31,7 @@ def main(arguments: Sequence[str]) -> NoReturn:
     verb, path, *rest = arguments
     match verb:
         case "run":
-            run_rank(RunFolder(Path(path)))
+            run_rank(FollowedFolder(Path(path)))
         case "export":
             from primus.worker.export import export_weights
 
@@ -65,7 +66,7 @@ def _run(folder: RunFolder, attempt: str, rank: int, signals: Signals) -> None:
     config = prepare_environment(folder.read_config(), folder, rank)
     os.environ.setdefault("OMP_NUM_THREADS", str(_threads(config.gpus_per_node or 1)))
     if not config.is_diagnostic:
-        _fetch_inputs(config, folder)  # before the watchdog: a large corpus or model takes as long as it takes
+        _fetch_inputs(config, folder, rank)  # before the watchdog: a large corpus or model takes as long as it takes
     if config.task == "preprocess" and not config.needs_ranks:
         conclude(folder, "completed")
         return
@@ -96,10 +97,15 @@ def _run(folder: RunFolder, attempt: str, rank: int, signals: Signals) -> None:
         Recorder(config, folder, world).stop(str(where))
 
 
-def _fetch_inputs(config: RunConfig, folder: RunFolder) -> None:
+def _fetch_inputs(config: RunConfig, folder: RunFolder, rank: int) -> None:
     from primus.data.prepare import prepare_data  # numpy reads OMP_NUM_THREADS as it loads
 
     summary = prepare_data(config, lambda done, total: None)
+    if summary and rank == 0:
+        if summary.left_out:
+            write_atomically(folder.logs / "left-out.txt", "".join(f"{file}\n" for file in summary.left_out))
+        for note in () if config.uses_this_python else summary.notes:  # or the launcher has shown them
+            announce(folder, note)
     if summary and config.task == "preprocess":
         announce(folder, f"The cache holds {summary.tokens:,} tokens.")
     download(config, with_weights=config.task != "preprocess" and not saved_steps(folder))

@@ -1,7 +1,7 @@
 """What rank 0 writes down as a run goes: its facts, a line per step, and its final status."""
 
 import importlib.metadata
-import json
+import math
 import platform
 import socket
 from pathlib import Path
@@ -13,8 +13,9 @@ import primus
 from primus.backends import describe_backend
 from primus.backends.protocol import Engine
 from primus.config.schema import RunConfig
+from primus.runs.changes import read_changes
 from primus.runs.events import announce
-from primus.runs.files import append_line, flush_to_disk, read_lines, write_atomically
+from primus.runs.files import append_line, cut_after, flush_to_disk
 from primus.runs.folder import RunFolder
 from primus.runs.result import Status, conclude, update_result
 from primus.worker.tracking import Tracker
@@ -35,13 +36,13 @@ class Recorder:
         if not self._writes:
             return
         # Steps past the checkpoint are about to be taken again.
-        kept = [line for line in read_lines(self._folder.metrics_file) if line["step"] <= steps_done]
-        write_atomically(self._folder.metrics_file, "".join(json.dumps(line) + "\n" for line in kept))
+        cut_after(self._folder.metrics_file, lambda line: line.get("step", math.inf) <= steps_done)
         result = update_result(
             self._folder,
             status="running",
             attempt=self._world.attempt,
             steps_done=steps_done,
+            changes=read_changes(self._folder),
             engine=engine.facts if engine else {},
             hardware=self._hardware(hosts),
             versions=self._versions(),
@@ -66,7 +67,7 @@ class Recorder:
 
     def flush(self) -> None:
         """Before a checkpoint, so that a power cut cannot leave it ahead of the metrics."""
-        if self._writes:
+        if self._writes and self._folder.metrics_file.exists():
             flush_to_disk(self._folder.metrics_file)
 
     def stop(self, where: str) -> None:

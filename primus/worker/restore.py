@@ -1,5 +1,6 @@
 """Gives a starting run its state: its own newest checkpoint under any layout, or else `checkpoint.init_from`."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -13,13 +14,13 @@ from primus.backends.protocol import Engine
 from primus.config.schema import RunConfig
 from primus.data.protocol import Loader
 from primus.dispatch.command import worker_command
-from primus.errors import RunFailure
+from primus.errors import Refusal, RunFailure
 from primus.runs import checkpoints as store
 from primus.runs.events import announce
 from primus.runs.folder import RunFolder
 from primus.weights.hf_config import has_expert_bias
 from primus.weights.source import pretrained_folder
-from primus.worker.checkpoints import POSITION, random_state, saved_state
+from primus.worker.checkpoints import random_state, saved_state
 from primus.worker.world import World
 
 _CONVERTED = ".converted-weights"
@@ -35,7 +36,7 @@ def restore(config: RunConfig, folder: RunFolder, world: World, engine: Engine, 
             announce(folder, f"Step {each} is kept as {store.set_aside(folder, each)}.", "warning")
     if step:
         path = store.checkpoint_dir(folder, step)
-        loader.seek(json.loads((path / POSITION).read_bytes()))
+        _seek(loader, folder, step, world)
         dcp.load(saved_state(engine), checkpoint_id=path, process_group=world.control)
         _restore_random_state(path, world)
         if world.rank == 0:
@@ -46,14 +47,32 @@ def restore(config: RunConfig, folder: RunFolder, world: World, engine: Engine, 
     return step
 
 
+def _seek(loader: Loader, folder: RunFolder, step: int, world: World) -> None:
+    """Data that only the ranks can tell from the checkpoint's leaves the run with the config that it had."""
+    refusal = None
+    try:
+        loader.seek(json.loads((store.checkpoint_dir(folder, step) / store.POSITION).read_bytes()))
+    except Refusal as error:
+        refusal = str(error)
+    if refusal := next(filter(None, world.gather(refusal)), None):
+        if world.rank == 0:
+            folder.write_config(store.checkpoint_config(folder, step))
+        world.barrier()
+        raise Refusal(refusal)
+
+
 def start_from_weights(config: RunConfig, folder: RunFolder, world: World, engine: Engine) -> None:
     source = config.checkpoint.init_from or ""
     if (earlier := RunFolder(Path(source))).holds_run():
-        step, _ = _newest_whole(earlier, folder, world)
-        if earlier.read_config().backend.name == config.backend.name:
-            _load_weights(earlier, step, world, engine)
-        else:
-            _load_through_export(earlier, step, folder, world, engine)
+        with contextlib.ExitStack() as held:  # that run may be live
+            for each in store.saved_steps(earlier) if world.rank == 0 else ():
+                held.enter_context(store.in_use(store.checkpoint_dir(earlier, each)))
+            step, _ = _newest_whole(earlier, folder, world)
+            held.enter_context(store.in_use(store.checkpoint_dir(earlier, step)))
+            if store.checkpoint_config(earlier, step).backend.name == config.backend.name:
+                _load_weights(earlier, step, world, engine)
+            else:
+                _load_through_export(earlier, step, folder, world, engine)
         source += f" at step {step}"
     else:
         engine.load_pretrained(pretrained_folder(config))
@@ -63,16 +82,17 @@ def start_from_weights(config: RunConfig, folder: RunFolder, world: World, engin
 
 def _load_weights(earlier: RunFolder, step: int, world: World, engine: Engine) -> None:
     # A new adapter keeps its initial values.
-    has_adapter = bool(earlier.read_config().lora.rank)
+    has_adapter = bool(store.checkpoint_config(earlier, step).lora.rank)
     weights = {f"model.{name}": each for name, each in engine.weights().items() if has_adapter or ".lora_" not in name}
     dcp.load(weights, checkpoint_id=store.checkpoint_dir(earlier, step), process_group=world.control)
 
 
 def _load_through_export(earlier: RunFolder, step: int, folder: RunFolder, world: World, engine: Engine) -> None:
     """From another backend's run, by way of the one format that every backend writes and reads."""
-    scratch, model, failure = folder.path / _CONVERTED, earlier.read_config().model, None
+    trained = store.checkpoint_config(earlier, step)
+    scratch, model, failure = folder.path / _CONVERTED, trained.model, None
     if world.rank == 0:
-        announce(folder, f"Converting the weights of backend={earlier.read_config().backend.name}.")
+        announce(folder, f"Converting the weights of backend={trained.backend.name}.")
         if model.n_moe_layers and model.moe.bias_rate and not has_expert_bias(model):
             announce(folder, "This model's expert bias cannot be converted, and starts from zero.", "warning")
         shutil.rmtree(scratch, ignore_errors=True)

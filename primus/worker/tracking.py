@@ -6,7 +6,7 @@ import threading
 from pathlib import Path
 from typing import Any, Literal
 
-from primus.config.convert import to_tree
+from primus.config.convert import shareable, to_tree
 from primus.config.schema import RunConfig
 from primus.runs.events import announce
 from primus.runs.folder import RunFolder
@@ -73,7 +73,7 @@ class Tracker:
             entity=options.entity,
             group=options.group,
             dir=str(self._folder.path),
-            config=to_tree(self._config),
+            config=to_tree(shareable(self._config)),
             settings=wandb.Settings(init_timeout=CONNECT_SECONDS, console="off", silent=True, disable_git=True),
         )
 

@@ -2,10 +2,12 @@
 
 import datetime
 import os
+import re
 import resource
 import socket
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -60,6 +62,9 @@ class World:
         """What the allocator reserved on a GPU; the process's resident memory on a CPU."""
         if self.device.type == "cuda":
             return torch.cuda.max_memory_reserved(self.device) / 2**30
+        # On Linux, `ru_maxrss` starts at the peak of the process that started this one.
+        if sys.platform == "linux" and (own := re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())):
+            return int(own[1]) / 2**20
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
 
 

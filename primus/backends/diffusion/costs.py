@@ -2,7 +2,15 @@
 
 from dataclasses import dataclass
 
-from primus.backends.protocol import ADAM_BYTES, ITEM_BYTES, Collective, Tensors, Work
+from primus.backends.protocol import (
+    ADAM_BYTES,
+    EAGER_CAST_BYTES,
+    EAGER_CAST_SCRATCH_BYTES,
+    ITEM_BYTES,
+    Collective,
+    Tensors,
+    Work,
+)
 from primus.config import wan
 from primus.config.schema import RunConfig
 from primus.config.video import PATCH, tokens_per_sample
@@ -62,6 +70,8 @@ def tensors(config: RunConfig) -> Tensors:
     gradients += 0 if config.lora.rank else 4 * in_float32
     kept, whole = _kept_by_block(config, size), _saved_by_block(config, size)
     in_flight = size.tokens * (2 * size.item * model.ffn_dim + 4 * model.dim) + _saved_outside(config, size)
+    if _casts_eagerly(config):
+        in_flight += size.tokens * model.ffn_dim * EAGER_CAST_SCRATCH_BYTES
     recomputed = whole * (kept != whole)
     whole_blocks = model.n_layers + 1 if config.train.keep_gathered else 2
     reduced = (size.item + 4) * size.trained_block * size.uses_fsdp
@@ -80,6 +90,10 @@ def tensors(config: RunConfig) -> Tensors:
         ]
     ]
     return max(moments, key=lambda each: each.alive)
+
+
+def _casts_eagerly(config: RunConfig) -> bool:
+    return bool(config.precision.scaling and not config.train.compile)
 
 
 def _has_token_timesteps(config: RunConfig) -> bool:
@@ -146,6 +160,10 @@ def work(config: RunConfig) -> Work:
     products = samples * matmul * (2 + (not config.lora.rank) + (train.activation_checkpoint != "none"))
     trained = (config.model.n_layers * size.trained_block + size.trained_outer) / size.shards
     streamed = train.grad_accum * config.model.n_layers * _saved_by_block(config, size) * (6 if train.compile else 10)
+    if _casts_eagerly(config):
+        # Six layers of `dim` by `dim` see every token, and so do the two of the feed-forward.
+        operands = size.tokens * (14 * config.model.dim + 2 * config.model.ffn_dim) + size.block
+        streamed += train.grad_accum * config.model.n_layers * operands * EAGER_CAST_BYTES
     return Work(
         matmul_flops=0 if config.precision.scaling else products,
         fp8_flops=products if config.precision.scaling else 0,

@@ -18,9 +18,9 @@ from primus.backends.protocol import ExportOptions
 from primus.backends.weight_files import write_weights
 from primus.config.schema import RunConfig
 from primus.runs.files import write_json
+from primus.weights.shards import DIFFUSERS
 from primus.weights.wan import ENCODER_PARTS, original_name, pipeline_options, scheduler_config
 
-_STEM = "diffusion_pytorch_model"
 _EXPERTS = {"transformer": "high_noise", "transformer_2": "low_noise"}
 
 
@@ -39,10 +39,10 @@ def export(config: RunConfig, weights: Mapping[str, Tensor], to: Path, options: 
         )
         if options.original_keys:
             (folder := to / f"{_EXPERTS[name]}_model" if len(names) > 1 else to).mkdir(exist_ok=True)
-            write_weights(((original_name(key), tensor) for key, tensor in whole), folder, _STEM)
+            write_weights(((original_name(key), tensor) for key, tensor in whole), folder, DIFFUSERS)
         else:
             on_meta(config).save_config(to / name)
-            write_weights(whole, to / name, _STEM)
+            write_weights(whole, to / name, DIFFUSERS)
     if not options.original_keys:
         _write_rest_of_pipeline(config, to)
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from safetensors import safe_open
 from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
@@ -16,10 +15,12 @@ from primus.backends.groups import wait_as_long_as_the_world
 from primus.backends.protocol import StepResult
 from primus.backends.schedule import learning_rate
 from primus.backends.tensors import adam_state, clip_shards, copy_slice, free_gathered, unwrapped
+from primus.backends.weight_files import open_weights
 from primus.config.schema import RunConfig
 from primus.config.video import PATCH
 from primus.data.protocol import Share, VideoBatch
 from primus.errors import RunFailure
+from primus.weights.shards import DIFFUSERS
 
 TIMESTEPS = 1000
 
@@ -98,12 +99,8 @@ class WanEngine:
         return {f"{name}.{key}": tensor for name, state in states.items() for key, tensor in state.items()}
 
     def load_pretrained(self, folder: Path) -> None:
-        opened = [
-            (name, safe_open(path, "pt"))
-            for name in self._transformers
-            for path in sorted((folder / name).glob("*.safetensors"))
-        ]
-        files = {f"{name}.{key}": file for name, file in opened for key in file.keys()}  # noqa: SIM118
+        parts = {name: open_weights(folder / name, DIFFUSERS) for name in self._transformers}
+        files = {f"{name}.{key}": file for name, part in parts.items() for key, file in part.items()}
         for name, target in self._weights.items():
             if ".lora_" in name:
                 continue

@@ -7,10 +7,14 @@ from typing import Any
 
 import yaml
 
-from primus.backends.options import check_kind
+from primus.backends.options import check_kind, check_words
 from primus.errors import Refusal, did_you_mean
 
 _COUNTS = ("micro_batch_size", "recompute_num_layers", "bucket_size")
+_LISTS_OF = {
+    "recompute_modules": ("core_attn", "moe_act", "layernorm", "mla_up_proj", "mlp", "moe", "shared_experts"),
+    "moe_router_load_balancing_type": ("aux_loss", "seq_aux_loss", "global_aux_loss", "none"),
+}
 
 
 @functools.cache
@@ -25,6 +29,8 @@ def check_overrides(overrides: Mapping[str, Any]) -> None:
         if kinds is None:
             raise Refusal(f"{key} {_why_closed(name)}")
         check_kind(key, value, kinds)
+        if name in _LISTS_OF:
+            check_words(key, value, _LISTS_OF[name])
         if name in _COUNTS and value < 1:
             raise Refusal(f"{key}={value} is not valid: it must be 1 or more.")
 

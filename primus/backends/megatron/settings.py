@@ -59,7 +59,7 @@ def _latent_attention(config: RunConfig) -> dict[str, Any]:
         "rotary_base": model.rope_theta,
         "rope_type": "rope",
     }
-    if config.train.seq_len <= model.rope_original_len:
+    if not config.uses_yarn:
         return settings
     return settings | {
         "rope_type": "yarn",

@@ -5,12 +5,13 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
 
 from primus.backends.megatron.names import BIAS, EMBEDDING, OUTPUT
 from primus.backends.megatron.pieces import Pieces
+from primus.backends.weight_files import open_weights
 from primus.config.schema import Model, RunConfig
 from primus.errors import RunFailure
+from primus.weights.shards import TRANSFORMERS
 
 _STD = 0.02
 _SMALLER_WITH_DEPTH = ("o_proj.weight", "up_proj.weight", "down_proj.weight", "mlp.gate.weight")
@@ -37,8 +38,7 @@ def _deviation(name: str, model: Model) -> float:
 
 
 def load_pretrained(folder: Path, weights: Mapping[str, Pieces]) -> None:
-    opened = [safe_open(path, "pt") for path in sorted(folder.glob("*.safetensors"))]
-    files = {name: file for file in opened for name in file.keys()}  # noqa: SIM118
+    files = open_weights(folder, TRANSFORMERS)
     for name, pieces in weights.items():
         if name.endswith(BIAS) and name not in files:
             continue  # the published model routes without a bias, which is a bias of zero

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from primus.backends.protocol import item_bytes
+from primus.backends.protocol import EAGER_CAST_SCRATCH_BYTES, item_bytes
 from primus.backends.torchtitan.placement import attention_weights, uses_autocast
 from primus.config.schema import RunConfig
 
@@ -28,11 +28,19 @@ def block_footprint(config: RunConfig, *, moe: bool) -> Footprint:
     # Under TP the output's gradient is gathered whole, and recomputing makes the output twice to scatter it.
     mode, gathered = config.train.activation_checkpoint, dim * item * (config.parallelism.tp > 1)
     scratch = gathered + max(scratch, 2 * gathered * (mode == "full"))
-    scratch = residual + max(scratch, _attention_scratch(config) - feed_forward)
+    scratch = residual + max(scratch, _attention_scratch(config) - feed_forward) + cast_scratch(config, moe=moe)
     if mode == "none":
         return Footprint(whole, whole, scratch)
     kept = residual + (_selected(config, moe) if mode == "selective" else 0)
     return Footprint(kept, max(whole, kept), scratch)
+
+
+def cast_scratch(config: RunConfig, *, moe: bool) -> float:
+    """The compiler fuses a cast to FP8 into one kernel, which needs none."""
+    if not config.precision.scaling or config.train.compile:
+        return 0
+    hidden = _shared_width(config) if moe else config.model.ffn_dim / config.parallelism.tp
+    return EAGER_CAST_SCRATCH_BYTES * max(hidden, config.model.dim)
 
 
 def residual_bytes(config: RunConfig) -> float:

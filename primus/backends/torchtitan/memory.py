@@ -8,6 +8,7 @@ from primus.backends.torchtitan import placement
 from primus.backends.torchtitan.activations import (
     Footprint,
     block_footprint,
+    cast_scratch,
     norm_bytes,
     residual_bytes,
 )
@@ -70,6 +71,8 @@ def _peak(config: RunConfig, schedule: Schedule, stage: Stage, layers: list[_Lay
         apart = uses_fsdp(config)
         moment = max((each._replace(gradients=weights) if apart else each for each in moments), key=sum)
         stranded = 2 * max(layer.arriving for layer in layers) + max(layer.recomputed for layer in layers)
+        if moment.logits:
+            stranded += schedule.tokens * cast_scratch(config, moe="moe" in stage.layers)
     buckets = weights if config.parallelism.dp_replicate > 1 and not uses_fsdp(config) else 0  # DDP's
     return Tensors(
         weights=weights,

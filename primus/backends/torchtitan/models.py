@@ -30,11 +30,14 @@ def model_args(config: RunConfig) -> Any:
     shared |= {"moe_inter_dim": model.moe.ffn_dim, "moe_args": _experts(config)}
     if model.family == "qwen3":
         return Qwen3ModelArgs(**shared, **_qwen(model))
-    return DeepSeekV3ModelArgs(**shared, **_deepseek(model))
+    return DeepSeekV3ModelArgs(**shared, **_deepseek(model, config.uses_yarn))
 
 
 def build_model(config: RunConfig, args: Any) -> nn.Module:
     model = config.model
+    if model.has_latent_attention:
+        # TorchTitan applies YaRN if and only if this is past the original length. It also sizes the rotary table.
+        args.max_seq_len = max(args.max_seq_len, model.rope_original_len + 1 if config.uses_yarn else 0)
     built = get_train_spec(model.family).model_cls(args)
     built.norm.eps = model.norm_eps  # TorchTitan's DeepSeek leaves its last norm at the default
     if model.tie_embeddings:
@@ -71,7 +74,7 @@ def _qwen(model: Model) -> dict[str, Any]:
     }
 
 
-def _deepseek(model: Model) -> dict[str, Any]:
+def _deepseek(model: Model, with_yarn: bool) -> dict[str, Any]:
     return {
         "inter_dim": model.ffn_dim,
         "n_dense_layers": model.n_layers - model.n_moe_layers,
@@ -81,7 +84,7 @@ def _deepseek(model: Model) -> dict[str, Any]:
         "qk_rope_head_dim": model.mla.rope_head_dim,
         "v_head_dim": model.mla.v_head_dim,
         "mscale": model.mla.yarn_mscale,
-        "rope_factor": model.rope_scaling,
+        "rope_factor": model.rope_scaling if with_yarn else 1.0,
         "original_seq_len": model.rope_original_len,
     }
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from primus.backends.options import check_kind
+from primus.backends.options import check_kind, check_words
 from primus.errors import Refusal, did_you_mean
 
 # Options that the loop, the data or the layout checks also depend on, or that belong to parts of
@@ -40,6 +40,26 @@ _SET_ELSEWHERE = {
     "memory_estimation.": "task=plan",
     "profiling.": "profile.steps",
 }
+_SCHEDULE = "parallelism.pipeline_parallel_schedule"
+_SELECTIVE = "activation_checkpoint.selective_ac_option"
+# TorchTitan types these as any text, and fails on another only as it builds the model.
+WORDS = {
+    "optimizer.name": ("Adam", "AdamW"),
+    _SCHEDULE: (
+        *("1F1B", "Interleaved1F1B", "GPipe", "LoopedBFS", "InterleavedZeroBubble", "ZBVZeroBubble", "DualPipeV"),
+        *("PipelineScheduleSingle", "PipelineScheduleMulti"),
+    ),
+    "parallelism.context_parallel_load_balancer": ("headtail", "ptrr"),
+    "activation_checkpoint.determinism_check": ("default", "none"),
+    "compile.components": ("model", "loss"),
+}
+# A user's `experimental.custom_import` may register more.
+_NEED_OWN_CODE = {
+    "model.converters": (
+        *("quantize.linear.float8", "quantize.grouped_mm.float8", "quantize.linear.mx", "quantize.grouped_mm.mx"),
+    ),
+    "compile.backend": ("inductor", "eager", "aot_eager", "aot_eager_decomp_partition", "cudagraphs"),
+}
 
 
 @functools.cache
@@ -58,3 +78,9 @@ def check_overrides(overrides: Mapping[str, Any]) -> None:
             if name.startswith(prefix):
                 raise Refusal(f"{key} is for a part that Primus runs itself. Use {instead}.")
         check_kind(key, value, known_options()[name])
+        if name in WORDS:
+            check_words(key, value, WORDS[name], any_case=name == _SCHEDULE)
+        if name == _SELECTIVE and not value.isdigit():
+            check_words(key, value, ["op", "a number of layers"])
+        if name in _NEED_OWN_CODE and "experimental.custom_import" not in overrides:
+            check_words(key, value, _NEED_OWN_CODE[name])

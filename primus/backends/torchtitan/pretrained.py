@@ -5,14 +5,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 from torchtitan.protocols.train_spec import get_train_spec
 
 from primus.backends.tensors import copy_slice
 from primus.backends.torchtitan.models import model_args
+from primus.backends.weight_files import open_weights
 from primus.config.schema import RunConfig
 from primus.errors import RunFailure
+from primus.weights.shards import TRANSFORMERS
 
 
 def renamed(config: RunConfig, weights: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
@@ -23,8 +24,7 @@ def renamed(config: RunConfig, weights: Mapping[str, Tensor]) -> Iterator[tuple[
 
 def load_pretrained(config: RunConfig, folder: Path, weights: Mapping[str, Tensor]) -> None:
     adapter = _adapter(config)
-    opened = [safe_open(path, "pt") for path in sorted(folder.glob("*.safetensors"))]
-    files = {name: file for file in opened for name in file.keys()}  # noqa: SIM118
+    files = open_weights(folder, TRANSFORMERS)
     for name, target in weights.items():
         wanted = adapter.to_hf({name: torch.empty(target.shape, device="meta")})
         if name.endswith("expert_bias") and not wanted.keys() & files.keys():

@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import NamedTuple
 
-from primus.backends.protocol import ADAM_BYTES, Work, item_bytes
+from primus.backends.protocol import ADAM_BYTES, EAGER_CAST_BYTES, Work, item_bytes
 from primus.backends.torchtitan import placement
 from primus.backends.torchtitan.activations import block_footprint
 from primus.backends.torchtitan.placement import Kind
@@ -62,10 +62,10 @@ def _cost(config: RunConfig, kind: Kind, tokens: int) -> _Cost:
     # Each pass writes and reads what a block keeps; the casts of weights are in proportion to them.
     streamed = 2 * passes * tokens * block_footprint(config, moe=kind == "moe").whole
     streamed += sum(unit.elements for unit in placement.units(model, layout)[kind]) * 4 * item_bytes(config)
+    streamed *= 1 if train.compile else _UNFUSED_PASSES
     if config.precision.scaling:
         operands = sum(tokens * (weight.rows + weight.columns) + weight.size for weight in linear)
         streamed += operands * _cast_bytes(config)
-    streamed *= 1 if train.compile else _UNFUSED_PASSES
     experts = 2 * passes * tokens * routed
     if config.precision.scaling:
         return _Cost(experts, products, attention, streamed)
@@ -74,5 +74,6 @@ def _cost(config: RunConfig, kind: Kind, tokens: int) -> _Cost:
 
 def _cast_bytes(config: RunConfig) -> float:
     """An operand is read for its maximum, read again, and written in two layouts. Finer scales do so per layout."""
-    once = 2 * item_bytes(config) + 2
-    return once * (1 if config.precision.scaling == "tensorwise" else 2) * (1 if config.train.compile else 3)
+    if not config.train.compile:
+        return EAGER_CAST_BYTES
+    return (2 * item_bytes(config) + 2) * (1 if config.precision.scaling == "tensorwise" else 2)

@@ -95,6 +95,12 @@ class RunConfig:
         return self.data.kind == "video" or self.task == "generate" or self.generate.every > 0
 
     @property
+    def uses_yarn(self) -> bool:
+        model, stated = self.model, self.model.mla.yarn
+        wanted = self.train.seq_len > model.rope_original_len if stated is None else stated
+        return wanted and model.has_latent_attention and model.rope_scaling != 1
+
+    @property
     def unit(self) -> str:
         """What speed is counted in."""
         return "samples" if self.model.is_video else "tokens"

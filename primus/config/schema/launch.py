@@ -6,14 +6,12 @@ from typing import Annotated, Literal
 
 from pydantic import Field, StrictBool
 
-from primus.config.environment import holds_secret
 from primus.config.schema.ranges import (
     Count,
     Degree,
     Natural,
     Text,
 )
-from primus.errors import Refusal
 
 
 @dataclass(frozen=True)
@@ -100,15 +98,6 @@ class Container:
     """More options for the engine's `build` under `mad`, likewise."""
     python: Text = "python3"
     """The interpreter in the image."""
-
-    def __post_init__(self) -> None:
-        # Here and not with the other checks: a sweep saves the config of a point that it skips.
-        texts = [text for value in vars(self).values() for text in listed(value or ())]
-        if any(map(holds_secret, texts)):
-            raise Refusal(
-                "A container setting seems to hold a secret, and the config is saved in the run's folder. "
-                "Export it in your shell, and give its name in container.pass_env."
-            )
 
 
 def listed(value: str | tuple[str, ...]) -> tuple[str, ...]:

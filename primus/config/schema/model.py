@@ -46,8 +46,11 @@ class LatentAttention:
     """The part with it."""
     v_head_dim: Size = 128
     """Size of a value head."""
+    yarn: StrictBool | None = None
+    """Whether YaRN applies `model.rope_scaling`. By default as the weights of `checkpoint.init_from` have it, and
+    from scratch if `train.seq_len` is past `model.rope_original_len`."""
     yarn_mscale: Positive = 1.0
-    """YaRN's attention scale, used past `model.rope_original_len` tokens."""
+    """YaRN's attention scale."""
 
 
 @dataclass(frozen=True)

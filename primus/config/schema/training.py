@@ -30,6 +30,8 @@ class Data:
     """Local text or clips to evaluate on, in place of `holdout`."""
     cache_dir: Text | None = None
     """Where tokens or latents are kept; by default under `primus` in the user's cache folder."""
+    reader_version: Literal[1, 2] = 2
+    """The rules by which files become samples. A run keeps those that it began with."""
     subset: Text | None = None
     """The hub dataset's configuration."""
     split: Text = "train"

@@ -4,10 +4,12 @@ Each entry is a file of its own, named for all that decides its content and rena
 work that was cut off goes on where it stood, and two jobs can fill one cache at once.
 """
 
+import contextlib
 import hashlib
 import json
 import math
 import uuid
+import zlib
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -17,6 +19,7 @@ import numpy as np
 
 from primus.config.places import latents_cache
 from primus.config.schema import RunConfig
+from primus.config.video import FRAME_STRIDE
 from primus.data.files import stamp
 from primus.data.order import shuffled
 from primus.data.video.clips import Clips, Encoded, Floats
@@ -43,7 +46,13 @@ class Cache:
 
     def latents_file(self, clip: Path) -> Path:
         data = self.config.data
-        return self._file(stamp(clip), data.frames, data.height, data.width, data.fps, data.min_frames, data.buckets)
+        key = (stamp(clip), data.frames, data.height, data.width, data.fps, data.min_frames, data.buckets)
+        first = self._file(*key)
+        # The reader versions agree on a JPEG, and on an mp4 whose end is not reached.
+        frames = {".jpg": 1, ".jpeg": 1, ".mp4": (data.frames - 1) // FRAME_STRIDE + 1}.get(clip.suffix.lower())
+        if data.reader_version == 1 or (frames and (cached_shape(first) or ())[1:2] == (frames,)):
+            return first
+        return self._file(*key, data.reader_version)
 
     def text_file(self, caption: str) -> Path:
         return self._file(caption)
@@ -65,7 +74,9 @@ def store(file: Path, values: Floats) -> None:
     draft = file.with_name(f".{uuid.uuid4().hex}.npy")
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
-        np.save(draft, values)
+        with draft.open("wb") as opened:
+            np.save(opened, values)
+            opened.write(_checksum(values))  # numpy reads no further than the values
         draft.replace(file)
     except OSError as error:
         raise unwritable(file.parent, error) from None
@@ -80,20 +91,34 @@ def unwritable(folder: Path, error: OSError) -> RunFailure:
 
 def load(file: Path | str) -> Floats:
     try:
-        return np.load(file)
+        with Path(file).open("rb") as opened:
+            values, checksum = np.load(opened), opened.read()
     except (OSError, ValueError, EOFError):
         raise RunFailure(f"cannot read {file}. Every node must see data.cache_dir; resume to fill it again.") from None
+    if checksum == _checksum(values) if checksum else values.any():  # the first entries had no checksum
+        return values
+    with contextlib.suppress(OSError):
+        Path(file).unlink()
+    raise RunFailure(f"the cache's entry {file} was damaged. Resume, and it is encoded again.")
+
+
+def _checksum(values: Floats) -> bytes:
+    return zlib.crc32(values.tobytes(), 1).to_bytes(4, "little")
 
 
 def read_listing(config: RunConfig) -> dict[str, Any]:
     return json.loads(Path(config.run.dir or "", LISTING).read_bytes())
 
 
+def fingerprint_of(entries: list[dict[str, Any]]) -> str:
+    """Not by path or time, so that the files may move."""
+    return digest([(each["bytes"], each["caption"], each["shape"]) for each in entries])
+
+
 def cached_clips(config: RunConfig) -> Clips:
     listing = read_listing(config)
     training, held_out = listing["clips"], listing["eval_clips"]
-    # Not by path or time, so that the files may move.
-    fingerprint = digest([(each["bytes"], each["caption"], each["shape"]) for each in training])
+    fingerprint = fingerprint_of(training)
     if config.data.holdout and not held_out:
         if len(training) < 2:
             raise RunFailure("one clip is too few to hold some out. Add clips, or set eval.every=0.")

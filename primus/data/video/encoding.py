@@ -11,13 +11,14 @@ from primus.data.protocol import Share
 from primus.data.video.cache import LISTING, Cache, cached_shape, store
 from primus.data.video.clips import Floats
 from primus.data.video.frames import MISSING, Frames, Unusable, read_frames
-from primus.data.video.manifest import Clip, eval_clips, training_clips
+from primus.data.video.manifest import Clip, eval_clips, training_clips, unused_files
 from primus.data.video.prompts import prompts_of
 from primus.errors import RunFailure
 
 T = TypeVar("T")
 R = TypeVar("R")
 Entry = dict[str, Any]
+_UNUSED = {"caption": "", "problem": "left out, as neither a listed clip nor its caption", "detail": ""}
 NAMES_SHOWN = 5
 
 
@@ -48,10 +49,11 @@ def fill_cache(cache: Cache, encoders: Encoders, share: Share) -> Entry | None:
     if not has_clips:
         return None
     entries = _divided("encoding clips", clips, lambda clip: _entry(clip, cache, encoders, rows), share)
+    unused = [{"file": str(file), **_UNUSED} for file in unused_files(config.data, clips)] if share.rank == 0 else []
     listing = {
         "clips": [each for each in entries[: len(training)] if "shape" in each],
         "eval_clips": [each for each in entries[len(training) :] if "shape" in each],
-        "left_out": [each for each in entries if "shape" not in each],
+        "left_out": [*(each for each in entries if "shape" not in each), *unused],
         "no_caption": str(cache.text_file("")),
     }
     _summarise(config, listing, share)
@@ -100,7 +102,7 @@ def _summarise(config: RunConfig, listing: Entry, share: Share) -> None:
         f"{count:,} x {Shape((frames - 1) * FRAME_STRIDE + 1, height * stride, width * stride)}"
         for (frames, height, width), count in shapes.most_common()
     ]
-    total = len(usable) + len(listing["left_out"])
+    total = len(usable) + sum(each["problem"] != _UNUSED["problem"] for each in listing["left_out"])
     share.say(
         f"{len(usable):,} of {total:,} clips are used, each from its start at {config.data.fps:g} frames a second: "
         f"{', '.join(buckets) or 'none'}."
@@ -109,4 +111,5 @@ def _summarise(config: RunConfig, listing: Entry, share: Share) -> None:
         entries = [each for each in listing["left_out"] if each["problem"] == problem][:NAMES_SHOWN]
         names = ", ".join(each["file"] + (each["detail"] and f" ({each['detail']})") for each in entries)
         more = f", and {count - len(entries):,} more in {LISTING}" if count > len(entries) else ""
-        share.say(f"{count:,} {'clip is' if count == 1 else 'clips are'} {problem}: {names}{more}.", warning=True)
+        noun = "file" if problem == _UNUSED["problem"] else "clip"
+        share.say(f"{count:,} {noun}{' is' if count == 1 else 's are'} {problem}: {names}{more}.", warning=True)

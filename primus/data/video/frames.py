@@ -1,22 +1,29 @@
 """Reads a video or an image as the frames of its bucket, and writes frames as an mp4."""
 
+import contextlib
+import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator
 from fractions import Fraction
+from functools import partial
 from pathlib import Path
 
 import av
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, ImageSequence
 
-from primus.config.schema import RunConfig
+from primus.config.schema import Data, RunConfig
 from primus.data.video.buckets import bucket_length, bucket_size, fewest_frames
-from primus.data.video.manifest import IMAGES
+from primus.data.video.manifest import IMAGES, MORE_IMAGES
 
 Frames = NDArray[np.uint8]
 """`[frames, height, width, 3]`."""
+Shown = Generator[tuple[Callable[[], Image.Image], float], None, None]
+"""Each frame of a file, made only if it is asked for, and the second at which it gives way to the next."""
 
+_USUAL_MILLISECONDS = 100
+"""What browsers give a frame that states no duration."""
 MISSING, UNREADABLE, TOO_SHORT = "missing", "unreadable", "too short"
 _FORMATS = "mov,matroska,avi,gif,mpeg,mpegts,asf,flv,ogg"
 """Not the playlists that FFmpeg also reads, which name other files and addresses."""
@@ -30,11 +37,14 @@ class Unusable(Exception):
 def read_frames(config: RunConfig, path: Path) -> Frames:
     if not os.path.isfile(path):  # noqa: PTH113 (Path's raises for a name that is too long)
         raise Unusable(MISSING)
-    if path.suffix.lower() in IMAGES:
-        image = read_image(path)
+    is_current = config.data.reader_version > 1
+    is_image = path.suffix.lower() in IMAGES + (MORE_IMAGES if is_current else ())
+    if is_image and not (is_current and _is_animated(path)):
+        image = read_image(path, config.data.reader_version)
         return np.asarray(fit(image, *bucket_size(config, image.width / image.height)))[None]
     try:
-        frames = list(_resampled(config, path))
+        with contextlib.closing(_animation(path) if is_image else _video(path, is_current)) as shown:
+            frames = list(_resampled(config, shown))
     except (av.FFmpegError, OSError, ValueError) as error:
         raise Unusable(UNREADABLE, getattr(error, "strerror", None) or str(error)) from None
     if not frames:
@@ -44,12 +54,36 @@ def read_frames(config: RunConfig, path: Path) -> Frames:
     return np.stack(frames[:length])
 
 
-def read_image(path: Path) -> Image.Image:
+def read_image(path: Path, version: int = Data.reader_version) -> Image.Image:
+    with _opened(path) as image:
+        upright = ImageOps.exif_transpose(image)
+        return _as_seen(upright) if version > 1 else upright.convert("RGB")
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
     try:
         with Image.open(path) as image:
-            return ImageOps.exif_transpose(image).convert("RGB")
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+            yield image
+    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
         raise Unusable(UNREADABLE, getattr(error, "strerror", None) or "it is not an image that Pillow reads") from None
+
+
+def _is_animated(path: Path) -> bool:
+    """The further frames of a TIFF or a JPEG are pages or previews."""
+    with _opened(path) as image:
+        return image.format in ("PNG", "WEBP", "AVIF", "GIF") and getattr(image, "is_animated", False)
+
+
+def _as_seen(image: Image.Image) -> Image.Image:
+    """In 8-bit RGB over white. Pillow's own conversion clips deep greys, and shows what is transparent."""
+    if image.mode.startswith(("I", "F")):
+        values = np.asarray(image, np.float32)
+        white = 65535 if image.mode != "F" else 1 if values.max() <= 1 else 255
+        image = Image.fromarray((values * 255 / white).round().clip(0, 255).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
 
 
 def fit(image: Image.Image, height: int, width: int) -> Image.Image:
@@ -57,42 +91,58 @@ def fit(image: Image.Image, height: int, width: int) -> Image.Image:
     return ImageOps.fit(image, (width, height), Image.Resampling.BICUBIC)
 
 
-def _resampled(config: RunConfig, path: Path) -> Iterator[Frames]:
+def _resampled(config: RunConfig, shown: Shown) -> Iterator[Frames]:
     """The frame that a player shows at each tick of `data.fps`, from the start."""
+    ticks, size = 0, None
+    for picture, end in shown:
+        frame = None
+        # A file's clock is rounded, often to the millisecond.
+        while ticks < config.data.frames and ticks / config.data.fps < end - 1e-3:
+            if frame is None:
+                image = picture()
+                size = size or bucket_size(config, image.width / image.height)
+                frame = np.asarray(fit(image, *size))
+            ticks += 1
+            yield frame
+        if ticks == config.data.frames:
+            return
+
+
+def _animation(path: Path) -> Shown:
+    with _opened(path) as image:
+        end = 0.0
+        # An APNG may begin with a still for viewers that do not animate.
+        for frame in itertools.islice(ImageSequence.Iterator(image), bool(image.info.get("default_image")), None):
+            frame.load()  # only then is its duration known
+            end += (frame.info.get("duration") or _USUAL_MILLISECONDS) / 1000
+            yield partial(_as_seen, ImageOps.exif_transpose(frame)), end
+
+
+def _video(path: Path, is_current: bool) -> Shown:
+    """By each frame's own time, since a phone's rate varies within a clip."""
     with av.open(f"file:{path}", metadata_errors="ignore", options={"format_whitelist": _FORMATS}) as container:
         if not container.streams.video:
             return
         stream = container.streams.video[0]
         stream.thread_type = "AUTO"
-        ticks, size = 0, None
-        for frame, end in _with_end_times(container.decode(stream), stream.average_rate or Fraction(25)):
-            shown = None
-            # A file's clock is rounded, often to the millisecond.
-            while ticks < config.data.frames and ticks / config.data.fps < end - 1e-3:
-                if shown is None:
-                    image = _upright(frame, stream.sample_aspect_ratio)
-                    size = size or bucket_size(config, image.width / image.height)
-                    shown = np.asarray(fit(image, *size))
-                ticks += 1
-                yield shown
-            if ticks == config.data.frames:
-                return
+        frames, usual = container.decode(stream), 1 / (stream.average_rate or Fraction(25))
+        if (previous := next(frames, None)) is None:
+            return
+        start, now = previous.time or 0.0, 0.0
+        for frame in frames:
+            now = now + usual if frame.time is None else frame.time - start
+            yield partial(_upright, previous, stream.sample_aspect_ratio, is_current), now
+            previous = frame
+        own = (previous.duration or 0) * (previous.time_base or 0) if is_current else 0
+        yield partial(_upright, previous, stream.sample_aspect_ratio, is_current), now + (own or usual)
 
 
-def _with_end_times(frames: Iterator[av.VideoFrame], rate: Fraction) -> Iterator[tuple[av.VideoFrame, float]]:
-    """By each frame's own time, since a phone's rate varies within a clip."""
-    if (previous := next(frames, None)) is None:
-        return
-    start, now = previous.time or 0.0, 0.0
-    for frame in frames:
-        now = now + 1 / rate if frame.time is None else frame.time - start
-        yield previous, now
-        previous = frame
-    yield previous, now + 1 / rate
-
-
-def _upright(frame: av.VideoFrame, pixel_ratio: Fraction | None) -> Image.Image:
-    image: Image.Image = frame.to_image()
+def _upright(frame: av.VideoFrame, pixel_ratio: Fraction | None, over_white: bool) -> Image.Image:
+    image: Image.Image
+    if over_white and (frame.format.has_palette or any(each.is_alpha for each in frame.format.components)):
+        image = _as_seen(Image.fromarray(frame.to_ndarray(format="rgba")))
+    else:
+        image = frame.to_image()
     if pixel_ratio and pixel_ratio != 1:
         image = image.resize((max(1, round(image.width * pixel_ratio)), image.height))
     return image.rotate(frame.rotation, expand=True) if frame.rotation else image

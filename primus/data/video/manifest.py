@@ -3,23 +3,27 @@
 import os
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from primus.config.schema import Data, RunConfig
 from primus.data.columns import document, named_columns, quoted_names
 from primus.data.decoding import Reading, TextStream
 from primus.data.documents import explaining_damage, open_reading
-from primus.data.files import format_of, listed_paths, matches_of, unreadable
+from primus.data.files import find_all, format_of, holds_output, listed_paths, matches_of, unreadable
 from primus.data.json_records import json_records
 from primus.data.tables import cell_of, separated_rows
 from primus.errors import Refusal, one_of
 
 VIDEOS = (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi", ".gif", ".mpg", ".mpeg", ".mts", ".3gp", ".wmv", ".flv")
 IMAGES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff", ".heic")
+MORE_IMAGES = (".avif", ".jfif", ".apng")
+_MEDIA = {1: VIDEOS + IMAGES, 2: (*VIDEOS, ".ts", ".m2ts", ".ogv", *IMAGES, *MORE_IMAGES)}
+"""The endings that each reader version takes for a clip."""
 FILE_COLUMNS = ("video", "video_path", "file_name", "image", "image_path", "media_path", "path", "file")
 CAPTION_COLUMNS = ("prompt", "caption", "text")
 _MANIFESTS = [f"{stem}.{kind}" for stem in ("metadata", "manifest") for kind in ("jsonl", "json", "csv", "tsv")]
+_LISTS = (*_MANIFESTS, "videos.txt", "prompt.txt", "prompts.txt")
 _LAYOUTS = "Give a .jsonl, .json or .csv manifest, a videos.txt, or a folder of clips with a .txt beside each."
 
 
@@ -29,16 +33,26 @@ class Clip:
 
     path: Path
     caption: str
+    caption_file: Path | None = field(default=None, compare=False)
 
 
 def training_clips(data: Data) -> list[Clip]:
     if not data.path:
         raise Refusal(f"data=video needs data.path. {_LAYOUTS}")
-    return [clip for path in listed_paths(data) for clip in read_clips("data.path", Path(path), data.field)]
+    paths = map(Path, listed_paths(data))
+    return [clip for path in paths for clip in read_clips("data.path", path, data.field, data.reader_version)]
 
 
 def eval_clips(data: Data) -> list[Clip]:
-    return read_clips("data.eval_path", Path(data.eval_path), data.field) if data.eval_path else []
+    return read_clips("data.eval_path", Path(data.eval_path), data.field, data.reader_version) if data.eval_path else []
+
+
+def unused_files(data: Data, clips: Sequence[Clip]) -> list[Path]:
+    """Those in the given folders that are no clip, caption or manifest."""
+    given = [each for path in (*listed_paths(data), data.eval_path) if path for each in matches_of("data.path", path)]
+    used = {os.path.normpath(file) for clip in clips for file in (clip.path, clip.caption_file) if file}
+    files = {file for path in given if path.is_dir() for file in find_all(path)}
+    return sorted(file for file in files if os.path.normpath(file) not in used and file.name.lower() not in _LISTS)
 
 
 def folders_of(data: Data) -> list[Path]:
@@ -59,9 +73,10 @@ def check_clips(config: RunConfig) -> None:
         raise Refusal("eval.every is set, but data.holdout=0 leaves nothing to evaluate on. Set data.holdout=0.01.")
 
 
-def read_clips(key: str, path: Path, caption_column: str | None) -> list[Clip]:
+def read_clips(key: str, path: Path, caption_column: str | None, version: int = Data.reader_version) -> list[Clip]:
     try:
-        clips = [clip for match in matches_of(key, str(path)) for clip in _in_match(key, match, caption_column)]
+        matches = matches_of(key, str(path))
+        clips = [clip for match in matches for clip in _in_match(key, match, caption_column, _MEDIA[version])]
     except OSError as error:
         raise unreadable(error.filename or path, error) from None
     if not clips:
@@ -78,20 +93,20 @@ def read_lines(path: Path) -> list[str]:
         return [line.strip() for line in iter(TextStream(reading).readline, "")]
 
 
-def _in_match(key: str, path: Path, caption_column: str | None) -> Iterable[Clip]:
+def _in_match(key: str, path: Path, caption_column: str | None, endings: tuple[str, ...]) -> Iterable[Clip]:
     if path.is_dir():
-        return _in_folder(path, caption_column)
-    if not path.name.lower().endswith(VIDEOS + IMAGES):
+        return _in_folder(path, caption_column, endings)
+    if not path.name.lower().endswith(endings):
         return _in_file(key, path, caption_column)
     captions = (path.with_suffix(".txt"), path.with_name(f"{path.name}.txt"))
     return [_captioned(path, next((each for each in captions if each.is_file()), None))]
 
 
 def _captioned(path: Path, caption_file: Path | None) -> Clip:
-    return Clip(path, " ".join(filter(None, read_lines(caption_file))) if caption_file else "")
+    return Clip(path, " ".join(filter(None, read_lines(caption_file))) if caption_file else "", caption_file)
 
 
-def _in_folder(folder: Path, caption_column: str | None) -> Iterator[Clip]:
+def _in_folder(folder: Path, caption_column: str | None, endings: tuple[str, ...]) -> Iterator[Clip]:
     names = {each.name.lower(): each for each in folder.iterdir()}
     manifests = [names[name] for name in (*_MANIFESTS, "videos.txt") if name in names]
     if len(manifests) > 1:
@@ -100,11 +115,11 @@ def _in_folder(folder: Path, caption_column: str | None) -> Iterator[Clip]:
         yield from _in_file("data.path", manifests[0], caption_column)
         return
     for name, path in sorted(names.items()):
-        if name.startswith("."):
+        if name.startswith(".") or (path.is_dir() and holds_output(path)):
             continue
         if path.is_dir() and not (path.is_symlink() and folder.resolve().is_relative_to(path.resolve())):
-            yield from _in_folder(path, caption_column)
-        elif name.endswith(VIDEOS + IMAGES):
+            yield from _in_folder(path, caption_column, endings)
+        elif name.endswith(endings):
             yield _captioned(path, names.get(f"{path.stem.lower()}.txt") or names.get(f"{name}.txt"))
 
 
@@ -141,6 +156,10 @@ def _json_entries(reading: Reading, captions: Sequence[str]) -> Iterator[tuple[s
         if not isinstance(record, dict):
             raise Refusal(f'{where}: an entry must look like {{"video": "clip.mp4", "prompt": "a cat"}}.')
         file, caption = (record[_column(list(record), names, where)] for names in (FILE_COLUMNS, captions))
+        if isinstance(caption, list):
+            if len(caption) > 1:
+                raise Refusal(f"{where}: this clip has {len(caption)} captions. Keep one, or give each its own entry.")
+            caption = caption[0] if caption else None
         yield where, document(file, where), document(caption, where)
 
 

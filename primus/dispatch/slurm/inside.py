@@ -13,7 +13,7 @@ from primus.errors import Refusal
 from primus.plan.engines import provide_image
 from primus.runs.checkpoints import saved_steps
 from primus.runs.events import RankError, announce, record_error, recorded_errors
-from primus.runs.folder import RunFolder
+from primus.runs.folder import FollowedFolder, RunFolder
 from primus.runs.result import Result, conclude, read_result, update_result
 
 _WARNED = "warned"
@@ -60,9 +60,9 @@ def finish(submission: Path, srun_status: int) -> int:
     """The batch script's last line. Its status is the job's."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     folder, attempt = _folder(submission), _attempt()
-    config, result = folder.read_config(), read_result(folder)
-    if result.status == "completed":
+    if (result := read_result(folder)).status == "completed":
         return 0
+    config = folder.read_config()
     limit = config.launcher.max_requeues
     spent = f"it has been requeued launcher.max_requeues={limit} times"
     if _restarts() > limit:
@@ -112,7 +112,7 @@ def _wait(process: "subprocess.Popen[bytes]") -> int | None:
 
 def _folder(submission: Path) -> RunFolder:
     runs = json.loads((submission / "runs.json").read_bytes())
-    return RunFolder(Path(runs[int(os.environ["SLURM_ARRAY_TASK_ID"]) if len(runs) > 1 else 0]))
+    return FollowedFolder(Path(runs[int(os.environ["SLURM_ARRAY_TASK_ID"]) if len(runs) > 1 else 0]))
 
 
 def _job_id() -> str:

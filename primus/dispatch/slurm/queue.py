@@ -1,6 +1,5 @@
 """Asks Slurm about jobs. Only `squeue` is used, since many clusters keep no accounting."""
 
-import json
 import os
 import shutil
 import subprocess
@@ -8,6 +7,7 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from primus.runs.files import read_json
 from primus.runs.folder import RunFolder
 
 _WAITING = {"PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD", "SUSPENDED"}
@@ -59,10 +59,9 @@ class JobState:
 
 
 def read_ticket(folder: RunFolder) -> Ticket | None:
-    try:
-        return Ticket(**json.loads(folder.ticket_file.read_bytes()))
-    except FileNotFoundError:
-        return None
+    """A copy of a run has none: the job is the original's."""
+    ticket = read_json(folder.ticket_file)
+    return Ticket(**ticket) if ticket and not folder.copied_from() else None
 
 
 def job_states(job_ids: Iterable[str]) -> dict[str, JobState]:

@@ -1,5 +1,6 @@
 """Hands runs whose folders are ready to Slurm: as a job, as an array, or as a step of this allocation."""
 
+import contextlib
 import dataclasses
 import itertools
 import json
@@ -23,7 +24,7 @@ from primus.dispatch.status import observe
 from primus.errors import Refusal
 from primus.plan.engines import require_image_files
 from primus.runs.files import write_atomically, write_json
-from primus.runs.folder import RunFolder
+from primus.runs.folder import FollowedFolder, RunFolder
 from primus.runs.result import Result, conclude, read_result, update_result
 
 _NAME_THE_CLUSTER = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
@@ -51,14 +52,14 @@ def submit(config: RunConfig, root: Path, folders: Sequence[RunFolder]) -> list[
             os.environ.update(cluster)
             job = executor._submit_command(shlex.join(script.step_command(config, submission, "slurm-task")))
     except submitit.core.utils.FailedJobError as error:
-        shutil.rmtree(submission)
+        _withdraw(submission)
         said = [line.removeprefix("sbatch: ").removeprefix("error: ") for line in str(error).splitlines()]
         raise Refusal(
             f"Slurm did not take the job: {'; '.join(filter(None, said))}. Check the launcher settings."
         ) from None
     if limit := exceeded_limit(job.job_id):
         call("scancel", job.job_id)
-        shutil.rmtree(submission)
+        _withdraw(submission)
         raise Refusal(f"The job would never start, and was withdrawn: {limit}. `sinfo --long` shows the limits.")
     ids = [f"{job.job_id}_{index}" for index in range(len(folders))] if len(folders) > 1 else [job.job_id]
     for folder, job_id in zip(folders, ids, strict=True):
@@ -72,7 +73,8 @@ class QueuedJob:
     outlives_launcher = True
 
     def __init__(self, folder: RunFolder) -> None:
-        self.folder, self._next_query = folder, 0.0
+        self.folder: RunFolder = FollowedFolder(folder.path)
+        self._next_query = 0.0
 
     def poll(self) -> Result | None:
         if time.monotonic() < self._next_query:
@@ -91,7 +93,8 @@ class AllocationJob:
     outlives_launcher = False
 
     def __init__(self, config: RunConfig, folder: RunFolder, lock: IO[bytes]) -> None:
-        self.folder, self._lock, self._attempt = folder, lock, uuid.uuid4().hex[:8]
+        self.folder: RunFolder = FollowedFolder(folder.path)
+        self._lock, self._attempt = lock, uuid.uuid4().hex[:8]
         submission = next_submission(folder.path)
         _prepare(submission, [folder])
         update_result(folder, status="running", attempt=self._attempt, job_id=os.environ["SLURM_JOB_ID"])
@@ -123,6 +126,13 @@ def step_script(config: RunConfig, submission: Path) -> str:
     options = [*(f"--{name}={value}" for name, value in size.items()), "--overlap", *script.srun_options(config)]
     srun = shlex.join(["srun", *options, *script.step_command(config, submission, "slurm-task")])
     return "\n".join([*config.launcher.setup_lines, f"exec {srun}"])
+
+
+def _withdraw(submission: Path) -> None:
+    """Of a job that never started, so that the folder holds only what `_prepare` has just copied."""
+    shutil.rmtree(submission)
+    with contextlib.suppress(OSError):
+        submission.parent.rmdir()
 
 
 def _prepare(submission: Path, folders: Sequence[RunFolder]) -> None:

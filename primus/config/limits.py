@@ -1,0 +1,67 @@
+"""Refuses a user's YAML file that would take a parser too long, before any builds it."""
+
+import contextlib
+import gc
+import signal
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+
+import yaml
+
+from primus.errors import Refusal
+
+MAX_BYTES = 1 << 20
+MAX_DEPTH = 20
+
+
+def check_limits(path: Path, max_values: int) -> None:
+    """An alias counts as all that it stands for. Bad syntax is left for whoever reads the file to explain."""
+    if path.stat().st_size > MAX_BYTES:
+        raise Refusal(f"{path} is over 1 MiB, which is too large for a config file.")
+    opened: list[tuple[str | None, int]] = []
+    sizes: dict[str | None, int] = {}
+    values = 0
+    try:
+        for event in yaml.parse(path.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
+            if isinstance(event, yaml.CollectionStartEvent):
+                opened.append((event.anchor, values))
+                sizes[event.anchor] = max_values  # until it ends, an alias to it would hold itself
+            elif isinstance(event, yaml.CollectionEndEvent):
+                anchor, before = opened.pop()
+                sizes[anchor] = values - before
+            values += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
+            if len(opened) > MAX_DEPTH:
+                raise Refusal(f"{path} is nested more than {MAX_DEPTH} deep, and no setting is. Check its brackets.")
+            if values > max_values:
+                raise Refusal(f"{path} holds more than {max_values:,} values, with its aliases expanded. Shorten it.")
+    except yaml.YAMLError:
+        return
+
+
+class _OutOfTime(BaseException):
+    """Not an `Exception`, which the interrupted library would catch."""
+
+
+@contextlib.contextmanager
+def within_a_cpu_second(message: str) -> Iterator[None]:
+    """For work of milliseconds whose size cannot be told beforehand. Only the main thread can be interrupted."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+
+    def interrupt(*_: object) -> None:
+        raise _OutOfTime
+
+    collects, before = gc.isenabled(), signal.signal(signal.SIGVTALRM, interrupt)
+    gc.disable()  # in a large process, one collection can take as long
+    try:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 1)
+        yield
+    except _OutOfTime:
+        raise Refusal(message) from None
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, before)
+        if collects:
+            gc.enable()

@@ -1,0 +1,136 @@
+"""`metrics.jsonl`: a line for each step, summed up in one pass that holds a few numbers for each."""
+
+import statistics
+from array import array
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from primus.runs.files import Record, records, records_from_end
+from primus.runs.folder import RunFolder
+
+WARMUP_STEPS = 3
+"""Steps after each start that are left out of the speed: they compile, tune and fill caches."""
+CURVE_POINTS = 1000
+_NEEDED = {"step", "loss", "step_seconds", "peak_memory_gib"}
+
+
+def steps_of(folder: RunFolder) -> Iterator[Record]:
+    return filter(_is_step, records(folder.metrics_file))
+
+
+def steps_from_end(folder: RunFolder) -> Iterator[Record]:
+    return filter(_is_step, records_from_end(folder.metrics_file))
+
+
+def _is_step(line: Record) -> bool:
+    return line.keys() >= _NEEDED
+
+
+class Curve:
+    """Evenly spaced lines of a run of any length, from its first: no more than a chart can show."""
+
+    def __init__(self) -> None:
+        self.lines: list[Record] = []
+        self._stride, self._seen = 1, 0
+
+    def add(self, line: Record) -> None:
+        if self._seen % self._stride == 0:
+            self.lines.append(line)
+            if len(self.lines) > CURVE_POINTS:
+                self.lines, self._stride = self.lines[::2], 2 * self._stride
+        self._seen += 1
+
+
+@dataclass
+class Start:
+    """The steps since the run last started. On another layout, the earlier ones say nothing of its speed."""
+
+    attempt: str | None
+    speed_key: str
+    steps: int = 0
+    peak_memory_gib: float = 0.0
+    waiting_shares: list[float] = field(default_factory=list)
+    """Of each traced step, the part spent on communication. A trace slows its step, so those are not timed."""
+    traced_early: list[int] = field(default_factory=list)
+    timings: "array[float]" = field(default_factory=lambda: array("d"))
+    """Five numbers for each step that was not traced, as `timed` names them."""
+
+    def add(self, line: Record) -> None:
+        self.steps += 1
+        if line["peak_memory_gib"] > self.peak_memory_gib:
+            self.peak_memory_gib = line["peak_memory_gib"]
+        if "communication_seconds" in line:
+            self.waiting_shares.append(line["communication_seconds"] / line["step_seconds"])
+            if self.steps <= WARMUP_STEPS:
+                self.traced_early.append(self.steps)
+            return
+        get = line.get
+        pauses = get("data_seconds", 0), get("checkpoint_seconds", 0)
+        self.timings.extend((get(self.speed_key, 0), get("flops_per_sample", 0), line["step_seconds"], *pauses))
+
+    def timed(self, name: str) -> "array[float]":
+        names = ("speed", "flops_per_sample", "step", "data", "checkpoint")
+        warmup = min(WARMUP_STEPS, self.steps // 2) or 1
+        skipped = warmup - sum(number <= warmup for number in self.traced_early)
+        return self.timings[skipped * len(names) + names.index(name) :: len(names)]
+
+    def split(self) -> dict[str, float | None]:
+        """Rank 0's mean seconds in a step. With no trace, communication is unknown and counts as compute."""
+        step, data, checkpoint = (statistics.fmean(self.timed(name)) for name in ("step", "data", "checkpoint"))
+        waiting = (step - data) * statistics.median(self.waiting_shares) if self.waiting_shares else None
+        compute = step - data - (waiting or 0)
+        return {"data": data, "compute": compute, "communication": waiting, "checkpoint": checkpoint}
+
+    def figures(self, flops_per_token: int | None, peak_tflops: float | None) -> dict[str, Any]:
+        """Fields of `result.json`."""
+        if not (speeds := self.timed("speed")):
+            return {"peak_memory_gib": self.peak_memory_gib, "step_split": None}
+        # A video step's cost depends on its bucket.
+        costs = zip(speeds, self.timed("flops_per_sample"), strict=True)
+        tflops = statistics.median(speed * (flops or flops_per_token or 0) for speed, flops in costs) / 1e12 or None
+        low, median, high = statistics.quantiles(speeds, method="inclusive") if len(speeds) > 1 else speeds * 3
+        spread = {"min": min(speeds), "p25": low, "p75": high, "max": max(speeds), "steps": len(speeds)}
+        return {
+            "peak_memory_gib": self.peak_memory_gib,
+            "step_split": self.split(),
+            self.speed_key: median,
+            f"{self.speed_key}_spread": spread,
+            "step_seconds": statistics.median(self.timed("step")),
+            "tflops_per_device": tflops,
+            "mfu": tflops / peak_tflops if tflops and peak_tflops else None,
+        }
+
+
+class History:
+    """What results and charts need of a run's steps."""
+
+    def __init__(self, lines: Iterable[Record]) -> None:
+        self.losses, self.evaluations = Curve(), Curve()
+        self.last: Record = {}
+        self.last_evaluated: Record = {}
+        self.latest: Start | None = None
+        for line in lines:
+            if self.latest is None or line.get("attempt") != self.latest.attempt:
+                unit = "samples" if "samples_per_second_per_device" in line else "tokens"
+                self.latest = Start(line.get("attempt"), f"{unit}_per_second_per_device")
+            self.latest.add(line)
+            self.losses.add(line)
+            if "eval_loss" in line:
+                self.evaluations.add(line)
+                self.last_evaluated = line
+            self.last = line
+
+    def figures(self, flops_per_token: int | None, peak_tflops: float | None) -> dict[str, Any]:
+        """Fields of `result.json`."""
+        if self.latest is None:
+            return {"steps_done": 0}
+        first = self.losses.lines[0]
+        return {
+            "steps_done": self.last["step"],
+            "first_loss": first["loss"],
+            "final_loss": self.last["loss"],
+            "eval_loss": self.last_evaluated.get("eval_loss"),
+            "eval_perplexity": self.last_evaluated.get("eval_perplexity"),
+            **self.latest.figures(flops_per_token, peak_tflops),
+        }

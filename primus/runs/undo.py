@@ -1,0 +1,63 @@
+"""Takes back what a command wrote before it was refused."""
+
+import contextlib
+import itertools
+from pathlib import Path
+from typing import IO, Self
+
+from primus.errors import Refusal
+from primus.runs.files import write_atomically
+from primus.runs.folder import RunFolder
+
+
+class Undo(contextlib.ExitStack):
+    """It removes only files that it was told of and folders that are empty, so it cannot take any work."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._files: dict[Path, bytes | None] = {}
+        self._folders: list[Path] = []
+
+    def make_folder(self, path: Path) -> None:
+        self.note_new_folders(path)
+        path.mkdir(parents=True, exist_ok=True)
+
+    def note_new_folders(self, path: Path) -> None:
+        """Of a path that is about to be made."""
+        self._folders += itertools.takewhile(lambda each: not each.exists(), (path, *path.parents))
+
+    def note_made(self, folder: Path) -> None:
+        self._folders.append(folder)
+
+    def remember(self, *files: Path) -> None:
+        """Call it with the folder's lock held, and before changing them."""
+        for file in files:
+            self._files.setdefault(file, file.read_bytes() if file.exists() else None)
+
+    def lock(self, folder: RunFolder) -> IO[bytes]:
+        is_new, lock = not folder.lock_file.exists(), folder.lock()
+        if is_new:
+            self._files[folder.lock_file] = None
+        return lock
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        """What was entered into it, such as a lock, is released afterwards."""
+        try:
+            if kind and issubclass(kind, Refusal):
+                self._take_back()
+        finally:
+            self.close()
+
+    def _take_back(self) -> None:
+        for file, content in reversed(self._files.items()):
+            with contextlib.suppress(OSError):
+                if content is None:
+                    file.unlink()
+                elif not file.exists() or file.read_bytes() != content:
+                    write_atomically(file, content)
+        for folder in sorted(self._folders, reverse=True):
+            with contextlib.suppress(OSError):
+                folder.rmdir()

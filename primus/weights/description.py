@@ -1,0 +1,108 @@
+"""What travels inside a checkpoint so that it can be exported by itself: config, tokenizer and base settings."""
+
+import contextlib
+import json
+from pathlib import Path
+from typing import Any
+
+from primus.config.convert import shareable, updated
+from primus.config.schema import RunConfig
+from primus.data.tokenizer import BYTES, Tokenizer
+from primus.data.tokenizer_files import find_files, needs_network
+from primus.errors import Refusal
+from primus.runs.checkpoints import BASE, TOKENIZER, checkpoint_config, checkpoint_dir, is_intact, trained_config
+from primus.runs.config_file import CONFIG
+from primus.runs.files import read_json
+from primus.runs.folder import RunFolder, config_yaml
+from primus.weights.hf_config import hf_config, rope_of
+from primus.weights.hub import hub_file
+
+Settings = dict[str, Any]
+MODEL_SETTINGS, GENERATION_SETTINGS = "config.json", "generation_config.json"
+_MAX_ANCESTORS = 20
+"""Folders that were renamed can make a run its own ancestor."""
+# They describe code, layers or files that an export does not have, or are another spelling of what it states.
+_OF_THE_BASES_FILES = (
+    *("_name_or_path", "auto_map", "transformers_version", "dtype", "rope_parameters"),
+    "num_nextn_predict_layers",
+)
+
+
+def describe_weights(config: RunConfig, folder: RunFolder) -> dict[str, bytes]:
+    """Each file's content, by its path in a checkpoint."""
+    files = {CONFIG: config_yaml(shareable(config)).encode()}
+    if config.model.is_video:
+        return files
+    base = base_settings(config, folder, offline=True)
+    files |= {f"{BASE}/{name}": json.dumps(settings, indent=2).encode() for name, settings in base.items()}
+    with contextlib.suppress(Refusal):  # mock data needs no tokenizer, and any other is refused by its loader
+        if config.data.tokenizer != BYTES and not needs_network(config.data.tokenizer):
+            found = find_files(config.data.tokenizer)
+            files |= {f"{TOKENIZER}/{name}": file.read_bytes() for name, file in found.items()}
+    return files
+
+
+def base_settings(config: RunConfig, folder: RunFolder, *, offline: bool, depth: int = 0) -> dict[str, Settings]:
+    """Those of the weights that a run started from, by file name. They may since have been removed."""
+    for step in reversed(folder.saved_steps()):
+        files = list((checkpoint_dir(folder, step) / BASE).glob("*.json"))
+        if files and all(is_intact(checkpoint_dir(folder, step), f"{BASE}/{file.name}") for file in files):
+            return {file.name: read_json(file) or {} for file in files}
+    found: dict[str, Settings] = {}
+    with contextlib.suppress(Refusal):
+        if not (source := config.checkpoint.init_from) or depth > _MAX_ANCESTORS:
+            return {}
+        if (run := RunFolder(Path(source))).holds_run():
+            earlier = trained_config(run)
+            inherited = base_settings(earlier, run, offline=offline, depth=depth + 1)
+            return exported_settings(earlier, inherited, None, "float32")
+        for name in (MODEL_SETTINGS, GENERATION_SETTINGS):
+            if (file := hub_file("checkpoint.init_from", source, name, offline)) and (settings := read_json(file)):
+                found[name] = settings
+    return found
+
+
+def trained_tokenizer(folder: RunFolder, step: int) -> str:
+    """The checkpoint's own copy, or else the name that it was trained with."""
+    copy = checkpoint_dir(folder, step) / TOKENIZER
+    return str(copy) if copy.is_dir() else checkpoint_config(folder, step).data.tokenizer
+
+
+def config_to_export(folder: RunFolder, step: int) -> RunConfig:
+    """A video model's encoders are too large to travel, so the run's config may know better where they are now."""
+    config = checkpoint_config(folder, step)
+    encoders = Path(config.model.video.encoders or "")
+    if encoders.is_absolute() and not encoders.exists():
+        return updated(config, {"model.video.encoders": folder.read_config().model.video.encoders})
+    return config
+
+
+def exported_settings(
+    config: RunConfig, base: dict[str, Settings], tokenizer: Tokenizer | None, dtype: str
+) -> dict[str, Settings]:
+    """By file name, with all of the base model's that training did not change."""
+    theirs, generation = base.get(MODEL_SETTINGS, {}), base.get(GENERATION_SETTINGS, {})
+    ours = hf_config(config) | {"torch_dtype": dtype}
+    if (context := theirs.get("max_position_embeddings")) and rope_of(theirs) == rope_of(ours):
+        ours["max_position_embeddings"] = max(context, config.train.seq_len)
+    kept = {name: value for name, value in theirs.items() if name not in _OF_THE_BASES_FILES}
+    if tokenizer:
+        ids = {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id}
+        stops = [each for settings in (theirs, generation) for each in _as_list(settings.get("eos_token_id"))]
+        is_untouched = config.data.kind == "mock" or config.data.tokenizer == config.checkpoint.init_from
+        if not (is_untouched or tokenizer.eos_id in stops):  # in another tokenizer, the base's ids are other tokens
+            kept, generation = _without_token_ids(kept), generation and _without_token_ids(generation) | ids
+        kept = ids | kept
+    return {MODEL_SETTINGS: kept | ours} | ({GENERATION_SETTINGS: generation} if generation else {})
+
+
+def _as_list(ids: int | list[int] | None) -> list[int]:
+    return ids if isinstance(ids, list) else [] if ids is None else [ids]
+
+
+def _without_token_ids(settings: Settings) -> Settings:
+    return {
+        name: value
+        for name, value in settings.items()
+        if not name.endswith(("_token_id", "suppress_tokens", "_words_ids"))
+    }

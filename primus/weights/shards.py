@@ -1,0 +1,62 @@
+"""Which safetensors files of a folder hold its model, and whether they are all there and whole."""
+
+import os
+import re
+from pathlib import Path
+
+from primus.errors import Refusal
+from primus.runs.files import read_json
+
+TRANSFORMERS, DIFFUSERS = "model", "diffusion_pytorch_model"
+"""How each library's files begin."""
+_LFS_POINTER = b"version https://git-lfs"
+_SHARD = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.safetensors")
+
+
+def tensor_files(folder: Path, stem: str) -> dict[str, Path]:
+    """The file of each tensor, as the model's own library would choose it. Only headers are read."""
+    single, index = folder / f"{stem}.safetensors", folder / f"{stem}.safetensors.index.json"
+    # Where there are both, transformers takes the single file and diffusers the index.
+    if os.path.lexists(single) and (stem == TRANSFORMERS or not index.exists()):
+        return dict.fromkeys(_tensor_names(single), single)
+    return _indexed(index) if index.exists() else _unindexed(folder)
+
+
+def _indexed(index: Path) -> dict[str, Path]:
+    weight_map = (read_json(index) or {}).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise Refusal(f"Cannot read {index} as a list of tensors and their files. Copy or download it again.")
+    files = {name: index.parent / str(file) for name, file in weight_map.items()}
+    held = {file: _tensor_names(file) for file in sorted(set(files.values()))}
+    for name, file in files.items():
+        if name not in held[file]:
+            raise Refusal(f"{file} has no {name}, though {index.name} says so. Download them again, together.")
+    return files
+
+
+def _unindexed(folder: Path) -> dict[str, Path]:
+    found = {file for file in folder.glob("*.safetensors") if not file.name.startswith(".")}
+    for shard in filter(None, [_SHARD.fullmatch(file.name) for file in found]):
+        numbers = range(1, int(shard["count"]) + 1) if int(shard["number"]) else ()
+        found |= {folder / f"{shard['stem']}-{number:05}-of-{shard['count']}.safetensors" for number in numbers}
+    files: dict[str, Path] = {}
+    for file in sorted(found):
+        for name in _tensor_names(file):
+            if files.setdefault(name, file) != file:
+                raise Refusal(f"Both {files[name]} and {file.name} hold {name}, and no index says which. Remove one.")
+    return files
+
+
+def _tensor_names(file: Path) -> set[str]:
+    from safetensors import SafetensorError, safe_open
+
+    if not file.is_file():
+        raise Refusal(f"{file} is missing, and holds part of the model. Copy or download it.")
+    try:
+        with file.open("rb") as opened:
+            if opened.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                raise Refusal(f"{file} is a Git LFS pointer, and not the weights. Run `git lfs pull` in its folder.")
+        with safe_open(file, "numpy") as header:
+            return set(header.keys())
+    except (SafetensorError, OSError) as error:
+        raise Refusal(f"{file} is cut short or unreadable ({error}). Copy or download it again.") from None
