@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "uint8": 1}
-EAGER_CAST_BYTES = 44
+EAGER_CAST_BYTES = 45
 """Traffic for each element of a layer's input, output and weight when torchao casts to FP8 uncompiled. Its
 operators move 68 bytes, in kernels that come half as near again to the peak bandwidth as a block's do."""
 EAGER_CAST_SCRATCH_BYTES = 10

@@ -19,6 +19,7 @@ def check_limits(path: Path, max_values: int) -> None:
     """An alias counts as all that it stands for. Bad syntax is left for whoever reads the file to explain."""
     if path.stat().st_size > MAX_BYTES:
         raise Refusal(f"{path} is over 1 MiB, which is too large for a config file.")
+    too_deep = Refusal(f"{path} is nested more than {MAX_DEPTH} deep, and no setting is. Check its brackets.")
     opened: list[tuple[str | None, int]] = []
     sizes: dict[str | None, int] = {}
     values = 0
@@ -32,11 +33,12 @@ def check_limits(path: Path, max_values: int) -> None:
                 sizes[anchor] = values - before
             values += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
             if len(opened) > MAX_DEPTH:
-                raise Refusal(f"{path} is nested more than {MAX_DEPTH} deep, and no setting is. Check its brackets.")
+                raise too_deep
             if values > max_values:
                 raise Refusal(f"{path} holds more than {max_values:,} values, with its aliases expanded. Shorten it.")
-    except yaml.YAMLError:
-        return
+    except yaml.YAMLError as error:
+        if "nesting depth" in str(error):  # the parser's own limit, which it can meet as it looks ahead
+            raise too_deep from None
 
 
 class _OutOfTime(BaseException):

@@ -2,7 +2,9 @@
 
 import gzip
 import io
+import json
 import re
+import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,7 +15,7 @@ from primus.errors import Refusal
 MAX_DOCUMENT_CHARS = 16_000_000
 """The limit on a JSON record or a table's cell, which must be in memory whole. Plain text has none."""
 
-_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
+_MARKED = ("utf-8-sig", "utf-16", "utf-32")
 _HEAD_BYTES = 512
 # A decoder fails a whole buffer at a time. Bad bytes are escaped as surrogates, so that their line can be told.
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
@@ -71,11 +73,12 @@ class TextStream:
 
 
 def encoding_of(content: bytes) -> str:
-    """Which form of Unicode it is in."""
-    import chardet
+    """By a byte-order mark, or else by where the zero bytes of most of its characters are.
 
-    found = chardet.detect(content[:_HEAD_BYTES], include_encodings=_UNICODE, no_match_encoding="utf-8")
-    return found["encoding"] or "utf-8"
+    `json` judges four bytes. Detectors that go by statistics take some UTF-8 for UTF-16, and so give nonsense.
+    """
+    votes = [json.detect_encoding(content[start : start + 4]) for start in range(0, len(content), 4)[:128]]
+    return votes[0] if votes and votes[0] in _MARKED else statistics.mode(votes or ["utf-8"])
 
 
 def decompressed(file: io.BufferedReader) -> io.BufferedReader:

@@ -25,6 +25,6 @@ def start(plan: Plan) -> Job:
         return LocalJob(config, *claim_folder(plan))
     with Undo() as undo:  # sbatch needs the folder to exist, and may still refuse the job
         folder, lock = claim_folder(plan, undo=undo)
-        undo.enter_context(lock)
+        undo.release_last(lock)
         submit(config, folder.path, [folder])
     return QueuedJob(folder)

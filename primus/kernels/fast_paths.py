@@ -12,6 +12,8 @@ from primus.kernels.trials import TOLERANCES, Compute, forward_and_backward, pow
 
 _NOISE_ALLOWANCE = 1.5
 """Two roundings of the same computation are about equally far from the truth, and not exactly so."""
+_ALL_NOISE = 100
+"""The allowance for a gradient that is zero but for rounding, as a router's is with one normalised score."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ def try_compiled(path: FastPath, dtype: torch.dtype) -> Verdict:
     with torch.compiler.set_stance("force_eager"):
         expected = _results(path, path.reference, path.inputs)
         noise = _errors(path, path.compute, nudged, expected)
-    tolerances = [TOLERANCES[dtype] + _NOISE_ALLOWANCE * each for each in noise]
+    tolerances = [TOLERANCES[dtype] + each * (_NOISE_ALLOWANCE if each < 0.5 else _ALL_NOISE) for each in noise]
     return _worst(path, _errors(path, path.compute, path.inputs, expected), tolerances)
 
 

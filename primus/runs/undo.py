@@ -10,13 +10,13 @@ from primus.runs.files import write_atomically
 from primus.runs.folder import RunFolder
 
 
-class Undo(contextlib.ExitStack):
+class Undo:
     """It removes only files that it was told of and folders that are empty, so it cannot take any work."""
 
     def __init__(self) -> None:
-        super().__init__()
         self._files: dict[Path, bytes | None] = {}
         self._folders: list[Path] = []
+        self._held = contextlib.ExitStack()
 
     def make_folder(self, path: Path) -> None:
         self.note_new_folders(path)
@@ -40,16 +40,16 @@ class Undo(contextlib.ExitStack):
             self._files[folder.lock_file] = None
         return lock
 
+    def release_last(self, lock: IO[bytes]) -> None:
+        self._held.enter_context(lock)
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
-        """What was entered into it, such as a lock, is released afterwards."""
-        try:
+        with self._held:
             if kind and issubclass(kind, Refusal):
                 self._take_back()
-        finally:
-            self.close()
 
     def _take_back(self) -> None:
         for file, content in reversed(self._files.items()):

@@ -1,9 +1,11 @@
 """A run that cannot work is refused with the cause and the fix, and nothing is written."""
 
+import os
 import subprocess
 import sys
 
 import pytest
+import yaml
 
 from tests.support.command import ROOT, primus, succeed
 
@@ -13,6 +15,13 @@ REFUSALS = {
     "++train.stpes=3": "Did you mean train.steps?",
     "lr=0.1": "Did you mean optimizer.lr?",
     "modle=llama3_8b": "Did you mean model?",
+    "+backend.overrides.optimizer.name=Muon": "it takes Adam or AdamW",
+    "+backend.overrides.parallelism.pipeline_parallel_schedule=1B1F": "it takes 1F1B",
+    "+backend.overrides.model.converters=[float8]": "it takes quantize.linear.float8",
+    "backend=megatron +backend.overrides.recompute_modules=[ffn]": "it takes core_attn",
+    "seed=shuffle(range(0,1000000000))": "is a sweep",
+    "-m seed=shuffle(range(0,1000000000))": "more than 10,000 points",
+    "-m optimizer.lr=sort(range(0.5,1e9,0.5))": "more than 10,000 points",
     "train=3": "Its keys are train.steps",
     "model=llama3_7b": "Did you mean llama3_70b?",
     "model=../hw/cpu": "is not an option",
@@ -108,6 +117,14 @@ def test_a_refusal_names_the_cause_and_writes_nothing(line, tmp_path):
         "HF_TOKEN=s3cret",
         "launcher=slurm hw=cpu 'launcher.setup=export HF_TOKEN=s3cret'",
         "+env.PROXY=http://a:s3cret@b",
+        "+env.GITHUB_PAT=s3cret",
+        "+env.DB_PASS=s3cret",
+        f"+env.ANYTHING=ghp_s3cret{'a' * 30}",
+        f"-m run.name=a,github_pat_s3cret{'a' * 30}",
+        "launcher=slurm hw=cpu 'launcher.setup=wandb login --relogin s3cret'",
+        "launcher=slurm hw=cpu 'launcher.setup=hf auth login --token s3cret'",
+        "launcher=slurm hw=cpu 'launcher.setup=docker login -u me -p s3cret registry.example'",
+        "container=docker 'container.options=--env=DB_PASS=s3cret'",
     ],
 )
 def test_a_secret_is_refused_without_being_repeated(line):
@@ -147,3 +164,59 @@ def test_composing_and_checking_a_run_never_imports_torch():
         "assert not {'torch', 'wandb', 'transformers'} & set(sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True).returncode == 0
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "+env.HF_HUB_DISABLE_IMPLICIT_TOKEN=1 +env.MAX_TOKEN=4096 +env.SSH_AUTH_SOCK=/run/agent +env.COMPAT=old",
+        """launcher=slurm 'launcher.setup=wandb login --host https://wandb.example "$(cat ~/key)"'""",
+        "launcher=slurm 'launcher.setup=wandb login; mkdir -p /scratch; hf auth login --token $HF_TOKEN'",
+    ],
+)
+def test_what_only_sounds_like_a_secret_is_taken(line):
+    assert "task: train" in succeed(f"hw=cpu {line} --cfg job").stdout
+
+
+BOMB = "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}]\n" for n in range(30))
+DOUBLING = "".join(f"  A{n + 1}: ${{env.A{n}}}${{env.A{n}}}\n" for n in range(40))
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ("a: " + "[" * 100_000, "nested more than 20 deep"),
+        (f"a0: &a0 [1]\n{BOMB}", "with its aliases expanded"),
+        ("a: &a [*a]", "with its aliases expanded"),
+        (f"env:\n  A0: x\n{DOUBLING}", "expand without end"),
+        ("defaults: [mine]", "config file"),
+    ],
+    ids=["deep", "aliases", "circle", "references", "itself"],
+)
+def test_a_config_file_without_end_is_refused(content, expected, tmp_path):
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model" / "mine.yaml").write_text(f"# @package _global_\n{content}")
+    done = primus(f"--config-dir {tmp_path} model=mine hw=cpu --cfg job")
+    assert (done.status, expected in done.stderr) == (2, True), done.stderr[:500]
+
+
+@pytest.mark.parametrize(
+    "content", ["env:\n", "env: null\nlauncher:\n  sbatch:\n", "env: {}\nbackend:\n  overrides:\n"]
+)
+def test_an_empty_section_is_fine_in_the_sites_file_and_a_groups(content, tmp_path, monkeypatch):
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data" / "mine.yaml").write_text(f"# @package _global_\n{content}")
+    monkeypatch.setenv("PRIMUS_SITE", str(tmp_path / "data" / "mine.yaml"))
+    assert "name: mine" in succeed(f"--config-dir {tmp_path} data=mine hw=cpu --cfg job").stdout
+
+
+@pytest.mark.parametrize("locale", [{"PYTHONIOENCODING": "ascii"}, {"LC_ALL": "C", "PYTHONUTF8": "0"}])
+def test_accents_are_printed_in_an_ascii_locale(locale):
+    command = [sys.executable, ROOT / "launch.py", "hw=cpu", "run.name=café", "--cfg", "job"]
+    assert yaml.safe_load(subprocess.check_output(command, env=os.environ | locale))["run"]["name"] == "café"
+
+
+def test_a_dry_run_says_what_it_could_not_check():
+    done = succeed("hw=cpu data=hub data.tokenizer=nobody/tokenizer checkpoint.init_from=nobody/model dry_run=true")
+    named = ("could not check", "allenai/c4", "data.tokenizer=nobody/tokenizer", "init_from=nobody/model")
+    assert all(each in done.stderr for each in named)

@@ -3,6 +3,8 @@
 import pytest
 import yaml
 
+from primus.config.compose import recompose
+from primus.config.convert import shareable, updated
 from primus.config.groups import Catalog
 from primus.config.overrides import expand
 from primus.errors import Refusal
@@ -128,3 +130,9 @@ def test_a_sites_keys_for_other_runs_are_passed_over(tmp_path, monkeypatch):
     assert video.json["config"]["lora"]["rank"] == 4
     assert "LoRA" not in text.stderr
     assert text.json["config"]["hw"]["busbw_reference"] == [[16, 200], [1024, 380]]
+
+
+def test_a_stored_run_with_a_secret_in_it_opens_and_passes_it_no_further(tmp_path):
+    RunFolder(tmp_path).write_config(updated(request().config, {"env.DB_PASS": "s3cret", "env.MODE": "fast"}))
+    resumed = recompose(RunFolder(tmp_path).read_config(), ["train.steps=5"]).config
+    assert (resumed.env["DB_PASS"], shareable(resumed).env) == ("s3cret", {"MODE": "fast"})

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from primus.data.prepare import prepare_data
-from primus.errors import Refusal
+from primus.errors import Refusal, RunFailure
 
 BIG = "word " * 700_000 + "end"
 
@@ -67,6 +67,36 @@ def test_a_damaged_cache_is_built_again(damaged, write, tokens_of, token_cache):
     tokens_of(file)
     os.truncate(next(token_cache.glob(f"*/{damaged}")), 4)
     assert tokens_of(file) == [*b"hello", 256]
+
+
+@pytest.mark.parametrize("zeroed", ["tokens.bin", "blocks.crc32"])
+def test_a_zeroed_cache_is_made_right_before_it_is_used(zeroed, write, tokens_of, token_cache):
+    file = write("a.txt", "hello")
+    tokens_of(file)
+    (path,) = token_cache.glob(f"*/{zeroed}")
+    path.write_bytes(bytes(path.stat().st_size))
+    assert tokens_of(file) == [*b"hello", 256]
+
+
+def test_one_wrong_byte_stops_the_sample_that_holds_it_and_the_next_start_mends_it(write, job, token_cache):
+    file, settings = write("a.txt", BIG), {"seq_len": 4096, "local": 1, "shuffle": False}
+    expected = job(file, **settings).samples(12)
+    with next(token_cache.glob("*/tokens.bin")).open("r+b") as tokens:
+        tokens.seek(10 * 8192 + 5)
+        tokens.write(b"\1")
+    running = job(file, **settings)
+    assert running.samples(9) == expected[:9]
+    with pytest.raises(RunFailure, match="is damaged near byte 81,920"):
+        running.samples(1)
+    assert job(file, **settings).samples(12) == expected
+
+
+def test_a_cache_of_the_first_release_serves_a_new_run_without_tokenising(write, configure, token_cache):
+    file = write("a.txt", "some words here")
+    assert progress_of(configure(file, reader_version=1))
+    next(token_cache.glob("*/blocks.crc32")).unlink()
+    assert progress_of(configure(file)) == []
+    assert len(list(token_cache.glob("*/blocks.crc32"))) == 1
 
 
 def test_of_two_jobs_at_once_one_builds_and_the_other_waits(write, configure):

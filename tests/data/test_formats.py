@@ -10,7 +10,10 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 import zstandard
+from hypothesis import given
+from hypothesis import strategies as st
 
+from primus.data.decoding import encoding_of
 from primus.data.prepare import prepare_data
 from primus.errors import Refusal
 
@@ -42,6 +45,11 @@ TEXT_FILES = {
     "strings.json": json.dumps(TEXTS),
     "wrapped.json": json.dumps({"version": 1, "data": RECORDS}),
     "only-column.json": json.dumps([{"body": text} for text in TEXTS]),
+    "not-a-number.jsonl": JSONL.replace('"id": 1', '"id": NaN'),
+    "not-a-number.json": json.dumps([record | {"id": float("inf")} for record in RECORDS], indent=1),
+    "joined.jsonl": JSONL.replace("}\n{", "}{", 1),
+    "preamble.csv": "Exported,2026-03-01\nStories,\n" + table(),
+    "quoted-title.csv": "“Stories”, as told\n" + table(),
     "commas.csv": table(),
     "semicolons.csv": table(";"),
     "excel-hint.csv": "sep=;\n" + table(";"),
@@ -79,6 +87,7 @@ def test_compressed_files_are_read_to_the_end_of_their_last_frame(suffix, compre
     plain = JSONL.encode()
     assert tokens_of(write("a.jsonl" + suffix, compress(plain[:30]) + compress(plain[30:]))) == TOKENS
     assert tokens_of(write("a.parquet" + suffix, compress(parquet(id=[1, 2, 3], Text=TEXTS)))) == TOKENS
+    assert tokens_of(write("misnamed.jsonl", compress(plain))) == TOKENS
     assert tokens_of(write("unpacked.jsonl" + suffix, plain)) == TOKENS
 
 
@@ -105,6 +114,15 @@ BROKEN = {
     "columns.jsonl": ('{"title": "a", "body": "b"}', "line 1: .* 'title', 'body'.* data.field=NAME"),
     "twins.jsonl": ('{"text": "a", "TEXT": "b"}', "line 1: 2 columns could be the text"),
     "columns.csv": ("A title\nid;body\n1;text\n", "line 2: .* 'id', 'body'.* data.field=NAME"),
+    "kinds.csv": ("url,kind,body\na.org/1,html,One\na.org/2,text,Two\n", "line 1: .* 'url', 'kind', 'body'"),
+    "gap.csv": ("url,kind\n\nhttp://a.org,text\n", "line 1: .* 'url', 'kind'"),
+    "words.csv": ("name,kind\nstory,text\npoem,verse\n", "line 1: .* 'name', 'kind'"),
+    "list.csv": ("word\napple\ntext\npear\n", "line 1: .* 'word'"),
+    "in-a-cell.csv": ('title,body\nA,"one\ntext\ntwo"\n', "line 1: .* 'title', 'body'"),
+    "unquoted.tsv": (
+        'id\ttext\n1\t"It was\n2\tsecond\n3\tthe worst"\n',
+        "line 2: .* closes on line 4",
+    ),
     "ragged.csv": ('id,text\n1,"a\nb"\n2,this, that\n', "line 4: this row has 3 cells and the header 2"),
     "quote.csv": ('id,text\n1,a\n2,"never closed\n3,b\n', "line 3: the quotes of this row do not pair up"),
     "latin.txt": (b"fine\n" * 9000 + "café".encode("cp1252"), "line 9001: this is not UTF-8"),
@@ -149,3 +167,44 @@ def test_the_summary_counts_the_text_and_says_what_was_left_out(write, tmp_path,
     notes = "\n".join(summary.notes)
     for told in ("README.md, photo.png", "header is on line 2", "left out (1)", "failed.jsonl: there is no"):
         assert told in notes
+
+
+def test_a_file_from_pzstd_is_read(write, tokens_of):
+    assert (
+        tokens_of(write("a.jsonl.zst", b"\x50\x2a\x4d\x18\4\0\0\0size" + zstandard.compress(JSONL.encode()))) == TOKENS
+    )
+
+
+@given(st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\0"), min_size=1), st.integers(1, 300))
+def test_utf_8_is_never_taken_for_another_encoding(text, times):
+    assert encoding_of((text * times).encode()) in ("utf-8", "utf-8-sig")
+
+
+def test_a_folder_from_save_to_disk_is_read_without_its_test_split(tmp_path, tokens_of):
+    from datasets import Dataset, DatasetDict, load_from_disk
+
+    splits = {"train": Dataset.from_list(RECORDS), "test": Dataset.from_list(RECORDS[:1])}
+    DatasetDict(splits).save_to_disk(tmp_path / "saved")
+    load_from_disk(tmp_path / "saved").map(lambda row: {"text": "changed"})
+    assert tokens_of(tmp_path / "saved") == TOKENS
+
+
+@pytest.mark.parametrize("names", ["train.txt valid.txt test.txt", "c4-train.0.txt dev/a.txt wiki.test.txt"])
+def test_validation_and_test_files_are_left_out_of_a_folder_and_named(names, write, tmp_path, configure, tokens_of):
+    training, *others = (write(f"in/{name}", f"text of {name} " * 2) for name in names.split())
+    summary = prepare_data(configure(tmp_path / "in", eval_path=str(others[0])), lambda *_: None)
+    assert (summary.files, set(summary.left_out)) == (1, set(map(str, others)))
+    assert "validation and test files are left out" in summary.notes[0]
+    assert (
+        "also takes validation or test files" in prepare_data(configure(tmp_path / "in/**"), lambda *_: None).notes[0]
+    )
+    assert len(tokens_of(tmp_path / "in", reader_version=1)) > len(tokens_of(training)) * 2
+
+
+@pytest.mark.parametrize("path", [".", "**/*.jsonl"])
+def test_primuss_own_outputs_are_not_data(path, write, tmp_path, tokens_of):
+    write("in/a.jsonl", JSONL)
+    own = ["run/config.yaml", "run/logs/events.jsonl", "run/metrics.jsonl", "sweep/sweep.json", "sweep/0/a.jsonl"]
+    for name in (*own, "report.html", "summary.csv", "model/config.json", "model/model.safetensors"):
+        write(f"in/outputs/{name}", GOOD)
+    assert tokens_of(tmp_path / "in" / path) == TOKENS

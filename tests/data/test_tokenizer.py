@@ -15,6 +15,7 @@ from primus.data import documents
 from primus.data.tokenizer import load_tokenizer, save_tokenizer
 from primus.data.tokenizer_files import find_files
 from primus.errors import Refusal
+from tests.support.tokenizers import write_tokenizer
 
 SAMPLE = "Héllo,  wörld 12345 文字 🙂\n\n\tend <|endoftext|> \x7f\xad"
 REAL = ["HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2"]
@@ -27,10 +28,28 @@ def prose(length):
 
 def test_documents_open_with_bos_unless_it_is_also_eos(write, tokens_of, word_tokenizer):
     file = write("a.json", '["w1 w2 w3 w4", "w5"]')
-    both = word_tokenizer(9, bos_token={"content": "<s>"}, eos_token="</s>")
+    both = word_tokenizer(9, bos_token={"content": "<s>"}, eos_token="</s>", add_bos_token=True)
     assert tokens_of(file, tokenizer=both) == [9, 1, 2, 3, 4, 10, 9, 5, 10]
     same = word_tokenizer(9, bos_token="<s>", eos_token="<s>")
     assert tokens_of(file, tokenizer=same) == [1, 2, 3, 4, 9, 5, 9]
+
+
+@pytest.mark.parametrize(
+    ("adds_bos", "version", "expected"),
+    [
+        (True, 2, "<begin>a<end><begin>b<end><begin>c<end>\n<begin>d<end>"),
+        (False, 2, "a<end><begin>b<end>c<end>\nd<end>"),
+        (False, 1, "<begin>a<end><begin><begin>b<end><end><begin>c<end>\n<end><begin>d<end>"),
+    ],
+)
+def test_a_document_gets_the_markers_that_it_lacks_and_its_tokenizer_would_add(
+    adds_bos, version, expected, write, tokens_of, tmp_path
+):
+    engine = write_tokenizer(tmp_path / "chat", adds_bos=adds_bos)
+    file = write("a.json", json.dumps(["a", "<begin>b<end>", "c<end>\n", "d"]))
+    tokens_of(file, tokenizer=str(tmp_path / "chat"), reader_version=1)  # its cache must not be taken for the other's
+    tokens = tokens_of(file, tokenizer=str(tmp_path / "chat"), reader_version=version)
+    assert engine.decode(tokens, skip_special_tokens=False) == expected
 
 
 def test_a_tokenizer_with_no_end_token_is_refused(tmp_path):

@@ -165,3 +165,15 @@ def test_report_gives_a_log_a_table_a_plot_and_files_and_leaves_its_folder_alone
     path.write_text("Dear diary")
     refused = primus(["report", path])
     assert (refused.status, "has no rows of rccl-tests" in refused.stderr) == (2, True)
+
+
+def test_figures_that_lose_their_decimals_to_the_columns_width_are_read():
+    text = log("all_gather", 2, {2**30: 1050, 2**33: 7900}, product=UNNAMED)
+    narrow = re.sub(r"\b1\d{3}\.\d\d\b", lambda figure: f"{float(figure[0]):.1f}", text)
+    assert "1087.3 " in narrow
+    assert [round(each["busbw_gb_s"], 1) for each in read(narrow)["rows"]] == [511.3, 543.7]
+
+
+def test_the_last_line_of_a_list_of_ranks_tells_how_many_there_were():
+    excerpt = re.sub(r"#  Rank (?!71).*\n", "", log(ranks=72, product=UNNAMED))
+    assert {each["ranks"] for each in read(excerpt)["rows"]} == {72}

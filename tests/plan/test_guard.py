@@ -138,3 +138,27 @@ def test_a_sweep_of_plans_is_one_table():
     assert [row[0] for row in rows] == ["yes", "no", "skipped", "skipped"]
     assert rows[0][1] == f"{done.json[0]['memory_gib']['total']:.1f}"
     assert "does not divide" in done.json[2]["reason"]
+
+
+@pytest.mark.parametrize("model", ["llama3_8b train.activation_checkpoint=none", "wan2.1_t2v_1.3b"])
+@pytest.mark.parametrize("hw", ["mi300x", "h100"])
+def test_uncompiled_fp8_is_planned_as_slower_and_larger_than_bf16(model, hw):
+    line = f"model={model} hw={hw} recipe=none train.compile=false task=plan format=json"
+    bf16, fp8 = (succeed(f"{line} precision={precision}").json for precision in ("bf16", "fp8"))
+    assert fp8["memory_gib"]["total"] > bf16["memory_gib"]["total"]
+    assert fp8["speed"]["step_seconds"] > bf16["speed"]["step_seconds"]
+
+
+def test_more_nodes_are_advised_with_the_layout_that_auto_would_pick_for_them():
+    line = "model=deepseek_v3_671b hw=mi355x parallelism=auto task=plan format=json"
+    (advice,) = succeed(f"{line} nodes=4").json["remedies"]
+    assert int(advice.removeprefix("nodes=")) <= 8
+    answer = succeed(f"{line} {advice}").json
+    assert (answer["fits"], answer["remedies"]) == (True, [])
+
+
+def test_a_pipeline_whose_memory_does_not_grow_with_the_batch_has_no_largest_one():
+    line = "model=llama3_70b hw=mi355x backend=megatron parallelism.pp=4 task=plan"
+    assert "Any local batch fits" in succeed(line).stdout
+    answer = succeed(f"{line} train.local_batch_size=auto format=json").json
+    assert (answer["max_local_batch_size"], answer["local_batch_size"]) == (None, 16)

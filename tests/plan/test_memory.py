@@ -11,6 +11,10 @@ from tests.support.ranks import on_ranks
 
 pytestmark = pytest.mark.slow
 IN_A_FAKE_GROUP = list(tracker.spread(0, 24, tracker.ANY_RANKS))
+IN_A_FAKE_GROUP.append(
+    "model=llama3_tiny model.dim=128 model.n_layers=6 model.ffn_dim=448 model.vocab_size=256 gpus_per_node=8 "
+    "train.seq_len=256 train.local_batch_size=2 precision=fp8 precision.dtype=bfloat16 train.activation_checkpoint=full"
+)
 ON_REAL_RANKS = list(tracker.spread(1, 6, tracker.TWO_REAL_RANKS))
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from primus.runs.folder import RunFolder
 from tests.support.command import losses, result, succeed
 
 
@@ -22,3 +23,5 @@ def test_a_run_of_the_first_release_opens_and_resumes(backend, tmp_path):
     assert "Resumed from step 2" in succeed(["resume", folder, f"data.path={data}"]).stdout
     assert result(folder)["status"] == "completed"
     assert losses(folder) == pytest.approx(expected, rel=1e-4)
+    assert RunFolder(folder).read_config().data.reader_version == 1
+    assert [change["key"] for change in result(folder)["changes"]] == ["data.path"]

@@ -1,12 +1,14 @@
 """The figures in result.json, and reading files that are being written."""
 
 import json
+import tracemalloc
 
 import pytest
 
 from primus.errors import Refusal
-from primus.runs.files import Tail
+from primus.runs.files import Tail, cut_after, records_from_end
 from primus.runs.folder import RunFolder
+from primus.runs.metrics import History
 from primus.runs.result import Result, read_result, with_figures
 from tests.support.configs import settled
 
@@ -56,3 +58,23 @@ def test_a_tail_waits_for_whole_lines_and_starts_over_when_the_file_is_rewritten
     assert tail.read() == [{"a": 2}]
     path.write_text('{"a": 1}\n{"b": 3}\n{"b": 4}\n')
     assert tail.read() == [{"a": 1}, {"b": 3}, {"b": 4}]
+
+
+def test_lines_are_read_from_the_end_and_cut_back_across_blocks(tmp_path):
+    path, written = tmp_path / "lines", [{"step": step, "pad": "x" * (step**3 % 40_000)} for step in range(1, 60)]
+    path.write_text("".join(json.dumps(line) + "\n" for line in written) + '\0\0\n{"step": 60')
+    assert list(records_from_end(path)) == written[::-1]
+    cut_after(path, lambda line: line["step"] <= 33)
+    assert [json.loads(line) for line in path.read_text().splitlines()] == written[:33]
+
+
+def test_a_long_run_is_summed_up_without_holding_its_lines():
+    speeds = ({"tokens_per_second_per_device": step % 101} for step in range(50_000))
+    steps = ({**lines([1])[0], "step": step, **speed} for step, speed in enumerate(speeds, 1))
+    tracemalloc.start()
+    history = History(steps)
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert held < 50_000 * 64
+    assert [line["step"] for line in history.losses.lines] == list(range(1, 50_001, 64))
+    assert figures(history).tokens_per_second_per_device == 50

@@ -68,6 +68,11 @@ def result(folder):
     return json.loads(Path(folder, "result.json").read_text())
 
 
+def snapshot(folder):
+    """Every name under it, with each file's content."""
+    return {path: path.is_file() and path.read_bytes() for path in Path(folder).rglob("*")}
+
+
 def wait_until(condition, seconds=240, pause=0.02):
     deadline = time.monotonic() + seconds
     while not condition():

@@ -28,6 +28,8 @@ EXACT = {
     "qwen_tied": "model=qwen3_tiny model.tie_embeddings=true parallelism=ddp",
     "qwen_moe": f"{QWEN_MOE} model.moe.bias_rate=0 parallelism.ep=2",
     "deepseek": DEEPSEEK,
+    "deepseek_short_yarn": f"{DEEPSEEK} model.rope_original_len=64 model.mla.yarn=true",
+    "deepseek_long_plain": f"{DEEPSEEK} model.rope_original_len=16 model.mla.yarn=false",
     "deepseek_yarn": f"{DEEPSEEK} model.rope_original_len=16 model.mla.yarn_mscale=0.7 model.mla.q_rank=32 "
     "model.moe.n_groups=4 model.moe.top_groups=2 model.moe.scale=2.5",
     "deepseek_softmax": f"{DEEPSEEK} model.moe.score=softmax model.moe.normalize=false model.moe.bias_rate=0",

@@ -23,6 +23,7 @@ from tests.support.ranks import on_ranks
 
 pytestmark = pytest.mark.slow
 COMPILED, WAN, DEEPSEEK = "train.compile=true", "model=wan2.2_tiny", f"model=deepseek_v3_tiny {SMALL}"
+REORDERING = "+backend.overrides.compile.backend=aot_eager_decomp_partition"
 KEEP_CASTS = "TORCHINDUCTOR_EMULATE_PRECISION_CASTS"
 TURBO = f"{SMALL} precision=mxfp8 +backend.overrides.model.converters=[primus_turbo.mxfp8]"
 BLOCKS = {
@@ -34,6 +35,7 @@ BLOCKS = {
 FP8 = {"tensorwise": f"{SMALL} precision=fp8 parallelism.tp=2", "rowwise": f"{WAN} precision=fp8_rowwise"}
 CASES = {
     **{f"{name}, miscompiled": (f"{line} {COMPILED}", "rank 1 miscompiles") for name, line in BLOCKS.items()},
+    "few experts a rank": (f"{DEEPSEEK} parallelism.ep=2 {COMPILED} {REORDERING}", None),
     "cured": (f"{SMALL} model=qwen3_tiny parallelism.tp=2 {COMPILED}", "dropped casts miscompile"),
     **{name: (line, None) for name, line in FP8.items()},
     **{f"{name}, wrong": (line, "rank 1's product is off") for name, line in FP8.items()},
@@ -88,6 +90,12 @@ def test_the_safe_setting_is_tried_and_kept_if_it_cures_the_block():
     outcome = results()["cured"]
     trials = [(trial["setting"], trial["passed"]) for trial in outcome["compile"]]
     assert (trials, outcome["compiles"]) == ([("the run's settings", False), (f"{KEEP_CASTS}=1", True)], True)
+
+
+def test_a_right_block_of_experts_passes_and_its_routers_gradient_is_more_than_rounding():
+    (trial,) = results()["few experts a rank"]["compile"]
+    assert trial["passed"]
+    assert trial["tolerance"] < 1e-3
 
 
 @pytest.mark.parametrize("name", [*FP8, "emulated mx", "turbo"])

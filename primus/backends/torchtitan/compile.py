@@ -28,6 +28,13 @@ def compile_blocks(model: Any, config: RunConfig, job: JobConfig) -> None:
             model.layers.register_module(name, torch.compile(block, backend=backend, fullgraph=True))
     if spreads_experts:
         _compile_experts(config, backend)
+    if layout.tp > 1 and getattr(model, "tok_embeddings", None) is not None:
+        model.tok_embeddings.register_forward_hook(_wait_for_collective)
+
+
+def _wait_for_collective(_: object, __: object, output: Tensor) -> Tensor:
+    """Compiled code that is given an unfinished collective's result returns a gradient that DTensor cannot take."""
+    return output.clone()
 
 
 def _compile_around_the_exchange(block: Any, backend: str) -> None:

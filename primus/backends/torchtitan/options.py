@@ -57,6 +57,7 @@ WORDS = {
 _NEED_OWN_CODE = {
     "model.converters": (
         *("quantize.linear.float8", "quantize.grouped_mm.float8", "quantize.linear.mx", "quantize.grouped_mm.mx"),
+        "primus_turbo.mxfp8",
     ),
     "compile.backend": ("inductor", "eager", "aot_eager", "aot_eager_decomp_partition", "cudagraphs"),
 }

@@ -105,6 +105,12 @@ def _keep_one_ranks_share(block: Any, config: RunConfig) -> None:
     if layout.ep > 1 and getattr(block, "moe_enabled", False):
         # The rank's experts stand in for the others' too, and so get as many tokens as the exchange would bring.
         block.moe.experts.register_forward_pre_hook(lambda _, args: (args[0], args[1].view(-1, layout.ep).sum(1)))
+        block.moe.experts.register_forward_hook(_as_if_from_other_experts)
+
+
+def _as_if_from_other_experts(_: nn.Module, __: object, outputs: Tensor) -> Tensor:
+    """Were a token's experts all the same one, its router's gradient would be nothing but rounding."""
+    return outputs * torch.arange(len(outputs), device=outputs.device).cos().to(outputs.dtype).unsqueeze(1)
 
 
 def _converted(plain: nn.Module, config: RunConfig, job: JobConfig) -> Any:

@@ -20,7 +20,7 @@ from examples.moving_squares import COLOURS, write_clips
 from primus.backends.protocol import ExportOptions
 from primus.runs.folder import RunFolder
 from primus.worker.export import SavedWeights, export_weights
-from tests.support.command import losses, metrics, primus, result, start, succeed, wait_until
+from tests.support.command import losses, metrics, primus, result, snapshot, start, succeed, wait_until
 
 pytestmark = pytest.mark.slow
 STEPS = 700
@@ -215,5 +215,10 @@ def test_preprocessing_names_what_it_leaves_out_and_a_killed_run_then_resumes_bi
         [(each["loss"], each.get("eval_loss")) for each in metrics(tmp_path / name)] for name in ("killed", "whole")
     ]
     assert figures[0] == figures[1]
+    before = snapshot(tmp_path / "killed")
+    with (clips / "metadata.jsonl").open("a") as manifest:
+        print(json.dumps({"file_name": "still.png", "caption": "once more"}), file=manifest)
+    assert "The clips are not those" in primus(["resume", tmp_path / "killed", "train.steps=70"]).stderr
+    assert snapshot(tmp_path / "killed") == before
     assert cached == {path: path.stat().st_mtime_ns for path in (tmp_path / "cache").rglob("*.npy")}
     assert "Loading" not in (tmp_path / "whole" / "logs" / "rank0.log").read_text(), "no encoder was loaded"

@@ -18,6 +18,7 @@ MODELS = {
     "deepseek": "model=deepseek_v3_tiny model.mla.q_rank=32",
 }
 TP, PP, EP = "parallelism.tp=2", "parallelism.pp=2", "parallelism.ep=2"
+TRACED = "train.compile=true +backend.overrides.compile.backend=aot_eager"
 HSDP = "parallelism.dp_replicate=2"
 LAYOUTS = {
     "fsdp": (2, ""),
@@ -114,6 +115,7 @@ def test_compiled_blocks_match_eager_ones():
     cases = {
         "llama": line("llama", "fsdp", "train.compile=true train.activation_checkpoint=selective"),
         "deepseek": line("deepseek", "ep", "train.compile=true train.activation_checkpoint=full"),
+        **{model: line(model, "tp", TRACED) for model in ("llama_tied", "qwen", "qwen_moe")},
     }
     compiled = on_ranks(2, train, cases)
     for model in cases:

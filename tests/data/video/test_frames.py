@@ -9,7 +9,9 @@ from PIL import Image
 
 from primus.config.convert import updated
 from primus.data.video.buckets import bucket_length, bucket_size
+from primus.data.video.cache import cached_shape, load, store
 from primus.data.video.frames import Unusable, read_frames
+from primus.errors import RunFailure
 from tests.support.configs import request
 
 CONFIG = request("model=wan2.1_tiny data.frames=9 data.fps=8 data.height=32 data.width=64").config
@@ -82,3 +84,47 @@ def test_a_bucket_keeps_the_aspect_ratio_within_the_configured_pixels():
 def test_a_short_clip_goes_to_the_longest_bucket_that_it_fills():
     assert [bucket_length(REAL, frames) for frames in (200, 80, 41, 20, 5, 4)] == [81, 61, 41, 9, 5, None]
     assert bucket_length(updated(REAL, {"data.buckets": False}), 80) is None
+
+
+@pytest.mark.parametrize("name", ["a.webp", "a.png", "a.gif", "a.avif"])
+def test_an_animation_is_a_clip_and_holds_its_last_frame_for_as_long_as_it_says(name, tmp_path):
+    first, *others = (Image.new("RGB", (64, 32), (grey,) * 3) for grey in (0, 100, 200))
+    first.save(tmp_path / name, save_all=True, append_images=others, duration=[250, 250, 2000], lossless=True)
+    assert read_frames(CONFIG, tmp_path / name).mean((1, 2, 3)) == pytest.approx([0, 0, 100, 100, *[200] * 5], abs=3)
+
+
+@pytest.mark.parametrize(
+    ("name", "image", "seen", "in_version_1"),
+    [
+        ("cutout.png", Image.new("RGBA", (64, 32), (0, 255, 0, 0)), [255] * 3, [0, 255, 0]),
+        ("veil.webp", Image.new("RGBA", (64, 32), (0, 0, 0, 102)), [153] * 3, [0] * 3),
+        ("deep.png", Image.fromarray(np.full((32, 64), 16384, np.uint16)), [64] * 3, [255] * 3),
+        ("float.tif", Image.fromarray(np.full((32, 64), 0.4, np.float32)), [102] * 3, [0] * 3),
+    ],
+)
+def test_a_picture_is_read_as_a_viewer_shows_it_unless_its_run_began_otherwise(
+    name, image, seen, in_version_1, tmp_path
+):
+    image.save(tmp_path / name)
+    assert read_frames(CONFIG, tmp_path / name)[0, 0, 0].tolist() == seen
+    assert read_frames(updated(CONFIG, {"data.reader_version": 1}), tmp_path / name)[0, 0, 0].tolist() == in_version_1
+
+
+def test_a_videos_transparency_is_white_too(tmp_path):
+    with av.open(str(tmp_path / "a.mov"), "w") as file:
+        stream = file.add_stream("png", rate=8)
+        stream.height, stream.width, stream.pix_fmt = 32, 64, "rgba"
+        for _ in range(9):
+            file.mux(stream.encode(av.VideoFrame.from_ndarray(np.zeros((32, 64, 4), np.uint8), format="rgba")))
+        file.mux(stream.encode())
+    assert read_frames(CONFIG, tmp_path / "a.mov").min() == 255
+
+
+def test_a_damaged_entry_of_the_latents_cache_is_noticed_and_dropped(tmp_path):
+    store(tmp_path / "a.npy", np.ones((4, 50), np.float32))
+    assert load(tmp_path / "a.npy").sum() == 200
+    content = (tmp_path / "a.npy").read_bytes()
+    (tmp_path / "a.npy").write_bytes(content[:-50] + bytes(20) + content[-30:])
+    with pytest.raises(RunFailure, match="was damaged"):
+        load(tmp_path / "a.npy")
+    assert cached_shape(tmp_path / "a.npy") is None

@@ -8,12 +8,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from primus.config.schema import Data
-from primus.data.video.manifest import Clip, folders_of, read_clips
+from primus.data.video.manifest import Clip, folders_of, read_clips, training_clips, unused_files
 from primus.errors import Refusal
 
 LAYOUTS = {
     "m.jsonl": '{"video": "v/a.mp4", "prompt": "a cat, asleep"}\n\n{"video_path": "v/é b.mp4", "Caption": "café"}\n',
     "m.json": '[{"file_name": "v/a.mp4", "text": "a cat, asleep"}, {"file_name": "./v/é b.mp4", "text": "café"}]',
+    "lists.json": '[{"path": "v/a.mp4", "caption": ["a cat, asleep"]}, {"path": "v/é b.mp4", "caption": ["café"]}]',
     "m.csv": 'video,prompt\nv/a.mp4,"a cat, asleep"\nv/é b.mp4,café\n',
     "excel.csv": "\ufeffsep=;\r\nCaption;File_Name;\r\na cat, asleep;v\\a.mp4;\r\n;;\r\ncafé ; v\\é b.mp4;\r\n",
     "m.tsv": unicodedata.normalize("NFD", "My clips\nvideo\ttext\nv/a.mp4\ta cat, asleep\nv/é b.mp4\t") + "café",
@@ -47,6 +48,15 @@ def test_a_folder_is_searched_for_clips_with_captions_beside_them(tmp_path, expe
     assert read_clips("data.path", tmp_path / "v" / "*.mp4", None) == expected
 
 
+def test_every_file_of_a_folder_is_a_clip_a_caption_or_listed_as_unused(tmp_path, expected):
+    for name in ("b.avif", "c.jfif", "d.ts", "e.psd", "orphan.txt"):
+        (tmp_path / "v" / name).touch()
+    clips = training_clips(data := Data(path=str(tmp_path / "v")))
+    assert [clip.path.name for clip in clips] == ["a.mp4", "b.avif", "c.jfif", "d.ts", "é b.mp4"]
+    assert [file.name for file in unused_files(data, clips)] == ["e.psd", "orphan.txt"]
+    assert training_clips(Data(path=data.path, reader_version=1)) == expected
+
+
 def test_the_folders_to_mount_include_those_that_a_manifest_points_into(tmp_path, expected):
     (tmp_path / "lists").mkdir()
     (tmp_path / "lists" / "m.csv").write_text(f"video,prompt\n{expected[0].path},a cat\n")
@@ -62,6 +72,8 @@ def test_the_folders_to_mount_include_those_that_a_manifest_points_into(tmp_path
         ("m.csv", "video,prompt\na.mp4,a cat\n", "No clip .* exists"),
         ("m.jsonl", '{"video": "v/a.mp4", "prompt": "x"}\n{"video": "v/a.mp4"', "line 2: this is not valid JSON"),
         ("videos.txt", "v/a.mp4\n", "lists 1 clips and prompt.txt 2 captions"),
+        ("m.csv", "clip,kind,words\nv/a.mp4,video,text\n", "line 1: no column is called video.*'clip', 'kind'"),
+        ("m.json", '[{"video": "v/a.mp4", "prompt": ["a", "b"]}]', "line 1: this clip has 2 captions"),
         ("m.json", "[]", "lists no clips"),
     ],
 )

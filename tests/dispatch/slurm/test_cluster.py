@@ -9,7 +9,18 @@ import sys
 
 import pytest
 
-from tests.support.command import ROOT, losses, metrics, primus, result, sabotage, succeed, wait_until, write_prose
+from tests.support.command import (
+    ROOT,
+    losses,
+    metrics,
+    primus,
+    result,
+    sabotage,
+    snapshot,
+    succeed,
+    wait_until,
+    write_prose,
+)
 from tests.support.configs import SMALL
 
 pytestmark = [pytest.mark.slow, pytest.mark.slurm, pytest.mark.usefixtures("cluster"), pytest.mark.timeout(420)]
@@ -155,6 +166,22 @@ def test_a_waiting_job_can_be_cancelled_and_one_removed_behind_our_back_is_seen(
     seen = [each["status"] for each in succeed(f"status {tmp_path} --json").json]
     assert seen[0] == "stopped"
     assert seen[1] in ("stopped", "failed")
+
+
+def test_a_copy_does_not_own_the_originals_job_and_a_moved_run_does(cluster, tmp_path):
+    original, copy, moved = (tmp_path / name for name in ("original", "copy", "moved"))
+    job_id = succeed(f"{RUN} launcher=slurm +launcher.sbatch.hold=true run.dir={original} format=json").json["job_id"]
+    shutil.copytree(original, copy)
+    original.rename(moved)
+    assert "Nothing there is running" in succeed(f"cancel {copy} --now").stdout
+    assert (status(copy)["status"], status(copy)["job_id"], status(moved)["job_id"]) == ("stopped", None, job_id)
+    assert cluster.ask("squeue", "-h", "-j", job_id, "-o", "%T") == "PENDING"
+    succeed(f"cancel {moved}")
+    assert cluster.ask("squeue", "-h", "--states=PENDING") == ""
+
+    before = snapshot(moved)
+    assert primus(f"resume {moved} launcher.partition=none train.steps=20").status == 2
+    assert snapshot(moved) == before
 
 
 def test_a_sweep_of_mixed_sizes_survives_an_impossible_point_and_a_crash(tmp_path):

@@ -1,0 +1,63 @@
+"""A finished run and a finished sweep, for accidents to happen to."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from primus.backends.protocol import ExportOptions
+from primus.runs.folder import RunFolder
+from tests.support.command import succeed, write_prose
+from tests.support.configs import SMALL
+from tests.support.tokenizers import write_tokenizer
+
+
+@pytest.fixture(scope="session")
+def inputs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("inputs")
+    write_prose(folder / "book.txt", 20_000)
+    write_tokenizer(folder / "ours")
+    write_tokenizer(folder / "other", reverse=True)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def line(inputs):
+    data = f"data=text data.path={inputs / 'book.txt'} data.tokenizer={inputs / 'ours'}"
+    return f"hw=cpu {SMALL} {data} train.steps=6 checkpoint.every=2 checkpoint.keep=3"
+
+
+@pytest.fixture(scope="session")
+def finished_sweep(line, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("finished") / "sweep"
+    succeed(f"-m {line} seed=1,2 run.dir={folder}")
+    return folder
+
+
+@pytest.fixture
+def sweep(finished_sweep, tmp_path):
+    return shutil.copytree(finished_sweep, tmp_path / "sweep")
+
+
+@pytest.fixture
+def run(finished_sweep, tmp_path):
+    return shutil.copytree(finished_sweep / "0", tmp_path / "outputs" / "run")
+
+
+@pytest.fixture
+def exporting_here(monkeypatch):
+    """Exports share this process's import of torch. What is put in the list happens as the weights are read."""
+    from primus.worker.export import export_weights
+
+    meanwhile = []
+
+    def call(command, **_):
+        folder, step, to, options = command[-4:]
+        for event in meanwhile:
+            event()
+        export_weights(RunFolder(Path(folder)), int(step), Path(to), ExportOptions(**json.loads(options)))
+        return 0
+
+    monkeypatch.setattr("primus.dispatch.export.subprocess.call", call)
+    return meanwhile
