@@ -17,9 +17,9 @@ if TYPE_CHECKING:
 
 
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "uint8": 1}
-EAGER_CAST_BYTES = 45
+EAGER_CAST_BYTES = 52
 """Traffic for each element of a layer's input, output and weight when torchao casts to FP8 uncompiled. Its
-operators move 68 bytes, in kernels that come half as near again to the peak bandwidth as a block's do."""
+operators move 68 bytes, in simple kernels that are taken to reach 1.3 times the bandwidth of a block's."""
 EAGER_CAST_SCRATCH_BYTES = 10
 """The float32 copies that such a cast holds at once, for each element of its largest operand."""
 ADAM_BYTES = 40

@@ -59,7 +59,7 @@ def _streamed(lines: "_Lines") -> Iterator[tuple[str, object]]:
 
     where = None
     try:
-        for value in json_stream.load_many(lines, correct_cursor=False, buffering=2**16):
+        for value in json_stream.load_many(lines, tokenizer=_tokens):
             for record in value if isinstance(value, json_stream.base.StreamingJSONList) else [value]:
                 where = lines.begin_record()
                 yield where, json_stream.to_standard_types(record)
@@ -69,6 +69,19 @@ def _streamed(lines: "_Lines") -> Iterator[tuple[str, object]]:
         problem = f"{str(error).partition(' at index')[0]}, on line {lines.number}"
         message = f"{where or lines.begin_record()}: this is not valid JSON ({problem}). Correct or remove the record."
         raise lines.failure or Refusal(message) from None
+
+
+def _tokens(lines: "_Lines") -> Iterator[tuple[int, Any]]:
+    """Without a comma after an array's last item, which a script that writes a record at a time leaves."""
+    from json_stream.select_tokenizer import default_tokenizer
+    from json_stream.tokenizer import TokenType
+
+    comma, closing = (TokenType.OPERATOR, ","), (TokenType.OPERATOR, "]")
+    tokens = default_tokenizer(lines, correct_cursor=False, buffering=2**16)
+    for token in tokens:
+        if token == comma and (token := next(tokens, comma)) != closing:
+            yield comma
+        yield token
 
 
 class _Lines(io.TextIOBase):

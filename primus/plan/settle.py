@@ -181,5 +181,5 @@ def _precision_notes(config: RunConfig) -> list[str]:
     if config.on_cpu:
         return ["FP8 is emulated on a CPU: the rounding is FP8's, and the speed says nothing about a GPU."]
     if not config.train.compile and config.backend.name != "megatron":  # Transformer Engine fuses its own casts
-        return ["FP8 without train.compile=true is mostly slower than BF16, and needs more memory."]
+        return ["FP8 without train.compile=true is mostly slower than BF16, and needs more memory for its casts."]
     return []

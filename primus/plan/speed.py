@@ -17,12 +17,12 @@ HOP_SECONDS = 3e-6
 class Efficiency(NamedTuple):
     """Shares of the peaks, fitted to the published runs by `benchmarks/planner.py`."""
 
-    matmul: float = 0.79
+    matmul: float = 0.78
     attention: float = 0.19
-    streaming: float = 0.54
-    amd_compute: float = 0.46
+    streaming: float = 0.55
+    amd_compute: float = 0.47
     """Multiplies the first two on an AMD GPU."""
-    overlap: float = 0.45
+    overlap: float = 0.43
     """The share of overlapped communication that computation really hides."""
 
 

@@ -42,6 +42,7 @@ TEXT_FILES = {
     "capitals.JSONL": JSONL.replace('"text"', '"TEXT"', 1).replace('"text"', '"Text"', 1),
     "lines.json": JSONL,
     "array.json": json.dumps(RECORDS, indent=2),
+    "last-comma.json": "[\n" + JSONL.replace("}\n", "},\n") + "]\n",
     "strings.json": json.dumps(TEXTS),
     "wrapped.json": json.dumps({"version": 1, "data": RECORDS}),
     "only-column.json": json.dumps([{"body": text} for text in TEXTS]),
