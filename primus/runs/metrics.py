@@ -12,19 +12,16 @@ from primus.runs.folder import RunFolder
 WARMUP_STEPS = 3
 """Steps after each start that are left out of the speed: they compile, tune and fill caches."""
 CURVE_POINTS = 1000
-_NEEDED = {"step", "loss", "step_seconds", "peak_memory_gib"}
+_PROGRESS = {"step", "loss"}
+_MEASURES = _PROGRESS | {"step_seconds", "peak_memory_gib"}
 
 
 def steps_of(folder: RunFolder) -> Iterator[Record]:
-    return filter(_is_step, records(folder.metrics_file))
+    return (line for line in records(folder.metrics_file) if line.keys() >= _MEASURES)
 
 
 def steps_from_end(folder: RunFolder) -> Iterator[Record]:
-    return filter(_is_step, records_from_end(folder.metrics_file))
-
-
-def _is_step(line: Record) -> bool:
-    return line.keys() >= _NEEDED
+    return (line for line in records_from_end(folder.metrics_file) if line.keys() >= _PROGRESS)
 
 
 class Curve:
