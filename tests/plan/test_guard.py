@@ -140,13 +140,33 @@ def test_a_sweep_of_plans_is_one_table():
     assert "does not divide" in done.json[2]["reason"]
 
 
-@pytest.mark.parametrize("model", ["llama3_8b train.activation_checkpoint=none", "wan2.1_t2v_1.3b"])
-@pytest.mark.parametrize("hw", ["mi300x", "h100"])
-def test_uncompiled_fp8_is_planned_as_slower_and_larger_than_bf16(model, hw):
-    line = f"model={model} hw={hw} recipe=none train.compile=false task=plan format=json"
-    bf16, fp8 = (succeed(f"{line} precision={precision}").json for precision in ("bf16", "fp8"))
+def uncompiled_plans(line):
+    line += " train.compile=false task=plan format=json"
+    return [succeed(f"{line} precision={precision}").json for precision in ("bf16", "fp8")]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "model=llama3_8b hw=mi300x train.local_batch_size=3",
+        "model=llama3_8b hw=mi300x recipe=none train.keep_gathered=false",
+        "model=llama3_8b hw=h100 recipe=none train.activation_checkpoint=none",
+        "model=wan2.1_t2v_1.3b hw=mi300x recipe=none",
+        "model=wan2.1_t2v_1.3b hw=h100 recipe=none",
+    ],
+)
+def test_uncompiled_fp8_is_planned_as_slower_and_larger_than_bf16(line):
+    bf16, fp8 = uncompiled_plans(line)
     assert fp8["memory_gib"]["total"] > bf16["memory_gib"]["total"]
     assert fp8["speed"]["step_seconds"] > bf16["speed"]["step_seconds"]
+
+
+def test_layers_that_are_kept_gathered_in_fp8_take_a_byte_a_weight_even_uncompiled():
+    plans = uncompiled_plans("model=llama3_8b hw=mi300x recipe=none train.keep_gathered=true")
+    bf16, fp8 = (plan["memory_gib"] for plan in plans)
+    block_weights = 32 * (2 * 4096 * 4096 + 2 * 4096 * 1024 + 3 * 4096 * 14336)
+    assert bf16["gathered"] - fp8["gathered"] == pytest.approx(block_weights / 2**30, rel=0.01)
+    assert fp8["total"] - fp8["gathered"] > bf16["total"] - bf16["gathered"]
 
 
 def test_more_nodes_are_advised_with_the_layout_that_auto_would_pick_for_them():
