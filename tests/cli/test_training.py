@@ -92,6 +92,7 @@ def test_wandb_offline_gets_the_config_and_every_loss_and_stdout_is_one_json_doc
     assert done.json["hardware"]["devices"] == 2
 
 
+@pytest.mark.thorough
 def test_a_wandb_outage_does_not_stop_training(tmp_path, monkeypatch):
     key = "0123456789abcdef" * 2 + "01234567"
     with socket.socket() as nobody_listens:

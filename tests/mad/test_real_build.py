@@ -23,7 +23,7 @@ import pytest
 from tests.support.command import primus, succeed
 from tests.support.containers import REAL_CLIENTS, require, require_clients
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.thorough]
 
 # From AMD's Dockerfile.primus-v26.5 and release notes; the requirements, from PyPI.
 ROCM_BUILDS = {
@@ -138,7 +138,6 @@ def derive(name, base, *steps):
     return done.stdout
 
 
-@pytest.mark.thorough
 def test_the_image_keeps_the_rocm_builds_upgrades_the_rest_and_runs_our_primus(podman):
     (built,) = succeed(build_on("localhost/base:1", "--target=installed")).json["built_images"].values()
     said = derive(
@@ -158,7 +157,6 @@ def test_the_image_keeps_the_rocm_builds_upgrades_the_rest_and_runs_our_primus(p
     assert "holds conf docker install.py launch.py primus requirements.txt sweeps\n" in said
 
 
-@pytest.mark.thorough
 def test_the_current_images_pre_release_of_torch_and_its_own_transformers_and_datasets_are_kept(podman):
     versions = {"torch": "2.16.0a0+rocm10.2.0a20261020", "transformers": "5.10.0", "datasets": "5.0.1"}
     steps = [
@@ -176,7 +174,6 @@ def test_the_current_images_pre_release_of_torch_and_its_own_transformers_and_da
     assert f"\nhas {' '.join(versions.values())} {importlib.metadata.version('diffusers')}\n" in said
 
 
-@pytest.mark.thorough
 def test_an_image_is_built_only_if_each_backend_trains_in_it(podman):
     broken = primus(build_on("localhost/base:1"))
     assert broken.status == 2

@@ -61,6 +61,7 @@ def test_only_the_newest_checkpoints_are_kept(undisturbed):
     assert saved(undisturbed) == ["step-32", "step-36", "step-40"]
 
 
+@pytest.mark.thorough
 def test_killed_at_random_moments_and_during_a_save_it_resumes_bit_identically(line, undisturbed, tmp_path):
     chance = random.Random(7)
 

@@ -21,7 +21,7 @@ from tests.support.command import ROOT, losses, primus, result, succeed
 from tests.support.configs import SMALL, settled
 from tests.support.ranks import on_ranks
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.thorough]
 COMPILED, WAN, DEEPSEEK = "train.compile=true", "model=wan2.2_tiny", f"model=deepseek_v3_tiny {SMALL}"
 REORDERING = "+backend.overrides.compile.backend=aot_eager_decomp_partition"
 KEEP_CASTS = "TORCHINDUCTOR_EMULATE_PRECISION_CASTS"
@@ -130,7 +130,6 @@ def test_a_wrong_fp8_product_ends_the_command_before_its_first_step(tmp_path):
     assert (stored["status"], stored["trials"]["fp8"][0]["passed"]) == ("failed", False)
 
 
-@pytest.mark.thorough
 def test_a_run_whose_inductor_miscompiles_swiglus_gradient_trains_as_an_eager_one_does(tmp_path):
     wrong = "lambda grad, x: grad * torch.sigmoid(x)"
     table = "from torch._inductor.decomposition import decompositions, select_decomp_table"

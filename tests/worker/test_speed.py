@@ -19,6 +19,7 @@ from tests.support.configs import SMALL, settled
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_profile_shows_the_wait_for_a_late_rank_and_a_resume_keeps_the_kernel(tmp_path):
     folder, late = tmp_path / "run", sabotage(tmp_path, rank=1, step=4, code="time.sleep(5)")
     done = succeed(

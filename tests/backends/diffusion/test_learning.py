@@ -22,7 +22,7 @@ from primus.runs.folder import RunFolder
 from primus.worker.export import SavedWeights, export_weights
 from tests.support.command import losses, metrics, primus, result, snapshot, start, succeed, wait_until
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.thorough]
 STEPS = 700
 MODELS = {
     "t2v": (16, "model=wan2.1_tiny wandb.mode=offline generate.every=350"),
@@ -80,9 +80,7 @@ def trained(tmp_path_factory):
     return lambda name: made.get(name) or made.setdefault(name, Trained(tmp_path_factory.mktemp(name), name))
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.thorough] * (name != "t2v")) for name in MODELS]
-)
+@pytest.mark.parametrize("name", MODELS)
 def test_the_stock_pipeline_samples_the_captioned_clip_from_our_export(trained, name):
     run = trained(name)
     pipeline = WanPipeline.from_pretrained(run.export)
@@ -93,7 +91,6 @@ def test_the_stock_pipeline_samples_the_captioned_clip_from_our_export(trained, 
     assert (wanted - wanted.mean(0)).square().mean() > 0.2, "ignoring the caption must not be good enough"
 
 
-@pytest.mark.thorough
 def test_the_stock_image_pipeline_goes_on_from_a_first_frame(trained):
     run = trained("ti2v")
     pipeline = WanImageToVideoPipeline.from_pretrained(run.export)
@@ -113,7 +110,6 @@ def test_training_writes_sample_videos_and_sends_them_to_wandb(trained):
     assert "seq_len" not in (run / "config.yaml").read_text()
 
 
-@pytest.mark.thorough
 def test_generate_finds_the_model_and_gives_the_stock_pipelines_video_on_any_layout(trained, tmp_path):
     run, prompts = trained("ti2v"), ["a blue square moves up", "a café, at night", "a red square moves left"]
     (tmp_path / "prompts.txt").write_text("\r\n".join(prompts[1:]), encoding="utf-8-sig")
@@ -150,7 +146,6 @@ def test_a_bf16_export_keeps_in_float32_what_diffusers_does(trained, tmp_path):
     assert ours["scale_shift_table"].dtype == torch.float32
 
 
-@pytest.mark.thorough
 def test_a_lora_of_two_experts_loads_in_stock_diffusers_in_each_of_its_forms(trained, tmp_path):
     base, run = trained("experts"), tmp_path / "run"
     succeed(
@@ -180,7 +175,6 @@ def test_a_lora_of_two_experts_loads_in_stock_diffusers_in_each_of_its_forms(tra
         torch.testing.assert_close(base.sample(pipeline, base.captions[0]), merged, rtol=0, atol=1e-3)
 
 
-@pytest.mark.thorough
 def test_another_pipeline_is_refused_with_the_difference(trained):
     done = primus(f"model=wan2.1_tiny checkpoint.init_from={trained('experts').export}")
     assert done.status == 2

@@ -49,6 +49,7 @@ def test_a_killed_run_resumes_bit_identically(layout, tmp_path):
     assert result(folder)["status"] == "completed"
 
 
+@pytest.mark.thorough
 def test_a_sweep_prints_the_two_backends_side_by_side_under_the_variables_of_amds_image(tmp_path, monkeypatch):
     monkeypatch.setenv("NVTE_FLASH_ATTN", "0")
     monkeypatch.setenv("NVTE_FUSED_ATTN", "1")

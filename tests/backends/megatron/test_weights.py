@@ -6,7 +6,7 @@ import torch
 from tests.backends.megatron.ranks import run_cases
 from tests.support.configs import SMALL
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.thorough]
 SHARED = f"{SMALL} optimizer.lr=0.01 optimizer.warmup_steps=2 train.global_batch_size=8 train.local_batch_size=2"
 QWEN_MOE = "model=qwen3_tiny model.moe.n_experts=4 model.moe.top_k=2 model.moe.ffn_dim=32 model.moe.normalize=true"
 DEEPSEEK = "model=deepseek_v3_tiny model.moe.bias_rate=0.02"

@@ -144,6 +144,7 @@ def test_when_rank_3_fails_the_job_fails_and_names_it(cluster, tmp_path):
     assert "boom" in succeed(f"logs {tmp_path / 'run'} --rank 3").stdout
 
 
+@pytest.mark.thorough
 def test_cancel_saves_and_does_not_requeue_and_resume_submits_again(cluster, local_losses, tmp_path):
     folder = tmp_path / "run"
     succeed(f"{TWO_NODES} {held_at_step_7(tmp_path, 'cancelled')} run.dir={folder}")
@@ -184,6 +185,7 @@ def test_a_copy_does_not_own_the_originals_job_and_a_moved_run_does(cluster, tmp
     assert snapshot(moved) == before
 
 
+@pytest.mark.thorough
 def test_a_sweep_of_mixed_sizes_survives_an_impossible_point_and_a_crash(tmp_path):
     folder = tmp_path / "sweep"
     (tmp_path / "points.yaml").write_text(
@@ -230,6 +232,7 @@ def test_the_dry_run_prints_the_script_that_is_submitted(cluster, tmp_path):
     assert all(each in job for each in ("TimeLimit=01:30:00", "NumTasks=16", "gpu:8"))
 
 
+@pytest.mark.thorough
 def test_inside_an_allocation_it_uses_the_allocation(cluster, local_losses, tmp_path):
     command = ["salloc", "-N2", "--ntasks-per-node=1", sys.executable, ROOT / "launch.py", *shlex.split(TWO_NODES)]
     done = subprocess.run([*command, f"run.dir={tmp_path}"], capture_output=True, text=True)
@@ -246,6 +249,7 @@ def test_text_can_be_tokenised_on_a_node(tmp_path):
     assert any((tmp_path / "cache").iterdir())
 
 
+@pytest.mark.thorough
 def test_a_video_model_encodes_its_clips_and_trains_on_two_nodes(tmp_path):
     from examples.moving_squares import write_clips
 

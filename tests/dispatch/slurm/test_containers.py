@@ -25,6 +25,7 @@ def perf():
     return list(csv.DictReader(Path("perf.csv").read_text().splitlines()))
 
 
+@pytest.mark.thorough
 def test_mad_run_brings_the_image_to_two_nodes_and_trains_there(engine, tmp_path):
     slurm = {"partition": "gpu", "nodes": 2, "gpus_per_node": 1, "time": "00:10:00", "nodelist": "n[1-2]"}
     context = json.dumps({"slurm": slurm, "docker_env_vars": {"MAD_SECRET_HFTOKEN": "s3cret-t0ken"}})

@@ -9,6 +9,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.slurm, pytest.mark.usefixtures("clus
 ON_SLURM = "hw=cpu launcher=slurm launcher.wait=true"
 
 
+@pytest.mark.thorough
 def test_collectives_use_the_runs_groups_within_and_across_nodes(tmp_path):
     line = f"task=collectives {ON_SLURM} nodes=2 gpus_per_node=2 parallelism=hsdp collectives.iterations=3"
     final = succeed(f"{line} run.dir={tmp_path} format=json").json
@@ -19,6 +20,7 @@ def test_collectives_use_the_runs_groups_within_and_across_nodes(tmp_path):
     assert all(each["slowest_host"] == f"n{each['slowest_rank'] // 2 + 1}" for each in rows)
 
 
+@pytest.mark.thorough
 def test_preflight_names_the_slow_node_and_its_exclusion_avoids_it(tmp_path):
     fault = with_fault(tmp_path, "env['SLURMD_NODENAME'] == 'n1'", SLOW_MATMUL)
     line = f"task=preflight {ON_SLURM} {FORGIVING} {fault}"
