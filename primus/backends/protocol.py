@@ -30,6 +30,11 @@ def item_bytes(config: RunConfig) -> int:
     return ITEM_BYTES[config.precision.dtype or "float32"]
 
 
+def casts_eagerly(config: RunConfig) -> bool:
+    """Whether torchao casts to FP8 uncompiled, an operator at a time."""
+    return bool(config.precision.scaling and not config.train.compile)
+
+
 @dataclass(frozen=True)
 class Tensors:
     """The bytes that are alive on the fullest rank, at its fullest moment."""

@@ -37,7 +37,8 @@ def follow(job: Job, config: RunConfig, output: Output) -> Result:
                 _interrupt(job, signals.pop(), output)
             result = job.poll()
             steps = _steps_since(job.folder, newest)
-            newest, events.path = steps[0]["time"] if steps else newest, job.folder.events_file
+            newest = steps[0]["time"] if steps else newest
+            events.path = job.folder.events_file  # the folder may have been renamed
             for item in sorted([*steps, *events.read()], key=lambda item: item["time"]):
                 if "message" in item:
                     (output.warn if item["level"] == "warning" else output.say)(item["message"])

@@ -88,9 +88,10 @@ def _queue(
         record_skipped(point.folder, point.request.config, point.refusal or "", undo)
     for plan in plans:
         claim_folder(plan, ask_slurm=False, undo=undo)[1].close()
-    for point in todo if listed else ():
-        undo.make_folder(point.folder.logs)
-        write_point(point.folder, listed or [])
+    if listed:
+        for point in todo:
+            undo.make_folder(point.folder.logs)
+            write_point(point.folder, listed)
     here = [point for point in todo if point.plan and not is_queued(point.plan.config)]
     _submit(root, [plan for plan in plans if is_queued(plan.config)], output, is_all=not here and not left)
     return here

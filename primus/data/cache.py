@@ -71,6 +71,15 @@ def cache_folder(data: Data, source: Source) -> Path:
     return first if data.reader_version == 1 or (first / _SERVES_VERSION_2).exists() else second
 
 
+def folder_to_use(data: Data, source: Source) -> Path:
+    """`cache_folder`, once a cache of reader version 1 has had its chance to serve."""
+    folder = cache_folder(data, source)
+    if data.reader_version == 1 or folder.exists():
+        return folder
+    _adopt_earlier(data, source)
+    return cache_folder(data, source)
+
+
 def _folders(data: Data, source: Source) -> list[Path]:
     """For each reader version."""
     key = [FORMAT_VERSION, tokenizer_fingerprint(data.tokenizer), data.field, *map(stamp, source.files)]
@@ -78,7 +87,7 @@ def _folders(data: Data, source: Source) -> list[Path]:
     return [root / hashlib.sha256(json.dumps(each).encode()).hexdigest()[:32] for each in (key, [*key, 2])]
 
 
-def adopt_earlier(data: Data, source: Source) -> None:
+def _adopt_earlier(data: Data, source: Source) -> None:
     """Lets a cache of reader version 1 serve version 2, where that would give the same tokens."""
     earlier = dataclasses.replace(data, reader_version=1)
     folder = cache_folder(earlier, source)

@@ -158,11 +158,11 @@ def _check_heads(source: Source, column: str | None) -> None:
 
 def _check_tokenizer(config: RunConfig, offline: bool) -> None:
     # Imported late so that a missing file is refused without waiting for numpy.
-    from primus.data.tokenizer import BYTES, load_tokenizer
-    from primus.data.tokenizer_files import needs_network
+    from primus.data.tokenizer import load_tokenizer
+    from primus.data.tokenizer_files import BYTES, needs_network
 
     name, model = config.data.tokenizer, config.model
-    if offline and name != BYTES and needs_network(name):
+    if offline and needs_network(name):
         return
     size = load_tokenizer(name).size
     if size > model.vocab_size:

@@ -87,10 +87,7 @@ def count_samples(tokens: Tokens, seq_len: int) -> int:
 
 
 def _tokenised(config: RunConfig, sources: Sequence[Source], on_progress: OnProgress) -> list[Text]:
-    for source in sources:
-        if config.data.reader_version > 1 and not cache.cache_folder(config.data, source).exists():
-            cache.adopt_earlier(config.data, source)
-    folders = [cache.cache_folder(config.data, source) for source in sources]
+    folders = [cache.folder_to_use(config.data, source) for source in sources]
     indexes = [cache.whole_index(folder) for folder in folders]
     sizes = [
         0 if index else sum(file.stat().st_size for file in source.files)

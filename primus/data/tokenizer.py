@@ -14,10 +14,9 @@ import numpy as np
 from primus.config.schema import Data
 from primus.data.batches import Tokens
 from primus.data.files import unreadable
-from primus.data.tokenizer_files import CHAT_TEMPLATE, DEFINITION, SETTINGS, SPECIAL_TOKENS, find_files
+from primus.data.tokenizer_files import BYTES, CHAT_TEMPLATE, DEFINITION, SETTINGS, SPECIAL_TOKENS, find_files
 from primus.errors import Refusal
 
-BYTES = "bytes"
 END_OF_TEXT = "<|endoftext|>"
 USUAL_END_TOKENS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
 

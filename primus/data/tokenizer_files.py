@@ -5,6 +5,8 @@ from pathlib import Path
 from primus.data.hub_access import TIMEOUT_SECONDS, Unreachable, explaining_the_hub, http_status
 from primus.errors import Refusal
 
+BYTES = "bytes"
+"""The built-in tokenizer, which has no files."""
 DEFINITION = "tokenizer.json"
 SETTINGS = "tokenizer_config.json"
 SPECIAL_TOKENS = "special_tokens_map.json"
@@ -33,7 +35,7 @@ def find_files(name: str) -> dict[str, Path]:
 
 
 def needs_network(name: str) -> bool:
-    return not (Path(name).is_absolute() or Path(name).exists() or _in_cache(name)[1])
+    return not (name == BYTES or Path(name).is_absolute() or Path(name).exists() or _in_cache(name)[1])
 
 
 def _in_folder(name: str) -> dict[str, Path]:

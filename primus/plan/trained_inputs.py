@@ -22,7 +22,7 @@ from primus.data.encoding import encode_documents
 from primus.data.files import training_sources
 from primus.data.identity import changed_clips, changed_data
 from primus.data.text import fingerprint_of
-from primus.data.tokenizer import BYTES, tokenizer_of
+from primus.data.tokenizer import tokenizer_of
 from primus.data.tokenizer_files import needs_network
 from primus.data.video import cache as latents
 from primus.data.video.manifest import training_clips
@@ -54,7 +54,7 @@ def require_trained_inputs(config: RunConfig) -> None:
 
 def _tokens_differ(config: RunConfig, folder: RunFolder, step: int, fingerprint: str) -> bool:
     data = config.data
-    if config.dry_run and data.tokenizer != BYTES and needs_network(data.tokenizer):
+    if config.dry_run and needs_network(data.tokenizer):
         return False
     if data.kind == "text":
         indexes = [cache.read_index(cache.cache_folder(data, source)) for source in training_sources(data)]

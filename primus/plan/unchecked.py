@@ -16,7 +16,7 @@ def unchecked_notes(config: RunConfig) -> list[str]:
     unchecked, notes = [], []
     if data.kind == "hub" and not hub_dataset.is_local(data):
         unchecked.append(f"the dataset {hub_dataset.dataset_name(data)}")
-    if data.kind in ("text", "hub") and data.tokenizer != "bytes" and needs_network(data.tokenizer):
+    if data.kind in ("text", "hub") and needs_network(data.tokenizer):
         unchecked.append(f"data.tokenizer={data.tokenizer}")
     if source and not has_checkpoint(config):
         shape = "transformer/config.json" if config.model.is_video else "config.json"

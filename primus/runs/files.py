@@ -73,10 +73,6 @@ def records_from_end(path: Path) -> Iterator[Record]:
     return (record for _, line in _lines_from_end(path) if (record := _parse(line)))
 
 
-def last_line(path: Path) -> Record | None:
-    return next(records_from_end(path), None)
-
-
 def cut_after(path: Path, is_kept: Callable[[Record], bool]) -> None:
     """Drops the lines after the last that `is_kept`."""
     ends = (end for end, line in _lines_from_end(path) if (record := _parse(line)) and is_kept(record))

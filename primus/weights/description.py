@@ -7,8 +7,8 @@ from typing import Any
 
 from primus.config.convert import shareable, updated
 from primus.config.schema import RunConfig
-from primus.data.tokenizer import BYTES, Tokenizer
-from primus.data.tokenizer_files import find_files, needs_network
+from primus.data.tokenizer import Tokenizer
+from primus.data.tokenizer_files import BYTES, find_files, needs_network
 from primus.errors import Refusal
 from primus.runs.checkpoints import BASE, TOKENIZER, checkpoint_config, checkpoint_dir, is_intact, trained_config
 from primus.runs.config_file import CONFIG

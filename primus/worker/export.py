@@ -18,6 +18,7 @@ from primus.runs.checkpoints import checkpoint_dir
 from primus.runs.folder import RunFolder
 from primus.weights.description import config_to_export
 from primus.weights.hf_config import EXPERT_BIAS, has_expert_bias
+from primus.weights.shards import TRANSFORMERS
 
 
 class SavedWeights(Mapping[str, Tensor]):
@@ -51,7 +52,7 @@ def export_weights(
         load_video_backend(config).export(config, weights, to, options)
     else:
         named, dtype = load_backend(config).to_hugging_face(config, weights), getattr(torch, options.dtype)
-        write_weights(_as_transformers_wants(named, config.model, dtype), to, "model", file_bytes)
+        write_weights(_as_transformers_wants(named, config.model, dtype), to, TRANSFORMERS, file_bytes)
     os.umask(umask := os.umask(0))
     for file in to.rglob("*.safetensors"):  # the library makes them readable by their owner alone
         file.chmod(0o666 & ~umask)

@@ -69,10 +69,11 @@ def start_from_weights(config: RunConfig, folder: RunFolder, world: World, engin
                 held.enter_context(store.in_use(store.checkpoint_dir(earlier, each)))
             step, _ = _newest_whole(earlier, folder, world)
             held.enter_context(store.in_use(store.checkpoint_dir(earlier, step)))
-            if store.checkpoint_config(earlier, step).backend.name == config.backend.name:
-                _load_weights(earlier, step, world, engine)
+            trained = store.checkpoint_config(earlier, step)
+            if trained.backend.name == config.backend.name:
+                _load_weights(earlier, step, trained, world, engine)
             else:
-                _load_through_export(earlier, step, folder, world, engine)
+                _load_through_export(earlier, step, trained, folder, world, engine)
         source += f" at step {step}"
     else:
         engine.load_pretrained(pretrained_folder(config))
@@ -80,16 +81,17 @@ def start_from_weights(config: RunConfig, folder: RunFolder, world: World, engin
         announce(folder, f"Starting from the weights of {source}.")
 
 
-def _load_weights(earlier: RunFolder, step: int, world: World, engine: Engine) -> None:
+def _load_weights(earlier: RunFolder, step: int, trained: RunConfig, world: World, engine: Engine) -> None:
     # A new adapter keeps its initial values.
-    has_adapter = bool(store.checkpoint_config(earlier, step).lora.rank)
+    has_adapter = bool(trained.lora.rank)
     weights = {f"model.{name}": each for name, each in engine.weights().items() if has_adapter or ".lora_" not in name}
     dcp.load(weights, checkpoint_id=store.checkpoint_dir(earlier, step), process_group=world.control)
 
 
-def _load_through_export(earlier: RunFolder, step: int, folder: RunFolder, world: World, engine: Engine) -> None:
+def _load_through_export(
+    earlier: RunFolder, step: int, trained: RunConfig, folder: RunFolder, world: World, engine: Engine
+) -> None:
     """From another backend's run, by way of the one format that every backend writes and reads."""
-    trained = store.checkpoint_config(earlier, step)
     scratch, model, failure = folder.path / _CONVERTED, trained.model, None
     if world.rank == 0:
         announce(folder, f"Converting the weights of backend={trained.backend.name}.")

@@ -10,6 +10,7 @@ from primus.backends.protocol import (
     Collective,
     Tensors,
     Work,
+    casts_eagerly,
 )
 from primus.config import wan
 from primus.config.schema import RunConfig
@@ -70,7 +71,7 @@ def tensors(config: RunConfig) -> Tensors:
     gradients += 0 if config.lora.rank else 4 * in_float32
     kept, whole = _kept_by_block(config, size), _saved_by_block(config, size)
     in_flight = size.tokens * (2 * size.item * model.ffn_dim + 4 * model.dim) + _saved_outside(config, size)
-    if _casts_eagerly(config):
+    if casts_eagerly(config):
         in_flight += size.tokens * model.ffn_dim * EAGER_CAST_SCRATCH_BYTES
     recomputed = whole * (kept != whole)
     whole_blocks = model.n_layers + 1 if config.train.keep_gathered else 2
@@ -90,10 +91,6 @@ def tensors(config: RunConfig) -> Tensors:
         ]
     ]
     return max(moments, key=lambda each: each.alive)
-
-
-def _casts_eagerly(config: RunConfig) -> bool:
-    return bool(config.precision.scaling and not config.train.compile)
 
 
 def _has_token_timesteps(config: RunConfig) -> bool:
@@ -160,7 +157,7 @@ def work(config: RunConfig) -> Work:
     products = samples * matmul * (2 + (not config.lora.rank) + (train.activation_checkpoint != "none"))
     trained = (config.model.n_layers * size.trained_block + size.trained_outer) / size.shards
     streamed = train.grad_accum * config.model.n_layers * _saved_by_block(config, size) * (6 if train.compile else 10)
-    if _casts_eagerly(config):
+    if casts_eagerly(config):
         # Six layers of `dim` by `dim` see every token, and so do the two of the feed-forward.
         operands = size.tokens * (14 * config.model.dim + 2 * config.model.ffn_dim) + size.block
         streamed += train.grad_accum * config.model.n_layers * operands * EAGER_CAST_BYTES

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from primus.backends.protocol import EAGER_CAST_SCRATCH_BYTES, item_bytes
+from primus.backends.protocol import EAGER_CAST_SCRATCH_BYTES, casts_eagerly, item_bytes
 from primus.backends.torchtitan.placement import attention_weights, uses_autocast
 from primus.config.schema import RunConfig
 
@@ -37,7 +37,7 @@ def block_footprint(config: RunConfig, *, moe: bool) -> Footprint:
 
 def cast_scratch(config: RunConfig, *, moe: bool) -> float:
     """The compiler fuses a cast to FP8 into one kernel, which needs none."""
-    if not config.precision.scaling or config.train.compile:
+    if not casts_eagerly(config):
         return 0
     hidden = _shared_width(config) if moe else config.model.ffn_dim / config.parallelism.tp
     return EAGER_CAST_SCRATCH_BYTES * max(hidden, config.model.dim)
