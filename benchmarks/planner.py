@@ -15,7 +15,7 @@ from primus.config.schema import RunConfig
 from primus.plan.layout import describe_layout
 from primus.plan.memory import Memory, measurable_gib, memory_of
 from primus.plan.published import PublishedRun, published_runs
-from primus.plan.settle import settle
+from primus.plan.resolve import resolve
 from primus.plan.speed import Efficiency, Ideal, ideal_step, step_seconds
 
 Timing = tuple[Ideal, float]
@@ -46,7 +46,7 @@ def _error(estimate: float | None, measured: float | None) -> float | None:
 def config_of(run: PublishedRun) -> RunConfig:
     words = [f"{key}={value}" for key, value in run.settings.items()]
     (overrides,) = expand([*words, "task=plan"], Catalog(), multirun=False)
-    return settle(compose(overrides, Catalog(), lambda: "cpu")).config
+    return resolve(compose(overrides, Catalog(), lambda: "cpu")).config
 
 
 def tokens_per_device(config: RunConfig) -> float:

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from benchmarks.against_stock import ROOT
 from primus.config.schema import RunConfig
-from primus.dispatch.slurm.queue import Ticket
+from primus.launchers.slurm.queue import Ticket
 from primus.runs.files import append_line, write_json
 from primus.runs.folder import RunFolder, config_yaml
 from primus.runs.result import Result, write_result

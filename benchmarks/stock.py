@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from benchmarks.timing import time_steps
-from primus.backends.torchtitan import cpu
+from primus.backends.torchtitan import patches
 
 
 def main(config: dict[str, Any]) -> None:
@@ -36,7 +36,7 @@ def main(config: dict[str, Any]) -> None:
 
     trainer = Trainer(job)
     if on_cpu:
-        cpu.adapt_model(trainer.model_parts[0])
+        patches.adapt_model(trainer.model_parts[0])
     batches = trainer.batch_generator(_random_batches(model["vocab_size"], train))
 
     def take_step(step: int) -> None:
@@ -48,7 +48,7 @@ def main(config: dict[str, Any]) -> None:
 
 
 def _import_for_a_cpu() -> None:
-    cpu.import_torchtitan()
+    patches.import_torchtitan()
     answers: dict[str, Any] = {  # to TorchTitan's memory monitor, which asks what only a GPU knows
         "get_device_name": "CPU",
         "get_device_properties": SimpleNamespace(total_memory=1),

@@ -12,8 +12,8 @@ from diffusers import WanTransformer3DModel
 from benchmarks.timing import time_steps
 from primus.config import keys
 from primus.config.convert import from_flat
-from primus.config.video import TEXT_TOKENS
-from primus.data.video.mock import mock_clips
+from primus.data.video.loader import mock_clips
+from primus.data.video.shapes import TEXT_TOKENS
 from primus.weights.wan import transformer_config
 
 

@@ -6,10 +6,10 @@ import sys
 
 import pytest
 
-from primus.diagnostics import rdma
 from primus.hardware.detect import local_gpus
 from primus.hardware.match import precisions_of
 from primus.kernels.catalog import is_installed
+from primus.tasks.preflight import rdma
 from tests.support.command import losses, result, succeed
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]

@@ -2,13 +2,22 @@
 
 import importlib
 import importlib.util
-from typing import TYPE_CHECKING, cast
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
+from primus.backends.costs import Collective, Tensors, Work
 from primus.config.schema import RunConfig
 from primus.errors import Refusal
 
 if TYPE_CHECKING:
-    from primus.backends.protocol import Description, EngineModule, VideoEngineModule
+    pass
+if TYPE_CHECKING:
+    import torch
+
+    from primus.data import Share
+    from primus.kernels.trials import FastPath
 
 
 def describe_backend(config: RunConfig) -> "Description":
@@ -25,3 +34,125 @@ def load_backend(config: RunConfig) -> "EngineModule":
 
 def load_video_backend(config: RunConfig) -> "VideoEngineModule":
     return cast("VideoEngineModule", load_backend(config))
+
+
+class Description(Protocol):
+    """A backend's `description` module. It never imports torch, and tests keep it true."""
+
+    PACKAGES: tuple[str, ...]
+    """The distributions whose versions a result records."""
+    EMULATES_FP8: bool
+    """Whether it can round to FP8 on a CPU. If not, a rehearsal leaves FP8 out."""
+    CHOOSES_KERNELS: bool
+    """Whether its layers compute with Primus's own kernels. Otherwise `check` honours or refuses `kernels.*`."""
+    FULL_SIZE_OPTIONS: tuple[str, ...]
+    """Beginnings of the native options that need a GPU or the real shape, which a rehearsal leaves out."""
+    UNPLANNED_OPTIONS: tuple[str, ...]
+    """Beginnings of those that change memory in ways that `tensors` does not follow."""
+
+    def check(self, config: RunConfig) -> list[str]:
+        """Refuses what the backend cannot run, and returns notes for the user."""
+
+    def native_options(self, config: RunConfig) -> dict[str, Any]:
+        """The run in the backend's own terms, by dotted name."""
+
+    def batch_unit(self, config: RunConfig) -> int:
+        """The smallest local batch that the layout can run. Its multiples can run too."""
+
+    def tensors(self, config: RunConfig) -> Tensors:
+        """The memory model. Like the two below, it takes a settled config that passes `check`."""
+
+    def collectives(self, config: RunConfig) -> list[Collective]:
+        """The messages of one step, but for those of a few numbers."""
+
+    def work(self, config: RunConfig) -> Work:
+        """The arithmetic and the memory traffic of one step."""
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """The same on every rank."""
+
+    loss: float
+    grad_norm: float
+    lr: float
+
+
+@dataclass(frozen=True)
+class ExportOptions:
+    dtype: str = "float32"
+    merge: bool = False
+    """Whether a LoRA is added into the weights, which makes a whole model of it."""
+    original_keys: bool = False
+    """Whether weights take the names of the model's first release, in place of Hugging Face's."""
+
+
+class Engine(Protocol):
+    """One rank's part of the model and its optimizer. All ranks make each call together.
+
+    A batch is a `Batch` for a language model and a `VideoBatch` for a video model.
+    """
+
+    data_rank: int
+    """Which share of the global batch this rank works on."""
+    facts: dict[str, Any]
+    """What was really built, for `result.json`."""
+    notes: list[str]
+    """What the user should know about it."""
+
+    def step(self, batches: Sequence[Any]) -> StepResult:
+        """One optimizer step."""
+
+    def evaluate(self, batches: Sequence[Any]) -> float:
+        """The mean loss over all ranks' batches. It changes nothing."""
+
+    def weights(self) -> dict[str, torch.Tensor]:
+        """The live tensors, to save or to load into, under names that do not depend on the layout.
+
+        Each is whole, a DTensor, or another tensor that PyTorch's distributed checkpoints can save and load.
+        """
+
+    def optimizer_state(self) -> dict[str, torch.Tensor]:
+        """Likewise for the optimizer."""
+
+    def load_pretrained(self, folder: Path) -> None:
+        """Takes the weights of a Hugging Face model folder."""
+
+    def resume_at(self, steps_done: int) -> None:
+        """Brings the schedule, and whatever follows from the weights, in line with what was loaded."""
+
+
+class EngineModule(Protocol):
+    """A backend's `engine` module."""
+
+    def build(self, config: RunConfig, device: torch.device) -> Engine:
+        """Called once the process group is up."""
+
+    def fp8_layers(self, config: RunConfig, device: torch.device) -> Iterator[FastPath]:
+        """One FP8 layer of each shape, for its trial before `build`. A backend may leave this and the next out."""
+
+    def compiled_blocks(self, config: RunConfig, device: torch.device) -> Iterator[FastPath]:
+        """One compiled block of each kind, likewise. Neither sends anything to other ranks."""
+
+    def to_hugging_face(
+        self, config: RunConfig, weights: Mapping[str, torch.Tensor]
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        """Saved weights under their names in `transformers`, reading one at a time."""
+
+
+class VideoEngine(Engine, Protocol):
+    def generate(self, folder: Path, share: Share) -> dict[Path, str]:
+        """Writes a video for each of the config's prompts. Returns every rank's files, with their prompts."""
+
+
+class VideoEngineModule(Protocol):
+    """The `engine` module of a backend for video models."""
+
+    def build(self, config: RunConfig, device: torch.device) -> VideoEngine:
+        """Called once the process group is up."""
+
+    def encode(self, config: RunConfig, device: torch.device, share: Share) -> None:
+        """Caches what is missing of the clips' latents and the prompts' embeddings, and lets the encoders go."""
+
+    def export(self, config: RunConfig, weights: Mapping[str, torch.Tensor], to: Path, options: ExportOptions) -> None:
+        """Fills the empty folder `to`."""

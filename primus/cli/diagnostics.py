@@ -5,21 +5,20 @@ import os
 import shlex
 from typing import Any
 
-from primus.backends.protocol import ITEM_BYTES
-from primus.cli.arguments import PROGRAM
-from primus.cli.output import Output, short_path
-from primus.cli.tables import aligned, show_table
+from primus.backends.costs import ITEM_BYTES
 from primus.config.schema import RunConfig
-from primus.diagnostics import rccl_commands, results
-from primus.diagnostics.bandwidth import tensor_sizes
-from primus.diagnostics.checks import broken_nodes, exclusion, some
+from primus.diagnostics import results
 from primus.plan.layout import describe_layout
-from primus.plan.messages import messages_of
-from primus.plan.settle import Plan
-from primus.plan.sizes import readable_bytes
+from primus.plan.resolve import Plan
+from primus.runs.comparison import readable_bytes
 from primus.runs.events import recorded_errors
 from primus.runs.folder import RunFolder
 from primus.runs.result import Result
+from primus.tasks.collectives import rccl_commands
+from primus.tasks.collectives.bandwidth import tensor_sizes
+from primus.tasks.collectives.messages import messages_of
+from primus.tasks.preflight.checks import broken_nodes, exclusion, some
+from primus.terminal import PROGRAM, Output, aligned, short_path, show_table
 
 
 def header(plan: Plan, output: Output) -> None:

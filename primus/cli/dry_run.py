@@ -8,19 +8,19 @@ from typing import Any
 
 from primus.backends import describe_backend
 from primus.cli import diagnostics, show
-from primus.cli.output import Output
 from primus.config.convert import spell, to_tree
+from primus.config.places import CODE_ROOT, worker_command
 from primus.config.schema import RunConfig
 from primus.config.secrets import is_secret
-from primus.dispatch.command import CODE_ROOT, worker_command
-from primus.dispatch.rank import rank_invocation
-from primus.dispatch.record import folder_for
-from primus.dispatch.slurm.script import script, uses_allocation
-from primus.dispatch.slurm.submit import next_submission, step_script
-from primus.dispatch.start import is_queued
-from primus.dispatch.sweep import arrays
 from primus.hardware.environment import rank_variables
-from primus.plan.settle import Plan
+from primus.jobs.claim import folder_for
+from primus.jobs.run import is_queued
+from primus.jobs.sweep import arrays
+from primus.launchers.ranks import rank_invocation
+from primus.launchers.slurm.script import script, uses_allocation
+from primus.launchers.slurm.submit import next_submission, step_script
+from primus.plan.resolve import Plan
+from primus.terminal import Output
 
 
 def dry_run(plan: Plan, output: Output, batch_script: str | None = None) -> dict[str, Any]:

@@ -11,18 +11,18 @@ from typing import Any
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from primus.cli.output import Output
 from primus.cli.show import duration, held_out
 from primus.config.schema import RunConfig
-from primus.dispatch.job import Job
-from primus.dispatch.slurm.submit import ASK_SECONDS
-from primus.dispatch.status import observe
 from primus.errors import RunFailure
+from primus.jobs.status import observe
+from primus.launchers import Job
+from primus.launchers.slurm.submit import ASK_SECONDS
+from primus.runs.comparison import readable_speed
 from primus.runs.files import Tail
 from primus.runs.folder import RunFolder, StopRequest
 from primus.runs.metrics import steps_from_end
 from primus.runs.result import Result
-from primus.runs.table import readable_speed
+from primus.terminal import Output
 
 POLL_SECONDS = 0.1
 LINE_SECONDS = 10

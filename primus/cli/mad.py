@@ -9,17 +9,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from primus.cli import mad_build, mad_run
-from primus.cli.arguments import PROGRAM, Parser
-from primus.cli.output import Output
+from primus.cli.verbs import Parser
 from primus.config.groups import Catalog
 from primus.config.overrides import Override, expand
 from primus.errors import Refusal, did_you_mean
+from primus.launchers.containers.engines import EngineUnavailable
 from primus.mad.context import read_context, secret_variables
-from primus.mad.image import BuildFailure
-from primus.mad.manifest import read_manifest
-from primus.mad.recipes import Recipe, all_recipes, select
-from primus.mad.requests import entries_for
-from primus.plan.engines import EngineUnavailable
+from primus.mad.image import BuildFailure, read_manifest
+from primus.mad.recipes import Recipe, all_recipes, entries_for, select
+from primus.terminal import PROGRAM, Output
 
 SUCCESS, FAILURE, BUILD_FAILED, RUN_FAILED, BAD_ARGUMENTS = range(5)
 _VERBS = {

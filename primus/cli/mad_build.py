@@ -4,14 +4,13 @@ import argparse
 import shlex
 from collections.abc import Sequence
 
-from primus.cli.output import Output, short_path
 from primus.cli.show import duration
 from primus.config.schema import RunConfig
 from primus.errors import Refusal
 from primus.mad.context import Context
-from primus.mad.image import Image, image_for
-from primus.mad.manifest import Built, describe, write_manifest
-from primus.mad.requests import Entry
+from primus.mad.image import Built, Image, describe, image_for, write_manifest
+from primus.mad.recipes import Entry
+from primus.terminal import Output, short_path
 
 
 def build(entries: Sequence[Entry], context: Context, flags: argparse.Namespace, output: Output) -> None:

@@ -7,30 +7,28 @@ from typing import Literal
 
 from primus.cli import mad_build, show, single
 from primus.cli.follow import follow
-from primus.cli.output import Output, short_path
 from primus.cli.rehearse import rehearse
-from primus.cli.tables import show_table
 from primus.config.compose import Request
 from primus.config.convert import updated
 from primus.config.schema import RunConfig
-from primus.dispatch.job import Job
-from primus.dispatch.record import is_done
-from primus.dispatch.start import is_queued, start
-from primus.dispatch.status import observe
 from primus.errors import Refusal
 from primus.hardware.detect import local_gpus
 from primus.hardware.match import describe
+from primus.jobs.claim import is_done
+from primus.jobs.run import is_queued, start
+from primus.jobs.status import observe
+from primus.launchers import Job
+from primus.launchers.containers.engines import EngineUnavailable, image_id
 from primus.mad import perf
 from primus.mad.context import Context
 from primus.mad.deadline import TimedJob
-from primus.mad.image import BuildFailure, Image, image_for
-from primus.mad.manifest import Built, Manifest, write_manifest
-from primus.mad.requests import Entry
-from primus.plan.engines import EngineUnavailable, image_id
+from primus.mad.image import BuildFailure, Built, Image, Manifest, image_for, write_manifest
+from primus.mad.recipes import Entry
 from primus.plan.machine import lacks_its_gpu
-from primus.plan.settle import Plan, settle
+from primus.plan.resolve import Plan, resolve
+from primus.runs.comparison import readable_speed
 from primus.runs.result import Result
-from primus.runs.table import readable_speed
+from primus.terminal import Output, short_path, show_table
 
 _STYLE_OF = {"SUCCESS": "completed", "FAILURE": "failed", "SKIPPED": "skipped"}
 
@@ -104,7 +102,7 @@ def _check(entry: Entry, image: Image | None) -> Checked:
         )
         return Checked(entry, refusal=why, is_for_another_gpu=True)
     try:
-        plan = settle(Request(config, entry.request.given))
+        plan = resolve(Request(config, entry.request.given))
     except EngineUnavailable:
         raise
     except Refusal as refusal:

@@ -9,8 +9,8 @@ import threading
 from collections.abc import Iterator, Sequence
 
 from primus.cli import verbs
-from primus.cli.output import DONE, FAILED, REFUSED, Output
 from primus.errors import Refusal, RunFailure
+from primus.terminal import DONE, FAILED, REFUSED, Output
 
 
 class _Ended(BaseException):

@@ -3,17 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
-from primus.cli.output import Output
-from primus.cli.tables import show_table
 from primus.config.schema import RunConfig
 from primus.plan.describe import describe_sample, describe_training
 from primus.plan.estimate import MEDIAN_MEMORY_ERROR, MEDIAN_SPEED_ERROR, document
 from primus.plan.layout import describe_layout
 from primus.plan.published import has_published_runs
-from primus.plan.settle import Plan
-from primus.plan.sizes import readable_bytes
+from primus.plan.resolve import Plan
+from primus.runs.comparison import readable_bytes, readable_speed
 from primus.runs.result import Result
-from primus.runs.table import readable_speed
+from primus.terminal import Output, show_table
 
 Rows = list[tuple[str, str]]
 

@@ -3,11 +3,11 @@
 import dataclasses
 from collections.abc import Callable
 
-from primus.cli.output import Output
 from primus.config.convert import updated
 from primus.plan.rehearsal import SAVE_AT
-from primus.plan.settle import Plan
+from primus.plan.resolve import Plan
 from primus.runs.result import Result
+from primus.terminal import Output
 
 
 def rehearse(plan: Plan, output: Output, train: Callable[[Plan], Result]) -> Result:

@@ -3,20 +3,19 @@
 import shlex
 
 from primus.cli import diagnostics, plan_view
-from primus.cli.arguments import PROGRAM
-from primus.cli.output import Output, short_path
 from primus.config.convert import spell
 from primus.config.schema import RunConfig
 from primus.plan.counts import parameters
 from primus.plan.describe import describe_sample, describe_training
 from primus.plan.layout import describe_layout
-from primus.plan.settle import Plan
+from primus.plan.resolve import Plan
 from primus.runs.changes import describe_changes
 from primus.runs.checkpoints import saved_steps
+from primus.runs.comparison import readable_speed
 from primus.runs.events import recorded_errors
 from primus.runs.folder import RunFolder
 from primus.runs.result import Result
-from primus.runs.table import readable_speed
+from primus.terminal import PROGRAM, Output, short_path
 
 _VIDEOS_SHOWN = 8
 

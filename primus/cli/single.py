@@ -5,19 +5,18 @@ import shlex
 from typing import Any
 
 from primus.cli import plan_view, show
-from primus.cli.arguments import PROGRAM
 from primus.cli.dry_run import dry_run
 from primus.cli.follow import follow
-from primus.cli.output import DONE, FAILED, Output, short_path
 from primus.cli.rehearse import rehearse
 from primus.cli.tokenise import tokenise
 from primus.config.schema import RunConfig
-from primus.dispatch.record import folder_for, is_done
-from primus.dispatch.start import is_queued, start
-from primus.dispatch.status import observe
+from primus.jobs.claim import folder_for, is_done
+from primus.jobs.run import is_queued, start
+from primus.jobs.status import observe
 from primus.plan.continuation import require_same_as_finished
-from primus.plan.settle import Plan
+from primus.plan.resolve import Plan
 from primus.runs.result import Result, mend_result
+from primus.terminal import DONE, FAILED, PROGRAM, Output, short_path
 
 
 def makes_no_folder(config: RunConfig) -> bool:

@@ -8,23 +8,21 @@ from pathlib import Path
 from typing import Any
 
 from primus.cli import plan_view, single
-from primus.cli.arguments import PROGRAM
 from primus.cli.dry_run import array_scripts, dry_run
 from primus.cli.follow import wait_for_all
-from primus.cli.output import DONE, FAILED, Output, short_path
-from primus.cli.tables import show_comparison
 from primus.config.compose import Request
-from primus.dispatch.record import claim_folder, record_skipped
-from primus.dispatch.start import is_queued
-from primus.dispatch.status import observe
-from primus.dispatch.sweep import Point, arrays, check_points, moved, submit_array, unfinished
 from primus.errors import Refusal, RunFailure
-from primus.plan.settle import Plan
+from primus.jobs.claim import claim_folder, record_skipped
+from primus.jobs.run import is_queued
+from primus.jobs.status import observe
+from primus.jobs.sweep import Point, arrays, check_points, moved, submit_array, unfinished
+from primus.plan.resolve import Plan
 from primus.runs.comparison import compare, write_summary
 from primus.runs.folder import FollowedFolder, RunFolder, create_new, default_dir
 from primus.runs.result import conclude
 from primus.runs.sweep import points_file, read_points, runs_in, write_point, write_points
 from primus.runs.undo import Undo
+from primus.terminal import DONE, FAILED, PROGRAM, Output, short_path, show_comparison
 
 
 def run_sweep(name: str | None, overrides: list[list[str]], requests: Sequence[Request], output: Output) -> int:

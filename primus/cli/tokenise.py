@@ -7,8 +7,8 @@ from typing import Any
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn
 
 from primus.cli.follow import LINE_SECONDS
-from primus.cli.output import Output
 from primus.config.schema import RunConfig
+from primus.terminal import Output
 
 
 def tokenise(config: RunConfig, output: Output) -> dict[str, Any] | None:

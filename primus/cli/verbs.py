@@ -1,9 +1,16 @@
 """The commands that act on runs that exist, and their flags."""
 
+import argparse
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NoReturn
 
-from primus.cli.arguments import PROGRAM, Parser
+from primus.cli.resume import resume
+from primus.cli.status import status
+from primus.errors import Refusal
+from primus.runs.folder import RunFolder
+from primus.runs.sweep import runs_in
+from primus.terminal import PROGRAM
 
 VERBS = {
     "status": "how runs stand; with no folder, the recent ones in outputs/",
@@ -19,12 +26,14 @@ def run(arguments: Sequence[str]) -> int:
     verb = arguments[0]
     flags = _parser(verb).parse_intermixed_args(arguments[1:])
     if verb in ("status", "logs", "report"):
-        from primus.cli import looking
+        return getattr(status, verb)(flags)
 
-        return getattr(looking, verb)(flags)
-    from primus.cli import acting  # with Hydra and the planner, which looking does not wait for
+    return getattr(resume, verb)(flags)
 
-    return getattr(acting, verb)(flags)
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise Refusal(f"{message}. See `{self.prog} --help`.")
 
 
 def _parser(verb: str) -> Parser:
@@ -57,3 +66,9 @@ def _parser(verb: str) -> Parser:
             add("--merge", action="store_true", help="add a LoRA into the weights, and write the whole pipeline")
             add("--original-keys", action="store_true", help="name the weights as Wan's own code and ComfyUI do")
     return parser
+
+
+def find_runs(path: Path) -> list[RunFolder]:
+    if folders := runs_in(path.expanduser().absolute()):
+        return folders
+    raise Refusal(f"{path} is not a run's folder or a sweep's. `{PROGRAM} status` lists the recent ones.")

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import re
 import typing
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
@@ -11,11 +12,12 @@ from pydantic import TypeAdapter, ValidationError
 
 from primus.config import keys
 from primus.config.applicability import applicable
-from primus.config.environment import check_variables
 from primus.config.launcher import check_launcher
 from primus.config.schema import RunConfig
 from primus.config.secrets import without_secrets
 from primus.errors import Refusal, did_you_mean, one_of
+
+_SET_PER_RANK = ("RANK", "LOCAL_RANK", "WORLD_SIZE")
 
 
 @functools.cache
@@ -100,3 +102,15 @@ def _words(key: str) -> list[str]:
     literals = [each for each in keys.alternatives(keys.type_of(key)) if typing.get_origin(each) is Literal]
     words = [word for each in literals for word in typing.get_args(each) if isinstance(word, str)]
     return words + ["auto"] * (key == "train.local_batch_size")
+
+
+def is_variable_name(name: str) -> bool:
+    return re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name) is not None
+
+
+def check_variables(variables: Mapping[str, str]) -> None:
+    for name in variables:
+        if not is_variable_name(name):
+            raise Refusal(f"env.{name} is not a variable's name. Use letters, digits and underscores.")
+        if name in _SET_PER_RANK:
+            raise Refusal(f"env.{name} is set for each rank by Primus. Use nodes and gpus_per_node instead.")

@@ -3,7 +3,7 @@
 import math
 import re
 
-from primus.config.schema import Launcher
+from primus.config.schema import LauncherSettings
 from primus.errors import Refusal
 
 # What decides how many ranks there are, or how a job is followed and requeued.
@@ -34,7 +34,7 @@ def time_limit_seconds(text: str) -> float:
     return math.ceil(seconds / 60) * 60 or math.inf  # Slurm rounds up to minutes, and reads 0 as no limit
 
 
-def check_launcher(launcher: Launcher) -> None:
+def check_launcher(launcher: LauncherSettings) -> None:
     if launcher.time:
         time_limit_seconds(launcher.time)
     texts = {name: value for name, value in vars(launcher).items() if isinstance(value, str) and name != "setup"}

@@ -1,9 +1,14 @@
 """Where Primus keeps what outlives a run."""
 
 import os
+import sys
 from pathlib import Path
 
+import primus
 from primus.config.schema import RunConfig
+
+CODE_ROOT = Path(primus.__file__).resolve().parent.parent
+"""The folder that holds the running `primus` package."""
 
 
 def user_cache() -> Path:
@@ -27,3 +32,8 @@ def is_writable(folder: Path) -> bool:
     """Whether it could be written in, once created."""
     nearest = next(each for each in (folder, *folder.absolute().parents) if os.path.exists(each))  # noqa: PTH110
     return nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)
+
+
+def worker_command(*arguments: str, code_root: Path = CODE_ROOT, python: str = sys.executable) -> list[str]:
+    """Runs this very package by path: AMD's image has another one named `primus`."""
+    return [python, "-P", "-u", str(code_root / "primus" / "worker" / "__main__.py"), *arguments]

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from primus.config.places import absolute, name_or_absolute
 from primus.config.schema import Data, RunConfig
-from primus.data import hub_dataset
 from primus.data.documents import open_reading, read_pieces
 from primus.data.files import Source, eval_source, listed_paths, training_sources
+from primus.data.hub import dataset
 from primus.data.video.manifest import check_clips
 from primus.errors import Refusal
 
@@ -65,14 +65,14 @@ def check_data(config: RunConfig, *, offline: bool) -> None:
         _check_nothing_is_written_into(source, config)
         if data.reader_version > 1:  # otherwise the run has its tokens already, read by earlier rules
             _check_heads(source, data.field)
-    streams = data.kind == "hub" and (hub_dataset.is_local(data) or not offline)
+    streams = data.kind == "hub" and (dataset.is_local(data) or not offline)
     if streams:
-        hub_dataset.require_access(data)
+        dataset.require_access(data)
     _check_tokenizer(config, offline)
     if streams:  # Last, since importing `datasets` takes seconds.
-        hub_dataset.open_split(data, data.split)
+        dataset.open_split(data, data.split)
         if config.eval.every and not evaluation:
-            hub_dataset.open_split(data, data.eval_split)
+            dataset.open_split(data, data.eval_split)
 
 
 def _absolute_pattern(pattern: str) -> str:
@@ -158,8 +158,7 @@ def _check_heads(source: Source, column: str | None) -> None:
 
 def _check_tokenizer(config: RunConfig, offline: bool) -> None:
     # Imported late so that a missing file is refused without waiting for numpy.
-    from primus.data.tokenizer import load_tokenizer
-    from primus.data.tokenizer_files import BYTES, needs_network
+    from primus.data.tokenizer import BYTES, load_tokenizer, needs_network
 
     name, model = config.data.tokenizer, config.model
     if offline and needs_network(name):

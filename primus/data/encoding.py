@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from primus.data.batches import Tokens
 from primus.data.documents import Piece
+from primus.data.loaders import Tokens
 from primus.data.tokenizer import Tokenizer
 
 BATCH_CHARS = 2**20

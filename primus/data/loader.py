@@ -1,14 +1,13 @@
 """Opens one data-parallel rank's view of a run's data."""
 
 from primus.config.schema import RunConfig
-from primus.data.indexed import IndexedLoader
+from primus.data import Loader
+from primus.data.hub.stream_shards import StreamedLoader
+from primus.data.loaders import IndexedLoader
 from primus.data.mock import mock_corpus
-from primus.data.protocol import Loader
-from primus.data.streamed import StreamedLoader
-from primus.data.text import text_corpus
+from primus.data.text.corpus import text_corpus
 from primus.data.video.cache import cached_clips
-from primus.data.video.loader import VideoLoader
-from primus.data.video.mock import mock_clips
+from primus.data.video.loader import VideoLoader, mock_clips
 
 
 def open_loader(config: RunConfig, dp_rank: int) -> Loader:

@@ -9,9 +9,7 @@ from functools import partial
 import numpy as np
 
 from primus.config.schema import RunConfig
-from primus.data.batches import Tokens
-from primus.data.identity import identify
-from primus.data.indexed import Corpus
+from primus.data.loaders import Corpus, Tokens, identify
 
 JUMP_CHANCE = 0.25
 TRAINING, HELD_OUT = range(2)

@@ -6,10 +6,10 @@ from functools import partial
 from pathlib import Path
 
 from primus.config.schema import RunConfig
-from primus.data import cache
-from primus.data.batches import Tokens
-from primus.data.checksums import Blocks
 from primus.data.files import Source, eval_source, training_sources
+from primus.data.loaders import Tokens
+from primus.data.text import cache
+from primus.data.text.cache import Blocks
 from primus.errors import Refusal
 
 OnProgress = Callable[[int, int], None]

@@ -10,8 +10,17 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import IO, Any
 
-from primus.data.columns import document, named_columns, text_column, text_or_only_column
-from primus.data.decoding import MAX_DOCUMENT_CHARS, Reading, TextStream, decompressed, too_long
+from primus.data.decoding import (
+    MAX_DOCUMENT_CHARS,
+    Reading,
+    TextStream,
+    decompressed,
+    document,
+    named_columns,
+    text_column,
+    text_or_only_column,
+    too_long,
+)
 from primus.data.files import format_of
 from primus.errors import Refusal
 

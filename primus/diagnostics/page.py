@@ -8,11 +8,10 @@ from matplotlib.axes import Axes
 
 from primus.config.schema import Hardware
 from primus.diagnostics import results
-from primus.diagnostics.bandwidth import MIB
 from primus.diagnostics.results import Document
-from primus.plan.sizes import readable_bytes
-from primus.runs.plots import MAX_RUNS, svg
-from primus.runs.report import html_table
+from primus.runs.comparison import readable_bytes
+from primus.runs.report import MAX_RUNS, html_table, svg
+from primus.tasks.collectives.bandwidth import MIB
 
 _MARKERS = "osD^v<"
 

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from primus.plan.sizes import readable_bytes
-from primus.runs.files import write_json
-from primus.runs.spreadsheet import write_csv
+from primus.runs.comparison import readable_bytes
+from primus.runs.files import write_csv, write_json
 
 Document = dict[str, Any]
 FAILURES = ("wrong", "fail")

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from primus.config.environment import is_variable_name
+from primus.config.convert import is_variable_name
 from primus.config.limits import MAX_BYTES
 from primus.config.overrides import Override
 from primus.config.secrets import is_secret

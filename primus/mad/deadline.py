@@ -2,8 +2,8 @@
 
 import time
 
-from primus.dispatch.job import Job
-from primus.dispatch.status import cancel
+from primus.jobs.status import cancel
+from primus.launchers import Job
 from primus.runs.result import Result, conclude, read_result
 
 

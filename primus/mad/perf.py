@@ -12,10 +12,10 @@ from typing import Any, Literal
 from primus.config.schema import RunConfig
 from primus.config.schema.launch import listed
 from primus.errors import Refusal
-from primus.mad.manifest import Built
-from primus.mad.requests import Entry
+from primus.mad.image import Built
+from primus.mad.recipes import Entry
+from primus.runs.files import as_text
 from primus.runs.result import Result
-from primus.runs.spreadsheet import as_text
 
 COLUMNS = (
     *("model", "n_gpus", "nnodes", "gpus_per_node", "training_precision", "pipeline", "args", "tags", "docker_file"),

@@ -7,8 +7,7 @@ from primus.backends import describe_backend
 from primus.config.compose import Request
 from primus.config.schema import RunConfig
 from primus.errors import Refusal
-from primus.plan.batch import settle_batch
-from primus.plan.layout import settle_layout
+from primus.plan.layout import resolve_batch, resolve_layout
 
 T = TypeVar("T")
 
@@ -26,8 +25,8 @@ def arrange(request: Request, changes: dict[str, Any]) -> RunConfig | None:
     """The request with some keys changed and its layout and batch settled, or None if it would be refused."""
     config = changed(request.config, changes)
     try:
-        layout = settle_layout(config)
-        train = settle_batch(config.train, layout.dp, request.given, layout.pp)
+        layout = resolve_layout(config)
+        train = resolve_batch(config.train, layout.dp, request.given, layout.pp)
         config = dataclasses.replace(config, parallelism=layout, train=train)
         describe_backend(config).check(config)
     except Refusal:

@@ -10,7 +10,7 @@ from typing import Any
 from primus.backends import describe_backend
 from primus.config.compose import Request
 from primus.config.schema import Hardware, Parallelism, RunConfig
-from primus.config.video import tokens_per_sample
+from primus.data.video.shapes import tokens_per_sample
 from primus.errors import Refusal
 from primus.plan.arrange import arrange, changed
 from primus.plan.layout import divisors
@@ -41,7 +41,7 @@ class Candidate:
     """In proportion to the estimated tokens per second."""
 
 
-def settle_auto(request: Request) -> tuple[Request, list[Candidate]]:
+def resolve_auto(request: Request) -> tuple[Request, list[Candidate]]:
     """The request with no `auto` left in it; and the layouts that fit, best first, if one was to be picked."""
     config = request.config
     if config.plan.auto_batch:

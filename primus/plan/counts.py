@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from primus.config import wan
 from primus.config.schema import Model, RunConfig
-from primus.config.video import tokens_in
+from primus.data.video.shapes import tokens_in
 
 
 @dataclass(frozen=True)

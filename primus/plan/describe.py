@@ -1,7 +1,7 @@
 """A run's settings in a few words."""
 
 from primus.config.schema import RunConfig
-from primus.config.video import clip_shape
+from primus.data.video.shapes import clip_shape
 
 
 def describe_sample(config: RunConfig) -> str:

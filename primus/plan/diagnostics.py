@@ -1,15 +1,13 @@
 """Refuses a collectives benchmark or a preflight check that cannot work."""
 
-from collections.abc import Sequence
-
 from primus.config.schema import RunConfig
 from primus.errors import Refusal, one_of
-from primus.plan.memory import CPU_RUNTIME_GIB, GIB, GPU_RUNTIME_GIB, ROOMY, capacity_gib
-from primus.plan.messages import Message, messages_of
-from primus.plan.sizes import readable_bytes
+from primus.hardware.host import GIB
+from primus.plan.memory import CPU_RUNTIME_GIB, GPU_RUNTIME_GIB, ROOMY, capacity_gib
+from primus.tasks.collectives.messages import messages_of, too_large
 
 
-def settle_diagnostic(config: RunConfig) -> tuple[RunConfig, list[str]]:
+def resolve_diagnostic(config: RunConfig) -> tuple[RunConfig, list[str]]:
     """Takes a config whose layout is settled. Returns it with notes."""
     if config.task == "collectives":
         return config, _check_collectives(config)
@@ -20,21 +18,6 @@ def settle_diagnostic(config: RunConfig) -> tuple[RunConfig, list[str]]:
             "so a device would fail before it was called slow. Lower the first, or raise the second."
         )
     return config, []
-
-
-def too_large(config: RunConfig, messages: Sequence[Message], room: float) -> str | None:
-    """Why the messages cannot be timed by a rank that has `room` bytes for buffers, if they cannot."""
-    largest = max(messages, key=lambda each: each.buffer_bytes(on_cpu=config.on_cpu))
-    needed = largest.buffer_bytes(on_cpu=config.on_cpu)
-    if needed <= room:
-        return None
-    fitting = int(room * largest.bytes / needed).bit_length() - 1
-    sizes = f"1K..{readable_bytes(2**fitting).replace(' ', '').removesuffix('iB')}"
-    fix = f"Use collectives.sizes={sizes}" if room > 2**20 else "Free some memory, or use fewer ranks"
-    return (
-        f"The {largest.op} of {readable_bytes(largest.bytes)}{f' ({largest.carries})' * bool(largest.carries)} needs "
-        f"{readable_bytes(needed)} on each rank, and there is room for {readable_bytes(max(room, 0))}. {fix}."
-    )
 
 
 def _check_collectives(config: RunConfig) -> list[str]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from primus.backends import describe_backend
 from primus.config.schema import RunConfig
-from primus.config.video import clip_shape, latent_shape, tokens_per_sample
+from primus.data.video.shapes import clip_shape, latent_shape, tokens_per_sample
 from primus.plan.arrange import changed
 from primus.plan.auto import Candidate
 from primus.plan.counts import flops_per_token, parameters, video_flops

@@ -9,10 +9,11 @@ from primus.config.compose import Request
 from primus.config.convert import spell
 from primus.config.schema import RunConfig
 from primus.errors import Refusal
+from primus.hardware.host import GIB
 from primus.plan.arrange import changed
 from primus.plan.auto import arrangements
 from primus.plan.counts import parameters
-from primus.plan.memory import CLEARLY_OVER, GIB, ROOMY, Memory, capacity_gib, largest_batch, memory_of
+from primus.plan.memory import CLEARLY_OVER, ROOMY, Memory, capacity_gib, largest_batch, memory_of
 
 MAX_GPUS = 16384
 _BATCH, _CHECKPOINT = "train.local_batch_size", "train.activation_checkpoint"

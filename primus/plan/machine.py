@@ -14,7 +14,7 @@ from primus.hardware.match import as_found, describe, gpus_for
 AMD_DRIVER = Path("/dev/kfd")
 
 
-def settle_hardware(config: RunConfig) -> RunConfig:
+def resolve_hardware(config: RunConfig) -> RunConfig:
     """Fills in the number of GPUs, and what `hw` leaves open or overstates, from the GPUs that are here."""
     hw, gpus = config.hw, _matching_gpus(config)
     if gpus and (hw.arch is None or config.task != "preflight"):  # a preflight reports a partition as a fault

@@ -1,15 +1,12 @@
 """A rank's memory: the backend's tensors and what comes on top of them, against what there is."""
 
-import functools
-import os
 from dataclasses import dataclass
-from pathlib import Path
 
 from primus.backends import describe_backend
 from primus.config.schema import RunConfig
+from primus.hardware.host import GIB, host_memory_gib
 from primus.plan.arrange import changed
 
-GIB = 2**30
 FRAGMENTATION = 0.03
 """What an allocator loses to rounding and split blocks, as a share of the tensors."""
 GPU_RUNTIME_GIB = 1.5
@@ -61,16 +58,6 @@ def capacity_gib(config: RunConfig) -> float | None:
     if config.hw.memory_gib or not config.on_cpu or config.launcher.name != "local":
         return config.hw.memory_gib
     return host_memory_gib() / (config.gpus_per_node or 1)
-
-
-@functools.cache
-def host_memory_gib() -> float:
-    """The machine's, or its container's limit where that is less."""
-    sizes = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    for limit in (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")):
-        if os.access(limit, os.R_OK) and (text := limit.read_text().strip()).isdigit():
-            sizes.append(int(text))
-    return min(sizes) / GIB
 
 
 def largest_batch(config: RunConfig, share: float = 1.0) -> int | None:

@@ -8,8 +8,18 @@ from primus.backends import describe_backend
 from primus.config.compose import Request
 from primus.config.convert import from_flat
 from primus.config.groups import Catalog
-from primus.config.schema import Container, Kernels, Launcher, Model, Parallelism, Precision, Profile, Run, RunConfig
-from primus.config.video import PATCH
+from primus.config.schema import (
+    Container,
+    Kernels,
+    LauncherSettings,
+    Model,
+    Parallelism,
+    Precision,
+    Profile,
+    Run,
+    RunConfig,
+)
+from primus.data.video.shapes import PATCH
 from primus.plan.arrange import changed
 from primus.plan.counts import parameters
 from primus.plan.describe import describe_sample
@@ -31,7 +41,7 @@ def miniature(config: RunConfig, given: frozenset[str]) -> tuple[Request, list[s
         "nodes": 1,
         "gpus_per_node": layout.dp * layout.tp * layout.pp * layout.cp,
         "hw": from_flat(Catalog().compose({"hw": "cpu"})).hw,
-        "launcher": Launcher(),
+        "launcher": LauncherSettings(),
         "run": Run(name=f"{(config.run.name or '').removesuffix('-rehearsal')}-rehearsal"),
         "container": Container(),
         "kernels": Kernels(),

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from primus.backends import describe_backend
-from primus.backends.protocol import Collective
+from primus.backends.costs import Collective
 from primus.config.schema import Hardware, RunConfig
 
 LINK_SHARE = 0.7

@@ -14,16 +14,14 @@ from typing import Any
 import numpy as np
 
 from primus.config.schema import Data, RunConfig
-from primus.data import cache
-from primus.data.batches import Tokens
 from primus.data.check import PIECES_SAMPLED
 from primus.data.documents import Piece, open_reading, read_pieces
 from primus.data.encoding import encode_documents
 from primus.data.files import training_sources
-from primus.data.identity import changed_clips, changed_data
-from primus.data.text import fingerprint_of
-from primus.data.tokenizer import tokenizer_of
-from primus.data.tokenizer_files import needs_network
+from primus.data.loaders import Tokens, changed_clips, changed_data
+from primus.data.text import cache
+from primus.data.text.corpus import fingerprint_of
+from primus.data.tokenizer import needs_network, tokenizer_of
 from primus.data.video import cache as latents
 from primus.data.video.manifest import training_clips
 from primus.errors import Refusal

@@ -3,19 +3,19 @@
 from pathlib import Path
 
 from primus.config.schema import RunConfig
-from primus.data import hub_dataset
 from primus.data.files import eval_source, training_sources
-from primus.data.tokenizer_files import needs_network
+from primus.data.hub import dataset
+from primus.data.hub_access import hub_file
+from primus.data.tokenizer import needs_network
 from primus.plan.continuation import has_checkpoint
-from primus.weights.hub import hub_file
 from primus.weights.source import is_placeholder
 
 
 def unchecked_notes(config: RunConfig) -> list[str]:
     data, source, encoders = config.data, config.checkpoint.init_from, config.model.video.encoders
     unchecked, notes = [], []
-    if data.kind == "hub" and not hub_dataset.is_local(data):
-        unchecked.append(f"the dataset {hub_dataset.dataset_name(data)}")
+    if data.kind == "hub" and not dataset.is_local(data):
+        unchecked.append(f"the dataset {dataset.dataset_name(data)}")
     if data.kind in ("text", "hub") and needs_network(data.tokenizer):
         unchecked.append(f"data.tokenizer={data.tokenizer}")
     if source and not has_checkpoint(config):

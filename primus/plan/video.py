@@ -5,8 +5,8 @@ from pathlib import Path
 from primus.config.convert import updated
 from primus.config.places import absolute, is_writable, latents_cache, name_or_absolute
 from primus.config.schema import RunConfig
-from primus.config.video import FRAME_STRIDE, PATCH, clip_shape, latent_shape
-from primus.data.video.prompts import prompts_of
+from primus.data.video.manifest import prompts_of
+from primus.data.video.shapes import FRAME_STRIDE, PATCH, clip_shape, latent_shape
 from primus.errors import Refusal
 from primus.weights.pipeline import check_encoders
 
@@ -44,7 +44,7 @@ def check_video_shape(config: RunConfig) -> None:
         raise Refusal("lora.alpha has no effect without an adapter. Add lora.rank.")
 
 
-def settle_video_inputs(config: RunConfig) -> RunConfig:
+def resolve_video_inputs(config: RunConfig) -> RunConfig:
     generate, encoders = config.generate, config.model.video.encoders
     if config.task == "generate" and not config.checkpoint.init_from:
         raise Refusal(f"task=generate needs weights. Give {_SOURCE}: a run's folder, or a pipeline's name or folder.")

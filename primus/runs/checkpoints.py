@@ -16,9 +16,8 @@ from pathlib import Path
 from typing import Any
 
 from primus.config.schema import RunConfig
-from primus.runs.config_file import CONFIG, find_config_damage, read_config_file
 from primus.runs.files import flush_to_disk, read_json, write_json
-from primus.runs.folder import RunFolder
+from primus.runs.folder import CONFIG, RunFolder, find_config_damage, read_config_file
 
 MANIFEST = "manifest.json"
 POSITION = "position.json"

@@ -1,4 +1,4 @@
-"""Runs side by side: what differed between them, and what came of it."""
+"""Runs side by side: what differed between them, and their figures as rows for the terminal and the report."""
 
 import contextlib
 import os
@@ -12,10 +12,10 @@ from primus.config.schema import RunConfig
 from primus.errors import Refusal
 from primus.runs.changes import describe_changes, values_over_time
 from primus.runs.checkpoints import trained_config
+from primus.runs.files import write_csv
 from primus.runs.folder import RunFolder
 from primus.runs.metrics import History, steps_from_end, steps_of
 from primus.runs.result import Result, readable_config, with_figures
-from primus.runs.spreadsheet import write_csv
 from primus.runs.sweep import REMOVED, read_points
 
 FIGURES = (
@@ -36,6 +36,21 @@ FIGURES = (
 DIAGNOSTIC_FIGURES = ("verdict", "peak_busbw_gb_s", "communication_seconds")
 _NOT_SETTINGS = ("run.", "wandb.", "launcher.", "format", "recipe")
 _FOLLOWS_NODES = ("nodes", "parallelism.dp_shard", "parallelism.dp_replicate", "train.global_batch_size")
+_COLUMNS = {
+    "steps_done": ("steps", "{:,}"),
+    "final_loss": ("loss", "{:.4f}"),
+    "eval_loss": ("held out", "{:.4f}"),
+    "tokens_per_second_per_device": ("tokens/s/device", "{:,.0f}"),
+    "samples_per_second_per_device": ("samples/s/device", "{:.4g}"),
+    "tflops_per_device": ("TFLOP/s", "{:.4g}"),
+    "mfu": ("MFU", "{:.1%}"),
+    "peak_memory_gib": ("peak GiB", "{:.2f}"),
+    "scaling_efficiency": ("scaling", "{:.0%}"),
+    "verdict": ("verdict", "{}"),
+    "peak_busbw_gb_s": ("peak busbw GB/s", "{:.4g}"),
+    "communication_seconds": ("communication s/step", "{:.3g}"),
+}
+_UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
 
 
 @dataclass(frozen=True)
@@ -149,3 +164,35 @@ def _differing_keys(flats: Sequence[dict[str, Any]]) -> list[str]:
 def _varying(flats: Sequence[dict[str, Any]]) -> list[str]:
     keys = dict.fromkeys(key for flat in flats for key in flat)
     return [key for key in keys if any(flat.get(key) != flats[0].get(key) for flat in flats)]
+
+
+def readable_speed(speed: float) -> str:
+    """Tokens come by the thousand each second, and a clip may take a minute."""
+    return f"{speed:,.0f}" if speed >= 100 else f"{speed:.3g}"
+
+
+def readable_rows(runs: Sequence[Run]) -> list[list[str]]:
+    """The headings, then a row for each run. A figure that no run has is left out."""
+    figures = [run.row for run in runs]
+    shown = {name: column for name, column in _COLUMNS.items() if any(row.get(name) is not None for row in figures)}
+    rows = [["run", *runs[0].settings, "status", *(heading for heading, _ in shown.values())]]
+    for run, row in zip(runs, figures, strict=True):
+        cells = ["" if row.get(name) is None else form.format(row[name]) for name, (_, form) in shown.items()]
+        rows.append([run.name, *run.settings.values(), run.result.marked_status, *cells])
+    return rows
+
+
+def footnotes(runs: Sequence[Run]) -> list[str]:
+    notes = []
+    for run in runs:
+        remarks = [run.result.reason] if run.result.reason else []
+        remarks += [*run.result.notes, *describe_changes(run.result.changes)]
+        remarks += ["its expert routing was forced to be even"] * run.result.even_routing
+        remarks += ["its FP8 was emulated on a CPU"] * bool(run.result.engine.get("fp8_emulated"))
+        notes += [f"{run.name}: {remark}" for remark in remarks]
+    return notes
+
+
+def readable_bytes(size: float) -> str:
+    power = min(max(int(size).bit_length() - 1, 0) // 10, len(_UNITS) - 1)
+    return f"{size / 1024**power:.4g} {_UNITS[power]}"

@@ -1,11 +1,13 @@
-"""Writes that a kill cannot leave half done, and reads that expect a writer to be at work."""
+"""JSON, JSON Lines and CSV files: atomic writes, and reads that tolerate a concurrent writer."""
 
 import contextlib
+import csv
+import io
 import json
 import os
 import shutil
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -131,3 +133,18 @@ def _parse(content: bytes) -> Record | None:
         except ValueError:
             return None
     return record if isinstance(record, dict) else None
+
+
+def write_csv(path: Path, rows: Sequence[dict[str, Any]]) -> Path:
+    """A column for each key that any row has."""
+    text, names = io.StringIO(), dict.fromkeys(name for row in rows for name in row)
+    csv.writer(text).writerows([map(as_text, names), *([as_text(row.get(name)) for name in names] for row in rows)])
+    write_atomically(path, text.getvalue())
+    return path
+
+
+def as_text(cell: Any) -> Any:
+    """A spreadsheet runs a cell that starts like a formula."""
+    if not isinstance(cell, str) or not cell.lstrip().startswith(("=", "+", "-", "@")):
+        return cell
+    return cell if cell.removeprefix("-").isdecimal() else f"'{cell}"

@@ -1,14 +1,18 @@
-"""`report.html`: one page that needs no other file and no network."""
+"""`report.html` and its SVG charts: one page that needs no other file and no network."""
 
-from collections.abc import Sequence
+import io
+from collections.abc import Callable, Sequence
 from html import escape
 from pathlib import Path
 
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
 from primus.runs.changes import values_over_time
-from primus.runs.comparison import Run
+from primus.runs.comparison import Run, footnotes, readable_rows, readable_speed, scaling_series
 from primus.runs.files import write_atomically
-from primus.runs.plots import MAX_RUNS, charts
-from primus.runs.table import footnotes, readable_rows
 
 _CSS = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c2128; max-width: 1000px; margin: 2rem auto; padding: 0 1rem }
@@ -23,6 +27,18 @@ th, td { padding: .3rem .7rem; text-align: left; border-bottom: 1px solid #d8dee
 .prose td:last-child { white-space: normal }
 dl { display: grid; grid-template-columns: max-content 1fr; gap: .2rem 1rem } dt { color: #59636e } dd { margin: 0 }
 """
+MAX_RUNS = 40
+"""A chart shows no more than this many: past it, neither lines nor labels can be told apart."""
+_STYLE = {
+    "text.parse_math": False,  # a `$` in a run's name is a dollar sign
+    "svg.fonttype": "none",
+    "font.size": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.axisbelow": True,
+    "grid.alpha": 0.3,
+    "legend.frameon": False,
+}
 
 
 def write_report(root: Path, runs: Sequence[Run], more: str = "") -> Path:
@@ -67,3 +83,91 @@ def html_table(rows: Sequence[Sequence[str]], statuses: Sequence[str], figures: 
     marked = zip(statuses, rows[1:], strict=True)
     body = "".join(f'<tr class="{escape(status)}">{cells("td", row)}</tr>' for status, row in marked)
     return f'<div class="scroll"><table><tr>{cells("th", rows[0])}</tr>{body}</table></div>'
+
+
+def charts(runs: Sequence[Run]) -> dict[str, str]:
+    """By title. A chart with nothing to show is left out."""
+    ran = [run for run in runs if run.metrics][:MAX_RUNS]
+    timed = [run for run in ran if run.result.speed]
+    drawn = {}
+    if ran:
+        drawn["Loss"] = svg(max(3.6, 0.24 * len(ran)), lambda axes: _loss(axes, ran))
+    if timed:
+        drawn["Throughput"] = svg(0.9 + 0.32 * len(timed), lambda axes: _throughput(axes, timed, ran))
+    if ran:
+        drawn["Peak memory"] = svg(0.9 + 0.32 * len(ran), lambda axes: _memory(axes, ran))
+    if series := scaling_series(runs):
+        drawn["Scaling efficiency"] = svg(3.2, lambda axes: _scaling(axes, series))
+    return drawn
+
+
+def svg(height_inches: float, draw: Callable[[Axes], None]) -> str:
+    with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
+        figure, text = Figure(figsize=(10, height_inches), layout="constrained"), io.StringIO()
+        draw(figure.subplots())
+        figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    return text.getvalue()[text.getvalue().index("<svg") :]
+
+
+def run_label(run: Run) -> str:
+    label = f"{run.name}: {run.label}" if run.settings else run.label
+    label = "".join(each for each in label if each.isprintable()) + " (rehearsal)" * run.result.rehearsal
+    return label if len(label) <= 60 else f"{label[:29]}…{label[-30:]}"
+
+
+def _loss(axes: Axes, runs: Sequence[Run]) -> None:
+    curves = []
+    for number, run in enumerate(runs):
+        lines, held_out = run.metrics, run.evaluations
+        style = {"color": f"C{number}", "linestyle": ("-", "--", ":", "-.")[number // 10]}
+        curves += axes.plot([line["step"] for line in lines], [line["loss"] for line in lines], **style)  # type: ignore[arg-type]
+        for step in {change["step"] for change in run.result.changes}:
+            axes.axvline(step - 0.5, color=f"C{number}", linestyle=":", linewidth=1)
+        axes.plot([line["step"] for line in held_out], [line["eval_loss"] for line in held_out], f"C{number % 10}o")
+    evaluated = any(run.result.eval_loss is not None for run in runs)
+    changed = " (dotted: a resume changed settings)" if any(run.result.changes for run in runs) else ""
+    axes.set(xlabel=f"step{changed}", ylabel="loss" + " (dots: held out)" * evaluated)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.grid()
+    axes.legend(curves, list(map(run_label, runs)), loc="upper left", bbox_to_anchor=(1, 1))
+
+
+def _bars(axes: Axes, runs: Sequence[Run], everyone: Sequence[Run], values: Sequence[float], labels: list[str]) -> None:
+    bars = axes.barh(range(len(runs)), values, color=[f"C{everyone.index(run)}" for run in runs], height=0.6)
+    axes.bar_label(bars, labels, padding=4)
+    axes.set_yticks(range(len(runs)), list(map(run_label, runs)))
+    axes.invert_yaxis()
+    axes.margins(x=0.25)
+    axes.grid(axis="x")
+
+
+def _throughput(axes: Axes, runs: Sequence[Run], everyone: Sequence[Run]) -> None:
+    medians = [run.result.speed or 0 for run in runs]
+    spreads = [run.result.speed_spread or {} for run in runs]
+    figures = [(mid, each["p25"], each["p75"]) for mid, each in zip(medians, spreads, strict=True)]
+    labels = ["{} ({} to {})".format(*map(readable_speed, each)) for each in figures]
+    _bars(axes, runs, everyone, medians, labels)
+    units = " or ".join(sorted({run.config.unit for run in runs}))
+    axes.set_xlabel(f"{units} per second per device: median after warm-up (and quartiles)")
+    axes.xaxis.set_major_formatter(lambda speed, _: readable_speed(speed))
+
+
+def _memory(axes: Axes, runs: Sequence[Run]) -> None:
+    peaks = [run.result.peak_memory_gib or 0 for run in runs]
+    capacities = [f" of {run.config.hw.memory_gib:.0f}" if run.config.hw.memory_gib else "" for run in runs]
+    _bars(axes, runs, runs, peaks, [f"{peak:.2f}{of}" for peak, of in zip(peaks, capacities, strict=True)])
+    axes.set_xlabel("GiB on the fullest rank")
+
+
+def _scaling(axes: Axes, series: dict[str, list[Run]]) -> None:
+    for label, runs in series.items():
+        axes.plot([run.config.nodes for run in runs], [run.scaling_efficiency or 0 for run in runs], "o-", label=label)
+    nodes = sorted({run.config.nodes for runs in series.values() for run in runs})
+    axes.axhline(1, color="grey", linestyle=":")
+    axes.set_xscale("log", base=2)
+    axes.set_xticks(nodes, list(map(str, nodes)))
+    axes.set(xlabel="nodes", ylabel="speed per device, against fewest nodes", ylim=(0, None))
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.grid()
+    if any(series):
+        axes.legend(loc="upper left", bbox_to_anchor=(1, 1))

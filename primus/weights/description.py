@@ -7,15 +7,13 @@ from typing import Any
 
 from primus.config.convert import shareable, updated
 from primus.config.schema import RunConfig
-from primus.data.tokenizer import Tokenizer
-from primus.data.tokenizer_files import BYTES, find_files, needs_network
+from primus.data.hub_access import hub_file
+from primus.data.tokenizer import BYTES, Tokenizer, find_files, needs_network
 from primus.errors import Refusal
 from primus.runs.checkpoints import BASE, TOKENIZER, checkpoint_config, checkpoint_dir, is_intact, trained_config
-from primus.runs.config_file import CONFIG
 from primus.runs.files import read_json
-from primus.runs.folder import RunFolder, config_yaml
+from primus.runs.folder import CONFIG, RunFolder, config_yaml
 from primus.weights.hf_config import hf_config, rope_of
-from primus.weights.hub import hub_file
 
 Settings = dict[str, Any]
 MODEL_SETTINGS, GENERATION_SETTINGS = "config.json", "generation_config.json"

@@ -6,8 +6,8 @@ from typing import Any
 
 from primus.config.convert import spell
 from primus.config.schema import RunConfig
+from primus.data.hub_access import hub_file
 from primus.errors import Refusal
-from primus.weights.hub import hub_file
 from primus.weights.shards import DIFFUSERS, TRANSFORMERS, tensor_files
 from primus.weights.wan import ENCODER_PARTS, pipeline_options, transformer_config
 

@@ -8,11 +8,11 @@ from typing import Any
 from primus.config.convert import differences, model_differences, spell, to_flat, updated
 from primus.config.places import name_or_absolute
 from primus.config.schema import RunConfig
+from primus.data.hub_access import hub_file, local_copy
 from primus.errors import Refusal
 from primus.runs.checkpoints import saved_steps, trained_config
 from primus.runs.folder import RunFolder
 from primus.weights.hf_config import KEYS, hf_config, rope_of
-from primus.weights.hub import hub_file, local_copy
 from primus.weights.pipeline import check_pipeline
 from primus.weights.shards import TRANSFORMERS, tensor_files
 from primus.weights.wan import ENCODER_PARTS
@@ -24,7 +24,7 @@ _YARN = "model.mla.yarn"
 _ROTARY = ("model.rope_", _YARN)
 
 
-def settle_source(config: RunConfig, given: frozenset[str], *, offline: bool) -> RunConfig:
+def resolve_source(config: RunConfig, given: frozenset[str], *, offline: bool) -> RunConfig:
     """Makes a folder's path absolute, and takes the tokenizer or encoders that the weights were trained with."""
     source = name_or_absolute(config.checkpoint.init_from or "")
     companion = "model.video.encoders" if config.model.is_video else "data.tokenizer"

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from primus.config.schema import Model, RunConfig
-from primus.config.video import PATCH
+from primus.data.video.shapes import PATCH
 
 ENCODER_PARTS = ("tokenizer", "text_encoder", "vae")
 _ORIGINAL = {

@@ -4,17 +4,16 @@ import dataclasses
 from typing import Any
 
 from primus.config.schema import RunConfig
-from primus.diagnostics.benchmark import benchmark
-from primus.diagnostics.preflight import preflight
-from primus.diagnostics.probes import own_device
 from primus.diagnostics.results import FAILURES, write_files
-from primus.diagnostics.timing import Timer
 from primus.runs.folder import RunFolder
 from primus.runs.result import update_result
+from primus.tasks.collectives.benchmark import benchmark
+from primus.tasks.collectives.timing import Timer
+from primus.tasks.preflight.probes import own_device
+from primus.tasks.preflight.stages import preflight
+from primus.worker.rank import RankShare
 from primus.worker.recorder import Recorder
-from primus.worker.share import RankShare
-from primus.worker.signals import Signals
-from primus.worker.watchdog import Watchdog
+from primus.worker.watchdog import Signals, Watchdog
 from primus.worker.world import World
 
 

@@ -10,8 +10,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
-from primus.backends import load_backend, load_video_backend
-from primus.backends.protocol import ExportOptions
+from primus.backends import ExportOptions, load_backend, load_video_backend
 from primus.backends.weight_files import FILE_BYTES, write_weights
 from primus.config.schema import Model
 from primus.runs.checkpoints import checkpoint_dir

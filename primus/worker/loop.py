@@ -5,12 +5,11 @@ import math
 import time
 from typing import Any, cast
 
-from primus.backends import load_backend
-from primus.backends.protocol import Engine, VideoEngine
+from primus.backends import Engine, VideoEngine, load_backend
 from primus.config.schema import RunConfig
+from primus.data import Loader, VideoBatch
 from primus.data.loader import open_loader
-from primus.data.prefetch import Prefetcher
-from primus.data.protocol import Loader, VideoBatch
+from primus.data.loaders import Prefetcher
 from primus.errors import RunFailure
 from primus.plan.counts import video_flops
 from primus.runs.changes import describe_changes, record_changes
@@ -18,17 +17,14 @@ from primus.runs.checkpoints import checkpoint_config
 from primus.runs.events import announce
 from primus.runs.folder import RunFolder
 from primus.weights.description import describe_weights
-from primus.worker.checkpoints import Saver
-from primus.worker.fast_paths import prove_fast_paths
-from primus.worker.kernels import choose_kernels
+from primus.worker.checkpoints import Saver, restore
+from primus.worker.kernel_cache import TuningCache
 from primus.worker.profiling import profiled
+from primus.worker.rank import RankShare
 from primus.worker.recorder import Recorder
-from primus.worker.restore import restore
-from primus.worker.share import RankShare
-from primus.worker.signals import Signals
-from primus.worker.tuning import TuningCache
+from primus.worker.trials import choose_kernels, prove_fast_paths
 from primus.worker.video import encode
-from primus.worker.watchdog import Watchdog
+from primus.worker.watchdog import Signals, Watchdog
 from primus.worker.world import World
 
 

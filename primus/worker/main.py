@@ -12,10 +12,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn, cast
 
-from primus.backends.protocol import ExportOptions
+from primus.backends import ExportOptions
 from primus.config.schema import RunConfig
-from primus.dispatch.slurm import inside
 from primus.errors import Refusal, RunFailure, Stopped
+from primus.launchers.slurm import batch_job
 from primus.runs.checkpoints import remove_drafts, saved_steps
 from primus.runs.events import RankError, announce, record_error
 from primus.runs.files import write_atomically
@@ -23,8 +23,7 @@ from primus.runs.folder import FollowedFolder, RunFolder
 from primus.runs.result import conclude
 from primus.weights.source import download
 from primus.worker.environment import prepare_environment
-from primus.worker.signals import Signals
-from primus.worker.watchdog import Watchdog
+from primus.worker.watchdog import Signals, Watchdog
 
 
 def main(arguments: Sequence[str]) -> NoReturn:
@@ -38,9 +37,9 @@ def main(arguments: Sequence[str]) -> NoReturn:
             export_weights(RunFolder(Path(path)), int(rest[0]), Path(rest[1]), ExportOptions(**json.loads(rest[2])))
             _exit(0)
         case "slurm-task":
-            _exit(inside.run_task(Path(path)))
+            _exit(batch_job.run_task(Path(path)))
         case "slurm-finish":
-            _exit(inside.finish(Path(path), int(rest[0])))
+            _exit(batch_job.finish(Path(path), int(rest[0])))
     sys.exit(f"{verb} is not something that a worker does.")
 
 
@@ -73,9 +72,9 @@ def _run(folder: RunFolder, attempt: str, rank: int, signals: Signals) -> None:
 
     gc.disable()  # importing torch makes a million objects, and collecting among them is a fifth of its time
     watchdog = Watchdog(folder, attempt, rank, config.train.timeout_seconds)
+    from primus.worker.kernel_cache import key_compiler_caches
     from primus.worker.recorder import Recorder
     from primus.worker.torch_api import require_private_api
-    from primus.worker.tuning import key_compiler_caches
     from primus.worker.world import join_world
 
     if not config.is_diagnostic:

@@ -3,13 +3,11 @@
 from primus.backends import load_video_backend
 from primus.config.schema import RunConfig
 from primus.runs.folder import RunFolder
-from primus.worker.fast_paths import prove_fast_paths
-from primus.worker.kernels import choose_kernels
+from primus.worker.checkpoints import start_from_weights
+from primus.worker.rank import RankShare
 from primus.worker.recorder import Recorder
-from primus.worker.restore import start_from_weights
-from primus.worker.share import RankShare
-from primus.worker.signals import Signals
-from primus.worker.watchdog import Watchdog
+from primus.worker.trials import choose_kernels, prove_fast_paths
+from primus.worker.watchdog import Signals, Watchdog
 from primus.worker.world import World
 
 

@@ -1,11 +1,13 @@
-"""Ends a rank that makes no progress, and says where it stood."""
+"""What ends a rank early: a hang, which it reports with a stack trace, or a signal."""
 
 import faulthandler
 import os
+import signal
 import sys
 import threading
 import time
 import traceback
+from types import FrameType
 
 from primus.runs.events import RankError, record_error
 from primus.runs.folder import RunFolder
@@ -44,3 +46,16 @@ class Watchdog:
         record_error(self._folder, self._attempt, error)
         time.sleep(_GRACE_SECONDS)  # so that the other ranks, whose clocks run out too, can write theirs
         os._exit(1)
+
+
+class Signals:
+    """Turns a signal into a flag that is acted on between two steps."""
+
+    def __init__(self) -> None:
+        self.received = 0
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, self._note)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])  # the launcher held it back until now
+
+    def _note(self, number: int, _: FrameType | None) -> None:
+        self.received = number

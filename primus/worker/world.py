@@ -16,7 +16,7 @@ import torch.distributed as dist
 from primus.config.schema import RunConfig
 from primus.errors import RunFailure
 from primus.hardware.detect import MASKS
-from primus.hardware.numa import bind_near
+from primus.hardware.host import bind_near
 from primus.runs.events import announce
 from primus.runs.folder import RunFolder
 from primus.worker.rendezvous import meet

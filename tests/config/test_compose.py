@@ -10,7 +10,7 @@ from primus.config.overrides import expand
 from primus.errors import Refusal
 from primus.runs.folder import RunFolder
 from tests.support.command import primus, succeed
-from tests.support.configs import request, settled
+from tests.support.configs import request, resolved
 
 TEXTS = [
     "café",
@@ -118,8 +118,8 @@ def test_benchmark_settings_apply_to_mock_data_alone():
 
 def test_a_recipe_can_be_left_out_and_leaves_the_layout_to_the_user():
     assert request(f"{DEEPSEEK} recipe=none").config.train.local_batch_size == 1
-    assert settled(DEEPSEEK).parallelism.ep == 8
-    assert settled(f"{DEEPSEEK} parallelism=fsdp").parallelism.ep == 1
+    assert resolved(DEEPSEEK).parallelism.ep == 8
+    assert resolved(f"{DEEPSEEK} parallelism=fsdp").parallelism.ep == 1
 
 
 def test_a_sites_keys_for_other_runs_are_passed_over(tmp_path, monkeypatch):

@@ -30,8 +30,8 @@ def dataset(write, tmp_path, monkeypatch):
     """Stories 0 to 119 in three shards, and 500 to 519 to evaluate on."""
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "hf")
     monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)
-    monkeypatch.setattr("primus.data.lanes.SHUFFLE_DOCUMENTS", 7)
-    monkeypatch.setattr("primus.data.lanes.ENCODE_DOCUMENTS", 3)
+    monkeypatch.setattr("primus.data.hub.stream_shards.SHUFFLE_DOCUMENTS", 7)
+    monkeypatch.setattr("primus.data.hub.stream_shards.ENCODE_DOCUMENTS", 3)
     for shard in range(3):
         write(f"stories/train-{shard}.jsonl", lines(range(40 * shard, 40 * shard + 40)))
     write("stories/validation.jsonl", lines(range(500, 520)))

@@ -12,8 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from primus.data import documents
-from primus.data.tokenizer import load_tokenizer, save_tokenizer
-from primus.data.tokenizer_files import find_files
+from primus.data.tokenizer import find_files, load_tokenizer, save_tokenizer
 from primus.errors import Refusal
 from tests.support.tokenizers import write_tokenizer
 

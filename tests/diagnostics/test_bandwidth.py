@@ -2,10 +2,10 @@
 
 import pytest
 
-from primus.diagnostics.bandwidth import Timing, assess, busbw_gb_s, reference_gb_s
-from primus.diagnostics.benchmark import timing_of
-from primus.diagnostics.timing import Sample
-from primus.plan.messages import Message
+from primus.tasks.collectives.bandwidth import Timing, assess, busbw_gb_s, reference_gb_s
+from primus.tasks.collectives.benchmark import timing_of
+from primus.tasks.collectives.messages import Message
+from primus.tasks.collectives.timing import Sample
 from tests.support.configs import request
 
 MIB = 2**20

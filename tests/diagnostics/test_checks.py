@@ -8,10 +8,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from primus.diagnostics import probes
-from primus.diagnostics.checks import broken_nodes, conclusion
-from primus.diagnostics.setup_checks import Facts, check_setup
-from primus.diagnostics.speed_checks import (
+from primus.hardware.detect import Gpu
+from primus.runs.events import RankError
+from primus.tasks.preflight import probes
+from primus.tasks.preflight.checks import Facts, broken_nodes, check_setup, conclusion
+from primus.tasks.preflight.speed_checks import (
     Exchange,
     Speed,
     check_devices,
@@ -20,9 +21,7 @@ from primus.diagnostics.speed_checks import (
     check_values,
     pairings,
 )
-from primus.hardware.detect import Gpu
-from primus.runs.events import RankError
-from tests.support.configs import settled
+from tests.support.configs import resolved
 
 MI300X = Gpu("amd", "AMD Instinct MI300X", "gfx942", 191.98)
 VERSIONS = {"python": "3.12.3", "torch": "2.12.0+rocm7.1", "kernel": "6.8.0"}
@@ -31,7 +30,7 @@ NODES, SIZE = ("a", "b", "c", "d"), 2**28
 
 @pytest.fixture(scope="module")
 def config():
-    return settled("task=preflight hw=mi300x launcher=slurm nodes=4 dry_run=true")
+    return resolved("task=preflight hw=mi300x launcher=slurm nodes=4 dry_run=true")
 
 
 def cluster(on=("c",), **changes):

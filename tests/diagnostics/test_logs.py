@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from primus.diagnostics import results
-from primus.diagnostics.rccl_log import decode
-from primus.diagnostics.rccl_report import Hints, assess_log
 from primus.errors import Refusal
+from primus.tasks.collectives.rccl_log import decode
+from primus.tasks.collectives.rccl_report import Hints, assess_log
 from tests.diagnostics.logs import CLOSING, KINDS, TIMES, log, row
 from tests.support.command import primus, succeed
 

@@ -10,12 +10,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from primus.diagnostics.rccl_commands import split
 from primus.errors import Refusal
-from primus.plan.messages import Message, messages_of
-from primus.plan.sizes import parse_spans, readable_bytes
+from primus.runs.comparison import readable_bytes
+from primus.tasks.collectives.messages import Message, messages_of, parse_spans
+from primus.tasks.collectives.rccl_commands import split
 from tests.support.command import ROOT, primus, succeed
-from tests.support.configs import plan, settled
+from tests.support.configs import plan, resolved
 
 TWO = "task=collectives gpus_per_node=2"
 LARGE = "task=collectives model=llama3_70b hw=mi300x dry_run=true"
@@ -47,7 +47,7 @@ def test_any_text_gives_rising_sizes_or_a_refusal(value):
 
 
 def test_a_sweep_times_every_operation_over_all_ranks_in_whole_shards():
-    messages = messages_of(settled("task=collectives gpus_per_node=3 collectives.sizes=1K..5K"))
+    messages = messages_of(resolved("task=collectives gpus_per_node=3 collectives.sizes=1K..5K"))
     sizes = {each.op: [other.bytes for other in messages if other.op == each.op] for each in messages}
     assert sizes["broadcast"] == sizes["all_reduce"] == sizes["send_recv"] == [1024, 2048, 4096]
     assert sizes["all_gather"] == sizes["reduce_scatter"] == sizes["all_to_all"] == [1020, 2040, 4092]
@@ -83,8 +83,8 @@ def test_what_cannot_work_is_refused_before_a_folder_is_made(line, words, tmp_pa
 def test_the_sizes_that_a_refusal_suggests_do_fit():
     small = f"{TWO} hw.memory_gib=2"
     with pytest.raises(Refusal, match=r"Use collectives\.sizes=1K\.\.256M\."):
-        settled(f"{small} collectives.sizes=512M")  # three buffers of it, beside half a GiB of Python
-    assert max(each.bytes for each in messages_of(settled(f"{small} collectives.sizes=1K..256M"))) == 2**28
+        resolved(f"{small} collectives.sizes=512M")  # three buffers of it, beside half a GiB of Python
+    assert max(each.bytes for each in messages_of(resolved(f"{small} collectives.sizes=1K..256M"))) == 2**28
 
 
 def test_a_70b_block_is_gathered_whole_in_bf16_and_reduced_in_float32():

@@ -8,11 +8,11 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from primus.diagnostics import timing
-from primus.diagnostics.buffers import Buffers
-from primus.plan.messages import PROGRAMS, Message, messages_of
+from primus.tasks.collectives import timing
+from primus.tasks.collectives.messages import PROGRAMS, Message, messages_of
+from primus.tasks.collectives.timing import Buffers
 from tests.plan.tracker import StepTracker, track
-from tests.support.configs import SMALL, settled
+from tests.support.configs import SMALL, resolved
 from tests.support.ranks import on_ranks
 
 pytestmark = pytest.mark.slow
@@ -33,9 +33,9 @@ def measure(message):
 
 
 def trained_and_timed(line):
-    trained = track(settled(line))["messages"]
+    trained = track(resolved(line))["messages"]
     timed = []
-    for message in messages_of(settled(f"{line} task=collectives")):
+    for message in messages_of(resolved(f"{line} task=collectives")):
         with StepTracker() as tracker:
             measure(message)
         timed += list(set(tracker.messages)) * message.calls

@@ -2,7 +2,7 @@
 
 import pytest
 
-from primus.diagnostics import rdma
+from primus.tasks.preflight import rdma
 from tests.support.hosts import ibv_devinfo
 
 BOTH = ibv_devinfo(bnxt_re0="PORT_ACTIVE", bnxt_re1="PORT_ACTIVE")

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from primus.launchers.containers.mounts import Mount, fewest, run_mounts
 from primus.plan.machine import lacks_its_gpu
-from primus.plan.mounts import Mount, fewest, run_mounts
 from tests.support.command import ROOT, primus, succeed
 from tests.support.configs import request
 from tests.support.containers import StandIn, require_clients, values
@@ -40,7 +40,7 @@ def mounted(line):
 
 
 def test_docker_gets_the_flags_that_rocm_needs_and_is_not_privileged(tmp_path, monkeypatch):
-    monkeypatch.setattr("primus.dispatch.container.DEVICES", tmp_path)
+    monkeypatch.setattr("primus.launchers.containers.process.DEVICES", tmp_path)
     words = command("model=llama3_8b hw=mi300x container=docker")
     assert values(words, "--device") == ["/dev/kfd", "/dev/dri"]
     for pair in ("--group-add video", "--ipc host", "--network host", "--security-opt seccomp=unconfined"):

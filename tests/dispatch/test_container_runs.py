@@ -144,7 +144,7 @@ def test_the_stand_in_hides_a_path_that_is_left_out(engine, tmp_path, monkeypatc
     line = f"{RUN} task=preprocess data=text data.path={write_prose(tmp_path / 'a.txt', 5000)} container=docker"
     succeed(f"{line} data.cache_dir={tmp_path / 'new' / 'cache'} run.dir={tmp_path / 'whole'}")
     assert list((tmp_path / "new" / "cache").glob("*/"))
-    monkeypatch.setattr("primus.dispatch.rank.run_mounts", lambda config: [])
+    monkeypatch.setattr("primus.launchers.ranks.run_mounts", lambda config: [])
     assert "not mounted" in primus(f"{line} run.dir={tmp_path / 'without'}").stderr
 
 

@@ -9,7 +9,7 @@ import pytest
 from primus.runs.folder import RunFolder
 from primus.worker.environment import prepare_environment
 from tests.support.command import ROOT, succeed
-from tests.support.configs import settled
+from tests.support.configs import resolved
 from tests.support.hosts import rocminfo
 
 ATOMIC = "NVTE_CK_IS_V3_ATOMIC_FP32"
@@ -53,7 +53,7 @@ def test_a_variable_for_speed_yields_to_the_shell_and_a_hazard_stays_with_its_ha
 
 
 def test_a_generic_amd_card_gets_amds_variables_here_and_on_a_clusters_node(host, tmp_path, monkeypatch):
-    on_a_cluster = settled("hw=generic launcher=slurm dry_run=true")
+    on_a_cluster = resolved("hw=generic launcher=slurm dry_run=true")
     host(rocminfo=rocminfo("gfx942", "AMD Instinct MI308X", 192, units=80))
     wanted = {ATOMIC: "1", "HSA_NO_SCRATCH_RECLAIM": "1", "AMDGCN_USE_BUFFER_OPS": "0"}
     assert wanted.items() <= dry_run("")[0].items()

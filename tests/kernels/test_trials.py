@@ -10,7 +10,7 @@ from primus.kernels.catalog import candidates
 from primus.kernels.grouped_mm import grouped_mm_kernel
 from primus.kernels.trials import Trial, agree, fastest, run_trials
 from tests.support.command import primus
-from tests.support.configs import settled
+from tests.support.configs import resolved
 
 
 def causal(name):
@@ -78,7 +78,7 @@ def test_a_grouped_product_equals_each_row_times_its_own_experts_matrix(name, dt
     ],
 )
 def test_auto_tries_only_what_could_work(line, attention, grouped_mm):
-    config = settled(f"model=deepseek_v3_tiny {line} dry_run=true")
+    config = resolved(f"model=deepseek_v3_tiny {line} dry_run=true")
     assert [" ".join(candidates(config, kind)) for kind in ("attention", "grouped_mm")] == [attention, grouped_mm]
 
 

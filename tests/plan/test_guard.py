@@ -13,7 +13,7 @@ from primus.errors import Refusal
 from primus.plan import machine
 from primus.plan.memory import largest_batch, memory_of
 from tests.support.command import ROOT, primus, succeed
-from tests.support.configs import plan, settled
+from tests.support.configs import plan, resolved
 
 GPUS = ("mi300x", "mi325x", "mi355x")
 AMD_DEEPSEEK_BATCHES = {
@@ -47,14 +47,14 @@ def test_amds_recipes_may_start_on_one_node_but_405b_is_refused_with_a_fix_that_
 
 @pytest.mark.parametrize(("hw", "precision"), AMD_DEEPSEEK_BATCHES)
 def test_a_deepseek_recipe_has_the_largest_batch_up_to_amds_that_fits(hw, precision):
-    config = settled(f"model=deepseek_v3_16b hw={hw} precision={precision} task=plan train.keep_gathered=false")
+    config = resolved(f"model=deepseek_v3_16b hw={hw} precision={precision} task=plan train.keep_gathered=false")
     assert config.train.local_batch_size == min(AMD_DEEPSEEK_BATCHES[hw, precision], largest_batch(config))
 
 
 @pytest.mark.usefixtures("on_a_login_node")
 def test_a_close_run_is_warned_of_and_enforcement_can_be_turned_off():
     line = "model=llama3_8b hw=mi300x launcher=slurm train.keep_gathered=false"
-    needs = memory_of(settled(line)).total_gib
+    needs = memory_of(resolved(line)).total_gib
     assert "may run out of memory" in plan(f"{line} hw.memory_gib={needs:.1f}").notes[0]
     assert "does not fit" in plan(f"{line} hw.memory_gib={needs / 2:.1f} plan.enforce=false").notes[0]
 

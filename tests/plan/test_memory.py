@@ -6,7 +6,7 @@ import pytest
 
 from primus.backends import describe_backend
 from tests.plan import tracker
-from tests.support.configs import settled
+from tests.support.configs import resolved
 from tests.support.ranks import on_ranks
 
 pytestmark = pytest.mark.slow
@@ -28,5 +28,5 @@ def tracked(ranks):
 
 @pytest.mark.parametrize("line", IN_A_FAKE_GROUP + ON_REAL_RANKS, ids=range(len(IN_A_FAKE_GROUP + ON_REAL_RANKS)))
 def test_the_planned_tensors_are_within_five_percent_of_the_tracked_peak(line):
-    config, measured = settled(line), tracked(2 if line in ON_REAL_RANKS else 1)[line]["peak"]
+    config, measured = resolved(line), tracked(2 if line in ON_REAL_RANKS else 1)[line]["peak"]
     assert describe_backend(config).tensors(config).alive == pytest.approx(measured, rel=0.05), line

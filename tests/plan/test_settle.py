@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.configs import plan, settled
+from tests.support.configs import plan, resolved
 
 
 @pytest.mark.parametrize(
@@ -18,7 +18,7 @@ from tests.support.configs import plan, settled
     ],
 )
 def test_open_degrees_take_the_ranks_that_are_left(line, expected):
-    layout = settled(f"{line} dry_run=true").parallelism
+    layout = resolved(f"{line} dry_run=true").parallelism
     assert (layout.dp_replicate, layout.dp_shard, layout.ep) == expected
 
 
@@ -34,13 +34,13 @@ def test_open_degrees_take_the_ranks_that_are_left(line, expected):
     ],
 )
 def test_whatever_was_not_given_gives_way_to_the_global_batch(line, expected):
-    train = settled(f"gpus_per_node=2 {line}").train
+    train = resolved(f"gpus_per_node=2 {line}").train
     assert (train.local_batch_size, train.grad_accum, train.global_batch_size) == expected
 
 
 def test_a_recipe_keeps_its_work_per_gpu_when_nodes_are_added():
     line = "model=llama3_70b hw=mi355x precision=fp8 dry_run=true"
-    assert [settled(f"{line} nodes={nodes}").global_batch_size for nodes in (1, 3, 4)] == [96, 288, 384]
+    assert [resolved(f"{line} nodes={nodes}").global_batch_size for nodes in (1, 3, 4)] == [96, 288, 384]
 
 
 def test_fp8_warns_when_emulated_or_uncompiled():

@@ -14,7 +14,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from primus.backends import load_backend
 from primus.data.loader import open_loader
-from tests.support.configs import settled
+from tests.support.configs import resolved
 
 # A fake group cannot carry these: a pipeline learns its shapes from its neighbours, and DDP waits for a result.
 TWO_REAL_RANKS = ["gpus_per_node=2 parallelism=ddp", "gpus_per_node=2 parallelism.pp=2"]
@@ -109,7 +109,7 @@ def track(config):
 
 def track_in_fake_group(line):
     """As rank 0 of as many as the line asks for."""
-    config = settled(line)
+    config = resolved(line)
     dist.destroy_process_group()
     os.environ["WORLD_SIZE"] = str(config.world_size)
     options = FakeProcessGroup.Options()
@@ -119,5 +119,5 @@ def track_in_fake_group(line):
 
 def track_fullest_rank(line):
     everyone = [None] * dist.get_world_size()
-    dist.all_gather_object(everyone, track(settled(line)))
+    dist.all_gather_object(everyone, track(resolved(line)))
     return max(everyone, key=lambda each: each["peak"])

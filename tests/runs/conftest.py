@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from primus.backends.protocol import ExportOptions
+from primus.backends import ExportOptions
 from primus.runs.folder import RunFolder
 from tests.support.command import succeed, write_prose
 from tests.support.configs import SMALL

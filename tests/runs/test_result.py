@@ -10,7 +10,7 @@ from primus.runs.files import Tail, cut_after, records_from_end
 from primus.runs.folder import RunFolder
 from primus.runs.metrics import History
 from primus.runs.result import Result, read_result, with_figures
-from tests.support.configs import settled
+from tests.support.configs import resolved
 
 
 def lines(speeds, attempt="a", first=1):
@@ -22,7 +22,7 @@ def lines(speeds, attempt="a", first=1):
 
 
 def figures(metrics, line="hw=mi300x"):
-    return with_figures(Result(flops_per_token=10**11), settled(f"{line} dry_run=true"), metrics)
+    return with_figures(Result(flops_per_token=10**11), resolved(f"{line} dry_run=true"), metrics)
 
 
 def test_speed_is_the_median_after_warm_up_and_mfu_uses_the_hardwares_peak():

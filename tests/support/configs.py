@@ -5,7 +5,7 @@ import shlex
 from primus.config.compose import compose
 from primus.config.groups import Catalog
 from primus.config.overrides import expand
-from primus.plan.settle import settle
+from primus.plan.resolve import resolve
 
 SMALL = "model.dim=64 model.n_layers=2 model.ffn_dim=96 train.seq_len=32 train.steps=5"
 
@@ -17,8 +17,8 @@ def request(line=""):
 
 
 def plan(line=""):
-    return settle(request(line))
+    return resolve(request(line))
 
 
-def settled(line=""):
+def resolved(line=""):
     return plan(line).config

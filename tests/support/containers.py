@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from primus.plan.engines import DEFAULT_IMAGE, ENGINES
+from primus.launchers.containers.engines import DEFAULT_IMAGE, ENGINES
 
 HERE = Path(__file__).resolve().parent
 REAL_CLIENTS = {engine: shutil.which(engine) for engine in ENGINES}

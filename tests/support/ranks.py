@@ -73,7 +73,7 @@ def _rank(job, function, scratch, rank, cases):
 def _main(scratch):
     job = json.loads(Path(scratch, "job.json").read_text())
     if "torchtitan" in job["preload"]:
-        importlib.import_module("primus.backends.torchtitan.cpu").import_torchtitan()
+        importlib.import_module("primus.backends.torchtitan.patches").import_torchtitan()
     importlib.import_module(job["preload"])
     function = getattr(importlib.import_module(job["module"]), job["name"])
     gc.freeze()  # or each rank's collections would copy the pages that they share

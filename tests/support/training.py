@@ -7,7 +7,7 @@ from torch.distributed.tensor import DTensor
 from primus.backends import load_backend
 from primus.backends.tensors import plain_name, unwrapped
 from primus.data.loader import open_loader
-from tests.support.configs import settled
+from tests.support.configs import resolved
 
 
 def whole(tensor):
@@ -23,7 +23,7 @@ def merged(mine):
 
 
 def build(line):
-    config = settled(f"{line} gpus_per_node={dist.get_world_size()}")
+    config = resolved(f"{line} gpus_per_node={dist.get_world_size()}")
     engine = load_backend(config).build(config, torch.device("cpu"))
     return config, engine, open_loader(config, engine.data_rank)
 

@@ -13,7 +13,7 @@ from primus.runs.folder import RunFolder
 from primus.weights.hf_config import hf_config
 from primus.weights.shards import DIFFUSERS, TRANSFORMERS, tensor_files
 from tests.support.command import primus, succeed, write_prose
-from tests.support.configs import SMALL, settled
+from tests.support.configs import SMALL, resolved
 from tests.support.tokenizers import BEGIN, END, PAD, TURN_END, write_tokenizer
 
 SHAPE = (
@@ -104,17 +104,17 @@ def test_deepseeks_published_yarn_is_taken_at_any_length(model, mscale, seq_len,
     line = f"model=deepseek_v3_{model} hw=mi355x nodes=32 dry_run=true"
     yarn = {"type": "yarn", "factor": 40, "beta_fast": 32, "beta_slow": 1, "original_max_position_embeddings": 4096}
     yarn |= {"mscale": mscale, "mscale_all_dim": mscale}
-    (tmp_path / "config.json").write_text(json.dumps(hf_config(settled(line)) | {"rope_scaling": yarn}))
+    (tmp_path / "config.json").write_text(json.dumps(hf_config(resolved(line)) | {"rope_scaling": yarn}))
     save_file({"w": np.zeros(1)}, tmp_path / "model.safetensors")
-    config = settled(f"{line} train.seq_len={seq_len} checkpoint.init_from={tmp_path}")
+    config = resolved(f"{line} train.seq_len={seq_len} checkpoint.init_from={tmp_path}")
     assert (config.uses_yarn, config.model.mla.yarn_mscale) == (True, mscale)
-    assert settled(line).model.mla.yarn_mscale == mscale
+    assert resolved(line).model.mla.yarn_mscale == mscale
 
 
 @pytest.mark.parametrize(("trained", "then"), [(32, 16), (16, 32)])
 def test_a_runs_rotary_embedding_outlasts_another_sequence_length_and_a_corrected_preset(trained, then, tmp_path):
     line = f"model=deepseek_v3_tiny {SMALL} model.rope_original_len=16 dry_run=true"
-    earlier = settled(f"{line} train.seq_len={trained} model.mla.yarn_mscale=0.7")
+    earlier = resolved(f"{line} train.seq_len={trained} model.mla.yarn_mscale=0.7")
     RunFolder(tmp_path).write_config(earlier)
     (tmp_path / "checkpoints" / "step-1").mkdir(parents=True)
     (tmp_path / "checkpoints" / "step-1" / "position.json").touch()
@@ -122,5 +122,5 @@ def test_a_runs_rotary_embedding_outlasts_another_sequence_length_and_a_correcte
         f"train.seq_len={then} checkpoint.init_from={tmp_path}",
         f"train.seq_len={trained} run.dir={tmp_path}",
     ):
-        config = settled(f"{line} {later}")
+        config = resolved(f"{line} {later}")
         assert (config.uses_yarn, config.model.mla.yarn_mscale) == (trained > 16, 0.7)

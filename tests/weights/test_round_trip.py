@@ -8,12 +8,12 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from primus.backends.protocol import ExportOptions
+from primus.backends import ExportOptions
 from primus.data.loader import open_loader
-from primus.plan.settle import Plan
+from primus.plan.resolve import Plan
 from primus.runs.folder import RunFolder
 from tests.support.command import metrics, primus, succeed, write_prose
-from tests.support.configs import SMALL, settled
+from tests.support.configs import SMALL, resolved
 from tests.support.ranks import on_ranks
 from tests.support.training import build, whole
 
@@ -50,14 +50,13 @@ def train_and_save(case):
 
     from primus.backends.torchtitan.models import build_model, model_args
     from primus.backends.torchtitan.spec import job_config
-    from primus.dispatch.record import claim_folder
+    from primus.jobs.claim import claim_folder
     from primus.worker.loop import train
-    from primus.worker.signals import Signals
-    from primus.worker.watchdog import Watchdog
+    from primus.worker.watchdog import Signals, Watchdog
     from primus.worker.world import World
 
     line, path = case
-    config = settled(f"{line} gpus_per_node=2 run.dir={path}")
+    config = resolved(f"{line} gpus_per_node=2 run.dir={path}")
     dist.barrier()
     if dist.get_rank() == 0:
         claim_folder(Plan(config))

@@ -14,11 +14,11 @@ import torch.distributed as dist
 from primus.errors import RunFailure
 from primus.runs.folder import RunFolder
 from primus.runs.result import Result, write_result
-from primus.worker.fast_paths import prove_fast_paths
+from primus.worker.trials import prove_fast_paths
 from primus.worker.world import World
 from tests.support import faults
 from tests.support.command import ROOT, losses, primus, result, succeed
-from tests.support.configs import SMALL, settled
+from tests.support.configs import SMALL, resolved
 from tests.support.ranks import on_ranks
 
 pytestmark = [pytest.mark.slow, pytest.mark.thorough]
@@ -59,7 +59,7 @@ def prove(case):
     }
     faults.stand_in_for_inductor(wrong.get(fault, lambda: False))
     undo = faults.scale_fp8_products(1.05 if fault == "rank 1's product is off" and rank == 1 else 1)
-    config, seed = settled(f"{line} gpus_per_node=2"), torch.get_rng_state()
+    config, seed = resolved(f"{line} gpus_per_node=2"), torch.get_rng_state()
     with tempfile.TemporaryDirectory() as scratch:
         (Path(scratch) / "logs").mkdir()
         write_result(folder := RunFolder(Path(scratch)), Result())

@@ -8,14 +8,14 @@ import pytest
 import torch
 
 from primus.data.loader import open_loader
-from primus.data.prefetch import Prefetcher
-from primus.hardware.numa import bind_near
+from primus.data.loaders import Prefetcher
+from primus.hardware.host import bind_near
 from primus.runs.folder import RunFolder
+from primus.worker.kernel_cache import TuningCache
 from primus.worker.profiling import uncovered
-from primus.worker.tuning import TuningCache
 from primus.worker.world import World
 from tests.support.command import metrics, result, sabotage, succeed
-from tests.support.configs import SMALL, settled
+from tests.support.configs import SMALL, resolved
 
 
 @pytest.mark.slow
@@ -49,7 +49,7 @@ def test_only_communication_that_nothing_hides_is_counted():
 
 
 def test_a_prefetching_loader_gives_the_same_steps_and_saves_the_position_of_those_handed_out():
-    plain, ahead, resumed = open_loader(settled(), 0), *(Prefetcher(open_loader(settled(), 0)) for _ in range(2))
+    plain, ahead, resumed = open_loader(resolved(), 0), *(Prefetcher(open_loader(resolved(), 0)) for _ in range(2))
     for _ in range(3):
         assert (ahead.next_step()[0].inputs == plain.next_step()[0].inputs).all()
         assert ahead.position() == plain.position()
@@ -71,7 +71,7 @@ def test_a_node_with_an_empty_compiler_cache_reuses_what_another_compiled(tmp_pa
         torch.compiler.reset()
         counters.clear()
         with fresh_cache():
-            cache = TuningCache(settled(f"train.compile=true optimizer.lr={lr}"), RunFolder(tmp_path), world)
+            cache = TuningCache(resolved(f"train.compile=true optimizer.lr={lr}"), RunFolder(tmp_path), world)
             cache.load()
             torch.compile(attention_kernel(kernel))(*[torch.ones(1, 8, 2, 8)] * 3, causal=True)
             cache.save()

@@ -8,7 +8,7 @@ import torch
 from primus.errors import RunFailure
 from primus.worker.torch_api import PRIVATE_API, exists, require_private_api
 from tests.support.command import ROOT
-from tests.support.configs import settled
+from tests.support.configs import resolved
 
 LISTED = [name for names in PRIVATE_API.values() for name in names]
 
@@ -27,6 +27,6 @@ def test_every_private_name_in_the_source_is_listed():
 
 def test_one_that_has_gone_fails_only_the_runs_that_need_it_and_says_so(monkeypatch):
     monkeypatch.delattr(torch._C._autograd, "_get_current_graph_task_keep_graph")
-    require_private_api(settled("train.loss=plain"))
+    require_private_api(resolved("train.loss=plain"))
     with pytest.raises(RunFailure, match=r"has no torch\S+keep_graph, which Primus needs for train.loss=fused"):
-        require_private_api(settled("train.loss=fused"))
+        require_private_api(resolved("train.loss=fused"))

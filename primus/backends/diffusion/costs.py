@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from primus.backends.protocol import (
+from primus.backends.costs import (
     ADAM_BYTES,
     EAGER_CAST_BYTES,
     EAGER_CAST_SCRATCH_BYTES,
@@ -14,7 +14,7 @@ from primus.backends.protocol import (
 )
 from primus.config import wan
 from primus.config.schema import RunConfig
-from primus.config.video import PATCH, tokens_per_sample
+from primus.data.video.shapes import PATCH, tokens_per_sample
 
 
 @dataclass(frozen=True)

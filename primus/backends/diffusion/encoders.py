@@ -11,9 +11,9 @@ import torch
 from diffusers import AutoencoderKLWan
 
 from primus.config.schema import RunConfig
-from primus.config.video import TEXT_TOKENS
-from primus.data.video.clips import Floats
+from primus.data.video.cache import Floats
 from primus.data.video.frames import Frames
+from primus.data.video.shapes import TEXT_TOKENS
 from primus.weights.source import named_encoders
 
 

@@ -10,7 +10,7 @@ from primus.backends.diffusion.trainer import WanEngine
 from primus.backends.diffusion.trial_blocks import compiled_blocks as compiled_blocks
 from primus.backends.diffusion.trial_blocks import fp8_layers as fp8_layers
 from primus.config.schema import RunConfig
-from primus.data.protocol import Share
+from primus.data import Share
 from primus.data.video.cache import LISTING, Cache
 from primus.data.video.encoding import fill_cache, require_clips
 from primus.runs.files import write_json

@@ -16,8 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
-from primus.backends.diffusion.attention import Processor
-from primus.backends.diffusion.ulysses import Ulysses
+from primus.backends.diffusion.attention import Processor, Ulysses
 from primus.backends.tensors import copy_slice, plain_name, seeded_for
 from primus.config.schema import Lora, RunConfig
 from primus.kernels.attention import attention_kernel

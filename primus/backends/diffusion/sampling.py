@@ -12,11 +12,11 @@ from torch import Tensor
 
 from primus.backends.diffusion.encoders import encoders_folder, load_vae
 from primus.config.schema import RunConfig
-from primus.config.video import TEXT_TOKENS
-from primus.data.protocol import Share
+from primus.data import Share
 from primus.data.video.cache import Cache, load
 from primus.data.video.frames import fit, read_image, write_mp4
-from primus.data.video.prompts import prompts_of
+from primus.data.video.manifest import prompts_of
+from primus.data.video.shapes import TEXT_TOKENS
 from primus.weights.wan import pipeline_options, scheduler_config
 
 

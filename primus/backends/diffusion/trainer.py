@@ -10,15 +10,14 @@ from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 
+from primus.backends import StepResult
 from primus.backends.diffusion.model import build_transformer, named_weights
-from primus.backends.groups import wait_as_long_as_the_world
-from primus.backends.protocol import StepResult
-from primus.backends.schedule import learning_rate
+from primus.backends.step import learning_rate, wait_as_long_as_the_world
 from primus.backends.tensors import adam_state, clip_shards, copy_slice, free_gathered, unwrapped
 from primus.backends.weight_files import open_weights
 from primus.config.schema import RunConfig
-from primus.config.video import PATCH
-from primus.data.protocol import Share, VideoBatch
+from primus.data import Share, VideoBatch
+from primus.data.video.shapes import PATCH
 from primus.errors import RunFailure
 from primus.weights.shards import DIFFUSERS
 

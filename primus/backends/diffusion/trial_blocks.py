@@ -12,21 +12,21 @@ from primus.backends.diffusion.attention import Processor
 from primus.backends.diffusion.model import convert_to_fp8, float32_weights, lora_config, on_meta, wrap_block
 from primus.config.convert import updated
 from primus.config.schema import RunConfig
-from primus.config.video import TEXT_TOKENS, tokens_per_sample
-from primus.kernels import fast_paths
+from primus.data.video.shapes import TEXT_TOKENS, tokens_per_sample
+from primus.kernels import trials
 from primus.kernels.attention import attention_kernel
-from primus.kernels.fast_paths import FastPath
+from primus.kernels.trials import FastPath
 
 
 def fp8_layers(config: RunConfig, device: torch.device) -> Iterator[FastPath]:
     plain = _block(dataclasses.replace(config, lora=dataclasses.replace(config.lora, rank=0)), device)
-    convert_to_fp8(converted := fast_paths.with_same_weights(plain), config)
-    return fast_paths.fp8_layers(converted, plain, config.train.local_batch_size * _tokens(config))
+    convert_to_fp8(converted := trials.with_same_weights(plain), config)
+    return trials.fp8_layers(converted, plain, config.train.local_batch_size * _tokens(config))
 
 
 def compiled_blocks(config: RunConfig, device: torch.device) -> Iterator[FastPath]:
     model, batch, tokens, plain = config.model, config.train.local_batch_size, _tokens(config), _block(config, device)
-    block = fast_paths.with_same_weights(plain)
+    block = trials.with_same_weights(plain)
     if config.precision.scaling:
         convert_to_fp8(block, config)
     draw = functools.partial(torch.randn, dtype=getattr(torch, config.precision.dtype or ""), device=device)
@@ -50,7 +50,7 @@ def _block(config: RunConfig, device: torch.device) -> Any:
         with torch.device("meta"):
             transformer.add_adapter(lora_config(config.lora))
     block = transformer.blocks[0].to_empty(device=device)
-    fast_paths.randomise(block)
+    trials.randomise(block)
     for weight in set(block.parameters()) - float32_weights(block):
         weight.data = weight.data.to(getattr(torch, config.precision.dtype or ""))
     return block

@@ -3,11 +3,11 @@
 from typing import Any
 
 from primus.backends.megatron import placement, transformer_engine
+from primus.backends.megatron.costs import collectives as collectives
+from primus.backends.megatron.costs import work as work
 from primus.backends.megatron.memory import tensors as tensors
 from primus.backends.megatron.options import check_overrides
 from primus.backends.megatron.settings import attention_kernel, settings_of
-from primus.backends.megatron.traffic import collectives as collectives
-from primus.backends.megatron.work import work as work
 from primus.config.schema import RunConfig
 from primus.errors import Refusal, one_of
 

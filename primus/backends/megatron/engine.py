@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping
 
 import torch
 
+from primus.backends import Engine
 from primus.backends.megatron.patches import import_megatron
-from primus.backends.protocol import Engine
 from primus.config.schema import RunConfig
-from primus.kernels.fast_paths import FastPath
+from primus.kernels.trials import FastPath
 
 
 def build(config: RunConfig, device: torch.device) -> Engine:

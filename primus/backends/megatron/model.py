@@ -16,8 +16,8 @@ from megatron.core.transformer.transformer_layer import TransformerLayer, get_tr
 from torch import Tensor, nn
 
 from primus.backends.megatron import layers
-from primus.backends.megatron.names import Place
 from primus.backends.megatron.settings import attention_kernel
+from primus.backends.megatron.weights import Place
 from primus.config.schema import RunConfig
 from primus.errors import RunFailure
 from primus.kernels.fused_loss import VocabShard, linear_cross_entropy

@@ -16,16 +16,15 @@ from megatron.core.utils import get_te_version
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from primus.backends.megatron import cpu, placement, transformer_engine, weights
+from primus.backends import StepResult
+from primus.backends.megatron import patches, placement, transformer_engine, weights
 from primus.backends.megatron.model import build_model, place_of, transformer_config
-from primus.backends.megatron.names import Held, as_pieces, bands_of
-from primus.backends.megatron.pieces import Pieces
 from primus.backends.megatron.settings import settings_of
+from primus.backends.megatron.weights import Held, Pieces, as_pieces, bands_of
 from primus.backends.megatron.wrappers import Replicated, Shard, Sharded
-from primus.backends.protocol import StepResult
-from primus.backends.schedule import learning_rate
+from primus.backends.step import learning_rate
 from primus.config.schema import RunConfig
-from primus.data.protocol import IGNORED, Batch
+from primus.data import IGNORED, Batch
 
 
 class MegatronEngine:
@@ -47,7 +46,7 @@ class MegatronEngine:
             parameter.tensor_model_parallel = bands_of(name, parameter.shape, config.model, self._place)[0].is_split
         self._wrapper.wrap(self._stage)
         if config.on_cpu:
-            cpu.adapt_model(self._stage)
+            patches.adapt_model(self._stage)
         weights.initialise(config, self._weights())
         self._wrapper.publish()
         self.facts: dict[str, Any] = {

@@ -15,8 +15,7 @@ from primus.backends.megatron import placement, transformer_engine
 from primus.backends.megatron.model import transformer_config
 from primus.backends.megatron.settings import settings_of
 from primus.config.schema import RunConfig
-from primus.kernels.fast_paths import FastPath
-from primus.kernels.trials import powers_of_two
+from primus.kernels.trials import FastPath, powers_of_two
 
 
 def fp8_layers(config: RunConfig, device: torch.device) -> Iterator[FastPath]:

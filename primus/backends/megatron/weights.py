@@ -1,20 +1,225 @@
-"""Fills a rank's pieces of the weights: with first values that no layout changes, or from a Hugging Face folder."""
+"""Megatron's parameters as pieces of the weights of `transformers`, which is how they are initialised and saved."""
 
+import re
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
+from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
-from primus.backends.megatron.names import BIAS, EMBEDDING, OUTPUT
-from primus.backends.megatron.pieces import Pieces
 from primus.backends.weight_files import open_weights
 from primus.config.schema import Model, RunConfig
 from primus.errors import RunFailure
+from primus.weights.hf_config import EXPERT_BIAS
 from primus.weights.shards import TRANSFORMERS
 
+Blocks = dict[tuple[int, ...], Tensor]
+"""Views of live storage, by where they start in the whole tensor."""
+EMBEDDING, OUTPUT, BIAS = "model.embed_tokens.weight", "lm_head.weight", EXPERT_BIAS
+_ROWS, _COLUMNS = 0, 1
+# Each name in `transformers`, and what tensor parallelism splits. Transformer Engine keeps a norm's
+# weight inside the linear layer that follows it.
+_ATTENTION_AND_NORMS: dict[str, tuple[str, int | None]] = {
+    "input_layernorm.weight": ("input_layernorm", None),
+    "self_attention.linear_qkv.layer_norm_weight": ("input_layernorm", None),
+    "pre_mlp_layernorm.weight": ("post_attention_layernorm", None),
+    "mlp.linear_fc1.layer_norm_weight": ("post_attention_layernorm", None),
+    "self_attention.linear_proj.weight": ("self_attn.o_proj", _COLUMNS),
+    "self_attention.q_layernorm.weight": ("self_attn.q_norm", None),
+    "self_attention.k_layernorm.weight": ("self_attn.k_norm", None),
+    "mlp.router.weight": ("mlp.gate", None),
+}
+_LATENT_ATTENTION: dict[str, tuple[str, int | None]] = {
+    "self_attention.linear_q_proj.weight": ("self_attn.q_proj", _ROWS),
+    "self_attention.linear_q_down_proj.weight": ("self_attn.q_a_proj", None),
+    "self_attention.q_layernorm.weight": ("self_attn.q_a_layernorm", None),
+    "self_attention.linear_q_up_proj.layer_norm_weight": ("self_attn.q_a_layernorm", None),
+    "self_attention.linear_q_up_proj.weight": ("self_attn.q_b_proj", _ROWS),
+    "self_attention.linear_kv_down_proj.weight": ("self_attn.kv_a_proj_with_mqa", None),
+    "self_attention.kv_layernorm.weight": ("self_attn.kv_a_layernorm", None),
+    "self_attention.linear_kv_up_proj.layer_norm_weight": ("self_attn.kv_a_layernorm", None),
+    "self_attention.linear_kv_up_proj.weight": ("self_attn.kv_b_proj", _ROWS),
+}
+# Experts are modules of their own in a loop, and numbered weights of one module in a grouped product.
+_FEED_FORWARD = re.compile(
+    r"mlp\.(?P<shared>shared_experts\.)?(?:experts\.)?(?:local_experts\.(?P<looped>\d+)\.)?"
+    r"linear_fc(?P<matrix>[12])\.weight(?P<grouped>\d*)"
+)
 _STD = 0.02
 _SMALLER_WITH_DEPTH = ("o_proj.weight", "up_proj.weight", "down_proj.weight", "mlp.gate.weight")
+
+
+class Pieces(Tensor):
+    """A tensor of which a rank holds some blocks, in the form that PyTorch's distributed checkpoints take.
+
+    A DTensor cannot say what the distributed optimizer holds: a run of elements that starts and ends anywhere, of a
+    parameter in which several weights are interleaved.
+    """
+
+    blocks: Blocks
+    is_copy: bool
+    """Whether other ranks save the same values, cut differently. It is then loaded, and not saved."""
+
+    def __new__(cls, shape: tuple[int, ...], blocks: Blocks, is_copy: bool = False) -> "Pieces":
+        first = next(iter(blocks.values()))
+        pieces = Tensor._make_wrapper_subclass(cls, shape, dtype=first.dtype, device=first.device)
+        pieces.blocks, pieces.is_copy = blocks, is_copy
+        return pieces
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        raise TypeError(f"{func} needs a whole tensor, and this rank holds pieces of it.")
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"Pieces({list(self.shape)}, at {list(self.blocks)})"
+
+    def to(self, *args: Any, **kwargs: Any) -> "Pieces":
+        blocks = {start: block.to(*args, **kwargs) for start, block in self.blocks.items()}
+        return Pieces(tuple(self.shape), blocks, self.is_copy)
+
+    def regions(self) -> Iterator[tuple[tuple[slice, ...], Tensor]]:
+        """Each block, with its index into the whole tensor."""
+        for start, block in self.blocks.items():
+            yield tuple(slice(at, at + size) for at, size in zip(start, block.shape, strict=True)), block
+
+    def fill_from(self, whole: Any) -> None:
+        """Fills the blocks from anything that can be sliced as the whole tensor."""
+        for region, block in self.regions():
+            block.copy_(whole[region])
+
+    def __create_chunk_list__(self) -> list[ChunkStorageMetadata]:
+        return [ChunkStorageMetadata(torch.Size(start), block.shape) for start, block in self.blocks.items()]
+
+    def __create_write_items__(self, name: str, _: Any) -> list[WriteItem]:
+        properties = TensorProperties(dtype=self.dtype)
+        return [
+            WriteItem(
+                MetadataIndex(name, chunk.offsets),
+                WriteItemType.SHARD,
+                tensor_data=TensorWriteData(chunk, properties, self.shape),
+            )
+            for chunk in ([] if self.is_copy else self.__create_chunk_list__())
+        ]
+
+    def __get_tensor_shard__(self, index: MetadataIndex) -> Tensor:
+        return self.blocks[tuple(index.offset or ())]
+
+
+def rectangles(start: int, stop: int, columns: int) -> Iterator[tuple[int, int, int, int]]:
+    """A run of a matrix's elements as (row, column, rows, columns): a row's end, whole rows, a row's start."""
+    while start < stop:
+        row, column = divmod(start, columns)
+        whole_rows = 0 if column else (stop - start) // columns
+        height, width = (whole_rows, columns) if whole_rows else (1, min(columns - column, stop - start))
+        yield row, column, height, width
+        start += height * width
+
+
+class Place(NamedTuple):
+    """Which part of the model a rank has."""
+
+    tp_rank: int = 0
+    tp: int = 1
+    splits_experts: bool = False
+    """Whether tensor parallelism splits each routed expert."""
+    first_layer: int = 0
+    first_expert: int = 0
+
+
+class Band(NamedTuple):
+    """Some consecutive rows of a rank's parameter, as a block of a whole weight."""
+
+    name: str
+    shape: tuple[int, ...]
+    start: tuple[int, ...]
+    rows: int
+    is_split: bool
+    """Whether no other tensor-parallel rank has the same block."""
+
+
+class Held(NamedTuple):
+    """The run of a parameter's elements that a rank keeps, or of something of that shape."""
+
+    bands: Sequence[Band]
+    columns: int
+    start: int
+    values: Tensor
+    is_copy: bool = False
+
+
+def bands_of(name: str, shape: Sequence[int], model: Model, place: Place) -> list[Band]:
+    """From the parameter's first row to its last."""
+    if name in ("embedding.word_embeddings.weight", "output_layer.weight"):
+        untied = name.startswith("output") and not model.tie_embeddings
+        return [_band(OUTPUT if untied else EMBEDDING, shape, _ROWS, place)]
+    if name == "decoder.final_layernorm.weight":
+        return [_band("model.norm.weight", shape, None, place)]
+    in_layer = re.fullmatch(r"decoder\.layers\.(\d+)\.(.+)", name)
+    if not in_layer or not (bands := _in_layer(in_layer[2], shape, model, place)):
+        raise RunFailure(
+            f"Megatron built {name}, which {model.name} does not have and Primus cannot save. "
+            "Leave out the backend.overrides option that adds it."
+        )
+    prefix = f"model.layers.{place.first_layer + int(in_layer[1])}"
+    return [band._replace(name=f"{prefix}.{band.name}") for band in bands]
+
+
+def as_pieces(held: Iterable[Held], suffix: str = "") -> dict[str, Pieces]:
+    found: dict[tuple[str, tuple[int, ...], bool], Blocks] = {}
+    for bands, columns, first, values, is_copy in held:
+        top = 0
+        for band in bands:
+            start, stop = max(first, top), min(first + len(values), top + band.rows * columns)
+            for row, column, height, width in rectangles(start - top, stop - top, columns):
+                at = top + row * columns + column - first
+                block = values[at : at + height * width].view((height, width)[: len(band.shape)])
+                corner = tuple(map(sum, zip(band.start, (row, column), strict=False)))
+                found.setdefault((band.name, band.shape, is_copy), {})[corner] = block
+            top += band.rows * columns
+    return {name + suffix: Pieces(shape, blocks, is_copy) for (name, shape, is_copy), blocks in found.items()}
+
+
+def _in_layer(name: str, shape: Sequence[int], model: Model, place: Place) -> list[Band]:
+    plain = _ATTENTION_AND_NORMS | (_LATENT_ATTENTION if model.has_latent_attention else {})
+    if name in plain:
+        return [_band(f"{plain[name][0]}.weight", shape, plain[name][1], place)]
+    if name == "mlp.router.expert_bias":
+        return [_band(f"mlp.gate.{BIAS}", shape, None, place)]
+    if name == "self_attention.linear_qkv.weight":
+        return _queries_keys_values(model, place)
+    found = _FEED_FORWARD.fullmatch(name)
+    return _feed_forward(found, shape, place) if found else []
+
+
+def _queries_keys_values(model: Model, place: Place) -> list[Band]:
+    """Megatron keeps each key-value head together with the queries that share it."""
+    groups, size = model.kv_heads // place.tp, model.head_size
+    rows = {"q": model.n_heads // model.kv_heads * size, "k": size, "v": size}
+    return [
+        Band(f"self_attn.{kind}_proj.weight", (model.kv_heads * count, model.dim), (group * count, 0), count, True)
+        for group in range(place.tp_rank * groups, (place.tp_rank + 1) * groups)
+        for kind, count in rows.items()
+    ]
+
+
+def _feed_forward(found: re.Match[str], shape: Sequence[int], place: Place) -> list[Band]:
+    prefix = f"mlp.{found['shared'] or ''}"
+    if expert := found["looped"] or found["grouped"]:
+        prefix = f"mlp.experts.{place.first_expert + int(expert)}."
+        place = place if place.splits_experts else Place()
+    if found["matrix"] == "2":
+        return [_band(f"{prefix}down_proj.weight", shape, _COLUMNS, place)]
+    return [_band(f"{prefix}{half}_proj.weight", (shape[0] // 2, shape[1]), _ROWS, place) for half in ("gate", "up")]
+
+
+def _band(name: str, shape: Sequence[int], split: int | None, place: Place) -> Band:
+    whole = tuple(size * place.tp if dim == split else size for dim, size in enumerate(shape))
+    start = tuple(size * place.tp_rank if dim == split else 0 for dim, size in enumerate(shape))
+    return Band(name, whole, start, shape[0], split is not None)
 
 
 def initialise(config: RunConfig, weights: Mapping[str, Pieces]) -> None:

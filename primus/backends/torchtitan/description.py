@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from primus.backends.torchtitan.costs import collectives as collectives
+from primus.backends.torchtitan.costs import work as work
 from primus.backends.torchtitan.memory import tensors as tensors
 from primus.backends.torchtitan.options import check_overrides
 from primus.backends.torchtitan.placement import reshard_policy
-from primus.backends.torchtitan.traffic import collectives as collectives
-from primus.backends.torchtitan.work import work as work
 from primus.config.schema import RunConfig
 from primus.errors import Refusal, one_of
 from primus.kernels.catalog import is_installed

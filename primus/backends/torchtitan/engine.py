@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping
 
 import torch
 
-from primus.backends.protocol import Engine
-from primus.backends.torchtitan import cpu
+from primus.backends import Engine
+from primus.backends.torchtitan import patches
 from primus.config.schema import RunConfig
-from primus.kernels.fast_paths import FastPath
+from primus.kernels.trials import FastPath
 
 
 def build(config: RunConfig, device: torch.device) -> Engine:
@@ -34,8 +34,8 @@ def compiled_blocks(config: RunConfig, device: torch.device) -> Iterator[FastPat
 
 
 def to_hugging_face(config: RunConfig, weights: Mapping[str, torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:
-    cpu.import_torchtitan()
-    from primus.backends.torchtitan.pretrained import renamed
+    patches.import_torchtitan()
+    from primus.backends.torchtitan.weights import renamed
 
     return renamed(config, weights)
 
@@ -43,7 +43,7 @@ def to_hugging_face(config: RunConfig, weights: Mapping[str, torch.Tensor]) -> I
 def _import_torchtitan(config: RunConfig) -> None:
     _leave_out_datasets()
     if config.on_cpu:
-        cpu.import_torchtitan()
+        patches.import_torchtitan()
 
 
 def _leave_out_datasets() -> None:

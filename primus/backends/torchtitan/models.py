@@ -9,8 +9,7 @@ from torchtitan.models.moe import MoE, MoEArgs
 from torchtitan.models.qwen3 import Qwen3ModelArgs
 from torchtitan.protocols.train_spec import get_train_spec
 
-from primus.backends.torchtitan.kernels import chosen, use_kernels
-from primus.backends.torchtitan.moe import LeanMoE
+from primus.backends.torchtitan.layers import LeanMoE, chosen, use_kernels
 from primus.config.schema import Model, RunConfig
 
 

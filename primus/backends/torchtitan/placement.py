@@ -4,7 +4,7 @@ import functools
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from primus.backends.protocol import item_bytes
+from primus.backends.costs import item_bytes
 from primus.config.schema import Model, Parallelism, RunConfig
 
 Kind = Literal["embedding", "dense", "moe", "head"]

@@ -13,7 +13,7 @@ from torchtitan.models.moe.moe import GroupedExperts
 from torchtitan.protocols.model_converter import register_model_converter
 
 from primus.backends.torchtitan.description import TURBO_MXFP8
-from primus.backends.torchtitan.kernels import chosen
+from primus.backends.torchtitan.layers import chosen
 from primus.config.schema import RunConfig
 from primus.errors import RunFailure
 from primus.kernels.catalog import is_installed

@@ -13,7 +13,7 @@ from torchtitan.config import JobConfig
 from torchtitan.distributed.pipeline_parallel import pipeline_llm
 from torchtitan.protocols.train_spec import TrainSpec, get_train_spec, register_train_spec
 
-from primus.backends.torchtitan import cpu, loss, quantization, weights
+from primus.backends.torchtitan import layers, patches, quantization, weights
 from primus.backends.torchtitan.description import native_options
 from primus.backends.torchtitan.models import build_model, model_args, tie_embeddings
 from primus.backends.torchtitan.parallel import Dims, parallelize
@@ -43,9 +43,9 @@ def train_spec(config: RunConfig, device: torch.device, metrics: Callable[..., A
     def prepare(part: nn.Module, dims: Dims, job: JobConfig) -> nn.Module:
         part = parallelize(config, part, dims, job)
         if fused:
-            loss.fuse_loss(part, compiled=bool(config.train.compile))
+            layers.fuse_loss(part, compiled=bool(config.train.compile))
         if config.on_cpu:
-            cpu.adapt_model(part)
+            patches.adapt_model(part)
         vars(part)["init_weights"] = lambda buffer_device: initialise(part)
         return part
 
@@ -66,7 +66,7 @@ def train_spec(config: RunConfig, device: torch.device, metrics: Callable[..., A
         build_optimizers_fn=(
             build_optimizers_with_moe_load_balancing if config.model.n_moe_layers else build_optimizers
         ),
-        build_loss_fn=(lambda *_, **__: loss.total) if fused else stock.build_loss_fn,
+        build_loss_fn=(lambda *_, **__: layers.total) if fused else stock.build_loss_fn,
         build_dataloader_fn=None,
         build_tokenizer_fn=None,
         build_metrics_processor_fn=metrics,

@@ -17,16 +17,15 @@ from torchtitan.distributed.utils import dist_sum
 from torchtitan.tools.utils import NoColor
 from torchtitan.train import Trainer
 
-from primus.backends.groups import wait_as_long_as_the_world
-from primus.backends.protocol import StepResult
+from primus.backends import StepResult
+from primus.backends.step import wait_as_long_as_the_world
 from primus.backends.tensors import adam_state, clip_shards, free_gathered, plain_name, unwrapped
 from primus.backends.torchtitan import quantization, spec
-from primus.backends.torchtitan.kernels import chosen
-from primus.backends.torchtitan.moe import forget_routing
+from primus.backends.torchtitan.layers import chosen, forget_routing
 from primus.backends.torchtitan.parallel import Dims
-from primus.backends.torchtitan.pretrained import load_pretrained
+from primus.backends.torchtitan.weights import load_pretrained
 from primus.config.schema import RunConfig
-from primus.data.protocol import IGNORED, Batch
+from primus.data import IGNORED, Batch
 from primus.errors import RunFailure
 
 

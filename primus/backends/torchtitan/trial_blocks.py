@@ -17,13 +17,12 @@ from torchtitan.distributed.activation_checkpoint import apply_ac
 from torchtitan.protocols.model_converter import build_model_converters
 from torchtitan.protocols.train_spec import get_train_spec
 
-from primus.backends.torchtitan import cpu, spec
-from primus.backends.torchtitan.compile import compile_blocks
+from primus.backends.torchtitan import patches, spec
 from primus.backends.torchtitan.models import build_model, model_args
-from primus.backends.torchtitan.parallel import Dims
+from primus.backends.torchtitan.parallel import Dims, compile_blocks
 from primus.config.schema import RunConfig
-from primus.kernels import fast_paths
-from primus.kernels.fast_paths import FastPath
+from primus.kernels import trials
+from primus.kernels.trials import FastPath
 
 _SPLIT_BY_TP = {
     **dict.fromkeys(("wq", "wk", "wv", "wq_b", "wkv_b", "w1", "w3"), -2),
@@ -36,7 +35,7 @@ def fp8_layers(config: RunConfig, device: torch.device) -> Iterator[FastPath]:
     job, (batch, tokens) = _job(config), _batch_shape(config)
     for name, plain in _one_block_models(config, job, device):
         plain.to(getattr(torch, config.precision.dtype or ""))
-        for path in fast_paths.fp8_layers(_converted(plain, config, job), plain, batch * tokens):
+        for path in trials.fp8_layers(_converted(plain, config, job), plain, batch * tokens):
             yield dataclasses.replace(path, name=f"the {name}'s {path.name.split('.', 2)[-1]}")
 
 
@@ -80,7 +79,7 @@ def _one_block_models(config: RunConfig, job: JobConfig, device: torch.device) -
         model: Any = nn.Module()
         model.layers, model.rope = nn.ModuleDict({key: block}), rope[: _batch_shape(config)[1]]
         model.to_empty(device=device)
-        fast_paths.randomise(model)
+        trials.randomise(model)
         for buffer in model.buffers():
             buffer.zero_()
         for weight in model.parameters():
@@ -114,11 +113,11 @@ def _as_if_from_other_experts(_: nn.Module, __: object, outputs: Tensor) -> Tens
 
 
 def _converted(plain: nn.Module, config: RunConfig, job: JobConfig) -> Any:
-    model = fast_paths.with_same_weights(plain)
+    model = trials.with_same_weights(plain)
     alone = Dims(dp_replicate=1, dp_shard=1, cp=1, tp=1, pp=1, ep=1, etp=1, world_size=1)
     build_model_converters(job, alone).convert(model)
     if config.on_cpu:
-        cpu.adapt_model(model)
+        patches.adapt_model(model)
     return model
 
 

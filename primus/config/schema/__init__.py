@@ -9,13 +9,11 @@ from typing import Annotated, Literal
 from pydantic import Field, StrictBool
 
 from primus.config.schema.diagnostics import Collectives, Preflight
-from primus.config.schema.launch import Container, Launcher, Run, Wandb
-from primus.config.schema.machine import Backend, Hardware, Parallelism, Precision
+from primus.config.schema.launch import Container, LauncherSettings, Run, Wandb
+from primus.config.schema.machine import BackendSettings, Hardware, Kernels, Parallelism, Precision, Profile
 from primus.config.schema.model import Model
 from primus.config.schema.ranges import Degree, Text
-from primus.config.schema.speed import Kernels, Profile
-from primus.config.schema.training import Checkpoint, Data, Eval, Optimizer, Planning, Train
-from primus.config.schema.video import Flow, Generate, Lora
+from primus.config.schema.training import Checkpoint, Data, Eval, Flow, Generate, Lora, Optimizer, Planning, Train
 
 
 @dataclass(frozen=True)
@@ -42,7 +40,7 @@ class RunConfig:
     hw: Hardware = field(default_factory=Hardware)
     precision: Precision = field(default_factory=Precision)
     parallelism: Parallelism = field(default_factory=Parallelism)
-    backend: Backend = field(default_factory=Backend)
+    backend: BackendSettings = field(default_factory=BackendSettings)
     data: Data = field(default_factory=Data)
     train: Train = field(default_factory=Train)
     optimizer: Optimizer = field(default_factory=Optimizer)
@@ -57,7 +55,7 @@ class RunConfig:
     collectives: Collectives = field(default_factory=Collectives)
     preflight: Preflight = field(default_factory=Preflight)
     wandb: Wandb = field(default_factory=Wandb)
-    launcher: Launcher = field(default_factory=Launcher)
+    launcher: LauncherSettings = field(default_factory=LauncherSettings)
     container: Container = field(default_factory=Container)
     env: dict[str, str] = field(default_factory=dict)
     """Variables for the ranks. They beat the shell's, which beat the hardware's."""

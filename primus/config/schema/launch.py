@@ -35,7 +35,7 @@ class Wandb:
 
 
 @dataclass(frozen=True)
-class Launcher:
+class LauncherSettings:
     name: Text = "local"
     wait: StrictBool = False
     """Whether the command follows a Slurm job to its end, or returns once it is submitted."""

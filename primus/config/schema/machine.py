@@ -1,4 +1,4 @@
-"""The hardware, and how a model is laid out and computed on it."""
+"""The hardware, how a model is laid out on it, and the kernels that compute it."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -12,6 +12,10 @@ from primus.config.schema.ranges import (
     Positive,
     Text,
 )
+
+Attention = Literal[
+    "auto", "sdpa", "sdpa_flash", "sdpa_efficient", "sdpa_cudnn", "sdpa_math", "flex", "flash", "aiter", "turbo"
+]
 
 
 @dataclass(frozen=True)
@@ -87,7 +91,31 @@ class Parallelism:
 
 
 @dataclass(frozen=True)
-class Backend:
+class BackendSettings:
     name: Text = "torchtitan"
     overrides: dict[str, Any] = dataclasses.field(default_factory=dict)
     """The backend's native options, by dotted path."""
+
+
+@dataclass(frozen=True)
+class Kernels:
+    attention: Attention = "auto"
+    """`sdpa` lets PyTorch choose, and `sdpa_flash`, `sdpa_efficient`, `sdpa_cudnn` and `sdpa_math` hold it to one
+    kernel. `flex` is FlexAttention, `flash` FlashAttention, `aiter` AITER and `turbo` Primus-Turbo. `auto` takes
+    the fastest that agrees with PyTorch."""
+    grouped_mm: Literal["auto", "loop", "torch", "turbo", "turbo_fp8"] = "auto"
+    """The experts' GEMMs: one at a time, PyTorch's grouped kernel, or Primus-Turbo's in BF16 or FP8."""
+    tunable_op: StrictBool = False
+    """Whether TunableOp times hipBLASLt's kernels for each matrix product. Its results are cached."""
+    bind_numa: StrictBool = False
+    """Whether each rank keeps to the CPUs nearest its GPU."""
+
+
+@dataclass(frozen=True)
+class Profile:
+    steps: Count | tuple[Count, ...] = ()
+    """A step, or a list of them, to write a trace and a memory snapshot of."""
+
+    @property
+    def listed_steps(self) -> tuple[int, ...]:
+        return (self.steps,) if isinstance(self.steps, int) else self.steps

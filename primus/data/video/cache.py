@@ -10,23 +10,25 @@ import json
 import math
 import uuid
 import zlib
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from primus.config.places import latents_cache
 from primus.config.schema import RunConfig
-from primus.config.video import FRAME_STRIDE
 from primus.data.files import stamp
 from primus.data.order import shuffled
-from primus.data.video.clips import Clips, Encoded, Floats
+from primus.data.video.shapes import FRAME_STRIDE
 from primus.errors import RunFailure
 
 FORMAT_VERSION = 1
 LISTING = "clips.json"
+Floats = NDArray[np.float32]
 
 
 def digest(*parts: object) -> str:
@@ -113,6 +115,25 @@ def read_listing(config: RunConfig) -> dict[str, Any]:
 def fingerprint_of(entries: list[dict[str, Any]]) -> str:
     """Not by path or time, so that the files may move."""
     return digest([(each["bytes"], each["caption"], each["shape"]) for each in entries])
+
+
+@dataclass(frozen=True)
+class Encoded:
+    shape: tuple[int, ...]
+    """Of the latents. Clips of one shape make a bucket."""
+    latents: Callable[[], Floats]
+    text: Callable[[], Floats]
+    """The caption's embedding, without its padding."""
+
+
+@dataclass(frozen=True)
+class Clips:
+    training: Sequence[Encoded]
+    held_out: Sequence[Encoded]
+    no_caption: Floats
+    """The embedding of an empty caption."""
+    longest_text: int
+    fingerprint: str
 
 
 def cached_clips(config: RunConfig) -> Clips:

@@ -6,13 +6,11 @@ from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from primus.config.schema import RunConfig
-from primus.config.video import FRAME_STRIDE, Shape
-from primus.data.protocol import Share
-from primus.data.video.cache import LISTING, Cache, cached_shape, store
-from primus.data.video.clips import Floats
+from primus.data import Share
+from primus.data.video.cache import LISTING, Cache, Floats, cached_shape, store
 from primus.data.video.frames import MISSING, Frames, Unusable, read_frames
-from primus.data.video.manifest import Clip, eval_clips, training_clips, unused_files
-from primus.data.video.prompts import prompts_of
+from primus.data.video.manifest import Clip, eval_clips, prompts_of, training_clips, unused_files
+from primus.data.video.shapes import FRAME_STRIDE, Shape
 from primus.errors import RunFailure
 
 T = TypeVar("T")

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps, ImageSequence
 
 from primus.config.schema import Data, RunConfig
-from primus.data.video.buckets import bucket_length, bucket_size, fewest_frames
 from primus.data.video.manifest import IMAGES, MORE_IMAGES
+from primus.data.video.shapes import bucket_length, bucket_size, fewest_frames
 
 Frames = NDArray[np.uint8]
 """`[frames, height, width, 3]`."""

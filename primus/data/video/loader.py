@@ -4,21 +4,25 @@ A step draws on one bucket and one expert, so that every rank does the same work
 to their size, and a small one repeats its clips within a step, so that none is dropped.
 """
 
+import math
 from collections.abc import Sequence
+from functools import partial
+from statistics import NormalDist
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from primus.config.schema import RunConfig
-from primus.config.video import TEXT_TOKENS
-from primus.data.batches import own_samples
-from primus.data.identity import identify, require_same_data
+from primus.config.schema import Flow, RunConfig
+from primus.data import VideoBatch
+from primus.data.loaders import identify, own_samples, require_same_data
 from primus.data.order import mixed, shares_of_the_rest, shuffled
-from primus.data.protocol import VideoBatch
-from primus.data.video.clips import Clips, Encoded, Floats
-from primus.data.video.noise import expert_at, expert_quantiles, sigma_at
+from primus.data.video.cache import Clips, Encoded, Floats
+from primus.data.video.shapes import TEXT_TOKENS, clip_shape, latent_shape
 
 _SAMPLE, _EXPERT, _HELD_OUT = range(3)
+_EDGE = 1e-9
+KINDS = 8
+TEXT_ROWS = 30
 
 
 class _Sample(NamedTuple):
@@ -120,3 +124,41 @@ class VideoLoader:
         return VideoBatch(
             np.stack(latents), np.stack(noise), sigmas32, text, np.array(from_image), np.array(counts), expert
         )
+
+
+def sigma_at(flow: Flow, quantile: float) -> float:
+    level = min(max(quantile, _EDGE), 1 - _EDGE)
+    if flow.sampling == "logit_normal":
+        level = (1 + math.tanh(NormalDist(flow.logit_mean, flow.logit_std).inv_cdf(level) / 2)) / 2
+    return flow.shift * level / (1 + (flow.shift - 1) * level)
+
+
+def expert_quantiles(config: RunConfig) -> list[tuple[float, float]]:
+    """Each expert's range. The boundary is a noise level after the shift, as the pipeline reads it."""
+    flow, boundary = config.flow, config.model.video.boundary
+    if not boundary:
+        return [(0.0, 1.0)]
+    split = boundary / (flow.shift - (flow.shift - 1) * boundary)
+    if flow.sampling == "logit_normal":
+        split = NormalDist(flow.logit_mean, flow.logit_std).cdf(math.log(split / (1 - split)))
+    return [(split, 1.0), (0.0, split)]
+
+
+def expert_at(config: RunConfig, quantile: float) -> int:
+    return int(quantile < expert_quantiles(config)[0][0])
+
+
+def mock_clips(config: RunConfig) -> Clips:
+    shape = (config.model.video.latent_channels, *latent_shape(config.model, clip_shape(config)))
+    clips = [Encoded(shape, partial(_wave, shape, kind), partial(_text, config, kind)) for kind in range(KINDS)]
+    return Clips(clips, clips, _text(config, KINDS)[:1], TEXT_ROWS, "mock-1")
+
+
+def _wave(shape: tuple[int, ...], kind: int) -> Floats:
+    rates = np.random.default_rng([0, kind]).random(len(shape)) * (3, 0.5, 0.5, 0.5)
+    phases = np.ix_(*((rate * np.arange(size)).astype(np.float32) for rate, size in zip(rates, shape, strict=True)))
+    return np.float32(2**0.5) * np.sin(sum(phases, np.float32(kind)))
+
+
+def _text(config: RunConfig, kind: int) -> Floats:
+    return np.random.default_rng([1, kind]).standard_normal((TEXT_ROWS, config.model.video.text_dim), np.float32)

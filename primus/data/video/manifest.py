@@ -1,4 +1,4 @@
-"""Finds the clips and captions that a manifest or a folder lists."""
+"""Finds the clips and captions that a manifest or a folder lists, and the prompts to generate from."""
 
 import os
 import unicodedata
@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from primus.config.schema import Data, RunConfig
-from primus.data.columns import document, named_columns, quoted_names
-from primus.data.decoding import Reading, TextStream
+from primus.data.decoding import Reading, TextStream, document, named_columns, quoted_names
 from primus.data.documents import explaining_damage, open_reading
 from primus.data.files import find_all, format_of, holds_output, listed_paths, matches_of, unreadable
 from primus.data.json_records import json_records
@@ -25,6 +24,7 @@ CAPTION_COLUMNS = ("prompt", "caption", "text")
 _MANIFESTS = [f"{stem}.{kind}" for stem in ("metadata", "manifest") for kind in ("jsonl", "json", "csv", "tsv")]
 _LISTS = (*_MANIFESTS, "videos.txt", "prompt.txt", "prompts.txt")
 _LAYOUTS = "Give a .jsonl, .json or .csv manifest, a videos.txt, or a folder of clips with a .txt beside each."
+SAMPLES_IN_TRAINING = 2
 
 
 @dataclass(frozen=True)
@@ -194,3 +194,19 @@ def _locate(typed: str, folder: Path) -> Path:
     spellings = [typed, plain, *(unicodedata.normalize(form, plain) for form in ("NFC", "NFD"))]
     found = next((each for each in spellings if os.path.isfile(folder / each)), plain)  # noqa: PTH113
     return folder / found
+
+
+def prompts_of(config: RunConfig) -> list[str]:
+    """Empty for a run that generates nothing."""
+    generate = config.generate
+    if config.task != "generate" and not generate.every:
+        return []
+    prompts = [generate.prompt] if isinstance(generate.prompt, str) else list(generate.prompt or ())
+    if generate.prompts:
+        prompts += filter(None, read_lines(Path(generate.prompts)))
+    elif not prompts and config.data.kind == "video":
+        prompts = list(dict.fromkeys(clip.caption for clip in training_clips(config.data) if clip.caption))
+        prompts = prompts[:SAMPLES_IN_TRAINING]
+    if not prompts:
+        raise Refusal('There is no prompt to generate from. Give generate.prompt="...", or a file as generate.prompts.')
+    return prompts

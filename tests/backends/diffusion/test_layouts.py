@@ -9,7 +9,7 @@ import torch.distributed as dist
 from primus.backends import describe_backend, load_backend
 from primus.data.loader import open_loader
 from tests.plan.tracker import StepTracker
-from tests.support.configs import settled
+from tests.support.configs import resolved
 from tests.support.ranks import on_ranks, on_tier
 from tests.support.training import whole
 
@@ -52,7 +52,7 @@ MEASURED = {
 
 
 def train(line):
-    config = settled(f"{SHARED} {line} gpus_per_node={dist.get_world_size()}")
+    config = resolved(f"{SHARED} {line} gpus_per_node={dist.get_world_size()}")
     engine = load_backend(config).build(config, torch.device("cpu"))
     loader = open_loader(config, engine.data_rank)
     if config.train.steps == 1:
@@ -137,7 +137,7 @@ def test_a_lower_precision_is_near_float32_but_not_equal_and_keeps_timesteps_exa
 def test_bf16_keeps_in_float32_what_diffusers_does_and_trains_it_on_every_rank(tmp_path):
     from primus.backends.diffusion.model import on_meta
 
-    meta = on_meta(settled(MODELS["t2v"]))
+    meta = on_meta(resolved(MODELS["t2v"]))
     type(meta).from_config(meta.config).save_pretrained(tmp_path)
     theirs = type(meta).from_pretrained(tmp_path, torch_dtype=torch.bfloat16).named_parameters()
     assert results(2)["bf16"]["in float32"] == sorted(name for name, each in theirs if each.dtype == torch.float32)

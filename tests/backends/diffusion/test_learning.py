@@ -17,7 +17,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from examples.moving_squares import COLOURS, write_clips
-from primus.backends.protocol import ExportOptions
+from primus.backends import ExportOptions
 from primus.runs.folder import RunFolder
 from primus.worker.export import SavedWeights, export_weights
 from tests.support.command import losses, metrics, primus, result, snapshot, start, succeed, wait_until

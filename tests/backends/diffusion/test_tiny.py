@@ -7,13 +7,13 @@ import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from primus.backends.diffusion.encoders import WanEncoders, encoders_folder
-from tests.support.configs import settled
+from tests.support.configs import resolved
 
 
 @pytest.mark.slow
 def test_whichever_rank_writes_them_they_are_the_same(tmp_path):
     def written(name):
-        return encoders_folder(settled(f"model=wan2.1_tiny data.cache_dir={tmp_path / name}"))
+        return encoders_folder(resolved(f"model=wan2.1_tiny data.cache_dir={tmp_path / name}"))
 
     dist.init_process_group("fake", rank=1, world_size=2, store=FakeStore())
     try:

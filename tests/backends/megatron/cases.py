@@ -15,23 +15,22 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
-from primus.backends.megatron.names import as_pieces
 from primus.backends.megatron.patches import import_megatron
-from primus.data.protocol import IGNORED
-from primus.dispatch.record import claim_folder
-from primus.plan.settle import Plan
+from primus.backends.megatron.weights import as_pieces
+from primus.data import IGNORED
+from primus.jobs.claim import claim_folder
+from primus.plan.resolve import Plan
 from primus.runs.folder import RunFolder
 from primus.worker import checkpoints
 from primus.worker.loop import train as training_loop
-from primus.worker.signals import Signals
-from primus.worker.watchdog import Watchdog
+from primus.worker.watchdog import Signals, Watchdog
 from primus.worker.world import World
 from tests.plan.tracker import StepTracker
 from tests.support.command import metrics
-from tests.support.configs import settled
+from tests.support.configs import resolved
 from tests.support.training import build
 
-import_megatron(settled("backend=megatron"))
+import_megatron(resolved("backend=megatron"))
 parallel_state = importlib.import_module("primus.backends.megatron.trainer").parallel_state
 # Each build asks for about 30 groups, and every gloo group has a thread that polls for as long as the process lives.
 group_of = functools.cache(lambda ranks: dist.new_group(list(ranks)))
@@ -100,7 +99,7 @@ def step_with_uneven_labels(line):
 
 def loop(line, path):
     """The real training loop, in a run's folder. Returns its metrics."""
-    config, folder = settled(f"{line} gpus_per_node={dist.get_world_size()} run.dir={path}"), RunFolder(Path(path))
+    config, folder = resolved(f"{line} gpus_per_node={dist.get_world_size()} run.dir={path}"), RunFolder(Path(path))
     dist.barrier()
     if dist.get_rank() == 0 and not folder.holds_run():
         claim_folder(Plan(config))
@@ -124,7 +123,7 @@ def resume_copy(line, source, path, from_step):
 
 
 def export(path):
-    from primus.backends.protocol import ExportOptions
+    from primus.backends import ExportOptions
     from primus.runs.checkpoints import saved_steps
     from primus.weights.hf_config import hf_config
     from primus.worker.export import export_weights

@@ -13,7 +13,7 @@ from primus.errors import Refusal, RunFailure
 from primus.hardware.detect import Gpu
 from tests.backends.megatron.ranks import run_cases
 from tests.support.command import ROOT, primus
-from tests.support.configs import plan, settled
+from tests.support.configs import plan, resolved
 
 MEGATRON_LM_FLAGS = {"micro_batch_size", "use_torch_fsdp2"}
 GPU = "backend=megatron hw=mi355x"
@@ -43,7 +43,7 @@ def test_the_support_table_is_true(example, on_gpu, on_cpu):
 
 
 def test_the_support_table_has_every_value_of_the_keys_that_choose_how_to_compute():
-    from primus.config.schema.speed import Attention
+    from primus.config.schema.machine import Attention
 
     listed = {example for example, *_ in support_table()}
     expected = {f"kernels.attention={name}" for name in Attention.__args__ if name != "auto"}
@@ -100,7 +100,7 @@ def gpu_machine(monkeypatch):
 def fp8_run(**changes):
     from primus.plan.arrange import changed
 
-    return changed(settled(f"{GPU} precision=fp8 task=plan"), {"task": "train", **changes})
+    return changed(resolved(f"{GPU} precision=fp8 task=plan"), {"task": "train", **changes})
 
 
 def test_fp8_is_refused_where_this_python_would_run_it_without_transformer_engine(gpu_machine):
@@ -120,7 +120,7 @@ def test_fp8_is_only_noted_where_this_machine_says_nothing_of_the_job(gpu_machin
 def test_a_rank_without_transformer_engine_fails_for_fp8_and_falls_back_for_bf16():
     with pytest.raises(RunFailure, match="precision=fp8 needs Transformer Engine"):
         transformer_engine.choose(fp8_run(), installed=False)
-    with_te, (note,) = transformer_engine.choose(settled(f"{GPU} task=plan"), installed=False)
+    with_te, (note,) = transformer_engine.choose(resolved(f"{GPU} task=plan"), installed=False)
     assert not with_te and "local layers" in note
     assert transformer_engine.choose(fp8_run(), installed=True) == (True, [])
 
@@ -129,13 +129,13 @@ def test_attention_that_the_environment_turns_off_is_refused_and_env_turns_it_on
     monkeypatch.setenv("NVTE_FLASH_ATTN", "0")
     with pytest.raises(Refusal, match="NVTE_FLASH_ATTN=0, in the image or the shell, turns off the flash attention"):
         plan(f"{GPU} task=plan kernels.attention=flash")
-    assert settled(f"{GPU} task=plan kernels.attention=flash +env.NVTE_FLASH_ATTN=1").kernels.attention == "flash"
+    assert resolved(f"{GPU} task=plan kernels.attention=flash +env.NVTE_FLASH_ATTN=1").kernels.attention == "flash"
 
 
 @pytest.mark.parametrize(("data", "recipe"), [("", "delayed"), ("data=text data.path=a.txt", "tensorwise")])
 def test_amds_fp8_recipes_delay_their_scaling_only_in_a_benchmark(data, recipe):
     """A checkpoint lacks the history of scales, so a real run would not resume exactly."""
-    config = settled(f"{GPU} model=llama3_8b precision=fp8 task=plan {data}")
+    config = resolved(f"{GPU} model=llama3_8b precision=fp8 task=plan {data}")
     assert (settings_of(config, with_te=True) | config.backend.overrides)["fp8_recipe"] == recipe
 
 
@@ -154,7 +154,7 @@ def test_every_option_and_setting_is_a_field_of_megatron_and_no_field_is_missing
     assert sorted([*options["open"], *closed]) == sorted({*fields, *MEGATRON_LM_FLAGS})
 
     line = f"{GPU} task=plan model=deepseek_v3_671b nodes=4 parallelism.pp=2 precision=mxfp8 train.seq_len=8192"
-    assert settings_of(settled(line), with_te=True).keys() - fields.keys() == MEGATRON_LM_FLAGS
+    assert settings_of(resolved(line), with_te=True).keys() - fields.keys() == MEGATRON_LM_FLAGS
 
 
 @pytest.mark.slow

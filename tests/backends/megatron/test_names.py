@@ -5,10 +5,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from primus.backends.megatron.names import Held, Place, as_pieces, bands_of
-from primus.backends.megatron.pieces import rectangles
+from primus.backends.megatron.weights import Held, Place, as_pieces, bands_of, rectangles
 from primus.errors import RunFailure
-from tests.support.configs import settled
+from tests.support.configs import resolved
 
 
 @given(st.integers(0, 60), st.integers(0, 60), st.integers(1, 12))
@@ -20,7 +19,7 @@ def test_at_most_three_rectangles_cover_a_run_of_elements_in_order(start, stop, 
 
 
 def test_shards_that_end_inside_a_row_rebuild_queries_keys_and_values():
-    model = settled("model.dim=8 model.n_heads=4 model.n_kv_heads=2").model
+    model = resolved("model.dim=8 model.n_heads=4 model.n_kv_heads=2").model
     whole = {kind: torch.randn(rows, 8) for kind, rows in (("q", 8), ("k", 4), ("v", 4))}
     interleaved = torch.cat([each.view(2, -1, 8) for each in whole.values()], dim=1).view(16, 8)
     bands = bands_of("decoder.layers.0.self_attention.linear_qkv.weight", (16, 8), model, Place())
@@ -49,11 +48,12 @@ def test_shards_that_end_inside_a_row_rebuild_queries_keys_and_values():
 def test_transformer_engines_parameters_are_saved_as_the_local_layers_are(model, with_te, local):
     shape, place = (64,) if "norm" in local else (64, 32), Place(1, 2, True, first_layer=2, first_expert=4)
     theirs, ours = (
-        bands_of(f"decoder.layers.1.{name}", shape, settled(f"model={model}").model, place) for name in (with_te, local)
+        bands_of(f"decoder.layers.1.{name}", shape, resolved(f"model={model}").model, place)
+        for name in (with_te, local)
     )
     assert theirs == ours
 
 
 def test_a_parameter_that_could_not_be_saved_stops_the_run():
     with pytest.raises(RunFailure, match=r"linear_qkv\.bias"):
-        bands_of("decoder.layers.0.self_attention.linear_qkv.bias", (8,), settled().model, Place())
+        bands_of("decoder.layers.0.self_attention.linear_qkv.bias", (8,), resolved().model, Place())

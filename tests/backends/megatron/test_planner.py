@@ -8,7 +8,7 @@ import pytest
 from primus.backends.megatron import description, placement
 from primus.plan.counts import flops_per_token, parameters
 from tests.backends.megatron.ranks import run_cases
-from tests.support.configs import plan, settled
+from tests.support.configs import plan, resolved
 
 SHARED = "backend=megatron model.n_layers=3 train.seq_len=64 train.local_batch_size=4"
 QWEN_MOE = "model=qwen3_tiny model.moe.n_experts=8 model.moe.top_k=2 model.moe.ffn_dim=64 train.even_routing=true"
@@ -36,7 +36,7 @@ def tracked():
 @pytest.mark.slow
 @pytest.mark.parametrize("line", RUNS)
 def test_the_memory_model_is_within_a_tenth_of_the_tensors_of_a_real_step(line):
-    config = settled(f"{SHARED} {line} gpus_per_node=2")
+    config = resolved(f"{SHARED} {line} gpus_per_node=2")
     assert description.tensors(config).alive == pytest.approx(tracked()[line]["peak"], rel=0.1)
 
 
@@ -44,7 +44,7 @@ def test_the_memory_model_is_within_a_tenth_of_the_tensors_of_a_real_step(line):
 @pytest.mark.parametrize("line", [line for line in RUNS if "fsdp" in line or "tp" in line])
 def test_the_planned_messages_carry_what_a_real_step_sends(line):
     planned = Counter()
-    for each in description.collectives(settled(f"{SHARED} {line} gpus_per_node=2")):
+    for each in description.collectives(resolved(f"{SHARED} {line} gpus_per_node=2")):
         planned[each.op] += each.elements * each.calls
     for op in ("all_gather", "reduce_scatter"):
         assert planned[op] == pytest.approx(tracked()[line]["sent"][op], rel=0.02), op
@@ -52,7 +52,7 @@ def test_the_planned_messages_carry_what_a_real_step_sends(line):
 
 @pytest.mark.parametrize("model", ["llama3_8b", "smollm2_135m", "qwen3_30b_a3b", "deepseek_v3_16b", "deepseek_v3_671b"])
 def test_one_rank_holds_every_parameter_once(model):
-    config = settled(f"backend=megatron model={model} task=plan")
+    config = resolved(f"backend=megatron model={model} task=plan")
     (stage,) = placement.stages(config)
     assert stage.weights + stage.experts == parameters(config.model)
 
@@ -60,19 +60,19 @@ def test_one_rank_holds_every_parameter_once(model):
 @pytest.mark.parametrize(("ranks", "bytes_per_parameter"), [(1, 18), (8, 6 + 12 / 8)])
 def test_the_distributed_optimizer_takes_the_bytes_that_megatron_documents(ranks, bytes_per_parameter):
     """6 + 12 / d, for BF16 weights with float32 gradients."""
-    config = settled(f"backend=megatron model=llama3_8b hw=mi300x task=plan parallelism=ddp gpus_per_node={ranks}")
+    config = resolved(f"backend=megatron model=llama3_8b hw=mi300x task=plan parallelism=ddp gpus_per_node={ranks}")
     found = description.tensors(config)
     assert found.weights + found.gradients + found.optimizer == bytes_per_parameter * 8_030_261_248
 
 
 def test_the_distributed_optimizer_sends_each_weight_and_gradient_once_a_step():
-    config = settled("backend=megatron model=llama3_8b hw=mi300x task=plan")
+    config = resolved("backend=megatron model=llama3_8b hw=mi300x task=plan")
     sent = {each.op: each.bytes * each.calls for each in description.collectives(config)}
     assert sent == pytest.approx({"all_gather": 2 * 8_030_261_248, "reduce_scatter": 4 * 8_030_261_248}, rel=1e-6)
 
 
 def test_the_work_of_a_step_is_the_models_flops_less_what_causality_saves():
-    config = settled("backend=megatron model=llama3_8b hw=mi300x task=plan")
+    config = resolved("backend=megatron model=llama3_8b hw=mi300x task=plan")
     work, tokens = description.work(config), config.units_per_step / 8
     assert work.matmul_flops == pytest.approx(tokens * flops_per_token(config.model, 0), rel=1e-3)
     counted = tokens * (flops_per_token(config.model, 8192) - flops_per_token(config.model, 0))
@@ -83,7 +83,7 @@ def test_the_work_of_a_step_is_the_models_flops_less_what_causality_saves():
     ("layers", "stages", "expected"), [(8, 4, [2, 2, 2, 2]), (10, 4, [2, 3, 3, 2]), (3, 2, [2, 1])]
 )
 def test_left_over_layers_go_to_the_stages_without_embedding_or_loss(layers, stages, expected):
-    shares = placement.stage_layers(settled(f"model.n_layers={layers}").model, stages)
+    shares = placement.stage_layers(resolved(f"model.n_layers={layers}").model, stages)
     assert [len(share) for share in shares] == expected
     assert [layer for share in shares for layer in share] == list(range(layers))
 

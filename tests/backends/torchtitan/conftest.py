@@ -3,6 +3,6 @@ import pytest
 
 @pytest.fixture(scope="session")
 def torchtitan():
-    from primus.backends.torchtitan import cpu
+    from primus.backends.torchtitan import patches
 
-    cpu.import_torchtitan()
+    patches.import_torchtitan()

@@ -13,7 +13,7 @@ from primus.data.loader import open_loader
 from primus.kernels.catalog import fp8_expert_kernels
 from tests.support import faults
 from tests.support.command import ROOT, primus, succeed
-from tests.support.configs import SMALL, settled
+from tests.support.configs import SMALL, resolved
 from tests.support.hosts import rocminfo
 from tests.support.ranks import on_ranks
 
@@ -34,7 +34,7 @@ def train(case):
 
     ops.calls.clear()
     faults.stand_in_for_inductor(lambda: False)
-    config = updated(settled(f"{line} gpus_per_node={dist.get_world_size()}"), on_the_rank)
+    config = updated(resolved(f"{line} gpus_per_node={dist.get_world_size()}"), on_the_rank)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch.version, "hip", "7" if "sdpa_flash" in line else None)
         engine = load_backend(config).build(config, torch.device("cpu"))
@@ -96,7 +96,7 @@ def test_turbos_fp8_gemms_train_near_float32(name, call, layer):
     ],
 )
 def test_fp8_experts_prefer_turbos_kernel_on_both_amd_gpus(line, kernels):
-    assert fp8_expert_kernels(settled(f"model=deepseek_v3_16b {line} dry_run=true")) == kernels
+    assert fp8_expert_kernels(resolved(f"model=deepseek_v3_16b {line} dry_run=true")) == kernels
 
 
 def test_mxfp8_on_amd_goes_through_turbo_or_is_refused(host):

@@ -10,7 +10,7 @@ from primus.backends.torchtitan.description import native_options
 from primus.backends.torchtitan.options import known_options
 from primus.config.groups import Catalog, shipped
 from primus.plan.counts import flops_per_token, parameters
-from tests.support.configs import settled
+from tests.support.configs import resolved
 
 pytestmark = pytest.mark.usefixtures("torchtitan")
 RECIPES = sorted(f"{path.parent.name}/{path.stem}" for path in shipped("conf").glob("recipe/torchtitan/*/mi*.yaml"))
@@ -45,7 +45,7 @@ AMD_BATCHES = {
 
 
 def dry(line):
-    return settled(f"{line} dry_run=true")
+    return resolved(f"{line} dry_run=true")
 
 
 def on_meta(config):
@@ -158,4 +158,4 @@ def test_a_models_shape_and_counts_are_those_of_torchtitans_own(name):
 def test_a_native_override_reaches_torchtitan():
     from primus.backends.torchtitan.spec import job_config
 
-    assert job_config(settled("+backend.overrides.training.max_norm=0.5")).training.max_norm == 0.5
+    assert job_config(resolved("+backend.overrides.training.max_norm=0.5")).training.max_norm == 0.5

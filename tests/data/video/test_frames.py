@@ -8,9 +8,9 @@ import pytest
 from PIL import Image
 
 from primus.config.convert import updated
-from primus.data.video.buckets import bucket_length, bucket_size
 from primus.data.video.cache import cached_shape, load, store
 from primus.data.video.frames import Unusable, read_frames
+from primus.data.video.shapes import bucket_length, bucket_size
 from primus.errors import RunFailure
 from tests.support.configs import request
 

@@ -5,9 +5,9 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from primus.data.video.clips import Clips, Encoded
+from primus.data.video.cache import Clips, Encoded
 from primus.data.video.loader import VideoLoader
-from tests.support.configs import settled
+from tests.support.configs import resolved
 
 
 def batches(line, steps, shapes=((8, 2, 2, 2),)):
@@ -16,7 +16,7 @@ def batches(line, steps, shapes=((8, 2, 2, 2),)):
         Encoded(shape, lambda shape=shape, number=number: np.full(shape, number, np.float32), lambda: np.ones((3, 32)))
         for number, shape in enumerate(shapes)
     ]
-    loader = VideoLoader(settled(line), 0, Clips(clips, clips, np.full((1, 32), 2), 3, ""))
+    loader = VideoLoader(resolved(line), 0, Clips(clips, clips, np.full((1, 32), 2), 3, ""))
     return [batch for _ in range(steps) for batch in loader.next_step()]
 
 

@@ -1,0 +1,110 @@
+"""The collectives, FLOPs and memory traffic of one Megatron step, on its busiest stage. Imports no torch."""
+
+import dataclasses
+from collections.abc import Iterator
+
+from primus.backends.costs import ADAM_BYTES, Collective, Work
+from primus.backends.megatron import placement
+from primus.backends.megatron.memory import footprint
+from primus.backends.megatron.placement import Stage
+from primus.config.schema import RunConfig
+
+_BUCKET_ELEMENTS, _BUCKET_ELEMENTS_PER_RANK = 40_000_000, 1_000_000
+_LOGIT_BYTES = {"plain": 40, "compiled": 16, "fused": 10}
+"""Read and written for each logit."""
+_ACCUMULATION_BYTES = 12
+"""For each weight and microbatch: a gradient is written, read, and added to the float32 sum."""
+
+
+def collectives(config: RunConfig) -> list[Collective]:
+    stage = max(placement.stages(config), key=lambda each: each.weights + each.experts)
+    weights = _sharded(config, stage) if placement.uses_fsdp(config) else _replicated(config, stage)
+    return [each for each in (*weights, *_activations(config, stage)) if each.ranks > 1 and each.calls]
+
+
+def _sharded(config: RunConfig, stage: Stage) -> Iterator[Collective]:
+    model, layout, dtype = config.model, config.parallelism, config.precision.dtype or "float32"
+    units = [  # each with its size, how many there are, and how often a pass gathers it
+        ("embedding", placement.table(config), int(not model.tie_embeddings), 2),
+        ("block", placement.block(config, moe=False).total, stage.moe.count(False), 2),
+        ("MoE block", placement.block(config, moe=True).total, stage.moe.count(True), 2),
+        ("output layer", placement.table(config) + model.dim, 1, 1),
+    ]
+    for name, elements, count, gathers in units:
+        calls = count * placement.microbatches(config)
+        among = ("dp_shard", layout.dp_shard, layout.tp)
+        yield Collective("all_gather", f"{name} weights", *among, dtype, elements, calls * gathers, True)
+        yield Collective("reduce_scatter", f"{name} gradients", *among, "float32", elements, calls, True)
+    blocks, shard = len(stage.moe), (stage.weights + stage.experts) // layout.dp_shard
+    among = ("dp_replicate", layout.dp_replicate, layout.dp_shard * layout.tp)
+    yield Collective("all_reduce", "gradients", *among, "float32", shard // blocks, blocks)
+
+
+def _replicated(config: RunConfig, stage: Stage) -> Iterator[Collective]:
+    """Once a step, in buckets of whole parameters, so the size is their mean."""
+    layout, native, dtype = config.parallelism, config.backend.overrides, config.precision.dtype or "float32"
+    overlaps = native.get("overlap_grad_reduce", True)
+    size = native.get("bucket_size") or max(_BUCKET_ELEMENTS, _BUCKET_ELEMENTS_PER_RANK * layout.dp)
+    buffers = [("", stage.weights + stage.experts * (layout.ep == 1), layout.dp, layout.tp)]
+    buffers += [("expert ", stage.experts, placement.expert_dp(layout), layout.ep)] * (layout.ep > 1)
+    for name, elements, ranks, stride in buffers:
+        buckets = max(1, elements // size) if overlaps else 1
+        among = ("dp_shard" if layout.dp_shard > 1 else "dp_replicate", ranks, stride)
+        calls, hidden = buckets * bool(elements), overlaps and native.get("overlap_param_gather", True)
+        yield Collective("reduce_scatter", f"{name}gradients", *among, "float32", elements // buckets, calls, overlaps)
+        yield Collective("all_gather", f"{name}weights", *among, dtype, elements // buckets, calls, hidden)
+
+
+def _activations(config: RunConfig, stage: Stage) -> Iterator[Collective]:
+    model, layout, dtype = config.model, config.parallelism, config.precision.dtype or "float32"
+    passes, hidden = placement.microbatches(config), placement.tokens(config) * model.dim
+    whole, selective = placement.recomputed_blocks(config, stage), config.train.activation_checkpoint == "selective"
+
+    # A split network gathers its input and scatters its output. Backwards it does the reverse, and gathers the
+    # input again for the weight's gradient.
+    networks = [1 if not moe else bool(model.moe.n_shared) + (layout.ep == 1) for moe in stage.moe]
+    split = len(networks) + sum(networks)
+    again = sum(networks) if selective else whole + sum(networks[:whole])
+    ends = stage.is_first + stage.is_last
+    gather = Collective("all_gather", "activations", "tp", layout.tp, 1, dtype, hidden, 0)
+    regathered = split + (stage.is_last and config.train.loss != "fused")
+    yield dataclasses.replace(gather, calls=passes * (2 * split + regathered + again + ends))
+    yield dataclasses.replace(gather, op="reduce_scatter", calls=passes * (2 * split + again + ends))
+
+    resent = stage.moe.count(True) if selective else stage.moe[:whole].count(True)
+    routed, calls = hidden // layout.tp * model.moe.top_k, passes * (4 * stage.moe.count(True) + 2 * resent)
+    yield Collective("all_to_all", "routed tokens", "ep", layout.ep, 1, dtype, routed, calls)
+
+    among = ("pp", layout.pp, config.world_size // layout.pp)
+    yield Collective("send_recv", "activations", *among, dtype, hidden // layout.tp, passes * (2 - (layout.pp == 2)))
+
+
+def work(config: RunConfig) -> Work:
+    stages = [_of_stage(config, stage) for stage in set(placement.stages(config))]
+    return max(stages, key=lambda stage: stage.matmul_flops + stage.fp8_flops + stage.attention_flops)
+
+
+def _of_stage(config: RunConfig, stage: Stage) -> Work:
+    model, layout, train = config.model, config.parallelism, config.train
+    count, recomputed = placement.microbatches(config), placement.recomputed_blocks(config, stage)
+    tokens = count * placement.tokens(config)
+    # Causal attention skips half the scores, and its backward pass makes five products for the forward's two.
+    scores = train.seq_len * model.n_heads / layout.tp * sum(model.head_sizes)
+    kinds = {moe: (placement.block(config, moe=moe), footprint(config, moe=moe)) for moe in set(stage.moe)}
+    products = attention = streamed = 0.0
+    for index, moe in enumerate(stage.moe):
+        block, kept = kinds[moe]
+        passes = 3 + (index < recomputed)  # the backward pass costs two forward ones
+        routed = 3 * model.dim * model.moe.ffn_dim * model.moe.top_k / layout.tp * moe
+        products += 2 * tokens * passes * (block.attention + block.replicated / layout.tp)
+        products += 2 * tokens * (passes + (train.activation_checkpoint == "selective")) * (block.feed_forward + routed)
+        attention += tokens * scores * (passes + 0.5)
+        streamed += 2 * tokens * passes * kept.whole * (2 if config.precision.scaling else 1)  # FP8's casts
+
+    logits = stage.is_last * tokens * model.vocab_size / layout.tp
+    weights = stage.weights + stage.experts
+    updated = weights / (layout.dp_shard if placement.uses_fsdp(config) else layout.dp)
+    streamed += logits * _LOGIT_BYTES[train.loss] + ADAM_BYTES * updated + _ACCUMULATION_BYTES * weights * count
+    in_fp8 = products if config.precision.scaling else 0
+    busy = count / (count + layout.pp - 1)
+    return Work(products - in_fp8 + 6 * logits * model.dim, in_fp8, attention, streamed, busy)

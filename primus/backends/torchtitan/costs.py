@@ -1,0 +1,167 @@
+"""The collectives, FLOPs and memory traffic of one TorchTitan step. Imports no torch."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from primus.backends.costs import ADAM_BYTES, EAGER_CAST_BYTES, Collective, Work, item_bytes
+from primus.backends.torchtitan import placement
+from primus.backends.torchtitan.memory import block_footprint, routed_copies
+from primus.backends.torchtitan.placement import Kind, Schedule
+from primus.config.schema import RunConfig
+
+_DDP_BUCKET_ELEMENTS = 100 * 2**20 // 4
+_RECOMPUTED = {"none": 0.0, "selective": 0.5, "full": 1.0}
+"""The share of a block's forward products that its backward pass does again."""
+_LOGIT_BYTES = {"plain": 40, "compiled": 10, "fused": 10}
+"""Read and written for each logit. Uncompiled, the loss makes about ten passes in float32."""
+_UNFUSED_PASSES = 2
+"""How much more traffic a block has when every operation is a kernel of its own."""
+
+
+def collectives(config: RunConfig) -> list[Collective]:
+    """Under a pipeline, each kind of layer is counted on the stage that has most of it."""
+    schedule = placement.schedule(config)
+    counts: Counter[Kind] = Counter()
+    for stage in schedule.stages:
+        counts |= Counter(stage.layers)
+    weights = _sharded(config, counts) if placement.uses_fsdp(config) else _replicated(config, counts)
+    found = [*weights, *_activations(config, schedule, counts)]
+    return [each for each in found if each.ranks > 1 and each.calls]
+
+
+def _sharded(config: RunConfig, counts: Counter[Kind]) -> Iterator[Collective]:
+    layout, dtype = config.parallelism, config.precision.dtype or "float32"
+    replicas_apart = layout.dp_shard * layout.cp * layout.tp
+    for kind, count in counts.items():
+        calls = count * config.train.grad_accum
+        for unit in placement.units(config.model, layout)[kind]:
+            size = placement.gathered_bytes(config, unit)
+            in_fp8 = size < unit.elements * item_bytes(config)
+            gather = Collective(
+                "all_gather",
+                f"{unit.name} weights",
+                "dp_shard",
+                unit.ranks,
+                unit.stride,
+                "uint8" if in_fp8 else dtype,
+                size if in_fp8 else unit.elements,
+                calls * (1 if placement.stays_gathered(config, kind) else 2),
+                overlapped=True,
+            )
+            yield gather
+            gradients = dataclasses.replace(gather, carries=f"{unit.name} gradients", dtype="float32", calls=calls)
+            yield dataclasses.replace(gradients, op="reduce_scatter", elements=unit.elements)
+            yield dataclasses.replace(
+                gradients,
+                op="all_reduce",
+                group="dp_replicate",
+                ranks=layout.dp_replicate,
+                stride=replicas_apart,
+                elements=unit.elements // unit.ranks,
+            )
+
+
+def _replicated(config: RunConfig, counts: Counter[Kind]) -> Iterator[Collective]:
+    """DDP fills buckets with whole gradients, so the size is their mean."""
+    units = placement.units(config.model, config.parallelism)
+    elements = sum(count * unit.elements for kind, count in counts.items() for unit in units[kind])
+    buckets = -(-elements // _DDP_BUCKET_ELEMENTS)
+    ranks, calls = config.parallelism.dp_replicate, buckets * config.train.grad_accum
+    yield Collective("all_reduce", "gradients", "dp_replicate", ranks, 1, "float32", elements // buckets, calls, True)
+
+
+def _activations(config: RunConfig, schedule: Schedule, counts: Counter[Kind]) -> Iterator[Collective]:
+    model, layout, dtype = config.model, config.parallelism, config.precision.dtype or "float32"
+    mode, passes = config.train.activation_checkpoint, schedule.microbatches * config.train.grad_accum
+    blocks, hidden = counts["dense"] + counts["moe"], schedule.tokens * model.dim
+
+    # Attention and the feed-forward network each gather and scatter, forward and backward; so do the ends, once.
+    exchanges = 4 * blocks + counts["embedding"] + counts["head"]
+    gathers, scatters = exchanges + 2 * blocks * (mode != "none"), exchanges + 2 * blocks * (mode == "full")
+    hides = bool(config.backend.overrides.get("parallelism.enable_async_tensor_parallel"))
+    yield Collective("all_gather", "activations", "tp", layout.tp, 1, dtype, hidden, gathers * passes, hides)
+    yield Collective("reduce_scatter", "activations", "tp", layout.tp, 1, dtype, hidden, scatters * passes, hides)
+
+    keys = schedule.tokens * model.kv_heads // layout.tp * sum(config.model.head_sizes)
+    ring = Collective("all_gather", "keys and values", "cp", layout.cp, layout.tp, dtype, keys * layout.cp, 0, True)
+    yield dataclasses.replace(ring, calls=blocks * passes * (3 if mode == "full" else 2))
+    yield dataclasses.replace(
+        ring,
+        op="send_recv",
+        carries="their gradients",
+        dtype="float32",
+        elements=keys,
+        calls=blocks * passes * layout.cp,
+    )
+
+    resent = mode == "full" or (mode == "selective" and not model.has_latent_attention)
+    routed, calls = round(hidden * routed_copies(config)), counts["moe"] * passes * (6 if resent else 4)
+    yield Collective("all_to_all", "routed tokens", "ep", layout.ep, 1, dtype, routed, calls)
+
+    stages_apart = config.world_size // layout.pp
+    calls = passes * (2 * schedule.chunks - (layout.pp == 2))
+    yield Collective("send_recv", "activations", "pp", layout.pp, stages_apart, dtype, hidden // layout.tp, calls)
+
+
+class _Cost(NamedTuple):
+    """Of one layer and one microbatch."""
+
+    matmul_flops: float = 0
+    fp8_flops: float = 0
+    attention_flops: float = 0
+    streamed_bytes: float = 0
+
+
+def work(config: RunConfig) -> Work:
+    schedule, units = placement.schedule(config), placement.units(config.model, config.parallelism)
+    costs = {kind: _cost(config, kind, schedule.tokens) for kind in units}
+    passes = schedule.microbatches * config.train.grad_accum
+    busy = schedule.microbatches / (schedule.microbatches + (config.parallelism.pp - 1) / schedule.chunks)
+
+    def of_stage(counts: Counter[Kind]) -> Work:
+        matmul, fp8, attention, streamed = (
+            passes * sum(count * costs[kind][part] for kind, count in counts.items()) for part in range(4)
+        )
+        weights = sum(count * unit.elements / unit.ranks for kind, count in counts.items() for unit in units[kind])
+        return Work(matmul, fp8, attention, streamed + ADAM_BYTES * weights, busy)
+
+    stages = [of_stage(Counter(stage.layers)) for stage in schedule.stages]
+    return max(stages, key=lambda stage: stage.matmul_flops + stage.fp8_flops + stage.attention_flops)
+
+
+def _cost(config: RunConfig, kind: Kind, tokens: int) -> _Cost:
+    model, layout, train = config.model, config.parallelism, config.train
+    if kind == "embedding":
+        return _Cost()
+    if kind == "head":
+        logits = tokens * model.vocab_size / layout.tp
+        return _Cost(6 * logits * model.dim, streamed_bytes=logits * _LOGIT_BYTES[train.loss])
+
+    passes = 3 + _RECOMPUTED[train.activation_checkpoint]  # the backward pass costs two forward ones
+    linear = [each for each in placement.units(model, layout)[kind][0].weights if each.role == "linear"]
+    products = 2 * passes * tokens * sum(weight.size for weight in linear)
+    routed = 3 * model.dim * model.moe.ffn_dim * model.moe.top_k / layout.tp if kind == "moe" else 0
+    # Causal attention skips half the scores, and its backward pass makes five products for the forward's two.
+    scores = tokens * train.seq_len / 2 * model.n_heads / layout.tp
+    attention = 2 * scores * sum(config.model.head_sizes) * (3.5 + (train.activation_checkpoint == "full"))
+
+    # Each pass writes and reads what a block keeps; the casts of weights are in proportion to them.
+    streamed = 2 * passes * tokens * block_footprint(config, moe=kind == "moe").whole
+    streamed += sum(unit.elements for unit in placement.units(model, layout)[kind]) * 4 * item_bytes(config)
+    streamed *= 1 if train.compile else _UNFUSED_PASSES
+    if config.precision.scaling:
+        operands = sum(tokens * (weight.rows + weight.columns) + weight.size for weight in linear)
+        streamed += operands * _cast_bytes(config)
+    experts = 2 * passes * tokens * routed
+    if config.precision.scaling:
+        return _Cost(experts, products, attention, streamed)
+    return _Cost(experts + products, 0, attention, streamed)
+
+
+def _cast_bytes(config: RunConfig) -> float:
+    """An operand is read for its maximum, read again, and written in two layouts. Finer scales do so per layout."""
+    if not config.train.compile:
+        return EAGER_CAST_BYTES
+    return (2 * item_bytes(config) + 2) * (1 if config.precision.scaling == "tensorwise" else 2)

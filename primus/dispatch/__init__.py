@@ -1,1 +1,0 @@
-"""Turns a settled config into processes."""

@@ -1,0 +1,72 @@
+"""What a node's operating system says of itself, and binding a rank to the CPUs nearest its GPU."""
+
+import contextlib
+import functools
+import os
+import re
+import resource
+import socket
+from pathlib import Path
+
+PCI_DEVICES = Path("/sys/bus/pci/devices")
+GIB = 2**30
+
+
+def node_name() -> str:
+    """Slurm's name for it, which is the one that `--exclude` takes."""
+    return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+
+
+def free_memory_bytes() -> float:
+    limits = [host_memory_gib() * GIB]
+    if available := re.search(r"MemAvailable:\s*(\d+) kB", _read("/proc/meminfo")):
+        limits.append(int(available[1]) * 1024)
+    if (granted := os.environ.get("SLURM_MEM_PER_NODE", "")).isdecimal() and int(granted):
+        limits.append(int(granted) * 2**20)
+    return min(limits)
+
+
+def numa_balancing() -> bool:
+    return _read("/proc/sys/kernel/numa_balancing") not in ("", "0")
+
+
+def soft_limit(kind: int) -> int | None:
+    """None if there is none."""
+    limit = resource.getrlimit(kind)[0]
+    return None if limit == resource.RLIM_INFINITY else limit
+
+
+def gpu_driver() -> str:
+    return _read("/sys/module/amdgpu/version") or _read("/sys/module/nvidia/version")
+
+
+def _read(path: str) -> str:
+    with contextlib.suppress(OSError):
+        return Path(path).read_text(errors="replace").strip()
+    return ""
+
+
+def bind_near(pci_address: str, devices: Path = PCI_DEVICES) -> None:
+    """Never to CPUs that Slurm or the user has kept from it. The rank's log says what was done."""
+    try:
+        spans = [each.split("-") for each in (devices / pci_address / "local_cpulist").read_text().split(",")]
+        near = {cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1)}
+    except (OSError, ValueError):
+        near = set()
+    if not (cpus := near & os.sched_getaffinity(0)):
+        print(f"Not bound: none of this rank's CPUs is known to be near the GPU at {pci_address}.")
+        return
+    for thread in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(ProcessLookupError):
+            os.sched_setaffinity(int(thread.name), cpus)
+    print(f"Bound to the {len(cpus)} CPUs near the GPU at {pci_address}.")
+
+
+@functools.cache
+def host_memory_gib() -> float:
+    """The machine's, or its container's limit where that is less."""
+    sizes = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    for limit in (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")):
+        if os.access(limit, os.R_OK) and (text := limit.read_text().strip()).isdigit():
+            sizes.append(int(text))
+    return min(sizes) / GIB

@@ -1,0 +1,156 @@
+"""Writes a run's folder before anything starts."""
+
+import contextlib
+import dataclasses
+import functools
+import subprocess
+import time
+import uuid
+from pathlib import Path
+from typing import IO
+
+from primus.config.convert import updated
+from primus.config.places import CODE_ROOT
+from primus.config.schema import RunConfig
+from primus.errors import Refusal
+from primus.jobs.status import observe
+from primus.launchers.slurm.queue import read_ticket
+from primus.plan.counts import flops_per_token, parameters
+from primus.plan.resolve import Plan
+from primus.runs.changes import read_changes
+from primus.runs.checkpoints import checkpoint_dir
+from primus.runs.files import write_atomically, write_json
+from primus.runs.folder import CONFIG, RunFolder, create_new, default_dir, find_config_damage
+from primus.runs.result import ORIGIN_FIELDS, Result, conclude, read_result, write_result
+from primus.runs.sweep import is_sweep
+from primus.runs.undo import Undo
+
+
+def folder_for(config: RunConfig) -> RunFolder:
+    """Where the run would go. Nothing is created."""
+    return RunFolder(
+        Path(config.run.dir).expanduser().absolute() if config.run.dir else default_dir(config.run.name or "run")
+    )
+
+
+def is_done(config: RunConfig) -> bool:
+    """Whether the config's folder already holds this run, completed."""
+    folder = folder_for(config)
+    if not folder.holds_run():
+        return False
+    result = read_result(folder)
+    if config.task != "train":  # a sweep that is run again leaves a finished point alone
+        return result.status == "completed" and is_sweep(folder.path.parent)
+    return result.status == "completed" and result.steps_done == config.train.steps
+
+
+def claim_folder(plan: Plan, *, ask_slurm: bool = True, undo: Undo | None = None) -> tuple[RunFolder, IO[bytes]]:
+    """Creates or reopens the folder, and records the run as submitted. Returns it with its lock."""
+    config, folder, undo = plan.config, folder_for(plan.config), undo or Undo()
+    _check_usable(folder, config)
+    try:
+        if config.run.dir is None:
+            undo.note_new_folders(folder.path.parent)
+            undo.note_made((folder := RunFolder(create_new(folder.path))).path)
+        undo.make_folder(folder.logs)
+        with contextlib.ExitStack() as until_claimed:
+            lock = until_claimed.enter_context(undo.lock(folder))
+            if ask_slurm:
+                _check_not_queued(folder)
+            undo.remember(*_records(folder))
+            _write_records(folder, plan)
+            until_claimed.pop_all()
+    except OSError as error:
+        raise Refusal(f"Cannot write in {folder.path}: {error.strerror}. Choose another run.dir.") from None
+    return folder, lock
+
+
+def record_skipped(folder: RunFolder, config: RunConfig, reason: str, undo: Undo | None = None) -> None:
+    """A folder that already has steps in it keeps its own config and status."""
+    undo = undo or Undo()
+    undo.remember(*_records(folder))
+    if folder.holds_work():
+        with contextlib.suppress(Refusal):
+            if (result := read_result(folder)).status != "completed":
+                conclude(folder, result.status if result.is_final else "stopped", f"not started again: {reason}")
+        return
+    undo.make_folder(folder.logs)
+    name = config.run.name or config.model.name
+    write_result(folder, Result(status="skipped", reason=reason, name=name, run_dir=str(folder.path)))
+    folder.write_config(config)
+
+
+def _records(folder: RunFolder) -> list[Path]:
+    """All that is written or removed before a run starts."""
+    in_logs = [folder.origin_file, folder.first_config_file, folder.point_file, folder.ticket_file, folder.stop_file]
+    return [folder.result_file, folder.config_file, *in_logs]
+
+
+def _write_records(folder: RunFolder, plan: Plan) -> None:
+    earlier = read_result(folder) if folder.holds_run() else Result()
+    if folder.copied_from():
+        earlier = dataclasses.replace(earlier, run_id="")
+    undescribed = any(not (checkpoint_dir(folder, step) / CONFIG).exists() for step in folder.saved_steps())
+    if undescribed and not folder.first_config_file.exists() and not find_config_damage(folder.config_file):
+        write_atomically(folder.first_config_file, folder.config_file.read_bytes())
+    folder.stop_file.unlink(missing_ok=True)
+    folder.ticket_file.unlink(missing_ok=True)
+    # The result goes first: a folder with only that in it can still be claimed after a kill.
+    result = write_result(folder, _submitted(earlier, folder, plan))
+    origin = {name: getattr(result, name) for name in (*ORIGIN_FIELDS, "run_dir")}
+    write_json(folder.origin_file, origin | {"inode": folder.path.stat().st_ino})
+    folder.write_config(updated(plan.config, {"run.dir": str(folder.path), "format": "text"}))
+
+
+def _check_usable(folder: RunFolder, config: RunConfig) -> None:
+    if config.run.dir is None or not folder.holds_run():
+        if config.run.dir is not None:
+            folder.check_free()
+        return
+    if (earlier := folder.read_config().task) not in (config.task, "preprocess"):
+        raise Refusal(f"{folder.path} holds a run of task={earlier}. Choose another run.dir.")
+
+
+def _check_not_queued(folder: RunFolder) -> None:
+    if folder.holds_run() and read_ticket(folder) and (seen := observe([folder])[0]).is_live:
+        raise Refusal(
+            f"Another job is running in {folder.path}, or waiting to: Slurm job {seen.result.job_id}. "
+            "Wait for it, cancel it, or choose another run.dir."
+        )
+
+
+def _submitted(earlier: Result, folder: RunFolder, plan: Plan) -> Result:
+    config = plan.config
+    return dataclasses.replace(
+        earlier,
+        status="submitted",
+        reason=None,
+        notes=[],
+        name=config.run.name or "",
+        run_id=earlier.run_id or uuid.uuid4().hex[:12],
+        job_id=None,
+        run_dir=str(folder.path),
+        steps=config.train.steps if config.task == "train" else 0,
+        parameters=parameters(config.model),
+        flops_per_token=None if config.model.is_video else flops_per_token(config.model, config.train.seq_len),
+        even_routing=config.train.even_routing,
+        rehearsal=config.rehearse,
+        changes=read_changes(folder),
+        diagnostics={},
+        plan=plan.record if config.task == "train" else {},
+        git_commit=_git_commit(),
+        started_at=earlier.started_at or time.time(),
+        ended_at=None,
+    )
+
+
+@functools.cache
+def _git_commit() -> str | None:
+    """Of Primus's own checkout, with `-dirty` if tracked files have changed."""
+    if not (CODE_ROOT / ".git").exists():
+        return None
+    command = ["git", "-C", str(CODE_ROOT), "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    try:
+        return subprocess.run(command, capture_output=True, text=True, timeout=10).stdout.strip() or None
+    except (OSError, subprocess.TimeoutExpired):
+        return None

@@ -1,0 +1,159 @@
+"""Writes a run's newest checkpoint as a folder that `transformers` or `diffusers` loads."""
+
+import contextlib
+import glob
+import json
+import os
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import IO
+
+from primus.backends import ExportOptions
+from primus.config.places import worker_command
+from primus.config.schema import RunConfig
+from primus.data.tokenizer import load_tokenizer, save_tokenizer
+from primus.errors import Refusal, RunFailure
+from primus.launchers.containers.engines import provide_image
+from primus.launchers.containers.mounts import Mount, export_mounts
+from primus.launchers.containers.process import ContainerProcess, invocation
+from primus.launchers.lifeline import die_with_parent
+from primus.plan.machine import has_torch
+from primus.runs import checkpoints
+from primus.runs.files import write_json
+from primus.runs.folder import RunFolder
+from primus.runs.undo import Undo
+from primus.weights.description import base_settings, config_to_export, exported_settings, trained_tokenizer
+from primus.weights.hf_config import differences
+
+_NO_GPUS = {"CUDA_VISIBLE_DEVICES": ""}
+
+
+def export(
+    folder: RunFolder, to: Path, *, step: int | None, options: ExportOptions, inexact: bool, warn: Callable[[str], None]
+) -> int:
+    """Returns the step that was exported. `to` appears only once it is whole."""
+    if to.exists() and (not to.is_dir() or any(to.iterdir())):
+        raise Refusal(f"{to} is not empty. Give --to a new folder.")
+    with _whole_checkpoint(folder, step, warn) as step:
+        config = config_to_export(folder, step)
+        _check_options(config, options)
+        _check_exact(config, inexact, warn)
+        in_container = _uses_container(config, warn)
+        with _scratch_beside(to) as scratch:
+            (draft := scratch / "model").mkdir()
+            if not config.model.is_video:
+                _write_settings(config, folder, step, draft, options, warn)
+            arguments = ["export", str(folder.path), str(step), str(draft), json.dumps(vars(options))]
+            with (scratch / "log").open("wb") as log:
+                if in_container:
+                    status = _run_in_container(config, arguments, folder, draft, log)
+                else:
+                    command, env = worker_command(*arguments), os.environ | _NO_GPUS
+                    status = subprocess.call(command, stdout=log, stderr=log, env=env, preexec_fn=die_with_parent)
+            if status:
+                said = (scratch / "log").read_text(errors="replace")[-2000:]
+                raise RunFailure(f"The export failed with status {status}:\n{said}")
+            draft.replace(to)
+    return step
+
+
+@contextlib.contextmanager
+def _scratch_beside(to: Path) -> Iterator[Path]:
+    """It also clears away that of an export to the same place which was killed outright."""
+    prefix = f".{to.name}.partial-export-"
+    with Undo() as undo:
+        undo.make_folder(to.parent)
+        for earlier in map(RunFolder, to.parent.glob(f"{glob.escape(prefix)}*")):
+            if earlier.lock_file.exists() and not earlier.is_locked():
+                shutil.rmtree(earlier.path, ignore_errors=True)
+        scratch = Path(tempfile.mkdtemp(prefix=prefix, dir=to.parent))
+        try:
+            with RunFolder(scratch).lock():
+                yield scratch
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _check_exact(config: RunConfig, inexact: bool, warn: Callable[[str], None]) -> None:
+    if found := differences(config.model):
+        message = f"transformers cannot express {config.model.name} exactly: {'; '.join(found)}."
+        if not inexact:
+            raise Refusal(f"{message} Add --allow-inexact to export it all the same.")
+        warn(message)
+
+
+def _uses_container(config: RunConfig, warn: Callable[[str], None]) -> bool:
+    """The run's own image if it can start here, since its torch wrote the checkpoint."""
+    if config.container.name == "none":
+        if not has_torch():
+            raise Refusal("An export needs torch, and this Python has none. Install requirements.txt.")
+        return False
+    try:
+        provide_image(config.container)
+    except Refusal as refusal:
+        if not has_torch():
+            raise
+        warn(f"Exporting with this machine's torch, and not in the run's image. {refusal}")
+        return False
+    return True
+
+
+def _run_in_container(config: RunConfig, arguments: list[str], folder: RunFolder, draft: Path, log: IO[bytes]) -> int:
+    mounts = [Mount.at(folder.path), Mount.at(draft, writable=True), *export_mounts(config)]
+    call = invocation(config, arguments, config.env | _NO_GPUS, mounts, label="export", with_gpus=False)
+    process = ContainerProcess(config.container, call, log)
+    try:
+        process.wait()
+    finally:
+        process.remove()
+    return process.inner_status
+
+
+def _check_options(config: RunConfig, options: ExportOptions) -> None:
+    if options.merge and not config.lora.rank:
+        raise Refusal("--merge adds a LoRA into the weights, and this run has none. Leave it out.")
+    if options.original_keys and not config.model.is_video:
+        raise Refusal(f"--original-keys is for Wan models, and this run's is {config.model.name}. Leave it out.")
+
+
+@contextlib.contextmanager
+def _whole_checkpoint(folder: RunFolder, wanted: int | None, warn: Callable[[str], None]) -> Iterator[int]:
+    """The step to export, which a live run keeps for as long as this is open."""
+    saved = checkpoints.saved_steps(folder)
+    if not saved:
+        raise Refusal(f"{folder.path} has no checkpoint. Train with checkpoint.every set.")
+    if wanted is not None and wanted not in saved:
+        raise Refusal(f"{folder.path} has no checkpoint of step {wanted}. It has {', '.join(map(str, saved))}.")
+    tried: set[int] = set()
+    # Listed anew each time, since one may have been retired for a newer one.
+    while left := set([wanted] if wanted else checkpoints.saved_steps(folder)) - tried:
+        tried.add(step := max(left))
+        with checkpoints.in_use(path := checkpoints.checkpoint_dir(folder, step)):
+            if not (damage := checkpoints.find_damage(path)):
+                yield step
+                return
+        if os.path.lexists(path):
+            warn(f"The checkpoint of step {step} is DAMAGED: {damage}.")
+    raise Refusal(f"There is no whole checkpoint to export. Restore one in {folder.checkpoints} from a backup.")
+
+
+def _write_settings(
+    config: RunConfig, folder: RunFolder, step: int, draft: Path, options: ExportOptions, warn: Callable[[str], None]
+) -> None:
+    base, name = base_settings(config, folder, offline=False), trained_tokenizer(folder, step)
+    if config.checkpoint.init_from and not base:
+        warn(f"{config.checkpoint.init_from} is no longer here, so its context length and stop tokens are not kept.")
+    try:
+        tokenizer = load_tokenizer(name)
+    except Refusal as refusal:
+        if config.data.kind != "mock":
+            raise
+        warn(f"The export has no tokenizer, and the run used none. {refusal}")
+        tokenizer = None
+    else:
+        save_tokenizer(name, draft)
+    for file, settings in exported_settings(config, base, tokenizer, options.dtype).items():
+        write_json(draft / file, settings)

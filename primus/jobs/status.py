@@ -1,0 +1,128 @@
+"""What a run's status really is. A job that is killed outright cannot write it down."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from primus.errors import Refusal, RunFailure
+from primus.launchers.slurm.queue import JobState, SlurmError, Ticket, call, job_states, read_ticket
+from primus.runs.events import recorded_errors
+from primus.runs.folder import RunFolder, StopRequest
+from primus.runs.metrics import steps_from_end
+from primus.runs.result import Result, Status, conclude, read_result
+
+
+@dataclass(frozen=True)
+class Observation:
+    folder: RunFolder
+    result: Result
+    is_live: bool
+    """Whether something may still write in the folder."""
+    is_waiting: bool = False
+
+
+def observe(folders: Sequence[RunFolder]) -> list[Observation]:
+    """Changes nothing, and asks Slurm at most once."""
+    results = list(map(_result_among_others if folders[1:] else read_result, folders))
+    tickets = [
+        None if result.status == "unreadable" else read_ticket(folder)
+        for folder, result in zip(folders, results, strict=True)
+    ]
+    unsettled = [
+        ticket.job_id
+        for ticket, result in zip(tickets, results, strict=True)
+        if ticket and result.status != "completed"
+    ]
+    states: dict[str, JobState] | SlurmError
+    try:
+        states = job_states(unsettled)
+    except SlurmError as error:
+        states = error
+    return [
+        _queued(folder, result, ticket, states) if ticket and result.status != "completed" else _local(folder, result)
+        for folder, result, ticket in zip(folders, results, tickets, strict=True)
+    ]
+
+
+def cancel(folders: Sequence[RunFolder], *, at_once: bool) -> list[Observation]:
+    """Asks the live runs to save and stop, and returns them. A job that has not started leaves the queue."""
+    live = [seen for seen in observe(folders) if seen.is_live]
+    for seen in live:
+        seen.folder.request_stop(StopRequest("cancelled", at_once))
+    # scancel gives the ranks only seconds, so a running job is left to end by itself.
+    ids = [
+        seen.result.job_id
+        for seen in live
+        if seen.result.job_id and read_ticket(seen.folder) and (at_once or seen.is_waiting)
+    ]
+    try:
+        if ids:
+            call("scancel", *ids)
+    except SlurmError as error:
+        raise RunFailure(f"Slurm did not cancel the job: {error}") from None
+    for seen in live:
+        if seen.is_waiting and seen.result.job_id in ids:
+            conclude(seen.folder, "stopped", "cancelled while it waited")
+    return live
+
+
+def _result_among_others(folder: RunFolder) -> Result:
+    try:
+        return read_result(folder)
+    except Refusal as refusal:
+        return Result(status="unreadable", reason=str(refusal), run_dir=str(folder.path))
+
+
+def _local(folder: RunFolder, result: Result) -> Observation:
+    if original := folder.copied_from():
+        result = dataclasses.replace(result, job_id=None)
+    if result.is_final:
+        return Observation(folder, result, is_live=False)
+    if folder.is_locked():
+        return _seen(folder, result, result.status, result.reason)
+    if original:
+        return _seen(folder, result, "stopped", f"it is a copy, made while {original} was under way")
+    if result.status == "submitted":
+        if RunFolder(folder.path.parent).is_locked():  # its turn in a sweep is still to come
+            return _seen(folder, result, "submitted", None)
+        return _seen(folder, result, "stopped", "it was never started")
+    if (again := read_result(folder)).is_final:  # it ended between the two looks
+        return Observation(folder, again, is_live=False)
+    return _seen(folder, result, "failed", _first_error(folder, result) or "its launcher was killed")
+
+
+def _queued(folder: RunFolder, result: Result, ticket: Ticket, states: dict[str, JobState] | SlurmError) -> Observation:
+    result = dataclasses.replace(result, job_id=ticket.job_id)
+    if isinstance(states, SlurmError):
+        unsure = f"as last recorded, since Slurm does not answer ({states})"
+        return Observation(folder, result, False) if result.is_final else _seen(folder, result, result.status, unsure)
+    job = states.get(ticket.job_id)
+    if job and not job.script.startswith(ticket.submission):
+        job = None
+    if job and not job.has_ended:
+        if job.is_waiting:
+            waits = [result.reason if result.status == "submitted" else "requeued", f"waiting ({job.reason})"]
+            return _seen(folder, result, "submitted", "; ".join(filter(None, waits)))
+        status = "running" if job.state == "RUNNING" and result.status == "submitted" else result.status
+        return dataclasses.replace(_seen(folder, result, status, result.reason), is_live=True, is_waiting=False)
+    if (result := dataclasses.replace(read_result(folder), job_id=ticket.job_id)).is_final:
+        return Observation(folder, result, is_live=False)
+    if folder.stop_request() or (job and job.state == "CANCELLED"):
+        return _seen(folder, result, "stopped", "cancelled, without saving")
+    ending = f"ended as {job.state}" if job else "is gone"
+    lost = "" if Path(ticket.submission).exists() else ", which was moved or removed after the job was submitted"
+    silent = f"job {ticket.job_id} {ending} and left no result; see {ticket.submission}{lost}"
+    return _seen(folder, result, "failed", _first_error(folder, result) or silent)
+
+
+def _seen(folder: RunFolder, result: Result, status: Status, reason: str | None) -> Observation:
+    result = dataclasses.replace(result, status=status, reason=reason)
+    if line := next(steps_from_end(folder), None):
+        result = dataclasses.replace(result, steps_done=line["step"], final_loss=line["loss"])
+    return Observation(folder, result, is_live=not result.is_final, is_waiting=status == "submitted")
+
+
+def _first_error(folder: RunFolder, result: Result) -> str | None:
+    errors = recorded_errors(folder, result.attempt) if result.attempt else []
+    return str(errors[0]) if errors else None

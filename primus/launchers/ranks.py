@@ -1,0 +1,99 @@
+"""One rank as a child process: starting it, ending it, and saying why it went."""
+
+import contextlib
+import os
+import signal
+import subprocess
+from collections.abc import Mapping
+from pathlib import Path
+from typing import IO
+
+from primus.config.places import CODE_ROOT, worker_command
+from primus.config.schema import RunConfig
+from primus.hardware.environment import rank_variables
+from primus.launchers.containers.mounts import Mount, run_mounts
+from primus.launchers.containers.process import ContainerProcess, Invocation, invocation
+from primus.launchers.lifeline import prepare_rank
+from primus.runs.events import RankError, record_error
+from primus.runs.folder import RunFolder
+
+_ENGINE_FAILURES = (125, 126, 127, 255)
+"""What Docker and Podman, and lastly Apptainer, exit with when the command never ran."""
+
+
+def start_rank(config: RunConfig, folder: RunFolder, rank: int, attempt: str) -> "subprocess.Popen[bytes]":
+    with folder.log_file(rank).open("ab") as log:
+        if config.container.name != "none":
+            return ContainerProcess(config.container, rank_invocation(config, folder.path, rank, attempt), log)
+        return _start_bare(config, folder, rank, attempt, log)
+
+
+def rank_invocation(config: RunConfig, path: Path, rank: int, attempt: str, code_root: Path = CODE_ROOT) -> Invocation:
+    return invocation(
+        config,
+        ["run", str(path)],
+        own_variables(config, os.environ, rank, attempt),
+        [Mount.at(path, writable=True), *run_mounts(config)],
+        label=f"rank{rank}",
+        with_gpus=config.needs_ranks and not config.on_cpu,
+        code_root=code_root,
+    )
+
+
+def kill(process: "subprocess.Popen[bytes]") -> None:
+    """With whatever it started."""
+    if isinstance(process, ContainerProcess):
+        process.remove()
+        return
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+
+
+def record_silent_exit(folder: RunFolder, attempt: str, rank: int, process: "subprocess.Popen[bytes]") -> None:
+    """A rank that went without a word is a cause, so it sorts before the errors of the ranks that lost it."""
+    with folder.log_file(rank).open("rb") as log:
+        log.seek(max(0, log.seek(0, os.SEEK_END) - 4000))
+        lines = log.read().decode(errors="replace").splitlines()[-12:]
+    if not isinstance(process, ContainerProcess):
+        why = _explain_exit(process.returncode)
+    elif process.returncode in _ENGINE_FAILURES:
+        said = [line for line in lines if line.strip() and "--help" not in line] or ["it gave no reason"]
+        why = f"{process.engine} could not start the container: {said[-1]}"
+    else:
+        why = _explain_exit(process.inner_status)
+    record_error(folder, attempt, RankError(rank, why, "\n".join(lines), is_cause=True))
+
+
+def _start_bare(
+    config: RunConfig, folder: RunFolder, rank: int, attempt: str, log: IO[bytes]
+) -> "subprocess.Popen[bytes]":
+    return subprocess.Popen(
+        worker_command("run", str(folder.path)),
+        env=os.environ | own_variables(config, os.environ, rank, attempt),
+        stdin=subprocess.DEVNULL,
+        stdout=log,
+        stderr=log,
+        # The terminal's Ctrl-C must not reach a compiler that the rank is waiting for.
+        start_new_session=True,
+        preexec_fn=prepare_rank,
+    )
+
+
+def _explain_exit(code: int) -> str:
+    if code == -signal.SIGKILL:
+        return "killed by SIGKILL, which is how Linux ends a process when the machine runs out of memory"
+    if -code in set(signal.Signals):
+        return f"killed by {signal.Signals(-code).name}"
+    return f"exited with status {code} before the last step"
+
+
+def own_variables(config: RunConfig, shell: Mapping[str, str], rank: int, attempt: str) -> dict[str, str]:
+    """What a rank gets on top of the shell's."""
+    identity = {
+        "RANK": str(rank),
+        "LOCAL_RANK": shell.get("SLURM_LOCALID", str(rank)) if config.launcher.name == "slurm" else str(rank),
+        "WORLD_SIZE": str(config.world_size),
+        "PRIMUS_ATTEMPT": attempt,
+    }
+    return rank_variables(config, shell) | identity

@@ -1,0 +1,136 @@
+"""What runs inside a Slurm job: a task around each rank, and a last step that records or requeues."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+from primus.errors import Refusal
+from primus.launchers.containers.engines import provide_image
+from primus.launchers.ranks import kill, record_silent_exit, start_rank
+from primus.launchers.slurm.queue import SlurmError, call, job_states
+from primus.runs.checkpoints import saved_steps
+from primus.runs.events import RankError, announce, record_error, recorded_errors
+from primus.runs.folder import FollowedFolder, RunFolder
+from primus.runs.result import Result, conclude, read_result, update_result
+
+_WARNED = "warned"
+
+
+def run_task(submission: Path) -> int:
+    """Gives the rank its identity, turns Slurm's warning into a request to save, and explains a silent death."""
+    signals: set[int] = set()
+    for number in (signal.SIGTERM, signal.SIGUSR2):
+        signal.signal(number, lambda received, _: signals.add(received))
+    folder, attempt, rank = _folder(submission), _attempt(), int(os.environ["SLURM_PROCID"])
+    config = folder.read_config()
+    if _restarts() > config.launcher.max_requeues or (_restarts() and read_result(folder).status == "completed"):
+        return 0
+    if rank == 0 and "PRIMUS_ATTEMPT" not in os.environ:
+        update_result(folder, status="running", reason=None, attempt=attempt, job_id=_job_id(), requeues=_restarts())
+    try:
+        provide_image(config.container)
+        process = start_rank(config, folder, rank, attempt)
+    except (Refusal, OSError) as error:  # the login node cannot know what a compute node lacks
+        record_error(folder, attempt, RankError(rank, str(error), is_cause=True))
+        return 1
+
+    while (code := _wait(process)) is None:
+        if not signals:
+            continue
+        # srun is ending the job because another rank failed, or the user wants no save.
+        if recorded_errors(folder, attempt) or ((request := folder.stop_request()) and request.at_once):
+            kill(process)
+            return 1
+        if signal.SIGUSR2 in signals and rank == 0:
+            folder.attempt_dir(attempt).mkdir(parents=True, exist_ok=True)
+            (folder.attempt_dir(attempt) / _WARNED).touch()
+        process.terminate()
+    kill(process)
+    if code == 0 and read_result(folder).is_final:
+        return 0
+    if rank not in {error.rank for error in recorded_errors(folder, attempt)}:
+        record_silent_exit(folder, attempt, rank, process)
+    return 1
+
+
+def finish(submission: Path, srun_status: int) -> int:
+    """The batch script's last line. Its status is the job's."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    folder, attempt = _folder(submission), _attempt()
+    if (result := read_result(folder)).status == "completed":
+        return 0
+    config = folder.read_config()
+    limit = config.launcher.max_requeues
+    spent = f"it has been requeued launcher.max_requeues={limit} times"
+    if _restarts() > limit:
+        conclude(folder, "stopped", spent)
+        return 1
+
+    state = _own_state()
+    warned = (folder.attempt_dir(attempt) / _WARNED).exists() or srun_status == 128 + signal.SIGUSR2
+    failed = bool(recorded_errors(folder, attempt))
+    if (warned or state == "PREEMPTED") and not failed and not folder.stop_request():
+        at = f"the time limit or preemption at step {result.steps_done}"
+        if _restarts() == limit or not config.checkpoint.on_stop:
+            why = spent if config.checkpoint.on_stop else "it keeps no checkpoint"
+            conclude(folder, "stopped", f"{at}; not requeued, since {why}")
+            return 1
+        update_result(folder, status="submitted", reason=f"requeued after {at}")
+        announce(folder, f"Requeued after {at}, to go on from step {max(saved_steps(folder), default=0)}.")
+        try:
+            call("scontrol", "requeue", _job_id())
+        except SlurmError as error:
+            if state == "RUNNING" and _own_state() == "RUNNING":  # otherwise Slurm is requeueing it itself
+                conclude(folder, "stopped", f"{at}; Slurm would not requeue it: {error}")
+    elif state == "RUNNING":
+        conclude_attempt(folder, attempt, srun_status, next(submission.glob(f"{_job_id()}_0_log.out"), submission))
+    # In any other state Slurm is ending or requeueing the job itself, and `status` asks it which.
+    return 1
+
+
+def conclude_attempt(folder: RunFolder, attempt: str, srun_status: int, log: Path) -> Result:
+    """Once no rank is left."""
+    result = read_result(folder)
+    if result.is_final and result.attempt == attempt:
+        return result
+    if (request := folder.stop_request()) and request.at_once:
+        return conclude(folder, "stopped", f"{request.cause}, without saving")
+    if errors := recorded_errors(folder, attempt):
+        return conclude(folder, "failed", str(errors[0]))
+    said = log.read_text(errors="replace").strip().splitlines()[-3:] if log.is_file() else []
+    return conclude(folder, "failed", f"srun ended with status {srun_status}: {'; '.join(said)} (see {log})")
+
+
+def _wait(process: "subprocess.Popen[bytes]") -> int | None:
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        return process.wait(0.5)
+    return None
+
+
+def _folder(submission: Path) -> RunFolder:
+    runs = json.loads((submission / "runs.json").read_bytes())
+    return FollowedFolder(Path(runs[int(os.environ["SLURM_ARRAY_TASK_ID"]) if len(runs) > 1 else 0]))
+
+
+def _job_id() -> str:
+    if "SLURM_ARRAY_TASK_ID" in os.environ:
+        return f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
+    return os.environ["SLURM_JOB_ID"]
+
+
+def _restarts() -> int:
+    """Of our own job. In an allocation of the user's, its restarts are not the run's."""
+    return 0 if "PRIMUS_ATTEMPT" in os.environ else int(os.environ.get("SLURM_RESTART_COUNT", 0))
+
+
+def _attempt() -> str:
+    return os.environ.get("PRIMUS_ATTEMPT") or f"{_job_id()}.{_restarts()}"
+
+
+def _own_state() -> str:
+    with contextlib.suppress(SlurmError, KeyError):
+        return job_states([_job_id()])[_job_id()].state
+    return "RUNNING"

@@ -1,0 +1,157 @@
+"""What one rank finds out about its own device, software and folder."""
+
+import contextlib
+import importlib.metadata
+import os
+import platform
+import resource
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from primus.backends import describe_backend
+from primus.config.schema import RunConfig
+from primus.data import Share
+from primus.hardware import host
+from primus.hardware.detect import Gpu, local_gpus
+from primus.hardware.host import GIB
+from primus.tasks.preflight import rdma
+from primus.tasks.preflight.checks import Facts
+
+_WINDOW_SECONDS, _WINDOWS = 0.05, 3
+_VISIBLE_WITHIN_SECONDS = 5
+
+
+def own_device(config: RunConfig) -> tuple[torch.device, str | None]:
+    """The rank's device; or the CPU, and why torch cannot use the GPU."""
+    cpu, index = torch.device("cpu"), int(os.environ["LOCAL_RANK"])
+    if config.on_cpu:
+        return cpu, None
+    name, built_for = f"torch {torch.__version__}", _built_for()
+    if built_for is None or config.hw.vendor not in (None, built_for):
+        return cpu, f"{name} is built for {f'{built_for.upper()} GPUs' if built_for else 'CPUs only'}"
+    if not dist.is_nccl_available():
+        return cpu, f"{name} is built without RCCL or NCCL"
+    if index >= torch.cuda.device_count():
+        return cpu, f"{name} sees {torch.cuda.device_count()} GPUs"
+    try:
+        torch.cuda.set_device(index)
+        ones = torch.ones(64, 64, device="cuda")
+        total = (ones @ ones).sum().item()
+    except RuntimeError as error:  # such as a build with no kernels for this architecture
+        return cpu, f"{name} cannot compute on GPU {index}: {str(error).strip().partition(chr(10))[0]}"
+    if total != 64**3:
+        return cpu, f"{name} multiplies wrongly on GPU {index}"
+    return torch.device("cuda", index), None
+
+
+def facts(config: RunConfig, share: Share, device: torch.device, torch_problem: str | None) -> Facts:
+    index, used_gib = int(os.environ["LOCAL_RANK"]), 0.0
+    if device.type == "cuda":
+        free, total = torch.cuda.mem_get_info(device)
+        used_gib = (total - free) / GIB
+    verbs = rdma.probe(os.environ)
+    return Facts(
+        rank=share.rank,
+        node=host.node_name(),
+        index=index,
+        # One rank asks for its node, since the driver's tool is slow.
+        gpus=() if config.on_cpu or index else local_gpus() or _gpus_by_torch(),
+        used_gib=used_gib,
+        torch_problem=torch_problem,
+        versions=_versions(config, device),
+        numa_balancing=host.numa_balancing(),
+        open_files=host.soft_limit(resource.RLIMIT_NOFILE),
+        locked_bytes=host.soft_limit(resource.RLIMIT_MEMLOCK),
+        has_rdma=verbs.has_adapters,
+        folder_problem=folder_problem(Path(config.run.dir or "."), share),
+        tcp_fallback=verbs.fallback,
+        rdma_doubt=verbs.doubt,
+    )
+
+
+def folder_problem(folder: Path, share: Share) -> str | None:
+    """Each rank writes a file, and looks for rank 0's: a node may have a folder of its own at the same path."""
+    token, problem = share.gather(os.urandom(8).hex())[0], None
+    mine, first = (folder / f".preflight-{token}-{rank}" for rank in (share.rank, 0))
+    try:
+        with mine.open("wb") as file:
+            file.write(os.urandom(4096))
+            file.flush()
+            os.fsync(file.fileno())
+    except OSError as error:
+        problem = f"cannot write in it ({error.strerror})"
+    first_wrote = share.gather(problem)[0] is None
+    deadline = time.monotonic() + _VISIBLE_WITHIN_SECONDS
+    while first_wrote and not problem and first not in folder.glob(".preflight-*"):
+        problem = "does not see what the first node wrote in it" if time.monotonic() > deadline else None
+        time.sleep(0.1)
+    share.gather(None)
+    with contextlib.suppress(OSError):
+        mine.unlink()
+    return problem
+
+
+def matmul_tflops(device: torch.device) -> float:
+    side, dtype = (8192, torch.bfloat16) if device.type == "cuda" else (384, torch.float32)
+    left, right, product = torch.randn(3, side, side, dtype=dtype, device=device)
+    return 2 * side**3 * _calls_per_second(lambda: torch.mm(left, right, out=product), device) / 1e12
+
+
+def copy_gb_s(device: torch.device) -> float:
+    """Read and written, on buffers too large for the device's cache."""
+    size = 2**29 if device.type == "cuda" else 2**26
+    source, target = torch.ones(2, size // 4, device=device)
+    return 2 * size * _calls_per_second(lambda: target.copy_(source), device) / 1e9
+
+
+def _calls_per_second(call: Callable[[], object], device: torch.device) -> float:
+    """In the best of a few windows, since other work can only ever make a device look slower."""
+
+    def window() -> float:
+        calls, started = 0, time.perf_counter()
+        while (seconds := time.perf_counter() - started) < _WINDOW_SECONDS or not calls:
+            call()
+            if device.type == "cuda":
+                torch.cuda.synchronize(device)
+            calls += 1
+        return calls / seconds
+
+    window()  # the first call picks and loads a kernel
+    return max(window() for _ in range(_WINDOWS))
+
+
+def _built_for() -> str | None:
+    return "amd" if torch.version.hip else "nvidia" if torch.version.cuda else None
+
+
+def _gpus_by_torch() -> tuple[Gpu, ...]:
+    """A container may lack the driver's tools."""
+    with contextlib.suppress(RuntimeError):
+        return tuple(
+            Gpu("amd", each.name, each.gcnArchName.partition(":")[0], each.total_memory / GIB)
+            if torch.version.hip
+            else Gpu("nvidia", each.name, f"sm{each.major}{each.minor}", each.total_memory / GIB)
+            for each in map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+        )
+    return ()
+
+
+def _versions(config: RunConfig, device: torch.device) -> dict[str, str]:
+    versions = {
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "hip": torch.version.hip,
+        "cuda": torch.version.cuda,
+        "kernel": platform.release(),
+        "driver": None if config.on_cpu else host.gpu_driver(),
+    }
+    if device.type == "cuda":
+        versions["rccl" if torch.version.hip else "nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
+    for package in describe_backend(config).PACKAGES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[package] = importlib.metadata.version(package)
+    return {name: version for name, version in versions.items() if version}

@@ -1,0 +1,95 @@
+"""Words and tables for the terminal. Users' text is printed as text, never read as markup, and never cut short."""
+
+import contextlib
+import json
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.text import Text
+
+from primus.runs.comparison import Run, footnotes, readable_rows
+
+DONE, FAILED, REFUSED = 0, 1, 2
+_STYLES = {"completed": "green", "failed": "red", "stopped": "yellow", "skipped": "dim", "running": "cyan"}
+PROGRAM = "python launch.py" if Path(sys.argv[0]).name == "launch.py" else "primus"
+
+
+class Output:
+    """With `as_json`, stdout is kept for one document and everything else goes to stderr."""
+
+    def __init__(self, *, as_json: bool = False) -> None:
+        self.as_json = as_json
+        self.console, self._errors = (
+            Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
+            for stderr in (as_json, True)
+        )
+
+    def say(self, text: str = "", style: str = "") -> None:
+        _print(self.console, Text(_printable(text), style))
+
+    def warn(self, text: str) -> None:
+        _print(self._errors, Text(f"Warning: {_printable(text)}", "yellow"))
+
+    def error(self, text: str) -> None:
+        _print(self._errors, Text(_printable(text), "red"))
+
+    def rows(self, rows: Iterable[tuple[str, str]]) -> None:
+        """Labelled lines, which wrap at the terminal's edge and can be copied whole."""
+        for label, value in rows:
+            _print(self.console, Text.assemble((f"  {label:<12} ", "dim"), _printable(value)))
+
+    def lines(self, styled: Iterable[tuple[str, str]]) -> None:
+        """Many lines in one write."""
+        if lines := [Text(_printable(text), style) for text, style in styled]:
+            _print(self.console, Text("\n").join(lines))
+
+    def document(self, document: Any) -> None:
+        if self.as_json:
+            print(json.dumps(document, indent=2), file=sys.stdout, flush=True)
+
+
+def short_path(path: Path) -> str:
+    """From the working folder, where that is shorter."""
+    with contextlib.suppress(ValueError, OSError):
+        return str(path.relative_to(Path.cwd()))
+    return str(path)
+
+
+def _printable(text: str) -> str:
+    encoding = sys.stdout.encoding or "utf-8"
+    return text.replace("\x1b", "\\x1b").encode(encoding, "backslashreplace").decode(encoding)
+
+
+def _print(console: Console, text: Text) -> None:
+    # A closed pipe or terminal must not end the launcher, since the ranks would go with it.
+    console.on_broken_pipe = lambda: setattr(console, "quiet", True)  # type: ignore[method-assign]
+    with contextlib.suppress(OSError):
+        console.print(text)
+
+
+_STYLES |= {"fail": "red", "warn": "yellow", "skip": "dim"}
+
+
+def aligned(rows: Sequence[Sequence[str]], figures: range) -> list[str]:
+    """The columns in `figures` are set to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = (
+        "  ".join(cell.rjust(widths[at]) if at in figures else cell.ljust(widths[at]) for at, cell in enumerate(row))
+        for row in rows
+    )
+    return [line.rstrip() for line in lines]
+
+
+def show_table(rows: Sequence[Sequence[str]], statuses: Sequence[str], figures: range, output: Output) -> None:
+    """The first row holds the headings."""
+    styles = ["bold", *(_STYLES.get(status, "") for status in statuses)]
+    output.lines(zip(aligned(rows, figures), styles, strict=True))
+
+
+def show_comparison(runs: Sequence[Run], output: Output) -> None:
+    rows = readable_rows(runs)
+    show_table(rows, [run.result.status for run in runs], range(len(runs[0].settings) + 2, len(rows[0])), output)
+    output.lines((f"  {note}", "dim") for note in footnotes(runs))

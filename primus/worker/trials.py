@@ -1,0 +1,212 @@
+"""Start-up trials on every rank: choosing the `auto` kernels, and checking FP8 layers and compiled blocks."""
+
+import dataclasses
+import functools
+import math
+import os
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch._inductor.config
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from primus.backends import describe_backend, load_backend
+from primus.backends.tensors import seeded_for
+from primus.config.convert import updated
+from primus.config.schema import RunConfig
+from primus.data.video.shapes import tokens_per_sample
+from primus.errors import RunFailure
+from primus.hardware.environment import KEEP_CASTS, NO_BUFFER_OPS
+from primus.kernels.attention import attention_kernel
+from primus.kernels.catalog import candidates, fp8_expert_kernels, is_traceable, kinds_in_use
+from primus.kernels.grouped_mm import PADDING_ROWS, expert_inputs, grouped_mm_kernel
+from primus.kernels.trials import Compute, FastPath, Trial, Verdict, agree, fastest, run_trials, try_compiled, try_fp8
+from primus.runs.checkpoints import saved_steps
+from primus.runs.events import Level, announce
+from primus.runs.folder import RunFolder
+from primus.runs.result import read_result, update_result
+from primus.worker.kernel_cache import key_compiler_caches
+from primus.worker.world import World
+
+Problem = tuple[Callable[[str], Compute], str, list[Tensor]]
+"""What loads an implementation by name, the name of the reference, and the inputs."""
+_OUT_OF_MEMORY = "it ran out of memory"
+Paths = Callable[[RunConfig, torch.device], Iterator[FastPath]]
+
+
+def choose_kernels(config: RunConfig, folder: RunFolder, world: World) -> RunConfig:
+    """Returns the config with no `auto` left among the kernels that it uses. `result.json` gets the reasons."""
+    if not describe_backend(config).CHOOSES_KERNELS:
+        return config
+    earlier = world.gather(_earlier_choices(config, folder) if world.rank == 0 else {})[0]
+    choices = {}
+    for kind in kinds_in_use(config):
+        preferred = fp8_expert_kernels(config) if kind == "grouped_mm" else []
+        names = list(dict.fromkeys([*preferred, *candidates(config, kind)]))
+        if earlier.get(kind, {}).get("chosen") in names:
+            choices[kind] = earlier[kind]
+        elif config.on_cpu and getattr(config.kernels, kind) == "auto":
+            choices[kind] = {"chosen": names[0], "trials": {}}
+        else:
+            choices[kind] = _by_trial(config, kind, names, preferred, world)
+            if world.rank == 0:
+                announce(folder, f"kernels.{kind} is {choices[kind]['chosen']}. {_reasons(choices[kind]['trials'])}.")
+    if world.rank == 0:
+        update_result(folder, kernels=choices)
+    world.forget_peak_memory()
+    return updated(config, {f"kernels.{kind}": choice["chosen"] for kind, choice in choices.items()})
+
+
+def _earlier_choices(config: RunConfig, folder: RunFolder) -> dict[str, Any]:
+    """A resume keeps them, so that its numbers are those of an undisturbed run."""
+    result = read_result(folder)
+    return result.kernels if saved_steps(folder) and result.hardware.get("name") == config.hw.name else {}
+
+
+def _by_trial(config: RunConfig, kind: str, names: list[str], preferred: list[str], world: World) -> dict[str, Any]:
+    load, reference, inputs = (_attention if kind == "attention" else _grouped_mm)(config, world.device)
+    trials = agree(world.gather(run_trials(names, load, load(reference), inputs)))
+    recorded = {name: dataclasses.asdict(trial) for name, trial in trials.items()}
+    if (chosen := fastest(trials)) is None:
+        raise RunFailure(f"kernels.{kind}={getattr(config.kernels, kind)} cannot be used. {_reasons(recorded)}.")
+    chosen = next((name for name in preferred if trials[name].problem is None), chosen)
+    return {"chosen": chosen, "trials": recorded}
+
+
+def _attention(config: RunConfig, device: torch.device) -> Problem:
+    dtype = getattr(torch, config.precision.dtype or "")
+    draw = functools.partial(torch.randn, generator=torch.Generator(device), dtype=dtype, device=device)
+    model, layout, tokens = config.model, config.parallelism, tokens_per_sample(config)
+    sharing, tokens = (layout.cp, tokens) if model.is_video else (layout.tp, tokens // layout.cp)
+    (key, value), batch = model.head_sizes, 1 if layout.pp > 1 else config.train.local_batch_size
+    shapes = [(model.n_heads, key), (model.kv_heads, key), (model.kv_heads, value)]
+
+    def load(name: str) -> Compute:
+        attend = functools.partial(attention_kernel(name), causal=not model.is_video)
+        if config.train.activation_checkpoint == "selective" and not is_traceable(name):
+            return functools.partial(checkpoint, attend, use_reentrant=False)  # as in the run: its output is not kept
+        return attend
+
+    return load, "sdpa", [draw(batch, tokens, heads // sharing, size) for heads, size in shapes]
+
+
+def _grouped_mm(config: RunConfig, device: torch.device) -> Problem:
+    rows, weights, counts = expert_inputs(config, device)
+
+    def load(name: str) -> Compute:
+        multiply = grouped_mm_kernel(name, config.precision.scaling)
+        padded = functools.partial(torch.nn.functional.pad, pad=(0, 0, 0, PADDING_ROWS))  # as routing leaves them
+        return lambda rows, weights: multiply(padded(rows), weights, counts)[: len(rows)]
+
+    return load, "loop", [rows, weights]
+
+
+def _reasons(trials: dict[str, dict[str, Any]]) -> str:
+    outcomes = ((name, Trial(**fields)) for name, fields in trials.items())
+    return "; ".join(f"{name}: {trial.problem or f'{(trial.seconds or 0) * 1e3:.3g} ms'}" for name, trial in outcomes)
+
+
+def prove_fast_paths(config: RunConfig, folder: RunFolder, world: World) -> RunConfig:
+    """Returns the config to run with. `result.json` gets each trial."""
+    trials = _Trials(config, folder, world)
+    if config.precision.scaling and (problem := trials.run("fp8", config.precision.name, "fp8_layers", try_fp8)):
+        raise RunFailure(
+            f"precision={config.precision.name} computes wrongly here: {problem}. The cause is in the FP8 library or "
+            "the GPU. Use precision=bf16 or another image, or avoid that node if it is only one."
+        )
+    if config.train.compile and not _compiles_rightly(config, trials):
+        trials.say("The run goes on with train.compile=false, which is slower and needs more memory.", "warning")
+        overrides = {key: value for key, value in config.backend.overrides.items() if not key.startswith("compile.")}
+        config = dataclasses.replace(config, backend=dataclasses.replace(config.backend, overrides=overrides))
+        config = updated(config, {"train.compile": False})
+    trials.record(compiled=config.train.compile)
+    world.forget_peak_memory()
+    return config
+
+
+def _compiles_rightly(config: RunConfig, trials: "_Trials") -> bool:
+    dtype = getattr(torch, config.precision.dtype or "")
+
+    def passes(setting: str) -> bool:
+        problem = trials.run("compile", setting, "compiled_blocks", lambda path: try_compiled(path, dtype))
+        # Or the run's own shapes would count as a second set, and be compiled as dynamic ones.
+        torch.compiler.reset()
+        if problem:
+            trials.say(f"Compiled code computes wrongly with {setting}: {problem}.", "warning")
+        return not problem
+
+    if passes("the run's settings"):
+        return True
+    guards = [KEEP_CASTS, NO_BUFFER_OPS] if config.hw.vendor == "amd" else [KEEP_CASTS]
+    if not (unset := {each.name: each.value for each in guards if os.environ.get(each.name) != each.value}):
+        return False
+    os.environ.update(unset)
+    torch._inductor.config.emulate_precision_casts = True
+    torch._inductor.config.compile_threads = 1  # the compiler's worker processes keep their first environment
+    key_compiler_caches()
+    return passes(" ".join(f"{name}={value}" for name, value in unset.items()))
+
+
+class _Trials:
+    """Every rank makes each call, and all get the same answers."""
+
+    def __init__(self, config: RunConfig, folder: RunFolder, world: World) -> None:
+        self._config, self._folder, self._world = config, folder, world
+        self._records: dict[str, Any] = {}
+        self.record()
+
+    def run(self, kind: str, setting: str, source: str, judge: Callable[[FastPath], Verdict]) -> str | None:
+        """Returns what was wrong. `source` names the backend's function that gives the paths, if it has one."""
+        started, paths = time.perf_counter(), getattr(load_backend(self._config), source, None)
+        by_rank = self._world.gather(self._judge(paths, judge) if paths else {})
+        verdicts = [(rank, name, each) for rank, own in enumerate(by_rank) for name, each in (own or {}).items()]
+        what = "FP8 layers" if kind == "fp8" else "compiled blocks"
+        record: dict[str, Any] = {"setting": setting, "passed": None, "problem": None}
+        if verdicts:
+            rank, name, worst = max(verdicts, key=lambda each: each[2].severity)
+            record |= {"passed": worst.passed, "tried": list(by_rank[rank] or ())}
+            record |= {key: _finite(getattr(worst, key)) for key in ("error", "tolerance")}
+            if not worst.passed:
+                failing = {each[0] for each in verdicts if not each[2].passed}
+                record["problem"] = self._problem(name, worst, rank, len(failing))
+        hosts = self._world.gather(os.environ.get("SLURMD_NODENAME"))
+        if record["problem"] and hosts[rank]:
+            record["problem"] += f" ({hosts[rank]})"
+        record["seconds"] = seconds = time.perf_counter() - started
+        if None in by_rank and not record["problem"]:
+            record |= {"passed": None, "problem": _OUT_OF_MEMORY}
+            self.say(f"The {what} are unchecked: their trial ran out of memory.", "warning")
+        elif record["passed"]:
+            self.say(f"The {what} match the eager result on every rank, with {setting} (tried in {seconds:.1f} s).")
+        self.record(**{kind: [*self._records.get(kind, ()), record]})
+        return record["problem"] if record["passed"] is False else None
+
+    def record(self, **records: Any) -> None:
+        self._records |= records
+        if self._world.rank == 0:
+            update_result(self._folder, trials=self._records)
+
+    def say(self, message: str, level: Level = "info") -> None:
+        if self._world.rank == 0:
+            announce(self._folder, message, level)
+
+    def _judge(self, paths: Paths, judge: Callable[[FastPath], Verdict]) -> dict[str, Verdict] | None:
+        """None if it does not fit: eager code can need more memory than the run."""
+        try:
+            with seeded_for("trial", 0, self._world.device):
+                return {path.name: judge(path) for path in paths(self._config, self._world.device)}
+        except torch.OutOfMemoryError:
+            return None
+
+    def _problem(self, name: str, worst: Verdict, rank: int, failing: int) -> str:
+        off = f"is off by {worst.error:.2%}" if math.isfinite(worst.error) else "is not finite"
+        where = f"{failing} of {self._world.size} ranks, and most on rank {rank}" if failing > 1 else f"rank {rank}"
+        return f"in {name}, {worst.tensor} {off}, where rounding explains {worst.tolerance:.2%}, on {where}"
+
+
+def _finite(value: float) -> float | None:
+    """JSON has no NaN."""
+    return value if math.isfinite(value) else None
