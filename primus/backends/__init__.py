@@ -1,5 +1,7 @@
 """The engines. Each is a package with a torch-free `description` and an `engine`; see `protocol`."""
 
+from __future__ import annotations
+
 import importlib
 import importlib.util
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,27 +14,25 @@ from primus.config.schema import RunConfig
 from primus.errors import Refusal
 
 if TYPE_CHECKING:
-    pass
-if TYPE_CHECKING:
     import torch
 
     from primus.data import Share
     from primus.kernels.trials import FastPath
 
 
-def describe_backend(config: RunConfig) -> "Description":
+def describe_backend(config: RunConfig) -> Description:
     package = f"{__name__}.{config.backend.name}"
     if not config.backend.name.isidentifier() or importlib.util.find_spec(package) is None:
         raise Refusal(f"backend={config.backend.name} has a config file but no code. Use another backend.")
     return cast("Description", importlib.import_module(f"{package}.description"))
 
 
-def load_backend(config: RunConfig) -> "EngineModule":
+def load_backend(config: RunConfig) -> EngineModule:
     """Imports torch and the engine's library, which takes seconds."""
     return cast("EngineModule", importlib.import_module(f"{__name__}.{config.backend.name}.engine"))
 
 
-def load_video_backend(config: RunConfig) -> "VideoEngineModule":
+def load_video_backend(config: RunConfig) -> VideoEngineModule:
     return cast("VideoEngineModule", load_backend(config))
 
 

@@ -2,11 +2,10 @@
 
 import argparse
 from collections.abc import Sequence
+from importlib import import_module
 from pathlib import Path
 from typing import NoReturn
 
-from primus.cli.resume import resume
-from primus.cli.status import status
 from primus.errors import Refusal
 from primus.runs.folder import RunFolder
 from primus.runs.sweep import runs_in
@@ -25,10 +24,9 @@ VERBS = {
 def run(arguments: Sequence[str]) -> int:
     verb = arguments[0]
     flags = _parser(verb).parse_intermixed_args(arguments[1:])
-    if verb in ("status", "logs", "report"):
-        return getattr(status, verb)(flags)
-
-    return getattr(resume, verb)(flags)
+    return getattr(
+        import_module("primus.cli." + ("status" if verb in ("status", "logs", "report") else "resume")), verb
+    )(flags)
 
 
 class Parser(argparse.ArgumentParser):

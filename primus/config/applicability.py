@@ -22,7 +22,9 @@ def applicable(config: RunConfig, flat: keys.Tree) -> keys.Tree:
     """`flat` without the keys of another kind of model, or of another task."""
     foreign = _LANGUAGE_ONLY if config.model.is_video else _VIDEO_ONLY
     foreign += tuple(f"{task}." for task in _TASKS_WITH_A_SECTION if task != config.task)
-    return {key: value for key, value in flat.items() if not key.startswith(foreign)}
+    return {
+        key: value for key, value in flat.items() if not key.startswith(foreign) and (key, value) != ("objective", None)
+    }
 
 
 def check_keys_apply(config: RunConfig, given: frozenset[str]) -> None:

@@ -3,7 +3,7 @@
 import math
 import re
 
-from primus.config.schema import LauncherSettings
+from primus.config.schema.launch import LauncherSettings
 from primus.errors import Refusal
 
 # What decides how many ranks there are, or how a job is followed and requeued.

@@ -1,6 +1,7 @@
 """The sizes of one Wan transformer's parts. The planner and the backend's memory model both count with them."""
 
-from primus.config.schema import Lora, Model
+from primus.config.schema.model import Model
+from primus.config.schema.training import Lora
 from primus.data.video.shapes import PATCH, TEXT_TOKENS
 
 

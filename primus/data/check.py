@@ -7,7 +7,8 @@ import os
 from pathlib import Path
 
 from primus.config.places import absolute, name_or_absolute
-from primus.config.schema import Data, RunConfig
+from primus.config.schema import RunConfig
+from primus.config.schema.training import Data
 from primus.data.documents import open_reading, read_pieces
 from primus.data.files import Source, eval_source, listed_paths, training_sources
 from primus.data.hub import dataset

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from primus.config.schema import Data
 from primus.config.schema.launch import listed
+from primus.config.schema.training import Data
 from primus.errors import Refusal, did_you_mean, one_of
 
 PLAIN_FORMATS = (".txt", ".md")

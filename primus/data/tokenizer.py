@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from primus.config.schema import Data
+from primus.config.schema.training import Data
 from primus.data.files import unreadable
 from primus.data.hub_access import TIMEOUT_SECONDS, Unreachable, explaining_the_hub, http_status
 from primus.data.loaders import Tokens

@@ -6,7 +6,7 @@ from html import escape
 
 from matplotlib.axes import Axes
 
-from primus.config.schema import Hardware
+from primus.config.schema.machine import Hardware
 from primus.diagnostics import results
 from primus.diagnostics.results import Document
 from primus.runs.comparison import readable_bytes

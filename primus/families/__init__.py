@@ -1,1 +1,6 @@
-"""x"""
+"""Model families."""
+
+
+class Family:
+    name: str
+    objective = "next_token"

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from primus.config.convert import from_flat
 from primus.config.groups import Catalog, vendor_variables
-from primus.config.schema import Hardware
+from primus.config.schema.machine import Hardware
 from primus.errors import Refusal
 from primus.hardware.detect import Gpu, local_gpus, mask_conflict
 

@@ -9,7 +9,8 @@ from typing import Any
 
 from primus.backends import describe_backend
 from primus.config.compose import Request
-from primus.config.schema import Hardware, Parallelism, RunConfig
+from primus.config.schema import RunConfig
+from primus.config.schema.machine import Hardware, Parallelism
 from primus.data.video.shapes import tokens_per_sample
 from primus.errors import Refusal
 from primus.plan.arrange import arrange, changed

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from primus.config import wan
-from primus.config.schema import Model, RunConfig
+from primus.config.schema import RunConfig
+from primus.config.schema.model import Model
 from primus.data.video.shapes import tokens_in
 
 

@@ -3,7 +3,10 @@
 import dataclasses
 import math
 
-from primus.config.schema import Model, Parallelism, RunConfig, Train
+from primus.config.schema import RunConfig
+from primus.config.schema.machine import Parallelism
+from primus.config.schema.model import Model
+from primus.config.schema.training import Train
 from primus.errors import Refusal, one_of
 
 

@@ -6,7 +6,8 @@ import os
 import shutil
 from pathlib import Path
 
-from primus.config.schema import Hardware, RunConfig
+from primus.config.schema import RunConfig
+from primus.config.schema.machine import Hardware
 from primus.errors import Refusal, one_of
 from primus.hardware.detect import Gpu, local_gpus, mask_conflict
 from primus.hardware.match import as_found, describe, gpus_for

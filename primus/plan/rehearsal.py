@@ -8,17 +8,10 @@ from primus.backends import describe_backend
 from primus.config.compose import Request
 from primus.config.convert import from_flat
 from primus.config.groups import Catalog
-from primus.config.schema import (
-    Container,
-    Kernels,
-    LauncherSettings,
-    Model,
-    Parallelism,
-    Precision,
-    Profile,
-    Run,
-    RunConfig,
-)
+from primus.config.schema import Run, RunConfig
+from primus.config.schema.launch import Container, LauncherSettings
+from primus.config.schema.machine import Kernels, Parallelism, Precision, Profile
+from primus.config.schema.model import Model
 from primus.data.video.shapes import PATCH
 from primus.plan.arrange import changed
 from primus.plan.counts import parameters

@@ -2,7 +2,7 @@
 
 from primus.config.applicability import check_keys_apply
 from primus.config.compose import Request
-from primus.config.schema import Model
+from primus.config.schema.model import Model
 from primus.errors import Refusal
 from primus.plan.video import check_video_shape
 

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from primus.backends import describe_backend
 from primus.backends.costs import Collective
-from primus.config.schema import Hardware, RunConfig
+from primus.config.schema import RunConfig
+from primus.config.schema.machine import Hardware
 
 LINK_SHARE = 0.7
 """Of a link's peak. rccl-tests levels off at 319 of 448 GB/s on eight MI300X."""

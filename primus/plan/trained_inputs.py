@@ -13,7 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from primus.config.schema import Data, RunConfig
+from primus.config.schema import RunConfig
+from primus.config.schema.training import Data
 from primus.data.check import PIECES_SAMPLED
 from primus.data.documents import Piece, open_reading, read_pieces
 from primus.data.encoding import encode_documents

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from primus.config.schema import Model, RunConfig
+from primus.config.schema import RunConfig
+from primus.config.schema.model import Model
 from primus.errors import Refusal
 
 # Each field of config.json that has a key of its own here.

@@ -3,7 +3,8 @@
 import re
 from typing import Any
 
-from primus.config.schema import Model, RunConfig
+from primus.config.schema import RunConfig
+from primus.config.schema.model import Model
 from primus.data.video.shapes import PATCH
 
 ENCODER_PARTS = ("tokenizer", "text_encoder", "vae")

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from primus.backends import ExportOptions, load_backend, load_video_backend
 from primus.backends.weight_files import FILE_BYTES, write_weights
-from primus.config.schema import Model
+from primus.config.schema.model import Model
 from primus.runs.checkpoints import checkpoint_dir
 from primus.runs.folder import RunFolder
 from primus.weights.description import config_to_export

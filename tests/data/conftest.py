@@ -5,7 +5,10 @@ import json
 import numpy as np
 import pytest
 
-from primus.config.schema import Data, Eval, Model, Parallelism, RunConfig, Train
+from primus.config.schema import RunConfig
+from primus.config.schema.machine import Parallelism
+from primus.config.schema.model import Model
+from primus.config.schema.training import Data, Eval, Train
 from primus.data.loader import open_loader
 from primus.data.prepare import prepare_texts
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from primus.config.schema import Data
+from primus.config.schema.training import Data
 from primus.data.check import absolute_paths, check_data
 from primus.data.files import training_sources
 from primus.errors import Refusal

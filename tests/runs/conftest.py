@@ -59,5 +59,5 @@ def exporting_here(monkeypatch):
         export_weights(RunFolder(Path(folder)), int(step), Path(to), ExportOptions(**json.loads(options)))
         return 0
 
-    monkeypatch.setattr("primus.dispatch.export.subprocess.call", call)
+    monkeypatch.setattr("primus.jobs.export.subprocess.call", call)
     return meanwhile

@@ -18,7 +18,8 @@ from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
 from primus.backends.diffusion.attention import Processor, Ulysses
 from primus.backends.tensors import copy_slice, plain_name, seeded_for
-from primus.config.schema import Lora, RunConfig
+from primus.config.schema import RunConfig
+from primus.config.schema.training import Lora
 from primus.kernels.attention import attention_kernel
 from primus.weights.wan import transformer_config
 

@@ -2,7 +2,9 @@
 
 from typing import NamedTuple
 
-from primus.config.schema import Model, Parallelism, RunConfig
+from primus.config.schema import RunConfig
+from primus.config.schema.machine import Parallelism
+from primus.config.schema.model import Model
 
 
 class Block(NamedTuple):

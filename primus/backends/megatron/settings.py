@@ -3,7 +3,8 @@
 from typing import Any
 
 from primus.backends.megatron import placement, transformer_engine
-from primus.config.schema import Model, RunConfig
+from primus.config.schema import RunConfig
+from primus.config.schema.model import Model
 
 
 def settings_of(config: RunConfig, *, with_te: bool) -> dict[str, Any]:

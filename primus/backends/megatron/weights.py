@@ -12,7 +12,8 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
 from primus.backends.weight_files import open_weights
-from primus.config.schema import Model, RunConfig
+from primus.config.schema import RunConfig
+from primus.config.schema.model import Model
 from primus.errors import RunFailure
 from primus.weights.hf_config import EXPERT_BIAS
 from primus.weights.shards import TRANSFORMERS

@@ -10,7 +10,8 @@ from torchtitan.models.qwen3 import Qwen3ModelArgs
 from torchtitan.protocols.train_spec import get_train_spec
 
 from primus.backends.torchtitan.layers import LeanMoE, chosen, use_kernels
-from primus.config.schema import Model, RunConfig
+from primus.config.schema import RunConfig
+from primus.config.schema.model import Model
 
 
 def model_args(config: RunConfig) -> Any:

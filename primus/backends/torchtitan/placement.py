@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from primus.backends.costs import item_bytes
-from primus.config.schema import Model, Parallelism, RunConfig
+from primus.config.schema import RunConfig
+from primus.config.schema.machine import Parallelism
+from primus.config.schema.model import Model
 
 Kind = Literal["embedding", "dense", "moe", "head"]
 

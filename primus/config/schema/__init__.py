@@ -35,6 +35,8 @@ class RunConfig:
     """With `json`, stdout is one JSON document and everything else goes to stderr."""
     recipe: Text | None = None
     """The tuned recipe that was applied. `recipe=none` turns it off."""
+    objective: Text | None = None
+    """What training minimises; by default the model family's: `next_token` or `flow_matching`."""
     run: Run = field(default_factory=Run)
     model: Model = field(default_factory=Model)
     hw: Hardware = field(default_factory=Hardware)
@@ -106,3 +108,6 @@ class RunConfig:
     @property
     def units_per_step(self) -> int:
         return self.global_batch_size * (1 if self.model.is_video else self.train.seq_len)
+
+
+Config = RunConfig

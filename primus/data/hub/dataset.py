@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from primus.config.schema import Data
+from primus.config.schema.training import Data
 from primus.data.decoding import document, text_or_only_column
 from primus.data.files import listed_paths
 from primus.data.hub_access import TIMEOUT_SECONDS, explaining_the_hub

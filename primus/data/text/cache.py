@@ -17,7 +17,7 @@ from typing import IO, Any
 import numpy as np
 
 from primus.config.places import user_cache
-from primus.config.schema import Data
+from primus.config.schema.training import Data
 from primus.data.documents import Piece, open_reading, read_pieces
 from primus.data.encoding import encode_documents
 from primus.data.files import Source, format_of, stamp

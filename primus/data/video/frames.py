@@ -13,7 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps, ImageSequence
 
-from primus.config.schema import Data, RunConfig
+from primus.config.schema import RunConfig
+from primus.config.schema.training import Data
 from primus.data.video.manifest import IMAGES, MORE_IMAGES
 from primus.data.video.shapes import bucket_length, bucket_size, fewest_frames
 

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from primus.config.schema import Flow, RunConfig
+from primus.config.schema import RunConfig
+from primus.config.schema.training import Flow
 from primus.data import VideoBatch
 from primus.data.loaders import identify, own_samples, require_same_data
 from primus.data.order import mixed, shares_of_the_rest, shuffled

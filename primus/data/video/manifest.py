@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from primus.config.schema import Data, RunConfig
+from primus.config.schema import RunConfig
+from primus.config.schema.training import Data
 from primus.data.decoding import Reading, TextStream, document, named_columns, quoted_names
 from primus.data.documents import explaining_damage, open_reading
 from primus.data.files import find_all, format_of, holds_output, listed_paths, matches_of, unreadable

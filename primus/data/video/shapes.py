@@ -3,7 +3,8 @@
 import math
 from typing import NamedTuple
 
-from primus.config.schema import Model, RunConfig
+from primus.config.schema import RunConfig
+from primus.config.schema.model import Model
 
 FRAME_STRIDE = 4
 """The VAE gives the first frame a latent of its own, and one to every four after it."""

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from primus.config.convert import is_variable_name, updated
 from primus.config.places import absolute, is_writable, user_cache
-from primus.config.schema import Container, RunConfig
-from primus.config.schema.launch import listed
+from primus.config.schema import RunConfig
+from primus.config.schema.launch import Container, listed
 from primus.errors import Refusal, one_of
 from primus.launchers.containers.container_env import library_variables
 from primus.launchers.containers.engines import (

@@ -9,7 +9,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from primus.config.schema import Container
+from primus.config.schema.launch import Container
 from primus.errors import Refusal, one_of
 
 ENGINES = ("docker", "podman", "apptainer")

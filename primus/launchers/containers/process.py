@@ -19,8 +19,8 @@ from pathlib import Path
 from typing import IO
 
 from primus.config.places import CODE_ROOT, worker_command
-from primus.config.schema import Container, RunConfig
-from primus.config.schema.launch import listed
+from primus.config.schema import RunConfig
+from primus.config.schema.launch import Container, listed
 from primus.launchers.containers.container_env import Passed, passed_in
 from primus.launchers.containers.engines import ask, is_rootless
 from primus.launchers.containers.mounts import Mount, fewest

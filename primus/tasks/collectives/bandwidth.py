@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from primus.config.schema import Hardware
+from primus.config.schema.machine import Hardware
 from primus.runs.comparison import readable_bytes
 from primus.tasks.collectives.messages import SHARDED
 

@@ -10,8 +10,8 @@ import yaml
 from primus.config.convert import from_flat
 from primus.config.files import site_overrides
 from primus.config.groups import Catalog
-from primus.config.schema import Hardware
 from primus.config.schema.diagnostics import Collectives
+from primus.config.schema.machine import Hardware
 from primus.errors import Refusal, one_of
 from primus.tasks.collectives.bandwidth import Timing, assess, bus_factor
 from primus.tasks.collectives.messages import PROGRAMS, SHARDED, op_named

@@ -1,0 +1,7 @@
+"""qwen3"""
+
+from primus.families import Family
+
+
+class F(Family):
+    name = "qwen3"

@@ -1,0 +1,8 @@
+"""wan"""
+
+from primus.families import Family
+
+
+class F(Family):
+    name = "wan"
+    objective = "flow_matching"
