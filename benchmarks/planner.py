@@ -12,7 +12,7 @@ from primus.config.compose import compose
 from primus.config.groups import Catalog
 from primus.config.overrides import expand
 from primus.config.schema import RunConfig
-from primus.plan.layout import describe_layout
+from primus.plan.derive import describe_layout
 from primus.plan.memory import Memory, measurable_gib, memory_of
 from primus.plan.published import PublishedRun, published_runs
 from primus.plan.resolve import resolve

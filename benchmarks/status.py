@@ -13,8 +13,8 @@ import time
 from pathlib import Path
 
 from benchmarks.against_stock import ROOT
-from primus.config.schema import RunConfig
-from primus.launchers.slurm.queue import Ticket
+from primus.config.schema import Config
+from primus.launchers import Ticket
 from primus.runs.files import append_line, write_json
 from primus.runs.folder import RunFolder, config_yaml
 from primus.runs.result import Result, write_result
@@ -26,7 +26,7 @@ RUNS = 1000
 def write_sweep(root: Path) -> None:
     """A third have completed, a third are running, and a third were killed outright."""
     write_points(root, [[f"seed={number}"] for number in range(RUNS)])
-    config = config_yaml(RunConfig())
+    config = config_yaml(Config())
     for number in range(RUNS):
         folder = RunFolder(root / str(number))
         folder.logs.mkdir(parents=True)

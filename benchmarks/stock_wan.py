@@ -11,14 +11,14 @@ from diffusers import WanTransformer3DModel
 
 from benchmarks.timing import time_steps
 from primus.config import keys
-from primus.config.convert import from_flat
+from primus.config.convert import from_flat, resolved
 from primus.data.video.loader import mock_clips
 from primus.data.video.shapes import TEXT_TOKENS
 from primus.weights.wan import transformer_config
 
 
 def main(tree: dict[str, Any]) -> None:
-    config = from_flat(keys.flatten(tree))
+    config = resolved(from_flat(keys.flatten(tree)))
     device = torch.device("cpu" if config.on_cpu else "cuda")
     model = WanTransformer3DModel(**transformer_config(config.model)).to(device)
     model.compile_repeated_blocks()

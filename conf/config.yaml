@@ -10,6 +10,7 @@ defaults:
   - precision: bf16         # hw=cpu chooses fp32
   - data: mock
   - model: llama3_tiny
+  - objective: null         # the model family's own
   - hw: cpu                 # replaced by what is detected
   # Tuned settings for this very combination, if there are any. recipe=none leaves them out.
   - optional recipe: ${backend}/${model}/${hw}_${precision}

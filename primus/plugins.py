@@ -8,9 +8,11 @@ from __future__ import annotations
 import importlib.metadata
 import importlib.util
 import pkgutil
+import sys
 from functools import cache
 from importlib import import_module
 from importlib.metadata import EntryPoint
+from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -33,6 +35,8 @@ KEYS = {
     "backends": "backend.name",
 }
 """Each kind of plug-in, and the key that names one."""
+MAX_PACKAGE_BYTES = 64 * 2**20
+_DISTRIBUTION = "primus_run_plugins"
 
 
 def task_of(config: Config) -> Task:
@@ -40,7 +44,15 @@ def task_of(config: Config) -> Task:
 
 
 def family_of(config: Config) -> Family:
-    return find("families", config.model.family)
+    return family_named(config.model.family)
+
+
+@cache
+def family_named(name: str) -> Family:
+    """One without code is taken for a plain decoder, so that its stored runs can be shown. A backend refuses it."""
+    if exists("families", name):
+        return find("families", name)
+    return type("Unknown", (import_module("primus.families.decoder").Decoder,), {"name": name, "architecture": name})()
 
 
 def source_of(config: Config) -> DataSource:
@@ -70,6 +82,18 @@ def find(kind: str, name: str) -> Any:
     )
 
 
+def exists(kind: str, name: str) -> bool:
+    return bool(_built_in(kind, name)) or (kind, name) in installed()
+
+
+def plugins_in_use(config: Config) -> list[EntryPoint]:
+    """The entry points of other packages that the run needs."""
+    named = {kind: attrgetter(key)(config) for kind, key in KEYS.items()}
+    named["objectives"] = config.objective or family_of(config).objective
+    return [entry for (kind, name), entry in installed().items() if named[kind] == name and not _built_in(kind, name)]
+
+
+@cache
 def backend_package(name: str) -> str:
     """A backend is a package of two modules, so that its description loads without torch."""
     if (
@@ -96,6 +120,35 @@ def package_path(entry: EntryPoint) -> Path | None:
     if spec and spec.submodule_search_locations:
         return Path(next(iter(spec.submodule_search_locations)))
     return Path(spec.origin) if spec and spec.origin else None
+
+
+def package_files(config: Config) -> dict[str, bytes]:
+    """The packages that the run needs, by path, with the entry points to find them by.
+
+    A run's folder reaches every node and container, and a later edit to the package does not change a queued run.
+    """
+    entries, files = plugins_in_use(config), dict[str, bytes]()
+    for package in {path for entry in entries if (path := package_path(entry))}:
+        found = [each for each in [package, *package.rglob("*")] if each.is_file() and "__pycache__" not in each.parts]
+        if (size := sum(each.stat().st_size for each in found)) > MAX_PACKAGE_BYTES:
+            raise Refusal(
+                f"The plug-in package {package} holds {size / 2**20:,.0f} MiB, and each run keeps a copy of it. "
+                f"Keep it under {MAX_PACKAGE_BYTES // 2**20} MiB, with its data elsewhere."
+            )
+        files |= {str(each.relative_to(package.parent)): each.read_bytes() for each in found}
+    if entries:
+        groups = "".join(f"[{each.group}]\n{each.name} = {each.value}\n" for each in entries)
+        files[f"{_DISTRIBUTION}-0.dist-info/METADATA"] = f"Name: {_DISTRIBUTION}\nVersion: 0\n".encode()
+        files[f"{_DISTRIBUTION}-0.dist-info/entry_points.txt"] = groups.encode()
+    return files
+
+
+def use_copies(folder: Path) -> None:
+    """Of `package_files`, in place of whatever is installed. Call it before anything is looked up."""
+    if folder.is_dir():
+        sys.path.insert(0, str(folder))
+        sys.dont_write_bytecode = True
+        installed.cache_clear()
 
 
 def _built_in(kind: str, name: str) -> type | None:

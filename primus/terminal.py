@@ -10,10 +10,13 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from primus.runs.comparison import Run, footnotes, readable_rows
-
 DONE, FAILED, REFUSED = 0, 1, 2
 _STYLES = {"completed": "green", "failed": "red", "stopped": "yellow", "skipped": "dim", "running": "cyan"}
+_STYLES |= {"fail": "red", "warn": "yellow", "skip": "dim"}
+
+LINE_SECONDS = 10
+"""A log gets every tenth step, and any step that comes this long after the last line."""
+
 PROGRAM = "python launch.py" if Path(sys.argv[0]).name == "launch.py" else "primus"
 
 
@@ -46,16 +49,14 @@ class Output:
         if lines := [Text(_printable(text), style) for text, style in styled]:
             _print(self.console, Text("\n").join(lines))
 
+    def table(self, rows: Sequence[Sequence[str]], statuses: Sequence[str], figures: range) -> None:
+        """The first row holds the headings."""
+        styles = ["bold", *(_STYLES.get(status, "") for status in statuses)]
+        self.lines(zip(aligned(rows, figures), styles, strict=True))
+
     def document(self, document: Any) -> None:
         if self.as_json:
             print(json.dumps(document, indent=2), file=sys.stdout, flush=True)
-
-
-def short_path(path: Path) -> str:
-    """From the working folder, where that is shorter."""
-    with contextlib.suppress(ValueError, OSError):
-        return str(path.relative_to(Path.cwd()))
-    return str(path)
 
 
 def _printable(text: str) -> str:
@@ -70,9 +71,6 @@ def _print(console: Console, text: Text) -> None:
         console.print(text)
 
 
-_STYLES |= {"fail": "red", "warn": "yellow", "skip": "dim"}
-
-
 def aligned(rows: Sequence[Sequence[str]], figures: range) -> list[str]:
     """The columns in `figures` are set to the right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -81,15 +79,3 @@ def aligned(rows: Sequence[Sequence[str]], figures: range) -> list[str]:
         for row in rows
     )
     return [line.rstrip() for line in lines]
-
-
-def show_table(rows: Sequence[Sequence[str]], statuses: Sequence[str], figures: range, output: Output) -> None:
-    """The first row holds the headings."""
-    styles = ["bold", *(_STYLES.get(status, "") for status in statuses)]
-    output.lines(zip(aligned(rows, figures), styles, strict=True))
-
-
-def show_comparison(runs: Sequence[Run], output: Output) -> None:
-    rows = readable_rows(runs)
-    show_table(rows, [run.result.status for run in runs], range(len(runs[0].settings) + 2, len(rows[0])), output)
-    output.lines((f"  {note}", "dim") for note in footnotes(runs))

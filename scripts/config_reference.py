@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from primus.config.convert import spell
-from primus.config.schema import RunConfig
+from primus.config.schema import Config
 
 HEADING = """# Config reference
 
@@ -32,7 +32,7 @@ def documented(section: Any, prefix: str = "") -> Iterator[tuple[str, str, str]]
 
 def reference() -> str:
     sections: dict[str, list[str]] = {}
-    for key, default, meaning in documented(RunConfig()):
+    for key, default, meaning in documented(Config()):
         title = key.partition(".")[0] if "." in key else "The job"
         sections.setdefault(title, []).append(f"| `{key}` | `{default}` | {meaning} |")
     head = "| Key | Default | Meaning |\n|---|---|---|\n"

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from primus.config import keys
 from primus.config.groups import GROUPS, Catalog
-from primus.config.launcher import time_limit_seconds
 from primus.errors import Refusal
 from primus.hardware.detect import parse_nvidia_smi, parse_rocminfo
+from primus.launchers.slurm.script import time_limit_seconds
 from tests.support.command import primus
 
 SEEDED = settings(derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))

@@ -1,4 +1,4 @@
-"""The engines. Each is a package with a torch-free `description` and an `engine`; see `protocol`."""
+"""The engines. Each is a package with a torch-free `description` and an `engine`."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, cast
 
 from primus.backends.costs import Collective, Tensors, Work
-from primus.config.schema import RunConfig
-from primus.errors import Refusal
+from primus.config.schema import Config, RunConfig
+from primus.plugins import backend_package
 
 if TYPE_CHECKING:
     import torch
@@ -20,20 +20,13 @@ if TYPE_CHECKING:
     from primus.kernels.trials import FastPath
 
 
-def describe_backend(config: RunConfig) -> Description:
-    package = f"{__name__}.{config.backend.name}"
-    if not config.backend.name.isidentifier() or importlib.util.find_spec(package) is None:
-        raise Refusal(f"backend={config.backend.name} has a config file but no code. Use another backend.")
-    return cast("Description", importlib.import_module(f"{package}.description"))
+def describe_backend(config: Config) -> Description:
+    return cast("Description", importlib.import_module(f"{backend_package(config.backend.name)}.description"))
 
 
 def load_backend(config: RunConfig) -> EngineModule:
     """Imports torch and the engine's library, which takes seconds."""
-    return cast("EngineModule", importlib.import_module(f"{__name__}.{config.backend.name}.engine"))
-
-
-def load_video_backend(config: RunConfig) -> VideoEngineModule:
-    return cast("VideoEngineModule", load_backend(config))
+    return cast("EngineModule", importlib.import_module(f"{backend_package(config.backend.name)}.engine"))
 
 
 class Description(Protocol):
@@ -56,7 +49,7 @@ class Description(Protocol):
     def native_options(self, config: RunConfig) -> dict[str, Any]:
         """The run in the backend's own terms, by dotted name."""
 
-    def batch_unit(self, config: RunConfig) -> int:
+    def batch_unit(self, config: Config) -> int:
         """The smallest local batch that the layout can run. Its multiples can run too."""
 
     def tensors(self, config: RunConfig) -> Tensors:

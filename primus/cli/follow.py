@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import shlex
 import signal
 import statistics
 import time
@@ -11,22 +12,53 @@ from typing import Any
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from primus.cli.show import duration, held_out
+from primus.config.places import short_path
 from primus.config.schema import RunConfig
 from primus.errors import RunFailure
-from primus.jobs.status import observe
+from primus.jobs.run import POLL_SECONDS, Observer
+from primus.jobs.status import ASK_SECONDS, observe
 from primus.launchers import Job
-from primus.launchers.slurm.submit import ASK_SECONDS
+from primus.plan.estimate import Plan
+from primus.plugins import task_of
 from primus.runs.comparison import readable_speed
 from primus.runs.files import Tail
 from primus.runs.folder import RunFolder, StopRequest
 from primus.runs.metrics import steps_from_end
 from primus.runs.result import Result
-from primus.terminal import Output
+from primus.tasks.preprocess import tokenise
+from primus.tasks.summary import duration, held_out
+from primus.terminal import LINE_SECONDS, PROGRAM, Output
 
-POLL_SECONDS = 0.1
-LINE_SECONDS = 10
-"""A log gets every tenth step, and any step that comes this long after the last line."""
+
+class Terminal(Observer):
+    def __init__(self, output: Output) -> None:
+        self.output = output
+
+    def say(self, text: str, style: str = "") -> None:
+        self.output.say(text, style)
+
+    def warn(self, text: str) -> None:
+        self.output.warn(text)
+
+    def error(self, text: str) -> None:
+        self.output.error(text)
+
+    def starting(self, plan: Plan) -> None:
+        task_of(plan.config).header(plan, self.output)
+
+    def prepare_data(self, config: RunConfig) -> None:
+        tokenise(config, self.output)
+
+    def started(self, folder: RunFolder, job_id: str | None) -> None:
+        self.output.rows([("folder", place := short_path(folder.path))])
+        if job_id:
+            self.say(f"Submitted as job {job_id}. Follow it: {PROGRAM} logs -f {shlex.quote(place)}")
+
+    def follow(self, job: Job, config: RunConfig) -> Result:
+        return follow(job, config, self.output)
+
+    def ended(self, config: RunConfig, folder: RunFolder, result: Result) -> None:
+        task_of(config).summary(config, folder, result, self.output)
 
 
 def follow(job: Job, config: RunConfig, output: Output) -> Result:
@@ -85,7 +117,8 @@ def _interrupt(job: Job, number: int, output: Output) -> None:
 def _noting_signals() -> Iterator[list[int]]:
     received: list[int] = []
     # Under nohup a hang-up is ignored, and stays so.
-    numbers = [signal.SIGINT, signal.SIGTERM] + [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)
+    hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
+    numbers = [signal.SIGINT, signal.SIGTERM, *hang_up]
     before = {number: signal.signal(number, lambda got, _: received.append(got)) for number in numbers}
     try:
         yield received
@@ -99,7 +132,7 @@ def _steps_view(config: RunConfig, output: Output) -> Iterator[Callable[[dict[st
     total, recent, last_line = config.train.steps, deque[float](maxlen=20), 0.0
     columns = (MofNCompleteColumn(), BarColumn(), TextColumn("{task.description}", markup=False))
     bar = Progress(*columns, console=output.console, transient=True, disable=not output.console.is_terminal)
-    task = bar.add_task("starting", total=total if config.task == "train" else 1)
+    task = bar.add_task("starting", total=total if task_of(config).trains else 1)
 
     def show_step(record: dict[str, Any]) -> None:
         """Or the progress of other work."""

@@ -4,17 +4,12 @@ import sys
 import textwrap
 from collections.abc import Sequence
 
+from primus import api
 from primus.cli.single import carry_out
-from primus.cli.sweep import run_sweep
+from primus.cli.sweep import carry_out_sweep
 from primus.cli.verbs import VERBS, Parser
-from primus.config.compose import Request, compose_over_site
-from primus.config.files import site_overrides, sweep_files, sweep_name, sweep_points
+from primus.config.files import sweep_files, sweep_name
 from primus.config.groups import GROUPS, Catalog
-from primus.config.overrides import Override, expand
-from primus.errors import Refusal
-from primus.hardware.match import detect_option
-from primus.plan.implied import implied_by_weights
-from primus.plan.resolve import resolve
 from primus.runs.folder import config_yaml
 from primus.terminal import DONE, PROGRAM, Output
 
@@ -50,32 +45,21 @@ def run(arguments: Sequence[str]) -> int:
     parser.add_argument("--resolve", action="store_true")  # Hydra's flag; the config is always resolved
     parser.add_argument("-cd", "--config-dir", action="append", default=[])
     flags = parser.parse_intermixed_args(arguments)
-    catalog = Catalog.with_dirs(flags.config_dir)
     if flags.help:
-        print(help_text(catalog))
+        print(help_text(Catalog.with_dirs(flags.config_dir)))
         return DONE
-
-    name = sweep_name(flags.overrides)
-    if name is not None and not flags.multirun:
-        raise Refusal(f"sweep={name} is several runs. Add -m.")
-    points = (
-        sweep_points(flags.overrides, catalog) if flags.multirun else expand(flags.overrides, catalog, multirun=False)
-    )
-    site = site_overrides(catalog)
-    requests = [_request(site, point, catalog) for point in points]
+    if flags.multirun:
+        requests = api.compose_sweep(flags.overrides, config_dirs=flags.config_dir)
+    else:
+        requests = [api.compose(flags.overrides, config_dirs=flags.config_dir)]
     if flags.cfg:
         takes_any = "utf" in (sys.stdout.encoding or "utf-8").lower()
         print("---\n".join(config_yaml(request.config, escaped=not takes_any) for request in requests), end="")
         return DONE
     output = Output(as_json=requests[0].config.format == "json")
     if flags.multirun:
-        return run_sweep(name, [list(map(str, point)) for point in points], requests, output)
-    return carry_out(resolve(requests[0]), output)
-
-
-def _request(site: Sequence[Override], typed: Sequence[Override], catalog: Catalog) -> Request:
-    overrides = [*implied_by_weights(typed, catalog), *typed]
-    return compose_over_site(site, overrides, catalog, lambda: detect_option(catalog))
+        return carry_out_sweep(api.check_sweep(requests, sweep_name(flags.overrides)), output)
+    return carry_out(api.check(requests[0]), output)
 
 
 def help_text(catalog: Catalog) -> str:

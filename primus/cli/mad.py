@@ -70,7 +70,7 @@ def _carry_out(arguments: Sequence[str]) -> int:
     if verb == "run" and not (tags or manifest):
         raise Refusal("run needs --tags or --manifest-file. `mad discover` lists the recipes.")
     recipes = select(all_recipes(catalog), tags or (manifest.names if manifest else ["all"]))
-    (overrides,) = expand([*typed, *["dry_run=true"] * flags.dry_run], catalog, multirun=False)
+    (overrides,) = expand([*typed, "dry_run=true"] if flags.dry_run else typed, catalog, multirun=False)
     saved = [Override(key, value) for key, value in manifest.settings.items()] if manifest else []
     entries = entries_for(recipes, context, overrides, catalog, saved)
     output = Output(as_json=entries[0].config.format == "json")
@@ -115,7 +115,7 @@ def _parse(verb: str, arguments: Sequence[str]) -> tuple[argparse.Namespace, lis
         add("-r", "--registry", help="push the image there, for a cluster's nodes to pull")
         add("--clean-docker-cache", action="store_true", help="build every layer again")
         add("--dry-run", action="store_true", help="show the commands; write and start nothing")
-        names = ["-m"] * (verb == "build") + ["--manifest-output"]
+        names = ["-m", "--manifest-output"] if verb == "build" else ["--manifest-output"]
         add(*names, type=Path, default=Path("build_manifest.json"), metavar="FILE", help="(default: %(default)s)")
     if verb == "run":
         add("-m", "--manifest-file", type=Path, metavar="FILE", help="use what `mad build` wrote; build nothing")

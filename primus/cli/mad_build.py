@@ -4,13 +4,14 @@ import argparse
 import shlex
 from collections.abc import Sequence
 
-from primus.cli.show import duration
-from primus.config.schema import RunConfig
+from primus.config.places import short_path
+from primus.config.schema import Config
 from primus.errors import Refusal
 from primus.mad.context import Context
 from primus.mad.image import Built, Image, describe, image_for, write_manifest
 from primus.mad.recipes import Entry
-from primus.terminal import Output, short_path
+from primus.tasks.summary import duration
+from primus.terminal import Output
 
 
 def build(entries: Sequence[Entry], context: Context, flags: argparse.Namespace, output: Output) -> None:
@@ -35,7 +36,7 @@ def build(entries: Sequence[Entry], context: Context, flags: argparse.Namespace,
     output.rows([("manifest", short_path(flags.manifest_output))])
 
 
-def warn_of_unused(config: RunConfig, context: Context, flags: argparse.Namespace, output: Output) -> None:
+def warn_of_unused(config: Config, context: Context, flags: argparse.Namespace, output: Output) -> None:
     """Where nothing is built. Not a refusal, so that one context file serves a rehearsal and the real run."""
     bare = config.container.name == "none"
     keys = ["docker_build_arg", *["docker_mounts", "MAD_CONTAINER_IMAGE"] * bare]

@@ -1,34 +1,37 @@
 """`mad run`: checks every recipe, builds if need be, then runs them in turn and records each."""
 
 import argparse
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
-from primus.cli import mad_build, show, single
-from primus.cli.follow import follow
-from primus.cli.rehearse import rehearse
-from primus.config.compose import Request
+from primus import api
+from primus.cli import mad_build
+from primus.cli.follow import Terminal
+from primus.cli.single import outcome
 from primus.config.convert import updated
-from primus.config.schema import RunConfig
+from primus.config.places import short_path
+from primus.config.schema import Config, Request, RunConfig
 from primus.errors import Refusal
 from primus.hardware.detect import local_gpus
-from primus.hardware.match import describe
+from primus.hardware.match import describe, lacks_its_gpu
 from primus.jobs.claim import is_done
-from primus.jobs.run import is_queued, start
-from primus.jobs.status import observe
+from primus.jobs.run import makes_no_folder
+from primus.jobs.status import cancel
 from primus.launchers import Job
 from primus.launchers.containers.engines import EngineUnavailable, image_id
 from primus.mad import perf
 from primus.mad.context import Context
-from primus.mad.deadline import TimedJob
 from primus.mad.image import BuildFailure, Built, Image, Manifest, image_for, write_manifest
 from primus.mad.recipes import Entry
-from primus.plan.machine import lacks_its_gpu
-from primus.plan.resolve import Plan, resolve
+from primus.plan.estimate import Plan
+from primus.plugins import task_of
 from primus.runs.comparison import readable_speed
-from primus.runs.result import Result
-from primus.terminal import Output, short_path, show_table
+from primus.runs.folder import RunFolder
+from primus.runs.result import Result, conclude, read_result
+from primus.terminal import Output
 
 _STYLE_OF = {"SUCCESS": "completed", "FAILURE": "failed", "SKIPPED": "skipped"}
 
@@ -51,9 +54,9 @@ def run_all(
     checked = [_check(entry, image) for entry in entries]
     if not any(each.plan for each in checked):
         nearest = min(checked, key=lambda each: each.is_for_another_gpu)
-        lead = f"None of these {len(checked)} recipes can run. " * (len(checked) > 1)
+        lead = f"None of these {len(checked)} recipes can run. " if checked[1:] else ""
         raise Refusal(f"{lead}{nearest.entry.name}: {nearest.refusal}")
-    if first.dry_run or first.task == "plan":
+    if first.dry_run or not task_of(first).starts:
         if image and first.dry_run:
             mad_build.show_commands(image, flags, output, rebuild=flags.clean_docker_cache)
         output.document([_answer(each, output) for each in checked])
@@ -83,11 +86,11 @@ def run_all(
 
 
 def _image_to_provide(
-    config: RunConfig, context: Context, manifest: Manifest | None, registry: str | None
+    config: Config, context: Context, manifest: Manifest | None, registry: str | None
 ) -> Image | None:
     """A manifest's image that was built for this machine alone has still to be brought to a cluster."""
     container = config.container
-    if manifest and config.launcher.name == "slurm" and not container.archive:
+    if manifest and not config.runs_here and not container.archive:
         ours = image_for(updated(config, {"container.image": None}), context.build_arguments, registry)
         return ours if ours and ours.local_name == container.image else None
     return image_for(config, context.build_arguments, registry)
@@ -95,19 +98,19 @@ def _image_to_provide(
 
 def _check(entry: Entry, image: Image | None) -> Checked:
     config = updated(entry.config, image.settings if image else {})
-    if lacks_its_gpu(config) and not (config.dry_run or config.rehearse or config.task == "plan"):
+    if lacks_its_gpu(config) and config.starts_ranks:
         why = (
             f"it is for {config.hw.name.upper()}, and this machine has {describe(local_gpus())}. "
             "Choose another recipe, give the context a `slurm` key, or add --dry-run or rehearse=true."
         )
         return Checked(entry, refusal=why, is_for_another_gpu=True)
     try:
-        plan = resolve(Request(config, entry.request.given))
+        plan = api.check(Request(config, entry.request.given))
     except EngineUnavailable:
         raise
     except Refusal as refusal:
         return Checked(entry, refusal=str(refusal))
-    if not single.makes_no_folder(plan.config) and is_done(plan.config):
+    if not makes_no_folder(plan.config) and is_done(plan.config):
         return Checked(entry, refusal=f"{plan.config.run.dir} holds it already, completed. Choose another run.dir.")
     return Checked(entry, plan)
 
@@ -115,7 +118,7 @@ def _check(entry: Entry, image: Image | None) -> Checked:
 def _answer(checked: Checked, output: Output) -> object:
     output.say(f"\n{checked.entry.name}", "bold")
     if checked.plan:
-        return {"name": checked.entry.name} | single.outcome(checked.plan, output)[0]
+        return {"name": checked.entry.name} | outcome(checked.plan, output)[0]
     output.say(f"refused: {checked.refusal}")
     return {"name": checked.entry.name, "status": "skipped", "reason": checked.refusal}
 
@@ -147,26 +150,17 @@ def _run_one(checked: Checked, built: Built, flags: argparse.Namespace, output: 
     if not (plan := checked.plan):
         output.say(f"{'Skipped' if checked.is_for_another_gpu else 'Refused'}: {checked.refusal}")
         return _rows_without_a_run(checked, built), False
-    jobs: list[TimedJob] = []
-
-    def train(plan: Plan) -> Result:
-        show.header(plan, output)
-        jobs.append(job := TimedJob(start(plan), max(flags.timeout, 0)))
-        output.rows([("folder", short_path(job.folder.path))])
-        if is_queued(plan.config):
-            output.say(f"Submitted as job {observe([job.folder])[0].result.job_id}. Waiting for it.")
-        result = follow(_Echoing(job, output) if flags.live_output else job, plan.config, output)
-        show.summary(plan.config, job.folder, result, output)
-        return result
-
+    observer = _Timing(output, flags)
     try:
-        result = rehearse(plan, output, train) if plan.config.rehearse else train(plan)
+        result = api.execute(plan, observer)
     except Refusal as refusal:  # by sbatch, or for a missing image
         output.error(f"Refused: {refusal}")
         return _rows_without_a_run(checked, built), False
     status: perf.Status = "SUCCESS" if result.status == "completed" else "FAILURE"
-    rows = perf.rows_for(checked.entry, plan.config, built, status, result, sum(job.seconds or 0 for job in jobs))
-    request = jobs[-1].folder.stop_request()
+    rows = perf.rows_for(
+        checked.entry, plan.config, built, status, result, sum(job.seconds or 0 for job in observer.jobs)
+    )
+    request = RunFolder(Path(result.run_dir)).stop_request()
     return rows, request is not None and request.cause != "cancelled"
 
 
@@ -178,12 +172,59 @@ def _rows_without_a_run(checked: Checked, built: Built) -> list[perf.Row]:
 def _show_rows(rows: Sequence[perf.Row], output: Output) -> None:
     table = [["recipe", "status", "per device", "metric"]]
     for row in rows:
-        name = row["model"] + " (rehearsal)" * row["tags"].endswith(",rehearsal")
+        name = row["model"] + (" (rehearsal)" if row["tags"].endswith(",rehearsal") else "")
         table.append(
             [name, row["status"], readable_speed(row["performance"]) if row["metric"] else "", row["metric"] or ""]
         )
     output.say()
-    show_table(table, [_STYLE_OF[row["status"]] for row in rows], range(2, 3), output)
+    output.table(table, [_STYLE_OF[row["status"]] for row in rows], range(2, 3))
+
+
+class _Timing(Terminal):
+    """madengine waits for every run, queued or not, and records how long it took."""
+
+    def __init__(self, output: Output, flags: argparse.Namespace) -> None:
+        super().__init__(output)
+        self._flags, self.jobs = flags, list[TimedJob]()
+
+    def started(self, folder: RunFolder, job_id: str | None) -> None:
+        super().started(folder, None)
+        if job_id:
+            self.say(f"Submitted as job {job_id}. Waiting for it.")
+
+    def waits_for(self, config: RunConfig) -> bool:
+        return True
+
+    def follow(self, job: Job, config: RunConfig) -> Result:
+        self.jobs.append(job := TimedJob(job, max(self._flags.timeout, 0)))
+        return super().follow(_Echoing(job, self.output) if self._flags.live_output else job, config)
+
+
+class TimedJob:
+    """`--timeout`. The clock starts when the job does, so a wait in the queue is not counted. 0 is no limit."""
+
+    def __init__(self, job: Job, limit_seconds: int) -> None:
+        self.folder, self.outlives_launcher = job.folder, job.outlives_launcher
+        self._job, self._limit = job, limit_seconds
+        self._started: float | None = None
+        self.timed_out = False
+
+    @property
+    def seconds(self) -> float | None:
+        return None if self._started is None else time.monotonic() - self._started
+
+    def poll(self) -> Result | None:
+        cause = f"it ran past --timeout {self._limit}"
+        if self._started is None and read_result(self.folder).status != "submitted":
+            self._started = time.monotonic()
+        if result := self._job.poll():
+            return (
+                conclude(self.folder, "stopped", cause) if self.timed_out and result.status != "completed" else result
+            )
+        if self._limit and (self.seconds or 0) > self._limit and not self.timed_out:
+            self.timed_out = True
+            cancel([self.folder], at_once=True)
+        return None
 
 
 class _Echoing:

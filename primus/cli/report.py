@@ -3,9 +3,9 @@
 import argparse
 from html import escape
 
-from primus.cli.diagnostics import show_diagnosis
+from primus.cli.status import show_comparison
 from primus.cli.verbs import find_runs
-from primus.diagnostics import page, results
+from primus.config.places import short_path
 from primus.errors import Refusal
 from primus.jobs.status import observe
 from primus.runs.comparison import compare, write_summary
@@ -14,9 +14,17 @@ from primus.runs.folder import RunFolder, create_new, default_dir
 from primus.runs.report import run_label, write_page, write_report
 from primus.runs.result import REBUILT, mend_result
 from primus.tasks.collectives.rccl_log import decode
-from primus.terminal import Output, short_path, show_comparison
+from primus.tasks.diagnosis import page, results
+from primus.tasks.diagnosis.results import show_diagnosis
+from primus.terminal import DONE, Output
 
 MAX_LOG_BYTES = 2**28
+
+
+def report(flags: argparse.Namespace) -> int:
+    path, output = flags.dir.expanduser(), Output(as_json=flags.json)
+    (report_log if path.exists() and not path.is_dir() else report_runs)(flags, output)
+    return DONE
 
 
 def report_runs(flags: argparse.Namespace, output: Output) -> None:

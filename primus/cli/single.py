@@ -1,31 +1,20 @@
-"""Carries out one settled run: shows it, prepares its data, or starts it and sees it to its end."""
+"""Carries out one planned run: answers it, shows what it would start, or starts it and follows it."""
 
 import dataclasses
+import os
 import shlex
 from typing import Any
 
-from primus.cli import plan_view, show
-from primus.cli.dry_run import dry_run
-from primus.cli.follow import follow
-from primus.cli.rehearse import rehearse
-from primus.cli.tokenise import tokenise
-from primus.config.schema import RunConfig
-from primus.jobs.claim import folder_for, is_done
-from primus.jobs.run import is_queued, start
-from primus.jobs.status import observe
-from primus.plan.continuation import require_same_as_finished
-from primus.plan.resolve import Plan
-from primus.runs.result import Result, mend_result
-from primus.terminal import DONE, FAILED, PROGRAM, Output, short_path
-
-
-def makes_no_folder(config: RunConfig) -> bool:
-    """Whether the command only answers, or works here, without a run's folder of its own."""
-    return config.dry_run or config.task == "plan" or config.rehearse or _only_tokenises(config)
-
-
-def _only_tokenises(config: RunConfig) -> bool:
-    return config.task == "preprocess" and not config.needs_ranks and config.uses_this_python
+from primus import api
+from primus.cli.follow import Terminal
+from primus.config.convert import to_tree
+from primus.config.secrets import is_secret
+from primus.hardware.environment import rank_variables
+from primus.jobs.claim import folder_for
+from primus.launchers.ranks import container_command
+from primus.plan.estimate import Plan
+from primus.plugins import launcher_of, task_of
+from primus.terminal import DONE, FAILED, Output
 
 
 def carry_out(plan: Plan, output: Output) -> int:
@@ -34,48 +23,45 @@ def carry_out(plan: Plan, output: Output) -> int:
     return DONE if succeeded else FAILED
 
 
-def outcome(plan: Plan, output: Output) -> tuple[Any, bool]:
-    """The `format=json` document, and whether all went well."""
-    config = plan.config
-    if config.task == "plan":
-        return plan_view.show_plan(plan, output), True
+def outcome(plan: Plan, output: Output, command: tuple[str, str] | None = None) -> tuple[Any, bool]:
+    """The `format=json` document, and whether all went well. For a dry run in a sweep, `command` is its array's."""
+    config, task = plan.config, task_of(plan.config)
+    if task.answers_here(config):
+        return task.answer(plan, output), True
     if config.dry_run:
-        return dry_run(plan, output), True
-    if _only_tokenises(config):
-        return tokenise(config, output), True
-    result = rehearse(plan, output, lambda each: run(each, output)) if config.rehearse else run(plan, output)
+        return _dry_run(plan, output, command), True
+    result = api.execute(plan, Terminal(output))
     return dataclasses.asdict(result), result.status in ("completed", "submitted", "running")
 
 
-def prepare_text(config: RunConfig, output: Output) -> None:
-    """Broken text, or other text than a checkpoint was trained on, is refused before the folder is touched."""
-    if tokenise(config, output):
-        from primus.plan.trained_inputs import require_trained_inputs
-
-        require_trained_inputs(config)
-
-
-def run(plan: Plan, output: Output) -> Result:
-    config = plan.config
-    if is_done(config):
-        require_same_as_finished(config)
-        folder = folder_for(config)
-        result = mend_result(folder)
-        output.say("This run is already complete. Raise train.steps to extend it.")
-        show.summary(config, folder, result, output)
-        return result
-
-    show.header(plan, output)
-    if config.uses_this_python:
-        prepare_text(config, output)
-    job = start(plan)
-    place = short_path(job.folder.path)
-    output.rows([("folder", place)])
-    if is_queued(config):
-        (seen,) = observe([job.folder])
-        output.say(f"Submitted as job {seen.result.job_id}. Follow it: {PROGRAM} logs -f {shlex.quote(place)}")
-        if not config.launcher.wait:
-            return seen.result
-    result = follow(job, config, output)
-    show.summary(config, job.folder, result, output)
-    return result
+def _dry_run(plan: Plan, output: Output, of_its_array: tuple[str, str] | None) -> dict[str, Any]:
+    """The layout, the environment and the exact commands."""
+    config, path = plan.config, folder_for(plan.config).path
+    task, launcher = task_of(config), launcher_of(config)
+    variables = rank_variables(config, os.environ)
+    variables = {name: "(hidden)" if is_secret(name, value) else value for name, value in variables.items()}
+    own_sections, own_keys = task.dry_run_details(config)
+    contained = container_command(config, path, launcher.code_root(path))
+    title, command = of_its_array or launcher.command(config, path)
+    sections = {
+        **own_sections,
+        "Environment": "\n".join(f"  {name}={shlex.quote(value)}" for name, value in variables.items()),
+        title: command,
+    }
+    if contained and contained != command:
+        sections[f"What each task starts, with its own RANK and {launcher.title}'s variables"] = contained
+    task.header(plan, output)
+    for heading, text in sections.items():
+        output.say(f"\n{heading}", "bold")
+        output.say(text)
+    output.say("\nThis was a dry run: nothing was written or started.")
+    if launcher.queues(config):
+        output.say(f"It could not check that {launcher.title} takes the job, or what the compute nodes have installed.")
+    return {
+        "config": to_tree(config),
+        **own_keys,
+        "environment": variables,
+        "command": command,
+        "container_command": contained,
+        "notes": plan.notes,
+    }

@@ -1,4 +1,4 @@
-"""The verbs that only look: `status`, `logs` and `report`."""
+"""The verbs that must answer at once: `status`, `cancel` and `logs`."""
 
 import argparse
 import codecs
@@ -6,16 +6,20 @@ import dataclasses
 import os
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 from primus.cli.verbs import find_runs
+from primus.config.places import short_path
 from primus.errors import Refusal
+from primus.jobs.status import cancel as cancel_runs
 from primus.jobs.status import observe
-from primus.launchers.slurm.queue import read_ticket
+from primus.launchers import read_ticket
+from primus.runs.comparison import Run, footnotes, readable_rows
 from primus.runs.folder import OUTPUTS, FollowedFolder, RunFolder
 from primus.runs.result import readable_config
 from primus.runs.sweep import runs_in
-from primus.terminal import DONE, Output, short_path, show_table
+from primus.terminal import DONE, Output
 
 RECENT_RUNS = 20
 
@@ -41,7 +45,7 @@ def status(flags: argparse.Namespace) -> int:
             place = short_path(seen.folder.path)
             rows.append([place, result.name, result.marked_status, steps, loss, *(each or "" for each in ending)])
         used = [column for column in zip(*rows, strict=True) if any(column[1:])]
-        show_table(list(zip(*used, strict=True)), [seen.result.status for seen in observed], range(0), output)
+        output.table(list(zip(*used, strict=True)), [seen.result.status for seen in observed], range(0))
     return DONE
 
 
@@ -49,11 +53,13 @@ def _last_written(folder: RunFolder) -> float:
     return (folder.result_file if folder.result_file.exists() else folder.path).stat().st_mtime
 
 
-def report(flags: argparse.Namespace) -> int:
-    from primus.cli import report  # matplotlib takes a second to import
-
-    path, output = flags.dir.expanduser(), Output(as_json=flags.json)
-    (report.report_log if path.exists() and not path.is_dir() else report.report_runs)(flags, output)
+def cancel(flags: argparse.Namespace) -> int:
+    output, live = Output(), cancel_runs(find_runs(flags.dir), at_once=flags.now)
+    for seen in live:
+        how = "cancelled" if seen.is_waiting or flags.now else "will save and stop at the end of its step"
+        output.say(f"{short_path(seen.folder.path)}: {how}")
+    if not live:
+        output.say("Nothing there is running or waiting.")
     return DONE
 
 
@@ -103,3 +109,9 @@ class _Printer:
                 sys.stdout.write(self._decoder.decode(block))
             self._offsets[inode] = file.tell()
         sys.stdout.flush()
+
+
+def show_comparison(runs: Sequence[Run], output: Output) -> None:
+    rows = readable_rows(runs)
+    output.table(rows, [run.result.status for run in runs], range(len(runs[0].settings) + 2, len(rows[0])))
+    output.lines((f"  {note}", "dim") for note in footnotes(runs))

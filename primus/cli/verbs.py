@@ -24,9 +24,9 @@ VERBS = {
 def run(arguments: Sequence[str]) -> int:
     verb = arguments[0]
     flags = _parser(verb).parse_intermixed_args(arguments[1:])
-    return getattr(
-        import_module("primus.cli." + ("status" if verb in ("status", "logs", "report") else "resume")), verb
-    )(flags)
+    # Each imports what it alone needs: matplotlib takes a second, and Hydra a third of one.
+    module = {"report": "report", "resume": "resume", "export": "resume"}.get(verb, "status")
+    return getattr(import_module(f"primus.cli.{module}"), verb)(flags)
 
 
 class Parser(argparse.ArgumentParser):
@@ -37,7 +37,9 @@ class Parser(argparse.ArgumentParser):
 def _parser(verb: str) -> Parser:
     parser = Parser(f"{PROGRAM} {verb}", description=VERBS[verb], allow_abbrev=False)
     add = parser.add_argument
-    what = "the folder of a run or a sweep" + ", or the saved output of rccl-tests or nccl-tests" * (verb == "report")
+    what = "the folder of a run or a sweep" + (
+        ", or the saved output of rccl-tests or nccl-tests" if verb == "report" else ""
+    )
     add("dir", type=Path, nargs="?" if verb == "status" else None, help=what)
     match verb:
         case "status":

@@ -2,16 +2,16 @@
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 from primus.config import keys
 from primus.config.applicability import check_typed_keys_have_effect, why_unused
 from primus.config.convert import from_flat, to_flat
 from primus.config.groups import Catalog
 from primus.config.overrides import CHOICES, Override, expand
-from primus.config.schema import RunConfig
+from primus.config.schema import Config, Request
 from primus.config.secrets import refuse_secrets
 from primus.errors import Refusal
+from primus.plugins import family_of
 
 _BATCH = "train.local_batch_size"
 _BENCHMARK = "benchmark."
@@ -19,22 +19,13 @@ _RESUME_MAY_CHOOSE = {"launcher", "container"}
 _LAYOUT_SIZES = {"nodes", "gpus_per_node", "parallelism.tp", "parallelism.pp", "parallelism.cp"}
 
 
-@dataclass(frozen=True)
-class Request:
-    """What the user asked for, before anything is derived."""
-
-    config: RunConfig
-    given: frozenset[str] = frozenset()
-    """The keys that the user set. What is derived gives way to these, and not to the others."""
-
-
 def compose(overrides: Sequence[Override], catalog: Catalog, detect_hw: Callable[[], str]) -> Request:
     """`overrides` go from weakest to strongest. `detect_hw` is asked only if none of them chooses `hw`."""
     choices = {each.key: each.value for each in overrides if each.key in CHOICES}
     if "hw" not in choices:
-        if choices.get("launcher") == "slurm":
+        if (launcher := choices.get("launcher", "local")) != "local" and catalog.has("launcher", launcher):
             raise Refusal(
-                "launcher=slurm needs hw=, since this machine says nothing of the cluster's GPUs. "
+                f"launcher={launcher} needs hw=, since this machine says nothing of the cluster's GPUs. "
                 f"Give one of {', '.join(catalog.options('hw'))}, or put `hw: NAME` in conf/site.yaml."
             )
         choices["hw"] = detect_hw()
@@ -63,7 +54,7 @@ def compose_over_site(
     return request if len(relevant) == len(site) else compose([*relevant, *typed], catalog, detect_hw)
 
 
-def recompose(saved: RunConfig, arguments: Sequence[str]) -> Request:
+def recompose(saved: Config, arguments: Sequence[str]) -> Request:
     """A saved run, with some keys changed. The config folders are not read: they may have changed."""
     (overrides,) = expand(arguments, Catalog(), multirun=False)
     given = {each.key for each in overrides}
@@ -79,12 +70,12 @@ def recompose(saved: RunConfig, arguments: Sequence[str]) -> Request:
         replicated = saved.parallelism.dp_shard == 1 < saved.parallelism.dp_replicate
         flat["parallelism.dp_replicate" if replicated else "parallelism.dp_shard"] = -1
         flat["parallelism.ep"] = -1 if saved.parallelism.ep > 1 else 1
-    settled = {"optimizer.lr", "model.video.encoders" if saved.model.is_video else "data.tokenizer"}
+    decided = {"optimizer.lr", family_of(saved).companion}
     changes = [each for each in overrides if each.key not in _RESUME_MAY_CHOOSE]
     refuse_secrets(_apply({}, changes))
     config = from_flat(_apply(flat, changes))
     check_typed_keys_have_effect(config, list(given))
-    return Request(config, frozenset(given | settled))
+    return Request(config, frozenset(given | decided))
 
 
 def _apply(base: keys.Tree, overrides: Sequence[Override]) -> keys.Tree:
@@ -103,7 +94,7 @@ def _apply(base: keys.Tree, overrides: Sequence[Override]) -> keys.Tree:
 
 def _follow_references(flat: keys.Tree) -> keys.Tree:
     """`optimizer.warmup_steps=${train.steps}`. In text, `${...}` stays as typed."""
-    known = to_flat(RunConfig()) | flat
+    known = to_flat(Config()) | flat
     for key, value in flat.items():
         reference = isinstance(value, str) and re.fullmatch(r"\$\{([\w.]+)\}", value)
         if reference and not keys.is_text(key):

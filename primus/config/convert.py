@@ -1,77 +1,128 @@
-"""Between plain values, which YAML holds, and a checked, frozen `RunConfig`."""
+"""Between plain values, which YAML holds, and a checked, frozen config."""
 
 import dataclasses
 import functools
 import json
 import re
 import typing
-from collections.abc import Iterable, Mapping
-from typing import Any, Literal
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from operator import attrgetter
+from typing import Any, Literal, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
 from primus.config import keys
 from primus.config.applicability import applicable
-from primus.config.launcher import check_launcher
-from primus.config.schema import RunConfig
+from primus.config.schema import Config, RunConfig
 from primus.config.secrets import without_secrets
 from primus.errors import Refusal, did_you_mean, one_of
+from primus.plugins import family_of
 
+T = TypeVar("T")
 _SET_PER_RANK = ("RANK", "LOCAL_RANK", "WORLD_SIZE")
 
 
-@functools.cache
-def _adapter() -> TypeAdapter[RunConfig]:
-    return TypeAdapter(RunConfig)
+_adapter: Callable[[Any], TypeAdapter[Any]] = functools.cache(TypeAdapter)
+_annotations: Callable[[Any], dict[str, Any]] = functools.cache(partial(typing.get_type_hints, include_extras=True))
 
 
-def from_flat(flat: Mapping[str, Any]) -> RunConfig:
+def from_flat(flat: Mapping[str, Any]) -> Config:
     """Checks every key, type and range. Keys that are left out take their defaults."""
     for key in flat:
         keys.type_of(key)
     try:
-        config = _adapter().validate_python(keys.nest(flat))
+        config: Config = _adapter(Config).validate_python(keys.nest(flat))
     except ValidationError as error:
         raise Refusal(_explain(error, flat)) from None
     check_variables(config.hw.env | config.env)
-    check_launcher(config.launcher)
     return config
 
 
-def to_tree(config: RunConfig) -> keys.Tree:
+def to_tree(config: Config) -> keys.Tree:
     """What is shown and saved."""
     return keys.nest(applicable(config, to_flat(config)))
 
 
-def to_flat(config: RunConfig) -> keys.Tree:
+def to_flat(config: Config) -> keys.Tree:
     return keys.flatten(json.loads(json.dumps(dataclasses.asdict(config))))
 
 
-def updated(config: RunConfig, changes: Mapping[str, Any]) -> RunConfig:
-    """A copy with some dotted keys changed."""
-    return from_flat(to_flat(config) | dict(changes))
+def updated(config: T, changes: Mapping[str, Any]) -> T:
+    """A copy of a config, or of a section, with some dotted keys changed. Only those are checked."""
+    for key, value in changes.items():
+        try:
+            config = _with(config, key, value)
+        except ValidationError as error:
+            raise Refusal(_explain(error, {key: value}, f"{key}.")) from None
+    return config
 
 
-def shareable(config: RunConfig) -> RunConfig:
+def _with(section: Any, key: str, value: Any) -> Any:
+    if isinstance(section, dict):
+        return section | {key: value}
+    name, _, rest = key.partition(".")
+    if rest:
+        value = _with(getattr(section, name), rest, value)
+    elif not dataclasses.is_dataclass(value):
+        value = _adapter(_annotations(type(section))[name]).validate_python(value)
+    return dataclasses.replace(section, **{name: value})
+
+
+def resolved(config: Config, derived: Mapping[str, Any] = {}) -> RunConfig:
+    """The config with its open keys set to what was derived for them. A stored run has none left."""
+    config = updated(config, {key: value for key, value in derived.items() if attrgetter(key)(config) is None})
+    return _narrowed(config, RunConfig)
+
+
+def _narrowed(section: Any, kind: type[T]) -> T:
+    if isinstance(section, kind):
+        return section
+    annotations = _annotations(kind)
+    return kind(
+        **{
+            name: _narrowed(value, annotations[name]) if dataclasses.is_dataclass(value) else value
+            for name, value in vars(section).items()
+            if value is not None
+        }
+    )
+
+
+def plugin_settings(config: Config, name: str, settings: type[T]) -> T:
+    """The keys `plugins.NAME.*` as an instance of the plug-in's own dataclass, with its types and defaults."""
+    prefix, known = f"plugins.{name}.", _annotations(settings)
+    given = {key: value for key, value in keys.flatten(config.plugins, "plugins.").items() if key.startswith(prefix)}
+    values = {key.removeprefix(prefix): value for key, value in given.items()}
+    for unknown in sorted(values.keys() - known.keys()):
+        raise Refusal(f"{prefix}{unknown} is not a key.{did_you_mean(unknown, known)} {name} has {', '.join(known)}.")
+    try:
+        return _adapter(settings).validate_python(values)
+    except ValidationError as error:
+        for missing in (each["loc"][0] for each in error.errors() if each["type"] == "missing"):
+            raise Refusal(f"{name} needs {prefix}{missing}. Give it a value.") from None
+        raise Refusal(_explain(error, given, prefix)) from None
+
+
+def shareable(config: Config) -> Config:
     """Without any secret that an earlier release let into a stored run."""
     return from_flat(without_secrets(to_flat(config)))
 
 
-def differences(before: RunConfig, now: RunConfig, names: Iterable[str]) -> list[str]:
+def differences(before: Config, now: Config, names: Iterable[str]) -> list[str]:
     old, new = to_flat(before), to_flat(now)
     return [
         f"{key} was {spell(old.get(key))}, now {spell(new.get(key))}" for key in names if old.get(key) != new.get(key)
     ]
 
 
-def model_differences(before: RunConfig, now: RunConfig) -> list[str]:
+def model_differences(before: Config, now: Config) -> list[str]:
     """Of shape. A model's name is only a label, and how fast its bias moves is a training setting."""
     free = ["model.name", "model.video.encoders"]
     if before.uses_yarn == now.uses_yarn:
         free.append("model.mla.yarn")
     if before.model.moe.bias_rate and now.model.moe.bias_rate:
         free.append("model.moe.bias_rate")
-    if before.model.is_video != now.model.is_video:
+    if family_of(before).modality != family_of(now).modality:
         return differences(before, now, ["model.family"])
     return differences(before, now, [key for key in keys.key_types() if key.startswith("model.") and key not in free])
 
@@ -83,12 +134,12 @@ def spell(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, default=str)
 
 
-def _explain(error: ValidationError, flat: Mapping[str, Any]) -> str:
+def _explain(error: ValidationError, flat: Mapping[str, Any], prefix: str = "") -> str:
     """One line per bad key. A union reports each of its members, and those are joined."""
     wanted: dict[str, list[str]] = {}
     for problem in error.errors():
-        place = ".".join(map(str, problem["loc"])) + "."
-        key = next(key for key in flat if place.startswith(key + "."))
+        place = prefix + ".".join(map(str, problem["loc"])) + "."
+        key = next((key for key in flat if place.startswith(key + ".")), next(iter(flat)))
         phrase = problem["msg"].removeprefix("Input should be ").replace("a valid tuple", "a list")
         wanted.setdefault(key, []).append("some text" if problem["type"] == "string_too_short" else phrase)
     return "\n".join(
@@ -101,7 +152,7 @@ def _explain(error: ValidationError, flat: Mapping[str, Any]) -> str:
 def _words(key: str) -> list[str]:
     literals = [each for each in keys.alternatives(keys.type_of(key)) if typing.get_origin(each) is Literal]
     words = [word for each in literals for word in typing.get_args(each) if isinstance(word, str)]
-    return words + ["auto"] * (key == "train.local_batch_size")
+    return [*words, "auto"] if key == "train.local_batch_size" else words
 
 
 def is_variable_name(name: str) -> bool:

@@ -1,6 +1,7 @@
 """Finds the config groups and their options, and has Hydra compose a choice of them."""
 
 import functools
+import os
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -24,8 +25,9 @@ from omegaconf.errors import OmegaConfBaseException
 from primus.config import keys
 from primus.config.limits import check_limits, within_a_cpu_second
 from primus.errors import Refusal, did_you_mean
+from primus.plugins import installed, package_path
 
-GROUPS = ("model", "hw", "precision", "parallelism", "backend", "data", "launcher", "container", "task")
+GROUPS = ("model", "hw", "precision", "parallelism", "backend", "data", "launcher", "container", "task", "objective")
 MAX_VALUES = 2000
 """In one file of a group."""
 
@@ -36,14 +38,20 @@ def shipped(folder: str) -> Path:
     return package / folder if (package / folder).is_dir() else package.parent / folder
 
 
+@functools.cache
+def _plugin_dirs() -> list[Path]:
+    packages = dict.fromkeys(filter(None, map(package_path, installed().values())))
+    return [package / "conf" for package in packages if (package / "conf").is_dir()]
+
+
 @dataclass(frozen=True)
 class Catalog:
-    """The config folders. The user's come first, so that their files can replace ours."""
+    """The config folders. The user's come first, so that their files can replace ours; plug-ins' come last."""
 
     user_dirs: tuple[Path, ...] = ()
 
     @classmethod
-    def with_dirs(cls, folders: Sequence[str]) -> "Catalog":
+    def with_dirs(cls, folders: Sequence[str | os.PathLike[str]]) -> "Catalog":
         paths = tuple(Path(folder).expanduser().resolve() for folder in folders)
         for path in paths:
             if not path.is_dir():
@@ -52,7 +60,7 @@ class Catalog:
 
     @property
     def dirs(self) -> tuple[Path, ...]:
-        return (*self.user_dirs, shipped("conf"))
+        return (*self.user_dirs, shipped("conf"), *_plugin_dirs())
 
     def options(self, group: str) -> dict[str, Path]:
         found = {path.stem: path for root in self.dirs[::-1] for path in (root / group).glob("*.yaml")}

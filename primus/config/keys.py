@@ -6,7 +6,7 @@ import typing
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal
 
-from primus.config.schema import RunConfig
+from primus.config.schema import Config
 from primus.errors import Refusal, did_you_mean
 
 Tree = dict[str, Any]
@@ -23,7 +23,7 @@ def _leaves(cls: type, prefix: str) -> Iterator[tuple[str, Any]]:
 @functools.cache
 def key_types() -> dict[str, Any]:
     """Each dotted key's annotation."""
-    return dict(_leaves(RunConfig, ""))
+    return dict(_leaves(Config, ""))
 
 
 def alternatives(annotation: Any) -> list[Any]:

@@ -1,16 +1,35 @@
 """Data sources, and the readers that they share. Batches are numpy arrays."""
 
-from collections.abc import Sequence
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar
 
-import numpy as np
-from numpy.typing import NDArray
+from primus.config.convert import updated
+from primus.config.places import absolute, absolute_pattern, name_or_absolute
+from primus.config.schema import Config, RunConfig
+from primus.config.schema.launch import listed
+from primus.config.schema.training import Data
+from primus.errors import Refusal
+from primus.plugins import find, source_of
 
+if TYPE_CHECKING:  # a launch that reads no text never waits for numpy
+    import numpy as np
+    from numpy.typing import NDArray
+
+    from primus.data.loaders import Corpus, Tokens
+    from primus.data.prepare import DataSummary
+
+OnProgress = Callable[[int, int], None]
 T = TypeVar("T")
 
 IGNORED = -100
 """A label that counts for nothing in the loss."""
+
+OWN_KEYS = ("path", "field", "eval_path", "weights", "min_frames", "buckets", "subset", "split", "eval_split")
+"""The keys of `data` that only some sources read."""
 
 
 @dataclass(frozen=True)
@@ -74,3 +93,93 @@ class Loader(Protocol):
 
     def seek(self, position: dict[str, Any]) -> None:
         """Go on from the union of all ranks' positions, which may come from another layout."""
+
+
+class DataSource:
+    """Where samples come from. The simplest has a `name` and `sample`, and gets resuming and evaluation for free."""
+
+    name: str
+    modality: str | None = "language"
+    """That of the models that it can feed; None for any."""
+    keys: tuple[str, ...] = ()
+    """Those of `OWN_KEYS` that it reads. The others are refused."""
+    is_synthetic = False
+    """Whether the samples are made up, so that a run is a benchmark and keeps no checkpoint by default."""
+    holds_out = False
+    """Whether `data.holdout` sets a share of it apart for evaluation."""
+    preprocesses_on: Literal["host", "ranks"] | None = None
+    """Where `task=preprocess` fills its cache, if it has one."""
+
+    def locate(self, path: str) -> str:
+        """An entry of `data.path`, as found from any working folder."""
+        return absolute_pattern(path)
+
+    def check(self, config: RunConfig, *, offline: bool) -> None:
+        """Refuses data that cannot work, quickly. With `offline`, what only the network could tell is left out."""
+
+    def unchecked(self, config: RunConfig) -> list[str]:
+        """What an offline `check` had to leave out."""
+        return []
+
+    def notes(self, config: RunConfig) -> list[str]:
+        """What a dry run should say about the files."""
+        return []
+
+    def inputs(self, config: RunConfig) -> list[str | None]:
+        """The paths and globs that a container must see."""
+        data = config.data
+        return [*listed(data.path or ()), data.eval_path, data.tokenizer]
+
+    def prepare(self, config: Config, on_progress: OnProgress) -> DataSummary | None:
+        """Fills its cache, without torch. It is called before a run starts, and again by each rank."""
+        return None
+
+    def check_unchanged(self, config: RunConfig, trained: Data, fingerprint: str) -> None:
+        """Refuses a resume on data that is certain to differ from the checkpoint's. The ranks compare it in full."""
+
+    def sample(self, config: RunConfig, index: int, *, held_out: bool) -> Tokens:
+        """`train.seq_len + 1` token ids that depend on the config and the index alone, for any index from 0."""
+        raise NotImplementedError(f"The data source {self.name} needs a method named sample, corpus or loader.")
+
+    def fingerprint(self, config: RunConfig) -> str:
+        """Changes when the samples do, so that such a resume is refused."""
+        return self.name
+
+    def corpus(self, config: RunConfig) -> Corpus:
+        from primus.data.loaders import Corpus, identify
+
+        own = {f"plugins.{key}": value for key, value in config.plugins.items() if key.startswith(f"{self.name}.")}
+        identity = identify(config, self.fingerprint(config), {"model.vocab_size": config.model.vocab_size} | own)
+        training, held_out = (partial(self.sample, config, held_out=each) for each in (False, True))
+        return Corpus(training, held_out, config.eval.samples, identity)
+
+    def loader(self, config: RunConfig, dp_rank: int) -> Loader:
+        from primus.data.loaders import IndexedLoader
+
+        return IndexedLoader(config, dp_rank, self.corpus(config))
+
+
+def open_loader(config: RunConfig, dp_rank: int) -> Loader:
+    return source_of(config).loader(config, dp_rank)
+
+
+def absolute_paths(config: Config) -> Config:
+    """The same data, found from any working folder. Names on the Hugging Face Hub stay as they are."""
+    data = config.data
+    paths = tuple(map(source_of(config).locate, listed(data.path or ())))
+    changes = {
+        "data.path": paths[0] if isinstance(data.path, str) else paths or None,
+        "data.eval_path": data.eval_path and absolute_pattern(data.eval_path),
+        "data.cache_dir": data.cache_dir and absolute(data.cache_dir),
+        "data.tokenizer": data.tokenizer if data.tokenizer == "bytes" else name_or_absolute(data.tokenizer),
+    }
+    return updated(config, changes)
+
+
+def check_data(config: RunConfig, *, offline: bool) -> None:
+    source = source_of(config)
+    for key in OWN_KEYS:
+        if key not in source.keys and getattr(config.data, key) != getattr(Data, key):
+            options = " or ".join(f"data={name}" for name in ("text", "hub", "video") if key in find("data", name).keys)
+            raise Refusal(f"data.{key} has no effect with data={source.name}. Use {options}, or leave it out.")
+    source.check(config, offline=offline)

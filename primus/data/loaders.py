@@ -13,6 +13,7 @@ from primus.config.convert import spell
 from primus.config.schema import RunConfig
 from primus.data import IGNORED, Batch, Loader, VideoBatch
 from primus.errors import Refusal
+from primus.plugins import source_of
 
 Tokens = NDArray[np.integer]
 """A run of token ids. A sample is `seq_len + 1` of them: inputs and labels, one token apart."""
@@ -46,8 +47,8 @@ def held_out_batches(config: RunConfig, dp_rank: int, sample: Callable[[int], To
 
 def identify(config: RunConfig, fingerprint: str, settings: dict[str, Any]) -> dict[str, Any]:
     """The keys that decide the order of the samples, and a `fingerprint` of the tokens themselves."""
-    shared = {"data.kind": config.data.kind, "seed": config.seed}
-    shared |= {} if config.model.is_video else {"train.seq_len": config.train.seq_len}
+    shared = {"data.kind": source_of(config).name, "seed": config.seed}
+    shared |= {"train.seq_len": config.train.seq_len} if config.unit == "tokens" else {}
     return {"settings": shared | settings, "fingerprint": fingerprint}
 
 

@@ -4,30 +4,39 @@ A sample counts upwards, and at random places jumps to a random token, mostly a 
 learnt within a few steps and the counting after that. The jumps cannot be, so the loss never nears 0.
 """
 
-from functools import partial
+from __future__ import annotations
 
-import numpy as np
+from typing import TYPE_CHECKING
 
 from primus.config.schema import RunConfig
-from primus.data.loaders import Corpus, Tokens, identify
+from primus.data import DataSource, Loader
+from primus.plugins import family_of
+
+if TYPE_CHECKING:
+    from primus.data.loaders import Tokens
 
 JUMP_CHANCE = 0.25
-TRAINING, HELD_OUT = range(2)
 
 
-def mock_corpus(config: RunConfig) -> Corpus:
-    return Corpus(
-        training_sample=partial(_sample, config, TRAINING),
-        held_out_sample=partial(_sample, config, HELD_OUT),
-        n_held_out=config.eval.samples,
-        identity=identify(config, "mock-1", {"model.vocab_size": config.model.vocab_size}),
-    )
+class Mock(DataSource):
+    name, modality, is_synthetic = "mock", None, True
 
+    def fingerprint(self, config: RunConfig) -> str:
+        return "mock-1"
 
-def _sample(config: RunConfig, stream: int, index: int) -> Tokens:
-    vocab_size = config.model.vocab_size
-    places = np.arange(config.train.seq_len + 1)
-    coin, height = np.random.default_rng([config.seed, stream, index]).random((2, len(places)))
-    targets = (vocab_size ** (height**2)).astype(np.int64) - 1
-    last_jump = np.maximum.accumulate(np.where(coin < JUMP_CHANCE, places, 0))
-    return (targets[last_jump] + places - last_jump) % vocab_size
+    def sample(self, config: RunConfig, index: int, *, held_out: bool) -> Tokens:
+        import numpy as np
+
+        vocab_size = config.model.vocab_size
+        places = np.arange(config.train.seq_len + 1)
+        coin, height = np.random.default_rng([config.seed, int(held_out), index]).random((2, len(places)))
+        targets = (vocab_size ** (height**2)).astype(np.int64) - 1
+        last_jump = np.maximum.accumulate(np.where(coin < JUMP_CHANCE, places, 0))
+        return (targets[last_jump] + places - last_jump) % vocab_size
+
+    def loader(self, config: RunConfig, dp_rank: int) -> Loader:
+        if family_of(config).modality == "language":
+            return super().loader(config, dp_rank)
+        from primus.data.video.loader import VideoLoader, mock_clips
+
+        return VideoLoader(config, dp_rank, mock_clips(config))

@@ -1,18 +1,18 @@
 """Gets local text ready: tokenises what is not yet cached, and sets the held-out tokens apart."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from primus.config.schema import RunConfig
-from primus.data.files import Source, eval_source, training_sources
+from primus.config.schema import Config
+from primus.data import OnProgress
+from primus.data.files import Source, eval_source
 from primus.data.loaders import Tokens
 from primus.data.text import cache
 from primus.data.text.cache import Blocks
 from primus.errors import Refusal
-
-OnProgress = Callable[[int, int], None]
+from primus.plugins import source_of
 
 
 @dataclass(frozen=True)
@@ -45,13 +45,12 @@ class Text:
     blocks: Blocks
 
 
-def prepare_data(config: RunConfig, on_progress: OnProgress) -> DataSummary | None:
+def prepare_data(config: Config, on_progress: OnProgress) -> DataSummary | None:
     """Calls `on_progress(bytes done, bytes in all)` only while it tokenises."""
-    if config.data.kind in ("mock", "video"):
-        return None
-    texts, evaluation = prepare_texts(config, on_progress)
-    if config.data.kind == "hub":
-        return None
+    return source_of(config).prepare(config, on_progress)
+
+
+def summarise(config: Config, texts: list[Text], evaluation: Text | None) -> DataSummary:
     everything = [*texts, evaluation] if evaluation else texts
     seq_len = config.train.seq_len
     return DataSummary(
@@ -67,10 +66,9 @@ def prepare_data(config: RunConfig, on_progress: OnProgress) -> DataSummary | No
 
 
 def prepare_texts(
-    config: RunConfig, on_progress: OnProgress = lambda done, total: None
+    config: Config, sources: Sequence[Source], on_progress: OnProgress = lambda done, total: None
 ) -> tuple[list[Text], Text | None]:
-    """The texts of `data.path`, of which `data=hub` has none, and that of `data.eval_path`."""
-    sources = training_sources(config.data) if config.data.kind == "text" else []
+    """The texts of those sources, and that of `data.eval_path`."""
     evaluation = eval_source(config.data)
     if not evaluation:
         return [_split(config, text) for text in _tokenised(config, sources, on_progress)], None
@@ -86,7 +84,7 @@ def count_samples(tokens: Tokens, seq_len: int) -> int:
     return max(0, len(tokens) - 1) // seq_len
 
 
-def _tokenised(config: RunConfig, sources: Sequence[Source], on_progress: OnProgress) -> list[Text]:
+def _tokenised(config: Config, sources: Sequence[Source], on_progress: OnProgress) -> list[Text]:
     folders = [cache.folder_to_use(config.data, source) for source in sources]
     indexes = [cache.whole_index(folder) for folder in folders]
     sizes = [
@@ -105,7 +103,7 @@ def _tokenised(config: RunConfig, sources: Sequence[Source], on_progress: OnProg
     return texts
 
 
-def _split(config: RunConfig, text: Text) -> Text:
+def _split(config: Config, text: Text) -> Text:
     """Holds out the end of the text: `data.holdout` of it, and at least one sample."""
     _require_samples(config, text, 2 if config.data.holdout else 1)
     if not config.data.holdout:
@@ -115,7 +113,7 @@ def _split(config: RunConfig, text: Text) -> Text:
     return replace(text, training=tokens[:-held_out], held_out=tokens[-held_out:])
 
 
-def _require_samples(config: RunConfig, text: Text, count: int) -> None:
+def _require_samples(config: Config, text: Text, count: int) -> None:
     needed = count * (config.train.seq_len + 1)
     if text.index.tokens < needed:
         what = "one sample" if count == 1 else "one sample to train on and one to hold out"

@@ -1,7 +1,7 @@
-"""llama3"""
+"""Llama 3, and the models that have its layers, such as SmolLM2."""
 
-from primus.families import Family
+from primus.families.decoder import Decoder
 
 
-class F(Family):
-    name = "llama3"
+class Llama3(Decoder):
+    name = architecture = "llama3"

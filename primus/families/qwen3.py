@@ -1,7 +1,7 @@
-"""qwen3"""
+"""Qwen3, dense or with experts: Llama's layers, with a norm on each query and key head."""
 
-from primus.families import Family
+from primus.families.decoder import Decoder
 
 
-class F(Family):
-    name = "qwen3"
+class Qwen3(Decoder):
+    name = architecture = "qwen3"

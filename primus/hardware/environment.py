@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from primus.config.schema import RunConfig
 from primus.hardware.detect import MASKS, TORCH_MASKS, local_gpus
 from primus.hardware.match import gpus_for
+from primus.plugins import task_of
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ def required_variables(config: RunConfig) -> list[Required]:
     if config.on_cpu or config.hw.vendor != "amd":
         return []
     required = list(_OF_ARCH.get(config.hw.arch or "", ()))
-    if config.train.compile and not config.is_diagnostic:
+    if config.train.compile and task_of(config).builds_model:
         required += [NO_BUFFER_OPS, KEEP_CASTS]
     if config.backend.name == "megatron" and config.precision.scaling == "mx":
         required.append(_MXFP8)
@@ -76,7 +77,7 @@ def required_notes(config: RunConfig, shell: Mapping[str, str]) -> list[str]:
 
 def _hiding_other_gpus(config: RunConfig) -> dict[str, str]:
     """Rank N takes GPU N, so one of another kind, such as the CPU's own, must not be among them."""
-    if config.on_cpu or config.launcher.name != "local" or config.env.keys() & set(MASKS):
+    if config.on_cpu or not config.runs_here or config.env.keys() & set(MASKS):
         return {}
     own = gpus_for(config.hw, local_gpus())
     if len(own) in (0, len(local_gpus())):

@@ -1,15 +1,19 @@
 """Relates a detected GPU to the options of `hw`."""
 
 import dataclasses
+import importlib.util
 import re
 from collections import Counter
 from collections.abc import Sequence
+from pathlib import Path
 
-from primus.config.convert import from_flat
+from primus.config.convert import from_flat, updated
 from primus.config.groups import Catalog, vendor_variables
+from primus.config.schema import Config
 from primus.config.schema.machine import Hardware
-from primus.errors import Refusal
+from primus.errors import Refusal, one_of
 from primus.hardware.detect import Gpu, local_gpus, mask_conflict
+from primus.plugins import task_of
 
 _MEMORY_TOLERANCE = 0.05
 
@@ -115,3 +119,48 @@ def _share(hw: Hardware, gpu: Gpu) -> float:
 def _strongest(gpus: Sequence[Gpu]) -> Gpu:
     """Memory comes last: an integrated GPU reports a share of the host's."""
     return max(gpus, key=lambda gpu: (not gpu.integrated, gpu.compute_units or 0, gpu.memory_gib))
+
+
+AMD_DRIVER = Path("/dev/kfd")
+
+
+def resolve_hardware(config: Config) -> Config:
+    """Fills in the number of GPUs, and what `hw` leaves open or overstates, from the GPUs that are here."""
+    hw, gpus = config.hw, matching_gpus(config)
+    if gpus and (hw.arch is None or not task_of(config).examines_gpus):  # that reports a partition as a fault
+        hw = as_found(hw, min(gpus, key=lambda gpu: gpu.memory_gib))
+    if config.precision.name not in hw.precisions:
+        raise Refusal(
+            f"hw={hw.name}{f' ({hw.arch})' if hw.arch else ''} cannot run precision={config.precision.name}. "
+            f"Use {one_of(hw.precisions)}."
+        )
+    return updated(config, {"hw": hw, "gpus_per_node": config.gpus_per_node or len(gpus) or hw.gpus})
+
+
+def hardware_notes(asked: Hardware, config: Config) -> list[str]:
+    """`asked` is the hardware before it was resolved."""
+    if asked.arch is None or asked == config.hw:
+        return []
+    return [
+        f"hw={asked.name} has {asked.memory_gib or 0:.0f} GiB for each GPU, and this machine has "
+        f"{describe(matching_gpus(config))}. The plan and MFU are for what it has."
+    ]
+
+
+def lacks_its_gpu(config: Config) -> bool:
+    """Whether the run would start on this machine, and is for a GPU that is not here."""
+    if config.on_cpu or not config.runs_here or matching_gpus(config):
+        return False
+    # A host with AMD's driver and no ROCm cannot say what it has. The image can, and its ranks check.
+    in_image = config.container.name != "none" and config.hw.vendor == "amd"
+    return not (in_image and not local_gpus() and AMD_DRIVER.exists())
+
+
+def has_torch() -> bool:
+    return importlib.util.find_spec("torch") is not None
+
+
+def matching_gpus(config: Config) -> list[Gpu]:
+    if config.on_cpu or not config.runs_here:
+        return []
+    return gpus_for(config.hw, local_gpus())

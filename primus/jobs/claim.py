@@ -11,12 +11,13 @@ from typing import IO
 
 from primus.config.convert import updated
 from primus.config.places import CODE_ROOT
-from primus.config.schema import RunConfig
+from primus.config.schema import Config, RunConfig
 from primus.errors import Refusal
+from primus.families import parameters
 from primus.jobs.status import observe
-from primus.launchers.slurm.queue import read_ticket
-from primus.plan.counts import flops_per_token, parameters
-from primus.plan.resolve import Plan
+from primus.launchers import read_ticket
+from primus.plan.estimate import Plan, record
+from primus.plugins import family_of, find, package_files, task_of
 from primus.runs.changes import read_changes
 from primus.runs.checkpoints import checkpoint_dir
 from primus.runs.files import write_atomically, write_json
@@ -28,9 +29,7 @@ from primus.runs.undo import Undo
 
 def folder_for(config: RunConfig) -> RunFolder:
     """Where the run would go. Nothing is created."""
-    return RunFolder(
-        Path(config.run.dir).expanduser().absolute() if config.run.dir else default_dir(config.run.name or "run")
-    )
+    return RunFolder(Path(config.run.dir).expanduser().absolute() if config.run.dir else default_dir(config.run.name))
 
 
 def is_done(config: RunConfig) -> bool:
@@ -39,15 +38,16 @@ def is_done(config: RunConfig) -> bool:
     if not folder.holds_run():
         return False
     result = read_result(folder)
-    if config.task != "train":  # a sweep that is run again leaves a finished point alone
+    if not task_of(config).trains:  # a sweep that is run again leaves a finished point alone
         return result.status == "completed" and is_sweep(folder.path.parent)
     return result.status == "completed" and result.steps_done == config.train.steps
 
 
-def claim_folder(plan: Plan, *, ask_slurm: bool = True, undo: Undo | None = None) -> tuple[RunFolder, IO[bytes]]:
+def claim_folder(plan: Plan, *, ask_scheduler: bool = True, undo: Undo | None = None) -> tuple[RunFolder, IO[bytes]]:
     """Creates or reopens the folder, and records the run as submitted. Returns it with its lock."""
     config, folder, undo = plan.config, folder_for(plan.config), undo or Undo()
     _check_usable(folder, config)
+    plugins = package_files(config)
     try:
         if config.run.dir is None:
             undo.note_new_folders(folder.path.parent)
@@ -55,17 +55,18 @@ def claim_folder(plan: Plan, *, ask_slurm: bool = True, undo: Undo | None = None
         undo.make_folder(folder.logs)
         with contextlib.ExitStack() as until_claimed:
             lock = until_claimed.enter_context(undo.lock(folder))
-            if ask_slurm:
+            if ask_scheduler:
                 _check_not_queued(folder)
             undo.remember(*_records(folder))
             _write_records(folder, plan)
+            _replace_plugins(folder, plugins, undo)
             until_claimed.pop_all()
     except OSError as error:
         raise Refusal(f"Cannot write in {folder.path}: {error.strerror}. Choose another run.dir.") from None
     return folder, lock
 
 
-def record_skipped(folder: RunFolder, config: RunConfig, reason: str, undo: Undo | None = None) -> None:
+def record_skipped(folder: RunFolder, config: Config, reason: str, undo: Undo | None = None) -> None:
     """A folder that already has steps in it keeps its own config and status."""
     undo = undo or Undo()
     undo.remember(*_records(folder))
@@ -102,42 +103,53 @@ def _write_records(folder: RunFolder, plan: Plan) -> None:
     folder.write_config(updated(plan.config, {"run.dir": str(folder.path), "format": "text"}))
 
 
+def _replace_plugins(folder: RunFolder, files: dict[str, bytes], undo: Undo) -> None:
+    for earlier in [each for each in folder.plugins.rglob("*") if each.is_file()]:
+        undo.remember(earlier)
+        earlier.unlink()
+    for name, content in files.items():
+        undo.make_folder((file := folder.plugins / name).parent)
+        undo.remember(file)
+        file.write_bytes(content)
+
+
 def _check_usable(folder: RunFolder, config: RunConfig) -> None:
     if config.run.dir is None or not folder.holds_run():
         if config.run.dir is not None:
             folder.check_free()
         return
-    if (earlier := folder.read_config().task) not in (config.task, "preprocess"):
-        raise Refusal(f"{folder.path} holds a run of task={earlier}. Choose another run.dir.")
+    if (earlier := task_of(folder.read_config())) is not task_of(config) and not earlier.only_prepares:
+        raise Refusal(f"{folder.path} holds a run of task={earlier.name}. Choose another run.dir.")
 
 
 def _check_not_queued(folder: RunFolder) -> None:
-    if folder.holds_run() and read_ticket(folder) and (seen := observe([folder])[0]).is_live:
+    if folder.holds_run() and (ticket := read_ticket(folder)) and (seen := observe([folder])[0]).is_live:
+        launcher = find("launchers", ticket.launcher)
         raise Refusal(
-            f"Another job is running in {folder.path}, or waiting to: Slurm job {seen.result.job_id}. "
+            f"Another job is running in {folder.path}, or waiting to: {launcher.title} job {seen.result.job_id}. "
             "Wait for it, cancel it, or choose another run.dir."
         )
 
 
 def _submitted(earlier: Result, folder: RunFolder, plan: Plan) -> Result:
-    config = plan.config
+    config, trains = plan.config, task_of(plan.config).trains
     return dataclasses.replace(
         earlier,
         status="submitted",
         reason=None,
         notes=[],
-        name=config.run.name or "",
+        name=config.run.name,
         run_id=earlier.run_id or uuid.uuid4().hex[:12],
         job_id=None,
         run_dir=str(folder.path),
-        steps=config.train.steps if config.task == "train" else 0,
+        steps=config.train.steps if trains else 0,
         parameters=parameters(config.model),
-        flops_per_token=None if config.model.is_video else flops_per_token(config.model, config.train.seq_len),
+        flops_per_token=family_of(config).flops(config)["flops_per_token"] if config.unit == "tokens" else None,
         even_routing=config.train.even_routing,
         rehearsal=config.rehearse,
         changes=read_changes(folder),
         diagnostics={},
-        plan=plan.record if config.task == "train" else {},
+        plan=record(plan) if trains else {},
         git_commit=_git_commit(),
         started_at=earlier.started_at or time.time(),
         ended_at=None,

@@ -14,18 +14,17 @@ from typing import IO
 from primus.backends import ExportOptions
 from primus.config.places import worker_command
 from primus.config.schema import RunConfig
-from primus.data.tokenizer import load_tokenizer, save_tokenizer
 from primus.errors import Refusal, RunFailure
+from primus.hardware.match import has_torch
 from primus.launchers.containers.engines import provide_image
 from primus.launchers.containers.mounts import Mount, export_mounts
 from primus.launchers.containers.process import ContainerProcess, invocation
 from primus.launchers.lifeline import die_with_parent
-from primus.plan.machine import has_torch
+from primus.plugins import family_of
 from primus.runs import checkpoints
-from primus.runs.files import write_json
 from primus.runs.folder import RunFolder
 from primus.runs.undo import Undo
-from primus.weights.description import base_settings, config_to_export, exported_settings, trained_tokenizer
+from primus.weights.description import config_to_export
 from primus.weights.hf_config import differences
 
 _NO_GPUS = {"CUDA_VISIBLE_DEVICES": ""}
@@ -44,8 +43,7 @@ def export(
         in_container = _uses_container(config, warn)
         with _scratch_beside(to) as scratch:
             (draft := scratch / "model").mkdir()
-            if not config.model.is_video:
-                _write_settings(config, folder, step, draft, options, warn)
+            family_of(config).write_export_settings(config, folder, step, draft, options.dtype, warn)
             arguments = ["export", str(folder.path), str(step), str(draft), json.dumps(vars(options))]
             with (scratch / "log").open("wb") as log:
                 if in_container:
@@ -115,7 +113,7 @@ def _run_in_container(config: RunConfig, arguments: list[str], folder: RunFolder
 def _check_options(config: RunConfig, options: ExportOptions) -> None:
     if options.merge and not config.lora.rank:
         raise Refusal("--merge adds a LoRA into the weights, and this run has none. Leave it out.")
-    if options.original_keys and not config.model.is_video:
+    if options.original_keys and config.model.architecture != "wan":
         raise Refusal(f"--original-keys is for Wan models, and this run's is {config.model.name}. Leave it out.")
 
 
@@ -138,22 +136,3 @@ def _whole_checkpoint(folder: RunFolder, wanted: int | None, warn: Callable[[str
         if os.path.lexists(path):
             warn(f"The checkpoint of step {step} is DAMAGED: {damage}.")
     raise Refusal(f"There is no whole checkpoint to export. Restore one in {folder.checkpoints} from a backup.")
-
-
-def _write_settings(
-    config: RunConfig, folder: RunFolder, step: int, draft: Path, options: ExportOptions, warn: Callable[[str], None]
-) -> None:
-    base, name = base_settings(config, folder, offline=False), trained_tokenizer(folder, step)
-    if config.checkpoint.init_from and not base:
-        warn(f"{config.checkpoint.init_from} is no longer here, so its context length and stop tokens are not kept.")
-    try:
-        tokenizer = load_tokenizer(name)
-    except Refusal as refusal:
-        if config.data.kind != "mock":
-            raise
-        warn(f"The export has no tokenizer, and the run used none. {refusal}")
-        tokenizer = None
-    else:
-        save_tokenizer(name, draft)
-    for file, settings in exported_settings(config, base, tokenizer, options.dtype).items():
-        write_json(draft / file, settings)

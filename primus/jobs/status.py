@@ -1,16 +1,21 @@
 """What a run's status really is. A job that is killed outright cannot write it down."""
 
 import dataclasses
-from collections.abc import Sequence
+import time
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from primus.errors import Refusal, RunFailure
-from primus.launchers.slurm.queue import JobState, SlurmError, Ticket, call, job_states, read_ticket
+from primus.launchers import JobState, SchedulerError, Ticket, read_ticket
+from primus.plugins import find
 from primus.runs.events import recorded_errors
-from primus.runs.folder import RunFolder, StopRequest
+from primus.runs.folder import FollowedFolder, RunFolder, StopRequest
 from primus.runs.metrics import steps_from_end
 from primus.runs.result import Result, Status, conclude, read_result
+
+ASK_SECONDS = 3
+"""Between two queries of a follower, which every user of the cluster pays for."""
 
 
 @dataclass(frozen=True)
@@ -22,26 +27,43 @@ class Observation:
     is_waiting: bool = False
 
 
+class QueuedJob:
+    """A submitted run, followed through its waits and requeues."""
+
+    outlives_launcher = True
+
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder: RunFolder = FollowedFolder(folder.path)
+        self._next_query = 0.0
+
+    def poll(self) -> Result | None:
+        if time.monotonic() < self._next_query:
+            return None
+        self._next_query = time.monotonic() + ASK_SECONDS
+        (seen,) = observe([self.folder])
+        if seen.is_live:
+            return None
+        stored = read_result(self.folder)
+        return stored if stored.is_final else conclude(self.folder, seen.result.status, seen.result.reason)
+
+
 def observe(folders: Sequence[RunFolder]) -> list[Observation]:
-    """Changes nothing, and asks Slurm at most once."""
+    """Changes nothing, and asks each scheduler at most once."""
     results = list(map(_result_among_others if folders[1:] else read_result, folders))
     tickets = [
         None if result.status == "unreadable" else read_ticket(folder)
         for folder, result in zip(folders, results, strict=True)
     ]
-    unsettled = [
-        ticket.job_id
-        for ticket, result in zip(tickets, results, strict=True)
-        if ticket and result.status != "completed"
-    ]
-    states: dict[str, JobState] | SlurmError
-    try:
-        states = job_states(unsettled)
-    except SlurmError as error:
-        states = error
+    queued = [ticket if result.status != "completed" else None for ticket, result in zip(tickets, results, strict=True)]
+    states: dict[str, dict[str, JobState] | SchedulerError] = {}
+    for name, job_ids in _by_launcher(queued).items():
+        try:
+            states[name] = find("launchers", name).observe(job_ids)
+        except SchedulerError as error:
+            states[name] = error
     return [
-        _queued(folder, result, ticket, states) if ticket and result.status != "completed" else _local(folder, result)
-        for folder, result, ticket in zip(folders, results, tickets, strict=True)
+        _queued(folder, result, ticket, states[ticket.launcher]) if ticket else _local(folder, result)
+        for folder, result, ticket in zip(folders, results, queued, strict=True)
     ]
 
 
@@ -51,20 +73,23 @@ def cancel(folders: Sequence[RunFolder], *, at_once: bool) -> list[Observation]:
     for seen in live:
         seen.folder.request_stop(StopRequest("cancelled", at_once))
     # scancel gives the ranks only seconds, so a running job is left to end by itself.
-    ids = [
-        seen.result.job_id
-        for seen in live
-        if seen.result.job_id and read_ticket(seen.folder) and (at_once or seen.is_waiting)
-    ]
-    try:
-        if ids:
-            call("scancel", *ids)
-    except SlurmError as error:
-        raise RunFailure(f"Slurm did not cancel the job: {error}") from None
+    ended = {seen.folder: read_ticket(seen.folder) for seen in live if at_once or seen.is_waiting}
+    for name, job_ids in _by_launcher(ended.values()).items():
+        try:
+            (launcher := find("launchers", name)).cancel(job_ids)
+        except SchedulerError as error:
+            raise RunFailure(f"{launcher.title} did not cancel the job: {error}") from None
     for seen in live:
-        if seen.is_waiting and seen.result.job_id in ids:
+        if seen.is_waiting and ended[seen.folder]:
             conclude(seen.folder, "stopped", "cancelled while it waited")
     return live
+
+
+def _by_launcher(tickets: Iterable[Ticket | None]) -> dict[str, list[str]]:
+    job_ids: dict[str, list[str]] = {}
+    for ticket in filter(None, tickets):
+        job_ids.setdefault(ticket.launcher, []).append(ticket.job_id)
+    return job_ids
 
 
 def _result_among_others(folder: RunFolder) -> Result:
@@ -92,10 +117,12 @@ def _local(folder: RunFolder, result: Result) -> Observation:
     return _seen(folder, result, "failed", _first_error(folder, result) or "its launcher was killed")
 
 
-def _queued(folder: RunFolder, result: Result, ticket: Ticket, states: dict[str, JobState] | SlurmError) -> Observation:
+def _queued(
+    folder: RunFolder, result: Result, ticket: Ticket, states: dict[str, JobState] | SchedulerError
+) -> Observation:
     result = dataclasses.replace(result, job_id=ticket.job_id)
-    if isinstance(states, SlurmError):
-        unsure = f"as last recorded, since Slurm does not answer ({states})"
+    if isinstance(states, SchedulerError):
+        unsure = f"as last recorded, since {find('launchers', ticket.launcher).title} does not answer ({states})"
         return Observation(folder, result, False) if result.is_final else _seen(folder, result, result.status, unsure)
     job = states.get(ticket.job_id)
     if job and not job.script.startswith(ticket.submission):

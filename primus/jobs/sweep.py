@@ -1,22 +1,27 @@
-"""Checks every point of a sweep, gives each its folder, and groups those for Slurm into arrays."""
+"""A sweep: checks every point, gives each its folder, submits those for a queue as arrays, and runs the rest."""
 
+import contextlib
 import dataclasses
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from primus.config.compose import Request
 from primus.config.convert import updated
-from primus.errors import Refusal
-from primus.jobs.claim import is_done, record_skipped
+from primus.config.places import absolute, short_path
+from primus.config.schema import Request
+from primus.errors import Refusal, RunFailure
+from primus.jobs.claim import claim_folder, is_done, record_skipped
+from primus.jobs.run import Observer, makes_no_folder, prepare_here, run, submit
 from primus.jobs.status import observe
-from primus.launchers.slurm import script
-from primus.launchers.slurm.queue import read_ticket
-from primus.launchers.slurm.submit import submit
-from primus.plan.resolve import Plan, resolve
-from primus.runs.folder import RunFolder
-from primus.runs.sweep import is_sweep, number_points, read_points
+from primus.launchers import read_ticket
+from primus.plan.estimate import Plan
+from primus.plan.resolve import resolve
+from primus.plugins import launcher_of
+from primus.runs.folder import FollowedFolder, RunFolder, create_new, default_dir
+from primus.runs.result import conclude
+from primus.runs.sweep import is_sweep, number_points, points_file, read_points, write_point, write_points
+from primus.runs.undo import Undo
 
 MAX_ARRAY = 1000
 """Slurm's default MaxArraySize allows no more."""
@@ -32,10 +37,58 @@ class Point:
     refusal: str | None = None
 
 
-def check_points(
-    root: Path, overrides: Sequence[Sequence[str]], requests: Sequence[Request]
-) -> tuple[list[Point], list[list[str]]]:
-    """Returns the points, and the sweep's list with the new ones added. Nothing is written."""
+@dataclass(frozen=True)
+class Sweep:
+    root: Path
+    points: list[Point]
+    listed: list[list[str]] | None = None
+    """Every point's overrides, with those that the folder already has; None when it is only resumed."""
+    requests: Sequence[Request] = ()
+
+    @property
+    def makes_no_folder(self) -> bool:
+        return any(makes_no_folder(point.request.config) for point in self.points)
+
+
+def check_sweep(requests: Sequence[Request], name: str | None) -> Sweep:
+    """Nothing is written."""
+    dirs = {request.config.run.dir for request in requests}
+    if len(dirs) > 1:
+        raise Refusal("run.dir is the folder of the whole sweep, and cannot be swept. Give one.")
+    chosen = dirs.pop()
+    sweep = check_points(Path(absolute(chosen)) if chosen else default_dir(Path(name or "sweep").stem), requests)
+    if len({makes_no_folder(request.config) for request in requests}) > 1:
+        raise Refusal("This sweep mixes runs with plans, dry runs or rehearsals. Give each a command of its own.")
+    return sweep
+
+
+def check_point(folder: RunFolder, label: str, request: Request) -> Point:
+    try:
+        return Point(folder, label, request, plan=resolve(request))
+    except Refusal as refusal:
+        return Point(folder, label, request, refusal=str(refusal))
+
+
+def run_sweep(sweep: Sweep, observer: Observer) -> list[RunFolder]:
+    """Starts the points that are unfinished. Returns every point's folder, once those that run here have ended."""
+    with contextlib.ExitStack() as held:
+        with Undo() as undo:
+            if sweep.requests and sweep.requests[0].config.run.dir is None:
+                undo.note_new_folders(sweep.root.parent)
+                undo.note_made(created := create_new(sweep.root))
+                if created != sweep.root:  # another sweep took the name this second
+                    sweep = check_points(created, sweep.requests)
+            undo.make_folder(sweep.root)
+            root = FollowedFolder(sweep.root)
+            held.enter_context(undo.lock(root))
+            here = _record(sweep, observer, undo)
+        observer.sweep_recorded([point.folder for point in sweep.points])
+        _run_here(root, here, observer)
+    return [RunFolder(root.path / point.folder.path.name) for point in sweep.points]
+
+
+def check_points(root: Path, requests: Sequence[Request]) -> Sweep:
+    overrides = [request.overrides for request in requests]
     if not is_sweep(root):
         if RunFolder(root).holds_run():
             raise Refusal(f"{root} holds a single run, not a sweep. Choose another run.dir.")
@@ -48,13 +101,10 @@ def check_points(
         config = request.config
         names = {"run.name": config.run.name or label or None, "wandb.group": config.wandb.group or root.name}
         request = dataclasses.replace(request, config=updated(config, {"run.dir": str(folder.path), **names}))
-        try:
-            points.append(Point(folder, label, request, plan=resolve(request)))
-        except Refusal as refusal:
-            points.append(Point(folder, label, request, refusal=str(refusal)))
+        points.append(check_point(folder, label, request))
     if not any(point.plan for point in points):
         raise Refusal(f"No point of this sweep can run. The first: {points[0].refusal}")
-    return points, listed
+    return Sweep(root, points, listed, requests)
 
 
 def unfinished(points: Sequence[Point]) -> list[Point]:
@@ -64,30 +114,95 @@ def unfinished(points: Sequence[Point]) -> list[Point]:
     return [each for each in points if each.folder not in busy and not (each.plan and is_done(each.plan.config))]
 
 
-def moved(point: Point, root: Path) -> Point:
-    """The point in a sweep's folder that may have been renamed."""
-    folder = RunFolder(root / point.folder.path.name)
-    if folder == point.folder or point.plan is None:
-        return dataclasses.replace(point, folder=folder)
-    config = updated(point.plan.config, {"run.dir": str(folder.path)})
-    return dataclasses.replace(point, folder=folder, plan=dataclasses.replace(point.plan, config=config))
-
-
 def arrays(plans: Sequence[Plan]) -> list[list[Plan]]:
-    """An array's jobs share one script, so each holds the runs that ask Slurm for the same."""
+    """An array's jobs share one script, so each holds the runs that ask the scheduler for the same."""
     groups: dict[str, list[Plan]] = {}
-    for plan in plans:
-        asks = [script.sbatch_options(plan.config), dataclasses.asdict(plan.config.launcher)]
-        groups.setdefault(json.dumps(asks), []).append(plan)
+    for plan in (each for each in plans if launcher_of(each.config).queues(each.config)):
+        groups.setdefault(json.dumps(launcher_of(plan.config).resources(plan.config)), []).append(plan)
     return [group[at : at + MAX_ARRAY] for group in groups.values() for at in range(0, len(group), MAX_ARRAY)]
 
 
-def submit_array(root: Path, plans: Sequence[Plan]) -> list[str] | Refusal:
-    """The job ids. If Slurm will not have them, the runs are skipped and its refusal is returned."""
-    folders = [RunFolder(Path(plan.config.run.dir or "")) for plan in plans]
+def _record(sweep: Sweep, observer: Observer, undo: Undo) -> list[Point]:
+    """Records the unfinished points and submits those for a queue. Returns those to run here."""
+    root, points, listed = sweep.root, sweep.points, sweep.listed
+    if listed and (stored := read_points(root)) != listed[: len(stored)]:
+        raise Refusal(f"Another command has just added points to {root}. Run this one again.")
+    todo = [_with_data_checked(point, observer) for point in unfinished(points)]
+    plans, skipped = [point.plan for point in todo if point.plan], [point for point in todo if point.refusal]
+    left = len(points) - len(todo)
+    if not plans and not left:
+        raise Refusal(f"No point of this sweep can run. The first: {skipped[0].refusal}")
+    counts = f"{len(plans)} to run, {len(skipped)} skipped, {left} done or under way"
+    observer.say(f"Sweep in {short_path(root)}: {counts}", "bold")
+    if listed:
+        undo.remember(points_file(root))
+        write_points(root, listed)
+    for point in skipped:
+        if point.folder.holds_work():
+            observer.warn(f"{short_path(point.folder.path)} is not started again: {point.refusal}")
+        record_skipped(point.folder, point.request.config, point.refusal or "", undo)
+    for plan in plans:
+        claim_folder(plan, ask_scheduler=False, undo=undo)[1].close()
+    if listed:
+        for point in todo:
+            undo.make_folder(point.folder.logs)
+            write_point(point.folder, listed)
+    here = [point for point in todo if point.plan and not launcher_of(point.plan.config).queues(point.plan.config)]
+    _submit(root, plans, observer, is_all=not here and not left)
+    return here
+
+
+def _with_data_checked(point: Point, observer: Observer) -> Point:
+    """Before its config is replaced, if it has a checkpoint to go on from."""
     try:
-        return submit(plans[0].config, root, folders)
+        if point.plan and point.folder.saved_steps():
+            prepare_here(point.plan.config, observer)
     except Refusal as refusal:
-        for folder, plan in zip(folders, plans, strict=True):
-            record_skipped(folder, plan.config, str(refusal))
-        return refusal
+        return dataclasses.replace(point, plan=None, refusal=str(refusal))
+    return point
+
+
+def _submit(root: Path, plans: Sequence[Plan], observer: Observer, *, is_all: bool) -> None:
+    """Runs that the scheduler will not have are skipped. If those are all that there is, so is the sweep."""
+    groups, refusals = arrays(plans), []
+    for group in groups:
+        folders = [RunFolder(plan.config.folder) for plan in group]
+        try:
+            job_id = submit(group[0].config, root, folders)[0].job_id.partition("_")[0]
+        except Refusal as refusal:
+            refusals.append(refusal)
+            for folder, plan in zip(folders, group, strict=True):
+                record_skipped(folder, plan.config, str(refusal))
+        else:
+            observer.say(f"Submitted as job {job_id}: {len(group)} run{'s' if group[1:] else ''}")
+    if is_all and refusals and len(refusals) == len(groups):
+        raise refusals[0]
+
+
+def _run_here(sweep: RunFolder, points: Sequence[Point], observer: Observer) -> None:
+    interrupted = False
+    for number, point in enumerate((_moved(each, sweep.path) for each in points), 1):
+        assert point.plan
+        if interrupted or point.folder.stop_request():
+            conclude(point.folder, "stopped", "stopped before it started")
+            continue
+        observer.say(f"\n[{number}/{len(points)}] ", "bold")
+        try:
+            run(point.plan, observer)
+        except Refusal as refusal:  # its text turned out to be broken, or its folder was taken meanwhile
+            if not point.folder.is_locked():
+                record_skipped(point.folder, point.plan.config, str(refusal))
+        except RunFailure as failure:  # its ranks could not be started
+            observer.error(str(failure))
+            if point.folder.holds_run():
+                conclude(point.folder, "failed", str(failure))
+        request = _moved(point, sweep.path).folder.stop_request()
+        interrupted = request is not None and request.cause != "cancelled"  # Ctrl-C means the whole sweep
+
+
+def _moved(point: Point, root: Path) -> Point:
+    """The point in a sweep's folder that may have been renamed."""
+    folder = RunFolder(root / point.folder.path.name)
+    return dataclasses.replace(
+        point, folder=folder, plan=point.plan and point.plan.changed({"run.dir": str(folder.path)})
+    )

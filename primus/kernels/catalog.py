@@ -4,6 +4,7 @@ import importlib.util
 
 from primus.config.schema import RunConfig
 from primus.errors import Refusal
+from primus.plugins import family_of
 
 LIBRARIES = {"flash": "flash_attn", "aiter": "aiter", "turbo": "primus_turbo", "turbo_fp8": "primus_turbo"}
 _ON_A_CPU = ("auto", "sdpa", "sdpa_flash", "sdpa_math", "loop")
@@ -26,7 +27,7 @@ def is_traceable(name: str) -> bool:
 
 
 def kinds_in_use(config: RunConfig) -> list[str]:
-    return ["attention", *["grouped_mm"] * bool(config.model.n_moe_layers)]
+    return ["attention", "grouped_mm"] if config.model.n_moe_layers else ["attention"]
 
 
 def wants_fp8_experts(config: RunConfig) -> bool:
@@ -49,13 +50,13 @@ def candidates(config: RunConfig, kind: str) -> list[str]:
     if kind == "attention":
         names = ["sdpa", "sdpa_flash", "sdpa_efficient", "flash", "aiter", "turbo"]
     else:
-        names = ["torch", *["turbo"] * (not wants_fp8_experts(config)), "loop"]
+        names = ["torch", "loop"] if wants_fp8_experts(config) else ["torch", "turbo", "loop"]
     usable = [name for name in names if _obstacle(config, kind, name) is None]
     return usable[:1] if config.on_cpu else usable
 
 
 def check_kernels(config: RunConfig) -> None:
-    starts_here = config.uses_this_python and not (config.dry_run or config.rehearse or config.task == "plan")
+    starts_here = config.uses_this_python and config.starts_ranks
     for kind in kinds_in_use(config):
         name = getattr(config.kernels, kind)
         if obstacle := _obstacle(config, kind, name):
@@ -67,7 +68,7 @@ def check_kernels(config: RunConfig) -> None:
 
 
 def _obstacle(config: RunConfig, kind: str, name: str) -> str | None:
-    splits_sequence = kind == "attention" and config.parallelism.cp > 1 and not config.model.is_video
+    splits_sequence = kind == "attention" and config.parallelism.cp > 1 and family_of(config).modality == "language"
     has_fp8_experts = config.precision.scaling in ("tensorwise", "rowwise") and config.precision.experts
     obstacles = {
         "needs a GPU": config.on_cpu and name not in _ON_A_CPU,

@@ -35,7 +35,7 @@ def expert_inputs(config: RunConfig, device: torch.device) -> tuple[Tensor, Tens
     sizes = [PADDING_ROWS * blocks * share for share in ([2, 0] + [1] * experts)[:experts]]
     width, dtype = (
         model.moe.ffn_dim // (layout.tp if layout.ep == 1 else 1),
-        getattr(torch, config.precision.dtype or ""),
+        getattr(torch, config.precision.dtype),
     )
     generator = torch.Generator(device)
     rows, weights = (

@@ -4,20 +4,65 @@
 30 seconds after a Ctrl-C, which is too soon to save a large model.
 """
 
+import shlex
 import subprocess
 import time
 import uuid
+from pathlib import Path
 from typing import IO
 
+from primus.config.places import CODE_ROOT, worker_command
 from primus.config.schema import RunConfig
 from primus.errors import Refusal, RunFailure
-from primus.launchers.ranks import kill, record_silent_exit, start_rank
+from primus.hardware.detect import local_gpus, mask_conflict
+from primus.hardware.match import describe, has_torch, lacks_its_gpu, matching_gpus
+from primus.launchers import Job, Launcher
+from primus.launchers.containers.engines import provide_image
+from primus.launchers.ranks import container_command, kill, record_silent_exit, start_rank
 from primus.runs.events import recorded_errors
 from primus.runs.folder import FollowedFolder, RunFolder
 from primus.runs.result import Result, conclude, read_result, update_result
 
 _EXIT_GRACE_SECONDS = 60
 """How long ranks may take to exit once the run has its final status."""
+
+
+class Local(Launcher):
+    name = "local"
+
+    def obstacle(self, config: RunConfig) -> str | None:
+        if not config.needs_ranks:
+            return None
+        if not config.on_cpu and (conflict := mask_conflict()):
+            return conflict
+        gpus = matching_gpus(config)
+        if lacks_its_gpu(config):
+            instead = "leave hw out to use them" if local_gpus() else "try model=llama3_tiny hw=cpu"
+            return (
+                f"hw={config.hw.name} is not what this machine has: found {describe(local_gpus())}. "
+                f"Add dry_run=true to see what would run, task=plan to see if it fits, or rehearse=true to try it in "
+                f"miniature on the CPU; submit it with launcher=slurm, or {instead}."
+            )
+        if config.nodes > 1:
+            return f"nodes={config.nodes} needs a cluster, and launcher=local runs on this machine. Add launcher=slurm."
+        if gpus and config.world_size > len(gpus):
+            return (
+                f"gpus_per_node={config.gpus_per_node} is more than this machine has: found {describe(gpus)}. "
+                f"Use {len(gpus)} or fewer."
+            )
+        if config.container.name == "none" and not has_torch():
+            return "This Python has no torch, so it can only launch. Add container=docker, or install requirements.txt."
+        return None
+
+    def command(self, config: RunConfig, root: Path, runs: int = 1, earlier: int = 0) -> tuple[str, str]:
+        title = f"Command, once for each RANK from 0 to {config.world_size - 1 if config.needs_ranks else 0}"
+        return title, container_command(config, root, CODE_ROOT) or shlex.join(worker_command("run", str(root)))
+
+    def prepare(self, config: RunConfig) -> None:
+        provide_image(config.container)
+
+    def start(self, config: RunConfig, folder: RunFolder, lock: IO[bytes]) -> Job:
+        return LocalJob(config, folder, lock)
 
 
 class LocalJob:

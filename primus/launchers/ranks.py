@@ -40,6 +40,11 @@ def rank_invocation(config: RunConfig, path: Path, rank: int, attempt: str, code
     )
 
 
+def container_command(config: RunConfig, path: Path, code_root: Path) -> str | None:
+    """Rank 0's, as a dry run shows it."""
+    return None if config.container.name == "none" else rank_invocation(config, path, 0, "ATTEMPT", code_root).shown
+
+
 def kill(process: "subprocess.Popen[bytes]") -> None:
     """With whatever it started."""
     if isinstance(process, ContainerProcess):
@@ -92,7 +97,7 @@ def own_variables(config: RunConfig, shell: Mapping[str, str], rank: int, attemp
     """What a rank gets on top of the shell's."""
     identity = {
         "RANK": str(rank),
-        "LOCAL_RANK": shell.get("SLURM_LOCALID", str(rank)) if config.launcher.name == "slurm" else str(rank),
+        "LOCAL_RANK": str(rank) if config.runs_here else shell.get("SLURM_LOCALID", str(rank)),
         "WORLD_SIZE": str(config.world_size),
         "PRIMUS_ATTEMPT": attempt,
     }

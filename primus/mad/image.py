@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from primus.config.places import CODE_ROOT
-from primus.config.schema import RunConfig
+from primus.config.schema import Config
 from primus.config.schema.launch import listed
 from primus.errors import Refusal
 from primus.launchers.containers import check_reference
@@ -137,7 +137,7 @@ class Image:
         return OUTPUTS.absolute() / "images" / f"primus-{self.tag}.{suffix}"
 
 
-def image_for(config: RunConfig, build_arguments: Mapping[str, str], registry: str | None) -> Image | None:
+def image_for(config: Config, build_arguments: Mapping[str, str], registry: str | None) -> Image | None:
     """None if the run has no container, or names an image of its own."""
     container = config.container
     if container.name == "none" or container.image:
@@ -162,7 +162,7 @@ def image_for(config: RunConfig, build_arguments: Mapping[str, str], registry: s
         base,
         tuple(options),
         registry and registry.rstrip("/"),
-        config.launcher.name == "slurm",
+        not config.runs_here,
     )
     check_reference("--registry", image.name)
     return image

@@ -9,7 +9,7 @@ import socket
 from pathlib import Path
 from typing import Any, Literal
 
-from primus.config.schema import RunConfig
+from primus.config.schema import Config
 from primus.config.schema.launch import listed
 from primus.errors import Refusal
 from primus.mad.image import Built
@@ -30,7 +30,7 @@ Row = dict[str, Any]
 
 
 def rows_for(
-    entry: Entry, config: RunConfig, built: Built, status: Status, result: Result, seconds: float | None = None
+    entry: Entry, config: Config, built: Built, status: Status, result: Result, seconds: float | None = None
 ) -> list[Row]:
     """A row for each figure of a run that completed, and otherwise one with none. `config` is what really ran."""
     gpus = config.gpus_per_node or config.hw.gpus

@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from primus.config.compose import Request, compose_over_site
+from primus.config.compose import compose_over_site
 from primus.config.convert import updated
 from primus.config.files import site_overrides
 from primus.config.groups import Catalog
 from primus.config.overrides import Override
-from primus.config.schema import RunConfig
+from primus.config.schema import Config, Request
 from primus.config.schema.launch import listed
 from primus.config.secrets import refuse_secrets
 from primus.errors import Refusal, one_of
@@ -112,7 +112,7 @@ class Entry:
     request: Request
 
     @property
-    def config(self) -> RunConfig:
+    def config(self) -> Config:
         return self.request.config
 
 
@@ -137,7 +137,7 @@ def entries_for(
     return entries
 
 
-def _completed(config: RunConfig, name: str, context: Context, *, is_one_of_many: bool) -> RunConfig:
+def _completed(config: Config, name: str, context: Context, *, is_one_of_many: bool) -> Config:
     label = name.partition("/")[2]
     changes: dict[str, object] = {
         "run.name": config.run.name or label,
@@ -150,7 +150,7 @@ def _completed(config: RunConfig, name: str, context: Context, *, is_one_of_many
     if config.rehearse:
         changes["container.name"] = "none"
     # A login node's GPUs, if it has any, say nothing of the cluster's.
-    found = local_gpus() if config.launcher.name == "local" else ()
+    found = local_gpus() if config.runs_here else ()
     if architecture := config.env.get(ARCHITECTURE) or (found[0].arch if found else config.hw.arch):
         changes[f"env.{ARCHITECTURE}"] = architecture
     if found and context.gpus and context.gpus[-1] >= len(found):

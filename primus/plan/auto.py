@@ -1,6 +1,5 @@
-"""Settles `parallelism=auto` and `train.local_batch_size=auto`, by trying what the planner can estimate."""
+"""Resolves `parallelism=auto` and `train.local_batch_size=auto`, by trying what the planner can estimate."""
 
-import dataclasses
 import itertools
 import math
 from collections.abc import Iterator
@@ -8,13 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from primus.backends import describe_backend
-from primus.config.compose import Request
-from primus.config.schema import RunConfig
+from primus.config.convert import updated
+from primus.config.schema import Request, RunConfig
 from primus.config.schema.machine import Hardware, Parallelism
-from primus.data.video.shapes import tokens_per_sample
+from primus.config.schema.ranges import divisors
 from primus.errors import Refusal
-from primus.plan.arrange import arrange, changed
-from primus.plan.layout import divisors
+from primus.families import tokens_per_sample
+from primus.plan.derive import variation
 from primus.plan.memory import ROOMY, Memory, capacity_gib, largest_batch, memory_of
 from primus.plan.speed import has_peaks, speed_of
 
@@ -42,8 +41,17 @@ class Candidate:
     """In proportion to the estimated tokens per second."""
 
 
-def resolve_auto(request: Request) -> tuple[Request, list[Candidate]]:
-    """The request with no `auto` left in it; and the layouts that fit, best first, if one was to be picked."""
+def resolve_batch_auto(request: Request, layouts: list[Candidate]) -> Request:
+    """With the largest local batch that the best of those layouts, or else the request's own, has room for."""
+    if not request.config.plan.auto_batch:
+        return request
+    request = Request(request.config, request.given - {BATCH})
+    size = _batch_limit(request, {"parallelism": layouts[0].config.parallelism} if layouts else {})
+    return Request(updated(request.config, {BATCH: size, "plan.auto_batch": False}), request.given)
+
+
+def rank_layouts(request: Request) -> list[Candidate]:
+    """For `parallelism=auto`, best first."""
     config = request.config
     if config.plan.auto_batch:
         if capacity_gib(config) is None:
@@ -51,25 +59,19 @@ def resolve_auto(request: Request) -> tuple[Request, list[Candidate]]:
                 f"{BATCH}=auto needs to know the memory of hw={config.hw.name}. Set hw.memory_gib, or give a number."
             )
         request = Request(config, request.given - {BATCH})
-    ranked = _rank(request) if config.parallelism.name == "auto" else []
-    if ranked:
-        config = changed(config, {"parallelism": ranked[0].config.parallelism})
-    if config.plan.auto_batch:
-        size = _batch_limit(Request(config, request.given), {})
-        config = changed(config, {BATCH: size, "plan.auto_batch": False})
-    return Request(config, request.given), [each for each in ranked if each.memory.within(1.0)][: 1 + RUNNERS_UP]
+    return _rank(request) if config.parallelism.name == "auto" else []
 
 
 def arrangements(request: Request, changes: dict[str, Any]) -> Iterator[RunConfig]:
-    """What the request could settle to with some keys changed: each layout, if that is still to be picked."""
-    request = Request(changed(request.config, changes), request.given | changes.keys())
+    """What the request could resolve to with some keys changed: each layout, if that is still to be picked."""
+    request = Request(updated(request.config, changes), request.given | changes.keys())
     layouts = _layouts(request) if request.config.parallelism.name == "auto" else [request.config.parallelism]
-    return filter(None, (arrange(request, {"parallelism": layout}) for layout in layouts))
+    return filter(None, (variation(request, {"parallelism": layout}) for layout in layouts))
 
 
 def has_room_to_keep_gathered(config: RunConfig) -> bool:
     """Whether FSDP would gather less by keeping layers whole until the backward pass, with memory to spare."""
-    backend, keeping = describe_backend(config), changed(config, {"train.keep_gathered": True})
+    backend, keeping = describe_backend(config), updated(config, {"train.keep_gathered": True})
     unplanned = any(name.startswith(backend.UNPLANNED_OPTIONS) for name in config.backend.overrides)
     if unplanned or capacity_gib(config) is None or not memory_of(keeping).within(SPARE):
         return False
@@ -78,8 +80,8 @@ def has_room_to_keep_gathered(config: RunConfig) -> bool:
 
 def _batch_limit(request: Request, changes: dict[str, Any]) -> int:
     """The largest local batch that leaves room. A global batch that is given may make it smaller."""
-    unit = describe_backend(request.config).batch_unit(changed(request.config, changes))
-    smallest = arrange(request, changes | {BATCH: unit})
+    unit = describe_backend(request.config).batch_unit(updated(request.config, changes))
+    smallest = variation(request, changes | {BATCH: unit})
     if smallest is None:
         return unit
     largest = largest_batch(smallest, ROOMY)
@@ -92,14 +94,14 @@ def _batch_limit(request: Request, changes: dict[str, Any]) -> int:
 def _rank(request: Request) -> list[Candidate]:
     """Those with room come first, then those that just fit, each by speed; then the rest, by size.
 
-    It is empty if every layout is refused, and settling the plainest one then says why.
+    It is empty if every layout is refused, and resolving the plainest one then says why.
     """
     candidates = []
     for layout in _layouts(request):
         changes: dict[str, Any] = {"parallelism": layout}
         if request.config.plan.auto_batch:
             changes[BATCH] = _batch_limit(request, changes)
-        if config := arrange(request, changes):
+        if config := variation(request, changes):
             candidates.append(Candidate(config, memory_of(config), _relative_speed(config)))
 
     def order(each: Candidate) -> tuple[bool, float, float]:
@@ -110,7 +112,7 @@ def _rank(request: Request) -> list[Candidate]:
 
 
 def _relative_speed(config: RunConfig) -> float:
-    speed = speed_of(config if has_peaks(config.hw) else dataclasses.replace(config, hw=_TYPICAL))
+    speed = speed_of(config if has_peaks(config.hw) else updated(config, {"hw": _TYPICAL}))
     assert speed
     return speed.per_second_per_device
 
@@ -118,7 +120,7 @@ def _relative_speed(config: RunConfig) -> float:
 def _layouts(request: Request) -> Iterator[Parallelism]:
     """The layouts worth trying. A degree that the user gave stays as it is."""
     config, model = request.config, request.config.model
-    ranks, per_node = config.world_size, config.gpus_per_node or 1
+    ranks, per_node = config.world_size, config.world_size // config.nodes
 
     def options(name: str, usual: list[int]) -> list[int]:
         degree = getattr(config.parallelism, name)
@@ -155,4 +157,4 @@ def _named(layout: Parallelism) -> Parallelism:
     """After the nearest option of `parallelism`, so that a saved config is not picked for again."""
     mixed = [f"fsdp_{name}" for name in ("pp", "ep", "tp") if getattr(layout, name) > 1]
     plain = "fsdp" if layout.dp_replicate == 1 else "ddp" if layout.dp_shard == 1 else "hsdp"
-    return dataclasses.replace(layout, name=next(iter(mixed), plain))
+    return updated(layout, {"name": next(iter(mixed), plain)})

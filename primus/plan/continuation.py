@@ -1,12 +1,12 @@
 """Holds a request against the run that its folder already contains."""
 
 from pathlib import Path
-from typing import Any
 
-from primus.config.compose import Request
 from primus.config.convert import differences, model_differences, to_flat, updated
-from primus.config.schema import RunConfig
+from primus.config.schema import Config, Request
 from primus.errors import Refusal
+from primus.plan.derive import resolve_layout
+from primus.plugins import source_of, task_of
 from primus.runs.checkpoints import saved_steps, trained_config
 from primus.runs.folder import RunFolder
 from primus.runs.result import REBUILT, read_result
@@ -14,50 +14,36 @@ from primus.weights.source import LORA_KEYS
 
 # With any of these changed, the steps to come would not belong with the steps done.
 # Local text is known by its content, which the loader checks, so its files may move.
-_IDENTITY = ("backend.name", "seed", "train.seq_len", "data.kind", "data.shuffle", "data.weights")
+_IDENTITY = ("backend.name", "seed", "train.seq_len", "objective", "data.kind", "data.shuffle", "data.weights")
 _IDENTITY_OF_VIDEO = ("data.frames", "data.height", "data.width", "data.fps", *LORA_KEYS)
 _DECIDE_FIGURES = (
     *("seed", "nodes", "gpus_per_node", "hw.name", "precision.", "parallelism.", "backend.", "checkpoint.init_from"),
-    *("data.", "train.", "optimizer.", "flow.", "lora.", "eval.", "kernels."),
+    *("data.", "train.", "optimizer.", "flow.", "lora.", "eval.", "kernels.", "objective", "plugins."),
 )
 _FREE = ("data.cache_dir", "train.timeout_seconds", "train.keep_gathered")
 _FIXED_ONCE_DERIVED = ("train.global_batch_size", "data.holdout")
 
 
-def has_checkpoint(config: RunConfig) -> bool:
+def has_checkpoint(config: Config) -> bool:
     return config.run.dir is not None and bool(saved_steps(RunFolder(Path(config.run.dir))))
 
 
-def keep_earlier_choices(request: Request) -> Request:
-    """What `auto` may pick for a run that has a checkpoint: on as many ranks, what it picked before."""
+def continue_run(request: Request) -> tuple[Request, list[str], bool]:
+    """The request, with what is fixed for the life of a run taken from its earlier start; notes; and whether it
+    goes on from a checkpoint.
+    """
     config = request.config
-    if not (config.parallelism.name == "auto" or config.plan.auto_batch) or config.task != "train":
-        return request
-    folder = RunFolder(Path(config.run.dir or "").expanduser())
-    if config.run.dir is None or not folder.holds_run() or not saved_steps(folder):
-        return request
-    earlier = trained_config(folder)
-    changes: dict[str, Any] = {"train.global_batch_size": config.train.global_batch_size or earlier.global_batch_size}
-    states_degree = any(key.startswith("parallelism.") for key in request.given)
-    if config.parallelism.name == "auto" and config.world_size == earlier.world_size and not states_degree:
-        changes |= {key: value for key, value in to_flat(earlier).items() if key.startswith("parallelism.")}
-    return Request(updated(config, changes), request.given - {"train.local_batch_size", "train.grad_accum"})
-
-
-def continue_run(request: Request) -> tuple[Request, list[str]]:
-    """The request, with what is fixed for the life of a run taken from its earlier start; and notes."""
-    config = request.config
-    if config.run.dir is None or config.task != "train":
-        return request, []
+    if config.run.dir is None or not task_of(config).trains:
+        return request, [], False
     folder = RunFolder(Path(config.run.dir).expanduser().absolute())
     config = updated(config, {"run.dir": str(folder.path)})
     if not folder.holds_run():
         folder.check_free()
-        return Request(config, request.given), []
+        return Request(config, request.given), [], False
 
     earlier = folder.read_config()
-    if earlier.task == "preprocess":
-        return Request(config, request.given), []
+    if task_of(earlier).only_prepares:
+        return Request(config, request.given), [], False
     notes = []
     if stand_in := folder.config_stand_in():
         notes.append(f"{folder.config_file} is missing or damaged, so the settings are those of {stand_in}.")
@@ -71,7 +57,7 @@ def continue_run(request: Request) -> tuple[Request, list[str]]:
     now = to_flat(config)
     _refuse_changes(folder, earlier, model_differences(earlier, config))
     if not steps:
-        return Request(config, request.given), notes + _without_checkpoint(folder, config)
+        return Request(config, request.given), notes + _without_checkpoint(folder, config), False
 
     stated = [key for key in _FIXED_ONCE_DERIVED if now[key] is not None]
     _refuse_changes(folder, earlier, differences(earlier, config, [*_IDENTITY, *_IDENTITY_OF_VIDEO, *stated]))
@@ -86,17 +72,29 @@ def continue_run(request: Request) -> tuple[Request, list[str]]:
             key for key in ("data.tokenizer", "model.video.encoders", "optimizer.lr") if key not in request.given
         ]
     config = updated(config, {key: before[key] for key in (*inherited, "checkpoint.init_from")})
-    if (
-        config.eval.every
-        and config.data.kind in ("text", "video")
-        and not (config.data.holdout or config.data.eval_path)
-    ):
+    if config.eval.every and source_of(config).holds_out and not (config.data.holdout or config.data.eval_path):
         raise Refusal(f"{folder.path} has trained on all its data, so none is held out. Set data.eval_path.")
-    request, batch_notes = _keep_global_batch(Request(config, request.given), earlier)
-    return request, notes + batch_notes
+    states_degree = any(key.startswith("parallelism.") for key in request.given)
+    if config.parallelism.name == "auto" and config.world_size == earlier.world_size and not states_degree:
+        config = updated(config, {"parallelism": earlier.parallelism})
+    # On another number of ranks, these two give way to the global batch.
+    return Request(config, request.given - {"train.local_batch_size", "train.grad_accum"}), notes, True
 
 
-def _as_it_began(earlier: RunConfig, config: RunConfig) -> list[str]:
+def fixed_batch_notes(config: Config) -> list[str]:
+    """Refuses a layout that cannot share the global batch of the run that it continues."""
+    train, dp = config.train, resolve_layout(config).dp
+    if (total := train.global_batch_size) and total % dp:
+        raise Refusal(
+            f"This run's global batch of {total} is fixed, and cannot be shared by {dp} "
+            f"data-parallel ranks. Use a number of them that divides {total}."
+        )
+    if train.local_batch_size * train.grad_accum * dp == total:
+        return []
+    return [f"The global batch stays {total}; the local batch and accumulation are fitted to it."]
+
+
+def _as_it_began(earlier: Config, config: Config) -> list[str]:
     """The keys that the first start took from its weights, or from a default that a later release has corrected."""
     keys = ["model.mla.yarn", "model.mla.yarn_mscale", "data.reader_version"]
     if earlier.checkpoint.init_from and earlier.model.name == config.model.name:
@@ -104,9 +102,9 @@ def _as_it_began(earlier: RunConfig, config: RunConfig) -> list[str]:
     return keys
 
 
-def require_same_as_finished(config: RunConfig) -> None:
+def require_same_as_finished(config: Config) -> None:
     """A finished run's figures must not be shown as those of a command that asks for something else."""
-    folder = RunFolder(Path(config.run.dir or ""))
+    folder = RunFolder(config.folder)
     earlier = folder.read_config()
     deciding = [
         key for key in to_flat(config) | to_flat(earlier) if key.startswith(_DECIDE_FIGURES) and key not in _FREE
@@ -114,7 +112,7 @@ def require_same_as_finished(config: RunConfig) -> None:
     _refuse_changes(folder, earlier, differences(earlier, config, deciding))
 
 
-def _refuse_changes(folder: RunFolder, earlier: RunConfig, changed: list[str]) -> None:
+def _refuse_changes(folder: RunFolder, earlier: Config, changed: list[str]) -> None:
     if changed:
         raise Refusal(
             f"{folder.path} holds a different run ({earlier.model.name}): {'; '.join(changed)}. "
@@ -122,7 +120,7 @@ def _refuse_changes(folder: RunFolder, earlier: RunConfig, changed: list[str]) -
         )
 
 
-def _without_checkpoint(folder: RunFolder, config: RunConfig) -> list[str]:
+def _without_checkpoint(folder: RunFolder, config: Config) -> list[str]:
     result = read_result(folder)
     if result.status == "completed" and result.steps_done != config.train.steps:
         raise Refusal(
@@ -132,17 +130,3 @@ def _without_checkpoint(folder: RunFolder, config: RunConfig) -> list[str]:
     if result.status != "completed" and result.steps_done:
         return [f"{folder.path} has no checkpoint, so the run starts again from step 1."]
     return []
-
-
-def _keep_global_batch(request: Request, earlier: RunConfig) -> tuple[Request, list[str]]:
-    """On another number of ranks, the local batch and the accumulation give way to the global batch."""
-    config, total = request.config, earlier.global_batch_size
-    if total % config.parallelism.dp:
-        raise Refusal(
-            f"This run's global batch of {total} is fixed, and cannot be shared by {config.parallelism.dp} "
-            f"data-parallel ranks. Use a number of them that divides {total}."
-        )
-    notes = []
-    if config.global_batch_size != total:
-        notes.append(f"The global batch stays {total}; the local batch and accumulation are fitted to it.")
-    return Request(config, request.given - {"train.local_batch_size", "train.grad_accum"}), notes

@@ -1,36 +1,60 @@
-"""All that the planner says about a settled run, and the same as plain JSON."""
+"""All that the planner says about a resolved run, and the same as plain JSON."""
 
 import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from primus.backends import describe_backend
+from primus.config.convert import updated
 from primus.config.schema import RunConfig
-from primus.data.video.shapes import clip_shape, latent_shape, tokens_per_sample
-from primus.plan.arrange import changed
+from primus.families import parameters
 from primus.plan.auto import Candidate
-from primus.plan.counts import flops_per_token, parameters, video_flops
-from primus.plan.layout import describe_layout
+from primus.plan.derive import describe_layout
 from primus.plan.memory import Memory, largest_batch, measurable_gib
 from primus.plan.published import has_published_runs, matching_run
 from primus.plan.speed import speed_of
+from primus.plugins import family_of
 
 MEDIAN_MEMORY_ERROR, MEDIAN_SPEED_ERROR = 0.03, 0.10
 """Against the published runs, rounded up. A test keeps them true."""
 
 
 @dataclass(frozen=True)
-class Estimate:
+class Plan:
+    """A run that has passed its checks, and what it will cost."""
+
+    config: RunConfig
     memory: Memory
+    notes: tuple[str, ...] = ()
+    """What the user should know before it starts."""
     remedies: tuple[str, ...] = ()
     """Overrides, each of which would leave room where there is too little."""
     layouts: tuple[Candidate, ...] = ()
     """What `parallelism=auto` picked, and then the runners-up."""
 
+    @property
+    def parameters(self) -> int:
+        return parameters(self.config.model)
 
-def record(config: RunConfig, estimate: Estimate) -> dict[str, Any]:
+    @property
+    def memory_gib(self) -> float:
+        """The estimated peak of one device."""
+        return self.memory.total_gib
+
+    @property
+    def fits(self) -> bool | None:
+        """None if the device's memory is unknown."""
+        return self.memory.fits
+
+    def changed(self, changes: Mapping[str, Any]) -> "Plan":
+        """With other values for keys that do not bear on the estimates."""
+        return dataclasses.replace(self, config=updated(self.config, changes))
+
+
+def record(plan: Plan) -> dict[str, Any]:
     """What `result.json` keeps, to be held against what the run measures."""
-    memory, published = estimate.memory, matching_run(config)
+    config, memory, published = plan.config, plan.memory, matching_run(plan.config)
     return {
         "memory_gib": {"total": memory.total_gib, **memory.parts},
         "peak_memory_gib": measurable_gib(config, memory),
@@ -48,36 +72,31 @@ def record(config: RunConfig, estimate: Estimate) -> dict[str, Any]:
     }
 
 
-def document(config: RunConfig, estimate: Estimate) -> dict[str, Any]:
+def plan_document(plan: Plan) -> dict[str, Any]:
     """The answer to `task=plan`."""
+    config = plan.config
     messages = describe_backend(config).collectives(config)
     return {
         "parameters": parameters(config.model),
-        **_flops(config),
+        **family_of(config).flops(config),
         "parallelism": dataclasses.asdict(config.parallelism),
         "local_batch_size": config.train.local_batch_size,
         "global_batch_size": config.global_batch_size,
-        **record(config, estimate),
-        "max_local_batch_size": largest_batch(changed(config, {"train.keep_gathered": False})),
-        "remedies": list(estimate.remedies),
+        **record(plan),
+        "max_local_batch_size": largest_batch(updated(config, {"train.keep_gathered": False})),
+        "remedies": list(plan.remedies),
         "collectives": [dataclasses.asdict(each) | {"bytes": each.bytes} for each in messages],
         "layouts": [
             {
                 "layout": describe_layout(each.config.parallelism),
                 "local_batch_size": each.config.train.local_batch_size,
                 "memory_gib": each.memory.total_gib,
-                "relative_speed": each.relative_speed / estimate.layouts[0].relative_speed,
+                "relative_speed": each.relative_speed / plan.layouts[0].relative_speed,
             }
-            for each in estimate.layouts
+            for each in plan.layouts
         ],
+        "notes": list(plan.notes),
     }
-
-
-def _flops(config: RunConfig) -> dict[str, int]:
-    if not config.model.is_video:
-        return {"flops_per_token": flops_per_token(config.model, config.train.seq_len)}
-    flops = video_flops(config, latent_shape(config.model, clip_shape(config)))
-    return {"flops_per_token": flops // tokens_per_sample(config), "flops_per_sample": flops}
 
 
 def _speed(config: RunConfig) -> dict[str, Any] | None:

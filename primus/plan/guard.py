@@ -1,19 +1,18 @@
 """Refuses a run that clearly does not fit in memory, with the smallest changes that would."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from primus.backends import describe_backend
-from primus.config.compose import Request
-from primus.config.convert import spell
-from primus.config.schema import RunConfig
+from primus.config.convert import spell, updated
+from primus.config.schema import Config, Request, RunConfig
 from primus.errors import Refusal
+from primus.families import parameters
 from primus.hardware.host import GIB
-from primus.plan.arrange import changed
 from primus.plan.auto import arrangements
-from primus.plan.counts import parameters
-from primus.plan.memory import CLEARLY_OVER, ROOMY, Memory, capacity_gib, largest_batch, memory_of
+from primus.plan.estimate import Plan
+from primus.plan.memory import CLEARLY_OVER, ROOMY, capacity_gib, largest_batch, memory_of
 
 MAX_GPUS = 16384
 _BATCH, _CHECKPOINT = "train.local_batch_size", "train.activation_checkpoint"
@@ -22,8 +21,9 @@ _LAST_RESORT = "Try parallelism=auto on more GPUs, shorter samples, or a smaller
 Changes = dict[str, Any]
 
 
-def guard(config: RunConfig, memory: Memory, fixes: Sequence[str]) -> list[str]:
+def guard(plan: Plan) -> list[str]:
     """Returns notes for what it lets through."""
+    config, memory, fixes = plan.config, plan.memory, plan.remedies
     if memory.within(ROOMY):
         return []
     device = "rank, whose share of the host's memory is" if config.on_cpu else f"GPU, and hw={config.hw.name} has"
@@ -49,7 +49,7 @@ def unplanned_notes(config: RunConfig) -> list[str]:
 def remedies(request: Request, config: RunConfig) -> list[str]:
     """Overrides that would leave room: each single change that is enough, and where none on these nodes is, several.
 
-    `request` still has its open degrees, which grow with the nodes; `config` is what it settled to.
+    `request` still has its open degrees, which grow with the nodes; `config` is what it resolved to.
     """
     if memory_of(config).within(ROOMY):
         return []
@@ -73,25 +73,25 @@ def remedies(request: Request, config: RunConfig) -> list[str]:
 
 def _first_with_room(request: Request, options: Iterable[Changes]) -> Changes | None:
     for changes in options:
-        if not _could_hold_its_state(changed(request.config, changes)):
+        if not _could_hold_its_state(updated(request.config, changes)):
             continue
         if any(memory_of(config).within(ROOMY) for config in arrangements(request, changes)):
             return changes
     return None
 
 
-def _could_hold_its_state(config: RunConfig) -> bool:
+def _could_hold_its_state(config: Config) -> bool:
     """Whatever the layout. It saves trying them all."""
     least_bytes = parameters(config.model) * (4 if config.lora.rank else 12) / config.world_size
     return least_bytes <= (capacity_gib(config) or math.inf) * GIB
 
 
 def _smaller_batch(request: Request, config: RunConfig, others: Changes) -> Changes | None:
-    largest = min(largest_batch(changed(config, others), ROOMY) or 0, config.train.local_batch_size - 1)
+    largest = min(largest_batch(updated(config, others), ROOMY) or 0, config.train.local_batch_size - 1)
     return _first_with_room(request, (others | {_BATCH: size} for size in range(largest, 0, -1)))
 
 
 def _more_nodes(config: RunConfig, others: Changes) -> Iterator[Changes]:
     counts = sorted({*range(2, 33), *(base * 2**power for base in (2, 3) for power in range(14))})
-    most = 1 if config.on_cpu and config.launcher.name == "local" else MAX_GPUS // (config.gpus_per_node or 1)
+    most = 1 if config.on_cpu and config.runs_here else MAX_GPUS // config.gpus_per_node
     return (others | {"nodes": nodes} for nodes in counts if config.nodes < nodes <= most)

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from primus.backends import describe_backend
-from primus.config.schema import RunConfig
+from primus.config.convert import updated
+from primus.config.schema import Config, RunConfig
 from primus.hardware.host import GIB, host_memory_gib
-from primus.plan.arrange import changed
 
 FRAGMENTATION = 0.03
 """What an allocator loses to rounding and split blocks, as a share of the tensors."""
@@ -20,7 +20,7 @@ _MAX_BATCH = 2**23
 
 @dataclass(frozen=True)
 class Memory:
-    """Of the fullest rank, in GiB."""
+    """Of the rank with the highest peak, in GiB."""
 
     parts: dict[str, float]
     runtime_gib: float
@@ -53,11 +53,11 @@ def measurable_gib(config: RunConfig, memory: Memory) -> float:
     return memory.total_gib - (0 if config.on_cpu else memory.runtime_gib)
 
 
-def capacity_gib(config: RunConfig) -> float | None:
+def capacity_gib(config: Config) -> float | None:
     """On a CPU, the ranks share their host's memory, which is known only if that is this machine."""
-    if config.hw.memory_gib or not config.on_cpu or config.launcher.name != "local":
+    if config.hw.memory_gib or not config.on_cpu or not config.runs_here:
         return config.hw.memory_gib
-    return host_memory_gib() / (config.gpus_per_node or 1)
+    return host_memory_gib() / (config.world_size // config.nodes)
 
 
 def largest_batch(config: RunConfig, share: float = 1.0) -> int | None:
@@ -70,7 +70,7 @@ def largest_batch(config: RunConfig, share: float = 1.0) -> int | None:
     unit = describe_backend(config).batch_unit(config)
 
     def fits(units: int) -> bool:
-        return memory_of(changed(config, {"train.local_batch_size": units * unit})).within(share)
+        return memory_of(updated(config, {"train.local_batch_size": units * unit})).within(share)
 
     fitting, too_many = 0, 1
     while fits(too_many):

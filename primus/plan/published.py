@@ -9,7 +9,7 @@ import yaml
 
 from primus.config.convert import spell, to_flat
 from primus.config.schema import RunConfig
-from primus.plan.counts import parameters
+from primus.families import parameters
 
 
 @dataclass(frozen=True)

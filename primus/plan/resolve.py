@@ -2,160 +2,100 @@
 
 import dataclasses
 import os
-from dataclasses import dataclass
-from operator import attrgetter
-from typing import Any
 
 from primus.backends import describe_backend
-from primus.config.compose import Request
-from primus.config.convert import updated
-from primus.config.schema import RunConfig
-from primus.data.check import absolute_paths, check_data
+from primus.config.applicability import check_keys_apply
+from primus.config.convert import check_variables, plugin_settings, updated
+from primus.config.schema import Request, RunConfig
+from primus.data import absolute_paths
 from primus.errors import Refusal
+from primus.families import for_video_models
 from primus.hardware.environment import required_notes
+from primus.hardware.match import hardware_notes, resolve_hardware
 from primus.kernels.catalog import check_kernels
-from primus.launchers.containers import resolve_container
-from primus.plan.auto import has_room_to_keep_gathered, resolve_auto
-from primus.plan.continuation import continue_run, has_checkpoint, keep_earlier_choices
-from primus.plan.diagnostics import resolve_diagnostic
-from primus.plan.estimate import Estimate, record
+from primus.plan.auto import RUNNERS_UP, has_room_to_keep_gathered, rank_layouts, resolve_batch_auto
+from primus.plan.continuation import continue_run, fixed_batch_notes
+from primus.plan.derive import derive
+from primus.plan.estimate import Plan
 from primus.plan.guard import guard, remedies, unplanned_notes
-from primus.plan.layout import resolve_batch, resolve_layout
-from primus.plan.machine import hardware_notes, resolve_hardware, why_not_here
 from primus.plan.memory import memory_of
 from primus.plan.rehearsal import miniature
-from primus.plan.shape import check_shape
-from primus.plan.unchecked import unchecked_notes
-from primus.plan.video import resolve_video_inputs
-from primus.weights.source import resolve_source
-
-CHECKPOINT_EVERY = 500
-MAX_WARMUP_STEPS = 2000
-HOLDOUT = 0.01
-TRAINED_LR_FACTOR = 0.1
-
-
-@dataclass(frozen=True)
-class Plan:
-    config: RunConfig
-    notes: tuple[str, ...] = ()
-    """What the user should know before it starts."""
-    record: dict[str, Any] = dataclasses.field(default_factory=dict)
-    """What was planned, for `result.json`."""
-    estimate: Estimate | None = None
+from primus.plugins import family_of, launcher_of, objective_of, plugins_in_use, source_of, task_of
 
 
 def resolve(request: Request) -> Plan:
-    check_shape(request)
+    """Checks come in the order of their cost, and nothing is written."""
+    task, launcher = task_of(request.config), launcher_of(request.config)
+    _check_request(request)
+    if request.config.rehearse and not task.trains:
+        raise Refusal(f"rehearse=true is for task=train, and task={task.name} was given. Leave one out.")
+    plan = _estimate(Request(resolve_hardware(request.config), request.given))
     if request.config.rehearse:
-        return _settle_rehearsal(request)
-    plan = _settle_sizes(Request(resolve_hardware(request.config), request.given))
+        return _rehearsal(plan, request.given)
     config, notes = plan.config, [*hardware_notes(request.config.hw, plan.config), *plan.notes]
-    assert plan.estimate
-    if config.task == "plan":
-        return dataclasses.replace(plan, notes=tuple(notes))
-
-    obstacle = why_not_here(config) if config.needs_ranks or config.launcher.name == "slurm" else None
-    if obstacle and not config.dry_run:
-        raise Refusal(obstacle)
-    if obstacle:
-        notes.append(f"It could not start here. {obstacle.partition('. ')[0]}.")
-    if config.task == "train":
-        notes += guard(config, plan.estimate.memory, plan.estimate.remedies)
-    if config.is_diagnostic:
-        config, own_notes = resolve_diagnostic(config)
-    else:
-        config, own_notes = _settle_inputs(config, request.given), []
-    if config.dry_run and not config.is_diagnostic:
-        own_notes += unchecked_notes(config)
-    config, container_notes = resolve_container(config)
-    notes += required_notes(config, os.environ)
-    return dataclasses.replace(plan, config=config, notes=(*notes, *own_notes, *container_notes))
+    if task.starts:
+        if obstacle := launcher.obstacle(config):
+            if not config.dry_run:
+                raise Refusal(obstacle)
+            notes.append(f"It could not start here. {obstacle.partition('. ')[0]}.")
+        notes += guard(plan) if task.trains else []
+        config, input_notes = task.resolve_inputs(config, request.given)
+        config, container_notes = launcher.resolve_container(config)
+        notes += [*required_notes(config, os.environ), *input_notes, *container_notes]
+    return dataclasses.replace(plan, config=config, notes=tuple(notes))
 
 
-def _settle_rehearsal(request: Request) -> Plan:
-    """The real run is settled first, so that what would be refused there is refused here."""
-    if request.config.task != "train":
-        raise Refusal(f"rehearse=true is for task=train, and task={request.config.task} was given. Leave one out.")
-    full = _settle_sizes(Request(resolve_hardware(request.config), request.given))
-    assert full.estimate
-    warnings = guard(full.config, full.estimate.memory, full.estimate.remedies)
-    small, notes = miniature(_settle_inputs(full.config, request.given), request.given)
-    plan = _settle_sizes(small)
-    return dataclasses.replace(plan, notes=(*notes, *(f"At full size: {each}" for each in warnings), *plan.notes))
+def _check_request(request: Request) -> None:
+    config, source, family = request.config, source_of(request.config), family_of(request.config)
+    check_variables(config.hw.env | config.env)
+    launcher_of(config).check(config)
+    check_keys_apply(config, request.given)
+    for entry in plugins_in_use(config):
+        if settings := getattr(entry.load(), "Settings", None):
+            plugin_settings(config, entry.name, settings)
+    if source.modality not in (None, family.modality):
+        if family.modality == "video":
+            raise Refusal(
+                f"{config.model.name} is a video model, and data={config.data.name} is text. "
+                "Use data=video or data=mock."
+            )
+        raise for_video_models(f"data={source.name}", config)
+    task_of(config).check(config)
+    family.check(config)
 
 
-def _settle_sizes(request: Request) -> Plan:
+def _estimate(request: Request) -> Plan:
     """The layout, the batch and the defaults, with what they would cost. It asks no network and reads no data."""
-    request = keep_earlier_choices(request)
-    unsettled = _derive(request.config, _device_defaults(request.config))
-    request, layouts = resolve_auto(Request(unsettled, request.given))
-    config = request.config
-    config = dataclasses.replace(config, parallelism=resolve_layout(config), data=absolute_paths(config.data))
-    request, notes = continue_run(Request(config, request.given))
-    config, layout = request.config, config.parallelism
-    config = dataclasses.replace(config, train=resolve_batch(config.train, layout.dp, request.given, layout.pp))
-    config = _derive(config, _run_defaults(config))
+    config = absolute_paths(request.config)
+    if objective_of(config).needs_logits and "train.loss" not in request.given:
+        config = updated(config, {"train.loss": "plain"})
+    request, notes, continues = continue_run(Request(config, request.given))
+    layouts = rank_layouts(request)
+    request = resolve_batch_auto(request, layouts)
+    picked = updated(request.config, {"parallelism": layouts[0].config.parallelism} if layouts else {})
+    notes += fixed_batch_notes(picked) if continues else []
+    config = derive(Request(picked, request.given))
     _check_benchmark_settings(config)
     _check_speed_settings(config)
     notes += describe_backend(config).check(config) + _precision_notes(config) + unplanned_notes(config)
-
-    # More nodes help only through the degrees that were left open.
-    reopened = dataclasses.replace(request.config, parallelism=unsettled.parallelism)
-    fixes = remedies(Request(reopened, request.given), config)
-    config = _derive(config, {"train.keep_gathered": has_room_to_keep_gathered(config)})
-    estimate = Estimate(memory_of(config), tuple(fixes), tuple(layouts))
-    return Plan(config, tuple(notes), record(config, estimate), estimate)
-
-
-def _settle_inputs(config: RunConfig, given: frozenset[str]) -> RunConfig:
-    if config.task == "preprocess" and config.data.kind not in ("text", "video"):
-        raise Refusal(
-            f"data={config.data.name} has nothing to preprocess. Use data=text or data=video, with data.path."
-        )
-    if config.checkpoint.init_from and not has_checkpoint(config):
-        config = _start_from_weights(config, given)
-    check_data(config, offline=config.dry_run)
-    if has_checkpoint(config):
-        from primus.plan.trained_inputs import require_trained_inputs  # with numpy, which a new run does not wait for
-
-        require_trained_inputs(config)
-    return resolve_video_inputs(config) if config.model.is_video else config
+    objective_of(config).check(config)
+    fixes = remedies(request, config)
+    if request.config.train.keep_gathered is None:
+        config = updated(config, {"train.keep_gathered": has_room_to_keep_gathered(config)})
+    fitting = [each for each in layouts if each.memory.within(1.0)][: 1 + RUNNERS_UP]
+    return Plan(config, memory_of(config), tuple(notes), tuple(fixes), tuple(fitting))
 
 
-def _derive(config: RunConfig, defaults: dict[str, Any]) -> RunConfig:
-    return updated(config, {key: value for key, value in defaults.items() if attrgetter(key)(config) is None})
-
-
-def _device_defaults(config: RunConfig) -> dict[str, Any]:
-    # BF16 is far slower than float32 on most CPUs, so FP8 is emulated over float32 there.
-    return {"precision.dtype": "float32" if config.on_cpu else "bfloat16", "train.compile": not config.on_cpu}
-
-
-def _run_defaults(config: RunConfig) -> dict[str, Any]:
-    splits_own_data = config.eval.every and config.data.kind in ("text", "video") and not config.data.eval_path
-    label: list[str] = [config.task] * (config.task not in ("train", "plan"))
-    label += (
-        [config.hw.name] if config.task == "preflight" else [config.model.name, config.hw.name, config.precision.name]
-    )
-    return {
-        "run.name": "-".join(label),
-        "optimizer.warmup_steps": min(config.train.steps // 10, MAX_WARMUP_STEPS),
-        "checkpoint.every": 0 if config.data.kind == "mock" else CHECKPOINT_EVERY,
-        "data.holdout": HOLDOUT if splits_own_data else 0.0,
-    }
-
-
-def _start_from_weights(config: RunConfig, given: frozenset[str]) -> RunConfig:
-    config = resolve_source(config, given, offline=config.dry_run)
-    if "optimizer.lr" in given or config.lora.rank:  # an adapter starts from nothing
-        return config
-    # The rate that pretraining ends at: its peak would undo what the weights have learnt.
-    return updated(config, {"optimizer.lr": float(f"{config.optimizer.lr * TRAINED_LR_FACTOR:.6g}")})
+def _rehearsal(full: Plan, given: frozenset[str]) -> Plan:
+    """The real run is resolved first, so that what would be refused there is refused here."""
+    warnings = [f"At full size: {each}" for each in guard(full)]
+    small, notes = miniature(task_of(full.config).resolve_inputs(full.config, given)[0], given)
+    plan = _estimate(small)
+    return dataclasses.replace(plan, notes=(*notes, *warnings, *plan.notes))
 
 
 def _check_benchmark_settings(config: RunConfig) -> None:
-    if config.train.even_routing and config.data.kind != "mock":
+    if config.train.even_routing and not source_of(config).is_synthetic:
         raise Refusal(
             "train.even_routing=true ignores the router, so the model would learn nothing useful. "
             "It is for benchmarks: use data=mock, or leave it out."

@@ -90,7 +90,7 @@ def _total_seconds(config: RunConfig, messages: Iterable[Collective]) -> float:
 
 
 def call_seconds(config: RunConfig, message: Collective) -> float:
-    hw, ranks, per_node = config.hw, message.ranks, config.gpus_per_node or 1
+    hw, ranks, per_node = config.hw, message.ranks, config.gpus_per_node
     assert hw.link_gb_s
     here = min(ranks, max(1, per_node // message.stride))
     link = hw.link_gb_s * (min(1, (here - 1) / max(1, hw.gpus - 1)) if hw.link_mesh and here > 1 else 1)

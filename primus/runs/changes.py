@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 
 from primus.config.convert import spell, to_flat
-from primus.config.schema import RunConfig
+from primus.config.schema import Config
 from primus.config.secrets import without_secrets
 from primus.runs.files import Record, append_line, cut_after, read_lines
 from primus.runs.folder import RunFolder
@@ -19,7 +19,7 @@ def read_changes(folder: RunFolder) -> list[Record]:
     return read_lines(folder.changes_file)
 
 
-def record_changes(folder: RunFolder, steps_done: int, before: RunConfig, now: RunConfig) -> list[Record]:
+def record_changes(folder: RunFolder, steps_done: int, before: Config, now: Config) -> list[Record]:
     """Returns the new ones. Those of steps that are about to be taken again are dropped."""
     if folder.changes_file.exists():
         cut_after(folder.changes_file, lambda change: change["step"] <= steps_done)

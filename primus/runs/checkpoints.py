@@ -15,7 +15,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from primus.config.schema import RunConfig
+from primus.config.schema import Config
 from primus.runs.files import flush_to_disk, read_json, write_json
 from primus.runs.folder import CONFIG, RunFolder, find_config_damage, read_config_file
 
@@ -40,7 +40,7 @@ def saved_steps(folder: RunFolder) -> list[int]:
     return folder.saved_steps()
 
 
-def checkpoint_config(folder: RunFolder, step: int) -> RunConfig:
+def checkpoint_config(folder: RunFolder, step: int) -> Config:
     """The settings that trained up to the step, whatever was asked of the run afterwards."""
     for each in [each for each in reversed(saved_steps(folder)) if each <= step]:
         if is_intact(checkpoint_dir(folder, each), CONFIG):
@@ -50,7 +50,7 @@ def checkpoint_config(folder: RunFolder, step: int) -> RunConfig:
     return read_config_file(folder.first_config_file, folder.path)
 
 
-def trained_config(folder: RunFolder) -> RunConfig:
+def trained_config(folder: RunFolder) -> Config:
     """That of the newest checkpoint, or of the run if it has none."""
     steps = saved_steps(folder)
     return checkpoint_config(folder, steps[-1]) if steps else folder.read_config()

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from primus.config.convert import spell, to_flat
-from primus.config.schema import RunConfig
+from primus.config.schema import Config
 from primus.errors import Refusal
 from primus.runs.changes import describe_changes, values_over_time
 from primus.runs.checkpoints import trained_config
@@ -56,7 +56,7 @@ _UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
 @dataclass(frozen=True)
 class Run:
     name: str
-    config: RunConfig
+    config: Config
     result: Result
     metrics: list[dict[str, Any]]
     """As many of its steps as a chart can show."""
@@ -74,7 +74,7 @@ class Run:
 
     @property
     def row(self) -> dict[str, Any]:
-        if self.config.is_diagnostic:
+        if self.config.task in ("collectives", "preflight"):
             found = {name: self.result.diagnostics.get(name) for name in DIAGNOSTIC_FIGURES}
             status, reason = self.result.status, self.result.reason
             return {"run": self.name, **self.settings, "status": status, **found, "reason": reason}
@@ -98,7 +98,7 @@ def compare(root: Path, observed: Sequence[tuple[RunFolder, Result]]) -> list[Ru
     return runs
 
 
-def _config_of_figures(folder: RunFolder, result: Result) -> RunConfig | None:
+def _config_of_figures(folder: RunFolder, result: Result) -> Config | None:
     """A resume that has taken no step has replaced `config.yaml`, and no figure is its own."""
     if result.status == "submitted" or next(steps_from_end(folder), {}).get("attempt") != result.attempt:
         with contextlib.suppress(Refusal):
@@ -106,7 +106,7 @@ def _config_of_figures(folder: RunFolder, result: Result) -> RunConfig | None:
     return readable_config(folder)
 
 
-def _summed_up(root: Path, folder: RunFolder, result: Result, config: RunConfig | None, keys: Sequence[str]) -> Run:
+def _summed_up(root: Path, folder: RunFolder, result: Result, config: Config | None, keys: Sequence[str]) -> Run:
     history = History(steps_of(folder) if result.status != "unreadable" else ())
     result = with_figures(result, config, history)
     changes, notes = [each for each in result.changes if each["step"] <= result.steps_done], list(result.notes)
@@ -117,7 +117,7 @@ def _summed_up(root: Path, folder: RunFolder, result: Result, config: RunConfig 
     flat = to_flat(config) if config else dict.fromkeys(keys, "?")
     return Run(
         name=folder.path.name if folder.path == root else os.path.relpath(folder.path, root),
-        config=config or RunConfig(),
+        config=config or Config(),
         result=replace(result, changes=changes, notes=notes),
         metrics=history.losses.lines,
         settings={key: values_over_time(changes, key, flat.get(f"{key}.name", flat.get(key))) for key in keys},

@@ -16,7 +16,7 @@ import yaml
 
 from primus.config import keys
 from primus.config.convert import from_flat, to_tree
-from primus.config.schema import RunConfig
+from primus.config.schema import Config
 from primus.errors import Refusal
 from primus.runs.files import read_json, write_atomically, write_json
 
@@ -90,6 +90,11 @@ class RunFolder:
         return self.logs / "first-config.yaml"
 
     @property
+    def plugins(self) -> Path:
+        """Copies of the plug-ins' packages, as they were when the run was last started."""
+        return self.logs / "plugins"
+
+    @property
     def lock_file(self) -> Path:
         return self.path / ".lock"
 
@@ -157,10 +162,10 @@ class RunFolder:
         if taken:
             raise Refusal(f"{self.path} is not a Primus run, but has its own {taken[0]}. Choose another run.dir.")
 
-    def write_config(self, config: RunConfig) -> None:
+    def write_config(self, config: Config) -> None:
         write_atomically(self.config_file, config_yaml(config))
 
-    def read_config(self) -> RunConfig:
+    def read_config(self) -> Config:
         """From the newest checkpoint, if `config.yaml` is lost."""
         return read_config_file(self.config_stand_in() or self.config_file, self.path)
 
@@ -235,7 +240,7 @@ class FollowedFolder(RunFolder):
             return False
 
 
-def config_yaml(config: RunConfig, *, escaped: bool = False) -> str:
+def config_yaml(config: Config, *, escaped: bool = False) -> str:
     return yaml.safe_dump(to_tree(config), sort_keys=False, allow_unicode=not escaped)
 
 
@@ -258,7 +263,7 @@ def create_new(wanted: Path) -> Path:
             return path
 
 
-def read_config_file(file: Path, run_dir: Path) -> RunConfig:
+def read_config_file(file: Path, run_dir: Path) -> Config:
     try:
         if damage := find_config_damage(file):
             raise Refusal(f"{damage}. Restore it from a backup, or start the run in another run.dir.")

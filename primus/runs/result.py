@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from primus.config.schema import RunConfig
+from primus.config.schema import Config
 from primus.errors import Refusal
 from primus.runs.changes import read_changes
 from primus.runs.checkpoints import trained_config
@@ -116,13 +116,13 @@ def conclude(folder: RunFolder, status: Status, reason: str | None = None) -> Re
     return _write_figures(folder, ended)
 
 
-def with_figures(result: Result, config: RunConfig | None, metrics: Iterable[Record] | History) -> Result:
+def with_figures(result: Result, config: Config | None, metrics: Iterable[Record] | History) -> Result:
     history = metrics if isinstance(metrics, History) else History(metrics)
     figures = history.figures(result.flops_per_token, config.hw.bf16_tflops if config else None)
     return dataclasses.replace(result, **figures)
 
 
-def readable_config(folder: RunFolder) -> RunConfig | None:
+def readable_config(folder: RunFolder) -> Config | None:
     """For describing a run, which a config that was spoilt later must not prevent."""
     for read in (RunFolder.read_config, trained_config):
         try:

@@ -1,1 +1,119 @@
-"""x"""
+"""Tasks: what a run is for. The base class is a task that builds a model.
+
+Both the launching side and the ranks load a task. So a method imports torch, or what prints, only as it is called.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from primus.backends import describe_backend
+from primus.config.convert import spell
+from primus.config.schema import Config, RunConfig
+from primus.plugins import source_of
+from primus.runs.events import announce
+from primus.runs.files import write_atomically
+from primus.runs.folder import RunFolder
+from primus.runs.result import Result
+from primus.weights.source import download
+
+if TYPE_CHECKING:
+    from primus.config.groups import Catalog
+    from primus.plan.estimate import Plan
+    from primus.terminal import Output
+    from primus.worker.rank import Rank
+
+
+class Task:
+    name: str
+    starts = True
+    """Whether anything is started, or the command only answers."""
+    builds_model = True
+    reads_data = True
+    trains = False
+    """Whether it takes steps, so that it is held to the memory plan, and can be rehearsed and resumed."""
+    only_prepares = False
+    """Whether another task may take its folder over."""
+    examines_gpus = False
+    """Whether it reports a GPU that is missing or partitioned, in place of being refused or fitted to it."""
+
+    # Before the start
+
+    def implied(self, typed: Mapping[str, Any], catalog: Catalog) -> dict[str, Any]:
+        """The overrides that follow from those typed, and give way to them."""
+        return {}
+
+    def needs_ranks(self, config: Config) -> bool:
+        """Whether it takes the job's devices. If not, one process runs `prepare` alone."""
+        return self.starts
+
+    def label(self, config: Config) -> list[str]:
+        """The words of the default `run.name`."""
+        return [self.name, *setup_label(config)]
+
+    def check(self, config: Config) -> None:
+        """Refuses a request that cannot work, before anything is derived."""
+
+    def resolve_inputs(self, config: RunConfig, given: frozenset[str]) -> tuple[RunConfig, list[str]]:
+        """Checks what it reads. Returns the config with whatever that decides, and notes."""
+        from primus.plan.inputs import dry_run_notes, resolve_weights_and_data
+
+        config = resolve_weights_and_data(config, given)
+        return config, dry_run_notes(config) if config.dry_run else []
+
+    # On a rank
+
+    def prepare(self, config: RunConfig, folder: RunFolder, rank: int) -> None:
+        """Before torch and the watchdog, since a large corpus or model takes as long as it takes."""
+        prepare_data_on_rank(config, folder, rank)
+        download(config, with_weights=not folder.saved_steps())
+
+    def run(self, rank: Rank) -> None:
+        """One rank's work. The run is completed when this returns, unless it has recorded another end."""
+        raise NotImplementedError(f"task={self.name} needs a method named run.")
+
+    # In the terminal
+
+    def answers_here(self, config: Config) -> bool:
+        """Whether `answer` does all the work, in the launching process and without a run's folder."""
+        return not self.starts
+
+    def answer(self, plan: Plan, output: Output) -> Any:
+        """Returns the document for `format=json`."""
+        raise NotImplementedError(f"task={self.name} needs a method named answer.")
+
+    def rows(self, plan: Plan) -> dict[str, str]:
+        """Its own lines of the header."""
+        return {"data": " ".join([plan.config.data.name, spell(plan.config.data.path or "")]).strip()}
+
+    def header(self, plan: Plan, output: Output) -> None:
+        from primus.tasks.summary import show_header
+
+        show_header(plan, self.rows(plan), output)
+
+    def dry_run_details(self, config: RunConfig) -> tuple[dict[str, str], dict[str, Any]]:
+        """Its own sections of a dry run, by heading; and its own keys of the JSON document."""
+        options = describe_backend(config).native_options(config)
+        listed = "\n".join(f"  {name}={spell(value)}" for name, value in options.items())
+        return {f"{config.backend.name} options": listed}, {"backend_options": options}
+
+    def summary(self, config: RunConfig, folder: RunFolder, result: Result, output: Output) -> None:
+        from primus.tasks.summary import show_summary
+
+        show_summary(config, folder, result, output)
+
+
+def setup_label(config: Config) -> list[str]:
+    return [config.model.name, config.hw.name, config.precision.name]
+
+
+def prepare_data_on_rank(config: RunConfig, folder: RunFolder, rank: int) -> int | None:
+    """Returns how many tokens the cache holds, for data that has one."""
+    summary = source_of(config).prepare(config, lambda done, total: None)
+    if summary and rank == 0:
+        if summary.left_out:
+            write_atomically(folder.logs / "left-out.txt", "".join(f"{file}\n" for file in summary.left_out))
+        for note in () if config.uses_this_python else summary.notes:  # or the launcher has shown them
+            announce(folder, note)
+    return summary.tokens if summary else None

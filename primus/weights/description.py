@@ -1,18 +1,20 @@
-"""What travels inside a checkpoint so that it can be exported by itself: config, tokenizer and base settings."""
+"""What travels inside a checkpoint so that it can be exported by itself: its tokenizer and base settings."""
 
 import contextlib
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from primus.config.convert import shareable, updated
-from primus.config.schema import RunConfig
+from primus.config.convert import resolved, updated
+from primus.config.schema import Config, RunConfig
 from primus.data.hub_access import hub_file
-from primus.data.tokenizer import BYTES, Tokenizer, find_files, needs_network
+from primus.data.tokenizer import BYTES, Tokenizer, find_files, load_tokenizer, needs_network, save_tokenizer
 from primus.errors import Refusal
+from primus.plugins import source_of
 from primus.runs.checkpoints import BASE, TOKENIZER, checkpoint_config, checkpoint_dir, is_intact, trained_config
-from primus.runs.files import read_json
-from primus.runs.folder import CONFIG, RunFolder, config_yaml
+from primus.runs.files import read_json, write_json
+from primus.runs.folder import RunFolder
 from primus.weights.hf_config import hf_config, rope_of
 
 Settings = dict[str, Any]
@@ -26,13 +28,10 @@ _OF_THE_BASES_FILES = (
 )
 
 
-def describe_weights(config: RunConfig, folder: RunFolder) -> dict[str, bytes]:
+def describe_weights(config: Config, folder: RunFolder) -> dict[str, bytes]:
     """Each file's content, by its path in a checkpoint."""
-    files = {CONFIG: config_yaml(shareable(config)).encode()}
-    if config.model.is_video:
-        return files
     base = base_settings(config, folder, offline=True)
-    files |= {f"{BASE}/{name}": json.dumps(settings, indent=2).encode() for name, settings in base.items()}
+    files = {f"{BASE}/{name}": json.dumps(settings, indent=2).encode() for name, settings in base.items()}
     with contextlib.suppress(Refusal):  # mock data needs no tokenizer, and any other is refused by its loader
         if config.data.tokenizer != BYTES and not needs_network(config.data.tokenizer):
             found = find_files(config.data.tokenizer)
@@ -40,7 +39,7 @@ def describe_weights(config: RunConfig, folder: RunFolder) -> dict[str, bytes]:
     return files
 
 
-def base_settings(config: RunConfig, folder: RunFolder, *, offline: bool, depth: int = 0) -> dict[str, Settings]:
+def base_settings(config: Config, folder: RunFolder, *, offline: bool, depth: int = 0) -> dict[str, Settings]:
     """Those of the weights that a run started from, by file name. They may since have been removed."""
     for step in reversed(folder.saved_steps()):
         files = list((checkpoint_dir(folder, step) / BASE).glob("*.json"))
@@ -68,15 +67,34 @@ def trained_tokenizer(folder: RunFolder, step: int) -> str:
 
 def config_to_export(folder: RunFolder, step: int) -> RunConfig:
     """A video model's encoders are too large to travel, so the run's config may know better where they are now."""
-    config = checkpoint_config(folder, step)
+    config = resolved(checkpoint_config(folder, step))
     encoders = Path(config.model.video.encoders or "")
     if encoders.is_absolute() and not encoders.exists():
         return updated(config, {"model.video.encoders": folder.read_config().model.video.encoders})
     return config
 
 
+def write_settings(
+    config: RunConfig, folder: RunFolder, step: int, draft: Path, dtype: str, warn: Callable[[str], None]
+) -> None:
+    base, name = base_settings(config, folder, offline=False), trained_tokenizer(folder, step)
+    if config.checkpoint.init_from and not base:
+        warn(f"{config.checkpoint.init_from} is no longer here, so its context length and stop tokens are not kept.")
+    try:
+        tokenizer = load_tokenizer(name)
+    except Refusal as refusal:
+        if not source_of(config).is_synthetic:
+            raise
+        warn(f"The export has no tokenizer, and the run used none. {refusal}")
+        tokenizer = None
+    else:
+        save_tokenizer(name, draft)
+    for file, settings in exported_settings(config, base, tokenizer, dtype).items():
+        write_json(draft / file, settings)
+
+
 def exported_settings(
-    config: RunConfig, base: dict[str, Settings], tokenizer: Tokenizer | None, dtype: str
+    config: Config, base: dict[str, Settings], tokenizer: Tokenizer | None, dtype: str
 ) -> dict[str, Settings]:
     """By file name, with all of the base model's that training did not change."""
     theirs, generation = base.get(MODEL_SETTINGS, {}), base.get(GENERATION_SETTINGS, {})
@@ -87,7 +105,7 @@ def exported_settings(
     if tokenizer:
         ids = {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id}
         stops = [each for settings in (theirs, generation) for each in _as_list(settings.get("eos_token_id"))]
-        is_untouched = config.data.kind == "mock" or config.data.tokenizer == config.checkpoint.init_from
+        is_untouched = source_of(config).is_synthetic or config.data.tokenizer == config.checkpoint.init_from
         if not (is_untouched or tokenizer.eos_id in stops):  # in another tokenizer, the base's ids are other tokens
             kept, generation = _without_token_ids(kept), generation and _without_token_ids(generation) | ids
         kept = ids | kept

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from primus.config.schema import RunConfig
+from primus.config.schema import Config
 from primus.config.schema.model import Model
 from primus.errors import Refusal
 
@@ -39,7 +39,7 @@ EXPERT_BIAS = "e_score_correction_bias"
 _LATENT_NORM_EPS = 1e-6
 
 
-def hf_config(config: RunConfig) -> dict[str, Any]:
+def hf_config(config: Config) -> dict[str, Any]:
     """In the spelling of transformers 4, which 5 also reads."""
     model = config.model
     specific = _deepseek(config) if model.has_latent_attention else _grouped_query(model)
@@ -93,7 +93,7 @@ def differences(model: Model) -> list[str]:
 
 def _grouped_query(model: Model) -> dict[str, Any]:
     fields: dict[str, Any] = {"head_dim": model.head_size, "rope_scaling": None}
-    if model.family == "llama3":
+    if model.architecture == "llama3":
         if model.rope_scaling != 1:
             fields["rope_scaling"] = {
                 "rope_type": "llama3",
@@ -110,7 +110,7 @@ def _grouped_query(model: Model) -> dict[str, Any]:
     return _named("qwen3_moe", "Qwen3Moe") | fields | _routing(model) | {"num_experts": model.moe.n_experts}
 
 
-def _deepseek(config: RunConfig) -> dict[str, Any]:
+def _deepseek(config: Config) -> dict[str, Any]:
     model, moe, mla = config.model, config.model.moe, config.model.mla
     if model.n_moe_layers and not moe.n_shared:
         raise Refusal("transformers has no DeepSeek without shared experts. Use model.moe.n_shared=1 or more.")

@@ -10,40 +10,41 @@ from primus.config.places import name_or_absolute
 from primus.config.schema import RunConfig
 from primus.data.hub_access import hub_file, local_copy
 from primus.errors import Refusal
+from primus.plugins import family_of
 from primus.runs.checkpoints import saved_steps, trained_config
 from primus.runs.folder import RunFolder
 from primus.weights.hf_config import KEYS, hf_config, rope_of
-from primus.weights.pipeline import check_pipeline
 from primus.weights.shards import TRANSFORMERS, tensor_files
 from primus.weights.wan import ENCODER_PARTS
 
 LORA_KEYS = ("lora.rank", "lora.alpha", "lora.targets")
-_KEY = "checkpoint.init_from"
-_MODEL_FILES = ["config.json", "generation_config.json", "model*.safetensors*"]
+INIT_FROM = "checkpoint.init_from"
 _YARN = "model.mla.yarn"
 _ROTARY = ("model.rope_", _YARN)
 
 
-def resolve_source(config: RunConfig, given: frozenset[str], *, offline: bool) -> RunConfig:
+def resolve_source(config: RunConfig, given: frozenset[str]) -> RunConfig:
     """Makes a folder's path absolute, and takes the tokenizer or encoders that the weights were trained with."""
-    source = name_or_absolute(config.checkpoint.init_from or "")
-    companion = "model.video.encoders" if config.model.is_video else "data.tokenizer"
-    changes: dict[str, Any] = {companion: source}
+    source, family = name_or_absolute(config.checkpoint.init_from or ""), family_of(config)
     if (run := RunFolder(Path(source))).holds_run():
-        changes = _from_run(config, run, companion, given)
-    elif config.model.is_video:
-        check_pipeline(config, _KEY, source, offline)
-        if Path(source).is_absolute() and not (Path(source) / "vae").is_dir():
-            changes = {}
-    elif Path(source).is_absolute():
+        changes = _from_run(config, run, family.companion, given)
+    else:
+        changes = family.check_weights(config, source, given)
+    return updated(config, {INIT_FROM: source} | _not_given(changes, given))
+
+
+def check_model_folder(config: RunConfig, source: str, given: frozenset[str]) -> dict[str, Any]:
+    """Of a `transformers` model, here or on the Hub. Returns the keys that it decides."""
+    changes: dict[str, Any] = {"data.tokenizer": source}
+    if Path(source).is_absolute():
         _require_model_folder(Path(source))
         changes = changes if Path(source, "tokenizer.json").is_file() else {}
         changes |= _from_config_file(config, source, Path(source, "config.json"), given)
         if not (config.dry_run and is_placeholder(source)):
             tensor_files(Path(source), TRANSFORMERS)
-    elif (config_file := hub_file(_KEY, source, "config.json", offline)) is not None:
+    elif (config_file := hub_file(INIT_FROM, source, "config.json", config.dry_run)) is not None:
         changes |= _from_config_file(config, source, config_file, given)
-    return updated(config, {_KEY: source} | _not_given(changes, given))
+    return changes
 
 
 def is_placeholder(source: str) -> bool:
@@ -62,8 +63,7 @@ def download(config: RunConfig, *, with_weights: bool) -> None:
 
 def pretrained_folder(config: RunConfig) -> Path:
     """Downloads the weights if they are not here yet."""
-    wanted = ["transformer*/*"] if config.model.is_video else _MODEL_FILES
-    return local_copy(_KEY, config.checkpoint.init_from or "", wanted)
+    return local_copy(INIT_FROM, config.checkpoint.init_from or "", list(family_of(config).weight_files))
 
 
 def named_encoders(config: RunConfig) -> Path | None:
@@ -78,7 +78,7 @@ def _not_given(changes: dict[str, Any], given: frozenset[str]) -> dict[str, Any]
 
 def _from_run(config: RunConfig, run: RunFolder, companion: str, given: frozenset[str]) -> dict[str, Any]:
     if not saved_steps(run):
-        raise Refusal(f"{_KEY}={run.path} has no checkpoint. Train it with checkpoint.every set.")
+        raise Refusal(f"{INIT_FROM}={run.path} has no checkpoint. Train it with checkpoint.every set.")
     earlier = trained_config(run)
     before = to_flat(earlier)
     kept = {companion: before[companion]}
@@ -89,10 +89,10 @@ def _from_run(config: RunConfig, run: RunFolder, companion: str, given: frozense
         stretched = "model.rope_scaling" in given and config.model.rope_scaling != earlier.model.rope_scaling
         kept[_YARN] = config.model.mla.yarn if config.model.mla.yarn is not None else earlier.uses_yarn or stretched
     if changed := [each for each in model_differences(earlier, config) if not each.startswith(_ROTARY)]:
-        raise Refusal(f"{_KEY}={run.path} is another model ({earlier.model.name}): {'; '.join(changed)}.")
+        raise Refusal(f"{INIT_FROM}={run.path} is another model ({earlier.model.name}): {'; '.join(changed)}.")
     if earlier.lora.rank and earlier.lora != config.lora:
         raise Refusal(
-            f"{_KEY}={run.path} trained a LoRA: {'; '.join(differences(earlier, config, LORA_KEYS))}. "
+            f"{INIT_FROM}={run.path} trained a LoRA: {'; '.join(differences(earlier, config, LORA_KEYS))}. "
             "Use the same, or start from its `export --merge`."
         )
     return kept
@@ -100,10 +100,10 @@ def _from_run(config: RunConfig, run: RunFolder, companion: str, given: frozense
 
 def _require_model_folder(path: Path) -> None:
     if not os.path.isdir(path):  # noqa: PTH112 (Path's raises for a name that is too long)
-        raise Refusal(f"{_KEY}={path} is not a folder. Give a Hugging Face name or folder, or a run's folder.")
+        raise Refusal(f"{INIT_FROM}={path} is not a folder. Give a Hugging Face name or folder, or a run's folder.")
     if not (path / "config.json").is_file() or not any(path.glob("*.safetensors")):
         raise Refusal(
-            f"{_KEY}={path} is neither a run's folder nor a model with config.json and .safetensors files. "
+            f"{INIT_FROM}={path} is neither a run's folder nor a model with config.json and .safetensors files. "
             "transformers writes those with save_pretrained."
         )
 
@@ -126,11 +126,11 @@ def _check_config(config: RunConfig, source: str, theirs: dict[str, Any]) -> Non
     ours = _comparable(hf_config(config))
     if theirs.get("model_type") != ours["model_type"]:
         raise Refusal(
-            f"{_KEY}={source} is a {theirs.get('model_type')} model, and {config.model.name} is a "
+            f"{INIT_FROM}={source} is a {theirs.get('model_type')} model, and {config.model.name} is a "
             f"{ours['model_type']}. Choose the matching model=."
         )
     if "quantization_config" in theirs:
-        raise Refusal(f"{_KEY}={source} holds quantised weights. Give a BF16 or float32 copy.")
+        raise Refusal(f"{INIT_FROM}={source} holds quantised weights. Give a BF16 or float32 copy.")
     theirs |= {"mlp_bias": theirs.get("mlp_bias") or None}
     changed = [
         f"{KEYS.get(name, name)} is {spell(ours.get(name))} here and {spell(theirs[name])} there"
@@ -139,7 +139,7 @@ def _check_config(config: RunConfig, source: str, theirs: dict[str, Any]) -> Non
     ]
     if changed:
         raise Refusal(
-            f"{_KEY}={source} is not {config.model.name}: {'; '.join(changed)}. "
+            f"{INIT_FROM}={source} is not {config.model.name}: {'; '.join(changed)}. "
             "Choose the matching model=, or set these keys."
         )
 

@@ -20,6 +20,7 @@ from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.tensor import DTensor
 
 from primus.backends import Engine
+from primus.config.convert import resolved
 from primus.config.places import worker_command
 from primus.config.schema import RunConfig
 from primus.data import Loader
@@ -187,7 +188,7 @@ def start_from_weights(config: RunConfig, folder: RunFolder, world: World, engin
                 held.enter_context(store.in_use(store.checkpoint_dir(earlier, each)))
             step, _ = _newest_whole(earlier, folder, world)
             held.enter_context(store.in_use(store.checkpoint_dir(earlier, step)))
-            trained = store.checkpoint_config(earlier, step)
+            trained = resolved(store.checkpoint_config(earlier, step))
             if trained.backend.name == config.backend.name:
                 _load_weights(earlier, step, trained, world, engine)
             else:

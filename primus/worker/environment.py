@@ -1,6 +1,5 @@
 """What a rank adds to its own environment before it imports torch: what only its node or image can tell."""
 
-import dataclasses
 import hashlib
 import importlib.metadata
 import importlib.util
@@ -10,12 +9,14 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from primus.config.convert import updated
 from primus.config.places import user_cache
 from primus.config.schema import RunConfig
 from primus.errors import RunFailure
 from primus.hardware.detect import local_gpus
 from primus.hardware.environment import rank_variables, required_notes
 from primus.hardware.match import as_found, gpus_for
+from primus.plugins import task_of
 from primus.runs.events import announce
 from primus.runs.folder import RunFolder
 
@@ -25,11 +26,11 @@ def prepare_environment(config: RunConfig, folder: RunFolder, rank: int) -> RunC
     if config.on_cpu or not config.needs_ranks:
         return config
     if config.hw.arch is None and (gpus := gpus_for(config.hw, local_gpus())):
-        config = dataclasses.replace(config, hw=as_found(config.hw, gpus[0]))
+        config = updated(config, {"hw": as_found(config.hw, gpus[0])})
         for note in required_notes(config, os.environ) if rank == 0 else ():
             announce(folder, note)
         os.environ.update(rank_variables(config, os.environ))
-    if config.hw.vendor == "amd" and not config.is_diagnostic:
+    if config.hw.vendor == "amd" and task_of(config).builds_model:
         provide_aiter_cache(config.hw.arch or "")
     return config
 

@@ -10,7 +10,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
-from primus.backends import ExportOptions, load_backend, load_video_backend
+from primus.backends import ExportOptions, load_backend
 from primus.backends.weight_files import FILE_BYTES, write_weights
 from primus.config.schema.model import Model
 from primus.runs.checkpoints import checkpoint_dir
@@ -47,8 +47,8 @@ def export_weights(
     folder: RunFolder, step: int, to: Path, options: ExportOptions, file_bytes: int = FILE_BYTES
 ) -> None:
     config, weights = config_to_export(folder, step), SavedWeights(checkpoint_dir(folder, step))
-    if config.model.is_video:
-        load_video_backend(config).export(config, weights, to, options)
+    if write_folder := getattr(load_backend(config), "export", None):
+        write_folder(config, weights, to, options)
     else:
         named, dtype = load_backend(config).to_hugging_face(config, weights), getattr(torch, options.dtype)
         write_weights(_as_transformers_wants(named, config.model, dtype), to, TRANSFORMERS, file_bytes)

@@ -46,7 +46,7 @@ class TuningCache:
         settings = {key: value for key, value in to_flat(config).items() if key.startswith(_SHAPE_THE_KERNELS)}
         name = hashlib.sha256(json.dumps([torch.__version__, stage, settings]).encode()).hexdigest()[:32]
         self._compiled, self._tuned = (user_cache() / "kernels" / f"{name}.{kind}" for kind in ("bin", "csv"))
-        self._compiles, self._tunes = bool(config.train.compile), config.kernels.tunable_op
+        self._compiles, self._tunes = config.train.compile, config.kernels.tunable_op
         self._writes = place == 0
         # Otherwise one traced graph may stand for different work on different ranks.
         self._ranks_are_alike = config.parallelism.tp == config.parallelism.cp == config.parallelism.ep == 1

@@ -5,45 +5,34 @@ import math
 import time
 from typing import Any, cast
 
-from primus.backends import Engine, VideoEngine, load_backend
+from primus.backends import Engine, VideoEngine
+from primus.config.convert import shareable
 from primus.config.schema import RunConfig
-from primus.data import Loader, VideoBatch
-from primus.data.loader import open_loader
+from primus.data import Loader, open_loader
 from primus.data.loaders import Prefetcher
 from primus.errors import RunFailure
-from primus.plan.counts import video_flops
+from primus.plugins import family_of, objective_of
 from primus.runs.changes import describe_changes, record_changes
 from primus.runs.checkpoints import checkpoint_config
 from primus.runs.events import announce
-from primus.runs.folder import RunFolder
-from primus.weights.description import describe_weights
+from primus.runs.folder import CONFIG, RunFolder, config_yaml
 from primus.worker.checkpoints import Saver, restore
-from primus.worker.kernel_cache import TuningCache
 from primus.worker.profiling import profiled
-from primus.worker.rank import RankShare
-from primus.worker.recorder import Recorder
-from primus.worker.trials import choose_kernels, prove_fast_paths
-from primus.worker.video import encode
-from primus.worker.watchdog import Signals, Watchdog
+from primus.worker.rank import Rank
 from primus.worker.world import World
 
 
-def train(config: RunConfig, folder: RunFolder, world: World, signals: Signals, watchdog: Watchdog) -> None:
-    description = describe_weights(config, folder) if world.rank == 0 else {}
-    requested = config
-    if config.model.is_video:
-        encode(config, folder, world, signals, watchdog)
-    config = choose_kernels(config, folder, world)
-    tuning = TuningCache(config, folder, world)
-    tuning.load()
-    config = prove_fast_paths(config, folder, world)
-    engine = load_backend(config).build(config, world.device)
+def train(rank: Rank) -> None:
+    requested, folder, world, watchdog = rank.config, rank.folder, rank.world, rank.watchdog
+    description = _describe_weights(requested, folder) if world.rank == 0 else {}
+    rank.encode()
+    engine, config = rank.build_engine(), rank.config
     loader = Prefetcher(open_loader(config, engine.data_rank))
     held_out = loader.held_out() if config.eval.every else []
     step = restore(config, folder, world, engine, loader)
     if world.rank == 0:
         _note_changes(requested, folder, step)
-    saver, recorder = Saver(config, folder, world, engine, loader, description), Recorder(config, folder, world)
+    saver, recorder = Saver(config, folder, world, engine, loader, description), rank.recorder
     recorder.begin(step, engine)
 
     gc.freeze()  # what the imports and the model made is never looked through again
@@ -58,14 +47,13 @@ def train(config: RunConfig, folder: RunFolder, world: World, signals: Signals, 
                 record = _take_step(step, config, world, engine, loader)
             record |= from_trace | {"checkpoint_seconds": paused_seconds}
             if step == first_step:
-                tuning.save()
+                rank.tuning.save()
             if _is_due(config.eval.every, step, config):
                 watchdog.expect(f"evaluating step {step}", slow=True)
                 record["eval_loss"] = loss = engine.evaluate(held_out)
-                if not config.model.is_video:
+                if objective_of(config).name == "next_token":
                     record["eval_perplexity"] = math.exp(min(loss, 700))
-            asked = signals.received or (world.rank == 0 and folder.stop_file.exists())
-            record["peak_memory_gib"], anyone_asked = world.highest(world.peak_memory_gib(), asked)
+            record["peak_memory_gib"], anyone_asked = world.highest(world.peak_memory_gib(), rank.is_asked_to_stop)
             stopping = bool(anyone_asked)
             recorder.step(record)
 
@@ -78,7 +66,7 @@ def train(config: RunConfig, folder: RunFolder, world: World, signals: Signals, 
                 saver.save(step)
                 paused_seconds = time.perf_counter() - started
             if _is_due(config.generate.every, step, config) and not stopping:
-                share = RankShare(folder, world, watchdog)
+                share = rank.share(stoppable=False)
                 recorder.videos(step, cast(VideoEngine, engine).generate(folder.videos / f"step-{step}", share))
             if step % config.train.gc_every == 0:  # a collection on one rank stalls them all, so they collect together
                 gc.collect(1)
@@ -89,6 +77,10 @@ def train(config: RunConfig, folder: RunFolder, world: World, signals: Signals, 
         recorder.end("completed")
     else:
         recorder.stop(f"at step {step}; {'saved' if config.checkpoint.on_stop else 'not saved'}")
+
+
+def _describe_weights(config: RunConfig, folder: RunFolder) -> dict[str, bytes]:
+    return {CONFIG: config_yaml(shareable(config)).encode()} | family_of(config).checkpoint_files(config, folder)
 
 
 def _note_changes(config: RunConfig, folder: RunFolder, step: int) -> None:
@@ -109,8 +101,6 @@ def _take_step(step: int, config: RunConfig, world: World, engine: Engine, loade
             f"training diverged at step {step}: the loss is {result.loss} and the gradient norm "
             f"{result.grad_norm}. Lower optimizer.lr, or warm up for longer.".replace("nan", "NaN")
         )
-    first = batches[0]
-    own = {"flops_per_sample": video_flops(config, first.latents.shape)} if isinstance(first, VideoBatch) else {}
     return {
         "step": step,
         "loss": result.loss,
@@ -120,12 +110,12 @@ def _take_step(step: int, config: RunConfig, world: World, engine: Engine, loade
         "data_seconds": data_seconds,
         config.unit: step * config.units_per_step,
         f"{config.unit}_per_second_per_device": config.units_per_step / seconds / world.size,
-        **own,
+        **family_of(config).step_metrics(config, batches),
         "time": time.time(),
         "attempt": world.attempt,
     }
 
 
-def _is_due(every: int | None, step: int, config: RunConfig) -> bool:
+def _is_due(every: int, step: int, config: RunConfig) -> bool:
     """At each multiple of `every` and at the last step, unless `every` is 0."""
     return bool(every and (step % every == 0 or step == config.train.steps))

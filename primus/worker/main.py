@@ -13,21 +13,20 @@ from pathlib import Path
 from typing import NoReturn, cast
 
 from primus.backends import ExportOptions
-from primus.config.schema import RunConfig
+from primus.config.convert import resolved
 from primus.errors import Refusal, RunFailure, Stopped
-from primus.launchers.slurm import batch_job
-from primus.runs.checkpoints import remove_drafts, saved_steps
-from primus.runs.events import RankError, announce, record_error
-from primus.runs.files import write_atomically
+from primus.plugins import task_of, use_copies
+from primus.runs.checkpoints import remove_drafts
+from primus.runs.events import RankError, record_error
 from primus.runs.folder import FollowedFolder, RunFolder
 from primus.runs.result import conclude
-from primus.weights.source import download
 from primus.worker.environment import prepare_environment
 from primus.worker.watchdog import Signals, Watchdog
 
 
 def main(arguments: Sequence[str]) -> NoReturn:
     verb, path, *rest = arguments
+    use_copies(RunFolder(Path(path)).plugins)
     match verb:
         case "run":
             run_rank(FollowedFolder(Path(path)))
@@ -36,10 +35,6 @@ def main(arguments: Sequence[str]) -> NoReturn:
 
             export_weights(RunFolder(Path(path)), int(rest[0]), Path(rest[1]), ExportOptions(**json.loads(rest[2])))
             _exit(0)
-        case "slurm-task":
-            _exit(batch_job.run_task(Path(path)))
-        case "slurm-finish":
-            _exit(batch_job.finish(Path(path), int(rest[0])))
     sys.exit(f"{verb} is not something that a worker does.")
 
 
@@ -61,53 +56,34 @@ def run_rank(folder: RunFolder) -> NoReturn:
     _exit(0)
 
 
-def _run(folder: RunFolder, attempt: str, rank: int, signals: Signals) -> None:
-    config = prepare_environment(folder.read_config(), folder, rank)
-    os.environ.setdefault("OMP_NUM_THREADS", str(_threads(config.gpus_per_node or 1)))
-    if not config.is_diagnostic:
-        _fetch_inputs(config, folder, rank)  # before the watchdog: a large corpus or model takes as long as it takes
-    if config.task == "preprocess" and not config.needs_ranks:
+def _run(folder: RunFolder, attempt: str, number: int, signals: Signals) -> None:
+    config = prepare_environment(resolved(folder.read_config()), folder, number)
+    os.environ.setdefault("OMP_NUM_THREADS", str(_threads(config.gpus_per_node)))  # numpy reads it as it loads
+    task = task_of(config)
+    task.prepare(config, folder, number)
+    if not config.needs_ranks:
         conclude(folder, "completed")
         return
-
     gc.disable()  # importing torch makes a million objects, and collecting among them is a fifth of its time
-    watchdog = Watchdog(folder, attempt, rank, config.train.timeout_seconds)
+    watchdog = Watchdog(folder, attempt, number, config.train.timeout_seconds)
     from primus.worker.kernel_cache import key_compiler_caches
-    from primus.worker.recorder import Recorder
+    from primus.worker.rank import Rank
     from primus.worker.torch_api import require_private_api
     from primus.worker.world import join_world
 
-    if not config.is_diagnostic:
+    if task.builds_model:
         require_private_api(config)
         key_compiler_caches()
-    world = join_world(config, folder, attempt)
-    if config.is_diagnostic:
-        from primus.worker.diagnose import diagnose as task
-    elif config.task == "train":
-        from primus.worker.loop import train as task
-    else:
-        from primus.worker.video import run_task as task
-    if config.task != "train":  # the training loop collects at steps of its own choosing
+    rank = Rank(config, folder, join_world(config, folder, attempt), signals, watchdog)
+    if not task.trains:  # the training loop collects at steps of its own choosing
         gc.freeze()
         gc.enable()
     try:
-        task(config, folder, world, signals, watchdog)
+        task.run(rank)
     except Stopped as where:
-        Recorder(config, folder, world).stop(str(where))
-
-
-def _fetch_inputs(config: RunConfig, folder: RunFolder, rank: int) -> None:
-    from primus.data.prepare import prepare_data  # numpy reads OMP_NUM_THREADS as it loads
-
-    summary = prepare_data(config, lambda done, total: None)
-    if summary and rank == 0:
-        if summary.left_out:
-            write_atomically(folder.logs / "left-out.txt", "".join(f"{file}\n" for file in summary.left_out))
-        for note in () if config.uses_this_python else summary.notes:  # or the launcher has shown them
-            announce(folder, note)
-    if summary and config.task == "preprocess":
-        announce(folder, f"The cache holds {summary.tokens:,} tokens.")
-    download(config, with_weights=config.task != "preprocess" and not saved_steps(folder))
+        rank.recorder.stop(str(where))
+    if not rank.recorder.has_ended:
+        rank.recorder.end("completed")
 
 
 def _threads(ranks_here: int) -> int:

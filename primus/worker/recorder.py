@@ -16,6 +16,7 @@ import primus
 from primus.backends import Engine, describe_backend
 from primus.config.convert import shareable, to_tree
 from primus.config.schema import RunConfig
+from primus.plugins import task_of
 from primus.runs.changes import read_changes
 from primus.runs.events import announce
 from primus.runs.files import append_line, cut_after, flush_to_disk
@@ -34,6 +35,7 @@ class Recorder:
         self._config, self._folder, self._world = config, folder, world
         self._writes = world.rank == 0
         self._tracker: Tracker | None = None
+        self.has_ended = False
 
     def begin(self, steps_done: int, engine: Engine | None = None) -> None:
         """A task that examines the machines builds no engine."""
@@ -80,6 +82,7 @@ class Recorder:
         self.end("stopped", f"{cause} {where}")
 
     def end(self, status: Status, reason: str | None = None) -> None:
+        self.has_ended = True
         self._world.barrier()
         if self._writes:
             result = conclude(self._folder, status, reason)
@@ -104,7 +107,7 @@ class Recorder:
             "torch": str(torch.__version__),
         }
         versions |= {name: version for name in ("hip", "cuda") if (version := getattr(torch.version, name))}
-        packages = () if self._config.is_diagnostic else describe_backend(self._config).PACKAGES
+        packages = describe_backend(self._config).PACKAGES if task_of(self._config).builds_model else ()
         return versions | {name: importlib.metadata.version(name) for name in packages}
 
 

@@ -50,7 +50,7 @@ def require_private_api(config: RunConfig) -> None:
     needed = {
         "training": True,
         "train.compile=true": config.train.compile,
-        "train.loss=fused": config.train.loss == "fused" and not config.model.is_video,
+        "train.loss=fused": config.train.loss == "fused" and config.unit == "tokens",
         "profile.steps": config.profile.steps,
         f"backend={config.backend.name}": True,
     }

@@ -17,13 +17,14 @@ from primus.backends import describe_backend, load_backend
 from primus.backends.tensors import seeded_for
 from primus.config.convert import updated
 from primus.config.schema import RunConfig
-from primus.data.video.shapes import tokens_per_sample
 from primus.errors import RunFailure
+from primus.families import tokens_per_sample
 from primus.hardware.environment import KEEP_CASTS, NO_BUFFER_OPS
 from primus.kernels.attention import attention_kernel
 from primus.kernels.catalog import candidates, fp8_expert_kernels, is_traceable, kinds_in_use
 from primus.kernels.grouped_mm import PADDING_ROWS, expert_inputs, grouped_mm_kernel
 from primus.kernels.trials import Compute, FastPath, Trial, Verdict, agree, fastest, run_trials, try_compiled, try_fp8
+from primus.plugins import family_of
 from primus.runs.checkpoints import saved_steps
 from primus.runs.events import Level, announce
 from primus.runs.folder import RunFolder
@@ -77,15 +78,16 @@ def _by_trial(config: RunConfig, kind: str, names: list[str], preferred: list[st
 
 
 def _attention(config: RunConfig, device: torch.device) -> Problem:
-    dtype = getattr(torch, config.precision.dtype or "")
+    dtype = getattr(torch, config.precision.dtype)
     draw = functools.partial(torch.randn, generator=torch.Generator(device), dtype=dtype, device=device)
     model, layout, tokens = config.model, config.parallelism, tokens_per_sample(config)
-    sharing, tokens = (layout.cp, tokens) if model.is_video else (layout.tp, tokens // layout.cp)
+    is_causal = family_of(config).modality == "language"
+    sharing, tokens = (layout.tp, tokens // layout.cp) if is_causal else (layout.cp, tokens)
     (key, value), batch = model.head_sizes, 1 if layout.pp > 1 else config.train.local_batch_size
     shapes = [(model.n_heads, key), (model.kv_heads, key), (model.kv_heads, value)]
 
     def load(name: str) -> Compute:
-        attend = functools.partial(attention_kernel(name), causal=not model.is_video)
+        attend = functools.partial(attention_kernel(name), causal=is_causal)
         if config.train.activation_checkpoint == "selective" and not is_traceable(name):
             return functools.partial(checkpoint, attend, use_reentrant=False)  # as in the run: its output is not kept
         return attend
@@ -128,7 +130,7 @@ def prove_fast_paths(config: RunConfig, folder: RunFolder, world: World) -> RunC
 
 
 def _compiles_rightly(config: RunConfig, trials: "_Trials") -> bool:
-    dtype = getattr(torch, config.precision.dtype or "")
+    dtype = getattr(torch, config.precision.dtype)
 
     def passes(setting: str) -> bool:
         problem = trials.run("compile", setting, "compiled_blocks", lambda path: try_compiled(path, dtype))

@@ -17,6 +17,7 @@ from primus.config.schema import RunConfig
 from primus.errors import RunFailure
 from primus.hardware.detect import MASKS
 from primus.hardware.host import bind_near
+from primus.plugins import task_of
 from primus.runs.events import announce
 from primus.runs.folder import RunFolder
 from primus.worker.rendezvous import meet
@@ -85,7 +86,7 @@ def join_world(config: RunConfig, folder: RunFolder, attempt: str) -> World:
 
 
 def _device(config: RunConfig, local_rank: int) -> torch.device:
-    if config.on_cpu or config.task == "preflight":  # it looks for its GPU itself, to report a missing one
+    if config.on_cpu or task_of(config).examines_gpus:  # it looks for its GPU itself, to report a missing one
         return torch.device("cpu")
     if local_rank >= torch.cuda.device_count():
         masks = ", ".join(f"{name}={os.environ[name]}" for name in MASKS if name in os.environ)

@@ -97,7 +97,7 @@ REFUSALS = {
 @pytest.fixture(autouse=True)
 def in_an_empty_folder_with_no_gpu(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for module in ("plan.machine", "hardware.match"):
+    for module in ("launchers.local", "hardware.match"):
         monkeypatch.setattr(f"primus.{module}.local_gpus", tuple)
 
 

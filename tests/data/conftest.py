@@ -9,7 +9,8 @@ from primus.config.schema import RunConfig
 from primus.config.schema.machine import Parallelism
 from primus.config.schema.model import Model
 from primus.config.schema.training import Data, Eval, Train
-from primus.data.loader import open_loader
+from primus.data import open_loader
+from primus.data.files import training_sources
 from primus.data.prepare import prepare_texts
 
 
@@ -50,7 +51,12 @@ def write(tmp_path):
 
 @pytest.fixture
 def tokens_of(configure):
-    return lambda path, **data: prepare_texts(configure(path, seq_len=1, **data))[0][0].training.tolist()
+
+    def read(path, **data):
+        config = configure(path, seq_len=1, **data)
+        return prepare_texts(config, training_sources(config.data))[0][0].training.tolist()
+
+    return read
 
 
 class Job:

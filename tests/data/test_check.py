@@ -2,8 +2,9 @@
 
 import pytest
 
+from primus.config.schema import Config
 from primus.config.schema.training import Data
-from primus.data.check import absolute_paths, check_data
+from primus.data import absolute_paths, check_data
 from primus.data.files import training_sources
 from primus.errors import Refusal
 
@@ -44,6 +45,10 @@ def files(write, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+def located(data):
+    return absolute_paths(Config(data=data)).data
+
+
 @pytest.mark.parametrize(("settings", "message"), MISTAKES)
 def test_a_mistake_is_refused_with_its_cause(settings, message, files, configure):
     with pytest.raises(Refusal, match=message):
@@ -56,8 +61,8 @@ def test_a_check_writes_no_cache(files, configure, token_cache):
 
 
 def found(path):
-    data = absolute_paths(Data(kind="text", path=path))
-    assert absolute_paths(data) == data
+    data = located(Data(kind="text", path=path))
+    assert located(data) == data
     return list(training_sources(data)[0].files)
 
 
@@ -78,7 +83,7 @@ def test_a_file_is_read_once_however_many_links_lead_to_it(write):
 
 
 def test_local_folders_become_absolute_and_hub_names_stay(files, tmp_path):
-    local = absolute_paths(Data(kind="hub", path="in", tokenizer="./tok", cache_dir="cache"))
+    local = located(Data(kind="hub", path="in", tokenizer="./tok", cache_dir="cache"))
     assert [local.path, local.tokenizer, local.cache_dir] == [str(tmp_path / n) for n in ("in", "tok", "cache")]
     named = Data(kind="hub", path="allenai/c4", tokenizer="openai-community/gpt2")
-    assert absolute_paths(named) == named
+    assert located(named) == named

@@ -145,11 +145,11 @@ def test_mock_data_needs_no_heavy_library_whatever_the_tokenizer():
     script = """
 import sys
 from primus.config.schema import Data, Parallelism, RunConfig
-from primus.data import check, loader, prepare
+from primus.data import check_data, open_loader, prepare
 config = RunConfig(data=Data(tokenizer="meta-llama/Llama-3.1-8B"), parallelism=Parallelism(dp_shard=1))
-check.check_data(config, offline=False)
+check_data(config, offline=False)
 assert prepare.prepare_data(config, print) is None
-loader.open_loader(config, 0).next_step()
+open_loader(config, 0).next_step()
 print({"torch", "tokenizers", "huggingface_hub", "datasets", "pyarrow"} & set(sys.modules))
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"

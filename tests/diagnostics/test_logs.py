@@ -9,10 +9,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from primus.diagnostics import results
 from primus.errors import Refusal
 from primus.tasks.collectives.rccl_log import decode
 from primus.tasks.collectives.rccl_report import Hints, assess_log
+from primus.tasks.diagnosis import results
 from tests.diagnostics.logs import CLOSING, KINDS, TIMES, log, row
 from tests.support.command import primus, succeed
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from primus.hardware.match import lacks_its_gpu
 from primus.launchers.containers.mounts import Mount, fewest, run_mounts
-from primus.plan.machine import lacks_its_gpu
 from tests.support.command import ROOT, primus, succeed
 from tests.support.configs import request
 from tests.support.containers import StandIn, require_clients, values
@@ -144,8 +144,8 @@ def test_on_slurm_the_container_runs_the_copy_of_the_code(tmp_path):
 
 
 def test_a_host_with_amds_driver_and_no_rocm_leaves_the_check_to_the_image(tmp_path, monkeypatch):
-    monkeypatch.setattr("primus.plan.machine.local_gpus", lambda: ())
-    monkeypatch.setattr("primus.plan.machine.AMD_DRIVER", tmp_path)
+    monkeypatch.setattr("primus.hardware.match.local_gpus", lambda: ())
+    monkeypatch.setattr("primus.hardware.match.AMD_DRIVER", tmp_path)
     assert not lacks_its_gpu(request("hw=mi300x container=docker").config)
     assert lacks_its_gpu(request("hw=mi300x").config)
 

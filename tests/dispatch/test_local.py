@@ -42,7 +42,7 @@ def test_a_nan_loss_fails_the_run_and_is_never_saved(tmp_path):
 def test_a_gpu_run_with_a_cpu_torch_says_so(tmp_path, monkeypatch):
     from primus.hardware.detect import Gpu
 
-    monkeypatch.setattr("primus.plan.machine.local_gpus", lambda: [Gpu("amd", "MI300X", "gfx942", 192)])
+    monkeypatch.setattr("primus.hardware.match.local_gpus", lambda: [Gpu("amd", "MI300X", "gfx942", 192)])
     done = primus(f"{SMALL} hw=mi300x +env.CUDA_VISIBLE_DEVICES= run.dir={tmp_path}")
     assert done.status == 1
     assert "sees 0 GPUs" in done.stderr

@@ -18,5 +18,5 @@ def engine(tmp_path_factory, monkeypatch):
 @pytest.fixture
 def on_mi300x(monkeypatch):
     """For the launcher alone. A rank would find no GPU."""
-    for module in ("plan.machine", "mad.recipes", "cli.mad_run"):
+    for module in ("hardware.match", "launchers.local", "mad.recipes", "cli.mad_run"):
         monkeypatch.setattr(f"primus.{module}.local_gpus", lambda: [Gpu("amd", "Instinct MI300X", "gfx942", 192)] * 8)

@@ -10,7 +10,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from primus.errors import Refusal
-from primus.plan import machine
 from primus.plan.memory import largest_batch, memory_of
 from tests.support.command import ROOT, primus, succeed
 from tests.support.configs import plan, resolved
@@ -28,7 +27,7 @@ AMD_DEEPSEEK_BATCHES = {
 
 @pytest.fixture
 def on_a_login_node(monkeypatch):
-    monkeypatch.setattr(machine.shutil, "which", lambda name: f"/usr/bin/{name}")
+    monkeypatch.setattr("shutil.which", lambda name: f"/usr/bin/{name}")
     monkeypatch.delenv("SLURM_JOB_ID", raising=False)
 
 

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from primus.backends import load_backend
-from primus.data.loader import open_loader
+from primus.data import open_loader
 from tests.support.configs import resolved
 
 # A fake group cannot carry these: a pipeline learns its shapes from its neighbours, and DDP waits for a result.

@@ -78,7 +78,7 @@ def test_another_tokenizer_is_refused_before_slurm_is_asked(run, inputs):
 
 
 def test_what_only_the_ranks_can_refuse_leaves_the_run_its_config(run, inputs, monkeypatch):
-    monkeypatch.setattr("primus.plan.trained_inputs.require_trained_inputs", lambda config: None)
+    monkeypatch.setattr("primus.data.text.LocalText.check_unchanged", lambda *arguments: None)
     assert primus(f"resume {run} train.steps=8 data.tokenizer={inputs / 'other'}").status == 1
     assert "not those that the checkpoint was trained on" in result(run)["reason"]
     stored = RunFolder(run).read_config()

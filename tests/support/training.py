@@ -6,7 +6,7 @@ from torch.distributed.tensor import DTensor
 
 from primus.backends import load_backend
 from primus.backends.tensors import plain_name, unwrapped
-from primus.data.loader import open_loader
+from primus.data import open_loader
 from tests.support.configs import resolved
 
 

@@ -9,9 +9,10 @@ import torch
 import torch.distributed as dist
 
 from primus.backends import ExportOptions
-from primus.data.loader import open_loader
-from primus.plan.resolve import Plan
+from primus.data import open_loader
+from primus.plan.estimate import Plan
 from primus.runs.folder import RunFolder
+from primus.worker.rank import Rank
 from tests.support.command import metrics, primus, succeed, write_prose
 from tests.support.configs import SMALL, resolved
 from tests.support.ranks import on_ranks
@@ -61,7 +62,9 @@ def train_and_save(case):
     if dist.get_rank() == 0:
         claim_folder(Plan(config))
     world = World(dist.get_rank(), 2, torch.device("cpu"), "test", datetime.timedelta(minutes=2), dist.group.WORLD)
-    train(config, RunFolder(Path(path)), world, Signals(), Watchdog(RunFolder(Path(path)), "test", world.rank, 1800))
+    train(
+        Rank(config, RunFolder(Path(path)), world, Signals(), Watchdog(RunFolder(Path(path)), "test", world.rank, 1800))
+    )
 
     args = model_args(config)
     args.update_from_config(job_config(config))

@@ -7,7 +7,7 @@ import os
 import pytest
 import torch
 
-from primus.data.loader import open_loader
+from primus.data import open_loader
 from primus.data.loaders import Prefetcher
 from primus.hardware.host import bind_near
 from primus.runs.folder import RunFolder

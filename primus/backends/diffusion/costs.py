@@ -12,9 +12,9 @@ from primus.backends.costs import (
     Work,
     casts_eagerly,
 )
-from primus.config import wan
 from primus.config.schema import RunConfig
-from primus.data.video.shapes import PATCH, tokens_per_sample
+from primus.data.video.shapes import PATCH
+from primus.families import tokens_per_sample, wan
 
 
 @dataclass(frozen=True)

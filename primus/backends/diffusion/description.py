@@ -16,7 +16,7 @@ CHOOSES_KERNELS = EMULATES_FP8 = True
 
 def check(config: RunConfig) -> list[str]:
     model, layout, precision = config.model, config.parallelism, config.precision
-    if not model.is_video:
+    if model.architecture != "wan":
         raise Refusal(
             f"backend=diffusion has only Wan models, and {model.name} is a language model. Leave backend out."
         )

@@ -12,7 +12,8 @@ from primus.backends.diffusion.attention import Processor
 from primus.backends.diffusion.model import convert_to_fp8, float32_weights, lora_config, on_meta, wrap_block
 from primus.config.convert import updated
 from primus.config.schema import RunConfig
-from primus.data.video.shapes import TEXT_TOKENS, tokens_per_sample
+from primus.data.video.shapes import TEXT_TOKENS
+from primus.families import tokens_per_sample
 from primus.kernels import trials
 from primus.kernels.attention import attention_kernel
 from primus.kernels.trials import FastPath

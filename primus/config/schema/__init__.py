@@ -4,23 +4,24 @@ Every key has a default, so a `config.yaml` saved before the key existed still o
 """
 
 from dataclasses import dataclass, field
-from typing import Annotated, Literal
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, StrictBool
 
-from primus.config.schema.diagnostics import Collectives, Preflight
-from primus.config.schema.launch import Container, LauncherSettings, Run, Wandb
+from primus.config.schema.launch import Collectives, Container, LauncherSettings, Preflight, Run, Wandb
 from primus.config.schema.machine import BackendSettings, Hardware, Kernels, Parallelism, Precision, Profile
 from primus.config.schema.model import Model
-from primus.config.schema.ranges import Degree, Text
+from primus.config.schema.ranges import BelowOne, Count, Degree, Natural, Text
 from primus.config.schema.training import Checkpoint, Data, Eval, Flow, Generate, Lora, Optimizer, Planning, Train
+from primus.plugins import family_of, task_of
 
 
 @dataclass(frozen=True)
-class RunConfig:
-    """A whole run. `primus.plan.settle` fills in whatever is derived."""
+class Config:
+    """A run as it was composed or stored. A key that is None here may still be derived: see `RunConfig`."""
 
-    task: Literal["train", "plan", "preprocess", "generate", "collectives", "preflight"] = "train"
+    task: Text = "train"
     nodes: Degree = 1
     """Machines in the job."""
     gpus_per_node: Annotated[int, Field(strict=True, ge=1, le=256)] | None = None
@@ -36,7 +37,7 @@ class RunConfig:
     recipe: Text | None = None
     """The tuned recipe that was applied. `recipe=none` turns it off."""
     objective: Text | None = None
-    """What training minimises; by default the model family's: `next_token` or `flow_matching`."""
+    """What training minimises; by default the model family's, `next_token` or `flow_matching`."""
     run: Run = field(default_factory=Run)
     model: Model = field(default_factory=Model)
     hw: Hardware = field(default_factory=Hardware)
@@ -57,6 +58,8 @@ class RunConfig:
     collectives: Collectives = field(default_factory=Collectives)
     preflight: Preflight = field(default_factory=Preflight)
     wandb: Wandb = field(default_factory=Wandb)
+    plugins: dict[str, Any] = field(default_factory=dict)
+    """The keys of other packages' plug-ins, as `plugins.NAME.KEY`."""
     launcher: LauncherSettings = field(default_factory=LauncherSettings)
     container: Container = field(default_factory=Container)
     env: dict[str, str] = field(default_factory=dict)
@@ -75,19 +78,28 @@ class RunConfig:
         return self.hw.device == "cpu"
 
     @property
-    def uses_this_python(self) -> bool:
-        """Whether the ranks have this machine's packages and files, so that those can be checked beforehand."""
-        return self.launcher.name == "local" and self.container.name == "none"
+    def runs_here(self) -> bool:
+        """Whether the ranks start on this machine, so that its GPUs and folders can be checked beforehand."""
+        return self.launcher.name == "local"
 
     @property
-    def is_diagnostic(self) -> bool:
-        """Whether the task examines the machines, and builds no model."""
-        return self.task in ("collectives", "preflight")
+    def uses_this_python(self) -> bool:
+        """Whether they also have its packages."""
+        return self.runs_here and self.container.name == "none"
+
+    @property
+    def starts_ranks(self) -> bool:
+        """Whether the command starts the run as it is described, and does not merely show or rehearse it."""
+        return task_of(self).starts and not (self.dry_run or self.rehearse)
+
+    @property
+    def folder(self) -> Path:
+        """`run.dir`, which every run has once its folder is claimed."""
+        return Path(self.run.dir or ".")
 
     @property
     def needs_ranks(self) -> bool:
-        """Whether the task takes the job's devices. A plan and tokenising text take none."""
-        return self.task != "plan" and (self.task != "preprocess" or self.model.is_video)
+        return task_of(self).needs_ranks(self)
 
     @property
     def needs_encoders(self) -> bool:
@@ -103,11 +115,65 @@ class RunConfig:
     @property
     def unit(self) -> str:
         """What speed is counted in."""
-        return "samples" if self.model.is_video else "tokens"
+        return family_of(self).unit
 
     @property
     def units_per_step(self) -> int:
-        return self.global_batch_size * (1 if self.model.is_video else self.train.seq_len)
+        return self.global_batch_size * (self.train.seq_len if self.unit == "tokens" else 1)
 
 
-Config = RunConfig
+@dataclass(frozen=True)
+class Request:
+    """What the user asked for, before anything is derived."""
+
+    config: Config
+    given: frozenset[str] = frozenset()
+    """The keys that the user set. What is derived gives way to these, and not to the others."""
+    overrides: tuple[str, ...] = ()
+    """Those of the command line, which tell a sweep's points apart."""
+
+
+@dataclass(frozen=True)
+class ResolvedRun(Run):
+    name: Text = "run"
+
+
+@dataclass(frozen=True)
+class ResolvedPrecision(Precision):
+    dtype: Literal["float32", "bfloat16"] = "float32"
+
+
+@dataclass(frozen=True)
+class ResolvedData(Data):
+    holdout: BelowOne = 0.0
+
+
+@dataclass(frozen=True)
+class ResolvedTrain(Train):
+    global_batch_size: Count = 1
+    compile: StrictBool = False
+    keep_gathered: StrictBool = False
+
+
+@dataclass(frozen=True)
+class ResolvedOptimizer(Optimizer):
+    warmup_steps: Natural = 0
+
+
+@dataclass(frozen=True)
+class ResolvedCheckpoint(Checkpoint):
+    every: Natural = 0
+    on_stop: StrictBool = False
+
+
+@dataclass(frozen=True)
+class RunConfig(Config):
+    """A resolved run, which is all that backends, launchers and ranks see. No derived key is None, nor a degree -1."""
+
+    gpus_per_node: Degree = 1
+    run: ResolvedRun = field(default_factory=ResolvedRun)
+    precision: ResolvedPrecision = field(default_factory=ResolvedPrecision)
+    data: ResolvedData = field(default_factory=ResolvedData)
+    train: ResolvedTrain = field(default_factory=ResolvedTrain)
+    optimizer: ResolvedOptimizer = field(default_factory=ResolvedOptimizer)
+    checkpoint: ResolvedCheckpoint = field(default_factory=ResolvedCheckpoint)

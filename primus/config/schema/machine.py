@@ -106,7 +106,7 @@ class Kernels:
     grouped_mm: Literal["auto", "loop", "torch", "turbo", "turbo_fp8"] = "auto"
     """The experts' GEMMs: one at a time, PyTorch's grouped kernel, or Primus-Turbo's in BF16 or FP8."""
     tunable_op: StrictBool = False
-    """Whether TunableOp times hipBLASLt's kernels for each matrix product. Its results are cached."""
+    """Whether TunableOp times hipBLASLt's kernels for each GEMM. Its results are cached."""
     bind_numa: StrictBool = False
     """Whether each rank keeps to the CPUs nearest its GPU."""
 

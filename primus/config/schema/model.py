@@ -6,6 +6,7 @@ from typing import Literal
 from pydantic import StrictBool
 
 from primus.config.schema.ranges import BelowOne, Degree, Natural, NonNegative, Positive, Size, Text
+from primus.plugins import family_named
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,7 @@ class Video:
 class Model:
     name: Text = "llama3_tiny"
     family: Text = "llama3"
-    """The architecture: `llama3`, `qwen3`, `deepseek_v3` or `wan`."""
+    """The architecture: `llama3`, `qwen3`, `deepseek_v3`, `wan`, or a plug-in's."""
     dim: Size = 128
     """Width of the residual stream."""
     n_layers: Degree = 4
@@ -111,8 +112,9 @@ class Model:
     video: Video = Video()
 
     @property
-    def is_video(self) -> bool:
-        return self.family == "wan"
+    def architecture(self) -> str:
+        """The family as backends know it. A plug-in's family may be a variation on one of theirs."""
+        return family_named(self.family).architecture
 
     @property
     def kv_heads(self) -> int:
@@ -131,7 +133,7 @@ class Model:
 
     @property
     def has_latent_attention(self) -> bool:
-        return self.family == "deepseek_v3"
+        return self.architecture == "deepseek_v3"
 
     @property
     def n_moe_layers(self) -> int:

@@ -1,5 +1,6 @@
-"""The ranges that keys take their values from."""
+"""The ranges that keys take their values from, and the degrees that divide a size."""
 
+import math
 from typing import Annotated
 
 from pydantic import Field
@@ -14,3 +15,8 @@ Fraction = Annotated[float, Field(strict=True, ge=0, le=1)]
 BelowOne = Annotated[float, Field(strict=True, ge=0, lt=1)]
 Text = Annotated[str, Field(min_length=1)]
 Real = Annotated[float, Field(strict=True, allow_inf_nan=False)]
+
+
+def divisors(number: int) -> list[int]:
+    small = [each for each in range(1, math.isqrt(number) + 1) if number % each == 0]
+    return sorted({*small, *(number // each for each in small)})

@@ -11,8 +11,8 @@ from primus.config.schema.ranges import BelowOne, Count, Fraction, Natural, NonN
 @dataclass(frozen=True)
 class Data:
     name: Text = "mock"
-    kind: Literal["mock", "text", "hub", "video"] = "mock"
-    """Where samples come from."""
+    kind: Text = "mock"
+    """Where samples come from: `mock`, `text`, `hub`, `video`, or a plug-in's data source."""
     path: Text | tuple[Text, ...] | None = None
     """A file, folder or glob, or a list of them; for `data=hub`, the dataset's name; for `data=video`, a
     manifest or a folder."""

@@ -181,7 +181,7 @@ class StreamedLoader:
 
     def _held_out_samples(self) -> list[Tokens]:
         config = self._config
-        if evaluation := prepare_texts(config)[1]:
+        if evaluation := prepare_texts(config, [])[1]:
             return Pool([evaluation], config.train.seq_len, held_out=True).spread(config.eval.samples)
         if not config.eval.every:
             return []  # Many datasets have no such split, and it has not been checked.

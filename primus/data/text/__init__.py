@@ -1,1 +1,140 @@
-"""x"""
+"""Local text, in any of the formats that `documents` reads."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from primus.config.schema import Config, RunConfig
+from primus.config.schema.training import Data
+from primus.data import DataSource, OnProgress
+from primus.data.documents import open_reading, read_pieces
+from primus.data.files import Source, eval_source, listed_paths, training_sources
+from primus.errors import Refusal
+
+if TYPE_CHECKING:
+    from primus.data.loaders import Corpus
+    from primus.data.prepare import DataSummary
+
+FILES_SAMPLED = 4
+PIECES_SAMPLED = 20
+
+
+class LocalText(DataSource):
+    name, holds_out, preprocesses_on = "text", True, "host"
+    keys: tuple[str, ...] = ("path", "field", "eval_path", "weights")
+
+    def check(self, config: RunConfig, *, offline: bool) -> None:
+        sources = training_sources(config.data)
+        _check_text_keys(config)
+        check_files(config, sources)
+        check_tokenizer(config, offline)
+
+    def unchecked(self, config: RunConfig) -> list[str]:
+        return unchecked_tokenizer(config.data)
+
+    def notes(self, config: RunConfig) -> list[str]:
+        sources = [*training_sources(config.data), eval_source(config.data)]
+        return [note for each in filter(None, sources) for note in each.notes()]
+
+    def prepare(self, config: Config, on_progress: OnProgress) -> DataSummary:
+        from primus.data.prepare import prepare_texts, summarise
+
+        return summarise(config, *prepare_texts(config, training_sources(config.data), on_progress))
+
+    def check_unchanged(self, config: RunConfig, trained: Data, fingerprint: str) -> None:
+        from primus.data.text.corpus import require_same_text
+
+        require_same_text(config, trained, fingerprint)
+
+    def corpus(self, config: RunConfig) -> Corpus:
+        from primus.data.text.corpus import text_corpus
+
+        return text_corpus(config)
+
+
+def check_files(config: RunConfig, training: list[Source]) -> None:
+    """Of those sources, and of `data.eval_path`."""
+    sources = [*training, evaluation] if (evaluation := eval_source(config.data)) else training
+    _check_no_file_is_shared(sources)
+    for source in sources:
+        _check_nothing_is_written_into(source, config)
+        if config.data.reader_version > 1:  # otherwise the run has its tokens already, read by earlier rules
+            _check_heads(source, config.data.field)
+
+
+def unchecked_tokenizer(data: Data) -> list[str]:
+    from primus.data.tokenizer import needs_network
+
+    return [f"data.tokenizer={data.tokenizer}"] if needs_network(data.tokenizer) else []
+
+
+def _check_text_keys(config: RunConfig) -> None:
+    data = config.data
+    paths = listed_paths(data)
+    if data.weights is not None and len(data.weights) != len(paths):
+        raise Refusal(
+            f"data.weights has {len(data.weights)} entries and data.path has {len(paths)}. "
+            "Give one weight for each path, as in data.path=[books,code] data.weights=[3,1]."
+        )
+    if config.eval.every and not (data.holdout or data.eval_path):
+        raise Refusal(
+            "eval.every is set, but data.holdout=0 leaves nothing to evaluate on. "
+            "Set data.holdout=0.01 or data.eval_path, or eval.every=0."
+        )
+
+
+def _check_no_file_is_shared(sources: list[Source]) -> None:
+    """A file in two sources could be held out of one and trained on in the other."""
+    if len(sources) < 2:
+        return
+    owners: dict[Path, Source] = {}
+    for source in sources:
+        for file in source.files:
+            owner = owners.setdefault(file.resolve(), source)
+            if owner is not source:
+                raise Refusal(f"{file} is in both {owner} and {source}. Move it, or narrow one of them with a glob.")
+
+
+def _check_nothing_is_written_into(source: Source, config: RunConfig) -> None:
+    """A run's folder further down is known by its files, and passed over."""
+    folder, cache = Path(source.path).resolve(), config.data.cache_dir
+    if not folder.is_dir():
+        return
+    if config.run.dir and Path(config.run.dir).resolve() == folder:
+        raise Refusal(f"run.dir is {source} itself, so its files would be read as text. Choose another run.dir.")
+    # A way there that starts with `..` leaves the folder, and a hidden folder is not read.
+    if cache and "/." not in "/" + os.path.relpath(Path(cache).resolve() / "file", folder):
+        raise Refusal(
+            f"data.cache_dir={cache} is inside {source}, so its files would be read as text. "
+            f"Set data.cache_dir to a folder elsewhere, or narrow {source.key} with a glob."
+        )
+
+
+def _check_heads(source: Source, column: str | None) -> None:
+    stride = -(-len(source.files) // FILES_SAMPLED)
+    has_text = False
+    for file in source.files[::stride]:
+        with open_reading(file, column) as reading:
+            pieces = list(itertools.islice(read_pieces(reading), PIECES_SAMPLED))
+        has_text |= len(pieces) == PIECES_SAMPLED or any(piece.text for piece in pieces)
+    if stride == 1 and not has_text:
+        raise source.holds_no_text()
+
+
+def check_tokenizer(config: RunConfig, offline: bool) -> None:
+    # Imported late so that a missing file is refused without waiting for numpy.
+    from primus.data.tokenizer import BYTES, load_tokenizer, needs_network
+
+    name, model = config.data.tokenizer, config.model
+    if offline and needs_network(name):
+        return
+    size = load_tokenizer(name).size
+    if size > model.vocab_size:
+        smaller = "" if name == BYTES else ", or a smaller tokenizer such as data.tokenizer=bytes"
+        raise Refusal(
+            f"data.tokenizer={name} has {size:,} tokens, more than {model.name}'s vocabulary of "
+            f"{model.vocab_size:,}. Use model.vocab_size={size} or more{smaller}."
+        )

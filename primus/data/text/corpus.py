@@ -4,13 +4,22 @@ import bisect
 import hashlib
 import itertools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import numpy as np
 
 from primus.config.schema import RunConfig
-from primus.data.loaders import Corpus, Tokens, identify
+from primus.config.schema.training import Data
+from primus.data.documents import Piece, open_reading, read_pieces
+from primus.data.encoding import encode_documents
+from primus.data.files import training_sources
+from primus.data.loaders import Corpus, Tokens, changed_data, identify
 from primus.data.order import mixed, shares_of_the_rest, shuffled
 from primus.data.prepare import Text, count_samples, prepare_texts
+from primus.data.text import PIECES_SAMPLED, cache
 from primus.data.text.cache import Index
+from primus.data.tokenizer import needs_network, tokenizer_of
+from primus.errors import Refusal
 
 
 class Pool:
@@ -37,7 +46,7 @@ class Pool:
 
 def text_corpus(config: RunConfig) -> Corpus:
     data = config.data
-    texts, evaluation = prepare_texts(config)
+    texts, evaluation = prepare_texts(config, training_sources(data))
     shares = shares_of_the_rest(data.weights or [1])
     pools = _pools(config, texts, held_out=False)
 
@@ -65,6 +74,43 @@ def text_corpus(config: RunConfig) -> Corpus:
 
 def fingerprint_of(indexes: Sequence[Index]) -> str:
     return hashlib.sha256(" ".join(index.sha256 for index in indexes).encode()).hexdigest()
+
+
+def require_same_text(config: RunConfig, trained: Data, fingerprint: str) -> None:
+    data = config.data
+    if config.dry_run and needs_network(data.tokenizer):
+        return
+    indexes = [cache.read_index(cache.cache_folder(data, source)) for source in training_sources(data)]
+    if not all(indexes):  # tokenising it all may be a job for the cluster, so its start stands for it
+        require_same_tokens(config, trained, _first_pieces)
+    elif fingerprint_of(list(filter(None, indexes))) != fingerprint:
+        raise changed_data()
+
+
+def require_same_tokens(config: RunConfig, trained: Data, texts: Callable[[Data], Iterable[list[Piece]]]) -> None:
+    """Refuses a resume if the texts give other tokens than they did with the settings that were trained with."""
+    if config.dry_run and needs_network(config.data.tokenizer):
+        return
+
+    def tokens(data: Data) -> list[Tokens]:
+        heads, tokenizer = list(texts(data)), tokenizer_of(data)
+        return [np.concatenate([np.empty(0, np.uint32), *encode_documents(tokenizer, head)]) for head in heads]
+
+    now = tokens(config.data)
+    try:
+        then = tokens(trained)
+    except Refusal:  # what it was trained with may have moved
+        return
+    for then_head, now_head in zip(then, now, strict=False):
+        shared = max(min(len(then_head), len(now_head)) - 1, 0)  # the start of a file may end within a document
+        if not np.array_equal(then_head[:shared], now_head[:shared]):
+            raise changed_data()
+
+
+def _first_pieces(data: Data) -> Iterator[list[Piece]]:
+    for source in training_sources(data):
+        with open_reading(source.files[0], data.field) as reading:
+            yield list(itertools.islice(read_pieces(reading), PIECES_SAMPLED))
 
 
 def _pools(config: RunConfig, texts: list[Text], *, held_out: bool) -> list[Pool]:

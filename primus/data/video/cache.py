@@ -109,7 +109,7 @@ def _checksum(values: Floats) -> bytes:
 
 
 def read_listing(config: RunConfig) -> dict[str, Any]:
-    return json.loads(Path(config.run.dir or "", LISTING).read_bytes())
+    return json.loads((config.folder / LISTING).read_bytes())
 
 
 def fingerprint_of(entries: list[dict[str, Any]]) -> str:

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from primus.config.schema import RunConfig
@@ -12,6 +11,7 @@ from primus.data.video.frames import MISSING, Frames, Unusable, read_frames
 from primus.data.video.manifest import Clip, eval_clips, prompts_of, training_clips, unused_files
 from primus.data.video.shapes import FRAME_STRIDE, Shape
 from primus.errors import RunFailure
+from primus.plugins import source_of, task_of
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -31,7 +31,7 @@ class Encoders(Protocol):
 def fill_cache(cache: Cache, encoders: Encoders, share: Share) -> Entry | None:
     """Returns the content of `clips.json`, for a run that has clips."""
     config = cache.config
-    has_clips = config.data.kind == "video" and config.task != "generate"
+    has_clips = task_of(config).reads_data and not source_of(config).is_synthetic
     training, held_out = (training_clips(config.data), eval_clips(config.data)) if has_clips else ([], [])
     clips = [*training, *held_out]
 
@@ -61,7 +61,7 @@ def fill_cache(cache: Cache, encoders: Encoders, share: Share) -> Entry | None:
 def require_clips(config: RunConfig, listing: Entry) -> None:
     for key, name in (("path", "clips"), ("eval_path", "eval_clips")):
         if getattr(config.data, key) and not listing[name]:
-            raise RunFailure(f"no clip of data.{key} can be used. {Path(config.run.dir or '', LISTING)} says why.")
+            raise RunFailure(f"no clip of data.{key} can be used. {(config.folder / LISTING)} says why.")
 
 
 def _divided(doing: str, items: Sequence[T], work: Callable[[T], R], share: Share) -> list[R]:

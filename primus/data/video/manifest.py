@@ -14,6 +14,7 @@ from primus.data.files import find_all, format_of, holds_output, listed_paths, m
 from primus.data.json_records import json_records
 from primus.data.tables import cell_of, separated_rows
 from primus.errors import Refusal, one_of
+from primus.plugins import source_of, task_of
 
 VIDEOS = (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi", ".gif", ".mpg", ".mpeg", ".mts", ".3gp", ".wmv", ".flv")
 IMAGES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff", ".heic")
@@ -63,15 +64,6 @@ def folders_of(data: Data) -> list[Path]:
     folders = {path if path.is_dir() else path.parent for path in given}
     folders |= {each.parent for file in files for each in (file, file.resolve()) if os.path.isfile(each)}  # noqa: PTH113
     return sorted(folder for folder in folders if not folders & set(folder.parents))
-
-
-def check_clips(config: RunConfig) -> None:
-    data = config.data
-    training, evaluation = training_clips(data), eval_clips(data)
-    if shared := {clip.path for clip in training} & {clip.path for clip in evaluation}:
-        raise Refusal(f"{min(shared)} is in both data.path and data.eval_path. Take it out of one.")
-    if config.eval.every and not (data.holdout or evaluation):
-        raise Refusal("eval.every is set, but data.holdout=0 leaves nothing to evaluate on. Set data.holdout=0.01.")
 
 
 def read_clips(key: str, path: Path, caption_column: str | None, version: int = Data.reader_version) -> list[Clip]:
@@ -200,12 +192,12 @@ def _locate(typed: str, folder: Path) -> Path:
 def prompts_of(config: RunConfig) -> list[str]:
     """Empty for a run that generates nothing."""
     generate = config.generate
-    if config.task != "generate" and not generate.every:
+    if task_of(config).reads_data and not generate.every:
         return []
     prompts = [generate.prompt] if isinstance(generate.prompt, str) else list(generate.prompt or ())
     if generate.prompts:
         prompts += filter(None, read_lines(Path(generate.prompts)))
-    elif not prompts and config.data.kind == "video":
+    elif not prompts and not source_of(config).is_synthetic:
         prompts = list(dict.fromkeys(clip.caption for clip in training_clips(config.data) if clip.caption))
         prompts = prompts[:SAMPLES_IN_TRAINING]
     if not prompts:

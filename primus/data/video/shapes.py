@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from primus.config.schema import RunConfig
+from primus.config.schema import Config, RunConfig
 from primus.config.schema.model import Model
 
 FRAME_STRIDE = 4
@@ -25,7 +25,7 @@ class Shape(NamedTuple):
         return f"{self.frames} frame{'s' * (self.frames > 1)} of {self.height}x{self.width}"
 
 
-def clip_shape(config: RunConfig) -> Shape:
+def clip_shape(config: Config) -> Shape:
     """In pixels. No bucket has more tokens."""
     return Shape(config.data.frames, config.data.height, config.data.width)
 
@@ -37,13 +37,6 @@ def latent_shape(model: Model, clip: Shape) -> Shape:
 
 def tokens_in(latent: tuple[int, ...]) -> int:
     return math.prod(latent[-3:]) // PATCH**2
-
-
-def tokens_per_sample(config: RunConfig) -> int:
-    """Of any kind of model."""
-    if config.model.is_video:
-        return tokens_in(latent_shape(config.model, clip_shape(config)))
-    return config.train.seq_len
 
 
 def bucket_size(config: RunConfig, aspect_ratio: float) -> tuple[int, int]:

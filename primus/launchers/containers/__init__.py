@@ -28,14 +28,14 @@ _REFERENCE = re.compile(
 
 
 def resolve_container(config: RunConfig) -> tuple[RunConfig, list[str]]:
-    """Takes a config that is settled in all else. Returns it with the container's paths absolute, and notes."""
+    """Takes a config that is resolved in all else. Returns it with the container's paths absolute, and notes."""
     container = config.container
     if container.name == "none":
         return config, []
     if container.name not in ENGINES:
         raise Refusal(f"container={container.name} is not an engine that Primus drives. Use {one_of(ENGINES)}.")
     _check_words(container)
-    if config.launcher.name == "local" and not is_writable(user_cache()):
+    if config.runs_here and not is_writable(user_cache()):
         raise Refusal(
             f"A container keeps its home in {user_cache()}, which is read-only. Export another XDG_CACHE_HOME."
         )
@@ -95,7 +95,7 @@ def _check_words(container: Container) -> None:
 def _existing(text: str, config: RunConfig) -> Mount:
     mount = Mount.parse(text)
     # A node's own disk need not be on the login node.
-    if config.launcher.name == "local" and not config.dry_run and not os.path.exists(mount.source):  # noqa: PTH110
+    if config.runs_here and not config.dry_run and not os.path.exists(mount.source):  # noqa: PTH110
         raise Refusal(f"container.mounts names {mount.source}, which does not exist. Create it, or leave it out.")
     return mount
 
@@ -103,7 +103,7 @@ def _existing(text: str, config: RunConfig) -> Mount:
 def _check_engine(config: RunConfig) -> list[str]:
     """A login node says nothing of the engines on the cluster."""
     engine, image = config.container.name, config.container.image or ""
-    if config.launcher.name != "local":
+    if not config.runs_here:
         return []
     try:
         require_engine(engine)
@@ -118,7 +118,7 @@ def _check_engine(config: RunConfig) -> list[str]:
 
 def _notes(config: RunConfig) -> list[str]:
     container, image, notes = config.container, config.container.image or "", []
-    if config.launcher.name == "slurm" and image.startswith("localhost/") and not container.archive:
+    if not config.runs_here and image.startswith("localhost/") and not container.archive:
         notes.append(f"Every node must already have {image}. If not, set container.archive, or use a registry.")
     if container.name == "apptainer" and not Path(image).is_absolute():
         notes.append(f"Each rank converts {image} unless it is cached. Run `apptainer pull` once, and give its file.")

@@ -10,6 +10,7 @@ from primus.config.places import absolute
 from primus.config.schema import RunConfig
 from primus.config.schema.launch import listed
 from primus.errors import Refusal
+from primus.plugins import source_of, task_of
 
 _THE_IMAGES_OWN = {"/", "/bin", "/etc", "/lib", "/lib64", "/opt", "/sbin", "/usr", "/usr/bin", "/usr/lib", "/usr/local"}
 
@@ -44,19 +45,15 @@ class Mount:
 
 def run_mounts(config: RunConfig) -> list[Mount]:
     """What the config names: its inputs, and the user's own mounts."""
-    data = config.data
-    inputs = [*listed(data.path or ()), data.eval_path, data.tokenizer, config.generate.prompts, config.generate.image]
-    mounts = [*_readable([] if config.is_diagnostic else inputs), *export_mounts(config)]
-    if data.kind == "video" and config.task != "generate" and not config.is_diagnostic:
-        from primus.data.video.manifest import folders_of
-
-        mounts += _readable(map(str, folders_of(data)))
-    return mounts
+    task = task_of(config)
+    inputs = source_of(config).inputs(config) if task.reads_data else []
+    prompts = [config.generate.prompts, config.generate.image] if task.builds_model else []
+    return [*_readable([*inputs, *prompts]), *export_mounts(config)]
 
 
 def export_mounts(config: RunConfig) -> list[Mount]:
     """An export reads no data, which may be gone by then."""
-    weights = [] if config.is_diagnostic else [config.checkpoint.init_from, config.model.video.encoders]
+    weights = [config.checkpoint.init_from, config.model.video.encoders] if task_of(config).builds_model else []
     return [*_readable(weights), *map(Mount.parse, listed(config.container.mounts))]
 
 

@@ -21,11 +21,11 @@ from typing import IO
 from primus.config.places import CODE_ROOT, worker_command
 from primus.config.schema import RunConfig
 from primus.config.schema.launch import Container, listed
+from primus.hardware.match import AMD_DRIVER
 from primus.launchers.containers.container_env import Passed, passed_in
 from primus.launchers.containers.engines import ask, is_rootless
 from primus.launchers.containers.mounts import Mount, fewest
 from primus.launchers.lifeline import prepare_rank
-from primus.plan.machine import AMD_DRIVER
 
 DEVICES = Path("/dev")
 _MOST_OPEN_FILES = 1048576

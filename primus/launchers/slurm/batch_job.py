@@ -7,10 +7,13 @@ import signal
 import subprocess
 from pathlib import Path
 
+from primus.config.convert import resolved
 from primus.errors import Refusal
+from primus.launchers import SchedulerError
 from primus.launchers.containers.engines import provide_image
 from primus.launchers.ranks import kill, record_silent_exit, start_rank
-from primus.launchers.slurm.queue import SlurmError, call, job_states
+from primus.launchers.slurm.queue import call, job_states
+from primus.plugins import use_copies
 from primus.runs.checkpoints import saved_steps
 from primus.runs.events import RankError, announce, record_error, recorded_errors
 from primus.runs.folder import FollowedFolder, RunFolder
@@ -19,13 +22,18 @@ from primus.runs.result import Result, conclude, read_result, update_result
 _WARNED = "warned"
 
 
+def main(verb: str, submission: str, srun_status: str = "0") -> int:
+    use_copies(_folder(Path(submission)).plugins)
+    return run_task(Path(submission)) if verb == "slurm-task" else finish(Path(submission), int(srun_status))
+
+
 def run_task(submission: Path) -> int:
     """Gives the rank its identity, turns Slurm's warning into a request to save, and explains a silent death."""
     signals: set[int] = set()
     for number in (signal.SIGTERM, signal.SIGUSR2):
         signal.signal(number, lambda received, _: signals.add(received))
     folder, attempt, rank = _folder(submission), _attempt(), int(os.environ["SLURM_PROCID"])
-    config = folder.read_config()
+    config = resolved(folder.read_config())
     if _restarts() > config.launcher.max_requeues or (_restarts() and read_result(folder).status == "completed"):
         return 0
     if rank == 0 and "PRIMUS_ATTEMPT" not in os.environ:
@@ -82,7 +90,7 @@ def finish(submission: Path, srun_status: int) -> int:
         announce(folder, f"Requeued after {at}, to go on from step {max(saved_steps(folder), default=0)}.")
         try:
             call("scontrol", "requeue", _job_id())
-        except SlurmError as error:
+        except SchedulerError as error:
             if state == "RUNNING" and _own_state() == "RUNNING":  # otherwise Slurm is requeueing it itself
                 conclude(folder, "stopped", f"{at}; Slurm would not requeue it: {error}")
     elif state == "RUNNING":
@@ -131,6 +139,6 @@ def _attempt() -> str:
 
 
 def _own_state() -> str:
-    with contextlib.suppress(SlurmError, KeyError):
+    with contextlib.suppress(SchedulerError, KeyError):
         return job_states([_job_id()])[_job_id()].state
     return "RUNNING"

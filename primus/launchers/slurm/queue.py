@@ -5,10 +5,8 @@ import shutil
 import subprocess
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass
 
-from primus.runs.files import read_json
-from primus.runs.folder import RunFolder
+from primus.launchers import JobState, SchedulerError
 
 _WAITING = {"PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD", "SUSPENDED"}
 _ENDED = {
@@ -30,40 +28,6 @@ _SECONDS_TO_A_PASS = 6
 """Twice Slurm's default `batch_sched_delay`."""
 
 
-class SlurmError(Exception):
-    """A Slurm command failed, and this is what it said."""
-
-
-@dataclass(frozen=True)
-class Ticket:
-    """A run's place in the queue."""
-
-    job_id: str
-    submission: str
-    """Its folder, which tells this job from another cluster's with the same id."""
-
-
-@dataclass(frozen=True)
-class JobState:
-    state: str
-    reason: str
-    script: str
-
-    @property
-    def is_waiting(self) -> bool:
-        return self.state in _WAITING
-
-    @property
-    def has_ended(self) -> bool:
-        return self.state in _ENDED
-
-
-def read_ticket(folder: RunFolder) -> Ticket | None:
-    """A copy of a run has none: the job is the original's."""
-    ticket = read_json(folder.ticket_file)
-    return Ticket(**ticket) if ticket and not folder.copied_from() else None
-
-
 def job_states(job_ids: Iterable[str]) -> dict[str, JobState]:
     """One query for all of them. A job that Slurm has forgotten is left out, as are all if there is no Slurm."""
     arrays = sorted({job_id.partition("_")[0] for job_id in job_ids})
@@ -79,12 +43,14 @@ def job_states(job_ids: Iterable[str]) -> dict[str, JobState]:
             f"--jobs={','.join(arrays)}",
             "--format=%i|%T|%r|%o",
         )
-    except SlurmError as error:
+    except SchedulerError as error:
         if "Invalid job id" in str(error):
             return {}
         raise
     rows = [line.split("|", 3) for line in listed.splitlines()]
-    return {row[0]: JobState(*row[1:]) for row in rows if len(row) == 4}
+    return {
+        row[0]: JobState(row[1], row[2], row[3], row[1] in _WAITING, row[1] in _ENDED) for row in rows if len(row) == 4
+    }
 
 
 def exceeded_limit(job_id: str) -> str | None:
@@ -92,7 +58,7 @@ def exceeded_limit(job_id: str) -> str | None:
     for _ in range(_SECONDS_TO_A_PASS):
         try:
             listed = call("squeue", "--noheader", "--all", f"--jobs={job_id}", "--format=%r|%P")
-        except SlurmError:
+        except SchedulerError:
             return None
         reason, partition = listed.partition("\n")[0].partition("|")[::2]
         if reason != "PartitionConfig":  # which stands for the real reason until the scheduler's next pass
@@ -108,7 +74,7 @@ def call(*command: str) -> str:
     try:
         done = subprocess.run(command, capture_output=True, text=True, errors="replace", env=environment, timeout=60)
     except (OSError, subprocess.TimeoutExpired) as error:
-        raise SlurmError(f"{command[0]}: {error}") from None
+        raise SchedulerError(f"{command[0]}: {error}") from None
     if done.returncode:
-        raise SlurmError(done.stderr.strip())
+        raise SchedulerError(done.stderr.strip())
     return done.stdout

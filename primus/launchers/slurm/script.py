@@ -1,14 +1,15 @@
-"""A run's settings as sbatch and srun options, and the batch script that submitit makes of them."""
+"""A run's Slurm settings: their checks, their sbatch and srun options, and the batch script."""
 
+import math
 import os
+import re
 import shlex
 import sys
 from pathlib import Path
 from typing import Any
 
-from primus.config.launcher import time_limit_seconds
-from primus.config.places import worker_command
 from primus.config.schema import RunConfig
+from primus.config.schema.launch import LauncherSettings
 from primus.errors import Refusal
 
 _NAMED = (
@@ -27,12 +28,56 @@ _GPU_OPTIONS = {"gres", "gpus", "gpus-per-node", "gpus-per-task"}
 _MEMORY_OPTIONS = {"mem", "mem-per-cpu", "mem-per-gpu"}
 
 
+# What decides how many ranks there are, or how a job is followed and requeued.
+_RESERVED = {
+    "nodes": "nodes",
+    "ntasks": "nodes and gpus_per_node",
+    "ntasks-per-node": "gpus_per_node",
+    "array": "-m",
+    "time": "launcher.time",
+    "signal": "launcher.signal_seconds",
+    "wait": "launcher.wait",
+    "output": "run.dir",
+    "error": "run.dir",
+    "wrap": "launcher.setup",
+}
+
+
+def time_limit_seconds(text: str) -> float:
+    """Slurm's spellings: M, M:S, H:M:S, D-H, D-H:M and D-H:M:S."""
+    if text.upper() in ("UNLIMITED", "INFINITE"):
+        return math.inf
+    match = re.fullmatch(r"(?:([0-9]{1,5})-)?([0-9]{1,7}(?::[0-9]{1,7}){0,2})", text)
+    if not match:
+        raise Refusal(f"launcher.time={text} is not one of Slurm's times. Use minutes, H:MM:SS or D-HH:MM:SS.")
+    parts = [int(part) for part in match[2].split(":")]
+    units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
+    seconds = int(match[1] or 0) * 86400 + sum(part * unit for part, unit in zip(parts, units, strict=False))
+    return math.ceil(seconds / 60) * 60 or math.inf  # Slurm rounds up to minutes, and reads 0 as no limit
+
+
+def check_launcher(launcher: LauncherSettings) -> None:
+    if launcher.time:
+        time_limit_seconds(launcher.time)
+    texts = {name: value for name, value in vars(launcher).items() if isinstance(value, str) and name != "setup"}
+    for command in ("sbatch", "srun"):
+        for name, value in getattr(launcher, command).items():
+            if not re.fullmatch(r"[a-z][a-z0-9_-]+", name):
+                raise Refusal(f"launcher.{command}.{name} is not an option's long name, such as mail-type.")
+            if instead := _RESERVED.get(name.replace("_", "-")):
+                raise Refusal(f"launcher.{command}.{name} is set by Primus. Use {instead}.")
+            texts[f"{command}.{name}"] = value
+    for name, value in texts.items():
+        if not value.isprintable():
+            raise Refusal(f"launcher.{name} has a line break or a control character. Keep it to one line.")
+
+
 def uses_allocation(config: RunConfig) -> bool:
-    return config.launcher.name == "slurm" and config.launcher.use_allocation and "SLURM_JOB_ID" in os.environ
+    return config.launcher.use_allocation and "SLURM_JOB_ID" in os.environ
 
 
 def shape(config: RunConfig) -> dict[str, int]:
-    nodes, ranks = (config.nodes, config.gpus_per_node or 1) if config.needs_ranks else (1, 1)
+    nodes, ranks = (config.nodes, config.gpus_per_node) if config.needs_ranks else (1, 1)
     return {"nodes": nodes, "ntasks-per-node": ranks}
 
 
@@ -70,7 +115,7 @@ def executor(config: RunConfig, submission: Path, runs: int) -> Any:
     made = anywhere(submission)
     finish = shlex.join(step_command(config, submission, "slurm-finish"))
     made.update_parameters(
-        job_name="primus-sweep" if runs > 1 else "".join(filter(str.isprintable, config.run.name or "primus")),
+        job_name="primus-sweep" if runs > 1 else "".join(filter(str.isprintable, config.run.name)),
         time=None,
         wckey=None,
         stderr_to_stdout=True,
@@ -92,8 +137,8 @@ def script(config: RunConfig, submission: Path, runs: int = 1) -> str:
 
 def step_command(config: RunConfig, submission: Path, verb: str) -> list[str]:
     """Runs the copy of the code that was made at submission."""
-    python = config.launcher.python or sys.executable
-    return worker_command(verb, str(submission), code_root=submission / "code", python=python)
+    program = submission / "code" / "primus" / "launchers" / "slurm" / "__main__.py"
+    return [config.launcher.python or sys.executable, "-P", "-u", str(program), verb, str(submission)]
 
 
 def _flags(options: dict[str, str]) -> dict[str, Any]:

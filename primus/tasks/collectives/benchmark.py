@@ -72,7 +72,7 @@ def timing_of(message: Message, samples: Sequence[Sample], hosts: Sequence[str],
 def _free_bytes(config: RunConfig, device: torch.device) -> float:
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]
-    return host.free_memory_bytes() / (config.gpus_per_node or 1)
+    return host.free_memory_bytes() / (config.gpus_per_node)
 
 
 def _check_room(config: RunConfig, messages: Sequence[Message], hosts: Sequence[str], free: Sequence[float]) -> None:

@@ -71,7 +71,7 @@ class Message:
 def messages_of(config: RunConfig) -> list[Message]:
     ops, settings = _chosen_ops(config), config.collectives
     if settings.sizes is not None:
-        dtype = settings.dtype or config.precision.dtype or "float32"
+        dtype = settings.dtype or config.precision.dtype
         sizes = sorted({size for span in parse_spans(settings.sizes) for size in sizes_in(span, settings.factor)})
         swept = (of_size(op, dtype, size, config.world_size) for op in ops or PROGRAMS for size in sizes)
         return list(dict.fromkeys(swept))

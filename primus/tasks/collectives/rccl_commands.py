@@ -7,15 +7,11 @@ from collections.abc import Mapping
 from primus.config.schema import RunConfig
 from primus.config.secrets import is_secret
 from primus.hardware.environment import rank_variables
-from primus.launchers.slurm.script import sbatch_options, srun_options
+from primus.plugins import launcher_of
 from primus.tasks.collectives.messages import PROGRAMS, Message, messages_of, parse_spans
 
 _TYPE_NAMES = {"float32": "float"}
 _SPLIT = "NCCL_TESTS_SPLIT"
-_FOR_SRUN_TOO = (
-    *("partition", "account", "qos", "reservation", "constraint", "nodelist", "exclude", "time", "mem"),
-    *("gres", "gpus", "gpus-per-node", "gpus-per-task", "exclusive"),
-)
 
 
 def suite(config: RunConfig) -> str:
@@ -25,9 +21,9 @@ def suite(config: RunConfig) -> str:
 def script(config: RunConfig, shell: Mapping[str, str]) -> list[str]:
     """Lines for a shell: the environment, and then each command under a comment."""
     variables = _variables(config, shell)
-    lines = list(config.launcher.setup_lines) if config.launcher.name == "slurm" else []
+    lines = [] if config.runs_here else list(config.launcher.setup_lines)
     lines += [f"export {name}={shlex.quote(value)}" for name, value in variables.items()]
-    if config.launcher.name != "slurm" and config.nodes > 1:
+    if config.runs_here and config.nodes > 1:
         lines.append(f"# The file `hostfile` lists the {config.nodes} nodes, one to a line.")
     messages = messages_of(config)
     if config.collectives.sizes is not None:
@@ -69,22 +65,5 @@ def _command(config: RunConfig, message: Message, span: tuple[int, int], variabl
     flags = {"-b": span[0], "-e": span[1], "-f": settings.factor, "-g": 1}
     typed = {"-d": _TYPE_NAMES.get(message.dtype, message.dtype), "-n": settings.iterations, "-w": settings.warmup}
     arguments = [str(word) for pair in (flags | typed | {"-c": 1}).items() for word in pair]
-    exported = [*variables, *[_SPLIT] * bool(groups)]
-    starter = _srun(config, ranks) if config.launcher.name == "slurm" else _mpirun(config, ranks, exported)
+    starter = launcher_of(config).mpi_command(config, ranks, [*variables, _SPLIT] if groups else list(variables))
     return (f"{_SPLIT}={shlex.quote(groups)} " if groups else "") + shlex.join([*starter, program, *arguments])
-
-
-def _mpirun(config: RunConfig, ranks: int, exported: list[str]) -> list[str]:
-    words = ["mpirun", "-np", str(ranks), "--bind-to", "numa"]
-    if config.nodes > 1:
-        words += ["--hostfile", "hostfile", "--map-by", f"ppr:{config.gpus_per_node}:node"]
-        words += [word for name in exported for word in ("-x", name)]
-    return words
-
-
-def _srun(config: RunConfig, ranks: int) -> list[str]:
-    per_node = min(ranks, config.gpus_per_node or 1)
-    options = {"nodes": -(-ranks // per_node), "ntasks": ranks, "ntasks-per-node": per_node}
-    options |= {name: value for name, value in sbatch_options(config).items() if name in _FOR_SRUN_TOO}
-    words = [f"--{name}" if value is True else f"--{name}={value}" for name, value in options.items()]
-    return ["srun", *words, *srun_options(config), *["--mpi=pmix"] * ("mpi" not in config.launcher.srun)]

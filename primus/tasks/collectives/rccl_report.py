@@ -10,7 +10,7 @@ import yaml
 from primus.config.convert import from_flat
 from primus.config.files import site_overrides
 from primus.config.groups import Catalog
-from primus.config.schema.diagnostics import Collectives
+from primus.config.schema.launch import Collectives
 from primus.config.schema.machine import Hardware
 from primus.errors import Refusal, one_of
 from primus.tasks.collectives.bandwidth import Timing, assess, bus_factor

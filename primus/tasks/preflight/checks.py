@@ -49,7 +49,7 @@ def by_problem(problems: Mapping[str, str]) -> str:
 
 def exclusion(config: RunConfig, nodes: Sequence[str]) -> str | None:
     """The override, quoted for a shell, that avoids these nodes as well as those that the job already avoided."""
-    if not nodes or config.launcher.name != "slurm":
+    if not nodes or config.runs_here:
         return None
     return shlex.quote("launcher.exclude=" + ",".join(filter(None, [config.launcher.exclude, *nodes])))
 
@@ -126,7 +126,7 @@ def _cards(rank: Facts) -> Sequence[Gpu]:
 
 
 def _gpus(config: RunConfig, ranks: Sequence[Facts]) -> Check:
-    hw, wanted = config.hw, config.gpus_per_node or 1
+    hw, wanted = config.hw, config.gpus_per_node
     if config.on_cpu:
         return Check("GPUs", "skip", "hw=cpu uses none")
 
@@ -255,7 +255,7 @@ def _rdma(config: RunConfig, ranks: Sequence[Facts]) -> Check:
 
 
 def _raise_limit(config: RunConfig, flags: str, item: str) -> str:
-    how = f"Add launcher.setup='ulimit {flags}'" if config.launcher.name == "slurm" else f"Run `ulimit {flags}` first"
+    how = f"Run `ulimit {flags}` first" if config.runs_here else f"Add launcher.setup='ulimit {flags}'"
     return f"{how}; if that is not allowed, ask for a higher {item} limit."
 
 

@@ -67,7 +67,7 @@ def facts(config: RunConfig, share: Share, device: torch.device, torch_problem: 
         open_files=host.soft_limit(resource.RLIMIT_NOFILE),
         locked_bytes=host.soft_limit(resource.RLIMIT_MEMLOCK),
         has_rdma=verbs.has_adapters,
-        folder_problem=folder_problem(Path(config.run.dir or "."), share),
+        folder_problem=folder_problem(config.folder, share),
         tcp_fallback=verbs.fallback,
         rdma_doubt=verbs.doubt,
     )

@@ -70,7 +70,7 @@ def check_inside_nodes(config: RunConfig, inside: Sequence[Exchange]) -> Check:
         return Check(name, "skip", "each node has one rank")
     speeds = [Speed(each.nodes[0], each.nodes[0], each.busbw_gb_s) for each in inside]
     peers = usual([each.value for each in speeds])
-    healthy = reference_gb_s(config.hw, "all_reduce", config.gpus_per_node or 1, 1, inside[0].bytes) or 0
+    healthy = reference_gb_s(config.hw, "all_reduce", config.gpus_per_node, 1, inside[0].bytes) or 0
     whose = f"a healthy {config.hw.name} node's" if healthy > peers else "its peers'"
     return _against(config, name, "GB/s busbw", speeds, max(peers, healthy), whose, _FABRIC_FIX)
 
@@ -97,7 +97,7 @@ def check_links(config: RunConfig, links: Sequence[Exchange]) -> Check:
         return Check(name, _grade(config, min(slow.values()) / standard), detail, fix)
     detail = f"{_spread(list(pairs.values()))} {unit} over {len(links)} pair{'s' * (len(links) > 1)}"
     hw = config.hw
-    expected = LINK_SHARE * min(hw.network_gb_s * (config.gpus_per_node or 1), hw.link_gb_s or float("inf"))
+    expected = LINK_SHARE * min(hw.network_gb_s * config.gpus_per_node, hw.link_gb_s or float("inf"))
     if not config.on_cpu and standard < config.preflight.fail_share * expected:
         fix = f"RCCL may be using TCP in place of RDMA. {_NETWORK_FIX} On a slower network, set hw.network_gb_s."
         return Check(name, "warn", f"{detail}; hw.network_gb_s={hw.network_gb_s:g} would give {expected:.3g}", fix)

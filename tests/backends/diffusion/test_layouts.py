@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from primus.backends import describe_backend, load_backend
-from primus.data.loader import open_loader
+from primus.data import open_loader
 from tests.plan.tracker import StepTracker
 from tests.support.configs import resolved
 from tests.support.ranks import on_ranks, on_tier

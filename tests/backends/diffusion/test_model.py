@@ -6,8 +6,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from primus.backends.diffusion.attention import Processor
 from primus.backends.diffusion.model import on_meta
+from primus.families import parameters
+from primus.families.wan import video_flops
 from primus.kernels.attention import attention_kernel
-from primus.plan.counts import parameters, video_flops
 from tests.support.configs import resolved
 
 pytestmark = pytest.mark.slow

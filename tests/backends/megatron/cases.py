@@ -19,10 +19,11 @@ from primus.backends.megatron.patches import import_megatron
 from primus.backends.megatron.weights import as_pieces
 from primus.data import IGNORED
 from primus.jobs.claim import claim_folder
-from primus.plan.resolve import Plan
+from primus.plan.estimate import Plan
 from primus.runs.folder import RunFolder
 from primus.worker import checkpoints
 from primus.worker.loop import train as training_loop
+from primus.worker.rank import Rank
 from primus.worker.watchdog import Signals, Watchdog
 from primus.worker.world import World
 from tests.plan.tracker import StepTracker
@@ -106,7 +107,7 @@ def loop(line, path):
     dist.barrier()
     timeout, rank = datetime.timedelta(minutes=2), dist.get_rank()
     world = World(rank, dist.get_world_size(), torch.device("cpu"), "test", timeout, dist.group.WORLD)
-    training_loop(config, folder, world, Signals(), Watchdog(folder, "test", rank, 1800))
+    training_loop(Rank(config, folder, world, Signals(), Watchdog(folder, "test", rank, 1800)))
     dist.barrier()
     return metrics(path)
 

@@ -9,6 +9,7 @@ import pytest
 from primus.backends.megatron import description, transformer_engine
 from primus.backends.megatron.options import known_options
 from primus.backends.megatron.settings import settings_of
+from primus.config.convert import updated
 from primus.errors import Refusal, RunFailure
 from primus.hardware.detect import Gpu
 from tests.backends.megatron.ranks import run_cases
@@ -98,9 +99,8 @@ def gpu_machine(monkeypatch):
 
 
 def fp8_run(**changes):
-    from primus.plan.arrange import changed
 
-    return changed(resolved(f"{GPU} precision=fp8 task=plan"), {"task": "train", **changes})
+    return updated(resolved(f"{GPU} precision=fp8 task=plan"), {"task": "train", **changes})
 
 
 def test_fp8_is_refused_where_this_python_would_run_it_without_transformer_engine(gpu_machine):

@@ -6,7 +6,8 @@ from collections import Counter
 import pytest
 
 from primus.backends.megatron import description, placement
-from primus.plan.counts import flops_per_token, parameters
+from primus.families import parameters
+from primus.families.decoder import flops_per_token
 from tests.backends.megatron.ranks import run_cases
 from tests.support.configs import plan, resolved
 

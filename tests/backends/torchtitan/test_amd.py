@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from primus.backends import load_backend
 from primus.config.convert import updated
-from primus.data.loader import open_loader
+from primus.data import open_loader
 from primus.kernels.catalog import fp8_expert_kernels
 from tests.support import faults
 from tests.support.command import ROOT, primus, succeed

@@ -9,7 +9,8 @@ import torch
 from primus.backends.torchtitan.description import native_options
 from primus.backends.torchtitan.options import known_options
 from primus.config.groups import Catalog, shipped
-from primus.plan.counts import flops_per_token, parameters
+from primus.families import parameters
+from primus.families.decoder import flops_per_token
 from tests.support.configs import resolved
 
 pytestmark = pytest.mark.usefixtures("torchtitan")

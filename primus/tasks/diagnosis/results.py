@@ -2,10 +2,13 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from primus.runs.comparison import readable_bytes
 from primus.runs.files import write_csv, write_json
+
+if TYPE_CHECKING:
+    from primus.terminal import Output
 
 Document = dict[str, Any]
 FAILURES = ("wrong", "fail")
@@ -51,7 +54,7 @@ def table_of(cells: Sequence[dict[str, str]], statuses: list[str]) -> Table:
 
 
 def message_cells(row: Document) -> dict[str, str]:
-    """What is known of a message before it is timed."""
+    """What is known of a collective before it is timed."""
     return {
         "operation": row["op"],
         "carries": row["carries"],
@@ -82,6 +85,13 @@ def findings(document: Document) -> list[tuple[str, str]]:
     return [*lines, ("verdict", f"{document['verdict'] or 'none'}: {document['explanation']}")]
 
 
+def show_diagnosis(document: Document, output: "Output") -> None:
+    output.say()
+    output.table(*table(document))
+    output.say()
+    output.rows(findings(document))
+
+
 def readable_seconds(seconds: float) -> str:
     scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
     return f"{seconds * scale:.4g} {unit}"
@@ -98,5 +108,5 @@ def _cells(row: Document, timed: str) -> dict[str, str]:
         "algbw GB/s": gb_s(row["algbw_gb_s"]),
         "busbw GB/s": gb_s(row["busbw_gb_s"]),
         "values": "unchecked" if row["wrong"] is None else f"{row['wrong']:,} wrong" if row["wrong"] else "right",
-        "of reference": "slow " * (row["verdict"] == "slow") + share,
+        "of reference": f"slow {share}" if row["verdict"] == "slow" else share,
     }

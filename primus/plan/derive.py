@@ -1,32 +1,57 @@
-"""Resolves the degrees of parallelism and the batch, and refuses those that do not divide the ranks."""
+"""The arithmetic from a request to a resolved config: degrees of parallelism, the batch, and defaults."""
 
 import dataclasses
 import math
+from typing import Any
 
-from primus.config.schema import RunConfig
+from primus.backends import describe_backend
+from primus.config.convert import resolved, updated
+from primus.config.schema import Config, Request, RunConfig
 from primus.config.schema.machine import Parallelism
-from primus.config.schema.model import Model
+from primus.config.schema.ranges import divisors
 from primus.config.schema.training import Train
 from primus.errors import Refusal, one_of
+from primus.plugins import family_of, source_of, task_of
+
+CHECKPOINT_EVERY = 500
+MAX_WARMUP_STEPS = 2000
+HOLDOUT = 0.01
 
 
-def divisors(number: int) -> list[int]:
-    small = [each for each in range(1, math.isqrt(number) + 1) if number % each == 0]
-    return sorted({*small, *(number // each for each in small)})
+def derive(request: Request) -> RunConfig:
+    """It reads no file and is quick, so that the planner can try many variations of a run."""
+    config, source = request.config, source_of(request.config)
+    layout = resolve_layout(config)
+    train = resolve_batch(config.train, layout.dp, request.given, layout.pp)
+    defaults = {
+        "run.name": "-".join(task_of(config).label(config)),
+        # BF16 is far slower than float32 on most CPUs, so FP8 is emulated over float32 there.
+        "precision.dtype": "float32" if config.on_cpu else "bfloat16",
+        "train.compile": not config.on_cpu,
+        "optimizer.warmup_steps": min(config.train.steps // 10, MAX_WARMUP_STEPS),
+        "checkpoint.every": 0 if source.is_synthetic else CHECKPOINT_EVERY,
+        "data.holdout": HOLDOUT if config.eval.every and source.holds_out and not config.data.eval_path else 0.0,
+    }
+    return resolved(updated(config, {"parallelism": layout, "train": train}), defaults)
 
 
-def resolve_layout(config: RunConfig) -> Parallelism:
+def variation(request: Request, changes: dict[str, Any]) -> RunConfig | None:
+    """What the request gives with some keys changed, or None if it would be refused."""
+    try:
+        config = derive(Request(updated(request.config, changes), request.given))
+        describe_backend(config).check(config)
+    except Refusal:
+        return None
+    return config
+
+
+def resolve_layout(config: Config) -> Parallelism:
     """The layout with no -1 left in it."""
-    if not config.model.is_video:
-        _check_model_divides(config.model, config.parallelism)
+    family = family_of(config)
+    family.check_degrees(config)
     layout = _share_ranks(config)
-    layout = dataclasses.replace(layout, ep=_expert_degree(config, layout))
-    # TP shards the sequence between its layers, and CP gives each rank two slices of it.
-    multiple = layout.tp * (2 * layout.cp if config.world_size > 1 else 1)
-    if config.train.seq_len % multiple and not config.model.is_video:
-        raise Refusal(
-            f"train.seq_len={config.train.seq_len} cannot be split for this layout. Use a multiple of {multiple}."
-        )
+    layout = updated(layout, {"ep": _expert_degree(config, layout)})
+    family.check_sample_splits(config)
     return layout
 
 
@@ -35,29 +60,10 @@ def describe_layout(layout: Parallelism) -> str:
     return " ".join(f"{name}={value}" for name, value in degrees.items() if value > 1) or "one rank"
 
 
-def _check_model_divides(model: Model, layout: Parallelism) -> None:
-    sizes = {"attention heads" if model.kv_heads == model.n_heads else "key-value heads": model.kv_heads}
-    if model.n_moe_layers < model.n_layers:
-        sizes["feed-forward columns"] = model.ffn_dim
-    if model.n_moe_layers:
-        sizes["columns of an expert"] = model.moe.ffn_dim
-    for what, size in sizes.items():
-        if size % layout.tp:
-            raise Refusal(
-                f"parallelism.tp={layout.tp} does not divide {model.name}'s {size} {what}. "
-                f"Use {one_of(divisors(math.gcd(*sizes.values())))}."
-            )
-    if layout.pp > model.n_layers:
-        raise Refusal(
-            f"parallelism.pp={layout.pp} is more than {model.name}'s {model.n_layers} layers. "
-            f"Use {model.n_layers} stages or fewer."
-        )
-
-
-def _share_ranks(config: RunConfig) -> Parallelism:
+def _share_ranks(config: Config) -> Parallelism:
     layout, ranks = config.parallelism, config.world_size
     if layout.dp_shard == layout.dp_replicate == -1:
-        layout = dataclasses.replace(layout, dp_replicate=max(config.nodes, 2))
+        layout = updated(layout, {"dp_replicate": max(config.nodes, 2)})
     fixed = {name: getattr(layout, name) for name in ("dp_replicate", "dp_shard", "tp", "pp", "cp")}
     free = next((name for name, degree in fixed.items() if degree == -1), None)
     fixed = {name: degree for name, degree in fixed.items() if degree > 1}
@@ -69,17 +75,17 @@ def _share_ranks(config: RunConfig) -> Parallelism:
             f"{ranks} (nodes={config.nodes} x gpus_per_node={config.gpus_per_node}). Change the job's size or the "
             f"degrees{'' if free else ', or let parallelism.dp_shard=-1 take the ranks that are left'}."
         )
-    return dataclasses.replace(layout, **{free: ranks // taken}) if free else layout  # type: ignore[arg-type]
+    return updated(layout, {free: ranks // taken}) if free else layout
 
 
-def _expert_degree(config: RunConfig, layout: Parallelism) -> int:
+def _expert_degree(config: Config, layout: Parallelism) -> int:
     model, sharding = config.model, layout.dp_shard * layout.cp
     if not model.n_moe_layers:
         if layout.ep != 1:
             raise Refusal(f"{model.name} has no experts to spread. Use parallelism=fsdp, with parallelism.ep=1.")
         return 1
     if layout.ep == -1:
-        return math.gcd(model.moe.n_experts, sharding, config.gpus_per_node or 1)
+        return math.gcd(model.moe.n_experts, sharding, config.world_size // config.nodes)
     usable = one_of(divisors(math.gcd(model.moe.n_experts, sharding * layout.tp)))
     if model.moe.n_experts % layout.ep:
         raise Refusal(
@@ -100,7 +106,7 @@ def resolve_batch(train: Train, dp: int, given: frozenset[str], pp: int) -> Trai
         local = train.local_batch_size
         if "train.local_batch_size" not in given:
             local = max(local, pp)  # a pipeline needs a sample for each stage
-        return dataclasses.replace(train, local_batch_size=local, global_batch_size=local * train.grad_accum * dp)
+        return updated(train, {"local_batch_size": local, "global_batch_size": local * train.grad_accum * dp})
 
     fixed = {name: getattr(train, name) for name in ("local_batch_size", "grad_accum") if f"train.{name}" in given}
     fitting = [
@@ -120,4 +126,4 @@ def resolve_batch(train: Train, dp: int, given: frozenset[str], pp: int) -> Trai
         )
     limit = max(train.local_batch_size, pp)
     local = max((each for each in fitting if each <= limit), default=fitting[0])
-    return dataclasses.replace(train, local_batch_size=local, grad_accum=total // dp // local)
+    return updated(train, {"local_batch_size": local, "grad_accum": total // dp // local})

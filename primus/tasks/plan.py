@@ -1,41 +1,42 @@
-"""A plan in words and bars, and how a finished run compares with it."""
+"""`task=plan`: the estimates in words and bars, and how a finished run compares with them."""
 
 from collections.abc import Sequence
 from typing import Any
 
-from primus.config.schema import RunConfig
-from primus.plan.describe import describe_sample, describe_training
-from primus.plan.estimate import MEDIAN_MEMORY_ERROR, MEDIAN_SPEED_ERROR, document
-from primus.plan.layout import describe_layout
+from primus.config.schema import Config, RunConfig
+from primus.plan.derive import describe_layout
+from primus.plan.estimate import MEDIAN_MEMORY_ERROR, MEDIAN_SPEED_ERROR, Plan, plan_document, record
 from primus.plan.published import has_published_runs
-from primus.plan.resolve import Plan
+from primus.plugins import family_of
 from primus.runs.comparison import readable_bytes, readable_speed
 from primus.runs.result import Result
-from primus.terminal import Output, show_table
+from primus.tasks import Task, setup_label
+from primus.tasks.train import describe_training
+from primus.terminal import Output
 
 Rows = list[tuple[str, str]]
 
 _TEXT_COLUMNS, _WIDEST_BAR = 29, 60
 
 
-def plan_document(plan: Plan) -> dict[str, Any]:
-    """For `format=json`."""
-    assert plan.estimate
-    return document(plan.config, plan.estimate) | {"notes": list(plan.notes)}
+class Estimation(Task):
+    name, starts = "plan", False
 
+    def label(self, config: Config) -> list[str]:
+        return setup_label(config)
 
-def show_plan(plan: Plan, output: Output) -> dict[str, Any]:
-    answer = plan_document(plan)
-    output.say(plan.config.run.name or "", "bold")
-    output.rows(_settings(plan, answer))
-    _show_memory(answer, plan.config, output)
-    _show_table("Collectives of one step", _collectives(answer), output)
-    _show_table("Layouts that fit, best first", _layouts(answer), output)
-    output.say("\nSpeed, estimated", "bold")
-    output.rows([*_speed(plan, answer["speed"]), *_published(answer["published"])])
-    for note in plan.notes:
-        output.warn(note)
-    return answer
+    def answer(self, plan: Plan, output: Output) -> dict[str, Any]:
+        answer = plan_document(plan)
+        output.say(plan.config.run.name, "bold")
+        output.rows(_settings(plan, answer))
+        _show_memory(answer, plan.config, output)
+        _show_table("Collectives of one step", _collectives(answer), output)
+        _show_table("Layouts that fit, best first", _layouts(answer), output)
+        output.say("\nSpeed, estimated", "bold")
+        output.rows([*_speed(plan, answer["speed"]), *_published(answer["published"])])
+        for note in plan.notes:
+            output.warn(note)
+        return answer
 
 
 def show_plans(labels: Sequence[str], answers: Sequence[dict[str, Any]], output: Output) -> None:
@@ -43,7 +44,7 @@ def show_plans(labels: Sequence[str], answers: Sequence[dict[str, Any]], output:
     heading = ["point", "fits", "GiB", "capacity", "batch", "largest", "speed per device", ""]
     rows = [[label, *_figures(answer)] for label, answer in zip(labels, answers, strict=True)]
     statuses = [{"no": "fail", "narrowly": "warn", "skipped": "skipped"}.get(row[1], "") for row in rows]
-    show_table([heading, *rows], statuses, range(2, 7), output)
+    output.table([heading, *rows], statuses, range(2, 7))
     output.say("These are estimates. Leave out -m for one point's parts, collectives and known error.", "dim")
 
 
@@ -64,14 +65,14 @@ def _figures(answer: dict[str, Any]) -> list[str]:
 
 def plan_rows(plan: Plan) -> Rows:
     """For the header of a launch. A rehearsal's own size is of no interest."""
-    if not plan.estimate or plan.config.rehearse:
+    if plan.config.rehearse:
         return []
-    memory, speed = plan.estimate.memory, plan.record["speed"]
+    memory, speed = plan.memory, record(plan)["speed"]
     capacity = f" of {memory.capacity_gib:,.1f}" if memory.capacity_gib else ""
     pace = f", {_pace(speed)}, {_span(speed['run_seconds'])}" if speed else ""
     rows = [("estimate", f"{memory.total_gib:,.1f}{capacity} GiB per device{pace}")]
-    if runners_up := plan.estimate.layouts[1:3]:
-        best = plan.estimate.layouts[0].relative_speed
+    if runners_up := plan.layouts[1:3]:
+        best = plan.layouts[0].relative_speed
         others = [
             f"{describe_layout(each.config.parallelism)} ({each.relative_speed / best:.0%})" for each in runners_up
         ]
@@ -111,15 +112,18 @@ def _pace(figures: dict[str, Any]) -> str:
 
 
 def _settings(plan: Plan, answer: dict[str, Any]) -> Rows:
-    config = plan.config
+    config, sample = plan.config, family_of(plan.config).describe_sample(plan.config)
     flops = f"{answer['flops_per_token'] / 1e9:,.4g} GFLOPs per token"
-    if config.model.is_video:
+    if "flops_per_sample" in answer:
         flops = f"{answer['flops_per_sample'] / 1e12:,.4g} TFLOPs per sample"
     return [
         ("model", f"{answer['parameters']:,} parameters, {flops}"),
         ("hardware", f"{config.nodes} x {config.gpus_per_node} {config.hw.name}, {config.precision.name}"),
         ("layout", describe_layout(config.parallelism)),
-        ("batch", f"{config.global_batch_size:,} x {describe_sample(config)}, local {config.train.local_batch_size}"),
+        (
+            "batch",
+            f"{config.global_batch_size:,} x {sample}, local {config.train.local_batch_size}",
+        ),
         ("training", describe_training(config)),
     ]
 
@@ -128,7 +132,7 @@ def _show_memory(answer: dict[str, Any], config: RunConfig, output: Output) -> N
     """Each part's bar starts where the last one ended, so that together they make the total's."""
     parts, capacity = dict(answer["memory_gib"]), answer["capacity_gib"]
     total, device = parts.pop("total"), "rank" if config.on_cpu else "GPU"
-    if config.model.is_video:
+    if config.unit != "tokens":
         del parts["logits"]
     width = max(10, min(output.console.width - _TEXT_COLUMNS, _WIDEST_BAR))
     full, empty = ("█", "·") if output.console.encoding.startswith("utf") else ("#", ".")
@@ -146,7 +150,7 @@ def _show_memory(answer: dict[str, Any], config: RunConfig, output: Output) -> N
         )
 
     starts = [sum(list(parts.values())[:index]) for index in range(len(parts))]
-    output.say(f"\nPeak memory of the fullest {device}, estimated", "bold")
+    output.say(f"\nEstimated memory of the {device} with the highest peak", "bold")
     output.rows(row(name, start, gib) for (name, gib), start in zip(parts.items(), starts, strict=True))
     output.rows([row("total", 0, total), *([row("capacity", 0, capacity)] if capacity else [])])
     if capacity is None:
@@ -199,7 +203,7 @@ def _show_table(title: str, rows: list[list[str]], output: Output) -> None:
         return
     output.say(f"\n{title}", "bold")
     indented = [["", *row] for row in rows]
-    show_table(indented, [""] * (len(rows) - 1), range(len(indented[0]) - 3, len(indented[0])), output)
+    output.table(indented, [""] * (len(rows) - 1), range(len(indented[0]) - 3, len(indented[0])))
 
 
 def _speed(plan: Plan, speed: dict[str, float] | None) -> Rows:
@@ -211,7 +215,9 @@ def _speed(plan: Plan, speed: dict[str, float] | None) -> Rows:
         ("run", f"{config.train.steps:,} steps in {_span(speed['run_seconds'])}, {speed['gpu_hours']:,.1f} GPU-hours"),
         ("error", _error(config, f"{MEDIAN_SPEED_ERROR:.0%} on published runs, nearly all on H100s")),
     ]
-    return rows + [("", "AMD's share of its peak rests on one MI300X setup")] * (config.hw.vendor == "amd")
+    if config.hw.vendor == "amd":
+        rows.append(("", "AMD's share of its peak rests on one MI300X setup"))
+    return rows
 
 
 def _published(run: dict[str, Any] | None) -> Rows:

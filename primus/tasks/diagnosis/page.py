@@ -7,11 +7,11 @@ from html import escape
 from matplotlib.axes import Axes
 
 from primus.config.schema.machine import Hardware
-from primus.diagnostics import results
-from primus.diagnostics.results import Document
 from primus.runs.comparison import readable_bytes
 from primus.runs.report import MAX_RUNS, html_table, svg
 from primus.tasks.collectives.bandwidth import MIB
+from primus.tasks.diagnosis import results
+from primus.tasks.diagnosis.results import Document
 
 _MARKERS = "osD^v<"
 

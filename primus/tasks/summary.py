@@ -1,21 +1,21 @@
-"""A run in words: what it is, and how it ended."""
+"""A run that builds a model, in words: what it is, and how it ended."""
 
 import shlex
 
-from primus.cli import diagnostics, plan_view
-from primus.config.convert import spell
+from primus.config.places import short_path
 from primus.config.schema import RunConfig
-from primus.plan.counts import parameters
-from primus.plan.describe import describe_sample, describe_training
-from primus.plan.layout import describe_layout
-from primus.plan.resolve import Plan
+from primus.families import parameters
+from primus.plan.derive import describe_layout
+from primus.plan.estimate import Plan
+from primus.plugins import task_of
 from primus.runs.changes import describe_changes
 from primus.runs.checkpoints import saved_steps
 from primus.runs.comparison import readable_speed
 from primus.runs.events import recorded_errors
 from primus.runs.folder import RunFolder
 from primus.runs.result import Result
-from primus.terminal import PROGRAM, Output, short_path
+from primus.tasks.plan import outcome_rows, plan_rows
+from primus.terminal import PROGRAM, Output
 
 _VIDEOS_SHOWN = 8
 
@@ -30,50 +30,34 @@ def held_out(loss: float, perplexity: float | None) -> str:
     return f"loss {loss:.4f}" + (f", perplexity {perplexity:,.2f}" if perplexity else "")
 
 
-def header(plan: Plan, output: Output) -> None:
+def show_header(plan: Plan, own_rows: dict[str, str], output: Output) -> None:
     config = plan.config
-    if config.is_diagnostic:
-        diagnostics.header(plan, output)
-        return
     precision = config.precision.name + (" (emulated)" if config.on_cpu and config.precision.scaling else "")
-    trains = config.task == "train"
-    output.say(config.run.name or "", "bold")
+    output.say(config.run.name, "bold")
     rows = {
         "model": f"{config.model.name}, {parameters(config.model):,} parameters, on {config.backend.name}",
         "hardware": f"{config.nodes} x {config.gpus_per_node} {config.hw.name}, {precision}",
         "container": config.container.name != "none" and f"{config.container.name}, {config.container.image}",
         "layout": describe_layout(config.parallelism),
-        "batch": trains
-        and f"{config.global_batch_size} x {describe_sample(config)} (local {config.train.local_batch_size} x "
-        f"accumulation {config.train.grad_accum} x {config.parallelism.dp} data-parallel)",
-        "training": trains
-        and f"{config.train.steps:,} steps, peak lr {config.optimizer.lr:g}, {describe_training(config)}",
-        "data": config.task != "generate" and " ".join([config.data.name, spell(config.data.path or "")]).strip(),
-        "sampling": config.task == "generate"
-        and f"{describe_sample(config)}, {config.generate.steps} steps, guidance {config.generate.guidance:g}",
+        **own_rows,
         "weights": config.checkpoint.init_from,
         "recipe": config.recipe,
     }
     output.rows((label, value) for label, value in rows.items() if isinstance(value, str))
-    output.rows(plan_view.plan_rows(plan) if trains else [])
+    output.rows(plan_rows(plan) if task_of(config).trains else [])
     for note in plan.notes:
         output.warn(note)
 
 
-def summary(config: RunConfig, folder: RunFolder, result: Result, output: Output) -> None:
-    if config.is_diagnostic:
-        diagnostics.summary(config, folder, result, output)
-        return
+def show_summary(config: RunConfig, folder: RunFolder, result: Result, output: Output) -> None:
     progress = f"{result.steps_done:,} of {result.steps:,} steps" if result.steps else f"task={config.task}"
     if result.status == "failed":
-        errors = recorded_errors(folder, result.attempt or "")
-        if errors and errors[0].traceback:
-            output.error(errors[0].traceback.rstrip())
+        show_traceback(folder, result, output)
         output.error(f"Failed {'after' if result.steps else 'in'} {progress}: {result.reason}")
     else:
         reason = f": {result.reason}" if result.reason else ""
         output.say(f"{result.marked_status.capitalize()}, {progress}{reason}", "bold green" if not reason else "bold")
-    output.rows([*_figures(config, result), *plan_view.outcome_rows(result)])
+    output.rows([*_figures(config, result), *outcome_rows(result)])
     output.rows(("changed", line) for line in describe_changes(result.changes))
     output.rows(("note", note) for note in result.notes)
     output.rows(("video", short_path(folder.path / name)) for name in result.videos[:_VIDEOS_SHOWN])
@@ -83,6 +67,12 @@ def summary(config: RunConfig, folder: RunFolder, result: Result, output: Output
     if result.status != "completed" and (steps := saved_steps(folder)):
         command = f"{PROGRAM} resume {shlex.quote(short_path(folder.path))}"
         output.rows([("to go on", f"{command}  (from step {steps[-1]})")])
+
+
+def show_traceback(folder: RunFolder, result: Result, output: Output) -> None:
+    errors = recorded_errors(folder, result.attempt or "")
+    if errors and errors[0].traceback:
+        output.error(errors[0].traceback.rstrip())
 
 
 def _figures(config: RunConfig, result: Result) -> list[tuple[str, str]]:
@@ -103,7 +93,7 @@ def _figures(config: RunConfig, result: Result) -> list[tuple[str, str]]:
         rows.append(("a step", _split(result.step_split, alone=config.world_size == 1)))
     if result.peak_memory_gib is not None:
         kind = "resident" if config.on_cpu else "reserved"
-        rows.append(("memory", f"{result.peak_memory_gib:.2f} GiB peak {kind}, on the fullest rank"))
+        rows.append(("memory", f"{result.peak_memory_gib:.2f} GiB peak {kind}, on the rank with the highest peak"))
     return rows
 
 

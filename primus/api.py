@@ -1,0 +1,230 @@
+"""Primus as a library. This is its one public module, and it imports no torch; docs/python.md describes it."""
+
+import dataclasses
+import math
+import os
+import threading
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import primus.jobs.export
+import primus.jobs.run
+import primus.jobs.status
+import primus.jobs.sweep
+from primus.backends import ExportOptions
+from primus.config.compose import compose_over_site
+from primus.config.convert import plugin_settings
+from primus.config.files import site_overrides, sweep_name, sweep_points
+from primus.config.groups import Catalog
+from primus.config.overrides import Override, expand
+from primus.config.places import absolute
+from primus.config.schema import Config, Request, RunConfig
+from primus.data import DataSource
+from primus.errors import Refusal, RunFailure
+from primus.families import Family
+from primus.families.decoder import Decoder
+from primus.hardware.match import detect_option
+from primus.jobs.run import POLL_SECONDS, Observer
+from primus.jobs.status import ASK_SECONDS, observe
+from primus.jobs.sweep import check_sweep
+from primus.launchers import Launcher
+from primus.objectives import Objective
+from primus.plan.estimate import Plan
+from primus.plan.resolve import resolve
+from primus.plugins import exists, find, task_of
+from primus.runs.folder import RunFolder
+from primus.runs.metrics import steps_of
+from primus.runs.result import Result
+from primus.tasks import Task
+
+__all__ = [
+    "Config",
+    "DataSource",
+    "Decoder",
+    "Family",
+    "Launcher",
+    "Objective",
+    "Observer",
+    "Plan",
+    "Refusal",
+    "Request",
+    "Result",
+    "Run",
+    "RunConfig",
+    "RunFailure",
+    "Task",
+    "check",
+    "check_sweep",
+    "compose",
+    "compose_sweep",
+    "execute",
+    "execute_sweep",
+    "launch",
+    "open_run",
+    "plan",
+    "plugin_settings",
+    "sweep",
+]
+
+Folders = Sequence[str | os.PathLike[str]]
+
+check = resolve
+execute = primus.jobs.run.run
+execute_sweep = primus.jobs.sweep.run_sweep
+
+
+def plan(overrides: Sequence[str] = (), *, config_dirs: Folders = ()) -> Plan:
+    """What the run would cost, as with `task=plan`. It needs no GPU, and a run that does not fit is not refused."""
+    return check(compose([*_words(overrides), "task=plan"], config_dirs=config_dirs))
+
+
+def launch(overrides: Sequence[str] = (), *, config_dirs: Folders = ()) -> "Run":
+    """Returns once the run has started or is queued. One that runs here ends with this process."""
+    checked = check(compose(overrides, config_dirs=config_dirs))
+    _require_a_run(checked.config)
+    (run,) = _Background(partial(execute, checked)).runs()
+    return run
+
+
+def sweep(overrides: Sequence[str], *, config_dirs: Folders = ()) -> list["Run"]:
+    """As with `-m`. It returns once every point has its folder; those that run here take turns."""
+    checked = check_sweep(compose_sweep(overrides, config_dirs=config_dirs), sweep_name(overrides))
+    if checked.makes_no_folder:
+        raise Refusal("api.sweep starts runs. For plans, call api.plan for each point.")
+    return _Background(partial(execute_sweep, checked)).runs()
+
+
+def open_run(folder: str | os.PathLike[str]) -> "Run":
+    if not RunFolder(path := Path(absolute(os.fspath(folder)))).holds_run():
+        raise Refusal(f"{folder} is not a run's folder. For a sweep, open one of its numbered folders.")
+    return Run(path)
+
+
+def compose(overrides: Sequence[str] = (), *, config_dirs: Folders = ()) -> Request:
+    """The config groups, the site's file and the overrides, with nothing derived yet."""
+    if (name := sweep_name(_words(overrides))) is not None:
+        raise Refusal(f"sweep={name} is several runs. Add -m.")
+    catalog = Catalog.with_dirs(config_dirs)
+    return _requests(expand(overrides, catalog, multirun=False), catalog)[0]
+
+
+def compose_sweep(overrides: Sequence[str], *, config_dirs: Folders = ()) -> list[Request]:
+    catalog = Catalog.with_dirs(config_dirs)
+    return _requests(sweep_points(_words(overrides), catalog), catalog)
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run's folder, which is all that there is to know about it."""
+
+    path: Path
+    _work: Future[Any] | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def config(self) -> Config:
+        return RunFolder(self.path).read_config()
+
+    def result(self) -> Result:
+        """`result.json`, with the status as `status` shows it: a run that was killed could not write it down."""
+        return observe([RunFolder(self.path)])[0].result
+
+    def metrics(self) -> list[dict[str, Any]]:
+        """The lines of `metrics.jsonl` so far."""
+        return list(steps_of(RunFolder(self.path)))
+
+    def wait(self, timeout_seconds: float | None = None) -> Self:
+        """Until it has ended, in whatever way. A `TimeoutError` or a Ctrl-C ends only the waiting."""
+        deadline = time.monotonic() + (math.inf if timeout_seconds is None else timeout_seconds)
+        folder = RunFolder(self.path)
+        while (self._work and not self._work.done()) or observe([folder])[0].is_live:
+            if (left := deadline - time.monotonic()) <= 0:
+                raise TimeoutError(f"{self.path} has not ended after {timeout_seconds} seconds.")
+            time.sleep(min(left, ASK_SECONDS if folder.ticket_file.exists() else POLL_SECONDS))
+        if self._work:
+            self._work.result()
+        return self
+
+    def cancel(self, *, now: bool = False) -> Self:
+        """It saves and stops at the end of its step; with `now`, at once and without saving."""
+        primus.jobs.status.cancel([RunFolder(self.path)], at_once=now)
+        return self
+
+    def export(
+        self,
+        to: str | os.PathLike[str],
+        *,
+        step: int | None = None,
+        dtype: Literal["float32", "bfloat16"] = "float32",
+        allow_inexact: bool = False,
+        merge: bool = False,
+        original_keys: bool = False,
+        warn: Callable[[str], None] = warnings.warn,
+    ) -> int:
+        """As the `export` verb. Returns the step that was written."""
+        options, path = ExportOptions(dtype, merge, original_keys), Path(absolute(os.fspath(to)))
+        folder = RunFolder(self.path)
+        return primus.jobs.export.export(folder, path, step=step, options=options, inexact=allow_inexact, warn=warn)
+
+
+class _Background(Observer):
+    """Starts ranks and follows them in one thread, since Linux ends them with the thread that started them."""
+
+    def __init__(self, work: Callable[[Observer], object]) -> None:
+        self._runs: Future[list[Run]] = Future()
+        self._work: Future[object] = Future()
+        threading.Thread(target=self._carry_out, args=[work], name="primus").start()
+
+    def runs(self) -> list[Run]:
+        return self._runs.result()
+
+    def warn(self, text: str) -> None:
+        warnings.warn(text, stacklevel=1)
+
+    def starting(self, plan: Plan) -> None:
+        for note in plan.notes:
+            self.warn(note)
+
+    def started(self, folder: RunFolder, job_id: str | None) -> None:
+        if not self._runs.done():
+            self._runs.set_result([Run(folder.path, self._work)])
+
+    def ended(self, config: RunConfig, folder: RunFolder, result: Result) -> None:
+        self.started(folder, None)  # a run that was complete already
+
+    def sweep_recorded(self, folders: Sequence[RunFolder]) -> None:
+        self._runs.set_result([Run(folder.path) for folder in folders])
+
+    def _carry_out(self, work: Callable[[Observer], object]) -> None:
+        try:
+            self._work.set_result(work(self))
+        except BaseException as error:
+            (self._work if self._runs.done() else self._runs).set_exception(error)
+
+
+def _requests(points: Sequence[Sequence[Override]], catalog: Catalog) -> list[Request]:
+    site, requests = site_overrides(catalog), []
+    for point in points:
+        typed = {each.key: each.value for each in point}
+        task = typed.get("task", "train")
+        implied = find("tasks", task).implied(typed, catalog) if exists("tasks", task) else {}
+        overrides = [*(Override(key, value) for key, value in implied.items()), *point]
+        request = compose_over_site(site, overrides, catalog, lambda: detect_option(catalog))
+        requests.append(dataclasses.replace(request, overrides=tuple(map(str, point))))
+    return requests
+
+
+def _words(overrides: Sequence[str]) -> Sequence[str]:
+    if isinstance(overrides, str):
+        raise Refusal('Give the overrides as a list, such as ["model=llama3_8b", "train.steps=3"].')
+    return overrides
+
+
+def _require_a_run(config: Config) -> None:
+    if config.dry_run or task_of(config).answers_here(config):
+        raise Refusal("api.launch starts a run, and these overrides start none. Use api.plan, or api.check.")

@@ -1,1 +1,0 @@
-"""The collectives benchmark and the preflight check."""

@@ -1,0 +1,198 @@
+"""What decoder-only language models share: dense or with experts, and with either kind of attention."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from primus.config import keys
+from primus.config.convert import updated
+from primus.config.schema import Config, RunConfig
+from primus.config.schema.machine import Parallelism
+from primus.config.schema.model import Model
+from primus.config.schema.ranges import divisors
+from primus.errors import Refusal, one_of
+from primus.families import Family
+from primus.plugins import source_of
+from primus.runs.folder import RunFolder
+from primus.weights.source import check_model_folder
+
+MAX_REHEARSAL_RANKS = 8
+
+
+class Decoder(Family):
+    modality, objective, unit = "language", "next_token", "tokens"
+    companion, shape_file = "data.tokenizer", "config.json"
+    weight_files = ("config.json", "generation_config.json", "model*.safetensors*")
+    foreign_keys = (
+        *(f"data.{name}" for name in ("frames", "height", "width", "fps", "min_frames", "buckets")),
+        *("model.video.", "flow.", "lora.", "generate."),
+    )
+
+    def unused_keys(self, model: Model) -> tuple[str, ...]:
+        experts = [key for key in keys.key_types() if key.startswith("model.moe.") and key != "model.moe.n_experts"]
+        return (*self.foreign_keys, *self.unused_attention_keys(model), *([] if model.moe.n_experts else experts))
+
+    def unused_attention_keys(self, model: Model) -> list[str]:
+        return ["model.mla."]
+
+    def check(self, config: Config) -> None:
+        self.check_attention(config)
+        if config.model.moe.n_experts:
+            _check_experts(config.model)
+
+    def check_attention(self, config: Config) -> None:
+        super().check(config)
+
+    def check_degrees(self, config: Config) -> None:
+        model, layout = config.model, config.parallelism
+        sizes = {"attention heads" if model.kv_heads == model.n_heads else "key-value heads": model.kv_heads}
+        if model.n_moe_layers < model.n_layers:
+            sizes["feed-forward columns"] = model.ffn_dim
+        if model.n_moe_layers:
+            sizes["columns of an expert"] = model.moe.ffn_dim
+        for what, size in sizes.items():
+            if size % layout.tp:
+                raise Refusal(
+                    f"parallelism.tp={layout.tp} does not divide {model.name}'s {size} {what}. "
+                    f"Use {one_of(divisors(math.gcd(*sizes.values())))}."
+                )
+        if layout.pp > model.n_layers:
+            raise Refusal(
+                f"parallelism.pp={layout.pp} is more than {model.name}'s {model.n_layers} layers. "
+                f"Use {model.n_layers} stages or fewer."
+            )
+
+    def check_sample_splits(self, config: Config) -> None:
+        # TP shards the sequence between its layers, and CP gives each rank two slices of it.
+        multiple = config.parallelism.tp * (2 * config.parallelism.cp if config.world_size > 1 else 1)
+        if config.train.seq_len % multiple:
+            raise Refusal(
+                f"train.seq_len={config.train.seq_len} cannot be split for this layout. Use a multiple of {multiple}."
+            )
+
+    def parameters(self, model: Model) -> int:
+        return _blocks(model) + model.dim + (1 if model.tie_embeddings else 2) * model.vocab_size * model.dim
+
+    def tokens_per_sample(self, config: Config) -> int:
+        return config.train.seq_len
+
+    def flops(self, config: Config) -> dict[str, int]:
+        return {"flops_per_token": flops_per_token(config.model, config.train.seq_len)}
+
+    def describe_sample(self, config: Config) -> str:
+        return f"{config.train.seq_len} tokens"
+
+    def describe_training(self, config: Config, activation_checkpoint: str) -> list[str]:
+        return [activation_checkpoint, f"{config.train.loss} loss"]
+
+    def small_layout(self, layout: Parallelism) -> Parallelism:
+        """Two of each degree. Context parallelism needs GPUs, and only its sharding is kept."""
+        degrees = {name: min(getattr(layout, name), 2) for name in ("dp_replicate", "tp", "pp")}
+        degrees["dp_shard"] = min(layout.dp_shard * layout.cp, 2)
+        if math.prod(degrees.values()) > MAX_REHEARSAL_RANKS:
+            degrees["dp_replicate"] = 1
+        shards_experts = 1 < layout.ep < layout.dp_shard * layout.cp and layout.tp == 1
+        if shards_experts and 2 * math.prod(degrees.values()) <= MAX_REHEARSAL_RANKS:
+            degrees["dp_shard"] = 4  # so that each expert is still sharded
+        return updated(layout, degrees | {"cp": 1, "ep": min(layout.ep, 2)})
+
+    def miniature(self, config: RunConfig, layout: Parallelism) -> dict[str, Any]:
+        """Every width is a multiple of 32 on each of two ranks, as FP8's blocks need."""
+        model, moe = config.model, config.model.moe
+        any_tokens = source_of(config).is_synthetic or config.data.tokenizer == "bytes"
+        sizes = {
+            "dim": 128,
+            "n_layers": 2 * layout.pp,
+            "n_heads": 4,
+            "n_kv_heads": model.n_kv_heads and (4 if model.kv_heads == model.n_heads else 2),
+            "head_dim": model.head_dim and 32,
+            "ffn_dim": 256,
+            "vocab_size": 512 if any_tokens else model.vocab_size,
+            "moe.n_dense_layers": min(moe.n_dense_layers, 1) if model.n_moe_layers else 0,
+        }
+        if model.n_moe_layers:
+            sizes |= {"moe.n_experts": 8, "moe.ffn_dim": 64, "moe.top_groups": 1, "moe.n_groups": min(moe.n_groups, 2)}
+            sizes |= {"moe.top_k": min(moe.top_k, 2), "moe.n_shared": min(moe.n_shared, 1)}
+        return {"model": updated(model, sizes), "train.seq_len": 64}
+
+    def check_weights(self, config: RunConfig, source: str, given: frozenset[str]) -> dict[str, Any]:
+        return check_model_folder(config, source, given)
+
+    def checkpoint_files(self, config: RunConfig, folder: RunFolder) -> dict[str, bytes]:
+        from primus.weights.description import describe_weights  # with numpy
+
+        return describe_weights(config, folder)
+
+    def write_export_settings(
+        self, config: RunConfig, folder: RunFolder, step: int, to: Path, dtype: str, warn: Callable[[str], None]
+    ) -> None:
+        from primus.weights.description import write_settings
+
+        write_settings(config, folder, step, to, dtype, warn)
+
+
+@dataclass(frozen=True)
+class Block:
+    """The parameters of one transformer block."""
+
+    attention: int
+    norms: int
+    feed_forward: int
+    """A dense network, or the router and the shared experts."""
+    experts: int = 0
+
+    @property
+    def total(self) -> int:
+        return self.attention + self.norms + self.feed_forward + self.experts
+
+
+def block(model: Model, *, moe: bool) -> Block:
+    dim, heads, norms = model.dim, model.n_heads, 2 * model.dim
+    if model.has_latent_attention:
+        mla = model.mla
+        queries = heads * (mla.nope_head_dim + mla.rope_head_dim)
+        attention = (
+            (mla.q_rank * (dim + queries) if mla.q_rank else dim * queries)
+            + dim * (mla.kv_rank + mla.rope_head_dim)
+            + mla.kv_rank * heads * (mla.nope_head_dim + mla.v_head_dim)
+            + heads * mla.v_head_dim * dim
+        )
+        norms += mla.q_rank + mla.kv_rank
+    else:
+        attention = 2 * dim * model.head_size * (heads + model.kv_heads)
+        norms += 2 * model.head_size if model.architecture == "qwen3" else 0
+    if not moe:
+        return Block(attention, norms, 3 * dim * model.ffn_dim)
+    expert = 3 * dim * model.moe.ffn_dim
+    router = dim * model.moe.n_experts
+    return Block(attention, norms, router + model.moe.n_shared * expert, model.moe.n_experts * expert)
+
+
+def _blocks(model: Model) -> int:
+    dense_layers = model.n_layers - model.n_moe_layers
+    return dense_layers * block(model, moe=False).total + model.n_moe_layers * block(model, moe=True).total
+
+
+def flops_per_token(model: Model, seq_len: int) -> int:
+    """Forward and backward, by TorchTitan's convention: no discount for causality, nothing for recomputation.
+
+    A tied output layer counts, since its multiplication is done. TorchTitan 0.2.2 leaves it out.
+    """
+    idle_experts = model.n_moe_layers * (model.moe.n_experts - model.moe.top_k) * 3 * model.dim * model.moe.ffn_dim
+    active = _blocks(model) - idle_experts + model.dim + model.vocab_size * model.dim
+    return 6 * active + 6 * model.n_layers * model.n_heads * sum(model.head_sizes) * seq_len
+
+
+def _check_experts(model: Model) -> None:
+    moe = model.moe
+    if moe.n_experts % moe.n_groups or (moe.n_groups > 1 and moe.n_experts < 2 * moe.n_groups):
+        raise Refusal(
+            f"model.moe.n_groups={moe.n_groups} must divide the {moe.n_experts} experts into groups of 2 or more."
+        )
+    if moe.top_groups > moe.n_groups:
+        raise Refusal(f"model.moe.top_groups={moe.top_groups} must be at most n_groups, {moe.n_groups}.")
+    reachable = moe.n_experts // moe.n_groups * moe.top_groups
+    if moe.top_k > reachable:
+        raise Refusal(f"model.moe.top_k={moe.top_k} must be at most the {reachable} experts a token can reach.")

@@ -1,0 +1,60 @@
+"""Checks what a run reads, its starting weights and its data, and says what a dry run had to leave unchecked."""
+
+from pathlib import Path
+
+from primus.config.convert import updated
+from primus.config.schema import RunConfig
+from primus.data import check_data
+from primus.data.hub_access import hub_file
+from primus.plan.continuation import has_checkpoint
+from primus.plugins import family_of, source_of, task_of
+from primus.runs.checkpoints import POSITION, checkpoint_config, checkpoint_dir, is_intact
+from primus.runs.files import read_json
+from primus.runs.folder import RunFolder
+from primus.weights.source import INIT_FROM, is_placeholder, resolve_source
+
+TRAINED_LR_FACTOR = 0.1
+
+
+def resolve_weights_and_data(config: RunConfig, given: frozenset[str]) -> RunConfig:
+    if config.checkpoint.init_from and not has_checkpoint(config):
+        config = resolve_source(config, given)
+        if "optimizer.lr" not in given and not config.lora.rank:  # an adapter starts from nothing
+            # The rate that pretraining ends at: its peak would undo what the weights have learnt.
+            config = updated(config, {"optimizer.lr": float(f"{config.optimizer.lr * TRAINED_LR_FACTOR:.6g}")})
+    check_data(config, offline=config.dry_run)
+    require_trained_inputs(config)
+    return family_of(config).resolve_inputs(config)
+
+
+def require_trained_inputs(config: RunConfig) -> None:
+    """Refuses a resume on other data than its checkpoint was trained on, before the run's folder is touched.
+
+    Only what is certain is refused here. The ranks compare all of it, and put the earlier config back if they refuse.
+    """
+    if not task_of(config).trains or not has_checkpoint(config):
+        return
+    from primus.weights.description import trained_tokenizer  # with numpy, which a new run does not wait for
+
+    folder = RunFolder(config.folder)
+    if steps := [step for step in folder.saved_steps() if is_intact(checkpoint_dir(folder, step), POSITION)]:
+        position = read_json(checkpoint_dir(folder, steps[-1]) / POSITION) or {}
+        trained = updated(
+            checkpoint_config(folder, steps[-1]).data, {"tokenizer": trained_tokenizer(folder, steps[-1])}
+        )
+        source_of(config).check_unchanged(config, trained, position["identity"]["fingerprint"])
+
+
+def dry_run_notes(config: RunConfig) -> list[str]:
+    source, encoders = config.checkpoint.init_from, config.model.video.encoders
+    unchecked, notes = source_of(config).unchecked(config), []
+    if source and not has_checkpoint(config):
+        if hub_file(INIT_FROM, source, family_of(config).shape_file, offline=True) is None:
+            unchecked.append(f"{INIT_FROM}={source}")
+        elif Path(source).is_absolute() and is_placeholder(source):
+            notes.append(f"The weights file in {source} is empty, so only its config was checked. A run needs both.")
+    if config.needs_encoders and encoders and not hub_file("model.video.encoders", encoders, "vae/config.json", True):
+        unchecked.append(f"model.video.encoders={encoders}")
+    if unchecked:
+        notes.append(f"A dry run asks no network, so it could not check {', nor '.join(unchecked)}.")
+    return notes + source_of(config).notes(config)

@@ -1,0 +1,46 @@
+"""`task=train`. Its loop is `worker.loop`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from primus.config.schema import Config, RunConfig
+from primus.plugins import family_of
+from primus.tasks import Task, setup_label
+
+if TYPE_CHECKING:
+    from primus.plan.estimate import Plan
+    from primus.worker.rank import Rank
+
+
+class Training(Task):
+    name, trains = "train", True
+
+    def label(self, config: Config) -> list[str]:
+        return setup_label(config)
+
+    def rows(self, plan: Plan) -> dict[str, str]:
+        config, train = plan.config, plan.config.train
+        return {
+            "batch": f"{config.global_batch_size} x {family_of(config).describe_sample(config)} (local "
+            f"{train.local_batch_size} x accumulation {train.grad_accum} x {config.parallelism.dp} data-parallel)",
+            "training": f"{train.steps:,} steps, peak lr {config.optimizer.lr:g}, {describe_training(config)}",
+        } | super().rows(plan)
+
+    def run(self, rank: Rank) -> None:
+        from primus.worker.loop import train
+
+        train(rank)
+
+
+def describe_training(config: RunConfig) -> str:
+    train = config.train
+    recomputed = f"{train.activation_checkpoint.replace('none', 'no')} activation checkpointing"
+    settings = {
+        f"objective {config.objective}": config.objective,
+        "compiled": train.compile,
+        "layers kept gathered": train.keep_gathered,
+        "routing forced even": train.even_routing,
+    }
+    own = family_of(config).describe_training(config, recomputed)
+    return ", ".join([*own, *(words for words, applies in settings.items() if applies)])
