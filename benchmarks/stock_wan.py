@@ -14,7 +14,7 @@ from primus.config import keys
 from primus.config.convert import from_flat, resolved
 from primus.data.video.loader import mock_clips
 from primus.data.video.shapes import TEXT_TOKENS
-from primus.weights.wan import transformer_config
+from primus.weights.pipeline import transformer_config
 
 
 def main(tree: dict[str, Any]) -> None:

@@ -20,9 +20,8 @@ import primus.jobs.sweep
 from primus.backends import ExportOptions
 from primus.config.compose import compose_over_site
 from primus.config.convert import plugin_settings
-from primus.config.files import site_overrides, sweep_name, sweep_points
 from primus.config.groups import Catalog
-from primus.config.overrides import Override, expand
+from primus.config.overrides import Override, expand, site_overrides, sweep_name, sweep_points
 from primus.config.places import absolute
 from primus.config.schema import Config, Request, RunConfig
 from primus.data import DataSource

@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 
-from primus.cli import verbs
+from primus.cli.main import VERBS, _parser
 from scripts.config_reference import reference
 from tests.support.command import ROOT, primus, succeed, write_prose
 
@@ -30,8 +30,8 @@ def test_every_command_composes(page):
     for words in commands(page):
         if words[:1] == ["mad"]:
             continue  # tests/mad runs each of its forms
-        if words and words[0] in verbs.VERBS:
-            assert verbs._parser(words[0]).parse_intermixed_args(words[1:])
+        if words and words[0] in VERBS:
+            assert _parser(words[0]).parse_intermixed_args(words[1:])
         elif "task=generate" in words:
             succeed([*words, "model=wan2.2_tiny", "--cfg", "job"])
         else:

@@ -9,7 +9,7 @@ import pytest
 from primus.hardware.detect import local_gpus
 from primus.hardware.match import precisions_of
 from primus.kernels.catalog import is_installed
-from primus.tasks.preflight import rdma
+from primus.tasks.preflight.probes import probe_rdma
 from tests.support.command import losses, result, succeed
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
@@ -95,7 +95,7 @@ def test_latent_attentions_memory_is_not_quadratic():
 
 
 def test_the_verbs_library_opens_the_adapters_that_the_kernel_lists():
-    if not (found := rdma.probe(os.environ)).has_adapters:
+    if not (found := probe_rdma(os.environ)).has_adapters:
         pytest.skip("needs an RDMA adapter")
     assert (found.fallback, found.doubt) == (None, None)
 

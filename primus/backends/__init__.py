@@ -116,7 +116,11 @@ class Engine(Protocol):
 
 
 class EngineModule(Protocol):
-    """A backend's `engine` module."""
+    """A backend's `engine` module.
+
+    One whose model works on latents also has `encode(config, device, share)`, which fills their cache. One that does
+    not export to `transformers` has `export(config, weights, to, options)` in place of `to_hugging_face`.
+    """
 
     def build(self, config: RunConfig, device: torch.device) -> Engine:
         """Called once the process group is up."""
@@ -136,16 +140,3 @@ class EngineModule(Protocol):
 class VideoEngine(Engine, Protocol):
     def generate(self, folder: Path, share: Share) -> dict[Path, str]:
         """Writes a video for each of the config's prompts. Returns every rank's files, with their prompts."""
-
-
-class VideoEngineModule(Protocol):
-    """The `engine` module of a backend for video models."""
-
-    def build(self, config: RunConfig, device: torch.device) -> VideoEngine:
-        """Called once the process group is up."""
-
-    def encode(self, config: RunConfig, device: torch.device, share: Share) -> None:
-        """Caches what is missing of the clips' latents and the prompts' embeddings, and lets the encoders go."""
-
-    def export(self, config: RunConfig, weights: Mapping[str, torch.Tensor], to: Path, options: ExportOptions) -> None:
-        """Fills the empty folder `to`."""

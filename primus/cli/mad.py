@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from primus.cli import mad_build, mad_run
-from primus.cli.verbs import Parser
+from primus.cli.main import Parser
 from primus.config.groups import Catalog
 from primus.config.overrides import Override, expand
 from primus.errors import Refusal, did_you_mean

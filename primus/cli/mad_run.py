@@ -10,7 +10,7 @@ from typing import Literal
 from primus import api
 from primus.cli import mad_build
 from primus.cli.follow import Terminal
-from primus.cli.single import outcome
+from primus.cli.launch import outcome
 from primus.config.convert import updated
 from primus.config.places import short_path
 from primus.config.schema import Config, Request, RunConfig

@@ -3,8 +3,8 @@
 import argparse
 from html import escape
 
+from primus.cli.main import find_runs
 from primus.cli.status import show_comparison
-from primus.cli.verbs import find_runs
 from primus.config.places import short_path
 from primus.errors import Refusal
 from primus.jobs.status import observe
@@ -14,8 +14,7 @@ from primus.runs.folder import RunFolder, create_new, default_dir
 from primus.runs.report import run_label, write_page, write_report
 from primus.runs.result import REBUILT, mend_result
 from primus.tasks.collectives.rccl_log import decode
-from primus.tasks.diagnosis import page, results
-from primus.tasks.diagnosis.results import show_diagnosis
+from primus.tasks.diagnosis import page, show_diagnosis, write_files
 from primus.terminal import DONE, Output
 
 MAX_LOG_BYTES = 2**28
@@ -55,7 +54,7 @@ def report_runs(flags: argparse.Namespace, output: Output) -> None:
 
 
 def report_log(flags: argparse.Namespace, output: Output) -> None:
-    from primus.tasks.collectives.rccl_report import Hints, assess_log  # with Hydra, to look the GPU up
+    from primus.tasks.collectives.rccl_log import Hints, assess_log  # with Hydra, to look the GPU up
 
     path = flags.dir.expanduser()
     try:
@@ -73,7 +72,7 @@ def report_log(flags: argparse.Namespace, output: Output) -> None:
     to.mkdir(parents=True, exist_ok=True)
     source = f"Read from the output of rccl-tests or nccl-tests{f', as hw={hw.name}' if hw else ''}."
     body = f"<p>{escape(source)}</p>{page.sections({'Results': document}, [hw] if hw else [])}"
-    written = [*results.write_files(to, document), write_page(to, path.name, body)]
+    written = [*write_files(to, document), write_page(to, path.name, body)]
     output.say(source)
     show_diagnosis(document, output)
     output.say(f"Wrote {', '.join(each.name for each in written)} in {short_path(to)}")

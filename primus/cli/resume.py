@@ -4,9 +4,8 @@ import argparse
 from collections.abc import Sequence
 
 from primus import api
-from primus.cli.single import carry_out
-from primus.cli.sweep import carry_out_sweep
-from primus.cli.verbs import find_runs
+from primus.cli.launch import carry_out, carry_out_sweep
+from primus.cli.main import find_runs
 from primus.config.compose import recompose
 from primus.config.places import short_path
 from primus.config.schema import Config

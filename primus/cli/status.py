@@ -9,7 +9,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from primus.cli.verbs import find_runs
+from primus.cli.main import find_runs
 from primus.config.places import short_path
 from primus.errors import Refusal
 from primus.jobs.status import cancel as cancel_runs

@@ -4,9 +4,9 @@ import re
 from collections.abc import Callable, Sequence
 
 from primus.config import keys
-from primus.config.applicability import check_typed_keys_have_effect, why_unused
 from primus.config.convert import from_flat, to_flat
 from primus.config.groups import Catalog
+from primus.config.keys import check_typed_keys_have_effect, why_unused
 from primus.config.overrides import CHOICES, Override, expand
 from primus.config.schema import Config, Request
 from primus.config.secrets import refuse_secrets

@@ -13,7 +13,7 @@ from typing import Any, Literal, TypeVar
 from pydantic import TypeAdapter, ValidationError
 
 from primus.config import keys
-from primus.config.applicability import applicable
+from primus.config.keys import applicable
 from primus.config.schema import Config, RunConfig
 from primus.config.secrets import without_secrets
 from primus.errors import Refusal, did_you_mean, one_of
@@ -150,7 +150,7 @@ def _explain(error: ValidationError, flat: Mapping[str, Any], prefix: str = "") 
 
 
 def _words(key: str) -> list[str]:
-    literals = [each for each in keys.alternatives(keys.type_of(key)) if typing.get_origin(each) is Literal]
+    literals = [each for each in keys.alternatives(keys.key_types().get(key)) if typing.get_origin(each) is Literal]
     words = [word for each in literals for word in typing.get_args(each) if isinstance(word, str)]
     return [*words, "auto"] if key == "train.local_batch_size" else words
 

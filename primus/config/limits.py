@@ -11,6 +11,9 @@ import yaml
 
 from primus.errors import Refusal
 
+FAST_YAML = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+"""In C, where PyYAML was built with libyaml."""
+
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 20
 
@@ -24,7 +27,7 @@ def check_limits(path: Path, max_values: int) -> None:
     sizes: dict[str | None, int] = {}
     values = 0
     try:
-        for event in yaml.parse(path.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
+        for event in yaml.parse(path.read_bytes(), FAST_YAML):
             if isinstance(event, yaml.CollectionStartEvent):
                 opened.append((event.anchor, values))
                 sizes[event.anchor] = max_values  # until it ends, an alias to it would hold itself

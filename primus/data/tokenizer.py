@@ -1,9 +1,9 @@
-"""Finds, loads and saves tokenizers: the built-in one for bytes, and Hugging Face's."""
+"""Finds, loads and saves tokenizers, the built-in one for bytes and Hugging Face's, and encodes documents with them."""
 
 import hashlib
 import json
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from primus.config.schema.training import Data
+from primus.data.documents import Piece
 from primus.data.files import unreadable
 from primus.data.hub_access import TIMEOUT_SECONDS, Unreachable, explaining_the_hub, http_status
 from primus.data.loaders import Tokens
@@ -26,6 +27,8 @@ SETTINGS = "tokenizer_config.json"
 SPECIAL_TOKENS = "special_tokens_map.json"
 CHAT_TEMPLATE = "chat_template.jinja"
 NAMES = (DEFINITION, SPECIAL_TOKENS, CHAT_TEMPLATE, SETTINGS)  # SETTINGS is last: it marks a whole download.
+BATCH_CHARS = 2**20
+BATCH_PIECES = 4096
 
 
 @dataclass(frozen=True)
@@ -214,3 +217,52 @@ def _download(name: str) -> dict[str, Path]:
                 if http_status(error) != 404:
                     raise
     return files
+
+
+def encode_documents(tokenizer: Tokenizer, pieces: Iterable[Piece]) -> Iterator[Tokens]:
+    """Each document as `[bos] tokens eos`, a batch at a time. A marker that the text has is not added again."""
+    opening, eos = np.array(tokenizer.opening, np.uint32), np.array([tokenizer.eos_id], np.uint32)
+    needs_eos = False
+    for batch in _batches(piece for piece in pieces if piece.text):
+        parts: list[Tokens] = []
+        encoded = tokenizer.encode([piece.context + piece.text for piece in batch])
+        for piece, tokens in zip(batch, encoded, strict=True):
+            if piece.context:
+                parts.append(_without_context(tokenizer, piece, tokens))
+            else:
+                first = tokens[0] if tokenizer.eos_text and len(tokens) else None
+                if needs_eos and first != tokenizer.eos_id:
+                    parts.append(eos)
+                parts += [tokens] if first in tokenizer.opening else [opening, tokens]
+            needs_eos = not _ends_with_eos(tokenizer, piece, tokens)
+        yield np.concatenate(parts)
+    if needs_eos:
+        yield eos
+
+
+def _ends_with_eos(tokenizer: Tokenizer, piece: Piece, tokens: Tokens) -> bool:
+    """Chat templates put a line break after it."""
+    ending = tokenizer.eos_text
+    return bool(ending and (piece.context + piece.text).rstrip().endswith(ending) and tokenizer.eos_id in tokens)
+
+
+def _without_context(tokenizer: Tokenizer, piece: Piece, tokens: Tokens) -> Tokens:
+    """A piece is encoded behind its context because some tokenizers put a space before any text."""
+    (context,) = tokenizer.encode([piece.context])
+    if np.array_equal(tokens[: len(context)], context):
+        return tokens[len(context) :]
+    # A token spans the cut, so dropping the context's share would lose text.
+    return tokenizer.encode([piece.text])[0]
+
+
+def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
+    batch: list[Piece] = []
+    chars = 0
+    for piece in pieces:
+        batch.append(piece)
+        chars += len(piece.text)
+        if chars >= BATCH_CHARS or len(batch) >= BATCH_PIECES:
+            yield batch
+            batch, chars = [], 0
+    if batch:
+        yield batch

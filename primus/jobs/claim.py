@@ -1,13 +1,14 @@
-"""Writes a run's folder before anything starts."""
+"""Writes a run's folder before anything starts, and takes that back if the start is refused."""
 
 import contextlib
 import dataclasses
 import functools
+import itertools
 import subprocess
 import time
 import uuid
 from pathlib import Path
-from typing import IO
+from typing import IO, Self
 
 from primus.config.convert import updated
 from primus.config.places import CODE_ROOT
@@ -18,13 +19,65 @@ from primus.jobs.status import observe
 from primus.launchers import read_ticket
 from primus.plan.estimate import Plan, record
 from primus.plugins import family_of, find, package_files, task_of
-from primus.runs.changes import read_changes
 from primus.runs.checkpoints import checkpoint_dir
+from primus.runs.events import read_changes
 from primus.runs.files import write_atomically, write_json
 from primus.runs.folder import CONFIG, RunFolder, create_new, default_dir, find_config_damage
 from primus.runs.result import ORIGIN_FIELDS, Result, conclude, read_result, write_result
 from primus.runs.sweep import is_sweep
-from primus.runs.undo import Undo
+
+
+class Undo:
+    """It removes only files that it was told of and folders that are empty, so it cannot take any work."""
+
+    def __init__(self) -> None:
+        self._files: dict[Path, bytes | None] = {}
+        self._folders: list[Path] = []
+        self._held = contextlib.ExitStack()
+
+    def make_folder(self, path: Path) -> None:
+        self.note_new_folders(path)
+        path.mkdir(parents=True, exist_ok=True)
+
+    def note_new_folders(self, path: Path) -> None:
+        """Of a path that is about to be made."""
+        self._folders += itertools.takewhile(lambda each: not each.exists(), (path, *path.parents))
+
+    def note_made(self, folder: Path) -> None:
+        self._folders.append(folder)
+
+    def remember(self, *files: Path) -> None:
+        """Call it with the folder's lock held, and before changing them."""
+        for file in files:
+            self._files.setdefault(file, file.read_bytes() if file.exists() else None)
+
+    def lock(self, folder: RunFolder) -> IO[bytes]:
+        is_new, lock = not folder.lock_file.exists(), folder.lock()
+        if is_new:
+            self._files[folder.lock_file] = None
+        return lock
+
+    def release_last(self, lock: IO[bytes]) -> None:
+        self._held.enter_context(lock)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        with self._held:
+            if kind and issubclass(kind, Refusal):
+                self._take_back()
+
+    def _take_back(self) -> None:
+        for file, content in reversed(self._files.items()):
+            with contextlib.suppress(OSError):
+                if content is None:
+                    file.unlink()
+                elif not file.exists() or file.read_bytes() != content:
+                    write_atomically(file, content)
+        for folder in sorted(self._folders, reverse=True):
+            with contextlib.suppress(OSError):
+                folder.rmdir()
 
 
 def folder_for(config: RunConfig) -> RunFolder:

@@ -16,6 +16,7 @@ from primus.config.places import worker_command
 from primus.config.schema import RunConfig
 from primus.errors import Refusal, RunFailure
 from primus.hardware.match import has_torch
+from primus.jobs.claim import Undo
 from primus.launchers.containers.engines import provide_image
 from primus.launchers.containers.mounts import Mount, export_mounts
 from primus.launchers.containers.process import ContainerProcess, invocation
@@ -23,7 +24,6 @@ from primus.launchers.lifeline import die_with_parent
 from primus.plugins import family_of
 from primus.runs import checkpoints
 from primus.runs.folder import RunFolder
-from primus.runs.undo import Undo
 from primus.weights.description import config_to_export
 from primus.weights.hf_config import differences
 
@@ -120,14 +120,14 @@ def _check_options(config: RunConfig, options: ExportOptions) -> None:
 @contextlib.contextmanager
 def _whole_checkpoint(folder: RunFolder, wanted: int | None, warn: Callable[[str], None]) -> Iterator[int]:
     """The step to export, which a live run keeps for as long as this is open."""
-    saved = checkpoints.saved_steps(folder)
+    saved = folder.saved_steps()
     if not saved:
         raise Refusal(f"{folder.path} has no checkpoint. Train with checkpoint.every set.")
     if wanted is not None and wanted not in saved:
         raise Refusal(f"{folder.path} has no checkpoint of step {wanted}. It has {', '.join(map(str, saved))}.")
     tried: set[int] = set()
     # Listed anew each time, since one may have been retired for a newer one.
-    while left := set([wanted] if wanted else checkpoints.saved_steps(folder)) - tried:
+    while left := set([wanted] if wanted else folder.saved_steps()) - tried:
         tried.add(step := max(left))
         with checkpoints.in_use(path := checkpoints.checkpoint_dir(folder, step)):
             if not (damage := checkpoints.find_damage(path)):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from primus.config.schema import Config, RunConfig
-from primus.jobs.claim import claim_folder, folder_for, is_done
+from primus.jobs.claim import Undo, claim_folder, folder_for, is_done
 from primus.jobs.status import QueuedJob, observe
 from primus.launchers import Job, Ticket, write_ticket
 from primus.plan.continuation import require_same_as_finished
@@ -16,7 +16,6 @@ from primus.plan.rehearsal import SAVE_AT
 from primus.plugins import launcher_of, source_of, task_of
 from primus.runs.folder import RunFolder
 from primus.runs.result import Result, mend_result
-from primus.runs.undo import Undo
 
 POLL_SECONDS = 0.1
 

@@ -11,7 +11,7 @@ from primus.config.convert import updated
 from primus.config.places import absolute, short_path
 from primus.config.schema import Request
 from primus.errors import Refusal, RunFailure
-from primus.jobs.claim import claim_folder, is_done, record_skipped
+from primus.jobs.claim import Undo, claim_folder, is_done, record_skipped
 from primus.jobs.run import Observer, makes_no_folder, prepare_here, run, submit
 from primus.jobs.status import observe
 from primus.launchers import read_ticket
@@ -21,7 +21,6 @@ from primus.plugins import launcher_of
 from primus.runs.folder import FollowedFolder, RunFolder, create_new, default_dir
 from primus.runs.result import conclude
 from primus.runs.sweep import is_sweep, number_points, points_file, read_points, write_point, write_points
-from primus.runs.undo import Undo
 
 MAX_ARRAY = 1000
 """Slurm's default MaxArraySize allows no more."""

@@ -11,14 +11,14 @@ import uuid
 from pathlib import Path
 from typing import IO
 
-from primus.config.places import CODE_ROOT, worker_command
+from primus.config.places import worker_command
 from primus.config.schema import RunConfig
 from primus.errors import Refusal, RunFailure
 from primus.hardware.detect import local_gpus, mask_conflict
 from primus.hardware.match import describe, has_torch, lacks_its_gpu, matching_gpus
 from primus.launchers import Job, Launcher
 from primus.launchers.containers.engines import provide_image
-from primus.launchers.ranks import container_command, kill, record_silent_exit, start_rank
+from primus.launchers.ranks import kill, record_silent_exit, start_rank
 from primus.runs.events import recorded_errors
 from primus.runs.folder import FollowedFolder, RunFolder
 from primus.runs.result import Result, conclude, read_result, update_result
@@ -56,7 +56,7 @@ class Local(Launcher):
 
     def command(self, config: RunConfig, root: Path, runs: int = 1, earlier: int = 0) -> tuple[str, str]:
         title = f"Command, once for each RANK from 0 to {config.world_size - 1 if config.needs_ranks else 0}"
-        return title, container_command(config, root, CODE_ROOT) or shlex.join(worker_command("run", str(root)))
+        return title, shlex.join(worker_command("run", str(root)))
 
     def prepare(self, config: RunConfig) -> None:
         provide_image(config.container)

@@ -8,9 +8,8 @@ from pathlib import Path
 
 from primus.config.compose import compose_over_site
 from primus.config.convert import updated
-from primus.config.files import site_overrides
 from primus.config.groups import Catalog
-from primus.config.overrides import Override
+from primus.config.overrides import Override, site_overrides
 from primus.config.schema import Config, Request
 from primus.config.schema.launch import listed
 from primus.config.secrets import refuse_secrets

@@ -7,7 +7,7 @@ from primus.config.schema import Config, Request
 from primus.errors import Refusal
 from primus.plan.derive import resolve_layout
 from primus.plugins import source_of, task_of
-from primus.runs.checkpoints import saved_steps, trained_config
+from primus.runs.checkpoints import trained_config
 from primus.runs.folder import RunFolder
 from primus.runs.result import REBUILT, read_result
 from primus.weights.source import LORA_KEYS
@@ -25,7 +25,7 @@ _FIXED_ONCE_DERIVED = ("train.global_batch_size", "data.holdout")
 
 
 def has_checkpoint(config: Config) -> bool:
-    return config.run.dir is not None and bool(saved_steps(RunFolder(Path(config.run.dir))))
+    return config.run.dir is not None and bool(RunFolder(Path(config.run.dir)).saved_steps())
 
 
 def continue_run(request: Request) -> tuple[Request, list[str], bool]:
@@ -49,7 +49,7 @@ def continue_run(request: Request) -> tuple[Request, list[str], bool]:
         notes.append(f"{folder.config_file} is missing or damaged, so the settings are those of {stand_in}.")
     if REBUILT in read_result(folder).notes:
         notes.append(f"{REBUILT}.")
-    steps = saved_steps(folder)
+    steps = folder.saved_steps()
     if steps:  # `config.yaml` may have been edited, or be that of a start that never took a step
         earlier = trained_config(folder)
     before = to_flat(earlier)

@@ -22,7 +22,7 @@ def derive(request: Request) -> RunConfig:
     """It reads no file and is quick, so that the planner can try many variations of a run."""
     config, source = request.config, source_of(request.config)
     layout = resolve_layout(config)
-    train = resolve_batch(config.train, layout.dp, request.given, layout.pp)
+    batch = resolve_batch(config.train, layout.dp, request.given, layout.pp)
     defaults = {
         "run.name": "-".join(task_of(config).label(config)),
         # BF16 is far slower than float32 on most CPUs, so FP8 is emulated over float32 there.
@@ -32,7 +32,7 @@ def derive(request: Request) -> RunConfig:
         "checkpoint.every": 0 if source.is_synthetic else CHECKPOINT_EVERY,
         "data.holdout": HOLDOUT if config.eval.every and source.holds_out and not config.data.eval_path else 0.0,
     }
-    return resolved(updated(config, {"parallelism": layout, "train": train}), defaults)
+    return resolved(updated(config, {"parallelism": layout, **batch}), defaults)
 
 
 def variation(request: Request, changes: dict[str, Any]) -> RunConfig | None:
@@ -99,14 +99,14 @@ def _expert_degree(config: Config, layout: Parallelism) -> int:
     return layout.ep
 
 
-def resolve_batch(train: Train, dp: int, given: frozenset[str], pp: int) -> Train:
+def resolve_batch(train: Train, dp: int, given: frozenset[str], pp: int) -> dict[str, int]:
     """With a global batch, whichever of the other two the user did not set gives way."""
     total = train.global_batch_size
     if total is None:
         local = train.local_batch_size
         if "train.local_batch_size" not in given:
             local = max(local, pp)  # a pipeline needs a sample for each stage
-        return updated(train, {"local_batch_size": local, "global_batch_size": local * train.grad_accum * dp})
+        return {"train.local_batch_size": local, "train.global_batch_size": local * train.grad_accum * dp}
 
     fixed = {name: getattr(train, name) for name in ("local_batch_size", "grad_accum") if f"train.{name}" in given}
     fitting = [
@@ -126,4 +126,4 @@ def resolve_batch(train: Train, dp: int, given: frozenset[str], pp: int) -> Trai
         )
     limit = max(train.local_batch_size, pp)
     local = max((each for each in fitting if each <= limit), default=fitting[0])
-    return updated(train, {"local_batch_size": local, "grad_accum": total // dp // local})
+    return {"train.local_batch_size": local, "train.grad_accum": total // dp // local}

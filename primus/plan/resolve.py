@@ -4,8 +4,8 @@ import dataclasses
 import os
 
 from primus.backends import describe_backend
-from primus.config.applicability import check_keys_apply
 from primus.config.convert import check_variables, plugin_settings, updated
+from primus.config.keys import check_keys_apply
 from primus.config.schema import Request, RunConfig
 from primus.data import absolute_paths
 from primus.errors import Refusal
@@ -13,11 +13,18 @@ from primus.families import for_video_models
 from primus.hardware.environment import required_notes
 from primus.hardware.match import hardware_notes, resolve_hardware
 from primus.kernels.catalog import check_kernels
-from primus.plan.auto import RUNNERS_UP, has_room_to_keep_gathered, rank_layouts, resolve_batch_auto
+from primus.plan.auto import (
+    RUNNERS_UP,
+    guard,
+    has_room_to_keep_gathered,
+    rank_layouts,
+    remedies,
+    resolve_batch_auto,
+    unplanned_notes,
+)
 from primus.plan.continuation import continue_run, fixed_batch_notes
 from primus.plan.derive import derive
 from primus.plan.estimate import Plan
-from primus.plan.guard import guard, remedies, unplanned_notes
 from primus.plan.memory import memory_of
 from primus.plan.rehearsal import miniature
 from primus.plugins import family_of, launcher_of, objective_of, plugins_in_use, source_of, task_of

@@ -36,13 +36,9 @@ def draft_dir(folder: RunFolder, step: int) -> Path:
     return folder.checkpoints / f"{_DRAFT_PREFIX}{step}"
 
 
-def saved_steps(folder: RunFolder) -> list[int]:
-    return folder.saved_steps()
-
-
 def checkpoint_config(folder: RunFolder, step: int) -> Config:
     """The settings that trained up to the step, whatever was asked of the run afterwards."""
-    for each in [each for each in reversed(saved_steps(folder)) if each <= step]:
+    for each in [each for each in reversed(folder.saved_steps()) if each <= step]:
         if is_intact(checkpoint_dir(folder, each), CONFIG):
             return read_config_file(checkpoint_dir(folder, each) / CONFIG, folder.path)
     if find_config_damage(folder.first_config_file):
@@ -52,7 +48,7 @@ def checkpoint_config(folder: RunFolder, step: int) -> Config:
 
 def trained_config(folder: RunFolder) -> Config:
     """That of the newest checkpoint, or of the run if it has none."""
-    steps = saved_steps(folder)
+    steps = folder.saved_steps()
     return checkpoint_config(folder, steps[-1]) if steps else folder.read_config()
 
 
@@ -79,7 +75,7 @@ def publish(folder: RunFolder, step: int, files: dict[str, dict[str, int]], keep
     flush_to_disk(draft)
     draft.rename(checkpoint_dir(folder, step))
     flush_to_disk(folder.checkpoints)
-    for old in [each for each in saved_steps(folder) if each <= step][:-keep]:
+    for old in [each for each in folder.saved_steps() if each <= step][:-keep]:
         with contextlib.suppress(OSError):  # it is in use or write-protected; the next save tries again
             _retire(folder, old)
 

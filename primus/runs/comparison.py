@@ -10,8 +10,8 @@ from typing import Any
 from primus.config.convert import spell, to_flat
 from primus.config.schema import Config
 from primus.errors import Refusal
-from primus.runs.changes import describe_changes, values_over_time
 from primus.runs.checkpoints import trained_config
+from primus.runs.events import describe_changes, values_over_time
 from primus.runs.files import write_csv
 from primus.runs.folder import RunFolder
 from primus.runs.metrics import History, steps_from_end, steps_of

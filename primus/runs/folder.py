@@ -16,6 +16,7 @@ import yaml
 
 from primus.config import keys
 from primus.config.convert import from_flat, to_tree
+from primus.config.limits import FAST_YAML
 from primus.config.schema import Config
 from primus.errors import Refusal
 from primus.runs.files import read_json, write_atomically, write_json
@@ -34,73 +35,39 @@ class StopRequest:
 
 
 @dataclass(frozen=True)
+class _Inside:
+    """A path within the folder, wherever that is by now."""
+
+    name: str
+
+    def __get__(self, folder: "RunFolder", _: type) -> Path:
+        return folder.path / self.name
+
+
+@dataclass(frozen=True)
 class RunFolder:
     path: Path
 
-    @property
-    def config_file(self) -> Path:
-        return self.path / CONFIG
-
-    @property
-    def result_file(self) -> Path:
-        return self.path / "result.json"
-
-    @property
-    def metrics_file(self) -> Path:
-        return self.path / "metrics.jsonl"
-
-    @property
-    def changes_file(self) -> Path:
-        return self.path / "changes.jsonl"
-
-    @property
-    def checkpoints(self) -> Path:
-        return self.path / "checkpoints"
-
-    @property
-    def videos(self) -> Path:
-        return self.path / "videos"
-
-    @property
-    def logs(self) -> Path:
-        return self.path / "logs"
-
-    @property
-    def events_file(self) -> Path:
-        return self.logs / "events.jsonl"
-
-    @property
-    def ticket_file(self) -> Path:
-        """The Slurm job that the run was last submitted as."""
-        return self.logs / "job.json"
-
-    @property
-    def origin_file(self) -> Path:
-        """The run's id, and the folder that it was given to."""
-        return self.logs / "origin.json"
-
-    @property
-    def point_file(self) -> Path:
-        """The overrides of a sweep's run."""
-        return self.logs / "point.json"
-
-    @property
-    def first_config_file(self) -> Path:
-        """Describes the checkpoints that were saved without a config of their own."""
-        return self.logs / "first-config.yaml"
-
-    @property
-    def plugins(self) -> Path:
-        """Copies of the plug-ins' packages, as they were when the run was last started."""
-        return self.logs / "plugins"
-
-    @property
-    def lock_file(self) -> Path:
-        return self.path / ".lock"
-
-    @property
-    def stop_file(self) -> Path:
-        return self.logs / "stop.json"
+    config_file = _Inside(CONFIG)
+    result_file = _Inside("result.json")
+    metrics_file = _Inside("metrics.jsonl")
+    changes_file = _Inside("changes.jsonl")
+    checkpoints = _Inside("checkpoints")
+    videos = _Inside("videos")
+    logs = _Inside("logs")
+    events_file = _Inside("logs/events.jsonl")
+    ticket_file = _Inside("logs/job.json")
+    """The Slurm job that the run was last submitted as."""
+    origin_file = _Inside("logs/origin.json")
+    """The run's id, and the folder that it was given to."""
+    point_file = _Inside("logs/point.json")
+    """The overrides of a sweep's run."""
+    first_config_file = _Inside("logs/first-config.yaml")
+    """Describes the checkpoints that were saved without a config of their own."""
+    plugins = _Inside("logs/plugins")
+    """Copies of the plug-ins' packages, as they were when the run was last started."""
+    lock_file = _Inside(".lock")
+    stop_file = _Inside("logs/stop.json")
 
     def request_stop(self, request: StopRequest) -> None:
         """A file and not a signal, so that it works from any machine that sees the folder."""
@@ -292,4 +259,4 @@ def find_config_damage(file: Path, copy: Path | None = None) -> str | None:
 @functools.lru_cache(maxsize=4)
 def _tree(content: bytes) -> Any:
     """As plain YAML: OmegaConf would take a literal `${x}` for a reference."""
-    return yaml.load(content, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+    return yaml.load(content, FAST_YAML)

@@ -10,8 +10,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from primus.runs.changes import values_over_time
 from primus.runs.comparison import Run, footnotes, readable_rows, readable_speed, scaling_series
+from primus.runs.events import values_over_time
 from primus.runs.files import write_atomically
 
 _CSS = """

@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 from primus.config.schema import Config
 from primus.errors import Refusal
-from primus.runs.changes import read_changes
 from primus.runs.checkpoints import trained_config
+from primus.runs.events import read_changes
 from primus.runs.files import Record, read_json, write_json
 from primus.runs.folder import RunFolder
 from primus.runs.metrics import History, steps_from_end, steps_of

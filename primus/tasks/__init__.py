@@ -1,6 +1,6 @@
 """Tasks: what a run is for. The base class is a task that builds a model.
 
-Both the launching side and the ranks load a task. So a method imports torch, or what prints, only as it is called.
+Both the launching side and the ranks load a task. So torch is imported only within `run`.
 """
 
 from __future__ import annotations
@@ -10,18 +10,20 @@ from typing import TYPE_CHECKING, Any
 
 from primus.backends import describe_backend
 from primus.config.convert import spell
+from primus.config.groups import Catalog
 from primus.config.schema import Config, RunConfig
+from primus.plan.estimate import Plan
+from primus.plan.inputs import dry_run_notes, resolve_weights_and_data
 from primus.plugins import source_of
 from primus.runs.events import announce
 from primus.runs.files import write_atomically
 from primus.runs.folder import RunFolder
 from primus.runs.result import Result
+from primus.tasks.summary import show_header, show_summary
+from primus.terminal import Output
 from primus.weights.source import download
 
 if TYPE_CHECKING:
-    from primus.config.groups import Catalog
-    from primus.plan.estimate import Plan
-    from primus.terminal import Output
     from primus.worker.rank import Rank
 
 
@@ -57,7 +59,6 @@ class Task:
 
     def resolve_inputs(self, config: RunConfig, given: frozenset[str]) -> tuple[RunConfig, list[str]]:
         """Checks what it reads. Returns the config with whatever that decides, and notes."""
-        from primus.plan.inputs import dry_run_notes, resolve_weights_and_data
 
         config = resolve_weights_and_data(config, given)
         return config, dry_run_notes(config) if config.dry_run else []
@@ -88,7 +89,6 @@ class Task:
         return {"data": " ".join([plan.config.data.name, spell(plan.config.data.path or "")]).strip()}
 
     def header(self, plan: Plan, output: Output) -> None:
-        from primus.tasks.summary import show_header
 
         show_header(plan, self.rows(plan), output)
 
@@ -99,7 +99,6 @@ class Task:
         return {f"{config.backend.name} options": listed}, {"backend_options": options}
 
     def summary(self, config: RunConfig, folder: RunFolder, result: Result, output: Output) -> None:
-        from primus.tasks.summary import show_summary
 
         show_summary(config, folder, result, output)
 

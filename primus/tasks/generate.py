@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 from primus.backends import VideoEngine
-from primus.config.applicability import applicable
 from primus.config.convert import to_flat
+from primus.config.groups import Catalog
+from primus.config.keys import applicable
 from primus.config.places import name_or_absolute
 from primus.config.schema import Config, RunConfig
 from primus.errors import Refusal
 from primus.families import for_video_models
+from primus.plan.estimate import Plan
 from primus.plugins import family_of
 from primus.runs.checkpoints import trained_config
 from primus.runs.folder import RunFolder
@@ -21,8 +23,6 @@ from primus.weights.pipeline import pipeline_settings
 from primus.weights.source import INIT_FROM
 
 if TYPE_CHECKING:
-    from primus.config.groups import Catalog
-    from primus.plan.estimate import Plan
     from primus.worker.rank import Rank
 
 _FROM_A_RUN = (

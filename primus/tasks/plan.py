@@ -5,16 +5,19 @@ from typing import Any
 
 from primus.config.schema import Config, RunConfig
 from primus.plan.derive import describe_layout
-from primus.plan.estimate import MEDIAN_MEMORY_ERROR, MEDIAN_SPEED_ERROR, Plan, plan_document, record
-from primus.plan.published import has_published_runs
+from primus.plan.estimate import (
+    MEDIAN_MEMORY_ERROR,
+    MEDIAN_SPEED_ERROR,
+    Plan,
+    has_published_runs,
+    plan_document,
+)
 from primus.plugins import family_of
-from primus.runs.comparison import readable_bytes, readable_speed
-from primus.runs.result import Result
+from primus.runs.comparison import readable_bytes
 from primus.tasks import Task, setup_label
+from primus.tasks.summary import Rows, pace_of, time_span
 from primus.tasks.train import describe_training
 from primus.terminal import Output
-
-Rows = list[tuple[str, str]]
 
 _TEXT_COLUMNS, _WIDEST_BAR = 29, 60
 
@@ -58,57 +61,9 @@ def _figures(answer: dict[str, Any]) -> list[str]:
         f"{capacity:,.1f}" if capacity else "",
         f"{answer['local_batch_size']:,}",
         "" if largest is None else f"{largest:,}",
-        _pace(answer["speed"]) if answer["speed"] else "",
+        pace_of(answer["speed"]) if answer["speed"] else "",
         " ".join(answer["notes"]),
     ]
-
-
-def plan_rows(plan: Plan) -> Rows:
-    """For the header of a launch. A rehearsal's own size is of no interest."""
-    if plan.config.rehearse:
-        return []
-    memory, speed = plan.memory, record(plan)["speed"]
-    capacity = f" of {memory.capacity_gib:,.1f}" if memory.capacity_gib else ""
-    pace = f", {_pace(speed)}, {_span(speed['run_seconds'])}" if speed else ""
-    rows = [("estimate", f"{memory.total_gib:,.1f}{capacity} GiB per device{pace}")]
-    if runners_up := plan.layouts[1:3]:
-        best = plan.layouts[0].relative_speed
-        others = [
-            f"{describe_layout(each.config.parallelism)} ({each.relative_speed / best:.0%})" for each in runners_up
-        ]
-        rows.append(("runners-up", f"{'; '.join(others)} of this layout's speed"))
-    return rows
-
-
-def outcome_rows(result: Result) -> Rows:
-    """For the closing summary."""
-    if result.rehearsal or not result.plan or result.peak_memory_gib is None:
-        return []
-    planned = result.plan | (result.plan.get("speed") or {})
-    rows = [("planned", _against(planned, result))]
-    if published := result.plan.get("published"):
-        rows.append(("published", f"{_against(published, result)}; {published['loss']} loss, {published['source']}"))
-    return rows
-
-
-def _against(figures: dict[str, Any], result: Result) -> str:
-    memory, speed = figures.get("peak_memory_gib"), _rate(figures)[0]
-    shown = []
-    if memory and result.peak_memory_gib:
-        shown.append(f"{memory:,.2f} GiB (measured {result.peak_memory_gib / memory - 1:+.0%})")
-    if speed and result.speed:
-        shown.append(f"{_pace(figures)} (measured {result.speed / speed - 1:+.0%})")
-    return ", ".join(shown) or "out of memory"
-
-
-def _rate(figures: dict[str, Any]) -> tuple[float, str]:
-    unit = "samples" if "samples_per_second_per_device" in figures else "tokens"
-    return figures.get(f"{unit}_per_second_per_device") or 0, unit
-
-
-def _pace(figures: dict[str, Any]) -> str:
-    speed, unit = _rate(figures)
-    return f"{readable_speed(speed)} {unit}/s"
 
 
 def _settings(plan: Plan, answer: dict[str, Any]) -> Rows:
@@ -211,8 +166,11 @@ def _speed(plan: Plan, speed: dict[str, float] | None) -> Rows:
         return [("unknown", "it needs hw.bf16_tflops, hw.memory_tb_s and hw.link_gb_s")]
     config = plan.config
     rows = [
-        ("speed", f"{_pace(speed)} per GPU, {speed['step_seconds']:,.3g} s a step"),
-        ("run", f"{config.train.steps:,} steps in {_span(speed['run_seconds'])}, {speed['gpu_hours']:,.1f} GPU-hours"),
+        ("speed", f"{pace_of(speed)} per GPU, {speed['step_seconds']:,.3g} s a step"),
+        (
+            "run",
+            f"{config.train.steps:,} steps in {time_span(speed['run_seconds'])}, {speed['gpu_hours']:,.1f} GPU-hours",
+        ),
         ("error", _error(config, f"{MEDIAN_SPEED_ERROR:.0%} on published runs, nearly all on H100s")),
     ]
     if config.hw.vendor == "amd":
@@ -226,9 +184,3 @@ def _published(run: dict[str, Any] | None) -> Rows:
     forms = {"tokens_per_second_per_device": "{:,.0f} tokens/s per GPU", "peak_memory_gib": "{:,.1f} GiB"}
     figures = ", ".join(form.format(run[key]) for key, form in forms.items() if run[key]) or "out of memory"
     return [("published", f"{figures}, with the {run['loss']} loss"), ("", run["source"])]
-
-
-def _span(seconds: float) -> str:
-    units = [("days", 86400), ("hours", 3600), ("minutes", 60)]
-    name, length = next((unit for unit in units if seconds >= 2 * unit[1]), ("seconds", 1))
-    return f"{seconds / length:,.1f} {name}"

@@ -6,17 +6,19 @@ import dataclasses
 import time
 from typing import TYPE_CHECKING, Any
 
+from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn
+
 from primus.config.schema import Config, RunConfig
 from primus.errors import Refusal
+from primus.plan.estimate import Plan
 from primus.plugins import source_of, task_of
 from primus.runs.events import announce
 from primus.runs.folder import RunFolder
 from primus.tasks import Task, prepare_data_on_rank
+from primus.terminal import LINE_SECONDS, Output
 from primus.weights.source import download
 
 if TYPE_CHECKING:
-    from primus.plan.estimate import Plan
-    from primus.terminal import Output
     from primus.worker.rank import Rank
 
 
@@ -50,9 +52,6 @@ class Preprocessing(Task):
 
 def tokenise(config: RunConfig, output: Output) -> dict[str, Any] | None:
     """Fills the token cache here, so that broken text is refused before a folder or a GPU is taken."""
-    from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn
-
-    from primus.terminal import LINE_SECONDS
 
     columns = (TextColumn("tokenising"), BarColumn(), DownloadColumn())
     with Progress(*columns, console=output.console, transient=True, disable=not output.console.is_terminal) as bar:

@@ -1,23 +1,27 @@
 """A run that builds a model, in words: what it is, and how it ended."""
 
 import shlex
+from typing import Any
 
 from primus.config.places import short_path
 from primus.config.schema import RunConfig
 from primus.families import parameters
 from primus.plan.derive import describe_layout
-from primus.plan.estimate import Plan
+from primus.plan.estimate import (
+    Plan,
+    record,
+)
 from primus.plugins import task_of
-from primus.runs.changes import describe_changes
-from primus.runs.checkpoints import saved_steps
 from primus.runs.comparison import readable_speed
-from primus.runs.events import recorded_errors
+from primus.runs.events import describe_changes, recorded_errors
 from primus.runs.folder import RunFolder
 from primus.runs.result import Result
-from primus.tasks.plan import outcome_rows, plan_rows
 from primus.terminal import PROGRAM, Output
 
 _VIDEOS_SHOWN = 8
+
+
+Rows = list[tuple[str, str]]
 
 
 def duration(seconds: float) -> str:
@@ -64,7 +68,7 @@ def show_summary(config: RunConfig, folder: RunFolder, result: Result, output: O
     if config.profile.listed_steps and (folder.path / "profile").is_dir():
         output.rows([("traces", short_path(folder.path / "profile"))])
     output.rows([("folder", short_path(folder.path))])
-    if result.status != "completed" and (steps := saved_steps(folder)):
+    if result.status != "completed" and (steps := folder.saved_steps()):
         command = f"{PROGRAM} resume {shlex.quote(short_path(folder.path))}"
         output.rows([("to go on", f"{command}  (from step {steps[-1]})")])
 
@@ -101,3 +105,57 @@ def _split(seconds: dict[str, float | None], *, alone: bool) -> str:
     known = {name: each for name, each in seconds.items() if each is not None}
     names = {} if alone or "communication" in known else {"compute": "compute and communication"}
     return ", ".join(f"{names.get(name, name)} {each / sum(known.values()):.1%}" for name, each in known.items())
+
+
+def plan_rows(plan: Plan) -> Rows:
+    """For the header of a launch. A rehearsal's own size is of no interest."""
+    if plan.config.rehearse:
+        return []
+    memory, speed = plan.memory, record(plan)["speed"]
+    capacity = f" of {memory.capacity_gib:,.1f}" if memory.capacity_gib else ""
+    pace = f", {pace_of(speed)}, {time_span(speed['run_seconds'])}" if speed else ""
+    rows = [("estimate", f"{memory.total_gib:,.1f}{capacity} GiB per device{pace}")]
+    if runners_up := plan.layouts[1:3]:
+        best = plan.layouts[0].relative_speed
+        others = [
+            f"{describe_layout(each.config.parallelism)} ({each.relative_speed / best:.0%})" for each in runners_up
+        ]
+        rows.append(("runners-up", f"{'; '.join(others)} of this layout's speed"))
+    return rows
+
+
+def outcome_rows(result: Result) -> Rows:
+    """For the closing summary."""
+    if result.rehearsal or not result.plan or result.peak_memory_gib is None:
+        return []
+    planned = result.plan | (result.plan.get("speed") or {})
+    rows = [("planned", _against(planned, result))]
+    if published := result.plan.get("published"):
+        rows.append(("published", f"{_against(published, result)}; {published['loss']} loss, {published['source']}"))
+    return rows
+
+
+def _against(figures: dict[str, Any], result: Result) -> str:
+    memory, speed = figures.get("peak_memory_gib"), _rate(figures)[0]
+    shown = []
+    if memory and result.peak_memory_gib:
+        shown.append(f"{memory:,.2f} GiB (measured {result.peak_memory_gib / memory - 1:+.0%})")
+    if speed and result.speed:
+        shown.append(f"{pace_of(figures)} (measured {result.speed / speed - 1:+.0%})")
+    return ", ".join(shown) or "out of memory"
+
+
+def _rate(figures: dict[str, Any]) -> tuple[float, str]:
+    unit = "samples" if "samples_per_second_per_device" in figures else "tokens"
+    return figures.get(f"{unit}_per_second_per_device") or 0, unit
+
+
+def pace_of(figures: dict[str, Any]) -> str:
+    speed, unit = _rate(figures)
+    return f"{readable_speed(speed)} {unit}/s"
+
+
+def time_span(seconds: float) -> str:
+    units = [("days", 86400), ("hours", 3600), ("minutes", 60)]
+    name, length = next((unit for unit in units if seconds >= 2 * unit[1]), ("seconds", 1))
+    return f"{seconds / length:,.1f} {name}"

@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from primus.config.schema import Config, RunConfig
+from primus.plan.estimate import Plan
 from primus.plugins import family_of
 from primus.tasks import Task, setup_label
 
 if TYPE_CHECKING:
-    from primus.plan.estimate import Plan
     from primus.worker.rank import Rank
 
 

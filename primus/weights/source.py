@@ -11,11 +11,11 @@ from primus.config.schema import RunConfig
 from primus.data.hub_access import hub_file, local_copy
 from primus.errors import Refusal
 from primus.plugins import family_of
-from primus.runs.checkpoints import saved_steps, trained_config
+from primus.runs.checkpoints import trained_config
 from primus.runs.folder import RunFolder
 from primus.weights.hf_config import KEYS, hf_config, rope_of
+from primus.weights.pipeline import ENCODER_PARTS
 from primus.weights.shards import TRANSFORMERS, tensor_files
-from primus.weights.wan import ENCODER_PARTS
 
 LORA_KEYS = ("lora.rank", "lora.alpha", "lora.targets")
 INIT_FROM = "checkpoint.init_from"
@@ -77,7 +77,7 @@ def _not_given(changes: dict[str, Any], given: frozenset[str]) -> dict[str, Any]
 
 
 def _from_run(config: RunConfig, run: RunFolder, companion: str, given: frozenset[str]) -> dict[str, Any]:
-    if not saved_steps(run):
+    if not run.saved_steps():
         raise Refusal(f"{INIT_FROM}={run.path} has no checkpoint. Train it with checkpoint.every set.")
     earlier = trained_config(run)
     before = to_flat(earlier)

@@ -100,7 +100,7 @@ class Saver:
                 store.publish(folder, step, files, self._config.checkpoint.keep)
                 announce(folder, f"Saved step {step} (training paused for {paused_seconds:.2f} s).")
         except (CheckpointException, OSError) as error:
-            whole = [each for each in store.saved_steps(folder) if each != step]
+            whole = [each for each in folder.saved_steps() if each != step]
             kept = f"Step {whole[-1]}'s checkpoint is intact" if whole else "There is no earlier checkpoint"
             cause = _cause(error)
             fix = "make room in" if cause.startswith(_FULL) else "check"
@@ -184,7 +184,7 @@ def start_from_weights(config: RunConfig, folder: RunFolder, world: World, engin
     source = config.checkpoint.init_from or ""
     if (earlier := RunFolder(Path(source))).holds_run():
         with contextlib.ExitStack() as held:  # that run may be live
-            for each in store.saved_steps(earlier) if world.rank == 0 else ():
+            for each in earlier.saved_steps() if world.rank == 0 else ():
                 held.enter_context(store.in_use(store.checkpoint_dir(earlier, each)))
             step, _ = _newest_whole(earlier, folder, world)
             held.enter_context(store.in_use(store.checkpoint_dir(earlier, step)))
@@ -239,7 +239,7 @@ def _load_through_export(
 def _newest_whole(source: RunFolder, folder: RunFolder, world: World) -> tuple[int, list[int]]:
     """Its step, or 0 if nothing was ever saved; and the damaged steps after it."""
     damaged: list[int] = []
-    for step in reversed(world.gather(store.saved_steps(source))[0]):
+    for step in reversed(world.gather(source.saved_steps())[0]):
         path = store.checkpoint_dir(source, step)
         damage = next(filter(None, world.gather(store.find_damage(path, world.rank, world.size))), None)
         if damage is None:

@@ -12,9 +12,8 @@ from primus.data import Loader, open_loader
 from primus.data.loaders import Prefetcher
 from primus.errors import RunFailure
 from primus.plugins import family_of, objective_of
-from primus.runs.changes import describe_changes, record_changes
 from primus.runs.checkpoints import checkpoint_config
-from primus.runs.events import announce
+from primus.runs.events import announce, describe_changes, record_changes
 from primus.runs.folder import CONFIG, RunFolder, config_yaml
 from primus.worker.checkpoints import Saver, restore
 from primus.worker.profiling import profiled

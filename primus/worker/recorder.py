@@ -17,8 +17,7 @@ from primus.backends import Engine, describe_backend
 from primus.config.convert import shareable, to_tree
 from primus.config.schema import RunConfig
 from primus.plugins import task_of
-from primus.runs.changes import read_changes
-from primus.runs.events import announce
+from primus.runs.events import announce, read_changes
 from primus.runs.files import append_line, cut_after, flush_to_disk
 from primus.runs.folder import RunFolder
 from primus.runs.result import Result, Status, conclude, update_result

@@ -1,25 +1,32 @@
-"""How the ranks find rank 0, and the interface that gloo and RCCL then use.
+"""How the ranks find rank 0, and the network interface that gloo and RCCL then use.
 
 Rank 0 listens on a port that the system picks, and leaves its addresses in the run's folder. So two jobs on a
-node cannot clash, and an inherited MASTER_ADDR does not matter.
+node cannot clash, and an inherited MASTER_ADDR does not matter. A host's own name is no guide: Debian resolves it
+to 127.0.1.1, and a bridge such as docker0 has the same address on every node.
 """
 
+import contextlib
 import datetime
+import ipaddress
 import json
 import os
 import socket
 import time
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch.distributed as dist
 
 from primus.config.schema import RunConfig
 from primus.errors import RunFailure
-from primus.hardware.network import local_addresses, offered_addresses, reach
 from primus.runs.files import write_atomically
 
 _LOOPBACK = "127.0.0.1"
+_CONNECT_SECONDS = (4, 30)
+"""A second, patient round is for a server that thousands of ranks call at once."""
 
 
 def meet(config: RunConfig, address_file: Path, rank: int, timeout: datetime.timedelta) -> dist.Store:
@@ -77,3 +84,65 @@ def _read(address_file: Path, timeout: datetime.timedelta) -> dict[str, Any]:
             raise RunFailure(f"Rank 0 left no address in {address_file}. Every node must see the run's folder.")
         time.sleep(0.05)
     return json.loads(address_file.read_bytes())
+
+
+def local_addresses() -> dict[str, str]:
+    """The interface of each of this node's IPv4 addresses."""
+    stats = psutil.net_if_stats()
+    return {
+        each.address: name
+        for name, addresses in psutil.net_if_addrs().items()
+        for each in addresses
+        if each.family == socket.AF_INET and name in stats and stats[name].isup
+    }
+
+
+def offered_addresses(addresses: Mapping[str, str], environment: Mapping[str, str], *, uses_nccl: bool) -> list[str]:
+    """Those on the interfaces that the user named. Otherwise InfiniBand's first, as in RCCL, then the host name's."""
+    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        if not (pattern := environment.get(variable)):
+            continue
+        is_gloo = variable.startswith("GLOO")
+        if named := [each for each, name in addresses.items() if selects("=" + pattern if is_gloo else pattern, name)]:
+            return named
+        if is_gloo or uses_nccl:
+            raise RunFailure(
+                f"{variable}={pattern} names no interface with an IPv4 address on {socket.gethostname()}, which has "
+                f"{', '.join(dict.fromkeys(addresses.values()))}. Name one of those, or leave it unset."
+            )
+    by_name = None
+    with contextlib.suppress(OSError):
+        by_name = socket.gethostbyname(socket.gethostname())
+    return sorted(
+        addresses,
+        key=lambda each: (
+            ipaddress.ip_address(each).is_loopback,
+            not addresses[each].startswith("ib"),
+            each != by_name,
+        ),
+    )
+
+
+def selects(pattern: str, name: str) -> bool:
+    """RCCL's lists of interfaces and adapters hold prefixes. A leading `^` excludes them, and `=` wants whole names."""
+    excludes, listed = pattern.startswith("^"), pattern.removeprefix("^")
+    entries = [entry.partition(":")[0] for entry in listed.removeprefix("=").split(",") if entry]
+    return (name in entries if listed.startswith("=") else name.startswith(tuple(entries))) != excludes
+
+
+def reach(addresses: Sequence[str], port: int) -> tuple[str, str] | None:
+    """The first of a server's addresses that answers, and this node's address on the way there."""
+    for seconds in _CONNECT_SECONDS:
+        pool = ThreadPoolExecutor(len(addresses))
+        attempts = [pool.submit(_own_end, address, port, seconds) for address in addresses]
+        pool.shutdown(wait=False)
+        for address, attempt in zip(addresses, attempts, strict=True):
+            if own := attempt.result():
+                return address, own
+    return None
+
+
+def _own_end(address: str, port: int, seconds: float) -> str | None:
+    with contextlib.suppress(OSError), socket.create_connection((address, port), seconds) as connection:
+        return connection.getsockname()[0]
+    return None

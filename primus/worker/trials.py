@@ -25,7 +25,6 @@ from primus.kernels.catalog import candidates, fp8_expert_kernels, is_traceable,
 from primus.kernels.grouped_mm import PADDING_ROWS, expert_inputs, grouped_mm_kernel
 from primus.kernels.trials import Compute, FastPath, Trial, Verdict, agree, fastest, run_trials, try_compiled, try_fp8
 from primus.plugins import family_of
-from primus.runs.checkpoints import saved_steps
 from primus.runs.events import Level, announce
 from primus.runs.folder import RunFolder
 from primus.runs.result import read_result, update_result
@@ -64,7 +63,7 @@ def choose_kernels(config: RunConfig, folder: RunFolder, world: World) -> RunCon
 def _earlier_choices(config: RunConfig, folder: RunFolder) -> dict[str, Any]:
     """A resume keeps them, so that its numbers are those of an undisturbed run."""
     result = read_result(folder)
-    return result.kernels if saved_steps(folder) and result.hardware.get("name") == config.hw.name else {}
+    return result.kernels if folder.saved_steps() and result.hardware.get("name") == config.hw.name else {}
 
 
 def _by_trial(config: RunConfig, kind: str, names: list[str], preferred: list[str], world: World) -> dict[str, Any]:

@@ -6,8 +6,8 @@ from html.parser import HTMLParser
 
 import pytest
 
-from primus.config.files import sweep_files, sweep_points
 from primus.config.groups import Catalog
+from primus.config.overrides import sweep_files, sweep_points
 from primus.runs.sweep import number_points
 from tests.support.command import metrics, primus, result, start, succeed, wait_until
 from tests.support.configs import SMALL

@@ -3,9 +3,8 @@
 import pytest
 
 from primus.tasks.collectives.bandwidth import Timing, assess, busbw_gb_s, reference_gb_s
-from primus.tasks.collectives.benchmark import timing_of
 from primus.tasks.collectives.messages import Message
-from primus.tasks.collectives.timing import Sample
+from primus.tasks.collectives.timing import Sample, timing_of
 from tests.support.configs import request
 
 MIB = 2**20

@@ -12,7 +12,7 @@ from primus.hardware.detect import Gpu
 from primus.runs.events import RankError
 from primus.tasks.preflight import probes
 from primus.tasks.preflight.checks import Facts, broken_nodes, check_setup, conclusion
-from primus.tasks.preflight.speed_checks import (
+from primus.tasks.preflight.stages import (
     Exchange,
     Speed,
     check_devices,

@@ -10,9 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from primus.errors import Refusal
-from primus.tasks.collectives.rccl_log import decode
-from primus.tasks.collectives.rccl_report import Hints, assess_log
-from primus.tasks.diagnosis import results
+from primus.tasks.collectives.rccl_log import Hints, assess_log, decode
+from primus.tasks.diagnosis import findings, table
 from tests.diagnostics.logs import CLOSING, KINDS, TIMES, log, row
 from tests.support.command import primus, succeed
 
@@ -141,8 +140,8 @@ def test_a_damaged_log_gives_a_table_or_a_refusal(damage, junk, ranks):
     with contextlib.suppress(Refusal):
         document = read(decode(junk + text.encode()), ranks=ranks)
         json.dumps(document, allow_nan=False)
-        assert len(results.table(document).rows) == len(document["rows"]) + 1 > 1
-        assert results.findings(document)[-1][0] == "verdict"
+        assert len(table(document).rows) == len(document["rows"]) + 1 > 1
+        assert findings(document)[-1][0] == "verdict"
 
 
 @pytest.mark.slow

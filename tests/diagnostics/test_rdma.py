@@ -2,7 +2,7 @@
 
 import pytest
 
-from primus.tasks.preflight import rdma
+from primus.tasks.preflight.probes import Rdma, judge_rdma, probe_rdma
 from tests.support.hosts import ibv_devinfo
 
 BOTH = ibv_devinfo(bnxt_re0="PORT_ACTIVE", bnxt_re1="PORT_ACTIVE")
@@ -27,9 +27,9 @@ def test_the_kernels_adapters_are_held_against_ibv_devinfo(
 ):
     for name in ("bnxt_re0", "bnxt_re1"):
         (tmp_path / name).mkdir()
-    monkeypatch.setattr(rdma, "ADAPTERS", tmp_path)
+    monkeypatch.setattr("primus.tasks.preflight.probes.ADAPTERS", tmp_path)
     host(ibv_devinfo=devinfo)
-    found = rdma.probe(variables)
+    found = probe_rdma(variables)
     assert (found.has_adapters, found.fallback and found.fallback.partition(" (")[0], found.doubt) == (
         True,
         fallback,
@@ -38,5 +38,5 @@ def test_the_kernels_adapters_are_held_against_ibv_devinfo(
 
 
 def test_without_the_tool_nothing_is_claimed():
-    assert "unchecked" in rdma.judge(["mlx5_0"], None, {}).doubt
-    assert rdma.judge([], None, {}) == rdma.Rdma(has_adapters=False)
+    assert "unchecked" in judge_rdma(["mlx5_0"], None, {}).doubt
+    assert judge_rdma([], None, {}) == Rdma(has_adapters=False)

@@ -37,11 +37,11 @@ def on_a_login_node(monkeypatch):
 def test_amds_recipes_may_start_on_one_node_but_405b_is_refused_with_a_fix_that_works(hw, precision):
     line = f"hw={hw} precision={precision} launcher=slurm"
     for model in ("llama3_8b", "llama3_70b", "deepseek_v3_16b"):
-        assert plan(f"model={model} {line}").record["fits"]
+        assert plan(f"model={model} {line}").fits
     with pytest.raises(Refusal, match="does not fit") as refusal:
         plan(f"model=llama3_405b {line}")
     fix = re.search(r"room with (.*?)(;|\. )", str(refusal.value))[1]
-    assert plan(f"model=llama3_405b {line} {fix}").record["fits"]
+    assert plan(f"model=llama3_405b {line} {fix}").fits
 
 
 @pytest.mark.parametrize(("hw", "precision"), AMD_DEEPSEEK_BATCHES)
@@ -83,7 +83,7 @@ def test_a_plans_document_has_the_published_counts_and_parts_that_add_up():
     assert parts.pop("total") == pytest.approx(sum(parts.values()))
     assert parts["weights"] + parts["optimizer"] == pytest.approx(12 * 70_553_706_496 / 8 / 2**30)
     for batch, fits in ((answer["max_local_batch_size"], True), (answer["max_local_batch_size"] + 1, False)):
-        assert plan(f"model=llama3_70b hw=mi355x task=plan train.local_batch_size={batch}").record["fits"] == fits
+        assert plan(f"model=llama3_70b hw=mi355x task=plan train.local_batch_size={batch}").fits == fits
 
 
 def test_spare_memory_is_spent_on_fewer_all_gathers():
@@ -125,9 +125,9 @@ def test_whatever_auto_picks_is_accepted_as_typed_and_fits_if_the_usual_layout_d
     )
     typed = plan(f"{line} parallelism=fsdp {degrees} train.local_batch_size={picked.config.train.local_batch_size}")
     assert typed.record["memory_gib"] == picked.record["memory_gib"]
-    assert typed.record["fits"] == bool(picked.estimate.layouts)
+    assert typed.fits == bool(picked.layouts)
     with contextlib.suppress(Refusal):
-        assert typed.record["fits"] or not plan(line).record["fits"]
+        assert typed.fits or not plan(line).fits
 
 
 def test_a_sweep_of_plans_is_one_table():

@@ -3,8 +3,7 @@
 import pytest
 
 from benchmarks import planner
-from primus.plan.estimate import MEDIAN_MEMORY_ERROR, MEDIAN_SPEED_ERROR
-from primus.plan.published import published_runs
+from primus.plan.estimate import MEDIAN_MEMORY_ERROR, MEDIAN_SPEED_ERROR, published_runs
 from primus.plan.speed import Efficiency
 from tests.support.command import ROOT
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from primus.config.files import sweep_points
 from primus.config.groups import Catalog
+from primus.config.overrides import sweep_points
 from tests.support.command import metrics, succeed
 from tests.support.configs import plan
 

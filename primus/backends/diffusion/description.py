@@ -7,7 +7,7 @@ from primus.backends.diffusion.costs import tensors as tensors
 from primus.backends.diffusion.costs import work as work
 from primus.config.schema import RunConfig
 from primus.errors import Refusal, one_of
-from primus.weights.wan import pipeline_options, scheduler_config, transformer_config
+from primus.weights.pipeline import pipeline_options, scheduler_config, transformer_config
 
 PACKAGES = ("diffusers", "peft", "torchao", "transformers")
 FULL_SIZE_OPTIONS = UNPLANNED_OPTIONS = ()

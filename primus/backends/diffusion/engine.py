@@ -11,8 +11,7 @@ from primus.backends.diffusion.trial_blocks import compiled_blocks as compiled_b
 from primus.backends.diffusion.trial_blocks import fp8_layers as fp8_layers
 from primus.config.schema import RunConfig
 from primus.data import Share
-from primus.data.video.cache import LISTING, Cache
-from primus.data.video.encoding import fill_cache, require_clips
+from primus.data.video.cache import LISTING, Cache, fill_cache, require_clips
 from primus.runs.files import write_json
 
 build = WanEngine

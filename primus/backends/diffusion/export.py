@@ -18,8 +18,8 @@ from primus.backends.diffusion.model import is_kept_in_float32, lora_config, on_
 from primus.backends.weight_files import write_weights
 from primus.config.schema import RunConfig
 from primus.runs.files import write_json
+from primus.weights.pipeline import ENCODER_PARTS, original_name, pipeline_options, scheduler_config
 from primus.weights.shards import DIFFUSERS
-from primus.weights.wan import ENCODER_PARTS, original_name, pipeline_options, scheduler_config
 
 _EXPERTS = {"transformer": "high_noise", "transformer_2": "low_noise"}
 

@@ -21,7 +21,7 @@ from primus.backends.tensors import copy_slice, plain_name, seeded_for
 from primus.config.schema import RunConfig
 from primus.config.schema.training import Lora
 from primus.kernels.attention import attention_kernel
-from primus.weights.wan import transformer_config
+from primus.weights.pipeline import transformer_config
 
 _SDPA_KERNELS = ("flash_attention", "flash_attention_for_cpu", "efficient_attention", "cudnn_attention")
 

@@ -17,7 +17,7 @@ from primus.data.video.cache import Cache, load
 from primus.data.video.frames import fit, read_image, write_mp4
 from primus.data.video.manifest import prompts_of
 from primus.data.video.shapes import TEXT_TOKENS
-from primus.weights.wan import pipeline_options, scheduler_config
+from primus.weights.pipeline import pipeline_options, scheduler_config
 
 
 @torch.no_grad()

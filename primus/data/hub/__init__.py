@@ -1,14 +1,25 @@
-"""A Hugging Face dataset, streamed."""
+"""A Hugging Face dataset, opened as a stream and read shard by shard."""
+
+import itertools
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 from primus.config.places import name_or_absolute
 from primus.config.schema import Config, RunConfig
 from primus.config.schema.training import Data
 from primus.data import DataSource, Loader, OnProgress
+from primus.data.decoding import document, text_or_only_column
 from primus.data.documents import Piece
 from primus.data.files import listed_paths
-from primus.data.hub import dataset
+from primus.data.hub_access import TIMEOUT_SECONDS, explaining_the_hub
 from primus.data.text import check_files, check_tokenizer, unchecked_tokenizer
-from primus.errors import Refusal
+from primus.errors import Refusal, RunFailure
+
+DEFAULT_DATASET = "allenai/c4"
+DEFAULT_SUBSET = "en"
 
 
 class Hub(DataSource):
@@ -28,17 +39,17 @@ class Hub(DataSource):
                 "Name another, or give local text as data.eval_path."
             )
         check_files(config, [])
-        streams = dataset.is_local(data) or not offline
+        streams = is_local(data) or not offline
         if streams:
-            dataset.require_access(data)
+            require_access(data)
         check_tokenizer(config, offline)
         if streams:  # Last, since importing `datasets` takes seconds.
-            dataset.open_split(data, data.split)
+            open_split(data, data.split)
             if config.eval.every and not data.eval_path:
-                dataset.open_split(data, data.eval_split)
+                open_split(data, data.eval_split)
 
     def unchecked(self, config: RunConfig) -> list[str]:
-        remote = [] if dataset.is_local(config.data) else [f"the dataset {dataset.dataset_name(config.data)}"]
+        remote = [] if is_local(config.data) else [f"the dataset {dataset_name(config.data)}"]
         return remote + unchecked_tokenizer(config.data)
 
     def prepare(self, config: Config, on_progress: OnProgress) -> None:
@@ -56,3 +67,85 @@ class Hub(DataSource):
         from primus.data.hub.stream_shards import StreamedLoader
 
         return StreamedLoader(config, dp_rank)
+
+
+@dataclass(frozen=True)
+class Split:
+    """One split of a dataset. Its shards are its files, more or less."""
+
+    label: str
+    dataset: Any
+    column: str
+
+    @property
+    def n_shards(self) -> int:
+        return int(self.dataset.num_shards)
+
+    def documents(self, shard: int, start: int, step: int) -> Iterator[str]:
+        """The text of every `step`th row of a shard, from row `start`."""
+        rows = enumerate(self.dataset.shard(self.n_shards, shard), 1)
+        try:
+            for number, row in itertools.islice(rows, start, None, step):
+                yield document(row.get(self.column), f"{self.label}, shard {shard}, row {number}")
+        except Refusal:
+            raise
+        except Exception as error:  # Whatever the network or the format's reader raises, after retries.
+            raise RunFailure(f"{self.label}: shard {shard} cannot be read ({_brief(error)}).") from error
+
+
+def dataset_name(data: Data) -> str:
+    return listed_paths(data)[0] if data.path else DEFAULT_DATASET
+
+
+def is_local(data: Data) -> bool:
+    return Path(dataset_name(data)).is_absolute()
+
+
+def require_access(data: Data) -> None:
+    """Fails at once and says why, where `datasets` would retry or only say that it found nothing."""
+    name = dataset_name(data)
+    if is_local(data):
+        if not Path(name).is_dir():
+            raise Refusal(
+                f"data.path={name} is not a folder. data=hub takes a dataset's name or folder; "
+                "for files, use data=text."
+            )
+        return
+    from huggingface_hub import HfApi
+
+    with explaining_the_hub("data.path", name, f"datasets/{name}"):
+        api = HfApi()
+        # Anyone may read a gated dataset's description.
+        if api.dataset_info(name, expand=["gated"], timeout=TIMEOUT_SECONDS).gated:
+            api.auth_check(name, repo_type="dataset")
+
+
+def open_split(data: Data, split: str) -> Split:
+    """Reads the first row too, which proves the name, the subset, the split and the column."""
+    import datasets
+
+    name = dataset_name(data)
+    subset = data.subset or (DEFAULT_SUBSET if name == DEFAULT_DATASET else None)
+    label = f"data.path={name} (split {split})"
+    datasets.disable_progress_bars()
+    try:
+        dataset = datasets.load_dataset(name, subset, split=split, streaming=True)
+        with closing(iter(dataset)) as rows:
+            first = next(rows, None)
+    except Exception as error:  # `datasets` has many types for a wrong name, subset or split.
+        raise Refusal(
+            f"{label} cannot be opened ({_brief(error)}). Check data.path, data.subset, data.split and data.eval_split."
+        ) from None
+    if first is None:
+        raise Refusal(f"{label} has no rows. Choose another data.subset or split.")
+    column = text_or_only_column(list(first), data.field, label, remarks=[])
+    document(first[column], f"{label}, row 1")
+    return Split(label, dataset, column)
+
+
+def _brief(error: Exception) -> str:
+    from huggingface_hub import get_token
+
+    message = " ".join(str(error).split()) or type(error).__name__
+    token = get_token()
+    return (message.replace(token, "***") if token else message)[:400]

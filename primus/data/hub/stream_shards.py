@@ -20,8 +20,7 @@ import numpy as np
 from primus.config.schema import RunConfig
 from primus.data import Batch
 from primus.data.documents import cut
-from primus.data.encoding import encode_documents
-from primus.data.hub.dataset import Split, open_split
+from primus.data.hub import Split, open_split
 from primus.data.loaders import (
     Tokens,
     changed_data,
@@ -29,12 +28,12 @@ from primus.data.loaders import (
     identify,
     own_samples,
     require_same_data,
+    shuffled,
     to_batches,
 )
-from primus.data.order import shuffled
 from primus.data.prepare import prepare_texts
 from primus.data.text.corpus import Pool
-from primus.data.tokenizer import Tokenizer, tokenizer_of
+from primus.data.tokenizer import Tokenizer, encode_documents, tokenizer_of
 from primus.errors import Refusal
 
 # Saved cursors count in these units: other values would not resume existing runs.

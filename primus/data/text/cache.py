@@ -19,10 +19,9 @@ import numpy as np
 from primus.config.places import user_cache
 from primus.config.schema.training import Data
 from primus.data.documents import Piece, open_reading, read_pieces
-from primus.data.encoding import encode_documents
 from primus.data.files import Source, format_of, stamp
 from primus.data.loaders import Tokens
-from primus.data.tokenizer import tokenizer_fingerprint, tokenizer_of
+from primus.data.tokenizer import encode_documents, tokenizer_fingerprint, tokenizer_of
 from primus.errors import Refusal, RunFailure
 
 FORMAT_VERSION = 1

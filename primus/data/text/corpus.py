@@ -11,14 +11,12 @@ import numpy as np
 from primus.config.schema import RunConfig
 from primus.config.schema.training import Data
 from primus.data.documents import Piece, open_reading, read_pieces
-from primus.data.encoding import encode_documents
 from primus.data.files import training_sources
-from primus.data.loaders import Corpus, Tokens, changed_data, identify
-from primus.data.order import mixed, shares_of_the_rest, shuffled
+from primus.data.loaders import Corpus, Tokens, changed_data, identify, mixed, shares_of_the_rest, shuffled
 from primus.data.prepare import Text, count_samples, prepare_texts
 from primus.data.text import PIECES_SAMPLED, cache
 from primus.data.text.cache import Index
-from primus.data.tokenizer import needs_network, tokenizer_of
+from primus.data.tokenizer import encode_documents, needs_network, tokenizer_of
 from primus.errors import Refusal
 
 

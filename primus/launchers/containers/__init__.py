@@ -9,7 +9,6 @@ from primus.config.places import absolute, is_writable, user_cache
 from primus.config.schema import RunConfig
 from primus.config.schema.launch import Container, listed
 from primus.errors import Refusal, one_of
-from primus.launchers.containers.container_env import library_variables
 from primus.launchers.containers.engines import (
     DEFAULT_IMAGE,
     ENGINES,
@@ -19,6 +18,7 @@ from primus.launchers.containers.engines import (
     require_engine,
 )
 from primus.launchers.containers.mounts import Mount, fewest, run_mounts
+from primus.launchers.containers.process import library_variables
 
 _PART = r"[a-z0-9]+(?:(?:\.|_{1,2}|-+)[a-z0-9]+)*"
 _REFERENCE = re.compile(

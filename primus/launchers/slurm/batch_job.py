@@ -14,7 +14,6 @@ from primus.launchers.containers.engines import provide_image
 from primus.launchers.ranks import kill, record_silent_exit, start_rank
 from primus.launchers.slurm.queue import call, job_states
 from primus.plugins import use_copies
-from primus.runs.checkpoints import saved_steps
 from primus.runs.events import RankError, announce, record_error, recorded_errors
 from primus.runs.folder import FollowedFolder, RunFolder
 from primus.runs.result import Result, conclude, read_result, update_result
@@ -87,7 +86,7 @@ def finish(submission: Path, srun_status: int) -> int:
             conclude(folder, "stopped", f"{at}; not requeued, since {why}")
             return 1
         update_result(folder, status="submitted", reason=f"requeued after {at}")
-        announce(folder, f"Requeued after {at}, to go on from step {max(saved_steps(folder), default=0)}.")
+        announce(folder, f"Requeued after {at}, to go on from step {max(folder.saved_steps(), default=0)}.")
         try:
             call("scontrol", "requeue", _job_id())
         except SchedulerError as error:

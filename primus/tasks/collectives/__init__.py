@@ -12,6 +12,7 @@ from primus.config.schema import RunConfig
 from primus.errors import Refusal, one_of
 from primus.hardware.host import GIB
 from primus.plan.derive import describe_layout
+from primus.plan.estimate import Plan
 from primus.plan.memory import CPU_RUNTIME_GIB, GPU_RUNTIME_GIB, ROOMY, capacity_gib
 from primus.runs.comparison import readable_bytes
 from primus.runs.folder import RunFolder
@@ -19,11 +20,10 @@ from primus.runs.result import Result
 from primus.tasks.collectives import rccl_commands
 from primus.tasks.collectives.bandwidth import tensor_sizes
 from primus.tasks.collectives.messages import messages_of, too_large
-from primus.tasks.diagnosis import Diagnosis
-from primus.tasks.diagnosis.results import message_cells, table_of
+from primus.tasks.diagnosis import Diagnosis, message_cells, table_of
+from primus.terminal import PROGRAM, aligned
 
 if TYPE_CHECKING:
-    from primus.plan.estimate import Plan
     from primus.worker.rank import Rank
 
 
@@ -52,7 +52,7 @@ class CollectivesBenchmark(Diagnosis):
         return config, notes
 
     def run(self, rank: Rank) -> None:
-        from primus.tasks.collectives.benchmark import benchmark
+        from primus.tasks.collectives.timing import benchmark
 
         self.diagnose(rank, lambda share, timer: benchmark(rank.config, share, timer))
 
@@ -66,7 +66,6 @@ class CollectivesBenchmark(Diagnosis):
         return rows | {"messages": f"{len(sizes)} of {span}, each timed {config.collectives.iterations} times"}
 
     def dry_run_details(self, config: RunConfig) -> tuple[dict[str, str], dict[str, Any]]:
-        from primus.terminal import aligned
 
         messages = [
             dataclasses.asdict(each)
@@ -83,7 +82,6 @@ class CollectivesBenchmark(Diagnosis):
 
     def next_steps(self, folder: RunFolder, result: Result) -> list[tuple[str, str]]:
         from primus.config.places import short_path
-        from primus.terminal import PROGRAM
 
         command = f"{PROGRAM} report {shlex.quote(short_path(folder.path))}"
         return [("to plot it", command)] if result.status == "completed" else []

@@ -10,8 +10,7 @@ from primus.config.schema.machine import Hardware
 from primus.runs.comparison import readable_bytes
 from primus.runs.report import MAX_RUNS, html_table, svg
 from primus.tasks.collectives.bandwidth import MIB
-from primus.tasks.diagnosis import results
-from primus.tasks.diagnosis.results import Document
+from primus.tasks.diagnosis import Document, findings, table
 
 _MARKERS = "osD^v<"
 
@@ -36,9 +35,9 @@ def sections(documents: Mapping[str, Document], hardware: Sequence[Hardware]) ->
 
 
 def _section(label: str, document: Document) -> str:
-    lines = "".join(f"<dt>{name}</dt><dd>{escape(text)}</dd>" for name, text in results.findings(document))
+    lines = "".join(f"<dt>{name}</dt><dd>{escape(text)}</dd>" for name, text in findings(document))
     style = "dense" if "rows" in document else "prose"
-    return f'<h2>{escape(label)}</h2><dl>{lines}</dl><div class="{style}">{html_table(*results.table(document))}</div>'
+    return f'<h2>{escape(label)}</h2><dl>{lines}</dl><div class="{style}">{html_table(*table(document))}</div>'
 
 
 def _bandwidth(axes: Axes, series: Mapping[str, list[Document]], hardware: Sequence[Hardware]) -> None:

@@ -12,9 +12,9 @@ from primus.runs.folder import RunFolder
 from primus.runs.result import Result
 from primus.tasks.diagnosis import Diagnosis
 from primus.tasks.preflight.checks import broken_nodes, exclusion, some
+from primus.terminal import Output
 
 if TYPE_CHECKING:
-    from primus.terminal import Output
     from primus.worker.rank import Rank
 
 

@@ -1,12 +1,14 @@
-"""What one rank finds out about its own device, software and folder."""
+"""What one rank finds out about its own device, software, network adapters and folder."""
 
 import contextlib
 import importlib.metadata
 import os
 import platform
+import re
 import resource
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -16,13 +18,14 @@ from primus.backends import describe_backend
 from primus.config.schema import RunConfig
 from primus.data import Share
 from primus.hardware import host
-from primus.hardware.detect import Gpu, local_gpus
+from primus.hardware.detect import Gpu, local_gpus, tool_output
 from primus.hardware.host import GIB
-from primus.tasks.preflight import rdma
 from primus.tasks.preflight.checks import Facts
+from primus.worker.rendezvous import selects
 
 _WINDOW_SECONDS, _WINDOWS = 0.05, 3
 _VISIBLE_WITHIN_SECONDS = 5
+ADAPTERS = Path("/sys/class/infiniband")
 
 
 def own_device(config: RunConfig) -> tuple[torch.device, str | None]:
@@ -53,7 +56,7 @@ def facts(config: RunConfig, share: Share, device: torch.device, torch_problem: 
     if device.type == "cuda":
         free, total = torch.cuda.mem_get_info(device)
         used_gib = (total - free) / GIB
-    verbs = rdma.probe(os.environ)
+    verbs = probe_rdma(os.environ)
     return Facts(
         rank=share.rank,
         node=host.node_name(),
@@ -155,3 +158,41 @@ def _versions(config: RunConfig, device: torch.device) -> dict[str, str]:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[package] = importlib.metadata.version(package)
     return {name: version for name, version in versions.items() if version}
+
+
+@dataclass(frozen=True)
+class Rdma:
+    has_adapters: bool
+    fallback: str | None = None
+    """Why RCCL would use TCP in spite of them."""
+    doubt: str | None = None
+
+
+def probe_rdma(environment: Mapping[str, str]) -> Rdma:
+    """Whether RCCL would use the node's RDMA adapters. Where it cannot, it falls back to TCP and says nothing.
+
+    The kernel lists the adapters, but RCCL needs a verbs provider that matches the host's driver. In a container
+    that provider is the image's, so only a verbs program that runs beside the rank can tell.
+    """
+    return judge_rdma(sorted(path.name for path in ADAPTERS.glob("*")), tool_output("ibv_devinfo"), environment)
+
+
+def judge_rdma(adapters: Sequence[str], devinfo: str | None, environment: Mapping[str, str]) -> Rdma:
+    """`adapters` are the kernel's, and `devinfo` is what `ibv_devinfo` prints, or None without it."""
+    sections = re.findall(r"^hca_id:\s*(\S+)(.*?)(?=^hca_id:|\Z)", devinfo or "", re.MULTILINE | re.DOTALL)
+    active = [name for name, ports in sections if "PORT_ACTIVE" in ports]
+    if not (adapters or sections):
+        return Rdma(has_adapters=False)
+    for name, off in (("NCCL_IB_DISABLE", "1"), ("NCCL_NET", "socket")):
+        if environment.get(name, "").lower() == off:
+            return Rdma(True, doubt=f"{name}={environment[name]} makes RCCL use TCP")
+    if devinfo is None:
+        return Rdma(True, doubt="ibv_devinfo is not installed, so the verbs provider is unchecked")
+    unusable = [name for name in adapters if name not in dict(sections)]
+    no_provider = f"the verbs library cannot open {', '.join(unusable)}"
+    if not active:
+        return Rdma(True, no_provider if unusable else f"no port of {', '.join(dict(sections))} is active")
+    if (wanted := environment.get("NCCL_IB_HCA")) and not any(selects(wanted, name) for name in active):
+        return Rdma(True, f"NCCL_IB_HCA={wanted} selects none of the working adapters ({', '.join(active)})")
+    missed = [name for name in unusable if not wanted or selects(wanted, name)]
+    return Rdma(True, doubt=no_provider if missed else None)

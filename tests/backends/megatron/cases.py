@@ -125,7 +125,6 @@ def resume_copy(line, source, path, from_step):
 
 def export(path):
     from primus.backends import ExportOptions
-    from primus.runs.checkpoints import saved_steps
     from primus.weights.hf_config import hf_config
     from primus.worker.export import export_weights
 
@@ -133,7 +132,7 @@ def export(path):
         folder, out = RunFolder(Path(path)), Path(f"{path}-export")
         out.mkdir()
         (out / "config.json").write_text(json.dumps(hf_config(folder.read_config())))
-        export_weights(folder, saved_steps(folder)[-1], out, ExportOptions())
+        export_weights(folder, folder.saved_steps()[-1], out, ExportOptions())
     dist.barrier()
 
 

@@ -95,14 +95,14 @@ def test_left_over_layers_go_to_the_stages_without_embedding_or_loss(layers, sta
 def test_every_recipe_fits_one_node(model, hw, precision):
     found = plan(f"backend=megatron model={model} hw={hw} precision={precision} task=plan")
     assert found.config.recipe == f"megatron/{model}/{hw}_{precision}"
-    assert found.record["fits"]
+    assert found.fits
 
 
 def test_70b_fits_one_node_only_when_its_weights_are_sharded():
-    assert not plan("backend=megatron model=llama3_70b hw=mi355x task=plan parallelism=ddp").record["fits"]
+    assert not plan("backend=megatron model=llama3_70b hw=mi355x task=plan parallelism=ddp").fits
 
 
 def test_the_planner_picks_a_layout_that_megatron_accepts():
     found = plan("backend=megatron model=llama3_405b hw=mi355x nodes=8 parallelism=auto task=plan")
-    assert found.record["fits"]
+    assert found.fits
     assert found.config.parallelism.cp == 1
