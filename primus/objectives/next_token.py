@@ -1,7 +1,25 @@
-"""next_token"""
+"""Next-token prediction: the mean cross-entropy over all labels."""
 
-from primus.objectives import Objective
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from primus.config.schema import RunConfig
+from primus.objectives import LanguageModel, Objective
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from primus.data import Batch
 
 
-class O(Objective):
+class NextToken(Objective):
     name = "next_token"
+
+    def count(self, batch: Batch) -> int:
+        from primus.data import IGNORED
+
+        return int((batch.labels != IGNORED).sum())
+
+    def losses(self, config: RunConfig, model: LanguageModel, batch: Batch) -> dict[str, Tensor]:
+        return {"loss": model.cross_entropy(batch)}
