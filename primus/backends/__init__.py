@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import importlib.util
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, cast
 
@@ -76,6 +76,8 @@ class StepResult:
     loss: float
     grad_norm: float
     lr: float
+    metrics: dict[str, float] = field(default_factory=dict)
+    """The global means of the objective's other terms."""
 
 
 @dataclass(frozen=True)

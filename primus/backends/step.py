@@ -1,17 +1,108 @@
-"""The learning rate of a step, for the engines that bring no schedule. It equals TorchTitan's."""
+"""The training step and evaluation, for the engines that train a PyTorch model with a PyTorch optimizer."""
 
+import contextlib
 import math
-from collections.abc import Iterable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor, nn
 
+from primus.backends import StepResult
+from primus.backends.tensors import adam_state, clip_shards, free_gathered
 from primus.config.schema import RunConfig
+from primus.plugins import objective_of
+
+
+class TorchEngine(ABC):
+    """A subclass builds the model and its optimizer, and knows how they are sharded."""
+
+    _parts: list[Any]
+    """This rank's modules: its pipeline stages, or Wan's experts."""
+    _trained: dict[str, nn.Parameter]
+    _optimizer: torch.optim.Optimizer
+    _optimizers: list[torch.optim.Optimizer]
+    """Those that hold the state and the learning rate, since `_optimizer` may only be their container."""
+    _loss_context: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+    """Encloses the forward and the backward pass."""
+    _averaged_over = 1
+    """The number of ranks over which the data-parallel wrapper averages gradients, where the step needs a sum."""
+
+    def __init__(self, config: RunConfig, device: torch.device) -> None:
+        self._config, self._device, self._objective = config, device, objective_of(config)
+        self._max_norm = config.optimizer.max_grad_norm
+        self._steps_done = 0
+
+    def step(self, batches: Sequence[Any]) -> StepResult:
+        lr = self._learning_rate()  # first, since an optimizer may step during the backward pass
+        for optimizer in self._optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = lr
+        self._optimizer.zero_grad()
+
+        count = self._global_count(batches)
+        shares = [self._accumulate(batch, count) for batch in batches]
+
+        norm = self._finish_gradients()
+        clip_shards(self._trained.values(), self._max_norm, norm)
+        self._optimizer.step()
+        self._steps_done += 1
+
+        means = {name: self._global_sum([share[name] for share in shares]) for name in shares[0]}
+        return StepResult(means.pop("loss"), norm.item(), lr, means)
+
+    @torch.no_grad()
+    def evaluate(self, batches: Sequence[Any]) -> float:
+        with self._loss_context():
+            sums = [self._losses(batch)["loss"].double() for batch in batches]
+        free_gathered(*self._parts)
+        return self._global_sum(sums) / self._global_count(batches)
+
+    def optimizer_state(self) -> dict[str, Tensor]:
+        owners = {weight: own for own in self._optimizers for group in own.param_groups for weight in group["params"]}
+        states = {name: adam_state(owners[weight], weight) for name, weight in self._trained.items()}
+        return {f"{name}.{key}": tensor for name, state in states.items() for key, tensor in state.items()}
+
+    def resume_at(self, steps_done: int) -> None:
+        self._steps_done = steps_done
+
+    def tensor(self, array: Any) -> Tensor:
+        return torch.from_numpy(array).to(self._device)
+
+    def _accumulate(self, batch: Any, count: float) -> dict[str, Tensor]:
+        """Adds the batch's gradients, and returns its share of each global mean."""
+        with self._loss_context():
+            sums = self._losses(batch)
+            (sums["loss"] * self._averaged_over / count).backward()
+        return {name: each.detach() / count for name, each in sums.items()}
+
+    def _global_count(self, batches: Sequence[Any]) -> float:
+        """Reduced on the CPU, so that it never waits for the GPU. Model-parallel ranks count the same batches."""
+        count = torch.tensor(sum(map(self._objective.count, batches)))
+        dist.all_reduce(count)
+        return count.item() / (self._config.world_size // self._config.parallelism.dp)
+
+    def _learning_rate(self) -> float:
+        return learning_rate(self._config, self._steps_done)
+
+    @abstractmethod
+    def _losses(self, batch: Any) -> dict[str, Tensor]:
+        """The forward pass: the objective's sums over this rank's batch."""
+
+    @abstractmethod
+    def _finish_gradients(self) -> Tensor:
+        """Completes any reduction that the backward pass left out, and returns the global gradient norm."""
+
+    @abstractmethod
+    def _global_sum(self, values: list[Tensor]) -> float:
+        """Of one scalar for each of this rank's batches, over all ranks, counting each batch once."""
 
 
 def learning_rate(config: RunConfig, steps_done: int) -> float:
-    """Of the step that comes next."""
+    """The next step's, by the same warmup-stable-decay schedule as TorchTitan's."""
     optimizer, steps = config.optimizer, config.train.steps
     warmup = min(optimizer.warmup_steps or 0, steps)
     if steps_done < warmup:
@@ -26,8 +117,12 @@ def learning_rate(config: RunConfig, steps_done: int) -> float:
     return optimizer.lr * (optimizer.min_lr_factor + (1 - optimizer.min_lr_factor) * left[optimizer.decay])
 
 
-def wait_as_long_as_the_world(groups: Iterable[dist.ProcessGroup]) -> None:
-    """A mesh's groups give up after ten minutes, and it is for the watchdog to call a run hung."""
+def world_timeout() -> timedelta:
     world: Any = dist.distributed_c10d._get_default_group()._get_backend(torch.device("cpu"))
+    return world.options._timeout
+
+
+def use_world_timeout(groups: Iterable[dist.ProcessGroup]) -> None:
+    """A mesh's groups time out after ten minutes, but it is the watchdog that should report a hang."""
     for group in groups:
-        dist.distributed_c10d._set_pg_timeout(world.options._timeout, group)
+        dist.distributed_c10d._set_pg_timeout(world_timeout(), group)

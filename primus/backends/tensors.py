@@ -1,4 +1,4 @@
-"""Tensors as backends hand them out and take them in, whatever wraps or shards them."""
+"""Operations on weights and gradients that may be DTensors, or wrapped by torchao."""
 
 import contextlib
 import zlib
@@ -13,7 +13,7 @@ _WRAPPERS = ("._orig_mod", "._checkpoint_wrapped_module")
 
 
 def plain_name(name: str) -> str:
-    """Without what compilation and checkpointing add."""
+    """Without the parts that torch.compile and activation checkpointing add."""
     for wrapper in _WRAPPERS:
         name = name.replace(wrapper, "")
     return name
@@ -23,21 +23,14 @@ def unwrapped(tensor: Tensor) -> Tensor:
     """The same storage without torchao's wrapper, so that a saved weight is a plain tensor."""
     tensor = tensor.detach()
     if isinstance(tensor, DTensor):
-        local = unwrapped(tensor.to_local())
-        return DTensor.from_local(
-            local,
-            tensor.device_mesh,
-            tensor.placements,
-            run_check=False,
-            shape=tensor.shape,
-            stride=tensor.stride(),
-        )
+        local, mesh, placements = unwrapped(tensor.to_local()), tensor.device_mesh, tensor.placements
+        return DTensor.from_local(local, mesh, placements, run_check=False, shape=tensor.shape, stride=tensor.stride())
     return tensor if type(tensor) is Tensor else getattr(tensor, tensor.__tensor_flatten__()[0][0])  # type: ignore[attr-defined]
 
 
 @torch.no_grad()
 def copy_slice(target: Tensor, whole: Tensor) -> None:
-    """Every rank has `whole`, so nothing is sent."""
+    """Fills this rank's shard. Every rank has `whole`, so there is no collective."""
     target = unwrapped(target)
     if isinstance(target, DTensor):
         mine = distribute_tensor(whole.to(target.device), target.device_mesh, target.placements, src_data_rank=None)
@@ -45,8 +38,17 @@ def copy_slice(target: Tensor, whole: Tensor) -> None:
     target.copy_(whole)
 
 
+def gathered(tensor: Tensor) -> Tensor:
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def total_norm(gradients: list[Tensor]) -> Tensor:
+    """The L2 norm over all shards. DTensors must share one mesh."""
+    return gathered(torch.nn.utils.get_total_norm(gradients, foreach=True))
+
+
 @torch.no_grad()
-def clip_shards(weights: Iterable[Tensor], max_norm: float, norm: Tensor, foreach: object = None) -> None:
+def clip_shards(weights: Iterable[Tensor], max_norm: float, norm: Tensor) -> None:
     """`clip_grads_with_norm_` on each rank's own shards.
 
     Given DTensors, torch first searches for every tensor's sharding, which on a 3-D mesh takes 0.1 s a tensor.
@@ -67,14 +69,14 @@ def adam_state(optimizer: torch.optim.Optimizer, weight: Tensor) -> dict[str, Te
 
 @contextlib.contextmanager
 def seeded_for(unit: str, seed: int, device: torch.device) -> Iterator[None]:
-    """A part of a model draws its first weights from a seed of its own, so that no layout changes them."""
+    """Gives a part of a model its own seed, so that its initial weights do not depend on the layout."""
     with torch.random.fork_rng(devices=[] if device.type == "cpu" else [device]):
         torch.manual_seed(zlib.crc32(f"{seed} {unit}".encode()))
         yield
 
 
-def free_gathered(model: nn.Module) -> None:
-    """After a forward pass with no backward pass, nothing else would."""
-    for module in model.modules():
+def free_gathered(*models: nn.Module) -> None:
+    """Reshards after a forward pass that has no backward pass, which FSDP would not do."""
+    for module in (module for model in models for module in model.modules()):
         if isinstance(module, FSDPModule):
             module.reshard()

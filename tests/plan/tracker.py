@@ -87,7 +87,7 @@ def whole_buffer(name, args):
 
 def receive_buffers(engine):
     """A pipeline made them in its first step, before the tracker was there to see it."""
-    lists = [each for stage in engine._stages() for each in (stage.args_recv_info, stage.grad_recv_info)]
+    lists = [each for stage in getattr(engine, "_stages", []) for each in (stage.args_recv_info, stage.grad_recv_info)]
     infos = [info for by_microbatch in lists for infos in by_microbatch.values() for info in infos]
     return [info.buffer for info in infos if getattr(info, "buffer", None) is not None]
 
@@ -99,8 +99,8 @@ def track(config):
     if config.parallelism.pp > 1:
         engine.step(loader.next_step())  # the first finds out the shapes, in a pass of its own
     tracker = StepTracker()
-    engine._trainer.optimizers.zero_grad()
-    tracker.track_external(*engine._parts, *engine._trainer.optimizers, *receive_buffers(engine))
+    engine._optimizer.zero_grad()
+    tracker.track_external(*engine._parts, *engine._optimizers, *receive_buffers(engine))
     gc.collect()
     with tracker:
         engine.step(loader.next_step())

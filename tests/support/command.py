@@ -94,15 +94,19 @@ def write_prose(path, characters=200_000):
 
 
 def sabotage(folder, *, rank, step, code, when="True"):
-    """Overrides that make one rank run `code` as it begins a step, through TorchTitan's import hook."""
+    """Overrides that make one rank run `code` as it begins a step, through TorchTitan's import hook.
+
+    The code can read `self.step`, which counts from 1, and `self.model_parts`.
+    """
     Path(folder, "sabotage.py").write_text(
-        "import glob, os, resource, signal, time, torch\n"
-        "from torchtitan.train import Trainer\n"
-        "stock = Trainer.train_step\n"
-        "def train_step(self, batches):\n"
+        "import glob, os, resource, signal, time, torch, types\n"
+        "from primus.backends.step import TorchEngine\n"
+        "stock = TorchEngine.step\n"
+        "def step(engine, batches):\n"
+        "    self = types.SimpleNamespace(step=engine._steps_done + 1, model_parts=engine._parts)\n"
         f"    if os.environ['RANK'] == '{rank}' and self.step == {step} and {when}:\n"
         f"        {code}\n"
-        "    stock(self, batches)\n"
-        "Trainer.train_step = train_step\n"
+        "    return stock(engine, batches)\n"
+        "TorchEngine.step = step\n"
     )
     return f"+env.PYTHONPATH={folder} +backend.overrides.experimental.custom_import=sabotage"

@@ -10,7 +10,7 @@ import torch
 import torch._inductor.config
 from diffusers import WanTransformer3DModel
 from diffusers.models.transformers.transformer_wan import WanTransformerBlock
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -54,11 +54,13 @@ def build_transformer(config: RunConfig, name: str, mesh: DeviceMesh, device: to
 def lora_config(lora: Lora) -> Any:
     from peft import LoraConfig
 
-    targets = ["to_q", "to_k", "to_v", "to_out.0", *["ffn.net.0.proj", "ffn.net.2"] * (lora.targets == "all")]
+    targets = ["to_q", "to_k", "to_v", "to_out.0"]
+    if lora.targets == "all":
+        targets += ["ffn.net.0.proj", "ffn.net.2"]
     return LoraConfig(r=lora.rank, lora_alpha=lora.alpha or lora.rank, target_modules=targets)
 
 
-def named_weights(transformer: nn.Module) -> dict[str, Tensor]:
+def named_weights(transformer: nn.Module) -> dict[str, nn.Parameter]:
     """Under diffusers' names, which an adapter leaves as they are."""
     return {
         plain_name(name).replace(".base_layer", "").replace(".default", ""): weight

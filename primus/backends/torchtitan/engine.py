@@ -1,7 +1,5 @@
 """The backend's entry points. They import TorchTitan only once it is known which device it is for."""
 
-import sys
-import types
 from collections.abc import Iterator, Mapping
 
 import torch
@@ -14,9 +12,9 @@ from primus.kernels.trials import FastPath
 
 def build(config: RunConfig, device: torch.device) -> Engine:
     _import_torchtitan(config)
-    from primus.backends.torchtitan.trainer import TitanEngine
+    from primus.backends.torchtitan.trainer import PipelineEngine, TitanEngine
 
-    return TitanEngine(config, device)
+    return (PipelineEngine if config.parallelism.pp > 1 else TitanEngine)(config, device)
 
 
 def fp8_layers(config: RunConfig, device: torch.device) -> Iterator[FastPath]:
@@ -35,19 +33,12 @@ def compiled_blocks(config: RunConfig, device: torch.device) -> Iterator[FastPat
 
 def to_hugging_face(config: RunConfig, weights: Mapping[str, torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:
     patches.import_torchtitan()
-    from primus.backends.torchtitan.weights import renamed
+    from primus.backends.torchtitan import models
 
-    return renamed(config, weights)
+    return models.to_hugging_face(config, weights)
 
 
 def _import_torchtitan(config: RunConfig) -> None:
-    _leave_out_datasets()
+    patches.skip_datasets()
     if config.on_cpu:
         patches.import_torchtitan()
-
-
-def _leave_out_datasets() -> None:
-    """Primus brings its own data. TorchTitan's loaders would import `datasets`, at a second and 100 MB a rank."""
-    loaders = types.ModuleType("torchtitan.hf_datasets.text_datasets")
-    vars(loaders).update(build_text_dataloader=None, build_text_validation_dataloader=None)
-    sys.modules.setdefault(loaders.__name__, loaders)

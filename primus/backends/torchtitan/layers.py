@@ -1,4 +1,4 @@
-"""What `patches` puts in place of TorchTitan's own MoE, attention, rotary embedding and output layer."""
+"""The MoE, expert, attention, rotary and loss functions that `patches` puts in place of TorchTitan's."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,28 +8,21 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.nn.functional import silu
-from torchtitan.models.attention import ScaledDotProductAttentionWrapper
-from torchtitan.models.deepseek_v3.model import model as deepseek
-from torchtitan.models.llama3.model import model as llama
+from torchtitan.models.deepseek_v3.model.model import apply_rotary_emb as _stock_deepseek_rotary
+from torchtitan.models.llama3.model.model import apply_rotary_emb as _stock_llama_rotary
 from torchtitan.models.moe import MoE
-from torchtitan.models.moe import moe as titan_moe
-from torchtitan.models.moe.utils import set_token_group_alignment_size_m
 
 from primus.config.schema import RunConfig
-from primus.kernels.attention import Attend, attention_kernel, on_this_build, sdpa_backends
-from primus.kernels.catalog import candidates, is_traceable
+from primus.kernels.attention import Attend
 from primus.kernels.fused_loss import VocabShard, linear_cross_entropy
-from primus.kernels.grouped_mm import PADDING_ROWS, grouped_mm_kernel
-
-RunExperts = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
-_rotate_llama, _rotate_deepseek = llama.apply_rotary_emb, deepseek.apply_rotary_emb
+from primus.kernels.grouped_mm import grouped_mm_kernel
 
 
 class LeanMoE(MoE):
-    """TorchTitan's router, experts and weights, joined differently.
+    """TorchTitan's router, experts and weights, with a combine step that takes less memory.
 
     TorchTitan weighs the experts' outputs in float32, and so keeps a float32 copy of each for the
-    backward pass. Here they stay in their own type; the product still accumulates in float32.
+    backward pass. Here they stay in their own dtype; the GEMM still accumulates in float32.
     """
 
     tp_mesh: DeviceMesh | None = None
@@ -74,28 +67,7 @@ def forget_routing(model: nn.Module) -> None:
             module.tokens_per_expert.zero_()
 
 
-def chosen(config: RunConfig, kind: str) -> str:
-    return candidates(config, kind)[0]
-
-
-def use_kernels(model: nn.Module, config: RunConfig) -> None:
-    name = chosen(config, "attention")
-    for module in model.modules():
-        if isinstance(module, ScaledDotProductAttentionWrapper):
-            module.sdpa_backends = sdpa_backends(name)
-            if not is_traceable(name):
-                module.forward = _as_titan_calls_it(attention_kernel(name))
-            elif config.model.has_latent_attention:
-                module.forward = on_this_build(module.forward)
-    llama.apply_rotary_emb, deepseek.apply_rotary_emb = _llama_rotary, _deepseek_rotary
-    if config.model.n_moe_layers:
-        titan_moe._run_experts_for_loop = titan_moe._run_experts_grouped_mm = run_experts(config)
-        if chosen(config, "grouped_mm") == "turbo_fp8":
-            set_token_group_alignment_size_m(PADDING_ROWS)
-
-
-def run_experts(config: RunConfig) -> RunExperts:
-    name = chosen(config, "grouped_mm")
+def run_experts(config: RunConfig, name: str) -> Callable[..., Tensor]:
     multiply = grouped_mm_kernel(name, config.precision.scaling)
 
     def run(w1: Tensor, w2: Tensor, w3: Tensor, x: Tensor, counts: Tensor) -> Tensor:
@@ -107,7 +79,7 @@ def run_experts(config: RunConfig) -> RunExperts:
     return run
 
 
-def _as_titan_calls_it(attend: Attend) -> Callable[..., Tensor]:
+def attention_forward(attend: Attend) -> Callable[..., Tensor]:
     def forward(*qkv: Tensor, scale: float | None = None, is_causal: bool = True, **_: Any) -> Tensor:
         q, k, v = ((each.to_local() if isinstance(each, DTensor) else each).transpose(1, 2) for each in qkv)
         # Autocast leaves normalised queries and keys in float32, and does not know these kernels.
@@ -116,44 +88,27 @@ def _as_titan_calls_it(attend: Attend) -> Callable[..., Tensor]:
     return forward
 
 
-def _llama_rotary(q: Tensor, k: Tensor, freqs_cis: Tensor, positions: Tensor | None = None) -> tuple[Tensor, Tensor]:
+def llama_rotary(q: Tensor, k: Tensor, freqs_cis: Tensor, positions: Tensor | None = None) -> tuple[Tensor, Tensor]:
     if positions is not None or not torch.compiler.is_compiling():
-        return _rotate_llama(q, k, freqs_cis, positions)
+        return _stock_llama_rotary(q, k, freqs_cis, positions)
     return _rotate(q, freqs_cis), _rotate(k, freqs_cis)
 
 
-def _deepseek_rotary(x: Tensor, freqs_cis: Tensor, positions: Tensor | None = None) -> Tensor:
+def deepseek_rotary(x: Tensor, freqs_cis: Tensor, positions: Tensor | None = None) -> Tensor:
     if positions is not None or not torch.compiler.is_compiling():
-        return _rotate_deepseek(x, freqs_cis, positions)
+        return _stock_deepseek_rotary(x, freqs_cis, positions)
     return _rotate(x, freqs_cis)
 
 
 def _rotate(heads: Tensor, freqs_cis: Tensor) -> Tensor:
-    """The compiler has no complex numbers, so TorchTitan's product is cut off from the casts around it."""
+    """In real arithmetic: Inductor has no complex numbers, and could not fuse TorchTitan's with the casts around it."""
     cos, sin = torch.view_as_real(freqs_cis)[None, : heads.shape[1], None].unbind(-1)
     first, second = heads.float().unflatten(-1, (-1, 2)).unbind(-1)
     return torch.stack([first * cos - second * sin, first * sin + second * cos], -1).flatten(-2).type_as(heads)
 
 
-def fuse_loss(model: Any, *, compiled: bool) -> None:
-    """The model then takes `labels=` and returns the summed loss. A pipeline's earlier stages drop them."""
-    pending: list[Tensor] = []
-
-    def take_labels(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        pending[:] = [kwargs["labels"]]
-        return args, {name: value for name, value in kwargs.items() if name != "labels"}
-
-    model.register_forward_pre_hook(take_labels, with_kwargs=True)
-    if (output := model.output) is not None:
-        output.forward = lambda hidden: _loss(hidden, output.weight, pending[0], compiled)
-
-
-def total(loss: Tensor, _labels: Tensor) -> Tensor:
-    """What is left for TorchTitan's loss function to do: adding up the tensor-parallel ranks' shares."""
-    return (loss.full_tensor() if isinstance(loss, DTensor) else loss).sum()
-
-
-def _loss(hidden: Tensor, weight: Tensor, labels: Tensor, compiled: bool) -> Tensor:
+def fused_loss(hidden: Tensor, weight: Tensor, labels: Tensor, compiled: bool) -> Tensor:
+    """One element for each tensor-parallel rank. They add up to the summed cross-entropy."""
     if not isinstance(weight, DTensor):
         return linear_cross_entropy(hidden, weight, labels, compiled=compiled).unsqueeze(0).clone()
     assert isinstance(hidden, DTensor)

@@ -1,36 +1,45 @@
-"""A model's shape as TorchTitan's arguments, and TorchTitan's model built from them."""
+"""TorchTitan's model: built, parallelised, initialised, and converted to and from Hugging Face's names."""
 
+import copy
+import dataclasses
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
-from torch import nn
-from torchtitan.models.deepseek_v3 import DeepSeekV3ModelArgs
-from torchtitan.models.llama3.model.args import RoPEScalingArgs, TransformerModelArgs
-from torchtitan.models.moe import MoE, MoEArgs
-from torchtitan.models.qwen3 import Qwen3ModelArgs
+import torch
+from torch import Tensor, nn
+from torchtitan.config import JobConfig
+from torchtitan.distributed import ParallelDims
 from torchtitan.protocols.train_spec import get_train_spec
 
-from primus.backends.torchtitan.layers import LeanMoE, chosen, use_kernels
+from primus.backends.tensors import copy_slice, plain_name, seeded_for
+from primus.backends.torchtitan import patches
+from primus.backends.torchtitan.layers import LeanMoE
+from primus.backends.torchtitan.spec import model_args
+from primus.backends.weight_files import open_weights
 from primus.config.schema import RunConfig
-from primus.config.schema.model import Model
+from primus.errors import RunFailure
+from primus.weights.shards import TRANSFORMERS
+
+_ENDS = ("tok_embeddings", "norm", "output")
 
 
-def model_args(config: RunConfig) -> Any:
-    model = config.model
-    shared = {
-        "dim": model.dim,
-        "n_layers": model.n_layers,
-        "n_heads": model.n_heads,
-        "vocab_size": model.vocab_size,
-        "norm_eps": model.norm_eps,
-        "rope_theta": model.rope_theta,
-        "max_seq_len": config.train.seq_len,
-    }
-    if model.family == "llama3":
-        return TransformerModelArgs(**shared, **_llama(model))
-    shared |= {"moe_inter_dim": model.moe.ffn_dim, "moe_args": _experts(config)}
-    if model.family == "qwen3":
-        return Qwen3ModelArgs(**shared, **_qwen(model))
-    return DeepSeekV3ModelArgs(**shared, **_deepseek(model, config.uses_yarn))
+@dataclasses.dataclass
+class Dims(ParallelDims):
+    """TorchTitan turns BF16 off under TP or PP without FSDP. FSDP over one rank keeps it on."""
+
+    mixed_precision: bool = False
+
+    @property
+    def fsdp_enabled(self) -> bool:
+        return super().fsdp_enabled or (self.mixed_precision and (self.tp_enabled or self.pp_enabled))
+
+    @property
+    def uses_ddp(self) -> bool:
+        return self.dp_replicate_enabled and not self.fsdp_enabled
+
+    def _mesh_exist(self, name: str, degree: int) -> bool:
+        return self.fsdp_enabled if name == "fsdp" else super()._mesh_exist(name, degree)
 
 
 def build_model(config: RunConfig, args: Any) -> nn.Module:
@@ -41,66 +50,78 @@ def build_model(config: RunConfig, args: Any) -> nn.Module:
     built = get_train_spec(model.family).model_cls(args)
     built.norm.eps = model.norm_eps  # TorchTitan's DeepSeek leaves its last norm at the default
     if model.tie_embeddings:
-        tie_embeddings(built)
-    for module in built.modules():
-        if type(module) is MoE:
-            module.__class__ = LeanMoE
-    use_kernels(built, config)
+        patches.tie_embeddings(built)
+    patches.use_own_layers(built, config)
     return built
 
 
-def tie_embeddings(model: Any) -> None:
-    model.output.weight = model.tok_embeddings.weight
+def parallelize(config: RunConfig, part: nn.Module, dims: Dims, job: JobConfig) -> nn.Module:
+    """Applies TP, EP, activation checkpointing, compilation and FSDP or DDP to the model or to a pipeline stage."""
+    for module in part.modules():
+        if isinstance(module, LeanMoE):
+            module.tp_mesh = dims.get_optional_mesh("tp")
+            module.splits_tokens = dims.ep_enabled and not dims.etp_enabled
+    part = patches.parallelize(get_train_spec(config.model.family).parallelize_fn, config, part, dims, job)
+    if config.train.loss == "fused":
+        patches.fuse_loss(part, compiled=bool(config.train.compile))
+    if config.on_cpu:
+        patches.adapt_model(part)
+    return part
 
 
-def _llama(model: Model) -> dict[str, Any]:
-    # TorchTitan takes the feed-forward size as int(multiplier * int(8 * dim / 3)).
-    multiplier = (model.ffn_dim + 0.5) / int(8 * model.dim / 3)
-    scaling = RoPEScalingArgs(model.rope_scaling, original_max_position_embeddings=model.rope_original_len)
-    return {
-        "n_kv_heads": model.kv_heads,
-        "ffn_dim_multiplier": multiplier,
-        "multiple_of": 1,
-        "rope_scaling_args": scaling,
-    }
+@torch.no_grad()
+def initialise(config: RunConfig, part: Any, args: Any, device: torch.device, *, offload: bool) -> None:
+    """Allocates this rank's part of the model, and gives it initial weights that do not depend on the layout.
+
+    Each unit is initialised whole, by TorchTitan's own code and from a seed of its own, and every rank keeps its
+    slice. Initialising the shards directly gives all CPU ranks the same numbers.
+    """
+    part.to_empty(device="cpu" if offload else device)
+    for buffer in part.buffers():  # FSDP brings only the parameters back to the device
+        buffer.data = buffer.to(device)
+    if tied := config.model.tie_embeddings:
+        patches.tie_embeddings(part)  # leaving the meta device unties them
+    with torch.device("meta"):
+        whole = build_model(config, args)
+    # A tied weight takes the output layer's initial values: the embedding's would be far too large.
+    units = [name for name in _ENDS[tied:] if getattr(part, name) is not None]
+    tensors = (*part.named_parameters(remove_duplicate=False), *part.named_buffers())
+    targets = {plain_name(name): tensor for name, tensor in tensors}
+    for unit in (*units, *(f"layers.{name}" for name in part.layers)):
+        alone = _only(whole, unit).to_empty(device=device)
+        with seeded_for(unit, config.seed, device):
+            alone.init_weights(buffer_device=device)
+        for name, tensor in (*alone.named_parameters(), *alone.named_buffers()):
+            copy_slice(targets[name], tensor)
+        del alone
 
 
-def _qwen(model: Model) -> dict[str, Any]:
-    return {
-        "n_kv_heads": model.kv_heads,
-        "head_dim": model.head_size,
-        "hidden_dim": model.ffn_dim,
-        "moe_enabled": model.n_moe_layers > 0,
-    }
+def _only(whole: Any, unit: str) -> Any:
+    """A copy of the model with one unit left in it, as a pipeline stage is."""
+    dropped: dict[int, Any] = {id(getattr(whole, name)): None for name in _ENDS if name != unit}
+    kept = {name: copy.deepcopy(block) for name, block in whole.layers.items() if f"layers.{name}" == unit}
+    return copy.deepcopy(whole, dropped | {id(whole.layers): nn.ModuleDict(kept)})
 
 
-def _deepseek(model: Model, with_yarn: bool) -> dict[str, Any]:
-    return {
-        "inter_dim": model.ffn_dim,
-        "n_dense_layers": model.n_layers - model.n_moe_layers,
-        "q_lora_rank": model.mla.q_rank,
-        "kv_lora_rank": model.mla.kv_rank,
-        "qk_nope_head_dim": model.mla.nope_head_dim,
-        "qk_rope_head_dim": model.mla.rope_head_dim,
-        "v_head_dim": model.mla.v_head_dim,
-        "mscale": model.mla.yarn_mscale,
-        "rope_factor": model.rope_scaling if with_yarn else 1.0,
-        "original_seq_len": model.rope_original_len,
-    }
+def to_hugging_face(config: RunConfig, weights: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    adapter = _adapter(config)
+    for name in weights:
+        yield from adapter.to_hf({name: weights[name]}).items()
 
 
-def _experts(config: RunConfig) -> MoEArgs:
-    moe = config.model.moe
-    return MoEArgs(
-        num_experts=moe.n_experts or 1,
-        num_shared_experts=moe.n_shared,
-        top_k=moe.top_k,
-        score_func=moe.score,
-        route_norm=moe.normalize,
-        route_scale=moe.scale,
-        score_before_experts=False,
-        num_expert_groups=moe.n_groups if moe.n_groups > 1 else None,
-        num_limited_groups=moe.top_groups if moe.n_groups > 1 else None,
-        use_grouped_mm=chosen(config, "grouped_mm") != "loop",
-        load_balance_coeff=moe.bias_rate or None,
-    )
+def load_pretrained(config: RunConfig, folder: Path, weights: Mapping[str, Tensor]) -> None:
+    adapter = _adapter(config)
+    files = open_weights(folder, TRANSFORMERS)
+    for name, target in weights.items():
+        wanted = adapter.to_hf({name: torch.empty(target.shape, device="meta")})
+        if name.endswith("expert_bias") and not wanted.keys() & files.keys():
+            continue  # the published model routes without a bias, which is a bias of zero
+        found = {theirs: files[theirs].get_tensor(theirs) for theirs in wanted if theirs in files}
+        for theirs, expected in wanted.items():
+            if theirs not in found or found[theirs].shape != expected.shape:
+                raise RunFailure(f"{folder} has no {theirs} of shape {list(expected.shape)}, which the model needs.")
+        copy_slice(target, adapter.from_hf(found)[name])
+
+
+def _adapter(config: RunConfig) -> Any:
+    return get_train_spec(config.model.family).state_dict_adapter(model_args(config), None)

@@ -1,50 +1,85 @@
-"""Everything that TorchTitan 0.2.2 needs in order to run on a CPU, each patch with its reason."""
+"""Every patch to TorchTitan 0.2.2, and to torch on its behalf, each with its reason.
+
+Some must be in place before TorchTitan loads, so this module imports it only inside functions.
+"""
 
 import dataclasses
+import functools
 import importlib
 import importlib.util
 import sys
+from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType, SimpleNamespace
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
+from torch.utils.checkpoint import SAC_IGNORED_OPS
+
+from primus.backends.patching import replace, replaced
+from primus.backends.torchtitan.description import TURBO_MXFP8
+from primus.config.schema import RunConfig
+from primus.kernels.attention import attention_kernel, on_this_build, sdpa_backends
+from primus.kernels.catalog import candidates, is_traceable
+from primus.kernels.grouped_mm import PADDING_ROWS
 
 _KERNELS = "torchtitan.models.moe.kernels"
 _histc = torch.histc
 
 
+def chosen(config: RunConfig, kind: str) -> str:
+    return candidates(config, kind)[0]
+
+
+# Loading TorchTitan, and running it on a CPU
+
+
+def skip_datasets() -> None:
+    """Primus brings its own data. TorchTitan's loaders would import `datasets`, at a second and 100 MB a rank."""
+    loaders = ModuleType("torchtitan.hf_datasets.text_datasets")
+    vars(loaders).update(build_text_dataloader=None, build_text_validation_dataloader=None)
+    sys.modules.setdefault(loaders.__name__, loaders)
+
+
 def import_torchtitan() -> None:
-    """Must come before any other import of TorchTitan."""
+    """For a CPU. Must come before any other import of TorchTitan."""
     if "torchtitan" in sys.modules:
         return
     _load_kernels_without_triton()
     # With no accelerator TorchTitan assumes CUDA, and its modules copy that choice as they load.
-    with mock.patch("torch._utils._get_available_device_type", return_value="cpu"):
+    with replaced("torch._utils", _get_available_device_type=lambda: "cpu"):
         importlib.import_module("torchtitan")
-    torch.histc = _histc_of_integers  # type: ignore[assignment]
+    replace(torch, "histc", _histc_of_integers)
     # FP8 is emulated here, so the converters' checks for a capable GPU do not apply.
     for converter in ("float8", "mx"):
-        module = sys.modules[f"torchtitan.components.quantization.{converter}"]
-        vars(module)["has_cuda_capability"] = lambda *_: True
+        replace(f"torchtitan.components.quantization.{converter}", "has_cuda_capability", lambda *_: True)
 
 
 def _load_kernels_without_triton() -> None:
-    """One file imports Triton, for the expert permutation, and has a CPU twin of its kernel.
+    """One file imports Triton, for the expert permutation, and has a CPU version of its kernel.
 
-    The stand-in goes again at once: Inductor breaks if it finds a Triton that is not real.
+    The stub is removed at once, since Inductor breaks if it finds a Triton that is not real.
     """
     package = importlib.util.find_spec("torchtitan")
     assert package and package.origin, "torchtitan is not installed"
     spec = importlib.util.spec_from_file_location(_KERNELS, Path(package.origin).parent / "models/moe/kernels.py")
     assert spec and spec.loader
     kernels = importlib.util.module_from_spec(spec)
-    with mock.patch.dict(sys.modules, {"triton": mock.Mock(), "triton.language": mock.Mock()}):
+    stub: Any = SimpleNamespace(jit=lambda kernel: kernel, language=SimpleNamespace(constexpr=int))
+    stubs = {"triton": stub, "triton.language": stub.language}
+    real = {name: sys.modules[name] for name in stubs if name in sys.modules}
+    sys.modules.update(stubs)
+    try:
         spec.loader.exec_module(kernels)
-    vars(kernels)["fill_indices_wrapper"] = kernels.fill_indices_cpu
+    finally:
+        for name in stubs:
+            del sys.modules[name]
+        sys.modules.update(real)
+    replace(kernels, "fill_indices_wrapper", kernels.fill_indices_cpu)
     sys.modules[_KERNELS] = kernels
 
 
@@ -57,7 +92,7 @@ def _histc_of_integers(input: Tensor, bins: int = 100, min: float = 0, max: floa
 
 
 def adapt_model(model: nn.Module) -> None:
-    """Called on each part of the model, once it is parallelised."""
+    """For a CPU. Called on each part of the model, once it is parallelised."""
     for name, module in model.named_modules():
         if isinstance(module, FSDPModule):
             module.set_force_sum_reduction_for_comms(True)  # gloo has no PREMUL_SUM
@@ -75,5 +110,166 @@ def _local_heads(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
 def _emulate(linear: Any) -> None:
     """TorchTitan drops its `emulate` option when a recipe such as rowwise is named."""
     linear.config = dataclasses.replace(linear.config, emulate=True)
-    products = linear.linear_mm_config
-    linear.linear_mm_config = type(products)(*(product._replace(emulate=True) for product in products))
+    gemms = linear.linear_mm_config
+    linear.linear_mm_config = type(gemms)(*(gemm._replace(emulate=True) for gemm in gemms))
+
+
+# Layers and kernels
+
+
+def use_own_layers(model: nn.Module, config: RunConfig) -> None:
+    """TorchTitan has no option for another MoE, attention kernel, rotary embedding or grouped GEMM."""
+    from torchtitan.models.attention import ScaledDotProductAttentionWrapper
+    from torchtitan.models.moe import MoE
+    from torchtitan.models.moe.utils import set_token_group_alignment_size_m
+
+    from primus.backends.torchtitan import layers
+
+    attention, grouped_mm = chosen(config, "attention"), chosen(config, "grouped_mm")
+    for module in model.modules():
+        if type(module) is MoE:
+            module.__class__ = layers.LeanMoE
+        if isinstance(module, ScaledDotProductAttentionWrapper):
+            replace(module, "sdpa_backends", sdpa_backends(attention))
+            if not is_traceable(attention):
+                replace(module, "forward", layers.attention_forward(attention_kernel(attention)))
+            elif config.model.has_latent_attention:
+                replace(module, "forward", on_this_build(module.forward))
+    replace("torchtitan.models.llama3.model.model", "apply_rotary_emb", layers.llama_rotary)
+    replace("torchtitan.models.deepseek_v3.model.model", "apply_rotary_emb", layers.deepseek_rotary)
+    if config.model.n_moe_layers:
+        _run_experts_with(layers.run_experts(config, grouped_mm))
+        if grouped_mm == "turbo_fp8":
+            set_token_group_alignment_size_m(PADDING_ROWS)
+
+
+def _run_experts_with(run: Callable[..., Tensor]) -> None:
+    for name in ("_run_experts_for_loop", "_run_experts_grouped_mm"):
+        replace("torchtitan.models.moe.moe", name, run)
+
+
+def fuse_loss(model: Any, *, compiled: bool) -> None:
+    """The loss becomes the output layer's forward pass, since FSDP gathers its weight only for that.
+
+    The model then takes `labels=`, which a pipeline's earlier stages drop.
+    """
+    from primus.backends.torchtitan.layers import fused_loss
+
+    pending: list[Tensor] = []
+
+    def take_labels(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        pending[:] = [kwargs["labels"]]
+        return args, {name: value for name, value in kwargs.items() if name != "labels"}
+
+    model.register_forward_pre_hook(take_labels, with_kwargs=True)
+    if (output := model.output) is not None:
+        replace(output, "forward", lambda hidden: fused_loss(hidden, output.weight, pending[0], compiled))
+
+
+def tie_embeddings(model: Any) -> None:
+    """TorchTitan's Llama has no such option, and its Qwen3 is tied only once it is parallelised."""
+    model.output.weight = model.tok_embeddings.weight
+
+
+# Parallelism and compilation
+
+
+def parallelize(stock: Callable[..., Any], config: RunConfig, part: Any, dims: Any, job: Any) -> Any:
+    """Calls a family's `parallelize_fn`, with Primus's compilation and with support for tied embeddings."""
+    family = sys.modules[stock.__module__]
+    steps: dict[str, Callable[..., None]] = {"apply_compile": lambda model, *_: compile_blocks(model, config, job)}
+    if config.model.n_moe_layers:
+        # FSDP gathers the experts inside a checkpointed block, and marks that for the profiler in one
+        # pass but not the other. Selective checkpointing would take it for a diverging recomputation.
+        profiler = torch.ops.profiler
+        SAC_IGNORED_OPS.update(
+            (profiler._record_function_enter_new.default, profiler._record_function_exit._RecordFunction)
+        )
+    if config.model.tie_embeddings:
+        steps["apply_fsdp"] = functools.partial(_apply_fsdp_tied, family.apply_fsdp)
+    with replaced(family, **steps):
+        part = stock(part, dims, job)
+    if config.model.tie_embeddings:
+        tie_embeddings(part)  # TP gives each of the two layers a weight of its own
+    return part
+
+
+def _apply_fsdp_tied(apply_fsdp: Callable[..., None], model: Any, mesh: DeviceMesh, **options: Any) -> None:
+    """A shared weight must lie in one FSDP unit, and TorchTitan would make two."""
+    tie_embeddings(model)
+    ends = {name: getattr(model, name) for name in ("tok_embeddings", "norm", "output")}
+    fully_shard(
+        list(ends.values()),
+        mesh=mesh,
+        mp_policy=MixedPrecisionPolicy(options["param_dtype"], options["reduce_dtype"]),
+        offload_policy=CPUOffloadPolicy() if options["cpu_offload"] else OffloadPolicy(),
+        reshard_after_forward=False,
+    )
+    model.output.set_gradient_divide_factor(1.0)
+    with replaced(model, **dict.fromkeys(ends)):
+        apply_fsdp(model, mesh, **options)
+
+
+def compile_blocks(model: Any, config: RunConfig, job: Any) -> None:
+    """In place of TorchTitan's `apply_compile`, which allows no graph break and so no kernel that cannot be traced."""
+    backend, layout = job.compile.backend, config.parallelism
+    one_graph = is_traceable(chosen(config, "attention")) and TURBO_MXFP8 not in job.model.converters
+    spreads_experts = config.model.n_moe_layers and layout.ep * layout.tp > 1
+    for name, block in model.layers.named_children():
+        # Inside the checkpoint, since a graph that breaks within one is not compiled at all.
+        inner, has_experts = getattr(block, "_checkpoint_wrapped_module", block), getattr(block, "moe_enabled", False)
+        if has_experts and spreads_experts:
+            _compile_around_all_to_all(inner, backend)
+        elif has_experts or not one_graph:
+            inner.forward = torch.compile(inner.forward, backend=backend)
+        else:
+            model.layers.register_module(name, torch.compile(block, backend=backend, fullgraph=True))
+    if spreads_experts:
+        _compile_experts(config, backend)
+    if layout.tp > 1 and getattr(model, "tok_embeddings", None) is not None:
+        model.tok_embeddings.register_forward_hook(_wait_for_collective)
+
+
+def _wait_for_collective(_: object, __: object, output: Tensor) -> Tensor:
+    """Compiled code that is given an unfinished collective's result returns a gradient that DTensor cannot take."""
+    return output.clone()
+
+
+def _compile_around_all_to_all(block: Any, backend: str) -> None:
+    """No compiled frame may enclose the tokens' all-to-all or FSDP's hooks on the experts, even with a graph break.
+
+    AMD got NaN gradients from that on MI300X (AMD-AGI/Primus, pull request 962).
+    """
+    for name in ("attention_norm", "attention", "ffn_norm"):
+        block.register_module(name, torch.compile(getattr(block, name), backend=backend))
+    block.moe.route = torch.compile(block.moe.route, backend=backend)
+    block.moe.combine = torch.compile(block.moe.combine, backend=backend)
+
+
+def _compile_experts(config: RunConfig, backend: str) -> None:
+    from primus.backends.torchtitan.layers import run_experts
+
+    compiled = torch.compile(run_experts(config, chosen(config, "grouped_mm")), backend=backend)
+
+    def run(w1: Tensor, w2: Tensor, w3: Tensor, x: Tensor, counts: Tensor) -> Tensor:
+        if config.parallelism.ep > 1:
+            torch._dynamo.mark_dynamic(x, 0)  # each step brings another number of tokens
+        return compiled(w1, w2, w3, x, counts)
+
+    _run_experts_with(run)
+
+
+def reset_routing_before_first_microbatch(stage: Any, pending: set[Any]) -> None:
+    """A pipeline infers its shapes from an extra forward pass, whose routing must not move the experts' bias.
+
+    The counts are cleared at the stage's next microbatch whenever the stage is in `pending`.
+    """
+    from primus.backends.torchtitan.layers import forget_routing
+
+    def forward_one_chunk(*args: Any, **kwargs: Any) -> Any:
+        if stage in pending:
+            pending.remove(stage)
+            forget_routing(stage.submod)
+        return stock(*args, **kwargs)
+
+    stock = replace(stage, "forward_one_chunk", forward_one_chunk)

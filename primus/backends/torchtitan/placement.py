@@ -66,7 +66,7 @@ class Schedule:
 
 
 def uses_fsdp(config: RunConfig) -> bool:
-    """As `parallel.Dims` decides it."""
+    """As `models.Dims` decides it."""
     layout = config.parallelism
     return layout.dp_shard * layout.cp > 1 or (item_bytes(config) < 4 and layout.tp * layout.pp > 1)
 

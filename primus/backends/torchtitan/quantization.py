@@ -1,6 +1,7 @@
 """MXFP8 layers through Primus-Turbo, whether the experts can use FP8, and which layers really do."""
 
 import functools
+from collections import Counter
 from typing import Any
 
 import torch
@@ -12,8 +13,9 @@ from torchtitan.config import JobConfig
 from torchtitan.models.moe.moe import GroupedExperts
 from torchtitan.protocols.model_converter import register_model_converter
 
+from primus.backends.tensors import plain_name
 from primus.backends.torchtitan.description import TURBO_MXFP8
-from primus.backends.torchtitan.layers import chosen
+from primus.backends.torchtitan.patches import chosen
 from primus.config.schema import RunConfig
 from primus.errors import RunFailure
 from primus.kernels.catalog import is_installed
@@ -72,6 +74,17 @@ def expert_options(config: RunConfig, device: torch.device) -> tuple[dict[str, A
 
 def converted_layers(model: nn.Module, grouped_mm: str = "loop") -> list[str]:
     return [name for name, module in model.named_modules() if _is_converted(module, grouped_mm)]
+
+
+def count_converted(config: RunConfig, parts: list[nn.Module], dims: Any) -> Counter[str]:
+    """The FP8 layers of all pipeline stages, by their names within a block. All ranks call it together."""
+    mine = [plain_name(name) for part in parts for name in converted_layers(part, chosen(config, "grouped_mm"))]
+    stages = [mine] * dims.pp
+    if dims.pp_enabled:
+        dist.all_gather_object(stages, mine, group=dims.get_mesh("pp").get_group())
+    if not any(stages):
+        raise RunFailure("No layer could be converted to FP8: their sizes must be multiples of 16.")
+    return Counter(name.split(".", 2)[-1] for stage in stages for name in stage)
 
 
 def _why_not_torchaos_experts(config: RunConfig, device: torch.device) -> str | None:

@@ -1,25 +1,21 @@
-"""A run as the two things that TorchTitan's trainer is built from: a job config and a train spec."""
+"""A run as TorchTitan's two configs: the job's options and the model's arguments."""
 
-import dataclasses
 import functools
-import itertools
-from collections.abc import Callable, Mapping
+import importlib
+from collections.abc import Mapping
 from typing import Any
 
-import torch
-from torch import nn
-from torchtitan.components.optimizer import build_optimizers, build_optimizers_with_moe_load_balancing
 from torchtitan.config import JobConfig
-from torchtitan.distributed.pipeline_parallel import pipeline_llm
-from torchtitan.protocols.train_spec import TrainSpec, get_train_spec, register_train_spec
+from torchtitan.models.deepseek_v3 import DeepSeekV3ModelArgs
+from torchtitan.models.llama3.model.args import RoPEScalingArgs, TransformerModelArgs
+from torchtitan.models.moe import MoEArgs
+from torchtitan.models.qwen3 import Qwen3ModelArgs
 
-from primus.backends.torchtitan import layers, patches, quantization, weights
+from primus.backends.torchtitan import quantization
 from primus.backends.torchtitan.description import native_options
-from primus.backends.torchtitan.models import build_model, model_args, tie_embeddings
-from primus.backends.torchtitan.parallel import Dims, parallelize
+from primus.backends.torchtitan.patches import chosen
 from primus.config.schema import RunConfig
-
-_numbers = itertools.count()
+from primus.config.schema.model import Model
 
 
 def job_config(config: RunConfig, extra: Mapping[str, Any] | None = None) -> JobConfig:
@@ -32,49 +28,78 @@ def job_config(config: RunConfig, extra: Mapping[str, Any] | None = None) -> Job
         section = functools.reduce(getattr, path, job)
         getattr(section, last)  # an unknown option must not become a new attribute
         setattr(section, last, list(value) if isinstance(value, list) else value)
+    if job.experimental.custom_import:  # it may register a converter or a compiler backend
+        importlib.import_module(job.experimental.custom_import)
     return job
 
 
-def train_spec(config: RunConfig, device: torch.device, metrics: Callable[..., Any]) -> TrainSpec:
-    """The family's own spec, with Primus's shape, corrections and loss, and without its data."""
-    stock, args = get_train_spec(config.model.family), model_args(config)
-    fused = config.train.loss == "fused"
+def model_args(config: RunConfig) -> Any:
+    model = config.model
+    shared = {
+        "dim": model.dim,
+        "n_layers": model.n_layers,
+        "n_heads": model.n_heads,
+        "vocab_size": model.vocab_size,
+        "norm_eps": model.norm_eps,
+        "rope_theta": model.rope_theta,
+        "max_seq_len": config.train.seq_len,
+    }
+    if model.family == "llama3":
+        return TransformerModelArgs(**shared, **_llama(model))
+    shared |= {"moe_inter_dim": model.moe.ffn_dim, "moe_args": _experts(config)}
+    if model.family == "qwen3":
+        return Qwen3ModelArgs(**shared, **_qwen(model))
+    return DeepSeekV3ModelArgs(**shared, **_deepseek(model, config.uses_yarn))
 
-    def prepare(part: nn.Module, dims: Dims, job: JobConfig) -> nn.Module:
-        part = parallelize(config, part, dims, job)
-        if fused:
-            layers.fuse_loss(part, compiled=bool(config.train.compile))
-        if config.on_cpu:
-            patches.adapt_model(part)
-        vars(part)["init_weights"] = lambda buffer_device: initialise(part)
-        return part
 
-    def initialise(part: nn.Module) -> None:
-        if config.model.tie_embeddings:
-            tie_embeddings(part)  # leaving the meta device unties them
-        with torch.device("meta"):
-            whole = build_model(config, args)
-        weights.initialise(part, whole, config.seed, device)
+def _llama(model: Model) -> dict[str, Any]:
+    # TorchTitan takes the feed-forward size as int(multiplier * int(8 * dim / 3)).
+    multiplier = (model.ffn_dim + 0.5) / int(8 * model.dim / 3)
+    scaling = RoPEScalingArgs(model.rope_scaling, original_max_position_embeddings=model.rope_original_len)
+    return {
+        "n_kv_heads": model.kv_heads,
+        "ffn_dim_multiplier": multiplier,
+        "multiple_of": 1,
+        "rope_scaling_args": scaling,
+    }
 
-    return dataclasses.replace(
-        stock,
-        model_cls=functools.partial(build_model, config),
-        model_args={config.model.name: args},
-        parallelize_fn=prepare,
-        # Qwen3's own spec has no pipeline, and never updates the experts' bias.
-        pipelining_fn=pipeline_llm,
-        build_optimizers_fn=(
-            build_optimizers_with_moe_load_balancing if config.model.n_moe_layers else build_optimizers
-        ),
-        build_loss_fn=(lambda *_, **__: layers.total) if fused else stock.build_loss_fn,
-        build_dataloader_fn=None,
-        build_tokenizer_fn=None,
-        build_metrics_processor_fn=metrics,
-        state_dict_adapter=None,
+
+def _qwen(model: Model) -> dict[str, Any]:
+    return {
+        "n_kv_heads": model.kv_heads,
+        "head_dim": model.head_size,
+        "hidden_dim": model.ffn_dim,
+        "moe_enabled": model.n_moe_layers > 0,
+    }
+
+
+def _deepseek(model: Model, with_yarn: bool) -> dict[str, Any]:
+    return {
+        "inter_dim": model.ffn_dim,
+        "n_dense_layers": model.n_layers - model.n_moe_layers,
+        "q_lora_rank": model.mla.q_rank,
+        "kv_lora_rank": model.mla.kv_rank,
+        "qk_nope_head_dim": model.mla.nope_head_dim,
+        "qk_rope_head_dim": model.mla.rope_head_dim,
+        "v_head_dim": model.mla.v_head_dim,
+        "mscale": model.mla.yarn_mscale,
+        "rope_factor": model.rope_scaling if with_yarn else 1.0,
+        "original_seq_len": model.rope_original_len,
+    }
+
+
+def _experts(config: RunConfig) -> MoEArgs:
+    moe = config.model.moe
+    return MoEArgs(
+        num_experts=moe.n_experts or 1,
+        num_shared_experts=moe.n_shared,
+        top_k=moe.top_k,
+        score_func=moe.score,
+        route_norm=moe.normalize,
+        route_scale=moe.scale,
+        score_before_experts=False,
+        num_expert_groups=moe.n_groups if moe.n_groups > 1 else None,
+        num_limited_groups=moe.top_groups if moe.n_groups > 1 else None,
+        use_grouped_mm=chosen(config, "grouped_mm") != "loop",
+        load_balance_coeff=moe.bias_rate or None,
     )
-
-
-def register(job: JobConfig, spec: TrainSpec) -> None:
-    """The trainer finds its spec by name, and a name can be registered once."""
-    job.model.name, (job.model.flavor,) = f"primus-{next(_numbers)}", spec.model_args
-    register_train_spec(job.model.name, spec)

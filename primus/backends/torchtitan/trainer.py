@@ -1,132 +1,82 @@
-"""TorchTitan's trainer, driven one step at a time by Primus's loop."""
+"""The engine for TorchTitan's models, assembled from its parallelism, converters, loss and optimizers."""
 
-import dataclasses
-import warnings
-from collections import Counter
+import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.tensor import DTensor
-from torchtitan.distributed.utils import dist_sum
-from torchtitan.tools.utils import NoColor
-from torchtitan.train import Trainer
+from torchtitan.components.loss import build_cross_entropy_loss
+from torchtitan.components.lr_scheduler import build_lr_schedulers
+from torchtitan.components.optimizer import build_optimizers, build_optimizers_with_moe_load_balancing
+from torchtitan.config import JobConfig
+from torchtitan.distributed.context_parallel import prepare_context_parallel_input
+from torchtitan.distributed.pipeline_parallel import pipeline_llm
+from torchtitan.distributed.utils import get_train_context, set_determinism
+from torchtitan.protocols.model_converter import build_model_converters
+from torchtitan.tools.utils import set_default_dtype
 
 from primus.backends import StepResult
-from primus.backends.step import wait_as_long_as_the_world
-from primus.backends.tensors import adam_state, clip_shards, free_gathered, plain_name, unwrapped
-from primus.backends.torchtitan import quantization, spec
-from primus.backends.torchtitan.layers import chosen, forget_routing
-from primus.backends.torchtitan.parallel import Dims
-from primus.backends.torchtitan.weights import load_pretrained
+from primus.backends.step import TorchEngine, use_world_timeout
+from primus.backends.tensors import gathered, plain_name, total_norm, unwrapped
+from primus.backends.torchtitan import models, patches, quantization, spec
+from primus.backends.torchtitan.layers import forget_routing
 from primus.config.schema import RunConfig
-from primus.data import IGNORED, Batch
+from primus.data import Batch
 from primus.errors import RunFailure
 
 
-class _LastStep:
-    """Stands in for TorchTitan's metrics processor, and keeps what each step reports to it."""
-
-    color = NoColor()
-    # Read once, for two lines of TorchTitan's log. Primus takes the peak speed from `hw`.
-    device_memory_monitor = SimpleNamespace(
-        device_name="", get_peak_stats=lambda: SimpleNamespace(max_reserved_gib=0, max_reserved_pct=0)
-    )
-    result: StepResult
-
-    def should_log(self, step: int) -> bool:
-        return True
-
-    def log(self, step: int, loss: float, _: float, grad_norm: float, extra_metrics: dict[str, Any]) -> None:
-        self.result = StepResult(loss, grad_norm, extra_metrics["lr"])
-
-
-class _Trainer(Trainer):
-    def __init__(self, config: RunConfig, device: torch.device, options: dict[str, Any]) -> None:
-        self._config, self._device, self._gradient_scale = config, device, 1.0
-        job = spec.job_config(config, options)
-        own = spec.train_spec(config, device, lambda *_: _LastStep())
-        spec.register(job, dataclasses.replace(own, build_loss_fn=self._scaling(own.build_loss_fn)))
-        super().__init__(job)
-        if config.precision.dtype == "float32" == job.training.mixed_precision_param:
-            self.maybe_enable_amp = torch.autocast(device.type, enabled=False)
-
-    def init_distributed(self) -> Dims:
-        self.device = self._device
-        mixed = self.job_config.training.mixed_precision_param != "float32"
-        dims = Dims(**vars(super().init_distributed()), mixed_precision=mixed)
-        wait_as_long_as_the_world(mesh.get_group() for mesh in dims.get_all_one_dimensional_meshes().values())
-        return dims
-
-    def _scaling(self, build_loss: Callable[..., Any]) -> Callable[..., Any]:
-        """Scales the loss's gradient, and not its value."""
-
-        def build(*args: Any, **kwargs: Any) -> Callable[[Tensor, Tensor], Tensor]:
-            loss_fn = build_loss(*args, **kwargs)
-
-            def scaled(output: Tensor, labels: Tensor) -> Tensor:
-                loss = loss_fn(output, labels)
-                loss = loss.full_tensor() if isinstance(loss, DTensor) else loss
-                if loss.requires_grad:
-                    loss.register_hook(lambda gradient: gradient * self._gradient_scale)
-                return loss
-
-            return scaled
-
-        return build
-
-    def forward_backward_step(self, *, input_dict: Any, labels: Tensor, global_valid_tokens: Any) -> Tensor:
-        dims = self.parallel_dims
-        if dims.pp_enabled:  # TorchTitan divides the loss that it reports, but not the gradients
-            self._gradient_scale = 1 / float(global_valid_tokens)
-        elif dims.uses_ddp:  # DDP averages gradients that are already shares of the global mean
-            self._gradient_scale = dims.dp_replicate
-        return super().forward_backward_step(
-            input_dict=input_dict, labels=labels, global_valid_tokens=global_valid_tokens
-        )
-
-    def post_dataloading_process(self, input_dict: Any, labels: Tensor) -> tuple[Tensor, Tensor, Any, Any]:
-        inputs, labels, extra_inputs, for_every_stage = super().post_dataloading_process(input_dict, labels)
-        if self._config.train.loss == "fused":
-            for_every_stage["labels"] = labels
-        return inputs, labels, extra_inputs, for_every_stage
-
-
-class TitanEngine:
+class TitanEngine(TorchEngine):
     def __init__(self, config: RunConfig, device: torch.device) -> None:
-        self._config, self._device = config, device
+        super().__init__(config, device)
         options, self.notes = quantization.expert_options(config, device)
-        self._trainer = _Trainer(config, device, options)
-        self._dims: Dims = self._trainer.parallel_dims
-        self._parts: list[Any] = self._trainer.model_parts
-        self.data_rank = self._dims.get_mesh("batch").get_local_rank() if self._dims.dp_enabled else 0
-        self.facts = self._quantization_facts()
-        self._untouched_stages: set[Any] = set()
-        for stage in self._stages():
-            self._watch_first_microbatch(stage)
+        self._job = job = spec.job_config(config, options)
+        self._dims = dims = _parallel_dims(job)
+        self.data_rank = dims.get_mesh("batch").get_local_rank() if dims.dp_enabled else 0
+        set_determinism(dims, device, job.debug, distinct_seed_mesh_dims=["pp"])
 
-    def step(self, batches: Sequence[Batch]) -> StepResult:
-        self._untouched_stages = set(self._stages())
-        self._trainer.step += 1
-        with mock.patch.object(torch.nn.utils, "clip_grads_with_norm_", clip_shards):
-            self._trainer.train_step(iter(map(self._tensors, batches)))
-        result = self._trainer.metrics_processor.result
-        return dataclasses.replace(result, loss=self._from_last_stage(result.loss))
+        self._logits_loss = build_cross_entropy_loss(job)
+        self._loss_context = get_train_context(dims.tp_enabled and not job.parallelism.disable_loss_parallel)
+        self._autocast: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
+        if dims.mixed_precision and not dims.fsdp_enabled:  # FSDP casts the weights itself
+            self._autocast = torch.autocast(device.type, getattr(torch, job.training.mixed_precision_param))
+        self._averaged_over = dims.dp_replicate if dims.uses_ddp else 1
+        self._max_norm = job.training.max_norm
 
-    @torch.no_grad()
+        args = spec.model_args(config)
+        args.update_from_config(job)
+        with torch.device("meta"), set_default_dtype(getattr(torch, job.training.dtype)):
+            model = models.build_model(config, args)
+        converters = build_model_converters(job, dims)
+        converters.convert(model)
+        self._parts = self._parallelize(model, args)
+        for part in self._parts:
+            models.initialise(config, part, args, device, offload=job.training.enable_cpu_offload)
+        self._trained = {plain_name(name): each for part in self._parts for name, each in part.named_parameters()}
+
+        # Not the family's own choice, since Qwen3's never updates the experts' bias.
+        build = build_optimizers_with_moe_load_balancing if config.model.n_moe_layers else build_optimizers
+        self._optimizer = optimizers = build(self._parts, job.optimizer, dims)
+        self._optimizer.register_step_post_hook(lambda *_: converters.post_optimizer_hook(self._parts))
+        self._optimizers = list(optimizers)
+        schedulers = build_lr_schedulers(optimizers, job.lr_scheduler, job.training.steps).schedulers
+        self._lr_factor = schedulers[0].lr_lambdas[0]
+
+        self.facts: dict[str, Any] = {}
+        if job.model.converters:
+            layers = quantization.count_converted(config, self._parts, dims)
+            self.facts = {"fp8_layers": layers.total(), "fp8_layer_names": dict(layers), "fp8_emulated": config.on_cpu}
+            kind = "emulated FP8" if config.on_cpu else "FP8"
+            self.notes.insert(0, f"{layers.total()} layers compute in {kind}: {', '.join(layers)}.")
+
     def evaluate(self, batches: Sequence[Batch]) -> float:
-        summed = sum((self._summed_loss(batch) for batch in batches), torch.zeros((), device=self._device))
-        count = torch.tensor(sum(int((batch.labels != IGNORED).sum()) for batch in batches), device=self._device)
+        loss = super().evaluate(batches)
         for part in self._parts:
             forget_routing(part)
-            free_gathered(part)
-        loss = dist_sum(summed, self._dims.get_optional_mesh("loss"))
-        return self._from_last_stage(loss / dist_sum(count, self._dims.get_optional_mesh("batch")))
+        return loss
 
     def weights(self) -> dict[str, Tensor]:
         tensors = {plain_name(name): each for part in self._parts for name, each in part.state_dict().items()}
@@ -134,83 +84,131 @@ class TitanEngine:
             del tensors["output.weight"]
         return {name: unwrapped(tensor) for name, tensor in tensors.items()}
 
-    def optimizer_state(self) -> dict[str, Tensor]:
-        states = {weight: optimizer for optimizer in self._trainer.optimizers for weight in _weights_of(optimizer)}
-        tensors: dict[str, Tensor] = {}
-        for name, weight in (each for part in self._parts for each in part.named_parameters()):
-            tensors |= {f"{plain_name(name)}.{key}": each for key, each in adam_state(states[weight], weight).items()}
-        return tensors
-
     def load_pretrained(self, folder: Path) -> None:
-        load_pretrained(self._config, folder, self.weights())
+        models.load_pretrained(self._config, folder, self.weights())
 
-    def resume_at(self, steps_done: int) -> None:
-        self._trainer.step = steps_done
-        for scheduler in self._trainer.lr_schedulers:
-            scheduler.last_epoch = steps_done - 1
-            with warnings.catch_warnings(action="ignore"):  # that the optimizer has not stepped yet
-                scheduler.step()
+    def _parallelize(self, model: Any, args: Any) -> list[Any]:
+        return [models.parallelize(self._config, model, self._dims, self._job)]
 
-    def _tensors(self, batch: Batch) -> tuple[dict[str, Tensor], Tensor]:
-        return {"input": torch.from_numpy(batch.inputs)}, torch.from_numpy(batch.labels)
+    def _learning_rate(self) -> float:
+        return self._job.optimizer.lr * self._lr_factor(self._steps_done)
 
-    def _summed_loss(self, batch: Batch) -> Tensor:
-        trainer, (inputs, labels) = self._trainer, self._tensors(batch)
-        tokens, labels, _, extra = trainer.post_dataloading_process(
-            {"input": inputs["input"].to(self._device)}, labels.to(self._device)
+    def _losses(self, batch: Batch) -> dict[str, Tensor]:
+        with self._autocast:
+            return self._objective.losses(self._config, _LanguageModel(self), batch)
+
+    def _inputs(self, batch: Batch) -> tuple[Tensor, Tensor, dict[str, Any]]:
+        """This rank's tokens and labels, and the keyword arguments that every pipeline stage gets."""
+        tokens, labels, extra = self.tensor(batch.inputs), self.tensor(batch.labels), dict[str, Any]()
+        if self._dims.cp_enabled:
+            mesh, balancer = self._dims.get_mesh("cp"), self._job.parallelism.context_parallel_load_balancer
+            tokens, labels, extra = prepare_context_parallel_input(tokens, labels, extra, mesh, self._device, balancer)
+        if self._config.train.loss == "fused":
+            extra["labels"] = labels
+        return tokens, labels, extra
+
+    def _cross_entropy(self, output: Tensor, labels: Tensor) -> Tensor:
+        if self._config.train.loss == "fused":  # the output is each tensor-parallel rank's share of it
+            return gathered(output).sum()
+        return gathered(self._logits_loss(output, labels))
+
+    def _finish_gradients(self) -> Tensor:
+        gradients: list[Any] = [each.grad for each in self._trained.values() if each.grad is not None]
+        if self._dims.ep_enabled:  # the experts are on a mesh of their own
+            experts = [each for each in gradients if "ep" in each.device_mesh.mesh_dim_names]
+            others = [each for each in gradients if "ep" not in each.device_mesh.mesh_dim_names]
+            return (total_norm(experts) ** 2 + total_norm(others) ** 2) ** 0.5
+        return total_norm(gradients)
+
+    def _global_sum(self, values: list[Tensor]) -> float:
+        total = torch.stack(values).sum()
+        for name in ("loss", "pp"):  # the loss mesh is that of data and context parallelism
+            if (mesh := self._dims.get_optional_mesh(name)) is not None:
+                dist.all_reduce(total, group=mesh.get_group())
+        return total.item()
+
+
+class PipelineEngine(TitanEngine):
+    """torch's pipeline schedule runs the forward and backward passes of a batch, and calls the loss itself."""
+
+    def step(self, batches: Sequence[Batch]) -> StepResult:
+        self._unstarted_stages.update(self._stages)
+        return super().step(batches)
+
+    def _parallelize(self, model: Any, args: Any) -> list[Any]:
+        parallelize = functools.partial(models.parallelize, self._config)
+        self._schedule, parts, self._has_first_stage, self._has_last_stage = pipeline_llm(
+            model, self._dims, self._job, self._device, args, parallelize, self._microbatch_loss
         )
-        with trainer.train_context(), trainer.maybe_enable_amp:
-            if not self._dims.pp_enabled:
-                return trainer.loss_fn(self._parts[0](tokens, **extra), labels)
-            losses: list[Tensor] = []
-            if trainer.pp_has_last_stage:
-                extra |= {"target": labels, "losses": losses}
-            trainer.pp_schedule.eval(*[tokens] * trainer.pp_has_first_stage, return_outputs=False, **extra)
-        return sum(losses, torch.zeros((), device=self._device))
+        self._stages = getattr(self._schedule, "_stages", None) or [self._schedule._stage]
+        self._unstarted_stages: set[Any] = set()
+        for stage in self._stages:
+            patches.reset_routing_before_first_microbatch(stage, self._unstarted_stages)
+        return parts
 
-    def _from_last_stage(self, value: float) -> float:
-        if not self._dims.pp_enabled:
-            return value
-        mine = torch.tensor(value if self._trainer.pp_has_last_stage else 0, dtype=torch.float64)
-        return dist_sum(mine.to(self._device), self._dims.get_mesh("pp"))
+    def _accumulate(self, batch: Batch, count: float) -> dict[str, Tensor]:
+        with self._loss_context():
+            return {"loss": self._run(self._schedule.step, batch, count) / count}
 
-    def _stages(self) -> list[Any]:
-        if not self._dims.pp_enabled:
-            return []
-        schedule = self._trainer.pp_schedule
-        return getattr(schedule, "_stages", None) or [schedule._stage]
+    def _losses(self, batch: Batch) -> dict[str, Tensor]:
+        return {"loss": self._run(self._schedule.eval, batch, 1)}
 
-    def _watch_first_microbatch(self, stage: Any) -> None:
-        """A pipeline learns its shapes from a trial pass, whose routing must not move the experts' bias."""
-        forward = stage.forward_one_chunk
+    def _run(self, schedule: Callable[..., None], batch: Batch, count: float) -> Tensor:
+        """The batch's summed loss on the last stage, and zero on the others."""
+        tokens, labels, extra = self._inputs(batch)
+        self._count, self._sums, losses = count, list[Tensor](), list[Tensor]()
+        inputs = [tokens] if self._has_first_stage else []
+        if self._has_last_stage:
+            extra |= {"target": labels, "losses": losses}
+        schedule(*inputs, return_outputs=False, **extra)
+        if not losses:
+            return torch.zeros((), device=self._device)
+        return torch.stack(self._sums[-len(losses) :]).sum().to(self._device)  # any before them inferred shapes
 
-        def forward_one_chunk(*args: Any, **kwargs: Any) -> Any:
-            if stage in self._untouched_stages:
-                self._untouched_stages.remove(stage)
-                forget_routing(stage.submod)
-            return forward(*args, **kwargs)
+    def _microbatch_loss(self, output: Tensor, labels: Tensor) -> Tensor:
+        summed = self._cross_entropy(output, labels)
+        self._sums.append(summed.detach())
+        return summed / self._count
 
-        stage.forward_one_chunk = forward_one_chunk
-
-    def _quantization_facts(self) -> dict[str, Any]:
-        if not self._trainer.job_config.model.converters:
-            return {}
-        converted = (quantization.converted_layers(part, chosen(self._config, "grouped_mm")) for part in self._parts)
-        names = [[plain_name(name) for own in converted for name in own]]
-        if self._dims.pp_enabled:
-            mine, names = names[0], names * self._dims.pp
-            dist.all_gather_object(names, mine, group=self._dims.get_mesh("pp").get_group())
-        layers = Counter(name.split(".", 2)[-1] for stage in names for name in stage)
-        if not layers:
-            raise RunFailure("No layer could be converted to FP8: their sizes must be multiples of 16.")
-        kind = "emulated FP8" if self._config.on_cpu else "FP8"
-        self.notes.insert(0, f"{layers.total()} layers compute in {kind}: {', '.join(layers)}.")
-        return {
-            "fp8_layers": layers.total(),
-            "fp8_layer_names": dict(layers),
-            "fp8_emulated": self._config.on_cpu,
-        }
+    def _finish_gradients(self) -> Tensor:
+        dist.all_reduce(squared := super()._finish_gradients() ** 2, group=self._dims.get_mesh("pp").get_group())
+        return squared**0.5
 
 
-def _weights_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
-    return [weight for group in optimizer.param_groups for weight in group["params"]]
+class _LanguageModel:
+    """The objective's handle. It is dropped before the backward pass, which frees the logits."""
+
+    def __init__(self, engine: TitanEngine) -> None:
+        self._engine, self.tensor = engine, engine.tensor
+        self._batch: Batch | None = None
+
+    def cross_entropy(self, batch: Batch) -> Tensor:
+        return self._engine._cross_entropy(*self._forward(batch))
+
+    def logits(self, batch: Batch) -> Tensor:
+        if self._engine._config.train.loss == "fused":
+            raise RunFailure("train.loss=fused computes no logits. Set needs_logits = True in the objective's class.")
+        return gathered(self._forward(batch)[0])
+
+    def _forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        if batch is not self._batch:
+            tokens, labels, extra = self._engine._inputs(batch)
+            self._batch, self._output_and_labels = batch, (self._engine._parts[0](tokens, **extra), labels)
+        return self._output_and_labels
+
+
+def _parallel_dims(job: JobConfig) -> models.Dims:
+    degrees = job.parallelism
+    dims = models.Dims(
+        dp_replicate=degrees.data_parallel_replicate_degree,
+        dp_shard=degrees.data_parallel_shard_degree,
+        cp=degrees.context_parallel_degree,
+        tp=degrees.tensor_parallel_degree,
+        pp=degrees.pipeline_parallel_degree,
+        ep=degrees.expert_parallel_degree,
+        etp=degrees.expert_tensor_parallel_degree,
+        world_size=dist.get_world_size(),
+        mixed_precision=job.training.mixed_precision_param != "float32",
+    )
+    use_world_timeout(mesh.get_group() for mesh in dims.get_all_one_dimensional_meshes().values())
+    return dims

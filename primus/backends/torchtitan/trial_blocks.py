@@ -1,11 +1,10 @@
 """One block of each kind, at a rank's own shapes, for the trials of FP8 and of compiled code.
 
-Each is built, converted, checkpointed and compiled by the run's own code, and sends nothing to other ranks.
+Each is built, converted, checkpointed and compiled by the run's own code, and runs no collective.
 """
 
 import dataclasses
 import functools
-import importlib
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -18,8 +17,7 @@ from torchtitan.protocols.model_converter import build_model_converters
 from torchtitan.protocols.train_spec import get_train_spec
 
 from primus.backends.torchtitan import patches, spec
-from primus.backends.torchtitan.models import build_model, model_args
-from primus.backends.torchtitan.parallel import Dims, compile_blocks
+from primus.backends.torchtitan.models import Dims, build_model
 from primus.config.schema import RunConfig
 from primus.kernels import trials
 from primus.kernels.trials import FastPath
@@ -32,7 +30,7 @@ _ROUTING_MARGIN = 6.0
 
 
 def fp8_layers(config: RunConfig, device: torch.device) -> Iterator[FastPath]:
-    job, (batch, tokens) = _job(config), _batch_shape(config)
+    job, (batch, tokens) = spec.job_config(config), _batch_shape(config)
     for name, plain in _one_block_models(config, job, device):
         plain.to(getattr(torch, config.precision.dtype or ""))
         for path in trials.fp8_layers(_converted(plain, config, job), plain, batch * tokens):
@@ -41,7 +39,7 @@ def fp8_layers(config: RunConfig, device: torch.device) -> Iterator[FastPath]:
 
 def compiled_blocks(config: RunConfig, device: torch.device) -> Iterator[FastPath]:
     """torchao's FP8 experts are left out: they replace the weights, and have a trial of their own."""
-    job = _job(config)
+    job = spec.job_config(config)
     for name, plain in _one_block_models(config, job, device):
         model = _converted(plain, config, job)
         if job.activation_checkpoint.mode != "none":
@@ -49,7 +47,7 @@ def compiled_blocks(config: RunConfig, device: torch.device) -> Iterator[FastPat
             apply_ac(
                 model, job.activation_checkpoint, model_compile_enabled=True, op_sac_save_list=steps._op_sac_save_list
             )
-        compile_blocks(model, config, job)
+        patches.compile_blocks(model, config, job)
         (block,), (reference,) = model.layers.values(), plain.layers.values()
         run = functools.partial(_run, config, plain.rope)
         inputs = [_hidden_states(config, reference, device)]
@@ -57,16 +55,9 @@ def compiled_blocks(config: RunConfig, device: torch.device) -> Iterator[FastPat
         yield FastPath(f"a {name}", functools.partial(run, block), functools.partial(run, reference), inputs, weights)
 
 
-def _job(config: RunConfig) -> JobConfig:
-    job = spec.job_config(config)
-    if job.experimental.custom_import:  # it may register a converter or a compiler's backend
-        importlib.import_module(job.experimental.custom_import)
-    return job
-
-
 def _one_block_models(config: RunConfig, job: JobConfig, device: torch.device) -> Iterator[tuple[str, Any]]:
     """Each has `layers`, with one block in it, and `rope`."""
-    args = model_args(config)
+    args = spec.model_args(config)
     args.update_from_config(job)
     with torch.device("meta"):
         whole: Any = build_model(config, args)
@@ -102,7 +93,7 @@ def _keep_one_ranks_share(block: Any, config: RunConfig) -> None:
         if isinstance(module, nn.Linear):
             module.out_features, module.in_features = shape
     if layout.ep > 1 and getattr(block, "moe_enabled", False):
-        # The rank's experts stand in for the others' too, and so get as many tokens as the exchange would bring.
+        # The rank's experts stand in for the others' too, and so get as many tokens as the all-to-all would bring.
         block.moe.experts.register_forward_pre_hook(lambda _, args: (args[0], args[1].view(-1, layout.ep).sum(1)))
         block.moe.experts.register_forward_hook(_as_if_from_other_experts)
 
