@@ -1,15 +1,9 @@
-"""What a backend gives the launcher, and what it gives the training loop."""
-
-from __future__ import annotations
+"""The terms that the backends' cost models share: memory, collectives and work. Imports no torch."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from primus.config.schema import RunConfig
-
-if TYPE_CHECKING:
-    pass
-
 
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "uint8": 1}
 EAGER_CAST_BYTES = 52
@@ -32,17 +26,17 @@ def casts_eagerly(config: RunConfig) -> bool:
 
 @dataclass(frozen=True)
 class Tensors:
-    """The bytes that are alive on the fullest rank, at its fullest moment."""
+    """Bytes at the peak, on the rank with the highest peak."""
 
     weights: float = 0
     gradients: float = 0
     optimizer: float = 0
     gathered: float = 0
-    """Whole copies of layers and of their gradients: gathered, cast, or on their way to other ranks."""
+    """Unsharded or cast copies of weights and gradients, and the buffers of collectives."""
     activations: float = 0
     logits: float = 0
     slack: float = 0
-    """Taken by no live tensor: a kernel's workspace, and freed blocks that the allocator cannot use again."""
+    """Reserved but in no tensor: kernels' workspaces, and the allocator's fragmentation."""
 
     @property
     def alive(self) -> float:
@@ -51,7 +45,7 @@ class Tensors:
 
 @dataclass(frozen=True)
 class Collective:
-    """One kind of message in a step, as a rank sees it."""
+    """One kind of collective in a step, as a rank sees it."""
 
     op: Literal["all_gather", "reduce_scatter", "all_reduce", "all_to_all", "send_recv"]
     carries: str
@@ -67,11 +61,32 @@ class Collective:
     calls: int
     """In one optimizer step."""
     overlapped: bool = False
-    """Whether computation goes on meanwhile."""
+    """Whether it overlaps with computation."""
 
     @property
     def bytes(self) -> int:
         return self.elements * ITEM_BYTES[self.dtype]
+
+
+def fsdp_traffic(
+    unit: str,
+    dtype: str,
+    weights: int,
+    gradients: int,
+    *,
+    passes: int,
+    reshards: bool,
+    shards: tuple[int, int],
+    replicas: tuple[int, int] = (1, 1),
+) -> list[Collective]:
+    """For an FSDP unit with that many elements. `shards` and `replicas` are each a group's ranks and stride."""
+    gathers = 2 * passes if reshards else passes
+    reduced, shard = f"{unit} gradients", gradients // shards[0]
+    return [
+        Collective("all_gather", f"{unit} weights", "dp_shard", *shards, dtype, weights, gathers, overlapped=True),
+        Collective("reduce_scatter", reduced, "dp_shard", *shards, "float32", gradients, passes, overlapped=True),
+        Collective("all_reduce", reduced, "dp_replicate", *replicas, "float32", shard, passes, overlapped=True),
+    ]
 
 
 @dataclass(frozen=True)
@@ -82,6 +97,6 @@ class Work:
     fp8_flops: float
     attention_flops: float
     streamed_bytes: float
-    """Read and written by everything that is not a matrix product: norms, casts, the loss, the optimizer."""
+    """Read and written by everything that is not a GEMM: norms, casts, the loss, the optimizer."""
     busy_share: float = 1.0
-    """What a pipeline's filling and draining leave of the step."""
+    """The share of the step that is not pipeline bubble."""

@@ -1,4 +1,4 @@
-"""A Wan step's memory, messages and work, from the model's shape."""
+"""A Wan step's memory, collectives and work, from the model's shape."""
 
 from dataclasses import dataclass
 
@@ -11,6 +11,7 @@ from primus.backends.costs import (
     Tensors,
     Work,
     casts_eagerly,
+    fsdp_traffic,
 )
 from primus.config import wan
 from primus.config.schema import RunConfig
@@ -64,7 +65,7 @@ def _sizes(config: RunConfig) -> _Sizes:
 
 
 def tensors(config: RunConfig) -> Tensors:
-    """The fuller of the backward pass's start, which has the activations, and its end, which has the gradients."""
+    """The peak is at the backward pass's start, with all activations, or at its end, with all gradients."""
     model, size, experts = config.model, _sizes(config), len(config.model.video.transformers)
     in_float32 = size.time_embedder / size.shards + size.replicated
     gradients = 4 * (model.n_layers * size.trained_block + size.trained_outer) / size.shards
@@ -125,36 +126,29 @@ def collectives(config: RunConfig) -> list[Collective]:
     model, layout, size, passes = config.model, config.parallelism, _sizes(config), config.train.grad_accum
     trains_all = not config.lora.rank
     units = [
-        ("time embedder", "float32", size.time_embedder, size.time_embedder * trains_all, 1, 1),
-        ("block", size.dtype, size.block, size.trained_block, model.n_layers, 1 if config.train.keep_gathered else 2),
-        ("embedding", size.dtype, size.outer, size.trained_outer, 1, 1),
+        ("time embedder", "float32", size.time_embedder, size.time_embedder * trains_all, 1, False),
+        ("block", size.dtype, size.block, size.trained_block, model.n_layers, not config.train.keep_gathered),
+        ("embedding", size.dtype, size.outer, size.trained_outer, 1, False),
     ]
-    messages = []
-    for unit, dtype, weights, trained, count, gathers in units:
-        shards, replicas, calls = (
-            ("dp_shard", size.shards, 1),
-            ("dp_replicate", layout.dp_replicate, size.shards),
-            count * passes,
+    shards, replicas, found = (size.shards, 1), (layout.dp_replicate, size.shards), []
+    for unit, dtype, weights, trained, count, reshards in units:
+        found += fsdp_traffic(
+            unit, dtype, weights, trained, passes=count * passes, reshards=reshards, shards=shards, replicas=replicas
         )
-        messages += [
-            Collective("all_gather", f"{unit} weights", *shards, dtype, weights, gathers * calls, True),
-            Collective("reduce_scatter", f"{unit} gradients", *shards, "float32", trained, calls, True),
-            Collective("all_reduce", f"{unit} gradients", *replicas, "float32", trained // size.shards, calls, True),
-        ]
     if trains_all:
         everyone = ("dp_shard", config.world_size, 1)
-        messages.append(Collective("all_reduce", "tables' gradients", *everyone, "float32", size.replicated, 1))
+        found.append(Collective("all_reduce", "tables' gradients", *everyone, "float32", size.replicated, 1))
     # Queries, keys, values and the output: forward, backward, and forward again where a block is recomputed.
     calls = 4 * (2 if config.train.activation_checkpoint == "none" else 3) * model.n_layers * passes
-    messages.append(Collective("all_to_all", "heads", "cp", layout.cp, 1, size.dtype, size.tokens * model.dim, calls))
-    return [each for each in messages if each.ranks > 1 and each.elements]
+    found.append(Collective("all_to_all", "heads", "cp", layout.cp, 1, size.dtype, size.tokens * model.dim, calls))
+    return [each for each in found if each.ranks > 1 and each.elements]
 
 
 def work(config: RunConfig) -> Work:
     train, size = config.train, _sizes(config)
     samples = train.local_batch_size * train.grad_accum / config.parallelism.cp
     matmul, attention = wan.forward_flops(config.model, tokens_per_sample(config))
-    products = samples * matmul * (2 + (not config.lora.rank) + (train.activation_checkpoint != "none"))
+    gemms = samples * matmul * (2 + (not config.lora.rank) + (train.activation_checkpoint != "none"))
     trained = (config.model.n_layers * size.trained_block + size.trained_outer) / size.shards
     streamed = train.grad_accum * config.model.n_layers * _saved_by_block(config, size) * (6 if train.compile else 10)
     if casts_eagerly(config):
@@ -162,8 +156,8 @@ def work(config: RunConfig) -> Work:
         operands = size.tokens * (14 * config.model.dim + 2 * config.model.ffn_dim) + size.block
         streamed += train.grad_accum * config.model.n_layers * operands * EAGER_CAST_BYTES
     return Work(
-        matmul_flops=0 if config.precision.scaling else products,
-        fp8_flops=products if config.precision.scaling else 0,
+        matmul_flops=0 if config.precision.scaling else gemms,
+        fp8_flops=gemms if config.precision.scaling else 0,
         attention_flops=samples * attention * (3 + (train.activation_checkpoint == "full")),
         streamed_bytes=streamed + ADAM_BYTES * trained,
     )

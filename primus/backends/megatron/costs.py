@@ -3,11 +3,12 @@
 import dataclasses
 from collections.abc import Iterator
 
-from primus.backends.costs import ADAM_BYTES, Collective, Work
+from primus.backends.costs import ADAM_BYTES, Collective, Work, fsdp_traffic
 from primus.backends.megatron import placement
 from primus.backends.megatron.memory import footprint
 from primus.backends.megatron.placement import Stage
 from primus.config.schema import RunConfig
+from primus.families.blocks import expert_parameters
 
 _BUCKET_ELEMENTS, _BUCKET_ELEMENTS_PER_RANK = 40_000_000, 1_000_000
 _LOGIT_BYTES = {"plain": 40, "compiled": 16, "fused": 10}
@@ -24,17 +25,16 @@ def collectives(config: RunConfig) -> list[Collective]:
 
 def _sharded(config: RunConfig, stage: Stage) -> Iterator[Collective]:
     model, layout, dtype = config.model, config.parallelism, config.precision.dtype or "float32"
-    units = [  # each with its size, how many there are, and how often a pass gathers it
-        ("embedding", placement.table(config), int(not model.tie_embeddings), 2),
-        ("block", placement.block(config, moe=False).total, stage.moe.count(False), 2),
-        ("MoE block", placement.block(config, moe=True).total, stage.moe.count(True), 2),
-        ("output layer", placement.table(config) + model.dim, 1, 1),
+    table, passes, shards = placement.table(config), placement.microbatches(config), (layout.dp_shard, layout.tp)
+    units = [  # each with its size, how many there are, and whether it is resharded after its forward pass
+        ("embedding", table, int(not model.tie_embeddings), True),
+        ("block", placement.block(config, moe=False).total, stage.moe.count(False), True),
+        ("MoE block", placement.block(config, moe=True).total, stage.moe.count(True), True),
+        ("output layer", table + model.dim, 1, False),
     ]
-    for name, elements, count, gathers in units:
-        calls = count * placement.microbatches(config)
-        among = ("dp_shard", layout.dp_shard, layout.tp)
-        yield Collective("all_gather", f"{name} weights", *among, dtype, elements, calls * gathers, True)
-        yield Collective("reduce_scatter", f"{name} gradients", *among, "float32", elements, calls, True)
+    for name, size, count, reshards in units:
+        yield from fsdp_traffic(name, dtype, size, size, passes=count * passes, reshards=reshards, shards=shards)
+    # Replicas all-reduce once a step, outside FSDP.
     blocks, shard = len(stage.moe), (stage.weights + stage.experts) // layout.dp_shard
     among = ("dp_replicate", layout.dp_replicate, layout.dp_shard * layout.tp)
     yield Collective("all_reduce", "gradients", *among, "float32", shard // blocks, blocks)
@@ -46,7 +46,8 @@ def _replicated(config: RunConfig, stage: Stage) -> Iterator[Collective]:
     overlaps = native.get("overlap_grad_reduce", True)
     size = native.get("bucket_size") or max(_BUCKET_ELEMENTS, _BUCKET_ELEMENTS_PER_RANK * layout.dp)
     buffers = [("", stage.weights + stage.experts * (layout.ep == 1), layout.dp, layout.tp)]
-    buffers += [("expert ", stage.experts, placement.expert_dp(layout), layout.ep)] * (layout.ep > 1)
+    if layout.ep > 1:
+        buffers.append(("expert ", stage.experts, placement.expert_dp(layout), layout.ep))
     for name, elements, ranks, stride in buffers:
         buckets = max(1, elements // size) if overlaps else 1
         among = ("dp_shard" if layout.dp_shard > 1 else "dp_replicate", ranks, stride)
@@ -88,16 +89,16 @@ def _of_stage(config: RunConfig, stage: Stage) -> Work:
     model, layout, train = config.model, config.parallelism, config.train
     count, recomputed = placement.microbatches(config), placement.recomputed_blocks(config, stage)
     tokens = count * placement.tokens(config)
-    # Causal attention skips half the scores, and its backward pass makes five products for the forward's two.
+    # Causal attention skips half the scores, and its backward pass has five GEMMs to the forward's two.
     scores = train.seq_len * model.n_heads / layout.tp * sum(model.head_sizes)
     kinds = {moe: (placement.block(config, moe=moe), footprint(config, moe=moe)) for moe in set(stage.moe)}
-    products = attention = streamed = 0.0
+    gemms = attention = streamed = 0.0
     for index, moe in enumerate(stage.moe):
         block, kept = kinds[moe]
         passes = 3 + (index < recomputed)  # the backward pass costs two forward ones
-        routed = 3 * model.dim * model.moe.ffn_dim * model.moe.top_k / layout.tp * moe
-        products += 2 * tokens * passes * (block.attention + block.replicated / layout.tp)
-        products += 2 * tokens * (passes + (train.activation_checkpoint == "selective")) * (block.feed_forward + routed)
+        routed = expert_parameters(model) * model.moe.top_k / layout.tp * moe
+        gemms += 2 * tokens * passes * (block.attention + block.replicated / layout.tp)
+        gemms += 2 * tokens * (passes + (train.activation_checkpoint == "selective")) * (block.feed_forward + routed)
         attention += tokens * scores * (passes + 0.5)
         streamed += 2 * tokens * passes * kept.whole * (2 if config.precision.scaling else 1)  # FP8's casts
 
@@ -105,6 +106,6 @@ def _of_stage(config: RunConfig, stage: Stage) -> Work:
     weights = stage.weights + stage.experts
     updated = weights / (layout.dp_shard if placement.uses_fsdp(config) else layout.dp)
     streamed += logits * _LOGIT_BYTES[train.loss] + ADAM_BYTES * updated + _ACCUMULATION_BYTES * weights * count
-    in_fp8 = products if config.precision.scaling else 0
+    in_fp8 = gemms if config.precision.scaling else 0
     busy = count / (count + layout.pp - 1)
-    return Work(products - in_fp8 + 6 * logits * model.dim, in_fp8, attention, streamed, busy)
+    return Work(gemms - in_fp8 + 6 * logits * model.dim, in_fp8, attention, streamed, busy)

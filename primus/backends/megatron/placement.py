@@ -5,6 +5,7 @@ from typing import NamedTuple
 from primus.config.schema import RunConfig
 from primus.config.schema.machine import Parallelism
 from primus.config.schema.model import Model
+from primus.families.blocks import attention_weights, block_weights, expert_parameters
 
 
 class Block(NamedTuple):
@@ -32,7 +33,7 @@ class Stage(NamedTuple):
     in_flight: int
     """Microbatches whose activations it holds at once."""
     weights: int
-    """Parameters, but for those of routed experts."""
+    """Parameters, without the routed experts'."""
     experts: int
 
 
@@ -81,20 +82,12 @@ def table(config: RunConfig) -> int:
 
 
 def block(config: RunConfig, *, moe: bool) -> Block:
-    model, layout, dim, mla = config.model, config.parallelism, config.model.dim, config.model.mla
-    if model.has_latent_attention:
-        query, value = model.head_sizes
-        per_head = query * (mla.q_rank or dim) + (mla.nope_head_dim + value) * mla.kv_rank + value * dim
-        attention = model.n_heads * per_head
-        replicated = 2 * dim + (dim + 1) * (mla.q_rank + mla.kv_rank) + dim * mla.rope_head_dim
-    else:
-        attention = 2 * dim * model.head_size * (model.n_heads + model.kv_heads)
-        replicated = 2 * dim + 2 * model.head_size * (model.family == "qwen3")
-    if not moe:
-        return Block(attention // layout.tp, 3 * dim * model.ffn_dim // layout.tp, replicated)
-    expert, count = 3 * dim * model.moe.ffn_dim, model.moe.n_experts
-    routed = count // layout.ep * expert // expert_tp(layout)
-    return Block(attention // layout.tp, model.moe.n_shared * expert // layout.tp, replicated + dim * count, routed)
+    model, layout, weights = config.model, config.parallelism, block_weights(config.model, moe=moe)
+    attention = sum(weight.size for weight in attention_weights(model) if weight.is_split)
+    feed_forward = sum(weight.size for weight in weights if weight.is_split) - attention
+    replicated = sum(weight.size for weight in weights if not weight.is_split)
+    routed = model.moe.n_experts // layout.ep * expert_parameters(model) // expert_tp(layout) if moe else 0
+    return Block(attention // layout.tp, feed_forward // layout.tp, replicated, routed)
 
 
 def stage_layers(model: Model, pp: int) -> list[range]:

@@ -1,19 +1,19 @@
 """The collectives, FLOPs and memory traffic of one TorchTitan step. Imports no torch."""
 
-import dataclasses
 from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from primus.backends.costs import ADAM_BYTES, EAGER_CAST_BYTES, Collective, Work, item_bytes
+from primus.backends.costs import ADAM_BYTES, EAGER_CAST_BYTES, Collective, Work, fsdp_traffic, item_bytes
 from primus.backends.torchtitan import placement
 from primus.backends.torchtitan.memory import block_footprint, routed_copies
 from primus.backends.torchtitan.placement import Kind, Schedule
 from primus.config.schema import RunConfig
+from primus.families.blocks import expert_parameters
 
 _DDP_BUCKET_ELEMENTS = 100 * 2**20 // 4
 _RECOMPUTED = {"none": 0.0, "selective": 0.5, "full": 1.0}
-"""The share of a block's forward products that its backward pass does again."""
+"""The share of a block's forward GEMMs that activation checkpointing recomputes."""
 _LOGIT_BYTES = {"plain": 40, "compiled": 10, "fused": 10}
 """Read and written for each logit. Uncompiled, the loss makes about ten passes in float32."""
 _UNFUSED_PASSES = 2
@@ -33,33 +33,19 @@ def collectives(config: RunConfig) -> list[Collective]:
 
 def _sharded(config: RunConfig, counts: Counter[Kind]) -> Iterator[Collective]:
     layout, dtype = config.parallelism, config.precision.dtype or "float32"
-    replicas_apart = layout.dp_shard * layout.cp * layout.tp
+    replicas = (layout.dp_replicate, layout.dp_shard * layout.cp * layout.tp)
     for kind, count in counts.items():
-        calls = count * config.train.grad_accum
         for unit in placement.units(config.model, layout)[kind]:
             size = placement.gathered_bytes(config, unit)
-            in_fp8 = size < unit.elements * item_bytes(config)
-            gather = Collective(
-                "all_gather",
-                f"{unit.name} weights",
-                "dp_shard",
-                unit.ranks,
-                unit.stride,
-                "uint8" if in_fp8 else dtype,
-                size if in_fp8 else unit.elements,
-                calls * (1 if placement.stays_gathered(config, kind) else 2),
-                overlapped=True,
-            )
-            yield gather
-            gradients = dataclasses.replace(gather, carries=f"{unit.name} gradients", dtype="float32", calls=calls)
-            yield dataclasses.replace(gradients, op="reduce_scatter", elements=unit.elements)
-            yield dataclasses.replace(
-                gradients,
-                op="all_reduce",
-                group="dp_replicate",
-                ranks=layout.dp_replicate,
-                stride=replicas_apart,
-                elements=unit.elements // unit.ranks,
+            sent = ("uint8", size) if size < unit.elements * item_bytes(config) else (dtype, unit.elements)
+            yield from fsdp_traffic(
+                unit.name,
+                *sent,
+                unit.elements,
+                passes=count * config.train.grad_accum,
+                reshards=not placement.stays_gathered(config, kind),
+                shards=(unit.ranks, unit.stride),
+                replicas=replicas,
             )
 
 
@@ -85,16 +71,10 @@ def _activations(config: RunConfig, schedule: Schedule, counts: Counter[Kind]) -
     yield Collective("reduce_scatter", "activations", "tp", layout.tp, 1, dtype, hidden, scatters * passes, hides)
 
     keys = schedule.tokens * model.kv_heads // layout.tp * sum(config.model.head_sizes)
-    ring = Collective("all_gather", "keys and values", "cp", layout.cp, layout.tp, dtype, keys * layout.cp, 0, True)
-    yield dataclasses.replace(ring, calls=blocks * passes * (3 if mode == "full" else 2))
-    yield dataclasses.replace(
-        ring,
-        op="send_recv",
-        carries="their gradients",
-        dtype="float32",
-        elements=keys,
-        calls=blocks * passes * layout.cp,
-    )
+    ring, calls = ("cp", layout.cp, layout.tp), blocks * passes
+    gathers = 3 if mode == "full" else 2
+    yield Collective("all_gather", "keys and values", *ring, dtype, keys * layout.cp, calls * gathers, True)
+    yield Collective("send_recv", "their gradients", *ring, "float32", keys, calls * layout.cp, True)
 
     resent = mode == "full" or (mode == "selective" and not model.has_latent_attention)
     routed, calls = round(hidden * routed_copies(config)), counts["moe"] * passes * (6 if resent else 4)
@@ -141,9 +121,9 @@ def _cost(config: RunConfig, kind: Kind, tokens: int) -> _Cost:
 
     passes = 3 + _RECOMPUTED[train.activation_checkpoint]  # the backward pass costs two forward ones
     linear = [each for each in placement.units(model, layout)[kind][0].weights if each.role == "linear"]
-    products = 2 * passes * tokens * sum(weight.size for weight in linear)
-    routed = 3 * model.dim * model.moe.ffn_dim * model.moe.top_k / layout.tp if kind == "moe" else 0
-    # Causal attention skips half the scores, and its backward pass makes five products for the forward's two.
+    gemms = 2 * passes * tokens * sum(weight.size for weight in linear)
+    routed = expert_parameters(model) * model.moe.top_k / layout.tp if kind == "moe" else 0
+    # Causal attention skips half the scores, and its backward pass has five GEMMs to the forward's two.
     scores = tokens * train.seq_len / 2 * model.n_heads / layout.tp
     attention = 2 * scores * sum(config.model.head_sizes) * (3.5 + (train.activation_checkpoint == "full"))
 
@@ -156,8 +136,8 @@ def _cost(config: RunConfig, kind: Kind, tokens: int) -> _Cost:
         streamed += operands * _cast_bytes(config)
     experts = 2 * passes * tokens * routed
     if config.precision.scaling:
-        return _Cost(experts, products, attention, streamed)
-    return _Cost(experts + products, 0, attention, streamed)
+        return _Cost(experts, gemms, attention, streamed)
+    return _Cost(experts + gemms, 0, attention, streamed)
 
 
 def _cast_bytes(config: RunConfig) -> float:

@@ -1,20 +1,13 @@
-"""TorchTitan's memory: walks the backward pass layer by layer, and keeps the fullest moment. Imports no torch."""
+"""TorchTitan's memory: simulates the backward pass layer by layer, and takes the peak. Imports no torch."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from primus.backends.costs import EAGER_CAST_SCRATCH_BYTES, Tensors, casts_eagerly, item_bytes
 from primus.backends.torchtitan import placement
-from primus.backends.torchtitan.placement import (
-    Kind,
-    Schedule,
-    Stage,
-    Unit,
-    attention_weights,
-    uses_autocast,
-    uses_fsdp,
-)
+from primus.backends.torchtitan.placement import Kind, Schedule, Stage, Unit, uses_autocast, uses_fsdp
 from primus.config.schema import RunConfig
+from primus.families.blocks import attention_weights
 from primus.kernels.catalog import chunk_rows
 
 
@@ -24,19 +17,19 @@ class _Layer(NamedTuple):
     shard: float = 0
     """This rank's float32 weights. Their gradients take as much, and Adam twice that."""
     copy: float = 0
-    """The weights as the layer computes with them, where that is a copy."""
+    """The gathered or cast weights that the layer computes with."""
     stays: bool = False
     """Whether the copy lives from the forward pass to the backward pass."""
     arriving: float = 0
-    """The buffer that the copy is gathered in."""
+    """The all-gather's output buffer."""
     gradient: float = 0
-    """Whole, as the backward pass makes it."""
+    """Unsharded, as the backward pass computes it."""
     early_gradient: float = 0
-    """What there is of it while the activations are still needed."""
+    """The part of it that exists while the activations are still needed."""
     reduced: float = 0
-    """Whole and in float32, as FSDP sends it."""
+    """The unsharded gradient in float32, as FSDP reduce-scatters it."""
     reducing: float = 0
-    """The most that one of its reductions holds: what is sent, and what comes back."""
+    """The input and output buffers of its largest reduce-scatter."""
     tied: float = 0
     """The gradient of an output layer whose weight is also the embedding's."""
     kept: float = 0
@@ -129,7 +122,7 @@ def _moments(config: RunConfig, schedule: Schedule, stage: Stage, layers: list[_
 
 
 def _gathered_at_loss(config: RunConfig, layers: list[_Layer]) -> float:
-    """Beyond the copies that stay. The fused loss is at its fullest in the forward pass, the others after it."""
+    """Beyond the copies that stay. The fused loss peaks in the forward pass, the others after it."""
     *_, last_block, head = layers
     if config.train.loss != "fused":
         return last_block.arriving + head.copy * (not head.stays)
@@ -171,7 +164,7 @@ def _layer(config: RunConfig, kind: Kind, tokens: int) -> _Layer:
 
 
 def _reducing(unit: Unit) -> int:
-    """Over one rank, FSDP divides into a copy in place of receiving."""
+    """With one rank, FSDP skips the reduce-scatter and makes a copy instead."""
     return 4 * (3 * unit.elements if unit.ranks == 1 else unit.elements + unit.elements // unit.ranks)
 
 
@@ -181,7 +174,7 @@ class Footprint(NamedTuple):
     whole: float
     """What the backward pass reads, whether kept or recomputed."""
     scratch: float
-    """Gradients in passing, at their most."""
+    """The peak of the temporary gradients."""
 
 
 def _footprint(config: RunConfig, kind: Kind) -> Footprint:
@@ -196,10 +189,10 @@ def _footprint(config: RunConfig, kind: Kind) -> Footprint:
 
 
 def _logits(config: RunConfig, tokens: int) -> tuple[float, float]:
-    """What the loss has alive at its fullest, and its slack."""
+    """What the loss has allocated at its peak, and its slack."""
     dim, item, vocab = config.model.dim, item_bytes(config), -(-config.model.vocab_size // config.parallelism.tp)
     if config.train.loss == "plain":
-        # The log-softmax and two gradients in float32, and a fourth tensor where TP makes the loss of parts.
+        # The log-softmax and two gradients in float32, and a fourth tensor under loss parallelism.
         alive, logits = (4 if config.parallelism.tp > 1 else 3) * 4 * tokens * vocab, tokens * vocab * item
         # A pipeline holds on to the logits. Otherwise they are freed, but in BF16 their block is too small to reuse.
         return (alive + logits, 0) if config.parallelism.pp > 1 else (alive, logits * (item < 4))
@@ -252,7 +245,7 @@ def residual_bytes(config: RunConfig) -> float:
 
 
 def norm_bytes(config: RunConfig, width: float) -> float:
-    """A fused RMSNorm keeps its input. The CPU's is made of parts, which keep two float32 tensors."""
+    """A fused RMSNorm keeps its input. The CPU's is unfused, and keeps two float32 tensors."""
     if config.on_cpu and not config.train.compile:
         return 8 * width
     return width * (4 if uses_autocast(config) else item_bytes(config))
@@ -336,13 +329,13 @@ def _experts(config: RunConfig) -> tuple[float, float]:
 
 
 def _selected(config: RunConfig, moe: bool) -> float:
-    """Selective checkpointing keeps every second matrix product, attention, and what was costly to send."""
+    """Selective activation checkpointing saves every second GEMM's output, attention's, and those of collectives."""
     model, layout = config.model, config.parallelism
-    products: list[float] = [weight.rows for weight in attention_weights(model, layout.tp) if weight.role == "linear"]
+    gemms: list[float] = [weight.rows for weight in attention_weights(model, layout.tp) if weight.role == "linear"]
     hidden = _shared_width(config) if moe else model.ffn_dim / layout.tp
-    products += [hidden, hidden, model.dim] if hidden else []
-    # The compiler sees that nothing reads the last product again.
-    kept = sum(products[: -1 if config.train.compile and hidden else None : 2])
+    gemms += [hidden, hidden, model.dim] if hidden else []
+    # The compiler sees that nothing reads the last GEMM's output again.
+    kept = sum(gemms[: -1 if config.train.compile and hidden else None : 2])
     if not config.on_cpu:  # the CPU's attention is not on TorchTitan's list
         kept += model.n_heads / layout.tp * config.model.head_sizes[1]
     if layout.tp > 1:

@@ -8,26 +8,14 @@ from primus.backends.costs import item_bytes
 from primus.config.schema import RunConfig
 from primus.config.schema.machine import Parallelism
 from primus.config.schema.model import Model
+from primus.families.blocks import Weight, block_weights
 
 Kind = Literal["embedding", "dense", "moe", "head"]
 
 
-class Weight(NamedTuple):
-    """One tensor-parallel rank's part of a parameter. FSDP shards its rows."""
-
-    rows: int
-    columns: int = 1
-    role: Literal["linear", "experts", "other"] = "other"
-    """Only a `linear` one is converted to FP8 on every device."""
-
-    @property
-    def size(self) -> int:
-        return self.rows * self.columns
-
-
 @dataclass(frozen=True)
 class Unit:
-    """Weights that FSDP gathers and reduces in one message."""
+    """Weights that FSDP gathers and reduces in one collective."""
 
     name: str
     weights: tuple[Weight, ...]
@@ -61,7 +49,7 @@ class Schedule:
     tokens: int
     """Of one microbatch, on one context-parallel rank."""
     chunks: int
-    """Runs of consecutive layers on each pipeline rank."""
+    """Virtual stages on each pipeline rank."""
     stages: tuple[Stage, ...]
 
 
@@ -80,7 +68,7 @@ def reshard_policy(config: RunConfig) -> str:
 
 
 def stays_gathered(config: RunConfig, kind: Kind) -> bool:
-    """Whether FSDP keeps a layer whole from its forward pass to its backward pass."""
+    """Whether FSDP keeps a layer unsharded from its forward pass to its backward pass."""
     policy = config.backend.overrides.get("parallelism.fsdp_reshard_after_forward", reshard_policy(config))
     if kind == "head":
         return policy != "always" or config.model.tie_embeddings
@@ -96,17 +84,15 @@ def gathered_bytes(config: RunConfig, unit: Unit) -> int:
 def units(model: Model, layout: Parallelism) -> dict[Kind, tuple[Unit, ...]]:
     ranks, tp, dim = layout.dp_shard * layout.cp, layout.tp, model.dim
     table = Weight(-(-model.vocab_size // tp), dim)
-    attention = (*attention_weights(model, tp), Weight(dim), Weight(dim))
     found: dict[Kind, tuple[Unit, ...]] = {
         "embedding": () if model.tie_embeddings else (Unit("embedding", (table,), ranks, tp),),
-        "dense": (Unit("block", (*attention, *_feed_forward(dim, model.ffn_dim // tp)), ranks, tp),),
+        "dense": (Unit("block", block_weights(model, tp, moe=False), ranks, tp),),
         "head": (Unit("output layer", (Weight(dim), table), ranks, tp),),
     }
     if not model.n_moe_layers:
         return found
 
-    moe = model.moe
-    block = (*attention, Weight(moe.n_experts, dim), *_feed_forward(dim, moe.n_shared * moe.ffn_dim // tp))
+    moe, block = model.moe, block_weights(model, tp, moe=True)
     if layout.ep == 1:
         experts = (Weight(moe.n_experts, dim * moe.ffn_dim // tp, "experts"),) * 3
         return found | {"moe": (Unit("MoE block", block + experts, ranks, tp),)}
@@ -115,33 +101,6 @@ def units(model: Model, layout: Parallelism) -> dict[Kind, tuple[Unit, ...]]:
     rows = local if sharing <= local else local * moe.ffn_dim
     experts = (Weight(rows, local * moe.ffn_dim * dim // rows, "experts"),) * 3
     return found | {"moe": (Unit("MoE block", block, ranks, tp), Unit("expert", experts, sharing, layout.ep))}
-
-
-def attention_weights(model: Model, tp: int) -> tuple[Weight, ...]:
-    """In the order in which they are used."""
-    dim, heads = model.dim, model.n_heads // tp
-    if not model.has_latent_attention:
-        queries, keys = heads * model.head_size, model.kv_heads // tp * model.head_size
-        norms = (Weight(model.head_size),) * 2 if model.family == "qwen3" else ()
-        return (*(Weight(rows, dim, "linear") for rows in (queries, keys, keys)), *norms, _linear(dim, queries))
-    mla = model.mla
-    queries = heads * (mla.nope_head_dim + mla.rope_head_dim)
-    return (
-        *((_linear(mla.q_rank, dim), Weight(mla.q_rank)) if mla.q_rank else ()),
-        _linear(queries, mla.q_rank or dim),
-        _linear(mla.kv_rank + mla.rope_head_dim, dim),
-        Weight(mla.kv_rank),
-        _linear(heads * (mla.nope_head_dim + mla.v_head_dim), mla.kv_rank),
-        _linear(dim, heads * mla.v_head_dim),
-    )
-
-
-def _feed_forward(dim: int, hidden: int) -> tuple[Weight, ...]:
-    return (_linear(hidden, dim), _linear(hidden, dim), _linear(dim, hidden)) if hidden else ()
-
-
-def _linear(outputs: int, inputs: int) -> Weight:
-    return Weight(outputs, inputs, "linear")
 
 
 def schedule(config: RunConfig) -> Schedule:
