@@ -1,5 +1,6 @@
-"""Megatron's GPT model, built from a run's settings."""
+"""Megatron's GPT model, built from a run's settings, with the layers that its local spec lacks."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -14,12 +15,14 @@ from megatron.core.transformer.enums import AttnBackend
 from megatron.core.transformer.transformer_config import MLATransformerConfig, TransformerConfig
 from megatron.core.transformer.transformer_layer import TransformerLayer, get_transformer_layer_offset
 from torch import Tensor, nn
+from torch.nn.attention import sdpa_kernel
 
-from primus.backends.megatron import layers
+from primus.backends.megatron.patches import ReplicatedLinear
 from primus.backends.megatron.settings import attention_kernel
 from primus.backends.megatron.weights import Place
 from primus.config.schema import RunConfig
 from primus.errors import RunFailure
+from primus.kernels.attention import SDPA_BACKENDS, on_this_build
 from primus.kernels.fused_loss import VocabShard, linear_cross_entropy
 
 _NORMS = ("input_layernorm", "pre_mlp_layernorm", "q_layernorm", "k_layernorm", "kv_layernorm")
@@ -45,14 +48,13 @@ def transformer_config(config: RunConfig, settings: dict[str, Any]) -> Any:
         attention_backend=AttnBackend[settings["attention_backend"]],
         moe_router_enable_expert_bias=False,
     )
-    # Afterwards, since Megatron refuses a bias beside softmax scores, and `layers` supplies that.
+    # Afterwards, since Megatron refuses a bias beside softmax scores, and `patches` supplies that.
     built.moe_router_enable_expert_bias = settings.get("moe_router_enable_expert_bias", False)
     return built
 
 
 def build_model(config: RunConfig, native: Any, when_built: Callable[[nn.Module], None]) -> Any:
     """This rank's stage, with no values yet. `when_built` gets each block before the next one takes memory."""
-    layers.fill_gaps()
     model = config.model
     fused = functools.partial(_FusedLossModel, bool(config.train.compile))
     built = (fused if config.train.loss == "fused" else GPTModel)(
@@ -91,7 +93,7 @@ def _blocks(config: RunConfig, native: Any, when_built: Callable[[nn.Module], No
             super().__init__(*args, **kwargs)
             when_built(self)
 
-    class Attention(layers.Attention):
+    class Attention(_Attention):
         kernel = attention_kernel(config)
 
     local = native.transformer_impl == "local"
@@ -103,7 +105,7 @@ def _blocks(config: RunConfig, native: Any, when_built: Callable[[nn.Module], No
         if local:
             _complete_local_spec(spec.submodules, attention)
     if local:
-        blocks.layer_norm = layers.RMSNorm
+        blocks.layer_norm = _RMSNorm
     return blocks
 
 
@@ -111,9 +113,43 @@ def _complete_local_spec(block: Any, attention: Any) -> None:
     for part in (block, attention):
         for name in _NORMS:
             if getattr(getattr(part, name, None), "__name__", "") == "WrappedTorchNorm":
-                setattr(part, name, layers.RMSNorm)
+                setattr(part, name, _RMSNorm)
     if hasattr(attention, "linear_kv_down_proj"):
-        attention.linear_q_down_proj = attention.linear_kv_down_proj = layers.ReplicatedLinear
+        attention.linear_q_down_proj = attention.linear_kv_down_proj = ReplicatedLinear
+
+
+class _RMSNorm(nn.RMSNorm):
+    """Megatron's own refuses sequence parallelism, for which the weight's gradient only has to be summed."""
+
+    def __init__(self, config: Any, hidden_size: int, eps: float) -> None:
+        super().__init__(hidden_size, eps)
+        vars(self.weight)["sequence_parallel"] = config.sequence_parallel
+
+
+class _Attention(nn.Module):
+    """PyTorch's causal attention. Megatron's local one keeps every score, and takes heads of one size only."""
+
+    kernel = "sdpa"
+
+    def __init__(self, config: Any, softmax_scale: float | None = None, **_: Any) -> None:
+        super().__init__()
+        self._kernel = SDPA_BACKENDS.get(self.kernel)
+        self._scale, self._dropout = softmax_scale, config.attention_dropout
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Tensor:
+        """From `[sequence, batch, heads, size]` to `[sequence, batch, heads * size]`."""
+        query, key, value = (each.permute(1, 2, 0, 3) for each in (query, key, value))
+        with sdpa_kernel(self._kernel) if self._kernel else contextlib.nullcontext():
+            out = on_this_build(nn.functional.scaled_dot_product_attention)(
+                query,
+                key,
+                value,
+                dropout_p=self._dropout * self.training,
+                is_causal=True,
+                scale=self._scale,
+                enable_gqa=query.shape[1] != key.shape[1],
+            )
+        return out.permute(2, 0, 1, 3).flatten(2)
 
 
 class _FusedLossModel(GPTModel):

@@ -12,14 +12,17 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
 from primus.backends.megatron.transformer_engine import attention_variables
+from primus.backends.patching import replace, replaced
 from primus.config.schema import RunConfig
 
 _GPU_ONLY_PACKAGES = ("transformer_engine", "apex", "amp_C")
 _USED = ("distributed", "models.gpt.gpt_layer_specs", "models.gpt.gpt_model", "optimizer", "pipeline_parallel")
+_FSDP = "megatron.core.distributed.torch_fully_sharded_data_parallel"
 _FACTORIES = ("arange", "empty", "full", "ones", "tensor", "zeros")
 _tensor_type = Tensor.type
 
@@ -33,6 +36,8 @@ def import_megatron(config: RunConfig) -> None:
     if config.on_cpu:
         _import_on_cpu()
     _honour_attention_variables()
+    _complete_local_layers()
+    _reduce_over_replicas()
     if stands_in:
         del torch.jit.script
 
@@ -41,17 +46,84 @@ def import_megatron(config: RunConfig) -> None:
 def _honour_attention_variables() -> None:
     """Megatron asserts that the environment allows every attention kernel, and AMD's image turns one off."""
     module = importlib.import_module("megatron.core.models.common.language_module.language_module")
-    assert hasattr(module.LanguageModule, "_set_attention_backend"), "this Megatron Core chooses attention otherwise"
 
     def set_attention_backend(model: Any) -> None:
         os.environ.update(attention_variables(model.config.attention_backend.name, os.environ))
 
-    module.LanguageModule._set_attention_backend = set_attention_backend
+    replace(module.LanguageModule, "_set_attention_backend", set_attention_backend)
+
+
+@functools.cache
+def _complete_local_layers() -> None:
+    """Without Transformer Engine, Megatron's router and latent attention do not run as they are."""
+    from megatron.core.extensions.transformer_engine import HAVE_TE
+    from megatron.core.transformer import multi_latent_attention
+    from megatron.core.transformer.moe import moe_utils, router
+
+    vars(moe_utils).setdefault("te_general_gemm", None)  # the router reads it even where it was not imported
+    replace(multi_latent_attention, "HAVE_TE", HAVE_TE)  # it takes Megatron's placeholders for Transformer Engine
+    replace(multi_latent_attention, "Linear", ReplicatedLinear)  # it accepts only the classes that it names
+    replace(router, "topk_routing_with_score_function", functools.partial(_route, moe_utils))
+
+
+class ReplicatedLinear(nn.Linear):
+    """Latent attention's down projections, whole on each tensor-parallel rank as with Transformer Engine.
+
+    Megatron's local spec splits them, and then never sums the gradient of the rotary key that all heads share.
+    """
+
+    def __init__(self, inputs: int, outputs: int, *, config: Any, **_: Any) -> None:
+        super().__init__(inputs, outputs, bias=False)
+        vars(self.weight)["sequence_parallel"] = config.sequence_parallel
+
+    def forward(self, hidden: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        return super().forward(hidden), None
+
+
+def _route(moe_utils: Any, logits: Tensor, topk: int, **how: Any) -> tuple[Tensor, Tensor]:
+    """Megatron's routing, which has an expert bias for sigmoid scores only, with one for softmax too."""
+    if how["score_function"] != "softmax" or how["expert_bias"] is None:
+        return moe_utils.topk_routing_with_score_function(logits, topk, **how)
+    scores = logits.softmax(-1, dtype=torch.float32)
+    biased = scores.detach() + how["expert_bias"]
+    if how["group_topk"]:
+        _, chosen = moe_utils.group_limited_topk(biased, topk, *biased.shape, how["num_groups"], how["group_topk"])
+    else:
+        chosen = biased.topk(topk).indices
+    routing_map = torch.zeros_like(scores, dtype=torch.bool).scatter(1, chosen, True)
+    weights = scores * routing_map
+    if not how["use_pre_softmax"]:
+        weights = weights / weights.sum(-1, keepdim=True)
+    return (weights * (how["scaling_factor"] or 1)).type_as(logits), routing_map
+
+
+@functools.cache
+def _reduce_over_replicas() -> None:
+    """The FSDP2 wrapper has no HSDP, and its `finish_grad_sync` does not take the argument that Megatron passes."""
+    from megatron.core import parallel_state
+
+    def finish_grad_sync(model: Any, force_all_reduce: bool = False) -> None:
+        if (replicas := model.ddp_config.num_distributed_optimizer_instances) > 1:
+            group = parallel_state.get_inter_distributed_optimizer_instance_group()
+            gradients = [each.grad.to_local().div_(replicas) for each in model.parameters()]
+            for pending in [dist.all_reduce(each, group=group, async_op=True) for each in gradients]:
+                pending.wait()
+
+    replace(importlib.import_module(_FSDP).TorchFullyShardedDataParallel, "finish_grad_sync", finish_grad_sync)
+
+
+def sharding_with(fully_shard: Callable[..., None]) -> contextlib.AbstractContextManager[None]:
+    """The FSDP2 wrapper has no option for mixed precision, and would shard again what is already sharded."""
+    return replaced(_FSDP, fully_shard=fully_shard)
+
+
+def torch_optimizer() -> contextlib.AbstractContextManager[None]:
+    """Megatron prefers Transformer Engine's or Apex's Adam, whose state has another form."""
+    return replaced("megatron.core.optimizer", USING_PYTORCH_OPTIMIZER=True)
 
 
 @functools.cache
 def _import_on_cpu() -> None:
-    """Must come before any other import of Megatron."""
     # Megatron takes their optimizers and kernels wherever they import, as they do in a rehearsal in AMD's image.
     sys.modules.update(dict.fromkeys(_GPU_ONLY_PACKAGES))  # type: ignore[arg-type]
     with warnings.catch_warnings(action="ignore"):  # that they are missing
@@ -60,8 +132,8 @@ def _import_on_cpu() -> None:
     _redirect_cuda()
     _share_the_cpu_generator()
     _count_tokens_in_numpy()
-    Tensor.type = _type_as_megatron_expects  # type: ignore[method-assign, assignment]
-    Tensor.cuda = lambda self, *_, **__: self  # type: ignore[method-assign]  # a tied embedding is moved with it
+    replace(Tensor, "type", _type_as_megatron_expects)
+    replace(Tensor, "cuda", lambda self, *_, **__: self)  # a tied embedding is moved with it
 
 
 def adapt_model(model: nn.Module) -> None:
@@ -73,8 +145,8 @@ def adapt_model(model: nn.Module) -> None:
 class _Overlay:
     """A module with some of its names replaced."""
 
-    def __init__(self, module: Any, **replaced: Any) -> None:
-        vars(self).update(replaced, _module=module)
+    def __init__(self, module: Any, **names: Any) -> None:
+        vars(self).update(names, _module=module)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._module, name)
@@ -97,7 +169,7 @@ def _redirect_cuda() -> None:
     for name, module in list(sys.modules.items()):
         # The fused functions name no device, and torch.compile has to recognise their torch.
         if name.startswith("megatron.") and ".fusions." not in name and getattr(module, "torch", None) is torch:
-            vars(module)["torch"] = on_cpu
+            replace(module, "torch", on_cpu)
 
 
 def _nothing(*_: Any) -> None:
@@ -113,10 +185,10 @@ def _on_cpu(factory: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 def _share_the_cpu_generator() -> None:
     """Recomputation and the random-number tracker save and restore the GPU's generator. Here it is the CPU's."""
-    random = sys.modules["megatron.core.tensor_parallel.random"]
-    vars(random)["_get_cuda_rng_state"] = lambda *_, **__: torch.get_rng_state()
-    vars(random)["_set_cuda_rng_state"] = lambda state, *_, **__: torch.set_rng_state(state)
-    logging.getLogger(random.__name__).setLevel(logging.ERROR)  # it warns whenever the CPU's generator moves
+    random = "megatron.core.tensor_parallel.random"
+    replace(random, "_get_cuda_rng_state", lambda *_, **__: torch.get_rng_state())
+    replace(random, "_set_cuda_rng_state", lambda state, *_, **__: torch.set_rng_state(state))
+    logging.getLogger(random).setLevel(logging.ERROR)  # it warns whenever the CPU's generator moves
 
 
 def _count_tokens_in_numpy() -> None:
@@ -125,7 +197,7 @@ def _count_tokens_in_numpy() -> None:
     def on_host(tensor: Any, as_numpy: bool = False, record_stream: bool = False) -> Any:
         return tensor.numpy() if as_numpy and isinstance(tensor, Tensor) else tensor
 
-    vars(sys.modules["megatron.core.transformer.moe.token_dispatcher"])["maybe_move_tensor_to_cpu"] = on_host
+    replace("megatron.core.transformer.moe.token_dispatcher", "maybe_move_tensor_to_cpu", on_host)
 
 
 def _type_as_megatron_expects(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:

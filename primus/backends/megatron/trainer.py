@@ -22,7 +22,7 @@ from primus.backends.megatron.model import build_model, place_of, transformer_co
 from primus.backends.megatron.settings import settings_of
 from primus.backends.megatron.weights import Held, Pieces, as_pieces, bands_of
 from primus.backends.megatron.wrappers import Replicated, Shard, Sharded
-from primus.backends.step import learning_rate
+from primus.backends.step import learning_rate, world_timeout
 from primus.config.schema import RunConfig
 from primus.data import IGNORED, Batch
 
@@ -42,7 +42,7 @@ class MegatronEngine:
         self._stage = build_model(config, native, self._wrapper.adopt)
         self._place = place_of(config, native)
         for name, parameter in self._stage.named_parameters():
-            # The gradient's norm counts the others on one rank only. Megatron marks them as it initialises them.
+            # The gradient norm counts unsplit weights on one rank only. Megatron marks them as it initialises them.
             parameter.tensor_model_parallel = bands_of(name, parameter.shape, config.model, self._place)[0].is_split
         self._wrapper.wrap(self._stage)
         if config.on_cpu:
@@ -57,11 +57,8 @@ class MegatronEngine:
         }
 
     def step(self, batches: Sequence[Batch]) -> StepResult:
-        model, optimizer, lr = (
-            self._wrapper.model,
-            self._wrapper.optimizer,
-            learning_rate(self._config, self._steps_done),
-        )
+        model, optimizer = self._wrapper.model, self._wrapper.optimizer
+        lr = learning_rate(self._config, self._steps_done)
         for group in optimizer.param_groups:
             group["lr"] = lr
         self._seed()
@@ -171,11 +168,9 @@ def _form_groups(settings: dict[str, Any]) -> None:
         "expert_tensor_parallel_size",
         "num_distributed_optimizer_instances",
     )
-    # The default group's, which leaves it to the watchdog to report a hang.
-    timeout = dist.distributed_c10d._get_default_group()._get_backend(torch.device("cpu")).options._timeout
     parallel_state.destroy_model_parallel()
     parallel_state.initialize_model_parallel(
         **{name: settings[name] for name in degrees},
-        distributed_timeout_minutes=timeout.total_seconds() / 60,
+        distributed_timeout_minutes=world_timeout().total_seconds() / 60,  # the watchdog reports a hang first
         create_gloo_process_groups=False,
     )

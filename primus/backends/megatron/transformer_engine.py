@@ -27,7 +27,7 @@ OPTIONS = (
     "transformer_impl",
     "use_te_activation_func",
 )
-"""Beginnings of the native options that mean nothing without it."""
+"""Prefixes of the native options that mean nothing without it."""
 _OFF = (False, None, "local", "native", "auto")
 _ATTENTION_SWITCHES = {name: f"NVTE_{name.upper()}_ATTN" for name in ("flash", "fused", "unfused")}
 
@@ -46,7 +46,7 @@ def attention_backend(config: RunConfig) -> str:
 
 
 def attention_variables(backend: str, environment: Mapping[str, str]) -> dict[str, str]:
-    """What holds it to one kind of attention. `auto` chooses among those that the environment leaves on."""
+    """The variables that select one attention backend. `auto` chooses among those that the environment leaves on."""
     if backend == "auto":
         return {}
     if environment.get(switch := _ATTENTION_SWITCHES.get(backend, "")) == "0":
@@ -59,13 +59,12 @@ def attention_variables(backend: str, environment: Mapping[str, str]) -> dict[st
 
 def needed_by(config: RunConfig) -> str | None:
     """The first setting that cannot be honoured without it."""
-    asked = [f"precision={config.precision.name}"] * bool(config.precision.scaling)
-    asked += ["kernels.attention=flash"] * (config.kernels.attention == "flash")
-    overrides = config.backend.overrides.items()
-    asked += [
-        f"backend.overrides.{name}" for name, value in overrides if name.startswith(OPTIONS) and value not in _OFF
-    ]
-    return next(iter(asked), None)
+    if config.precision.scaling:
+        return f"precision={config.precision.name}"
+    if config.kernels.attention == "flash":
+        return "kernels.attention=flash"
+    asked = (name for name, value in config.backend.overrides.items() if name.startswith(OPTIONS) and value not in _OFF)
+    return next((f"backend.overrides.{name}" for name in asked), None)
 
 
 def check(config: RunConfig) -> list[str]:

@@ -33,7 +33,7 @@ def fp8_layers(config: RunConfig, device: torch.device) -> Iterator[FastPath]:
     for name, (inputs, outputs) in _linear_sizes(config).items():
         layer = te.Linear(inputs, outputs, bias=False, params_dtype=native.params_dtype, device=device)
         layer.weight.data.copy_(powers_of_two(layer.weight))
-        rows = powers_of_two(layer.weight.new_empty(_rows(config), inputs))
+        rows = powers_of_two(layer.weight.new_empty(placement.tokens(config), inputs))
         reference = functools.partial(functional.linear, weight=layer.weight)
         yield FastPath(name, functools.partial(in_fp8, layer), reference, [rows], {"weight": layer.weight})
     # Delayed scaling keeps a list of every layer that it has seen, and would go on reducing over these.
@@ -42,7 +42,7 @@ def fp8_layers(config: RunConfig, device: torch.device) -> Iterator[FastPath]:
 
 def compiled_blocks(config: RunConfig, device: torch.device) -> Iterator[FastPath]:
     """Megatron compiles no whole block. SwiGLU is the part that it does compile which has a backward kernel."""
-    model, layout, rows = config.model, config.parallelism, _rows(config)
+    model, layout, rows = config.model, config.parallelism, placement.tokens(config)
     draw = functools.partial(torch.randn, dtype=getattr(torch, config.precision.dtype or ""), device=device)
     if model.n_moe_layers < model.n_layers:
         gated = draw(rows, 2 * model.ffn_dim // layout.tp)
@@ -60,10 +60,6 @@ def compiled_blocks(config: RunConfig, device: torch.device) -> Iterator[FastPat
 def _swiglu(gated: Tensor) -> Tensor:
     gate, value = gated.chunk(2, -1)
     return functional.silu(gate) * value
-
-
-def _rows(config: RunConfig) -> int:
-    return placement.micro_batch_size(config) * config.train.seq_len
 
 
 def _linear_sizes(config: RunConfig) -> dict[str, tuple[int, int]]:

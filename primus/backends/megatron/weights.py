@@ -45,7 +45,7 @@ _LATENT_ATTENTION: dict[str, tuple[str, int | None]] = {
     "self_attention.linear_kv_up_proj.layer_norm_weight": ("self_attn.kv_a_layernorm", None),
     "self_attention.linear_kv_up_proj.weight": ("self_attn.kv_b_proj", _ROWS),
 }
-# Experts are modules of their own in a loop, and numbered weights of one module in a grouped product.
+# Experts are modules of their own in a loop, and numbered weights of one module in a grouped GEMM.
 _FEED_FORWARD = re.compile(
     r"mlp\.(?P<shared>shared_experts\.)?(?:experts\.)?(?:local_experts\.(?P<looped>\d+)\.)?"
     r"linear_fc(?P<matrix>[12])\.weight(?P<grouped>\d*)"
@@ -57,7 +57,7 @@ _SMALLER_WITH_DEPTH = ("o_proj.weight", "up_proj.weight", "down_proj.weight", "m
 class Pieces(Tensor):
     """A tensor of which a rank holds some blocks, in the form that PyTorch's distributed checkpoints take.
 
-    A DTensor cannot say what the distributed optimizer holds: a run of elements that starts and ends anywhere, of a
+    A DTensor cannot say what the distributed optimizer holds: a flat range that starts and ends anywhere, of a
     parameter in which several weights are interleaved.
     """
 
@@ -111,7 +111,7 @@ class Pieces(Tensor):
 
 
 def rectangles(start: int, stop: int, columns: int) -> Iterator[tuple[int, int, int, int]]:
-    """A run of a matrix's elements as (row, column, rows, columns): a row's end, whole rows, a row's start."""
+    """A flat range of a matrix's elements as (row, column, rows, columns): a row's end, whole rows, a row's start."""
     while start < stop:
         row, column = divmod(start, columns)
         whole_rows = 0 if column else (stop - start) // columns
@@ -143,7 +143,7 @@ class Band(NamedTuple):
 
 
 class Held(NamedTuple):
-    """The run of a parameter's elements that a rank keeps, or of something of that shape."""
+    """The flat range that a rank keeps of a parameter, or of its optimizer state."""
 
     bands: Sequence[Band]
     columns: int

@@ -2,14 +2,12 @@
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
-import torch.distributed as dist
 from megatron.core import optimizer as optimizers
 from megatron.core import parallel_state
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
-from megatron.core.distributed import torch_fully_sharded_data_parallel as torch_fsdp
+from megatron.core.distributed.torch_fully_sharded_data_parallel import TorchFullyShardedDataParallel
 from megatron.core.models.common.embeddings.language_model_embedding import LanguageModelEmbedding
 from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor, nn
@@ -17,12 +15,13 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
+from primus.backends.megatron import patches
 from primus.backends.megatron.model import configured
 from primus.backends.tensors import free_gathered
 
 
 class Shard(NamedTuple):
-    """A run of a parameter's elements that this rank updates, in float32."""
+    """The contiguous range of a parameter's elements that this rank updates, in float32."""
 
     parameter: nn.Parameter
     start: int
@@ -57,7 +56,7 @@ class Replicated:
 
     @torch.no_grad()
     def publish(self) -> None:
-        """Makes the weights that the model computes with from all ranks' shards."""
+        """Casts the master shards and all-gathers them into the model's weights."""
         for part in self._parts():
             part._copy_main_params_to_model_params()
         self.model.start_param_sync(force_sync=True)
@@ -100,8 +99,8 @@ class Sharded:
             self.adopt(model.output_layer)
             model.output_layer.set_reshard_after_forward(False)  # its backward pass comes at once
         replicas = self._settings["num_distributed_optimizer_instances"]
-        with mock.patch.object(torch_fsdp, "fully_shard", self.adopt):
-            self.model = _FullySharded(
+        with patches.sharding_with(self.adopt):
+            self.model = TorchFullyShardedDataParallel(
                 model.config,
                 DistributedDataParallelConfig(num_distributed_optimizer_instances=replicas),
                 model,
@@ -124,18 +123,6 @@ class Sharded:
         free_gathered(self.model)
 
 
-class _FullySharded(torch_fsdp.TorchFullyShardedDataParallel):
-    def finish_grad_sync(self, force_all_reduce: bool = False) -> None:
-        """Averages over replicas, once a step. Megatron's does not take the argument that Megatron passes."""
-        replicas = self.ddp_config.num_distributed_optimizer_instances
-        if replicas == 1:
-            return
-        group = parallel_state.get_inter_distributed_optimizer_instance_group()
-        gradients = [each.grad.to_local().div_(replicas) for each in self.parameters()]
-        for pending in [dist.all_reduce(each, group=group, async_op=True) for each in gradients]:
-            pending.wait()
-
-
 def _place(module: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
     """Parameters only: the router's bias and its counts of tokens need float32."""
     for parameter in module.parameters():
@@ -146,7 +133,7 @@ def _place(module: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
 def _optimizer(model: Any, settings: dict[str, Any], dtype: torch.dtype) -> Any:
     """Megatron's, around PyTorch's fused AdamW whatever is installed, so that its state has one form."""
     config = configured(optimizers.OptimizerConfig, settings, params_dtype=dtype, bf16=dtype == torch.bfloat16)
-    with mock.patch.object(optimizers, "USING_PYTORCH_OPTIMIZER", True):
+    with patches.torch_optimizer():
         # With no overrides, weight decay applies to norms too, as in the other backends.
         built = optimizers.get_megatron_optimizer(config, [model], config_overrides={}, use_gloo_process_groups=False)
     for part in built.chained_optimizers:
