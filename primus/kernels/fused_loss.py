@@ -1,7 +1,7 @@
 """The output layer and cross-entropy as one operation, so that the full logits never exist.
 
 Tokens go through in chunks, and each chunk's gradients are taken while its logits are at hand.
-That costs the same three matrix products as the plain loss, and nothing is recomputed.
+That costs the same three GEMMs as the plain loss, and nothing is recomputed.
 """
 
 import functools

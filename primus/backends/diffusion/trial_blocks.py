@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from primus.backends.diffusion.attention import Processor
-from primus.backends.diffusion.model import convert_to_fp8, float32_weights, lora_config, on_meta, wrap_block
+from primus.backends.diffusion.model import Processor, convert_to_fp8, float32_weights, lora_config, on_meta, wrap_block
 from primus.config.convert import updated
 from primus.config.schema import RunConfig
 from primus.data.video.shapes import TEXT_TOKENS, tokens_per_sample

@@ -1,14 +1,15 @@
-"""The collectives, FLOPs and memory traffic of one Megatron step, on its busiest stage. Imports no torch."""
+"""The peak memory, collectives and work of one Megatron step, on its costliest stage. Imports no torch."""
 
 import dataclasses
 from collections.abc import Iterator
+from typing import NamedTuple
 
-from primus.backends.costs import ADAM_BYTES, Collective, Work, fsdp_traffic
-from primus.backends.megatron import placement
-from primus.backends.megatron.memory import footprint
-from primus.backends.megatron.placement import Stage
+from primus.backends.costs import ADAM_BYTES, Collective, Tensors, Work, fsdp_traffic, item_bytes
+from primus.backends.megatron import placement, transformer_engine
+from primus.backends.megatron.placement import Stage, uses_fsdp
 from primus.config.schema import RunConfig
 from primus.families.blocks import expert_parameters
+from primus.kernels.catalog import chunk_rows
 
 _BUCKET_ELEMENTS, _BUCKET_ELEMENTS_PER_RANK = 40_000_000, 1_000_000
 _LOGIT_BYTES = {"plain": 40, "compiled": 16, "fused": 10}
@@ -17,9 +18,146 @@ _ACCUMULATION_BYTES = 12
 """For each weight and microbatch: a gradient is written, read, and added to the float32 sum."""
 
 
+def tensors(config: RunConfig) -> Tensors:
+    moments = [moment for stage in set(placement.stages(config)) for moment in _moments(config, stage)]
+    return max(moments, key=lambda moment: moment.alive + moment.slack)
+
+
+def _moments(config: RunConfig, stage: Stage) -> list[Tensors]:
+    """The backward pass of the stage's costliest block, that of the embedding, and the loss."""
+    item, tokens, table = item_bytes(config), placement.tokens(config), placement.table(config)
+    state = _state(config, stage)
+    kept, passing = _activation_bytes(config, stage)
+    largest = max(placement.block(config, moe=moe).total for moe in set(stage.moe))
+    in_fp8 = bool(config.precision.scaling and not config.on_cpu)
+    if uses_fsdp(config):
+        # While a block computes its gradient, the next is gathered and the last one's gradient is reduced in float32.
+        # A tied output layer stays whole, with its gradient, until the pass ends.
+        tied = 2 * item * table * config.model.tie_embeddings
+        at_loss, in_block = item * (table + largest), tied + 3 * item * largest + 4 * max(largest, table * (not tied))
+        at_embedding = tied + (item + 4) * table + 4 * largest
+        # Transformer Engine keeps a weight in FP8 from the forward pass to the backward pass.
+        cast = in_fp8 * largest * (len(stage.moe) - placement.recomputed_blocks(config, stage))
+        at_loss, in_block = at_loss + cast, in_block + cast
+    else:
+        # Transformer Engine keeps each weight in FP8 and its transpose from one microbatch to the next.
+        at_loss = 2 * (stage.weights + stage.experts) * in_fp8
+        in_block, at_embedding = at_loss + item * largest // 2, at_loss + item * table
+    # The allocator has a pool for each stream, so activations cannot use the room that gathering has freed.
+    slack = 2 * item * largest * (uses_fsdp(config) and not config.on_cpu)
+
+    # FSDP makes gradients as activations are freed, unless an earlier microbatch has. On a GPU that saves nothing.
+    late = uses_fsdp(config) and config.on_cpu and placement.microbatches(config) == 1
+    early = (state[0], 0 if late else state[1], state[2])
+
+    moments = [Tensors(*early, in_block, kept + passing, 0, slack)]
+    if late:
+        moments.append(_in_first_block(config, stage, in_block))
+    if stage.is_first:
+        moments.append(Tensors(*state, at_embedding, kept * (1 - 1 / stage.in_flight), 0, slack))
+    if stage.is_last:
+        head = tokens * item * _norm_elements(config, config.model.dim) / config.parallelism.tp
+        moments.append(Tensors(*early, at_loss, kept + head, _logits(config), slack))
+    return moments
+
+
+def _state(config: RunConfig, stage: Stage) -> tuple[float, float, float]:
+    """Weights, gradients and Adam's moments."""
+    layout, whole = config.parallelism, stage.weights + stage.experts
+    if uses_fsdp(config):
+        shard = whole / layout.dp_shard
+        return 4 * shard, 4 * shard, 8 * shard
+    shard = stage.weights / layout.dp + stage.experts / placement.expert_dp(layout)
+    item = item_bytes(config)
+    return item * whole + 4 * shard * (item < 4), 4 * whole, 8 * shard
+
+
+def _activation_bytes(config: RunConfig, stage: Stage) -> tuple[float, float]:
+    """What all microbatches in flight keep, and the most that one block's backward pass adds to it."""
+    tokens, recomputed = placement.tokens(config), placement.recomputed_blocks(config, stage)
+    footprints = {moe: _footprint(config, moe=moe) for moe in set(stage.moe)}
+    selective = config.train.activation_checkpoint == "selective"
+    kept = peak = 0.0
+    for index, each in enumerate(footprints[moe] for moe in stage.moe):
+        peak = max(peak, kept + each.whole + each.scratch)
+        kept += each.input if index < recomputed else each.attention if selective else each.whole
+    return tokens * stage.in_flight * kept, tokens * (peak - kept)
+
+
+def _in_first_block(config: RunConfig, stage: Stage, gathered: float) -> Tensors:
+    """Under FSDP: all gradients are there but its own and the embedding's, and the embedding is gathered next."""
+    weights, gradients, optimizer = _state(config, stage)
+    own, table = placement.block(config, moe=stage.moe[0]).total, placement.table(config)
+    gradients -= 4 * (own + table) / config.parallelism.dp_shard
+    gathered += item_bytes(config) * (table - own)
+    first = _footprint(config, moe=stage.moe[0])
+    return Tensors(weights, gradients, optimizer, gathered, placement.tokens(config) * (first.whole + first.scratch))
+
+
+def _logits(config: RunConfig) -> float:
+    dim, item, tokens = config.model.dim, item_bytes(config), placement.tokens(config)
+    vocab = config.model.vocab_size // config.parallelism.tp
+    if config.train.loss != "fused":
+        # Megatron turns one float32 copy into the softmax and then into the gradient, in place.
+        return tokens * vocab * (4 + item * (item < 4)) + vocab * dim * item
+    chunk, weight = min(tokens, chunk_rows(vocab, dim)) * vocab, vocab * dim
+    upcast = 0 if config.train.compile else 4 * chunk * (1 + (item < 4))
+    return (chunk + tokens * dim) * item + 4 * weight + max(upcast, weight * item)
+
+
+class _Footprint(NamedTuple):
+    input: float
+    attention: float
+    """From the block's input to that of its feed-forward network."""
+    feed_forward: float
+    scratch: float
+    """The gradients that are alive together in the backward pass."""
+
+    @property
+    def whole(self) -> float:
+        return self.attention + self.feed_forward
+
+
+def _footprint(config: RunConfig, *, moe: bool) -> _Footprint:
+    """With sequence parallelism, tensor parallelism divides all of it."""
+    model, share = config.model, item_bytes(config) / config.parallelism.tp
+    experts = model.moe
+    hidden = (experts.top_k + experts.n_shared) * experts.ffn_dim if moe else model.ffn_dim
+    # The gate, the other half and their product; unfused, also the activation and a copy of the other half.
+    feed_forward = hidden * (3 if config.train.compile else 5)
+    if moe:  # each routed copy of a token, and its product before it is weighed
+        feed_forward += experts.top_k * (model.dim + experts.ffn_dim * (not config.train.compile))
+        feed_forward += 2 * experts.n_experts
+    attention = 2 * _norm_elements(config, model.dim) + _attention(config)
+    scratch = 3 * hidden + (2 + 2 * experts.top_k * moe) * model.dim
+    return _Footprint(model.dim * share, attention * share, feed_forward * share, scratch * share)
+
+
+def _norm_elements(config: RunConfig, width: int) -> float:
+    """Its input and its output. A CPU has no fused kernel, and keeps the unscaled output in float32 too."""
+    item = item_bytes(config)
+    return width * (1 + 2 * 4 / item if config.on_cpu else 2)
+
+
+def _attention(config: RunConfig) -> float:
+    model, mla = config.model, config.model.mla
+    query, value = model.head_sizes
+    queries, keys, output = model.n_heads * query, model.kv_heads * query, model.n_heads * value
+    kept: float = queries + keys + model.kv_heads * value + output
+    if model.has_latent_attention:
+        kept += _norm_elements(config, mla.q_rank + mla.kv_rank)
+    elif model.family == "qwen3":
+        kept += _norm_elements(config, queries + keys) - (queries + keys)
+    if not transformer_engine.is_wanted(config):
+        kept += output  # PyTorch's attention has the batch first, and its output is copied to Megatron's order
+    if config.kernels.attention == "sdpa_math" or (config.on_cpu and query != value):
+        kept += model.n_heads * config.train.seq_len * 4 / item_bytes(config)
+    return kept
+
+
 def collectives(config: RunConfig) -> list[Collective]:
     stage = max(placement.stages(config), key=lambda each: each.weights + each.experts)
-    weights = _sharded(config, stage) if placement.uses_fsdp(config) else _replicated(config, stage)
+    weights = _sharded(config, stage) if uses_fsdp(config) else _replicated(config, stage)
     return [each for each in (*weights, *_activations(config, stage)) if each.ranks > 1 and each.calls]
 
 
@@ -91,7 +229,7 @@ def _of_stage(config: RunConfig, stage: Stage) -> Work:
     tokens = count * placement.tokens(config)
     # Causal attention skips half the scores, and its backward pass has five GEMMs to the forward's two.
     scores = train.seq_len * model.n_heads / layout.tp * sum(model.head_sizes)
-    kinds = {moe: (placement.block(config, moe=moe), footprint(config, moe=moe)) for moe in set(stage.moe)}
+    kinds = {moe: (placement.block(config, moe=moe), _footprint(config, moe=moe)) for moe in set(stage.moe)}
     gemms = attention = streamed = 0.0
     for index, moe in enumerate(stage.moe):
         block, kept = kinds[moe]
@@ -104,7 +242,7 @@ def _of_stage(config: RunConfig, stage: Stage) -> Work:
 
     logits = stage.is_last * tokens * model.vocab_size / layout.tp
     weights = stage.weights + stage.experts
-    updated = weights / (layout.dp_shard if placement.uses_fsdp(config) else layout.dp)
+    updated = weights / (layout.dp_shard if uses_fsdp(config) else layout.dp)
     streamed += logits * _LOGIT_BYTES[train.loss] + ADAM_BYTES * updated + _ACCUMULATION_BYTES * weights * count
     in_fp8 = gemms if config.precision.scaling else 0
     busy = count / (count + layout.pp - 1)

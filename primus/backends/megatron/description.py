@@ -4,10 +4,9 @@ from typing import Any
 
 from primus.backends.megatron import placement, transformer_engine
 from primus.backends.megatron.costs import collectives as collectives
+from primus.backends.megatron.costs import tensors as tensors
 from primus.backends.megatron.costs import work as work
-from primus.backends.megatron.memory import tensors as tensors
-from primus.backends.megatron.options import check_overrides
-from primus.backends.megatron.settings import attention_kernel, settings_of
+from primus.backends.megatron.settings import attention_kernel, check_overrides, settings_of
 from primus.config.schema import RunConfig
 from primus.errors import Refusal, one_of
 

@@ -1,10 +1,25 @@
-"""A run as the fields of Megatron's three configs: the transformer's, the wrapper's and the optimizer's."""
+"""Megatron's options: a run as the fields of its transformer, wrapper and optimizer configs, and the check of
+`backend.overrides` against them. Imports no torch.
+"""
 
+import functools
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+import yaml
+
 from primus.backends.megatron import placement, transformer_engine
+from primus.backends.options import check_kind, check_words
 from primus.config.schema import RunConfig
 from primus.config.schema.model import Model
+from primus.errors import Refusal, did_you_mean
+
+_COUNTS = ("micro_batch_size", "recompute_num_layers", "bucket_size")
+_LISTS_OF = {
+    "recompute_modules": ("core_attn", "moe_act", "layernorm", "mla_up_proj", "mlp", "moe", "shared_experts"),
+    "moe_router_load_balancing_type": ("aux_loss", "seq_aux_loss", "global_aux_loss", "none"),
+}
 
 
 def settings_of(config: RunConfig, *, with_te: bool) -> dict[str, Any]:
@@ -163,3 +178,33 @@ def _optimizer(config: RunConfig) -> dict[str, Any]:
         "weight_decay": optimizer.weight_decay,
         "clip_grad": optimizer.max_grad_norm,
     }
+
+
+@functools.cache
+def known_options() -> dict[str, dict[str, list[str]]]:
+    loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+    return yaml.load(Path(__file__).with_name("options.yaml").read_bytes(), loader)
+
+
+def check_overrides(overrides: Mapping[str, Any]) -> None:
+    for name, value in overrides.items():
+        key, kinds = f"backend.overrides.{name}", known_options()["open"].get(name)
+        if kinds is None:
+            raise Refusal(f"{key} {_why_closed(name)}")
+        check_kind(key, value, kinds)
+        if name in _LISTS_OF:
+            check_words(key, value, _LISTS_OF[name])
+        if name in _COUNTS and value < 1:
+            raise Refusal(f"{key}={value} is not valid: it must be 1 or more.")
+
+
+def _why_closed(name: str) -> str:
+    options = known_options()
+    for instead, names in options["set elsewhere"].items():
+        if name in names:
+            return f"follows from Primus's own keys. Use {instead}."
+    for reason, names in options["not run"].items():
+        if name in names:
+            return f"is not supported: {reason}. Leave it out."
+    hint = did_you_mean(name, options["open"]) or " Those that can be set are in primus/backends/megatron/options.yaml."
+    return f"is not an option of Megatron Core 0.16.{hint}"

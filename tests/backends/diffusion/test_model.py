@@ -4,8 +4,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from primus.backends.diffusion.attention import Processor
-from primus.backends.diffusion.model import on_meta
+from primus.backends.diffusion.model import Processor, on_meta
 from primus.kernels.attention import attention_kernel
 from primus.plan.counts import parameters, video_flops
 from tests.support.configs import resolved

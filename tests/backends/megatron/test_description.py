@@ -7,8 +7,7 @@ import sys
 import pytest
 
 from primus.backends.megatron import description, transformer_engine
-from primus.backends.megatron.options import known_options
-from primus.backends.megatron.settings import settings_of
+from primus.backends.megatron.settings import known_options, settings_of
 from primus.errors import Refusal, RunFailure
 from primus.hardware.detect import Gpu
 from tests.backends.megatron.ranks import run_cases
