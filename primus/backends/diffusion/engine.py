@@ -4,8 +4,8 @@ from pathlib import Path
 
 import torch
 
-from primus.backends.diffusion.encoders import WanEncoders, encoders_folder
 from primus.backends.diffusion.export import export as export
+from primus.backends.diffusion.pipelines import WanEncoders, encoders_folder
 from primus.backends.diffusion.trainer import WanEngine
 from primus.backends.diffusion.trial_blocks import compiled_blocks as compiled_blocks
 from primus.backends.diffusion.trial_blocks import fp8_layers as fp8_layers

@@ -13,8 +13,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from primus.backends import ExportOptions
-from primus.backends.diffusion.encoders import encoders_folder
 from primus.backends.diffusion.model import is_kept_in_float32, lora_config, on_meta
+from primus.backends.diffusion.pipelines import encoders_folder
 from primus.backends.weight_files import write_weights
 from primus.config.schema import RunConfig
 from primus.runs.files import write_json

@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 
 from primus.backends.diffusion.model import build_transformer, named_weights
+from primus.backends.diffusion.pipelines import generate_videos
 from primus.backends.step import TorchEngine, use_world_timeout
 from primus.backends.tensors import copy_slice, free_gathered, total_norm, unwrapped
 from primus.backends.weight_files import open_weights
@@ -65,8 +66,6 @@ class WanEngine(TorchEngine):
         return transformer(hidden_states=latents, timestep=timestep, encoder_hidden_states=text, return_dict=False)[0]
 
     def generate(self, folder: Path, share: Share) -> dict[Path, str]:
-        from primus.backends.diffusion.sampling import generate_videos
-
         videos = generate_videos(self._config, self._transformers, self._device, self.data_rank, folder, share)
         free_gathered(*self._parts)
         return videos

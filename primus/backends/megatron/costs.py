@@ -123,7 +123,7 @@ def _footprint(config: RunConfig, *, moe: bool) -> _Footprint:
     model, share = config.model, item_bytes(config) / config.parallelism.tp
     experts = model.moe
     hidden = (experts.top_k + experts.n_shared) * experts.ffn_dim if moe else model.ffn_dim
-    # The gate, the other half and their product; unfused, also the activation and a copy of the other half.
+    # The gate and up projections and their product; unfused, also the SiLU and a copy of the up projection.
     feed_forward = hidden * (3 if config.train.compile else 5)
     if moe:  # each routed copy of a token, and its product before it is weighed
         feed_forward += experts.top_k * (model.dim + experts.ffn_dim * (not config.train.compile))
@@ -189,7 +189,7 @@ def _replicated(config: RunConfig, stage: Stage) -> Iterator[Collective]:
     for name, elements, ranks, stride in buffers:
         buckets = max(1, elements // size) if overlaps else 1
         among = ("dp_shard" if layout.dp_shard > 1 else "dp_replicate", ranks, stride)
-        calls, hidden = buckets * bool(elements), overlaps and native.get("overlap_param_gather", True)
+        calls, hidden = buckets if elements else 0, overlaps and native.get("overlap_param_gather", True)
         yield Collective("reduce_scatter", f"{name}gradients", *among, "float32", elements // buckets, calls, overlaps)
         yield Collective("all_gather", f"{name}weights", *among, dtype, elements // buckets, calls, hidden)
 
@@ -199,8 +199,8 @@ def _activations(config: RunConfig, stage: Stage) -> Iterator[Collective]:
     passes, hidden = placement.microbatches(config), placement.tokens(config) * model.dim
     whole, selective = placement.recomputed_blocks(config, stage), config.train.activation_checkpoint == "selective"
 
-    # A split network gathers its input and scatters its output. Backwards it does the reverse, and gathers the
-    # input again for the weight's gradient.
+    # A tensor-parallel layer all-gathers its input and reduce-scatters its output. Its backward pass does the
+    # reverse, and all-gathers the input again for the weight's gradient.
     networks = [1 if not moe else bool(model.moe.n_shared) + (layout.ep == 1) for moe in stage.moe]
     split = len(networks) + sum(networks)
     again = sum(networks) if selective else whole + sum(networks[:whole])

@@ -93,8 +93,8 @@ def block(config: RunConfig, *, moe: bool) -> Block:
 def stage_layers(model: Model, pp: int) -> list[range]:
     """Layers that are left over go to the middle stages first, since the ends have the embedding and the loss."""
     each, extra = divmod(model.n_layers, pp)
-    fuller = [*range(1, pp - 1), 0][:extra]
-    starts = [stage * each + sum(other < stage for other in fuller) for stage in range(pp + 1)]
+    longer = [*range(1, pp - 1), 0][:extra]
+    starts = [stage * each + sum(other < stage for other in longer) for stage in range(pp + 1)]
     return [range(starts[stage], starts[stage + 1]) for stage in range(pp)]
 
 

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from primus.backends.diffusion.encoders import WanEncoders, encoders_folder
+from primus.backends.diffusion.pipelines import WanEncoders, encoders_folder
 from tests.support.configs import resolved
 
 
