@@ -1,7 +1,22 @@
-"""next_token"""
+"""Next-token prediction: the mean cross-entropy over all labels."""
 
-from primus.objectives import Objective
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from primus.config.schema import RunConfig
+from primus.data import IGNORED, Batch
+from primus.objectives import LanguageModel, Objective
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
-class O(Objective):
+class NextToken(Objective):
     name = "next_token"
+
+    def count(self, batch: Batch) -> int:
+        return int((batch.labels != IGNORED).sum())
+
+    def losses(self, config: RunConfig, model: LanguageModel, batch: Batch) -> dict[str, Tensor]:
+        return {"loss": model.cross_entropy(batch)}

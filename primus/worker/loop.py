@@ -100,7 +100,7 @@ def _take_step(step: int, config: RunConfig, world: World, engine: Engine, loade
             f"training diverged at step {step}: the loss is {result.loss} and the gradient norm "
             f"{result.grad_norm}. Lower optimizer.lr, or warm up for longer.".replace("nan", "NaN")
         )
-    return {
+    return result.metrics | {
         "step": step,
         "loss": result.loss,
         "grad_norm": result.grad_norm,

@@ -5,7 +5,7 @@ from typing import Any
 from primus.backends.diffusion.costs import collectives as collectives
 from primus.backends.diffusion.costs import tensors as tensors
 from primus.backends.diffusion.costs import work as work
-from primus.config.schema import RunConfig
+from primus.config.schema import Config, RunConfig
 from primus.errors import Refusal, one_of
 from primus.weights.pipeline import pipeline_options, scheduler_config, transformer_config
 
@@ -38,7 +38,7 @@ def check(config: RunConfig) -> list[str]:
     return []
 
 
-def batch_unit(config: RunConfig) -> int:
+def batch_unit(config: Config) -> int:
     return 1
 
 

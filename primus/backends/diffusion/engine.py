@@ -1,11 +1,9 @@
 """The backend's entry points."""
 
-from pathlib import Path
-
 import torch
 
-from primus.backends.diffusion.encoders import WanEncoders, encoders_folder
 from primus.backends.diffusion.export import export as export
+from primus.backends.diffusion.pipelines import WanEncoders, encoders_folder
 from primus.backends.diffusion.trainer import WanEngine
 from primus.backends.diffusion.trial_blocks import compiled_blocks as compiled_blocks
 from primus.backends.diffusion.trial_blocks import fp8_layers as fp8_layers
@@ -26,6 +24,6 @@ def encode(config: RunConfig, device: torch.device, share: Share) -> None:
     encoders.unload()
     if listing is not None:
         if share.rank == 0:
-            write_json(Path(config.run.dir or "", LISTING), listing)
+            write_json(config.folder / LISTING, listing)
         share.gather(None)
         require_clips(config, listing)

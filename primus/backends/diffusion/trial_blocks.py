@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from primus.backends.diffusion.attention import Processor
-from primus.backends.diffusion.model import convert_to_fp8, float32_weights, lora_config, on_meta, wrap_block
+from primus.backends.diffusion.model import Processor, convert_to_fp8, float32_weights, lora_config, on_meta, wrap_block
 from primus.config.convert import updated
 from primus.config.schema import RunConfig
 from primus.data.video.shapes import TEXT_TOKENS
@@ -30,7 +29,7 @@ def compiled_blocks(config: RunConfig, device: torch.device) -> Iterator[FastPat
     block = trials.with_same_weights(plain)
     if config.precision.scaling:
         convert_to_fp8(block, config)
-    draw = functools.partial(torch.randn, dtype=getattr(torch, config.precision.dtype or ""), device=device)
+    draw = functools.partial(torch.randn, dtype=getattr(torch, config.precision.dtype), device=device)
     by_token = model.video.takes_images and config.flow.image_share > 0
     hidden, text = draw(batch, tokens, model.dim), draw(batch, TEXT_TOKENS, model.dim)
     modulation = 0.1 * (draw(batch, tokens, 6, model.dim) if by_token else draw(batch, 6, model.dim))
@@ -53,7 +52,7 @@ def _block(config: RunConfig, device: torch.device) -> Any:
     block = transformer.blocks[0].to_empty(device=device)
     trials.randomise(block)
     for weight in set(block.parameters()) - float32_weights(block):
-        weight.data = weight.data.to(getattr(torch, config.precision.dtype or ""))
+        weight.data = weight.data.to(getattr(torch, config.precision.dtype))
     return block
 
 

@@ -4,11 +4,10 @@ from typing import Any
 
 from primus.backends.megatron import placement, transformer_engine
 from primus.backends.megatron.costs import collectives as collectives
+from primus.backends.megatron.costs import tensors as tensors
 from primus.backends.megatron.costs import work as work
-from primus.backends.megatron.memory import tensors as tensors
-from primus.backends.megatron.options import check_overrides
-from primus.backends.megatron.settings import attention_kernel, settings_of
-from primus.config.schema import RunConfig
+from primus.backends.megatron.settings import attention_kernel, check_overrides, settings_of
+from primus.config.schema import Config, RunConfig
 from primus.errors import Refusal, one_of
 
 PACKAGES = ("megatron-core",)
@@ -58,7 +57,7 @@ def check(config: RunConfig) -> list[str]:
     return transformer_engine.check(config) + _notes(config) + _idle_overrides(config)
 
 
-def batch_unit(config: RunConfig) -> int:
+def batch_unit(config: Config) -> int:
     check_overrides(config.backend.overrides)
     return placement.micro_batch_size(config) if config.parallelism.pp > 1 else 1
 
@@ -70,13 +69,13 @@ def native_options(config: RunConfig) -> dict[str, Any]:
 
 def _check_model(config: RunConfig) -> None:
     model = config.model
-    if model.family not in FAMILIES:
+    if model.architecture not in FAMILIES:
         raise Refusal(
             f"backend=megatron has no {model.family} models, which {model.name} is. It has {one_of(FAMILIES)}."
         )
-    if model.family == "llama3" and model.moe.n_experts:
+    if model.architecture == "llama3" and model.moe.n_experts:
         raise Refusal("A Llama has no experts. Use a Qwen3 model, or model.moe.n_experts=0.")
-    if model.family == "qwen3" and (model.rope_scaling != 1 or model.moe.n_dense_layers):
+    if model.architecture == "qwen3" and (model.rope_scaling != 1 or model.moe.n_dense_layers):
         raise Refusal("A Qwen3 has no model.rope_scaling and no model.moe.n_dense_layers here. Leave them out.")
 
 

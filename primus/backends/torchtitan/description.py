@@ -7,9 +7,10 @@ from primus.backends.torchtitan.costs import work as work
 from primus.backends.torchtitan.memory import tensors as tensors
 from primus.backends.torchtitan.options import check_overrides
 from primus.backends.torchtitan.placement import reshard_policy
-from primus.config.schema import RunConfig
+from primus.config.schema import Config, RunConfig
 from primus.errors import Refusal, one_of
 from primus.kernels.catalog import is_installed
+from primus.plugins import task_of
 
 PACKAGES = ("torchtitan", "torchao")
 FULL_SIZE_OPTIONS = (
@@ -61,7 +62,7 @@ def check(config: RunConfig) -> list[str]:
     return _check_turbo(config) if _needs_turbo(config) else []
 
 
-def batch_unit(config: RunConfig) -> int:
+def batch_unit(config: Config) -> int:
     check_overrides(config.backend.overrides)
     size = config.backend.overrides.get("parallelism.pipeline_parallel_microbatch_size", 1)
     return config.parallelism.pp * max(size, 1) if config.parallelism.pp > 1 else 1
@@ -130,13 +131,13 @@ def _quantization(config: RunConfig) -> dict[str, Any]:
 
 def _check_model(config: RunConfig) -> None:
     model = config.model
-    if model.family not in FAMILIES:
+    if model.architecture not in FAMILIES:
         raise Refusal(
             f"backend=torchtitan has no {model.family} models, which {model.name} is. It has {one_of(FAMILIES)}."
         )
-    if model.family == "llama3" and (model.moe.n_experts or model.head_size * model.n_heads != model.dim):
+    if model.architecture == "llama3" and (model.moe.n_experts or model.head_size * model.n_heads != model.dim):
         raise Refusal("TorchTitan's Llama has no experts and no model.head_dim of its own. Use a Qwen3 model.")
-    if model.family == "qwen3" and (model.rope_scaling != 1 or model.moe.n_dense_layers):
+    if model.architecture == "qwen3" and (model.rope_scaling != 1 or model.moe.n_dense_layers):
         raise Refusal("TorchTitan's Qwen3 has no model.rope_scaling and no model.moe.n_dense_layers. Leave them out.")
 
 
@@ -186,7 +187,7 @@ def _check_turbo(config: RunConfig) -> list[str]:
         raise Refusal(f"{needs}, whose GEMM takes no tensor-parallel weights. Use precision=fp8 or parallelism.tp=1.")
     if config.uses_this_python and is_installed("turbo"):
         return []
-    if config.uses_this_python and config.task == "train" and not (config.dry_run or config.rehearse):
+    if config.uses_this_python and config.starts_ranks and task_of(config).trains:
         raise Refusal(f"{needs}, which is not installed. Add container=docker for AMD's image, or use precision=fp8.")
     return [f"{needs} where the job runs, as in AMD's image. Without it the job fails."]
 

@@ -50,8 +50,8 @@ def dry(line):
 
 
 def on_meta(config):
-    from primus.backends.torchtitan.models import build_model, model_args
-    from primus.backends.torchtitan.spec import job_config
+    from primus.backends.torchtitan.models import build_model
+    from primus.backends.torchtitan.spec import job_config, model_args
 
     args = model_args(config)
     args.update_from_config(job_config(config))
