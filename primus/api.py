@@ -1,6 +1,5 @@
 """Primus as a library. This is its one public module, and it imports no torch; docs/python.md describes it."""
 
-import dataclasses
 import math
 import os
 import threading
@@ -8,7 +7,7 @@ import time
 import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -24,7 +23,7 @@ from primus.config.groups import Catalog
 from primus.config.overrides import Override, expand, site_overrides, sweep_name, sweep_points
 from primus.config.places import absolute
 from primus.config.schema import Config, Request, RunConfig
-from primus.data import DataSource
+from primus.data import IGNORED, Batch, DataSource
 from primus.errors import Refusal, RunFailure
 from primus.families import Family
 from primus.families.decoder import Decoder
@@ -33,7 +32,7 @@ from primus.jobs.run import POLL_SECONDS, Observer
 from primus.jobs.status import ASK_SECONDS, observe
 from primus.jobs.sweep import check_sweep
 from primus.launchers import Launcher
-from primus.objectives import Objective
+from primus.objectives import LanguageModel, Objective
 from primus.plan.estimate import Plan
 from primus.plan.resolve import resolve
 from primus.plugins import exists, find, task_of
@@ -41,35 +40,14 @@ from primus.runs.folder import RunFolder
 from primus.runs.metrics import steps_of
 from primus.runs.result import Result
 from primus.tasks import Task
+from primus.worker.rank import Rank
 
 __all__ = [
-    "Config",
-    "DataSource",
-    "Decoder",
-    "Family",
-    "Launcher",
-    "Objective",
-    "Observer",
-    "Plan",
-    "Refusal",
-    "Request",
-    "Result",
-    "Run",
-    "RunConfig",
-    "RunFailure",
-    "Task",
-    "check",
-    "check_sweep",
-    "compose",
-    "compose_sweep",
-    "execute",
-    "execute_sweep",
-    "launch",
-    "open_run",
-    "plan",
-    "plugin_settings",
-    "sweep",
-]
+    "IGNORED", "Batch", "Config", "DataSource", "Decoder", "Family", "LanguageModel", "Launcher", "Objective",
+    "Observer", "Plan", "Rank", "Refusal", "Request", "Result", "Run", "RunConfig", "RunFailure", "Task", "check",
+    "check_sweep", "compose", "compose_sweep", "execute", "execute_sweep", "launch", "open_run", "plan",
+    "plugin_settings", "sweep"
+]  # fmt: skip
 
 Folders = Sequence[str | os.PathLike[str]]
 
@@ -86,7 +64,8 @@ def plan(overrides: Sequence[str] = (), *, config_dirs: Folders = ()) -> Plan:
 def launch(overrides: Sequence[str] = (), *, config_dirs: Folders = ()) -> "Run":
     """Returns once the run has started or is queued. One that runs here ends with this process."""
     checked = check(compose(overrides, config_dirs=config_dirs))
-    _require_a_run(checked.config)
+    if checked.config.dry_run or task_of(checked.config).answers_here(checked.config):
+        raise Refusal("api.launch starts a run, and these overrides start none. Use api.plan, or api.check.")
     (run,) = _Background(partial(execute, checked)).runs()
     return run
 
@@ -214,7 +193,7 @@ def _requests(points: Sequence[Sequence[Override]], catalog: Catalog) -> list[Re
         implied = find("tasks", task).implied(typed, catalog) if exists("tasks", task) else {}
         overrides = [*(Override(key, value) for key, value in implied.items()), *point]
         request = compose_over_site(site, overrides, catalog, lambda: detect_option(catalog))
-        requests.append(dataclasses.replace(request, overrides=tuple(map(str, point))))
+        requests.append(replace(request, overrides=tuple(map(str, point))))
     return requests
 
 
@@ -222,8 +201,3 @@ def _words(overrides: Sequence[str]) -> Sequence[str]:
     if isinstance(overrides, str):
         raise Refusal('Give the overrides as a list, such as ["model=llama3_8b", "train.steps=3"].')
     return overrides
-
-
-def _require_a_run(config: Config) -> None:
-    if config.dry_run or task_of(config).answers_here(config):
-        raise Refusal("api.launch starts a run, and these overrides start none. Use api.plan, or api.check.")

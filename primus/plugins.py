@@ -26,14 +26,8 @@ if TYPE_CHECKING:
     from primus.objectives import Objective
     from primus.tasks import Task
 
-KEYS = {
-    "tasks": "task",
-    "families": "model.family",
-    "data": "data.kind",
-    "launchers": "launcher.name",
-    "objectives": "objective",
-    "backends": "backend.name",
-}
+KEYS = {"tasks": "task", "families": "model.family", "data": "data.kind", "launchers": "launcher.name"}
+KEYS |= {"objectives": "objective", "backends": "backend.name"}
 """Each kind of plug-in, and the key that names one."""
 MAX_PACKAGE_BYTES = 64 * 2**20
 _DISTRIBUTION = "primus_run_plugins"

@@ -11,7 +11,7 @@ from primus.config import keys
 from primus.config.groups import GROUPS, Catalog
 from primus.errors import Refusal
 from primus.hardware.detect import parse_nvidia_smi, parse_rocminfo
-from primus.launchers.slurm.script import time_limit_seconds
+from primus.launchers.slurm import time_limit_seconds
 from tests.support.command import primus
 
 SEEDED = settings(derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))

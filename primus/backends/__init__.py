@@ -1,32 +1,46 @@
-"""The engines. Each is a package with a torch-free `description` and an `engine`."""
+"""Backends. Each is a package of modules with fixed names, of which the first two are required.
+
+- `description`: a `Description`, which imports no torch.
+- `engine`: `build(config, device)` returns an `Engine`. If the model works on latents, `encode(config, device, share)`
+  fills their cache.
+- `patches`: loaded before the others, and its `apply(config)` called.
+- `trial_blocks`: `fp8_layers(config, device)` and `compiled_blocks(config, device)` yield a `FastPath` for each shape,
+  to be tried before `build`. Neither sends anything to other ranks.
+- `export`: `to_hugging_face(config, weights)` renames a checkpoint's weights one at a time, if they do not have the
+  names of `transformers`. Or else `export(config, weights, to, options)` fills the whole folder.
+"""
 
 from __future__ import annotations
 
 import importlib
 import importlib.util
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, cast
 
 from primus.backends.costs import Collective, Tensors, Work
+from primus.config.convert import spell
 from primus.config.schema import Config, RunConfig
+from primus.data import Share
+from primus.errors import Refusal, one_of
 from primus.plugins import backend_package
 
 if TYPE_CHECKING:
     import torch
-
-    from primus.data import Share
-    from primus.kernels.trials import FastPath
 
 
 def describe_backend(config: Config) -> Description:
     return cast("Description", importlib.import_module(f"{backend_package(config.backend.name)}.description"))
 
 
-def load_backend(config: RunConfig) -> EngineModule:
-    """Imports torch and the engine's library, which takes seconds."""
-    return cast("EngineModule", importlib.import_module(f"{backend_package(config.backend.name)}.engine"))
+def load_backend(config: RunConfig, part: str = "engine") -> Any:
+    """That module, or None if the backend has none. It imports torch and the library, which takes seconds."""
+    if not importlib.util.find_spec(f"{(package := backend_package(config.backend.name))}.{part}"):
+        return None
+    if part != "patches" and hasattr(patches := load_backend(config, "patches"), "apply"):
+        patches.apply(config)
+    return importlib.import_module(f"{package}.{part}")
 
 
 class Description(Protocol):
@@ -117,28 +131,22 @@ class Engine(Protocol):
         """Brings the schedule, and whatever follows from the weights, in line with what was loaded."""
 
 
-class EngineModule(Protocol):
-    """A backend's `engine` module.
-
-    One whose model works on latents also has `encode(config, device, share)`, which fills their cache. One that does
-    not export to `transformers` has `export(config, weights, to, options)` in place of `to_hugging_face`.
-    """
-
-    def build(self, config: RunConfig, device: torch.device) -> Engine:
-        """Called once the process group is up."""
-
-    def fp8_layers(self, config: RunConfig, device: torch.device) -> Iterator[FastPath]:
-        """One FP8 layer of each shape, for its trial before `build`. A backend may leave this and the next out."""
-
-    def compiled_blocks(self, config: RunConfig, device: torch.device) -> Iterator[FastPath]:
-        """One compiled block of each kind, likewise. Neither sends anything to other ranks."""
-
-    def to_hugging_face(
-        self, config: RunConfig, weights: Mapping[str, torch.Tensor]
-    ) -> Iterator[tuple[str, torch.Tensor]]:
-        """Saved weights under their names in `transformers`, reading one at a time."""
-
-
 class VideoEngine(Engine, Protocol):
     def generate(self, folder: Path, share: Share) -> dict[Path, str]:
         """Writes a video for each of the config's prompts. Returns every rank's files, with their prompts."""
+
+
+def check_kind(key: str, value: Any, kinds: Sequence[str]) -> None:
+    """A kind is a Python type's name, or `=word` for that word alone."""
+    own = {f"={value}", type(value).__name__.removesuffix("Type"), *["float"] * (type(value) is int)}
+    if own.isdisjoint(kinds):
+        quote = f" For text, quote it: \"'{value}'\"." if "str" in kinds else ""
+        wanted = one_of(kind.lstrip("=") for kind in kinds)
+        raise Refusal(f"{key}={spell(value)} is not valid: it must be {wanted}.{quote}")
+
+
+def check_words(key: str, value: Any, words: Sequence[str], *, any_case: bool = False) -> None:
+    """Of an option that is typed as any text, or a list of any, and of which the backend knows only some."""
+    for each in value if isinstance(value, list | tuple) else [] if value is None else [value]:
+        if each not in words and not (any_case and str(each).lower() in map(str.lower, words)):
+            raise Refusal(f"{key}={spell(value)} is not valid: it takes {one_of(words)}.")

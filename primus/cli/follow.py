@@ -62,7 +62,7 @@ class Terminal(Observer):
 
 
 def follow(job: Job, config: RunConfig, output: Output) -> Result:
-    events, newest = Tail(job.folder.events_file, from_end=True), _last_step_time(job.folder)
+    events, newest = Tail(job.folder.events_file, from_end=True), next(steps_from_end(job.folder), {}).get("time", 0.0)
     with _noting_signals() as signals, _steps_view(config, output) as show_step:
         while True:
             while signals:
@@ -79,10 +79,6 @@ def follow(job: Job, config: RunConfig, output: Output) -> Result:
             if result:
                 return result
             time.sleep(POLL_SECONDS)
-
-
-def _last_step_time(folder: RunFolder) -> float:
-    return next(steps_from_end(folder), {}).get("time", 0.0)
 
 
 def _steps_since(folder: RunFolder, moment: float) -> list[dict[str, Any]]:

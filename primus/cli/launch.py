@@ -6,6 +6,7 @@ import shlex
 import sys
 import textwrap
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -82,15 +83,8 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def help_text(catalog: Catalog) -> str:
-    groups = [
-        textwrap.fill(
-            ", ".join(catalog.options(group)),
-            100,
-            initial_indent=f"  {group:<13}",
-            subsequent_indent=" " * 15,
-        )
-        for group in GROUPS
-    ]
+    wrap = partial(textwrap.fill, width=100, subsequent_indent=" " * 15)
+    groups = [wrap(", ".join(catalog.options(group)), initial_indent=f"  {group:<13}") for group in GROUPS]
     return "\n".join(
         [
             "Primus composes a training run from config groups, checks it, and starts it.",

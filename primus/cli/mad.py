@@ -8,7 +8,8 @@ import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from primus.cli import mad_build, mad_run
+from primus.cli import mad_run
+from primus.cli.mad_run import build
 from primus.cli.main import Parser
 from primus.config.groups import Catalog
 from primus.config.overrides import Override, expand
@@ -77,7 +78,7 @@ def _carry_out(arguments: Sequence[str]) -> int:
     if context.unused:
         output.say(f"Primus has no use for the context's {', '.join(context.unused)}: see docs/madengine.md.", "dim")
     if verb == "build":
-        mad_build.build(entries, context, flags, output)
+        build(entries, context, flags, output)
         return SUCCESS
     with _exported(secret_variables(context, os.environ)):
         outcome = mad_run.run_all(entries, context, manifest, flags, output)

@@ -1,6 +1,7 @@
-"""`mad run`: checks every recipe, builds if need be, then runs them in turn and records each."""
+"""`mad build` and `mad run`: provides the image, then runs the recipes in turn and records each."""
 
 import argparse
+import shlex
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,7 +9,6 @@ from pathlib import Path
 from typing import Literal
 
 from primus import api
-from primus.cli import mad_build
 from primus.cli.follow import Terminal
 from primus.cli.launch import outcome
 from primus.config.convert import updated
@@ -24,16 +24,73 @@ from primus.launchers import Job
 from primus.launchers.containers.engines import EngineUnavailable, image_id
 from primus.mad import perf
 from primus.mad.context import Context
-from primus.mad.image import BuildFailure, Built, Image, Manifest, image_for, write_manifest
+from primus.mad.image import BuildFailure, Built, Image, Manifest, describe_image, image_for, write_manifest
 from primus.mad.recipes import Entry
 from primus.plan.estimate import Plan
 from primus.plugins import task_of
 from primus.runs.comparison import readable_speed
 from primus.runs.folder import RunFolder
 from primus.runs.result import Result, conclude, read_result
+from primus.tasks.summary import duration
 from primus.terminal import Output
 
 _STYLE_OF = {"SUCCESS": "completed", "FAILURE": "failed", "SKIPPED": "skipped"}
+
+
+def build(entries: Sequence[Entry], context: Context, flags: argparse.Namespace, output: Output) -> None:
+    """Every recipe shares one image, since it holds no model and no GPU's settings."""
+    config = entries[0].config
+    image, count = image_for(config, context.build_arguments, flags.registry), len(entries)
+    if image is None:
+        warn_of_unused(config, context, flags, output)
+    if config.container.name == "none":
+        output.say("These runs have no container, so there is nothing to build.")
+        output.document({})
+        return
+    output.say(f"One image for {f'{count} recipes' if count > 1 else entries[0].name}", "bold")
+    if image is None:
+        output.say(f"{config.container.image} was named, so there is nothing to build.")
+    if config.dry_run:
+        output.document({"commands": show_commands(image, flags, output, rebuild=True) if image else []})
+        output.say("\nThis was a dry run: nothing was written or started.")
+        return
+    built = provide(image, flags, output, rebuild=True) if image else Built(config.container.image or "")
+    output.document(write_manifest(flags.manifest_output, entries, built, image, context))
+    output.rows([("manifest", short_path(flags.manifest_output))])
+
+
+def warn_of_unused(config: Config, context: Context, flags: argparse.Namespace, output: Output) -> None:
+    """Where nothing is built. Not a refusal, so that one context file serves a rehearsal and the real run."""
+    bare = config.container.name == "none"
+    keys = ["docker_build_arg", *["docker_mounts", "MAD_CONTAINER_IMAGE"] * bare]
+    for name in [key for key in keys if context.document.get(key)] + ["--registry"] * bool(flags.registry):
+        output.warn(f"{name} has no effect, since {'there is no container' if bare else 'the image is not built'}.")
+
+
+def provide(image: Image, flags: argparse.Namespace, output: Output, *, rebuild: bool) -> Built:
+    if flags.manifest_output.is_dir():
+        raise Refusal(f"--manifest-output {flags.manifest_output} is a folder. Give a file's name.")
+
+    def on_command(command: list[str]) -> None:
+        doing = shlex.join(command) if flags.verbose else " ".join(command[:2])
+        output.rows([("running", f"{doing}  (its log is {short_path(image.log)})")])
+
+    on_line = output.say if flags.live_output else lambda line: None
+    seconds = image.make(on_command, on_line, rebuild=rebuild, use_cache=not flags.clean_docker_cache)
+    built = describe_image(image, seconds)
+    how = "already there" if seconds is None else f"built in {duration(seconds)}"
+    output.rows([("image", f"{built.docker_image}, on {image.base}; {how}")])
+    if image.file and image.engine != "apptainer":
+        output.rows([("for nodes", short_path(image.file))])
+    return built
+
+
+def show_commands(image: Image, flags: argparse.Namespace, output: Output, *, rebuild: bool) -> list[str]:
+    commands = list(map(shlex.join, image.commands(rebuild=rebuild, use_cache=not flags.clean_docker_cache)))
+    if commands:
+        output.say(f"\nCommands that build it on {image.base}", "bold")
+        output.say("\n".join(commands))
+    return commands
 
 
 @dataclass(frozen=True)
@@ -50,7 +107,7 @@ def run_all(
     first = entries[0].config
     image = _image_to_provide(first, context, manifest, flags.registry)
     if not (image or manifest):
-        mad_build.warn_of_unused(first, context, flags, output)
+        warn_of_unused(first, context, flags, output)
     checked = [_check(entry, image) for entry in entries]
     if not any(each.plan for each in checked):
         nearest = min(checked, key=lambda each: each.is_for_another_gpu)
@@ -58,7 +115,7 @@ def run_all(
         raise Refusal(f"{lead}{nearest.entry.name}: {nearest.refusal}")
     if first.dry_run or not task_of(first).starts:
         if image and first.dry_run:
-            mad_build.show_commands(image, flags, output, rebuild=flags.clean_docker_cache)
+            show_commands(image, flags, output, rebuild=flags.clean_docker_cache)
         output.document([_answer(each, output) for each in checked])
         return "succeeded"
 
@@ -132,7 +189,7 @@ def _provide(
     output: Output,
 ) -> Built:
     if image:
-        built = mad_build.provide(image, flags, output, rebuild=flags.clean_docker_cache)
+        built = provide(image, flags, output, rebuild=flags.clean_docker_cache)
         if built.build_duration is not None:
             write_manifest(flags.manifest_output, [each.entry for each in checked], built, image, context)
         return built

@@ -1,11 +1,11 @@
 """Between plain values, which YAML holds, and a checked, frozen config."""
 
-import dataclasses
 import functools
 import json
 import re
 import typing
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import asdict, is_dataclass, replace
 from functools import partial
 from operator import attrgetter
 from typing import Any, Literal, TypeVar
@@ -45,7 +45,7 @@ def to_tree(config: Config) -> keys.Tree:
 
 
 def to_flat(config: Config) -> keys.Tree:
-    return keys.flatten(json.loads(json.dumps(dataclasses.asdict(config))))
+    return keys.flatten(json.loads(json.dumps(asdict(config))))
 
 
 def updated(config: T, changes: Mapping[str, Any]) -> T:
@@ -64,9 +64,9 @@ def _with(section: Any, key: str, value: Any) -> Any:
     name, _, rest = key.partition(".")
     if rest:
         value = _with(getattr(section, name), rest, value)
-    elif not dataclasses.is_dataclass(value):
+    elif not is_dataclass(value):
         value = _adapter(_annotations(type(section))[name]).validate_python(value)
-    return dataclasses.replace(section, **{name: value})
+    return replace(section, **{name: value})
 
 
 def resolved(config: Config, derived: Mapping[str, Any] = {}) -> RunConfig:
@@ -79,13 +79,9 @@ def _narrowed(section: Any, kind: type[T]) -> T:
     if isinstance(section, kind):
         return section
     annotations = _annotations(kind)
-    return kind(
-        **{
-            name: _narrowed(value, annotations[name]) if dataclasses.is_dataclass(value) else value
-            for name, value in vars(section).items()
-            if value is not None
-        }
-    )
+    given = {name: value for name, value in vars(section).items() if value is not None}
+    sections = {name: _narrowed(each, annotations[name]) for name, each in given.items() if is_dataclass(each)}
+    return kind(**given | sections)
 
 
 def plugin_settings(config: Config, name: str, settings: type[T]) -> T:

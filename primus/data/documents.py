@@ -10,8 +10,7 @@ from typing import NamedTuple
 
 from primus.data.decoding import Reading, TextStream
 from primus.data.files import PLAIN_FORMATS, format_of, unreadable
-from primus.data.json_records import read_json
-from primus.data.tables import read_arrow, read_parquet, read_separated
+from primus.data.records import read_arrow, read_json, read_parquet, read_separated
 from primus.errors import Refusal
 
 PIECE_CHARS = 2**15

@@ -10,7 +10,7 @@ from primus.config.schema import Config, RunConfig
 from primus.config.schema.machine import Parallelism
 from primus.config.schema.model import Model
 from primus.config.schema.training import Lora
-from primus.data.video.manifest import prompts_of
+from primus.data.video import prompts_of
 from primus.data.video.shapes import FRAME_STRIDE, PATCH, TEXT_TOKENS, clip_shape, latent_shape, tokens_in
 from primus.errors import Refusal
 from primus.families import Family
@@ -27,10 +27,8 @@ class Wan(Family):
     modality, objective, unit = "video", "flow_matching", "samples"
     companion, shape_file, weight_files = "model.video.encoders", "transformer/config.json", ("transformer*/*",)
     foreign_keys = (
-        *(
-            f"model.{name}"
-            for name in ("n_kv_heads", "head_dim", "vocab_size", "tie_embeddings", "rope_", "moe.", "mla.")
-        ),
+        *("model.n_kv_heads", "model.head_dim", "model.vocab_size", "model.tie_embeddings"),
+        *("model.rope_", "model.moe.", "model.mla."),
         *(f"data.{name}" for name in ("tokenizer", "weights", "subset", "split", "eval_split")),
         *("train.seq_len", "train.loss", "train.even_routing", "precision.experts", "kernels.grouped_mm"),
     )
@@ -61,7 +59,7 @@ class Wan(Family):
         super().check(config)
 
     def parameters(self, model: Model) -> int:
-        return len(model.video.transformers) * transformer_parameters(model)
+        return len(model.video.transformers) * (model.n_layers * block_parameters(model) + outer_parameters(model))
 
     def tokens_per_sample(self, config: Config) -> int:
         return tokens_in(latent_shape(config.model, clip_shape(config)))
@@ -143,10 +141,6 @@ def outer_parameters(model: Model) -> int:
     patch = video.latent_channels * PATCH**2
     layers = [(patch, dim), (video.freq_dim, dim), (dim, dim), (dim, 6 * dim), (video.text_dim, dim), (dim, dim)]
     return sum((inputs + 1) * outputs for inputs, outputs in [*layers, (dim, patch)]) + 2 * dim
-
-
-def transformer_parameters(model: Model) -> int:
-    return model.n_layers * block_parameters(model) + outer_parameters(model)
 
 
 def forward_flops(model: Model, tokens: int) -> tuple[int, int]:

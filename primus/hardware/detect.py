@@ -1,6 +1,5 @@
 """Asks the drivers' own tools which GPUs this machine has."""
 
-import dataclasses
 import functools
 import json
 import os
@@ -8,7 +7,7 @@ import re
 import shutil
 import subprocess
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 MASKS = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
@@ -27,7 +26,7 @@ class Gpu:
     compute_units: int | None = None
     integrated: bool = False
     """Whether it is part of the CPU."""
-    index: int = dataclasses.field(default=0, compare=False)
+    index: int = field(default=0, compare=False)
     """Its number in HIP_VISIBLE_DEVICES or CUDA_VISIBLE_DEVICES."""
 
 
@@ -95,7 +94,7 @@ def parse_nvidia_smi(text: str) -> list[Gpu]:
 
 def visible(gpus: list[Gpu], environment: Mapping[str, str]) -> list[Gpu]:
     """Applies the masks that the tools ignore."""
-    numbered = [dataclasses.replace(gpu, index=index) for index, gpu in enumerate(gpus)]
+    numbered = [replace(gpu, index=index) for index, gpu in enumerate(gpus)]
     name = _mask_in_force(gpus, environment)
     return _selected(numbered, environment[name] if name else None)
 

@@ -1,9 +1,8 @@
 """What a run's status really is. A job that is killed outright cannot write it down."""
 
-import dataclasses
 import time
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from primus.errors import Refusal, RunFailure
@@ -101,7 +100,7 @@ def _result_among_others(folder: RunFolder) -> Result:
 
 def _local(folder: RunFolder, result: Result) -> Observation:
     if original := folder.copied_from():
-        result = dataclasses.replace(result, job_id=None)
+        result = replace(result, job_id=None)
     if result.is_final:
         return Observation(folder, result, is_live=False)
     if folder.is_locked():
@@ -120,7 +119,7 @@ def _local(folder: RunFolder, result: Result) -> Observation:
 def _queued(
     folder: RunFolder, result: Result, ticket: Ticket, states: dict[str, JobState] | SchedulerError
 ) -> Observation:
-    result = dataclasses.replace(result, job_id=ticket.job_id)
+    result = replace(result, job_id=ticket.job_id)
     if isinstance(states, SchedulerError):
         unsure = f"as last recorded, since {find('launchers', ticket.launcher).title} does not answer ({states})"
         return Observation(folder, result, False) if result.is_final else _seen(folder, result, result.status, unsure)
@@ -132,8 +131,8 @@ def _queued(
             waits = [result.reason if result.status == "submitted" else "requeued", f"waiting ({job.reason})"]
             return _seen(folder, result, "submitted", "; ".join(filter(None, waits)))
         status = "running" if job.state == "RUNNING" and result.status == "submitted" else result.status
-        return dataclasses.replace(_seen(folder, result, status, result.reason), is_live=True, is_waiting=False)
-    if (result := dataclasses.replace(read_result(folder), job_id=ticket.job_id)).is_final:
+        return replace(_seen(folder, result, status, result.reason), is_live=True, is_waiting=False)
+    if (result := replace(read_result(folder), job_id=ticket.job_id)).is_final:
         return Observation(folder, result, is_live=False)
     if folder.stop_request() or (job and job.state == "CANCELLED"):
         return _seen(folder, result, "stopped", "cancelled, without saving")
@@ -144,9 +143,9 @@ def _queued(
 
 
 def _seen(folder: RunFolder, result: Result, status: Status, reason: str | None) -> Observation:
-    result = dataclasses.replace(result, status=status, reason=reason)
+    result = replace(result, status=status, reason=reason)
     if line := next(steps_from_end(folder), None):
-        result = dataclasses.replace(result, steps_done=line["step"], final_loss=line["loss"])
+        result = replace(result, steps_done=line["step"], final_loss=line["loss"])
     return Observation(folder, result, is_live=not result.is_final, is_waiting=status == "submitted")
 
 

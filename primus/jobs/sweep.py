@@ -1,10 +1,9 @@
 """A sweep: checks every point, gives each its folder, submits those for a queue as arrays, and runs the rest."""
 
 import contextlib
-import dataclasses
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from primus.config.convert import updated
@@ -99,7 +98,7 @@ def check_points(root: Path, requests: Sequence[Request]) -> Sweep:
         folder, label = RunFolder(root / str(number)), " ".join(each for each in own if each not in shared)
         config = request.config
         names = {"run.name": config.run.name or label or None, "wandb.group": config.wandb.group or root.name}
-        request = dataclasses.replace(request, config=updated(config, {"run.dir": str(folder.path), **names}))
+        request = replace(request, config=updated(config, {"run.dir": str(folder.path), **names}))
         points.append(check_point(folder, label, request))
     if not any(point.plan for point in points):
         raise Refusal(f"No point of this sweep can run. The first: {points[0].refusal}")
@@ -157,7 +156,7 @@ def _with_data_checked(point: Point, observer: Observer) -> Point:
         if point.plan and point.folder.saved_steps():
             prepare_here(point.plan.config, observer)
     except Refusal as refusal:
-        return dataclasses.replace(point, plan=None, refusal=str(refusal))
+        return replace(point, plan=None, refusal=str(refusal))
     return point
 
 
@@ -202,6 +201,4 @@ def _run_here(sweep: RunFolder, points: Sequence[Point], observer: Observer) -> 
 def _moved(point: Point, root: Path) -> Point:
     """The point in a sweep's folder that may have been renamed."""
     folder = RunFolder(root / point.folder.path.name)
-    return dataclasses.replace(
-        point, folder=folder, plan=point.plan and point.plan.changed({"run.dir": str(folder.path)})
-    )
+    return replace(point, folder=folder, plan=point.plan and point.plan.changed({"run.dir": str(folder.path)}))

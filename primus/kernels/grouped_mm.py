@@ -33,10 +33,7 @@ def expert_inputs(config: RunConfig, device: torch.device) -> tuple[Tensor, Tens
     tokens = (1 if layout.pp > 1 else train.local_batch_size) * train.seq_len // layout.cp * model.moe.top_k
     blocks = max(1, tokens // experts // PADDING_ROWS)
     sizes = [PADDING_ROWS * blocks * share for share in ([2, 0] + [1] * experts)[:experts]]
-    width, dtype = (
-        model.moe.ffn_dim // (layout.tp if layout.ep == 1 else 1),
-        getattr(torch, config.precision.dtype),
-    )
+    width, dtype = (model.moe.ffn_dim // (layout.tp if layout.ep == 1 else 1), getattr(torch, config.precision.dtype))
     generator = torch.Generator(device)
     rows, weights = (
         powers_of_two(torch.empty(shape, dtype=dtype, device=device), generator)

@@ -1,8 +1,7 @@
 """Launchers: where a run's ranks start. One either starts them itself, or hands them to a scheduler's queue."""
 
-import dataclasses
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import IO, Protocol
 
@@ -91,7 +90,7 @@ class Launcher:
 
     def resources(self, config: RunConfig) -> object:
         """What the run asks of the scheduler, as JSON. A sweep submits together the runs that ask for the same."""
-        return dataclasses.asdict(config.launcher)
+        return asdict(config.launcher)
 
     def submit(self, config: RunConfig, root: Path, folders: Sequence[RunFolder]) -> list[Ticket]:
         """Queues runs whose folders are ready, and which all need what `config` needs."""
@@ -112,5 +111,5 @@ def read_ticket(folder: RunFolder) -> Ticket | None:
 
 
 def write_ticket(folder: RunFolder, ticket: Ticket) -> None:
-    fields = dataclasses.asdict(ticket).items()
+    fields = asdict(ticket).items()
     write_json(folder.ticket_file, {name: value for name, value in fields if (name, value) != ("launcher", "slurm")})

@@ -156,13 +156,7 @@ def image_for(config: Config, build_arguments: Mapping[str, str], registry: str 
     check_reference("BASE_DOCKER", base)
     builder = container.name if container.name != "apptainer" else usual_engine()
     image = Image(
-        container.name,
-        builder,
-        tag,
-        base,
-        tuple(options),
-        registry and registry.rstrip("/"),
-        not config.runs_here,
+        container.name, builder, tag, base, tuple(options), registry and registry.rstrip("/"), not config.runs_here
     )
     check_reference("--registry", image.name)
     return image
@@ -188,7 +182,7 @@ class Manifest:
     context: dict[str, Any]
 
 
-def describe(image: Image, seconds: float | None) -> Built:
+def describe_image(image: Image, seconds: float | None) -> Built:
     name = str(image.file) if image.engine == "apptainer" else image.name
     sha = image_id(image.builder, image.name) or ""
     return Built(name, str(DOCKERFILE), image.base, sha, None if seconds is None else round(seconds, 2))

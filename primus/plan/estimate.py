@@ -1,9 +1,8 @@
 """A plan: the estimates of a resolved run, and the published run that they can be held against."""
 
-import dataclasses
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -53,7 +52,7 @@ class Plan:
 
     def changed(self, changes: Mapping[str, Any]) -> "Plan":
         """With other values for keys that do not bear on the estimates."""
-        return dataclasses.replace(self, config=updated(self.config, changes))
+        return replace(self, config=updated(self.config, changes))
 
 
 def record(plan: Plan) -> dict[str, Any]:
@@ -83,13 +82,13 @@ def plan_document(plan: Plan) -> dict[str, Any]:
     return {
         "parameters": parameters(config.model),
         **family_of(config).flops(config),
-        "parallelism": dataclasses.asdict(config.parallelism),
+        "parallelism": asdict(config.parallelism),
         "local_batch_size": config.train.local_batch_size,
         "global_batch_size": config.global_batch_size,
         **record(plan),
         "max_local_batch_size": largest_batch(updated(config, {"train.keep_gathered": False})),
         "remedies": list(plan.remedies),
-        "collectives": [dataclasses.asdict(each) | {"bytes": each.bytes} for each in messages],
+        "collectives": [asdict(each) | {"bytes": each.bytes} for each in messages],
         "layouts": [
             {
                 "layout": describe_layout(each.config.parallelism),
@@ -106,7 +105,7 @@ def plan_document(plan: Plan) -> dict[str, Any]:
 def _speed(config: RunConfig) -> dict[str, Any] | None:
     if (speed := speed_of(config)) is None:
         return None
-    figures = dataclasses.asdict(speed) | {"median_error": MEDIAN_SPEED_ERROR if has_published_runs(config) else None}
+    figures = asdict(speed) | {"median_error": MEDIAN_SPEED_ERROR if has_published_runs(config) else None}
     figures[f"{config.unit}_per_second_per_device"] = figures.pop("per_second_per_device")
     return figures
 

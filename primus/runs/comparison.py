@@ -19,19 +19,9 @@ from primus.runs.result import Result, readable_config, with_figures
 from primus.runs.sweep import REMOVED, read_points
 
 FIGURES = (
-    "status",
-    "steps_done",
-    "final_loss",
-    "eval_loss",
-    "tokens_per_second_per_device",
-    "samples_per_second_per_device",
-    "tflops_per_device",
-    "mfu",
-    "peak_memory_gib",
-    "scaling_efficiency",
-    "rehearsal",
-    "even_routing",
-    "reason",
+    *("status", "steps_done", "final_loss", "eval_loss", "tokens_per_second_per_device"),
+    *("samples_per_second_per_device", "tflops_per_device", "mfu", "peak_memory_gib", "scaling_efficiency"),
+    *("rehearsal", "even_routing", "reason"),
 )
 DIAGNOSTIC_FIGURES = ("verdict", "peak_busbw_gb_s", "communication_seconds")
 _NOT_SETTINGS = ("run.", "wandb.", "launcher.", "format", "recipe")

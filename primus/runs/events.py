@@ -1,11 +1,10 @@
 """What happened to a run, beside its steps: messages, progress, the ranks' errors, and changes of settings."""
 
-import dataclasses
 import itertools
 import socket
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Literal
 
 from primus.config.convert import spell, to_flat
@@ -39,8 +38,8 @@ class RankError:
     """Empty where the message says it all."""
     is_cause: bool = False
     """Known not to follow from another rank's trouble, though it may be noticed later."""
-    host: str = dataclasses.field(default_factory=socket.gethostname)
-    time: float = dataclasses.field(default_factory=time.time)
+    host: str = field(default_factory=socket.gethostname)
+    time: float = field(default_factory=time.time)
 
     def __str__(self) -> str:
         return f"rank {self.rank} on {self.host}: {self.message}"
@@ -48,7 +47,7 @@ class RankError:
 
 def record_error(folder: RunFolder, attempt: str, error: RankError) -> None:
     folder.attempt_dir(attempt).mkdir(parents=True, exist_ok=True)
-    write_json(folder.attempt_dir(attempt) / f"rank{error.rank}.error.json", dataclasses.asdict(error))
+    write_json(folder.attempt_dir(attempt) / f"rank{error.rank}.error.json", asdict(error))
 
 
 def recorded_errors(folder: RunFolder, attempt: str) -> list[RankError]:

@@ -1,9 +1,8 @@
 """`result.json`: a run's status, and its figures as far as it has come."""
 
-import dataclasses
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, Literal
 
 from primus.config.schema import Config
@@ -93,8 +92,8 @@ def read_result(folder: RunFolder) -> Result:
         return _rebuilt(folder)
     if (version := document["format_version"]) > FORMAT_VERSION:
         raise Refusal(f"{folder.path} has format version {version}, from a newer Primus. Upgrade to open it.")
-    stored = {each.name: document[each.name] for each in dataclasses.fields(Result) if each.name in document}
-    return dataclasses.replace(Result(**stored), run_dir=str(folder.path))
+    stored = {each.name: document[each.name] for each in fields(Result) if each.name in document}
+    return replace(Result(**stored), run_dir=str(folder.path))
 
 
 def mend_result(folder: RunFolder) -> Result:
@@ -103,23 +102,23 @@ def mend_result(folder: RunFolder) -> Result:
 
 
 def write_result(folder: RunFolder, result: Result) -> Result:
-    write_json(folder.result_file, dataclasses.asdict(result))
+    write_json(folder.result_file, asdict(result))
     return result
 
 
 def update_result(folder: RunFolder, **changes: Any) -> Result:
-    return write_result(folder, dataclasses.replace(read_result(folder), **changes))
+    return write_result(folder, replace(read_result(folder), **changes))
 
 
 def conclude(folder: RunFolder, status: Status, reason: str | None = None) -> Result:
-    ended = dataclasses.replace(read_result(folder), status=status, reason=reason, ended_at=time.time())
+    ended = replace(read_result(folder), status=status, reason=reason, ended_at=time.time())
     return _write_figures(folder, ended)
 
 
 def with_figures(result: Result, config: Config | None, metrics: Iterable[Record] | History) -> Result:
     history = metrics if isinstance(metrics, History) else History(metrics)
     figures = history.figures(result.flops_per_token, config.hw.bf16_tflops if config else None)
-    return dataclasses.replace(result, **figures)
+    return replace(result, **figures)
 
 
 def readable_config(folder: RunFolder) -> Config | None:
@@ -136,7 +135,7 @@ def _write_figures(folder: RunFolder, result: Result) -> Result:
     result = with_figures(result, readable_config(folder), steps_of(folder))
     # A checkpoint is proof of its steps where the metrics are lost.
     steps_done = max([result.steps_done, *folder.saved_steps()])
-    return write_result(folder, dataclasses.replace(result, steps_done=steps_done))
+    return write_result(folder, replace(result, steps_done=steps_done))
 
 
 def _stored(folder: RunFolder) -> Record | None:

@@ -3,10 +3,8 @@
 Both the launching side and the ranks load a task. So torch is imported only within `run`.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from primus.backends import describe_backend
 from primus.config.convert import spell
@@ -22,9 +20,7 @@ from primus.runs.result import Result
 from primus.tasks.summary import show_header, show_summary
 from primus.terminal import Output
 from primus.weights.source import download
-
-if TYPE_CHECKING:
-    from primus.worker.rank import Rank
+from primus.worker.rank import Rank
 
 
 class Task:

@@ -1,12 +1,10 @@
 """`task=generate`: a video for each prompt, from the weights of `checkpoint.init_from`."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
-from primus.backends import VideoEngine
+from primus.backends import VideoEngine, load_backend
 from primus.config.convert import to_flat
 from primus.config.groups import Catalog
 from primus.config.keys import applicable
@@ -21,19 +19,10 @@ from primus.runs.folder import RunFolder
 from primus.tasks import Task
 from primus.weights.pipeline import pipeline_settings
 from primus.weights.source import INIT_FROM
-
-if TYPE_CHECKING:
-    from primus.worker.rank import Rank
+from primus.worker.rank import Rank
 
 _FROM_A_RUN = (
-    "model.",
-    "lora.",
-    "flow.shift",
-    "data.frames",
-    "data.height",
-    "data.width",
-    "data.fps",
-    "generate.steps",
+    *("model.", "lora.", "flow.shift", "data.frames", "data.height", "data.width", "data.fps", "generate.steps"),
     "generate.guidance",
 )
 
@@ -77,10 +66,13 @@ class Generation(Task):
 
     def run(self, rank: Rank) -> None:
         from primus.worker.checkpoints import start_from_weights
+        from primus.worker.trials import choose_kernels, prove_fast_paths
 
         rank.encode()
-        engine = cast(VideoEngine, rank.build_engine())
-        start_from_weights(rank.config, rank.folder, rank.world, engine)
+        choose_kernels(rank)
+        prove_fast_paths(rank)
+        engine = cast(VideoEngine, load_backend(rank.config).build(rank.config, rank.world.device))
+        start_from_weights(rank, engine)
         rank.recorder.begin(0, engine)
         rank.recorder.videos(0, engine.generate(rank.folder.videos, rank.share()))
 

@@ -5,13 +5,7 @@ from typing import Any
 
 from primus.config.schema import Config, RunConfig
 from primus.plan.derive import describe_layout
-from primus.plan.estimate import (
-    MEDIAN_MEMORY_ERROR,
-    MEDIAN_SPEED_ERROR,
-    Plan,
-    has_published_runs,
-    plan_document,
-)
+from primus.plan.estimate import MEDIAN_MEMORY_ERROR, MEDIAN_SPEED_ERROR, Plan, has_published_runs, plan_document
 from primus.plugins import family_of
 from primus.runs.comparison import readable_bytes
 from primus.tasks import Task, setup_label
@@ -75,10 +69,7 @@ def _settings(plan: Plan, answer: dict[str, Any]) -> Rows:
         ("model", f"{answer['parameters']:,} parameters, {flops}"),
         ("hardware", f"{config.nodes} x {config.gpus_per_node} {config.hw.name}, {config.precision.name}"),
         ("layout", describe_layout(config.parallelism)),
-        (
-            "batch",
-            f"{config.global_batch_size:,} x {sample}, local {config.train.local_batch_size}",
-        ),
+        ("batch", f"{config.global_batch_size:,} x {sample}, local {config.train.local_batch_size}"),
         ("training", describe_training(config)),
     ]
 
@@ -130,16 +121,9 @@ def _error(config: RunConfig, median: str) -> str:
 
 
 def _collectives(answer: dict[str, Any]) -> list[list[str]]:
+    cells = ("{op}", "{carries}", "{dtype}", "{ranks:,}", "{size}", "{calls:,}")
     rows = [
-        [
-            each["op"],
-            each["carries"],
-            each["dtype"],
-            f"{each['ranks']:,}",
-            readable_bytes(each["bytes"]),
-            f"{each['calls']:,}",
-        ]
-        for each in answer["collectives"]
+        [cell.format(**each, size=readable_bytes(each["bytes"])) for cell in cells] for each in answer["collectives"]
     ]
     return [["operation", "of", "type", "ranks", "size", "calls"], *rows]
 
@@ -164,13 +148,10 @@ def _show_table(title: str, rows: list[list[str]], output: Output) -> None:
 def _speed(plan: Plan, speed: dict[str, float] | None) -> Rows:
     if speed is None:
         return [("unknown", "it needs hw.bf16_tflops, hw.memory_tb_s and hw.link_gb_s")]
-    config = plan.config
+    config, length = plan.config, time_span(speed["run_seconds"])
     rows = [
         ("speed", f"{pace_of(speed)} per GPU, {speed['step_seconds']:,.3g} s a step"),
-        (
-            "run",
-            f"{config.train.steps:,} steps in {time_span(speed['run_seconds'])}, {speed['gpu_hours']:,.1f} GPU-hours",
-        ),
+        ("run", f"{config.train.steps:,} steps in {length}, {speed['gpu_hours']:,.1f} GPU-hours"),
         ("error", _error(config, f"{MEDIAN_SPEED_ERROR:.0%} on published runs, nearly all on H100s")),
     ]
     if config.hw.vendor == "amd":

@@ -1,10 +1,8 @@
 """`task=preprocess`: fills the cache of tokens or latents, and trains nothing."""
 
-from __future__ import annotations
-
 import dataclasses
 import time
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn
 
@@ -17,9 +15,7 @@ from primus.runs.folder import RunFolder
 from primus.tasks import Task, prepare_data_on_rank
 from primus.terminal import LINE_SECONDS, Output
 from primus.weights.source import download
-
-if TYPE_CHECKING:
-    from primus.worker.rank import Rank
+from primus.worker.rank import Rank
 
 
 class Preprocessing(Task):

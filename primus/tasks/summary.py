@@ -7,10 +7,7 @@ from primus.config.places import short_path
 from primus.config.schema import RunConfig
 from primus.families import parameters
 from primus.plan.derive import describe_layout
-from primus.plan.estimate import (
-    Plan,
-    record,
-)
+from primus.plan.estimate import Plan, record
 from primus.plugins import task_of
 from primus.runs.comparison import readable_speed
 from primus.runs.events import describe_changes, recorded_errors

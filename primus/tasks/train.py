@@ -1,16 +1,10 @@
 """`task=train`. Its loop is `worker.loop`."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from primus.config.schema import Config, RunConfig
 from primus.plan.estimate import Plan
 from primus.plugins import family_of
 from primus.tasks import Task, setup_label
-
-if TYPE_CHECKING:
-    from primus.worker.rank import Rank
+from primus.worker.rank import Rank
 
 
 class Training(Task):

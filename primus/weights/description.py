@@ -117,8 +117,5 @@ def _as_list(ids: int | list[int] | None) -> list[int]:
 
 
 def _without_token_ids(settings: Settings) -> Settings:
-    return {
-        name: value
-        for name, value in settings.items()
-        if not name.endswith(("_token_id", "suppress_tokens", "_words_ids"))
-    }
+    ids = ("_token_id", "suppress_tokens", "_words_ids")
+    return {name: value for name, value in settings.items() if not name.endswith(ids)}

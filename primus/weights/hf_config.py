@@ -1,5 +1,6 @@
 """A model's shape as the `config.json` of `transformers`, and where the two cannot agree."""
 
+from operator import attrgetter
 from typing import Any
 
 from primus.config.schema import Config
@@ -35,6 +36,7 @@ KEYS = {
     "qk_rope_head_dim": "model.mla.rope_head_dim",
     "v_head_dim": "model.mla.v_head_dim",
 }
+_ROUTING = ("num_experts_per_tok", "moe_intermediate_size", "norm_topk_prob")
 EXPERT_BIAS = "e_score_correction_bias"
 _LATENT_NORM_EPS = 1e-6
 
@@ -44,16 +46,9 @@ def hf_config(config: Config) -> dict[str, Any]:
     model = config.model
     specific = _deepseek(config) if model.has_latent_attention else _grouped_query(model)
     extended = int(model.rope_scaling * model.rope_original_len) if specific["rope_scaling"] else 0
-    return specific | {
-        "hidden_size": model.dim,
-        "num_hidden_layers": model.n_layers,
-        "num_attention_heads": model.n_heads,
+    sizes = _fields(model, "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size", "vocab_size")
+    return (specific | sizes | _fields(model, "tie_word_embeddings", "rms_norm_eps", "rope_theta")) | {
         "num_key_value_heads": model.kv_heads,
-        "intermediate_size": model.ffn_dim,
-        "vocab_size": model.vocab_size,
-        "tie_word_embeddings": model.tie_embeddings,
-        "rms_norm_eps": model.norm_eps,
-        "rope_theta": model.rope_theta,
         "hidden_act": "silu",
         "attention_bias": False,
         "max_position_embeddings": max(config.train.seq_len, extended),
@@ -107,7 +102,7 @@ def _grouped_query(model: Model) -> dict[str, Any]:
         return _named("qwen3", "Qwen3") | fields
     if model.moe.n_shared:
         raise Refusal("transformers has no Qwen3 with shared experts. Use model.moe.n_shared=0.")
-    return _named("qwen3_moe", "Qwen3Moe") | fields | _routing(model) | {"num_experts": model.moe.n_experts}
+    return _named("qwen3_moe", "Qwen3Moe") | fields | _fields(model, *_ROUTING, "num_experts")
 
 
 def _deepseek(config: Config) -> dict[str, Any]:
@@ -124,34 +119,19 @@ def _deepseek(config: Config) -> dict[str, Any]:
         "mscale_all_dim": mla.yarn_mscale,
     }
     name = _named("deepseek_v3", "DeepseekV3") if has_expert_bias(model) else _named("deepseek_v2", "DeepseekV2")
-    return (name | _routing(model)) | {
+    groups = _fields(model, "n_routed_experts", "n_shared_experts", "routed_scaling_factor", "n_group", "topk_group")
+    attention = _fields(model, "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
+    by_softmax = "group_limited_greedy" if moe.n_groups > 1 else "greedy"
+    return (name | _fields(model, *_ROUTING) | groups | attention) | {
         "rope_scaling": yarn if config.uses_yarn else None,
-        "n_routed_experts": moe.n_experts,
-        "n_shared_experts": moe.n_shared,
         "first_k_dense_replace": model.n_layers - model.n_moe_layers,
-        "routed_scaling_factor": moe.scale,
-        "n_group": moe.n_groups,
-        "topk_group": moe.top_groups,
-        "topk_method": "noaux_tc"
-        if has_expert_bias(model)
-        else "group_limited_greedy"
-        if moe.n_groups > 1
-        else "greedy",
+        "topk_method": "noaux_tc" if has_expert_bias(model) else by_softmax,
         "q_lora_rank": mla.q_rank or None,
-        "kv_lora_rank": mla.kv_rank,
-        "qk_nope_head_dim": mla.nope_head_dim,
-        "qk_rope_head_dim": mla.rope_head_dim,
-        "v_head_dim": mla.v_head_dim,
     }
 
 
-def _routing(model: Model) -> dict[str, Any]:
-    moe = model.moe
-    return {
-        "num_experts_per_tok": moe.top_k,
-        "moe_intermediate_size": moe.ffn_dim,
-        "norm_topk_prob": moe.normalize,
-    }
+def _fields(model: Model, *names: str) -> dict[str, Any]:
+    return {name: attrgetter(KEYS[name].removeprefix("model."))(model) for name in names}
 
 
 def _named(model_type: str, prefix: str) -> dict[str, Any]:

@@ -31,6 +31,7 @@ from primus.runs.files import write_atomically, write_json
 from primus.runs.folder import FollowedFolder, RunFolder
 from primus.weights.hf_config import has_expert_bias
 from primus.weights.source import pretrained_folder
+from primus.worker.rank import Rank
 from primus.worker.world import World
 
 _FULL = ("the disk is full", *map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)))
@@ -40,20 +41,12 @@ _CONVERTED = ".converted-weights"
 class Saver:
     """Training waits only for the copy to host memory, and for the save before, if that is still going."""
 
-    def __init__(
-        self,
-        config: RunConfig,
-        folder: RunFolder,
-        world: World,
-        engine: Engine,
-        loader: Loader,
-        description: Mapping[str, bytes] | None = None,
-    ) -> None:
+    def __init__(self, rank: Rank, engine: Engine, loader: Loader, description: Mapping[str, bytes]) -> None:
         """`description` is the files that say what the weights are, by their paths in a checkpoint."""
-        self._config, self._folder, self._world = config, folder, world
-        self._engine, self._loader, self._description = engine, loader, description or {}
+        self._config, self._folder, self._world = rank.config, rank.folder, rank.world
+        self._engine, self._loader, self._description = engine, loader, description
         # Its own group, since its collectives run at the same time as the training's.
-        self._group = dist.new_group(backend="gloo", timeout=world.timeout)
+        self._group = dist.new_group(backend="gloo", timeout=rank.world.timeout)
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._pending: Future[None] | None = None
 
@@ -145,11 +138,12 @@ def _cause(error: BaseException) -> str:
     return found[1] if found else f"the disk is full or failing ({str(error).strip().splitlines()[-1]})"
 
 
-def restore(config: RunConfig, folder: RunFolder, world: World, engine: Engine, loader: Loader) -> int:
+def restore(rank: Rank, engine: Engine, loader: Loader) -> int:
     """Loads the newest whole checkpoint, or else `checkpoint.init_from`. Returns the steps done."""
+    folder, world = rank.folder, rank.world
     if world.rank == 0:
         store.remove_drafts(folder)
-    step, damaged = _newest_whole(folder, folder, world)
+    step, damaged = _newest_whole(folder, rank)
     if world.rank == 0:
         for each in damaged:
             announce(folder, f"Step {each} is kept as {store.set_aside(folder, each)}.", "warning")
@@ -158,10 +152,9 @@ def restore(config: RunConfig, folder: RunFolder, world: World, engine: Engine, 
         _seek(loader, folder, step, world)
         dcp.load(saved_state(engine), checkpoint_id=path, process_group=world.control)
         _restore_random_state(path, world)
-        if world.rank == 0:
-            announce(folder, f"Resumed from step {step}.")
-    elif config.checkpoint.init_from:
-        start_from_weights(config, folder, world, engine)
+        rank.say(f"Resumed from step {step}.")
+    elif rank.config.checkpoint.init_from:
+        start_from_weights(rank, engine)
     engine.resume_at(step)
     return step
 
@@ -180,24 +173,23 @@ def _seek(loader: Loader, folder: RunFolder, step: int, world: World) -> None:
         raise Refusal(refusal)
 
 
-def start_from_weights(config: RunConfig, folder: RunFolder, world: World, engine: Engine) -> None:
-    source = config.checkpoint.init_from or ""
+def start_from_weights(rank: Rank, engine: Engine) -> None:
+    config, world, source = rank.config, rank.world, rank.config.checkpoint.init_from or ""
     if (earlier := RunFolder(Path(source))).holds_run():
         with contextlib.ExitStack() as held:  # that run may be live
             for each in earlier.saved_steps() if world.rank == 0 else ():
                 held.enter_context(store.in_use(store.checkpoint_dir(earlier, each)))
-            step, _ = _newest_whole(earlier, folder, world)
+            step, _ = _newest_whole(earlier, rank)
             held.enter_context(store.in_use(store.checkpoint_dir(earlier, step)))
             trained = resolved(store.checkpoint_config(earlier, step))
             if trained.backend.name == config.backend.name:
                 _load_weights(earlier, step, trained, world, engine)
             else:
-                _load_through_export(earlier, step, trained, folder, world, engine)
+                _load_through_export(earlier, step, trained, rank, engine)
         source += f" at step {step}"
     else:
         engine.load_pretrained(pretrained_folder(config))
-    if world.rank == 0:
-        announce(folder, f"Starting from the weights of {source}.")
+    rank.say(f"Starting from the weights of {source}.")
 
 
 def _load_weights(earlier: RunFolder, step: int, trained: RunConfig, world: World, engine: Engine) -> None:
@@ -207,15 +199,13 @@ def _load_weights(earlier: RunFolder, step: int, trained: RunConfig, world: Worl
     dcp.load(weights, checkpoint_id=store.checkpoint_dir(earlier, step), process_group=world.control)
 
 
-def _load_through_export(
-    earlier: RunFolder, step: int, trained: RunConfig, folder: RunFolder, world: World, engine: Engine
-) -> None:
+def _load_through_export(earlier: RunFolder, step: int, trained: RunConfig, rank: Rank, engine: Engine) -> None:
     """From another backend's run, by way of the one format that every backend writes and reads."""
-    scratch, model, failure = folder.path / _CONVERTED, trained.model, None
+    world, scratch, model, failure = rank.world, rank.folder.path / _CONVERTED, trained.model, None
     if world.rank == 0:
-        announce(folder, f"Converting the weights of backend={trained.backend.name}.")
+        rank.say(f"Converting the weights of backend={trained.backend.name}.")
         if model.n_moe_layers and model.moe.bias_rate and not has_expert_bias(model):
-            announce(folder, "This model's expert bias cannot be converted, and starts from zero.", "warning")
+            rank.say("This model's expert bias cannot be converted, and starts from zero.", "warning")
         shutil.rmtree(scratch, ignore_errors=True)
         scratch.mkdir()
         # In a process of its own, since exporting sets its backend's library up for a CPU.
@@ -236,17 +226,16 @@ def _load_through_export(
             shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _newest_whole(source: RunFolder, folder: RunFolder, world: World) -> tuple[int, list[int]]:
+def _newest_whole(source: RunFolder, rank: Rank) -> tuple[int, list[int]]:
     """Its step, or 0 if nothing was ever saved; and the damaged steps after it."""
-    damaged: list[int] = []
+    world, damaged = rank.world, list[int]()
     for step in reversed(world.gather(source.saved_steps())[0]):
         path = store.checkpoint_dir(source, step)
         damage = next(filter(None, world.gather(store.find_damage(path, world.rank, world.size))), None)
         if damage is None:
             return step, damaged
         damaged.append(step)
-        if world.rank == 0:
-            announce(folder, f"The checkpoint {path} is DAMAGED: {damage}. Trying the one before.", "warning")
+        rank.say(f"The checkpoint {path} is DAMAGED: {damage}. Trying the one before.", "warning")
     if damaged:
         raise RunFailure(
             f"every checkpoint in {source.checkpoints} is damaged. Restore one from a backup, "

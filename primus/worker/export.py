@@ -11,7 +11,8 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
 from primus.backends import ExportOptions, load_backend
-from primus.backends.weight_files import FILE_BYTES, write_weights
+from primus.backends.tensors import FILE_BYTES, write_weights
+from primus.config.convert import updated
 from primus.config.schema.model import Model
 from primus.runs.checkpoints import checkpoint_dir
 from primus.runs.folder import RunFolder
@@ -47,10 +48,12 @@ def export_weights(
     folder: RunFolder, step: int, to: Path, options: ExportOptions, file_bytes: int = FILE_BYTES
 ) -> None:
     config, weights = config_to_export(folder, step), SavedWeights(checkpoint_dir(folder, step))
-    if write_folder := getattr(load_backend(config), "export", None):
-        write_folder(config, weights, to, options)
+    backend = load_backend(updated(config, {"hw.device": "cpu"}), "export")
+    if hasattr(backend, "export"):
+        backend.export(config, weights, to, options)
     else:
-        named, dtype = load_backend(config).to_hugging_face(config, weights), getattr(torch, options.dtype)
+        named = backend.to_hugging_face(config, weights) if backend else weights.items()
+        dtype = getattr(torch, options.dtype)
         write_weights(_as_transformers_wants(named, config.model, dtype), to, TRANSFORMERS, file_bytes)
     os.umask(umask := os.umask(0))
     for file in to.rglob("*.safetensors"):  # the library makes them readable by their owner alone

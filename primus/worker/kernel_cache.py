@@ -8,7 +8,6 @@ import contextlib
 import hashlib
 import json
 import os
-import uuid
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +17,7 @@ from primus.config.convert import to_flat
 from primus.config.places import user_cache
 from primus.config.schema import RunConfig
 from primus.hardware.environment import NO_BUFFER_OPS
+from primus.runs.files import write_atomically
 from primus.runs.folder import RunFolder
 from primus.worker.world import World
 
@@ -76,10 +76,6 @@ class TuningCache:
 
 
 def _replace(file: Path, content: bytes) -> None:
-    draft = file.with_name(f".{uuid.uuid4().hex}")
     with contextlib.suppress(OSError):
         file.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_bytes(content)
-        draft.replace(file)
-    with contextlib.suppress(OSError):
-        draft.unlink()
+        write_atomically(file, content)

@@ -5,7 +5,7 @@ import math
 import time
 from typing import Any, cast
 
-from primus.backends import Engine, VideoEngine
+from primus.backends import Engine, VideoEngine, load_backend
 from primus.config.convert import shareable
 from primus.config.schema import RunConfig
 from primus.data import Loader, open_loader
@@ -16,22 +16,30 @@ from primus.runs.checkpoints import checkpoint_config
 from primus.runs.events import announce, describe_changes, record_changes
 from primus.runs.folder import CONFIG, RunFolder, config_yaml
 from primus.worker.checkpoints import Saver, restore
+from primus.worker.kernel_cache import TuningCache
 from primus.worker.profiling import profiled
 from primus.worker.rank import Rank
+from primus.worker.trials import choose_kernels, prove_fast_paths
 from primus.worker.world import World
 
 
 def train(rank: Rank) -> None:
     requested, folder, world, watchdog = rank.config, rank.folder, rank.world, rank.watchdog
-    description = _describe_weights(requested, folder) if world.rank == 0 else {}
+    description = family_of(requested).checkpoint_files(requested, folder) if world.rank == 0 else {}
     rank.encode()
-    engine, config = rank.build_engine(), rank.config
+    choose_kernels(rank)
+    tuning = TuningCache(rank.config, folder, world)
+    tuning.load()
+    prove_fast_paths(rank)
+    config = rank.config
+    engine = load_backend(config).build(config, world.device)
     loader = Prefetcher(open_loader(config, engine.data_rank))
     held_out = loader.held_out() if config.eval.every else []
-    step = restore(config, folder, world, engine, loader)
+    step = restore(rank, engine, loader)
     if world.rank == 0:
         _note_changes(requested, folder, step)
-    saver, recorder = Saver(config, folder, world, engine, loader, description), rank.recorder
+    settings = config_yaml(shareable(requested)).encode()
+    saver, recorder = Saver(rank, engine, loader, {CONFIG: settings} | description), rank.recorder
     recorder.begin(step, engine)
 
     gc.freeze()  # what the imports and the model made is never looked through again
@@ -46,7 +54,7 @@ def train(rank: Rank) -> None:
                 record = _take_step(step, config, world, engine, loader)
             record |= from_trace | {"checkpoint_seconds": paused_seconds}
             if step == first_step:
-                rank.tuning.save()
+                tuning.save()
             if _is_due(config.eval.every, step, config):
                 watchdog.expect(f"evaluating step {step}", slow=True)
                 record["eval_loss"] = loss = engine.evaluate(held_out)
@@ -76,10 +84,6 @@ def train(rank: Rank) -> None:
         recorder.end("completed")
     else:
         recorder.stop(f"at step {step}; {'saved' if config.checkpoint.on_stop else 'not saved'}")
-
-
-def _describe_weights(config: RunConfig, folder: RunFolder) -> dict[str, bytes]:
-    return {CONFIG: config_yaml(shareable(config)).encode()} | family_of(config).checkpoint_files(config, folder)
 
 
 def _note_changes(config: RunConfig, folder: RunFolder, step: int) -> None:

@@ -31,7 +31,7 @@ from primus.runs.checkpoints import remove_drafts
 from primus.runs.events import RankError, announce, record_error
 from primus.runs.folder import FollowedFolder, RunFolder
 from primus.runs.result import conclude
-from primus.worker.watchdog import Signals, Watchdog
+from primus.worker.rank import Rank, Signals, Watchdog
 
 
 def main(arguments: Sequence[str]) -> NoReturn:
@@ -77,7 +77,6 @@ def _run(folder: RunFolder, attempt: str, number: int, signals: Signals) -> None
     gc.disable()  # importing torch makes a million objects, and collecting among them is a fifth of its time
     watchdog = Watchdog(folder, attempt, number, config.train.timeout_seconds)
     from primus.worker.kernel_cache import key_compiler_caches
-    from primus.worker.rank import Rank
     from primus.worker.torch_api import require_private_api
     from primus.worker.world import join_world
 

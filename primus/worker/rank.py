@@ -1,48 +1,109 @@
-"""One rank as its task sees it: its config and folder, its peers, and its link to the user."""
+"""One rank as its task sees it: its config, folder and peers, its signals and watchdog, and its link to the user."""
 
+import faulthandler
 import gc
+import os
+import signal
+import sys
+import threading
 import time
+import traceback
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TypeVar
+from types import FrameType
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from primus.backends import Engine, load_backend
+from primus.backends import load_backend
 from primus.config.schema import RunConfig
 from primus.data import Share
 from primus.errors import Stopped
-from primus.plugins import task_of
-from primus.runs.events import announce, report_progress
+from primus.runs.events import Level, RankError, announce, record_error, report_progress
 from primus.runs.folder import RunFolder
-from primus.worker.kernel_cache import TuningCache
-from primus.worker.recorder import Recorder
-from primus.worker.trials import choose_kernels, prove_fast_paths
-from primus.worker.watchdog import Signals, Watchdog
-from primus.worker.world import World
+from primus.runs.result import update_result
+
+if TYPE_CHECKING:  # a task names this class, and the launching side loads tasks
+    from primus.worker.recorder import Recorder
+    from primus.worker.world import World
 
 T = TypeVar("T")
 _REPORT_SECONDS = 0.5
+SLOW_WORK_SECONDS = 1800
+"""The least that is allowed for starting, the first step, and the last save."""
+_GRACE_SECONDS = 3
+_WAITS_FOR_PEERS = ("torch/distributed/", "torch/autograd/")
+
+
+class Watchdog:
+    def __init__(self, folder: RunFolder, attempt: str, rank: int, seconds: int) -> None:
+        self._folder, self._attempt, self._rank, self._seconds = folder, attempt, rank, seconds
+        self.expect("starting", slow=True)
+        threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
+
+    def expect(self, doing: str, *, slow: bool = False) -> None:
+        """Says what the rank does next, and starts the clock for it."""
+        allowed = max(self._seconds, SLOW_WORK_SECONDS) if slow else self._seconds
+        self._expected = doing, allowed, time.monotonic() + allowed
+        # For a hang that holds the interpreter's lock, which no Python thread outlives.
+        faulthandler.dump_traceback_later(allowed + 5 * _GRACE_SECONDS, exit=True)
+
+    def _watch(self) -> None:
+        while time.monotonic() < self._expected[2]:
+            time.sleep(0.25)
+        doing, allowed, _ = self._expected
+        faulthandler.dump_traceback()
+        stack = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0])
+        waiting = any(part in frame.filename for frame in stack[-3:] for part in _WAITS_FOR_PEERS)
+        message = (
+            f"{'waited for the other ranks' if waiting else 'hung'} for {allowed} s while {doing}. Each rank's "
+            "stack trace is in its log; raise train.timeout_seconds if the work is only slow."
+        )
+        error = RankError(self._rank, message, "".join(stack.format()[-8:]), is_cause=not waiting)
+        record_error(self._folder, self._attempt, error)
+        time.sleep(_GRACE_SECONDS)  # so that the other ranks, whose clocks run out too, can write theirs
+        os._exit(1)
+
+
+class Signals:
+    """Turns a signal into a flag that is acted on between two steps."""
+
+    def __init__(self) -> None:
+        self.received = 0
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, self._note)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])  # the launcher held it back until now
+
+    def _note(self, number: int, _: FrameType | None) -> None:
+        self.received = number
 
 
 @dataclass
 class Rank:
     config: RunConfig
+    """The start-up trials replace it by one that names the kernels chosen, and leaves out any fast path that failed."""
     folder: RunFolder
-    world: World
+    world: "World"
     signals: Signals
     watchdog: Watchdog
 
     @cached_property
-    def recorder(self) -> Recorder:
-        return Recorder(self.config, self.folder, self.world)
+    def recorder(self) -> "Recorder":
+        from primus.worker.recorder import Recorder
 
-    @cached_property
-    def tuning(self) -> TuningCache:
-        return TuningCache(self.config, self.folder, self.world)
+        return Recorder(self.config, self.folder, self.world)
 
     @property
     def is_asked_to_stop(self) -> bool:
         """This rank's own view. The ranks must agree on it before they act."""
         return bool(self.signals.received) or (self.world.rank == 0 and self.folder.stop_file.exists())
+
+    def say(self, message: str, level: Level = "info") -> None:
+        """Tells the user once, however many ranks call it."""
+        if self.world.rank == 0:
+            announce(self.folder, message, level)
+
+    def update_result(self, **fields: Any) -> None:
+        if self.world.rank == 0:
+            update_result(self.folder, **fields)
 
     def share(self, *, stoppable: bool = True, slow: bool = True) -> Share:
         """For long work that is not a step. If stoppable, a request to stop ends it at its next report of progress."""
@@ -53,14 +114,6 @@ class Rank:
         if encode := getattr(load_backend(self.config), "encode", None):
             encode(self.config, self.world.device, self.share())
             self.world.forget_peak_memory()
-
-    def build_engine(self) -> Engine:
-        """`config` then names the kernels that were chosen, and leaves out any fast path that failed its trial."""
-        self.config = choose_kernels(self.config, self.folder, self.world)
-        if task_of(self.config).trains:
-            self.tuning.load()
-        self.config = prove_fast_paths(self.config, self.folder, self.world)
-        return load_backend(self.config).build(self.config, self.world.device)
 
 
 class _Share:
@@ -82,5 +135,4 @@ class _Share:
             raise Stopped(f"while {doing}, at {done:,} of {total:,}")
 
     def say(self, message: str, *, warning: bool = False) -> None:
-        if self.rank == 0:
-            announce(self._own.folder, message, "warning" if warning else "info")
+        self._own.say(message, "warning" if warning else "info")

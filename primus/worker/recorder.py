@@ -100,11 +100,7 @@ class Recorder:
         }
 
     def _versions(self) -> dict[str, str]:
-        versions = {
-            "primus": primus.__version__,
-            "python": platform.python_version(),
-            "torch": str(torch.__version__),
-        }
+        versions = {"primus": primus.__version__, "python": platform.python_version(), "torch": str(torch.__version__)}
         versions |= {name: version for name in ("hip", "cuda") if (version := getattr(torch.version, name))}
         packages = describe_backend(self._config).PACKAGES if task_of(self._config).builds_model else ()
         return versions | {name: importlib.metadata.version(name) for name in packages}

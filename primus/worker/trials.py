@@ -25,10 +25,10 @@ from primus.kernels.catalog import candidates, fp8_expert_kernels, is_traceable,
 from primus.kernels.grouped_mm import PADDING_ROWS, expert_inputs, grouped_mm_kernel
 from primus.kernels.trials import Compute, FastPath, Trial, Verdict, agree, fastest, run_trials, try_compiled, try_fp8
 from primus.plugins import family_of
-from primus.runs.events import Level, announce
 from primus.runs.folder import RunFolder
-from primus.runs.result import read_result, update_result
+from primus.runs.result import read_result
 from primus.worker.kernel_cache import key_compiler_caches
+from primus.worker.rank import Rank
 from primus.worker.world import World
 
 Problem = tuple[Callable[[str], Compute], str, list[Tensor]]
@@ -37,10 +37,11 @@ _OUT_OF_MEMORY = "it ran out of memory"
 Paths = Callable[[RunConfig, torch.device], Iterator[FastPath]]
 
 
-def choose_kernels(config: RunConfig, folder: RunFolder, world: World) -> RunConfig:
-    """Returns the config with no `auto` left among the kernels that it uses. `result.json` gets the reasons."""
+def choose_kernels(rank: Rank) -> None:
+    """Leaves no `auto` among the kernels that the run uses. `result.json` gets the reasons."""
+    config, folder, world = rank.config, rank.folder, rank.world
     if not describe_backend(config).CHOOSES_KERNELS:
-        return config
+        return
     earlier = world.gather(_earlier_choices(config, folder) if world.rank == 0 else {})[0]
     choices = {}
     for kind in kinds_in_use(config):
@@ -52,12 +53,10 @@ def choose_kernels(config: RunConfig, folder: RunFolder, world: World) -> RunCon
             choices[kind] = {"chosen": names[0], "trials": {}}
         else:
             choices[kind] = _by_trial(config, kind, names, preferred, world)
-            if world.rank == 0:
-                announce(folder, f"kernels.{kind} is {choices[kind]['chosen']}. {_reasons(choices[kind]['trials'])}.")
-    if world.rank == 0:
-        update_result(folder, kernels=choices)
+            rank.say(f"kernels.{kind} is {choices[kind]['chosen']}. {_reasons(choices[kind]['trials'])}.")
+    rank.update_result(kernels=choices)
     world.forget_peak_memory()
-    return updated(config, {f"kernels.{kind}": choice["chosen"] for kind, choice in choices.items()})
+    rank.config = updated(config, {f"kernels.{kind}": choice["chosen"] for kind, choice in choices.items()})
 
 
 def _earlier_choices(config: RunConfig, folder: RunFolder) -> dict[str, Any]:
@@ -110,9 +109,9 @@ def _reasons(trials: dict[str, dict[str, Any]]) -> str:
     return "; ".join(f"{name}: {trial.problem or f'{(trial.seconds or 0) * 1e3:.3g} ms'}" for name, trial in outcomes)
 
 
-def prove_fast_paths(config: RunConfig, folder: RunFolder, world: World) -> RunConfig:
-    """Returns the config to run with. `result.json` gets each trial."""
-    trials = _Trials(config, folder, world)
+def prove_fast_paths(rank: Rank) -> None:
+    """Turns compilation off if it computes wrongly. `result.json` gets each trial."""
+    config, trials = rank.config, _Trials(rank)
     if config.precision.scaling and (problem := trials.run("fp8", config.precision.name, "fp8_layers", try_fp8)):
         raise RunFailure(
             f"precision={config.precision.name} computes wrongly here: {problem}. The cause is in the FP8 library or "
@@ -121,11 +120,9 @@ def prove_fast_paths(config: RunConfig, folder: RunFolder, world: World) -> RunC
     if config.train.compile and not _compiles_rightly(config, trials):
         trials.say("The run goes on with train.compile=false, which is slower and needs more memory.", "warning")
         overrides = {key: value for key, value in config.backend.overrides.items() if not key.startswith("compile.")}
-        config = dataclasses.replace(config, backend=dataclasses.replace(config.backend, overrides=overrides))
-        config = updated(config, {"train.compile": False})
-    trials.record(compiled=config.train.compile)
-    world.forget_peak_memory()
-    return config
+        rank.config = updated(config, {"backend.overrides": overrides, "train.compile": False})
+    trials.record(compiled=rank.config.train.compile)
+    rank.world.forget_peak_memory()
 
 
 def _compiles_rightly(config: RunConfig, trials: "_Trials") -> bool:
@@ -154,14 +151,14 @@ def _compiles_rightly(config: RunConfig, trials: "_Trials") -> bool:
 class _Trials:
     """Every rank makes each call, and all get the same answers."""
 
-    def __init__(self, config: RunConfig, folder: RunFolder, world: World) -> None:
-        self._config, self._folder, self._world = config, folder, world
+    def __init__(self, rank: Rank) -> None:
+        self._rank, self._config, self._world, self.say = rank, rank.config, rank.world, rank.say
         self._records: dict[str, Any] = {}
         self.record()
 
     def run(self, kind: str, setting: str, source: str, judge: Callable[[FastPath], Verdict]) -> str | None:
         """Returns what was wrong. `source` names the backend's function that gives the paths, if it has one."""
-        started, paths = time.perf_counter(), getattr(load_backend(self._config), source, None)
+        started, paths = time.perf_counter(), getattr(load_backend(self._config, "trial_blocks"), source, None)
         by_rank = self._world.gather(self._judge(paths, judge) if paths else {})
         verdicts = [(rank, name, each) for rank, own in enumerate(by_rank) for name, each in (own or {}).items()]
         what = "FP8 layers" if kind == "fp8" else "compiled blocks"
@@ -187,12 +184,7 @@ class _Trials:
 
     def record(self, **records: Any) -> None:
         self._records |= records
-        if self._world.rank == 0:
-            update_result(self._folder, trials=self._records)
-
-    def say(self, message: str, level: Level = "info") -> None:
-        if self._world.rank == 0:
-            announce(self._folder, message, level)
+        self._rank.update_result(trials=self._records)
 
     def _judge(self, paths: Paths, judge: Callable[[FastPath], Verdict]) -> dict[str, Verdict] | None:
         """None if it does not fit: eager code can need more memory than the run."""

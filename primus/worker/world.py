@@ -1,15 +1,27 @@
-"""Joins the ranks into a process group, and gives each its device."""
+"""Joins the ranks into a process group, and gives each its device and network interface.
 
+Rank 0 listens on a port that the system picks, and leaves its addresses in the run's folder. So two jobs on a
+node cannot clash, and an inherited MASTER_ADDR does not matter. A host's own name is no guide: Debian resolves it
+to 127.0.1.1, and a bridge such as docker0 has the same address on every node.
+"""
+
+import contextlib
 import datetime
+import ipaddress
+import json
 import os
 import re
 import resource
 import socket
 import sys
+import time
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -19,11 +31,14 @@ from primus.hardware.detect import MASKS
 from primus.hardware.host import bind_near
 from primus.plugins import task_of
 from primus.runs.events import announce
+from primus.runs.files import write_atomically
 from primus.runs.folder import RunFolder
-from primus.worker.rendezvous import meet
-from primus.worker.watchdog import SLOW_WORK_SECONDS
+from primus.worker.rank import SLOW_WORK_SECONDS
 
 T = TypeVar("T")
+_LOOPBACK = "127.0.0.1"
+_CONNECT_SECONDS = (4, 30)
+"""A second, patient round is for a server that thousands of ranks call at once."""
 
 
 @dataclass(frozen=True)
@@ -122,3 +137,118 @@ def _report_placement(config: RunConfig, folder: RunFolder, world: World) -> Non
         announce(folder, f"{len(set(hosts))} nodes are connected over {names}.")
     if world.rank == 0 and (warning := next(filter(None, warnings), None)):
         announce(folder, warning, "warning")
+
+
+def meet(config: RunConfig, address_file: Path, rank: int, timeout: datetime.timedelta) -> dist.Store:
+    """Between nodes, it also sets whichever of GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME the user has not."""
+    if config.nodes == 1:
+        if rank == 0:
+            return _listen(config, address_file, [_LOOPBACK], timeout)
+        return dist.TCPStore(_LOOPBACK, _read(address_file, timeout)["port"], timeout=timeout)
+
+    interfaces = local_addresses()
+    offered = offered_addresses(interfaces, os.environ, uses_nccl=not config.on_cpu)
+    if rank == 0:
+        store, route = _listen(config, address_file, offered, timeout), None
+    else:
+        store, route = _connect(_read(address_file, timeout), interfaces, timeout)
+    store.set(f"reached/{rank}", route[0] if route else "")
+    # The ranks of rank 0's node learn from the others which of its addresses they came in by.
+    reached = (store.get(f"reached/{other}").decode() for other in range(config.world_size))
+    interface = interfaces[route[1] if route else next(filter(None, reached), offered[0])]
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ.get("GLOO_SOCKET_IFNAME") or interface
+    os.environ["NCCL_SOCKET_IFNAME"] = os.environ.get("NCCL_SOCKET_IFNAME") or f"={interface}"
+    return store
+
+
+def _listen(config: RunConfig, address_file: Path, addresses: list[str], timeout: datetime.timedelta) -> dist.Store:
+    listener = socket.create_server((_LOOPBACK if addresses == [_LOOPBACK] else "", 0), backlog=2 * config.world_size)
+    port = listener.getsockname()[1]
+    store = dist.TCPStore(
+        _LOOPBACK, port, is_master=True, timeout=timeout, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+    address_file.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(address_file, json.dumps({"host": socket.gethostname(), "addresses": addresses, "port": port}))
+    return store
+
+
+def _connect(
+    server: dict[str, Any], interfaces: dict[str, str], timeout: datetime.timedelta
+) -> tuple[dist.Store, tuple[str, str] | None]:
+    """With rank 0's address and this node's, unless this is rank 0's node."""
+    foreign = [address for address in server["addresses"] if address not in interfaces]
+    if not (route := reach(foreign or [_LOOPBACK], server["port"])):
+        raise RunFailure(
+            f"cannot reach rank 0 on {server['host']}, at port {server['port']} of "
+            f"{', '.join(foreign or server['addresses'])}. Check the firewall between the nodes, and that "
+            "GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME, if set, name an interface that joins them."
+        )
+    return dist.TCPStore(route[0], server["port"], timeout=timeout), route if foreign else None
+
+
+def _read(address_file: Path, timeout: datetime.timedelta) -> dict[str, Any]:
+    deadline = time.monotonic() + timeout.total_seconds()
+    # Listing the folder, unlike asking for the file, is not answered from NFS's cache of absent names.
+    while address_file not in address_file.parent.glob("*"):
+        if time.monotonic() > deadline:
+            raise RunFailure(f"Rank 0 left no address in {address_file}. Every node must see the run's folder.")
+        time.sleep(0.05)
+    return json.loads(address_file.read_bytes())
+
+
+def local_addresses() -> dict[str, str]:
+    """The interface of each of this node's IPv4 addresses."""
+    stats = psutil.net_if_stats()
+    return {
+        each.address: name
+        for name, addresses in psutil.net_if_addrs().items()
+        for each in addresses
+        if each.family == socket.AF_INET and name in stats and stats[name].isup
+    }
+
+
+def offered_addresses(addresses: Mapping[str, str], environment: Mapping[str, str], *, uses_nccl: bool) -> list[str]:
+    """Those on the interfaces that the user named. Otherwise InfiniBand's first, as in RCCL, then the host name's."""
+    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        if not (pattern := environment.get(variable)):
+            continue
+        is_gloo = variable.startswith("GLOO")
+        if named := [each for each, name in addresses.items() if selects("=" + pattern if is_gloo else pattern, name)]:
+            return named
+        if is_gloo or uses_nccl:
+            raise RunFailure(
+                f"{variable}={pattern} names no interface with an IPv4 address on {socket.gethostname()}, which has "
+                f"{', '.join(dict.fromkeys(addresses.values()))}. Name one of those, or leave it unset."
+            )
+    by_name = None
+    with contextlib.suppress(OSError):
+        by_name = socket.gethostbyname(socket.gethostname())
+    is_loopback = {each: ipaddress.ip_address(each).is_loopback for each in addresses}
+    return sorted(
+        addresses, key=lambda each: (is_loopback[each], not addresses[each].startswith("ib"), each != by_name)
+    )
+
+
+def selects(pattern: str, name: str) -> bool:
+    """RCCL's lists of interfaces and adapters hold prefixes. A leading `^` excludes them, and `=` wants whole names."""
+    excludes, listed = pattern.startswith("^"), pattern.removeprefix("^")
+    entries = [entry.partition(":")[0] for entry in listed.removeprefix("=").split(",") if entry]
+    return (name in entries if listed.startswith("=") else name.startswith(tuple(entries))) != excludes
+
+
+def reach(addresses: Sequence[str], port: int) -> tuple[str, str] | None:
+    """The first of a server's addresses that answers, and this node's address on the way there."""
+    for seconds in _CONNECT_SECONDS:
+        pool = ThreadPoolExecutor(len(addresses))
+        attempts = [pool.submit(_own_end, address, port, seconds) for address in addresses]
+        pool.shutdown(wait=False)
+        for address, attempt in zip(addresses, attempts, strict=True):
+            if own := attempt.result():
+                return address, own
+    return None
+
+
+def _own_end(address: str, port: int, seconds: float) -> str | None:
+    with contextlib.suppress(OSError), socket.create_connection((address, port), seconds) as connection:
+        return connection.getsockname()[0]
+    return None

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 from primus.errors import Refusal
 from primus.runs.comparison import readable_bytes
+from primus.tasks.collectives import split
 from primus.tasks.collectives.messages import Message, messages_of, parse_spans
-from primus.tasks.collectives.rccl_commands import split
 from tests.support.command import ROOT, primus, succeed
 from tests.support.configs import plan, resolved
 

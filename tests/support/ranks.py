@@ -19,7 +19,7 @@ ROOT = Path(__file__).resolve().parents[2]
 CASES_PER_FORK = 48
 
 
-def on_ranks(size, function, cases, timeout=840, preload="primus.backends.torchtitan.trainer"):
+def on_ranks(size, function, cases, timeout=840, preload="primus.backends.torchtitan.engine"):
     """`{name: function(case)}` as rank 0 saw it. If a case raises, it and those after it are missing."""
     with tempfile.TemporaryDirectory() as scratch:
         job = {"size": size, "module": function.__module__, "name": function.__name__, "cases": cases}

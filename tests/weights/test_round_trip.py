@@ -49,11 +49,10 @@ def train_and_save(case):
 
     import torch.distributed.checkpoint as dcp
 
-    from primus.backends.torchtitan.models import build_model
-    from primus.backends.torchtitan.spec import job_config, model_args
+    from primus.backends.torchtitan.models import build_model, job_config, model_args
     from primus.jobs.claim import claim_folder
     from primus.worker.loop import train
-    from primus.worker.watchdog import Signals, Watchdog
+    from primus.worker.rank import Signals, Watchdog
     from primus.worker.world import World
 
     line, path = case

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from primus.errors import RunFailure
 from primus.runs.folder import RunFolder
 from primus.runs.result import Result, write_result
+from primus.worker.rank import Rank
 from primus.worker.trials import prove_fast_paths
 from primus.worker.world import World
 from tests.support import faults
@@ -65,7 +66,8 @@ def prove(case):
         write_result(folder := RunFolder(Path(scratch)), Result())
         try:
             world = World(rank, 2, torch.device("cpu"), "1", None, dist.group.WORLD)
-            outcome = {"compiles": prove_fast_paths(config, folder, world).train.compile}
+            prove_fast_paths(own := Rank(config, folder, world, None, None))
+            outcome = {"compiles": own.config.train.compile}
         except RunFailure as failure:
             outcome = {"failure": str(failure)}
         undo()

@@ -1,12 +1,23 @@
-"""What the diffusion backend can run, and a run in diffusers' own terms. Imports no torch."""
+"""What the diffusion backend can run, and a step's memory, collectives and work. Imports no torch."""
 
+from dataclasses import dataclass
 from typing import Any
 
-from primus.backends.diffusion.costs import collectives as collectives
-from primus.backends.diffusion.costs import tensors as tensors
-from primus.backends.diffusion.costs import work as work
+from primus.backends.costs import (
+    ADAM_BYTES,
+    EAGER_CAST_BYTES,
+    EAGER_CAST_SCRATCH_BYTES,
+    ITEM_BYTES,
+    Collective,
+    Tensors,
+    Work,
+    casts_eagerly,
+    fsdp_traffic,
+)
 from primus.config.schema import Config, RunConfig
+from primus.data.video.shapes import PATCH
 from primus.errors import Refusal, one_of
+from primus.families import tokens_per_sample, wan
 from primus.weights.pipeline import pipeline_options, scheduler_config, transformer_config
 
 PACKAGES = ("diffusers", "peft", "torchao", "transformers")
@@ -49,3 +60,148 @@ def native_options(config: RunConfig) -> dict[str, Any]:
         "pipeline": pipeline_options(config.model),
     }
     return {f"{part}.{name}": value for part, options in parts.items() for name, value in options.items()}
+
+
+@dataclass(frozen=True)
+class _Sizes:
+    """Of one transformer, and of one rank's pass through it."""
+
+    dtype: str
+    item: int
+    shards: int
+    uses_fsdp: bool
+    tokens: int
+    block: int
+    outer: int
+    trained_block: int
+    trained_outer: int
+    time_embedder: int
+    """Under BF16 it is gathered apart from `outer`, in float32."""
+    replicated: int
+    """Under BF16, the tables and norms stay in float32, and whole on every rank."""
+
+
+def _sizes(config: RunConfig) -> _Sizes:
+    model, layout, dtype = config.model, config.parallelism, config.precision.dtype
+    adapters, outer = wan.block_adapters(model, config.lora), wan.outer_parameters(model)
+    shards = layout.dp_shard * layout.cp
+    block, time_embedder, replicated = wan.block_parameters(model), 0, 0
+    if dtype == "float32":
+        # FSDP shards by the first dimension, and pads that of each modulation table from 1 to its ranks.
+        block, outer = block + (shards - 1) * 6 * model.dim, outer + (shards - 1) * 2 * model.dim
+    else:
+        time_embedder = (model.video.freq_dim + model.dim + 2) * model.dim
+        block, outer = block - 8 * model.dim, outer - 2 * model.dim - time_embedder
+        replicated = (8 * model.n_layers + 2) * model.dim
+    return _Sizes(
+        dtype=dtype,
+        item=ITEM_BYTES[dtype],
+        shards=shards,
+        uses_fsdp=config.world_size > 1 or dtype != "float32",
+        tokens=config.train.local_batch_size * -(-tokens_per_sample(config) // layout.cp),
+        block=block + adapters,
+        outer=outer,
+        trained_block=adapters or block,
+        trained_outer=0 if adapters else outer,
+        time_embedder=time_embedder,
+        replicated=replicated,
+    )
+
+
+def tensors(config: RunConfig) -> Tensors:
+    """The peak is at the backward pass's start, with all activations, or at its end, with all gradients."""
+    model, size, experts = config.model, _sizes(config), len(config.model.video.transformers)
+    in_float32 = size.time_embedder / size.shards + size.replicated
+    gradients = 4 * (model.n_layers * size.trained_block + size.trained_outer) / size.shards
+    gradients += 0 if config.lora.rank else 4 * in_float32
+    kept, whole = _kept_by_block(config, size), _saved_by_block(config, size)
+    in_flight = size.tokens * (2 * size.item * model.ffn_dim + 4 * model.dim) + _saved_outside(config, size)
+    if casts_eagerly(config):
+        in_flight += size.tokens * model.ffn_dim * EAGER_CAST_SCRATCH_BYTES
+    recomputed = whole * (kept != whole)
+    whole_blocks = model.n_layers + 1 if config.train.keep_gathered else 2
+    reduced = (size.item + 4) * size.trained_block * size.uses_fsdp
+    moments = [
+        Tensors(
+            weights=4 * experts * ((model.n_layers * size.block + size.outer) / size.shards + in_float32),
+            gradients=held_gradients,
+            optimizer=2 * experts * gradients,
+            gathered=size.item * (size.outer + gathered * size.block) * size.uses_fsdp + 4 * size.time_embedder + sent,
+            activations=blocks * kept + recomputed + in_flight,
+            slack=0.1 * whole,
+        )
+        for blocks, gathered, held_gradients, sent in [
+            (model.n_layers, whole_blocks, gradients * (config.train.grad_accum > 1), 0),
+            (1, 2, gradients, reduced),
+        ]
+    ]
+    return max(moments, key=lambda each: each.alive)
+
+
+def _has_token_timesteps(config: RunConfig) -> bool:
+    return config.model.video.takes_images and config.flow.image_share > 0
+
+
+def _saved_by_block(config: RunConfig, size: _Sizes) -> float:
+    """For its backward pass, when it recomputes nothing."""
+    model, item, trains_all = config.model, size.item, not config.lora.rank
+    if config.train.compile:  # the norms, the modulation and the activation are recomputed from what is kept
+        per_token = item * (15 * model.dim + model.ffn_dim * (1 + trains_all))
+    else:
+        in_float32 = 10 + (7 if _has_token_timesteps(config) else 0) - (0 if trains_all else 4)
+        has_ffn_inputs = trains_all or config.lora.targets == "all"
+        per_token = model.dim * (4 * in_float32 + item * 10) + item * model.ffn_dim * (1 + has_ffn_inputs)
+    return size.tokens * per_token
+
+
+def _kept_by_block(config: RunConfig, size: _Sizes) -> float:
+    streams = {"full": 1, "selective": 3}.get(config.train.activation_checkpoint)
+    return streams * size.item * size.tokens * config.model.dim if streams else _saved_by_block(config, size)
+
+
+def _saved_outside(config: RunConfig, size: _Sizes) -> float:
+    """The latents with their noise, which every rank has whole; and the timesteps' embeddings with their gradient."""
+    values = config.train.local_batch_size * tokens_per_sample(config) * config.model.video.latent_channels * PATCH**2
+    streams = 22 if _has_token_timesteps(config) else 2
+    return 4 * 4 * values + streams * size.item * size.tokens * config.model.dim
+
+
+def collectives(config: RunConfig) -> list[Collective]:
+    model, layout, size, passes = config.model, config.parallelism, _sizes(config), config.train.grad_accum
+    trains_all = not config.lora.rank
+    units = [
+        ("time embedder", "float32", size.time_embedder, size.time_embedder * trains_all, 1, False),
+        ("block", size.dtype, size.block, size.trained_block, model.n_layers, not config.train.keep_gathered),
+        ("embedding", size.dtype, size.outer, size.trained_outer, 1, False),
+    ]
+    shards, replicas, found = (size.shards, 1), (layout.dp_replicate, size.shards), []
+    for unit, dtype, weights, trained, count, reshards in units:
+        found += fsdp_traffic(
+            unit, dtype, weights, trained, passes=count * passes, reshards=reshards, shards=shards, replicas=replicas
+        )
+    if trains_all:
+        everyone = ("dp_shard", config.world_size, 1)
+        found.append(Collective("all_reduce", "tables' gradients", *everyone, "float32", size.replicated, 1))
+    # Queries, keys, values and the output: forward, backward, and forward again where a block is recomputed.
+    calls = 4 * (2 if config.train.activation_checkpoint == "none" else 3) * model.n_layers * passes
+    found.append(Collective("all_to_all", "heads", "cp", layout.cp, 1, size.dtype, size.tokens * model.dim, calls))
+    return [each for each in found if each.ranks > 1 and each.elements]
+
+
+def work(config: RunConfig) -> Work:
+    train, size = config.train, _sizes(config)
+    samples = train.local_batch_size * train.grad_accum / config.parallelism.cp
+    matmul, attention = wan.forward_flops(config.model, tokens_per_sample(config))
+    gemms = samples * matmul * (2 + (not config.lora.rank) + (train.activation_checkpoint != "none"))
+    trained = (config.model.n_layers * size.trained_block + size.trained_outer) / size.shards
+    streamed = train.grad_accum * config.model.n_layers * _saved_by_block(config, size) * (6 if train.compile else 10)
+    if casts_eagerly(config):
+        # Six layers of `dim` by `dim` see every token, and so do the two of the feed-forward.
+        operands = size.tokens * (14 * config.model.dim + 2 * config.model.ffn_dim) + size.block
+        streamed += train.grad_accum * config.model.n_layers * operands * EAGER_CAST_BYTES
+    return Work(
+        matmul_flops=0 if config.precision.scaling else gemms,
+        fp8_flops=gemms if config.precision.scaling else 0,
+        attention_flops=samples * attention * (3 + (train.activation_checkpoint == "full")),
+        streamed_bytes=streamed + ADAM_BYTES * trained,
+    )

@@ -15,7 +15,7 @@ from torch import Tensor
 from primus.backends import ExportOptions
 from primus.backends.diffusion.model import is_kept_in_float32, lora_config, on_meta
 from primus.backends.diffusion.pipelines import encoders_folder
-from primus.backends.weight_files import write_weights
+from primus.backends.tensors import write_weights
 from primus.config.schema import RunConfig
 from primus.runs.files import write_json
 from primus.weights.pipeline import ENCODER_PARTS, original_name, pipeline_options, scheduler_config

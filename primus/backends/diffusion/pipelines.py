@@ -14,9 +14,9 @@ from torch import Tensor
 
 from primus.config.schema import RunConfig
 from primus.data import Share
+from primus.data.video import prompts_of
 from primus.data.video.cache import Cache, Floats, load
 from primus.data.video.frames import Frames, fit, read_image, write_mp4
-from primus.data.video.manifest import prompts_of
 from primus.data.video.shapes import TEXT_TOKENS
 from primus.weights.pipeline import pipeline_options, scheduler_config
 from primus.weights.source import named_encoders

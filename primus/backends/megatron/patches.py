@@ -27,7 +27,7 @@ _FACTORIES = ("arange", "empty", "full", "ones", "tensor", "zeros")
 _tensor_type = Tensor.type
 
 
-def import_megatron(config: RunConfig) -> None:
+def apply(config: RunConfig) -> None:
     """Must come before any other import of Megatron."""
     # It names torch.jit.script as it loads and then takes torch.compile instead. torch 2.16 has no such name.
     stands_in = not hasattr(torch.jit, "script")

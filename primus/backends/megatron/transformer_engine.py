@@ -10,23 +10,10 @@ from primus.hardware.detect import local_gpus
 from primus.plugins import task_of
 
 OPTIONS = (
-    "activation_func_fp8_input_store",
-    "apply_rope_fusion",
-    "attention_backend",
-    "cpu_offloading",
-    "cross_entropy_fusion_impl",
-    "disable_parameter_transpose_cache",
-    "first_last_layers_bf16",
-    "fp8",
-    "fused_single_qkv_rope",
-    "gradient_accumulation_fusion",
-    "moe_permute_fusion",
-    "moe_router_fusion",
-    "moe_router_padding_",
-    "num_layers_at_",
-    "tp_only_amax_red",
-    "transformer_impl",
-    "use_te_activation_func",
+    *("activation_func_fp8_input_store", "apply_rope_fusion", "attention_backend", "cpu_offloading"),
+    *("cross_entropy_fusion_impl", "disable_parameter_transpose_cache", "first_last_layers_bf16", "fp8"),
+    *("fused_single_qkv_rope", "gradient_accumulation_fusion", "moe_permute_fusion", "moe_router_fusion"),
+    *("moe_router_padding_", "num_layers_at_", "tp_only_amax_red", "transformer_impl", "use_te_activation_func"),
 )
 """Prefixes of the native options that mean nothing without it."""
 _OFF = (False, None, "local", "native", "auto")

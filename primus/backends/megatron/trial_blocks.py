@@ -11,9 +11,10 @@ from megatron.core.fusions.fused_bias_swiglu import bias_swiglu_impl, weighted_b
 from torch import Tensor
 from torch.nn import functional
 
-from primus.backends.megatron import placement, transformer_engine
+from primus.backends.megatron import transformer_engine
+from primus.backends.megatron.costs import expert_tp, microbatch_tokens
+from primus.backends.megatron.description import settings_of
 from primus.backends.megatron.model import transformer_config
-from primus.backends.megatron.settings import settings_of
 from primus.config.schema import RunConfig
 from primus.kernels.trials import FastPath, powers_of_two
 
@@ -33,7 +34,7 @@ def fp8_layers(config: RunConfig, device: torch.device) -> Iterator[FastPath]:
     for name, (inputs, outputs) in _linear_sizes(config).items():
         layer = te.Linear(inputs, outputs, bias=False, params_dtype=native.params_dtype, device=device)
         layer.weight.data.copy_(powers_of_two(layer.weight))
-        rows = powers_of_two(layer.weight.new_empty(placement.tokens(config), inputs))
+        rows = powers_of_two(layer.weight.new_empty(microbatch_tokens(config), inputs))
         reference = functools.partial(functional.linear, weight=layer.weight)
         yield FastPath(name, functools.partial(in_fp8, layer), reference, [rows], {"weight": layer.weight})
     # Delayed scaling keeps a list of every layer that it has seen, and would go on reducing over these.
@@ -42,7 +43,7 @@ def fp8_layers(config: RunConfig, device: torch.device) -> Iterator[FastPath]:
 
 def compiled_blocks(config: RunConfig, device: torch.device) -> Iterator[FastPath]:
     """Megatron compiles no whole block. SwiGLU is the part that it does compile which has a backward kernel."""
-    model, layout, rows = config.model, config.parallelism, placement.tokens(config)
+    model, layout, rows = config.model, config.parallelism, microbatch_tokens(config)
     draw = functools.partial(torch.randn, dtype=getattr(torch, config.precision.dtype), device=device)
     if model.n_moe_layers < model.n_layers:
         gated = draw(rows, 2 * model.ffn_dim // layout.tp)
@@ -53,7 +54,7 @@ def compiled_blocks(config: RunConfig, device: torch.device) -> Iterator[FastPat
             "the experts' SwiGLU",
             lambda gated, scores: weighted_bias_swiglu_impl(gated, None, scores),
             lambda gated, scores: (_swiglu(gated) * scores).type_as(gated),
-            [draw(rows, 2 * model.moe.ffn_dim // placement.expert_tp(layout)), torch.rand(rows, 1, device=device)],
+            [draw(rows, 2 * model.moe.ffn_dim // expert_tp(layout)), torch.rand(rows, 1, device=device)],
         )
 
 
@@ -68,7 +69,7 @@ def _linear_sizes(config: RunConfig) -> dict[str, tuple[int, int]]:
     sizes = {"attention's output": (model.n_heads * model.head_sizes[1] // tp, model.dim)}
     widths = {"the MLP": model.ffn_dim // tp} if model.n_moe_layers < model.n_layers else {}
     if model.n_moe_layers:
-        widths["an expert"] = model.moe.ffn_dim // placement.expert_tp(config.parallelism)
+        widths["an expert"] = model.moe.ffn_dim // expert_tp(config.parallelism)
     for name, width in widths.items():
         sizes |= {f"{name}'s first layer": (model.dim, 2 * width), f"{name}'s second layer": (width, model.dim)}
     return sizes

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
-from primus.backends.weight_files import open_weights
+from primus.backends.tensors import open_weights
 from primus.config.schema import RunConfig
 from primus.config.schema.model import Model
 from primus.errors import RunFailure

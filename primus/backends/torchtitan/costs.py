@@ -9,7 +9,7 @@ from primus.backends.torchtitan import placement
 from primus.backends.torchtitan.memory import block_footprint, routed_copies
 from primus.backends.torchtitan.placement import Kind, Schedule
 from primus.config.schema import RunConfig
-from primus.families.blocks import expert_parameters
+from primus.families.decoder import expert_parameters
 
 _DDP_BUCKET_ELEMENTS = 100 * 2**20 // 4
 _RECOMPUTED = {"none": 0.0, "selective": 0.5, "full": 1.0}

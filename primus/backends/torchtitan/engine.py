@@ -1,44 +1,220 @@
-"""The backend's entry points. They import TorchTitan only once it is known which device it is for."""
+"""The engine for TorchTitan's models, assembled from its parallelism, converters, loss and optimizers."""
 
-from collections.abc import Iterator, Mapping
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
 
 import torch
+import torch.distributed as dist
+from torch import Tensor
+from torchtitan.components.loss import build_cross_entropy_loss
+from torchtitan.components.lr_scheduler import build_lr_schedulers
+from torchtitan.components.optimizer import build_optimizers, build_optimizers_with_moe_load_balancing
+from torchtitan.config import JobConfig
+from torchtitan.distributed.context_parallel import prepare_context_parallel_input
+from torchtitan.distributed.pipeline_parallel import pipeline_llm
+from torchtitan.distributed.utils import get_train_context, set_determinism
+from torchtitan.protocols.model_converter import build_model_converters
+from torchtitan.tools.utils import set_default_dtype
 
-from primus.backends import Engine
-from primus.backends.torchtitan import patches
+from primus.backends import StepResult
+from primus.backends.step import TorchEngine, use_world_timeout
+from primus.backends.tensors import gathered, plain_name, total_norm, unwrapped
+from primus.backends.torchtitan import models, patches
+from primus.backends.torchtitan.export import load_pretrained
+from primus.backends.torchtitan.layers import count_converted, expert_options, forget_routing
+from primus.backends.torchtitan.models import job_config, model_args
 from primus.config.schema import RunConfig
-from primus.kernels.trials import FastPath
+from primus.data import Batch
+from primus.errors import RunFailure
 
 
-def build(config: RunConfig, device: torch.device) -> Engine:
-    _import_torchtitan(config)
-    from primus.backends.torchtitan.trainer import PipelineEngine, TitanEngine
+class TitanEngine(TorchEngine):
+    def __init__(self, config: RunConfig, device: torch.device) -> None:
+        super().__init__(config, device)
+        options, self.notes = expert_options(config, device)
+        self._job = job = job_config(config, options)
+        self._dims = dims = _parallel_dims(job)
+        self.data_rank = dims.get_mesh("batch").get_local_rank() if dims.dp_enabled else 0
+        set_determinism(dims, device, job.debug, distinct_seed_mesh_dims=["pp"])
 
+        self._logits_loss = build_cross_entropy_loss(job)
+        self._loss_context = get_train_context(dims.tp_enabled and not job.parallelism.disable_loss_parallel)
+        self._autocast: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
+        if dims.mixed_precision and not dims.fsdp_enabled:  # FSDP casts the weights itself
+            self._autocast = torch.autocast(device.type, getattr(torch, job.training.mixed_precision_param))
+        self._averaged_over = dims.dp_replicate if dims.uses_ddp else 1
+        self._max_norm = job.training.max_norm
+
+        args = model_args(config)
+        args.update_from_config(job)
+        with torch.device("meta"), set_default_dtype(getattr(torch, job.training.dtype)):
+            model = models.build_model(config, args)
+        converters = build_model_converters(job, dims)
+        converters.convert(model)
+        self._parts = self._parallelize(model, args)
+        for part in self._parts:
+            models.initialise(config, part, args, device, offload=job.training.enable_cpu_offload)
+        self._trained = {plain_name(name): each for part in self._parts for name, each in part.named_parameters()}
+
+        # Not the family's own choice, since Qwen3's never updates the experts' bias.
+        build = build_optimizers_with_moe_load_balancing if config.model.n_moe_layers else build_optimizers
+        self._optimizer = optimizers = build(self._parts, job.optimizer, dims)
+        self._optimizer.register_step_post_hook(lambda *_: converters.post_optimizer_hook(self._parts))
+        self._optimizers = list(optimizers)
+        schedulers = build_lr_schedulers(optimizers, job.lr_scheduler, job.training.steps).schedulers
+        self._lr_factor = schedulers[0].lr_lambdas[0]
+
+        self.facts: dict[str, Any] = {}
+        if job.model.converters:
+            layers = count_converted(config, self._parts, dims)
+            self.facts = {"fp8_layers": layers.total(), "fp8_layer_names": dict(layers), "fp8_emulated": config.on_cpu}
+            kind = "emulated FP8" if config.on_cpu else "FP8"
+            self.notes.insert(0, f"{layers.total()} layers compute in {kind}: {', '.join(layers)}.")
+
+    def evaluate(self, batches: Sequence[Batch]) -> float:
+        loss = super().evaluate(batches)
+        for part in self._parts:
+            forget_routing(part)
+        return loss
+
+    def weights(self) -> dict[str, Tensor]:
+        tensors = {plain_name(name): each for part in self._parts for name, each in part.state_dict().items()}
+        if self._config.model.tie_embeddings:
+            del tensors["output.weight"]
+        return {name: unwrapped(tensor) for name, tensor in tensors.items()}
+
+    def load_pretrained(self, folder: Path) -> None:
+        load_pretrained(self._config, folder, self.weights())
+
+    def _parallelize(self, model: Any, args: Any) -> list[Any]:
+        return [models.parallelize(self._config, model, self._dims, self._job)]
+
+    def _learning_rate(self) -> float:
+        return self._job.optimizer.lr * self._lr_factor(self._steps_done)
+
+    def _losses(self, batch: Batch) -> dict[str, Tensor]:
+        with self._autocast:
+            return self._objective.losses(self._config, _LanguageModel(self), batch)
+
+    def _inputs(self, batch: Batch) -> tuple[Tensor, Tensor, dict[str, Any]]:
+        """This rank's tokens and labels, and the keyword arguments that every pipeline stage gets."""
+        tokens, labels, extra = self.tensor(batch.inputs), self.tensor(batch.labels), dict[str, Any]()
+        if self._dims.cp_enabled:
+            mesh, balancer = self._dims.get_mesh("cp"), self._job.parallelism.context_parallel_load_balancer
+            tokens, labels, extra = prepare_context_parallel_input(tokens, labels, extra, mesh, self._device, balancer)
+        if self._config.train.loss == "fused":
+            extra["labels"] = labels
+        return tokens, labels, extra
+
+    def _cross_entropy(self, output: Tensor, labels: Tensor) -> Tensor:
+        if self._config.train.loss == "fused":  # the output is each tensor-parallel rank's share of it
+            return gathered(output).sum()
+        return gathered(self._logits_loss(output, labels))
+
+    def _finish_gradients(self) -> Tensor:
+        gradients: list[Any] = [each.grad for each in self._trained.values() if each.grad is not None]
+        if self._dims.ep_enabled:  # the experts are on a mesh of their own
+            experts = [each for each in gradients if "ep" in each.device_mesh.mesh_dim_names]
+            others = [each for each in gradients if "ep" not in each.device_mesh.mesh_dim_names]
+            return (total_norm(experts) ** 2 + total_norm(others) ** 2) ** 0.5
+        return total_norm(gradients)
+
+    def _global_sum(self, values: list[Tensor]) -> float:
+        total = torch.stack(values).sum()
+        for name in ("loss", "pp"):  # the loss mesh is that of data and context parallelism
+            if (mesh := self._dims.get_optional_mesh(name)) is not None:
+                dist.all_reduce(total, group=mesh.get_group())
+        return total.item()
+
+
+class PipelineEngine(TitanEngine):
+    """torch's pipeline schedule runs the forward and backward passes of a batch, and calls the loss itself."""
+
+    def step(self, batches: Sequence[Batch]) -> StepResult:
+        self._unstarted_stages.update(self._stages)
+        return super().step(batches)
+
+    def _parallelize(self, model: Any, args: Any) -> list[Any]:
+        parallelize = functools.partial(models.parallelize, self._config)
+        self._schedule, parts, self._has_first_stage, self._has_last_stage = pipeline_llm(
+            model, self._dims, self._job, self._device, args, parallelize, self._microbatch_loss
+        )
+        self._stages = getattr(self._schedule, "_stages", None) or [self._schedule._stage]
+        self._unstarted_stages: set[Any] = set()
+        for stage in self._stages:
+            patches.reset_routing_before_first_microbatch(stage, self._unstarted_stages)
+        return parts
+
+    def _accumulate(self, batch: Batch, count: float) -> dict[str, Tensor]:
+        with self._loss_context():
+            return {"loss": self._run(self._schedule.step, batch, count) / count}
+
+    def _losses(self, batch: Batch) -> dict[str, Tensor]:
+        return {"loss": self._run(self._schedule.eval, batch, 1)}
+
+    def _run(self, schedule: Callable[..., None], batch: Batch, count: float) -> Tensor:
+        """The batch's summed loss on the last stage, and zero on the others."""
+        tokens, labels, extra = self._inputs(batch)
+        self._count, self._sums, losses = count, list[Tensor](), list[Tensor]()
+        inputs = [tokens] if self._has_first_stage else []
+        if self._has_last_stage:
+            extra |= {"target": labels, "losses": losses}
+        schedule(*inputs, return_outputs=False, **extra)
+        if not losses:
+            return torch.zeros((), device=self._device)
+        return torch.stack(self._sums[-len(losses) :]).sum().to(self._device)  # any before them inferred shapes
+
+    def _microbatch_loss(self, output: Tensor, labels: Tensor) -> Tensor:
+        summed = self._cross_entropy(output, labels)
+        self._sums.append(summed.detach())
+        return summed / self._count
+
+    def _finish_gradients(self) -> Tensor:
+        dist.all_reduce(squared := super()._finish_gradients() ** 2, group=self._dims.get_mesh("pp").get_group())
+        return squared**0.5
+
+
+def build(config: RunConfig, device: torch.device) -> TitanEngine:
     return (PipelineEngine if config.parallelism.pp > 1 else TitanEngine)(config, device)
 
 
-def fp8_layers(config: RunConfig, device: torch.device) -> Iterator[FastPath]:
-    _import_torchtitan(config)
-    from primus.backends.torchtitan import trial_blocks
+class _LanguageModel:
+    """The objective's handle. It is dropped before the backward pass, which frees the logits."""
 
-    return trial_blocks.fp8_layers(config, device)
+    def __init__(self, engine: TitanEngine) -> None:
+        self._engine, self.tensor = engine, engine.tensor
+        self._batch: Batch | None = None
+
+    def cross_entropy(self, batch: Batch) -> Tensor:
+        return self._engine._cross_entropy(*self._forward(batch))
+
+    def logits(self, batch: Batch) -> Tensor:
+        if self._engine._config.train.loss == "fused":
+            raise RunFailure("train.loss=fused computes no logits. Set needs_logits = True in the objective's class.")
+        return gathered(self._forward(batch)[0])
+
+    def _forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        if batch is not self._batch:
+            tokens, labels, extra = self._engine._inputs(batch)
+            self._batch, self._output_and_labels = batch, (self._engine._parts[0](tokens, **extra), labels)
+        return self._output_and_labels
 
 
-def compiled_blocks(config: RunConfig, device: torch.device) -> Iterator[FastPath]:
-    _import_torchtitan(config)
-    from primus.backends.torchtitan import trial_blocks
-
-    return trial_blocks.compiled_blocks(config, device)
-
-
-def to_hugging_face(config: RunConfig, weights: Mapping[str, torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:
-    patches.import_torchtitan()
-    from primus.backends.torchtitan import models
-
-    return models.to_hugging_face(config, weights)
-
-
-def _import_torchtitan(config: RunConfig) -> None:
-    patches.skip_datasets()
-    if config.on_cpu:
-        patches.import_torchtitan()
+def _parallel_dims(job: JobConfig) -> models.Dims:
+    degrees = job.parallelism
+    dims = models.Dims(
+        dp_replicate=degrees.data_parallel_replicate_degree,
+        dp_shard=degrees.data_parallel_shard_degree,
+        cp=degrees.context_parallel_degree,
+        tp=degrees.tensor_parallel_degree,
+        pp=degrees.pipeline_parallel_degree,
+        ep=degrees.expert_parallel_degree,
+        etp=degrees.expert_tensor_parallel_degree,
+        world_size=dist.get_world_size(),
+        mixed_precision=job.training.mixed_precision_param != "float32",
+    )
+    use_world_timeout(mesh.get_group() for mesh in dims.get_all_one_dimensional_meshes().values())
+    return dims

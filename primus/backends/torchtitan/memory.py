@@ -7,7 +7,7 @@ from primus.backends.costs import EAGER_CAST_SCRATCH_BYTES, Tensors, casts_eager
 from primus.backends.torchtitan import placement
 from primus.backends.torchtitan.placement import Kind, Schedule, Stage, Unit, uses_autocast, uses_fsdp
 from primus.config.schema import RunConfig
-from primus.families.blocks import attention_weights
+from primus.families.decoder import attention_weights
 from primus.kernels.catalog import chunk_rows
 
 

@@ -1,27 +1,118 @@
-"""TorchTitan's model: built, parallelised, initialised, and converted to and from Hugging Face's names."""
+"""A run as TorchTitan's job config and model arguments, and its model: built, parallelised and initialised."""
 
 import copy
 import dataclasses
-from collections.abc import Iterator, Mapping
-from pathlib import Path
+import functools
+import importlib
+from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torchtitan.config import JobConfig
 from torchtitan.distributed import ParallelDims
+from torchtitan.models.deepseek_v3 import DeepSeekV3ModelArgs
+from torchtitan.models.llama3.model.args import RoPEScalingArgs, TransformerModelArgs
+from torchtitan.models.moe import MoEArgs
+from torchtitan.models.qwen3 import Qwen3ModelArgs
 from torchtitan.protocols.train_spec import get_train_spec
 
 from primus.backends.tensors import copy_slice, plain_name, seeded_for
 from primus.backends.torchtitan import patches
-from primus.backends.torchtitan.layers import LeanMoE
-from primus.backends.torchtitan.spec import model_args
-from primus.backends.weight_files import open_weights
+from primus.backends.torchtitan.description import native_options
+from primus.backends.torchtitan.layers import LeanMoE, register_converter
+from primus.backends.torchtitan.patches import chosen
 from primus.config.schema import RunConfig
-from primus.errors import RunFailure
-from primus.weights.shards import TRANSFORMERS
+from primus.config.schema.model import Model
 
 _ENDS = ("tok_embeddings", "norm", "output")
+
+
+def job_config(config: RunConfig, extra: Mapping[str, Any] | None = None) -> JobConfig:
+    """The user's own overrides beat `extra`."""
+    register_converter()
+    job = JobConfig()
+    job.job.dump_folder = str(config.folder)
+    for name, value in {**native_options(config), **(extra or {}), **config.backend.overrides}.items():
+        *path, last = name.split(".")
+        section = functools.reduce(getattr, path, job)
+        getattr(section, last)  # an unknown option must not become a new attribute
+        setattr(section, last, list(value) if isinstance(value, list) else value)
+    if job.experimental.custom_import:  # it may register a converter or a compiler backend
+        importlib.import_module(job.experimental.custom_import)
+    return job
+
+
+def model_args(config: RunConfig) -> Any:
+    model = config.model
+    shared = {
+        "dim": model.dim,
+        "n_layers": model.n_layers,
+        "n_heads": model.n_heads,
+        "vocab_size": model.vocab_size,
+        "norm_eps": model.norm_eps,
+        "rope_theta": model.rope_theta,
+        "max_seq_len": config.train.seq_len,
+    }
+    if model.architecture == "llama3":
+        return TransformerModelArgs(**shared, **_llama(model))
+    shared |= {"moe_inter_dim": model.moe.ffn_dim, "moe_args": _experts(config)}
+    if model.architecture == "qwen3":
+        return Qwen3ModelArgs(**shared, **_qwen(model))
+    return DeepSeekV3ModelArgs(**shared, **_deepseek(model, config.uses_yarn))
+
+
+def _llama(model: Model) -> dict[str, Any]:
+    # TorchTitan takes the feed-forward size as int(multiplier * int(8 * dim / 3)).
+    multiplier = (model.ffn_dim + 0.5) / int(8 * model.dim / 3)
+    scaling = RoPEScalingArgs(model.rope_scaling, original_max_position_embeddings=model.rope_original_len)
+    return {
+        "n_kv_heads": model.kv_heads,
+        "ffn_dim_multiplier": multiplier,
+        "multiple_of": 1,
+        "rope_scaling_args": scaling,
+    }
+
+
+def _qwen(model: Model) -> dict[str, Any]:
+    return {
+        "n_kv_heads": model.kv_heads,
+        "head_dim": model.head_size,
+        "hidden_dim": model.ffn_dim,
+        "moe_enabled": model.n_moe_layers > 0,
+    }
+
+
+def _deepseek(model: Model, with_yarn: bool) -> dict[str, Any]:
+    return {
+        "inter_dim": model.ffn_dim,
+        "n_dense_layers": model.n_layers - model.n_moe_layers,
+        "q_lora_rank": model.mla.q_rank,
+        "kv_lora_rank": model.mla.kv_rank,
+        "qk_nope_head_dim": model.mla.nope_head_dim,
+        "qk_rope_head_dim": model.mla.rope_head_dim,
+        "v_head_dim": model.mla.v_head_dim,
+        "mscale": model.mla.yarn_mscale,
+        "rope_factor": model.rope_scaling if with_yarn else 1.0,
+        "original_seq_len": model.rope_original_len,
+    }
+
+
+def _experts(config: RunConfig) -> MoEArgs:
+    moe = config.model.moe
+    return MoEArgs(
+        num_experts=moe.n_experts or 1,
+        num_shared_experts=moe.n_shared,
+        top_k=moe.top_k,
+        score_func=moe.score,
+        route_norm=moe.normalize,
+        route_scale=moe.scale,
+        score_before_experts=False,
+        num_expert_groups=moe.n_groups if moe.n_groups > 1 else None,
+        num_limited_groups=moe.top_groups if moe.n_groups > 1 else None,
+        use_grouped_mm=chosen(config, "grouped_mm") != "loop",
+        load_balance_coeff=moe.bias_rate or None,
+    )
 
 
 @dataclasses.dataclass
@@ -101,27 +192,3 @@ def _only(whole: Any, unit: str) -> Any:
     dropped: dict[int, Any] = {id(getattr(whole, name)): None for name in _ENDS if name != unit}
     kept = {name: copy.deepcopy(block) for name, block in whole.layers.items() if f"layers.{name}" == unit}
     return copy.deepcopy(whole, dropped | {id(whole.layers): nn.ModuleDict(kept)})
-
-
-def to_hugging_face(config: RunConfig, weights: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-    adapter = _adapter(config)
-    for name in weights:
-        yield from adapter.to_hf({name: weights[name]}).items()
-
-
-def load_pretrained(config: RunConfig, folder: Path, weights: Mapping[str, Tensor]) -> None:
-    adapter = _adapter(config)
-    files = open_weights(folder, TRANSFORMERS)
-    for name, target in weights.items():
-        wanted = adapter.to_hf({name: torch.empty(target.shape, device="meta")})
-        if name.endswith("expert_bias") and not wanted.keys() & files.keys():
-            continue  # the published model routes without a bias, which is a bias of zero
-        found = {theirs: files[theirs].get_tensor(theirs) for theirs in wanted if theirs in files}
-        for theirs, expected in wanted.items():
-            if theirs not in found or found[theirs].shape != expected.shape:
-                raise RunFailure(f"{folder} has no {theirs} of shape {list(expected.shape)}, which the model needs.")
-        copy_slice(target, adapter.from_hf(found)[name])
-
-
-def _adapter(config: RunConfig) -> Any:
-    return get_train_spec(config.model.architecture).state_dict_adapter(model_args(config), None)

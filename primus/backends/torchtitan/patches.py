@@ -38,11 +38,13 @@ def chosen(config: RunConfig, kind: str) -> str:
 # Loading TorchTitan, and running it on a CPU
 
 
-def skip_datasets() -> None:
-    """Primus brings its own data. TorchTitan's loaders would import `datasets`, at a second and 100 MB a rank."""
+def apply(config: RunConfig) -> None:
+    # Primus brings its own data. TorchTitan's loaders would import `datasets`, at a second and 100 MB a rank.
     loaders = ModuleType("torchtitan.hf_datasets.text_datasets")
     vars(loaders).update(build_text_dataloader=None, build_text_validation_dataloader=None)
     sys.modules.setdefault(loaders.__name__, loaders)
+    if config.on_cpu:
+        import_torchtitan()
 
 
 def import_torchtitan() -> None:

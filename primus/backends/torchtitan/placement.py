@@ -8,7 +8,7 @@ from primus.backends.costs import item_bytes
 from primus.config.schema import RunConfig
 from primus.config.schema.machine import Parallelism
 from primus.config.schema.model import Model
-from primus.families.blocks import Weight, block_weights
+from primus.families.decoder import Weight, block_weights
 
 Kind = Literal["embedding", "dense", "moe", "head"]
 

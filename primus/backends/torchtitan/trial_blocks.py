@@ -16,21 +16,18 @@ from torchtitan.distributed.activation_checkpoint import apply_ac
 from torchtitan.protocols.model_converter import build_model_converters
 from torchtitan.protocols.train_spec import get_train_spec
 
-from primus.backends.torchtitan import patches, spec
-from primus.backends.torchtitan.models import Dims, build_model
+from primus.backends.torchtitan import patches
+from primus.backends.torchtitan.models import Dims, build_model, job_config, model_args
 from primus.config.schema import RunConfig
 from primus.kernels import trials
 from primus.kernels.trials import FastPath
 
-_SPLIT_BY_TP = {
-    **dict.fromkeys(("wq", "wk", "wv", "wq_b", "wkv_b", "w1", "w3"), -2),
-    **dict.fromkeys(("wo", "w2"), -1),
-}
+_SPLIT_BY_TP = {**dict.fromkeys(("wq", "wk", "wv", "wq_b", "wkv_b", "w1", "w3"), -2), **dict.fromkeys(("wo", "w2"), -1)}
 _ROUTING_MARGIN = 6.0
 
 
 def fp8_layers(config: RunConfig, device: torch.device) -> Iterator[FastPath]:
-    job, (batch, tokens) = spec.job_config(config), _batch_shape(config)
+    job, (batch, tokens) = job_config(config), _batch_shape(config)
     for name, plain in _one_block_models(config, job, device):
         plain.to(getattr(torch, config.precision.dtype))
         for path in trials.fp8_layers(_converted(plain, config, job), plain, batch * tokens):
@@ -39,7 +36,7 @@ def fp8_layers(config: RunConfig, device: torch.device) -> Iterator[FastPath]:
 
 def compiled_blocks(config: RunConfig, device: torch.device) -> Iterator[FastPath]:
     """torchao's FP8 experts are left out: they replace the weights, and have a trial of their own."""
-    job = spec.job_config(config)
+    job = job_config(config)
     for name, plain in _one_block_models(config, job, device):
         model = _converted(plain, config, job)
         if job.activation_checkpoint.mode != "none":
@@ -57,7 +54,7 @@ def compiled_blocks(config: RunConfig, device: torch.device) -> Iterator[FastPat
 
 def _one_block_models(config: RunConfig, job: JobConfig, device: torch.device) -> Iterator[tuple[str, Any]]:
     """Each has `layers`, with one block in it, and `rope`."""
-    args = spec.model_args(config)
+    args = model_args(config)
     args.update_from_config(job)
     with torch.device("meta"):
         whole: Any = build_model(config, args)

@@ -1,19 +1,11 @@
 """Where a run starts, where its records go, and the settings of the tasks that examine its machines."""
 
-import dataclasses
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
 from pydantic import Field, StrictBool
 
-from primus.config.schema.ranges import (
-    Count,
-    Degree,
-    Fraction,
-    Natural,
-    Size,
-    Text,
-)
+from primus.config.schema.ranges import Count, Degree, Fraction, Natural, Size, Text
 
 
 @dataclass(frozen=True)
@@ -63,9 +55,9 @@ class LauncherSettings:
     """Nodes to avoid."""
     setup: Text | tuple[Text, ...] = ()
     """Shell lines that run before the ranks start, such as `module load rocm`."""
-    sbatch: dict[str, str] = dataclasses.field(default_factory=dict)
+    sbatch: dict[str, str] = field(default_factory=dict)
     """Any other sbatch option, by its long name; `true` for one that takes no value."""
-    srun: dict[str, str] = dataclasses.field(default_factory=dict)
+    srun: dict[str, str] = field(default_factory=dict)
     """Any other srun option, likewise."""
     python: Text | None = None
     """The interpreter on the nodes; by default the one that submits."""

@@ -1,17 +1,11 @@
 """The hardware, how a model is laid out on it, and the kernels that compute it."""
 
-import dataclasses
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from pydantic import StrictBool
 
-from primus.config.schema.ranges import (
-    Count,
-    Degree,
-    Positive,
-    Text,
-)
+from primus.config.schema.ranges import Count, Degree, Positive, Text
 
 Attention = Literal[
     "auto", "sdpa", "sdpa_flash", "sdpa_efficient", "sdpa_cudnn", "sdpa_math", "flex", "flash", "aiter", "turbo"
@@ -51,7 +45,7 @@ class Hardware:
     """A healthy node's all_reduce over all its GPUs, as pairs of a size in MiB and its busbw in GB/s."""
     precisions: tuple[Text, ...] = ("fp32", "bf16")
     """The options of `precision` that it can run."""
-    env: dict[str, str] = dataclasses.field(default_factory=dict)
+    env: dict[str, str] = field(default_factory=dict)
     """Variables for the ranks, unless the shell or `env` sets them."""
 
 
@@ -93,7 +87,7 @@ class Parallelism:
 @dataclass(frozen=True)
 class BackendSettings:
     name: Text = "torchtitan"
-    overrides: dict[str, Any] = dataclasses.field(default_factory=dict)
+    overrides: dict[str, Any] = field(default_factory=dict)
     """The backend's native options, by dotted path."""
 
 

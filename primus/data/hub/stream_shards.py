@@ -7,11 +7,10 @@ The position is not that of `datasets`, which forgets its shuffle buffer and who
 It counts documents, so a resume re-reads part of one shard.
 """
 
-import dataclasses
 import itertools
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -153,7 +152,7 @@ class StreamedLoader:
         return self._held_out
 
     def position(self) -> dict[str, Any]:
-        cursors = {f"lane_{lane}": dataclasses.asdict(cursor) for lane, cursor in self._cursors.items()}
+        cursors = {f"lane_{lane}": asdict(cursor) for lane, cursor in self._cursors.items()}
         return {"identity": self._identity, "lanes": self._n_lanes, **cursors}
 
     def seek(self, position: dict[str, Any]) -> None:

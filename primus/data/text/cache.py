@@ -1,7 +1,6 @@
 """The token cache: a folder for each source that appears only once it is whole, with a checksum for each block."""
 
 import contextlib
-import dataclasses
 import hashlib
 import json
 import os
@@ -10,7 +9,7 @@ import uuid
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -91,7 +90,7 @@ def _folders(data: Data, source: Source) -> list[Path]:
 
 def _adopt_earlier(data: Data, source: Source) -> None:
     """Lets a cache of reader version 1 serve version 2, where that would give the same tokens."""
-    earlier = dataclasses.replace(data, reader_version=1)
+    earlier = replace(data, reader_version=1)
     folder = cache_folder(earlier, source)
     if not (index := read_index(folder)) or any(format_of(file) in (".csv", ".tsv") for file in source.files):
         return
@@ -196,7 +195,7 @@ def _write(data: Data, source: Source, folder: Path, on_bytes_read: Callable[[in
         notes=tally.notes(source),
     )
     with (folder / INDEX).open("w") as text:
-        json.dump(dataclasses.asdict(index), text, indent=2)
+        json.dump(asdict(index), text, indent=2)
         _flush_to_disk(text)
     return index
 

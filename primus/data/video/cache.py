@@ -25,8 +25,8 @@ from primus.config.schema import RunConfig
 from primus.data import Share
 from primus.data.files import stamp
 from primus.data.loaders import shuffled
+from primus.data.video import Clip, eval_clips, prompts_of, training_clips, unused_files
 from primus.data.video.frames import MISSING, Frames, Unusable, read_frames
-from primus.data.video.manifest import Clip, eval_clips, prompts_of, training_clips, unused_files
 from primus.data.video.shapes import FRAME_STRIDE, Shape
 from primus.errors import RunFailure
 from primus.plugins import source_of, task_of
@@ -118,10 +118,6 @@ def _checksum(values: Floats) -> bytes:
     return zlib.crc32(values.tobytes(), 1).to_bytes(4, "little")
 
 
-def read_listing(config: RunConfig) -> dict[str, Any]:
-    return json.loads((config.folder / LISTING).read_bytes())
-
-
 def fingerprint_of(entries: list[dict[str, Any]]) -> str:
     """Not by path or time, so that the files may move."""
     return digest([(each["bytes"], each["caption"], each["shape"]) for each in entries])
@@ -147,7 +143,7 @@ class Clips:
 
 
 def cached_clips(config: RunConfig) -> Clips:
-    listing = read_listing(config)
+    listing = json.loads((config.folder / LISTING).read_bytes())
     training, held_out = listing["clips"], listing["eval_clips"]
     fingerprint = fingerprint_of(training)
     if config.data.holdout and not held_out:

@@ -15,7 +15,7 @@ from PIL import Image, ImageOps, ImageSequence
 
 from primus.config.schema import RunConfig
 from primus.config.schema.training import Data
-from primus.data.video.manifest import IMAGES, MORE_IMAGES
+from primus.data.video import IMAGES, MORE_IMAGES
 from primus.data.video.shapes import bucket_length, bucket_size, fewest_frames
 
 Frames = NDArray[np.uint8]

@@ -27,7 +27,6 @@ from primus.hardware.detect import MASKS
 from primus.hardware.match import AMD_DRIVER
 from primus.launchers.containers.engines import ask, is_rootless
 from primus.launchers.containers.mounts import Mount, fewest
-from primus.launchers.containers.process import Passed
 from primus.launchers.lifeline import prepare_rank
 
 DEVICES = Path("/dev")
@@ -62,6 +61,22 @@ _READ = re.compile(
 _NAMES_A_PLACE = re.compile(r"\w+_(HOME|(LIB)?PATH|ROOT|DIR|CACHE|SITE)")
 _NEVER_MISSED = re.compile(r"(CUDA|CUDNN|HIP|HSA|NCCL|RCCL|MKL|UCX)_\w*(HOME|PATH|ROOT|DIR)|PRIMUS_SITE")
 """Where the host's own copy of a library is installed, and what only the launcher reads."""
+
+
+@dataclass(frozen=True)
+class Passed:
+    variables: dict[str, str]
+    mounts: list[Mount]
+    home: Path
+    """Inside Primus's cache: the user's own is not mounted, and kernels compiled here are worth keeping."""
+
+    def create_folders(self) -> None:
+        """An engine would refuse a missing one, or create it as root."""
+        for folder in (self.home / ".cache", *(mount.source for mount in self.mounts if mount.writable)):
+            folder.mkdir(parents=True, exist_ok=True)
+        # So that a run inside finds the tokens and latents that one outside wrote.
+        with contextlib.suppress(FileExistsError):
+            (self.home / ".cache" / "primus").symlink_to(Path("..", ".."))
 
 
 @dataclass(frozen=True)
@@ -174,7 +189,7 @@ def _docker_options(engine: str, name: str, passed: Passed) -> list[Option]:
         # Its defaults stop at 2048 threads, and under SELinux hide mounts that are not relabelled.
         lines.append(("--pids-limit", "-1", "--security-opt", "label=disable"))
     if rootless:
-        return lines + [("--group-add", "keep-groups")] * (engine == "podman")
+        return [*lines, ("--group-add", "keep-groups")] if engine == "podman" else lines
     return lines + [("--group-add", str(group)) for group in sorted(set(os.getgroups()) - {os.getgid()})]
 
 
@@ -210,10 +225,8 @@ def _vendor(config: RunConfig) -> str:
 
 def _mount_option(mount: Mount) -> str:
     """All three engines read it as a line of CSV, so a path may hold commas and colons."""
-    fields = ["type=bind", f"source={mount.source}", f"destination={mount.target}"] + ["readonly"] * (
-        not mount.writable
-    )
-    csv.writer(line := io.StringIO()).writerow(fields)
+    fields = ["type=bind", f"source={mount.source}", f"destination={mount.target}"]
+    csv.writer(line := io.StringIO()).writerow(fields if mount.writable else [*fields, "readonly"])
     return line.getvalue().removesuffix("\r\n")
 
 
@@ -261,22 +274,6 @@ def _mount_for(name: str, value: str) -> Mount | None:
 
 def _is_on_the_host(name: str, value: str) -> bool:
     return "/" in value and bool(_NAMES_A_PLACE.fullmatch(name) or _READ.fullmatch(name))
-
-
-@dataclass(frozen=True)
-class Passed:
-    variables: dict[str, str]
-    mounts: list[Mount]
-    home: Path
-    """Inside Primus's cache: the user's own is not mounted, and kernels compiled here are worth keeping."""
-
-    def create_folders(self) -> None:
-        """An engine would refuse a missing one, or create it as root."""
-        for folder in (self.home / ".cache", *(mount.source for mount in self.mounts if mount.writable)):
-            folder.mkdir(parents=True, exist_ok=True)
-        # So that a run inside finds the tokens and latents that one outside wrote.
-        with contextlib.suppress(FileExistsError):
-            (self.home / ".cache" / "primus").symlink_to(Path("..", ".."))
 
 
 def passed_in(config: RunConfig, shell: Mapping[str, str], own: Mapping[str, str], *, with_gpus: bool) -> Passed:

@@ -10,14 +10,7 @@ from primus.launchers import JobState, SchedulerError
 
 _WAITING = {"PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD", "SUSPENDED"}
 _ENDED = {
-    "COMPLETED",
-    "FAILED",
-    "CANCELLED",
-    "TIMEOUT",
-    "NODE_FAIL",
-    "PREEMPTED",
-    "OUT_OF_MEMORY",
-    "BOOT_FAIL",
+    *("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "NODE_FAIL", "PREEMPTED", "OUT_OF_MEMORY", "BOOT_FAIL"),
     "DEADLINE",
 }
 _LIMITS = {
@@ -33,16 +26,9 @@ def job_states(job_ids: Iterable[str]) -> dict[str, JobState]:
     arrays = sorted({job_id.partition("_")[0] for job_id in job_ids})
     if not arrays or not shutil.which("squeue"):
         return {}
+    everything = ("--array", "--all", "--states=all")
     try:
-        listed = call(
-            "squeue",
-            "--noheader",
-            "--array",
-            "--all",
-            "--states=all",
-            f"--jobs={','.join(arrays)}",
-            "--format=%i|%T|%r|%o",
-        )
+        listed = call("squeue", "--noheader", *everything, f"--jobs={','.join(arrays)}", "--format=%i|%T|%r|%o")
     except SchedulerError as error:
         if "Invalid job id" in str(error):
             return {}

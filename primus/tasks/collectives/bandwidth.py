@@ -1,11 +1,10 @@
 """From a message's size and time to its bandwidth, by rccl-tests' formulas, and to a verdict."""
 
-import dataclasses
 import itertools
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from primus.config.schema.machine import Hardware
@@ -101,7 +100,7 @@ def _row(timing: Timing, hw: Hardware | None, slow_share: float) -> dict[str, An
     busbw = busbw_gb_s(op, ranks, size, timing.seconds)
     reference = reference_gb_s(hw, op, ranks, timing.nodes, size) if hw else None
     speed = reference and ("slow" if busbw < slow_share * reference else "healthy")
-    return {name: value for name, value in dataclasses.asdict(timing).items() if name != "item_bytes"} | {
+    return {name: value for name, value in asdict(timing).items() if name != "item_bytes"} | {
         **tensor_sizes(op, ranks, size, timing.item_bytes),
         "algbw_gb_s": size / timing.seconds / 1e9,
         "busbw_gb_s": busbw,

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 
 from primus.backends import describe_backend
@@ -86,19 +86,9 @@ def messages_of(config: RunConfig) -> list[Message]:
 
 
 def planned_messages(config: RunConfig) -> list[Message]:
+    planned = describe_backend(config).collectives(config)
     return [
-        Message(
-            each.op,
-            each.dtype,
-            _whole_shards(each.op, each.elements, each.ranks),
-            each.ranks,
-            each.stride,
-            each.group,
-            each.carries,
-            each.calls,
-            each.overlapped,
-        )
-        for each in describe_backend(config).collectives(config)
+        replace(Message(**vars(each)), elements=_whole_shards(each.op, each.elements, each.ranks)) for each in planned
     ]
 
 

@@ -26,6 +26,7 @@ _PERIOD = 1021
 _ADDENDS, _LARGEST_ADDEND = 32, 7
 """Their product is under 256, so a sum is exact in bfloat16 and uint8, in whatever order it is taken."""
 _CHUNK_PERIODS = 2**14
+_OF_THE_MESSAGE = ("op", "dtype", "bytes", "ranks", "group", "carries", "calls", "overlapped")
 _DOING = "timing collectives"
 
 
@@ -217,21 +218,14 @@ def timing_of(message: Message, samples: Sequence[Sample], hosts: Sequence[str],
     seconds = slowest_of_each_iteration(samples)
     slowest = max(range(len(samples)), key=lambda rank: statistics.median(samples[rank].seconds))
     return Timing(
-        op=message.op,
-        dtype=message.dtype,
+        **{name: getattr(message, name) for name in _OF_THE_MESSAGE},
         item_bytes=ITEM_BYTES[message.dtype],
-        bytes=message.bytes,
-        ranks=message.ranks,
         nodes=nodes,
         seconds=statistics.median(seconds),
         wrong=sum(sample.wrong for sample in samples),
         p95_seconds=float(np.percentile(seconds, 95)),
         slowest_rank=slowest,
         slowest_host=hosts[slowest],
-        group=message.group,
-        carries=message.carries,
-        calls=message.calls,
-        overlapped=message.overlapped,
     )
 
 

@@ -1,7 +1,5 @@
 """What the tasks that examine the machines share: they build no model, and publish a document as they go."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -12,14 +10,14 @@ from primus.plan.estimate import Plan
 from primus.runs.comparison import readable_bytes
 from primus.runs.files import write_csv, write_json
 from primus.runs.folder import RunFolder
-from primus.runs.result import Result, update_result
+from primus.runs.result import Result
 from primus.tasks import Task
 from primus.tasks.summary import show_traceback
 from primus.terminal import Output
+from primus.worker.rank import Rank
 
 if TYPE_CHECKING:
     from primus.tasks.collectives.timing import Timer
-    from primus.worker.rank import Rank
 
 Document = dict[str, Any]
 FAILURES = ("wrong", "fail")
@@ -32,14 +30,14 @@ class Diagnosis(Task):
     def prepare(self, config: RunConfig, folder: RunFolder, rank: int) -> None:
         pass
 
-    def diagnose(self, rank: Rank, examine: Callable[[Share, Timer], Iterator[Document]]) -> None:
+    def diagnose(self, rank: Rank, examine: Callable[[Share, "Timer"], Iterator[Document]]) -> None:
         """`examine` yields the findings so far, after each stage."""
         from primus.tasks.collectives.timing import Timer
 
         def publish(document: Document) -> None:
             if world.rank == 0:
                 write_files(rank.folder.path, document)
-                update_result(rank.folder, diagnostics=document)
+            rank.update_result(diagnostics=document)
 
         world = rank.world
         rank.recorder.begin(0)

@@ -1,9 +1,6 @@
 """`task=preflight`: checks every node, and names any that is slow or broken."""
 
-from __future__ import annotations
-
 import dataclasses
-from typing import TYPE_CHECKING
 
 from primus.config.schema import Config, RunConfig
 from primus.errors import Refusal
@@ -13,9 +10,7 @@ from primus.runs.result import Result
 from primus.tasks.diagnosis import Diagnosis
 from primus.tasks.preflight.checks import broken_nodes, exclusion, some
 from primus.terminal import Output
-
-if TYPE_CHECKING:
-    from primus.worker.rank import Rank
+from primus.worker.rank import Rank
 
 
 class PreflightCheck(Diagnosis):

@@ -1,10 +1,9 @@
 """A preflight check's outcome, and the checks of how the nodes are set up: GPUs, software, limits and folder."""
 
-import dataclasses
 import shlex
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 from primus.config.schema import RunConfig
@@ -76,7 +75,7 @@ def conclusion(config: RunConfig, checks: Sequence[Check], devices: Sequence[dic
         "explanation": explanation + f". Avoid {'it' if len(avoid) == 1 else 'them'} with {exclude}" * bool(exclude),
         "bad_nodes": avoid,
         "exclude": exclude,
-        "checks": [dataclasses.asdict(check) for check in checks],
+        "checks": [asdict(check) for check in checks],
         "devices": list(devices),
     }
 

@@ -21,7 +21,7 @@ from primus.hardware import host
 from primus.hardware.detect import Gpu, local_gpus, tool_output
 from primus.hardware.host import GIB
 from primus.tasks.preflight.checks import Facts
-from primus.worker.rendezvous import selects
+from primus.worker.world import selects
 
 _WINDOW_SECONDS, _WINDOWS = 0.05, 3
 _VISIBLE_WITHIN_SECONDS = 5

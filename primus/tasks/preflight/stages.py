@@ -1,9 +1,8 @@
 """The stages of a preflight check, as each rank runs them, and which node their timings find at fault."""
 
-import dataclasses
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -55,7 +54,7 @@ def preflight(config: RunConfig, share: Share, timer: Timer, torch_problem: str 
     """The results so far, after each stage: a broken node may not live through the next."""
     share.progress("checking the set-up", 0, _STAGES)
     ranks = share.gather(probes.facts(config, share, timer.device, torch_problem))
-    checks, devices = check_setup(config, ranks), [dataclasses.asdict(each) for each in ranks]
+    checks, devices = check_setup(config, ranks), [asdict(each) for each in ranks]
     yield conclusion(config, checks, devices)
 
     usable = [each for each in ranks if not each.torch_problem]
@@ -80,7 +79,7 @@ def preflight(config: RunConfig, share: Share, timer: Timer, torch_problem: str 
         checks += [check_inside_nodes(config, inside), check_links(config, links)]
         exchanges = list(dict.fromkeys([*inside, *links, whole]))
     share.progress("checked", _STAGES, _STAGES)
-    yield conclusion(config, checks, devices) | {"exchanges": list(map(dataclasses.asdict, exchanges))}
+    yield conclusion(config, checks, devices) | {"exchanges": list(map(asdict, exchanges))}
 
 
 def _device_speeds(

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
-from primus.backends.megatron.patches import import_megatron
+from primus.backends.megatron.patches import apply as import_megatron
 from primus.backends.megatron.weights import as_pieces
 from primus.data import IGNORED
 from primus.jobs.claim import claim_folder
@@ -23,8 +23,7 @@ from primus.plan.estimate import Plan
 from primus.runs.folder import RunFolder
 from primus.worker import checkpoints
 from primus.worker.loop import train as training_loop
-from primus.worker.rank import Rank
-from primus.worker.watchdog import Signals, Watchdog
+from primus.worker.rank import Rank, Signals, Watchdog
 from primus.worker.world import World
 from tests.plan.tracker import StepTracker
 from tests.support.command import metrics
@@ -32,7 +31,7 @@ from tests.support.configs import resolved
 from tests.support.training import build
 
 import_megatron(resolved("backend=megatron"))
-parallel_state = importlib.import_module("primus.backends.megatron.trainer").parallel_state
+parallel_state = importlib.import_module("primus.backends.megatron.engine").parallel_state
 # Each build asks for about 30 groups, and every gloo group has a thread that polls for as long as the process lives.
 group_of = functools.cache(lambda ranks: dist.new_group(list(ranks)))
 parallel_state.create_group = lambda ranks, **_: group_of(tuple(ranks))

@@ -5,7 +5,8 @@ from collections import Counter
 
 import pytest
 
-from primus.backends.megatron import description, placement
+from primus.backends.megatron import description
+from primus.backends.megatron.costs import pipeline_stages, stage_layers
 from primus.families import parameters
 from primus.families.decoder import flops_per_token
 from tests.backends.megatron.ranks import run_cases
@@ -54,7 +55,7 @@ def test_the_planned_messages_carry_what_a_real_step_sends(line):
 @pytest.mark.parametrize("model", ["llama3_8b", "smollm2_135m", "qwen3_30b_a3b", "deepseek_v3_16b", "deepseek_v3_671b"])
 def test_one_rank_holds_every_parameter_once(model):
     config = resolved(f"backend=megatron model={model} task=plan")
-    (stage,) = placement.stages(config)
+    (stage,) = pipeline_stages(config)
     assert stage.weights + stage.experts == parameters(config.model)
 
 
@@ -84,7 +85,7 @@ def test_the_work_of_a_step_is_the_models_flops_less_what_causality_saves():
     ("layers", "stages", "expected"), [(8, 4, [2, 2, 2, 2]), (10, 4, [2, 3, 3, 2]), (3, 2, [2, 1])]
 )
 def test_left_over_layers_go_to_the_stages_without_embedding_or_loss(layers, stages, expected):
-    shares = placement.stage_layers(resolved(f"model.n_layers={layers}").model, stages)
+    shares = stage_layers(resolved(f"model.n_layers={layers}").model, stages)
     assert [len(share) for share in shares] == expected
     assert [layer for share in shares for layer in share] == list(range(layers))
 

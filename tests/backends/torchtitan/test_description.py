@@ -6,8 +6,7 @@ import typing
 import pytest
 import torch
 
-from primus.backends.torchtitan.description import native_options
-from primus.backends.torchtitan.options import known_options
+from primus.backends.torchtitan.description import known_options, native_options
 from primus.config.groups import Catalog, shipped
 from primus.families import parameters
 from primus.families.decoder import flops_per_token
@@ -50,8 +49,7 @@ def dry(line):
 
 
 def on_meta(config):
-    from primus.backends.torchtitan.models import build_model
-    from primus.backends.torchtitan.spec import job_config, model_args
+    from primus.backends.torchtitan.models import build_model, job_config, model_args
 
     args = model_args(config)
     args.update_from_config(job_config(config))
@@ -91,8 +89,8 @@ def test_torchtitan_accepts_a_recipe_and_builds_a_model_of_the_right_size(recipe
     from torchtitan.distributed import ParallelDims
     from torchtitan.protocols.model_converter import build_model_converters
 
-    from primus.backends.torchtitan.quantization import converted_layers
-    from primus.backends.torchtitan.spec import job_config
+    from primus.backends.torchtitan.layers import converted_layers
+    from primus.backends.torchtitan.models import job_config
 
     name, (hw, precision) = recipe.split("/")[0], recipe.split("/")[1].split("_")
     config = dry(f"model={name} hw={hw} precision={precision} nodes={16 if '405b' in name else 1}")
@@ -131,7 +129,7 @@ def test_a_recipe_has_amds_batch(model, hw):
 def test_a_models_shape_and_counts_are_those_of_torchtitans_own(name):
     from torchtitan.protocols.train_spec import get_train_spec
 
-    from primus.backends.torchtitan.spec import job_config
+    from primus.backends.torchtitan.models import job_config
 
     config = dry(f"model={name} hw=mi355x")
     model, args = on_meta(config)
@@ -157,6 +155,6 @@ def test_a_models_shape_and_counts_are_those_of_torchtitans_own(name):
 
 
 def test_a_native_override_reaches_torchtitan():
-    from primus.backends.torchtitan.spec import job_config
+    from primus.backends.torchtitan.models import job_config
 
     assert job_config(resolved("+backend.overrides.training.max_norm=0.5")).training.max_norm == 0.5

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from primus.config.schema.training import Data
-from primus.data.video.manifest import Clip, folders_of, read_clips, training_clips, unused_files
+from primus.data.video import Clip, folders_of, read_clips, training_clips, unused_files
 from primus.errors import Refusal
 
 LAYOUTS = {

@@ -1,0 +1,39 @@
+"""TorchTitan's weights to and from the names of `transformers`."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchtitan.protocols.train_spec import get_train_spec
+
+from primus.backends.tensors import copy_slice, open_weights
+from primus.backends.torchtitan.models import model_args
+from primus.config.schema import RunConfig
+from primus.errors import RunFailure
+from primus.weights.shards import TRANSFORMERS
+
+
+def to_hugging_face(config: RunConfig, weights: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    adapter = _adapter(config)
+    for name in weights:
+        yield from adapter.to_hf({name: weights[name]}).items()
+
+
+def load_pretrained(config: RunConfig, folder: Path, weights: Mapping[str, Tensor]) -> None:
+    adapter = _adapter(config)
+    files = open_weights(folder, TRANSFORMERS)
+    for name, target in weights.items():
+        wanted = adapter.to_hf({name: torch.empty(target.shape, device="meta")})
+        if name.endswith("expert_bias") and not wanted.keys() & files.keys():
+            continue  # the published model routes without a bias, which is a bias of zero
+        found = {theirs: files[theirs].get_tensor(theirs) for theirs in wanted if theirs in files}
+        for theirs, expected in wanted.items():
+            if theirs not in found or found[theirs].shape != expected.shape:
+                raise RunFailure(f"{folder} has no {theirs} of shape {list(expected.shape)}, which the model needs.")
+        copy_slice(target, adapter.from_hf(found)[name])
+
+
+def _adapter(config: RunConfig) -> Any:
+    return get_train_spec(config.model.architecture).state_dict_adapter(model_args(config), None)
