@@ -15,11 +15,10 @@ from primus.errors import Refusal
 from primus.families import parameters, tokens_per_sample
 from primus.hardware.host import GIB
 from primus.plan.derive import variation
-from primus.plan.estimate import Plan
-from primus.plan.memory import CLEARLY_OVER, ROOMY, Memory, capacity_gib, largest_batch, memory_of
+from primus.plan.memory import ROOMY, Memory, capacity_gib, largest_batch, memory_of
 from primus.plan.speed import has_peaks, speed_of
 
-BATCH = "train.local_batch_size"
+BATCH, CHECKPOINT = "train.local_batch_size", "train.activation_checkpoint"
 CPU_BATCH_TOKENS = 4096
 """A CPU is no faster with more tokens in a pass, and its memory is the whole machine's."""
 MAX_STAGES, MAX_EXPERT_RANKS, MAX_SHARD_RANKS = 16, 64, 1024
@@ -34,8 +33,6 @@ SPARE = 0.75
 # Which layout is faster depends on the ratios of the peaks, and those differ little between GPUs.
 _TYPICAL = Hardware(bf16_tflops=1000, fp8_tflops=2000, memory_tb_s=4, link_gb_s=450)
 MAX_GPUS = 16384
-_BATCH, _CHECKPOINT = "train.local_batch_size", "train.activation_checkpoint"
-_LAST_RESORT = "Try parallelism=auto on more GPUs, shorter samples, or a smaller model."
 Changes = dict[str, Any]
 
 
@@ -166,22 +163,6 @@ def _named(layout: Parallelism) -> Parallelism:
     return updated(layout, {"name": next(iter(mixed), plain)})
 
 
-def guard(plan: Plan) -> list[str]:
-    """Returns notes for what it lets through."""
-    config, memory, fixes = plan.config, plan.memory, plan.remedies
-    if memory.within(ROOMY):
-        return []
-    device = "rank, whose share of the host's memory is" if config.on_cpu else f"GPU, and hw={config.hw.name} has"
-    needs = f"about {memory.total_gib:,.1f} GiB for each {device} {memory.capacity_gib:,.1f}"
-    advice = f"It would have room with {'; or '.join(fixes)}." if fixes else _LAST_RESORT
-    if memory.within(CLEARLY_OVER):
-        return [f"{config.model.name} may run out of memory: it needs {needs}. {advice}"]
-    problem = f"{config.model.name} does not fit: it needs {needs}. {advice}"
-    if config.plan.enforce and not (config.dry_run or config.rehearse or unplanned_notes(config)):
-        raise Refusal(f"{problem} task=plan shows where the memory goes, and plan.enforce=false starts it anyway.")
-    return [problem]
-
-
 def unplanned_notes(config: RunConfig) -> list[str]:
     unplanned = describe_backend(config).UNPLANNED_OPTIONS
     return [
@@ -198,9 +179,9 @@ def remedies(request: Request, config: RunConfig) -> list[str]:
     """
     if memory_of(config).within(ROOMY):
         return []
-    leaner: Changes = {_CHECKPOINT: "full", "train.loss": "fused"}
+    leaner: Changes = {CHECKPOINT: "full", "train.loss": "fused"}
     leaner = {key: value for key, value in leaner.items() if getattr(config.train, key.split(".")[1]) != value}
-    modes = [{_CHECKPOINT: mode} for mode in ("selective", "full")] if _CHECKPOINT in leaner else []
+    modes = [{CHECKPOINT: mode} for mode in ("selective", "full")] if CHECKPOINT in leaner else []
     found = [
         _smaller_batch(request, config, {}),
         _first_with_room(request, modes),
@@ -211,7 +192,7 @@ def remedies(request: Request, config: RunConfig) -> list[str]:
         found.append(_first_with_room(request, [leaner]) or _smaller_batch(request, config, leaner))
     if not any(found):
         smallest = describe_backend(config).batch_unit(config)
-        leaner |= {_BATCH: smallest} if smallest < config.train.local_batch_size else {}
+        leaner |= {BATCH: smallest} if smallest < config.train.local_batch_size else {}
         found.append(_first_with_room(request, _more_nodes(config, leaner)))
     return [" ".join(f"{key}={spell(value)}" for key, value in each.items()) for each in found if each]
 
@@ -233,7 +214,7 @@ def _could_hold_its_state(config: Config) -> bool:
 
 def _smaller_batch(request: Request, config: RunConfig, others: Changes) -> Changes | None:
     largest = min(largest_batch(updated(config, others), ROOMY) or 0, config.train.local_batch_size - 1)
-    return _first_with_room(request, (others | {_BATCH: size} for size in range(largest, 0, -1)))
+    return _first_with_room(request, (others | {BATCH: size} for size in range(largest, 0, -1)))
 
 
 def _more_nodes(config: RunConfig, others: Changes) -> Iterator[Changes]:

@@ -124,7 +124,7 @@ class PublishedRun:
 
 @functools.cache
 def _document() -> dict[str, Any]:
-    return yaml.load(Path(__file__).with_suffix(".yaml").read_bytes(), FAST_YAML)
+    return yaml.load(Path(__file__).with_name("published.yaml").read_bytes(), FAST_YAML)
 
 
 @functools.cache

@@ -15,7 +15,6 @@ from primus.hardware.match import hardware_notes, resolve_hardware
 from primus.kernels.catalog import check_kernels
 from primus.plan.auto import (
     RUNNERS_UP,
-    guard,
     has_room_to_keep_gathered,
     rank_layouts,
     remedies,
@@ -25,9 +24,11 @@ from primus.plan.auto import (
 from primus.plan.continuation import continue_run, fixed_batch_notes
 from primus.plan.derive import derive
 from primus.plan.estimate import Plan
-from primus.plan.memory import memory_of
+from primus.plan.memory import CLEARLY_OVER, ROOMY, memory_of
 from primus.plan.rehearsal import miniature
 from primus.plugins import family_of, launcher_of, objective_of, plugins_in_use, source_of, task_of
+
+_LAST_RESORT = "Try parallelism=auto on more GPUs, shorter samples, or a smaller model."
 
 
 def resolve(request: Request) -> Plan:
@@ -45,7 +46,7 @@ def resolve(request: Request) -> Plan:
             if not config.dry_run:
                 raise Refusal(obstacle)
             notes.append(f"It could not start here. {obstacle.partition('. ')[0]}.")
-        notes += guard(plan) if task.trains else []
+        notes += _guard(plan) if task.trains else []
         config, input_notes = task.resolve_inputs(config, request.given)
         config, container_notes = launcher.resolve_container(config)
         notes += [*required_notes(config, os.environ), *input_notes, *container_notes]
@@ -95,10 +96,26 @@ def _estimate(request: Request) -> Plan:
 
 def _rehearsal(full: Plan, given: frozenset[str]) -> Plan:
     """The real run is resolved first, so that what would be refused there is refused here."""
-    warnings = [f"At full size: {each}" for each in guard(full)]
+    warnings = [f"At full size: {each}" for each in _guard(full)]
     small, notes = miniature(task_of(full.config).resolve_inputs(full.config, given)[0], given)
     plan = _estimate(small)
     return dataclasses.replace(plan, notes=(*notes, *warnings, *plan.notes))
+
+
+def _guard(plan: Plan) -> list[str]:
+    """Refuses a run that does not fit. Returns notes for what it lets through."""
+    config, memory, fixes = plan.config, plan.memory, plan.remedies
+    if memory.within(ROOMY):
+        return []
+    device = "rank, whose share of the host's memory is" if config.on_cpu else f"GPU, and hw={config.hw.name} has"
+    needs = f"about {memory.total_gib:,.1f} GiB for each {device} {memory.capacity_gib:,.1f}"
+    advice = f"It would have room with {'; or '.join(fixes)}." if fixes else _LAST_RESORT
+    if memory.within(CLEARLY_OVER):
+        return [f"{config.model.name} may run out of memory: it needs {needs}. {advice}"]
+    problem = f"{config.model.name} does not fit: it needs {needs}. {advice}"
+    if config.plan.enforce and not (config.dry_run or config.rehearse or unplanned_notes(config)):
+        raise Refusal(f"{problem} task=plan shows where the memory goes, and plan.enforce=false starts it anyway.")
+    return [problem]
 
 
 def _check_benchmark_settings(config: RunConfig) -> None:

@@ -338,11 +338,11 @@ def _of_stage(config: RunConfig, stage: Stage) -> Work:
     kinds = {moe: (block(config, moe=moe), _footprint(config, moe=moe)) for moe in set(stage.moe)}
     gemms = attention = streamed = 0.0
     for index, moe in enumerate(stage.moe):
-        block, kept = kinds[moe]
+        own, kept = kinds[moe]
         passes = 3 + (index < recomputed)  # the backward pass costs two forward ones
         routed = expert_parameters(model) * model.moe.top_k / layout.tp * moe
-        gemms += 2 * tokens * passes * (block.attention + block.replicated / layout.tp)
-        gemms += 2 * tokens * (passes + (train.activation_checkpoint == "selective")) * (block.feed_forward + routed)
+        gemms += 2 * tokens * passes * (own.attention + own.replicated / layout.tp)
+        gemms += 2 * tokens * (passes + (train.activation_checkpoint == "selective")) * (own.feed_forward + routed)
         attention += tokens * scores * (passes + 0.5)
         streamed += 2 * tokens * passes * kept.whole * (2 if config.precision.scaling else 1)  # FP8's casts
 
