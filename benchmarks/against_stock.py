@@ -16,7 +16,7 @@ from typing import Any
 
 from benchmarks.shapes import ON_A_CPU, ON_A_GPU, SHAPES
 from primus.hardware.detect import local_gpus
-from primus.runs.files import read_lines
+from primus.runs.files import records
 
 ROOT = Path(__file__).resolve().parent.parent
 WARMUP_STEPS = 2
@@ -43,7 +43,7 @@ def launch(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
 
 def run_primus(settings: dict[str, Any], scratch: Path) -> Measured:
     started, result = time.time(), launch(settings | {"train.compile": "true"}, scratch / "primus")
-    return Measured.of(started, read_lines(scratch / "primus" / "metrics.jsonl"), result)
+    return Measured.of(started, list(records(scratch / "primus" / "metrics.jsonl")), result)
 
 
 def run_stock(settings: dict[str, Any], scratch: Path) -> Measured:

@@ -1,4 +1,4 @@
-"""The errors that are shown as a message, without a traceback."""
+"""The errors that are shown as a message, without a traceback, and phrases for such messages."""
 
 import difflib
 from collections.abc import Iterable
@@ -21,6 +21,10 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     by_lower = {name.lower(): name for name in known}
     nearest = difflib.get_close_matches(word.lower(), by_lower, n=1)
     return f" Did you mean {by_lower[nearest[0]]}?" if nearest else ""
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
 def one_of(options: Iterable[object]) -> str:

@@ -89,12 +89,9 @@ def plugins_in_use(config: Config) -> list[EntryPoint]:
 
 @cache
 def backend_package(name: str) -> str:
-    """A backend is a package of two modules, so that its description loads without torch."""
-    if (
-        name.isidentifier()
-        and (spec := importlib.util.find_spec(f"primus.backends.{name}"))
-        and spec.parent == spec.name
-    ):
+    """A backend is a package, so that its description loads without torch."""
+    spec = importlib.util.find_spec(f"primus.backends.{name}") if name.isidentifier() else None
+    if spec and spec.parent == spec.name:
         return spec.name
     if entry := installed().get(("backends", name)):
         return _load(entry).__name__

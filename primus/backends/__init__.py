@@ -67,10 +67,10 @@ class Description(Protocol):
         """The smallest local batch that the layout can run. Its multiples can run too."""
 
     def tensors(self, config: RunConfig) -> Tensors:
-        """The memory model. Like the two below, it takes a settled config that passes `check`."""
+        """The memory model. Like the two below, it takes a resolved config that passes `check`."""
 
     def collectives(self, config: RunConfig) -> list[Collective]:
-        """The messages of one step, but for those of a few numbers."""
+        """Those of one step, without the all-reduces of scalars."""
 
     def work(self, config: RunConfig) -> Work:
         """The arithmetic and the memory traffic of one step."""
@@ -136,9 +136,15 @@ class VideoEngine(Engine, Protocol):
         """Writes a video for each of the config's prompts. Returns every rank's files, with their prompts."""
 
 
+def check_architecture(config: RunConfig, built: Sequence[str]) -> None:
+    if (model := config.model).architecture not in built:
+        lacks = f"backend={config.backend.name} has no {model.family} models, which {model.name} is"
+        raise Refusal(f"{lacks}. It has {one_of(built)}.")
+
+
 def check_kind(key: str, value: Any, kinds: Sequence[str]) -> None:
     """A kind is a Python type's name, or `=word` for that word alone."""
-    own = {f"={value}", type(value).__name__.removesuffix("Type"), *["float"] * (type(value) is int)}
+    own = {f"={value}", type(value).__name__.removesuffix("Type"), *(["float"] if type(value) is int else [])}
     if own.isdisjoint(kinds):
         quote = f" For text, quote it: \"'{value}'\"." if "str" in kinds else ""
         wanted = one_of(kind.lstrip("=") for kind in kinds)

@@ -93,10 +93,10 @@ def fsdp_traffic(
 class Work:
     """What the busiest rank really does in one optimizer step, recomputation included."""
 
-    matmul_flops: float
-    fp8_flops: float
-    attention_flops: float
-    streamed_bytes: float
+    matmul_flops: float = 0
+    fp8_flops: float = 0
+    attention_flops: float = 0
+    streamed_bytes: float = 0
     """Read and written by everything that is not a GEMM: norms, casts, the loss, the optimizer."""
     busy_share: float = 1.0
     """The share of the step that is not pipeline bubble."""

@@ -30,55 +30,40 @@ from primus.tasks.summary import duration, held_out
 from primus.terminal import LINE_SECONDS, PROGRAM, Output
 
 
-class Terminal(Observer):
-    def __init__(self, output: Output) -> None:
-        self.output = output
-
-    def say(self, text: str, style: str = "") -> None:
-        self.output.say(text, style)
-
-    def warn(self, text: str) -> None:
-        self.output.warn(text)
-
-    def error(self, text: str) -> None:
-        self.output.error(text)
-
+class Terminal(Output, Observer):
     def starting(self, plan: Plan) -> None:
-        task_of(plan.config).header(plan, self.output)
+        task_of(plan.config).header(plan, self)
 
     def prepare_data(self, config: RunConfig) -> None:
-        tokenise(config, self.output)
+        tokenise(config, self)
 
     def started(self, folder: RunFolder, job_id: str | None) -> None:
-        self.output.rows([("folder", place := short_path(folder.path))])
+        self.rows([("folder", place := short_path(folder.path))])
         if job_id:
             self.say(f"Submitted as job {job_id}. Follow it: {PROGRAM} logs -f {shlex.quote(place)}")
 
     def follow(self, job: Job, config: RunConfig) -> Result:
-        return follow(job, config, self.output)
+        events = Tail(job.folder.events_file, from_end=True)
+        newest = next(steps_from_end(job.folder), {}).get("time", 0.0)
+        with _noting_signals() as signals, _steps_view(config, self) as show_step:
+            while True:
+                while signals:
+                    _interrupt(job, signals.pop(), self)
+                result = job.poll()
+                steps = _steps_since(job.folder, newest)
+                newest = steps[0]["time"] if steps else newest
+                events.path = job.folder.events_file  # the folder may have been renamed
+                for item in sorted([*steps, *events.read()], key=lambda item: item["time"]):
+                    if "message" in item:
+                        (self.warn if item["level"] == "warning" else self.say)(item["message"])
+                    else:
+                        show_step(item)
+                if result:
+                    return result
+                time.sleep(POLL_SECONDS)
 
     def ended(self, config: RunConfig, folder: RunFolder, result: Result) -> None:
-        task_of(config).summary(config, folder, result, self.output)
-
-
-def follow(job: Job, config: RunConfig, output: Output) -> Result:
-    events, newest = Tail(job.folder.events_file, from_end=True), next(steps_from_end(job.folder), {}).get("time", 0.0)
-    with _noting_signals() as signals, _steps_view(config, output) as show_step:
-        while True:
-            while signals:
-                _interrupt(job, signals.pop(), output)
-            result = job.poll()
-            steps = _steps_since(job.folder, newest)
-            newest = steps[0]["time"] if steps else newest
-            events.path = job.folder.events_file  # the folder may have been renamed
-            for item in sorted([*steps, *events.read()], key=lambda item: item["time"]):
-                if "message" in item:
-                    (output.warn if item["level"] == "warning" else output.say)(item["message"])
-                else:
-                    show_step(item)
-            if result:
-                return result
-            time.sleep(POLL_SECONDS)
+        task_of(config).summary(config, folder, result, self)
 
 
 def _steps_since(folder: RunFolder, moment: float) -> list[dict[str, Any]]:

@@ -117,7 +117,7 @@ def outcome(plan: Plan, output: Output, command: tuple[str, str] | None = None) 
         return task.answer(plan, output), True
     if config.dry_run:
         return _dry_run(plan, output, command), True
-    result = api.execute(plan, Terminal(output))
+    result = api.execute(plan, Terminal(as_json=output.as_json))
     return dataclasses.asdict(result), result.status in ("completed", "submitted", "running")
 
 
@@ -161,7 +161,7 @@ def carry_out_sweep(sweep: Sweep, output: Output) -> int:
         return _compare_plans(sweep.points, output)
     if sweep.makes_no_folder:
         return _answer_each(sweep.root, sweep.points, output)
-    folders = api.execute_sweep(sweep, Terminal(output))
+    folders = api.execute_sweep(sweep, Terminal(as_json=output.as_json))
     if any(point.request.config.launcher.wait for point in sweep.points):
         wait_for_all(folders, output)
     return _compare(folders[0].path.parent, folders, output)
@@ -180,9 +180,8 @@ def _skipped(point: Point) -> dict[str, Any]:
 
 def _answer_each(root: Path, points: Sequence[Point], output: Output) -> int:
     commands: dict[str | None, tuple[str, str]] = {}
-    for earlier, group in enumerate(
-        arrays([point.plan for point in points if point.plan and point.plan.config.dry_run])
-    ):
+    dry_runs = [point.plan for point in points if point.plan and point.plan.config.dry_run]
+    for earlier, group in enumerate(arrays(dry_runs)):
         command = launcher_of(group[0].config).command(group[0].config, root, len(group), earlier)
         commands |= {plan.config.run.dir: command for plan in group}
     answers: list[tuple[Any, bool]] = []

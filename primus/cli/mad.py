@@ -13,7 +13,7 @@ from primus.cli.mad_run import build
 from primus.cli.main import Parser
 from primus.config.groups import Catalog
 from primus.config.overrides import Override, expand
-from primus.errors import Refusal, did_you_mean
+from primus.errors import Refusal, counted, did_you_mean
 from primus.launchers.containers.engines import EngineUnavailable
 from primus.mad.context import read_context, secret_variables
 from primus.mad.image import BuildFailure, read_manifest
@@ -64,10 +64,9 @@ def _carry_out(arguments: Sequence[str]) -> int:
         return SUCCESS
 
     manifest = read_manifest(flags.manifest_file) if verb == "run" and flags.manifest_file else None
+    stored = manifest.context if manifest else {}
     # Before the other words are quoted back: without its quotes, a context falls apart into them.
-    context = read_context(
-        flags.additional_context, flags.additional_context_file, manifest.context if manifest else {}
-    )
+    context = read_context(flags.additional_context, flags.additional_context_file, stored)
     if verb == "run" and not (tags or manifest):
         raise Refusal("run needs --tags or --manifest-file. `mad discover` lists the recipes.")
     recipes = select(all_recipes(catalog), tags or (manifest.names if manifest else ["all"]))
@@ -97,7 +96,7 @@ def _discover(recipes: Mapping[str, Recipe], *, as_json: bool) -> None:
     for name, recipe in recipes.items():
         output.say(name + "".join(f"  (also {other})" for other in recipe.names if other != name), "bold")
         output.say(f"  {PROGRAM} {shlex.join(map(str, recipe.overrides))}")
-    output.say(f"\n{len(recipes)} recipe{'s' * (len(recipes) != 1)}. Select by name, backend, GPU, model or precision.")
+    output.say(f"\n{counted(len(recipes), 'recipe')}. Select by name, backend, GPU, model or precision.")
 
 
 def _parse(verb: str, arguments: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:

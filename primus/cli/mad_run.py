@@ -62,8 +62,8 @@ def build(entries: Sequence[Entry], context: Context, flags: argparse.Namespace,
 def warn_of_unused(config: Config, context: Context, flags: argparse.Namespace, output: Output) -> None:
     """Where nothing is built. Not a refusal, so that one context file serves a rehearsal and the real run."""
     bare = config.container.name == "none"
-    keys = ["docker_build_arg", *["docker_mounts", "MAD_CONTAINER_IMAGE"] * bare]
-    for name in [key for key in keys if context.document.get(key)] + ["--registry"] * bool(flags.registry):
+    keys = ["docker_build_arg", *(["docker_mounts", "MAD_CONTAINER_IMAGE"] if bare else [])]
+    for name in filter((context.document | {"--registry": flags.registry}).get, [*keys, "--registry"]):
         output.warn(f"{name} has no effect, since {'there is no container' if bare else 'the image is not built'}.")
 
 
@@ -121,11 +121,13 @@ def run_all(
 
     perf.check_appendable(flags.output)
     try:
-        built = _provide(image, checked, context, manifest, flags, output)
+        built = provide(image, flags, output, rebuild=flags.clean_docker_cache) if image else _named(checked, manifest)
     except BuildFailure:
         for each in checked:
             perf.append(flags.output, _rows_without_a_run(each, Built()))
         raise
+    if image and built.build_duration is not None:
+        write_manifest(flags.manifest_output, entries, built, image, context)
     rows: list[perf.Row] = []
     for number, each in enumerate(checked, 1):
         output.say(f"\n[{number}/{len(checked)}] {each.entry.name}", "bold")
@@ -180,19 +182,8 @@ def _answer(checked: Checked, output: Output) -> object:
     return {"name": checked.entry.name, "status": "skipped", "reason": checked.refusal}
 
 
-def _provide(
-    image: Image | None,
-    checked: Sequence[Checked],
-    context: Context,
-    manifest: Manifest | None,
-    flags: argparse.Namespace,
-    output: Output,
-) -> Built:
-    if image:
-        built = provide(image, flags, output, rebuild=flags.clean_docker_cache)
-        if built.build_duration is not None:
-            write_manifest(flags.manifest_output, [each.entry for each in checked], built, image, context)
-        return built
+def _named(checked: Sequence[Checked], manifest: Manifest | None) -> Built:
+    """The image that the runs name, where none is built."""
     container = next(each.plan.config.container for each in checked if each.plan)
     if container.name == "none":
         return Built()
@@ -207,16 +198,14 @@ def _run_one(checked: Checked, built: Built, flags: argparse.Namespace, output: 
     if not (plan := checked.plan):
         output.say(f"{'Skipped' if checked.is_for_another_gpu else 'Refused'}: {checked.refusal}")
         return _rows_without_a_run(checked, built), False
-    observer = _Timing(output, flags)
+    observer = _Timing(flags, as_json=output.as_json)
     try:
         result = api.execute(plan, observer)
     except Refusal as refusal:  # by sbatch, or for a missing image
         output.error(f"Refused: {refusal}")
         return _rows_without_a_run(checked, built), False
     status: perf.Status = "SUCCESS" if result.status == "completed" else "FAILURE"
-    rows = perf.rows_for(
-        checked.entry, plan.config, built, status, result, sum(job.seconds or 0 for job in observer.jobs)
-    )
+    rows = perf.rows_for(checked.entry, plan.config, built, status, result, observer.seconds)
     request = RunFolder(Path(result.run_dir)).stop_request()
     return rows, request is not None and request.cause != "cancelled"
 
@@ -230,9 +219,8 @@ def _show_rows(rows: Sequence[perf.Row], output: Output) -> None:
     table = [["recipe", "status", "per device", "metric"]]
     for row in rows:
         name = row["model"] + (" (rehearsal)" if row["tags"].endswith(",rehearsal") else "")
-        table.append(
-            [name, row["status"], readable_speed(row["performance"]) if row["metric"] else "", row["metric"] or ""]
-        )
+        figure = [readable_speed(row["performance"]), row["metric"]] if row["metric"] else ["", ""]
+        table.append([name, row["status"], *figure])
     output.say()
     output.table(table, [_STYLE_OF[row["status"]] for row in rows], range(2, 3))
 
@@ -240,9 +228,9 @@ def _show_rows(rows: Sequence[perf.Row], output: Output) -> None:
 class _Timing(Terminal):
     """madengine waits for every run, queued or not, and records how long it took."""
 
-    def __init__(self, output: Output, flags: argparse.Namespace) -> None:
-        super().__init__(output)
-        self._flags, self.jobs = flags, list[TimedJob]()
+    def __init__(self, flags: argparse.Namespace, *, as_json: bool) -> None:
+        super().__init__(as_json=as_json)
+        self._flags, self.seconds = flags, 0.0
 
     def started(self, folder: RunFolder, job_id: str | None) -> None:
         super().started(folder, None)
@@ -253,50 +241,37 @@ class _Timing(Terminal):
         return True
 
     def follow(self, job: Job, config: RunConfig) -> Result:
-        self.jobs.append(job := TimedJob(job, max(self._flags.timeout, 0)))
-        return super().follow(_Echoing(job, self.output) if self._flags.live_output else job, config)
+        timed = _TimedJob(job, self._flags.timeout, self if self._flags.live_output else None)
+        result = super().follow(timed, config)
+        self.seconds += timed.seconds
+        return result
 
 
-class TimedJob:
-    """`--timeout`. The clock starts when the job does, so a wait in the queue is not counted. 0 is no limit."""
+class _TimedJob:
+    """`--timeout`, which leaves out any wait in the queue; and `--live-output`, which echoes rank 0's log."""
 
-    def __init__(self, job: Job, limit_seconds: int) -> None:
+    def __init__(self, job: Job, limit_seconds: int, echo: Output | None) -> None:
         self.folder, self.outlives_launcher = job.folder, job.outlives_launcher
-        self._job, self._limit = job, limit_seconds
-        self._started: float | None = None
-        self.timed_out = False
+        self._job, self._limit, self._echo = job, limit_seconds, echo
+        self._started, self._timed_out, self._offset = 0.0, False, 0
 
     @property
-    def seconds(self) -> float | None:
-        return None if self._started is None else time.monotonic() - self._started
+    def seconds(self) -> float:
+        return self._started and time.monotonic() - self._started
 
     def poll(self) -> Result | None:
-        cause = f"it ran past --timeout {self._limit}"
-        if self._started is None and read_result(self.folder).status != "submitted":
+        if not self._started and read_result(self.folder).status != "submitted":
             self._started = time.monotonic()
-        if result := self._job.poll():
-            return (
-                conclude(self.folder, "stopped", cause) if self.timed_out and result.status != "completed" else result
-            )
-        if self._limit and (self.seconds or 0) > self._limit and not self.timed_out:
-            self.timed_out = True
-            cancel([self.folder], at_once=True)
-        return None
-
-
-class _Echoing:
-    """`--live-output`: a job that prints rank 0's log as it is polled."""
-
-    def __init__(self, job: Job, output: Output) -> None:
-        self.folder, self.outlives_launcher = job.folder, job.outlives_launcher
-        self._job, self._output, self._offset = job, output, 0
-
-    def poll(self) -> Result | None:
-        result, log = self._job.poll(), self.folder.log_file(0)
-        if log.exists():
+        result = self._job.poll()
+        if self._echo and (log := self.folder.log_file(0)).exists():
             with log.open("rb") as file:
                 file.seek(self._offset)
                 lines = [line for line in file if result or line.endswith(b"\n")]
             self._offset += sum(map(len, lines))
-            self._output.lines((f"  | {line.decode(errors='replace').rstrip()}", "dim") for line in lines)
+            self._echo.lines((f"  | {line.decode(errors='replace').rstrip()}", "dim") for line in lines)
+        if result and self._timed_out and result.status != "completed":
+            return conclude(self.folder, "stopped", f"it ran past --timeout {self._limit}")
+        if not result and not self._timed_out and 0 < self._limit < self.seconds:
+            self._timed_out = True
+            cancel([self.folder], at_once=True)
         return result

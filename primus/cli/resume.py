@@ -58,7 +58,6 @@ def _read_configs(folders: Sequence[RunFolder]) -> tuple[dict[RunFolder, Config]
 
 
 def export(flags: argparse.Namespace) -> int:
-
     output, to, (folder, *others) = Output(), flags.to.expanduser().absolute(), find_runs(flags.dir)
     if others:
         raise Refusal(f"{flags.dir} holds several runs. Give one, such as {short_path(folder.path)}.")

@@ -84,9 +84,8 @@ def _apply(base: keys.Tree, overrides: Sequence[Override]) -> keys.Tree:
         if each.remove:
             flat.pop(each.key, None)
         elif each.key == _BATCH:
-            flat |= (
-                {"plan.auto_batch": True} if each.value == "auto" else {"plan.auto_batch": False, _BATCH: each.value}
-            )
+            flat["plan.auto_batch"] = each.value == "auto"
+            flat |= {} if each.value == "auto" else {_BATCH: each.value}
         else:
             flat |= keys.flatten({each.key: each.value})
     return flat

@@ -39,7 +39,9 @@ class Family(ABC):
 
     def check(self, config: Config) -> None:
         """Refuses sizes that do not go together."""
-        model = config.model
+        self.check_attention(config.model)
+
+    def check_attention(self, model: Model) -> None:
         if not model.head_dim and model.dim % model.n_heads:
             raise Refusal(f"model.n_heads={model.n_heads} does not divide model.dim={model.dim}. Change one.")
         if model.n_heads % model.kv_heads:

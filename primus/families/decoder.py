@@ -38,12 +38,9 @@ class Decoder(Family):
         return ["model.mla."]
 
     def check(self, config: Config) -> None:
-        self.check_attention(config)
+        super().check(config)
         if config.model.moe.n_experts:
             _check_experts(config.model)
-
-    def check_attention(self, config: Config) -> None:
-        super().check(config)
 
     def check_degrees(self, config: Config) -> None:
         model, layout = config.model, config.parallelism

@@ -5,10 +5,11 @@ import json
 import os
 import re
 import shutil
-import subprocess
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
+
+from primus.hardware.host import ask
 
 MASKS = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
 TORCH_MASKS = {"amd": ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"), "nvidia": ("CUDA_VISIBLE_DEVICES",)}
@@ -104,11 +105,7 @@ def tool_output(tool: str, *arguments: str) -> str | None:
     path = shutil.which(tool) or shutil.which(tool, path=os.environ.get("ROCM_PATH", "/opt/rocm") + "/bin")
     if not path:
         return None
-    try:
-        done = subprocess.run([path, *arguments], capture_output=True, text=True, errors="replace", timeout=20)
-    except (OSError, subprocess.TimeoutExpired):
-        return ""
-    return done.stdout if done.returncode == 0 else ""
+    return done.stdout if (done := ask([path, *arguments], 20)).returncode == 0 else ""
 
 
 def _unmasked_gpus() -> list[Gpu]:

@@ -1,4 +1,4 @@
-"""What a node's operating system says of itself, and binding a rank to the CPUs nearest its GPU."""
+"""What a node's operating system and programs say, and binding a rank to the CPUs nearest its GPU."""
 
 import contextlib
 import functools
@@ -6,10 +6,23 @@ import os
 import re
 import resource
 import socket
+import subprocess
 from pathlib import Path
 
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 GIB = 2**30
+
+
+def ask(
+    command: list[str], seconds: float | None = 30, env: dict[str, str] | None = None
+) -> "subprocess.CompletedProcess[str]":
+    """A program that cannot start, or hangs, has failed like any other."""
+    try:
+        return subprocess.run(command, input="", capture_output=True, errors="replace", timeout=seconds, env=env)
+    except subprocess.TimeoutExpired:
+        return subprocess.CompletedProcess(command, 1, "", f"no answer in {seconds} s")
+    except OSError as error:
+        return subprocess.CompletedProcess(command, 1, "", str(error))
 
 
 def node_name() -> str:

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-import subprocess
 import time
 import uuid
 from pathlib import Path
@@ -15,6 +14,7 @@ from primus.config.places import CODE_ROOT
 from primus.config.schema import Config, RunConfig
 from primus.errors import Refusal
 from primus.families import parameters
+from primus.hardware.host import ask
 from primus.jobs.status import observe
 from primus.launchers import read_ticket
 from primus.plan.estimate import Plan, record
@@ -214,8 +214,5 @@ def _git_commit() -> str | None:
     """Of Primus's own checkout, with `-dirty` if tracked files have changed."""
     if not (CODE_ROOT / ".git").exists():
         return None
-    command = ["git", "-C", str(CODE_ROOT), "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
-    try:
-        return subprocess.run(command, capture_output=True, text=True, timeout=10).stdout.strip() or None
-    except (OSError, subprocess.TimeoutExpired):
-        return None
+    describe = ["describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    return ask(["git", "-C", str(CODE_ROOT), *describe], 10).stdout.strip() or None

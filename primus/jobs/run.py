@@ -117,7 +117,6 @@ def _rehearse(plan: Plan, observer: Observer) -> Result:
     observer.say(f"\nThe rehearsal now starts again, from its checkpoint of step {SAVE_AT}.\n", "bold")
     result = _run(dataclasses.replace(plan.changed({"run.dir": saved.run_dir}), notes=()), observer)
     if result.status == "completed":
-        observer.say(
-            "\nThe rehearsal trained, saved and resumed. Leave out rehearse=true for the real run.", "bold green"
-        )
+        verdict = "The rehearsal trained, saved and resumed. Leave out rehearse=true for the real run."
+        observer.say(f"\n{verdict}", "bold green")
     return result

@@ -9,7 +9,7 @@ from pathlib import Path
 from primus.config.convert import updated
 from primus.config.places import absolute, short_path
 from primus.config.schema import Request
-from primus.errors import Refusal, RunFailure
+from primus.errors import Refusal, RunFailure, counted
 from primus.jobs.claim import Undo, claim_folder, is_done, record_skipped
 from primus.jobs.run import Observer, makes_no_folder, prepare_here, run, submit
 from primus.jobs.status import observe
@@ -17,9 +17,10 @@ from primus.launchers import read_ticket
 from primus.plan.estimate import Plan
 from primus.plan.resolve import resolve
 from primus.plugins import launcher_of
+from primus.runs.files import write_json
 from primus.runs.folder import FollowedFolder, RunFolder, create_new, default_dir
 from primus.runs.result import conclude
-from primus.runs.sweep import is_sweep, number_points, points_file, read_points, write_point, write_points
+from primus.runs.sweep import is_sweep, number_points, points_file, read_points, write_points
 
 MAX_ARRAY = 1000
 """Slurm's default MaxArraySize allows no more."""
@@ -144,7 +145,7 @@ def _record(sweep: Sweep, observer: Observer, undo: Undo) -> list[Point]:
     if listed:
         for point in todo:
             undo.make_folder(point.folder.logs)
-            write_point(point.folder, listed)
+            write_json(point.folder.point_file, {"overrides": listed[int(point.folder.path.name)]})
     here = [point for point in todo if point.plan and not launcher_of(point.plan.config).queues(point.plan.config)]
     _submit(root, plans, observer, is_all=not here and not left)
     return here
@@ -172,7 +173,7 @@ def _submit(root: Path, plans: Sequence[Plan], observer: Observer, *, is_all: bo
             for folder, plan in zip(folders, group, strict=True):
                 record_skipped(folder, plan.config, str(refusal))
         else:
-            observer.say(f"Submitted as job {job_id}: {len(group)} run{'s' if group[1:] else ''}")
+            observer.say(f"Submitted as job {job_id}: {counted(len(group), 'run')}")
     if is_all and refusals and len(refusals) == len(groups):
         raise refusals[0]
 

@@ -46,7 +46,7 @@ def on_this_build(sdpa: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 @functools.cache
 def attention_kernel(name: str) -> Attend:
-    """Imports the library that it needs. Where `auto` has not been settled, it is PyTorch's own choice."""
+    """Imports the library that it needs. Where `auto` has not been resolved, it is PyTorch's own choice."""
     if name == "auto" or name.startswith("sdpa"):
         return _sdpa(sdpa_backends(name))
     # Compilation cannot see through these, so a compiled block is cut in two around them.

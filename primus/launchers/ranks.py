@@ -6,7 +6,6 @@ import signal
 import subprocess
 from collections.abc import Mapping
 from pathlib import Path
-from typing import IO
 
 from primus.config.places import CODE_ROOT, worker_command
 from primus.config.schema import RunConfig
@@ -25,7 +24,16 @@ def start_rank(config: RunConfig, folder: RunFolder, rank: int, attempt: str) ->
     with folder.log_file(rank).open("ab") as log:
         if config.container.name != "none":
             return ContainerProcess(config.container, rank_invocation(config, folder.path, rank, attempt), log)
-        return _start_bare(config, folder, rank, attempt, log)
+        return subprocess.Popen(
+            worker_command("run", str(folder.path)),
+            env=os.environ | own_variables(config, os.environ, rank, attempt),
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            # The terminal's Ctrl-C must not reach a compiler that the rank is waiting for.
+            start_new_session=True,
+            preexec_fn=prepare_rank,
+        )
 
 
 def rank_invocation(config: RunConfig, path: Path, rank: int, attempt: str, code_root: Path = CODE_ROOT) -> Invocation:
@@ -68,21 +76,6 @@ def record_silent_exit(folder: RunFolder, attempt: str, rank: int, process: "sub
     else:
         why = _explain_exit(process.inner_status)
     record_error(folder, attempt, RankError(rank, why, "\n".join(lines), is_cause=True))
-
-
-def _start_bare(
-    config: RunConfig, folder: RunFolder, rank: int, attempt: str, log: IO[bytes]
-) -> "subprocess.Popen[bytes]":
-    return subprocess.Popen(
-        worker_command("run", str(folder.path)),
-        env=os.environ | own_variables(config, os.environ, rank, attempt),
-        stdin=subprocess.DEVNULL,
-        stdout=log,
-        stderr=log,
-        # The terminal's Ctrl-C must not reach a compiler that the rank is waiting for.
-        start_new_session=True,
-        preexec_fn=prepare_rank,
-    )
 
 
 def _explain_exit(code: int) -> str:

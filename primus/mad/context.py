@@ -174,7 +174,7 @@ def _unknown(key: str, inside: str, known: Iterable[str]) -> Refusal:
     elif key == "BASE_DOCKER":
         hint = ' It belongs inside "docker_build_arg".'
     else:
-        hint = did_you_mean(key, known) or ' A variable belongs inside "docker_env_vars".' * key.isupper()
+        hint = did_you_mean(key, known) or (' A variable belongs inside "docker_env_vars".' if key.isupper() else "")
     return Refusal(f"The context has no key {inside}{key}.{hint} The keys there are {', '.join(known)}.")
 
 

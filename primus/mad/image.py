@@ -3,11 +3,11 @@
 import hashlib
 import json
 import re
-import subprocess
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from subprocess import DEVNULL, PIPE, STDOUT, Popen
 from typing import Any
 
 from primus.config.places import CODE_ROOT
@@ -73,21 +73,17 @@ class Image:
         has_file = self.file is not None and self.file.exists()
         if has_file and not rebuild:
             return []
-        commands = []
+        commands, archive = [], str(self._path("tar.part"))
         if rebuild or not image_id(self.builder, self.name):
             tags = [word for name in dict.fromkeys([self.name, DEFAULT_IMAGE]) for word in ("--tag", name)]
-            options = [*self.build_options, *["--no-cache"] * (not use_cache)]
-            commands.append(
-                [self.builder, "build", "--file", str(CODE_ROOT / DOCKERFILE), *tags, *options, str(CODE_ROOT)]
-            )
+            options = [*self.build_options, *([] if use_cache else ["--no-cache"]), str(CODE_ROOT)]
+            commands.append([self.builder, "build", "--file", str(CODE_ROOT / DOCKERFILE), *tags, *options])
         if self.registry:
             commands.append([self.builder, "push", self.name])
         if self.file:
-            commands.append([self.builder, "save", "--output", str(self._path("tar.part")), self.name])
+            commands.append([self.builder, "save", "--output", archive, self.name])
         if self.engine == "apptainer":
-            commands.append(
-                ["apptainer", "build", str(self._path("sif.part")), f"docker-archive:{self._path('tar.part')}"]
-            )
+            commands.append(["apptainer", "build", str(self._path("sif.part")), f"docker-archive:{archive}"])
         return commands
 
     def make(
@@ -96,7 +92,7 @@ class Image:
         """Returns the seconds that it took, or None if it was all there."""
         if not rebuild and self.file and self.file.exists():
             return None  # a login node that only submits needs no engine
-        for engine in dict.fromkeys([self.builder, *["apptainer"] * (self.engine == "apptainer")]):
+        for engine in dict.fromkeys([self.builder, self.engine]):
             require_engine(engine)
         if not (commands := self.commands(rebuild=rebuild, use_cache=use_cache)):
             return None
@@ -117,14 +113,7 @@ class Image:
         return time.monotonic() - started
 
     def _call(self, command: list[str], on_line: Callable[[str], None]) -> None:
-        process = subprocess.Popen(
-            command,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            errors="replace",
-        )
+        process = Popen(command, stdin=DEVNULL, stdout=PIPE, stderr=STDOUT, errors="replace")
         with process, self.log.open("a", encoding="utf-8", buffering=1) as log:
             for line in process.stdout or ():
                 log.write(line)
@@ -155,9 +144,8 @@ def image_for(config: Config, build_arguments: Mapping[str, str], registry: str 
     base = build_arguments.get("BASE_DOCKER") or re.findall(r"^ARG BASE_DOCKER=(.+)$", texts[0], re.MULTILINE)[0]
     check_reference("BASE_DOCKER", base)
     builder = container.name if container.name != "apptainer" else usual_engine()
-    image = Image(
-        container.name, builder, tag, base, tuple(options), registry and registry.rstrip("/"), not config.runs_here
-    )
+    registry = registry and registry.rstrip("/")
+    image = Image(container.name, builder, tag, base, tuple(options), registry, not config.runs_here)
     check_reference("--registry", image.name)
     return image
 

@@ -42,7 +42,7 @@ def rows_for(
         "training_precision": config.precision.name,
         "pipeline": os.environ.get("pipeline"),  # noqa: SIM112 (madengine's spelling)
         "args": shlex.join(map(str, entry.overrides)),
-        "tags": ",".join(entry.recipe.tags + ["rehearsal"] * config.rehearse),
+        "tags": ",".join([*entry.recipe.tags, "rehearsal"] if config.rehearse else entry.recipe.tags),
         **vars(built),
         "git_commit": result.git_commit,
         "machine_name": ",".join(result.hardware.get("hosts", [])) or socket.gethostname(),

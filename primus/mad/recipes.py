@@ -37,7 +37,7 @@ class Recipe:
         if not model.startswith("deepseek"):
             model = re.sub(r"_a?[\d.]+b(?=_|$)", lambda size: size[0].upper(), model)
         has_short_name = self.precision == "bf16" and self.model.startswith(("deepseek", "qwen"))
-        return [f"{model}-{self.precision.upper()}-pretrain", *[f"{model}-pretrain"] * has_short_name]
+        return [f"{model}-{self.precision.upper()}-pretrain", *([f"{model}-pretrain"] if has_short_name else [])]
 
     @property
     def names(self) -> list[str]:
@@ -116,11 +116,7 @@ class Entry:
 
 
 def entries_for(
-    recipes: dict[str, Recipe],
-    context: Context,
-    typed: Sequence[Override],
-    catalog: Catalog,
-    saved: Sequence[Override] = (),
+    recipes: dict[str, Recipe], context: Context, typed: Sequence[Override], catalog: Catalog, saved: Sequence[Override]
 ) -> list[Entry]:
     """From weakest to strongest: this machine's engine, the site's file, `saved`, the recipe, context, `typed`."""
     weakest, entries = [Override("container", usual_engine()), *site_overrides(catalog), *saved], []

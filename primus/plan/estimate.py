@@ -78,7 +78,6 @@ def record(plan: Plan) -> dict[str, Any]:
 def plan_document(plan: Plan) -> dict[str, Any]:
     """The answer to `task=plan`."""
     config = plan.config
-    messages = describe_backend(config).collectives(config)
     return {
         "parameters": parameters(config.model),
         **family_of(config).flops(config),
@@ -88,7 +87,7 @@ def plan_document(plan: Plan) -> dict[str, Any]:
         **record(plan),
         "max_local_batch_size": largest_batch(updated(config, {"train.keep_gathered": False})),
         "remedies": list(plan.remedies),
-        "collectives": [asdict(each) | {"bytes": each.bytes} for each in messages],
+        "collectives": [asdict(each) | {"bytes": each.bytes} for each in describe_backend(config).collectives(config)],
         "layouts": [
             {
                 "layout": describe_layout(each.config.parallelism),

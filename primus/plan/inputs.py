@@ -38,11 +38,9 @@ def require_trained_inputs(config: RunConfig) -> None:
 
     folder = RunFolder(config.folder)
     if steps := [step for step in folder.saved_steps() if is_intact(checkpoint_dir(folder, step), POSITION)]:
-        position = read_json(checkpoint_dir(folder, steps[-1]) / POSITION) or {}
-        trained = updated(
-            checkpoint_config(folder, steps[-1]).data, {"tokenizer": trained_tokenizer(folder, steps[-1])}
-        )
-        source_of(config).check_unchanged(config, trained, position["identity"]["fingerprint"])
+        identity = (read_json(checkpoint_dir(folder, steps[-1]) / POSITION) or {})["identity"]
+        data, tokenizer = checkpoint_config(folder, steps[-1]).data, trained_tokenizer(folder, steps[-1])
+        source_of(config).check_unchanged(config, updated(data, {"tokenizer": tokenizer}), identity["fingerprint"])
 
 
 def dry_run_notes(config: RunConfig) -> list[str]:

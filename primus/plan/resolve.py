@@ -13,14 +13,7 @@ from primus.families import for_video_models
 from primus.hardware.environment import required_notes
 from primus.hardware.match import hardware_notes, resolve_hardware
 from primus.kernels.catalog import check_kernels
-from primus.plan.auto import (
-    RUNNERS_UP,
-    has_room_to_keep_gathered,
-    rank_layouts,
-    remedies,
-    resolve_batch_auto,
-    unplanned_notes,
-)
+from primus.plan import auto
 from primus.plan.continuation import continue_run, fixed_batch_notes
 from primus.plan.derive import derive
 from primus.plan.estimate import Plan
@@ -78,19 +71,18 @@ def _estimate(request: Request) -> Plan:
     if objective_of(config).needs_logits and "train.loss" not in request.given:
         config = updated(config, {"train.loss": "plain"})
     request, notes, continues = continue_run(Request(config, request.given))
-    layouts = rank_layouts(request)
-    request = resolve_batch_auto(request, layouts)
+    layouts = auto.rank_layouts(request)
+    request = auto.resolve_batch_auto(request, layouts)
     picked = updated(request.config, {"parallelism": layouts[0].config.parallelism} if layouts else {})
     notes += fixed_batch_notes(picked) if continues else []
     config = derive(Request(picked, request.given))
-    _check_benchmark_settings(config)
     _check_speed_settings(config)
-    notes += describe_backend(config).check(config) + _precision_notes(config) + unplanned_notes(config)
+    notes += describe_backend(config).check(config) + _precision_notes(config) + auto.unplanned_notes(config)
     objective_of(config).check(config)
-    fixes = remedies(request, config)
+    fixes = auto.remedies(request, config)
     if request.config.train.keep_gathered is None:
-        config = updated(config, {"train.keep_gathered": has_room_to_keep_gathered(config)})
-    fitting = [each for each in layouts if each.memory.within(1.0)][: 1 + RUNNERS_UP]
+        config = updated(config, {"train.keep_gathered": auto.has_room_to_keep_gathered(config)})
+    fitting = [each for each in layouts if each.memory.within(1.0)][: 1 + auto.RUNNERS_UP]
     return Plan(config, memory_of(config), tuple(notes), tuple(fixes), tuple(fitting))
 
 
@@ -113,12 +105,12 @@ def _guard(plan: Plan) -> list[str]:
     if memory.within(CLEARLY_OVER):
         return [f"{config.model.name} may run out of memory: it needs {needs}. {advice}"]
     problem = f"{config.model.name} does not fit: it needs {needs}. {advice}"
-    if config.plan.enforce and not (config.dry_run or config.rehearse or unplanned_notes(config)):
+    if config.plan.enforce and not (config.dry_run or config.rehearse or auto.unplanned_notes(config)):
         raise Refusal(f"{problem} task=plan shows where the memory goes, and plan.enforce=false starts it anyway.")
     return [problem]
 
 
-def _check_benchmark_settings(config: RunConfig) -> None:
+def _check_speed_settings(config: RunConfig) -> None:
     if config.train.even_routing and not source_of(config).is_synthetic:
         raise Refusal(
             "train.even_routing=true ignores the router, so the model would learn nothing useful. "
@@ -126,9 +118,6 @@ def _check_benchmark_settings(config: RunConfig) -> None:
         )
     if config.train.even_routing and not config.model.n_moe_layers:
         raise Refusal(f"train.even_routing=true needs experts, and {config.model.name} has none. Leave it out.")
-
-
-def _check_speed_settings(config: RunConfig) -> None:
     if describe_backend(config).CHOOSES_KERNELS:
         check_kernels(config)
     for name in ("tunable_op", "bind_numa"):

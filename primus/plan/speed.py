@@ -1,4 +1,4 @@
-"""A step's time: the backend's work and messages at a few measured shares of the hardware's peaks."""
+"""A step's time: the backend's work and collectives at a few measured shares of the hardware's peaks."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -62,8 +62,8 @@ def speed_of(config: RunConfig) -> Speed | None:
 
 
 def step_seconds(ideal: Ideal, efficiency: Efficiency) -> float:
-    products = ideal.matmul / efficiency.matmul + ideal.attention / efficiency.attention
-    compute = products / (efficiency.amd_compute if ideal.on_amd else 1) + ideal.streaming / efficiency.streaming
+    gemms = ideal.matmul / efficiency.matmul + ideal.attention / efficiency.attention
+    compute = gemms / (efficiency.amd_compute if ideal.on_amd else 1) + ideal.streaming / efficiency.streaming
     hidden = efficiency.overlap * min(ideal.overlapped, compute)
     return (compute + ideal.blocking) / ideal.busy_share + ideal.overlapped - hidden
 
@@ -71,22 +71,22 @@ def step_seconds(ideal: Ideal, efficiency: Efficiency) -> float:
 def ideal_step(config: RunConfig) -> Ideal:
     backend, hw = describe_backend(config), config.hw
     assert hw.bf16_tflops and hw.memory_tb_s
-    work, messages = backend.work(config), backend.collectives(config)
+    work, collectives = backend.work(config), backend.collectives(config)
     # Matrix units take float32 at about an eighth of their BF16 rate.
     peak = hw.bf16_tflops * 1e12 / (8 if config.precision.dtype == "float32" else 1)
     return Ideal(
         matmul=work.matmul_flops / peak + work.fp8_flops / ((hw.fp8_tflops or hw.bf16_tflops) * 1e12),
         attention=work.attention_flops / peak,
         streaming=work.streamed_bytes / (hw.memory_tb_s * 1e12),
-        overlapped=_total_seconds(config, (each for each in messages if each.overlapped)),
-        blocking=_total_seconds(config, (each for each in messages if not each.overlapped)),
+        overlapped=_total_seconds(config, (each for each in collectives if each.overlapped)),
+        blocking=_total_seconds(config, (each for each in collectives if not each.overlapped)),
         busy_share=work.busy_share,
         on_amd=hw.vendor == "amd",
     )
 
 
-def _total_seconds(config: RunConfig, messages: Iterable[Collective]) -> float:
-    return sum(each.calls * call_seconds(config, each) for each in messages)
+def _total_seconds(config: RunConfig, collectives: Iterable[Collective]) -> float:
+    return sum(each.calls * call_seconds(config, each) for each in collectives)
 
 
 def call_seconds(config: RunConfig, message: Collective) -> float:

@@ -177,8 +177,8 @@ def footnotes(runs: Sequence[Run]) -> list[str]:
     for run in runs:
         remarks = [run.result.reason] if run.result.reason else []
         remarks += [*run.result.notes, *describe_changes(run.result.changes)]
-        remarks += ["its expert routing was forced to be even"] * run.result.even_routing
-        remarks += ["its FP8 was emulated on a CPU"] * bool(run.result.engine.get("fp8_emulated"))
+        remarks += ["its expert routing was forced to be even"] if run.result.even_routing else []
+        remarks += ["its FP8 was emulated on a CPU"] if run.result.engine.get("fp8_emulated") else []
         notes += [f"{run.name}: {remark}" for remark in remarks]
     return notes
 

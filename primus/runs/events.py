@@ -10,7 +10,7 @@ from typing import Literal
 from primus.config.convert import spell, to_flat
 from primus.config.schema import Config
 from primus.config.secrets import without_secrets
-from primus.runs.files import Record, append_line, cut_after, read_json, read_lines, write_json
+from primus.runs.files import Record, append_line, cut_after, read_json, records, write_json
 from primus.runs.folder import RunFolder
 
 Level = Literal["info", "warning"]
@@ -60,7 +60,7 @@ def recorded_errors(folder: RunFolder, attempt: str) -> list[RankError]:
 
 
 def read_changes(folder: RunFolder) -> list[Record]:
-    return read_lines(folder.changes_file)
+    return list(records(folder.changes_file))
 
 
 def record_changes(folder: RunFolder, steps_done: int, before: Config, now: Config) -> list[Record]:

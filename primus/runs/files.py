@@ -59,10 +59,6 @@ def read_json(path: Path) -> Record | None:
         return None
 
 
-def read_lines(path: Path) -> list[Record]:
-    return list(records(path))
-
-
 def records(path: Path) -> Iterator[Record]:
     """Those of a JSON-lines file, without any that a kill cut short."""
     with contextlib.suppress(FileNotFoundError), path.open("rb") as file:

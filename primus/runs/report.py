@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from primus.errors import counted
 from primus.runs.comparison import Run, footnotes, readable_rows, readable_speed, scaling_series
 from primus.runs.events import values_over_time
 from primus.runs.files import write_atomically
@@ -70,7 +71,7 @@ def _shared(runs: Sequence[Run]) -> str:
     alike = [values.pop() for values in histories if len(values) == 1]
     if all(run.config.task == "preflight" for run in runs):  # it has no model
         alike = [name for name in alike if name == runs[0].config.hw.name]
-    return " · ".join([f"{len(runs)} run{'s' * (len(runs) > 1)}", *alike])
+    return " · ".join([counted(len(runs), "run"), *alike])
 
 
 def html_table(rows: Sequence[Sequence[str]], statuses: Sequence[str], figures: range) -> str:
@@ -111,7 +112,7 @@ def svg(height_inches: float, draw: Callable[[Axes], None]) -> str:
 
 def run_label(run: Run) -> str:
     label = f"{run.name}: {run.label}" if run.settings else run.label
-    label = "".join(each for each in label if each.isprintable()) + " (rehearsal)" * run.result.rehearsal
+    label = "".join(each for each in label if each.isprintable()) + (" (rehearsal)" if run.result.rehearsal else "")
     return label if len(label) <= 60 else f"{label[:29]}…{label[-30:]}"
 
 
@@ -126,7 +127,7 @@ def _loss(axes: Axes, runs: Sequence[Run]) -> None:
         axes.plot([line["step"] for line in held_out], [line["eval_loss"] for line in held_out], f"C{number % 10}o")
     evaluated = any(run.result.eval_loss is not None for run in runs)
     changed = " (dotted: a resume changed settings)" if any(run.result.changes for run in runs) else ""
-    axes.set(xlabel=f"step{changed}", ylabel="loss" + " (dots: held out)" * evaluated)
+    axes.set(xlabel=f"step{changed}", ylabel="loss (dots: held out)" if evaluated else "loss")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.grid()
     axes.legend(curves, list(map(run_label, runs)), loc="upper left", bbox_to_anchor=(1, 1))
@@ -156,7 +157,7 @@ def _memory(axes: Axes, runs: Sequence[Run]) -> None:
     peaks = [run.result.peak_memory_gib or 0 for run in runs]
     capacities = [f" of {run.config.hw.memory_gib:.0f}" if run.config.hw.memory_gib else "" for run in runs]
     _bars(axes, runs, runs, peaks, [f"{peak:.2f}{of}" for peak, of in zip(peaks, capacities, strict=True)])
-    axes.set_xlabel("GiB on the fullest rank")
+    axes.set_xlabel("GiB on the rank with the highest peak")
 
 
 def _scaling(axes: Axes, series: dict[str, list[Run]]) -> None:

@@ -80,7 +80,7 @@ class Result:
 
     @property
     def marked_status(self) -> str:
-        return self.status + " (rehearsal)" * self.rehearsal
+        return f"{self.status} (rehearsal)" if self.rehearsal else self.status
 
 
 def read_result(folder: RunFolder) -> Result:

@@ -42,10 +42,6 @@ def write_points(path: Path, points: Sequence[Sequence[str]]) -> None:
     write_json(points_file(path), {"format_version": FORMAT_VERSION, "points": points})
 
 
-def write_point(run: RunFolder, points: Sequence[Sequence[str]]) -> None:
-    write_json(run.point_file, {"overrides": points[int(run.path.name)]})
-
-
 def number_points(earlier: Sequence[list[str]], wanted: Sequence[Sequence[str]]) -> tuple[list[list[str]], list[int]]:
     """All the sweep's points, with the new ones at the end; and the number of each that is wanted."""
     points = list(earlier)

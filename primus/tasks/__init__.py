@@ -17,7 +17,7 @@ from primus.runs.events import announce
 from primus.runs.files import write_atomically
 from primus.runs.folder import RunFolder
 from primus.runs.result import Result
-from primus.tasks.summary import show_header, show_summary
+from primus.tasks.summary import header_rows, show_summary
 from primus.terminal import Output
 from primus.weights.source import download
 from primus.worker.rank import Rank
@@ -48,14 +48,13 @@ class Task:
 
     def label(self, config: Config) -> list[str]:
         """The words of the default `run.name`."""
-        return [self.name, *setup_label(config)]
+        return [self.name, config.model.name, config.hw.name, config.precision.name]
 
     def check(self, config: Config) -> None:
         """Refuses a request that cannot work, before anything is derived."""
 
     def resolve_inputs(self, config: RunConfig, given: frozenset[str]) -> tuple[RunConfig, list[str]]:
         """Checks what it reads. Returns the config with whatever that decides, and notes."""
-
         config = resolve_weights_and_data(config, given)
         return config, dry_run_notes(config) if config.dry_run else []
 
@@ -85,8 +84,10 @@ class Task:
         return {"data": " ".join([plan.config.data.name, spell(plan.config.data.path or "")]).strip()}
 
     def header(self, plan: Plan, output: Output) -> None:
-
-        show_header(plan, self.rows(plan), output)
+        output.say(plan.config.run.name, "bold")
+        output.rows(header_rows(plan, self.rows(plan)) if self.builds_model else self.rows(plan).items())
+        for note in plan.notes:
+            output.warn(note)
 
     def dry_run_details(self, config: RunConfig) -> tuple[dict[str, str], dict[str, Any]]:
         """Its own sections of a dry run, by heading; and its own keys of the JSON document."""
@@ -95,12 +96,7 @@ class Task:
         return {f"{config.backend.name} options": listed}, {"backend_options": options}
 
     def summary(self, config: RunConfig, folder: RunFolder, result: Result, output: Output) -> None:
-
         show_summary(config, folder, result, output)
-
-
-def setup_label(config: Config) -> list[str]:
-    return [config.model.name, config.hw.name, config.precision.name]
 
 
 def prepare_data_on_rank(config: RunConfig, folder: RunFolder, rank: int) -> int | None:

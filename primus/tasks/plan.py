@@ -3,24 +3,20 @@
 from collections.abc import Sequence
 from typing import Any
 
-from primus.config.schema import Config, RunConfig
+from primus.config.schema import RunConfig
 from primus.plan.derive import describe_layout
 from primus.plan.estimate import MEDIAN_MEMORY_ERROR, MEDIAN_SPEED_ERROR, Plan, has_published_runs, plan_document
 from primus.plugins import family_of
 from primus.runs.comparison import readable_bytes
-from primus.tasks import Task, setup_label
 from primus.tasks.summary import Rows, pace_of, time_span
-from primus.tasks.train import describe_training
+from primus.tasks.train import Training, describe_training
 from primus.terminal import Output
 
 _TEXT_COLUMNS, _WIDEST_BAR = 29, 60
 
 
-class Estimation(Task):
-    name, starts = "plan", False
-
-    def label(self, config: Config) -> list[str]:
-        return setup_label(config)
+class Estimation(Training):
+    name, starts, trains = "plan", False, False
 
     def answer(self, plan: Plan, output: Output) -> dict[str, Any]:
         answer = plan_document(plan)

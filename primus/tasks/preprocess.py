@@ -48,7 +48,6 @@ class Preprocessing(Task):
 
 def tokenise(config: RunConfig, output: Output) -> dict[str, Any] | None:
     """Fills the token cache here, so that broken text is refused before a folder or a GPU is taken."""
-
     columns = (TextColumn("tokenising"), BarColumn(), DownloadColumn())
     with Progress(*columns, console=output.console, transient=True, disable=not output.console.is_terminal) as bar:
         task, last_line = bar.add_task("", visible=False), time.monotonic()

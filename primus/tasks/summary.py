@@ -31,10 +31,9 @@ def held_out(loss: float, perplexity: float | None) -> str:
     return f"loss {loss:.4f}" + (f", perplexity {perplexity:,.2f}" if perplexity else "")
 
 
-def show_header(plan: Plan, own_rows: dict[str, str], output: Output) -> None:
+def header_rows(plan: Plan, own_rows: dict[str, str]) -> Rows:
     config = plan.config
     precision = config.precision.name + (" (emulated)" if config.on_cpu and config.precision.scaling else "")
-    output.say(config.run.name, "bold")
     rows = {
         "model": f"{config.model.name}, {parameters(config.model):,} parameters, on {config.backend.name}",
         "hardware": f"{config.nodes} x {config.gpus_per_node} {config.hw.name}, {precision}",
@@ -44,10 +43,8 @@ def show_header(plan: Plan, own_rows: dict[str, str], output: Output) -> None:
         "weights": config.checkpoint.init_from,
         "recipe": config.recipe,
     }
-    output.rows((label, value) for label, value in rows.items() if isinstance(value, str))
-    output.rows(plan_rows(plan) if task_of(config).trains else [])
-    for note in plan.notes:
-        output.warn(note)
+    estimates = plan_rows(plan) if task_of(config).trains else []
+    return [(label, value) for label, value in rows.items() if isinstance(value, str)] + estimates
 
 
 def show_summary(config: RunConfig, folder: RunFolder, result: Result, output: Output) -> None:

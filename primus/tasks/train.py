@@ -3,7 +3,7 @@
 from primus.config.schema import Config, RunConfig
 from primus.plan.estimate import Plan
 from primus.plugins import family_of
-from primus.tasks import Task, setup_label
+from primus.tasks import Task
 from primus.worker.rank import Rank
 
 
@@ -11,7 +11,7 @@ class Training(Task):
     name, trains = "train", True
 
     def label(self, config: Config) -> list[str]:
-        return setup_label(config)
+        return super().label(config)[1:]
 
     def rows(self, plan: Plan) -> dict[str, str]:
         config, train = plan.config, plan.config.train

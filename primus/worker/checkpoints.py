@@ -53,9 +53,8 @@ class Saver:
     def save(self, step: int) -> None:
         self.wait()
         started = time.perf_counter()
-        state = {
-            name: _on_host(tensor) for name, tensor in (saved_state(self._engine) | random_state(self._world)).items()
-        }
+        live = saved_state(self._engine) | random_state(self._world)
+        state = {name: _on_host(tensor) for name, tensor in live.items()}
         position = {key: value for each in self._world.gather(self._loader.position()) for key, value in each.items()}
         self._pending = self._thread.submit(self._write, step, state, position, time.perf_counter() - started)
 

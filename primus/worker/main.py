@@ -37,14 +37,13 @@ from primus.worker.rank import Rank, Signals, Watchdog
 def main(arguments: Sequence[str]) -> NoReturn:
     verb, path, *rest = arguments
     use_copies(RunFolder(Path(path)).plugins)
-    match verb:
-        case "run":
-            run_rank(FollowedFolder(Path(path)))
-        case "export":
-            from primus.worker.export import export_weights
+    if verb == "run":
+        run_rank(FollowedFolder(Path(path)))
+    if verb == "export":
+        from primus.worker.export import export_weights
 
-            export_weights(RunFolder(Path(path)), int(rest[0]), Path(rest[1]), ExportOptions(**json.loads(rest[2])))
-            _exit(0)
+        export_weights(RunFolder(Path(path)), int(rest[0]), Path(rest[1]), ExportOptions(**json.loads(rest[2])))
+        _exit(0)
     sys.exit(f"{verb} is not something that a worker does.")
 
 

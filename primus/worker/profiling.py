@@ -22,7 +22,7 @@ def profiled(stem: Path | None, device: torch.device) -> Iterator[dict[str, floa
         yield {}
         return
     on_gpu, figures = device.type == "cuda", dict[str, float]()
-    activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu]
+    activities = [ProfilerActivity.CPU, ProfilerActivity.CUDA] if on_gpu else [ProfilerActivity.CPU]
     stem.parent.mkdir(parents=True, exist_ok=True)
     if on_gpu:
         torch.cuda.memory._record_memory_history(stacks="python")

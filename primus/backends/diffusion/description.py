@@ -3,17 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from primus.backends.costs import (
-    ADAM_BYTES,
-    EAGER_CAST_BYTES,
-    EAGER_CAST_SCRATCH_BYTES,
-    ITEM_BYTES,
-    Collective,
-    Tensors,
-    Work,
-    casts_eagerly,
-    fsdp_traffic,
-)
+from primus.backends import costs
+from primus.backends.costs import Collective, Tensors, Work
 from primus.config.schema import Config, RunConfig
 from primus.data.video.shapes import PATCH
 from primus.errors import Refusal, one_of
@@ -95,7 +86,7 @@ def _sizes(config: RunConfig) -> _Sizes:
         replicated = (8 * model.n_layers + 2) * model.dim
     return _Sizes(
         dtype=dtype,
-        item=ITEM_BYTES[dtype],
+        item=costs.ITEM_BYTES[dtype],
         shards=shards,
         uses_fsdp=config.world_size > 1 or dtype != "float32",
         tokens=config.train.local_batch_size * -(-tokens_per_sample(config) // layout.cp),
@@ -116,8 +107,8 @@ def tensors(config: RunConfig) -> Tensors:
     gradients += 0 if config.lora.rank else 4 * in_float32
     kept, whole = _kept_by_block(config, size), _saved_by_block(config, size)
     in_flight = size.tokens * (2 * size.item * model.ffn_dim + 4 * model.dim) + _saved_outside(config, size)
-    if casts_eagerly(config):
-        in_flight += size.tokens * model.ffn_dim * EAGER_CAST_SCRATCH_BYTES
+    if costs.casts_eagerly(config):
+        in_flight += size.tokens * model.ffn_dim * costs.EAGER_CAST_SCRATCH_BYTES
     recomputed = whole * (kept != whole)
     whole_blocks = model.n_layers + 1 if config.train.keep_gathered else 2
     reduced = (size.item + 4) * size.trained_block * size.uses_fsdp
@@ -176,7 +167,7 @@ def collectives(config: RunConfig) -> list[Collective]:
     ]
     shards, replicas, found = (size.shards, 1), (layout.dp_replicate, size.shards), []
     for unit, dtype, weights, trained, count, reshards in units:
-        found += fsdp_traffic(
+        found += costs.fsdp_traffic(
             unit, dtype, weights, trained, passes=count * passes, reshards=reshards, shards=shards, replicas=replicas
         )
     if trains_all:
@@ -195,13 +186,13 @@ def work(config: RunConfig) -> Work:
     gemms = samples * matmul * (2 + (not config.lora.rank) + (train.activation_checkpoint != "none"))
     trained = (config.model.n_layers * size.trained_block + size.trained_outer) / size.shards
     streamed = train.grad_accum * config.model.n_layers * _saved_by_block(config, size) * (6 if train.compile else 10)
-    if casts_eagerly(config):
+    if costs.casts_eagerly(config):
         # Six layers of `dim` by `dim` see every token, and so do the two of the feed-forward.
         operands = size.tokens * (14 * config.model.dim + 2 * config.model.ffn_dim) + size.block
-        streamed += train.grad_accum * config.model.n_layers * operands * EAGER_CAST_BYTES
+        streamed += train.grad_accum * config.model.n_layers * operands * costs.EAGER_CAST_BYTES
     return Work(
         matmul_flops=0 if config.precision.scaling else gemms,
         fp8_flops=gemms if config.precision.scaling else 0,
         attention_flops=samples * attention * (3 + (train.activation_checkpoint == "full")),
-        streamed_bytes=streamed + ADAM_BYTES * trained,
+        streamed_bytes=streamed + costs.ADAM_BYTES * trained,
     )

@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from primus.backends import check_kind, check_words
+from primus.backends import check_architecture, check_kind, check_words
 from primus.backends.megatron import transformer_engine
 from primus.backends.megatron.costs import collectives as collectives
 from primus.backends.megatron.costs import expert_tp, micro_batch_size, stage_layers, uses_fsdp
@@ -29,7 +29,6 @@ UNPLANNED_OPTIONS = (
     *("activation_func_fp8_input_store", "attention_backend", "cpu_offloading", "disable_parameter_transpose_cache"),
     *("grad_reduce_in_fp32", "moe_expert_capacity_factor", "moe_token_dispatcher_type", "recompute_modules"),
 )
-FAMILIES = ("llama3", "qwen3", "deepseek_v3")
 ATTENTION = ("auto", "sdpa", "sdpa_flash", "sdpa_efficient", "sdpa_cudnn", "sdpa_math", "flash")
 
 _OF_THE_DISTRIBUTED_OPTIMIZER = (
@@ -65,10 +64,7 @@ def native_options(config: RunConfig) -> dict[str, Any]:
 
 def _check_model(config: RunConfig) -> None:
     model = config.model
-    if model.architecture not in FAMILIES:
-        raise Refusal(
-            f"backend=megatron has no {model.family} models, which {model.name} is. It has {one_of(FAMILIES)}."
-        )
+    check_architecture(config, ("llama3", "qwen3", "deepseek_v3"))
     if model.architecture == "llama3" and model.moe.n_experts:
         raise Refusal("A Llama has no experts. Use a Qwen3 model, or model.moe.n_experts=0.")
     if model.architecture == "qwen3" and (model.rope_scaling != 1 or model.moe.n_dense_layers):
@@ -126,7 +122,7 @@ def _check_kernels(config: RunConfig) -> None:
     if config.kernels.grouped_mm not in ("auto", "loop"):
         raise Refusal(
             f"backend=megatron has no kernels.grouped_mm={config.kernels.grouped_mm}. "
-            "Use loop, or auto, which is Transformer Engine's grouped product where that is installed."
+            "Use loop, or auto, which is Transformer Engine's grouped GEMM where that is installed."
         )
 
 

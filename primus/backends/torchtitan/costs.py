@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import astuple
 
 from primus.backends.costs import ADAM_BYTES, EAGER_CAST_BYTES, Collective, Work, fsdp_traffic, item_bytes
 from primus.backends.torchtitan import placement
@@ -85,18 +85,9 @@ def _activations(config: RunConfig, schedule: Schedule, counts: Counter[Kind]) -
     yield Collective("send_recv", "activations", "pp", layout.pp, stages_apart, dtype, hidden // layout.tp, calls)
 
 
-class _Cost(NamedTuple):
-    """Of one layer and one microbatch."""
-
-    matmul_flops: float = 0
-    fp8_flops: float = 0
-    attention_flops: float = 0
-    streamed_bytes: float = 0
-
-
 def work(config: RunConfig) -> Work:
     schedule, units = placement.schedule(config), placement.units(config.model, config.parallelism)
-    costs = {kind: _cost(config, kind, schedule.tokens) for kind in units}
+    costs = {kind: astuple(_layer_work(config, kind, schedule.tokens)) for kind in units}
     passes = schedule.microbatches * config.train.grad_accum
     busy = schedule.microbatches / (schedule.microbatches + (config.parallelism.pp - 1) / schedule.chunks)
 
@@ -111,13 +102,14 @@ def work(config: RunConfig) -> Work:
     return max(stages, key=lambda stage: stage.matmul_flops + stage.fp8_flops + stage.attention_flops)
 
 
-def _cost(config: RunConfig, kind: Kind, tokens: int) -> _Cost:
+def _layer_work(config: RunConfig, kind: Kind, tokens: int) -> Work:
+    """Of one microbatch."""
     model, layout, train = config.model, config.parallelism, config.train
     if kind == "embedding":
-        return _Cost()
+        return Work()
     if kind == "head":
         logits = tokens * model.vocab_size / layout.tp
-        return _Cost(6 * logits * model.dim, streamed_bytes=logits * _LOGIT_BYTES[train.loss])
+        return Work(6 * logits * model.dim, streamed_bytes=logits * _LOGIT_BYTES[train.loss])
 
     passes = 3 + _RECOMPUTED[train.activation_checkpoint]  # the backward pass costs two forward ones
     linear = [each for each in placement.units(model, layout)[kind][0].weights if each.role == "linear"]
@@ -131,13 +123,11 @@ def _cost(config: RunConfig, kind: Kind, tokens: int) -> _Cost:
     streamed = 2 * passes * tokens * block_footprint(config, moe=kind == "moe").whole
     streamed += sum(unit.elements for unit in placement.units(model, layout)[kind]) * 4 * item_bytes(config)
     streamed *= 1 if train.compile else _UNFUSED_PASSES
-    if config.precision.scaling:
-        operands = sum(tokens * (weight.rows + weight.columns) + weight.size for weight in linear)
-        streamed += operands * _cast_bytes(config)
     experts = 2 * passes * tokens * routed
     if config.precision.scaling:
-        return _Cost(experts, gemms, attention, streamed)
-    return _Cost(experts + gemms, 0, attention, streamed)
+        operands = sum(tokens * (weight.rows + weight.columns) + weight.size for weight in linear)
+        return Work(experts, gemms, attention, streamed + operands * _cast_bytes(config))
+    return Work(experts + gemms, 0, attention, streamed)
 
 
 def _cast_bytes(config: RunConfig) -> float:

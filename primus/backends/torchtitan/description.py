@@ -7,13 +7,13 @@ from typing import Any
 
 import yaml
 
-from primus.backends import check_kind, check_words
+from primus.backends import check_architecture, check_kind, check_words
 from primus.backends.torchtitan.costs import collectives as collectives
 from primus.backends.torchtitan.costs import work as work
 from primus.backends.torchtitan.memory import tensors as tensors
 from primus.backends.torchtitan.placement import reshard_policy
 from primus.config.schema import Config, RunConfig
-from primus.errors import Refusal, did_you_mean, one_of
+from primus.errors import Refusal, did_you_mean
 from primus.kernels.catalog import is_installed
 from primus.plugins import task_of
 
@@ -35,7 +35,6 @@ UNPLANNED_OPTIONS = (
 )
 
 CHOOSES_KERNELS = EMULATES_FP8 = True
-FAMILIES = ("llama3", "qwen3", "deepseek_v3")
 TURBO_MXFP8 = "primus_turbo.mxfp8"
 """Primus's own converter, for AMD's GPUs."""
 
@@ -111,7 +110,7 @@ def batch_unit(config: Config) -> int:
 
 def native_options(config: RunConfig) -> dict[str, Any]:
     train, optimizer, layout = config.train, config.optimizer, config.parallelism
-    compiled = ["model"] * bool(train.compile) + ["loss"] * (train.loss == "compiled")
+    compiled = [part for part, is_on in (("model", train.compile), ("loss", train.loss == "compiled")) if is_on]
     options = {
         "debug.seed": config.seed,
         "debug.moe_force_load_balance": train.even_routing,
@@ -172,10 +171,7 @@ def _quantization(config: RunConfig) -> dict[str, Any]:
 
 def _check_model(config: RunConfig) -> None:
     model = config.model
-    if model.architecture not in FAMILIES:
-        raise Refusal(
-            f"backend=torchtitan has no {model.family} models, which {model.name} is. It has {one_of(FAMILIES)}."
-        )
+    check_architecture(config, ("llama3", "qwen3", "deepseek_v3"))
     if model.architecture == "llama3" and (model.moe.n_experts or model.head_size * model.n_heads != model.dim):
         raise Refusal("TorchTitan's Llama has no experts and no model.head_dim of its own. Use a Qwen3 model.")
     if model.architecture == "qwen3" and (model.rope_scaling != 1 or model.moe.n_dense_layers):

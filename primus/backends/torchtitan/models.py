@@ -23,7 +23,6 @@ from primus.backends.torchtitan.description import native_options
 from primus.backends.torchtitan.layers import LeanMoE, register_converter
 from primus.backends.torchtitan.patches import chosen
 from primus.config.schema import RunConfig
-from primus.config.schema.model import Model
 
 _ENDS = ("tok_embeddings", "norm", "output")
 
@@ -55,47 +54,27 @@ def model_args(config: RunConfig) -> Any:
         "max_seq_len": config.train.seq_len,
     }
     if model.architecture == "llama3":
-        return TransformerModelArgs(**shared, **_llama(model))
+        # TorchTitan takes the feed-forward size as int(multiplier * int(8 * dim / 3)).
+        feed_forward = {"ffn_dim_multiplier": (model.ffn_dim + 0.5) / int(8 * model.dim / 3), "multiple_of": 1}
+        scaling = RoPEScalingArgs(model.rope_scaling, original_max_position_embeddings=model.rope_original_len)
+        return TransformerModelArgs(**shared, **feed_forward, n_kv_heads=model.kv_heads, rope_scaling_args=scaling)
     shared |= {"moe_inter_dim": model.moe.ffn_dim, "moe_args": _experts(config)}
     if model.architecture == "qwen3":
-        return Qwen3ModelArgs(**shared, **_qwen(model))
-    return DeepSeekV3ModelArgs(**shared, **_deepseek(model, config.uses_yarn))
-
-
-def _llama(model: Model) -> dict[str, Any]:
-    # TorchTitan takes the feed-forward size as int(multiplier * int(8 * dim / 3)).
-    multiplier = (model.ffn_dim + 0.5) / int(8 * model.dim / 3)
-    scaling = RoPEScalingArgs(model.rope_scaling, original_max_position_embeddings=model.rope_original_len)
-    return {
-        "n_kv_heads": model.kv_heads,
-        "ffn_dim_multiplier": multiplier,
-        "multiple_of": 1,
-        "rope_scaling_args": scaling,
-    }
-
-
-def _qwen(model: Model) -> dict[str, Any]:
-    return {
-        "n_kv_heads": model.kv_heads,
-        "head_dim": model.head_size,
-        "hidden_dim": model.ffn_dim,
-        "moe_enabled": model.n_moe_layers > 0,
-    }
-
-
-def _deepseek(model: Model, with_yarn: bool) -> dict[str, Any]:
-    return {
-        "inter_dim": model.ffn_dim,
-        "n_dense_layers": model.n_layers - model.n_moe_layers,
-        "q_lora_rank": model.mla.q_rank,
-        "kv_lora_rank": model.mla.kv_rank,
-        "qk_nope_head_dim": model.mla.nope_head_dim,
-        "qk_rope_head_dim": model.mla.rope_head_dim,
-        "v_head_dim": model.mla.v_head_dim,
-        "mscale": model.mla.yarn_mscale,
-        "rope_factor": model.rope_scaling if with_yarn else 1.0,
-        "original_seq_len": model.rope_original_len,
-    }
+        heads = {"n_kv_heads": model.kv_heads, "head_dim": model.head_size}
+        return Qwen3ModelArgs(**shared, **heads, hidden_dim=model.ffn_dim, moe_enabled=model.n_moe_layers > 0)
+    return DeepSeekV3ModelArgs(
+        **shared,
+        inter_dim=model.ffn_dim,
+        n_dense_layers=model.n_layers - model.n_moe_layers,
+        q_lora_rank=model.mla.q_rank,
+        kv_lora_rank=model.mla.kv_rank,
+        qk_nope_head_dim=model.mla.nope_head_dim,
+        qk_rope_head_dim=model.mla.rope_head_dim,
+        v_head_dim=model.mla.v_head_dim,
+        mscale=model.mla.yarn_mscale,
+        rope_factor=model.rope_scaling if config.uses_yarn else 1.0,
+        original_seq_len=model.rope_original_len,
+    )
 
 
 def _experts(config: RunConfig) -> MoEArgs:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from primus.config.schema import Config, RunConfig
 from primus.config.schema.model import Model
+from primus.errors import counted
 
 FRAME_STRIDE = 4
 """The VAE gives the first frame a latent of its own, and one to every four after it."""
@@ -22,7 +23,7 @@ class Shape(NamedTuple):
     width: int
 
     def __str__(self) -> str:
-        return f"{self.frames} frame{'s' * (self.frames > 1)} of {self.height}x{self.width}"
+        return f"{counted(self.frames, 'frame')} of {self.height}x{self.width}"
 
 
 def clip_shape(config: Config) -> Shape:

@@ -9,14 +9,7 @@ from primus.config.places import absolute, is_writable, user_cache
 from primus.config.schema import RunConfig
 from primus.config.schema.launch import Container, listed
 from primus.errors import Refusal, one_of
-from primus.launchers.containers.engines import (
-    DEFAULT_IMAGE,
-    ENGINES,
-    EngineUnavailable,
-    image_id,
-    is_file_image,
-    require_engine,
-)
+from primus.launchers.containers import engines
 from primus.launchers.containers.mounts import Mount, fewest, run_mounts
 from primus.launchers.containers.process import library_variables
 
@@ -32,8 +25,8 @@ def resolve_container(config: RunConfig) -> tuple[RunConfig, list[str]]:
     container = config.container
     if container.name == "none":
         return config, []
-    if container.name not in ENGINES:
-        raise Refusal(f"container={container.name} is not an engine that Primus drives. Use {one_of(ENGINES)}.")
+    if container.name not in engines.ENGINES:
+        raise Refusal(f"container={container.name} is not an engine that Primus drives. Use {one_of(engines.ENGINES)}.")
     _check_words(container)
     if config.runs_here and not is_writable(user_cache()):
         raise Refusal(
@@ -69,15 +62,15 @@ def _image(container: Container) -> str:
     if container.name != "apptainer":
         if (container.image or "").endswith(".sif"):
             raise Refusal(f"container.image={container.image} is Apptainer's kind of image. Use container=apptainer.")
-        check_reference("container.image", container.image or DEFAULT_IMAGE)
-        return container.image or DEFAULT_IMAGE
+        check_reference("container.image", container.image or engines.DEFAULT_IMAGE)
+        return container.image or engines.DEFAULT_IMAGE
     if container.archive:
         raise Refusal("container.archive is for Docker and Podman. Give Apptainer a file as container.image.")
     if not container.image:
         raise Refusal("container=apptainer needs container.image=FILE.sif. `mad build container=apptainer` makes one.")
-    if not is_file_image(container) and "://" not in container.image:
+    if not engines.is_file_image(container) and "://" not in container.image:
         raise Refusal(f"Apptainer needs a file or a URI, such as container.image=docker://{container.image}.")
-    return absolute(container.image) if is_file_image(container) else container.image
+    return absolute(container.image) if engines.is_file_image(container) else container.image
 
 
 def _check_words(container: Container) -> None:
@@ -106,12 +99,13 @@ def _check_engine(config: RunConfig) -> list[str]:
     if not config.runs_here:
         return []
     try:
-        require_engine(engine)
-    except EngineUnavailable as unavailable:
+        engines.require_engine(engine)
+    except engines.EngineUnavailable as unavailable:
         if not config.dry_run:
             raise
         return [str(unavailable)]
-    if engine == "apptainer" or image.startswith("localhost/") or config.container.archive or image_id(engine, image):
+    is_local = engine == "apptainer" or image.startswith("localhost/") or config.container.archive
+    if is_local or engines.image_id(engine, image):
         return []
     return [f"{engine} must first pull {image}, which can take long. Rank 0's log shows how far it is."]
 

@@ -11,12 +11,12 @@ from pathlib import Path
 
 from primus.config.schema.launch import Container
 from primus.errors import Refusal, one_of
+from primus.hardware.host import ask
 
 ENGINES = ("docker", "podman", "apptainer")
 REPOSITORY = "localhost/primus"
 """With a host's name, so that no engine looks for a stranger's `primus` on Docker Hub."""
 DEFAULT_IMAGE = f"{REPOSITORY}:latest"
-ANSWER_SECONDS = 30
 
 
 class EngineUnavailable(Refusal):
@@ -96,18 +96,6 @@ def provide_image(container: Container) -> None:
             f"{engine} has no image {image} on this machine. Build it with `mad build container={engine}`, "
             "or set container.image or container.archive."
         )
-
-
-def ask(command: list[str], seconds: float | None = ANSWER_SECONDS) -> "subprocess.CompletedProcess[str]":
-    """A client that cannot start, or hangs, has failed like any other."""
-    try:
-        return subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace", timeout=seconds
-        )
-    except subprocess.TimeoutExpired:
-        return subprocess.CompletedProcess(command, 1, "", f"no answer in {seconds} s")
-    except OSError as error:
-        return subprocess.CompletedProcess(command, 1, "", str(error))
 
 
 def last_words(text: str) -> str:

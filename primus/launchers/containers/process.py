@@ -24,8 +24,9 @@ from primus.config.places import CODE_ROOT, absolute, worker_command
 from primus.config.schema import RunConfig
 from primus.config.schema.launch import Container, listed
 from primus.hardware.detect import MASKS
+from primus.hardware.host import ask
 from primus.hardware.match import AMD_DRIVER
-from primus.launchers.containers.engines import ask, is_rootless
+from primus.launchers.containers.engines import is_rootless
 from primus.launchers.containers.mounts import Mount, fewest
 from primus.launchers.lifeline import prepare_rank
 

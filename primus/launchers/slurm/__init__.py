@@ -17,7 +17,6 @@ from typing import IO, Any
 
 from primus.config.places import CODE_ROOT
 from primus.config.schema import Config, RunConfig
-from primus.config.schema.launch import LauncherSettings
 from primus.errors import Refusal
 from primus.launchers import Job, JobState, Launcher, Ticket
 from primus.launchers.containers.engines import require_image_files
@@ -60,7 +59,20 @@ class Slurm(Launcher):
     name, title = "slurm", "Slurm"
 
     def check(self, config: Config) -> None:
-        check_launcher(config.launcher)
+        launcher = config.launcher
+        if launcher.time:
+            time_limit_seconds(launcher.time)
+        texts = {name: value for name, value in vars(launcher).items() if isinstance(value, str) and name != "setup"}
+        for command in ("sbatch", "srun"):
+            for name, value in getattr(launcher, command).items():
+                if not re.fullmatch(r"[a-z][a-z0-9_-]+", name):
+                    raise Refusal(f"launcher.{command}.{name} is not an option's long name, such as mail-type.")
+                if instead := _RESERVED.get(name.replace("_", "-")):
+                    raise Refusal(f"launcher.{command}.{name} is set by Primus. Use {instead}.")
+                texts[f"{command}.{name}"] = value
+        for name, value in texts.items():
+            if not value.isprintable():
+                raise Refusal(f"launcher.{name} has a line break or a control character. Keep it to one line.")
 
     def obstacle(self, config: RunConfig) -> str | None:
         if not shutil.which("sbatch"):
@@ -77,9 +89,10 @@ class Slurm(Launcher):
         return not (config.launcher.use_allocation and "SLURM_JOB_ID" in os.environ)
 
     def command(self, config: RunConfig, root: Path, runs: int = 1, earlier: int = 0) -> tuple[str, str]:
-        if self.queues(config):
-            return "Batch script", batch_script(config, next_submission(root, earlier), runs)
-        return "Command, in this allocation", step_script(config, next_submission(root))
+        if not self.queues(config):
+            return "Command, in this allocation", step_script(config, next_submission(root))
+        task = shlex.join(step_command(config, submission := next_submission(root, earlier), "slurm-task"))
+        return "Batch script", _executor(config, submission, runs)._make_submission_file_text(task, "")
 
     def code_root(self, root: Path) -> Path:
         return next_submission(root) / "code"
@@ -88,9 +101,8 @@ class Slurm(Launcher):
         per_node = min(ranks, config.gpus_per_node)
         options = {"nodes": -(-ranks // per_node), "ntasks": ranks, "ntasks-per-node": per_node}
         options |= {name: value for name, value in sbatch_options(config).items() if name in _FOR_SRUN_TOO}
-        words = [f"--{name}" if value is True else f"--{name}={value}" for name, value in options.items()]
         mpi = [] if "mpi" in config.launcher.srun else ["--mpi=pmix"]
-        return ["srun", *words, *srun_options(config), *mpi]
+        return ["srun", *_words(options), *srun_options(config), *mpi]
 
     def prepare(self, config: RunConfig) -> None:
         require_image_files(config.container)
@@ -174,8 +186,7 @@ class AllocationJob:
 def step_script(config: RunConfig, submission: Path) -> str:
     """What starts the ranks inside an allocation."""
     size = shape(config)
-    size["ntasks"] = size["nodes"] * size["ntasks-per-node"]
-    options = [*(f"--{name}={value}" for name, value in size.items()), "--overlap", *srun_options(config)]
+    options = [*_words(size | {"ntasks": math.prod(size.values()), "overlap": True}), *srun_options(config)]
     srun = shlex.join(["srun", *options, *step_command(config, submission, "slurm-task")])
     return "\n".join([*config.launcher.setup_lines, f"exec {srun}"])
 
@@ -189,9 +200,7 @@ def _withdraw(submission: Path) -> None:
 
 def _prepare(submission: Path, folders: Sequence[RunFolder]) -> None:
     leave_out = shutil.ignore_patterns("__pycache__", "conf", "sweeps")
-    shutil.copytree(
-        CODE_ROOT / "primus", submission / "code" / "primus", ignore=leave_out, copy_function=shutil.copyfile
-    )
+    shutil.copytree(CODE_ROOT / "primus", submission / "code/primus", ignore=leave_out, copy_function=shutil.copyfile)
     write_atomically(submission / "runs.json", json.dumps([str(folder.path) for folder in folders]))
 
 
@@ -206,22 +215,6 @@ def time_limit_seconds(text: str) -> float:
     units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
     seconds = int(match[1] or 0) * 86400 + sum(part * unit for part, unit in zip(parts, units, strict=False))
     return math.ceil(seconds / 60) * 60 or math.inf  # Slurm rounds up to minutes, and reads 0 as no limit
-
-
-def check_launcher(launcher: LauncherSettings) -> None:
-    if launcher.time:
-        time_limit_seconds(launcher.time)
-    texts = {name: value for name, value in vars(launcher).items() if isinstance(value, str) and name != "setup"}
-    for command in ("sbatch", "srun"):
-        for name, value in getattr(launcher, command).items():
-            if not re.fullmatch(r"[a-z][a-z0-9_-]+", name):
-                raise Refusal(f"launcher.{command}.{name} is not an option's long name, such as mail-type.")
-            if instead := _RESERVED.get(name.replace("_", "-")):
-                raise Refusal(f"launcher.{command}.{name} is set by Primus. Use {instead}.")
-            texts[f"{command}.{name}"] = value
-    for name, value in texts.items():
-        if not value.isprintable():
-            raise Refusal(f"launcher.{name} has a line break or a control character. Keep it to one line.")
 
 
 def shape(config: RunConfig) -> dict[str, int]:
@@ -248,7 +241,10 @@ def sbatch_options(config: RunConfig) -> dict[str, Any]:
 def srun_options(config: RunConfig) -> list[str]:
     # Since Slurm 22.05, srun does not inherit --cpus-per-task.
     options = {"kill-on-bad-exit": "1", "cpus-per-task": config.launcher.cpus_per_task, "export": "ALL"}
-    options |= _flags(config.launcher.srun)
+    return _words(options | _flags(config.launcher.srun))
+
+
+def _words(options: dict[str, Any]) -> list[str]:
     return [f"--{name}" if value is True else f"--{name}={value}" for name, value in options.items() if value]
 
 
@@ -276,11 +272,6 @@ def _executor(config: RunConfig, submission: Path, runs: int) -> Any:
     if runs > 1:
         made.parameters["map_count"] = runs
     return made
-
-
-def batch_script(config: RunConfig, submission: Path, runs: int = 1) -> str:
-    command = shlex.join(step_command(config, submission, "slurm-task"))
-    return _executor(config, submission, runs)._make_submission_file_text(command, "")
 
 
 def step_command(config: RunConfig, submission: Path, verb: str) -> list[str]:

@@ -2,10 +2,10 @@
 
 import os
 import shutil
-import subprocess
 import time
 from collections.abc import Iterable
 
+from primus.hardware.host import ask
 from primus.launchers import JobState, SchedulerError
 
 _WAITING = {"PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD", "SUSPENDED"}
@@ -57,10 +57,6 @@ def exceeded_limit(job_id: str) -> str | None:
 def call(*command: str) -> str:
     # SQUEUE_PARTITION and its like would hide jobs.
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("SQUEUE_", "SCANCEL_"))}
-    try:
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace", env=environment, timeout=60)
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise SchedulerError(f"{command[0]}: {error}") from None
-    if done.returncode:
+    if (done := ask(list(command), 60, environment)).returncode:
         raise SchedulerError(done.stderr.strip())
     return done.stdout

@@ -17,12 +17,10 @@ from primus.plan.estimate import Plan
 from primus.plan.memory import CPU_RUNTIME_GIB, GPU_RUNTIME_GIB, ROOMY, capacity_gib
 from primus.plugins import launcher_of
 from primus.runs.comparison import readable_bytes
-from primus.runs.folder import RunFolder
-from primus.runs.result import Result
 from primus.tasks.collectives.bandwidth import tensor_sizes
 from primus.tasks.collectives.messages import PROGRAMS, Message, messages_of, parse_spans, too_large
 from primus.tasks.diagnosis import Diagnosis, message_cells, table_of
-from primus.terminal import PROGRAM, aligned
+from primus.terminal import aligned
 from primus.worker.rank import Rank
 
 _TYPE_NAMES = {"float32": "float"}
@@ -68,7 +66,6 @@ class CollectivesBenchmark(Diagnosis):
         return rows | {"messages": f"{len(sizes)} of {span}, each timed {config.collectives.iterations} times"}
 
     def dry_run_details(self, config: RunConfig) -> tuple[dict[str, str], dict[str, Any]]:
-
         messages = [
             dataclasses.asdict(each)
             | {"bytes": each.bytes, **tensor_sizes(each.op, each.ranks, each.bytes, ITEM_BYTES[each.dtype])}
@@ -81,12 +78,6 @@ class CollectivesBenchmark(Diagnosis):
             f"The same with {suite}, built with MPI=1{', on a machine with GPUs' if config.on_cpu else ''}": script,
         }
         return sections, {"collectives": messages, "test_suite": suite, "test_script": script}
-
-    def next_steps(self, folder: RunFolder, result: Result) -> list[tuple[str, str]]:
-        from primus.config.places import short_path
-
-        command = f"{PROGRAM} report {shlex.quote(short_path(folder.path))}"
-        return [("to plot it", command)] if result.status == "completed" else []
 
 
 def _suite(config: RunConfig) -> str:

@@ -164,6 +164,6 @@ def too_large(config: RunConfig, messages: Sequence[Message], room: float) -> st
     sizes = f"1K..{readable_bytes(2**fitting).replace(' ', '').removesuffix('iB')}"
     fix = f"Use collectives.sizes={sizes}" if room > 2**20 else "Free some memory, or use fewer ranks"
     return (
-        f"The {largest.op} of {readable_bytes(largest.bytes)}{f' ({largest.carries})' * bool(largest.carries)} needs "
+        f"The {largest.op} of {readable_bytes(largest.bytes)}{largest.carries and f' ({largest.carries})'} needs "
         f"{readable_bytes(needed)} on each rank, and there is room for {readable_bytes(max(room, 0))}. {fix}."
     )

@@ -1,9 +1,11 @@
 """What the tasks that examine the machines share: they build no model, and publish a document as they go."""
 
+import shlex
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from primus.config.places import short_path
 from primus.config.schema import RunConfig
 from primus.data import Share
 from primus.plan.estimate import Plan
@@ -13,7 +15,7 @@ from primus.runs.folder import RunFolder
 from primus.runs.result import Result
 from primus.tasks import Task
 from primus.tasks.summary import show_traceback
-from primus.terminal import Output
+from primus.terminal import PROGRAM, Output
 from primus.worker.rank import Rank
 
 if TYPE_CHECKING:
@@ -59,24 +61,15 @@ class Diagnosis(Task):
             rows["container"] = f"{config.container.name}, {config.container.image}"
         return rows
 
-    def header(self, plan: Plan, output: Output) -> None:
-        output.say(plan.config.run.name, "bold")
-        output.rows(self.rows(plan).items())
-        for note in plan.notes:
-            output.warn(note)
-
     def dry_run_details(self, config: RunConfig) -> tuple[dict[str, str], dict[str, Any]]:
         return {}, {}
 
-    def next_steps(self, folder: RunFolder, result: Result) -> list[tuple[str, str]]:
-        return []
-
     def summary(self, config: RunConfig, folder: RunFolder, result: Result, output: Output) -> None:
-        from primus.config.places import short_path
-
         if result.diagnostics:
             show_diagnosis(result.diagnostics, output)
-        output.rows([("folder", short_path(folder.path)), *self.next_steps(folder, result)])
+        output.rows([("folder", place := short_path(folder.path))])
+        if result.status == "completed" and "rows" in result.diagnostics:
+            output.rows([("to plot it", f"{PROGRAM} report {shlex.quote(place)}")])
         reason = f": {result.reason}" if result.reason else ""
         if result.status != "failed":
             output.say(f"{result.status.capitalize()}, task={self.name}{reason}", "bold" if reason else "bold green")

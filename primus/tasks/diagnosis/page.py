@@ -48,7 +48,7 @@ def _bandwidth(axes: Axes, series: Mapping[str, list[Document]], hardware: Seque
             alike = (row for row in rows if (row["dtype"], row["group"], row["ranks"]) == kind)
             sizes, speeds = zip(*sorted((row["bytes"], row["busbw_gb_s"]) for row in alike), strict=True)
             curves += axes.plot(sizes, speeds, color=f"C{number}", marker=_MARKERS[place % len(_MARKERS)], markersize=5)
-            labels.append(f"{label} ({kind[0]}, {kind[1] + ' ' * bool(kind[1])}{kind[2]} ranks)")
+            labels.append(f"{label} ({kind[0]}, {kind[1] and kind[1] + ' '}{kind[2]} ranks)")
     everything = [row for rows in series.values() for row in rows]
     if bad := [(row["bytes"], row["busbw_gb_s"]) for row in everything if row["verdict"] in ("slow", "wrong")]:
         curves += axes.plot(*zip(*bad, strict=True), "rx", markersize=11)

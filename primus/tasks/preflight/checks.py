@@ -37,7 +37,7 @@ class Check:
 
 def some(names: Sequence[str], separator: str = ", ") -> str:
     rest = len(names) - _NAMED_AT_MOST
-    return separator.join(names[:_NAMED_AT_MOST]) + f" and {rest} more" * (rest > 0)
+    return separator.join(names[:_NAMED_AT_MOST]) + (f" and {rest} more" if rest > 0 else "")
 
 
 def by_problem(problems: Mapping[str, str]) -> str:
@@ -66,13 +66,14 @@ def conclusion(config: RunConfig, checks: Sequence[Check], devices: Sequence[dic
     statuses = {check.status for check in checks}
     verdict = next(status for status in ("fail", "warn", "pass") if status in statuses)
     avoid = sorted({node for check in checks if check.avoid for node in check.nodes})
-    worst = [check.name + f" on {some(check.nodes)}" * bool(check.nodes) for check in checks if check.status == verdict]
+    worst = [each.name + (f" on {some(each.nodes)}" if each.nodes else "") for each in checks if each.status == verdict]
     exclude = exclusion(config, avoid)
     explanation = f"{len(worst)} checks passed" if verdict == "pass" else "; ".join(worst)
+    advice = f". Avoid {'it' if len(avoid) == 1 else 'them'} with {exclude}" if exclude else ""
     return {
         "task": "preflight",
         "verdict": verdict,
-        "explanation": explanation + f". Avoid {'it' if len(avoid) == 1 else 'them'} with {exclude}" * bool(exclude),
+        "explanation": explanation + advice,
         "bad_nodes": avoid,
         "exclude": exclude,
         "checks": [asdict(check) for check in checks],
@@ -215,7 +216,7 @@ def _locked_memory(config: RunConfig, ranks: Sequence[Facts]) -> Check:
     least = min((each.locked_bytes for each in ranks if each.locked_bytes is not None), default=None)
     if least is None or least >= MIN_LOCKED_BYTES or config.on_cpu:
         limit = "no limit" if least is None else f"up to {readable_bytes(least)}"
-        return Check(name, "pass", limit + "; gloo locks none" * config.on_cpu)
+        return Check(name, "pass", f"{limit}; gloo locks none" if config.on_cpu else limit)
 
     def problem(each: Facts) -> str | None:
         little = each.locked_bytes is not None and each.locked_bytes < MIN_LOCKED_BYTES

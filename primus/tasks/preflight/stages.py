@@ -3,12 +3,12 @@
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any, NamedTuple
-
-import torch
 
 from primus.config.schema import RunConfig
 from primus.data import Share
+from primus.errors import counted
 from primus.plan.speed import LINK_SHARE
 from primus.runs.comparison import readable_bytes
 from primus.tasks.collectives.bandwidth import MIB, busbw_gb_s, reference_gb_s
@@ -60,7 +60,7 @@ def preflight(config: RunConfig, share: Share, timer: Timer, torch_problem: str 
     usable = [each for each in ranks if not each.torch_problem]
     share.progress("timing each device", 1, _STAGES)
     for name, key, unit, probe in _PROBES:
-        speeds = _device_speeds(config, share, usable, probe, timer.device)
+        speeds = _device_speeds(config, share, usable, partial(probe, timer.device))
         for each, speed in zip(usable, speeds, strict=True):
             devices[each.rank][key] = speed.value
         skipped = Check(name, "skip", "torch can use no GPU")
@@ -82,13 +82,7 @@ def preflight(config: RunConfig, share: Share, timer: Timer, torch_problem: str 
     yield conclusion(config, checks, devices) | {"exchanges": list(map(asdict, exchanges))}
 
 
-def _device_speeds(
-    config: RunConfig,
-    share: Share,
-    usable: Sequence[Facts],
-    probe: Callable[[torch.device], float],
-    device: torch.device,
-) -> list[Speed]:
+def _device_speeds(config: RunConfig, share: Share, usable: Sequence[Facts], probe: Callable[[], float]) -> list[Speed]:
     """A device that looks slow is timed again, so that a passing disturbance does not condemn it."""
     best = {each.rank: 0.0 for each in usable}
     doubtful = list(usable)
@@ -96,7 +90,7 @@ def _device_speeds(
         # GPUs work at once, as in training. Processes on a CPU take turns, or they would time each other.
         turns = {each.rank: each.index if config.on_cpu else 0 for each in doubtful}
         for turn in sorted(set(turns.values())):
-            speeds = share.gather(probe(device) if turns.get(share.rank) == turn else 0.0)
+            speeds = share.gather(probe() if turns.get(share.rank) == turn else 0.0)
             best = {rank: max(value, speeds[rank]) for rank, value in best.items()}
         standard = usual(list(best.values()) or [0.0])
         doubtful = [each for each in usable if best[each.rank] < config.preflight.slow_share * standard]
@@ -204,7 +198,7 @@ def check_links(config: RunConfig, links: Sequence[Exchange]) -> Check:
         fix = "Each of these nodes is fast with another, so look at the switches between them."
         detail = _shortfalls(slow, unit, standard, "the other links'")
         return Check(name, _grade(config, min(slow.values()) / standard), detail, fix)
-    detail = f"{_spread(list(pairs.values()))} {unit} over {len(links)} pair{'s' * (len(links) > 1)}"
+    detail = f"{_spread(list(pairs.values()))} {unit} over {counted(len(links), 'pair')}"
     hw = config.hw
     expected = LINK_SHARE * min(hw.network_gb_s * config.gpus_per_node, hw.link_gb_s or float("inf"))
     if not config.on_cpu and standard < config.preflight.fail_share * expected:

@@ -1,0 +1,1 @@
+# A bigram model, replicated on every rank.
