@@ -31,7 +31,8 @@ from primus.hardware.match import detect_option
 from primus.jobs.run import POLL_SECONDS, Observer
 from primus.jobs.status import ASK_SECONDS, observe
 from primus.jobs.sweep import check_sweep
-from primus.launchers import Launcher
+from primus.launchers import JobState, Launcher, Ticket
+from primus.launchers.ranks import run_rank
 from primus.objectives import LanguageModel, Objective
 from primus.plan.estimate import Plan
 from primus.plan.resolve import resolve
@@ -43,10 +44,10 @@ from primus.tasks import Task
 from primus.worker.rank import Rank
 
 __all__ = [
-    "IGNORED", "Batch", "Config", "DataSource", "Decoder", "Family", "LanguageModel", "Launcher", "Objective",
-    "Observer", "Plan", "Rank", "Refusal", "Request", "Result", "Run", "RunConfig", "RunFailure", "Task", "check",
-    "check_sweep", "compose", "compose_sweep", "execute", "execute_sweep", "launch", "open_run", "plan",
-    "plugin_settings", "sweep"
+    "IGNORED", "Batch", "Config", "DataSource", "Decoder", "Family", "JobState", "LanguageModel", "Launcher",
+    "Objective", "Observer", "Plan", "Rank", "Refusal", "Request", "Result", "Run", "RunConfig", "RunFailure", "Task",
+    "Ticket", "check", "check_sweep", "compose", "compose_sweep", "execute", "execute_sweep", "launch", "open_run",
+    "plan", "plugin_settings", "run_rank", "sweep"
 ]  # fmt: skip
 
 Folders = Sequence[str | os.PathLike[str]]

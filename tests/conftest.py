@@ -1,8 +1,12 @@
 import os
+import shutil
+import subprocess
+import sys
 
 import pytest
 
 from primus.hardware.detect import local_gpus
+from tests.support.command import ROOT
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -14,6 +18,23 @@ def away_from_the_users_settings(tmp_path_factory):
     os.environ |= {"PRIMUS_SITE": str(scratch / "site.yaml"), "XDG_CACHE_HOME": str(scratch)}
     os.environ |= {"WANDB_ERROR_REPORTING": "false", "WANDB_CONFIG_DIR": str(scratch)}
     os.environ.pop("WANDB_API_KEY", None)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def toy_plug_in():
+    """For the commands that tests start. `pythonpath` in pyproject.toml gives it to this process."""
+    folders = [str(ROOT / "tests/support/plugins"), os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
+
+
+@pytest.fixture(scope="session")
+def example_plug_in(tmp_path_factory):
+    """The folder that pip has installed `examples/plugin` in."""
+    scratch = tmp_path_factory.mktemp("example")
+    source = shutil.copytree(ROOT / "examples/plugin", scratch / "source")  # building writes beside the source
+    options = ["--quiet", "--no-index", "--no-build-isolation", "--target", scratch / "site"]
+    subprocess.run([sys.executable, "-m", "pip", "install", *options, source], check=True)
+    return scratch / "site"
 
 
 @pytest.fixture

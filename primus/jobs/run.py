@@ -77,7 +77,7 @@ def prepare_here(config: RunConfig, observer: Observer) -> None:
 def submit(config: RunConfig, root: Path, folders: Sequence[RunFolder]) -> list[Ticket]:
     tickets = launcher_of(config).submit(config, root, folders)
     for folder, ticket in zip(folders, tickets, strict=True):
-        write_ticket(folder, ticket)
+        write_ticket(folder, dataclasses.replace(ticket, launcher=config.launcher.name))
     return tickets
 
 

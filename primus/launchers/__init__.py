@@ -31,20 +31,21 @@ class Ticket:
     """A run's place in a queue."""
 
     job_id: str
-    submission: str
+    submission: str = ""
     """Its folder, which tells this job from another cluster's with the same id."""
     launcher: str = "slurm"
+    """Filled in once it is submitted."""
 
 
 @dataclass(frozen=True)
 class JobState:
     state: str
     """In the scheduler's own word. `RUNNING` and `CANCELLED` are understood."""
-    reason: str
-    script: str
+    reason: str = ""
+    script: str = ""
     """The path of what it runs, which lies in its ticket's `submission`."""
-    is_waiting: bool
-    has_ended: bool
+    is_waiting: bool = False
+    has_ended: bool = False
 
 
 class Launcher:

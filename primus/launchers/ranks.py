@@ -7,12 +7,15 @@ import subprocess
 from collections.abc import Mapping
 from pathlib import Path
 
+from primus.config.convert import resolved
 from primus.config.places import CODE_ROOT, worker_command
 from primus.config.schema import RunConfig
 from primus.hardware.environment import rank_variables
+from primus.launchers.containers.engines import provide_image
 from primus.launchers.containers.mounts import Mount, run_mounts
 from primus.launchers.containers.process import ContainerProcess, Invocation, invocation
 from primus.launchers.lifeline import prepare_rank
+from primus.plugins import use_copies
 from primus.runs.events import RankError, record_error
 from primus.runs.folder import RunFolder
 
@@ -34,6 +37,15 @@ def start_rank(config: RunConfig, folder: RunFolder, rank: int, attempt: str) ->
             start_new_session=True,
             preexec_fn=prepare_rank,
         )
+
+
+def run_rank(path: str | os.PathLike[str], rank: int, attempt: str) -> int:
+    """What a plug-in's scheduler runs for each rank. `attempt` names this start, alike on all of them."""
+    use_copies((folder := RunFolder(Path(path))).plugins)
+    provide_image((config := resolved(folder.read_config())).container)
+    process = start_rank(config, folder, rank, attempt)
+    signal.signal(signal.SIGTERM, lambda *_: process.terminate())
+    return process.wait()
 
 
 def rank_invocation(config: RunConfig, path: Path, rank: int, attempt: str, code_root: Path = CODE_ROOT) -> Invocation:
@@ -90,7 +102,7 @@ def own_variables(config: RunConfig, shell: Mapping[str, str], rank: int, attemp
     """What a rank gets on top of the shell's."""
     identity = {
         "RANK": str(rank),
-        "LOCAL_RANK": str(rank) if config.runs_here else shell.get("SLURM_LOCALID", str(rank)),
+        "LOCAL_RANK": str(rank) if config.runs_here else shell.get("SLURM_LOCALID", str(rank % config.gpus_per_node)),
         "WORLD_SIZE": str(config.world_size),
         "PRIMUS_ATTEMPT": attempt,
     }

@@ -60,6 +60,7 @@ def continue_run(request: Request) -> tuple[Request, list[str], bool]:
         return Request(config, request.given), notes + _without_checkpoint(folder, config), False
 
     stated = [key for key in _FIXED_ONCE_DERIVED if now[key] is not None]
+    stated += [key for key in before | now if key.startswith(f"plugins.{config.data.kind}.")]
     _refuse_changes(folder, earlier, differences(earlier, config, [*_IDENTITY, *_IDENTITY_OF_VIDEO, *stated]))
     if config.train.steps < steps[-1]:
         raise Refusal(

@@ -10,7 +10,7 @@ from primus.config.groups import Catalog
 from primus.config.overrides import sweep_files, sweep_points
 from primus.runs.sweep import number_points
 from tests.support.command import metrics, primus, result, start, succeed, wait_until
-from tests.support.configs import SMALL
+from tests.support.configs import TOY
 
 NAME = "=1+1 <script>$x^$</script>"
 
@@ -46,7 +46,7 @@ def test_a_bad_sweep_file_is_named(content, tmp_path):
 @pytest.fixture(scope="module")
 def sweep(tmp_path_factory):
     folder = tmp_path_factory.mktemp("outputs") / "sweep"
-    line = [*f"-m hw=cpu {SMALL} run.dir={folder} format=json".split(), f"+env.NOTE={NAME},plain"]
+    line = [*f"-m hw=cpu {TOY} run.dir={folder} format=json".split(), f"+env.NOTE={NAME},plain"]
     (folder.parent / "points.yaml").write_text("points:\n  - optimizer.lr=1e30\n  - parallelism.tp=3\n  - seed=1\n")
     first = primus([*line[:-1], f"+env.NOTE={NAME}", f"sweep={folder.parent / 'points.yaml'}"])
     before = metrics(folder / "2")
@@ -100,7 +100,7 @@ def test_bare_status_lists_the_runs_in_outputs(sweep, tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_cancel_stops_the_running_point_and_those_to_come(tmp_path):
-    launcher = start(f"-m hw=cpu {SMALL} train.steps=100000 seed=1,2 run.dir={tmp_path}")
+    launcher = start(f"-m hw=cpu {TOY} train.steps=100000 seed=1,2 run.dir={tmp_path}")
     wait_until(lambda: metrics(tmp_path / "0"))
     assert [each["status"] for each in succeed(f"status {tmp_path} --json").json] == ["running", "submitted"]
     succeed(f"cancel {tmp_path}")

@@ -124,7 +124,7 @@ def test_whatever_auto_picks_is_accepted_as_typed_and_fits_if_the_usual_layout_d
         f"parallelism.{name}={value}" for name, value in vars(picked.config.parallelism).items() if name != "name"
     )
     typed = plan(f"{line} parallelism=fsdp {degrees} train.local_batch_size={picked.config.train.local_batch_size}")
-    assert typed.record["memory_gib"] == picked.record["memory_gib"]
+    assert typed.memory.parts == picked.memory.parts
     assert typed.fits == bool(picked.layouts)
     with contextlib.suppress(Refusal):
         assert typed.fits or not plan(line).fits

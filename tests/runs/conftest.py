@@ -9,7 +9,7 @@ import pytest
 from primus.backends import ExportOptions
 from primus.runs.folder import RunFolder
 from tests.support.command import succeed, write_prose
-from tests.support.configs import SMALL
+from tests.support.configs import TOY
 from tests.support.tokenizers import write_tokenizer
 
 
@@ -25,7 +25,7 @@ def inputs(tmp_path_factory):
 @pytest.fixture(scope="session")
 def line(inputs):
     data = f"data=text data.path={inputs / 'book.txt'} data.tokenizer={inputs / 'ours'}"
-    return f"hw=cpu {SMALL} {data} train.steps=6 checkpoint.every=2 checkpoint.keep=3"
+    return f"hw=cpu {TOY} {data} train.steps=6 checkpoint.every=2 checkpoint.keep=3"
 
 
 @pytest.fixture(scope="session")

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import os
 import shlex
 import subprocess
 import sys
@@ -54,6 +55,13 @@ def start(line, **options):
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options)
 
 
+def with_plug_in(site, line):
+    """In a process of its own, which has the packages in that folder."""
+    command, env = [sys.executable, ROOT / "launch.py", *words(line)], os.environ | {"PYTHONPATH": str(site)}
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
+    return Done(done.returncode, done.stdout, done.stderr)
+
+
 def metrics(folder):
     path = Path(folder, "metrics.jsonl")
     lines = path.read_text().splitlines(keepends=True) if path.exists() else []
@@ -94,7 +102,7 @@ def write_prose(path, characters=200_000):
 
 
 def sabotage(folder, *, rank, step, code, when="True"):
-    """Overrides that make one rank run `code` as it begins a step, through TorchTitan's import hook.
+    """Overrides that make one rank run `code` as it begins a step, through the import hook of TorchTitan or the toy.
 
     The code can read `self.step`, which counts from 1, and `self.model_parts`.
     """

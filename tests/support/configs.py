@@ -8,6 +8,8 @@ from primus.config.overrides import expand
 from primus.plan.resolve import resolve
 
 SMALL = "model.dim=64 model.n_layers=2 model.ffn_dim=96 train.seq_len=32 train.steps=5"
+TOY = f"{SMALL} backend=toy"
+"""For a test of what surrounds the engine. Its ranks start in half the time."""
 
 
 def request(line=""):

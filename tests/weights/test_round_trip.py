@@ -10,11 +10,10 @@ import torch.distributed as dist
 
 from primus.backends import ExportOptions
 from primus.data import open_loader
-from primus.plan.estimate import Plan
 from primus.runs.folder import RunFolder
 from primus.worker.rank import Rank
 from tests.support.command import metrics, primus, succeed, write_prose
-from tests.support.configs import SMALL, resolved
+from tests.support.configs import SMALL, plan
 from tests.support.ranks import on_ranks
 from tests.support.training import build, whole
 
@@ -56,14 +55,13 @@ def train_and_save(case):
     from primus.worker.world import World
 
     line, path = case
-    config = resolved(f"{line} gpus_per_node=2 run.dir={path}")
+    config = (planned := plan(f"{line} gpus_per_node=2 run.dir={path}")).config
     dist.barrier()
     if dist.get_rank() == 0:
-        claim_folder(Plan(config))
+        claim_folder(planned)
     world = World(dist.get_rank(), 2, torch.device("cpu"), "test", datetime.timedelta(minutes=2), dist.group.WORLD)
-    train(
-        Rank(config, RunFolder(Path(path)), world, Signals(), Watchdog(RunFolder(Path(path)), "test", world.rank, 1800))
-    )
+    folder = RunFolder(Path(path))
+    train(Rank(config, folder, world, Signals(), Watchdog(folder, "test", world.rank, 1800)))
 
     args = model_args(config)
     args.update_from_config(job_config(config))

@@ -19,12 +19,13 @@ from tests.support.command import (
     snapshot,
     succeed,
     wait_until,
+    with_plug_in,
     write_prose,
 )
-from tests.support.configs import SMALL
+from tests.support.configs import SMALL, TOY
 
 pytestmark = [pytest.mark.slow, pytest.mark.slurm, pytest.mark.usefixtures("cluster"), pytest.mark.timeout(420)]
-RUN = f"hw=cpu {SMALL} train.steps=12 train.global_batch_size=8"
+RUN = f"hw=cpu {TOY} train.steps=12 train.global_batch_size=8"
 TWO_NODES = f"{RUN} launcher=slurm nodes=2"
 FIRST_ATTEMPT = "'SLURM_RESTART_COUNT' not in os.environ"
 
@@ -133,6 +134,19 @@ def test_after_a_node_dies_it_goes_on_from_the_last_checkpoint(cluster, local_lo
         cluster.do("revive")
     assert_completed_as_if_undisturbed(folder, local_losses)
     assert "Resumed from step 4" in (folder / "logs" / "rank0.log").read_text()
+
+
+def test_the_example_plug_in_trains_on_two_nodes_that_never_had_it(cluster, example_plug_in, tmp_path):
+    site, folder = shutil.copytree(example_plug_in, tmp_path / "site"), tmp_path / "run"
+    line = f"hw=cpu {SMALL} data=sums objective=z_loss launcher=slurm nodes=2 +launcher.sbatch.hold=true format=json"
+    job_id = with_plug_in(site, f"{line} run.dir={folder}").json["job_id"]
+    shutil.rmtree(site)
+    cluster.ask("scontrol", "release", job_id)
+    final = wait_for_end(folder)
+    assert (final["status"], final["hardware"]["hosts"]) == ("completed", ["n1", "n2"]), final["reason"]
+    assert final["versions"]["torchtitan"] == "0.2.2"
+    assert losses(folder) == pytest.approx([each["cross_entropy"] + 1e-4 * each["z_loss"] for each in metrics(folder)])
+    assert losses(folder)[-1] < losses(folder)[0]
 
 
 def test_when_rank_3_fails_the_job_fails_and_names_it(cluster, tmp_path):

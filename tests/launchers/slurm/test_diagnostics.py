@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.diagnostics.faults import FORGIVING, SLOW_MATMUL, with_fault
 from tests.support.command import primus, result, succeed
+from tests.tasks.diagnosis.faults import FORGIVING, SLOW_MATMUL, with_fault
 
 pytestmark = [pytest.mark.slow, pytest.mark.slurm, pytest.mark.usefixtures("cluster"), pytest.mark.timeout(420)]
 ON_SLURM = "hw=cpu launcher=slurm launcher.wait=true"

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.command import losses, primus, processes_of, result, sabotage
-from tests.support.configs import SMALL
+from tests.support.configs import TOY
 
 pytestmark = pytest.mark.slow
 FAULTS = {
@@ -20,7 +20,7 @@ def test_a_rank_that_fails_is_named_with_its_own_error(fault, tmp_path):
     code, expected = FAULTS[fault]
     folder = tmp_path / "run"
     broken = sabotage(tmp_path, rank=1, step=3, code=code)
-    done = primus(f"{SMALL} hw=cpu gpus_per_node=2 train.timeout_seconds=5 run.dir={folder} {broken}")
+    done = primus(f"{TOY} hw=cpu gpus_per_node=2 train.timeout_seconds=5 run.dir={folder} {broken}")
     assert done.status == 1
     assert expected in done.stderr
     assert (result(folder)["status"], result(folder)["steps_done"]) == ("failed", 2)
@@ -32,7 +32,7 @@ def test_a_rank_that_fails_is_named_with_its_own_error(fault, tmp_path):
 
 
 def test_a_nan_loss_fails_the_run_and_is_never_saved(tmp_path):
-    done = primus(f"{SMALL} hw=cpu optimizer.lr=1e30 checkpoint.every=1 run.dir={tmp_path}")
+    done = primus(f"{TOY} hw=cpu optimizer.lr=1e30 checkpoint.every=1 run.dir={tmp_path}")
     assert done.status == 1
     assert "NaN" in result(tmp_path)["reason"]
     assert "Traceback" not in done.text
@@ -43,7 +43,7 @@ def test_a_gpu_run_with_a_cpu_torch_says_so(tmp_path, monkeypatch):
     from primus.hardware.detect import Gpu
 
     monkeypatch.setattr("primus.hardware.match.local_gpus", lambda: [Gpu("amd", "MI300X", "gfx942", 192)])
-    done = primus(f"{SMALL} hw=mi300x +env.CUDA_VISIBLE_DEVICES= run.dir={tmp_path}")
+    done = primus(f"{TOY} hw=mi300x +env.CUDA_VISIBLE_DEVICES= run.dir={tmp_path}")
     assert done.status == 1
     assert "sees 0 GPUs" in done.stderr
     assert "Install a ROCm build" in done.stderr

@@ -6,10 +6,10 @@ import sys
 import pytest
 
 from tests.support.command import ROOT, losses, result, succeed, words
-from tests.support.configs import SMALL
+from tests.support.configs import TOY
 
 pytestmark = [pytest.mark.slow, pytest.mark.slurm, pytest.mark.thorough, pytest.mark.timeout(420)]
-RUN = f"hw=cpu {SMALL} train.global_batch_size=8"
+RUN = f"hw=cpu {TOY} train.global_batch_size=8"
 TWO_NODES = "launcher=slurm nodes=2 gpus_per_node=2 launcher.wait=true"
 
 

@@ -22,11 +22,11 @@ from tests.support.command import (
     wait_until,
     write_prose,
 )
-from tests.support.configs import SMALL
+from tests.support.configs import SMALL, TOY
 from tests.support.containers import StandIn, files_holding, require_clients, values
 
 pytestmark = pytest.mark.slow
-RUN = f"hw=cpu {SMALL}"
+RUN = f"hw=cpu {TOY}"
 
 
 @pytest.fixture
@@ -59,7 +59,7 @@ def test_a_machine_without_torch_trains_and_exports_in_a_container_as_bare_metal
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setenv("HF_TOKEN", "only-in-the-shell")
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "none-of-its-business")
-    line = f"{RUN} data=text data.path=a,b/*.txt checkpoint.every=5"
+    line = f"hw=cpu {SMALL} data=text data.path=a,b/*.txt checkpoint.every=5"
     seen = "[os.environ.get(name) for name in ('HF_TOKEN', 'AWS_SECRET_ACCESS_KEY', 'ODD')]"
     check = hook(tmp_path, rank=0, step=1, code=f"assert {seen} == ['llehs-eht-ni-ylno'[::-1], None, '$a;b']")
     umask = os.umask(0o027)
@@ -84,7 +84,7 @@ def test_a_machine_without_torch_trains_and_exports_in_a_container_as_bare_metal
     assert len(engine.calls("run")) == 2
     assert engine.containers == []
     assert "needs torch" in without_the_ranks_packages(tmp_path, "export outside --to other").stderr
-    assert "can only launch" in without_the_ranks_packages(tmp_path, RUN).stderr
+    assert "can only launch" in without_the_ranks_packages(tmp_path, "hw=cpu").stderr
 
 
 def test_a_signal_to_apptainer_stops_the_rank_with_a_checkpoint(engine, tmp_path):

@@ -7,8 +7,8 @@ import signal
 import pytest
 
 from primus.hardware.detect import local_gpus
-from tests.diagnostics.faults import FORGIVING, WRONG_SUMS, with_fault
 from tests.support.command import primus, result, start, succeed, wait_until
+from tests.tasks.diagnosis.faults import FORGIVING, WRONG_SUMS, with_fault
 
 pytestmark = pytest.mark.slow
 QUICK = "task=collectives hw=cpu gpus_per_node=2 collectives.iterations=3 collectives.warmup=1"

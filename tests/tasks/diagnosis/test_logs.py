@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from primus.errors import Refusal
 from primus.tasks.collectives.rccl_log import Hints, assess_log, decode
 from primus.tasks.diagnosis import findings, table
-from tests.diagnostics.logs import CLOSING, KINDS, TIMES, log, row
 from tests.support.command import primus, succeed
+from tests.tasks.diagnosis.logs import CLOSING, KINDS, TIMES, log, row
 
 UNNAMED = "Some GPU"  # which spares looking up an option of hw
 

@@ -1,0 +1,1 @@
+# A process that outlives the command.

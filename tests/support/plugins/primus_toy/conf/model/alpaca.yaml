@@ -1,0 +1,3 @@
+# @package _global_
+defaults: [llama3_tiny, _self_]
+model: {family: alpaca}
