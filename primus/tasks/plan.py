@@ -92,7 +92,7 @@ def _show_memory(answer: dict[str, Any], config: RunConfig, output: Output) -> N
         )
 
     starts = [sum(list(parts.values())[:index]) for index in range(len(parts))]
-    output.say(f"\nEstimated memory of the {device} with the highest peak", "bold")
+    output.say(f"\nPeak memory of the {device} that needs most, estimated", "bold")
     output.rows(row(name, start, gib) for (name, gib), start in zip(parts.items(), starts, strict=True))
     output.rows([row("total", 0, total), *([row("capacity", 0, capacity)] if capacity else [])])
     if capacity is None:
