@@ -1,6 +1,7 @@
 """Primus from Python."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -53,6 +54,15 @@ def test_a_run_is_launched_followed_and_cancelled_in_silence(tmp_path, capfd):
     assert api.open_run(tmp_path).result().final_loss == result(tmp_path)["final_loss"]
     assert (api.open_run(tmp_path), run.config.backend.name) == (run, "toy")
     assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.slow
+def test_no_python_runs_in_a_fork_of_the_caller(tmp_path):
+    """It would free what other threads hold, which deadlocks with PyAV, for one."""
+    forks = []
+    os.register_at_fork(before=lambda: forks.append(True))
+    assert api.launch([*RUN, f"run.dir={tmp_path}"]).wait().result().status == "completed"
+    assert not forks
 
 
 @pytest.mark.slow

@@ -5,7 +5,6 @@ import glob
 import json
 import os
 import shutil
-import subprocess
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -20,7 +19,7 @@ from primus.jobs.claim import Undo
 from primus.launchers.containers.engines import provide_image
 from primus.launchers.containers.mounts import Mount, export_mounts
 from primus.launchers.containers.process import ContainerProcess, invocation
-from primus.launchers.lifeline import die_with_parent
+from primus.launchers.lifeline import Child
 from primus.plugins import family_of
 from primus.runs import checkpoints
 from primus.runs.folder import RunFolder
@@ -49,8 +48,11 @@ def export(
                 if in_container:
                     status = _run_in_container(config, arguments, folder, draft, log)
                 else:
-                    command, env = worker_command(*arguments), os.environ | _NO_GPUS
-                    status = subprocess.call(command, stdout=log, stderr=log, env=env, preexec_fn=die_with_parent)
+                    with Child(worker_command(*arguments), stdout=log, stderr=log, env=os.environ | _NO_GPUS) as child:
+                        try:
+                            status = child.wait()
+                        finally:
+                            child.kill()
             if status:
                 said = (scratch / "log").read_text(errors="replace")[-2000:]
                 raise RunFailure(f"The export failed with status {status}:\n{said}")

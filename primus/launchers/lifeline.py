@@ -11,29 +11,43 @@ import signal
 import subprocess
 import sys
 import threading
+from collections.abc import Sequence
+from typing import Any, NoReturn
 
 _PR_SET_PDEATHSIG = 1
 
 
-def die_with_parent() -> None:
-    """Even if the launcher is killed outright, nothing stays behind holding a GPU."""
+class Child(subprocess.Popen[bytes]):
+    """Linux kills it when the thread that started it ends, so that nothing stays behind holding a GPU.
+
+    A fresh interpreter arranges that, since `preexec_fn` can deadlock in a process with threads, such as a notebook's.
+    """
+
+    def __init__(self, command: Sequence[str], *, is_rank: bool = False, **options: Any) -> None:
+        held = [signal.SIGTERM, signal.SIGUSR2] if is_rank else []  # until the rank has its handlers
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, held)
+        try:
+            super().__init__([sys.executable, "-P", "-S", __file__, "exec", str(os.getpid()), *command], **options)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _exec(parent: int, command: list[str]) -> NoReturn:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-
-
-def prepare_rank() -> None:
-    die_with_parent()
-    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # until the rank has its handler
     signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # Slurm's warning reaches the rank's children too
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGUSR2])
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it
+    if os.getppid() != parent:  # it went before Linux was told
+        sys.exit(1)
+    os.execvp(command[0], command)
 
 
 def main(umask: int, command: list[str]) -> int:
     """Returns the command's status as a shell would."""
     signal.signal(signal.SIGUSR2, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-    rank = subprocess.Popen(
-        command, stdin=subprocess.DEVNULL, umask=umask, start_new_session=True, preexec_fn=prepare_rank
-    )
+    rank = Child(command, is_rank=True, stdin=subprocess.DEVNULL, umask=umask, start_new_session=True)
     signal.signal(signal.SIGTERM, lambda number, _: rank.send_signal(number))
 
     def end_all() -> None:
@@ -53,4 +67,6 @@ def main(umask: int, command: list[str]) -> int:
 
 
 if __name__ == "__main__":
+    if sys.argv[1] == "exec":
+        _exec(int(sys.argv[2]), sys.argv[3:])
     sys.exit(main(int(sys.argv[1], 8), sys.argv[2:]))

@@ -5,7 +5,6 @@
 """
 
 import shlex
-import subprocess
 import time
 import uuid
 from pathlib import Path
@@ -18,6 +17,7 @@ from primus.hardware.detect import local_gpus, mask_conflict
 from primus.hardware.match import describe, has_torch, lacks_its_gpu, matching_gpus
 from primus.launchers import Job, Launcher
 from primus.launchers.containers.engines import provide_image
+from primus.launchers.lifeline import Child
 from primus.launchers.ranks import kill, record_silent_exit, start_rank
 from primus.runs.events import recorded_errors
 from primus.runs.folder import FollowedFolder, RunFolder
@@ -75,7 +75,7 @@ class LocalJob:
         self._exit_deadline: float | None = None
         update_result(folder, status="running", attempt=self._attempt)
         ranks = config.world_size if config.needs_ranks else 1
-        self._ranks: list[subprocess.Popen[bytes]] = []
+        self._ranks: list[Child] = []
         try:
             for rank in range(ranks):
                 self._ranks.append(start_rank(config, folder, rank, self._attempt))

@@ -14,7 +14,7 @@ from primus.hardware.environment import rank_variables
 from primus.launchers.containers.engines import provide_image
 from primus.launchers.containers.mounts import Mount, run_mounts
 from primus.launchers.containers.process import ContainerProcess, Invocation, invocation
-from primus.launchers.lifeline import prepare_rank
+from primus.launchers.lifeline import Child
 from primus.plugins import use_copies
 from primus.runs.events import RankError, record_error
 from primus.runs.folder import RunFolder
@@ -23,11 +23,11 @@ _ENGINE_FAILURES = (125, 126, 127, 255)
 """What Docker and Podman, and lastly Apptainer, exit with when the command never ran."""
 
 
-def start_rank(config: RunConfig, folder: RunFolder, rank: int, attempt: str) -> "subprocess.Popen[bytes]":
+def start_rank(config: RunConfig, folder: RunFolder, rank: int, attempt: str) -> Child:
     with folder.log_file(rank).open("ab") as log:
         if config.container.name != "none":
             return ContainerProcess(config.container, rank_invocation(config, folder.path, rank, attempt), log)
-        return subprocess.Popen(
+        return Child(
             worker_command("run", str(folder.path)),
             env=os.environ | own_variables(config, os.environ, rank, attempt),
             stdin=subprocess.DEVNULL,
@@ -35,7 +35,7 @@ def start_rank(config: RunConfig, folder: RunFolder, rank: int, attempt: str) ->
             stderr=log,
             # The terminal's Ctrl-C must not reach a compiler that the rank is waiting for.
             start_new_session=True,
-            preexec_fn=prepare_rank,
+            is_rank=True,
         )
 
 
@@ -65,7 +65,7 @@ def container_command(config: RunConfig, path: Path, code_root: Path) -> str | N
     return None if config.container.name == "none" else rank_invocation(config, path, 0, "ATTEMPT", code_root).shown
 
 
-def kill(process: "subprocess.Popen[bytes]") -> None:
+def kill(process: Child) -> None:
     """With whatever it started."""
     if isinstance(process, ContainerProcess):
         process.remove()
@@ -75,7 +75,7 @@ def kill(process: "subprocess.Popen[bytes]") -> None:
     process.wait()
 
 
-def record_silent_exit(folder: RunFolder, attempt: str, rank: int, process: "subprocess.Popen[bytes]") -> None:
+def record_silent_exit(folder: RunFolder, attempt: str, rank: int, process: Child) -> None:
     """A rank that went without a word is a cause, so it sorts before the errors of the ranks that lost it."""
     with folder.log_file(rank).open("rb") as log:
         log.seek(max(0, log.seek(0, os.SEEK_END) - 4000))

@@ -28,7 +28,7 @@ from primus.hardware.host import ask
 from primus.hardware.match import AMD_DRIVER
 from primus.launchers.containers.engines import is_rootless
 from primus.launchers.containers.mounts import Mount, fewest
-from primus.launchers.lifeline import prepare_rank
+from primus.launchers.lifeline import Child
 
 DEVICES = Path("/dev")
 _MOST_OPEN_FILES = 1048576
@@ -137,7 +137,7 @@ def invocation(
     return Invocation(name, lines, environment, passed)
 
 
-class ContainerProcess(subprocess.Popen[bytes]):
+class ContainerProcess(Child):
     """The engine's client, which passes on signals and the exit status."""
 
     def __init__(self, container: Container, call: Invocation, log: IO[bytes]) -> None:
@@ -150,7 +150,7 @@ class ContainerProcess(subprocess.Popen[bytes]):
             stdout=log,
             stderr=log,
             start_new_session=True,
-            preexec_fn=prepare_rank,
+            is_rank=True,
         )
 
     @property

@@ -20,7 +20,7 @@ from primus.config.schema import Config, RunConfig
 from primus.errors import Refusal
 from primus.launchers import Job, JobState, Launcher, Ticket
 from primus.launchers.containers.engines import require_image_files
-from primus.launchers.lifeline import die_with_parent
+from primus.launchers.lifeline import Child
 from primus.launchers.slurm.batch_job import conclude_attempt
 from primus.launchers.slurm.queue import call, exceeded_limit, job_states
 from primus.runs.files import write_atomically
@@ -164,14 +164,13 @@ class AllocationJob:
         update_result(folder, status="running", attempt=self._attempt, job_id=os.environ["SLURM_JOB_ID"])
         self._log = submission / "srun.log"
         with self._log.open("wb") as log:
-            self._srun = subprocess.Popen(
+            self._srun = Child(
                 ["bash", "-c", step_script(config, submission)],
                 env=os.environ | {"PRIMUS_ATTEMPT": self._attempt},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
-                preexec_fn=die_with_parent,
             )
 
     def poll(self) -> Result | None:

@@ -111,7 +111,7 @@ def conclude_attempt(folder: RunFolder, attempt: str, srun_status: int, log: Pat
     return conclude(folder, "failed", f"srun ended with status {srun_status}: {'; '.join(said)} (see {log})")
 
 
-def _wait(process: "subprocess.Popen[bytes]") -> int | None:
+def _wait(process: subprocess.Popen[bytes]) -> int | None:
     with contextlib.suppress(subprocess.TimeoutExpired):
         return process.wait(0.5)
     return None
