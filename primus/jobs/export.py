@@ -113,6 +113,8 @@ def _run_in_container(config: RunConfig, arguments: list[str], folder: RunFolder
 
 
 def _check_options(config: RunConfig, options: ExportOptions) -> None:
+    if options.dtype not in ("float32", "bfloat16"):
+        raise Refusal(f"An export is in float32 or bfloat16, and not in {options.dtype}.")
     if options.merge and not config.lora.rank:
         raise Refusal("--merge adds a LoRA into the weights, and this run has none. Leave it out.")
     if options.original_keys and config.model.architecture != "wan":

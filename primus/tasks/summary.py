@@ -5,6 +5,7 @@ from typing import Any
 
 from primus.config.places import short_path
 from primus.config.schema import RunConfig
+from primus.errors import counted
 from primus.families import parameters
 from primus.plan.derive import describe_layout
 from primus.plan.estimate import Plan, record
@@ -82,7 +83,7 @@ def _figures(config: RunConfig, result: Result) -> list[tuple[str, str]]:
     if result.speed and (spread := result.speed_spread):
         median, low, high = map(readable_speed, (result.speed, spread["p25"], spread["p75"]))
         speed = f"{median} {config.unit}/s per device, {result.step_seconds:.3g} s a step"
-        quartiles = f"median of {spread['steps']} steps; quartiles {low} to {high}"
+        quartiles = f"median of {counted(int(spread['steps']), 'step')}; quartiles {low} to {high}"
         rows.append(("speed", f"{speed} ({quartiles})"))
         mfu = f", MFU {result.mfu:.1%} of the BF16 peak" if result.mfu else ""
         if result.tflops_per_device:

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from primus import api
 from primus.backends import ExportOptions
 from primus.data import open_loader
 from primus.runs.folder import RunFolder
@@ -132,6 +133,12 @@ def test_an_export_has_its_tokenizer_and_never_writes_over_a_folder(exports):
 
     assert AutoTokenizer.from_pretrained(exports / "llama-export").encode("hé") == [104, 195, 169]
     assert "is not empty" in primus(f"export {exports / 'qwen'} --to {exports / 'llama-export'}").stderr
+
+
+def test_python_is_held_to_the_command_lines_dtypes(runs, tmp_path):
+    with pytest.raises(api.Refusal, match="float32 or bfloat16, and not in int8"):
+        api.open_run(runs[0] / "llama").export(tmp_path / "out", dtype="int8")
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize("name", INEXACT)
