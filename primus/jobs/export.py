@@ -48,11 +48,7 @@ def export(
                 if in_container:
                     status = _run_in_container(config, arguments, folder, draft, log)
                 else:
-                    with Child(worker_command(*arguments), stdout=log, stderr=log, env=os.environ | _NO_GPUS) as child:
-                        try:
-                            status = child.wait()
-                        finally:
-                            child.kill()
+                    status = _run_here(arguments, log)
             if status:
                 said = (scratch / "log").read_text(errors="replace")[-2000:]
                 raise RunFailure(f"The export failed with status {status}:\n{said}")
@@ -99,6 +95,14 @@ def _uses_container(config: RunConfig, warn: Callable[[str], None]) -> bool:
         warn(f"Exporting with this machine's torch, and not in the run's image. {refusal}")
         return False
     return True
+
+
+def _run_here(arguments: list[str], log: IO[bytes]) -> int:
+    with Child(worker_command(*arguments), stdout=log, stderr=log, env=os.environ | _NO_GPUS) as process:
+        try:
+            return process.wait()
+        finally:
+            process.kill()
 
 
 def _run_in_container(config: RunConfig, arguments: list[str], folder: RunFolder, draft: Path, log: IO[bytes]) -> int:

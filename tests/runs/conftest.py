@@ -52,12 +52,12 @@ def exporting_here(monkeypatch):
 
     meanwhile = []
 
-    def call(command, **_):
-        folder, step, to, options = command[-4:]
+    def call(arguments, log):
+        _, folder, step, to, options = arguments
         for event in meanwhile:
             event()
         export_weights(RunFolder(Path(folder)), int(step), Path(to), ExportOptions(**json.loads(options)))
         return 0
 
-    monkeypatch.setattr("primus.jobs.export.subprocess.call", call)
+    monkeypatch.setattr("primus.jobs.export._run_here", call)
     return meanwhile

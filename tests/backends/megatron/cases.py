@@ -19,7 +19,6 @@ from primus.backends.megatron.patches import apply as import_megatron
 from primus.backends.megatron.weights import as_pieces
 from primus.data import IGNORED
 from primus.jobs.claim import claim_folder
-from primus.plan.estimate import Plan
 from primus.runs.folder import RunFolder
 from primus.worker import checkpoints
 from primus.worker.loop import train as training_loop
@@ -27,7 +26,7 @@ from primus.worker.rank import Rank, Signals, Watchdog
 from primus.worker.world import World
 from tests.plan.tracker import StepTracker
 from tests.support.command import metrics
-from tests.support.configs import resolved
+from tests.support.configs import plan, resolved
 from tests.support.training import build
 
 import_megatron(resolved("backend=megatron"))
@@ -99,10 +98,11 @@ def step_with_uneven_labels(line):
 
 def loop(line, path):
     """The real training loop, in a run's folder. Returns its metrics."""
-    config, folder = resolved(f"{line} gpus_per_node={dist.get_world_size()} run.dir={path}"), RunFolder(Path(path))
+    planned = plan(f"{line} gpus_per_node={dist.get_world_size()} run.dir={path}")
+    config, folder = planned.config, RunFolder(Path(path))
     dist.barrier()
     if dist.get_rank() == 0 and not folder.holds_run():
-        claim_folder(Plan(config))
+        claim_folder(planned)
     dist.barrier()
     timeout, rank = datetime.timedelta(minutes=2), dist.get_rank()
     world = World(rank, dist.get_world_size(), torch.device("cpu"), "test", timeout, dist.group.WORLD)
