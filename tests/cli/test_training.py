@@ -35,6 +35,7 @@ def test_with_no_arguments_it_trains_and_leaves_a_whole_folder(tmp_path):
     assert not re.search(r"[\x1b\r]", log)
 
 
+@pytest.mark.thorough
 def test_on_real_text_the_loss_falls_and_a_terminal_shows_a_bar(tmp_path):
     book, folder = write_prose(tmp_path / "a book.txt"), tmp_path / "run é"
     terminal, its_other_end = pty.openpty()

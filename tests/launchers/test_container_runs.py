@@ -87,6 +87,7 @@ def test_a_machine_without_torch_trains_and_exports_in_a_container_as_bare_metal
     assert "can only launch" in without_the_ranks_packages(tmp_path, "hw=cpu").stderr
 
 
+@pytest.mark.thorough
 def test_a_signal_to_apptainer_stops_the_rank_with_a_checkpoint(engine, tmp_path):
     """Slurm signals every process of a job, with a warning first."""
     require_clients("apptainer")

@@ -82,6 +82,7 @@ def test_a_run_past_its_timeout_is_ended_and_is_a_failure(engine, tmp_path):
     assert (engine.containers, processes_of(tmp_path / "run")) == ([], [])
 
 
+@pytest.mark.thorough
 def test_a_rehearsal_needs_no_gpu_or_engine_and_is_labelled(monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     done = succeed(f"mad run --tags {LLAMA} container=none rehearse=true gpus_per_node=1")

@@ -96,6 +96,7 @@ def test_spare_memory_is_spent_on_fewer_all_gathers():
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 @settings(derandomize=True, max_examples=25, deadline=None)
 @given(
     model=st.sampled_from(

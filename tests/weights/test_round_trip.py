@@ -122,6 +122,7 @@ def test_an_export_gives_our_logits_in_transformers(name, runs, exports):
     torch.testing.assert_close(theirs, torch.tensor(runs[1][name]), atol=1e-4, rtol=0)
 
 
+@pytest.mark.thorough
 def test_an_export_loads_back_into_every_layout_exactly(exports):
     loaded = on_ranks(2, loads_back, {name: [overrides(name), str(exports / name)] for name in EXACT})
     for name in EXACT:

@@ -99,7 +99,14 @@ def test_a_signal_saves_and_stops_and_a_second_job_is_kept_out_meanwhile(line, u
     assert numbers(tmp_path) == numbers(undisturbed)[: result(tmp_path)["steps_done"]]
 
 
-@pytest.mark.parametrize("layout", ["gpus_per_node=1", "gpus_per_node=4", "parallelism.tp=2", "parallelism.pp=2"])
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "gpus_per_node=1",
+        "parallelism.tp=2",
+        *(pytest.param(each, marks=pytest.mark.thorough) for each in ("gpus_per_node=4", "parallelism.pp=2")),
+    ],
+)
 def test_saved_on_two_ranks_it_resumes_under_another_layout(layout, line, undisturbed, cut_short):
     assert "Resumed from step 36" in succeed(f"{line} {layout} run.dir={cut_short}").stdout
     for resumed, expected in zip(numbers(cut_short), numbers(undisturbed), strict=True):

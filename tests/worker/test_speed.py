@@ -59,6 +59,7 @@ def test_a_prefetching_loader_gives_the_same_steps_and_saves_the_position_of_tho
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_node_with_an_empty_compiler_cache_reuses_what_another_compiled(tmp_path, monkeypatch):
     from torch._dynamo.utils import counters
     from torch._inductor.utils import fresh_cache

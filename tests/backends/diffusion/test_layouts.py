@@ -10,7 +10,7 @@ from primus.backends import describe_backend, load_backend
 from primus.data import open_loader
 from tests.plan.tracker import StepTracker
 from tests.support.configs import resolved
-from tests.support.ranks import on_ranks, on_tier
+from tests.support.ranks import on_ranks
 from tests.support.training import whole
 
 pytestmark = pytest.mark.slow
@@ -34,6 +34,7 @@ LAYOUTS = {
     "replicas+ulysses": (4, "parallelism.cp=2 parallelism.dp_replicate=2"),
     "ulysses of 4": (4, "parallelism.cp=4"),
 }
+PAIRS = [(model, layout) for model in MODELS for layout in LAYOUTS]
 OTHERS = {
     "bf16": "parallelism.cp=2 precision=bf16",
     "fp8": "precision=fp8",
@@ -98,11 +99,17 @@ def measure(config, engine, loader):
     }
 
 
+def is_thorough(model, layout):
+    return LAYOUTS[layout][0] > 2 or (model != "t2v" and layout != "fsdp")
+
+
 @functools.cache
-def results(ranks):
-    layouts = {name: line for name, (size, line) in LAYOUTS.items() if size == ranks} or {"one": ""}
-    cases = {f"{model} {name}": f"{MODELS[model]} {line}" for model in MODELS for name, line in layouts.items()}
-    if ranks == 2:
+def results(ranks, thorough=False):
+    if ranks == 1:
+        return on_ranks(1, train, {f"{model} one": line for model, line in MODELS.items()}, preload=ENGINE)
+    pairs = [pair for pair in PAIRS if LAYOUTS[pair[1]][0] == ranks and is_thorough(*pair) == thorough]
+    cases = {f"{model} {layout}": f"{MODELS[model]} {LAYOUTS[layout][1]}" for model, layout in pairs}
+    if not thorough:
         cases |= MEASURED | {name: f"{MODELS['t2v']} {line}" for name, line in OTHERS.items()}
     return on_ranks(ranks, train, cases, preload=ENGINE)
 
@@ -112,10 +119,12 @@ def assert_same_training(actual, expected, rel=1e-4):
         assert actual[figure] == pytest.approx(expected[figure], rel=rel), figure
 
 
-@pytest.mark.parametrize("layout", [on_tier(LAYOUTS[name][0], name) for name in LAYOUTS])
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize(
+    ("model", "layout"), [pytest.param(*pair, marks=[pytest.mark.thorough] * is_thorough(*pair)) for pair in PAIRS]
+)
 def test_a_layout_matches_one_rank_in_loss_and_gradient_norm(model, layout):
-    assert_same_training(results(LAYOUTS[layout][0])[f"{model} {layout}"], results(1)[f"{model} one"])
+    found = results(LAYOUTS[layout][0], thorough=True) if is_thorough(model, layout) else results(2)
+    assert_same_training(found[f"{model} {layout}"], results(1)[f"{model} one"])
 
 
 @pytest.mark.thorough

@@ -20,7 +20,7 @@ def numbers(folder):
     return [[line[name] for name in ("step", "loss", "grad_norm", "lr")] for line in metrics(folder)]
 
 
-@pytest.mark.parametrize("layout", ["fsdp", "ddp"])
+@pytest.mark.parametrize("layout", [pytest.param("fsdp", marks=pytest.mark.thorough), "ddp"])
 def test_a_killed_run_resumes_bit_identically(layout, tmp_path):
     """The steps after the last checkpoint are taken twice: before the kill, and after it."""
     folder = tmp_path / "run"

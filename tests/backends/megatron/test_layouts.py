@@ -68,12 +68,16 @@ def results(ranks):
         return run_cases(1, cases)
     cases = {f"{model} {name}": ["steps", line(model, name)] for model, name in PAIRS if LAYOUTS[name][0] == ranks}
     if ranks == 2:
-        cases |= {name: ["steps", line(*variant)] for name, variant in VARIANTS.items()}
         cases |= {f"bf16 {model}": ["steps", line(model, layout, "precision=bf16")] for model, layout in BF16}
         cases["uneven"] = ["step_with_uneven_labels", line("llama", "ddp")]
         cases["fusions"] = ["steps_with_fused_functions", line("deepseek", "ep", "train.compile=true")]
         cases["compiled loss"] = ["steps_with_fused_functions", line("llama", "tp", "train.loss=compiled")]
     return run_cases(ranks, cases)
+
+
+@functools.cache
+def variants():
+    return run_cases(2, {name: ["steps", line(*variant)] for name, variant in VARIANTS.items()})
 
 
 def assert_same_training(actual, expected):
@@ -90,9 +94,10 @@ def test_a_layout_matches_one_rank_in_first_weights_loss_and_every_gradient(mode
     assert_same_training(results(LAYOUTS[layout][0])[f"{model} {layout}"], results(1)[model])
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_a_setting_for_speed_or_memory_leaves_the_numbers_alone(variant):
-    assert_same_training(results(2)[variant], results(1)[VARIANTS[variant][0]])
+    assert_same_training(variants()[variant], results(1)[VARIANTS[variant][0]])
 
 
 def test_the_fused_functions_of_train_compile_leave_the_numbers_alone():

@@ -36,6 +36,7 @@ def tracked():
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize("line", RUNS)
 def test_the_memory_model_is_within_a_tenth_of_the_tensors_of_a_real_step(line):
     config = resolved(f"{SHARED} {line} gpus_per_node=2")
@@ -43,6 +44,7 @@ def test_the_memory_model_is_within_a_tenth_of_the_tensors_of_a_real_step(line):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize("line", [line for line in RUNS if "fsdp" in line or "tp" in line])
 def test_the_planned_messages_carry_what_a_real_step_sends(line):
     planned = Counter()

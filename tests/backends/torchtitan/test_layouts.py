@@ -78,9 +78,12 @@ def results(ranks):
     if ranks == 1:
         return on_ranks(1, train, {model: line(model, None, "train.loss=plain") for model in MODELS})
     cases = {f"{model} {layout}": line(model, layout) for model, layout in PAIRS if LAYOUTS[layout][0] == ranks}
-    if ranks == 2:
-        cases |= {name: line(*variant) for name, variant in VARIANTS.items()}
     return on_ranks(ranks, train, cases)
+
+
+@functools.cache
+def variants():
+    return on_ranks(2, train, {name: line(*variant) for name, variant in VARIANTS.items()})
 
 
 def assert_same_training(actual, expected):
@@ -97,9 +100,10 @@ def test_a_layout_matches_one_rank_in_loss_and_in_every_gradient(model, layout):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_a_setting_for_speed_or_memory_leaves_the_numbers_alone(variant):
-    assert_same_training(results(2)[variant], results(1)[VARIANTS[variant][0]])
+    assert_same_training(variants()[variant], results(1)[VARIANTS[variant][0]])
 
 
 @pytest.mark.slow

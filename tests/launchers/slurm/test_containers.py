@@ -40,6 +40,7 @@ def test_mad_run_brings_the_image_to_two_nodes_and_trains_there(engine, tmp_path
     assert engine.containers == []
 
 
+@pytest.mark.thorough
 def test_a_timeout_takes_the_job_and_its_container_away(engine, cluster):
     assert primus(f"{MAD_RUN} train.steps=100000 checkpoint.every=0 launcher=slurm run.dir=run --timeout 2").status == 3
     assert (result("run")["reason"], perf()[0]["status"]) == ("it ran past --timeout 2", "FAILURE")
