@@ -54,6 +54,7 @@ ANYTHING = st.builds(
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 @settings(SEEDED, max_examples=150)
 @given(st.lists(CHOICE, max_size=4), st.lists(st.one_of(fitting(), fitting(), fitting(), ANYTHING), max_size=3))
 def test_any_overrides_give_a_run_or_a_refusal(choices, values):

@@ -26,6 +26,7 @@ def tracked(ranks):
     return on_ranks(ranks, function, dict(zip(lines, lines, strict=True)))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("line", IN_A_FAKE_GROUP + ON_REAL_RANKS, ids=range(len(IN_A_FAKE_GROUP + ON_REAL_RANKS)))
 def test_the_planned_tensors_are_within_five_percent_of_the_tracked_peak(line):
     config, measured = resolved(line), tracked(2 if line in ON_REAL_RANKS else 1)[line]["peak"]

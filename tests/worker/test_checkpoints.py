@@ -127,6 +127,7 @@ def test_a_damaged_checkpoint_falls_back_loudly_and_more_steps_extend_the_run(un
     assert len(list(cut_short.glob("checkpoints/damaged-36-*"))) == 1
 
 
+@pytest.mark.thorough
 def test_a_disk_that_takes_no_more_fails_the_run_and_keeps_the_last_checkpoint(line, cut_short, tmp_path):
     limit = sabotage(tmp_path, rank=1, step=38, code="resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))")
     done = primus(f"{line} checkpoint.keep=1 {limit} run.dir={cut_short}")

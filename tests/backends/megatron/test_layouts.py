@@ -6,9 +6,8 @@ import pytest
 
 from tests.backends.megatron.ranks import run_cases
 from tests.support.configs import SMALL
-from tests.support.ranks import on_tier
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.thorough]
 SHARED = f"backend=megatron {SMALL} train.global_batch_size=8 train.local_batch_size=2 eval.every=1 eval.samples=6"
 MODELS = {
     "llama": "model=llama3_tiny model.n_layers=3 model.vocab_size=510",
@@ -68,16 +67,12 @@ def results(ranks):
         return run_cases(1, cases)
     cases = {f"{model} {name}": ["steps", line(model, name)] for model, name in PAIRS if LAYOUTS[name][0] == ranks}
     if ranks == 2:
+        cases |= {name: ["steps", line(*variant)] for name, variant in VARIANTS.items()}
         cases |= {f"bf16 {model}": ["steps", line(model, layout, "precision=bf16")] for model, layout in BF16}
         cases["uneven"] = ["step_with_uneven_labels", line("llama", "ddp")]
         cases["fusions"] = ["steps_with_fused_functions", line("deepseek", "ep", "train.compile=true")]
         cases["compiled loss"] = ["steps_with_fused_functions", line("llama", "tp", "train.loss=compiled")]
     return run_cases(ranks, cases)
-
-
-@functools.cache
-def variants():
-    return run_cases(2, {name: ["steps", line(*variant)] for name, variant in VARIANTS.items()})
 
 
 def assert_same_training(actual, expected):
@@ -89,15 +84,14 @@ def assert_same_training(actual, expected):
     assert actual["biases"] == {name: pytest.approx(bias, abs=1e-7) for name, bias in expected["biases"].items()}
 
 
-@pytest.mark.parametrize(("model", "layout"), [on_tier(LAYOUTS[pair[1]][0], *pair) for pair in PAIRS])
+@pytest.mark.parametrize(("model", "layout"), PAIRS)
 def test_a_layout_matches_one_rank_in_first_weights_loss_and_every_gradient(model, layout):
     assert_same_training(results(LAYOUTS[layout][0])[f"{model} {layout}"], results(1)[model])
 
 
-@pytest.mark.thorough
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_a_setting_for_speed_or_memory_leaves_the_numbers_alone(variant):
-    assert_same_training(variants()[variant], results(1)[VARIANTS[variant][0]])
+    assert_same_training(results(2)[variant], results(1)[VARIANTS[variant][0]])
 
 
 def test_the_fused_functions_of_train_compile_leave_the_numbers_alone():

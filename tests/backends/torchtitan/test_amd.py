@@ -59,6 +59,7 @@ def results():
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_no_compiled_frame_encloses_the_exchange_of_tokens():
     compiled, eager = results()["compiled"], results()["fp32"]
     assert compiled["callers"] == eager["callers"]
@@ -66,12 +67,14 @@ def test_no_compiled_frame_encloses_the_exchange_of_tokens():
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_padded_values_let_a_kernel_for_equal_heads_serve_latent_attention():
     """The CPU's flash kernel has the restriction that ROCm's efficient one is said to have."""
     assert results()["padded values"]["figures"] == pytest.approx(results()["fp32"]["figures"], rel=1e-4)
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("name", "call", "layer"),
     [

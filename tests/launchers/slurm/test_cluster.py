@@ -149,6 +149,7 @@ def test_the_example_plug_in_trains_on_two_nodes_that_never_had_it(cluster, exam
     assert losses(folder)[-1] < losses(folder)[0]
 
 
+@pytest.mark.thorough
 def test_when_rank_3_fails_the_job_fails_and_names_it(cluster, tmp_path):
     fault = sabotage(tmp_path, rank=3, step=2, code="raise KeyError('boom')")
     done = primus(f"{TWO_NODES} gpus_per_node=2 launcher.wait=true {fault} run.dir={tmp_path / 'run'}")

@@ -49,6 +49,7 @@ def test_a_timeout_takes_the_job_and_its_container_away(engine, cluster):
     assert engine.containers == []
 
 
+@pytest.mark.thorough
 def test_a_node_whose_daemon_is_stopped_fails_the_job_and_is_named(engine):
     engine.break_verb("info", "Cannot connect to the Docker daemon")
     done = primus("hw=cpu container=docker launcher=slurm launcher.nodelist=n2 launcher.wait=true run.dir=run")
