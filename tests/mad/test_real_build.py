@@ -15,6 +15,7 @@ import site
 import subprocess
 import sys
 import sysconfig
+import tempfile
 import zipfile
 from pathlib import Path
 
@@ -89,14 +90,19 @@ def copy_python(root):
 
 
 @pytest.fixture(scope="module")
-def podman(tmp_path_factory):
+def runroot():
+    """Podman refuses one of more than 50 characters, which pytest's own folders can exceed."""
+    with tempfile.TemporaryDirectory(prefix="podman", dir="/tmp") as folder:
+        yield folder
+
+
+@pytest.fixture(scope="module")
+def podman(tmp_path_factory, runroot):
     """With a store of its own, which holds the base."""
     require_clients("podman")
     require(os.geteuid() == 0 and shutil.which("runc"), "the real build needs root and runc")
     folder = tmp_path_factory.mktemp("podman")
-    flags = (
-        f"--root {folder}/store --runroot {folder}/run --storage-driver vfs --cgroup-manager cgroupfs --runtime runc"
-    )
+    flags = f"--root {folder}/store --runroot {runroot} --storage-driver vfs --cgroup-manager cgroupfs --runtime runc"
     (folder / "bin").mkdir()
     (program := folder / "bin" / "podman").write_text(f'#!/bin/sh\nexec {REAL_CLIENTS["podman"]} {flags} "$@"\n')
     program.chmod(0o755)
@@ -115,7 +121,9 @@ def podman(tmp_path_factory):
     subprocess.run(["tar", "-cf", folder / "base.tar", "-C", root, "."], check=True)
     settings = ["PATH=/opt/venv/bin:/bin", "PYTHONPATH=/workspace", "PIP_NO_INDEX=1", "PIP_FIND_LINKS=/wheels"]
     changes = [f"--change=ENV {setting}" for setting in settings]
-    subprocess.run([program, "import", *changes, folder / "base.tar", "localhost/base:1"], check=True)
+    command = [program, "import", *changes, folder / "base.tar", "localhost/base:1"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PATH", f"{folder}/bin:{os.environ['PATH']}")
         yield
