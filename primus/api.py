@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import primus.jobs.export
 import primus.jobs.run
@@ -41,6 +41,7 @@ from primus.runs.folder import RunFolder
 from primus.runs.metrics import steps_of
 from primus.runs.result import Result
 from primus.tasks import Task
+from primus.weights import ExportDtype
 from primus.worker.rank import Rank
 
 __all__ = [
@@ -139,7 +140,7 @@ class Run:
         to: str | os.PathLike[str],
         *,
         step: int | None = None,
-        dtype: Literal["float32", "bfloat16"] = "float32",
+        dtype: ExportDtype = "float32",
         allow_inexact: bool = False,
         merge: bool = False,
         original_keys: bool = False,

@@ -25,6 +25,7 @@ from primus.config.schema import Config, RunConfig
 from primus.data import Share
 from primus.errors import Refusal, one_of
 from primus.plugins import backend_package
+from primus.weights import ExportDtype
 
 if TYPE_CHECKING:
     import torch
@@ -89,7 +90,7 @@ class StepResult:
 
 @dataclass(frozen=True)
 class ExportOptions:
-    dtype: str = "float32"
+    dtype: ExportDtype = "float32"
     merge: bool = False
     """Whether a LoRA is added into the weights, which makes a whole model of it."""
     original_keys: bool = False

@@ -10,12 +10,13 @@ import threading
 from collections.abc import Iterator, Sequence
 from importlib import import_module
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, get_args
 
 from primus.errors import Refusal, RunFailure
 from primus.runs.folder import RunFolder
 from primus.runs.sweep import runs_in
 from primus.terminal import DONE, FAILED, PROGRAM, REFUSED, Output
+from primus.weights import ExportDtype
 
 VERBS = {
     "status": "how runs stand; with no folder, the recent ones in outputs/",
@@ -130,7 +131,7 @@ def _parser(verb: str) -> Parser:
         case "export":
             add("--to", type=Path, required=True, help="a new folder")
             add("--step", type=int, help="the checkpoint to export (default: the newest)")
-            add("--dtype", choices=["float32", "bfloat16"], default="float32", help="(default: float32)")
+            add("--dtype", choices=get_args(ExportDtype), default="float32", help="(default: float32)")
             add("--allow-inexact", action="store_true", help="even if transformers cannot express the model")
             add("--merge", action="store_true", help="add a LoRA into the weights, and write the whole pipeline")
             add("--original-keys", action="store_true", help="name the weights as Wan's own code and ComfyUI do")

@@ -8,7 +8,7 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, get_args
 
 from primus.backends import ExportOptions
 from primus.config.places import worker_command
@@ -23,6 +23,7 @@ from primus.launchers.lifeline import Child
 from primus.plugins import family_of
 from primus.runs import checkpoints
 from primus.runs.folder import RunFolder
+from primus.weights import ExportDtype
 from primus.weights.description import config_to_export
 from primus.weights.hf_config import differences
 
@@ -117,8 +118,8 @@ def _run_in_container(config: RunConfig, arguments: list[str], folder: RunFolder
 
 
 def _check_options(config: RunConfig, options: ExportOptions) -> None:
-    if options.dtype not in ("float32", "bfloat16"):
-        raise Refusal(f"An export is in float32 or bfloat16, and not in {options.dtype}.")
+    if options.dtype not in get_args(ExportDtype):
+        raise Refusal(f"An export is in {' or '.join(get_args(ExportDtype))}, and not in {options.dtype}.")
     if options.merge and not config.lora.rank:
         raise Refusal("--merge adds a LoRA into the weights, and this run has none. Leave it out.")
     if options.original_keys and config.model.architecture != "wan":
