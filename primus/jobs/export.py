@@ -47,10 +47,14 @@ def export(
             arguments = ["export", str(folder.path), str(step), str(draft), json.dumps(vars(options))]
             with (scratch / "log").open("wb") as log:
                 if in_container:
-                    status = _run_in_container(config, arguments, folder, draft, log)
+                    process = _start_in_container(config, arguments, folder, draft, log)
                 else:
-                    status = _run_here(arguments, log)
-            if status:
+                    process = Child(worker_command(*arguments), log, env=os.environ | _NO_GPUS)
+            try:
+                process.wait()
+            finally:
+                process.end()
+            if status := process.status:
                 said = (scratch / "log").read_text(errors="replace")[-2000:]
                 raise RunFailure(f"The export failed with status {status}:\n{said}")
             draft.replace(to)
@@ -98,23 +102,12 @@ def _uses_container(config: RunConfig, warn: Callable[[str], None]) -> bool:
     return True
 
 
-def _run_here(arguments: list[str], log: IO[bytes]) -> int:
-    with Child(worker_command(*arguments), stdout=log, stderr=log, env=os.environ | _NO_GPUS) as process:
-        try:
-            return process.wait()
-        finally:
-            process.kill()
-
-
-def _run_in_container(config: RunConfig, arguments: list[str], folder: RunFolder, draft: Path, log: IO[bytes]) -> int:
+def _start_in_container(
+    config: RunConfig, arguments: list[str], folder: RunFolder, draft: Path, log: IO[bytes]
+) -> Child:
     mounts = [Mount.at(folder.path), Mount.at(draft, writable=True), *export_mounts(config)]
     call = invocation(config, arguments, config.env | _NO_GPUS, mounts, label="export", with_gpus=False)
-    process = ContainerProcess(config.container, call, log)
-    try:
-        process.wait()
-    finally:
-        process.remove()
-    return process.inner_status
+    return ContainerProcess(config.container, call, log)
 
 
 def _check_options(config: RunConfig, options: ExportOptions) -> None:

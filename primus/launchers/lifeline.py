@@ -12,7 +12,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import IO, Any, NoReturn
 
 _PR_SET_PDEATHSIG = 1
 
@@ -23,13 +23,28 @@ class Child(subprocess.Popen[bytes]):
     A fresh interpreter arranges that, since `preexec_fn` can deadlock in a process with threads, such as a notebook's.
     """
 
-    def __init__(self, command: Sequence[str], *, is_rank: bool = False, **options: Any) -> None:
+    def __init__(
+        self, command: Sequence[str], log: IO[bytes] | None = None, *, is_rank: bool = False, **options: Any
+    ) -> None:
+        # Its own session: the terminal's Ctrl-C must not reach a compiler that a rank is waiting for.
+        options = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log, "start_new_session": True} | options
         held = [signal.SIGTERM, signal.SIGUSR2] if is_rank else []  # until the rank has its handlers
         before = signal.pthread_sigmask(signal.SIG_BLOCK, held)
         try:
             super().__init__([sys.executable, "-P", "-S", __file__, "exec", str(os.getpid()), *command], **options)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+    @property
+    def status(self) -> int:
+        """The command's own: negative for a signal."""
+        return self.returncode
+
+    def end(self) -> None:
+        """With whatever it started."""
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.pid, signal.SIGKILL)
+        self.wait()
 
 
 def _exec(parent: int, command: list[str]) -> NoReturn:
@@ -47,22 +62,18 @@ def main(umask: int, command: list[str]) -> int:
     """Returns the command's status as a shell would."""
     signal.signal(signal.SIGUSR2, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-    rank = Child(command, is_rank=True, stdin=subprocess.DEVNULL, umask=umask, start_new_session=True)
+    rank = Child(command, is_rank=True, umask=umask)
     signal.signal(signal.SIGTERM, lambda number, _: rank.send_signal(number))
-
-    def end_all() -> None:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(rank.pid, signal.SIGKILL)
 
     def watch_input() -> None:
         while os.read(0, 4096):
             pass
-        end_all()
+        rank.end()
 
     threading.Thread(target=watch_input, daemon=True).start()
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])  # in this thread alone, so that it ends the wait
     status = rank.wait()
-    end_all()
+    rank.end()
     return status if status >= 0 else 128 - status
 
 

@@ -18,7 +18,7 @@ from primus.hardware.match import describe, has_torch, lacks_its_gpu, matching_g
 from primus.launchers import Job, Launcher
 from primus.launchers.containers.engines import provide_image
 from primus.launchers.lifeline import Child
-from primus.launchers.ranks import kill, record_silent_exit, start_rank
+from primus.launchers.ranks import record_silent_exit, start_rank
 from primus.runs.events import recorded_errors
 from primus.runs.folder import FollowedFolder, RunFolder
 from primus.runs.result import Result, conclude, read_result, update_result
@@ -80,16 +80,14 @@ class LocalJob:
             for rank in range(ranks):
                 self._ranks.append(start_rank(config, folder, rank, self._attempt))
         except (Refusal, OSError) as error:
-            for process in self._ranks:
-                kill(process)
+            self._end_ranks()
             with lock:
                 conclude(folder, "failed", f"its ranks could not start: {error}")
             raise RunFailure(f"The ranks could not start: {error}") from None
 
     def poll(self) -> Result | None:
         if self._followed.is_gone:
-            for process in self._ranks:
-                kill(process)
+            self._end_ranks()
             self._lock.close()
             raise RunFailure(
                 f"{self.folder.path} was removed, or moved to another file system, while the run wrote in it. "
@@ -104,14 +102,16 @@ class LocalJob:
             self._exit_deadline = self._exit_deadline or time.monotonic() + _EXIT_GRACE_SECONDS
             if time.monotonic() < self._exit_deadline:
                 return None
-        for process in self._ranks:
-            kill(process)
+        self._end_ranks()
         with self._lock:
             if result.is_final:
                 return result
             if request and not ended:
                 return conclude(self.folder, "stopped", f"{request.cause}, without saving")
-            explained = {error.rank for error in recorded_errors(self.folder, self._attempt)}
-            for rank in sorted(ended.keys() - explained):
+            for rank in ended:
                 record_silent_exit(self.folder, self._attempt, rank, self._ranks[rank])
             return conclude(self.folder, "failed", str(recorded_errors(self.folder, self._attempt)[0]))
+
+    def _end_ranks(self) -> None:
+        for process in self._ranks:
+            process.end()

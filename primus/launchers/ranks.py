@@ -1,9 +1,7 @@
-"""One rank as a child process: starting it, ending it, and saying why it went."""
+"""One rank as a child process: starting it, and saying why it went."""
 
-import contextlib
 import os
 import signal
-import subprocess
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -16,7 +14,7 @@ from primus.launchers.containers.mounts import Mount, run_mounts
 from primus.launchers.containers.process import ContainerProcess, Invocation, invocation
 from primus.launchers.lifeline import Child
 from primus.plugins import use_copies
-from primus.runs.events import RankError, record_error
+from primus.runs.events import RankError, record_error, recorded_errors
 from primus.runs.folder import RunFolder
 
 _ENGINE_FAILURES = (125, 126, 127, 255)
@@ -27,16 +25,8 @@ def start_rank(config: RunConfig, folder: RunFolder, rank: int, attempt: str) ->
     with folder.log_file(rank).open("ab") as log:
         if config.container.name != "none":
             return ContainerProcess(config.container, rank_invocation(config, folder.path, rank, attempt), log)
-        return Child(
-            worker_command("run", str(folder.path)),
-            env=os.environ | own_variables(config, os.environ, rank, attempt),
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            # The terminal's Ctrl-C must not reach a compiler that the rank is waiting for.
-            start_new_session=True,
-            is_rank=True,
-        )
+        variables = os.environ | own_variables(config, os.environ, rank, attempt)
+        return Child(worker_command("run", str(folder.path)), log, is_rank=True, env=variables)
 
 
 def run_rank(path: str | os.PathLike[str], rank: int, attempt: str) -> int:
@@ -65,28 +55,17 @@ def container_command(config: RunConfig, path: Path, code_root: Path) -> str | N
     return None if config.container.name == "none" else rank_invocation(config, path, 0, "ATTEMPT", code_root).shown
 
 
-def kill(process: Child) -> None:
-    """With whatever it started."""
-    if isinstance(process, ContainerProcess):
-        process.remove()
-        return
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(process.pid, signal.SIGKILL)
-    process.wait()
-
-
 def record_silent_exit(folder: RunFolder, attempt: str, rank: int, process: Child) -> None:
     """A rank that went without a word is a cause, so it sorts before the errors of the ranks that lost it."""
+    if any(error.rank == rank for error in recorded_errors(folder, attempt)):
+        return
     with folder.log_file(rank).open("rb") as log:
         log.seek(max(0, log.seek(0, os.SEEK_END) - 4000))
         lines = log.read().decode(errors="replace").splitlines()[-12:]
-    if not isinstance(process, ContainerProcess):
-        why = _explain_exit(process.returncode)
-    elif process.returncode in _ENGINE_FAILURES:
+    why = _explain_exit(process.status)
+    if isinstance(process, ContainerProcess) and process.returncode in _ENGINE_FAILURES:
         said = [line for line in lines if line.strip() and "--help" not in line] or ["it gave no reason"]
         why = f"{process.engine} could not start the container: {said[-1]}"
-    else:
-        why = _explain_exit(process.inner_status)
     record_error(folder, attempt, RankError(rank, why, "\n".join(lines), is_cause=True))
 
 

@@ -143,30 +143,19 @@ class ContainerProcess(Child):
     def __init__(self, container: Container, call: Invocation, log: IO[bytes]) -> None:
         self.engine, self._name = container.name, call.name
         call.passed.create_folders()
-        super().__init__(
-            call.command,
-            env=os.environ | call.environment,
-            stdin=subprocess.PIPE,  # the lifeline
-            stdout=log,
-            stderr=log,
-            start_new_session=True,
-            is_rank=True,
-        )
+        super().__init__(call.command, log, is_rank=True, env=os.environ | call.environment, stdin=subprocess.PIPE)
 
     @property
-    def inner_status(self) -> int:
-        """As if the worker were our own child: negative for a signal."""
+    def status(self) -> int:
         return 128 - self.returncode if 128 < self.returncode <= 128 + signal.SIGRTMAX else self.returncode
 
-    def remove(self) -> None:
+    def end(self) -> None:
         """Ends this container, which its random name tells from every other."""
         assert self.stdin
-        self.stdin.close()
+        self.stdin.close()  # the lifeline
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.wait(_EXIT_SECONDS)
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.pid, signal.SIGKILL)
-        self.wait()
+        super().end()
         if self.engine != "apptainer" and self.returncode:
             ask([self.engine, "rm", "--force", self._name])
 

@@ -8,7 +8,6 @@ import os
 import re
 import shlex
 import shutil
-import subprocess
 import sys
 import uuid
 from collections.abc import Sequence
@@ -164,14 +163,8 @@ class AllocationJob:
         update_result(folder, status="running", attempt=self._attempt, job_id=os.environ["SLURM_JOB_ID"])
         self._log = submission / "srun.log"
         with self._log.open("wb") as log:
-            self._srun = Child(
-                ["bash", "-c", step_script(config, submission)],
-                env=os.environ | {"PRIMUS_ATTEMPT": self._attempt},
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-            )
+            variables = os.environ | {"PRIMUS_ATTEMPT": self._attempt}
+            self._srun = Child(["bash", "-c", step_script(config, submission)], log, env=variables)
 
     def poll(self) -> Result | None:
         if (request := self.folder.stop_request()) and request.at_once:

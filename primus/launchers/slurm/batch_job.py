@@ -11,7 +11,7 @@ from primus.config.convert import resolved
 from primus.errors import Refusal
 from primus.launchers import SchedulerError
 from primus.launchers.containers.engines import provide_image
-from primus.launchers.ranks import kill, record_silent_exit, start_rank
+from primus.launchers.ranks import record_silent_exit, start_rank
 from primus.launchers.slurm.queue import call, job_states
 from primus.plugins import use_copies
 from primus.runs.events import RankError, announce, record_error, recorded_errors
@@ -49,17 +49,16 @@ def run_task(submission: Path) -> int:
             continue
         # srun is ending the job because another rank failed, or the user wants no save.
         if recorded_errors(folder, attempt) or ((request := folder.stop_request()) and request.at_once):
-            kill(process)
+            process.end()
             return 1
         if signal.SIGUSR2 in signals and rank == 0:
             folder.attempt_dir(attempt).mkdir(parents=True, exist_ok=True)
             (folder.attempt_dir(attempt) / _WARNED).touch()
         process.terminate()
-    kill(process)
+    process.end()
     if code == 0 and read_result(folder).is_final:
         return 0
-    if rank not in {error.rank for error in recorded_errors(folder, attempt)}:
-        record_silent_exit(folder, attempt, rank, process)
+    record_silent_exit(folder, attempt, rank, process)
     return 1
 
 
