@@ -13,7 +13,6 @@ from primus.runs.files import write_csv
 from primus.runs.folder import RunFolder, create_new, default_dir
 from primus.runs.report import run_label, write_page, write_report
 from primus.runs.result import REBUILT, mend_result
-from primus.tasks.collectives.rccl_log import decode
 from primus.tasks.diagnosis import page, show_diagnosis, write_files
 from primus.terminal import DONE, Output
 
@@ -54,7 +53,7 @@ def report_runs(flags: argparse.Namespace, output: Output) -> None:
 
 
 def report_log(flags: argparse.Namespace, output: Output) -> None:
-    from primus.tasks.collectives.rccl_log import Hints, assess_log  # with Hydra, to look the GPU up
+    from primus.tasks.collectives.rccl_log import Hints, assess_log, decode  # with Hydra, to look the GPU up
 
     path = flags.dir.expanduser()
     try:
