@@ -5,7 +5,7 @@ import json
 import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from rich.console import Console
 from rich.text import Text
@@ -18,6 +18,14 @@ LINE_SECONDS = 10
 """A log gets every tenth step, and any step that comes this long after the last line."""
 
 PROGRAM = "python launch.py" if Path(sys.argv[0]).name == "launch.py" else "primus"
+
+
+class Table(NamedTuple):
+    rows: Sequence[Sequence[str]]
+    """The first holds the headings."""
+    statuses: Sequence[str]
+    figures: range
+    """The columns that are set to the right."""
 
 
 class Output:
@@ -50,7 +58,6 @@ class Output:
             _print(self.console, Text("\n").join(lines))
 
     def table(self, rows: Sequence[Sequence[str]], statuses: Sequence[str], figures: range) -> None:
-        """The first row holds the headings."""
         styles = ["bold", *(_STYLES.get(status, "") for status in statuses)]
         self.lines(zip(aligned(rows, figures), styles, strict=True))
 

@@ -15,7 +15,7 @@ from primus.errors import Refusal
 from primus.jobs.status import cancel as cancel_runs
 from primus.jobs.status import observe
 from primus.launchers import read_ticket
-from primus.runs.comparison import Run, footnotes, readable_rows
+from primus.runs.comparison import Run, comparison_table, footnotes
 from primus.runs.folder import OUTPUTS, FollowedFolder, RunFolder
 from primus.runs.result import readable_config
 from primus.runs.sweep import runs_in
@@ -112,6 +112,5 @@ class _Printer:
 
 
 def show_comparison(runs: Sequence[Run], output: Output) -> None:
-    rows = readable_rows(runs)
-    output.table(rows, [run.result.status for run in runs], range(len(runs[0].settings) + 2, len(rows[0])))
+    output.table(*comparison_table(runs))
     output.lines((f"  {note}", "dim") for note in footnotes(runs))

@@ -78,8 +78,6 @@ def bind_near(pci_address: str, devices: Path = PCI_DEVICES) -> None:
 @functools.cache
 def host_memory_gib() -> float:
     """The machine's, or its container's limit where that is less."""
-    sizes = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    for limit in (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")):
-        if os.access(limit, os.R_OK) and (text := limit.read_text().strip()).isdigit():
-            sizes.append(int(text))
+    limits = map(_read, ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+    sizes = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *map(int, filter(str.isdigit, limits))]
     return min(sizes) / GIB

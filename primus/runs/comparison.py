@@ -17,6 +17,7 @@ from primus.runs.folder import RunFolder
 from primus.runs.metrics import History, steps_from_end, steps_of
 from primus.runs.result import Result, readable_config, with_figures
 from primus.runs.sweep import REMOVED, read_points
+from primus.terminal import Table
 
 FIGURES = (
     *("status", "steps_done", "final_loss", "eval_loss", "tokens_per_second_per_device"),
@@ -161,15 +162,15 @@ def readable_speed(speed: float) -> str:
     return f"{speed:,.0f}" if speed >= 100 else f"{speed:.3g}"
 
 
-def readable_rows(runs: Sequence[Run]) -> list[list[str]]:
-    """The headings, then a row for each run. A figure that no run has is left out."""
+def comparison_table(runs: Sequence[Run]) -> Table:
+    """A row for each run. A figure that no run has is left out."""
     figures = [run.row for run in runs]
     shown = {name: column for name, column in _COLUMNS.items() if any(row.get(name) is not None for row in figures)}
     rows = [["run", *runs[0].settings, "status", *(heading for heading, _ in shown.values())]]
     for run, row in zip(runs, figures, strict=True):
         cells = ["" if row.get(name) is None else form.format(row[name]) for name, (_, form) in shown.items()]
         rows.append([run.name, *run.settings.values(), run.result.marked_status, *cells])
-    return rows
+    return Table(rows, [run.result.status for run in runs], range(len(runs[0].settings) + 2, len(rows[0])))
 
 
 def footnotes(runs: Sequence[Run]) -> list[str]:

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from primus.errors import counted
-from primus.runs.comparison import Run, footnotes, readable_rows, readable_speed, scaling_series
+from primus.runs.comparison import Run, comparison_table, footnotes, readable_speed, scaling_series
 from primus.runs.events import values_over_time
 from primus.runs.files import write_atomically
 
@@ -48,8 +48,7 @@ def write_report(root: Path, runs: Sequence[Run], more: str = "") -> Path:
     trained = sum(bool(run.metrics) for run in runs)
     cut = f"<p>The charts show the first {MAX_RUNS} runs that took a step.</p>" if trained > MAX_RUNS else ""
     sections = "".join(f"<h2>{title}</h2>{svg}" for title, svg in charts(runs).items())
-    rows = readable_rows(runs)
-    table = html_table(rows, [run.result.status for run in runs], range(len(runs[0].settings) + 2, len(rows[0])))
+    table = html_table(*comparison_table(runs))
     return write_page(root, root.name, f"<p>{escape(_shared(runs))}</p>{table}<ul>{notes}</ul>{cut}{sections}{more}")
 
 
@@ -75,8 +74,6 @@ def _shared(runs: Sequence[Run]) -> str:
 
 
 def html_table(rows: Sequence[Sequence[str]], statuses: Sequence[str], figures: range) -> str:
-    """The first row holds the headings. The columns in `figures` are set to the right."""
-
     def cells(tag: str, row: Sequence[str]) -> str:
         opening = (f'<{tag} class="figure">' if column in figures else f"<{tag}>" for column in range(len(row)))
         return "".join(f"{start}{escape(cell)}</{tag}>" for start, cell in zip(opening, row, strict=True))

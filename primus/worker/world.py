@@ -27,7 +27,7 @@ import torch.distributed as dist
 
 from primus.config.schema import RunConfig
 from primus.errors import RunFailure
-from primus.hardware.detect import MASKS
+from primus.hardware.detect import MASKS, Gpu
 from primus.hardware.host import bind_near
 from primus.plugins import task_of
 from primus.runs.events import announce
@@ -114,17 +114,21 @@ def _device(config: RunConfig, local_rank: int) -> torch.device:
     return torch.device("cuda", local_rank)
 
 
+def gpu_seen_by_torch(index: int) -> Gpu:
+    card = torch.cuda.get_device_properties(index)
+    arch = card.gcnArchName.partition(":")[0] if torch.version.hip else f"sm{card.major}{card.minor}"
+    return Gpu("amd" if torch.version.hip else "nvidia", card.name, arch, card.total_memory / 2**30)
+
+
 def _unlike_the_plan(config: RunConfig, device: torch.device) -> str | None:
     """A login node cannot see that a cluster's GPUs are partitioned, or of another kind."""
     if device.type != "cuda":
         return None
-    card, hw = torch.cuda.get_device_properties(device), config.hw
-    arch = card.gcnArchName.partition(":")[0] if torch.version.hip else f"sm{card.major}{card.minor}"
-    memory_gib = card.total_memory / 2**30
-    if hw.arch in (None, arch) and memory_gib > 0.9 * (hw.memory_gib or 0):
+    gpu, hw = gpu_seen_by_torch(device.index), config.hw
+    if hw.arch in (None, gpu.arch) and gpu.memory_gib > 0.9 * (hw.memory_gib or 0):
         return None
     return (
-        f"{socket.gethostname()} has {card.name} ({arch}, {memory_gib:.0f} GiB), which is not hw={hw.name}: "
+        f"{socket.gethostname()} has {gpu.product} ({gpu.arch}, {gpu.memory_gib:.0f} GiB), which is not hw={hw.name}: "
         "the plan, MFU and the hardware's variables are for another GPU. Choose the right hw, or hw=generic."
     )
 

@@ -16,7 +16,7 @@ from torchtitan.distributed.activation_checkpoint import apply_ac
 from torchtitan.protocols.model_converter import build_model_converters
 from torchtitan.protocols.train_spec import get_train_spec
 
-from primus.backends.torchtitan import patches
+from primus.backends.torchtitan import patches, placement
 from primus.backends.torchtitan.models import Dims, build_model, job_config, model_args
 from primus.config.schema import RunConfig
 from primus.kernels import trials
@@ -128,13 +128,9 @@ def _run(config: RunConfig, rope: Tensor, block: nn.Module, hidden: Tensor) -> T
 
 
 def _weights_dtype(config: RunConfig) -> torch.dtype:
-    """FSDP casts them. Without it they stay in float32, under autocast."""
-    layout = config.parallelism
-    sharded = layout.dp_shard * layout.cp * layout.tp * layout.pp > 1
-    return getattr(torch, config.precision.dtype) if sharded else torch.float32
+    return torch.float32 if placement.uses_autocast(config) else getattr(torch, config.precision.dtype)
 
 
 def _batch_shape(config: RunConfig) -> tuple[int, int]:
-    layout, microbatch = config.parallelism, "parallelism.pipeline_parallel_microbatch_size"
-    batch = config.backend.overrides.get(microbatch, 1) if layout.pp > 1 else config.train.local_batch_size
-    return batch, config.train.seq_len // layout.cp
+    tokens = config.train.seq_len // config.parallelism.cp
+    return placement.schedule(config).tokens // tokens, tokens

@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from primus.config.places import short_path
 from primus.config.schema import RunConfig
@@ -15,7 +15,7 @@ from primus.runs.folder import RunFolder
 from primus.runs.result import Result
 from primus.tasks import Task
 from primus.tasks.summary import show_traceback
-from primus.terminal import PROGRAM, Output
+from primus.terminal import PROGRAM, Output, Table
 from primus.worker.rank import Rank
 
 if TYPE_CHECKING:
@@ -84,14 +84,6 @@ def _unfinished(document: dict[str, Any]) -> dict[str, Any]:
     if document["verdict"] in (*FAILURES, "slow"):
         return document
     return document | {"verdict": None, "explanation": "it has not finished."}
-
-
-class Table(NamedTuple):
-    rows: list[list[str]]
-    """The first holds the headings."""
-    statuses: list[str]
-    figures: range
-    """The columns that are set to the right."""
 
 
 def write_files(folder: Path, document: Document) -> list[Path]:

@@ -21,7 +21,7 @@ from primus.hardware import host
 from primus.hardware.detect import Gpu, local_gpus, tool_output
 from primus.hardware.host import GIB
 from primus.tasks.preflight.checks import Facts
-from primus.worker.world import selects
+from primus.worker.world import gpu_seen_by_torch, selects
 
 _WINDOW_SECONDS, _WINDOWS = 0.05, 3
 _VISIBLE_WITHIN_SECONDS = 5
@@ -134,12 +134,7 @@ def _built_for() -> str | None:
 def _gpus_by_torch() -> tuple[Gpu, ...]:
     """A container may lack the driver's tools."""
     with contextlib.suppress(RuntimeError):
-        return tuple(
-            Gpu("amd", each.name, each.gcnArchName.partition(":")[0], each.total_memory / GIB)
-            if torch.version.hip
-            else Gpu("nvidia", each.name, f"sm{each.major}{each.minor}", each.total_memory / GIB)
-            for each in map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
-        )
+        return tuple(map(gpu_seen_by_torch, range(torch.cuda.device_count())))
     return ()
 
 
