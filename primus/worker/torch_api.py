@@ -32,6 +32,7 @@ PRIVATE_API = {
     "backend=torchtitan": (
         "torch._grouped_mm",
         "torch._utils:_get_available_device_type",
+        "torch.distributed._functional_collectives:AsyncCollectiveTensor.trigger_wait",
         "torch:ops.profiler._record_function_enter_new",
         "torch:ops.profiler._record_function_exit._RecordFunction",
         "torch.utils.checkpoint:SAC_IGNORED_OPS",

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
@@ -244,8 +245,17 @@ def _compile_around_all_to_all(block: Any, backend: str) -> None:
     """
     for name in ("attention_norm", "attention", "ffn_norm"):
         block.register_module(name, torch.compile(getattr(block, name), backend=backend))
-    block.moe.route = torch.compile(block.moe.route, backend=backend)
-    block.moe.combine = torch.compile(block.moe.combine, backend=backend)
+    for name in ("route", "combine"):
+        compiled = torch.compile(getattr(block.moe, name), backend=backend)
+        setattr(block.moe, name, functools.partial(_after_collectives, compiled))
+
+
+def _after_collectives(compiled: Callable[..., Any], *inputs: Tensor) -> Any:
+    """The compiler would wait for them with the interpreter's lock held, which gloo can need in order to finish."""
+    for each in inputs:
+        if isinstance(each, AsyncCollectiveTensor):
+            each.trigger_wait()
+    return compiled(*inputs)
 
 
 def _compile_experts(config: RunConfig, backend: str) -> None:

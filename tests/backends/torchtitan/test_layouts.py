@@ -114,13 +114,31 @@ def test_the_expert_bias_is_updated(model):
     assert all(any(bias) for bias in biases.values())
 
 
+def train_with_no_wait_in_the_compiler(line):
+    """The compiler holds the interpreter's lock as it waits, and gloo may need that lock to finish."""
+    from torch._C import DispatchKey, _dispatch_tls_is_dispatch_key_included
+    from torch._subclasses.fake_tensor import is_fake
+    from torch.distributed._functional_collectives import AsyncCollectiveTensor
+
+    stock = AsyncCollectiveTensor.trigger_wait
+
+    def trigger_wait(self):
+        under_way = not self.completed and not is_fake(self.elem)
+        assert not under_way or not _dispatch_tls_is_dispatch_key_included(DispatchKey.PythonDispatcher)
+        return stock(self)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(AsyncCollectiveTensor, "trigger_wait", trigger_wait)
+        return train(line)
+
+
 @pytest.mark.thorough
-def test_compiled_blocks_match_eager_ones():
+def test_compiled_blocks_match_eager_ones_and_compile_with_no_collective_under_way():
     cases = {
         "llama": line("llama", "fsdp", "train.compile=true train.activation_checkpoint=selective"),
         "deepseek": line("deepseek", "ep", "train.compile=true train.activation_checkpoint=full"),
         **{model: line(model, "tp", TRACED) for model in ("llama_tied", "qwen", "qwen_moe")},
     }
-    compiled = on_ranks(2, train, cases)
+    compiled = on_ranks(2, train_with_no_wait_in_the_compiler, cases)
     for model in cases:
         assert_same_training(compiled[model], results(1)[model])
