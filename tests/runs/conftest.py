@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from primus.backends import ExportOptions
+from primus.launchers.lifeline import Child
 from primus.runs.folder import RunFolder
 from tests.support.command import succeed, write_prose
 from tests.support.configs import TOY
@@ -52,12 +53,12 @@ def exporting_here(monkeypatch):
 
     meanwhile = []
 
-    def call(arguments, log):
-        _, folder, step, to, options = arguments
+    def call(command, log, env):
+        *_, folder, step, to, options = command
         for event in meanwhile:
             event()
         export_weights(RunFolder(Path(folder)), int(step), Path(to), ExportOptions(**json.loads(options)))
-        return 0
+        return Child(["true"])
 
-    monkeypatch.setattr("primus.jobs.export._run_here", call)
+    monkeypatch.setattr("primus.jobs.export.Child", call)
     return meanwhile
