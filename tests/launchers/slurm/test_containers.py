@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.command import metrics, primus, result, succeed
+from tests.support.command import metrics, primus, result, succeed, wait_until
 from tests.support.configs import SMALL
 from tests.support.containers import StandIn, files_holding, require_clients, values
 
@@ -26,7 +26,7 @@ def perf():
 
 
 @pytest.mark.thorough
-def test_mad_run_brings_the_image_to_two_nodes_and_trains_there(engine, tmp_path):
+def test_mad_run_brings_the_image_to_two_nodes_and_trains_there(engine, cluster, tmp_path):
     slurm = {"partition": "gpu", "nodes": 2, "gpus_per_node": 1, "time": "00:10:00", "nodelist": "n[1-2]"}
     context = json.dumps({"slurm": slurm, "docker_env_vars": {"MAD_SECRET_HFTOKEN": "s3cret-t0ken"}})
     succeed(f"{MAD_RUN} run.dir=run --additional-context '{context}'")
@@ -37,6 +37,7 @@ def test_mad_run_brings_the_image_to_two_nodes_and_trains_there(engine, tmp_path
     assert [len(engine.calls(verb)) for verb in ("build", "save", "load", "run")] == [1, 1, 2, 2]
     assert all("HF_TOKEN" in values(call, "--env") for call in engine.calls("run"))  # named only if the node has it
     assert not files_holding("s3cret-t0ken", tmp_path, engine.state)
+    wait_until(lambda: not cluster.ask("squeue", "-h"), pause=0.2)  # a run is completed before its ranks exit
     assert engine.containers == []
 
 
