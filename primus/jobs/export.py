@@ -13,7 +13,7 @@ from typing import IO, get_args
 from primus.backends import ExportOptions
 from primus.config.places import worker_command
 from primus.config.schema import RunConfig
-from primus.errors import Refusal, RunFailure
+from primus.errors import Refusal, RunFailure, one_of
 from primus.hardware.match import has_torch
 from primus.jobs.claim import Undo
 from primus.launchers.containers.engines import provide_image
@@ -112,7 +112,7 @@ def _start_in_container(
 
 def _check_options(config: RunConfig, options: ExportOptions) -> None:
     if options.dtype not in get_args(ExportDtype):
-        raise Refusal(f"An export is in {' or '.join(get_args(ExportDtype))}, and not in {options.dtype}.")
+        raise Refusal(f"An export is in {one_of(get_args(ExportDtype))}, and not in {options.dtype}.")
     if options.merge and not config.lora.rank:
         raise Refusal("--merge adds a LoRA into the weights, and this run has none. Leave it out.")
     if options.original_keys and config.model.architecture != "wan":

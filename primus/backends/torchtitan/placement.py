@@ -103,9 +103,13 @@ def units(model: Model, layout: Parallelism) -> dict[Kind, tuple[Unit, ...]]:
     return found | {"moe": (Unit("MoE block", block, ranks, tp), Unit("expert", experts, sharing, layout.ep))}
 
 
+def microbatch_size(config: RunConfig) -> int:
+    size = config.backend.overrides.get("parallelism.pipeline_parallel_microbatch_size", 1)
+    return size if config.parallelism.pp > 1 else config.train.local_batch_size
+
+
 def schedule(config: RunConfig) -> Schedule:
-    layout, train, native = config.parallelism, config.train, config.backend.overrides
-    size = native.get("parallelism.pipeline_parallel_microbatch_size", 1) if layout.pp > 1 else train.local_batch_size
+    layout, train, native, size = config.parallelism, config.train, config.backend.overrides, microbatch_size(config)
     name = native.get("parallelism.pipeline_parallel_schedule", "1F1B").lower()
     chunks = 1 if layout.pp == 1 or name in ("1f1b", "gpipe") else 2
     microbatches = train.local_batch_size // size

@@ -132,5 +132,4 @@ def _weights_dtype(config: RunConfig) -> torch.dtype:
 
 
 def _batch_shape(config: RunConfig) -> tuple[int, int]:
-    tokens = config.train.seq_len // config.parallelism.cp
-    return placement.schedule(config).tokens // tokens, tokens
+    return placement.microbatch_size(config), config.train.seq_len // config.parallelism.cp
