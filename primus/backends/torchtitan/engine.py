@@ -24,8 +24,9 @@ from primus.backends.step import TorchEngine, use_world_timeout
 from primus.backends.tensors import gathered, plain_name, total_norm, unwrapped
 from primus.backends.torchtitan import models, patches
 from primus.backends.torchtitan.export import load_pretrained
-from primus.backends.torchtitan.layers import count_converted, expert_options, forget_routing
+from primus.backends.torchtitan.fp8 import count_converted, expert_options
 from primus.backends.torchtitan.models import job_config, model_args
+from primus.backends.torchtitan.moe import forget_routing
 from primus.config.schema import RunConfig
 from primus.data import Batch
 from primus.errors import RunFailure

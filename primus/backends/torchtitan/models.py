@@ -20,7 +20,8 @@ from torchtitan.protocols.train_spec import get_train_spec
 from primus.backends.tensors import copy_slice, plain_name, seeded_for
 from primus.backends.torchtitan import patches
 from primus.backends.torchtitan.description import native_options
-from primus.backends.torchtitan.layers import LeanMoE, register_converter
+from primus.backends.torchtitan.fp8 import register_converter
+from primus.backends.torchtitan.moe import LeanMoE
 from primus.backends.torchtitan.patches import chosen
 from primus.config.schema import RunConfig
 

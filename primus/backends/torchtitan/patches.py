@@ -126,12 +126,12 @@ def use_own_layers(model: nn.Module, config: RunConfig) -> None:
     from torchtitan.models.moe import MoE
     from torchtitan.models.moe.utils import set_token_group_alignment_size_m
 
-    from primus.backends.torchtitan import layers
+    from primus.backends.torchtitan import layers, moe
 
     attention, grouped_mm = chosen(config, "attention"), chosen(config, "grouped_mm")
     for module in model.modules():
         if type(module) is MoE:
-            module.__class__ = layers.LeanMoE
+            module.__class__ = moe.LeanMoE
         if isinstance(module, ScaledDotProductAttentionWrapper):
             replace(module, "sdpa_backends", sdpa_backends(attention))
             if not is_traceable(attention):
@@ -141,7 +141,7 @@ def use_own_layers(model: nn.Module, config: RunConfig) -> None:
     replace("torchtitan.models.llama3.model.model", "apply_rotary_emb", layers.llama_rotary)
     replace("torchtitan.models.deepseek_v3.model.model", "apply_rotary_emb", layers.deepseek_rotary)
     if config.model.n_moe_layers:
-        _run_experts_with(layers.run_experts(config, grouped_mm))
+        _run_experts_with(moe.run_experts(config, grouped_mm))
         if grouped_mm == "turbo_fp8":
             set_token_group_alignment_size_m(PADDING_ROWS)
 
@@ -259,7 +259,7 @@ def _after_collectives(compiled: Callable[..., Any], *inputs: Tensor) -> Any:
 
 
 def _compile_experts(config: RunConfig, backend: str) -> None:
-    from primus.backends.torchtitan.layers import run_experts
+    from primus.backends.torchtitan.moe import run_experts
 
     compiled = torch.compile(run_experts(config, chosen(config, "grouped_mm")), backend=backend)
 
@@ -276,7 +276,7 @@ def reset_routing_before_first_microbatch(stage: Any, pending: set[Any]) -> None
 
     The counts are cleared at the stage's next microbatch whenever the stage is in `pending`.
     """
-    from primus.backends.torchtitan.layers import forget_routing
+    from primus.backends.torchtitan.moe import forget_routing
 
     def forward_one_chunk(*args: Any, **kwargs: Any) -> Any:
         if stage in pending:

@@ -60,6 +60,9 @@ class Precision:
     """Whether FSDP gathers weights in FP8 (tensorwise only)."""
     experts: StrictBool = True
     """Whether routed experts use FP8 too, where a kernel exists."""
+    autocast: StrictBool = True
+    """Whether TorchTitan's BF16 without FSDP keeps weights and the residual stream in float32, and casts at each
+    layer. If false it computes as a sharded run does, which is faster and gives slightly other numbers."""
 
 
 @dataclass(frozen=True)

@@ -89,7 +89,7 @@ def test_torchtitan_accepts_a_recipe_and_builds_a_model_of_the_right_size(recipe
     from torchtitan.distributed import ParallelDims
     from torchtitan.protocols.model_converter import build_model_converters
 
-    from primus.backends.torchtitan.layers import converted_layers
+    from primus.backends.torchtitan.fp8 import converted_layers
     from primus.backends.torchtitan.models import job_config
 
     name, (hw, precision) = recipe.split("/")[0], recipe.split("/")[1].split("_")

@@ -12,7 +12,7 @@ TOKENS, DIM, TOP_K = 48, 32, 3
 def both(dtype, grouped=False):
     from torchtitan.models.moe import MoE, MoEArgs
 
-    from primus.backends.torchtitan.layers import LeanMoE
+    from primus.backends.torchtitan.moe import LeanMoE
 
     torch.manual_seed(0)
     stock = MoE(MoEArgs(top_k=TOP_K, score_before_experts=False, use_grouped_mm=grouped), DIM, 16)

@@ -1,0 +1,124 @@
+"""FP8 in TorchTitan's models: Primus-Turbo's linear layers, FP8 experts, and a count of what was converted."""
+
+import functools
+from collections import Counter
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torchtitan.components.quantization.utils import module_filter_fn
+from torchtitan.config import JobConfig
+from torchtitan.models.moe.moe import GroupedExperts
+from torchtitan.protocols.model_converter import register_model_converter
+
+from primus.backends.tensors import plain_name
+from primus.backends.torchtitan.description import TURBO_MXFP8
+from primus.backends.torchtitan.patches import chosen
+from primus.config.schema import RunConfig
+from primus.errors import RunFailure
+from primus.kernels.catalog import is_installed
+from primus.kernels.grouped_mm import expert_inputs, grouped_mm_kernel
+from primus.kernels.trials import run_trials
+from primus.kernels.turbo import fp8_linear
+
+_EXPERT_OPTIONS = {
+    "model.converters": ["quantize.linear.float8", "quantize.grouped_mm.float8"],
+    "quantize.grouped_mm.float8.fqns": ["moe.experts"],
+}
+_MX_BLOCK = 32
+
+
+class TurboMXLinear(nn.Linear):
+    """torchao's MX layer lays out its scales for NVIDIA's GPUs, and ROCm reads them otherwise."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        out = fp8_linear(input.flatten(0, -2).bfloat16(), self.weight.bfloat16(), "mx")
+        out = out.unflatten(0, input.shape[:-1])
+        return out if torch.is_autocast_enabled(input.device.type) else out.type_as(input)
+
+
+class _TurboMXConverter:
+    def __init__(self, job: JobConfig, _dims: Any) -> None:
+        if not is_installed("turbo"):
+            raise RunFailure("MXFP8 on an AMD GPU needs Primus-Turbo, as in AMD's image. Use that, or precision=fp8.")
+        self._never = job.quantize.linear.mx.filter_fqns
+
+    def convert(self, model: nn.Module) -> None:
+        for name, module in model.named_modules():
+            if module_filter_fn(module, name, self._never) and not any(
+                size % _MX_BLOCK for size in module.weight.shape
+            ):
+                module.__class__ = TurboMXLinear
+
+    def post_optimizer_hook(self, model: Any) -> None:
+        """Its scales come from each tensor as it is used."""
+
+
+@functools.cache
+def register_converter() -> None:
+    register_model_converter(_TurboMXConverter, TURBO_MXFP8)
+
+
+def expert_options(config: RunConfig, device: torch.device) -> tuple[dict[str, Any], list[str]]:
+    """TorchTitan's options for FP8 experts, and notes. All ranks call it together."""
+    if not (config.precision.scaling and config.model.n_moe_layers) or chosen(config, "grouped_mm") == "turbo_fp8":
+        return {}, []
+    obstacles: list[str | None] = [None] * dist.get_world_size()
+    dist.all_gather_object(obstacles, _why_not_torchaos_experts(config, device))
+    if obstacle := next(filter(None, obstacles), None):
+        return {}, [f"The routed experts stay in {config.precision.dtype}: {obstacle}."]
+    return _EXPERT_OPTIONS, []
+
+
+def converted_layers(model: nn.Module, grouped_mm: str = "loop") -> list[str]:
+    return [name for name, module in model.named_modules() if _is_converted(module, grouped_mm)]
+
+
+def count_converted(config: RunConfig, parts: list[nn.Module], dims: Any) -> Counter[str]:
+    """The FP8 layers of all pipeline stages, by their names within a block. All ranks call it together."""
+    mine = [plain_name(name) for part in parts for name in converted_layers(part, chosen(config, "grouped_mm"))]
+    stages = [mine] * dims.pp
+    if dims.pp_enabled:
+        dist.all_gather_object(stages, mine, group=dims.get_mesh("pp").get_group())
+    if not any(stages):
+        raise RunFailure("No layer could be converted to FP8: their sizes must be multiples of 16.")
+    return Counter(name.split(".", 2)[-1] for stage in stages for name in stage)
+
+
+def _why_not_torchaos_experts(config: RunConfig, device: torch.device) -> str | None:
+    obstacles = {
+        "precision.experts is false": not config.precision.experts,
+        "there is no FP8 kernel for them on a CPU": config.on_cpu,
+        "TorchTitan has MXFP8 experts only on NVIDIA Blackwell": config.precision.scaling == "mx",
+        "on gfx942 they need kernels.grouped_mm=turbo_fp8": config.hw.arch == "gfx942",
+        "torchao's kernel needs kernels.grouped_mm=torch": chosen(config, "grouped_mm") != "torch",
+        "torchao's kernel excludes PP and CP": config.parallelism.pp * config.parallelism.cp > 1,
+        "their size is not a multiple of 16": config.model.moe.ffn_dim % (16 * config.parallelism.tp) != 0,
+    }
+    return next((reason for reason, holds in obstacles.items() if holds), None) or _try_kernel(config, device)
+
+
+def _try_kernel(config: RunConfig, device: torch.device) -> str | None:
+    """Whether a PyTorch build has the kernel depends on its flags, so the only way to know is to call it."""
+    rows, weights, counts = expert_inputs(config, device)
+
+    def multiply(rows: Tensor, weights: Tensor) -> Tensor:
+        from torchao.prototype.moe_training.scaled_grouped_mm import _quantize_then_scaled_grouped_mm
+
+        return _quantize_then_scaled_grouped_mm(rows, weights.transpose(-2, -1), counts.cumsum(0, dtype=torch.int32))
+
+    def reference(rows: Tensor, weights: Tensor) -> Tensor:
+        return grouped_mm_kernel("loop")(rows, weights, counts)
+
+    problem = run_trials(["torchao"], lambda _: multiply, reference, [rows, weights])["torchao"].problem
+    return problem and f"torchao's kernel failed its trial, since {problem}"
+
+
+def _is_converted(module: Any, grouped_mm: str) -> bool:
+    if isinstance(module, GroupedExperts):
+        weight = module.w1.detach()
+        wrapped = type(weight.to_local() if isinstance(weight, DTensor) else weight) is not torch.Tensor
+        return wrapped or grouped_mm == "turbo_fp8"
+    return type(module).__name__ in ("Float8Linear", "MXLinear", "TurboMXLinear")
