@@ -29,6 +29,13 @@ PRIVATE_API = {
         "torch._C:_FunctionBase.maybe_clear_saved_tensors",
     ),
     "profile.steps": ("torch.cuda.memory:_dump_snapshot", "torch.cuda.memory:_record_memory_history"),
+    "task=measure": (
+        "torch._C._distributed_c10d:FakeProcessGroup.Options._timeout",
+        "torch._C._distributed_c10d:FakeProcessGroup._create_internal",
+        "torch._C._distributed_c10d:_create_work_from_future",
+        "torch.distributed:ProcessGroup.unbox",
+        "torch.distributed:Work.boxed",
+    ),
     "backend=torchtitan": (
         "torch._grouped_mm",
         "torch._utils:_get_available_device_type",
@@ -53,6 +60,7 @@ def require_private_api(config: RunConfig) -> None:
         "train.compile=true": config.train.compile,
         "train.loss=fused": config.train.loss == "fused" and config.unit == "tokens",
         "profile.steps": config.profile.steps,
+        f"task={config.task}": True,
         f"backend={config.backend.name}": True,
     }
     for use in filter(needed.get, PRIVATE_API):
