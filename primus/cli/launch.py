@@ -39,6 +39,7 @@ _EXAMPLES = {
     "model=llama3_70b hw=mi355x precision=fp8": "AMD's tuned recipe",
     "model=llama3_70b hw=mi355x precision=fp8 dry_run=true": "show it; start nothing",
     "model=llama3_70b hw=mi355x precision=fp8 task=plan": "will it fit, and how fast will it be?",
+    "model=llama3_70b hw=mi355x precision=fp8 nodes=16 task=measure": "its memory and compute time, from one GPU",
     "model=llama3_70b hw=mi355x precision=fp8 rehearse=true": "try it in miniature on the CPU",
     "model=llama3_70b hw=mi355x precision=fp8 launcher=slurm nodes=4": "submit it",
     "model=llama3_8b hw=mi300x container=docker": "in the image that `mad build` made",

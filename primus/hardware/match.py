@@ -134,7 +134,9 @@ def resolve_hardware(config: Config) -> Config:
             f"hw={hw.name}{f' ({hw.arch})' if hw.arch else ''} cannot run precision={config.precision.name}. "
             f"Use {one_of(hw.precisions)}."
         )
-    return updated(config, {"hw": hw, "gpus_per_node": config.gpus_per_node or len(gpus) or hw.gpus})
+    # A job on several nodes, or a mirrored one, is not sized by the cards that happen to be here.
+    here = 0 if config.nodes > 1 or task_of(config).mirrors else len(gpus)
+    return updated(config, {"hw": hw, "gpus_per_node": config.gpus_per_node or here or hw.gpus})
 
 
 def hardware_notes(asked: Hardware, config: Config) -> list[str]:

@@ -202,6 +202,7 @@ def _submitted(earlier: Result, folder: RunFolder, plan: Plan) -> Result:
         rehearsal=config.rehearse,
         changes=read_changes(folder),
         diagnostics={},
+        measurement={},
         plan=record(plan) if trains else {},
         git_commit=_git_commit(),
         started_at=earlier.started_at or time.time(),

@@ -4,6 +4,7 @@
 30 seconds after a Ctrl-C, which is too soon to save a large model.
 """
 
+import math
 import shlex
 import time
 import uuid
@@ -19,6 +20,7 @@ from primus.launchers import Job, Launcher
 from primus.launchers.containers.engines import provide_image
 from primus.launchers.lifeline import Child
 from primus.launchers.ranks import record_silent_exit, start_rank
+from primus.plugins import task_of
 from primus.runs.events import recorded_errors
 from primus.runs.folder import FollowedFolder, RunFolder
 from primus.runs.result import Result, conclude, read_result, update_result
@@ -43,9 +45,10 @@ class Local(Launcher):
                 f"Add dry_run=true to see what would run, task=plan to see if it fits, or rehearse=true to try it in "
                 f"miniature on the CPU; submit it with launcher=slurm, or {instead}."
             )
-        if config.nodes > 1:
+        nodes, ranks = task_of(config).processes(config)
+        if nodes > 1:
             return f"nodes={config.nodes} needs a cluster, and launcher=local runs on this machine. Add launcher=slurm."
-        if gpus and config.world_size > len(gpus):
+        if gpus and ranks > len(gpus):
             return (
                 f"gpus_per_node={config.gpus_per_node} is more than this machine has: found {describe(gpus)}. "
                 f"Use {len(gpus)} or fewer."
@@ -55,7 +58,7 @@ class Local(Launcher):
         return None
 
     def command(self, config: RunConfig, root: Path, runs: int = 1, earlier: int = 0) -> tuple[str, str]:
-        title = f"Command, once for each RANK from 0 to {config.world_size - 1 if config.needs_ranks else 0}"
+        title = f"Command, once for each RANK from 0 to {_ranks(config) - 1}"
         return title, shlex.join(worker_command("run", str(root)))
 
     def prepare(self, config: RunConfig) -> None:
@@ -63,6 +66,10 @@ class Local(Launcher):
 
     def start(self, config: RunConfig, folder: RunFolder, lock: IO[bytes]) -> Job:
         return LocalJob(config, folder, lock)
+
+
+def _ranks(config: RunConfig) -> int:
+    return math.prod(task_of(config).processes(config))
 
 
 class LocalJob:
@@ -74,10 +81,9 @@ class LocalJob:
         self._attempt = uuid.uuid4().hex[:8]
         self._exit_deadline: float | None = None
         update_result(folder, status="running", attempt=self._attempt)
-        ranks = config.world_size if config.needs_ranks else 1
         self._ranks: list[Child] = []
         try:
-            for rank in range(ranks):
+            for rank in range(_ranks(config)):
                 self._ranks.append(start_rank(config, folder, rank, self._attempt))
         except (Refusal, OSError) as error:
             self._end_ranks()

@@ -15,8 +15,9 @@ from primus.config.schema import RunConfig
 from primus.families import parameters
 from primus.plan.auto import Candidate
 from primus.plan.derive import describe_layout
+from primus.plan.measurements import basis_of
 from primus.plan.memory import Memory, largest_batch, measurable_gib
-from primus.plan.speed import speed_of
+from primus.plan.speed import has_peaks, speed_of, speed_record
 from primus.plugins import family_of
 
 MEDIAN_MEMORY_ERROR, MEDIAN_SPEED_ERROR = 0.03, 0.10
@@ -64,6 +65,7 @@ def record(plan: Plan) -> dict[str, Any]:
         "capacity_gib": memory.capacity_gib,
         "fits": memory.fits,
         "speed": _speed(config),
+        "measurement": _measurement(plan),
         "published": published
         and {
             "source": published.source,
@@ -104,9 +106,23 @@ def plan_document(plan: Plan) -> dict[str, Any]:
 def _speed(config: RunConfig) -> dict[str, Any] | None:
     if (speed := speed_of(config)) is None:
         return None
-    figures = asdict(speed) | {"median_error": MEDIAN_SPEED_ERROR if has_published_runs(config) else None}
-    figures[f"{config.unit}_per_second_per_device"] = figures.pop("per_second_per_device")
-    return figures
+    return speed_record(config, speed) | {"median_error": MEDIAN_SPEED_ERROR if has_published_runs(config) else None}
+
+
+def _measurement(plan: Plan) -> dict[str, Any] | None:
+    """The one that the figures rest on, and which of them do."""
+    if not (basis := basis_of(plan.config)):
+        return None
+    found = basis.measurement
+    return {
+        "file": str(basis.file),
+        "time": found.time,
+        "differs_in": basis.differs_in,
+        "peak_memory_gib": found.peak_memory_gib,
+        "compute_seconds": found.compute_seconds,
+        "sets_memory": plan.memory.is_measured,
+        "sets_speed": has_peaks(plan.config.hw) and bool(found.planned_compute_seconds),
+    }
 
 
 @dataclass(frozen=True)

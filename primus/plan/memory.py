@@ -1,11 +1,13 @@
 """A rank's memory: the backend's tensors and what comes on top of them, against what there is."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from primus.backends import describe_backend
 from primus.config.convert import updated
 from primus.config.schema import Config, RunConfig
 from primus.hardware.host import GIB, host_memory_gib
+from primus.plan.measurements import basis_of
+from primus.plugins import task_of
 
 FRAGMENTATION = 0.03
 """What an allocator loses to rounding and split blocks, as a share of the tensors."""
@@ -26,6 +28,8 @@ class Memory:
     runtime_gib: float
     """The part of `overhead` that is no tensor's doing."""
     capacity_gib: float | None
+    is_measured: bool = False
+    """Whether a measurement has corrected the parts."""
 
     @property
     def total_gib(self) -> float:
@@ -41,6 +45,29 @@ class Memory:
 
 
 def memory_of(config: RunConfig) -> Memory:
+    """The estimate, corrected by a measurement if there is one."""
+    memory = estimated_memory(config)
+    if not (factor := _measured_factor(config, memory)):
+        return memory
+    runtime = memory.total_gib - measurable_gib(config, memory)
+    parts = {name: gib * factor for name, gib in memory.parts.items()}
+    parts["overhead"] -= runtime * (factor - 1)  # the allocator does not see it, so it was not measured
+    return replace(memory, parts=parts, is_measured=True)
+
+
+def _measured_factor(config: RunConfig, estimate: Memory) -> float | None:
+    """A measurement lowers only the estimate of its own job, and not a pipeline's, whose later stages may need more."""
+    if not (basis := basis_of(config)):
+        return None
+    peak, planned_then = basis.measurement.peak_memory_gib, basis.measurement.planned_memory_gib
+    planned = measurable_gib(config, estimate)
+    if not basis.differs_in and (config.parallelism.pp == 1 or peak > planned):
+        return peak / planned
+    # What the planner missed may be a fixed workspace, so a larger job gets no more of it than was seen.
+    return 1 + (peak - planned_then) / max(planned, planned_then) if peak > planned_then else None
+
+
+def estimated_memory(config: RunConfig) -> Memory:
     tensors = describe_backend(config).tensors(config)
     parts = {name: size / GIB for name, size in vars(tensors).items() if name != "slack"}
     runtime = CPU_RUNTIME_GIB if config.on_cpu else GPU_RUNTIME_GIB
@@ -54,10 +81,10 @@ def measurable_gib(config: RunConfig, memory: Memory) -> float:
 
 
 def capacity_gib(config: Config) -> float | None:
-    """On a CPU, the ranks share their host's memory, which is known only if that is this machine."""
+    """On a CPU, the ranks that start share their host's memory, which is known only if that is this machine."""
     if config.hw.memory_gib or not config.on_cpu or not config.runs_here:
         return config.hw.memory_gib
-    return host_memory_gib() / (config.world_size // config.nodes)
+    return host_memory_gib() / (1 if task_of(config).mirrors else config.world_size // config.nodes)
 
 
 def largest_batch(config: RunConfig, share: float = 1.0) -> int | None:

@@ -1,13 +1,14 @@
 """A step's time: the backend's work and collectives at a few measured shares of the hardware's peaks."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import NamedTuple
 
 from primus.backends import describe_backend
 from primus.backends.costs import Collective
 from primus.config.schema import RunConfig
 from primus.config.schema.machine import Hardware
+from primus.plan.measurements import basis_of
 
 LINK_SHARE = 0.7
 """Of a link's peak. rccl-tests levels off at 319 of 448 GB/s on eight MI300X."""
@@ -53,17 +54,49 @@ def has_peaks(hw: Hardware) -> bool:
 
 
 def speed_of(config: RunConfig) -> Speed | None:
-    """None where the hardware's peaks are unknown."""
+    """With the compute time scaled by a measurement, if there is one. None where the hardware's peaks are unknown."""
     if not has_peaks(config.hw):
         return None
-    seconds = step_seconds(ideal_step(config), Efficiency())
+    ideal = ideal_step(config)
+    compute = compute_seconds(ideal, Efficiency())
+    if (basis := basis_of(config)) and (planned := basis.measurement.planned_compute_seconds):
+        compute = basis.measurement.compute_seconds * (compute / planned if basis.differs_in else 1)
+    return _speed(config, _with_network(compute, ideal, Efficiency()))
+
+
+def speed_given(config: RunConfig, compute: float) -> Speed | None:
+    """For a step that computes for so many seconds."""
+    return _speed(config, _with_network(compute, ideal_step(config), Efficiency())) if has_peaks(config.hw) else None
+
+
+def planned_compute_seconds(config: RunConfig) -> float | None:
+    """The planner's own figure, whatever has been measured."""
+    return compute_seconds(ideal_step(config), Efficiency()) if has_peaks(config.hw) else None
+
+
+def speed_record(config: RunConfig, speed: Speed) -> dict[str, float]:
+    """As JSON has it, with the unit in the name."""
+    figures = asdict(speed)
+    figures[f"{config.unit}_per_second_per_device"] = figures.pop("per_second_per_device")
+    return figures
+
+
+def _speed(config: RunConfig, seconds: float) -> Speed:
     run = seconds * config.train.steps
     return Speed(seconds, config.units_per_step / seconds / config.world_size, run, run * config.world_size / 3600)
 
 
 def step_seconds(ideal: Ideal, efficiency: Efficiency) -> float:
+    return _with_network(compute_seconds(ideal, efficiency), ideal, efficiency)
+
+
+def compute_seconds(ideal: Ideal, efficiency: Efficiency) -> float:
     gemms = ideal.matmul / efficiency.matmul + ideal.attention / efficiency.attention
-    compute = gemms / (efficiency.amd_compute if ideal.on_amd else 1) + ideal.streaming / efficiency.streaming
+    return gemms / (efficiency.amd_compute if ideal.on_amd else 1) + ideal.streaming / efficiency.streaming
+
+
+def _with_network(compute: float, ideal: Ideal, efficiency: Efficiency) -> float:
+    """A step's seconds, with its collectives and a pipeline's bubble."""
     hidden = efficiency.overlap * min(ideal.overlapped, compute)
     return (compute + ideal.blocking) / ideal.busy_share + ideal.overlapped - hidden
 

@@ -37,6 +37,10 @@ _COLUMNS = {
     "mfu": ("MFU", "{:.1%}"),
     "peak_memory_gib": ("peak GiB", "{:.2f}"),
     "scaling_efficiency": ("scaling", "{:.0%}"),
+    "rank0_peak_memory_gib": ("rank 0 GiB", "{:.2f}"),
+    "rank0_compute_seconds": ("compute s/step", "{:.3g}"),
+    "estimated_tokens_per_second_per_device": ("estimated tokens/s/device", "{:,.0f}"),
+    "estimated_samples_per_second_per_device": ("estimated samples/s/device", "{:.4g}"),
     "verdict": ("verdict", "{}"),
     "peak_busbw_gb_s": ("peak busbw GB/s", "{:.4g}"),
     "communication_seconds": ("communication s/step", "{:.3g}"),
@@ -69,9 +73,23 @@ class Run:
             found = {name: self.result.diagnostics.get(name) for name in DIAGNOSTIC_FIGURES}
             status, reason = self.result.status, self.result.reason
             return {"run": self.name, **self.settings, "status": status, **found, "reason": reason}
+        if self.config.task == "measure":
+            status, reason = self.result.status, self.result.reason
+            return {"run": self.name, **self.settings, "status": status, **_mirrored(self.result), "reason": reason}
         figures = vars(self.result) | {"scaling_efficiency": self.scaling_efficiency}
         changes = "; ".join(describe_changes(self.result.changes)) or None
         return {"run": self.name, **self.settings, **{name: figures[name] for name in FIGURES}, "changes": changes}
+
+
+def _mirrored(result: Result) -> dict[str, float | None]:
+    """Under names of their own, so that no column mixes them with a real run's figures."""
+    found, speed = result.measurement, result.measurement.get("estimated_speed") or {}
+    return {
+        "rank0_peak_memory_gib": found.get("peak_memory_gib"),
+        "rank0_compute_seconds": found.get("compute_seconds"),
+        "estimated_tokens_per_second_per_device": speed.get("tokens_per_second_per_device"),
+        "estimated_samples_per_second_per_device": speed.get("samples_per_second_per_device"),
+    }
 
 
 def compare(root: Path, observed: Sequence[tuple[RunFolder, Result]]) -> list[Run]:

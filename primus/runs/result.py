@@ -51,6 +51,7 @@ class Result:
     rehearsal: bool = False
     changes: list[dict[str, Any]] = field(default_factory=list)
     diagnostics: dict[str, Any] = field(default_factory=dict)
+    measurement: dict[str, Any] = field(default_factory=dict)
     videos: list[str] = field(default_factory=list)
     plan: dict[str, Any] = field(default_factory=dict)
     kernels: dict[str, Any] = field(default_factory=dict)
@@ -80,6 +81,8 @@ class Result:
 
     @property
     def marked_status(self) -> str:
+        if self.measurement:
+            return f"{self.status} (mirrored)"
         return f"{self.status} (rehearsal)" if self.rehearsal else self.status
 
 

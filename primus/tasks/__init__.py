@@ -35,6 +35,8 @@ class Task:
     """Whether another task may take its folder over."""
     examines_gpus = False
     """Whether it reports a GPU that is missing or partitioned, in place of being refused or fitted to it."""
+    mirrors = False
+    """Whether only rank 0 is started, and its collectives are local copies."""
 
     # Before the start
 
@@ -45,6 +47,10 @@ class Task:
     def needs_ranks(self, config: Config) -> bool:
         """Whether it takes the job's devices. If not, one process runs `prepare` alone."""
         return self.starts
+
+    def processes(self, config: RunConfig) -> tuple[int, int]:
+        """How many nodes a launcher takes, and how many processes it starts on each."""
+        return (config.nodes, config.gpus_per_node) if self.needs_ranks(config) and not self.mirrors else (1, 1)
 
     def label(self, config: Config) -> list[str]:
         """The words of the default `run.name`."""

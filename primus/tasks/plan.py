@@ -1,14 +1,16 @@
 """`task=plan`: the estimates in words and bars, and how a finished run compares with them."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
+from primus.config.places import short_path
 from primus.config.schema import RunConfig
 from primus.plan.derive import describe_layout
 from primus.plan.estimate import MEDIAN_MEMORY_ERROR, MEDIAN_SPEED_ERROR, Plan, has_published_runs, plan_document
 from primus.plugins import family_of
 from primus.runs.comparison import readable_bytes
-from primus.tasks.summary import Rows, pace_of, time_span
+from primus.tasks.summary import Rows, measurement_rows, pace_of, time_span
 from primus.tasks.train import Training, describe_training
 from primus.terminal import Output
 
@@ -21,12 +23,13 @@ class Estimation(Training):
     def answer(self, plan: Plan, output: Output) -> dict[str, Any]:
         answer = plan_document(plan)
         output.say(plan.config.run.name, "bold")
-        output.rows(_settings(plan, answer))
+        output.rows([*_settings(plan, answer), *_measurement(answer)])
         _show_memory(answer, plan.config, output)
         _show_table("Collectives of one step", _collectives(answer), output)
         _show_table("Layouts that fit, best first", _layouts(answer), output)
-        output.say("\nSpeed, estimated", "bold")
-        output.rows([*_speed(plan, answer["speed"]), *_published(answer["published"])])
+        measured = answer["measurement"] and answer["measurement"]["sets_speed"]
+        output.say(f"\nSpeed, {'from measured compute and an estimated network' if measured else 'estimated'}", "bold")
+        output.rows([*_speed(plan, answer["speed"], measured=bool(measured)), *_published(answer["published"])])
         for note in plan.notes:
             output.warn(note)
         return answer
@@ -38,6 +41,8 @@ def show_plans(labels: Sequence[str], answers: Sequence[dict[str, Any]], output:
     rows = [[label, *_figures(answer)] for label, answer in zip(labels, answers, strict=True)]
     statuses = [{"no": "fail", "narrowly": "warn", "skipped": "skipped"}.get(row[1], "") for row in rows]
     output.table([heading, *rows], statuses, range(2, 7))
+    if any(answer.get("measurement") and measurement_rows(answer) for answer in answers):
+        output.say("Some of the figures rest on task=measure.", "dim")
     output.say("These are estimates. Leave out -m for one point's parts, collectives and known error.", "dim")
 
 
@@ -70,6 +75,11 @@ def _settings(plan: Plan, answer: dict[str, Any]) -> Rows:
     ]
 
 
+def _measurement(answer: dict[str, Any]) -> Rows:
+    rows = measurement_rows(answer)
+    return rows and [*rows, ("", f"to forget it, remove {short_path(Path(answer['measurement']['file']))}")]
+
+
 def _show_memory(answer: dict[str, Any], config: RunConfig, output: Output) -> None:
     """Each part's bar starts where the last one ended, so that together they make the total's."""
     parts, capacity = dict(answer["memory_gib"]), answer["capacity_gib"]
@@ -92,7 +102,9 @@ def _show_memory(answer: dict[str, Any], config: RunConfig, output: Output) -> N
         )
 
     starts = [sum(list(parts.values())[:index]) for index in range(len(parts))]
-    output.say(f"\nPeak memory of the {device} that needs most, estimated", "bold")
+    measured = answer["measurement"] and answer["measurement"]["sets_memory"]
+    source = "scaled to the measurement" if measured else "estimated"
+    output.say(f"\nPeak memory of the {device} that needs most, {source}", "bold")
     output.rows(row(name, start, gib) for (name, gib), start in zip(parts.items(), starts, strict=True))
     output.rows([row("total", 0, total), *([row("capacity", 0, capacity)] if capacity else [])])
     if capacity is None:
@@ -107,7 +119,10 @@ def _show_memory(answer: dict[str, Any], config: RunConfig, output: Output) -> N
         f"\n{verdict}: {total / capacity:.0%} of the capacity. {batch}", "bold green" if answer["fits"] else "bold red"
     )
     output.rows(("room with", remedy) for remedy in answer["remedies"])
-    output.rows([("error", _error(config, f"{MEDIAN_MEMORY_ERROR:.0%} on published GPU runs; see docs/planner.md"))])
+    if not measured:
+        output.rows(
+            [("error", _error(config, f"{MEDIAN_MEMORY_ERROR:.0%} on published GPU runs; see docs/planner.md"))]
+        )
 
 
 def _error(config: RunConfig, median: str) -> str:
@@ -141,15 +156,17 @@ def _show_table(title: str, rows: list[list[str]], output: Output) -> None:
     output.table(indented, [""] * (len(rows) - 1), range(len(indented[0]) - 3, len(indented[0])))
 
 
-def _speed(plan: Plan, speed: dict[str, float] | None) -> Rows:
+def _speed(plan: Plan, speed: dict[str, float] | None, *, measured: bool) -> Rows:
     if speed is None:
         return [("unknown", "it needs hw.bf16_tflops, hw.memory_tb_s and hw.link_gb_s")]
     config, length = plan.config, time_span(speed["run_seconds"])
     rows = [
         ("speed", f"{pace_of(speed)} per GPU, {speed['step_seconds']:,.3g} s a step"),
         ("run", f"{config.train.steps:,} steps in {length}, {speed['gpu_hours']:,.1f} GPU-hours"),
-        ("error", _error(config, f"{MEDIAN_SPEED_ERROR:.0%} on published runs, nearly all on H100s")),
     ]
+    if measured:
+        return rows
+    rows.append(("error", _error(config, f"{MEDIAN_SPEED_ERROR:.0%} on published runs, nearly all on H100s")))
     if config.hw.vendor == "amd":
         rows.append(("", "AMD's share of its peak rests on one MI300X setup"))
     return rows

@@ -1,6 +1,7 @@
 """A run that builds a model, in words: what it is, and how it ended."""
 
 import shlex
+import time
 from typing import Any
 
 from primus.config.places import short_path
@@ -106,10 +107,11 @@ def plan_rows(plan: Plan) -> Rows:
     """For the header of a launch. A rehearsal's own size is of no interest."""
     if plan.config.rehearse:
         return []
-    memory, speed = plan.memory, record(plan)["speed"]
+    figures = record(plan)
+    memory, speed = plan.memory, figures["speed"]
     capacity = f" of {memory.capacity_gib:,.1f}" if memory.capacity_gib else ""
     pace = f", {pace_of(speed)}, {time_span(speed['run_seconds'])}" if speed else ""
-    rows = [("estimate", f"{memory.total_gib:,.1f}{capacity} GiB per device{pace}")]
+    rows = [("estimate", f"{memory.total_gib:,.1f}{capacity} GiB per device{pace}"), *measurement_rows(figures)]
     if runners_up := plan.layouts[1:3]:
         best = plan.layouts[0].relative_speed
         others = [
@@ -117,6 +119,20 @@ def plan_rows(plan: Plan) -> Rows:
         ]
         rows.append(("runners-up", f"{'; '.join(others)} of this layout's speed"))
     return rows
+
+
+def measurement_rows(figures: dict[str, Any]) -> Rows:
+    """Which of a plan's figures rest on a measurement."""
+    if not (basis := figures["measurement"]):
+        return []
+    resting = [name for name, key in (("memory", "sets_memory"), ("compute time", "sets_speed")) if basis[key]]
+    when = time.strftime("%Y-%m-%d", time.localtime(basis["time"]))
+    if not basis["differs_in"]:
+        found = f"{basis['peak_memory_gib']:,.2f} GiB and {basis['compute_seconds']:.3g} s of compute a step"
+        use = f"; it gives the {' and '.join(resting)} here" if resting else ""
+        return [("measured", f"this job's rank 0 on {when}: {found}{use}")]
+    job = f"a job with another {', '.join(basis['differs_in'])}"
+    return [("measured", f"{job}, on {when}; it scales the {' and '.join(resting)} here")] if resting else []
 
 
 def outcome_rows(result: Result) -> Rows:

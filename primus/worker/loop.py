@@ -27,12 +27,8 @@ def train(rank: Rank) -> None:
     requested, folder, world, watchdog = rank.config, rank.folder, rank.world, rank.watchdog
     description = family_of(requested).checkpoint_files(requested, folder) if world.rank == 0 else {}
     rank.encode()
-    choose_kernels(rank)
-    tuning = TuningCache(rank.config, folder, world)
-    tuning.load()
-    prove_fast_paths(rank)
+    engine, tuning = start_engine(rank)
     config = rank.config
-    engine = load_backend(config).build(config, world.device)
     loader = Prefetcher(open_loader(config, engine.data_rank))
     held_out = loader.held_out() if config.eval.every else []
     step = restore(rank, engine, loader)
@@ -84,6 +80,15 @@ def train(rank: Rank) -> None:
         recorder.end("completed")
     else:
         recorder.stop(f"at step {step}; {'saved' if config.checkpoint.on_stop else 'not saved'}")
+
+
+def start_engine(rank: Rank) -> tuple[Engine, TuningCache]:
+    """After the start-up trials, which leave their choices in `rank.config`."""
+    choose_kernels(rank)
+    tuning = TuningCache(rank.config, rank.folder, rank.world)
+    tuning.load()
+    prove_fast_paths(rank)
+    return load_backend(rank.config).build(rank.config, rank.world.device), tuning
 
 
 def _note_changes(config: RunConfig, folder: RunFolder, step: int) -> None:

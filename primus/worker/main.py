@@ -31,7 +31,7 @@ from primus.runs.checkpoints import remove_drafts
 from primus.runs.events import RankError, announce, record_error
 from primus.runs.folder import FollowedFolder, RunFolder
 from primus.runs.result import conclude
-from primus.worker.rank import Rank, Signals, Watchdog
+from primus.worker.rank import Rank, Signals, Watchdog, is_out_of_memory
 
 
 def main(arguments: Sequence[str]) -> NoReturn:
@@ -103,7 +103,7 @@ def _report(rank: int, error: Exception) -> RankError:
     if isinstance(error, Refusal | RunFailure):
         return RankError(rank, str(error))
     text = str(error).strip()
-    if isinstance(error, MemoryError) or "out of memory" in text or "can't allocate memory" in text:
+    if is_out_of_memory(error):
         return RankError(
             rank,
             f"out of memory ({text.splitlines()[0] if text else 'MemoryError'}). Lower train.local_batch_size, "

@@ -17,6 +17,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 _BACKEND = "mirror"
+_c10d: Any = torch._C._distributed_c10d
 _last_sent: dict[torch.dtype, Tensor] = {}
 """Integers only: the size and the bytes of a pickled object."""
 
@@ -45,17 +46,16 @@ def _install() -> torch.library.Library:
 
 
 def _fake_backend(_: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
-    fake: Any = torch._C._distributed_c10d.FakeProcessGroup
-    options = fake.Options()
+    options = _c10d.FakeProcessGroup.Options()
     options._timeout = timeout
-    return fake._create_internal(rank, size, options)
+    return _c10d.FakeProcessGroup._create_internal(rank, size, options)
 
 
 def _finished(result: list[Tensor] | None = None) -> Any:
     """The `Work` of a collective that is over. DDP reads its gradients from the future."""
     future = torch.futures.Future[Any]()
     future.set_result(result)
-    return torch._C._distributed_c10d._create_work_from_future(future).boxed()
+    return _c10d._create_work_from_future(future).boxed()
 
 
 # Kernels write through `.data`, since autograd does not see a real collective's writes either.
@@ -76,7 +76,7 @@ def _copy(output: Tensor, source: Tensor) -> None:
 
 def _all_reduce(tensors: list[Tensor], group: Any, op: Any, *_: Any) -> Any:
     """The average, maximum and minimum of equal values are the value."""
-    if op.op() == int(dist.ReduceOp.SUM):
+    if op.op() == dist.ReduceOp.SUM.value:
         for each in tensors:
             if each.dtype != torch.bool:
                 each.data.mul_(dist.ProcessGroup.unbox(group).size())

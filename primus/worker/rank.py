@@ -33,6 +33,10 @@ _GRACE_SECONDS = 3
 _WAITS_FOR_PEERS = ("torch/distributed/", "torch/autograd/")
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError) or "out of memory" in str(error) or "can't allocate memory" in str(error)
+
+
 class Watchdog:
     def __init__(self, folder: RunFolder, attempt: str, rank: int, seconds: int) -> None:
         self._folder, self._attempt, self._rank, self._seconds = folder, attempt, rank, seconds

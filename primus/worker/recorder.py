@@ -90,12 +90,12 @@ class Recorder:
             self._tracker.finish(result)
 
     def _hardware(self, hosts: list[str]) -> dict[str, Any]:
-        device = self._world.device
+        device, (nodes, ranks) = self._world.device, task_of(self._config).processes(self._config)
         return {
             "name": self._config.hw.name,
             "device": torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine() + " CPU",
-            "nodes": self._config.nodes,
-            "devices": self._world.size,
+            "nodes": nodes,
+            "devices": nodes * ranks,
             "hosts": list(dict.fromkeys(hosts)),
         }
 

@@ -33,6 +33,7 @@ from primus.plugins import task_of
 from primus.runs.events import announce
 from primus.runs.files import write_atomically
 from primus.runs.folder import RunFolder
+from primus.worker.mirror import join_mirror
 from primus.worker.rank import SLOW_WORK_SECONDS
 
 T = TypeVar("T")
@@ -92,10 +93,15 @@ def join_world(config: RunConfig, folder: RunFolder, attempt: str) -> World:
         bind_near(f"{card.pci_domain_id:04x}:{card.pci_bus_id:02x}:{card.pci_device_id:02x}.0")
     # Past the watchdog's limit, so that it is the watchdog that reports a hang.
     timeout = datetime.timedelta(seconds=max(config.train.timeout_seconds, SLOW_WORK_SECONDS) + 60)
-    store = meet(config, folder.attempt_dir(attempt) / "address", rank, timeout)
-    backend = "gloo" if device.type == "cpu" else "cpu:gloo,cuda:nccl"
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
-    world = World(rank, size, device, attempt, timeout, dist.new_group(backend="gloo", timeout=timeout))
+    if task_of(config).mirrors:
+        join_mirror(size, timeout)
+        control = dist.new_group()
+    else:
+        store = meet(config, folder.attempt_dir(attempt) / "address", rank, timeout)
+        backend = "gloo" if device.type == "cpu" else "cpu:gloo,cuda:nccl"
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+        control = dist.new_group(backend="gloo", timeout=timeout)
+    world = World(rank, size, device, attempt, timeout, control)
     _report_placement(config, folder, world)
     return world
 
@@ -120,7 +126,7 @@ def gpu_seen_by_torch(index: int) -> Gpu:
     return Gpu("amd" if torch.version.hip else "nvidia", card.name, arch, card.total_memory / 2**30)
 
 
-def _unlike_the_plan(config: RunConfig, device: torch.device) -> str | None:
+def unlike_the_plan(config: RunConfig, device: torch.device) -> str | None:
     """A login node cannot see that a cluster's GPUs are partitioned, or of another kind."""
     if device.type != "cuda":
         return None
@@ -134,9 +140,9 @@ def _unlike_the_plan(config: RunConfig, device: torch.device) -> str | None:
 
 
 def _report_placement(config: RunConfig, folder: RunFolder, world: World) -> None:
-    own = socket.gethostname(), os.environ.get("GLOO_SOCKET_IFNAME"), _unlike_the_plan(config, world.device)
+    own = socket.gethostname(), os.environ.get("GLOO_SOCKET_IFNAME"), unlike_the_plan(config, world.device)
     hosts, interfaces, warnings = zip(*world.gather(own), strict=True)
-    if world.rank == 0 and config.nodes > 1:
+    if world.rank == 0 and config.nodes > 1 and not task_of(config).mirrors:
         names = ", ".join(dict.fromkeys(interfaces))
         announce(folder, f"{len(set(hosts))} nodes are connected over {names}.")
     if world.rank == 0 and (warning := next(filter(None, warnings), None)):

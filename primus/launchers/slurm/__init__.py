@@ -22,6 +22,7 @@ from primus.launchers.containers.engines import require_image_files
 from primus.launchers.lifeline import Child
 from primus.launchers.slurm.batch_job import conclude_attempt
 from primus.launchers.slurm.queue import call, exceeded_limit, job_states
+from primus.plugins import task_of
 from primus.runs.files import write_atomically
 from primus.runs.folder import FollowedFolder, RunFolder
 from primus.runs.result import Result, update_result
@@ -76,8 +77,9 @@ class Slurm(Launcher):
     def obstacle(self, config: RunConfig) -> str | None:
         if not shutil.which("sbatch"):
             return "launcher=slurm needs sbatch, and it is not on the PATH. Run this on the cluster's login node."
-        allocated = int(os.environ.get("SLURM_JOB_NUM_NODES", config.nodes))
-        if config.launcher.use_allocation and "SLURM_JOB_ID" in os.environ and config.nodes > allocated:
+        nodes = 1 if task_of(config).mirrors else config.nodes
+        allocated = int(os.environ.get("SLURM_JOB_NUM_NODES", nodes))
+        if config.launcher.use_allocation and "SLURM_JOB_ID" in os.environ and nodes > allocated:
             return (
                 f"nodes={config.nodes} is more than the {allocated} of the allocation that this shell is in. "
                 "Use fewer, or launcher.use_allocation=false to submit a job of its own."
@@ -210,7 +212,7 @@ def time_limit_seconds(text: str) -> float:
 
 
 def shape(config: RunConfig) -> dict[str, int]:
-    nodes, ranks = (config.nodes, config.gpus_per_node) if config.needs_ranks else (1, 1)
+    nodes, ranks = task_of(config).processes(config)
     return {"nodes": nodes, "ntasks-per-node": ranks}
 
 
@@ -218,10 +220,11 @@ def sbatch_options(config: RunConfig) -> dict[str, Any]:
     launcher, own = config.launcher, _flags(config.launcher.sbatch)
     options: dict[str, Any] = {name.replace("_", "-"): getattr(launcher, name) for name in _NAMED}
     if not config.on_cpu and config.needs_ranks:
+        _, gpus = task_of(config).processes(config)
         if not own.keys() & _GPU_OPTIONS:
-            options["gpus-per-node"] = config.gpus_per_node
+            options["gpus-per-node"] = gpus
         # A job on all of a node's GPUs should have its CPUs too, not Slurm's one for each task.
-        options["exclusive"] = config.gpus_per_node == config.hw.gpus
+        options["exclusive"] = gpus == config.hw.gpus
     # --exclusive grants every CPU, and still only the memory that was asked for. 0 asks for all of it.
     if (options | own).get("exclusive") is True and not (launcher.mem or own.keys() & _MEMORY_OPTIONS):
         options["mem"] = "0"

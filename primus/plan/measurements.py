@@ -1,0 +1,124 @@
+"""What `task=measure` found, kept in the user's cache so that later plans rest on it."""
+
+import functools
+import hashlib
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pydantic import TypeAdapter
+
+import primus
+from primus.config.places import user_cache
+from primus.config.schema import RunConfig
+from primus.config.schema.ranges import Positive
+from primus.runs.files import write_json
+
+_GPU = tuple(
+    f"hw.{name}" for name in ("name", "device", "arch", "compute_units", "bf16_tflops", "fp8_tflops", "memory_tb_s")
+)
+_SAME_KERNELS = (*_GPU, "backend.name", "model.", "precision.", "train.compile", "lora.rank")
+"""A measurement says nothing of a job that differs in one of these."""
+_SETTINGS = (
+    *_SAME_KERNELS,
+    *("nodes", "gpus_per_node", "objective", "parallelism.", "backend.", "train.", "optimizer.", "kernels.", "lora."),
+    *("data.frames", "data.height", "data.width", "plugins.", "env."),
+)
+_NO_BEARING = (
+    *("model.name", "model.rope_", "model.mla.yarn", "model.video.encoders", "parallelism.name", "lora.alpha"),
+    *("train.steps", "train.gc_every", "train.timeout_seconds"),
+    *(f"optimizer.{name}" for name in ("lr", "beta", "eps", "weight_decay", "max_grad_norm")),
+    *(f"optimizer.{name}" for name in ("warmup_steps", "decay", "min_lr_factor")),
+)
+_SECTIONS = tuple(dict.fromkeys(prefix.partition(".")[0] for prefix in _SETTINGS))
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """Rank 0's figures, beside the planner's own for the same settings."""
+
+    settings: dict[str, str]
+    peak_memory_gib: Positive
+    planned_memory_gib: Positive
+    compute_seconds: Positive
+    planned_compute_seconds: Positive | None
+    """None where the hardware's peaks are unknown."""
+    time: float
+
+
+class Basis(NamedTuple):
+    """The measurement that a plan rests on."""
+
+    measurement: Measurement
+    file: Path
+    differs_in: list[str]
+    """The keys in which the plan is another job."""
+
+
+def settings_of(config: RunConfig) -> dict[str, str]:
+    """Those that bear on a rank's memory or compute time. `to_flat` would be too slow for a search."""
+    leaves = (leaf for name in _SECTIONS for leaf in _leaves(name, getattr(config, name)))
+    settings = {key: str(value) for key, value in leaves if _has_bearing(key)}
+    if config.hw.name == "generic":  # nothing else tells two cards of one architecture apart
+        settings["hw.name"] += f" {config.hw.memory_gib or 0:.0f} GiB"
+    return settings
+
+
+def _leaves(key: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if (fields := value if isinstance(value, dict) else getattr(value, "__dict__", None)) is None:
+        yield key, value
+        return
+    for name, each in fields.items():
+        yield from _leaves(f"{key}.{name}", each)
+
+
+@functools.cache
+def _has_bearing(key: str) -> bool:
+    return key.startswith(_SETTINGS) and not key.startswith(_NO_BEARING)
+
+
+def basis_of(config: RunConfig) -> Basis | None:
+    """Of the measurements with the same kernels, the one that differs in the fewest keys, and then the newest."""
+    try:
+        stored = _read(folder := measurements_folder(), folder.stat().st_mtime_ns)
+    except OSError:
+        return None
+    if not stored:
+        return None
+    settings = settings_of(config)
+    found = []
+    for file, measurement in stored.items():
+        differing = {key for key, _ in settings.items() ^ measurement.settings.items()}
+        if not any(key.startswith(_SAME_KERNELS) for key in differing):
+            found.append(Basis(measurement, file, sorted(differing)))
+    return min(found, key=lambda each: (len(each.differs_in), -each.measurement.time), default=None)
+
+
+def store(config: RunConfig, measurement: Measurement) -> Path:
+    """In place of any earlier one with the same settings."""
+    digest = hashlib.sha256(json.dumps(measurement.settings, sort_keys=True).encode()).hexdigest()[:12]
+    label = re.sub(r"[^\w.]", "-", f"{config.hw.name}-{config.model.name}")[:80]
+    measurements_folder().mkdir(parents=True, exist_ok=True)
+    write_json(file := measurements_folder() / f"{label}-{digest}.json", asdict(measurement))
+    _read.cache_clear()
+    return file
+
+
+def measurements_folder() -> Path:
+    """Another release has other kernels and another planner."""
+    return user_cache() / "measurements" / primus.__version__
+
+
+@functools.lru_cache(maxsize=1)
+def _read(folder: Path, _changed_at: int) -> dict[Path, Measurement]:
+    """Read again whenever a file has been added, replaced or removed. A damaged one is passed over."""
+    stored, adapter = {}, TypeAdapter(Measurement)
+    for file in folder.glob("*.json"):
+        try:
+            stored[file] = adapter.validate_json(file.read_bytes())
+        except (OSError, ValueError):
+            continue
+    return stored
