@@ -7,9 +7,9 @@ import re
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
-from pydantic import TypeAdapter
+from pydantic import Field, TypeAdapter
 
 import primus
 from primus.config.places import user_cache
@@ -46,7 +46,7 @@ class Measurement:
     compute_seconds: Positive
     planned_compute_seconds: Positive | None
     """None where the hardware's peaks are unknown."""
-    time: float
+    time: Annotated[float, Field(ge=0, lt=2**35)]
 
 
 class Basis(NamedTuple):

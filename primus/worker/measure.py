@@ -83,17 +83,18 @@ def _take_steps(rank: Rank) -> tuple[float, list[float]]:
 
 
 def _timed_step(rank: Rank, engine: Engine, loader: Loader) -> float:
-    batches = _within_own_vocabulary(rank.config, loader.next_step())
+    batches = within_own_vocabulary(rank.config, loader.next_step())
     started = time.perf_counter()
     result = engine.step(batches)
     rank.world.synchronize()
     seconds = time.perf_counter() - started
+    print(f"step_seconds={seconds:.6g}")
     if not math.isfinite(result.grad_norm):
         rank.say("A step's gradients are not finite, which can distort its time and its experts' load.", "warning")
     return seconds
 
 
-def _within_own_vocabulary(config: RunConfig, batches: Sequence[Any]) -> list[Any]:
+def within_own_vocabulary(config: RunConfig, batches: Sequence[Any]) -> list[Any]:
     """Another tensor-parallel rank's token would be embedded as zeros, whose gradients overflow in the norms."""
     own = config.model.vocab_size // config.parallelism.tp
     return [replace(each, inputs=each.inputs % own) if isinstance(each, Batch) else each for each in batches]

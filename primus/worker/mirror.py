@@ -20,15 +20,20 @@ _BACKEND = "mirror"
 _c10d: Any = torch._C._distributed_c10d
 _last_sent: dict[torch.dtype, Tensor] = {}
 """Integers only: the size and the bytes of a pickled object."""
+_stages_buffers = False
 
 
-def join_mirror(ranks: int, timeout: timedelta = timedelta(minutes=30)) -> None:
+def join_mirror(ranks: int, timeout: timedelta = timedelta(minutes=30), *, like_gloo: bool = False) -> None:
     """In place of `init_process_group`. From here on, no process group of this process communicates.
 
     A sub-group must not name a backend: gloo and NCCL would wait for its other ranks to connect. Under tensor
     parallelism, feed only tokens of this rank's share of the vocabulary: the others are embedded as zeros, whose
     gradients overflow in a deep model's norms.
+
+    Gloo passes what it gathers or scatters through a buffer of its own. With `like_gloo`, that memory is used too.
     """
+    global _stages_buffers
+    _stages_buffers = like_gloo
     _install()
     dist.init_process_group(_BACKEND, store=dist.HashStore(), rank=0, world_size=ranks, timeout=timeout)
 
@@ -88,6 +93,14 @@ def _copy_one(output: Tensor, source: Tensor, *_: Any) -> Any:
     return _finished()
 
 
+def _gather_or_scatter(output: Tensor, source: Tensor, *_: Any) -> Any:
+    if _stages_buffers:
+        staged = source.new_empty(max(output.numel(), source.numel()))
+        _copy(staged, source)
+        source = staged
+    return _copy_one(output, source)
+
+
 def _copy_each(outputs: list[Tensor], sources: list[Tensor], *_: Any) -> Any:
     for output, source in zip(outputs, sources, strict=True):
         _copy(output, source)
@@ -130,11 +143,11 @@ _KERNELS: dict[str, Callable[..., Any]] = {
     "allreduce_coalesced_": _all_reduce,
     "reduce_": _all_reduce,
     "allgather_": _with_outputs(_gather_lists),
-    "_allgather_base_": _with_outputs(_copy_one),
+    "_allgather_base_": _with_outputs(_gather_or_scatter),
     "allgather_into_tensor_coalesced_": _copy_each,
     "gather_": _gather_lists,
     "reduce_scatter_": _with_outputs(_scatter_lists),
-    "_reduce_scatter_base_": _with_outputs(_copy_one),
+    "_reduce_scatter_base_": _with_outputs(_gather_or_scatter),
     "reduce_scatter_tensor_coalesced_": _copy_each,
     "scatter_": _with_outputs(_scatter_lists),
     "alltoall_": _with_outputs(_copy_each),

@@ -94,7 +94,7 @@ def join_world(config: RunConfig, folder: RunFolder, attempt: str) -> World:
     # Past the watchdog's limit, so that it is the watchdog that reports a hang.
     timeout = datetime.timedelta(seconds=max(config.train.timeout_seconds, SLOW_WORK_SECONDS) + 60)
     if task_of(config).mirrors:
-        join_mirror(size, timeout)
+        join_mirror(size, timeout, like_gloo=device.type == "cpu")
         control = dist.new_group()
     else:
         store = meet(config, folder.attempt_dir(attempt) / "address", rank, timeout)
