@@ -9,6 +9,19 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
+from primus.kernels.catalog import is_pytorchs
+from primus.kernels.external_attention import external_attention, load_library
+
+_FUSED_SDPA = ("flash_attention", "flash_attention_for_cpu", "efficient_attention", "cudnn_attention")
+ATTENTION_OPS = frozenset(
+    {
+        *(getattr(torch.ops.aten, f"_scaled_dot_product_{kernel}").default for kernel in _FUSED_SDPA),
+        torch.ops.aten._scaled_dot_product_fused_attention_overrideable.default,
+        torch.ops.primus.external_attention.default,
+    }
+)
+"""The forward operators whose outputs a checkpointing policy keeps, so as not to repeat attention."""
+
 
 class Attend(Protocol):
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, *, causal: bool, scale: float | None = None) -> Tensor: ...
@@ -29,7 +42,7 @@ def sdpa_backends(name: str) -> list[SDPBackend]:
 
 
 def with_padded_values(sdpa: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """ROCm's efficient kernel, too, can want heads of one size. Zeros added to the values change no result."""
+    """For a kernel that wants heads of one size, as ROCm's efficient one can. Zeros in the values change no result."""
 
     def attend(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
         if (missing := k.shape[-1] - v.shape[-1]) <= 0:
@@ -47,10 +60,9 @@ def on_this_build(sdpa: Callable[..., Tensor]) -> Callable[..., Tensor]:
 @functools.cache
 def attention_kernel(name: str) -> Attend:
     """Imports the library that it needs. Where `auto` has not been resolved, it is PyTorch's own choice."""
-    if name == "auto" or name.startswith("sdpa"):
+    if is_pytorchs(name):
         return _sdpa(sdpa_backends(name))
-    # Compilation cannot see through these, so a compiled block is cut in two around them.
-    return torch.compiler.disable({"flex": _flex, "flash": _flash, "aiter": _aiter, "turbo": _turbo}[name]())
+    return torch.compiler.disable(_flex()) if name == "flex" else _external(name)
 
 
 def _sdpa(backends: list[SDPBackend]) -> Attend:
@@ -84,23 +96,10 @@ def _flex() -> Attend:
     return attend
 
 
-def _flash() -> Attend:
-    from flash_attn import flash_attn_func
-
-    return lambda q, k, v, *, causal, scale=None: flash_attn_func(q, k, v, softmax_scale=scale, causal=causal)
-
-
-def _aiter() -> Attend:
-    from aiter import flash_attn_func
+def _external(library: str) -> Attend:
+    load_library(library)
 
     def attend(q: Tensor, k: Tensor, v: Tensor, *, causal: bool, scale: float | None = None) -> Tensor:
-        # Its backward pass needs the log-sum-exp, and its deterministic one, the default, is the slow one.
-        return flash_attn_func(q, k, v, softmax_scale=scale, causal=causal, return_lse=True, deterministic=False)[0]
+        return external_attention(q, k, v, library, causal, scale)[0]
 
-    return attend
-
-
-def _turbo() -> Attend:
-    from primus_turbo.pytorch.ops import flash_attn_func
-
-    return lambda q, k, v, *, causal, scale=None: flash_attn_func(q, k, v, softmax_scale=scale, causal=causal)
+    return with_padded_values(attend) if library == "flash" else attend

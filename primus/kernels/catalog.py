@@ -7,7 +7,9 @@ from primus.errors import Refusal
 from primus.plugins import family_of
 
 LIBRARIES = {"flash": "flash_attn", "aiter": "aiter", "turbo": "primus_turbo", "turbo_fp8": "primus_turbo"}
-_ON_A_CPU = ("auto", "sdpa", "sdpa_flash", "sdpa_math", "loop")
+TURBO_FP8 = "primus_turbo.fp8"
+"""Primus's own TorchTitan converter, for `kernels.fp8_linear=turbo`."""
+_ON_A_CPU = ("auto", "sdpa", "sdpa_flash", "sdpa_math", "loop", "torchao")
 _NEED_BF16 = ("torch", *LIBRARIES)
 _MIN_CHUNK_LOGITS = 1 << 22
 
@@ -22,12 +24,22 @@ def is_installed(name: str) -> bool:
 
 
 def is_traceable(name: str) -> bool:
-    """Whether compilation and selective checkpointing can see into it."""
-    return name not in ("flex", *LIBRARIES)
+    """Whether a compiled block has no graph break at this attention kernel."""
+    return name != "flex"
+
+
+def is_pytorchs(name: str) -> bool:
+    """Whether this attention kernel is behind PyTorch's SDPA, which models call and context parallelism splits."""
+    return name == "auto" or name.startswith("sdpa")
 
 
 def kinds_in_use(config: RunConfig) -> list[str]:
-    return ["attention", "grouped_mm"] if config.model.n_moe_layers else ["attention"]
+    kinds = {
+        "attention": True,
+        "grouped_mm": config.model.n_moe_layers > 0,
+        "fp8_linear": _has_float8(config) and config.backend.name == "torchtitan",
+    }
+    return [kind for kind, is_used in kinds.items() if is_used]
 
 
 def wants_fp8_experts(config: RunConfig) -> bool:
@@ -49,6 +61,8 @@ def candidates(config: RunConfig, kind: str) -> list[str]:
         return [chosen]
     if kind == "attention":
         names = ["sdpa", "sdpa_flash", "sdpa_efficient", "flash", "aiter", "turbo"]
+    elif kind == "fp8_linear":
+        names = ["torchao", "turbo"]
     else:
         names = ["torch", "loop"] if wants_fp8_experts(config) else ["torch", "turbo", "loop"]
     usable = [name for name in names if _obstacle(config, kind, name) is None]
@@ -57,7 +71,7 @@ def candidates(config: RunConfig, kind: str) -> list[str]:
 
 def check_kernels(config: RunConfig) -> None:
     starts_here = config.uses_this_python and config.starts_ranks
-    for kind in kinds_in_use(config):
+    for kind in dict.fromkeys([*kinds_in_use(config), "fp8_linear"]):
         name = getattr(config.kernels, kind)
         if obstacle := _obstacle(config, kind, name):
             raise Refusal(f"kernels.{kind}={name} {obstacle}. Use kernels.{kind}=auto.")
@@ -67,14 +81,35 @@ def check_kernels(config: RunConfig) -> None:
             )
 
 
+def _has_float8(config: RunConfig) -> bool:
+    return config.precision.scaling in ("tensorwise", "rowwise")
+
+
 def _obstacle(config: RunConfig, kind: str, name: str) -> str | None:
     splits_sequence = kind == "attention" and config.parallelism.cp > 1 and family_of(config).modality == "language"
-    has_fp8_experts = config.precision.scaling in ("tensorwise", "rowwise") and config.precision.experts
+    has_fp8_experts = _has_float8(config) and config.precision.experts
     obstacles = {
         "needs a GPU": config.on_cpu and name not in _ON_A_CPU,
         "needs an AMD GPU": name in ("aiter", "turbo", "turbo_fp8") and config.hw.vendor == "nvidia",
         "computes in BF16, and this run does not": name in _NEED_BF16 and config.precision.dtype != "bfloat16",
         "needs precision=fp8 or fp8_rowwise, with precision.experts": name == "turbo_fp8" and not has_fp8_experts,
-        "cannot be split by parallelism.cp": splits_sequence and (name == "sdpa_math" or not is_traceable(name)),
+        "cannot be split by parallelism.cp": splits_sequence and (name == "sdpa_math" or not is_pytorchs(name)),
     }
+    if kind == "fp8_linear" and name != "auto":
+        obstacles["needs precision=fp8 or fp8_rowwise"] = not _has_float8(config)
+    if (kind, name) == ("fp8_linear", "turbo"):
+        obstacles |= _turbo_linear_obstacles(config)
     return next((reason for reason, holds in obstacles.items() if holds), None)
+
+
+def _turbo_linear_obstacles(config: RunConfig) -> dict[str, bool]:
+    layout, precision = config.parallelism, config.precision
+    gathers_fp8 = precision.scaling == "tensorwise" and precision.all_gather and layout.dp_shard * layout.cp > 1
+    torchaos = ("model.converters", "quantize.linear.float8.")
+    override = next((key for key in config.backend.overrides if key.startswith(torchaos)), None)
+    return {
+        "needs backend=torchtitan": config.backend.name != "torchtitan",
+        "takes no weights split by parallelism.tp": layout.tp > 1,
+        "needs precision.all_gather=false, since only torchao's weights can be gathered in FP8": gathers_fp8,
+        f"would ignore backend.overrides.{override}": override is not None,
+    }

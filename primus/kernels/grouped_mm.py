@@ -1,10 +1,9 @@
 """Each expert's rows times that expert's matrix, behind one call.
 
-`rows` is `[tokens, inputs]`, sorted by expert and perhaps followed by padding; `weights` is
+`rows` is `[tokens, inputs]`, sorted by expert and perhaps followed by zero padding; `weights` is
 `[experts, outputs, inputs]`; `counts` says how many rows each expert has. The padding's output is unspecified.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -21,9 +20,16 @@ PADDING_ROWS = 16
 
 
 def grouped_mm_kernel(name: str, scaling: str | None = None) -> GroupedMm:
-    """`scaling` is the run's, and only `turbo_fp8` uses it."""
-    kernels: dict[str, GroupedMm] = {"loop": _loop, "torch": _torch, "turbo": turbo.grouped_mm}
-    return functools.partial(turbo.grouped_mm, scaling=scaling) if name == "turbo_fp8" else kernels[name]
+    """`scaling` is the run's, and only `turbo_fp8` uses it. Call this outside compiled code."""
+    return _turbos(name, scaling).multiply if name.startswith("turbo") else {"loop": _loop, "torch": _torch}[name]
+
+
+def breaks_graph(name: str, scaling: str | None = None) -> bool:
+    return name.startswith("turbo") and _turbos(name, scaling).breaks_graph
+
+
+def _turbos(name: str, scaling: str | None) -> turbo.Gemm:
+    return turbo.grouped(scaling if name == "turbo_fp8" else None)
 
 
 def expert_inputs(config: RunConfig, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,37 +1,199 @@
-"""Primus-Turbo's GEMMs. They take BF16, quantise it themselves, and stay outside compiled graphs."""
+"""Primus-Turbo's linear layers and grouped GEMMs, forward and backward. They take BF16 and return it.
+
+Turbo's public functions cut a compiled block in two, so these are assembled from the kernels beneath them. A version
+whose kernels do not fit is called through its public functions. Load a GEMM before compiling the code that calls it.
+"""
 
 import functools
-from typing import Any
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from primus.kernels import turbo_ops as ops
+from primus.kernels.trials import Compute, powers_of_two, run_trials
 
-@torch.compiler.disable
-def fp8_linear(rows: Tensor, weight: Tensor, scaling: str) -> Tensor:
-    from primus_turbo.pytorch.ops import gemm_fp8
-
-    return gemm_fp8(rows.contiguous(), weight, trans_b=True, out_dtype=rows.dtype, config=_recipe(scaling))
+GEMM_OPS = frozenset({torch.ops.primus.turbo_fp8_mm.default, torch.ops.primus.turbo_grouped_mm.default})
+"""The forward GEMMs, for a checkpointing policy that keeps the outputs of linear layers."""
 
 
-@torch.compiler.disable
-def grouped_mm(rows: Tensor, weights: Tensor, counts: Tensor, scaling: str | None = None) -> Tensor:
-    from primus_turbo.pytorch import ops
+class Gemm(NamedTuple):
+    multiply: Callable[..., Tensor]
+    breaks_graph: bool
 
-    lengths = counts.to(torch.int64, copy=True)
-    lengths[-1] += len(rows) - lengths.sum()  # they must add up to the rows, and padding is zeros
-    if scaling:
-        return ops.grouped_gemm_fp8(rows, weights, lengths, trans_b=True, config=_recipe(scaling))
-    return ops.grouped_gemm(rows, weights, lengths, trans_b=True)
+
+class _Recipe(NamedTuple):
+    scaling: str
+    dtype: torch.dtype
+    grad_dtype: torch.dtype
+    transposes: bool
+    """Whether the backward pass copies operands into the forward layout, the only fast one beyond gfx942."""
 
 
 @functools.cache
-def _recipe(scaling: str) -> Any:
-    """E4M3 throughout, as in AMD's own recipes."""
-    from primus_turbo.pytorch.core.low_precision import Float8QuantConfig, ScaleDtype, ScalingGranularity
+def linear(scaling: str) -> Gemm:
+    """Of `rows` and `weight`. The formats are torchao's: E4M3, but E5M2 for gradients under tensorwise scaling."""
+    function, hybrid = _MxLinear if scaling == "mx" else _Linear, scaling == "tensorwise"
 
-    if scaling == "mx":
-        return Float8QuantConfig(
-            granularity=ScalingGranularity.MX_BLOCKWISE, block_size=32, scale_dtype=ScaleDtype.E8M0
-        )
-    return Float8QuantConfig(granularity=ScalingGranularity[scaling.upper()])
+    def assemble() -> Compute:
+        recipe = _recipe(scaling, hybrid)
+        return lambda rows, weight: function.apply(rows, weight, recipe)
+
+    def public(rows: Tensor, weight: Tensor) -> Tensor:
+        from primus_turbo.pytorch.ops import gemm_fp8
+
+        return gemm_fp8(rows.contiguous(), weight, trans_b=True, out_dtype=rows.dtype, config=_config(scaling, hybrid))
+
+    return _that_fits("FP8 linear layer", assemble, public, torch.nn.functional.linear, experts=())
+
+
+@functools.cache
+def grouped(scaling: str | None) -> Gemm:
+    """Of `rows`, `weights` and `counts`. FP8 is E4M3 throughout, as in AMD's own recipes."""
+
+    def assemble() -> Compute:
+        if not scaling:
+            return lambda rows, weights, counts: _Grouped.apply(rows, weights, *_groups(rows, counts))
+        recipe = _recipe(scaling, hybrid=False)
+        return lambda rows, weights, counts: _Fp8Grouped.apply(rows, weights, *_groups(rows, counts), recipe)
+
+    def public(rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
+        from primus_turbo.pytorch.ops import grouped_gemm, grouped_gemm_fp8
+
+        lengths, _ = _groups(rows, counts)
+        if scaling:
+            return grouped_gemm_fp8(rows, weights, lengths, trans_b=True, config=_config(scaling, hybrid=False))
+        return grouped_gemm(rows, weights, lengths, trans_b=True)
+
+    def reference(rows: Tensor, weights: Tensor, _: Tensor) -> Tensor:
+        return (rows.unflatten(0, (len(weights), -1)) @ weights.mT).flatten(0, 1)
+
+    return _that_fits("grouped GEMM", assemble, public, reference, experts=(2,))
+
+
+def _that_fits(
+    what: str, assemble: Callable[[], Compute], public: Compute, reference: Compute, experts: tuple[int, ...]
+) -> Gemm:
+    """Turbo promises nothing of its kernels' signatures and layouts, so the only way to know is to call them."""
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    with device, torch.enable_grad():  # a model is built on the meta device
+        generator, shapes = torch.Generator(device), [(512, 448), (*experts, 320, 448)]  # sizes that MXFP8 pads
+        inputs = [powers_of_two(torch.empty(shape, dtype=torch.bfloat16), generator) for shape in shapes]
+        counts = [torch.full(experts, 512 // experts[0])] if experts else []
+
+        def with_counts(multiply: Compute) -> Compute:
+            return lambda rows, weights: multiply(rows, weights, *counts)
+
+        def problem(load: Callable[[], Compute]) -> str | None:
+            return run_trials([what], lambda _: with_counts(load()), with_counts(reference), inputs)[what].problem
+
+        if (misfit := problem(assemble)) is None:
+            return Gemm(assemble(), breaks_graph=False)
+        if problem(lambda: public) is None:  # otherwise the run's own trial has the better message
+            warnings.warn(
+                f"This version of Primus-Turbo's {what} cuts compiled blocks in two, which is slower. Called through "
+                f"its kernels, {misfit}. Primus-Turbo 0.3.2, in the default image, has kernels that fit.",
+                stacklevel=1,
+            )
+    return Gemm(torch.compiler.disable(public), breaks_graph=True)
+
+
+def _recipe(scaling: str, hybrid: bool) -> _Recipe:
+    from primus_turbo.pytorch.core.low_precision import float8_e4m3, float8_e5m2
+    from primus_turbo.pytorch.core.utils import is_gfx942
+
+    transposes = scaling == "tensorwise" and not is_gfx942()
+    return _Recipe(scaling, float8_e4m3, float8_e5m2 if hybrid else float8_e4m3, transposes)
+
+
+@functools.cache
+def _config(scaling: str, hybrid: bool) -> Any:
+    from primus_turbo.pytorch.core.low_precision import Float8QuantConfig, Format, ScaleDtype
+
+    blocks = {"block_size": ops.MX_BLOCK, "scale_dtype": ScaleDtype.E8M0} if scaling == "mx" else {}
+    return Float8QuantConfig(Format.HYBRID if hybrid else Format.E4M3, ops.granularity(scaling), **blocks)
+
+
+def _groups(rows: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
+    """Lengths and offsets. They must cover the rows, so the padding, which is zeros, goes to the last expert."""
+    ends = counts.cumsum(0, dtype=torch.int64)
+    offsets = torch.cat([ends.new_zeros(1), ends[:-1], ends.new_full((1,), rows.shape[0])])
+    return offsets[1:] - offsets[:-1], offsets
+
+
+def _by_rows_and_columns(x: Tensor, dtype: torch.dtype, scaling: str) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Values and scales for a GEMM that sums along a row, and for one that sums along a column."""
+    by_rows = ops.cast(x, dtype, scaling, -1)
+    return *by_rows, *(ops.cast(x, dtype, scaling, -2) if scaling == "rowwise" else by_rows)
+
+
+class _Linear(torch.autograd.Function):
+    """It casts the weight again in the backward pass, as torchao does. Kept, the copies would undo FSDP's sharding."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, recipe: _Recipe) -> Tensor:
+        x, x_scales, *kept = _by_rows_and_columns(rows, recipe.dtype, recipe.scaling)
+        ctx.save_for_backward(*kept, weight)
+        ctx.recipe = recipe
+        return ops.fp8_mm(x, x_scales, *ops.cast(weight, recipe.dtype, recipe.scaling, -1), recipe.scaling, "NTN")
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor, Tensor, None]:
+        (x, x_scales, weight), (scaling, dtype, grad_dtype, transposes) = ctx.saved_tensors, ctx.recipe
+        grad, grad_scales, columns, column_scales = _by_rows_and_columns(grad_out, grad_dtype, scaling)
+        w, w_scales = ops.cast(weight, dtype, scaling, -2)
+        if transposes:
+            w, x, columns = w.T.contiguous(), x.T.contiguous(), columns.T.contiguous()
+        grad_rows = ops.fp8_mm(grad, grad_scales, w, w_scales, scaling, "NTN" if transposes else "NNN")
+        return grad_rows, ops.fp8_mm(x, x_scales, columns, column_scales, scaling, "NTT" if transposes else "TNT"), None
+
+
+class _MxLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, recipe: _Recipe) -> Tensor:
+        x, w = ops.mx_cast(rows, recipe.dtype, False), ops.mx_cast(weight, recipe.dtype, True)
+        ctx.save_for_backward(*x[2:], *w[2:])
+        ctx.recipe = recipe
+        return ops.fp8_mm(*x[:2], *w[:2], "mx", "NTN")
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor, Tensor, None]:
+        saved, grad = ctx.saved_tensors, ops.mx_cast(grad_out, ctx.recipe.grad_dtype, False)
+        return ops.fp8_mm(*grad[:2], *saved[2:], "mx", "NTN"), ops.fp8_mm(*grad[2:], *saved[:2], "mx", "NTN"), None
+
+
+class _Grouped(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weights: Tensor, lengths: Tensor, offsets: Tensor) -> Tensor:
+        ctx.save_for_backward(rows, weights, lengths, offsets)
+        return ops.grouped_mm(rows, weights, [], lengths, offsets, None, True)
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        rows, weights, *groups = ctx.saved_tensors
+        grad_rows = ops.grouped_mm(grad_out, weights, [], *groups, None, False)
+        return grad_rows, ops.grouped_weight_grad(rows, grad_out, [], *groups, None), None, None
+
+
+class _Fp8Grouped(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weights: Tensor, lengths: Tensor, offsets: Tensor, recipe: _Recipe) -> Tensor:
+        scaling, dtype = recipe.scaling, recipe.dtype
+        x, w = ops.cast(rows, dtype, scaling, -1), ops.cast(weights, dtype, scaling, -1)
+        out = ops.grouped_mm(x[0], w[0], [x[1], w[1]], lengths, offsets, scaling, True)
+        if scaling == "rowwise":  # from the FP8 values, as Turbo's public function has it, so that the numbers are its
+            x, w = (ops.cast(ops.uncast_rows(*each), dtype, scaling, -2) for each in (x, w))
+        ctx.save_for_backward(*x, *w, lengths, offsets)
+        ctx.recipe = recipe
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor, Tensor, None, None, None]:
+        (x, x_scales, w, w_scales, *groups), (scaling, _, grad_dtype, transposes) = ctx.saved_tensors, ctx.recipe
+        grad, grad_scales, columns, column_scales = _by_rows_and_columns(grad_out, grad_dtype, scaling)
+        w = w.mT.contiguous() if transposes else w
+        grad_rows = ops.grouped_mm(grad, w, [grad_scales, w_scales], *groups, scaling, transposes)
+        grad_weights = ops.grouped_weight_grad(x, columns, [x_scales, column_scales], *groups, scaling)
+        return grad_rows, grad_weights, None, None, None

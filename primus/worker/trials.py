@@ -20,6 +20,7 @@ from primus.config.schema import RunConfig
 from primus.errors import RunFailure
 from primus.families import tokens_per_sample
 from primus.hardware.environment import KEEP_CASTS, NO_BUFFER_OPS
+from primus.kernels import fp8_linear
 from primus.kernels.attention import attention_kernel
 from primus.kernels.catalog import candidates, fp8_expert_kernels, is_traceable, kinds_in_use
 from primus.kernels.grouped_mm import PADDING_ROWS, expert_inputs, grouped_mm_kernel
@@ -49,7 +50,7 @@ def choose_kernels(rank: Rank) -> None:
         names = list(dict.fromkeys([*preferred, *candidates(config, kind)]))
         if earlier.get(kind, {}).get("chosen") in names:
             choices[kind] = earlier[kind]
-        elif config.on_cpu and getattr(config.kernels, kind) == "auto":
+        elif names == ["torchao"] or (config.on_cpu and getattr(config.kernels, kind) == "auto"):
             choices[kind] = {"chosen": names[0], "trials": {}}
         else:
             choices[kind] = _by_trial(config, kind, names, preferred, world)
@@ -61,15 +62,21 @@ def choose_kernels(rank: Rank) -> None:
 
 def _earlier_choices(config: RunConfig, folder: RunFolder) -> dict[str, Any]:
     """A resume keeps them, so that its numbers are those of an undisturbed run."""
+    if not folder.saved_steps():
+        return {}
     result = read_result(folder)
-    return result.kernels if folder.saved_steps() and result.hardware.get("name") == config.hw.name else {}
+    kept = result.kernels if result.hardware.get("name") == config.hw.name else {}
+    # A run that records no choice began when torchao's was the only one.
+    return kept if "fp8_linear" in result.kernels else kept | {"fp8_linear": {"chosen": "torchao", "trials": {}}}
 
 
 def _by_trial(config: RunConfig, kind: str, names: list[str], preferred: list[str], world: World) -> dict[str, Any]:
-    load, reference, inputs = (_attention if kind == "attention" else _grouped_mm)(config, world.device)
+    problems = {"attention": _attention, "grouped_mm": _grouped_mm, "fp8_linear": _fp8_linear}
+    load, reference, inputs = problems[kind](config, world.device)
     trials = agree(world.gather(run_trials(names, load, load(reference), inputs)))
     recorded = {name: dataclasses.asdict(trial) for name, trial in trials.items()}
-    if (chosen := fastest(trials)) is None:
+    # If torchao's layers fail here, the later trials tell whether they or the compiler are at fault.
+    if (chosen := fastest(trials) or ("torchao" if "torchao" in names else None)) is None:
         raise RunFailure(f"kernels.{kind}={getattr(config.kernels, kind)} cannot be used. {_reasons(recorded)}.")
     chosen = next((name for name in preferred if trials[name].problem is None), chosen)
     return {"chosen": chosen, "trials": recorded}
@@ -86,7 +93,7 @@ def _attention(config: RunConfig, device: torch.device) -> Problem:
 
     def load(name: str) -> Compute:
         attend = functools.partial(attention_kernel(name), causal=is_causal)
-        if config.train.activation_checkpoint == "selective" and not is_traceable(name):
+        if config.train.activation_checkpoint not in ("none", "full") and not is_traceable(name):
             return functools.partial(checkpoint, attend, use_reentrant=False)  # as in the run: its output is not kept
         return attend
 
@@ -102,6 +109,10 @@ def _grouped_mm(config: RunConfig, device: torch.device) -> Problem:
         return lambda rows, weights: multiply(padded(rows), weights, counts)[: len(rows)]
 
     return load, "loop", [rows, weights]
+
+
+def _fp8_linear(config: RunConfig, device: torch.device) -> Problem:
+    return functools.partial(fp8_linear.down_projection, config), "bf16", fp8_linear.trial_inputs(config, device)
 
 
 def _reasons(trials: dict[str, dict[str, Any]]) -> str:

@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from primus.config.convert import updated
 from primus.errors import RunFailure
 from primus.runs.folder import RunFolder
 from primus.runs.result import Result, write_result
@@ -43,14 +44,17 @@ CASES = {
     "emulated mx": (f"{SMALL} precision=mxfp8", None),
     "turbo": (TURBO, None),
     "turbo, swizzled": (TURBO, "swizzled scales"),
+    "turbo's kernels": (f"{SMALL} precision=fp8_rowwise precision.dtype=bfloat16 {COMPILED}", "Turbo is chosen"),
 }
 
 
 def prove(case):
     line, fault = case
     sys.path.append(str(ROOT / "tests/support/stand_ins"))
+    import stand_in_attention
     from primus_turbo.pytorch import ops
 
+    ops.calls.clear()
     rank, inductor = dist.get_rank(), torch._inductor.config
     os.environ.pop(KEEP_CASTS, None)
     inductor.emulate_precision_casts, ops.swizzles = False, fault == "swizzled scales"
@@ -61,6 +65,8 @@ def prove(case):
     faults.stand_in_for_inductor(wrong.get(fault, lambda: False))
     undo = faults.scale_fp8_products(1.05 if fault == "rank 1's product is off" and rank == 1 else 1)
     config, seed = resolved(f"{line} gpus_per_node=2"), torch.get_rng_state()
+    if fault == "Turbo is chosen":
+        config = updated(config, {"kernels.attention": "turbo", "kernels.fp8_linear": "turbo"})
     with tempfile.TemporaryDirectory() as scratch:
         (Path(scratch) / "logs").mkdir()
         write_result(folder := RunFolder(Path(scratch)), Result())
@@ -71,6 +77,7 @@ def prove(case):
         except RunFailure as failure:
             outcome = {"failure": str(failure)}
         undo()
+        outcome["calls"] = sorted({*stand_in_attention.calls, *(" ".join(call) for call in ops.calls)})
         return outcome | result(scratch)["trials"] | {"kept the generator": torch.equal(seed, torch.get_rng_state())}
 
 
@@ -112,6 +119,12 @@ def test_an_fp8_product_that_is_five_percent_off_on_one_rank_fails_the_run(name)
     outcome = results()[f"{name}, wrong"]
     assert "is off by 5.00%, where rounding explains 2.00%, on rank 1" in outcome["failure"]
     assert outcome["fp8"][0]["error"] == pytest.approx(0.05, rel=1e-3)
+
+
+def test_a_compiled_block_computes_with_turbos_attention_and_linear_layers():
+    outcome = results()["turbo's kernels"]
+    assert [trial["passed"] for kind in ("fp8", "compile") for trial in outcome[kind]] == [True, True]
+    assert outcome["calls"] == ["backward", "forward", "gemm_fp8 ROWWISE"]
 
 
 def test_block_scales_in_the_wrong_order_fail_the_run():

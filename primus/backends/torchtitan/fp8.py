@@ -2,6 +2,7 @@
 
 import functools
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,39 +19,38 @@ from primus.backends.torchtitan.description import TURBO_MXFP8
 from primus.backends.torchtitan.patches import chosen
 from primus.config.schema import RunConfig
 from primus.errors import RunFailure
-from primus.kernels.catalog import is_installed
+from primus.kernels import turbo
+from primus.kernels.catalog import TURBO_FP8, is_installed
 from primus.kernels.grouped_mm import expert_inputs, grouped_mm_kernel
 from primus.kernels.trials import run_trials
-from primus.kernels.turbo import fp8_linear
-
-_EXPERT_OPTIONS = {
-    "model.converters": ["quantize.linear.float8", "quantize.grouped_mm.float8"],
-    "quantize.grouped_mm.float8.fqns": ["moe.experts"],
-}
-_MX_BLOCK = 32
+from primus.kernels.turbo_ops import MX_BLOCK
 
 
-class TurboMXLinear(nn.Linear):
-    """torchao's MX layer lays out its scales for NVIDIA's GPUs, and ROCm reads them otherwise."""
+class TurboLinear(nn.Linear):
+    """MXFP8 has no other: torchao's lays out its scales for NVIDIA's GPUs, and ROCm reads them otherwise."""
+
+    multiply: Callable[[Tensor, Tensor], Tensor]
 
     def forward(self, input: Tensor) -> Tensor:
-        out = fp8_linear(input.flatten(0, -2).bfloat16(), self.weight.bfloat16(), "mx")
+        out = self.multiply(input.flatten(0, -2).bfloat16(), self.weight.bfloat16())
         out = out.unflatten(0, input.shape[:-1])
         return out if torch.is_autocast_enabled(input.device.type) else out.type_as(input)
 
 
-class _TurboMXConverter:
+class _TurboConverter:
     def __init__(self, job: JobConfig, _dims: Any) -> None:
-        if not is_installed("turbo"):
+        self._scaling, linear = _turbos_scaling(job), job.quantize.linear
+        if self._scaling == "mx" and not is_installed("turbo"):
             raise RunFailure("MXFP8 on an AMD GPU needs Primus-Turbo, as in AMD's image. Use that, or precision=fp8.")
-        self._never = job.quantize.linear.mx.filter_fqns
+        if not is_installed("turbo"):
+            raise RunFailure("Primus-Turbo is not installed. Use AMD's image, or kernels.fp8_linear=torchao.")
+        self._never = (linear.mx if self._scaling == "mx" else linear.float8).filter_fqns
 
     def convert(self, model: nn.Module) -> None:
+        block = MX_BLOCK if self._scaling == "mx" else 1
         for name, module in model.named_modules():
-            if module_filter_fn(module, name, self._never) and not any(
-                size % _MX_BLOCK for size in module.weight.shape
-            ):
-                module.__class__ = TurboMXLinear
+            if module_filter_fn(module, name, self._never) and not any(size % block for size in module.weight.shape):
+                module.__class__, module.multiply = TurboLinear, turbo.linear(self._scaling).multiply
 
     def post_optimizer_hook(self, model: Any) -> None:
         """Its scales come from each tensor as it is used."""
@@ -58,7 +58,18 @@ class _TurboMXConverter:
 
 @functools.cache
 def register_converter() -> None:
-    register_model_converter(_TurboMXConverter, TURBO_MXFP8)
+    for name in (TURBO_FP8, TURBO_MXFP8):
+        register_model_converter(_TurboConverter, name)
+
+
+def breaks_graph(job: JobConfig) -> bool:
+    """Whether a compiled block has a graph break at each linear layer, as it may with a newer Primus-Turbo."""
+    is_turbos = not {TURBO_FP8, TURBO_MXFP8}.isdisjoint(job.model.converters)
+    return is_turbos and turbo.linear(_turbos_scaling(job)).breaks_graph
+
+
+def _turbos_scaling(job: JobConfig) -> str:
+    return "mx" if TURBO_MXFP8 in job.model.converters else job.quantize.linear.float8.recipe_name or "tensorwise"
 
 
 def expert_options(config: RunConfig, device: torch.device) -> tuple[dict[str, Any], list[str]]:
@@ -69,7 +80,9 @@ def expert_options(config: RunConfig, device: torch.device) -> tuple[dict[str, A
     dist.all_gather_object(obstacles, _why_not_torchaos_experts(config, device))
     if obstacle := next(filter(None, obstacles), None):
         return {}, [f"The routed experts stay in {config.precision.dtype}: {obstacle}."]
-    return _EXPERT_OPTIONS, []
+    linear = TURBO_FP8 if config.kernels.fp8_linear == "turbo" else "quantize.linear.float8"
+    converters = [linear, "quantize.grouped_mm.float8"]
+    return {"model.converters": converters, "quantize.grouped_mm.float8.fqns": ["moe.experts"]}, []
 
 
 def converted_layers(model: nn.Module, grouped_mm: str = "loop") -> list[str]:
@@ -121,4 +134,4 @@ def _is_converted(module: Any, grouped_mm: str) -> bool:
         weight = module.w1.detach()
         wrapped = type(weight.to_local() if isinstance(weight, DTensor) else weight) is not torch.Tensor
         return wrapped or grouped_mm == "turbo_fp8"
-    return type(module).__name__ in ("Float8Linear", "MXLinear", "TurboMXLinear")
+    return type(module).__name__ in ("Float8Linear", "MXLinear", "TurboLinear")

@@ -102,6 +102,9 @@ class Kernels:
     the fastest that agrees with PyTorch."""
     grouped_mm: Literal["auto", "loop", "torch", "turbo", "turbo_fp8"] = "auto"
     """The experts' GEMMs: one at a time, PyTorch's grouped kernel, or Primus-Turbo's in BF16 or FP8."""
+    fp8_linear: Literal["auto", "torchao", "turbo"] = "auto"
+    """Whose linear layers TorchTitan uses for `precision=fp8` and `fp8_rowwise`: torchao's or Primus-Turbo's, in the
+    same formats and granularity. `auto` takes the faster of those that can run."""
     tunable_op: StrictBool = False
     """Whether TunableOp times hipBLASLt's kernels for each GEMM. Its results are cached."""
     bind_numa: StrictBool = False

@@ -1,12 +1,22 @@
 import enum
 from dataclasses import dataclass
+from typing import NamedTuple
 
+import torch
+
+float8_e4m3, float8_e5m2 = torch.float8_e4m3fn, torch.float8_e5m2
+Format = enum.Enum("Format", "E4M3 E5M2 E2M1_X2 HYBRID")
 ScalingGranularity = enum.Enum("ScalingGranularity", "TENSORWISE ROWWISE BLOCKWISE MX_BLOCKWISE")
 ScaleDtype = enum.Enum("ScaleDtype", "FP32 E8M0")
 
 
+class ScalingRecipe(NamedTuple):
+    use_2d_block: bool = False
+
+
 @dataclass
 class Float8QuantConfig:
+    format: Format = Format.E4M3
     granularity: ScalingGranularity = ScalingGranularity.TENSORWISE
     scale_dtype: ScaleDtype = ScaleDtype.FP32
     block_size: int | None = None

@@ -1,0 +1,48 @@
+"""The layer on which torchao's and Primus-Turbo's FP8 linear layers are compared: a block's down projection."""
+
+import dataclasses
+
+import torch
+from torch import Tensor, nn
+
+from primus.config.schema import RunConfig
+from primus.errors import RunFailure
+from primus.kernels import turbo
+from primus.kernels.trials import Compute, powers_of_two
+
+
+def trial_inputs(config: RunConfig, device: torch.device) -> list[Tensor]:
+    """The gate's and the up projection's outputs, and the weight. FP8 holds them, and their product, exactly."""
+    model, layout, train = config.model, config.parallelism, config.train
+    tokens = (1 if layout.pp > 1 else train.local_batch_size) * train.seq_len // layout.cp
+    width = model.ffn_dim if model.n_moe_layers < model.n_layers and model.ffn_dim % 16 == 0 else model.dim
+    generator, shapes = torch.Generator(device), [(tokens, width), (tokens, width), (model.dim, width)]
+    return [powers_of_two(torch.empty(shape, dtype=torch.bfloat16, device=device), generator) for shape in shapes]
+
+
+def down_projection(config: RunConfig, name: str) -> Compute:
+    """With the product before it, and compiled if the run is: torchao's casts are fast only fused into their inputs."""
+    if name == "bf16":
+        return lambda gate, up, weight: nn.functional.linear(gate * up, weight)
+    multiply = _turbos(config) if name == "turbo" else _torchaos(config)
+
+    def project(gate: Tensor, up: Tensor, weight: Tensor) -> Tensor:
+        return multiply(gate * up, weight)
+
+    return torch.compile(project, dynamic=False) if config.train.compile else project
+
+
+def _turbos(config: RunConfig) -> Compute:
+    gemm = turbo.linear(config.precision.scaling)
+    if gemm.breaks_graph and config.kernels.fp8_linear == "auto":
+        raise RunFailure("this version's layer keeps an FP8 copy of every weight, which the plan does not count")
+    return gemm.multiply
+
+
+def _torchaos(config: RunConfig) -> Compute:
+    from torchao.float8 import Float8LinearConfig
+    from torchao.float8.float8_linear import Float8Linear
+
+    recipe = dataclasses.replace(Float8LinearConfig.from_recipe_name(config.precision.scaling), emulate=config.on_cpu)
+    layer = Float8Linear(16, 16, bias=False, device="meta", config=recipe)
+    return lambda rows, weight: torch.func.functional_call(layer, {"weight": weight}, rows)

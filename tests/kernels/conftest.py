@@ -1,0 +1,41 @@
+"""The kernel libraries: stand-ins on a CPU, and the real ones on a GPU."""
+
+import sys
+
+import pytest
+import torch
+
+from primus.kernels import attention, external_attention, turbo
+from tests.support.command import ROOT
+
+PACKAGES = ("aiter", "flash_attn", "primus_turbo", "stand_in_attention")
+
+
+def forget_kernels():
+    for cached in (attention.attention_kernel, external_attention.load_library, turbo.linear, turbo.grouped):
+        cached.cache_clear()
+    turbo._config.cache_clear()
+    torch.compiler.reset()
+
+
+def unload():
+    return {name: sys.modules.pop(name) for name in list(sys.modules) if name.split(".")[0] in PACKAGES}
+
+
+@pytest.fixture
+def stand_ins(monkeypatch):
+    real = unload()
+    forget_kernels()
+    monkeypatch.syspath_prepend(ROOT / "tests/support/stand_ins")
+    yield
+    unload()
+    forget_kernels()
+    sys.modules.update(real)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    if request.param == "cpu":
+        request.getfixturevalue("stand_ins")
+    torch.compiler.reset()
+    return request.param

@@ -1,0 +1,24 @@
+"""For tests of operators inside compiled and checkpointed code."""
+
+import functools
+
+import torch
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+
+from primus.kernels.trials import relative_error
+
+
+def one_graph(function, device, **options):
+    """Inductor, which checks an operator's strides against its fake's, takes too long on a CPU."""
+    return torch.compile(function, fullgraph=True, backend="aot_eager" if device == "cpu" else "inductor", **options)
+
+
+def keeping(ops, function):
+    """`function` under selective activation checkpointing."""
+    policy = functools.partial(create_selective_checkpoint_contexts, list(ops))
+    return lambda *inputs: checkpoint(function, *inputs, use_reentrant=False, context_fn=policy)
+
+
+def worst_error(got, wanted):
+    errors = [relative_error(one.float(), other.float()) for one, other in zip(got, wanted, strict=True)]
+    return torch.tensor(errors).max().item()  # unlike Python's, this maximum keeps a NaN

@@ -1,0 +1,2 @@
+def is_gfx942():
+    return False
