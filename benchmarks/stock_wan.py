@@ -1,26 +1,25 @@
 """A plain diffusers training loop, with compiled blocks and fused AdamW, on the latents that Primus trains on."""
 
-import json
-import sys
-from typing import Any
-
 import primus.backends.diffusion.patches  # noqa: F401
 
 import torch
 from diffusers import WanTransformer3DModel
 
-from benchmarks.timing import time_steps
-from primus.config import keys
-from primus.config.convert import from_flat, resolved
+from benchmarks.timing import Program, time_steps
+from primus.backends.diffusion.model import convert_to_fp8
+from primus.config.schema import RunConfig
 from primus.data.video.loader import mock_clips
 from primus.data.video.shapes import TEXT_TOKENS
 from primus.weights.pipeline import transformer_config
 
 
-def main(tree: dict[str, Any]) -> None:
-    config = resolved(from_flat(keys.flatten(tree)))
-    device = torch.device("cpu" if config.on_cpu else "cuda")
+def build(config: RunConfig) -> Program:
+    device = torch.device("cuda" if torch.cuda.is_available() and not config.on_cpu else "cpu")
     model = WanTransformer3DModel(**transformer_config(config.model)).to(device)
+    if config.precision.scaling:
+        convert_to_fp8(model.blocks, config)
+    if config.train.activation_checkpoint != "none":
+        model.enable_gradient_checkpointing()
     model.compile_repeated_blocks()
     optimizer = torch.optim.AdamW(model.parameters(), config.optimizer.lr, fused=True)
     clips = mock_clips(config).training
@@ -30,15 +29,15 @@ def main(tree: dict[str, Any]) -> None:
         latents, text = cached[step % len(cached)]
         padded = torch.nn.functional.pad(text, (0, 0, 0, TEXT_TOKENS - text.shape[1]))
         noise, sigma = torch.randn_like(latents), torch.rand(1, device=device)
-        with torch.autocast(device.type, torch.bfloat16, enabled=not config.on_cpu):
+        with torch.autocast(device.type, torch.bfloat16, enabled=config.precision.dtype == "bfloat16"):
             velocity = model(torch.lerp(latents, noise, sigma), 1000 * sigma, padded).sample
         optimizer.zero_grad()
         torch.nn.functional.mse_loss(velocity.float(), noise - latents).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
 
-    time_steps(take_step, config.train.steps, model)
+    return take_step, model
 
 
 if __name__ == "__main__":
-    main(json.loads(sys.argv[1]))
+    time_steps(build)

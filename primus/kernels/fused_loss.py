@@ -40,36 +40,65 @@ def linear_cross_entropy(
     device = hidden.device.type
     if torch.is_autocast_enabled(device):
         hidden, weight = (each.to(torch.get_autocast_dtype(device)) for each in (hidden, weight))
-    rows = rows or chunk_rows(*weight.shape)
+    vocab, dim = weight.shape
+    rows = rows or chunk_rows(vocab, dim * (4 // weight.itemsize if compiled else 1))
     with torch.autocast(device, enabled=False):
         return _LinearCrossEntropy.apply(
             hidden.flatten(0, -2), weight, labels.flatten(), shard, compiled, rows, torch.is_grad_enabled()
         )
 
 
-def _log_sum_exp(logits: Tensor) -> Tensor:
-    return logits.float().logsumexp(1)
+def _chunk_loss(logits: Tensor, labels: Tensor, shard: VocabShard | None, with_gradient: bool) -> Tensor:
+    """This rank's share of the summed loss. It overwrites the logits with their gradient."""
+    vocab, counts, targets = logits.shape[1], labels >= 0, labels - (shard.start if shard else 0)
+    log_sum = logits.float().logsumexp(1)
+    if shard:
+        log_sum = _over_shards(log_sum, shard.group)
+    offset = log_sum.masked_fill(~counts, torch.inf)[:, None]
+    if torch.compiler.is_compiling():  # with no gather or scatter, all this is one kernel
+        is_target = torch.arange(vocab, device=logits.device) == targets[:, None]
+        picked = torch.where(is_target, logits.float(), 0).sum(1)
+        if with_gradient:
+            logits.copy_((logits.float() - offset).exp() - is_target.float())
+    else:  # without the temporaries that only a compiler removes
+        is_here, places = (targets >= 0) & (targets < vocab), targets.clamp(0, vocab - 1)[:, None]
+        picked = logits.gather(1, places)[:, 0].float() * is_here
+        if with_gradient:
+            logits.copy_(logits.float().sub_(offset).exp_().scatter_add_(1, places, -is_here[:, None].float()))
+    return ((log_sum / (shard.group.size() if shard else 1) - picked) * counts).sum()
 
 
-def _to_gradient(logits: Tensor, log_sum: Tensor, targets: Tensor, counts: Tensor) -> None:
-    """Overwrites the logits with the loss's gradient: softmax, less one at the target."""
-    is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
-    logits.copy_(((logits.float() - log_sum[:, None]).exp() - is_target.float()) * counts[:, None])
-
-
-def _to_gradient_in_place(logits: Tensor, log_sum: Tensor, targets: Tensor, counts: Tensor) -> None:
-    """The same without temporaries, which only a compiler would remove from the one above."""
-    softmax = logits.float().sub_(log_sum.masked_fill(~counts, torch.inf)[:, None]).exp_()
-    here = (targets >= 0) & (targets < logits.shape[1]) & counts
-    softmax.scatter_add_(1, targets.clamp(0, logits.shape[1] - 1)[:, None], -here[:, None].float())
-    logits.copy_(softmax)
+@torch.compiler.disable
+def _over_shards(log_sum: Tensor, group: dist.ProcessGroup) -> Tensor:
+    log_sums = log_sum.new_empty(group.size() * len(log_sum))
+    dist.all_gather_into_tensor(log_sums, log_sum, group=group)
+    return log_sums.view(group.size(), -1).logsumexp(0)
 
 
 @functools.cache
-def _row_kernels(compiled: bool) -> tuple[Callable[..., Tensor], Callable[..., None]]:
-    if compiled:
-        return torch.compile(_log_sum_exp, dynamic=False), torch.compile(_to_gradient, dynamic=False)
-    return _log_sum_exp, _to_gradient_in_place
+def _chunk_kernel(compiled: bool) -> Callable[..., Tensor]:
+    return torch.compile(_chunk_loss, dynamic=False) if compiled else _chunk_loss
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor, *, is_first: bool) -> None:
+    beta = int(not is_first)
+    if left.dtype == total.dtype:
+        total.addmm_(left, right, beta=beta)
+    elif _adds_in_float32(total.device):
+        torch.addmm(total, left, right, out_dtype=total.dtype, beta=beta, out=total)
+    else:
+        (total.copy_ if is_first else total.add_)(left @ right)
+
+
+@functools.cache
+def _adds_in_float32(device: torch.device) -> bool:
+    """Whether a BF16 GEMM can add to a float32 matrix. It cannot on a CPU, nor with every BLAS setting on a GPU."""
+    ones, total = torch.ones(16, 16, dtype=torch.bfloat16, device=device), torch.ones(16, 16, device=device)
+    try:
+        torch.addmm(total, ones.T, ones, out_dtype=total.dtype, out=total)
+    except RuntimeError:
+        return False
+    return bool((total == 17).all())
 
 
 class _LinearCrossEntropy(torch.autograd.Function):
@@ -84,43 +113,34 @@ class _LinearCrossEntropy(torch.autograd.Function):
         rows: int,
         with_gradients: bool,
     ) -> Tensor:
-        log_sum_exp, to_gradient = _row_kernels(compiled)
-        vocab, ranks = weight.shape[0], shard.group.size() if shard else 1
-        all_counts, all_targets = labels >= 0, labels - (shard.start if shard else 0)
-        buffer = hidden.new_empty(min(rows, len(hidden)), vocab)
+        chunk_loss, buffer = _chunk_kernel(compiled), hidden.new_empty(min(rows, len(hidden)), len(weight))
+        ctx.is_one_chunk = len(hidden) <= rows
+        if ctx.is_one_chunk:  # nothing is added up, so the backward pass can scale the GEMMs' small operands
+            loss = chunk_loss(torch.mm(hidden, weight.T, out=buffer), labels, shard, with_gradients)
+            ctx.save_for_backward(buffer, hidden, weight)
+            return loss
+
         loss = hidden.new_zeros((), dtype=torch.float32)
         if with_gradients:
             grad_hidden, grad_weight = torch.empty_like(hidden), torch.empty_like(weight, dtype=torch.float32)
-
+            ctx.save_for_backward(grad_hidden, grad_weight)
         for start in range(0, len(hidden), rows):
             chunk = slice(start, start + rows)
-            inputs, targets, counts = hidden[chunk], all_targets[chunk], all_counts[chunk]
-            logits = torch.mm(inputs, weight.T, out=buffer[: len(inputs)])
-            log_sum = log_sum_exp(logits)
-            if shard:
-                log_sums = log_sum.new_empty(ranks * len(log_sum))
-                dist.all_gather_into_tensor(log_sums, log_sum, group=shard.group)
-                log_sum = log_sums.view(ranks, -1).logsumexp(0)
-            picked = logits.gather(1, targets.clamp(0, vocab - 1)[:, None])[:, 0].float()
-            picked = picked * ((targets >= 0) & (targets < vocab))
-            loss += ((log_sum / ranks - picked) * counts).sum()
-            if not with_gradients:
-                continue
-            to_gradient(logits, log_sum, targets, counts)
-            torch.mm(logits, weight, out=grad_hidden[chunk])
-            if logits.dtype == grad_weight.dtype:
-                grad_weight.addmm_(logits.T, inputs, beta=min(start, 1))
-            else:
-                (grad_weight.add_ if start else grad_weight.copy_)(logits.T @ inputs)
-
-        if with_gradients:
-            ctx.save_for_backward(grad_hidden, grad_weight.to(weight.dtype))
+            logits = torch.mm(hidden[chunk], weight.T, out=buffer[: len(hidden[chunk])])
+            loss += chunk_loss(logits, labels[chunk], shard, with_gradients)
+            if with_gradients:
+                torch.mm(logits, weight, out=grad_hidden[chunk])
+                _add_product(grad_weight, logits.T, hidden[chunk], is_first=not start)
         return loss
 
     @staticmethod
     def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor | None, ...]:
+        if ctx.is_one_chunk:
+            grad_logits, hidden, weight = ctx.saved_tensors
+            return (grad_logits @ weight).mul_(grad_loss), grad_logits.T @ (hidden * grad_loss), *[None] * 5
         gradients = ctx.saved_tensors
         # A zero-bubble pipeline comes here twice. Otherwise a copy as large as the output layer can be saved.
-        again = torch._C._autograd._get_current_graph_task_keep_graph()
+        again, dtype = torch._C._autograd._get_current_graph_task_keep_graph(), gradients[0].dtype
         ctx.maybe_clear_saved_tensors()
-        return *(each * grad_loss if again else each.mul_(grad_loss) for each in gradients), *[None] * 5
+        into = (torch.empty_like(each, dtype=dtype) if again or each.dtype != dtype else each for each in gradients)
+        return *(torch.mul(each, grad_loss, out=out) for each, out in zip(gradients, into, strict=True)), *[None] * 5

@@ -1,8 +1,8 @@
 """diffusers' Wan transformer, with Primus's attention kernels, Ulysses sequence parallelism, FP8, LoRA and FSDP."""
 
 import dataclasses
-import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import primus.backends.diffusion.patches  # noqa: F401
@@ -18,16 +18,16 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard
 from torch.nn.functional import scaled_dot_product_attention
-from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
+from primus.backends.ladder import layer_rungs
+from primus.backends.recompute import keeping
 from primus.backends.tensors import copy_slice, plain_name, seeded_for
 from primus.config.schema import RunConfig
 from primus.config.schema.training import Lora
 from primus.data.video.shapes import TEXT_TOKENS, tokens_in
 from primus.kernels.attention import Attend, attention_kernel
+from primus.kernels.catalog import is_traceable
 from primus.weights.pipeline import transformer_config
-
-_SDPA_KERNELS = ("flash_attention", "flash_attention_for_cpu", "efficient_attention", "cudnn_attention")
 
 
 def on_meta(config: RunConfig) -> Any:
@@ -47,7 +47,7 @@ def build_transformer(config: RunConfig, name: str, mesh: DeviceMesh, device: to
         with torch.device("meta"):
             transformer.add_adapter(lora_config(config.lora))
     for index, block in enumerate(transformer.blocks):
-        transformer.blocks[index] = wrap_block(block, config)
+        transformer.blocks[index] = wrap_block(block, config, layer_rungs(config)[index])
     if config.world_size > 1 or config.precision.dtype != "float32":
         _shard(transformer, config, mesh)
     transformer.to_empty(device=device)
@@ -94,16 +94,24 @@ def convert_to_fp8(blocks: nn.Module, config: RunConfig) -> None:
     convert_to_float8_training(blocks, config=recipe, module_filter_fn=lambda _, name: ".lora_" not in name)
 
 
-def wrap_block(block: Any, config: RunConfig) -> nn.Module:
-    if config.train.compile:  # inside the checkpoint, since a graph that breaks within one is not compiled at all
+def wrap_block(block: Any, config: RunConfig, rung: str) -> nn.Module:
+    dim, narrowest = config.model.dim, min(config.model.dim, config.model.ffn_dim)
+    gemms: dict[str, Callable[[torch.Size], bool]] = {
+        "selective": lambda _: False,  # attention is most of a block's work, and its output small
+        "attention": lambda _: False,
+        "projections": lambda weight: weight == (dim, dim),
+        "gemms": lambda weight: min(weight) >= narrowest,  # an adapter's are cheap to repeat
+    }
+    # A policy sees GEMMs only within the compiled graph. But one that breaks within a checkpoint is not compiled.
+    is_compiled_whole = rung in ("attention", "projections", "gemms") and is_traceable(config.kernels.attention)
+    if config.train.compile and not is_compiled_whole:
         block.forward = torch.compile(block.forward)
-    if config.train.activation_checkpoint == "none":
+    if rung == "none":
         return block
-    options: dict[str, Any] = {}
-    if config.train.activation_checkpoint == "selective":  # attention is most of a block's work, and its output small
-        kept = [getattr(torch.ops.aten, f"_scaled_dot_product_{kernel}").default for kernel in _SDPA_KERNELS]
-        options["context_fn"] = functools.partial(create_selective_checkpoint_contexts, kept)
-    return checkpoint_wrapper(block, preserve_rng_state=False, **options)
+    block = checkpoint_wrapper(block, **(keeping(gemms[rung]) if rung in gemms else {"preserve_rng_state": False}))
+    if config.train.compile and is_compiled_whole:
+        block.forward = torch.compile(block.forward)
+    return block
 
 
 def _shard(transformer: Any, config: RunConfig, mesh: DeviceMesh) -> None:

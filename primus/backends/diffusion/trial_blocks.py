@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from primus.backends.diffusion.model import Processor, convert_to_fp8, float32_weights, lora_config, on_meta, wrap_block
+from primus.backends.ladder import layer_rungs
 from primus.config.convert import updated
 from primus.config.schema import RunConfig
 from primus.data.video.shapes import TEXT_TOKENS
@@ -26,9 +27,6 @@ def fp8_layers(config: RunConfig, device: torch.device) -> Iterator[FastPath]:
 
 def compiled_blocks(config: RunConfig, device: torch.device) -> Iterator[FastPath]:
     model, batch, tokens, plain = config.model, config.train.local_batch_size, _tokens(config), _block(config, device)
-    block = trials.with_same_weights(plain)
-    if config.precision.scaling:
-        convert_to_fp8(block, config)
     draw = functools.partial(torch.randn, dtype=getattr(torch, config.precision.dtype), device=device)
     by_token = model.video.takes_images and config.flow.image_share > 0
     hidden, text = draw(batch, tokens, model.dim), draw(batch, TEXT_TOKENS, model.dim)
@@ -39,8 +37,13 @@ def compiled_blocks(config: RunConfig, device: torch.device) -> Iterator[FastPat
         return block(*inputs, (angles.cos(), angles.sin()))
 
     weights = {name: weight for name, weight in plain.named_parameters() if weight.requires_grad}
-    compiled, eager = functools.partial(run, wrap_block(block, config)), functools.partial(run, plain)
-    yield FastPath("a block", compiled, eager, [hidden, text, modulation], weights)
+    for rung in (rungs := dict.fromkeys(layer_rungs(config))):
+        block = trials.with_same_weights(plain)
+        if config.precision.scaling:
+            convert_to_fp8(block, config)
+        compiled, eager = functools.partial(run, wrap_block(block, config, rung)), functools.partial(run, plain)
+        name = f"a block ({rung})" if len(rungs) > 1 else "a block"
+        yield FastPath(name, compiled, eager, [hidden, text, modulation], weights)
 
 
 def _block(config: RunConfig, device: torch.device) -> Any:

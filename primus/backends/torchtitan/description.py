@@ -11,7 +11,7 @@ from primus.backends import check_architecture, check_kind, check_words
 from primus.backends.torchtitan.costs import collectives as collectives
 from primus.backends.torchtitan.costs import work as work
 from primus.backends.torchtitan.memory import tensors as tensors
-from primus.backends.torchtitan.placement import reshard_policy
+from primus.backends.torchtitan.placement import NATIVE_MODES, reshard_policy
 from primus.config.schema import Config, RunConfig
 from primus.errors import Refusal, did_you_mean
 from primus.kernels.catalog import is_installed
@@ -111,6 +111,7 @@ def batch_unit(config: Config) -> int:
 def native_options(config: RunConfig) -> dict[str, Any]:
     train, optimizer, layout = config.train, config.optimizer, config.parallelism
     compiled = [part for part, is_on in (("model", train.compile), ("loss", train.loss == "compiled")) if is_on]
+    rung = train.activation_checkpoint
     options = {
         "debug.seed": config.seed,
         "debug.moe_force_load_balance": train.even_routing,
@@ -137,7 +138,7 @@ def native_options(config: RunConfig) -> dict[str, Any]:
         "parallelism.context_parallel_degree": layout.cp,
         "parallelism.expert_parallel_degree": layout.ep,
         "parallelism.fsdp_reshard_after_forward": reshard_policy(config),
-        "activation_checkpoint.mode": train.activation_checkpoint,
+        "activation_checkpoint.mode": rung if rung in NATIVE_MODES else "selective",
         "activation_checkpoint.selective_ac_option": "op",
         "compile.enable": bool(compiled),
         "compile.components": compiled,

@@ -27,6 +27,8 @@ from primus.backends.torchtitan.export import load_pretrained
 from primus.backends.torchtitan.fp8 import count_converted, expert_options
 from primus.backends.torchtitan.models import job_config, model_args
 from primus.backends.torchtitan.moe import forget_routing
+from primus.backends.torchtitan.placement import may_autocast
+from primus.backends.torchtitan.projections import fuse_projections, separated
 from primus.config.schema import RunConfig
 from primus.data import Batch
 from primus.errors import RunFailure
@@ -37,7 +39,7 @@ class TitanEngine(TorchEngine):
         super().__init__(config, device)
         options, self.notes = expert_options(config, device)
         self._job = job = job_config(config, options)
-        self._dims = dims = _parallel_dims(job)
+        self._dims = dims = _parallel_dims(job, may_autocast(config))
         self.data_rank = dims.get_mesh("batch").get_local_rank() if dims.dp_enabled else 0
         set_determinism(dims, device, job.debug, distinct_seed_mesh_dims=["pp"])
 
@@ -53,11 +55,12 @@ class TitanEngine(TorchEngine):
         args.update_from_config(job)
         with torch.device("meta"), set_default_dtype(getattr(torch, job.training.dtype)):
             model = models.build_model(config, args)
+        self._fused = fuse_projections(model, config) if config.train.fuse_projections else {}
         converters = build_model_converters(job, dims)
         converters.convert(model)
         self._parts = self._parallelize(model, args)
         for part in self._parts:
-            models.initialise(config, part, args, device, offload=job.training.enable_cpu_offload)
+            models.initialise(config, part, args, self._fused, device, offload=job.training.enable_cpu_offload)
         self._trained = {plain_name(name): each for part in self._parts for name, each in part.named_parameters()}
 
         # Not the family's own choice, since Qwen3's never updates the experts' bias.
@@ -85,7 +88,10 @@ class TitanEngine(TorchEngine):
         tensors = {plain_name(name): each for part in self._parts for name, each in part.state_dict().items()}
         if self._config.model.tie_embeddings:
             del tensors["output.weight"]
-        return {name: unwrapped(tensor) for name, tensor in tensors.items()}
+        return {name: unwrapped(tensor) for name, tensor in separated(tensors, self._fused).items()}
+
+    def optimizer_state(self) -> dict[str, Tensor]:
+        return separated(super().optimizer_state(), self._fused)
 
     def load_pretrained(self, folder: Path) -> None:
         load_pretrained(self._config, folder, self.weights())
@@ -204,7 +210,7 @@ class _LanguageModel:
         return self._output_and_labels
 
 
-def _parallel_dims(job: JobConfig) -> models.Dims:
+def _parallel_dims(job: JobConfig, may_autocast: bool) -> models.Dims:
     degrees = job.parallelism
     dims = models.Dims(
         dp_replicate=degrees.data_parallel_replicate_degree,
@@ -216,6 +222,7 @@ def _parallel_dims(job: JobConfig) -> models.Dims:
         etp=degrees.expert_tensor_parallel_degree,
         world_size=dist.get_world_size(),
         mixed_precision=job.training.mixed_precision_param != "float32",
+        may_autocast=may_autocast,
     )
     use_world_timeout(mesh.get_group() for mesh in dims.get_all_one_dimensional_meshes().values())
     return dims

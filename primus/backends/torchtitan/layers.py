@@ -36,9 +36,9 @@ def deepseek_rotary(x: Tensor, freqs_cis: Tensor, positions: Tensor | None = Non
 
 def _rotate(heads: Tensor, freqs_cis: Tensor) -> Tensor:
     """In real arithmetic: Inductor has no complex numbers, and could not fuse TorchTitan's with the casts around it."""
-    cos, sin = torch.view_as_real(freqs_cis)[None, : heads.shape[1], None].unbind(-1)
-    first, second = heads.float().unflatten(-1, (-1, 2)).unbind(-1)
-    return torch.stack([first * cos - second * sin, first * sin + second * cos], -1).flatten(-2).type_as(heads)
+    cos, sin = torch.view_as_real(freqs_cis)[None, : heads.shape[1], None].split(1, -1)
+    pairs, signs = heads.float().unflatten(-1, (-1, 2)), torch.arange(2, device=heads.device) * 2 - 1
+    return (pairs * cos + pairs.flip(-1) * (sin * signs)).flatten(-2).type_as(heads)
 
 
 def fused_loss(hidden: Tensor, weight: Tensor, labels: Tensor, compiled: bool) -> Tensor:

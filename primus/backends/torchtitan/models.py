@@ -17,12 +17,13 @@ from torchtitan.models.moe import MoEArgs
 from torchtitan.models.qwen3 import Qwen3ModelArgs
 from torchtitan.protocols.train_spec import get_train_spec
 
-from primus.backends.tensors import copy_slice, plain_name, seeded_for
+from primus.backends.tensors import copy_slice, seeded_for
 from primus.backends.torchtitan import patches
 from primus.backends.torchtitan.description import native_options
 from primus.backends.torchtitan.fp8 import register_converter
 from primus.backends.torchtitan.moe import LeanMoE
 from primus.backends.torchtitan.patches import chosen
+from primus.backends.torchtitan.projections import Parts, separated
 from primus.config.schema import RunConfig
 
 _ENDS = ("tok_embeddings", "norm", "output")
@@ -97,13 +98,13 @@ def _experts(config: RunConfig) -> MoEArgs:
 
 @dataclasses.dataclass
 class Dims(ParallelDims):
-    """TorchTitan turns BF16 off under TP or PP without FSDP. FSDP over one rank keeps it on."""
-
     mixed_precision: bool = False
+    may_autocast: bool = True
+    """Otherwise FSDP does the casting, even over one rank."""
 
     @property
     def fsdp_enabled(self) -> bool:
-        return super().fsdp_enabled or (self.mixed_precision and (self.tp_enabled or self.pp_enabled))
+        return super().fsdp_enabled or (self.mixed_precision and not self.may_autocast)
 
     @property
     def uses_ddp(self) -> bool:
@@ -141,7 +142,7 @@ def parallelize(config: RunConfig, part: nn.Module, dims: Dims, job: JobConfig) 
 
 
 @torch.no_grad()
-def initialise(config: RunConfig, part: Any, args: Any, device: torch.device, *, offload: bool) -> None:
+def initialise(config: RunConfig, part: Any, args: Any, fused: Parts, device: torch.device, *, offload: bool) -> None:
     """Allocates this rank's part of the model, and gives it initial weights that do not depend on the layout.
 
     Each unit is initialised whole, by TorchTitan's own code and from a seed of its own, and every rank keeps its
@@ -156,8 +157,7 @@ def initialise(config: RunConfig, part: Any, args: Any, device: torch.device, *,
         whole = build_model(config, args)
     # A tied weight takes the output layer's initial values: the embedding's would be far too large.
     units = [name for name in _ENDS[tied:] if getattr(part, name) is not None]
-    tensors = (*part.named_parameters(remove_duplicate=False), *part.named_buffers())
-    targets = {plain_name(name): tensor for name, tensor in tensors}
+    targets = separated(dict((*part.named_parameters(remove_duplicate=False), *part.named_buffers())), fused)
     for unit in (*units, *(f"layers.{name}" for name in part.layers)):
         alone = _only(whole, unit).to_empty(device=device)
         with seeded_for(unit, config.seed, device):

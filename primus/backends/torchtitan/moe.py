@@ -1,52 +1,130 @@
-"""The mixture of experts that Primus puts in place of TorchTitan's."""
+"""The mixture of experts that Primus puts in place of TorchTitan's, with its router, experts and weights."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed._functional_collectives import (
+    AsyncCollectiveTensor,
+    all_to_all_single,
+    all_to_all_single_autograd,
+)
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate
-from torch.nn.functional import silu
-from torchtitan.models.moe import MoE
+from torch.nn.functional import pad, silu
+from torchtitan.models.moe import MoE, utils
+from torchtitan.models.moe.moe import GroupedExperts
 
-from primus.config.schema import RunConfig
-from primus.kernels.grouped_mm import grouped_mm_kernel
+from primus.kernels.grouped_mm import GroupedMm
+from primus.kernels.routing import by_expert, combine, inverse, spread
 
 
 class LeanMoE(MoE):
-    """TorchTitan's router, experts and weights, with a combine step that takes less memory.
+    """TorchTitan copies the routed rows about twice as often, and keeps a float32 copy of each expert's outputs."""
 
-    TorchTitan weighs the experts' outputs in float32, and so keeps a float32 copy of each for the
-    backward pass. Here they stay in their own dtype; the GEMM still accumulates in float32.
-    """
-
+    exchanges_tokens: bool = False
+    """Under EP. The experts then group and pad the rows that they receive."""
     tp_mesh: DeviceMesh | None = None
     splits_tokens: bool = False
     """With TP and EP together, each TP rank routes its own share of the tokens."""
 
     def forward(self, x: Tensor) -> Tensor:
         tokens = x.view(-1, x.shape[-1])
-        routed, counts, scores, order = self.route(tokens)
-        return self.combine(tokens, self.experts(routed, counts), scores, order).view(x.shape)
+        rows, counts, *routing = self.route(tokens)
+        rows = self.experts(rows, counts)
+        shared = None if self.shared_experts is None else self.shared_experts(tokens)  # while the rows travel back
+        return self.combine(_finished(rows), shared, *routing).view(x.shape)
 
-    def route(self, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """The tokens sorted by expert, how many each expert has, and their scores and places."""
+    def route(self, tokens: Tensor) -> tuple[Tensor, ...]:
+        """The tokens sorted by expert, how many rows each expert has, and what `combine` needs."""
         scores, chosen, counts = self.router(tokens, self.expert_bias)
         with torch.no_grad():
             self.tokens_per_expert.add_(counts)
-        _, order, counts = self.reorderer(scores, chosen)
+        _, choices, counts = self.reorderer(scores, chosen)
+        places = inverse(choices, chosen.numel())
+        if not self.exchanges_tokens:
+            padded, counts, length = by_expert(counts[None], len(choices), self.experts.alignment)
+            places = padded[places]
+            choices = inverse(places, length)
+        places = places.view(chosen.shape)
 
         # Under TP a rank computes a part of the output, so its gradients here are parts too.
         # TorchTitan takes them for the whole, and the router learns from one rank's part.
-        scores = _sum_gradient(scores, self.tp_mesh)
-        routed = _sum_gradient(tokens, self.tp_mesh if self.splits_tokens else None)[order // self.router.top_k]
-        return routed, counts, scores, order
+        tokens = _sum_gradient(tokens, self.tp_mesh if self.splits_tokens else None)
+        rows = spread(tokens, choices // self.router.top_k, places)
+        return rows, counts, _sum_gradient(scores, self.tp_mesh), choices, places
 
-    def combine(self, tokens: Tensor, routed: Tensor, scores: Tensor, order: Tensor) -> Tensor:
-        shared, top_k = self.shared_experts(tokens) if self.shared_experts is not None else None, self.router.top_k
-        by_token = routed.new_zeros(len(tokens) * top_k, tokens.shape[1]).index_put_((order,), routed)
-        out = torch.bmm(scores.to(routed.dtype).unsqueeze(1), by_token.view(len(tokens), top_k, -1)).squeeze(1)
+    def combine(self, rows: Tensor, shared: Tensor | None, scores: Tensor, choices: Tensor, places: Tensor) -> Tensor:
+        out = combine(rows, scores.to(rows.dtype), choices, places)
         return out if shared is None else out + shared
+
+
+class LeanExperts(GroupedExperts):
+    """`counts` has the rows of each of this rank's experts: under EP, once for each rank that sent some."""
+
+    multiply: GroupedMm
+    compiled: Callable[..., Tensor] | None = None
+    """`compute`, where it is compiled apart from its block."""
+
+    @property
+    def alignment(self) -> int:
+        return utils.TOKEN_GROUP_ALIGN_SIZE_M if self.use_grouped_mm else 1
+
+    def forward(self, rows: Tensor, counts: Tensor) -> Tensor:
+        weights = [each.to_local() if isinstance(each, DTensor) else each for each in (self.w1, self.w2, self.w3)]
+        if len(counts) == len(weights[0]):
+            return (self.compiled or self.compute)(rows, counts, *weights)
+        if len(rows) < 2:  # there would be nothing to gather from, and the compiler treats these sizes apart
+            return self.forward(pad(rows, (0, 0, 0, 2)), torch.cat([counts[:-1], counts[-1:] + 2]))[:-2]
+        if self.compiled:
+            torch._dynamo.mark_dynamic(rows, 0)  # each step brings another number of them
+        return (self.compiled or self.compute)(rows, counts, *weights)
+
+    def compute(self, rows: Tensor, counts: Tensor, *weights: Tensor) -> Tensor:
+        experts = len(weights[0])
+        if len(counts) == experts:
+            return self._swiglu(rows, counts, *weights)
+        places, sizes, length = by_expert(counts.view(-1, experts), rows.shape[0], self.alignment)
+        sources = inverse(places, length)
+        return spread(self._swiglu(spread(rows, sources, places[:, None]), sizes, *weights), places, sources[:, None])
+
+    def _swiglu(self, x: Tensor, counts: Tensor, w1: Tensor, w2: Tensor, w3: Tensor) -> Tensor:
+        rows, multiply = x, self.multiply
+        if self.use_grouped_mm:  # autocast does not know these kernels
+            rows, w1, w2, w3 = (each.bfloat16() for each in (x, w1, w2, w3))
+        return multiply(silu(multiply(rows, w1, counts)) * multiply(rows, w3, counts), w2, counts)
+
+
+def send_to_experts(style: Any, _: nn.Module, inputs: tuple[Tensor, Tensor], mesh: DeviceMesh) -> tuple[Tensor, Tensor]:
+    """Expert parallelism's input hook. Reading the all-to-all's sizes is the layer's one wait for the device."""
+    rows, counts = inputs
+    received = _finished(all_to_all_single(counts, None, None, mesh.get_group()))
+    style.input_splits, style.output_splits = torch.stack([counts, received]).view(2, mesh.size(), -1).sum(2).tolist()
+    return _finished(_all_to_all(rows, style.output_splits, style.input_splits, mesh)), received
+
+
+def send_back(style: Any, _: nn.Module, rows: Tensor, mesh: DeviceMesh) -> Tensor:
+    return _all_to_all(rows, style.input_splits, style.output_splits, mesh)
+
+
+def _all_to_all(rows: Tensor, received: list[int], sent: list[int], mesh: DeviceMesh) -> Tensor:
+    return all_to_all_single_autograd(rows, received, sent, mesh.get_group())
+
+
+def _finished(tensor: Tensor) -> Tensor:
+    """The compiler would wait for a collective with the interpreter's lock held, which gloo can need to finish."""
+    return _Wait.apply(tensor) if isinstance(tensor, AsyncCollectiveTensor) else tensor
+
+
+class _Wait(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: AsyncCollectiveTensor) -> Tensor:
+        return tensor.trigger_wait().detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad
 
 
 def _sum_gradient(tensor: Tensor, mesh: DeviceMesh | None) -> Tensor:
@@ -60,15 +138,3 @@ def forget_routing(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, MoE):
             module.tokens_per_expert.zero_()
-
-
-def run_experts(config: RunConfig, name: str) -> Callable[..., Tensor]:
-    multiply = grouped_mm_kernel(name, config.precision.scaling)
-
-    def run(w1: Tensor, w2: Tensor, w3: Tensor, x: Tensor, counts: Tensor) -> Tensor:
-        if name == "loop":
-            return multiply(silu(multiply(x, w1, counts)) * multiply(x, w3, counts), w2, counts)
-        rows, w1, w2, w3 = (each.bfloat16() for each in (x, w1, w2, w3))  # autocast does not know these kernels
-        return multiply(silu(multiply(rows, w1, counts)) * multiply(rows, w3, counts), w2, counts).type_as(x)
-
-    return run

@@ -15,18 +15,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
-from torch.utils.checkpoint import SAC_IGNORED_OPS
 
 from primus.backends.patching import replace, replaced
-from primus.backends.torchtitan.description import TURBO_MXFP8
 from primus.config.schema import RunConfig
 from primus.kernels.attention import attention_kernel, on_this_build, sdpa_backends
 from primus.kernels.catalog import candidates, is_traceable
-from primus.kernels.grouped_mm import PADDING_ROWS
+from primus.kernels.grouped_mm import PADDING_ROWS, grouped_mm_kernel
 
 _KERNELS = "torchtitan.models.moe.kernels"
 _histc = torch.histc
@@ -122,8 +119,10 @@ def _emulate(linear: Any) -> None:
 
 def use_own_layers(model: nn.Module, config: RunConfig) -> None:
     """TorchTitan has no option for another MoE, attention kernel, rotary embedding or grouped GEMM."""
+    from torchtitan.distributed.expert_parallel import ExpertParallel
     from torchtitan.models.attention import ScaledDotProductAttentionWrapper
     from torchtitan.models.moe import MoE
+    from torchtitan.models.moe.moe import GroupedExperts
     from torchtitan.models.moe.utils import set_token_group_alignment_size_m
 
     from primus.backends.torchtitan import layers, moe
@@ -131,7 +130,10 @@ def use_own_layers(model: nn.Module, config: RunConfig) -> None:
     attention, grouped_mm = chosen(config, "attention"), chosen(config, "grouped_mm")
     for module in model.modules():
         if type(module) is MoE:
-            module.__class__ = moe.LeanMoE
+            module.__class__, module.exchanges_tokens = moe.LeanMoE, config.parallelism.ep > 1
+        if type(module) is GroupedExperts:
+            module.__class__, module.multiply = moe.LeanExperts, grouped_mm_kernel(grouped_mm, config.precision.scaling)
+            module.use_grouped_mm = grouped_mm != "loop"  # the trial has decided, and not the GPU's generation
         if isinstance(module, ScaledDotProductAttentionWrapper):
             replace(module, "sdpa_backends", sdpa_backends(attention))
             if not is_traceable(attention):
@@ -140,15 +142,10 @@ def use_own_layers(model: nn.Module, config: RunConfig) -> None:
                 replace(module, "forward", on_this_build(module.forward))
     replace("torchtitan.models.llama3.model.model", "apply_rotary_emb", layers.llama_rotary)
     replace("torchtitan.models.deepseek_v3.model.model", "apply_rotary_emb", layers.deepseek_rotary)
-    if config.model.n_moe_layers:
-        _run_experts_with(moe.run_experts(config, grouped_mm))
-        if grouped_mm == "turbo_fp8":
-            set_token_group_alignment_size_m(PADDING_ROWS)
-
-
-def _run_experts_with(run: Callable[..., Tensor]) -> None:
-    for name in ("_run_experts_for_loop", "_run_experts_grouped_mm"):
-        replace("torchtitan.models.moe.moe", name, run)
+    replace(ExpertParallel, "_token_dispatch", moe.send_to_experts)
+    replace(ExpertParallel, "_token_combine", moe.send_back)
+    if config.model.n_moe_layers and grouped_mm == "turbo_fp8":
+        set_token_group_alignment_size_m(PADDING_ROWS)
 
 
 def fuse_loss(model: Any, *, compiled: bool) -> None:
@@ -178,16 +175,16 @@ def tie_embeddings(model: Any) -> None:
 
 
 def parallelize(stock: Callable[..., Any], config: RunConfig, part: Any, dims: Any, job: Any) -> Any:
-    """Calls a family's `parallelize_fn`, with Primus's compilation and with support for tied embeddings."""
+    """Calls a family's `parallelize_fn`, with Primus's checkpointing and compilation, and tied embeddings."""
+    from primus.backends.torchtitan import blocks
+
     family = sys.modules[stock.__module__]
-    steps: dict[str, Callable[..., None]] = {"apply_compile": lambda model, *_: compile_blocks(model, config, job)}
-    if config.model.n_moe_layers:
-        # FSDP gathers the experts inside a checkpointed block, and marks that for the profiler in one
-        # pass but not the other. Selective checkpointing would take it for a diverging recomputation.
-        profiler = torch.ops.profiler
-        SAC_IGNORED_OPS.update(
-            (profiler._record_function_enter_new.default, profiler._record_function_exit._RecordFunction)
-        )
+    steps: dict[str, Callable[..., None]] = {
+        "apply_ac": lambda model, _, **options: blocks.checkpoint_blocks(model, config, job, **options),
+        "apply_compile": lambda model, *_: blocks.compile_blocks(model, config, job),
+    }
+    for block in part.layers.values():
+        blocks.split_in_halves(block)
     if config.model.tie_embeddings:
         steps["apply_fsdp"] = functools.partial(_apply_fsdp_tied, family.apply_fsdp)
     with replaced(family, **steps):
@@ -211,64 +208,6 @@ def _apply_fsdp_tied(apply_fsdp: Callable[..., None], model: Any, mesh: DeviceMe
     model.output.set_gradient_divide_factor(1.0)
     with replaced(model, **dict.fromkeys(ends)):
         apply_fsdp(model, mesh, **options)
-
-
-def compile_blocks(model: Any, config: RunConfig, job: Any) -> None:
-    """In place of TorchTitan's `apply_compile`, which allows no graph break and so no kernel that cannot be traced."""
-    backend, layout = job.compile.backend, config.parallelism
-    one_graph = is_traceable(chosen(config, "attention")) and TURBO_MXFP8 not in job.model.converters
-    spreads_experts = config.model.n_moe_layers and layout.ep * layout.tp > 1
-    for name, block in model.layers.named_children():
-        # Inside the checkpoint, since a graph that breaks within one is not compiled at all.
-        inner, has_experts = getattr(block, "_checkpoint_wrapped_module", block), getattr(block, "moe_enabled", False)
-        if has_experts and spreads_experts:
-            _compile_around_all_to_all(inner, backend)
-        elif has_experts or not one_graph:
-            inner.forward = torch.compile(inner.forward, backend=backend)
-        else:
-            model.layers.register_module(name, torch.compile(block, backend=backend, fullgraph=True))
-    if spreads_experts:
-        _compile_experts(config, backend)
-    if layout.tp > 1 and getattr(model, "tok_embeddings", None) is not None:
-        model.tok_embeddings.register_forward_hook(_wait_for_collective)
-
-
-def _wait_for_collective(_: object, __: object, output: Tensor) -> Tensor:
-    """Compiled code that is given an unfinished collective's result returns a gradient that DTensor cannot take."""
-    return output.clone()
-
-
-def _compile_around_all_to_all(block: Any, backend: str) -> None:
-    """No compiled frame may enclose the tokens' all-to-all or FSDP's hooks on the experts, even with a graph break.
-
-    AMD got NaN gradients from that on MI300X (AMD-AGI/Primus, pull request 962).
-    """
-    for name in ("attention_norm", "attention", "ffn_norm"):
-        block.register_module(name, torch.compile(getattr(block, name), backend=backend))
-    for name in ("route", "combine"):
-        compiled = torch.compile(getattr(block.moe, name), backend=backend)
-        setattr(block.moe, name, functools.partial(_after_collectives, compiled))
-
-
-def _after_collectives(compiled: Callable[..., Any], *inputs: Tensor) -> Any:
-    """The compiler would wait for them with the interpreter's lock held, which gloo can need in order to finish."""
-    for each in inputs:
-        if isinstance(each, AsyncCollectiveTensor):
-            each.trigger_wait()
-    return compiled(*inputs)
-
-
-def _compile_experts(config: RunConfig, backend: str) -> None:
-    from primus.backends.torchtitan.moe import run_experts
-
-    compiled = torch.compile(run_experts(config, chosen(config, "grouped_mm")), backend=backend)
-
-    def run(w1: Tensor, w2: Tensor, w3: Tensor, x: Tensor, counts: Tensor) -> Tensor:
-        if config.parallelism.ep > 1:
-            torch._dynamo.mark_dynamic(x, 0)  # each step brings another number of tokens
-        return compiled(w1, w2, w3, x, counts)
-
-    _run_experts_with(run)
 
 
 def reset_routing_before_first_microbatch(stage: Any, pending: set[Any]) -> None:

@@ -11,6 +11,7 @@ from primus.config.schema.model import Model
 from primus.families.decoder import Weight, block_weights
 
 Kind = Literal["embedding", "dense", "moe", "head"]
+NATIVE_MODES = ("none", "selective", "full")
 
 
 @dataclass(frozen=True)
@@ -54,13 +55,23 @@ class Schedule:
 
 
 def uses_fsdp(config: RunConfig) -> bool:
-    """As `models.Dims` decides it."""
     layout = config.parallelism
-    return layout.dp_shard * layout.cp > 1 or (item_bytes(config) < 4 and layout.tp * layout.pp > 1)
+    return layout.dp_shard * layout.cp > 1 or (item_bytes(config) < 4 and not may_autocast(config))
+
+
+def may_autocast(config: RunConfig) -> bool:
+    """TorchTitan turns BF16 off under TP or PP without FSDP. FSDP over one rank keeps it on."""
+    return config.precision.autocast and config.parallelism.tp * config.parallelism.pp == 1
 
 
 def uses_autocast(config: RunConfig) -> bool:
     return item_bytes(config) < 4 and not uses_fsdp(config)
+
+
+def uses_ladder(config: RunConfig) -> bool:
+    """Whether Primus checkpoints the blocks. TorchTitan does where its own modes say it all."""
+    train, is_overridden = config.train, "activation_checkpoint.mode" in config.backend.overrides
+    return not is_overridden and (train.lighter_layers > 0 or train.activation_checkpoint not in NATIVE_MODES)
 
 
 def reshard_policy(config: RunConfig) -> str:

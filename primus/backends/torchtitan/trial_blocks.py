@@ -12,12 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torchtitan.config import JobConfig
-from torchtitan.distributed.activation_checkpoint import apply_ac
 from torchtitan.protocols.model_converter import build_model_converters
 from torchtitan.protocols.train_spec import get_train_spec
 
-from primus.backends.torchtitan import patches, placement
+from primus.backends.ladder import layer_rungs
+from primus.backends.torchtitan import blocks, patches, placement
 from primus.backends.torchtitan.models import Dims, build_model, job_config, model_args
+from primus.backends.torchtitan.projections import fuse_projections
 from primus.config.schema import RunConfig
 from primus.kernels import trials
 from primus.kernels.trials import FastPath
@@ -39,12 +40,12 @@ def compiled_blocks(config: RunConfig, device: torch.device) -> Iterator[FastPat
     job = job_config(config)
     for name, plain in _one_block_models(config, job, device):
         model = _converted(plain, config, job)
+        for block in model.layers.values():
+            blocks.split_in_halves(block)
         if job.activation_checkpoint.mode != "none":
-            steps = sys.modules[get_train_spec(config.model.architecture).parallelize_fn.__module__]
-            apply_ac(
-                model, job.activation_checkpoint, model_compile_enabled=True, op_sac_save_list=steps._op_sac_save_list
-            )
-        patches.compile_blocks(model, config, job)
+            saved = sys.modules[get_train_spec(config.model.architecture).parallelize_fn.__module__]._op_sac_save_list
+            blocks.checkpoint_blocks(model, config, job, model_compile_enabled=True, op_sac_save_list=saved)
+        blocks.compile_blocks(model, config, job)
         (block,), (reference,) = model.layers.values(), plain.layers.values()
         run = functools.partial(_run, config, plain.rope)
         inputs = [_hidden_states(config, reference, device)]
@@ -58,12 +59,18 @@ def _one_block_models(config: RunConfig, job: JobConfig, device: torch.device) -
     args.update_from_config(job)
     with torch.device("meta"):
         whole: Any = build_model(config, args)
-    blocks = {getattr(block, "moe_enabled", False): (key, block) for key, block in reversed(whole.layers.items())}
+    rungs = layer_rungs(config)
+    kinds = {
+        (getattr(block, "moe_enabled", False), rungs[int(key)]): (key, block)
+        for key, block in reversed(whole.layers.items())
+    }
     whole.layers, whole.tok_embeddings, whole.norm, whole.output = nn.ModuleDict(), None, None, None
     whole.to_empty(device=device).init_weights(buffer_device=device)
     (rope,) = whole.buffers()
-    for has_experts, (key, block) in sorted(blocks.items()):
+    for (has_experts, rung), (key, block) in sorted(kinds.items()):
         _keep_one_ranks_share(block, config)
+        if config.train.fuse_projections:
+            fuse_projections(block, config)
         model: Any = nn.Module()
         model.layers, model.rope = nn.ModuleDict({key: block}), rope[: _batch_shape(config)[1]]
         model.to_empty(device=device)
@@ -74,7 +81,8 @@ def _one_block_models(config: RunConfig, job: JobConfig, device: torch.device) -
             weight.data = weight.data.to(_weights_dtype(config))
         if has_experts:
             nn.init.eye_(block.moe.router.gate.weight)
-        yield "block with experts" if has_experts else "block", model
+        name = "block with experts" if has_experts else "block"
+        yield f"{name} ({rung})" if config.train.lighter_layers else name, model
 
 
 def _keep_one_ranks_share(block: Any, config: RunConfig) -> None:
@@ -91,7 +99,6 @@ def _keep_one_ranks_share(block: Any, config: RunConfig) -> None:
             module.out_features, module.in_features = shape
     if layout.ep > 1 and getattr(block, "moe_enabled", False):
         # The rank's experts stand in for the others' too, and so get as many tokens as the all-to-all would bring.
-        block.moe.experts.register_forward_pre_hook(lambda _, args: (args[0], args[1].view(-1, layout.ep).sum(1)))
         block.moe.experts.register_forward_hook(_as_if_from_other_experts)
 
 

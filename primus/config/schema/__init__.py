@@ -32,6 +32,9 @@ class Config:
     """Shows the layout, the environment and the commands; writes and starts nothing."""
     rehearse: StrictBool = False
     """Runs the command in miniature on this machine's CPU, with a save and a reload."""
+    tune: StrictBool = False
+    """Has the planner pick the local batch, accumulation, activation checkpointing and resharding that it estimates
+    fastest, at an unchanged global batch. Those that you give stay."""
     format: Literal["text", "json"] = "text"
     """With `json`, stdout is one JSON document and everything else goes to stderr."""
     recipe: Text | None = None
@@ -152,7 +155,9 @@ class ResolvedData(Data):
 class ResolvedTrain(Train):
     global_batch_size: Count = 1
     compile: StrictBool = False
+    fuse_projections: StrictBool = False
     keep_gathered: StrictBool = False
+    defer_reduction: Literal["none", "replicas", "all"] = "none"
 
 
 @dataclass(frozen=True)

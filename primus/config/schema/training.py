@@ -65,15 +65,25 @@ class Train:
     """Forward and backward passes per step."""
     global_batch_size: Count | None = None
     """Samples per step. Derived unless given, and then fixed for the life of the run."""
-    activation_checkpoint: Literal["none", "selective", "full"] = "none"
-    """What the backward pass recomputes."""
+    activation_checkpoint: Literal["auto", "none", "gemms", "projections", "attention", "selective", "full"] = "none"
+    """What a block keeps for its backward pass, which recomputes the rest. `auto` keeps as much as there is room
+    for; see docs/tuning.md for the others."""
+    lighter_layers: Natural = 0
+    """How many layers, evenly spread, take the next rung after `activation_checkpoint` in the order `full`,
+    `attention`, `projections`, `gemms`, `none`. `auto` sets it."""
     compile: StrictBool | None = None
     """Whether blocks go through `torch.compile`; by default on a GPU and not on a CPU."""
     loss: Literal["fused", "compiled", "plain"] = "fused"
     """`fused` joins the output layer and the loss in chunks, so the full logits never exist."""
+    fuse_projections: StrictBool | None = None
+    """Whether TorchTitan's query, key and value share one GEMM, and gate and up another. By default in compiled runs
+    without FP8, where they would share a scale too, which gives slightly other numbers."""
     keep_gathered: StrictBool | None = None
-    """Whether FSDP keeps each layer whole from its forward pass to its backward pass, which halves its
-    all-gathers; by default where the planner sees ample memory."""
+    """Whether FSDP keeps each layer whole from its forward pass to its backward pass, and on to the
+    step's next pass, so that it is gathered once a step; by default where the planner sees ample memory."""
+    defer_reduction: Literal["none", "replicas", "all"] | None = None
+    """Which reductions of gradients wait for the last pass of a step: those between replicas, or FSDP's too, which
+    needs room for whole gradients; by default as many as the planner sees ample memory for."""
     even_routing: StrictBool = False
     """Forces tokens evenly over the experts. For benchmarks: `data=mock` only."""
     gc_every: Count = 50

@@ -1,0 +1,131 @@
+"""How a block runs: in two halves, each checkpointed by the block's rung, and compiled whole or in pieces."""
+
+import functools
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.utils.checkpoint import SAC_IGNORED_OPS, checkpoint
+from torchtitan.config import JobConfig
+from torchtitan.distributed.activation_checkpoint import apply_ac
+
+from primus.backends.ladder import layer_rungs
+from primus.backends.patching import replace
+from primus.backends.recompute import keeping
+from primus.backends.torchtitan import fp8
+from primus.backends.torchtitan.moe import LeanMoE
+from primus.backends.torchtitan.patches import chosen
+from primus.backends.torchtitan.placement import uses_ladder
+from primus.config.schema import RunConfig
+from primus.kernels.attention import ATTENTION_OPS
+from primus.kernels.catalog import is_traceable
+
+_GEMMS, _NO_GEMM, _NOTHING = keeping(lambda _: True), keeping(lambda _: False), {"preserve_rng_state": False}
+_CHECKPOINTS = {
+    "full": (None, None, None),  # there is one around the whole block
+    "attention": (_NO_GEMM, _NO_GEMM, _NOTHING),
+    "projections": (_GEMMS, _NO_GEMM, _NOTHING),
+    "gemms": (_GEMMS, _GEMMS, None),
+    "none": (None, None, None),
+}
+"""What is kept of attention's half, of a dense half, and of a half with experts. No policy sees into the experts'
+compiled pieces, so they keep all or nothing."""
+
+
+def split_in_halves(block: Any) -> None:
+    """The blocks of all three families are the same two residual branches."""
+    block.rung, block.moe_enabled = "none", getattr(block, "moe_enabled", False)
+    block.first_half, block.second_half = MethodType(_first_half, block), MethodType(_second_half, block)
+    block.attend, block.transform = MethodType(_attend, block), MethodType(_transform, block)
+    replace(block, "forward", MethodType(_forward, block))
+
+
+def _forward(block: Any, x: Tensor, rope: Tensor, attention_masks: Any, positions: Tensor | None = None) -> Tensor:
+    return block.second_half(block.first_half(x, rope, attention_masks, positions))
+
+
+def _first_half(block: Any, *inputs: Any) -> Tensor:
+    return _run(_CHECKPOINTS[block.rung][0], block.attend, *inputs)
+
+
+def _second_half(block: Any, x: Tensor) -> Tensor:
+    return _run(_CHECKPOINTS[block.rung][2 if block.moe_enabled else 1], block.transform, x)
+
+
+def _run(options: dict[str, Any] | None, half: Callable[..., Tensor], *inputs: Any) -> Tensor:
+    return half(*inputs) if options is None else checkpoint(half, *inputs, use_reentrant=False, **options)
+
+
+def _attend(block: Any, x: Tensor, *others: Any) -> Tensor:
+    return x + block.attention(block.attention_norm(x), *others)
+
+
+def _transform(block: Any, x: Tensor) -> Tensor:
+    return x + (block.moe if block.moe_enabled else block.feed_forward)(block.ffn_norm(x))
+
+
+def checkpoint_blocks(
+    model: Any, config: RunConfig, job: JobConfig, *, op_sac_save_list: set[Any], **more: Any
+) -> None:
+    """In place of TorchTitan's `apply_ac`, which has one policy for all layers."""
+    if not uses_ladder(config):
+        if config.model.n_moe_layers:
+            # FSDP gathers the experts inside a checkpointed block, and marks that for the profiler in one
+            # pass but not the other. Selective checkpointing would take it for a diverging recomputation.
+            profiler = torch.ops.profiler
+            SAC_IGNORED_OPS.update(
+                (profiler._record_function_enter_new.default, profiler._record_function_exit._RecordFunction)
+            )
+        external = {operator for operator in ATTENTION_OPS if operator.namespace != "aten"}
+        apply_ac(model, job.activation_checkpoint, op_sac_save_list=op_sac_save_list | external, **more)
+        return
+    torch._C._dynamo.eval_frame._set_lru_cache(False)  # as there: recomputing must find the forward pass's graph
+    for name, block in model.layers.named_children():
+        block.rung = layer_rungs(config)[int(name)]
+        if block.rung == "full":
+            model.layers.register_module(name, checkpoint_wrapper(block, preserve_rng_state=False))
+
+
+def compile_blocks(model: Any, config: RunConfig, job: JobConfig) -> None:
+    """In place of TorchTitan's `apply_compile`, which allows no graph break and so no kernel that cannot be traced.
+
+    A graph that breaks within a checkpoint is not compiled at all, so there the checkpoint stays outside.
+    """
+    compiled, layout = functools.partial(torch.compile, backend=job.compile.backend), config.parallelism
+    one_graph = is_traceable(chosen(config, "attention")) and not fp8.breaks_graph(job)
+    for name, wrapped in model.layers.named_children():
+        block = getattr(wrapped, "_checkpoint_wrapped_module", wrapped)
+        if one_graph and not block.moe_enabled:
+            model.layers.register_module(name, compiled(wrapped, fullgraph=True))
+            continue
+        first = "first_half" if one_graph else "attend"
+        setattr(block, first, compiled(getattr(block, first)))
+        if block.moe_enabled and layout.ep * layout.tp > 1:
+            _compile_around_all_to_all(block, compiled)
+        else:
+            block.transform = compiled(block.transform)
+    if layout.tp > 1 and getattr(model, "tok_embeddings", None) is not None:
+        model.tok_embeddings.register_forward_hook(_wait_for_collective)
+
+
+def _compile_around_all_to_all(block: Any, compiled: Callable[..., Any]) -> None:
+    """No compiled frame may enclose the tokens' all-to-all or FSDP's hooks on the experts, even with a graph break.
+
+    AMD got NaN gradients from that on MI300X (AMD-AGI/Primus, pull request 962).
+    """
+    moe = block.moe
+    block.ffn_norm = compiled(block.ffn_norm)
+    moe.experts.compiled = compiled(moe.experts.compute)
+    if moe.shared_experts is not None:
+        moe.shared_experts = compiled(moe.shared_experts)
+    if isinstance(moe, LeanMoE):
+        replace(moe, "route", compiled(moe.route))
+        replace(moe, "combine", compiled(moe.combine))
+
+
+def _wait_for_collective(_: object, __: object, output: Tensor) -> Tensor:
+    """Compiled code that is given an unfinished collective's result returns a gradient that DTensor cannot take."""
+    return output.clone()

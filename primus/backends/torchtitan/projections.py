@@ -1,0 +1,100 @@
+"""One GEMM, and in FP8 one cast, for the linear layers that read the same input: query, key and value; gate and up.
+
+The fused weight holds a slice of each layer for each FSDP rank in turn. So a rank's shard is its usual shards of the
+separate weights, end to end, and checkpoints see those.
+"""
+
+from collections.abc import Mapping
+from types import MethodType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.nn.functional import silu
+
+from primus.backends.tensors import plain_name, unwrapped
+from primus.config.schema import RunConfig
+
+_GATE_AND_UP = "w13"
+_GROUPS = {
+    "wqkv": ("wq", "wk", "wv"),
+    "wq_kv_a": ("wq", "wkv_a"),
+    "wq_a_kv_a": ("wq_a", "wkv_a"),
+    _GATE_AND_UP: ("w1", "w3"),
+}
+_MIN_COLUMNS = 8
+"""Narrower slices of the output would be slow to read."""
+Parts = dict[str, dict[str, int]]
+"""For the name of each fused weight, those of the weights in it, with their rows."""
+
+
+class _Projected(NamedTuple):
+    """Stands in for a module's input, which TorchTitan uses only for these layers and for the batch's shape."""
+
+    shape: torch.Size
+    outputs: list[Tensor]
+
+    def size(self) -> torch.Size:
+        return self.shape
+
+
+class _Output(nn.Module):
+    """Stands in for one of the layers."""
+
+    def __init__(self, index: int) -> None:
+        super().__init__()
+        self.index = index
+
+    def forward(self, projected: _Projected) -> Tensor:
+        return projected.outputs[self.index]
+
+
+def fuse_projections(model: nn.Module, config: RunConfig) -> Parts:
+    """On a model without values. A group that the ranks cannot share evenly stays as it is."""
+    shards, parts = config.parallelism.dp_shard * config.parallelism.cp, Parts()
+    # In FP8 the compiler writes out gate and up's joint gradient before it casts it, which costs more than is saved.
+    groups = {fused: names for fused, names in _GROUPS.items() if fused != _GATE_AND_UP or not config.precision.scaling}
+    for path, owner in list(model.named_modules()):
+        for fused, names in groups.items():
+            layers: list[Any] = [getattr(owner, name, None) for name in names]
+            if any(type(each) is not nn.Linear or each.out_features % (shards * _MIN_COLUMNS) for each in layers):
+                continue
+            rows = {name: layer.out_features for name, layer in zip(names, layers, strict=True)}
+            like = {"device": layers[0].weight.device, "dtype": layers[0].weight.dtype}
+            owner.add_module(fused, nn.Linear(layers[0].in_features, sum(rows.values()), bias=False, **like))
+            for index, name in enumerate(names):
+                owner.add_module(name, _Output(index))
+            widths = [each // shards for each in rows.values()]
+            vars(owner).update(fused=fused, widths=widths, forward=MethodType(_forward, owner))
+            parts[f"{path}.{fused}.weight"] = {f"{path}.{name}.weight": rows[name] for name in names}
+    return parts
+
+
+def _forward(owner: Any, x: Tensor, *others: Any) -> Tensor:
+    outputs = getattr(owner, owner.fused)(x).unflatten(-1, (-1, sum(owner.widths))).split(owner.widths, -1)
+    if owner.fused == _GATE_AND_UP:  # in the shards' order, or the compiler would keep a sorted copy of each
+        return owner.w2((silu(outputs[0]) * outputs[1]).flatten(-2))
+    return type(owner).forward(owner, _Projected(x.shape, [each.flatten(-2).contiguous() for each in outputs]), *others)
+
+
+def separated(tensors: Mapping[str, Tensor], parts: Parts) -> dict[str, Tensor]:
+    """Weights or optimizer state under the separate layers' names and shapes, in the same storage."""
+    found = {}
+    for name, tensor in tensors.items():
+        layer, weight, state = plain_name(name).partition(".weight")
+        if rows := parts.get(layer + weight):
+            found |= zip((each + state for each in rows), _split(unwrapped(tensor), list(rows.values())), strict=True)
+        else:
+            found[plain_name(name)] = tensor
+    return found
+
+
+def _split(tensor: Tensor, rows: list[int]) -> list[Tensor]:
+    if not tensor.ndim:  # Adam's count of steps
+        return [tensor] * len(rows)
+    if not isinstance(tensor, DTensor):
+        return list(tensor.split(rows))
+    local, mesh, placements = tensor.to_local(), tensor.device_mesh, tensor.placements
+    slices = local.split([each * len(local) // len(tensor) for each in rows])
+    return [DTensor.from_local(each, mesh, placements, run_check=False) for each in slices]

@@ -1,0 +1,80 @@
+"""Moves tokens to their experts' rows and back. Each move is a gather, and so is its gradient.
+
+Autograd alone would make every gradient a zero-fill and an accumulating scatter. An index of -1 stands for no row,
+and gathers zeros.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def inverse(indices: Tensor, length: int) -> Tensor:
+    """For each of `length` rows, its place in `indices`. No index may come twice, and none is -1."""
+    places = torch.arange(len(indices), device=indices.device)
+    return indices.new_full((length,), -1).scatter(0, indices, places)
+
+
+def by_expert(counts: Tensor, rows: int, alignment: int) -> tuple[Tensor, Tensor, int]:
+    """Groups rows that come in runs of `counts[rank, expert]` by expert, and pads each group to the alignment.
+
+    Returns each row's place, the groups' sizes, and a length that is enough whatever the counts are.
+    """
+    runs, sizes, length = counts.flatten(), counts.sum(0), rows
+    if alignment > 1:  # not every kernel takes an empty group
+        sizes = (sizes.clamp(min=1) + alignment - 1) // alignment * alignment
+        length = (rows + alignment - 1) // alignment * alignment + counts.shape[1] * alignment
+    starts = (sizes.cumsum(0) - sizes + counts.cumsum(0) - counts).flatten()
+    ends, row = runs.cumsum(0), torch.arange(rows, device=counts.device)
+    return row + (starts - ends + runs)[torch.searchsorted(ends, row, right=True)], sizes.int(), length
+
+
+def spread(rows: Tensor, sources: Tensor, places: Tensor) -> Tensor:
+    """`rows[sources]`, where `places[i]` lists the places that row `i` goes to."""
+    return _Spread.apply(rows, sources, places)
+
+
+def combine(rows: Tensor, scores: Tensor, choices: Tensor, places: Tensor) -> Tensor:
+    """Each token's sum of `rows[places[token]]`, weighed by its scores. `choices` is the inverse of `places`."""
+    return _Combine.apply(rows, scores, choices, places)
+
+
+def _gather(rows: Tensor, indices: Tensor) -> Tensor:
+    return rows.index_select(0, indices.clamp(min=0)).masked_fill_(indices[:, None] < 0, 0)
+
+
+class _Spread(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, sources: Tensor, places: Tensor) -> Tensor:
+        ctx.save_for_backward(places)
+        return _gather(rows, sources)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        first, *others = ctx.saved_tensors[0].unbind(1)
+        total = _gather(grad, first)
+        for places in others:
+            total = total.float() + _gather(grad, places)
+        return total.to(grad.dtype), None, None
+
+
+class _Combine(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, scores: Tensor, choices: Tensor, places: Tensor) -> Tensor:
+        ctx.save_for_backward(rows, scores, choices, places)
+        total = rows.new_zeros(len(places), rows.shape[1], dtype=torch.float32)
+        for own, score in zip(places.unbind(1), scores.float().unbind(1), strict=True):
+            total += _gather(rows, own) * score[:, None]
+        return total.to(rows.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        rows, scores, choices, places = ctx.saved_tensors
+        by_row = _gather(grad, choices // scores.shape[1])
+        if torch.compiler.is_compiling():
+            products = (by_row.float() * rows).sum(1, keepdim=True).to(scores.dtype)
+        else:  # without a temporary as large as the rows
+            products = torch.bmm(by_row[:, None], rows[:, :, None])[:, 0]
+        grad_scores = _gather(products, places.flatten()).view_as(scores)
+        return by_row.mul_(_gather(scores.reshape(-1, 1), choices)), grad_scores, None, None
