@@ -61,14 +61,20 @@ class Counter(TorchDispatchMode):
         self._part: str | None = None
         self._is_fused = self._has_waited = False
         self._allocated: dict[int, int] = {}
+        compile_fx: Any = inductor.compile_fx
         torch._inductor.config.cpu_backend = "triton"
         for owner, name, answer in _AS_ON_A_GPU:
             replace(owner, name, lambda *_, answer=answer: answer)
         torch.compiler.config.force_disable_caches = True
-        replace(inductor, "compile_fx", functools.partial(inductor.compile_fx, inner_compile=self._compile))
+        replace(inductor, "compile_fx", functools.partial(compile_fx, inner_compile=self._compile))
         for name in ("unshard", "wait_for_unshard", "reshard", "post_backward"):
             replace(FSDPParamGroup, name, self.uncounted(getattr(FSDPParamGroup, name)))
-        tolist = replace(Tensor, "tolist", lambda tensor: self._wait() or tolist(tensor))
+
+        def read(tensor: Tensor) -> Any:
+            self._wait()
+            return tolist(tensor)
+
+        tolist = replace(Tensor, "tolist", read)
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -163,7 +169,7 @@ def _fused_kernels(graph: torch.fx.GraphModule, inputs: Sequence[Any], options: 
 
     def is_counted(node: Any) -> bool:
         if node.is_extern():
-            operator = getattr(node.node.op_overload, "_opname", None)
+            operator = getattr(node.node.op_overload, "_opname", "")
             return bool(operator) and operator not in _GEMMS and "scaled_dot_product" not in operator
         return not isinstance(node, NopKernelSchedulerNode)
 

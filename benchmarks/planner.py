@@ -14,7 +14,7 @@ from primus.config.overrides import expand
 from primus.config.schema import RunConfig
 from primus.plan.derive import describe_layout
 from primus.plan.estimate import PublishedRun, published_runs
-from primus.plan.memory import Memory, measurable_gib, memory_of
+from primus.plan.memory import Memory, estimated_memory, measurable_gib
 from primus.plan.resolve import resolve
 from primus.plan.speed import Efficiency, Ideal, ideal_step, step_seconds
 
@@ -88,7 +88,7 @@ def compare() -> list[Comparison]:
         if index in measured:
             others = fit([timing for other, timing in measured.items() if other != index])
             speed = tokens_per_device(config) / step_seconds(measured[index][0], others)
-        comparisons.append(Comparison(run, config, memory_of(config), speed))
+        comparisons.append(Comparison(run, config, estimated_memory(config), speed))
     return comparisons
 
 

@@ -44,6 +44,15 @@ def load_backend(config: RunConfig, part: str = "engine") -> Any:
     return importlib.import_module(f"{package}.{part}")
 
 
+def shares_step(config: Config) -> bool:
+    """Whether its description sets `SHARES_STEP`: it trains with `TorchEngine`, and its blocks have every rung."""
+    return getattr(describe_backend(config), "SHARES_STEP", False)
+
+
+def unplanned_options(config: Config) -> list[str]:
+    return [name for name in config.backend.overrides if name.startswith(describe_backend(config).UNPLANNED_OPTIONS)]
+
+
 class Description(Protocol):
     """A backend's `description` module. It never imports torch, and tests keep it true."""
 

@@ -78,14 +78,21 @@ def fsdp_traffic(
     reshards: bool,
     shards: tuple[int, int],
     replicas: tuple[int, int] = (1, 1),
+    units: int = 1,
+    stays_gathered: bool = False,
+    deferred: str = "none",
 ) -> list[Collective]:
-    """For an FSDP unit with that many elements. `shards` and `replicas` are each a group's ranks and stride."""
-    gathers = 2 * passes if reshards else passes
+    """For FSDP units with that many elements. `shards` and `replicas` are each a group's ranks and stride.
+
+    `reshards` is of the time within a pass, and `stays_gathered` of that between a step's passes.
+    """
+    gathers = units * (2 * passes if reshards else 1 if stays_gathered else passes)
+    scatters, sums = units * (1 if deferred == "all" else passes), units * (passes if deferred == "none" else 1)
     reduced, shard = f"{unit} gradients", gradients // shards[0]
     return [
         Collective("all_gather", f"{unit} weights", "dp_shard", *shards, dtype, weights, gathers, overlapped=True),
-        Collective("reduce_scatter", reduced, "dp_shard", *shards, "float32", gradients, passes, overlapped=True),
-        Collective("all_reduce", reduced, "dp_replicate", *replicas, "float32", shard, passes, overlapped=True),
+        Collective("reduce_scatter", reduced, "dp_shard", *shards, "float32", gradients, scatters, overlapped=True),
+        Collective("all_reduce", reduced, "dp_replicate", *replicas, "float32", shard, sums, overlapped=True),
     ]
 
 

@@ -15,7 +15,7 @@ _WEIGHT_OF = {
     _aten.mm.default: 1,
     _aten.addmm.default: 2,
     _aten._scaled_mm.default: 1,
-    **dict.fromkeys(turbo.GEMM_OPS, 1),
+    **dict.fromkeys(turbo.GEMM_OPS, 2),
 }
 """Each GEMM, with the place of its weight among its arguments."""
 # A tensor's maximum, for its FP8 scale, is one number. TP's scattered sums are as small as the residual stream.

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 
 from primus.backends import StepResult
 from primus.backends.tensors import adam_state, clip_shards, free_gathered
@@ -44,10 +45,13 @@ class TorchEngine(ABC):
         self._optimizer.zero_grad()
 
         count = self._global_count(batches)
-        shares = [self._accumulate(batch, count) for batch in batches]
+        shares = []
+        for index, batch in enumerate(batches):
+            self._before_pass(is_last=index == len(batches) - 1)
+            shares.append(self._accumulate(batch, count))
 
         norm = self._finish_gradients()
-        clip_shards(self._trained.values(), self._max_norm, norm)
+        self._clip(norm)
         self._optimizer.step()
         self._steps_done += 1
 
@@ -70,7 +74,28 @@ class TorchEngine(ABC):
         self._steps_done = steps_done
 
     def tensor(self, array: Any) -> Tensor:
-        return torch.from_numpy(array).to(self._device)
+        """Copied from pinned memory, so that the host does not wait for the work queued before it."""
+        tensor = torch.from_numpy(array)
+        return (tensor.pin_memory() if self._device.type == "cuda" else tensor).to(self._device, non_blocking=True)
+
+    def _before_pass(self, *, is_last: bool) -> None:
+        """Leaves the weights gathered and the gradients unreduced, as far as the run has room, until the last pass."""
+        train = self._config.train
+        for part in self._parts if train.grad_accum > 1 else ():
+            if isinstance(part, FSDPModule):
+                part.set_reshard_after_backward(is_last or not train.keep_gathered)
+                part.set_requires_gradient_sync(is_last or train.defer_reduction != "all")
+                part.set_requires_all_reduce(is_last or train.defer_reduction == "none")
+            elif self._config.parallelism.dp_replicate > 1:  # DDP
+                part.set_requires_gradient_sync(is_last or train.defer_reduction == "none")
+
+    def _clip(self, norm: Tensor) -> None:
+        """Fused Adam divides the gradients by `grad_scale` as it reads them, which saves a pass over them."""
+        if all(optimizer.defaults.get("fused") for optimizer in self._optimizers):
+            for optimizer in self._optimizers:
+                vars(optimizer)["grad_scale"] = ((norm.float() + 1e-6) / self._max_norm).clamp(min=1.0)
+        else:
+            clip_shards(self._trained.values(), self._max_norm, norm)
 
     def _accumulate(self, batch: Any, count: float) -> dict[str, Tensor]:
         """Adds the batch's gradients, and returns its share of each global mean."""

@@ -66,6 +66,8 @@ def recompose(saved: Config, arguments: Sequence[str]) -> Request:
             flat[f"{each.key}.name"] = Catalog().compose({each.key: each.value})[f"{each.key}.name"]
     if saved.train.keep_gathered and given - {"train.steps"}:  # there may no longer be room
         flat["train.keep_gathered"] = None
+    if saved.train.defer_reduction == "all" and given - {"train.steps"}:
+        flat["train.defer_reduction"] = None
     if given & _LAYOUT_SIZES and "parallelism.dp_shard" not in given:
         replicated = saved.parallelism.dp_shard == 1 < saved.parallelism.dp_replicate
         flat["parallelism.dp_replicate" if replicated else "parallelism.dp_shard"] = -1

@@ -1,24 +1,25 @@
 """The planner's search: what `auto` picks, and the smallest changes that make room for a run that does not fit."""
 
+import bisect
 import itertools
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from primus.backends import describe_backend
+from primus.backends import describe_backend, unplanned_options
 from primus.config.convert import spell, updated
 from primus.config.schema import Config, Request, RunConfig
-from primus.config.schema.machine import Hardware, Parallelism
+from primus.config.schema.machine import Parallelism
 from primus.config.schema.ranges import divisors
 from primus.errors import Refusal
 from primus.families import parameters, tokens_per_sample
 from primus.hardware.host import GIB
 from primus.plan.derive import variation
 from primus.plan.memory import ROOMY, Memory, capacity_gib, largest_batch, memory_of
-from primus.plan.speed import has_peaks, speed_of
+from primus.plan.speed import relative_speed
+from primus.plan.tune import BATCH, CHECKPOINT, LIGHTER, batches, settle
 
-BATCH, CHECKPOINT = "train.local_batch_size", "train.activation_checkpoint"
 CPU_BATCH_TOKENS = 4096
 """A CPU is no faster with more tokens in a pass, and its memory is the whole machine's."""
 MAX_STAGES, MAX_EXPERT_RANKS, MAX_SHARD_RANKS = 16, 64, 1024
@@ -27,11 +28,8 @@ MIN_CONTEXT_TOKENS = 8192
 MICROBATCHES_PER_STAGE = 4
 """Where memory sets no limit: enough to keep a pipeline busy for four fifths of a step."""
 RUNNERS_UP = 4
-SPARE = 0.75
-"""Memory is traded for speed only up to this share of the capacity, which leaves room for the planner's misses."""
-
-# Which layout is faster depends on the ratios of the peaks, and those differ little between GPUs.
-_TYPICAL = Hardware(bf16_tflops=1000, fp8_tflops=2000, memory_tb_s=4, link_gb_s=450)
+TUNED_LAYOUTS = 6
+"""So many of the best are tuned, and then compared again."""
 MAX_GPUS = 16384
 Changes = dict[str, Any]
 
@@ -65,20 +63,20 @@ def rank_layouts(request: Request) -> list[Candidate]:
     return _rank(request) if config.parallelism.name == "auto" else []
 
 
+def choices(request: Request, best: Candidate) -> Changes:
+    """A global batch that is not given follows from the request's own local batch, so that must stay."""
+    keeps_batch = request.config.train.global_batch_size is None
+    return {
+        "parallelism": best.config.parallelism,
+        **({} if keeps_batch else {BATCH: best.config.train.local_batch_size}),
+    }
+
+
 def arrangements(request: Request, changes: dict[str, Any]) -> Iterator[RunConfig]:
     """What the request could resolve to with some keys changed: each layout, if that is still to be picked."""
     request = Request(updated(request.config, changes), request.given | changes.keys())
     layouts = _layouts(request) if request.config.parallelism.name == "auto" else [request.config.parallelism]
     return filter(None, (variation(request, {"parallelism": layout}) for layout in layouts))
-
-
-def has_room_to_keep_gathered(config: RunConfig) -> bool:
-    """Whether FSDP would gather less by keeping layers whole until the backward pass, with memory to spare."""
-    backend, keeping = describe_backend(config), updated(config, {"train.keep_gathered": True})
-    unplanned = any(name.startswith(backend.UNPLANNED_OPTIONS) for name in config.backend.overrides)
-    if unplanned or capacity_gib(config) is None or not memory_of(keeping).within(SPARE):
-        return False
-    return backend.collectives(keeping) != backend.collectives(config)
 
 
 def _batch_limit(request: Request, changes: dict[str, Any]) -> int:
@@ -105,19 +103,29 @@ def _rank(request: Request) -> list[Candidate]:
         if request.config.plan.auto_batch:
             changes[BATCH] = _batch_limit(request, changes)
         if config := variation(request, changes):
-            candidates.append(Candidate(config, memory_of(config), _relative_speed(config)))
+            candidates.append(_candidate(_with_best_batch(request, config)))
 
     def order(each: Candidate) -> tuple[bool, float, float]:
         excess = 0 if each.memory.within(1.0) else each.memory.total_gib
         return not each.memory.within(ROOMY), excess, -each.relative_speed
 
-    return sorted(candidates, key=order)
+    candidates.sort(key=order)
+    if request.config.tune or request.config.plan.auto_checkpoint:
+        return sorted((_candidate(settle(request, each.config)) for each in candidates[:TUNED_LAYOUTS]), key=order)
+    return candidates
 
 
-def _relative_speed(config: RunConfig) -> float:
-    speed = speed_of(config if has_peaks(config.hw) else updated(config, {"hw": _TYPICAL}))
-    assert speed
-    return speed.per_second_per_device
+def _candidate(config: RunConfig) -> Candidate:
+    return Candidate(config, memory_of(config), relative_speed(config))
+
+
+def _with_best_batch(request: Request, config: RunConfig) -> RunConfig:
+    """The largest part of its global batch that has room. A pipeline's bubble shrinks with it."""
+    fills_pipeline = config.parallelism.pp > 1 and request.config.train.global_batch_size
+    if not (fills_pipeline or config.tune):
+        return config
+    options = [updated(config, batch) for batch in batches(request, config)]
+    return options[bisect.bisect_left(options[1:], True, key=lambda each: not memory_of(each).within(ROOMY))]
 
 
 def _layouts(request: Request) -> Iterator[Parallelism]:
@@ -164,11 +172,9 @@ def _named(layout: Parallelism) -> Parallelism:
 
 
 def unplanned_notes(config: RunConfig) -> list[str]:
-    unplanned = describe_backend(config).UNPLANNED_OPTIONS
     return [
         f"The planner's estimates leave out backend.overrides.{name}, so the run is not refused for its memory."
-        for name in config.backend.overrides
-        if name.startswith(unplanned)
+        for name in unplanned_options(config)
     ]
 
 
@@ -179,9 +185,10 @@ def remedies(request: Request, config: RunConfig) -> list[str]:
     """
     if memory_of(config).within(ROOMY):
         return []
-    leaner: Changes = {CHECKPOINT: "full", "train.loss": "fused"}
+    leaner: Changes = {CHECKPOINT: "full", LIGHTER: 0, "train.loss": "fused"}
     leaner = {key: value for key, value in leaner.items() if getattr(config.train, key.split(".")[1]) != value}
-    modes = [{CHECKPOINT: mode} for mode in ("selective", "full")] if CHECKPOINT in leaner else []
+    uniform = {LIGHTER: 0} if LIGHTER in leaner else {}
+    modes = [{CHECKPOINT: mode, **uniform} for mode in ("selective", "full") if CHECKPOINT in leaner or uniform]
     found = [
         _smaller_batch(request, config, {}),
         _first_with_room(request, modes),

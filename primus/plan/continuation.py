@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from primus.config.convert import differences, model_differences, to_flat, updated
-from primus.config.schema import Config, Request
+from primus.config.convert import differences, model_differences, resolved, to_flat, updated
+from primus.config.schema import Config, Request, RunConfig
 from primus.errors import Refusal
 from primus.plan.derive import resolve_layout
 from primus.plugins import source_of, task_of
@@ -20,7 +20,9 @@ _DECIDE_FIGURES = (
     *("seed", "nodes", "gpus_per_node", "hw.name", "precision.", "parallelism.", "backend.", "checkpoint.init_from"),
     *("data.", "train.", "optimizer.", "flow.", "lora.", "eval.", "kernels.", "objective", "plugins."),
 )
-_FREE = ("data.cache_dir", "train.timeout_seconds", "train.keep_gathered")
+_FREE = ("data.cache_dir", "train.timeout_seconds", "train.keep_gathered", "train.defer_reduction")
+_BEFORE_THE_KEY = {"train.fuse_projections": False, "train.defer_reduction": "none"}
+"""How a run computes that began when there was no such key."""
 _FIXED_ONCE_DERIVED = ("train.global_batch_size", "data.holdout")
 
 
@@ -28,22 +30,20 @@ def has_checkpoint(config: Config) -> bool:
     return config.run.dir is not None and bool(RunFolder(Path(config.run.dir)).saved_steps())
 
 
-def continue_run(request: Request) -> tuple[Request, list[str], bool]:
-    """The request, with what is fixed for the life of a run taken from its earlier start; notes; and whether it
-    goes on from a checkpoint.
-    """
+def continue_run(request: Request) -> tuple[Request, list[str], RunConfig | None]:
+    """The request, with what is fixed for the life of a run taken from its earlier start; notes; and that start."""
     config = request.config
     if config.run.dir is None or not task_of(config).trains:
-        return request, [], False
+        return request, [], None
     folder = RunFolder(Path(config.run.dir).expanduser().absolute())
     config = updated(config, {"run.dir": str(folder.path)})
     if not folder.holds_run():
         folder.check_free()
-        return Request(config, request.given), [], False
+        return Request(config, request.given), [], None
 
     earlier = folder.read_config()
     if task_of(earlier).only_prepares:
-        return Request(config, request.given), [], False
+        return Request(config, request.given), [], None
     notes = []
     if stand_in := folder.config_stand_in():
         notes.append(f"{folder.config_file} is missing or damaged, so the settings are those of {stand_in}.")
@@ -54,10 +54,11 @@ def continue_run(request: Request) -> tuple[Request, list[str], bool]:
         earlier = trained_config(folder)
     before = to_flat(earlier)
     config = updated(config, {key: before[key] for key in _as_it_began(earlier, config) if key not in request.given})
-    now = to_flat(config)
+    newer = {key: value for key, value in _BEFORE_THE_KEY.items() if before[key] is None and key not in request.given}
+    now = to_flat(config := updated(config, newer))
     _refuse_changes(folder, earlier, model_differences(earlier, config))
     if not steps:
-        return Request(config, request.given), notes + _without_checkpoint(folder, config), False
+        return Request(config, request.given), notes + _without_checkpoint(folder, config), resolved(earlier)
 
     stated = [key for key in _FIXED_ONCE_DERIVED if now[key] is not None]
     stated += [key for key in before | now if key.startswith(f"plugins.{config.data.kind}.")]
@@ -78,8 +79,10 @@ def continue_run(request: Request) -> tuple[Request, list[str], bool]:
     states_degree = any(key.startswith("parallelism.") for key in request.given)
     if config.parallelism.name == "auto" and config.world_size == earlier.world_size and not states_degree:
         config = updated(config, {"parallelism": earlier.parallelism})
+        if "train.local_batch_size" not in request.given:  # the search chose it with the layout
+            config = updated(config, {"train.local_batch_size": earlier.train.local_batch_size})
     # On another number of ranks, these two give way to the global batch.
-    return Request(config, request.given - {"train.local_batch_size", "train.grad_accum"}), notes, True
+    return Request(config, request.given - {"train.local_batch_size", "train.grad_accum"}), notes, resolved(earlier)
 
 
 def fixed_batch_notes(config: Config) -> list[str]:

@@ -11,17 +11,19 @@ import yaml
 from primus.backends import describe_backend
 from primus.config.convert import spell, to_flat, updated
 from primus.config.limits import FAST_YAML
-from primus.config.schema import RunConfig
+from primus.config.schema import Request, RunConfig
 from primus.families import parameters
 from primus.plan.auto import Candidate
 from primus.plan.derive import describe_layout
 from primus.plan.measurements import basis_of
 from primus.plan.memory import Memory, largest_batch, measurable_gib
-from primus.plan.speed import has_peaks, speed_of, speed_record
+from primus.plan.speed import has_peaks, relative_speed, speed_of, speed_record
+from primus.plan.tune import what_tuning_gives
 from primus.plugins import family_of
 
 MEDIAN_MEMORY_ERROR, MEDIAN_SPEED_ERROR = 0.03, 0.10
 """Against the published runs, rounded up. A test keeps them true."""
+_CLEAR_GAIN = 1.02
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,8 @@ class Plan:
     """Overrides, each of which would leave room where there is too little."""
     layouts: tuple[Candidate, ...] = ()
     """What `parallelism=auto` picked, and then the runners-up."""
+    request: Request | None = None
+    """What it was resolved from, which says what tuning may change."""
 
     @property
     def parameters(self) -> int:
@@ -87,7 +91,10 @@ def plan_document(plan: Plan) -> dict[str, Any]:
         "local_batch_size": config.train.local_batch_size,
         "global_batch_size": config.global_batch_size,
         **record(plan),
-        "max_local_batch_size": largest_batch(updated(config, {"train.keep_gathered": False})),
+        "max_local_batch_size": largest_batch(
+            updated(config, {"train.keep_gathered": False, "train.defer_reduction": "none"})
+        ),
+        "tuning": tuning(plan),
         "remedies": list(plan.remedies),
         "collectives": [asdict(each) | {"bytes": each.bytes} for each in describe_backend(config).collectives(config)],
         "layouts": [
@@ -101,6 +108,16 @@ def plan_document(plan: Plan) -> dict[str, Any]:
         ],
         "notes": list(plan.notes),
     }
+
+
+def tuning(plan: Plan) -> dict[str, Any] | None:
+    """What `tune=true` would pick, if that is estimated to be clearly faster and the run fits as it is."""
+    config = plan.config
+    if not (plan.request and has_peaks(config.hw) and plan.fits and (tuned := what_tuning_gives(plan.request, config))):
+        return None
+    gain, before, after = relative_speed(tuned) / relative_speed(config), to_flat(config), to_flat(tuned)
+    changes = {key: value for key, value in after.items() if key.startswith("train.") and value != before[key]}
+    return {"relative_speed": gain, "changes": changes} if gain > _CLEAR_GAIN else None
 
 
 def _speed(config: RunConfig) -> dict[str, Any] | None:

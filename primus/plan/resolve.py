@@ -13,14 +13,16 @@ from primus.families import for_video_models
 from primus.hardware.environment import required_notes
 from primus.hardware.match import hardware_notes, resolve_hardware
 from primus.kernels.catalog import check_kernels
-from primus.plan import auto
-from primus.plan.continuation import continue_run, fixed_batch_notes
+from primus.plan import auto, tune
+from primus.plan.continuation import continue_run, fixed_batch_notes, has_checkpoint
 from primus.plan.derive import derive
 from primus.plan.estimate import Plan
 from primus.plan.memory import CLEARLY_OVER, ROOMY, memory_of
 from primus.plan.rehearsal import miniature
 from primus.plugins import family_of, launcher_of, objective_of, plugins_in_use, source_of, task_of
 
+_USUAL_STEP_TOKENS = 2**24
+"""Llama 3 405B's largest batch."""
 _LAST_RESORT = "Try parallelism=auto on more GPUs, shorter samples, or a smaller model."
 
 
@@ -70,20 +72,20 @@ def _estimate(request: Request) -> Plan:
     config = absolute_paths(request.config)
     if objective_of(config).needs_logits and "train.loss" not in request.given:
         config = updated(config, {"train.loss": "plain"})
-    request, notes, continues = continue_run(Request(config, request.given))
+    request, notes, earlier = continue_run(Request(config, request.given))
+    request = tune.with_open_rung(request)
     layouts = auto.rank_layouts(request)
     request = auto.resolve_batch_auto(request, layouts)
-    picked = updated(request.config, {"parallelism": layouts[0].config.parallelism} if layouts else {})
-    notes += fixed_batch_notes(picked) if continues else []
+    picked = updated(request.config, auto.choices(request, layouts[0]) if layouts else {})
+    notes += fixed_batch_notes(picked) if earlier and has_checkpoint(picked) else []
     config = derive(Request(picked, request.given))
     _check_speed_settings(config)
     notes += describe_backend(config).check(config) + _precision_notes(config) + auto.unplanned_notes(config)
     objective_of(config).check(config)
-    fixes = auto.remedies(request, config)
-    if request.config.train.keep_gathered is None:
-        config = updated(config, {"train.keep_gathered": auto.has_room_to_keep_gathered(config)})
+    config = tune.with_fused_projections(request, tune.settle(request, config, earlier))
+    notes += _batch_notes(config) if request.config.train.global_batch_size is None else []
     fitting = [each for each in layouts if each.memory.within(1.0)][: 1 + auto.RUNNERS_UP]
-    return Plan(config, memory_of(config), tuple(notes), tuple(fixes), tuple(fitting))
+    return Plan(config, memory_of(config), tuple(notes), tuple(auto.remedies(request, config)), tuple(fitting), request)
 
 
 def _rehearsal(full: Plan, given: frozenset[str]) -> Plan:
@@ -111,6 +113,7 @@ def _guard(plan: Plan) -> list[str]:
 
 
 def _check_speed_settings(config: RunConfig) -> None:
+    tune.check_rungs(config)
     if config.train.even_routing and not source_of(config).is_synthetic:
         raise Refusal(
             "train.even_routing=true ignores the router, so the model would learn nothing useful. "
@@ -125,6 +128,16 @@ def _check_speed_settings(config: RunConfig) -> None:
             raise Refusal(f"kernels.{name}=true needs a GPU. Leave it out.")
     if late := [step for step in config.profile.listed_steps if step > config.train.steps]:
         raise Refusal(f"profile.steps has {late[0]}, past train.steps={config.train.steps}. Name an earlier step.")
+
+
+def _batch_notes(config: RunConfig) -> list[str]:
+    if config.unit != "tokens" or config.units_per_step <= _USUAL_STEP_TOKENS:
+        return []
+    return [
+        f"A step has {config.units_per_step / 1e6:,.0f}M tokens, since the global batch grows with the "
+        f"{config.parallelism.dp:,} data-parallel ranks. Few models learn well from more than 16M. "
+        "Set train.global_batch_size to choose it."
+    ]
 
 
 def _precision_notes(config: RunConfig) -> list[str]:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from primus.backends import describe_backend
 from primus.backends.costs import Collective
+from primus.config.convert import updated
 from primus.config.schema import RunConfig
 from primus.config.schema.machine import Hardware
 from primus.plan.measurements import basis_of
@@ -14,6 +15,8 @@ LINK_SHARE = 0.7
 """Of a link's peak. rccl-tests levels off at 319 of 448 GB/s on eight MI300X."""
 HOP_SECONDS = 3e-6
 """For each rank that a message passes through, however small it is."""
+# Which of two ways is faster depends on the ratios of the peaks, and those differ little between GPUs.
+_TYPICAL = Hardware(bf16_tflops=1000, fp8_tflops=2000, memory_tb_s=4, link_gb_s=450)
 
 
 class Efficiency(NamedTuple):
@@ -62,6 +65,13 @@ def speed_of(config: RunConfig) -> Speed | None:
     if (basis := basis_of(config)) and (planned := basis.measurement.planned_compute_seconds):
         compute = basis.measurement.compute_seconds * (compute / planned if basis.differs_in else 1)
     return _speed(config, _with_network(compute, ideal, Efficiency()))
+
+
+def relative_speed(config: RunConfig) -> float:
+    """For comparing the ways to run one job, even where the hardware's peaks are unknown."""
+    speed = speed_of(config if has_peaks(config.hw) else updated(config, {"hw": _TYPICAL}))
+    assert speed
+    return speed.per_second_per_device
 
 
 def speed_given(config: RunConfig, compute: float) -> Speed | None:

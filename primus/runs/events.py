@@ -16,7 +16,7 @@ from primus.runs.folder import RunFolder
 Level = Literal["info", "warning"]
 _NO_EFFECT_ON_FIGURES = (
     *("run.", "wandb.", "launcher.", "plan.", "profile.", "checkpoint.", "generate.", "format", "recipe"),
-    *("data.cache_dir", "train.timeout_seconds", "train.keep_gathered"),
+    *("data.cache_dir", "train.timeout_seconds", "train.keep_gathered", "train.defer_reduction"),
 )
 
 

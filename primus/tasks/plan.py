@@ -10,7 +10,7 @@ from primus.plan.derive import describe_layout
 from primus.plan.estimate import MEDIAN_MEMORY_ERROR, MEDIAN_SPEED_ERROR, Plan, has_published_runs, plan_document
 from primus.plugins import family_of
 from primus.runs.comparison import readable_bytes
-from primus.tasks.summary import Rows, measurement_rows, pace_of, time_span
+from primus.tasks.summary import Rows, measurement_rows, pace_of, time_span, tuning_rows
 from primus.tasks.train import Training, describe_training
 from primus.terminal import Output
 
@@ -30,6 +30,7 @@ class Estimation(Training):
         measured = answer["measurement"] and answer["measurement"]["sets_speed"]
         output.say(f"\nSpeed, {'from measured compute and an estimated network' if measured else 'estimated'}", "bold")
         output.rows([*_speed(plan, answer["speed"], measured=bool(measured)), *_published(answer["published"])])
+        output.rows(tuning_rows(answer["tuning"]))
         for note in plan.notes:
             output.warn(note)
         return answer

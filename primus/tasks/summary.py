@@ -9,7 +9,7 @@ from primus.config.schema import RunConfig
 from primus.errors import counted
 from primus.families import parameters
 from primus.plan.derive import describe_layout
-from primus.plan.estimate import Plan, record
+from primus.plan.estimate import Plan, record, tuning
 from primus.plugins import task_of
 from primus.runs.comparison import readable_speed
 from primus.runs.events import describe_changes, recorded_errors
@@ -112,6 +112,7 @@ def plan_rows(plan: Plan) -> Rows:
     capacity = f" of {memory.capacity_gib:,.1f}" if memory.capacity_gib else ""
     pace = f", {pace_of(speed)}, {time_span(speed['run_seconds'])}" if speed else ""
     rows = [("estimate", f"{memory.total_gib:,.1f}{capacity} GiB per device{pace}"), *measurement_rows(figures)]
+    rows += tuning_rows(tuning(plan))
     if runners_up := plan.layouts[1:3]:
         best = plan.layouts[0].relative_speed
         others = [
@@ -119,6 +120,10 @@ def plan_rows(plan: Plan) -> Rows:
         ]
         rows.append(("runners-up", f"{'; '.join(others)} of this layout's speed"))
     return rows
+
+
+def tuning_rows(found: dict[str, Any] | None) -> Rows:
+    return [("tune=true", f"would make it an estimated {found['relative_speed'] - 1:.0%} faster")] if found else []
 
 
 def measurement_rows(figures: dict[str, Any]) -> Rows:

@@ -1,5 +1,6 @@
 """`task=train`. Its loop is `worker.loop`."""
 
+from primus.backends.ladder import describe_rungs
 from primus.config.schema import Config, RunConfig
 from primus.plan.estimate import Plan
 from primus.plugins import family_of
@@ -29,12 +30,12 @@ class Training(Task):
 
 def describe_training(config: RunConfig) -> str:
     train = config.train
-    recomputed = f"{train.activation_checkpoint.replace('none', 'no')} activation checkpointing"
     settings = {
         f"objective {config.objective}": config.objective,
         "compiled": train.compile,
         "layers kept gathered": train.keep_gathered,
+        "one reduction a step": train.defer_reduction == "all",
         "routing forced even": train.even_routing,
     }
-    own = family_of(config).describe_training(config, recomputed)
+    own = family_of(config).describe_training(config, describe_rungs(config))
     return ", ".join([*own, *(words for words, applies in settings.items() if applies)])

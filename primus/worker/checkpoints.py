@@ -25,6 +25,7 @@ from primus.config.places import worker_command
 from primus.config.schema import RunConfig
 from primus.data import Loader
 from primus.errors import Refusal, RunFailure
+from primus.hardware.host import GIB, host_memory_gib
 from primus.runs import checkpoints as store
 from primus.runs.events import announce
 from primus.runs.files import write_atomically, write_json
@@ -36,6 +37,8 @@ from primus.worker.world import World
 
 _FULL = ("the disk is full", *map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)))
 _CONVERTED = ".converted-weights"
+_PINNED_SHARE = 0.25
+"""Of the host's memory, that a node's state may take to be pinned. torch rounds each tensor up to a power of two."""
 
 
 class Saver:
@@ -49,12 +52,16 @@ class Saver:
         self._group = dist.new_group(backend="gloo", timeout=rank.world.timeout)
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._pending: Future[None] | None = None
+        self._pinned: dict[str, torch.Tensor] | None = None
 
     def save(self, step: int) -> None:
         self.wait()
         started = time.perf_counter()
         live = saved_state(self._engine) | random_state(self._world)
-        state = {name: _on_host(tensor) for name, tensor in live.items()}
+        if self._pinned is None:
+            self._pinned = _pinned_buffers(live, self._config.gpus_per_node)
+        state = {name: _on_host(tensor, self._pinned.get(name)) for name, tensor in live.items()}
+        self._world.synchronize()
         position = {key: value for each in self._world.gather(self._loader.position()) for key, value in each.items()}
         self._pending = self._thread.submit(self._write, step, state, position, time.perf_counter() - started)
 
@@ -114,11 +121,23 @@ def saved_state(engine: Engine) -> dict[str, torch.Tensor]:
     return {f"{part}.{name}": tensor for part, tensors in parts.items() for name, tensor in tensors.items()}
 
 
-def _on_host(tensor: torch.Tensor) -> torch.Tensor:
+def _pinned_buffers(state: Mapping[str, torch.Tensor], ranks_here: int) -> dict[str, torch.Tensor]:
+    """Every save reuses them. There are none where the host has too little room, which only makes a save slower."""
+    shards = {name: each.to_local() if isinstance(each, DTensor) else each for name, each in state.items()}
+    shards = {name: each for name, each in shards.items() if each.is_cuda and type(each) is torch.Tensor}
+    if ranks_here * sum(each.nbytes for each in shards.values()) > _PINNED_SHARE * host_memory_gib() * GIB:
+        return {}
+    try:
+        return {name: torch.empty(each.shape, dtype=each.dtype, pin_memory=True) for name, each in shards.items()}
+    except RuntimeError:
+        return {}
+
+
+def _on_host(tensor: torch.Tensor, pinned: torch.Tensor | None) -> torch.Tensor:
     if isinstance(tensor, DTensor):
         # `from_local` would move the copy back to the mesh's device.
-        return DTensor(_on_host(tensor.to_local()), tensor._spec, requires_grad=False)
-    return tensor.to("cpu", copy=True)
+        return DTensor(_on_host(tensor.to_local(), pinned), tensor._spec, requires_grad=False)
+    return tensor.to("cpu", copy=True) if pinned is None else pinned.copy_(tensor, non_blocking=True)
 
 
 def random_state(world: World) -> dict[str, torch.Tensor]:

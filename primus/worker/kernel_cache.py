@@ -24,6 +24,7 @@ from primus.worker.world import World
 _SHAPE_THE_KERNELS = (
     *("model.", "precision.", "parallelism.", "backend.", "kernels.", "lora.", "hw.arch", "hw.name"),
     *(f"train.{name}" for name in ("seq_len", "local_batch_size", "activation_checkpoint", "loss", "even_routing")),
+    *(f"train.{name}" for name in ("lighter_layers", "fuse_projections")),
     *(f"data.{name}" for name in ("frames", "height", "width")),
 )
 # Choosing an SDPA backend puts these in a graph, and torch then traces it anew in every run. Their arguments are

@@ -37,6 +37,7 @@ PRIVATE_API = {
         "torch.distributed:Work.boxed",
     ),
     "backend=torchtitan": (
+        "torch._C._dynamo.eval_frame:_set_lru_cache",
         "torch._grouped_mm",
         "torch._utils:_get_available_device_type",
         "torch.distributed._functional_collectives:AsyncCollectiveTensor.trigger_wait",

@@ -25,7 +25,7 @@ from primus.kernels.attention import attention_kernel
 from primus.kernels.catalog import candidates, fp8_expert_kernels, is_traceable, kinds_in_use
 from primus.kernels.grouped_mm import PADDING_ROWS, expert_inputs, grouped_mm_kernel
 from primus.kernels.trials import Compute, FastPath, Trial, Verdict, agree, fastest, run_trials, try_compiled, try_fp8
-from primus.plugins import family_of
+from primus.plugins import family_of, task_of
 from primus.runs.folder import RunFolder
 from primus.runs.result import read_result
 from primus.worker.kernel_cache import key_compiler_caches
@@ -189,7 +189,8 @@ class _Trials:
             record |= {"passed": None, "problem": _OUT_OF_MEMORY}
             self.say(f"The {what} are unchecked: their trial ran out of memory.", "warning")
         elif record["passed"]:
-            self.say(f"The {what} match the eager result on every rank, with {setting} (tried in {seconds:.1f} s).")
+            where = "rank 0" if task_of(self._config).mirrors else "every rank"
+            self.say(f"The {what} match the eager result on {where}, with {setting} (tried in {seconds:.1f} s).")
         self.record(**{kind: [*self._records.get(kind, ()), record]})
         return record["problem"] if record["passed"] is False else None
 

@@ -10,7 +10,7 @@ from tests.support.configs import resolved
 from tests.support.ranks import on_ranks
 
 pytestmark = pytest.mark.slow
-IN_A_FAKE_GROUP = list(tracker.spread(0, 24, tracker.ANY_RANKS))
+IN_A_FAKE_GROUP = [*tracker.spread(0, 24, tracker.ANY_RANKS), *tracker.rungs(), *tracker.accumulations()]
 IN_A_FAKE_GROUP.append(
     "model=llama3_tiny model.dim=128 model.n_layers=6 model.ffn_dim=448 model.vocab_size=256 gpus_per_node=8 "
     "train.seq_len=256 train.local_batch_size=2 precision=fp8 precision.dtype=bfloat16 train.activation_checkpoint=full"

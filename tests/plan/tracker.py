@@ -48,7 +48,29 @@ def spread(seed, count, layouts):
             words.append(f"train.even_routing=true parallelism.ep={ep}")
         elif "pp" not in layout:
             words.append(f"model.tie_embeddings={draw(['false', 'false', 'true'])}")
+        words.append(f"train.defer_reduction={('none', 'replicas', 'all')[index % 3]}")
         yield " ".join(words)
+
+
+def rungs():
+    """Each rung alone and beside the next, on shapes whose activations outweigh their weights."""
+    deep = "model.dim=128 model.n_layers=4 model.ffn_dim=448 model.vocab_size=256 train.seq_len=128"
+    deep += " train.local_batch_size=4"
+    jobs = [
+        f"model=llama3_tiny {deep} gpus_per_node=8 precision=bf16",
+        f"model=qwen3_tiny {deep} gpus_per_node=4 parallelism.tp=2",
+        f"model=deepseek_v3_tiny {deep} gpus_per_node=4 parallelism.ep=4 train.even_routing=true",
+    ]
+    for rung in ("full", "attention", "projections", "gemms"):
+        for index, job in enumerate(jobs):
+            yield f"{job} train.activation_checkpoint={rung} train.lighter_layers={(index == 1) * 2}"
+
+
+def accumulations():
+    wide = "model=llama3_tiny model.dim=256 model.n_layers=4 train.seq_len=32 train.local_batch_size=1 gpus_per_node=8"
+    for extra in ("train.grad_accum=2 precision=bf16", "train.grad_accum=3 parallelism=hsdp"):
+        for keeps, defers in (("true", "replicas"), ("false", "all"), ("true", "all")):
+            yield f"{wide} {extra} train.keep_gathered={keeps} train.defer_reduction={defers}"
 
 
 class StepTracker(MemTracker):

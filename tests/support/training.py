@@ -5,7 +5,8 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from primus.backends import load_backend
-from primus.backends.tensors import plain_name, unwrapped
+from primus.backends.tensors import unwrapped
+from primus.backends.torchtitan.projections import separated
 from primus.data import open_loader
 from tests.support.configs import resolved
 
@@ -37,8 +38,9 @@ def train(line):
                 module.register_forward_hook(lambda _, __, out: computed_in.add(str(out.dtype)))
 
     steps = [engine.step(loader.next_step())]
-    weights = {plain_name(name): each for part in engine._parts for name, each in part.named_parameters()}
-    gradients = merged({name: whole(each.grad).norm().item() for name, each in weights.items()})
+    own = {name: each.grad for part in engine._parts for name, each in part.named_parameters()}
+    own = separated(own, getattr(engine, "_fused", {}))
+    gradients = merged({name: whole(each).norm().item() for name, each in own.items()})
     eval_loss = engine.evaluate(loader.held_out()) if config.eval.every else None
     steps += [engine.step(loader.next_step()) for _ in range(config.train.steps - 1)]
     return {

@@ -1,19 +1,21 @@
 """What the diffusion backend can run, and a step's memory, collectives and work. Imports no torch."""
 
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
 from primus.backends import costs
 from primus.backends.costs import Collective, Tensors, Work
+from primus.backends.ladder import layer_rungs
 from primus.config.schema import Config, RunConfig
-from primus.data.video.shapes import PATCH
+from primus.data.video.shapes import PATCH, TEXT_TOKENS
 from primus.errors import Refusal, one_of
 from primus.families import tokens_per_sample, wan
 from primus.weights.pipeline import pipeline_options, scheduler_config, transformer_config
 
 PACKAGES = ("diffusers", "peft", "torchao", "transformers")
 FULL_SIZE_OPTIONS = UNPLANNED_OPTIONS = ()
-CHOOSES_KERNELS = EMULATES_FP8 = True
+CHOOSES_KERNELS = EMULATES_FP8 = SHARES_STEP = True
 
 
 def check(config: RunConfig) -> list[str]:
@@ -105,25 +107,30 @@ def tensors(config: RunConfig) -> Tensors:
     in_float32 = size.time_embedder / size.shards + size.replicated
     gradients = 4 * (model.n_layers * size.trained_block + size.trained_outer) / size.shards
     gradients += 0 if config.lora.rank else 4 * in_float32
-    kept, whole = _kept_by_block(config, size), _saved_by_block(config, size)
+    whole, rungs = _saved_by_block(config, size), layer_rungs(config)
+    kept = {rung: _kept_by_block(config, size, rung) for rung in set(rungs)}
     in_flight = size.tokens * (2 * size.item * model.ffn_dim + 4 * model.dim) + _saved_outside(config, size)
     if costs.casts_eagerly(config):
         in_flight += size.tokens * model.ffn_dim * costs.EAGER_CAST_SCRATCH_BYTES
-    recomputed = whole * (kept != whole)
+    recomputed = max(_recomputed_by_block(config, size, rung) for rung in kept)
     whole_blocks = model.n_layers + 1 if config.train.keep_gathered else 2
-    reduced = (size.item + 4) * size.trained_block * size.uses_fsdp
+    reduced, accumulates = (size.item + 4) * size.trained_block * size.uses_fsdp, config.train.grad_accum > 1
+    last_blocks = whole_blocks if accumulates else 2
+    earlier, unreduced = gradients * accumulates, 0.0
+    if accumulates and config.train.defer_reduction == "all":
+        earlier, unreduced = 0, 4 * (model.n_layers * size.trained_block + size.trained_outer)
     moments = [
         Tensors(
             weights=4 * experts * ((model.n_layers * size.block + size.outer) / size.shards + in_float32),
             gradients=held_gradients,
             optimizer=2 * experts * gradients,
             gathered=size.item * (size.outer + gathered * size.block) * size.uses_fsdp + 4 * size.time_embedder + sent,
-            activations=blocks * kept + recomputed + in_flight,
+            activations=activations + recomputed + in_flight,
             slack=0.1 * whole,
         )
-        for blocks, gathered, held_gradients, sent in [
-            (model.n_layers, whole_blocks, gradients * (config.train.grad_accum > 1), 0),
-            (1, 2, gradients, reduced),
+        for activations, gathered, held_gradients, sent in [
+            (sum(map(kept.__getitem__, rungs)), whole_blocks, earlier, unreduced),
+            (kept[rungs[0]], last_blocks, earlier if unreduced else gradients, reduced + unreduced),
         ]
     ]
     return max(moments, key=lambda each: each.alive)
@@ -145,9 +152,25 @@ def _saved_by_block(config: RunConfig, size: _Sizes) -> float:
     return size.tokens * per_token
 
 
-def _kept_by_block(config: RunConfig, size: _Sizes) -> float:
-    streams = {"full": 1, "selective": 3}.get(config.train.activation_checkpoint)
-    return streams * size.item * size.tokens * config.model.dim if streams else _saved_by_block(config, size)
+def _kept_by_block(config: RunConfig, size: _Sizes, rung: str) -> float:
+    if rung == "none":
+        return _saved_by_block(config, size)
+    # The input; both attentions' outputs; the six GEMMs around them that see every token; the feed-forward's two.
+    streams = {"full": 1, "selective": 3, "attention": 3, "projections": 9, "gemms": 10}[rung]
+    text = 2 * config.train.local_batch_size * TEXT_TOKENS * config.model.dim * (streams > 3)
+    return size.item * (size.tokens * (streams * config.model.dim + config.model.ffn_dim * (rung == "gemms")) + text)
+
+
+def _recomputed_by_block(config: RunConfig, size: _Sizes, rung: str) -> float:
+    """Beyond what it kept, as its backward pass begins."""
+    reused = _kept_by_block(config, size, rung) if rung in ("none", "projections", "gemms") else 0
+    return max(0, _saved_by_block(config, size) - reused)
+
+
+def _recomputed_share(config: RunConfig, rung: str) -> float:
+    """Of a block's GEMMs. The gates' gradients read the last one's output too."""
+    feed_forward = config.model.ffn_dim / (config.model.ffn_dim + 3 * config.model.dim)
+    return {"none": 0, "gemms": 0, "projections": feed_forward}.get(rung, 1)
 
 
 def _saved_outside(config: RunConfig, size: _Sizes) -> float:
@@ -165,16 +188,20 @@ def collectives(config: RunConfig) -> list[Collective]:
         ("block", size.dtype, size.block, size.trained_block, model.n_layers, not config.train.keep_gathered),
         ("embedding", size.dtype, size.outer, size.trained_outer, 1, False),
     ]
-    shards, replicas, found = (size.shards, 1), (layout.dp_replicate, size.shards), []
+    shared: dict[str, Any] = {
+        "passes": passes,
+        "shards": (size.shards, 1),
+        "replicas": (layout.dp_replicate, size.shards),
+    }
+    shared |= {"stays_gathered": config.train.keep_gathered, "deferred": config.train.defer_reduction}
+    found = []
     for unit, dtype, weights, trained, count, reshards in units:
-        found += costs.fsdp_traffic(
-            unit, dtype, weights, trained, passes=count * passes, reshards=reshards, shards=shards, replicas=replicas
-        )
+        found += costs.fsdp_traffic(unit, dtype, weights, trained, units=count, reshards=reshards, **shared)
     if trains_all:
         everyone = ("dp_shard", config.world_size, 1)
         found.append(Collective("all_reduce", "tables' gradients", *everyone, "float32", size.replicated, 1))
     # Queries, keys, values and the output: forward, backward, and forward again where a block is recomputed.
-    calls = 4 * (2 if config.train.activation_checkpoint == "none" else 3) * model.n_layers * passes
+    calls = 4 * sum(2 if rung == "none" else 3 for rung in layer_rungs(config)) * passes
     found.append(Collective("all_to_all", "heads", "cp", layout.cp, 1, size.dtype, size.tokens * model.dim, calls))
     return [each for each in found if each.ranks > 1 and each.elements]
 
@@ -183,9 +210,11 @@ def work(config: RunConfig) -> Work:
     train, size = config.train, _sizes(config)
     samples = train.local_batch_size * train.grad_accum / config.parallelism.cp
     matmul, attention = wan.forward_flops(config.model, tokens_per_sample(config))
-    gemms = samples * matmul * (2 + (not config.lora.rank) + (train.activation_checkpoint != "none"))
+    rungs = layer_rungs(config)
+    gemms = samples * matmul * (2 + (not config.lora.rank) + fmean(_recomputed_share(config, each) for each in rungs))
     trained = (config.model.n_layers * size.trained_block + size.trained_outer) / size.shards
     streamed = train.grad_accum * config.model.n_layers * _saved_by_block(config, size) * (6 if train.compile else 10)
+    streamed *= 4 / 3 - rungs.count("none") / len(rungs) / 3  # a checkpoint's elementwise work is done again
     if costs.casts_eagerly(config):
         # Six layers of `dim` by `dim` see every token, and so do the two of the feed-forward.
         operands = size.tokens * (14 * config.model.dim + 2 * config.model.ffn_dim) + size.block
@@ -193,6 +222,6 @@ def work(config: RunConfig) -> Work:
     return Work(
         matmul_flops=0 if config.precision.scaling else gemms,
         fp8_flops=gemms if config.precision.scaling else 0,
-        attention_flops=samples * attention * (3 + (train.activation_checkpoint == "full")),
+        attention_flops=samples * attention * (3 + rungs.count("full") / len(rungs)),
         streamed_bytes=streamed + costs.ADAM_BYTES * trained,
     )

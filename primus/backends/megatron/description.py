@@ -124,6 +124,11 @@ def _check_kernels(config: RunConfig) -> None:
             f"backend=megatron has no kernels.grouped_mm={config.kernels.grouped_mm}. "
             "Use loop, or auto, which is Transformer Engine's grouped GEMM where that is installed."
         )
+    if config.kernels.fp8_linear != "auto":
+        raise Refusal(
+            f"backend=megatron has no kernels.fp8_linear={config.kernels.fp8_linear}. "
+            "Use auto: its FP8 layers are Transformer Engine's."
+        )
 
 
 def _check_precision(config: RunConfig) -> None:

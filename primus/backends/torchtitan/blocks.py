@@ -82,7 +82,8 @@ def checkpoint_blocks(
         external = {operator for operator in ATTENTION_OPS if operator.namespace != "aten"}
         apply_ac(model, job.activation_checkpoint, op_sac_save_list=op_sac_save_list | external, **more)
         return
-    torch._C._dynamo.eval_frame._set_lru_cache(False)  # as there: recomputing must find the forward pass's graph
+    frames: Any = torch._C._dynamo.eval_frame
+    frames._set_lru_cache(False)  # as there: recomputing must find the forward pass's graph
     for name, block in model.layers.named_children():
         block.rung = layer_rungs(config)[int(name)]
         if block.rung == "full":

@@ -6,14 +6,12 @@ from dataclasses import astuple
 
 from primus.backends.costs import ADAM_BYTES, EAGER_CAST_BYTES, Collective, Work, fsdp_traffic, item_bytes
 from primus.backends.torchtitan import placement
-from primus.backends.torchtitan.memory import block_footprint, routed_copies
-from primus.backends.torchtitan.placement import Kind, Schedule
+from primus.backends.torchtitan.activations import block_footprint, routed_copies
+from primus.backends.torchtitan.placement import Kind, Layer, Schedule
 from primus.config.schema import RunConfig
-from primus.families.decoder import expert_parameters
+from primus.families.decoder import attention_weights, expert_parameters
 
 _DDP_BUCKET_ELEMENTS = 100 * 2**20 // 4
-_RECOMPUTED = {"none": 0.0, "selective": 0.5, "full": 1.0}
-"""The share of a block's forward GEMMs that activation checkpointing recomputes."""
 _LOGIT_BYTES = {"plain": 40, "compiled": 10, "fused": 10}
 """Read and written for each logit. Uncompiled, the loss makes about ten passes in float32."""
 _UNFUSED_PASSES = 2
@@ -25,7 +23,7 @@ def collectives(config: RunConfig) -> list[Collective]:
     schedule = placement.schedule(config)
     counts: Counter[Kind] = Counter()
     for stage in schedule.stages:
-        counts |= Counter(stage.layers)
+        counts |= Counter(stage.kinds)
     weights = _sharded(config, counts) if placement.uses_fsdp(config) else _replicated(config, counts)
     found = [*weights, *_activations(config, schedule, counts)]
     return [each for each in found if each.ranks > 1 and each.calls]
@@ -42,10 +40,13 @@ def _sharded(config: RunConfig, counts: Counter[Kind]) -> Iterator[Collective]:
                 unit.name,
                 *sent,
                 unit.elements,
-                passes=count * config.train.grad_accum,
+                units=count,
+                passes=config.train.grad_accum,
                 reshards=not placement.stays_gathered(config, kind),
                 shards=(unit.ranks, unit.stride),
                 replicas=replicas,
+                stays_gathered=config.train.keep_gathered and layout.pp == 1,
+                deferred=placement.deferred_reduction(config),
             )
 
 
@@ -54,30 +55,36 @@ def _replicated(config: RunConfig, counts: Counter[Kind]) -> Iterator[Collective
     units = placement.units(config.model, config.parallelism)
     elements = sum(count * unit.elements for kind, count in counts.items() for unit in units[kind])
     buckets = -(-elements // _DDP_BUCKET_ELEMENTS)
-    ranks, calls = config.parallelism.dp_replicate, buckets * config.train.grad_accum
+    ranks = config.parallelism.dp_replicate
+    calls = buckets * (config.train.grad_accum if config.train.defer_reduction == "none" else 1)
     yield Collective("all_reduce", "gradients", "dp_replicate", ranks, 1, "float32", elements // buckets, calls, True)
 
 
 def _activations(config: RunConfig, schedule: Schedule, counts: Counter[Kind]) -> Iterator[Collective]:
     model, layout, dtype = config.model, config.parallelism, config.precision.dtype
-    mode, passes = config.train.activation_checkpoint, schedule.microbatches * config.train.grad_accum
+    passes = schedule.microbatches * config.train.grad_accum
     blocks, hidden = counts["dense"] + counts["moe"], schedule.tokens * model.dim
+
+    def layers_at(*rungs: str, kinds: tuple[Kind, ...] = ("dense", "moe")) -> int:
+        return max(sum(each.kind in kinds and each.rung in rungs for each in own.layers) for own in schedule.stages)
 
     # Attention and the feed-forward network each gather and scatter, forward and backward; so do the ends, once.
     exchanges = 4 * blocks + counts["embedding"] + counts["head"]
-    gathers, scatters = exchanges + 2 * blocks * (mode != "none"), exchanges + 2 * blocks * (mode == "full")
+    gathers = exchanges + 2 * (blocks - layers_at("none")) - layers_at("gemms", kinds=("moe",))
+    scatters = exchanges + 2 * layers_at("full")
     hides = bool(config.backend.overrides.get("parallelism.enable_async_tensor_parallel"))
     yield Collective("all_gather", "activations", "tp", layout.tp, 1, dtype, hidden, gathers * passes, hides)
     yield Collective("reduce_scatter", "activations", "tp", layout.tp, 1, dtype, hidden, scatters * passes, hides)
 
     keys = schedule.tokens * model.kv_heads // layout.tp * sum(config.model.head_sizes)
     ring, calls = ("cp", layout.cp, layout.tp), blocks * passes
-    gathers = 3 if mode == "full" else 2
-    yield Collective("all_gather", "keys and values", *ring, dtype, keys * layout.cp, calls * gathers, True)
+    gathers = 2 * calls + layers_at("full") * passes
+    yield Collective("all_gather", "keys and values", *ring, dtype, keys * layout.cp, gathers, True)
     yield Collective("send_recv", "their gradients", *ring, "float32", keys, calls * layout.cp, True)
 
-    resent = mode == "full" or (mode == "selective" and not model.has_latent_attention)
-    routed, calls = round(hidden * routed_copies(config)), counts["moe"] * passes * (6 if resent else 4)
+    resent = ["full", "attention", "projections", *([] if model.has_latent_attention else ["selective"])]
+    routed = round(hidden * routed_copies(config))
+    calls = (4 * counts["moe"] + 2 * layers_at(*resent, kinds=("moe",))) * passes
     yield Collective("all_to_all", "routed tokens", "ep", layout.ep, 1, dtype, routed, calls)
 
     stages_apart = config.world_size // layout.pp
@@ -87,47 +94,62 @@ def _activations(config: RunConfig, schedule: Schedule, counts: Counter[Kind]) -
 
 def work(config: RunConfig) -> Work:
     schedule, units = placement.schedule(config), placement.units(config.model, config.parallelism)
-    costs = {kind: astuple(_layer_work(config, kind, schedule.tokens)) for kind in units}
+    different = {layer for stage in schedule.stages for layer in stage.layers}
+    costs = {layer: astuple(_layer_work(config, layer, schedule.tokens)) for layer in different}
     passes = schedule.microbatches * config.train.grad_accum
     busy = schedule.microbatches / (schedule.microbatches + (config.parallelism.pp - 1) / schedule.chunks)
 
-    def of_stage(counts: Counter[Kind]) -> Work:
+    def of_stage(counts: Counter[Layer]) -> Work:
         matmul, fp8, attention, streamed = (
-            passes * sum(count * costs[kind][part] for kind, count in counts.items()) for part in range(4)
+            passes * sum(count * costs[layer][part] for layer, count in counts.items()) for part in range(4)
         )
-        weights = sum(count * unit.elements / unit.ranks for kind, count in counts.items() for unit in units[kind])
+        weights = sum(count * one.elements / one.ranks for layer, count in counts.items() for one in units[layer.kind])
         return Work(matmul, fp8, attention, streamed + ADAM_BYTES * weights, busy)
 
     stages = [of_stage(Counter(stage.layers)) for stage in schedule.stages]
     return max(stages, key=lambda stage: stage.matmul_flops + stage.fp8_flops + stage.attention_flops)
 
 
-def _layer_work(config: RunConfig, kind: Kind, tokens: int) -> Work:
+def _layer_work(config: RunConfig, layer: Layer, tokens: int) -> Work:
     """Of one microbatch."""
-    model, layout, train = config.model, config.parallelism, config.train
+    model, layout, train, (kind, rung) = config.model, config.parallelism, config.train, layer
     if kind == "embedding":
         return Work()
     if kind == "head":
         logits = tokens * model.vocab_size / layout.tp
         return Work(6 * logits * model.dim, streamed_bytes=logits * _LOGIT_BYTES[train.loss])
 
-    passes = 3 + _RECOMPUTED[train.activation_checkpoint]  # the backward pass costs two forward ones
     linear = [each for each in placement.units(model, layout)[kind][0].weights if each.role == "linear"]
-    gemms = 2 * passes * tokens * sum(weight.size for weight in linear)
+    forward = sum(weight.size for weight in linear)
+    passes = 3 + _recomputed(config, layer, [each.size for each in linear]) / forward  # the backward pass costs two
+    gemms = 2 * passes * tokens * forward
     routed = expert_parameters(model) * model.moe.top_k / layout.tp if kind == "moe" else 0
     # Causal attention skips half the scores, and its backward pass has five GEMMs to the forward's two.
     scores = tokens * train.seq_len / 2 * model.n_heads / layout.tp
-    attention = 2 * scores * sum(config.model.head_sizes) * (3.5 + (train.activation_checkpoint == "full"))
+    attention = 2 * scores * sum(config.model.head_sizes) * (3.5 + (rung == "full"))
 
     # Each pass writes and reads what a block keeps; the casts of weights are in proportion to them.
-    streamed = 2 * passes * tokens * block_footprint(config, moe=kind == "moe").whole
+    streamed = 2 * (3 + (rung != "none")) * tokens * block_footprint(config, "none", moe=kind == "moe").whole
     streamed += sum(unit.elements for unit in placement.units(model, layout)[kind]) * 4 * item_bytes(config)
     streamed *= 1 if train.compile else _UNFUSED_PASSES
-    experts = 2 * passes * tokens * routed
+    experts = 2 * (3 if rung in ("none", "gemms") else 4) * tokens * routed
     if config.precision.scaling:
         operands = sum(tokens * (weight.rows + weight.columns) + weight.size for weight in linear)
         return Work(experts, gemms, attention, streamed + operands * _cast_bytes(config))
     return Work(experts + gemms, 0, attention, streamed)
+
+
+def _recomputed(config: RunConfig, layer: Layer, sizes: list[int]) -> int:
+    """Of a block's linear layers, in their order. A checkpoint ends before its last GEMM: nothing reads that."""
+    attention = sum(each.role == "linear" for each in attention_weights(config.model, config.parallelism.tp))
+    sizes = sizes if layer.kind == "moe" else sizes[:-1]  # the experts' rows are combined after the shared ones' GEMMs
+    repeated = {
+        "full": sizes,
+        "selective": sizes[1::2],
+        "attention": sizes[: attention - 1] + sizes[attention:],
+        "projections": sizes[attention:],
+    }
+    return sum(repeated.get(layer.rung, ()))
 
 
 def _cast_bytes(config: RunConfig) -> float:

@@ -14,7 +14,7 @@ from primus.backends.torchtitan.memory import tensors as tensors
 from primus.backends.torchtitan.placement import NATIVE_MODES, reshard_policy
 from primus.config.schema import Config, RunConfig
 from primus.errors import Refusal, did_you_mean
-from primus.kernels.catalog import is_installed
+from primus.kernels.catalog import TURBO_FP8, is_installed
 from primus.plugins import task_of
 
 PACKAGES = ("torchtitan", "torchao")
@@ -34,7 +34,7 @@ UNPLANNED_OPTIONS = (
     *("training.dtype", "training.enable_cpu_offload", "training.mixed_precision_param"),
 )
 
-CHOOSES_KERNELS = EMULATES_FP8 = True
+CHOOSES_KERNELS = EMULATES_FP8 = SHARES_STEP = True
 TURBO_MXFP8 = "primus_turbo.mxfp8"
 """Primus's own converter, for AMD's GPUs."""
 
@@ -108,6 +108,14 @@ def batch_unit(config: Config) -> int:
     return config.parallelism.pp * max(size, 1) if config.parallelism.pp > 1 else 1
 
 
+def why_not_fused(config: RunConfig) -> str | None:
+    if config.parallelism.tp > 1:
+        return "TorchTitan's plans for parallelism.tp name the separate layers"
+    if config.train.activation_checkpoint == "selective":
+        return "selective checkpointing keeps every second GEMM, and would keep the largest"
+    return None
+
+
 def native_options(config: RunConfig) -> dict[str, Any]:
     train, optimizer, layout = config.train, config.optimizer, config.parallelism
     compiled = [part for part, is_on in (("model", train.compile), ("loss", train.loss == "compiled")) if is_on]
@@ -161,7 +169,7 @@ def _quantization(config: RunConfig) -> dict[str, Any]:
         }
     gathers = scaling == "tensorwise" and config.precision.all_gather
     return {
-        "model.converters": ["quantize.linear.float8"],
+        "model.converters": [TURBO_FP8 if config.kernels.fp8_linear == "turbo" else "quantize.linear.float8"],
         "quantize.linear.float8.filter_fqns": _NEVER_FP8,
         "quantize.linear.float8.recipe_name": "rowwise" if scaling == "rowwise" else None,
         "quantize.linear.float8.enable_fsdp_float8_all_gather": gathers,

@@ -99,6 +99,10 @@ class TitanEngine(TorchEngine):
     def _parallelize(self, model: Any, args: Any) -> list[Any]:
         return [models.parallelize(self._config, model, self._dims, self._job)]
 
+    def _clip(self, norm: Tensor) -> None:
+        if not self._job.optimizer.early_step_in_backward:  # it has stepped, and would clip the next step by this norm
+            super()._clip(norm)
+
     def _learning_rate(self) -> float:
         return self._job.optimizer.lr * self._lr_factor(self._steps_done)
 
@@ -154,6 +158,9 @@ class PipelineEngine(TitanEngine):
         for stage in self._stages:
             patches.reset_routing_before_first_microbatch(stage, self._unstarted_stages)
         return parts
+
+    def _before_pass(self, *, is_last: bool) -> None:
+        """The schedule defers reductions and resharding itself, over the microbatches of a batch."""
 
     def _accumulate(self, batch: Batch, count: float) -> dict[str, Tensor]:
         with self._loss_context():

@@ -22,7 +22,7 @@ from torch.distributed.tensor import DTensor
 from primus.backends.patching import replace, replaced
 from primus.config.schema import RunConfig
 from primus.kernels.attention import attention_kernel, on_this_build, sdpa_backends
-from primus.kernels.catalog import candidates, is_traceable
+from primus.kernels.catalog import candidates, is_pytorchs
 from primus.kernels.grouped_mm import PADDING_ROWS, grouped_mm_kernel
 
 _KERNELS = "torchtitan.models.moe.kernels"
@@ -117,7 +117,7 @@ def _emulate(linear: Any) -> None:
 # Layers and kernels
 
 
-def use_own_layers(model: nn.Module, config: RunConfig) -> None:
+def use_own_layers(model: Any, config: RunConfig) -> None:
     """TorchTitan has no option for another MoE, attention kernel, rotary embedding or grouped GEMM."""
     from torchtitan.distributed.expert_parallel import ExpertParallel
     from torchtitan.models.attention import ScaledDotProductAttentionWrapper
@@ -136,7 +136,7 @@ def use_own_layers(model: nn.Module, config: RunConfig) -> None:
             module.use_grouped_mm = grouped_mm != "loop"  # the trial has decided, and not the GPU's generation
         if isinstance(module, ScaledDotProductAttentionWrapper):
             replace(module, "sdpa_backends", sdpa_backends(attention))
-            if not is_traceable(attention):
+            if not is_pytorchs(attention):
                 replace(module, "forward", layers.attention_forward(attention_kernel(attention)))
             elif config.model.has_latent_attention:
                 replace(module, "forward", on_this_build(module.forward))

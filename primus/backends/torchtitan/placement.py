@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from primus.backends.costs import item_bytes
+from primus.backends.ladder import layer_rungs
 from primus.config.schema import RunConfig
 from primus.config.schema.machine import Parallelism
 from primus.config.schema.model import Model
@@ -36,12 +37,22 @@ class Unit:
         return -(-weight.rows // self.ranks) * self.ranks * weight.columns
 
 
+class Layer(NamedTuple):
+    kind: Kind
+    rung: str = "none"
+    """Of activation checkpointing."""
+
+
 class Stage(NamedTuple):
     """One rank's share of a pipeline; with no pipeline, the whole model."""
 
-    layers: tuple[Kind, ...]
+    layers: tuple[Layer, ...]
     in_flight: float
     """Microbatches whose activations it holds at once."""
+
+    @property
+    def kinds(self) -> list[Kind]:
+        return [layer.kind for layer in self.layers]
 
 
 @dataclass(frozen=True)
@@ -84,6 +95,11 @@ def stays_gathered(config: RunConfig, kind: Kind) -> bool:
     if kind == "head":
         return policy != "always" or config.model.tie_embeddings
     return policy == "never" or (policy == "default" and config.parallelism.pp > 1)
+
+
+def deferred_reduction(config: RunConfig) -> str:
+    """A pipeline's schedule reduces at the end of each batch, whatever the key says."""
+    return config.train.defer_reduction if config.parallelism.pp == 1 and config.train.grad_accum > 1 else "none"
 
 
 def gathered_bytes(config: RunConfig, unit: Unit) -> int:
@@ -131,21 +147,21 @@ def schedule(config: RunConfig) -> Schedule:
             return microbatches
         return min(microbatches, later + 1 if chunks == 1 else (layout.pp + 2 * later + 1) / 2)
 
-    shares = _split(config.model, layout.pp, chunks)
+    shares = _split(config.model, layer_rungs(config), layout.pp, chunks)
     stages = tuple(Stage(layers, in_flight(rank)) for layers, rank in shares.items())
     return Schedule(microbatches, size * train.seq_len // layout.cp, chunks, stages)
 
 
 @functools.lru_cache(maxsize=64)
-def _split(model: Model, ranks: int, chunks: int) -> dict[tuple[Kind, ...], int]:
+def _split(model: Model, rungs: tuple[str, ...], ranks: int, chunks: int) -> dict[tuple[Layer, ...], int]:
     """Each different share of the layers, with the first rank that has it. Either end counts as a layer."""
-    layers: list[Kind] = ["embedding"]
-    layers += ["dense" if index < model.n_layers - model.n_moe_layers else "moe" for index in range(model.n_layers)]
-    layers += ["head"]
+    dense = model.n_layers - model.n_moe_layers
+    blocks = (Layer("dense" if index < dense else "moe", rung) for index, rung in enumerate(rungs))
+    layers = [Layer("embedding"), *blocks, Layer("head")]
     each, extra = divmod(len(layers), ranks * chunks)
     starts = [chunk * each + min(chunk, extra) for chunk in range(ranks * chunks + 1)]
-    shares: dict[tuple[Kind, ...], int] = {}
+    shares: dict[tuple[Layer, ...], int] = {}
     for rank in range(ranks):
         mine = range(rank, ranks * chunks, ranks)
-        shares.setdefault(tuple(kind for chunk in mine for kind in layers[starts[chunk] : starts[chunk + 1]]), rank)
+        shares.setdefault(tuple(one for chunk in mine for one in layers[starts[chunk] : starts[chunk + 1]]), rank)
     return shares

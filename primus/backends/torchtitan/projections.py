@@ -80,7 +80,7 @@ def _forward(owner: Any, x: Tensor, *others: Any) -> Tensor:
 
 def separated(tensors: Mapping[str, Tensor], parts: Parts) -> dict[str, Tensor]:
     """Weights or optimizer state under the separate layers' names and shapes, in the same storage."""
-    found = {}
+    found: dict[str, Tensor] = {}
     for name, tensor in tensors.items():
         layer, weight, state = plain_name(name).partition(".weight")
         if rows := parts.get(layer + weight):

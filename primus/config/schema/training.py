@@ -142,6 +142,8 @@ class Planning:
     """Whether a run that clearly does not fit in memory is refused."""
     auto_batch: StrictBool = False
     """Whether the planner picks the local batch; `train.local_batch_size=auto` sets it."""
+    auto_checkpoint: StrictBool = False
+    """Whether the planner picked the activation checkpointing, as it then does again for a resume that needs it."""
 
 
 @dataclass(frozen=True)

@@ -65,6 +65,18 @@ VARIANTS = {
     "full checkpointing": ("deepseek", "ep", "train.activation_checkpoint=full"),
     "selective checkpointing": ("deepseek", "ep", "train.activation_checkpoint=selective"),
     "selective checkpointing, dense": ("qwen", "tp", "train.activation_checkpoint=selective"),
+    **{
+        f"{rung}, {model} under {layout}": (model, layout, f"train.activation_checkpoint={rung} train.lighter_layers=1")
+        for rung in ("full", "attention", "projections", "gemms")
+        for model, layout in (("llama", "tp"), ("deepseek", "ep"))
+    },
+    **{
+        f"fused projections, {model} under {layout}": (model, layout, "train.fuse_projections=true")
+        for model, layout in (("llama", "fsdp"), ("qwen", "pp"), ("deepseek", "ep"), ("llama_tied", "ddp"))
+    },
+    "every pass reduced and regathered": ("llama", "fsdp", "train.defer_reduction=none train.keep_gathered=false"),
+    "one reduction, every pass regathered": ("deepseek", "ep", "train.defer_reduction=all train.keep_gathered=false"),
+    "every pass reduced under ddp": ("llama", "ddp", "train.defer_reduction=none"),
     "no accumulation": ("deepseek", "fsdp", "train.local_batch_size=4"),
 }
 

@@ -1,0 +1,172 @@
+"""What a TorchTitan block keeps, recomputes and needs as scratch, in bytes for each token. Imports no torch."""
+
+from typing import NamedTuple
+
+from primus.backends.costs import EAGER_CAST_SCRATCH_BYTES, casts_eagerly, item_bytes
+from primus.backends.torchtitan.placement import uses_autocast
+from primus.config.schema import RunConfig
+from primus.families.decoder import attention_weights
+
+
+class Footprint(NamedTuple):
+    kept: float
+    """From the forward pass until the backward pass."""
+    whole: float
+    """What the backward pass reads, whether kept or recomputed."""
+    scratch: float
+    """The peak of the temporary gradients."""
+
+
+def block_footprint(config: RunConfig, rung: str, *, moe: bool) -> Footprint:
+    dim, item, residual = config.model.dim, item_bytes(config), residual_bytes(config)
+    if moe:
+        feed_forward, scratch = _experts(config, rung)
+    else:
+        hidden = config.model.ffn_dim / config.parallelism.tp
+        feed_forward, scratch = _input(config, dim, 2) + _gated(config, hidden), 2 * hidden * item
+    norm = norm_bytes(config, dim / config.parallelism.tp)
+    first, second = norm + _attention(config), norm + feed_forward
+    kept = whole = first + second
+    if rung in ("full", "selective"):
+        kept = residual + (_selected(config, moe) if rung == "selective" else 0)
+    elif rung != "none":  # the halves are recomputed one after the other
+        of_first, of_second = _kept_of_halves(config, rung, moe=moe)
+        if moe and rung == "gemms":
+            of_second = second
+        kept, whole = of_first + of_second, of_first + second
+    # Under TP the output's gradient is gathered whole, and recomputing makes the output twice to scatter it.
+    gathered = dim * item * (config.parallelism.tp > 1)
+    scratch = gathered + max(scratch, 2 * gathered * (rung == "full"))
+    scratch = max(scratch, first + norm + _attention_scratch(config) - whole)
+    return Footprint(kept, max(whole, kept), residual + scratch + cast_scratch(config, moe=moe))
+
+
+def _kept_of_halves(config: RunConfig, rung: str, *, moe: bool) -> tuple[float, float]:
+    """Each keeps its input. Only the compiler sees that nothing reads its last GEMM's output again."""
+    model, tp, item = config.model, config.parallelism.tp, item_bytes(config)
+    unread = 0 if config.train.compile else model.dim
+    first = second = unread / tp * (tp > 1)  # TP's scattered sums
+    if not _is_quadratic(config):
+        first += model.n_heads / tp * (model.head_sizes[1] + 4 / item)
+    if rung != "attention":
+        first += sum(_projections(config)[:-1]) + unread
+    if rung == "gemms":
+        second += 2 * model.ffn_dim / tp + unread
+    return residual_bytes(config) + first * item, residual_bytes(config) + (0 if moe else second * item)
+
+
+def _projections(config: RunConfig) -> list[float]:
+    """The widths of the outputs of attention's GEMMs."""
+    return [each.rows for each in attention_weights(config.model, config.parallelism.tp) if each.role == "linear"]
+
+
+def cast_scratch(config: RunConfig, *, moe: bool) -> float:
+    """The compiler fuses a cast to FP8 into one kernel, which needs none."""
+    if not casts_eagerly(config):
+        return 0
+    hidden = _shared_width(config) if moe else config.model.ffn_dim / config.parallelism.tp
+    return EAGER_CAST_SCRATCH_BYTES * max(hidden, config.model.dim)
+
+
+def residual_bytes(config: RunConfig) -> float:
+    """Between blocks, TP shards the sequence. Autocast leaves the stream in float32."""
+    return config.model.dim / config.parallelism.tp * (4 if uses_autocast(config) else item_bytes(config))
+
+
+def norm_bytes(config: RunConfig, width: float) -> float:
+    """A fused RMSNorm keeps its input. The CPU's is unfused, and keeps two float32 tensors."""
+    if config.on_cpu and not config.train.compile:
+        return 8 * width
+    return width * (4 if uses_autocast(config) else item_bytes(config))
+
+
+def routed_copies(config: RunConfig) -> float:
+    """Of a token, on one rank, if routing is even. With EP, the TP ranks share the tokens out."""
+    layout = config.parallelism
+    return config.model.moe.top_k / (layout.tp if layout.ep > 1 else 1)
+
+
+def _expert_width(config: RunConfig) -> float:
+    return config.model.moe.top_k * config.model.moe.ffn_dim / config.parallelism.tp
+
+
+def _shared_width(config: RunConfig) -> float:
+    return config.model.moe.n_shared * config.model.moe.ffn_dim / config.parallelism.tp
+
+
+def _compiles_fp8(config: RunConfig) -> bool:
+    return bool(config.precision.scaling and config.train.compile)
+
+
+def _input(config: RunConfig, width: float, readers: int = 1) -> float:
+    """What linear layers keep of their input. Autocast makes each its own copy, unless compiled."""
+    if _compiles_fp8(config):
+        return width
+    return width * item_bytes(config) * (readers if uses_autocast(config) and not config.train.compile else 1)
+
+
+def _gated(config: RunConfig, hidden: float, *, convertible: bool = True) -> float:
+    """Both projections, their product and the SiLU. The compiler recomputes the last, and for FP8 the product."""
+    tensors = 2 if convertible and _compiles_fp8(config) else 3 if config.train.compile else 4
+    return tensors * hidden * item_bytes(config)
+
+
+def _attention(config: RunConfig) -> float:
+    model, tp, item = config.model, config.parallelism.tp, item_bytes(config)
+    heads = model.n_heads / tp
+    if not model.has_latent_attention:
+        rotated = (heads + model.kv_heads / tp) * model.head_size
+        norms = norm_bytes(config, rotated) if model.architecture == "qwen3" else 0
+        return _input(config, model.dim, 3) + norms + 2 * rotated * item + 4 * heads
+
+    mla = model.mla
+    key, latent = mla.nope_head_dim + mla.rope_head_dim, mla.q_rank + mla.kv_rank
+    projections = _input(config, model.dim, 2) + norm_bytes(config, latent) + _input(config, latent)
+    if _is_quadratic(config):
+        return projections + heads * (4 * (2 * key + mla.v_head_dim + config.train.seq_len) + mla.v_head_dim * item)
+    # The values are a view, which keeps the unrotated keys alive beside them.
+    return projections + heads * (2 * key + mla.nope_head_dim + 2 * mla.v_head_dim) * item + 4 * heads
+
+
+def _is_quadratic(config: RunConfig) -> bool:
+    """The CPU's flash attention wants heads of one size. Otherwise the scores are written out, in float32."""
+    mla = config.model.mla
+    unequal = config.model.has_latent_attention and mla.nope_head_dim + mla.rope_head_dim != mla.v_head_dim
+    return config.on_cpu and unequal
+
+
+def _attention_scratch(config: RunConfig) -> float:
+    model, layout = config.model, config.parallelism
+    if _is_quadratic(config):
+        return 2 * 4 * config.train.seq_len * model.n_heads / layout.tp
+    # Under CP a rank sees the keys and values of the whole sequence.
+    return sum(config.model.head_sizes) * (model.n_heads + model.kv_heads * layout.cp) / layout.tp * item_bytes(config)
+
+
+def _experts(config: RunConfig, rung: str) -> tuple[float, float]:
+    """What `LeanMoE` keeps, and its scratch."""
+    model, item = config.model, item_bytes(config)
+    routed = routed_copies(config) * model.dim * item
+    router = 4 * model.moe.n_experts + 3 * 8 * model.moe.top_k  # the scores, and three lists of indices
+    inputs = model.dim * item * (3 if uses_autocast(config) and model.moe.n_shared else 1)
+    hidden = _gated(config, _expert_width(config), convertible=False) + _gated(config, _shared_width(config))
+    # Under EP, recomputing passes the outputs through two copies on their way back; the backward pass, through one.
+    recomputes_exchange = rung not in ("none", "gemms") and config.parallelism.ep > 1
+    return inputs + router + 2 * routed + hidden, routed * (1 + recomputes_exchange)
+
+
+def _selected(config: RunConfig, moe: bool) -> float:
+    """Selective activation checkpointing saves every second GEMM's output, attention's, and those of collectives."""
+    model, layout = config.model, config.parallelism
+    gemms = _projections(config)
+    hidden = _shared_width(config) if moe else model.ffn_dim / layout.tp
+    gemms += [hidden, hidden, model.dim] if hidden else []
+    # The compiler sees that nothing reads the last GEMM's output again.
+    kept = sum(gemms[: -1 if config.train.compile and hidden else None : 2])
+    if not config.on_cpu:  # the CPU's attention is not on TorchTitan's list
+        kept += model.n_heads / layout.tp * config.model.head_sizes[1]
+    if layout.tp > 1:
+        kept += 2 * model.dim / layout.tp
+    if moe and layout.ep > 1 and model.has_latent_attention:  # only DeepSeek's list has the all_to_all
+        kept += 2 * routed_copies(config) * model.dim
+    return kept * item_bytes(config)
