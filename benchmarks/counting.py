@@ -36,6 +36,7 @@ _AS_ON_A_GPU = [
     ("torch._inductor.ir", "is_cpu", False),
     (BaseSchedulerNode, "is_cpu", False),
     ("torch._inductor.fx_passes.post_grad", "prepare_softmax_extra_check", True),
+    ("torch._functorch.partitioners", "has_recomputable_rng_ops", False),  # attention has no dropout here
 ]
 """Inductor's questions that decide what it fuses."""
 

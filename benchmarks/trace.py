@@ -6,16 +6,20 @@ It needs no GPU. Each side builds its model as rank 0 of 8, with one block of ea
 import argparse
 import dataclasses
 import functools
+import itertools
 import logging
 import multiprocessing
 import os
 import tempfile
 import warnings
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 from primus import api
+from primus.backends.ladder import RUNGS, describe_rungs, layer_rungs
 from primus.config.schema import RunConfig
+from primus.plan.speed import relative_speed
 
 _SHARED = (
     "hw=mi300x recipe=none dry_run=true kernels.attention=sdpa train.local_batch_size=1 train.keep_gathered=false "
@@ -129,18 +133,60 @@ def _compare(title: str, sides: dict[str, Parts]) -> None:
             _row(f"  {name}, over stock's", [f"{ours / theirs:.2f}" if theirs else "" for ours, theirs in totals])
 
 
+def _ladder(model: str, precision: str, count: Callable[[str], Parts]) -> None:
+    print()
+    _row(f"{model}, {precision}, by rung", [*(heading for heading, *_ in _COLUMNS.values()), "GiB planned"])
+    for rung in reversed(RUNGS):
+        line = f"{MODELS[model]} precision={precision} train.activation_checkpoint={rung}"
+        _row(f"  {rung}", [*_figures(count(line)["block"]), f"{_planned_gib(line):.2f}"])
+
+
+def _planned_gib(line: str) -> float:
+    """What one more block adds to the planner's activations."""
+    plans = (api.plan(f"{_SHARED} {line} task=plan nodes=64 model.n_layers={count}".split()) for count in (40, 41))
+    fewer, more = (plan.memory.parts["activations"] for plan in plans)
+    return more - fewer
+
+
+def _tuned(count: Callable[[str], Parts]) -> None:
+    """The batches are equal, so the FLOPs of a sample stand for a step's."""
+
+    def flops(config: RunConfig) -> float:
+        traced = [
+            count(f"model=llama3_70b precision=bf16 train.activation_checkpoint={each}") for each in layer_rungs(config)
+        ]
+        parts = [*(each["block"] for each in traced), traced[0]["loss"]]
+        return sum(each["gemm_flops"] + each["attention_flops"] for each in parts)
+
+    print()
+    for hw in ("mi355x", "mi325x"):
+        recipe, tuned = (
+            api.plan(f"model=llama3_70b hw={hw} task=plan tune={on}".split()).config for on in (False, True)
+        )
+        print(
+            f"llama-70b, bf16, {hw}, tune=true over the recipe: {flops(tuned) / flops(recipe):.3f} of the FLOPs, "
+            f"planned at {relative_speed(tuned) / relative_speed(recipe):.3f} of the speed ({describe_rungs(tuned)})"
+        )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="*", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--precisions", nargs="*", default=["bf16", "fp8"])
-    parser.add_argument("overrides", nargs="*", help="for both sides")
+    parser.add_argument("overrides", nargs="*", help="for both sides, such as train.fuse_projections=true")
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--precisions", nargs="+", default=["bf16", "fp8"])
+    parser.add_argument("--ladder", action="store_true", help="Primus alone, on each rung of activation checkpointing")
     flags = parser.parse_args()
     processes = {side: ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for side in ("Primus", "stock")}
-    for model in flags.models:
-        for precision in flags.precisions:
-            line = " ".join([MODELS[model], f"precision={precision}", *flags.overrides])
-            pending = {side: process.submit(count_step, side, line) for side, process in processes.items()}
-            _compare(f"{model}, {precision}", {side: each.result() for side, each in pending.items()})
+    count = functools.cache(lambda line: processes["Primus"].submit(count_step, "Primus", line).result())
+    for model, precision in itertools.product(flags.models, flags.precisions):
+        if flags.ladder:
+            _ladder(model, precision, count)
+            continue
+        line = " ".join([MODELS[model], f"precision={precision}", *flags.overrides])
+        pending = {side: process.submit(count_step, side, line) for side, process in processes.items()}
+        _compare(f"{model}, {precision}", {side: each.result() for side, each in pending.items()})
+    if flags.ladder and "llama-70b" in flags.models:
+        _tuned(count)
 
 
 if __name__ == "__main__":

@@ -55,7 +55,7 @@ class _Spread(torch.autograd.Function):
         first, *others = ctx.saved_tensors[0].unbind(1)
         total = _gather(grad, first)
         for places in others:
-            total = total.float() + _gather(grad, places)
+            total = total.float().add_(_gather(grad, places))
         return total.to(grad.dtype), None, None
 
 
@@ -65,7 +65,7 @@ class _Combine(torch.autograd.Function):
         ctx.save_for_backward(rows, scores, choices, places)
         total = rows.new_zeros(len(places), rows.shape[1], dtype=torch.float32)
         for own, score in zip(places.unbind(1), scores.float().unbind(1), strict=True):
-            total += _gather(rows, own) * score[:, None]
+            total.addcmul_(_gather(rows, own), score[:, None])
         return total.to(rows.dtype)
 
     @staticmethod

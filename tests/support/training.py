@@ -37,10 +37,16 @@ def train(line):
             if name.endswith("attention.wo"):
                 module.register_forward_hook(lambda _, __, out: computed_in.add(str(out.dtype)))
 
+    gradients = {}
+
+    def note_gradients(norm):
+        own = {name: each.grad for part in engine._parts for name, each in part.named_parameters()}
+        gradients.update(merged({name: whole(each).norm().item() for name, each in separated(own, fused).items()}))
+        del engine._clip
+        engine._clip(norm)
+
+    engine._clip, fused = note_gradients, getattr(engine, "_fused", {})
     steps = [engine.step(loader.next_step())]
-    own = {name: each.grad for part in engine._parts for name, each in part.named_parameters()}
-    own = separated(own, getattr(engine, "_fused", {}))
-    gradients = merged({name: whole(each).norm().item() for name, each in own.items()})
     eval_loss = engine.evaluate(loader.held_out()) if config.eval.every else None
     steps += [engine.step(loader.next_step()) for _ in range(config.train.steps - 1)]
     return {

@@ -150,9 +150,11 @@ def _experts(config: RunConfig, rung: str) -> tuple[float, float]:
     router = 4 * model.moe.n_experts + 3 * 8 * model.moe.top_k  # the scores, and three lists of indices
     inputs = model.dim * item * (3 if uses_autocast(config) and model.moe.n_shared else 1)
     hidden = _gated(config, _expert_width(config), convertible=False) + _gated(config, _shared_width(config))
-    # Under EP, recomputing passes the outputs through two copies on their way back; the backward pass, through one.
-    recomputes_exchange = rung not in ("none", "gemms") and config.parallelism.ep > 1
-    return inputs + router + 2 * routed + hidden, routed * (1 + recomputes_exchange)
+    scratch = routed
+    if rung not in ("none", "gemms"):
+        # Under EP the outputs pass through a second copy on their way back. Uncompiled, their sum is in float32.
+        scratch += routed * (config.parallelism.ep > 1) + 4 * model.dim * (not config.train.compile)
+    return inputs + router + 2 * routed + hidden, scratch
 
 
 def _selected(config: RunConfig, moe: bool) -> float:

@@ -105,8 +105,9 @@ def _moments(
     sending = 0.0
 
     if stage.layers[-1].kind == "head":
-        gathered = copies + (0 if pipelined or is_gathered else _gathered_at_loss(config, layers))
-        yield _Moment(gradients, gathered, activations, *_logits(config, schedule.tokens))
+        for logits, slack, in_backward in _logits(config, schedule.tokens):
+            more = 0 if pipelined or is_gathered else _gathered_at_loss(config, layers, in_backward=in_backward)
+            yield _Moment(gradients, copies + more, activations, logits, slack)
 
     for layer, following in zip(layers[::-1], [*layers[-2::-1], _Layer()], strict=True):
         prefetched = 0 if following.stays else following.arriving
@@ -139,10 +140,10 @@ def _moments(
     yield _Moment(total, sending, 0)
 
 
-def _gathered_at_loss(config: RunConfig, layers: list[_Layer]) -> float:
-    """Beyond the copies that stay. The fused loss peaks in the forward pass, the others after it."""
+def _gathered_at_loss(config: RunConfig, layers: list[_Layer], *, in_backward: bool) -> float:
+    """Beyond the copies that stay."""
     *_, last_block, head = layers
-    if config.train.loss != "fused":
+    if in_backward:
         return last_block.arriving + head.copy * (not head.stays)
     cast = layers if uses_autocast(config) else [head]  # autocast keeps its copies until the forward pass ends
     return head.arriving + sum(layer.copy for layer in cast if not layer.stays)
@@ -198,23 +199,24 @@ def _footprint(config: RunConfig, layer: Layer) -> Footprint:
     return block_footprint(config, layer.rung, moe=kind == "moe")
 
 
-def _logits(config: RunConfig, tokens: int) -> tuple[float, float]:
-    """What the loss has allocated at its peak, and its slack."""
+def _logits(config: RunConfig, tokens: int) -> list[tuple[float, float, bool]]:
+    """What the loss has allocated at its peaks, its slack, and whether that is in the backward pass."""
     dim, item, vocab = config.model.dim, item_bytes(config), -(-config.model.vocab_size // config.parallelism.tp)
     if config.train.loss == "plain":
         # The log-softmax and two gradients in float32, and a fourth tensor under loss parallelism.
         alive, logits = (4 if config.parallelism.tp > 1 else 3) * 4 * tokens * vocab, tokens * vocab * item
         # A pipeline holds on to the logits. Otherwise they are freed, but in BF16 their block is too small to reuse.
-        return (alive + logits, 0) if config.parallelism.pp > 1 else (alive, logits * (item < 4))
+        return [(alive + logits, 0, True) if config.parallelism.pp > 1 else (alive, logits * (item < 4), True)]
     if config.train.loss == "compiled":  # the logits and their gradient
-        return 2 * item * tokens * vocab, 0
+        return [(2 * item * tokens * vocab, 0, True)]
     rows, weight = chunk_rows(vocab, dim * (4 // item if config.train.compile else 1)), vocab * dim
     chunk = min(tokens, rows) * vocab
     upcast = 0 if config.train.compile else 4 * chunk  # `logsumexp` takes as much again for itself
     if tokens <= rows:  # the backward pass makes the gradients, from the logits' own
-        return chunk * item + max(upcast * (item < 4), (weight + 2 * tokens * dim) * item), upcast
+        backward = (chunk + weight + 2 * tokens * dim) * item
+        return [(chunk * item + upcast * (item < 4), upcast, False), (backward, 0, True)]
     passing = max(upcast, weight * item * config.on_cpu) if item < 4 else 0  # a GPU's GEMM adds in place
-    return (chunk + tokens * dim) * item + 4 * weight + passing, upcast
+    return [((chunk + tokens * dim) * item + 4 * weight + passing, upcast, False)]
 
 
 def _pipeline_buffers(config: RunConfig, schedule: Schedule, stage: Stage) -> float:

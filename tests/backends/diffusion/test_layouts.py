@@ -28,6 +28,7 @@ LAYOUTS = {
     "ddp": (2, "parallelism=ddp"),
     "ulysses": (2, "parallelism.cp=2"),
     "ulysses, full checkpointing": (2, "parallelism.cp=2 train.activation_checkpoint=full"),
+    "ulysses, two rungs": (2, "parallelism.cp=2 train.activation_checkpoint=projections train.lighter_layers=1"),
     "fsdp, selective checkpointing": (2, "train.activation_checkpoint=selective kernels.attention=sdpa_flash"),
     "hsdp": (4, "parallelism=hsdp"),
     "fsdp+ulysses": (4, "parallelism.cp=2"),
@@ -49,6 +50,10 @@ MEASURED = {
     "bf16 sent": "model=wan2.1_tiny train.steps=1 eval.every=0 precision=bf16",
     "weights": "model=wan2.1_tiny model.dim=512 model.ffn_dim=2048 model.n_layers=6 train.steps=1 eval.every=0 "
     "train.global_batch_size=4 train.activation_checkpoint=selective",
+}
+ON_A_RUNG = {
+    rung: f"model=wan2.1_tiny {LONG} model.n_layers=4 train.activation_checkpoint={rung}"
+    for rung in ("full", "attention", "projections", "gemms", "none")
 }
 
 
@@ -173,3 +178,14 @@ def test_the_planned_memory_is_within_a_tenth_of_pytorchs_tracker(case):
 @pytest.mark.parametrize("case", ["plain", "lora", "bf16 sent"])
 def test_the_planned_messages_are_those_that_a_step_sends(case):
     assert results(2)[case]["sent"] == results(2)[case]["to_send"]
+
+
+@functools.cache
+def on_rungs():
+    return on_ranks(1, train, ON_A_RUNG, preload=ENGINE)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("rung", ON_A_RUNG)
+def test_on_every_rung_the_planned_memory_is_within_five_percent_of_the_tracker(rung):
+    assert on_rungs()[rung]["planned"] == pytest.approx(on_rungs()[rung]["peak"], rel=0.05)

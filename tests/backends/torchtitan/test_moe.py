@@ -5,6 +5,8 @@ import copy
 import pytest
 import torch
 
+from primus.kernels.grouped_mm import grouped_mm_kernel
+
 pytestmark = pytest.mark.usefixtures("torchtitan")
 TOKENS, DIM, TOP_K = 48, 32, 3
 
@@ -12,14 +14,15 @@ TOKENS, DIM, TOP_K = 48, 32, 3
 def both(dtype, grouped=False):
     from torchtitan.models.moe import MoE, MoEArgs
 
-    from primus.backends.torchtitan.moe import LeanMoE
+    from primus.backends.torchtitan.moe import LeanExperts, LeanMoE
 
     torch.manual_seed(0)
     stock = MoE(MoEArgs(top_k=TOP_K, score_before_experts=False, use_grouped_mm=grouped), DIM, 16)
     with torch.no_grad():
         stock.init_weights(0.2, torch.device("cpu"))
     lean = copy.deepcopy(stock.to(dtype))
-    lean.__class__ = LeanMoE
+    lean.__class__, lean.experts.__class__ = LeanMoE, LeanExperts
+    lean.experts.multiply = grouped_mm_kernel("torch" if grouped else "loop")
     return stock, lean, torch.randn(2, TOKENS // 2, DIM, dtype=dtype, requires_grad=True)
 
 
