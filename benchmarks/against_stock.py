@@ -14,8 +14,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from benchmarks.kernel_profile import show_profile
 from benchmarks.shapes import ON_A_CPU, ON_A_GPU, SHAPES
 from primus.hardware.detect import local_gpus
+from primus.plan.measurements import measurements_folder
 from primus.runs.files import records
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -26,14 +28,14 @@ WARMUP_STEPS = 2
 class Measured:
     steps_per_second: float
     peak_memory_gib: float
-    seconds_to_first_step: float
-    """From the command to the end of the first step, less the time of a usual step."""
     parameters: int
+    seconds_to_first_step: float | None = None
+    """From the command to the end of the first step, less the time of a usual step."""
 
     @classmethod
     def of(cls, started: float, steps: Sequence[dict[str, Any]], result: dict[str, Any]) -> "Measured":
         usual = statistics.median(each["step_seconds"] for each in steps[WARMUP_STEPS:])
-        return cls(1 / usual, result["peak_memory_gib"], steps[0]["time"] - started - usual, result["parameters"])
+        return cls(1 / usual, result["peak_memory_gib"], result["parameters"], steps[0]["time"] - started - usual)
 
 
 def launch(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
@@ -41,40 +43,62 @@ def launch(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
     return json.loads(_finish(_start(["launch.py", *overrides])))
 
 
-def run_primus(settings: dict[str, Any], scratch: Path) -> Measured:
-    started, result = time.time(), launch(settings | {"train.compile": "true"}, scratch / "primus")
-    return Measured.of(started, list(records(scratch / "primus" / "metrics.jsonl")), result)
+def run_primus(settings: dict[str, Any], folder: Path) -> Measured:
+    started, result = time.time(), launch(settings, folder)
+    if found := result.get("measurement"):
+        (measurements_folder() / found["stored"]).unlink()  # the user's plans must not rest on a benchmark's shape
+        return Measured(1 / found["compute_seconds"], found["peak_memory_gib"], result["parameters"])
+    return Measured.of(started, list(records(folder / "metrics.jsonl")), result)
 
 
-def run_stock(settings: dict[str, Any], scratch: Path) -> Measured:
+def run_stock(settings: dict[str, Any], folder: Path) -> Measured:
     """It is told its sizes by the config that Primus composes, so that the two cannot differ."""
-    config = launch(settings | {"dry_run": "true"}, scratch / "stock")["config"]
-    ranks, program = config["gpus_per_node"], "stock_wan" if "video" in config["model"] else "stock"
+    config = launch(settings | {"dry_run": "true"}, folder)["config"]
+    program = "stock_wan" if "video" in config["model"] else "stock"
+    ranks = 1 if config["task"] == "measure" else config["gpus_per_node"]
     with socket.create_server(("127.0.0.1", 0)) as probe:
         shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": probe.getsockname()[1], "GLOO_SOCKET_IFNAME": "lo"}
-    shared |= {"WORLD_SIZE": ranks, "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", max(1, _cores() // ranks))}
+    shared |= {
+        "WORLD_SIZE": config["gpus_per_node"],
+        "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", max(1, _cores() // ranks)),
+    }
     started, command = time.time(), ["-m", f"benchmarks.{program}", json.dumps(config)]
     processes = [_start(command, **shared, RANK=rank, LOCAL_RANK=rank) for rank in range(ranks)]
     results = [json.loads(_finish(process).splitlines()[-1]) for process in processes]
     return Measured.of(started, results[0]["steps"], max(results, key=lambda each: each["peak_memory_gib"]))
 
 
-def compare(name: str, rounds: int) -> None:
-    runs: dict[Any, list[Measured]] = {run_primus: [], run_stock: []}
+def compare(name: str, rounds: int, *, with_profile: bool) -> None:
+    shape = SHAPES[name]
+    shared = shape.settings | {"train.compile": "true"}
+    sides = {label: (run_stock, shared | own) for label, own in shape.stock.items()}
+    sides["Primus"] = run_primus, shared | shape.primus
+    runs: dict[str, list[Measured]] = {label: [] for label in sides}
     for number in range(rounds):
-        for side in list(runs)[:: -1 if number % 2 else 1]:
+        for label in list(sides)[:: -1 if number % 2 else 1]:
+            run, settings = sides[label]
+            if shape.is_capped and label == "Primus" and not number:
+                settings["hw.memory_gib"] = statistics.mean(each[0].peak_memory_gib for each in [*runs.values()][:2])
+                print(f"{name}: Primus may take {settings['hw.memory_gib']:.3f} GiB")
             with tempfile.TemporaryDirectory() as scratch:
-                runs[side].append(side(SHAPES[name], Path(scratch)))
-    ours, theirs = runs.values()
+                runs[label].append(run(settings, Path(scratch) / "run"))
+    for label in shape.stock:
+        _show(name, label, runs["Primus"], runs[label])
+    for label, (run, settings) in sides.items() if with_profile else ():
+        with tempfile.TemporaryDirectory() as scratch:
+            run(settings | {"profile.steps": settings["train.steps"]}, folder := Path(scratch) / "run")
+            show_profile(f"{name}, {label}", next(folder.glob("profile/*-rank0.trace.json.gz")))
+
+
+def _show(name: str, label: str, ours: list[Measured], theirs: list[Measured]) -> None:
     if ours[0].parameters != theirs[0].parameters:
         raise SystemExit(f"{name}: the two sides built different models.")
     for figure in ("steps_per_second", "peak_memory_gib", "seconds_to_first_step"):
         primus, stock = ([getattr(run, figure) for run in side] for side in (ours, theirs))
-        ratios = [mine / other for mine, other in zip(primus, stock, strict=True)]
-        print(
-            f"{name:<11} {figure:<22} Primus {spread(primus)}  stock {spread(stock)}  ratio {spread(ratios)}",
-            flush=True,
-        )
+        if None not in primus:
+            ratios = [mine / other for mine, other in zip(primus, stock, strict=True)]
+            line = f"Primus {spread(primus)}  {label} {spread(stock)}  ratio {spread(ratios)}"
+            print(f"{name:<12} {figure:<22} {line}", flush=True)
 
 
 def spread(values: Sequence[float]) -> str:
@@ -104,10 +128,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5, help="runs of each side")
     parser.add_argument("--shapes", nargs="*", choices=SHAPES, help="only these, and not the commands' times")
+    parser.add_argument("--profile", action="store_true", help="list where each side spends a step, as on any GPU")
     flags = parser.parse_args()
     print(f"Medians of {flags.rounds} rounds, with their range. A ratio is Primus's figure over stock's in a round.")
     for name in flags.shapes or (ON_A_GPU if local_gpus() else ON_A_CPU):
-        compare(name, flags.rounds)
+        compare(name, flags.rounds, with_profile=flags.profile or name in ON_A_GPU)
     if not flags.shapes:
         time_commands(flags.rounds)
 

@@ -6,12 +6,13 @@ import sys
 import time
 
 from benchmarks.against_stock import ROOT
+from benchmarks.shapes import ON_A_GPU
 from primus.hardware.detect import local_gpus
 from primus.hardware.match import describe
 
 PARTS = {
     "Tests": ["pytest", "-m", "gpu", "-v", "-rsfP", "--tb=short", "--disable-warnings"],
-    "Against stock": ["benchmarks.against_stock", "--rounds", "2", "--shapes", "llama-1b"],
+    "Against stock": ["benchmarks.against_stock", "--rounds", "2", "--shapes", *ON_A_GPU],
 }
 
 

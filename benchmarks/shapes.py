@@ -1,6 +1,20 @@
 """The workloads that Primus and the stock programs are compared on, as Primus's overrides."""
 
+from dataclasses import dataclass, field
 from typing import Any
+
+_CHECKPOINT = "train.activation_checkpoint"
+
+
+@dataclass(frozen=True)
+class Shape:
+    settings: dict[str, Any]
+    primus: dict[str, Any] = field(default_factory=dict)
+    """Beside the settings that both sides have."""
+    stock: dict[str, dict[str, Any]] = field(default_factory=lambda: {"stock": {}})
+    """Likewise, for each way in which the stock program is run."""
+    is_capped: bool = False
+    """Whether Primus gets the memory halfway between what the first two of those take."""
 
 
 def _llama(*sizes: int, tokens: int = 512, batch: int = 4, ranks: int = 1) -> dict[str, Any]:
@@ -19,19 +33,50 @@ def _wan(dim: int, layers: int, frames: int, height: int, width: int) -> dict[st
     """Wan 2.1's own proportions, latents and text encoder."""
     shape = {"dim": dim, "n_layers": layers, "n_heads": dim // 128, "ffn_dim": dim * 35 // 6}
     clip = {"data.frames": frames, "data.height": height, "data.width": width, "train.local_batch_size": 1}
-    rest = {"train.activation_checkpoint": "none", "recipe": "none", "gpus_per_node": 1}
+    rest = {_CHECKPOINT: "none", "recipe": "none", "gpus_per_node": 1}
     return {"model": "wan2.1_t2v_1.3b", **{f"model.{key}": size for key, size in shape.items()}, **clip, **rest}
 
 
+def _as_rank_0(model: str, ranks: int, batch: int) -> dict[str, Any]:
+    """With the other ranks mirrored."""
+    job = {"model": model, "recipe": "none", "gpus_per_node": ranks, "train.local_batch_size": batch}
+    return job | {"task": "measure", _CHECKPOINT: "none", "train.steps": 6}
+
+
+_DEEP = _llama(512, 8, 8, 2, 1792, 4096) | {"train.steps": 7}
+_MID_SIZED = {"dim": 1024, "n_heads": 4, "n_layers": 4, "ffn_dim": 1024, "vocab_size": 2048}
+_MID_SIZED |= {"moe.n_experts": 16, "moe.ffn_dim": 704}
+_BUDGET = {"+backend.overrides.activation_checkpoint.mode": "memory_budget", _CHECKPOINT: "selective"}
 ON_A_CPU = {
-    "wide-vocab": _llama(256, 4, 8, 2, 896, 128256) | {"train.steps": 6},
-    "deep": _llama(512, 8, 8, 2, 1792, 4096) | {"train.steps": 7},
-    "deep-fsdp": _llama(512, 8, 8, 2, 1792, 4096, batch=2, ranks=2) | {"train.steps": 7},
-    "deepseek": {"model": "deepseek_v3_tiny", "gpus_per_node": 1, "train.steps": 60},
-    "wan": _wan(384, 4, 17, 256, 256) | {"train.steps": 8},
+    "wide-vocab": Shape(_llama(256, 4, 8, 2, 896, 128256) | {"train.steps": 6}),
+    "deep": Shape(_DEEP),
+    "deep-capped": Shape(
+        _DEEP,
+        primus={_CHECKPOINT: "auto"},
+        stock={
+            "none": {},
+            "selective": {_CHECKPOINT: "selective"},
+            "memory_budget": _BUDGET | {"+backend.overrides.activation_checkpoint.memory_budget": 0.7},
+        },
+        is_capped=True,
+    ),
+    "deep-fsdp": Shape(_llama(512, 8, 8, 2, 1792, 4096, batch=2, ranks=2) | {"train.steps": 7}),
+    "deepseek": Shape({"model": "deepseek_v3_tiny", "gpus_per_node": 1, "train.steps": 60}),
+    "deepseek-ep": Shape(
+        _as_rank_0("deepseek_v3_16b", 4, 4)
+        | {f"model.{key}": size for key, size in _MID_SIZED.items()}
+        | {"precision": "bf16", "train.seq_len": 512, "train.even_routing": "true"}
+    ),
+    "wan": Shape(_wan(384, 4, 17, 256, 256) | {"train.steps": 8}),
 }
 ON_A_GPU = {
-    "llama-1b": _llama(2048, 8, 32, 8, 8192, 128256, tokens=4096, batch=2) | {"train.steps": 20},
-    "wan-1.3b": _wan(1536, 4, 81, 480, 832) | {"train.steps": 8},
+    "llama-8b": Shape(_as_rank_0("llama3_8b", 8, 1)),
+    "llama-8b-fp8": Shape(_as_rank_0("llama3_8b", 8, 1) | {"precision": "fp8"}),
+    "deepseek-16b": Shape(_as_rank_0("deepseek_v3_16b", 8, 2) | {"train.even_routing": "true"}),
+    "wan-1.3b": Shape(
+        _wan(1536, 30, 81, 480, 832) | {"train.steps": 6},
+        primus={_CHECKPOINT: "auto"},
+        stock={"stock": {_CHECKPOINT: "full"}},
+    ),
 }
 SHAPES = ON_A_CPU | ON_A_GPU

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from benchmarks.timing import Program, time_steps
+from primus.backends.patching import replace
 from primus.backends.torchtitan import patches
 from primus.config.convert import updated
 from primus.config.schema import RunConfig
@@ -32,6 +33,8 @@ def build(config: RunConfig) -> Program:
     job.model.name, job.model.flavor = f"stock-{id(args)}", "shape"
     register_train_spec(job.model.name, dataclasses.replace(get_train_spec(config.model.architecture), **replaced))
 
+    if on_cpu:
+        _compute_as_on_a_gpu(config)
     trainer = Trainer(job)
     if config.on_cpu:
         patches.adapt_model(trainer.model_parts[0])
@@ -56,6 +59,15 @@ def _import_for_a_cpu() -> None:
     }
     for name, answer in answers.items():
         setattr(torch.cpu, name, lambda *_, answer=answer: answer)
+
+
+def _compute_as_on_a_gpu(config: RunConfig) -> None:
+    """Selective checkpointing keeps attention's output, and experts in BF16 are one compiled grouped GEMM."""
+    from torchtitan.models.llama3.infra.parallelize import _op_sac_save_list
+
+    _op_sac_save_list.add(torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default)
+    is_bf16 = config.precision.dtype == "bfloat16"
+    replace("torchtitan.models.deepseek_v3.model.args", "has_cuda_capability", lambda *_: is_bf16)
 
 
 def _random_batches(config: RunConfig) -> Iterator[tuple[dict[str, torch.Tensor], torch.Tensor]]:

@@ -90,7 +90,6 @@ def _counter() -> Any:
     join_mirror(8)
     sdpa, counter = replace(torch.nn.functional, "scaled_dot_product_attention", on_a_gpu), Counter()
     replace("primus.kernels.fused_loss", "_adds_in_float32", lambda _: True)
-    replace("torchtitan.models.deepseek_v3.model.args", "has_cuda_capability", lambda *_: True)
     from torchtitan.models.moe import kernels
 
     replace(kernels, "fill_indices_wrapper", counter.uncounted(kernels.fill_indices_cpu))  # one small kernel on a GPU

@@ -7,7 +7,6 @@ from primus.config.convert import updated
 from primus.config.schema import Config, RunConfig
 from primus.hardware.host import GIB, host_memory_gib
 from primus.plan.measurements import basis_of
-from primus.plugins import task_of
 
 FRAGMENTATION = 0.03
 """What an allocator loses to rounding and split blocks, as a share of the tensors."""
@@ -81,10 +80,10 @@ def measurable_gib(config: RunConfig, memory: Memory) -> float:
 
 
 def capacity_gib(config: Config) -> float | None:
-    """On a CPU, the ranks that start share their host's memory, which is known only if that is this machine."""
+    """On a CPU, the ranks share their host's memory, which is known only if that is this machine."""
     if config.hw.memory_gib or not config.on_cpu or not config.runs_here:
         return config.hw.memory_gib
-    return host_memory_gib() / (1 if task_of(config).mirrors else config.world_size // config.nodes)
+    return host_memory_gib() / (config.world_size // config.nodes)
 
 
 def largest_batch(config: RunConfig, share: float = 1.0) -> int | None:

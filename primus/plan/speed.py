@@ -22,12 +22,12 @@ _TYPICAL = Hardware(bf16_tflops=1000, fp8_tflops=2000, memory_tb_s=4, link_gb_s=
 class Efficiency(NamedTuple):
     """Shares of the peaks, fitted to the published runs by `benchmarks/planner.py`."""
 
-    matmul: float = 0.78
-    attention: float = 0.19
-    streaming: float = 0.55
-    amd_compute: float = 0.47
+    matmul: float = 0.72
+    attention: float = 0.18
+    streaming: float = 0.61
+    amd_compute: float = 0.48
     """Multiplies the first two on an AMD GPU."""
-    overlap: float = 0.43
+    overlap: float = 0.35
     """The share of overlapped communication that computation really hides."""
 
 

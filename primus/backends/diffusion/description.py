@@ -109,7 +109,7 @@ def tensors(config: RunConfig) -> Tensors:
     gradients += 0 if config.lora.rank else 4 * in_float32
     whole, rungs = _saved_by_block(config, size), layer_rungs(config)
     kept = {rung: _kept_by_block(config, size, rung) for rung in set(rungs)}
-    in_flight = size.tokens * (2 * size.item * model.ffn_dim + 4 * model.dim) + _saved_outside(config, size)
+    in_flight = size.tokens * (size.item * model.ffn_dim + 4 * model.dim) + _saved_outside(config, size)
     if costs.casts_eagerly(config):
         in_flight += size.tokens * model.ffn_dim * costs.EAGER_CAST_SCRATCH_BYTES
     recomputed = max(_recomputed_by_block(config, size, rung) for rung in kept)
@@ -144,9 +144,9 @@ def _saved_by_block(config: RunConfig, size: _Sizes) -> float:
     """For its backward pass, when it recomputes nothing."""
     model, item, trains_all = config.model, size.item, not config.lora.rank
     if config.train.compile:  # the norms, the modulation and the activation are recomputed from what is kept
-        per_token = item * (15 * model.dim + model.ffn_dim * (1 + trains_all))
+        per_token = item * (17 * model.dim + model.ffn_dim * (1 + trains_all))
     else:
-        in_float32 = 10 + (7 if _has_token_timesteps(config) else 0) - (0 if trains_all else 4)
+        in_float32 = 12.5 + (7 if _has_token_timesteps(config) else 0) - (0 if trains_all else 4)
         has_ffn_inputs = trains_all or config.lora.targets == "all"
         per_token = model.dim * (4 * in_float32 + item * 10) + item * model.ffn_dim * (1 + has_ffn_inputs)
     return size.tokens * per_token
@@ -162,9 +162,9 @@ def _kept_by_block(config: RunConfig, size: _Sizes, rung: str) -> float:
 
 
 def _recomputed_by_block(config: RunConfig, size: _Sizes, rung: str) -> float:
-    """Beyond what it kept, as its backward pass begins."""
-    reused = _kept_by_block(config, size, rung) if rung in ("none", "projections", "gemms") else 0
-    return max(0, _saved_by_block(config, size) - reused)
+    """Beyond what it kept. By then the output layer has freed two streams."""
+    freed = 2 * size.item * size.tokens * config.model.dim
+    return max(0, _saved_by_block(config, size) - _kept_by_block(config, size, rung) - freed)
 
 
 def _recomputed_share(config: RunConfig, rung: str) -> float:

@@ -29,6 +29,8 @@ def block_footprint(config: RunConfig, rung: str, *, moe: bool) -> Footprint:
     kept = whole = first + second
     if rung in ("full", "selective"):
         kept = residual + (_selected(config, moe) if rung == "selective" else 0)
+    elif rung == "none" and compiles_fp8(config) and not moe:  # the compiler repeats the casts
+        kept = sum(_kept_of_halves(config, "gemms", moe=False))
     elif rung != "none":  # the halves are recomputed one after the other
         of_first, of_second = _kept_of_halves(config, rung, moe=moe)
         if moe and rung == "gemms":
@@ -94,20 +96,20 @@ def _shared_width(config: RunConfig) -> float:
     return config.model.moe.n_shared * config.model.moe.ffn_dim / config.parallelism.tp
 
 
-def _compiles_fp8(config: RunConfig) -> bool:
+def compiles_fp8(config: RunConfig) -> bool:
     return bool(config.precision.scaling and config.train.compile)
 
 
 def _input(config: RunConfig, width: float, readers: int = 1) -> float:
     """What linear layers keep of their input. Autocast makes each its own copy, unless compiled."""
-    if _compiles_fp8(config):
+    if compiles_fp8(config):
         return width
     return width * item_bytes(config) * (readers if uses_autocast(config) and not config.train.compile else 1)
 
 
 def _gated(config: RunConfig, hidden: float, *, convertible: bool = True) -> float:
     """Both projections, their product and the SiLU. The compiler recomputes the last, and for FP8 the product."""
-    tensors = 2 if convertible and _compiles_fp8(config) else 3 if config.train.compile else 4
+    tensors = 2 if convertible and compiles_fp8(config) else 3 if config.train.compile else 4
     return tensors * hidden * item_bytes(config)
 
 

@@ -14,6 +14,8 @@ from primus.families.decoder import attention_weights, expert_parameters
 _DDP_BUCKET_ELEMENTS = 100 * 2**20 // 4
 _LOGIT_BYTES = {"plain": 40, "compiled": 10, "fused": 10}
 """Read and written for each logit. Uncompiled, the loss makes about ten passes in float32."""
+_FUSED_RECOMPUTATION = 0.6
+"""Of a pass's traffic, by `benchmarks/trace.py`: the compiler fuses the rest into the backward pass's kernels."""
 _UNFUSED_PASSES = 2
 """How much more traffic a block has when every operation is a kernel of its own."""
 
@@ -129,7 +131,8 @@ def _layer_work(config: RunConfig, layer: Layer, tokens: int) -> Work:
     attention = 2 * scores * sum(config.model.head_sizes) * (3.5 + (rung == "full"))
 
     # Each pass writes and reads what a block keeps; the casts of weights are in proportion to them.
-    streamed = 2 * (3 + (rung != "none")) * tokens * block_footprint(config, "none", moe=kind == "moe").whole
+    again = 0 if rung == "none" else _FUSED_RECOMPUTATION if train.compile else 1
+    streamed = 2 * (3 + again) * tokens * block_footprint(config, "none", moe=kind == "moe").whole
     streamed += sum(unit.elements for unit in placement.units(model, layout)[kind]) * 4 * item_bytes(config)
     streamed *= 1 if train.compile else _UNFUSED_PASSES
     experts = 2 * (3 if rung in ("none", "gemms") else 4) * tokens * routed

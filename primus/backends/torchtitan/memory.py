@@ -5,7 +5,14 @@ from typing import NamedTuple
 
 from primus.backends.costs import Tensors, item_bytes
 from primus.backends.torchtitan import placement
-from primus.backends.torchtitan.activations import Footprint, block_footprint, cast_scratch, norm_bytes, residual_bytes
+from primus.backends.torchtitan.activations import (
+    Footprint,
+    block_footprint,
+    cast_scratch,
+    compiles_fp8,
+    norm_bytes,
+    residual_bytes,
+)
 from primus.backends.torchtitan.placement import Layer, Schedule, Stage, Unit, uses_autocast, uses_fsdp
 from primus.config.schema import RunConfig
 from primus.kernels.catalog import chunk_rows
@@ -177,10 +184,16 @@ def _layer(config: RunConfig, layer: Layer, tokens: int) -> _Layer:
         reduced=4 * elements,
         reducing=max(map(_reducing, units), default=0),
         tied=elements * item if kind == "head" and config.model.tie_embeddings else 0,
-        kept=tokens * footprint.kept,
+        kept=tokens * footprint.kept + _transposed_weights(config, layer),
         recomputed=tokens * (footprint.whole - footprint.kept),
         scratch=tokens * footprint.scratch,
     )
+
+
+def _transposed_weights(config: RunConfig, layer: Layer) -> float:
+    """Left to itself, the compiler keeps the MLP's FP8 weights in the backward pass's layout."""
+    is_kept = layer == ("dense", "none") and compiles_fp8(config)
+    return 3 * config.model.dim * config.model.ffn_dim / config.parallelism.tp * is_kept
 
 
 def _reducing(unit: Unit) -> int:

@@ -97,6 +97,8 @@ def _keep_one_ranks_share(block: Any, config: RunConfig) -> None:
         setattr(module := block.get_submodule(owner), attribute, nn.Parameter(weight.new_empty(shape)))
         if isinstance(module, nn.Linear):
             module.out_features, module.in_features = shape
+    if config.model.has_latent_attention:  # it repeats the rotary key once for each head
+        block.attention.n_heads //= layout.tp
     if layout.ep > 1 and getattr(block, "moe_enabled", False):
         # The rank's experts stand in for the others' too, and so get as many tokens as the all-to-all would bring.
         block.moe.experts.register_forward_hook(_as_if_from_other_experts)
