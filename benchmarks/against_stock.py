@@ -68,9 +68,9 @@ def run_stock(settings: dict[str, Any], folder: Path) -> Measured:
     return Measured.of(started, results[0]["steps"], max(results, key=lambda each: each["peak_memory_gib"]))
 
 
-def compare(name: str, rounds: int, *, with_profile: bool) -> None:
+def compare(name: str, rounds: int, overrides: dict[str, str], *, with_profile: bool) -> None:
     shape = SHAPES[name]
-    shared = shape.settings | {"train.compile": "true"}
+    shared = shape.settings | {"train.compile": "true"} | overrides
     sides = {label: (run_stock, shared | own) for label, own in shape.stock.items()}
     sides["Primus"] = run_primus, shared | shape.primus
     runs: dict[str, list[Measured]] = {label: [] for label in sides}
@@ -129,10 +129,12 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5, help="runs of each side")
     parser.add_argument("--shapes", nargs="*", choices=SHAPES, help="only these, and not the commands' times")
     parser.add_argument("--profile", action="store_true", help="list where each side spends a step, as on any GPU")
+    parser.add_argument("overrides", nargs="*", help="for both sides, such as precision=bf16")
     flags = parser.parse_args()
+    overrides = dict(each.split("=", 1) for each in flags.overrides)
     print(f"Medians of {flags.rounds} rounds, with their range. A ratio is Primus's figure over stock's in a round.")
     for name in flags.shapes or (ON_A_GPU if local_gpus() else ON_A_CPU):
-        compare(name, flags.rounds, with_profile=flags.profile or name in ON_A_GPU)
+        compare(name, flags.rounds, overrides, with_profile=flags.profile or name in ON_A_GPU)
     if not flags.shapes:
         time_commands(flags.rounds)
 

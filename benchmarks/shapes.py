@@ -65,7 +65,7 @@ ON_A_CPU = {
     "deepseek-ep": Shape(
         _as_rank_0("deepseek_v3_16b", 4, 4)
         | {f"model.{key}": size for key, size in _MID_SIZED.items()}
-        | {"precision": "bf16", "train.seq_len": 512, "train.even_routing": "true"}
+        | {"train.seq_len": 512, "train.even_routing": "true"}
     ),
     "wan": Shape(_wan(384, 4, 17, 256, 256) | {"train.steps": 8}),
 }

@@ -1,6 +1,7 @@
 """The planner's tensors, held against PyTorch's own memory tracker on real steps."""
 
 import functools
+from collections import Counter
 
 import pytest
 
@@ -31,3 +32,11 @@ def tracked(ranks):
 def test_the_planned_tensors_are_within_five_percent_of_the_tracked_peak(line):
     config, measured = resolved(line), tracked(2 if line in ON_REAL_RANKS else 1)[line]["peak"]
     assert describe_backend(config).tensors(config).alive == pytest.approx(measured, rel=0.05), line
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("line", list(tracker.accumulations()), ids=range(6))
+def test_a_step_that_accumulates_sends_the_planned_collectives(line):
+    config, sent = resolved(line), Counter(op for op, _, elements in tracked(1)[line]["messages"] if elements > 1)
+    planned = Counter(each.op for each in describe_backend(config).collectives(config) for _ in range(each.calls))
+    assert sent == planned

@@ -102,8 +102,8 @@ def test_slurm_is_asked_for_one_gpu():
     assert "--exclusive" not in script
 
 
-def test_the_one_process_on_a_cpu_has_all_the_hosts_memory():
-    assert plan("gpus_per_node=4 task=measure").memory.capacity_gib == host_memory_gib()
+def test_on_a_cpu_it_is_planned_with_a_real_ranks_share_of_the_memory():
+    assert plan("gpus_per_node=4 task=measure").memory.capacity_gib == host_memory_gib() / 4
 
 
 def test_the_same_job_gets_the_measured_figures_until_the_file_is_removed():

@@ -38,6 +38,7 @@ FP8 = {"tensorwise": f"{SMALL} precision=fp8 parallelism.tp=2", "rowwise": f"{WA
 CASES = {
     **{f"{name}, miscompiled": (f"{line} {COMPILED}", "rank 1 miscompiles") for name, line in BLOCKS.items()},
     "few experts a rank": (f"{DEEPSEEK} parallelism.ep=2 {COMPILED} {REORDERING}", None),
+    "latent attention under tp": (f"{DEEPSEEK} parallelism.tp=2 {COMPILED} {REORDERING}", None),
     "cured": (f"{SMALL} model=qwen3_tiny parallelism.tp=2 {COMPILED}", "dropped casts miscompile"),
     **{name: (line, None) for name, line in FP8.items()},
     **{f"{name}, wrong": (line, "rank 1's product is off") for name, line in FP8.items()},

@@ -53,3 +53,14 @@ def test_in_bf16_it_keeps_no_float32_copy_of_the_routed_outputs(grouped):
 def test_counting_integers_on_the_cpu_agrees_with_bincount():
     chosen = torch.randint(7, (100,))
     assert torch.equal(torch.histc(chosen, bins=7, min=0, max=7), torch.bincount(chosen, minlength=7))
+
+
+@pytest.mark.parametrize("received", [0, 1])
+def test_a_rank_whose_experts_get_no_token_or_one_still_has_their_gradients(received):
+    experts, counts = both(torch.float32)[1].experts, torch.zeros(16, dtype=torch.int64)
+    rows, counts[11] = torch.randn(received, DIM, requires_grad=True), received
+    out = experts(rows, counts)
+    hidden = torch.nn.functional.silu(rows @ experts.w1[3].T) * (rows @ experts.w3[3].T)
+    torch.testing.assert_close(out, hidden @ experts.w2[3].T)
+    out.sum().backward()
+    assert experts.w2.grad.flatten(1).any(1).nonzero().flatten().tolist() == [3] * received

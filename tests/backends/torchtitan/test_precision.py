@@ -22,8 +22,10 @@ CASES = {
     "fp8 ddp": "precision=fp8 parallelism=ddp",
     "bf16 fsdp": "precision=bf16",
     "bf16 ddp": "precision=bf16 parallelism=ddp",
+    "bf16 ddp without autocast": "precision=bf16 parallelism=ddp precision.autocast=false",
     "bf16 tp": "precision=bf16 parallelism.tp=2",
     "bf16 pp": "precision=bf16 parallelism.pp=2",
+    "fused fp8": "precision=fp8 train.fuse_projections=true",
     "deepseek fp32": DEEPSEEK,
     "deepseek fp8": f"{DEEPSEEK} precision=fp8",
     "deepseek bf16": f"{DEEPSEEK} precision=bf16",
@@ -62,3 +64,14 @@ def test_a_run_says_that_its_experts_and_router_are_not_in_fp8():
 def test_bf16_is_on_under_every_layout(name):
     assert results()[name]["computed_in"] == ["torch.bfloat16"]
     assert_near_but_not_equal(name, "deepseek fp32" if "deepseek" in name else "fp32")
+
+
+def test_without_autocast_replicas_compute_what_a_sharded_run_does():
+    sharded = pytest.approx(results()["bf16 fsdp"]["loss"], rel=1e-6)
+    assert results()["bf16 ddp without autocast"]["loss"] == sharded
+    assert results()["bf16 ddp"]["loss"] != sharded
+
+
+def test_in_fp8_query_key_and_value_can_share_a_layer():
+    assert results()["fused fp8"]["facts"]["fp8_layers"] == 2 * 5
+    assert_near_but_not_equal("fused fp8", "fp32")
