@@ -53,6 +53,20 @@ def test_compiled_fp8_is_near_bf16(run, model):
     assert [trial["passed"] for kind in ("fp8", "compile") for trial in result(fp8)["trials"][kind]] == [True, True]
 
 
+@pytest.mark.parametrize("model", MODELS)
+def test_two_compiled_rungs_are_near_eager_blocks(run, model):
+    rungs = "train.compile=true train.activation_checkpoint=projections train.lighter_layers=1 precision.autocast=false"
+    assert losses(run(f"{MODELS[model]} {rungs}")) == pytest.approx(losses(run(MODELS[model])), rel=0.02)
+    assert result(run(f"{MODELS[model]} {rungs}"))["trials"]["compiled"]
+
+
+def test_a_second_save_through_the_same_pinned_memory_resumes_as_an_undisturbed_run(run, tmp_path):
+    line = f"{LLAMA} checkpoint.every=2 optimizer.warmup_steps=0 optimizer.min_lr_factor=1"
+    succeed(f"{line} train.steps=4 run.dir={tmp_path}")
+    succeed(f"resume {tmp_path} train.steps=8")
+    assert losses(tmp_path) == pytest.approx(losses(run(line)), rel=1e-3)
+
+
 @pytest.mark.parametrize("backend", ["torchtitan", "megatron"])
 def test_mxfp8_passes_its_trial_and_is_near_bf16(run, backend):
     if "mxfp8" not in precisions_of(local_gpus()[0]):

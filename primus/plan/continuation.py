@@ -109,7 +109,7 @@ def _as_it_began(earlier: Config, config: Config) -> list[str]:
 def require_same_as_finished(config: Config) -> None:
     """A finished run's figures must not be shown as those of a command that asks for something else."""
     folder = RunFolder(config.folder)
-    earlier = folder.read_config()
+    earlier = resolved(folder.read_config())
     deciding = [
         key for key in to_flat(config) | to_flat(earlier) if key.startswith(_DECIDE_FIGURES) and key not in _FREE
     ]

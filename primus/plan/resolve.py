@@ -22,7 +22,6 @@ from primus.plan.rehearsal import miniature
 from primus.plugins import family_of, launcher_of, objective_of, plugins_in_use, source_of, task_of
 
 _USUAL_STEP_TOKENS = 2**24
-"""Llama 3 405B's largest batch."""
 _LAST_RESORT = "Try parallelism=auto on more GPUs, shorter samples, or a smaller model."
 
 
@@ -72,6 +71,7 @@ def _estimate(request: Request) -> Plan:
     config = absolute_paths(request.config)
     if objective_of(config).needs_logits and "train.loss" not in request.given:
         config = updated(config, {"train.loss": "plain"})
+    typed_batch = request.given & {tune.BATCH, tune.ACCUMULATION}  # on a resume they give way, but not to tuning
     request, notes, earlier = continue_run(Request(config, request.given))
     request = tune.with_open_rung(request)
     layouts = auto.rank_layouts(request)
@@ -82,10 +82,11 @@ def _estimate(request: Request) -> Plan:
     _check_speed_settings(config)
     notes += describe_backend(config).check(config) + _precision_notes(config) + auto.unplanned_notes(config)
     objective_of(config).check(config)
-    config = tune.with_fused_projections(request, tune.settle(request, config, earlier))
+    tuning = Request(request.config, request.given | typed_batch)
+    config = tune.with_fused_projections(request, tune.settle(tuning, config, earlier))
     notes += _batch_notes(config) if request.config.train.global_batch_size is None else []
     fitting = [each for each in layouts if each.memory.within(1.0)][: 1 + auto.RUNNERS_UP]
-    return Plan(config, memory_of(config), tuple(notes), tuple(auto.remedies(request, config)), tuple(fitting), request)
+    return Plan(config, memory_of(config), tuple(notes), tuple(auto.remedies(request, config)), tuple(fitting), tuning)
 
 
 def _rehearsal(full: Plan, given: frozenset[str]) -> Plan:
@@ -135,7 +136,7 @@ def _batch_notes(config: RunConfig) -> list[str]:
         return []
     return [
         f"A step has {config.units_per_step / 1e6:,.0f}M tokens, since the global batch grows with the "
-        f"{config.parallelism.dp:,} data-parallel ranks. Few models learn well from more than 16M. "
+        f"{config.parallelism.dp:,} data-parallel ranks. Llama 3 405B trained on at most 16M. "
         "Set train.global_batch_size to choose it."
     ]
 

@@ -6,7 +6,7 @@ import time
 from typing import Any, cast
 
 from primus.backends import Engine, VideoEngine, load_backend
-from primus.config.convert import shareable
+from primus.config.convert import resolved, shareable
 from primus.config.schema import RunConfig
 from primus.data import Loader, open_loader
 from primus.data.loaders import Prefetcher
@@ -92,7 +92,7 @@ def start_engine(rank: Rank) -> tuple[Engine, TuningCache]:
 
 
 def _note_changes(config: RunConfig, folder: RunFolder, step: int) -> None:
-    before = checkpoint_config(folder, step) if step else config
+    before = resolved(checkpoint_config(folder, step)) if step else config
     for line in describe_changes(record_changes(folder, step, before, config)):
         announce(folder, f"Changed {line}.")
 

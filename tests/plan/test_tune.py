@@ -138,4 +138,5 @@ def test_a_resume_keeps_what_was_picked_while_it_fits_and_picks_again_when_it_do
     assert yaml.safe_load((tmp_path / "config.yaml").read_text())["train"]["lighter_layers"] == 2
     assert picks("") == picks("hw.memory_gib=20") == ("gemms", 2, 16)
     assert picks(f"hw.memory_gib={room * 0.85}")[0] != "gemms"
+    assert picks("tune=true train.local_batch_size=4")[2] == 4
     assert picks("train.activation_checkpoint=none") == ("none", 0, 16)

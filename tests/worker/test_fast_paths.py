@@ -156,3 +156,7 @@ def test_a_run_whose_inductor_miscompiles_swiglus_gradient_trains_as_an_eager_on
     assert "goes on with train.compile=false" in done.text
     succeed(f"hw=cpu {SMALL} run.dir={tmp_path}/eager")
     assert losses(tmp_path / "caught") == losses(tmp_path / "eager")
+
+
+def test_latent_attention_is_tried_with_a_tensor_parallel_ranks_heads():
+    assert results()["latent attention under tp"]["compile"][0]["passed"]

@@ -15,7 +15,7 @@ from primus.backends.torchtitan.activations import (
 )
 from primus.backends.torchtitan.placement import Layer, Schedule, Stage, Unit, uses_autocast, uses_fsdp
 from primus.config.schema import RunConfig
-from primus.kernels.catalog import chunk_rows
+from primus.kernels.catalog import chunk_rows, fp8_expert_kernels
 
 
 class _Layer(NamedTuple):
@@ -184,16 +184,22 @@ def _layer(config: RunConfig, layer: Layer, tokens: int) -> _Layer:
         reduced=4 * elements,
         reducing=max(map(_reducing, units), default=0),
         tied=elements * item if kind == "head" and config.model.tie_embeddings else 0,
-        kept=tokens * footprint.kept + _transposed_weights(config, layer),
+        kept=tokens * footprint.kept + _kept_fp8_weights(config, layer),
         recomputed=tokens * (footprint.whole - footprint.kept),
         scratch=tokens * footprint.scratch,
     )
 
 
-def _transposed_weights(config: RunConfig, layer: Layer) -> float:
-    """Left to itself, the compiler keeps the MLP's FP8 weights in the backward pass's layout."""
-    is_kept = layer == ("dense", "none") and compiles_fp8(config)
-    return 3 * config.model.dim * config.model.ffn_dim / config.parallelism.tp * is_kept
+def _kept_fp8_weights(config: RunConfig, layer: Layer) -> float:
+    """Where nothing is recomputed, some are kept in the backward pass's layout, at a byte each."""
+    precision, units = config.precision, placement.units(config.model, config.parallelism)[layer.kind]
+    if precision.scaling == "mx":  # by Primus-Turbo's layers
+        return sum(unit.linear_elements for unit in units) * (layer.rung == "none")
+    if layer == ("dense", "none") and compiles_fp8(config):  # the MLP's, by the compiler's choice
+        return sum(weight.size for weight in units[0].weights[-3:])
+    if layer.kind == "moe" and layer.rung in ("none", "gemms") and "turbo_fp8" in fp8_expert_kernels(config):
+        return sum(weight.size for weight in units[-1].weights[-3:])
+    return 0
 
 
 def _reducing(unit: Unit) -> int:

@@ -74,7 +74,7 @@ class Train:
     compile: StrictBool | None = None
     """Whether blocks go through `torch.compile`; by default on a GPU and not on a CPU."""
     loss: Literal["fused", "compiled", "plain"] = "fused"
-    """`fused` joins the output layer and the loss in chunks, so the full logits never exist."""
+    """`fused` joins the output layer and the loss in chunks, so a large batch's logits never exist at once."""
     fuse_projections: StrictBool | None = None
     """Whether TorchTitan's query, key and value share one GEMM, and gate and up another. By default in compiled runs
     without FP8, where they would share a scale too, which gives slightly other numbers."""
