@@ -1,6 +1,6 @@
 """Counts what a GPU would do in a training step, by running the step on a CPU without its arithmetic.
 
-Large tensors are allocated and never touched, so a real-size block takes no memory. Integers and small tensors are
+Large tensors are allocated and never touched, so a real-size block takes no memory. Indices and small tensors are
 computed, since routing needs them. Compiled regions go through Inductor as far as its fusion, by the rules for Triton.
 """
 
@@ -27,7 +27,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from primus.backends.patching import replace
 
-_COMPUTED_ELEMENTS = 2**14
+_COMPUTED_FLOATS, _COMPUTED_INTEGERS = 2**14, 2**24
 _GEMMS = {"mm": 0, "bmm": 0, "_scaled_mm": 0, "_grouped_mm": 0, "addmm": 1, "addmm_": 1}
 """With the place of the left operand."""
 _NO_KERNEL = ("empty", "new_empty", "_unsafe_view", "resize_", "set_", "_record_function", "_assert", "sym_")
@@ -86,7 +86,8 @@ class Counter(TorchDispatchMode):
 
         def enter(_: nn.Module, inputs: Sequence[Tensor]) -> None:
             self._part, self._allocated = part, {}
-            inputs[0].register_hook(lambda _: setattr(self, "_part", None if self._part == part else self._part))
+            stream = inputs[0].requires_grad_()  # as it does in any block but the first of a frozen model
+            stream.register_hook(lambda _: setattr(self, "_part", None if self._part == part else self._part))
 
         def leave(_: nn.Module, __: object, output: Tensor) -> None:
             self.counts[part].kept_bytes = sum(self._allocated.values())
@@ -238,7 +239,7 @@ def _without_arithmetic(func: Any, args: Any, kwargs: dict[str, Any], inputs: li
 
 
 def _is_large(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() and tensor.numel() > _COMPUTED_ELEMENTS
+    return tensor.numel() > (_COMPUTED_FLOATS if tensor.is_floating_point() else _COMPUTED_INTEGERS)
 
 
 def _collective(func: Any, args: Any) -> Any:

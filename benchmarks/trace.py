@@ -77,11 +77,11 @@ def _counter() -> Any:
     from primus.backends.torchtitan.patches import import_torchtitan
     from primus.worker.mirror import join_mirror
 
-    def on_a_gpu(q: Any, k: Any, v: Any, *, is_causal: bool = False, scale: Any = None, **more: Any) -> Any:
+    def on_a_gpu(*inputs: Any, is_causal: bool = False, scale: Any = None, **more: Any) -> Any:
         """The CPU's kernel is on no list of selective checkpointing, and cannot serve latent attention."""
         if not is_causal:
-            return sdpa(q, k, v, scale=scale, **more)
-        return torch.ops.aten._scaled_dot_product_cudnn_attention(q, k, v, None, True, is_causal=True, scale=scale)[0]
+            return sdpa(*inputs, scale=scale, **more)
+        return torch.ops.aten._scaled_dot_product_cudnn_attention(*inputs, None, True, is_causal=True, scale=scale)[0]
 
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")

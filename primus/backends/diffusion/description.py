@@ -144,7 +144,7 @@ def _saved_by_block(config: RunConfig, size: _Sizes) -> float:
     """For its backward pass, when it recomputes nothing."""
     model, item, trains_all = config.model, size.item, not config.lora.rank
     if config.train.compile:  # the norms, the modulation and the activation are recomputed from what is kept
-        per_token = item * (17 * model.dim + model.ffn_dim * (1 + trains_all))
+        per_token: float = item * (17 * model.dim + model.ffn_dim * (1 + trains_all))
     else:
         in_float32 = 12.5 + (7 if _has_token_timesteps(config) else 0) - (0 if trains_all else 7.5)
         has_ffn_inputs = trains_all or config.lora.targets == "all"
