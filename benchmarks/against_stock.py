@@ -40,7 +40,7 @@ class Measured:
 
 def launch(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
     overrides = [f"{key}={value}" for key, value in (settings | {"run.dir": folder, "format": "json"}).items()]
-    return json.loads(_finish(_start(["launch.py", *overrides])))
+    return json.loads(_finish(_start(["launch.py", *overrides], OMP_NUM_THREADS=_threads(settings))))
 
 
 def run_primus(settings: dict[str, Any], folder: Path) -> Measured:
@@ -55,15 +55,11 @@ def run_stock(settings: dict[str, Any], folder: Path) -> Measured:
     """It is told its sizes by the config that Primus composes, so that the two cannot differ."""
     config = launch(settings | {"dry_run": "true"}, folder)["config"]
     program = "stock_wan" if "video" in config["model"] else "stock"
-    ranks = 1 if config["task"] == "measure" else config["gpus_per_node"]
     with socket.create_server(("127.0.0.1", 0)) as probe:
         shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": probe.getsockname()[1], "GLOO_SOCKET_IFNAME": "lo"}
-    shared |= {
-        "WORLD_SIZE": config["gpus_per_node"],
-        "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", max(1, _cores() // ranks)),
-    }
+    shared |= {"WORLD_SIZE": config["gpus_per_node"], "OMP_NUM_THREADS": _threads(settings)}
     started, command = time.time(), ["-m", f"benchmarks.{program}", json.dumps(config)]
-    processes = [_start(command, **shared, RANK=rank, LOCAL_RANK=rank) for rank in range(ranks)]
+    processes = [_start(command, **shared, RANK=rank, LOCAL_RANK=rank) for rank in range(_processes(settings))]
     results = [json.loads(_finish(process).splitlines()[-1]) for process in processes]
     return Measured.of(started, results[0]["steps"], max(results, key=lambda each: each["peak_memory_gib"]))
 
@@ -105,8 +101,13 @@ def spread(values: Sequence[float]) -> str:
     return f"{statistics.median(values):.3f} ({min(values):.3f} to {max(values):.3f})"
 
 
-def _cores() -> int:
-    return len(os.sched_getaffinity(0))
+def _processes(settings: dict[str, Any]) -> int:
+    return 1 if settings.get("task") == "measure" else int(settings.get("gpus_per_node", 1))
+
+
+def _threads(settings: dict[str, Any]) -> object:
+    """Equal for both sides. By itself, a mirrored rank would take only a real rank's share of the cores."""
+    return os.environ.get("OMP_NUM_THREADS", max(1, len(os.sched_getaffinity(0)) // _processes(settings)))
 
 
 def _start(arguments: list[str], **variables: object) -> "subprocess.Popen[str]":
