@@ -52,3 +52,11 @@ def test_a_layer_of_experts_moves_fewer_bytes_than_stocks_and_waits_only_under_e
     ours, stock = (count("deepseek-16b", side=side)["block"] for side in ("Primus", "stock"))
     assert ours["other_bytes"] <= 0.6 * stock["other_bytes"]
     assert (ours["host_waits"], count("deepseek-16b-no-ep")["block"]["host_waits"]) == (1, 0)
+
+
+@pytest.mark.parametrize(
+    ("model", "line"), [("wan-1.3b", "lora.rank=16 parallelism.cp=2"), ("llama-8b", "precision=fp8")]
+)
+def test_a_lighter_layer_does_not_run_the_graph_that_was_compiled_for_the_layer_before(count, model, line):
+    mixed = f"{line} model.n_layers=2 train.activation_checkpoint=projections train.lighter_layers=1"
+    assert count(model, mixed)["block"]["gemm_flops"] == count(model, f"{line} {GEMMS}")["block"]["gemm_flops"]

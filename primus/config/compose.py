@@ -68,11 +68,15 @@ def recompose(saved: Config, arguments: Sequence[str]) -> Request:
         flat["train.keep_gathered"] = None
     if saved.train.defer_reduction == "all" and given - {"train.steps"}:
         flat["train.defer_reduction"] = None
+    if saved.train.fuse_projections and "precision.scaling" in given:  # in FP8 they would share a scale
+        flat["train.fuse_projections"] = None
     if given & _LAYOUT_SIZES and "parallelism.dp_shard" not in given:
         replicated = saved.parallelism.dp_shard == 1 < saved.parallelism.dp_replicate
         flat["parallelism.dp_replicate" if replicated else "parallelism.dp_shard"] = -1
         flat["parallelism.ep"] = -1 if saved.parallelism.ep > 1 else 1
     decided = {"optimizer.lr", family_of(saved).companion}
+    if saved.tune and not saved.plan.auto_checkpoint:
+        decided.add("train.activation_checkpoint")
     changes = [each for each in overrides if each.key not in _RESUME_MAY_CHOOSE]
     refuse_secrets(_apply({}, changes))
     config = from_flat(_apply(flat, changes))

@@ -21,8 +21,8 @@ _DECIDE_FIGURES = (
     *("data.", "train.", "optimizer.", "flow.", "lora.", "eval.", "kernels.", "objective", "plugins."),
 )
 _FREE = ("data.cache_dir", "train.timeout_seconds", "train.keep_gathered", "train.defer_reduction")
-_BEFORE_THE_KEY = {"train.fuse_projections": False, "train.defer_reduction": "none"}
-"""How a run computes that began when there was no such key."""
+_STAY_OFF = {"train.fuse_projections": False, "train.defer_reduction": "none"}
+"""They reorder sums, so a run does not take them up unasked. One that is older than the keys has them off."""
 _FIXED_ONCE_DERIVED = ("train.global_batch_size", "data.holdout")
 
 
@@ -47,15 +47,17 @@ def continue_run(request: Request) -> tuple[Request, list[str], RunConfig | None
     notes = []
     if stand_in := folder.config_stand_in():
         notes.append(f"{folder.config_file} is missing or damaged, so the settings are those of {stand_in}.")
-    if REBUILT in read_result(folder).notes:
+    if REBUILT in (result := read_result(folder)).notes:
         notes.append(f"{REBUILT}.")
     steps = folder.saved_steps()
     if steps:  # `config.yaml` may have been edited, or be that of a start that never took a step
         earlier = trained_config(folder)
     before = to_flat(earlier)
     config = updated(config, {key: before[key] for key in _as_it_began(earlier, config) if key not in request.given})
-    newer = {key: value for key, value in _BEFORE_THE_KEY.items() if before[key] is None and key not in request.given}
-    now = to_flat(config := updated(config, newer))
+    if steps or result.status == "completed":
+        off = {key: value for key, value in _STAY_OFF.items() if before[key] in (None, value)}
+        config = updated(config, {key: off[key] for key in off.keys() - request.given})
+    now = to_flat(config)
     _refuse_changes(folder, earlier, model_differences(earlier, config))
     if not steps:
         return Request(config, request.given), notes + _without_checkpoint(folder, config), resolved(earlier)

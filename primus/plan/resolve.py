@@ -74,6 +74,7 @@ def _estimate(request: Request) -> Plan:
     typed_batch = request.given & {tune.BATCH, tune.ACCUMULATION}  # on a resume they give way, but not to tuning
     request, notes, earlier = continue_run(Request(config, request.given))
     request = tune.with_open_rung(request)
+    tune.check_rungs(request.config)
     layouts = auto.rank_layouts(request)
     request = auto.resolve_batch_auto(request, layouts)
     picked = updated(request.config, auto.choices(request, layouts[0]) if layouts else {})
@@ -114,7 +115,6 @@ def _guard(plan: Plan) -> list[str]:
 
 
 def _check_speed_settings(config: RunConfig) -> None:
-    tune.check_rungs(config)
     if config.train.even_routing and not source_of(config).is_synthetic:
         raise Refusal(
             "train.even_routing=true ignores the router, so the model would learn nothing useful. "

@@ -57,14 +57,14 @@ def with_fused_projections(request: Request, config: RunConfig) -> RunConfig:
     return updated(config, {FUSED: wanted and not obstacle})
 
 
-def check_rungs(config: RunConfig) -> None:
+def check_rungs(config: Config) -> None:
     train, backend = config.train, f"backend={config.backend.name}"
     rung, layers = train.activation_checkpoint, config.model.n_layers
     if not shares_step(config):
         if rung not in _MODES:
             raise Refusal(f"{backend} has no {CHECKPOINT}={rung}. Use {one_of([*_MODES, 'auto'])}.")
-        for key, is_set in {LIGHTER: train.lighter_layers, DEFERRED: train.defer_reduction != "none"}.items():
-            if is_set:
+        for key, value in {LIGHTER: train.lighter_layers, DEFERRED: train.defer_reduction}.items():
+            if value not in (None, 0, "none"):
                 raise Refusal(f"{backend} has no {key}. Leave it out.")
     if train.lighter_layers and rung not in RUNGS[:-1]:
         raise Refusal(f"{LIGHTER} needs a rung to start from: {CHECKPOINT} must be {one_of(RUNGS[:-1])}, not {rung}.")

@@ -17,6 +17,10 @@ def speed(found):
     return speed_of(found.config).per_second_per_device
 
 
+def resumed(folder, line):
+    return succeed(f"resume {folder} train.steps=4 dry_run=true format=json {line}").json["config"]["train"]
+
+
 def test_lighter_layers_are_spread_over_the_model():
     config = plan("model.n_layers=6 train.activation_checkpoint=projections train.lighter_layers=2").config
     assert layer_rungs(config) == ("projections", "projections", "gemms") * 2
@@ -111,6 +115,7 @@ def test_projections_are_fused_unasked_only_where_no_scale_is_shared(line, fused
     [
         (f"{AUTO} train.lighter_layers=3", "picks train.lighter_layers too"),
         ("train.activation_checkpoint=selective train.lighter_layers=3", "needs a rung to start from"),
+        ("train.activation_checkpoint=none train.lighter_layers=3 parallelism=auto", "needs a rung to start from"),
         ("train.lighter_layers=81", "more than llama3_70b's 80 layers"),
         ("hw.memory_gib=null tune=true", "tune=true needs to know the memory"),
         ("tune=true +backend.overrides.training.enable_cpu_offload=true", "does not follow backend.overrides.training"),
@@ -128,7 +133,7 @@ def test_what_cannot_be_tuned_is_refused(line, message):
 @pytest.mark.thorough
 def test_a_resume_keeps_what_was_picked_while_it_fits_and_picks_again_when_it_does_not(tmp_path):
     def picks(line):
-        train = succeed(f"resume {tmp_path} train.steps=4 dry_run=true format=json {line}").json["config"]["train"]
+        train = resumed(tmp_path, line)
         return train["activation_checkpoint"], train["lighter_layers"], train["local_batch_size"]
 
     line = f"{SMALL} train.seq_len=1024 model.n_layers=4 train.local_batch_size=16 train.steps=2 checkpoint.every=2"
@@ -140,3 +145,21 @@ def test_a_resume_keeps_what_was_picked_while_it_fits_and_picks_again_when_it_do
     assert picks(f"hw.memory_gib={room * 0.85}")[0] != "gemms"
     assert picks("tune=true train.local_batch_size=4")[2] == 4
     assert picks("train.activation_checkpoint=none") == ("none", 0, 16)
+
+
+@pytest.mark.thorough
+def test_a_resume_keeps_a_given_rung_and_does_not_carry_fused_projections_into_fp8(tmp_path):
+    given = "tune=true train.activation_checkpoint=full train.fuse_projections=true"
+    succeed(f"{SMALL} {given} precision=bf16 train.steps=2 checkpoint.every=2 run.dir={tmp_path}")
+    wider = resumed(tmp_path, "gpus_per_node=2")
+    assert (wider["activation_checkpoint"], wider["fuse_projections"]) == ("full", True)
+    assert not resumed(tmp_path, "precision.scaling=tensorwise")["fuse_projections"]
+
+
+@pytest.mark.thorough
+def test_a_run_that_has_trained_without_fusing_or_deferring_goes_on_without(tmp_path):
+    succeed(f"{SMALL} train.steps=2 checkpoint.every=2 run.dir={tmp_path}")
+    line = f"{SMALL} train.compile=true gpus_per_node=2 train.local_batch_size=2 train.grad_accum=2 dry_run=true"
+    fresh, continued = (plan(each).config.train for each in (line, f"{line} run.dir={tmp_path}"))
+    assert (fresh.fuse_projections, fresh.defer_reduction) == (True, "all")
+    assert (continued.grad_accum, continued.fuse_projections, continued.defer_reduction) == (2, False, "none")

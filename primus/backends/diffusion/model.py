@@ -18,8 +18,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard
 from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
 
-from primus.backends.ladder import layer_rungs
+from primus.backends.ladder import RUNGS, layer_rungs
 from primus.backends.recompute import keeping
 from primus.backends.tensors import copy_slice, plain_name, seeded_for
 from primus.config.schema import RunConfig
@@ -102,16 +103,20 @@ def wrap_block(block: Any, config: RunConfig, rung: str) -> nn.Module:
         "projections": lambda weight: weight == (dim, dim),
         "gemms": lambda weight: min(weight) >= narrowest,  # an adapter's are cheap to repeat
     }
+    options = {name: keeping(wanted) for name, wanted in gemms.items()} | {"full": {"preserve_rng_state": False}}
+    forward = block.forward
+
+    def checkpointed(*inputs: Any) -> Tensor:
+        """Dynamo tells two rungs apart by their names. It would take their policies for one, and share a graph."""
+        return checkpoint(forward, *inputs, use_reentrant=False, **options[rung])
+
     # A policy sees GEMMs only within the compiled graph. But one that breaks within a checkpoint is not compiled.
-    is_compiled_whole = rung in ("attention", "projections", "gemms") and is_traceable(config.kernels.attention)
-    if config.train.compile and not is_compiled_whole:
-        block.forward = torch.compile(block.forward)
-    if rung == "none":
+    if config.train.compile and rung in RUNGS[1:-1] and is_traceable(config.kernels.attention):
+        block.forward = torch.compile(checkpointed)
         return block
-    block = checkpoint_wrapper(block, **(keeping(gemms[rung]) if rung in gemms else {"preserve_rng_state": False}))
-    if config.train.compile and is_compiled_whole:
-        block.forward = torch.compile(block.forward)
-    return block
+    if config.train.compile:
+        block.forward = torch.compile(forward)
+    return block if rung == "none" else checkpoint_wrapper(block, **options[rung])
 
 
 def _shard(transformer: Any, config: RunConfig, mesh: DeviceMesh) -> None:
