@@ -4,11 +4,12 @@ from dataclasses import dataclass
 from typing import Literal
 
 from primus.config.schema import RunConfig
+from primus.kernels.catalog import chunk_rows
 
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "uint8": 1}
-EAGER_CAST_BYTES = 52
+EAGER_CAST_BYTES = 55
 """Traffic for each element of a layer's input, output and weight when torchao casts to FP8 uncompiled. Its
-operators move 68 bytes, in simple kernels that are taken to reach 1.3 times the bandwidth of a block's."""
+operators move 68 bytes, in simple kernels that are taken to reach 75% of the peak bandwidth. A block's reach 61%."""
 EAGER_CAST_SCRATCH_BYTES = 10
 """The float32 copies that such a cast holds at once, for each element of its largest operand."""
 ADAM_BYTES = 40
@@ -22,6 +23,26 @@ def item_bytes(config: RunConfig) -> int:
 def casts_eagerly(config: RunConfig) -> bool:
     """Whether torchao casts to FP8 uncompiled, an operator at a time."""
     return bool(config.precision.scaling and not config.train.compile)
+
+
+def loss_peaks(config: RunConfig, tokens: int) -> list[tuple[float, float, bool]]:
+    """What the loss has allocated at its peaks, its slack, and whether that is in the backward pass."""
+    dim, item, vocab = config.model.dim, item_bytes(config), -(-config.model.vocab_size // config.parallelism.tp)
+    if config.train.loss == "plain":
+        # The log-softmax and two gradients in float32, and a fourth tensor under loss parallelism.
+        alive, logits = (4 if config.parallelism.tp > 1 else 3) * 4 * tokens * vocab, tokens * vocab * item
+        # A pipeline holds on to the logits. Otherwise they are freed, but in BF16 their block is too small to reuse.
+        return [(alive + logits, 0, True) if config.parallelism.pp > 1 else (alive, logits * (item < 4), True)]
+    if config.train.loss == "compiled":  # the logits and their gradient
+        return [(2 * item * tokens * vocab, 0, True)]
+    rows, weight = chunk_rows(vocab, dim * (4 // item if config.train.compile else 1)), vocab * dim
+    chunk = min(tokens, rows) * vocab
+    upcast = 0 if config.train.compile else 4 * chunk  # `logsumexp` takes as much again for itself
+    if tokens <= rows:  # the backward pass makes the gradients, from the logits' own
+        backward = (chunk + weight + 2 * tokens * dim) * item
+        return [(chunk * item + upcast * (item < 4), upcast, False), (backward, 0, True)]
+    passing = max(upcast, weight * item * config.on_cpu) if item < 4 else 0  # a GPU's GEMM adds in place
+    return [((chunk + tokens * dim) * item + 4 * weight + passing, upcast, False)]
 
 
 @dataclass(frozen=True)

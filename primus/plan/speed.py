@@ -27,7 +27,7 @@ class Efficiency(NamedTuple):
     streaming: float = 0.61
     amd_compute: float = 0.48
     """Multiplies the first two on an AMD GPU."""
-    overlap: float = 0.35
+    overlap: float = 0.34
     """The share of overlapped communication that computation really hides."""
 
 

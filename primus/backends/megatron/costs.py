@@ -4,13 +4,12 @@ import dataclasses
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from primus.backends.costs import ADAM_BYTES, Collective, Tensors, Work, fsdp_traffic, item_bytes
+from primus.backends.costs import ADAM_BYTES, Collective, Tensors, Work, fsdp_traffic, item_bytes, loss_peaks
 from primus.backends.megatron import transformer_engine
 from primus.config.schema import Config, RunConfig
 from primus.config.schema.machine import Parallelism
 from primus.config.schema.model import Model
 from primus.families.decoder import attention_weights, block_weights, expert_parameters
-from primus.kernels.catalog import chunk_rows
 
 _BUCKET_ELEMENTS, _BUCKET_ELEMENTS_PER_RANK = 40_000_000, 1_000_000
 _LOGIT_BYTES = {"plain": 40, "compiled": 16, "fused": 10}
@@ -163,7 +162,7 @@ def _moments(config: RunConfig, stage: Stage) -> list[Tensors]:
         moments.append(Tensors(*state, at_embedding, kept * (1 - 1 / stage.in_flight), 0, slack))
     if stage.is_last:
         head = tokens * item * _norm_elements(config, config.model.dim) / config.parallelism.tp
-        moments.append(Tensors(*early, at_loss, kept + head, _logits(config), slack))
+        moments += [Tensors(*early, at_loss, kept + head, alive, slack + more) for alive, more in _logits(config)]
     return moments
 
 
@@ -200,15 +199,14 @@ def _in_first_block(config: RunConfig, stage: Stage, gathered: float) -> Tensors
     return Tensors(weights, gradients, optimizer, gathered, microbatch_tokens(config) * (first.whole + first.scratch))
 
 
-def _logits(config: RunConfig) -> float:
+def _logits(config: RunConfig) -> list[tuple[float, float]]:
+    """What the loss has allocated at its peaks, and its slack."""
     dim, item, tokens = config.model.dim, item_bytes(config), microbatch_tokens(config)
+    if config.train.loss == "fused":
+        return [(alive, slack) for alive, slack, _ in loss_peaks(config, tokens)]
+    # Megatron turns one float32 copy into the softmax and then into the gradient, in place.
     vocab = config.model.vocab_size // config.parallelism.tp
-    if config.train.loss != "fused":
-        # Megatron turns one float32 copy into the softmax and then into the gradient, in place.
-        return tokens * vocab * (4 + item * (item < 4)) + vocab * dim * item
-    chunk, weight = min(tokens, chunk_rows(vocab, dim)) * vocab, vocab * dim
-    upcast = 0 if config.train.compile else 4 * chunk * (1 + (item < 4))
-    return (chunk + tokens * dim) * item + 4 * weight + max(upcast, weight * item)
+    return [(tokens * vocab * (4 + item * (item < 4)) + vocab * dim * item, 0)]
 
 
 class _Footprint(NamedTuple):

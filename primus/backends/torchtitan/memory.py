@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from primus.backends.costs import Tensors, item_bytes
+from primus.backends.costs import Tensors, item_bytes, loss_peaks
 from primus.backends.torchtitan import placement
 from primus.backends.torchtitan.activations import (
     Footprint,
@@ -15,7 +15,7 @@ from primus.backends.torchtitan.activations import (
 )
 from primus.backends.torchtitan.placement import Layer, Schedule, Stage, Unit, uses_autocast, uses_fsdp
 from primus.config.schema import RunConfig
-from primus.kernels.catalog import chunk_rows, fp8_expert_kernels
+from primus.kernels.catalog import fp8_expert_kernels
 
 
 class _Layer(NamedTuple):
@@ -112,7 +112,7 @@ def _moments(
     sending = 0.0
 
     if stage.layers[-1].kind == "head":
-        for logits, slack, in_backward in _logits(config, schedule.tokens):
+        for logits, slack, in_backward in loss_peaks(config, schedule.tokens):
             more = 0 if pipelined or is_gathered else _gathered_at_loss(config, layers, in_backward=in_backward)
             yield _Moment(gradients, copies + more, activations, logits, slack)
 
@@ -216,26 +216,6 @@ def _footprint(config: RunConfig, layer: Layer) -> Footprint:
         logits = config.model.vocab_size / config.parallelism.tp * item_bytes(config)  # their gradient
         return Footprint(kept, kept, hidden + logits * (config.train.loss != "fused"))
     return block_footprint(config, layer.rung, moe=kind == "moe")
-
-
-def _logits(config: RunConfig, tokens: int) -> list[tuple[float, float, bool]]:
-    """What the loss has allocated at its peaks, its slack, and whether that is in the backward pass."""
-    dim, item, vocab = config.model.dim, item_bytes(config), -(-config.model.vocab_size // config.parallelism.tp)
-    if config.train.loss == "plain":
-        # The log-softmax and two gradients in float32, and a fourth tensor under loss parallelism.
-        alive, logits = (4 if config.parallelism.tp > 1 else 3) * 4 * tokens * vocab, tokens * vocab * item
-        # A pipeline holds on to the logits. Otherwise they are freed, but in BF16 their block is too small to reuse.
-        return [(alive + logits, 0, True) if config.parallelism.pp > 1 else (alive, logits * (item < 4), True)]
-    if config.train.loss == "compiled":  # the logits and their gradient
-        return [(2 * item * tokens * vocab, 0, True)]
-    rows, weight = chunk_rows(vocab, dim * (4 // item if config.train.compile else 1)), vocab * dim
-    chunk = min(tokens, rows) * vocab
-    upcast = 0 if config.train.compile else 4 * chunk  # `logsumexp` takes as much again for itself
-    if tokens <= rows:  # the backward pass makes the gradients, from the logits' own
-        backward = (chunk + weight + 2 * tokens * dim) * item
-        return [(chunk * item + upcast * (item < 4), upcast, False), (backward, 0, True)]
-    passing = max(upcast, weight * item * config.on_cpu) if item < 4 else 0  # a GPU's GEMM adds in place
-    return [((chunk + tokens * dim) * item + 4 * weight + passing, upcast, False)]
 
 
 def _pipeline_buffers(config: RunConfig, schedule: Schedule, stage: Stage) -> float:
