@@ -22,6 +22,7 @@ from primus.runs.files import records
 
 ROOT = Path(__file__).resolve().parent.parent
 WARMUP_STEPS = 2
+_PROGRAMS = {"torchtitan": "stock", "diffusion": "stock_wan", "transformers": "stock_trainer"}
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ def run_primus(settings: dict[str, Any], folder: Path) -> Measured:
 def run_stock(settings: dict[str, Any], folder: Path) -> Measured:
     """It is told its sizes by the config that Primus composes, so that the two cannot differ."""
     config = launch(settings | {"dry_run": "true"}, folder)["config"]
-    program = "stock_wan" if "video" in config["model"] else "stock"
+    program = _PROGRAMS[config["backend"]["name"]]
     with socket.create_server(("127.0.0.1", 0)) as probe:
         shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": probe.getsockname()[1], "GLOO_SOCKET_IFNAME": "lo"}
     shared |= {"WORLD_SIZE": config["gpus_per_node"], "OMP_NUM_THREADS": _threads(settings)}
@@ -68,6 +69,7 @@ def compare(name: str, rounds: int, overrides: dict[str, str], *, with_profile: 
     shape = SHAPES[name]
     shared = shape.settings | {"train.compile": "true"} | overrides
     sides = {label: (run_stock, shared | own) for label, own in shape.stock.items()}
+    sides |= {label: (run_primus, shared | own) for label, own in shape.siblings.items()}
     sides["Primus"] = run_primus, shared | shape.primus
     runs: dict[str, list[Measured]] = {label: [] for label in sides}
     for number in range(rounds):
@@ -78,12 +80,13 @@ def compare(name: str, rounds: int, overrides: dict[str, str], *, with_profile: 
                 print(f"{name}: Primus may take {settings['hw.memory_gib']:.3f} GiB")
             with tempfile.TemporaryDirectory() as scratch:
                 runs[label].append(run(settings, Path(scratch) / "run"))
-    for label in shape.stock:
+    for label in (*shape.stock, *shape.siblings):
         _show(name, label, runs["Primus"], runs[label])
     for label, (run, settings) in sides.items() if with_profile else ():
         with tempfile.TemporaryDirectory() as scratch:
             run(settings | {"profile.steps": settings["train.steps"]}, folder := Path(scratch) / "run")
-            show_profile(f"{name}, {label}", next(folder.glob("profile/*-rank0.trace.json.gz")))
+            for trace in folder.glob("profile/*-rank0.trace.json.gz"):  # the Trainer writes none
+                show_profile(f"{name}, {label}", trace)
 
 
 def _show(name: str, label: str, ours: list[Measured], theirs: list[Measured]) -> None:

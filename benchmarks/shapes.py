@@ -13,6 +13,8 @@ class Shape:
     """Beside the settings that both sides have."""
     stock: dict[str, dict[str, Any]] = field(default_factory=lambda: {"stock": {}})
     """Likewise, for each way in which the stock program is run."""
+    siblings: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """And for each other way in which Primus is."""
     is_capped: bool = False
     """Whether Primus gets the memory halfway between what the first two of those take."""
 
@@ -43,12 +45,18 @@ def _as_rank_0(model: str, ranks: int, batch: int) -> dict[str, Any]:
     return job | {"task": "measure", _CHECKPOINT: "none", "train.steps": 6}
 
 
+def _on_transformers(settings: dict[str, Any]) -> Shape:
+    siblings = {"TorchTitan backend": {"backend": "torchtitan"}}
+    return Shape(settings | {"backend": "transformers"}, stock={"Trainer": {}}, siblings=siblings)
+
+
+_WIDE_VOCAB = _llama(256, 4, 8, 2, 896, 128256) | {"train.steps": 6}
 _DEEP = _llama(512, 8, 8, 2, 1792, 4096) | {"train.steps": 7}
 _MID_SIZED = {"dim": 1024, "n_heads": 4, "n_layers": 4, "ffn_dim": 1024, "vocab_size": 2048}
 _MID_SIZED |= {"moe.n_experts": 16, "moe.ffn_dim": 704}
 _BUDGET = {"+backend.overrides.activation_checkpoint.mode": "memory_budget", _CHECKPOINT: "selective"}
 ON_A_CPU = {
-    "wide-vocab": Shape(_llama(256, 4, 8, 2, 896, 128256) | {"train.steps": 6}),
+    "wide-vocab": Shape(_WIDE_VOCAB),
     "deep": Shape(_DEEP),
     "deep-capped": Shape(
         _DEEP,
@@ -67,6 +75,8 @@ ON_A_CPU = {
         | {f"model.{key}": size for key, size in _MID_SIZED.items()}
         | {"train.seq_len": 512, "train.even_routing": "true"}
     ),
+    "wide-vocab-transformers": _on_transformers(_WIDE_VOCAB),
+    "deep-transformers": _on_transformers(_DEEP),
     "wan": Shape(_wan(384, 4, 17, 256, 256) | {"train.steps": 8}),
 }
 ON_A_GPU = {

@@ -34,7 +34,11 @@ def time_steps(build: Callable[[RunConfig], Program]) -> None:
             take_step(step)
             torch.get_device_module(device).synchronize()
             timed.append({"step_seconds": time.perf_counter() - started, "time": time.time()})
-    on_gpu = device.type == "cuda"
+    print_timings(timed, model)
+
+
+def print_timings(timed: list[dict[str, float]], model: Any) -> None:
+    on_gpu = next(model.parameters()).device.type == "cuda"
     peak = torch.cuda.max_memory_reserved() if on_gpu else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     parameters = sum(weight.numel() for weight in model.parameters())
     print(json.dumps({"steps": timed, "peak_memory_gib": peak / 2**30, "parameters": parameters}))

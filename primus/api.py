@@ -35,6 +35,7 @@ from primus.launchers import JobState, Launcher, Ticket
 from primus.launchers.ranks import run_rank
 from primus.objectives import LanguageModel, Objective
 from primus.plan.estimate import Plan
+from primus.plan.named_model import named_model
 from primus.plan.resolve import resolve
 from primus.plugins import exists, find, task_of
 from primus.runs.folder import RunFolder
@@ -194,7 +195,8 @@ def _requests(points: Sequence[Sequence[Override]], catalog: Catalog) -> list[Re
         task = typed.get("task", "train")
         implied = find("tasks", task).implied(typed, catalog) if exists("tasks", task) else {}
         overrides = [*(Override(key, value) for key, value in implied.items()), *point]
-        request = compose_over_site(site, overrides, catalog, lambda: detect_option(catalog))
+        choices, named = named_model(site, overrides, catalog)
+        request = compose_over_site(site, [*overrides, *choices], catalog, lambda: detect_option(catalog), named)
         requests.append(replace(request, overrides=tuple(map(str, point))))
     return requests
 

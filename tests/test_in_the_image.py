@@ -15,6 +15,7 @@ from pathlib import Path
 
 import pytest
 
+from primus.weights.shards import tensor_files
 from tests.support.command import ROOT, losses, metrics, processes_of, result, wait_until, words, write_prose
 from tests.support.configs import SMALL
 from tests.support.containers import require
@@ -80,6 +81,18 @@ def test_the_imitation_has_what_breaks_runs_in_the_real_one(container):
 def test_megatron_completes_a_run(container):
     container.primus(f"hw=cpu backend=megatron {SMALL} precision=bf16 gpus_per_node=2 run.dir=megatron")
     assert (result(container.home / "megatron")["status"], len(losses(container.home / "megatron"))) == ("completed", 5)
+
+
+def test_a_named_mixtral_trains_and_is_exported_with_the_images_transformers(container):
+    container.python(
+        "-c", "import pathlib, tests.support.tiny_models as t; t.write_model(pathlib.Path('moe'), 'mixtral')"
+    )
+    short = "train.seq_len=32 train.steps=2 checkpoint.every=2"
+    container.primus(f"hw=cpu model=./moe {short} precision=fp8 gpus_per_node=2 run.dir=mixtral")
+    assert result(container.home / "mixtral")["engine"]["self_check"]["passed"]
+    container.primus("export mixtral --to tuned-moe")
+    names = [set(tensor_files(container.home / each, "model")) for each in ("moe", "tuned-moe")]
+    assert names[0] == names[1]
 
 
 def test_wan_trains_on_real_clips_and_is_exported(container):

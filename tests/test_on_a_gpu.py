@@ -18,6 +18,7 @@ LLAMA = f"{SHORT} model.dim=512 model.n_layers=2 model.ffn_dim=1024 train.seq_le
 MODELS = {
     "llama": LLAMA,
     "deepseek": f"{SHORT} model=deepseek_v3_tiny model.n_layers=2",
+    "transformers": f"{LLAMA} backend=transformers",
     "wan": f"{SHORT} model=wan2.2_tiny",
 }
 
@@ -58,6 +59,17 @@ def test_two_compiled_rungs_are_near_eager_blocks(run, model):
     rungs = "train.compile=true train.activation_checkpoint=projections train.lighter_layers=1 precision.autocast=false"
     assert losses(run(f"{MODELS[model]} {rungs}")) == pytest.approx(losses(run(MODELS[model])), rel=0.02)
     assert result(run(f"{MODELS[model]} {rungs}"))["trials"]["compiled"]
+
+
+@pytest.mark.parametrize("kind", ["mixtral", "gemma2", "gpt_oss"])
+@pytest.mark.parametrize("attention", ["auto", "flex"])
+def test_experts_windows_caps_and_sinks_pass_the_self_check_and_are_near_float32(run, tmp_path, kind, attention):
+    from tests.support.tiny_models import write_model
+
+    line = f"{SHORT} model={write_model(tmp_path, kind, hidden_size=256, head_dim=64)} train.seq_len=256"
+    fast = run(f"{line} train.compile=true kernels.attention={attention}")
+    assert result(fast)["engine"]["self_check"]["passed"]
+    assert losses(fast) == pytest.approx(losses(run(f"{line} precision=fp32")), rel=0.02)
 
 
 def test_a_second_save_through_the_same_pinned_memory_resumes_as_an_undisturbed_run(run, tmp_path):

@@ -126,6 +126,12 @@ class TorchEngine(ABC):
         """Of one scalar for each of this rank's batches, over all ranks, counting each batch once."""
 
 
+def fused_adamw(config: RunConfig, *groups: Sequence[Tensor]) -> torch.optim.AdamW:
+    """One kernel takes the weights of a group, so they must be all sharded or all whole."""
+    own, listed = config.optimizer, [{"params": group} for group in groups if group]
+    return torch.optim.AdamW(listed, own.lr, (own.beta1, own.beta2), own.eps, own.weight_decay, fused=True)
+
+
 def learning_rate(config: RunConfig, steps_done: int) -> float:
     """The next step's, by the same warmup-stable-decay schedule as TorchTitan's."""
     optimizer, steps = config.optimizer, config.train.steps

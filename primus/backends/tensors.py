@@ -18,6 +18,7 @@ from primus.weights.shards import tensor_files
 
 _WRAPPERS = ("._orig_mod", "._checkpoint_wrapped_module")
 FILE_BYTES = 4 * 2**30
+_ACCURATE_ELEMENTS = 2**20
 
 
 def plain_name(name: str) -> str:
@@ -52,7 +53,18 @@ def gathered(tensor: Tensor) -> Tensor:
 
 def total_norm(gradients: list[Tensor]) -> Tensor:
     """The L2 norm over all shards. DTensors must share one mesh."""
-    return gathered(torch.nn.utils.get_total_norm(gradients, foreach=True))
+    return gathered(torch.nn.utils.get_total_norm(list(map(_condensed, gradients)), foreach=True))
+
+
+def _condensed(gradient: Tensor) -> Tensor:
+    """One with the same norm. A CPU adds squares up in order, and so loses up to 0.1% of an embedding's."""
+    if gradient.device.type != "cpu" or gradient.numel() <= _ACCURATE_ELEMENTS:
+        return gradient
+    local = gradient.to_local() if isinstance(gradient, DTensor) else gradient
+    norm = local.norm(dim=-1).double().norm().to(local.dtype).view([1] * local.ndim)
+    return (
+        DTensor.from_local(norm, gradient.device_mesh, gradient.placements) if isinstance(gradient, DTensor) else norm
+    )
 
 
 @torch.no_grad()

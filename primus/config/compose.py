@@ -1,7 +1,8 @@
 """Layers the sources of a config: groups, the recipe, the site's file, the command line."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from primus.config import keys
 from primus.config.convert import from_flat, to_flat
@@ -19,8 +20,13 @@ _RESUME_MAY_CHOOSE = {"launcher", "container"}
 _LAYOUT_SIZES = {"nodes", "gpus_per_node", "parallelism.tp", "parallelism.pp", "parallelism.cp"}
 
 
-def compose(overrides: Sequence[Override], catalog: Catalog, detect_hw: Callable[[], str]) -> Request:
-    """`overrides` go from weakest to strongest. `detect_hw` is asked only if none of them chooses `hw`."""
+def compose(
+    overrides: Sequence[Override], catalog: Catalog, detect_hw: Callable[[], str], named: Mapping[str, Any] = {}
+) -> Request:
+    """`overrides` go from weakest to strongest. `detect_hw` is asked only if none of them chooses `hw`.
+
+    `named` has the keys of a model that was named, which count as those of a model's file do.
+    """
     choices = {each.key: each.value for each in overrides if each.key in CHOICES}
     if "hw" not in choices:
         if (launcher := choices.get("launcher", "local")) != "local" and catalog.has("launcher", launcher):
@@ -29,7 +35,7 @@ def compose(overrides: Sequence[Override], catalog: Catalog, detect_hw: Callable
                 f"Give one of {', '.join(catalog.options('hw'))}, or put `hw: NAME` in conf/site.yaml."
             )
         choices["hw"] = detect_hw()
-    composed = catalog.compose(choices)
+    composed = catalog.compose(choices) | dict(named)
     usual = {key: value for key, value in composed.items() if not key.startswith(_BENCHMARK)}
     benchmark = {key.removeprefix(_BENCHMARK): composed[key] for key in composed.keys() - usual.keys()}
 
@@ -45,13 +51,17 @@ def compose(overrides: Sequence[Override], catalog: Catalog, detect_hw: Callable
 
 
 def compose_over_site(
-    site: Sequence[Override], typed: Sequence[Override], catalog: Catalog, detect_hw: Callable[[], str]
+    site: Sequence[Override],
+    typed: Sequence[Override],
+    catalog: Catalog,
+    detect_hw: Callable[[], str],
+    named: Mapping[str, Any] = {},
 ) -> Request:
     """Of the site's keys, those for another kind of model or another task are passed over."""
-    request = compose([*site, *typed], catalog, detect_hw)
+    request = compose([*site, *typed], catalog, detect_hw, named)
     check_typed_keys_have_effect(request.config, [each.key for each in typed])
     relevant = [each for each in site if not why_unused(request.config, each.key)]
-    return request if len(relevant) == len(site) else compose([*relevant, *typed], catalog, detect_hw)
+    return request if len(relevant) == len(site) else compose([*relevant, *typed], catalog, detect_hw, named)
 
 
 def recompose(saved: Config, arguments: Sequence[str]) -> Request:

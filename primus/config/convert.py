@@ -113,14 +113,16 @@ def differences(before: Config, now: Config, names: Iterable[str]) -> list[str]:
 
 def model_differences(before: Config, now: Config) -> list[str]:
     """Of shape. A model's name is only a label, and how fast its bias moves is a training setting."""
-    free = ["model.name", "model.video.encoders"]
+    free = ["model.name", "model.video.encoders", "model.trust_remote_code"]
+    free += [key for key in keys.key_types() if key.startswith("model.hf.")]
     if before.uses_yarn == now.uses_yarn:
         free.append("model.mla.yarn")
     if before.model.moe.bias_rate and now.model.moe.bias_rate:
         free.append("model.moe.bias_rate")
     if family_of(before).modality != family_of(now).modality:
         return differences(before, now, ["model.family"])
-    return differences(before, now, [key for key in keys.key_types() if key.startswith("model.") and key not in free])
+    shape = differences(before, now, [key for key in keys.key_types() if key.startswith("model.") and key not in free])
+    return shape or family_of(now).other_differences(before.model, now.model)
 
 
 def spell(value: Any) -> str:

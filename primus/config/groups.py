@@ -28,6 +28,8 @@ from primus.errors import Refusal, did_you_mean
 from primus.plugins import installed, package_path
 
 GROUPS = ("model", "hw", "precision", "parallelism", "backend", "data", "launcher", "container", "task", "objective")
+NAMED_MODEL = "hugging_face/default"
+"""The option of `model` that a name or folder starts from."""
 MAX_VALUES = 2000
 """In one file of a group."""
 
@@ -73,10 +75,11 @@ class Catalog:
         """The flat values of the chosen options, the other groups' defaults, and the recipe."""
         for group, option in choices.items():
             known = ["none"] if group == "recipe" else list(self.options(group))
-            if option not in known:
+            if option not in known and (group, option) != ("model", NAMED_MODEL):
+                others = " A Hugging Face model is given as ORG/NAME, or by its folder." if group == "model" else ""
                 raise Refusal(
                     f"{group}={option} is not an option.{did_you_mean(option, known)} "
-                    f"The options are {', '.join(known)}."
+                    f"The options are {', '.join(known)}.{others}"
                 )
         return dict(_compose(self, tuple(sorted(choices.items()))))
 

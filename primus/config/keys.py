@@ -13,7 +13,11 @@ from primus.plugins import family_of, plugins_in_use, task_of
 
 Tree = dict[str, Any]
 _TASKS_WITH_A_SECTION = ("collectives", "preflight")
-_SHOWN_IF_SET = (("objective", None),)
+_SHOWN_IF_SET = (
+    *((key, None) for key in ("objective", "checkpoint.revision")),
+    *((f"model.hf.{name}", None) for name in ("source", "config", "parameters")),
+    ("model.trust_remote_code", False),
+)
 
 
 def _leaves(cls: type, prefix: str) -> Iterator[tuple[str, Any]]:

@@ -1,6 +1,6 @@
 """Asks the Hugging Face Hub for something once, and explains a refusal. `key` is the setting that names it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -35,6 +35,8 @@ def explaining_the_hub(key: str, name: str, page: str) -> Iterator[None]:
             token = "HF_TOKEN is not set: export it in the shell, from an account that has access"
         if isinstance(error, errors.GatedRepoError):
             message = f"{key}={name} is gated. Accept its terms at {constants.ENDPOINT}/{page}. {token}."
+        elif isinstance(error, errors.RevisionNotFoundError):
+            message = f"{key}={name} has no such branch, tag or commit. Check checkpoint.revision."
         elif status in (401, 403, 404):
             message = (
                 f"{key}={name} is not a folder, and the Hugging Face Hub has no such name or keeps it "
@@ -57,26 +59,43 @@ def http_status(error: BaseException | None) -> int | None:
     return getattr(getattr(error, "response", None), "status_code", None) or http_status(error.__cause__)
 
 
-def local_copy(key: str, source: str, patterns: list[str]) -> Path:
+def local_copy(key: str, source: str, patterns: list[str], revision: str | None = None) -> Path:
     if Path(source).is_absolute():
         return Path(source)
     from huggingface_hub import snapshot_download
 
     with explaining_the_hub(key, source, source):
-        return Path(snapshot_download(source, allow_patterns=patterns))
+        return Path(snapshot_download(source, allow_patterns=patterns, revision=revision))
 
 
-def hub_file(key: str, source: str, name: str, offline: bool) -> Path | None:
+def hub_file(key: str, source: str, name: str, offline: bool, revision: str | None = None) -> Path | None:
     """None if only the network could give it, and `offline` forbids that."""
     if Path(source).is_absolute():
         return Path(source, name)
     from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
 
     with explaining_the_hub(key, source, source):
-        if isinstance(cached := try_to_load_from_cache(source, name), str):
+        if isinstance(cached := try_to_load_from_cache(source, name, revision=revision), str):
             return Path(cached)
         if offline:
             return None
         # A download retries for half a minute where there is no network; this asks once.
-        get_hf_file_metadata(hf_hub_url(source, name), timeout=TIMEOUT_SECONDS)
-        return Path(hf_hub_download(source, name))
+        get_hf_file_metadata(hf_hub_url(source, name, revision=revision), timeout=TIMEOUT_SECONDS)
+        return Path(hf_hub_download(source, name, revision=revision))
+
+
+def hub_has(key: str, source: str, names: Sequence[str], revision: str | None) -> bool:
+    """Whether it has any of those files, here or there. None is downloaded."""
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
+
+    with explaining_the_hub(key, source, source):
+        if any(isinstance(try_to_load_from_cache(source, name, revision=revision), str) for name in names):
+            return True
+        for name in names:
+            try:
+                get_hf_file_metadata(hf_hub_url(source, name, revision=revision), timeout=TIMEOUT_SECONDS)
+                return True
+            except Exception as error:
+                if http_status(error) != 404:
+                    raise
+    return False

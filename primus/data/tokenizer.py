@@ -1,6 +1,7 @@
 """Finds, loads and saves tokenizers, the built-in one for bytes and Hugging Face's, and encodes documents with them."""
 
 import hashlib
+import itertools
 import json
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -43,6 +44,8 @@ class Tokenizer:
     """Whether it puts `bos_id` before a text by itself. In some, that token opens a turn of a chat instead."""
     eos_text: str | None = None
     """Given, a document that has its own markers gets no second ones."""
+    added_at_end: int = 0
+    """How many of the last ids are added tokens, which only their own spelling gives."""
 
     @property
     def opening(self) -> list[int]:
@@ -55,8 +58,10 @@ def load_tokenizer(name: str) -> Tokenizer:
         return Tokenizer(size=257, eos_id=256, bos_id=None, encode=_encode_bytes)
     engine, settings = _load(name)
     bos_id, stated = engine.token_to_id(settings.get("bos_token") or ""), settings.get("add_bos_token")
+    size, added = max(engine.get_vocab().values()) + 1, engine.get_added_tokens_decoder()
     return Tokenizer(
-        size=max(engine.get_vocab().values()) + 1,
+        size=size,
+        added_at_end=sum(1 for _ in itertools.takewhile(added.__contains__, range(size - 1, -1, -1))),
         eos_id=engine.token_to_id(settings["eos_token"]),
         bos_id=bos_id,
         encode=partial(_encode, engine),

@@ -50,6 +50,10 @@ class Family(ABC):
             )
         require_even("model.head_dim" if model.head_dim else "model.dim / model.n_heads", model.head_size)
 
+    def other_differences(self, before: Model, now: Model) -> list[str]:
+        """Between two of its models whose sizes are the same."""
+        return []
+
     def check_degrees(self, config: Config) -> None:
         """Refuses degrees of parallelism that do not divide the model."""
 
@@ -65,6 +69,9 @@ class Family(ABC):
     @abstractmethod
     def flops(self, config: Config) -> dict[str, int]:
         """Forward and backward: `flops_per_token`, and `flops_per_sample` if speed is counted in samples."""
+
+    def check_batches(self, config: RunConfig, batches: Sequence[Any]) -> None:
+        """Fails the run on samples that the model cannot take."""
 
     def step_metrics(self, config: RunConfig, batches: Sequence[Any]) -> dict[str, float]:
         """What a line of `metrics.jsonl` says about the step's samples."""

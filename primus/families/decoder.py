@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -12,7 +12,7 @@ from primus.config.schema import Config, RunConfig
 from primus.config.schema.machine import Parallelism
 from primus.config.schema.model import Model
 from primus.config.schema.ranges import divisors
-from primus.errors import Refusal, one_of
+from primus.errors import Refusal, RunFailure, one_of
 from primus.families import Family
 from primus.plugins import source_of
 from primus.runs.folder import RunFolder
@@ -78,6 +78,15 @@ class Decoder(Family):
 
     def flops(self, config: Config) -> dict[str, int]:
         return {"flops_per_token": flops_per_token(config.model, config.train.seq_len)}
+
+    def check_batches(self, config: RunConfig, batches: Sequence[Any]) -> None:
+        """A tokenizer may have special tokens past the embedding. On a GPU one would be an unexplained crash."""
+        highest = max((int(ids.max()) for batch in batches for ids in (batch.inputs, batch.labels)), default=0)
+        if highest >= config.model.vocab_size:
+            raise RunFailure(
+                f"the data has token {highest:,}, and {config.model.name}'s embedding has only "
+                f"{config.model.vocab_size:,} rows. Remove that token from the data."
+            )
 
     def describe_sample(self, config: Config) -> str:
         return f"{config.train.seq_len} tokens"

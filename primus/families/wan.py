@@ -28,7 +28,7 @@ class Wan(Family):
     companion, shape_file, weight_files = "model.video.encoders", "transformer/config.json", ("transformer*/*",)
     foreign_keys = (
         *("model.n_kv_heads", "model.head_dim", "model.vocab_size", "model.tie_embeddings"),
-        *("model.rope_", "model.moe.", "model.mla."),
+        *("model.rope_", "model.moe.", "model.mla.", "model.hf.", "model.trust_remote_code", "checkpoint.revision"),
         *(f"data.{name}" for name in ("tokenizer", "weights", "subset", "split", "eval_split")),
         *("train.seq_len", "train.loss", "train.even_routing", "precision.experts", "kernels.grouped_mm"),
     )

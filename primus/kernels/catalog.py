@@ -49,7 +49,11 @@ def wants_fp8_experts(config: RunConfig) -> bool:
 
 def fp8_expert_kernels(config: RunConfig) -> list[str]:
     """In order of preference. `auto` takes the first that passes its trial: no timing decides a run's precision."""
-    if config.kernels.grouped_mm != "auto" or not (config.precision.scaling and config.precision.experts):
+    if (
+        config.kernels.grouped_mm != "auto"
+        or config.backend.name == "transformers"
+        or not (config.precision.scaling and config.precision.experts)
+    ):
         return []
     names = ["turbo_fp8", "torch"] if wants_fp8_experts(config) else ["turbo_fp8"]
     return [name for name in names if _obstacle(config, "grouped_mm", name) is None]
@@ -89,6 +93,9 @@ def _obstacle(config: RunConfig, kind: str, name: str) -> str | None:
     splits_sequence = kind == "attention" and config.parallelism.cp > 1 and family_of(config).modality == "language"
     has_fp8_experts = _has_float8(config) and config.precision.experts
     obstacles = {
+        "needs backend=torchtitan": kind == "grouped_mm"
+        and name in LIBRARIES
+        and config.backend.name == "transformers",
         "needs a GPU": config.on_cpu and name not in _ON_A_CPU,
         "needs an AMD GPU": name in ("aiter", "turbo", "turbo_fp8") and config.hw.vendor == "nvidia",
         "computes in BF16, and this run does not": name in _NEED_BF16 and config.precision.dtype != "bfloat16",

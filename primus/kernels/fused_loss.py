@@ -15,6 +15,8 @@ from torch import Tensor
 
 from primus.kernels.catalog import chunk_rows
 
+_ALIGNMENT = 8
+
 
 @dataclass(frozen=True)
 class VocabShard:
@@ -32,25 +34,38 @@ def linear_cross_entropy(
     shard: VocabShard | None = None,
     compiled: bool = False,
     rows: int | None = None,
+    bias: Tensor | None = None,
+    softcap: float | None = None,
 ) -> Tensor:
     """The summed loss of `hidden @ weight.T` against `labels`, of which negative ones are ignored.
 
     With `shard`, the ranks' results add up to the loss, and so do their gradients of `hidden`.
+    With `softcap`, the logits are `softcap * tanh(logits / softcap)`.
     """
+    if bias is not None:  # as a column of the weight; the zeros keep the GEMMs' rows aligned
+        hidden = torch.cat([hidden, hidden.new_ones(*hidden.shape[:-1], _ALIGNMENT)], -1)
+        weight = torch.cat([weight, bias[:, None], weight.new_zeros(len(weight), _ALIGNMENT - 1)], -1)
     device = hidden.device.type
     if torch.is_autocast_enabled(device):
         hidden, weight = (each.to(torch.get_autocast_dtype(device)) for each in (hidden, weight))
     vocab, dim = weight.shape
     rows = rows or chunk_rows(vocab, dim * (4 // weight.itemsize if compiled else 1))
+    chunk_loss = functools.partial(_chunk_kernel(compiled), shard=shard, softcap=softcap)
     with torch.autocast(device, enabled=False):
         return _LinearCrossEntropy.apply(
-            hidden.flatten(0, -2), weight, labels.flatten(), shard, compiled, rows, torch.is_grad_enabled()
+            hidden.flatten(0, -2), weight, labels.flatten(), chunk_loss, rows, torch.is_grad_enabled()
         )
 
 
-def _chunk_loss(logits: Tensor, labels: Tensor, shard: VocabShard | None, with_gradient: bool) -> Tensor:
+def _chunk_loss(
+    logits: Tensor, labels: Tensor, with_gradient: bool, *, shard: VocabShard | None, softcap: float | None
+) -> Tensor:
     """This rank's share of the summed loss. It overwrites the logits with their gradient."""
     vocab, counts, targets = logits.shape[1], labels >= 0, labels - (shard.start if shard else 0)
+    gradient = logits
+    if softcap:
+        logits = softcap * torch.tanh(logits.float() / softcap)
+        slope = 1 - (logits / softcap) ** 2
     log_sum = logits.float().logsumexp(1)
     if shard:
         log_sum = _over_shards(log_sum, shard.group)
@@ -59,12 +74,14 @@ def _chunk_loss(logits: Tensor, labels: Tensor, shard: VocabShard | None, with_g
         is_target = torch.arange(vocab, device=logits.device) == targets[:, None]
         picked = torch.where(is_target, logits.float(), 0).sum(1)
         if with_gradient:
-            logits.copy_((logits.float() - offset).exp() - is_target.float())
+            gradient.copy_((logits.float() - offset).exp() - is_target.float())
     else:  # without the temporaries that only a compiler removes
         is_here, places = (targets >= 0) & (targets < vocab), targets.clamp(0, vocab - 1)[:, None]
         picked = logits.gather(1, places)[:, 0].float() * is_here
         if with_gradient:
-            logits.copy_(logits.float().sub_(offset).exp_().scatter_add_(1, places, -is_here[:, None].float()))
+            gradient.copy_(logits.float().sub_(offset).exp_().scatter_add_(1, places, -is_here[:, None].float()))
+    if softcap and with_gradient:
+        gradient.mul_(slope)
     return ((log_sum / (shard.group.size() if shard else 1) - picked) * counts).sum()
 
 
@@ -108,15 +125,14 @@ class _LinearCrossEntropy(torch.autograd.Function):
         hidden: Tensor,
         weight: Tensor,
         labels: Tensor,
-        shard: VocabShard | None,
-        compiled: bool,
+        chunk_loss: Callable[..., Tensor],
         rows: int,
         with_gradients: bool,
     ) -> Tensor:
-        chunk_loss, buffer = _chunk_kernel(compiled), hidden.new_empty(min(rows, len(hidden)), len(weight))
+        buffer = hidden.new_empty(min(rows, len(hidden)), len(weight))
         ctx.is_one_chunk = len(hidden) <= rows
         if ctx.is_one_chunk:  # nothing is added up, so the backward pass can scale the GEMMs' small operands
-            loss = chunk_loss(torch.mm(hidden, weight.T, out=buffer), labels, shard, with_gradients)
+            loss = chunk_loss(torch.mm(hidden, weight.T, out=buffer), labels, with_gradients)
             ctx.save_for_backward(buffer, hidden, weight)
             return loss
 
@@ -127,7 +143,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         for start in range(0, len(hidden), rows):
             chunk = slice(start, start + rows)
             logits = torch.mm(hidden[chunk], weight.T, out=buffer[: len(hidden[chunk])])
-            loss += chunk_loss(logits, labels[chunk], shard, with_gradients)
+            loss += chunk_loss(logits, labels[chunk], with_gradients)
             if with_gradients:
                 torch.mm(logits, weight, out=grad_hidden[chunk])
                 _add_product(grad_weight, logits.T, hidden[chunk], is_first=not start)
@@ -137,10 +153,10 @@ class _LinearCrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor | None, ...]:
         if ctx.is_one_chunk:
             grad_logits, hidden, weight = ctx.saved_tensors
-            return (grad_logits @ weight).mul_(grad_loss), grad_logits.T @ (hidden * grad_loss), *[None] * 5
+            return (grad_logits @ weight).mul_(grad_loss), grad_logits.T @ (hidden * grad_loss), *[None] * 4
         gradients = ctx.saved_tensors
         # A zero-bubble pipeline comes here twice. Otherwise a copy as large as the output layer can be saved.
         again, dtype = torch._C._autograd._get_current_graph_task_keep_graph(), gradients[0].dtype
         ctx.maybe_clear_saved_tensors()
         into = (torch.empty_like(each, dtype=dtype) if again or each.dtype != dtype else each for each in gradients)
-        return *(torch.mul(each, grad_loss, out=out) for each, out in zip(gradients, into, strict=True)), *[None] * 5
+        return *(torch.mul(each, grad_loss, out=out) for each, out in zip(gradients, into, strict=True)), *[None] * 4

@@ -75,7 +75,7 @@ def continue_run(request: Request) -> tuple[Request, list[str], RunConfig | None
         inherited += [
             key for key in ("data.tokenizer", "model.video.encoders", "optimizer.lr") if key not in request.given
         ]
-    config = updated(config, {key: before[key] for key in (*inherited, "checkpoint.init_from")})
+    config = updated(config, {key: before[key] for key in (*inherited, "checkpoint.init_from", "checkpoint.revision")})
     if config.eval.every and source_of(config).holds_out and not (config.data.holdout or config.data.eval_path):
         raise Refusal(f"{folder.path} has trained on all its data, so none is held out. Set data.eval_path.")
     states_degree = any(key.startswith("parallelism.") for key in request.given)
@@ -103,6 +103,8 @@ def fixed_batch_notes(config: Config) -> list[str]:
 def _as_it_began(earlier: Config, config: Config) -> list[str]:
     """The keys that the first start took from its weights, or from a default that a later release has corrected."""
     keys = ["model.mla.yarn", "model.mla.yarn_mscale", "data.reader_version"]
+    if earlier.checkpoint.init_from == config.checkpoint.init_from:
+        keys.append("checkpoint.revision")
     if earlier.checkpoint.init_from and earlier.model.name == config.model.name:
         keys += ["model.rope_theta", "model.rope_scaling", "model.rope_original_len"]
     return keys

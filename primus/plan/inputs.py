@@ -47,7 +47,7 @@ def dry_run_notes(config: RunConfig) -> list[str]:
     source, encoders = config.checkpoint.init_from, config.model.video.encoders
     unchecked, notes = source_of(config).unchecked(config), []
     if source and not has_checkpoint(config):
-        if hub_file(INIT_FROM, source, family_of(config).shape_file, offline=True) is None:
+        if hub_file(INIT_FROM, source, family_of(config).shape_file, True, config.checkpoint.revision) is None:
             unchecked.append(f"{INIT_FROM}={source}")
         elif Path(source).is_absolute() and is_placeholder(source):
             notes.append(f"The weights file in {source} is empty, so only its config was checked. A run needs both.")

@@ -28,7 +28,15 @@ _SETTINGS = (
     *("data.frames", "data.height", "data.width", "plugins.", "env."),
 )
 _NO_BEARING = (
-    *("model.name", "model.rope_", "model.mla.yarn", "model.video.encoders", "parallelism.name", "lora.alpha"),
+    *(
+        "model.name",
+        "model.hf.source",
+        "model.rope_",
+        "model.mla.yarn",
+        "model.video.encoders",
+        "parallelism.name",
+        "lora.alpha",
+    ),
     *("train.steps", "train.gc_every", "train.timeout_seconds"),
     *(f"optimizer.{name}" for name in ("lr", "beta", "eps", "weight_decay", "max_grad_norm")),
     *(f"optimizer.{name}" for name in ("warmup_steps", "decay", "min_lr_factor")),

@@ -35,6 +35,7 @@ def held_out(loss: float, perplexity: float | None) -> str:
 
 def header_rows(plan: Plan, own_rows: dict[str, str]) -> Rows:
     config = plan.config
+    weights, revision = config.checkpoint.init_from, config.checkpoint.revision
     precision = config.precision.name + (" (emulated)" if config.on_cpu and config.precision.scaling else "")
     rows = {
         "model": f"{config.model.name}, {parameters(config.model):,} parameters, on {config.backend.name}",
@@ -42,7 +43,7 @@ def header_rows(plan: Plan, own_rows: dict[str, str]) -> Rows:
         "container": config.container.name != "none" and f"{config.container.name}, {config.container.image}",
         "layout": describe_layout(config.parallelism),
         **own_rows,
-        "weights": config.checkpoint.init_from,
+        "weights": weights and (f"{weights}, at {revision[:12]}" if revision else weights),
         "recipe": config.recipe,
     }
     estimates = plan_rows(plan) if task_of(config).trains else []

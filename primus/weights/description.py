@@ -4,7 +4,6 @@ import contextlib
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from primus.config.convert import resolved, updated
 from primus.config.schema import Config, RunConfig
@@ -15,9 +14,9 @@ from primus.plugins import source_of
 from primus.runs.checkpoints import BASE, TOKENIZER, checkpoint_config, checkpoint_dir, is_intact, trained_config
 from primus.runs.files import read_json, write_json
 from primus.runs.folder import RunFolder
+from primus.weights.architectures import HUGGING_FACE, Settings, stored_settings
 from primus.weights.hf_config import hf_config, rope_of
 
-Settings = dict[str, Any]
 MODEL_SETTINGS, GENERATION_SETTINGS = "config.json", "generation_config.json"
 _MAX_ANCESTORS = 20
 """Folders that were renamed can make a run its own ancestor."""
@@ -54,7 +53,8 @@ def base_settings(config: Config, folder: RunFolder, *, offline: bool, depth: in
             inherited = base_settings(earlier, run, offline=offline, depth=depth + 1)
             return exported_settings(earlier, inherited, None, "float32")
         for name in (MODEL_SETTINGS, GENERATION_SETTINGS):
-            if (file := hub_file("checkpoint.init_from", source, name, offline)) and (settings := read_json(file)):
+            file = hub_file("checkpoint.init_from", source, name, offline, config.checkpoint.revision)
+            if file and (settings := read_json(file)):
                 found[name] = settings
     return found
 
@@ -97,15 +97,22 @@ def exported_settings(
     config: Config, base: dict[str, Settings], tokenizer: Tokenizer | None, dtype: str
 ) -> dict[str, Settings]:
     """By file name, with all of the base model's that training did not change."""
-    theirs, generation = base.get(MODEL_SETTINGS, {}), base.get(GENERATION_SETTINGS, {})
+    theirs, generation = base.get(MODEL_SETTINGS) or stored_settings(config.model), base.get(GENERATION_SETTINGS, {})
     ours = hf_config(config) | {"torch_dtype": dtype}
-    if (context := theirs.get("max_position_embeddings")) and rope_of(theirs) == rope_of(ours):
+    if config.model.family == HUGGING_FACE:  # its config is whole, but the tokens may be others
+        theirs, ours = ours, {name: value for name, value in ours.items() if not name.endswith("_token_id")}
+        if not config.model.trust_remote_code:
+            ours.pop("auto_map", None)
+    elif (context := theirs.get("max_position_embeddings")) and rope_of(theirs) == rope_of(ours):
         ours["max_position_embeddings"] = max(context, config.train.seq_len)
     kept = {name: value for name, value in theirs.items() if name not in _OF_THE_BASES_FILES}
     if tokenizer:
         ids = {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id}
         stops = [each for settings in (theirs, generation) for each in _as_list(settings.get("eos_token_id"))]
-        is_untouched = source_of(config).is_synthetic or config.data.tokenizer == config.checkpoint.init_from
+        is_untouched = source_of(config).is_synthetic or config.data.tokenizer in (
+            config.checkpoint.init_from,
+            config.model.hf.source,
+        )
         if not (is_untouched or tokenizer.eos_id in stops):  # in another tokenizer, the base's ids are other tokens
             kept, generation = _without_token_ids(kept), generation and _without_token_ids(generation) | ids
         kept = ids | kept

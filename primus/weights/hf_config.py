@@ -6,6 +6,7 @@ from typing import Any
 from primus.config.schema import Config
 from primus.config.schema.model import Model
 from primus.errors import Refusal
+from primus.weights.architectures import HUGGING_FACE, resized_settings
 
 # Each field of config.json that has a key of its own here.
 KEYS = {
@@ -44,6 +45,8 @@ _LATENT_NORM_EPS = 1e-6
 def hf_config(config: Config) -> dict[str, Any]:
     """In the spelling of transformers 4, which 5 also reads."""
     model = config.model
+    if model.family == HUGGING_FACE:
+        return resized_settings(model)
     specific = _deepseek(config) if model.has_latent_attention else _grouped_query(model)
     extended = int(model.rope_scaling * model.rope_original_len) if specific["rope_scaling"] else 0
     sizes = _fields(model, "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size", "vocab_size")

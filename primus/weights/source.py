@@ -1,5 +1,6 @@
 """Finds what `checkpoint.init_from` names, and checks that it is the model being trained."""
 
+import contextlib
 import json
 import os
 from pathlib import Path
@@ -8,17 +9,19 @@ from typing import Any
 from primus.config.convert import differences, model_differences, spell, to_flat, updated
 from primus.config.places import name_or_absolute
 from primus.config.schema import RunConfig
-from primus.data.hub_access import hub_file, local_copy
+from primus.data.hub_access import Unreachable, hub_file, hub_has, local_copy
 from primus.errors import Refusal
 from primus.plugins import family_of
 from primus.runs.checkpoints import trained_config
 from primus.runs.folder import RunFolder
+from primus.weights.architectures import HUGGING_FACE, Settings, stated_sizes, text_section
 from primus.weights.hf_config import KEYS, hf_config, rope_of
 from primus.weights.pipeline import ENCODER_PARTS
 from primus.weights.shards import TRANSFORMERS, tensor_files
 
 LORA_KEYS = ("lora.rank", "lora.alpha", "lora.targets")
-INIT_FROM = "checkpoint.init_from"
+INIT_FROM, REVISION = "checkpoint.init_from", "checkpoint.revision"
+MAX_CONFIG_BYTES = 8 * 2**20
 _YARN = "model.mla.yarn"
 _ROTARY = ("model.rope_", _YARN)
 
@@ -26,11 +29,13 @@ _ROTARY = ("model.rope_", _YARN)
 def resolve_source(config: RunConfig, given: frozenset[str]) -> RunConfig:
     """Makes a folder's path absolute, and takes the tokenizer or encoders that the weights were trained with."""
     source, family = name_or_absolute(config.checkpoint.init_from or ""), family_of(config)
+    if config.checkpoint.revision and Path(source).is_absolute():
+        raise Refusal(f"{REVISION} is for a name on the Hub, and {source} is a folder. Leave it out.")
     if (run := RunFolder(Path(source))).holds_run():
         changes = _from_run(config, run, family.companion, given)
     else:
         changes = family.check_weights(config, source, given)
-    return updated(config, {INIT_FROM: source} | _not_given(changes, given))
+    return updated(config, {INIT_FROM: source} | _not_given(changes, given - {REVISION}))
 
 
 def check_model_folder(config: RunConfig, source: str, given: frozenset[str]) -> dict[str, Any]:
@@ -42,9 +47,22 @@ def check_model_folder(config: RunConfig, source: str, given: frozenset[str]) ->
         changes |= _from_config_file(config, source, Path(source, "config.json"), given)
         if not (config.dry_run and is_placeholder(source)):
             tensor_files(Path(source), TRANSFORMERS)
-    elif (config_file := hub_file(INIT_FROM, source, "config.json", config.dry_run)) is not None:
+    elif config_file := hub_file(INIT_FROM, source, "config.json", config.dry_run, config.checkpoint.revision):
         changes |= _from_config_file(config, source, config_file, given)
+        changes[REVISION] = commit = config_file.parent.name  # the cache keeps each commit in a folder of that name
+        if not config.dry_run:
+            _require_safetensors(source, commit)
     return changes
+
+
+def _require_safetensors(source: str, commit: str) -> None:
+    names = [f"{TRANSFORMERS}.safetensors", f"{TRANSFORMERS}.safetensors.index.json"]
+    with contextlib.suppress(Unreachable):  # the nodes may reach it
+        if not hub_has(INIT_FROM, source, names, commit):
+            raise Refusal(
+                f"{source} has no weights in safetensors. Load it with transformers, write it with save_pretrained, "
+                f"and give that folder; or start from scratch with {INIT_FROM}=null."
+            )
 
 
 def is_placeholder(source: str) -> bool:
@@ -57,13 +75,24 @@ def download(config: RunConfig, *, with_weights: bool) -> None:
     """Brings whatever is named on the Hub into its cache."""
     if with_weights and config.checkpoint.init_from:
         pretrained_folder(config)
+    if config.model.trust_remote_code:
+        code_folder(config)
     if config.needs_encoders:
         named_encoders(config)
 
 
 def pretrained_folder(config: RunConfig) -> Path:
     """Downloads the weights if they are not here yet."""
-    return local_copy(INIT_FROM, config.checkpoint.init_from or "", list(family_of(config).weight_files))
+    checkpoint = config.checkpoint
+    return local_copy(INIT_FROM, checkpoint.init_from or "", list(family_of(config).weight_files), checkpoint.revision)
+
+
+def code_folder(config: RunConfig) -> Path:
+    """Where the Python files of a named model's repository are, downloaded if need be."""
+    source, checkpoint = config.model.hf.source or "", config.checkpoint
+    return local_copy(
+        "model", source, ["*.py"], checkpoint.revision if checkpoint.init_from in (source, None) else None
+    )
 
 
 def named_encoders(config: RunConfig) -> Path | None:
@@ -108,13 +137,53 @@ def _require_model_folder(path: Path) -> None:
         )
 
 
+def read_settings(config_file: Path) -> Settings:
+    try:
+        if config_file.stat().st_size > MAX_CONFIG_BYTES:
+            raise ValueError(f"it is over {MAX_CONFIG_BYTES // 2**20} MiB")
+        if not isinstance(settings := json.loads(config_file.read_bytes()), dict):
+            raise ValueError("it holds no fields")
+        rope_of(text_section(settings))
+    except (OSError, ValueError, TypeError, RecursionError) as error:
+        raise Refusal(f"Cannot read {config_file} as a model's config: {error}.") from None
+    return settings
+
+
+def _refuse_quantised(source: str, settings: Settings) -> None:
+    if stated := settings.get("quantization_config") or text_section(settings).get("quantization_config"):
+        method = f" ({stated['quant_method']})" if isinstance(stated, dict) and "quant_method" in stated else ""
+        raise Refusal(
+            f"{INIT_FROM}={source} holds quantised weights{method}. Give a BF16 or float32 copy, "
+            f"or start from scratch with {INIT_FROM}=null."
+        )
+
+
+def _check_sizes(config: RunConfig, source: str, settings: Settings) -> None:
+    ours, theirs = (
+        {"type": each.get("model_type")} | {f"model.{key}": size for key, size in stated_sizes(each).items()}
+        for each in (hf_config(config), settings)
+    )
+    if not config.model.tie_embeddings:  # an output layer of its own is then looked for as the weights load
+        theirs.pop("model.tie_embeddings", None)
+    if changed := [
+        f"{key} is {spell(ours.get(key))} here and {spell(size)} there"
+        for key, size in theirs.items()
+        if ours.get(key) != size
+    ]:
+        raise Refusal(
+            f"{INIT_FROM}={source} is not {config.model.name}: {'; '.join(changed)}. "
+            f"Leave out model= and its sizes, or start from scratch with {INIT_FROM}=null."
+        )
+
+
 def _from_config_file(config: RunConfig, source: str, config_file: Path, given: frozenset[str]) -> dict[str, Any]:
     """What the weights decide, once the rest is seen to agree."""
-    try:
-        theirs = _comparable(json.loads(config_file.read_bytes()))
-    except (OSError, ValueError, TypeError, AttributeError) as error:
-        raise Refusal(f"Cannot read {config_file} as a model's config: {error}.") from None
-    decided: dict[str, Any] = {}
+    settings = read_settings(config_file)
+    _refuse_quantised(source, settings)
+    if config.model.family == HUGGING_FACE:
+        _check_sizes(config, source, settings)
+        return {}
+    theirs, decided = _comparable(settings), dict[str, Any]()
     if config.model.has_latent_attention:
         yarn = theirs["rope_scaling"] if theirs["rope_scaling"] != 1 else {}
         decided = {_YARN: bool(yarn)} | ({"model.mla.yarn_mscale": yarn["mscale"]} if yarn.get("mscale") else {})
@@ -127,10 +196,8 @@ def _check_config(config: RunConfig, source: str, theirs: dict[str, Any]) -> Non
     if theirs.get("model_type") != ours["model_type"]:
         raise Refusal(
             f"{INIT_FROM}={source} is a {theirs.get('model_type')} model, and {config.model.name} is a "
-            f"{ours['model_type']}. Choose the matching model=."
+            f"{ours['model_type']}. Use model={source}."
         )
-    if "quantization_config" in theirs:
-        raise Refusal(f"{INIT_FROM}={source} holds quantised weights. Give a BF16 or float32 copy.")
     theirs |= {"mlp_bias": theirs.get("mlp_bias") or None}
     changed = [
         f"{KEYS.get(name, name)} is {spell(ours.get(name))} here and {spell(theirs[name])} there"
@@ -140,10 +207,14 @@ def _check_config(config: RunConfig, source: str, theirs: dict[str, Any]) -> Non
     if changed:
         raise Refusal(
             f"{INIT_FROM}={source} is not {config.model.name}: {'; '.join(changed)}. "
-            "Choose the matching model=, or set these keys."
+            f"Use model={source} without other sizes, or start from scratch with {INIT_FROM}=null."
         )
 
 
 def _comparable(fields: dict[str, Any]) -> dict[str, Any]:
     stated = {name: value for name, value in fields.items() if value is not None or name == "q_lora_rank"}
+    if "num_local_experts" in stated:  # as transformers 5 saves it
+        stated["num_experts" if "qwen3" in str(fields.get("model_type")) else "n_routed_experts"] = stated[
+            "num_local_experts"
+        ]
     return stated | rope_of(fields)

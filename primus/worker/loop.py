@@ -31,6 +31,7 @@ def train(rank: Rank) -> None:
     config = rank.config
     loader = Prefetcher(open_loader(config, engine.data_rank))
     held_out = loader.held_out() if config.eval.every else []
+    family_of(config).check_batches(config, held_out)
     step = restore(rank, engine, loader)
     if world.rank == 0:
         _note_changes(requested, folder, step)
@@ -101,6 +102,7 @@ def _take_step(step: int, config: RunConfig, world: World, engine: Engine, loade
     started = time.perf_counter()
     batches = loader.next_step()
     data_seconds = time.perf_counter() - started
+    family_of(config).check_batches(config, batches)
     result = engine.step(batches)
     world.synchronize()
     seconds = time.perf_counter() - started

@@ -43,13 +43,15 @@ class Recorder:
             return
         # Steps past the checkpoint are about to be taken again.
         cut_after(self._folder.metrics_file, lambda line: line.get("step", math.inf) <= steps_done)
+        facts = engine.facts if engine else {}
         result = update_result(
             self._folder,
             status="running",
             attempt=self._world.attempt,
             steps_done=steps_done,
             changes=read_changes(self._folder),
-            engine=engine.facts if engine else {},
+            engine=facts,
+            **({"parameters": facts["parameters"]} if "parameters" in facts else {}),  # the plan's may be an estimate
             hardware=self._hardware(hosts),
             versions=self._versions(),
         )

@@ -38,6 +38,21 @@ def test_it_matches_the_plain_loss_in_value_and_gradients(device, rows, compiled
 
 
 @pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("rows", "compiled"), [(7, False), (None, False), pytest.param(20, True, marks=pytest.mark.thorough)]
+)
+def test_it_takes_a_bias_and_a_soft_cap(device, rows, compiled):
+    hidden, weight, labels = problem(device)
+    bias = torch.linspace(-2, 2, len(weight), device=device, requires_grad=True)
+    fused = linear_cross_entropy(hidden, weight, labels, rows=rows, compiled=compiled, bias=bias, softcap=3.0)
+    logits = 3 * torch.tanh(functional.linear(hidden, weight, bias) / 3)
+    usual = functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="sum")
+    torch.testing.assert_close(
+        *([loss, *torch.autograd.grad(loss / 7, (hidden, weight, bias))] for loss in (fused, usual))
+    )
+
+
+@pytest.mark.parametrize("device", DEVICES)
 def test_in_bf16_it_is_as_near_to_float32_as_the_plain_loss_is(device):
     hidden, weight, labels = problem(device, torch.bfloat16)
     exact = with_gradients(plain(hidden.float(), weight.float(), labels), hidden, weight)

@@ -11,7 +11,8 @@ from torch.distributed.tensor import DTensor
 
 from primus.backends.diffusion.model import build_transformer, named_weights
 from primus.backends.diffusion.pipelines import WanEncoders, encoders_folder, generate_videos
-from primus.backends.step import TorchEngine, use_world_timeout
+from primus.backends.float8 import count_fp8_layers
+from primus.backends.step import TorchEngine, fused_adamw, use_world_timeout
 from primus.backends.tensors import copy_slice, free_gathered, open_weights, total_norm, unwrapped
 from primus.config.schema import RunConfig
 from primus.data import Share, VideoBatch
@@ -48,15 +49,7 @@ class WanEngine(TorchEngine):
         self._trained = {name: weight for name, weight in self._weights.items() if weight.requires_grad}
         self._sharded = [each for each in self._trained.values() if isinstance(each, DTensor)]
         self._replicated = [each for each in self._trained.values() if not isinstance(each, DTensor)]
-        options = config.optimizer
-        self._optimizer = torch.optim.AdamW(
-            [{"params": group} for group in (self._sharded, self._replicated) if group],
-            options.lr,
-            (options.beta1, options.beta2),
-            options.eps,
-            options.weight_decay,
-            fused=True,
-        )
+        self._optimizer = fused_adamw(config, self._sharded, self._replicated)
         self._optimizers = [self._optimizer]
         self.facts, self.notes = self._describe()
 
@@ -112,11 +105,8 @@ class WanEngine(TorchEngine):
         if self._config.lora.rank and task_of(self._config).trains:
             notes.append(f"LoRA trains {trained:,} parameters.")
         if self._config.precision.scaling:
-            modules = (module for transformer in self._parts for module in transformer.modules())
-            layers = sum(type(module).__name__ == "Float8Linear" for module in modules)
-            facts |= {"fp8_layers": layers, "fp8_emulated": self._config.on_cpu}
-            kind = "emulated FP8" if self._config.on_cpu else "FP8"
-            notes.append(f"The blocks' {layers} linear layers compute in {kind}.")
+            fp8, note = count_fp8_layers(self._config, *self._parts)
+            facts, notes = facts | fp8, [*notes, note]
         return facts, notes
 
 

@@ -1,6 +1,5 @@
 """diffusers' Wan transformer, with Primus's attention kernels, Ulysses sequence parallelism, FP8, LoRA and FSDP."""
 
-import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any
@@ -8,26 +7,23 @@ from typing import Any
 import primus.backends.diffusion.patches  # noqa: F401
 
 import torch
-import torch._inductor.config
 from diffusers import WanTransformer3DModel
 from diffusers.models.transformers.transformer_wan import WanTransformerBlock
 from torch import Tensor, nn
 from torch.distributed._functional_collectives import all_to_all_single_autograd
-from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard
 from torch.nn.functional import scaled_dot_product_attention
-from torch.utils.checkpoint import checkpoint
 
-from primus.backends.ladder import RUNGS, layer_rungs
-from primus.backends.recompute import keeping
+from primus.backends.float8 import convert_to_fp8
+from primus.backends.fsdp import shard
+from primus.backends.ladder import layer_rungs
+from primus.backends.recompute import checkpoint_and_compile
 from primus.backends.tensors import copy_slice, plain_name, seeded_for
 from primus.config.schema import RunConfig
 from primus.config.schema.training import Lora
 from primus.data.video.shapes import TEXT_TOKENS, tokens_in
 from primus.kernels.attention import Attend, attention_kernel
-from primus.kernels.catalog import is_traceable
 from primus.weights.pipeline import transformer_config
 
 
@@ -82,19 +78,6 @@ def float32_weights(module: nn.Module) -> set[nn.Parameter]:
     return {weight for name, weight in module.named_parameters() if is_kept_in_float32(name)}
 
 
-def convert_to_fp8(blocks: nn.Module, config: RunConfig) -> None:
-    from torchao.float8 import Float8LinearConfig, convert_to_float8_training
-
-    if config.precision.scaling == "rowwise":  # as TorchTitan does, against pytorch/pytorch#150859
-        torch._inductor.config.emulate_precision_casts = True
-    recipe = dataclasses.replace(
-        Float8LinearConfig.from_recipe_name(config.precision.scaling),
-        emulate=config.on_cpu,
-        pad_inner_dim=True,  # a clip's tokens are seldom a multiple of 16
-    )
-    convert_to_float8_training(blocks, config=recipe, module_filter_fn=lambda _, name: ".lora_" not in name)
-
-
 def wrap_block(block: Any, config: RunConfig, rung: str) -> nn.Module:
     dim, narrowest = config.model.dim, min(config.model.dim, config.model.ffn_dim)
     gemms: dict[str, Callable[[torch.Size], bool]] = {
@@ -103,45 +86,22 @@ def wrap_block(block: Any, config: RunConfig, rung: str) -> nn.Module:
         "projections": lambda weight: weight == (dim, dim),
         "gemms": lambda weight: min(weight) >= narrowest,  # an adapter's are cheap to repeat
     }
-    options = {name: keeping(wanted) for name, wanted in gemms.items()} | {"full": {"preserve_rng_state": False}}
-    forward = block.forward
-
-    def checkpointed(*inputs: Any) -> Tensor:
-        """Dynamo tells two rungs apart by their names. It would take their policies for one, and share a graph."""
-        return checkpoint(forward, *inputs, use_reentrant=False, **options[rung])
-
-    # A policy sees GEMMs only within the compiled graph. But one that breaks within a checkpoint is not compiled.
-    if config.train.compile and rung in RUNGS[1:-1] and is_traceable(config.kernels.attention):
-        block.forward = torch.compile(checkpointed)
-        return block
-    if config.train.compile:
-        block.forward = torch.compile(forward)
-    return block if rung == "none" else checkpoint_wrapper(block, **options[rung])
+    return checkpoint_and_compile(block, config, rung, gemms, compiles=config.train.compile)
 
 
 def _shard(transformer: Any, config: RunConfig, mesh: DeviceMesh) -> None:
     dtype = getattr(torch, config.precision.dtype)
-    # FSDP's own cast would round the timesteps and the rotary tables too.
-    policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
     shards = mesh["dp_replicate", "fsdp"] if config.parallelism.dp_replicate > 1 else mesh["fsdp"]
-    units = dict.fromkeys([*transformer.blocks, transformer], policy)
+    units = dict.fromkeys([*transformer.blocks, transformer], dtype)
     replicated: set[nn.Parameter] = set()
     if dtype != torch.float32:
         # FSDP casts a whole unit to one type. The tables and norms are small, so every rank keeps them whole.
         time_embedder = transformer.condition_embedder.time_embedder
-        units = {time_embedder: dataclasses.replace(policy, param_dtype=torch.float32)} | units
+        units = {time_embedder: torch.float32} | units
         replicated = float32_weights(transformer) - set(time_embedder.parameters())
-    for unit, own_policy in units.items():
-        fully_shard(
-            unit,
-            mesh=shards,
-            mp_policy=own_policy,
-            reshard_after_forward=unit in transformer.blocks and not config.train.keep_gathered,
-            ignored_params=replicated,
-        )
-        # Each rank's loss is already its share of the mean.
-        unit.set_gradient_divide_factor(1.0)
-        unit.set_force_sum_reduction_for_comms(True)
+    for unit, own_dtype in units.items():
+        reshards = unit in transformer.blocks and not config.train.keep_gathered
+        shard(unit, shards, own_dtype, reshard_after_forward=reshards, ignored_params=replicated)
 
     def cast_inputs(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         return args, kwargs | {key: kwargs[key].to(dtype) for key in ("hidden_states", "encoder_hidden_states")}

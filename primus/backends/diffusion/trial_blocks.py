@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from primus.backends.diffusion.model import Processor, convert_to_fp8, float32_weights, lora_config, on_meta, wrap_block
+from primus.backends.diffusion.model import Processor, float32_weights, lora_config, on_meta, wrap_block
+from primus.backends.float8 import convert_to_fp8
 from primus.backends.ladder import layer_rungs
 from primus.config.convert import updated
 from primus.config.schema import RunConfig

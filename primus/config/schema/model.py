@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import StrictBool
 
-from primus.config.schema.ranges import BelowOne, Degree, Natural, NonNegative, Positive, Size, Text
+from primus.config.schema.ranges import BelowOne, Count, Degree, Natural, NonNegative, Positive, Size, Text
 from primus.plugins import family_named
 
 
@@ -79,10 +79,21 @@ class Video:
 
 
 @dataclass(frozen=True)
+class HuggingFace:
+    source: Text | None = None
+    """The name or folder that the model was read from. Like the next two, it is set by `model=NAME`."""
+    config: Text | None = None
+    """Its `config.json`, as text."""
+    parameters: Count | None = None
+    """As counted in its weights files, if Primus cannot count them from that config."""
+
+
+@dataclass(frozen=True)
 class Model:
     name: Text = "llama3_tiny"
     family: Text = "llama3"
-    """The architecture: `llama3`, `qwen3`, `deepseek_v3`, `wan`, or a plug-in's."""
+    """The architecture: `llama3`, `qwen3`, `deepseek_v3`, `wan`, a plug-in's, or `hugging_face` for one that only its
+    `config.json` describes."""
     dim: Size = 128
     """Width of the residual stream."""
     n_layers: Degree = 4
@@ -107,6 +118,9 @@ class Model:
     """Long-context factor (Llama 3.1's scaling, or DeepSeek's YaRN); 1 for none."""
     rope_original_len: Size = 8192
     """The context length that `rope_scaling` extends."""
+    trust_remote_code: StrictBool = False
+    """Whether the Python files in a named model's own repository are run, in place of the classes of transformers."""
+    hf: HuggingFace = HuggingFace()
     moe: Experts = Experts()
     mla: LatentAttention = LatentAttention()
     video: Video = Video()

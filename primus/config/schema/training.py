@@ -134,6 +134,8 @@ class Checkpoint:
     """How many of the newest checkpoints are kept."""
     init_from: Text | None = None
     """Weights to start from: a Hugging Face name or folder, or an earlier run's folder."""
+    revision: Text | None = None
+    """The branch, tag or commit of that name on the Hub. A run records the commit, and keeps to it."""
 
 
 @dataclass(frozen=True)

@@ -131,10 +131,15 @@ def check_tokenizer(config: RunConfig, offline: bool) -> None:
     name, model = config.data.tokenizer, config.model
     if offline and needs_network(name):
         return
-    size = load_tokenizer(name).size
-    if size > model.vocab_size:
+    tokenizer = load_tokenizer(name)
+    # Published models have such tokens, as Gemma 3 has one for images. The step watches for them.
+    unused = tokenizer.added_at_end if model.hf.source else 0
+    if max(tokenizer.size - unused, 1 + max([tokenizer.eos_id, *tokenizer.opening])) > model.vocab_size:
         smaller = "" if name == BYTES else ", or a smaller tokenizer such as data.tokenizer=bytes"
+        way_out = f"Use model.vocab_size={tokenizer.size} or more{smaller}"
+        if config.checkpoint.init_from:
+            way_out = "Use the tokenizer that the weights were trained with, or resize their embedding in transformers"
         raise Refusal(
-            f"data.tokenizer={name} has {size:,} tokens, more than {model.name}'s vocabulary of "
-            f"{model.vocab_size:,}. Use model.vocab_size={size} or more{smaller}."
+            f"data.tokenizer={name} has {tokenizer.size:,} tokens, more than {model.name}'s vocabulary of "
+            f"{model.vocab_size:,}. {way_out}."
         )

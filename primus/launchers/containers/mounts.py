@@ -54,7 +54,8 @@ def run_mounts(config: RunConfig) -> list[Mount]:
 def export_mounts(config: RunConfig) -> list[Mount]:
     """An export reads no data, which may be gone by then."""
     weights = [config.checkpoint.init_from, config.model.video.encoders] if task_of(config).builds_model else []
-    return [*_readable(weights), *map(Mount.parse, listed(config.container.mounts))]
+    code = [config.model.hf.source] if config.model.trust_remote_code else []
+    return [*_readable([*weights, *code]), *map(Mount.parse, listed(config.container.mounts))]
 
 
 def fewest(mounts: Iterable[Mount]) -> list[Mount]:

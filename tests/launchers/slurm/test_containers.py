@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.command import metrics, primus, result, succeed, wait_until
+from tests.support.command import losses, metrics, primus, result, succeed, wait_until
 from tests.support.configs import SMALL
 from tests.support.containers import StandIn, files_holding, require_clients, values
 
@@ -39,6 +39,18 @@ def test_mad_run_brings_the_image_to_two_nodes_and_trains_there(engine, cluster,
     assert not files_holding("s3cret-t0ken", tmp_path, engine.state)
     wait_until(lambda: not cluster.ask("squeue", "-h"), pause=0.2)  # a run is completed before its ranks exit
     assert engine.containers == []
+
+
+@pytest.mark.thorough
+def test_a_named_model_trains_in_containers_on_two_nodes_as_it_does_here(engine, tmp_path):
+    from tests.support.tiny_models import write_model
+
+    line = f"hw=cpu model={write_model(tmp_path / 'qwen', 'qwen2')} train.seq_len=32 train.steps=3"
+    (tmp_path / "primus.sif").touch()
+    there = f"launcher=slurm launcher.wait=true nodes=2 container=apptainer container.image={tmp_path / 'primus.sif'}"
+    succeed(f"{line} {there} run.dir=there")
+    succeed(f"{line} gpus_per_node=2 run.dir=here")
+    assert losses("there") == pytest.approx(losses("here"), rel=1e-6)
 
 
 @pytest.mark.thorough

@@ -1,0 +1,1 @@
+"""The classes of `transformers`, for any causal language model, under FSDP2."""

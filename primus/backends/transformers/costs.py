@@ -1,0 +1,154 @@
+"""The memory, collectives and work of a step with the classes of `transformers`. Imports no torch."""
+
+import dataclasses
+import functools
+from statistics import fmean
+from typing import NamedTuple
+
+from primus.backends import costs
+from primus.backends.costs import Collective, Tensors, Work
+from primus.backends.ladder import layer_rungs
+from primus.config.schema import Config, RunConfig
+from primus.config.schema.model import Model
+from primus.families import parameters
+from primus.families.decoder import expert_parameters
+from primus.families.hugging_face import Counts, counts
+from primus.weights.architectures import HUGGING_FACE, Architecture, architecture_of, language_fields
+from primus.weights.hf_config import hf_config
+
+_LOGIT_BYTES = 10
+"""Read and written for each logit by the fused loss. The plain one moves four times as many."""
+
+
+class _Block(NamedTuple):
+    """Bytes for each token."""
+
+    whole: float
+    """What the backward pass reads, if nothing is recomputed."""
+    kept: dict[str, float]
+    """By rung."""
+    scratch: float
+
+
+def writes_scores_out(config: Config) -> bool:
+    kind, caps_scores = _architecture(config.model)
+    return (kind.has_sinks or caps_scores) and config.kernels.attention != "flex"
+
+
+@functools.lru_cache(maxsize=64)
+def _architecture(model: Model) -> tuple[Architecture, bool]:
+    settings = hf_config(Config(model=model))
+    return architecture_of(settings), bool(language_fields(settings).get("attn_logit_softcapping"))
+
+
+def _counts(model: Model) -> Counts:
+    if model.family == HUGGING_FACE:
+        return counts(model)
+    outer = ((2 - model.tie_embeddings) * model.vocab_size + 1) * model.dim
+    idle = model.n_moe_layers * (model.moe.n_experts - model.moe.top_k) * expert_parameters(model)
+    return Counts(outer, parameters(model) - outer, idle)
+
+
+def _block(config: RunConfig) -> _Block:
+    model, item, compiled = config.model, costs.item_bytes(config), config.train.compile
+    (kind, _), (key, value), dim = _architecture(model), model.head_sizes, model.dim
+    queries, keys = model.n_heads * key, model.kv_heads * key
+    projected, attended = item * (queries + keys + model.kv_heads * value), item * model.n_heads * value
+
+    # Uncompiled, an RMSNorm keeps its input in float32, and what it has normalised.
+    norm = item if compiled or "norm" in kind.biases else 4 + item
+    whole = norm * (kind.norms * dim + (queries + keys) * bool(kind.qk_norm)) + 2 * item * dim + projected + attended
+    scratch = 2 * projected
+    if writes_scores_out(config):
+        scores = model.n_heads * config.train.seq_len
+        whole += scores * (item if compiled else 4 + item) + 2 * item * (queries - keys)
+        scratch, attended = max(scratch, 2 * 4 * scores), 0
+    if model.n_moe_layers:  # never compiled; each expert has a copy of its tokens, and keeps its output
+        hidden, gemms = (model.moe.top_k + model.moe.n_shared) * model.moe.ffn_dim, 2
+        whole += item * (4 * hidden + 3 * model.moe.top_k * dim)
+    else:
+        hidden, gemms = model.ffn_dim, 1 + kind.is_gated
+        whole += item * hidden * (gemms + 1 if compiled else 4 if kind.is_gated else 5)
+    scratch = max(scratch, 2 * item * hidden) + costs.EAGER_CAST_SCRATCH_BYTES * hidden * costs.casts_eagerly(config)
+
+    kept: dict[str, float] = {"none": whole, "full": item * dim, "attention": item * dim + attended}
+    kept |= {"selective": kept["attention"], "projections": kept["attention"] + projected + item * dim}
+    kept["gemms"] = kept["projections"] + item * (gemms * hidden + dim * (not compiled))
+    return _Block(whole, kept, scratch + item * dim)
+
+
+def tensors(config: RunConfig) -> Tensors:
+    """The peak is at the loss, in the last or the first block's backward pass, or as the embeddings are reduced."""
+    model, train, item, shards = config.model, config.train, costs.item_bytes(config), config.parallelism.dp_shard
+    own, block, rungs = _counts(model), _block(config), layer_rungs(config)
+    tokens, layer = train.local_batch_size * train.seq_len, own.blocks / model.n_layers
+    weights, uses_fsdp = 4 * (own.outer + own.blocks) / shards, config.world_size > 1 or item < 4
+    copied, accumulates = item * (shards > 1 or item < 4), train.grad_accum > 1
+    unreduced = 4 * (own.outer + own.blocks) * (accumulates and train.defer_reduction == "all")
+
+    # On a GPU gradients are made on a stream of their own, whose room the activations cannot use.
+    early = weights * ((accumulates and not unreduced) or (uses_fsdp and not config.on_cpu))
+    late = max(weights - 4 * own.outer / shards, early)
+    gathered = unreduced + copied * (own.outer + layer * (model.n_layers if train.keep_gathered else 1))
+    left = gathered if accumulates else copied * (own.outer + layer)
+    prefetched, head_gradient = copied * layer * (not train.keep_gathered), item * model.vocab_size * model.dim
+    sent = 4 * layer * uses_fsdp
+    kept = tokens * sum(block.kept[rung] for rung in rungs)
+    again = tokens * (max(block.whole - block.kept[rung] for rung in rungs) + block.scratch)
+    at_loss = kept + tokens * (4 + 2 * item) * model.dim
+    moments = [
+        *(
+            Tensors(0, early, 0, gathered, at_loss, alive, slack)
+            for alive, slack, _ in costs.loss_peaks(config, tokens)
+        ),
+        Tensors(0, early, 0, gathered + prefetched + head_gradient, kept + again),
+        Tensors(0, early, 0, gathered + head_gradient + sent + item * layer / 2, kept),
+        Tensors(0, late, 0, left + head_gradient + sent, tokens * (block.whole + block.scratch)),
+        Tensors(0, late, 0, left + prefetched + head_gradient + sent + item * layer * uses_fsdp),
+        Tensors(0, weights, 0, (item + 4) * own.outer if uses_fsdp else head_gradient * model.tie_embeddings),
+    ]
+    peak = max(moments, key=lambda each: each.alive + each.slack * (not config.on_cpu))
+    stranded = 0 if config.on_cpu else 2 * copied * layer + again
+    return dataclasses.replace(peak, weights=weights, optimizer=2 * weights, slack=peak.slack + stranded)
+
+
+def collectives(config: RunConfig) -> list[Collective]:
+    layout, train, own, layers = config.parallelism, config.train, _counts(config.model), config.model.n_layers
+    traffic = functools.partial(
+        costs.fsdp_traffic,
+        passes=train.grad_accum,
+        shards=(layout.dp_shard, 1),
+        replicas=(layout.dp_replicate, layout.dp_shard),
+        stays_gathered=train.keep_gathered,
+        deferred=train.defer_reduction,
+    )
+    block, dtype = own.blocks // layers, config.precision.dtype
+    found = traffic("embedding", dtype, own.outer, own.outer, reshards=False)
+    found += traffic("block", dtype, block, block, units=layers, reshards=not train.keep_gathered)
+    return [each for each in found if each.ranks > 1]
+
+
+def work(config: RunConfig) -> Work:
+    model, train, own, rungs = config.model, config.train, _counts(config.model), layer_rungs(config)
+    tokens, active = train.local_batch_size * train.seq_len * train.grad_accum, own.blocks - own.idle
+    mlp = max(
+        0, 1 - 2 * model.dim * (model.n_heads + model.kv_heads) * model.head_size * model.n_layers / max(active, 1)
+    )
+    repeated = fmean({"none": 0, "gemms": 0, "projections": 2 / 3 * mlp}.get(rung, 1 - mlp / 3) for rung in rungs)
+    gemms = 2 * (3 + repeated) * tokens * active
+    experts = model.n_moe_layers * model.moe.top_k * expert_parameters(model)
+    in_fp8 = gemms * max(0, 1 - experts / max(active, 1)) if config.precision.scaling else 0
+    # Causal attention skips half the scores, unless it writes them out.
+    scores = tokens * train.seq_len * model.n_heads * model.n_layers / (1 if writes_scores_out(config) else 2)
+    attention = 2 * scores * sum(model.head_sizes) * (3.5 + rungs.count("full") / len(rungs))
+
+    passes = 3 + (1 - rungs.count("none") / len(rungs))
+    streamed = 2 * passes * tokens * model.n_layers * _block(config).whole * (1 if train.compile else 2)
+    streamed += tokens * model.vocab_size * _LOGIT_BYTES * (4 if train.loss == "plain" else 1)
+    streamed += (costs.ADAM_BYTES / config.parallelism.dp_shard + 4 * costs.item_bytes(config)) * (
+        own.blocks + own.outer
+    )
+    if config.precision.scaling:
+        operands = tokens * model.n_layers * (8 * model.dim + 3 * model.ffn_dim) + train.grad_accum * active
+        streamed += operands * (2 * costs.item_bytes(config) + 2 if train.compile else costs.EAGER_CAST_BYTES)
+    return Work(gemms - in_fp8 + 6 * tokens * model.vocab_size * model.dim, in_fp8, attention, streamed)

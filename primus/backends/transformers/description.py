@@ -1,0 +1,118 @@
+"""What the transformers backend can run, and a run in that library's terms. Imports no torch."""
+
+import functools
+import importlib.util
+import re
+from pathlib import Path
+from typing import Any
+
+from primus.backends import check_kind
+from primus.backends.transformers.costs import collectives as collectives
+from primus.backends.transformers.costs import tensors as tensors
+from primus.backends.transformers.costs import work as work
+from primus.backends.transformers.costs import writes_scores_out
+from primus.config import keys
+from primus.config.schema import Config, RunConfig
+from primus.errors import Refusal
+from primus.families.hugging_face import is_counted_exactly
+from primus.weights import architectures
+from primus.weights.architectures import HUGGING_FACE, Settings
+from primus.weights.hf_config import differences, hf_config
+
+PACKAGES = ("transformers", "torchao")
+FULL_SIZE_OPTIONS = UNPLANNED_OPTIONS = ()
+CHOOSES_KERNELS = EMULATES_FP8 = SHARES_STEP = True
+AUX_WEIGHT = "router_aux_loss_coef"
+
+
+def check(config: RunConfig) -> list[str]:
+    model, precision = config.model, config.precision
+    if model.architecture not in (HUGGING_FACE, "llama3", "qwen3", "deepseek_v3"):
+        raise Refusal(f"backend=transformers has no {model.family} models, which {model.name} is. Leave backend out.")
+    for name in ("tp", "pp", "cp", "ep"):
+        if getattr(config.parallelism, name) > 1:
+            raise Refusal(f"backend=transformers has no parallelism.{name}. Use parallelism=fsdp, hsdp or ddp.")
+    if found := differences(model):
+        raise Refusal(f"transformers cannot express {model.name} exactly: {'; '.join(found)}. Leave backend out.")
+    if config.train.even_routing:
+        raise Refusal("backend=transformers has no train.even_routing. Leave it out.")
+    settings = model_settings(config)
+    if precision.scaling == "mx":
+        raise Refusal(f"backend=transformers has no precision={precision.name}. Use fp8 or fp8_rowwise.")
+    if precision.scaling and (model.dim % 16 or settings["model_type"] == "gpt2"):
+        lacks = "a width that is a multiple of 16" if model.dim % 16 else "nn.Linear layers"
+        raise Refusal(f"precision={precision.name} needs {lacks}, which {model.name} lacks. Use precision=bf16.")
+    for name, value in config.backend.overrides.items():
+        if name != AUX_WEIGHT or not model.n_moe_layers:
+            raise Refusal(
+                f"backend.overrides.{name} is not an option: backend=transformers has only {AUX_WEIGHT}, for a "
+                "model with experts. Change the model itself in a copy of its config.json."
+            )
+        check_kind(f"backend.overrides.{name}", value, ["float"])
+    _check_code(config, settings)
+    return _notes(config, settings)
+
+
+def batch_unit(config: Config) -> int:
+    return 1
+
+
+def native_options(config: RunConfig) -> dict[str, Any]:
+    return keys.flatten(model_settings(config))
+
+
+def model_settings(config: Config) -> Settings:
+    """The `config.json` that the model is built from."""
+    settings, stored = hf_config(config), architectures.stored_settings(config.model)
+    if config.model.family != HUGGING_FACE:
+        settings |= {name: stored[name] for name in ("initializer_range", AUX_WEIGHT) if name in stored}
+        if (stored.get("pad_token_id") or 0) < config.model.vocab_size:  # its row of the embedding is not trained
+            settings["pad_token_id"] = stored.get("pad_token_id")
+    architectures.text_section(settings).update(config.backend.overrides)
+    return settings
+
+
+def _check_code(config: RunConfig, settings: Settings) -> None:
+    model, kind = config.model, settings["model_type"]
+    has_own_code = "AutoModelForCausalLM" in (settings.get("auto_map") or {})
+    if model.trust_remote_code and not has_own_code:
+        raise Refusal(
+            f"{model.name} names no code of its own in its config's auto_map. Leave out model.trust_remote_code."
+        )
+    installed = _installed_model_types() if config.uses_this_python and kind not in architectures.KNOWN else None
+    if model.trust_remote_code or not installed or kind in installed:
+        return
+    if has_own_code:
+        raise Refusal(
+            f"{model.name} needs the Python files of its own repository. Read them in {model.hf.source}, "
+            "and if you trust them add model.trust_remote_code=true."
+        )
+    raise Refusal(f"The transformers that is installed has no causal language model of type {kind}. Try a newer one.")
+
+
+@functools.cache
+def _installed_model_types() -> frozenset[str]:
+    """From the library's own table, read as text: importing it would import torch."""
+    package = importlib.util.find_spec("transformers")
+    table = Path(package.origin if package and package.origin else "/").parent / "models/auto/modeling_auto.py"
+    text = table.read_text("utf-8") if table.is_file() else ""
+    section = re.search(r"^MODEL_FOR_CAUSAL_LM_MAPPING_NAMES = .*?^\)", text, re.DOTALL | re.MULTILINE)
+    return frozenset(re.findall(r'\(\s*"([\w-]+)",', section[0]) if section else ())
+
+
+def _notes(config: RunConfig, settings: Settings) -> list[str]:
+    model, notes = config.model, []
+    if not architectures.is_known(settings):
+        count = "its parameters are counted in its weights files" if model.hf.parameters else "its parameters are exact"
+        if model.family == HUGGING_FACE and not is_counted_exactly(model):
+            count = "so are its parameters, since there are no plain weights of this shape to count"
+        notes.append(
+            f"The planner knows {settings['model_type']} models only roughly. Memory, FLOPs and speed are estimated "
+            f"as for a Llama of its sizes; {count}. task=measure gives its real memory."
+        )
+    if writes_scores_out(config):
+        notes.append(
+            f"{model.name}'s attention has sinks or capped scores, so it writes out every score, and its memory grows "
+            "with the square of train.seq_len. On a GPU, kernels.attention=flex does not."
+        )
+    return notes

@@ -1,0 +1,194 @@
+"""Builds a model of `transformers` without its weights, with Primus's attention, FP8, checkpointing and compilation."""
+
+import contextlib
+import json
+import re
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import AttentionMaskInterface, sdpa_mask
+
+from primus.backends.float8 import convert_to_fp8
+from primus.backends.ladder import layer_rungs
+from primus.backends.recompute import checkpoint_and_compile
+from primus.backends.tensors import seeded_for
+from primus.backends.transformers.description import model_settings
+from primus.config.schema import RunConfig
+from primus.errors import RunFailure
+from primus.kernels.attention import attention_kernel
+from primus.weights.source import code_folder
+
+_ATTENTION = "primus"
+_RANDOM_IN_TRAINING = re.compile(r"dropout|pdrop|layerdrop")
+_ROUTERS = ("gate", "router")
+
+
+def library_config(config: RunConfig) -> Any:
+    """Without dropout, whose draws would depend on the layout."""
+    settings = model_settings(config)
+    with tempfile.TemporaryDirectory() as scratch:  # the library reads older spellings only from a file
+        Path(scratch, "config.json").write_text(json.dumps(settings))
+        if config.model.trust_remote_code:
+            built = _own_config_class(config, settings).from_pretrained(scratch)
+            built.name_or_path = code_folder(config)
+        elif settings["model_type"] in transformers.CONFIG_MAPPING:
+            built = transformers.AutoConfig.from_pretrained(scratch, trust_remote_code=False)
+        else:
+            way_out = (
+                "If you trust its own code, add model.trust_remote_code=true"
+                if "auto_map" in settings
+                else "Use a newer one"
+            )
+            raise RunFailure(
+                f"transformers {transformers.__version__} has no {settings['model_type']} models. {way_out}."
+            )
+    for part in (built, built.get_text_config()):
+        for name, value in list(vars(part).items()):
+            if _RANDOM_IN_TRAINING.search(name) and isinstance(value, float):
+                setattr(part, name, 0.0)
+    return built
+
+
+def _own_config_class(config: RunConfig, settings: dict[str, Any]) -> Any:
+    from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+    if not (folder := code_folder(config)).is_dir():
+        raise RunFailure(f"{folder} is gone, and holds the model's code. Put it back.")
+    name = settings["auto_map"].get("AutoConfig")
+    return get_class_from_dynamic_module(name, folder) if name else transformers.AutoConfig
+
+
+def build_model(config: RunConfig, *, attention: str | None = None, experts: str | None = None) -> Any:
+    """With the library's own names for the two implementations. None is its default."""
+    own, chosen = library_config(config), {"attn_implementation": attention}
+    if experts and hasattr(own, "_experts_implementation"):  # from transformers 5
+        chosen["experts_implementation"] = experts
+    with seeded_for("model", config.seed, torch.device("cpu")):
+        model = transformers.AutoModelForCausalLM.from_config(
+            own, trust_remote_code=config.model.trust_remote_code, **chosen
+        )
+    for module in model.modules():  # a router's jitter is random too, but some have a use for its size in evaluation
+        module.training = not any("jitter" in name for name in vars(module))
+    return model
+
+
+@contextlib.contextmanager
+def weights_on_meta(*, but_vectors: bool = False) -> Iterator[None]:
+    """Buffers stay real. On the meta device, those that no checkpoint has, such as rotary tables, would be lost."""
+
+    def move(_: nn.Module, __: str, weight: nn.Parameter) -> Any:
+        stays = weight.is_meta or (but_vectors and weight.ndim < 2)
+        return weight if stays else nn.Parameter(weight.to("meta"), weight.requires_grad)
+
+    with nn.modules.module.register_module_parameter_registration_hook(move):
+        yield
+
+
+def empty_model(config: RunConfig, *, as_it_comes: bool = False) -> Any:
+    """With Primus's choice of kernels, unless it is to be `as_it_comes`."""
+    name = config.kernels.attention
+    with weights_on_meta():
+        plain = build_model(config, attention="eager")
+        # SDPA has no cap on its scores, and some releases of the library drop it in silence.
+        caps_scores = getattr(plain.config.get_text_config(), "attn_logit_softcapping", None)
+        attention = "eager" if caps_scores else None
+        if as_it_comes:
+            return build_model(config, attention=attention)
+        if name == "flex" and plain._supports_flex_attn:  # the library's own, which has windows, sinks and caps
+            attention = "flex_attention"
+        elif plain._supports_attention_backend and plain._supports_sdpa and not caps_scores:
+            attention = _register_attention(name)
+        return build_model(
+            config, attention=attention, experts="eager" if config.kernels.grouped_mm == "loop" else None
+        )
+
+
+def _register_attention(name: str) -> str:
+    kernel = attention_kernel(name)
+
+    def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any) -> Any:
+        """The library gives no mask for plain causal attention. It does for a window that a sample passes."""
+        is_causal = options.get("is_causal") is not False and getattr(module, "is_causal", True)
+        if attention_mask is not None or not is_causal or options.get("position_bias") is not None:
+            return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
+        q, k, v = (each.transpose(1, 2) for each in (query, key, value))
+        return kernel(q, k, v, causal=True, scale=options.get("scaling")).contiguous(), None
+
+    transformers.AttentionInterface.register(_ATTENTION, attend)
+    AttentionMaskInterface.register(_ATTENTION, sdpa_mask)
+    return _ATTENTION
+
+
+def blocks_of(model: nn.Module) -> nn.ModuleList:
+    """The list that holds most of the parameters."""
+    lists = [each for each in model.modules() if isinstance(each, nn.ModuleList)]
+    return max(lists, key=lambda each: sum(weight.numel() for weight in each.parameters()), default=nn.ModuleList())
+
+
+def has_experts(module: nn.Module) -> bool:
+    return any("expert" in f"{name} {type(each).__name__}".lower() for name, each in module.named_modules())
+
+
+def compiled_parts(block: nn.Module) -> list[nn.Module]:
+    """Experts take a number of tokens that only the data tells, and the library records routers through hooks."""
+    if not has_experts(block):
+        return [block]
+    parts = [each for name, each in block.named_children() if name not in _ROUTERS and not has_experts(each)]
+    return [each for each in parts if any(weight.ndim > 1 for weight in each.parameters())]
+
+
+def to_fp8(block: nn.Module, config: RunConfig) -> None:
+    """Routers decide between close alternatives, and an expert may get no token to take a scale from."""
+
+    def wanted(layer: Any, name: str) -> bool:
+        is_routed = not {"experts", *_ROUTERS}.isdisjoint(name.split("."))
+        return type(layer) is nn.Linear and not is_routed and not any(size % 16 for size in layer.weight.shape)
+
+    convert_to_fp8(block, config, wanted)
+
+
+def wrap_block(block: nn.Module, config: RunConfig, rung: str) -> nn.Module:
+    in_attention = {
+        tuple(sorted(weight.shape)) for name, weight in block.named_parameters() if re.search("attn|attention", name)
+    }
+    gemms: dict[str, Callable[[torch.Size], bool]] = {
+        "selective": lambda _: False,
+        "attention": lambda _: False,
+        "projections": lambda weight: (min(weight), max(weight)) in in_attention,
+        "gemms": lambda _: True,
+    }
+    parts = compiled_parts(block) if config.train.compile else []
+    for part in parts if parts != [block] else ():
+        part.forward = torch.compile(part.forward)
+    return checkpoint_and_compile(block, config, rung, gemms, compiles=parts == [block])
+
+
+def prepare_blocks(model: nn.Module, config: RunConfig) -> nn.ModuleList:
+    blocks, rungs = blocks_of(model), layer_rungs(config)
+    for index, block in enumerate(blocks):
+        if config.precision.scaling:
+            to_fp8(block, config)
+        for module in block.modules():
+            if isinstance(getattr(module, "experts", None), nn.ModuleList | nn.ModuleDict):
+                module.register_forward_hook(_give_idle_experts_gradients)
+        blocks[index] = wrap_block(block, config, rungs[index % len(rungs)])
+    return blocks
+
+
+def _give_idle_experts_gradients(module: Any, _: Any, output: Any) -> None:
+    """Where each is a module, one without tokens would have none, and its rank would reduce fewer than the others."""
+    hidden, weights = output[0] if isinstance(output, tuple) else output, list(module.experts.parameters())
+
+    def fill(_: Tensor) -> None:
+        for weight in weights:
+            if weight.grad is None and weight.requires_grad:
+                weight.grad = torch.zeros_like(weight)
+
+    if hidden.requires_grad:
+        hidden.register_hook(fill)

@@ -1,0 +1,109 @@
+"""Holds Primus's path through a model against the model's own forward pass, on a miniature of it."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from primus.backends.tensors import plain_name, seeded_for
+from primus.backends.transformers.causal_lm import CausalLM
+from primus.backends.transformers.model import build_model, empty_model, prepare_blocks
+from primus.backends.transformers.weights import allocate
+from primus.config.convert import updated
+from primus.config.schema import RunConfig
+from primus.config.schema.model import Model
+from primus.families import parameters
+from primus.families.hugging_face import narrowed, shortened
+from primus.kernels.trials import TOLERANCES, relative_error
+from primus.plugins import family_of
+from primus.weights.architectures import HUGGING_FACE
+
+TOLERANCE = 10 * TOLERANCES[torch.float32]
+"""Several layers magnify a kernel's rounding."""
+_TOKENS, _VOCAB_SIZE, _MAX_PARAMETERS = 64, 512, 10**9
+_LOGIT_SPREAD = 4
+"""That of a trained model. A new one's logits are too small for a cap to show."""
+
+
+@dataclass(frozen=True)
+class SelfCheck:
+    passed: bool
+    error: float | None = None
+    """The larger of the loss's and the whole gradient's, as a share of the model's own."""
+    problem: str | None = None
+
+
+def check_model(config: RunConfig, device: torch.device) -> SelfCheck:
+    """In float32 and uncompiled. FP8, the compiler and BF16 kernels have trials of their own."""
+    plain = {
+        "precision.scaling": None,
+        "train.compile": False,
+        "train.loss": config.train.loss.replace("compiled", "plain"),
+        "train.lighter_layers": min(config.train.lighter_layers, 1),
+        "kernels.attention": "flex" if config.kernels.attention == "flex" else "sdpa",
+        "kernels.grouped_mm": "loop",
+    }
+    problem = None
+    with seeded_for("self-check", 0, device):
+        for model in _miniatures(config):
+            small = updated(config, plain | {"model": model})
+            tokens, labels = torch.randint(model.vocab_size, (2, 2, min(_TOKENS, config.train.seq_len)), device=device)
+            try:
+                own = CausalLM(_reference(small, device), small, as_it_comes=True)
+                expected = _loss_and_gradient(own, tokens, labels)
+            except Exception as error:
+                problem = f"transformers could not run a miniature of it ({_first_line(error)})"
+                continue
+            try:
+                found = _loss_and_gradient(_ours(small, own.model, device), tokens, labels)
+            except Exception as error:
+                return SelfCheck(False, problem=f"Primus's path raised {_first_line(error)}")
+            off = torch.tensor(list(map(relative_error, found, expected))).nan_to_num(1, 1).max().item()
+            if off <= TOLERANCE:
+                return SelfCheck(True, off)
+            return SelfCheck(False, off, f"on a miniature, Primus's loss or gradient is off by {off:.2%}")
+    return SelfCheck(False, problem=problem)
+
+
+def _miniatures(config: RunConfig) -> list[Model]:
+    """The second is for an architecture whose widths depend on each other in ways that Primus does not know."""
+    vocab_size = min(_VOCAB_SIZE, config.model.vocab_size)
+    if config.model.family != HUGGING_FACE:
+        return [updated(family_of(config).miniature(config, config.parallelism)["model"], {"vocab_size": vocab_size})]
+    short = shortened(config.model, vocab_size)
+    return [narrowed(short), *([short] if parameters(short) <= _MAX_PARAMETERS else [])]
+
+
+@torch.no_grad()
+def _reference(config: RunConfig, device: torch.device) -> nn.Module:
+    """Built as a user of the library would, with weights under which every branch matters."""
+    model = build_model(config, attention="eager", experts="eager").to(device)
+    for weight in model.parameters():
+        weight.add_(torch.randn_like(weight), alpha=weight.shape[-1] ** -0.5 if weight.ndim > 1 else 0.1)
+    if head := model.get_output_embeddings():
+        head.weight.mul_(_LOGIT_SPREAD)
+    return model
+
+
+def _ours(config: RunConfig, reference: nn.Module, device: torch.device) -> CausalLM:
+    model = empty_model(config)
+    allocate(model, device)
+    model.load_state_dict(reference.state_dict())
+    prepare_blocks(model, config)
+    return CausalLM(model, config, alone=True)
+
+
+def _loss_and_gradient(model: CausalLM, tokens: Tensor, labels: Tensor) -> list[Tensor]:
+    """The load-balancing loss too, since its weight is too small for it to show in the sum."""
+    summed, _, aux_loss = model(tokens, labels)
+    losses = [summed / labels.numel(), *([] if aux_loss is None else [aux_loss])]
+    torch.stack(losses).sum().backward()
+    weights = sorted((plain_name(name), weight) for name, weight in model.named_parameters())
+    gradient = torch.cat(
+        [(torch.zeros_like(each) if each.grad is None else each.grad).flatten() for _, each in weights]
+    )
+    return [*(each.detach() for each in losses), gradient]
+
+
+def _first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"

@@ -1,0 +1,74 @@
+"""One block of each kind at a rank's own shapes, for the trials of FP8 and of compiled code."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from primus.backends.ladder import layer_rungs
+from primus.backends.transformers.model import blocks_of, compiled_parts, empty_model, to_fp8, wrap_block
+from primus.backends.transformers.weights import allocate
+from primus.config.convert import updated
+from primus.config.schema import RunConfig
+from primus.families.hugging_face import fewest_layers
+from primus.kernels import trials
+from primus.kernels.trials import FastPath
+
+_SMALL = 64
+"""The vocabulary, and an expert's width. Neither is compiled with a block, nor converted."""
+
+
+def fp8_layers(config: RunConfig, device: torch.device) -> Iterator[FastPath]:
+    rows = config.train.local_batch_size * config.train.seq_len
+    to_fp8(converted := trials.with_same_weights(plain := blocks_of(_few_layers(config, device))), config)
+    return trials.fp8_layers(converted, plain, rows)
+
+
+def compiled_blocks(config: RunConfig, device: torch.device) -> Iterator[FastPath]:
+    for kind, plain, args, kwargs in _calls(config, _few_layers(config, device), device):
+        hidden = args[0] if args else kwargs["hidden_states"]
+        run = functools.partial(_run, args, kwargs)
+        for rung in (rungs := dict.fromkeys(layer_rungs(config))):
+            part = trials.with_same_weights(plain)
+            if config.precision.scaling:
+                to_fp8(part, config)
+            compiled, eager = functools.partial(run, wrap_block(part, config, rung)), functools.partial(run, plain)
+            name = f"{kind} ({rung})" if len(rungs) > 1 else kind
+            yield FastPath(name, compiled, eager, [torch.randn_like(hidden)], dict(plain.named_parameters()))
+
+
+def _few_layers(config: RunConfig, device: torch.device) -> Any:
+    sizes = {"model.n_layers": fewest_layers(config.model), "model.vocab_size": _SMALL, "train.lighter_layers": 0}
+    model = empty_model(updated(config, sizes | ({"model.moe.ffn_dim": _SMALL} if config.model.n_moe_layers else {})))
+    for weight in model.parameters():
+        weight.data = weight.data.to(getattr(torch, config.precision.dtype))
+    allocate(model, device)
+    trials.randomise(model)
+    return model
+
+
+def _calls(config: RunConfig, model: Any, device: torch.device) -> Iterator[tuple[str, nn.Module, Any, Any]]:
+    """Each kind of compiled part, with the arguments that the model gives it: masks, rotary tables and the like."""
+    calls: dict[tuple[Any, ...], tuple[nn.Module, Any, Any]] = {}
+
+    def note(part: nn.Module, args: Any, kwargs: Any) -> None:
+        shapes = tuple(weight.shape for weight in part.parameters())
+        calls.setdefault((type(part), shapes, kwargs.get("attention_mask") is None), (part, args, kwargs))
+
+    parts = [part for block in blocks_of(model) for part in compiled_parts(block)]
+    hooks = [part.register_forward_pre_hook(note, with_kwargs=True) for part in parts]
+    with torch.no_grad():
+        tokens = torch.randint(_SMALL, (config.train.local_batch_size, config.train.seq_len), device=device)
+        model(input_ids=tokens, use_cache=False)
+    for hook in hooks:
+        hook.remove()
+    for number, (part, args, kwargs) in enumerate(calls.values(), 1):
+        if args or "hidden_states" in kwargs:
+            yield f"a {type(part).__name__}" + (f" of kind {number}" if len(calls) > 1 else ""), part, args, kwargs
+
+
+def _run(args: Any, kwargs: Any, part: nn.Module, hidden: Tensor) -> Tensor:
+    output = part(hidden, *args[1:], **kwargs) if args else part(**kwargs | {"hidden_states": hidden})
+    return output[0] if isinstance(output, tuple) else output

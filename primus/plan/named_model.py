@@ -1,0 +1,185 @@
+"""Takes the model from what `model=` names, or else from the weights of `checkpoint.init_from`."""
+
+import functools
+import json
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from primus.config import keys
+from primus.config.convert import to_flat, updated
+from primus.config.groups import NAMED_MODEL, Catalog
+from primus.config.limits import FAST_YAML
+from primus.config.overrides import Override
+from primus.config.places import absolute, name_or_absolute
+from primus.config.schema import Config
+from primus.config.schema.model import Model
+from primus.data.hub_access import hub_file
+from primus.errors import Refusal
+from primus.runs.checkpoints import trained_config
+from primus.runs.folder import RunFolder
+from primus.weights import architectures
+from primus.weights.architectures import HUGGING_FACE, SIZES, Settings
+from primus.weights.counting import stored_parameters
+from primus.weights.exact import Inexact, own_keys
+from primus.weights.source import INIT_FROM, REVISION, read_settings
+
+_TRUST = "model.trust_remote_code"
+_CAUSAL = ("ForCausalLM", "LMHeadModel")
+
+
+def named_model(
+    site: Sequence[Override], typed: Sequence[Override], catalog: Catalog
+) -> tuple[list[Override], dict[str, Any]]:
+    """The options to choose over those given, and the model's keys. Both are empty for an option of `model`."""
+    given = {each.key: each.value for each in (*site, *typed)}
+    if "model" in given:
+        key, name = "model", given["model"]
+        if name in catalog.options("model") or not ("/" in name or os.path.lexists(name)):
+            return [], {}
+    elif given.get(INIT_FROM) and given.keys().isdisjoint(f"model.{size}" for size in SIZES):
+        key, name = INIT_FROM, given[INIT_FROM]
+    else:
+        return [], {}
+
+    source = name_or_absolute(name)
+    try:
+        named, why_inexact = _read(key, source, given)
+    except _NoConfig as missing:
+        if key == "model":
+            raise Refusal(str(missing)) from None
+        return [], {}  # the check of the weights says what is wrong with them
+    model = updated(Config(), named).model
+    choices = {"model": _nearest_option(model, catalog)}
+    if model.family == HUGGING_FACE:
+        choices["backend"] = backend = next(
+            (each.value for each in typed[::-1] if each.key == "backend"), "transformers"
+        )
+        if backend in ("torchtitan", "megatron"):
+            raise Refusal(f"backend={backend} cannot build {source} exactly: {why_inexact}. Leave backend out.")
+    if (given | choices).get("backend") == "transformers" and "parallelism" not in given:
+        choices["parallelism"] = "fsdp"
+    if choices["model"] == NAMED_MODEL and (
+        context := architectures.context_length(architectures.stored_settings(model))
+    ):
+        named["train.seq_len"] = min(context, Config().train.seq_len)
+    return [Override(group, option) for group, option in choices.items()], named | {INIT_FROM: source}
+
+
+class _NoConfig(Exception):
+    """The source has no config of a language model."""
+
+
+def _read(key: str, source: str, given: Mapping[str, Any]) -> tuple[dict[str, Any], str]:
+    """The keys, and what keeps the model from TorchTitan if anything does."""
+    earlier, is_here = _continued_run(given), Path(source).is_absolute()
+    can_be_read = is_here and os.path.isfile(Path(source, "config.json"))  # noqa: PTH113
+    if (run := RunFolder(Path(source))).holds_run():
+        return _of_run(trained_config(run)), "it was trained with backend=transformers"
+    if earlier and source in (earlier.model.hf.source, earlier.checkpoint.init_from):
+        if not earlier.model.hf.source and key == INIT_FROM:
+            return _of_run(earlier), ""
+        # The Hub's branch may have moved since, and a folder may be gone.
+        if earlier.model.hf.source == source and REVISION not in given and not can_be_read:
+            named, why = _of_settings(source, architectures.stored_settings(earlier.model), given)
+            kept = {"model.hf.parameters": earlier.model.hf.parameters, "data.tokenizer": earlier.data.tokenizer}
+            return named | kept | {REVISION: earlier.checkpoint.revision}, why
+        if is_here and not can_be_read:
+            return _of_run(earlier), "it was trained with backend=transformers"
+
+    is_weights = name_or_absolute(given.get(INIT_FROM) or source) == source
+    try:
+        file = hub_file(key, source, "config.json", False, given.get(REVISION) if is_weights else None)
+    except Refusal as refusal:
+        raise (_NoConfig(refusal) if given.get("dry_run") else refusal) from None
+    if not (file and os.path.isfile(file)):  # noqa: PTH113 (Path's raises for a name that is too long)
+        problem = "has no config.json" if os.path.isdir(source) else "is not a folder"  # noqa: PTH112
+        raise _NoConfig(f"model={source} {problem}. Give a folder that transformers wrote with save_pretrained.")
+    settings, commit = read_settings(file), None if is_here else file.parent.name
+    _require_language_model(f"{key}={source}", settings)
+    named, why = _of_settings(source, architectures.without_runtime_fields(settings), given)
+    if why and not architectures.is_known(settings):
+        named["model.hf.parameters"] = stored_parameters(source, commit, settings)
+    if not is_here or Path(source, "tokenizer.json").is_file():
+        named["data.tokenizer"] = source
+    return named | {REVISION: commit if is_weights else None}, why
+
+
+def _continued_run(given: Mapping[str, Any]) -> Config | None:
+    if given.get("run.dir") and (folder := RunFolder(Path(absolute(given["run.dir"])))).holds_run():
+        return trained_config(folder)
+    return None
+
+
+def _of_run(earlier: Config) -> dict[str, Any]:
+    """Trust in a repository's code is not handed on, and the check of the weights decides on YaRN."""
+    flat = to_flat(earlier)
+    wanted = [key for key in flat if key.startswith("model.") and key not in (_TRUST, "model.mla.yarn")]
+    return {key: flat[key] for key in (*wanted, "data.tokenizer")}
+
+
+def _require_language_model(named: str, settings: Settings) -> None:
+    classes = settings.get("architectures") or []
+    has_other_names = "text_config" in settings or "AutoModelForCausalLM" in str(settings.get("auto_map"))
+    endings = (*_CAUSAL, "ForConditionalGeneration", "Model") if has_other_names else _CAUSAL
+    if not isinstance(settings.get("model_type"), str) or not isinstance(classes, list):
+        raise Refusal(f"{named} has a config.json without a model_type, so it is no model of transformers.")
+    if settings.get("is_encoder_decoder") or (classes and not any(str(each).endswith(endings) for each in classes)):
+        raise Refusal(f"{named} is a {(classes or [settings['model_type']])[0]}. Primus trains causal language models.")
+    try:
+        sizes = architectures.stated_sizes(settings)
+        updated(Config(), {f"model.{key}": size for key, size in sizes.items() if size})
+    except (Refusal, TypeError) as error:
+        raise Refusal(f"{named} has a config.json with a size that cannot be used: {error}") from None
+    if missing := [SIZES[key][0] for key in architectures.REQUIRED if not sizes.get(key)]:
+        raise Refusal(f"{named} has a config.json without {missing[0]}, which Primus plans by. Add it in a copy.")
+
+
+def _of_settings(source: str, settings: Settings, given: Mapping[str, Any]) -> tuple[dict[str, Any], str]:
+    try:
+        if given.get(_TRUST) is True:
+            raise Inexact(f"{_TRUST}=true asks for its own code")
+        shape, why = own_keys(settings), ""
+    except Inexact as reason:
+        shape = {f"model.{key}": size for key, size in architectures.sizes_of(settings).items()}
+        shape, why = shape | {"model.family": HUGGING_FACE, "model.moe.bias_rate": 0.0}, str(reason)
+    origin = {"model.name": Path(source).name, "model.hf.source": source, "model.hf.config": json.dumps(settings)}
+    return _default_model() | shape | origin, why
+
+
+@functools.cache
+def _default_model() -> dict[str, Any]:
+    return {key: value for key, value in to_flat(Config()).items() if key.startswith("model.")}
+
+
+def _nearest_option(model: Model, catalog: Catalog) -> str:
+    """The one whose settings and recipes suit it: its own, or a shipped one of the same shape."""
+    if not model.hf.source and catalog.has("model", model.name):
+        return model.name
+    return _shipped_shapes().get(_shape(model), NAMED_MODEL)
+
+
+@functools.cache
+def _shipped_shapes() -> dict[tuple[Any, ...], str]:
+    """Read directly, since Hydra would take a second to compose them all."""
+    files = {name: yaml.load(file.read_bytes(), FAST_YAML) for name, file in Catalog().options("model").items()}
+    stated = {name: keys.flatten(tree["model"]) for name, tree in files.items() if "model" in (tree or {})}
+    return {_shape(updated(Model(), flat)): name for name, flat in stated.items() if "family" in flat}
+
+
+def _shape(model: Model) -> tuple[Any, ...]:
+    experts = (model.moe.n_experts, model.moe.top_k, model.moe.ffn_dim) if model.moe.n_experts else ()
+    heads = (model.n_heads, model.kv_heads, model.head_size)
+    return (
+        model.family,
+        model.dim,
+        model.n_layers,
+        model.ffn_dim,
+        model.vocab_size,
+        model.tie_embeddings,
+        *heads,
+        *experts,
+    )

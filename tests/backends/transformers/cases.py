@@ -1,0 +1,81 @@
+"""What the ranks run for the transformers backend's tests."""
+
+import json
+import shlex
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+
+from primus import api
+from primus.backends import ExportOptions, load_backend
+from primus.data import open_loader
+from primus.weights.description import exported_settings
+from primus.weights.source import pretrained_folder
+from tests.support.ranks import on_ranks
+from tests.support.tiny_models import load, loss_and_gradient_norm
+
+SHARED = "backend=transformers hw=cpu train.seq_len=32 train.steps=4 optimizer.lr=1e-3 train.global_batch_size=4"
+
+
+def run_cases(size, function, cases):
+    return on_ranks(size, function, cases, preload="primus.backends.transformers.engine")
+
+
+def start(line):
+    ranks = dist.get_world_size()
+    words = shlex.split(f"{SHARED} gpus_per_node={ranks} train.local_batch_size={4 // ranks} {line}")
+    config = api.check(api.compose(words)).config
+    engine = load_backend(config).build(config, torch.device("cpu"))
+    if config.checkpoint.init_from:
+        engine.load_pretrained(pretrained_folder(config))
+    return config, engine, open_loader(config, engine.data_rank)
+
+
+def train(line):
+    config, engine, loader = start(line)
+    steps = [engine.step(loader.next_step()) for _ in range(config.train.steps)]
+    curves = {name: [getattr(step, name) for step in steps] for name in ("loss", "grad_norm", "metrics")}
+    return curves | {"facts": engine.facts, "notes": engine.notes}
+
+
+def against_the_library(case):
+    """On one rank: a first step beside the library's own; then an export, and its logits beside the engine's."""
+    source, scratch = case
+    config, engine, loader = start(f"model={source} train.steps=2")
+    (batch,) = loader.next_step()
+    first = engine.step([batch])
+    second = engine.step(loader.next_step())
+
+    Path(scratch, "config.json").write_text(json.dumps(exported_settings(config, {}, None, "float32")["config.json"]))
+    load_backend(config, "export").export(config, engine.weights(), Path(scratch), ExportOptions())
+    tokens = torch.from_numpy(batch.inputs)
+    with torch.no_grad():
+        ours, exported = (each(input_ids=tokens, use_cache=False).logits for each in (engine._model, load(scratch)))
+    return {
+        "first": [first.loss, first.grad_norm],
+        "second": [second.loss, second.grad_norm],
+        "library": loss_and_gradient_norm(source, batch),
+        "export_error": ((ours - exported).abs().max() / ours.abs().max()).item(),
+        "facts": engine.facts,
+    }
+
+
+def interrupted(case):
+    """Four steps in one go; and the last two again, in a new engine that has only what a checkpoint holds."""
+    line, scratch = case
+
+    def state(engine):
+        return {"model": engine.weights(), "optimizer": engine.optimizer_state()}
+
+    _, engine, loader = start(line)
+    batches = [loader.next_step() for _ in range(4)]
+    steps = [engine.step(each) for each in batches[:2]]
+    dcp.save(state(engine), checkpoint_id=scratch)
+    steps += [engine.step(each) for each in batches[2:]]
+    _, engine, _ = start(f"{line} checkpoint.init_from=null seed=1")
+    dcp.load(state(engine), checkpoint_id=scratch)
+    engine.resume_at(2)
+    steps += [engine.step(each) for each in batches[2:]]
+    return [[step.loss, step.grad_norm] for step in steps]

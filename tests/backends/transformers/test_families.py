@@ -1,0 +1,96 @@
+"""Each architecture trains as it does in plain transformers, on one rank and on two."""
+
+import functools
+from pathlib import Path
+
+import pytest
+from safetensors import safe_open
+
+from primus import api
+from tests.backends.transformers import cases
+from tests.support.tiny_models import load, write_model
+
+pytestmark = pytest.mark.slow
+COMMON = ("qwen2", "mistral", "mixtral", "gemma3_text", "phi3", "olmo2", "gpt_oss")
+OTHERS = (
+    "gemma2",
+    "granite",
+    "cohere",
+    "phi",
+    "gpt_neox",
+    "opt",
+    "qwen2_moe",
+    "phimoe",
+    "deepseek_v3",
+    "mamba",
+    "gpt2",
+)
+PUBLISHED = ("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
+EVERY = [
+    *COMMON,
+    *(pytest.param(kind, marks=pytest.mark.thorough) for kind in OTHERS),
+    *(pytest.param(name, marks=[pytest.mark.thorough, pytest.mark.network]) for name in PUBLISHED),
+]
+
+
+@pytest.fixture(scope="module")
+def outcome(tmp_path_factory):
+    @functools.cache
+    def of_group(group):
+        scratch = tmp_path_factory.mktemp
+        sources = {each: each if "/" in each else str(write_model(scratch(each), each, "100KB")) for each in group}
+        exports = {each: str(scratch("export")) for each in group}
+        alone = cases.run_cases(1, cases.against_the_library, {each: [sources[each], exports[each]] for each in group})
+        lines = {each: [f"model={sources[each]}", str(scratch("checkpoint"))] for each in group}
+        return sources, exports, alone, cases.run_cases(2, cases.interrupted, lines)
+
+    def of(kind, part):
+        group = next(each for each in (COMMON, OTHERS, PUBLISHED) if kind in each)
+        return dict(zip(("source", "export", "alone", "two ranks"), of_group(group), strict=True))[part][kind]
+
+    return of
+
+
+@pytest.mark.parametrize("kind", EVERY)
+def test_the_first_loss_and_gradient_norm_are_those_of_plain_transformers(outcome, kind):
+    alone = outcome(kind, "alone")
+    assert alone["facts"]["self_check"]["passed"], alone["facts"]
+    assert alone["first"] == pytest.approx(alone["library"], rel=1e-4)
+
+
+@pytest.mark.parametrize("kind", EVERY)
+def test_two_ranks_equal_one(outcome, kind):
+    alone, (first, second, *_) = outcome(kind, "alone"), outcome(kind, "two ranks")
+    assert first == pytest.approx(alone["first"], rel=1e-4)
+    assert second == pytest.approx(alone["second"], rel=1e-4)
+
+
+@pytest.mark.parametrize("kind", EVERY)
+def test_what_a_checkpoint_holds_is_enough_to_go_on_bit_for_bit(outcome, kind):
+    steps = outcome(kind, "two ranks")
+    assert steps[4:] == steps[2:4]
+
+
+@pytest.mark.parametrize("kind", EVERY)
+def test_the_export_loads_in_transformers_with_our_logits(outcome, kind):
+    assert outcome(kind, "alone")["export_error"] < 1e-5
+
+
+@pytest.mark.parametrize("kind", EVERY)
+def test_the_plan_counts_the_parameters_that_transformers_builds(outcome, kind):
+    source = outcome(kind, "source")
+    assert api.plan([f"model={source}", "backend=transformers"]).parameters == load(source).num_parameters()
+
+
+@pytest.mark.parametrize("kind", COMMON)
+def test_an_export_has_the_tensors_of_the_files_that_it_started_from(outcome, kind):
+    def shapes(folder):
+        files = [safe_open(file, "pt") for file in Path(folder).glob("*.safetensors")]
+        return {name: file.get_slice(name).get_shape() for file in files for name in file.keys()}  # noqa: SIM118
+
+    assert shapes(outcome(kind, "export")) == shapes(outcome(kind, "source"))
+
+
+@pytest.mark.parametrize(("kind", "attention"), [("qwen2", "primus"), ("gemma3_text", "primus"), ("gpt_oss", "eager")])
+def test_our_attention_is_used_where_the_model_allows(outcome, kind, attention):
+    assert outcome(kind, "alone")["facts"]["attention"] == attention
