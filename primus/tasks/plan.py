@@ -69,6 +69,7 @@ def _settings(plan: Plan, answer: dict[str, Any]) -> Rows:
         flops = f"{answer['flops_per_sample'] / 1e12:,.4g} TFLOPs per sample"
     return [
         ("model", f"{answer['parameters']:,} parameters, {flops}"),
+        *([("source", f"{source}, on {config.backend.name}")] if (source := config.model.hf.source) else []),
         ("hardware", f"{config.nodes} x {config.gpus_per_node} {config.hw.name}, {config.precision.name}"),
         ("layout", describe_layout(config.parallelism)),
         ("batch", f"{config.global_batch_size:,} x {sample}, local {config.train.local_batch_size}"),

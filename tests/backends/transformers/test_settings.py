@@ -3,12 +3,15 @@
 import functools
 
 import pytest
+import torch
 import torch.distributed as dist
 
 from primus import api
 from primus.backends.transformers import description
+from primus.backends.transformers.model import prepare_blocks
 from tests.backends.transformers import cases
-from tests.plan.tracker import track
+from tests.plan.tracker import StepTracker, track
+from tests.support.configs import resolved
 from tests.support.tiny_models import write_model
 
 pytestmark = pytest.mark.slow
@@ -127,3 +130,33 @@ def test_the_planner_is_within_a_tenth_of_the_tensors_of_a_real_step(models, tmp
     for line in lines:
         assert ratios[line] == pytest.approx(1, abs=0.1), line
         assert found[line]["gathered"][0] == pytest.approx(found[line]["gathered"][1], rel=0.01), line
+
+
+def peak_of_starting(line):
+    with (tracker := StepTracker()):
+        _, engine, _ = cases.start(line)
+    return tracker.get_tracker_snapshot("peak")[torch.device("cpu")]["Total"] / (4 * engine.facts["parameters"])
+
+
+@pytest.mark.thorough
+def test_no_rank_ever_holds_the_whole_model(tmp_path):
+    model = f"model={write_model(tmp_path, 'mixtral', '4MB', num_hidden_layers=16, intermediate_size=1024)}"
+    shares = cases.run_cases(2, peak_of_starting, {"loaded": model, "new": f"{model} {SCRATCH}"})
+    assert 0.5 < shares["loaded"] < 0.7
+    assert 0.5 < shares["new"] < 0.7
+
+
+def test_an_expert_that_is_a_module_and_gets_no_token_still_has_a_gradient():
+    """As in transformers 4. Ranks that reduce different gradients would hang."""
+
+    class Routed(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.experts = torch.nn.ModuleList(torch.nn.Linear(2, 2) for _ in range(2))
+
+        def forward(self, hidden):
+            return self.experts[0](hidden)
+
+    (block,) = prepare_blocks(torch.nn.ModuleList([Routed()]), resolved("backend=transformers"))
+    block(torch.ones(2)).sum().backward()
+    assert [expert.bias.grad.tolist() for expert in block.experts] == [[1, 1], [0, 0]]
