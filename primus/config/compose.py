@@ -74,6 +74,8 @@ def recompose(saved: Config, arguments: Sequence[str]) -> Request:
     for each in overrides:
         if each.key in _RESUME_MAY_CHOOSE:
             flat[f"{each.key}.name"] = Catalog().compose({each.key: each.value})[f"{each.key}.name"]
+    if "checkpoint.init_from" in given:  # the commit was that of other weights
+        flat["checkpoint.revision"] = None
     if saved.train.keep_gathered and given - {"train.steps"}:  # there may no longer be room
         flat["train.keep_gathered"] = None
     if saved.train.defer_reduction == "all" and given - {"train.steps"}:

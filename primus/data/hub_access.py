@@ -1,7 +1,9 @@
 """Asks the Hugging Face Hub for something once, and explains a refusal. `key` is the setting that names it."""
 
+import functools
+import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from primus.errors import Refusal
@@ -82,6 +84,18 @@ def hub_file(key: str, source: str, name: str, offline: bool, revision: str | No
         # A download retries for half a minute where there is no network; this asks once.
         get_hf_file_metadata(hf_hub_url(source, name, revision=revision), timeout=TIMEOUT_SECONDS)
         return Path(hf_hub_download(source, name, revision=revision))
+
+
+@functools.cache
+def refresh(key: str, source: str, name: str, revision: str | None) -> None:
+    """Brings the cache up to date with a branch or tag, if the Hub can be reached."""
+    from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
+
+    if re.fullmatch(r"[0-9a-f]{40}", revision or ""):
+        return
+    with suppress(Unreachable), explaining_the_hub(key, source, source):
+        get_hf_file_metadata(hf_hub_url(source, name, revision=revision), timeout=TIMEOUT_SECONDS)
+        hf_hub_download(source, name, revision=revision)
 
 
 def hub_has(key: str, source: str, names: Sequence[str], revision: str | None) -> bool:

@@ -35,7 +35,11 @@ class HuggingFace(Decoder):
 
     def unused_keys(self, model: Model) -> tuple[str, ...]:
         others = [key for key in keys.key_types() if key.startswith("model.") and not key.startswith(_OWN_KEYS)]
-        return (*self.foreign_keys, *others, *([] if model.moe.n_experts else ["model.moe."]))
+        if not model.moe.n_experts:
+            others.append("model.moe.")
+        elif architectures.is_known(stored_settings(model)):  # every layer has experts
+            others.append("model.ffn_dim")
+        return (*self.foreign_keys, *others)
 
     def check(self, config: Config) -> None:
         model = config.model
@@ -112,6 +116,8 @@ def shortened(model: Model, vocab_size: int | None) -> Model:
     """With the fewest layers that include one of each kind, and a window that a short sample passes."""
     settings = resized_settings(model)
     fields, stated = architectures.text_section(settings), architectures.language_fields(settings)
+    for tower in (settings[name] for name in ("vision_config", "audio_config") if settings.get(name)):
+        tower["depth" if "depth" in tower else "num_hidden_layers"] = 1  # text never passes through it
     fields |= {name: _SHORT_WINDOW for name in ("sliding_window", "attention_chunk_size") if stated.get(name)}
     sizes = {
         "n_layers": min(model.n_layers, max(2, fewest_layers(model))),

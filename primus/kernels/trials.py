@@ -104,8 +104,11 @@ def _trial(name: str, load: Callable[[str], Compute], inputs: Sequence[Tensor], 
                 return Trial(problem=f"its {'gradient' if place else 'output'} is off by {error:.2g} of PyTorch's")
         return Trial(statistics.median(_seconds(run, inputs[0].device) for _ in range(_ROUNDS)))
     except Exception as error:
-        first_line = str(error).strip().partition("\n")[0][:200]
-        return Trial(problem=f"it raised {type(error).__name__}: {first_line}")
+        return Trial(problem=f"it raised {first_line(error)}")
+
+
+def first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: " + str(error).strip().partition("\n")[0][:200]
 
 
 def _seconds(run: Callable[[], object], device: torch.device) -> float:
@@ -115,6 +118,10 @@ def _seconds(run: Callable[[], object], device: torch.device) -> float:
     run()
     synchronize()
     return time.perf_counter() - started
+
+
+class Untried(Exception):
+    """A backend could not set a trial up. Its text says why, and the run goes on."""
 
 
 @dataclass(frozen=True)

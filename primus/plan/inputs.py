@@ -4,6 +4,7 @@ from pathlib import Path
 
 from primus.config.convert import updated
 from primus.config.schema import RunConfig
+from primus.config.schema.model import Model
 from primus.data import check_data
 from primus.data.hub_access import hub_file
 from primus.plan.continuation import has_checkpoint
@@ -49,6 +50,8 @@ def dry_run_notes(config: RunConfig) -> list[str]:
     if source and not has_checkpoint(config):
         if hub_file(INIT_FROM, source, family_of(config).shape_file, True, config.checkpoint.revision) is None:
             unchecked.append(f"{INIT_FROM}={source}")
+            if config.model.name == Model().name:
+                notes.append(f"Without model=, the run's model will be that of {source}, and not the one shown.")
         elif Path(source).is_absolute() and is_placeholder(source):
             notes.append(f"The weights file in {source} is empty, so only its config was checked. A run needs both.")
     if config.needs_encoders and encoders and not hub_file("model.video.encoders", encoders, "vae/config.json", True):

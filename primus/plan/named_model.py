@@ -46,31 +46,32 @@ def named_model(
         return [], {}
 
     source = name_or_absolute(name)
+    if key == INIT_FROM and os.path.isdir(source) and not _holds_a_model(source) and not _continued_run(given):  # noqa: PTH112
+        return [], {}  # the check of the weights says what it is instead
     try:
         named, why_inexact = _read(key, source, given)
-    except _NoConfig as missing:
-        if key == "model":
-            raise Refusal(str(missing)) from None
-        return [], {}  # the check of the weights says what is wrong with them
+    except Refusal:
+        is_unseen = not Path(source).is_absolute() and not hub_file(key, source, "config.json", offline=True)
+        if key == INIT_FROM and is_unseen and given.get("dry_run"):
+            return [], {}  # a dry run does not need the Hub, and says what it could not check
+        raise
     model = updated(Config(), named).model
     choices = {"model": _nearest_option(model, catalog)}
     if model.family == HUGGING_FACE:
-        choices["backend"] = backend = next(
-            (each.value for each in typed[::-1] if each.key == "backend"), "transformers"
-        )
+        asked = {each.key: each.value for each in typed}  # a site's choice gives way
+        choices["backend"] = backend = asked.get("backend", "transformers")
         if backend in ("torchtitan", "megatron"):
             raise Refusal(f"backend={backend} cannot build {source} exactly: {why_inexact}. Leave backend out.")
     if (given | choices).get("backend") == "transformers" and "parallelism" not in given:
         choices["parallelism"] = "fsdp"
-    if choices["model"] == NAMED_MODEL and (
-        context := architectures.context_length(architectures.stored_settings(model))
-    ):
+    context = architectures.context_length(architectures.stored_settings(model))
+    if context and choices["model"] == NAMED_MODEL:
         named["train.seq_len"] = min(context, Config().train.seq_len)
     return [Override(group, option) for group, option in choices.items()], named | {INIT_FROM: source}
 
 
-class _NoConfig(Exception):
-    """The source has no config of a language model."""
+def _holds_a_model(folder: str) -> bool:
+    return os.path.isfile(Path(folder, "config.json")) or RunFolder(Path(folder)).holds_run()  # noqa: PTH113
 
 
 def _read(key: str, source: str, given: Mapping[str, Any]) -> tuple[dict[str, Any], str]:
@@ -91,13 +92,11 @@ def _read(key: str, source: str, given: Mapping[str, Any]) -> tuple[dict[str, An
             return _of_run(earlier), "it was trained with backend=transformers"
 
     is_weights = name_or_absolute(given.get(INIT_FROM) or source) == source
-    try:
-        file = hub_file(key, source, "config.json", False, given.get(REVISION) if is_weights else None)
-    except Refusal as refusal:
-        raise (_NoConfig(refusal) if given.get("dry_run") else refusal) from None
-    if not (file and os.path.isfile(file)):  # noqa: PTH113 (Path's raises for a name that is too long)
+    file = hub_file(key, source, "config.json", False, given.get(REVISION) if is_weights else None)
+    if not file or (is_here and not can_be_read):
         problem = "has no config.json" if os.path.isdir(source) else "is not a folder"  # noqa: PTH112
-        raise _NoConfig(f"model={source} {problem}. Give a folder that transformers wrote with save_pretrained.")
+        problem = f"is not an option, and {problem}" if key == "model" else problem
+        raise Refusal(f"{key}={source} {problem}. Give a Hugging Face name or folder, or a run's folder.")
     settings, commit = read_settings(file), None if is_here else file.parent.name
     _require_language_model(f"{key}={source}", settings)
     named, why = _of_settings(source, architectures.without_runtime_fields(settings), given)
@@ -105,7 +104,8 @@ def _read(key: str, source: str, given: Mapping[str, Any]) -> tuple[dict[str, An
         named["model.hf.parameters"] = stored_parameters(source, commit, settings)
     if not is_here or Path(source, "tokenizer.json").is_file():
         named["data.tokenizer"] = source
-    return named | {REVISION: commit if is_weights else None}, why
+    is_from_scratch = given.get(INIT_FROM, source) is None  # otherwise the check of the weights records the commit
+    return named | {REVISION: commit if is_from_scratch else None}, why
 
 
 def _continued_run(given: Mapping[str, Any]) -> Config | None:

@@ -27,6 +27,7 @@ SIZES = {
     "moe.n_dense_layers": ("first_k_dense_replace", "num_dense_layers"),
 }
 """Each key of `model`, and the names that architectures give it."""
+_SPECIAL_TOKENS = ("pad_token_id", "bos_token_id", "eos_token_id")
 REQUIRED = ("dim", "n_layers", "vocab_size")
 # The first two kinds can name a kernel on the Hub, which transformers would download and run.
 _NOT_THE_MODELS = re.compile(r"_(?!_float__).*|(attn|experts)_implementation|(torch_)?dtype|quantization_config")
@@ -173,6 +174,14 @@ def resized_settings(model: Model) -> Settings:
         is_by_layer = isinstance(value, list) and len(value) == before["n_layers"] != model.n_layers
         if is_by_layer and not name.endswith(("_token_id", "architectures")):
             fields[name] = list(itertools.islice(itertools.cycle(value), model.n_layers))
-        if name == "pad_token_id" and value is not None and value >= model.vocab_size:
-            fields[name] = model.vocab_size - 1
+        if name in _SPECIAL_TOKENS and model.vocab_size < before["vocab_size"] and value is not None:
+            last = model.vocab_size - 1
+            fields[name] = [min(each, last) for each in value] if isinstance(value, list) else min(value, last)
+    if model.n_layers < before["n_layers"]:
+        if isinstance(by_number := fields.get("per_layer_config"), dict):
+            fields["per_layer_config"] = {key: by_number[key] for key in by_number if int(key) < model.n_layers}
+        if fields.get("num_kv_shared_layers"):  # they are the last ones
+            fields["num_kv_shared_layers"] = max(
+                0, fields["num_kv_shared_layers"] - before["n_layers"] + model.n_layers
+            )
     return settings

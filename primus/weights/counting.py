@@ -13,7 +13,8 @@ from primus.weights.architectures import Settings, sizes_of
 from primus.weights.shards import TRANSFORMERS, tensor_files
 
 _NOT_PARAMETERS = re.compile(
-    r"(inv_freq|\.(attn|attention)\.(masked_)?bias|causal_mask|e_score_correction_bias|expert_bias)$|(^|\.)mtp\."
+    r"(inv_freq|act_fn\.(beta|eps)|\.(attn|attention)\.(masked_)?bias|causal_mask|e_score_correction_bias|expert_bias)$"
+    r"|(^|\.)mtp\."
 )
 """Buffers that checkpoints carry, and the layers of multi-token prediction, which transformers does not build."""
 _LAYER = re.compile(r"^model\.layers\.(\d+)\.")

@@ -25,6 +25,7 @@ _OF_THE_BASES_FILES = (
     *("_name_or_path", "auto_map", "transformers_version", "dtype", "rope_parameters"),
     "num_nextn_predict_layers",
 )
+_FOLLOW_FROM_SIZES = ("layer_types", "num_local_experts", "head_dim", "qk_head_dim")
 
 
 def describe_weights(config: Config, folder: RunFolder) -> dict[str, bytes]:
@@ -105,7 +106,9 @@ def exported_settings(
             ours.pop("auto_map", None)
     elif (context := theirs.get("max_position_embeddings")) and rope_of(theirs) == rope_of(ours):
         ours["max_position_embeddings"] = max(context, config.train.seq_len)
-    kept = {name: value for name, value in theirs.items() if name not in _OF_THE_BASES_FILES}
+    kept = {name: value for name, value in theirs.items() if name not in (*_OF_THE_BASES_FILES, *_FOLLOW_FROM_SIZES)}
+    if (kept.get("pad_token_id") or 0) >= config.model.vocab_size:
+        del kept["pad_token_id"]
     if tokenizer:
         ids = {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id}
         stops = [each for settings in (theirs, generation) for each in _as_list(settings.get("eos_token_id"))]

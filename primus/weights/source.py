@@ -1,6 +1,7 @@
 """Finds what `checkpoint.init_from` names, and checks that it is the model being trained."""
 
 import contextlib
+import functools
 import json
 import os
 from pathlib import Path
@@ -9,9 +10,11 @@ from typing import Any
 from primus.config.convert import differences, model_differences, spell, to_flat, updated
 from primus.config.places import name_or_absolute
 from primus.config.schema import RunConfig
-from primus.data.hub_access import Unreachable, hub_file, hub_has, local_copy
+from primus.config.schema.model import Model
+from primus.config.schema.training import Data
+from primus.data.hub_access import Unreachable, hub_file, hub_has, local_copy, refresh
 from primus.errors import Refusal
-from primus.plugins import family_of
+from primus.plugins import family_of, source_of
 from primus.runs.checkpoints import trained_config
 from primus.runs.folder import RunFolder
 from primus.weights.architectures import HUGGING_FACE, Settings, stated_sizes, text_section
@@ -43,16 +46,39 @@ def check_model_folder(config: RunConfig, source: str, given: frozenset[str]) ->
     changes: dict[str, Any] = {"data.tokenizer": source}
     if Path(source).is_absolute():
         _require_model_folder(Path(source))
-        changes = changes if Path(source, "tokenizer.json").is_file() else {}
+        if not Path(source, "tokenizer.json").is_file():
+            changes = {}
+            _require_tokenizer(config, source, given)
         changes |= _from_config_file(config, source, Path(source, "config.json"), given)
         if not (config.dry_run and is_placeholder(source)):
             tensor_files(Path(source), TRANSFORMERS)
-    elif config_file := hub_file(INIT_FROM, source, "config.json", config.dry_run, config.checkpoint.revision):
+    elif config_file := _newest_config(config, source):
         changes |= _from_config_file(config, source, config_file, given)
         changes[REVISION] = commit = config_file.parent.name  # the cache keeps each commit in a folder of that name
         if not config.dry_run:
             _require_safetensors(source, commit)
     return changes
+
+
+def _require_tokenizer(config: RunConfig, source: str, given: frozenset[str]) -> None:
+    """Bytes are the default, and weights with a larger vocabulary than that of the tiny models never saw them."""
+    is_default = config.data.tokenizer == Data().tokenizer and "data.tokenizer" not in given
+    if is_default and config.model.vocab_size > Model().vocab_size and not source_of(config).is_synthetic:
+        raise Refusal(
+            f"{source} has no tokenizer.json. Give data.tokenizer the name or folder of the one that its weights "
+            "were trained with."
+        )
+
+
+def _newest_config(config: RunConfig, source: str) -> Path | None:
+    """Plans go by the cache. A run that starts takes what the branch has now."""
+    place = functools.partial(hub_file, INIT_FROM, source, "config.json", revision=config.checkpoint.revision)
+    if (cached := place(offline=True)) and not config.dry_run:
+        refresh(INIT_FROM, source, "config.json", config.checkpoint.revision)
+    newest = place(offline=config.dry_run)
+    if cached and newest and config.model.hf.source == source and cached.read_bytes() != newest.read_bytes():
+        raise Refusal(f"{source}'s config.json has changed on the Hub. Run the command again to plan by the new one.")
+    return newest
 
 
 def _require_safetensors(source: str, commit: str) -> None:

@@ -16,6 +16,8 @@ PRIVATE_API = {
         "torch.distributed.distributed_c10d:_set_pg_timeout",
         "torch.distributed:ProcessGroup._get_backend",
         "torch.distributed:ProcessGroupGloo._Options._timeout",
+        "torch:ops._c10d_functional.reduce_scatter_tensor.default",
+        "torch:ops.aten._scaled_dot_product_fused_attention_overrideable.default",
     ),
     "train.compile=true": (
         "torch._dynamo:mark_dynamic",

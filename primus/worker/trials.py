@@ -24,7 +24,18 @@ from primus.kernels import fp8_linear
 from primus.kernels.attention import attention_kernel
 from primus.kernels.catalog import candidates, fp8_expert_kernels, is_traceable, kinds_in_use
 from primus.kernels.grouped_mm import PADDING_ROWS, expert_inputs, grouped_mm_kernel
-from primus.kernels.trials import Compute, FastPath, Trial, Verdict, agree, fastest, run_trials, try_compiled, try_fp8
+from primus.kernels.trials import (
+    Compute,
+    FastPath,
+    Trial,
+    Untried,
+    Verdict,
+    agree,
+    fastest,
+    run_trials,
+    try_compiled,
+    try_fp8,
+)
 from primus.plugins import family_of, task_of
 from primus.runs.folder import RunFolder
 from primus.runs.result import read_result
@@ -34,7 +45,6 @@ from primus.worker.world import World
 
 Problem = tuple[Callable[[str], Compute], str, list[Tensor]]
 """What loads an implementation by name, the name of the reference, and the inputs."""
-_OUT_OF_MEMORY = "it ran out of memory"
 Paths = Callable[[RunConfig, torch.device], Iterator[FastPath]]
 
 
@@ -170,13 +180,15 @@ class _Trials:
     def run(self, kind: str, setting: str, source: str, judge: Callable[[FastPath], Verdict]) -> str | None:
         """Returns what was wrong. `source` names the backend's function that gives the paths, if it has one."""
         started, paths = time.perf_counter(), getattr(load_backend(self._config, "trial_blocks"), source, None)
-        by_rank = self._world.gather(self._judge(paths, judge) if paths else {})
-        verdicts = [(rank, name, each) for rank, own in enumerate(by_rank) for name, each in (own or {}).items()]
+        outcomes = self._world.gather(self._judge(paths, judge) if paths else {})
+        untried = next((own for own in outcomes if isinstance(own, str)), None)
+        by_rank = [{} if isinstance(own, str) else own for own in outcomes]
+        verdicts = [(rank, name, each) for rank, own in enumerate(by_rank) for name, each in own.items()]
         what = "FP8 layers" if kind == "fp8" else "compiled blocks"
         record: dict[str, Any] = {"setting": setting, "passed": None, "problem": None}
         if verdicts:
             rank, name, worst = max(verdicts, key=lambda each: each[2].severity)
-            record |= {"passed": worst.passed, "tried": list(by_rank[rank] or ())}
+            record |= {"passed": worst.passed, "tried": list(by_rank[rank])}
             record |= {key: _finite(getattr(worst, key)) for key in ("error", "tolerance")}
             if not worst.passed:
                 failing = {each[0] for each in verdicts if not each[2].passed}
@@ -185,9 +197,9 @@ class _Trials:
         if record["problem"] and hosts[rank]:
             record["problem"] += f" ({hosts[rank]})"
         record["seconds"] = seconds = time.perf_counter() - started
-        if None in by_rank and not record["problem"]:
-            record |= {"passed": None, "problem": _OUT_OF_MEMORY}
-            self.say(f"The {what} are unchecked: their trial ran out of memory.", "warning")
+        if untried and not record["problem"]:
+            record |= {"passed": None, "problem": f"it {untried}"}
+            self.say(f"The {what} are unchecked: their trial {untried}.", "warning")
         elif record["passed"]:
             where = "rank 0" if task_of(self._config).mirrors else "every rank"
             self.say(f"The {what} match the eager result on {where}, with {setting} (tried in {seconds:.1f} s).")
@@ -198,13 +210,15 @@ class _Trials:
         self._records |= records
         self._rank.update_result(trials=self._records)
 
-    def _judge(self, paths: Paths, judge: Callable[[FastPath], Verdict]) -> dict[str, Verdict] | None:
-        """None if it does not fit: eager code can need more memory than the run."""
+    def _judge(self, paths: Paths, judge: Callable[[FastPath], Verdict]) -> dict[str, Verdict] | str:
+        """Or why there are none. It may not fit: eager code can need more memory than the run."""
         try:
             with seeded_for("trial", 0, self._world.device):
                 return {path.name: judge(path) for path in paths(self._config, self._world.device)}
         except torch.OutOfMemoryError:
-            return None
+            return "ran out of memory"
+        except Untried as cause:
+            return f"could not be set up ({cause})"
 
     def _problem(self, name: str, worst: Verdict, rank: int, failing: int) -> str:
         off = f"is off by {worst.error:.2%}" if math.isfinite(worst.error) else "is not finite"

@@ -13,6 +13,7 @@ from primus import api
 from primus.config.convert import from_flat
 from primus.config.keys import flatten
 from primus.runs.folder import config_yaml
+from primus.weights.description import exported_settings
 from primus.weights.hf_config import hf_config
 from tests.support.command import ROOT, primus, succeed
 from tests.support.configs import resolved
@@ -149,9 +150,31 @@ def test_what_cannot_work_is_refused_with_its_cause(folder, settings, line, mess
     assert message in " ".join(done.stderr.split())
 
 
+def test_weights_without_their_tokenizer_are_not_trained_on_bytes(folder, tmp_path):
+    (book := tmp_path / "book.txt").write_text("words " * 9000)
+    line = [f"model={folder(QWEN2_7B)}", "hw=mi355x", "data=text", f"data.path={book}", "dry_run=true"]
+    assert "has no tokenizer.json" in primus(line).stderr
+    succeed([*line, "data.tokenizer=bytes"])
+
+
+def test_what_a_user_would_not_expect_of_experts_is_said(folder):
+    qwen = hf_config(resolved("model=qwen3_30b_a3b hw=mi355x task=plan"))
+    assert "Nothing balances the load" in " ".join(api.plan([f"model={folder(qwen)}", "hw=mi355x"]).notes)
+    heavy = MIXTRAL | {"router_aux_loss_coef": 0.9}
+    assert "auxiliary loss by 0.9" in " ".join(api.plan([f"model={folder(heavy)}", "hw=mi355x"]).notes)
+
+
+def test_the_export_of_a_resized_model_keeps_no_field_of_the_old_size(folder):
+    saved = QWEN3_06B | {"layer_types": ["full_attention"] * 28, "pad_token_id": 151643}
+    line = [f"model={folder(saved)}", "checkpoint.init_from=null", "model.n_layers=3", "model.vocab_size=512"]
+    exported = exported_settings(api.plan(line).config, {}, None, "float32")["config.json"]
+    assert (exported["num_hidden_layers"], exported.keys() & {"layer_types", "pad_token_id"}) == (3, set())
+
+
 def test_a_folder_without_a_config_is_refused(tmp_path):
     assert "has no config.json" in primus(f"model={tmp_path}").stderr
     assert "is not a folder" in primus(f"model={tmp_path}/nothing").stderr
+    assert "is not a folder" in primus(f"checkpoint.init_from={tmp_path}/nothing task=plan").stderr
 
 
 def test_named_models_are_swept(folder):
@@ -204,6 +227,8 @@ def test_a_name_is_pinned_to_its_commit_and_then_planned_without_torch_or_the_ne
     again = launch("dry_run=true", f"run.dir={run}", home="other")["config"]
     assert (again["checkpoint"]["revision"], again["model"]["n_layers"]) == ("2" * 40, 2)
 
+    assert "has changed on the Hub" in launch("plan.enforce=false")  # a new run does not go by the cache
+
     server.shutdown()
     server.server_close()
-    assert launch("task=plan")["parameters"] == 7_615_616_512 - 26 * 233_057_792
+    assert launch("task=plan")["parameters"] == 7_615_616_512 - 25 * 233_057_792

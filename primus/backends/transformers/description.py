@@ -23,6 +23,7 @@ PACKAGES = ("transformers", "torchao")
 FULL_SIZE_OPTIONS = UNPLANNED_OPTIONS = ()
 CHOOSES_KERNELS = EMULATES_FP8 = SHARES_STEP = True
 AUX_WEIGHT = "router_aux_loss_coef"
+_LARGE_AUX_WEIGHT = 0.1
 
 
 def check(config: RunConfig) -> list[str]:
@@ -109,6 +110,12 @@ def _notes(config: RunConfig, settings: Settings) -> list[str]:
         notes.append(
             f"The planner knows {settings['model_type']} models only roughly. Memory, FLOPs and speed are estimated "
             f"as for a Llama of its sizes; {count}. task=measure gives its real memory."
+        )
+    weight = architectures.text_section(settings).get(AUX_WEIGHT) or 0
+    if model.n_moe_layers and weight > _LARGE_AUX_WEIGHT and AUX_WEIGHT not in config.backend.overrides:
+        notes.append(
+            f"{model.name}'s config weighs the experts' auxiliary loss by {weight}, so it may outweigh the "
+            f"cross-entropy. +backend.overrides.{AUX_WEIGHT}=0.001 gives it a usual weight."
         )
     if writes_scores_out(config):
         notes.append(

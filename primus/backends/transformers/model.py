@@ -126,8 +126,9 @@ def _register_attention(name: str) -> str:
 
 
 def blocks_of(model: nn.Module) -> nn.ModuleList:
-    """The list that holds most of the parameters."""
-    lists = [each for each in model.modules() if isinstance(each, nn.ModuleList)]
+    """The list that holds most of the language model's parameters."""
+    modules = (each for name, each in model.named_modules() if not re.search("vision|visual|audio", name))
+    lists = [each for each in modules if isinstance(each, nn.ModuleList)]
     return max(lists, key=lambda each: sum(weight.numel() for weight in each.parameters()), default=nn.ModuleList())
 
 

@@ -14,7 +14,7 @@ from primus.config.schema import RunConfig
 from primus.config.schema.model import Model
 from primus.families import parameters
 from primus.families.hugging_face import narrowed, shortened
-from primus.kernels.trials import TOLERANCES, relative_error
+from primus.kernels.trials import TOLERANCES, first_line, relative_error
 from primus.plugins import family_of
 from primus.weights.architectures import HUGGING_FACE
 
@@ -52,12 +52,12 @@ def check_model(config: RunConfig, device: torch.device) -> SelfCheck:
                 own = CausalLM(_reference(small, device), small, as_it_comes=True)
                 expected = _loss_and_gradient(own, tokens, labels)
             except Exception as error:
-                problem = f"transformers could not run a miniature of it ({_first_line(error)})"
+                problem = f"transformers could not run a miniature of it ({first_line(error)})"
                 continue
             try:
                 found = _loss_and_gradient(_ours(small, own.model, device), tokens, labels)
             except Exception as error:
-                return SelfCheck(False, problem=f"Primus's path raised {_first_line(error)}")
+                return SelfCheck(False, problem=f"Primus's path raised {first_line(error)}")
             off = torch.tensor(list(map(relative_error, found, expected))).nan_to_num(1, 1).max().item()
             if off <= TOLERANCE:
                 return SelfCheck(True, off)
@@ -103,7 +103,3 @@ def _loss_and_gradient(model: CausalLM, tokens: Tensor, labels: Tensor) -> list[
         [(torch.zeros_like(each) if each.grad is None else each.grad).flatten() for _, each in weights]
     )
     return [*(each.detach() for each in losses), gradient]
-
-
-def _first_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"

@@ -1,5 +1,6 @@
 """One block of each kind at a rank's own shapes, for the trials of FP8 and of compiled code."""
 
+import contextlib
 import functools
 from collections.abc import Iterator
 from typing import Any
@@ -12,6 +13,7 @@ from primus.backends.transformers.model import blocks_of, compiled_parts, empty_
 from primus.backends.transformers.weights import allocate
 from primus.config.convert import updated
 from primus.config.schema import RunConfig
+from primus.errors import RunFailure
 from primus.families.hugging_face import fewest_layers
 from primus.kernels import trials
 from primus.kernels.trials import FastPath
@@ -22,12 +24,16 @@ _SMALL = 64
 
 def fp8_layers(config: RunConfig, device: torch.device) -> Iterator[FastPath]:
     rows = config.train.local_batch_size * config.train.seq_len
-    to_fp8(converted := trials.with_same_weights(plain := blocks_of(_few_layers(config, device))), config)
+    with _setting_up():
+        plain = blocks_of(_few_layers(config, device))
+    to_fp8(converted := trials.with_same_weights(plain), config)
     return trials.fp8_layers(converted, plain, rows)
 
 
 def compiled_blocks(config: RunConfig, device: torch.device) -> Iterator[FastPath]:
-    for kind, plain, args, kwargs in _calls(config, _few_layers(config, device), device):
+    with _setting_up():
+        calls = list(_calls(config, _few_layers(config, device), device))
+    for kind, plain, args, kwargs in calls:
         hidden = args[0] if args else kwargs["hidden_states"]
         run = functools.partial(_run, args, kwargs)
         for rung in (rungs := dict.fromkeys(layer_rungs(config))):
@@ -37,6 +43,17 @@ def compiled_blocks(config: RunConfig, device: torch.device) -> Iterator[FastPat
             compiled, eager = functools.partial(run, wrap_block(part, config, rung)), functools.partial(run, plain)
             name = f"{kind} ({rung})" if len(rungs) > 1 else kind
             yield FastPath(name, compiled, eager, [torch.randn_like(hidden)], dict(plain.named_parameters()))
+
+
+@contextlib.contextmanager
+def _setting_up() -> Iterator[None]:
+    """An architecture may not take fewer layers, or Primus's attention. The self-check deals with that."""
+    try:
+        yield
+    except (torch.OutOfMemoryError, RunFailure):
+        raise
+    except Exception as error:
+        raise trials.Untried(trials.first_line(error)) from None
 
 
 def _few_layers(config: RunConfig, device: torch.device) -> Any:

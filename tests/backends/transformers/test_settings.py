@@ -1,6 +1,7 @@
 """Layouts, checkpointing, precision and compilation leave a model's numbers alone; and the planner follows them."""
 
 import functools
+import json
 
 import pytest
 import torch
@@ -9,6 +10,8 @@ import torch.distributed as dist
 from primus import api
 from primus.backends.transformers import description
 from primus.backends.transformers.model import prepare_blocks
+from primus.backends.transformers.trial_blocks import compiled_blocks
+from primus.kernels.trials import Untried
 from tests.backends.transformers import cases
 from tests.plan.tracker import StepTracker, track
 from tests.support.configs import resolved
@@ -130,6 +133,13 @@ def test_the_planner_is_within_a_tenth_of_the_tensors_of_a_real_step(models, tmp
     for line in lines:
         assert ratios[line] == pytest.approx(1, abs=0.1), line
         assert found[line]["gathered"][0] == pytest.approx(found[line]["gathered"][1], rel=0.01), line
+
+
+def test_a_model_whose_trial_cannot_be_built_leaves_its_compiled_blocks_untried(tmp_path):
+    sizes = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 272}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "gpt_neox", "hidden_act": "new"} | sizes))
+    with pytest.raises(Untried, match="KeyError"):
+        list(compiled_blocks(api.plan([f"model={tmp_path}", "hw=cpu"]).config, torch.device("cpu")))
 
 
 def peak_of_starting(line):
