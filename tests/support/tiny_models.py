@@ -54,9 +54,9 @@ def write_model(folder, kind, max_shard_size="1GB", **fields):
     return folder
 
 
-def load(source, **options):
-    """Without dropout, and with the attention that has every model's own formula."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(source, attn_implementation="eager", **options)
+def load(source, attention="eager", **options):
+    """Without dropout, and by default with the attention that has every model's own formula."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(source, attn_implementation=attention, **options)
     return model.float().eval()
 
 

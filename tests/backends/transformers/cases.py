@@ -42,17 +42,17 @@ def train(line):
 
 def against_the_library(case):
     """On one rank: a first step beside the library's own; then an export, and its logits beside the engine's."""
-    source, scratch = case
-    config, engine, loader = start(f"model={source} train.steps=2")
+    source, line, scratch = case
+    config, engine, loader = start(line)
     (batch,) = loader.next_step()
     first = engine.step([batch])
     second = engine.step(loader.next_step())
 
     Path(scratch, "config.json").write_text(json.dumps(exported_settings(config, {}, None, "float32")["config.json"]))
     load_backend(config, "export").export(config, engine.weights(), Path(scratch), ExportOptions())
-    tokens = torch.from_numpy(batch.inputs)
+    tokens, loaded = torch.from_numpy(batch.inputs), load(scratch, engine.facts["attention"].replace("primus", "sdpa"))
     with torch.no_grad():
-        ours, exported = (each(input_ids=tokens, use_cache=False).logits for each in (engine._model, load(scratch)))
+        ours, exported = (each(input_ids=tokens, use_cache=False).logits for each in (engine._model, loaded))
     return {
         "first": [first.loss, first.grad_norm],
         "second": [second.loss, second.grad_norm],

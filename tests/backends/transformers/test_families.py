@@ -8,6 +8,7 @@ from safetensors import safe_open
 
 from primus import api
 from tests.backends.transformers import cases
+from tests.support.command import write_prose
 from tests.support.tiny_models import load, write_model
 
 pytestmark = pytest.mark.slow
@@ -40,9 +41,14 @@ def outcome(tmp_path_factory):
         scratch = tmp_path_factory.mktemp
         sources = {each: each if "/" in each else str(write_model(scratch(each), each, "100KB")) for each in group}
         exports = {each: str(scratch("export")) for each in group}
-        alone = cases.run_cases(1, cases.against_the_library, {each: [sources[each], exports[each]] for each in group})
-        lines = {each: [f"model={sources[each]}", str(scratch("checkpoint"))] for each in group}
-        return sources, exports, alone, cases.run_cases(2, cases.interrupted, lines)
+        # Trained weights get text and a rate to fine-tune at. On random tokens they magnify rounding so much that
+        # the library's own float32 gradient norm is 1.3e-4 from its float64 one.
+        text = f"data=text data.path={write_prose(scratch('text') / 'book.txt', 20_000)} optimizer.lr=3e-5"
+        lines = {each: f"model={sources[each]} {text if group == PUBLISHED else ''}" for each in group}
+        alone = {each: [sources[each], lines[each], exports[each]] for each in group}
+        two = {each: [lines[each], str(scratch("checkpoint"))] for each in group}
+        ran = cases.run_cases(1, cases.against_the_library, alone), cases.run_cases(2, cases.interrupted, two)
+        return sources, exports, *ran
 
     def of(kind, part):
         group = next(each for each in (COMMON, OTHERS, PUBLISHED) if kind in each)
