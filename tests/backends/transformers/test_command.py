@@ -45,8 +45,14 @@ def test_a_llama_has_the_same_five_losses_on_both_backends(tmp_path):
     "kind",
     [
         "mixtral",
-        pytest.param("gemma3_text", marks=pytest.mark.thorough),
-        pytest.param("openai-community/gpt2", marks=[pytest.mark.thorough, pytest.mark.network]),
+        *(
+            pytest.param(kind, marks=pytest.mark.thorough)
+            for kind in ("qwen2", "mistral", "gemma3_text", "phi3", "olmo2", "gpt_oss")
+        ),
+        *(
+            pytest.param(name, marks=[pytest.mark.thorough, pytest.mark.network])
+            for name in ("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
+        ),
     ],
 )
 def test_a_killed_run_resumes_bit_for_bit_without_its_base_and_exports(tmp_path, kind):
@@ -55,7 +61,8 @@ def test_a_killed_run_resumes_bit_for_bit_without_its_base_and_exports(tmp_path,
         write_prose(tmp_path / "book.txt", 50_000),
     )
     steps, every = (6, 3) if "/" in kind else (60, 5)
-    line = f"model={base} {SHORT} data=text data.path={book} train.steps={steps} gpus_per_node=2 eval.every={steps}"
+    line = f"model={base} backend=transformers {SHORT} data=text data.path={book} train.steps={steps}"
+    line += f" gpus_per_node=2 eval.every={steps}"
     succeed(f"{line} eval.samples=4 checkpoint.every=0 run.dir={(calm := tmp_path / 'calm')}")
 
     line += f" eval.samples=4 checkpoint.every={every} run.dir={(run := tmp_path / 'killed')}"
