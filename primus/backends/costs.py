@@ -12,6 +12,8 @@ EAGER_CAST_BYTES = 55
 operators move 68 bytes, in simple kernels that are taken to reach 75% of the peak bandwidth. A block's reach 61%."""
 EAGER_CAST_SCRATCH_BYTES = 10
 """The float32 copies that such a cast holds at once, for each element of its largest operand."""
+LOGIT_BYTES = {"plain": 40, "compiled": 10, "fused": 10}
+"""Read and written for each logit. Uncompiled, the loss makes about ten passes in float32."""
 ADAM_BYTES = 40
 """Read and written for each parameter, in clipping its gradient and updating it."""
 

@@ -74,28 +74,29 @@ def hub_file(key: str, source: str, name: str, offline: bool, revision: str | No
     """None if only the network could give it, and `offline` forbids that."""
     if Path(source).is_absolute():
         return Path(source, name)
-    from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
+    from huggingface_hub import try_to_load_from_cache
 
     with explaining_the_hub(key, source, source):
         if isinstance(cached := try_to_load_from_cache(source, name, revision=revision), str):
             return Path(cached)
-        if offline:
-            return None
-        # A download retries for half a minute where there is no network; this asks once.
-        get_hf_file_metadata(hf_hub_url(source, name, revision=revision), timeout=TIMEOUT_SECONDS)
-        return Path(hf_hub_download(source, name, revision=revision))
+        return None if offline else _download(source, name, revision)
+
+
+def _download(source: str, name: str, revision: str | None) -> Path:
+    from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
+
+    # A download retries for half a minute where there is no network; this asks once.
+    get_hf_file_metadata(hf_hub_url(source, name, revision=revision), timeout=TIMEOUT_SECONDS)
+    return Path(hf_hub_download(source, name, revision=revision))
 
 
 @functools.cache
 def refresh(key: str, source: str, name: str, revision: str | None) -> None:
     """Brings the cache up to date with a branch or tag, if the Hub can be reached."""
-    from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
-
     if re.fullmatch(r"[0-9a-f]{40}", revision or ""):
         return
     with suppress(Unreachable), explaining_the_hub(key, source, source):
-        get_hf_file_metadata(hf_hub_url(source, name, revision=revision), timeout=TIMEOUT_SECONDS)
-        hf_hub_download(source, name, revision=revision)
+        _download(source, name, revision)
 
 
 def hub_has(key: str, source: str, names: Sequence[str], revision: str | None) -> bool:

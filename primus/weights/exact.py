@@ -7,7 +7,7 @@ from primus.config.schema import Config
 from primus.config.schema.model import Model
 from primus.errors import Refusal
 from primus.weights.architectures import KNOWN, Settings
-from primus.weights.hf_config import KEYS, differences, hf_config, rope_of
+from primus.weights.hf_config import KEYS, differences, hf_config, rope_of, stated_fields
 
 _FAMILIES = {"llama": "llama3", "qwen3": "qwen3", "qwen3_moe": "qwen3"}
 _FAMILIES |= dict.fromkeys(("deepseek_v2", "deepseek_v3"), "deepseek_v3")
@@ -41,11 +41,11 @@ def own_keys(settings: Settings) -> dict[str, Any]:
     try:
         keys = _keys(theirs)
         config = updated(Config(), keys)
-        ours = _USUAL | _implied(config.model) | hf_config(config)
+        written = hf_config(config)
     except (Refusal, KeyError, TypeError):
         raise Inexact("it has sizes or a rotary embedding that only transformers has") from None
-    ours |= rope_of(ours)
-    stated = [name for name in {**theirs, **hf_config(config)} if name not in _NO_BEARING]
+    ours = _USUAL | _implied(config.model) | written | rope_of(written)
+    stated = [name for name in theirs | written if name not in _NO_BEARING]
     reasons = [f"its {name} is {spell(theirs.get(name))}" for name in stated if ours.get(name) != theirs.get(name)]
     if reasons := reasons or [*differences(config.model), *_unbuilt(config.model)]:
         raise Inexact(reasons[0])
@@ -54,9 +54,7 @@ def own_keys(settings: Settings) -> dict[str, Any]:
 
 def _comparable(settings: Settings) -> Settings:
     """In one spelling, and with the defaults of transformers."""
-    kind, fields = settings["model_type"], {name: value for name, value in settings.items() if value is not None}
-    if "num_local_experts" in fields:
-        fields["num_experts" if kind == "qwen3_moe" else "n_routed_experts"] = fields.pop("num_local_experts")
+    kind, fields = settings["model_type"], stated_fields(settings)
     usual = {"num_key_value_heads": fields.get("num_attention_heads")} if kind == "llama" else {}
     if kind in KNOWN and fields.get("num_attention_heads"):
         usual |= {"head_dim": fields["hidden_size"] // fields["num_attention_heads"]} | KNOWN[kind].defaults

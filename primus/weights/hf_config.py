@@ -66,6 +66,15 @@ def rope_of(fields: dict[str, Any]) -> dict[str, Any]:
     return {"rope_theta": theta, "rope_scaling": 1 if rope["rope_type"] == "default" else rope}
 
 
+def stated_fields(settings: dict[str, Any]) -> dict[str, Any]:
+    """Those that are not null. transformers 5 saves the number of experts under another name than `hf_config`."""
+    fields = {name: value for name, value in settings.items() if value is not None}
+    if "num_local_experts" in fields:
+        name = "num_experts" if "qwen3" in str(fields.get("model_type")) else "n_routed_experts"
+        fields[name] = fields.pop("num_local_experts")
+    return fields
+
+
 def has_expert_bias(model: Model) -> bool:
     """Whether the `transformers` class has one. Only DeepSeek V3's does, and it routes by sigmoid."""
     return model.has_latent_attention and model.moe.score == "sigmoid"

@@ -18,7 +18,7 @@ from primus.plugins import family_of, source_of
 from primus.runs.checkpoints import trained_config
 from primus.runs.folder import RunFolder
 from primus.weights.architectures import HUGGING_FACE, Settings, stated_sizes, text_section
-from primus.weights.hf_config import KEYS, hf_config, rope_of
+from primus.weights.hf_config import KEYS, hf_config, rope_of, stated_fields
 from primus.weights.pipeline import ENCODER_PARTS
 from primus.weights.shards import TRANSFORMERS, tensor_files
 
@@ -116,9 +116,13 @@ def pretrained_folder(config: RunConfig) -> Path:
 def code_folder(config: RunConfig) -> Path:
     """Where the Python files of a named model's repository are, downloaded if need be."""
     source, checkpoint = config.model.hf.source or "", config.checkpoint
-    return local_copy(
-        "model", source, ["*.py"], checkpoint.revision if checkpoint.init_from in (source, None) else None
-    )
+    return _code_folder(source, checkpoint.revision if checkpoint.init_from in (source, None) else None)
+
+
+@functools.cache
+def _code_folder(source: str, revision: str | None) -> Path:
+    """A rank builds its model several times, and asks the Hub once."""
+    return local_copy("model", source, ["*.py"], revision)
 
 
 def named_encoders(config: RunConfig) -> Path | None:
@@ -238,9 +242,6 @@ def _check_config(config: RunConfig, source: str, theirs: dict[str, Any]) -> Non
 
 
 def _comparable(fields: dict[str, Any]) -> dict[str, Any]:
-    stated = {name: value for name, value in fields.items() if value is not None or name == "q_lora_rank"}
-    if "num_local_experts" in stated:  # as transformers 5 saves it
-        stated["num_experts" if "qwen3" in str(fields.get("model_type")) else "n_routed_experts"] = stated[
-            "num_local_experts"
-        ]
-    return stated | rope_of(fields)
+    """A null `q_lora_rank` says something: that the query has no low-rank projection."""
+    rank = {name: fields[name] for name in fields.keys() & {"q_lora_rank"}}
+    return stated_fields(fields) | rank | rope_of(fields)

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import astuple
 
-from primus.backends.costs import ADAM_BYTES, EAGER_CAST_BYTES, Collective, Work, fsdp_traffic, item_bytes
+from primus.backends.costs import ADAM_BYTES, EAGER_CAST_BYTES, LOGIT_BYTES, Collective, Work, fsdp_traffic, item_bytes
 from primus.backends.torchtitan import placement
 from primus.backends.torchtitan.activations import block_footprint, routed_copies
 from primus.backends.torchtitan.placement import Kind, Layer, Schedule
@@ -12,8 +12,6 @@ from primus.config.schema import RunConfig
 from primus.families.decoder import attention_weights, expert_parameters
 
 _DDP_BUCKET_ELEMENTS = 100 * 2**20 // 4
-_LOGIT_BYTES = {"plain": 40, "compiled": 10, "fused": 10}
-"""Read and written for each logit. Uncompiled, the loss makes about ten passes in float32."""
 _FUSED_RECOMPUTATION = 0.6
 """Of a pass's traffic, by `benchmarks/trace.py`: the compiler fuses the rest into the backward pass's kernels."""
 _UNFUSED_PASSES = 2
@@ -119,7 +117,7 @@ def _layer_work(config: RunConfig, layer: Layer, tokens: int) -> Work:
         return Work()
     if kind == "head":
         logits = tokens * model.vocab_size / layout.tp
-        return Work(6 * logits * model.dim, streamed_bytes=logits * _LOGIT_BYTES[train.loss])
+        return Work(6 * logits * model.dim, streamed_bytes=logits * LOGIT_BYTES[train.loss])
 
     linear = [each for each in placement.units(model, layout)[kind][0].weights if each.role == "linear"]
     forward = sum(weight.size for weight in linear)

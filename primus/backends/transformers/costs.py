@@ -16,9 +16,6 @@ from primus.families.hugging_face import Counts, counts
 from primus.weights.architectures import HUGGING_FACE, Architecture, architecture_of, language_fields
 from primus.weights.hf_config import hf_config
 
-_LOGIT_BYTES = 10
-"""Read and written for each logit by the fused loss. The plain one moves four times as many."""
-
 
 class _Block(NamedTuple):
     """Bytes for each token."""
@@ -144,7 +141,7 @@ def work(config: RunConfig) -> Work:
 
     passes = 3 + (1 - rungs.count("none") / len(rungs))
     streamed = 2 * passes * tokens * model.n_layers * _block(config).whole * (1 if train.compile else 2)
-    streamed += tokens * model.vocab_size * _LOGIT_BYTES * (4 if train.loss == "plain" else 1)
+    streamed += tokens * model.vocab_size * costs.LOGIT_BYTES[train.loss]
     streamed += (costs.ADAM_BYTES / config.parallelism.dp_shard + 4 * costs.item_bytes(config)) * (
         own.blocks + own.outer
     )

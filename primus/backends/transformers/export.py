@@ -12,7 +12,7 @@ from torch import Tensor
 
 from primus.backends import ExportOptions
 from primus.backends.tensors import write_weights
-from primus.backends.transformers.model import build_model, weights_on_meta
+from primus.backends.transformers.model import skeleton
 from primus.backends.transformers.weights import CONVERTS_WEIGHTS
 from primus.config.schema import RunConfig
 from primus.runs.files import read_json, write_json
@@ -21,8 +21,7 @@ from primus.weights.source import code_folder
 
 
 def export(config: RunConfig, weights: Mapping[str, Tensor], to: Path, options: ExportOptions) -> None:
-    with weights_on_meta():
-        model = build_model(config, attention="eager")
+    model = skeleton(config)
     write_weights(_as_published(model, weights, getattr(torch, options.dtype)), to, TRANSFORMERS)
     settings = read_json(to / "config.json") or {}
     if "text_config" in settings and not hasattr(model.config, "text_config"):  # only its language model was built

@@ -79,7 +79,7 @@ def build_model(config: RunConfig, *, attention: str | None = None, experts: str
 
 
 @contextlib.contextmanager
-def weights_on_meta(*, but_vectors: bool = False) -> Iterator[None]:
+def _weights_on_meta(*, but_vectors: bool = False) -> Iterator[None]:
     """Buffers stay real. On the meta device, those that no checkpoint has, such as rotary tables, would be lost."""
 
     def move(_: nn.Module, __: str, weight: nn.Parameter) -> Any:
@@ -90,23 +90,26 @@ def weights_on_meta(*, but_vectors: bool = False) -> Iterator[None]:
         yield
 
 
+def skeleton(config: RunConfig, *, but_vectors: bool = False) -> Any:
+    """For its names, shapes and rules. It is never run."""
+    with _weights_on_meta(but_vectors=but_vectors):
+        return build_model(config, attention="eager")
+
+
 def empty_model(config: RunConfig, *, as_it_comes: bool = False) -> Any:
     """With Primus's choice of kernels, unless it is to be `as_it_comes`."""
-    name = config.kernels.attention
-    with weights_on_meta():
-        plain = build_model(config, attention="eager")
-        # SDPA has no cap on its scores, and some releases of the library drop it in silence.
-        caps_scores = getattr(plain.config.get_text_config(), "attn_logit_softcapping", None)
-        attention = "eager" if caps_scores else None
-        if as_it_comes:
-            return build_model(config, attention=attention)
+    name, plain = config.kernels.attention, skeleton(config)
+    # SDPA has no cap on its scores, and some releases of the library drop it in silence.
+    caps_scores = getattr(plain.config.get_text_config(), "attn_logit_softcapping", None)
+    attention, experts = "eager" if caps_scores else None, None
+    if not as_it_comes:
+        experts = "eager" if config.kernels.grouped_mm == "loop" else None
         if name == "flex" and plain._supports_flex_attn:  # the library's own, which has windows, sinks and caps
             attention = "flex_attention"
         elif plain._supports_attention_backend and plain._supports_sdpa and not caps_scores:
             attention = _register_attention(name)
-        return build_model(
-            config, attention=attention, experts="eager" if config.kernels.grouped_mm == "loop" else None
-        )
+    with _weights_on_meta():
+        return build_model(config, attention=attention, experts=experts)
 
 
 def _register_attention(name: str) -> str:

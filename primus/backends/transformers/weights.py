@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from primus.backends.tensors import copy_slice, open_weights, plain_name, seeded_for, unwrapped
-from primus.backends.transformers.model import blocks_of, build_model, weights_on_meta
+from primus.backends.transformers.model import blocks_of, skeleton
 from primus.config.schema import RunConfig
 from primus.errors import RunFailure
 from primus.weights.shards import TRANSFORMERS
@@ -46,8 +46,7 @@ def allocate(model: nn.Module, device: torch.device) -> None:
 @torch.no_grad()
 def initialise(config: RunConfig, targets: Mapping[str, Tensor], device: torch.device) -> None:
     """Each block, and all the rest, is initialised whole by the library's own code and from a seed of its own."""
-    with weights_on_meta(but_vectors=True):
-        whole = build_model(config, attention="eager")
+    whole = skeleton(config, but_vectors=True)
     blocks = [list(block.modules()) for block in blocks_of(whole)]
     in_blocks = {module for block in blocks for module in block}
     for number, modules in enumerate([[each for each in whole.modules() if each not in in_blocks], *blocks]):
@@ -68,8 +67,7 @@ def initialise(config: RunConfig, targets: Mapping[str, Tensor], device: torch.d
 
 
 def load_pretrained(config: RunConfig, targets: Mapping[str, Tensor], folder: Path) -> None:
-    with weights_on_meta():
-        plain = build_model(config, attention="eager")
+    plain = skeleton(config)
     ties, missing = first_names(plain), dict(plain.named_parameters())
     for name, whole in _read(plain, open_weights(folder, TRANSFORMERS)):
         first = ties.get(name, name)
