@@ -58,7 +58,12 @@ def launcher_of(config: Config) -> Launcher:
 
 
 def objective_of(config: Config) -> Objective:
-    return find("objectives", config.objective or family_of(config).objective)
+    return find("objectives", _objective_name(config))
+
+
+def _objective_name(config: Config) -> str:
+    of_data = source_of(config).objective if exists("data", config.data.kind) else None
+    return config.objective or of_data or family_of(config).objective
 
 
 @cache
@@ -83,7 +88,7 @@ def exists(kind: str, name: str) -> bool:
 def plugins_in_use(config: Config) -> list[EntryPoint]:
     """The entry points of other packages that the run needs."""
     named = {kind: attrgetter(key)(config) for kind, key in KEYS.items()}
-    named["objectives"] = config.objective or family_of(config).objective
+    named["objectives"] = _objective_name(config)
     return [entry for (kind, name), entry in installed().items() if named[kind] == name and not _built_in(kind, name)]
 
 

@@ -3,7 +3,8 @@
 import contextlib
 import json
 import sys
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -57,6 +58,11 @@ class Output:
         if lines := [Text(_printable(text), style) for text, style in styled]:
             _print(self.console, Text("\n").join(lines))
 
+    def highlighted(self, runs: Iterable[tuple[str, bool]]) -> None:
+        """In brackets too, since a log has no colour."""
+        parts = ((f"[[{text}]]", "bold green") if is_marked else (text, "dim") for text, is_marked in runs)
+        _print(self.console, Text.assemble(*((_printable(text), style) for text, style in parts)))
+
     def table(self, rows: Sequence[Sequence[str]], statuses: Sequence[str], figures: range) -> None:
         styles = ["bold", *(_STYLES.get(status, "") for status in statuses)]
         self.lines(zip(aligned(rows, figures), styles, strict=True))
@@ -64,6 +70,26 @@ class Output:
     def document(self, document: Any) -> None:
         if self.as_json:
             print(json.dumps(document, indent=2), file=sys.stdout, flush=True)
+
+
+@contextlib.contextmanager
+def tokenising(output: Output) -> Iterator[Callable[[int, int], None]]:
+    """What shows how many of the bytes are done: a bar in a terminal, and now and then a line in a log."""
+    from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn
+
+    columns = (TextColumn("tokenising"), BarColumn(), DownloadColumn())
+    bar = Progress(*columns, console=output.console, transient=True, disable=not output.console.is_terminal)
+    task, last_line = bar.add_task("", visible=False), time.monotonic()
+
+    def on_progress(done: int, total: int) -> None:
+        nonlocal last_line
+        bar.update(task, completed=done, total=total, visible=True)
+        if bar.disable and total and time.monotonic() - last_line > LINE_SECONDS:
+            last_line = time.monotonic()
+            output.say(f"tokenised {done / total:.0%} of {total / 1e6:,.0f} MB")
+
+    with contextlib.nullcontext() if bar.disable else bar:
+        yield on_progress
 
 
 def _printable(text: str) -> str:

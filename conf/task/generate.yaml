@@ -1,5 +1,5 @@
 # @package _global_
-# Write a video for each prompt, with the weights of checkpoint.init_from.
+# Write an answer or a video for each prompt, with the weights of checkpoint.init_from.
 task: generate
 checkpoint:
   on_stop: false  # it would start again from the first prompt, so a time limit does not requeue it

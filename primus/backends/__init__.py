@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, cast
@@ -24,11 +24,13 @@ from primus.config.convert import spell
 from primus.config.schema import Config, RunConfig
 from primus.data import Share
 from primus.errors import Refusal, one_of
-from primus.plugins import backend_package
+from primus.plugins import backend_package, family_of, source_of
 from primus.weights import ExportDtype
 
 if TYPE_CHECKING:
     import torch
+
+    from primus.data.prompts import Answer
 
 
 def describe_backend(config: Config) -> Description:
@@ -144,6 +146,36 @@ class Engine(Protocol):
 class VideoEngine(Engine, Protocol):
     def generate(self, folder: Path, share: Share) -> dict[Path, str]:
         """Writes a video for each of the config's prompts. Returns every rank's files, with their prompts."""
+
+
+class LanguageEngine(Engine, Protocol):
+    """That of a backend whose description sets `FINE_TUNES`. It also takes `Batch.positions`, and has LoRA."""
+
+    def answer(self, share: Share) -> list[Answer]:
+        """To each of the config's prompts."""
+
+    def infer(self, compute: Callable[[Any, Any], torch.Tensor], batch: Any) -> torch.Tensor:
+        """`compute(model, batch)` without gradients, with the model as an objective sees it."""
+
+
+def check_fine_tuning(config: RunConfig) -> None:
+    """Packed conversations, LoRA and answering, for a language model."""
+    if family_of(config).modality != "language":
+        return
+    unpacked = "data.pack=false, which gives each conversation a sample of its own"
+    uses = {
+        "keep packed conversations apart": (config.isolates_documents, ("cp",), unpacked),
+        "train a LoRA": (config.lora.rank, ("tp", "pp", "cp", "ep"), "leave out lora.rank"),
+        "generate text": (config.generates, ("tp", "pp", "cp"), "generate from a checkpoint with task=generate"),
+    }
+    for what, (is_used, degrees, instead) in uses.items():
+        other = "" if config.task == "generate" or source_of(config).objective else f", or {instead}"
+        if is_used and not getattr(describe_backend(config), "FINE_TUNES", False):
+            raise Refusal(f"backend={config.backend.name} cannot {what}. Use backend=torchtitan{other}.")
+        for name in (name for name in degrees if is_used and getattr(config.parallelism, name) > 1):
+            raise Refusal(f"Primus cannot {what} under parallelism.{name}. Use parallelism=fsdp{other}.")
+    if config.lora.rank and config.precision.scaling:
+        raise Refusal(f"A language model's LoRA has no precision={config.precision.name}. Use precision=bf16.")
 
 
 def check_architecture(config: RunConfig, built: Sequence[str]) -> None:

@@ -8,6 +8,7 @@ import torch
 import torch._inductor.config
 from torch import nn
 
+from primus.backends.tensors import is_adapter
 from primus.config.schema import RunConfig
 
 
@@ -22,7 +23,7 @@ def convert_to_fp8(blocks: nn.Module, config: RunConfig, wanted: Callable[[Any, 
         pad_inner_dim=True,  # a batch's tokens are seldom a multiple of 16
     )
     convert_to_float8_training(
-        blocks, config=recipe, module_filter_fn=lambda layer, name: ".lora_" not in name and wanted(layer, name)
+        blocks, config=recipe, module_filter_fn=lambda layer, name: not is_adapter(name) and wanted(layer, name)
     )
 
 

@@ -49,7 +49,7 @@ def checkpoint_and_compile(
         return checkpoint(forward, *inputs, use_reentrant=False, **options[rung], **named)
 
     # A policy sees GEMMs only within the compiled graph. But one that breaks within a checkpoint is not compiled.
-    if compiles and rung in RUNGS[1:-1] and is_traceable(config.kernels.attention):
+    if compiles and rung in RUNGS[1:-1] and is_traceable(config, config.kernels.attention):
         block.forward = torch.compile(checkpointed)
         return block
     if compiles:

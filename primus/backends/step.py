@@ -3,7 +3,7 @@
 import contextlib
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -15,7 +15,7 @@ from torch.distributed.fsdp import FSDPModule
 from primus.backends import StepResult
 from primus.backends.tensors import adam_state, clip_shards, free_gathered
 from primus.config.schema import RunConfig
-from primus.plugins import objective_of
+from primus.plugins import objective_of, task_of
 
 
 class TorchEngine(ABC):
@@ -58,12 +58,15 @@ class TorchEngine(ABC):
         means = {name: self._global_sum([share[name] for share in shares]) for name in shares[0]}
         return StepResult(means.pop("loss"), norm.item(), lr, means)
 
-    @torch.no_grad()
     def evaluate(self, batches: Sequence[Any]) -> float:
-        with self._loss_context():
-            sums = [self._losses(batch)["loss"].double() for batch in batches]
-        free_gathered(*self._parts)
-        return self._global_sum(sums) / self._global_count(batches)
+        return self.evaluate_terms(batches)["loss"]
+
+    def evaluate_terms(self, batches: Sequence[Any]) -> dict[str, float]:
+        """The global mean of each of the objective's terms."""
+        with self._inference():
+            sums = [self._losses(batch) for batch in batches]
+        count = self._global_count(batches)
+        return {name: self._global_sum([each[name].double() for each in sums]) / count for name in sums[0]}
 
     def optimizer_state(self) -> dict[str, Tensor]:
         owners = {weight: own for own in self._optimizers for group in own.param_groups for weight in group["params"]}
@@ -77,6 +80,19 @@ class TorchEngine(ABC):
         """Copied from pinned memory, so that the host does not wait for the work queued before it."""
         tensor = torch.from_numpy(array)
         return (tensor.pin_memory() if self._device.type == "cuda" else tensor).to(self._device, non_blocking=True)
+
+    @contextlib.contextmanager
+    def _inference(self) -> Iterator[None]:
+        """For forward passes that leave no trace."""
+        with torch.no_grad(), self._loss_context():
+            yield
+        free_gathered(*self._parts)
+
+    def _describe_lora(self) -> tuple[dict[str, Any], list[str]]:
+        """As facts for `result.json`, and as notes."""
+        trained = sum(weight.numel() for weight in self._trained.values())
+        trains = self._config.lora.rank and task_of(self._config).trains
+        return {"trained_parameters": trained}, [f"LoRA trains {trained:,} parameters."] if trains else []
 
     def _before_pass(self, *, is_last: bool) -> None:
         """Leaves the weights gathered and the gradients unreduced, as far as the run has room, until the last pass."""

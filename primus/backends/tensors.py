@@ -16,16 +16,20 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from primus.runs.files import write_json
 from primus.weights.shards import tensor_files
 
-_WRAPPERS = ("._orig_mod", "._checkpoint_wrapped_module")
+_WRAPPERS = ("._orig_mod", "._checkpoint_wrapped_module", ".base_layer")
 FILE_BYTES = 4 * 2**30
 _ACCURATE_ELEMENTS = 2**20
 
 
 def plain_name(name: str) -> str:
-    """Without the parts that torch.compile and activation checkpointing add."""
+    """Without the parts that torch.compile, activation checkpointing and peft add."""
     for wrapper in _WRAPPERS:
         name = name.replace(wrapper, "")
-    return name
+    return name.replace(".default.", ".") if is_adapter(name) else name
+
+
+def is_adapter(name: str) -> bool:
+    return ".lora_" in name
 
 
 def unwrapped(tensor: Tensor) -> Tensor:

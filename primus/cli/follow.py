@@ -26,7 +26,7 @@ from primus.runs.folder import RunFolder, StopRequest
 from primus.runs.metrics import steps_from_end
 from primus.runs.result import Result
 from primus.tasks.preprocess import tokenise
-from primus.tasks.summary import duration, held_out
+from primus.tasks.summary import duration, held_out, rewards
 from primus.terminal import LINE_SECONDS, PROGRAM, Output
 
 
@@ -129,12 +129,19 @@ def _steps_view(config: RunConfig, output: Output) -> Iterator[Callable[[dict[st
         speed = readable_speed(record[f"{config.unit}_per_second_per_device"] * config.world_size)
         left = duration((total - step) * statistics.median_low(recent))
         figures = f"loss {record['loss']:.4f}  {speed} {config.unit}/s  {left} left"
+        figures += f"  {of_dpo}" if (of_dpo := _rewards(record)) else ""
         bar.update(task, completed=step, total=total, description=figures)
         if bar.disable and (step % 10 == 0 or step == total or record["time"] - last_line > LINE_SECONDS):
             last_line = record["time"]
             output.say(f"step {step}/{total}  {figures}")
         if "eval_loss" in record:
-            output.say(f"step {step}: held-out {held_out(record['eval_loss'], record.get('eval_perplexity'))}")
+            scores = [held_out(record["eval_loss"], record.get("eval_perplexity")), _rewards(record, "eval_")]
+            output.say(f"step {step}: held-out {', '.join(filter(None, scores))}")
 
     with bar if not bar.disable else contextlib.nullcontext():
         yield show_step
+
+
+def _rewards(record: dict[str, Any], prefix: str = "") -> str:
+    margin, accuracy = (record.get(f"{prefix}reward_{name}") for name in ("margin", "accuracy"))
+    return "" if margin is None or accuracy is None else rewards(margin, accuracy)

@@ -10,9 +10,10 @@ from primus.config.groups import Catalog
 from primus.config.keys import check_typed_keys_have_effect, why_unused
 from primus.config.overrides import CHOICES, Override, expand
 from primus.config.schema import Config, Request
+from primus.config.schema.model import Model
 from primus.config.secrets import refuse_secrets
 from primus.errors import Refusal
-from primus.plugins import family_of
+from primus.plugins import exists, family_named, family_of, find
 
 _BATCH = "train.local_batch_size"
 _BENCHMARK = "benchmark."
@@ -42,12 +43,22 @@ def compose(
     values = [each for each in overrides if each.key not in CHOICES]
     flat = _apply(usual, values)
     if flat.get("data.kind") == "mock" and not flat.get("checkpoint.init_from"):
-        flat = _apply(usual | benchmark, values)
+        usual |= benchmark
+    flat = _apply(usual | _defaults_of_the_job(flat), values)
     if flat.get("checkpoint.on_stop") is None:
         flat["checkpoint.on_stop"] = flat.get("checkpoint.every") != 0
     given = frozenset(each.key for each in overrides if not each.remove and each.value is not None)
     refuse_secrets(flat)
     return Request(from_flat(_follow_references(flat)), given)
+
+
+def _defaults_of_the_job(flat: keys.Tree) -> keys.Tree:
+    """A model's file and a recipe are for pretraining, and fine-tuning wants other settings."""
+    kind, family = str(flat.get("data.kind")), family_named(str(flat.get("model.family", Model.family)))
+    return {
+        **(find("data", kind).defaults if exists("data", kind) else {}),
+        **(family.lora_defaults if flat.get("lora.rank") else {}),
+    }
 
 
 def compose_over_site(
@@ -86,7 +97,8 @@ def recompose(saved: Config, arguments: Sequence[str]) -> Request:
         replicated = saved.parallelism.dp_shard == 1 < saved.parallelism.dp_replicate
         flat["parallelism.dp_replicate" if replicated else "parallelism.dp_shard"] = -1
         flat["parallelism.ep"] = -1 if saved.parallelism.ep > 1 else 1
-    decided = {"optimizer.lr", family_of(saved).companion}
+    decided = {"optimizer.lr", "train.seq_len", family_of(saved).companion}
+    decided -= set(family_of(saved).foreign_keys)
     if saved.tune and not saved.plan.auto_checkpoint:
         decided.add("train.activation_checkpoint")
     changes = [each for each in overrides if each.key not in _RESUME_MAY_CHOOSE]
@@ -104,6 +116,8 @@ def _apply(base: keys.Tree, overrides: Sequence[Override]) -> keys.Tree:
         elif each.key == _BATCH:
             flat["plan.auto_batch"] = each.value == "auto"
             flat |= {} if each.value == "auto" else {_BATCH: each.value}
+        elif each.key == "train.steps":
+            flat |= {each.key: each.value, "train.epochs": None}
         else:
             flat |= keys.flatten({each.key: each.value})
     return flat

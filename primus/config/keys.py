@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 from primus.config import keys
 from primus.config.schema import Config
 from primus.errors import Refusal, did_you_mean
-from primus.plugins import family_of, plugins_in_use, task_of
+from primus.plugins import family_of, objective_of, plugins_in_use, task_of
 
 Tree = dict[str, Any]
 _TASKS_WITH_A_SECTION = ("collectives", "preflight")
@@ -130,6 +130,8 @@ def why_unused(config: Config, key: str) -> str | None:
         return f"{key} has no effect with task={config.task}. Add task={section}, or leave it out."
     if section == "plugins" and (name := rest.partition(".")[0]) not in [each.name for each in plugins_in_use(config)]:
         return f"{key} has no effect, since this run uses no plug-in named {name}. Choose it, or leave the key out."
+    if section == "dpo" and objective_of(config).name != "dpo":
+        return f"{key} has no effect without data=preference. Add that, or leave it out."
     if key.startswith((family := family_of(config)).unused_keys(config.model)):
         kind = family.modality
         return f"{key} has no meaning for {config.model.name}, a {kind} model. Leave it out, or choose another."
@@ -138,6 +140,8 @@ def why_unused(config: Config, key: str) -> str | None:
 
 def check_typed_keys_have_effect(config: Config, typed: Sequence[str]) -> None:
     """A site's Slurm and container settings are there for every run; typed ones are meant for this one."""
+    if "train.steps" in typed and "train.epochs" in typed:
+        raise Refusal("train.steps and train.epochs both give the run's length. Leave one out.")
     unused = {
         "launcher": config.runs_here and "on this machine. Add launcher=slurm",
         "container": config.container.name == "none" and "outside a container. Add container=docker",

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeVar
 
 from primus.config.convert import updated
 from primus.config.places import absolute, absolute_pattern, name_or_absolute
@@ -25,19 +25,59 @@ if TYPE_CHECKING:  # a launch that reads no text never waits for numpy
 OnProgress = Callable[[int, int], None]
 T = TypeVar("T")
 
+TRAINED_LR_FACTOR = 0.1
+CHAT_TEMPLATES = ("chatml", "plain", "raw")
+_BUILT_IN = ("text", "hub", "chat", "video")
 IGNORED = -100
 """A label that counts for nothing in the loss."""
 
-OWN_KEYS = ("path", "field", "eval_path", "weights", "min_frames", "buckets", "subset", "split", "eval_split")
+OWN_KEYS: tuple[str, ...] = (
+    "path",
+    "field",
+    "eval_path",
+    "weights",
+    "min_frames",
+    "buckets",
+    "subset",
+    "split",
+    "eval_split",
+)
+OWN_KEYS += ("train_on", "pack", "isolate_documents")
 """The keys of `data` that only some sources read."""
 
 
 @dataclass(frozen=True)
 class Batch:
-    """One forward pass of one rank. Both arrays are `[local_batch_size, seq_len]`."""
+    """One forward pass of one rank. The arrays are `[local_batch_size, seq_len]`."""
 
     inputs: NDArray[np.int64]
     labels: NDArray[np.int64]
+    positions: NDArray[np.int64] | None = field(default=None, kw_only=True)
+    """Each token's place in its document, where documents are isolated."""
+    step: StepCounts | None = field(default=None, kw_only=True)
+    """Where samples have padding."""
+
+
+class StepCounts(NamedTuple):
+    """Of a step's global batch, without its padding."""
+
+    tokens: int
+    trained_tokens: int
+    attention_span: float
+    """The mean over the tokens of their document's length."""
+    tokens_so_far: int
+
+
+@dataclass(frozen=True)
+class PreferenceBatch(Batch):
+    """Whole pairs, each as two documents: the prompt with the chosen answer, and with the rejected one."""
+
+    answers: NDArray[np.int64]
+    """Each token's document: `2 * n` is the chosen one of this batch's pair `n`. Padding comes after them all."""
+    pairs: NDArray[np.int64]
+    """Each pair's number in the data."""
+    reference: NDArray[np.float32] | None
+    """`[pairs, 2]`: the answers' log-probabilities under the starting weights, once they are known."""
 
 
 @dataclass(frozen=True)
@@ -109,6 +149,12 @@ class DataSource:
     """Whether `data.holdout` sets a share of it apart for evaluation."""
     preprocesses_on: Literal["host", "ranks"] | None = None
     """Where `task=preprocess` fills its cache, if it has one."""
+    packs = False
+    """Whether a sample is whole documents and padding, of which only some tokens count in the loss."""
+    objective: str | None = None
+    """What it is trained by, if not by the model family's own."""
+    defaults: Mapping[str, Any] = {}
+    """Keys that suit it. They beat the model's and the recipe's, and give way to the user's."""
 
     def locate(self, path: str) -> str:
         """An entry of `data.path`, as found from any working folder."""
@@ -134,6 +180,19 @@ class DataSource:
         """Fills its cache, without torch. It is called before a run starts, and again by each rank."""
         return None
 
+    def learning_rate(self, config: RunConfig) -> float:
+        """The default peak for weights that are already trained."""
+        # The rate that pretraining ends at: its peak would undo what they have learnt. An adapter starts from nothing.
+        return config.optimizer.lr * (1 if config.lora.rank else TRAINED_LR_FACTOR)
+
+    def fitted_seq_len(self, config: RunConfig, on_progress: OnProgress) -> int:
+        """What `train.seq_len` becomes, unless it is given. It may fill the cache."""
+        return config.train.seq_len
+
+    def prompts(self, config: RunConfig) -> list[Any]:
+        """A few, for `generate.every` without any of the user's: each a text, or a conversation up to an answer."""
+        return []
+
     def check_unchanged(self, config: RunConfig, trained: Data, fingerprint: str) -> None:
         """Refuses a resume on data that is certain to differ from the checkpoint's. The ranks compare it in full."""
 
@@ -158,6 +217,10 @@ class DataSource:
 
         return IndexedLoader(config, dp_rank, self.corpus(config))
 
+    def every_batch(self, config: RunConfig, dp_rank: int) -> Sequence[Callable[[], Any]] | None:
+        """What makes each of this rank's batches of one pass over the data; None if it has no end."""
+        return None
+
 
 def open_loader(config: RunConfig, dp_rank: int) -> Loader:
     return source_of(config).loader(config, dp_rank)
@@ -165,13 +228,14 @@ def open_loader(config: RunConfig, dp_rank: int) -> Loader:
 
 def absolute_paths(config: Config) -> Config:
     """The same data, found from any working folder. Names on the Hugging Face Hub stay as they are."""
-    data = config.data
+    data, template = config.data, config.data.chat_template
     paths = tuple(map(source_of(config).locate, listed(data.path or ())))
     changes = {
         "data.path": paths[0] if isinstance(data.path, str) else paths or None,
         "data.eval_path": data.eval_path and absolute_pattern(data.eval_path),
         "data.cache_dir": data.cache_dir and absolute(data.cache_dir),
         "data.tokenizer": data.tokenizer if data.tokenizer == "bytes" else name_or_absolute(data.tokenizer),
+        "data.chat_template": template if template in (None, *CHAT_TEMPLATES) else name_or_absolute(template or ""),
     }
     return updated(config, changes)
 
@@ -180,6 +244,6 @@ def check_data(config: RunConfig, *, offline: bool) -> None:
     source = source_of(config)
     for key in OWN_KEYS:
         if key not in source.keys and getattr(config.data, key) != getattr(Data, key):
-            options = " or ".join(f"data={name}" for name in ("text", "hub", "video") if key in find("data", name).keys)
+            options = " or ".join(f"data={name}" for name in _BUILT_IN if key in find("data", name).keys)
             raise Refusal(f"data.{key} has no effect with data={source.name}. Use {options}, or leave it out.")
     source.check(config, offline=offline)

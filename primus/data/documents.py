@@ -8,6 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from primus.config.schema.launch import listed
+from primus.config.schema.training import Generate
 from primus.data.decoding import Reading, TextStream
 from primus.data.files import PLAIN_FORMATS, format_of, unreadable
 from primus.data.records import read_arrow, read_json, read_parquet, read_separated
@@ -88,3 +90,15 @@ def _trimmed(chunks: Iterable[str]) -> Iterator[str]:
             yield blank + words if started else LEADING_BLANK_LINES.sub("", blank + words)
             blank, started = "", True
         blank += chunk[len(words) :]
+
+
+def read_lines(path: Path) -> list[str]:
+    with open_reading(path, None) as reading, explaining_damage(reading):
+        return [line.strip() for line in iter(TextStream(reading).readline, "")]
+
+
+def stated_prompts(generate: Generate) -> list[str]:
+    return [
+        *listed(generate.prompt or ()),
+        *filter(None, read_lines(Path(generate.prompts)) if generate.prompts else ()),
+    ]

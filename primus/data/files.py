@@ -69,6 +69,9 @@ class Source:
         more = f" and {len(files) - _NAMES_SHOWN:,} more" if files[_NAMES_SHOWN:] else ""
         return ", ".join(map(str, itertools.islice(names, _NAMES_SHOWN))) + more
 
+    def changed_meanwhile(self) -> Refusal:
+        return Refusal(f"{self} changed while it was being tokenised. Start again once it is written.")
+
     def holds_no_text(self) -> Refusal:
         return Refusal(f"{self} holds no text: every file or row is empty. Give files with text in them.")
 
@@ -79,7 +82,7 @@ def listed_paths(data: Data) -> tuple[str, ...]:
 
 def training_sources(data: Data) -> list[Source]:
     if not data.path:
-        raise Refusal(f"data=text needs data.path=FILE, FOLDER or GLOB. {WHAT_IS_READ}")
+        raise Refusal(f"data={data.name} needs data.path=FILE, FOLDER or GLOB. {WHAT_IS_READ}")
     return [find_source("data.path", path, data.reader_version) for path in listed_paths(data)]
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,7 @@ from primus.data import IGNORED, Batch, Loader, VideoBatch
 from primus.errors import Refusal
 from primus.plugins import source_of
 
+T = TypeVar("T")
 Tokens = NDArray[np.integer]
 """A run of token ids. A sample is `seq_len + 1` of them: inputs and labels, one token apart."""
 START_ANEW = "start a new run from this one's weights with checkpoint.init_from"
@@ -39,15 +40,19 @@ def to_batches(config: RunConfig, samples: Sequence[Tokens], n_batches: int) -> 
     labels = np.full(shape, IGNORED, np.int64)
     for index, sample in enumerate(samples):
         row = divmod(index, config.train.local_batch_size)
-        inputs[row], labels[row] = sample[:-1], sample[1:]
+        inputs[row][: len(sample) - 1], labels[row][: len(sample) - 1] = sample[:-1], sample[1:]
     return [Batch(*pair) for pair in zip(inputs, labels, strict=True)]
 
 
 def held_out_batches(config: RunConfig, dp_rank: int, sample: Callable[[int], Tokens], count: int) -> list[Batch]:
-    """This rank's share of `count` samples. Every rank gets as many batches, or collectives would hang."""
-    dp = config.parallelism.dp
-    n_batches = -(-count // (dp * config.train.local_batch_size))
-    return to_batches(config, [sample(index) for index in range(dp_rank, count, dp)], n_batches)
+    """This rank's share of `count` samples."""
+    return [to_batches(config, list(map(sample, own)), 1)[0] for own in shared_out(config, dp_rank, range(count))]
+
+
+def shared_out(config: RunConfig, dp_rank: int, samples: Sequence[T]) -> list[Sequence[T]]:
+    """This rank's, batch by batch. Every rank gets as many batches, or collectives would hang."""
+    dp, size = config.parallelism.dp, config.train.local_batch_size
+    return [samples[start + dp_rank : start + dp * size : dp] for start in range(0, len(samples), dp * size)]
 
 
 def identify(config: RunConfig, fingerprint: str, settings: dict[str, Any]) -> dict[str, Any]:
@@ -71,7 +76,7 @@ def require_same_data(saved: dict[str, Any], current: dict[str, Any]) -> None:
 
 def changed_data() -> Refusal:
     return Refusal(
-        "The tokens are not those that the checkpoint was trained on: the text, data.field or "
+        "The tokens are not those that the checkpoint was trained on: the text, data.field, the chat template or "
         f"data.tokenizer has changed. Put it back as it was, or {START_ANEW}."
     )
 

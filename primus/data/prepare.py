@@ -10,7 +10,7 @@ from primus.data import OnProgress
 from primus.data.files import Source, eval_source
 from primus.data.loaders import Tokens
 from primus.data.text import cache
-from primus.data.text.cache import Blocks
+from primus.data.token_store import Blocks, Index, map_tokens, whole_index
 from primus.errors import Refusal
 from primus.plugins import source_of
 
@@ -30,7 +30,13 @@ class DataSummary:
     notes: tuple[str, ...]
     """What the user should be told."""
     left_out: tuple[str, ...] = ()
-    """Every file that was found and not used."""
+    """Every file that was found and not used, and every conversation."""
+    trained_tokens: int | None = None
+    """Of chats, in which only some count in the loss."""
+    padding: float | None = None
+    """The share of the training samples that no conversation fills."""
+    examples: tuple[tuple[tuple[str, bool], ...], ...] = ()
+    """A few conversations, as runs of text that are each trained on or not."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +45,7 @@ class Text:
 
     source: Source
     folder: Path
-    index: cache.Index
+    index: Index
     training: Tokens
     held_out: Tokens
     blocks: Blocks
@@ -71,8 +77,8 @@ def prepare_texts(
     """The texts of those sources, and that of `data.eval_path`."""
     evaluation = eval_source(config.data)
     if not evaluation:
-        return [_split(config, text) for text in _tokenised(config, sources, on_progress)], None
-    *texts, whole = _tokenised(config, [*sources, evaluation], on_progress)
+        return [_split(config, text) for text in tokenised(config, sources, on_progress)], None
+    *texts, whole = tokenised(config, [*sources, evaluation], on_progress)
     if any(text.index.sha256 == whole.index.sha256 for text in texts):
         raise Refusal(f"{evaluation} has the same text as data.path. Give text that is not trained on.")
     for text in (*texts, whole):
@@ -84,9 +90,9 @@ def count_samples(tokens: Tokens, seq_len: int) -> int:
     return max(0, len(tokens) - 1) // seq_len
 
 
-def _tokenised(config: Config, sources: Sequence[Source], on_progress: OnProgress) -> list[Text]:
+def tokenised(config: Config, sources: Sequence[Source], on_progress: OnProgress) -> list[Text]:
     folders = [cache.folder_to_use(config.data, source) for source in sources]
-    indexes = [cache.whole_index(folder) for folder in folders]
+    indexes = [whole_index(folder) for folder in folders]
     sizes = [
         0 if index else sum(file.stat().st_size for file in source.files)
         for source, index in zip(sources, indexes, strict=True)
@@ -98,7 +104,7 @@ def _tokenised(config: Config, sources: Sequence[Source], on_progress: OnProgres
     texts = []
     for number, (source, folder) in enumerate(zip(sources, folders, strict=True)):
         index = indexes[number] or cache.build(config.data, source, folder, partial(report, number))
-        tokens = cache.map_tokens(folder, index)
+        tokens = map_tokens(folder, index)
         texts.append(Text(source, folder, index, tokens, tokens[:0], Blocks(folder, tokens)))
     return texts
 

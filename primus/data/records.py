@@ -45,6 +45,40 @@ class Header:
     columns: list[str]
 
 
+def whole_records(reading: Reading, names: Sequence[str]) -> Iterator[tuple[str, object]]:
+    """Each record with all its columns, and its place. A header has a column with one of `names`."""
+    suffix = format_of(reading.path)
+    if suffix in (".csv", ".tsv"):
+        header, rows = separated_rows(reading, names)
+        for where, row in rows if header else ():
+            assert header
+            cell_of(row, max(index for index, name in enumerate(header.columns) if name.strip()), header, where)
+            yield where, {name: cell for name, cell in zip(header.columns, row, strict=False) if name.strip()}
+    elif suffix in (".parquet", ".arrow"):
+        rows_of_table = (row for batch in _arrow_batches(reading) for row in batch.to_pylist())
+        yield from ((f"{reading.path}, row {at}", without_nulls(row)) for at, row in enumerate(rows_of_table, 1))
+    else:
+        yield from json_records(reading, names)
+
+
+def _arrow_batches(reading: Reading) -> Iterator[Any]:
+    import pyarrow.ipc
+
+    if format_of(reading.path) == ".parquet":
+        with _parquet(reading) as table:
+            yield from table.iter_batches(PARQUET_BATCH_ROWS, use_threads=False)
+    else:
+        with _explaining_arrow(reading, "Arrow stream"):
+            yield from pyarrow.ipc.open_stream(decompressed(reading.file))
+
+
+def without_nulls(value: Any) -> Any:
+    """Arrow gives every object in a column all the fields that any of them has."""
+    if isinstance(value, dict):
+        return {name: without_nulls(each) for name, each in value.items() if each is not None}
+    return list(map(without_nulls, value)) if isinstance(value, list) else value
+
+
 def read_separated(reading: Reading) -> Iterator[str]:
     header, rows = separated_rows(reading, [reading.column])
     if header is None:
@@ -164,6 +198,13 @@ def _could_be_several_rows(row: list[str], header: Header) -> bool:
 
 
 def read_parquet(reading: Reading) -> Iterator[str]:
+    with _parquet(reading) as table:
+        column = text_or_only_column(table.schema_arrow.names, reading.column, str(reading.path), reading.remarks)
+        yield from _texts(reading, table.iter_batches(PARQUET_BATCH_ROWS, columns=[column], use_threads=False), column)
+
+
+@contextlib.contextmanager
+def _parquet(reading: Reading) -> Iterator[Any]:
     import pyarrow.parquet
 
     with _explaining_arrow(reading, "Parquet"), contextlib.ExitStack() as stack:
@@ -172,9 +213,7 @@ def read_parquet(reading: Reading) -> Iterator[str]:
             packed, file = file, stack.enter_context(tempfile.TemporaryFile())
             shutil.copyfileobj(packed, file)
         # Buffered, or a whole row group would be in memory at once.
-        table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-        column = text_or_only_column(table.schema_arrow.names, reading.column, str(reading.path), reading.remarks)
-        yield from _texts(reading, table.iter_batches(PARQUET_BATCH_ROWS, columns=[column], use_threads=False), column)
+        yield pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
 
 
 def read_arrow(reading: Reading) -> Iterator[str]:
@@ -216,20 +255,24 @@ def read_json(reading: Reading) -> Iterator[str]:
         yield document(record, where)
 
 
-def json_records(reading: Reading) -> Iterator[tuple[str, object]]:
-    """Each record with its place. An array stands for its items."""
+def json_records(reading: Reading, names: Sequence[str] = ()) -> Iterator[tuple[str, object]]:
+    """Each record with its place. An array stands for its items. An object with one of `names` is a record."""
     records = _values(reading)
     head = list(itertools.islice(records, 2))
-    if len(head) == 1 and isinstance(only := head[0][1], dict) and (key := _wrapped_list(only, reading.column)):
+    if (
+        len(head) == 1
+        and isinstance(only := head[0][1], dict)
+        and (key := _wrapped_list(only, names or [reading.column]))
+    ):
         reading.remarks.append(f"the records are taken from the list {key!r}")
         head = [(f"{head[0][0]}, record {number}", record) for number, record in enumerate(only[key], 1)]
     return itertools.chain(head, records)
 
 
-def _wrapped_list(value: dict[str, object], field: str | None) -> str | None:
+def _wrapped_list(value: dict[str, object], names: Sequence[str | None]) -> str | None:
     """`data`, for a file that is all one object such as `{"version": 1, "data": [{"text": ...}]}`."""
     lists = [key for key, items in value.items() if isinstance(items, list) and items and isinstance(items[0], dict)]
-    return lists[0] if len(lists) == 1 and not named_columns(list(value), field) else None
+    return lists[0] if len(lists) == 1 and not any(named_columns(list(value), name) for name in names) else None
 
 
 def _values(reading: Reading) -> Iterator[tuple[str, object]]:

@@ -76,16 +76,25 @@ def tokenizer_of(data: Data) -> Tokenizer:
     return tokenizer if data.reader_version > 1 else replace(tokenizer, adds_bos=True, eos_text=None)
 
 
-def save_tokenizer(name: str, folder: Path) -> None:
+def engine_and_settings(name: str) -> tuple[Any, dict[str, Any]]:
+    """A `tokenizers.Tokenizer`, and its `tokenizer_config.json` with each special token as text."""
+    return _byte_engine() if name == BYTES else _load(name)
+
+
+def save_tokenizer(name: str, folder: Path, chat_template: str | None = None) -> None:
     """Writes what `transformers.AutoTokenizer.from_pretrained(folder)` needs to give the same ids."""
-    engine, settings = _byte_engine() if name == BYTES else _load(name)
+    engine, settings = engine_and_settings(name)
+    if chat_template:
+        settings = {key: settings[key] for key in settings if key not in ("chat_template", "split_special_tokens")}
     # A model's own class may rebuild parts of the definition; the generic one takes it as it is.
     settings["tokenizer_class"] = "PreTrainedTokenizerFast"
     settings.pop("auto_map", None)
     folder.mkdir(parents=True, exist_ok=True)
     engine.save(str(folder / DEFINITION))
     (folder / SETTINGS).write_text(json.dumps(settings, indent=2))
-    if name != BYTES and (template := find_files(name).get(CHAT_TEMPLATE)):
+    if chat_template:
+        (folder / CHAT_TEMPLATE).write_text(chat_template, "utf-8")
+    elif name != BYTES and (template := find_files(name).get(CHAT_TEMPLATE)):
         shutil.copyfile(template, folder / CHAT_TEMPLATE)
 
 

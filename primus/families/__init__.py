@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,8 @@ class Family(ABC):
     shape_file: str
     weight_files: tuple[str, ...]
     """Of a Hugging Face folder, as globs."""
+    lora_defaults: Mapping[str, Any] = {}
+    """Keys that suit a LoRA. They beat the model's and the recipe's, and give way to the user's."""
 
     def unused_keys(self, model: Model) -> tuple[str, ...]:
         return self.foreign_keys

@@ -2,20 +2,25 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from primus.config import keys
 from primus.config.convert import updated
+from primus.config.places import absolute
 from primus.config.schema import Config, RunConfig
 from primus.config.schema.machine import Parallelism
 from primus.config.schema.model import Model
 from primus.config.schema.ranges import divisors
+from primus.config.schema.training import Lora
+from primus.data.text import check_tokenizer
 from primus.errors import Refusal, RunFailure, one_of
 from primus.families import Family
-from primus.plugins import source_of
+from primus.plugins import source_of, task_of
 from primus.runs.folder import RunFolder
+from primus.weights.adapter import MODEL_FILES
+from primus.weights.architectures import position_limit
 from primus.weights.source import check_model_folder
 
 MAX_REHEARSAL_RANKS = 8
@@ -24,11 +29,12 @@ MAX_REHEARSAL_RANKS = 8
 class Decoder(Family):
     modality, objective, unit = "language", "next_token", "tokens"
     companion, shape_file = "data.tokenizer", "config.json"
-    weight_files = ("config.json", "generation_config.json", "model*.safetensors*")
+    weight_files = MODEL_FILES
     foreign_keys = (
         *(f"data.{name}" for name in ("frames", "height", "width", "fps", "min_frames", "buckets")),
-        *("model.video.", "flow.", "lora.", "generate."),
+        *("model.video.", "flow.", "generate.image", "generate.negative_prompt", "generate.steps", "generate.guidance"),
     )
+    lora_defaults: Mapping[str, Any] = {"plan.auto_checkpoint": True}
 
     def unused_keys(self, model: Model) -> tuple[str, ...]:
         experts = [key for key in keys.key_types() if key.startswith("model.moe.") and key != "model.moe.n_experts"]
@@ -77,7 +83,29 @@ class Decoder(Family):
         return config.train.seq_len
 
     def flops(self, config: Config) -> dict[str, int]:
-        return {"flops_per_token": flops_per_token(config.model, config.train.seq_len)}
+        return {"flops_per_token": round(self._flops_per_token(config, config.train.seq_len))}
+
+    def active_parameters(self, model: Model) -> int:
+        """Those that a token is multiplied by."""
+        return _active(model)
+
+    def step_metrics(self, config: RunConfig, batches: Sequence[Any]) -> dict[str, float]:
+        if not (step := getattr(batches[0], "step", None)):
+            return {}
+        scored = step.trained_tokens / step.tokens if config.train.loss == "fused" else 1
+        return {
+            "tokens": step.tokens_so_far,
+            "step_tokens": step.tokens,
+            "trained_tokens": step.trained_tokens,
+            "flops_per_token": round(self._flops_per_token(config, step.attention_span, scored)),
+        }
+
+    def _flops_per_token(self, config: Config, span: float, scored: float = 1) -> float:
+        """By `flops_per_token`'s convention. A share of tokens is `scored`, and frozen weights take no gradient."""
+        model = config.model
+        active = self.active_parameters(model) - (1 - scored) * model.vocab_size * model.dim
+        attention = model.n_layers * model.n_heads * sum(model.head_sizes) * span
+        return (4 if config.lora.rank else 6) * active + 6 * (attention + adapter_parameters(model, config.lora))
 
     def check_batches(self, config: RunConfig, batches: Sequence[Any]) -> None:
         """A tokenizer may have special tokens past the embedding. On a GPU one would be an unexplained crash."""
@@ -92,7 +120,24 @@ class Decoder(Family):
         return f"{config.train.seq_len} tokens"
 
     def describe_training(self, config: Config, activation_checkpoint: str) -> list[str]:
-        return [activation_checkpoint, f"{config.train.loss} loss"]
+        adapter = [f"LoRA of rank {config.lora.rank}"] if config.lora.rank else []
+        return [*adapter, activation_checkpoint, f"{config.train.loss} loss"]
+
+    def resolve_inputs(self, config: RunConfig) -> RunConfig:
+        if not config.generates:
+            return config
+        from primus.data.prompts import Prompter, prompts_of  # with numpy
+        from primus.data.tokenizer import needs_network
+
+        config = updated(config, {"generate.prompts": config.generate.prompts and absolute(config.generate.prompts)})
+        if config.dry_run and needs_network(config.data.tokenizer):
+            return config
+        check_tokenizer(config, config.dry_run)
+        longest = max(map(len, map(Prompter(config).encode, prompts_of(config))))
+        limit = config.train.seq_len if task_of(config).reads_data else position_limit(config.model) or longest
+        if longest > limit:
+            raise Refusal(f"A prompt takes {longest:,} tokens, and there is room for {limit:,}. Shorten it.")
+        return updated(config, {"train.seq_len": max(longest, config.train.seq_len)})
 
     def small_layout(self, layout: Parallelism) -> Parallelism:
         """Two of each degree. Context parallelism needs GPUs, and only its sharding is kept."""
@@ -145,8 +190,21 @@ def flops_per_token(model: Model, seq_len: int) -> int:
 
     A tied output layer counts, since its multiplication is done. TorchTitan 0.2.2 leaves it out.
     """
-    active = _blocks(model, model.moe.top_k) + model.dim + model.vocab_size * model.dim
-    return 6 * active + 6 * model.n_layers * model.n_heads * sum(model.head_sizes) * seq_len
+    return 6 * _active(model) + 6 * model.n_layers * model.n_heads * sum(model.head_sizes) * seq_len
+
+
+def adapter_parameters(model: Model, lora: Lora) -> int:
+    """Routers and routed experts get none. For a Hugging Face model, it is counted as for a Llama of its sizes."""
+
+    def of_block(*, moe: bool) -> int:
+        weights = attention_weights(model) if lora.targets == "attention" else block_weights(model, moe=moe)
+        return lora.rank * sum(each.rows + each.columns for each in weights if each.role == "linear")
+
+    return (model.n_layers - model.n_moe_layers) * of_block(moe=False) + model.n_moe_layers * of_block(moe=True)
+
+
+def _active(model: Model) -> int:
+    return _blocks(model, model.moe.top_k) + model.dim + model.vocab_size * model.dim
 
 
 def _blocks(model: Model, experts: int) -> int:

@@ -45,11 +45,9 @@ class HuggingFace(Decoder):
         model = config.model
         if not model.hf.config:
             raise Refusal(f"model.family={self.name} follows from a name. Use model=ORG/NAME or model=FOLDER.")
-        settings = stored_settings(model)
         if model.n_heads % model.kv_heads:
             self.check_attention(model)
-        context = architectures.context_length(settings)
-        if context and config.train.seq_len > context and architectures.has_position_table(settings):
+        if (context := architectures.position_limit(model)) and config.train.seq_len > context:
             raise Refusal(
                 f"{model.name} has positions for {context:,} tokens, and train.seq_len is {config.train.seq_len:,}. "
                 f"Use train.seq_len={context} or less."
@@ -69,12 +67,8 @@ class HuggingFace(Decoder):
     def parameters(self, model: Model) -> int:
         return counts(model).outer + counts(model).blocks
 
-    def flops(self, config: Config) -> dict[str, int]:
-        """By the same convention as the other families'. A sliding window makes no difference to it."""
-        model, own = config.model, counts(config.model)
-        active = own.blocks - own.idle + model.dim + model.vocab_size * model.dim
-        attention = model.n_layers * model.n_heads * sum(model.head_sizes) * config.train.seq_len
-        return {"flops_per_token": 6 * (active + attention)}
+    def active_parameters(self, model: Model) -> int:
+        return counts(model).blocks - counts(model).idle + model.dim + model.vocab_size * model.dim
 
     def miniature(self, config: RunConfig, layout: Parallelism) -> dict[str, Any]:
         any_tokens = source_of(config).is_synthetic or config.data.tokenizer == "bytes"

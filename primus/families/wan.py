@@ -14,7 +14,6 @@ from primus.data.video import prompts_of
 from primus.data.video.shapes import FRAME_STRIDE, PATCH, TEXT_TOKENS, clip_shape, latent_shape, tokens_in
 from primus.errors import Refusal
 from primus.families import Family
-from primus.plugins import source_of, task_of
 from primus.weights.pipeline import check_encoders, check_pipeline
 from primus.weights.source import INIT_FROM
 
@@ -30,6 +29,9 @@ class Wan(Family):
         *("model.n_kv_heads", "model.head_dim", "model.vocab_size", "model.tie_embeddings"),
         *("model.rope_", "model.moe.", "model.mla.", "model.hf.", "model.trust_remote_code", "checkpoint.revision"),
         *(f"data.{name}" for name in ("tokenizer", "weights", "subset", "split", "eval_split")),
+        *(f"data.{name}" for name in ("chat_template", "template_date", "train_on", "pack", "isolate_documents")),
+        *(f"generate.{name}" for name in ("system", "max_tokens", "temperature", "batch_size")),
+        *("dpo.", "train.epochs"),
         *("train.seq_len", "train.loss", "train.even_routing", "precision.experts", "kernels.grouped_mm"),
     )
 
@@ -54,8 +56,6 @@ class Wan(Family):
         frames, height, width = latent_shape(model, clip_shape(config))
         if max(frames, height // PATCH, width // PATCH) > MAX_POSITIONS:
             raise Refusal(f"{clip_shape(config)} is past Wan's {MAX_POSITIONS} positions along an axis. Use less.")
-        if config.lora.alpha and not config.lora.rank:
-            raise Refusal("lora.alpha has no effect without an adapter. Add lora.rank.")
         super().check(config)
 
     def parameters(self, model: Model) -> int:
@@ -95,9 +95,6 @@ class Wan(Family):
 
     def resolve_inputs(self, config: RunConfig) -> RunConfig:
         generate, encoders = config.generate, config.model.video.encoders
-        learns_from_clips = task_of(config).trains and not source_of(config).is_synthetic
-        if config.lora.rank and learns_from_clips and not config.checkpoint.init_from:
-            raise Refusal(f"lora.rank={config.lora.rank} would adapt random weights. Give trained ones as {INIT_FROM}.")
         paths = {
             "model.video.encoders": encoders and name_or_absolute(encoders),
             "generate.prompts": generate.prompts and absolute(generate.prompts),

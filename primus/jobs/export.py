@@ -24,6 +24,7 @@ from primus.plugins import family_of
 from primus.runs import checkpoints
 from primus.runs.folder import RunFolder
 from primus.weights import ExportDtype
+from primus.weights.base import require_base
 from primus.weights.description import config_to_export
 from primus.weights.hf_config import differences
 
@@ -40,6 +41,7 @@ def export(
         config = config_to_export(folder, step)
         _check_options(config, options)
         _check_exact(config, inexact, warn)
+        require_base(config, str(folder.path) if options.merge else None)
         in_container = _uses_container(config, warn)
         with _scratch_beside(to) as scratch:
             (draft := scratch / "model").mkdir()

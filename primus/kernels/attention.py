@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
+from primus.kernels import packed_attention  # noqa: F401 (it defines its operator)
 from primus.kernels.catalog import is_pytorchs
 from primus.kernels.external_attention import external_attention, load_library
 
@@ -18,6 +19,7 @@ ATTENTION_OPS = frozenset(
         *(getattr(torch.ops.aten, f"_scaled_dot_product_{kernel}").default for kernel in _FUSED_SDPA),
         torch.ops.aten._scaled_dot_product_fused_attention_overrideable.default,
         torch.ops.primus.external_attention.default,
+        torch.ops.primus.varlen_attention.default,
     }
 )
 """The forward operators whose outputs a checkpointing policy keeps, so as not to repeat attention."""
@@ -60,7 +62,7 @@ def on_this_build(sdpa: Callable[..., Tensor]) -> Callable[..., Tensor]:
 @functools.cache
 def attention_kernel(name: str) -> Attend:
     """Imports the library that it needs. Where `auto` has not been resolved, it is PyTorch's own choice."""
-    if is_pytorchs(name):
+    if is_pytorchs(name) or name == "varlen":  # what is not packed is one document
         return _sdpa(sdpa_backends(name))
     return torch.compiler.disable(_flex()) if name == "flex" else _external(name)
 

@@ -9,7 +9,9 @@ from primus.plugins import family_of
 LIBRARIES = {"flash": "flash_attn", "aiter": "aiter", "turbo": "primus_turbo", "turbo_fp8": "primus_turbo"}
 TURBO_FP8 = "primus_turbo.fp8"
 """Primus's own TorchTitan converter, for `kernels.fp8_linear=turbo`."""
-_ON_A_CPU = ("auto", "sdpa", "sdpa_flash", "sdpa_math", "loop", "torchao")
+FROZEN_CHUNK_ROWS = 512
+"""The fused loss's chunk where the weight takes no gradient: enough for its GEMMs to be bound by arithmetic."""
+_ON_A_CPU = ("auto", "varlen", "sdpa", "sdpa_flash", "sdpa_math", "loop", "torchao")
 _NEED_BF16 = ("torch", *LIBRARIES)
 _MIN_CHUNK_LOGITS = 1 << 22
 
@@ -23,9 +25,9 @@ def is_installed(name: str) -> bool:
     return name not in LIBRARIES or importlib.util.find_spec(LIBRARIES[name]) is not None
 
 
-def is_traceable(name: str) -> bool:
+def is_traceable(config: RunConfig, name: str) -> bool:
     """Whether a compiled block has no graph break at this attention kernel."""
-    return name != "flex"
+    return name in ("auto", "varlen") if config.isolates_documents else name != "flex"
 
 
 def is_pytorchs(name: str) -> bool:
@@ -63,7 +65,9 @@ def candidates(config: RunConfig, kind: str) -> list[str]:
     """PyTorch's usual one comes first, and on a CPU there is no other: a CPU run never depends on a timing."""
     if (chosen := getattr(config.kernels, kind)) != "auto":
         return [chosen]
-    if kind == "attention":
+    if kind == "attention" and config.isolates_documents:
+        names = ["varlen", "sdpa"]
+    elif kind == "attention":
         names = ["sdpa", "sdpa_flash", "sdpa_efficient", "flash", "aiter", "turbo"]
     elif kind == "fp8_linear":
         names = ["torchao", "turbo"]
@@ -102,6 +106,13 @@ def _obstacle(config: RunConfig, kind: str, name: str) -> str | None:
         "needs precision=fp8 or fp8_rowwise, with precision.experts": name == "turbo_fp8" and not has_fp8_experts,
         "cannot be split by parallelism.cp": splits_sequence and (name == "sdpa_math" or not is_pytorchs(name)),
     }
+    if kind == "attention" and name != "auto":
+        apart = ("varlen", "sdpa", "flex") if config.backend.name == "transformers" else ("varlen", "sdpa")
+        obstacles["cannot keep packed conversations apart"] = config.isolates_documents and name not in apart
+        obstacles["is for packed conversations"] = name == "varlen" and not config.isolates_documents
+        obstacles["needs BF16 on a GPU"] = (
+            name == "varlen" and not config.on_cpu and config.precision.dtype != "bfloat16"
+        )
     if kind == "fp8_linear" and name != "auto":
         obstacles["needs precision=fp8 or fp8_rowwise"] = not _has_float8(config)
     if (kind, name) == ("fp8_linear", "turbo"):

@@ -12,8 +12,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn.functional import cross_entropy, linear
+from torch.utils.checkpoint import checkpoint
 
-from primus.kernels.catalog import chunk_rows
+from primus.kernels.catalog import FROZEN_CHUNK_ROWS, chunk_rows
 
 _ALIGNMENT = 8
 
@@ -36,12 +38,18 @@ def linear_cross_entropy(
     rows: int | None = None,
     bias: Tensor | None = None,
     softcap: float | None = None,
+    sparse: bool = False,
 ) -> Tensor:
     """The summed loss of `hidden @ weight.T` against `labels`, of which negative ones are ignored.
 
     With `shard`, the ranks' results add up to the loss, and so do their gradients of `hidden`.
     With `softcap`, the logits are `softcap * tanh(logits / softcap)`.
+    With `sparse`, ignored tokens get no logits at all, at the cost of one wait for the device.
     """
+    hidden, labels = hidden.flatten(0, -2), labels.flatten()
+    if sparse:
+        counted = _counted(labels)
+        hidden, labels = hidden[counted], labels[counted]
     if bias is not None:  # as a column of the weight; the zeros keep the GEMMs' rows aligned
         hidden = torch.cat([hidden, hidden.new_ones(*hidden.shape[:-1], _ALIGNMENT)], -1)
         weight = torch.cat([weight, bias[:, None], weight.new_zeros(len(weight), _ALIGNMENT - 1)], -1)
@@ -49,12 +57,39 @@ def linear_cross_entropy(
     if torch.is_autocast_enabled(device):
         hidden, weight = (each.to(torch.get_autocast_dtype(device)) for each in (hidden, weight))
     vocab, dim = weight.shape
-    rows = rows or chunk_rows(vocab, dim * (4 // weight.itemsize if compiled else 1))
-    chunk_loss = functools.partial(_chunk_kernel(compiled), shard=shard, softcap=softcap)
+    widened = dim * (4 // weight.itemsize if compiled else 1)
+    rows = rows or (
+        chunk_rows(vocab, widened) if weight.requires_grad or not hidden.requires_grad else FROZEN_CHUNK_ROWS
+    )
+    chunk_loss = functools.partial(_chunk_kernel(compiled, sparse), shard=shard, softcap=softcap)
     with torch.autocast(device, enabled=False):
-        return _LinearCrossEntropy.apply(
-            hidden.flatten(0, -2), weight, labels.flatten(), chunk_loss, rows, torch.is_grad_enabled()
+        return _LinearCrossEntropy.apply(hidden, weight, labels, chunk_loss, rows, torch.is_grad_enabled())
+
+
+def label_log_probabilities(
+    hidden: Tensor, weight: Tensor, labels: Tensor, *, bias: Tensor | None = None, softcap: float | None = None
+) -> Tensor:
+    """In the shape of `labels`. Each one's gradient is known only later, so a chunk's logits are computed again."""
+
+    def of_chunk(own: Tensor, own_labels: Tensor) -> Tensor:
+        logits = linear(own, weight, bias).float()
+        return -cross_entropy(
+            softcap * torch.tanh(logits / softcap) if softcap else logits, own_labels, reduction="none"
         )
+
+    counted = _counted(labels.flatten())
+    chunks = zip(
+        *(each[counted].split(FROZEN_CHUNK_ROWS) for each in (hidden.flatten(0, -2), labels.flatten())), strict=True
+    )
+    found = torch.cat([checkpoint(of_chunk, *chunk, use_reentrant=False, preserve_rng_state=False) for chunk in chunks])
+    return found.new_zeros(labels.numel()).index_copy(0, counted, found).view_as(labels)
+
+
+def _counted(labels: Tensor) -> Tensor:
+    """The places of the labels that count, and of enough others to align the GEMMs. So there are never none."""
+    is_ignored = labels < 0
+    count = max(len(labels) - int(is_ignored.sum()), 1)
+    return is_ignored.byte().argsort(stable=True)[: count + -count % _ALIGNMENT]
 
 
 def _chunk_loss(
@@ -93,8 +128,18 @@ def _over_shards(log_sum: Tensor, group: dist.ProcessGroup) -> Tensor:
 
 
 @functools.cache
-def _chunk_kernel(compiled: bool) -> Callable[..., Tensor]:
-    return torch.compile(_chunk_loss, dynamic=False) if compiled else _chunk_loss
+def _chunk_kernel(compiled: bool, any_rows: bool = False) -> Callable[..., Tensor]:
+    if not compiled:
+        return _chunk_loss
+    kernel = torch.compile(_chunk_loss, dynamic=None if any_rows else False)
+
+    def for_any_rows(logits: Tensor, labels: Tensor, *others: Any, **options: Any) -> Tensor:
+        logits = logits.detach()  # as a view, its buffer's size would be compiled in too
+        torch._dynamo.maybe_mark_dynamic(logits, 0)
+        torch._dynamo.maybe_mark_dynamic(labels := labels.clone(), 0)
+        return kernel(logits, labels, *others, **options)
+
+    return for_any_rows if any_rows else kernel
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor, *, is_first: bool) -> None:
@@ -138,7 +183,8 @@ class _LinearCrossEntropy(torch.autograd.Function):
 
         loss = hidden.new_zeros((), dtype=torch.float32)
         if with_gradients:
-            grad_hidden, grad_weight = torch.empty_like(hidden), torch.empty_like(weight, dtype=torch.float32)
+            grad_hidden = torch.empty_like(hidden)
+            grad_weight = torch.empty_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
             ctx.save_for_backward(grad_hidden, grad_weight)
         for start in range(0, len(hidden), rows):
             chunk = slice(start, start + rows)
@@ -146,6 +192,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
             loss += chunk_loss(logits, labels[chunk], with_gradients)
             if with_gradients:
                 torch.mm(logits, weight, out=grad_hidden[chunk])
+            if with_gradients and grad_weight is not None:
                 _add_product(grad_weight, logits.T, hidden[chunk], is_first=not start)
         return loss
 
@@ -153,10 +200,12 @@ class _LinearCrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor | None, ...]:
         if ctx.is_one_chunk:
             grad_logits, hidden, weight = ctx.saved_tensors
-            return (grad_logits @ weight).mul_(grad_loss), grad_logits.T @ (hidden * grad_loss), *[None] * 4
-        gradients = ctx.saved_tensors
+            grad_weight = grad_logits.T @ (hidden * grad_loss) if ctx.needs_input_grad[1] else None
+            return (grad_logits @ weight).mul_(grad_loss), grad_weight, *[None] * 4
+        gradients = [each for each in ctx.saved_tensors if each is not None]
         # A zero-bubble pipeline comes here twice. Otherwise a copy as large as the output layer can be saved.
         again, dtype = torch._C._autograd._get_current_graph_task_keep_graph(), gradients[0].dtype
         ctx.maybe_clear_saved_tensors()
         into = (torch.empty_like(each, dtype=dtype) if again or each.dtype != dtype else each for each in gradients)
-        return *(torch.mul(each, grad_loss, out=out) for each, out in zip(gradients, into, strict=True)), *[None] * 4
+        scaled = [torch.mul(each, grad_loss, out=out) for each, out in zip(gradients, into, strict=True)]
+        return *scaled, *[None] * (6 - len(scaled))

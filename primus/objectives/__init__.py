@@ -27,6 +27,9 @@ class LanguageModel(Protocol):
     def cross_entropy(self, batch: Batch) -> Tensor:
         """Summed over the labels that are not `IGNORED`, by the kernel that `train.loss` names."""
 
+    def log_probabilities(self, batch: Batch) -> Tensor:
+        """Of each label, in its shape; 0 for one that is `IGNORED`. It takes a forward pass of its own."""
+
     def logits(self, batch: Batch) -> Tensor:
         """`[local_batch_size, seq_len, vocab_size]`, whole on every tensor-parallel rank. Set `needs_logits` for it."""
 

@@ -14,11 +14,20 @@ from primus.weights.source import LORA_KEYS
 
 # With any of these changed, the steps to come would not belong with the steps done.
 # Local text is known by its content, which the loader checks, so its files may move.
-_IDENTITY = ("backend.name", "seed", "train.seq_len", "objective", "data.kind", "data.shuffle", "data.weights")
-_IDENTITY_OF_VIDEO = ("data.frames", "data.height", "data.width", "data.fps", *LORA_KEYS)
+_IDENTITY: tuple[str, ...] = (
+    "backend.name",
+    "seed",
+    "train.seq_len",
+    "objective",
+    "data.kind",
+    "data.shuffle",
+    "data.weights",
+)
+_IDENTITY += ("data.train_on", "data.pack", "data.isolate_documents", *LORA_KEYS)
+_IDENTITY_OF_VIDEO = ("data.frames", "data.height", "data.width", "data.fps")
 _DECIDE_FIGURES = (
     *("seed", "nodes", "gpus_per_node", "hw.name", "precision.", "parallelism.", "backend.", "checkpoint.init_from"),
-    *("data.", "train.", "optimizer.", "flow.", "lora.", "eval.", "kernels.", "objective", "plugins."),
+    *("data.", "train.", "optimizer.", "flow.", "dpo.", "lora.", "eval.", "kernels.", "objective", "plugins."),
 )
 _FREE = ("data.cache_dir", "train.timeout_seconds", "train.keep_gathered", "train.defer_reduction")
 _STAY_OFF = {"train.fuse_projections": False, "train.defer_reduction": "none"}
@@ -55,6 +64,8 @@ def continue_run(request: Request) -> tuple[Request, list[str], RunConfig | None
     before = to_flat(earlier)
     config = updated(config, {key: before[key] for key in _as_it_began(earlier, config) if key not in request.given})
     if steps or result.status == "completed":
+        from_data = {"train.seq_len": source_of(config).packs, "train.steps": config.train.epochs}
+        config = updated(config, {key: before[key] for key in from_data.keys() - request.given if from_data[key]})
         off = {key: value for key, value in _STAY_OFF.items() if before[key] in (None, value)}
         config = updated(config, {key: off[key] for key in off.keys() - request.given})
     now = to_flat(config)
@@ -75,6 +86,7 @@ def continue_run(request: Request) -> tuple[Request, list[str], RunConfig | None
         inherited += [
             key for key in ("data.tokenizer", "model.video.encoders", "optimizer.lr") if key not in request.given
         ]
+        inherited += [] if config.data.chat_template or not source_of(config).packs else ["data.chat_template"]
     config = updated(config, {key: before[key] for key in (*inherited, "checkpoint.init_from", "checkpoint.revision")})
     if config.eval.every and source_of(config).holds_out and not (config.data.holdout or config.data.eval_path):
         raise Refusal(f"{folder.path} has trained on all its data, so none is held out. Set data.eval_path.")

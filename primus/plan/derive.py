@@ -4,7 +4,7 @@ import dataclasses
 import math
 from typing import Any
 
-from primus.backends import describe_backend
+from primus.backends import check_fine_tuning, describe_backend
 from primus.config.convert import resolved, updated
 from primus.config.schema import Config, Request, RunConfig
 from primus.config.schema.machine import Parallelism
@@ -23,11 +23,12 @@ def derive(request: Request) -> RunConfig:
     config, source = request.config, source_of(request.config)
     layout = resolve_layout(config)
     batch = resolve_batch(config.train, layout.dp, request.given, layout.pp)
+    only_answers = config.task == "generate" and family_of(config).modality == "language"  # each step has a new shape
     defaults = {
         "run.name": "-".join(task_of(config).label(config)),
         # BF16 is far slower than float32 on most CPUs, so FP8 is emulated over float32 there.
         "precision.dtype": "float32" if config.on_cpu else "bfloat16",
-        "train.compile": not config.on_cpu,
+        "train.compile": not (config.on_cpu or only_answers),
         "optimizer.warmup_steps": min(config.train.steps // 10, MAX_WARMUP_STEPS),
         "checkpoint.every": 0 if source.is_synthetic else CHECKPOINT_EVERY,
         "data.holdout": HOLDOUT if config.eval.every and source.holds_out and not config.data.eval_path else 0.0,
@@ -39,6 +40,7 @@ def variation(request: Request, changes: dict[str, Any]) -> RunConfig | None:
     """What the request gives with some keys changed, or None if it would be refused."""
     try:
         config = derive(Request(updated(request.config, changes), request.given))
+        check_fine_tuning(config)
         describe_backend(config).check(config)
     except Refusal:
         return None

@@ -7,22 +7,25 @@ from primus.config.schema import RunConfig
 from primus.config.schema.model import Model
 from primus.data import check_data
 from primus.data.hub_access import hub_file
+from primus.errors import Refusal
 from primus.plan.continuation import has_checkpoint
 from primus.plugins import family_of, source_of, task_of
 from primus.runs.checkpoints import POSITION, checkpoint_config, checkpoint_dir, is_intact
 from primus.runs.files import read_json
 from primus.runs.folder import RunFolder
+from primus.weights.base import require_base
 from primus.weights.source import INIT_FROM, is_placeholder, resolve_source
-
-TRAINED_LR_FACTOR = 0.1
 
 
 def resolve_weights_and_data(config: RunConfig, given: frozenset[str]) -> RunConfig:
     if config.checkpoint.init_from and not has_checkpoint(config):
         config = resolve_source(config, given)
-        if "optimizer.lr" not in given and not config.lora.rank:  # an adapter starts from nothing
-            # The rate that pretraining ends at: its peak would undo what the weights have learnt.
-            config = updated(config, {"optimizer.lr": float(f"{config.optimizer.lr * TRAINED_LR_FACTOR:.6g}")})
+        if "optimizer.lr" not in given:
+            config = updated(config, {"optimizer.lr": float(f"{source_of(config).learning_rate(config):.6g}")})
+    learns = task_of(config).trains and not source_of(config).is_synthetic
+    if config.lora.rank and learns and not config.checkpoint.init_from:
+        raise Refusal(f"lora.rank={config.lora.rank} would adapt random weights. Give trained ones as {INIT_FROM}.")
+    require_base(config, config.run.dir if task_of(config).trains else None)
     check_data(config, offline=config.dry_run)
     require_trained_inputs(config)
     return family_of(config).resolve_inputs(config)

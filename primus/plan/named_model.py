@@ -19,13 +19,15 @@ from primus.config.schema import Config
 from primus.config.schema.model import Model
 from primus.data.hub_access import hub_file
 from primus.errors import Refusal
+from primus.plugins import exists, family_of, find
 from primus.runs.checkpoints import trained_config
 from primus.runs.folder import RunFolder
 from primus.weights import architectures
+from primus.weights.adapter import ADAPTER_SETTINGS, underlying_model
 from primus.weights.architectures import HUGGING_FACE, SIZES, Settings
 from primus.weights.counting import stored_parameters
 from primus.weights.exact import Inexact, own_keys
-from primus.weights.source import INIT_FROM, REVISION, read_settings
+from primus.weights.source import INIT_FROM, LORA_KEYS, REVISION, read_settings
 
 _TRUST = "model.trust_remote_code"
 _CAUSAL = ("ForCausalLM", "LMHeadModel")
@@ -62,20 +64,44 @@ def named_model(
         choices["backend"] = backend = asked.get("backend", "transformers")
         if backend in ("torchtitan", "megatron"):
             raise Refusal(f"backend={backend} cannot build {source} exactly: {why_inexact}. Leave backend out.")
+    if (run := RunFolder(Path(source))).holds_run() and given.get(INIT_FROM, source) is not None:
+        own, backend = _as_it_ran(trained_config(run), given)
+        named, choices = (
+            named | own,
+            ({"backend": backend} if backend and "backend" not in _keys(typed) else {}) | choices,
+        )
     if (given | choices).get("backend") == "transformers" and "parallelism" not in given:
         choices["parallelism"] = "fsdp"
     context = architectures.context_length(architectures.stored_settings(model))
     if context and choices["model"] == NAMED_MODEL:
-        named["train.seq_len"] = min(context, Config().train.seq_len)
+        named.setdefault("train.seq_len", min(context, Config().train.seq_len))
     return [Override(group, option) for group, option in choices.items()], named | {INIT_FROM: source}
 
 
+def _keys(overrides: Sequence[Override]) -> list[str]:
+    return [each.key for each in overrides]
+
+
+def _as_it_ran(earlier: Config, given: Mapping[str, Any]) -> tuple[dict[str, Any], str | None]:
+    """The keys and the backend that a language model's run hands on: all that its LoRA needs, or its scoring."""
+    if family_of(earlier).modality != "language":
+        return {}, None
+    infers = exists("tasks", task := given.get("task", "train")) and find("tasks", task).only_infers
+    wanted = [*(LORA_KEYS if earlier.lora.rank else ()), *(["train.seq_len"] if infers else [])]
+    backend = earlier.backend.name if wanted and earlier.backend.name in ("torchtitan", "transformers") else None
+    return {key: value for key, value in to_flat(earlier).items() if key in wanted}, backend
+
+
 def _holds_a_model(folder: str) -> bool:
-    return os.path.isfile(Path(folder, "config.json")) or RunFolder(Path(folder)).holds_run()  # noqa: PTH113
+    has_settings = any(os.path.isfile(Path(folder, name)) for name in ("config.json", ADAPTER_SETTINGS))  # noqa: PTH113
+    return has_settings or RunFolder(Path(folder)).holds_run()
 
 
 def _read(key: str, source: str, given: Mapping[str, Any]) -> tuple[dict[str, Any], str]:
     """The keys, and what keeps the model from TorchTitan if anything does."""
+    if below := underlying_model(source):
+        named, why = _read(key, below[0], {**given, INIT_FROM: below[0], REVISION: below[1]})
+        return named | ({"data.tokenizer": source} if Path(source, "tokenizer.json").is_file() else {}), why
     earlier, is_here = _continued_run(given), Path(source).is_absolute()
     can_be_read = is_here and os.path.isfile(Path(source, "config.json"))  # noqa: PTH113
     if (run := RunFolder(Path(source))).holds_run():

@@ -10,7 +10,7 @@ from primus.config.schema.launch import Container, LauncherSettings
 from primus.config.schema.machine import Kernels, Precision, Profile
 from primus.families import parameters
 from primus.plan.derive import describe_layout
-from primus.plugins import family_of
+from primus.plugins import family_of, source_of
 
 STEPS, SAVE_AT = 4, 2
 
@@ -35,6 +35,8 @@ def miniature(config: RunConfig, given: frozenset[str]) -> tuple[Request, list[s
         "parallelism": layout,
         "backend.overrides": {key: value for key, value in config.backend.overrides.items() if key not in left_out},
         "train.steps": STEPS,
+        "train.epochs": None,
+        "generate.max_tokens": min(config.generate.max_tokens, 8),
         "train.local_batch_size": 2 * layout.pp,
         "train.grad_accum": min(config.train.grad_accum, 2),
         "train.global_batch_size": None,
@@ -52,7 +54,10 @@ def miniature(config: RunConfig, given: frozenset[str]) -> tuple[Request, list[s
     }
     if config.precision.scaling and not describe_backend(config).EMULATES_FP8:
         changes["precision"] = Precision("bf16", config.precision.dtype)
-    small = updated(from_flat(to_flat(config)), changes | family.miniature(config, layout))
+    changes |= family.miniature(config, layout)
+    if source_of(config).packs or config.generates:  # conversations and prompts cannot be made shorter
+        changes["train.seq_len"] = config.train.seq_len
+    small = updated(from_flat(to_flat(config)), changes)
     return Request(small), [_shrunk(config, small), _untried(config, small, left_out)]
 
 

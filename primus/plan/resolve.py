@@ -3,7 +3,7 @@
 import dataclasses
 import os
 
-from primus.backends import describe_backend
+from primus.backends import check_fine_tuning, describe_backend
 from primus.config.convert import check_variables, plugin_settings, updated
 from primus.config.keys import check_keys_apply
 from primus.config.schema import Request, RunConfig
@@ -17,6 +17,7 @@ from primus.plan import auto, tune
 from primus.plan.continuation import continue_run, fixed_batch_notes, has_checkpoint
 from primus.plan.derive import derive
 from primus.plan.estimate import Plan
+from primus.plan.length import length_from_data, length_notes
 from primus.plan.memory import CLEARLY_OVER, ROOMY, memory_of
 from primus.plan.rehearsal import miniature
 from primus.plugins import family_of, launcher_of, objective_of, plugins_in_use, source_of, task_of
@@ -42,9 +43,11 @@ def resolve(request: Request) -> Plan:
             notes.append(f"It could not start here. {obstacle.partition('. ')[0]}.")
         notes += _guard(plan) if task.trains else []
         config, input_notes = task.resolve_inputs(config, request.given)
+        if changes := length_from_data(config, request.given):
+            return resolve(Request(updated(request.config, changes), request.given | changes.keys(), request.overrides))
         config, container_notes = launcher.resolve_container(config)
         notes += [*required_notes(config, os.environ), *input_notes, *container_notes]
-    return dataclasses.replace(plan, config=config, notes=tuple(notes))
+    return dataclasses.replace(plan, config=config, notes=(*notes, *length_notes(config)))
 
 
 def _check_request(request: Request) -> None:
@@ -62,6 +65,8 @@ def _check_request(request: Request) -> None:
                 "Use data=video or data=mock."
             )
         raise for_video_models(f"data={source.name}", config)
+    if config.lora.alpha and not config.lora.rank:
+        raise Refusal("lora.alpha has no effect without an adapter. Add lora.rank.")
     task_of(config).check(config)
     family.check(config)
 
@@ -81,6 +86,7 @@ def _estimate(request: Request) -> Plan:
     notes += fixed_batch_notes(picked) if earlier and has_checkpoint(picked) else []
     config = derive(Request(picked, request.given))
     _check_speed_settings(config)
+    check_fine_tuning(config)
     notes += describe_backend(config).check(config) + _precision_notes(config) + auto.unplanned_notes(config)
     objective_of(config).check(config)
     tuning = Request(request.config, request.given | typed_batch)

@@ -24,12 +24,21 @@ POSITION = "position.json"
 TOKENIZER = "tokenizer"
 BASE = "base"
 """The folder with the settings of the Hugging Face model that the weights descend from."""
+FROZEN = "base.json"
+"""Names the weights that a LoRA's checkpoint leaves out."""
+TEMPLATE = "chat_template.jinja"
 _DRAFT_PREFIX = ".draft-"
-_OURS = re.compile("|".join([r"\..*|.*\.distcp", *map(re.escape, (MANIFEST, POSITION, CONFIG, TOKENIZER, BASE))]))
+_NAMES = (MANIFEST, POSITION, CONFIG, TOKENIZER, BASE, FROZEN, TEMPLATE)
+_OURS = re.compile("|".join([r"\..*|.*\.distcp", *map(re.escape, _NAMES)]))
 
 
 def checkpoint_dir(folder: RunFolder, step: int) -> Path:
     return folder.checkpoints / f"step-{step}"
+
+
+def keep_mark(folder: RunFolder, step: int) -> Path:
+    """While this file is there, the checkpoint is never retired."""
+    return folder.checkpoints / f"keep-{step}"
 
 
 def draft_dir(folder: RunFolder, step: int) -> Path:
@@ -76,6 +85,8 @@ def publish(folder: RunFolder, step: int, files: dict[str, dict[str, int]], keep
     draft.rename(checkpoint_dir(folder, step))
     flush_to_disk(folder.checkpoints)
     for old in [each for each in folder.saved_steps() if each <= step][:-keep]:
+        if keep_mark(folder, old).exists():
+            continue
         with contextlib.suppress(OSError):  # it is in use or write-protected; the next save tries again
             _retire(folder, old)
 

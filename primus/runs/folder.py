@@ -53,6 +53,7 @@ class RunFolder:
     metrics_file = _Inside("metrics.jsonl")
     changes_file = _Inside("changes.jsonl")
     checkpoints = _Inside("checkpoints")
+    generations_file = _Inside("generations.jsonl")
     videos = _Inside("videos")
     logs = _Inside("logs")
     events_file = _Inside("logs/events.jsonl")

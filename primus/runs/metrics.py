@@ -12,6 +12,7 @@ from primus.runs.folder import RunFolder
 WARMUP_STEPS = 3
 """Steps after each start that are left out of the speed: they compile, tune and fill caches."""
 CURVE_POINTS = 1000
+_TRAINED_SPEED = "trained_tokens_per_second_per_device"
 _PROGRESS = {"step", "loss"}
 _MEASURES = _PROGRESS | {"step_seconds", "peak_memory_gib"}
 
@@ -51,7 +52,7 @@ class Start:
     """Of each traced step, the part spent on communication. A trace slows its step, so those are not timed."""
     traced_early: list[int] = field(default_factory=list)
     timings: "array[float]" = field(default_factory=lambda: array("d"))
-    """Five numbers for each step that was not traced, as `timed` names them."""
+    """Six numbers for each step that was not traced, as `timed` names them."""
 
     def add(self, line: Record) -> None:
         self.steps += 1
@@ -64,10 +65,13 @@ class Start:
             return
         get = line.get
         pauses = get("data_seconds", 0), get("checkpoint_seconds", 0)
-        self.timings.extend((get(self.speed_key, 0), get("flops_per_sample", 0), line["step_seconds"], *pauses))
+        speeds = get(self.speed_key, 0), get(_TRAINED_SPEED, 0)
+        self.timings.extend(
+            (*speeds, get("flops_per_sample") or get("flops_per_token", 0), line["step_seconds"], *pauses)
+        )
 
     def timed(self, name: str) -> "array[float]":
-        names = ("speed", "flops_per_sample", "step", "data", "checkpoint")
+        names = ("speed", "trained_speed", "flops", "step", "data", "checkpoint")
         warmup = min(WARMUP_STEPS, self.steps // 2) or 1
         skipped = warmup - sum(number <= warmup for number in self.traced_early)
         return self.timings[skipped * len(names) + names.index(name) :: len(names)]
@@ -83,8 +87,8 @@ class Start:
         """Fields of `result.json`."""
         if not (speeds := self.timed("speed")):
             return {"peak_memory_gib": self.peak_memory_gib, "step_split": None}
-        # A video step's cost depends on its bucket.
-        costs = zip(speeds, self.timed("flops_per_sample"), strict=True)
+        # A video step's cost depends on its bucket, and that of chats on their lengths.
+        costs = zip(speeds, self.timed("flops"), strict=True)
         tflops = statistics.median(speed * (flops or flops_per_token or 0) for speed, flops in costs) / 1e12 or None
         low, median, high = statistics.quantiles(speeds, method="inclusive") if len(speeds) > 1 else speeds * 3
         spread = {"min": min(speeds), "p25": low, "p75": high, "max": max(speeds), "steps": len(speeds)}
@@ -93,6 +97,7 @@ class Start:
             "step_split": self.split(),
             self.speed_key: median,
             f"{self.speed_key}_spread": spread,
+            _TRAINED_SPEED: statistics.median(self.timed("trained_speed")) or None,
             "step_seconds": statistics.median(self.timed("step")),
             "tflops_per_device": tflops,
             "mfu": tflops / peak_tflops if tflops and peak_tflops else None,
@@ -129,5 +134,6 @@ class History:
             "final_loss": self.last["loss"],
             "eval_loss": self.last_evaluated.get("eval_loss"),
             "eval_perplexity": self.last_evaluated.get("eval_perplexity"),
+            **{name: self.last.get(name) for name in ("reward_margin", "reward_accuracy")},
             **self.latest.figures(flops_per_token, peak_tflops),
         }

@@ -13,7 +13,8 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from primus.errors import counted
 from primus.runs.comparison import Run, comparison_table, footnotes, readable_speed, scaling_series
 from primus.runs.events import values_over_time
-from primus.runs.files import write_atomically
+from primus.runs.files import records, write_atomically
+from primus.runs.folder import RunFolder
 
 _CSS = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c2128; max-width: 1000px; margin: 2rem auto; padding: 0 1rem }
@@ -26,8 +27,11 @@ th, td { padding: .3rem .7rem; text-align: left; border-bottom: 1px solid #d8dee
 .dense table { font-size: 12px } .dense th, .dense td { padding: .2rem .3rem }
 .dense th, .dense td:nth-child(2) { white-space: normal }
 .prose td:last-child { white-space: normal }
+.answers td { white-space: pre-wrap; overflow-wrap: anywhere; vertical-align: top }
+.answers .figure { white-space: pre }
 dl { display: grid; grid-template-columns: max-content 1fr; gap: .2rem 1rem } dt { color: #59636e } dd { margin: 0 }
 """
+_PROMPTS_SHOWN = 20
 MAX_RUNS = 40
 """A chart shows no more than this many: past it, neither lines nor labels can be told apart."""
 _STYLE = {
@@ -49,7 +53,9 @@ def write_report(root: Path, runs: Sequence[Run], more: str = "") -> Path:
     cut = f"<p>The charts show the first {MAX_RUNS} runs that took a step.</p>" if trained > MAX_RUNS else ""
     sections = "".join(f"<h2>{title}</h2>{svg}" for title, svg in charts(runs).items())
     table = html_table(*comparison_table(runs))
-    return write_page(root, root.name, f"<p>{escape(_shared(runs))}</p>{table}<ul>{notes}</ul>{cut}{sections}{more}")
+    return write_page(
+        root, root.name, f"<p>{escape(_shared(runs))}</p>{table}<ul>{notes}</ul>{cut}{sections}{_answers(runs)}{more}"
+    )
 
 
 def write_page(root: Path, title: str, body: str) -> Path:
@@ -60,6 +66,27 @@ def write_page(root: Path, title: str, body: str) -> Path:
         f"<h1>{escape(title)}</h1>{body}</html>\n",
     )
     return root / "report.html"
+
+
+def _answers(runs: Sequence[Run]) -> str:
+    """Each run's first prompts, with its answers at the first, a middle and the last step that gave any."""
+    sections = []
+    for run in runs[:MAX_RUNS]:
+        lines = list(records(RunFolder(Path(run.result.run_dir)).generations_file))
+        steps = list(dict.fromkeys(line.get("step", "") for line in lines))
+        prompts = list(dict.fromkeys(line["prompt"] for line in lines))[:_PROMPTS_SHOWN]
+        shown = {*steps[:1], *steps[len(steps) // 2 :][:1], *steps[-1:]}
+        rows = [
+            [prompt, str(line.get("step", "")), line["text"] + (" …" if line["finish_reason"] == "length" else "")]
+            for prompt in prompts
+            for line in lines
+            if line["prompt"] == prompt and line.get("step", "") in shown
+        ]
+        if rows:
+            table = html_table([["prompt", "step", "answer"], *rows], [""] * len(rows), range(1, 2))
+            title = f"Answers of {run_label(run)}" if len(runs) > 1 else "Answers"
+            sections.append(f'<h2>{escape(title)}</h2><div class="answers">{table}</div>')
+    return "".join(sections)
 
 
 def _shared(runs: Sequence[Run]) -> str:

@@ -36,6 +36,10 @@ class Result:
     final_loss: float | None = None
     eval_loss: float | None = None
     eval_perplexity: float | None = None
+    eval_tokens: int | None = None
+    trained_tokens_per_second_per_device: float | None = None
+    reward_margin: float | None = None
+    reward_accuracy: float | None = None
     tokens_per_second_per_device: float | None = None
     tokens_per_second_per_device_spread: dict[str, float] | None = None
     samples_per_second_per_device: float | None = None

@@ -31,6 +31,8 @@ class Task:
     reads_data = True
     trains = False
     """Whether it takes steps, so that it is held to the memory plan, and can be rehearsed and resumed."""
+    only_infers = False
+    """Whether it runs the model's forward pass alone."""
     only_prepares = False
     """Whether another task may take its folder over."""
     examines_gpus = False

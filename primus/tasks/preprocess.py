@@ -1,10 +1,7 @@
 """`task=preprocess`: fills the cache of tokens or latents, and trains nothing."""
 
 import dataclasses
-import time
 from typing import Any
-
-from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn
 
 from primus.config.schema import Config, RunConfig
 from primus.errors import Refusal
@@ -13,9 +10,11 @@ from primus.plugins import source_of, task_of
 from primus.runs.events import announce
 from primus.runs.folder import RunFolder
 from primus.tasks import Task, prepare_data_on_rank
-from primus.terminal import LINE_SECONDS, Output
+from primus.terminal import Output, tokenising
 from primus.weights.source import download
 from primus.worker.rank import Rank
+
+_SHOWN_CHARS = 200
 
 
 class Preprocessing(Task):
@@ -27,7 +26,7 @@ class Preprocessing(Task):
     def resolve_inputs(self, config: RunConfig, given: frozenset[str]) -> tuple[RunConfig, list[str]]:
         if not source_of(config).preprocesses_on:
             raise Refusal(
-                f"data={config.data.name} has nothing to preprocess. Use data=text or data=video, with data.path."
+                f"data={config.data.name} has nothing to preprocess. Use data=text, chat or video, with data.path."
             )
         return super().resolve_inputs(config, given)
 
@@ -48,23 +47,34 @@ class Preprocessing(Task):
 
 def tokenise(config: RunConfig, output: Output) -> dict[str, Any] | None:
     """Fills the token cache here, so that broken text is refused before a folder or a GPU is taken."""
-    columns = (TextColumn("tokenising"), BarColumn(), DownloadColumn())
-    with Progress(*columns, console=output.console, transient=True, disable=not output.console.is_terminal) as bar:
-        task, last_line = bar.add_task("", visible=False), time.monotonic()
-
-        def on_progress(done: int, total: int) -> None:
-            nonlocal last_line
-            bar.update(task, completed=done, total=total, visible=True)
-            if bar.disable and time.monotonic() - last_line > LINE_SECONDS:
-                last_line = time.monotonic()
-                output.say(f"tokenised {done / max(total, 1):.0%} of {total / 1e6:,.0f} MB")
-
+    with tokenising(output) as on_progress:
         summary = source_of(config).prepare(config, on_progress)
     if summary is None:
         return None
-    epochs = config.train.steps * config.global_batch_size / summary.samples
-    counts = f"{summary.tokens:,} tokens in {summary.documents:,} documents; the run is {epochs:.3g} epochs"
-    output.rows([("text", counts), *(("cache", each) for each in summary.cache_dirs if not task_of(config).trains)])
+    task, epochs = (
+        task_of(config),
+        config.train.steps * config.global_batch_size / summary.samples if summary.samples else 0,
+    )
+    if summary.trained_tokens is None:
+        rows = {"text": f"{summary.tokens:,} tokens in {summary.documents:,} documents"}
+    else:
+        kind = "pairs" if source_of(config).objective else "conversations"
+        rows = {
+            kind: f"{summary.documents:,}, of {summary.tokens:,} tokens; {summary.trained_tokens:,} count in the loss",
+            "samples": f"{summary.samples:,} of {config.train.seq_len} tokens, {summary.padding:.1%} padding",
+        }
+    if task.trains or (task.only_prepares and config.train.epochs is None):
+        rows[[*rows][-1]] += f"; the run is {epochs:.3g} epochs"
+    output.rows([*rows.items(), *(("cache", each) for each in summary.cache_dirs if task.only_prepares)])
     for note in summary.notes:
         output.say(note)
+    if task.only_prepares and summary.examples:
+        output.say("\nThe first conversations, with what is trained on in [[brackets]]:", "bold")
+        for runs in summary.examples:
+            output.say()
+            output.highlighted((_shortened(text), is_trained) for text, is_trained in runs)
     return dataclasses.asdict(summary)
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= 3 * _SHOWN_CHARS else f"{text[:_SHOWN_CHARS]} ... {text[-_SHOWN_CHARS:]}"

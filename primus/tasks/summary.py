@@ -33,6 +33,10 @@ def held_out(loss: float, perplexity: float | None) -> str:
     return f"loss {loss:.4f}" + (f", perplexity {perplexity:,.2f}" if perplexity else "")
 
 
+def rewards(margin: float, accuracy: float) -> str:
+    return f"margin {margin:.3f}, accuracy {accuracy:.0%}"
+
+
 def header_rows(plan: Plan, own_rows: dict[str, str]) -> Rows:
     config = plan.config
     weights, revision = config.checkpoint.init_from, config.checkpoint.revision
@@ -62,6 +66,8 @@ def show_summary(config: RunConfig, folder: RunFolder, result: Result, output: O
     output.rows(("changed", line) for line in describe_changes(result.changes))
     output.rows(("note", note) for note in result.notes)
     output.rows(("video", short_path(folder.path / name)) for name in result.videos[:_VIDEOS_SHOWN])
+    if folder.generations_file.exists():
+        output.rows([("answers", short_path(folder.generations_file))])
     if config.profile.listed_steps and (folder.path / "profile").is_dir():
         output.rows([("traces", short_path(folder.path / "profile"))])
     output.rows([("folder", short_path(folder.path))])
@@ -81,12 +87,17 @@ def _figures(config: RunConfig, result: Result) -> list[tuple[str, str]]:
     if result.first_loss is not None and result.final_loss is not None:
         rows.append(("loss", f"{result.first_loss:.4f} -> {result.final_loss:.4f}"))
     if result.eval_loss is not None:
-        rows.append(("held out", held_out(result.eval_loss, result.eval_perplexity)))
+        scored = f", over {result.eval_tokens:,} tokens" if result.eval_tokens else ""
+        rows.append(("score" if scored else "held out", held_out(result.eval_loss, result.eval_perplexity) + scored))
+    if result.reward_margin is not None and result.reward_accuracy is not None:
+        rows.append(("last rewards", rewards(result.reward_margin, result.reward_accuracy)))
     if result.speed and (spread := result.speed_spread):
         median, low, high = map(readable_speed, (result.speed, spread["p25"], spread["p75"]))
         speed = f"{median} {config.unit}/s per device, {result.step_seconds:.3g} s a step"
         quartiles = f"median of {counted(int(spread['steps']), 'step')}; quartiles {low} to {high}"
         rows.append(("speed", f"{speed} ({quartiles})"))
+        if trained := result.trained_tokens_per_second_per_device:
+            rows.append(("trained on", f"{readable_speed(trained)} of those tokens/s"))
         mfu = f", MFU {result.mfu:.1%} of the BF16 peak" if result.mfu else ""
         if result.tflops_per_device:
             rows.append(("compute", f"{result.tflops_per_device:.4g} TFLOP/s per device{mfu}"))

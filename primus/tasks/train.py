@@ -16,10 +16,11 @@ class Training(Task):
 
     def rows(self, plan: Plan) -> dict[str, str]:
         config, train = plan.config, plan.config.train
+        epochs = f" for train.epochs={train.epochs:g}" if train.epochs else ""
         return {
             "batch": f"{config.global_batch_size} x {family_of(config).describe_sample(config)} (local "
             f"{train.local_batch_size} x accumulation {train.grad_accum} x {config.parallelism.dp} data-parallel)",
-            "training": f"{train.steps:,} steps, peak lr {config.optimizer.lr:g}, {describe_training(config)}",
+            "training": f"{train.steps:,} steps{epochs}, peak lr {config.optimizer.lr:g}, {describe_training(config)}",
         } | super().rows(plan)
 
     def run(self, rank: Rank) -> None:

@@ -147,6 +147,12 @@ def context_length(settings: Settings) -> int | None:
     return next((each for each in lengths if isinstance(each, int) and each > 0), None)
 
 
+def position_limit(model: Model) -> int | None:
+    """The most tokens that it can take at all. Rotary embeddings have no such limit."""
+    settings = stored_settings(model)
+    return context_length(settings) if model.family == HUGGING_FACE and has_position_table(settings) else None
+
+
 def has_position_table(settings: Settings) -> bool:
     """Whether no sample can be longer than its context."""
     if (architecture := architecture_of(settings)) is not _ANY_OTHER:

@@ -7,13 +7,24 @@ from pathlib import Path
 
 from primus.config.convert import resolved, updated
 from primus.config.schema import Config, RunConfig
+from primus.data.chat.template import template_text
+from primus.data.chat.turns import ChatTokenizer
 from primus.data.hub_access import hub_file
 from primus.data.tokenizer import BYTES, Tokenizer, find_files, load_tokenizer, needs_network, save_tokenizer
 from primus.errors import Refusal
 from primus.plugins import source_of
-from primus.runs.checkpoints import BASE, TOKENIZER, checkpoint_config, checkpoint_dir, is_intact, trained_config
+from primus.runs.checkpoints import (
+    BASE,
+    TEMPLATE,
+    TOKENIZER,
+    checkpoint_config,
+    checkpoint_dir,
+    is_intact,
+    trained_config,
+)
 from primus.runs.files import read_json, write_json
 from primus.runs.folder import RunFolder
+from primus.weights.adapter import underlying_model
 from primus.weights.architectures import HUGGING_FACE, Settings, stored_settings
 from primus.weights.hf_config import hf_config, rope_of
 
@@ -36,6 +47,8 @@ def describe_weights(config: Config, folder: RunFolder) -> dict[str, bytes]:
         if config.data.tokenizer != BYTES and not needs_network(config.data.tokenizer):
             found = find_files(config.data.tokenizer)
             files |= {f"{TOKENIZER}/{name}": file.read_bytes() for name, file in found.items()}
+        if (source_of(config).packs or config.data.chat_template) and (template := template_text(config.data)):
+            files[TEMPLATE] = template.encode()
     return files
 
 
@@ -53,8 +66,9 @@ def base_settings(config: Config, folder: RunFolder, *, offline: bool, depth: in
             earlier = trained_config(run)
             inherited = base_settings(earlier, run, offline=offline, depth=depth + 1)
             return exported_settings(earlier, inherited, None, "float32")
+        source, revision = underlying_model(source) or (source, config.checkpoint.revision)
         for name in (MODEL_SETTINGS, GENERATION_SETTINGS):
-            file = hub_file("checkpoint.init_from", source, name, offline, config.checkpoint.revision)
+            file = hub_file("checkpoint.init_from", source, name, offline, revision)
             if file and (settings := read_json(file)):
                 found[name] = settings
     return found
@@ -81,6 +95,8 @@ def write_settings(
     base, name = base_settings(config, folder, offline=False), trained_tokenizer(folder, step)
     if config.checkpoint.init_from and not base:
         warn(f"{config.checkpoint.init_from} is no longer here, so its context length and stop tokens are not kept.")
+    copy = checkpoint_dir(folder, step) / TEMPLATE
+    template = copy.read_text("utf-8") if copy.is_file() else None
     try:
         tokenizer = load_tokenizer(name)
     except Refusal as refusal:
@@ -89,9 +105,22 @@ def write_settings(
         warn(f"The export has no tokenizer, and the run used none. {refusal}")
         tokenizer = None
     else:
-        save_tokenizer(name, draft)
-    for file, settings in exported_settings(config, base, tokenizer, dtype).items():
+        save_tokenizer(name, draft, template)
+    files = exported_settings(config, base, tokenizer, dtype)
+    if template and tokenizer:
+        files[GENERATION_SETTINGS] = _with_stops(
+            files, ChatTokenizer(updated(config.data, {"tokenizer": name}), template)
+        )
+    for file, settings in files.items():
         write_json(draft / file, settings)
+
+
+def _with_stops(files: dict[str, Settings], tokenizer: ChatTokenizer) -> Settings:
+    """The generation settings, with the tokens that the model has been taught to end an answer with."""
+    settings = files.get(GENERATION_SETTINGS, {})
+    known = _as_list(settings.get("eos_token_id", files[MODEL_SETTINGS].get("eos_token_id")))
+    taught = [number for stop in tokenizer.stops if (number := tokenizer.engine.token_to_id(stop)) is not None]
+    return settings | {"eos_token_id": list(dict.fromkeys([*known, *taught]))}
 
 
 def exported_settings(

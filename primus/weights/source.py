@@ -9,15 +9,17 @@ from typing import Any
 
 from primus.config.convert import differences, model_differences, spell, to_flat, updated
 from primus.config.places import name_or_absolute
-from primus.config.schema import RunConfig
+from primus.config.schema import Config, RunConfig
 from primus.config.schema.model import Model
 from primus.config.schema.training import Data
 from primus.data.hub_access import Unreachable, hub_file, hub_has, local_copy, refresh
 from primus.errors import Refusal
 from primus.plugins import family_of, source_of
-from primus.runs.checkpoints import trained_config
+from primus.runs.checkpoints import TEMPLATE, checkpoint_dir, trained_config
 from primus.runs.folder import RunFolder
+from primus.weights.adapter import underlying_model
 from primus.weights.architectures import HUGGING_FACE, Settings, stated_sizes, text_section
+from primus.weights.base import require_base
 from primus.weights.hf_config import KEYS, hf_config, rope_of, stated_fields
 from primus.weights.pipeline import ENCODER_PARTS
 from primus.weights.shards import TRANSFORMERS, tensor_files
@@ -44,6 +46,9 @@ def resolve_source(config: RunConfig, given: frozenset[str]) -> RunConfig:
 def check_model_folder(config: RunConfig, source: str, given: frozenset[str]) -> dict[str, Any]:
     """Of a `transformers` model, here or on the Hub. Returns the keys that it decides."""
     changes: dict[str, Any] = {"data.tokenizer": source}
+    if below := underlying_model(source):
+        of_base = check_model_folder(updated(config, {REVISION: below[1]}), below[0], given) | {REVISION: None}
+        return of_base | (changes if Path(source, "tokenizer.json").is_file() else {})
     if Path(source).is_absolute():
         _require_model_folder(Path(source))
         if not Path(source, "tokenizer.json").is_file():
@@ -154,7 +159,21 @@ def _from_run(config: RunConfig, run: RunFolder, companion: str, given: frozense
             f"{INIT_FROM}={run.path} trained a LoRA: {'; '.join(differences(earlier, config, LORA_KEYS))}. "
             "Use the same, or start from its `export --merge`."
         )
+    if earlier.lora.rank and earlier.backend.name != config.backend.name:
+        raise Refusal(
+            f"{INIT_FROM}={run.path} trained a LoRA with backend={earlier.backend.name}. "
+            "Use the same, or start from its `export --merge`."
+        )
+    require_base(config, str(run.path))
+    if not config.data.chat_template and "data.tokenizer" not in given:
+        kept |= {"data.chat_template": trained_template(run, earlier)}
     return kept
+
+
+def trained_template(run: RunFolder, earlier: Config) -> str | None:
+    """`data.chat_template` as the run had it, or its checkpoint's copy if that file is gone."""
+    name, copy = earlier.data.chat_template, checkpoint_dir(run, run.saved_steps()[-1]) / TEMPLATE
+    return str(copy) if name and Path(name).is_absolute() and not Path(name).exists() and copy.is_file() else name
 
 
 def _require_model_folder(path: Path) -> None:

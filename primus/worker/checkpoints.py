@@ -1,12 +1,10 @@
-"""Asynchronous checkpoints, and loading them under any layout; or else the weights of `checkpoint.init_from`."""
+"""Asynchronous checkpoints, and loading them under any layout."""
 
 import contextlib
 import errno
 import json
 import os
 import re
-import shutil
-import subprocess
 import time
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -20,9 +18,7 @@ from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.tensor import DTensor
 
 from primus.backends import Engine
-from primus.config.convert import resolved
-from primus.config.places import worker_command
-from primus.config.schema import RunConfig
+from primus.backends.tensors import is_adapter
 from primus.data import Loader
 from primus.errors import Refusal, RunFailure
 from primus.hardware.host import GIB, host_memory_gib
@@ -30,13 +26,12 @@ from primus.runs import checkpoints as store
 from primus.runs.events import announce
 from primus.runs.files import write_atomically, write_json
 from primus.runs.folder import FollowedFolder, RunFolder
-from primus.weights.hf_config import has_expert_bias
-from primus.weights.source import pretrained_folder
+from primus.weights.base import Base, base_of
 from primus.worker.rank import Rank
+from primus.worker.starting_weights import load_base, newest_whole, start_from_weights
 from primus.worker.world import World
 
 _FULL = ("the disk is full", *map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)))
-_CONVERTED = ".converted-weights"
 _PINNED_SHARE = 0.25
 """Of the host's memory, that a node's state may take to be pinned. torch rounds each tensor up to a power of two."""
 
@@ -57,7 +52,7 @@ class Saver:
     def save(self, step: int) -> None:
         self.wait()
         started = time.perf_counter()
-        live = saved_state(self._engine) | random_state(self._world)
+        live = saved_state(self._engine, store.FROZEN in self._description) | random_state(self._world)
         if self._pinned is None:
             self._pinned = _pinned_buffers(live, self._config.gpus_per_node)
         state = {name: _on_host(tensor, self._pinned.get(name)) for name, tensor in live.items()}
@@ -116,8 +111,9 @@ class Saver:
         return [draft / name for name in (".metadata", store.POSITION, *self._description)]
 
 
-def saved_state(engine: Engine) -> dict[str, torch.Tensor]:
-    parts = {"model": engine.weights(), "optimizer": engine.optimizer_state()}
+def saved_state(engine: Engine, adapter_only: bool = False) -> dict[str, torch.Tensor]:
+    weights = {name: each for name, each in engine.weights().items() if is_adapter(name) or not adapter_only}
+    parts = {"model": weights, "optimizer": engine.optimizer_state()}
     return {f"{part}.{name}": tensor for part, tensors in parts.items() for name, tensor in tensors.items()}
 
 
@@ -156,25 +152,30 @@ def _cause(error: BaseException) -> str:
     return found[1] if found else f"the disk is full or failing ({str(error).strip().splitlines()[-1]})"
 
 
-def restore(rank: Rank, engine: Engine, loader: Loader) -> int:
-    """Loads the newest whole checkpoint, or else `checkpoint.init_from`. Returns the steps done."""
-    folder, world = rank.folder, rank.world
+def restore(rank: Rank, engine: Engine, loader: Loader) -> tuple[int, Base | None]:
+    """Loads the newest whole checkpoint, or else `checkpoint.init_from`.
+
+    Returns the steps done, and the base if checkpoints hold an adapter alone. A run keeps the form it began with.
+    """
+    folder, world, base = rank.folder, rank.world, None
     if world.rank == 0:
         store.remove_drafts(folder)
-    step, damaged = _newest_whole(folder, rank)
+    step, damaged = newest_whole(folder, rank)
     if world.rank == 0:
         for each in damaged:
             announce(folder, f"Step {each} is kept as {store.set_aside(folder, each)}.", "warning")
     if step:
         path = store.checkpoint_dir(folder, step)
         _seek(loader, folder, step, world)
-        dcp.load(saved_state(engine), checkpoint_id=path, process_group=world.control)
+        if base := base_of(path):
+            load_base(rank, engine, base)
+        dcp.load(saved_state(engine, base is not None), checkpoint_id=path, process_group=world.control)
         _restore_random_state(path, world)
         rank.say(f"Resumed from step {step}.")
     elif rank.config.checkpoint.init_from:
-        start_from_weights(rank, engine)
+        base = start_from_weights(rank, engine)
     engine.resume_at(step)
-    return step
+    return step, base
 
 
 def _seek(loader: Loader, folder: RunFolder, step: int, world: World) -> None:
@@ -189,77 +190,6 @@ def _seek(loader: Loader, folder: RunFolder, step: int, world: World) -> None:
             folder.write_config(store.checkpoint_config(folder, step))
         world.barrier()
         raise Refusal(refusal)
-
-
-def start_from_weights(rank: Rank, engine: Engine) -> None:
-    config, world, source = rank.config, rank.world, rank.config.checkpoint.init_from or ""
-    if (earlier := RunFolder(Path(source))).holds_run():
-        with contextlib.ExitStack() as held:  # that run may be live
-            for each in earlier.saved_steps() if world.rank == 0 else ():
-                held.enter_context(store.in_use(store.checkpoint_dir(earlier, each)))
-            step, _ = _newest_whole(earlier, rank)
-            held.enter_context(store.in_use(store.checkpoint_dir(earlier, step)))
-            trained = resolved(store.checkpoint_config(earlier, step))
-            if trained.backend.name == config.backend.name:
-                _load_weights(earlier, step, trained, world, engine)
-            else:
-                _load_through_export(earlier, step, trained, rank, engine)
-        source += f" at step {step}"
-    else:
-        engine.load_pretrained(pretrained_folder(config))
-    rank.say(f"Starting from the weights of {source}.")
-
-
-def _load_weights(earlier: RunFolder, step: int, trained: RunConfig, world: World, engine: Engine) -> None:
-    # A new adapter keeps its initial values.
-    has_adapter = bool(trained.lora.rank)
-    weights = {f"model.{name}": each for name, each in engine.weights().items() if has_adapter or ".lora_" not in name}
-    dcp.load(weights, checkpoint_id=store.checkpoint_dir(earlier, step), process_group=world.control)
-
-
-def _load_through_export(earlier: RunFolder, step: int, trained: RunConfig, rank: Rank, engine: Engine) -> None:
-    """From another backend's run, by way of the one format that every backend writes and reads."""
-    world, scratch, model, failure = rank.world, rank.folder.path / _CONVERTED, trained.model, None
-    if world.rank == 0:
-        rank.say(f"Converting the weights of backend={trained.backend.name}.")
-        if model.n_moe_layers and model.moe.bias_rate and not has_expert_bias(model):
-            rank.say("This model's expert bias cannot be converted, and starts from zero.", "warning")
-        shutil.rmtree(scratch, ignore_errors=True)
-        scratch.mkdir()
-        # In a process of its own, since exporting sets its backend's library up for a CPU.
-        command = worker_command("export", str(earlier.path), str(step), str(scratch), "{}")
-        done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
-        if done.returncode:
-            failure = done.stderr.strip().rpartition("\n")[2] or f"status {done.returncode}"
-    try:
-        if failure := world.gather(failure)[0]:
-            raise RunFailure(
-                f"could not convert the weights of {earlier.path}: {failure}. "
-                "Export that run, and give checkpoint.init_from the export."
-            )
-        engine.load_pretrained(scratch)
-        world.barrier()
-    finally:
-        if world.rank == 0:
-            shutil.rmtree(scratch, ignore_errors=True)
-
-
-def _newest_whole(source: RunFolder, rank: Rank) -> tuple[int, list[int]]:
-    """Its step, or 0 if nothing was ever saved; and the damaged steps after it."""
-    world, damaged = rank.world, list[int]()
-    for step in reversed(world.gather(source.saved_steps())[0]):
-        path = store.checkpoint_dir(source, step)
-        damage = next(filter(None, world.gather(store.find_damage(path, world.rank, world.size))), None)
-        if damage is None:
-            return step, damaged
-        damaged.append(step)
-        rank.say(f"The checkpoint {path} is DAMAGED: {damage}. Trying the one before.", "warning")
-    if damaged:
-        raise RunFailure(
-            f"every checkpoint in {source.checkpoints} is damaged. Restore one from a backup, "
-            "or move them away to start again from step 1."
-        )
-    return 0, []
 
 
 def _restore_random_state(path: Path, world: World) -> None:

@@ -3,22 +3,25 @@
 import gc
 import math
 import time
+from collections.abc import Sequence
 from typing import Any, cast
 
-from primus.backends import Engine, VideoEngine, load_backend
+from primus.backends import Engine, LanguageEngine, VideoEngine, load_backend
+from primus.backends.step import TorchEngine
 from primus.config.convert import resolved, shareable
 from primus.config.schema import RunConfig
 from primus.data import Loader, open_loader
 from primus.data.loaders import Prefetcher
 from primus.errors import RunFailure
 from primus.plugins import family_of, objective_of
-from primus.runs.checkpoints import checkpoint_config
+from primus.runs.checkpoints import FROZEN, checkpoint_config
 from primus.runs.events import announce, describe_changes, record_changes
 from primus.runs.folder import CONFIG, RunFolder, config_yaml
 from primus.worker.checkpoints import Saver, restore
 from primus.worker.kernel_cache import TuningCache
 from primus.worker.profiling import profiled
 from primus.worker.rank import Rank
+from primus.worker.reference import score_reference
 from primus.worker.trials import choose_kernels, prove_fast_paths
 from primus.worker.world import World
 
@@ -29,10 +32,12 @@ def train(rank: Rank) -> None:
     rank.encode()
     engine, tuning = start_engine(rank)
     config = rank.config
+    score_reference(rank, engine)
     loader = Prefetcher(open_loader(config, engine.data_rank))
     held_out = loader.held_out() if config.eval.every else []
     family_of(config).check_batches(config, held_out)
-    step = restore(rank, engine, loader)
+    step, base = restore(rank, engine, loader)
+    description |= {FROZEN: base.as_json()} if base else {}
     if world.rank == 0:
         _note_changes(requested, folder, step)
     settings = config_yaml(shareable(requested)).encode()
@@ -54,9 +59,7 @@ def train(rank: Rank) -> None:
                 tuning.save()
             if _is_due(config.eval.every, step, config):
                 watchdog.expect(f"evaluating step {step}", slow=True)
-                record["eval_loss"] = loss = engine.evaluate(held_out)
-                if objective_of(config).name == "next_token":
-                    record["eval_perplexity"] = math.exp(min(loss, 700))
+                record |= _evaluate(config, engine, held_out)
             record["peak_memory_gib"], anyone_asked = world.highest(world.peak_memory_gib(), rank.is_asked_to_stop)
             stopping = bool(anyone_asked)
             recorder.step(record)
@@ -70,8 +73,7 @@ def train(rank: Rank) -> None:
                 saver.save(step)
                 paused_seconds = time.perf_counter() - started
             if _is_due(config.generate.every, step, config) and not stopping:
-                share = rank.share(stoppable=False)
-                recorder.videos(step, cast(VideoEngine, engine).generate(folder.videos / f"step-{step}", share))
+                generate(rank, engine, step)
             if step % config.train.gc_every == 0:  # a collection on one rank stalls them all, so they collect together
                 gc.collect(1)
 
@@ -90,6 +92,23 @@ def start_engine(rank: Rank) -> tuple[Engine, TuningCache]:
     tuning.load()
     prove_fast_paths(rank)
     return load_backend(rank.config).build(rank.config, rank.world.device), tuning
+
+
+def generate(rank: Rank, engine: Engine, step: int) -> None:
+    """Answers or videos. Step 0 is that of `task=generate`."""
+    share = rank.share(stoppable=not step)
+    if family_of(rank.config).modality == "language":
+        rank.recorder.answers(step, cast(LanguageEngine, engine).answer(share))
+    else:
+        folder = rank.folder.videos / f"step-{step}" if step else rank.folder.videos
+        rank.recorder.videos(step, cast(VideoEngine, engine).generate(folder, share))
+
+
+def _evaluate(config: RunConfig, engine: Engine, held_out: Sequence[Any]) -> dict[str, float]:
+    terms = engine.evaluate_terms(held_out) if isinstance(engine, TorchEngine) else {"loss": engine.evaluate(held_out)}
+    if objective_of(config).name == "next_token":
+        terms["perplexity"] = math.exp(min(terms["loss"], 700))
+    return {f"eval_{name}": value for name, value in terms.items()}
 
 
 def _note_changes(config: RunConfig, folder: RunFolder, step: int) -> None:
@@ -111,6 +130,9 @@ def _take_step(step: int, config: RunConfig, world: World, engine: Engine, loade
             f"training diverged at step {step}: the loss is {result.loss} and the gradient norm "
             f"{result.grad_norm}. Lower optimizer.lr, or warm up for longer.".replace("nan", "NaN")
         )
+    counts = family_of(config).step_metrics(config, batches)
+    if "trained_tokens" in counts:
+        counts["trained_tokens_per_second_per_device"] = counts["trained_tokens"] / seconds / world.size
     return result.metrics | {
         "step": step,
         "loss": result.loss,
@@ -119,8 +141,8 @@ def _take_step(step: int, config: RunConfig, world: World, engine: Engine, loade
         "step_seconds": seconds,
         "data_seconds": data_seconds,
         config.unit: step * config.units_per_step,
-        f"{config.unit}_per_second_per_device": config.units_per_step / seconds / world.size,
-        **family_of(config).step_metrics(config, batches),
+        f"{config.unit}_per_second_per_device": counts.get("step_tokens", config.units_per_step) / seconds / world.size,
+        **counts,
         "time": time.time(),
         "attempt": world.attempt,
     }

@@ -7,6 +7,7 @@ import platform
 import queue
 import socket
 import threading
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,6 +17,7 @@ import primus
 from primus.backends import Engine, describe_backend
 from primus.config.convert import shareable, to_tree
 from primus.config.schema import RunConfig
+from primus.data.prompts import Answer
 from primus.plugins import task_of
 from primus.runs.events import announce, read_changes
 from primus.runs.files import append_line, cut_after, flush_to_disk
@@ -43,6 +45,8 @@ class Recorder:
             return
         # Steps past the checkpoint are about to be taken again.
         cut_after(self._folder.metrics_file, lambda line: line.get("step", math.inf) <= steps_done)
+        if self._folder.generations_file.exists():
+            cut_after(self._folder.generations_file, lambda line: line.get("step", math.inf) <= steps_done)
         facts = engine.facts if engine else {}
         result = update_result(
             self._folder,
@@ -72,6 +76,12 @@ class Recorder:
             update_result(self._folder, videos=[str(path.relative_to(self._folder.path)) for path in prompts])
         if self._tracker:
             self._tracker.log({"step": step, "videos": prompts})
+
+    def answers(self, step: int, answers: Sequence[Answer]) -> None:
+        for answer in answers if self._writes else ():
+            append_line(self._folder.generations_file, ({"step": step} if step else {}) | answer._asdict())
+        if self._tracker:
+            self._tracker.log({"step": step, "generations": answers})
 
     def flush(self) -> None:
         """Before a checkpoint, so that a power cut cannot leave it ahead of the metrics."""
@@ -133,6 +143,8 @@ class Tracker:
             while not isinstance(item := self._queue.get(), Result):
                 if videos := item.get("videos"):
                     item = item | {"videos": [_video(path, prompt) for path, prompt in videos.items()]}
+                if answers := item.get("generations"):
+                    item = item | {"generations": _table(answers)}
                 run.log({name: value for name, value in item.items() if name != "attempt"}, step=item["step"])
             run.summary.update(dataclasses.asdict(item))
             run.finish()
@@ -179,3 +191,9 @@ def _video(path: Path, prompt: str) -> Any:
     import wandb
 
     return wandb.Video(str(path), caption=prompt, format="mp4")
+
+
+def _table(answers: Sequence[Answer]) -> Any:
+    import wandb
+
+    return wandb.Table(columns=list(answers[0]._fields), data=list(map(list, answers)))

@@ -21,6 +21,7 @@ PRIVATE_API = {
     ),
     "train.compile=true": (
         "torch._dynamo:mark_dynamic",
+        "torch._dynamo:maybe_mark_dynamic",
         "torch._inductor.config:compile_threads",
         "torch._inductor.config:unsafe_marked_cacheable_functions",
         "torch.nn.attention:_backend_from_string",
@@ -29,6 +30,13 @@ PRIVATE_API = {
     "train.loss=fused": (
         "torch._C._autograd:_get_current_graph_task_keep_graph",
         "torch._C:_FunctionBase.maybe_clear_saved_tensors",
+    ),
+    "packed conversations": (
+        "torch:Tensor._version",
+        "torch:ops.aten._flash_attention_backward",
+        "torch:ops.aten._flash_attention_forward",
+        "torch:ops.aten._scaled_dot_product_flash_attention_for_cpu",
+        "torch:ops.aten._scaled_dot_product_flash_attention_for_cpu_backward",
     ),
     "profile.steps": ("torch.cuda.memory:_dump_snapshot", "torch.cuda.memory:_record_memory_history"),
     "task=measure": (
@@ -63,6 +71,7 @@ def require_private_api(config: RunConfig) -> None:
         "training": True,
         "train.compile=true": config.train.compile,
         "train.loss=fused": config.train.loss == "fused" and config.unit == "tokens",
+        "packed conversations": config.isolates_documents,
         "profile.steps": config.profile.steps,
         f"task={config.task}": True,
         f"backend={config.backend.name}": True,

@@ -24,6 +24,7 @@ from primus.kernels import fp8_linear
 from primus.kernels.attention import attention_kernel
 from primus.kernels.catalog import candidates, fp8_expert_kernels, is_traceable, kinds_in_use
 from primus.kernels.grouped_mm import PADDING_ROWS, expert_inputs, grouped_mm_kernel
+from primus.kernels.packed_attention import example_positions, packed_kernel
 from primus.kernels.trials import (
     Compute,
     FastPath,
@@ -102,8 +103,10 @@ def _attention(config: RunConfig, device: torch.device) -> Problem:
     shapes = [(model.n_heads, key), (model.kv_heads, key), (model.kv_heads, value)]
 
     def load(name: str) -> Compute:
-        attend = functools.partial(attention_kernel(name), causal=is_causal)
-        if config.train.activation_checkpoint not in ("none", "full") and not is_traceable(name):
+        attend: Compute = functools.partial(attention_kernel(name), causal=is_causal)
+        if config.isolates_documents and config.kernels.attention != "flex":
+            attend = functools.partial(packed_kernel(name), positions=example_positions(batch, tokens, device))
+        if config.train.activation_checkpoint not in ("none", "full") and not is_traceable(config, name):
             return functools.partial(checkpoint, attend, use_reentrant=False)  # as in the run: its output is not kept
         return attend
 

@@ -13,13 +13,12 @@ from primus.backends.diffusion.model import build_transformer, named_weights
 from primus.backends.diffusion.pipelines import WanEncoders, encoders_folder, generate_videos
 from primus.backends.float8 import count_fp8_layers
 from primus.backends.step import TorchEngine, fused_adamw, use_world_timeout
-from primus.backends.tensors import copy_slice, free_gathered, open_weights, total_norm, unwrapped
+from primus.backends.tensors import copy_slice, free_gathered, is_adapter, open_weights, total_norm, unwrapped
 from primus.config.schema import RunConfig
 from primus.data import Share, VideoBatch
 from primus.data.video.cache import LISTING, Cache, fill_cache, require_clips
 from primus.data.video.shapes import PATCH
 from primus.errors import RunFailure
-from primus.plugins import task_of
 from primus.runs.files import write_json
 from primus.weights.shards import DIFFUSERS
 
@@ -72,7 +71,7 @@ class WanEngine(TorchEngine):
         parts = {name: open_weights(folder / name, DIFFUSERS) for name in self._transformers}
         files = {f"{name}.{key}": file for name, part in parts.items() for key, file in part.items()}
         for name, target in self._weights.items():
-            if ".lora_" in name:
+            if is_adapter(name):
                 continue
             whole = files[name].get_tensor(name.partition(".")[2]) if name in files else None
             if whole is None or whole.shape != target.shape:
@@ -99,11 +98,7 @@ class WanEngine(TorchEngine):
         return total.item() / self._config.parallelism.cp
 
     def _describe(self) -> tuple[dict[str, Any], list[str]]:
-        trained = sum(weight.numel() for weight in self._trained.values())
-        facts: dict[str, Any] = {"trained_parameters": trained}
-        notes = []
-        if self._config.lora.rank and task_of(self._config).trains:
-            notes.append(f"LoRA trains {trained:,} parameters.")
+        facts, notes = self._describe_lora()
         if self._config.precision.scaling:
             fp8, note = count_fp8_layers(self._config, *self._parts)
             facts, notes = facts | fp8, [*notes, note]

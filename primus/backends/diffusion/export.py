@@ -15,7 +15,7 @@ from torch import Tensor
 from primus.backends import ExportOptions
 from primus.backends.diffusion.model import is_kept_in_float32, lora_config, on_meta
 from primus.backends.diffusion.pipelines import encoders_folder
-from primus.backends.tensors import write_weights
+from primus.backends.tensors import is_adapter, write_weights
 from primus.config.schema import RunConfig
 from primus.runs.files import write_json
 from primus.weights.pipeline import ENCODER_PARTS, original_name, pipeline_options, scheduler_config
@@ -29,7 +29,7 @@ def export(config: RunConfig, weights: Mapping[str, Tensor], to: Path, options: 
     if config.lora.rank and not options.merge:
         for name in names:
             file = f"{_EXPERTS[name]}.safetensors" if len(names) > 1 else "pytorch_lora_weights.safetensors"
-            keys = [key for key in weights if key.startswith(f"{name}.") and ".lora_" in key]
+            keys = [key for key in weights if key.startswith(f"{name}.") and is_adapter(key)]
             _write_lora(config, {key.partition(".")[2]: weights[key].to(dtype) for key in keys}, to / file, options)
         return
     for name in names:
@@ -47,22 +47,18 @@ def export(config: RunConfig, weights: Mapping[str, Tensor], to: Path, options: 
         _write_rest_of_pipeline(config, to)
 
 
-def _scale(config: RunConfig) -> float:
-    return (config.lora.alpha or config.lora.rank) / config.lora.rank
-
-
 def _merged(config: RunConfig, weights: Mapping[str, Tensor], name: str) -> Iterator[tuple[str, Tensor]]:
     keys = dict.fromkeys(key for key in weights if key.startswith(f"{name}."))
-    for key in (key for key in keys if ".lora_" not in key):
+    for key in (key for key in keys if not is_adapter(key)):
         tensor, (down, up) = weights[key], (f"{key.removesuffix('.weight')}.lora_{side}.weight" for side in "AB")
         if down in keys:
-            tensor = torch.addmm(tensor, weights[up], weights[down], alpha=_scale(config))
+            tensor = torch.addmm(tensor, weights[up], weights[down], alpha=config.lora.scale)
         yield key.partition(".")[2], tensor
 
 
 def _write_lora(config: RunConfig, tensors: dict[str, Tensor], file: Path, options: ExportOptions) -> None:
     if options.original_keys:  # this format has no metadata, so the scale goes into the weights
-        scaled = {key: tensor * _scale(config) if ".lora_B" in key else tensor for key, tensor in tensors.items()}
+        scaled = {key: tensor * config.lora.scale if ".lora_B" in key else tensor for key, tensor in tensors.items()}
         save_file({f"diffusion_model.{original_name(key)}": each for key, each in scaled.items()}, file)
         return
     metadata = lora_config(config.lora).to_dict()  # without it, alpha is lost in silence

@@ -15,6 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 from torch.nn.functional import scaled_dot_product_attention
 
+from primus.backends import lora as adapters
 from primus.backends.float8 import convert_to_fp8
 from primus.backends.fsdp import shard
 from primus.backends.ladder import layer_rungs
@@ -53,20 +54,15 @@ def build_transformer(config: RunConfig, name: str, mesh: DeviceMesh, device: to
 
 
 def lora_config(lora: Lora) -> Any:
-    from peft import LoraConfig
-
     targets = ["to_q", "to_k", "to_v", "to_out.0"]
     if lora.targets == "all":
         targets += ["ffn.net.0.proj", "ffn.net.2"]
-    return LoraConfig(r=lora.rank, lora_alpha=lora.alpha or lora.rank, target_modules=targets)
+    return adapters.lora_config(lora, targets)
 
 
 def named_weights(transformer: nn.Module) -> dict[str, nn.Parameter]:
     """Under diffusers' names, which an adapter leaves as they are."""
-    return {
-        plain_name(name).replace(".base_layer", "").replace(".default", ""): weight
-        for name, weight in transformer.named_parameters()
-    }
+    return {plain_name(name): weight for name, weight in transformer.named_parameters()}
 
 
 def is_kept_in_float32(name: str) -> bool:
@@ -125,10 +121,7 @@ def _initialise(transformer: Any, config: RunConfig, name: str, device: torch.de
                 )
             for key, whole in block.named_parameters(f"blocks.{index}"):
                 copy_slice(weights[key], whole)
-        for key in (key for key in weights if ".lora_" in key):
-            whole = torch.zeros(weights[key].shape)
-            with seeded_for(f"{name}.{key}", config.seed, device):
-                copy_slice(weights[key], nn.init.kaiming_uniform_(whole, a=5**0.5) if ".lora_A" in key else whole)
+    adapters.initialise_adapters(weights, config.seed, device, f"{name}.")
 
 
 class Ulysses:

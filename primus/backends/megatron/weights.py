@@ -11,12 +11,11 @@ from torch import Tensor
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
-from primus.backends.tensors import open_weights
+from primus.backends.adapter_files import open_pretrained
 from primus.config.schema import RunConfig
 from primus.config.schema.model import Model
 from primus.errors import RunFailure
 from primus.weights.hf_config import EXPERT_BIAS
-from primus.weights.shards import TRANSFORMERS
 
 Blocks = dict[tuple[int, ...], Tensor]
 """Views of live storage, by where they start in the whole tensor."""
@@ -244,7 +243,7 @@ def _deviation(name: str, model: Model) -> float:
 
 
 def load_pretrained(folder: Path, weights: Mapping[str, Pieces]) -> None:
-    files = open_weights(folder, TRANSFORMERS)
+    files = open_pretrained(folder)
     for name, pieces in weights.items():
         if name.endswith(BIAS) and name not in files:
             continue  # the published model routes without a bias, which is a bias of zero

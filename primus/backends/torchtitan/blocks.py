@@ -23,21 +23,28 @@ from primus.config.schema import RunConfig
 from primus.kernels.attention import ATTENTION_OPS
 from primus.kernels.catalog import is_traceable
 
-_GEMMS, _NO_GEMM, _NOTHING = keeping(lambda _: True), keeping(lambda _: False), {"preserve_rng_state": False}
-_CHECKPOINTS = {
-    "full": (None, None, None),  # there is one around the whole block
-    "attention": (_NO_GEMM, _NO_GEMM, _NOTHING),
-    "projections": (_GEMMS, _NO_GEMM, _NOTHING),
-    "gemms": (_GEMMS, _GEMMS, None),
-    "none": (None, None, None),
-}
-"""What is kept of attention's half, of a dense half, and of a half with experts. No policy sees into the experts'
-compiled pieces, so they keep all or nothing."""
+
+@functools.cache
+def _checkpoints(lora_rank: int) -> dict[str, tuple[dict[str, Any] | None, ...]]:
+    """By rung, what is kept of attention's half, of a dense half, and of a half with experts.
+
+    No policy sees into the experts' compiled pieces, so they keep all or nothing. An adapter's GEMMs are repeated.
+    """
+    gemms, no_gemm = keeping(lambda weight: min(weight) != lora_rank), keeping(lambda _: False)
+    nothing = {"preserve_rng_state": False}
+    return {
+        "full": (None, None, None),  # there is one around the whole block
+        "attention": (no_gemm, no_gemm, nothing),
+        "projections": (gemms, no_gemm, nothing),
+        "gemms": (gemms, gemms, None),
+        "none": (None, None, None),
+    }
 
 
-def split_in_halves(block: Any) -> None:
+def split_in_halves(block: Any, config: RunConfig) -> None:
     """The blocks of all three families are the same two residual branches."""
     block.rung, block.moe_enabled = "none", getattr(block, "moe_enabled", False)
+    block.checkpoints = _checkpoints(config.lora.rank)
     block.first_half, block.second_half = MethodType(_first_half, block), MethodType(_second_half, block)
     block.attend, block.transform = MethodType(_attend, block), MethodType(_transform, block)
     replace(block, "forward", MethodType(_forward, block))
@@ -48,11 +55,11 @@ def _forward(block: Any, x: Tensor, rope: Tensor, attention_masks: Any, position
 
 
 def _first_half(block: Any, *inputs: Any) -> Tensor:
-    return _run(_CHECKPOINTS[block.rung][0], block.attend, *inputs)
+    return _run(block.checkpoints[block.rung][0], block.attend, *inputs)
 
 
 def _second_half(block: Any, x: Tensor) -> Tensor:
-    return _run(_CHECKPOINTS[block.rung][2 if block.moe_enabled else 1], block.transform, x)
+    return _run(block.checkpoints[block.rung][2 if block.moe_enabled else 1], block.transform, x)
 
 
 def _run(options: dict[str, Any] | None, half: Callable[..., Tensor], *inputs: Any) -> Tensor:
@@ -96,7 +103,7 @@ def compile_blocks(model: Any, config: RunConfig, job: JobConfig) -> None:
     A graph that breaks within a checkpoint is not compiled at all, so there the checkpoint stays outside.
     """
     compiled, layout = functools.partial(torch.compile, backend=job.compile.backend), config.parallelism
-    one_graph = is_traceable(chosen(config, "attention")) and not fp8.breaks_graph(job)
+    one_graph = is_traceable(config, chosen(config, "attention")) and not fp8.breaks_graph(job)
     for name, wrapped in model.layers.named_children():
         block = getattr(wrapped, "_checkpoint_wrapped_module", wrapped)
         if one_graph and not block.moe_enabled:

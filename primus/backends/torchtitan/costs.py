@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import astuple
 
+from primus.backends import frozen_costs
 from primus.backends.costs import ADAM_BYTES, EAGER_CAST_BYTES, LOGIT_BYTES, Collective, Work, fsdp_traffic, item_bytes
 from primus.backends.torchtitan import placement
 from primus.backends.torchtitan.activations import block_footprint, routed_copies
@@ -20,6 +21,8 @@ _UNFUSED_PASSES = 2
 
 def collectives(config: RunConfig) -> list[Collective]:
     """Under a pipeline, each kind of layer is counted on the stage that has most of it."""
+    if config.lora.rank:
+        return frozen_costs.collectives(config)
     schedule = placement.schedule(config)
     counts: Counter[Kind] = Counter()
     for stage in schedule.stages:
@@ -107,7 +110,8 @@ def work(config: RunConfig) -> Work:
         return Work(matmul, fp8, attention, streamed + ADAM_BYTES * weights, busy)
 
     stages = [of_stage(Counter(stage.layers)) for stage in schedule.stages]
-    return max(stages, key=lambda stage: stage.matmul_flops + stage.fp8_flops + stage.attention_flops)
+    busiest = max(stages, key=lambda stage: stage.matmul_flops + stage.fp8_flops + stage.attention_flops)
+    return frozen_costs.work(config, busiest) if config.lora.rank else busiest
 
 
 def _layer_work(config: RunConfig, layer: Layer, tokens: int) -> Work:

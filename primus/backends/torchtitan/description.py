@@ -34,7 +34,7 @@ UNPLANNED_OPTIONS = (
     *("training.dtype", "training.enable_cpu_offload", "training.mixed_precision_param"),
 )
 
-CHOOSES_KERNELS = EMULATES_FP8 = SHARES_STEP = True
+CHOOSES_KERNELS = EMULATES_FP8 = SHARES_STEP = FINE_TUNES = True
 TURBO_MXFP8 = "primus_turbo.mxfp8"
 """Primus's own converter, for AMD's GPUs."""
 
@@ -120,6 +120,8 @@ def batch_unit(config: Config) -> int:
 def why_not_fused(config: RunConfig) -> str | None:
     if config.parallelism.tp > 1:
         return "TorchTitan's plans for parallelism.tp name the separate layers"
+    if config.lora.rank:
+        return "each layer has an adapter of its own"
     if config.train.activation_checkpoint == "selective":
         return "selective checkpointing keeps every second GEMM, and would keep the largest"
     return None
@@ -189,6 +191,11 @@ def _quantization(config: RunConfig) -> dict[str, Any]:
 
 def _check_model(config: RunConfig) -> None:
     model = config.model
+    if config.lora.rank and config.train.activation_checkpoint == "selective":
+        raise Refusal(
+            "train.activation_checkpoint=selective keeps every second GEMM, and would count an adapter's. "
+            "Use auto, attention or projections."
+        )
     check_architecture(config, ("llama3", "qwen3", "deepseek_v3"))
     if model.architecture == "llama3" and (model.moe.n_experts or model.head_size * model.n_heads != model.dim):
         raise Refusal("TorchTitan's Llama has no experts and no model.head_dim of its own. Use a Qwen3 model.")

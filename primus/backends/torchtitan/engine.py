@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,18 +20,23 @@ from torchtitan.protocols.model_converter import build_model_converters
 from torchtitan.tools.utils import set_default_dtype
 
 from primus.backends import StepResult
+from primus.backends.decoding import NextLogits, answer_prompts, positions_of
 from primus.backends.step import TorchEngine, use_world_timeout
 from primus.backends.tensors import gathered, plain_name, total_norm, unwrapped
 from primus.backends.torchtitan import models, patches
 from primus.backends.torchtitan.export import load_pretrained
 from primus.backends.torchtitan.fp8 import count_converted, expert_options
+from primus.backends.torchtitan.layers import KeyValueCache
 from primus.backends.torchtitan.models import job_config, model_args
 from primus.backends.torchtitan.moe import forget_routing
 from primus.backends.torchtitan.placement import may_autocast
 from primus.backends.torchtitan.projections import fuse_projections, separated
 from primus.config.schema import RunConfig
-from primus.data import Batch
+from primus.data import Batch, Share
+from primus.data.prompts import Answer
 from primus.errors import RunFailure
+from primus.kernels.fused_loss import label_log_probabilities
+from primus.kernels.trials import trained_weights
 
 
 class TitanEngine(TorchEngine):
@@ -39,7 +44,7 @@ class TitanEngine(TorchEngine):
         super().__init__(config, device)
         options, self.notes = expert_options(config, device)
         self._job = job = job_config(config, options)
-        self._dims = dims = _parallel_dims(job, may_autocast(config))
+        self._dims = dims = _parallel_dims(job, config)
         self.data_rank = dims.get_mesh("batch").get_local_rank() if dims.dp_enabled else 0
         set_determinism(dims, device, job.debug, distinct_seed_mesh_dims=["pp"])
 
@@ -56,33 +61,38 @@ class TitanEngine(TorchEngine):
         with torch.device("meta"), set_default_dtype(getattr(torch, job.training.dtype)):
             model = models.build_model(config, args)
         self._fused = fuse_projections(model, config) if config.train.fuse_projections else {}
+        models.adapt(model, config)
         converters = build_model_converters(job, dims)
         converters.convert(model)
         self._parts = self._parallelize(model, args)
         for part in self._parts:
             models.initialise(config, part, args, self._fused, device, offload=job.training.enable_cpu_offload)
-        self._trained = {plain_name(name): each for part in self._parts for name, each in part.named_parameters()}
+        self._trained = {plain_name(name): each for part in self._parts for name, each in trained_weights(part).items()}
 
         # Not the family's own choice, since Qwen3's never updates the experts' bias.
-        build = build_optimizers_with_moe_load_balancing if config.model.n_moe_layers else build_optimizers
+        balances = config.model.n_moe_layers and not config.lora.rank  # the bias is no part of an adapter
+        build = build_optimizers_with_moe_load_balancing if balances else build_optimizers
         self._optimizer = optimizers = build(self._parts, job.optimizer, dims)
         self._optimizer.register_step_post_hook(lambda *_: converters.post_optimizer_hook(self._parts))
         self._optimizers = list(optimizers)
         schedulers = build_lr_schedulers(optimizers, job.lr_scheduler, job.training.steps).schedulers
         self._lr_factor = schedulers[0].lr_lambdas[0]
 
-        self.facts: dict[str, Any] = {}
+        self.facts, notes = self._describe_lora() if config.lora.rank else ({}, [])
+        self.notes += notes
         if job.model.converters:
             layers = count_converted(config, self._parts, dims)
             self.facts = {"fp8_layers": layers.total(), "fp8_layer_names": dict(layers), "fp8_emulated": config.on_cpu}
             kind = "emulated FP8" if config.on_cpu else "FP8"
             self.notes.insert(0, f"{layers.total()} layers compute in {kind}: {', '.join(layers)}.")
 
-    def evaluate(self, batches: Sequence[Batch]) -> float:
-        loss = super().evaluate(batches)
-        for part in self._parts:
-            forget_routing(part)
-        return loss
+    def answer(self, share: Share) -> list[Answer]:
+        with self._inference(), self._autocast, patches.use_masked_attention(self._parts[0], self._config):
+            return answer_prompts(self._config, self._start_decoding, self._device, share)
+
+    def infer(self, compute: Callable[[Any, Any], Tensor], batch: Batch) -> Tensor:
+        with self._inference(), self._autocast:
+            return compute(_LanguageModel(self), batch)
 
     def weights(self) -> dict[str, Tensor]:
         tensors = {plain_name(name): each for part in self._parts for name, each in part.state_dict().items()}
@@ -95,6 +105,24 @@ class TitanEngine(TorchEngine):
 
     def load_pretrained(self, folder: Path) -> None:
         load_pretrained(self._config, folder, self.weights())
+
+    @contextlib.contextmanager
+    def _inference(self) -> Iterator[None]:
+        with super()._inference():
+            yield
+        for part in self._parts:
+            forget_routing(part)
+
+    def _start_decoding(self) -> NextLogits:
+        cache = KeyValueCache()
+
+        def next_logits(tokens: Tensor, is_token: Tensor) -> Tensor:
+            new = slice(cache.length, None)
+            cache.extend(is_token)
+            inputs = {"attention_masks": cache, "positions": positions_of(is_token)[:, new].contiguous()}
+            return self._parts[0](tokens[:, new], **inputs, readout=lambda hidden, weight: hidden[:, -1] @ weight.T)
+
+        return next_logits
 
     def _parallelize(self, model: Any, args: Any) -> list[Any]:
         return [models.parallelize(self._config, model, self._dims, self._job)]
@@ -116,6 +144,10 @@ class TitanEngine(TorchEngine):
         if self._dims.cp_enabled:
             mesh, balancer = self._dims.get_mesh("cp"), self._job.parallelism.context_parallel_load_balancer
             tokens, labels, extra = prepare_context_parallel_input(tokens, labels, extra, mesh, self._device, balancer)
+        if batch.positions is not None:
+            extra["attention_masks"] = self.tensor(batch.positions)
+            if not self._dims.tp_enabled:  # its plans take none, and a rotary embedding sees only distances anyway
+                extra["positions"] = extra["attention_masks"]
         if self._config.train.loss == "fused":
             extra["labels"] = labels
         return tokens, labels, extra
@@ -205,6 +237,12 @@ class _LanguageModel:
     def cross_entropy(self, batch: Batch) -> Tensor:
         return self._engine._cross_entropy(*self._forward(batch))
 
+    def log_probabilities(self, batch: Batch) -> Tensor:
+        tokens, labels, extra = self._engine._inputs(batch)
+        return self._engine._parts[0](
+            tokens, **extra, readout=functools.partial(label_log_probabilities, labels=labels)
+        )
+
     def logits(self, batch: Batch) -> Tensor:
         if self._engine._config.train.loss == "fused":
             raise RunFailure("train.loss=fused computes no logits. Set needs_logits = True in the objective's class.")
@@ -217,7 +255,7 @@ class _LanguageModel:
         return self._output_and_labels
 
 
-def _parallel_dims(job: JobConfig, may_autocast: bool) -> models.Dims:
+def _parallel_dims(job: JobConfig, config: RunConfig) -> models.Dims:
     degrees = job.parallelism
     dims = models.Dims(
         dp_replicate=degrees.data_parallel_replicate_degree,
@@ -228,8 +266,8 @@ def _parallel_dims(job: JobConfig, may_autocast: bool) -> models.Dims:
         ep=degrees.expert_parallel_degree,
         etp=degrees.expert_tensor_parallel_degree,
         world_size=dist.get_world_size(),
-        mixed_precision=job.training.mixed_precision_param != "float32",
-        may_autocast=may_autocast,
+        mixed_precision=job.training.mixed_precision_param != "float32" and not config.has_frozen_weights,
+        may_autocast=may_autocast(config),
     )
     use_world_timeout(mesh.get_group() for mesh in dims.get_all_one_dimensional_meshes().values())
     return dims

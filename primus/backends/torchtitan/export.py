@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torchtitan.protocols.train_spec import get_train_spec
 
-from primus.backends.tensors import copy_slice, open_weights
+from primus.backends.adapter_files import open_pretrained
+from primus.backends.tensors import copy_slice, is_adapter
 from primus.backends.torchtitan.models import model_args
 from primus.config.schema import RunConfig
 from primus.errors import RunFailure
-from primus.weights.shards import TRANSFORMERS
 
 
 def to_hugging_face(config: RunConfig, weights: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
@@ -21,10 +21,20 @@ def to_hugging_face(config: RunConfig, weights: Mapping[str, Tensor]) -> Iterato
         yield from adapter.to_hf({name: weights[name]}).items()
 
 
+def adapter_to_hugging_face(config: RunConfig, weights: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    """The two libraries order some layers' rows differently, which shows on a weight of row numbers."""
+    for layer in (name.removesuffix(".lora_A.weight") for name in weights if ".lora_A" in name):
+        down, up = (weights[f"{layer}.lora_{side}.weight"] for side in "AB")
+        rows = torch.arange(len(up), dtype=torch.int32)[:, None].repeat(1, down.shape[1])
+        ((theirs, reordered),) = _adapter(config).to_hf({f"{layer}.weight": rows}).items()
+        yield theirs.replace(".weight", ".lora_A.weight"), down
+        yield theirs.replace(".weight", ".lora_B.weight"), up[reordered[:, 0]]
+
+
 def load_pretrained(config: RunConfig, folder: Path, weights: Mapping[str, Tensor]) -> None:
     adapter = _adapter(config)
-    files = open_weights(folder, TRANSFORMERS)
-    for name, target in weights.items():
+    files = open_pretrained(folder)
+    for name, target in ((name, each) for name, each in weights.items() if not is_adapter(name)):
         wanted = adapter.to_hf({name: torch.empty(target.shape, device="meta")})
         if name.endswith("expert_bias") and not wanted.keys() & files.keys():
             continue  # the published model routes without a bias, which is a bias of zero

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from primus.backends import frozen_costs
 from primus.backends.costs import Tensors, item_bytes, loss_peaks
 from primus.backends.torchtitan import placement
 from primus.backends.torchtitan.activations import (
@@ -54,6 +55,10 @@ class _Moment(NamedTuple):
 
 def tensors(config: RunConfig) -> Tensors:
     schedule = placement.schedule(config)
+    if config.lora.rank:
+        blocks = [_footprint(config, layer) for layer in schedule.stages[0].layers[1:-1]]
+        again = max(each.whole - each.kept + each.scratch for each in blocks)
+        return frozen_costs.tensors(config, sum(each.kept for each in blocks), again)
     different = {layer for stage in schedule.stages for layer in stage.layers}
     layers = {layer: _layer(config, layer, schedule.tokens) for layer in different}
     peaks = [_peak(config, schedule, stage, [layers[each] for each in stage.layers]) for stage in schedule.stages]

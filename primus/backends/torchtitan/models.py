@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 import importlib
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,6 +18,7 @@ from torchtitan.models.moe import MoEArgs
 from torchtitan.models.qwen3 import Qwen3ModelArgs
 from torchtitan.protocols.train_spec import get_train_spec
 
+from primus.backends import lora
 from primus.backends.tensors import copy_slice, seeded_for
 from primus.backends.torchtitan import patches
 from primus.backends.torchtitan.description import native_options
@@ -116,6 +118,8 @@ class Dims(ParallelDims):
 
 def build_model(config: RunConfig, args: Any) -> nn.Module:
     model = config.model
+    if config.generates:  # it sizes the rotary table, and an answer may follow a prompt that fills a sample
+        args.max_seq_len = config.train.seq_len + config.generate.max_tokens
     if model.has_latent_attention:
         # TorchTitan applies YaRN if and only if this is past the original length. It also sizes the rotary table.
         args.max_seq_len = max(args.max_seq_len, model.rope_original_len + 1 if config.uses_yarn else 0)
@@ -127,6 +131,17 @@ def build_model(config: RunConfig, args: Any) -> nn.Module:
     return built
 
 
+def adapt(model: nn.Module, config: RunConfig) -> None:
+    """Adds any LoRA to the linear layers of the blocks, except to routers. The model has no values yet."""
+    if config.lora.rank:
+        wanted = r"layers\.\d+\.attention\." if config.lora.targets == "attention" else r"layers\.\d+\.(?!moe\.router)"
+        linear = [name for name, each in model.named_modules() if isinstance(each, nn.Linear)]
+        with torch.device("meta"):
+            lora.add_adapters(model, config, [name for name in linear if re.match(wanted, name)])
+    if config.has_frozen_weights:
+        lora.hold_in(config.precision.dtype, model)
+
+
 def parallelize(config: RunConfig, part: nn.Module, dims: Dims, job: JobConfig) -> nn.Module:
     """Applies TP, EP, activation checkpointing, compilation and FSDP or DDP to the model or to a pipeline stage."""
     for module in part.modules():
@@ -134,8 +149,8 @@ def parallelize(config: RunConfig, part: nn.Module, dims: Dims, job: JobConfig) 
             module.tp_mesh = dims.get_optional_mesh("tp")
             module.splits_tokens = dims.ep_enabled and not dims.etp_enabled
     part = patches.parallelize(get_train_spec(config.model.architecture).parallelize_fn, config, part, dims, job)
-    if config.train.loss == "fused":
-        patches.fuse_loss(part, compiled=config.train.compile)
+    if config.train.loss == "fused" or config.generates:
+        patches.fuse_output(part, config)
     if config.on_cpu:
         patches.adapt_model(part)
     return part
@@ -165,6 +180,7 @@ def initialise(config: RunConfig, part: Any, args: Any, fused: Parts, device: to
         for name, tensor in (*alone.named_parameters(), *alone.named_buffers()):
             copy_slice(targets[name], tensor)
         del alone
+    lora.initialise_adapters(targets, config.seed, device)
 
 
 def _only(whole: Any, unit: str) -> Any:

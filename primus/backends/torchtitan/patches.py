@@ -3,6 +3,7 @@
 Some must be in place before TorchTitan loads, so this module imports it only inside functions.
 """
 
+import contextlib
 import dataclasses
 import functools
 import importlib
@@ -24,6 +25,8 @@ from primus.config.schema import RunConfig
 from primus.kernels.attention import attention_kernel, on_this_build, sdpa_backends
 from primus.kernels.catalog import candidates, is_pytorchs
 from primus.kernels.grouped_mm import PADDING_ROWS, grouped_mm_kernel
+from primus.kernels.packed_attention import packed_kernel
+from primus.plugins import source_of
 
 _KERNELS = "torchtitan.models.moe.kernels"
 _histc = torch.histc
@@ -136,10 +139,12 @@ def use_own_layers(model: Any, config: RunConfig) -> None:
             module.use_grouped_mm = grouped_mm != "loop"  # the trial has decided, and not the GPU's generation
         if isinstance(module, ScaledDotProductAttentionWrapper):
             replace(module, "sdpa_backends", sdpa_backends(attention))
-            if not is_pytorchs(attention):
+            if not is_pytorchs(attention) and not config.isolates_documents:
                 replace(module, "forward", layers.attention_forward(attention_kernel(attention)))
             elif config.model.has_latent_attention:
                 replace(module, "forward", on_this_build(module.forward))
+    if config.isolates_documents:
+        use_masked_attention(model, config)
     replace("torchtitan.models.llama3.model.model", "apply_rotary_emb", layers.llama_rotary)
     replace("torchtitan.models.deepseek_v3.model.model", "apply_rotary_emb", layers.deepseek_rotary)
     replace(ExpertParallel, "_token_dispatch", moe.send_to_experts)
@@ -148,22 +153,43 @@ def use_own_layers(model: Any, config: RunConfig) -> None:
         set_token_group_alignment_size_m(PADDING_ROWS)
 
 
-def fuse_loss(model: Any, *, compiled: bool) -> None:
-    """The loss becomes the output layer's forward pass, since FSDP gathers its weight only for that.
+def use_masked_attention(model: nn.Module, config: RunConfig) -> contextlib.ExitStack:
+    """The model's `attention_masks` then takes positions, or a key-value cache. Closing the result undoes it."""
+    from primus.backends.torchtitan.layers import masked_attention_forward
 
-    The model then takes `labels=`, which a pipeline's earlier stages drop.
+    undo, forward = contextlib.ExitStack(), masked_attention_forward(packed_kernel(chosen(config, "attention")))
+    replace(f"torchtitan.models.{config.model.architecture}.model.model", "BlockMask", object)  # it asserts the type
+    for module in model.modules():
+        if hasattr(module, "inner_attention") and "attn_type" in vars(module):
+            for owner, name, new in ((module, "attn_type", "flex"), (module.inner_attention, "forward", forward)):
+                undo.callback(replace, owner, name, replace(owner, name, new))
+    return undo
+
+
+def fuse_output(model: Any, config: RunConfig) -> None:
+    """What is computed from the output layer becomes its forward pass, since FSDP gathers its weight only for that.
+
+    The model then takes `labels=` for the fused loss, which a pipeline's earlier stages drop; or `readout=`, any
+    function of the layer's input and weight.
     """
     from primus.backends.torchtitan.layers import fused_loss
 
-    pending: list[Tensor] = []
+    pending: dict[str, Any] = {}
+    options = {"compiled": config.train.compile, "sparse": source_of(config).packs}
 
-    def take_labels(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        pending[:] = [kwargs["labels"]]
-        return args, {name: value for name, value in kwargs.items() if name != "labels"}
+    def take(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        pending.update(labels=kwargs.get("labels"), readout=kwargs.get("readout"))
+        return args, {name: value for name, value in kwargs.items() if name not in pending}
 
-    model.register_forward_pre_hook(take_labels, with_kwargs=True)
+    def forward(hidden: Tensor) -> Tensor:
+        if pending["readout"]:
+            return pending["readout"](hidden, output.weight)
+        labels = pending["labels"]
+        return stock(hidden) if labels is None else fused_loss(hidden, output.weight, labels, **options)
+
+    model.register_forward_pre_hook(take, with_kwargs=True)
     if (output := model.output) is not None:
-        replace(output, "forward", lambda hidden: fused_loss(hidden, output.weight, pending[0], compiled))
+        stock = replace(output, "forward", forward)
 
 
 def tie_embeddings(model: Any) -> None:
@@ -184,7 +210,7 @@ def parallelize(stock: Callable[..., Any], config: RunConfig, part: Any, dims: A
         "apply_compile": lambda model, *_: blocks.compile_blocks(model, config, job),
     }
     for block in part.layers.values():
-        blocks.split_in_halves(block)
+        blocks.split_in_halves(block, config)
     if config.model.tie_embeddings:
         steps["apply_fsdp"] = functools.partial(_apply_fsdp_tied, family.apply_fsdp)
     with replaced(family, **steps):

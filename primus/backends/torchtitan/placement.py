@@ -67,7 +67,11 @@ class Schedule:
 
 def uses_fsdp(config: RunConfig) -> bool:
     layout = config.parallelism
-    return layout.dp_shard * layout.cp > 1 or (item_bytes(config) < 4 and not may_autocast(config))
+    return layout.dp_shard * layout.cp > 1 or (casts_weights(config) and not may_autocast(config))
+
+
+def casts_weights(config: RunConfig) -> bool:
+    return item_bytes(config) < 4 and not config.has_frozen_weights
 
 
 def may_autocast(config: RunConfig) -> bool:
@@ -76,7 +80,7 @@ def may_autocast(config: RunConfig) -> bool:
 
 
 def uses_autocast(config: RunConfig) -> bool:
-    return item_bytes(config) < 4 and not uses_fsdp(config)
+    return casts_weights(config) and not uses_fsdp(config)
 
 
 def uses_ladder(config: RunConfig) -> bool:

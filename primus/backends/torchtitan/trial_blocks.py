@@ -17,10 +17,11 @@ from torchtitan.protocols.train_spec import get_train_spec
 
 from primus.backends.ladder import layer_rungs
 from primus.backends.torchtitan import blocks, patches, placement
-from primus.backends.torchtitan.models import Dims, build_model, job_config, model_args
+from primus.backends.torchtitan.models import Dims, adapt, build_model, job_config, model_args
 from primus.backends.torchtitan.projections import fuse_projections
 from primus.config.schema import RunConfig
 from primus.kernels import trials
+from primus.kernels.packed_attention import example_positions
 from primus.kernels.trials import FastPath
 
 _SPLIT_BY_TP = {**dict.fromkeys(("wq", "wk", "wv", "wq_b", "wkv_b", "w1", "w3"), -2), **dict.fromkeys(("wo", "w2"), -1)}
@@ -41,7 +42,7 @@ def compiled_blocks(config: RunConfig, device: torch.device) -> Iterator[FastPat
     for name, plain in _one_block_models(config, job, device):
         model = _converted(plain, config, job)
         for block in model.layers.values():
-            blocks.split_in_halves(block)
+            blocks.split_in_halves(block, config)
         if job.activation_checkpoint.mode != "none":
             saved = sys.modules[get_train_spec(config.model.architecture).parallelize_fn.__module__]._op_sac_save_list
             blocks.checkpoint_blocks(model, config, job, model_compile_enabled=True, op_sac_save_list=saved)
@@ -49,7 +50,7 @@ def compiled_blocks(config: RunConfig, device: torch.device) -> Iterator[FastPat
         (block,), (reference,) = model.layers.values(), plain.layers.values()
         run = functools.partial(_run, config, plain.rope)
         inputs = [_hidden_states(config, reference, device)]
-        weights = dict(reference.named_parameters())
+        weights = trials.trained_weights(reference)
         yield FastPath(f"a {name}", functools.partial(run, block), functools.partial(run, reference), inputs, weights)
 
 
@@ -73,6 +74,8 @@ def _one_block_models(config: RunConfig, job: JobConfig, device: torch.device) -
             fuse_projections(block, config)
         model: Any = nn.Module()
         model.layers, model.rope = nn.ModuleDict({key: block}), rope[: _batch_shape(config)[1]]
+        if config.lora.rank:
+            adapt(model, config)
         model.to_empty(device=device)
         trials.randomise(model)
         for buffer in model.buffers():
@@ -133,7 +136,8 @@ def _hidden_states(config: RunConfig, block: Any, device: torch.device) -> Tenso
 def _run(config: RunConfig, rope: Tensor, block: nn.Module, hidden: Tensor) -> Tensor:
     dtype = getattr(torch, config.precision.dtype)
     with torch.autocast(hidden.device.type, dtype, enabled=dtype != hidden.dtype):
-        return block(hidden, rope, attention_masks=None, positions=None)
+        positions = example_positions(*_batch_shape(config), hidden.device) if config.isolates_documents else None
+        return block(hidden, rope, attention_masks=positions, positions=positions)
 
 
 def _weights_dtype(config: RunConfig) -> torch.dtype:

@@ -1,17 +1,20 @@
 """A model's forward pass with its losses: the fused cross-entropy, and the experts' load balancing."""
 
 import functools
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from primus.backends.decoding import positions_of
 from primus.backends.patching import replaced
 from primus.backends.transformers.description import AUX_WEIGHT
 from primus.config.schema import RunConfig
-from primus.kernels.fused_loss import linear_cross_entropy
+from primus.kernels.fused_loss import label_log_probabilities, linear_cross_entropy
+from primus.plugins import source_of
 
 _SCALES = {"logit_scale": 1, "lm_head_multiplier": 1, "logits_scaling": -1}
 """The fields by whose power a model multiplies its logits. A run's self-check finds a model that does more."""
@@ -20,7 +23,7 @@ _SOFTCAPS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_ca
 
 class Outputs(NamedTuple):
     cross_entropy: Tensor
-    """Summed over the labels."""
+    """Summed over the labels, unless it was asked for by label."""
     logits: Tensor | None
     aux_loss: Tensor | None
     """A mean over the tokens, before its weight."""
@@ -34,21 +37,24 @@ class CausalLM(nn.Module):
         super().__init__()
         self.model, self._train, self._as_it_comes = model, config.train, as_it_comes
         self._fields, self._top_k = model.config.get_text_config(), config.model.moe.top_k
-        self._shares_counts = config.world_size > 1 and not alone
+        self._shares_counts, self._has_sparse_labels = config.world_size > 1 and not alone, source_of(config).packs
         has_aux_loss = config.model.n_moe_layers and hasattr(self._fields, "output_router_logits")
         self.aux_weight = getattr(self._fields, AUX_WEIGHT, getattr(self._fields, "aux_loss_coef", 0)) * bool(
             has_aux_loss
         )
 
-    def forward(self, tokens: Tensor, labels: Tensor) -> Outputs:
+    def forward(
+        self, tokens: Tensor, labels: Tensor, packing: Mapping[str, Any] = {}, by_label: bool = False
+    ) -> Outputs:
+        """`by_label`, the cross-entropy is that of each label."""
         balances = bool(self.aux_weight) and torch.is_grad_enabled()
-        routers = {"output_router_logits": balances} if self.aux_weight else {}
-        run = functools.partial(self.model, input_ids=tokens, use_cache=False, return_dict=True, **routers)
+        options = {**packing, **({"output_router_logits": balances} if self.aux_weight else {})}
+        run = functools.partial(self.model, input_ids=tokens, use_cache=False, return_dict=True, **options)
         if self._train.loss == "fused" and not self._as_it_comes:
-            (outputs, summed), logits = self._with_fused_loss(run, labels), None
+            (outputs, summed), logits = self._with_fused_loss(run, labels, by_label), None
         else:
             logits = (outputs := run()).logits
-            summed = _loss_kernel(self._train.loss == "compiled")(logits, labels)
+            summed = (_of_each_label if by_label else _loss_kernel(self._train.loss == "compiled"))(logits, labels)
         if not balances:
             return Outputs(summed, logits, None)
         aux_loss = outputs.get("aux_loss")
@@ -56,7 +62,18 @@ class CausalLM(nn.Module):
             aux_loss = self._load_balancing(outputs.router_logits)
         return Outputs(summed, logits, aux_loss if torch.is_tensor(aux_loss) else None)
 
-    def _with_fused_loss(self, run: Callable[[], Any], labels: Tensor) -> tuple[Any, Tensor]:
+    def next_logits(self, tokens: Tensor, is_token: Tensor, state: dict[str, Any]) -> Tensor:
+        """`state` carries the key-value cache. A model that returns none reads all the tokens each time."""
+        new, takes = slice(state.get("length", 0), None), inspect.signature(self.model.forward).parameters
+        optional = {"position_ids": positions_of(is_token)[:, new], "logits_to_keep": 1}
+        optional |= {"past_key_values": state.get("cache"), "use_cache": "past_key_values" in takes}
+        options = {name: value for name, value in optional.items() if name in takes}
+        outputs = self.model(input_ids=tokens[:, new], attention_mask=is_token.long(), return_dict=True, **options)
+        if (cache := outputs.get("past_key_values")) is not None:
+            state.update(cache=cache, length=tokens.shape[1])
+        return outputs.logits[:, -1]
+
+    def _with_fused_loss(self, run: Callable[[], Any], labels: Tensor, by_label: bool) -> tuple[Any, Tensor]:
         """The output layer hands over its input, and gives the model a single column to go on with."""
         head, inputs = self.model.get_output_embeddings(), list[Tensor]()
 
@@ -71,8 +88,11 @@ class CausalLM(nn.Module):
             if (scale := getattr(self._fields, name, None) or 1) != 1:
                 hidden, bias = hidden * scale**power, None if bias is None else bias * scale**power
         softcap = next(filter(None, (getattr(self._fields, name, None) for name in _SOFTCAPS)), None)
-        options = {"bias": bias, "softcap": softcap, "compiled": self._train.compile}
-        return outputs, linear_cross_entropy(hidden.to(head.weight.dtype), head.weight, labels, **options)
+        operands = hidden.to(head.weight.dtype), head.weight, labels
+        if by_label:
+            return outputs, -label_log_probabilities(*operands, bias=bias, softcap=softcap)
+        options: dict[str, Any] = {"compiled": self._train.compile, "sparse": self._has_sparse_labels}
+        return outputs, linear_cross_entropy(*operands, bias=bias, softcap=softcap, **options)
 
     def _load_balancing(self, router_logits: tuple[Tensor, ...]) -> Tensor:
         """The Switch Transformer's loss over all layers, as transformers has it, with the load counted over all ranks.
@@ -89,6 +109,10 @@ class CausalLM(nn.Module):
 
 def summed_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     return nn.functional.cross_entropy(logits.flatten(0, -2).float(), labels.flatten(), reduction="sum")
+
+
+def _of_each_label(logits: Tensor, labels: Tensor) -> Tensor:
+    return nn.functional.cross_entropy(logits.float().transpose(1, 2), labels, reduction="none")
 
 
 @functools.cache

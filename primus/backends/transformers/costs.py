@@ -5,7 +5,7 @@ import functools
 from statistics import fmean
 from typing import NamedTuple
 
-from primus.backends import costs
+from primus.backends import costs, frozen_costs
 from primus.backends.costs import Collective, Tensors, Work
 from primus.backends.ladder import layer_rungs
 from primus.config.schema import Config, RunConfig
@@ -78,6 +78,10 @@ def tensors(config: RunConfig) -> Tensors:
     """The peak is at the loss, in the last or the first block's backward pass, or as the embeddings are reduced."""
     model, train, item, shards = config.model, config.train, costs.item_bytes(config), config.parallelism.dp_shard
     own, block, rungs = _counts(model), _block(config), layer_rungs(config)
+    kept = sum(block.kept[rung] for rung in rungs)
+    again = max(block.whole - block.kept[rung] for rung in rungs) + block.scratch
+    if config.lora.rank:
+        return frozen_costs.tensors(config, kept, again)
     tokens, layer = train.local_batch_size * train.seq_len, own.blocks / model.n_layers
     weights, uses_fsdp = 4 * (own.outer + own.blocks) / shards, config.world_size > 1 or item < 4
     copied, accumulates = item * (shards > 1 or item < 4), train.grad_accum > 1
@@ -90,8 +94,7 @@ def tensors(config: RunConfig) -> Tensors:
     left = gathered if accumulates else copied * (own.outer + layer)
     prefetched, head_gradient = copied * layer * (not train.keep_gathered), item * model.vocab_size * model.dim
     sent = 4 * layer * uses_fsdp
-    kept = tokens * sum(block.kept[rung] for rung in rungs)
-    again = tokens * (max(block.whole - block.kept[rung] for rung in rungs) + block.scratch)
+    kept, again = tokens * kept, tokens * again
     at_loss = kept + tokens * (4 + 2 * item) * model.dim
     moments = [
         *(
@@ -110,6 +113,8 @@ def tensors(config: RunConfig) -> Tensors:
 
 
 def collectives(config: RunConfig) -> list[Collective]:
+    if config.lora.rank:
+        return frozen_costs.collectives(config)
     layout, train, own, layers = config.parallelism, config.train, _counts(config.model), config.model.n_layers
     traffic = functools.partial(
         costs.fsdp_traffic,
@@ -148,4 +153,5 @@ def work(config: RunConfig) -> Work:
     if config.precision.scaling:
         operands = tokens * model.n_layers * (8 * model.dim + 3 * model.ffn_dim) + train.grad_accum * active
         streamed += operands * (2 * costs.item_bytes(config) + 2 if train.compile else costs.EAGER_CAST_BYTES)
-    return Work(gemms - in_fp8 + 6 * tokens * model.vocab_size * model.dim, in_fp8, attention, streamed)
+    whole = Work(gemms - in_fp8 + 6 * tokens * model.vocab_size * model.dim, in_fp8, attention, streamed)
+    return frozen_costs.work(config, whole) if config.lora.rank else whole

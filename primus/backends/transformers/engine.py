@@ -2,6 +2,8 @@
 
 import dataclasses
 from collections import Counter
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,19 +11,24 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import register_fsdp_forward_method
 
+from primus.backends.decoding import answer_prompts
 from primus.backends.float8 import count_fp8_layers
 from primus.backends.fsdp import shard
+from primus.backends.lora import initialise_adapters
 from primus.backends.step import TorchEngine, fused_adamw, use_world_timeout
-from primus.backends.tensors import plain_name, total_norm
+from primus.backends.tensors import is_adapter, plain_name, total_norm
 from primus.backends.transformers import weights
 from primus.backends.transformers.causal_lm import CausalLM, Outputs
-from primus.backends.transformers.model import empty_model, prepare_blocks
-from primus.backends.transformers.self_check import SelfCheck, check_model
+from primus.backends.transformers.model import adapt, empty_model, packing_options, prepare_blocks
+from primus.backends.transformers.self_check import SelfCheck, check_model, isolation_problem
 from primus.config.convert import updated
 from primus.config.schema import RunConfig
-from primus.data import Batch
+from primus.data import IGNORED, Batch, Share
+from primus.data.prompts import Answer
 from primus.errors import RunFailure
+from primus.kernels.trials import trained_weights
 from primus.plugins import task_of
 
 
@@ -33,16 +40,19 @@ class TransformersEngine(TorchEngine):
             config = updated(config, {"train.activation_checkpoint": "full", "train.lighter_layers": 0})
 
         self._model = model = empty_model(config, as_it_comes=not check.passed)
+        adapt(model, config)
         blocks = prepare_blocks(model, config)
         self._root = CausalLM(model, config, as_it_comes=not check.passed)
-        if config.world_size > 1 or config.precision.dtype != "float32":
+        if config.world_size > 1 or (config.precision.dtype != "float32" and not config.has_frozen_weights):
             _shard(self._root, blocks, config, device)
+            register_fsdp_forward_method(self._root, "next_logits")
         weights.allocate(model, device)
         if not config.checkpoint.init_from or task_of(config).mirrors:  # a measurement loads none
             weights.initialise(config, self.weights(), device)
+        initialise_adapters(self.weights(), config.seed, device)
 
         self._parts = [self._root]
-        self._trained = {plain_name(name): each for name, each in model.named_parameters() if each.requires_grad}
+        self._trained = {plain_name(name): each for name, each in trained_weights(model).items()}
         self._optimizer = fused_adamw(config, list(self._trained.values()))
         self._optimizers = [self._optimizer]
         self.facts, self.notes = self._describe(check)
@@ -52,6 +62,14 @@ class TransformersEngine(TorchEngine):
 
     def load_pretrained(self, folder: Path) -> None:
         weights.load_pretrained(self._config, self.weights(), folder)
+
+    def answer(self, share: Share) -> list[Answer]:
+        with self._inference():
+            return answer_prompts(self._config, lambda: partial(self._root.next_logits, state={}), self._device, share)
+
+    def infer(self, compute: Callable[[Any, Any], Tensor], batch: Batch) -> Tensor:
+        with self._inference():
+            return compute(_LanguageModel(self), batch)
 
     def _losses(self, batch: Batch) -> dict[str, Tensor]:
         model = _LanguageModel(self)
@@ -72,7 +90,7 @@ class TransformersEngine(TorchEngine):
         config, model, name = self._config, self._model, type(self._model).__name__
         facts = {
             "model_class": name,
-            "parameters": sum(each.numel() for each in model.parameters()),
+            "parameters": sum(each.numel() for name, each in model.named_parameters() if not is_adapter(name)),
             "attention": model.config.get_text_config()._attn_implementation,
             "self_check": dataclasses.asdict(check),
         }
@@ -84,6 +102,9 @@ class TransformersEngine(TorchEngine):
             ]
         if config.model.n_moe_layers and not self._root.aux_weight:
             notes.append(f"{name} has no auxiliary loss, so nothing balances its experts' load.")
+        if config.lora.rank:
+            of_lora, more = self._describe_lora()
+            facts, notes = facts | of_lora, [*notes, *more]
         if config.precision.scaling:
             fp8, note = count_fp8_layers(config, model)
             if not fp8["fp8_layers"]:
@@ -101,12 +122,16 @@ class _LanguageModel:
     """The objective's handle. It is dropped before the backward pass, which frees any logits."""
 
     def __init__(self, engine: TransformersEngine) -> None:
-        self._root, self.tensor = engine._root, engine.tensor
+        self._root, self._model, self.tensor = engine._root, engine._model, engine.tensor
         self._batch: Batch | None = None
         self.outputs: Outputs | None = None
 
     def cross_entropy(self, batch: Batch) -> Tensor:
         return self._forward(batch).cross_entropy
+
+    def log_probabilities(self, batch: Batch) -> Tensor:
+        self._batch, self.outputs = None, self._run(batch, by_label=True)
+        return -self.outputs.cross_entropy
 
     def logits(self, batch: Batch) -> Tensor:
         if (logits := self._forward(batch).logits) is None:
@@ -115,14 +140,24 @@ class _LanguageModel:
 
     def _forward(self, batch: Batch) -> Outputs:
         if self.outputs is None or batch is not self._batch:
-            self._batch, self.outputs = batch, self._root(self.tensor(batch.inputs), self.tensor(batch.labels))
+            self._batch, self.outputs = batch, self._run(batch)
         return self.outputs
+
+    def _run(self, batch: Batch, *, by_label: bool = False) -> Outputs:
+        packing = {}
+        if batch.positions is not None:  # what follows a sample's last label is padding, however long
+            longest = int(batch.positions[batch.labels != IGNORED].max(initial=0)) + 1
+            packing = packing_options(self._model, self.tensor(batch.positions), longest)
+        return self._root(self.tensor(batch.inputs), self.tensor(batch.labels), packing, by_label)
 
 
 def _checked_on_every_rank(config: RunConfig, device: torch.device) -> SelfCheck:
     checks: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(checks, check_model(config, device))
-    return min(checks, key=lambda each: each.passed)
+    check = min(checks, key=lambda each: each.passed)
+    if config.isolates_documents and not check.passed and (problem := isolation_problem(config, device)):
+        raise RunFailure(f"{config.model.name} cannot keep packed conversations apart: {problem}. Use data.pack=false.")
+    return check
 
 
 def _shard(root: nn.Module, blocks: nn.ModuleList, config: RunConfig, device: torch.device) -> None:

@@ -13,20 +13,26 @@ import transformers
 from torch import Tensor, nn
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import AttentionMaskInterface, sdpa_mask
+from transformers.pytorch_utils import Conv1D
 
+from primus.backends import lora
 from primus.backends.float8 import convert_to_fp8
 from primus.backends.ladder import layer_rungs
 from primus.backends.recompute import checkpoint_and_compile
-from primus.backends.tensors import seeded_for
+from primus.backends.tensors import is_adapter, seeded_for
 from primus.backends.transformers.description import model_settings
 from primus.config.schema import RunConfig
 from primus.errors import RunFailure
 from primus.kernels.attention import attention_kernel
+from primus.kernels.packed_attention import packed_kernel
 from primus.weights.source import code_folder
 
 _ATTENTION = "primus"
 _RANDOM_IN_TRAINING = re.compile(r"dropout|pdrop|layerdrop")
 _ROUTERS = ("gate", "router")
+_IN_ATTENTION = "attn|attention"
+DOCUMENTS = "primus_positions"
+"""The keyword under which a packed sample's positions reach Primus's attention."""
 
 
 def library_config(config: RunConfig) -> Any:
@@ -113,19 +119,50 @@ def empty_model(config: RunConfig, *, as_it_comes: bool = False) -> Any:
 
 
 def _register_attention(name: str) -> str:
-    kernel = attention_kernel(name)
+    kernel, within_documents = attention_kernel(name), packed_kernel(name)
 
     def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any) -> Any:
         """The library gives no mask for plain causal attention. It does for a window that a sample passes."""
         is_causal = options.get("is_causal") is not False and getattr(module, "is_causal", True)
-        if attention_mask is not None or not is_causal or options.get("position_bias") is not None:
-            return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
         q, k, v = (each.transpose(1, 2) for each in (query, key, value))
+        if (positions := options.get(DOCUMENTS)) is not None:
+            return within_documents(q, k, v, positions, options.get("scaling")).contiguous(), None
+        is_plain = attention_mask is None and options.get("position_bias") is None and q.shape[1] == k.shape[1]
+        if not (is_causal and is_plain):
+            return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
         return kernel(q, k, v, causal=True, scale=options.get("scaling")).contiguous(), None
 
     transformers.AttentionInterface.register(_ATTENTION, attend)
     AttentionMaskInterface.register(_ATTENTION, sdpa_mask)
     return _ATTENTION
+
+
+def packing_options(model: Any, positions: Tensor, longest: int) -> dict[str, Any]:
+    """The library masks packed documents by their positions. Primus's kernel needs no mask, but has no window."""
+    fields = model.config.get_text_config()
+    windows = [getattr(fields, name, None) for name in ("sliding_window", "attention_chunk_size")]
+    if fields._attn_implementation != _ATTENTION or longest > min(filter(None, windows), default=longest):
+        return {"position_ids": positions}
+    ready_made = positions.new_ones(1, 1, 1, 1, dtype=torch.bool)  # or the library would build one
+    return {"position_ids": positions, DOCUMENTS: positions, "attention_mask": ready_made}
+
+
+def adapt(model: nn.Module, config: RunConfig) -> None:
+    """Adds any LoRA to the linear layers of the blocks, except to routers and routed experts."""
+    if config.lora.rank:
+        in_blocks = set(blocks_of(model).modules())
+        names = [name for name, each in model.named_modules() if each in in_blocks and _is_dense_linear(each, name)]
+        if not (names := [name for name in names if config.lora.targets == "all" or re.search(_IN_ATTENTION, name)]):
+            raise RunFailure(f"{config.model.name} has no layers for lora.targets={config.lora.targets}.")
+        with _weights_on_meta():
+            lora.add_adapters(model, config, names)
+    if config.has_frozen_weights:
+        lora.hold_in(config.precision.dtype, model)
+
+
+def _is_dense_linear(layer: nn.Module, name: str) -> bool:
+    is_routed = not {"experts", *_ROUTERS}.isdisjoint(name.split("."))
+    return type(layer) in (nn.Linear, Conv1D) and not is_routed
 
 
 def blocks_of(model: nn.Module) -> nn.ModuleList:
@@ -151,21 +188,23 @@ def to_fp8(block: nn.Module, config: RunConfig) -> None:
     """Routers decide between close alternatives, and an expert may get no token to take a scale from."""
 
     def wanted(layer: Any, name: str) -> bool:
-        is_routed = not {"experts", *_ROUTERS}.isdisjoint(name.split("."))
-        return type(layer) is nn.Linear and not is_routed and not any(size % 16 for size in layer.weight.shape)
+        return (
+            type(layer) is nn.Linear
+            and _is_dense_linear(layer, name)
+            and not any(size % 16 for size in layer.weight.shape)
+        )
 
     convert_to_fp8(block, config, wanted)
 
 
 def wrap_block(block: nn.Module, config: RunConfig, rung: str) -> nn.Module:
-    in_attention = {
-        tuple(sorted(weight.shape)) for name, weight in block.named_parameters() if re.search("attn|attention", name)
-    }
+    own = {name: weight for name, weight in block.named_parameters() if not is_adapter(name)}
+    in_attention = {tuple(sorted(weight.shape)) for name, weight in own.items() if re.search(_IN_ATTENTION, name)}
     gemms: dict[str, Callable[[torch.Size], bool]] = {
         "selective": lambda _: False,
         "attention": lambda _: False,
         "projections": lambda weight: (min(weight), max(weight)) in in_attention,
-        "gemms": lambda _: True,
+        "gemms": lambda weight: min(weight) != config.lora.rank,  # an adapter's are cheap to repeat
     }
     parts = compiled_parts(block) if config.train.compile else []
     for part in parts if parts != [block] else ():

@@ -1,13 +1,14 @@
 """Holds Primus's path through a model against the model's own forward pass, on a miniature of it."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from primus.backends.tensors import plain_name, seeded_for
 from primus.backends.transformers.causal_lm import CausalLM
-from primus.backends.transformers.model import build_model, empty_model, prepare_blocks
+from primus.backends.transformers.model import build_model, empty_model, packing_options, prepare_blocks
 from primus.backends.transformers.weights import allocate
 from primus.config.convert import updated
 from primus.config.schema import RunConfig
@@ -21,6 +22,8 @@ from primus.weights.architectures import HUGGING_FACE
 TOLERANCE = 10 * TOLERANCES[torch.float32]
 """Several layers magnify a kernel's rounding."""
 _TOKENS, _VOCAB_SIZE, _MAX_PARAMETERS = 64, 512, 10**9
+_PACKED_TOKENS = 16
+"""They fit in a miniature's window, so that Primus's kernel is the one that is checked."""
 _LOGIT_SPREAD = 4
 """That of a trained model. A new one's logits are too small for a cap to show."""
 
@@ -33,8 +36,16 @@ class SelfCheck:
     problem: str | None = None
 
 
-def check_model(config: RunConfig, device: torch.device) -> SelfCheck:
-    """In float32 and uncompiled. FP8, the compiler and BF16 kernels have trials of their own."""
+def isolation_problem(config: RunConfig, device: torch.device) -> str | None:
+    """Of the model as it comes, which a run falls back to."""
+    return check_model(config, device, as_it_comes=True).problem
+
+
+def check_model(config: RunConfig, device: torch.device, *, as_it_comes: bool = False) -> SelfCheck:
+    """In float32 and uncompiled. FP8, the compiler and BF16 kernels have trials of their own.
+
+    Where documents are isolated, Primus's path takes the model's samples in pairs, end to end.
+    """
     plain = {
         "precision.scaling": None,
         "train.compile": False,
@@ -42,12 +53,14 @@ def check_model(config: RunConfig, device: torch.device) -> SelfCheck:
         "train.lighter_layers": min(config.train.lighter_layers, 1),
         "kernels.attention": "flex" if config.kernels.attention == "flex" else "sdpa",
         "kernels.grouped_mm": "loop",
+        "lora.rank": 0,
     }
-    problem = None
+    problem, packs = None, config.isolates_documents
     with seeded_for("self-check", 0, device):
         for model in _miniatures(config):
             small = updated(config, plain | {"model": model})
-            tokens, labels = torch.randint(model.vocab_size, (2, 2, min(_TOKENS, config.train.seq_len)), device=device)
+            length = min(_PACKED_TOKENS if packs else _TOKENS, config.train.seq_len)
+            tokens, labels = torch.randint(model.vocab_size, (2, 2, length), device=device)
             try:
                 own = CausalLM(_reference(small, device), small, as_it_comes=True)
                 expected = _loss_and_gradient(own, tokens, labels)
@@ -55,7 +68,8 @@ def check_model(config: RunConfig, device: torch.device) -> SelfCheck:
                 problem = f"transformers could not run a miniature of it ({first_line(error)})"
                 continue
             try:
-                found = _loss_and_gradient(_ours(small, own.model, device), tokens, labels)
+                ours = _ours(small, own.model, device, as_it_comes)
+                found = _loss_and_gradient(ours, *(_packed(ours, tokens, labels) if packs else (tokens, labels)))
             except Exception as error:
                 return SelfCheck(False, problem=f"Primus's path raised {first_line(error)}")
             off = torch.tensor(list(map(relative_error, found, expected))).nan_to_num(1, 1).max().item()
@@ -85,17 +99,22 @@ def _reference(config: RunConfig, device: torch.device) -> nn.Module:
     return model
 
 
-def _ours(config: RunConfig, reference: nn.Module, device: torch.device) -> CausalLM:
-    model = empty_model(config)
+def _ours(config: RunConfig, reference: nn.Module, device: torch.device, as_it_comes: bool) -> CausalLM:
+    model = empty_model(config, as_it_comes=as_it_comes)
     allocate(model, device)
     model.load_state_dict(reference.state_dict())
     prepare_blocks(model, config)
-    return CausalLM(model, config, alone=True)
+    return CausalLM(model, config, as_it_comes=as_it_comes, alone=True)
 
 
-def _loss_and_gradient(model: CausalLM, tokens: Tensor, labels: Tensor) -> list[Tensor]:
+def _packed(model: CausalLM, tokens: Tensor, labels: Tensor) -> tuple[Any, ...]:
+    positions = torch.arange(tokens.shape[1], device=tokens.device).repeat(1, len(tokens))
+    return tokens.view(1, -1), labels.view(1, -1), packing_options(model.model, positions, tokens.shape[1])
+
+
+def _loss_and_gradient(model: CausalLM, tokens: Tensor, labels: Tensor, *packing: Any) -> list[Tensor]:
     """The load-balancing loss too, since its weight is too small for it to show in the sum."""
-    summed, _, aux_loss = model(tokens, labels)
+    summed, _, aux_loss = model(tokens, labels, *packing)
     losses = [summed / labels.numel(), *([] if aux_loss is None else [aux_loss])]
     torch.stack(losses).sum().backward()
     weights = sorted((plain_name(name), weight) for name, weight in model.named_parameters())

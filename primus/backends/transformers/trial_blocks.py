@@ -9,13 +9,22 @@ import torch
 from torch import Tensor, nn
 
 from primus.backends.ladder import layer_rungs
-from primus.backends.transformers.model import blocks_of, compiled_parts, empty_model, to_fp8, wrap_block
+from primus.backends.transformers.model import (
+    adapt,
+    blocks_of,
+    compiled_parts,
+    empty_model,
+    packing_options,
+    to_fp8,
+    wrap_block,
+)
 from primus.backends.transformers.weights import allocate
 from primus.config.convert import updated
 from primus.config.schema import RunConfig
 from primus.errors import RunFailure
 from primus.families.hugging_face import fewest_layers
 from primus.kernels import trials
+from primus.kernels.packed_attention import example_positions
 from primus.kernels.trials import FastPath
 
 _SMALL = 64
@@ -42,7 +51,7 @@ def compiled_blocks(config: RunConfig, device: torch.device) -> Iterator[FastPat
                 to_fp8(part, config)
             compiled, eager = functools.partial(run, wrap_block(part, config, rung)), functools.partial(run, plain)
             name = f"{kind} ({rung})" if len(rungs) > 1 else kind
-            yield FastPath(name, compiled, eager, [torch.randn_like(hidden)], dict(plain.named_parameters()))
+            yield FastPath(name, compiled, eager, [torch.randn_like(hidden)], trials.trained_weights(plain))
 
 
 @contextlib.contextmanager
@@ -59,6 +68,7 @@ def _setting_up() -> Iterator[None]:
 def _few_layers(config: RunConfig, device: torch.device) -> Any:
     sizes = {"model.n_layers": fewest_layers(config.model), "model.vocab_size": _SMALL, "train.lighter_layers": 0}
     model = empty_model(updated(config, sizes | ({"model.moe.ffn_dim": _SMALL} if config.model.n_moe_layers else {})))
+    adapt(model, config)
     for weight in model.parameters():
         weight.data = weight.data.to(getattr(torch, config.precision.dtype))
     allocate(model, device)
@@ -78,7 +88,9 @@ def _calls(config: RunConfig, model: Any, device: torch.device) -> Iterator[tupl
     hooks = [part.register_forward_pre_hook(note, with_kwargs=True) for part in parts]
     with torch.no_grad():
         tokens = torch.randint(_SMALL, (config.train.local_batch_size, config.train.seq_len), device=device)
-        model(input_ids=tokens, use_cache=False)
+        positions = example_positions(len(tokens), config.train.seq_len, device)
+        packing = packing_options(model, positions, 1) if config.isolates_documents else {}
+        model(input_ids=tokens, use_cache=False, **packing)
     for hook in hooks:
         hook.remove()
     for number, (part, args, kwargs) in enumerate(calls.values(), 1):

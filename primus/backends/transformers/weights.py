@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from primus.backends.tensors import copy_slice, open_weights, plain_name, seeded_for, unwrapped
+from primus.backends.adapter_files import open_pretrained
+from primus.backends.tensors import copy_slice, plain_name, seeded_for, unwrapped
 from primus.backends.transformers.model import blocks_of, skeleton
 from primus.config.schema import RunConfig
 from primus.errors import RunFailure
-from primus.weights.shards import TRANSFORMERS
 
 CONVERTS_WEIGHTS = importlib.util.find_spec("transformers.core_model_loading") is not None
 """From transformers 5, a model may hold its weights otherwise than its files do, such as all experts in one."""
@@ -30,7 +30,7 @@ def first_names(model: nn.Module) -> dict[str, str]:
 def named_weights(model: nn.Module) -> dict[str, Tensor]:
     """Each parameter once, and the buffers that a checkpoint has."""
     repeated = {plain_name(name) for name, first in first_names(model).items() if name != first}
-    return {name: unwrapped(tensor) for name, tensor in model.state_dict().items() if name not in repeated}
+    return {plain_name(name): unwrapped(each) for name, each in model.state_dict().items() if name not in repeated}
 
 
 def allocate(model: nn.Module, device: torch.device) -> None:
@@ -69,7 +69,7 @@ def initialise(config: RunConfig, targets: Mapping[str, Tensor], device: torch.d
 def load_pretrained(config: RunConfig, targets: Mapping[str, Tensor], folder: Path) -> None:
     plain = skeleton(config)
     ties, missing = first_names(plain), dict(plain.named_parameters())
-    for name, whole in _read(plain, open_weights(folder, TRANSFORMERS)):
+    for name, whole in _read(plain, open_pretrained(folder)):
         first = ties.get(name, name)
         if first not in targets or (name != first and first not in missing):
             continue

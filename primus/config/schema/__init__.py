@@ -13,8 +13,8 @@ from primus.config.schema.launch import Collectives, Container, LauncherSettings
 from primus.config.schema.machine import BackendSettings, Hardware, Kernels, Parallelism, Precision, Profile
 from primus.config.schema.model import Model
 from primus.config.schema.ranges import BelowOne, Count, Degree, Natural, Text
-from primus.config.schema.training import Checkpoint, Data, Eval, Flow, Generate, Lora, Optimizer, Planning, Train
-from primus.plugins import family_of, task_of
+from primus.config.schema.training import Checkpoint, Data, Dpo, Eval, Flow, Generate, Lora, Optimizer, Planning, Train
+from primus.plugins import family_of, source_of, task_of
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Config:
     recipe: Text | None = None
     """The tuned recipe that was applied. `recipe=none` turns it off."""
     objective: Text | None = None
-    """What training minimises; by default the model family's, `next_token` or `flow_matching`."""
+    """What training minimises; by default `next_token`, `flow_matching` for video, or `dpo` for `data=preference`."""
     run: Run = field(default_factory=Run)
     model: Model = field(default_factory=Model)
     hw: Hardware = field(default_factory=Hardware)
@@ -52,6 +52,7 @@ class Config:
     optimizer: Optimizer = field(default_factory=Optimizer)
     flow: Flow = field(default_factory=Flow)
     lora: Lora = field(default_factory=Lora)
+    dpo: Dpo = field(default_factory=Dpo)
     generate: Generate = field(default_factory=Generate)
     eval: Eval = field(default_factory=Eval)
     checkpoint: Checkpoint = field(default_factory=Checkpoint)
@@ -107,7 +108,21 @@ class Config:
     @property
     def needs_encoders(self) -> bool:
         """Whether a video model's VAE and text encoder have anything to do."""
-        return self.data.kind == "video" or self.task == "generate" or self.generate.every > 0
+        return family_of(self).modality == "video" and (self.data.kind == "video" or self.generates)
+
+    @property
+    def generates(self) -> bool:
+        return self.task == "generate" or self.generate.every > 0
+
+    @property
+    def isolates_documents(self) -> bool:
+        """Whether batches come with positions, and attention must keep to them."""
+        return source_of(self).packs and self.data.pack and self.data.isolate_documents is not False
+
+    @property
+    def has_frozen_weights(self) -> bool:
+        """Whether a language model's own weights are never stepped, and so are held in `precision.dtype`."""
+        return bool(self.lora.rank) or task_of(self).only_infers
 
     @property
     def uses_yarn(self) -> bool:

@@ -8,7 +8,17 @@ from pydantic import StrictBool
 from primus.config.schema.ranges import Count, Degree, Positive, Text
 
 Attention = Literal[
-    "auto", "sdpa", "sdpa_flash", "sdpa_efficient", "sdpa_cudnn", "sdpa_math", "flex", "flash", "aiter", "turbo"
+    "auto",
+    "sdpa",
+    "sdpa_flash",
+    "sdpa_efficient",
+    "sdpa_cudnn",
+    "sdpa_math",
+    "varlen",
+    "flex",
+    "flash",
+    "aiter",
+    "turbo",
 ]
 
 
@@ -98,8 +108,8 @@ class BackendSettings:
 class Kernels:
     attention: Attention = "auto"
     """`sdpa` lets PyTorch choose, and `sdpa_flash`, `sdpa_efficient`, `sdpa_cudnn` and `sdpa_math` hold it to one
-    kernel. `flex` is FlexAttention, `flash` FlashAttention, `aiter` AITER and `turbo` Primus-Turbo. `auto` takes
-    the fastest that agrees with PyTorch."""
+    kernel. `flex` is FlexAttention, `flash` FlashAttention, `aiter` AITER and `turbo` Primus-Turbo. `varlen` is
+    PyTorch's flash attention over packed documents. `auto` takes the fastest that agrees with PyTorch."""
     grouped_mm: Literal["auto", "loop", "torch", "turbo", "turbo_fp8"] = "auto"
     """The experts' GEMMs: one at a time, PyTorch's grouped kernel, or Primus-Turbo's in BF16 or FP8."""
     fp8_linear: Literal["auto", "torchao", "turbo"] = "auto"

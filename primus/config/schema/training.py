@@ -12,22 +12,22 @@ from primus.config.schema.ranges import BelowOne, Count, Fraction, Natural, NonN
 class Data:
     name: Text = "mock"
     kind: Text = "mock"
-    """Where samples come from: `mock`, `text`, `hub`, `video`, or a plug-in's data source."""
+    """Where samples come from: `mock`, `text`, `hub`, `chat`, `preference`, `video`, or a plug-in's data source."""
     path: Text | tuple[Text, ...] | None = None
-    """A file, folder or glob, or a list of them; for `data=hub`, the dataset's name; for `data=video`, a
-    manifest or a folder."""
+    """A file, folder or glob, or a list of them; for `data=hub`, and also for chats, a dataset's name; for
+    `data=video`, a manifest or a folder."""
     weights: tuple[Positive, ...] | None = None
     """Each path's share of the samples; by default its share of the tokens."""
     field: Text | None = None
-    """The column that holds the text or the caption; found by itself where that is unambiguous."""
+    """The column that holds the text, the messages or the caption; found by itself where that is unambiguous."""
     tokenizer: Text = "bytes"
     """`bytes` (built in), or a Hugging Face name or folder."""
     shuffle: StrictBool = True
     """Whether samples come in a seeded random order, new for each epoch."""
     holdout: BelowOne | None = None
-    """Share of local text or clips kept for evaluation; by default 0.01 if `eval.every` is set, else 0."""
+    """Share of local text, chats or clips kept for evaluation; by default 0.01 if `eval.every` is set, else 0."""
     eval_path: Text | None = None
-    """Local text or clips to evaluate on, in place of `holdout`."""
+    """Local text, chats or clips to evaluate on, in place of `holdout`."""
     cache_dir: Text | None = None
     """Where tokens or latents are kept; by default under `primus` in the user's cache folder."""
     reader_version: Literal[1, 2] = 2
@@ -38,6 +38,17 @@ class Data:
     """The hub dataset's split to train on."""
     eval_split: Text = "validation"
     """The hub dataset's split to evaluate on."""
+    chat_template: Text | None = None
+    """What renders a conversation: `chatml`, `plain`, `raw`, a Jinja file, or the name or folder of a model that has
+    one. By default the tokenizer's own."""
+    template_date: Text = "2025-01-01"
+    """Today's date, for a chat template that asks for it. It is fixed so that a run's tokens are."""
+    train_on: Literal["assistant", "last", "all"] = "assistant"
+    """What counts in the loss of a chat: the assistant's turns, the last of them, or every token."""
+    pack: StrictBool = True
+    """Whether a sample holds as many whole conversations as fit. If false, it holds one, and padding."""
+    isolate_documents: StrictBool | None = None
+    """Whether a sample's conversations are hidden from one another, each with positions from 0; by default yes."""
     frames: Size = 81
     """Frames of the longest clip: one more than a multiple of 4."""
     height: Size = 480
@@ -57,6 +68,8 @@ class Data:
 class Train:
     steps: Count = 1000
     """Optimizer steps."""
+    epochs: Positive | None = None
+    """Passes over local text or chats, from which `steps` is derived. Chats get one, unless `steps` is given."""
     seq_len: Size = 2048
     """Tokens per sample."""
     local_batch_size: Size = 1
@@ -95,7 +108,8 @@ class Train:
 @dataclass(frozen=True)
 class Optimizer:
     lr: Positive = 3e-4
-    """AdamW's peak learning rate. With `checkpoint.init_from`, a tenth of the model's unless given."""
+    """AdamW's peak learning rate. With `checkpoint.init_from` and unless given, a tenth of the model's; for chats,
+    as docs/fine-tuning.md says."""
     beta1: BelowOne = 0.9
     """Decay of the gradient's mean."""
     beta2: BelowOne = 0.95
@@ -173,11 +187,21 @@ class Lora:
     targets: Literal["attention", "all"] = "all"
     """Which linear layers of each block get an adapter."""
 
+    @property
+    def scale(self) -> float:
+        return (self.alpha or self.rank) / self.rank
+
+
+@dataclass(frozen=True)
+class Dpo:
+    beta: Positive = 0.1
+    """How strongly DPO holds the model to the weights that it started from."""
+
 
 @dataclass(frozen=True)
 class Generate:
     prompt: Text | tuple[Text, ...] | None = None
-    """A prompt, or a list of them. During training, by default the first captions of the data."""
+    """A prompt, or a list of them. During training, by default the first captions or questions of the data."""
     prompts: Text | None = None
     """A text file with a prompt on each line."""
     image: Text | None = None
@@ -188,5 +212,13 @@ class Generate:
     """Denoising steps."""
     guidance: NonNegative = 5.0
     """Classifier-free guidance; 1 for none."""
+    system: Text | None = None
+    """A system turn to put before each prompt of a language model."""
+    max_tokens: Size = 256
+    """The longest answer."""
+    temperature: NonNegative = 0.0
+    """0 takes the likeliest token. Any other samples, by `seed`."""
+    batch_size: Size = 8
+    """Prompts that a rank answers at once."""
     every: Natural = 0
-    """Training steps between sample videos; 0 for none."""
+    """Training steps between sample videos or answers; 0 for none."""

@@ -11,11 +11,13 @@ from primus.config.places import name_or_absolute
 from primus.config.schema import Config, RunConfig
 from primus.config.schema.training import Data
 from primus.data import DataSource, Loader, OnProgress
+from primus.data.conversations import refuse_chat_record
 from primus.data.decoding import document, text_or_only_column
 from primus.data.documents import Piece
 from primus.data.files import listed_paths
 from primus.data.hub_access import TIMEOUT_SECONDS, explaining_the_hub
-from primus.data.text import check_files, check_tokenizer, unchecked_tokenizer
+from primus.data.records import without_nulls
+from primus.data.text import check_files, check_heads, check_tokenizer, unchecked_tokenizer
 from primus.errors import Refusal, RunFailure
 
 DEFAULT_DATASET = "allenai/c4"
@@ -38,7 +40,7 @@ class Hub(DataSource):
                 f"data.eval_split={data.eval_split} is the split that is trained on. "
                 "Name another, or give local text as data.eval_path."
             )
-        check_files(config, [])
+        check_files(config, [], check_heads)
         streams = is_local(data) or not offline
         if streams:
             require_access(data)
@@ -121,10 +123,26 @@ def require_access(data: Data) -> None:
 
 
 def open_split(data: Data, split: str) -> Split:
-    """Reads the first row too, which proves the name, the subset, the split and the column."""
+    label, dataset, first = open_dataset(data, dataset_name(data), split)
+    refuse_chat_record(first, data.field, label)
+    column = text_or_only_column(list(first), data.field, label, remarks=[])
+    document(first[column], f"{label}, row 1")
+    return Split(label, dataset, column)
+
+
+def whole_rows(data: Data, name: str) -> Iterator[tuple[str, object]]:
+    """Every row of `data.split`, with its place."""
+    label, dataset, _ = open_dataset(data, name, data.split)
+    try:
+        yield from ((f"{label}, row {number}", without_nulls(row)) for number, row in enumerate(dataset, 1))
+    except Exception as error:  # Whatever the network or the format's reader raises, after retries.
+        raise Refusal(f"{label} cannot be read ({_brief(error)}). Check the network, and start again.") from None
+
+
+def open_dataset(data: Data, name: str, split: str) -> tuple[str, Any, dict[str, Any]]:
+    """Its label, its stream, and its first row, which proves the name, the subset and the split."""
     import datasets
 
-    name = dataset_name(data)
     subset = data.subset or (DEFAULT_SUBSET if name == DEFAULT_DATASET else None)
     label = f"data.path={name} (split {split})"
     datasets.disable_progress_bars()
@@ -138,9 +156,7 @@ def open_split(data: Data, split: str) -> Split:
         ) from None
     if first is None:
         raise Refusal(f"{label} has no rows. Choose another data.subset or split.")
-    column = text_or_only_column(list(first), data.field, label, remarks=[])
-    document(first[column], f"{label}, row 1")
-    return Split(label, dataset, column)
+    return label, dataset, first
 
 
 def _brief(error: Exception) -> str:

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import itertools
 import os
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from primus.config.schema import Config, RunConfig
 from primus.config.schema.training import Data
-from primus.data import DataSource, OnProgress
+from primus.data import Batch, DataSource, OnProgress
+from primus.data.conversations import refuse_chats
 from primus.data.documents import open_reading, read_pieces
 from primus.data.files import Source, eval_source, listed_paths, training_sources
 from primus.errors import Refusal
+from primus.plugins import task_of
 
 if TYPE_CHECKING:
     from primus.data.loaders import Corpus
@@ -28,8 +32,8 @@ class LocalText(DataSource):
 
     def check(self, config: RunConfig, *, offline: bool) -> None:
         sources = training_sources(config.data)
-        _check_text_keys(config)
-        check_files(config, sources)
+        check_text_keys(config)
+        check_files(config, sources, check_heads)
         check_tokenizer(config, offline)
 
     def unchecked(self, config: RunConfig) -> list[str]:
@@ -40,8 +44,10 @@ class LocalText(DataSource):
         return [note for each in filter(None, sources) for note in each.notes()]
 
     def prepare(self, config: Config, on_progress: OnProgress) -> DataSummary:
-        from primus.data.prepare import prepare_texts, summarise
+        from primus.data.prepare import prepare_texts, summarise, tokenised
 
+        if task_of(config).only_infers:  # any length can be scored
+            return summarise(config, tokenised(config, training_sources(config.data), on_progress), None)
         return summarise(config, *prepare_texts(config, training_sources(config.data), on_progress))
 
     def check_unchanged(self, config: RunConfig, trained: Data, fingerprint: str) -> None:
@@ -54,15 +60,24 @@ class LocalText(DataSource):
 
         return text_corpus(config)
 
+    def every_batch(self, config: RunConfig, dp_rank: int) -> Sequence[Callable[[], Batch]]:
+        from primus.data.loaders import shared_out, to_batches
+        from primus.data.text.corpus import every_sample
 
-def check_files(config: RunConfig, training: list[Source]) -> None:
+        def batch(samples: Sequence[Callable[[], Any]]) -> Batch:
+            return to_batches(config, [read() for read in samples], 1)[0]
+
+        return [partial(batch, samples) for samples in shared_out(config, dp_rank, every_sample(config))]
+
+
+def check_files(config: RunConfig, training: list[Source], check_start: Callable[[Source, Data], None]) -> None:
     """Of those sources, and of `data.eval_path`."""
     sources = [*training, evaluation] if (evaluation := eval_source(config.data)) else training
     _check_no_file_is_shared(sources)
     for source in sources:
         _check_nothing_is_written_into(source, config)
         if config.data.reader_version > 1:  # otherwise the run has its tokens already, read by earlier rules
-            _check_heads(source, config.data.field)
+            check_start(source, config.data)
 
 
 def unchecked_tokenizer(data: Data) -> list[str]:
@@ -71,7 +86,7 @@ def unchecked_tokenizer(data: Data) -> list[str]:
     return [f"data.tokenizer={data.tokenizer}"] if needs_network(data.tokenizer) else []
 
 
-def _check_text_keys(config: RunConfig) -> None:
+def check_text_keys(config: RunConfig) -> None:
     data = config.data
     paths = listed_paths(data)
     if data.weights is not None and len(data.weights) != len(paths):
@@ -113,14 +128,18 @@ def _check_nothing_is_written_into(source: Source, config: RunConfig) -> None:
         )
 
 
-def _check_heads(source: Source, column: str | None) -> None:
-    stride = -(-len(source.files) // FILES_SAMPLED)
+def sampled_files(source: Source) -> tuple[Path, ...]:
+    return source.files[:: -(-len(source.files) // FILES_SAMPLED)]
+
+
+def check_heads(source: Source, data: Data) -> None:
     has_text = False
-    for file in source.files[::stride]:
-        with open_reading(file, column) as reading:
+    for file in sampled_files(source):
+        refuse_chats(file, data.field)
+        with open_reading(file, data.field) as reading:
             pieces = list(itertools.islice(read_pieces(reading), PIECES_SAMPLED))
         has_text |= len(pieces) == PIECES_SAMPLED or any(piece.text for piece in pieces)
-    if stride == 1 and not has_text:
+    if len(source.files) <= FILES_SAMPLED and not has_text:
         raise source.holds_no_text()
 
 

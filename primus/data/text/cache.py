@@ -1,50 +1,29 @@
-"""The token cache: a folder for each source that appears only once it is whole, with a checksum for each block."""
+"""Tokenises a source of text into its folder of the token cache."""
 
 import contextlib
-import hashlib
-import json
-import os
-import shutil
-import uuid
-import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import IO, Any
 
 import numpy as np
 
-from primus.config.places import user_cache
 from primus.config.schema.training import Data
 from primus.data.documents import Piece, open_reading, read_pieces
 from primus.data.files import Source, format_of, stamp
 from primus.data.loaders import Tokens
+from primus.data.token_store import (
+    FORMAT_VERSION,
+    Index,
+    build_once,
+    folder_named,
+    map_tokens,
+    read_index,
+    write_tokens,
+)
 from primus.data.tokenizer import encode_documents, tokenizer_fingerprint, tokenizer_of
-from primus.errors import Refusal, RunFailure
 
-FORMAT_VERSION = 1
-"""Raised whenever the layout changes. Other tokens from the same files are another `data.reader_version`."""
-TOKENS = "tokens.bin"
-INDEX = "index.json"
 _SERVES_VERSION_2 = "also-reader-version-2"
-CHECKSUMS = "blocks.crc32"
-BLOCK_BYTES = 2**14
-_SPOT_CHECKS = 8
-
-
-@dataclass(frozen=True)
-class Index:
-    """The contents of `index.json`."""
-
-    format_version: int
-    source: str
-    tokenizer: str
-    dtype: str
-    tokens: int
-    documents: int
-    sha256: str
-    notes: list[str]
 
 
 @dataclass
@@ -84,8 +63,7 @@ def folder_to_use(data: Data, source: Source) -> Path:
 def _folders(data: Data, source: Source) -> list[Path]:
     """For each reader version."""
     key = [FORMAT_VERSION, tokenizer_fingerprint(data.tokenizer), data.field, *map(stamp, source.files)]
-    root = Path(data.cache_dir or user_cache() / "tokens")
-    return [root / hashlib.sha256(json.dumps(each).encode()).hexdigest()[:32] for each in (key, [*key, 2])]
+    return [folder_named(data, key), folder_named(data, [*key, 2])]
 
 
 def _adopt_earlier(data: Data, source: Source) -> None:
@@ -105,99 +83,35 @@ def _adopt_earlier(data: Data, source: Source) -> None:
             (folder / _SERVES_VERSION_2).touch()
 
 
-def read_index(folder: Path) -> Index | None:
-    """None for a cache that is missing or damaged."""
-    try:
-        index = Index(**json.loads((folder / INDEX).read_bytes()))
-        whole = (folder / TOKENS).stat().st_size == index.tokens * np.dtype(index.dtype).itemsize
-    except (OSError, ValueError, TypeError):
-        return None
-    return index if whole and index.format_version == FORMAT_VERSION else None
-
-
-def whole_index(folder: Path) -> Index | None:
-    """None unless the cache is there and passes a spot check, whose cost is the same at any size."""
-    index = read_index(folder)
-    if index is None:
-        return None
-    blocks = Blocks(folder, map_tokens(folder, index))
-    return index if blocks.seem_whole() or not (blocks.can_check or os.access(folder, os.W_OK)) else None
-
-
-def map_tokens(folder: Path, index: Index) -> Tokens:
-    return np.memmap(folder / TOKENS, np.dtype(index.dtype), mode="r")
-
-
 def build(data: Data, source: Source, folder: Path, on_bytes_read: Callable[[int], None]) -> Index:
-    """Tokenises the source, or waits for the job that is doing so."""
-    from filelock import FileLock
-
-    try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder.with_suffix(".lock")):
-            return whole_index(folder) or _verified(folder) or _build_alone(data, source, folder, on_bytes_read)
-    except OSError as error:
-        raise Refusal(
-            f"Cannot write the token cache in {folder.parent}: {error.strerror or error}. "
-            "Set data.cache_dir to a writable folder with room for it."
-        ) from None
-
-
-def _verified(folder: Path) -> Index | None:
-    """Reads all of a cache whose checksums are missing or in doubt, and writes them."""
-    index = read_index(folder)
-    return index if index and write_checksums(folder / TOKENS, index.sha256) else None
-
-
-def _build_alone(data: Data, source: Source, folder: Path, on_bytes_read: Callable[[int], None]) -> Index:
     was_adopted = (folder / _SERVES_VERSION_2).exists()
-    for damaged_or_abandoned in (folder, *folder.parent.glob(f"{folder.name}.partial-*")):
-        shutil.rmtree(damaged_or_abandoned, ignore_errors=True)
-    # A name of its own, so that no two jobs write one file even where locks do not reach across nodes.
-    partial = folder.with_suffix(f".partial-{uuid.uuid4().hex}")
-    partial.mkdir()
-    try:
-        index = _write(data, source, partial, on_bytes_read)
-        write_checksums(partial / TOKENS, index.sha256)
+
+    def write(draft: Path) -> Index:
+        index = _write(data, source, draft, on_bytes_read)
         if folder not in _folders(data, source):
-            raise Refusal(f"{source} changed while it was being tokenised. Start again once it is written.")
+            raise source.changed_meanwhile()
         if was_adopted:
-            (partial / _SERVES_VERSION_2).touch()
-        partial.rename(folder)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
-    return index
+            (draft / _SERVES_VERSION_2).touch()
+        return index
+
+    return build_once(folder, write)
 
 
 def _write(data: Data, source: Source, folder: Path, on_bytes_read: Callable[[int], None]) -> Index:
-    tokenizer = tokenizer_of(data)
+    tokenizer, tally = tokenizer_of(data), Tally()
     dtype = "<u2" if tokenizer.size <= 2**16 else "<u4"
-    tally, digest, count = Tally(), hashlib.sha256(), 0
-    on_bytes_read(0)
-    with (folder / TOKENS).open("wb") as file:
+
+    def reported() -> Iterator[Tokens]:
+        on_bytes_read(0)
         for tokens in encode_documents(tokenizer, _pieces(source, data.field, tally)):
-            stored = tokens.astype(dtype).tobytes()
-            file.write(stored)
-            digest.update(stored)
-            count += len(tokens)
+            yield tokens
             on_bytes_read(tally.bytes_read)
-        _flush_to_disk(file)
+
+    count, sha256 = write_tokens(folder, reported(), dtype)
     if not count:
         raise source.holds_no_text()
-    index = Index(
-        format_version=FORMAT_VERSION,
-        source=source.path,
-        tokenizer=data.tokenizer,
-        dtype=dtype,
-        tokens=count,
-        documents=tally.documents,
-        sha256=digest.hexdigest(),
-        notes=tally.notes(source),
-    )
-    with (folder / INDEX).open("w") as text:
-        json.dump(asdict(index), text, indent=2)
-        _flush_to_disk(text)
-    return index
+    notes = tally.notes(source)
+    return Index(FORMAT_VERSION, source.path, data.tokenizer, dtype, count, tally.documents, sha256, notes)
 
 
 def _pieces(source: Source, column: str | None, tally: Tally) -> Iterator[Piece]:
@@ -216,64 +130,3 @@ def _pieces(source: Source, column: str | None, tally: Tally) -> Iterator[Piece]
             tally.empty_rows += empty_rows
         for remark in reading.remarks:
             tally.files_by_remark[remark].append(path)
-
-
-def _flush_to_disk(file: IO[Any]) -> None:
-    file.flush()
-    os.fsync(file.fileno())
-
-
-def write_checksums(tokens: Path, sha256: str) -> bool:
-    """Returns false, and writes nothing, if the file is not the one that was hashed."""
-    draft, digest = tokens.with_name(f".{uuid.uuid4().hex}"), hashlib.sha256()
-    try:
-        with draft.open("wb") as checksums, tokens.open("rb", buffering=2**22) as file:
-            while block := file.read(BLOCK_BYTES):
-                digest.update(block)
-                checksums.write(zlib.crc32(block).to_bytes(4, "little"))
-        if digest.hexdigest() == sha256:
-            draft.replace(tokens.with_name(CHECKSUMS))
-    finally:
-        draft.unlink(missing_ok=True)
-    return digest.hexdigest() == sha256
-
-
-class Blocks:
-    """Checks views of one cache's mapped tokens."""
-
-    def __init__(self, folder: Path, tokens: Tokens) -> None:
-        self._file, self._bytes = folder / CHECKSUMS, tokens.view(np.uint8)
-        self._count = -(-len(self._bytes) // BLOCK_BYTES)
-        try:
-            self._checksums: Tokens | None = np.memmap(self._file, "<u4", mode="r", shape=self._count)
-        except (OSError, ValueError):
-            self._checksums = None
-
-    @property
-    def can_check(self) -> bool:
-        return self._checksums is not None
-
-    def seem_whole(self) -> bool:
-        """By a few blocks, spread from the first to the last."""
-        return self.can_check and all(map(self._is_whole, np.linspace(0, self._count - 1, _SPOT_CHECKS, dtype=int)))
-
-    def checked(self, view: Tokens) -> Tokens:
-        start = view.ctypes.data - self._bytes.ctypes.data
-        for block in range(start // BLOCK_BYTES, (start + view.nbytes - 1) // BLOCK_BYTES + 1):
-            if not self._is_whole(block):
-                raise self._damaged(block)
-        return view
-
-    def _is_whole(self, block: int) -> bool:
-        content = self._bytes[block * BLOCK_BYTES : (block + 1) * BLOCK_BYTES]
-        return self._checksums is None or zlib.crc32(content.data) == self._checksums[block]
-
-    def _damaged(self, block: int) -> RunFailure:
-        try:
-            self._file.unlink(missing_ok=True)  # without them, the next start checks the whole cache
-            way_out = "Resume, and the text is tokenised again"
-        except OSError:
-            way_out = "Remove that folder, or set another data.cache_dir, and resume"
-        return RunFailure(
-            f"the token cache {self._file.parent} is damaged near byte {block * BLOCK_BYTES:,}. {way_out}."
-        )

@@ -5,6 +5,7 @@ import hashlib
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -13,9 +14,9 @@ from primus.config.schema.training import Data
 from primus.data.documents import Piece, open_reading, read_pieces
 from primus.data.files import training_sources
 from primus.data.loaders import Corpus, Tokens, changed_data, identify, mixed, shares_of_the_rest, shuffled
-from primus.data.prepare import Text, count_samples, prepare_texts
+from primus.data.prepare import Text, count_samples, prepare_texts, tokenised
 from primus.data.text import PIECES_SAMPLED, cache
-from primus.data.text.cache import Index
+from primus.data.token_store import Index, read_index
 from primus.data.tokenizer import encode_documents, needs_network, tokenizer_of
 from primus.errors import Refusal
 
@@ -70,6 +71,16 @@ def text_corpus(config: RunConfig) -> Corpus:
     return Corpus(training_sample, held_out.__getitem__, len(held_out), identify(config, fingerprint, settings))
 
 
+def every_sample(config: RunConfig) -> list[Callable[[], Tokens]]:
+    """All of `data.path` in order. The last sample of each path may be short."""
+    seq_len, texts = config.train.seq_len, tokenised(config, training_sources(config.data), lambda done, total: None)
+    return [
+        partial(text.blocks.checked, text.training[start : start + seq_len + 1])
+        for text in texts
+        for start in range(0, len(text.training) - 1, seq_len)
+    ]
+
+
 def fingerprint_of(indexes: Sequence[Index]) -> str:
     return hashlib.sha256(" ".join(index.sha256 for index in indexes).encode()).hexdigest()
 
@@ -78,7 +89,7 @@ def require_same_text(config: RunConfig, trained: Data, fingerprint: str) -> Non
     data = config.data
     if config.dry_run and needs_network(data.tokenizer):
         return
-    indexes = [cache.read_index(cache.cache_folder(data, source)) for source in training_sources(data)]
+    indexes = [read_index(cache.cache_folder(data, source)) for source in training_sources(data)]
     if not all(indexes):  # tokenising it all may be a job for the cluster, so its start stands for it
         require_same_tokens(config, trained, _first_pieces)
     elif fingerprint_of(list(filter(None, indexes))) != fingerprint:

@@ -11,8 +11,8 @@ from pathlib import Path
 from primus.config.schema import RunConfig
 from primus.config.schema.training import Data
 from primus.data import DataSource, Loader
-from primus.data.decoding import Reading, TextStream, document, named_columns, quoted_names
-from primus.data.documents import explaining_damage, open_reading
+from primus.data.decoding import Reading, document, named_columns, quoted_names
+from primus.data.documents import explaining_damage, open_reading, read_lines, stated_prompts
 from primus.data.files import find_all, format_of, holds_output, listed_paths, matches_of, unreadable
 from primus.data.records import cell_of, json_records, separated_rows
 from primus.errors import Refusal, one_of
@@ -136,11 +136,6 @@ def read_clips(key: str, path: Path, caption_column: str | None, version: int = 
     return clips
 
 
-def read_lines(path: Path) -> list[str]:
-    with open_reading(path, None) as reading, explaining_damage(reading):
-        return [line.strip() for line in iter(TextStream(reading).readline, "")]
-
-
 def _in_match(key: str, path: Path, caption_column: str | None, endings: tuple[str, ...]) -> Iterable[Clip]:
     if path.is_dir():
         return _in_folder(path, caption_column, endings)
@@ -249,10 +244,8 @@ def prompts_of(config: RunConfig) -> list[str]:
     generate = config.generate
     if task_of(config).reads_data and not generate.every:
         return []
-    prompts = [generate.prompt] if isinstance(generate.prompt, str) else list(generate.prompt or ())
-    if generate.prompts:
-        prompts += filter(None, read_lines(Path(generate.prompts)))
-    elif not prompts and not source_of(config).is_synthetic:
+    prompts = stated_prompts(generate)
+    if not (prompts or generate.prompts) and not source_of(config).is_synthetic:
         prompts = list(dict.fromkeys(clip.caption for clip in training_clips(config.data) if clip.caption))
         prompts = prompts[:SAMPLES_IN_TRAINING]
     if not prompts:

@@ -11,6 +11,7 @@ from primus.config.schema import RunConfig
 from primus.config.schema.launch import listed
 from primus.errors import Refusal
 from primus.plugins import source_of, task_of
+from primus.weights.base import sources_below
 
 _THE_IMAGES_OWN = {"/", "/bin", "/etc", "/lib", "/lib64", "/opt", "/sbin", "/usr", "/usr/bin", "/usr/lib", "/usr/local"}
 
@@ -47,13 +48,15 @@ def run_mounts(config: RunConfig) -> list[Mount]:
     """What the config names: its inputs, and the user's own mounts."""
     task = task_of(config)
     inputs = source_of(config).inputs(config) if task.reads_data else []
-    prompts = [config.generate.prompts, config.generate.image] if task.builds_model else []
+    inputs += [config.data.tokenizer] if config.generates else []
+    prompts = [config.generate.prompts, config.generate.image, config.data.chat_template] if task.builds_model else []
     return [*_readable([*inputs, *prompts]), *export_mounts(config)]
 
 
 def export_mounts(config: RunConfig) -> list[Mount]:
     """An export reads no data, which may be gone by then."""
-    weights = [config.checkpoint.init_from, config.model.video.encoders] if task_of(config).builds_model else []
+    weights = [config.checkpoint.init_from, config.model.video.encoders, *sources_below(config)]
+    weights = weights if task_of(config).builds_model else []
     code = [config.model.hf.source] if config.model.trust_remote_code else []
     return [*_readable([*weights, *code]), *map(Mount.parse, listed(config.container.mounts))]
 

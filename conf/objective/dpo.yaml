@@ -1,0 +1,3 @@
+# @package _global_
+# Direct preference optimisation: the default of data=preference.
+objective: dpo

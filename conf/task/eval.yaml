@@ -1,0 +1,5 @@
+# @package _global_
+# Score the weights of checkpoint.init_from on all of data.path, and train nothing.
+task: eval
+checkpoint:
+  on_stop: false  # it would start again from the beginning, so a time limit does not requeue it

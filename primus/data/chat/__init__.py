@@ -1,0 +1,167 @@
+"""Conversations, from local files or a dataset on the Hub."""
+
+from __future__ import annotations
+
+import glob
+import itertools
+import re
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from primus.config.places import absolute_pattern
+from primus.config.schema import Config, RunConfig
+from primus.config.schema.training import Data
+from primus.data import CHAT_TEMPLATES, Batch, DataSource, Loader, OnProgress
+from primus.data.conversations import Example
+from primus.data.files import WHAT_IS_READ, Source, eval_source, find_source, format_of, listed_paths
+from primus.data.hub import require_access
+from primus.data.text import PIECES_SAMPLED, check_files, check_text_keys, check_tokenizer, sampled_files
+from primus.errors import Refusal
+from primus.plugins import task_of
+
+if TYPE_CHECKING:  # the other modules import numpy and Jinja, which a refusal should not wait for
+    from primus.data.chat.packing import Examples
+    from primus.data.prepare import DataSummary
+
+SAMPLES_IN_TRAINING = 4
+_LORA_LR, _AT_WIDTH, _HIGHEST_LR = 2e-4, 4096, 1e-3
+"""The usual rate for an 8B model's adapter. A narrower model takes a higher one."""
+_FEW_STEPS, _SHORTEST_SAMPLE = 100, 128
+
+
+class Chat(DataSource):
+    name, holds_out, preprocesses_on, packs = "chat", True, "host", True
+    keys: tuple[str, ...] = ("path", "field", "eval_path", "subset", "split", "train_on", "pack", "isolate_documents")
+    defaults: Mapping[str, Any] = {"train.epochs": 1, "optimizer.weight_decay": 0.0, "optimizer.min_lr_factor": 0.0}
+
+    def train_on(self, data: Data) -> str:
+        return data.train_on
+
+    def locate(self, path: str) -> str:
+        is_name = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path) and not format_of(Path(path))
+        return path if is_name and not Path(path).parent.exists() else absolute_pattern(path)
+
+    def check(self, config: RunConfig, *, offline: bool) -> None:
+        data, sources = config.data, self._sources(config.data)
+        names = [source.path for source in sources if not source.files]
+        if not names and (data.subset or data.split != Data.split):
+            raise Refusal("data.subset and data.split are for a dataset on the Hub, and data.path is files. Drop them.")
+        check_text_keys(config)
+        check_files(config, [source for source in sources if source.files], self._check_start)
+        for name in () if offline else names:
+            if not self._is_cached(data, Source("data.path", name, (), ())):
+                require_access(replace(data, path=name))
+        check_tokenizer(config, offline)
+        if not (offline and self._needs_network(data)):
+            self._check_rendering(data, [source for source in sources if source.files])
+
+    def unchecked(self, config: RunConfig) -> list[str]:
+        names = [f"the dataset {source.path}" for source in self._sources(config.data) if not source.files]
+        return names + self._needs_network(config.data)
+
+    def notes(self, config: RunConfig) -> list[str]:
+        return [
+            note
+            for each in filter(None, [*self._sources(config.data), eval_source(config.data)])
+            for note in each.notes()
+        ]
+
+    def examples(self, config: Config, on_progress: OnProgress = lambda done, total: None) -> Examples:
+        from primus.data.chat.prepare import prepare_examples
+
+        return prepare_examples(config, self._sources(config.data), self.train_on(config.data), on_progress)
+
+    def prepare(self, config: Config, on_progress: OnProgress) -> DataSummary:
+        from primus.data.chat.prepare import summarise
+
+        return summarise(self.examples(config, on_progress))
+
+    def learning_rate(self, config: RunConfig) -> float:
+        return float(f"{min(_LORA_LR * _AT_WIDTH / config.model.dim, _HIGHEST_LR):.2g}") / (
+            1 if config.lora.rank else 10
+        )
+
+    def fitted_seq_len(self, config: RunConfig, on_progress: OnProgress) -> int:
+        """Halved while all still fit and an epoch has few steps: a small set would otherwise be a step or two."""
+        sizes, seq_len = self.examples(config, on_progress).sizes, config.train.seq_len
+        if task_of(config).only_infers:  # but all must be scored
+            return max(seq_len, -(-int(sizes.max()) // _SHORTEST_SAMPLE) * _SHORTEST_SAMPLE)
+        shortest = max(sizes[sizes <= seq_len].max(initial=0), _SHORTEST_SAMPLE)
+        while seq_len % 256 == 0 and seq_len // 2 >= shortest:
+            if config.data.pack and sizes.sum() >= _FEW_STEPS * config.global_batch_size * seq_len:
+                break
+            seq_len //= 2
+        return seq_len
+
+    def prompts(self, config: RunConfig) -> list[Any]:
+        source = eval_source(config.data) or self._sources(config.data)[0]
+        firsts = (example.conversations[0] for example in self._head(config.data, source))
+        asked = [each._replace(messages=each.messages[: each.answers[0]]) for each in firsts if each.answers]
+        return [each for each in asked if each.messages][:SAMPLES_IN_TRAINING]
+
+    def check_unchanged(self, config: RunConfig, trained: Data, fingerprint: str) -> None:
+        from primus.data.loaders import changed_data
+
+        if not config.dry_run and self.examples(config).fingerprint() != fingerprint:
+            raise changed_data()
+
+    def loader(self, config: RunConfig, dp_rank: int) -> Loader:
+        from primus.data.chat.packing import PackedLoader
+
+        return PackedLoader(config, dp_rank, self.examples(config))
+
+    def every_batch(self, config: RunConfig, dp_rank: int) -> Sequence[Callable[[], Batch]]:
+        from primus.data.loaders import shared_out
+
+        examples = self.examples(config)
+        rows = examples.rows(sorted(itertools.chain(*examples.split)))
+        return [partial(examples.batch, own) for own in shared_out(config, dp_rank, rows)]
+
+    def _sources(self, data: Data) -> list[Source]:
+        if not data.path:
+            raise Refusal(f"data={data.name} needs data.path=FILE, FOLDER, GLOB or a dataset's name. {WHAT_IS_READ}")
+        return [
+            find_source("data.path", path) if _is_local(path) else Source("data.path", path, (), ())
+            for path in listed_paths(data)
+        ]
+
+    def _head(self, data: Data, source: Source) -> list[Example]:
+        from primus.data.chat.cache import Tally, read_examples
+
+        with closing(read_examples(data, source, Tally(), pairs=self.train_on(data) == "completion")) as examples:
+            return list(itertools.islice(examples, PIECES_SAMPLED))
+
+    def _check_start(self, source: Source, data: Data) -> None:
+        for file in sampled_files(source):
+            self._head(data, replace(source, files=(file,)))
+
+    def _check_rendering(self, data: Data, sources: list[Source]) -> None:
+        from primus.data.chat.cache import render
+        from primus.data.chat.template import required_text
+        from primus.data.chat.turns import ChatTokenizer
+
+        tokenizer = ChatTokenizer(data, required_text(data))
+        for example in (example for source in sources for example in self._head(data, source)):
+            render(tokenizer, example, self.train_on(data))
+
+    def _is_cached(self, data: Data, source: Source) -> bool:
+        from primus.data.chat.cache import cache_folder
+        from primus.data.chat.template import required_text
+
+        return cache_folder(data, source, required_text(data), self.train_on(data)).is_dir()
+
+    def _needs_network(self, data: Data) -> list[str]:
+        from primus.data.tokenizer import needs_network
+
+        named = {"data.tokenizer": data.tokenizer}
+        if data.chat_template and data.chat_template not in CHAT_TEMPLATES and "/" in data.chat_template:
+            named["data.chat_template"] = data.chat_template
+        return [f"{key}={name}" for key, name in named.items() if needs_network(name)]
+
+
+def _is_local(path: str) -> bool:
+    return Path(path).is_absolute() or glob.escape(path) != path

@@ -1,0 +1,184 @@
+"""Packs whole examples into samples, sets some apart for evaluation, and loads them as batches."""
+
+import bisect
+import hashlib
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from primus.config.schema import Config, RunConfig
+from primus.data import IGNORED, Batch, PreferenceBatch, StepCounts
+from primus.data.chat.cache import Chats
+from primus.data.chat.turns import ID, TRAINED
+from primus.data.loaders import Tokens, identify, own_samples, require_same_data, shared_out, shuffled
+from primus.errors import Refusal
+
+Row = Sequence[int]
+"""The numbers of a sample's examples."""
+
+
+def pack(sizes: Sequence[int], capacity: int) -> list[list[int]]:
+    """Best fit, from the longest down: each goes where it leaves least room."""
+    rows: list[list[int]] = []
+    rooms: list[int] = []
+    with_room: dict[int, list[int]] = {}
+    for number in sorted(range(len(sizes)), key=lambda each: -sizes[each]):
+        if (at := bisect.bisect_left(rooms, sizes[number])) == len(rooms):
+            room, row = capacity, len(rows)
+            rows.append([])
+        else:
+            room, row = rooms[at], with_room[rooms[at]].pop()
+            if not with_room[room]:
+                del rooms[at], with_room[room]
+        rows[row].append(number)
+        if (left := room - sizes[number]) not in with_room:
+            bisect.insort(rooms, left)
+        with_room.setdefault(left, []).append(row)
+    return rows
+
+
+def pack_in_order(sizes: Sequence[int], capacity: int) -> list[list[int]]:
+    rows, room = list[list[int]](), 0
+    for number, size in enumerate(sizes):
+        if size > room:
+            rows.append([])
+            room = capacity
+        rows[-1].append(number)
+        room -= size
+    return rows
+
+
+class Examples:
+    """Those of `data.path` and then of `data.eval_path`, numbered through."""
+
+    def __init__(self, config: Config, training: list[Chats], evaluation: Chats | None, width: int) -> None:
+        """`width` is the number of conversations in an example."""
+        self.config, self.width, self.training_sources = config, width, training
+        self.sources = [*training, evaluation] if evaluation else training
+        self._starts = [0, *itertools.accumulate(each.index.documents // width for each in self.sources)]
+        lengths, trained = np.concatenate([each.counts for each in self.sources], 1).reshape(2, -1, width)
+        # A conversation's last token is only a label, and takes no place.
+        self.sizes, self.trained, self.squares = (lengths - 1).sum(1), trained.sum(1), ((lengths - 1) ** 2).sum(1)
+        self.n_training = self._starts[len(training)]
+        self.too_long = np.flatnonzero(self.sizes > config.train.seq_len)
+
+    def conversations(self, number: int) -> list[Tokens]:
+        source = bisect.bisect_right(self._starts, number) - 1
+        first = (number - self._starts[source]) * self.width
+        return [self.sources[source].conversation(first + side) for side in range(self.width)]
+
+    def places(self, numbers: Sequence[int]) -> list[str]:
+        places = [place for each in self.sources for place in each.places("kept")] if numbers else []
+        return [places[each] if len(places) == len(self.sizes) else f"number {each + 1}" for each in numbers]
+
+    @cached_property
+    def split(self) -> tuple[list[int], list[int]]:
+        """Those that fit, to train on and to evaluate on. The held-out ones are spread evenly."""
+        fitting = np.flatnonzero(self.sizes <= self.config.train.seq_len)
+        training, others = fitting[fitting < self.n_training], fitting[fitting >= self.n_training]
+        if not len(training) or (len(self.sizes) > self.n_training and not len(others)):
+            sizes = self.sizes[self.n_training :] if len(training) else self.sizes[: self.n_training]
+            raise Refusal(
+                f"No conversation of {self.sources[-1 if len(training) else 0].source} fits in train.seq_len="
+                f"{self.config.train.seq_len}: they take {sizes.min():,} to {sizes.max():,} tokens. Raise it."
+            )
+        if not len(others) and (share := self.config.data.holdout):
+            if len(training) < 2:
+                raise Refusal("One conversation cannot be both trained on and held out. Add more, or data.eval_path.")
+            count = min(max(1, round(len(training) * share)), len(training) - 1)
+            others = training[(2 * np.arange(count) + 1) * len(training) // (2 * count)]
+            training = np.setdiff1d(training, others)
+        return training.tolist(), others.tolist()
+
+    def rows(self, numbers: list[int], *, in_order: bool = False) -> list[Row]:
+        if not self.config.data.pack:
+            return [[each] for each in numbers]
+        rows = (pack_in_order if in_order else pack)(self.sizes[numbers].tolist(), self.config.train.seq_len)
+        return [[numbers[place] for place in row] for row in rows]
+
+    @cached_property
+    def training_rows(self) -> list[Row]:
+        return self.rows(self.split[0], in_order=not self.config.data.shuffle)
+
+    def fingerprint(self, *, with_evaluation: bool = False) -> str:
+        sources = self.sources if with_evaluation else self.training_sources
+        return hashlib.sha256(" ".join(each.index.sha256 for each in sources).encode()).hexdigest()
+
+    def batch(self, rows: Sequence[Row], step: StepCounts | None = None, reference: Any = None) -> Batch:
+        """Padding is a document of its own."""
+        shape = (self.config.train.local_batch_size, self.config.train.seq_len)
+        numbers = np.array([number for row in rows for number in row], np.int64)
+        inputs, labels = np.zeros(shape, np.int64), np.full(shape, IGNORED, np.int64)
+        positions, answers = np.tile(np.arange(shape[1]), (shape[0], 1)), np.full(shape, len(numbers) * self.width)
+        document = 0
+        for at, row in enumerate(rows):
+            end = 0
+            for tokens in (tokens for number in row for tokens in self.conversations(number)):
+                own = slice(end, end := end + len(tokens) - 1)
+                ids = (tokens & ID).astype(np.int64)
+                inputs[at, own], labels[at, own] = ids[:-1], np.where(tokens[1:] >= TRAINED, ids[1:], IGNORED)
+                positions[at, own], answers[at, own] = np.arange(len(tokens) - 1), document
+                document += 1
+            positions[at, end:] -= end
+        shared: dict[str, Any] = {"positions": positions if self.config.isolates_documents else None, "step": step}
+        if self.width == 1:
+            return Batch(inputs, labels, **shared)
+        return PreferenceBatch(
+            inputs, labels, answers, numbers, None if reference is None else reference[numbers], **shared
+        )
+
+    def reference_file(self) -> Path:
+        """Where a run keeps the starting weights' scores of these very pairs."""
+        return self.config.folder / "reference" / f"{self.fingerprint(with_evaluation=True)[:32]}.npz"
+
+
+@dataclass
+class PackedLoader:
+    """The samples are packed once, and shuffled anew for each epoch."""
+
+    config: RunConfig
+    dp_rank: int
+    examples: Examples
+    reference: Any = None
+    next_sample: int = 0
+    tokens_so_far: int = 0
+
+    def next_step(self) -> list[Batch]:
+        config, examples, size = self.config, self.examples, self.config.train.local_batch_size
+        rows = [self._row(self.next_sample + place) for place in range(config.global_batch_size)]
+        numbers = [number for row in rows for number in row]
+        tokens = int(examples.sizes[numbers].sum())
+        self.next_sample, self.tokens_so_far = self.next_sample + len(rows), self.tokens_so_far + tokens
+        span = examples.squares[numbers].sum() / tokens if config.isolates_documents else config.train.seq_len
+        step = StepCounts(tokens, int(examples.trained[numbers].sum()), float(span), self.tokens_so_far)
+        starts = own_samples(config, self.dp_rank)[::size]
+        return [examples.batch(rows[start : start + size], step, self.reference) for start in starts]
+
+    def held_out(self) -> list[Batch]:
+        rows = self.examples.rows(self.examples.split[1])
+        count = min(self.config.eval.samples, len(rows))
+        spread = [rows[number * len(rows) // count] for number in range(count)]
+        return [self.examples.batch(own, None, self.reference) for own in shared_out(self.config, self.dp_rank, spread)]
+
+    def position(self) -> dict[str, Any]:
+        return {"identity": self._identity(), "next_sample": self.next_sample, "tokens": self.tokens_so_far}
+
+    def seek(self, position: dict[str, Any]) -> None:
+        require_same_data(position["identity"], self._identity())
+        self.next_sample, self.tokens_so_far = position["next_sample"], position["tokens"]
+
+    def _row(self, index: int) -> Row:
+        rows = self.examples.training_rows
+        epoch, place = divmod(index, len(rows))
+        return rows[shuffled(place, len(rows), (self.config.seed, epoch)) if self.config.data.shuffle else place]
+
+    def _identity(self) -> dict[str, Any]:
+        data = self.config.data
+        settings = {"data.shuffle": data.shuffle, "data.pack": data.pack, "data.train_on": data.train_on}
+        holdout = {"data.holdout": 0 if data.eval_path else data.holdout}
+        return identify(self.config, self.examples.fingerprint(), settings | holdout)

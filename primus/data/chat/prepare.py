@@ -1,0 +1,79 @@
+"""Gets conversations ready: tokenises what is not yet cached, and says what there is."""
+
+import itertools
+from collections.abc import Sequence
+from functools import partial
+
+from primus.config.schema import Config
+from primus.data import OnProgress
+from primus.data.chat import cache
+from primus.data.chat.cache import Chats
+from primus.data.chat.packing import Examples
+from primus.data.chat.template import required_text
+from primus.data.chat.turns import ChatTokenizer
+from primus.data.files import Source, eval_source
+from primus.data.prepare import DataSummary
+from primus.data.token_store import whole_index
+from primus.errors import Refusal
+
+_SHOWN = 3
+
+
+def prepare_examples(config: Config, sources: Sequence[Source], train_on: str, on_progress: OnProgress) -> Examples:
+    data, template = config.data, required_text(config.data)
+    everything = [*sources, *filter(None, [eval_source(data)])]
+    sizes = [sum(file.stat().st_size for file in source.files) for source in everything]
+
+    def report(before: int, bytes_read: int) -> None:
+        on_progress(before + bytes_read, sum(sizes))
+
+    chats = []
+    for source, before in zip(everything, itertools.accumulate(sizes, initial=0), strict=False):
+        folder = cache.cache_folder(data, source, template, train_on)
+        index = whole_index(folder) or cache.build(data, source, template, train_on, partial(report, before))
+        chats.append(Chats(source, folder, index))
+    training, evaluation = chats[: len(sources)], chats[-1] if data.eval_path else None
+    if evaluation and any(each.index.sha256 == evaluation.index.sha256 for each in training):
+        raise Refusal(
+            f"{evaluation.source} has the same conversations as data.path. Give some that are not trained on."
+        )
+    return Examples(config, training, evaluation, 2 if train_on == "completion" else 1)
+
+
+def summarise(examples: Examples) -> DataSummary:
+    config, sources, (training, held_out) = examples.config, examples.sources, examples.split
+    counted, rows = [*training, *(() if config.data.eval_path else held_out)], examples.training_rows
+    tokenizer = ChatTokenizer(config.data, required_text(config.data))
+    too_long = examples.too_long.tolist()
+    places = [f"{at} ({examples.sizes[n]:,} tokens)" for at, n in zip(examples.places(too_long), too_long, strict=True)]
+    notes = [note for each in sources for note in (*each.source.notes(), *each.index.notes)]
+    if places:
+        what = "pairs, whose two conversations together are" if examples.width == 2 else "conversations, which are"
+        notes.append(
+            f"Left out {len(places):,} of {len(examples.sizes):,} {what} too long for train.seq_len="
+            f"{config.train.seq_len}: {cache.named(places)}. The longest takes {examples.sizes.max():,}."
+        )
+    left_out = [str(item) for each in sources for item in (*each.source.left_out, *each.places("left_out"))]
+    shown = [tokens for number in training[:_SHOWN] for tokens in examples.conversations(number)]
+    return DataSummary(
+        files=sum(len(each.source.files) for each in examples.training_sources),
+        documents=len(counted),
+        tokens=int(examples.sizes[counted].sum()),
+        samples=len(rows),
+        held_out_samples=len(examples.rows(held_out)),
+        cache_dirs=tuple(str(each.folder) for each in sources),
+        notes=(*notes, *_stop_notes(config, tokenizer)),
+        left_out=(*left_out, *places),
+        trained_tokens=int(examples.trained[counted].sum()),
+        padding=1 - int(examples.sizes[training].sum()) / (len(rows) * config.train.seq_len),
+        examples=tuple(map(tokenizer.runs_of_text, shown[: _SHOWN + examples.width - 1])),
+    )
+
+
+def _stop_notes(config: Config, tokenizer: ChatTokenizer) -> list[str]:
+    stop, way_out = tokenizer.stop, f"data.chat_template=plain ends them with {tokenizer.eos}."
+    if tokenizer.engine.token_to_id(stop) is None:
+        return [f"Answers end with {stop}, which is no single token here, so other programs may not stop. {way_out}"]
+    if config.lora.rank and stop != tokenizer.eos and config.data.chat_template:
+        return [f"Answers end with {stop}. If the model never saw it, an adapter may not learn it. {way_out}"]
+    return []

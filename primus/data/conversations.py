@@ -1,0 +1,261 @@
+"""Turns a record into a conversation, from OpenAI's messages, ShareGPT, Alpaca, or a prompt and its completion."""
+
+import ast
+import itertools
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from primus.data.decoding import document, named_columns, quoted_names
+from primus.data.documents import explaining_damage, open_reading
+from primus.data.files import PLAIN_FORMATS, format_of
+from primus.data.records import whole_records
+from primus.errors import Refusal, one_of
+
+Message = dict[str, Any]
+Record = dict[str, Any]
+"""With its names in lower case."""
+
+_TURNS = ("messages", "conversations", "conversation")
+_PROMPTS = ("prompt", "instruction", "question", "query", "input")
+_ANSWERS = ("completion", "output", "response", "answer")
+_PAIR = ("chosen", "rejected")
+COLUMNS = (*_TURNS, *_PAIR, *_PROMPTS)
+_ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "function_call"), "assistant"),
+    **dict.fromkeys(("tool", "function", "ipython", "observation"), "tool"),
+}
+_READ_HERE = ("role", "from", "content", "value", "weight", "tool_calls", "function_call")
+_FORMS = (
+    'Primus reads {"messages": [...]}, ShareGPT\'s {"conversations": [...]}, Alpaca\'s instruction, input and output, '
+    "and prompt with completion. data.field=NAME names another column of messages."
+)
+
+
+class Conversation(NamedTuple):
+    messages: list[Message]
+    """As chat templates take them."""
+    answers: list[int]
+    """The places of the assistant's turns that may be trained on."""
+    tools: list[Any] | None = None
+
+
+class Example(NamedTuple):
+    where: str
+    form: str
+    conversations: tuple[Conversation, ...]
+    """One; or the chosen and the rejected one."""
+
+
+def examples_of(records: Iterable[tuple[str, object]], field: str | None, *, pairs: bool) -> Iterator[Example]:
+    for where, value in _with_lines_of_messages_joined(records):
+        if isinstance(value, list):
+            value = {field or "messages": value}
+        if not isinstance(value, dict | None):
+            raise Refusal(f"{where}: this is not a conversation but {value!r:.60}. {_FORMS}")
+        if value and any(map(_is_filled, value.values())):
+            record = _lowered(value)
+            yield _pair(record, field, where) if pairs else _chat(record, field, where)
+
+
+def refuse_chats(file: Path, field: str | None) -> None:
+    """For a source of plain text."""
+    first = None
+    if format_of(file) not in PLAIN_FORMATS:
+        # What cannot be read is left for the reader of text to explain.
+        with suppress(Refusal), open_reading(file, field) as reading, explaining_damage(reading):
+            first = next(whole_records(reading, [field or "text", *COLUMNS]), ("", None))[1]
+    if isinstance(first, dict):
+        refuse_chat_record(first, field, str(file))
+
+
+def refuse_chat_record(first: Mapping[str, Any], field: str | None, where: str) -> None:
+    """Unless the user has named a column of text in it, or it has the usual one."""
+    if any(not isinstance(first[name], list) for name in named_columns(list(first), field)):
+        return
+    record = _lowered(first)
+    has_turns = any(isinstance(_structured(record.get(name)), list) for name in (*_TURNS, _column(field)))
+    if record.keys() >= set(_PAIR):
+        raise Refusal(f"{where} holds chosen and rejected answers, and not plain text. Use data=preference.")
+    if has_turns or "role" in record or (_first_of(record, _PROMPTS) and _first_of(record, _ANSWERS)):
+        raise Refusal(f"{where} holds conversations, and not plain text. Use data=chat, which trains on the answers.")
+
+
+def _with_lines_of_messages_joined(records: Iterable[tuple[str, object]]) -> Iterator[tuple[str, object]]:
+    """The reader takes an array on a line for its items."""
+    for where, group in itertools.groupby(records, lambda each: each[0]):
+        values = [value for _, value in group]
+        if len(values) == 1:
+            yield where, values[0]
+        elif all(isinstance(each, dict) and _first_of(_lowered(each), ("role", "from")) for each in values):
+            yield where, values
+        else:
+            yield from ((f"{where}, record {number}", value) for number, value in enumerate(values, 1))
+
+
+def _chat(record: Record, field: str | None, where: str) -> Example:
+    if turns := _turns_column(record, field, where):
+        listed = _turns(record[turns], where)
+        form = "ShareGPT" if listed and "from" in listed[0] else "OpenAI messages"
+        return Example(where, form, (_conversation(record, [], listed, where),))
+    if record.keys() >= set(_PAIR):
+        raise Refusal(f"{where} has a chosen and a rejected answer. Use data=preference, or data.field=chosen.")
+    if not (_first_of(record, _PROMPTS) and (answer := _first_of(record, _ANSWERS))):
+        hint = "This is plain text: use data=text." if "text" in record else _FORMS
+        raise Refusal(f"{where}: there is no conversation in the columns {quoted_names(list(record))}. {hint}")
+    form = "Alpaca" if "instruction" in record else "prompt and completion"
+    earlier = [
+        {"role": role, "content": text}
+        for exchange in _listed(record.get("history"), "history", where)
+        for role, text in zip(("user", "assistant"), exchange if isinstance(exchange, list) else [], strict=False)
+    ]
+    prompt, completion = _prompt(record, where), _as_turns(record[answer], "assistant", where)
+    context, trained = ([], [*earlier, *prompt, *completion]) if earlier else (prompt, completion)
+    return Example(where, form, (_conversation(record, context, trained, where),))
+
+
+def _pair(record: Record, field: str | None, where: str) -> Example:
+    if not record.keys() >= set(_PAIR):
+        raise Refusal(
+            f"{where}: data=preference needs the columns prompt, chosen and rejected, and there are "
+            f"{quoted_names(list(record))}. For conversations with one answer, use data=chat."
+        )
+    sides = [_as_turns(record[name], "assistant", where) for name in _PAIR]
+    if all(side and _role(side[0], where) in ("system", "user") for side in sides):  # each has the prompt in it
+        shared = len(list(itertools.takewhile(lambda two: two[0] == two[1], zip(*sides, strict=False))))
+        shared = min(shared, len(sides[0]) - 1, len(sides[1]) - 1)
+        prompt, sides = sides[0][:shared], [side[shared:] for side in sides]
+    elif _first_of(record, _PROMPTS) and not field:
+        prompt = _prompt(record, where)
+    else:
+        prompt = _turns(record[turns], where) if (turns := _turns_column(record, field, where)) else []
+    if not prompt:
+        raise Refusal(f"{where}: the answers have no prompt. Add a column named prompt, or begin both with its turns.")
+    return Example(where, "preference pairs", tuple(_conversation(record, prompt, side, where) for side in sides))
+
+
+def _turns_column(record: Record, field: str | None, where: str) -> str | None:
+    if field and _column(field) not in record:
+        raise Refusal(f"{where}: there is no column {field!r}. The columns are: {quoted_names(list(record))}.")
+    return _column(field) or next((name for name in _TURNS if _is_filled(record.get(name))), _first_of(record, _TURNS))
+
+
+def _prompt(record: Record, where: str) -> list[Record]:
+    """Alpaca's input, and Dolly's context, go below the instruction."""
+    name = _first_of(record, _PROMPTS) or ""
+    extras = [record.get(each) for each in ("input", "context") if each != name]
+    if isinstance(_structured(record[name]), list) and _are_turns(_structured(record[name])):
+        return _turns(record[name], where)
+    parts = [_text(each, where) for each in (record[name], *extras)]
+    return [{"role": "user", "content": "\n\n".join(filter(None, parts))}]
+
+
+def _as_turns(value: object, role: str, where: str) -> list[Record]:
+    listed = [value] if isinstance(value, dict) else _structured(value)
+    return _turns(listed, where) if _are_turns(listed) else [{"role": role, "content": value}]
+
+
+def _are_turns(value: object) -> bool:
+    turns = value if isinstance(value, list) else []
+    return bool(turns) and all(isinstance(each, dict) and _first_of(_lowered(each), ("role", "from")) for each in turns)
+
+
+def _turns(value: object, where: str) -> list[Record]:
+    listed = _listed(value, "the conversation", where)
+    if listed and not _are_turns(listed):
+        raise Refusal(f'{where}: each turn must be like {{"role": "user", "content": "..."}}, not {listed!r:.80}.')
+    return list(map(_lowered, listed))
+
+
+def _conversation(record: Record, context: list[Record], rest: list[Record], where: str) -> Conversation:
+    """Only the turns of `rest` may be trained on."""
+    turns, system = [*context, *rest], _text(record.get("system", record.get("system_prompt")), where)
+    if system and not (turns and _role(turns[0], where) == "system"):
+        turns.insert(0, {"role": "system", "content": system})
+    messages = [_message(turn, where) for turn in turns]
+    answers = [
+        place
+        for place, (turn, message) in enumerate(zip(turns, messages, strict=True))
+        if place >= len(turns) - len(rest) and message["role"] == "assistant" and turn.get("weight") != 0
+        if message["content"] or "tool_calls" in message
+    ]
+    return Conversation(messages, answers, _listed(record.get("tools"), "tools", where) or None)
+
+
+def _message(turn: Record, where: str) -> Message:
+    """Other fields, such as `reasoning_content`, are there for the template."""
+    content, calls = turn.get("content", turn.get("value")), turn.get("tool_calls") or turn.get("function_call")
+    if str(turn.get("from")).lower() == "function_call":
+        content, calls = None, content
+    message = {name: value for name, value in turn.items() if name not in _READ_HERE and value is not None}
+    message = {"role": _role(turn, where), "content": _text(content, where)} | message
+    if not (_first_of(turn, ("content", "value")) or calls or message["role"] == "assistant"):
+        raise Refusal(f"{where}: a turn has no content, only {quoted_names(list(turn))}. Name its text content.")
+    if calls:
+        calls = _structured(calls)
+        message["tool_calls"] = [_tool_call(call, where) for call in (calls if isinstance(calls, list) else [calls])]
+    return message
+
+
+def _role(turn: Record, where: str) -> str:
+    stated = str(turn.get("role", turn.get("from")))
+    if (role := _ROLES.get(stated.strip().lower())) is None:
+        raise Refusal(f"{where}: {stated!r:.40} is not a role. Use {one_of(dict.fromkeys(_ROLES.values()))}.")
+    return role
+
+
+def _tool_call(call: Any, where: str) -> Message:
+    """OpenAI writes the arguments as JSON text, and templates take them as an object."""
+    function = call.get("function", call) if isinstance(call, dict) else None
+    if not isinstance(function, dict) or "name" not in function:
+        raise Refusal(f"{where}: a tool call needs a function's name and its arguments, and this is {call!r:.80}.")
+    named = {"name": function["name"], "arguments": _structured(function.get("arguments") or {})}
+    return {"type": "function", "function": named} | ({"id": call["id"]} if call.get("id") else {})
+
+
+def _text(content: object, where: str) -> str:
+    if isinstance(content, list):
+        parts = [part if isinstance(part, dict) else {"text": part} for part in content]
+        for part in (part for part in parts if part.get("text") is None):
+            raise Refusal(f"{where}: a turn has a part of type {part.get('type')}, and only text is trained on.")
+        return "".join(str(part["text"]) for part in parts)
+    if isinstance(content, int | float | dict):  # a spreadsheet's number, or a tool's result
+        return "" if content != content else json.dumps(content, ensure_ascii=False)  # pandas writes NaN for nothing
+    return document(content, where)
+
+
+def _listed(value: object, what: str, where: str) -> list[Any]:
+    if not _is_filled(value):
+        return []
+    if not isinstance(listed := _structured(value), list):
+        raise Refusal(f"{where}: {what} must be a list, or the JSON of one, and is {value!r:.60}.")
+    return listed
+
+
+def _structured(value: Any) -> Any:
+    """A table's cell holds a list as JSON or, if pandas wrote it, as Python."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return parse(value.strip())
+    return value
+
+
+def _is_filled(value: object) -> bool:
+    return bool(value.strip()) if isinstance(value, str) else value is not None and value == value
+
+
+def _lowered(record: Mapping[Any, Any]) -> Record:
+    return {_column(str(name)): value for name, value in record.items()}
+
+
+def _column(name: str | None) -> str:
+    return (name or "").strip().lower()
+
+
+def _first_of(record: Record, names: Iterable[str]) -> str | None:
+    return next((name for name in names if name in record), None)

@@ -1,0 +1,64 @@
+"""Prompts with a chosen and a rejected answer, and the file that keeps their scores under a run's starting weights."""
+
+from __future__ import annotations
+
+import zipfile
+from typing import TYPE_CHECKING
+
+from primus.config.schema import RunConfig
+from primus.config.schema.training import Data
+from primus.data import Loader
+from primus.data.chat import Chat
+from primus.plugins import task_of
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+_OF_THE_CHAT_LR = 1 / 20
+
+
+class Preference(Chat):
+    name, objective = "preference", "dpo"
+    keys = ("path", "field", "eval_path", "subset", "split")
+
+    def train_on(self, data: Data) -> str:
+        return "completion"
+
+    def learning_rate(self, config: RunConfig) -> float:
+        return super().learning_rate(config) * _OF_THE_CHAT_LR
+
+    def loader(self, config: RunConfig, dp_rank: int) -> Loader:
+        import numpy as np
+
+        from primus.data.chat.packing import PackedLoader
+
+        examples = self.examples(config)
+        if task_of(config).mirrors:  # a measurement's losses mean nothing
+            return PackedLoader(config, dp_rank, examples, np.zeros((len(examples.sizes), 2), np.float32))
+        return PackedLoader(config, dp_rank, examples, self.read_reference(config))
+
+    def read_reference(self, config: RunConfig) -> NDArray[np.float32] | None:
+        """None if it is missing or damaged."""
+        import numpy as np
+
+        try:
+            with np.load(self.examples(config).reference_file()) as stored:
+                return stored["log_probabilities"]
+        except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
+            return None
+
+    def write_reference(self, config: RunConfig, scores: dict[int, list[float]]) -> None:
+        """`scores` has those of each pair that fits, by its number."""
+        import io
+
+        import numpy as np
+
+        from primus.runs.files import write_atomically
+
+        examples, content = self.examples(config), io.BytesIO()
+        table = np.full((len(examples.sizes), 2), np.nan, np.float32)
+        table[list(scores)] = list(scores.values())
+        np.savez(content, log_probabilities=table)
+        examples.reference_file().parent.mkdir(exist_ok=True)
+        write_atomically(examples.reference_file(), content.getvalue())

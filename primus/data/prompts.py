@@ -1,0 +1,77 @@
+"""A language model's prompts: finding them, rendering them through its chat template, and reading its answers."""
+
+from typing import Literal, NamedTuple
+
+from primus.config.schema import RunConfig
+from primus.data.chat.template import TemplateError, template_text
+from primus.data.chat.turns import ChatTokenizer
+from primus.data.conversations import Conversation
+from primus.data.documents import stated_prompts
+from primus.data.tokenizer import engine_and_settings, load_tokenizer
+from primus.errors import Refusal
+from primus.plugins import source_of, task_of
+
+Prompt = str | Conversation
+_LONGEST_STOP_TOKENS = 64
+
+
+class Answer(NamedTuple):
+    """A line of `generations.jsonl`."""
+
+    prompt: str
+    text: str
+    tokens: int
+    finish_reason: Literal["stop", "length"]
+
+
+def prompts_of(config: RunConfig) -> list[Prompt]:
+    """The user's own, or else those of the data's first conversations that fit in a sample."""
+    prompts: list[Prompt] = [*stated_prompts(config.generate)]
+    if not prompts and task_of(config).reads_data and (found := source_of(config).prompts(config)):
+        prompter = Prompter(config)
+        prompts = [each for each in found if len(prompter.encode(each)) <= config.train.seq_len]
+    if not prompts:
+        raise Refusal('There is no prompt to generate from. Give generate.prompt="...", or a file as generate.prompts.')
+    return prompts
+
+
+class Prompter:
+    """A model without a chat template continues its prompt."""
+
+    def __init__(self, config: RunConfig) -> None:
+        data, self._system = config.data, config.generate.system
+        self._chat = ChatTokenizer(data, text) if (text := template_text(data)) else None
+        self._engine, settings = engine_and_settings(data.tokenizer)
+        self._opening = load_tokenizer(data.tokenizer).opening
+        self._stops = self._chat.stops if self._chat else (settings["eos_token"],)
+        if self._system and not self._chat:
+            raise Refusal(f"generate.system needs a chat template, and {data.tokenizer} has none. Leave it out.")
+
+    @property
+    def has_template(self) -> bool:
+        return self._chat is not None
+
+    def encode(self, prompt: Prompt) -> list[int]:
+        if not self._chat:
+            return self._opening + self._engine.encode(prompt, add_special_tokens=False).ids
+        if isinstance(prompt, str):
+            system = [{"role": "system", "content": self._system}] if self._system else []
+            prompt = Conversation([*system, {"role": "user", "content": prompt}], [])
+        try:
+            text = self._chat.template.render(prompt.messages, prompt.tools, prompting=True)
+        except TemplateError as error:
+            raise Refusal(f"The chat template does not take the prompt ({error}). Change it.") from None
+        return self._engine.encode(text, add_special_tokens=False).ids
+
+    def has_stopped(self, tokens: list[int]) -> bool:
+        return self._stop_of(tokens) is not None
+
+    def answer(self, prompt: Prompt, tokens: list[int]) -> Answer:
+        stop, asked = self._stop_of(tokens), prompt if isinstance(prompt, str) else prompt.messages[-1]["content"]
+        text = self._engine.decode(tokens).removesuffix(stop or "")
+        return Answer(asked, text, len(tokens), "stop" if stop else "length")
+
+    def _stop_of(self, tokens: list[int]) -> str | None:
+        """By its spelling, since a tokenizer may have no single token for it."""
+        ending = self._engine.decode(tokens[-_LONGEST_STOP_TOKENS:], skip_special_tokens=False)
+        return next((stop for stop in self._stops if ending.endswith(stop)), None)

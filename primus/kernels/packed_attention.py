@@ -1,0 +1,144 @@
+"""Causal attention within each document of a packed sample. No score between two documents is ever computed.
+
+Tensors are `[batch, tokens, heads, size]`. `positions` is `[batch, tokens]`, and is 0 where a document begins. It has
+the same shape in every batch, so a compiled block does not depend on how many documents there are.
+"""
+
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad, scaled_dot_product_attention
+
+_aten = torch.ops.aten
+_REMEMBERED = 64
+"""Batches whose documents are kept, which covers the microbatches that a pipeline has in flight."""
+
+
+class AttendWithin(Protocol):
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, positions: Tensor, scale: float | None = None) -> Tensor: ...
+
+
+class _Documents(NamedTuple):
+    positions: Tensor
+    """Held, so that no other tensor takes its address."""
+    lengths: list[int]
+    offsets: Tensor
+
+    def slices(self) -> Iterator[slice]:
+        return itertools.starmap(slice, itertools.pairwise(itertools.accumulate(self.lengths, initial=0)))
+
+
+_known: dict[tuple[object, ...], _Documents] = {}
+
+
+def packed_kernel(name: str) -> AttendWithin:
+    """`varlen` is one flash attention kernel for all documents. Any other name is SDPA on each in turn."""
+    return _varlen if name in ("auto", "varlen") else _one_by_one
+
+
+def example_positions(batch: int, tokens: int, device: torch.device) -> Tensor:
+    """For trials: documents of unequal lengths, none of which ends where a kernel's tile does."""
+    places = torch.arange(tokens, device=device)
+    return torch.where(places > tokens // 2, (places - tokens // 2 - 1) % (tokens // 5 + 1), places).repeat(batch, 1)
+
+
+def _documents(positions: Tensor) -> _Documents:
+    """The first layer waits for the device, and the others find the answer here."""
+    key = (positions.data_ptr(), positions.shape, positions._version)
+    if key not in _known:
+        offsets = pad((positions.flatten() == 0).nonzero()[:, 0], (0, 1), value=positions.numel()).int()
+        _known[key] = _Documents(positions, offsets.diff().tolist(), offsets)
+        if len(_known) > _REMEMBERED:
+            del _known[next(iter(_known))]
+    return _known[key]
+
+
+@torch.compiler.disable
+def _one_by_one(q: Tensor, k: Tensor, v: Tensor, positions: Tensor, scale: float | None = None) -> Tensor:
+    attend = functools.partial(scaled_dot_product_attention, is_causal=True, scale=scale)
+    lengths, grouped = _documents(positions).lengths, q.shape[2] != k.shape[2]
+    documents = zip(*(_heads_first(each).split(lengths, 2) for each in (q, k, v)), strict=True)
+    outputs = [attend(*qkv, enable_gqa=grouped)[0].transpose(0, 1) for qkv in documents]
+    return torch.cat(outputs).unflatten(0, q.shape[:2])
+
+
+def _varlen(q: Tensor, k: Tensor, v: Tensor, positions: Tensor, scale: float | None = None) -> Tensor:
+    """Flash attention wants heads of one size. Zeros change no result."""
+    size, scale = max(k.shape[-1], v.shape[-1]), scale or q.shape[-1] ** -0.5
+    padded = (pad(each, (0, size - each.shape[-1])) if each.shape[-1] < size else each for each in (q, k, v))
+    return varlen_attention(*padded, positions, scale)[0][..., : v.shape[-1]]
+
+
+@torch.library.custom_op("primus::varlen_attention", mutates_args=())
+def varlen_attention(q: Tensor, k: Tensor, v: Tensor, positions: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    """The output, and the log-sum-exp as `[heads, batch * tokens]`."""
+    documents = _documents(positions)
+    if q.is_cuda:
+        qkv, bounds = map(_end_to_end, (q, k, v)), _bounds(documents)
+        out, lse, *_ = _aten._flash_attention_forward(*qkv, *bounds, 0.0, True, False, scale=scale)
+        return out.contiguous().view(q.shape), lse.contiguous().view(q.shape[2], positions.numel())
+    out, lse = _outputs(q)
+    whole = [_heads_first(each) for each in (q, k, v)]
+    for own in documents.slices():
+        found = _aten._scaled_dot_product_flash_attention_for_cpu(*_of(own, whole), 0.0, True, scale=scale)
+        _heads_first(out)[:, :, own], lse[None, :, own] = found
+    return out, lse
+
+
+@torch.library.custom_op("primus::varlen_attention_backward", mutates_args=())
+def _gradients(
+    grad_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, positions: Tensor, scale: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    documents, tensors = _documents(positions), (grad_out, q, k, v, out)
+    if q.is_cuda:
+        no_dropout = torch.empty(2, dtype=torch.uint64, device=q.device), torch.empty(0, device=q.device)
+        flat, bounds = (_end_to_end(each.contiguous()) for each in tensors), _bounds(documents)
+        found = _aten._flash_attention_backward(*flat, lse, *bounds, 0.0, True, *no_dropout, scale=scale)
+        grad_q, grad_k, grad_v = (each.contiguous().unflatten(0, q.shape[:2]) for each in found)
+        return grad_q, grad_k, grad_v
+    grad_q, grad_k, grad_v = (each.new_empty(each.shape) for each in (q, k, v))
+    whole, backward = list(map(_heads_first, tensors)), _aten._scaled_dot_product_flash_attention_for_cpu_backward
+    for own in documents.slices():
+        found = backward(*_of(own, whole), lse[None, :, own], 0.0, True, scale=scale)
+        for gradient, part in zip((grad_q, grad_k, grad_v), found, strict=True):
+            _heads_first(gradient)[:, :, own] = part
+    return grad_q, grad_k, grad_v
+
+
+def _bounds(documents: _Documents) -> tuple[Tensor, Tensor, int, int]:
+    return documents.offsets, documents.offsets, max(documents.lengths), max(documents.lengths)
+
+
+def _end_to_end(heads: Tensor) -> Tensor:
+    return (heads if heads.stride(-1) == 1 else heads.contiguous()).flatten(0, 1)
+
+
+def _heads_first(heads: Tensor) -> Tensor:
+    """`[1, heads, batch * tokens, size]`."""
+    return _end_to_end(heads).transpose(0, 1)[None]
+
+
+def _of(document: slice, tensors: list[Tensor]) -> list[Tensor]:
+    return [each[:, :, document] for each in tensors]
+
+
+def _outputs(q: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+    return q.new_empty(q.shape), q.new_empty(q.shape[2], q.shape[0] * q.shape[1], dtype=torch.float32)
+
+
+def _keep(ctx: Any, inputs: tuple[Tensor, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*inputs[:3], *output, inputs[3])
+    ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
+    ctx.scale = inputs[4]
+
+
+varlen_attention.register_fake(_outputs)
+varlen_attention.register_autograd(
+    lambda ctx, grad_out, _: (*_gradients(grad_out, *ctx.saved_tensors, ctx.scale), None, None), setup_context=_keep
+)
+_gradients.register_fake(lambda grad_out, q, k, v, *_: tuple(each.new_empty(each.shape) for each in (q, k, v)))

@@ -1,0 +1,31 @@
+"""Scores every pair with the starting weights, once, so that DPO holds no second model."""
+
+from typing import Any, cast
+
+from primus.backends import Engine, LanguageEngine
+from primus.data.preference import Preference
+from primus.objectives.dpo import scores
+from primus.plugins import objective_of, source_of
+from primus.worker.rank import Rank
+from primus.worker.starting_weights import start_from_weights
+
+
+def score_reference(rank: Rank, engine: Engine) -> None:
+    """Before any checkpoint is loaded. It does nothing for other data, or if the run's folder has the scores."""
+    config, world, source = rank.config, rank.world, source_of(rank.config)
+    if not isinstance(source, Preference) or objective_of(config).name != "dpo":
+        return
+    if all(world.gather(source.read_reference(config) is not None)):
+        return
+    if config.checkpoint.init_from:
+        start_from_weights(rank, engine, quietly=True)
+    batches, share, mine = source.every_batch(config, engine.data_rank), rank.share(), dict[int, list[float]]()
+    for done, make in enumerate(batches):
+        share.progress("scoring the reference", done, len(batches))
+        batch: Any = make()
+        mine |= zip(batch.pairs.tolist(), cast(LanguageEngine, engine).infer(scores, batch).tolist(), strict=True)
+    share.progress("scoring the reference", len(batches), len(batches))
+    everyone = {number: both for own in world.gather(mine) for number, both in own.items()}
+    if world.rank == 0:
+        source.write_reference(config, everyone)
+    world.barrier()
