@@ -22,6 +22,7 @@ test-image: .image/.installed
 	$(MAKE) test TESTS=image
 
 test-gpu: .venv/.installed
+	$(BIN)/pip install --quiet --no-deps liger-kernel  # for TRL's side of the benchmark
 	$(BIN)/python -m benchmarks.gpu_report
 
 lint: .venv/.installed
@@ -32,6 +33,7 @@ lint: .venv/.installed
 
 benchmark: .venv/.installed
 	$(BIN)/python -m benchmarks.against_stock
+	$(BIN)/python -m benchmarks.against_trl
 
 .venv/.installed: requirements.txt pyproject.toml
 	$(PYTHON) scripts/make_venv.py .venv

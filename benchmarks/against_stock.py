@@ -65,6 +65,12 @@ def run_stock(settings: dict[str, Any], folder: Path) -> Measured:
     return Measured.of(started, results[0]["steps"], max(results, key=lambda each: each["peak_memory_gib"]))
 
 
+def run_program(name: str, *arguments: str) -> dict[str, Any]:
+    """One process of a module of `benchmarks`, whose last line is JSON."""
+    process = _start(["-m", f"benchmarks.{name}", *arguments], OMP_NUM_THREADS=_threads({}))
+    return json.loads(_finish(process).splitlines()[-1])
+
+
 def compare(name: str, rounds: int, overrides: dict[str, str], *, with_profile: bool) -> None:
     shape = SHAPES[name]
     shared = shape.settings | {"train.compile": "true"} | overrides

@@ -13,6 +13,7 @@ from primus.hardware.match import describe
 PARTS = {
     "Tests": ["pytest", "-m", "gpu", "-v", "-rsfP", "--tb=short", "--disable-warnings"],
     "Against stock": ["benchmarks.against_stock", "--rounds", "2", "--shapes", *ON_A_GPU],
+    "Against TRL": ["benchmarks.against_trl", "--rounds", "2"],
 }
 
 

@@ -72,6 +72,33 @@ def test_experts_windows_caps_and_sinks_pass_the_self_check_and_are_near_float32
     assert losses(fast) == pytest.approx(losses(run(f"{line} precision=fp32")), rel=0.02)
 
 
+@pytest.fixture(scope="module")
+def chats(tmp_path_factory):
+    from tests.support.chats import write_chat_model
+
+    folder = tmp_path_factory.mktemp("chats")
+    model = write_chat_model(folder / "model", "llama", hidden_size=256, num_attention_heads=4)
+    return (
+        f"gpus_per_node=1 model={model} train.seq_len=256 train.steps=6 train.local_batch_size=2 optimizer.lr=1e-3",
+        folder,
+    )
+
+
+@pytest.mark.parametrize("backend", ["torchtitan", "transformers"])
+@pytest.mark.parametrize("data", ["chat", "preference"])
+def test_a_compiled_lora_on_packed_conversations_is_near_float32_and_answers(run, chats, backend, data):
+    from tests.support.chats import write_chats
+
+    shared, folder = chats
+    path = write_chats(folder / f"{data}.jsonl", 40, pairs=data == "preference")
+    line = f"{shared} backend={backend} data={data} data.path={path} lora.rank=8"
+    fast = run(f"{line} train.activation_checkpoint=projections generate.every=6 generate.max_tokens=4")
+    assert result(fast)["kernels"]["attention"]["trials"]["varlen"]["problem"] is None
+    assert result(fast)["trials"]["compiled"]
+    assert losses(fast) == pytest.approx(losses(run(f"{line} precision=fp32 train.compile=false")), rel=0.05)
+    assert (fast / "generations.jsonl").read_text().count("\n") == 4
+
+
 def test_a_second_save_through_the_same_pinned_memory_resumes_as_an_undisturbed_run(run, tmp_path):
     line = f"{LLAMA} checkpoint.every=2 optimizer.warmup_steps=0 optimizer.min_lr_factor=1"
     succeed(f"{line} train.steps=4 run.dir={tmp_path}")
