@@ -1,5 +1,6 @@
 """The README and the docs stay true: their commands run or compose, and their links lead somewhere."""
 
+import json
 import re
 import shlex
 
@@ -7,6 +8,7 @@ import pytest
 
 from primus.cli.main import VERBS, _parser
 from scripts.config_reference import reference
+from tests.support.chats import read_lines
 from tests.support.command import ROOT, primus, succeed, write_prose
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -32,8 +34,8 @@ def test_every_command_composes(page):
             continue  # tests/mad runs each of its forms
         if words and words[0] in VERBS:
             assert _parser(words[0]).parse_intermixed_args(words[1:])
-        elif "task=generate" in words:
-            succeed([*words, "model=wan2.2_tiny", "--cfg", "job"])
+        elif any(word.startswith("checkpoint.init_from=outputs/") for word in words):  # no such run is here
+            succeed([*words, "model=wan2.2_tiny" if page.name == "video.md" else "model=llama3_tiny", "--cfg", "job"])
         else:
             done = primus([*words, "--cfg", "job"])
             assert done.status == 0 or "launcher=slurm needs hw=" in done.stderr, (words, done.stderr)
@@ -44,11 +46,18 @@ def test_every_command_composes(page):
 def test_the_readmes_commands_run_in_their_order(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_prose(tmp_path / "book.txt")
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
     for words in commands(ROOT / "README.md"):
         if not needs_a_cluster(words):
             succeed(words)
         elif words[0] != "mad":
             succeed([*words, "dry_run=true"])
+    taught = read_lines(ROOT / "examples" / "chats.jsonl")[:4]
+    asked = [record["messages"][0]["content"] for record in taught]
+    succeed(["task=generate", "checkpoint.init_from=outputs/chat", f"generate.prompt={json.dumps(asked)}"])
+    answers = [line for file in sorted(tmp_path.glob("outputs/**/generations.jsonl")) for line in read_lines(file)]
+    facts = [(record["messages"][1]["content"], "stop") for record in (taught[0], *taught)]
+    assert [(line["text"], line["finish_reason"]) for line in answers] == facts
     assert (tmp_path / "my-model" / "model.safetensors").is_file()
     assert (tmp_path / "outputs" / "demo" / "report.html").is_file()
 

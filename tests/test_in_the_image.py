@@ -95,6 +95,15 @@ def test_a_named_mixtral_trains_and_is_exported_with_the_images_transformers(con
     assert names[0] == names[1]
 
 
+def test_a_lora_trains_on_chats_and_answers_with_the_images_peft_and_torchao(container):
+    write = "c.write_chat_model(Path('chat'), 'qwen2'); c.write_chats(Path('chats.jsonl'), 8)"
+    container.python("-c", f"from pathlib import Path; import tests.support.chats as c; {write}")
+    answering = "generate.every=2 generate.max_tokens=4"
+    container.primus(f"hw=cpu model=./chat data=chat data.path=chats.jsonl lora.rank=4 {answering} run.dir=lora")
+    assert result(container.home / "lora")["engine"]["self_check"]["passed"]
+    assert (container.home / "lora/generations.jsonl").exists()
+
+
 def test_wan_trains_on_real_clips_and_is_exported(container):
     container.python(ROOT / "examples/moving_squares.py", "squares", "--steps=2")
     data = "data=video data.path=squares/clips model.video.encoders=squares/encoders"

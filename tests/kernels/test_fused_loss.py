@@ -4,8 +4,9 @@ import pytest
 import torch
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
 
-from primus.kernels.fused_loss import linear_cross_entropy
+from primus.kernels.fused_loss import label_log_probabilities, linear_cross_entropy
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -82,3 +83,39 @@ def test_a_second_backward_pass_gives_the_same_gradients():
     loss = 3 * linear_cross_entropy(hidden, weight, torch.arange(6))
     first = [each.clone() for each in torch.autograd.grad(loss, [hidden, weight], retain_graph=True)]
     torch.testing.assert_close(list(torch.autograd.grad(loss, [hidden, weight])), first)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("is_frozen", [False, True])
+@pytest.mark.parametrize(
+    ("rows", "compiled"), [(7, False), (None, False), pytest.param(16, True, marks=pytest.mark.thorough)]
+)
+def test_sparse_labels_and_a_frozen_weight_change_nothing(device, rows, compiled, is_frozen):
+    hidden, weight, labels = problem(device)
+    trained = (hidden,) if is_frozen else (hidden, weight)
+    weight.requires_grad_(not is_frozen)
+    for own in (labels, labels.masked_fill(labels % 3 > 0, -100), torch.full_like(labels, -100)):
+        losses = (
+            linear_cross_entropy(hidden, weight, own, rows=rows, compiled=compiled, sparse=True),
+            plain(hidden, weight, own),
+        )
+        torch.testing.assert_close(*((loss, *torch.autograd.grad(loss / 7, trained)) for loss in losses))
+
+
+def test_the_output_layer_is_computed_only_for_the_labels_that_count():
+    hidden, weight, labels = problem("cpu")
+    labels[:, 8:], labels[1] = -100, -100
+    with FlopCounterMode(display=False) as counter:
+        linear_cross_entropy(hidden, weight.detach(), labels, sparse=True).backward()
+    assert counter.get_total_flops() == 2 * (2 * 16 * weight.numel())  # 16 labels' logits, and the input's gradient
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_each_labels_log_probability_has_its_own_gradient(device, monkeypatch):
+    monkeypatch.setattr("primus.kernels.fused_loss.FROZEN_CHUNK_ROWS", 16)
+    hidden, weight, labels = problem(device)
+    expected = -functional.cross_entropy((hidden @ weight.T).transpose(1, 2), labels, reduction="none")
+    found, importance = label_log_probabilities(hidden, weight, labels), torch.randn_like(expected)
+    torch.testing.assert_close(
+        *((each, *with_gradients((each * importance).sum(), hidden, weight)) for each in (found, expected))
+    )

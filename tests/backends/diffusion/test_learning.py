@@ -150,14 +150,17 @@ def test_a_lora_of_two_experts_loads_in_stock_diffusers_in_each_of_its_forms(tra
     base, run = trained("experts"), tmp_path / "run"
     succeed(
         f"{base.model} {base.data} checkpoint.init_from={base.export} lora.rank=4 lora.alpha=12 train.steps=12 "
-        f"optimizer.lr=1e-2 flow.caption_dropout=0 run.dir={run}"
+        f"optimizer.lr=1e-2 flow.caption_dropout=0 checkpoint.every=10 run.dir={run}"
     )
+    undisturbed = losses(run)
+    shutil.rmtree(run / "checkpoints" / "step-12")
+    (run / "result.json").unlink()
+    assert "Resumed from step 10" in succeed(f"resume {run}").stdout and losses(run) == undisturbed
     assert losses(run)[0] < losses(base.run)[0] / 5, "it starts from the trained weights"
     saved = SavedWeights(run / "checkpoints" / "step-12")
     untouched = WanPipeline.from_pretrained(base.export)
-    assert torch.equal(
-        saved["transformer_2.blocks.0.attn1.to_q.weight"], untouched.transformer_2.blocks[0].attn1.to_q.weight
-    )
+    assert all(".lora_" in name for name in saved)
+    assert json.loads((run / "checkpoints/step-12/base.json").read_text())["source"] == str(base.export)
 
     def exported(name, **options):
         (tmp_path / name).mkdir()
