@@ -39,8 +39,8 @@ class Race:
 
 ON_A_CPU = {
     name: Race(
-        (384, 6, 6, 2, 1024, 16384),
-        128,
+        (384, 4, 6, 2, 1024, 8192),
+        96,
         rank,
         {"train.seq_len": 1024, "train.grad_accum": 3, "train.compile": "true"},
         {"defaults": {}, "packed and compiled": _PACKED | {"per_device_train_batch_size": 3}},

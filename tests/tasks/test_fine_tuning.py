@@ -156,7 +156,7 @@ def test_a_run_that_is_a_loras_base_keeps_that_step_as_it_goes_on(files, tmp_pat
 
 
 def trained_by_trl(files, pairs, scratch):
-    steps = {"max_steps": 3, "per_device_train_batch_size": 6, "logging_steps": 1, "lr_scheduler_type": "constant"}
+    steps = {"max_steps": 3, "per_device_train_batch_size": 8, "logging_steps": 1, "lr_scheduler_type": "constant"}
     adam = {"learning_rate": 1e-4, "adam_beta2": 0.95, "weight_decay": 0.0}
     rest = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "save_strategy": "no", "report_to": []}
     trainer = trl.DPOTrainer(
@@ -174,7 +174,7 @@ def trained_by_trl(files, pairs, scratch):
     "layout", ["backend=torchtitan", pytest.param("backend=transformers gpus_per_node=2", marks=pytest.mark.thorough)]
 )
 def test_dpo_has_trls_loss_and_rewards_and_scores_its_reference_once(files, tmp_path, layout):
-    pairs, run = write_chats(tmp_path / "pairs.jsonl", 6, pairs=True), tmp_path / "run"
+    pairs, run = write_chats(tmp_path / "pairs.jsonl", 8, pairs=True), tmp_path / "run"
     adam = "optimizer.lr=1e-4 optimizer.warmup_steps=0 optimizer.min_lr_factor=1"
     data = f"data=preference data.path={pairs} train.seq_len=256 train.global_batch_size=4"
     first = succeed(f"model={files}/llama {layout} {data} dpo.beta=0.3 {adam} train.steps=2 run.dir={run}")
