@@ -17,6 +17,8 @@ from primus.plugins import exists, family_named, family_of, find
 
 _BATCH = "train.local_batch_size"
 _BENCHMARK = "benchmark."
+_OF_A_SITES_VIDEO_RUNS = ("lora.", "generate.prompt", "generate.every")
+"""Set there for video models, they must not turn a language model's run into a LoRA."""
 _RESUME_MAY_CHOOSE = {"launcher", "container"}
 _LAYOUT_SIZES = {"nodes", "gpus_per_node", "parallelism.tp", "parallelism.pp", "parallelism.cp"}
 
@@ -71,7 +73,8 @@ def compose_over_site(
     """Of the site's keys, those for another kind of model or another task are passed over."""
     request = compose([*site, *typed], catalog, detect_hw, named)
     check_typed_keys_have_effect(request.config, [each.key for each in typed])
-    relevant = [each for each in site if not why_unused(request.config, each.key)]
+    for_video = () if family_of(request.config).modality == "video" else _OF_A_SITES_VIDEO_RUNS
+    relevant = [each for each in site if not (why_unused(request.config, each.key) or each.key.startswith(for_video))]
     return request if len(relevant) == len(site) else compose([*relevant, *typed], catalog, detect_hw, named)
 
 

@@ -82,7 +82,7 @@ def listed_paths(data: Data) -> tuple[str, ...]:
 
 def training_sources(data: Data) -> list[Source]:
     if not data.path:
-        raise Refusal(f"data={data.name} needs data.path=FILE, FOLDER or GLOB. {WHAT_IS_READ}")
+        raise Refusal(f"data=text needs data.path=FILE, FOLDER or GLOB. {WHAT_IS_READ}")
     return [find_source("data.path", path, data.reader_version) for path in listed_paths(data)]
 
 

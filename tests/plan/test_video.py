@@ -10,7 +10,7 @@ from tests.support.command import primus, succeed
     [
         ("model=wan2.1_tiny train.seq_len=64", "train.seq_len has no meaning for wan2.1_tiny"),
         ("model=wan2.1_tiny generate.image=a.png", "generate.image has no meaning"),
-        ("lora.rank=4", "lora.rank has no meaning for llama3_tiny"),
+        ("generate.guidance=4", "generate.guidance has no meaning for llama3_tiny"),
         ("model=wan2.1_tiny data.frames=80", "Use 77 or 81"),
         ("model=wan2.2_ti2v_5b hw=mi300x data.height=720", "32 pixels to a token"),
         (
