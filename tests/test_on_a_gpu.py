@@ -9,6 +9,7 @@ import pytest
 from primus.hardware.detect import local_gpus
 from primus.hardware.match import precisions_of
 from primus.kernels.catalog import is_installed
+from primus.plan.memory import GPU_RUNTIME_GIB
 from primus.tasks.preflight.probes import probe_rdma
 from tests.support.command import losses, result, succeed
 
@@ -168,6 +169,13 @@ def test_tuning_binding_and_profiling_leave_the_losses_alone(run):
         "step-6-rank0.memory.pickle",
         "step-6-rank0.trace.json.gz",
     ]
+
+
+def test_llama_8bs_lora_fits_in_24_gib(run):
+    line = "model=llama3_8b recipe=none gpus_per_node=1 lora.rank=16 train.seq_len=4096 train.steps=5"
+    final = result(run(f"{line} train.activation_checkpoint=full"))
+    print(f"planned {final['plan']['peak_memory_gib']:.1f} GiB, measured {final['peak_memory_gib']:.1f}")
+    assert final["peak_memory_gib"] + GPU_RUNTIME_GIB < 24
 
 
 def test_the_planned_memory_is_within_a_fifth_of_the_measured(run):

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from primus.config.schema import RunConfig
-from primus.kernels.catalog import chunk_rows
+from primus.kernels.catalog import FROZEN_CHUNK_ROWS, chunk_rows
 
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "uint8": 1}
 EAGER_CAST_BYTES = 55
@@ -38,6 +38,8 @@ def loss_peaks(config: RunConfig, tokens: int) -> list[tuple[float, float, bool]
     if config.train.loss == "compiled":  # the logits and their gradient
         return [(2 * item * tokens * vocab, 0, True)]
     rows, weight = chunk_rows(vocab, dim * (4 // item if config.train.compile else 1)), vocab * dim
+    if config.lora.rank:  # the weight takes no gradient
+        rows, weight = FROZEN_CHUNK_ROWS, 0
     chunk = min(tokens, rows) * vocab
     upcast = 0 if config.train.compile else 4 * chunk  # `logsumexp` takes as much again for itself
     if tokens <= rows:  # the backward pass makes the gradients, from the logits' own

@@ -28,6 +28,7 @@ def answer_prompts(
         asked = {number: encoded[number] for number in numbers or [first]}  # a rank with none repeats one
         with torch.no_grad(), torch.compiler.set_stance("force_eager"):  # every step has another shape
             mine |= _decode(config, prompter, start(), asked, device)
+    share.progress("answering", len(prompts), len(prompts))
     everyone = {number: tokens for own in reversed(share.gather(mine)) for number, tokens in own.items()}
     return [prompter.answer(prompt, everyone[number]) for number, prompt in enumerate(prompts)]
 

@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import cast
 
-from primus.backends.costs import ADAM_BYTES, Collective, Tensors, Work, fsdp_traffic, item_bytes
+from primus.backends.costs import ADAM_BYTES, Collective, Tensors, Work, item_bytes, loss_peaks
 from primus.config.schema import RunConfig
 from primus.families import parameters
 from primus.families.decoder import Decoder, adapter_parameters
-from primus.kernels.catalog import FROZEN_CHUNK_ROWS
 from primus.plugins import family_of
 
 
@@ -16,8 +15,8 @@ def tensors(config: RunConfig, kept: float, again: float) -> Tensors:
     """For each token, `kept` is what all blocks keep, and `again` what one recomputes and needs as scratch."""
     model, train, item, shards = config.model, config.train, item_bytes(config), config.parallelism.dp_shard
     tokens, (outer, layer), adapters = train.local_batch_size * train.seq_len, _units(config), _adapters(config)
-    blocks = model.n_layers if train.keep_gathered else 3  # the one in use, and the next with the buffer it arrives in
-    gathered = item * (outer + (layer + adapters / model.n_layers) * blocks) * (shards > 1)
+    block = item * (layer + adapters / model.n_layers) * (shards > 1)
+    gathered = item * outer * (shards > 1) + block * (model.n_layers if train.keep_gathered else 2)  # and the next
     held = Tensors(
         weights=(item * parameters(model) + 4 * adapters) / shards,
         gradients=4 * adapters / (1 if train.defer_reduction == "all" else shards),
@@ -25,36 +24,28 @@ def tensors(config: RunConfig, kept: float, again: float) -> Tensors:
         gathered=gathered,
     )
     kept += item * config.lora.rank * 7 * model.n_layers * (train.activation_checkpoint == "none")
-    logits = {
-        "fused": min(tokens, FROZEN_CHUNK_ROWS) * (item + (0 if train.compile else 8)),
-        "compiled": tokens * 2 * item,
-        "plain": tokens * (3 * 4 + item * (item < 4)),
-    }[train.loss] * model.vocab_size
+    logits, workspace = max(peak[:2] for peak in loss_peaks(config, tokens))
     at_loss = replace(held, activations=tokens * (kept + (4 + 3 * item) * model.dim), logits=logits)
     in_a_block = replace(held, activations=tokens * (kept + again))
-    peak = max(at_loss, in_a_block, key=lambda each: each.alive)
+    copying_out = replace(held, gathered=gathered + block, activations=tokens * kept)
+    peak = max(at_loss, in_a_block, copying_out, key=lambda each: each.alive)
     # What a block frees is not in one piece, as the logits need it.
-    return replace(peak, slack=0 if config.on_cpu else min(logits, tokens * again))
+    return replace(peak, slack=workspace + (0 if config.on_cpu else min(logits, tokens * again) + block))
 
 
-def collectives(config: RunConfig) -> list[Collective]:
-    layout, train, layers = config.parallelism, config.train, config.model.n_layers
-    (outer, layer), adapters, found = _units(config), _adapters(config) // layers, list[Collective]()
-    for unit, weights, trained, count in (("embedding", outer, 0, 1), ("block", layer, adapters, layers)):
-        found += fsdp_traffic(
-            unit,
-            config.precision.dtype,
-            weights + trained,
-            trained,
-            units=count,
-            passes=train.grad_accum,
-            reshards=unit == "block" and not train.keep_gathered,
-            shards=(layout.dp_shard, 1),
-            replicas=(layout.dp_replicate, layout.dp_shard),
-            stays_gathered=train.keep_gathered,
-            deferred=train.defer_reduction,
-        )
-    return [each for each in found if each.ranks > 1 and each.elements]
+def collectives(config: RunConfig, of_full_training: list[Collective]) -> list[Collective]:
+    """The weights are gathered as before, with their adapters. Only those have gradients."""
+    adapters, found = _adapters(config) // config.model.n_layers, list[Collective]()
+    for each in of_full_training:
+        if each.op == "all_gather":
+            found.append(replace(each, elements=each.elements + adapters * ("block" in each.carries)))
+        elif "block" in each.carries:
+            shards = config.parallelism.dp_shard if each.op == "all_reduce" else 1
+            found.append(replace(each, elements=adapters // shards))
+        elif each.carries == "gradients":  # DDP's, counted as one bucket
+            calls = config.train.grad_accum if config.train.defer_reduction == "none" else 1
+            found.append(replace(each, elements=_adapters(config), calls=calls))
+    return found
 
 
 def work(config: RunConfig, of_full_training: Work) -> Work:

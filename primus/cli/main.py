@@ -133,7 +133,7 @@ def _parser(verb: str) -> Parser:
             add("--step", type=int, help="the checkpoint to export (default: the newest)")
             add("--dtype", choices=get_args(ExportDtype), default="float32", help="(default: float32)")
             add("--allow-inexact", action="store_true", help="even if transformers cannot express the model")
-            add("--merge", action="store_true", help="add a LoRA into the weights, and write the whole pipeline")
+            add("--merge", action="store_true", help="add a LoRA into the weights, and write the whole model")
             add("--original-keys", action="store_true", help="name the weights as Wan's own code and ComfyUI do")
     return parser
 

@@ -3,12 +3,12 @@
 import ast
 import itertools
 import json
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from primus.data.decoding import document, named_columns, quoted_names
+from primus.data.decoding import document, quoted_names
 from primus.data.documents import explaining_damage, open_reading
 from primus.data.files import PLAIN_FORMATS, format_of
 from primus.data.records import whole_records
@@ -62,27 +62,39 @@ def examples_of(records: Iterable[tuple[str, object]], field: str | None, *, pai
             yield _pair(record, field, where) if pairs else _chat(record, field, where)
 
 
-def refuse_chats(file: Path, field: str | None) -> None:
-    """For a source of plain text."""
-    first = None
+def first_record(file: Path, field: str | None) -> Record:
+    """Empty if it has none that can be read, which is for the reader of text to explain."""
     if format_of(file) not in PLAIN_FORMATS:
-        # What cannot be read is left for the reader of text to explain.
         with suppress(Refusal), open_reading(file, field) as reading, explaining_damage(reading):
             first = next(whole_records(reading, [field or "text", *COLUMNS]), ("", None))[1]
-    if isinstance(first, dict):
-        refuse_chat_record(first, field, str(file))
+            return _lowered(first) if isinstance(first, dict) else {}
+    return {}
 
 
-def refuse_chat_record(first: Mapping[str, Any], field: str | None, where: str) -> None:
-    """Unless the user has named a column of text in it, or it has the usual one."""
-    if any(not isinstance(first[name], list) for name in named_columns(list(first), field)):
-        return
-    record = _lowered(first)
-    has_turns = any(isinstance(_structured(record.get(name)), list) for name in (*_TURNS, _column(field)))
-    if record.keys() >= set(_PAIR):
-        raise Refusal(f"{where} holds chosen and rejected answers, and not plain text. Use data=preference.")
-    if has_turns or "role" in record or (_first_of(record, _PROMPTS) and _first_of(record, _ANSWERS)):
-        raise Refusal(f"{where} holds conversations, and not plain text. Use data=chat, which trains on the answers.")
+@contextmanager
+def pointing_to_chats(first: Callable[[], Mapping[str, Any]], field: str | None, where: str) -> Iterator[None]:
+    """Where records are refused as plain text, and the first is a conversation."""
+    try:
+        yield
+    except Refusal:
+        record = _lowered(first())
+        turns = (_structured(record.get(name)) for name in (*_TURNS, _column(field)))
+        if isinstance(record.get(_column(field or "text")), str):  # its text is there, so the fault is another
+            raise
+        if record.keys() >= set(_PAIR):
+            raise Refusal(f"{where} holds chosen and rejected answers, not plain text. Use data=preference.") from None
+        if (
+            any(map(_are_turns, turns))
+            or "role" in record
+            or (_first_of(record, _PROMPTS) and _first_of(record, _ANSWERS))
+        ):
+            raise Refusal(f"{where} holds conversations, not plain text. Use data=chat.") from None
+        raise
+
+
+def lacks_its_prompts(file: Path, field: str | None) -> bool:
+    """Whether that column holds the answers to another's prompts."""
+    return _column(field) in _ANSWERS and bool(_first_of(first_record(file, field), _PROMPTS))
 
 
 def _with_lines_of_messages_joined(records: Iterable[tuple[str, object]]) -> Iterator[tuple[str, object]]:

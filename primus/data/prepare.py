@@ -7,6 +7,7 @@ from pathlib import Path
 
 from primus.config.schema import Config
 from primus.data import OnProgress
+from primus.data.conversations import lacks_its_prompts
 from primus.data.files import Source, eval_source
 from primus.data.loaders import Tokens
 from primus.data.text import cache
@@ -66,7 +67,7 @@ def summarise(config: Config, texts: list[Text], evaluation: Text | None) -> Dat
         samples=sum(count_samples(text.training, seq_len) for text in texts),
         held_out_samples=sum(count_samples(text.held_out, seq_len) for text in everything),
         cache_dirs=tuple(str(text.folder) for text in everything),
-        notes=tuple(note for text in everything for note in _notes(text)),
+        notes=tuple(note for text in everything for note in _notes(text, config.data.field)),
         left_out=tuple(str(file) for text in everything for file in text.source.left_out),
     )
 
@@ -131,8 +132,12 @@ def _require_samples(config: Config, text: Text, count: int) -> None:
         )
 
 
-def _notes(text: Text) -> list[str]:
+def _notes(text: Text, field: str | None) -> list[str]:
     notes = [*text.source.notes(), *text.index.notes]
+    if lacks_its_prompts(text.source.files[0], field):
+        notes.append(
+            f"{text.source}: data.field={field} takes the answers without their prompts. data=chat takes both."
+        )
     if not text.blocks.can_check:
         notes.append(f"{text.folder} has no checksums and cannot be given any, so damage to it would go unnoticed.")
     return notes

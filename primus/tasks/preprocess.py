@@ -58,7 +58,7 @@ def tokenise(config: RunConfig, output: Output) -> dict[str, Any] | None:
     if summary.trained_tokens is None:
         rows = {"text": f"{summary.tokens:,} tokens in {summary.documents:,} documents"}
     else:
-        kind = "pairs" if source_of(config).objective else "conversations"
+        kind = "pairs" if source_of(config).objective else "chats"
         rows = {
             kind: f"{summary.documents:,}, of {summary.tokens:,} tokens; {summary.trained_tokens:,} count in the loss",
             "samples": f"{summary.samples:,} of {config.train.seq_len} tokens, {summary.padding:.1%} padding",

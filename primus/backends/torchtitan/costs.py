@@ -21,15 +21,14 @@ _UNFUSED_PASSES = 2
 
 def collectives(config: RunConfig) -> list[Collective]:
     """Under a pipeline, each kind of layer is counted on the stage that has most of it."""
-    if config.lora.rank:
-        return frozen_costs.collectives(config)
     schedule = placement.schedule(config)
     counts: Counter[Kind] = Counter()
     for stage in schedule.stages:
         counts |= Counter(stage.kinds)
     weights = _sharded(config, counts) if placement.uses_fsdp(config) else _replicated(config, counts)
     found = [*weights, *_activations(config, schedule, counts)]
-    return [each for each in found if each.ranks > 1 and each.calls]
+    found = [each for each in found if each.ranks > 1 and each.calls]
+    return frozen_costs.collectives(config, found) if config.lora.rank else found
 
 
 def _sharded(config: RunConfig, counts: Counter[Kind]) -> Iterator[Collective]:

@@ -113,8 +113,6 @@ def tensors(config: RunConfig) -> Tensors:
 
 
 def collectives(config: RunConfig) -> list[Collective]:
-    if config.lora.rank:
-        return frozen_costs.collectives(config)
     layout, train, own, layers = config.parallelism, config.train, _counts(config.model), config.model.n_layers
     traffic = functools.partial(
         costs.fsdp_traffic,
@@ -127,7 +125,8 @@ def collectives(config: RunConfig) -> list[Collective]:
     block, dtype = own.blocks // layers, config.precision.dtype
     found = traffic("embedding", dtype, own.outer, own.outer, reshards=False)
     found += traffic("block", dtype, block, block, units=layers, reshards=not train.keep_gathered)
-    return [each for each in found if each.ranks > 1]
+    found = [each for each in found if each.ranks > 1]
+    return frozen_costs.collectives(config, found) if config.lora.rank else found
 
 
 def work(config: RunConfig) -> Work:

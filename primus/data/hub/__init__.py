@@ -11,7 +11,7 @@ from primus.config.places import name_or_absolute
 from primus.config.schema import Config, RunConfig
 from primus.config.schema.training import Data
 from primus.data import DataSource, Loader, OnProgress
-from primus.data.conversations import refuse_chat_record
+from primus.data.conversations import pointing_to_chats
 from primus.data.decoding import document, text_or_only_column
 from primus.data.documents import Piece
 from primus.data.files import listed_paths
@@ -124,9 +124,9 @@ def require_access(data: Data) -> None:
 
 def open_split(data: Data, split: str) -> Split:
     label, dataset, first = open_dataset(data, dataset_name(data), split)
-    refuse_chat_record(first, data.field, label)
-    column = text_or_only_column(list(first), data.field, label, remarks=[])
-    document(first[column], f"{label}, row 1")
+    with pointing_to_chats(lambda: first, data.field, label):
+        column = text_or_only_column(list(first), data.field, label, remarks=[])
+        document(first[column], f"{label}, row 1")
     return Split(label, dataset, column)
 
 

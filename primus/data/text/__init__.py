@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from primus.config.schema import Config, RunConfig
 from primus.config.schema.training import Data
 from primus.data import Batch, DataSource, OnProgress
-from primus.data.conversations import refuse_chats
+from primus.data.conversations import first_record, pointing_to_chats
 from primus.data.documents import open_reading, read_pieces
 from primus.data.files import Source, eval_source, listed_paths, training_sources
 from primus.errors import Refusal
@@ -135,8 +135,8 @@ def sampled_files(source: Source) -> tuple[Path, ...]:
 def check_heads(source: Source, data: Data) -> None:
     has_text = False
     for file in sampled_files(source):
-        refuse_chats(file, data.field)
-        with open_reading(file, data.field) as reading:
+        first = partial(first_record, file, data.field)
+        with pointing_to_chats(first, data.field, str(file)), open_reading(file, data.field) as reading:
             pieces = list(itertools.islice(read_pieces(reading), PIECES_SAMPLED))
         has_text |= len(pieces) == PIECES_SAMPLED or any(piece.text for piece in pieces)
     if len(source.files) <= FILES_SAMPLED and not has_text:

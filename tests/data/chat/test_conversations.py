@@ -162,3 +162,9 @@ def test_chats_given_as_text_are_pointed_to_their_own_source(tmp_path, form, nam
     done = primus(f"data=text data.path={tmp_path / name} dry_run=true")
     assert done.status == 2
     assert f"Use data={'preference' if form == 'pairs' else 'chat'}" in done.stderr
+
+
+def test_answers_taken_as_text_are_said_to_lack_their_prompts(tmp_path):
+    path = write_lines(tmp_path / "a.jsonl", [{"prompt": "a", "completion": "b" * 200}])
+    done = primus(f"task=preprocess data=text data.path={path} data.field=completion")
+    assert done.status == 0 and "without their prompts. data=chat takes both" in done.stdout

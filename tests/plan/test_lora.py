@@ -1,0 +1,60 @@
+"""What the planner says of a language model's LoRA, against arithmetic and PyTorch's memory tracker."""
+
+from collections import Counter
+
+import pytest
+
+from primus import api
+from primus.backends import describe_backend
+from primus.families.decoder import adapter_parameters
+from primus.plugins import family_of
+from tests.plan import tracker
+from tests.support.configs import resolved
+from tests.support.ranks import on_ranks
+
+LLAMA_8B = ["model=llama3_8b", "hw=mi300x", "recipe=none", "gpus_per_node=1", "train.seq_len=4096", "lora.rank=16"]
+DEEP = "model.dim=256 model.n_layers=6 model.ffn_dim=896 train.seq_len=256 train.local_batch_size=2 lora.rank=8"
+SETTINGS = [
+    "train.activation_checkpoint=none",
+    "train.activation_checkpoint=full precision=bf16",
+    "train.activation_checkpoint=projections",
+    "train.activation_checkpoint=full model.vocab_size=8192",
+    "train.activation_checkpoint=full gpus_per_node=8 train.keep_gathered=false",
+    "train.activation_checkpoint=gemms gpus_per_node=8 train.keep_gathered=true",
+]
+LINES = [f"{DEEP} backend={backend} {each}" for backend in ("torchtitan", "transformers") for each in SETTINGS]
+
+
+@pytest.mark.parametrize("backend", ["torchtitan", "transformers"])
+def test_llama_8bs_lora_is_planned_in_24_gib_with_its_weights_in_bf16(backend):
+    plan = api.plan([*LLAMA_8B, f"backend={backend}", "hw.memory_gib=24", "train.activation_checkpoint=full"])
+    adapters = 41_943_040  # as peft counts rank 16 on all its linear layers
+    assert plan.fits and adapter_parameters(plan.config.model, plan.config.lora) == adapters
+    assert plan.memory.parts["weights"] * 2**30 == pytest.approx(2 * 8_030_261_248 + 4 * adapters)
+    assert plan.memory.parts["optimizer"] * 2**30 == pytest.approx(8 * adapters)
+
+
+def test_a_lora_recomputes_only_what_it_must():
+    rungs = [api.plan([*LLAMA_8B, f"hw.memory_gib={gib}"]).config.train.activation_checkpoint for gib in (22, 192)]
+    assert rungs == ["full", "none"]
+
+
+def test_frozen_weights_cost_four_flops_where_trained_ones_cost_six():
+    lora, full = (family_of(each.config).flops(each.config) for each in map(api.plan, (LLAMA_8B, LLAMA_8B[:-1])))
+    multiplied = 8_030_261_248 - 128_256 * 4096
+    assert full["flops_per_token"] - lora["flops_per_token"] == 2 * multiplied - 6 * 41_943_040
+
+
+@pytest.mark.slow
+@pytest.mark.thorough
+def test_the_planned_tensors_and_collectives_are_those_of_a_real_step():
+    found = on_ranks(1, tracker.track_in_fake_group, dict(zip(LINES, LINES, strict=True)))
+    ratios = {line: describe_backend(own := resolved(line)).tensors(own).alive / found[line]["peak"] for line in LINES}
+    assert ratios == pytest.approx(dict.fromkeys(LINES, 1), abs=0.1)
+    for line in LINES:
+        sent, planned = Counter(), Counter()
+        for op, _, elements in found[line]["messages"]:
+            sent[op] += elements * (elements > 1)
+        for each in describe_backend(config := resolved(line)).collectives(config):
+            planned[each.op] += each.elements * each.calls
+        assert +sent == pytest.approx(planned, rel=0.01), line
