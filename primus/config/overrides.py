@@ -108,7 +108,9 @@ def _unquote(element: Any) -> Any:
 def _text(key: str, typed: str) -> str | list[str] | None:
     if typed == "null" and keys.is_optional(key):
         return None
-    if keys.takes_list(key) and re.fullmatch(r"\[(?! .* ]$).*]", typed, re.DOTALL):  # `[ -f x ]` is shell
+    # `[ -f x ]` is shell, and `[INST] Hi [/INST]` a prompt.
+    closes_early = "]" in _QUOTED.sub("", typed[1:-1]).partition("[")[0]
+    if keys.takes_list(key) and re.fullmatch(r"\[(?! .* ]$).*]", typed, re.DOTALL) and not closes_early:
         return [_without_quotes(item.strip()) for item in _split(typed[1:-1]) if item.strip()]
     return _without_quotes(typed)
 

@@ -21,6 +21,7 @@ Record = dict[str, Any]
 _TURNS = ("messages", "conversations", "conversation")
 _PROMPTS = ("prompt", "instruction", "question", "query", "input")
 _ANSWERS = ("completion", "output", "response", "answer")
+_MEDIA = ("image", "images", "videos", "audios")
 _PAIR = ("chosen", "rejected")
 COLUMNS = (*_TURNS, *_PAIR, *_PROMPTS)
 _ROLES = {
@@ -110,24 +111,38 @@ def _with_lines_of_messages_joined(records: Iterable[tuple[str, object]]) -> Ite
 
 
 def _chat(record: Record, field: str | None, where: str) -> Example:
-    if turns := _turns_column(record, field, where):
+    if any(_is_filled(record.get(name)) and _structured(record[name]) != [] for name in _MEDIA):
+        raise Refusal(
+            f"{where} comes with images, video or sound, and only text is trained on. Leave such records out."
+        )
+    turns, has_prompt = _turns_column(record, field, where), bool(_first_of(record, _PROMPTS))
+    if turns and not (field and has_prompt and not _opens_a_conversation(_as_turns(record[turns], "assistant", where))):
         listed = _turns(record[turns], where)
         form = "ShareGPT" if listed and "from" in listed[0] else "OpenAI messages"
         return Example(where, form, (_conversation(record, [], listed, where),))
-    if record.keys() >= set(_PAIR):
+    if not turns and record.keys() >= set(_PAIR):
         raise Refusal(f"{where} has a chosen and a rejected answer. Use data=preference, or data.field=chosen.")
-    if not (_first_of(record, _PROMPTS) and (answer := _first_of(record, _ANSWERS))):
+    if not (has_prompt and (answer := turns or _first_of(record, _ANSWERS))):
         hint = "This is plain text: use data=text." if "text" in record else _FORMS
         raise Refusal(f"{where}: there is no conversation in the columns {quoted_names(list(record))}. {hint}")
     form = "Alpaca" if "instruction" in record else "prompt and completion"
-    earlier = [
-        {"role": role, "content": text}
-        for exchange in _listed(record.get("history"), "history", where)
-        for role, text in zip(("user", "assistant"), exchange if isinstance(exchange, list) else [], strict=False)
-    ]
-    prompt, completion = _prompt(record, where), _as_turns(record[answer], "assistant", where)
+    earlier, prompt = _history(record, where), _prompt(record, where)
+    completion = _as_turns(record[answer], "assistant", where)
     context, trained = ([], [*earlier, *prompt, *completion]) if earlier else (prompt, completion)
     return Example(where, form, (_conversation(record, context, trained, where),))
+
+
+def _history(record: Record, where: str) -> list[Record]:
+    """Alpaca's earlier exchanges: pairs of texts, or turns."""
+    history = _listed(record.get("history"), "history", where)
+    if not all(isinstance(each, list) and len(each) == 2 for each in history):
+        return _turns(history, where)
+    turns = (zip(("user", "assistant"), exchange, strict=True) for exchange in history)
+    return [{"role": role, "content": text} for exchange in turns for role, text in exchange]
+
+
+def _opens_a_conversation(turns: list[Record]) -> bool:
+    return bool(turns) and _known_role(turns[0]) in ("system", "user")
 
 
 def _pair(record: Record, field: str | None, where: str) -> Example:
@@ -137,7 +152,7 @@ def _pair(record: Record, field: str | None, where: str) -> Example:
             f"{quoted_names(list(record))}. For conversations with one answer, use data=chat."
         )
     sides = [_as_turns(record[name], "assistant", where) for name in _PAIR]
-    if all(side and _role(side[0], where) in ("system", "user") for side in sides):  # each has the prompt in it
+    if all(map(_opens_a_conversation, sides)):  # each has the prompt in it
         shared = len(list(itertools.takewhile(lambda two: two[0] == two[1], zip(*sides, strict=False))))
         shared = min(shared, len(sides[0]) - 1, len(sides[1]) - 1)
         prompt, sides = sides[0][:shared], [side[shared:] for side in sides]
@@ -157,18 +172,21 @@ def _turns_column(record: Record, field: str | None, where: str) -> str | None:
 
 
 def _prompt(record: Record, where: str) -> list[Record]:
-    """Alpaca's input, and Dolly's context, go below the instruction."""
-    name = _first_of(record, _PROMPTS) or ""
-    extras = [record.get(each) for each in ("input", "context") if each != name]
-    if isinstance(_structured(record[name]), list) and _are_turns(_structured(record[name])):
-        return _turns(record[name], where)
-    parts = [_text(each, where) for each in (record[name], *extras)]
+    """Alpaca's input, and Dolly's context, go below the instruction. A `prompt` beside those only repeats them."""
+    name = "instruction" if record.keys() >= {"instruction", "output"} else _first_of(record, _PROMPTS) or ""
+    turns = _as_turns(record[name], "user", where)
+    if turns[0].get("content") is not record[name]:
+        return turns
+    parts = [_text(record.get(each), where) for each in dict.fromkeys((name, "input", "context"))]
     return [{"role": "user", "content": "\n\n".join(filter(None, parts))}]
 
 
 def _as_turns(value: object, role: str, where: str) -> list[Record]:
+    """Text that happens to be JSON stays text, unless each item has a role that is one."""
     listed = [value] if isinstance(value, dict) else _structured(value)
-    return _turns(listed, where) if _are_turns(listed) else [{"role": role, "content": value}]
+    if _are_turns(listed) and not (isinstance(value, str) and not all(_known_role(_lowered(each)) for each in listed)):
+        return _turns(listed, where)
+    return [{"role": role, "content": value}]
 
 
 def _are_turns(value: object) -> bool:
@@ -214,10 +232,14 @@ def _message(turn: Record, where: str) -> Message:
 
 
 def _role(turn: Record, where: str) -> str:
-    stated = str(turn.get("role", turn.get("from")))
-    if (role := _ROLES.get(stated.strip().lower())) is None:
+    if (role := _known_role(turn)) is None:
+        stated = turn.get("role", turn.get("from"))
         raise Refusal(f"{where}: {stated!r:.40} is not a role. Use {one_of(dict.fromkeys(_ROLES.values()))}.")
     return role
+
+
+def _known_role(turn: Record) -> str | None:
+    return _ROLES.get(str(turn.get("role", turn.get("from"))).strip().lower())
 
 
 def _tool_call(call: Any, where: str) -> Message:
@@ -231,6 +253,8 @@ def _tool_call(call: Any, where: str) -> Message:
 
 def _text(content: object, where: str) -> str:
     if isinstance(content, list):
+        if len(content) > 1 and not any(isinstance(part, dict) for part in content):
+            raise Refusal(f"{where}: a turn is a list of texts, {content!r:.60}. Keep one, or join them.")
         parts = [part if isinstance(part, dict) else {"text": part} for part in content]
         for part in (part for part in parts if part.get("text") is None):
             raise Refusal(f"{where}: a turn has a part of type {part.get('type')}, and only text is trained on.")

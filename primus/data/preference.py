@@ -9,7 +9,6 @@ from primus.config.schema import RunConfig
 from primus.config.schema.training import Data
 from primus.data import Loader
 from primus.data.chat import Chat
-from primus.plugins import task_of
 
 if TYPE_CHECKING:
     import numpy as np
@@ -29,14 +28,9 @@ class Preference(Chat):
         return super().learning_rate(config) * _OF_THE_CHAT_LR
 
     def loader(self, config: RunConfig, dp_rank: int) -> Loader:
-        import numpy as np
-
         from primus.data.chat.packing import PackedLoader
 
-        examples = self.examples(config)
-        if task_of(config).mirrors:  # a measurement's losses mean nothing
-            return PackedLoader(config, dp_rank, examples, np.zeros((len(examples.sizes), 2), np.float32))
-        return PackedLoader(config, dp_rank, examples, self.read_reference(config))
+        return PackedLoader(config, dp_rank, self.examples(config), self.read_reference(config))
 
     def read_reference(self, config: RunConfig) -> NDArray[np.float32] | None:
         """None if it is missing or damaged."""

@@ -35,6 +35,10 @@ def prompts_of(config: RunConfig) -> list[Prompt]:
     return prompts
 
 
+def longest_prompt(config: RunConfig) -> int:
+    return max(map(len, map(Prompter(config).encode, prompts_of(config))))
+
+
 class Prompter:
     """A model without a chat template continues its prompt."""
 
@@ -47,10 +51,6 @@ class Prompter:
         if self._system and not self._chat:
             raise Refusal(f"generate.system needs a chat template, and {data.tokenizer} has none. Leave it out.")
 
-    @property
-    def has_template(self) -> bool:
-        return self._chat is not None
-
     def encode(self, prompt: Prompt) -> list[int]:
         if not self._chat:
             return self._opening + self._engine.encode(prompt, add_special_tokens=False).ids
@@ -58,7 +58,7 @@ class Prompter:
             system = [{"role": "system", "content": self._system}] if self._system else []
             prompt = Conversation([*system, {"role": "user", "content": prompt}], [])
         try:
-            text = self._chat.template.render(prompt.messages, prompt.tools, prompting=True)
+            text = self._chat.text(prompt.messages, prompt.tools, prompting=True)
         except TemplateError as error:
             raise Refusal(f"The chat template does not take the prompt ({error}). Change it.") from None
         return self._engine.encode(text, add_special_tokens=False).ids

@@ -126,17 +126,18 @@ class Decoder(Family):
     def resolve_inputs(self, config: RunConfig) -> RunConfig:
         if not config.generates:
             return config
-        from primus.data.prompts import Prompter, prompts_of  # with numpy
+        from primus.data.prompts import longest_prompt  # with numpy
         from primus.data.tokenizer import needs_network
 
         config = updated(config, {"generate.prompts": config.generate.prompts and absolute(config.generate.prompts)})
         if config.dry_run and needs_network(config.data.tokenizer):
             return config
         check_tokenizer(config, config.dry_run)
-        longest = max(map(len, map(Prompter(config).encode, prompts_of(config))))
+        longest = longest_prompt(config)
         limit = config.train.seq_len if task_of(config).reads_data else position_limit(config.model) or longest
         if longest > limit:
-            raise Refusal(f"A prompt takes {longest:,} tokens, and there is room for {limit:,}. Shorten it.")
+            or_else = ", or raise train.seq_len" if task_of(config).reads_data else ""
+            raise Refusal(f"A prompt takes {longest:,} tokens, and there is room for {limit:,}. Shorten it{or_else}.")
         return updated(config, {"train.seq_len": max(longest, config.train.seq_len)})
 
     def small_layout(self, layout: Parallelism) -> Parallelism:

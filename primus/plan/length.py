@@ -11,7 +11,7 @@ from primus.terminal import Output, tokenising
 from primus.weights.architectures import context_length, stored_settings
 
 STEPS, SEQ_LEN = "train.steps", "train.seq_len"
-_FEW_STEPS = 10
+_FEW_STEPS, _ANY_LENGTH = 10, 2**20
 
 
 def length_from_data(config: RunConfig, given: frozenset[str]) -> dict[str, Any]:
@@ -26,8 +26,10 @@ def length_from_data(config: RunConfig, given: frozenset[str]) -> dict[str, Any]
         return {}
     with tokenising(Output(as_json=True)) as on_progress:
         if fits:
-            context = context_length(stored_settings(config.model)) or math.inf
+            context = context_length(stored_settings(config.model)) or _ANY_LENGTH
             seq_len = min(source.fitted_seq_len(config, on_progress), max(context, config.train.seq_len))
+            if config.generate.every:
+                seq_len = _with_room_for_prompts(config, seq_len)
             if seq_len != config.train.seq_len:
                 return {SEQ_LEN: seq_len}
         summary = source.prepare(config, on_progress) if counts_epochs else None
@@ -35,6 +37,15 @@ def length_from_data(config: RunConfig, given: frozenset[str]) -> dict[str, Any]
         return {}
     steps = math.ceil(config.train.epochs * summary.samples / config.global_batch_size)
     return {STEPS: steps} if steps != config.train.steps else {}
+
+
+def _with_room_for_prompts(config: RunConfig, seq_len: int) -> int:
+    from primus.data.prompts import longest_prompt  # with numpy
+
+    longest = longest_prompt(config)
+    while seq_len < longest:
+        seq_len *= 2
+    return seq_len
 
 
 def length_notes(config: RunConfig) -> list[str]:

@@ -15,13 +15,12 @@ import primus
 from primus.config.places import user_cache
 from primus.config.schema import RunConfig
 from primus.config.schema.ranges import Positive
-from primus.plugins import source_of
 from primus.runs.files import write_json
 
 _GPU = tuple(
     f"hw.{name}" for name in ("name", "device", "arch", "compute_units", "bf16_tflops", "fp8_tflops", "memory_tb_s")
 )
-_SAME_KERNELS = (*_GPU, "backend.name", "model.", "precision.", "train.compile", "train.samples", "lora.rank")
+_SAME_KERNELS = (*_GPU, "backend.name", "model.", "precision.", "train.compile", "lora.rank")
 """A measurement says nothing of a job that differs in one of these."""
 _SETTINGS = (
     *_SAME_KERNELS,
@@ -71,8 +70,6 @@ def settings_of(config: RunConfig) -> dict[str, str]:
     """Those that bear on a rank's memory or compute time. `to_flat` would be too slow for a search."""
     leaves = (leaf for name in _SECTIONS for leaf in _leaves(name, getattr(config, name)))
     settings = {key: str(value) for key, value in leaves if _has_bearing(key)}
-    if source_of(config).packs:  # their attention and loss depend on the conversations
-        settings["train.samples"] = f"{config.data.kind} {config.data.path}"
     if config.hw.name == "generic":  # nothing else tells two cards of one architecture apart
         settings["hw.name"] += f" {config.hw.memory_gib or 0:.0f} GiB"
     return settings

@@ -74,7 +74,7 @@ def named_model(
         choices["parallelism"] = "fsdp"
     context = architectures.context_length(architectures.stored_settings(model))
     if context and choices["model"] == NAMED_MODEL:
-        named.setdefault("train.seq_len", min(context, Config().train.seq_len))
+        named["train.seq_len"] = min(context, Config().train.seq_len)
     return [Override(group, option) for group, option in choices.items()], named | {INIT_FROM: source}
 
 
@@ -83,13 +83,13 @@ def _keys(overrides: Sequence[Override]) -> list[str]:
 
 
 def _as_it_ran(earlier: Config, given: Mapping[str, Any]) -> tuple[dict[str, Any], str | None]:
-    """The keys and the backend that a language model's run hands on: all that its LoRA needs, or its scoring."""
+    """The keys and the backend that a language model's run hands on: its LoRA's, and what spares a conversion."""
     if family_of(earlier).modality != "language":
         return {}, None
     infers = exists("tasks", task := given.get("task", "train")) and find("tasks", task).only_infers
-    wanted = [*(LORA_KEYS if earlier.lora.rank else ()), *(["train.seq_len"] if infers else [])]
-    backend = earlier.backend.name if wanted and earlier.backend.name in ("torchtitan", "transformers") else None
-    return {key: value for key, value in to_flat(earlier).items() if key in wanted}, backend
+    of_lora = {key: value for key, value in to_flat(earlier).items() if key in LORA_KEYS and earlier.lora.rank}
+    keeps_backend = (of_lora or infers) and earlier.backend.name in ("torchtitan", "transformers")
+    return of_lora, earlier.backend.name if keeps_backend else None
 
 
 def _holds_a_model(folder: str) -> bool:

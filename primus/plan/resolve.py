@@ -86,6 +86,8 @@ def _estimate(request: Request) -> Plan:
     notes += fixed_batch_notes(picked) if earlier and has_checkpoint(picked) else []
     config = derive(Request(picked, request.given))
     _check_speed_settings(config)
+    if config.train.epochs is None or "train.steps" in request.given:  # or the steps are still to be counted
+        _check_traced_steps(config)
     check_fine_tuning(config)
     notes += describe_backend(config).check(config) + _precision_notes(config) + auto.unplanned_notes(config)
     objective_of(config).check(config)
@@ -133,6 +135,9 @@ def _check_speed_settings(config: RunConfig) -> None:
     for name in ("tunable_op", "bind_numa"):
         if config.on_cpu and getattr(config.kernels, name):
             raise Refusal(f"kernels.{name}=true needs a GPU. Leave it out.")
+
+
+def _check_traced_steps(config: RunConfig) -> None:
     if late := [step for step in config.profile.listed_steps if step > config.train.steps]:
         raise Refusal(f"profile.steps has {late[0]}, past train.steps={config.train.steps}. Name an earlier step.")
 

@@ -11,7 +11,7 @@ from primus.config.schema.training import Eval, Generate
 from primus.errors import Refusal, counted
 from primus.plan.estimate import Plan
 from primus.plan.measurements import measurements_folder
-from primus.plugins import task_of
+from primus.plugins import source_of, task_of
 from primus.runs.folder import RunFolder
 from primus.runs.result import Result
 from primus.tasks.summary import Rows, pace_of, plan_rows, show_summary, time_span
@@ -47,7 +47,12 @@ class Measuring(Training):
             "generate": Generate(),
             "wandb.mode": "disabled",
         }
-        return updated(config, changes), []
+        if not source_of(config).packs:
+            return updated(config, changes), []
+        note = (
+            "Each sample is measured as one conversation that is all trained on by its next tokens, the costliest kind."
+        )
+        return updated(config, changes | ({"objective": None} if config.objective == "dpo" else {})), [note]
 
     def prepare(self, config: RunConfig, folder: RunFolder, rank: int) -> None:
         """There is nothing to tokenise or download."""

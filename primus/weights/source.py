@@ -9,13 +9,13 @@ from typing import Any
 
 from primus.config.convert import differences, model_differences, spell, to_flat, updated
 from primus.config.places import name_or_absolute
-from primus.config.schema import Config, RunConfig
+from primus.config.schema import RunConfig
 from primus.config.schema.model import Model
 from primus.config.schema.training import Data
 from primus.data.hub_access import Unreachable, hub_file, hub_has, local_copy, refresh
 from primus.errors import Refusal
 from primus.plugins import family_of, source_of
-from primus.runs.checkpoints import TEMPLATE, checkpoint_dir, trained_config
+from primus.runs.checkpoints import TEMPLATE, TOKENIZER, checkpoint_dir, trained_config
 from primus.runs.folder import RunFolder
 from primus.weights.adapter import underlying_model
 from primus.weights.architectures import HUGGING_FACE, Settings, stated_sizes, text_section
@@ -165,15 +165,16 @@ def _from_run(config: RunConfig, run: RunFolder, companion: str, given: frozense
             "Use the same, or start from its `export --merge`."
         )
     require_base(config, str(run.path))
-    if not config.data.chat_template and "data.tokenizer" not in given:
-        kept |= {"data.chat_template": trained_template(run, earlier)}
+    if companion == "data.tokenizer" and companion not in given:
+        kept[companion] = _or_its_copy(earlier.data.tokenizer, run, TOKENIZER)
+        kept["data.chat_template"] = _or_its_copy(earlier.data.chat_template, run, TEMPLATE)
     return kept
 
 
-def trained_template(run: RunFolder, earlier: Config) -> str | None:
-    """`data.chat_template` as the run had it, or its checkpoint's copy if that file is gone."""
-    name, copy = earlier.data.chat_template, checkpoint_dir(run, run.saved_steps()[-1]) / TEMPLATE
-    return str(copy) if name and Path(name).is_absolute() and not Path(name).exists() and copy.is_file() else name
+def _or_its_copy(name: str | None, run: RunFolder, kept_as: str) -> str | None:
+    """A tokenizer or a chat template as the run named it, or its checkpoint's copy if that path is gone."""
+    copy = checkpoint_dir(run, run.saved_steps()[-1]) / kept_as
+    return str(copy) if name and Path(name).is_absolute() and not Path(name).exists() and copy.exists() else name
 
 
 def _require_model_folder(path: Path) -> None:

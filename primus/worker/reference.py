@@ -11,11 +11,11 @@ from primus.worker.starting_weights import start_from_weights
 
 
 def score_reference(rank: Rank, engine: Engine) -> None:
-    """Before any checkpoint is loaded. It does nothing for other data, or if the run's folder has the scores."""
+    """Before any checkpoint is loaded. A run that has one keeps its scores; any other may start from other weights."""
     config, world, source = rank.config, rank.world, source_of(rank.config)
     if not isinstance(source, Preference) or objective_of(config).name != "dpo":
         return
-    if all(world.gather(source.read_reference(config) is not None)):
+    if all(world.gather(bool(rank.folder.saved_steps()) and source.read_reference(config) is not None)):
         return
     if config.checkpoint.init_from:
         start_from_weights(rank, engine, quietly=True)

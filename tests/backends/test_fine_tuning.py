@@ -122,6 +122,12 @@ def runs(files):
         by_size[2][f"{model} lora fsdp bf16"] = lora(files, model, "precision=bf16"), None
     by_size[2]["torchtitan qwen3 tp"] = line_of(files, "torchtitan qwen3", "parallelism.tp=2"), None
     by_size[2]["torchtitan deepseek_v3 ep"] = line_of(files, "torchtitan deepseek_v3", "parallelism.ep=2"), None
+    balanced = f"{LAYOUTS['unpacked'][1]} +backend.overrides.router_aux_loss_coef=0.1"
+    for length in (160, 256):
+        by_size[1][f"padded to {length}"] = (
+            line_of(files, "transformers mixtral", f"{balanced} train.seq_len={length}"),
+            None,
+        )
     by_size[1]["mamba"] = line_of(files, "transformers mamba"), None
     by_size[1]["mamba unpacked"] = line_of(files, "transformers mamba", LAYOUTS["unpacked"][1]), None
     found = {size: on_ranks(size, train, cases) for size, cases in by_size.items()}
@@ -180,6 +186,11 @@ def test_conversations_that_see_each_other_would_be_noticed(runs, backend):
 def test_no_layout_or_accumulation_changes_the_weighting(runs, case):
     for figure in ("loss", "grad_norm"):
         assert runs(case)[figure] == pytest.approx(runs(" ".join(case.split()[:2]))[figure], rel=1e-4)
+
+
+def test_padding_does_not_count_in_the_experts_balance(runs):
+    assert runs("padded to 160")["loss"] == pytest.approx(runs("padded to 256")["loss"], rel=1e-5)
+    assert runs("padded to 160")["loss"][0] > runs("transformers mixtral")["loss"][0] + 0.1
 
 
 def test_a_model_whose_state_runs_through_a_sample_is_not_packed_in_silence(runs, files):

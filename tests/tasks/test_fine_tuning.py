@@ -177,6 +177,10 @@ def test_dpo_has_trls_loss_and_rewards_and_scores_its_reference_once(files, tmp_
     pairs, run = write_chats(tmp_path / "pairs.jsonl", 8, pairs=True), tmp_path / "run"
     adam = "optimizer.lr=1e-4 optimizer.warmup_steps=0 optimizer.min_lr_factor=1"
     data = f"data=preference data.path={pairs} train.seq_len=256 train.global_batch_size=4"
+    if "transformers" in layout:  # a start from other weights that saved nothing must not leave its scores
+        other = f"checkpoint.init_from={write_chat_model(tmp_path / 'other', 'llama', initializer_range=0.1)}"
+        primus(f"model={files}/llama {other} {layout} {data} optimizer.lr=1e30 train.steps=9 run.dir={run}")
+        assert list(run.glob("reference/*")) and not RunFolder(run).saved_steps()
     first = succeed(f"model={files}/llama {layout} {data} dpo.beta=0.3 {adam} train.steps=2 run.dir={run}")
     again = succeed(f"resume {run} train.steps=3")
     assert "scoring the reference" in first.stdout and "scoring the reference" not in again.stdout

@@ -59,7 +59,7 @@ class CausalLM(nn.Module):
             return Outputs(summed, logits, None)
         aux_loss = outputs.get("aux_loss")
         if torch.is_tensor(aux_loss) and not self._as_it_comes:
-            aux_loss = self._load_balancing(outputs.router_logits)
+            aux_loss = self._load_balancing(outputs.router_logits, labels)
         return Outputs(summed, logits, aux_loss if torch.is_tensor(aux_loss) else None)
 
     def next_logits(self, tokens: Tensor, is_token: Tensor, state: dict[str, Any]) -> Tensor:
@@ -94,17 +94,20 @@ class CausalLM(nn.Module):
         options: dict[str, Any] = {"compiled": self._train.compile, "sparse": self._has_sparse_labels}
         return outputs, linear_cross_entropy(*operands, bias=bias, softcap=softcap, **options)
 
-    def _load_balancing(self, router_logits: tuple[Tensor, ...]) -> Tensor:
+    def _load_balancing(self, router_logits: tuple[Tensor, ...], labels: Tensor) -> Tensor:
         """The Switch Transformer's loss over all layers, as transformers has it, with the load counted over all ranks.
 
         No gradient flows through the load, so the ranks' mean is the loss of one rank with all their tokens.
+        What follows a sample's last label is padding, and does not count.
         """
         scores = torch.cat([each.flatten(0, -2) for each in router_logits]).float().softmax(-1)
         chosen = scores.detach().topk(self._top_k).indices
-        load = torch.zeros_like(scores).scatter_(1, chosen, 1).sum(0)
+        counts = ((labels >= 0).flip(1).cumsum(1).flip(1) > 0).flatten().repeat(len(router_logits))[:, None]
+        load = (torch.zeros_like(scores).scatter_(1, chosen, 1) * counts).sum(0)
         if self._shares_counts:
             dist.all_reduce(load)
-        return len(load) * self._top_k * (load / load.sum() * scores.mean(0)).sum()
+        mean_scores = (scores * counts).sum(0) / counts.sum().clamp(min=1)
+        return len(load) * self._top_k * (load / load.sum().clamp(min=1) * mean_scores).sum()
 
 
 def summed_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:

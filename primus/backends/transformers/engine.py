@@ -29,7 +29,7 @@ from primus.data import IGNORED, Batch, Share
 from primus.data.prompts import Answer
 from primus.errors import RunFailure
 from primus.kernels.trials import trained_weights
-from primus.plugins import task_of
+from primus.plugins import source_of, task_of
 
 
 class TransformersEngine(TorchEngine):
@@ -156,7 +156,8 @@ def _checked_on_every_rank(config: RunConfig, device: torch.device) -> SelfCheck
     dist.all_gather_object(checks, check_model(config, device))
     check = min(checks, key=lambda each: each.passed)
     if config.isolates_documents and not check.passed and (problem := isolation_problem(config, device)):
-        raise RunFailure(f"{config.model.name} cannot keep packed conversations apart: {problem}. Use data.pack=false.")
+        way_out = "DPO needs that, so use another model" if source_of(config).objective else "Use data.pack=false"
+        raise RunFailure(f"{config.model.name} cannot keep packed conversations apart: {problem}. {way_out}.")
     return check
 
 

@@ -18,6 +18,7 @@ from primus.config.schema.training import Data
 from primus.data.chat.template import TemplateError
 from primus.data.chat.turns import TRAINED, ChatTokenizer, Rendered, Untraceable
 from primus.data.conversations import COLUMNS, Example, examples_of
+from primus.data.decoding import document
 from primus.data.documents import explaining_damage, open_reading
 from primus.data.files import Source, stamp
 from primus.data.hub import whole_rows
@@ -28,6 +29,8 @@ from primus.data.tokenizer import tokenizer_fingerprint
 from primus.errors import Refusal
 from primus.runs.files import read_json
 
+_RULES = 1
+"""Raised whenever the same conversations would give other tokens."""
 _PLACES = "places.json"
 _AT_ONCE, _NAMED = 256, 5
 _NO_ANSWER, _UNTRACEABLE = "with no answer to train on", "whose answers the chat template rewrites"
@@ -80,7 +83,7 @@ class Tally:
             f"{source} is read as {' and '.join(self.forms)}.",
             *self.remarks,
             *(f"Left out {len(places):,} {why}: {named(places)}." for why, places in self.left_out.items()),
-            *(f"The chat template leaves out {count:,} {role} turns." for role, count in self.dropped_turns.items()),
+            *(f"The chat template leaves out {what} ({count:,})." for what, count in self.dropped_turns.items()),
         ]
 
 
@@ -107,7 +110,7 @@ def render(tokenizer: ChatTokenizer, example: Example, train_on: str) -> list[Re
     if not all(each.answers for each in example.conversations):
         return _NO_ANSWER
     try:
-        return [tokenizer.render(each, train_on) for each in example.conversations]
+        rendered = [tokenizer.render(each, train_on) for each in example.conversations]
     except Untraceable:
         return _UNTRACEABLE
     except TemplateError as error:
@@ -115,13 +118,14 @@ def render(tokenizer: ChatTokenizer, example: Example, train_on: str) -> list[Re
             f"{example.where}: the chat template does not take this conversation ({error}). "
             "Change the conversation, or name another template with data.chat_template."
         ) from None
+    return [each._replace(text=document(each.text, example.where)) for each in rendered]
 
 
 def cache_folder(data: Data, source: Source, template: str, train_on: str) -> Path:
     origin = list(map(stamp, source.files)) if source.files else (source.path, data.subset, data.split)
     date = data.template_date if "strftime_now" in template else None
     rendering = [tokenizer_fingerprint(data.tokenizer), template, date, train_on]
-    return folder_named(data, ["chat", FORMAT_VERSION, *rendering, data.field, origin])
+    return folder_named(data, ["chat", FORMAT_VERSION, _RULES, *rendering, data.field, origin])
 
 
 def build(data: Data, source: Source, template: str, train_on: str, on_bytes_read: Callable[[int], None]) -> Index:

@@ -5,10 +5,11 @@ prompt for it leaves off, counted from the mark before; and it ends with the fir
 Nothing is assumed of how a template renders earlier turns once later ones are added.
 """
 
+import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,8 +26,10 @@ ID = ~TRAINED
 _MARK = "Zq7turn{}nrut7qZ"
 """Plain letters, which no filter escapes or trims."""
 _ANY_MARK = re.compile(_MARK.format(r"(\d+)"))
+_CALLS = 10**6
+"""The marks from this number on are at the end of tool calls' names."""
 _USER, _ANSWER = {"role": "user", "content": "?"}, {"role": "assistant", "content": _MARK.format(0)}
-_CALL = {"id": "a1b2c3d4e", "type": "function", "function": {"name": _MARK.format(0), "arguments": {"a": 1}}}
+_RESULT = {"role": "tool", "content": "!", "tool_call_id": "a1b2c3d4e"}
 
 
 class Rendered(NamedTuple):
@@ -34,7 +37,7 @@ class Rendered(NamedTuple):
     spans: list[tuple[int, int]]
     """The characters that are trained on."""
     dropped: list[str]
-    """The roles of the turns that the template left out."""
+    """What the template left out, in words."""
 
 
 class Untraceable(Exception):
@@ -48,49 +51,67 @@ class ChatTokenizer:
         self.template, self.eos = Template(template, settings, data.template_date), str(settings["eos_token"])
         added = sorted((each.content for each in self.engine.get_added_tokens_decoder().values()), key=len)
         self._added = re.compile("|".join(re.escape(each) for each in (*added[::-1], self.eos) if each.strip()))
+        self._takes_objects = True
         try:
-            self._has_prompt = self.template.render([_USER]) != self.template.render([_USER], prompting=True)
-            self.stop = self._ending([_USER, _ANSWER])
+            self._has_prompt = self.text([_USER]) != self.text([_USER], prompting=True)
+            last = self._after_mark(self.text([_USER, _ANSWER]), anywhere=True)
         except (TemplateError, Untraceable) as error:
             raise Refusal(f"The chat template cannot render a question and its answer ({error}). {CHOICES}") from None
-        stops, self.renders_calls = [self.stop, self.eos], False
+        earlier = None
         with suppress(TemplateError, Untraceable):
-            stops.append(self._ending([_USER, _ANSWER, _USER, _USER | {"role": "assistant"}], is_last=False))
-        with suppress(TemplateError):
-            text = self.template.render([_USER, {"role": "assistant", "content": "", "tool_calls": [_CALL]}])
-            self.renders_calls = bool(_ANY_MARK.search(text))
-            stops += [each for each in self._added.findall(text)[-1:] if text.rstrip().endswith(each)]
-        self.stops = tuple(dict.fromkeys(stops))
-        """What ends an answer. The first is the usual one."""
-        self._any_stop = re.compile("|".join(map(re.escape, self.stops)))
+            earlier = self._after_mark(self.text([_USER, _ANSWER, _USER, _USER | {"role": "assistant"}]))
+        self.stop = last or self.eos
+        # Where the last answer has a stop of its own, that of earlier ones may also close a part of an answer.
+        self.stops = tuple(
+            dict.fromkeys(filter(None, [self.stop, self.eos, self._after_calls(), None if last else earlier]))
+        )
+        """What ends an answer as it is generated. The first is the usual one."""
+        self._any_ending = re.compile("|".join(map(re.escape, filter(None, [*self.stops, earlier]))))
+
+    def text(self, messages: list[Message], tools: list[Any] | None = None, *, prompting: bool = False) -> str:
+        if not self._takes_objects:
+            messages = [
+                _with_calls(each, lambda _, own: own | {"arguments": json.dumps(own["arguments"])}) for each in messages
+            ]
+        return self.template.render(messages, tools, prompting=prompting)
 
     def render(self, conversation: Conversation, train_on: str) -> Rendered:
         """`train_on` may also be `completion`: all that follows the prompt, which is what TRL's DPO scores."""
         messages, answers, tools = conversation
-        text = self.template.render(messages, tools)
-        if not self.renders_calls and any("tool_calls" in message for message in messages):
-            raise TemplateError("it leaves tool calls out, which data.chat_template=chatml and plain do not")
-        marked = [_marked(message, place) for place, message in enumerate(messages)]
-        unmarked, ends = _without_marks(self.template.render(marked, tools))
+        text, marked = self.text(messages, tools), [_marked(message, place) for place, message in enumerate(messages)]
+        unmarked, marks = _without_marks(self.text(marked, tools))
         if unmarked != text:
             raise Untraceable
-        spans = []
+        ends, spans = {place: at for place, at in marks.items() if place < _CALLS}, []
+        dropped = [
+            f"{each['role']} turns"
+            for at, each in enumerate(messages)
+            if at not in (*ends, *answers) and each["content"]
+        ]
         for place in answers[-1:] if train_on == "last" else answers:
-            if place not in ends and "tool_calls" not in messages[place]:
-                raise Untraceable
+            calls = [marks.get(_call_mark(place, at)) for at, _ in enumerate(messages[place].get("tool_calls", ()))]
+            if None in calls:
+                raise TemplateError("it leaves tool calls out, which data.chat_template=chatml and plain do not")
             start = self._start(text, ends, marked[:place], tools)
             limit = min((end for at, end in ends.items() if at > place and end > start), default=len(text))
-            if stop := self._any_stop.search(text, max(start, ends.get(place, 0)), limit):
+            if not (own := [at for at in (ends.get(place), *calls) if at is not None and start <= at <= limit]):
+                raise Untraceable
+            if stop := self._any_ending.search(text, max(own), limit):
                 spans.append((start, stop.end()))
             elif place == len(messages) - 1:  # or the model would never learn to stop
                 text += self.eos
                 spans.append((start, len(text)))
+            elif calls:
+                raise Untraceable
             else:
-                spans.append((start, ends.get(place, start)))
+                spans.append((start, max(own)))
+            if "".join(messages[place]["content"].split()) not in "".join(
+                text[max(0, start - 20) : spans[-1][1]].split()
+            ):
+                dropped.append("parts of answers, such as their reasoning")
         if train_on in ("all", "completion"):
             spans = [(0 if train_on == "all" else spans[0][0], len(text))]
-        dropped = [each["role"] for at, each in enumerate(messages) if each["content"] and at not in ends]
-        return Rendered(text, spans, [role for role in dropped if role != "assistant"])
+        return Rendered(text, spans, dropped)
 
     def encode(self, rendered: Sequence[Rendered]) -> list[Tokens]:
         """Each up to its last trained token. One that is partly in a span is trained, and the first never is."""
@@ -110,36 +131,72 @@ class ChatTokenizer:
 
     def _start(self, text: str, ends: dict[int, int], before: list[Message], tools: list[object] | None) -> int:
         if self._has_prompt and before:
-            prompt, theirs = _without_marks(self.template.render(before, tools, prompting=True))
+            prompt, theirs = _without_marks(self.text(before, tools, prompting=True))
         else:  # the template has no header of its own to prompt with, so an empty answer shows it
             answer = {"role": "assistant", "content": _MARK.format(len(before))}
-            prompt, theirs = _without_marks(self.template.render([*before, answer], tools))
+            prompt, theirs = _without_marks(self.text([*before, answer], tools))
             end = theirs.pop(len(before), 0)
             prompt = prompt[: max([len(prompt[:end].rstrip(" ")), *theirs.values()])]
         anchor = max(theirs.keys() & ends.keys(), default=-1)
         at, lead = ends.get(anchor, 0), prompt[theirs.get(anchor, 0) :]
-        return at + next((n for n, letter in enumerate(lead) if letter != text[at + n : at + n + 1]), len(lead))
+        shared = next((n for n, letter in enumerate(lead) if letter != text[at + n : at + n + 1]), None)
+        # A prompt's `<think>` has nothing in common with an answer's `<table>`.
+        return at + len(lead if shared is None else re.sub(r"<[^<>]*$", "", lead[:shared]))
 
-    def _ending(self, messages: list[Message], *, is_last: bool = True) -> str:
+    def _after_mark(self, marked: str, *, anywhere: bool = False) -> str | None:
         """The special token after the marked answer or, if the tokenizer lacks it, what is spelt like one."""
-        text, ends = _without_marks(self.template.render(messages))
+        text, ends = _without_marks(marked)
         if not ends:
             raise Untraceable("it leaves the answer out")
         tail = text[ends[0] :].lstrip()
-        found = self._added.match(tail) or re.match(r"<[^\s<>]+>", tail) or (is_last and self._added.search(tail))
-        return found[0] if found else self.eos
+        found = self._added.match(tail) or re.match(r"<[^\s<>]+>", tail) or (anywhere and self._added.search(tail))
+        return found[0] if found else None
+
+    def _after_calls(self) -> str | None:
+        """What ends a turn of tool calls. This also finds out whether the template takes their arguments as text."""
+        for self._takes_objects in (True, False):
+            with suppress(TemplateError):
+                text = self.text([_USER, _calling(1)]).rstrip()
+                last = next((each for each in self._added.findall(text)[-1:] if text.endswith(each)), None)
+                with suppress(TemplateError):
+                    between = _ANY_MARK.split(self.text([_USER, _calling(2)]))[2:-2]
+                    if last and last in "".join(between):  # it closes each call, and the result's header is the stop
+                        following = self.text([_USER, _calling(1), _RESULT]).removeprefix(text).lstrip()
+                        return found[0] if (found := self._added.match(following)) else None
+                return last
+        self._takes_objects = True
+        return None
+
+
+def _calling(count: int) -> Message:
+    call = {"id": _RESULT["tool_call_id"], "type": "function", "function": {"name": "f", "arguments": {"a": 1}}}
+    return _marked({"role": "assistant", "content": "", "tool_calls": [call] * count}, 0)
+
+
+def _with_calls(message: Message, change: Callable[[int, Message], Message]) -> Message:
+    """`change` takes each call's number and its function."""
+    calls = [call | {"function": change(at, call["function"])} for at, call in enumerate(message.get("tool_calls", ()))]
+    return message | {"tool_calls": calls} if calls else message
+
+
+def _call_mark(place: int, call: int) -> int:
+    return (place + 1) * _CALLS + call
 
 
 def _marked(message: Message, place: int) -> Message:
+    message = _with_calls(
+        message, lambda at, own: own | {"name": f"{own['name']}{_MARK.format(_call_mark(place, at))}"}
+    )
     content = message["content"]
     words = content.rstrip()
     return message | {"content": words + _MARK.format(place) + content[len(words) :]} if words else message
 
 
 def _without_marks(marked: str) -> tuple[str, dict[int, int]]:
-    """The text, and where each turn's mark was in it."""
+    """The text, and where each mark first was in it."""
     text, *rest = _ANY_MARK.split(marked)
-    ends = {}
+    ends: dict[int, int] = {}
     for place, following in zip(rest[::2], rest[1::2], strict=True):
-        ends[int(place)], text = len(text), text + following
+        ends.setdefault(int(place), len(text))
+        text += following
     return text, ends

@@ -148,6 +148,8 @@ def test_a_pair_may_have_its_prompt_apart_or_in_both_answers(tmp_path, record):
         ({"messages": [ANSWER | {"tool_calls": [{}]}]}, "a tool call needs"),
         ({"prompt": "a", "chosen": "b", "rejected": "c"}, "Use data=preference"),
         ("words", "not a conversation"),
+        ({"question": "a", "answer": ["Paris", "paris"]}, "a list of texts"),
+        ({"messages": [USER, ANSWER], "images": ["a.png"]}, "comes with images"),
     ],
 )
 def test_a_bad_record_is_refused_with_its_line(tmp_path, record, message):
@@ -168,3 +170,27 @@ def test_answers_taken_as_text_are_said_to_lack_their_prompts(tmp_path):
     path = write_lines(tmp_path / "a.jsonl", [{"prompt": "a", "completion": "b" * 200}])
     done = primus(f"task=preprocess data=text data.path={path} data.field=completion")
     assert done.status == 0 and "without their prompts. data=chat takes both" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("record", "field"),
+    [
+        ({"prompt": USER["content"], "chosen": "3", "rejected": "4"}, "chosen"),
+        ({"prompt": [USER], "chosen": [ANSWER], "rejected": [OTHER]}, "chosen"),
+        ({"prompt": "ignored", "chosen": [USER, ANSWER], "rejected": [USER, OTHER]}, "chosen"),
+        ({"instruction": USER["content"], "input": "", "output": "3", "prompt": "### Add them ### 3"}, None),
+    ],
+)
+def test_an_answer_comes_with_its_own_prompt_once(tmp_path, record, field):
+    assert read(write_lines(tmp_path / "a.jsonl", [record]), field=field) == [([USER, ANSWER], [1], None)]
+
+
+@pytest.mark.parametrize("history", [[[USER["content"], "4"]], [USER, OTHER]])
+def test_alpacas_history_comes_first_and_is_trained_on(tmp_path, history):
+    record = {"instruction": USER["content"], "output": "3", "history": history}
+    assert read(write_lines(tmp_path / "a.jsonl", [record])) == [([USER, OTHER, USER, ANSWER], [1, 3], None)]
+
+
+def test_an_answer_that_is_json_stays_text(tmp_path):
+    (found,) = read(write_lines(tmp_path / "a.jsonl", [{"prompt": "?", "completion": (text := '[{"from": "NYC"}]')}]))
+    assert found.messages[1]["content"] == text

@@ -157,3 +157,18 @@ def test_chats_have_defaults_that_beat_the_models_and_give_way_to_the_users():
 def test_what_cannot_work_is_refused_before_launch(chats, line, message):
     with pytest.raises(api.Refusal, match=message):
         resolved(f"{chats} {line} dry_run=true")
+
+
+def test_no_check_is_made_against_a_length_that_the_data_then_changes(chats):
+    line = f"model=smollm2_135m {chats} generate.every=5 generate.prompt={'x' * 150}"
+    assert resolved(f"{line} train.epochs=100 profile.steps=1200").train.seq_len == 256
+
+
+def test_half_a_character_in_a_part_is_refused_with_its_line(chats, tmp_path):
+    write_lines(tmp_path / "chats.jsonl", [{"prompt": "?", "completion": [{"type": "text", "text": "a\ud83d"}]}])
+    assert "line 1: '\\ud83d' is half of a surrogate pair" in primus(chats).stderr
+
+
+def test_a_prompt_that_begins_and_ends_in_brackets_is_no_list():
+    assert api.compose(["generate.prompt=[INST] a, b [/INST]"]).config.generate.prompt == "[INST] a, b [/INST]"
+    assert api.compose(['generate.prompt=["a]",b[0]]']).config.generate.prompt == ("a]", "b[0]")

@@ -1,13 +1,15 @@
 """What is trained on, against the masks that transformers takes from a template's generation markers."""
 
+import importlib.util
 import json
 from pathlib import Path
 
 import pytest
+import tokenizers
 import transformers
 
 from primus.config.schema.training import Data
-from primus.data.chat.template import required_text
+from primus.data.chat.template import TemplateError, required_text
 from primus.data.chat.turns import ID, TRAINED, ChatTokenizer
 from primus.data.conversations import examples_of
 from primus.data.tokenizer import save_tokenizer
@@ -124,3 +126,64 @@ def test_a_tokenizer_with_a_template_for_tools_uses_it_where_there_are_tools(tmp
 def test_a_broken_template_is_refused(folder, text, message):
     with pytest.raises(Refusal, match=message):
         ChatTokenizer(Data(tokenizer=str(folder)), text)
+
+
+PUBLISHED = {
+    "llama3_1": ["<|eot_id|>", "<|eom_id|>"],
+    "mistral_v3": ["</s>"],
+    "gemma3": ["<end_of_turn>"],
+    "gemma4": ["<turn|>", "<|tool_response>", "<tool_call|>"],
+    "qwen3": ["<|im_end|>", "</tool_call>"],
+    "qwen3_thinking_2507": ["<|im_end|>"],
+    "gptoss": ["<|return|>", "<|end|>", "<|call|>"],
+    "glm4moe": ["<|user|>", "<|observation|>", "</tool_call>"],
+    "deepseekv3": ["</s>"],
+    "phi3": ["<|end|>"],
+}
+"""Templates of which TRL has copies, with the special tokens that could be taken for a stop."""
+
+
+def published(name, folder):
+    engine = tokenizers.Tokenizer.from_file(str(write_chat_tokenizer(folder, None) / "tokenizer.json"))
+    engine.add_special_tokens(PUBLISHED[name])
+    engine.save(str(folder / "tokenizer.json"))
+    text = (
+        Path(importlib.util.find_spec("trl").origin).with_name("chat_templates").joinpath(f"{name}.jinja").read_text()
+    )
+    return ChatTokenizer(Data(tokenizer=str(folder)), text.replace("<｜end▁of▁sentence｜>", "</s>"))  # noqa: RUF001
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_a_published_template_trains_each_answer_whole_with_its_stop_and_no_question(tmp_path, name):
+    tokenizer = published(name, tmp_path)
+    first, last = trained_text(tokenizer, turns("ASKED", "<table>one", "ASKED", "<table>two"))
+    assert "<table>one" in first and "<table>two" in last and "ASKED" not in first + last
+    assert first.endswith((*PUBLISHED[name], "<end>")) and last.endswith(tokenizer.stops)
+
+
+@pytest.mark.parametrize(
+    ("name", "count", "stop"),
+    [
+        ("qwen3", 2, "<|im_end|>"),
+        ("glm4moe", 2, "<|observation|>"),
+        ("gemma4", 2, "<|tool_response>"),
+        ("deepseekv3", 2, "</s>"),
+        ("gptoss", 1, "<|call|>"),
+    ],
+)
+def test_every_tool_call_is_trained_up_to_its_real_stop_and_no_result_is(tmp_path, name, count, stop):
+    tokenizer, calls = published(name, tmp_path), [CALL | {"id": f"call{number}"} for number in range(count)]
+    results = [{"role": "tool", "content": "RESULT", "tool_call_id": call["id"]} for call in calls]
+    calling = {"role": "assistant", "content": "Let me see.", "tool_calls": calls}
+    trained = trained_text(tokenizer, [*turns("?"), calling, *results, {"role": "assistant", "content": "Two"}])
+    assert trained[0].count("add") == count and trained[0].endswith(stop) and "RESULT" not in "".join(trained)
+    assert stop in tokenizer.stops and not {"</tool_call>", "<tool_call|>", "<|end|>"} & {*tokenizer.stops}
+
+
+def test_what_a_template_drops_is_refused_or_counted(tmp_path):
+    calling = {"role": "assistant", "content": "", "tool_calls": [CALL, CALL]}
+    with pytest.raises(TemplateError, match="leaves tool calls out"):
+        encode(published("gptoss", tmp_path), [*turns("?"), calling])
+    (example,) = examples_of([("here", {"messages": CONVERSATIONS["reasoning"]})], None, pairs=False)
+    dropped = published("qwen3", tmp_path).render(example.conversations[0], "assistant").dropped
+    assert dropped == ["parts of answers, such as their reasoning"]
