@@ -17,6 +17,7 @@ _BEYOND_PLAIN_LORA = (
     *("use_dora", "rank_pattern", "alpha_pattern", "modules_to_save", "lora_bias", "target_parameters"),
     *("layer_replication", "trainable_token_indices", "alora_invocation_tokens"),
 )
+_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,10 @@ def read_adapter(folder: str | Path) -> Adapter | None:
     rank, alpha, base = (settings.get(name) for name in ("r", "lora_alpha", "base_model_name_or_path"))
     if settings.get("peft_type") != "LORA" or not (rank and isinstance(rank, int) and isinstance(alpha, int | float)):
         raise Refusal(f"{file} does not describe a LoRA. Merge the adapter with peft, and give that model.")
-    if beyond := [name for name in _BEYOND_PLAIN_LORA if settings.get(name)]:
+    beyond = [name for name in _BEYOND_PLAIN_LORA if settings.get(name)]
+    if str(settings.get("init_lora_weights")).startswith(_CHANGE_THE_BASE):
+        beyond.append("init_lora_weights")
+    if beyond:
         raise Refusal(f"{file} sets {beyond[0]}, which Primus does not apply. Merge it with peft, and give that model.")
     if not file.with_name(ADAPTER_WEIGHTS).is_file():
         raise Refusal(f"{folder} has no {ADAPTER_WEIGHTS}. Copy it, or save the adapter again with peft.")

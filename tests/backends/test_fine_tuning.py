@@ -128,6 +128,9 @@ def runs(files):
             line_of(files, "transformers mixtral", f"{balanced} train.seq_len={length}"),
             None,
         )
+    sampling = {"alone": (1, "generate.batch_size=1"), "on two ranks": (2, ""), "otherwise": (1, "seed=1")}
+    for name, (size, more) in sampling.items():
+        by_size[size][f"sampled {name}"] = lora(files, "torchtitan llama", f"generate.temperature=1 {more}"), None
     by_size[1]["mamba"] = line_of(files, "transformers mamba"), None
     by_size[1]["mamba unpacked"] = line_of(files, "transformers mamba", LAYOUTS["unpacked"][1]), None
     found = {size: on_ranks(size, train, cases) for size, cases in by_size.items()}
@@ -230,3 +233,9 @@ def test_frozen_weights_are_held_in_bf16(runs, backend, layout):
     run = runs(f"{backend} llama lora {layout}")
     assert run["frozen_types"] == ["torch.bfloat16"] and run["stayed_frozen"]
     assert run["loss"] == pytest.approx(runs(f"{backend} llama lora")["loss"], rel=0.02)
+
+
+def test_sampling_follows_the_seed_and_not_the_batch_or_the_ranks(runs):
+    alone, shared, other = (runs(f"sampled {name}")["answers"] for name in ("alone", "on two ranks", "otherwise"))
+    assert alone == shared != other
+    assert alone != runs("torchtitan llama lora")["answers"]
