@@ -28,6 +28,8 @@ _MARK = "Zq7turn{}nrut7qZ"
 _ANY_MARK = re.compile(_MARK.format(r"(\d+)"))
 _CALLS = 10**6
 """The marks from this number on are at the end of tool calls' names."""
+_OPENING_CHARS = 20
+"""Room for a `<think>` with which an answer begins, and the prompt for it already ends."""
 _USER, _ANSWER = {"role": "user", "content": "?"}, {"role": "assistant", "content": _MARK.format(0)}
 _RESULT = {"role": "tool", "content": "!", "tool_call_id": "a1b2c3d4e"}
 
@@ -83,31 +85,14 @@ class ChatTokenizer:
         if unmarked != text:
             raise Untraceable
         ends, spans = {place: at for place, at in marks.items() if place < _CALLS}, []
-        dropped = [
-            f"{each['role']} turns"
-            for at, each in enumerate(messages)
-            if at not in (*ends, *answers) and each["content"]
-        ]
+        others = [each for place, each in enumerate(messages) if place not in ends and place not in answers]
+        dropped = [f"{each['role']} turns" for each in others if each["content"]]
         for place in answers[-1:] if train_on == "last" else answers:
-            calls = [marks.get(_call_mark(place, at)) for at, _ in enumerate(messages[place].get("tool_calls", ()))]
-            if None in calls:
-                raise TemplateError("it leaves tool calls out, which data.chat_template=chatml and plain do not")
             start = self._start(text, ends, marked[:place], tools)
-            limit = min((end for at, end in ends.items() if at > place and end > start), default=len(text))
-            if not (own := [at for at in (ends.get(place), *calls) if at is not None and start <= at <= limit]):
-                raise Untraceable
-            if stop := self._any_ending.search(text, max(own), limit):
-                spans.append((start, stop.end()))
-            elif place == len(messages) - 1:  # or the model would never learn to stop
+            if (end := self._end(text, marks, messages, place, start)) is None:  # or it would never learn to stop
                 text += self.eos
-                spans.append((start, len(text)))
-            elif calls:
-                raise Untraceable
-            else:
-                spans.append((start, max(own)))
-            if "".join(messages[place]["content"].split()) not in "".join(
-                text[max(0, start - 20) : spans[-1][1]].split()
-            ):
+            spans.append((start, end or len(text)))
+            if _squeezed(messages[place]["content"]) not in _squeezed(text[max(0, start - _OPENING_CHARS) : end]):
                 dropped.append("parts of answers, such as their reasoning")
         if train_on in ("all", "completion"):
             spans = [(0 if train_on == "all" else spans[0][0], len(text))]
@@ -143,6 +128,22 @@ class ChatTokenizer:
         # A prompt's `<think>` has nothing in common with an answer's `<table>`.
         return at + len(lead if shared is None else re.sub(r"<[^<>]*$", "", lead[:shared]))
 
+    def _end(self, text: str, marks: dict[int, int], messages: list[Message], place: int, start: int) -> int | None:
+        """After the first stop between the answer and the next turn. None for a last answer that has no stop."""
+        calls = [marks.get(_call_mark(place, at)) for at, _ in enumerate(messages[place].get("tool_calls", ()))]
+        if None in calls:
+            raise TemplateError("it leaves tool calls out, which data.chat_template=chatml and plain do not")
+        limit = min((at for later, at in marks.items() if place < later < _CALLS and at > start), default=len(text))
+        if not (own := [at for at in (marks.get(place), *calls) if at is not None and start <= at <= limit]):
+            raise Untraceable
+        if stop := self._any_ending.search(text, max(own), limit):
+            return stop.end()
+        if place == len(messages) - 1:
+            return None
+        if calls:  # a mark is only at the end of its name
+            raise Untraceable
+        return max(own)
+
     def _after_mark(self, marked: str, *, anywhere: bool = False) -> str | None:
         """The special token after the marked answer or, if the tokenizer lacks it, what is spelt like one."""
         text, ends = _without_marks(marked)
@@ -166,6 +167,10 @@ class ChatTokenizer:
                 return last
         self._takes_objects = True
         return None
+
+
+def _squeezed(text: str) -> str:
+    return "".join(text.split())
 
 
 def _calling(count: int) -> Message:
