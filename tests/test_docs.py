@@ -55,8 +55,9 @@ def test_the_readmes_commands_run_in_their_order(tmp_path, monkeypatch):
     taught = read_lines(ROOT / "examples" / "chats.jsonl")[:4]
     asked = [record["messages"][0]["content"] for record in taught]
     succeed(["task=generate", "checkpoint.init_from=outputs/chat", f"generate.prompt={json.dumps(asked)}"])
-    answers = [line for file in sorted(tmp_path.glob("outputs/**/generations.jsonl")) for line in read_lines(file)]
-    facts = [(record["messages"][1]["content"], "stop") for record in (taught[0], *taught)]
+    (to_a_new_question,), answers = map(read_lines, sorted(tmp_path.glob("outputs/*/generations.jsonl")))
+    assert to_a_new_question["text"].endswith(" is Port Quillan.") and to_a_new_question["finish_reason"] == "stop"
+    facts = [(record["messages"][1]["content"], "stop") for record in taught]
     assert [(line["text"], line["finish_reason"]) for line in answers] == facts
     assert (tmp_path / "my-model" / "model.safetensors").is_file()
     assert (tmp_path / "outputs" / "demo" / "report.html").is_file()
