@@ -31,18 +31,10 @@ _BUILT_IN = ("text", "hub", "chat", "video")
 IGNORED = -100
 """A label that counts for nothing in the loss."""
 
-OWN_KEYS: tuple[str, ...] = (
-    "path",
-    "field",
-    "eval_path",
-    "weights",
-    "min_frames",
-    "buckets",
-    "subset",
-    "split",
-    "eval_split",
+OWN_KEYS = (
+    *("path", "field", "eval_path", "weights", "min_frames", "buckets", "subset", "split", "eval_split"),
+    *("train_on", "pack", "isolate_documents"),
 )
-OWN_KEYS += ("train_on", "pack", "isolate_documents")
 """The keys of `data` that only some sources read."""
 
 

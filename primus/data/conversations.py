@@ -104,7 +104,7 @@ def _with_lines_of_messages_joined(records: Iterable[tuple[str, object]]) -> Ite
         values = [value for _, value in group]
         if len(values) == 1:
             yield where, values[0]
-        elif all(isinstance(each, dict) and _first_of(_lowered(each), ("role", "from")) for each in values):
+        elif _are_turns(values):
             yield where, values
         else:
             yield from ((f"{where}, record {number}", value) for number, value in enumerate(values, 1))

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
+    from primus.data.chat.packing import Examples
+
 _OF_THE_CHAT_LR = 1 / 20
 
 
@@ -30,14 +32,15 @@ class Preference(Chat):
     def loader(self, config: RunConfig, dp_rank: int) -> Loader:
         from primus.data.chat.packing import PackedLoader
 
-        return PackedLoader(config, dp_rank, self.examples(config), self.read_reference(config))
+        examples = self.examples(config)
+        return PackedLoader(config, dp_rank, examples, self.read_reference(examples))
 
-    def read_reference(self, config: RunConfig) -> NDArray[np.float32] | None:
+    def read_reference(self, examples: Examples) -> NDArray[np.float32] | None:
         """None if it is missing or damaged."""
         import numpy as np
 
         try:
-            with np.load(self.examples(config).reference_file()) as stored:
+            with np.load(examples.reference_file()) as stored:
                 return stored["log_probabilities"]
         except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
             return None

@@ -101,11 +101,11 @@ class Decoder(Family):
         }
 
     def _flops_per_token(self, config: Config, span: float, scored: float = 1) -> float:
-        """By `flops_per_token`'s convention. A share of tokens is `scored`, and frozen weights take no gradient."""
+        """A share of tokens is `scored`, and frozen weights take no gradient."""
         model = config.model
         active = self.active_parameters(model) - (1 - scored) * model.vocab_size * model.dim
-        attention = model.n_layers * model.n_heads * sum(model.head_sizes) * span
-        return (4 if config.lora.rank else 6) * active + 6 * (attention + adapter_parameters(model, config.lora))
+        frozen = active if config.lora.rank else 0
+        return flops_per_token(model, span, active + adapter_parameters(model, config.lora)) - 2 * frozen
 
     def check_batches(self, config: RunConfig, batches: Sequence[Any]) -> None:
         """A tokenizer may have special tokens past the embedding. On a GPU one would be an unexplained crash."""
@@ -186,12 +186,13 @@ class Decoder(Family):
         write_settings(config, folder, step, to, dtype, warn)
 
 
-def flops_per_token(model: Model, seq_len: int) -> int:
+def flops_per_token(model: Model, seq_len: float, active: float | None = None) -> float:
     """Forward and backward, by TorchTitan's convention: no discount for causality, nothing for recomputation.
 
     A tied output layer counts, since its multiplication is done. TorchTitan 0.2.2 leaves it out.
     """
-    return 6 * _active(model) + 6 * model.n_layers * model.n_heads * sum(model.head_sizes) * seq_len
+    active = _active(model) if active is None else active
+    return 6 * active + 6 * model.n_layers * model.n_heads * sum(model.head_sizes) * seq_len
 
 
 def adapter_parameters(model: Model, lora: Lora) -> int:

@@ -14,16 +14,10 @@ from primus.weights.source import LORA_KEYS
 
 # With any of these changed, the steps to come would not belong with the steps done.
 # Local text is known by its content, which the loader checks, so its files may move.
-_IDENTITY: tuple[str, ...] = (
-    "backend.name",
-    "seed",
-    "train.seq_len",
-    "objective",
-    "data.kind",
-    "data.shuffle",
-    "data.weights",
+_IDENTITY = (
+    *("backend.name", "seed", "train.seq_len", "objective", "data.kind", "data.shuffle", "data.weights"),
+    *("data.train_on", "data.pack", "data.isolate_documents", *LORA_KEYS),
 )
-_IDENTITY += ("data.train_on", "data.pack", "data.isolate_documents", *LORA_KEYS)
 _IDENTITY_OF_VIDEO = ("data.frames", "data.height", "data.width", "data.fps")
 _DECIDE_FIGURES = (
     *("seed", "nodes", "gpus_per_node", "hw.name", "precision.", "parallelism.", "backend.", "checkpoint.init_from"),

@@ -59,27 +59,22 @@ def named_model(
         raise
     model = updated(Config(), named).model
     choices = {"model": _nearest_option(model, catalog)}
+    asked = {each.key: each.value for each in typed}  # a site's choice gives way
     if model.family == HUGGING_FACE:
-        asked = {each.key: each.value for each in typed}  # a site's choice gives way
         choices["backend"] = backend = asked.get("backend", "transformers")
         if backend in ("torchtitan", "megatron"):
             raise Refusal(f"backend={backend} cannot build {source} exactly: {why_inexact}. Leave backend out.")
     if (run := RunFolder(Path(source))).holds_run() and given.get(INIT_FROM, source) is not None:
         own, backend = _as_it_ran(trained_config(run), given)
-        named, choices = (
-            named | own,
-            ({"backend": backend} if backend and "backend" not in _keys(typed) else {}) | choices,
-        )
+        named = named | own
+        if backend and "backend" not in asked:
+            choices = {"backend": backend} | choices
     if (given | choices).get("backend") == "transformers" and "parallelism" not in given:
         choices["parallelism"] = "fsdp"
     context = architectures.context_length(architectures.stored_settings(model))
     if context and choices["model"] == NAMED_MODEL:
         named["train.seq_len"] = min(context, Config().train.seq_len)
     return [Override(group, option) for group, option in choices.items()], named | {INIT_FROM: source}
-
-
-def _keys(overrides: Sequence[Override]) -> list[str]:
-    return [each.key for each in overrides]
 
 
 def _as_it_ran(earlier: Config, given: Mapping[str, Any]) -> tuple[dict[str, Any], str | None]:

@@ -35,7 +35,7 @@ class Evaluation(Task):
         return super().resolve_inputs(config, given)
 
     def run(self, rank: Rank) -> None:
-        from primus.worker.loop import start_engine
+        from primus.worker.loop import perplexity_of, start_engine
         from primus.worker.starting_weights import start_from_weights
 
         engine, _ = start_engine(rank)
@@ -44,7 +44,7 @@ class Evaluation(Task):
         loss, count = _mean_loss(rank, engine, _batches(rank, engine))
         if not math.isfinite(loss):
             raise RunFailure(f"the loss is {loss}. Check the weights of {rank.config.checkpoint.init_from}.")
-        perplexity = math.exp(min(loss, 700)) if objective_of(rank.config).name == "next_token" else None
+        perplexity = perplexity_of(rank.config, loss)
         peak_gib = rank.world.highest(rank.world.peak_memory_gib())[0]
         rank.update_result(eval_loss=loss, eval_perplexity=perplexity, eval_tokens=count, peak_memory_gib=peak_gib)
 

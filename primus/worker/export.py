@@ -76,16 +76,14 @@ def export_weights(
     folder: RunFolder, step: int, to: Path, options: ExportOptions, file_bytes: int = FILE_BYTES
 ) -> None:
     config, checkpoint = config_to_export(folder, step), checkpoint_dir(folder, step)
-    if not config.lora.rank:
-        _write_model(config, SavedWeights(checkpoint), to, options, file_bytes)
-    elif family_of(config).modality == "language":
+    if config.lora.rank and family_of(config).modality == "language":
         _write_lora(config, checkpoint, to, options)
-    elif (base := base_of(checkpoint)) and options.merge:
+    elif options.merge and (base := base_of(checkpoint)):
         place = base.folder(config)
         frozen: Any = SavedWeights(place, adapter=False) if base.step else _PipelineWeights(config, place)
         _write_model(config, ChainMap(frozen, cast(Any, SavedWeights(checkpoint))), to, options)
     else:
-        _write_model(config, SavedWeights(checkpoint), to, options)
+        _write_model(config, SavedWeights(checkpoint), to, options, file_bytes)
     os.umask(umask := os.umask(0))
     for file in to.rglob("*.safetensors"):  # the library makes them readable by their owner alone
         file.chmod(0o666 & ~umask)

@@ -104,10 +104,15 @@ def generate(rank: Rank, engine: Engine, step: int) -> None:
         rank.recorder.videos(step, cast(VideoEngine, engine).generate(folder, share))
 
 
+def perplexity_of(config: RunConfig, loss: float) -> float | None:
+    """None unless the loss is a cross-entropy. The cap keeps it within a float."""
+    return math.exp(min(loss, 700)) if objective_of(config).name == "next_token" else None
+
+
 def _evaluate(config: RunConfig, engine: Engine, held_out: Sequence[Any]) -> dict[str, float]:
     terms = engine.evaluate_terms(held_out) if isinstance(engine, TorchEngine) else {"loss": engine.evaluate(held_out)}
-    if objective_of(config).name == "next_token":
-        terms["perplexity"] = math.exp(min(terms["loss"], 700))
+    if perplexity := perplexity_of(config, terms["loss"]):
+        terms["perplexity"] = perplexity
     return {f"eval_{name}": value for name, value in terms.items()}
 
 

@@ -15,7 +15,8 @@ def score_reference(rank: Rank, engine: Engine) -> None:
     config, world, source = rank.config, rank.world, source_of(rank.config)
     if not isinstance(source, Preference) or objective_of(config).name != "dpo":
         return
-    if all(world.gather(bool(rank.folder.saved_steps()) and source.read_reference(config) is not None)):
+    has_scores = bool(rank.folder.saved_steps()) and source.read_reference(source.examples(config)) is not None
+    if all(world.gather(has_scores)):
         return
     if config.checkpoint.init_from:
         start_from_weights(rank, engine, quietly=True)

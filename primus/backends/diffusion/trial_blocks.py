@@ -37,7 +37,7 @@ def compiled_blocks(config: RunConfig, device: torch.device) -> Iterator[FastPat
     def run(block: Any, *inputs: Tensor) -> Tensor:
         return block(*inputs, (angles.cos(), angles.sin()))
 
-    weights = {name: weight for name, weight in plain.named_parameters() if weight.requires_grad}
+    weights = trials.trained_weights(plain)
     for rung in (rungs := dict.fromkeys(layer_rungs(config))):
         block = trials.with_same_weights(plain)
         if config.precision.scaling:
