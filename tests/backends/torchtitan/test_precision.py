@@ -11,6 +11,8 @@ from tests.support.training import train
 pytestmark = pytest.mark.slow
 SHARED = f"{SMALL} train.global_batch_size=4"
 DEEPSEEK = "model=deepseek_v3_tiny"
+# Layouts sum the gradient norm in different orders, and BF16 magnifies the last bit of a factor that clips.
+UNCLIPPED = "precision=bf16 optimizer.max_grad_norm=1e9"
 CASES = {
     "fp32": "",
     "fp8": "precision=fp8",
@@ -23,6 +25,9 @@ CASES = {
     "bf16 fsdp": "precision=bf16",
     "bf16 ddp": "precision=bf16 parallelism=ddp",
     "bf16 ddp without autocast": "precision=bf16 parallelism=ddp precision.autocast=false",
+    "unclipped fsdp": UNCLIPPED,
+    "unclipped ddp": f"{UNCLIPPED} parallelism=ddp",
+    "unclipped ddp without autocast": f"{UNCLIPPED} parallelism=ddp precision.autocast=false",
     "bf16 tp": "precision=bf16 parallelism.tp=2",
     "bf16 pp": "precision=bf16 parallelism.pp=2",
     "fused fp8": "precision=fp8 train.fuse_projections=true",
@@ -67,9 +72,10 @@ def test_bf16_is_on_under_every_layout(name):
 
 
 def test_without_autocast_replicas_compute_what_a_sharded_run_does():
-    sharded = pytest.approx(results()["bf16 fsdp"]["loss"], rel=1e-6)
-    assert results()["bf16 ddp without autocast"]["loss"] == sharded
-    assert results()["bf16 ddp"]["loss"] != sharded
+    sharded, replicas = results()["unclipped fsdp"], results()["unclipped ddp without autocast"]
+    assert replicas["loss"] == sharded["loss"]
+    assert replicas["grad_norm"] == pytest.approx(sharded["grad_norm"], rel=1e-5)
+    assert results()["unclipped ddp"]["loss"] != pytest.approx(sharded["loss"], rel=1e-6)
 
 
 def test_in_fp8_query_key_and_value_can_share_a_layer():
