@@ -23,7 +23,8 @@ from primus.worker.export import SavedWeights, export_weights
 from tests.support.command import losses, metrics, primus, result, snapshot, start, succeed, wait_until
 
 pytestmark = [pytest.mark.slow, pytest.mark.thorough]
-STEPS = 700
+# Enough for a quarter of the error allowed, since x264 does not write the same clips every time.
+STEPS = {"t2v": 700, "ti2v": 1200, "experts": 1400}
 MODELS = {
     "t2v": (16, "model=wan2.1_tiny wandb.mode=offline generate.every=350"),
     "ti2v": (32, "model=wan2.2_tiny"),
@@ -45,8 +46,7 @@ class Trained:
         self.clips, self.run, self.export = root / "my clips", root / "run", root / "export"
         self.captions = list(write_clips(self.clips, self.pixels, filling_square))
         self.data = f"hw=cpu data=video 'data.path={self.clips}'"
-        steps = STEPS * (2 if name == "experts" else 1)
-        succeed(f"{self.model} {self.data} train.steps={steps} flow.caption_dropout=0 run.dir={self.run}")
+        succeed(f"{self.model} {self.data} train.steps={STEPS[name]} flow.caption_dropout=0 run.dir={self.run}")
         succeed(["export", self.run, "--to", self.export])
 
     def frames(self, caption):
@@ -129,7 +129,7 @@ def test_generate_finds_the_model_and_gives_the_stock_pipelines_video_on_any_lay
 
 def test_wans_original_names_load_back_as_the_same_transformer(trained, tmp_path):
     run = trained("t2v")
-    export_weights(RunFolder(run.run), STEPS, tmp_path, ExportOptions(original_keys=True))
+    export_weights(RunFolder(run.run), STEPS["t2v"], tmp_path, ExportOptions(original_keys=True))
     file = tmp_path / "diffusion_pytorch_model.safetensors"
     assert b'"blocks.1.cross_attn.o.weight"' in file.read_bytes()
     loaded = WanTransformer3DModel.from_single_file(str(file), config=str(run.export / "transformer"))
@@ -139,7 +139,7 @@ def test_wans_original_names_load_back_as_the_same_transformer(trained, tmp_path
 
 def test_a_bf16_export_keeps_in_float32_what_diffusers_does(trained, tmp_path):
     run = trained("t2v")
-    export_weights(RunFolder(run.run), STEPS, tmp_path, ExportOptions(dtype="bfloat16"))
+    export_weights(RunFolder(run.run), STEPS["t2v"], tmp_path, ExportOptions(dtype="bfloat16"))
     stock = WanTransformer3DModel.from_pretrained(run.export / "transformer", torch_dtype=torch.bfloat16)
     ours = load_file(tmp_path / "transformer/diffusion_pytorch_model.safetensors")
     torch.testing.assert_close(ours, stock.state_dict(), rtol=0, atol=0)
