@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-TESTS ?= not thorough
+TESTS ?= not thorough and not exhaustive
 # By file, since the tests of a file share their processes. With bytecode kept, since they start hundreds.
 PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n 2 --dist loadfile $(PYTEST_FLAGS)
 
@@ -13,7 +13,7 @@ test: .venv/.installed
 	$(PYTEST) -m "$(TESTS)"
 
 test-quick:
-	$(MAKE) test TESTS="not slow and not thorough and not network"
+	$(MAKE) test TESTS="not slow and not thorough and not exhaustive and not network"
 
 test-all: .image/.installed
 	$(MAKE) test TESTS=

@@ -27,6 +27,12 @@ def toy_plug_in():
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
 
 
+@pytest.fixture(autouse=True, scope="session")
+def trusted_vector_instructions():
+    """Or each process that compiles first tries every instruction set that the CPU lists, which takes seconds."""
+    os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
+
+
 @pytest.fixture(scope="session")
 def example_plug_in(tmp_path_factory):
     """The folder that pip has installed `examples/plugin` in."""

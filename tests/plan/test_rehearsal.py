@@ -8,6 +8,10 @@ from tests.support.command import metrics, succeed
 from tests.support.configs import plan
 
 DOCUMENTED = [" ".join(map(str, point)) for point in sweep_points(["sweep=amd"], Catalog())]
+# Rehearsed in BF16, a model differs little from one GPU to the next.
+RECIPES = [
+    pytest.param(line, marks=[pytest.mark.exhaustive] * ("mi355x" in line and "bf16" in line)) for line in DOCUMENTED
+]
 
 
 def test_a_miniature_keeps_the_kinds_of_parallelism_and_says_what_it_leaves_out():
@@ -22,7 +26,7 @@ def test_a_miniature_keeps_the_kinds_of_parallelism_and_says_what_it_leaves_out(
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("line", [*DOCUMENTED, "model=wan2.2_ti2v_5b hw=mi355x precision=fp8 parallelism.cp=8"])
+@pytest.mark.parametrize("line", [*RECIPES, "model=wan2.2_ti2v_5b hw=mi355x precision=fp8 parallelism.cp=8"])
 def test_a_recipe_trains_saves_and_resumes_in_miniature(line, tmp_path, monkeypatch):
     assert len(DOCUMENTED) == 10
     monkeypatch.chdir(tmp_path)

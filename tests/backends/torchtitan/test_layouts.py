@@ -52,6 +52,11 @@ def applies(model, layout):
     return model != "qwen_moe" or ranks < 8
 
 
+def is_exhaustive(model, layout):
+    """On eight ranks, Llama and DeepSeek under EP take every kind of layout."""
+    return LAYOUTS[layout][0] == 8 and model != "llama" and "ep" not in layout
+
+
 PAIRS = [(model, layout) for layout in LAYOUTS for model in MODELS if applies(model, layout)]
 # Settings that must not change the result: the model, its layout, and the setting.
 VARIANTS = {
@@ -86,11 +91,11 @@ def line(model, layout, extra=""):
 
 
 @functools.cache
-def results(ranks):
+def results(ranks, exhaustive=False):
     if ranks == 1:
         return on_ranks(1, train, {model: line(model, None, "train.loss=plain") for model in MODELS})
-    cases = {f"{model} {layout}": line(model, layout) for model, layout in PAIRS if LAYOUTS[layout][0] == ranks}
-    return on_ranks(ranks, train, cases)
+    pairs = [pair for pair in PAIRS if (LAYOUTS[pair[1]][0], is_exhaustive(*pair)) == (ranks, exhaustive)]
+    return on_ranks(ranks, train, {" ".join(pair): line(*pair) for pair in pairs})
 
 
 @functools.cache
@@ -106,9 +111,18 @@ def assert_same_training(actual, expected):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("model", "layout"), [on_tier(LAYOUTS[pair[1]][0], *pair) for pair in PAIRS])
+@pytest.mark.parametrize(
+    ("model", "layout"),
+    [
+        pytest.param(*pair, marks=pytest.mark.exhaustive)
+        if is_exhaustive(*pair)
+        else on_tier(LAYOUTS[pair[1]][0], *pair)
+        for pair in PAIRS
+    ],
+)
 def test_a_layout_matches_one_rank_in_loss_and_in_every_gradient(model, layout):
-    assert_same_training(results(LAYOUTS[layout][0])[f"{model} {layout}"], results(1)[model])
+    ran = results(LAYOUTS[layout][0], is_exhaustive(model, layout))
+    assert_same_training(ran[f"{model} {layout}"], results(1)[model])
 
 
 @pytest.mark.slow
