@@ -163,8 +163,10 @@ def check_fine_tuning(config: RunConfig) -> None:
     if family_of(config).modality != "language":
         return
     unpacked = "data.pack=false, which gives each conversation a sample of its own"
+    packed = "packed conversations" if source_of(config).packs else "documents"
+    unpacked = unpacked if source_of(config).packs else "leave out data.isolate_documents"
     uses = {
-        "keep packed conversations apart": (config.isolates_documents, ("cp",), unpacked),
+        f"keep {packed} apart": (config.isolates_documents, ("cp",), unpacked),
         "train a LoRA": (config.lora.rank, ("tp", "pp", "cp", "ep"), "leave out lora.rank"),
         "generate text": (config.generates, ("tp", "pp", "cp"), "generate from a checkpoint with task=generate"),
     }

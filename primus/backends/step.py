@@ -1,7 +1,6 @@
 """The training step and evaluation, for the engines that train a PyTorch model with a PyTorch optimizer."""
 
 import contextlib
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
 from primus.backends import StepResult
+from primus.backends.schedule import learning_rate
 from primus.backends.tensors import adam_state, clip_shards, free_gathered
 from primus.config.schema import RunConfig
 from primus.plugins import objective_of, task_of
@@ -146,22 +146,6 @@ def fused_adamw(config: RunConfig, *groups: Sequence[Tensor]) -> torch.optim.Ada
     """One kernel takes the weights of a group, so they must be all sharded or all whole."""
     own, listed = config.optimizer, [{"params": group} for group in groups if group]
     return torch.optim.AdamW(listed, own.lr, (own.beta1, own.beta2), own.eps, own.weight_decay, fused=True)
-
-
-def learning_rate(config: RunConfig, steps_done: int) -> float:
-    """The next step's, by the same warmup-stable-decay schedule as TorchTitan's."""
-    optimizer, steps = config.optimizer, config.train.steps
-    warmup = min(optimizer.warmup_steps, steps)
-    if steps_done < warmup:
-        return optimizer.lr * (steps_done + 1) / warmup
-    decay = steps - warmup
-    if optimizer.decay_ratio is not None:
-        decay = min(decay, round(steps * optimizer.decay_ratio))
-    if steps_done <= steps - decay:
-        return optimizer.lr
-    progress = (steps_done - (steps - decay)) / decay
-    left = {"linear": 1 - progress, "sqrt": 1 - math.sqrt(progress), "cosine": (1 + math.cos(math.pi * progress)) / 2}
-    return optimizer.lr * (optimizer.min_lr_factor + (1 - optimizer.min_lr_factor) * left[optimizer.decay])
 
 
 def world_timeout() -> timedelta:

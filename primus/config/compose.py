@@ -119,8 +119,8 @@ def _apply(base: keys.Tree, overrides: Sequence[Override]) -> keys.Tree:
         elif each.key == _BATCH:
             flat["plan.auto_batch"] = each.value == "auto"
             flat |= {} if each.value == "auto" else {_BATCH: each.value}
-        elif each.key == "train.steps":
-            flat |= {each.key: each.value, "train.epochs": None}
+        elif each.key in keys.LENGTHS and each.value is not None:
+            flat |= {"train.epochs": None, "train.tokens": None, each.key: each.value}
         else:
             flat |= keys.flatten({each.key: each.value})
     return flat

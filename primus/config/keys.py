@@ -13,10 +13,13 @@ from primus.plugins import family_of, objective_of, plugins_in_use, task_of
 
 Tree = dict[str, Any]
 _TASKS_WITH_A_SECTION = ("collectives", "preflight")
+LENGTHS = ("train.steps", "train.epochs", "train.tokens")
+"""Each gives a run's length, and puts the others out of force."""
 _SHOWN_IF_SET = (
     *((key, None) for key in ("objective", "checkpoint.revision")),
     *((f"model.hf.{name}", None) for name in ("source", "config", "parameters")),
     ("model.trust_remote_code", False),
+    *(("branch.parent", None), ("branch.step", 0), ("branch.trained", 0)),
 )
 
 
@@ -130,6 +133,10 @@ def why_unused(config: Config, key: str) -> str | None:
         return f"{key} has no effect with task={config.task}. Add task={section}, or leave it out."
     if section == "plugins" and (name := rest.partition(".")[0]) not in [each.name for each in plugins_in_use(config)]:
         return f"{key} has no effect, since this run uses no plug-in named {name}. Choose it, or leave the key out."
+    if section == "branch":
+        return f"{key} is set by the branch verb. Use `branch RUN --step N --to NEW`."
+    if key == "optimizer.momentum" and config.optimizer.algorithm != "muon":
+        return f"{key} is Muon's. Add optimizer.algorithm=muon, or set AdamW's optimizer.beta1."
     if section == "dpo" and objective_of(config).name != "dpo":
         return f"{key} has no effect without data=preference. Add that, or leave it out."
     if key.startswith((family := family_of(config)).unused_keys(config.model)):
@@ -140,8 +147,8 @@ def why_unused(config: Config, key: str) -> str | None:
 
 def check_typed_keys_have_effect(config: Config, typed: Sequence[str]) -> None:
     """A site's Slurm and container settings are there for every run; typed ones are meant for this one."""
-    if "train.steps" in typed and "train.epochs" in typed:
-        raise Refusal("train.steps and train.epochs both give the run's length. Leave one out.")
+    if len(lengths := [key for key in LENGTHS if key in typed]) > 1:
+        raise Refusal(f"{lengths[0]} and {lengths[1]} both give the run's length. Leave one out.")
     unused = {
         "launcher": config.runs_here and "on this machine. Add launcher=slurm",
         "container": config.container.name == "none" and "outside a container. Add container=docker",

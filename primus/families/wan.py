@@ -31,7 +31,7 @@ class Wan(Family):
         *(f"data.{name}" for name in ("tokenizer", "weights", "subset", "split", "eval_split")),
         *(f"data.{name}" for name in ("chat_template", "template_date", "train_on", "pack", "isolate_documents")),
         *(f"generate.{name}" for name in ("system", "max_tokens", "temperature", "batch_size")),
-        *("dpo.", "train.epochs"),
+        *("dpo.", "train.epochs", "train.tokens", "data.workers"),
         *("train.seq_len", "train.loss", "train.even_routing", "precision.experts", "kernels.grouped_mm"),
     )
 

@@ -16,6 +16,7 @@ from primus.plugins import family_of, source_of, task_of
 CHECKPOINT_EVERY = 500
 MAX_WARMUP_STEPS = 2000
 HOLDOUT = 0.01
+WSD_DECAY_RATIO = 0.1
 
 
 def derive(request: Request) -> RunConfig:
@@ -24,16 +25,30 @@ def derive(request: Request) -> RunConfig:
     layout = resolve_layout(config)
     batch = resolve_batch(config.train, layout.dp, request.given, layout.pp)
     only_answers = config.task == "generate" and family_of(config).modality == "language"  # each step has a new shape
+    config = updated(config, {"parallelism": layout, **batch})
+    if config.train.tokens:
+        config = updated(config, {"train.steps": steps_for_tokens(config, config.train.tokens)})
     defaults = {
         "run.name": "-".join(task_of(config).label(config)),
         # BF16 is far slower than float32 on most CPUs, so FP8 is emulated over float32 there.
         "precision.dtype": "float32" if config.on_cpu else "bfloat16",
         "train.compile": not (config.on_cpu or only_answers),
         "optimizer.warmup_steps": min(config.train.steps // 10, MAX_WARMUP_STEPS),
+        "optimizer.decay_ratio": WSD_DECAY_RATIO if config.optimizer.decay == "wsd" else None,
         "checkpoint.every": 0 if source.is_synthetic else CHECKPOINT_EVERY,
         "data.holdout": HOLDOUT if config.eval.every and source.holds_out and not config.data.eval_path else 0.0,
     }
-    return resolved(updated(config, {"parallelism": layout, **batch}), defaults)
+    return resolved(config, defaults)
+
+
+def steps_for_tokens(config: Config, tokens: int) -> int:
+    """The fewest that reach them."""
+    if tokens <= config.branch.trained:
+        raise Refusal(
+            f"train.tokens={tokens} counts from the parent's first step, and {config.branch.trained:,} are trained "
+            "by the step that it branches at. Give more than those."
+        )
+    return config.branch.step - (config.branch.trained - tokens) // config.units_per_step
 
 
 def variation(request: Request, changes: dict[str, Any]) -> RunConfig | None:

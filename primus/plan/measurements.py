@@ -37,7 +37,7 @@ _NO_BEARING = (
         "parallelism.name",
         "lora.alpha",
     ),
-    *("train.steps", "train.epochs", "train.gc_every", "train.timeout_seconds"),
+    *("train.steps", "train.epochs", "train.tokens", "train.gc_every", "train.timeout_seconds"),
     *(f"optimizer.{name}" for name in ("lr", "beta", "eps", "weight_decay", "max_grad_norm")),
     *(f"optimizer.{name}" for name in ("warmup_steps", "decay", "min_lr_factor")),
 )

@@ -28,7 +28,8 @@ from primus.backends.megatron.costs import micro_batch_size, uses_fsdp
 from primus.backends.megatron.description import settings_of
 from primus.backends.megatron.model import build_model, configured, place_of, transformer_config
 from primus.backends.megatron.weights import Held, Pieces, as_pieces, bands_of
-from primus.backends.step import learning_rate, world_timeout
+from primus.backends.schedule import learning_rate
+from primus.backends.step import world_timeout
 from primus.backends.tensors import free_gathered
 from primus.config.schema import RunConfig
 from primus.data import IGNORED, Batch

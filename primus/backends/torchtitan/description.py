@@ -147,7 +147,7 @@ def native_options(config: RunConfig) -> dict[str, Any]:
         "optimizer.eps": optimizer.eps,
         "optimizer.weight_decay": optimizer.weight_decay,
         "lr_scheduler.warmup_steps": optimizer.warmup_steps,
-        "lr_scheduler.decay_type": optimizer.decay,
+        "lr_scheduler.decay_type": optimizer.decay_shape,
         "lr_scheduler.decay_ratio": optimizer.decay_ratio,
         "lr_scheduler.min_lr_factor": optimizer.min_lr_factor,
         "parallelism.data_parallel_shard_degree": layout.dp_shard,

@@ -13,7 +13,20 @@ from primus.config.schema.launch import Collectives, Container, LauncherSettings
 from primus.config.schema.machine import BackendSettings, Hardware, Kernels, Parallelism, Precision, Profile
 from primus.config.schema.model import Model
 from primus.config.schema.ranges import BelowOne, Count, Degree, Natural, Text
-from primus.config.schema.training import Checkpoint, Data, Dpo, Eval, Flow, Generate, Lora, Optimizer, Planning, Train
+from primus.config.schema.training import (
+    Branch,
+    Checkpoint,
+    Data,
+    Dpo,
+    Eval,
+    Flow,
+    Generate,
+    Health,
+    Lora,
+    Optimizer,
+    Planning,
+    Train,
+)
 from primus.plugins import family_of, source_of, task_of
 
 
@@ -35,6 +48,8 @@ class Config:
     tune: StrictBool = False
     """Has the planner pick the local batch, accumulation, activation checkpointing and resharding that it estimates
     fastest, at an unchanged global batch. Those that you give stay."""
+    tensorboard: StrictBool = False
+    """Writes the metrics as TensorBoard events too, in the run's `tensorboard/`."""
     format: Literal["text", "json"] = "text"
     """With `json`, stdout is one JSON document and everything else goes to stderr."""
     recipe: Text | None = None
@@ -50,12 +65,14 @@ class Config:
     data: Data = field(default_factory=Data)
     train: Train = field(default_factory=Train)
     optimizer: Optimizer = field(default_factory=Optimizer)
+    health: Health = field(default_factory=Health)
     flow: Flow = field(default_factory=Flow)
     lora: Lora = field(default_factory=Lora)
     dpo: Dpo = field(default_factory=Dpo)
     generate: Generate = field(default_factory=Generate)
     eval: Eval = field(default_factory=Eval)
     checkpoint: Checkpoint = field(default_factory=Checkpoint)
+    branch: Branch = field(default_factory=Branch)
     plan: Planning = field(default_factory=Planning)
     kernels: Kernels = field(default_factory=Kernels)
     profile: Profile = field(default_factory=Profile)
@@ -117,7 +134,9 @@ class Config:
     @property
     def isolates_documents(self) -> bool:
         """Whether batches come with positions, and attention must keep to them."""
-        return source_of(self).packs and self.data.pack and self.data.isolate_documents is not False
+        if source_of(self).packs:
+            return self.data.pack and self.data.isolate_documents is not False
+        return bool(self.data.isolate_documents)
 
     @property
     def has_frozen_weights(self) -> bool:
@@ -138,6 +157,10 @@ class Config:
     @property
     def units_per_step(self) -> int:
         return self.global_batch_size * (self.train.seq_len if self.unit == "tokens" else 1)
+
+    def units_until(self, step: int) -> int:
+        """A branch's parent may have had another batch."""
+        return self.branch.trained + (step - self.branch.step) * self.units_per_step
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,11 @@
 """The ranges that keys take their values from, and the degrees that divide a size."""
 
 import math
+import re
+from decimal import Decimal
 from typing import Annotated
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 Count = Annotated[int, Field(strict=True, ge=1, le=2**40)]
 Natural = Annotated[int, Field(strict=True, ge=0, le=2**40)]
@@ -15,6 +17,16 @@ Fraction = Annotated[float, Field(strict=True, ge=0, le=1)]
 BelowOne = Annotated[float, Field(strict=True, ge=0, lt=1)]
 Text = Annotated[str, Field(min_length=1)]
 Real = Annotated[float, Field(strict=True, allow_inf_nan=False)]
+
+
+def _spelled_out(value: object) -> object:
+    """`1.5e12`, `300B` or `1.5T`."""
+    if isinstance(value, str) and (short := re.fullmatch(r"(\d{1,18}(?:\.\d+)?) ?([KMBT])", value.upper())):
+        return int(Decimal(short[1]) * 1000 ** (1 + "KMBT".index(short[2])))
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+TokenCount = Annotated[int, Field(strict=True, ge=1, le=2**60), BeforeValidator(_spelled_out)]
 
 
 def divisors(number: int) -> list[int]:

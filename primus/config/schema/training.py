@@ -5,21 +5,35 @@ from typing import Annotated, Literal
 
 from pydantic import Field, StrictBool
 
-from primus.config.schema.ranges import BelowOne, Count, Fraction, Natural, NonNegative, Positive, Real, Size, Text
+from primus.config.schema.ranges import (
+    BelowOne,
+    Count,
+    Degree,
+    Fraction,
+    Natural,
+    NonNegative,
+    Positive,
+    Real,
+    Size,
+    Text,
+    TokenCount,
+)
+
+Undecayed = Literal["norms", "biases", "embeddings"]
 
 
 @dataclass(frozen=True)
 class Data:
     name: Text = "mock"
     kind: Text = "mock"
-    """Where samples come from: `mock`, `text`, `hub`, `chat`, `preference`, `video`, or a plug-in's data source."""
+    """Where samples come from: `mock`, `text`, `tokens`, `hub`, `chat`, `preference`, `video`, or a plug-in's."""
     path: Text | tuple[Text, ...] | None = None
     """A file, folder or glob, or a list of them; for `data=hub`, and also for chats, a dataset's name; for
     `data=video`, a manifest or a folder."""
     weights: tuple[Positive, ...] | None = None
     """Each path's share of the samples; by default its share of the tokens."""
     field: Text | None = None
-    """The column that holds the text, the messages or the caption; found by itself where that is unambiguous."""
+    """The column that holds the text, ids, messages or caption; found by itself where that is unambiguous."""
     tokenizer: Text = "bytes"
     """`bytes` (built in), or a Hugging Face name or folder."""
     shuffle: StrictBool = True
@@ -30,6 +44,8 @@ class Data:
     """Local text, chats or clips to evaluate on, in place of `holdout`."""
     cache_dir: Text | None = None
     """Where tokens or latents are kept; by default under `primus` in the user's cache folder."""
+    workers: Degree | None = None
+    """Cores that tokenise text on each node; by default all that the process may use."""
     reader_version: Literal[1, 2] = 2
     """The rules by which files become samples. A run keeps those that it began with."""
     subset: Text | None = None
@@ -48,7 +64,8 @@ class Data:
     pack: StrictBool = True
     """Whether a sample holds as many whole conversations as fit. If false, it holds one, and padding."""
     isolate_documents: StrictBool | None = None
-    """Whether a sample's conversations are hidden from one another, each with positions from 0; by default yes."""
+    """Whether a sample's documents are hidden from one another, each with positions from 0; by default for chats,
+    and not for text or tokens."""
     frames: Size = 81
     """Frames of the longest clip: one more than a multiple of 4."""
     height: Size = 480
@@ -69,7 +86,10 @@ class Train:
     steps: Count = 1000
     """Optimizer steps."""
     epochs: Positive | None = None
-    """Passes over local text or chats, from which `steps` is derived. Chats get one, unless `steps` is given."""
+    """Passes over local text, tokens or chats, from which `steps` is derived. Chats get one by default."""
+    tokens: TokenCount | None = None
+    """Tokens to train on, such as `300B`, `1.5T` or `2e9`, from which `steps` is derived. A branch counts its
+    parent's too."""
     seq_len: Size = 2048
     """Tokens per sample."""
     local_batch_size: Size = 1
@@ -107,8 +127,10 @@ class Train:
 
 @dataclass(frozen=True)
 class Optimizer:
+    algorithm: Literal["adamw", "muon"] = "adamw"
+    """`muon` orthogonalises the updates of the blocks' matrices, and leaves the other weights to AdamW."""
     lr: Positive = 3e-4
-    """AdamW's peak learning rate. With `checkpoint.init_from` and unless given, a tenth of the model's; for chats,
+    """The peak learning rate. With `checkpoint.init_from` and unless given, a tenth of the model's; for chats,
     as docs/fine-tuning.md says."""
     beta1: BelowOne = 0.9
     """Decay of the gradient's mean."""
@@ -118,16 +140,47 @@ class Optimizer:
     """Added to the denominator."""
     weight_decay: NonNegative = 0.1
     """Decoupled weight decay."""
+    no_decay: Undecayed | tuple[Undecayed, ...] = ()
+    """What weight decay skips: any of `norms`, `biases` and `embeddings`."""
+    momentum: BelowOne = 0.95
+    """Muon's."""
+    state_dtype: Literal["float32", "bfloat16"] = "float32"
+    """The type that the optimizer's moments are kept in."""
     max_grad_norm: Positive = 1.0
     """Gradients are clipped to this norm."""
     warmup_steps: Natural | None = None
     """Steps of linear warm-up; by default a tenth of the run, and at most 2000."""
-    decay: Literal["linear", "cosine", "sqrt"] = "cosine"
-    """Shape of the decay."""
+    decay: Literal["linear", "cosine", "sqrt", "wsd"] = "cosine"
+    """Shape of the decay. `wsd` (warmup-stable-decay) holds the peak, and then decays linearly."""
     decay_ratio: Fraction | None = None
-    """Share of the run, at its end, that decays; by default all after the warm-up."""
+    """Share of the run, at its end, that decays; by default all after the warm-up, or a tenth for `wsd`."""
     min_lr_factor: Fraction = 0.1
     """The rate that the decay ends at, as a share of `lr`."""
+
+    @property
+    def decay_shape(self) -> str:
+        return "linear" if self.decay == "wsd" else self.decay
+
+
+@dataclass(frozen=True)
+class Health:
+    on_spike: Literal["warn", "skip", "rollback"] = "warn"
+    """What follows a spike in the loss or the gradient norm: a warning; the step again, with the next batch; or the
+    last checkpoint again, without the batches since."""
+    max_recoveries: Count = 10
+    """Skips and rollbacks in the life of the run. The next spike fails it."""
+    sigmas: Positive = 6.0
+    """How many standard deviations above the recent steps a spike is."""
+
+
+@dataclass(frozen=True)
+class Branch:
+    parent: Text | None = None
+    """The run that this one branched from. The `branch` verb sets these keys."""
+    step: Natural = 0
+    """The last step that they share."""
+    trained: Annotated[int, Field(strict=True, ge=0)] = 0
+    """Tokens, or a video model's samples, up to that step."""
 
 
 @dataclass(frozen=True)
@@ -146,6 +199,8 @@ class Checkpoint:
     """Whether a run that is told to stop saves first; by default yes, unless `every` is given as 0."""
     keep: Count = 2
     """How many of the newest checkpoints are kept."""
+    keep_every: Natural = 0
+    """Steps between milestones: checkpoints that are saved and never removed. 0 for none."""
     init_from: Text | None = None
     """Weights to start from: a Hugging Face name or folder, or an earlier run's folder."""
     revision: Text | None = None
