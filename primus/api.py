@@ -34,6 +34,7 @@ from primus.jobs.sweep import check_sweep
 from primus.launchers import JobState, Launcher, Ticket
 from primus.launchers.ranks import run_rank
 from primus.objectives import LanguageModel, Objective
+from primus.plan.branch import branch_request
 from primus.plan.estimate import Plan
 from primus.plan.named_model import named_model
 from primus.plan.resolve import resolve
@@ -48,8 +49,8 @@ from primus.worker.rank import Rank
 __all__ = [
     "IGNORED", "Batch", "Config", "DataSource", "Decoder", "Family", "JobState", "LanguageModel", "Launcher",
     "Objective", "Observer", "Plan", "Rank", "Refusal", "Request", "Result", "Run", "RunConfig", "RunFailure", "Task",
-    "Ticket", "check", "check_sweep", "compose", "compose_sweep", "execute", "execute_sweep", "launch", "open_run",
-    "plan", "plugin_settings", "run_rank", "sweep"
+    "Ticket", "check", "check_sweep", "compose", "compose_branch", "compose_sweep", "execute", "execute_sweep",
+    "launch", "open_run", "plan", "plugin_settings", "run_rank", "sweep"
 ]  # fmt: skip
 
 Folders = Sequence[str | os.PathLike[str]]
@@ -66,7 +67,10 @@ def plan(overrides: Sequence[str] = (), *, config_dirs: Folders = ()) -> Plan:
 
 def launch(overrides: Sequence[str] = (), *, config_dirs: Folders = ()) -> "Run":
     """Returns once the run has started or is queued. One that runs here ends with this process."""
-    checked = check(compose(overrides, config_dirs=config_dirs))
+    return _start(check(compose(overrides, config_dirs=config_dirs)))
+
+
+def _start(checked: Plan) -> "Run":
     if checked.config.dry_run or task_of(checked.config).answers_here(checked.config):
         raise Refusal("api.launch starts a run, and these overrides start none. Use api.plan, or api.check.")
     (run,) = _Background(partial(execute, checked)).runs()
@@ -93,6 +97,18 @@ def compose(overrides: Sequence[str] = (), *, config_dirs: Folders = ()) -> Requ
         raise Refusal(f"sweep={name} is several runs. Add -m.")
     catalog = Catalog.with_dirs(config_dirs)
     return _requests(expand(overrides, catalog, multirun=False), catalog)[0]
+
+
+def compose_branch(
+    parent: str | os.PathLike[str],
+    overrides: Sequence[str] = (),
+    *,
+    step: int | None = None,
+    to: str | os.PathLike[str] | None = None,
+) -> Request:
+    """That run's settings at that step, with the overrides."""
+    folder, place = RunFolder(Path(absolute(os.fspath(parent)))), Path(absolute(os.fspath(to))) if to else None
+    return branch_request(folder, step, place, _words(overrides))
 
 
 def compose_sweep(overrides: Sequence[str], *, config_dirs: Folders = ()) -> list[Request]:
@@ -135,6 +151,12 @@ class Run:
         """It saves and stops at the end of its step; with `now`, at once and without saving."""
         primus.jobs.status.cancel([RunFolder(self.path)], at_once=now)
         return self
+
+    def branch(
+        self, overrides: Sequence[str] = (), *, step: int | None = None, to: str | os.PathLike[str] | None = None
+    ) -> "Run":
+        """As the `branch` verb. It returns as `launch` does."""
+        return _start(check(compose_branch(self.path, overrides, step=step, to=to)))
 
     def export(
         self,

@@ -23,6 +23,7 @@ VERBS = {
     "logs": "print a rank's log",
     "cancel": "save and stop, and do not requeue",
     "resume": "go on from the newest checkpoint",
+    "branch": "start a new run from one of its checkpoints, with its optimizer and its place in the data",
     "report": "compare runs, and write summary.csv and report.html; or read an rccl-tests log",
     "export": "write a Hugging Face model, a diffusers pipeline or a LoRA",
 }
@@ -95,7 +96,7 @@ def _run_verb(arguments: Sequence[str]) -> int:
     verb = arguments[0]
     flags = _parser(verb).parse_intermixed_args(arguments[1:])
     # Each imports what it alone needs: matplotlib takes a second, and Hydra a third of one.
-    module = {"report": "report", "resume": "resume", "export": "resume"}.get(verb, "status")
+    module = {"report": "report", "resume": "resume", "branch": "resume", "export": "resume"}.get(verb, "status")
     return getattr(import_module(f"primus.cli.{module}"), verb)(flags)
 
 
@@ -110,6 +111,7 @@ def _parser(verb: str) -> Parser:
     what = "the folder of a run or a sweep" + (
         ", or the saved output of rccl-tests or nccl-tests" if verb == "report" else ""
     )
+    what = "the folder of a run" if verb in ("branch", "export") else what
     add("dir", type=Path, nargs="?" if verb == "status" else None, help=what)
     match verb:
         case "status":
@@ -128,6 +130,10 @@ def _parser(verb: str) -> Parser:
             add("--now", action="store_true", help="end the ranks at once, without saving")
         case "resume":
             add("overrides", nargs="*", default=[], metavar="KEY=VALUE", help="such as train.steps=2000 or nodes=2")
+        case "branch":
+            add("overrides", nargs="*", default=[], metavar="KEY=VALUE", help="such as train.steps=44000")
+            add("--step", type=int, help="the checkpoint to start from (default: the newest)")
+            add("--to", type=Path, help="the new run's folder (default: a new one under outputs/)")
         case "export":
             add("--to", type=Path, required=True, help="a new folder")
             add("--step", type=int, help="the checkpoint to export (default: the newest)")

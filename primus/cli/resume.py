@@ -1,4 +1,4 @@
-"""The verbs that start something from a stored run: `resume` and `export`."""
+"""The verbs that start something from a stored run: `resume`, `branch` and `export`."""
 
 import argparse
 from collections.abc import Sequence
@@ -55,6 +55,11 @@ def _read_configs(folders: Sequence[RunFolder]) -> tuple[dict[RunFolder, Config]
         except Refusal as refusal:
             reasons.append(str(refusal))
     return configs, reasons
+
+
+def branch(flags: argparse.Namespace) -> int:
+    request = api.compose_branch(flags.dir, flags.overrides, step=flags.step, to=flags.to)
+    return carry_out(api.check(request), Output(as_json=request.config.format == "json"))
 
 
 def export(flags: argparse.Namespace) -> int:

@@ -78,21 +78,26 @@ def compose_over_site(
     return request if len(relevant) == len(site) else compose([*relevant, *typed], catalog, detect_hw, named)
 
 
-def recompose(saved: Config, arguments: Sequence[str]) -> Request:
+def recompose(saved: Config, arguments: Sequence[str], *, as_branch: bool = False) -> Request:
     """A saved run, with some keys changed. The config folders are not read: they may have changed."""
     (overrides,) = expand(arguments, Catalog(), multirun=False)
     given = {each.key for each in overrides}
-    if chosen := given & {*CHOICES, "run.dir"} - _RESUME_MAY_CHOOSE:
+    may_choose = _RESUME_MAY_CHOOSE | ({"data"} if as_branch else set())
+    if chosen := given & {*CHOICES, "run.dir"} - may_choose:
+        if as_branch:
+            way_out = "Give its folder with --to" if "run.dir" in chosen else f"Set its keys, {min(chosen)}.NAME=VALUE"
+            raise Refusal(f"A branch cannot choose another {min(chosen)}. {way_out}.")
         raise Refusal(f"A resume keeps its {min(chosen)}. To change it, run the first command again with run.dir set.")
     flat = to_flat(saved) | {"launcher.wait": False}
     for each in overrides:
-        if each.key in _RESUME_MAY_CHOOSE:
-            flat[f"{each.key}.name"] = Catalog().compose({each.key: each.value})[f"{each.key}.name"]
+        if each.key in may_choose:
+            option = Catalog().compose({each.key: each.value})
+            flat |= {key: option[key] for key in (f"{each.key}.name", f"{each.key}.kind") if key in option}
     if "checkpoint.init_from" in given:  # the commit was that of other weights
         flat["checkpoint.revision"] = None
-    if saved.train.keep_gathered and given - {"train.steps"}:  # there may no longer be room
+    if saved.train.keep_gathered and given - set(keys.LENGTHS):  # there may no longer be room
         flat["train.keep_gathered"] = None
-    if saved.train.defer_reduction == "all" and given - {"train.steps"}:
+    if saved.train.defer_reduction == "all" and given - set(keys.LENGTHS):
         flat["train.defer_reduction"] = None
     if saved.train.fuse_projections and "precision.scaling" in given:  # in FP8 they would share a scale
         flat["train.fuse_projections"] = None
@@ -104,7 +109,7 @@ def recompose(saved: Config, arguments: Sequence[str]) -> Request:
     decided -= set(family_of(saved).foreign_keys)
     if saved.tune and not saved.plan.auto_checkpoint:
         decided.add("train.activation_checkpoint")
-    changes = [each for each in overrides if each.key not in _RESUME_MAY_CHOOSE]
+    changes = [each for each in overrides if each.key not in may_choose]
     refuse_secrets(_apply({}, changes))
     config = from_flat(_apply(flat, changes))
     check_typed_keys_have_effect(config, list(given))

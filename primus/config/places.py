@@ -40,9 +40,13 @@ def latents_cache(config: Config) -> Path:
     return Path(config.data.cache_dir or user_cache() / "latents")
 
 
+def nearest_existing(path: Path) -> Path:
+    return next(each for each in (path, *path.absolute().parents) if os.path.exists(each))  # noqa: PTH110
+
+
 def is_writable(folder: Path) -> bool:
     """Whether it could be written in, once created."""
-    nearest = next(each for each in (folder, *folder.absolute().parents) if os.path.exists(each))  # noqa: PTH110
+    nearest = nearest_existing(folder)
     return nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)
 
 

@@ -21,13 +21,14 @@ if TYPE_CHECKING:  # a launch that reads no text never waits for numpy
 
     from primus.data.loaders import Corpus, Tokens
     from primus.data.prepare import DataSummary
+    from primus.data.text.parts import Part
 
 OnProgress = Callable[[int, int], None]
 T = TypeVar("T")
 
 TRAINED_LR_FACTOR = 0.1
 CHAT_TEMPLATES = ("chatml", "plain", "raw")
-_BUILT_IN = ("text", "hub", "chat", "video")
+_BUILT_IN = ("text", "tokens", "hub", "chat", "video")
 IGNORED = -100
 """A label that counts for nothing in the loss."""
 
@@ -109,7 +110,11 @@ class Share(Protocol):
 
 
 class Loader(Protocol):
-    """One data-parallel rank's view of the data."""
+    """One data-parallel rank's view of the data.
+
+    It may also have `carry_over(position, parent)`, to go on in a branch whose settings are not those of the config
+    `parent`. That returns notes for the user, or refuses, and the data then starts from its beginning.
+    """
 
     def next_step(self) -> Sequence[Batch | VideoBatch]:
         """This rank's `grad_accum` batches of the next step."""
@@ -141,6 +146,8 @@ class DataSource:
     """Whether `data.holdout` sets a share of it apart for evaluation."""
     preprocesses_on: Literal["host", "ranks"] | None = None
     """Where `task=preprocess` fills its cache, if it has one."""
+    tokenises_by_file = False
+    """Whether it has `missing_parts`, which cores and nodes can share out."""
     packs = False
     """Whether a sample is whole documents and padding, of which only some tokens count in the loss."""
     objective: str | None = None
@@ -167,6 +174,14 @@ class DataSource:
         """The paths and globs that a container must see."""
         data = config.data
         return [*listed(data.path or ()), data.eval_path, data.tokenizer]
+
+    def knows_tokenizer(self, data: Data) -> bool:
+        """Whether `data.tokenizer` is the one that gave its ids."""
+        return True
+
+    def missing_parts(self, config: Config) -> list[Part]:
+        """What `prepare` would have to tokenise."""
+        return []
 
     def prepare(self, config: Config, on_progress: OnProgress) -> DataSummary | None:
         """Fills its cache, without torch. It is called before a run starts, and again by each rank."""
@@ -222,9 +237,10 @@ def absolute_paths(config: Config) -> Config:
     """The same data, found from any working folder. Names on the Hugging Face Hub stay as they are."""
     data, template = config.data, config.data.chat_template
     paths = tuple(map(source_of(config).locate, listed(data.path or ())))
+    locate_held_out = source_of(config).locate if source_of(config).tokenises_by_file else absolute_pattern
     changes = {
         "data.path": paths[0] if isinstance(data.path, str) else paths or None,
-        "data.eval_path": data.eval_path and absolute_pattern(data.eval_path),
+        "data.eval_path": data.eval_path and locate_held_out(data.eval_path),
         "data.cache_dir": data.cache_dir and absolute(data.cache_dir),
         "data.tokenizer": data.tokenizer if data.tokenizer == "bytes" else name_or_absolute(data.tokenizer),
         "data.chat_template": template if template in (None, *CHAT_TEMPLATES) else name_or_absolute(template or ""),

@@ -1,4 +1,4 @@
-"""Finds the text files that a file, folder or glob stands for."""
+"""Finds the files of text or tokens that a file, folder or glob stands for."""
 
 import glob
 import itertools
@@ -7,15 +7,20 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from primus.config.schema.launch import listed
 from primus.config.schema.training import Data
+from primus.data.lookups import looked_up_once
 from primus.errors import Refusal, did_you_mean, one_of
 
 PLAIN_FORMATS = (".txt", ".md")
 FORMATS = (*PLAIN_FORMATS, ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow")
 COMPRESSIONS = (".gz", ".gzip", ".zst", ".zstd")
 WHAT_IS_READ = f"Primus reads {one_of(FORMATS)} files, also compressed as .gz or .zst."
+INDEXED = (".bin", ".idx")
+_OF_IDS = (".jsonl", ".ndjson", ".json", ".parquet", ".arrow")
+_IDS_ARE_READ = f"data=tokens reads Megatron's .bin and .idx files, or {one_of(_OF_IDS)} files with input_ids."
 DATASET_PAPERWORK = ("readme.md", "readme.txt", "license.md", "license.txt", "dataset_infos.json")
 # `save_to_disk` writes these beside the data, and `map` its results.
 _BESIDE_ARROW = re.compile(r"(dataset_info|dataset_dict|state)\.json|cache-.*\.arrow")
@@ -48,13 +53,19 @@ class Source:
         return f"{self.key}={self.path}"
 
     @property
+    def is_indexed(self) -> bool:
+        """Whether its files are Megatron's."""
+        return bool(self.files) and self.files[0].suffix == INDEXED[0]
+
+    @property
     def left_out(self) -> list[Path]:
         return sorted({*self.skipped, *self.other_splits} - set(self.files))
 
     def notes(self) -> list[str]:
         notes = []
         if self.skipped:
-            notes.append(f"{self}: files that are not text data are left out: {self._named(self.skipped)}.")
+            kind = "Megatron's" if self.is_indexed else "text data"
+            notes.append(f"{self}: files that are not {kind} are left out: {self._named(self.skipped)}.")
         if self.other_splits and self.other_splits[0] in self.files:
             notes.append(f"{self} also takes validation or test files: {self._named(self.other_splits)}.")
         elif self.other_splits:
@@ -82,35 +93,72 @@ def listed_paths(data: Data) -> tuple[str, ...]:
 
 def training_sources(data: Data) -> list[Source]:
     if not data.path:
-        raise Refusal(f"data=text needs data.path=FILE, FOLDER or GLOB. {WHAT_IS_READ}")
-    return [find_source("data.path", path, data.reader_version) for path in listed_paths(data)]
+        what = _IDS_ARE_READ if data.kind == "tokens" else WHAT_IS_READ
+        raise Refusal(f"data={data.kind} needs data.path=FILE, FOLDER or GLOB. {what}")
+    return [_find(data, "data.path", path) for path in listed_paths(data)]
 
 
 def eval_source(data: Data) -> Source | None:
-    return find_source("data.eval_path", data.eval_path, data.reader_version) if data.eval_path else None
+    return _find(data, "data.eval_path", data.eval_path) if data.eval_path else None
 
 
+def _find(data: Data, key: str, path: str) -> Source:
+    return find_tokens(key, path) if data.kind == "tokens" else find_source(key, path, data.reader_version)
+
+
+@looked_up_once
 def find_source(key: str, path: str, version: int = Data.reader_version) -> Source:
     """The files in order of their names. A path that exists is never taken for a glob."""
+    found, left_out = _found(key, path)
+    files = _without_paperwork(
+        [file for file in found if format_of(file) and (version > 1 or format_of(file) != ".arrow")]
+    )
+    if not files and any(file.suffix == INDEXED[1] for file in found):
+        raise Refusal(f"{key}={path} holds Megatron's .bin and .idx files. Use data=tokens.")
+    return _source(key, path, files, [*found, *left_out], WHAT_IS_READ, takes_all_splits=version == 1)
+
+
+@looked_up_once
+def find_tokens(key: str, path: str) -> Source:
+    """Megatron's files, by their prefix or by either's name. Only where there are none is anything else read."""
+    twins = [Path(path + suffix) for suffix in INDEXED]
+    is_prefix = not os.path.lexists(path) and any(map(os.path.lexists, twins))
+    found, left_out = (twins, []) if is_prefix else _found(key, path)
+    files = sorted({file.with_suffix(INDEXED[0]) for file in found if file.suffix in INDEXED})
+    for twin in (file.with_suffix(suffix) for file in files for suffix in INDEXED):
+        if not twin.is_file():
+            raise Refusal(f"{twin} is missing, and Megatron's .bin and .idx files go in pairs. Copy it there too.")
+    files = files or _without_paperwork([file for file in found if format_of(file) in _OF_IDS])
+    others = [file for file in (*found, *left_out) if file.suffix != INDEXED[1]]
+    return _source(key, path, files, others, _IDS_ARE_READ, takes_all_splits=False)
+
+
+def _found(key: str, path: str) -> tuple[list[Path], list[Path]]:
+    """Its files, and what was passed over."""
     left_out: list[Path] = []
     try:
         matches = matches_of(key, path)
         if not os.path.lexists(path):
             matches, left_out = _without_outputs(matches, path)
-        found = sorted(_files_under(matches, set(), left_out))
+        return sorted(_files_under(matches, set(), left_out)), left_out
     except OSError as error:
         raise unreadable(error.filename or path, error) from None
-    files = [file for file in found if format_of(file) and (version > 1 or format_of(file) != ".arrow")]
+
+
+def _without_paperwork(files: list[Path]) -> list[Path]:
     if any(format_of(file) == ".arrow" for file in files) and len(files) > 1:
         files = [file for file in files if not _BESIDE_ARROW.fullmatch(file.name)]
     if any(format_of(file) not in PLAIN_FORMATS for file in files) and len(files) > 1:
         files = [file for file in files if file.name.lower() not in DATASET_PAPERWORK]
+    return files
+
+
+def _source(key: str, path: str, files: list[Path], found: list[Path], what: str, *, takes_all_splits: bool) -> Source:
     if not files:
-        others = found or left_out
-        holds = f"only files of other types, such as {others[0].name}" if others else "no files"
-        raise Refusal(f"{key}={path} has {holds}. {WHAT_IS_READ}")
-    skipped, other_splits = sorted({*found, *left_out} - set(files)), _other_splits(files)
-    if other_splits and version > 1 and Path(path).is_dir():
+        holds = f"only files of other types, such as {found[0].name}" if found else "no files"
+        raise Refusal(f"{key}={path} has {holds}. {what}")
+    skipped, other_splits = sorted(set(found) - set(files)), _other_splits(files)
+    if other_splits and not takes_all_splits and Path(path).is_dir():
         files = sorted(set(files) - set(other_splits))
     return Source(key, path, tuple(files), tuple(skipped), tuple(other_splits))
 
@@ -148,13 +196,20 @@ def format_of(file: Path) -> str | None:
     return suffix if suffix in FORMATS else None
 
 
-def stamp(file: Path) -> tuple[str, int, int, int]:
+class Stamp(NamedTuple):
+    path: str
+    size: int
+    modified_ns: int
+    changed_ns: int
+    """`cp -p` and `rsync -t` can replace a file and keep its size and mtime, but not its ctime."""
+
+
+def stamp(file: Path) -> Stamp:
     try:
         status = file.stat()
     except OSError as error:
         raise unreadable(file, error) from None
-    # `cp -p` and `rsync -t` can replace a file and keep its size and mtime, but not its ctime.
-    return str(file), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return Stamp(str(file), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
 def unreadable(path: object, error: OSError) -> Refusal:
@@ -187,7 +242,7 @@ def _files_under(paths: list[Path], seen: set[tuple[int, int]], left_out: list[P
             seen.add((status.st_dev, status.st_ino))
             yield from _files_under(_entries(path, left_out), seen, left_out)
         elif path.is_file():
-            if format_of(path):
+            if format_of(path) or path.suffix in INDEXED:
                 seen.add((status.st_dev, status.st_ino))
             yield path
 

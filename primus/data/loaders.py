@@ -1,12 +1,12 @@
-"""What loaders share: the order of samples, a rank's batches, a position to resume from, and prefetching."""
+"""What loaders share: a rank's batches, a position to resume or branch from, and prefetching."""
 
 import copy
-import hashlib
-import math
+import os
+from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from fractions import Fraction
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -21,10 +21,13 @@ from primus.plugins import source_of
 T = TypeVar("T")
 Tokens = NDArray[np.integer]
 """A run of token ids. A sample is `seq_len + 1` of them: inputs and labels, one token apart."""
-START_ANEW = "start a new run from this one's weights with checkpoint.init_from"
+DOCUMENT_START = 2**31
+"""A bit in the id of a document's first token, where documents are isolated."""
+START_ANEW = "go on in a new run with the branch verb"
 Batches = Sequence[Batch | VideoBatch]
-ROUNDS = 6
-"""Any change to the permutation gives other samples to the runs that resume."""
+GOES_ON = "The data goes on where the parent left it."
+SOURCES = "sources"
+"""In a position, each source's tokens and epochs by its name. Only data-parallel rank 0 need report it."""
 
 
 def own_samples(config: RunConfig, dp_rank: int) -> range:
@@ -38,10 +41,25 @@ def to_batches(config: RunConfig, samples: Sequence[Tokens], n_batches: int) -> 
     shape = (n_batches, config.train.local_batch_size, config.train.seq_len)
     inputs = np.zeros(shape, np.int64)
     labels = np.full(shape, IGNORED, np.int64)
+    starts = np.zeros(shape, bool)
     for index, sample in enumerate(samples):
-        row = divmod(index, config.train.local_batch_size)
-        inputs[row][: len(sample) - 1], labels[row][: len(sample) - 1] = sample[:-1], sample[1:]
-    return [Batch(*pair) for pair in zip(inputs, labels, strict=True)]
+        row, own = divmod(index, config.train.local_batch_size), slice(len(sample) - 1)
+        ids, is_first = np.asarray(sample, np.int64), np.zeros(len(sample), bool)
+        if config.isolates_documents:
+            ids, is_first = ids % DOCUMENT_START, ids >= DOCUMENT_START
+        inputs[row][own], labels[row][own] = ids[:-1], np.where(is_first[1:], IGNORED, ids[1:])
+        starts[row][own] = is_first[:-1]
+    if not config.isolates_documents:
+        return [Batch(*pair) for pair in zip(inputs, labels, strict=True)]
+    places = np.arange(config.train.seq_len)
+    positions = places - np.maximum.accumulate(np.where(starts, places, 0), -1)
+    return [Batch(*pair, positions=own) for *pair, own in zip(inputs, labels, positions, strict=True)]
+
+
+def with_starts_after(eos_id: int, tokens: Tokens) -> Tokens:
+    marked = tokens.astype(np.uint32)
+    marked[1:][marked[:-1] % DOCUMENT_START == eos_id] |= DOCUMENT_START
+    return marked
 
 
 def held_out_batches(config: RunConfig, dp_rank: int, sample: Callable[[int], Tokens], count: int) -> list[Batch]:
@@ -62,10 +80,10 @@ def identify(config: RunConfig, fingerprint: str, settings: dict[str, Any]) -> d
     return {"settings": shared | settings, "fingerprint": fingerprint}
 
 
-def require_same_data(saved: dict[str, Any], current: dict[str, Any]) -> None:
+def require_same_data(saved: dict[str, Any], current: dict[str, Any], but: Sequence[str] = ()) -> None:
     for key, now in current["settings"].items():
         then = saved["settings"].get(key, now)
-        if then != now:
+        if then != now and key not in but:
             raise Refusal(
                 f"The checkpoint was saved with {key}={spell(then)} and this run has {spell(now)}, "
                 f"so it would not go on with the same samples. Use {key}={spell(then)}, or {START_ANEW}."
@@ -123,6 +141,36 @@ class IndexedLoader:
         require_same_data(position["identity"], self.corpus.identity)
         self.next_sample = position["next_sample"]
 
+    def carry_over(self, position: dict[str, Any], parent: RunConfig) -> list[str]:
+        require_same_data(position["identity"], self.corpus.identity, but=["train.seq_len"])
+        # Shorter samples may be cut from the same tokens, so more of them are behind it.
+        scaled = -(-position["next_sample"] * parent.train.seq_len // self.config.train.seq_len)
+        self.next_sample = max(position["next_sample"], scaled)
+        return [GOES_ON]
+
+
+class Consumption:
+    """The tokens that each source has given, over a run and those that it branched from."""
+
+    def __init__(self, paths: Sequence[str], fingerprints: Sequence[str], sizes: Sequence[int]) -> None:
+        """`sizes` is each one's tokens in an epoch."""
+        shared = os.path.commonpath([Path(path).parent for path in paths]) if all(map(os.path.isabs, paths)) else ""
+        self.names = [os.path.relpath(path, shared) if shared else path for path in paths]
+        self._sizes, self._tokens = sizes, Counter[str]()
+        # Two paths may hold the same tokens.
+        self._keys = [f"{each}/{fingerprints[:at].count(each)}" for at, each in enumerate(fingerprints)]
+
+    def add(self, source: int, tokens: int) -> None:
+        self._tokens[self._keys[source]] += tokens
+
+    def position(self) -> dict[str, Any]:
+        figures = zip(self.names, (self._tokens[key] for key in self._keys), self._sizes, strict=True)
+        shown = {name: {"tokens": tokens, "epochs": tokens / max(size, 1)} for name, tokens, size in figures}
+        return {"consumed": dict(self._tokens), SOURCES: shown}
+
+    def seek(self, position: dict[str, Any]) -> None:
+        self._tokens = Counter(position.get("consumed", {}))
+
 
 class Prefetcher:
     """A loader that works one step ahead. Its position stays that of the steps handed out."""
@@ -148,42 +196,12 @@ class Prefetcher:
         self._thread.submit(self._loader.seek, position).result()
         self._ahead = self._position = None
 
+    def carry_over(self, position: dict[str, Any], parent: RunConfig) -> list[str]:
+        """Before the first step. A loader that knows nothing of branches can still go on with the same data."""
+        if carry_over := getattr(self._loader, "carry_over", None):
+            return carry_over(position, parent)
+        self._loader.seek(position)
+        return [GOES_ON]
+
     def _fetch(self) -> tuple[Batches, dict[str, Any]]:
         return self._loader.next_step(), copy.deepcopy(self._loader.position())
-
-
-def shuffled(index: int, count: int, key: object) -> int:
-    """Item `index` of a permutation of `range(count)`, which `key`'s text decides.
-
-    A Feistel network permutes the numbers below the next power of 4. Applying it again until the result
-    is below `count` ("cycle walking") leaves a permutation of those.
-    """
-    half_bits = ((count - 1).bit_length() + 1) // 2
-    mask = (1 << half_bits) - 1
-    while True:
-        left, right = index >> half_bits, index & mask
-        for round_number in range(ROUNDS):
-            digest = hashlib.blake2b(f"{key}/{round_number}/{right}".encode(), digest_size=8).digest()
-            left, right = right, (left + int.from_bytes(digest)) & mask
-        index = left << half_bits | right
-        if index < count:
-            return index
-
-
-def shares_of_the_rest(weights: Sequence[float]) -> list[Fraction]:
-    """Each weight as a share of itself and those after it: the form that `mixed` takes."""
-    exact = [Fraction(str(weight)) for weight in weights]
-    return [weight / sum(exact[number:]) for number, weight in enumerate(exact)]
-
-
-def mixed(index: int, shares: Sequence[Fraction]) -> tuple[int, int]:
-    """The source that sample `index` comes from, and how many that source has given before.
-
-    Each source takes its share, evenly spaced, of the places that those before it have left.
-    """
-    for source, share in enumerate(shares[:-1]):
-        taken = math.floor(index * share)
-        if math.floor((index + 1) * share) > taken:
-            return source, taken
-        index -= taken
-    return len(shares) - 1, index

@@ -30,7 +30,7 @@ class Preference(Chat):
         return super().learning_rate(config) * _OF_THE_CHAT_LR
 
     def loader(self, config: RunConfig, dp_rank: int) -> Loader:
-        from primus.data.chat.packing import PackedLoader
+        from primus.data.chat.loader import PackedLoader
 
         examples = self.examples(config)
         return PackedLoader(config, dp_rank, examples, self.read_reference(examples))

@@ -1,18 +1,24 @@
-"""Gets local text ready: tokenises what is not yet cached, and sets the held-out tokens apart."""
+"""Gets local text or tokens ready: tokenises what is not yet cached, and sets the held-out tokens apart."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 
 from primus.config.schema import Config
 from primus.data import OnProgress
 from primus.data.conversations import lacks_its_prompts
 from primus.data.files import Source, eval_source
-from primus.data.loaders import Tokens
+from primus.data.loaders import DOCUMENT_START, Tokens, with_starts_after
+from primus.data.shards import Concatenation
 from primus.data.text import cache
-from primus.data.token_store import Blocks, Index, map_tokens, whole_index
+from primus.data.text.parts import Part
+from primus.data.text.workers import build_parts
+from primus.data.token_store import CHECKSUMS, IN_PARTS
+from primus.data.tokens.indexed import indexed_shards
+from primus.data.tokens.rows import require_in_vocabulary
 from primus.errors import Refusal
+from primus.hardware.host import usable_cores
 from primus.plugins import source_of
 
 
@@ -42,14 +48,24 @@ class DataSummary:
 
 @dataclass(frozen=True)
 class Text:
-    """A tokenised source. Both runs of tokens are views of its cache, and they share none."""
+    """A source as tokens. Its two ranges of them share none."""
 
     source: Source
-    folder: Path
-    index: Index
-    training: Tokens
-    held_out: Tokens
-    blocks: Blocks
+    tokens: Concatenation
+    documents: int
+    fingerprint: str
+    training: range
+    held_out: range = range(0)
+    folder: Path | None = None
+    """In the token cache, unless it is read in place."""
+    is_in_parts: bool = False
+    notes: Sequence[str] = ()
+
+    def sample(self, start: int, stop: int, *, isolated: bool, eos_id: int | None) -> Tokens:
+        tokens = self.tokens.read(start, stop)
+        if not isolated:
+            return tokens % DOCUMENT_START
+        return tokens if eos_id is None else with_starts_after(eos_id, tokens)
 
 
 def prepare_data(config: Config, on_progress: OnProgress) -> DataSummary | None:
@@ -62,11 +78,11 @@ def summarise(config: Config, texts: list[Text], evaluation: Text | None) -> Dat
     seq_len = config.train.seq_len
     return DataSummary(
         files=sum(len(text.source.files) for text in texts),
-        documents=sum(text.index.documents for text in texts),
-        tokens=sum(text.index.tokens for text in texts),
+        documents=sum(text.documents for text in texts),
+        tokens=sum(len(text.tokens) for text in texts),
         samples=sum(count_samples(text.training, seq_len) for text in texts),
         held_out_samples=sum(count_samples(text.held_out, seq_len) for text in everything),
-        cache_dirs=tuple(str(text.folder) for text in everything),
+        cache_dirs=tuple(str(text.folder) for text in everything if text.folder),
         notes=tuple(note for text in everything for note in _notes(text, config.data.field)),
         left_out=tuple(str(file) for text in everything for file in text.source.left_out),
     )
@@ -80,34 +96,43 @@ def prepare_texts(
     if not evaluation:
         return [_split(config, text) for text in tokenised(config, sources, on_progress)], None
     *texts, whole = tokenised(config, [*sources, evaluation], on_progress)
-    if any(text.index.sha256 == whole.index.sha256 for text in texts):
+    if any(text.fingerprint == whole.fingerprint for text in texts):
         raise Refusal(f"{evaluation} has the same text as data.path. Give text that is not trained on.")
     for text in (*texts, whole):
         _require_samples(config, text, 1)
-    return texts, replace(whole, training=whole.training[:0], held_out=whole.training)
+    return texts, replace(whole, training=range(0), held_out=whole.training)
 
 
-def count_samples(tokens: Tokens, seq_len: int) -> int:
+def count_samples(tokens: range, seq_len: int) -> int:
     return max(0, len(tokens) - 1) // seq_len
 
 
-def tokenised(config: Config, sources: Sequence[Source], on_progress: OnProgress) -> list[Text]:
-    folders = [cache.folder_to_use(config.data, source) for source in sources]
-    indexes = [whole_index(folder) for folder in folders]
-    sizes = [
-        0 if index else sum(file.stat().st_size for file in source.files)
-        for source, index in zip(sources, indexes, strict=True)
-    ]
+def missing_parts(config: Config, sources: Sequence[Source]) -> list[Part]:
+    return [part for each in sources if not each.is_indexed for part in cache.missing_parts(config.data, each)]
 
-    def report(number: int, bytes_read: int) -> None:
-        on_progress(sum(sizes[:number]) + bytes_read, sum(sizes))
 
-    texts = []
-    for number, (source, folder) in enumerate(zip(sources, folders, strict=True)):
-        index = indexes[number] or cache.build(config.data, source, folder, partial(report, number))
-        tokens = map_tokens(folder, index)
-        texts.append(Text(source, folder, index, tokens, tokens[:0], Blocks(folder, tokens)))
-    return texts
+def tokenised(config: Config, sources: Sequence[Source], on_progress: OnProgress = lambda *_: None) -> list[Text]:
+    parts = missing_parts(config, sources)
+    total = sum(part.bytes for part in parts)
+    build_parts(config.data, parts, config.data.workers or usable_cores(), lambda done: on_progress(done, total))
+    return [_in_place(config, source) if source.is_indexed else _cached(config, source) for source in sources]
+
+
+def _cached(config: Config, source: Source) -> Text:
+    folder, index = cache.assemble(config.data, source)
+    if highest := index.details.get("highest"):
+        require_in_vocabulary(config, *highest)
+    tokens, in_parts = Concatenation(cache.shards_of(folder, index)), index.format_version == IN_PARTS
+    text = Text(source, tokens, index.documents, index.sha256, range(index.tokens))
+    return replace(text, folder=folder, is_in_parts=in_parts, notes=index.notes)
+
+
+def _in_place(config: Config, source: Source) -> Text:
+    settings = {"vocab_size": config.model.vocab_size, "marks_documents": config.isolates_documents}
+    shards = [replace(each, **settings) for each in indexed_shards(source)]  # type: ignore[arg-type]
+    fingerprint = hashlib.sha256(" ".join(each.fingerprint for each in shards).encode()).hexdigest()
+    tokens = Concatenation(shards)
+    return Text(source, tokens, sum(each.documents for each in shards), fingerprint, range(len(tokens)))
 
 
 def _split(config: Config, text: Text) -> Text:
@@ -122,22 +147,22 @@ def _split(config: Config, text: Text) -> Text:
 
 def _require_samples(config: Config, text: Text, count: int) -> None:
     needed = count * (config.train.seq_len + 1)
-    if text.index.tokens < needed:
+    if len(text.tokens) < needed:
         what = "one sample" if count == 1 else "one sample to train on and one to hold out"
-        longest = text.index.tokens // count - 1
+        longest = len(text.tokens) // count - 1
         raise Refusal(
-            f"{text.source} has {text.index.tokens:,} tokens, and it takes {needed:,} to make {what} at "
+            f"{text.source} has {len(text.tokens):,} tokens, and it takes {needed:,} to make {what} at "
             f"train.seq_len={config.train.seq_len}. Add text"
             + (f", or use train.seq_len={longest} or less." if longest else ".")
         )
 
 
 def _notes(text: Text, field: str | None) -> list[str]:
-    notes = [*text.source.notes(), *text.index.notes]
-    if lacks_its_prompts(text.source.files[0], field):
+    notes = [*text.source.notes(), *text.notes]
+    if text.folder and lacks_its_prompts(text.source.files[0], field):
         notes.append(
             f"{text.source}: data.field={field} takes the answers without their prompts. data=chat takes both."
         )
-    if not text.blocks.can_check:
+    if text.folder and not (text.is_in_parts or (text.folder / CHECKSUMS).exists()):
         notes.append(f"{text.folder} has no checksums and cannot be given any, so damage to it would go unnoticed.")
     return notes

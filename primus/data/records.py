@@ -55,13 +55,13 @@ def whole_records(reading: Reading, names: Sequence[str]) -> Iterator[tuple[str,
             cell_of(row, max(index for index, name in enumerate(header.columns) if name.strip()), header, where)
             yield where, {name: cell for name, cell in zip(header.columns, row, strict=False) if name.strip()}
     elif suffix in (".parquet", ".arrow"):
-        rows_of_table = (row for batch in _arrow_batches(reading) for row in batch.to_pylist())
+        rows_of_table = (row for batch in arrow_batches(reading) for row in batch.to_pylist())
         yield from ((f"{reading.path}, row {at}", without_nulls(row)) for at, row in enumerate(rows_of_table, 1))
     else:
         yield from json_records(reading, names)
 
 
-def _arrow_batches(reading: Reading) -> Iterator[Any]:
+def arrow_batches(reading: Reading) -> Iterator[Any]:
     import pyarrow.ipc
 
     if format_of(reading.path) == ".parquet":

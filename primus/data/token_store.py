@@ -7,7 +7,7 @@ import shutil
 import uuid
 import zlib
 from collections.abc import Callable, Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
@@ -16,10 +16,14 @@ import numpy as np
 from primus.config.places import user_cache
 from primus.config.schema.training import Data
 from primus.data.loaders import Tokens
+from primus.data.lookups import looked_up_once
 from primus.errors import Refusal, RunFailure
 
 FORMAT_VERSION = 1
 """Raised whenever the layout changes. Other tokens from the same files are another `data.reader_version`."""
+IN_PARTS = 2
+"""The format of a folder that has only an index, which lists folders under `PARTS`."""
+PARTS = "parts"
 TOKENS = "tokens.bin"
 INDEX = "index.json"
 CHECKSUMS = "blocks.crc32"
@@ -39,6 +43,7 @@ class Index:
     documents: int
     sha256: str
     notes: list[str]
+    details: dict[str, Any] = field(default_factory=dict)
 
 
 def folder_named(data: Data, key: object) -> Path:
@@ -50,17 +55,27 @@ def read_index(folder: Path) -> Index | None:
     """None for a cache that is missing or damaged."""
     try:
         index = Index(**json.loads((folder / INDEX).read_bytes()))
+        if index.format_version == IN_PARTS and index.details.get(PARTS):
+            return index
         whole = (folder / TOKENS).stat().st_size == index.tokens * np.dtype(index.dtype).itemsize
     except (OSError, ValueError, TypeError):
         return None
     return index if whole and index.format_version == FORMAT_VERSION else None
 
 
+def is_present(folder: Path) -> bool:
+    """Whether it has its size, and has not been found damaged."""
+    return bool(read_index(folder)) and (folder / CHECKSUMS).exists()
+
+
+@looked_up_once
 def whole_index(folder: Path) -> Index | None:
-    """None unless the cache is there and passes a spot check, whose cost is the same at any size."""
+    """None unless the cache is there and passes a spot check, whose cost does not grow with its files' size."""
     index = read_index(folder)
-    if index is None:
-        return None
+    if index is None or not index.tokens:
+        return index
+    if index.format_version == IN_PARTS:
+        return index if all(is_present(folder.parent / PARTS / name) for name, _ in index.details[PARTS]) else None
     blocks = Blocks(folder, map_tokens(folder, index))
     return index if blocks.seem_whole() or not (blocks.can_check or os.access(folder, os.W_OK)) else None
 
@@ -87,21 +102,23 @@ def build_once(folder: Path, write: Callable[[Path], Index]) -> Index:
 def _verified(folder: Path) -> Index | None:
     """Reads all of a cache whose checksums are missing or in doubt, and writes them."""
     index = read_index(folder)
-    return index if index and write_checksums(folder / TOKENS, index.sha256) else None
+    is_one_file = index and index.format_version == FORMAT_VERSION
+    return index if index and is_one_file and write_checksums(folder / TOKENS, index.sha256) else None
 
 
 def _build_alone(folder: Path, write: Callable[[Path], Index]) -> Index:
-    for damaged_or_abandoned in (folder, *folder.parent.glob(f"{folder.name}.partial-*")):
+    # A part's drafts are apart from the finished ones, or finding them would take as long as there are parts.
+    drafts = folder.parent / "drafts" if folder.parent.name == PARTS else folder.parent
+    for damaged_or_abandoned in (folder, *drafts.glob(f"{folder.name}.partial-*")):
         shutil.rmtree(damaged_or_abandoned, ignore_errors=True)
     # A name of its own, so that no two jobs write one file even where locks do not reach across nodes.
-    draft = folder.with_suffix(f".partial-{uuid.uuid4().hex}")
-    draft.mkdir()
+    draft = drafts / f"{folder.name}.partial-{uuid.uuid4().hex}"
+    draft.mkdir(parents=True)
     try:
         index = write(draft)
         with (draft / INDEX).open("w") as text:
-            json.dump(asdict(index), text, indent=2)
+            json.dump({name: value for name, value in vars(index).items() if value != {}}, text, indent=2)
             _flush_to_disk(text)
-        write_checksums(draft / TOKENS, index.sha256)
         draft.rename(folder)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
@@ -109,7 +126,7 @@ def _build_alone(folder: Path, write: Callable[[Path], Index]) -> Index:
 
 
 def write_tokens(folder: Path, runs: Iterable[Tokens], dtype: str) -> tuple[int, str]:
-    """Returns how many there were, and their SHA-256."""
+    """With their checksums. Returns how many there were, and their SHA-256."""
     digest, count = hashlib.sha256(), 0
     with (folder / TOKENS).open("wb") as file:
         for tokens in runs:
@@ -118,7 +135,12 @@ def write_tokens(folder: Path, runs: Iterable[Tokens], dtype: str) -> tuple[int,
             digest.update(stored)
             count += len(tokens)
         _flush_to_disk(file)
+    write_checksums(folder / TOKENS, digest.hexdigest())
     return count, digest.hexdigest()
+
+
+def lost(folder: Path, error: Exception) -> RunFailure:
+    return RunFailure(f"the token cache {folder} cannot be read ({error}). Resume, and it is tokenised again.")
 
 
 def _flush_to_disk(file: IO[Any]) -> None:

@@ -233,10 +233,18 @@ def _download(name: str) -> dict[str, Path]:
     return files
 
 
-def encode_documents(tokenizer: Tokenizer, pieces: Iterable[Piece]) -> Iterator[Tokens]:
+@dataclass
+class Ends:
+    """What decides how some documents' tokens join those before and after them."""
+
+    opens_with_eos: bool | None = None
+    adds_eos: bool = False
+
+
+def encode_documents(tokenizer: Tokenizer, pieces: Iterable[Piece], ends: Ends | None = None) -> Iterator[Tokens]:
     """Each document as `[bos] tokens eos`, a batch at a time. A marker that the text has is not added again."""
     opening, eos = np.array(tokenizer.opening, np.uint32), np.array([tokenizer.eos_id], np.uint32)
-    needs_eos = False
+    needs_eos, ends = False, ends or Ends()
     for batch in _batches(piece for piece in pieces if piece.text):
         parts: list[Tokens] = []
         encoded = tokenizer.encode([piece.context + piece.text for piece in batch])
@@ -245,12 +253,15 @@ def encode_documents(tokenizer: Tokenizer, pieces: Iterable[Piece]) -> Iterator[
                 parts.append(_without_context(tokenizer, piece, tokens))
             else:
                 first = tokens[0] if tokenizer.eos_text and len(tokens) else None
+                if ends.opens_with_eos is None:
+                    ends.opens_with_eos = bool(first == tokenizer.eos_id)
                 if needs_eos and first != tokenizer.eos_id:
                     parts.append(eos)
                 parts += [tokens] if first in tokenizer.opening else [opening, tokens]
             needs_eos = not _ends_with_eos(tokenizer, piece, tokens)
         yield np.concatenate(parts)
     if needs_eos:
+        ends.adds_eos = True
         yield eos
 
 

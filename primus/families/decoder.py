@@ -90,7 +90,11 @@ class Decoder(Family):
         return _active(model)
 
     def step_metrics(self, config: RunConfig, batches: Sequence[Any]) -> dict[str, float]:
-        if not (step := getattr(batches[0], "step", None)):
+        step = getattr(batches[0], "step", None)
+        if not step and getattr(batches[0], "positions", None) is not None:  # this rank's documents stand for all
+            span = sum(2 * float(batch.positions.mean()) + 1 for batch in batches) / len(batches)
+            return {"flops_per_token": round(self._flops_per_token(config, span))}
+        if not step:
             return {}
         scored = step.trained_tokens / step.tokens if config.train.loss == "fused" else 1
         return {

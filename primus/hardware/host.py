@@ -7,10 +7,12 @@ import re
 import resource
 import socket
 import subprocess
+import sys
 from pathlib import Path
 
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 GIB = 2**30
+_OTHER_FILES = 200
 
 
 def ask(
@@ -37,6 +39,25 @@ def free_memory_bytes() -> float:
     if (granted := os.environ.get("SLURM_MEM_PER_NODE", "")).isdecimal() and int(granted):
         limits.append(int(granted) * 2**20)
     return min(limits)
+
+
+def usable_cores(ranks_here: int = 1) -> int:
+    """This process's share of them."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return min(cores, int(os.environ.get("SLURM_CPUS_PER_TASK", 0))) or max(1, cores // ranks_here)
+
+
+def raise_soft_limits() -> None:
+    """To the hard ones: of open files, of processes and threads, and of the memory that a network card may lock."""
+    for kind in (resource.RLIMIT_NOFILE, resource.RLIMIT_NPROC, resource.RLIMIT_MEMLOCK):
+        _, hard = resource.getrlimit(kind)
+        with contextlib.suppress(ValueError, OSError):  # macOS takes no infinite number of files
+            resource.setrlimit(kind, (hard, hard))
+
+
+def open_files_needed(ranks: int) -> int:
+    """By rank 0, which has two sockets for each rank: one for the rendezvous, and one for checkpoints."""
+    return 2 * ranks + _OTHER_FILES
 
 
 def numa_balancing() -> bool:

@@ -15,8 +15,10 @@ from primus.config.schema import Config, RunConfig
 from primus.errors import Refusal
 from primus.families import parameters
 from primus.hardware.host import ask
+from primus.jobs.branch import inherited, take_from_parent
 from primus.jobs.status import observe
 from primus.launchers import read_ticket
+from primus.plan.branch import is_new_branch
 from primus.plan.estimate import Plan, record
 from primus.plugins import family_of, find, package_files, task_of
 from primus.runs.checkpoints import checkpoint_dir
@@ -42,6 +44,11 @@ class Undo:
     def note_new_folders(self, path: Path) -> None:
         """Of a path that is about to be made."""
         self._folders += itertools.takewhile(lambda each: not each.exists(), (path, *path.parents))
+
+    def note_new_file(self, path: Path) -> None:
+        """Likewise."""
+        self.note_new_folders(path.parent)
+        self._files.setdefault(path, None)
 
     def note_made(self, folder: Path) -> None:
         self._folders.append(folder)
@@ -111,7 +118,10 @@ def claim_folder(plan: Plan, *, ask_scheduler: bool = True, undo: Undo | None = 
             if ask_scheduler:
                 _check_not_queued(folder)
             undo.remember(*_records(folder))
-            _write_records(folder, plan)
+            branches = is_new_branch(config)
+            _write_records(folder, plan, branches=branches)
+            if branches:
+                take_from_parent(folder, config, undo.note_new_file)
             _replace_plugins(folder, plugins, undo)
             until_claimed.pop_all()
     except OSError as error:
@@ -140,8 +150,9 @@ def _records(folder: RunFolder) -> list[Path]:
     return [folder.result_file, folder.config_file, *in_logs]
 
 
-def _write_records(folder: RunFolder, plan: Plan) -> None:
+def _write_records(folder: RunFolder, plan: Plan, *, branches: bool) -> None:
     earlier = read_result(folder) if folder.holds_run() else Result()
+    earlier = inherited(earlier, plan.config) if branches else earlier
     if folder.copied_from():
         earlier = dataclasses.replace(earlier, run_id="")
     undescribed = any(not (checkpoint_dir(folder, step) / CONFIG).exists() for step in folder.saved_steps())
@@ -191,6 +202,7 @@ def _submitted(earlier: Result, folder: RunFolder, plan: Plan) -> Result:
         status="submitted",
         reason=None,
         notes=[],
+        diverged=False,
         name=config.run.name,
         run_id=earlier.run_id or uuid.uuid4().hex[:12],
         job_id=None,

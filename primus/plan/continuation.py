@@ -5,7 +5,7 @@ from pathlib import Path
 from primus.config.convert import differences, model_differences, resolved, to_flat, updated
 from primus.config.schema import Config, Request, RunConfig
 from primus.errors import Refusal
-from primus.plan.derive import resolve_layout
+from primus.plan.derive import resolve_layout, steps_for_tokens
 from primus.plugins import source_of, task_of
 from primus.runs.checkpoints import trained_config
 from primus.runs.folder import RunFolder
@@ -16,21 +16,22 @@ from primus.weights.source import LORA_KEYS
 # Local text is known by its content, which the loader checks, so its files may move.
 _IDENTITY = (
     *("backend.name", "seed", "train.seq_len", "objective", "data.kind", "data.shuffle", "data.weights"),
-    *("data.train_on", "data.pack", "data.isolate_documents", *LORA_KEYS),
+    *("data.train_on", "data.pack", "data.isolate_documents", "optimizer.algorithm", *LORA_KEYS),
 )
 _IDENTITY_OF_VIDEO = ("data.frames", "data.height", "data.width", "data.fps")
 _DECIDE_FIGURES = (
     *("seed", "nodes", "gpus_per_node", "hw.name", "precision.", "parallelism.", "backend.", "checkpoint.init_from"),
     *("data.", "train.", "optimizer.", "flow.", "dpo.", "lora.", "eval.", "kernels.", "objective", "plugins."),
 )
-_FREE = ("data.cache_dir", "train.timeout_seconds", "train.keep_gathered", "train.defer_reduction")
+_FREE = ("data.cache_dir", "data.workers", "train.timeout_seconds", "train.keep_gathered", "train.defer_reduction")
 _STAY_OFF = {"train.fuse_projections": False, "train.defer_reduction": "none"}
 """They reorder sums, so a run does not take them up unasked. One that is older than the keys has them off."""
 _FIXED_ONCE_DERIVED = ("train.global_batch_size", "data.holdout")
 
 
 def has_checkpoint(config: Config) -> bool:
-    return config.run.dir is not None and bool(RunFolder(Path(config.run.dir)).saved_steps())
+    """A branch has its parent's."""
+    return bool(config.branch.parent or (config.run.dir is not None and RunFolder(config.folder).saved_steps()))
 
 
 def continue_run(request: Request) -> tuple[Request, list[str], RunConfig | None]:
@@ -58,6 +59,8 @@ def continue_run(request: Request) -> tuple[Request, list[str], RunConfig | None
     before = to_flat(earlier)
     config = updated(config, {key: before[key] for key in _as_it_began(earlier, config) if key not in request.given})
     if steps or result.status == "completed":
+        if config.train.tokens:
+            config = updated(config, {"train.steps": steps_for_tokens(earlier, config.train.tokens)})
         from_data = {"train.seq_len": source_of(config).packs, "train.steps": config.train.epochs}
         config = updated(config, {key: before[key] for key in from_data.keys() - request.given if from_data[key]})
         off = {key: value for key, value in _STAY_OFF.items() if before[key] in (None, value)}
@@ -107,8 +110,9 @@ def fixed_batch_notes(config: Config) -> list[str]:
 
 
 def _as_it_began(earlier: Config, config: Config) -> list[str]:
-    """The keys that the first start took from its weights, or from a default that a later release has corrected."""
+    """The keys that the first start took from its parent or weights, or from a default that is since corrected."""
     keys = ["model.mla.yarn", "model.mla.yarn_mscale", "data.reader_version"]
+    keys += ["branch.parent", "branch.step", "branch.trained"]
     if earlier.checkpoint.init_from == config.checkpoint.init_from:
         keys.append("checkpoint.revision")
     if earlier.checkpoint.init_from and earlier.model.name == config.model.name:
@@ -130,7 +134,8 @@ def _refuse_changes(folder: RunFolder, earlier: Config, changed: list[str]) -> N
     if changed:
         raise Refusal(
             f"{folder.path} holds a different run ({earlier.model.name}): {'; '.join(changed)}. "
-            "Choose another run.dir; checkpoint.init_from can start it from this run's weights."
+            "Choose another run.dir. The branch verb goes on from this run with other data, batch or length, and "
+            "checkpoint.init_from starts from its weights alone."
         )
 
 

@@ -41,7 +41,8 @@ def require_trained_inputs(config: RunConfig) -> None:
     from primus.weights.description import trained_tokenizer  # with numpy, which a new run does not wait for
 
     folder = RunFolder(config.folder)
-    if steps := [step for step in folder.saved_steps() if is_intact(checkpoint_dir(folder, step), POSITION)]:
+    own = [step for step in folder.saved_steps() if step > config.branch.step]
+    if steps := [step for step in own if is_intact(checkpoint_dir(folder, step), POSITION)]:
         identity = (read_json(checkpoint_dir(folder, steps[-1]) / POSITION) or {})["identity"]
         data, tokenizer = checkpoint_config(folder, steps[-1]).data, trained_tokenizer(folder, steps[-1])
         source_of(config).check_unchanged(config, updated(data, {"tokenizer": tokenizer}), identity["fingerprint"])

@@ -12,6 +12,7 @@ from primus.weights.architectures import context_length, stored_settings
 
 STEPS, SEQ_LEN = "train.steps", "train.seq_len"
 _FEW_STEPS, _ANY_LENGTH = 10, 2**20
+_BYTES_HERE = 10**10
 
 
 def length_from_data(config: RunConfig, given: frozenset[str]) -> dict[str, Any]:
@@ -19,11 +20,16 @@ def length_from_data(config: RunConfig, given: frozenset[str]) -> dict[str, Any]
     source, task = source_of(config), task_of(config)
     counts_epochs = config.train.epochs is not None and task.trains
     if counts_epochs and source.preprocesses_on != "host":
-        raise Refusal(f"train.epochs needs local text or chats, and not data={config.data.name}. Give {STEPS}.")
+        raise Refusal(f"train.epochs needs local text, tokens or chats, and not data={config.data.name}. Give {STEPS}.")
     fits = source.packs and task.reads_data and not (task.mirrors or SEQ_LEN in given or has_checkpoint(config))
     is_for_a_node = task.only_prepares and not config.uses_this_python
     if config.dry_run or is_for_a_node or not (counts_epochs or fits):
         return {}
+    if not config.runs_here and (size := sum(part.bytes for part in source.missing_parts(config))) > _BYTES_HERE:
+        raise Refusal(
+            f"train.epochs needs the data's size, and {size / 1e9:,.0f} GB are still to be tokenised, which is no work "
+            "for this machine. Run task=preprocess on the cluster first, or give train.tokens."
+        )
     with tokenising(Output(as_json=True)) as on_progress:
         if fits:
             context = context_length(stored_settings(config.model)) or _ANY_LENGTH
@@ -35,7 +41,7 @@ def length_from_data(config: RunConfig, given: frozenset[str]) -> dict[str, Any]
         summary = source.prepare(config, on_progress) if counts_epochs else None
     if not (summary and config.train.epochs):
         return {}
-    steps = math.ceil(config.train.epochs * summary.samples / config.global_batch_size)
+    steps = config.branch.step + math.ceil(config.train.epochs * summary.samples / config.global_batch_size)
     return {STEPS: steps} if steps != config.train.steps else {}
 
 
@@ -53,6 +59,6 @@ def length_notes(config: RunConfig) -> list[str]:
         return []
     if config.dry_run or not task_of(config).starts:
         return [f"The data is not counted here, so {STEPS}={config.train.steps} stands in for train.epochs."]
-    if config.train.steps >= _FEW_STEPS:
+    if (steps := config.train.steps - config.branch.step) >= _FEW_STEPS:
         return []
-    return [f"The whole run is {counted(config.train.steps, 'step')}. Raise train.epochs, or use a smaller batch."]
+    return [f"The whole run is {counted(steps, 'step')}. Raise train.epochs, or use a smaller batch."]

@@ -36,6 +36,8 @@ def miniature(config: RunConfig, given: frozenset[str]) -> tuple[Request, list[s
         "backend.overrides": {key: value for key, value in config.backend.overrides.items() if key not in left_out},
         "train.steps": STEPS,
         "train.epochs": None,
+        "train.tokens": None,
+        "checkpoint.keep_every": 0,
         "generate.max_tokens": min(config.generate.max_tokens, 8),
         "train.local_batch_size": 2 * layout.pp,
         "train.grad_accum": min(config.train.grad_accum, 2),

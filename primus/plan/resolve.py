@@ -14,6 +14,7 @@ from primus.hardware.environment import required_notes
 from primus.hardware.match import hardware_notes, resolve_hardware
 from primus.kernels.catalog import check_kernels
 from primus.plan import auto, tune
+from primus.plan.branch import begin_branch, is_new_branch, with_schedule
 from primus.plan.continuation import continue_run, fixed_batch_notes, has_checkpoint
 from primus.plan.derive import derive
 from primus.plan.estimate import Plan
@@ -65,6 +66,10 @@ def _check_request(request: Request) -> None:
                 "Use data=video or data=mock."
             )
         raise for_video_models(f"data={source.name}", config)
+    if config.train.tokens and source.packs:
+        raise Refusal(
+            f"train.tokens needs steps of equal size, and those of data={source.name} differ. Use train.epochs."
+        )
     if config.lora.alpha and not config.lora.rank:
         raise Refusal("lora.alpha has no effect without an adapter. Add lora.rank.")
     task_of(config).check(config)
@@ -77,14 +82,18 @@ def _estimate(request: Request) -> Plan:
     if objective_of(config).needs_logits and "train.loss" not in request.given:
         config = updated(config, {"train.loss": "plain"})
     typed_batch = request.given & {tune.BATCH, tune.ACCUMULATION}  # on a resume they give way, but not to tuning
-    request, notes, earlier = continue_run(Request(config, request.given))
+    branches = is_new_branch(config)
+    request, notes, earlier = (begin_branch if branches else continue_run)(Request(config, request.given))
     request = tune.with_open_rung(request)
     tune.check_rungs(request.config)
     layouts = auto.rank_layouts(request)
     request = auto.resolve_batch_auto(request, layouts)
     picked = updated(request.config, auto.choices(request, layouts[0]) if layouts else {})
-    notes += fixed_batch_notes(picked) if earlier and has_checkpoint(picked) else []
+    notes += fixed_batch_notes(picked) if earlier and has_checkpoint(picked) and not branches else []
     config = derive(Request(picked, request.given))
+    if branches and earlier and not (config.train.epochs and "train.steps" not in request.given):
+        config, jump = with_schedule(config, earlier, request.given)
+        notes += jump
     _check_speed_settings(config)
     if config.train.epochs is None or "train.steps" in request.given:  # or the steps are still to be counted
         _check_traced_steps(config)

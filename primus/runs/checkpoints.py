@@ -11,11 +11,11 @@ import re
 import shutil
 import time
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from primus.config.schema import Config
+from primus.errors import Refusal
 from primus.runs.files import flush_to_disk, read_json, write_json
 from primus.runs.folder import CONFIG, RunFolder, find_config_damage, read_config_file
 
@@ -27,6 +27,7 @@ BASE = "base"
 FROZEN = "base.json"
 """Names the weights that a LoRA's checkpoint leaves out."""
 TEMPLATE = "chat_template.jinja"
+Checksums = dict[str, dict[str, int]]
 _DRAFT_PREFIX = ".draft-"
 _NAMES = (MANIFEST, POSITION, CONFIG, TOKENIZER, BASE, FROZEN, TEMPLATE)
 _OURS = re.compile("|".join([r"\..*|.*\.distcp", *map(re.escape, _NAMES)]))
@@ -56,8 +57,11 @@ def checkpoint_config(folder: RunFolder, step: int) -> Config:
 
 
 def trained_config(folder: RunFolder) -> Config:
-    """That of the newest checkpoint, or of the run if it has none."""
+    """That of the newest checkpoint, or of the run if it has none but its parent's."""
     steps = folder.saved_steps()
+    with contextlib.suppress(Refusal):
+        if steps and (own := folder.read_config()).branch.step == steps[-1]:
+            return own
     return checkpoint_config(folder, steps[-1]) if steps else folder.read_config()
 
 
@@ -77,11 +81,13 @@ def checksum(path: Path) -> dict[str, int]:
     return {"bytes": size, "crc32": crc}
 
 
-def publish(folder: RunFolder, step: int, files: dict[str, dict[str, int]], keep: int) -> None:
+def publish(folder: RunFolder, step: int, files: Checksums, keep: int, *, is_milestone: bool = False) -> None:
     """Makes a finished draft visible, and only then removes the oldest."""
     draft = draft_dir(folder, step)
     write_json(draft / MANIFEST, {"step": step, "files": files})
     flush_to_disk(draft)
+    if is_milestone:
+        keep_mark(folder, step).write_text("This step is a milestone. Remove this file to let it go.\n")
     draft.rename(checkpoint_dir(folder, step))
     flush_to_disk(folder.checkpoints)
     for old in [each for each in folder.saved_steps() if each <= step][:-keep]:
@@ -135,15 +141,20 @@ def set_aside(folder: RunFolder, step: int) -> Path:
     return checkpoint_dir(folder, step).rename(folder.checkpoints / f"damaged-{step}-{int(time.time())}")
 
 
-def find_damage(checkpoint: Path, share: int = 0, shares: int = 1) -> str | None:
-    """What is wrong with a checkpoint, if anything. Ranks can each take a share of the files."""
-    try:
-        files: Iterable[tuple[str, Any]] = sorted(json.loads((checkpoint / MANIFEST).read_bytes())["files"].items())
-    except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
+def find_damage(checkpoint: Path, files: Checksums | None = None) -> str | None:
+    """What is wrong with a checkpoint, if anything; or with some of the files that its manifest lists."""
+    if (files := listed_files(checkpoint) if files is None else files) is None:
         return f"{MANIFEST} is missing or unreadable"
-    for name, expected in list(files)[share::shares]:
+    for name, expected in files.items():
         if not (checkpoint / name).is_file():
             return f"{name} is missing"
         if checksum(checkpoint / name) != expected:
             return f"{name} is not as it was written"
     return None
+
+
+def listed_files(checkpoint: Path) -> Checksums | None:
+    try:
+        return dict(sorted(json.loads((checkpoint / MANIFEST).read_bytes())["files"].items()))
+    except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
+        return None

@@ -9,10 +9,10 @@ from typing import Any
 
 from primus.config.convert import spell, to_flat
 from primus.config.schema import Config
-from primus.errors import Refusal
+from primus.errors import Refusal, counted
 from primus.runs.checkpoints import trained_config
 from primus.runs.events import describe_changes, values_over_time
-from primus.runs.files import write_csv
+from primus.runs.files import records, write_csv
 from primus.runs.folder import RunFolder
 from primus.runs.metrics import History, steps_from_end, steps_of
 from primus.runs.result import Result, readable_config, with_figures
@@ -25,7 +25,7 @@ FIGURES = (
     *("rehearsal", "even_routing", "reason"),
 )
 DIAGNOSTIC_FIGURES = ("verdict", "peak_busbw_gb_s", "communication_seconds")
-_NOT_SETTINGS = ("run.", "wandb.", "launcher.", "format", "recipe")
+_NOT_SETTINGS = ("run.", "wandb.", "launcher.", "branch.", "tensorboard", "format", "recipe")
 _FOLLOWS_NODES = ("nodes", "parallelism.dp_shard", "parallelism.dp_replicate", "train.global_batch_size")
 _COLUMNS = {
     "steps_done": ("steps", "{:,}"),
@@ -62,6 +62,7 @@ class Run:
     evaluations: list[dict[str, Any]] = field(default_factory=list)
     has_config: bool = True
     """If not, `config` holds the defaults, and says nothing of the run."""
+    parent_curve: list[dict[str, Any]] = field(default_factory=list)
 
     @property
     def label(self) -> str:
@@ -124,14 +125,16 @@ def _summed_up(root: Path, folder: RunFolder, result: Result, config: Config | N
     except Refusal as refusal:
         notes.append(str(refusal))
     flat = to_flat(config) if config else dict.fromkeys(keys, "?")
+    own = [each for each in changes if not config or each["step"] > config.branch.step + 1]  # after any branching
     return Run(
         name=folder.path.name if folder.path == root else os.path.relpath(folder.path, root),
         config=config or Config(),
         result=replace(result, changes=changes, notes=notes),
         metrics=history.losses.lines,
-        settings={key: values_over_time(changes, key, flat.get(f"{key}.name", flat.get(key))) for key in keys},
+        settings={key: values_over_time(own, key, flat.get(f"{key}.name", flat.get(key))) for key in keys},
         evaluations=history.evaluations.lines,
         has_config=config is not None,
+        parent_curve=list(records(folder.parent_curve_file)),
     )
 
 
@@ -195,7 +198,11 @@ def footnotes(runs: Sequence[Run]) -> list[str]:
     notes = []
     for run in runs:
         remarks = [run.result.reason] if run.result.reason else []
+        if (branch := run.config.branch).parent:
+            remarks.append(f"branched from step {branch.step:,} of {Path(branch.parent).name}")
         remarks += [*run.result.notes, *describe_changes(run.result.changes)]
+        if spikes := run.result.spikes:
+            remarks.append(f"{counted(len(spikes), 'spike')}, the last at step {spikes[-1]['step']:,}")
         remarks += ["its expert routing was forced to be even"] if run.result.even_routing else []
         remarks += ["its FP8 was emulated on a CPU"] if run.result.engine.get("fp8_emulated") else []
         notes += [f"{run.name}: {remark}" for remark in remarks]

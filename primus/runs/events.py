@@ -16,6 +16,7 @@ from primus.runs.folder import RunFolder
 Level = Literal["info", "warning"]
 _NO_EFFECT_ON_FIGURES = (
     *("run.", "wandb.", "launcher.", "plan.", "profile.", "checkpoint.", "generate.", "format", "recipe"),
+    *("branch.", "tensorboard", "data.workers"),
     *("data.cache_dir", "train.timeout_seconds", "train.keep_gathered", "train.defer_reduction"),
 )
 

@@ -4,8 +4,10 @@ import contextlib
 import csv
 import io
 import json
+import math
 import os
 import shutil
+import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -15,6 +17,7 @@ from pydantic_core import from_json
 
 Record = dict[str, Any]
 _BLOCK_BYTES = 1 << 14
+_LONGEST_PAUSE_SECONDS = 2
 
 
 @contextlib.contextmanager
@@ -49,6 +52,19 @@ def flush_to_disk(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def patiently(is_over: Callable[[], object]) -> Iterator[float]:
+    """The seconds waited so far. It asks ever more seldom, since thousands of ranks may ask one file system."""
+    started = time.monotonic()
+    while not is_over():
+        yield (waited := time.monotonic() - started)
+        time.sleep(min(0.02 + waited / 20, _LONGEST_PAUSE_SECONDS))
+
+
+def wait_for_file(path: Path, seconds: float = math.inf) -> bool:
+    """Listing the folder, unlike asking for the file, is not answered from NFS's cache of absent names."""
+    return all(waited < seconds for waited in patiently(lambda: path in path.parent.glob("*")))
 
 
 def read_json(path: Path) -> Record | None:

@@ -65,6 +65,8 @@ class RunFolder:
     """The overrides of a sweep's run."""
     first_config_file = _Inside("logs/first-config.yaml")
     """Describes the checkpoints that were saved without a config of their own."""
+    parent_curve_file = _Inside("logs/parent-curve.jsonl")
+    """Of a branch: as many of the steps before it as a chart can show."""
     plugins = _Inside("logs/plugins")
     """Copies of the plug-ins' packages, as they were when the run was last started."""
     lock_file = _Inside(".lock")
@@ -79,6 +81,9 @@ class RunFolder:
             return None
         request = read_json(self.stop_file) or {}
         return StopRequest(request.get("cause", "cancelled"), request.get("at_once", False))
+
+    def stop_cause(self) -> str:
+        return request.cause if (request := self.stop_request()) else "a signal"
 
     def log_file(self, rank: int) -> Path:
         return self.logs / f"rank{rank}.log"

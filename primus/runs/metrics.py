@@ -13,6 +13,7 @@ WARMUP_STEPS = 3
 """Steps after each start that are left out of the speed: they compile, tune and fill caches."""
 CURVE_POINTS = 1000
 _TRAINED_SPEED = "trained_tokens_per_second_per_device"
+_OF_THE_LAST_STEP = ("tokens", "reward_margin", "reward_accuracy", "expert_load_max", "experts_idle")
 _PROGRESS = {"step", "loss"}
 _MEASURES = _PROGRESS | {"step_seconds", "peak_memory_gib"}
 
@@ -23,6 +24,16 @@ def steps_of(folder: RunFolder) -> Iterator[Record]:
 
 def steps_from_end(folder: RunFolder) -> Iterator[Record]:
     return (line for line in records_from_end(folder.metrics_file) if line.keys() >= _PROGRESS)
+
+
+def source_metrics(sources: dict[str, dict[str, float]]) -> dict[str, float]:
+    """As `source_tokens/NAME` and `source_epochs/NAME`, which dashboards group by what is before the slash."""
+    return {f"source_{figure}/{name}": value for name, own in sources.items() for figure, value in own.items()}
+
+
+def sources_in(line: Record) -> dict[str, dict[str, float]]:
+    names = [key.partition("/")[2] for key in line if key.startswith("source_tokens/")]
+    return {name: {figure: line[f"source_{figure}/{name}"] for figure in ("tokens", "epochs")} for name in names}
 
 
 class Curve:
@@ -134,6 +145,7 @@ class History:
             "final_loss": self.last["loss"],
             "eval_loss": self.last_evaluated.get("eval_loss"),
             "eval_perplexity": self.last_evaluated.get("eval_perplexity"),
-            **{name: self.last.get(name) for name in ("reward_margin", "reward_accuracy")},
+            "sources": sources_in(self.last),
+            **{name: self.last.get(name) for name in _OF_THE_LAST_STEP},
             **self.latest.figures(flops_per_token, peak_tflops),
         }

@@ -141,20 +141,30 @@ def run_label(run: Run) -> str:
 
 
 def _loss(axes: Axes, runs: Sequence[Run]) -> None:
-    curves = []
+    curves, drawn = [], {run.result.run_id for run in runs}
     for number, run in enumerate(runs):
-        lines, held_out = run.metrics, run.evaluations
+        lines, held_out = [*run.parent_curve[-1:], *run.metrics], run.evaluations
+        if run.parent_curve:
+            shown = run.parent_curve[-1:] if run.result.parent.get("run_id") in drawn else run.parent_curve
+            points = [line["step"] for line in shown], [line["loss"] for line in shown]
+            axes.plot(*points, "-D", color="0.6", markevery=[-1], markerfacecolor=f"C{number}", zorder=3)
         style = {"color": f"C{number}", "linestyle": ("-", "--", ":", "-.")[number // 10]}
         curves += axes.plot([line["step"] for line in lines], [line["loss"] for line in lines], **style)  # type: ignore[arg-type]
-        for step in {change["step"] for change in run.result.changes}:
+        for step in _resumed_at(run):
             axes.axvline(step - 0.5, color=f"C{number}", linestyle=":", linewidth=1)
         axes.plot([line["step"] for line in held_out], [line["eval_loss"] for line in held_out], f"C{number % 10}o")
     evaluated = any(run.result.eval_loss is not None for run in runs)
-    changed = " (dotted: a resume changed settings)" if any(run.result.changes for run in runs) else ""
+    changed = " (dotted: a resume changed settings)" if any(map(_resumed_at, runs)) else ""
+    changed += " (diamond: a branch leaves its parent)" if any(run.parent_curve for run in runs) else ""
     axes.set(xlabel=f"step{changed}", ylabel="loss (dots: held out)" if evaluated else "loss")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.grid()
     axes.legend(curves, list(map(run_label, runs)), loc="upper left", bbox_to_anchor=(1, 1))
+
+
+def _resumed_at(run: Run) -> set[int]:
+    """With other settings."""
+    return {change["step"] for change in run.result.changes} - {run.config.branch.step + 1}
 
 
 def _bars(axes: Axes, runs: Sequence[Run], everyone: Sequence[Run], values: Sequence[float], labels: list[str]) -> None:

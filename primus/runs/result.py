@@ -32,6 +32,7 @@ class Result:
     run_dir: str = ""
     steps_done: int = 0
     steps: int = 0
+    tokens: int | None = None
     first_loss: float | None = None
     final_loss: float | None = None
     eval_loss: float | None = None
@@ -51,6 +52,12 @@ class Result:
     peak_memory_gib: float | None = None
     parameters: int | None = None
     flops_per_token: int | None = None
+    sources: dict[str, dict[str, float]] = field(default_factory=dict)
+    expert_load_max: float | None = None
+    experts_idle: float | None = None
+    spikes: list[dict[str, Any]] = field(default_factory=list)
+    diverged: bool = False
+    parent: dict[str, Any] = field(default_factory=dict)
     even_routing: bool = False
     rehearsal: bool = False
     changes: list[dict[str, Any]] = field(default_factory=list)
@@ -87,6 +94,8 @@ class Result:
     def marked_status(self) -> str:
         if self.measurement:
             return f"{self.status} (mirrored)"
+        if self.diverged:
+            return f"{self.status} (diverged)"
         return f"{self.status} (rehearsal)" if self.rehearsal else self.status
 
 

@@ -12,7 +12,6 @@ from primus.config.groups import Catalog
 from primus.config.schema import Config, RunConfig
 from primus.plan.estimate import Plan
 from primus.plan.inputs import dry_run_notes, resolve_weights_and_data
-from primus.plugins import source_of
 from primus.runs.events import announce
 from primus.runs.files import write_atomically
 from primus.runs.folder import RunFolder
@@ -21,6 +20,7 @@ from primus.tasks.summary import header_rows, show_summary
 from primus.terminal import Output
 from primus.weights.source import download
 from primus.worker.rank import Rank
+from primus.worker.shared_data import prepare_together
 
 
 class Task:
@@ -47,12 +47,16 @@ class Task:
         return {}
 
     def needs_ranks(self, config: Config) -> bool:
-        """Whether it takes the job's devices. If not, one process runs `prepare` alone."""
+        """Whether it takes the job's devices. If not, its processes only run `prepare`."""
         return self.starts
 
     def processes(self, config: RunConfig) -> tuple[int, int]:
         """How many nodes a launcher takes, and how many processes it starts on each."""
         return (config.nodes, config.gpus_per_node) if self.needs_ranks(config) and not self.mirrors else (1, 1)
+
+    def takes_all_cores(self, config: Config) -> bool:
+        """Whether it asks a scheduler for whole nodes, though it needs no device."""
+        return False
 
     def label(self, config: Config) -> list[str]:
         """The words of the default `run.name`."""
@@ -109,7 +113,7 @@ class Task:
 
 def prepare_data_on_rank(config: RunConfig, folder: RunFolder, rank: int) -> int | None:
     """Returns how many tokens the cache holds, for data that has one."""
-    summary = source_of(config).prepare(config, lambda done, total: None)
+    summary = prepare_together(config, folder, rank)
     if summary and rank == 0:
         if summary.left_out:
             write_atomically(folder.logs / "left-out.txt", "".join(f"{file}\n" for file in summary.left_out))

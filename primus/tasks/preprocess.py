@@ -23,15 +23,19 @@ class Preprocessing(Task):
     def needs_ranks(self, config: Config) -> bool:
         return source_of(config).preprocesses_on == "ranks"
 
+    def takes_all_cores(self, config: Config) -> bool:
+        return source_of(config).tokenises_by_file and not config.runs_here
+
+    def processes(self, config: RunConfig) -> tuple[int, int]:
+        return (config.nodes, 1) if self.takes_all_cores(config) else super().processes(config)
+
     def resolve_inputs(self, config: RunConfig, given: frozenset[str]) -> tuple[RunConfig, list[str]]:
         if not source_of(config).preprocesses_on:
-            raise Refusal(
-                f"data={config.data.name} has nothing to preprocess. Use data=text, chat or video, with data.path."
-            )
+            raise Refusal(f"data={config.data.name} has nothing to preprocess. Use data=text, tokens, chat or video.")
         return super().resolve_inputs(config, given)
 
     def prepare(self, config: RunConfig, folder: RunFolder, rank: int) -> None:
-        if tokens := prepare_data_on_rank(config, folder, rank):
+        if (tokens := prepare_data_on_rank(config, folder, rank)) and rank == 0:
             announce(folder, f"The cache holds {tokens:,} tokens.")
         download(config, with_weights=False)
 
@@ -51,10 +55,7 @@ def tokenise(config: RunConfig, output: Output) -> dict[str, Any] | None:
         summary = source_of(config).prepare(config, on_progress)
     if summary is None:
         return None
-    task, epochs = (
-        task_of(config),
-        config.train.steps * config.global_batch_size / summary.samples if summary.samples else 0,
-    )
+    task, samples = task_of(config), (config.train.steps - config.branch.step) * config.global_batch_size
     if summary.trained_tokens is None:
         rows = {"text": f"{summary.tokens:,} tokens in {summary.documents:,} documents"}
     else:
@@ -64,7 +65,8 @@ def tokenise(config: RunConfig, output: Output) -> dict[str, Any] | None:
             "samples": f"{summary.samples:,} of {config.train.seq_len} tokens, {summary.padding:.1%} padding",
         }
     if task.trains or (task.only_prepares and config.train.epochs is None):
-        rows[[*rows][-1]] += f"; the run is {epochs:.3g} epochs"
+        epochs = samples / summary.samples if summary.samples else 0
+        rows[[*rows][-1]] += f"; the {'branch' if config.branch.parent else 'run'} is {epochs:.3g} epochs"
     output.rows([*rows.items(), *(("cache", each) for each in summary.cache_dirs if task.only_prepares)])
     for note in summary.notes:
         output.say(note)

@@ -17,7 +17,8 @@ from primus.runs.folder import RunFolder
 from primus.runs.result import Result
 from primus.terminal import PROGRAM, Output
 
-_VIDEOS_SHOWN = 8
+_VIDEOS_SHOWN, _SPIKES_SHOWN = 8, 5
+_PLAIN_PERPLEXITY = 1e7
 
 
 Rows = list[tuple[str, str]]
@@ -30,7 +31,9 @@ def duration(seconds: float) -> str:
 
 
 def held_out(loss: float, perplexity: float | None) -> str:
-    return f"loss {loss:.4f}" + (f", perplexity {perplexity:,.2f}" if perplexity else "")
+    if not perplexity:
+        return f"loss {loss:.4f}"
+    return f"loss {loss:.4f}, perplexity {perplexity:{',.2f' if perplexity < _PLAIN_PERPLEXITY else '.1e'}}"
 
 
 def rewards(margin: float, accuracy: float) -> str:
@@ -47,7 +50,7 @@ def header_rows(plan: Plan, own_rows: dict[str, str]) -> Rows:
         "container": config.container.name != "none" and f"{config.container.name}, {config.container.image}",
         "layout": describe_layout(config.parallelism),
         **own_rows,
-        "weights": weights and (f"{weights}, at {revision[:12]}" if revision else weights),
+        "weights": not config.branch.parent and weights and (f"{weights}, at {revision[:12]}" if revision else weights),
         "recipe": config.recipe,
     }
     estimates = plan_rows(plan) if task_of(config).trains else []
@@ -61,8 +64,9 @@ def show_summary(config: RunConfig, folder: RunFolder, result: Result, output: O
         output.error(f"Failed {'after' if result.steps else 'in'} {progress}: {result.reason}")
     else:
         reason = f": {result.reason}" if result.reason else ""
-        output.say(f"{result.marked_status.capitalize()}, {progress}{reason}", "bold green" if not reason else "bold")
-    output.rows([*_figures(config, result), *outcome_rows(result)])
+        style = "bold yellow" if result.diverged else "bold" if reason else "bold green"
+        output.say(f"{result.marked_status.capitalize()}, {progress}{reason}", style)
+    output.rows([*_figures(config, result), *_health(result), *outcome_rows(result)])
     output.rows(("changed", line) for line in describe_changes(result.changes))
     output.rows(("note", note) for note in result.notes)
     output.rows(("video", short_path(folder.path / name)) for name in result.videos[:_VIDEOS_SHOWN])
@@ -106,6 +110,20 @@ def _figures(config: RunConfig, result: Result) -> list[tuple[str, str]]:
     if result.peak_memory_gib is not None:
         kind = "resident" if config.on_cpu else "reserved"
         rows.append(("memory", f"{result.peak_memory_gib:.2f} GiB peak {kind}, on the rank with the highest peak"))
+    return rows
+
+
+def _health(result: Result) -> Rows:
+    rows = [
+        ("source", f"{name}: {own['tokens']:,} tokens, {own['epochs']:.3g} epochs")
+        for name, own in result.sources.items()
+    ]
+    if result.expert_load_max is not None and not result.even_routing:
+        busiest = f"the busiest had {result.expert_load_max:.2f} times the mean load"
+        rows.append(("experts", f"in the last step {busiest}, and {result.experts_idle:.0%} had none"))
+    if result.spikes:
+        shown = ", ".join(f"{each['step']:,} ({each['action']})" for each in result.spikes[-_SPIKES_SHOWN:])
+        rows.append(("spikes", f"{'most lately ' if result.spikes[_SPIKES_SHOWN:] else ''}at step {shown}"))
     return rows
 
 

@@ -2,6 +2,7 @@
 
 from primus.backends.ladder import describe_rungs
 from primus.config.schema import Config, RunConfig
+from primus.plan.branch import branch_rows
 from primus.plan.estimate import Plan
 from primus.plugins import family_of
 from primus.tasks import Task
@@ -16,12 +17,14 @@ class Training(Task):
 
     def rows(self, plan: Plan) -> dict[str, str]:
         config, train = plan.config, plan.config.train
-        epochs = f" for train.epochs={train.epochs:g}" if train.epochs else ""
-        return {
+        length = f" for train.epochs={train.epochs:g}" if train.epochs else ""
+        length = f" for {train.tokens:,} tokens" if train.tokens else length
+        own = {
             "batch": f"{config.global_batch_size} x {family_of(config).describe_sample(config)} (local "
             f"{train.local_batch_size} x accumulation {train.grad_accum} x {config.parallelism.dp} data-parallel)",
-            "training": f"{train.steps:,} steps{epochs}, peak lr {config.optimizer.lr:g}, {describe_training(config)}",
-        } | super().rows(plan)
+            "training": f"{train.steps:,} steps{length}, peak lr {config.optimizer.lr:g}, {describe_training(config)}",
+        }
+        return own | super().rows(plan) | branch_rows(config)
 
     def run(self, rank: Rank) -> None:
         from primus.worker.loop import train
@@ -33,6 +36,9 @@ def describe_training(config: RunConfig) -> str:
     train = config.train
     settings = {
         f"objective {config.objective}": config.objective,
+        "Muon": config.optimizer.algorithm == "muon",
+        "BF16 optimizer state": config.optimizer.state_dtype == "bfloat16",
+        "documents isolated": config.data.isolate_documents,
         "compiled": train.compile,
         "layers kept gathered": train.keep_gathered,
         "one reduction a step": train.defer_reduction == "all",

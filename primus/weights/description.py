@@ -97,10 +97,13 @@ def write_settings(
         warn(f"{config.checkpoint.init_from} is no longer here, so its context length and stop tokens are not kept.")
     copy = checkpoint_dir(folder, step) / TEMPLATE
     template = copy.read_text("utf-8") if copy.is_file() else None
+    is_known = source_of(config).knows_tokenizer(config.data)
     try:
+        if not is_known:
+            raise Refusal("Its data was tokens already, and data.tokenizer did not say whose.")
         tokenizer = load_tokenizer(name)
     except Refusal as refusal:
-        if not source_of(config).is_synthetic:
+        if is_known and not source_of(config).is_synthetic:
             raise
         warn(f"The export has no tokenizer, and the run used none. {refusal}")
         tokenizer = None

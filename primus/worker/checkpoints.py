@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import itertools
 import json
 import os
 import re
@@ -19,7 +20,9 @@ from torch.distributed.tensor import DTensor
 
 from primus.backends import Engine
 from primus.backends.tensors import is_adapter
+from primus.config.convert import differences, resolved
 from primus.data import Loader
+from primus.data.loaders import Prefetcher
 from primus.errors import Refusal, RunFailure
 from primus.hardware.host import GIB, host_memory_gib
 from primus.runs import checkpoints as store
@@ -27,11 +30,15 @@ from primus.runs.events import announce
 from primus.runs.files import write_atomically, write_json
 from primus.runs.folder import FollowedFolder, RunFolder
 from primus.weights.base import Base, base_of
+from primus.worker.checkpoint_index import load_tensors
+from primus.worker.health import Watch
 from primus.worker.rank import Rank
 from primus.worker.starting_weights import load_base, newest_whole, start_from_weights
 from primus.worker.world import World
 
 _FULL = ("the disk is full", *map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)))
+_WATCH = "health"
+"""Its key in `position.json`."""
 _PINNED_SHARE = 0.25
 """Of the host's memory, that a node's state may take to be pinned. torch rounds each tensor up to a power of two."""
 
@@ -43,13 +50,12 @@ class Saver:
         """`description` is the files that say what the weights are, by their paths in a checkpoint."""
         self._config, self._folder, self._world = rank.config, rank.folder, rank.world
         self._engine, self._loader, self._description = engine, loader, description
-        # Its own group, since its collectives run at the same time as the training's.
-        self._group = dist.new_group(backend="gloo", timeout=rank.world.timeout)
+        self._group = rank.world.star  # not the training's, whose collectives run at the same time
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._pending: Future[None] | None = None
         self._pinned: dict[str, torch.Tensor] | None = None
 
-    def save(self, step: int) -> None:
+    def save(self, step: int, watch: Watch) -> None:
         self.wait()
         started = time.perf_counter()
         live = saved_state(self._engine, store.FROZEN in self._description) | random_state(self._world)
@@ -57,7 +63,8 @@ class Saver:
             self._pinned = _pinned_buffers(live, self._config.gpus_per_node)
         state = {name: _on_host(tensor, self._pinned.get(name)) for name, tensor in live.items()}
         self._world.synchronize()
-        position = {key: value for each in self._world.gather(self._loader.position()) for key, value in each.items()}
+        position = {key: value for each in self._world.collect(self._loader.position()) for key, value in each.items()}
+        position[_WATCH] = watch.as_json()
         self._pending = self._thread.submit(self._write, step, state, position, time.perf_counter() - started)
 
     def raise_if_failed(self) -> None:
@@ -86,12 +93,14 @@ class Saver:
             dcp.save(
                 state, storage_writer=dcp.FileSystemWriter(draft, per_thread_copy_ahead=0), process_group=self._group
             )
-            mine = [*draft.glob(f"__{rank}_*"), *(self._describe(draft, position) if rank == 0 else ())]
-            sums = [{str(path.relative_to(draft)): store.checksum(path) for path in mine}] * self._world.size
-            dist.all_gather_object(sums, sums[0], group=self._group)
+            # Listing the folder would take as long as there are ranks.
+            written = itertools.takewhile(Path.exists, (draft / f"__{rank}_{n}.distcp" for n in itertools.count()))
+            mine = [*written, *(self._describe(draft, position) if rank == 0 else ())]
+            sums = self._world.collect({str(path.relative_to(draft)): store.checksum(path) for path in mine})
             if rank == 0:
                 files = {name: value for each in sums for name, value in each.items()}
-                store.publish(folder, step, files, self._config.checkpoint.keep)
+                settings = self._config.checkpoint
+                store.publish(folder, step, files, settings.keep, is_milestone=settings.is_milestone(step))
                 announce(folder, f"Saved step {step} (training paused for {paused_seconds:.2f} s).")
         except (CheckpointException, OSError) as error:
             whole = [each for each in folder.saved_steps() if each != step]
@@ -152,37 +161,65 @@ def _cause(error: BaseException) -> str:
     return found[1] if found else f"the disk is full or failing ({str(error).strip().splitlines()[-1]})"
 
 
-def restore(rank: Rank, engine: Engine, loader: Loader) -> tuple[int, Base | None]:
+def restore(rank: Rank, engine: Engine, loader: Prefetcher) -> tuple[int, Base | None, Watch]:
     """Loads the newest whole checkpoint, or else `checkpoint.init_from`.
 
     Returns the steps done, and the base if checkpoints hold an adapter alone. A run keeps the form it began with.
     """
-    folder, world, base = rank.folder, rank.world, None
-    if world.rank == 0:
+    folder, branch = rank.folder, rank.config.branch
+    if rank.world.rank == 0:
         store.remove_drafts(folder)
-    step, damaged = newest_whole(folder, rank)
-    if world.rank == 0:
-        for each in damaged:
-            announce(folder, f"Step {each} is kept as {store.set_aside(folder, each)}.", "warning")
-    if step:
-        path = store.checkpoint_dir(folder, step)
-        _seek(loader, folder, step, world)
-        if base := base_of(path):
-            load_base(rank, engine, base)
-        dcp.load(saved_state(engine, base is not None), checkpoint_id=path, process_group=world.control)
-        _restore_random_state(path, world)
-        rank.say(f"Resumed from step {step}.")
-    elif rank.config.checkpoint.init_from:
-        base = start_from_weights(rank, engine)
+    step = _newest(rank)
+    if not step:
+        if branch.parent:
+            raise RunFailure(f"{folder.checkpoints} is empty. Branch from step {branch.step} of {branch.parent} again.")
+        base = start_from_weights(rank, engine) if rank.config.checkpoint.init_from else None
+        engine.resume_at(0)
+        return 0, base, Watch()
+    position = _position(folder, step)
+    watch = Watch(**position.get(_WATCH, {}))
+    if step == branch.step:
+        watch = Watch().with_steps_of(watch if _carry_over(rank, loader, position) else Watch())
+    else:
+        _seek(loader, position, folder, step, rank.world)
+    if base := base_of(store.checkpoint_dir(folder, step)):
+        load_base(rank, engine, base)
+    _load(rank, engine, step)
+    rank.say(f"Branched from step {step} of {branch.parent}." if step == branch.step else f"Resumed from step {step}.")
+    return step, base, watch
+
+
+def roll_back(rank: Rank, engine: Engine) -> tuple[int, Watch]:
+    """To the newest whole checkpoint, with the data left where it is."""
+    _load(rank, engine, step := _newest(rank))
+    return step, Watch(**_position(rank.folder, step).get(_WATCH, {})) if step != rank.config.branch.step else Watch()
+
+
+def _newest(rank: Rank) -> int:
+    step, damaged = newest_whole(rank.folder, rank)
+    for each in damaged if rank.world.rank == 0 else ():
+        rank.say(f"Step {each} is kept as {store.set_aside(rank.folder, each)}.", "warning")
+    return step
+
+
+def _position(folder: RunFolder, step: int) -> dict[str, Any]:
+    return json.loads((store.checkpoint_dir(folder, step) / store.POSITION).read_bytes())
+
+
+def _load(rank: Rank, engine: Engine, step: int) -> None:
+    """On another number of ranks there is no random state that is this rank's, and it keeps its seeded one."""
+    path, random = store.checkpoint_dir(rank.folder, step), random_state(rank.world)
+    state = saved_state(engine, base_of(path) is not None) | random
+    for name in load_tensors(state, path, rank.world, optional=random) & random.keys():
+        (torch.set_rng_state if name.endswith(".cpu") else torch.cuda.set_rng_state)(random[name])
     engine.resume_at(step)
-    return step, base
 
 
-def _seek(loader: Loader, folder: RunFolder, step: int, world: World) -> None:
+def _seek(loader: Loader, position: dict[str, Any], folder: RunFolder, step: int, world: World) -> None:
     """Data that only the ranks can tell from the checkpoint's leaves the run with the config that it had."""
     refusal = None
     try:
-        loader.seek(json.loads((store.checkpoint_dir(folder, step) / store.POSITION).read_bytes()))
+        loader.seek(position)
     except Refusal as error:
         refusal = str(error)
     if refusal := next(filter(None, world.gather(refusal)), None):
@@ -192,11 +229,16 @@ def _seek(loader: Loader, folder: RunFolder, step: int, world: World) -> None:
         raise Refusal(refusal)
 
 
-def _restore_random_state(path: Path, world: World) -> None:
-    """On another number of ranks there is no state that is this rank's, and it keeps its seeded one."""
-    saved = dcp.FileSystemReader(path).read_metadata().state_dict_metadata
-    states = {name: state for name, state in random_state(world).items() if name in saved}
-    if states:
-        dcp.load(states, checkpoint_id=path, no_dist=True)
-    for name, state in states.items():
-        (torch.set_rng_state if name.endswith(".cpu") else torch.cuda.set_rng_state)(state)
+def _carry_over(rank: Rank, loader: Prefetcher, position: dict[str, Any]) -> bool:
+    """Gives a branch its place in the data. Returns whether its losses should be like its parent's."""
+    config, beginning, notes = rank.config, loader.position(), []
+    parent = resolved(store.checkpoint_config(rank.folder, config.branch.step))
+    with contextlib.suppress(Refusal):
+        notes = loader.carry_over(position, parent)
+    if not all(rank.world.gather(bool(notes))):
+        loader.seek(beginning)
+        notes = ["The data is not the parent's, and starts from its beginning."]
+    for note in notes:
+        rank.say(note)
+    is_same_data = position.get("identity") == json.loads(json.dumps(beginning.get("identity")))
+    return is_same_data and not differences(parent, config, ["train.global_batch_size"])

@@ -6,24 +6,28 @@ import time
 from collections.abc import Sequence
 from typing import Any, cast
 
-from primus.backends import Engine, LanguageEngine, VideoEngine, load_backend
+from primus.backends import Engine, LanguageEngine, StepResult, VideoEngine, load_backend
 from primus.backends.step import TorchEngine
 from primus.config.convert import resolved, shareable
 from primus.config.schema import RunConfig
 from primus.data import Loader, open_loader
-from primus.data.loaders import Prefetcher
-from primus.errors import RunFailure
+from primus.data.loaders import SOURCES, Prefetcher
 from primus.plugins import family_of, objective_of
 from primus.runs.checkpoints import FROZEN, checkpoint_config
 from primus.runs.events import announce, describe_changes, record_changes
 from primus.runs.folder import CONFIG, RunFolder, config_yaml
+from primus.runs.metrics import source_metrics
 from primus.worker.checkpoints import Saver, restore
 from primus.worker.kernel_cache import TuningCache
 from primus.worker.profiling import profiled
 from primus.worker.rank import Rank
+from primus.worker.recovery import Recovery
 from primus.worker.reference import score_reference
+from primus.worker.stragglers import Stragglers
 from primus.worker.trials import choose_kernels, prove_fast_paths
 from primus.worker.world import World
+
+_SOURCES_EVERY = 10
 
 
 def train(rank: Rank) -> None:
@@ -36,13 +40,14 @@ def train(rank: Rank) -> None:
     loader = Prefetcher(open_loader(config, engine.data_rank))
     held_out = loader.held_out() if config.eval.every else []
     family_of(config).check_batches(config, held_out)
-    step, base = restore(rank, engine, loader)
+    step, base, watch = restore(rank, engine, loader)
     description |= {FROZEN: base.as_json()} if base else {}
     if world.rank == 0:
         _note_changes(requested, folder, step)
     settings = config_yaml(shareable(requested)).encode()
     saver, recorder = Saver(rank, engine, loader, {CONFIG: settings} | description), rank.recorder
     recorder.begin(step, engine)
+    recovery, stragglers = Recovery(rank, engine, saver, watch), Stragglers(world)
 
     gc.freeze()  # what the imports and the model made is never looked through again
     first_step, stopping, paused_seconds = step + 1, False, 0.0
@@ -53,7 +58,12 @@ def train(rank: Rank) -> None:
             watchdog.expect(f"taking step {step}", slow=step == first_step or traced)
             stem = folder.path / "profile" / f"step-{step}-rank{world.rank}"
             with profiled(stem if traced else None, world.device) as from_trace:
-                record = _take_step(step, config, world, engine, loader)
+                result, record, lead_in_seconds = _take_step(step, config, world, engine, loader)
+            if (steps_done := recovery.steps_done_after(step, result)) != step:
+                step = steps_done
+                continue
+            for warning in stragglers.add_step(lead_in_seconds, record["step_seconds"]):
+                rank.note(warning)
             record |= from_trace | {"checkpoint_seconds": paused_seconds}
             if step == first_step:
                 tuning.save()
@@ -62,15 +72,21 @@ def train(rank: Rank) -> None:
                 record |= _evaluate(config, engine, held_out)
             record["peak_memory_gib"], anyone_asked = world.highest(world.peak_memory_gib(), rank.is_asked_to_stop)
             stopping = bool(anyone_asked)
+            saves = _is_due(config.checkpoint.every, step, config) or _is_due(
+                config.checkpoint.keep_every, step, config
+            )
+            saves = saves or (stopping and config.checkpoint.on_stop)
+            if saves or stopping or _is_due(_SOURCES_EVERY, step, config):
+                record |= source_metrics(loader.position().get(SOURCES, {}))
             recorder.step(record)
 
             saver.raise_if_failed()
             paused_seconds = 0.0
-            if _is_due(config.checkpoint.every, step, config) or (stopping and config.checkpoint.on_stop):
+            if saves:
                 watchdog.expect(f"saving step {step}", slow=True)
                 started = time.perf_counter()
                 recorder.flush()
-                saver.save(step)
+                saver.save(step, recovery.watch)
                 paused_seconds = time.perf_counter() - started
             if _is_due(config.generate.every, step, config) and not stopping:
                 generate(rank, engine, step)
@@ -79,6 +95,7 @@ def train(rank: Rank) -> None:
 
     watchdog.expect("ending", slow=True)
     saver.wait()
+    recovery.conclude()
     if step == config.train.steps:
         recorder.end("completed")
     else:
@@ -122,7 +139,10 @@ def _note_changes(config: RunConfig, folder: RunFolder, step: int) -> None:
         announce(folder, f"Changed {line}.")
 
 
-def _take_step(step: int, config: RunConfig, world: World, engine: Engine, loader: Loader) -> dict[str, Any]:
+def _take_step(
+    step: int, config: RunConfig, world: World, engine: Engine, loader: Loader
+) -> tuple[StepResult, dict[str, Any], float]:
+    """With its metrics, and the seconds until its first collective."""
     started = time.perf_counter()
     batches = loader.next_step()
     data_seconds = time.perf_counter() - started
@@ -130,27 +150,23 @@ def _take_step(step: int, config: RunConfig, world: World, engine: Engine, loade
     result = engine.step(batches)
     world.synchronize()
     seconds = time.perf_counter() - started
-    if not (math.isfinite(result.loss) and math.isfinite(result.grad_norm)):
-        raise RunFailure(
-            f"training diverged at step {step}: the loss is {result.loss} and the gradient norm "
-            f"{result.grad_norm}. Lower optimizer.lr, or warm up for longer.".replace("nan", "NaN")
-        )
     counts = family_of(config).step_metrics(config, batches)
     if "trained_tokens" in counts:
         counts["trained_tokens_per_second_per_device"] = counts["trained_tokens"] / seconds / world.size
-    return result.metrics | {
+    record = result.metrics | {
         "step": step,
         "loss": result.loss,
         "grad_norm": result.grad_norm,
         "lr": result.lr,
         "step_seconds": seconds,
         "data_seconds": data_seconds,
-        config.unit: step * config.units_per_step,
+        config.unit: config.units_until(step),
         f"{config.unit}_per_second_per_device": counts.get("step_tokens", config.units_per_step) / seconds / world.size,
         **counts,
         "time": time.time(),
         "attempt": world.attempt,
     }
+    return result, record, getattr(engine, "arrived_at", started + data_seconds) - started
 
 
 def _is_due(every: int, step: int, config: RunConfig) -> bool:

@@ -25,17 +25,24 @@ from primus.config.schema import RunConfig
 from primus.errors import Refusal, RunFailure, Stopped
 from primus.hardware.detect import local_gpus
 from primus.hardware.environment import rank_variables, required_notes
+from primus.hardware.host import raise_soft_limits, usable_cores
 from primus.hardware.match import as_found, gpus_for
 from primus.plugins import task_of, use_copies
 from primus.runs.checkpoints import remove_drafts
 from primus.runs.events import RankError, announce, record_error
+from primus.runs.files import patiently
 from primus.runs.folder import FollowedFolder, RunFolder
-from primus.runs.result import conclude
+from primus.runs.result import Status, conclude, read_result
 from primus.worker.rank import Rank, Signals, Watchdog, is_out_of_memory
 
 
 def main(arguments: Sequence[str]) -> NoReturn:
     verb, path, *rest = arguments
+    if verb == "tokenise":
+        from primus.data.text.workers import serve
+
+        serve(int(path))
+        _exit(0)
     use_copies(RunFolder(Path(path)).plugins)
     if verb == "run":
         run_rank(FollowedFolder(Path(path)))
@@ -50,6 +57,7 @@ def main(arguments: Sequence[str]) -> NoReturn:
 def run_rank(folder: RunFolder) -> NoReturn:
     signals = Signals()
     faulthandler.enable()
+    raise_soft_limits()
     cast(io.TextIOWrapper, sys.stdout).reconfigure(errors="backslashreplace")  # a file's name may be in any encoding
     attempt, rank = os.environ["PRIMUS_ATTEMPT"], int(os.environ["RANK"])
     try:
@@ -67,11 +75,15 @@ def run_rank(folder: RunFolder) -> NoReturn:
 
 def _run(folder: RunFolder, attempt: str, number: int, signals: Signals) -> None:
     config = prepare_environment(resolved(folder.read_config()), folder, number)
-    os.environ.setdefault("OMP_NUM_THREADS", str(_threads(config.gpus_per_node)))  # numpy reads it as it loads
+    os.environ.setdefault("OMP_NUM_THREADS", str(usable_cores(config.gpus_per_node)))  # numpy reads it as it loads
     task = task_of(config)
-    task.prepare(config, folder, number)
+    try:
+        task.prepare(config, folder, number)
+    except Stopped as where:
+        _end_without_world(folder, number, "stopped", f"{folder.stop_cause()} {where}")
+        return
     if not config.needs_ranks:
-        conclude(folder, "completed")
+        _end_without_world(folder, number, "completed")
         return
     gc.disable()  # importing torch makes a million objects, and collecting among them is a fifth of its time
     watchdog = Watchdog(folder, attempt, number, config.train.timeout_seconds)
@@ -94,9 +106,12 @@ def _run(folder: RunFolder, attempt: str, number: int, signals: Signals) -> None
         rank.recorder.end("completed")
 
 
-def _threads(ranks_here: int) -> int:
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    return min(cores, int(os.environ.get("SLURM_CPUS_PER_TASK", 0))) or max(1, cores // ranks_here)
+def _end_without_world(folder: RunFolder, rank: int, status: Status, reason: str | None = None) -> None:
+    """A rank that exits before the status is written counts as a failure."""
+    if rank == 0:
+        conclude(folder, status, reason)
+    for _ in patiently(lambda: read_result(folder).is_final):
+        continue
 
 
 def _report(rank: int, error: Exception) -> RankError:

@@ -19,7 +19,7 @@ from primus.data import Share
 from primus.errors import Stopped
 from primus.runs.events import Level, RankError, announce, record_error, report_progress
 from primus.runs.folder import RunFolder
-from primus.runs.result import update_result
+from primus.runs.result import read_result, update_result
 
 if TYPE_CHECKING:  # a task names this class, and the launching side loads tasks
     from primus.worker.recorder import Recorder
@@ -70,14 +70,15 @@ class Watchdog:
 class Signals:
     """Turns a signal into a flag that is acted on between two steps."""
 
+    received = 0
+
     def __init__(self) -> None:
-        self.received = 0
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, self._note)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])  # the launcher held it back until now
 
     def _note(self, number: int, _: FrameType | None) -> None:
-        self.received = number
+        Signals.received = number
 
 
 @dataclass
@@ -108,6 +109,12 @@ class Rank:
     def update_result(self, **fields: Any) -> None:
         if self.world.rank == 0:
             update_result(self.folder, **fields)
+
+    def note(self, warning: str) -> None:
+        """Tells the user now, and again with the run's result. It has no full stop."""
+        self.say(f"{warning}.", "warning")
+        if self.world.rank == 0:
+            update_result(self.folder, notes=[*read_result(self.folder).notes, warning])
 
     def share(self, *, stoppable: bool = True, slow: bool = True) -> Share:
         """For long work that is not a step. If stoppable, a request to stop ends it at its next report of progress."""

@@ -1,4 +1,4 @@
-"""What rank 0 records as a run goes, in its folder and in Weights & Biases."""
+"""What rank 0 records as a run goes, in its folder, for TensorBoard and in Weights & Biases."""
 
 import dataclasses
 import importlib.metadata
@@ -36,6 +36,7 @@ class Recorder:
         self._config, self._folder, self._world = config, folder, world
         self._writes = world.rank == 0
         self._tracker: Tracker | None = None
+        self._board: Any = None
         self.has_ended = False
 
     def begin(self, steps_done: int, engine: Engine | None = None) -> None:
@@ -43,10 +44,7 @@ class Recorder:
         hosts = self._world.gather(socket.gethostname())
         if not self._writes:
             return
-        # Steps past the checkpoint are about to be taken again.
-        cut_after(self._folder.metrics_file, lambda line: line.get("step", math.inf) <= steps_done)
-        if self._folder.generations_file.exists():
-            cut_after(self._folder.generations_file, lambda line: line.get("step", math.inf) <= steps_done)
+        self.rewind(steps_done)
         facts = engine.facts if engine else {}
         result = update_result(
             self._folder,
@@ -64,10 +62,29 @@ class Recorder:
         if self._config.wandb.mode != "disabled":
             self._tracker = Tracker(self._config, self._folder, result.run_id)
 
+    def rewind(self, steps_done: int) -> None:
+        """The steps past those are about to be taken again."""
+        if not self._writes:
+            return
+        cut_after(self._folder.metrics_file, lambda line: line.get("step", math.inf) <= steps_done)
+        if self._folder.generations_file.exists():
+            cut_after(self._folder.generations_file, lambda line: line.get("step", math.inf) <= steps_done)
+        if self._config.tensorboard and task_of(self._config).trains:
+            from torch.utils.tensorboard import SummaryWriter
+
+            if self._board:
+                self._board.close()
+            self._board = SummaryWriter(
+                str(self._folder.path / "tensorboard"), purge_step=steps_done + 1, flush_secs=10
+            )
+
     def step(self, record: dict[str, Any]) -> None:
         print(" ".join(f"{name}={record[name]:.6g}" for name in ("step", "loss", "grad_norm", "step_seconds")))
         if self._writes:
             append_line(self._folder.metrics_file, record)
+        for name in record.keys() - {"step", "time", "attempt"} if self._board else ():
+            if isinstance(record[name], int | float):
+                self._board.add_scalar(name, record[name], record["step"], record["time"])
         if self._tracker:
             self._tracker.log(record)
 
@@ -87,13 +104,16 @@ class Recorder:
         """Before a checkpoint, so that a power cut cannot leave it ahead of the metrics."""
         if self._writes and self._folder.metrics_file.exists():
             flush_to_disk(self._folder.metrics_file)
+        if self._board:
+            self._board.flush()
 
     def stop(self, where: str) -> None:
-        cause = request.cause if (request := self._folder.stop_request()) else "a signal"
-        self.end("stopped", f"{cause} {where}")
+        self.end("stopped", f"{self._folder.stop_cause()} {where}")
 
     def end(self, status: Status, reason: str | None = None) -> None:
         self.has_ended = True
+        if self._board:
+            self._board.close()
         self._world.barrier()
         if self._writes:
             result = conclude(self._folder, status, reason)

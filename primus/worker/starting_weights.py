@@ -7,8 +7,6 @@ import subprocess
 from collections.abc import Callable
 from pathlib import Path
 
-import torch.distributed.checkpoint as dcp
-
 from primus.backends import Engine
 from primus.backends.tensors import is_adapter
 from primus.config.convert import resolved
@@ -21,7 +19,9 @@ from primus.runs.folder import RunFolder
 from primus.weights.base import Base, base_of
 from primus.weights.hf_config import has_expert_bias
 from primus.weights.source import pretrained_folder
+from primus.worker.checkpoint_index import load_tensors
 from primus.worker.rank import Rank
+from primus.worker.world import World
 
 _CONVERTED = ".converted-weights"
 
@@ -54,7 +54,7 @@ def load_base(rank: Rank, engine: Engine, base: Base) -> None:
     folder, world = base.folder(rank.config), rank.world
     if not base.step:
         engine.load_pretrained(folder)
-    elif damage := next(filter(None, world.gather(store.find_damage(folder, world.rank, world.size))), None):
+    elif damage := _find_damage(folder, world):
         raise RunFailure(f"the LoRA's base, {folder}, is damaged: {damage}. Restore it from a backup.")
     else:
         _load_from_run(rank, engine, RunFolder(Path(base.source)), base.step)
@@ -80,7 +80,7 @@ def _load_from_run(rank: Rank, engine: Engine, earlier: RunFolder, step: int) ->
 
 def _load(rank: Rank, engine: Engine, checkpoint: Path, wanted: Callable[[str], bool]) -> None:
     weights = {f"model.{name}": each for name, each in engine.weights().items() if wanted(name)}
-    dcp.load(weights, checkpoint_id=checkpoint, process_group=rank.world.control)
+    load_tensors(weights, checkpoint, rank.world)
 
 
 def _load_through_export(earlier: RunFolder, step: int, trained: RunConfig, rank: Rank, engine: Engine) -> None:
@@ -113,10 +113,9 @@ def _load_through_export(earlier: RunFolder, step: int, trained: RunConfig, rank
 def newest_whole(source: RunFolder, rank: Rank) -> tuple[int, list[int]]:
     """Its step, or 0 if nothing was ever saved; and the damaged steps after it."""
     world, damaged = rank.world, list[int]()
-    for step in reversed(world.gather(source.saved_steps())[0]):
+    for step in reversed(world.gather(source.saved_steps() if world.rank == 0 else [])[0]):
         path = store.checkpoint_dir(source, step)
-        damage = next(filter(None, world.gather(store.find_damage(path, world.rank, world.size))), None)
-        if damage is None:
+        if (damage := _find_damage(path, world)) is None:
             return step, damaged
         damaged.append(step)
         rank.say(f"The checkpoint {path} is DAMAGED: {damage}. Trying the one before.", "warning")
@@ -126,3 +125,12 @@ def newest_whole(source: RunFolder, rank: Rank) -> tuple[int, list[int]]:
             "or move them away to start again from step 1."
         )
     return 0, []
+
+
+def _find_damage(checkpoint: Path, world: World) -> str | None:
+    """Each rank reads a share of the files. If there is no manifest, each says so."""
+    shares: list[store.Checksums | None] = [None] * world.size
+    if world.rank == 0 and (files := store.listed_files(checkpoint)):
+        listed = list(files.items())
+        shares = [dict(listed[rank :: world.size]) for rank in range(world.size)]
+    return next(filter(None, world.gather(store.find_damage(checkpoint, world.deal(shares)))), None)

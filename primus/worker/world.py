@@ -14,10 +14,10 @@ import re
 import resource
 import socket
 import sys
-import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -28,10 +28,10 @@ import torch.distributed as dist
 from primus.config.schema import RunConfig
 from primus.errors import RunFailure
 from primus.hardware.detect import MASKS, Gpu
-from primus.hardware.host import bind_near
+from primus.hardware.host import bind_near, open_files_needed, soft_limit
 from primus.plugins import task_of
 from primus.runs.events import announce
-from primus.runs.files import write_atomically
+from primus.runs.files import wait_for_file, write_atomically
 from primus.runs.folder import RunFolder
 from primus.worker.mirror import join_mirror
 from primus.worker.rank import SLOW_WORK_SECONDS
@@ -50,7 +50,24 @@ class World:
     attempt: str
     timeout: datetime.timedelta
     control: dist.ProcessGroup
-    """Over gloo, so that agreeing on something never waits for a GPU."""
+    """Over gloo, so that agreeing on something never waits for a GPU. Its collectives use rings and trees."""
+
+    @cached_property
+    def star(self) -> dist.ProcessGroup:
+        """For what goes straight to or from rank 0, which so connects to every rank. A save in flight is using it."""
+        return dist.new_group(backend="gloo", timeout=self.timeout)
+
+    def collect(self, value: T) -> list[T]:
+        """Every rank's on rank 0, and none on the others."""
+        values = [value] * self.size if self.rank == 0 else []
+        dist.gather_object(value, values or None, 0, self.star)
+        return values
+
+    def deal(self, values: list[T]) -> T:
+        """This rank's, of those that rank 0 gives."""
+        own: list[Any] = [None]
+        dist.scatter_object_list(own, values if self.rank == 0 else None, 0, self.star)
+        return own[0]
 
     def gather(self, value: T) -> list[T]:
         values = [value] * self.size
@@ -58,9 +75,15 @@ class World:
         return values
 
     def highest(self, *values: float) -> list[float]:
-        tensor = torch.tensor(values, dtype=torch.float64)
-        dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self.control)
+        """On the device, like `from_each`: steps call them, and gloo's ring takes as many hops as there are ranks."""
+        dist.all_reduce(tensor := torch.tensor(values, dtype=torch.float64, device=self.device), dist.ReduceOp.MAX)
         return tensor.tolist()
+
+    def from_each(self, *values: float) -> list[list[float]]:
+        table = torch.zeros(self.size, len(values), device=self.device)
+        table[self.rank] = torch.tensor(values)
+        dist.all_reduce(table)
+        return table.tolist()
 
     def barrier(self) -> None:
         dist.barrier(self.control)
@@ -97,6 +120,9 @@ def join_world(config: RunConfig, folder: RunFolder, attempt: str) -> World:
         join_mirror(size, timeout, like_gloo=device.type == "cpu")
         control = dist.new_group()
     else:
+        _require_open_files(size)
+        # Gloo then connects two ranks when they first talk. A CPU pipeline's sends must not wait for that.
+        os.environ.setdefault("TORCH_GLOO_LAZY_INIT", "0" if config.on_cpu and config.parallelism.pp > 1 else "1")
         store = meet(config, folder.attempt_dir(attempt) / "address", rank, timeout)
         backend = "gloo" if device.type == "cpu" else "cpu:gloo,cuda:nccl"
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
@@ -104,6 +130,15 @@ def join_world(config: RunConfig, folder: RunFolder, attempt: str) -> World:
     world = World(rank, size, device, attempt, timeout, control)
     _report_placement(config, folder, world)
     return world
+
+
+def _require_open_files(ranks: int) -> None:
+    limit, needed = soft_limit(resource.RLIMIT_NOFILE), open_files_needed(ranks)
+    if os.environ["RANK"] == "0" and limit and limit < needed:
+        raise RunFailure(
+            f"rank 0 of {ranks:,} needs about {needed:,} open files, and {socket.gethostname()}'s hard limit is "
+            f"{limit:,}. Raise `ulimit -Hn` where the job is submitted, or have it raised for Slurm's jobs."
+        )
 
 
 def _device(config: RunConfig, local_rank: int) -> torch.device:
@@ -162,10 +197,13 @@ def meet(config: RunConfig, address_file: Path, rank: int, timeout: datetime.tim
         store, route = _listen(config, address_file, offered, timeout), None
     else:
         store, route = _connect(_read(address_file, timeout), interfaces, timeout)
-    store.set(f"reached/{rank}", route[0] if route else "")
+    if route:
+        store.set("reached", route[0])
+    if store.add("arrived", 1) == config.world_size:
+        store.set("all arrived", "")
+    store.wait(["all arrived"])
     # The ranks of rank 0's node learn from the others which of its addresses they came in by.
-    reached = (store.get(f"reached/{other}").decode() for other in range(config.world_size))
-    interface = interfaces[route[1] if route else next(filter(None, reached), offered[0])]
+    interface = interfaces[route[1] if route else store.compare_set("reached", "", offered[0]).decode()]
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ.get("GLOO_SOCKET_IFNAME") or interface
     os.environ["NCCL_SOCKET_IFNAME"] = os.environ.get("NCCL_SOCKET_IFNAME") or f"={interface}"
     return store
@@ -197,12 +235,8 @@ def _connect(
 
 
 def _read(address_file: Path, timeout: datetime.timedelta) -> dict[str, Any]:
-    deadline = time.monotonic() + timeout.total_seconds()
-    # Listing the folder, unlike asking for the file, is not answered from NFS's cache of absent names.
-    while address_file not in address_file.parent.glob("*"):
-        if time.monotonic() > deadline:
-            raise RunFailure(f"Rank 0 left no address in {address_file}. Every node must see the run's folder.")
-        time.sleep(0.05)
+    if not wait_for_file(address_file, timeout.total_seconds()):
+        raise RunFailure(f"Rank 0 left no address in {address_file}. Every node must see the run's folder.")
     return json.loads(address_file.read_bytes())
 
 

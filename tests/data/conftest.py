@@ -54,7 +54,8 @@ def tokens_of(configure):
 
     def read(path, **data):
         config = configure(path, seq_len=1, **data)
-        return prepare_texts(config, training_sources(config.data))[0][0].training.tolist()
+        (text,), _ = prepare_texts(config, training_sources(config.data))
+        return text.sample(text.training.start, text.training.stop, isolated=False, eos_id=None).tolist()
 
     return read
 

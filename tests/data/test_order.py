@@ -3,7 +3,7 @@ from collections import Counter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from primus.data.loaders import mixed, shares_of_the_rest, shuffled
+from primus.data.order import mixed, shares_of_the_rest, shuffled
 
 
 @settings(deadline=None, max_examples=40)

@@ -158,6 +158,10 @@ class Optimizer:
     """The rate that the decay ends at, as a share of `lr`."""
 
     @property
+    def undecayed(self) -> tuple[str, ...]:
+        return (self.no_decay,) if isinstance(self.no_decay, str) else self.no_decay
+
+    @property
     def decay_shape(self) -> str:
         return "linear" if self.decay == "wsd" else self.decay
 
@@ -205,6 +209,9 @@ class Checkpoint:
     """Weights to start from: a Hugging Face name or folder, or an earlier run's folder."""
     revision: Text | None = None
     """The branch, tag or commit of that name on the Hub. A run records the commit, and keeps to it."""
+
+    def is_milestone(self, step: int) -> bool:
+        return bool(self.keep_every) and step % self.keep_every == 0
 
 
 @dataclass(frozen=True)

@@ -110,7 +110,7 @@ class Chat(DataSource):
             raise changed_data()
 
     def loader(self, config: RunConfig, dp_rank: int) -> Loader:
-        from primus.data.chat.packing import PackedLoader
+        from primus.data.chat.loader import PackedLoader
 
         return PackedLoader(config, dp_rank, self.examples(config))
 

@@ -23,6 +23,7 @@ from primus.data.documents import explaining_damage, open_reading
 from primus.data.files import Source, stamp
 from primus.data.hub import whole_rows
 from primus.data.loaders import Tokens
+from primus.data.lookups import looked_up_once
 from primus.data.records import whole_records
 from primus.data.token_store import FORMAT_VERSION, Blocks, Index, build_once, folder_named, map_tokens, write_tokens
 from primus.data.tokenizer import tokenizer_fingerprint
@@ -121,6 +122,7 @@ def render(tokenizer: ChatTokenizer, example: Example, train_on: str) -> list[Re
     return [each._replace(text=document(each.text, example.where)) for each in rendered]
 
 
+@looked_up_once
 def cache_folder(data: Data, source: Source, template: str, train_on: str) -> Path:
     origin = list(map(stamp, source.files)) if source.files else (source.path, data.subset, data.split)
     date = data.template_date if "strftime_now" in template else None

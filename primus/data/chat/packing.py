@@ -1,21 +1,22 @@
-"""Packs whole examples into samples, sets some apart for evaluation, and loads them as batches."""
+"""Packs whole examples into samples, sets some apart for evaluation, and makes batches of them."""
 
 import bisect
 import hashlib
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from primus.config.schema import Config, RunConfig
+from primus.config.schema import Config
 from primus.data import IGNORED, Batch, PreferenceBatch, StepCounts
 from primus.data.chat.cache import Chats
 from primus.data.chat.turns import ID, TRAINED
-from primus.data.loaders import Tokens, identify, own_samples, require_same_data, shared_out, shuffled
+from primus.data.loaders import (
+    Tokens,
+)
 from primus.errors import Refusal
 
 Row = Sequence[int]
@@ -71,6 +72,9 @@ class Examples:
         source = bisect.bisect_right(self._starts, number) - 1
         first = (number - self._starts[source]) * self.width
         return [self.sources[source].conversation(first + side) for side in range(self.width)]
+
+    def numbers_of(self, source: int) -> range:
+        return range(self._starts[source], self._starts[source + 1])
 
     def places(self, numbers: Sequence[int]) -> list[str]:
         places = [place for each in self.sources for place in each.places("kept")] if numbers else []
@@ -135,50 +139,3 @@ class Examples:
     def reference_file(self) -> Path:
         """Where a run keeps the starting weights' scores of these very pairs."""
         return self.config.folder / "reference" / f"{self.fingerprint(with_evaluation=True)[:32]}.npz"
-
-
-@dataclass
-class PackedLoader:
-    """The samples are packed once, and shuffled anew for each epoch."""
-
-    config: RunConfig
-    dp_rank: int
-    examples: Examples
-    reference: Any = None
-    next_sample: int = 0
-    tokens_so_far: int = 0
-
-    def next_step(self) -> list[Batch]:
-        config, examples, size = self.config, self.examples, self.config.train.local_batch_size
-        rows = [self._row(self.next_sample + place) for place in range(config.global_batch_size)]
-        numbers = [number for row in rows for number in row]
-        tokens = int(examples.sizes[numbers].sum())
-        self.next_sample, self.tokens_so_far = self.next_sample + len(rows), self.tokens_so_far + tokens
-        span = examples.squares[numbers].sum() / tokens if config.isolates_documents else config.train.seq_len
-        step = StepCounts(tokens, int(examples.trained[numbers].sum()), float(span), self.tokens_so_far)
-        starts = own_samples(config, self.dp_rank)[::size]
-        return [examples.batch(rows[start : start + size], step, self.reference) for start in starts]
-
-    def held_out(self) -> list[Batch]:
-        rows = self.examples.rows(self.examples.split[1])
-        count = min(self.config.eval.samples, len(rows))
-        spread = [rows[number * len(rows) // count] for number in range(count)]
-        return [self.examples.batch(own, None, self.reference) for own in shared_out(self.config, self.dp_rank, spread)]
-
-    def position(self) -> dict[str, Any]:
-        return {"identity": self._identity(), "next_sample": self.next_sample, "tokens": self.tokens_so_far}
-
-    def seek(self, position: dict[str, Any]) -> None:
-        require_same_data(position["identity"], self._identity())
-        self.next_sample, self.tokens_so_far = position["next_sample"], position["tokens"]
-
-    def _row(self, index: int) -> Row:
-        rows = self.examples.training_rows
-        epoch, place = divmod(index, len(rows))
-        return rows[shuffled(place, len(rows), (self.config.seed, epoch)) if self.config.data.shuffle else place]
-
-    def _identity(self) -> dict[str, Any]:
-        data = self.config.data
-        settings = {"data.shuffle": data.shuffle, "data.pack": data.pack, "data.train_on": data.train_on}
-        holdout = {"data.holdout": 0 if data.eval_path else data.holdout}
-        return identify(self.config, self.examples.fingerprint(), settings | holdout)

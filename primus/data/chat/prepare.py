@@ -22,15 +22,17 @@ _SHOWN = 3
 def prepare_examples(config: Config, sources: Sequence[Source], train_on: str, on_progress: OnProgress) -> Examples:
     data, template = config.data, required_text(config.data)
     everything = [*sources, *filter(None, [eval_source(data)])]
-    sizes = [sum(file.stat().st_size for file in source.files) for source in everything]
+    indexes = [whole_index(cache.cache_folder(data, source, template, train_on)) for source in everything]
+    unread = [() if index else source.files for source, index in zip(everything, indexes, strict=True)]
+    sizes = [sum(file.stat().st_size for file in files) for files in unread]
 
     def report(before: int, bytes_read: int) -> None:
         on_progress(before + bytes_read, sum(sizes))
 
     chats = []
-    for source, before in zip(everything, itertools.accumulate(sizes, initial=0), strict=False):
+    for source, found, before in zip(everything, indexes, itertools.accumulate(sizes, initial=0), strict=False):
         folder = cache.cache_folder(data, source, template, train_on)
-        index = whole_index(folder) or cache.build(data, source, template, train_on, partial(report, before))
+        index = found or cache.build(data, source, template, train_on, partial(report, before))
         chats.append(Chats(source, folder, index))
     training, evaluation = chats[: len(sources)], chats[-1] if data.eval_path else None
     if evaluation and any(each.index.sha256 == evaluation.index.sha256 for each in training):

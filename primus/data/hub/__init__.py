@@ -26,7 +26,7 @@ DEFAULT_SUBSET = "en"
 
 class Hub(DataSource):
     name = "hub"
-    keys = ("path", "field", "eval_path", "subset", "split", "eval_split")
+    keys = ("path", "field", "eval_path", "subset", "split", "eval_split", "isolate_documents")
 
     def locate(self, path: str) -> str:
         return name_or_absolute(path)
@@ -60,7 +60,7 @@ class Hub(DataSource):
         prepare_texts(config, [], on_progress)
 
     def check_unchanged(self, config: RunConfig, trained: Data, fingerprint: str) -> None:
-        from primus.data.text.corpus import require_same_tokens
+        from primus.data.text.fingerprint import require_same_tokens
 
         probe = [Piece("The 3 ships that left at dawn were back by evening, and nobody asked where from.")]
         require_same_tokens(config, trained, lambda data: [probe])

@@ -21,17 +21,19 @@ from primus.data import Batch
 from primus.data.documents import cut
 from primus.data.hub import Split, open_split
 from primus.data.loaders import (
+    GOES_ON,
     Tokens,
     changed_data,
     held_out_batches,
     identify,
     own_samples,
     require_same_data,
-    shuffled,
     to_batches,
+    with_starts_after,
 )
+from primus.data.order import shuffled
 from primus.data.prepare import prepare_texts
-from primus.data.text.corpus import Pool
+from primus.data.text.pools import Pool
 from primus.data.tokenizer import Tokenizer, encode_documents, tokenizer_of
 from primus.errors import Refusal
 
@@ -136,36 +138,56 @@ class StreamedLoader:
         settings = {"data.shuffle": config.data.shuffle, "train.global_batch_size": config.global_batch_size}
         # A stream cannot be hashed whole; each lane's cursor has a checksum of the tokens it points at.
         self._identity = identify(config, f"{self._split.n_shards} shards", settings)
+        self._eos_id = self._tokenizer.eos_id if config.isolates_documents else None
         self._open_lanes(config.parallelism.dp, {})
 
     def next_step(self) -> list[Batch]:
         own = own_samples(self._config, self._dp_rank)
         samples = []
         for lane, stream in self._streams.items():
-            for place in range(lane * self._lane_width, (lane + 1) * self._lane_width):
+            for place in self._places(lane):
                 sample, self._cursors[lane] = next(stream)
                 if place in own:
-                    samples.append(sample)
+                    samples.append(self._marked(sample))
         return to_batches(self._config, samples, self._config.train.grad_accum)
 
     def held_out(self) -> list[Batch]:
         return self._held_out
 
     def position(self) -> dict[str, Any]:
-        cursors = {f"lane_{lane}": asdict(cursor) for lane, cursor in self._cursors.items()}
+        cursors = {f"lane_{lane}": asdict(cursor) for lane, cursor in (self._cursors | self._waiting).items()}
         return {"identity": self._identity, "lanes": self._n_lanes, **cursors}
 
     def seek(self, position: dict[str, Any]) -> None:
         require_same_data(position["identity"], self._identity)
-        n_lanes = position["lanes"]
-        self._open_lanes(n_lanes, {lane: Cursor(**position[f"lane_{lane}"]) for lane in range(n_lanes)})
+        self._open_at(position)
+
+    def carry_over(self, position: dict[str, Any], parent: RunConfig) -> list[str]:
+        """A cursor counts tokens, so it suits samples of any length and number."""
+        require_same_data(position["identity"], self._identity, but=["train.seq_len", "train.global_batch_size"])
+        self._open_at(position)
+        if not self._waiting:
+            return [GOES_ON]
+        return [GOES_ON, f"The batch has no place for {len(self._waiting)} of the stream's lanes, which are not read."]
+
+    def _open_at(self, position: dict[str, Any]) -> None:
+        saved = {lane: position.get(f"lane_{lane}") for lane in range(position["lanes"])}
+        self._open_lanes(position["lanes"], {lane: Cursor(**cursor) for lane, cursor in saved.items() if cursor})
+
+    def _places(self, lane: int) -> range:
+        """Its slice of a global batch."""
+        return range(*(-(-each * self._config.global_batch_size // self._n_lanes) for each in (lane, lane + 1)))
+
+    def _marked(self, sample: Tokens) -> Tokens:
+        return sample if self._eos_id is None else with_starts_after(self._eos_id, sample)
 
     def _open_lanes(self, n_lanes: int, saved: dict[int, Cursor]) -> None:
         config = self._config
         own = own_samples(config, self._dp_rank)
         seed = config.seed if config.data.shuffle else None
-        self._n_lanes, self._lane_width = n_lanes, config.global_batch_size // n_lanes
-        self._cursors = {lane: saved.get(lane, Cursor()) for lane in sorted({p // self._lane_width for p in own})}
+        self._n_lanes, lanes = n_lanes, sorted({place * n_lanes // config.global_batch_size for place in own})
+        self._cursors = {lane: saved.get(lane, Cursor()) for lane in lanes}
+        self._waiting = {lane: cursor for lane, cursor in saved.items() if not self._places(lane)}
         self._streams: dict[int, Iterator[tuple[Tokens, Cursor]]] = {}
         for lane, cursor in self._cursors.items():
             stream = Lane(self._split, self._tokenizer, lane, n_lanes, seed).samples(config.train.seq_len, cursor)
@@ -180,13 +202,13 @@ class StreamedLoader:
     def _held_out_samples(self) -> list[Tokens]:
         config = self._config
         if evaluation := prepare_texts(config, [])[1]:
-            return Pool([evaluation], config.train.seq_len, held_out=True).spread(config.eval.samples)
+            return Pool(config, [evaluation], self._eos_id, held_out=True).spread(config.eval.samples)
         if not config.eval.every:
             return []  # Many datasets have no such split, and it has not been checked.
         split = open_split(config.data, config.data.eval_split)
         lane = Lane(split, self._tokenizer, number=0, n_lanes=1, seed=None)
         stream = lane.samples(config.train.seq_len, Cursor(), epochs=1)
-        samples = [sample for sample, _ in itertools.islice(stream, config.eval.samples)]
+        samples = [self._marked(sample) for sample, _ in itertools.islice(stream, config.eval.samples)]
         if not samples:
             raise Refusal(f"{split.label} is too short for one sample. Choose another data.eval_split.")
         return samples

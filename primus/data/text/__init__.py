@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from primus.config.schema import Config, RunConfig
 from primus.config.schema.training import Data
-from primus.data import Batch, DataSource, OnProgress
+from primus.data import Batch, DataSource, Loader, OnProgress
 from primus.data.conversations import first_record, pointing_to_chats
 from primus.data.documents import open_reading, read_pieces
 from primus.data.files import Source, eval_source, listed_paths, training_sources
@@ -19,8 +19,8 @@ from primus.errors import Refusal
 from primus.plugins import task_of
 
 if TYPE_CHECKING:
-    from primus.data.loaders import Corpus
     from primus.data.prepare import DataSummary
+    from primus.data.text.parts import Part
 
 FILES_SAMPLED = 4
 PIECES_SAMPLED = 20
@@ -28,7 +28,8 @@ PIECES_SAMPLED = 20
 
 class LocalText(DataSource):
     name, holds_out, preprocesses_on = "text", True, "host"
-    keys: tuple[str, ...] = ("path", "field", "eval_path", "weights")
+    keys: tuple[str, ...] = ("path", "field", "eval_path", "weights", "isolate_documents")
+    tokenises_by_file = True
 
     def check(self, config: RunConfig, *, offline: bool) -> None:
         sources = training_sources(config.data)
@@ -43,6 +44,11 @@ class LocalText(DataSource):
         sources = [*training_sources(config.data), eval_source(config.data)]
         return [note for each in filter(None, sources) for note in each.notes()]
 
+    def missing_parts(self, config: Config) -> list[Part]:
+        from primus.data.prepare import missing_parts
+
+        return missing_parts(config, list(filter(None, [*training_sources(config.data), eval_source(config.data)])))
+
     def prepare(self, config: Config, on_progress: OnProgress) -> DataSummary:
         from primus.data.prepare import prepare_texts, summarise, tokenised
 
@@ -51,18 +57,18 @@ class LocalText(DataSource):
         return summarise(config, *prepare_texts(config, training_sources(config.data), on_progress))
 
     def check_unchanged(self, config: RunConfig, trained: Data, fingerprint: str) -> None:
-        from primus.data.text.corpus import require_same_text
+        from primus.data.text.fingerprint import require_same_text
 
         require_same_text(config, trained, fingerprint)
 
-    def corpus(self, config: RunConfig) -> Corpus:
-        from primus.data.text.corpus import text_corpus
+    def loader(self, config: RunConfig, dp_rank: int) -> Loader:
+        from primus.data.text.loader import MixedLoader
 
-        return text_corpus(config)
+        return MixedLoader(config, dp_rank)
 
     def every_batch(self, config: RunConfig, dp_rank: int) -> Sequence[Callable[[], Batch]]:
         from primus.data.loaders import shared_out, to_batches
-        from primus.data.text.corpus import every_sample
+        from primus.data.text.loader import every_sample
 
         def batch(samples: Sequence[Callable[[], Any]]) -> Batch:
             return to_batches(config, [read() for read in samples], 1)[0]

@@ -1,56 +1,49 @@
-"""Tokenises a source of text into its folder of the token cache."""
+"""A source's folder in the token cache, and how the parts that were tokenised by themselves come together in it.
+
+A small source's are copied into one `tokens.bin`. A large one's stay where they are, and its index lists them.
+"""
 
 import contextlib
-from collections import defaultdict
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from primus.config.schema.training import Data
-from primus.data.documents import Piece, open_reading, read_pieces
-from primus.data.files import Source, format_of, stamp
+from primus.data.files import Source, Stamp, format_of, stamp
 from primus.data.loaders import Tokens
+from primus.data.lookups import looked_up_once
+from primus.data.shards import CachedShard
+from primus.data.text.parts import Part, PartWriter, Tally, grouped
 from primus.data.token_store import (
     FORMAT_VERSION,
+    IN_PARTS,
+    PARTS,
     Index,
     build_once,
     folder_named,
+    is_present,
     map_tokens,
     read_index,
+    whole_index,
     write_tokens,
 )
-from primus.data.tokenizer import encode_documents, tokenizer_fingerprint, tokenizer_of
+from primus.data.tokenizer import tokenizer_fingerprint, tokenizer_of
 
+JOINED_BYTES = 2**30
 _SERVES_VERSION_2 = "also-reader-version-2"
-
-
-@dataclass
-class Tally:
-    """What a pass over a source's files has met so far."""
-
-    bytes_read: int = 0
-    documents: int = 0
-    empty_rows: int = 0
-    files_by_remark: dict[str, list[Path]] = field(default_factory=lambda: defaultdict(list))
-
-    def notes(self, source: Source) -> list[str]:
-        notes = [
-            f"{files[0]}{f' and {len(files) - 1} more' if files[1:] else ''}: {remark}."
-            for remark, files in self.files_by_remark.items()
-        ]
-        if self.empty_rows:
-            notes.append(f"{source}: rows with no text are left out ({self.empty_rows:,}).")
-        return notes
+_AT_ONCE = 2**22
 
 
 def cache_folder(data: Data, source: Source) -> Path:
     """Named for all that decides the tokens, so that any change leads to another folder."""
-    first, second = _folders(data, source)
+    first, second = _folders(data, _rules(data), list(map(stamp, source.files)))
     return first if data.reader_version == 1 or (first / _SERVES_VERSION_2).exists() else second
 
 
+@looked_up_once
 def folder_to_use(data: Data, source: Source) -> Path:
     """`cache_folder`, once a cache of reader version 1 has had its chance to serve."""
     folder = cache_folder(data, source)
@@ -60,73 +53,122 @@ def folder_to_use(data: Data, source: Source) -> Path:
     return cache_folder(data, source)
 
 
-def _folders(data: Data, source: Source) -> list[Path]:
+def parts_of(data: Data, source: Source, folder: Path) -> list[Part]:
+    groups, rules, parts = grouped(list(map(stamp, source.files))), _rules(data), []
+    for group in groups:
+        own = _folders(data, rules, group)[data.reader_version - 1]
+        files, size = tuple(Path(each.path) for each in group), sum(each.size for each in group)
+        place = own.parent / PARTS / own.name if groups[1:] else folder
+        parts.append(Part(Source(source.key, source.path, files, ()), place, size, is_whole=not groups[1:]))
+    return parts
+
+
+def missing_parts(data: Data, source: Source) -> list[Part]:
+    if whole_index(folder := folder_to_use(data, source)):
+        return []
+    # One that has only lost its checksums is not tokenised again, unless it proves to be damaged.
+    return [each for each in parts_of(data, source, folder) if not read_index(each.folder)]
+
+
+def assemble(data: Data, source: Source) -> tuple[Path, Index]:
+    """Mends or makes any part that is not there, in this process."""
+    folder, writer = folder_to_use(data, source), PartWriter(data)
+    if index := whole_index(folder):
+        return folder, index
+    parts, was_adopted = parts_of(data, source, folder), (folder / _SERVES_VERSION_2).exists()
+
+    def write(draft: Path) -> Index:
+        index = (
+            writer.write(parts[0], draft, lambda _: None) if parts[0].is_whole else _join(source, parts, writer, draft)
+        )
+        if folder not in _folders(data, _rules(data), list(map(stamp, source.files))):
+            raise source.changed_meanwhile()
+        if was_adopted:
+            (draft / _SERVES_VERSION_2).touch()
+        return index
+
+    return folder, build_once(folder, write)
+
+
+def shards_of(folder: Path, index: Index) -> list[CachedShard]:
+    if index.format_version != IN_PARTS:
+        return [CachedShard(folder, index.dtype, index.tokens)]
+    return [CachedShard(folder.parent / PARTS / name, index.dtype, tokens) for name, tokens in index.details[PARTS]]
+
+
+@looked_up_once
+def sha256_as_one(folder: Path) -> str:
+    """Of a source in parts, as if they were one file. It reads them all, once."""
+    saved, digest = folder / "sha256", hashlib.sha256()
+    if saved.is_file() and len(known := saved.read_text()) == 2 * digest.digest_size:
+        return known
+    index = read_index(folder)
+    assert index
+    for tokens in _runs(shards_of(folder, index)):
+        digest.update(tokens.tobytes())
+    with contextlib.suppress(OSError):
+        saved.write_text(digest.hexdigest())
+    return digest.hexdigest()
+
+
+def _rules(data: Data) -> list[object]:
+    return [FORMAT_VERSION, "ids" if data.kind == "tokens" else tokenizer_fingerprint(data.tokenizer), data.field]
+
+
+def _folders(data: Data, rules: list[object], stamps: Sequence[Stamp]) -> list[Path]:
     """For each reader version."""
-    key = [FORMAT_VERSION, tokenizer_fingerprint(data.tokenizer), data.field, *map(stamp, source.files)]
-    return [folder_named(data, key), folder_named(data, [*key, 2])]
+    return [folder_named(data, [*rules, *stamps]), folder_named(data, [*rules, *stamps, 2])]
 
 
 def _adopt_earlier(data: Data, source: Source) -> None:
     """Lets a cache of reader version 1 serve version 2, where that would give the same tokens."""
     earlier = replace(data, reader_version=1)
     folder = cache_folder(earlier, source)
-    if not (index := read_index(folder)) or any(format_of(file) in (".csv", ".tsv") for file in source.files):
+    index = read_index(folder)
+    if (
+        not index
+        or index.format_version == IN_PARTS
+        or any(format_of(each) in (".csv", ".tsv") for each in source.files)
+    ):
         return
     tokenizer = tokenizer_of(data)
     if tokenizer.opening != tokenizer_of(earlier).opening:
         return
-    tokens, markers, step = map_tokens(folder, index), [tokenizer.eos_id, *tokenizer.opening], 2**22
+    tokens, markers = map_tokens(folder, index), [tokenizer.eos_id, *tokenizer.opening]
     # Each document got one of each marker, so any more were in the text.
-    found = sum(int(np.isin(tokens[at : at + step], markers).sum()) for at in range(0, len(tokens), step))
+    found = sum(int(np.isin(tokens[at : at + _AT_ONCE], markers).sum()) for at in range(0, len(tokens), _AT_ONCE))
     if found == index.documents * len(markers):
         with contextlib.suppress(OSError):
             (folder / _SERVES_VERSION_2).touch()
 
 
-def build(data: Data, source: Source, folder: Path, on_bytes_read: Callable[[int], None]) -> Index:
-    was_adopted = (folder / _SERVES_VERSION_2).exists()
-
-    def write(draft: Path) -> Index:
-        index = _write(data, source, draft, on_bytes_read)
-        if folder not in _folders(data, source):
-            raise source.changed_meanwhile()
-        if was_adopted:
-            (draft / _SERVES_VERSION_2).touch()
-        return index
-
-    return build_once(folder, write)
-
-
-def _write(data: Data, source: Source, folder: Path, on_bytes_read: Callable[[int], None]) -> Index:
-    tokenizer, tally = tokenizer_of(data), Tally()
-    dtype = "<u2" if tokenizer.size <= 2**16 else "<u4"
-
-    def reported() -> Iterator[Tokens]:
-        on_bytes_read(0)
-        for tokens in encode_documents(tokenizer, _pieces(source, data.field, tally)):
-            yield tokens
-            on_bytes_read(tally.bytes_read)
-
-    count, sha256 = write_tokens(folder, reported(), dtype)
-    if not count:
+def _join(source: Source, parts: Sequence[Part], writer: PartWriter, draft: Path) -> Index:
+    tally, filled = Tally(), []
+    for part in parts:
+        index = (is_present(part.folder) and read_index(part.folder)) or writer.build(part, lambda _: None)
+        tally.add(Tally(**index.details["tally"]))
+        filled += [(part, index)] if index.tokens else []
+    if not filled:
         raise source.holds_no_text()
-    notes = tally.notes(source)
-    return Index(FORMAT_VERSION, source.path, data.tokenizer, dtype, count, tally.documents, sha256, notes)
+    # A text that opens with the end token needs none added before it, in another file as in its own.
+    opened = [index.details["ends"]["opens_with_eos"] for _, index in filled[1:]]
+    shards = [
+        CachedShard(part.folder, index.dtype, index.tokens - (is_opened and index.details["ends"]["adds_eos"]))
+        for (part, index), is_opened in zip(filled, [*opened, False], strict=True)
+    ]
+    first, count = filled[0][1], sum(each.tokens for each in shards)
+    whole = replace(first, tokens=count, documents=sum(index.documents for _, index in filled))
+    whole = replace(whole, source=source.path, notes=tally.notes(source), details=tally.of_ids())
+    if count * np.dtype(first.dtype).itemsize <= JOINED_BYTES:
+        for part, _ in filled:  # for its spot check
+            writer.build(part, lambda _: None)
+        return replace(whole, sha256=write_tokens(draft, _runs(shards), first.dtype)[1])
+    sha256 = hashlib.sha256(" ".join(index.sha256 for _, index in filled).encode()).hexdigest()
+    listed = {PARTS: [(each.folder.name, each.tokens) for each in shards]}
+    return replace(whole, format_version=IN_PARTS, sha256=sha256, details=whole.details | listed)
 
 
-def _pieces(source: Source, column: str | None, tally: Tally) -> Iterator[Piece]:
-    for path in source.files:
-        start, documents_before, empty_rows = tally.bytes_read, tally.documents, 0
-        with open_reading(path, column) as reading:
-            for piece in read_pieces(reading):
-                tally.documents += bool(piece.text and not piece.context)
-                empty_rows += not piece.text
-                tally.bytes_read = max(tally.bytes_read, start + reading.bytes_read())
-                yield piece
-        tally.bytes_read = start + path.stat().st_size
-        if tally.documents == documents_before:
-            reading.remarks.append("there is no text in it")
-        else:
-            tally.empty_rows += empty_rows
-        for remark in reading.remarks:
-            tally.files_by_remark[remark].append(path)
+def _runs(shards: Sequence[CachedShard]) -> Iterator[Tokens]:
+    for shard in shards:
+        read = shard.open()
+        yield from (read(at, min(at + _AT_ONCE, shard.tokens)) for at in range(0, shard.tokens, _AT_ONCE))

@@ -24,7 +24,7 @@ from primus.config.places import latents_cache
 from primus.config.schema import RunConfig
 from primus.data import Share
 from primus.data.files import stamp
-from primus.data.loaders import shuffled
+from primus.data.order import shuffled
 from primus.data.video import Clip, eval_clips, prompts_of, training_clips, unused_files
 from primus.data.video.frames import MISSING, Frames, Unusable, read_frames
 from primus.data.video.shapes import FRAME_STRIDE, Shape

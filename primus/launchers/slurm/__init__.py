@@ -225,6 +225,8 @@ def sbatch_options(config: RunConfig) -> dict[str, Any]:
             options["gpus-per-node"] = gpus
         # A job on all of a node's GPUs should have its CPUs too, not Slurm's one for each task.
         options["exclusive"] = gpus == config.hw.gpus
+    elif task_of(config).takes_all_cores(config):
+        options["exclusive"] = not launcher.cpus_per_task
     # --exclusive grants every CPU, and still only the memory that was asked for. 0 asks for all of it.
     if (options | own).get("exclusive") is True and not (launcher.mem or own.keys() & _MEMORY_OPTIONS):
         options["mem"] = "0"

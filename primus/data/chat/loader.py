@@ -1,0 +1,117 @@
+"""Loads packed conversations, and remembers which of them the runs before a branch have seen."""
+
+import base64
+import itertools
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from primus.config.schema import RunConfig
+from primus.data import Batch, StepCounts
+from primus.data.chat.packing import Examples, Row
+from primus.data.loaders import GOES_ON, Consumption, changed_data, identify, own_samples, require_same_data, shared_out
+from primus.data.order import shuffled
+from primus.plugins import source_of
+
+Seen = dict[str, str]
+"""For a source's hash, a bit for each of its examples, in Base64."""
+
+
+class PackedLoader:
+    """The samples are packed once, and shuffled anew for each epoch. A branch's first may leave out those seen."""
+
+    def __init__(self, config: RunConfig, dp_rank: int, examples: Examples, reference: Any = None) -> None:
+        self._config, self._dp_rank, self._examples, self._reference = config, dp_rank, examples, reference
+        self._next_sample, self._tokens_so_far = 0, config.branch.trained
+        self._leave_out({})
+        sources = examples.training_sources
+        paths, hashes = [each.source.path for each in sources], [each.index.sha256 for each in sources]
+        self._consumption = Consumption(paths, hashes, self._tokens_by_source(examples.split[0]))
+
+    def next_step(self) -> list[Batch]:
+        config, examples, size = self._config, self._examples, self._config.train.local_batch_size
+        rows = [self._row(self._next_sample + place) for place in range(config.global_batch_size)]
+        numbers = [number for row in rows for number in row]
+        tokens = int(examples.sizes[numbers].sum())
+        self._next_sample, self._tokens_so_far = self._next_sample + len(rows), self._tokens_so_far + tokens
+        for source, own in enumerate(self._tokens_by_source(numbers)):
+            self._consumption.add(source, own)
+        span = examples.squares[numbers].sum() / tokens if config.isolates_documents else config.train.seq_len
+        step = StepCounts(tokens, int(examples.trained[numbers].sum()), float(span), self._tokens_so_far)
+        starts = own_samples(config, self._dp_rank)[::size]
+        return [examples.batch(rows[start : start + size], step, self._reference) for start in starts]
+
+    def held_out(self) -> list[Batch]:
+        config, rows = self._config, self._examples.rows(self._examples.split[1])
+        count = min(config.eval.samples, len(rows))
+        spread = [rows[number * len(rows) // count] for number in range(count)]
+        return [self._examples.batch(own, None, self._reference) for own in shared_out(config, self._dp_rank, spread)]
+
+    def position(self) -> dict[str, Any]:
+        place = {"identity": self._identity(), "next_sample": self._next_sample, "tokens": self._tokens_so_far}
+        return place | {"seen": self._seen} | self._consumption.position()
+
+    def seek(self, position: dict[str, Any]) -> None:
+        require_same_data(position["identity"], self._identity())
+        self._next_sample, self._tokens_so_far = position["next_sample"], position["tokens"]
+        self._leave_out(position.get("seen", {}))
+        self._consumption.seek(position)
+
+    def carry_over(self, position: dict[str, Any], parent: RunConfig) -> list[str]:
+        if position["identity"] == self._identity():
+            self.seek(position)
+            return [GOES_ON]
+        if parent.data.kind != self._config.data.kind:
+            raise changed_data()
+        theirs: Any = source_of(parent).loader(parent, 0)
+        theirs.seek(position)
+        self._leave_out(theirs.seen_in_this_epoch())
+        self._consumption.seek(position)
+        return ["The conversations are packed anew, without those that the parent's present epoch has seen."]
+
+    def seen_in_this_epoch(self) -> Seen:
+        epoch, done = self._epoch_and_place(self._next_sample)
+        is_seen = self._mask({} if epoch else self._seen)
+        is_seen[list(itertools.chain(*map(self._row, range(self._next_sample - done, self._next_sample))))] = True
+        own = {
+            each.index.sha256: base64.b64encode(np.packbits(is_seen[self._examples.numbers_of(at)]).tobytes()).decode()
+            for at, each in enumerate(self._examples.training_sources)
+        }
+        return self._seen | own
+
+    def _leave_out(self, seen: Seen) -> None:
+        examples, is_seen = self._examples, self._mask(seen)
+        unseen = [number for number in examples.split[0] if not is_seen[number]] if is_seen.any() else []
+        self._seen, self._first_rows = seen, examples.rows(unseen, in_order=not self._config.data.shuffle)
+        self._first_rows = self._first_rows or examples.training_rows
+
+    def _mask(self, seen: Seen) -> NDArray[np.bool_]:
+        mask = np.zeros(len(self._examples.sizes), bool)
+        for at, each in enumerate(self._examples.training_sources):
+            if bits := base64.b64decode(seen.get(each.index.sha256, "")):
+                numbers = self._examples.numbers_of(at)
+                mask[numbers] = np.unpackbits(np.frombuffer(bits, np.uint8), count=len(numbers))
+        return mask
+
+    def _epoch_and_place(self, index: int) -> tuple[int, int]:
+        if index < len(self._first_rows):
+            return 0, index
+        later, place = divmod(index - len(self._first_rows), len(self._examples.training_rows))
+        return 1 + later, place
+
+    def _row(self, index: int) -> Row:
+        epoch, place = self._epoch_and_place(index)
+        rows = self._examples.training_rows if epoch else self._first_rows
+        return rows[shuffled(place, len(rows), (self._config.seed, epoch)) if self._config.data.shuffle else place]
+
+    def _tokens_by_source(self, numbers: list[int]) -> list[int]:
+        examples, count = self._examples, len(self._examples.training_sources)
+        sources = np.searchsorted([examples.numbers_of(at).stop for at in range(count)], numbers, "right")
+        return np.bincount(sources, examples.sizes[numbers], count).astype(np.int64).tolist()
+
+    def _identity(self) -> dict[str, Any]:
+        data = self._config.data
+        settings = {"data.shuffle": data.shuffle, "data.pack": data.pack, "data.train_on": data.train_on}
+        holdout = {"data.holdout": 0 if data.eval_path else data.holdout}
+        return identify(self._config, self._examples.fingerprint(), settings | holdout)

@@ -1,0 +1,74 @@
+"""Tells whether local text or tokens are those that a checkpoint was trained on."""
+
+import hashlib
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import numpy as np
+
+from primus.config.schema import RunConfig
+from primus.config.schema.training import Data
+from primus.data.documents import Piece, open_reading, read_pieces
+from primus.data.files import training_sources
+from primus.data.loaders import Tokens, changed_data
+from primus.data.prepare import Text, tokenised
+from primus.data.text import PIECES_SAMPLED, cache
+from primus.data.token_store import whole_index
+from primus.data.tokenizer import encode_documents, needs_network, tokenizer_of
+from primus.errors import Refusal
+
+_IN_PARTS = "parts-"
+
+
+def fingerprint_of(texts: Sequence[Text]) -> str:
+    return _IN_PARTS * any(text.is_in_parts for text in texts) + _joined(text.fingerprint for text in texts)
+
+
+def has_fingerprint(texts: Sequence[Text], saved: str) -> bool:
+    """A checkpoint may know a text that is now in parts from a cache that held it whole."""
+    if saved.startswith(_IN_PARTS):
+        return saved == fingerprint_of(texts)
+    return saved == _joined(
+        cache.sha256_as_one(text.folder) if text.folder and text.is_in_parts else text.fingerprint for text in texts
+    )
+
+
+def _joined(fingerprints: Iterable[str]) -> str:
+    return hashlib.sha256(" ".join(fingerprints).encode()).hexdigest()
+
+
+def require_same_text(config: RunConfig, trained: Data, fingerprint: str) -> None:
+    data, sources = config.data, training_sources(config.data)
+    if config.dry_run and needs_network(data.tokenizer):
+        return
+    if all(source.is_indexed or whole_index(cache.cache_folder(data, source)) for source in sources):
+        if not has_fingerprint(tokenised(config, sources), fingerprint):
+            raise changed_data()
+    elif data.kind == "text":  # tokenising it all may be a job for the cluster, so its start stands for it
+        require_same_tokens(config, trained, _first_pieces)
+
+
+def require_same_tokens(config: RunConfig, trained: Data, texts: Callable[[Data], Iterable[list[Piece]]]) -> None:
+    """Refuses a resume if the texts give other tokens than they did with the settings that were trained with."""
+    if config.dry_run and needs_network(config.data.tokenizer):
+        return
+
+    def tokens(data: Data) -> list[Tokens]:
+        heads, tokenizer = list(texts(data)), tokenizer_of(data)
+        return [np.concatenate([np.empty(0, np.uint32), *encode_documents(tokenizer, head)]) for head in heads]
+
+    now = tokens(config.data)
+    try:
+        then = tokens(trained)
+    except Refusal:  # what it was trained with may have moved
+        return
+    for then_head, now_head in zip(then, now, strict=False):
+        shared = max(min(len(then_head), len(now_head)) - 1, 0)  # the start of a file may end within a document
+        if not np.array_equal(then_head[:shared], now_head[:shared]):
+            raise changed_data()
+
+
+def _first_pieces(data: Data) -> Iterator[list[Piece]]:
+    for source in training_sources(data):
+        with open_reading(source.files[0], data.field) as reading:
+            yield list(itertools.islice(read_pieces(reading), PIECES_SAMPLED))

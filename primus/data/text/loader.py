@@ -1,0 +1,165 @@
+"""Loads local text or tokens: sources mixed by weight, each shuffled anew for every epoch."""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, replace
+from functools import partial
+from typing import Any
+
+from primus.config.schema import RunConfig
+from primus.data import Batch
+from primus.data.files import training_sources
+from primus.data.loaders import (
+    GOES_ON,
+    Consumption,
+    Tokens,
+    changed_data,
+    held_out_batches,
+    identify,
+    own_samples,
+    require_same_data,
+    to_batches,
+)
+from primus.data.order import given_before, mixed, shares_of_the_rest
+from primus.data.prepare import prepare_texts, tokenised
+from primus.data.text.fingerprint import fingerprint_of, has_fingerprint
+from primus.data.text.pools import Order, Pool, Stream, document_end
+
+
+class MixedLoader:
+    """There is a pool for each weight. With no weights there is one, so an epoch has every sample once."""
+
+    def __init__(self, config: RunConfig, dp_rank: int) -> None:
+        self._config, self._dp_rank, data, seq_len = config, dp_rank, config.data, config.train.seq_len
+        self._texts, self._evaluation = prepare_texts(config, training_sources(data))
+        self._shares, self._eos_id = shares_of_the_rest(data.weights or [1]), document_end(config)
+        self._streams = [Stream(pool, self._new_order(pool, at)) for at, pool in enumerate(self._pools())]
+        self._earlier: list[Order] = []
+        self._next_sample = 0
+        sizes = [count * seq_len for stream in self._streams for count in stream.pool.counts]
+        paths, fingerprints = zip(*((text.source.path, text.fingerprint) for text in self._texts), strict=True)
+        self._consumption = Consumption(paths, fingerprints, sizes)
+        settings = {
+            "data.shuffle": data.shuffle,
+            "data.weights": list(data.weights) if data.weights else None,
+            "data.holdout": 0 if self._evaluation else data.holdout or 0,
+        }
+        self._identity = identify(config, fingerprint_of(self._texts), settings)
+
+    def next_step(self) -> list[Batch]:
+        config, first = self._config, self._next_sample
+        self._next_sample += config.global_batch_size
+        before, after = given_before(first, self._shares), given_before(self._next_sample, self._shares)
+        cursors = [stream.take(after[at] - before[at]) for at, stream in enumerate(self._streams)]
+        samples = []
+        for source, number in (mixed(first + place, self._shares) for place in own_samples(config, self._dp_rank)):
+            stream = self._streams[source]
+            samples.append(stream.pool[stream.order.sample_at(cursors[source][number - before[source]])])
+        if self._dp_rank == 0:
+            self._count(cursors)
+        return to_batches(config, samples, config.train.grad_accum)
+
+    def held_out(self) -> list[Batch]:
+        config = self._config
+        if self._evaluation:
+            samples = Pool(config, [self._evaluation], self._eos_id, held_out=True).spread(config.eval.samples)
+        else:
+            counts = Counter(mixed(index, self._shares)[0] for index in range(config.eval.samples))
+            samples = [each for at, pool in enumerate(self._pools(held_out=True)) for each in pool.spread(counts[at])]
+        return held_out_batches(config, self._dp_rank, samples.__getitem__, len(samples))
+
+    def position(self) -> dict[str, Any]:
+        return {
+            "identity": self._identity,
+            "next_sample": self._next_sample,
+            "orders": [asdict(stream.order) for stream in self._streams],
+            "earlier_orders": list(map(asdict, self._earlier)),
+            **(self._consumption.position() if self._dp_rank == 0 else {}),
+        }
+
+    def seek(self, position: dict[str, Any]) -> None:
+        saved = position["identity"]["fingerprint"]
+        require_same_data(position["identity"], self._identity | {"fingerprint": saved})
+        if not has_fingerprint(self._texts, saved):
+            raise changed_data()
+        self._next_sample = position["next_sample"]
+        self._consumption.seek(position)
+        if "orders" not in position:
+            self._seek_by_count()
+            return
+        self._earlier = list(map(Order.from_json, position["earlier_orders"]))
+        self._streams = [
+            Stream(stream.pool, replace(Order.from_json(stored), texts=stream.order.texts), self._earlier)
+            for stream, stored in zip(self._streams, position["orders"], strict=True)
+        ]
+
+    def carry_over(self, position: dict[str, Any], parent: RunConfig) -> list[str]:
+        """A pool that is as it was goes on. Any other starts a new order, without what has been seen."""
+        if "orders" not in position:
+            if parent.data.kind != "text":
+                raise changed_data()
+            (theirs := MixedLoader(parent, 0)).seek(position)
+            position = theirs.position()
+        earlier = list(map(Order.from_json, [*position["earlier_orders"], *position["orders"]]))
+        orders, notes = [], []
+        weights = self._config.data.weights or [1]
+        for stream, names, weight in zip(self._streams, self._names(), weights, strict=True):
+            order, texts = stream.order, [text.fingerprint for text in stream.pool.texts]
+            last = next((each for each in reversed(earlier) if any(map(each.has, texts))), None)
+            if last and last.is_like(order):
+                earlier.remove(order := last)
+            elif not last:
+                notes.append(f"{names} is new, and starts from its beginning.")
+            elif Stream(stream.pool, order, earlier).can_avoid_seen(
+                self._config.global_batch_size * weight / sum(weights)
+            ):
+                order = replace(order, avoids_seen=True)
+                notes.append(f"{names} has a new order, which leaves out what its present epoch has already seen.")
+            else:
+                notes.append(f"{names} starts a new epoch, since too few of its samples are wholly unseen.")
+            orders.append(order)
+        self._earlier, self._next_sample = earlier, position["next_sample"]
+        self._streams = [Stream(each.pool, own, earlier) for each, own in zip(self._streams, orders, strict=True)]
+        self._consumption.seek(position)
+        others = ["The other sources go on where the parent left them."] if len(notes) < len(orders) else []
+        return [*notes, *others] if notes else [GOES_ON]
+
+    def _pools(self, *, held_out: bool = False) -> list[Pool]:
+        groups = [[text] for text in self._texts] if self._config.data.weights else [self._texts]
+        return [Pool(self._config, group, self._eos_id, held_out=held_out) for group in groups]
+
+    def _new_order(self, pool: Pool, number: int) -> Order:
+        config, texts = self._config, zip((text.fingerprint for text in pool.texts), pool.counts, strict=True)
+        return Order(tuple(texts), config.train.seq_len, (config.seed, number) if config.data.shuffle else None)
+
+    def _names(self) -> list[str]:
+        """Of the pools."""
+        return self._consumption.names if self._config.data.weights else ["The data"]
+
+    def _count(self, cursors: Sequence[Sequence[int]]) -> None:
+        seq_len = self._config.train.seq_len
+        for at, (stream, own) in enumerate(zip(self._streams, cursors, strict=True)):
+            if len(stream.pool.texts) == 1:
+                self._consumption.add(at, len(own) * seq_len)
+                continue
+            for cursor in own:
+                self._consumption.add(stream.pool.locate(stream.order.sample_at(cursor))[0], seq_len)
+
+    def _seek_by_count(self) -> None:
+        """From a checkpoint of format 1. Texts that share a pool are taken to have given by their sizes."""
+        sources = itertools.count()
+        for stream, cursor in zip(self._streams, given_before(self._next_sample, self._shares), strict=True):
+            stream.order = replace(stream.order, cursor=cursor)
+            for count in stream.pool.counts:
+                self._consumption.add(next(sources), cursor * count // len(stream.pool) * self._config.train.seq_len)
+
+
+def every_sample(config: RunConfig) -> list[Callable[[], Tokens]]:
+    """All of `data.path` in order. The last sample of each path may be short."""
+    seq_len, isolated, eos_id = config.train.seq_len, config.isolates_documents, document_end(config)
+    return [
+        partial(text.sample, start, min(start + seq_len + 1, len(text.tokens)), isolated=isolated, eos_id=eos_id)
+        for text in tokenised(config, training_sources(config.data))
+        for start in range(0, len(text.tokens) - 1, seq_len)
+    ]

@@ -1,0 +1,154 @@
+"""Tokenises one part of a source, which is a file or a run of small ones, into a folder of the token cache."""
+
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+from primus.config.schema.training import Data
+from primus.data.documents import Piece, open_reading, read_pieces
+from primus.data.files import Source, Stamp, stamp
+from primus.data.loaders import DOCUMENT_START, Tokens
+from primus.data.token_store import FORMAT_VERSION, Index, build_once, write_tokens
+from primus.data.tokenizer import Ends, Tokenizer, encode_documents, tokenizer_of
+from primus.data.tokens.rows import highest_of, read_rows
+
+SMALL_BYTES, FILES_TOGETHER = 2**20, 256
+_REPORT_BYTES = 2**19
+
+
+@dataclass(frozen=True)
+class Part:
+    source: Source
+    """With this part's files alone."""
+    folder: Path
+    bytes: int
+    is_whole: bool
+    """Whether it is all of its source, whose own folder it then fills."""
+
+
+@dataclass
+class Tally:
+    """What a pass over some files has met."""
+
+    empty_rows: int = 0
+    files_by_remark: dict[str, list[str]] = field(default_factory=dict)
+    highest: tuple[int, str] = (0, "")
+    """Of ids that were given: the highest, and its place."""
+
+    def add(self, other: "Tally") -> None:
+        self.empty_rows += other.empty_rows
+        self.highest = max(self.highest, (other.highest[0], other.highest[1]))
+        for remark, files in other.files_by_remark.items():
+            self.files_by_remark.setdefault(remark, []).extend(files)
+
+    def add_file(self, path: Path, documents: int, empty_rows: int, remarks: list[str]) -> None:
+        self.empty_rows += empty_rows if documents else 0
+        for remark in remarks if documents else [*remarks, "there is no text in it"]:
+            self.files_by_remark.setdefault(remark, []).append(str(path))
+
+    def notes(self, source: Source) -> list[str]:
+        notes = [
+            f"{files[0]}{f' and {len(files) - 1} more' if files[1:] else ''}: {remark}."
+            for remark, files in self.files_by_remark.items()
+        ]
+        if self.empty_rows:
+            notes.append(f"{source}: rows with no text are left out ({self.empty_rows:,}).")
+        return notes
+
+    def of_ids(self) -> dict[str, object]:
+        """What a whole source's index keeps."""
+        return {"highest": self.highest} if self.highest[1] else {}
+
+
+def grouped(stamps: Sequence[Stamp]) -> list[list[Stamp]]:
+    """Each file alone, unless there are many small ones. Their names decide where a run of those ends.
+
+    So a file that is added, changed or removed alters its own group, and no other.
+    """
+    groups: list[list[Stamp]] = []
+    is_open = False
+    for each in stamps:
+        is_small = len(stamps) > FILES_TOGETHER and each.size < SMALL_BYTES
+        if not (is_open and is_small):
+            groups.append([])
+        groups[-1].append(each)
+        is_open = is_small and zlib.crc32(each.path.encode(errors="surrogateescape")) % FILES_TOGETHER > 0
+    return groups
+
+
+class PartWriter:
+    """It loads the tokenizer once."""
+
+    def __init__(self, data: Data) -> None:
+        self._data = data
+
+    def build(self, part: Part, on_bytes_read: Callable[[int], None]) -> Index:
+        return build_once(part.folder, lambda draft: self.write(part, draft, on_bytes_read))
+
+    def write(self, part: Part, draft: Path, on_bytes_read: Callable[[int], None]) -> Index:
+        source, before = part.source, list(map(stamp, part.source.files))
+        reading, ends = _Pass(source.files, self._data.field), Ends()
+        if self._data.kind == "tokens":
+            runs, dtype = reading.rows(), "<u4"
+        else:
+            runs = encode_documents(self._tokenizer, reading.pieces(), ends)
+            dtype = "<u2" if self._tokenizer.size <= 2**16 else "<u4"
+
+        def reported() -> Iterator[Tokens]:
+            on_bytes_read(told := 0)
+            for tokens in runs:
+                yield tokens
+                if reading.bytes_read - told >= _REPORT_BYTES:
+                    on_bytes_read(told := reading.bytes_read)
+
+        count, sha256 = write_tokens(draft, reported(), dtype)
+        on_bytes_read(reading.bytes_read)
+        if list(map(stamp, source.files)) != before or sum(each.size for each in before) != part.bytes:
+            raise source.changed_meanwhile()
+        if part.is_whole and not count:
+            raise source.holds_no_text()
+        tally = reading.tally
+        details = tally.of_ids() if part.is_whole else {"tally": asdict(tally), "ends": asdict(ends)}
+        described = (source.path, self._data.tokenizer, dtype, count, reading.documents, sha256, tally.notes(source))
+        return Index(FORMAT_VERSION, *described, details)
+
+    @cached_property
+    def _tokenizer(self) -> Tokenizer:
+        return tokenizer_of(self._data)
+
+
+@dataclass
+class _Pass:
+    files: Sequence[Path]
+    column: str | None
+    bytes_read: int = 0
+    documents: int = 0
+    tally: Tally = field(default_factory=Tally)
+
+    def pieces(self) -> Iterator[Piece]:
+        for path in self.files:
+            start, documents, empty_rows = self.bytes_read, 0, 0
+            with open_reading(path, self.column) as reading:
+                for piece in read_pieces(reading):
+                    documents += bool(piece.text and not piece.context)
+                    empty_rows += not piece.text
+                    self.bytes_read = max(self.bytes_read, start + reading.bytes_read())
+                    yield piece
+            self._end_file(path, start, documents, empty_rows, reading.remarks)
+
+    def rows(self) -> Iterator[Tokens]:
+        for path in self.files:
+            start, documents, empty_rows, remarks = self.bytes_read, 0, 0, list[str]()
+            for row in read_rows(path, self.column, remarks):
+                documents, empty_rows = documents + bool(len(row.ids)), empty_rows + (not len(row.ids))
+                self.bytes_read = max(self.bytes_read, start + row.bytes_read)
+                self.tally.highest = max(self.tally.highest, highest_of([row]))
+                row.ids[:1] |= DOCUMENT_START
+                yield row.ids
+            self._end_file(path, start, documents, empty_rows, remarks)
+
+    def _end_file(self, path: Path, start: int, documents: int, empty_rows: int, remarks: list[str]) -> None:
+        self.bytes_read, self.documents = start + path.stat().st_size, self.documents + documents
+        self.tally.add_file(path, documents, empty_rows, remarks)

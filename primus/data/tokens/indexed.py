@@ -1,0 +1,126 @@
+"""Megatron's indexed datasets, read in place.
+
+`PREFIX.bin` is the sequences end to end. `PREFIX.idx` is a header, each sequence's length (int32) and byte offset
+(int64), and then each document's first sequence (int64), with the number of sequences last.
+"""
+
+import bisect
+import hashlib
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from primus.data.files import Source, unreadable
+from primus.data.loaders import DOCUMENT_START, Tokens
+from primus.data.lookups import looked_up_once
+from primus.data.shards import Reader
+from primus.errors import Refusal, RunFailure
+
+_MAGIC, _HEADER = b"MMIDIDX\0\0", struct.Struct("<9sQBQQ")
+_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+# A checkpoint knows a file by these, so other values would not resume existing runs.
+_WINDOWS, _WINDOW_TOKENS = 16, 4096
+CHECKED_TOKENS = 2**25
+"""Of each path, before a launch."""
+_CHECKED_AT_ONCE = 2**20
+
+
+@dataclass(frozen=True)
+class IndexedShard:
+    file: Path
+    dtype: str
+    tokens: int
+    sequences: int
+    documents: int
+    fingerprint: str = ""
+    vocab_size: int = DOCUMENT_START
+    marks_documents: bool = False
+
+    def open(self) -> Reader:
+        try:
+            stored = np.memmap(self.file, self.dtype, mode="r", shape=self.tokens)
+            index = np.memmap(self.file.with_suffix(".idx"), "<i8", "r", *self._offsets_and_documents())
+        except (OSError, ValueError) as error:
+            raise RunFailure(f"{self.file} can no longer be read ({error}). Put it back, and resume.") from None
+
+        def first_token(document: int) -> int:
+            sequence = index[self.sequences + document]
+            return int(index[sequence]) // stored.itemsize if sequence < self.sequences else self.tokens
+
+        def read(start: int, stop: int) -> Tokens:
+            if len(outside := np.flatnonzero(((ids := stored[start:stop]) < 0) | (ids >= np.int64(self.vocab_size)))):
+                raise RunFailure(
+                    f"{self.file}, token {start + outside[0]:,}: the id {ids[outside[0]]:,} is not in the model's "
+                    f"vocabulary of {self.vocab_size:,}. Mend the file, and branch from the last checkpoint."
+                )
+            tokens = ids.astype(np.uint32)
+            if self.marks_documents:  # numpy's own search would copy the index, which is not aligned
+                first, last = (bisect.bisect_left(range(self.documents), at, key=first_token) for at in (start, stop))
+                tokens[[first_token(each) - start for each in range(first, last)]] |= DOCUMENT_START
+            return tokens
+
+        return read
+
+    def windows(self, count: int, size: int) -> Iterator[tuple[int, Tokens]]:
+        """Runs of tokens spread from its start to its end, with their places; all of it, if they cover it."""
+        spread = (number * (self.tokens - size) // max(count - 1, 1) for number in range(count))
+        with self.file.open("rb") as file:
+            for start in range(0, self.tokens, size) if self.tokens <= count * size else spread:
+                file.seek(start * (width := np.dtype(self.dtype).itemsize))
+                yield start, np.frombuffer(file.read(size * width), self.dtype)
+
+    def _offsets_and_documents(self) -> tuple[int, int]:
+        """The byte at which they start, and how many numbers they are."""
+        return _HEADER.size + 4 * self.sequences, self.sequences + self.documents
+
+
+@looked_up_once
+def indexed_shards(source: Source) -> tuple[IndexedShard, ...]:
+    try:
+        return tuple(map(_with_fingerprint, map(_described, source.files)))
+    except OSError as error:
+        raise unreadable(error.filename or source.path, error) from None
+
+
+def highest_sampled(source: Source) -> tuple[int, str]:
+    """The highest id in `CHECKED_TOKENS` of them, or a negative one; and its place."""
+    shards, highest = indexed_shards(source), (0, "")
+    share = max(CHECKED_TOKENS // len(shards), _WINDOW_TOKENS)
+    for shard in shards:
+        for start, ids in shard.windows(-(-share // _CHECKED_AT_ONCE), min(share, _CHECKED_AT_ONCE)):
+            at = int(ids.argmin() if ids.min() < 0 else ids.argmax())
+            if (found := (int(ids[at]), f"{shard.file}, token {start + at:,}"))[0] < 0:
+                return found
+            highest = max(highest, found)
+    return highest
+
+
+def _described(file: Path) -> IndexedShard:
+    index = file.with_suffix(".idx")
+    with index.open("rb") as stream:
+        magic, version, code, sequences, documents = _HEADER.unpack(stream.read(_HEADER.size).ljust(_HEADER.size))
+        if (magic, version) != (_MAGIC, 1):
+            raise Refusal(f"{index} is not a Megatron index of version 1. Write it with Megatron's preprocess_data.py.")
+        if code not in _DTYPES:
+            raise Refusal(f"{file} holds no integers (its type's code is {code}). Give a dataset of token ids.")
+        if index.stat().st_size < _HEADER.size + 12 * sequences + 8 * documents:
+            raise Refusal(f"{index} is cut short. Copy it again.")
+        size, width = 0, np.dtype(_DTYPES[code]).itemsize
+        if sequences:
+            stream.seek(_HEADER.size + 4 * (sequences - 1))
+            size = width * int.from_bytes(stream.read(4), "little")
+            stream.seek(_HEADER.size + 12 * sequences - 8)
+            size += int.from_bytes(stream.read(8), "little")
+    if (found := file.stat().st_size) != size:
+        raise Refusal(f"{file} has {found:,} bytes, and its index describes {size:,}. Copy both files again.")
+    return IndexedShard(file, _DTYPES[code], size // width, sequences, max(documents - 1, 0))
+
+
+def _with_fingerprint(shard: IndexedShard) -> IndexedShard:
+    digest = hashlib.sha256(f"{shard.tokens} {shard.documents}".encode())
+    for _, ids in shard.windows(_WINDOWS, _WINDOW_TOKENS):
+        digest.update(ids.astype("<u4").tobytes())
+    return replace(shard, fingerprint=digest.hexdigest())

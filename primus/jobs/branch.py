@@ -1,0 +1,67 @@
+"""Gives a branch's folder what it takes from its parent's, so that it needs that folder no longer."""
+
+import contextlib
+import dataclasses
+import itertools
+import json
+import os
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from primus.config.schema import RunConfig
+from primus.runs.checkpoints import MANIFEST, checkpoint_dir, draft_dir, in_use, listed_files
+from primus.runs.files import Record, flush_to_disk, records, write_atomically
+from primus.runs.folder import RunFolder
+from primus.runs.metrics import Curve, steps_of
+from primus.runs.result import Result, read_result
+
+_DRAWN = ("step", "loss", "grad_norm", "lr", "tokens")
+
+
+def inherited(result: Result, config: RunConfig) -> Result:
+    """The parent's kernels are part of what gives the same numbers."""
+    theirs = read_result(RunFolder(Path(config.branch.parent or "")))
+    parent = {"run_dir": theirs.run_dir, "run_id": theirs.run_id, "name": theirs.name, "step": config.branch.step}
+    return dataclasses.replace(
+        result, parent=parent, steps_done=config.branch.step, kernels=theirs.kernels, hardware=theirs.hardware
+    )
+
+
+def take_from_parent(folder: RunFolder, config: RunConfig, note_new: Callable[[Path], None]) -> None:
+    """Its checkpoint and its curve. `note_new` hears of each file before it is made."""
+    parent, step = RunFolder(Path(config.branch.parent or "")), config.branch.step
+    note_new(folder.parent_curve_file)
+    write_atomically(folder.parent_curve_file, "".join(f"{json.dumps(each)}\n" for each in _curve(parent, step)))
+    source, draft, target = checkpoint_dir(parent, step), draft_dir(folder, step), checkpoint_dir(folder, step)
+    try:
+        with in_use(source):
+            names = [*(listed_files(source) or ()), MANIFEST]
+            for name in names:
+                note_new(target / name)
+            for name in names:
+                _link_or_copy(source / name, draft / name)
+        draft.rename(target)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+    flush_to_disk(folder.checkpoints)
+
+
+def _link_or_copy(source: Path, target: Path) -> None:
+    """Tensors are shared where the file system allows. Nothing ever writes in a checkpoint's files."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    target.unlink(missing_ok=True)
+    if source.suffix == ".distcp":
+        with contextlib.suppress(OSError):
+            return os.link(source, target)
+    flush_to_disk(Path(shutil.copyfile(source, target)))
+
+
+def _curve(parent: RunFolder, step: int) -> list[Record]:
+    curve, last = Curve(), list[Record]()
+    lines = itertools.chain(records(parent.parent_curve_file), steps_of(parent))
+    for line in itertools.takewhile(lambda each: each["step"] <= step, lines):
+        curve.add(line)
+        last = [line]
+    drawn = curve.lines if curve.lines[-1:] == last else curve.lines + last
+    return [{name: line[name] for name in _DRAWN if name in line} for line in drawn]

@@ -1,0 +1,195 @@
+"""A new run from a step of another: its settings, what it may change, and its learning rate from there on."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from primus.backends.schedule import decay_steps, learning_rate
+from primus.config.compose import recompose
+from primus.config.convert import differences, from_flat, model_differences, resolved, to_flat, updated
+from primus.config.keys import LENGTHS
+from primus.config.places import nearest_existing, short_path
+from primus.config.schema import Config, Request, RunConfig
+from primus.config.schema.machine import Profile
+from primus.config.schema.training import Branch, Data
+from primus.data import OWN_KEYS
+from primus.data.files import listed_paths
+from primus.errors import Refusal, one_of
+from primus.plugins import objective_of, source_of, task_of
+from primus.runs.checkpoints import POSITION, checkpoint_config, checkpoint_dir, is_intact, listed_files
+from primus.runs.events import read_changes
+from primus.runs.files import read_json
+from primus.runs.folder import RunFolder
+from primus.weights.source import LORA_KEYS
+
+_OF_THE_STATE = ("backend.name", "optimizer.algorithm", "checkpoint.init_from", *LORA_KEYS)
+_OF_THE_CONTEXT = ("rope_theta", "rope_scaling", "rope_original_len", "mla.yarn", "mla.yarn_mscale")
+_AS_THEY_ARE_NOW = ("run.", "launcher.", "wandb.", "tensorboard", "checkpoint.", "branch.", "data.cache_dir")
+"""A run records no change of these, and they change no number."""
+_STEPS_SHOWN, _SMOOTH = 12, 1.1
+
+
+def branch_request(parent: RunFolder, step: int | None, to: Path | None, arguments: Sequence[str]) -> Request:
+    """`step` is by default the newest that is saved."""
+    step = _saved_step(parent, step)
+    if to and RunFolder(to).holds_run():
+        raise Refusal(f"{short_path(to)} holds a run already. Choose another --to, or resume that one.")
+    if to and to.resolve().is_relative_to(parent.path.resolve()):
+        raise Refusal(f"{short_path(to)} is inside the run that it would branch from. Choose a --to beside it.")
+    theirs = config_after(parent, step)
+    position = read_json(checkpoint_dir(parent, step) / POSITION) or {}
+    own = {
+        "branch": Branch(str(parent.path), step, position.get("tokens", theirs.units_until(step))),
+        "run.name": f"{theirs.run.name}-from-{step}",
+        "run.dir": to and str(to),
+        "train.epochs": None,
+        "profile": Profile(),
+    }
+    request = recompose(updated(from_flat(to_flat(theirs)), own), arguments, as_branch=True)
+    return Request(updated(request.config, _outdated(theirs, request.config, request.given)), request.given)
+
+
+def config_after(run: RunFolder, step: int) -> RunConfig:
+    """The settings that the run took its next step with, or would have."""
+    flat = to_flat(checkpoint_config(run, step))
+    flat |= {key: value for key, value in to_flat(run.read_config()).items() if key.startswith(_AS_THEY_ARE_NOW)}
+    for change in (each for each in read_changes(run) if each["step"] == step + 1):
+        flat.pop(change["key"], None)
+        flat |= {} if change["new"] is None else {change["key"]: change["new"]}
+    return resolved(from_flat(flat))
+
+
+def is_new_branch(config: Config) -> bool:
+    """Whether its first checkpoint is still to be taken from its parent."""
+    return bool(config.branch.parent) and not (config.run.dir and RunFolder(config.folder).saved_steps())
+
+
+def begin_branch(request: Request) -> tuple[Request, list[str], RunConfig]:
+    """As `continue_run`, with the parent's config."""
+    config, parent = request.config, RunFolder(Path(request.config.branch.parent or ""))
+    theirs = config_after(parent, step := _saved_step(parent, config.branch.step))
+    if config.run.dir and not RunFolder(config.folder).holds_run():
+        RunFolder(config.folder).check_free()
+    _require_same_state(theirs, config)
+    _require_same_tokenizer(parent, step, theirs, request)
+    _require_unseen_holdout(theirs, config)
+    return request, _copy_notes(checkpoint_dir(parent, step), config), theirs
+
+
+def with_schedule(config: RunConfig, theirs: RunConfig, given: frozenset[str]) -> tuple[RunConfig, list[str]]:
+    """A WSD branch that is shorter than its parent, or too short for its decay, cools down from where it starts."""
+    step, steps = config.branch.step, config.train.steps
+    if steps <= step:
+        raise Refusal(f"The branch would end at step {steps}, and starts after step {step}. Raise train.steps.")
+    then = learning_rate(theirs, min(step, theirs.train.steps - 1))
+    is_stable = step <= theirs.train.steps - decay_steps(theirs)
+    is_open = not given.isdisjoint((*LENGTHS, "optimizer.decay")) and "optimizer.decay_ratio" not in given
+    if config.optimizer.decay == "wsd" and is_open and (is_stable or "optimizer.decay" in given):
+        changes: dict[str, Any] = {}
+        if steps < theirs.train.steps or decay_steps(config) > steps - step:
+            changes["optimizer.decay_ratio"] = (steps - step) / steps
+        if not is_stable and config.optimizer.lr == theirs.optimizer.lr:
+            changes["optimizer.lr"] = float(f"{then:.6g}")
+        config = updated(config, changes)
+    now = learning_rate(config, step)
+    if config.optimizer.lr != theirs.optimizer.lr or then / _SMOOTH <= now <= then * _SMOOTH:
+        return config, []
+    return config, [
+        f"The learning rate jumps from {then:.3g} to {now:.3g} as the branch starts, since its schedule counts from "
+        "step 1. Add optimizer.decay=wsd to go on from the parent's rate, and decay from there."
+    ]
+
+
+def branch_rows(config: RunConfig) -> dict[str, str]:
+    """For the header."""
+    branch, steps = config.branch, config.train.steps
+    if not branch.parent:
+        return {}
+    start, rates = (
+        max(steps - decay_steps(config), branch.step),
+        [learning_rate(config, at) for at in (branch.step, steps - 1)],
+    )
+    decay = (
+        f", and decays after step {start:,} to {rates[1]:.3g}"
+        if start < steps and rates[1] < config.optimizer.lr
+        else ""
+    )
+    return {
+        "branch": f"from step {branch.step:,} of {short_path(Path(branch.parent))} ({branch.trained:,} {config.unit}), "
+        "with its weights, optimizer state and place in the data",
+        "lr": f"starts at {rates[0]:.3g}{decay}",
+    }
+
+
+def _saved_step(run: RunFolder, wanted: int | None) -> int:
+    if not run.holds_run() or not task_of(run.read_config()).trains:
+        raise Refusal(f"{short_path(run.path)} is not a training run's folder. For a sweep, give one of its runs.")
+    if not (steps := run.saved_steps()):
+        raise Refusal(f"{short_path(run.path)} has no checkpoint to branch from. Train with checkpoint.every set.")
+    if (step := steps[-1] if wanted is None else wanted) not in steps:
+        nearest = sorted(sorted(steps, key=lambda each: abs(each - step))[:_STEPS_SHOWN])
+        raise Refusal(
+            f"{short_path(run.path)} has no checkpoint of step {step}. Use --step {one_of(nearest)}; "
+            "checkpoint.keep_every keeps milestones."
+        )
+    checkpoint = checkpoint_dir(run, step)
+    sizes = {checkpoint / name: each["bytes"] for name, each in (listed_files(checkpoint) or {}).items()}
+    if not is_intact(checkpoint, POSITION) or any(not at.is_file() or at.stat().st_size != sizes[at] for at in sizes):
+        raise Refusal(f"{short_path(checkpoint)} is damaged. Restore it from a backup, or give another --step.")
+    return step
+
+
+def _outdated(theirs: RunConfig, config: Config, given: frozenset[str]) -> dict[str, Any]:
+    """The parent's values that went with one which the user has changed, each back at its default."""
+    data = config.data
+    changes: dict[str, Any] = {}
+    if data.kind != theirs.data.kind:
+        changes |= {f"data.{key}": getattr(Data, key) for key in (*OWN_KEYS, "holdout", "reader_version")}
+    if "data.path" in given and len(listed_paths(data)) != len(data.weights or ()):
+        changes["data.weights"] = None
+    if given & {"train.local_batch_size", "train.grad_accum"}:
+        changes["train.global_batch_size"] = None
+    if "optimizer.decay" in given:
+        changes["optimizer.decay_ratio"] = None
+    return {key: value for key, value in changes.items() if key not in given}
+
+
+def _require_same_state(theirs: RunConfig, config: Config) -> None:
+    flat = to_flat(theirs)
+    same_context = {f"model.{key}": flat[f"model.{key}"] for key in _OF_THE_CONTEXT}
+    changed = model_differences(theirs, updated(config, same_context | {"train.seq_len": theirs.train.seq_len}))
+    changed += differences(theirs, config, _OF_THE_STATE)
+    if (then := objective_of(theirs).name) != (now := objective_of(config).name):
+        changed.append(f"the objective was {then}, now {now}")
+    if changed:
+        raise Refusal(
+            f"A branch goes on with its parent's weights and optimizer state, but {'; '.join(changed)}. "
+            "Start a new run from the weights alone, with checkpoint.init_from."
+        )
+
+
+def _require_same_tokenizer(parent: RunFolder, step: int, theirs: RunConfig, request: Request) -> None:
+    name, source = request.config.data.tokenizer, source_of(theirs)
+    if name == theirs.data.tokenizer or source.is_synthetic or not source.knows_tokenizer(theirs.data):
+        return
+    from primus.data.tokenizer import needs_network, tokenizer_fingerprint  # with numpy
+    from primus.weights.description import trained_tokenizer
+
+    if request.config.dry_run and needs_network(name):
+        return
+    if tokenizer_fingerprint(name) != tokenizer_fingerprint(trained_tokenizer(parent, step)):
+        raise Refusal(f"The weights know the ids of {theirs.data.tokenizer}, and {name} has others. Leave it out.")
+
+
+def _require_unseen_holdout(theirs: RunConfig, config: Config) -> None:
+    data = config.data
+    wants_more = (data.holdout or 0) > theirs.data.holdout or (config.eval.every and data.holdout == 0)
+    if wants_more and not data.eval_path and set(listed_paths(data)) & set(listed_paths(theirs.data)):
+        raise Refusal("The parent has trained on the data that the branch would hold out. Set data.eval_path.")
+
+
+def _copy_notes(checkpoint: Path, config: Config) -> list[str]:
+    if nearest_existing(config.folder).stat().st_dev == checkpoint.stat().st_dev:
+        return []
+    size = sum(each["bytes"] for each in (listed_files(checkpoint) or {}).values())
+    return [f"The branch is on another file system than its parent, so {size / 1e9:,.1f} GB are copied first."]
