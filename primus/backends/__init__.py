@@ -22,6 +22,7 @@ from typing import TYPE_CHECKING, Any, Protocol, cast
 from primus.backends.costs import Collective, Tensors, Work
 from primus.config.convert import spell
 from primus.config.schema import Config, RunConfig
+from primus.config.schema.training import Optimizer
 from primus.data import Share
 from primus.errors import Refusal, one_of
 from primus.plugins import backend_package, family_of, source_of
@@ -56,7 +57,11 @@ def unplanned_options(config: Config) -> list[str]:
 
 
 class Description(Protocol):
-    """A backend's `description` module. It never imports torch, and tests keep it true."""
+    """A backend's `description` module. It never imports torch, and tests keep it true.
+
+    It may also set `BUILDS_OPTIMIZERS`, if its engine honours `optimizer.algorithm`, `.no_decay` and `.state_dtype`
+    as `build_optimizers` does; and `REJECTS_STEPS`, if it honours `accepts`. Otherwise those keys are refused.
+    """
 
     PACKAGES: tuple[str, ...]
     """The distributions whose versions a result records."""
@@ -96,7 +101,7 @@ class StepResult:
     grad_norm: float
     lr: float
     metrics: dict[str, float] = field(default_factory=dict)
-    """The global means of the objective's other terms."""
+    """The global means of the objective's other terms, and the load of any experts."""
 
 
 @dataclass(frozen=True)
@@ -112,6 +117,13 @@ class Engine(Protocol):
     """One rank's part of the model and its optimizer. All ranks make each call together.
 
     A batch is a `Batch` for a language model and a `VideoBatch` for a video model.
+
+    Two attributes are optional for a plug-in, and `TorchEngine` has both.
+
+    - `accepts: Callable[[float, float], bool] | None` is set by the loop, if the description sets `REJECTS_STEPS`.
+      `step` then calls it with the loss and the gradient norm, which are the same on all ranks and may not be finite,
+      before it updates anything. If it returns False, `step` returns its result and leaves no other trace.
+    - `arrived_at: float` is `time.perf_counter()` just before the last step's first collective. It shows a slow rank.
     """
 
     data_rank: int
@@ -140,7 +152,10 @@ class Engine(Protocol):
         """Takes the weights of a Hugging Face model folder."""
 
     def resume_at(self, steps_done: int) -> None:
-        """Brings the schedule, and whatever follows from the weights, in line with what was loaded."""
+        """Brings the schedule, and whatever follows from the weights, in line with what was loaded.
+
+        A rollback loads and calls it between two steps.
+        """
 
 
 class VideoEngine(Engine, Protocol):
@@ -178,6 +193,27 @@ def check_fine_tuning(config: RunConfig) -> None:
             raise Refusal(f"Primus cannot {what} under parallelism.{name}. Use parallelism=fsdp{other}.")
     if config.lora.rank and config.precision.scaling:
         raise Refusal(f"A language model's LoRA has no precision={config.precision.name}. Use precision=bf16.")
+
+
+def optimizer_choices(config: Config) -> dict[str, str]:
+    """The keys that ask for more than plain AdamW, with their values as they are typed."""
+    own, plain = config.optimizer, Optimizer()
+    names = (name for name in ("algorithm", "no_decay", "state_dtype") if getattr(own, name) != getattr(plain, name))
+    return {f"optimizer.{name}": spell(getattr(own, name)) for name in names}
+
+
+def check_update(config: RunConfig) -> list[str]:
+    """Refuses the keys about a step's update that the backend would ignore, and returns notes."""
+    backend, name, own = describe_backend(config), config.backend.name, config.optimizer
+    for key, value in () if getattr(backend, "BUILDS_OPTIMIZERS", False) else optimizer_choices(config).items():
+        raise Refusal(f"backend={name} builds its own optimizer, and would ignore {key}={value}. Leave it out.")
+    if config.health.on_spike != "warn" and not getattr(backend, "REJECTS_STEPS", False):
+        raise Refusal(
+            f"backend={name} cannot reject a step, as health.on_spike={config.health.on_spike} needs. Use warn."
+        )
+    if own.algorithm != "muon" and own.momentum != Optimizer().momentum:
+        return ["optimizer.momentum has no effect without optimizer.algorithm=muon. AdamW's is optimizer.beta1."]
+    return []
 
 
 def check_architecture(config: RunConfig, built: Sequence[str]) -> None:

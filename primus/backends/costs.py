@@ -14,8 +14,6 @@ EAGER_CAST_SCRATCH_BYTES = 10
 """The float32 copies that such a cast holds at once, for each element of its largest operand."""
 LOGIT_BYTES = {"plain": 40, "compiled": 10, "fused": 10}
 """Read and written for each logit. Uncompiled, the loss makes about ten passes in float32."""
-ADAM_BYTES = 40
-"""Read and written for each parameter, in clipping its gradient and updating it."""
 
 
 def item_bytes(config: RunConfig) -> int:

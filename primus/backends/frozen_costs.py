@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import cast
 
-from primus.backends.costs import ADAM_BYTES, Collective, Tensors, Work, item_bytes, loss_peaks
+from primus.backends.costs import Collective, Tensors, Work, item_bytes, loss_peaks
+from primus.backends.optimizer_costs import Update
 from primus.config.schema import RunConfig
 from primus.families import parameters
 from primus.families.decoder import Decoder, adapter_parameters
@@ -20,7 +21,7 @@ def tensors(config: RunConfig, kept: float, again: float) -> Tensors:
     held = Tensors(
         weights=(item * parameters(model) + 4 * adapters) / shards,
         gradients=4 * adapters / (1 if train.defer_reduction == "all" else shards),
-        optimizer=8 * adapters / shards,
+        optimizer=_update(config).state_bytes,
         gathered=gathered,
     )
     kept += item * config.lora.rank * 7 * model.n_layers * (train.activation_checkpoint == "none")
@@ -28,7 +29,7 @@ def tensors(config: RunConfig, kept: float, again: float) -> Tensors:
     at_loss = replace(held, activations=tokens * (kept + (4 + 3 * item) * model.dim), logits=logits)
     in_a_block = replace(held, activations=tokens * (kept + again))
     copying_out = replace(held, gathered=gathered + block, activations=tokens * kept)
-    peak = max(at_loss, in_a_block, copying_out, key=lambda each: each.alive)
+    peak = _update(config).peak(max(at_loss, in_a_block, copying_out, key=lambda each: each.alive))
     # What a block frees is not in one piece, as the logits need it.
     return replace(peak, slack=workspace + (0 if config.on_cpu else min(logits, tokens * again) + block))
 
@@ -49,13 +50,16 @@ def collectives(config: RunConfig, of_full_training: list[Collective]) -> list[C
 
 
 def work(config: RunConfig, of_full_training: Work) -> Work:
-    """Without the GEMMs of the weights' gradients, and their optimizer."""
+    """From that of the passes alone: without the GEMMs of the weights' gradients, and with the adapters' update."""
     model, train = config.model, config.train
     tokens = train.local_batch_size * train.seq_len * train.grad_accum
     saved = 2 * tokens * cast(Decoder, family_of(config)).active_parameters(model) - 6 * tokens * _adapters(config)
-    not_stepped = ADAM_BYTES * (parameters(model) - _adapters(config)) / config.parallelism.dp_shard
-    matmul, streamed = of_full_training.matmul_flops - saved, of_full_training.streamed_bytes - not_stepped
-    return replace(of_full_training, matmul_flops=matmul, streamed_bytes=streamed)
+    return _update(config).added_to(replace(of_full_training, matmul_flops=of_full_training.matmul_flops - saved))
+
+
+def _update(config: RunConfig) -> Update:
+    own = _adapters(config) / config.parallelism.dp_shard
+    return Update(config, own, own)
 
 
 def _adapters(config: RunConfig) -> int:

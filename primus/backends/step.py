@@ -1,6 +1,7 @@
 """The training step and evaluation, for the engines that train a PyTorch model with a PyTorch optimizer."""
 
 import contextlib
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
@@ -12,8 +13,9 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
 from primus.backends import StepResult
+from primus.backends.expert_load import ExpertLoad
 from primus.backends.schedule import learning_rate
-from primus.backends.tensors import adam_state, clip_shards, free_gathered
+from primus.backends.tensors import clip_shards, free_gathered, state_of
 from primus.config.schema import RunConfig
 from primus.plugins import objective_of, task_of
 
@@ -21,12 +23,13 @@ from primus.plugins import objective_of, task_of
 class TorchEngine(ABC):
     """A subclass builds the model and its optimizer, and knows how they are sharded."""
 
+    accepts: Callable[[float, float], bool] | None = None
+    arrived_at = 0.0
     _parts: list[Any]
     """This rank's modules: its pipeline stages, or Wan's experts."""
     _trained: dict[str, nn.Parameter]
-    _optimizer: torch.optim.Optimizer
     _optimizers: list[torch.optim.Optimizer]
-    """Those that hold the state and the learning rate, since `_optimizer` may only be their container."""
+    _expert_load: ExpertLoad | None = None
     _loss_context: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
     """Encloses the forward and the backward pass."""
     _averaged_over = 1
@@ -42,21 +45,30 @@ class TorchEngine(ABC):
         for optimizer in self._optimizers:
             for group in optimizer.param_groups:
                 group["lr"] = lr
-        self._optimizer.zero_grad()
+            optimizer.zero_grad()
+        if self._expert_load:
+            self._expert_load.clear()
 
-        count = self._global_count(batches)
+        count = self._own_count(batches)
+        self.arrived_at = time.perf_counter()
+        count = self._global_count(count).float()
         shares = []
         for index, batch in enumerate(batches):
             self._before_pass(is_last=index == len(batches) - 1)
             shares.append(self._accumulate(batch, count))
-
         norm = self._finish_gradients()
-        self._clip(norm)
-        self._optimizer.step()
-        self._steps_done += 1
+        if self._expert_load:
+            self._expert_load.reduce()
 
+        if not self.accepts:  # before anything is read, since that waits for the device
+            self._update(norm)
         means = {name: self._global_sum([share[name] for share in shares]) for name in shares[0]}
-        return StepResult(means.pop("loss"), norm.item(), lr, means)
+        loss, grad_norm = means.pop("loss"), norm.item()
+        if self.accepts:
+            loss, grad_norm = as_on_rank_zero(self._device, loss, grad_norm)
+            if self.accepts(loss, grad_norm):
+                self._update(norm)
+        return StepResult(loss, grad_norm, lr, means | (self._expert_load.metrics() if self._expert_load else {}))
 
     def evaluate(self, batches: Sequence[Any]) -> float:
         return self.evaluate_terms(batches)["loss"]
@@ -65,12 +77,12 @@ class TorchEngine(ABC):
         """The global mean of each of the objective's terms."""
         with self._inference():
             sums = [self._losses(batch) for batch in batches]
-        count = self._global_count(batches)
+        count = self._global_count(self._own_count(batches)).item()
         return {name: self._global_sum([each[name].double() for each in sums]) / count for name in sums[0]}
 
     def optimizer_state(self) -> dict[str, Tensor]:
         owners = {weight: own for own in self._optimizers for group in own.param_groups for weight in group["params"]}
-        states = {name: adam_state(owners[weight], weight) for name, weight in self._trained.items()}
+        states = {name: state_of(owners[weight], weight) for name, weight in self._trained.items()}
         return {f"{name}.{key}": tensor for name, state in states.items() for key, tensor in state.items()}
 
     def resume_at(self, steps_done: int) -> None:
@@ -105,26 +117,38 @@ class TorchEngine(ABC):
             elif self._config.parallelism.dp_replicate > 1:  # DDP
                 part.set_requires_gradient_sync(is_last or train.defer_reduction == "none")
 
+    def _update(self, norm: Tensor) -> None:
+        """All that a step changes, other than gradients. A rejected step leaves it out."""
+        self._clip(norm)
+        for optimizer in self._optimizers:
+            optimizer.step()
+        self._steps_done += 1
+
     def _clip(self, norm: Tensor) -> None:
         """Fused Adam divides the gradients by `grad_scale` as it reads them, which saves a pass over them."""
-        if all(optimizer.defaults.get("fused") for optimizer in self._optimizers):
-            for optimizer in self._optimizers:
-                vars(optimizer)["grad_scale"] = ((norm.float() + 1e-6) / self._max_norm).clamp(min=1.0)
-        else:
-            clip_shards(self._trained.values(), self._max_norm, norm)
+        for optimizer in self._optimizers:
+            weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+            if optimizer.defaults.get("fused"):
+                scale = ((norm.float() + 1e-6) / self._max_norm).clamp(min=1.0)
+                vars(optimizer)["grad_scale"] = scale.to(weights[0].device)  # they may be offloaded
+            else:
+                clip_shards(weights, self._max_norm, norm)
 
-    def _accumulate(self, batch: Any, count: float) -> dict[str, Tensor]:
+    def _accumulate(self, batch: Any, count: Tensor) -> dict[str, Tensor]:
         """Adds the batch's gradients, and returns its share of each global mean."""
         with self._loss_context():
             sums = self._losses(batch)
             (sums["loss"] * self._averaged_over / count).backward()
         return {name: each.detach() / count for name, each in sums.items()}
 
-    def _global_count(self, batches: Sequence[Any]) -> float:
-        """Reduced on the CPU, so that it never waits for the GPU. Model-parallel ranks count the same batches."""
-        count = torch.tensor(sum(map(self._objective.count, batches)))
-        dist.all_reduce(count)
-        return count.item() / (self._config.world_size // self._config.parallelism.dp)
+    def _own_count(self, batches: Sequence[Any]) -> Tensor:
+        """Filled in on the device, since a copy to it would wait for the work queued before."""
+        return torch.full((), sum(map(self._objective.count, batches)), dtype=torch.float64, device=self._device)
+
+    def _global_count(self, own: Tensor) -> Tensor:
+        """Model-parallel ranks count the same batches."""
+        dist.all_reduce(own)
+        return own / (self._config.world_size // self._config.parallelism.dp)
 
     def _learning_rate(self) -> float:
         return learning_rate(self._config, self._steps_done)
@@ -142,10 +166,10 @@ class TorchEngine(ABC):
         """Of one scalar for each of this rank's batches, over all ranks, counting each batch once."""
 
 
-def fused_adamw(config: RunConfig, *groups: Sequence[Tensor]) -> torch.optim.AdamW:
-    """One kernel takes the weights of a group, so they must be all sharded or all whole."""
-    own, listed = config.optimizer, [{"params": group} for group in groups if group]
-    return torch.optim.AdamW(listed, own.lr, (own.beta1, own.beta2), own.eps, own.weight_decay, fused=True)
+def as_on_rank_zero(device: torch.device, *values: float) -> list[float]:
+    """Replicas reduce in groups of their own, and so may differ in the last bit. They must still decide alike."""
+    dist.broadcast(shared := torch.tensor(values, dtype=torch.float64, device=device), 0)
+    return shared.tolist()
 
 
 def world_timeout() -> timedelta:

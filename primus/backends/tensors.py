@@ -41,6 +41,20 @@ def unwrapped(tensor: Tensor) -> Tensor:
     return tensor if type(tensor) is Tensor else getattr(tensor, tensor.__tensor_flatten__()[0][0])  # type: ignore[attr-defined]
 
 
+def local_shard(tensor: Tensor) -> Tensor:
+    """This rank's part, as a plain tensor in the same storage."""
+    tensor = tensor.detach()
+    return unwrapped(tensor.to_local() if isinstance(tensor, DTensor) else tensor)
+
+
+def local_gradient(weight: Tensor) -> Tensor:
+    """Laid out as the weight's shard. TP without FSDP leaves a replicated weight's gradient as partial sums."""
+    gradient: Any = weight.grad
+    if isinstance(weight, DTensor) and gradient.placements != weight.placements:
+        gradient = gradient.redistribute(placements=weight.placements)
+    return local_shard(gradient).contiguous()
+
+
 @torch.no_grad()
 def copy_slice(target: Tensor, whole: Tensor) -> None:
     """Fills this rank's shard. Every rank has `whole`, so there is no collective."""
@@ -57,7 +71,11 @@ def gathered(tensor: Tensor) -> Tensor:
 
 def total_norm(gradients: list[Tensor]) -> Tensor:
     """The L2 norm over all shards. DTensors must share one mesh."""
-    return gathered(torch.nn.utils.get_total_norm(list(map(_condensed, gradients)), foreach=True))
+    norm = torch.nn.utils.get_total_norm(list(map(_condensed, gradients)), foreach=True)
+    if isinstance(norm, DTensor) and norm.device.type != norm.device_mesh.device_type:
+        # Offloaded gradients are on the CPU, where gloo would reduce it. This moves it to the mesh's device.
+        norm = DTensor.from_local(norm.to_local(), norm.device_mesh, norm.placements, run_check=False)
+    return gathered(norm)
 
 
 def _condensed(gradient: Tensor) -> Tensor:
@@ -82,7 +100,7 @@ def clip_shards(weights: Iterable[Tensor], max_norm: float, norm: Tensor) -> Non
         torch._foreach_mul_(shards, (max_norm / (norm + 1e-6)).clamp(max=1.0).to(shards[0].device))
 
 
-def adam_state(optimizer: torch.optim.Optimizer, weight: Tensor) -> dict[str, Tensor]:
+def state_of(optimizer: torch.optim.Optimizer, weight: Tensor) -> dict[str, Tensor]:
     """The live tensors, made as Adam's own first step would make them if it has taken none."""
     state = optimizer.state[weight]
     if not state:

@@ -39,7 +39,7 @@ _NO_BEARING = (
     ),
     *("train.steps", "train.epochs", "train.tokens", "train.gc_every", "train.timeout_seconds"),
     *(f"optimizer.{name}" for name in ("lr", "beta", "eps", "weight_decay", "max_grad_norm")),
-    *(f"optimizer.{name}" for name in ("warmup_steps", "decay", "min_lr_factor")),
+    *(f"optimizer.{name}" for name in ("warmup_steps", "decay", "min_lr_factor", "no_decay", "momentum")),
 )
 _SECTIONS = tuple(dict.fromkeys(prefix.partition(".")[0] for prefix in _SETTINGS))
 

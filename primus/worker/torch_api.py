@@ -38,6 +38,11 @@ PRIVATE_API = {
         "torch:ops.aten._scaled_dot_product_flash_attention_for_cpu",
         "torch:ops.aten._scaled_dot_product_flash_attention_for_cpu_backward",
     ),
+    "optimizer.algorithm=muon": (
+        "torch._foreach_add_",
+        "torch.distributed.tensor:DTensor.__create_chunk_list__",
+        "torch.distributed.tensor:DTensor.__get_tensor_shard__",
+    ),
     "profile.steps": ("torch.cuda.memory:_dump_snapshot", "torch.cuda.memory:_record_memory_history"),
     "task=measure": (
         "torch._C._distributed_c10d:FakeProcessGroup.Options._timeout",
@@ -50,6 +55,7 @@ PRIVATE_API = {
         "torch._C._dynamo.eval_frame:_set_lru_cache",
         "torch._grouped_mm",
         "torch._utils:_get_available_device_type",
+        "torch.distributed.tensor:DTensor._local_tensor",
         "torch.distributed._functional_collectives:AsyncCollectiveTensor.trigger_wait",
         "torch:ops.profiler._record_function_enter_new",
         "torch:ops.profiler._record_function_exit._RecordFunction",
@@ -73,6 +79,7 @@ def require_private_api(config: RunConfig) -> None:
         "train.loss=fused": config.train.loss == "fused" and config.unit == "tokens",
         "packed conversations": config.isolates_documents,
         "profile.steps": config.profile.steps,
+        f"optimizer.algorithm={config.optimizer.algorithm}": True,
         f"task={config.task}": True,
         f"backend={config.backend.name}": True,
     }

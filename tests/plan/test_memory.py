@@ -16,7 +16,14 @@ IN_A_FAKE_GROUP.append(
     "model=llama3_tiny model.dim=128 model.n_layers=6 model.ffn_dim=448 model.vocab_size=256 gpus_per_node=8 "
     "train.seq_len=256 train.local_batch_size=2 precision=fp8 precision.dtype=bfloat16 train.activation_checkpoint=full"
 )
+IN_A_FAKE_GROUP += tracker.optimizers()
 ON_REAL_RANKS = list(tracker.spread(1, 6, tracker.TWO_REAL_RANKS))
+STATES = [
+    ("", 8, 8),
+    ("optimizer.algorithm=muon", 4, 8),
+    ("optimizer.state_dtype=bfloat16", 4, 4),
+    ("optimizer.algorithm=muon optimizer.state_dtype=bfloat16", 2, 4),
+]
 
 
 @functools.cache
@@ -40,3 +47,21 @@ def test_a_step_that_accumulates_sends_the_planned_collectives(line):
     config, sent = resolved(line), Counter(op for op, _, elements in tracked(1)[line]["messages"] if elements > 1)
     planned = Counter(each.op for each in describe_backend(config).collectives(config) for _ in range(each.calls))
     assert sent == planned
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("line", [line for line in tracker.optimizers() if "deepseek" not in line], ids=range(4))
+def test_muon_sends_the_planned_all_to_alls(line):
+    sent = [elements for op, _, elements in tracked(1)[line]["messages"] if op == "all_to_all"]
+    planned = [each for each in describe_backend(resolved(line)).collectives(resolved(line)) if each.op == "all_to_all"]
+    assert len(sent) == sum(each.calls for each in planned)
+    assert sum(sent) == pytest.approx(sum(each.calls * each.elements for each in planned), rel=0.2)
+
+
+@pytest.mark.parametrize("backend", ["torchtitan", "transformers", "megatron"])
+@pytest.mark.parametrize(("line", "of_blocks", "of_others"), STATES)
+def test_the_optimizers_state_takes_its_bytes_for_each_parameter(backend, line, of_blocks, of_others):
+    blocks, others = 32 * 218_112_000, 8_030_261_248 - 32 * 218_112_000  # Llama 3.1 8B's
+    config = resolved(f"model=llama3_8b hw=mi355x backend={backend} task=plan {line}")
+    expected = (of_blocks * blocks + of_others * others) / 8
+    assert describe_backend(config).tensors(config).optimizer == pytest.approx(expected, rel=1e-3)

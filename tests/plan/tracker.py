@@ -73,6 +73,17 @@ def accumulations():
             yield f"{wide} {extra} train.keep_gathered={keeps} train.defer_reduction={defers}"
 
 
+def optimizers():
+    """With so few tokens that the state and the update's scratch matter. A measurement's Muon asks no other rank."""
+    wide = "model.dim=256 model.n_layers=4 model.ffn_dim=768 train.seq_len=16 train.local_batch_size=1"
+    muon, bf16 = "optimizer.algorithm=muon task=measure", "optimizer.state_dtype=bfloat16"
+    yield f"{wide} {muon} gpus_per_node=1"
+    yield f"{wide} {muon} gpus_per_node=8"
+    yield f"{wide} {bf16} gpus_per_node=2 model.vocab_size=8192"
+    yield f"{wide} {muon} {bf16} gpus_per_node=4 backend=transformers"
+    yield f"{wide} {muon} gpus_per_node=4 model=deepseek_v3_tiny model.moe.ffn_dim=256 train.even_routing=true"
+
+
 class StepTracker(MemTracker):
     """Also lists the collectives. It drops the statistics for each module, which allow a module only one pass."""
 
@@ -98,6 +109,8 @@ def whole_buffer(name, args):
             return "reduce_scatter", args[1], 1
         case ["c10d", "allreduce_", _]:
             return "all_reduce", args[0][0], 1
+        case ["c10d", "alltoall_base_", _]:
+            return "all_to_all", args[1], 1
         case ["_c10d_functional", "all_gather_into_tensor", _]:
             return "all_gather", args[0], args[1]
         case ["_c10d_functional", "reduce_scatter_tensor", _]:
@@ -121,7 +134,8 @@ def track(config):
     if config.parallelism.pp > 1:
         engine.step(loader.next_step())  # the first finds out the shapes, in a pass of its own
     tracker = StepTracker()
-    engine._optimizer.zero_grad()
+    for optimizer in engine._optimizers:
+        optimizer.zero_grad()
     tracker.track_external(*engine._parts, *engine._optimizers, *receive_buffers(engine))
     gc.collect()
     with tracker:

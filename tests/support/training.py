@@ -4,10 +4,12 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
+from primus import api
 from primus.backends import load_backend
 from primus.backends.tensors import unwrapped
 from primus.backends.torchtitan.projections import separated
 from primus.data import open_loader
+from primus.weights.source import pretrained_folder
 from tests.support.configs import resolved
 
 
@@ -24,8 +26,11 @@ def merged(mine):
 
 
 def build(line):
-    config = resolved(f"{line} gpus_per_node={dist.get_world_size()}")
+    line = f"{line} gpus_per_node={dist.get_world_size()}"
+    config = api.check(api.compose([*line.split(), "hw=cpu"])).config if "model=/" in line else resolved(line)
     engine = load_backend(config).build(config, torch.device("cpu"))
+    if config.checkpoint.init_from:
+        engine.load_pretrained(pretrained_folder(config))
     return config, engine, open_loader(config, engine.data_rank)
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from primus.backends import costs
+from primus.backends import costs, optimizer_costs
 from primus.backends.costs import Collective, Tensors, Work
 from primus.backends.ladder import layer_rungs
 from primus.config.schema import Config, RunConfig
@@ -15,7 +15,7 @@ from primus.weights.pipeline import pipeline_options, scheduler_config, transfor
 
 PACKAGES = ("diffusers", "peft", "torchao", "transformers")
 FULL_SIZE_OPTIONS = UNPLANNED_OPTIONS = ()
-CHOOSES_KERNELS = EMULATES_FP8 = SHARES_STEP = True
+CHOOSES_KERNELS = EMULATES_FP8 = SHARES_STEP = BUILDS_OPTIMIZERS = REJECTS_STEPS = True
 
 
 def check(config: RunConfig) -> list[str]:
@@ -39,6 +39,8 @@ def check(config: RunConfig) -> list[str]:
         raise Refusal(f"precision={precision.name} needs model.dim and model.ffn_dim to be multiples of 16.")
     for name in config.backend.overrides:
         raise Refusal(f"backend.overrides.{name} is not an option: backend=diffusion has none but Primus's own keys.")
+    if "embeddings" in config.optimizer.undecayed:
+        return [f"{model.name} has no embedding table, so `embeddings` in optimizer.no_decay has no effect."]
     return []
 
 
@@ -107,6 +109,7 @@ def tensors(config: RunConfig) -> Tensors:
     in_float32 = size.time_embedder / size.shards + size.replicated
     gradients = 4 * (model.n_layers * size.trained_block + size.trained_outer) / size.shards
     gradients += 0 if config.lora.rank else 4 * in_float32
+    update = optimizer_costs.Update(config, gradients / 4, _trained_in_blocks(config, size))
     whole, rungs = _saved_by_block(config, size), layer_rungs(config)
     kept = {rung: _kept_by_block(config, size, rung) for rung in set(rungs)}
     in_flight = size.tokens * (size.item * model.ffn_dim + 4 * model.dim) + _saved_outside(config, size)
@@ -123,7 +126,7 @@ def tensors(config: RunConfig) -> Tensors:
         Tensors(
             weights=4 * experts * ((model.n_layers * size.block + size.outer) / size.shards + in_float32),
             gradients=held_gradients,
-            optimizer=2 * experts * gradients,
+            optimizer=experts * update.state_bytes,
             gathered=size.item * (size.outer + gathered * size.block) * size.uses_fsdp + 4 * size.time_embedder + sent,
             activations=activations + recomputed + in_flight,
             slack=0.1 * whole,
@@ -133,7 +136,11 @@ def tensors(config: RunConfig) -> Tensors:
             (kept[rungs[0]], last_blocks, earlier if unreduced else gradients, reduced + unreduced),
         ]
     ]
-    return max(moments, key=lambda each: each.alive)
+    return update.peak(max(moments, key=lambda each: each.alive))
+
+
+def _trained_in_blocks(config: RunConfig, size: _Sizes) -> float:
+    return config.model.n_layers * size.trained_block / size.shards
 
 
 def _has_token_timesteps(config: RunConfig) -> bool:
@@ -203,7 +210,7 @@ def collectives(config: RunConfig) -> list[Collective]:
     # Queries, keys, values and the output: forward, backward, and forward again where a block is recomputed.
     calls = 4 * sum(2 if rung == "none" else 3 for rung in layer_rungs(config)) * passes
     found.append(Collective("all_to_all", "heads", "cp", layout.cp, 1, size.dtype, size.tokens * model.dim, calls))
-    return [each for each in found if each.ranks > 1 and each.elements]
+    return [each for each in found if each.ranks > 1 and each.elements] + optimizer_costs.collectives(config)
 
 
 def work(config: RunConfig) -> Work:
@@ -219,9 +226,10 @@ def work(config: RunConfig) -> Work:
         # Six layers of `dim` by `dim` see every token, and so do the two of the feed-forward.
         operands = size.tokens * (14 * config.model.dim + 2 * config.model.ffn_dim) + size.block
         streamed += train.grad_accum * config.model.n_layers * operands * costs.EAGER_CAST_BYTES
-    return Work(
+    passes = Work(
         matmul_flops=0 if config.precision.scaling else gemms,
         fp8_flops=gemms if config.precision.scaling else 0,
         attention_flops=samples * attention * (3 + rungs.count("full") / len(rungs)),
-        streamed_bytes=streamed + costs.ADAM_BYTES * trained,
+        streamed_bytes=streamed,
     )
+    return optimizer_costs.Update(config, trained, _trained_in_blocks(config, size)).added_to(passes)

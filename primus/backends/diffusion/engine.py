@@ -12,7 +12,8 @@ from torch.distributed.tensor import DTensor
 from primus.backends.diffusion.model import build_transformer, named_weights
 from primus.backends.diffusion.pipelines import WanEncoders, encoders_folder, generate_videos
 from primus.backends.float8 import count_fp8_layers
-from primus.backends.step import TorchEngine, fused_adamw, use_world_timeout
+from primus.backends.optimizer import build_optimizers, kinds_of
+from primus.backends.step import TorchEngine, use_world_timeout
 from primus.backends.tensors import copy_slice, free_gathered, is_adapter, open_weights, total_norm, unwrapped
 from primus.config.schema import RunConfig
 from primus.data import Share, VideoBatch
@@ -26,7 +27,7 @@ TIMESTEPS = 1000
 
 
 class WanEngine(TorchEngine):
-    """Also the objective's `VideoModel`. An expert that a step does not use has no gradients, so AdamW skips it."""
+    """Also the objective's `VideoModel`. An expert that a step does not use has no gradients, and is not updated."""
 
     def __init__(self, config: RunConfig, device: torch.device) -> None:
         super().__init__(config, device)
@@ -48,8 +49,10 @@ class WanEngine(TorchEngine):
         self._trained = {name: weight for name, weight in self._weights.items() if weight.requires_grad}
         self._sharded = [each for each in self._trained.values() if isinstance(each, DTensor)]
         self._replicated = [each for each in self._trained.values() if not isinstance(each, DTensor)]
-        self._optimizer = fused_adamw(config, self._sharded, self._replicated)
-        self._optimizers = [self._optimizer]
+        self._optimizers = []
+        for transformer in self._parts:
+            trained = {name: weight for name, weight in named_weights(transformer).items() if weight.requires_grad}
+            self._optimizers += build_optimizers(config, device, trained, kinds_of([transformer], transformer.blocks))
         self.facts, self.notes = self._describe()
 
     def predict(self, batch: VideoBatch, latents: Tensor, sigmas: Tensor) -> Tensor:

@@ -17,8 +17,8 @@ from megatron.core.transformer.transformer_layer import TransformerLayer, get_tr
 from torch import Tensor, nn
 from torch.nn.attention import sdpa_kernel
 
-from primus.backends.megatron.description import attention_kernel
 from primus.backends.megatron.patches import ReplicatedLinear
+from primus.backends.megatron.settings import attention_kernel
 from primus.backends.megatron.weights import Place
 from primus.config.schema import RunConfig
 from primus.errors import RunFailure

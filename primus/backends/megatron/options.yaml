@@ -97,7 +97,7 @@ set elsewhere:
     [embedding_init_method, embedding_init_method_std, init_method, init_method_std, init_model_with_meta_device,
      output_layer_init_method, perform_initialization, use_cpu_initialization]
 not run:
-  the optimizer is always AdamW in float32, on the GPU:
+  Primus builds the optimizer, on the GPU, from the optimizer.* keys:
     [apply_wd_to_qk_layernorm, decoupled_lr, decoupled_min_lr, decoupled_weight_decay, exp_avg_dtype,
      exp_avg_sq_dtype, hysteresis, initial_loss_scale, log_num_zeros_in_grad, loss_scale, loss_scale_window,
      main_grads_dtype, main_params_dtype, min_loss_scale, muon_extra_scale_factor, muon_fp32_matmul_prec,

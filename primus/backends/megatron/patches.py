@@ -118,8 +118,13 @@ def sharding_with(fully_shard: Callable[..., None]) -> contextlib.AbstractContex
 
 
 def torch_optimizer() -> contextlib.AbstractContextManager[None]:
-    """Megatron prefers Transformer Engine's or Apex's Adam, whose state has another form."""
+    """Megatron prefers Transformer Engine's or Apex's Adam. PyTorch's takes no memory until it steps."""
     return replaced("megatron.core.optimizer", USING_PYTORCH_OPTIMIZER=True)
+
+
+def leave_update_out(optimizer: Any) -> None:
+    """Megatron's distributed optimizer takes only Adam. It keeps the master weights, and Primus's optimizers step."""
+    replace(optimizer.optimizer, "step", _nothing)
 
 
 @functools.cache

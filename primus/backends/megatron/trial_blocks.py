@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from primus.backends.megatron import transformer_engine
-from primus.backends.megatron.costs import expert_tp, microbatch_tokens
-from primus.backends.megatron.description import settings_of
 from primus.backends.megatron.model import transformer_config
+from primus.backends.megatron.placement import expert_tp, microbatch_tokens
+from primus.backends.megatron.settings import settings_of
 from primus.config.schema import RunConfig
 from primus.kernels.trials import FastPath, powers_of_two
 

@@ -12,6 +12,7 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
 from primus.backends.adapter_files import open_pretrained
+from primus.backends.optimizer import MATRICES
 from primus.config.schema import RunConfig
 from primus.config.schema.model import Model
 from primus.errors import RunFailure
@@ -166,6 +167,15 @@ def bands_of(name: str, shape: Sequence[int], model: Model, place: Place) -> lis
         )
     prefix = f"model.layers.{place.first_layer + int(in_layer[1])}"
     return [band._replace(name=f"{prefix}.{band.name}") for band in bands]
+
+
+def kinds_of(band: Band) -> set[str]:
+    """As `optimizer.kinds_of` has them. These models have no biases that are trained."""
+    if len(band.shape) == 1:
+        return {"norms"}
+    if band.name == EMBEDDING:
+        return {"embeddings"}
+    return set() if band.name == OUTPUT or band.name.endswith("mlp.gate.weight") else {MATRICES}
 
 
 def as_pieces(held: Iterable[Held], suffix: str = "") -> dict[str, Pieces]:

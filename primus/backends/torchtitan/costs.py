@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import astuple
 
-from primus.backends import frozen_costs
-from primus.backends.costs import ADAM_BYTES, EAGER_CAST_BYTES, LOGIT_BYTES, Collective, Work, fsdp_traffic, item_bytes
+from primus.backends import frozen_costs, optimizer_costs
+from primus.backends.costs import EAGER_CAST_BYTES, LOGIT_BYTES, Collective, Work, fsdp_traffic, item_bytes
 from primus.backends.torchtitan import placement
 from primus.backends.torchtitan.activations import block_footprint, routed_copies
-from primus.backends.torchtitan.placement import Kind, Layer, Schedule
+from primus.backends.torchtitan.placement import Kind, Layer, Schedule, Stage
 from primus.config.schema import RunConfig
 from primus.families.decoder import attention_weights, expert_parameters
 
@@ -28,7 +28,8 @@ def collectives(config: RunConfig) -> list[Collective]:
     weights = _sharded(config, counts) if placement.uses_fsdp(config) else _replicated(config, counts)
     found = [*weights, *_activations(config, schedule, counts)]
     found = [each for each in found if each.ranks > 1 and each.calls]
-    return frozen_costs.collectives(config, found) if config.lora.rank else found
+    found = frozen_costs.collectives(config, found) if config.lora.rank else found
+    return found + optimizer_costs.collectives(config)
 
 
 def _sharded(config: RunConfig, counts: Counter[Kind]) -> Iterator[Collective]:
@@ -95,22 +96,22 @@ def _activations(config: RunConfig, schedule: Schedule, counts: Counter[Kind]) -
 
 
 def work(config: RunConfig) -> Work:
-    schedule, units = placement.schedule(config), placement.units(config.model, config.parallelism)
+    schedule = placement.schedule(config)
     different = {layer for stage in schedule.stages for layer in stage.layers}
     costs = {layer: astuple(_layer_work(config, layer, schedule.tokens)) for layer in different}
     passes = schedule.microbatches * config.train.grad_accum
     busy = schedule.microbatches / (schedule.microbatches + (config.parallelism.pp - 1) / schedule.chunks)
 
-    def of_stage(counts: Counter[Layer]) -> Work:
+    def of_stage(stage: Stage) -> Work:
+        counts = Counter(stage.layers)
         matmul, fp8, attention, streamed = (
             passes * sum(count * costs[layer][part] for layer, count in counts.items()) for part in range(4)
         )
-        weights = sum(count * one.elements / one.ranks for layer, count in counts.items() for one in units[layer.kind])
-        return Work(matmul, fp8, attention, streamed + ADAM_BYTES * weights, busy)
+        own = Work(matmul, fp8, attention, streamed, busy)
+        return frozen_costs.work(config, own) if config.lora.rank else placement.update(config, stage).added_to(own)
 
-    stages = [of_stage(Counter(stage.layers)) for stage in schedule.stages]
-    busiest = max(stages, key=lambda stage: stage.matmul_flops + stage.fp8_flops + stage.attention_flops)
-    return frozen_costs.work(config, busiest) if config.lora.rank else busiest
+    stages = map(of_stage, schedule.stages)
+    return max(stages, key=lambda stage: stage.matmul_flops + stage.fp8_flops + stage.attention_flops)
 
 
 def _layer_work(config: RunConfig, layer: Layer, tokens: int) -> Work:

@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from primus.backends import check_architecture, check_kind, check_words
+from primus.backends import check_architecture, check_kind, check_words, optimizer_choices
 from primus.backends.torchtitan.costs import collectives as collectives
 from primus.backends.torchtitan.costs import work as work
 from primus.backends.torchtitan.memory import tensors as tensors
@@ -34,7 +34,7 @@ UNPLANNED_OPTIONS = (
     *("training.dtype", "training.enable_cpu_offload", "training.mixed_precision_param"),
 )
 
-CHOOSES_KERNELS = EMULATES_FP8 = SHARES_STEP = FINE_TUNES = True
+CHOOSES_KERNELS = EMULATES_FP8 = SHARES_STEP = FINE_TUNES = BUILDS_OPTIMIZERS = REJECTS_STEPS = True
 TURBO_MXFP8 = "primus_turbo.mxfp8"
 """Primus's own converter, for AMD's GPUs."""
 
@@ -70,6 +70,10 @@ _SET_ELSEWHERE = {
     "memory_estimation.": "task=plan",
     "profiling.": "profile.steps",
 }
+_EARLY_STEP = "optimizer.early_step_in_backward"
+_PLAIN_OPTIMIZER = {"optimizer.name": "AdamW", "optimizer.implementation": "fused", _EARLY_STEP: False}
+"""With any other value, TorchTitan builds the optimizer."""
+_PLAIN_WEIGHTS = {"training.dtype": "float32", "training.enable_cpu_offload": False}
 _SCHEDULE = "parallelism.pipeline_parallel_schedule"
 _SELECTIVE = "activation_checkpoint.selective_ac_option"
 # TorchTitan types these as any text, and fails on another only as it builds the model.
@@ -98,6 +102,7 @@ def check(config: RunConfig) -> list[str]:
     _check_layout(config)
     _check_precision(config)
     check_overrides(config.backend.overrides)
+    _check_optimizer(config)
     _check_pipeline_batch(config)
     return _balancing_notes(config) + (_check_turbo(config) if _needs_turbo(config) else [])
 
@@ -237,6 +242,28 @@ def _check_precision(config: RunConfig) -> None:
     for key, size in sizes.items():
         if size % multiple:
             raise Refusal(f"{name} works on blocks of {multiple} values. Make {key} a multiple of {multiple}.")
+
+
+def has_native_optimizer(config: RunConfig) -> bool:
+    return bool(_overridden(config, _PLAIN_OPTIMIZER))
+
+
+def _overridden(config: RunConfig, usual: Mapping[str, Any]) -> list[str]:
+    overrides = config.backend.overrides
+    return [f"backend.overrides.{name}" for name, value in usual.items() if overrides.get(name, value) != value]
+
+
+def _check_optimizer(config: RunConfig) -> None:
+    for key, value in optimizer_choices(config).items():
+        for option in _overridden(config, _PLAIN_OPTIMIZER):
+            raise Refusal(f"{option} takes TorchTitan's own optimizer, which has no {key}={value}. Leave one out.")
+        for option in _overridden(config, _PLAIN_WEIGHTS) if key != "optimizer.no_decay" else ():
+            raise Refusal(f"{key}={value} needs float32 weights on the device, which {option} changes. Leave one out.")
+    if config.backend.overrides.get(_EARLY_STEP) and config.health.on_spike != "warn":
+        raise Refusal(
+            f"backend.overrides.{_EARLY_STEP} updates the weights before health.on_spike={config.health.on_spike} "
+            "can judge the step. Leave it out, or use health.on_spike=warn."
+        )
 
 
 def _needs_turbo(config: RunConfig) -> bool:

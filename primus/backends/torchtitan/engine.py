@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torchtitan.components.loss import build_cross_entropy_loss
 from torchtitan.components.lr_scheduler import build_lr_schedulers
-from torchtitan.components.optimizer import build_optimizers, build_optimizers_with_moe_load_balancing
+from torchtitan.components.optimizer import build_optimizers as native_optimizers
 from torchtitan.config import JobConfig
 from torchtitan.distributed.context_parallel import prepare_context_parallel_input
 from torchtitan.distributed.pipeline_parallel import pipeline_llm
@@ -21,16 +21,19 @@ from torchtitan.tools.utils import set_default_dtype
 
 from primus.backends import StepResult
 from primus.backends.decoding import NextLogits, answer_prompts, positions_of
+from primus.backends.optimizer import build_optimizers, kinds_of
 from primus.backends.step import TorchEngine, use_world_timeout
 from primus.backends.tensors import gathered, plain_name, total_norm, unwrapped
 from primus.backends.torchtitan import models, patches
+from primus.backends.torchtitan.description import has_native_optimizer
 from primus.backends.torchtitan.export import load_pretrained
-from primus.backends.torchtitan.fp8 import count_converted, expert_options
+from primus.backends.torchtitan.fp8 import count_converted, expert_options, forget_scales
 from primus.backends.torchtitan.layers import KeyValueCache
 from primus.backends.torchtitan.models import job_config, model_args
-from primus.backends.torchtitan.moe import forget_routing
+from primus.backends.torchtitan.moe import RoutedTokens
 from primus.backends.torchtitan.placement import may_autocast
 from primus.backends.torchtitan.projections import fuse_projections, separated
+from primus.config.convert import updated
 from primus.config.schema import RunConfig
 from primus.data import Batch, Share
 from primus.data.prompts import Answer
@@ -40,6 +43,8 @@ from primus.kernels.trials import trained_weights
 
 
 class TitanEngine(TorchEngine):
+    _expert_load: RoutedTokens | None = None
+
     def __init__(self, config: RunConfig, device: torch.device) -> None:
         super().__init__(config, device)
         options, self.notes = expert_options(config, device)
@@ -62,20 +67,18 @@ class TitanEngine(TorchEngine):
             model = models.build_model(config, args)
         self._fused = fuse_projections(model, config) if config.train.fuse_projections else {}
         models.adapt(model, config)
-        converters = build_model_converters(job, dims)
-        converters.convert(model)
+        self._converters = build_model_converters(job, dims)
+        self._converters.convert(model)
         self._parts = self._parallelize(model, args)
         for part in self._parts:
             models.initialise(config, part, args, self._fused, device, offload=job.training.enable_cpu_offload)
         self._trained = {plain_name(name): each for part in self._parts for name, each in trained_weights(part).items()}
 
-        # Not the family's own choice, since Qwen3's never updates the experts' bias.
-        balances = config.model.n_moe_layers and not config.lora.rank  # the bias is no part of an adapter
-        build = build_optimizers_with_moe_load_balancing if balances else build_optimizers
-        self._optimizer = optimizers = build(self._parts, job.optimizer, dims)
-        self._optimizer.register_step_post_hook(lambda *_: converters.post_optimizer_hook(self._parts))
-        self._optimizers = list(optimizers)
-        schedulers = build_lr_schedulers(optimizers, job.lr_scheduler, job.training.steps).schedulers
+        self._optimizers = self._build_optimizers()
+        if config.model.n_moe_layers:
+            is_counted = not dims.tp_enabled or dims.get_mesh("tp").get_local_rank() == 0
+            self._expert_load = RoutedTokens(config, self._parts, device, is_counted=is_counted)
+        schedulers = build_lr_schedulers(self._optimizers[:1], job.lr_scheduler, job.training.steps).schedulers
         self._lr_factor = schedulers[0].lr_lambdas[0]
 
         self.facts, notes = self._describe_lora() if config.lora.rank else ({}, [])
@@ -106,12 +109,28 @@ class TitanEngine(TorchEngine):
     def load_pretrained(self, folder: Path) -> None:
         load_pretrained(self._config, folder, self.weights())
 
-    @contextlib.contextmanager
-    def _inference(self) -> Iterator[None]:
-        with super()._inference():
-            yield
-        for part in self._parts:
-            forget_routing(part)
+    def resume_at(self, steps_done: int) -> None:
+        """With FP8's scales as an unbroken run has them: from its last update, if it has made one."""
+        super().resume_at(steps_done)
+        forget_scales(self._trained.values())
+        if steps_done:
+            self._converters.post_optimizer_hook(self._parts)
+
+    def _build_optimizers(self) -> list[torch.optim.Optimizer]:
+        if has_native_optimizer(self._config):
+            return list(native_optimizers(self._parts, self._job.optimizer, self._dims))
+        names = ("lr", "beta1", "beta2", "eps", "weight_decay")  # backend.overrides may have changed them
+        config = updated(self._config, {f"optimizer.{name}": getattr(self._job.optimizer, name) for name in names})
+        kinds = kinds_of(self._parts, (block for part in self._parts for block in part.layers.values()))
+        return build_optimizers(
+            config, self._device, self._trained, kinds, lambda name, weight: separated({name: weight}, self._fused)
+        )
+
+    def _update(self, norm: Tensor) -> None:
+        super()._update(norm)
+        if self._expert_load and not self._config.lora.rank:  # the bias is no part of an adapter
+            self._expert_load.move_biases()
+        self._converters.post_optimizer_hook(self._parts)
 
     def _start_decoding(self) -> NextLogits:
         cache = KeyValueCache()
@@ -194,14 +213,14 @@ class PipelineEngine(TitanEngine):
     def _before_pass(self, *, is_last: bool) -> None:
         """The schedule defers reductions and resharding itself, over the microbatches of a batch."""
 
-    def _accumulate(self, batch: Batch, count: float) -> dict[str, Tensor]:
+    def _accumulate(self, batch: Batch, count: Tensor) -> dict[str, Tensor]:
         with self._loss_context():
             return {"loss": self._run(self._schedule.step, batch, count) / count}
 
     def _losses(self, batch: Batch) -> dict[str, Tensor]:
         return {"loss": self._run(self._schedule.eval, batch, 1)}
 
-    def _run(self, schedule: Callable[..., None], batch: Batch, count: float) -> Tensor:
+    def _run(self, schedule: Callable[..., None], batch: Batch, count: Tensor | int) -> Tensor:
         """The batch's summed loss on the last stage, and zero on the others."""
         tokens, labels, extra = self._inputs(batch)
         self._count, self._sums, losses = count, list[Tensor](), list[Tensor]()

@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from torchtitan.config import JobConfig
 from torchtitan.models.moe.moe import GroupedExperts
 from torchtitan.protocols.model_converter import register_model_converter
 
+from primus.backends.patching import replace
 from primus.backends.tensors import plain_name
 from primus.backends.torchtitan.description import TURBO_MXFP8
 from primus.backends.torchtitan.patches import chosen
@@ -83,6 +84,13 @@ def expert_options(config: RunConfig, device: torch.device) -> tuple[dict[str, A
     linear = TURBO_FP8 if config.kernels.fp8_linear == "turbo" else "quantize.linear.float8"
     converters = [linear, "quantize.grouped_mm.float8"]
     return {"model.converters": converters, "quantize.grouped_mm.float8.fqns": ["moe.experts"]}, []
+
+
+def forget_scales(weights: Iterable[Tensor]) -> None:
+    """Those that torchao works out after each update, for FSDP's all-gather. It then takes them as it gathers."""
+    for shard in (each._local_tensor for each in weights if isinstance(each, DTensor)):
+        if type(shard).__name__ == "WeightWithDynamicFloat8CastTensor":
+            replace(shard, "_precomputed_scale", None)
 
 
 def converted_layers(model: nn.Module, grouped_mm: str = "loop") -> list[str]:

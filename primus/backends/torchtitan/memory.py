@@ -23,7 +23,7 @@ class _Layer(NamedTuple):
     """In bytes, for one microbatch."""
 
     shard: float = 0
-    """This rank's float32 weights. Their gradients take as much, and Adam twice that."""
+    """This rank's float32 weights. Their gradients take as much."""
     copy: float = 0
     """The gathered or cast weights that the layer computes with."""
     stays: bool = False
@@ -82,15 +82,17 @@ def _peak(config: RunConfig, schedule: Schedule, stage: Stage, layers: list[_Lay
         if moment.logits:
             stranded += schedule.tokens * cast_scratch(config, moe="moe" in stage.kinds)
     buckets = weights if config.parallelism.dp_replicate > 1 and not uses_fsdp(config) else 0  # DDP's
-    return Tensors(
+    update = placement.update(config, stage)
+    of_passes = Tensors(
         weights=weights,
         gradients=moment.gradients,
-        optimizer=2 * weights,
+        optimizer=update.state_bytes,
         gathered=moment.gathered + buckets,
         activations=moment.activations + _pipeline_buffers(config, schedule, stage),
         logits=moment.logits,
         slack=moment.slack + stranded,
     )
+    return update.peak(of_passes, weights + buckets)
 
 
 def _holds_over(config: RunConfig) -> bool:

@@ -16,6 +16,8 @@ from torch.nn.functional import pad, silu
 from torchtitan.models.moe import MoE, utils
 from torchtitan.models.moe.moe import GroupedExperts
 
+from primus.backends.expert_load import ExpertLoad
+from primus.config.schema import RunConfig
 from primus.kernels.grouped_mm import GroupedMm
 from primus.kernels.routing import by_expert, combine, inverse, spread
 
@@ -131,6 +133,36 @@ def _sum_gradient(tensor: Tensor, mesh: DeviceMesh | None) -> Tensor:
     if mesh is None:
         return tensor
     return DTensor.from_local(tensor, mesh, [Replicate()], run_check=False).to_local(grad_placements=[Partial()])
+
+
+class RoutedTokens(ExpertLoad):
+    """From the layers' own counts. One all-reduce serves the metrics and the experts' bias."""
+
+    def __init__(self, config: RunConfig, parts: list[Any], device: torch.device, *, is_counted: bool) -> None:
+        """Tensor-parallel ranks route the same tokens, so only one of them `is_counted`."""
+        super().__init__(config.model.n_layers, config.model.moe.n_experts, device)
+        blocks = {int(number): block for part in parts for number, block in part.layers.items()}
+        self._layers = {number: block.moe for number, block in blocks.items() if block.moe_enabled}
+        self._is_counted = is_counted
+
+    def clear(self) -> None:
+        super().clear()
+        for layer in self._layers.values():
+            layer.tokens_per_expert.zero_()
+
+    def reduce(self) -> None:
+        for number, layer in self._layers.items() if self._is_counted else ():
+            self.counts[number] = layer.tokens_per_expert
+        super().reduce()
+
+    @torch.no_grad()
+    def move_biases(self) -> None:
+        """Towards an even load, by TorchTitan's rule."""
+        for number, layer in self._layers.items():
+            if layer.load_balance_coeff:
+                tokens = self.counts[number].float()
+                change = layer.load_balance_coeff * torch.sign(tokens.mean() - tokens)
+                layer.expert_bias.add_(change - change.mean())
 
 
 def forget_routing(model: nn.Module) -> None:

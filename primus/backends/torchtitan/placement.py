@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 from primus.backends.costs import item_bytes
 from primus.backends.ladder import layer_rungs
+from primus.backends.optimizer_costs import Update
 from primus.config.schema import RunConfig
 from primus.config.schema.machine import Parallelism
 from primus.config.schema.model import Model
@@ -132,6 +133,12 @@ def units(model: Model, layout: Parallelism) -> dict[Kind, tuple[Unit, ...]]:
     rows = local if sharing <= local else local * moe.ffn_dim
     experts = (Weight(rows, local * moe.ffn_dim * dim // rows, "experts"),) * 3
     return found | {"moe": (Unit("MoE block", block, ranks, tp), Unit("expert", experts, sharing, layout.ep))}
+
+
+def update(config: RunConfig, stage: Stage) -> Update:
+    kinds, by_kind = stage.kinds, units(config.model, config.parallelism)
+    own = {kind: kinds.count(kind) * sum(unit.elements / unit.ranks for unit in by_kind[kind]) for kind in by_kind}
+    return Update(config, sum(own.values()), own["dense"] + own.get("moe", 0))
 
 
 def microbatch_size(config: RunConfig) -> int:

@@ -5,7 +5,7 @@ import functools
 from statistics import fmean
 from typing import NamedTuple
 
-from primus.backends import costs, frozen_costs
+from primus.backends import costs, frozen_costs, optimizer_costs
 from primus.backends.costs import Collective, Tensors, Work
 from primus.backends.ladder import layer_rungs
 from primus.config.schema import Config, RunConfig
@@ -109,7 +109,14 @@ def tensors(config: RunConfig) -> Tensors:
     ]
     peak = max(moments, key=lambda each: each.alive + each.slack * (not config.on_cpu))
     stranded = 0 if config.on_cpu else 2 * copied * layer + again
-    return dataclasses.replace(peak, weights=weights, optimizer=2 * weights, slack=peak.slack + stranded)
+    update = _update(config)
+    peak = dataclasses.replace(peak, weights=weights, optimizer=update.state_bytes, slack=peak.slack + stranded)
+    return update.peak(peak)
+
+
+def _update(config: RunConfig) -> optimizer_costs.Update:
+    own, shards = _counts(config.model), config.parallelism.dp_shard
+    return optimizer_costs.Update(config, (own.outer + own.blocks) / shards, own.blocks / shards)
 
 
 def collectives(config: RunConfig) -> list[Collective]:
@@ -126,7 +133,8 @@ def collectives(config: RunConfig) -> list[Collective]:
     found = traffic("embedding", dtype, own.outer, own.outer, reshards=False)
     found += traffic("block", dtype, block, block, units=layers, reshards=not train.keep_gathered)
     found = [each for each in found if each.ranks > 1]
-    return frozen_costs.collectives(config, found) if config.lora.rank else found
+    found = frozen_costs.collectives(config, found) if config.lora.rank else found
+    return found + optimizer_costs.collectives(config)
 
 
 def work(config: RunConfig) -> Work:
@@ -146,11 +154,9 @@ def work(config: RunConfig) -> Work:
     passes = 3 + (1 - rungs.count("none") / len(rungs))
     streamed = 2 * passes * tokens * model.n_layers * _block(config).whole * (1 if train.compile else 2)
     streamed += tokens * model.vocab_size * costs.LOGIT_BYTES[train.loss]
-    streamed += (costs.ADAM_BYTES / config.parallelism.dp_shard + 4 * costs.item_bytes(config)) * (
-        own.blocks + own.outer
-    )
+    streamed += 4 * costs.item_bytes(config) * (own.blocks + own.outer)
     if config.precision.scaling:
         operands = tokens * model.n_layers * (8 * model.dim + 3 * model.ffn_dim) + train.grad_accum * active
         streamed += operands * (2 * costs.item_bytes(config) + 2 if train.compile else costs.EAGER_CAST_BYTES)
     whole = Work(gemms - in_fp8 + 6 * tokens * model.vocab_size * model.dim, in_fp8, attention, streamed)
-    return frozen_costs.work(config, whole) if config.lora.rank else whole
+    return frozen_costs.work(config, whole) if config.lora.rank else _update(config).added_to(whole)

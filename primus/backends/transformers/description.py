@@ -21,7 +21,7 @@ from primus.weights.hf_config import differences, hf_config
 
 PACKAGES = ("transformers", "torchao")
 FULL_SIZE_OPTIONS = UNPLANNED_OPTIONS = ()
-CHOOSES_KERNELS = EMULATES_FP8 = SHARES_STEP = FINE_TUNES = True
+CHOOSES_KERNELS = EMULATES_FP8 = SHARES_STEP = FINE_TUNES = BUILDS_OPTIMIZERS = REJECTS_STEPS = True
 AUX_WEIGHT = "router_aux_loss_coef"
 _LARGE_AUX_WEIGHT = 0.1
 

@@ -17,9 +17,10 @@ from primus.backends.decoding import answer_prompts
 from primus.backends.float8 import count_fp8_layers
 from primus.backends.fsdp import shard
 from primus.backends.lora import initialise_adapters
-from primus.backends.step import TorchEngine, fused_adamw, use_world_timeout
+from primus.backends.optimizer import build_optimizers, kinds_of
+from primus.backends.step import TorchEngine, use_world_timeout
 from primus.backends.tensors import is_adapter, plain_name, total_norm
-from primus.backends.transformers import weights
+from primus.backends.transformers import experts, weights
 from primus.backends.transformers.causal_lm import CausalLM, Outputs
 from primus.backends.transformers.model import adapt, empty_model, packing_options, prepare_blocks
 from primus.backends.transformers.self_check import SelfCheck, check_model, isolation_problem
@@ -53,8 +54,10 @@ class TransformersEngine(TorchEngine):
 
         self._parts = [self._root]
         self._trained = {plain_name(name): each for name, each in trained_weights(model).items()}
-        self._optimizer = fused_adamw(config, list(self._trained.values()))
-        self._optimizers = [self._optimizer]
+        separate = partial(experts.separate, experts.gates_and_ups(model))
+        self._optimizers = build_optimizers(config, device, self._trained, kinds_of([model], blocks), separate)
+        if config.model.n_moe_layers:
+            self._expert_load = experts.count_tokens(blocks, config.model.moe.n_experts, device)
         self.facts, self.notes = self._describe(check)
 
     def weights(self) -> dict[str, Tensor]:
@@ -156,8 +159,11 @@ def _checked_on_every_rank(config: RunConfig, device: torch.device) -> SelfCheck
     dist.all_gather_object(checks, check_model(config, device))
     check = min(checks, key=lambda each: each.passed)
     if config.isolates_documents and not check.passed and (problem := isolation_problem(config, device)):
-        way_out = "DPO needs that, so use another model" if source_of(config).objective else "Use data.pack=false"
-        raise RunFailure(f"{config.model.name} cannot keep packed conversations apart: {problem}. {way_out}.")
+        source, kept_apart, way_out = source_of(config), "documents", "Leave out data.isolate_documents"
+        if source.packs:
+            kept_apart = "packed conversations"
+            way_out = "DPO needs that, so use another model" if source.objective else "Use data.pack=false"
+        raise RunFailure(f"{config.model.name} cannot keep {kept_apart} apart: {problem}. {way_out}.")
     return check
 
 

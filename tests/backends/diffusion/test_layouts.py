@@ -91,7 +91,7 @@ def note_float32_weights(found, prefix, module, _):
 def measure(config, engine, loader):
     engine.optimizer_state()
     tracker, description = StepTracker(), describe_backend(config)
-    tracker.track_external(*engine._transformers.values(), engine._optimizer)
+    tracker.track_external(*engine._transformers.values(), *engine._optimizers)
     with tracker:
         engine.step(loader.next_step())
     return {

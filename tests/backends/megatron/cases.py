@@ -64,7 +64,7 @@ def steps(line):
     config, engine, loader = build(line)
     first = {name: signature(each) for name, each in whole(engine.weights()).items()}
     done = [engine.step(loader.next_step())]
-    gradients = whole(as_pieces(engine._held(lambda shard: shard.master.grad)))
+    gradients = whole(as_pieces(engine._held({master: master.grad for master in engine._masters()})))
     eval_loss = engine.evaluate(loader.held_out())
     done += [engine.step(loader.next_step()) for _ in range(config.train.steps - 1)]
     return {
@@ -153,7 +153,7 @@ def tracked(line):
     engine.step(loader.next_step())
     wrapper, tracker = engine._wrapper, StepTracker()
     wrapper.optimizer.zero_grad()
-    held = [each for shard in wrapper.shards() for each in (shard.master, *shard.adam.values())]
+    held = [each for master, state in engine._states().items() for each in (master, *state.values())]
     held += [each.main_grad for each in engine._stage.parameters() if hasattr(each, "main_grad")]
     tracker.track_external(engine._stage, *(each.to_local() if isinstance(each, DTensor) else each for each in held))
     gc.collect()

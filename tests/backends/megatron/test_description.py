@@ -7,7 +7,8 @@ import sys
 import pytest
 
 from primus.backends.megatron import description, transformer_engine
-from primus.backends.megatron.description import known_options, settings_of
+from primus.backends.megatron.overrides import known_options
+from primus.backends.megatron.settings import settings_of
 from primus.config.convert import updated
 from primus.errors import Refusal, RunFailure
 from primus.hardware.detect import Gpu

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from primus.backends.megatron import description
-from primus.backends.megatron.costs import pipeline_stages, stage_layers
+from primus.backends.megatron.placement import pipeline_stages, stage_layers
 from primus.families import parameters
 from primus.families.decoder import flops_per_token
 from tests.backends.megatron.ranks import run_cases

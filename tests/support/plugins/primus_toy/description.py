@@ -2,6 +2,7 @@ from primus.backends.costs import Collective, Tensors, Work
 
 PACKAGES = FULL_SIZE_OPTIONS = UNPLANNED_OPTIONS = ()
 EMULATES_FP8 = CHOOSES_KERNELS = False
+REJECTS_STEPS = True
 
 
 def _parameters(config):

@@ -21,8 +21,7 @@ class Bigram(TorchEngine):
         vocab, dim = config.model.vocab_size, config.model.dim
         self._parts = [nn.Sequential(nn.Embedding(vocab, dim), nn.Linear(dim, vocab, bias=False))]
         self._trained = dict(self._parts[0].named_parameters())
-        self._optimizer = torch.optim.AdamW(self._trained.values())
-        self._optimizers = [self._optimizer]
+        self._optimizers = [torch.optim.AdamW(self._trained.values())]
         self.data_rank, self.facts, self.notes = dist.get_rank(), {}, []
 
     def weights(self):

@@ -1,0 +1,12 @@
+"""Runs the functions of `cases` on real ranks."""
+
+from types import SimpleNamespace
+
+from tests.support.ranks import on_ranks
+
+_CALL = SimpleNamespace(__module__="tests.backends.cases", __name__="call")
+
+
+def run_cases(size, cases):
+    """Each case is a function's name and its arguments."""
+    return on_ranks(size, _CALL, cases)
