@@ -1,5 +1,6 @@
 """Notices spikes in the loss and the gradient norm, and a run that has diverged. All ranks judge alike."""
 
+import itertools
 import math
 import statistics
 from collections.abc import Sequence
@@ -9,11 +10,12 @@ from typing import Any
 from primus.config.schema.training import Health
 
 WINDOW = 50
-_ENOUGH_STEPS, _LAST_STEPS, _SPIKES_KEPT = 20, 5, 100
-_LOSS_RISE, _LOSS_FLOOR, _NORM_FACTOR = 0.1, 0.1, 4
-"""The least that is a spike, however steady the run is: a share of the loss, nats, and a multiple of the norm."""
-_FAR_FACTOR, _FAR_FLOOR = 2, 1
-_SIGMAS_PER_MAD = 1.4826
+_ENOUGH_STEPS, _LEVEL_STEPS, _LAST_STEPS, _SPIKES_KEPT = 20, 10, 5, 100
+_LOSS_FACTOR, _LOSS_FLOOR, _NORM_FACTOR = 1.1, 0.1, 4
+"""The least that is a spike, however steady the run is: times the loss, above it, and times the norm."""
+_FAR_FACTOR, _FAR_FLOOR, _RECOVERED = 2, 1, 0.05
+_SIGMAS_PER_CHANGE = 1.4826 / math.sqrt(2)
+"""Of normal noise."""
 
 
 @dataclass
@@ -24,8 +26,8 @@ class Watch:
     norms: list[float] = field(default_factory=list)
     lowest: float | None = None
     """That the window's median loss has been."""
-    has_diverged: bool = False
-    """From when its last few steps are far above that, until they are back at it."""
+    peak: float | None = None
+    """The highest loss since its last few steps rose far above that; None once the window is back there."""
     spikes: list[dict[str, Any]] = field(default_factory=list)
     """The newest ones."""
     recoveries: int = 0
@@ -42,30 +44,34 @@ class Watch:
             return f"the loss is {loss} and the gradient norm {norm}".replace("nan", "NaN")
         if not self.losses:
             return None
-        usual, spread = _median_and_sigma(self.losses)
+        usual_loss, usual_norm = (statistics.median(each[-_LEVEL_STEPS:]) for each in (self.losses, self.norms))
         if len(self.losses) < _ENOUGH_STEPS:
-            limit, norm_limit = _far_above(max(self.losses)), math.inf
+            loss_limit, norm_limit = _far_above(max(self.losses)), math.inf
         else:
-            limit = usual + max(settings.sigmas * spread, _LOSS_RISE * abs(usual), _LOSS_FLOOR)
-            middle, spread = _median_and_sigma([math.log(each + 1e-12) for each in self.norms])
-            norm_limit = math.exp(min(middle + max(settings.sigmas * spread, math.log(_NORM_FACTOR)), 700))
-        if loss > limit:
-            return f"the loss is {loss:.4g}, against a recent {usual:.4g}"
-        if norm > norm_limit:
-            return f"the gradient norm is {norm:.4g}, against a recent {statistics.median(self.norms):.4g}"
-        return None
+            loss_limit = max(usual_loss * max(_factor(self.losses, settings), _LOSS_FACTOR), usual_loss + _LOSS_FLOOR)
+            norm_limit = usual_norm * max(_factor(self.norms, settings), _NORM_FACTOR)
+        if loss > loss_limit:
+            return f"the loss is {loss:.4g}, against a recent {usual_loss:.4g}"
+        return f"the gradient norm is {norm:.4g}, against a recent {usual_norm:.4g}" if norm > norm_limit else None
 
     def add_step(self, loss: float, norm: float) -> None:
         self.losses, self.norms = [*self.losses, loss][-WINDOW:], [*self.norms, norm][-WINDOW:]
         usual = statistics.median(self.losses)
         self.lowest = usual if self.lowest is None else min(self.lowest, usual)
-        self.has_diverged = self._lately > (self.lowest if self.has_diverged else _far_above(self.lowest))
+        if max(usual, self._lately) <= self.lowest + _RECOVERED * abs(self.lowest):
+            self.peak = None
+        elif self.has_diverged or self._lately > _far_above(self.lowest):
+            self.peak = max(self.peak or loss, *self.losses[-_LAST_STEPS:])
+
+    @property
+    def has_diverged(self) -> bool:
+        return self.peak is not None
 
     def add_spike(self, step: int, what: str, action: str, **more: int) -> None:
         self.spikes = [*self.spikes, {"step": step, "what": what, "action": action, **more}][-_SPIKES_KEPT:]
 
     def describe_divergence(self) -> str:
-        return f"its loss is near {self._lately:.4g}, and has been {self.lowest:.4g}"
+        return f"its loss rose from {self.lowest:.4g} to {self.peak:.4g}"
 
     @property
     def _lately(self) -> float:
@@ -76,7 +82,8 @@ def _far_above(loss: float) -> float:
     return loss + (_FAR_FACTOR - 1) * abs(loss) + _FAR_FLOOR
 
 
-def _median_and_sigma(values: Sequence[float]) -> tuple[float, float]:
-    """From the median absolute deviation, which earlier spikes do not inflate."""
-    middle = statistics.median(values)
-    return middle, _SIGMAS_PER_MAD * statistics.median(abs(each - middle) for each in values)
+def _factor(values: Sequence[float], settings: Health) -> float:
+    """`health.sigmas` of their logarithm. From the median change between steps, which no trend or spike inflates."""
+    logarithms = [math.log(max(each, 1e-12)) for each in values]
+    change = statistics.median(abs(after - before) for before, after in itertools.pairwise(logarithms))
+    return math.exp(min(settings.sigmas * _SIGMAS_PER_CHANGE * change, 700))

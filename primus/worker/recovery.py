@@ -42,7 +42,7 @@ class Recovery:
     def conclude(self) -> None:
         if self.watch.has_diverged:
             self._rank.update_result(diverged=True)
-            self._rank.note(f"The run diverged, and has not recovered: {self.watch.describe_divergence()}. {_CALMER}")
+            self._rank.note(f"The run diverged: {self.watch.describe_divergence()}, and has not settled. {_CALMER}")
 
     def _warn(self, step: int, what: str) -> None:
         """Steps in a row are one spike."""

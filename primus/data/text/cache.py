@@ -64,9 +64,9 @@ def parts_of(data: Data, source: Source, folder: Path) -> list[Part]:
 
 
 def missing_parts(data: Data, source: Source) -> list[Part]:
-    if whole_index(folder := folder_to_use(data, source)):
+    """A folder that only lacks its checksums is not among them: `assemble` reads it through, and mends it."""
+    if (index := read_index(folder := folder_to_use(data, source))) and index.format_version != IN_PARTS:
         return []
-    # One that has only lost its checksums is not tokenised again, unless it proves to be damaged.
     return [each for each in parts_of(data, source, folder) if not read_index(each.folder)]
 
 
@@ -153,7 +153,7 @@ def _join(source: Source, parts: Sequence[Part], writer: PartWriter, draft: Path
     # A text that opens with the end token needs none added before it, in another file as in its own.
     opened = [index.details["ends"]["opens_with_eos"] for _, index in filled[1:]]
     shards = [
-        CachedShard(part.folder, index.dtype, index.tokens - (is_opened and index.details["ends"]["adds_eos"]))
+        CachedShard(part.folder, index.dtype, index.tokens - bool(is_opened and index.details["ends"]["adds_eos"]))
         for (part, index), is_opened in zip(filled, [*opened, False], strict=True)
     ]
     first, count = filled[0][1], sum(each.tokens for each in shards)

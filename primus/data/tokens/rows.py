@@ -43,7 +43,7 @@ def highest_of(rows: Iterable[Row]) -> tuple[int, str]:
 
 
 def require_in_vocabulary(config: Config, token: int, where: str) -> None:
-    if not 0 <= token < (size := config.model.vocab_size):
+    if token not in range(size := config.model.vocab_size):
         larger = "" if token < 0 or config.checkpoint.init_from else ", or a larger model.vocab_size"
         raise Refusal(
             f"{where}: the id {token:,} is not in {config.model.name}'s vocabulary of {size:,}. "

@@ -116,7 +116,7 @@ def test_the_length_of_a_run_follows_from_its_epochs(chats):
     line = f"{chats} train.seq_len=256 data.pack=false train.local_batch_size=8"
     assert [resolved(f"{line} {own}").train.steps for own in ("", "train.epochs=2.5", "train.steps=3")] == [8, 19, 3]
     assert "Leave one out" in primus(f"{line} train.steps=3 train.epochs=2").stderr
-    assert "train.epochs needs local text or chats" in primus("train.epochs=2").stderr
+    assert "train.epochs needs local text, tokens or chats" in primus("train.epochs=2").stderr
 
 
 def test_a_small_set_gets_short_samples_unless_their_length_is_given(chats):

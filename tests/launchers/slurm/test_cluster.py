@@ -1,5 +1,6 @@
 """Jobs on a real two-node Slurm."""
 
+import contextlib
 import csv
 import json
 import shlex
@@ -7,8 +8,11 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
+from filelock import FileLock
 
+from primus.plugins import source_of
 from tests.support.command import (
     ROOT,
     losses,
@@ -20,9 +24,8 @@ from tests.support.command import (
     succeed,
     wait_until,
     with_plug_in,
-    write_prose,
 )
-from tests.support.configs import SMALL, TOY
+from tests.support.configs import SMALL, TOY, resolved
 
 pytestmark = [pytest.mark.slow, pytest.mark.slurm, pytest.mark.usefixtures("cluster"), pytest.mark.timeout(420)]
 RUN = f"hw=cpu {TOY} train.steps=12 train.global_batch_size=8"
@@ -256,12 +259,35 @@ def test_inside_an_allocation_it_uses_the_allocation(cluster, local_losses, tmp_
     assert losses(tmp_path) == local_losses
 
 
-def test_text_can_be_tokenised_on_a_node(tmp_path):
-    book = write_prose(tmp_path / "book.txt", 5000)
-    line = f"task=preprocess data=text data.path={book} data.cache_dir={tmp_path / 'cache'}"
-    done = succeed(f"{line} hw=mi300x launcher=slurm launcher.wait=true run.dir={tmp_path / 'run'}")
-    assert "Completed" in done.stdout
-    assert any((tmp_path / "cache").iterdir())
+@pytest.mark.parametrize("end", ["killed", pytest.param("cancelled", marks=pytest.mark.thorough)])
+def test_tokenising_on_two_nodes_that_is_ended_half_way_redoes_only_unfinished_files(end, cluster, tmp_path):
+    texts, folder = [f"book {number} " * (900 + number) + "end" for number in range(8)], tmp_path / "run"
+    (tmp_path / "books").mkdir()
+    for number, text in enumerate(texts):
+        (tmp_path / f"books/{number}.txt").write_text(text)
+    line = f"task=preprocess data=text data.path={tmp_path}/books data.cache_dir={tmp_path}/cache data.workers=1"
+    parts = source_of(config := resolved(line)).missing_parts(config)
+
+    def finished():
+        return {each: each.stat().st_mtime_ns for each in tmp_path.glob("cache/parts/*/tokens.bin")}
+
+    with contextlib.ExitStack() as held:
+        for part in parts[:4]:  # the smallest, which each node comes to last
+            held.enter_context(FileLock(part.folder.with_suffix(".lock")))
+        succeed(f"{line} hw=mi300x launcher=slurm nodes=2 run.dir={folder}")
+        wait_until(lambda: len(finished()) == 4)
+        job_id = result(folder)["job_id"]
+        assert cluster.ask("squeue", "-hj", job_id, "-o", "%D") == "2"
+        assert list(folder.glob("logs/attempts/*/data/reports/1"))
+        cluster.ask("scancel", "--signal=KILL", job_id) if end == "killed" else succeed(["cancel", folder])
+        ended = wait_for_end(folder)
+    assert "finished files are kept" in ended["reason"] if end == "cancelled" else ended["status"] != "completed"
+
+    before = finished()
+    assert "Tokenising 4 files on 2 nodes." in succeed(f"resume {folder} launcher.wait=true").stdout
+    assert len(finished()) == 8 and before.items() < finished().items()
+    (tokens,) = tmp_path.glob("cache/*/tokens.bin")
+    assert np.fromfile(tokens, "<u2").tolist() == [token for text in texts for token in (*text.encode(), 256)]
 
 
 @pytest.mark.thorough

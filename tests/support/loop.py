@@ -1,0 +1,49 @@
+"""The real training loop inside `on_ranks`, in a run's folder."""
+
+import datetime
+import functools
+import gc
+import shlex
+
+import torch
+import torch.distributed as dist
+
+from primus import api
+from primus.errors import RunFailure
+from primus.jobs.claim import claim_folder
+from primus.runs.folder import RunFolder
+from primus.worker.loop import train
+from primus.worker.rank import Rank, Signals, Watchdog
+from primus.worker.world import World
+from tests.support.command import metrics, result
+from tests.support.configs import plan
+
+
+@functools.cache
+def the_world():
+    timeout = datetime.timedelta(minutes=2)
+    return World(dist.get_rank(), dist.get_world_size(), torch.device("cpu"), "test", timeout, dist.group.WORLD)
+
+
+def run(line, path):
+    return carry_out(plan(f"{line} gpus_per_node={dist.get_world_size()} run.dir={path}"))
+
+
+def branch(parent, step, path, line=""):
+    return carry_out(api.check(api.compose_branch(parent, shlex.split(line), step=step, to=path)))
+
+
+def carry_out(planned):
+    """Its metrics and result, and the reason if it failed."""
+    folder, failure = RunFolder(planned.config.folder), None
+    dist.barrier()
+    if dist.get_rank() == 0:
+        claim_folder(planned)[1].close()
+    dist.barrier()
+    try:
+        train(Rank(planned.config, folder, the_world(), Signals(), Watchdog(folder, "test", dist.get_rank(), 1800)))
+    except RunFailure as error:
+        failure = str(error)
+    gc.enable()
+    dist.barrier()
+    return {"metrics": metrics(folder.path), "result": result(folder.path), "failure": failure}
