@@ -55,7 +55,7 @@ def test_muon_sends_the_planned_all_to_alls(line):
     sent = [elements for op, _, elements in tracked(1)[line]["messages"] if op == "all_to_all"]
     planned = [each for each in describe_backend(resolved(line)).collectives(resolved(line)) if each.op == "all_to_all"]
     assert len(sent) == sum(each.calls for each in planned)
-    assert sum(sent) == pytest.approx(sum(each.calls * each.elements for each in planned), rel=0.2)
+    assert max(sent, default=0) == sum(each.elements for each in planned)  # on the way there, an owner keeps its own
 
 
 @pytest.mark.parametrize("backend", ["torchtitan", "transformers", "megatron"])

@@ -78,7 +78,7 @@ def optimizers():
     wide = "model.dim=256 model.n_layers=4 model.ffn_dim=768 train.seq_len=16 train.local_batch_size=1"
     muon, bf16 = "optimizer.algorithm=muon task=measure", "optimizer.state_dtype=bfloat16"
     yield f"{wide} {muon} gpus_per_node=1"
-    yield f"{wide} {muon} gpus_per_node=8"
+    yield f"{wide} {muon} gpus_per_node=8 model.n_layers=16"
     yield f"{wide} {bf16} gpus_per_node=2 model.vocab_size=8192"
     yield f"{wide} {muon} {bf16} gpus_per_node=4 backend=transformers"
     yield f"{wide} {muon} gpus_per_node=4 model=deepseek_v3_tiny model.moe.ffn_dim=256 train.even_routing=true"
