@@ -183,8 +183,11 @@ class DataSource:
         """What `prepare` would have to tokenise."""
         return []
 
+    def look_up(self, config: Config) -> None:
+        """On rank 0, makes those of the ranks' `looked_up_once` calls that `prepare` does not."""
+
     def prepare(self, config: Config, on_progress: OnProgress) -> DataSummary | None:
-        """Fills its cache, without torch. It is called before a run starts, and again by each rank."""
+        """Fills its cache, without torch. It is called before a run starts, and again by the ranks."""
         return None
 
     def learning_rate(self, config: RunConfig) -> float:

@@ -4,6 +4,7 @@ import glob
 import itertools
 import os
 import re
+import stat
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -232,16 +233,16 @@ def matches_of(key: str, path: str) -> list[Path]:
 def _files_under(paths: list[Path], seen: set[tuple[int, int]], left_out: list[Path]) -> Iterator[Path]:
     """Each file once, however many links or matches lead to it."""
     for path in paths:
-        if not path.exists() and not format_of(path):
+        if not format_of(path) and not path.exists():
             left_out.append(path)
             continue
         status = path.stat()
         if (status.st_dev, status.st_ino) in seen:
             continue
-        if path.is_dir():
+        if stat.S_ISDIR(status.st_mode):
             seen.add((status.st_dev, status.st_ino))
             yield from _files_under(_entries(path, left_out), seen, left_out)
-        elif path.is_file():
+        elif stat.S_ISREG(status.st_mode):
             if format_of(path) or path.suffix in INDEXED:
                 seen.add((status.st_dev, status.st_ino))
             yield path
@@ -250,10 +251,12 @@ def _files_under(paths: list[Path], seen: set[tuple[int, int]], left_out: list[P
 def _entries(folder: Path, left_out: list[Path]) -> list[Path]:
     """Without Primus's own outputs, and without hidden ones, which are named only if they look like data."""
     entries, has_report = [], (folder / "report.html").exists()
-    for path in sorted(folder.iterdir()):
+    with os.scandir(folder) as listing:  # it knows a folder from a file without asking again
+        is_folder = {Path(each.path): each.is_dir() for each in listing}
+    for path in sorted(is_folder):
         if path.name.startswith("."):
             left_out += [path] if format_of(path) else []
-        elif (has_report and path.name in _REPORT_TABLES) or (path.is_dir() and holds_output(path)):
+        elif (has_report and path.name in _REPORT_TABLES) or (is_folder[path] and holds_output(path)):
             left_out.append(path)
         else:
             entries.append(path)

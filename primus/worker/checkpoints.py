@@ -90,9 +90,10 @@ class Saver:
         draft, rank = store.draft_dir(folder, step), self._world.rank
         try:
             # Copying ahead is for tensors on a GPU, and from this thread would open GPU 0 on every rank.
-            dcp.save(
-                state, storage_writer=dcp.FileSystemWriter(draft, per_thread_copy_ahead=0), process_group=self._group
-            )
+            writer = dcp.FileSystemWriter(draft, per_thread_copy_ahead=0)
+            # Without replicas, what several ranks hold is small. Spread out, it would have each rank open every file.
+            planner = dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=self._config.parallelism.dp_replicate == 1)
+            dcp.save(state, storage_writer=writer, planner=planner, process_group=self._group)
             # Listing the folder would take as long as there are ranks.
             written = itertools.takewhile(Path.exists, (draft / f"__{rank}_{n}.distcp" for n in itertools.count()))
             mine = [*written, *(self._describe(draft, position) if rank == 0 else ())]

@@ -33,7 +33,7 @@ _DOING = "tokenising, in MB"
 
 def prepare_together(config: RunConfig, folder: RunFolder, rank: int) -> "DataSummary | None":
     """Every rank calls it. If any is told to stop while there is work, all raise `Stopped`."""
-    if source_of(config).preprocesses_on != "host":
+    if source_of(config).preprocesses_on is None:
         return source_of(config).prepare(config, lambda done, total: None)
     member = _Member(config, folder, rank)
     return member.follow() if rank else member.lead()
@@ -54,6 +54,7 @@ class _Member:
                 self._tokenise_together(shares)
             with lookups.recording() as answers:
                 summary = self._source.prepare(self._config, self._show)
+                self._source.look_up(self._config)
         except Stopped:
             self._publish("outcome", None)
             raise
@@ -69,10 +70,9 @@ class _Member:
         if (outcome := self._receive("outcome")) is None:
             raise Stopped
         summary, answers = outcome
-        if summary and not all(Path(each).is_dir() for each in summary.cache_dirs):  # each node has a cache of its own
-            return self._source.prepare(self._config, lambda done, total: None)
-        lookups.rely_on(answers)
-        return summary
+        if all(Path(each).is_dir() for each in (summary.cache_dirs if summary else ())):  # or each node has its own
+            lookups.rely_on(answers)
+        return self._source.prepare(self._config, lambda done, total: None)
 
     def _tokenise_together(self, shares: Sequence[Sequence["Part"]]) -> None:
         sizes = [sum(part.bytes for part in share) for share in shares]

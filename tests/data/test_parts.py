@@ -123,6 +123,7 @@ def test_a_lost_or_damaged_part_fails_its_sample_and_is_then_made_again(harm, bo
     assert job(books, shuffle=False).samples(5) == expected
 
 
+@pytest.mark.usefixtures("either_form")
 @pytest.mark.parametrize("kind", ["text", "chat"])
 def test_a_rank_other_than_the_first_looks_at_no_data_file(kind, write, configure, tmp_path, monkeypatch):
     record = {"text": "some words " * 9} if kind == "text" else {"prompt": "Who?", "completion": "Me."}
@@ -141,3 +142,4 @@ def test_a_rank_other_than_the_first_looks_at_no_data_file(kind, write, configur
     assert prepare_together(config, folder, 1) == first
     assert len(open_loader(config, 1).next_step()) == 1
     assert asked and not {Path(each) for each in asked} & {*files, files[0].parent}
+    assert len({each for each in asked if "parts" in Path(each).parts}) < 10

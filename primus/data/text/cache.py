@@ -65,7 +65,8 @@ def parts_of(data: Data, source: Source, folder: Path) -> list[Part]:
 
 def missing_parts(data: Data, source: Source) -> list[Part]:
     """A folder that only lacks its checksums is not among them: `assemble` reads it through, and mends it."""
-    if (index := read_index(folder := folder_to_use(data, source))) and index.format_version != IN_PARTS:
+    index = read_index(folder := folder_to_use(data, source))
+    if index and (index.format_version != IN_PARTS or whole_index(folder)):
         return []
     return [each for each in parts_of(data, source, folder) if not read_index(each.folder)]
 

@@ -8,12 +8,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from primus.config.schema import RunConfig
+from primus.config.schema import Config, RunConfig
 from primus.config.schema.training import Data
 from primus.data import DataSource, Loader
 from primus.data.decoding import Reading, document, named_columns, quoted_names
 from primus.data.documents import explaining_damage, open_reading, read_lines, stated_prompts
 from primus.data.files import find_all, format_of, holds_output, listed_paths, matches_of, unreadable
+from primus.data.lookups import looked_up_once
 from primus.data.records import cell_of, json_records, separated_rows
 from primus.errors import Refusal, one_of
 from primus.plugins import source_of, task_of
@@ -47,6 +48,10 @@ class VideoClips(DataSource):
 
     def inputs(self, config: RunConfig) -> list[str | None]:
         return [*super().inputs(config), *map(str, folders_of(config.data))]
+
+    def look_up(self, config: Config) -> None:
+        training_clips(config.data)
+        eval_clips(config.data)
 
     def check_unchanged(self, config: RunConfig, trained: Data, fingerprint: str) -> None:
         from primus.data.loaders import changed_clips
@@ -121,6 +126,7 @@ def folders_of(data: Data) -> list[Path]:
     return sorted(folder for folder in folders if not folders & set(folder.parents))
 
 
+@looked_up_once
 def read_clips(key: str, path: Path, caption_column: str | None, version: int = Data.reader_version) -> list[Clip]:
     try:
         matches = matches_of(key, str(path))

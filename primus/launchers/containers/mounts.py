@@ -99,8 +99,11 @@ def _readable(names: Iterable[str | None]) -> Iterator[Mount]:
         matches = [name] if os.path.lexists(name) else glob.glob(name, recursive=True)  # noqa: PTH207 (absolute)
         paths = list(map(Path, matches))
         # One mount for each folder of a glob's files, since there may be thousands.
-        places = paths if len(paths) == 1 else {path if path.is_dir() else path.parent for path in paths}
-        linked = [place for path in paths for place in _linked_from(path, seen)]
+        deeper = set(paths) if len(paths) == 1 else _links_and_folders({path.parent for path in paths}) & set(paths)
+        places = (
+            paths if len(paths) == 1 else {each if each in deeper and each.is_dir() else each.parent for each in paths}
+        )
+        linked = [place for path in sorted(deeper) for place in _linked_from(path, seen)]
         yield from (Mount.at(place) for place in {*places, *linked} if place.exists())
 
 
@@ -114,9 +117,14 @@ def _linked_from(path: Path, seen: set[Path]) -> Iterator[Path]:
         yield target if target.is_dir() else target.parent
         yield from _linked_from(target, seen)
     elif path.is_dir() and os.access(path, os.R_OK):
-        with os.scandir(path) as entries:
-            deeper = [
-                Path(each.path) for each in entries if each.name[0] != "." and (each.is_symlink() or each.is_dir())
-            ]
-        for each in deeper:
-            yield from _linked_from(each, seen)
+        for each in sorted(_links_and_folders([path])):
+            yield from () if each.name.startswith(".") else _linked_from(each, seen)
+
+
+def _links_and_folders(folders: Iterable[Path]) -> set[Path]:
+    """Among their entries. Every rank asks, so it is by their listings, with no call for each file."""
+    found: set[Path] = set()
+    for folder in (each for each in folders if os.access(each, os.R_OK)):
+        with os.scandir(folder) as entries:
+            found |= {Path(each.path) for each in entries if each.is_symlink() or each.is_dir()}
+    return found

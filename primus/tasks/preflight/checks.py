@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from primus.config.schema import RunConfig
 from primus.hardware.detect import Gpu
+from primus.hardware.host import open_files_needed
 from primus.hardware.match import could_be, describe
 from primus.runs.comparison import readable_bytes
 from primus.runs.events import RankError
@@ -201,11 +202,13 @@ def _numa(config: RunConfig, ranks: Sequence[Facts]) -> Check:
 
 
 def _open_files(config: RunConfig, ranks: Sequence[Facts]) -> Check:
+    needed = max(MIN_OPEN_FILES, open_files_needed(config.world_size))
+
     def problem(each: Facts) -> str | None:
-        few = each.open_files is not None and each.open_files < MIN_OPEN_FILES
+        few = each.open_files is not None and each.open_files < needed
         return f"at most {each.open_files}" if few else None
 
-    fix = f"A large job needs {MIN_OPEN_FILES} or more. {_raise_limit(config, '-n 65536', 'nofile')}"
+    fix = f"A large job needs {needed} or more. {_raise_limit(config, '-n 65536', 'nofile')}"
     least = min((each.open_files for each in ranks if each.open_files is not None), default=None)
     fine = Check("open files", "pass", "no limit" if least is None else f"up to {least:,}")
     return _trouble("open files", "warn", ranks, problem, fix) or fine
