@@ -1,3 +1,4 @@
+import contextlib
 import os
 import shutil
 import subprocess
@@ -6,7 +7,9 @@ import sys
 import pytest
 
 from primus.hardware.detect import local_gpus
+from primus.launchers import local, ranks
 from tests.support.command import ROOT
+from tests.support.forked_ranks import Servers
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -31,6 +34,19 @@ def toy_plug_in():
 def trusted_vector_instructions():
     """Or each process that compiles first tries every instruction set that the CPU lists, which takes seconds."""
     os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
+
+
+@pytest.fixture(autouse=True, scope="session")
+def forked_ranks(away_from_the_users_settings, toy_plug_in, trusted_vector_instructions):
+    with contextlib.closing(Servers()) as servers, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(local, "start_rank", servers.start_rank)
+        yield
+
+
+@pytest.fixture
+def fresh_ranks(monkeypatch):
+    """For a test of how ranks start and end, or of their memory."""
+    monkeypatch.setattr(local, "start_rank", ranks.start_rank)
 
 
 @pytest.fixture(scope="session")

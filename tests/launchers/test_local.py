@@ -5,7 +5,7 @@ import pytest
 from tests.support.command import losses, primus, processes_of, result, sabotage
 from tests.support.configs import TOY
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("fresh_ranks")]
 FAULTS = {
     "raises": ("raise KeyError('boom')", "KeyError: 'boom'"),
     "crashes": ("os.kill(os.getpid(), signal.SIGSEGV)", "killed by SIGSEGV"),
