@@ -61,6 +61,7 @@ class _Round(NamedTuple):
     """With what the rank holds itself, they make up its own stacks."""
     returned: list[list[Block]]
     applied: list[list[Block]]
+    """All that the rank holds of the round's stacks, by their owner."""
 
 
 def orthogonalise(stack: Tensor) -> Tensor:
@@ -92,6 +93,7 @@ class Muon(torch.optim.Optimizer):
         """
         super().__init__([{"params": list(matrices)}], defaults)
         self._group, self._device, self._replicated = group, device, replicated
+        self._gradients: dict[Tensor, Tensor] = {}
         self._places = {
             block: place
             for weight, views in matrices.items()
@@ -122,7 +124,7 @@ class Muon(torch.optim.Optimizer):
         self._gradients = {}
 
     def _share(self, plan: _Round) -> None:
-        """In methods of their own, so that each buffer is freed before the next is made."""
+        """Its stages are methods of their own, so that each buffer is freed before the next is made."""
         stacks = {} if self._replicated else self._assemble(plan)
         self._add_own_blocks(plan, stacks)
         for stack in stacks:

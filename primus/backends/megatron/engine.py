@@ -80,7 +80,7 @@ class MegatronEngine:
             self._expert_load.clear()
         # Megatron moves the experts' biases as it finishes the gradients.
         biases = {bias: bias.clone() for bias in self._biases().values()} if self.accepts else {}
-        summed = self._run(batches, training=True)
+        mean = self._run(batches, training=True)
         if self._expert_load:
             self._expert_load.reduce()
         optimizer.prepare_grads()
@@ -88,7 +88,7 @@ class MegatronEngine:
 
         if not self.accepts:
             self._update(lr, norm)
-        loss, grad_norm = summed.item(), norm
+        loss, grad_norm = mean.item(), norm
         if self.accepts:
             loss, grad_norm = as_on_rank_zero(self._device, loss, grad_norm)
             if self.accepts(loss, grad_norm):
