@@ -85,7 +85,8 @@ def recompose(saved: Config, arguments: Sequence[str], *, as_branch: bool = Fals
     may_choose = _RESUME_MAY_CHOOSE | ({"data"} if as_branch else set())
     if chosen := given & {*CHOICES, "run.dir"} - may_choose:
         if as_branch:
-            way_out = "Give its folder with --to" if "run.dir" in chosen else f"Set its keys, {min(chosen)}.NAME=VALUE"
+            ways_out = {"run.dir": "Give its folder with --to", "task": "dry_run=true shows its plan"}
+            way_out = ways_out.get(min(chosen), "Set single keys, or start a new run with checkpoint.init_from")
             raise Refusal(f"A branch cannot choose another {min(chosen)}. {way_out}.")
         raise Refusal(f"A resume keeps its {min(chosen)}. To change it, run the first command again with run.dir set.")
     flat = to_flat(saved) | {"launcher.wait": False}

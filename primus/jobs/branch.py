@@ -10,9 +10,17 @@ from collections.abc import Callable
 from pathlib import Path
 
 from primus.config.schema import RunConfig
-from primus.runs.checkpoints import MANIFEST, checkpoint_dir, draft_dir, in_use, listed_files
+from primus.runs.checkpoints import (
+    MANIFEST,
+    checkpoint_config,
+    checkpoint_dir,
+    draft_dir,
+    in_use,
+    is_intact,
+    listed_files,
+)
 from primus.runs.files import Record, flush_to_disk, records, write_atomically
-from primus.runs.folder import RunFolder
+from primus.runs.folder import CONFIG, RunFolder, config_yaml
 from primus.runs.metrics import Curve, steps_of
 from primus.runs.result import Result, read_result
 
@@ -29,11 +37,16 @@ def inherited(result: Result, config: RunConfig) -> Result:
 
 
 def take_from_parent(folder: RunFolder, config: RunConfig, note_new: Callable[[Path], None]) -> None:
-    """Its checkpoint and its curve. `note_new` hears of each file before it is made."""
+    """Its checkpoint, its curve, and DPO's scores of the starting weights. `note_new` hears of each file first."""
     parent, step = RunFolder(Path(config.branch.parent or "")), config.branch.step
     note_new(folder.parent_curve_file)
     write_atomically(folder.parent_curve_file, "".join(f"{json.dumps(each)}\n" for each in _curve(parent, step)))
     source, draft, target = checkpoint_dir(parent, step), draft_dir(folder, step), checkpoint_dir(folder, step)
+    for scores in parent.path.glob("reference/*.npz"):
+        note_new(own := folder.path / scores.relative_to(parent.path))
+        _link_or_copy(scores, own)
+    if not is_intact(source, CONFIG):  # as in format 1
+        write_atomically(folder.first_config_file, config_yaml(checkpoint_config(parent, step)))
     try:
         with in_use(source):
             names = [*(listed_files(source) or ()), MANIFEST]

@@ -23,6 +23,7 @@ from primus.runs.folder import RunFolder
 from primus.weights.source import LORA_KEYS
 
 _OF_THE_STATE = ("backend.name", "optimizer.algorithm", "checkpoint.init_from", *LORA_KEYS)
+_OF_THE_PAIRS = ("train.seq_len", *(f"data.{key}" for key in ("path", "eval_path", "field", "chat_template")))
 _OF_THE_CONTEXT = ("rope_theta", "rope_scaling", "rope_original_len", "mla.yarn", "mla.yarn_mscale")
 _AS_THEY_ARE_NOW = ("run.", "launcher.", "wandb.", "tensorboard", "checkpoint.", "branch.", "data.cache_dir")
 """A run records no change of these, and they change no number."""
@@ -46,6 +47,10 @@ def branch_request(parent: RunFolder, step: int | None, to: Path | None, argumen
         "profile": Profile(),
     }
     request = recompose(updated(from_flat(to_flat(theirs)), own), arguments, as_branch=True)
+    source, names_tokenizer = source_of(request.config), any("data.tokenizer=" in each for each in arguments)
+    tokenises = source.knows_tokenizer(request.config.data) and not source.is_synthetic
+    if tokenises and not (names_tokenizer or source_of(theirs).knows_tokenizer(theirs.data)):
+        raise Refusal("The parent's data was tokens already, of a tokenizer that it did not name. Give data.tokenizer.")
     return Request(updated(request.config, _outdated(theirs, request.config, request.given)), request.given)
 
 
@@ -77,7 +82,7 @@ def begin_branch(request: Request) -> tuple[Request, list[str], RunConfig]:
 
 
 def with_schedule(config: RunConfig, theirs: RunConfig, given: frozenset[str]) -> tuple[RunConfig, list[str]]:
-    """A WSD branch that is shorter than its parent, or too short for its decay, cools down from where it starts."""
+    """A WSD branch that is shorter than its parent, or too short for its decay, cools down at once."""
     step, steps = config.branch.step, config.train.steps
     if steps <= step:
         raise Refusal(f"The branch would end at step {steps}, and starts after step {step}. Raise train.steps.")
@@ -86,7 +91,9 @@ def with_schedule(config: RunConfig, theirs: RunConfig, given: frozenset[str]) -
     is_open = not given.isdisjoint((*LENGTHS, "optimizer.decay")) and "optimizer.decay_ratio" not in given
     if config.optimizer.decay == "wsd" and is_open and (is_stable or "optimizer.decay" in given):
         changes: dict[str, Any] = {}
-        if steps < theirs.train.steps or decay_steps(config) > steps - step:
+        has_fewer_tokens = config.units_until(steps) <= theirs.units_until(theirs.train.steps - 1)
+        is_shorter = has_fewer_tokens if config.train.tokens or config.train.epochs else steps < theirs.train.steps
+        if is_shorter or decay_steps(config) > steps - step:
             changes["optimizer.decay_ratio"] = (steps - step) / steps
         if not is_stable and config.optimizer.lr == theirs.optimizer.lr:
             changes["optimizer.lr"] = float(f"{then:.6g}")
@@ -161,9 +168,11 @@ def _require_same_state(theirs: RunConfig, config: Config) -> None:
     changed += differences(theirs, config, _OF_THE_STATE)
     if (then := objective_of(theirs).name) != (now := objective_of(config).name):
         changed.append(f"the objective was {then}, now {now}")
+    if now == "dpo":  # its scores of the starting weights are of these very pairs
+        changed += differences(theirs, config, _OF_THE_PAIRS)
     if changed:
         raise Refusal(
-            f"A branch goes on with its parent's weights and optimizer state, but {'; '.join(changed)}. "
+            f"A branch goes on with its parent's weights, optimizer state and any reference, but {'; '.join(changed)}. "
             "Start a new run from the weights alone, with checkpoint.init_from."
         )
 
@@ -184,7 +193,12 @@ def _require_same_tokenizer(parent: RunFolder, step: int, theirs: RunConfig, req
 def _require_unseen_holdout(theirs: RunConfig, config: Config) -> None:
     data = config.data
     wants_more = (data.holdout or 0) > theirs.data.holdout or (config.eval.every and data.holdout == 0)
-    if wants_more and not data.eval_path and set(listed_paths(data)) & set(listed_paths(theirs.data)):
+    if (
+        wants_more
+        and source_of(config).holds_out
+        and not data.eval_path
+        and set(listed_paths(data)) & set(listed_paths(theirs.data))
+    ):
         raise Refusal("The parent has trained on the data that the branch would hold out. Set data.eval_path.")
 
 

@@ -8,6 +8,7 @@ from primus.config.groups import Catalog
 from primus.config.schema import Config, Request, Run, RunConfig
 from primus.config.schema.launch import Container, LauncherSettings
 from primus.config.schema.machine import Kernels, Precision, Profile
+from primus.config.schema.training import Branch
 from primus.families import parameters
 from primus.plan.derive import describe_layout
 from primus.plugins import family_of, source_of
@@ -30,6 +31,7 @@ def miniature(config: RunConfig, given: frozenset[str]) -> tuple[Request, list[s
         "launcher": LauncherSettings(),
         "run": Run(name=f"{config.run.name.removesuffix('-rehearsal')}-rehearsal"),
         "container": Container(),
+        "branch": Branch(),
         "kernels": Kernels(),
         "profile": Profile(),
         "parallelism": layout,

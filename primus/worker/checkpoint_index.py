@@ -3,16 +3,16 @@
 The index lists every rank's shard of every tensor, so it grows with the job.
 """
 
+import functools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
-from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata, MetadataIndex
+from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
 
 from primus.worker.world import World
 
@@ -52,10 +52,18 @@ class _Index:
     def __init__(self, whole: Metadata) -> None:
         self._whole = whole
         self._tensors: dict[str, Any] = whole.state_dict_metadata
-        self._saved = {name: _Saved(getattr(each, "chunks", [])) for name, each in self._tensors.items()}
+        chunking = functools.cache(_Chunking)  # most tensors share one with many others
+        self._chunkings = {
+            name: chunking(tuple((tuple(each.offsets), tuple(each.sizes)) for each in getattr(tensor, "chunks", ())))
+            for name, tensor in self._tensors.items()
+        }
 
     def excerpt(self, wishes: Mapping[str, Sequence[Block]]) -> Metadata:
-        chunks = {name: self._saved[name].covering(wishes[name]) for name in wishes if name in self._saved}
+        chunks = {
+            name: [self._tensors[name].chunks[at] for at in self._chunkings[name].covering(blocks)]
+            for name, blocks in wishes.items()
+            if name in self._tensors
+        }
         places = (MetadataIndex(name, chunk.offsets) for name, own in chunks.items() for chunk in own)
         return Metadata(
             {name: replace(self._tensors[name], chunks=own) for name, own in chunks.items()},
@@ -63,26 +71,20 @@ class _Index:
         )
 
 
-class _Saved:
-    """One tensor's chunks."""
+class _Chunking:
+    """The blocks that a tensor was saved in."""
 
-    def __init__(self, chunks: list[ChunkStorageMetadata]) -> None:
-        self._chunks = chunks
-        self._numbers = {(tuple(each.offsets), tuple(each.sizes)): at for at, each in enumerate(chunks)}
+    def __init__(self, saved: tuple[Block, ...]) -> None:
+        self._known = {block: [at] for at, block in enumerate(saved)}
+        self._starts = np.array([offsets for offsets, _ in saved], ndmin=2)
+        self._stops = self._starts + np.array([sizes for _, sizes in saved], ndmin=2)
 
-    def covering(self, blocks: Sequence[Block]) -> list[ChunkStorageMetadata]:
-        numbers = set[int]()
-        for block in blocks:
-            numbers.update([self._numbers[block]] if block in self._numbers else self._overlapping(block))
-        return [self._chunks[at] for at in sorted(numbers)]
+    def covering(self, blocks: Sequence[Block]) -> list[int]:
+        for block in (each for each in blocks if each not in self._known):
+            self._known[block] = self._overlapping(*block)
+        return sorted({at for block in blocks for at in self._known[block]})
 
-    def _overlapping(self, block: Block) -> list[int]:
-        (starts, stops), (offsets, sizes) = self._bounds, block
-        if starts.shape[1] != len(offsets):  # loading it will name the two shapes
+    def _overlapping(self, offsets: tuple[int, ...], sizes: tuple[int, ...]) -> list[int]:
+        if self._starts.shape[1] != len(offsets):  # loading it will name the two shapes
             return []
-        return np.flatnonzero(((starts < np.add(offsets, sizes)) & (stops > offsets)).all(1)).tolist()
-
-    @cached_property
-    def _bounds(self) -> tuple[Any, Any]:
-        starts = np.array([each.offsets for each in self._chunks], ndmin=2)
-        return starts, starts + np.array([each.sizes for each in self._chunks], ndmin=2)
+        return np.flatnonzero(((self._starts < np.add(offsets, sizes)) & (self._stops > offsets)).all(1)).tolist()

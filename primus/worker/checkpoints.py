@@ -238,7 +238,8 @@ def _carry_over(rank: Rank, loader: Prefetcher, position: dict[str, Any]) -> boo
         notes = loader.carry_over(position, parent)
     if not all(rank.world.gather(bool(notes))):
         loader.seek(beginning)
-        notes = ["The data is not the parent's, and starts from its beginning."]
+        rank.say("The parent's place does not fit this data or its order, so it starts from its beginning.", "warning")
+        return False
     for note in notes:
         rank.say(note)
     is_same_data = position.get("identity") == json.loads(json.dumps(beginning.get("identity")))

@@ -4,11 +4,13 @@ import math
 
 from primus.backends import Engine, StepResult
 from primus.errors import RunFailure, counted
+from primus.runs.result import read_result
 from primus.worker.checkpoints import Saver, roll_back
 from primus.worker.health import Watch
 from primus.worker.rank import Rank
 
 _WARNINGS = 10
+_DIVERGED = "The run diverged"
 _CALMER = "Lower optimizer.lr, or warm up for longer"
 
 
@@ -20,7 +22,9 @@ class Recovery:
         self._settings, self._warnings, self._spiked_at = rank.config.health, 0, -1
         if self._settings.on_spike != "warn":
             vars(engine)["accepts"] = lambda loss, norm: not self.watch.spike_in(loss, norm, self._settings)
-        rank.update_result(spikes=watch.spikes)
+        if rank.world.rank == 0:  # a requeued job finds the verdict of its last stop
+            notes = [note for note in read_result(rank.folder).notes if not note.startswith(_DIVERGED)]
+            rank.update_result(spikes=watch.spikes, diverged=False, notes=notes)
 
     def steps_done_after(self, step: int, result: StepResult) -> int:
         """That step, unless its update was withheld."""
@@ -42,7 +46,7 @@ class Recovery:
     def conclude(self) -> None:
         if self.watch.has_diverged:
             self._rank.update_result(diverged=True)
-            self._rank.note(f"The run diverged: {self.watch.describe_divergence()}, and has not settled. {_CALMER}")
+            self._rank.note(f"{_DIVERGED}: {self.watch.describe_divergence()}, and has not settled. {_CALMER}")
 
     def _warn(self, step: int, what: str) -> None:
         """Steps in a row are one spike."""

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 from primus.data import lookups, open_loader
@@ -67,6 +68,16 @@ def test_worker_processes_give_the_same_tokens_and_their_refusals(books, tokens_
         tokens_of(books, workers=1)
 
 
+def test_a_signal_to_the_workers_is_left_to_their_parent(books, configure):
+    def signal_them(done, total):
+        for worker in (each for each in psutil.Process().children() if "tokenise" in each.cmdline()):
+            signalled.append(worker.terminate())
+
+    signalled = []
+    assert prepare_data(configure(books, workers=2), signal_them).tokens == len(TOKENS)
+    assert signalled
+
+
 def test_a_stop_keeps_the_finished_files(books, configure):
     def stop_half_way(done, total):
         if done > total / 2:
@@ -111,6 +122,21 @@ def test_a_run_that_began_on_a_whole_cache_resumes_on_one_in_parts(books, job, t
     write("books/2.txt", TEXTS[2].upper())
     with pytest.raises(Refusal, match="The tokens are not those"):
         job(books).seek(position)
+
+
+def test_a_text_in_parts_is_known_after_a_move_and_by_a_position_from_its_whole_cache(
+    write, configure, job, token_cache, monkeypatch
+):
+    monkeypatch.setattr("primus.data.text.parts.FILES_TOGETHER", 4)
+    folder = [write(f"many/{number}.txt", f"story {number}") for number in range(40)][-1].parent
+    (whole := job(folder)).steps(3)
+    shutil.rmtree(token_cache)
+    monkeypatch.setattr("primus.data.text.cache.JOINED_BYTES", 0)
+    in_parts, branch = job(folder).seek(whole.position()), job(folder)
+    branch.loaders[0].carry_over(whole.position(), configure(folder))
+    assert in_parts.position()["sources"] == whole.position()["sources"]
+    assert in_parts.samples(2) == branch.samples(2) == whole.samples(2)
+    assert job(folder.rename(folder.with_name("moved"))).seek(in_parts.position()).samples(2) == whole.samples(2)
 
 
 @pytest.mark.parametrize("harm", [shutil.rmtree, lambda part: (part / "tokens.bin").write_bytes(b"\1" * 646 + b"\0\1")])

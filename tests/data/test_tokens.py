@@ -125,6 +125,7 @@ def test_the_command_points_from_megatrons_habits_to_its_own(tmp_path):
     prefix = write_indexed(tmp_path / "a", AS_SEQUENCES)
     assert "Use data=tokens" in primus(f"data=text data.path={tmp_path}").text
     assert "data.weights=[0.3,0.7]" in primus(["data=tokens", f"data.path=[0.3,{prefix},0.7,{prefix}]"]).text
+    assert primus(f"data=tokens data.path={write_indexed(tmp_path / '00001', AS_SEQUENCES)} dry_run=true").status == 0
 
 
 def test_isolated_documents_have_their_own_positions_and_no_label_from_the_next(tmp_path, write, configure):

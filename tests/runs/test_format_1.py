@@ -14,12 +14,17 @@ from tests.support.command import losses, result, succeed
 
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", ["torchtitan", "megatron", "diffusion"])
-def test_a_run_of_the_first_release_opens_and_resumes(backend, tmp_path):
+def test_a_run_of_the_first_release_opens_branches_and_resumes(backend, tmp_path):
     with tarfile.open(Path(__file__).with_name("format_1.tar.xz")) as archive:
         archive.extractall(tmp_path, filter="data")
     folder, data = tmp_path / backend, tmp_path / ("clips" if backend == "diffusion" else "book.txt")
     expected = losses(folder)
     assert succeed(["report", folder, "--json"]).json[0]["final_loss"] == expected[3]
+    branch = f"branch {folder} --step 2 data.path={data} --to {tmp_path}"
+    succeed(f"{branch}/same")
+    assert losses(tmp_path / "same") == pytest.approx(expected[2:], rel=1e-4)
+    if backend == "torchtitan":
+        assert "leaves out what its present epoch has" in succeed(f"{branch}/shorter train.seq_len=8").stdout
     assert "Resumed from step 2" in succeed(["resume", folder, f"data.path={data}"]).stdout
     assert result(folder)["status"] == "completed"
     assert losses(folder) == pytest.approx(expected, rel=1e-4)

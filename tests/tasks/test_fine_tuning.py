@@ -184,6 +184,9 @@ def test_dpo_has_trls_loss_and_rewards_and_scores_its_reference_once(files, tmp_
     first = succeed(f"model={files}/llama {layout} {data} dpo.beta=0.3 {adam} train.steps=2 run.dir={run}")
     again = succeed(f"resume {run} train.steps=3")
     assert "scoring the reference" in first.stdout and "scoring the reference" not in again.stdout
+    branched = succeed(f"branch {run} --step 2 --to {tmp_path}/branch")
+    assert "scoring the reference" not in branched.stdout and losses(tmp_path / "branch") == losses(run)[2:]
+    assert "data.path was" in primus(f"branch {run} --step 2 data.path={files}").stderr
     assert "4 of 256 tokens" in first.stdout and "margin" in again.stdout
 
     names = {

@@ -130,6 +130,9 @@ def root(tmp_path_factory):
 def runs(root):
     for name, texts in {"first": PROSE[:30], "second": PROSE[30:], "short": [each[:19] for each in PROSE]}.items():
         (root / f"{name}.jsonl").write_text("".join(json.dumps({"text": each}) + "\n" for each in texts))
+    (root / "set").mkdir()
+    shutil.copy(root / "first.jsonl", root / "set/train.jsonl")
+    shutil.copy(root / "second.jsonl", root / "set/validation.jsonl")
     text = f"data=text 'data.path=[{root}/first.jsonl,{root}/second.jsonl]'"
     parent = (
         f"{text} train.local_batch_size=2 eval.every=8 checkpoint.every=3 checkpoint.keep=1 checkpoint.keep_every=4"
@@ -164,6 +167,8 @@ def runs(root):
         "longer": ["branch", f"{at}/stage", 10, f"{root}/longer", "train.seq_len=64 train.tokens=3000"],
         "text": ["run", f"{SMALL} data=text data.path={root}/first.jsonl", f"{root}/text"],
         "indexed": ["run", f"{SMALL} data=tokens data.path={root}/first_text_document", f"{root}/indexed"],
+        "stream": ["run", f"{SMALL} data=hub data.path={root}/set eval.every=5 checkpoint.every=3", f"{root}/stream"],
+        "stream again": ["branch", f"{root}/stream", 3, f"{root}/stream-again"],
         "late": ["with_a_late_rank", f"{SMALL} train.steps=30 train.local_batch_size=1", f"{root}/late"],
         "diverged": ["run", f"{SMALL} optimizer.lr=3 train.steps=8 eval.every=8", f"{root}/diverged"],
         "without": ["run", f"{SMALL} {ids} data.path={without}", f"{root}/without"],
@@ -192,6 +197,10 @@ def test_a_branch_with_no_overrides_repeats_its_parent_bit_for_bit_and_leaves_it
     assert same["result"]["sources"] == parent["result"]["sources"]
     assert same["result"]["parent"]["run_id"] == parent["result"]["run_id"] != same["result"]["run_id"]
     assert runs[f"{backend} after"] == runs[f"{backend} before"]
+
+
+def test_a_stream_is_branched_too(runs):
+    assert column(runs["stream again"]) == column(runs["stream"])[3:]
 
 
 def test_milestones_outlast_the_pruning(runs, root):
@@ -245,6 +254,7 @@ BAD_BRANCHES = {
     "--step 8 data.path=nowhere": "does not exist",
     "--step 8 precision=bf16": "cannot choose another precision",
     "--step 8 branch.step=4": "is set by the branch verb",
+    "--step 8 task=plan": "dry_run=true shows its plan",
     "--step 8 --to {root}/text": "holds a run already",
     "--step 8 --to {root}/torchtitan/parent/inner": "is inside the run",
 }
@@ -257,11 +267,19 @@ def test_a_branch_that_cannot_work_is_refused_and_leaves_nothing(words, message,
     assert not (tmp_path / "new").exists()
 
 
+def test_a_branch_from_ids_to_text_must_name_their_tokenizer(runs, root):
+    line = f"branch {root}/skip --step 30 data=text data.path={root}/first.jsonl dry_run=true"
+    assert "Give data.tokenizer" in primus(line).text
+    succeed(f"{line} data.tokenizer=bytes")
+
+
 @pytest.mark.parametrize(
     ("words", "shown"),
     [
         ("train.steps=1000", "starts at 0.003, and decays after step 900"),
         ("train.steps=10", "starts at 0.003, and decays after step 8"),
+        ("train.global_batch_size=64 train.tokens=5120", "starts at 0.003\n"),
+        ("train.global_batch_size=64 train.tokens=50K", "starts at 0.003, and decays after step 29"),
         ("optimizer.decay=cosine", "The learning rate jumps from 0.003 to 0.00109"),
         ("data=mock model.rope_theta=1e6 train.seq_len=128", "with its weights, optimizer state and place in the data"),
     ],

@@ -68,7 +68,13 @@ class PackedLoader:
         theirs.seek(position)
         self._leave_out(theirs.seen_in_this_epoch())
         self._consumption.seek(position)
-        return ["The conversations are packed anew, without those that the parent's present epoch has seen."]
+        sources = zip(self._consumption.names, self._examples.training_sources, strict=True)
+        new = [
+            f"{name} is new as a whole, and all of it counts as unseen."
+            for name, each in sources
+            if each.index.sha256 not in self._seen
+        ]
+        return [*new, "The conversations are packed anew, without those that the parent's present epoch has seen."]
 
     def seen_in_this_epoch(self) -> Seen:
         epoch, done = self._epoch_and_place(self._next_sample)

@@ -56,6 +56,11 @@ class LocalText(DataSource):
             return summarise(config, tokenised(config, training_sources(config.data), on_progress), None)
         return summarise(config, *prepare_texts(config, training_sources(config.data), on_progress))
 
+    def look_up(self, config: Config) -> None:
+        from primus.data.text.fingerprint import hash_ahead
+
+        hash_ahead(config)
+
     def check_unchanged(self, config: RunConfig, trained: Data, fingerprint: str) -> None:
         from primus.data.text.fingerprint import require_same_text
 

@@ -2,20 +2,25 @@
 
 import hashlib
 import itertools
+import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
-from primus.config.schema import RunConfig
+from primus.config.schema import Config, RunConfig
 from primus.config.schema.training import Data
 from primus.data.documents import Piece, open_reading, read_pieces
 from primus.data.files import training_sources
 from primus.data.loaders import Tokens, changed_data
-from primus.data.prepare import Text, tokenised
+from primus.data.prepare import Text, count_samples, prepare_texts, tokenised
 from primus.data.text import PIECES_SAMPLED, cache
 from primus.data.token_store import whole_index
 from primus.data.tokenizer import encode_documents, needs_network, tokenizer_of
 from primus.errors import Refusal
+from primus.runs.checkpoints import POSITION, checkpoint_dir
+from primus.runs.files import read_json
+from primus.runs.folder import RunFolder
 
 _IN_PARTS = "parts-"
 
@@ -31,6 +36,29 @@ def has_fingerprint(texts: Sequence[Text], saved: str) -> bool:
     return saved == _joined(
         cache.sha256_as_one(text.folder) if text.folder and text.is_in_parts else text.fingerprint for text in texts
     )
+
+
+def with_present_names(position: dict[str, Any], texts: Sequence[Text]) -> dict[str, Any]:
+    """Likewise in a position. Only a text with as many samples as one that it lists is read to find out."""
+    orders, spelled = [*position.get("earlier_orders", ()), *position.get("orders", ())], json.dumps(position)
+    for text in (each for each in texts if each.is_in_parts and each.fingerprint not in spelled):
+        sizes = ((count, count_samples(text.training, own["seq_len"])) for own in orders for _, count in own["texts"])
+        if text.folder and any(then == now for then, now in sizes):
+            spelled = spelled.replace(cache.sha256_as_one(text.folder), text.fingerprint)
+    return json.loads(spelled)
+
+
+def hash_ahead(config: Config) -> None:
+    """Whatever those two will read for the run's newest checkpoint, so that one rank does, and with no time limit."""
+    folder = RunFolder(config.folder)
+    for step in folder.saved_steps()[-1:]:
+        position = read_json(checkpoint_dir(folder, step) / POSITION) or {}
+        if not (saved := position.get("identity", {}).get("fingerprint", _IN_PARTS)).startswith(_IN_PARTS):
+            texts, _ = prepare_texts(config, training_sources(config.data))
+            if "orders" in position:
+                with_present_names(position, texts)
+            elif position["identity"]["settings"].get("data.kind") == "text":
+                has_fingerprint(texts, saved)
 
 
 def _joined(fingerprints: Iterable[str]) -> str:

@@ -7,6 +7,7 @@ from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
+from primus.config.convert import updated
 from primus.config.schema import RunConfig
 from primus.data import Batch
 from primus.data.files import training_sources
@@ -23,7 +24,7 @@ from primus.data.loaders import (
 )
 from primus.data.order import given_before, mixed, shares_of_the_rest
 from primus.data.prepare import prepare_texts, tokenised
-from primus.data.text.fingerprint import fingerprint_of, has_fingerprint
+from primus.data.text.fingerprint import fingerprint_of, has_fingerprint, with_present_names
 from primus.data.text.pools import Order, Pool, Stream, document_end
 
 
@@ -83,6 +84,7 @@ class MixedLoader:
         require_same_data(position["identity"], self._identity | {"fingerprint": saved})
         if not has_fingerprint(self._texts, saved):
             raise changed_data()
+        position = with_present_names(position, self._texts)
         self._next_sample = position["next_sample"]
         self._consumption.seek(position)
         if "orders" not in position:
@@ -90,17 +92,15 @@ class MixedLoader:
             return
         self._earlier = list(map(Order.from_json, position["earlier_orders"]))
         self._streams = [
-            Stream(stream.pool, replace(Order.from_json(stored), texts=stream.order.texts), self._earlier)
+            Stream(stream.pool, Order.from_json(stored), self._earlier)
             for stream, stored in zip(self._streams, position["orders"], strict=True)
         ]
 
     def carry_over(self, position: dict[str, Any], parent: RunConfig) -> list[str]:
         """A pool that is as it was goes on. Any other starts a new order, without what has been seen."""
-        if "orders" not in position:
-            if parent.data.kind != "text":
-                raise changed_data()
-            (theirs := MixedLoader(parent, 0)).seek(position)
-            position = theirs.position()
+        position = (
+            with_present_names(position, self._texts) if "orders" in position else self._upgraded(position, parent)
+        )
         earlier = list(map(Order.from_json, [*position["earlier_orders"], *position["orders"]]))
         orders, notes = [], []
         weights = self._config.data.weights or [1]
@@ -124,6 +124,15 @@ class MixedLoader:
         self._consumption.seek(position)
         others = ["The other sources go on where the parent left them."] if len(notes) < len(orders) else []
         return [*notes, *others] if notes else [GOES_ON]
+
+    def _upgraded(self, position: dict[str, Any], parent: RunConfig) -> dict[str, Any]:
+        """A position of format 1 says nothing of its texts. They are where this run has them, or where they were."""
+        if parent.data.kind != "text":
+            raise changed_data()
+        is_same = has_fingerprint(self._texts, position["identity"]["fingerprint"])
+        theirs = MixedLoader(updated(parent, {"data.path": self._config.data.path}) if is_same else parent, 0)
+        theirs.seek(position)
+        return theirs.position()
 
     def _pools(self, *, held_out: bool = False) -> list[Pool]:
         groups = [[text] for text in self._texts] if self._config.data.weights else [self._texts]

@@ -1,5 +1,6 @@
 """Tokenises one part of a source, which is a file or a run of small ones, into a folder of the token cache."""
 
+import os
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
@@ -65,16 +66,16 @@ class Tally:
 def grouped(stamps: Sequence[Stamp]) -> list[list[Stamp]]:
     """Each file alone, unless there are many small ones. Their names decide where a run of those ends.
 
-    So a file that is added, changed or removed alters its own group, and no other.
+    So a file that is added, changed or removed alters its own group, and no other. A move alters none.
     """
     groups: list[list[Stamp]] = []
-    is_open = False
+    is_open, shared = False, len(os.path.commonpath([each.path for each in stamps]))
     for each in stamps:
         is_small = len(stamps) > FILES_TOGETHER and each.size < SMALL_BYTES
         if not (is_open and is_small):
             groups.append([])
         groups[-1].append(each)
-        is_open = is_small and zlib.crc32(each.path.encode(errors="surrogateescape")) % FILES_TOGETHER > 0
+        is_open = is_small and zlib.crc32(each.path[shared:].encode(errors="surrogateescape")) % FILES_TOGETHER > 0
     return groups
 
 

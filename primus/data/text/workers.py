@@ -5,6 +5,7 @@ They are fresh interpreters. `multiprocessing` would fork one that has threads, 
 
 import contextlib
 import os
+import signal
 import subprocess
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -56,7 +57,10 @@ def serve(descriptor: int) -> None:
 @contextlib.contextmanager
 def _worker(data: Data, threads: int) -> Iterator[Connection]:
     ours, theirs = Pipe()
-    with theirs:
+    with theirs, contextlib.ExitStack() as starting:
+        # Slurm signals every process of a job, and stopping is for the parent to do. The worker inherits the mask.
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        starting.callback(signal.pthread_sigmask, signal.SIG_SETMASK, before)
         process = subprocess.Popen(
             worker_command("tokenise", str(theirs.fileno())),
             stdin=subprocess.DEVNULL,

@@ -24,8 +24,8 @@ class LocalTokens(LocalText):
         return data.tokenizer != Data.tokenizer
 
     def check(self, config: RunConfig, *, offline: bool) -> None:
-        names = [Path(path).name for path in listed_paths(config.data) if not os.path.lexists(path)]
-        if any(re.match(r"\d*\.?\d+( |$)", name) for name in names) and not config.data.weights:
+        missing = [path for path in listed_paths(config.data) if not any(map(os.path.lexists, (path, f"{path}.idx")))]
+        if any(re.match(r"\d*\.?\d+( |$)", Path(path).name) for path in missing) and not config.data.weights:
             raise Refusal("data.path has weights among its paths. Give data.path=[a,b] data.weights=[0.3,0.7].")
         sources = training_sources(config.data)
         check_text_keys(config)
