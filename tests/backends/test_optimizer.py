@@ -8,7 +8,7 @@ import torch
 from primus.backends import check_update
 from primus.backends.optimizer import MATRICES, build_optimizers, kinds_of
 from primus.errors import Refusal
-from tests.backends.ranks import run_cases
+from tests.backends.ranks import Tiers, tiered
 from tests.support.configs import SMALL, plan, resolved
 from tests.support.tiny_models import write_model
 
@@ -59,13 +59,17 @@ NO_DECAY = {
     "biases": f"model={{gpt2}} {RATE} train.seq_len=32 optimizer.no_decay=biases",
     "wan": f"{WAN} optimizer.no_decay=[norms,biases] optimizer.algorithm=muon",
 }
-IN_BF16 = {"ddp": DDP, "tp": TP, "megatron": f"{MEGATRON} {PP} {TIED}"}
+IN_BF16 = {"bf16 ddp": DDP, "bf16 tp": TP, "bf16 megatron": f"{MEGATRON} {PP} {TIED}"}
 MOVES = {
     "muon, fsdp to pp": (f"{MUON} train.fuse_projections=true", f"{MUON} {PP}"),
     "muon, megatron's ddp to tp": (f"{MUON} {MEGATRON} {DDP}", f"{MUON} {MEGATRON} {TP}"),
     "bf16": (f"{MUON} {BF16}",) * 2,
     "bf16, megatron": (f"{MUON} {BF16} {MEGATRON} {DDP}",) * 2,
 }
+FURTHER = (
+    *("tp", "pp", "lora", "megatron fsdp", "tied embeddings", "untied embeddings", "wan", "bf16 tp", "bf16 megatron"),
+    *("muon, megatron's ddp to tp", "bf16, megatron", "fsdp", "small rounds"),
+)
 # Newton-Schulz runs in BF16, and magnifies a last bit's difference in the clipped gradient. A wrong split gives 0.3.
 MUON_ERROR, ADAMW_ERROR = 0.02, 1e-4
 
@@ -79,17 +83,17 @@ def results(tmp_path_factory):
             scratch = tmp_path_factory.mktemp
             gpt2 = write_model(scratch("gpt2"), "gpt2")
             cases |= {name: ["against_pytorch", line.format(gpt2=gpt2)] for name, line in NO_DECAY.items()}
-            cases |= {f"bf16 {name}": ["against_pytorch", f"{SHARED} {BF16} {line}"] for name, line in IN_BF16.items()}
+            cases |= {name: ["against_pytorch", f"{SHARED} {BF16} {line}"] for name, line in IN_BF16.items()}
             cases["small rounds"] = [*cases["fsdp"], 5000]
             for name, lines in MOVES.items():
                 cases[name] = ["moved", *(f"{SHARED} {line}" for line in lines), str(scratch("checkpoint"))]
-        return run_cases(ranks, cases)
+        return Tiers(ranks, cases, FURTHER if ranks == 2 else ())
 
     return on
 
 
 LAYOUTS = [
-    pytest.param(ranks, name, marks=[pytest.mark.exhaustive] * (ranks > 2))
+    pytest.param(ranks, name, marks=[pytest.mark.exhaustive] * (ranks > 2 or name in FURTHER))
     for ranks, lines in WITH_MUON.items()
     for name in lines
 ]
@@ -104,7 +108,7 @@ def test_muon_and_adamw_move_each_weight_as_pytorchs_own_do(results, ranks, layo
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layout", ["fsdp", "fused projections", "ddp", "tp", "pp"])
+@pytest.mark.parametrize("layout", tiered(["fsdp", "fused projections", "ddp", "tp", "pp"], FURTHER))
 def test_two_ranks_follow_one_and_each_orthogonalises_half_of_the_matrices(results, layout):
     found = results(2)[layout]
     assert found["loss"] == pytest.approx(results(1)["llama"]["loss"], rel=1e-4)
@@ -112,21 +116,22 @@ def test_two_ranks_follow_one_and_each_orthogonalises_half_of_the_matrices(resul
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_size_of_muons_rounds_changes_nothing(results):
     assert results(2)["small rounds"]["digests"] == results(2)["fsdp"]["digests"]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", NO_DECAY)
+@pytest.mark.parametrize("case", tiered(NO_DECAY, FURTHER))
 def test_weight_decay_skips_what_is_named_and_nothing_else(results, case):
     assert max(results(2)[case]["adamw"].values()) < ADAMW_ERROR
     assert max(results(2)[case]["muon"].values(), default=0) < MUON_ERROR
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layout", IN_BF16)
-def test_bf16_moments_move_float32_weights_as_float32_ones_do_to_bf16s_precision(results, layout):
-    found = results(2)[f"bf16 {layout}"]
+@pytest.mark.parametrize("case", tiered(IN_BF16, FURTHER))
+def test_bf16_moments_move_float32_weights_as_float32_ones_do_to_bf16s_precision(results, case):
+    found = results(2)[case]
     assert (found["moments"], found["weights"]) == (["torch.bfloat16"], ["torch.float32"])
     assert max(found["adamw"].values()) < 2**-8
 
@@ -138,7 +143,7 @@ def test_replicas_stay_identical(results, case):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", MOVES)
+@pytest.mark.parametrize("case", tiered(MOVES, FURTHER))
 def test_the_state_loads_into_an_engine_that_has_taken_no_step(results, case):
     found, (saved_by, loaded_by) = results(2)[case], MOVES[case]
     assert found["same"]
