@@ -92,7 +92,7 @@ def speed_record(config: RunConfig, speed: Speed) -> dict[str, float]:
 
 
 def _speed(config: RunConfig, seconds: float) -> Speed:
-    run = seconds * config.train.steps
+    run = seconds * (config.train.steps - config.branch.step)
     return Speed(seconds, config.units_per_step / seconds / config.world_size, run, run * config.world_size / 3600)
 
 

@@ -162,9 +162,10 @@ def _speed(plan: Plan, speed: dict[str, float] | None, *, measured: bool) -> Row
     if speed is None:
         return [("unknown", "it needs hw.bf16_tflops, hw.memory_tb_s and hw.link_gb_s")]
     config, length = plan.config, time_span(speed["run_seconds"])
+    steps = config.train.steps - config.branch.step
     rows = [
         ("speed", f"{pace_of(speed)} per GPU, {speed['step_seconds']:,.3g} s a step"),
-        ("run", f"{config.train.steps:,} steps in {length}, {speed['gpu_hours']:,.1f} GPU-hours"),
+        ("run", f"{steps:,} steps in {length}, {speed['gpu_hours']:,.1f} GPU-hours"),
     ]
     if measured:
         return rows

@@ -9,8 +9,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from primus.config.convert import updated
 from primus.errors import Refusal
 from primus.plan.memory import largest_batch, memory_of
+from primus.plan.speed import speed_of
 from tests.support.command import ROOT, primus, succeed
 from tests.support.configs import plan, resolved
 
@@ -182,3 +184,9 @@ def test_a_pipeline_whose_memory_does_not_grow_with_the_batch_has_no_largest_one
     assert "Any local batch fits" in succeed(line).stdout
     answer = succeed(f"{line} train.local_batch_size=auto format=json").json
     assert (answer["max_local_batch_size"], answer["local_batch_size"]) == (None, 16)
+
+
+def test_a_branchs_planned_time_is_of_its_own_steps():
+    whole = resolved("task=plan model=llama3_8b hw=mi300x train.steps=100")
+    speed = speed_of(updated(whole, {"branch.step": 75}))
+    assert speed.run_seconds == pytest.approx(25 * speed.step_seconds)
