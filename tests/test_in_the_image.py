@@ -83,6 +83,13 @@ def test_megatron_completes_a_run(container):
     assert (result(container.home / "megatron")["status"], len(losses(container.home / "megatron"))) == ("completed", 5)
 
 
+def test_a_branch_with_muon_and_bf16_moments_repeats_its_parent(container):
+    optimizer = "optimizer.algorithm=muon optimizer.state_dtype=bfloat16 health.on_spike=skip"
+    container.primus(f"hw=cpu {SMALL} {optimizer} checkpoint.keep_every=2 gpus_per_node=2 run.dir=parent")
+    container.primus("branch parent --step 2 --to branch")
+    assert losses(container.home / "branch") == losses(container.home / "parent")[2:]
+
+
 def test_a_named_mixtral_trains_and_is_exported_with_the_images_transformers(container):
     container.python(
         "-c", "import pathlib, tests.support.tiny_models as t; t.write_model(pathlib.Path('moe'), 'mixtral')"

@@ -6,15 +6,13 @@ from pathlib import Path
 
 import pytest
 import torch
-import torch.distributed as dist
 
 from primus import api
 from primus.backends import ExportOptions
 from primus.data import open_loader
 from primus.runs.folder import RunFolder
-from primus.worker.rank import Rank
 from tests.support.command import metrics, primus, succeed, write_prose
-from tests.support.configs import SMALL, plan
+from tests.support.configs import SMALL
 from tests.support.ranks import on_ranks
 from tests.support.training import build, whole
 
@@ -45,25 +43,14 @@ def overrides(name):
 
 def train_and_save(case):
     """Runs the real loop, and returns the logits of the weights that it saved."""
-    import datetime
-
     import torch.distributed.checkpoint as dcp
 
     from primus.backends.torchtitan.models import build_model, job_config, model_args
-    from primus.jobs.claim import claim_folder
-    from primus.worker.loop import train
-    from primus.worker.rank import Signals, Watchdog
-    from primus.worker.world import World
+    from tests.support.loop import run
 
     line, path = case
-    config = (planned := plan(f"{line} gpus_per_node=2 run.dir={path}")).config
-    dist.barrier()
-    if dist.get_rank() == 0:
-        claim_folder(planned)
-    world = World(dist.get_rank(), 2, torch.device("cpu"), "test", datetime.timedelta(minutes=2), dist.group.WORLD)
-    folder = RunFolder(Path(path))
-    train(Rank(config, folder, world, Signals(), Watchdog(folder, "test", world.rank, 1800)))
-
+    assert run(line, path)["failure"] is None
+    config = RunFolder(Path(path)).read_config()
     args = model_args(config)
     args.update_from_config(job_config(config))
     model = build_model(config, args)

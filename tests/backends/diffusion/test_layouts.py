@@ -104,17 +104,19 @@ def measure(config, engine, loader):
     }
 
 
-def is_thorough(model, layout):
-    return LAYOUTS[layout][0] > 2 or (model != "t2v" and layout != "fsdp")
+def tier_of(model, layout):
+    if LAYOUTS[layout][0] > 2:
+        return "thorough" if model == "t2v" else "exhaustive"
+    return "slow" if model == "t2v" or layout == "fsdp" else "thorough"
 
 
 @functools.cache
-def results(ranks, thorough=False):
+def results(ranks, tier="slow"):
     if ranks == 1:
         return on_ranks(1, train, {f"{model} one": line for model, line in MODELS.items()}, preload=ENGINE)
-    pairs = [pair for pair in PAIRS if LAYOUTS[pair[1]][0] == ranks and is_thorough(*pair) == thorough]
+    pairs = [pair for pair in PAIRS if LAYOUTS[pair[1]][0] == ranks and tier_of(*pair) == tier]
     cases = {f"{model} {layout}": f"{MODELS[model]} {LAYOUTS[layout][1]}" for model, layout in pairs}
-    if not thorough:
+    if tier == "slow":
         cases |= MEASURED | {name: f"{MODELS['t2v']} {line}" for name, line in OTHERS.items()}
     return on_ranks(ranks, train, cases, preload=ENGINE)
 
@@ -125,10 +127,10 @@ def assert_same_training(actual, expected, rel=1e-4):
 
 
 @pytest.mark.parametrize(
-    ("model", "layout"), [pytest.param(*pair, marks=[pytest.mark.thorough] * is_thorough(*pair)) for pair in PAIRS]
+    ("model", "layout"), [pytest.param(*pair, marks=getattr(pytest.mark, tier_of(*pair))) for pair in PAIRS]
 )
 def test_a_layout_matches_one_rank_in_loss_and_gradient_norm(model, layout):
-    found = results(LAYOUTS[layout][0], thorough=True) if is_thorough(model, layout) else results(2)
+    found = results(2) if (tier := tier_of(model, layout)) == "slow" else results(LAYOUTS[layout][0], tier)
     assert_same_training(found[f"{model} {layout}"], results(1)[f"{model} one"])
 
 

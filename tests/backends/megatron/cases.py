@@ -1,7 +1,6 @@
 """What the tests do on the ranks."""
 
 import dataclasses
-import datetime
 import functools
 import gc
 import importlib
@@ -9,7 +8,6 @@ import json
 import shutil
 from collections import Counter
 from pathlib import Path
-from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
@@ -18,15 +16,10 @@ from torch.distributed.tensor import DTensor
 from primus.backends.megatron.patches import apply as import_megatron
 from primus.backends.megatron.weights import as_pieces
 from primus.data import IGNORED
-from primus.jobs.claim import claim_folder
 from primus.runs.folder import RunFolder
-from primus.worker import checkpoints
-from primus.worker.loop import train as training_loop
-from primus.worker.rank import Rank, Signals, Watchdog
-from primus.worker.world import World
 from tests.plan.tracker import StepTracker
-from tests.support.command import metrics
-from tests.support.configs import plan, resolved
+from tests.support.configs import resolved
+from tests.support.loop import run
 from tests.support.training import build
 
 import_megatron(resolved("backend=megatron"))
@@ -34,12 +27,10 @@ parallel_state = importlib.import_module("primus.backends.megatron.engine").para
 # Each build asks for about 30 groups, and every gloo group has a thread that polls for as long as the process lives.
 group_of = functools.cache(lambda ranks: dist.new_group(list(ranks)))
 parallel_state.create_group = lambda ranks, **_: group_of(tuple(ranks))
-checkpoints.dist = SimpleNamespace(**vars(dist) | {"new_group": functools.cache(dist.new_group)})
 
 
 def call(case):
     name, *arguments = case
-    gc.enable()  # the training loop turns it off
     return globals()[name](*arguments)
 
 
@@ -97,18 +88,7 @@ def step_with_uneven_labels(line):
 
 
 def loop(line, path):
-    """The real training loop, in a run's folder. Returns its metrics."""
-    planned = plan(f"{line} gpus_per_node={dist.get_world_size()} run.dir={path}")
-    config, folder = planned.config, RunFolder(Path(path))
-    dist.barrier()
-    if dist.get_rank() == 0 and not folder.holds_run():
-        claim_folder(planned)
-    dist.barrier()
-    timeout, rank = datetime.timedelta(minutes=2), dist.get_rank()
-    world = World(rank, dist.get_world_size(), torch.device("cpu"), "test", timeout, dist.group.WORLD)
-    training_loop(Rank(config, folder, world, Signals(), Watchdog(folder, "test", rank, 1800)))
-    dist.barrier()
-    return metrics(path)
+    return run(line, path)["metrics"]
 
 
 def resume_copy(line, source, path, from_step):

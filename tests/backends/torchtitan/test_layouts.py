@@ -53,8 +53,10 @@ def applies(model, layout):
 
 
 def is_exhaustive(model, layout):
-    """On eight ranks, Llama and DeepSeek under EP take every kind of layout."""
-    return LAYOUTS[layout][0] == 8 and model != "llama" and "ep" not in layout
+    """Every model takes each axis on two ranks. Llama and DeepSeek combine them on four, and all at once on eight."""
+    if LAYOUTS[layout][0] == 8:
+        return (model, layout) not in (("llama", "fsdp+tp+pp"), ("deepseek", "fsdp+tp+pp+ep"))
+    return LAYOUTS[layout][0] == 4 and model.startswith("qwen")
 
 
 PAIRS = [(model, layout) for layout in LAYOUTS for model in MODELS if applies(model, layout)]

@@ -45,11 +45,10 @@ def test_a_llama_has_the_same_five_losses_on_both_backends(tmp_path):
     "kind",
     [
         "mixtral",
-        pytest.param("gemma3_text", marks=pytest.mark.thorough),
         # test_families.py goes on from a checkpoint of each of these, and exports it.
         *(
             pytest.param(kind, marks=pytest.mark.exhaustive)
-            for kind in ("qwen2", "mistral", "phi3", "olmo2", "gpt_oss")
+            for kind in ("gemma3_text", "qwen2", "mistral", "phi3", "olmo2", "gpt_oss")
         ),
         *(
             pytest.param(name, marks=[pytest.mark.exhaustive, pytest.mark.network])

@@ -30,7 +30,7 @@ PUBLISHED = ("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
 EVERY = [
     *COMMON,
     *(pytest.param(kind, marks=pytest.mark.thorough) for kind in OTHERS),
-    *(pytest.param(name, marks=[pytest.mark.thorough, pytest.mark.network]) for name in PUBLISHED),
+    *(pytest.param(name, marks=[pytest.mark.exhaustive, pytest.mark.network]) for name in PUBLISHED),
 ]
 
 
