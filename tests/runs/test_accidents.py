@@ -185,7 +185,8 @@ def test_an_export_that_is_ended_leaves_no_partial_copy(number, run, tmp_path, r
 
 
 def test_a_nan_keeps_the_save_in_flight(line, tmp_path):
-    slow_disk = "import primus.runs.checkpoints as c; p = c.publish; c.publish = lambda *a: (time.sleep(1), p(*a))"
+    slow_disk = "import primus.runs.checkpoints as c; p = c.publish; "
+    slow_disk += "c.publish = lambda *a, **k: (time.sleep(1), p(*a, **k))"
     nan = "[each.data.fill_(float('nan')) for each in self.model_parts[0].parameters()]"
     code = f"exec({slow_disk!r}, globals()) if self.step == 2 else {nan}"
     fault = sabotage(tmp_path, rank=0, step="2 or os.environ['RANK'] == '0' and self.step == 3", code=code)

@@ -160,11 +160,17 @@ def train_with_no_wait_in_the_compiler(line):
         return train(line)
 
 
+@pytest.mark.exhaustive
+def test_inductors_blocks_of_experts_match_eager_ones():
+    cases = {"deepseek": line("deepseek", "ep", "train.compile=true train.activation_checkpoint=full")}
+    assert_same_training(on_ranks(2, train_with_no_wait_in_the_compiler, cases)["deepseek"], results(1)["deepseek"])
+
+
 @pytest.mark.thorough
 def test_compiled_blocks_match_eager_ones_and_compile_with_no_collective_under_way():
     cases = {
         "llama": line("llama", "fsdp", "train.compile=true train.activation_checkpoint=selective"),
-        "deepseek": line("deepseek", "ep", "train.compile=true train.activation_checkpoint=full"),
+        "deepseek": line("deepseek", "ep", f"{TRACED} train.activation_checkpoint=full"),
         **{model: line(model, "tp", TRACED) for model in ("llama_tied", "qwen", "qwen_moe")},
     }
     compiled = on_ranks(2, train_with_no_wait_in_the_compiler, cases)
