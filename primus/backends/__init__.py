@@ -202,18 +202,15 @@ def optimizer_choices(config: Config) -> dict[str, str]:
     return {f"optimizer.{name}": spell(getattr(own, name)) for name in names}
 
 
-def check_update(config: RunConfig) -> list[str]:
-    """Refuses the keys about a step's update that the backend would ignore, and returns notes."""
-    backend, name, own = describe_backend(config), config.backend.name, config.optimizer
+def check_update(config: RunConfig) -> None:
+    """Refuses the keys about a step's update that the backend would ignore."""
+    backend, name = describe_backend(config), config.backend.name
     for key, value in () if getattr(backend, "BUILDS_OPTIMIZERS", False) else optimizer_choices(config).items():
         raise Refusal(f"backend={name} builds its own optimizer, and would ignore {key}={value}. Leave it out.")
     if config.health.on_spike != "warn" and not getattr(backend, "REJECTS_STEPS", False):
         raise Refusal(
             f"backend={name} cannot reject a step, as health.on_spike={config.health.on_spike} needs. Use warn."
         )
-    if own.algorithm != "muon" and own.momentum != Optimizer().momentum:
-        return ["optimizer.momentum has no effect without optimizer.algorithm=muon. AdamW's is optimizer.beta1."]
-    return []
 
 
 def check_architecture(config: RunConfig, built: Sequence[str]) -> None:

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 
-from primus.backends import check_fine_tuning, describe_backend
+from primus.backends import check_fine_tuning, check_update, describe_backend
 from primus.config.convert import check_variables, plugin_settings, updated
 from primus.config.keys import check_keys_apply
 from primus.config.schema import Request, RunConfig
@@ -98,6 +98,7 @@ def _estimate(request: Request) -> Plan:
     if config.train.epochs is None or "train.steps" in request.given:  # or the steps are still to be counted
         _check_traced_steps(config)
     check_fine_tuning(config)
+    check_update(config)
     notes += describe_backend(config).check(config) + _precision_notes(config) + auto.unplanned_notes(config)
     objective_of(config).check(config)
     tuning = Request(request.config, request.given | typed_batch)

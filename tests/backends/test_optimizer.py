@@ -5,7 +5,6 @@ import functools
 import pytest
 import torch
 
-from primus.backends import check_update
 from primus.backends.optimizer import MATRICES, build_optimizers, kinds_of
 from primus.errors import Refusal
 from tests.backends.ranks import Tiers, tiered
@@ -233,4 +232,4 @@ def test_a_native_option_that_would_undo_a_key_is_refused(line, message):
 @pytest.mark.parametrize("key", ["optimizer.algorithm=muon", "optimizer.no_decay=norms", BF16])
 def test_a_plug_in_that_builds_its_own_optimizer_is_refused_the_keys(key):
     with pytest.raises(Refusal, match=f"would ignore {key}"):
-        check_update(resolved(f"backend=toy {key}"))
+        plan(f"backend=toy {key}")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from primus.backends import check_update, describe_backend
+from primus.backends import describe_backend
 from primus.errors import Refusal
 from tests.backends.ranks import Tiers, tiered
 from tests.support.configs import SMALL, plan, resolved
@@ -59,4 +59,4 @@ def test_a_plug_in_that_does_not_say_that_it_can_is_refused(monkeypatch):
     config = resolved("backend=toy health.on_spike=skip")
     monkeypatch.delattr(describe_backend(config), "REJECTS_STEPS")
     with pytest.raises(Refusal, match="cannot reject a step"):
-        check_update(config)
+        plan("backend=toy health.on_spike=skip")
