@@ -88,7 +88,9 @@ def step_with_uneven_labels(line):
 
 
 def loop(line, path):
-    return run(line, path)["metrics"]
+    ended = run(line, path)
+    assert ended["failure"] is None
+    return ended["metrics"]
 
 
 def resume_copy(line, source, path, from_step):
