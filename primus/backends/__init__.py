@@ -177,9 +177,9 @@ def check_fine_tuning(config: RunConfig) -> None:
     """Packed conversations, LoRA and answering, for a language model."""
     if family_of(config).modality != "language":
         return
-    unpacked = "data.pack=false, which gives each conversation a sample of its own"
-    packed = "packed conversations" if source_of(config).packs else "documents"
-    unpacked = unpacked if source_of(config).packs else "leave out data.isolate_documents"
+    packed, unpacked = "documents", "leave out data.isolate_documents"
+    if source_of(config).packs:
+        packed, unpacked = "packed conversations", "data.pack=false, which gives each conversation a sample of its own"
     uses = {
         f"keep {packed} apart": (config.isolates_documents, ("cp",), unpacked),
         "train a LoRA": (config.lora.rank, ("tp", "pp", "cp", "ep"), "leave out lora.rank"),

@@ -1,6 +1,5 @@
 """Gets local text or tokens ready: tokenises what is not yet cached, and sets the held-out tokens apart."""
 
-import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,7 +13,7 @@ from primus.data.shards import Concatenation
 from primus.data.text import cache
 from primus.data.text.parts import Part
 from primus.data.text.workers import build_parts
-from primus.data.token_store import CHECKSUMS, IN_PARTS
+from primus.data.token_store import CHECKSUMS, IN_PARTS, joined_hash
 from primus.data.tokens.indexed import indexed_shards
 from primus.data.tokens.rows import require_in_vocabulary
 from primus.errors import Refusal
@@ -130,7 +129,7 @@ def _cached(config: Config, source: Source) -> Text:
 def _in_place(config: Config, source: Source) -> Text:
     settings = {"vocab_size": config.model.vocab_size, "marks_documents": config.isolates_documents}
     shards = [replace(each, **settings) for each in indexed_shards(source)]  # type: ignore[arg-type]
-    fingerprint = hashlib.sha256(" ".join(each.fingerprint for each in shards).encode()).hexdigest()
+    fingerprint = joined_hash(each.fingerprint for each in shards)
     tokens = Concatenation(shards)
     return Text(source, tokens, sum(each.documents for each in shards), fingerprint, range(len(tokens)))
 

@@ -51,6 +51,11 @@ def folder_named(data: Data, key: object) -> Path:
     return Path(data.cache_dir or user_cache() / "tokens") / hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]
 
 
+def joined_hash(hashes: Iterable[str]) -> str:
+    """Of several files or sources, in their order. Checkpoints and indexes hold it."""
+    return hashlib.sha256(" ".join(hashes).encode()).hexdigest()
+
+
 def read_index(folder: Path) -> Index | None:
     """None for a cache that is missing or damaged."""
     try:

@@ -91,11 +91,12 @@ def _estimate(request: Request) -> Plan:
     picked = updated(request.config, auto.choices(request, layouts[0]) if layouts else {})
     notes += fixed_batch_notes(picked) if earlier and has_checkpoint(picked) and not branches else []
     config = derive(Request(picked, request.given))
-    if branches and earlier and not (config.train.epochs and "train.steps" not in request.given):
+    knows_steps = config.train.epochs is None or "train.steps" in request.given  # or they are still to be counted
+    if branches and earlier and knows_steps:
         config, jump = with_schedule(config, earlier, request.given)
         notes += jump
     _check_speed_settings(config)
-    if config.train.epochs is None or "train.steps" in request.given:  # or the steps are still to be counted
+    if knows_steps:
         _check_traced_steps(config)
     check_fine_tuning(config)
     check_update(config)

@@ -72,9 +72,7 @@ def train(rank: Rank) -> None:
                 record |= _evaluate(config, engine, held_out)
             record["peak_memory_gib"], anyone_asked = world.highest(world.peak_memory_gib(), rank.is_asked_to_stop)
             stopping = bool(anyone_asked)
-            saves = _is_due(config.checkpoint.every, step, config) or _is_due(
-                config.checkpoint.keep_every, step, config
-            )
+            saves = any(_is_due(each, step, config) for each in (config.checkpoint.every, config.checkpoint.keep_every))
             saves = saves or (stopping and config.checkpoint.on_stop)
             if saves or stopping or _is_due(_SOURCES_EVERY, step, config):
                 record |= source_metrics(loader.position().get(SOURCES, {}))

@@ -28,9 +28,10 @@ class Stragglers:
 
     def add_step(self, lead_in_seconds: float, step_seconds: float) -> list[str]:
         """Every rank calls it. Returns a warning for each rank that has newly proved slow."""
+        if self._world.size == 1:
+            return []
         self._lead_ins.append(lead_in_seconds)
-        if len(self._lead_ins) < EVERY or self._world.size == 1:
-            del self._lead_ins[: -EVERY + 1]
+        if len(self._lead_ins) < EVERY:
             return []
         times = self._world.from_each(statistics.median(self._lead_ins), gemm_seconds(self._world.device))
         self._lead_ins.clear()

@@ -31,6 +31,8 @@ class Stage(NamedTuple):
     """For each block, whether it has experts."""
     is_first: bool
     is_last: bool
+    tables: int
+    """How many of the embedding and the output layer it has."""
     in_flight: int
     """Microbatches whose activations it holds at once."""
     weights: int
@@ -110,7 +112,7 @@ def pipeline_stages(config: RunConfig) -> list[Stage]:
         weights = moe.count(False) * dense.total + moe.count(True) * (sparse.total - sparse.experts)
         weights += tables * embedding_parameters(config) + is_last * model.dim
         in_flight = min(microbatches(config), pp - rank)
-        found.append(Stage(moe, is_first, is_last, in_flight, weights, moe.count(True) * sparse.experts))
+        found.append(Stage(moe, is_first, is_last, tables, in_flight, weights, moe.count(True) * sparse.experts))
     return found
 
 
@@ -130,6 +132,5 @@ def updated_parameters(config: RunConfig, stage: Stage) -> float:
 
 def update(config: RunConfig, stage: Stage) -> Update:
     layout, own = config.parallelism, updated_parameters(config, stage)
-    tables = stage.is_first + stage.is_last - (config.model.tie_embeddings and layout.pp == 1)
-    outer = tables * embedding_parameters(config) * layout.tp / sharing(config).ranks
+    outer = stage.tables * embedding_parameters(config) * layout.tp / sharing(config).ranks
     return Update(config, own, own - outer, sharing(config))

@@ -1,7 +1,6 @@
 """Packs whole examples into samples, sets some apart for evaluation, and makes batches of them."""
 
 import bisect
-import hashlib
 import itertools
 from collections.abc import Sequence
 from functools import cached_property
@@ -14,9 +13,8 @@ from primus.config.schema import Config
 from primus.data import IGNORED, Batch, PreferenceBatch, StepCounts
 from primus.data.chat.cache import Chats
 from primus.data.chat.turns import ID, TRAINED
-from primus.data.loaders import (
-    Tokens,
-)
+from primus.data.loaders import Tokens
+from primus.data.token_store import joined_hash
 from primus.errors import Refusal
 
 Row = Sequence[int]
@@ -111,7 +109,7 @@ class Examples:
 
     def fingerprint(self, *, with_evaluation: bool = False) -> str:
         sources = self.sources if with_evaluation else self.training_sources
-        return hashlib.sha256(" ".join(each.index.sha256 for each in sources).encode()).hexdigest()
+        return joined_hash(each.index.sha256 for each in sources)
 
     def batch(self, rows: Sequence[Row], step: StepCounts | None = None, reference: Any = None) -> Batch:
         """Padding is a document of its own."""

@@ -22,16 +22,16 @@ _SHOWN = 3
 def prepare_examples(config: Config, sources: Sequence[Source], train_on: str, on_progress: OnProgress) -> Examples:
     data, template = config.data, required_text(config.data)
     everything = [*sources, *filter(None, [eval_source(data)])]
-    indexes = [whole_index(cache.cache_folder(data, source, template, train_on)) for source in everything]
+    folders = [cache.cache_folder(data, source, template, train_on) for source in everything]
+    indexes = list(map(whole_index, folders))
     unread = [() if index else source.files for source, index in zip(everything, indexes, strict=True)]
     sizes = [sum(file.stat().st_size for file in files) for files in unread]
 
     def report(before: int, bytes_read: int) -> None:
         on_progress(before + bytes_read, sum(sizes))
 
-    chats = []
-    for source, found, before in zip(everything, indexes, itertools.accumulate(sizes, initial=0), strict=False):
-        folder = cache.cache_folder(data, source, template, train_on)
+    chats, starts = [], itertools.accumulate(sizes, initial=0)
+    for source, folder, found, before in zip(everything, folders, indexes, starts, strict=False):
         index = found or cache.build(data, source, template, train_on, partial(report, before))
         chats.append(Chats(source, folder, index))
     training, evaluation = chats[: len(sources)], chats[-1] if data.eval_path else None

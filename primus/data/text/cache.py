@@ -25,6 +25,7 @@ from primus.data.token_store import (
     build_once,
     folder_named,
     is_present,
+    joined_hash,
     map_tokens,
     read_index,
     whole_index,
@@ -164,7 +165,7 @@ def _join(source: Source, parts: Sequence[Part], writer: PartWriter, draft: Path
         for part, _ in filled:  # for its spot check
             writer.build(part, lambda _: None)
         return replace(whole, sha256=write_tokens(draft, _runs(shards), first.dtype)[1])
-    sha256 = hashlib.sha256(" ".join(index.sha256 for _, index in filled).encode()).hexdigest()
+    sha256 = joined_hash(index.sha256 for _, index in filled)
     listed = {PARTS: [(each.folder.name, each.tokens) for each in shards]}
     return replace(whole, format_version=IN_PARTS, sha256=sha256, details=whole.details | listed)
 

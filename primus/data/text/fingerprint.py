@@ -1,6 +1,5 @@
 """Tells whether local text or tokens are those that a checkpoint was trained on."""
 
-import hashlib
 import itertools
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -15,7 +14,7 @@ from primus.data.files import training_sources
 from primus.data.loaders import Tokens, changed_data
 from primus.data.prepare import Text, count_samples, prepare_texts, tokenised
 from primus.data.text import PIECES_SAMPLED, cache
-from primus.data.token_store import whole_index
+from primus.data.token_store import joined_hash, whole_index
 from primus.data.tokenizer import encode_documents, needs_network, tokenizer_of
 from primus.errors import Refusal
 from primus.runs.checkpoints import POSITION, checkpoint_dir
@@ -26,14 +25,14 @@ _IN_PARTS = "parts-"
 
 
 def fingerprint_of(texts: Sequence[Text]) -> str:
-    return _IN_PARTS * any(text.is_in_parts for text in texts) + _joined(text.fingerprint for text in texts)
+    return _IN_PARTS * any(text.is_in_parts for text in texts) + joined_hash(text.fingerprint for text in texts)
 
 
 def has_fingerprint(texts: Sequence[Text], saved: str) -> bool:
     """A checkpoint may know a text that is now in parts from a cache that held it whole."""
     if saved.startswith(_IN_PARTS):
         return saved == fingerprint_of(texts)
-    return saved == _joined(
+    return saved == joined_hash(
         cache.sha256_as_one(text.folder) if text.folder and text.is_in_parts else text.fingerprint for text in texts
     )
 
@@ -59,10 +58,6 @@ def hash_ahead(config: Config) -> None:
                 with_present_names(position, texts)
             elif position["identity"]["settings"].get("data.kind") == "text":
                 has_fingerprint(texts, saved)
-
-
-def _joined(fingerprints: Iterable[str]) -> str:
-    return hashlib.sha256(" ".join(fingerprints).encode()).hexdigest()
 
 
 def require_same_text(config: RunConfig, trained: Data, fingerprint: str) -> None:
