@@ -10,11 +10,13 @@ from pydoc_data.topics import topics
 from benchmarks.against_stock import ROOT, launch, spread
 
 _PLAN = "model=llama3_70b hw=mi355x precision=fp8 task=plan"
+_PLANS = f"-m {_PLAN} nodes=range(1,101) train.local_batch_size=range(1,21)"
 COMMANDS = {
     "python launch.py": ("", 0),
     "a refusal": ("model=llama3_8b hw=mi300x parallelism.tp=7", 2),
     "a plan": (_PLAN, 0),
-    "100 plans": (f"-m {_PLAN} nodes=range(1,11) train.local_batch_size=range(1,11)", 0),
+    "2,000 plans": (_PLANS, 0),
+    "2,000 plans as JSON": (f"{_PLANS} format=json", 0),
 }
 
 

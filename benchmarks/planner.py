@@ -13,8 +13,8 @@ from primus.config.groups import Catalog
 from primus.config.overrides import expand
 from primus.config.schema import RunConfig
 from primus.plan.derive import describe_layout
-from primus.plan.estimate import PublishedRun, published_runs
 from primus.plan.memory import Memory, estimated_memory, measurable_gib
+from primus.plan.published import PublishedRun, published_runs
 from primus.plan.resolve import resolve
 from primus.plan.speed import Efficiency, Ideal, ideal_step, step_seconds
 

@@ -7,7 +7,7 @@ import time
 import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -17,18 +17,17 @@ import primus.jobs.run
 import primus.jobs.status
 import primus.jobs.sweep
 from primus.backends import ExportOptions
-from primus.config.compose import compose_over_site
 from primus.config.convert import plugin_settings
 from primus.config.groups import Catalog
-from primus.config.overrides import Override, expand, site_overrides, sweep_name, sweep_points
+from primus.config.overrides import expand, sweep_name, sweep_points
 from primus.config.places import absolute
 from primus.config.schema import Config, Request, RunConfig
 from primus.data import IGNORED, Batch, DataSource
 from primus.errors import Refusal, RunFailure
 from primus.families import Family
 from primus.families.decoder import Decoder
-from primus.hardware.match import detect_option
 from primus.jobs.run import POLL_SECONDS, Observer
+from primus.jobs.search import check_search, find_search, run_search
 from primus.jobs.status import ASK_SECONDS, observe
 from primus.jobs.sweep import check_sweep
 from primus.launchers import JobState, Launcher, Ticket
@@ -36,12 +35,13 @@ from primus.launchers.ranks import run_rank
 from primus.objectives import LanguageModel, Objective
 from primus.plan.branch import branch_request
 from primus.plan.estimate import Plan
-from primus.plan.named_model import named_model
+from primus.plan.requests import requests_for
 from primus.plan.resolve import resolve
-from primus.plugins import exists, find, task_of
+from primus.plugins import task_of
 from primus.runs.folder import RunFolder
 from primus.runs.metrics import steps_of
 from primus.runs.result import Result
+from primus.runs.sweep import runs_in
 from primus.tasks import Task
 from primus.weights import ExportDtype
 from primus.worker.rank import Rank
@@ -60,14 +60,14 @@ execute = primus.jobs.run.run
 execute_sweep = primus.jobs.sweep.run_sweep
 
 
-def plan(overrides: Sequence[str] = (), *, config_dirs: Folders = ()) -> Plan:
+def plan(overrides: Sequence[str] = (), *, config_dirs: Folders = (), config_name: str | None = None) -> Plan:
     """What the run would cost, as with `task=plan`. It needs no GPU, and a run that does not fit is not refused."""
-    return check(compose([*_words(overrides), "task=plan"], config_dirs=config_dirs))
+    return check(compose([*_words(overrides), "task=plan"], config_dirs=config_dirs, config_name=config_name))
 
 
-def launch(overrides: Sequence[str] = (), *, config_dirs: Folders = ()) -> "Run":
+def launch(overrides: Sequence[str] = (), *, config_dirs: Folders = (), config_name: str | None = None) -> "Run":
     """Returns once the run has started or is queued. One that runs here ends with this process."""
-    return _start(check(compose(overrides, config_dirs=config_dirs)))
+    return _start(check(compose(overrides, config_dirs=config_dirs, config_name=config_name)))
 
 
 def _start(checked: Plan) -> "Run":
@@ -77,9 +77,19 @@ def _start(checked: Plan) -> "Run":
     return run
 
 
-def sweep(overrides: Sequence[str], *, config_dirs: Folders = ()) -> list["Run"]:
-    """As with `-m`. It returns once every point has its folder; those that run here take turns."""
-    checked = check_sweep(compose_sweep(overrides, config_dirs=config_dirs), sweep_name(overrides))
+def sweep(overrides: Sequence[str], *, config_dirs: Folders = (), config_name: str | None = None) -> list["Run"]:
+    """As with `-m`. It returns once every point has its folder; those that run here take turns.
+
+    A search has its points only at its end, and returns then.
+    """
+    if search := find_search(_words(overrides), Catalog.with_dirs(config_dirs, config_name, multirun=True)):
+        if search.config.dry_run:
+            raise Refusal("api.sweep starts runs. Leave out dry_run=true.")
+        check_search(search)
+        return [Run(folder.path) for folder in runs_in(run_search(search, Observer())[0])]
+    checked = check_sweep(
+        compose_sweep(overrides, config_dirs=config_dirs, config_name=config_name), sweep_name(overrides)
+    )
     if checked.makes_no_folder:
         raise Refusal("api.sweep starts runs. For plans, call api.plan for each point.")
     return _Background(partial(execute_sweep, checked)).runs()
@@ -91,12 +101,15 @@ def open_run(folder: str | os.PathLike[str]) -> "Run":
     return Run(path)
 
 
-def compose(overrides: Sequence[str] = (), *, config_dirs: Folders = ()) -> Request:
+def compose(overrides: Sequence[str] = (), *, config_dirs: Folders = (), config_name: str | None = None) -> Request:
     """The config groups, the site's file and the overrides, with nothing derived yet."""
     if (name := sweep_name(_words(overrides))) is not None:
         raise Refusal(f"sweep={name} is several runs. Add -m.")
-    catalog = Catalog.with_dirs(config_dirs)
-    return _requests(expand(overrides, catalog, multirun=False), catalog)[0]
+    catalog = Catalog.with_dirs(config_dirs, config_name)
+    (request,) = requests_for(expand(overrides, catalog, multirun=False), catalog)
+    if request.config.searches:
+        raise Refusal(f"search={request.config.search.name} is several runs. Add -m, or search=none for one.")
+    return request
 
 
 def compose_branch(
@@ -111,9 +124,11 @@ def compose_branch(
     return branch_request(folder, step, place, _words(overrides))
 
 
-def compose_sweep(overrides: Sequence[str], *, config_dirs: Folders = ()) -> list[Request]:
-    catalog = Catalog.with_dirs(config_dirs)
-    return _requests(sweep_points(_words(overrides), catalog), catalog)
+def compose_sweep(
+    overrides: Sequence[str], *, config_dirs: Folders = (), config_name: str | None = None
+) -> list[Request]:
+    catalog = Catalog.with_dirs(config_dirs, config_name, multirun=True)
+    return requests_for(sweep_points(_words(overrides), catalog), catalog)
 
 
 @dataclass(frozen=True)
@@ -208,19 +223,6 @@ class _Background(Observer):
             self._work.set_result(work(self))
         except BaseException as error:
             (self._work if self._runs.done() else self._runs).set_exception(error)
-
-
-def _requests(points: Sequence[Sequence[Override]], catalog: Catalog) -> list[Request]:
-    site, requests = site_overrides(catalog), []
-    for point in points:
-        typed = {each.key: each.value for each in point}
-        task = typed.get("task", "train")
-        implied = find("tasks", task).implied(typed, catalog) if exists("tasks", task) else {}
-        overrides = [*(Override(key, value) for key, value in implied.items()), *point]
-        choices, named = named_model(site, overrides, catalog)
-        request = compose_over_site(site, [*overrides, *choices], catalog, lambda: detect_option(catalog), named)
-        requests.append(replace(request, overrides=tuple(map(str, point))))
-    return requests
 
 
 def _words(overrides: Sequence[str]) -> Sequence[str]:

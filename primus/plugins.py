@@ -103,6 +103,12 @@ def backend_package(name: str) -> str:
     raise Refusal(f"backend={name} has a config file but no code. Use another backend.")
 
 
+def native_key_hint(key: str) -> str | None:
+    """For a key that is an engine's own, a sentence on what to type for it."""
+    hints = (import_module(f"primus.backends.{name}.native_keys").hint(key) for name in ("torchtitan", "megatron"))
+    return next(filter(None, hints), None)
+
+
 @cache
 def installed() -> dict[tuple[str, str], EntryPoint]:
     """Other packages' entry points, by kind and name. Of two with one name, the first on the path counts."""

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import sys
+import textwrap
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -13,7 +14,7 @@ from rich.text import Text
 
 DONE, FAILED, REFUSED = 0, 1, 2
 _STYLES = {"completed": "green", "failed": "red", "stopped": "yellow", "skipped": "dim", "running": "cyan"}
-_STYLES |= {"fail": "red", "warn": "yellow", "skip": "dim"}
+_STYLES |= {"fail": "red", "warn": "yellow", "skip": "dim", "diverged": "yellow", "pass": "green", "unjudged": "dim"}
 
 LINE_SECONDS = 10
 """A log gets every tenth step, and any step that comes this long after the last line."""
@@ -64,8 +65,12 @@ class Output:
         _print(self.console, Text.assemble(*((_printable(text), style) for text, style in parts)))
 
     def table(self, rows: Sequence[Sequence[str]], statuses: Sequence[str], figures: range) -> None:
-        styles = ["bold", *(_STYLES.get(status, "") for status in statuses)]
-        self.lines(zip(aligned(rows, figures), styles, strict=True))
+        self.lines(zip(aligned(rows, figures), ["bold", *map(style_of, statuses)], strict=True))
+
+    def wrapped(self, text: str, indent: str = "  ", style: str = "") -> list[tuple[str, str]]:
+        """For `lines`: broken at spaces to the terminal's width, with a hanging indent."""
+        options = {"initial_indent": indent, "subsequent_indent": " " * (len(indent) + 2), "break_on_hyphens": False}
+        return [(line, style) for line in textwrap.wrap(text, self.console.width, **options)]  # type: ignore[arg-type]
 
     def document(self, document: Any) -> None:
         if self.as_json:
@@ -90,6 +95,10 @@ def tokenising(output: Output) -> Iterator[Callable[[int, int], None]]:
 
     with contextlib.nullcontext() if bar.disable else bar:
         yield on_progress
+
+
+def style_of(status: str) -> str:
+    return _STYLES.get(status, "")
 
 
 def _printable(text: str) -> str:

@@ -1,108 +1,87 @@
 """The command that composes a run or a sweep from overrides, and answers, shows or starts it."""
 
+import collections
 import dataclasses
 import os
 import shlex
-import sys
-import textwrap
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from primus import api
+from primus.cli.comparison import show_comparison
 from primus.cli.follow import Terminal, wait_for_all
+from primus.cli.info import TOPICS, config_text, help_text, show_info
 from primus.cli.main import VERBS, Parser
-from primus.cli.status import show_comparison
+from primus.config.completion import complete
 from primus.config.convert import to_tree
-from primus.config.groups import GROUPS, Catalog
-from primus.config.overrides import sweep_files, sweep_name
+from primus.config.groups import Catalog
+from primus.config.overrides import sweep_name
 from primus.config.places import short_path
 from primus.config.secrets import is_secret
-from primus.errors import RunFailure
+from primus.errors import Refusal, RunFailure, counted
 from primus.hardware.environment import rank_variables
 from primus.jobs.claim import folder_for
+from primus.jobs.search import Search, check_search, find_search, run_search
 from primus.jobs.status import observe
 from primus.jobs.sweep import Point, Sweep, arrays
 from primus.launchers.ranks import container_command
 from primus.plan.estimate import Plan, plan_document
 from primus.plugins import launcher_of, task_of
 from primus.runs.comparison import compare, write_summary
-from primus.runs.folder import RunFolder, config_yaml
+from primus.runs.folder import RunFolder
 from primus.runs.sweep import runs_in
 from primus.tasks.plan import show_plans
 from primus.terminal import DONE, FAILED, PROGRAM, Output
 
-_EXAMPLES = {
-    "": "a tiny Llama on whatever is here",
-    "data=text data.path=book.txt train.steps=300": "the same on your own text",
-    "model=llama3_70b hw=mi355x precision=fp8": "AMD's tuned recipe",
-    "model=llama3_70b hw=mi355x precision=fp8 dry_run=true": "show it; start nothing",
-    "model=llama3_70b hw=mi355x precision=fp8 task=plan": "will it fit, and how fast will it be?",
-    "model=llama3_70b hw=mi355x precision=fp8 nodes=16 task=measure": "its memory and compute time, from one GPU",
-    "model=llama3_70b hw=mi355x precision=fp8 rehearse=true": "try it in miniature on the CPU",
-    "model=llama3_70b hw=mi355x precision=fp8 launcher=slurm nodes=4": "submit it",
-    "model=llama3_8b hw=mi300x container=docker": "in the image that `mad build` made",
-    "-m model=llama3_8b,llama3_70b precision=bf16,fp8 hw=mi300x launcher=slurm": "a sweep of four runs",
-    "model=deepseek_v3_tiny hw=cpu gpus_per_node=2": "expert parallelism on two processes",
-}
-_FLAGS = {
-    "-m": "sweep over values with commas, or sweep=NAME",
-    "--cfg job": "print the composed config, with every key",
-    "--config-dir DIR": "look for options in DIR first",
-    "format=json": "stdout is one JSON document",
-    "+env.NAME=value": "a variable for the ranks",
-    "+backend.overrides.PATH=value": "one of the backend's own options",
-    "recipe=none": "leave the tuned settings out",
-}
-
 
 def run(arguments: Sequence[str]) -> int:
-    parser = Parser(PROGRAM, add_help=False, allow_abbrev=False)
-    parser.add_argument("overrides", nargs="*")
-    parser.add_argument("-h", "--help", action="store_true")
-    parser.add_argument("-m", "--multirun", action="store_true")
-    parser.add_argument("-c", "--cfg", choices=["job"])
-    parser.add_argument("--resolve", action="store_true")  # Hydra's flag; the config is always resolved
-    parser.add_argument("-cd", "--config-dir", action="append", default=[])
-    flags = parser.parse_intermixed_args(arguments)
-    if flags.help:
-        print(help_text(Catalog.with_dirs(flags.config_dir)))
+    flags = _parser().parse_intermixed_args(arguments)
+    if flags.shell_completion:
+        complete(flags.overrides, [*VERBS, "mad"])
         return DONE
-    if flags.multirun:
-        requests = api.compose_sweep(flags.overrides, config_dirs=flags.config_dir)
+    sources = {"config_dirs": flags.config_dir, "config_name": flags.config_name}
+    catalog = Catalog.with_dirs(flags.config_dir, flags.config_name, multirun=flags.multirun)
+    if flags.help:
+        print(help_text(catalog))
+        return DONE
+    if flags.package and not flags.cfg:
+        raise Refusal("--package picks a part of what --cfg job prints. Add --cfg job.")
+    if search := flags.multirun and find_search(flags.overrides, catalog):
+        requests = [search.request(search.space.first)]
+    elif flags.multirun:
+        requests = api.compose_sweep(flags.overrides, **sources)
     else:
-        requests = [api.compose(flags.overrides, config_dirs=flags.config_dir)]
+        requests = [api.compose(flags.overrides, **sources)]
+    if flags.info:
+        show_info(flags.info, requests[0], catalog, Output())
+        return DONE
     if flags.cfg:
-        takes_any = "utf" in (sys.stdout.encoding or "utf-8").lower()
-        print("---\n".join(config_yaml(request.config, escaped=not takes_any) for request in requests), end="")
+        print("---\n".join(config_text(request.config, flags.package) for request in requests), end="")
         return DONE
     output = Output(as_json=requests[0].config.format == "json")
+    if search:
+        return carry_out_search(search, output)
     if flags.multirun:
         return carry_out_sweep(api.check_sweep(requests, sweep_name(flags.overrides)), output)
     return carry_out(api.check(requests[0]), output)
 
 
-def help_text(catalog: Catalog) -> str:
-    wrap = partial(textwrap.fill, width=100, subsequent_indent=" " * 15)
-    groups = [wrap(", ".join(catalog.options(group)), initial_indent=f"  {group:<13}") for group in GROUPS]
-    return "\n".join(
-        [
-            "Primus composes a training run from config groups, checks it, and starts it.",
-            f"\nUsage: {PROGRAM} [GROUP=OPTION ...] [KEY=VALUE ...]\n       {PROGRAM} VERB DIR [--help]",
-            f"       {PROGRAM} mad discover|build|run --tags TAG   (madengine's verbs; see mad --help)",
-            "\nGroups (hw is detected; precision, parallelism and backend follow it and the model):",
-            *groups,
-            f"\nSweeps (-m sweep=NAME): {', '.join(sweep_files(catalog))}",
-            "\nAlso:",
-            *(f"  {flag:<31}{meaning}" for flag, meaning in _FLAGS.items()),
-            "\nVerbs, for a run that exists:",
-            *(f"  {verb:<13}{meaning}" for verb, meaning in VERBS.items()),
-            "\nExamples:",
-            *(f"  # {meaning}\n  {PROGRAM} {example}".rstrip() for example, meaning in _EXAMPLES.items()),
-            "\nExit status: 0 done, 1 failed or stopped, 2 refused before anything started.",
-        ]
-    )
+def _parser() -> Parser:
+    """Hydra's flags."""
+    parser = Parser(PROGRAM, add_help=False, allow_abbrev=False)
+    add = parser.add_argument
+    add("overrides", nargs="*")
+    add("-h", "--help", action="store_true")
+    add("-m", "--multirun", action="store_true")
+    add("-c", "--cfg", choices=["job", "all"])
+    add("-p", "--package")
+    add("--resolve", action="store_true")  # the config is always resolved
+    add("-i", "--info", nargs="?", const="all", choices=TOPICS)
+    add("-cd", "--config-dir", "-cp", "--config-path", action="append", default=[])
+    add("-cn", "--config-name")
+    add("-sc", "--shell-completion", action="store_true")
+    return parser
 
 
 def carry_out(plan: Plan, output: Output) -> int:
@@ -168,10 +147,36 @@ def carry_out_sweep(sweep: Sweep, output: Output) -> int:
     return _compare(folders[0].path.parent, folders, output)
 
 
+def carry_out_search(search: Search, output: Output) -> int:
+    first, wanted = check_search(search), search.config.search.trials
+    if search.config.dry_run:
+        output.say(f"A search of {counted(wanted, 'trial')} over", "bold")
+        output.lines((f"  {each}", "") for each in search.space.dimensions)
+        output.say("\nIts first trial:" if first else "It would go on with the trials in its folder.", "bold")
+        output.document([outcome(first, output)[0]] if first else [])
+        return DONE
+    root, record = run_search(search, Terminal(as_json=output.as_json))
+    if folders := runs_in(root):
+        _compare(root, folders, output)
+    outcomes = collections.Counter(trial.outcome or "unfinished" for trial in record.trials)
+    refused = f"; the planner refused {counted(len(record.refused), 'other point')}" if record.refused else ""
+    output.say(f"\nTrials: {', '.join(f'{count} {name}' for name, count in outcomes.items()) or 'none'}{refused}.")
+    if is_cut_short := "unfinished" in outcomes or (len(record.trials) < wanted and not record.is_spent):
+        output.say(f"To go on: {PROGRAM} resume {shlex.quote(short_path(root))}")
+    if best := record.best:
+        output.say(f"The best is trial {best.trial}, with {record.metric} {best.value:.6g}:", "bold green")
+        output.say(best.command)
+    else:
+        output.error(f"No trial has completed with a {record.metric}.")
+    return DONE if best and not is_cut_short else FAILED
+
+
 def _compare_plans(points: Sequence[Point], output: Output) -> int:
-    answers = [plan_document(point.plan) if point.plan else _skipped(point) for point in points]
-    show_plans([point.label for point in points], answers, output)
-    output.document(answers)
+    show_plans([(point.label, point.plan or point.refusal or "") for point in points], output)
+    if output.as_json:
+        output.document(
+            [plan_document(each.plan, with_tuning=False) if each.plan else _skipped(each) for each in points]
+        )
     return DONE
 
 

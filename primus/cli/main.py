@@ -24,9 +24,13 @@ VERBS = {
     "cancel": "save and stop, and do not requeue",
     "resume": "go on from the newest checkpoint",
     "branch": "start a new run from one of its checkpoints, with its optimizer and its place in the data",
-    "report": "compare runs, and write summary.csv and report.html; or read an rccl-tests log",
+    "report": "compare runs, with each other or a baseline, in report.html; or read an rccl-tests log",
     "export": "write a Hugging Face model, a diffusers pipeline or a LoRA",
+    "import": "turn a TorchTitan TOML, or a YAML of AMD's Primus, into an experiment",
+    "cache": "show the caches' sizes, and prune what no run uses",
 }
+_CODE = {verb: f"resume.{verb}" for verb in ("resume", "branch", "export")}
+_CODE |= {"report": "report.report", "import": "importing.import_file", "cache": "cache.cache"}
 
 
 class _Ended(BaseException):
@@ -96,8 +100,8 @@ def _run_verb(arguments: Sequence[str]) -> int:
     verb = arguments[0]
     flags = _parser(verb).parse_intermixed_args(arguments[1:])
     # Each imports what it alone needs: matplotlib takes a second, and Hydra a third of one.
-    module = {"report": "report", "resume": "resume", "branch": "resume", "export": "resume"}.get(verb, "status")
-    return getattr(import_module(f"primus.cli.{module}"), verb)(flags)
+    module, _, function = _CODE.get(verb, f"status.{verb}").partition(".")
+    return getattr(import_module(f"primus.cli.{module}"), function)(flags)
 
 
 class Parser(argparse.ArgumentParser):
@@ -108,18 +112,21 @@ class Parser(argparse.ArgumentParser):
 def _parser(verb: str) -> Parser:
     parser = Parser(f"{PROGRAM} {verb}", description=VERBS[verb], allow_abbrev=False)
     add = parser.add_argument
-    what = "the folder of a run or a sweep" + (
-        ", or the saved output of rccl-tests or nccl-tests" if verb == "report" else ""
-    )
-    what = "the folder of a run" if verb in ("branch", "export") else what
-    add("dir", type=Path, nargs="?" if verb == "status" else None, help=what)
+    if verb == "report":
+        add("dirs", type=Path, nargs="+", metavar="dir", help="folders of runs or sweeps, or one log of rccl-tests")
+    elif verb not in ("import", "cache"):
+        what = "the folder of a run" + ("" if verb in ("branch", "export") else " or a sweep")
+        add("dir", type=Path, nargs="?" if verb == "status" else None, help=what)
     match verb:
         case "status":
             add("--json", action="store_true", help="print one JSON list")
         case "report":
             add("--json", action="store_true", help="print one JSON document")
+            add("--to", type=Path, help="where to write (default: the one folder given, or a new one under outputs/)")
+            add("--baseline", type=Path, metavar="DIR", help="earlier runs to hold these against; exit 1 if worse")
+            add("--tolerance", type=_share, metavar="SHARE", help="the speed that may be lost (default: 5%%)")
+            add("--loss-tolerance", type=_share, metavar="SHARE", help="how far the loss may depart (default: 5%%)")
             add = parser.add_argument_group("for a log").add_argument
-            add("--to", type=Path, help="the folder to write in (default: a new one under outputs/)")
             add("--hw", help="whose reference to judge by (default: the GPU that the log names)")
             add("--op", help="the operation, where the log does not show it")
             add("--ranks", type=int, help="the ranks of one group, likewise")
@@ -141,7 +148,33 @@ def _parser(verb: str) -> Parser:
             add("--allow-inexact", action="store_true", help="even if transformers cannot express the model")
             add("--merge", action="store_true", help="add a LoRA into the weights, and write the whole model")
             add("--original-keys", action="store_true", help="name the weights as Wan's own code and ComfyUI do")
+        case "import":
+            add("file", type=Path, help="a TorchTitan .toml, or a .yaml of AMD's Primus")
+            add(
+                "--to",
+                type=Path,
+                help="the .yaml file to write, or its folder (default: conf/experiment/)",
+            )
+            add("--json", action="store_true", help="print one JSON document")
+        case "cache":
+            add(
+                "dirs",
+                type=Path,
+                nargs="*",
+                metavar="dir",
+                help="folders with runs, beside outputs/ and those that Primus knows of",
+            )
+            add("--prune", action="store_true", help="remove what no run uses")
+            add("--cache-dir", type=Path, help="a data.cache_dir to look at, in place of the user's cache")
+            add("--json", action="store_true", help="print one JSON list")
     return parser
+
+
+def _share(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= (share := float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)) < 1:
+            return share
+    raise argparse.ArgumentTypeError(f"{text} is not a share. Give one such as 5% or 0.05")
 
 
 def find_runs(path: Path) -> list[RunFolder]:

@@ -1,26 +1,36 @@
 """The verbs that start something from a stored run: `resume`, `branch` and `export`."""
 
 import argparse
+import contextlib
+import os
 from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
 
 from primus import api
-from primus.cli.launch import carry_out, carry_out_sweep
+from primus.cli.launch import carry_out, carry_out_search, carry_out_sweep
 from primus.cli.main import find_runs
 from primus.config.compose import recompose
+from primus.config.convert import updated
+from primus.config.groups import Catalog
 from primus.config.places import short_path
 from primus.config.schema import Config
 from primus.errors import Refusal
 from primus.jobs import status
 from primus.jobs.run import makes_no_folder
+from primus.jobs.search import find_search
 from primus.jobs.sweep import Sweep, check_point
 from primus.runs.folder import RunFolder
 from primus.runs.result import read_result
+from primus.runs.search import is_search, read_search
 from primus.runs.sweep import is_sweep
 from primus.terminal import DONE, FAILED, Output
 
 
 def resume(flags: argparse.Namespace) -> int:
-    root, folders = flags.dir.expanduser().absolute(), find_runs(flags.dir)
+    if is_search(root := flags.dir.expanduser().absolute()):
+        return _resume_search(root, flags.overrides)
+    folders = find_runs(flags.dir)
     if not is_sweep(root) and folders[0].path != root:
         raise Refusal(f"{flags.dir} holds several runs and is not a sweep. Give one of them.")
     if not is_sweep(root):
@@ -43,6 +53,17 @@ def resume(flags: argparse.Namespace) -> int:
         output.warn(f"A run is left out. {reason}")
     ending = carry_out_sweep(Sweep(root, points), output)
     return FAILED if unreadable or any(point.refusal for point in points) else ending
+
+
+def _resume_search(root: Path, overrides: Sequence[str]) -> int:
+    """Its later trials are composed as its first were: from the same working folder and config files."""
+    command = read_search(root).command
+    with contextlib.chdir(command.cwd if os.access(command.cwd, os.X_OK) else "."):
+        catalog = Catalog.with_dirs(command.config_dirs, command.config_name, multirun=True)
+        if not (search := find_search([*command.arguments, "format=text", *overrides], catalog)):
+            raise Refusal(f"{root} is resumed as a search. Leave search= out.")
+        search = replace(search, config=updated(search.config, {"run.dir": str(root)}))
+        return carry_out_search(search, Output(as_json=search.config.format == "json"))
 
 
 def _read_configs(folders: Sequence[RunFolder]) -> tuple[dict[RunFolder, Config], list[str]]:

@@ -6,7 +6,6 @@ import dataclasses
 import os
 import sys
 import time
-from collections.abc import Sequence
 from pathlib import Path
 
 from primus.cli.main import find_runs
@@ -15,9 +14,9 @@ from primus.errors import Refusal
 from primus.jobs.status import cancel as cancel_runs
 from primus.jobs.status import observe
 from primus.launchers import read_ticket
-from primus.runs.comparison import Run, comparison_table, footnotes
-from primus.runs.folder import OUTPUTS, FollowedFolder, RunFolder
+from primus.runs.folder import OUTPUTS, FollowedFolder, RunFolder, StopRequest
 from primus.runs.result import readable_config
+from primus.runs.search import is_search
 from primus.runs.sweep import runs_in
 from primus.terminal import DONE, Output
 
@@ -54,6 +53,9 @@ def _last_written(folder: RunFolder) -> float:
 
 
 def cancel(flags: argparse.Namespace) -> int:
+    if is_search((root := RunFolder(flags.dir.expanduser())).path) and root.is_locked():
+        root.logs.mkdir(exist_ok=True)
+        root.request_stop(StopRequest("cancelled"))  # first, or it would replace the trials that end
     output, live = Output(), cancel_runs(find_runs(flags.dir), at_once=flags.now)
     for seen in live:
         how = "cancelled" if seen.is_waiting or flags.now else "will save and stop at the end of its step"
@@ -109,8 +111,3 @@ class _Printer:
                 sys.stdout.write(self._decoder.decode(block))
             self._offsets[inode] = file.tell()
         sys.stdout.flush()
-
-
-def show_comparison(runs: Sequence[Run], output: Output) -> None:
-    output.table(*comparison_table(runs))
-    output.lines((f"  {note}", "dim") for note in footnotes(runs))

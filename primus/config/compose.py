@@ -1,21 +1,25 @@
-"""Layers the sources of a config: groups, the recipe, the site's file, the command line."""
+"""Layers the sources of a config: groups, the recipe, the site's file, experiments, the command line."""
 
-import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from primus.config import keys
 from primus.config.convert import from_flat, to_flat
 from primus.config.groups import Catalog
+from primus.config.interpolation import AS_TYPED, interpolate
 from primus.config.keys import check_typed_keys_have_effect, why_unused
-from primus.config.overrides import CHOICES, Override, expand
+from primus.config.overrides import CHOICES, NAME_A_FILE, Override, expand
 from primus.config.schema import Config, Request
 from primus.config.schema.model import Model
 from primus.config.secrets import refuse_secrets
 from primus.errors import Refusal
 from primus.plugins import exists, family_named, family_of, find
 
+MISSING = "???"
+"""Hydra's mark for a value that must be given."""
 _BATCH = "train.local_batch_size"
+_FIND_THE_MODEL = ("checkpoint.init_from", "checkpoint.revision", "run.dir")
+_DECIDE_WHAT_APPLIES = {"task", "model", "data", "objective", "optimizer.algorithm", "search.name"}
 _BENCHMARK = "benchmark."
 _OF_A_SITES_VIDEO_RUNS = ("lora.", "generate.prompt", "generate.every")
 """Set there for video models, they must not turn a language model's run into a LoRA."""
@@ -30,7 +34,9 @@ def compose(
 
     `named` has the keys of a model that was named, which count as those of a model's file do.
     """
-    choices = {each.key: each.value for each in overrides if each.key in CHOICES}
+    choices = {key: value for key, value in resolved_early(overrides, catalog).items() if key in CHOICES}
+    for group in (group for group, option in choices.items() if option == MISSING):
+        raise Refusal(f"{group} is left open, as {MISSING}. Choose one: {group}=...")
     if "hw" not in choices:
         if (launcher := choices.get("launcher", "local")) != "local" and catalog.has("launcher", launcher):
             raise Refusal(
@@ -38,20 +44,48 @@ def compose(
                 f"Give one of {', '.join(catalog.options('hw'))}, or put `hw: NAME` in conf/site.yaml."
             )
         choices["hw"] = detect_hw()
-    composed = catalog.compose(choices) | dict(named)
+    composed = catalog.unresolved(choices) | dict(named)
     usual = {key: value for key, value in composed.items() if not key.startswith(_BENCHMARK)}
     benchmark = {key.removeprefix(_BENCHMARK): composed[key] for key in composed.keys() - usual.keys()}
 
     values = [each for each in overrides if each.key not in CHOICES]
-    flat = _apply(usual, values)
+    stated = {each.key: each for each in values}
+    literal = (named.keys() - stated.keys()) | (stated.keys() & set(AS_TYPED)) | {"model.hf.config"}
+    flat = interpolate(_apply(usual, values), catalog.resolver_cache, literal)
     if flat.get("data.kind") == "mock" and not flat.get("checkpoint.init_from"):
         usual |= benchmark
-    flat = _apply(usual | _defaults_of_the_job(flat), values)
+    flat = interpolate(_apply(usual | _defaults_of_the_job(flat), values), catalog.resolver_cache, literal)
+    for key in (key for key in flat if flat[key] == MISSING and (key not in stated or stated[key].file)):
+        raise Refusal(f"{key} is left open, as {MISSING}. Give it a value: {key}=...")
+    if flat.get(_BATCH) == "auto":  # by a variable
+        flat |= {_BATCH: 1, "plan.auto_batch": True}
     if flat.get("checkpoint.on_stop") is None:
         flat["checkpoint.on_stop"] = flat.get("checkpoint.every") != 0
-    given = frozenset(each.key for each in overrides if not each.remove and each.value is not None)
     refuse_secrets(flat)
-    return Request(from_flat(_follow_references(flat)), given)
+    origins = {each.key: str(each.file or "") for each in overrides}
+    return Request(from_flat(flat), _given(overrides, flat), choices=choices, origins=origins)
+
+
+def resolved_early(overrides: Sequence[Override], catalog: Catalog) -> keys.Tree:
+    """Their values by key. Those that decide which files are read are resolved, as far as the others allow."""
+    given = {each.key: each.value for each in overrides}
+    for key in (key for key in (*CHOICES, *_FIND_THE_MODEL) if "${" in str(given.get(key))):
+        flat = {f"{name}.name" if name in CHOICES and keys.is_section(name) else name: given[name] for name in given}
+        own = f"{key}.name" if key in CHOICES and keys.is_section(key) else key
+        try:
+            given[key] = interpolate(flat, catalog.resolver_cache, flat.keys() - {own})[own]
+        except Refusal:
+            if key in CHOICES:  # any other is resolved again, with the whole config
+                raise
+    return given
+
+
+def _given(overrides: Sequence[Override], flat: keys.Tree) -> frozenset[str]:
+    """A later `~key` or `null` takes a key back, and a later length the earlier one."""
+    last = {each.key: each for each in overrides}
+    given = {key for key, each in last.items() if not each.remove and flat.get(key, each.value) is not None}
+    by_steps = not (flat.get("train.epochs") or flat.get("train.tokens"))
+    return frozenset(given if by_steps else given - {"train.steps"})
 
 
 def _defaults_of_the_job(flat: keys.Tree) -> keys.Tree:
@@ -70,12 +104,21 @@ def compose_over_site(
     detect_hw: Callable[[], str],
     named: Mapping[str, Any] = {},
 ) -> Request:
-    """Of the site's keys, those for another kind of model or another task are passed over."""
+    """`typed` has an experiment's keys too. Those of a file that are for another kind of run are passed over."""
     request = compose([*site, *typed], catalog, detect_hw, named)
-    check_typed_keys_have_effect(request.config, [each.key for each in typed])
-    for_video = () if family_of(request.config).modality == "video" else _OF_A_SITES_VIDEO_RUNS
-    relevant = [each for each in site if not (why_unused(request.config, each.key) or each.key.startswith(for_video))]
-    return request if len(relevant) == len(site) else compose([*relevant, *typed], catalog, detect_hw, named)
+    config, own = request.config, [each.key for each in typed if not each.file]
+    check_typed_keys_have_effect(config, own)
+    for_video = () if family_of(config).modality == "video" else _OF_A_SITES_VIDEO_RUNS
+    relevant = [each for each in site if not (why_unused(config, each.key) or each.key.startswith(for_video))]
+    relevant += [each for each in typed if not _is_moot(each, config, own)]
+    return request if len(relevant) == len(site) + len(typed) else compose(relevant, catalog, detect_hw, named)
+
+
+def _is_moot(override: Override, config: Config, typed: Sequence[str]) -> bool:
+    """An experiment's key without effect is a mistake, unless it is the default or the command line made it so."""
+    if not (override.file and why_unused(config, override.key)):
+        return False
+    return bool(_DECIDE_WHAT_APPLIES.intersection(typed)) or override.value == to_flat(Config()).get(override.key)
 
 
 def recompose(saved: Config, arguments: Sequence[str], *, as_branch: bool = False) -> Request:
@@ -83,7 +126,7 @@ def recompose(saved: Config, arguments: Sequence[str], *, as_branch: bool = Fals
     (overrides,) = expand(arguments, Catalog(), multirun=False)
     given = {each.key for each in overrides}
     may_choose = _RESUME_MAY_CHOOSE | ({"data"} if as_branch else set())
-    if chosen := given & {*CHOICES, "run.dir"} - may_choose:
+    if chosen := given & {*CHOICES, *NAME_A_FILE, "run.dir"} - may_choose:
         if as_branch:
             ways_out = {"run.dir": "Give its folder with --to", "task": "dry_run=true shows its plan"}
             way_out = ways_out.get(min(chosen), "Set single keys, or start a new run with checkpoint.init_from")
@@ -111,8 +154,10 @@ def recompose(saved: Config, arguments: Sequence[str], *, as_branch: bool = Fals
     if saved.tune and not saved.plan.auto_checkpoint:
         decided.add("train.activation_checkpoint")
     changes = [each for each in overrides if each.key not in may_choose]
-    refuse_secrets(_apply({}, changes))
-    config = from_flat(_apply(flat, changes))
+    changed = _apply({}, changes).keys()
+    flat = interpolate(flat := _apply(flat, changes), {}, (flat.keys() - changed) | set(AS_TYPED))
+    refuse_secrets({key: flat[key] for key in changed & flat.keys()})
+    config = from_flat(flat)
     check_typed_keys_have_effect(config, list(given))
     return Request(config, frozenset(given | decided))
 
@@ -129,16 +174,4 @@ def _apply(base: keys.Tree, overrides: Sequence[Override]) -> keys.Tree:
             flat |= {"train.epochs": None, "train.tokens": None, each.key: each.value}
         else:
             flat |= keys.flatten({each.key: each.value})
-    return flat
-
-
-def _follow_references(flat: keys.Tree) -> keys.Tree:
-    """`optimizer.warmup_steps=${train.steps}`. In text, `${...}` stays as typed."""
-    known = to_flat(Config()) | flat
-    for key, value in flat.items():
-        reference = isinstance(value, str) and re.fullmatch(r"\$\{([\w.]+)\}", value)
-        if reference and not keys.is_text(key):
-            if reference[1] not in known:
-                raise Refusal(f"{key}={value} refers to {reference[1]}, which is not a key.")
-            flat[key] = known[reference[1]]
     return flat

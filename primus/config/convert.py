@@ -5,7 +5,7 @@ import json
 import re
 import typing
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import asdict, is_dataclass, replace
+from dataclasses import is_dataclass
 from functools import partial
 from operator import attrgetter
 from typing import Any, Literal, TypeVar
@@ -45,7 +45,7 @@ def to_tree(config: Config) -> keys.Tree:
 
 
 def to_flat(config: Config) -> keys.Tree:
-    return keys.flatten(json.loads(json.dumps(asdict(config))))
+    return keys.flatten(json.loads(json.dumps(config, default=vars)))
 
 
 def updated(config: T, changes: Mapping[str, Any]) -> T:
@@ -66,7 +66,9 @@ def _with(section: Any, key: str, value: Any) -> Any:
         value = _with(getattr(section, name), rest, value)
     elif not is_dataclass(value):
         value = _adapter(_annotations(type(section))[name]).validate_python(value)
-    return replace(section, **{name: value})
+    copy = object.__new__(type(section))  # the planner makes thousands, and `replace` takes five times as long
+    vars(copy).update(vars(section), **{name: value})
+    return copy
 
 
 def resolved(config: Config, derived: Mapping[str, Any] = {}) -> RunConfig:

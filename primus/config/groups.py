@@ -3,8 +3,8 @@
 import functools
 import os
 import warnings
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import cast
 
@@ -19,15 +19,17 @@ from hydra.core.utils import setup_globals
 from hydra.errors import HydraException
 from hydra.plugins.config_source import ConfigResult
 from hydra.types import RunMode
-from omegaconf import OmegaConf, open_dict
+from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from primus.config import keys
-from primus.config.limits import check_limits, within_a_cpu_second
+from primus.config import hydra_keys, keys
+from primus.config.interpolation import ResolverCache, interpolate
+from primus.config.limits import check_limits
 from primus.errors import Refusal, did_you_mean
 from primus.plugins import installed, package_path
 
 GROUPS = ("model", "hw", "precision", "parallelism", "backend", "data", "launcher", "container", "task", "objective")
+EXPERIMENT, PRIMARY = "experiment", "config"
 NAMED_MODEL = "hugging_face/default"
 """The option of `model` that a name or folder starts from."""
 MAX_VALUES = 2000
@@ -48,24 +50,31 @@ def _plugin_dirs() -> list[Path]:
 
 @dataclass(frozen=True)
 class Catalog:
-    """The config folders. The user's come first, so that their files can replace ours; plug-ins' come last."""
+    """One command's config folders. The user's come first, and so can replace our files; plug-ins' come last."""
 
     user_dirs: tuple[Path, ...] = ()
+    config_name: str | None = None
+    multirun: bool = False
+    resolver_cache: ResolverCache = field(default_factory=dict, compare=False)
 
     @classmethod
-    def with_dirs(cls, folders: Sequence[str | os.PathLike[str]]) -> "Catalog":
+    def with_dirs(
+        cls, folders: Sequence[str | os.PathLike[str]], config_name: str | None = None, *, multirun: bool = False
+    ) -> "Catalog":
         paths = tuple(Path(folder).expanduser().resolve() for folder in folders)
         for path in paths:
             if not path.is_dir():
                 raise Refusal(f"--config-dir {path} is not a folder. Give one that holds model/, hw/, ...")
-        return cls(paths)
+        return cls(paths, config_name, multirun)
 
     @property
     def dirs(self) -> tuple[Path, ...]:
         return (*self.user_dirs, shipped("conf"), *_plugin_dirs())
 
     def options(self, group: str) -> dict[str, Path]:
-        found = {path.stem: path for root in self.dirs[::-1] for path in (root / group).glob("*.yaml")}
+        pattern = "**/*.yaml" if group == EXPERIMENT else "*.yaml"
+        files = ((root / group, path) for root in self.dirs[::-1] for path in (root / group).glob(pattern))
+        found = {str(path.relative_to(folder).with_suffix("")): path for folder, path in files}
         return dict(sorted(found.items()))
 
     def has(self, group: str, option: str) -> bool:
@@ -73,7 +82,13 @@ class Catalog:
 
     def compose(self, choices: Mapping[str, str]) -> keys.Tree:
         """The flat values of the chosen options, the other groups' defaults, and the recipe."""
+        return interpolate(self.unresolved(choices), self.resolver_cache)
+
+    def unresolved(self, choices: Mapping[str, str]) -> keys.Tree:
+        """The same, with every `${...}` still in it."""
         for group, option in choices.items():
+            if group != "recipe" and "/" not in option and self.has(group, option):
+                continue
             known = ["none"] if group == "recipe" else list(self.options(group))
             if option not in known and (group, option) != ("model", NAMED_MODEL):
                 others = " A Hugging Face model is given as ORG/NAME, or by its folder." if group == "model" else ""
@@ -82,6 +97,12 @@ class Catalog:
                     f"The options are {', '.join(known)}.{others}"
                 )
         return dict(_compose(self, tuple(sorted(choices.items()))))
+
+    def defaults_list(self, choices: Mapping[str, str]) -> list[tuple[str, Path]]:
+        """The files that Hydra merges for those choices, weakest first, each with its package."""
+        used = _loader(self).compute_defaults_list(PRIMARY, _quoted(choices.items()), RunMode.RUN).defaults
+        found = ([(each.package or "", root / f"{each.config_path}.yaml") for root in self.dirs] for each in used)
+        return [first for files in found for first in [each for each in files if each[1].is_file()][:1]]
 
 
 def vendor_variables(vendor: str) -> dict[str, str]:
@@ -114,36 +135,36 @@ def _loader(catalog: Catalog) -> ConfigLoaderImpl:
     return ConfigLoaderImpl(search_path)
 
 
-def _text_as_typed(catalog: Catalog, overrides: list[str], flat: keys.Tree) -> keys.Tree:
+def _quoted(choices: Iterable[tuple[str, str]]) -> list[str]:
+    return [f"{group}='{option}'" for group, option in choices]
+
+
+def _text_as_typed(catalog: Catalog, choices: Mapping[str, str], flat: keys.Tree) -> keys.Tree:
     """YAML reads `time: 1:30:00` as 5400. Where text has become a number, the file is read again as text."""
     known = (key for key in flat if key in keys.key_types() or keys.open_map_of(key))
     lost = {key for key in known if keys.is_text(key) and isinstance(flat[key], int | float)}
     typed: keys.Tree = {}
-    for used in _loader(catalog).compute_defaults_list("config", overrides, RunMode.RUN).defaults if lost else []:
-        for path in (root / f"{used.config_path}.yaml" for root in catalog.dirs[::-1]):
-            if path.is_file():
-                tree = yaml.load(path.read_bytes(), yaml.BaseLoader) or {}
-                typed |= keys.flatten(tree, f"{used.package}." if used.package else "")
+    for package, path in catalog.defaults_list(choices) if lost else []:
+        typed |= keys.flatten(yaml.load(path.read_bytes(), yaml.BaseLoader) or {}, f"{package}." if package else "")
     return {key: typed[key] for key in lost & typed.keys()}
 
 
 @functools.cache
 def _compose(catalog: Catalog, choices: tuple[tuple[str, str], ...]) -> keys.Tree:
-    overrides = [f"{group}='{option}'" for group, option in choices]
     try:
         with warnings.catch_warnings(action="ignore"):
-            composed = _loader(catalog).load_configuration("config", overrides, RunMode.RUN, from_shell=False)
-        chosen = dict(composed.hydra.runtime.choices)
-        with open_dict(composed):
-            del composed["hydra"]
-        with within_a_cpu_second("A config file's ${...} references expand without end. Write the values out."):
-            flat = keys.flatten(cast(keys.Tree, OmegaConf.to_container(composed, resolve=True)))
+            composed = _loader(catalog).load_configuration(PRIMARY, _quoted(choices), RunMode.RUN, from_shell=False)
+        flat = keys.flatten(cast(keys.Tree, OmegaConf.to_container(composed)))
+        chosen = {group: flat.get(f"hydra.runtime.choices.{group}") for group in (*GROUPS, "recipe")}
+        flat = {key: value for key, value in flat.items() if not key.startswith("hydra.")} | hydra_keys.folder_in(
+            flat, multirun=catalog.multirun
+        )
         flat = {key: value for key, value in flat.items() if value is not None or not keys.is_section(key)}
-        flat |= _text_as_typed(catalog, overrides, flat)
+        flat |= _text_as_typed(catalog, dict(choices), flat)
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, OSError, ValueError) as error:
         raise Refusal(f"A config file cannot be used: {error}") from None
     except RecursionError:
         raise Refusal("A config file's defaults or references lead back to themselves. Break the circle.") from None
     names = {f"{group}.name": chosen[group] for group in GROUPS if f"{group}.name" in keys.key_types()}
     recipe = chosen["recipe"]
-    return flat | names | {"recipe": recipe if recipe != "none" and catalog.has("recipe", recipe) else None}
+    return flat | names | {"recipe": recipe if recipe and recipe != "none" and catalog.has("recipe", recipe) else None}

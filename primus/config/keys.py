@@ -9,14 +9,14 @@ from typing import Annotated, Any, Literal
 from primus.config import keys
 from primus.config.schema import Config
 from primus.errors import Refusal, did_you_mean
-from primus.plugins import family_of, objective_of, plugins_in_use, task_of
+from primus.plugins import family_of, native_key_hint, objective_of, plugins_in_use, task_of
 
 Tree = dict[str, Any]
 _TASKS_WITH_A_SECTION = ("collectives", "preflight")
 LENGTHS = ("train.steps", "train.epochs", "train.tokens")
 """Each gives a run's length, and puts the others out of force."""
 _SHOWN_IF_SET = (
-    *((key, None) for key in ("objective", "checkpoint.revision")),
+    *((key, None) for key in ("objective", "experiment", "checkpoint.revision")),
     *((f"model.hf.{name}", None) for name in ("source", "config", "parameters")),
     ("model.trust_remote_code", False),
     *(("branch.parent", None), ("branch.step", 0), ("branch.trained", 0)),
@@ -47,6 +47,7 @@ def alternatives(annotation: Any) -> list[Any]:
     return [each for member in typing.get_args(annotation) for each in alternatives(member)]
 
 
+@functools.lru_cache(maxsize=4096)
 def open_map_of(key: str) -> str | None:
     """The map with free-form names that holds `key`: `env` for `env.NCCL_DEBUG`."""
     for name, annotation in key_types().items():
@@ -69,9 +70,12 @@ def type_of(key: str) -> Any:
     hint = did_you_mean(key, [*key_types(), *sections])
     if len(elsewhere) == 1:
         hint = f" Did you mean {elsewhere[0]}?"
+    if (native := native_key_hint(key)) and ("." in key or len(elsewhere) != 1):
+        hint = f" {native}"
     raise Refusal(f"{key} is not a key.{hint or ' `--cfg job` lists the keys.'}")
 
 
+@functools.lru_cache(maxsize=4096)
 def is_text(key: str) -> bool:
     """Whether the key's values are names, paths and the like, which must arrive as typed."""
     return str in alternatives(type_of(key))
@@ -100,12 +104,17 @@ def nest(flat: Mapping[str, Any]) -> Tree:
     """The reverse of `flatten`, except that names inside an open map keep their dots."""
     tree: Tree = {}
     for key, value in flat.items():
-        holder = open_map_of(key)
-        *path, last = [*holder.split("."), key[len(holder) + 1 :]] if holder else key.split(".")
+        *path, last = path_of(key)
         functools.reduce(lambda node, name: node.setdefault(name, {}), path, tree)[last] = value
     return tree
 
 
+def path_of(key: str) -> list[str]:
+    holder = open_map_of(key)
+    return [*holder.split("."), key[len(holder) + 1 :]] if holder else key.split(".")
+
+
+@functools.lru_cache(maxsize=4096)
 def is_section(key: str) -> bool:
     """Whether other keys go below it, as they do below `train` and `env`."""
     return open_map_of(f"{key}.any") == key or any(known.startswith(f"{key}.") for known in key_types())
@@ -113,7 +122,8 @@ def is_section(key: str) -> bool:
 
 def applicable(config: Config, flat: keys.Tree) -> keys.Tree:
     """`flat` without the keys of another kind of model, or of another task."""
-    foreign = (*family_of(config).foreign_keys, *(f"{name}." for name in _other_tasks(config)))
+    sections = [*_other_tasks(config), *([] if config.searches else ["search"])]
+    foreign = (*family_of(config).foreign_keys, *(f"{name}." for name in sections))
     return {key: flat[key] for key in flat if not key.startswith(foreign) and (key, flat[key]) not in _SHOWN_IF_SET}
 
 
@@ -133,6 +143,8 @@ def why_unused(config: Config, key: str) -> str | None:
         return f"{key} has no effect with task={config.task}. Add task={section}, or leave it out."
     if section == "plugins" and (name := rest.partition(".")[0]) not in [each.name for each in plugins_in_use(config)]:
         return f"{key} has no effect, since this run uses no plug-in named {name}. Choose it, or leave the key out."
+    if section == "search" and rest != "name" and not config.searches:
+        return f"{key} has no effect without a search. Add -m search=optuna, or leave it out."
     if section == "branch":
         return f"{key} is set by the branch verb. Use `branch RUN --step N --to NEW`."
     if key == "optimizer.momentum" and config.optimizer.algorithm != "muon":
@@ -145,10 +157,14 @@ def why_unused(config: Config, key: str) -> str | None:
     return None
 
 
+def check_one_length(stated: Sequence[str]) -> None:
+    if len(lengths := [key for key in LENGTHS if key in stated]) > 1:
+        raise Refusal(f"{lengths[0]} and {lengths[1]} both give the run's length. Leave one out.")
+
+
 def check_typed_keys_have_effect(config: Config, typed: Sequence[str]) -> None:
     """A site's Slurm and container settings are there for every run; typed ones are meant for this one."""
-    if len(lengths := [key for key in LENGTHS if key in typed]) > 1:
-        raise Refusal(f"{lengths[0]} and {lengths[1]} both give the run's length. Leave one out.")
+    check_one_length(typed)
     unused = {
         "launcher": config.runs_here and "on this machine. Add launcher=slurm",
         "container": config.container.name == "none" and "outside a container. Add container=docker",

@@ -1,38 +1,32 @@
-"""Reads overrides from `key=value` arguments, the site's file and sweep files.
+"""Reads overrides from `key=value` arguments, the site's file and sweep files."""
 
-The grammar is Hydra's, except that text arrives as typed: Hydra's rejects `café`, `~/x` and `node[01-04]`, and turns
-`1.10` into `1.1`.
-"""
-
-import functools
+import contextlib
 import itertools
 import math
 import os
 import re
 import shlex
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import yaml
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Glob, RangeSweep
-from hydra.errors import HydraException
 
-from primus.config import keys
+from primus.config import hydra_keys, keys
 from primus.config.convert import spell
-from primus.config.groups import GROUPS, Catalog, shipped
+from primus.config.grammar import MAX_POINTS, Interval, hydra_values, quoted_if_needed, text_values
+from primus.config.groups import EXPERIMENT, GROUPS, Catalog, shipped
 from primus.config.limits import check_limits
 from primus.errors import Refusal, did_you_mean
 
-MAX_POINTS = 10_000
 CHOICES = (*GROUPS, "recipe")
-
-_ARGUMENT = re.compile(r"(?P<sign>\+\+|\+|~|)(?P<key>[\w.-]+)(=(?P<value>.*))?", re.DOTALL)
-_QUOTED = re.compile(r"""'((?:[^'\\]|\\.)*)'|"((?:[^"\\]|\\.)*)\"""", re.DOTALL)
+NAME_A_FILE = (EXPERIMENT, hydra_keys.LAUNCHER)
+"""Groups whose options are read as overrides are, and so beat the recipe and the site."""
 MAX_VALUES = 20_000
 """Twice the points of the largest sweep."""
+
+_ARGUMENT = re.compile(r"(?P<sign>\+\+|\+|~|)(?P<key>[\w./-]+)(=(?P<value>.*))?", re.DOTALL)
 _NULLS = ("", "~", "null")
 
 
@@ -42,27 +36,55 @@ class Override:
     value: Any
     remove: bool = False
     """`~key`: back to the schema's default, or out of an open map."""
+    file: Path | None = field(default=None, compare=False)
+    """The site's or an experiment's, if it was not typed."""
 
     def __str__(self) -> str:
         if self.remove:
             return f"~{self.key}"
-        return f"{'+' if keys.open_map_of(self.key) else ''}{self.key}={spell(self.value)}"
+        return f"{'+' if self.key == EXPERIMENT or keys.open_map_of(self.key) else ''}{self.key}={spell(self.value)}"
+
+    @property
+    def as_typed(self) -> str:
+        """With the quotes that the items of a list of text need, to be read back as they are."""
+        if not isinstance(self.value, list) or not keys.is_text(self.key):
+            return str(self)
+        return str(replace(self, value=list(map(quoted_if_needed, self.value))))
 
 
-def expand(arguments: Sequence[str], catalog: Catalog, *, multirun: bool) -> list[tuple[Override, ...]]:
+Point = tuple[Override, ...]
+
+
+def expand(arguments: Sequence[str], catalog: Catalog, *, multirun: bool) -> list[Point]:
     """The overrides of each run that the arguments describe: one run, or the product under `-m`."""
-    axes = [_axis(argument, catalog, multirun) for argument in arguments]
-    if math.prod(map(len, axes)) > MAX_POINTS:
+    found = axes(arguments, catalog, multirun=multirun)
+    for first in (axis[0] for axis in found if isinstance(axis[0].value, Interval)):
+        raise Refusal(f"{first.key} is given an interval, which only a search draws from. Add -m search=optuna.")
+    if math.prod(map(len, found)) > MAX_POINTS:
         raise Refusal(f"This sweep has more than {MAX_POINTS:,} points. Split it into smaller ones.")
-    return list(itertools.product(*axes))
+    return list(itertools.product(*found))
 
 
-def _axis(argument: str, catalog: Catalog, multirun: bool) -> list[Override]:
+def axes(arguments: Sequence[str], catalog: Catalog, *, multirun: bool) -> list[list[Override]]:
+    """The values of each argument, under Primus's own keys."""
+    matches = [_match(argument) for argument in arguments]
+    typed = hydra_keys.in_force([match["key"] for match in matches], multirun=catalog.multirun)
+    found = (_axis(match, catalog, multirun) for match in matches if match["key"] in typed)
+    return [axis for axis in found if axis]
+
+
+def _match(argument: str) -> re.Match[str]:
     match = _ARGUMENT.fullmatch(argument)
     if not match or (match["value"] is None and match["sign"] != "~"):
         name = argument.partition("=")[0]
         raise Refusal(f"Cannot read {name!r}. An override is key=value, such as train.steps=100; see --help.")
-    key, text = match["key"], match["value"]
+    return match
+
+
+def _axis(match: re.Match[str], catalog: Catalog, multirun: bool) -> list[Override]:
+    key, text = hydra_keys.our_key(match["key"], match["value"]), match["value"]
+    if key is None:
+        return []
     if key.removesuffix(".name") in CHOICES and key not in CHOICES:
         raise Refusal(f"{key} follows the option that is chosen. Use {key.removesuffix('.name')}=...")
     if match["sign"] == "~":
@@ -70,73 +92,16 @@ def _axis(argument: str, catalog: Catalog, multirun: bool) -> list[Override]:
             raise Refusal(f"Every run has a {key}, so ~{key} cannot work. Choose one with {key}=...")
         keys.type_of(key)
         return [Override(key, None, remove=True)]
-    if key not in CHOICES and keys.is_text(key):
-        return [Override(key, _text(key, each)) for each in (_split(text) if multirun else [text])]
-    values = _hydra_values(key, text, catalog)
+    is_group = key in (*CHOICES, hydra_keys.LAUNCHER) or (key == EXPERIMENT and text.startswith("glob("))
+    if is_group or not keys.is_text(key):
+        values = hydra_values(text, lambda: list(catalog.options(key)))
+    else:
+        values = text_values(key, text, multirun=multirun)
     if len(values) != 1 and not multirun:
         raise Refusal(f"{key}={text} is a sweep. Add -m to run each value.")
     if not values:
         raise Refusal(f"{key}={text} has no values. Give at least one.")
-    return [Override(key, spell(value) if key in CHOICES else value) for value in values]
-
-
-@functools.cache
-def _parser() -> OverridesParser:
-    return OverridesParser.create()
-
-
-def _hydra_values(key: str, text: str, catalog: Catalog) -> list[Any]:
-    try:
-        parsed = _parser().parse_override(f"value={text}")
-        value = parsed.value()
-        if isinstance(value, Glob):
-            return list(value.filter(list(catalog.options(key))))
-        if isinstance(value, RangeSweep) and next(itertools.islice(value.range(), MAX_POINTS, None), None) is not None:
-            value.shuffle = False  # it would list the whole range, which is about to be refused
-        if not parsed.is_sweep_override():
-            return [value]
-        return list(itertools.islice(parsed.sweep_iterator(_unquote), MAX_POINTS + 1))
-    except (HydraException, ArithmeticError, ValueError, RecursionError):
-        # The type check, or the list of options, explains this better than the grammar does.
-        return [text]
-
-
-def _unquote(element: Any) -> Any:
-    return getattr(element, "text", element)
-
-
-def _text(key: str, typed: str) -> str | list[str] | None:
-    if typed == "null" and keys.is_optional(key):
-        return None
-    # `[ -f x ]` is shell, and `[INST] Hi [/INST]` a prompt.
-    closes_early = "]" in _QUOTED.sub("", typed[1:-1]).partition("[")[0]
-    if keys.takes_list(key) and re.fullmatch(r"\[(?! .* ]$).*]", typed, re.DOTALL) and not closes_early:
-        return [_without_quotes(item.strip()) for item in _split(typed[1:-1]) if item.strip()]
-    return _without_quotes(typed)
-
-
-def _without_quotes(typed: str) -> str:
-    if not _QUOTED.fullmatch(typed):
-        return typed
-    return typed[1:-1].replace("\\" + typed[0], typed[0])
-
-
-def _split(text: str) -> Iterator[str]:
-    """Splits at the commas outside quotes and brackets. Only a value's first character opens a quote."""
-    start = index = depth = 0
-    while index < len(text):
-        if not text[start:index].strip() and (quoted := _QUOTED.match(text, index)):
-            index = quoted.end()
-            continue
-        depth = max(0, depth + (text[index] in "[{(") - (text[index] in "]})"))
-        if text[index] == "," and depth == 0:
-            yield text[start:index]
-            start = index + 1
-        index += 1
-    yield text[start:]
-
-
-Point = tuple[Override, ...]
+    return [Override(*hydra_keys.our_value(match["key"], key, spell(each) if is_group else each)) for each in values]
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
@@ -169,29 +134,51 @@ def site_overrides(catalog: Catalog) -> list[Override]:
     path = Path(named).expanduser() if named else shipped("conf") / "site.yaml"
     if not named and not path.exists():
         return []
-    tree = read_yaml(path)
+    return overrides_of_file(path, read_yaml(path), catalog)
+
+
+def overrides_of_file(path: Path, tree: dict[str, Any], catalog: Catalog) -> list[Override]:
+    with _naming(path):
+        return [replace(each, file=path) for each in overrides_in(tree, catalog)]
+
+
+@contextlib.contextmanager
+def _naming(path: Path) -> Iterator[None]:
     try:
-        return list(overrides_in(tree, catalog))
+        yield
     except Refusal as refusal:
         raise Refusal(f"In {path}: {refusal}") from None
 
 
 def overrides_in(tree: dict[str, Any], catalog: Catalog) -> Iterator[Override]:
     flat = keys.flatten(tree)
-    for entry in flat.pop("defaults", []):  # Hydra's own way to choose: `- override /hw: mi300x`
-        if isinstance(entry, dict):
-            flat = {name.removeprefix("override ").lstrip("/"): option for name, option in entry.items()} | flat
-    for key, value in flat.items():
-        if value in _NULLS and keys.is_section(key) and (not value or key not in CHOICES):
-            continue  # a section with all its lines commented out
-        if key.removesuffix(".name") in CHOICES:
-            yield Override(key.removesuffix(".name"), str(value))
+    flat = choices_in(flat.pop("defaults", [])) | flat
+    if flat.get("model.hf.source") not in (None, *_NULLS):  # as `--cfg job` prints a model that was named
+        flat["model.name"] = flat["model.hf.source"]
+    for name, value in flat.items():
+        if value in _NULLS and (name.startswith("hydra") or name in ("objective", "recipe") or keys.is_section(name)):
+            continue  # a section with all its lines commented out, or what is left to its default
+        if name == "recipe" and "/" in value:
+            continue  # a saved config names the recipe that applied, and holds its values
+        key = hydra_keys.our_key(name, spell(value))
+        if key is None or name in hydra_keys.not_in_force(multirun=catalog.multirun):
+            continue
+        if key.removesuffix(".name") in (*CHOICES, hydra_keys.LAUNCHER):
+            yield Override(*hydra_keys.our_value(name, key.removesuffix(".name"), str(value)))
         elif value in _NULLS and keys.is_optional(key):
             yield Override(key, None)
-        elif keys.is_text(key):
-            yield Override(key, value)
+        elif keys.is_text(key) or value == "???":
+            yield Override(*hydra_keys.our_value(name, key, value))
         else:
             yield from expand([f"{key}={spell(value)}"], catalog, multirun=False)[0]
+
+
+def choices_in(defaults: Any) -> dict[str, Any]:
+    """Hydra's own way to choose, in a defaults list: `- override /hw: mi300x`."""
+    if not isinstance(defaults, list) and defaults not in _NULLS:
+        raise Refusal("defaults must be a list, with lines such as `- override /model: llama3_8b`.")
+    pairs = (pair for entry in defaults if isinstance(entry, dict) for pair in entry.items())
+    return {name.split()[-1].lstrip("/"): option for name, option in pairs if name.strip()}
 
 
 def sweep_files(catalog: Catalog) -> dict[str, Path]:
@@ -227,22 +214,36 @@ def _find(name: str, catalog: Catalog) -> Path:
     return known[name]
 
 
+def sweep_axes(arguments: Sequence[str], catalog: Catalog) -> tuple[list[list[Override]], bool]:
+    """Those of the command line over those of a sweep file's first point, and whether the file has further points."""
+    found = axes([each for each in arguments if sweep_name([each]) is None], catalog, multirun=True)
+    if (name := sweep_name(arguments)) is None:
+        return found, False
+    first, *others = _lines(path := _find(name, catalog))
+    with _naming(path):
+        return [*axes(first, catalog, multirun=True), *found], bool(others)
+
+
 def _from_file(path: Path, catalog: Catalog) -> list[Point]:
+    points: list[Point] = []
+    for line in _lines(path):
+        with _naming(path):
+            points += expand(line, catalog, multirun=True)
+        if len(points) > MAX_POINTS:
+            break
+    return points
+
+
+def _lines(path: Path) -> list[list[str]]:
+    """The arguments of each entry of `points`."""
     tree = read_yaml(path)
-    try:
+    with _naming(path):
         for name in tree.keys() - {"overrides", "points"}:
             raise Refusal(f"{name} is not a section.{did_you_mean(name, ['overrides', 'points'])}")
         shared, listed = _arguments(tree.get("overrides", "")), tree.get("points") or [""]
         if not isinstance(listed, list) or not (shared or listed != [""]):
             raise Refusal("a sweep has `overrides:`, a list of `points:`, or both.")
-        points: list[Point] = []
-        for entry in listed:
-            points += expand([*shared, *_arguments(entry)], catalog, multirun=True)
-            if len(points) > MAX_POINTS:
-                break
-    except Refusal as refusal:
-        raise Refusal(f"In {path}: {refusal}") from None
-    return points
+        return [[*shared, *_arguments(entry)] for entry in listed]
 
 
 def _arguments(entry: Any) -> list[str]:

@@ -1,6 +1,7 @@
 """Where Primus keeps what outlives a run."""
 
 import contextlib
+import functools
 import glob
 import os
 import sys
@@ -14,7 +15,13 @@ CODE_ROOT = Path(primus.__file__).resolve().parent.parent
 
 
 def user_cache() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "primus"
+    return _cache_under(os.environ.get("XDG_CACHE_HOME"), os.environ.get("HOME"))
+
+
+@functools.cache
+def _cache_under(xdg_cache_home: str | None, _home: str | None) -> Path:
+    """The planner asks for each estimate."""
+    return Path(xdg_cache_home or Path.home() / ".cache") / "primus"
 
 
 def absolute(path: str) -> str:

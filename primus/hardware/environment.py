@@ -1,9 +1,11 @@
 """The environment that a run's ranks get."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from primus.config.schema import RunConfig
+from primus.config.secrets import is_secret
 from primus.hardware.detect import MASKS, TORCH_MASKS, local_gpus
 from primus.hardware.match import gpus_for
 from primus.plugins import task_of
@@ -31,6 +33,11 @@ KEEP_CASTS = Required(
     "TORCHINDUCTOR_EMULATE_PRECISION_CASTS", "1", "Inductor drops BF16 casts, which changes gradients"
 )
 _MXFP8 = Required("NVTE_ROCM_ENABLE_MXFP8", "1", "Transformer Engine refuses MXFP8 on ROCm")
+_OF_A_LIBRARY = re.compile(
+    r"(AITER|AMD|AMDGCN|CK|CUBLAS|CUDA|CUDNN|FI|GLOO|GPU|HIP|HIPBLASLT|HSA|MIOPEN|MKL|MSCCL|MSCCLPP|NCCL|NVTE|OMP"
+    r"|PRIMUS_TURBO|PYTORCH|RCCL|ROCBLAS|ROCR|TE|TENSILE|TORCH|TORCHDYNAMO|TORCHINDUCTOR|TRITON|UCX)_"
+)
+_OF_ONE_RUN = re.compile(r"(CACHE|JIT|DUMP)_DIR$|_(TEMP|DEBUG|DUMP|LOG)_FILE$|FILENAME$|_VISIBLE_DEVICES$")
 
 
 def required_variables(config: RunConfig) -> list[Required]:
@@ -53,6 +60,14 @@ def rank_variables(config: RunConfig, shell: Mapping[str, str]) -> dict[str, str
     variables = {name: shell.get(name, value) for name, value in defaults.items()}
     required = {each.name: each.value for each in required_variables(config)}
     return variables | _hiding_other_gpus(config) | required | config.env
+
+
+def library_variables(variables: Mapping[str, str]) -> dict[str, str]:
+    """Those that can bear on a rank's speed, for a later run to be held against."""
+    found = {name: value for name, value in variables.items() if _OF_A_LIBRARY.match(name)}
+    return {
+        name: found[name] for name in sorted(found) if not (_OF_ONE_RUN.search(name) or is_secret(name, found[name]))
+    }
 
 
 def required_notes(config: RunConfig, shell: Mapping[str, str]) -> list[str]:

@@ -25,6 +25,7 @@ from primus.runs.checkpoints import checkpoint_dir
 from primus.runs.events import read_changes
 from primus.runs.files import write_atomically, write_json
 from primus.runs.folder import CONFIG, RunFolder, create_new, default_dir, find_config_damage
+from primus.runs.registry import register
 from primus.runs.result import ORIGIN_FIELDS, Result, conclude, read_result, write_result
 from primus.runs.sweep import is_sweep
 
@@ -126,6 +127,7 @@ def claim_folder(plan: Plan, *, ask_scheduler: bool = True, undo: Undo | None = 
             until_claimed.pop_all()
     except OSError as error:
         raise Refusal(f"Cannot write in {folder.path}: {error.strerror}. Choose another run.dir.") from None
+    register(folder)
     return folder, lock
 
 
@@ -216,6 +218,7 @@ def _submitted(earlier: Result, folder: RunFolder, plan: Plan) -> Result:
         diagnostics={},
         measurement={},
         plan=record(plan) if trains else {},
+        given=earlier.given or sorted(plan.request.given if plan.request and not earlier.steps_done else ()),
         git_commit=_git_commit(),
         started_at=earlier.started_at or time.time(),
         ended_at=None,

@@ -2,7 +2,7 @@
 
 import dataclasses
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from primus.config.schema import Config, RunConfig
@@ -62,8 +62,18 @@ def makes_no_folder(config: Config) -> bool:
     return config.dry_run or config.rehearse or task_of(config).answers_here(config)
 
 
-def run(plan: Plan, observer: Observer) -> Result:
-    return _rehearse(plan, observer) if plan.config.rehearse else _run(plan, observer)
+class _Watched:
+    def __init__(self, job: Job, watch: Callable[[], None]) -> None:
+        self.folder, self.outlives_launcher, self._job, self._watch = job.folder, job.outlives_launcher, job, watch
+
+    def poll(self) -> Result | None:
+        self._watch()
+        return self._job.poll()
+
+
+def run(plan: Plan, observer: Observer, *, watch: Callable[[], None] | None = None) -> Result:
+    """`watch` is called again and again while the run is followed."""
+    return _rehearse(plan, observer) if plan.config.rehearse else _run(plan, observer, watch)
 
 
 def prepare_here(config: RunConfig, observer: Observer) -> None:
@@ -81,7 +91,7 @@ def submit(config: RunConfig, root: Path, folders: Sequence[RunFolder]) -> list[
     return tickets
 
 
-def _run(plan: Plan, observer: Observer) -> Result:
+def _run(plan: Plan, observer: Observer, watch: Callable[[], None] | None = None) -> Result:
     config, launcher = plan.config, launcher_of(plan.config)
     if is_done(config):
         require_same_as_finished(config)
@@ -104,7 +114,7 @@ def _run(plan: Plan, observer: Observer) -> Result:
         launcher.prepare(config)
         job = launcher.start(config, *claim_folder(plan))
         observer.started(job.folder, None)
-    result = observer.follow(job, config)
+    result = observer.follow(_Watched(job, watch) if watch else job, config)
     observer.ended(config, job.folder, result)
     return result
 

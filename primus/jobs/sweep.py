@@ -20,6 +20,7 @@ from primus.plugins import launcher_of
 from primus.runs.files import write_json
 from primus.runs.folder import FollowedFolder, RunFolder, create_new, default_dir
 from primus.runs.result import conclude
+from primus.runs.search import is_search
 from primus.runs.sweep import is_sweep, number_points, points_file, read_points, write_points
 
 MAX_ARRAY = 1000
@@ -51,6 +52,8 @@ class Sweep:
 
 def check_sweep(requests: Sequence[Request], name: str | None) -> Sweep:
     """Nothing is written."""
+    if any(request.config.searches for request in requests):
+        raise Refusal("A search cannot be one of a sweep's points. Give search=optuna once, for the whole command.")
     dirs = {request.config.run.dir for request in requests}
     if len(dirs) > 1:
         raise Refusal("run.dir is the folder of the whole sweep, and cannot be swept. Give one.")
@@ -88,22 +91,32 @@ def run_sweep(sweep: Sweep, observer: Observer) -> list[RunFolder]:
 
 def check_points(root: Path, requests: Sequence[Request]) -> Sweep:
     overrides = [request.overrides for request in requests]
+    if is_search(root):
+        raise Refusal(f"{root} holds a search. `resume` goes on with it; give a sweep another run.dir.")
     if not is_sweep(root):
-        if RunFolder(root).holds_run():
-            raise Refusal(f"{root} holds a single run, not a sweep. Choose another run.dir.")
-        RunFolder(root).check_free()
+        check_root(root)
     listed, numbers = number_points(read_points(root), overrides)
     shared = set.intersection(*map(set, overrides))
     points = []
     for number, own, request in zip(numbers, overrides, requests, strict=True):
         folder, label = RunFolder(root / str(number)), " ".join(each for each in own if each not in shared)
-        config = request.config
-        names = {"run.name": config.run.name or label or None, "wandb.group": config.wandb.group or root.name}
-        request = replace(request, config=updated(config, {"run.dir": str(folder.path), **names}))
-        points.append(check_point(folder, label, request))
+        points.append(check_point(folder, label, in_folder(request, folder, label)))
     if not any(point.plan for point in points):
         raise Refusal(f"No point of this sweep can run. The first: {points[0].refusal}")
     return Sweep(root, points, listed, requests)
+
+
+def check_root(root: Path) -> None:
+    """Of a new sweep."""
+    if RunFolder(root).holds_run():
+        raise Refusal(f"{root} holds a single run, not a sweep. Choose another run.dir.")
+    RunFolder(root).check_free()
+
+
+def in_folder(request: Request, folder: RunFolder, label: str) -> Request:
+    config, group = request.config, folder.path.parent.name
+    names = {"run.name": config.run.name or label or None, "wandb.group": config.wandb.group or group}
+    return replace(request, config=updated(config, {"run.dir": str(folder.path), **names}))
 
 
 def unfinished(points: Sequence[Point]) -> list[Point]:

@@ -101,6 +101,10 @@ class Launcher:
         """In one query. A job that the scheduler has forgotten is left out."""
         raise NotImplementedError(f"launcher={self.name} needs a method named observe.")
 
+    def lost_ticket(self, folder: RunFolder) -> Ticket | None:
+        """Of a job that is in the queue, though the command that submitted it was killed before it could say so."""
+        return None
+
     def cancel(self, job_ids: Sequence[str]) -> None:
         raise NotImplementedError(f"launcher={self.name} needs a method named cancel.")
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from primus.config.compose import compose_over_site
 from primus.config.convert import updated
+from primus.config.experiments import with_experiments
 from primus.config.groups import Catalog
 from primus.config.overrides import Override, site_overrides
 from primus.config.schema import Config, Request
@@ -125,7 +126,8 @@ def entries_for(
         if vendor and context.texts.get("gpu_vendor", vendor).lower() != vendor:
             raise Refusal(f"{name} is for {vendor.upper()} GPUs, and the context's gpu_vendor is not. Change one.")
         overrides = (*recipe.overrides, *context.overrides(vendor), *typed)
-        request = compose_over_site(weakest, overrides, catalog, lambda: "cpu")
+        stated = (*recipe.overrides, *context.overrides(vendor), *with_experiments(typed, catalog))
+        request = compose_over_site(weakest, stated, catalog, lambda: "cpu")
         config = _completed(request.config, name, context, is_one_of_many=len(recipes) > 1)
         in_force = tuple({each.key: each for each in overrides}.values())
         entries.append(Entry(name, recipe, in_force, Request(config, request.given)))

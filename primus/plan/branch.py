@@ -10,6 +10,7 @@ from primus.config.convert import differences, from_flat, model_differences, res
 from primus.config.keys import LENGTHS
 from primus.config.places import nearest_existing, short_path
 from primus.config.schema import Config, Request, RunConfig
+from primus.config.schema.launch import Search
 from primus.config.schema.machine import Profile
 from primus.config.schema.training import Branch, Data
 from primus.data import OWN_KEYS
@@ -45,6 +46,7 @@ def branch_request(parent: RunFolder, step: int | None, to: Path | None, argumen
         "run.dir": to and str(to),
         "train.epochs": None,
         "profile": Profile(),
+        "search": Search(),
     }
     request = recompose(updated(from_flat(to_flat(theirs)), own), arguments, as_branch=True)
     source, names_tokenizer = source_of(request.config), any("data.tokenizer=" in each for each in arguments)

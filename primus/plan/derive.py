@@ -2,11 +2,13 @@
 
 import dataclasses
 import math
+from pathlib import Path
 from typing import Any
 
 from primus.backends import check_fine_tuning, describe_backend
 from primus.config.convert import resolved, updated
 from primus.config.schema import Config, Request, RunConfig
+from primus.config.schema.launch import listed
 from primus.config.schema.machine import Parallelism
 from primus.config.schema.ranges import divisors
 from primus.config.schema.training import Train
@@ -29,7 +31,8 @@ def derive(request: Request) -> RunConfig:
     if config.train.tokens:
         config = updated(config, {"train.steps": steps_for_tokens(config, config.train.tokens)})
     defaults = {
-        "run.name": "-".join(task_of(config).label(config)),
+        "run.name": "-".join([Path(each).name.removesuffix(".yaml") for each in listed(config.experiment or ())])
+        or "-".join(task_of(config).label(config)),
         # BF16 is far slower than float32 on most CPUs, so FP8 is emulated over float32 there.
         "precision.dtype": "float32" if config.on_cpu else "bfloat16",
         "train.compile": not (config.on_cpu or only_answers),

@@ -1,22 +1,20 @@
-"""A plan: the estimates of a resolved run, and the published run that they can be held against."""
+"""A plan: the estimates of a resolved run, as an object and as JSON."""
 
 import functools
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
-from pathlib import Path
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-import yaml
-
 from primus.backends import describe_backend
-from primus.config.convert import spell, to_flat, updated
-from primus.config.limits import FAST_YAML
+from primus.config.convert import to_flat, updated
 from primus.config.schema import Request, RunConfig
 from primus.families import parameters
 from primus.plan.auto import Candidate
 from primus.plan.derive import describe_layout
 from primus.plan.measurements import basis_of
 from primus.plan.memory import Memory, largest_batch, measurable_gib
+from primus.plan.published import has_published_runs, published_record
+from primus.plan.published import published_runs as published_runs
 from primus.plan.speed import has_peaks, relative_speed, speed_of, speed_record
 from primus.plan.tune import what_tuning_gives
 from primus.plugins import family_of
@@ -34,12 +32,16 @@ class Plan:
     memory: Memory
     notes: tuple[str, ...] = ()
     """What the user should know before it starts."""
-    remedies: tuple[str, ...] = ()
-    """Overrides, each of which would leave room where there is too little."""
+    find_remedies: Callable[[], Iterable[str]] = field(default=tuple, repr=False, compare=False)
     layouts: tuple[Candidate, ...] = ()
     """What `parallelism=auto` picked, and then the runners-up."""
     request: Request | None = None
     """What it was resolved from, which says what tuning may change."""
+
+    @functools.cached_property
+    def remedies(self) -> tuple[str, ...]:
+        """Overrides, each of which would leave room where there is too little. It takes many estimates to find them."""
+        return tuple(self.find_remedies())
 
     @property
     def parameters(self) -> int:
@@ -62,7 +64,7 @@ class Plan:
 
 def record(plan: Plan) -> dict[str, Any]:
     """What `result.json` keeps, to be held against what the run measures."""
-    config, memory, published = plan.config, plan.memory, matching_run(plan.config)
+    config, memory = plan.config, plan.memory
     return {
         "memory_gib": {"total": memory.total_gib, **memory.parts},
         "peak_memory_gib": measurable_gib(config, memory),
@@ -70,19 +72,12 @@ def record(plan: Plan) -> dict[str, Any]:
         "fits": memory.fits,
         "speed": _speed(config),
         "measurement": _measurement(plan),
-        "published": published
-        and {
-            "source": published.source,
-            "loss": published.settings["train.loss"],
-            "tokens_per_second_per_device": published.tokens_per_second_per_device,
-            "peak_memory_gib": published.peak_memory_gib,
-            "out_of_memory": published.out_of_memory,
-        },
+        **published_record(config),
     }
 
 
-def plan_document(plan: Plan) -> dict[str, Any]:
-    """The answer to `task=plan`."""
+def plan_document(plan: Plan, *, with_tuning: bool = True) -> dict[str, Any]:
+    """The answer to `task=plan`. What tuning would give takes most of its time, so a sweep leaves that out."""
     config = plan.config
     return {
         "parameters": parameters(config.model),
@@ -91,10 +86,8 @@ def plan_document(plan: Plan) -> dict[str, Any]:
         "local_batch_size": config.train.local_batch_size,
         "global_batch_size": config.global_batch_size,
         **record(plan),
-        "max_local_batch_size": largest_batch(
-            updated(config, {"train.keep_gathered": False, "train.defer_reduction": "none"})
-        ),
-        "tuning": tuning(plan),
+        "max_local_batch_size": max_local_batch_size(config),
+        "tuning": tuning(plan) if with_tuning else None,
         "remedies": list(plan.remedies),
         "collectives": [asdict(each) | {"bytes": each.bytes} for each in describe_backend(config).collectives(config)],
         "layouts": [
@@ -108,6 +101,10 @@ def plan_document(plan: Plan) -> dict[str, Any]:
         ],
         "notes": list(plan.notes),
     }
+
+
+def max_local_batch_size(config: RunConfig) -> int | None:
+    return largest_batch(updated(config, {"train.keep_gathered": False, "train.defer_reduction": "none"}))
 
 
 def tuning(plan: Plan) -> dict[str, Any] | None:
@@ -140,68 +137,3 @@ def _measurement(plan: Plan) -> dict[str, Any] | None:
         "sets_memory": plan.memory.is_measured,
         "sets_speed": has_peaks(plan.config.hw) and bool(found.planned_compute_seconds),
     }
-
-
-@dataclass(frozen=True)
-class PublishedRun:
-    source: str
-    settings: dict[str, str]
-    """The overrides that compose it."""
-    tokens_per_second_per_device: float | None = None
-    peak_memory_gib: float | None = None
-    out_of_memory: bool = False
-    differs: str | None = None
-    """What the run had that its settings cannot say."""
-
-
-@functools.cache
-def _document() -> dict[str, Any]:
-    return yaml.load(Path(__file__).with_name("published.yaml").read_bytes(), FAST_YAML)
-
-
-@functools.cache
-def published_runs() -> list[PublishedRun]:
-    def settings(*lines: str) -> dict[str, str]:
-        return dict(word.split("=") for word in " ".join(lines).split())
-
-    return [
-        PublishedRun(
-            source=group["source"],
-            settings=settings(_document()["unless stated"], group["with"], run["with"]),
-            tokens_per_second_per_device=run.get("tokens_s"),
-            peak_memory_gib=run.get("gib"),
-            out_of_memory=run.get("out_of_memory", False),
-            differs=run.get("differs"),
-        )
-        for group in _document()["sources"]
-        for run in group["runs"]
-    ]
-
-
-def has_published_runs(config: RunConfig) -> bool:
-    return any(run.settings["backend"] == config.backend.name for run in published_runs())
-
-
-def matching_run(config: RunConfig) -> PublishedRun | None:
-    """One with the same loss if there is one, and otherwise with another: none has the fused loss."""
-    if config.on_cpu or _document()["parameters"].get(config.model.name) != parameters(config.model):
-        return None
-    flat = to_flat(config)
-    native = {f"+{key}" for key in flat if key.startswith("backend.overrides.")}
-
-    def matches(run: PublishedRun) -> bool:
-        return (
-            not run.differs
-            and native <= run.settings.keys()
-            and all(_same(key, value, flat) for key, value in run.settings.items() if key != "train.loss")
-        )
-
-    found = [run for run in published_runs() if matches(run)]
-    return min(found, key=lambda run: run.settings["train.loss"] != config.train.loss, default=None)
-
-
-def _same(key: str, value: str, flat: dict[str, Any]) -> bool:
-    ours = flat.get(f"{key}.name", flat.get(key.lstrip("+")))
-    if key == "hw.memory_gib":  # it tells one variant of a card from another
-        return abs((ours or 0) / float(value) - 1) < 0.05
-    return key in ("recipe", "hw.memory_tb_s", "train.keep_gathered") or spell(ours) == value

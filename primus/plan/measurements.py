@@ -117,7 +117,7 @@ def store(config: RunConfig, measurement: Measurement) -> Path:
 
 def measurements_folder() -> Path:
     """Another release has other kernels and another planner."""
-    return user_cache() / "measurements" / primus.__version__
+    return user_cache() / f"measurements/{primus.__version__}"
 
 
 @functools.lru_cache(maxsize=1)

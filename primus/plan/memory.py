@@ -1,5 +1,6 @@
 """A rank's memory: the backend's tensors and what comes on top of them, against what there is."""
 
+import math
 from dataclasses import dataclass, replace
 
 from primus.backends import describe_backend
@@ -16,7 +17,7 @@ CPU_RUNTIME_GIB = 0.5
 """Python with torch and an engine loaded."""
 ROOMY, CLEARLY_OVER = 0.95, 1.10
 """Between these shares of the capacity, the estimate's own error could decide whether a run fits."""
-_MAX_BATCH = 2**23
+_MAX_BATCH, _GUESSES = 2**23, 6
 
 
 @dataclass(frozen=True)
@@ -91,19 +92,23 @@ def largest_batch(config: RunConfig, share: float = 1.0) -> int | None:
 
     None if the capacity is unknown, or if memory does not grow with the batch, as in Megatron's pipeline.
     """
-    if capacity_gib(config) is None:
+    if (capacity := capacity_gib(config)) is None:
         return None
     unit = describe_backend(config).batch_unit(config)
 
-    def fits(units: int) -> bool:
-        return memory_of(updated(config, {"train.local_batch_size": units * unit})).within(share)
+    def gib(units: int) -> float:
+        return memory_of(updated(config, {"train.local_batch_size": units * unit})).total_gib
 
-    fitting, too_many = 0, 1
-    while fits(too_many):
-        if too_many * unit > _MAX_BATCH:
-            return None
-        fitting, too_many = too_many, 2 * too_many
+    # Memory grows nearly in a line, so the line through the last two sizes mostly names the answer.
+    room, most = share * capacity, _MAX_BATCH // unit + 1
+    fitting, too_many, tried = 0, math.inf, list[tuple[int, float]]()
     while too_many - fitting > 1:
-        middle = (fitting + too_many) // 2
-        fitting, too_many = (middle, too_many) if fits(middle) else (fitting, middle)
+        if fitting >= most:
+            return None
+        guess = 2 * fitting if too_many == math.inf else (fitting + too_many) // 2
+        if 2 <= len(tried) <= _GUESSES and (slope := (tried[-1][1] - tried[-2][1]) / (tried[-1][0] - tried[-2][0])) > 0:
+            guess = tried[-1][0] + (room - tried[-1][1]) // slope
+        units = int(min(max(guess, fitting + 1), too_many - 1, most))
+        tried.append((units, gib(units)))
+        fitting, too_many = (units, too_many) if tried[-1][1] <= room else (fitting, units)
     return fitting * unit

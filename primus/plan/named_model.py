@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 
 from primus.config import keys
+from primus.config.compose import resolved_early
 from primus.config.convert import to_flat, updated
 from primus.config.groups import NAMED_MODEL, Catalog
 from primus.config.limits import FAST_YAML
@@ -37,10 +38,10 @@ def named_model(
     site: Sequence[Override], typed: Sequence[Override], catalog: Catalog
 ) -> tuple[list[Override], dict[str, Any]]:
     """The options to choose over those given, and the model's keys. Both are empty for an option of `model`."""
-    given = {each.key: each.value for each in (*site, *typed)}
+    given = resolved_early([*site, *typed], catalog)
     if "model" in given:
         key, name = "model", given["model"]
-        if name in catalog.options("model") or not ("/" in name or os.path.lexists(name)):
+        if "/" not in name and (not os.path.lexists(name) or catalog.has("model", name)):
             return [], {}
     elif given.get(INIT_FROM) and given.keys().isdisjoint(f"model.{size}" for size in SIZES):
         key, name = INIT_FROM, given[INIT_FROM]
@@ -59,7 +60,7 @@ def named_model(
         raise
     model = updated(Config(), named).model
     choices = {"model": _nearest_option(model, catalog)}
-    asked = {each.key: each.value for each in typed}  # a site's choice gives way
+    asked = {each.key: given[each.key] for each in typed}  # a site's choice gives way
     if model.family == HUGGING_FACE:
         choices["backend"] = backend = asked.get("backend", "transformers")
         if backend in ("torchtitan", "megatron"):

@@ -9,6 +9,10 @@ parameters:
   llama3_405b: 405853388800
   deepseek_v3_16b: 15706484224
   qwen3_32b: 32762123264
+  qwen3_30b_a3b: 30532122624
+  wan2.1_t2v_14b: 14288491584
+  wan2.2_ti2v_5b: 4999787712
+  wan2.2_t2v_a14b: 28576983168
 unless stated: >-
   backend=torchtitan recipe=none model=llama3_8b hw=h100 hw.memory_gib=95 hw.memory_tb_s=2.4 nodes=1 gpus_per_node=8
   precision=bf16 precision.all_gather=false parallelism.dp_replicate=1 parallelism.tp=1 parallelism.pp=1
@@ -218,3 +222,79 @@ sources:
         gib: 70.79
       - with: nodes=4 parallelism.tp=8 train.local_batch_size=64 train.compile=false
         out_of_memory: true
+
+# Figures whose sources leave out some settings. Plans and reports show them, and nothing is fitted to them.
+# Unless stated: one node of 8 GPUs, in BF16. `tflops` is by the source's own count.
+quoted:
+  - source: AMD-AGI/Primus pull request 1022
+    with: backend=torchtitan model=deepseek_v3_16b hw=mi325x train.seq_len=4096 parallelism.ep=8
+    differs: ordinary attention in place of latent attention
+    runs:
+      - with: >-
+          train.local_batch_size=8 train.grad_accum=1 train.activation_checkpoint=none train.compile=true
+          train.even_routing=true
+        tokens_s: 18143
+  - source: AMD-AGI/Primus pull request 935
+    with: backend=torchtitan model=deepseek_v3_16b hw=mi355x train.seq_len=4096 parallelism.ep=8
+    differs: probably ordinary attention in place of latent attention; the figures are rounded
+    runs:
+      - with: train.local_batch_size=9 train.grad_accum=1 train.activation_checkpoint=none train.compile=true
+        tokens_s: 28000
+        gib: 190
+  - source: AMD-AGI/Primus@fd1eeab docs_deprecated/tech_blogs/projection/projection.md
+    with: backend=megatron hw=mi325x train.seq_len=8192
+    runs:
+      - with: model=llama3_8b precision=fp8 train.local_batch_size=2
+        tokens_s: 16224
+      - with: model=llama3_8b precision=fp8 train.local_batch_size=2 nodes=8
+        tokens_s: 16186
+      - with: model=llama3_70b precision=fp8 train.local_batch_size=4 nodes=8
+        tokens_s: 1726
+      - with: model=llama3_70b train.local_batch_size=1
+        tokens_s: 1135
+        differs: the source prints the same figure for FP8, so one of the two is a slip
+      - with: model=llama3_70b train.local_batch_size=1 nodes=8
+        tokens_s: 1174
+  - source: AMD-AGI/Primus pull request 779
+    with: >-
+      backend=diffusion model=wan2.2_ti2v_5b hw=mi355x data.frames=121 data.height=480 train.local_batch_size=1
+      train.activation_checkpoint=full
+    differs: the GPU is not named, and the step may include the encoders
+    runs:
+      - {with: train.grad_accum=1, samples_s: 0.5693, gib: 27.08}
+      - {with: train.grad_accum=8, samples_s: 0.5583, gib: 28.33}
+      - {with: train.grad_accum=16, samples_s: 0.5628, gib: 28.33}
+  - source: AMD-AGI/Primus@fd1eeab examples/nemo_automodel/configs/MI355X/diffusion
+    with: >-
+      backend=automodel model=wan2.2_t2v_a14b hw=mi355x data.height=512 data.width=512 train.grad_accum=1
+      train.compile=true
+    differs: one of the two experts, on clips of an unstated length; the figures are rounded
+    runs:
+      - {with: train.local_batch_size=32 train.activation_checkpoint=full, samples_s: 3.11, gib: 84.9}
+      - {with: train.local_batch_size=8 train.activation_checkpoint=none, samples_s: 3.68, gib: 236.8}
+      - {with: train.local_batch_size=6 train.activation_checkpoint=none, samples_s: 3.54, gib: 183.5}
+  - source: ROCm/rocm-blogs@d957560 blogs/artificial-intelligence/finetuning-wan-part1
+    with: >-
+      backend=diffsynth model=wan2.2_ti2v_5b hw=mi300x gpus_per_node=1 data.frames=81 data.height=480 data.width=832
+      train.local_batch_size=1 train.grad_accum=1 train.compile=false
+    differs: allocated memory, under DeepSpeed with the encoders loaded
+    runs:
+      - {with: lora.rank=32, gib: 31.34}
+      - {with: "", gib: 133.01}
+  - source: NVIDIA-NeMo/Megatron-Bridge@067f987 docs/performance-summary-archive.md
+    with: backend=megatron model=llama3_8b hw=h100 precision=fp8 train.seq_len=8192
+    runs:
+      - {with: train.local_batch_size=1 train.grad_accum=16, tokens_s: 14451}
+  - source: NVIDIA-NeMo/Automodel@36044ad docs/performance-summary.mdx
+    with: backend=automodel hw=h100 train.seq_len=4096 train.grad_accum=16
+    runs:
+      - with: model=llama3_8b gpus_per_node=1 train.local_batch_size=2 lora.rank=unstated
+        tokens_s: 12472.87
+      - with: model=qwen3_30b_a3b train.local_batch_size=4 parallelism.ep=8 train.even_routing=true
+        tokens_s: 12040
+  - source: NVIDIA-NeMo/DFM@0c23efe docs/performance-summary.md
+    with: model=wan2.1_t2v_14b hw=h100 train.local_batch_size=1
+    differs: 37,440 tokens a clip
+    runs:
+      - {with: backend=automodel, tflops: 175.88}
+      - {with: backend=megatron nodes=16 parallelism.tp=2 parallelism.cp=4, tflops: 325.77}

@@ -1,6 +1,7 @@
 """From what the user asked for to a config with nothing left open, or a refusal."""
 
 import dataclasses
+import functools
 import os
 
 from primus.backends import check_fine_tuning, check_update, describe_backend
@@ -106,7 +107,8 @@ def _estimate(request: Request) -> Plan:
     config = tune.with_fused_projections(request, tune.settle(tuning, config, earlier))
     notes += _batch_notes(config) if request.config.train.global_batch_size is None else []
     fitting = [each for each in layouts if each.memory.within(1.0)][: 1 + auto.RUNNERS_UP]
-    return Plan(config, memory_of(config), tuple(notes), tuple(auto.remedies(request, config)), tuple(fitting), tuning)
+    remedies = functools.partial(auto.remedies, request, config)
+    return Plan(config, memory_of(config), tuple(notes), remedies, tuple(fitting), tuning)
 
 
 def _rehearsal(full: Plan, given: frozenset[str]) -> Plan:
@@ -119,9 +121,10 @@ def _rehearsal(full: Plan, given: frozenset[str]) -> Plan:
 
 def _guard(plan: Plan) -> list[str]:
     """Refuses a run that does not fit. Returns notes for what it lets through."""
-    config, memory, fixes = plan.config, plan.memory, plan.remedies
+    config, memory = plan.config, plan.memory
     if memory.within(ROOMY):
         return []
+    fixes = plan.remedies
     device = "rank, whose share of the host's memory is" if config.on_cpu else f"GPU, and hw={config.hw.name} has"
     needs = f"about {memory.total_gib:,.1f} GiB for each {device} {memory.capacity_gib:,.1f}"
     advice = f"It would have room with {'; or '.join(fixes)}." if fixes else _LAST_RESORT

@@ -10,6 +10,7 @@ from primus.config.convert import updated
 from primus.config.schema import RunConfig
 from primus.config.schema.machine import Hardware
 from primus.plan.measurements import basis_of
+from primus.plugins import family_of
 
 LINK_SHARE = 0.7
 """Of a link's peak. rccl-tests levels off at 319 of 448 GB/s on eight MI300X."""
@@ -50,6 +51,10 @@ class Speed:
     """In the run's unit: tokens or samples."""
     run_seconds: float
     gpu_hours: float
+    mfu: float
+    """As a run counts it: of the dense BF16 peak, with nothing for recomputation."""
+    pipeline_bubble: float
+    """The share of the computing part of a step that a stage spends waiting for the others."""
 
 
 def has_peaks(hw: Hardware) -> bool:
@@ -64,7 +69,7 @@ def speed_of(config: RunConfig) -> Speed | None:
     compute = compute_seconds(ideal, Efficiency())
     if (basis := basis_of(config)) and (planned := basis.measurement.planned_compute_seconds):
         compute = basis.measurement.compute_seconds * (compute / planned if basis.differs_in else 1)
-    return _speed(config, _with_network(compute, ideal, Efficiency()))
+    return _speed(config, compute, ideal)
 
 
 def relative_speed(config: RunConfig) -> float:
@@ -76,7 +81,7 @@ def relative_speed(config: RunConfig) -> float:
 
 def speed_given(config: RunConfig, compute: float) -> Speed | None:
     """For a step that computes for so many seconds."""
-    return _speed(config, _with_network(compute, ideal_step(config), Efficiency())) if has_peaks(config.hw) else None
+    return _speed(config, compute, ideal_step(config)) if has_peaks(config.hw) else None
 
 
 def planned_compute_seconds(config: RunConfig) -> float | None:
@@ -91,9 +96,11 @@ def speed_record(config: RunConfig, speed: Speed) -> dict[str, float]:
     return figures
 
 
-def _speed(config: RunConfig, seconds: float) -> Speed:
-    run = seconds * (config.train.steps - config.branch.step)
-    return Speed(seconds, config.units_per_step / seconds / config.world_size, run, run * config.world_size / 3600)
+def _speed(config: RunConfig, compute: float, ideal: Ideal) -> Speed:
+    seconds, flops = _with_network(compute, ideal, Efficiency()), family_of(config).flops(config)
+    run, pace = seconds * (config.train.steps - config.branch.step), config.units_per_step / seconds / config.world_size
+    mfu = pace * flops.get("flops_per_sample", flops["flops_per_token"]) / ((config.hw.bf16_tflops or 1) * 1e12)
+    return Speed(seconds, pace, run, run * config.world_size / 3600, mfu, 1 - ideal.busy_share)
 
 
 def step_seconds(ideal: Ideal, efficiency: Efficiency) -> float:

@@ -150,8 +150,11 @@ def _with_spare(request: Request, config: RunConfig) -> RunConfig:
     least, *others = (updated(config, changes) for changes in _reshardings(request, config))
     if capacity_gib(config) is None or unplanned_options(config):
         return least
-    collectives = describe_backend(config).collectives
-    useful = [each for each in others if collectives(each) != collectives(least) and memory_of(each).within(SPARE)]
+    collectives, roomy = (
+        describe_backend(config).collectives,
+        [each for each in others if memory_of(each).within(SPARE)],
+    )
+    useful = [each for each in roomy if collectives(each) != collectives(least)]
     return max([least, *useful], key=relative_speed) if useful else least
 
 

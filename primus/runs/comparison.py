@@ -2,21 +2,22 @@
 
 import contextlib
 import os
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from primus.config.convert import spell, to_flat
+from primus.config.convert import to_flat
 from primus.config.schema import Config
 from primus.errors import Refusal, counted
 from primus.runs.checkpoints import trained_config
+from primus.runs.differences import chosen_keys, differing_keys, swept_keys, value_of
 from primus.runs.events import describe_changes, values_over_time
 from primus.runs.files import records, write_csv
 from primus.runs.folder import RunFolder
 from primus.runs.metrics import History, steps_from_end, steps_of
 from primus.runs.result import Result, readable_config, with_figures
-from primus.runs.sweep import REMOVED, read_points
 from primus.terminal import Table
 
 FIGURES = (
@@ -25,7 +26,6 @@ FIGURES = (
     *("rehearsal", "even_routing", "reason"),
 )
 DIAGNOSTIC_FIGURES = ("verdict", "peak_busbw_gb_s", "communication_seconds")
-_NOT_SETTINGS = ("run.", "wandb.", "launcher.", "branch.", "tensorboard", "format", "recipe")
 _FOLLOWS_NODES = ("nodes", "parallelism.dp_shard", "parallelism.dp_replicate", "train.global_batch_size")
 _COLUMNS = {
     "steps_done": ("steps", "{:,}"),
@@ -45,6 +45,7 @@ _COLUMNS = {
     "peak_busbw_gb_s": ("peak busbw GB/s", "{:.4g}"),
     "communication_seconds": ("communication s/step", "{:.3g}"),
 }
+FEW_SETTINGS = 3
 _UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
 
 
@@ -57,6 +58,10 @@ class Run:
     """As many of its steps as a chart can show."""
     settings: dict[str, str]
     """Only those that differ among the runs."""
+    chosen: tuple[str, ...] = ()
+    """Of those, the keys that do not just follow from another."""
+    usual: dict[str, str] = field(default_factory=dict)
+    """What most of the runs have, which a label leaves out."""
     scaling_efficiency: float | None = None
     """Speed per device, over that of the same run on the fewest nodes."""
     evaluations: list[dict[str, Any]] = field(default_factory=list)
@@ -66,7 +71,14 @@ class Run:
 
     @property
     def label(self) -> str:
-        return " ".join(f"{key}={value}" for key, value in self.settings.items()) or self.result.name
+        return " ".join(
+            f"{key}={self.settings[key]}" for key in self.chosen if self.settings[key] != self.usual.get(key)
+        )
+
+    @property
+    def title(self) -> str:
+        """Its folder's name, and what tells it from the others."""
+        return ": ".join(filter(None, [self.name, self.label])) + (" (rehearsal)" if self.result.rehearsal else "")
 
     @property
     def row(self) -> dict[str, Any]:
@@ -95,17 +107,28 @@ def _mirrored(result: Result) -> dict[str, float | None]:
 
 def compare(root: Path, observed: Sequence[tuple[RunFolder, Result]]) -> list[Run]:
     configs = [_config_of_figures(folder, result) for folder, result in observed]
-    differing = _swept_keys(root) or _differing_keys([to_flat(config) for config in configs if config])
+    flats, swept = [to_flat(config) for config in configs if config], swept_keys(root)
+    differing = swept or differing_keys(flats)
+    given = [result.given and [*result.given, *(each["key"] for each in result.changes)] for _, result in observed]
+    chosen = tuple(swept or chosen_keys(differing, flats, given))
     runs = [
-        _summed_up(root, folder, result, config, differing)
+        replace(_summed_up(root, folder, result, config, differing), chosen=chosen)
         for (folder, result), config in zip(observed, configs, strict=True)
     ]
+    runs = runs if swept or len(chosen) <= FEW_SETTINGS else _with_unusual_settings(runs)
     for series in scaling_series(runs).values():
         base = series[0].result.speed or 1
         for run in series:
             efficiency = (run.result.speed or 0) / base
             runs[runs.index(run)] = replace(run, scaling_efficiency=efficiency)
     return runs
+
+
+def _with_unusual_settings(runs: Sequence[Run]) -> list[Run]:
+    """Among mixed runs, each is labelled by the keys in which it is not as most are."""
+    usual = {key: Counter(run.settings[key] for run in runs).most_common(1)[0] for key in runs[0].chosen}
+    common = {key: value for key, (value, count) in usual.items() if count > len(runs) / 2}
+    return [replace(run, usual=common) for run in runs]
 
 
 def _config_of_figures(folder: RunFolder, result: Result) -> Config | None:
@@ -131,7 +154,7 @@ def _summed_up(root: Path, folder: RunFolder, result: Result, config: Config | N
         config=config or Config(),
         result=replace(result, changes=changes, notes=notes),
         metrics=history.losses.lines,
-        settings={key: values_over_time(own, key, flat.get(f"{key}.name", flat.get(key))) for key in keys},
+        settings={key: values_over_time(own, key, value_of(key, flat)) for key in keys},
         evaluations=history.evaluations.lines,
         has_config=config is not None,
         parent_curve=list(records(folder.parent_curve_file)),
@@ -152,50 +175,34 @@ def write_summary(root: Path, runs: Sequence[Run]) -> Path:
     return write_csv(root / "summary.csv", [run.row for run in runs])
 
 
-def _swept_keys(root: Path) -> list[str]:
-    try:
-        points = [dict(each.lstrip("+~").partition("=")[::2] for each in point) for point in read_points(root)]
-    except Refusal:
-        return []
-    return [key for key in _varying(points) if key != REMOVED]
-
-
-def _differing_keys(flats: Sequence[dict[str, Any]]) -> list[str]:
-    """Another model or GPU is one difference, and not one for each of its keys."""
-    keys = [key for key in _varying(flats) if not key.startswith(_NOT_SETTINGS)]
-    groups = [key.removesuffix(".name") for key in keys if key.endswith(".name")]
-
-    def follows_its_group(key: str) -> bool:
-        group = key.partition(".")[0]
-        pairs = {(flat.get(f"{group}.name"), spell(flat.get(key))) for flat in flats}
-        return group in groups and len(pairs) == len(dict(pairs))
-
-    return groups + [key for key in keys if not follows_its_group(key)]
-
-
-def _varying(flats: Sequence[dict[str, Any]]) -> list[str]:
-    keys = dict.fromkeys(key for flat in flats for key in flat)
-    return [key for key in keys if any(flat.get(key) != flats[0].get(key) for flat in flats)]
-
-
 def readable_speed(speed: float) -> str:
     """Tokens come by the thousand each second, and a clip may take a minute."""
     return f"{speed:,.0f}" if speed >= 100 else f"{speed:.3g}"
 
 
-def comparison_table(runs: Sequence[Run]) -> Table:
-    """A row for each run. A figure that no run has is left out."""
-    figures = [run.row for run in runs]
+def comparison_table(runs: Sequence[Run], *, as_columns: bool = True) -> Table:
+    """A row for each run: how it ended, and then its settings, in a column each or all in one."""
+    figures, keys = [run.row for run in runs], runs[0].chosen
     shown = {name: column for name, column in _COLUMNS.items() if any(row.get(name) is not None for row in figures)}
-    rows = [["run", *runs[0].settings, "status", *(heading for heading, _ in shown.values())]]
+    rows = [["run", "status", *(heading for heading, _ in shown.values()), *(keys if as_columns else ["settings"])]]
     for run, row in zip(runs, figures, strict=True):
-        cells = ["" if row.get(name) is None else form.format(row[name]) for name, (_, form) in shown.items()]
-        rows.append([run.name, *run.settings.values(), run.result.marked_status, *cells])
-    return Table(rows, [run.result.status for run in runs], range(len(runs[0].settings) + 2, len(rows[0])))
+        cells = [_cell(form, row.get(name)) for name, (_, form) in shown.items()]
+        settings = [run.settings[key] for key in keys] if as_columns else [run.label]
+        rows.append([run.name, run.result.marked_status, *cells, *settings])
+    statuses = [
+        "diverged" if run.result.diverged and run.result.status != "failed" else run.result.status for run in runs
+    ]
+    return Table(rows, statuses, range(2, 2 + len(shown)))
+
+
+def _cell(form: str, figure: Any) -> str:
+    """A loss that diverged must not widen its column."""
+    return "" if figure is None else f"{figure:.2e}" if form == "{:.4f}" and abs(figure) >= 1e4 else form.format(figure)
 
 
 def footnotes(runs: Sequence[Run]) -> list[str]:
-    notes = []
+    usual = " ".join(f"{key}={value}" for key, value in runs[0].usual.items() if value != "null")
+    notes = [f"unless stated: {usual}"] if usual else []
     for run in runs:
         remarks = [run.result.reason] if run.result.reason else []
         if (branch := run.config.branch).parent:

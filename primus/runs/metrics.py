@@ -26,6 +26,11 @@ def steps_from_end(folder: RunFolder) -> Iterator[Record]:
     return (line for line in records_from_end(folder.metrics_file) if line.keys() >= _PROGRESS)
 
 
+def far_above(loss: float) -> float:
+    """What a run that was at that loss reaches only by diverging."""
+    return loss + abs(loss) + 1
+
+
 def source_metrics(sources: dict[str, dict[str, float]]) -> dict[str, float]:
     """As `source_tokens/NAME` and `source_epochs/NAME`, which dashboards group by what is before the slash."""
     return {f"source_{figure}/{name}": value for name, own in sources.items() for figure, value in own.items()}

@@ -70,6 +70,8 @@ class Result:
     engine: dict[str, Any] = field(default_factory=dict)
     hardware: dict[str, Any] = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=dict)
+    environment: dict[str, str] = field(default_factory=dict)
+    given: list[str] = field(default_factory=list)
     git_commit: str | None = None
     job_id: str | None = None
     requeues: int = 0

@@ -10,7 +10,7 @@ from primus.runs.folder import RunFolder
 from primus.runs.result import FORMAT_VERSION
 
 # How a point is started or shown, which does not make it another point.
-_INCIDENTAL = ("run.dir", "format", "dry_run", "launcher", "wandb", "plan.enforce")
+_INCIDENTAL = ("run.dir", "format", "dry_run", "launcher", "wandb", "plan.enforce", "search")
 REMOVED = "(removed)"
 """Holds the number of a run that is gone, and matches no point."""
 
@@ -50,7 +50,7 @@ def number_points(earlier: Sequence[list[str]], wanted: Sequence[Sequence[str]])
         free.setdefault(frozenset(point), []).append(number)
     numbers = []
     for overrides in wanted:
-        point = [each for each in overrides if not _is_incidental(each)]
+        point = [each for each in overrides if not is_incidental(each)]
         if alike := free.get(frozenset(point)):
             numbers.append(alike.pop(0))
         else:
@@ -74,6 +74,6 @@ def _numbered_runs(path: Path) -> list[RunFolder]:
     return [folder for folder in map(RunFolder, numbered) if folder.holds_run()]
 
 
-def _is_incidental(override: str) -> bool:
+def is_incidental(override: str) -> bool:
     key = override.partition("=")[0].lstrip("+~")
     return any(key == name or key.startswith(name + ".") for name in _INCIDENTAL)

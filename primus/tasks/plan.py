@@ -7,14 +7,26 @@ from typing import Any
 from primus.config.places import short_path
 from primus.config.schema import RunConfig
 from primus.plan.derive import describe_layout
-from primus.plan.estimate import MEDIAN_MEMORY_ERROR, MEDIAN_SPEED_ERROR, Plan, has_published_runs, plan_document
+from primus.plan.estimate import (
+    MEDIAN_MEMORY_ERROR,
+    MEDIAN_SPEED_ERROR,
+    Plan,
+    max_local_batch_size,
+    plan_document,
+    record,
+)
+from primus.plan.measurements import basis_of
+from primus.plan.memory import ROOMY
+from primus.plan.published import has_published_runs
+from primus.plan.speed import speed_of, speed_record
 from primus.plugins import family_of
 from primus.runs.comparison import readable_bytes
-from primus.tasks.summary import Rows, measurement_rows, pace_of, time_span, tuning_rows
+from primus.tasks.summary import Rows, measurement_rows, pace_of, published_rows, time_span, tuning_rows
 from primus.tasks.train import Training, describe_training
 from primus.terminal import Output
 
 _TEXT_COLUMNS, _WIDEST_BAR = 29, 60
+_USUAL_BUDGET = 10**12
 
 
 class Estimation(Training):
@@ -29,36 +41,40 @@ class Estimation(Training):
         _show_table("Layouts that fit, best first", _layouts(answer), output)
         measured = answer["measurement"] and answer["measurement"]["sets_speed"]
         output.say(f"\nSpeed, {'from measured compute and an estimated network' if measured else 'estimated'}", "bold")
-        output.rows([*_speed(plan, answer["speed"], measured=bool(measured)), *_published(answer["published"])])
-        output.rows(tuning_rows(answer["tuning"]))
+        output.rows(_speed(plan, answer["speed"], measured=bool(measured)))
+        output.rows([*tuning_rows(answer["tuning"]), *published_rows(answer["nearest_published"])])
         for note in plan.notes:
             output.warn(note)
         return answer
 
 
-def show_plans(labels: Sequence[str], answers: Sequence[dict[str, Any]], output: Output) -> None:
-    """A sweep's plans, a row each. An answer with a `reason` is a point that was refused."""
-    heading = ["point", "fits", "GiB", "capacity", "batch", "largest", "speed per device", ""]
-    rows = [[label, *_figures(answer)] for label, answer in zip(labels, answers, strict=True)]
+def show_plans(points: Sequence[tuple[str, Plan | str]], output: Output) -> None:
+    """A sweep's plans, a row each, by label. A point that was refused has its reason in place of a plan."""
+    heading = ["point", "fits", "GiB", "capacity", "batch", "largest", "speed per device", "MFU", ""]
+    rows = [[label, *(_figures(each) if isinstance(each, Plan) else _skipped(each))] for label, each in points]
     statuses = [{"no": "fail", "narrowly": "warn", "skipped": "skipped"}.get(row[1], "") for row in rows]
-    output.table([heading, *rows], statuses, range(2, 7))
-    if any(answer.get("measurement") and measurement_rows(answer) for answer in answers):
+    output.table([heading, *rows], statuses, range(2, 8))
+    if any(isinstance(each, Plan) and basis_of(each.config) and measurement_rows(record(each)) for _, each in points):
         output.say("Some of the figures rest on task=measure.", "dim")
     output.say("These are estimates. Leave out -m for one point's parts, collectives and known error.", "dim")
 
 
-def _figures(answer: dict[str, Any]) -> list[str]:
-    if "reason" in answer:
-        return ["skipped", *[""] * 5, answer["reason"]]
-    capacity, largest = answer["capacity_gib"], answer["max_local_batch_size"]
+def _skipped(reason: str) -> list[str]:
+    return ["skipped", *[""] * 6, reason]
+
+
+def _figures(plan: Plan) -> list[str]:
+    config, memory = plan.config, plan.memory
+    capacity, largest, speed = memory.capacity_gib, max_local_batch_size(config), speed_of(config)
     return [
-        "unknown" if capacity is None else "no" if not answer["fits"] else "narrowly" if answer["remedies"] else "yes",
-        f"{answer['memory_gib']['total']:,.1f}",
+        "unknown" if capacity is None else "yes" if memory.within(ROOMY) else "narrowly" if memory.fits else "no",
+        f"{memory.total_gib:,.1f}",
         f"{capacity:,.1f}" if capacity else "",
-        f"{answer['local_batch_size']:,}",
+        f"{config.train.local_batch_size:,}",
         "" if largest is None else f"{largest:,}",
-        pace_of(answer["speed"]) if answer["speed"] else "",
-        " ".join(answer["notes"]),
+        pace_of(speed_record(config, speed)) if speed else "",
+        f"{speed.mfu:.1%}" if speed else "",
+        " ".join(plan.notes),
     ]
 
 
@@ -122,15 +138,14 @@ def _show_memory(answer: dict[str, Any], config: RunConfig, output: Output) -> N
     )
     output.rows(("room with", remedy) for remedy in answer["remedies"])
     if not measured:
-        output.rows(
-            [("error", _error(config, f"{MEDIAN_MEMORY_ERROR:.0%} on published GPU runs; see docs/planner.md"))]
-        )
+        output.rows(_error(config, f"{MEDIAN_MEMORY_ERROR:.0%} on published GPU runs; see docs/planner.md"))
 
 
-def _error(config: RunConfig, median: str) -> str:
-    if has_published_runs(config):
-        return f"a median under {median}"
-    return f"unknown: the planner has been held to no published run of backend={config.backend.name}"
+def _error(config: RunConfig, median: str) -> Rows:
+    if not has_published_runs(config):
+        return [("error", f"unknown: the planner has been held to no published run of backend={config.backend.name}")]
+    caveat = [("", "none of those used the fused loss, as this run does")] if config.train.loss == "fused" else []
+    return [("error", f"a median under {median}"), *caveat]
 
 
 def _collectives(answer: dict[str, Any]) -> list[list[str]]:
@@ -165,19 +180,31 @@ def _speed(plan: Plan, speed: dict[str, float] | None, *, measured: bool) -> Row
     steps = config.train.steps - config.branch.step
     rows = [
         ("speed", f"{pace_of(speed)} per GPU, {speed['step_seconds']:,.3g} s a step"),
+        ("MFU", f"{speed['mfu']:.1%} of the BF16 peak"),
+        *([("bubble", f"{idle:.1%} of a pipeline stage's time")] if (idle := speed["pipeline_bubble"]) else []),
         ("run", f"{steps:,} steps in {length}, {speed['gpu_hours']:,.1f} GPU-hours"),
+        *_token_budget(config, speed),
     ]
     if measured:
         return rows
-    rows.append(("error", _error(config, f"{MEDIAN_SPEED_ERROR:.0%} on published runs, nearly all on H100s")))
+    rows += _error(config, f"{MEDIAN_SPEED_ERROR:.0%} on published runs, nearly all on H100s")
     if config.hw.vendor == "amd":
         rows.append(("", "AMD's share of its peak rests on one MI300X setup"))
     return rows
 
 
-def _published(run: dict[str, Any] | None) -> Rows:
-    if run is None:
+def _token_budget(config: RunConfig, speed: dict[str, float]) -> Rows:
+    """The run's own, or else a trillion tokens."""
+    if config.unit != "tokens":
         return []
-    forms = {"tokens_per_second_per_device": "{:,.0f} tokens/s per GPU", "peak_memory_gib": "{:,.1f} GiB"}
-    figures = ", ".join(form.format(run[key]) for key, form in forms.items() if run[key]) or "out of memory"
-    return [("published", f"{figures}, with the {run['loss']} loss"), ("", run["source"])]
+    tokens = config.train.tokens or _USUAL_BUDGET
+    left = tokens - (config.branch.trained if config.train.tokens else 0)
+    seconds = speed["run_seconds"] if config.train.tokens else left / config.units_per_step * speed["step_seconds"]
+    scale, letter = next(each for each in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1, "")) if tokens >= each[0])
+    cost = f"{time_span(seconds)}, {seconds * config.world_size / 3600:,.0f} GPU-hours"
+    return [
+        (
+            "budget",
+            f"{tokens / scale:.4g}{letter} tokens in {cost}{'' if config.train.tokens else '; train.tokens sets it'}",
+        )
+    ]

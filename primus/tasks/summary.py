@@ -176,18 +176,36 @@ def outcome_rows(result: Result) -> Rows:
         return []
     planned = result.plan | (result.plan.get("speed") or {})
     rows = [("planned", _against(planned, result))]
-    if published := result.plan.get("published"):
-        rows.append(("published", f"{_against(published, result)}; {published['loss']} loss, {published['source']}"))
-    return rows
+    return rows + published_rows(result.plan.get("nearest_published"), result)
+
+
+def published_rows(run: dict[str, Any] | None, result: Result | None = None) -> Rows:
+    """The nearest published run, and why its figures need not be ours."""
+    if not run:
+        return []
+    differences = [f"{key}={each['theirs']} (here {each['ours']})" for key, each in run["differences"].items()]
+    doubts = [run["note"], run["is_inferred"] and "some settings are inferred"]
+    doubts += [f"{', '.join(run['unstated'])} not stated"] if run["unstated"] else []
+    rows = {
+        "published": f"{_against(run, result or Result())} per GPU",
+        "source": run["source"],
+        "it had": ", ".join(differences) or "the same settings, as far as they are known",
+        "caveat": "; ".join(filter(None, doubts)),
+    }
+    return [(label, text) for label, text in rows.items() if text]
 
 
 def _against(figures: dict[str, Any], result: Result) -> str:
-    memory, speed = figures.get("peak_memory_gib"), _rate(figures)[0]
+    def beside(text: str, figure: float, measured: float | None) -> str:
+        return f"{text} (measured {measured / figure - 1:+.0%})" if measured else text
+
     shown = []
-    if memory and result.peak_memory_gib:
-        shown.append(f"{memory:,.2f} GiB (measured {result.peak_memory_gib / memory - 1:+.0%})")
-    if speed and result.speed:
-        shown.append(f"{pace_of(figures)} (measured {result.speed / speed - 1:+.0%})")
+    if memory := figures.get("peak_memory_gib"):
+        shown.append(beside(f"{memory:,.2f} GiB", memory, result.peak_memory_gib))
+    if speed := _rate(figures)[0]:
+        shown.append(beside(pace_of(figures), speed, result.speed))
+    if tflops := figures.get("tflops_per_device"):
+        shown.append(f"{tflops:,.0f} TFLOP/s by its own count")
     return ", ".join(shown) or "out of memory"
 
 

@@ -8,12 +8,13 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from primus.config.schema.training import Health
+from primus.runs.metrics import far_above
 
 WINDOW = 50
 _ENOUGH_STEPS, _LEVEL_STEPS, _LAST_STEPS, _SPIKES_KEPT = 20, 10, 5, 100
 _LOSS_FACTOR, _LOSS_FLOOR, _NORM_FACTOR = 1.1, 0.1, 4
 """The least that is a spike, however steady the run is: times the loss, above it, and times the norm."""
-_FAR_FACTOR, _FAR_FLOOR, _RECOVERED = 2, 1, 0.05
+_RECOVERED = 0.05
 _SIGMAS_PER_CHANGE = 1.4826 / math.sqrt(2)
 """Of normal noise."""
 
@@ -46,7 +47,7 @@ class Watch:
             return None
         usual_loss, usual_norm = (statistics.median(each[-_LEVEL_STEPS:]) for each in (self.losses, self.norms))
         if len(self.losses) < _ENOUGH_STEPS:
-            loss_limit, norm_limit = _far_above(max(self.losses)), math.inf
+            loss_limit, norm_limit = far_above(max(self.losses)), math.inf
         else:
             loss_limit = max(usual_loss * max(_factor(self.losses, settings), _LOSS_FACTOR), usual_loss + _LOSS_FLOOR)
             norm_limit = usual_norm * max(_factor(self.norms, settings), _NORM_FACTOR)
@@ -60,7 +61,7 @@ class Watch:
         self.lowest = usual if self.lowest is None else min(self.lowest, usual)
         if max(usual, self._lately) <= self.lowest + _RECOVERED * abs(self.lowest):
             self.peak = None
-        elif self.has_diverged or self._lately > _far_above(self.lowest):
+        elif self.has_diverged or self._lately > far_above(self.lowest):
             self.peak = max(self.peak or loss, *self.losses[-_LAST_STEPS:])
 
     @property
@@ -76,10 +77,6 @@ class Watch:
     @property
     def _lately(self) -> float:
         return statistics.median(self.losses[-_LAST_STEPS:])
-
-
-def _far_above(loss: float) -> float:
-    return loss + (_FAR_FACTOR - 1) * abs(loss) + _FAR_FLOOR
 
 
 def _factor(values: Sequence[float], settings: Health) -> float:

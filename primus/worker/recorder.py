@@ -1,8 +1,8 @@
 """What rank 0 records as a run goes, in its folder, for TensorBoard and in Weights & Biases."""
 
 import dataclasses
-import importlib.metadata
 import math
+import os
 import platform
 import queue
 import socket
@@ -18,11 +18,13 @@ from primus.backends import Engine, describe_backend
 from primus.config.convert import shareable, to_tree
 from primus.config.schema import RunConfig
 from primus.data.prompts import Answer
+from primus.hardware.environment import library_variables
 from primus.plugins import task_of
 from primus.runs.events import announce, read_changes
 from primus.runs.files import append_line, cut_after, flush_to_disk
 from primus.runs.folder import RunFolder
 from primus.runs.result import Result, Status, conclude, update_result
+from primus.worker.versions import software_versions
 from primus.worker.world import World
 
 CONNECT_SECONDS = 20
@@ -55,7 +57,8 @@ class Recorder:
             engine=facts,
             **({"parameters": facts["parameters"]} if "parameters" in facts else {}),  # the plan's may be an estimate
             hardware=self._hardware(hosts),
-            versions=self._versions(),
+            versions={"primus": primus.__version__} | software_versions(self._world.device, self._packages),
+            environment=library_variables(os.environ),
         )
         for note in engine.notes if engine else ():
             announce(self._folder, note)
@@ -131,11 +134,9 @@ class Recorder:
             "hosts": list(dict.fromkeys(hosts)),
         }
 
-    def _versions(self) -> dict[str, str]:
-        versions = {"primus": primus.__version__, "python": platform.python_version(), "torch": str(torch.__version__)}
-        versions |= {name: version for name in ("hip", "cuda") if (version := getattr(torch.version, name))}
-        packages = describe_backend(self._config).PACKAGES if task_of(self._config).builds_model else ()
-        return versions | {name: importlib.metadata.version(name) for name in packages}
+    @property
+    def _packages(self) -> Sequence[str]:
+        return describe_backend(self._config).PACKAGES if task_of(self._config).builds_model else ()
 
 
 class Tracker:

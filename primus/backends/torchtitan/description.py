@@ -297,15 +297,19 @@ def known_options() -> dict[str, list[str]]:
     return yaml.safe_load(Path(__file__).with_name("options.yaml").read_bytes())
 
 
+def set_elsewhere(name: str) -> str | None:
+    """What to use in place of an option that `backend.overrides` does not take."""
+    return next((instead for prefix, instead in _SET_ELSEWHERE.items() if name.startswith(prefix)), None)
+
+
 def check_overrides(overrides: Mapping[str, Any]) -> None:
     for name, value in overrides.items():
         key = f"backend.overrides.{name}"
         if name not in known_options():
             hint = did_you_mean(name, known_options()) or " Its options are in torchtitan/config/job_config.py."
             raise Refusal(f"{key} is not an option of TorchTitan 0.2.2.{hint}")
-        for prefix, instead in _SET_ELSEWHERE.items():
-            if name.startswith(prefix):
-                raise Refusal(f"{key} is for a part that Primus runs itself. Use {instead}.")
+        if instead := set_elsewhere(name):
+            raise Refusal(f"{key} is for a part that Primus runs itself. Use {instead}.")
         check_kind(key, value, known_options()[name])
         if name in WORDS:
             check_words(key, value, WORDS[name], any_case=name == _SCHEDULE)

@@ -76,8 +76,10 @@ def _peak(config: RunConfig, schedule: Schedule, stage: Stage, layers: list[_Lay
     else:
         # The allocator has a pool for each stream. FSDP makes gradients on one stream and gathers on another,
         # so activations can use the room of neither. Nor is what a block frees in one piece, as the logits need it.
-        apart = uses_fsdp(config)
-        moment = max((each._replace(gradients=weights) if apart else each for each in moments), key=sum)
+        if uses_fsdp(config):
+            moment = max(moments, key=lambda each: sum(each[1:]))._replace(gradients=weights)
+        else:
+            moment = max(moments, key=sum)
         stranded = 2 * max(layer.arriving for layer in layers) + max(layer.recomputed for layer in layers)
         if moment.logits:
             stranded += schedule.tokens * cast_scratch(config, moe="moe" in stage.kinds)
@@ -123,13 +125,15 @@ def _moments(
             more = 0 if pipelined or is_gathered else _gathered_at_loss(config, layers, in_backward=in_backward)
             yield _Moment(gradients, copies + more, activations, logits, slack)
 
-    for layer, following in zip(layers[::-1], [*layers[-2::-1], _Layer()], strict=True):
+    item, is_held = item_bytes(config), fsdp and config.parallelism.dp_replicate > 1 and deferred == "none"
+    for layer, following, may_peak in _backward(layers):
         prefetched = 0 if following.stays else following.arriving
-        held = copies + sending + prefetched + (0 if layer.stays else layer.copy)
-        yield _Moment(gradients, held, activations + layer.recomputed + layer.scratch)
-        yield _Moment(gradients, held + layer.early_gradient, activations + layer.recomputed)
+        if may_peak:
+            held = copies + sending + prefetched + (0 if layer.stays else layer.copy)
+            yield _Moment(gradients, held, activations + layer.recomputed + layer.scratch)
+            yield _Moment(gradients, held + layer.early_gradient, activations + layer.recomputed)
+            yield _Moment(gradients, held + layer.gradient, activations - layer.kept + layer.scratch)
         activations -= layer.kept
-        yield _Moment(gradients, held + layer.gradient, activations + layer.scratch)
         if pipelined:
             continue
         if layer.tied:  # nothing is reduced or freed until the embedding has added its gradient
@@ -142,16 +146,24 @@ def _moments(
         if fsdp:
             sending = layer.reduced
             copies -= layer.reduced if adds_whole else 0
-            reducing = max(layer.reducing, layer.reduced * (2 if adds_whole else 1 + item_bytes(config) / 4))
+        if fsdp and may_peak:
+            reducing = max(layer.reducing, layer.reduced * (2 if adds_whole else 1 + item / 4))
             yield _Moment(gradients, copies + prefetched + reducing, activations)
         # Added to an earlier gradient or not, what is reduced over replicas is held until the pass ends.
-        is_held = fsdp and config.parallelism.dp_replicate > 1 and deferred == "none"
         gradients += layer.shard if not accumulating or is_held else 0
     for layer in layers if fsdp and pipelined else ():
         copies -= layer.copy * layer.stays + layer.reduced
         yield _Moment(gradients, copies + layer.reducing, 0)
         gradients += 0 if accumulating else layer.shard
     yield _Moment(total, sending, 0)
+
+
+def _backward(layers: list[_Layer]) -> Iterator[tuple[_Layer, _Layer, bool]]:
+    """Each layer from the last, the next, and whether the peak can be there: along equal layers, it is at an end."""
+    order = [None, None, *layers[::-1], _Layer(), None]
+    for first, before, layer, following, last in zip(*(order[start:] for start in range(5)), strict=False):
+        assert layer and following
+        yield layer, following, not (first is before is layer is following is last)
 
 
 def _gathered_at_loss(config: RunConfig, layers: list[_Layer], *, in_backward: bool) -> float:

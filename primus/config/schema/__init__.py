@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, StrictBool
 
-from primus.config.schema.launch import Collectives, Container, LauncherSettings, Preflight, Run, Wandb
+from primus.config.schema.launch import Collectives, Container, LauncherSettings, Preflight, Run, Search, Wandb
 from primus.config.schema.machine import BackendSettings, Hardware, Kernels, Parallelism, Precision, Profile
 from primus.config.schema.model import Model
 from primus.config.schema.ranges import BelowOne, Count, Degree, Natural, Text
@@ -54,6 +54,8 @@ class Config:
     """With `json`, stdout is one JSON document and everything else goes to stderr."""
     recipe: Text | None = None
     """The tuned recipe that was applied. `recipe=none` turns it off."""
+    experiment: Text | tuple[Text, ...] | None = None
+    """The file, or files, of `+experiment=NAME`."""
     objective: Text | None = None
     """What training minimises; by default `next_token`, `flow_matching` for video, or `dpo` for `data=preference`."""
     run: Run = field(default_factory=Run)
@@ -78,6 +80,7 @@ class Config:
     profile: Profile = field(default_factory=Profile)
     collectives: Collectives = field(default_factory=Collectives)
     preflight: Preflight = field(default_factory=Preflight)
+    search: Search = field(default_factory=Search)
     wandb: Wandb = field(default_factory=Wandb)
     plugins: dict[str, Any] = field(default_factory=dict)
     """The keys of other packages' plug-ins, as `plugins.NAME.KEY`."""
@@ -112,6 +115,11 @@ class Config:
     def starts_ranks(self) -> bool:
         """Whether the command starts the run as it is described, and does not merely show or rehearse it."""
         return task_of(self).starts and not (self.dry_run or self.rehearse)
+
+    @property
+    def searches(self) -> bool:
+        """Whether it is a trial of a search."""
+        return self.search.name != "none"
 
     @property
     def folder(self) -> Path:
@@ -172,6 +180,10 @@ class Request:
     """The keys that the user set. What is derived gives way to these, and not to the others."""
     overrides: tuple[str, ...] = ()
     """Those of the command line, which tell a sweep's points apart."""
+    choices: dict[str, str] = field(default_factory=dict, compare=False)
+    """The options that were chosen, and not left to `conf/config.yaml`."""
+    origins: dict[str, str] = field(default_factory=dict, compare=False)
+    """For each key that was set over those, the file that did it, or nothing for the command line."""
 
 
 @dataclass(frozen=True)

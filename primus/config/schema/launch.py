@@ -16,6 +16,35 @@ class Run:
     """The run's folder; by default a new one under `outputs/`."""
 
 
+SearchMetric = Literal[
+    "loss",
+    "final_loss",
+    "eval_loss",
+    "speed",
+    "tokens_per_second_per_device",
+    "trained_tokens_per_second_per_device",
+    "samples_per_second_per_device",
+    "tflops_per_device",
+    "mfu",
+    "step_seconds",
+]
+
+
+@dataclass(frozen=True)
+class Search:
+    name: Literal["none", "optuna"] = "none"
+    """What picks a sweep's points, one by one. Type it as `search=optuna`."""
+    trials: Annotated[int, Field(strict=True, ge=1, le=1000)] = 20
+    """How many runs a search starts. A point that the planner refuses is not one."""
+    metric: SearchMetric = "loss"
+    """What is judged: `loss`, `eval_loss` or `step_seconds`, of which less is better; or `speed`, `mfu`,
+    `tflops_per_device` or a speed by its name in `result.json`, of which more is."""
+    prune: StrictBool = True
+    """Whether a trial is stopped once it is behind the median of those that completed."""
+    seed: Natural = 0
+    """Decides the points that are drawn."""
+
+
 @dataclass(frozen=True)
 class Wandb:
     mode: Literal["disabled", "offline", "online"] = "disabled"
@@ -66,7 +95,7 @@ class LauncherSettings:
     max_requeues: Natural = 10
     """How often a job is requeued after a time limit, preemption or a dead node."""
     parallel: Count = 8
-    """How many runs of one of a sweep's job arrays may run at once."""
+    """How many runs of one of a sweep's job arrays may run at once, or how many trials of a search are queued."""
     use_allocation: StrictBool = True
     """Whether a command given inside a Slurm allocation runs there, in place of submitting."""
 

@@ -21,7 +21,7 @@ from primus.launchers import Job, JobState, Launcher, Ticket
 from primus.launchers.containers.engines import require_image_files
 from primus.launchers.lifeline import Child
 from primus.launchers.slurm.batch_job import conclude_attempt
-from primus.launchers.slurm.queue import call, exceeded_limit, job_states
+from primus.launchers.slurm.queue import call, exceeded_limit, job_states, own_scripts
 from primus.plugins import task_of
 from primus.runs.files import write_atomically
 from primus.runs.folder import FollowedFolder, RunFolder
@@ -141,6 +141,11 @@ class Slurm(Launcher):
 
     def observe(self, job_ids: Sequence[str]) -> dict[str, JobState]:
         return job_states(job_ids)
+
+    def lost_ticket(self, folder: RunFolder) -> Ticket | None:
+        scripts = own_scripts() if (folder.path / "slurm").is_dir() else {}
+        ours = (Ticket(job_id, str(path.parent)) for job_id, path in scripts.items() if folder.path in path.parents)
+        return next(ours, None)
 
     def cancel(self, job_ids: Sequence[str]) -> None:
         call("scancel", *job_ids)

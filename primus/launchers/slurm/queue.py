@@ -4,7 +4,9 @@ import os
 import shutil
 import time
 from collections.abc import Iterable
+from pathlib import Path
 
+from primus.errors import Refusal
 from primus.hardware.host import ask
 from primus.launchers import JobState, SchedulerError
 
@@ -37,6 +39,15 @@ def job_states(job_ids: Iterable[str]) -> dict[str, JobState]:
     return {
         row[0]: JobState(row[1], row[2], row[3], row[1] in _WAITING, row[1] in _ENDED) for row in rows if len(row) == 4
     }
+
+
+def own_scripts() -> dict[str, Path]:
+    """By id, of this user's jobs that wait or run."""
+    try:
+        listed = call("squeue", "--noheader", "--all", f"--user={os.getuid()}", "--format=%i|%o")
+    except SchedulerError as error:
+        raise Refusal(f"Slurm does not answer, so it is unknown what is still queued: {error}") from None
+    return {line.partition("|")[0]: Path(line.partition("|")[2]) for line in listed.splitlines()}
 
 
 def exceeded_limit(job_id: str) -> str | None:

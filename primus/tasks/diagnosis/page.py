@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 
 from primus.config.schema.machine import Hardware
 from primus.runs.comparison import readable_bytes
-from primus.runs.report import MAX_RUNS, html_table, svg
+from primus.runs.page import MAX_RUNS, html_table, legend_beside, svg
 from primus.tasks.collectives.bandwidth import MIB
 from primus.tasks.diagnosis import Document, findings, table
 
@@ -63,4 +63,4 @@ def _bandwidth(axes: Axes, series: Mapping[str, list[Document]], hardware: Seque
     axes.xaxis.set_major_formatter(lambda size, _: readable_bytes(size))
     axes.set(xlabel="size of the whole buffer", ylabel="busbw, GB/s", ylim=(0, None))
     axes.grid()
-    axes.legend(curves, labels, loc="upper left", bbox_to_anchor=(1, 1))
+    legend_beside(axes, curves, labels)

@@ -1,9 +1,7 @@
 """What one rank finds out about its own device, software, network adapters and folder."""
 
 import contextlib
-import importlib.metadata
 import os
-import platform
 import re
 import resource
 import time
@@ -21,6 +19,7 @@ from primus.hardware import host
 from primus.hardware.detect import Gpu, local_gpus, tool_output
 from primus.hardware.host import GIB
 from primus.tasks.preflight.checks import Facts
+from primus.worker.versions import software_versions
 from primus.worker.world import gpu_seen_by_torch, selects
 
 _WINDOW_SECONDS, _WINDOWS = 0.05, 3
@@ -65,7 +64,7 @@ def facts(config: RunConfig, share: Share, device: torch.device, torch_problem: 
         gpus=() if config.on_cpu or index else local_gpus() or _gpus_by_torch(),
         used_gib=used_gib,
         torch_problem=torch_problem,
-        versions=_versions(config, device),
+        versions=software_versions(device, describe_backend(config).PACKAGES),
         numa_balancing=host.numa_balancing(),
         open_files=host.soft_limit(resource.RLIMIT_NOFILE),
         locked_bytes=host.soft_limit(resource.RLIMIT_MEMLOCK),
@@ -136,23 +135,6 @@ def _gpus_by_torch() -> tuple[Gpu, ...]:
     with contextlib.suppress(RuntimeError):
         return tuple(map(gpu_seen_by_torch, range(torch.cuda.device_count())))
     return ()
-
-
-def _versions(config: RunConfig, device: torch.device) -> dict[str, str]:
-    versions = {
-        "python": platform.python_version(),
-        "torch": str(torch.__version__),
-        "hip": torch.version.hip,
-        "cuda": torch.version.cuda,
-        "kernel": platform.release(),
-        "driver": None if config.on_cpu else host.gpu_driver(),
-    }
-    if device.type == "cuda":
-        versions["rccl" if torch.version.hip else "nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
-    for package in describe_backend(config).PACKAGES:
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            versions[package] = importlib.metadata.version(package)
-    return {name: version for name, version in versions.items() if version}
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,51 @@
+"""TorchTitan's options under Primus's names. Imports no torch."""
+
+from primus.backends.torchtitan.description import known_options, set_elsewhere
+
+SAME = {
+    "training.steps": "train.steps",
+    "training.seq_len": "train.seq_len",
+    "training.local_batch_size": "train.local_batch_size",
+    "training.global_batch_size": "train.global_batch_size",
+    "training.gc_freq": "train.gc_every",
+    "training.max_norm": "optimizer.max_grad_norm",
+    **{f"optimizer.{name}": f"optimizer.{name}" for name in ("lr", "beta1", "beta2", "eps", "weight_decay")},
+    **{f"lr_scheduler.{name}": f"optimizer.{name}" for name in ("warmup_steps", "decay_ratio", "min_lr_factor")},
+    "lr_scheduler.decay_type": "optimizer.decay",
+    "parallelism.data_parallel_shard_degree": "parallelism.dp_shard",
+    "parallelism.data_parallel_replicate_degree": "parallelism.dp_replicate",
+    "parallelism.tensor_parallel_degree": "parallelism.tp",
+    "parallelism.pipeline_parallel_degree": "parallelism.pp",
+    "parallelism.context_parallel_degree": "parallelism.cp",
+    "parallelism.expert_parallel_degree": "parallelism.ep",
+    "activation_checkpoint.mode": "train.activation_checkpoint",
+    "debug.seed": "seed",
+    "debug.moe_force_load_balance": "train.even_routing",
+    "metrics.enable_tensorboard": "tensorboard",
+}
+"""Those that take the same values."""
+_NEAREST = {
+    "compile.enable": "train.compile",
+    "compile.components": "train.compile and train.loss",
+    "model.converters": "precision=fp8",
+    "quantize.linear.float8.enable_fsdp_float8_all_gather": "precision.all_gather",
+    "quantize.linear.float8.recipe_name": "precision=fp8 or precision=fp8_rowwise",
+    "training.mixed_precision_param": "precision=bf16 or precision=fp32",
+    "training.dataset_path": "data.path",
+    "optimizer.name": "optimizer.algorithm",
+    "parallelism.fsdp_reshard_after_forward": "train.keep_gathered",
+    "checkpoint.enable": "checkpoint.every",
+    "checkpoint.interval": "checkpoint.every",
+    "checkpoint.keep_latest_k": "checkpoint.keep",
+    "checkpoint.initial_load_path": "checkpoint.init_from",
+    "job.dump_folder": "run.dir",
+    "job.config_file": "the import verb",
+    "metrics.enable_wandb": "wandb.mode",
+}
+
+
+def hint(key: str) -> str | None:
+    if key not in known_options():
+        return None
+    ours = SAME.get(key) or _NEAREST.get(key) or set_elsewhere(key) or f"+backend.overrides.{key}"
+    return f"It is TorchTitan's name. Use {ours}."

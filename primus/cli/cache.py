@@ -1,0 +1,68 @@
+"""The `cache` verb."""
+
+import argparse
+import shlex
+from collections.abc import Sequence
+
+from primus.config.places import short_path, user_cache
+from primus.errors import Refusal, counted
+from primus.jobs.caches import Entry, entries, prune, users_of
+from primus.runs.comparison import readable_bytes
+from primus.runs.folder import OUTPUTS
+from primus.runs.registry import known_runs
+from primus.terminal import DONE, PROGRAM, Output
+
+
+def cache(flags: argparse.Namespace) -> int:
+    output, places = Output(as_json=flags.json), [each.expanduser().absolute() for each in flags.dirs]
+    cache_dir = flags.cache_dir and flags.cache_dir.expanduser().absolute()
+    for missing in (each for each in (*places, cache_dir) if each and not each.is_dir()):
+        raise Refusal(f"{missing} is not a folder. Nothing was removed.")
+    users = users_of(known_runs([OUTPUTS.absolute(), *places]))
+    found = entries(users, cache_dir)
+    removed = [each for each in found if flags.prune and each.unused and prune(each)]
+
+    total, unused = (sum(getattr(each, size) for each in found) for size in ("bytes", "unused_bytes"))
+    output.say(f"{cache_dir or user_cache()}: {readable_bytes(total)}; {counted(len(users), 'run')} found", "bold")
+    if found:
+        rows = _rows(found)
+        output.table([["cache", "size", "unused", "runs", "of"], *rows], [""] * len(rows), range(1, 4))
+    if flags.prune:
+        output.say(f"Removed {readable_bytes(sum(each.unused_bytes for each in removed))}.", "bold")
+    elif unused:
+        flag = ["--cache-dir", short_path(cache_dir)] if cache_dir else []
+        command = shlex.join(["cache", *map(short_path, places), *flag, "--prune"])
+        output.say(f"`{PROGRAM} {command}` removes the unused {readable_bytes(unused)}.")
+        output.say("Name any folder with runs that were moved, or started by an earlier release.", "dim")
+    for other in sorted({each.config.data.cache_dir or "" for each in users} - {"", str(cache_dir)}):
+        output.say(f"Some runs keep theirs in another: --cache-dir {shlex.quote(other)}", "dim")
+    output.document([_record(each, is_removed=each in removed) for each in found])
+    return DONE
+
+
+def _rows(found: Sequence[Entry]) -> list[list[str]]:
+    """A source's parts make one row."""
+    groups: dict[tuple[str, str], list[Entry]] = {}
+    for each in sorted(found, key=lambda each: -each.bytes):
+        groups.setdefault((each.kind, each.what), []).append(each)
+    return [
+        [
+            kind,
+            readable_bytes(sum(each.bytes for each in group)),
+            readable_bytes(unused) if (unused := sum(each.unused_bytes for each in group)) else "",
+            str(len({run for each in group for run in each.used_by}) or ""),
+            what,
+        ]
+        for (kind, what), group in groups.items()
+    ]
+
+
+def _record(entry: Entry, *, is_removed: bool) -> dict[str, object]:
+    sizes = {"bytes": entry.bytes, "unused_bytes": entry.unused_bytes, "pruned": is_removed}
+    return {
+        "kind": entry.kind,
+        "of": entry.what,
+        "path": str(entry.path),
+        **sizes,
+        "runs": list(map(str, entry.used_by)),
+    }

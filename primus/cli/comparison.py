@@ -1,0 +1,34 @@
+"""Runs side by side in a terminal, within its width. `summary.csv` has whatever there is no room for."""
+
+from collections.abc import Sequence
+
+from primus.runs.comparison import Run, comparison_table, footnotes
+from primus.terminal import Output, aligned, style_of
+
+_FIRST_TO_GO = ("TFLOP/s", "peak GiB", "steps", "MFU", "scaling", "held out")
+_SHORT_NAME = 16
+
+
+def show_comparison(runs: Sequence[Run], output: Output) -> None:
+    """One line for each run if that fits. Otherwise its settings, and a long name, take lines of their own."""
+    table, width = comparison_table(runs), output.console.width
+    if not runs[0].usual and _width(table.rows) <= width:
+        output.table(*table)
+    else:
+        rows = [list(row[: table.figures.stop]) for row in table.rows]
+        if is_apart := _width(rows) > width and max(len(run.name) for run in runs) > _SHORT_NAME:
+            rows = [["", *row[1:]] for row in rows]
+        for heading in _FIRST_TO_GO:
+            if _width(rows) > width:
+                rows = [[cell for cell, above in zip(row, rows[0], strict=True) if above != heading] for row in rows]
+        head, *lines = aligned(rows, range(2, len(rows[0])))
+        styled = [(head, "bold")]
+        for run, line, status in zip(runs, lines, table.statuses, strict=True):
+            styled += output.wrapped(run.name, "") if is_apart else []
+            styled += [(line, style_of(status)), *output.wrapped(run.label, "    ", "dim")]
+        output.lines(styled)
+    output.lines(line for note in footnotes(runs) for line in output.wrapped(note, style="dim"))
+
+
+def _width(rows: Sequence[Sequence[str]]) -> int:
+    return max(map(len, aligned(rows, range(0))))

@@ -1,0 +1,88 @@
+"""Files that say what differs from the defaults: `--config-name`, `+experiment=`, and a `hydra/launcher` of one's own.
+
+Hydra would merge them among the groups, where the recipe and the site beat them and YAML reads `1:30:00` as a number.
+They are read as overrides instead.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from primus.config import keys
+from primus.config.groups import EXPERIMENT, PRIMARY, Catalog
+from primus.config.hydra_keys import LAUNCHER, LAUNCHERS
+from primus.config.interpolation import interpolate
+from primus.config.overrides import Override, overrides_of_file, read_yaml
+from primus.config.schema.launch import listed
+from primus.errors import Refusal, did_you_mean
+
+MAX_FILES = 50
+"""That one experiment builds on."""
+_SELF = "_self_"
+
+
+def with_experiments(typed: Sequence[Override], catalog: Catalog) -> list[Override]:
+    """From weakest to strongest: the primary config's overrides, the experiment's, and those that were typed."""
+    name = catalog.config_name
+    stated = _read("", name, catalog, []) if name and name.removesuffix(".yaml") != PRIMARY else []
+    chosen = {each.key: each.value for each in (*stated, *typed)}.get(EXPERIMENT)
+    chosen = interpolate({EXPERIMENT: chosen}, catalog.resolver_cache)[EXPERIMENT]
+    stated += [each for name in listed(chosen or ()) for each in _read(EXPERIMENT, name, catalog, [])]
+    stated += typed
+    launchers = [each.value for each in stated if each.key == LAUNCHER]
+    weakest = [each for name in launchers[-1:] for each in _read(LAUNCHER, name, catalog, [])]
+    option = {each.key: each.value for each in weakest}.get("launcher", "slurm")
+    return [
+        *weakest,
+        *(replace(each, key="launcher", value=option) if each.key == LAUNCHER else each for each in stated),
+    ]
+
+
+def _read(group: str, name: str, catalog: Catalog, opened: list[Path]) -> list[Override]:
+    """With those of the files that its defaults list names. As in Hydra, its own come last unless `_self_` says not."""
+    if group == LAUNCHER and name in LAUNCHERS:
+        return [Override("launcher", LAUNCHERS[name], file=opened[-1])]
+    opened.append(path := _find(group, name, catalog))
+    if len(opened) > MAX_FILES:
+        raise Refusal(f"The defaults of {opened[0]} lead back to themselves, or to over {MAX_FILES} files. Cut them.")
+    tree = read_yaml(path)
+    defaults = tree.pop("defaults", [])
+    tree = {"hydra": {"launcher": tree}} if group == LAUNCHER and "hydra" not in tree else tree
+    choices, own = (overrides_of_file(path, each, catalog) for each in ({"defaults": defaults}, tree))
+    keys.check_one_length([each.key for each in own if each.value is not None and not _is_saved(tree)])
+    found: list[Override] = []
+    for entry in dict.fromkeys([*(each for each in defaults if isinstance(each, str)), _SELF]):
+        if entry == _SELF:
+            found += own
+        elif entry.lstrip("/") != PRIMARY:  # Primus's own, which every run starts from
+            found += _read(*_place(entry, group, path), catalog, opened)
+    chosen_by_key = [each for each in own if each.key in {choice.key for choice in choices}]
+    return [*found, *choices, *chosen_by_key]
+
+
+def _is_saved(tree: keys.Tree) -> bool:
+    """Whether it is a run's `config.yaml`, which has the steps that its length came to."""
+    return "container" in tree and "train" in tree and "health" in tree
+
+
+def _place(entry: str, group: str, including: Path) -> tuple[str, str]:
+    """The group and name of a file in a defaults list, which is looked for beside the one that names it first."""
+    entry = entry.removesuffix(".yaml")
+    if entry.startswith("/"):
+        return (group, entry.removeprefix(f"/{group}/")) if entry.startswith(f"/{group}/") else ("", entry[1:])
+    beside = including.parent / f"{entry}.yaml"
+    return group, str(beside) if beside.is_file() and beside != including else entry
+
+
+def _find(group: str, name: str, catalog: Catalog) -> Path:
+    """By its name in a config folder, or by its path."""
+    places = [root / group / f"{name.removesuffix('.yaml')}.yaml" for root in catalog.dirs]
+    places += [Path(name).expanduser().absolute()] if name.lower().endswith((".yaml", ".yml")) else []
+    if found := next((each for each in places if each.is_file()), None):
+        return found
+    known = [*catalog.options(group), *(LAUNCHERS if group == LAUNCHER else ())]
+    typed = {"": "--config-name ", EXPERIMENT: f"+{group}="}.get(group, f"{group}=") + name
+    raise Refusal(
+        f"{typed} is not a file.{did_you_mean(name, known)} Use one of {', '.join(known)}, "
+        f"put {Path(group, Path(name).name).with_suffix('.yaml')} in a --config-dir, or give a .yaml file's path."
+    )

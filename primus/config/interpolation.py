@@ -1,0 +1,151 @@
+"""Resolves `${...}` with OmegaConf, once every source of a config has had its say."""
+
+import contextlib
+import functools
+import os
+import re
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from hydra.core.utils import setup_globals
+from omegaconf import MISSING, OmegaConf
+from omegaconf.errors import InterpolationToMissingValueError, OmegaConfBaseException
+from omegaconf.resolvers import oc
+
+from primus.config import keys
+from primus.config.convert import spell, to_flat
+from primus.config.grammar import parse_value
+from primus.config.limits import within_a_cpu_second
+from primus.config.schema import Config
+from primus.config.secrets import is_secret
+from primus.errors import Refusal, did_you_mean
+
+AS_TYPED = ("generate.prompt", "generate.negative_prompt", "generate.system", "launcher.setup")
+"""Prompts and shell lines."""
+_NAME_A_NEW_FOLDER = ("run.dir", "data.cache_dir")
+_OPENING = re.compile(r"(\\*)\$\{(?=\s*([\w.]*)\s*(.?))", re.DOTALL)
+_REFERENCE = re.compile(r"\$\{([\w.]+)\}")
+
+ResolverCache = dict[str, Any]
+"""OmegaConf's, kept for one command so that all of its runs have the same `${now:...}`."""
+
+
+def interpolate(flat: keys.Tree, cache: ResolverCache, literal: Collection[str] = ()) -> keys.Tree:
+    """The keys in `literal` can be referred to, and are not resolved themselves."""
+    open_keys = [key for key, value in flat.items() if "${" in str(value) and key not in literal]
+    if not open_keys:
+        return flat
+    known = _defaults() | flat
+    for key in open_keys:
+        _check_names(key, flat[key], known)
+    try:
+        tree = OmegaConf.create(_tree(known, open_keys))
+    except (OmegaConfBaseException, RecursionError) as error:
+        raise Refusal(
+            f"{getattr(error, 'full_key', None) or open_keys[0]} has a ${{...}} that cannot be read. "
+            "Close its braces and quotes, or write \\${ for the text itself."
+        ) from None
+    OmegaConf.get_cache(tree).update(cache)
+    with _guarded_resolvers(), within_a_cpu_second("The config's ${...} expand without end. Write the values out."):
+        resolved = {key: _resolve(tree, key, known) for key in open_keys}
+    cache.update(OmegaConf.get_cache(tree))
+    return flat | resolved
+
+
+@functools.cache
+def _defaults() -> keys.Tree:
+    setup_globals()  # Hydra's resolvers
+    return to_flat(Config())
+
+
+def _is_hydras(name: str, follower: str) -> bool:
+    """Of `${name`. Anything else is the shell's, such as `${HOME}` or `${1:-x}`, and stays as typed."""
+    if follower == ":":
+        return "." in name or name == "env" or OmegaConf.has_resolver(name)
+    return "." in name or name in keys.key_types() or keys.is_section(name)
+
+
+def _check_names(key: str, value: Any, known: keys.Tree) -> None:
+    for escapes, name, follower in _OPENING.findall(value) if isinstance(value, str) else ():
+        is_lost = not keys.is_text(key) and _REFERENCE.fullmatch(value)
+        if not (escapes or _is_hydras(name, follower)) and (is_lost or key in _NAME_A_NEW_FOLDER):
+            hint = did_you_mean(name, known) or f" For the variable, write ${{oc.env:{name or 'NAME'}}}."
+            raise Refusal(f"{key}={value} refers to {name or 'nothing'}, which is not a key.{hint}")
+
+
+def _tree(known: keys.Tree, open_keys: Collection[str]) -> keys.Tree:
+    """Only the sections that are spoken of, since OmegaConf takes its time. What is derived later is missing."""
+    texts = " ".join(f"{key} {known[key]}" for key in open_keys)
+    unset = {key for key, value in known.items() if value is None}
+    unset |= {"train.steps"} if known["train.epochs"] or known["train.tokens"] else set()
+    flat = {
+        key: _escaped(value, is_open=key in open_keys) for key, value in known.items() if key.split(".")[0] in texts
+    }
+    choices = {key.removesuffix(".name"): value for key, value in known.items() if re.fullmatch(r"\w+\.name", key)}
+    runtime = {"cwd": str(Path.cwd()), "choices": choices | {key: known[key] for key in ("task", "experiment")}}
+    own = {"runtime": _escaped(runtime, is_open=False), "job": {"name": "${run.name}"}} if "hydra" in texts else {}
+    return keys.nest(flat | dict.fromkeys(unset & flat.keys() - set(open_keys), MISSING)) | {"hydra": own}
+
+
+def _escaped(value: Any, *, is_open: bool) -> Any:
+    def escape(found: re.Match[str]) -> str:
+        return found[0] if is_open and _is_hydras(found[2], found[3]) else f"{2 * found[1]}\\${{"
+
+    if isinstance(value, Mapping):
+        return {name: _escaped(each, is_open=is_open) for name, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_escaped(each, is_open=is_open) for each in value]
+    if not isinstance(value, str):
+        return value
+    value = _OPENING.sub(escape, value)
+    return value.replace("${hydra:", "${hydra.") if is_open else value
+
+
+def _resolve(tree: Any, key: str, known: keys.Tree) -> Any:
+    typed = f"{key}={spell(known[key])}"
+    try:
+        value = functools.reduce(lambda node, name: node[name], keys.path_of(key), tree)
+        value = OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
+    except InterpolationToMissingValueError as error:
+        if (whole := _REFERENCE.fullmatch(str(known[key]))) and known.get(whole[1], "") is None:
+            return None
+        name = "".join(re.findall(r"value: ([\w.]+)", str(error))[:1])
+        raise Refusal(f"{typed} refers to {name or 'a key'}, which is derived later. Give that a value.") from None
+    except (OmegaConfBaseException, RecursionError) as error:
+        raise Refusal(f"{typed} cannot be resolved: {_cause(error, known)}") from None
+    if isinstance(value, dict):
+        raise Refusal(f"{typed} refers to a section. Name one of its keys, such as {next(iter(value), 'name')}.")
+    if not keys.is_text(key):
+        return parse_value(value) if isinstance(value, str) and keys.type_of(key) is not Any else value
+    return [*map(spell, value)] if isinstance(value, list) else None if value is None else spell(value)
+
+
+def _cause(error: BaseException, known: keys.Tree) -> str:
+    said = str(error).partition("\n")[0].rpartition("while resolving interpolation: ")[2].strip('"')
+    if missing := re.match(r"Interpolation key '(.*)' not found", said):
+        return f"{missing[1]} is not a key.{did_you_mean(missing[1], known)}"
+    if unset := re.match(r"Environment variable '(.*)' not found", said):
+        return f"{unset[1]} is not set. Export it, or give a default: ${{oc.env:{unset[1]},VALUE}}."
+    if said.startswith("Unsupported interpolation type"):
+        return f"{said.split()[-1]} is not a resolver. Use oc.env, oc.decode, oc.select or now."
+    return said if said.endswith(".") else f"{said}."
+
+
+@contextlib.contextmanager
+def _guarded_resolvers() -> Iterator[None]:
+    """For this while only, since the program that calls Primus may use OmegaConf too."""
+
+    def env(name: str, *default: Any) -> str | None:
+        if os.environ.get(name) and is_secret(name, os.environ[name]):
+            raise Refusal(
+                f"{name} looks like a secret, and the config is saved in the run's folder. "
+                "Leave it out: the ranks inherit the shell's variables."
+            )
+        return oc.env(name, *default)
+
+    OmegaConf.register_new_resolver("oc.env", env, replace=True)
+    try:
+        yield
+    finally:
+        OmegaConf.register_new_resolver("oc.env", oc.env, replace=True)

@@ -1,0 +1,71 @@
+"""Keeps count as a config is translated, so that no setting of the source is dropped in silence."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from primus.config.convert import from_flat, spell
+from primus.config.secrets import refuse_secrets
+from primus.errors import Refusal
+
+NO_COUNTERPART = "Primus has nothing for it"
+OWN_RECORDS = "Primus keeps its own logs, metrics and folders"
+
+
+class Translation:
+    def __init__(self, stated: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
+        self.stated, self._defaults = dict(stated), defaults
+        self.choices: dict[str, str] = {}
+        self.values: dict[str, Any] = {}
+        self.left: dict[str, str] = {}
+        """Why, by the source's key."""
+        self._taken: set[str] = set()
+
+    def take(self, name: str) -> Any:
+        """The source's value, or else its trainer's default. It then counts as carried over."""
+        self._taken.add(name)
+        return self.stated.get(name, self._defaults.get(name))
+
+    def carry(self, name: str, key: str, value: Any = None) -> None:
+        """As it is, unless a value is given. Null is left to Primus's default."""
+        taken = self.take(name)
+        if (value := taken if value is None else value) is None:
+            return
+        try:
+            refuse_secrets({key: value})
+            from_flat({key: value})
+        except Refusal as refusal:
+            self.leave(name, str(refusal).partition("\n")[0].rstrip("."))
+        else:
+            self.values[key] = value
+
+    def leave(self, name: str, reason: str) -> None:
+        self.left[name] = reason
+
+    def drop(self, *prefixes: str, reason: str | None = None) -> None:
+        """All that is still open under those. With no reason, they have no effect in the source either."""
+        for name in (name for name in self.open_names() if name.startswith(prefixes)):
+            self._taken.add(name)
+            self.left |= {name: reason} if reason and not self.is_default(name) else {}
+
+    def choose_model(self, name: str, option: str | None, called: object) -> None:
+        self.choices["model"] = option or "???"
+        if not option:
+            self.leave(name, f"Primus ships no {spell(called)}. Give model= with its Hugging Face name")
+
+    def is_default(self, name: str) -> bool:
+        return self.stated[name] == self._defaults.get(name)
+
+    def open_names(self) -> list[str]:
+        return [name for name in self.stated if name not in self._taken and name not in self.left]
+
+    def finish(self) -> None:
+        self.drop("", reason=NO_COUNTERPART)
+
+    def left_by_reason(self) -> dict[str, list[str]]:
+        reasons = dict.fromkeys(self.left.values())
+        return {reason: [name for name in self.left if self.left[name] == reason] for reason in reasons}
+
+    def choose_data(self, name: str, option: str) -> None:
+        self.choices["data"] = option
+        if option != "mock" and self.values.pop("train.even_routing", False):
+            self.leave(name, "routing is forced only on data=mock, since the model would learn nothing")

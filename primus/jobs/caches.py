@@ -1,0 +1,161 @@
+"""What is in the caches, which runs use it, and removing the rest. It touches only what Primus has named."""
+
+import contextlib
+import os
+import re
+import shutil
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from primus.config.places import latents_cache, user_cache
+from primus.config.schema import Config
+from primus.config.schema.launch import listed
+from primus.data.token_store import INDEX, PARTS, Index, read_index
+from primus.data.video.cache import LISTING
+from primus.jobs.status import observe
+from primus.plugins import family_of
+from primus.runs.files import read_json
+from primus.runs.folder import RunFolder
+from primus.runs.result import readable_config
+
+IDLE_DAYS = 30
+"""Which run needs a compiled kernel cannot be told without torch, so those go by their age."""
+_KEY = re.compile(r"[0-9a-f]{32}(\.partial-[0-9a-f]{32})?")
+_NEVER_PRUNED = {
+    "measurements": "what task=measure found",
+    "shapes": "sizes of models on the Hub",
+    "home": "containers' HOME",
+}
+
+
+@dataclass(frozen=True)
+class Entry:
+    kind: str
+    what: str
+    path: Path
+    bytes: int
+    used_by: tuple[Path, ...] = ()
+    """Runs' folders."""
+    unused: tuple[Path, ...] = ()
+    """What pruning removes: the entry, or some of its files."""
+    unused_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class User:
+    folder: RunFolder
+    config: Config
+    is_live: bool
+
+
+def users_of(runs: Sequence[RunFolder]) -> list[User]:
+    configs = ((seen, readable_config(seen.folder)) for seen in observe(runs))
+    return [User(seen.folder, config, seen.is_live) for seen, config in configs if config]
+
+
+def entries(users: Sequence[User], cache_dir: Path | None) -> list[Entry]:
+    """Of a `data.cache_dir`, or else of the user's cache."""
+    root = user_cache()
+    found = [*_tokens(cache_dir or root / "tokens", users), *_latents(cache_dir or root / "latents", users)]
+    if not cache_dir:
+        found += [each for kind in ("kernels", "aiter") for each in _compiled(root / kind, users)]
+        kept = {name: what for name, what in _NEVER_PRUNED.items() if (root / name).is_dir()}
+        found += [_entry(name, what, root / name) for name, what in kept.items()]
+    return found
+
+
+def prune(entry: Entry) -> bool:
+    """False if a job is writing it."""
+    with contextlib.ExitStack() as held:
+        if entry.kind == "tokens" and entry.unused:
+            folder = entry.path.parent.parent if entry.path.parent.name == "drafts" else entry.path.parent
+            try:
+                held.enter_context(FileLock(folder / f"{entry.path.name[:32]}.lock", timeout=0))
+            except Timeout:
+                return False
+            (entry.path / INDEX).unlink(missing_ok=True)  # first, so that what an interruption leaves is no cache
+        for path in entry.unused:
+            shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+    return True
+
+
+def _entry(kind: str, what: str, path: Path, users: Iterable[User] = (), unused: Iterable[Path] = ()) -> Entry:
+    """Another user's is never removed: their runs are not known here."""
+    own = tuple(each for each in unused if each.lstat().st_uid == os.getuid() and not each.is_symlink())
+    return Entry(kind, what, path, _size(path), tuple(each.folder.path for each in users), own, sum(map(_size, own)))
+
+
+def _files(path: Path) -> list[Path]:
+    return [Path(folder, name) for folder, _, names in os.walk(path) for name in names] if path.is_dir() else [path]
+
+
+def _size(path: Path) -> int:
+    total = 0
+    for file in _files(path):
+        with contextlib.suppress(FileNotFoundError):  # a job's draft
+            total += file.lstat().st_size
+    return total
+
+
+def _keyed(*folders: Path) -> list[Path]:
+    return sorted(
+        each for folder in folders for each in folder.glob("*") if _KEY.fullmatch(each.name) and each.is_dir()
+    )
+
+
+def _tokens(root: Path, users: Sequence[User]) -> Iterator[Entry]:
+    folders = _keyed(root, root / PARTS, root / PARTS / "drafts")
+    indexes = {each: read_index(each) for each in folders if "." in each.name or (each / INDEX).exists()}
+    using = {each: [user for user in users if index and _reads(user, index, each)] for each, index in indexes.items()}
+    for folder, index in indexes.items():  # a part serves every source that lists it
+        for name, _ in index.details.get(PARTS, ()) if index else ():
+            using.setdefault(root / PARTS / name, []).extend(using[folder])
+    for folder, index in indexes.items():
+        what = f"{index.source}, by {index.tokenizer}" if index and "." not in folder.name else "unfinished or damaged"
+        own = list({user.folder: user for user in using[folder]}.values())
+        yield _entry("tokens", what, folder, own, [] if own else [folder])
+
+
+def _reads(user: User, index: Index, folder: Path) -> bool:
+    """By the names of its text and tokenizer. What was cached before a file's last change is read by no new start."""
+    data = user.config.data
+    if index.source not in (*listed(data.path or ()), data.eval_path) or index.tokenizer != data.tokenizer:
+        return False
+    is_outdated = Path(index.source).is_file() and Path(index.source).stat().st_mtime > (folder / INDEX).stat().st_mtime
+    return user.is_live or not is_outdated
+
+
+def _latents(root: Path, users: Sequence[User]) -> Iterator[Entry]:
+    """A run that is under way may not have listed its files yet, and keeps them all."""
+    of_video = [each for each in users if family_of(each.config).modality == "video"]
+    listings = [(each, _listed_files(each.folder)) for each in of_video]
+    live = [each for each in of_video if each.is_live and latents_cache(each.config).resolve() == root.resolve()]
+    for folder in _keyed(root):
+        if files := [each for each in folder.glob("??/*.npy") if _KEY.fullmatch(each.stem.lstrip("."))]:
+            names = {each.name for each in files}
+            using = [(user, own) for user, own in listings if user in live or not own.isdisjoint(names)]
+            used = names if live else set().union(*(own for _, own in using))
+            unused = [each for each in files if each.name not in used]
+            yield _entry("latents", f"{len(files):,} clips and captions", folder, [user for user, _ in using], unused)
+
+
+def _listed_files(run: RunFolder) -> set[str]:
+    listing = read_json(run.path / LISTING) or {}
+    clips = [*listing.get("clips", ()), *listing.get("eval_clips", ())]
+    files = [listing.get("no_caption"), *(clip.get(name) for clip in clips for name in ("latents", "text"))]
+    return {Path(each).name for each in files if each}
+
+
+def _compiled(root: Path, users: Sequence[User]) -> Iterator[Entry]:
+    live = [each for each in users if each.is_live and (each.config.train.compile or not each.config.on_cpu)]
+    for path in sorted(root.glob("*")):
+        times = [max(each.lstat().st_atime, each.lstat().st_mtime) for each in _files(path)]
+        days = int((time.time() - max(times, default=path.lstat().st_mtime)) / 86400)
+        is_idle = days >= IDLE_DAYS and not live
+        yield _entry(
+            root.name, f"idle for {IDLE_DAYS} days" if is_idle else "in recent use", path, live, [path] * is_idle
+        )

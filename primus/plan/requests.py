@@ -1,0 +1,27 @@
+"""From overrides to requests, with the site, the experiment, and what a task or a named model implies."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from primus.config.compose import compose_over_site, resolved_early
+from primus.config.experiments import with_experiments
+from primus.config.groups import Catalog
+from primus.config.overrides import Override, site_overrides
+from primus.config.schema import Request
+from primus.hardware.match import detect_option
+from primus.plan.named_model import named_model
+from primus.plugins import exists, find
+
+
+def requests_for(points: Sequence[Sequence[Override]], catalog: Catalog) -> list[Request]:
+    site, requests = site_overrides(catalog), []
+    for point in points:
+        stated = with_experiments(point, catalog)
+        values = resolved_early(stated, catalog)
+        task = values.get("task", "train")
+        implied = find("tasks", task).implied(values, catalog) if exists("tasks", task) else {}
+        overrides = [*(Override(key, value) for key, value in implied.items()), *stated]
+        choices, named = named_model(site, overrides, catalog)
+        request = compose_over_site(site, [*overrides, *choices], catalog, lambda: detect_option(catalog), named)
+        requests.append(replace(request, overrides=tuple(map(str, point))))
+    return requests

@@ -1,0 +1,79 @@
+"""`search.json`: what makes a sweep's folder a search's. It holds all that a resume needs."""
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from pydantic import TypeAdapter, ValidationError
+
+from primus.errors import Refusal
+from primus.runs.files import read_json, write_json
+from primus.runs.result import FORMAT_VERSION
+
+PRUNED = "pruned"
+"""Also the cause in the trial's request to stop."""
+Outcome = Literal["completed", "pruned", "failed", "stopped"]
+
+
+@dataclass(frozen=True)
+class Command:
+    arguments: list[str]
+    config_dirs: list[str]
+    config_name: str | None
+    cwd: str
+
+
+@dataclass
+class Draw:
+    """A point of the space. A trial's number is its place in the list, and the name of its folder."""
+
+    overrides: list[str]
+    params: dict[str, int | float]
+    """As Optuna has them."""
+    outcome: Outcome | None = None
+    """None while the trial is under way, or was interrupted."""
+    value: float | None = None
+    reason: str | None = None
+
+
+@dataclass(frozen=True)
+class Best:
+    trial: int
+    value: float
+    command: str
+
+
+@dataclass
+class SearchRecord:
+    command: Command
+    metric: str
+    space: list[str]
+    """What a later command must share with the first."""
+    trials: list[Draw] = field(default_factory=list)
+    refused: list[Draw] = field(default_factory=list)
+    is_spent: bool = False
+    """Whether no further point was found that can run."""
+    best: Best | None = None
+    format_version: int = FORMAT_VERSION
+
+
+def search_file(root: Path) -> Path:
+    return root / "search.json"
+
+
+def is_search(root: Path) -> bool:
+    return search_file(root).is_file()
+
+
+def read_search(root: Path) -> SearchRecord:
+    try:
+        return TypeAdapter(SearchRecord).validate_python(read_json(search_file(root)))
+    except ValidationError:
+        raise Refusal(
+            f"{search_file(root)} is damaged, so the search cannot go on. `report` still compares its runs. "
+            "Restore it from a backup, or search in another run.dir."
+        ) from None
+
+
+def write_search(root: Path, record: SearchRecord) -> None:
+    write_json(search_file(root), asdict(record))
