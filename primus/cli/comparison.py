@@ -16,11 +16,10 @@ def show_comparison(runs: Sequence[Run], output: Output) -> None:
         output.table(*table)
     else:
         rows = [list(row[: table.figures.stop]) for row in table.rows]
-        if is_apart := _width(rows) > width and max(len(run.name) for run in runs) > _SHORT_NAME:
+        is_long = max(len(run.name) for run in runs) > _SHORT_NAME
+        if is_apart := is_long and _width(_narrowed(rows, width, _FIRST_TO_GO[:2])) > width:
             rows = [["", *row[1:]] for row in rows]
-        for heading in _FIRST_TO_GO:
-            if _width(rows) > width:
-                rows = [[cell for cell, above in zip(row, rows[0], strict=True) if above != heading] for row in rows]
+        rows = _narrowed(rows, width, _FIRST_TO_GO)
         head, *lines = aligned(rows, range(2, len(rows[0])))
         styled = [(head, "bold")]
         for run, line, status in zip(runs, lines, table.statuses, strict=True):
@@ -28,6 +27,14 @@ def show_comparison(runs: Sequence[Run], output: Output) -> None:
             styled += [(line, style_of(status)), *output.wrapped(run.label, "    ", "dim")]
         output.lines(styled)
     output.lines(line for note in footnotes(runs) for line in output.wrapped(note, style="dim"))
+
+
+def _narrowed(rows: list[list[str]], width: int, headings: Sequence[str]) -> list[list[str]]:
+    """Without as many of those columns as it takes to fit."""
+    for heading in headings:
+        if _width(rows) > width:
+            rows = [[cell for cell, above in zip(row, rows[0], strict=True) if above != heading] for row in rows]
+    return rows
 
 
 def _width(rows: Sequence[Sequence[str]]) -> int:

@@ -11,7 +11,7 @@ from primus.cli.comparison import show_comparison
 from primus.cli.main import find_runs
 from primus.cli.verdict import conclusion, show_verdicts, verdict_section
 from primus.config.places import short_path
-from primus.errors import Refusal
+from primus.errors import Refusal, counted
 from primus.jobs.status import observe
 from primus.plan.published import published_record
 from primus.runs.baseline import Tolerance, Verdict, judge
@@ -81,6 +81,8 @@ def report_runs(paths: Sequence[Path], flags: argparse.Namespace, output: Output
     if not verdicts:
         output.document([run.row for run in runs])
         return DONE
+    if alone := [each for each in earlier if str(each.path) not in {verdict.baseline for verdict in verdicts}]:
+        output.say(f"Nothing is held against {counted(len(alone), 'run')} of the baseline.", "dim")
     show_verdicts(verdicts, tolerance, output)
     output.document([run.row | {"baseline": asdict(each)} for run, each in zip(runs, verdicts, strict=True)])
     return DONE if conclusion(verdicts, tolerance)[0] == "pass" else FAILED

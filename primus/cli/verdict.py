@@ -46,4 +46,4 @@ def verdict_section(verdicts: Sequence[Verdict], tolerance: Tolerance) -> str:
     worst_first = sorted(verdicts, key=lambda each: ("fail", "unjudged", "pass").index(each.outcome))
     rows = [[each.run, each.outcome, "\n".join(text for text, _ in _lines(each))] for each in worst_first]
     table = html_table([["run", "verdict", "findings"], *rows], [each.outcome for each in worst_first], range(0))
-    return f'<h2 class="{outcome}">{escape(sentence)}</h2><div class="prose">{table}</div><h2>Runs</h2>'
+    return f'<h2 class="{outcome}">{escape(sentence)}</h2><div class="prose">{table}</div>'

@@ -90,7 +90,8 @@ def _tree(known: keys.Tree, open_keys: Collection[str]) -> keys.Tree:
 
 def _escaped(value: Any, *, is_open: bool) -> Any:
     def escape(found: re.Match[str]) -> str:
-        return found[0] if is_open and _is_hydras(found[2], found[3]) else f"{2 * found[1]}\\${{"
+        is_escaped = len(found[1]) % 2 == 1
+        return found[0] if is_open and (is_escaped or _is_hydras(found[2], found[3])) else f"{2 * found[1]}\\${{"
 
     if isinstance(value, Mapping):
         return {name: _escaped(each, is_open=is_open) for name, each in value.items()}

@@ -8,11 +8,15 @@ from typing import Any, Literal, NamedTuple
 
 from primus.config.convert import spell, to_flat
 from primus.config.secrets import without_secrets
+from primus.errors import Refusal
 from primus.runs.comparison import Run, readable_bytes, readable_speed
 from primus.runs.differences import Flat, chosen_keys, differing_keys, value_of
 
-_WORKLOAD = ("task", "hw.name", "nodes", "gpus_per_node", "rehearse")
-_WORKLOAD_OF_A_MODEL = ("model.name", "backend.name", "precision.name", "train.seq_len", "lora.rank", "data.frames")
+_WORKLOAD = ("task", "hw.name", "nodes", "rehearse")
+_WORKLOAD_OF_A_MODEL = (
+    *(f"model.{name}" for name in ("name", "dim", "n_layers", "ffn_dim")),
+    *("backend.name", "precision.name", "train.seq_len", "lora.rank", "data.frames"),
+)
 _NO_BEARING = ("experiment", "plan.", "profile.", "checkpoint.", "data.cache_dir", "dry_run")
 _DECIDE_THE_CURVE = ("train.steps", "train.global_batch_size")
 _LOSS_PARTS, _LOSS_FLOOR = 10, 0.01
@@ -66,9 +70,11 @@ def _settings(run: Run) -> Flat:
 
 
 def _workload(run: Run) -> Flat:
-    builds_model, flat = run.config.task not in ("preflight", "collectives"), to_flat(run.config)
-    size = {"parameters": run.result.parameters} if builds_model else {}
-    return {key: flat[key] for key in (*_WORKLOAD, *(_WORKLOAD_OF_A_MODEL if builds_model else ()))} | size
+    """A run that was skipped has not had its `gpus_per_node` derived."""
+    config, flat = run.config, to_flat(run.config)
+    keys = (*_WORKLOAD, *(() if config.task in ("preflight", "collectives") else _WORKLOAD_OF_A_MODEL))
+    per_node = config.gpus_per_node or (1 if config.on_cpu else config.hw.gpus)
+    return {key: flat[key] for key in keys} | {"gpus_per_node": per_node}
 
 
 def _pairs(runs: Sequence[Run], baselines: Sequence[Run]) -> dict[int, Run]:
@@ -96,8 +102,13 @@ def _verdict(run: Run, baseline: Run | None, baselines: Sequence[Run], tolerance
     if result.is_final and (result.status != "completed" or (result.diverged and not baseline.result.diverged)):
         findings.insert(0, Finding("status", ": ".join(filter(None, [result.marked_status, result.reason])), True))
     if not findings:
-        why = "it has no figure to compare" if result.is_final else f"it is still {result.status}"
-        return Verdict(run.name, baseline.result.run_dir, "unjudged", [Finding("status", why)])
+        if not result.is_final:
+            raise Refusal(
+                f"{run.name} is still {result.status}, so there is no verdict yet. Wait for it, or cancel it."
+            )
+        return Verdict(
+            run.name, baseline.result.run_dir, "unjudged", [Finding("status", "it has no figure to compare")]
+        )
     outcome: Literal["pass", "fail"] = "fail" if any(each.fails for each in findings) else "pass"
     return Verdict(run.name, baseline.result.run_dir, outcome, findings, _differences(run, baseline))
 
@@ -106,7 +117,11 @@ def _why_unmatched(run: Run, baselines: Sequence[Run]) -> str:
     if not baselines:
         return "the baseline has no completed run"
     gaps = min((_changed(_workload(each), _workload(run)) for each in baselines), key=len)
-    return f"none is the same job; the nearest differs in {', '.join(gaps)}" if gaps else "none has these settings"
+    return (
+        f"none is the same job; the nearest differs in {', '.join(gaps)}"
+        if gaps
+        else "no completed run has these settings"
+    )
 
 
 def _speed(what: str, now: float, then: float, unit: str, tolerance: Tolerance) -> Finding:

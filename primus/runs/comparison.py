@@ -45,7 +45,7 @@ _COLUMNS = {
     "peak_busbw_gb_s": ("peak busbw GB/s", "{:.4g}"),
     "communication_seconds": ("communication s/step", "{:.3g}"),
 }
-FEW_SETTINGS = 3
+_FEW_SETTINGS = 3
 _UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
 
 
@@ -115,7 +115,7 @@ def compare(root: Path, observed: Sequence[tuple[RunFolder, Result]]) -> list[Ru
         replace(_summed_up(root, folder, result, config, differing), chosen=chosen)
         for (folder, result), config in zip(observed, configs, strict=True)
     ]
-    runs = runs if swept or len(chosen) <= FEW_SETTINGS else _with_unusual_settings(runs)
+    runs = runs if swept or len(chosen) <= _FEW_SETTINGS else _with_unusual_settings(runs)
     for series in scaling_series(runs).values():
         base = series[0].result.speed or 1
         for run in series:

@@ -8,7 +8,7 @@ from functools import partial
 from html import escape
 
 from matplotlib.axes import Axes
-from matplotlib.ticker import MaxNLocator, NullFormatter
+from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
 from primus.runs.comparison import Run
 from primus.runs.metrics import far_above
@@ -63,7 +63,8 @@ def swatch(number: int) -> str:
 
 
 def has_left_the_range(run: Run) -> bool:
-    return run.result.diverged or max(line["loss"] for line in run.metrics) > far_above(run.metrics[0]["loss"])
+    has_diverged = run.result.diverged or "training diverged" in (run.result.reason or "")
+    return has_diverged or max(line["loss"] for line in run.metrics) > far_above(run.metrics[0]["loss"])
 
 
 def curves_section(runs: Sequence[Run]) -> str:
@@ -87,7 +88,11 @@ def curves_section(runs: Sequence[Run]) -> str:
 
 def _remarks(runs: Sequence[Run]) -> str:
     wild = [run.name for run in runs if has_left_the_range(run)]
-    remarks = [f"The axes leave out what diverged: {', '.join(wild)}."] if 0 < len(wild) < len(runs) else []
+    remarks = (
+        [f"The axes are not stretched for the runs that diverged: {', '.join(wild)}."]
+        if 0 < len(wild) < len(runs)
+        else []
+    )
     remarks += ["Dotted upright: a resume changed settings."] if any(map(_changed_at, runs)) else []
     remarks += ["Diamond: a branch leaves its parent."] if any(run.parent_curve for run in runs) else []
     return " ".join(remarks)
@@ -101,7 +106,7 @@ def _chart(name: str, runs: Sequence[Run]) -> Chart:
             lines.append(Line(number, *points, _PARENT, ends_in_branch=True))
         if points := _points(run.evaluations if name == "eval_loss" else [*before[-1:], *run.metrics], name):
             has_dots = len(points[0]) <= (_FEW_POINTS if name == "eval_loss" else 1)
-            sets_range = name == "lr" or not has_left_the_range(run)
+            sets_range = not has_left_the_range(run)
             lines.append(Line(number, *points, *style_of(number), sets_range, has_dots, changes=_changed_at(run)))
     peaks = [max(line.values) for line in _setting_the_range(lines)]
     if name == "lr":
@@ -139,5 +144,7 @@ def _draw(axes: Axes, chart: Chart) -> None:
             axes.axvline(step - 0.5, color=line.colour, linestyle=":", linewidth=1)
         if line is first[-1]:
             axes.set_ylim(axes.get_ylim())
+    if chart.is_log and axes.get_ylim()[1] < _WIDE_RANGE**2 * axes.get_ylim()[0]:
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.grid()

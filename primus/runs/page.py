@@ -1,6 +1,7 @@
 """The parts of `report.html`: one page that needs no other file and no network."""
 
 import io
+import re
 import textwrap
 from collections.abc import Callable, Sequence
 from html import escape
@@ -46,7 +47,8 @@ def write_page(root: Path, title: str, body: str) -> Path:
 def html_table(rows: Sequence[Sequence[str]], statuses: Sequence[str], figures: range) -> str:
     def cells(tag: str, row: Sequence[str]) -> str:
         opening = (f'<{tag} class="figure">' if column in figures else f"<{tag}>" for column in range(len(row)))
-        return "".join(f"{start}{escape(cell)}</{tag}>" for start, cell in zip(opening, row, strict=True))
+        texts = (re.sub(r"(?<=[/.])(?=\w{4})", "<wbr>", escape(cell)) if tag == "th" else escape(cell) for cell in row)
+        return "".join(f"{start}{text}</{tag}>" for start, text in zip(opening, texts, strict=True))
 
     marked = zip(statuses, rows[1:], strict=True)
     body = "".join(f'<tr class="{escape(status)}">{cells("td", row)}</tr>' for status, row in marked)

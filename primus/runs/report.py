@@ -9,29 +9,30 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter
 
 from primus.errors import counted
-from primus.runs.comparison import FEW_SETTINGS, Run, comparison_table, footnotes, readable_speed, scaling_series
+from primus.runs.comparison import Run, comparison_table, footnotes, readable_speed, scaling_series
 from primus.runs.curves import curves_section, style_of
 from primus.runs.events import values_over_time
 from primus.runs.files import records
 from primus.runs.folder import RunFolder
 from primus.runs.page import MAX_RUNS, html_table, legend_beside, svg, write_page
 
-_PROMPTS_SHOWN, _NOTES_SHOWN = 20, 8
-_LONGEST_BAR_PERCENT = 65
+_PROMPTS_SHOWN, _NOTES_SHOWN, _ROWS_BEFORE_CURVES = 20, 8, 15
+_COLUMNS, _LONGEST_BAR_PERCENT = 5, 65
 
 
 def write_report(root: Path, title: str, runs: Sequence[Run], first: str = "", more: str = "") -> Path:
     """`first` and `more` are HTML, which go before the table and after the charts."""
     ran = [run for run in runs if run.metrics]
     cut = f"<p>The charts show the first {MAX_RUNS} runs that took a step.</p>" if ran[MAX_RUNS:] else ""
-    charts = (
-        f"{cut}{curves_section(ran[:MAX_RUNS])}{_throughput(ran[:MAX_RUNS])}{_memory(ran[:MAX_RUNS])}" if ran else ""
-    )
+    curves = cut + curves_section(ran[:MAX_RUNS]) if ran else ""
+    bars = _throughput(ran[:MAX_RUNS]) + _memory(ran[:MAX_RUNS]) if ran else ""
     if series := scaling_series(runs):
-        charts += f"<h2>Scaling efficiency</h2>{svg(3.2, lambda axes: _scaling(axes, series))}"
-    table = html_table(*comparison_table(runs, as_columns=len(runs[0].chosen) <= FEW_SETTINGS))
-    head = f'<p>{escape(_shared(runs))}</p>{_outcome(runs)}{first}<div class="runs">{table}</div>{_notes(runs)}'
-    return write_page(root, title, f"{head}{charts}{_answers(runs)}{more}")
+        bars += f"<h2>Scaling efficiency</h2>{svg(3.2, lambda axes: _scaling(axes, series))}"
+    rows = html_table(*comparison_table(runs, as_columns=len(runs[0].chosen) <= _COLUMNS and not runs[0].usual))
+    table = f'<h2>Runs</h2><div class="runs">{rows}</div>{_notes(runs)}'
+    middle = curves + table if runs[_ROWS_BEFORE_CURVES:] else table + curves
+    head = f"<p>{escape(_shared(runs))}</p>{_outcome(runs)}{first}"
+    return write_page(root, title, f"{head}{middle}{bars}{_answers(runs)}{more}")
 
 
 def _shared(runs: Sequence[Run]) -> str:

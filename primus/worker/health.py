@@ -42,7 +42,7 @@ class Watch:
     def spike_in(self, loss: float, norm: float, settings: Health) -> str | None:
         """In words."""
         if not (math.isfinite(loss) and math.isfinite(norm)):
-            return f"the loss is {loss} and the gradient norm {norm}".replace("nan", "NaN")
+            return f"the loss is {loss:.4g} and the gradient norm {norm:.4g}".replace("nan", "NaN")
         if not self.losses:
             return None
         usual_loss, usual_norm = (statistics.median(each[-_LEVEL_STEPS:]) for each in (self.losses, self.norms))

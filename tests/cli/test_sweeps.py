@@ -75,7 +75,7 @@ def test_run_again_with_a_value_added_it_does_only_the_new_point(sweep):
 def test_a_report_compares_what_differed_and_keeps_text_as_text(sweep):
     folder = sweep[0]
     shown = succeed(f"report {folder}").stdout
-    assert shown.split()[:2] == ["run", "optimizer.lr"]
+    assert shown.split()[:2] == ["run", "status"]
     rows = list(csv.DictReader((folder / "summary.csv").read_text().splitlines()))
     assert [row["env.NOTE"] for row in rows] == [f"'{NAME}"] * 3 + ["plain"]
     assert float(rows[3]["final_loss"]) == result(folder / "3")["final_loss"]
@@ -85,7 +85,8 @@ def test_a_report_compares_what_differed_and_keeps_text_as_text(sweep):
     page.handle_starttag, page.handle_data = lambda tag, attributes: tags.append((tag, dict(attributes))), texts.append
     page.feed((folder / "report.html").read_text())
     assert NAME in texts
-    assert [tag for tag, _ in tags if tag in ("svg", "script", "link", "img")] == ["svg"] * 3
+    assert [tag for tag, _ in tags if tag in ("svg", "script", "link", "img")] == [*["svg"] * 3, "script"]
+    assert not [attributes for _, attributes in tags if "src" in attributes]
 
 
 @pytest.mark.slow

@@ -3,9 +3,10 @@
 import pytest
 
 from benchmarks import planner
-from primus.plan.estimate import MEDIAN_MEMORY_ERROR, MEDIAN_SPEED_ERROR, published_runs
+from primus.plan.estimate import MEDIAN_MEMORY_ERROR, MEDIAN_SPEED_ERROR
+from primus.plan.published import published_runs
 from primus.plan.speed import Efficiency
-from tests.support.command import ROOT
+from tests.support.command import ROOT, succeed
 
 pytestmark = pytest.mark.slow
 
@@ -30,3 +31,41 @@ def test_the_shipped_efficiencies_are_the_fitted_ones():
 
 def test_the_docs_show_todays_table(compared):
     assert planner.table(compared) in (ROOT / "docs" / "planner.md").read_text()
+
+
+def planned(line):
+    return succeed(f"{line} task=plan format=json")
+
+
+def test_a_plan_shows_the_nearest_published_figure_and_how_its_settings_differ():
+    done = planned("model=llama3_8b hw=mi325x precision=fp8 nodes=8 train.local_batch_size=3")
+    found = done.json["nearest_published"]
+    assert (found["tokens_per_second_per_device"], found["is_inferred"], done.json["published"]) == (16186, True, None)
+    assert found["differences"] == {
+        "backend": {"theirs": "megatron", "ours": "torchtitan"},
+        "train.local_batch_size": {"theirs": "2", "ours": "3"},
+    }
+    assert "16,186 tokens/s" in done.stderr and "train.local_batch_size=2 (here 3)" in done.stderr
+    assert (
+        planned("model=wan2.2_ti2v_5b hw=mi355x").json["nearest_published"]["samples_per_second_per_device"] == 0.5693
+    )
+    assert planned("model=llama3_8b hw=mi325x model.n_layers=4").json["nearest_published"] is None
+
+
+def test_a_run_with_the_same_settings_but_for_the_loss_is_the_published_one():
+    done = planned("model=llama3_8b hw=mi300x recipe=none train.keep_gathered=false")
+    assert (done.json["published"]["tokens_per_second_per_device"], done.json["published"]["loss"]) == (
+        5376.5,
+        "compiled",
+    )
+    assert list(done.json["nearest_published"]["differences"]) == ["train.loss"]
+    assert "none of those used the fused loss" in done.stderr
+
+
+def test_a_plan_gives_mfu_the_bubble_and_the_time_to_a_budget():
+    done = planned("model=llama3_70b hw=mi300x nodes=4 parallelism.pp=4 train.local_batch_size=13 train.tokens=10B")
+    speed = done.json["speed"]
+    assert speed["pipeline_bubble"] == pytest.approx(3 / (13 + 3))  # 1F1B's (p - 1) / (m + p - 1)
+    assert speed["mfu"] == pytest.approx(speed["tokens_per_second_per_device"] * done.json["flops_per_token"] / 1307e12)
+    days = 10e9 / 32 / speed["tokens_per_second_per_device"] / 86400
+    assert f"10B tokens in {days:.1f} days" in done.stderr

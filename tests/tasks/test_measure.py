@@ -7,9 +7,9 @@ import pytest
 
 from benchmarks import planner
 from primus.hardware.host import host_memory_gib
-from primus.plan.estimate import published_runs
 from primus.plan.measurements import Measurement, settings_of, store
 from primus.plan.memory import GPU_RUNTIME_GIB
+from primus.plan.published import published_runs
 from primus.plan.speed import planned_compute_seconds
 from tests.support.command import metrics, primus, result, sabotage, snapshot, succeed
 from tests.support.configs import TOY, plan, resolved

@@ -8,8 +8,10 @@ import torch
 
 from primus.backends.torchtitan.description import known_options, native_options
 from primus.config.groups import Catalog, shipped
+from primus.config.keys import flatten
 from primus.families import parameters
 from primus.families.decoder import flops_per_token
+from primus.importing.torchtitan import defaults
 from tests.support.configs import resolved
 
 pytestmark = pytest.mark.usefixtures("torchtitan")
@@ -76,6 +78,7 @@ def test_the_list_of_options_is_torchtitans():
                 yield prefix + field.name, kinds(field.type)
 
     assert known_options() == dict(walk(JobConfig))
+    assert defaults() == flatten(dataclasses.asdict(JobConfig()))
 
 
 def test_every_gpu_has_its_recipes():
