@@ -50,11 +50,17 @@ class User:
     folder: RunFolder
     config: Config
     is_live: bool
+    token_folders: frozenset[str]
+    """The names of those that its latest start read."""
 
 
 def users_of(runs: Sequence[RunFolder]) -> list[User]:
     configs = ((seen, readable_config(seen.folder)) for seen in observe(runs))
-    return [User(seen.folder, config, seen.is_live) for seen, config in configs if config]
+    return [User(seen.folder, config, seen.is_live, _token_folders(seen.folder)) for seen, config in configs if config]
+
+
+def _token_folders(run: RunFolder) -> frozenset[str]:
+    return frozenset(Path(each).name for each in (read_json(run.caches_file) or {}).get("folders", ()))
 
 
 def entries(users: Sequence[User], cache_dir: Path | None) -> list[Entry]:
@@ -121,11 +127,12 @@ def _tokens(root: Path, users: Sequence[User]) -> Iterator[Entry]:
 
 
 def _reads(user: User, index: Index, folder: Path) -> bool:
-    """By the names of its text and tokenizer. What was cached before a file's last change is read by no new start."""
-    data = user.config.data
-    if index.source not in (*listed(data.path or ()), data.eval_path) or index.tokenizer != data.tokenizer:
+    """Or may: a run that has not started, or is an earlier release's, is known by its text's and tokenizer's names."""
+    data, source = user.config.data, Path(index.source)
+    is_named = index.source in (*listed(data.path or ()), data.eval_path) and index.tokenizer == data.tokenizer
+    if not (is_named or folder.name in user.token_folders):
         return False
-    is_outdated = Path(index.source).is_file() and Path(index.source).stat().st_mtime > (folder / INDEX).stat().st_mtime
+    is_outdated = source.is_file() and (folder / INDEX).stat().st_mtime < source.stat().st_mtime < time.time()
     return user.is_live or not is_outdated
 
 

@@ -14,6 +14,7 @@ from primus.config.schema import Config
 from primus.families import parameters
 
 _NOT_COMPARED = ("recipe", "model", "hw.memory_tb_s", "train.keep_gathered")
+_USUAL = "nodes=1 gpus_per_node=8 precision=bf16 parallelism.tp=1 parallelism.pp=1 parallelism.cp=1"
 _IF_UNSTATED = ("train.activation_checkpoint", "train.compile", "train.grad_accum")
 
 
@@ -69,7 +70,7 @@ def published_runs() -> list[PublishedRun]:
 @functools.cache
 def _of_model(size: int, hw: str) -> list[PublishedRun]:
     """By its parameters, so that a model that was named finds those of the same shape."""
-    runs = [*published_runs(), *_runs("quoted", "nodes=1 gpus_per_node=8 precision=bf16")]
+    runs = [*published_runs(), *_runs("quoted", _USUAL)]
     return [run for run in runs if (_document()["parameters"][run.settings["model"]], run.settings["hw"]) == (size, hw)]
 
 

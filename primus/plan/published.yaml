@@ -224,7 +224,7 @@ sources:
         out_of_memory: true
 
 # Figures whose sources leave out some settings. Plans and reports show them, and nothing is fitted to them.
-# Unless stated: one node of 8 GPUs, in BF16. `tflops` is by the source's own count.
+# Unless stated: one node of 8 GPUs, data parallel, in BF16. `tflops` is by the source's own count.
 quoted:
   - source: AMD-AGI/Primus pull request 1022
     with: backend=torchtitan model=deepseek_v3_16b hw=mi325x train.seq_len=4096 parallelism.ep=8

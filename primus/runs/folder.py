@@ -67,6 +67,8 @@ class RunFolder:
     """Describes the checkpoints that were saved without a config of their own."""
     parent_curve_file = _Inside("logs/parent-curve.jsonl")
     """Of a branch: as many of the steps before it as a chart can show."""
+    caches_file = _Inside("logs/caches.json")
+    """The folders of the token cache that its latest start read."""
     plugins = _Inside("logs/plugins")
     """Copies of the plug-ins' packages, as they were when the run was last started."""
     lock_file = _Inside(".lock")

@@ -58,6 +58,7 @@ class _Member:
         except Stopped:
             self._publish("outcome", None)
             raise
+        write_json(self._folder.caches_file, {"folders": list(summary.cache_dirs if summary else ())})
         self._publish("outcome", (summary, answers))
         lookups.rely_on(answers)
         return summary

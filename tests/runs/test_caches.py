@@ -43,6 +43,7 @@ def test_what_a_run_anywhere_uses_is_kept_until_the_run_is_gone(cache, tmp_path)
     for name in ("used", "unused"):
         write_prose(tmp_path / f"{name}.txt", 20_000)
     preprocess("unused.txt")
+    preprocess("'us*.txt'")  # the run finds this cache, under another spelling of its path
     succeed(f"hw=cpu {TOY} data=text data.path=used.txt run.dir=far/away")
     before, listed = snapshot(cache), succeed("cache --json").json
     assert snapshot(cache) == before
@@ -51,7 +52,7 @@ def test_what_a_run_anywhere_uses_is_kept_until_the_run_is_gone(cache, tmp_path)
     assert used["bytes"] == sum(len(content) for content in snapshot(used["path"]).values()) > 40_000
     kept = snapshot(used["path"])
     succeed("cache --prune")
-    assert (sources(), snapshot(used["path"])) == (["used.txt"], kept)
+    assert (sources(), snapshot(used["path"])) == (["us*.txt"], kept)
     shutil.rmtree(tmp_path / "far")
     succeed("cache --prune")
     assert sources() == []
@@ -66,7 +67,7 @@ def test_parts_stay_with_their_source_and_an_outdated_cache_goes(cache, tmp_path
         preprocess(name, "data.workers=1")
     stored_run(tmp_path / "elsewhere/sweep/0", "data=text data.path=books/[ab].txt")
     stored_run(tmp_path / "outputs/run", "data=text data.path=edited.txt")
-    os.utime(tmp_path / "edited.txt", (time.time() + 5,) * 2)
+    write_prose(tmp_path / "edited.txt", 30_000)
     succeed("cache elsewhere --prune")
     assert sources("cache elsewhere") == ["[ab].txt", "books", "books"]  # its index, and the two parts that it lists
 
