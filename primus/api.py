@@ -27,9 +27,10 @@ from primus.errors import Refusal, RunFailure
 from primus.families import Family
 from primus.families.decoder import Decoder
 from primus.jobs.run import POLL_SECONDS, Observer
-from primus.jobs.search import check_search, find_search, run_search
+from primus.jobs.search import check_search, find_search
 from primus.jobs.status import ASK_SECONDS, observe
 from primus.jobs.sweep import check_sweep
+from primus.jobs.trials import run_search
 from primus.launchers import JobState, Launcher, Ticket
 from primus.launchers.ranks import run_rank
 from primus.objectives import LanguageModel, Objective

@@ -44,13 +44,11 @@ def report(flags: argparse.Namespace) -> int:
 
 
 def report_runs(paths: Sequence[Path], flags: argparse.Namespace, output: Output) -> int:
-    root, folders = (
-        Path(os.path.commonpath(paths)),
-        list(dict.fromkeys(run for each in paths for run in find_runs(each))),
-    )
+    root, folders = Path(os.path.commonpath(paths)), [*{run: None for each in paths for run in find_runs(each)}]
     earlier = find_runs(_absolute(flags.baseline)) if flags.baseline else []
-    if root != _absolute(flags.baseline or root):  # the baseline may lie among the runs
-        folders = [each for each in folders if each not in earlier or each.path in paths] or folders
+    # One may lie inside the other. A run is held against itself only if there is nothing else.
+    folders = [each for each in folders if each not in earlier or each.path in paths] or folders
+    earlier = [each for each in earlier if each not in folders] or earlier
     runs = _read(root, folders)
     stated = {"speed": flags.tolerance, "loss": flags.loss_tolerance}
     tolerance = Tolerance(**{name: share for name, share in stated.items() if share is not None})

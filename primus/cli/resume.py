@@ -60,6 +60,7 @@ def _resume_search(root: Path, overrides: Sequence[str]) -> int:
     command = read_search(root).command
     with contextlib.chdir(command.cwd if os.access(command.cwd, os.X_OK) else "."):
         catalog = Catalog.with_dirs(command.config_dirs, command.config_name, multirun=True)
+        catalog.resolver_cache.update(command.resolved)
         if not (search := find_search([*command.arguments, "format=text", *overrides], catalog)):
             raise Refusal(f"{root} is resumed as a search. Leave search= out.")
         search = replace(search, config=updated(search.config, {"run.dir": str(root)}))

@@ -7,12 +7,13 @@ They are read as overrides instead.
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from primus.config import keys
 from primus.config.groups import EXPERIMENT, PRIMARY, Catalog
 from primus.config.hydra_keys import LAUNCHER, LAUNCHERS
 from primus.config.interpolation import interpolate
-from primus.config.overrides import Override, overrides_of_file, read_yaml
+from primus.config.overrides import Override, choices_in, overrides_of_file, read_yaml
 from primus.config.schema.launch import listed
 from primus.errors import Refusal, did_you_mean
 
@@ -46,7 +47,7 @@ def _read(group: str, name: str, catalog: Catalog, opened: list[Path]) -> list[O
     if len(opened) > MAX_FILES:
         raise Refusal(f"The defaults of {opened[0]} lead back to themselves, or to over {MAX_FILES} files. Cut them.")
     tree = read_yaml(path)
-    defaults = tree.pop("defaults", [])
+    defaults = _entries(tree.pop("defaults", []), group)
     tree = {"hydra": {"launcher": tree}} if group == LAUNCHER and "hydra" not in tree else tree
     choices, own = (overrides_of_file(path, each, catalog) for each in ({"defaults": defaults}, tree))
     keys.check_one_length([each.key for each in own if each.value is not None and not _is_saved(tree)])
@@ -58,6 +59,13 @@ def _read(group: str, name: str, catalog: Catalog, opened: list[Path]) -> list[O
             found += _read(*_place(entry, group, path), catalog, opened)
     chosen_by_key = [each for each in own if each.key in {choice.key for choice in choices}]
     return [*found, *choices, *chosen_by_key]
+
+
+def _entries(defaults: Any, group: str) -> Any:
+    """`- /experiment: base` in an experiment is the same as `- base`."""
+    if not isinstance(defaults, list):
+        return [] if defaults in ("", "~", "null") else defaults
+    return [choices_in([each]).get(group, each) if group == EXPERIMENT else each for each in defaults]
 
 
 def _is_saved(tree: keys.Tree) -> bool:

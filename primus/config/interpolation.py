@@ -5,6 +5,7 @@ import functools
 import os
 import re
 from collections.abc import Collection, Iterator, Mapping
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -24,11 +25,15 @@ from primus.errors import Refusal, did_you_mean
 AS_TYPED = ("generate.prompt", "generate.negative_prompt", "generate.system", "launcher.setup")
 """Prompts and shell lines."""
 _NAME_A_NEW_FOLDER = ("run.dir", "data.cache_dir")
+_HAVE_AN_OPTION = ("model", "hw", "precision", "parallelism", "backend", "data", "launcher", "container")
+"""`${model}` is the option's name, as it is in a defaults list."""
+_OPTION = re.compile(rf"(?<!\\)\$\{{({'|'.join(_HAVE_AN_OPTION)})\}}")
 _OPENING = re.compile(r"(\\*)\$\{(?=\s*([\w.]*)\s*(.?))", re.DOTALL)
 _REFERENCE = re.compile(r"\$\{([\w.]+)\}")
 
-ResolverCache = dict[str, Any]
-"""OmegaConf's, kept for one command so that all of its runs have the same `${now:...}`."""
+ResolverCache = dict[str, str]
+"""The variables and times that one command has read, so that all of its runs get the same."""
+VARIABLE = "oc.env:"
 
 
 def interpolate(flat: keys.Tree, cache: ResolverCache, literal: Collection[str] = ()) -> keys.Tree:
@@ -46,10 +51,8 @@ def interpolate(flat: keys.Tree, cache: ResolverCache, literal: Collection[str] 
             f"{getattr(error, 'full_key', None) or open_keys[0]} has a ${{...}} that cannot be read. "
             "Close its braces and quotes, or write \\${ for the text itself."
         ) from None
-    OmegaConf.get_cache(tree).update(cache)
-    with _guarded_resolvers(), within_a_cpu_second("The config's ${...} expand without end. Write the values out."):
+    with _resolvers(cache), within_a_cpu_second("The config's ${...} expand without end. Write the values out."):
         resolved = {key: _resolve(tree, key, known) for key in open_keys}
-    cache.update(OmegaConf.get_cache(tree))
     return flat | resolved
 
 
@@ -69,6 +72,8 @@ def _is_hydras(name: str, follower: str) -> bool:
 def _check_names(key: str, value: Any, known: keys.Tree) -> None:
     for escapes, name, follower in _OPENING.findall(value) if isinstance(value, str) else ():
         is_lost = not keys.is_text(key) and _REFERENCE.fullmatch(value)
+        if follower == "}" and not escapes and keys.is_section(name) and name not in _HAVE_AN_OPTION:
+            raise Refusal(f"{key}={value} refers to a section. Name one of the keys under {name}.")
         if not (escapes or _is_hydras(name, follower)) and (is_lost or key in _NAME_A_NEW_FOLDER):
             hint = did_you_mean(name, known) or f" For the variable, write ${{oc.env:{name or 'NAME'}}}."
             raise Refusal(f"{key}={value} refers to {name or 'nothing'}, which is not a key.{hint}")
@@ -77,12 +82,13 @@ def _check_names(key: str, value: Any, known: keys.Tree) -> None:
 def _tree(known: keys.Tree, open_keys: Collection[str]) -> keys.Tree:
     """Only the sections that are spoken of, since OmegaConf takes its time. What is derived later is missing."""
     texts = " ".join(f"{key} {known[key]}" for key in open_keys)
-    unset = {key for key, value in known.items() if value is None}
+    unset = {key for key, value in known.items() if value is None or (key.startswith("parallelism.") and value == -1)}
     unset |= {"train.steps"} if known["train.epochs"] or known["train.tokens"] else set()
+    unset |= {"train.local_batch_size"} if known["plan.auto_batch"] else set()
     flat = {
         key: _escaped(value, is_open=key in open_keys) for key, value in known.items() if key.split(".")[0] in texts
     }
-    choices = {key.removesuffix(".name"): value for key, value in known.items() if re.fullmatch(r"\w+\.name", key)}
+    choices = {group: known[f"{group}.name"] for group in _HAVE_AN_OPTION}
     runtime = {"cwd": str(Path.cwd()), "choices": choices | {key: known[key] for key in ("task", "experiment")}}
     own = {"runtime": _escaped(runtime, is_open=False), "job": {"name": "${run.name}"}} if "hydra" in texts else {}
     return keys.nest(flat | dict.fromkeys(unset & flat.keys() - set(open_keys), MISSING)) | {"hydra": own}
@@ -100,7 +106,7 @@ def _escaped(value: Any, *, is_open: bool) -> Any:
     if not isinstance(value, str):
         return value
     value = _OPENING.sub(escape, value)
-    return value.replace("${hydra:", "${hydra.") if is_open else value
+    return _OPTION.sub(r"${\1.name}", value).replace("${hydra:", "${hydra.") if is_open else value
 
 
 def _resolve(tree: Any, key: str, known: keys.Tree) -> Any:
@@ -109,14 +115,14 @@ def _resolve(tree: Any, key: str, known: keys.Tree) -> Any:
         value = functools.reduce(lambda node, name: node[name], keys.path_of(key), tree)
         value = OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
     except InterpolationToMissingValueError as error:
-        if (whole := _REFERENCE.fullmatch(str(known[key]))) and known.get(whole[1], "") is None:
-            return None
+        if (whole := _REFERENCE.fullmatch(str(known[key]))) and known.get(whole[1], "") in (None, -1):
+            return known[whole[1]]  # and so is derived too
         name = "".join(re.findall(r"value: ([\w.]+)", str(error))[:1])
         raise Refusal(f"{typed} refers to {name or 'a key'}, which is derived later. Give that a value.") from None
     except (OmegaConfBaseException, RecursionError) as error:
         raise Refusal(f"{typed} cannot be resolved: {_cause(error, known)}") from None
     if isinstance(value, dict):
-        raise Refusal(f"{typed} refers to a section. Name one of its keys, such as {next(iter(value), 'name')}.")
+        raise Refusal(f"{typed} gives a mapping. Set each of its keys by itself.")
     if not keys.is_text(key):
         return parse_value(value) if isinstance(value, str) and keys.type_of(key) is not Any else value
     return [*map(spell, value)] if isinstance(value, list) else None if value is None else spell(value)
@@ -134,7 +140,7 @@ def _cause(error: BaseException, known: keys.Tree) -> str:
 
 
 @contextlib.contextmanager
-def _guarded_resolvers() -> Iterator[None]:
+def _resolvers(cache: ResolverCache) -> Iterator[None]:
     """For this while only, since the program that calls Primus may use OmegaConf too."""
 
     def env(name: str, *default: Any) -> str | None:
@@ -143,10 +149,17 @@ def _guarded_resolvers() -> Iterator[None]:
                 f"{name} looks like a secret, and the config is saved in the run's folder. "
                 "Leave it out: the ranks inherit the shell's variables."
             )
-        return oc.env(name, *default)
+        if name in os.environ:
+            cache.setdefault(VARIABLE + name, os.environ[name])
+        return cache[VARIABLE + name] if VARIABLE + name in cache else oc.env(name, *default)
+
+    def now(pattern: str) -> str:
+        return cache.setdefault(f"now:{pattern}", datetime.now().strftime(pattern))
 
     OmegaConf.register_new_resolver("oc.env", env, replace=True)
+    OmegaConf.register_new_resolver("now", now, replace=True)
     try:
         yield
     finally:
         OmegaConf.register_new_resolver("oc.env", oc.env, replace=True)
+        setup_globals()

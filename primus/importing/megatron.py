@@ -21,7 +21,9 @@ def translate(stated: Mapping[str, Any], defaults: Mapping[str, Any]) -> Transla
             source.drop(name, reason=f"the model keeps its published one; {key} sets another")
         elif key == "parallelism.ep" or not (key.startswith("parallelism.") and source.take(name) == 1):
             source.carry(name, key)
-    source.values.setdefault("train.activation_checkpoint", "none")
+    source.values.setdefault(
+        "train.activation_checkpoint", "selective" if source.take("recompute_activations") else "none"
+    )
     _schedule(source)
     _layout_and_precision(source)
     _data_and_records(source)
@@ -62,8 +64,11 @@ def _layout_and_precision(source: Translation) -> None:
         source.drop("recompute_")
     elif source.take("recompute_method") != "block":  # every layer is recomputed
         source.drop("recompute_num_layers")
-    source.drop("sequence_parallel", "cross_entropy_", "bf16")  # they follow TP, and Primus's fused loss
-    source.choices["precision"] = "fp8" if source.stated.get("fp8") else "bf16"
+    if source.take("sequence_parallel") is not True and source.values.get("parallelism.tp", 1) > 1:
+        source.leave("sequence_parallel", "it is always on under tensor parallelism")
+    source.drop("cross_entropy_")  # Primus's fused loss gives the same numbers
+    plain = "fp32" if source.take("bf16") is False and not source.stated.get("fp16") else "bf16"
+    source.choices["precision"] = "fp8" if source.stated.get("fp8") else plain
     if not source.stated.get("fp8"):
         source.drop("fp8")
     elif source.take("fp8_recipe") == "mxfp8":
@@ -83,7 +88,8 @@ def _data_and_records(source: Translation) -> None:
     source.choose_data(
         "moe_router_force_load_balancing", "tokens" if words and not source.take("mock_data") else "mock"
     )
-    source.take("mock_data")
+    if source.take("mock_data") is False and not words:
+        source.leave("mock_data", "the file names no data, so data=mock stands in. Give data=tokens and data.path")
     if source.choices["data"] == "tokens":
         is_weighted = len(words) % 2 == 0 and all(each.replace(".", "", 1).isdecimal() for each in words[::2])
         source.carry(name, "data.path", words[1::2] if is_weighted else words)

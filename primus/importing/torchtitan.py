@@ -60,6 +60,8 @@ def _precision(source: Translation, *, has_experts: bool) -> None:
     source.choices["precision"] = "fp32" if source.take("training.mixed_precision_param") == "float32" else "bf16"
     if is_mx:
         source.choices["precision"] = "mxfp8"
+        if not (recipe := source.take("quantize.linear.mx.recipe_name")).startswith("mxfp8"):
+            source.leave("quantize.linear.mx.recipe_name", f"Primus has no {recipe}, so precision=mxfp8 stands in")
     elif is_fp8:
         recipe = source.take(f"{_FLOAT8}.recipe_name") or "tensorwise"
         source.choices["precision"] = "fp8" if recipe == "tensorwise" else "fp8_rowwise"
@@ -72,6 +74,8 @@ def _precision(source: Translation, *, has_experts: bool) -> None:
     if (is_fp8 or is_mx) and has_experts:
         of_amd = "primus_turbo" in converters and source.take("primus_turbo.use_moe_fp8")
         source.values["precision.experts"] = bool(of_amd) or any("grouped_mm" in each for each in converters)
+    elif any("grouped_mm" in each for each in converters):
+        source.leave("model.converters", "Primus has no FP8 for the experts alone; precision=fp8 has it for all layers")
     idle = [f"quantize.linear.{name}" for name, is_used in (("float8", is_fp8), ("mx", is_mx)) if not is_used]
     source.drop("quantize.grouped_mm", *idle)
     if unknown := [

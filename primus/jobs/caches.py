@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 from primus.config.places import latents_cache, user_cache
 from primus.config.schema import Config
 from primus.config.schema.launch import listed
-from primus.data.token_store import INDEX, PARTS, Index, read_index
+from primus.data.token_store import CHECKSUMS, FORMAT_VERSION, IN_PARTS, INDEX, PARTS, Index, read_index
 from primus.data.video.cache import LISTING
 from primus.jobs.status import observe
 from primus.plugins import family_of
@@ -113,9 +113,16 @@ def _keyed(*folders: Path) -> list[Path]:
     )
 
 
+def _is_a_token_cache(folder: Path) -> bool:
+    """Of this release or an earlier one. Other libraries name theirs by a hash too, with an `index.json` inside."""
+    if (index := read_json(folder / INDEX)) is None:
+        return "." in folder.name or (folder / CHECKSUMS).exists()
+    return index.get("format_version") in (FORMAT_VERSION, IN_PARTS) and index.keys() >= {"tokenizer", "sha256"}
+
+
 def _tokens(root: Path, users: Sequence[User]) -> Iterator[Entry]:
     folders = _keyed(root, root / PARTS, root / PARTS / "drafts")
-    indexes = {each: read_index(each) for each in folders if "." in each.name or (each / INDEX).exists()}
+    indexes = {each: read_index(each) for each in folders if _is_a_token_cache(each)}
     using = {each: [user for user in users if index and _reads(user, index, each)] for each, index in indexes.items()}
     for folder, index in indexes.items():  # a part serves every source that lists it
         for name, _ in index.details.get(PARTS, ()) if index else ():

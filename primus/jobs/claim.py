@@ -182,6 +182,8 @@ def _replace_plugins(folder: RunFolder, files: dict[str, bytes], undo: Undo) -> 
 def _check_usable(folder: RunFolder, config: RunConfig) -> None:
     if config.run.dir is None or not folder.holds_run():
         if config.run.dir is not None:
+            if is_sweep(folder.path):
+                raise Refusal(f"{folder.path} holds a sweep, which a run there would hide. Choose another run.dir.")
             folder.check_free()
         return
     if (earlier := task_of(folder.read_config())) is not task_of(config) and not earlier.only_prepares:

@@ -18,7 +18,8 @@ _WORKLOAD_OF_A_MODEL = (
     *("backend.name", "precision.name", "train.seq_len", "lora.rank", "data.frames"),
 )
 _NO_BEARING = ("experiment", "plan.", "profile.", "checkpoint.", "data.cache_dir", "dry_run")
-_DECIDE_THE_CURVE = ("train.steps", "train.global_batch_size")
+_DECIDE_THE_CURVE = ("train.steps", "train.global_batch_size", "seed")
+_AS_FAST = ("seed", "train.steps", "env.", *(f"optimizer.{name}" for name in ("lr", "warmup", "decay", "weight_decay")))
 _LOSS_PARTS, _LOSS_FLOOR = 10, 0.01
 """Curves are compared by their median over each tenth. A gap under the floor counts as none."""
 _LARGE_MESSAGE_BYTES = 16 * 2**20
@@ -39,6 +40,7 @@ class Finding:
     fails: bool = False
     ratio: float | None = None
     """Of speeds: this run's over the baseline's."""
+    is_compared: bool = True
 
 
 @dataclass(frozen=True)
@@ -54,9 +56,14 @@ class Verdict:
 
 def judge(runs: Sequence[Run], baselines: Sequence[Run], tolerance: Tolerance) -> list[Verdict]:
     """A verdict for each run."""
+    for run in (run for run in runs if not run.result.is_final):
+        raise Refusal(f"{run.name} is still {run.result.status}, so there is no verdict yet. Wait, or cancel it.")
     usable = [each for each in baselines if each.has_config and (each.result.status == "completed" or _is_faulty(each))]
     pairs = _pairs(runs, sorted(usable, key=lambda each: -(each.result.ended_at or 0)))
-    return [_verdict(run, pairs.get(number), usable, tolerance) for number, run in enumerate(runs)]
+    return [
+        _verdict(run, pairs[number], tolerance) if number in pairs else _alone(run, baselines)
+        for number, run in enumerate(runs)
+    ]
 
 
 def _is_faulty(run: Run) -> bool:
@@ -78,50 +85,48 @@ def _workload(run: Run) -> Flat:
 
 
 def _pairs(runs: Sequence[Run], baselines: Sequence[Run]) -> dict[int, Run]:
-    """Runs with the same settings first. Those left over on both sides pair up by the fewest differences."""
+    """By the fewest differences. A baseline that is taken serves again only where those cannot bear on speed."""
     ours, theirs = ([(_workload(each), _settings(each)) for each in side] for side in (runs, baselines))
-    candidates = sorted(
-        (len(differing_keys([settings, other])), baselines[at].result.run_id != runs[number].result.run_id, at, number)
-        for (number, (workload, settings)), (at, (alike, other)) in itertools.product(
-            enumerate(ours), enumerate(theirs)
-        )
-        if workload == alike and runs[number].has_config
-    )
+    candidates = [
+        (differing_keys([ours[number][1], theirs[at][1]]), at, number)
+        for number, at in itertools.product(range(len(runs)), range(len(baselines)))
+        if ours[number][0] == theirs[at][0] and runs[number].has_config
+    ]
+    candidates.sort(key=lambda each: (len(each[0]), baselines[each[1]].result.run_id != runs[each[2]].result.run_id))
     pairs: dict[int, int] = {}
-    for differences, _, at, number in candidates:
-        if number not in pairs and (not differences or at not in pairs.values()):
-            pairs[number] = at
+    for may_share in (False, True):
+        for keys, at, number in candidates:
+            is_as_fast = runs[number].result.status == "completed" and all(key.startswith(_AS_FAST) for key in keys)
+            if number not in pairs and (not keys or at not in pairs.values() or (may_share and is_as_fast)):
+                pairs[number] = at
     return {number: baselines[at] for number, at in pairs.items()}
 
 
-def _verdict(run: Run, baseline: Run | None, baselines: Sequence[Run], tolerance: Tolerance) -> Verdict:
-    if baseline is None:
-        return Verdict(run.name, None, "unjudged", [Finding("baseline", _why_unmatched(run, baselines))])
+def _verdict(run: Run, baseline: Run, tolerance: Tolerance) -> Verdict:
     result, compare = run.result, _COMPARISONS.get(run.config.task, _training)
     findings = list(compare(run, baseline, tolerance)) if result.status == "completed" or _is_faulty(run) else []
-    if result.is_final and (result.status != "completed" or (result.diverged and not baseline.result.diverged)):
-        findings.insert(0, Finding("status", ": ".join(filter(None, [result.marked_status, result.reason])), True))
-    if not findings:
-        if not result.is_final:
-            raise Refusal(
-                f"{run.name} is still {result.status}, so there is no verdict yet. Wait for it, or cancel it."
-            )
-        return Verdict(
-            run.name, baseline.result.run_dir, "unjudged", [Finding("status", "it has no figure to compare")]
-        )
+    if result.status != "completed" or (result.diverged and not baseline.result.diverged):
+        findings.insert(0, _ending(run))
+    if not any(each.is_compared for each in findings):
+        findings.insert(0, Finding("status", "it has no figure to compare", is_compared=False))
+        return Verdict(run.name, baseline.result.run_dir, "unjudged", findings)
     outcome: Literal["pass", "fail"] = "fail" if any(each.fails for each in findings) else "pass"
     return Verdict(run.name, baseline.result.run_dir, outcome, findings, _differences(run, baseline))
 
 
-def _why_unmatched(run: Run, baselines: Sequence[Run]) -> str:
-    if not baselines:
-        return "the baseline has no completed run"
+def _ending(run: Run) -> Finding:
+    return Finding("status", ": ".join(filter(None, [run.result.marked_status, run.result.reason])), fails=True)
+
+
+def _alone(run: Run, baselines: Sequence[Run]) -> Verdict:
+    """One without a partner fails only if it broke, and did not do so in the baseline too."""
+    alike = [each for each in baselines if not differing_keys([_settings(each), _settings(run)])]
+    if run.result.status not in ("completed", "skipped") and not alike:
+        return Verdict(run.name, None, "fail", [_ending(run)])
     gaps = min((_changed(_workload(each), _workload(run)) for each in baselines), key=len)
-    return (
-        f"none is the same job; the nearest differs in {', '.join(gaps)}"
-        if gaps
-        else "no completed run has these settings"
-    )
+    why = f"none is the same job; the nearest differs in {', '.join(gaps)}" if gaps else "none has its settings"
+    why = "its config cannot be read" if not run.has_config else "its like did not complete" if alike else why
+    return Verdict(run.name, None, "unjudged", [Finding("baseline", why, is_compared=False)])
 
 
 def _speed(what: str, now: float, then: float, unit: str, tolerance: Tolerance) -> Finding:
@@ -144,7 +149,7 @@ def _loss_curves(run: Run, baseline: Run, tolerance: Tolerance) -> Finding:
     ours, theirs = ({line["step"]: line["loss"] for line in each.metrics} for each in (run, baseline))
     flats, steps = (to_flat(run.config), to_flat(baseline.config)), sorted(ours.keys() & theirs.keys())
     if other := [key for key in _DECIDE_THE_CURVE if flats[0][key] != flats[1][key]] or ([] if steps else ["start"]):
-        return Finding("loss", f"not compared, since another {other[0]} gives another curve")
+        return Finding("loss", f"not compared, since another {other[0]} gives another curve", is_compared=False)
     size = -(-len(steps) // _LOSS_PARTS)
     parts = [steps[start : start + size] for start in range(0, len(steps), size)]
     medians = [[statistics.median(curve[step] for step in part) for curve in (ours, theirs)] for part in parts]

@@ -12,7 +12,7 @@ from primus.runs.result import FORMAT_VERSION
 
 PRUNED = "pruned"
 """Also the cause in the trial's request to stop."""
-Outcome = Literal["completed", "pruned", "failed", "stopped"]
+Outcome = Literal["completed", "diverged", "pruned", "failed", "stopped"]
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,8 @@ class Command:
     config_dirs: list[str]
     config_name: str | None
     cwd: str
+    resolved: dict[str, str]
+    """The variables and times that its `${...}` have read."""
 
 
 @dataclass

@@ -104,6 +104,19 @@ def test_what_is_not_carried_is_listed_and_torchtitans_own_options_are_passed_on
     assert config.backend.overrides == native
 
 
+def test_megatrons_rarer_settings_are_carried_or_listed(tmp_path):
+    more = {"recompute_activations": True, "bf16": False, "tensor_model_parallel_size": 2, "sequence_parallel": False}
+    config, left = imported(
+        amd_file(tmp_path, "llama3_8B.yaml", AMD_MEGATRON | more | {"mock_data": False}, "megatron")
+    )
+    assert (config.train.activation_checkpoint, config.precision.name, config.parallelism.tp) == (
+        "selective",
+        "fp32",
+        2,
+    )
+    assert left.keys() == {"sequence_parallel", "mock_data", "norm_epsilon"}
+
+
 def test_variables_and_extends_are_followed_and_a_secret_is_not(tmp_path, monkeypatch):
     monkeypatch.setenv("STEPS", "77")
     monkeypatch.setenv("MY_TOKEN", "opensesame")

@@ -8,6 +8,7 @@ import statistics
 import pytest
 import yaml
 
+from primus import api
 from primus.config.groups import Catalog
 from primus.jobs.search import find_search
 from primus.jobs.study import Study
@@ -104,6 +105,25 @@ def test_run_again_it_adds_only_the_trials_that_are_lacking_and_refuses_another_
     assert "holds a search" in primus(f"-m hw=cpu seed=1,2 run.dir={root}").stderr
     assert len(succeed(f"resume {root} search.trials=6 search.prune=false format=json").json) == 6
     assert (snapshot(root / "0"), snapshot(root / "4")) == before
+
+
+@pytest.mark.slow
+def test_an_experiments_search_passes_over_what_its_data_refuses_and_keeps_its_variables(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("SEED", "3")
+    (tmp_path / "text.txt").write_text("abcdefg " * 100)
+    (tmp_path / "mine.yaml").write_text("search.trials: 1\nrun.dir: runs\nseed: ${oc.env:SEED}\n")
+    line = f"-m +experiment=mine.yaml search=optuna hw=cpu {TOY} data=text data.path=text.txt train.local_batch_size=1"
+    refused = primus(f"{line} train.seq_len=1024,2048")
+    assert (refused.status, "tokens" in refused.stderr, (tmp_path / "runs").exists()) == (2, True, False)
+    succeed(f"{line} train.seq_len=16,32,1024,2048")
+    monkeypatch.setenv("SEED", "9")
+    assert "oc.env:SEED=3" in primus(f"{line} train.seq_len=16,32,1024,2048").stderr
+    best = succeed("resume runs search.trials=4").stdout.splitlines()[-1]
+    configs = [api.open_run(each).config for each in tmp_path.glob("runs/?")]
+    assert sorted((each.train.seq_len, each.seed) for each in configs) == [(16, 3), (32, 3)]
+    assert succeed([*shlex.split(best)[1:], "dry_run=true", "format=json"]).json["config"]["run"]["dir"] is None
+    assert "holds a sweep" in primus(f"hw=cpu {TOY} run.dir=runs").stderr
 
 
 @pytest.mark.slow

@@ -26,6 +26,8 @@ optimizer: {lr: 1e-5}
 launcher: {time: 1:30:00}
 """,
     "experiment/ablations/wide": "defaults: [/experiment/base, _self_]\ntrain.steps: 8\nrun.name: 1.10\n",
+    "experiment/as_a_choice": "defaults:\n  - override /experiment: base\nseed: 2\n",
+    "experiment/no_defaults": "defaults: null\nseed: 3\n",
     "experiment/muon": "optimizer: {algorithm: muon, momentum: 0.9}\n",
     "experiment/idle": "dpo: {beta: 0.5}\n",
     "experiment/typo": "train: {stpes: 3}\n",
@@ -81,6 +83,8 @@ def test_experiments_build_on_each_other_combine_and_sweep(composed, conf):
     wide = composed("+experiment=ablations/wide")
     assert (wide.model.name, wide.train.steps, wide.run.name) == ("llama3_8b", 8, "1.10")
     assert composed(f"+experiment={conf}/experiment/base.yaml").train.steps == 7
+    assert composed("+experiment=as_a_choice").train.steps == 7
+    assert composed("+experiment=no_defaults").seed == 3
     both = composed("+experiment=[base,muon]")
     assert (both.train.steps, both.optimizer.algorithm) == (7, "muon")
     points = api.compose_sweep(["+experiment=base,ablations/wide"], config_dirs=[conf])
@@ -129,7 +133,7 @@ def test_interpolations_resolve_in_files_names_and_paths_after_every_override(co
     assert config.run.dir in {f"runs/someone/{day}" for day in (before, datetime.date.today())}
     assert (config.train.compile, config.optimizer.warmup_steps) == (False, 12)
     assert (config.wandb.entity, config.seed) == ("someone", 41)
-    names = ["run.name=${model.name}-${hydra:runtime.choices.hw}-${seed}", "data.path=[/a/${seed},b]"]
+    names = ["run.name=${model}-${hydra:runtime.choices.hw}-${seed}", "data.path=[/a/${seed},b]"]
     config = composed("hw=${oc.env:X,cpu}", "train.compile=${oc.env:X,true}", "+env.A=${oc.env:USER}/${B:-c}", *names)
     assert (config.run.name, config.data.path) == ("llama3_tiny-cpu-41", ("/a/41", "b"))
     assert (config.train.compile, config.env) == (True, {"A": "someone/${B:-c}"})
@@ -202,7 +206,7 @@ def test_a_launcher_of_ones_own_and_hydras_folders(composed, conf):
         ("'run.dir=${HOME}/runs'", "write ${oc.env:HOME}"),
         ("'run.dir=runs/${run.name}'", "refers to run.name, which is derived later"),
         ("'run.name=${train.steps}' train.tokens=1M", "refers to train.steps, which is derived later"),
-        ("'run.name=${hw}'", "a section"),
+        ("'run.name=x-${train}'", "a section"),
         ("'run.name=${oc.env:'", "cannot be read"),
         ("'run.name=${run.name}'", "Recursive"),
         ("hydra.launcher.partition=p", "Add launcher=slurm"),
@@ -229,7 +233,7 @@ def test_a_habit_that_cannot_work_is_refused_with_the_way_out(line, expected, co
         ("model=llama3_", [f"model=llama3_{size}" for size in ("405b", "70b", "8b", "tiny")]),
         ("prec", ["precision.", "precision="]),
         ("optimizer.decay=", [f"optimizer.decay={name}" for name in ("cosine", "linear", "sqrt", "wsd")]),
-        ("-cd CONF +experiment=a", ["+experiment=ablations/wide", "+experiment=as_typed"]),
+        ("-cd CONF +experiment=ab", ["+experiment=ablations/wide"]),
         ("+exp", ["+experiment="]),
         ("rep", ["report"]),
         ("report ", []),

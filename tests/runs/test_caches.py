@@ -76,9 +76,9 @@ def test_only_primuss_own_idle_files_are_removed_from_a_cache_dir(cache, tmp_pat
     write_prose(tmp_path / "book.txt", 20_000)
     preprocess("book.txt", "data.cache_dir=shared")
     (entry,) = (each for each in (tmp_path / "shared").iterdir() if each.is_dir())
-    for name in ("notes/todo.txt", f"{'a' * 32}/mine.bin", f"{'b' * 32}.partial-{'c' * 32}/tokens.bin"):
+    for name in ("notes/todo.txt", f"{'a' * 32}/index.json", f"{'b' * 32}.partial-{'c' * 32}/tokens.bin"):
         (tmp_path / "shared" / name).parent.mkdir()
-        (tmp_path / "shared" / name).write_text("x")
+        (tmp_path / "shared" / name).write_text('{"version": 2, "shards": []}')
     with FileLock(entry.with_suffix(".lock")):
         succeed("cache --cache-dir shared --prune")
     assert {each.name for each in (tmp_path / "shared").iterdir() if each.is_dir()} == {"notes", "a" * 32, entry.name}

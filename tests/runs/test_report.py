@@ -86,6 +86,15 @@ def test_a_run_that_no_longer_completes_fails_and_one_of_another_job_is_not_judg
     assert (refused.status, "nodes: 1 -> 2" in refused.stderr) == (2, True)
 
 
+def test_no_run_hides_behind_itself_or_the_lack_of_a_partner(sweep, finished_sweep):
+    rewrite(sweep / "1", lambda line: {SPEED: line[SPEED] / 100})
+    assert verdicts(sweep / "1", sweep)[0] == 1  # which holds it
+    status, found = verdicts(sweep, finished_sweep / "0")  # another seed should be as fast
+    assert (status, [each["outcome"] for each in found]) == (1, ["pass", "fail"])
+    amend(sweep / "1", status="failed", reason="rank 3 died")
+    assert [verdicts(sweep, baseline)[0] for baseline in (finished_sweep / "0", sweep)] == [1, 0]
+
+
 def test_collectives_and_preflights_are_held_against_theirs(tmp_path):
     line = "hw=cpu gpus_per_node=2"
     sizes = "collectives.sizes=[1K,4K] collectives.ops=[all_reduce,all_gather]"
