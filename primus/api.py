@@ -18,6 +18,7 @@ import primus.jobs.status
 import primus.jobs.sweep
 from primus.backends import ExportOptions
 from primus.config.convert import plugin_settings
+from primus.config.experiments import with_sweeper_params
 from primus.config.groups import Catalog
 from primus.config.overrides import expand, sweep_name, sweep_points
 from primus.config.places import absolute
@@ -129,7 +130,7 @@ def compose_sweep(
     overrides: Sequence[str], *, config_dirs: Folders = (), config_name: str | None = None
 ) -> list[Request]:
     catalog = Catalog.with_dirs(config_dirs, config_name, multirun=True)
-    return requests_for(sweep_points(_words(overrides), catalog), catalog)
+    return requests_for(sweep_points(with_sweeper_params(_words(overrides), catalog), catalog), catalog)
 
 
 @dataclass(frozen=True)

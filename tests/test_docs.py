@@ -36,6 +36,8 @@ def test_every_command_composes(page):
             assert _parser(words[0]).parse_intermixed_args(words[1:])
         elif any(word.startswith("checkpoint.init_from=outputs/") for word in words):  # no such run is here
             succeed([*words, "model=wan2.2_tiny" if page.name == "video.md" else "model=llama3_tiny", "--cfg", "job"])
+        elif "task=plan" in words and not any(word.startswith("model=") and "/" in word for word in words):
+            succeed(words)
         else:
             done = primus([*words, "--cfg", "job"])
             assert done.status == 0 or "launcher=slurm needs hw=" in done.stderr, (words, done.stderr)

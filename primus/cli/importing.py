@@ -6,6 +6,7 @@ import shlex
 from pathlib import Path
 
 from primus import api
+from primus.config.compose import MISSING
 from primus.config.groups import EXPERIMENT, shipped
 from primus.config.places import short_path
 from primus.errors import Refusal, counted
@@ -19,7 +20,7 @@ _USUAL_FOLDER = Path("conf", EXPERIMENT)
 def import_file(flags: argparse.Namespace) -> int:
     source, output = flags.file.expanduser(), Output(as_json=flags.json)
     translation = translate(source)
-    text, to = experiment_text(translation, source.name), _destination(flags.to, source)
+    text, to = experiment_text(translation, source.name), _destination(flags.to, source, translation.choices)
     if os.path.lexists(to) and not (to.is_file() and to.read_bytes() == text.encode()):
         raise Refusal(f"{short_path(to)} exists, and differs. Remove it, or choose another file with --to.")
     to.parent.mkdir(parents=True, exist_ok=True)
@@ -36,11 +37,14 @@ def import_file(flags: argparse.Namespace) -> int:
         api.plan([word, *hw])
     except Refusal as refusal:
         output.warn(f"As it stands, it would be refused{' on one node of MI300X' if hw else ''}: {refusal}")
-    output.say(f"\nNext: {PROGRAM} {shlex.join([word, *hw])} task=plan")
+    model = ["model=NAME"] if translation.choices["model"] == MISSING else []
+    output.say(f"\nNext: {PROGRAM} {shlex.join([word, *model, *hw])} task=plan")
     output.document({"file": str(to), "override": word, "not_carried": translation.left})
     return DONE
 
 
-def _destination(chosen: Path | None, source: Path) -> Path:
+def _destination(chosen: Path | None, source: Path, choices: dict[str, str]) -> Path:
+    """AMD's files have the same names under each backend and GPU."""
     to = (chosen or _USUAL_FOLDER).expanduser().absolute()
-    return to if to.suffix.lower() in (".yaml", ".yml") and not to.is_dir() else to / f"{source.stem}.yaml"
+    name = f"{choices['backend']}_{choices['hw']}_{source.stem}" if "hw" in choices else source.stem
+    return to if to.suffix.lower() in (".yaml", ".yml") and not to.is_dir() else to / f"{name}.yaml"

@@ -80,7 +80,7 @@ def report_runs(paths: Sequence[Path], flags: argparse.Namespace, output: Output
         output.document([run.row for run in runs])
         return DONE
     if alone := [each for each in earlier if str(each.path) not in {verdict.baseline for verdict in verdicts}]:
-        output.say(f"Nothing is held against {counted(len(alone), 'run')} of the baseline.", "dim")
+        output.say(f"The baseline also has {counted(len(alone), 'run')} with no partner here.", "dim")
     show_verdicts(verdicts, tolerance, output)
     output.document([run.row | {"baseline": asdict(each)} for run, each in zip(runs, verdicts, strict=True)])
     return DONE if conclusion(verdicts, tolerance)[0] == "pass" else FAILED

@@ -58,7 +58,10 @@ def resume(flags: argparse.Namespace) -> int:
 def _resume_search(root: Path, overrides: Sequence[str]) -> int:
     """Its later trials are composed as its first were: from the same working folder and config files."""
     command = read_search(root).command
-    with contextlib.chdir(command.cwd if os.access(command.cwd, os.X_OK) else "."):
+    cwd = Path(command.cwd if os.access(command.cwd, os.X_OK) else ".").absolute()
+    if cwd != Path.cwd():
+        Output().warn(f"The search goes on in {cwd}. The paths and commands below are from there.")
+    with contextlib.chdir(cwd):
         catalog = Catalog.with_dirs(command.config_dirs, command.config_name, multirun=True)
         catalog.resolver_cache.update(command.resolved)
         if not (search := find_search([*command.arguments, "format=text", *overrides], catalog)):

@@ -27,7 +27,8 @@ def _lines(verdict: Verdict) -> list[tuple[str, str]]:
     findings = [(f"{each.what}: {each.detail}", "fail" if each.fails else "") for each in verdict.findings]
     differences = [(f"other {name}: {', '.join(found)}", "") for name, found in verdict.differences.items()]
     same = [("the same versions and environment", "skip")]
-    is_same = verdict.outcome != "unjudged" and verdict.differences.keys().isdisjoint(("versions", "environment"))
+    is_same = any(each.what != "status" and each.is_compared for each in verdict.findings)
+    is_same &= verdict.differences.keys().isdisjoint(("versions", "environment"))
     return [*against, *findings, *differences, *(same if is_same else [])]
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from primus.config import keys
 from primus.config.convert import from_flat, to_flat
 from primus.config.groups import Catalog
+from primus.config.hydra_keys import LAUNCHER
 from primus.config.interpolation import AS_TYPED, interpolate
 from primus.config.keys import check_typed_keys_have_effect, why_unused
 from primus.config.overrides import CHOICES, NAME_A_FILE, Override, expand
@@ -41,7 +42,8 @@ def compose(
         if (launcher := choices.get("launcher", "local")) != "local" and catalog.has("launcher", launcher):
             raise Refusal(
                 f"launcher={launcher} needs hw=, since this machine says nothing of the cluster's GPUs. "
-                f"Give one of {', '.join(catalog.options('hw'))}, or put `hw: NAME` in conf/site.yaml."
+                f"Give one of {', '.join(catalog.options('hw'))}, or put `hw: NAME` in the site's file: "
+                "conf/site.yaml of a checkout, or the one that PRIMUS_SITE names."
             )
         choices["hw"] = detect_hw()
     composed = catalog.unresolved(choices) | dict(named)
@@ -50,7 +52,11 @@ def compose(
 
     values = [each for each in overrides if each.key not in CHOICES]
     stated = {each.key: each for each in values}
-    literal = (named.keys() - stated.keys()) | (stated.keys() & set(AS_TYPED)) | {"model.hf.config"}
+    literal = (
+        (named.keys() - stated.keys())
+        | {key for key in AS_TYPED if _is_as_typed(stated.get(key))}
+        | {"model.hf.config"}
+    )
     flat = interpolate(_apply(usual, values), catalog.resolver_cache, literal)
     if flat.get("data.kind") == "mock" and not flat.get("checkpoint.init_from"):
         usual |= benchmark
@@ -64,6 +70,11 @@ def compose(
     refuse_secrets(flat)
     origins = {each.key: str(each.file or "") for each in overrides}
     return Request(from_flat(flat), _given(overrides, flat), choices=choices, origins=origins)
+
+
+def _is_as_typed(override: Override | None) -> bool:
+    """A group's file is Hydra's to resolve, shell lines and all."""
+    return override is not None and not (override.file and override.file.parent.match(LAUNCHER))
 
 
 def resolved_early(overrides: Sequence[Override], catalog: Catalog) -> keys.Tree:

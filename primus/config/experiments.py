@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from primus.config import keys
-from primus.config.groups import EXPERIMENT, PRIMARY, Catalog
-from primus.config.hydra_keys import LAUNCHER, LAUNCHERS
+from primus.config.convert import spell
+from primus.config.groups import EXPERIMENT, GROUPS, PRIMARY, Catalog
+from primus.config.hydra_keys import LAUNCHER, LAUNCHERS, PARAMS
 from primus.config.interpolation import interpolate
-from primus.config.overrides import Override, choices_in, overrides_of_file, read_yaml
+from primus.config.overrides import Override, choices_in, expand, overrides_of_file, read_yaml
 from primus.config.schema.launch import listed
 from primus.errors import Refusal, did_you_mean
 
@@ -24,19 +25,39 @@ _SELF = "_self_"
 
 def with_experiments(typed: Sequence[Override], catalog: Catalog) -> list[Override]:
     """From weakest to strongest: the primary config's overrides, the experiment's, and those that were typed."""
+    stated = [each for each in (*_of_files(typed, catalog), *typed) if not each.key.startswith(PARAMS)]
+    launchers = [each.value for each in stated if each.key == LAUNCHER]
+    weakest = [each for name in launchers[-1:] for each in _read(LAUNCHER, name, catalog, [])]
+    option = {each.key: each.value for each in weakest}.get("launcher", "slurm")
+    in_place = (replace(each, key="launcher", value=option) if each.key == LAUNCHER else each for each in stated)
+    return _without_replaced_options([*weakest, *in_place])
+
+
+def with_sweeper_params(arguments: Sequence[str], catalog: Catalog) -> list[str]:
+    """A sweep's arguments, after those that `hydra.sweeper.params` of its one experiment adds."""
+    by_key = {each.partition("=")[0].lstrip("+~"): each for each in arguments}
+    chosen, *others = expand([by_key[EXPERIMENT]] if EXPERIMENT in by_key else [], catalog, multirun=True)
+    found = [each for point in (chosen, *others) for each in _of_files(point, catalog) if each.key.startswith(PARAMS)]
+    if found and others:
+        raise Refusal(f"{found[0].file} has a sweep of its own, so it cannot be one of several. Run it alone.")
+    params = {each.key.removeprefix(PARAMS).lstrip("+"): spell(each.value) for each in found}
+    return [*(f"{key}={text}" for key, text in params.items() if key not in by_key), *arguments]
+
+
+def _of_files(typed: Sequence[Override], catalog: Catalog) -> list[Override]:
     name = catalog.config_name
     stated = _read("", name, catalog, []) if name and name.removesuffix(".yaml") != PRIMARY else []
     chosen = {each.key: each.value for each in (*stated, *typed)}.get(EXPERIMENT)
     chosen = interpolate({EXPERIMENT: chosen}, catalog.resolver_cache)[EXPERIMENT]
-    stated += [each for name in listed(chosen or ()) for each in _read(EXPERIMENT, name, catalog, [])]
-    stated += typed
-    launchers = [each.value for each in stated if each.key == LAUNCHER]
-    weakest = [each for name in launchers[-1:] for each in _read(LAUNCHER, name, catalog, [])]
-    option = {each.key: each.value for each in weakest}.get("launcher", "slurm")
-    return [
-        *weakest,
-        *(replace(each, key="launcher", value=option) if each.key == LAUNCHER else each for each in stated),
-    ]
+    return stated + [each for name in listed(chosen or ()) for each in _read(EXPERIMENT, name, catalog, [])]
+
+
+def _without_replaced_options(stated: Sequence[Override]) -> list[Override]:
+    """A saved config's `hw:` with a `name` in it is that whole option, which must not live on under another's name."""
+    last = {each.key: each.value for each in stated if each.key in GROUPS}
+    replaced = [(each.file, each.key) for each in stated if each.file and last.get(each.key, each.value) != each.value]
+    whole = {(file, group) for file, group in replaced if f"{group}.name" in keys.flatten(read_yaml(file))}
+    return [each for each in stated if (each.file, each.key.partition(".")[0]) not in whole]
 
 
 def _read(group: str, name: str, catalog: Catalog, opened: list[Path]) -> list[Override]:

@@ -7,6 +7,7 @@ from primus.errors import Refusal, did_you_mean
 
 LAUNCHER = "hydra/launcher"
 LAUNCHERS = {"submitit_slurm": "slurm", "submitit_local": "local", "basic": "local"}
+PARAMS = "hydra.sweeper.params."
 _RUN_DIR, _SWEEP_DIR = "hydra.run.dir", "hydra.sweep.dir"
 _DEFAULT_DIRS = ("outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}", "multirun/${now:%Y-%m-%d}/${now:%H-%M-%S}")
 _SAME = ("partition", "account", "qos", "constraint", "exclude", "nodelist", "reservation", "cpus_per_task", "setup")
@@ -43,23 +44,28 @@ _AS_IT_IS = {
     "hydra.sweep.subdir": "${hydra.job.num}",
     "hydra/sweeper": "basic",
     "hydra/sweeper/sampler": "tpe",
+    "hydra.sweeper.sampler._target_": "optuna.samplers.tpesampler",
+    "hydra.sweeper.direction": "minimize",
     "hydra.launcher.tasks_per_node": "1",  # one task that starts the ranks itself
     "hydra.launcher.name": "${hydra.job.name}",
     "hydra.launcher.stderr_to_stdout": "true",
     "hydra.launcher.submitit_folder": "${hydra.sweep.dir}/.submitit/%j",
 }
 """Values that ask for what Primus does anyway."""
-_NO_BEARING = ("hydra/job_logging", "hydra/hydra_logging", "hydra.launcher._target_", "hydra.sweeper._target_")
+_NO_BEARING = (
+    *("hydra/job_logging", "hydra/hydra_logging", "hydra.verbose"),
+    *("hydra.launcher._target_", "hydra.sweeper._target_", "hydra.sweeper.study_name"),
+)
 _INSTEAD = {
     "hydra.job.chdir": "The ranks keep your working folder",
     "hydra.sweep.subdir": "A sweep's runs are numbered",
     "hydra.launcher.submitit_folder": "Slurm's files go in the run's folder",
     "hydra.launcher.srun_args": "Give each as +launcher.srun.NAME=VALUE",
     "hydra.sweeper.direction": "It follows from search.metric",
-    "hydra.sweeper.params": "Give the values on the command line, or in a file for sweep=",
+    "hydra.sweeper.params": "On the command line, give KEY=VALUES itself",
     "hydra.sweeper.storage": "A search is kept in its folder",
     "hydra.searchpath": "Use --config-dir",
-    "hydra.mode": "Use -m",
+    "hydra.mode": "Add -m for a sweep",
 }
 
 
@@ -73,7 +79,8 @@ def our_key(key: str, text: str | None) -> str | None:
         if key == theirs or (key.startswith(f"{theirs}.") and ours in ("env", "launcher.sbatch")):
             return ours + key.removeprefix(theirs)
     instead = next((f" {words}." for name, words in _INSTEAD.items() if key.startswith(name)), None)
-    raise Refusal(f"{key} has no meaning in Primus.{instead or did_you_mean(key, KEYS) or ' Leave it out.'}")
+    alike = did_you_mean(key, [name for name in KEYS if name.rpartition(".")[0] == key.rpartition(".")[0]])
+    raise Refusal(f"{key} has no meaning in Primus.{instead or alike or ' Leave it out.'}")
 
 
 def our_value(typed_key: str, key: str, value: Any) -> tuple[str, Any]:
@@ -85,7 +92,7 @@ def our_value(typed_key: str, key: str, value: Any) -> tuple[str, Any]:
 
 def not_in_force(*, multirun: bool) -> tuple[str, ...]:
     """A file may give both folders."""
-    return (_RUN_DIR,) if multirun else (_SWEEP_DIR,)
+    return (_RUN_DIR, "hydra.mode") if multirun else (_SWEEP_DIR,)
 
 
 def in_force(typed: Sequence[str], *, multirun: bool) -> set[str]:

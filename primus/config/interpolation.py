@@ -28,6 +28,7 @@ _NAME_A_NEW_FOLDER = ("run.dir", "data.cache_dir")
 _HAVE_AN_OPTION = ("model", "hw", "precision", "parallelism", "backend", "data", "launcher", "container")
 """`${model}` is the option's name, as it is in a defaults list."""
 _OPTION = re.compile(rf"(?<!\\)\$\{{({'|'.join(_HAVE_AN_OPTION)})\}}")
+_NO_RESOLVER = "is not a resolver. Use oc.env, oc.decode, oc.select or now."
 _OPENING = re.compile(r"(\\*)\$\{(?=\s*([\w.]*)\s*(.?))", re.DOTALL)
 _REFERENCE = re.compile(r"\$\{([\w.]+)\}")
 
@@ -71,7 +72,9 @@ def _is_hydras(name: str, follower: str) -> bool:
 
 def _check_names(key: str, value: Any, known: keys.Tree) -> None:
     for escapes, name, follower in _OPENING.findall(value) if isinstance(value, str) else ():
-        is_lost = not keys.is_text(key) and _REFERENCE.fullmatch(value)
+        is_lost = not keys.is_text(key) and (_REFERENCE.fullmatch(value) or keys.type_of(key) is not Any)
+        if is_lost and follower == ":" and not _is_hydras(name, follower):
+            raise Refusal(f"{key}={value} cannot be resolved: {name} {_NO_RESOLVER}")
         if follower == "}" and not escapes and keys.is_section(name) and name not in _HAVE_AN_OPTION:
             raise Refusal(f"{key}={value} refers to a section. Name one of the keys under {name}.")
         if not (escapes or _is_hydras(name, follower)) and (is_lost or key in _NAME_A_NEW_FOLDER):
@@ -131,11 +134,13 @@ def _resolve(tree: Any, key: str, known: keys.Tree) -> Any:
 def _cause(error: BaseException, known: keys.Tree) -> str:
     said = str(error).partition("\n")[0].rpartition("while resolving interpolation: ")[2].strip('"')
     if missing := re.match(r"Interpolation key '(.*)' not found", said):
+        if missing[1].startswith("hydra."):
+            return "of Hydra's own, there are runtime.cwd, runtime.choices and job.name. A sweep names its runs itself."
         return f"{missing[1]} is not a key.{did_you_mean(missing[1], known)}"
     if unset := re.match(r"Environment variable '(.*)' not found", said):
         return f"{unset[1]} is not set. Export it, or give a default: ${{oc.env:{unset[1]},VALUE}}."
     if said.startswith("Unsupported interpolation type"):
-        return f"{said.split()[-1]} is not a resolver. Use oc.env, oc.decode, oc.select or now."
+        return f"{said.split()[-1]} {_NO_RESOLVER}"
     return said if said.endswith(".") else f"{said}."
 
 

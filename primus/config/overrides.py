@@ -85,6 +85,7 @@ def _axis(match: re.Match[str], catalog: Catalog, multirun: bool) -> list[Overri
     key, text = hydra_keys.our_key(match["key"], match["value"]), match["value"]
     if key is None:
         return []
+    _refuse_own_group(key, catalog)
     if key.removesuffix(".name") in CHOICES and key not in CHOICES:
         raise Refusal(f"{key} follows the option that is chosen. Use {key.removesuffix('.name')}=...")
     if match["sign"] == "~":
@@ -102,6 +103,15 @@ def _axis(match: re.Match[str], catalog: Catalog, multirun: bool) -> list[Overri
     if not values:
         raise Refusal(f"{key}={text} has no values. Give at least one.")
     return [Override(*hydra_keys.our_value(match["key"], key, spell(each) if is_group else each)) for each in values]
+
+
+def _refuse_own_group(key: str, catalog: Catalog) -> None:
+    is_ours = key in (*CHOICES, *NAME_A_FILE) or key in keys.key_types()
+    if not is_ours and "." not in key and any((folder / key).is_dir() for folder in catalog.user_dirs):
+        raise Refusal(
+            f"{key} is not one of Primus's groups, and it takes no others. "
+            f"Move those files to experiment/{key}/, and combine them: +experiment=[NAME,{key}/OPTION]."
+        )
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
@@ -160,9 +170,14 @@ def overrides_in(tree: dict[str, Any], catalog: Catalog) -> Iterator[Override]:
             continue  # a section with all its lines commented out, or what is left to its default
         if name == "recipe" and "/" in value:
             continue  # a saved config names the recipe that applied, and holds its values
-        key = hydra_keys.our_key(name, spell(value))
-        if key is None or name in hydra_keys.not_in_force(multirun=catalog.multirun):
+        if name.startswith(hydra_keys.PARAMS):
+            yield Override(name, value)
             continue
+        if name in hydra_keys.not_in_force(multirun=catalog.multirun):
+            continue
+        if (key := hydra_keys.our_key(name, spell(value))) is None:
+            continue
+        _refuse_own_group(key, catalog)
         if key.removesuffix(".name") in (*CHOICES, hydra_keys.LAUNCHER):
             yield Override(*hydra_keys.our_value(name, key.removesuffix(".name"), str(value)))
         elif value in _NULLS and keys.is_optional(key):
@@ -178,7 +193,12 @@ def choices_in(defaults: Any) -> dict[str, Any]:
     if not isinstance(defaults, list) and defaults not in _NULLS:
         raise Refusal("defaults must be a list, with lines such as `- override /model: llama3_8b`.")
     pairs = (pair for entry in defaults if isinstance(entry, dict) for pair in entry.items())
-    return {name.split()[-1].lstrip("/"): option for name, option in pairs if name.strip()}
+    chosen = {name.split()[-1].lstrip("/"): (name, option) for name, option in pairs if name.strip()}
+    return {
+        group: option.removesuffix(".yaml") if isinstance(option, str) else option
+        for group, (name, option) in chosen.items()
+        if option not in _NULLS and (group in (*CHOICES, EXPERIMENT) or not name.startswith("optional "))
+    }
 
 
 def sweep_files(catalog: Catalog) -> dict[str, Path]:

@@ -9,6 +9,7 @@ from primus.config import keys
 from primus.config.grammar import parse_value
 from primus.config.groups import Catalog
 from primus.config.overrides import read_yaml
+from primus.config.schema.model import Model
 from primus.config.secrets import is_secret
 from primus.errors import Refusal
 from primus.importing import megatron, torchtitan
@@ -78,8 +79,14 @@ def _torchtitan(stated: keys.Tree, preset: str) -> Translation:
 
 
 def _megatron(stated: keys.Tree, preset: str) -> Translation:
-    source, option = megatron.translate(stated, _MEGATRON_DEFAULTS), _model_name(preset)
-    source.choose_model("model", option if option in Catalog().options("model") else None, Path(preset).stem)
+    option, catalog = _model_name(preset), Catalog()
+    own = catalog.compose({"model": option}) if option in catalog.options("model") else {}
+    source = megatron.translate(
+        stated, _MEGATRON_DEFAULTS | {"norm_epsilon": own.get("model.norm_eps", Model.norm_eps)}
+    )
+    source.choose_model("model", option if own else None, Path(preset).stem)
+    if own and preset.lower().startswith(("deepseek_v2", "llama3_")):
+        source.leave("model", f"{option} stands in: it has the same sizes, but another rotary scaling or router")
     return source
 
 

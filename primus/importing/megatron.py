@@ -24,6 +24,7 @@ def translate(stated: Mapping[str, Any], defaults: Mapping[str, Any]) -> Transla
     source.values.setdefault(
         "train.activation_checkpoint", "selective" if source.take("recompute_activations") else "none"
     )
+    source.drop("init_method_std", reason="Primus initialises the weights in its own way")
     _schedule(source)
     _layout_and_precision(source)
     _data_and_records(source)

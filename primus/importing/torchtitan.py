@@ -130,9 +130,7 @@ def _records(source: Translation) -> None:
         source.carry("validation.freq", "eval.every")
         source.drop("validation.", reason="see eval.samples and data.eval_path")
     if source.take("profiling.enable_profiling"):
-        if (first := source.take("profiling.profile_freq")) <= source.take("training.steps"):
-            source.carry("profiling.profile_freq", "profile.steps")
-        source.leave("profiling.profile_freq", f"only step {first} is traced; profile.steps takes a list")
+        source.leave("profiling.enable_profiling", "profile.steps names the steps to trace")
     if source.take("metrics.enable_wandb"):
         source.values["wandb.mode"] = "online"
     source.drop("checkpoint.", "validation.", "profiling.")

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from primus.config.compose import MISSING
 from primus.config.convert import from_flat, spell
 from primus.config.secrets import refuse_secrets
 from primus.errors import Refusal
@@ -48,9 +49,12 @@ class Translation:
             self.left |= {name: reason} if reason and not self.is_default(name) else {}
 
     def choose_model(self, name: str, option: str | None, called: object) -> None:
-        self.choices["model"] = option or "???"
+        self.choices["model"] = option or MISSING
         if not option:
-            self.leave(name, f"Primus ships no {spell(called)}. Give model= with its Hugging Face name")
+            self.leave(
+                name,
+                f"Primus ships no {spell(called)}. Give model=, which takes any language model's Hugging Face name",
+            )
 
     def is_default(self, name: str) -> bool:
         return self.stated[name] == self._defaults.get(name)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from primus.config.convert import updated
+from primus.config.experiments import with_sweeper_params
 from primus.config.groups import Catalog
 from primus.config.interpolation import VARIABLE
 from primus.config.overrides import Override
@@ -62,7 +63,7 @@ class Search:
 
 def find_search(arguments: Sequence[str], catalog: Catalog) -> Search | None:
     """None for a plain sweep."""
-    space = Space.of(arguments, catalog)
+    space = Space.of(with_sweeper_params(arguments, catalog), catalog)
     if not (config := requests_for([space.point(space.first)], catalog)[0].config).searches:
         return None
     space.check()
@@ -107,10 +108,10 @@ def record_for(search: Search, root: Path) -> SearchRecord:
         for each in (earlier, record)
     )
     if was != now:
-        raise Refusal(
-            f"{root} holds a search with {', '.join(sorted(was - now)) or 'nothing'} where this one has "
-            f"{', '.join(sorted(now - was)) or 'nothing'}, so their trials do not compare. Choose another run.dir."
-        )
+        sides = {"had": was - now, "has": now - was}
+        said = " and this one ".join(f"{verb} {', '.join(sorted(own))}" for verb, own in sides.items() if own)
+        whose = "it" if was - now else "this one"
+        raise Refusal(f"{root} holds another search: {whose} {said}. Trials must compare, so choose another run.dir.")
     search.command.resolved.update(earlier.command.resolved)
     # If it ran out of points, that may have been this machine's doing.
     return replace(earlier, command=search.command, refused=[] if earlier.is_spent else earlier.refused, is_spent=False)

@@ -55,6 +55,8 @@ def check_sweep(requests: Sequence[Request], name: str | None) -> Sweep:
     if any(request.config.searches for request in requests):
         raise Refusal("A search cannot be one of a sweep's points. Give search=optuna once, for the whole command.")
     dirs = {request.config.run.dir for request in requests}
+    if len(dirs) > 1 and all(request.origins.get("run.dir") != "" for request in requests):  # a file's, for one run
+        requests, dirs = [replace(each, config=updated(each.config, {"run.dir": None})) for each in requests], {None}
     if len(dirs) > 1:
         raise Refusal("run.dir is the folder of the whole sweep, and cannot be swept. Give one.")
     chosen = dirs.pop()

@@ -108,10 +108,12 @@ def _verdict(run: Run, baseline: Run, tolerance: Tolerance) -> Verdict:
     if result.status != "completed" or (result.diverged and not baseline.result.diverged):
         findings.insert(0, _ending(run))
     if not any(each.is_compared for each in findings):
-        findings.insert(0, Finding("status", "it has no figure to compare", is_compared=False))
+        findings.insert(0, Finding("status", "it has no figure in common with its baseline", is_compared=False))
         return Verdict(run.name, baseline.result.run_dir, "unjudged", findings)
     outcome: Literal["pass", "fail"] = "fail" if any(each.fails for each in findings) else "pass"
-    return Verdict(run.name, baseline.result.run_dir, outcome, findings, _differences(run, baseline))
+    return Verdict(
+        run.name, baseline.result.run_dir, outcome, findings, _differences(run, baseline) if result.versions else {}
+    )
 
 
 def _ending(run: Run) -> Finding:
@@ -124,6 +126,7 @@ def _alone(run: Run, baselines: Sequence[Run]) -> Verdict:
     if run.result.status not in ("completed", "skipped") and not alike:
         return Verdict(run.name, None, "fail", [_ending(run)])
     gaps = min((_changed(_workload(each), _workload(run)) for each in baselines), key=len)
+    gaps = [each for each in gaps if each.startswith("task:")] or gaps
     why = f"none is the same job; the nearest differs in {', '.join(gaps)}" if gaps else "none has its settings"
     why = "its config cannot be read" if not run.has_config else "its like did not complete" if alike else why
     return Verdict(run.name, None, "unjudged", [Finding("baseline", why, is_compared=False)])

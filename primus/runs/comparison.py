@@ -45,6 +45,7 @@ _COLUMNS = {
     "peak_busbw_gb_s": ("peak busbw GB/s", "{:.4g}"),
     "communication_seconds": ("communication s/step", "{:.3g}"),
 }
+_OF_TRAINING = ("optimizer.lr", "optimizer.decay", "data", "eval.", "checkpoint.", "health.", "train.steps", "seed")
 _FEW_SETTINGS = 3
 _UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
 
@@ -71,9 +72,9 @@ class Run:
 
     @property
     def label(self) -> str:
-        return " ".join(
-            f"{key}={self.settings[key]}" for key in self.chosen if self.settings[key] != self.usual.get(key)
-        )
+        idle = _OF_TRAINING if self.config.task in ("collectives", "preflight") else ()
+        keys = [key for key in self.chosen if self.settings[key] != self.usual.get(key) and not key.startswith(idle)]
+        return " ".join(f"{key}={self.settings[key]}" for key in keys)
 
     @property
     def title(self) -> str:

@@ -59,14 +59,14 @@ def number_points(earlier: Sequence[list[str]], wanted: Sequence[Sequence[str]])
     return points, numbers
 
 
-def runs_in(path: Path) -> list[RunFolder]:
-    """A run itself, a sweep's runs in order, or the runs and sweeps in any other folder."""
+def runs_in(path: Path, levels: int = 3) -> list[RunFolder]:
+    """A run itself, a sweep's runs in order, or the runs and sweeps up to so many levels down any other folder."""
     if (folder := RunFolder(path)).holds_run():
         return [folder]
     if is_sweep(path):
         return _numbered_runs(path)
-    children = sorted(path.iterdir()) if path.is_dir() else []
-    return [run for child in children if RunFolder(child).holds_run() or is_sweep(child) for run in runs_in(child)]
+    children = sorted(path.glob("*/")) if levels else []
+    return [run for child in children for run in runs_in(child, levels - 1)]
 
 
 def _numbered_runs(path: Path) -> list[RunFolder]:

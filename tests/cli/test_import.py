@@ -107,7 +107,7 @@ def test_what_is_not_carried_is_listed_and_torchtitans_own_options_are_passed_on
 def test_megatrons_rarer_settings_are_carried_or_listed(tmp_path):
     more = {"recompute_activations": True, "bf16": False, "tensor_model_parallel_size": 2, "sequence_parallel": False}
     config, left = imported(
-        amd_file(tmp_path, "llama3_8B.yaml", AMD_MEGATRON | more | {"mock_data": False}, "megatron")
+        amd_file(tmp_path, "llama3.1_8B.yaml", AMD_MEGATRON | more | {"mock_data": False}, "megatron")
     )
     assert (config.train.activation_checkpoint, config.precision.name, config.parallelism.tp) == (
         "selective",
@@ -133,11 +133,11 @@ def test_an_unknown_model_must_be_given_and_an_edited_file_is_not_replaced(tmp_p
     monkeypatch.chdir(tmp_path)
     source = amd_file(tmp_path, "llama4_17Bx16E.yaml", AMD_LLAMA)
     assert "Primus ships no llama4 17bx16e" in succeed(["import", source]).stdout
-    assert "model is left open" in primus("-cd conf +experiment=theirs task=plan").stderr
+    assert "model is left open" in primus("-cd conf +experiment=torchtitan_mi300x_theirs task=plan").stderr
     succeed(["import", source])
-    (tmp_path / "conf/experiment/theirs.yaml").write_text("seed: 1\n")
+    (tmp_path / "conf/experiment/torchtitan_mi300x_theirs.yaml").write_text("seed: 1\n")
     assert primus(["import", source]).status == 2
-    assert (tmp_path / "conf/experiment/theirs.yaml").read_text() == "seed: 1\n"
+    assert (tmp_path / "conf/experiment/torchtitan_mi300x_theirs.yaml").read_text() == "seed: 1\n"
 
 
 @pytest.mark.parametrize(

@@ -101,7 +101,7 @@ def test_run_again_it_adds_only_the_trials_that_are_lacking_and_refuses_another_
     succeed(line)
     assert len(record(root)["trials"]) == 5
     other = primus(f"{line} train.steps=30")
-    assert (other.status, "train.steps=20 where this one has train.steps=30" in other.stderr) == (2, True)
+    assert (other.status, "had train.steps=20 and this one has train.steps=30" in other.stderr) == (2, True)
     assert "holds a search" in primus(f"-m hw=cpu seed=1,2 run.dir={root}").stderr
     assert len(succeed(f"resume {root} search.trials=6 search.prune=false format=json").json) == 6
     assert (snapshot(root / "0"), snapshot(root / "4")) == before

@@ -93,9 +93,9 @@ def test_a_report_compares_what_differed_and_keeps_text_as_text(sweep):
 def test_bare_status_lists_the_runs_in_outputs(sweep, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert "no runs" in succeed("status").stdout
-    shutil.copytree(sweep[0], tmp_path / "outputs" / "moved")
+    shutil.copytree(sweep[0], tmp_path / "outputs" / "last-week" / "moved")
     assert sorted(line.split()[0] for line in succeed("status").stdout.splitlines()[1:]) == [
-        f"outputs/moved/{number}" for number in range(4)
+        f"outputs/last-week/moved/{number}" for number in range(4)
     ]
 
 

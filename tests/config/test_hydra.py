@@ -46,7 +46,24 @@ launcher:
   setup: ['export A=${HOME} B=\\${C}']
 hydra: {run: {dir: 'of/${model.name}'}}
 """,
-    "hydra/launcher/cluster": "defaults: [submitit_slurm]\npartition: big\ntimeout_min: 30\ngres: null\n",
+    "hydra/launcher/cluster": "defaults: [submitit_slurm]\npartition: big\ntimeout_min: 30\ngres: null\n"
+    "setup: ['export A=${oc.env:NOT_SET_HERE,a} B=${B}']\n",
+    "experiment/searched": """
+defaults:
+  - override /hydra/sweeper: optuna
+  - override /model: qwen3_tiny.yaml
+  - optional local: default
+  - debug: null
+hydra:
+  mode: MULTIRUN
+  sweeper:
+    direction: minimize
+    n_trials: 7
+    params:
+      optimizer.lr: tag(log, interval(1e-4, 1e-2))
+      seed: 1, 2
+""",
+    "debug/default": "train: {steps: 1}\n",
 }
 
 
@@ -111,7 +128,18 @@ def test_a_primary_config_is_under_its_experiment_and_a_printed_config_is_one(co
     printed = succeed("model=deepseek_v3_16b hw=mi355x precision=fp8 +env.A=010 --cfg job").stdout
     (tmp_path / "saved.yaml").write_text(printed)
     assert succeed(f"-cd {tmp_path} -cn saved --cfg job --resolve").stdout == printed
-    succeed(f"-cd {tmp_path} -cn saved task=plan")
+    other = api.plan(["precision=bf16", "hw=mi300x"], config_dirs=[tmp_path], config_name="saved").config
+    assert (other.precision.scaling, other.hw.memory_gib, other.train.local_batch_size) == (None, 192, 11)
+
+
+def test_an_experiment_holds_an_optuna_sweepers_settings(conf):
+    done = succeed(f"-m -cd {conf} +experiment=searched hw=cpu seed=5 dry_run=true format=json")
+    assert "7 trials over\n  optimizer.lr=log interval(0.0001, 0.01)\n\n" in done.stderr
+    assert (done.json[0]["config"]["model"]["name"], done.json[0]["config"]["seed"]) == ("qwen3_tiny", 5)
+
+
+def test_an_experiments_folder_for_each_run_does_not_keep_it_from_being_swept():
+    assert len(succeed("-m +experiment=llama3_8b_c4 seed=1,2 hw=mi355x task=plan format=json").json) == 2
 
 
 def test_cfg_prints_one_package_and_info_says_where_values_come_from(conf):
@@ -185,6 +213,7 @@ def test_submitits_keys_give_the_batch_script_that_ours_do(tmp_path):
 def test_a_launcher_of_ones_own_and_hydras_folders(composed, conf):
     launcher = composed("hw=mi300x", "hydra.launcher.partition=small", "hydra/launcher=cluster").launcher
     assert (launcher.name, launcher.partition, launcher.time) == ("slurm", "small", "30")
+    assert launcher.setup == ("export A=a B=${B}",)
     assert composed("hw=cpu", "+experiment=folders", "seed=2").run.dir == "one/2"
     assert api.compose_sweep(["hw=cpu", "+experiment=folders"], config_dirs=[conf])[0].config.run.dir == "many"
     assert composed("hw=cpu", "model=mine").run.dir == "of/mine"
@@ -213,6 +242,8 @@ def test_a_launcher_of_ones_own_and_hydras_folders(composed, conf):
         ("hydra.launcher.timeout=5", "Did you mean hydra.launcher.timeout_min?"),
         ("hydra/launcher=joblib", "submitit_slurm"),
         ("hydra.sweep.dir=x", "Add -m"),
+        ("+debug=default", "+experiment=[NAME,debug/OPTION]"),
+        ("'train.steps=${eval:2*3}'", "eval is not a resolver"),
         ("hydra.job.chdir=true", "keep your working folder"),
         ("activation_checkpoint.mode=full", "TorchTitan's name. Use train.activation_checkpoint."),
         ("training.max_norm=2", "Use optimizer.max_grad_norm."),
