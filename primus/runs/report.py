@@ -57,10 +57,12 @@ def _outcome(runs: Sequence[Run]) -> str:
         loss, at = min(
             ((run.result.eval_loss if by_eval else run.result.final_loss) or 0, n) for n, run in enumerate(done)
         )
-        lines[f"lowest {'held-out' if by_eval else 'final'} loss"] = f"{loss:.4f}, by {done[at].title}"
+        lines[f"lowest {'held-out' if by_eval else 'final'} loss"] = f"{loss:.4f}, in run {done[at].title}"
     if done[1:] and len({run.config.unit for run in done}) == 1:
         best = max(done, key=lambda run: run.result.speed or 0)
-        lines["fastest"] = f"{readable_speed(best.result.speed or 0)} {best.config.unit}/s per device, by {best.title}"
+        lines["fastest"] = (
+            f"{readable_speed(best.result.speed or 0)} {best.config.unit}/s per device, in run {best.title}"
+        )
     return f"<dl>{''.join(f'<dt>{name}</dt><dd>{escape(text)}</dd>' for name, text in lines.items())}</dl>"
 
 

@@ -144,7 +144,7 @@ def _show_memory(answer: dict[str, Any], config: RunConfig, output: Output) -> N
 def _error(config: RunConfig, median: str) -> Rows:
     if not has_published_runs(config):
         return [("error", f"unknown: the planner has been held to no published run of backend={config.backend.name}")]
-    caveat = [("", "none of those used the fused loss, as this run does")] if config.train.loss == "fused" else []
+    caveat = [("", "this run has the fused loss, and none of those did")] if config.train.loss == "fused" else []
     return [("error", f"a median under {median}"), *caveat]
 
 

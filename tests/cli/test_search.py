@@ -108,6 +108,7 @@ def test_run_again_it_adds_only_the_trials_that_are_lacking_and_refuses_another_
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_an_experiments_search_passes_over_what_its_data_refuses_and_keeps_its_variables(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("SEED", "3")
@@ -127,6 +128,7 @@ def test_an_experiments_search_passes_over_what_its_data_refuses_and_keeps_its_v
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_cancel_ends_the_whole_search_and_leaves_its_trial_to_be_resumed(tmp_path):
     search = start(f"-m search=optuna hw=cpu {TOY} train.steps=1000000 {RATES} run.dir={tmp_path}")
     wait_until(lambda: metrics(tmp_path / "0"))

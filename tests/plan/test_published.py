@@ -59,7 +59,7 @@ def test_a_run_with_the_same_settings_but_for_the_loss_is_the_published_one():
         "compiled",
     )
     assert list(done.json["nearest_published"]["differences"]) == ["train.loss"]
-    assert "none of those used the fused loss" in done.stderr
+    assert "the fused loss, and none of those did" in done.stderr
 
 
 def test_a_plan_gives_mfu_the_bubble_and_the_time_to_a_budget():

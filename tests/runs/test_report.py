@@ -95,6 +95,7 @@ def test_no_run_hides_behind_itself_or_the_lack_of_a_partner(sweep, finished_swe
     assert [verdicts(sweep, baseline)[0] for baseline in (finished_sweep / "0", sweep)] == [1, 0]
 
 
+@pytest.mark.thorough
 def test_collectives_and_preflights_are_held_against_theirs(tmp_path):
     line = "hw=cpu gpus_per_node=2"
     sizes = "collectives.sizes=[1K,4K] collectives.ops=[all_reduce,all_gather]"
