@@ -144,7 +144,10 @@ def site_overrides(catalog: Catalog) -> list[Override]:
     path = Path(named).expanduser() if named else shipped("conf") / "site.yaml"
     if not named and not path.exists():
         return []
-    return overrides_of_file(path, read_yaml(path), catalog)
+    found = overrides_of_file(path, read_yaml(path), catalog)
+    for each in (each for each in found if each.key in NAME_A_FILE):
+        raise Refusal(f"In {path}: the site's file names no other file. Give {each} on the command line.")
+    return found
 
 
 def overrides_of_file(path: Path, tree: dict[str, Any], catalog: Catalog) -> list[Override]:

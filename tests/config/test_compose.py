@@ -71,6 +71,7 @@ def test_the_site_beats_the_recipe_and_the_command_line_beats_the_site(tmp_path,
     ("content", "expected"),
     [
         ("train:\n  stpes: 3\n", "Did you mean train.steps"),
+        ("experiment: tiny_moe\n", "Give +experiment=tiny_moe on the command line"),
         ("a: [\n", "line 2"),
         ("- a\n", "key: value"),
         (None, "Cannot read"),
