@@ -10,7 +10,8 @@ import torch
 from primus.hardware import host
 
 
-def software_versions(device: torch.device, packages: Sequence[str]) -> dict[str, str]:
+def software_versions(device: torch.device, packages: Sequence[str], *, expects_gpu: bool = False) -> dict[str, str]:
+    """With `expects_gpu`, a rank that could not use its GPU still names the driver."""
     versions = {
         "python": platform.python_version(),
         "torch": str(torch.__version__),
@@ -18,8 +19,9 @@ def software_versions(device: torch.device, packages: Sequence[str]) -> dict[str
         "cuda": torch.version.cuda,
         "kernel": platform.release(),
     }
-    if device.type == "cuda":
+    if expects_gpu or device.type == "cuda":
         versions["driver"] = host.gpu_driver()
+    if device.type == "cuda":
         versions["rccl" if torch.version.hip else "nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
     for package in packages:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):

@@ -64,7 +64,7 @@ def facts(config: RunConfig, share: Share, device: torch.device, torch_problem: 
         gpus=() if config.on_cpu or index else local_gpus() or _gpus_by_torch(),
         used_gib=used_gib,
         torch_problem=torch_problem,
-        versions=software_versions(device, describe_backend(config).PACKAGES),
+        versions=software_versions(device, describe_backend(config).PACKAGES, expects_gpu=not config.on_cpu),
         numa_balancing=host.numa_balancing(),
         open_files=host.soft_limit(resource.RLIMIT_NOFILE),
         locked_bytes=host.soft_limit(resource.RLIMIT_MEMLOCK),
