@@ -198,8 +198,7 @@ def _token_budget(config: RunConfig, speed: dict[str, float]) -> Rows:
     if config.unit != "tokens":
         return []
     tokens = config.train.tokens or _USUAL_BUDGET
-    left = tokens - (config.branch.trained if config.train.tokens else 0)
-    seconds = speed["run_seconds"] if config.train.tokens else left / config.units_per_step * speed["step_seconds"]
+    seconds = speed["run_seconds"] if config.train.tokens else tokens / config.units_per_step * speed["step_seconds"]
     scale, letter = next(each for each in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1, "")) if tokens >= each[0])
     cost = f"{time_span(seconds)}, {seconds * config.world_size / 3600:,.0f} GPU-hours"
     return [

@@ -1,6 +1,6 @@
 """Megatron-LM's arguments under Primus's names. Imports no torch."""
 
-from primus.backends.megatron.overrides import known_options
+from primus.backends.megatron.overrides import known_options, set_elsewhere
 
 SAME = {
     "train_iters": "train.steps",
@@ -40,8 +40,7 @@ _NEAREST = {
 
 
 def hint(key: str) -> str | None:
-    name, options = key.replace("-", "_"), known_options()
-    elsewhere = next((instead for instead, names in options["set elsewhere"].items() if name in names), None)
-    is_open = name in options["open"] and f"backend=megatron +backend.overrides.{name}"
-    ours = SAME.get(name) or _NEAREST.get(name) or elsewhere or is_open
+    name = key.replace("-", "_")
+    is_open = name in known_options()["open"] and f"backend=megatron +backend.overrides.{name}"
+    ours = SAME.get(name) or _NEAREST.get(name) or set_elsewhere(name) or is_open
     return f"It is Megatron's name. Use {ours}." if ours else None

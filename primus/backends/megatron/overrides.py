@@ -41,11 +41,15 @@ def check_overrides(overrides: Mapping[str, Any]) -> None:
             raise Refusal(f"{key}={value} is not valid: it must be 1 or more.")
 
 
+def set_elsewhere(name: str) -> str | None:
+    """The keys of Primus that the option follows from."""
+    return next((instead for instead, names in known_options()["set elsewhere"].items() if name in names), None)
+
+
 def _why_closed(name: str) -> str:
+    if instead := set_elsewhere(name):
+        return f"follows from Primus's own keys. Use {instead}."
     options = known_options()
-    for instead, names in options["set elsewhere"].items():
-        if name in names:
-            return f"follows from Primus's own keys. Use {instead}."
     for reason, names in options["not run"].items():
         if name in names:
             return f"is not supported: {reason}. Leave it out."

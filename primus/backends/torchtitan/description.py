@@ -40,15 +40,11 @@ TURBO_MXFP8 = "primus_turbo.mxfp8"
 
 # The output layer and the router decide between close alternatives, which FP8 would blur.
 _NEVER_FP8 = ["output", "router.gate"]
-# Options that the loop, the data or the layout checks also depend on, or that belong to parts of
-# TorchTitan that Primus does not run. Set here alone, they would be wrong or ignored.
-_SET_ELSEWHERE = {
+RENAMED = {
     "training.steps": "train.steps",
     "training.seq_len": "train.seq_len",
     "training.local_batch_size": "train.local_batch_size",
     "training.global_batch_size": "train.global_batch_size",
-    "training.gc_": "train.gc_every",
-    "training.data": "data=text or data=hub",
     "parallelism.data_parallel_shard_degree": "parallelism.dp_shard",
     "parallelism.data_parallel_replicate_degree": "parallelism.dp_replicate",
     "parallelism.tensor_parallel_degree": "parallelism.tp",
@@ -57,6 +53,14 @@ _SET_ELSEWHERE = {
     "parallelism.expert_parallel_degree": "parallelism.ep",
     "debug.seed": "seed",
     "debug.moe_force_load_balance": "train.even_routing",
+}
+"""Options that are set only by Primus's key, which takes the same values."""
+# Options that the loop, the data or the layout checks also depend on, or that belong to parts of
+# TorchTitan that Primus does not run. Set here alone, they would be wrong or ignored.
+_SET_ELSEWHERE = {
+    **RENAMED,
+    "training.gc_": "train.gc_every",
+    "training.data": "data=text or data=hub",
     "model.name": "model=",
     "model.flavor": "model=",
     "model.hf_assets_path": "data.tokenizer",

@@ -1,26 +1,15 @@
 """TorchTitan's options under Primus's names. Imports no torch."""
 
-from primus.backends.torchtitan.description import known_options, set_elsewhere
+from primus.backends.torchtitan.description import RENAMED, known_options, set_elsewhere
 
 SAME = {
-    "training.steps": "train.steps",
-    "training.seq_len": "train.seq_len",
-    "training.local_batch_size": "train.local_batch_size",
-    "training.global_batch_size": "train.global_batch_size",
+    **RENAMED,
     "training.gc_freq": "train.gc_every",
     "training.max_norm": "optimizer.max_grad_norm",
     **{f"optimizer.{name}": f"optimizer.{name}" for name in ("lr", "beta1", "beta2", "eps", "weight_decay")},
     **{f"lr_scheduler.{name}": f"optimizer.{name}" for name in ("warmup_steps", "decay_ratio", "min_lr_factor")},
     "lr_scheduler.decay_type": "optimizer.decay",
-    "parallelism.data_parallel_shard_degree": "parallelism.dp_shard",
-    "parallelism.data_parallel_replicate_degree": "parallelism.dp_replicate",
-    "parallelism.tensor_parallel_degree": "parallelism.tp",
-    "parallelism.pipeline_parallel_degree": "parallelism.pp",
-    "parallelism.context_parallel_degree": "parallelism.cp",
-    "parallelism.expert_parallel_degree": "parallelism.ep",
     "activation_checkpoint.mode": "train.activation_checkpoint",
-    "debug.seed": "seed",
-    "debug.moe_force_load_balance": "train.even_routing",
     "metrics.enable_tensorboard": "tensorboard",
 }
 """Those that take the same values."""
