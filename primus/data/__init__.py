@@ -146,6 +146,8 @@ class DataSource:
     """Whether `data.holdout` sets a share of it apart for evaluation."""
     preprocesses_on: Literal["host", "ranks"] | None = None
     """Where `task=preprocess` fills its cache, if it has one."""
+    opens_on_rank_0 = False
+    """Whether the other ranks wait for its `look_up`, though it has no cache to fill."""
     tokenises_by_file = False
     """Whether it has `missing_parts`, which cores and nodes can share out."""
     packs = False

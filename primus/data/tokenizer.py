@@ -15,7 +15,8 @@ import numpy as np
 from primus.config.schema.training import Data
 from primus.data.documents import Piece
 from primus.data.files import unreadable
-from primus.data.hub_access import TIMEOUT_SECONDS, Unreachable, explaining_the_hub, http_status
+from primus.data.hub_access import ask_the_hub, cache_folder, explaining_the_hub, probe, sole_downloader
+from primus.data.hub_failures import Unreachable, Unwritable, http_status
 from primus.data.loaders import Tokens
 from primus.errors import Refusal
 
@@ -27,9 +28,12 @@ DEFINITION = "tokenizer.json"
 SETTINGS = "tokenizer_config.json"
 SPECIAL_TOKENS = "special_tokens_map.json"
 CHAT_TEMPLATE = "chat_template.jinja"
-NAMES = (DEFINITION, SPECIAL_TOKENS, CHAT_TEMPLATE, SETTINGS)  # SETTINGS is last: it marks a whole download.
+NAMES = (SPECIAL_TOKENS, CHAT_TEMPLATE, SETTINGS, DEFINITION)
+"""In the order of their download, so that no other process takes a part of them for the whole."""
 BATCH_CHARS = 2**20
 BATCH_PIECES = 4096
+_taken_as_cached: set[Path] = set()
+"""The cached tokenizers that this process could not complete from the Hub, and does not ask about again."""
 
 
 @dataclass(frozen=True)
@@ -173,16 +177,7 @@ def _byte_engine() -> tuple[Any, dict[str, Any]]:
 
 def find_files(name: str) -> dict[str, Path]:
     """What is cached is not checked against the Hub, so a tokenizer cannot change under a run."""
-    if Path(name).is_absolute() or Path(name).exists():
-        files = _in_folder(name)
-    else:
-        files, whole = _in_cache(name)
-        if not whole:
-            try:
-                files = _download(name)
-            except Unreachable:
-                if DEFINITION not in files:
-                    raise
+    files = _in_folder(name) if Path(name).is_absolute() or Path(name).exists() else _from_the_hub(name)
     if DEFINITION not in files:
         raise Refusal(
             f"data.tokenizer={name} has no {DEFINITION}. Name a model or folder that has one; "
@@ -204,32 +199,56 @@ def _in_folder(name: str) -> dict[str, Path]:
     return files if path.is_dir() else files | {DEFINITION: path}
 
 
+def _from_the_hub(name: str) -> dict[str, Path]:
+    files, whole = _in_cache(name)
+    if whole:
+        return files
+    if DEFINITION in files:  # it will serve without the Hub, so the ranks do not take turns to wait for a timeout
+        try:
+            return ask_the_hub("data.tokenizer", name, partial(_download, name))
+        except (Unreachable, Unwritable):
+            _taken_as_cached.add(files[DEFINITION])
+            return files
+    with sole_downloader("data.tokenizer", name):
+        files, _ = _in_cache(name)
+        return files if DEFINITION in files else ask_the_hub("data.tokenizer", name, partial(_download, name))
+
+
 def _in_cache(name: str) -> tuple[dict[str, Path], bool]:
+    """Returns the files that the cache has, and whether there is nothing left to ask the Hub."""
     from huggingface_hub import try_to_load_from_cache
 
-    with explaining_the_hub("data.tokenizer", name, name):
+    with explaining_the_hub("data.tokenizer", name):
         # Each is a path, or a mark that the Hub has no such file, or None if it was never asked for.
-        known = {file: try_to_load_from_cache(name, file) for file in NAMES}
+        known = {file: try_to_load_from_cache(name, file) for file in reversed(NAMES)}
     files = {file: Path(path) for file, path in known.items() if isinstance(path, str)}
-    return files, DEFINITION in files and known[SETTINGS] is not None
+    if DEFINITION in files and known[SETTINGS] is not None:
+        return files, True
+    files = files if DEFINITION in files else _of_another_commit(name)
+    return files, files.get(DEFINITION) in _taken_as_cached
+
+
+def _of_another_commit(name: str) -> dict[str, Path]:
+    """Returns the files of a commit that was cached without its branch, unless the cached commits disagree."""
+    snapshots = [file.parent for file in cache_folder(name).glob(f"snapshots/*/{DEFINITION}") if file.is_file()]
+    copies = [_in_folder(str(snapshot)) for snapshot in snapshots]
+    return copies[0] if len({frozenset(file.resolve() for file in each.values()) for each in copies}) == 1 else {}
 
 
 def _download(name: str) -> dict[str, Path]:
-    from huggingface_hub import errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
+    from huggingface_hub import errors, hf_hub_download
 
+    try:
+        probe(name, DEFINITION, None)
+    except errors.EntryNotFoundError:
+        return {}
     files = {}
-    with explaining_the_hub("data.tokenizer", name, name):
+    for file in NAMES:
         try:
-            # A download retries for half a minute where there is no network; this asks once.
-            get_hf_file_metadata(hf_hub_url(name, DEFINITION), timeout=TIMEOUT_SECONDS)
-        except errors.EntryNotFoundError:
-            return {}
-        for file in NAMES:
-            try:
-                files[file] = Path(hf_hub_download(name, file))
-            except errors.EntryNotFoundError as error:
-                if http_status(error) != 404:
-                    raise
+            files[file] = Path(hf_hub_download(name, file))
+        except errors.EntryNotFoundError as error:
+            if http_status(error) != 404:
+                raise
     return files
 
 

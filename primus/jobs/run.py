@@ -16,6 +16,7 @@ from primus.plan.rehearsal import SAVE_AT
 from primus.plugins import launcher_of, source_of, task_of
 from primus.runs.folder import RunFolder
 from primus.runs.result import Result, mend_result
+from primus.weights.downloads import Downloads
 
 POLL_SECONDS = 0.1
 
@@ -101,6 +102,7 @@ def _run(plan: Plan, observer: Observer, watch: Callable[[], None] | None = None
         return result
     observer.starting(plan)
     prepare_here(config, observer)
+    Downloads(observer.say, observer.warn).fetch(config)
     if launcher.queues(config):
         with Undo() as undo:  # the scheduler needs the folder to exist, and may still refuse the job
             folder, lock = claim_folder(plan, undo=undo)

@@ -22,6 +22,7 @@ from primus.runs.folder import FollowedFolder, RunFolder, create_new, default_di
 from primus.runs.result import conclude
 from primus.runs.search import is_search
 from primus.runs.sweep import is_sweep, number_points, points_file, read_points, write_points
+from primus.weights.downloads import Downloads
 
 MAX_ARRAY = 1000
 """Slurm's default MaxArraySize allows no more."""
@@ -141,7 +142,8 @@ def _record(sweep: Sweep, observer: Observer, undo: Undo) -> list[Point]:
     root, points, listed = sweep.root, sweep.points, sweep.listed
     if listed and (stored := read_points(root)) != listed[: len(stored)]:
         raise Refusal(f"Another command has just added points to {root}. Run this one again.")
-    todo = [_with_data_checked(point, observer) for point in unfinished(points)]
+    downloads = Downloads(observer.say, observer.warn)
+    todo = [_with_inputs_ready(point, observer, downloads) for point in unfinished(points)]
     plans, skipped = [point.plan for point in todo if point.plan], [point for point in todo if point.refusal]
     left = len(points) - len(todo)
     if not plans and not left:
@@ -166,11 +168,13 @@ def _record(sweep: Sweep, observer: Observer, undo: Undo) -> list[Point]:
     return here
 
 
-def _with_data_checked(point: Point, observer: Observer) -> Point:
-    """Before its config is replaced, if it has a checkpoint to go on from."""
+def _with_inputs_ready(point: Point, observer: Observer, downloads: Downloads) -> Point:
+    """Checks its data against any checkpoint before its config is replaced, and downloads its weights for a queue."""
     try:
         if point.plan and point.folder.saved_steps():
             prepare_here(point.plan.config, observer)
+        if point.plan and launcher_of(point.plan.config).queues(point.plan.config):
+            downloads.fetch(point.plan.config)
     except Refusal as refusal:
         return replace(point, plan=None, refusal=str(refusal))
     return point

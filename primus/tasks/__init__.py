@@ -18,7 +18,7 @@ from primus.runs.folder import RunFolder
 from primus.runs.result import Result
 from primus.tasks.summary import header_rows, show_summary
 from primus.terminal import Output
-from primus.weights.source import download
+from primus.worker.downloads import download_together
 from primus.worker.rank import Rank
 from primus.worker.shared_data import prepare_together
 
@@ -75,7 +75,7 @@ class Task:
     def prepare(self, config: RunConfig, folder: RunFolder, rank: int) -> None:
         """Before torch and the watchdog, since a large corpus or model takes as long as it takes."""
         prepare_data_on_rank(config, folder, rank)
-        download(config, with_weights=not folder.saved_steps())
+        download_together(config, folder, rank)
 
     def run(self, rank: Rank) -> None:
         """One rank's work. The run is completed when this returns, unless it has recorded another end."""

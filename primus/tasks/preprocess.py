@@ -1,4 +1,4 @@
-"""`task=preprocess`: fills the cache of tokens or latents, and trains nothing."""
+"""`task=preprocess`: fills the cache of tokens or latents, downloads the weights, and trains nothing."""
 
 import dataclasses
 from typing import Any
@@ -11,7 +11,8 @@ from primus.runs.events import announce
 from primus.runs.folder import RunFolder
 from primus.tasks import Task, prepare_data_on_rank
 from primus.terminal import Output, tokenising
-from primus.weights.source import download
+from primus.weights.downloads import Downloads, needed_from_the_hub
+from primus.worker.downloads import download_together
 from primus.worker.rank import Rank
 
 _SHOWN_CHARS = 200
@@ -30,14 +31,18 @@ class Preprocessing(Task):
         return (config.nodes, 1) if self.takes_all_cores(config) else super().processes(config)
 
     def resolve_inputs(self, config: RunConfig, given: frozenset[str]) -> tuple[RunConfig, list[str]]:
-        if not source_of(config).preprocesses_on:
-            raise Refusal(f"data={config.data.name} has nothing to preprocess. Use data=text, tokens, chat or video.")
-        return super().resolve_inputs(config, given)
+        config, notes = super().resolve_inputs(config, given)
+        if not (source_of(config).preprocesses_on or needed_from_the_hub(config)):
+            raise Refusal(
+                f"data={config.data.name} has nothing to preprocess, and no weights on the Hub are named. "
+                "Use data=text, tokens, chat or video."
+            )
+        return config, notes
 
     def prepare(self, config: RunConfig, folder: RunFolder, rank: int) -> None:
         if (tokens := prepare_data_on_rank(config, folder, rank)) and rank == 0:
             announce(folder, f"The cache holds {tokens:,} tokens.")
-        download(config, with_weights=False)
+        download_together(config, folder, rank)
 
     def run(self, rank: Rank) -> None:
         rank.encode()
@@ -46,7 +51,10 @@ class Preprocessing(Task):
         return not config.needs_ranks and config.uses_this_python and not config.dry_run
 
     def answer(self, plan: Plan, output: Output) -> Any:
-        return tokenise(plan.config, output)
+        summary = tokenise(plan.config, output)
+        Downloads(output.say, output.warn).fetch(plan.config)
+        output.rows(("cached", str(files)) for files in needed_from_the_hub(plan.config))
+        return summary
 
 
 def tokenise(config: RunConfig, output: Output) -> dict[str, Any] | None:

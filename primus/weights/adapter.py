@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from primus.config.schema import Config
-from primus.data.hub_access import local_copy
 from primus.errors import Refusal
 from primus.runs.files import read_json
 from primus.runs.folder import RunFolder
 from primus.weights.architectures import stored_settings
+from primus.weights.snapshots import Files
 
 ADAPTER_SETTINGS, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 MODEL_FILES = ("config.json", "generation_config.json", "model*.safetensors*")
@@ -27,8 +27,11 @@ class Adapter:
     scale: float
     is_transposed: bool
 
+    def base_files(self) -> Files:
+        return Files("the adapter's base_model_name_or_path", self.base, self.revision, MODEL_FILES, (".",))
+
     def base_folder(self) -> Path:
-        return local_copy("the adapter's base_model_name_or_path", self.base, list(MODEL_FILES), self.revision)
+        return self.base_files().folder()
 
 
 def adapter_of(config: Config) -> Adapter:

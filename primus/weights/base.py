@@ -8,13 +8,12 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from primus.config.schema import Config
-from primus.data.hub_access import local_copy
 from primus.errors import Refusal
-from primus.plugins import family_of
 from primus.runs.checkpoints import FROZEN, MANIFEST, checkpoint_dir, is_intact
 from primus.runs.files import read_json
 from primus.runs.folder import RunFolder
 from primus.weights.adapter import read_adapter
+from primus.weights.snapshots import Files, weight_files
 
 _SAMPLES, _SAMPLE_BYTES = 256, 4096
 
@@ -47,10 +46,14 @@ class Base:
             raise Refusal(f"{self} no longer has the weights that the LoRA was trained on. Put those back.")
         return place
 
+    def files(self, config: Config) -> Files:
+        """Returns the files of a base that is a model, and not a run."""
+        return weight_files(config, "the LoRA's base", self.source, self.revision)
+
     def _place(self, config: Config) -> Path:
         if self.step:
             return checkpoint_dir(RunFolder(Path(self.source)), self.step)
-        return local_copy("the LoRA's base", self.source, list(family_of(config).weight_files), self.revision)
+        return self.files(config).folder()
 
 
 def base_of(checkpoint: Path) -> Base | None:

@@ -6,11 +6,12 @@ import re
 from pathlib import Path
 
 from primus.config.places import user_cache
-from primus.data.hub_access import explaining_the_hub
+from primus.data.hub_access import ask_the_hub
 from primus.errors import Refusal
 from primus.runs.files import read_json, write_json
 from primus.weights.architectures import Settings, sizes_of
 from primus.weights.shards import TRANSFORMERS, tensor_files
+from primus.weights.snapshots import Files
 
 _NOT_PARAMETERS = re.compile(
     r"(inv_freq|act_fn\.(beta|eps)|\.(attn|attention)\.(masked_)?bias|causal_mask|e_score_correction_bias|expert_bias)$"
@@ -25,7 +26,8 @@ def stored_parameters(source: str, commit: str | None, settings: Settings) -> in
     if "quantization_config" in settings:
         return None
     try:
-        shapes = _on_the_hub(source, commit) if commit else _in_folder(Path(source))
+        folder = Files("model", source, commit, (), (".",)).cached()
+        shapes = _in_folder(folder) if folder else _on_the_hub(source, commit or "")
     except Refusal:
         return None
     sizes, total = sizes_of(settings), 0
@@ -51,8 +53,8 @@ def _on_the_hub(source: str, commit: str) -> dict[str, list[int]]:
         return shapes
     from huggingface_hub import get_safetensors_metadata
 
-    with explaining_the_hub("model", source, source):
-        files = get_safetensors_metadata(source, revision=commit).files_metadata.values()
+    stated = ask_the_hub("model", source, lambda: get_safetensors_metadata(source, revision=commit))
+    files = stated.files_metadata.values()
     shapes = {name: tensor.shape for file in files for name, tensor in file.tensors.items()}
     with contextlib.suppress(OSError):
         kept.parent.mkdir(parents=True, exist_ok=True)

@@ -12,7 +12,8 @@ from primus.config.places import name_or_absolute
 from primus.config.schema import RunConfig
 from primus.config.schema.model import Model
 from primus.config.schema.training import Data
-from primus.data.hub_access import Unreachable, hub_file, hub_has, local_copy, refresh
+from primus.data.hub_access import hub_file, hub_has, refresh
+from primus.data.hub_failures import Unreachable
 from primus.errors import Refusal
 from primus.plugins import family_of, source_of
 from primus.runs.checkpoints import TEMPLATE, TOKENIZER, checkpoint_dir, trained_config
@@ -23,6 +24,7 @@ from primus.weights.base import require_base
 from primus.weights.hf_config import KEYS, hf_config, rope_of, stated_fields
 from primus.weights.pipeline import ENCODER_PARTS
 from primus.weights.shards import TRANSFORMERS, tensor_files
+from primus.weights.snapshots import Files, weight_files
 
 LORA_KEYS = ("lora.rank", "lora.alpha", "lora.targets")
 INIT_FROM, REVISION = "checkpoint.init_from", "checkpoint.revision"
@@ -102,38 +104,31 @@ def is_placeholder(source: str) -> bool:
     return os.path.isfile(file) and not file.stat().st_size  # noqa: PTH113
 
 
-def download(config: RunConfig, *, with_weights: bool) -> None:
-    """Brings whatever is named on the Hub into its cache."""
-    if with_weights and config.checkpoint.init_from:
-        pretrained_folder(config)
-    if config.model.trust_remote_code:
-        code_folder(config)
-    if config.needs_encoders:
-        named_encoders(config)
+def pretrained_files(config: RunConfig) -> Files:
+    return weight_files(config, INIT_FROM, config.checkpoint.init_from or "", config.checkpoint.revision)
 
 
 def pretrained_folder(config: RunConfig) -> Path:
     """Downloads the weights if they are not here yet."""
-    checkpoint = config.checkpoint
-    return local_copy(INIT_FROM, checkpoint.init_from or "", list(family_of(config).weight_files), checkpoint.revision)
+    return pretrained_files(config).folder()
+
+
+def code_files(config: RunConfig) -> Files:
+    """Returns the Python files of a named model's repository."""
+    source, checkpoint = config.model.hf.source or "", config.checkpoint
+    revision = checkpoint.revision if checkpoint.init_from in (source, None) else None
+    return Files("model", source, revision, ("config.json", "*.py"))
 
 
 def code_folder(config: RunConfig) -> Path:
-    """Where the Python files of a named model's repository are, downloaded if need be."""
-    source, checkpoint = config.model.hf.source or "", config.checkpoint
-    return _code_folder(source, checkpoint.revision if checkpoint.init_from in (source, None) else None)
+    """Downloads the model's code if it is not here yet."""
+    return code_files(config).folder()
 
 
-@functools.cache
-def _code_folder(source: str, revision: str | None) -> Path:
-    """A rank builds its model several times, and asks the Hub once."""
-    return local_copy("model", source, ["*.py"], revision)
-
-
-def named_encoders(config: RunConfig) -> Path | None:
-    """The folder of `model.video.encoders`, downloaded if need be."""
-    source, wanted = config.model.video.encoders, ["model_index.json", *(f"{part}/*" for part in ENCODER_PARTS)]
-    return local_copy("model.video.encoders", source, wanted) if source else None
+def encoder_files(config: RunConfig) -> Files | None:
+    """Returns the files of `model.video.encoders`, if it is set."""
+    source, wanted = config.model.video.encoders, ("model_index.json", *(f"{part}/*" for part in ENCODER_PARTS))
+    return Files("model.video.encoders", source, None, wanted, ENCODER_PARTS) if source else None
 
 
 def _not_given(changes: dict[str, Any], given: frozenset[str]) -> dict[str, Any]:

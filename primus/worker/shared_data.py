@@ -33,8 +33,8 @@ _DOING = "tokenising, in MB"
 
 def prepare_together(config: RunConfig, folder: RunFolder, rank: int) -> "DataSummary | None":
     """Every rank calls it. If any is told to stop while there is work, all raise `Stopped`."""
-    if source_of(config).preprocesses_on is None:
-        return source_of(config).prepare(config, lambda done, total: None)
+    if (source := source_of(config)).preprocesses_on is None and not source.opens_on_rank_0:
+        return source.prepare(config, lambda done, total: None)
     member = _Member(config, folder, rank)
     return member.follow() if rank else member.lead()
 
@@ -58,7 +58,8 @@ class _Member:
         except Stopped:
             self._publish("outcome", None)
             raise
-        write_json(self._folder.caches_file, {"folders": list(summary.cache_dirs if summary else ())})
+        if self._source.preprocesses_on:
+            write_json(self._folder.caches_file, {"folders": list(summary.cache_dirs if summary else ())})
         self._publish("outcome", (summary, answers))
         lookups.rely_on(answers)
         return summary

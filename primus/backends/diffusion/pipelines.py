@@ -19,13 +19,13 @@ from primus.data.video.cache import Cache, Floats, load
 from primus.data.video.frames import Frames, fit, read_image, write_mp4
 from primus.data.video.shapes import TEXT_TOKENS
 from primus.weights.pipeline import pipeline_options, scheduler_config
-from primus.weights.source import named_encoders
+from primus.weights.source import encoder_files
 
 
 def encoders_folder(config: RunConfig) -> Path:
     """A diffusers pipeline's folder, of which the transformers may be missing."""
-    if folder := named_encoders(config):
-        return folder
+    if files := encoder_files(config):
+        return files.folder()
     from primus.backends.diffusion.tiny import tiny_encoders
 
     return tiny_encoders(config)

@@ -1,7 +1,7 @@
 """A Hugging Face dataset, opened as a stream and read shard by shard."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,17 +15,20 @@ from primus.data.conversations import pointing_to_chats
 from primus.data.decoding import document, text_or_only_column
 from primus.data.documents import Piece
 from primus.data.files import listed_paths
-from primus.data.hub_access import TIMEOUT_SECONDS, explaining_the_hub
+from primus.data.hub_access import TIMEOUT_SECONDS, Patience, ask_the_hub, waiting_out
+from primus.data.hub_failures import Busy, write_failure
+from primus.data.lookups import looked_up_once
 from primus.data.records import without_nulls
 from primus.data.text import check_files, check_heads, check_tokenizer, unchecked_tokenizer
 from primus.errors import Refusal, RunFailure
+from primus.plugins import task_of
 
 DEFAULT_DATASET = "allenai/c4"
 DEFAULT_SUBSET = "en"
 
 
 class Hub(DataSource):
-    name = "hub"
+    name, opens_on_rank_0 = "hub", True
     keys = ("path", "field", "eval_path", "subset", "split", "eval_split", "isolate_documents")
 
     def locate(self, path: str) -> str:
@@ -46,9 +49,12 @@ class Hub(DataSource):
             require_access(data)
         check_tokenizer(config, offline)
         if streams:  # Last, since importing `datasets` takes seconds.
-            open_split(data, data.split)
-            if config.eval.every and not data.eval_path:
-                open_split(data, data.eval_split)
+            _open_splits(config)
+
+    def look_up(self, config: Config) -> None:
+        """Opening a dataset takes ten requests or more, and the Hub allows a few hundred in five minutes."""
+        if task_of(config).reads_data and not is_local(config.data):
+            _open_splits(config)
 
     def unchecked(self, config: RunConfig) -> list[str]:
         remote = [] if is_local(config.data) else [f"the dataset {dataset_name(config.data)}"]
@@ -85,7 +91,7 @@ class Split:
 
     def documents(self, shard: int, start: int, step: int) -> Iterator[str]:
         """The text of every `step`th row of a shard, from row `start`."""
-        rows = enumerate(self.dataset.shard(self.n_shards, shard), 1)
+        rows = enumerate(_patient_rows(self.label, lambda: self.dataset.shard(self.n_shards, shard)), 1)
         try:
             for number, row in itertools.islice(rows, start, None, step):
                 yield document(row.get(self.column), f"{self.label}, shard {shard}, row {number}")
@@ -93,6 +99,22 @@ class Split:
             raise
         except Exception as error:  # Whatever the network or the format's reader raises, after retries.
             raise RunFailure(f"{self.label}: shard {shard} cannot be read ({_brief(error)}).") from error
+
+
+def _patient_rows(label: str, open_stream: Callable[[], Iterable[Any]]) -> Iterator[Any]:
+    """Yields a stream's rows. Where a busy Hub breaks it off, it waits, and reads on from the row that it reached."""
+    done, patience = 0, Patience(label)
+    while True:
+        before = done
+        try:
+            for row in itertools.islice(open_stream(), done, None):
+                done += 1
+                yield row
+            return
+        except Exception as error:
+            patience = Patience(label) if done > before else patience
+            if not patience.waits_out(error):
+                raise
 
 
 def dataset_name(data: Data) -> str:
@@ -115,13 +137,22 @@ def require_access(data: Data) -> None:
         return
     from huggingface_hub import HfApi
 
-    with explaining_the_hub("data.path", name, f"datasets/{name}"):
+    def request() -> None:
         api = HfApi()
         # Anyone may read a gated dataset's description.
         if api.dataset_info(name, expand=["gated"], timeout=TIMEOUT_SECONDS).gated:
             api.auth_check(name, repo_type="dataset")
 
+    ask_the_hub("data.path", name, request, page=f"datasets/{name}")
 
+
+def _open_splits(config: Config) -> None:
+    open_split(config.data, config.data.split)
+    if config.eval.every and not config.data.eval_path:
+        open_split(config.data, config.data.eval_split)
+
+
+@looked_up_once
 def open_split(data: Data, split: str) -> Split:
     label, dataset, first = open_dataset(data, dataset_name(data), split)
     with pointing_to_chats(lambda: first, data.field, label):
@@ -134,7 +165,10 @@ def whole_rows(data: Data, name: str) -> Iterator[tuple[str, object]]:
     """Every row of `data.split`, with its place."""
     label, dataset, _ = open_dataset(data, name, data.split)
     try:
-        yield from ((f"{label}, row {number}", without_nulls(row)) for number, row in enumerate(dataset, 1))
+        for number, row in enumerate(_patient_rows(label, lambda: dataset), 1):
+            yield f"{label}, row {number}", without_nulls(row)
+    except Busy:
+        raise
     except Exception as error:  # Whatever the network or the format's reader raises, after retries.
         raise Refusal(f"{label} cannot be read ({_brief(error)}). Check the network, and start again.") from None
 
@@ -146,12 +180,18 @@ def open_dataset(data: Data, name: str, split: str) -> tuple[str, Any, dict[str,
     subset = data.subset or (DEFAULT_SUBSET if name == DEFAULT_DATASET else None)
     label = f"data.path={name} (split {split})"
     datasets.disable_progress_bars()
-    try:
+
+    def request() -> tuple[Any, dict[str, Any] | None]:
         dataset = datasets.load_dataset(name, subset, split=split, streaming=True)
         with closing(iter(dataset)) as rows:
-            first = next(rows, None)
+            return dataset, next(rows, None)
+
+    try:
+        dataset, first = waiting_out(Patience(label), request)
+    except Busy:
+        raise
     except Exception as error:  # `datasets` has many types for a wrong name, subset or split.
-        raise Refusal(
+        raise write_failure(error, label) or Refusal(
             f"{label} cannot be opened ({_brief(error)}). Check data.path, data.subset, data.split and data.eval_split."
         ) from None
     if first is None:

@@ -1,0 +1,130 @@
+"""Lists what a run needs from the Hugging Face Hub, and downloads it from the machine that launches the run."""
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from primus.config.places import absolute
+from primus.config.schema import RunConfig
+from primus.config.schema.training import Data
+from primus.data.hub_access import fetch_if_there, using_cache
+from primus.data.hub_failures import Unreachable
+from primus.errors import Refusal
+from primus.plugins import source_of, task_of
+from primus.runs.checkpoints import checkpoint_dir
+from primus.runs.folder import RunFolder
+from primus.weights.adapter import read_adapter
+from primus.weights.base import base_of, base_of_run
+from primus.weights.snapshots import Files
+from primus.weights.source import code_files, encoder_files, pretrained_files
+
+_CACHE_VARIABLES = {"HF_HUB_CACHE": "", "HF_HOME": "hub", "XDG_CACHE_HOME": "huggingface/hub"}
+"""From the strongest down, each with the cache's place in the folder that it names."""
+_GENERATION_SETTINGS = "generation_config.json"
+
+
+def needed_from_the_hub(config: RunConfig) -> list[Files]:
+    """Returns the weights, code and encoders that the run will load by name, whether or not they are cached."""
+    if not task_of(config).builds_model:
+        return []
+    code = code_files(config) if config.model.trust_remote_code else None
+    encoders = encoder_files(config) if config.needs_encoders else None
+    return [each for each in (*_weights(config), code, encoders) if each and each.is_on_the_hub]
+
+
+def _weights(config: RunConfig) -> Iterator[Files]:
+    """A run that goes on from a checkpoint needs no starting weights, unless they are the base of its LoRA."""
+    source, base = config.checkpoint.init_from, None
+    if config.run.dir and RunFolder(config.folder).saved_steps():
+        base = base_of_run(str(config.folder))
+    elif config.branch.parent:
+        base = base_of(checkpoint_dir(RunFolder(Path(config.branch.parent)), config.branch.step))
+    elif source and RunFolder(Path(source)).holds_run():
+        base = base_of_run(source)
+    elif source:
+        yield from _with_bases(pretrained_files(config))
+    if base and not base.step:
+        yield from _with_bases(base.files(config))
+
+
+def _with_bases(files: Files) -> Iterator[Files]:
+    yield files
+    if adapter := read_adapter(files.source):
+        yield from _with_bases(adapter.base_files())
+
+
+class Downloads:
+    """Fills the ranks' cache before any GPU is held. The runs of a sweep share one, so that nothing is tried twice."""
+
+    def __init__(self, say: Callable[[str], None], warn: Callable[[str], None]) -> None:
+        self._say, self._warn = say, warn
+        self._outcomes: dict[tuple[Path, Files], Refusal | None] = {}
+
+    def fetch(self, config: RunConfig) -> None:
+        """Leaves to the ranks what this machine cannot fetch and theirs may, and refuses a run that cannot get it."""
+        needed, tokenizers = needed_from_the_hub(config), _named_tokenizers(config)
+        if not (needed or tokenizers) or not (cache := _cache_of_the_ranks(config)):
+            return
+        from primus.data.tokenizer import find_files  # with numpy
+
+        with using_cache(cache):
+            for files in needed:
+                if (cache, files) not in self._outcomes:
+                    self._outcomes[cache, files] = self._try(config, files, cache)
+                if refusal := self._outcomes[cache, files]:
+                    raise refusal
+            try:
+                for name in tokenizers:  # the checks have put them in the launcher's cache, which may be another
+                    find_files(name)
+            except Unreachable:
+                if not _nodes_may_reach_the_hub(config):
+                    raise
+
+    def _try(self, config: RunConfig, files: Files, cache: Path) -> Refusal | None:
+        if found := files.cached():
+            if _GENERATION_SETTINGS in files.patterns:  # another program may have left it out
+                fetch_if_there(files.key, files.source, _GENERATION_SETTINGS, found.name)
+            return None
+        self._say(f"Downloading {files} into {cache}.")
+        try:
+            files.folder()
+        except Refusal as refusal:
+            if not (isinstance(refusal, Unreachable) and _nodes_may_reach_the_hub(config)):
+                return refusal
+            self._warn(f"This machine cannot reach the Hugging Face Hub, so the job's nodes will download {files}.")
+        return None
+
+
+def _named_tokenizers(config: RunConfig) -> list[str]:
+    """Returns the names on the Hub of the tokenizer that the ranks load, and of the one that lends its template."""
+    task, source, data = task_of(config), source_of(config), config.data
+    if not (task.builds_model and (config.generates or (task.reads_data and not source.is_synthetic))):
+        return []
+    names = [data.tokenizer] if data.tokenizer != Data.tokenizer else []
+    names += [data.chat_template] if data.chat_template and "/" in data.chat_template else []
+    return [name for name in names if not Path(name).is_absolute()]
+
+
+def _cache_of_the_ranks(config: RunConfig) -> Path | None:
+    """Returns None if it is on the nodes' own disks, or if only a shell there can tell where it is."""
+    from huggingface_hub import constants
+
+    for name, below in _CACHE_VARIABLES.items():
+        if name not in config.env and _is_set_on_the_nodes(config, name):
+            return None
+        if own := config.env.get(name) or (name not in os.environ and config.hw.env.get(name)):
+            folder = Path(absolute(own))
+            return folder / below if config.uses_this_python or os.path.isdir(folder) else None  # noqa: PTH112
+        if name in os.environ:
+            break
+    return Path(constants.HF_HUB_CACHE)
+
+
+def _is_set_on_the_nodes(config: RunConfig, name: str) -> bool:
+    return not config.runs_here and any(re.search(rf"\b{name}=", line) for line in config.launcher.setup_lines)
+
+
+def _nodes_may_reach_the_hub(config: RunConfig) -> bool:
+    offline = (os.environ | config.env).get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE")
+    return not config.runs_here and (not offline or _is_set_on_the_nodes(config, "HF_HUB_OFFLINE"))
