@@ -22,13 +22,11 @@ from primus.launchers.containers.engines import require_image_files
 from primus.launchers.lifeline import Child
 from primus.launchers.slurm.batch_job import conclude_attempt
 from primus.launchers.slurm.queue import call, exceeded_limit, job_states, own_scripts
+from primus.launchers.slurm.shell import MEMORY_OPTIONS, TIME, passed_variables, shell_options, written_variables
 from primus.plugins import task_of
 from primus.runs.files import write_atomically
 from primus.runs.folder import FollowedFolder, RunFolder
 from primus.runs.result import Result, update_result
-
-_NAME_THE_CLUSTER = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
-
 
 _FOR_SRUN_TOO = (
     *("partition", "account", "qos", "reservation", "constraint", "nodelist", "exclude", "time", "mem"),
@@ -39,7 +37,6 @@ _NAMED = (
     "reservation",
 )
 _GPU_OPTIONS = {"gres", "gpus", "gpus-per-node", "gpus-per-task"}
-_MEMORY_OPTIONS = {"mem", "mem-per-cpu", "mem-per-gpu"}
 # What decides how many ranks there are, or how a job is followed and requeued.
 _RESERVED = {
     "nodes": "nodes",
@@ -60,8 +57,8 @@ class Slurm(Launcher):
 
     def check(self, config: Config) -> None:
         launcher = config.launcher
-        if launcher.time:
-            time_limit_seconds(launcher.time)
+        if limit := launcher.time or written_variables().get(TIME):
+            time_limit_seconds(limit, "launcher.time" if launcher.time else TIME)
         texts = {name: value for name, value in vars(launcher).items() if isinstance(value, str) and name != "setup"}
         for command in ("sbatch", "srun"):
             for name, value in getattr(launcher, command).items():
@@ -70,9 +67,9 @@ class Slurm(Launcher):
                 if instead := _RESERVED.get(name.replace("_", "-")):
                     raise Refusal(f"launcher.{command}.{name} is set by Primus. Use {instead}.")
                 texts[f"{command}.{name}"] = value
-        for name, value in texts.items():
+        for name, value in ({f"launcher.{name}": value for name, value in texts.items()} | written_variables()).items():
             if not value.isprintable():
-                raise Refusal(f"launcher.{name} has a line break or a control character. Keep it to one line.")
+                raise Refusal(f"{name} has a line break or a control character. Keep it to one line.")
 
     def obstacle(self, config: RunConfig) -> str | None:
         if not shutil.which("sbatch"):
@@ -121,16 +118,18 @@ class Slurm(Launcher):
         submission = next_submission(root)
         executor = _executor(config, submission, len(folders))
         _prepare(submission, folders)
-        cluster = {name: os.environ[name] for name in _NAME_THE_CLUSTER if name in os.environ}
+        passed = passed_variables({*sbatch_options(config), *_flags(config.launcher.sbatch)})
+        read = sorted(name for name in written_variables() | passed if name.startswith("SBATCH_"))
         try:
             with submitit.helpers.clean_env():  # of the allocation that this shell may be in
-                os.environ.update(cluster)
+                os.environ.update(passed)
                 job = executor._submit_command(shlex.join(step_command(config, submission, "slurm-task")))
         except submitit.core.utils.FailedJobError as error:
             _withdraw(submission)
             said = [line.removeprefix("sbatch: ").removeprefix("error: ") for line in str(error).splitlines()]
+            shells = f", and the shell's {', '.join(read)}" if read else ""
             raise Refusal(
-                f"Slurm did not take the job: {'; '.join(filter(None, said))}. Check the launcher settings."
+                f"Slurm did not take the job: {'; '.join(filter(None, said))}. Check the launcher settings{shells}."
             ) from None
         if limit := exceeded_limit(job.job_id):
             call("scancel", job.job_id)
@@ -203,13 +202,13 @@ def _prepare(submission: Path, folders: Sequence[RunFolder]) -> None:
     write_atomically(submission / "runs.json", json.dumps([str(folder.path) for folder in folders]))
 
 
-def time_limit_seconds(text: str) -> float:
+def time_limit_seconds(text: str, key: str = "launcher.time") -> float:
     """Slurm's spellings: M, M:S, H:M:S, D-H, D-H:M and D-H:M:S."""
-    if text.upper() in ("UNLIMITED", "INFINITE"):
+    if text.upper() in ("UNLIMITED", "INFINITE", "-1"):
         return math.inf
     match = re.fullmatch(r"(?:([0-9]{1,5})-)?([0-9]{1,7}(?::[0-9]{1,7}){0,2})", text)
     if not match:
-        raise Refusal(f"launcher.time={text} is not one of Slurm's times. Use minutes, H:MM:SS or D-HH:MM:SS.")
+        raise Refusal(f"{key}={text} is not one of Slurm's times. Use minutes, H:MM:SS or D-HH:MM:SS.")
     parts = [int(part) for part in match[2].split(":")]
     units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
     seconds = int(match[1] or 0) * 86400 + sum(part * unit for part, unit in zip(parts, units, strict=False))
@@ -222,9 +221,12 @@ def shape(config: RunConfig) -> dict[str, int]:
 
 
 def sbatch_options(config: RunConfig) -> dict[str, Any]:
+    """From weakest: Primus's defaults, the shell's `SBATCH_*` variables, the named keys, and `launcher.sbatch`."""
     launcher, own = config.launcher, _flags(config.launcher.sbatch)
-    options: dict[str, Any] = {name.replace("_", "-"): getattr(launcher, name) for name in _NAMED}
-    if not config.on_cpu and config.needs_ranks:
+    named = {name.replace("_", "-"): value for name in _NAMED if (value := getattr(launcher, name)) is not None}
+    with_gpus = not config.on_cpu and config.needs_ranks
+    options: dict[str, Any] = {}
+    if with_gpus:
         _, gpus = task_of(config).processes(config)
         if not own.keys() & _GPU_OPTIONS:
             options["gpus-per-node"] = gpus
@@ -232,10 +234,12 @@ def sbatch_options(config: RunConfig) -> dict[str, Any]:
         options["exclusive"] = gpus == config.hw.gpus
     elif task_of(config).takes_all_cores(config):
         options["exclusive"] = not launcher.cpus_per_task
+    whole_node = {"exclusive"} if options.get("exclusive") else set()
+    options = named | options | shell_options({*named, *own, *whole_node}, with_gpus=with_gpus)
     # --exclusive grants every CPU, and still only the memory that was asked for. 0 asks for all of it.
-    if (options | own).get("exclusive") is True and not (launcher.mem or own.keys() & _MEMORY_OPTIONS):
+    if (options | own).get("exclusive") is True and not (options | own).keys() & MEMORY_OPTIONS:
         options["mem"] = "0"
-    warning = min(launcher.signal_seconds, time_limit_seconds(launcher.time or "0") / 2)
+    warning = min(launcher.signal_seconds, time_limit_seconds(options.get("time", "0")) / 2)
     options |= {"signal": f"USR2@{int(warning)}", "requeue": "no-requeue" not in own}
     return {name: value for name, value in (shape(config) | options | own).items() if value not in (None, False)}
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from primus.errors import Refusal
 from primus.hardware.host import ask
 from primus.launchers import JobState, SchedulerError
+from primus.launchers.slurm.shell import same_cluster
 
 _WAITING = {"PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD", "SUSPENDED"}
 _ENDED = {
@@ -68,6 +69,6 @@ def exceeded_limit(job_id: str) -> str | None:
 def call(*command: str) -> str:
     # SQUEUE_PARTITION and its like would hide jobs.
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("SQUEUE_", "SCANCEL_"))}
-    if (done := ask(list(command), 60, environment)).returncode:
+    if (done := ask(list(command), 60, environment | same_cluster(environment))).returncode:
         raise SchedulerError(done.stderr.strip())
     return done.stdout
