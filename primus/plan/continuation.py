@@ -34,6 +34,14 @@ def has_checkpoint(config: Config) -> bool:
     return bool(config.branch.parent or (config.run.dir is not None and RunFolder(config.folder).saved_steps()))
 
 
+def logged_there_before(config: Config) -> bool:
+    """Returns whether the folder holds a run with this W&B project and entity, which must be able to go on."""
+    if config.run.dir is None or not (folder := RunFolder(Path(config.run.dir).expanduser().absolute())).holds_run():
+        return False
+    earlier = folder.read_config().wandb
+    return (earlier.project, earlier.entity) == (config.wandb.project, config.wandb.entity)
+
+
 def continue_run(request: Request) -> tuple[Request, list[str], RunConfig | None]:
     """The request, with what is fixed for the life of a run taken from its earlier start; notes; and that start."""
     config = request.config

@@ -8,6 +8,7 @@ from primus.backends import check_fine_tuning, check_update, describe_backend
 from primus.config.convert import check_variables, plugin_settings, updated
 from primus.config.keys import check_keys_apply
 from primus.config.schema import Request, RunConfig
+from primus.config.wandb_names import check_destination
 from primus.data import absolute_paths
 from primus.errors import Refusal
 from primus.families import for_video_models
@@ -16,7 +17,7 @@ from primus.hardware.match import hardware_notes, resolve_hardware
 from primus.kernels.catalog import check_kernels
 from primus.plan import auto, tune
 from primus.plan.branch import begin_branch, is_new_branch, with_schedule
-from primus.plan.continuation import continue_run, fixed_batch_notes, has_checkpoint
+from primus.plan.continuation import continue_run, fixed_batch_notes, has_checkpoint, logged_there_before
 from primus.plan.derive import derive
 from primus.plan.estimate import Plan
 from primus.plan.length import length_from_data, length_notes
@@ -57,6 +58,8 @@ def _check_request(request: Request) -> None:
     check_variables(config.hw.env | config.env)
     launcher_of(config).check(config)
     check_keys_apply(config, request.given)
+    if config.wandb.mode != "disabled" and not logged_there_before(config):
+        check_destination(config.wandb)
     for entry in plugins_in_use(config):
         if settings := getattr(entry.load(), "Settings", None):
             plugin_settings(config, entry.name, settings)

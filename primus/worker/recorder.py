@@ -17,6 +17,7 @@ import primus
 from primus.backends import Engine, describe_backend
 from primus.config.convert import shareable, to_tree
 from primus.config.schema import RunConfig
+from primus.config.wandb_names import destination, fitted_group, fitted_tags
 from primus.data.prompts import Answer
 from primus.hardware.environment import library_variables
 from primus.plugins import task_of
@@ -144,6 +145,9 @@ class Tracker:
 
     def __init__(self, config: RunConfig, folder: RunFolder, run_id: str) -> None:
         self._config, self._folder, self._run_id = config, folder, run_id
+        self._destination, self._group = destination(config.wandb), _take_over_variables(config.wandb.group)
+        if not config.wandb.project.endswith(self._destination.project):
+            self._warn(f"W&B takes no project named {config.wandb.project}. It logs to {self._destination.project}.")
         self._queue: queue.SimpleQueue[dict[str, Any] | Result] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._send, name="wandb", daemon=True)
         self._thread.start()
@@ -190,15 +194,14 @@ class Tracker:
     def _start(self, mode: Literal["online", "offline"]) -> Any:
         import wandb
 
-        options = self._config.wandb
         return wandb.init(
             mode=mode,
             id=self._run_id,
             resume="allow" if mode == "online" else None,
             name=self._config.run.name,
-            project=options.project,
-            entity=options.entity,
-            group=options.group,
+            project=self._destination.project,
+            entity=self._destination.entity,
+            group=self._group,
             dir=str(self._folder.path),
             config=to_tree(shareable(self._config)),
             settings=wandb.Settings(init_timeout=CONNECT_SECONDS, console="off", silent=True, disable_git=True),
@@ -206,6 +209,15 @@ class Tracker:
 
     def _warn(self, message: str) -> None:
         announce(self._folder, message, "warning")
+
+
+def _take_over_variables(group: str | None) -> str | None:
+    """Returns the run's group. W&B fails on a variable that it finds wrong, even one that an argument overrides."""
+    for name in ("WANDB_PROJECT", "WANDB_RUN_ID"):
+        os.environ.pop(name, None)
+    if tags := fitted_tags(os.environ.pop("WANDB_TAGS", "")):
+        os.environ["WANDB_TAGS"] = ",".join(tags)
+    return fitted_group(group or os.environ.get("WANDB_RUN_GROUP"))
 
 
 def _video(path: Path, prompt: str) -> Any:

@@ -50,11 +50,11 @@ class Wandb:
     mode: Literal["disabled", "offline", "online"] = "disabled"
     """Whether config and metrics go to Weights & Biases."""
     project: Text = "primus"
-    """The W&B project."""
+    """The W&B project, as `name` or `team/name`."""
     entity: Text | None = None
     """The W&B team or user."""
     group: Text | None = None
-    """The W&B group."""
+    """The W&B group. One of more than 128 characters is shortened."""
 
 
 @dataclass(frozen=True)
