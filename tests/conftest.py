@@ -1,4 +1,4 @@
-import contextlib
+import gc
 import os
 import shutil
 import subprocess
@@ -7,9 +7,11 @@ import sys
 import pytest
 
 from primus.hardware.detect import local_gpus
-from primus.launchers import local, ranks
+from tests.support import fork_server
 from tests.support.command import ROOT
-from tests.support.forked_ranks import Servers
+from tests.support.forking.rank_relay import SOCKET_VARIABLE
+
+pytest_plugins = ["tests.support.durations"]
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -38,15 +40,15 @@ def trusted_vector_instructions():
 
 @pytest.fixture(autouse=True, scope="session")
 def forked_ranks(away_from_the_users_settings, toy_plug_in, trusted_vector_instructions):
-    with contextlib.closing(Servers()) as servers, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(local, "start_rank", servers.start_rank)
+    with fork_server.serving() as variables:
+        os.environ |= variables
         yield
 
 
 @pytest.fixture
 def fresh_ranks(monkeypatch):
-    """For a test of how ranks start and end, or of their memory."""
-    monkeypatch.setattr(local, "start_rank", ranks.start_rank)
+    """For a test of how ranks start and end, or of their memory. They start as they do for a user."""
+    monkeypatch.delenv(SOCKET_VARIABLE)
 
 
 @pytest.fixture(scope="session")
@@ -74,6 +76,10 @@ def host(tmp_path_factory, monkeypatch):
 
     yield install
     local_gpus.cache_clear()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would walk through all that the tests have imported
 
 
 def pytest_runtest_setup(item):

@@ -17,7 +17,7 @@ from tests.support.configs import SMALL
 @pytest.mark.slow
 @pytest.mark.network
 @pytest.mark.thorough
-def test_the_installed_command_has_its_configs_and_takes_a_users_own(tmp_path):
+def test_the_installed_command_has_its_configs_and_takes_a_users_own(fresh_ranks, tmp_path):
     def run(*command):
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr

@@ -12,7 +12,7 @@ _CALL = SimpleNamespace(__module__="tests.backends.cases", __name__="call")
 
 def run_cases(size, cases):
     """Each case is a function's name and its arguments."""
-    return on_ranks(size, _CALL, cases)
+    return on_ranks(size, _CALL, cases, preload="torchtitan megatron transformers diffusion peft")
 
 
 class Tiers:

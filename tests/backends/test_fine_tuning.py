@@ -133,7 +133,9 @@ def runs(files):
         by_size[size][f"sampled {name}"] = lora(files, "torchtitan llama", f"generate.temperature=1 {more}"), None
     by_size[1]["mamba"] = line_of(files, "transformers mamba"), None
     by_size[1]["mamba unpacked"] = line_of(files, "transformers mamba", LAYOUTS["unpacked"][1]), None
-    found = {size: on_ranks(size, train, cases) for size, cases in by_size.items()}
+    found = {
+        size: on_ranks(size, train, cases, preload="torchtitan transformers peft") for size, cases in by_size.items()
+    }
     return lambda name: found[2 if name in by_size[2] else 1][name]
 
 

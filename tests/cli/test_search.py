@@ -14,6 +14,7 @@ from primus.jobs.search import find_search
 from primus.jobs.study import Study
 from tests.support.command import metrics, primus, result, snapshot, start, succeed, wait_until
 from tests.support.configs import TOY
+from tests.support.forked_ranks import python_path
 
 RATES = "'optimizer.lr=tag(log, interval(1e-3, 1e-1))'"
 HOOK = """
@@ -68,7 +69,7 @@ def searched(tmp_path_factory):
     folder = tmp_path_factory.mktemp("search")
     (folder / "hook.py").write_text(HOOK.format(cases={"1": 30, "4": 0}))
     (folder / "text.txt").write_text("abcdefg " * 5000)
-    hook = f"+env.PYTHONPATH={folder} +backend.overrides.experimental.custom_import=hook"
+    hook = f"+env.PYTHONPATH={python_path(folder)} +backend.overrides.experimental.custom_import=hook"
     job = f"hw=cpu {TOY} {hook} data=text data.path={folder}/text.txt train.steps=20"
     line = f"-m search=optuna search.trials=5 {job} {RATES} parallelism.tp=3,1,5 run.dir={folder / 'runs'}"
     return folder / "runs", line, succeed(line)

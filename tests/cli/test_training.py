@@ -17,7 +17,7 @@ from tests.support.configs import SMALL
 pytestmark = pytest.mark.slow
 
 
-def test_with_no_arguments_it_trains_and_leaves_a_whole_folder(tmp_path):
+def test_with_no_arguments_it_trains_and_leaves_a_whole_folder(fresh_ranks, tmp_path):
     process = start("", cwd=tmp_path)
     log, _ = process.communicate()
     assert process.returncode == 0, log

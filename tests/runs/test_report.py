@@ -10,6 +10,7 @@ import pytest
 import yaml
 
 from tests.support.command import metrics, primus, result, sabotage, snapshot, succeed
+from tests.support.forked_ranks import python_path
 
 pytestmark = pytest.mark.slow
 SPEED = "tokens_per_second_per_device"
@@ -48,7 +49,7 @@ def test_the_gate_fails_a_run_that_was_slowed_and_says_what_differs(line, finish
     sabotage(tmp_path, rank=0, step="self.step", code="time.sleep(0.25)")
     monkeypatch.setenv("NCCL_ALGO", "Ring")
     monkeypatch.setenv("NCCL_AUTH_TOKEN", "opensesame")
-    hook = f"+env.PYTHONPATH={tmp_path} +backend.overrides.experimental.custom_import=sabotage"
+    hook = f"+env.PYTHONPATH={python_path(tmp_path)} +backend.overrides.experimental.custom_import=sabotage"
     succeed(f"{line} seed=2 {hook} run.dir={tmp_path / 'run'}")
     amend(tmp_path / "run", versions=result(tmp_path / "run")["versions"] | {"torch": "9.9"})
     status, (found,) = verdicts(tmp_path / "run", finished_sweep)

@@ -14,6 +14,7 @@ from pathlib import Path
 import psutil
 
 from primus.cli.main import main
+from tests.support.forked_ranks import python_path
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -82,10 +83,12 @@ def snapshot(folder):
 
 
 def wait_until(condition, seconds=240, pause=0.02):
-    deadline = time.monotonic() + seconds
+    """A condition that is costly to check is checked less often, to leave the CPU to what is waited for."""
+    deadline, before = time.monotonic() + seconds, time.thread_time()
     while not condition():
         assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(pause)
+        time.sleep(max(pause, min(5 * (time.thread_time() - before), 0.2)))
+        before = time.thread_time()
 
 
 def processes_of(folder):
@@ -117,4 +120,4 @@ def sabotage(folder, *, rank, step, code, when="True"):
         "    return stock(engine, batches)\n"
         "TorchEngine.step = step\n"
     )
-    return f"+env.PYTHONPATH={folder} +backend.overrides.experimental.custom_import=sabotage"
+    return f"+env.PYTHONPATH={python_path(folder)} +backend.overrides.experimental.custom_import=sabotage"

@@ -1,4 +1,4 @@
-"""Runs a test's function on several real ranks over gloo. They fork from one import of torch."""
+"""Runs a test's function on several real ranks over gloo. They fork from the server of `fork_server.py`."""
 
 import gc
 import importlib
@@ -13,17 +13,22 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import forked_ranks
+
 ROOT = Path(__file__).resolve().parents[2]
 # A case leaves its process groups behind, and each has a thread that wakes a hundred times a second.
 # So the ranks are forked anew once they have run this many cases between them.
 CASES_PER_FORK = 48
 
 
-def on_ranks(size, function, cases, timeout=840, preload="primus.backends.torchtitan.engine"):
-    """`{name: function(case)}` as rank 0 saw it. If a case raises, it and those after it are missing."""
+def on_ranks(size, function, cases, timeout=840, preload="torchtitan"):
+    """`{name: function(case)}` as rank 0 saw it. If a case raises, it and those after it are missing.
+
+    `preload` names the backends and modules, with spaces between them, that are imported once for all such calls.
+    """
     with tempfile.TemporaryDirectory() as scratch:
         job = {"size": size, "module": function.__module__, "name": function.__name__, "cases": cases}
-        Path(scratch, "job.json").write_text(json.dumps(job | {"preload": preload}))
+        Path(scratch, "job.json").write_text(json.dumps(job | {"preload": preload.split()}))
         process = subprocess.Popen(
             [sys.executable, "-m", "tests.support.ranks", scratch],
             cwd=ROOT,
@@ -70,11 +75,10 @@ def _rank(job, function, scratch, rank, cases):
     dist.barrier()
 
 
-def _main(scratch):
+def main(scratch):
     job = json.loads(Path(scratch, "job.json").read_text())
-    if "torchtitan" in job["preload"]:
-        importlib.import_module("primus.backends.torchtitan.patches").import_torchtitan()
-    importlib.import_module(job["preload"])
+    for stage in job["preload"]:  # a fork has them already
+        forked_ranks.load(stage)
     function = getattr(importlib.import_module(job["module"]), job["name"])
     gc.freeze()  # or each rank's collections would copy the pages that they share
     # A gloo thread that preempts its own rank spins on the lock which that rank holds.
@@ -100,4 +104,4 @@ def _fork_ranks(job, function, scratch, cases):
 
 
 if __name__ == "__main__":
-    _main(sys.argv[1])
+    main(sys.argv[1])

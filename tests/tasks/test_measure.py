@@ -62,7 +62,7 @@ def test_a_real_command_is_measured_without_its_inputs_and_leaves_no_figure_of_a
 
 @pytest.mark.slow
 @pytest.mark.thorough
-def test_the_peak_memory_is_within_a_tenth_of_the_real_four_rank_jobs():
+def test_the_peak_memory_is_within_a_tenth_of_the_real_four_rank_jobs(fresh_ranks):
     job = "gpus_per_node=4 model.dim=512 model.n_layers=1 model.vocab_size=98304 train.seq_len=16"
     job += " train.local_batch_size=1 train.steps=2 train.keep_gathered=false run.dir=run format=json"
     job += " +env.THP_MEM_ALLOC_ENABLE=1"  # or page faults are most of the time

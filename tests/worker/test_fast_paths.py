@@ -21,6 +21,7 @@ from primus.worker.world import World
 from tests.support import faults
 from tests.support.command import ROOT, losses, primus, result, succeed
 from tests.support.configs import SMALL, resolved
+from tests.support.forked_ranks import python_path
 from tests.support.ranks import on_ranks
 
 pytestmark = [pytest.mark.slow, pytest.mark.thorough]
@@ -134,7 +135,7 @@ def test_block_scales_in_the_wrong_order_fail_the_run():
 
 def with_fault(folder, code):
     Path(folder, "fault.py").write_text(f"import torch\nfrom tests.support import faults\n{code}\n")
-    return f"+env.PYTHONPATH={folder}:{ROOT} +backend.overrides.experimental.custom_import=fault"
+    return f"+env.PYTHONPATH={python_path(folder, ROOT)} +backend.overrides.experimental.custom_import=fault"
 
 
 def test_a_wrong_fp8_product_ends_the_command_before_its_first_step(tmp_path):

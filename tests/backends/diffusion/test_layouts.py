@@ -14,7 +14,6 @@ from tests.support.ranks import on_ranks
 from tests.support.training import whole
 
 pytestmark = pytest.mark.slow
-ENGINE = "primus.backends.diffusion.engine"
 SHARED = "train.steps=5 train.global_batch_size=8 train.local_batch_size=2 eval.every=1 eval.samples=5"
 # Each clip has 9 tokens, which neither 2 nor 4 ranks can share evenly.
 MODELS = {
@@ -113,12 +112,12 @@ def tier_of(model, layout):
 @functools.cache
 def results(ranks, tier="slow"):
     if ranks == 1:
-        return on_ranks(1, train, {f"{model} one": line for model, line in MODELS.items()}, preload=ENGINE)
+        return on_ranks(1, train, {f"{model} one": line for model, line in MODELS.items()}, preload="diffusion")
     pairs = [pair for pair in PAIRS if LAYOUTS[pair[1]][0] == ranks and tier_of(*pair) == tier]
     cases = {f"{model} {layout}": f"{MODELS[model]} {LAYOUTS[layout][1]}" for model, layout in pairs}
     if tier == "slow":
         cases |= MEASURED | {name: f"{MODELS['t2v']} {line}" for name, line in OTHERS.items()}
-    return on_ranks(ranks, train, cases, preload=ENGINE)
+    return on_ranks(ranks, train, cases, preload="diffusion")
 
 
 def assert_same_training(actual, expected, rel=1e-4):
@@ -137,7 +136,7 @@ def test_a_layout_matches_one_rank_in_loss_and_gradient_norm(model, layout):
 @pytest.mark.thorough
 def test_compiled_blocks_match_eager_ones():
     line = f"{MODELS['t2v']} parallelism.cp=2 train.compile=true train.activation_checkpoint=full"
-    compiled = on_ranks(2, train, {"t2v": line}, preload=ENGINE)
+    compiled = on_ranks(2, train, {"t2v": line}, preload="diffusion")
     assert_same_training(compiled["t2v"], results(1)["t2v one"])
 
 
@@ -184,7 +183,7 @@ def test_the_planned_messages_are_those_that_a_step_sends(case):
 
 @functools.cache
 def on_rungs():
-    return on_ranks(1, train, ON_A_RUNG, preload=ENGINE)
+    return on_ranks(1, train, ON_A_RUNG, preload="diffusion")
 
 
 @pytest.mark.thorough

@@ -9,4 +9,4 @@ _CALL = SimpleNamespace(__module__="tests.backends.megatron.cases", __name__="ca
 
 def run_cases(size, cases):
     """Each case is a function's name and its arguments."""
-    return on_ranks(size, _CALL, cases)
+    return on_ranks(size, _CALL, cases, preload="torchtitan megatron")

@@ -20,7 +20,7 @@ SHARED = "backend=transformers hw=cpu train.seq_len=32 train.steps=4 optimizer.l
 
 
 def run_cases(size, function, cases):
-    return on_ranks(size, function, cases, preload="primus.backends.transformers.engine")
+    return on_ranks(size, function, cases, preload="transformers")
 
 
 def start(line):

@@ -73,7 +73,7 @@ def assert_completed_as_if_undisturbed(folder, local_losses):
 
 
 def test_four_ranks_on_two_nodes_match_the_local_run_whatever_becomes_of_the_checkout(
-    cluster, local_losses, tmp_path, monkeypatch
+    cluster, local_losses, fresh_ranks, tmp_path, monkeypatch
 ):
     checkout, folder, odd = tmp_path / "checkout", tmp_path / "it's a run; $x", """a b 'c' "d" $HOME; e | f"""
     for name in ("primus", "conf"):

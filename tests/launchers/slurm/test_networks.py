@@ -18,7 +18,7 @@ def from_the_login_node(cluster, line):
     return subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=300)
 
 
-def test_nodes_whose_names_resolve_to_loopback_train_together(networked_cluster, tmp_path):
+def test_nodes_whose_names_resolve_to_loopback_train_together(networked_cluster, fresh_ranks, tmp_path):
     resolve = ["srun", "--nodes=2", "sh", "-c", "getent hosts $(hostname)"]
     names = networked_cluster.ask("nsenter", f"--net={networked_cluster.network('head')}", *resolve)
     assert sorted(map(str.split, names.splitlines())) == [["127.0.1.1", "n1"], ["127.0.1.1", "n2"]]

@@ -2,13 +2,16 @@
 
 from pathlib import Path
 
+from tests.support.forked_ranks import python_path
+
 
 def with_fault(folder, when, code):
     """The override that runs `code` as a rank starts, if the expression `when` holds in its environment `env`."""
     lines = ["import time, torch", "import torch.distributed as dist", *code.splitlines()]
     body = "".join(f"    {line}\n" for line in lines)
-    Path(folder, "sitecustomize.py").write_text(f"from os import environ as env\nif {when}:\n{body}")
-    return f"+env.PYTHONPATH={folder}"
+    forking = "import rank_relay\nrank_relay.hand_over()\n"  # the fork runs this file again, and goes on from here
+    Path(folder, "sitecustomize.py").write_text(f"{forking}from os import environ as env\nif {when}:\n{body}")
+    return f"+env.PYTHONPATH={python_path(folder)}"
 
 
 SLOW_MATMUL = "stock = torch.mm\ntorch.mm = lambda *args, **named: (time.sleep(0.5), stock(*args, **named))[1]"
