@@ -38,6 +38,7 @@ def apply(config: RunConfig) -> None:
     _honour_attention_variables()
     _complete_local_layers()
     _reduce_over_replicas()
+    _leave_out_empty_shards()
     if stands_in:
         del torch.jit.script
 
@@ -110,6 +111,27 @@ def _reduce_over_replicas() -> None:
                 pending.wait()
 
     replace(importlib.import_module(_FSDP).TorchFullyShardedDataParallel, "finish_grad_sync", finish_grad_sync)
+
+
+@functools.cache
+def _leave_out_empty_shards() -> None:
+    """FSDP leaves a rank an empty shard of a weight with few rows, which the multi-tensor kernels cannot take.
+
+    The launch loop of Transformer Engine before 2.18, which comes from Apex, launches only from within a tensor's
+    chunks. An empty tensor has none, so the work before it is dropped, or the kernel's arguments are overrun.
+    The norm, clipping and the copies of master weights all pass through these two appliers.
+    """
+    for name in ("clip_grads", "optimizer"):
+        module = importlib.import_module(f"megatron.core.optimizer.{name}")
+        replace(module, "multi_tensor_applier", functools.partial(_apply_to_filled, module.multi_tensor_applier))
+
+
+def _apply_to_filled(
+    apply: Callable[..., Any], kernel: Any, flag: Tensor, lists: list[list[Tensor]], *args: Any
+) -> Any:
+    """The kernels refuse an empty list too, so a rank that has no elements at all gives them one zero."""
+    filled = [[each for each in tensors if each.numel()] for tensors in lists]
+    return apply(kernel, flag, [each or [flag.new_zeros(1, dtype=torch.float32)] for each in filled], *args)
 
 
 def sharding_with(fully_shard: Callable[..., None]) -> contextlib.AbstractContextManager[None]:
