@@ -31,8 +31,18 @@ class _Documents(NamedTuple):
     def slices(self) -> Iterator[slice]:
         return itertools.starmap(slice, itertools.pairwise(itertools.accumulate(self.lengths, initial=0)))
 
+    def places(self) -> tuple[Tensor, Tensor]:
+        """Returns each token's document, and its place within that document."""
+        numbers = (self.positions.flatten() == 0).cumsum(0) - 1
+        return numbers, torch.arange(len(numbers), device=numbers.device) - self.offsets[numbers]
+
 
 _known: dict[tuple[object, ...], _Documents] = {}
+_pads_lse: dict[torch.device, bool] = {}
+"""Whether a GPU's flash attention has its log-sum-exp as `[documents, heads, longest]`, as AOTriton before 0.12 does.
+
+The forward pass sees which layout this build returns, and the backward pass hands the same one back.
+"""
 
 
 def packed_kernel(name: str) -> AttendWithin:
@@ -80,6 +90,8 @@ def varlen_attention(q: Tensor, k: Tensor, v: Tensor, positions: Tensor, scale: 
     if q.is_cuda:
         qkv, bounds = map(_end_to_end, (q, k, v)), _bounds(documents)
         out, lse, *_ = _aten._flash_attention_forward(*qkv, *bounds, 0.0, True, False, scale=scale)
+        _pads_lse[q.device] = lse.ndim == 3
+        lse = _unpadded(lse, documents) if _pads_lse[q.device] else lse
         return out.contiguous().view(q.shape), lse.contiguous().view(q.shape[2], positions.numel())
     out, lse = _outputs(q)
     whole = [_heads_first(each) for each in (q, k, v)]
@@ -97,6 +109,7 @@ def _gradients(
     if q.is_cuda:
         no_dropout = torch.empty(2, dtype=torch.uint64, device=q.device), torch.empty(0, device=q.device)
         flat, bounds = (_end_to_end(each.contiguous()) for each in tensors), _bounds(documents)
+        lse = _padded(lse, documents) if _pads_lse[q.device] else lse
         found = _aten._flash_attention_backward(*flat, lse, *bounds, 0.0, True, *no_dropout, scale=scale)
         grad_q, grad_k, grad_v = (each.contiguous().unflatten(0, q.shape[:2]) for each in found)
         return grad_q, grad_k, grad_v
@@ -107,6 +120,20 @@ def _gradients(
         for gradient, part in zip((grad_q, grad_k, grad_v), found, strict=True):
             _heads_first(gradient)[:, :, own] = part
     return grad_q, grad_k, grad_v
+
+
+def _unpadded(lse: Tensor, documents: _Documents) -> Tensor:
+    """Turns `[documents, heads, longest]` into `[heads, tokens]`."""
+    numbers, places = documents.places()
+    return lse[numbers, :, places].T
+
+
+def _padded(lse: Tensor, documents: _Documents) -> Tensor:
+    """Turns `[heads, tokens]` into `[documents, heads, longest]`."""
+    numbers, places = documents.places()
+    padded = lse.new_zeros(len(documents.lengths), len(lse), max(documents.lengths))
+    padded[numbers, :, places] = lse.T
+    return padded
 
 
 def _bounds(documents: _Documents) -> tuple[Tensor, Tensor, int, int]:
