@@ -4,6 +4,8 @@
 - `engine`: `build(config, device)` returns an `Engine`. If the model works on latents, `encode(config, device, share)`
   fills their cache.
 - `patches`: loaded before the others, and its `apply(config)` called.
+- `attention_shapes`: `attention_shapes(config, device)` counts the layers of each `AttentionShape`, where the keys of
+  `model` do not state them all. The attention kernels are tried at each. It sends nothing to other ranks.
 - `trial_blocks`: `fp8_layers(config, device)` and `compiled_blocks(config, device)` yield a `FastPath` for each shape,
   to be tried before `build`. Neither sends anything to other ranks.
 - `export`: `to_hugging_face(config, weights)` renames a checkpoint's weights one at a time, if they do not have the

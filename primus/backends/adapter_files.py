@@ -1,4 +1,4 @@
-"""A language model's adapter in peft's files: writing one, and reading its base with the adapter added in."""
+"""A language model's adapter in files: peft's, which are written or added into their base, and a run's own."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -8,11 +8,14 @@ from typing import Any
 
 from safetensors.torch import load_file, save_file
 from torch import Tensor
+from torch.distributed.checkpoint import FileSystemReader
 
 from primus.backends.lora import lora_config
 from primus.backends.tensors import open_weights
 from primus.config.schema import RunConfig
 from primus.errors import RunFailure
+from primus.runs import checkpoints
+from primus.runs.folder import RunFolder
 from primus.weights.adapter import ADAPTER_WEIGHTS, Adapter, adapter_of, read_adapter
 from primus.weights.architectures import stored_settings
 from primus.weights.base import Base
@@ -33,6 +36,16 @@ def write_adapter(config: RunConfig, weights: Mapping[str, Tensor], base: Base |
     lora_config(config.lora, layers, **own, **origin).save_pretrained(to)
     tensors = {_PREFIX + name: tensor.contiguous() for name, tensor in weights.items()}
     save_file(tensors, to / ADAPTER_WEIGHTS, metadata={"format": "pt"})
+
+
+def saved_adapter_layers(config: RunConfig) -> list[str]:
+    """Returns the layers that have an adapter in the checkpoint that this run goes on from, if there is one."""
+    for run in (RunFolder(Path(each)) for each in (config.run.dir, config.checkpoint.init_from) if each):
+        for step in reversed(run.saved_steps()):
+            if checkpoints.is_intact(checkpoint := checkpoints.checkpoint_dir(run, step), ".metadata"):
+                names = FileSystemReader(checkpoint).read_metadata().state_dict_metadata
+                return sorted(name.removeprefix("model.").removesuffix(_DOWN) for name in names if name.endswith(_DOWN))
+    return []
 
 
 def open_pretrained(folder: Path) -> dict[str, Any]:

@@ -11,20 +11,17 @@ from typing import Any
 import torch
 import torch._inductor.config
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from primus.backends import describe_backend, load_backend
 from primus.backends.tensors import seeded_for
 from primus.config.convert import updated
 from primus.config.schema import RunConfig
 from primus.errors import RunFailure
-from primus.families import tokens_per_sample
 from primus.hardware.environment import KEEP_CASTS, NO_BUFFER_OPS
 from primus.kernels import fp8_linear
-from primus.kernels.attention import attention_kernel
-from primus.kernels.catalog import candidates, fp8_expert_kernels, is_traceable, kinds_in_use
+from primus.kernels.attention_trials import Shapes, stated_shape, try_attention
+from primus.kernels.catalog import candidates, fp8_expert_kernels, kinds_in_use
 from primus.kernels.grouped_mm import PADDING_ROWS, expert_inputs, grouped_mm_kernel
-from primus.kernels.packed_attention import example_positions, packed_kernel
 from primus.kernels.trials import (
     Compute,
     FastPath,
@@ -37,12 +34,11 @@ from primus.kernels.trials import (
     try_compiled,
     try_fp8,
 )
-from primus.plugins import family_of, task_of
+from primus.plugins import task_of
 from primus.runs.folder import RunFolder
 from primus.runs.result import read_result
 from primus.worker.kernel_cache import key_compiler_caches
 from primus.worker.rank import Rank
-from primus.worker.world import World
 
 Problem = tuple[Callable[[str], Compute], str, list[Tensor]]
 """What loads an implementation by name, the name of the reference, and the inputs."""
@@ -59,13 +55,13 @@ def choose_kernels(rank: Rank) -> None:
     for kind in kinds_in_use(config):
         preferred = fp8_expert_kernels(config) if kind == "grouped_mm" else []
         names = list(dict.fromkeys([*preferred, *candidates(config, kind)]))
-        if earlier.get(kind, {}).get("chosen") in names:
-            choices[kind] = earlier[kind]
-        elif names == ["torchao"] or (config.on_cpu and getattr(config.kernels, kind) == "auto"):
-            choices[kind] = {"chosen": names[0], "trials": {}}
+        kept = earlier[kind] if earlier.get(kind, {}).get("chosen") in names else None
+        if names == ["torchao"] or (config.on_cpu and getattr(config.kernels, kind) == "auto"):
+            choices[kind] = kept or {"chosen": names[0], "trials": {}}
+        elif kind == "attention":
+            choices[kind] = _choose_attention(rank, names, kept)
         else:
-            choices[kind] = _by_trial(config, kind, names, preferred, world)
-            rank.say(f"kernels.{kind} is {choices[kind]['chosen']}. {_reasons(choices[kind]['trials'])}.")
+            choices[kind] = kept or _choose_gemms(rank, kind, names, preferred)
     rank.update_result(kernels=choices)
     world.forget_peak_memory()
     rank.config = updated(config, {f"kernels.{kind}": choice["chosen"] for kind, choice in choices.items()})
@@ -81,36 +77,47 @@ def _earlier_choices(config: RunConfig, folder: RunFolder) -> dict[str, Any]:
     return kept if "fp8_linear" in result.kernels else kept | {"fp8_linear": {"chosen": "torchao", "trials": {}}}
 
 
-def _by_trial(config: RunConfig, kind: str, names: list[str], preferred: list[str], world: World) -> dict[str, Any]:
-    problems = {"attention": _attention, "grouped_mm": _grouped_mm, "fp8_linear": _fp8_linear}
-    load, reference, inputs = problems[kind](config, world.device)
-    trials = agree(world.gather(run_trials(names, load, load(reference), inputs)))
-    recorded = {name: dataclasses.asdict(trial) for name, trial in trials.items()}
+def _choose_attention(rank: Rank, names: list[str], kept: dict[str, Any] | None) -> dict[str, Any]:
+    """A resume that has other shapes than were tried keeps its kernel only if that takes them too."""
+    config, world = rank.config, rank.world
+    by_rank = world.gather(_attention_shapes(config, world.device))
+    if cause := next((each for each in by_rank if isinstance(each, str)), None):
+        rank.say(f"The shapes of {config.model.name}'s attention could not be found ({cause}).", "warning")
+        names = ["sdpa"] if "sdpa" in names else names  # it is the one kernel that takes any shape
+    found = {} if cause or isinstance(by_rank[0], str) else by_rank[0]
+    shapes = found or {stated_shape(config): config.model.n_layers}
+    tried = {"shapes": list(map(str, shapes))}
+    if kept and kept.get("shapes") == tried["shapes"]:
+        return kept
+    trials = try_attention(config, names, shapes, world.device)
+    return _choose(rank, "attention", trials, [kept["chosen"]] if kept and kept["chosen"] in names else []) | tried
+
+
+def _attention_shapes(config: RunConfig, device: torch.device) -> Shapes | str:
+    """Returns the shapes that the backend finds, which may be none, or the reason that it could not look."""
+    finder = load_backend(config, "attention_shapes")
+    try:
+        return finder.attention_shapes(config, device) if finder else {}
+    except Untried as cause:
+        return str(cause)
+
+
+def _choose_gemms(rank: Rank, kind: str, names: list[str], preferred: list[str]) -> dict[str, Any]:
+    problem = {"grouped_mm": _grouped_mm, "fp8_linear": _fp8_linear}[kind]
+    load, reference, inputs = problem(rank.config, rank.world.device)
+    return _choose(rank, kind, run_trials(names, load, load(reference), inputs), preferred)
+
+
+def _choose(rank: Rank, kind: str, own: dict[str, Trial], preferred: list[str]) -> dict[str, Any]:
+    """Takes the first of the preferred kernels that passed on every rank, or else the fastest that did."""
+    trials, asked = agree(rank.world.gather(own)), getattr(rank.config.kernels, kind)
     # If torchao's layers fail here, the later trials tell whether they or the compiler are at fault.
-    if (chosen := fastest(trials) or ("torchao" if "torchao" in names else None)) is None:
-        raise RunFailure(f"kernels.{kind}={getattr(config.kernels, kind)} cannot be used. {_reasons(recorded)}.")
+    if (chosen := fastest(trials) or ("torchao" if "torchao" in trials else None)) is None:
+        way_out = "" if asked == "auto" else f" Use kernels.{kind}=auto."
+        raise RunFailure(f"kernels.{kind}={asked} cannot be used. {_reasons(trials)}.{way_out}")
     chosen = next((name for name in preferred if trials[name].problem is None), chosen)
-    return {"chosen": chosen, "trials": recorded}
-
-
-def _attention(config: RunConfig, device: torch.device) -> Problem:
-    dtype = getattr(torch, config.precision.dtype)
-    draw = functools.partial(torch.randn, generator=torch.Generator(device), dtype=dtype, device=device)
-    model, layout, tokens = config.model, config.parallelism, tokens_per_sample(config)
-    is_causal = family_of(config).modality == "language"
-    sharing, tokens = (layout.tp, tokens // layout.cp) if is_causal else (layout.cp, tokens)
-    (key, value), batch = model.head_sizes, 1 if layout.pp > 1 else config.train.local_batch_size
-    shapes = [(model.n_heads, key), (model.kv_heads, key), (model.kv_heads, value)]
-
-    def load(name: str) -> Compute:
-        attend: Compute = functools.partial(attention_kernel(name), causal=is_causal)
-        if config.isolates_documents and config.kernels.attention != "flex":
-            attend = functools.partial(packed_kernel(name), positions=example_positions(batch, tokens, device))
-        if config.train.activation_checkpoint not in ("none", "full") and not is_traceable(config, name):
-            return functools.partial(checkpoint, attend, use_reentrant=False)  # as in the run: its output is not kept
-        return attend
-
-    return load, "sdpa", [draw(batch, tokens, heads // sharing, size) for heads, size in shapes]
+    rank.say(f"kernels.{kind} is {chosen}. {_reasons(trials)}.")
+    return {"chosen": chosen, "trials": {name: dataclasses.asdict(trial) for name, trial in trials.items()}}
 
 
 def _grouped_mm(config: RunConfig, device: torch.device) -> Problem:
@@ -128,9 +135,9 @@ def _fp8_linear(config: RunConfig, device: torch.device) -> Problem:
     return functools.partial(fp8_linear.down_projection, config), "bf16", fp8_linear.trial_inputs(config, device)
 
 
-def _reasons(trials: dict[str, dict[str, Any]]) -> str:
-    outcomes = ((name, Trial(**fields)) for name, fields in trials.items())
-    return "; ".join(f"{name}: {trial.problem or f'{(trial.seconds or 0) * 1e3:.3g} ms'}" for name, trial in outcomes)
+def _reasons(trials: dict[str, Trial]) -> str:
+    outcomes = {name: trial.problem or f"{(trial.seconds or 0) * 1e3:.3g} ms" for name, trial in trials.items()}
+    return "; ".join(f"{name}: {outcome}" for name, outcome in outcomes.items())
 
 
 def prove_fast_paths(rank: Rank) -> None:

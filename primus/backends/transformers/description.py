@@ -24,6 +24,8 @@ FULL_SIZE_OPTIONS = UNPLANNED_OPTIONS = ()
 CHOOSES_KERNELS = EMULATES_FP8 = SHARES_STEP = FINE_TUNES = BUILDS_OPTIMIZERS = REJECTS_STEPS = True
 AUX_WEIGHT = "router_aux_loss_coef"
 _LARGE_AUX_WEIGHT = 0.1
+_WITHOUT_ATTENTION = ("falcon_mamba", "mamba", "mamba2", "xlstm")
+_MAMBA_HYBRIDS = ("granitemoehybrid", "nemotron_h")
 
 
 def check(config: RunConfig) -> list[str]:
@@ -50,6 +52,8 @@ def check(config: RunConfig) -> list[str]:
                 "model with experts. Change the model itself in a copy of its config.json."
             )
         check_kind(f"backend.overrides.{name}", value, ["float"])
+    if config.lora.rank and config.lora.targets == "attention" and not _has_attention(settings):
+        raise Refusal(f"{model.name} has no attention layers for lora.targets=attention. Use lora.targets=all.")
     _check_code(config, settings)
     return _notes(config, settings)
 
@@ -71,6 +75,15 @@ def model_settings(config: Config) -> Settings:
             settings["pad_token_id"] = stored.get("pad_token_id")
     architectures.text_section(settings).update(config.backend.overrides)
     return settings
+
+
+def _has_attention(settings: Settings) -> bool:
+    """A hybrid of Mamba and attention lists its layers' kinds, and a shortened one may have no attention left."""
+    fields = architectures.text_section(settings)
+    if fields.get("model_type") not in _MAMBA_HYBRIDS:
+        return fields.get("model_type") not in _WITHOUT_ATTENTION
+    kinds = fields.get("layers_block_type") or fields.get("layer_types") or fields.get("hybrid_override_pattern")
+    return not kinds or not {"attention", "full_attention", "*"}.isdisjoint(kinds)
 
 
 def _check_code(config: RunConfig, settings: Settings) -> None:

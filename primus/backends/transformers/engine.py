@@ -20,9 +20,9 @@ from primus.backends.lora import initialise_adapters
 from primus.backends.optimizer import build_optimizers, kinds_of
 from primus.backends.step import TorchEngine, use_world_timeout
 from primus.backends.tensors import is_adapter, plain_name, total_norm
-from primus.backends.transformers import experts, weights
+from primus.backends.transformers import adapters, experts, weights
 from primus.backends.transformers.causal_lm import CausalLM, Outputs
-from primus.backends.transformers.model import adapt, empty_model, packing_options, prepare_blocks
+from primus.backends.transformers.model import empty_model, packing_options, prepare_blocks
 from primus.backends.transformers.self_check import SelfCheck, check_model, isolation_problem
 from primus.config.convert import updated
 from primus.config.schema import RunConfig
@@ -40,8 +40,9 @@ class TransformersEngine(TorchEngine):
         if not check.passed and config.train.activation_checkpoint != "none":  # a policy may be what it cannot take
             config = updated(config, {"train.activation_checkpoint": "full", "train.lighter_layers": 0})
 
+        adapted, of_adapters = adapters.choose_layers(config, device, as_it_comes=not check.passed)
         self._model = model = empty_model(config, as_it_comes=not check.passed)
-        adapt(model, config)
+        adapters.adapt(model, config, adapted)
         blocks = prepare_blocks(model, config)
         self._root = CausalLM(model, config, as_it_comes=not check.passed)
         if config.world_size > 1 or (config.precision.dtype != "float32" and not config.has_frozen_weights):
@@ -59,6 +60,7 @@ class TransformersEngine(TorchEngine):
         if config.model.n_moe_layers:
             self._expert_load = experts.count_tokens(blocks, config.model.moe.n_experts, device)
         self.facts, self.notes = self._describe(check)
+        self.notes += of_adapters
 
     def weights(self) -> dict[str, Tensor]:
         return weights.named_weights(self._model)

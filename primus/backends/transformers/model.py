@@ -15,11 +15,11 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import AttentionMaskInterface, sdpa_mask
 from transformers.pytorch_utils import Conv1D
 
-from primus.backends import lora
 from primus.backends.float8 import convert_to_fp8
 from primus.backends.ladder import layer_rungs
 from primus.backends.recompute import checkpoint_and_compile
 from primus.backends.tensors import is_adapter, seeded_for
+from primus.backends.transformers import mamba
 from primus.backends.transformers.description import model_settings
 from primus.config.schema import RunConfig
 from primus.errors import RunFailure
@@ -27,10 +27,11 @@ from primus.kernels.attention import attention_kernel
 from primus.kernels.packed_attention import packed_kernel
 from primus.weights.source import code_folder
 
-_ATTENTION = "primus"
+ATTENTION = "primus"
+"""The name under which the library knows Primus's attention."""
 _RANDOM_IN_TRAINING = re.compile(r"dropout|pdrop|layerdrop")
 _ROUTERS = ("gate", "router")
-_IN_ATTENTION = "attn|attention"
+IN_ATTENTION = "attn|attention"
 DOCUMENTS = "primus_positions"
 """The keyword under which a packed sample's positions reach Primus's attention."""
 
@@ -85,7 +86,7 @@ def build_model(config: RunConfig, *, attention: str | None = None, experts: str
 
 
 @contextlib.contextmanager
-def _weights_on_meta(*, but_vectors: bool = False) -> Iterator[None]:
+def weights_on_meta(*, but_vectors: bool = False) -> Iterator[None]:
     """Buffers stay real. On the meta device, those that no checkpoint has, such as rotary tables, would be lost."""
 
     def move(_: nn.Module, __: str, weight: nn.Parameter) -> Any:
@@ -98,7 +99,7 @@ def _weights_on_meta(*, but_vectors: bool = False) -> Iterator[None]:
 
 def skeleton(config: RunConfig, *, but_vectors: bool = False) -> Any:
     """For its names, shapes and rules. It is never run."""
-    with _weights_on_meta(but_vectors=but_vectors):
+    with weights_on_meta(but_vectors=but_vectors):
         return build_model(config, attention="eager")
 
 
@@ -114,7 +115,7 @@ def empty_model(config: RunConfig, *, as_it_comes: bool = False) -> Any:
             attention = "flex_attention"
         elif plain._supports_attention_backend and plain._supports_sdpa and not caps_scores:
             attention = _register_attention(name)
-    with _weights_on_meta():
+    with weights_on_meta():
         return build_model(config, attention=attention, experts=experts)
 
 
@@ -132,35 +133,22 @@ def _register_attention(name: str) -> str:
             return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
         return kernel(q, k, v, causal=True, scale=options.get("scaling")).contiguous(), None
 
-    transformers.AttentionInterface.register(_ATTENTION, attend)
-    AttentionMaskInterface.register(_ATTENTION, sdpa_mask)
-    return _ATTENTION
+    transformers.AttentionInterface.register(ATTENTION, attend)
+    AttentionMaskInterface.register(ATTENTION, sdpa_mask)
+    return ATTENTION
 
 
 def packing_options(model: Any, positions: Tensor, longest: int) -> dict[str, Any]:
     """The library masks packed documents by their positions. Primus's kernel needs no mask, but has no window."""
     fields = model.config.get_text_config()
     windows = [getattr(fields, name, None) for name in ("sliding_window", "attention_chunk_size")]
-    if fields._attn_implementation != _ATTENTION or longest > min(filter(None, windows), default=longest):
+    if fields._attn_implementation != ATTENTION or longest > min(filter(None, windows), default=longest):
         return {"position_ids": positions}
     ready_made = positions.new_ones(1, 1, 1, 1, dtype=torch.bool)  # or the library would build one
     return {"position_ids": positions, DOCUMENTS: positions, "attention_mask": ready_made}
 
 
-def adapt(model: nn.Module, config: RunConfig) -> None:
-    """Adds any LoRA to the linear layers of the blocks, except to routers and routed experts."""
-    if config.lora.rank:
-        in_blocks = set(blocks_of(model).modules())
-        names = [name for name, each in model.named_modules() if each in in_blocks and _is_dense_linear(each, name)]
-        if not (names := [name for name in names if config.lora.targets == "all" or re.search(_IN_ATTENTION, name)]):
-            raise RunFailure(f"{config.model.name} has no layers for lora.targets={config.lora.targets}.")
-        with _weights_on_meta():
-            lora.add_adapters(model, config, names)
-    if config.has_frozen_weights:
-        lora.hold_in(config.precision.dtype, model)
-
-
-def _is_dense_linear(layer: nn.Module, name: str) -> bool:
+def is_dense_linear(layer: nn.Module, name: str) -> bool:
     is_routed = not {"experts", *_ROUTERS}.isdisjoint(name.split("."))
     return type(layer) in (nn.Linear, Conv1D) and not is_routed
 
@@ -176,11 +164,15 @@ def has_experts(module: nn.Module) -> bool:
     return any("expert" in f"{name} {type(each).__name__}".lower() for name, each in module.named_modules())
 
 
-def compiled_parts(block: nn.Module) -> list[nn.Module]:
+def compiled_parts(block: nn.Module, config: RunConfig) -> list[nn.Module]:
     """Experts take a number of tokens that only the data tells, and the library records routers through hooks."""
-    if not has_experts(block):
+
+    def stays_eager(module: nn.Module) -> bool:
+        return has_experts(module) or mamba.has_scan_kernels(module, config)
+
+    if not stays_eager(block):
         return [block]
-    parts = [each for name, each in block.named_children() if name not in _ROUTERS and not has_experts(each)]
+    parts = [each for name, each in block.named_children() if name not in _ROUTERS and not stays_eager(each)]
     return [each for each in parts if any(weight.ndim > 1 for weight in each.parameters())]
 
 
@@ -190,23 +182,24 @@ def to_fp8(block: nn.Module, config: RunConfig) -> None:
     def wanted(layer: Any, name: str) -> bool:
         return (
             type(layer) is nn.Linear
-            and _is_dense_linear(layer, name)
+            and is_dense_linear(layer, name)
             and not any(size % 16 for size in layer.weight.shape)
         )
 
     convert_to_fp8(block, config, wanted)
+    mamba.call_replaced_projections(block)
 
 
 def wrap_block(block: nn.Module, config: RunConfig, rung: str) -> nn.Module:
     own = {name: weight for name, weight in block.named_parameters() if not is_adapter(name)}
-    in_attention = {tuple(sorted(weight.shape)) for name, weight in own.items() if re.search(_IN_ATTENTION, name)}
+    in_attention = {tuple(sorted(weight.shape)) for name, weight in own.items() if re.search(IN_ATTENTION, name)}
     gemms: dict[str, Callable[[torch.Size], bool]] = {
         "selective": lambda _: False,
         "attention": lambda _: False,
         "projections": lambda weight: (min(weight), max(weight)) in in_attention,
         "gemms": lambda weight: min(weight) != config.lora.rank,  # an adapter's are cheap to repeat
     }
-    parts = compiled_parts(block) if config.train.compile else []
+    parts = compiled_parts(block, config) if config.train.compile else []
     for part in parts if parts != [block] else ():
         part.forward = torch.compile(part.forward)
     return checkpoint_and_compile(block, config, rung, gemms, compiles=parts == [block])

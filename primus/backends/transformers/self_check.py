@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from primus.backends.tensors import plain_name, seeded_for
+from primus.backends.tensors import is_adapter, plain_name, seeded_for
+from primus.backends.transformers.adapters import add_adapters, targeted_layers
 from primus.backends.transformers.causal_lm import CausalLM
 from primus.backends.transformers.model import build_model, empty_model, packing_options, prepare_blocks
 from primus.backends.transformers.weights import allocate
@@ -53,7 +54,6 @@ def check_model(config: RunConfig, device: torch.device, *, as_it_comes: bool = 
         "train.lighter_layers": min(config.train.lighter_layers, 1),
         "kernels.attention": "flex" if config.kernels.attention == "flex" else "sdpa",
         "kernels.grouped_mm": "loop",
-        "lora.rank": 0,
     }
     problem, packs = None, config.isolates_documents
     with seeded_for("self-check", 0, device):
@@ -100,9 +100,14 @@ def _reference(config: RunConfig, device: torch.device) -> nn.Module:
 
 
 def _ours(config: RunConfig, reference: nn.Module, device: torch.device, as_it_comes: bool) -> CausalLM:
+    """Any adapters are on, since they can change which kernels run. They start at zero, and so change no result."""
     model = empty_model(config, as_it_comes=as_it_comes)
     allocate(model, device)
     model.load_state_dict(reference.state_dict())
+    add_adapters(model, config, targeted_layers(model, config))
+    for name, weight in model.named_parameters():
+        if not is_adapter(name):  # peft has frozen them, and it is their gradients that are compared
+            weight.requires_grad_(reference.get_parameter(plain_name(name)).requires_grad)
     prepare_blocks(model, config)
     return CausalLM(model, config, as_it_comes=as_it_comes, alone=True)
 
@@ -117,7 +122,7 @@ def _loss_and_gradient(model: CausalLM, tokens: Tensor, labels: Tensor, *packing
     summed, _, aux_loss = model(tokens, labels, *packing)
     losses = [summed / labels.numel(), *([] if aux_loss is None else [aux_loss])]
     torch.stack(losses).sum().backward()
-    weights = sorted((plain_name(name), weight) for name, weight in model.named_parameters())
+    weights = sorted((plain_name(name), weight) for name, weight in model.named_parameters() if not is_adapter(name))
     gradient = torch.cat(
         [(torch.zeros_like(each) if each.grad is None else each.grad).flatten() for _, each in weights]
     )

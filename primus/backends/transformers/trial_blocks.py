@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from primus.backends.ladder import layer_rungs
+from primus.backends.transformers.adapters import adapt, targeted_layers
 from primus.backends.transformers.model import (
-    adapt,
     blocks_of,
     compiled_parts,
     empty_model,
@@ -68,7 +68,7 @@ def _setting_up() -> Iterator[None]:
 def _few_layers(config: RunConfig, device: torch.device) -> Any:
     sizes = {"model.n_layers": fewest_layers(config.model), "model.vocab_size": _SMALL, "train.lighter_layers": 0}
     model = empty_model(updated(config, sizes | ({"model.moe.ffn_dim": _SMALL} if config.model.n_moe_layers else {})))
-    adapt(model, config)
+    adapt(model, config, targeted_layers(model, config))
     for weight in model.parameters():
         weight.data = weight.data.to(getattr(torch, config.precision.dtype))
     allocate(model, device)
@@ -84,7 +84,7 @@ def _calls(config: RunConfig, model: Any, device: torch.device) -> Iterator[tupl
         shapes = tuple(weight.shape for weight in part.parameters())
         calls.setdefault((type(part), shapes, kwargs.get("attention_mask") is None), (part, args, kwargs))
 
-    parts = [part for block in blocks_of(model) for part in compiled_parts(block)]
+    parts = [part for block in blocks_of(model) for part in compiled_parts(block, config)]
     hooks = [part.register_forward_pre_hook(note, with_kwargs=True) for part in parts]
     with torch.no_grad():
         tokens = torch.randint(_SMALL, (config.train.local_batch_size, config.train.seq_len), device=device)

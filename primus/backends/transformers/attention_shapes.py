@@ -1,0 +1,37 @@
+"""Finds the shapes of a model's attention by running it, since each architecture states them in a way of its own."""
+
+from collections import Counter
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from primus.backends.transformers.model import ATTENTION
+from primus.backends.transformers.probe import model_to_probe, probe
+from primus.config.schema import RunConfig
+from primus.errors import RunFailure
+from primus.kernels.attention_trials import AttentionShape, Shapes
+from primus.kernels.trials import Untried, first_line
+
+
+@torch.no_grad()
+def attention_shapes(config: RunConfig, device: torch.device) -> Shapes:
+    """There are none for a model that computes attention by itself."""
+    shapes, tokens = Counter[AttentionShape](), config.train.seq_len
+
+    def note(_: Any, query: Tensor, key: Tensor, value: Tensor, *__: Any, **___: Any) -> tuple[Tensor, None]:
+        (batch, heads, length, key_size), value_size = query.shape, value.shape[-1]
+        shapes[AttentionShape(heads, key.shape[1], key_size, value_size, tokens, tokens)] += 1
+        return query.new_zeros(batch, length, heads, value_size), None
+
+    try:
+        model = model_to_probe(config)
+        if model.config.get_text_config()._attn_implementation == ATTENTION:
+            transformers.AttentionInterface.register(ATTENTION, note)  # the next model that is built registers its own
+            probe(model, config, device)
+    except RunFailure:
+        raise
+    except Exception as error:  # the model may not take Primus's attention, which is for the self-check to find
+        raise Untried(first_line(error)) from None
+    return shapes
