@@ -1,6 +1,5 @@
 """diffusers' Wan transformer, with Primus's attention kernels, Ulysses sequence parallelism, FP8, LoRA and FSDP."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +12,6 @@ from torch import Tensor, nn
 from torch.distributed._functional_collectives import all_to_all_single_autograd
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
-from torch.nn.functional import scaled_dot_product_attention
 
 from primus.backends import lora as adapters
 from primus.backends.float8 import convert_to_fp8
@@ -183,7 +181,7 @@ class Processor:
         projected = layer.norm_q(layer.to_q(hidden)), layer.norm_k(layer.to_k(source)), layer.to_v(source)
         q, k, v = (each.unflatten(2, (layer.heads, -1)) for each in projected)
         if rotary is None:
-            out = self._attend(q, k, v, causal=False) if k.shape[1] == TEXT_TOKENS else _attend_to_trimmed(q, k, v)
+            out = self._attend(q, _untrimmed(k), _untrimmed(v), causal=False)
         else:
             if self._ulysses:
                 q, k, v = (self._ulysses.to_heads(each, rotary[0].shape[1]) for each in (q, k, v))
@@ -193,18 +191,15 @@ class Processor:
         return layer.to_out[0](out.flatten(2))
 
 
-def _attend_to_trimmed(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """A prompt's padding rows are all alike, so the last two stand for those left out, by a bias on their scores.
+def _untrimmed(heads: Tensor) -> Tensor:
+    """Repeats the last row of a trimmed prompt's keys or values, which stands for the padding that was left out.
 
-    Two, since BF16 would round one logarithm by up to 2%. The first is exact in it, and the second is what is left.
+    A bias on that row's score would save the repeats. But AOTriton scales a bias in BF16, which changes the
+    padding's weight by up to 3%, and the fastest kernels take no bias at all.
     """
-    rows = k.shape[1]
-    count = TEXT_TOKENS - rows + 2
-    exact = math.floor(32 * math.log(count - 1)) / 32
-    place = torch.arange(rows, device=q.device)
-    bias = (place == rows - 2) * exact + (place == rows - 1) * math.log(count - math.exp(exact))
-    q, k, v = (each.transpose(1, 2) for each in (q, k, v))
-    return scaled_dot_product_attention(q, k, v, attn_mask=bias.to(q.dtype).view(1, 1, 1, rows)).transpose(1, 2)
+    if not (missing := TEXT_TOKENS - heads.shape[1]):
+        return heads
+    return torch.cat([heads, heads[:, -1:].expand(-1, missing, -1, -1)], 1)
 
 
 def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

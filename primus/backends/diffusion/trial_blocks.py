@@ -13,11 +13,13 @@ from primus.backends.float8 import convert_to_fp8
 from primus.backends.ladder import layer_rungs
 from primus.config.convert import updated
 from primus.config.schema import RunConfig
-from primus.data.video.shapes import TEXT_TOKENS
 from primus.families import tokens_per_sample
 from primus.kernels import trials
 from primus.kernels.attention import attention_kernel
 from primus.kernels.trials import FastPath
+
+_TRIMMED_ROWS = 32
+"""A run's prompts are trimmed to its longest caption, so the block that is tried gets a trimmed one too."""
 
 
 def fp8_layers(config: RunConfig, device: torch.device) -> Iterator[FastPath]:
@@ -30,7 +32,7 @@ def compiled_blocks(config: RunConfig, device: torch.device) -> Iterator[FastPat
     model, batch, tokens, plain = config.model, config.train.local_batch_size, _tokens(config), _block(config, device)
     draw = functools.partial(torch.randn, dtype=getattr(torch, config.precision.dtype), device=device)
     by_token = model.video.takes_images and config.flow.image_share > 0
-    hidden, text = draw(batch, tokens, model.dim), draw(batch, TEXT_TOKENS, model.dim)
+    hidden, text = draw(batch, tokens, model.dim), draw(batch, _TRIMMED_ROWS, model.dim)
     modulation = 0.1 * (draw(batch, tokens, 6, model.dim) if by_token else draw(batch, 6, model.dim))
     angles = torch.randn(1, tokens, 1, model.head_size // 2, device=device).repeat_interleave(2, -1)
 
