@@ -13,7 +13,7 @@ from pathlib import Path
 # numpy is here because the others were compiled against it.
 _BUILT_FOR_THE_IMAGE = re.compile(
     r"torch(ao|audio|vision)?|.*triton.*|transformer-engine.*|flash-attn.*|primus-turbo|aiter|apex|fbgemm.*"
-    r"|(amd|rocm|nvidia)(-.*)?|numpy"
+    r"|mamba-ssm|causal-conv1d|flash-linear-attention|fla-core|(amd|rocm|nvidia)(-.*)?|numpy"
 )
 _PREFERRED = ("transformers", "datasets")
 """The image's own stay, unless they conflict with a requirement."""

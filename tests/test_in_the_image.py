@@ -14,6 +14,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file
 
 from primus.weights.shards import tensor_files
 from tests.support.command import ROOT, losses, metrics, processes_of, result, wait_until, words, write_prose
@@ -109,6 +110,25 @@ def test_a_lora_trains_on_chats_and_answers_with_the_images_peft_and_torchao(con
     container.primus(f"hw=cpu model=./chat data=chat data.path=chats.jsonl lora.rank=4 {answering} run.dir=lora")
     assert result(container.home / "lora")["engine"]["self_check"]["passed"]
     assert (container.home / "lora/generations.jsonl").exists()
+
+
+def test_the_installer_keeps_the_kernels_for_hybrid_models_as_the_images_own_builds(container):
+    code = "import json, sys, runpy; print(json.dumps(runpy.run_path(sys.argv[1])['gpu_builds']()))"
+    kept = json.loads(container.python("-c", code, ROOT / "docker/install.py").splitlines()[-1])
+    versions = [kept.get(name) for name in ("mamba-ssm", "causal-conv1d", "flash-linear-attention", "fla-core")]
+    assert versions == ["2.3.1", "1.5.0.post8", "0.5.2", "0.5.2"]
+
+
+def test_every_adapter_of_a_hybrid_model_trains_with_those_kernels_installed(container):
+    write = "h.write_hybrid(Path('granite'), 'granitemoehybrid')"
+    container.python("-c", f"from pathlib import Path; import tests.support.hybrid_models as h; {write}")
+    short = "train.seq_len=32 train.steps=2 checkpoint.every=2"
+    container.primus(f"hw=cpu model=./granite lora.rank=4 precision=bf16 {short} gpus_per_node=1 run.dir=hybrid")
+    assert result(container.home / "hybrid")["engine"]["self_check"]["passed"]
+    container.primus("export hybrid --to hybrid-adapter")
+    adapter = load_file(container.home / "hybrid-adapter/adapter_model.safetensors")
+    assert "base_model.model.model.layers.0.mamba.out_proj.lora_B.weight" in adapter
+    assert [name for name, each in adapter.items() if not each.any()] == []
 
 
 def test_wan_trains_on_real_clips_and_is_exported(container):
