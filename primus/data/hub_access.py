@@ -82,7 +82,7 @@ def waiting_out(patience: Patience, request: Callable[[], T]) -> T:
 def cache_folder(source: str) -> Path:
     """Returns where Hugging Face's cache keeps that model, whether or not it has it."""
     from huggingface_hub import constants
-    from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
+    from huggingface_hub.utils import validate_repo_id
 
     validate_repo_id(source)
     return Path(constants.HF_HUB_CACHE, f"models--{source.replace('/', '--')}")
@@ -107,7 +107,7 @@ def sole_downloader(key: str, source: str) -> Iterator[None]:
     So one rank of a job asks the Hub if the nodes share a cache, and one rank of each node if they do not.
     """
     from huggingface_hub import constants
-    from huggingface_hub.utils import WeakFileLock  # type: ignore[attr-defined]
+    from huggingface_hub.utils import WeakFileLock
 
     with ExitStack() as held:
         with explaining_the_hub(key, source):

@@ -224,7 +224,10 @@ def _in_cache(name: str) -> tuple[dict[str, Path], bool]:
     files = {file: Path(path) for file, path in known.items() if isinstance(path, str)}
     if DEFINITION in files and known[SETTINGS] is not None:
         return files, True
-    files = files if DEFINITION in files else _of_another_commit(name)
+    if DEFINITION not in files:
+        files = _of_another_commit(name)
+        if isinstance(try_to_load_from_cache(name, DEFINITION), str):  # another process has just finished its download
+            return _in_cache(name)
     return files, files.get(DEFINITION) in _taken_as_cached
 
 

@@ -77,8 +77,8 @@ class Downloads:
             try:
                 for name in tokenizers:  # the checks have put them in the launcher's cache, which may be another
                     find_files(name)
-            except Unreachable:
-                if not _nodes_may_reach_the_hub(config):
+            except Refusal as refusal:
+                if _loads_tokenizer(config) and not _is_left_to_the_nodes(config, refusal):
                     raise
 
     def _try(self, config: RunConfig, files: Files, cache: Path) -> Refusal | None:
@@ -90,16 +90,23 @@ class Downloads:
         try:
             files.folder()
         except Refusal as refusal:
-            if not (isinstance(refusal, Unreachable) and _nodes_may_reach_the_hub(config)):
+            if not _is_left_to_the_nodes(config, refusal):
                 return refusal
             self._warn(f"This machine cannot reach the Hugging Face Hub, so the job's nodes will download {files}.")
         return None
 
 
+def _loads_tokenizer(config: RunConfig) -> bool:
+    return config.generates or (task_of(config).reads_data and not source_of(config).is_synthetic)
+
+
 def _named_tokenizers(config: RunConfig) -> list[str]:
-    """Returns the names on the Hub of the tokenizer that the ranks load, and of the one that lends its template."""
-    task, source, data = task_of(config), source_of(config), config.data
-    if not (task.builds_model and (config.generates or (task.reads_data and not source.is_synthetic))):
+    """Returns the names on the Hub of the run's tokenizer, and of the one that lends its chat template.
+
+    `task=preprocess` takes them whatever its data is, since the run that it prepares for may have other data.
+    """
+    task, data = task_of(config), config.data
+    if not (task.builds_model and (task.only_prepares or _loads_tokenizer(config))):
         return []
     names = [data.tokenizer] if data.tokenizer != Data.tokenizer else []
     names += [data.chat_template] if data.chat_template and "/" in data.chat_template else []
@@ -125,6 +132,8 @@ def _is_set_on_the_nodes(config: RunConfig, name: str) -> bool:
     return not config.runs_here and any(re.search(rf"\b{name}=", line) for line in config.launcher.setup_lines)
 
 
-def _nodes_may_reach_the_hub(config: RunConfig) -> bool:
+def _is_left_to_the_nodes(config: RunConfig, refusal: Refusal) -> bool:
+    """A cluster's nodes may reach a Hub that its login node cannot."""
     offline = (os.environ | config.env).get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE")
-    return not config.runs_here and (not offline or _is_set_on_the_nodes(config, "HF_HUB_OFFLINE"))
+    may_ask = not offline or _is_set_on_the_nodes(config, "HF_HUB_OFFLINE")
+    return isinstance(refusal, Unreachable) and not config.runs_here and may_ask

@@ -18,9 +18,9 @@ from safetensors.numpy import save_file
 from primus import api
 from primus.config.convert import updated
 from primus.data import hub_access
-from primus.data.tokenizer import find_files
-from primus.errors import Refusal
-from primus.runs.folder import RunFolder, config_yaml
+from primus.data.tokenizer import find_files, needs_network
+from primus.errors import Refusal, Stopped
+from primus.runs.folder import RunFolder, StopRequest, config_yaml
 from primus.weights import downloads
 from primus.weights.adapter import MODEL_FILES
 from primus.weights.base import Base
@@ -170,7 +170,7 @@ def test_preprocessing_here_downloads_the_weights_and_a_plan_or_a_dry_run_does_n
     succeed(f"{RUN} task=preprocess dry_run=true")
     assert hub.count(".safetensors") == 0
     succeed(f"{RUN} task=preprocess")
-    assert WEIGHTS.cached()
+    assert WEIGHTS.cached() and not needs_network("acme/lm")
 
 
 @pytest.mark.parametrize("where", ["+env.HF_HOME=on-the-nodes", "\"launcher.setup='export HF_HOME=$TMPDIR'\""])
@@ -222,6 +222,16 @@ def test_of_the_ranks_that_share_an_empty_cache_one_asks_the_hub(hub, monkeypatc
     of_eight = requests_of(8, "of-eight")
     assert of_eight == requests_of(1, "of-one") and hub.count("/api/models/") == 1
     assert requests_of(8, "of-eight") == []
+
+
+def test_a_node_that_has_the_files_waits_for_the_others_until_it_is_told_to_stop(hub, monkeypatch, tmp_path):
+    config = updated(config_of(f"{RUN} run.dir=run"), {"nodes": 3, "gpus_per_node": 1})
+    monkeypatch.setenv("PRIMUS_ATTEMPT", "first")
+    (folder := RunFolder(tmp_path / "run")).logs.mkdir(parents=True)
+    folder.request_stop(StopRequest("cancelled"))
+    for rank in (0, 1):  # the third is still downloading
+        with pytest.raises(Stopped, match="while a node was downloading"):
+            download_together(config, folder, rank)
 
 
 @pytest.mark.parametrize(
@@ -280,7 +290,7 @@ import json, sys, time
 from pathlib import Path
 from primus.config.convert import resolved
 from primus.data.hub import open_split
-from primus.runs.folder import RunFolder, config_yaml
+from primus.runs.folder import RunFolder
 from primus.worker.shared_data import prepare_together
 time.sleep = lambda seconds: None
 folder, rank = RunFolder(Path("run")), int(sys.argv[1])
