@@ -1,10 +1,11 @@
-"""FSDP2 for the models of diffusers and transformers."""
+"""FSDP2 for the models of diffusers and transformers, and how it reduces gradients for every backend."""
 
 from typing import Any
 
 import torch
+from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
 
 def shard(unit: Any, mesh: DeviceMesh, dtype: torch.dtype, **options: Any) -> None:
@@ -14,4 +15,15 @@ def shard(unit: Any, mesh: DeviceMesh, dtype: torch.dtype, **options: Any) -> No
     fully_shard(unit, mesh=mesh, mp_policy=policy, **options)
     # Each rank's loss is already its share of the mean.
     unit.set_gradient_divide_factor(1.0)
-    unit.set_force_sum_reduction_for_comms(True)
+    reduce_by_plain_sums(unit)
+
+
+def reduce_by_plain_sums(model: nn.Module) -> None:
+    """Has every FSDP unit ask its collective for a sum, and then divide by itself if it must.
+
+    FSDP would otherwise ask RCCL for an average or a premultiplied sum. Gloo lacks the second, so a GPU would reduce
+    gradients in a way that no CPU run or rehearsal tries.
+    """
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.set_force_sum_reduction_for_comms(True)

@@ -20,7 +20,8 @@ from torch import Tensor, nn
 
 from primus.backends import StepResult
 from primus.backends.expert_load import ExpertLoad
-from primus.backends.megatron import patches, transformer_engine, weights
+from primus.backends.fsdp import reduce_by_plain_sums
+from primus.backends.megatron import transformer_engine, weights
 from primus.backends.megatron.model import build_model, place_of, transformer_config
 from primus.backends.megatron.placement import micro_batch_size, sharing, uses_fsdp
 from primus.backends.megatron.settings import settings_of
@@ -55,8 +56,7 @@ class MegatronEngine:
             # The gradient norm counts unsplit weights on one rank only. Megatron marks them as it initialises them.
             parameter.tensor_model_parallel = bands_of(name, parameter.shape, config.model, self._place)[0].is_split
         self._wrapper.wrap(self._stage)
-        if config.on_cpu:
-            patches.adapt_model(self._stage)
+        reduce_by_plain_sums(self._stage)
         weights.initialise(config, self._weights())
         self._wrapper.publish()
         # In float32 a master weight is a view of a parameter, and PyTorch's optimizers take only leaves.

@@ -14,7 +14,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
 
 from primus.backends.megatron.transformer_engine import attention_variables
 from primus.backends.patching import replace, replaced
@@ -161,12 +160,6 @@ def _import_on_cpu() -> None:
     _count_tokens_in_numpy()
     replace(Tensor, "type", _type_as_megatron_expects)
     replace(Tensor, "cuda", lambda self, *_, **__: self)  # a tied embedding is moved with it
-
-
-def adapt_model(model: nn.Module) -> None:
-    for module in model.modules():
-        if isinstance(module, FSDPModule):
-            module.set_force_sum_reduction_for_comms(True)  # gloo has no PREMUL_SUM
 
 
 class _Overlay:

@@ -19,6 +19,7 @@ from torchtitan.models.qwen3 import Qwen3ModelArgs
 from torchtitan.protocols.train_spec import get_train_spec
 
 from primus.backends import lora
+from primus.backends.fsdp import reduce_by_plain_sums
 from primus.backends.tensors import copy_slice, seeded_for
 from primus.backends.torchtitan import patches
 from primus.backends.torchtitan.description import native_options
@@ -151,6 +152,7 @@ def parallelize(config: RunConfig, part: nn.Module, dims: Dims, job: JobConfig) 
     part = patches.parallelize(get_train_spec(config.model.architecture).parallelize_fn, config, part, dims, job)
     if config.train.loss == "fused" or config.generates:
         patches.fuse_output(part, config)
+    reduce_by_plain_sums(part)
     if config.on_cpu:
         patches.adapt_model(part)
     return part

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from primus.backends.patching import replace, replaced
@@ -97,8 +97,6 @@ def _histc_of_integers(input: Tensor, bins: int = 100, min: float = 0, max: floa
 def adapt_model(model: nn.Module) -> None:
     """For a CPU. Called on each part of the model, once it is parallelised."""
     for name, module in model.named_modules():
-        if isinstance(module, FSDPModule):
-            module.set_force_sum_reduction_for_comms(True)  # gloo has no PREMUL_SUM
         if name.endswith("inner_attention"):
             module.register_forward_pre_hook(_local_heads)
         if type(module).__name__ == "Float8Linear":
