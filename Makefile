@@ -2,7 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 TESTS ?= not thorough and not exhaustive
 # By file, since the tests of a file share their processes. With bytecode kept, since they start hundreds.
-PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n 2 --dist loadfile $(PYTEST_FLAGS)
+# Three workers keep two cores busy while one of them waits, as it mostly does for Slurm.
+PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n 3 --dist loadfile $(PYTEST_FLAGS)
 
 .PHONY: demo test test-quick test-all test-image test-gpu lint benchmark
 

@@ -39,7 +39,8 @@ def append(file, text):
     file.write_text(file.read_text() + text)
 
 
-def test_a_sweep_survives_an_edited_config_a_second_start_and_a_new_name(line, tmp_path):
+def test_a_sweep_survives_an_edited_config_a_second_start_and_a_new_name(line, fresh_ranks, tmp_path):
+    """The accidents happen while a rank starts, which a forked one does too soon."""
     command, before, after = f"-m {line} seed=1,2 run.dir={tmp_path / 'sw'}", tmp_path / "sw", tmp_path / "renamed"
     launcher = start(command)
     wait_until(lambda: processes_of(before / "0"))
@@ -49,7 +50,7 @@ def test_a_sweep_survives_an_edited_config_a_second_start_and_a_new_name(line, t
     wait_until(lambda: processes_of(after / "1"))
     append(after / "0" / "config.yaml", "note: x\n")
     said = launcher.communicate()[0]
-    assert (launcher.returncode, "note is not a key" in said) == (0, True), said
+    assert (launcher.returncode, "note is not a key" in " ".join(said.split())) == (0, True), said
     assert [saved(after / number) for number in "01"] == [["step-2", "step-4", "step-6"]] * 2
     assert not before.exists()
 
@@ -172,7 +173,8 @@ def test_a_checkpoint_is_not_retired_while_it_is_exported(run, tmp_path, exporti
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
-def test_an_export_that_is_ended_leaves_no_partial_copy(number, run, tmp_path, request):
+def test_an_export_that_is_ended_leaves_no_partial_copy(number, run, fresh_ranks, tmp_path, request):
+    """A forked export could be done before the signal came."""
     exporter = start(f"export {run} --to {tmp_path / 'to' / 'out'}")
     wait_until(lambda: processes_of(run)[1:])
     exporter.send_signal(number)
@@ -269,7 +271,7 @@ def test_after_any_accidents_every_whole_checkpoint_is_there_and_exports(
     accidents = Accidents(sweep if seed % 2 else run, inputs, seed)
     kinds = [accidents.damage_a_file] * 4 + [accidents.copy, accidents.move, accidents.refused_command]
     chosen = accidents.chance.choices(kinds, k=8)
-    if seed >= 20:  # it takes a start of torch
+    if seed >= 20:
         chosen.insert(accidents.chance.randrange(8), accidents.kill_a_resume)
     for accident in chosen:
         before = accidents.whole()

@@ -1,7 +1,7 @@
-"""A pytest plug-in that records where the tests' time goes, prints it by file, and runs the longest files first.
+"""A pytest plug-in that records where the tests' time goes, and prints it by file.
 
 Every run writes each test's seconds to `.pytest_cache/durations.json`. A fixture's time goes to the first test that
-uses it. `make test-all PYTEST_FLAGS=--keep-durations` also updates `tests/durations.json`, which orders the files.
+uses it. `PYTEST_FLAGS=--keep-durations` also updates `tests/durations.json`, by which `scheduling.py` orders the files.
 """
 
 import contextlib
@@ -24,17 +24,9 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    config.option.loadscopereorder = False  # pytest-xdist would put the files with the most tests first
     if not hasattr(config, "workerinput"):
         config.pluginmanager.register(Durations(config))
     config.pluginmanager.register(CpuClock())
-
-
-@pytest.hookimpl(trylast=True)
-def pytest_collection_modifyitems(items):
-    """A long file that starts last leaves the other workers idle. One that has not been timed might be long."""
-    kept = kept_seconds()
-    items.sort(key=lambda item: -kept.get(file_of(item.nodeid), float("inf")))
 
 
 def kept_seconds():

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.command import wait_until
+
 SCRIPT = Path(__file__).resolve().parents[2] / "support" / "slurm-cluster.sh"
 PROGRAMS = ("slurmctld", "slurmd", "sbatch", "munged", "slurmdbd", "mariadbd", "ss", "ip", "nsenter")
 
@@ -39,29 +41,44 @@ def why_no_cluster():
 def running(**knobs):
     if reason := why_no_cluster():
         (pytest.fail if os.environ.get("PRIMUS_REQUIRE_SLURM") else pytest.skip)(f"No Slurm: {reason}")
-    with tempfile.TemporaryDirectory(prefix="slurm") as folder, pytest.MonkeyPatch.context() as patch:
-        for name in [name for name in os.environ if name.startswith(("SLURM_", "SBATCH_", "GLOO_", "NCCL_"))]:
-            patch.delenv(name)
-        patch.setenv("SLURM_CONF", f"{folder}/slurm.conf")
-        patch.setenv("OMP_NUM_THREADS", "1")
-        for name, value in knobs.items():
-            patch.setenv(name, value)
+    with tempfile.TemporaryDirectory(prefix="slurm") as folder:
         started = Cluster(folder)
-        started.do("start")
+        with submitting_to(started, **knobs):
+            started.do("start")
         try:
             yield started
         finally:
             started.do("stop")
 
 
-@pytest.fixture(scope="module")
-def cluster():
-    with running(GLOO_SOCKET_IFNAME="lo") as started:
+@contextlib.contextmanager
+def submitting_to(cluster, **variables):
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith(("SLURM_", "SBATCH_", "GLOO_", "NCCL_"))]:
+            patch.delenv(name)
+        for name, value in {"SLURM_CONF": f"{cluster.folder}/slurm.conf", "OMP_NUM_THREADS": "1", **variables}.items():
+            patch.setenv(name, value)
+        yield
+
+
+@pytest.fixture(scope="session")
+def shared_cluster():
+    """It is started once, since `tests/support/scheduling.py` gives all the files of this folder to one worker."""
+    with running() as started:
         yield started
+
+
+@pytest.fixture(scope="module")
+def cluster(shared_cluster):
+    """Slurm's commands reach it only from the files that use this, and each of them finds its queue empty."""
+    with submitting_to(shared_cluster, GLOO_SOCKET_IFNAME="lo"):
+        yield shared_cluster
+        shared_cluster.ask("scancel", "--me")
+        wait_until(lambda: not shared_cluster.ask("squeue", "-h"), seconds=60, pause=0.2)
 
 
 @pytest.fixture(scope="module")
 def networked_cluster():
     """Each node is a host of its own, with the interfaces that `wire` in the script describes."""
-    with running(NETNS="1", ACCT="0") as started:
+    with running(NETNS="1", ACCT="0") as started, submitting_to(started):
         yield started
