@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.backends.ranks import Tiers, tiered
+from tests.backends.ranks import run_cases
 from tests.support.configs import SMALL
 from tests.support.tiny_models import write_model
 
@@ -20,15 +20,6 @@ SAME_AS = {
     "megatron tp+ep, recomputed": ("megatron", f"{MEGATRON} parallelism.tp=2 parallelism.ep=2 {FULL}"),
     "megatron pp": ("megatron", f"{MEGATRON} parallelism.pp=2"),
 }
-FURTHER = (
-    "lora",
-    "tp",
-    "ddp",
-    "ep, recomputed",
-    "megatron pp",
-    "megatron tp+ep, recomputed",
-    "transformers, recomputed",
-)
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +29,7 @@ def results(tmp_path_factory):
     mixtral = f"model={write_model(tmp_path_factory.mktemp('model'), 'mixtral', num_local_experts=32)} {BATCH}"
     cases["transformers"] = ["expert_load", mixtral, True]
     cases["transformers, recomputed"] = ["expert_load", f"{mixtral} train.activation_checkpoint=attention"]
-    return Tiers(2, cases, FURTHER)
+    return run_cases(2, cases)
 
 
 def by_arithmetic(layers):
@@ -50,7 +41,7 @@ COUNTED_BY = {name: name for name in (*WATCHED, "transformers")} | {"transformer
 COUNTED_BY |= {name: watched for name, (watched, _) in SAME_AS.items()}
 
 
-@pytest.mark.parametrize("case", tiered(COUNTED_BY, FURTHER))
+@pytest.mark.parametrize("case", COUNTED_BY)
 def test_every_rank_reports_the_load_of_the_steps_own_tokens_on_all_ranks(results, case):
     expected = [by_arithmetic(layers) for layers in results[COUNTED_BY[case]]["counted"]]
     assert all(each["experts_idle"] > 0 for each in expected)

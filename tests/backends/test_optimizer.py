@@ -7,8 +7,9 @@ import torch
 
 from primus.backends.optimizer import MATRICES, build_optimizers, kinds_of
 from primus.errors import Refusal
-from tests.backends.ranks import Tiers, tiered
+from tests.backends.ranks import run_cases
 from tests.support.configs import SMALL, plan, resolved
+from tests.support.ranks import on_tier
 from tests.support.tiny_models import write_model
 
 RATE = "optimizer.lr=0.01 optimizer.max_grad_norm=0.5"
@@ -65,10 +66,6 @@ MOVES = {
     "bf16": (f"{MUON} {BF16}",) * 2,
     "bf16, megatron": (f"{MUON} {BF16} {MEGATRON} {DDP}",) * 2,
 }
-FURTHER = (
-    *("tp", "pp", "lora", "megatron fsdp", "tied embeddings", "untied embeddings", "wan", "bf16 tp", "bf16 megatron"),
-    *("muon, megatron's ddp to tp", "bf16, megatron", "fsdp", "small rounds"),
-)
 # Newton-Schulz runs in BF16, and magnifies a last bit's difference in the clipped gradient. A wrong split gives 0.3.
 MUON_ERROR, ADAMW_ERROR = 0.02, 1e-4
 
@@ -86,16 +83,12 @@ def results(tmp_path_factory):
             cases["small rounds"] = [*cases["fsdp"], 5000]
             for name, lines in MOVES.items():
                 cases[name] = ["moved", *(f"{SHARED} {line}" for line in lines), str(scratch("checkpoint"))]
-        return Tiers(ranks, cases, FURTHER if ranks == 2 else ())
+        return run_cases(ranks, cases)
 
     return on
 
 
-LAYOUTS = [
-    pytest.param(ranks, name, marks=[pytest.mark.exhaustive] * (ranks > 2 or name in FURTHER))
-    for ranks, lines in WITH_MUON.items()
-    for name in lines
-]
+LAYOUTS = [on_tier(ranks, ranks, name) for ranks, lines in WITH_MUON.items() for name in lines]
 
 
 @pytest.mark.slow
@@ -107,7 +100,7 @@ def test_muon_and_adamw_move_each_weight_as_pytorchs_own_do(results, ranks, layo
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layout", tiered(["fsdp", "fused projections", "ddp", "tp", "pp"], FURTHER))
+@pytest.mark.parametrize("layout", ["fsdp", "fused projections", "ddp", "tp", "pp"])
 def test_two_ranks_follow_one_and_each_orthogonalises_half_of_the_matrices(results, layout):
     found = results(2)[layout]
     assert found["loss"] == pytest.approx(results(1)["llama"]["loss"], rel=1e-4)
@@ -115,20 +108,19 @@ def test_two_ranks_follow_one_and_each_orthogonalises_half_of_the_matrices(resul
 
 
 @pytest.mark.slow
-@pytest.mark.exhaustive
 def test_the_size_of_muons_rounds_changes_nothing(results):
     assert results(2)["small rounds"]["digests"] == results(2)["fsdp"]["digests"]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", tiered(NO_DECAY, FURTHER))
+@pytest.mark.parametrize("case", NO_DECAY)
 def test_weight_decay_skips_what_is_named_and_nothing_else(results, case):
     assert max(results(2)[case]["adamw"].values()) < ADAMW_ERROR
     assert max(results(2)[case]["muon"].values(), default=0) < MUON_ERROR
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", tiered(IN_BF16, FURTHER))
+@pytest.mark.parametrize("case", IN_BF16)
 def test_bf16_moments_move_float32_weights_as_float32_ones_do_to_bf16s_precision(results, case):
     found = results(2)[case]
     assert (found["moments"], found["weights"]) == (["torch.bfloat16"], ["torch.float32"])
@@ -142,7 +134,7 @@ def test_replicas_stay_identical(results, case):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", tiered(MOVES, FURTHER))
+@pytest.mark.parametrize("case", MOVES)
 def test_the_state_loads_into_an_engine_that_has_taken_no_step(results, case):
     found, (saved_by, loaded_by) = results(2)[case], MOVES[case]
     assert found["same"]
@@ -189,7 +181,7 @@ def second_moment_after_a_fall(device, line=""):
     ("device", "line"),
     [
         ("cpu", ""),
-        pytest.param("cpu", "train.compile=true", marks=pytest.mark.exhaustive),
+        pytest.param("cpu", "train.compile=true", marks=pytest.mark.thorough),
         pytest.param("cuda", "", marks=pytest.mark.gpu),
         pytest.param("cuda", "train.compile=true", marks=pytest.mark.gpu),
     ],

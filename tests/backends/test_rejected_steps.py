@@ -4,7 +4,7 @@ import pytest
 
 from primus.backends import describe_backend
 from primus.errors import Refusal
-from tests.backends.ranks import Tiers, tiered
+from tests.backends.ranks import run_cases
 from tests.support.configs import SMALL, plan, resolved
 
 SHARED = f"{SMALL} optimizer.lr=0.01 train.local_batch_size=2 train.grad_accum=2"
@@ -19,24 +19,23 @@ LINES = {
     "megatron's buffers": f"{SHARED} {EXPERTS} backend=megatron precision=bf16",
     "wan": "model=wan2.1_tiny",
 }
-FURTHER = ("ddp", "transformers", "megatron's fsdp", "wan")
 
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
     folder = tmp_path_factory.mktemp
     cases = {name: ["with_rejections", line, str(folder("saved"))] for name, line in LINES.items()}
-    return Tiers(2, cases, FURTHER)
+    return run_cases(2, cases)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", tiered(LINES, FURTHER))
+@pytest.mark.parametrize("case", LINES)
 def test_a_rollback_and_rejected_steps_leave_results_weights_and_state_bit_identical(results, case):
     assert results[case]["again"] == results[case]["unbroken"]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", tiered(LINES, FURTHER))
+@pytest.mark.parametrize("case", LINES)
 def test_every_rank_is_asked_about_the_figures_that_the_step_returns_even_if_they_are_nan(results, case):
     assert results[case]["asked"] == [results[case]["returned"]] * 2
     assert results[case]["returned"].count("(nan, nan)") == 1

@@ -181,7 +181,7 @@ def runs(root):
     for backend in ("torchtitan", "transformers"):
         line = f"{BACKENDS[backend]} data=text data.path={root}/short.jsonl train.local_batch_size=2 optimizer.lr=0.02"
         cases[f"{backend} isolated"] = ["isolated_and_one_by_one", line]
-    return on_ranks(2, call, cases)
+    return on_ranks(2, call, cases, preload="torchtitan megatron transformers")
 
 
 def column(run, name="loss"):

@@ -85,7 +85,7 @@ def prove(case):
 
 @functools.cache
 def results():
-    return on_ranks(2, prove, CASES)
+    return on_ranks(2, prove, CASES, preload="torchtitan megatron transformers diffusion")
 
 
 @pytest.mark.parametrize("name", BLOCKS)

@@ -105,7 +105,7 @@ def measure(config, engine, loader):
 
 def tier_of(model, layout):
     if LAYOUTS[layout][0] > 2:
-        return "thorough" if model == "t2v" else "exhaustive"
+        return "thorough" if model in ("t2v", "lora") else "exhaustive"
     return "slow" if model == "t2v" or layout == "fsdp" else "thorough"
 
 

@@ -52,13 +52,6 @@ def applies(model, layout):
     return model != "qwen_moe" or ranks < 8
 
 
-def is_exhaustive(model, layout):
-    """Every model takes each axis on two ranks. Llama and DeepSeek combine them on four, and all at once on eight."""
-    if LAYOUTS[layout][0] == 8:
-        return (model, layout) not in (("llama", "fsdp+tp+pp"), ("deepseek", "fsdp+tp+pp+ep"))
-    return LAYOUTS[layout][0] == 4 and model.startswith("qwen")
-
-
 PAIRS = [(model, layout) for layout in LAYOUTS for model in MODELS if applies(model, layout)]
 # Settings that must not change the result: the model, its layout, and the setting.
 VARIANTS = {
@@ -93,10 +86,10 @@ def line(model, layout, extra=""):
 
 
 @functools.cache
-def results(ranks, exhaustive=False):
+def results(ranks):
     if ranks == 1:
         return on_ranks(1, train, {model: line(model, None, "train.loss=plain") for model in MODELS})
-    pairs = [pair for pair in PAIRS if (LAYOUTS[pair[1]][0], is_exhaustive(*pair)) == (ranks, exhaustive)]
+    pairs = [pair for pair in PAIRS if LAYOUTS[pair[1]][0] == ranks]
     return on_ranks(ranks, train, {" ".join(pair): line(*pair) for pair in pairs})
 
 
@@ -113,17 +106,9 @@ def assert_same_training(actual, expected):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("model", "layout"),
-    [
-        pytest.param(*pair, marks=pytest.mark.exhaustive)
-        if is_exhaustive(*pair)
-        else on_tier(LAYOUTS[pair[1]][0], *pair)
-        for pair in PAIRS
-    ],
-)
+@pytest.mark.parametrize(("model", "layout"), [on_tier(LAYOUTS[pair[1]][0], *pair) for pair in PAIRS])
 def test_a_layout_matches_one_rank_in_loss_and_in_every_gradient(model, layout):
-    ran = results(LAYOUTS[layout][0], is_exhaustive(model, layout))
+    ran = results(LAYOUTS[layout][0])
     assert_same_training(ran[f"{model} {layout}"], results(1)[model])
 
 
@@ -160,17 +145,11 @@ def train_with_no_wait_in_the_compiler(line):
         return train(line)
 
 
-@pytest.mark.exhaustive
-def test_inductors_blocks_of_experts_match_eager_ones():
-    cases = {"deepseek": line("deepseek", "ep", "train.compile=true train.activation_checkpoint=full")}
-    assert_same_training(on_ranks(2, train_with_no_wait_in_the_compiler, cases)["deepseek"], results(1)["deepseek"])
-
-
 @pytest.mark.thorough
 def test_compiled_blocks_match_eager_ones_and_compile_with_no_collective_under_way():
     cases = {
         "llama": line("llama", "fsdp", "train.compile=true train.activation_checkpoint=selective"),
-        "deepseek": line("deepseek", "ep", f"{TRACED} train.activation_checkpoint=full"),
+        "deepseek": line("deepseek", "ep", "train.compile=true train.activation_checkpoint=full"),
         **{model: line(model, "tp", TRACED) for model in ("llama_tied", "qwen", "qwen_moe")},
     }
     compiled = on_ranks(2, train_with_no_wait_in_the_compiler, cases)
