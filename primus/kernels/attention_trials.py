@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from primus.config.schema import RunConfig
 from primus.families import tokens_per_sample
 from primus.kernels.attention import attention_kernel
-from primus.kernels.catalog import is_traceable
+from primus.kernels.catalog import is_installed, is_traceable
 from primus.kernels.packed_attention import example_positions, packed_kernel
 from primus.kernels.trials import Compute, Trial, run_trials
 from primus.plugins import family_of
@@ -48,7 +48,8 @@ def try_attention(config: RunConfig, names: Sequence[str], shapes: Shapes, devic
     for shape, layers in shapes.items():
         for name, trial in _try_shape(config, [each for each in names if each not in failed], shape, device).items():
             if trial.seconds is None:
-                failed[name] = trial if len(shapes) == 1 else Trial(problem=f"{trial.problem} (at {shape})")
+                names_shape = len(shapes) > 1 and is_installed(name)
+                failed[name] = Trial(problem=f"{trial.problem} (at {shape})") if names_shape else trial
             else:
                 seconds[name] += trial.seconds * layers / sum(shapes.values())
     return {name: failed.get(name, Trial(seconds[name])) for name in names}
