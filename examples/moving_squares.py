@@ -34,13 +34,16 @@ def moving_square(colour: str, direction: str, pixels: int) -> Frames:
 
 
 def write_clips(
-    folder: Path, pixels: int, draw: Callable[[str, str, int], Frames] = moving_square
+    folder: Path,
+    pixels: int,
+    draw: Callable[[str, str, int], Frames] = moving_square,
+    wording: str = "a {colour} square moves {direction}",
 ) -> dict[str, Frames]:
     """Returns them by caption."""
     clips, entries = {}, []
     for colour in COLOURS:
         for direction in DIRECTIONS:
-            caption, file = f"a {colour} square moves {direction}", f"{colour}-{direction}.mp4"
+            caption, file = wording.format(colour=colour, direction=direction), f"{colour}-{direction}.mp4"
             clips[caption] = draw(colour, direction, pixels)
             write_mp4(folder / file, clips[caption], FPS)
             entries.append(json.dumps({"video": file, "prompt": caption}) + "\n")

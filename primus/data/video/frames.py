@@ -153,8 +153,10 @@ def write_mp4(path: Path, frames: Frames, fps: float) -> None:
     """H.264 in yuv420p, which every player and browser takes. The file appears once it is whole."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}")
+    # x264's AVX-512 rate control reads memory that it has not written, and so varies from one process to the next.
+    options = {"crf": "16", "x264-params": "cpu-independent=1"}
     with av.open(f"file:{draft}", "w", format="mp4", options={"movflags": "+faststart"}) as container:
-        stream = container.add_stream("libx264", rate=Fraction(fps).limit_denominator(1001), options={"crf": "16"})
+        stream = container.add_stream("libx264", rate=Fraction(fps).limit_denominator(1001), options=options)
         stream.height, stream.width, stream.pix_fmt = frames.shape[1], frames.shape[2], "yuv420p"
         for frame in frames:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))

@@ -23,11 +23,14 @@ from primus.worker.export import SavedWeights, export_weights
 from tests.support.command import losses, metrics, primus, result, snapshot, start, succeed, wait_until
 
 pytestmark = [pytest.mark.slow, pytest.mark.thorough]
-# Enough for a quarter of the error allowed, since x264 does not write the same clips every time.
-STEPS = {"t2v": 700, "ti2v": 1200, "experts": 1400}
+# The clips and the seed are fixed, so only another CPU's rounding needs a margin.
+STEPS = {"t2v": 500, "ti2v": 700, "experts": 900}
+# The model learns sooner if the words that tell the captions apart are many among the 512 padded tokens, and if
+# flow.shift makes most samples so noisy that only the caption tells the clip.
+WORDING = " ".join(["{colour} {direction}"] * 5)
 MODELS = {
-    "t2v": (16, "model=wan2.1_tiny wandb.mode=offline generate.every=350"),
-    "ti2v": (32, "model=wan2.2_tiny"),
+    "t2v": (16, "model=wan2.1_tiny flow.shift=8 wandb.mode=offline generate.every=250"),
+    "ti2v": (32, "model=wan2.2_tiny flow.shift=8"),
     "experts": (16, "model=wan2.1_tiny model.video.boundary=0.875 flow.shift=8"),
 }
 
@@ -44,13 +47,13 @@ class Trained:
     def __init__(self, root, name):
         self.pixels, self.model = MODELS[name]
         self.clips, self.run, self.export = root / "my clips", root / "run", root / "export"
-        self.captions = list(write_clips(self.clips, self.pixels, filling_square))
+        self.captions = list(write_clips(self.clips, self.pixels, filling_square, WORDING))
         self.data = f"hw=cpu data=video 'data.path={self.clips}'"
         succeed(f"{self.model} {self.data} train.steps={STEPS[name]} flow.caption_dropout=0 run.dir={self.run}")
         succeed(["export", self.run, "--to", self.export])
 
     def frames(self, caption):
-        _, colour, _, _, direction = caption.split()
+        colour, direction, *_ = caption.split()
         return decoded(self.clips / f"{colour}-{direction}.mp4")
 
     @torch.no_grad()
@@ -103,7 +106,7 @@ def test_the_stock_image_pipeline_goes_on_from_a_first_frame(trained):
 
 def test_training_writes_sample_videos_and_sends_them_to_wandb(trained):
     run = trained("t2v").run
-    assert sorted(path.name for path in (run / "videos").iterdir()) == ["step-350", "step-700"]
+    assert sorted(path.name for path in (run / "videos").iterdir()) == ["step-250", "step-500"]
     assert [decoded(run / name).shape for name in result(run)["videos"]] == [(5, 16, 16, 3)] * 2
     assert len(list(run.glob("wandb/offline-run-*/files/media/**/*.mp4"))) == 4
     assert result(run)["samples_per_second_per_device"] > 0
@@ -111,7 +114,8 @@ def test_training_writes_sample_videos_and_sends_them_to_wandb(trained):
 
 
 def test_generate_finds_the_model_and_gives_the_stock_pipelines_video_on_any_layout(trained, tmp_path):
-    run, prompts = trained("ti2v"), ["a blue square moves up", "a café, at night", "a red square moves left"]
+    run = trained("ti2v")
+    prompts = [WORDING.format(colour="blue", direction="up"), "a café, at night", run.captions[0]]
     (tmp_path / "prompts.txt").write_text("\r\n".join(prompts[1:]), encoding="utf-8-sig")
     Image.fromarray(run.frames(prompts[0])[0]).save(tmp_path / "first.png")
     succeed(

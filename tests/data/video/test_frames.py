@@ -1,5 +1,8 @@
 """Files as cameras and phones write them, read as the frames that a player shows."""
 
+import os
+import subprocess
+import sys
 from fractions import Fraction
 
 import av
@@ -128,3 +131,20 @@ def test_a_damaged_entry_of_the_latents_cache_is_noticed_and_dropped(tmp_path):
     with pytest.raises(RunFailure, match="was damaged"):
         load(tmp_path / "a.npy")
     assert cached_shape(tmp_path / "a.npy") is None
+
+
+@pytest.mark.slow
+def test_the_same_frames_give_the_same_file_whatever_the_encoders_memory_held_before(tmp_path):
+    """glibc fills each new block of memory with the byte that MALLOC_PERTURB_ gives."""
+    code = (
+        "import pathlib, sys, numpy as np\n"
+        "from primus.data.video.frames import write_mp4\n"
+        "frames = np.full((5, 32, 32, 3), (25, 215, 215), np.uint8)\n"
+        "for index, frame in enumerate(frames): frame[:, : 12 + 4 * index] = (230, 40, 40)\n"
+        "write_mp4(pathlib.Path(sys.argv[1]), frames, 8)\n"
+    )
+    for byte in ("77", "255"):
+        subprocess.run(
+            [sys.executable, "-c", code, tmp_path / byte], env=os.environ | {"MALLOC_PERTURB_": byte}, check=True
+        )
+    assert (tmp_path / "77").read_bytes() == (tmp_path / "255").read_bytes()
