@@ -45,6 +45,7 @@ def test_mad_run_brings_the_image_to_two_nodes_and_trains_there(engine, cluster,
 def test_a_named_model_trains_in_containers_on_two_nodes_as_it_does_here(engine, tmp_path):
     from tests.support.tiny_models import write_model
 
+    require_clients("apptainer")
     line = f"hw=cpu model={write_model(tmp_path / 'qwen', 'qwen2')} train.seq_len=32 train.steps=3"
     (tmp_path / "primus.sif").touch()
     there = f"launcher=slurm launcher.wait=true nodes=2 container=apptainer container.image={tmp_path / 'primus.sif'}"
