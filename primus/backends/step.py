@@ -89,9 +89,7 @@ class TorchEngine(ABC):
         self._steps_done = steps_done
 
     def tensor(self, array: Any) -> Tensor:
-        """Copied from pinned memory, so that the host does not wait for the work queued before it."""
-        tensor = torch.from_numpy(array)
-        return (tensor.pin_memory() if self._device.type == "cuda" else tensor).to(self._device, non_blocking=True)
+        return to_device(array, self._device)
 
     @contextlib.contextmanager
     def _inference(self) -> Iterator[None]:
@@ -164,6 +162,12 @@ class TorchEngine(ABC):
     @abstractmethod
     def _global_sum(self, values: list[Tensor]) -> float:
         """Of one scalar for each of this rank's batches, over all ranks, counting each batch once."""
+
+
+def to_device(array: Any, device: torch.device) -> Tensor:
+    """Copies it from pinned memory, so that the host does not wait for the work queued before it."""
+    tensor = torch.from_numpy(array)
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
 def as_on_rank_zero(device: torch.device, *values: float) -> list[float]:

@@ -60,8 +60,8 @@ def _documents(positions: Tensor) -> _Documents:
     """The first layer waits for the device, and the others find the answer here."""
     key = (positions.data_ptr(), positions.shape, positions._version)
     if key not in _known:
-        offsets = pad((positions.flatten() == 0).nonzero()[:, 0], (0, 1), value=positions.numel()).int()
-        _known[key] = _Documents(positions, offsets.diff().tolist(), offsets)
+        offsets = pad((positions.flatten().cpu() == 0).nonzero()[:, 0], (0, 1), value=positions.numel()).int()
+        _known[key] = _Documents(positions, offsets.diff().tolist(), offsets.to(positions.device, non_blocking=True))
         if len(_known) > _REMEMBERED:
             del _known[next(iter(_known))]
     return _known[key]

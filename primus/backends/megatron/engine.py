@@ -29,7 +29,7 @@ from primus.backends.megatron.weights import Held, Pieces, as_pieces, bands_of
 from primus.backends.megatron.wrappers import Replicated, Sharded
 from primus.backends.optimizer import build_optimizers
 from primus.backends.schedule import learning_rate
-from primus.backends.step import as_on_rank_zero, world_timeout
+from primus.backends.step import as_on_rank_zero, to_device, world_timeout
 from primus.backends.tensors import local_shard, state_of
 from primus.config.schema import RunConfig
 from primus.data import IGNORED, Batch
@@ -189,7 +189,7 @@ class MegatronEngine:
         config, layout = self._config, self._config.parallelism
         size = micro_batch_size(config)
         microbatches = [pair for batch in batches for pair in self._split(batch, size)]
-        tokens = torch.tensor(sum(int((batch.labels != IGNORED).sum()) for batch in batches), device=self._device)
+        tokens = torch.full((), sum(int((batch.labels != IGNORED).sum()) for batch in batches), device=self._device)
         if training:
             self.arrived_at = time.perf_counter()
         dist.all_reduce(tokens, group=parallel_state.get_data_parallel_group())
@@ -225,7 +225,7 @@ class MegatronEngine:
         return total / tokens
 
     def _split(self, batch: Batch, size: int) -> Iterator[tuple[Tensor, Tensor]]:
-        inputs, labels = (torch.from_numpy(each).to(self._device) for each in (batch.inputs, batch.labels))
+        inputs, labels = (to_device(each, self._device) for each in (batch.inputs, batch.labels))
         return zip(inputs.split(size), labels.split(size), strict=True)
 
 

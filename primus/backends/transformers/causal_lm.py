@@ -49,7 +49,8 @@ class CausalLM(nn.Module):
         """`by_label`, the cross-entropy is that of each label."""
         balances = bool(self.aux_weight) and torch.is_grad_enabled()
         options = {**packing, **({"output_router_logits": balances} if self.aux_weight else {})}
-        run = functools.partial(self.model, input_ids=tokens, use_cache=False, return_dict=True, **options)
+        model = self.model if packing else self._on_unpacked_samples
+        run = functools.partial(model, input_ids=tokens, use_cache=False, return_dict=True, **options)
         if self._train.loss == "fused" and not self._as_it_comes:
             (outputs, summed), logits = self._with_fused_loss(run, labels, by_label), None
         else:
@@ -72,6 +73,11 @@ class CausalLM(nn.Module):
         if (cache := outputs.get("past_key_values")) is not None:
             state.update(cache=cache, length=tokens.shape[1])
         return outputs.logits[:, -1]
+
+    def _on_unpacked_samples(self, **inputs: Any) -> Any:
+        """The library would look for documents in its own positions, and so wait for the device in every pass."""
+        with replaced("transformers.masking_utils", find_packed_sequence_indices=lambda _: None):
+            return self.model(**inputs)
 
     def _with_fused_loss(self, run: Callable[[], Any], labels: Tensor, by_label: bool) -> tuple[Any, Tensor]:
         """The output layer hands over its input, and gives the model a single column to go on with."""
