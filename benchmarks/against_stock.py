@@ -15,14 +15,13 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.kernel_profile import show_profile
-from benchmarks.shapes import ON_A_CPU, ON_A_GPU, SHAPES
+from benchmarks.shapes import ON_A_CPU, ON_A_GPU, SHAPES, STOCK_PROGRAMS
 from primus.hardware.detect import local_gpus
 from primus.plan.measurements import measurements_folder
 from primus.runs.files import records
 
 ROOT = Path(__file__).resolve().parent.parent
 WARMUP_STEPS = 2
-_PROGRAMS = {"torchtitan": "stock", "diffusion": "stock_wan", "transformers": "stock_trainer"}
 
 
 @dataclass(frozen=True)
@@ -55,7 +54,7 @@ def run_primus(settings: dict[str, Any], folder: Path) -> Measured:
 def run_stock(settings: dict[str, Any], folder: Path) -> Measured:
     """It is told its sizes by the config that Primus composes, so that the two cannot differ."""
     config = launch(settings | {"dry_run": "true"}, folder)["config"]
-    program = _PROGRAMS[config["backend"]["name"]]
+    program = STOCK_PROGRAMS[config["backend"]["name"]]
     with socket.create_server(("127.0.0.1", 0)) as probe:
         shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": probe.getsockname()[1], "GLOO_SOCKET_IFNAME": "lo"}
     shared |= {"WORLD_SIZE": config["gpus_per_node"], "OMP_NUM_THREADS": _threads(settings)}

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+STOCK_PROGRAMS = {"torchtitan": "stock", "diffusion": "stock_wan", "transformers": "stock_trainer"}
+"""The module of `benchmarks` that runs the stock program for each backend."""
 _CHECKPOINT = "train.activation_checkpoint"
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from benchmarks.timing import Program, time_steps
+from primus.backends.fsdp import reduce_by_plain_sums
 from primus.backends.patching import replace
 from primus.backends.torchtitan import patches
 from primus.config.convert import updated
@@ -19,8 +20,7 @@ from primus.config.schema import RunConfig
 
 
 def build(config: RunConfig) -> Program:
-    on_cpu = not torch.cuda.is_available() or config.on_cpu
-    if on_cpu:
+    if config.on_cpu:
         _import_for_a_cpu()
     from torchtitan.protocols.train_spec import get_train_spec, register_train_spec
     from torchtitan.train import Trainer
@@ -33,10 +33,11 @@ def build(config: RunConfig) -> Program:
     job.model.name, job.model.flavor = f"stock-{id(args)}", "shape"
     register_train_spec(job.model.name, dataclasses.replace(get_train_spec(config.model.architecture), **replaced))
 
-    if on_cpu:
+    if config.on_cpu:
         _compute_as_on_a_gpu(config)
     trainer = Trainer(job)
     if config.on_cpu:
+        reduce_by_plain_sums(trainer.model_parts[0])
         patches.adapt_model(trainer.model_parts[0])
     batches = trainer.batch_generator(_random_batches(config))
 

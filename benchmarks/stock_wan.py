@@ -14,7 +14,7 @@ from primus.weights.pipeline import transformer_config
 
 
 def build(config: RunConfig) -> Program:
-    device = torch.device("cuda" if torch.cuda.is_available() and not config.on_cpu else "cpu")
+    device = torch.device("cpu" if config.on_cpu else "cuda")
     model = WanTransformer3DModel(**transformer_config(config.model)).to(device)
     if config.precision.scaling:
         convert_to_fp8(model.blocks, config)

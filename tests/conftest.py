@@ -11,7 +11,7 @@ from tests.support import fork_server
 from tests.support.command import ROOT
 from tests.support.forking.rank_relay import SOCKET_VARIABLE
 
-pytest_plugins = ["tests.support.durations"]
+pytest_plugins = ["tests.support.softgpu.plugin", "tests.support.durations", "tests.support.scheduling"]
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -33,13 +33,7 @@ def toy_plug_in():
 
 
 @pytest.fixture(autouse=True, scope="session")
-def trusted_vector_instructions():
-    """Or each process that compiles first tries every instruction set that the CPU lists, which takes seconds."""
-    os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
-
-
-@pytest.fixture(autouse=True, scope="session")
-def forked_ranks(away_from_the_users_settings, toy_plug_in, trusted_vector_instructions):
+def forked_ranks(away_from_the_users_settings, toy_plug_in):
     with fork_server.serving() as variables:
         os.environ |= variables
         yield
@@ -78,10 +72,13 @@ def host(tmp_path_factory, monkeypatch):
     local_gpus.cache_clear()
 
 
+def pytest_configure():
+    """Inductor's kernels for the CPU compile in half the time without vector instructions.
+
+    It also spares each process a trial of every instruction set. Only the tests in AMD's image use them.
+    """
+    os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"
+
+
 def pytest_collection_finish():
     gc.freeze()  # or every full collection would walk through all that the tests have imported
-
-
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not local_gpus():
-        pytest.skip("needs a GPU")

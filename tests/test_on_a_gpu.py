@@ -1,4 +1,4 @@
-"""What only a GPU can show. `make test-gpu` runs these with the benchmark, and writes a report."""
+"""Whole jobs on the GPU's paths. `make test-gpu` runs them on hardware, and `make test-softgpu` on a software GPU."""
 
 import os
 import subprocess
@@ -11,11 +11,11 @@ from primus.hardware.match import precisions_of
 from primus.kernels.catalog import is_installed
 from primus.plan.memory import GPU_RUNTIME_GIB
 from primus.tasks.preflight.probes import probe_rdma
-from tests.support.command import losses, result, succeed
+from tests.support.command import losses, metrics, result, succeed
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
-SHORT = "gpus_per_node=1 train.steps=8 train.compile=false optimizer.lr=1e-3 train.global_batch_size=8"
-LLAMA = f"{SHORT} model.dim=512 model.n_layers=2 model.ffn_dim=1024 train.seq_len=512"
+SHORT = "gpus_per_node=1 train.steps=4 train.compile=false optimizer.lr=1e-3 train.local_batch_size=2"
+LLAMA = f"{SHORT} model.n_layers=2"
 MODELS = {
     "llama": LLAMA,
     "deepseek": f"{SHORT} model=deepseek_v3_tiny model.n_layers=2",
@@ -101,14 +101,16 @@ def test_a_compiled_lora_on_packed_conversations_is_near_float32_and_answers(run
 
 
 def test_a_second_save_through_the_same_pinned_memory_resumes_as_an_undisturbed_run(run, tmp_path):
-    line = f"{LLAMA} checkpoint.every=2 optimizer.warmup_steps=0 optimizer.min_lr_factor=1"
+    line = f"{LLAMA} checkpoint.every=2 optimizer.warmup_steps=0 optimizer.min_lr_factor=1 train.steps=8"
     succeed(f"{line} train.steps=4 run.dir={tmp_path}")
     succeed(f"resume {tmp_path} train.steps=8")
     assert losses(tmp_path) == pytest.approx(losses(run(line)), rel=1e-3)
 
 
-@pytest.mark.parametrize("backend", ["torchtitan", "megatron"])
-def test_mxfp8_passes_its_trial_and_is_near_bf16(run, backend):
+@pytest.mark.parametrize(
+    "backend", ["torchtitan", pytest.param("megatron", marks=pytest.mark.hardware("Transformer Engine's kernels"))]
+)
+def test_mxfp8_passes_its_trial_and_is_near_bf16(run, amd_libraries, backend):
     if "mxfp8" not in precisions_of(local_gpus()[0]):
         pytest.skip("this GPU has no MXFP8")
     line = LLAMA if backend == "torchtitan" else f"{LLAMA} backend=megatron"
@@ -117,9 +119,12 @@ def test_mxfp8_passes_its_trial_and_is_near_bf16(run, backend):
     assert losses(mx) == pytest.approx(losses(run(line)), rel=0.05)
 
 
-@pytest.mark.skipif(not is_installed("turbo"), reason="needs Primus-Turbo")
-def test_experts_take_turbos_fp8_gemm(run):
+def test_experts_take_turbos_fp8_gemm(run, amd_libraries):
+    if not is_installed("turbo"):
+        pytest.skip("needs Primus-Turbo")
     line = f"{MODELS['deepseek']} precision=fp8 train.compile=true train.activation_checkpoint=selective"
+    line += " kernels.attention=turbo kernels.fp8_linear=turbo"
+    assert losses(run(line)) == pytest.approx(losses(run(MODELS["deepseek"])), rel=0.05)
     assert "moe.experts" in result(run(line))["engine"]["fp8_layer_names"]
     assert result(run(line))["kernels"]["grouped_mm"]["trials"]["turbo_fp8"]["problem"] is None
 
@@ -128,16 +133,19 @@ def test_compiled_experts_on_two_gpus_stay_finite_and_near_eager_ones(run):
     """AMD's NaN gradients came from a race, which one trial can miss."""
     if len(local_gpus()) < 2:
         pytest.skip("needs two GPUs")
-    line = f"{MODELS['deepseek']} gpus_per_node=2 parallelism.ep=2 train.steps=30"
+    line = f"{MODELS['deepseek']} gpus_per_node=2 parallelism.ep=2 train.steps=30 train.seq_len=32"
     assert losses(run(f"{line} train.compile=true")) == pytest.approx(losses(run(line)), rel=0.02)
 
 
-@pytest.mark.skipif(not is_installed("aiter"), reason="needs AITER")
-def test_aiter_works_from_a_cache_of_its_own(run):
-    assert losses(run(f"{LLAMA} kernels.attention=aiter")) == pytest.approx(losses(run(LLAMA)), rel=0.02)
+@pytest.mark.parametrize("library", ["aiter", "flash", "turbo"])
+def test_a_job_may_take_its_attention_from_a_library(run, amd_libraries, library):
+    """AITER's kernels then come from a cache of Primus's own."""
+    if not is_installed(library):
+        pytest.skip(f"needs {library}")
+    assert losses(run(f"{LLAMA} kernels.attention={library}")) == pytest.approx(losses(run(LLAMA)), rel=0.02)
 
 
-def test_latent_attentions_memory_is_not_quadratic():
+def test_latent_attentions_memory_is_not_quadratic(hollow_if_software):
     code = (
         "import torch; from primus.kernels.attention import attention_kernel\n"
         "q, k, v = (torch.randn(1, 8192, 4, n, device='cuda').bfloat16().requires_grad_() for n in (192, 192, 128))\n"
@@ -148,37 +156,52 @@ def test_latent_attentions_memory_is_not_quadratic():
     assert int(subprocess.check_output([sys.executable, "-c", code])) < scores
 
 
+@pytest.mark.hardware("an RDMA adapter")
 def test_the_verbs_library_opens_the_adapters_that_the_kernel_lists():
     if not (found := probe_rdma(os.environ)).has_adapters:
         pytest.skip("needs an RDMA adapter")
     assert (found.fallback, found.doubt) == (None, None)
 
 
-@pytest.mark.parametrize("model", ["llama", "wan"])
-def test_context_parallelism_matches_one_gpu(run, model):
+LAYOUTS = {
+    "llama": ("dp_shard", "dp_replicate", "tp", "pp", "cp"),
+    "deepseek": ("ep",),
+    "transformers": ("dp_shard",),
+    "megatron": ("dp_replicate", "tp", "pp"),
+    "wan": ("dp_shard", "cp"),
+}
+
+
+@pytest.mark.parametrize(("model", "degree"), [(model, each) for model in LAYOUTS for each in LAYOUTS[model]])
+def test_a_layout_of_two_gpus_has_the_losses_and_gradient_norms_of_one(run, model, degree):
     if len(local_gpus()) < 2:
         pytest.skip("needs two GPUs")
-    split = run(f"{MODELS[model]} gpus_per_node=2 parallelism.cp=2")
-    assert losses(split) == pytest.approx(losses(run(MODELS[model])), rel=0.02)
+    line = MODELS.get(model) or f"{LLAMA} backend={model}"
+    shares_batch = degree in ("dp_shard", "dp_replicate", "ep")
+    split = run(f"{line} gpus_per_node=2 parallelism.{degree}=2 train.local_batch_size={1 if shares_batch else 2}")
+    for figure in ("loss", "grad_norm"):
+        ours, alone = ([step[figure] for step in metrics(each)] for each in (split, run(line)))
+        assert ours == pytest.approx(alone, rel=0.02), figure
 
 
+@pytest.mark.hardware("TunableOp, the profiler's record of kernels, and the caching allocator's history")
 def test_tuning_binding_and_profiling_leave_the_losses_alone(run):
-    tuned = run(f"{LLAMA} kernels.tunable_op=true kernels.bind_numa=true profile.steps=6")
+    tuned = run(f"{LLAMA} kernels.tunable_op=true kernels.bind_numa=true profile.steps=4")
     assert losses(tuned) == pytest.approx(losses(run(LLAMA)), rel=0.02)
     assert sorted(path.name for path in (tuned / "profile").iterdir()) == [
-        "step-6-rank0.memory.pickle",
-        "step-6-rank0.trace.json.gz",
+        "step-4-rank0.memory.pickle",
+        "step-4-rank0.trace.json.gz",
     ]
 
 
-def test_llama_8bs_lora_fits_in_24_gib(run):
+def test_llama_8bs_lora_fits_in_24_gib(run, hollow_if_software):
     line = "model=llama3_8b recipe=none gpus_per_node=1 lora.rank=16 train.seq_len=4096 train.steps=5"
     final = result(run(f"{line} train.activation_checkpoint=full"))
     print(f"planned {final['plan']['peak_memory_gib']:.1f} GiB, measured {final['peak_memory_gib']:.1f}")
     assert final["peak_memory_gib"] + GPU_RUNTIME_GIB < 24
 
 
-def test_the_planned_memory_is_within_a_fifth_of_the_measured(run):
+def test_the_planned_memory_is_within_a_fifth_of_the_measured(run, hollow_if_software):
     final = result(
         run("model=qwen3_0.6b recipe=none gpus_per_node=1 train.steps=5 train.local_batch_size=2 train.compile=false")
     )

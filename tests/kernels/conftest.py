@@ -1,4 +1,4 @@
-"""The kernel libraries: stand-ins on a CPU, and the real ones on a GPU."""
+"""The kernel libraries: stand-ins on a CPU and on a software GPU, and the real ones on hardware."""
 
 import sys
 
@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from primus.kernels import attention, external_attention, turbo
-from tests.support.command import ROOT
+from tests.support.softgpu import machine
 
 PACKAGES = ("aiter", "flash_attn", "primus_turbo", "stand_in_attention")
 
@@ -26,7 +26,7 @@ def unload():
 def stand_ins(monkeypatch):
     real = unload()
     forget_kernels()
-    monkeypatch.syspath_prepend(ROOT / "tests/support/stand_ins")
+    monkeypatch.syspath_prepend(machine.STAND_INS)
     yield
     unload()
     forget_kernels()
@@ -35,7 +35,7 @@ def stand_ins(monkeypatch):
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
-    if request.param == "cpu":
+    if request.param == "cpu" or machine.is_in_use():
         request.getfixturevalue("stand_ins")
     torch.compiler.reset()
     return request.param

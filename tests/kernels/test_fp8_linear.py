@@ -7,7 +7,7 @@ import torch
 
 from primus.config.convert import updated
 from primus.errors import Refusal
-from primus.kernels.catalog import candidates, kinds_in_use
+from primus.kernels.catalog import candidates, is_installed, kinds_in_use
 from primus.runs.folder import RunFolder
 from primus.runs.result import Result, read_result, write_result
 from primus.worker import trials
@@ -105,9 +105,10 @@ def test_a_resume_keeps_its_layers_without_a_trial(choose, earlier, chosen):
 @pytest.mark.gpu
 @pytest.mark.slow
 @pytest.mark.parametrize("precision", ["fp8", "fp8_rowwise"])
-def test_a_compiled_model_trains_alike_with_either(tmp_path, precision):
-    pytest.importorskip("primus_turbo")
-    line = f"gpus_per_node=1 train.steps=8 model.dim=512 model.ffn_dim=1024 train.seq_len=512 precision={precision}"
+def test_a_compiled_model_trains_alike_with_either(amd_libraries, tmp_path, precision):
+    if not is_installed("turbo"):
+        pytest.skip("needs Primus-Turbo")
+    line = f"gpus_per_node=1 train.steps=4 train.local_batch_size=2 model.n_layers=2 precision={precision}"
     for name in ("torchao", "turbo"):
         succeed(f"{line} train.compile=true kernels.fp8_linear={name} run.dir={tmp_path / name}")
     assert result(tmp_path / "turbo")["trials"]["compiled"]

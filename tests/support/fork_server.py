@@ -74,7 +74,7 @@ def _route(listener):
     while sys.stdin not in select.select([listener, sys.stdin], [], [])[0]:
         with listener.accept()[0] as relay:
             request, descriptors = _receive(relay)
-            if request and (stages := forked_ranks.stages_of(request["job"])):
+            if request and (stages := forked_ranks.stages_of(request["job"], request["variables"])):
                 variables = forked_ranks.server_variables(os.environ, request["variables"])
                 key = frozenset(variables.items())
                 servers[key] = servers.pop(key, None) or _start_server(variables)
@@ -93,10 +93,18 @@ def _start_server(variables):
     return ours
 
 
+def _keep_freed_memory():
+    """glibc would give a step's tensors back to Linux, and faulting them in again takes up to a third of the next."""
+    trim_threshold, mmap_threshold, set_option = -1, -3, ctypes.CDLL(None).mallopt
+    set_option(trim_threshold, 2**28)
+    set_option(mmap_threshold, 2**25)
+
+
 def _serve(requests):
     """Takes a request's next stage of imports to the server that has done it, or forks the rank if none is left."""
     servers = {}
     gc.disable()  # it would only slow the imports
+    _keep_freed_memory()
     _reap_children()
     while (received := _receive(requests))[0]:
         request, descriptors = received

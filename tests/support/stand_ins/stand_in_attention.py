@@ -20,11 +20,13 @@ class Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx, q, k, v, causal, scale, return_lse):
         assert all(each.stride(-1) == 1 for each in (q, k, v))
+        if max(q.shape[-1], v.shape[-1]) > 256:
+            raise RuntimeError("CK only supports head dimension at most 256")
         calls.append("forward")
         ctx.causal, ctx.scale, ctx.keeps = causal, scale or q.shape[-1] ** -0.5, keeps
         scores = _scores(q, k, causal, ctx.scale)
         lse = scores.logsumexp(-1).contiguous()
-        out = torch.empty(*q.shape[:3], v.shape[-1], dtype=q.dtype)
+        out = torch.empty(*q.shape[:3], v.shape[-1], dtype=q.dtype, device=q.device)
         out.copy_(torch.einsum("bhqk,bkhd->bqhd", scores.softmax(-1), _shared(v, q)))
         saved = [each.transpose(0, 1) if keeps == "permuted views" else each for each in (q, k, v, out)]
         ctx.lse = lse if keeps == "an attribute" else None

@@ -90,9 +90,14 @@ def test_preflight_fails_on_a_wrong_all_reduce_and_its_report_has_the_fix(tmp_pa
 
 
 @pytest.mark.gpu
-def test_on_gpus_preflight_passes_and_every_operation_is_right(tmp_path):
+def test_on_gpus_preflight_passes(hollow_if_software, tmp_path):
     checks = succeed(f"task=preflight {FORGIVING} run.dir={tmp_path}/a format=json").json["diagnostics"]["checks"]
     assert {each["status"] for each in checks if each["name"] in ("GPUs", "torch", "matmul")} == {"pass"}
-    if len(local_gpus()) > 1:
-        timed = succeed(f"task=collectives collectives.sizes=[1K,64M] run.dir={tmp_path}/b format=json").json
-        assert [each["correct"] for each in timed["diagnostics"]["rows"]] == [True] * 12
+
+
+@pytest.mark.gpu
+def test_on_gpus_every_collective_is_right(tmp_path):
+    if len(local_gpus()) < 2:
+        pytest.skip("needs two GPUs")
+    timed = succeed(f"task=collectives collectives.sizes=[1K,4M] run.dir={tmp_path} format=json").json
+    assert [each["correct"] for each in timed["diagnostics"]["rows"]] == [True] * 12

@@ -1,7 +1,7 @@
 import torch
 from stand_in_attention import Attention
 
-from .core.low_precision import ScalingGranularity
+from .core.low_precision import ScalingGranularity, float8_e4m3, float8_e5m2
 
 calls = []
 casts = []
@@ -44,7 +44,8 @@ def _mx(x, dtype, recipe):
 
 def operand(values, scales, granularity, summed):
     """What a kernel makes of FP8 values, whose dimension `summed` it sums over."""
-    assert (values.element_size(), values.is_contiguous()) == (1, True)
+    assert values.dtype in (float8_e4m3, float8_e5m2), f"this GPU cannot multiply {values.dtype}"
+    assert values.is_contiguous()
     if granularity == ScalingGranularity.MX_BLOCKWISE.value:
         assert summed == -1
         scales = (scales.float().flip(0) if swizzles else scales.float()).repeat_interleave(32, 1)

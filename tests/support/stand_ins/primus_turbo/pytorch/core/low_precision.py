@@ -4,7 +4,10 @@ from typing import NamedTuple
 
 import torch
 
-float8_e4m3, float8_e5m2 = torch.float8_e4m3fn, torch.float8_e5m2
+from .utils import is_gfx942
+
+float8_e4m3 = torch.float8_e4m3fnuz if is_gfx942() else torch.float8_e4m3fn
+float8_e5m2 = torch.float8_e5m2fnuz if is_gfx942() else torch.float8_e5m2
 Format = enum.Enum("Format", "E4M3 E5M2 E2M1_X2 HYBRID")
 ScalingGranularity = enum.Enum("ScalingGranularity", "TENSORWISE ROWWISE BLOCKWISE MX_BLOCKWISE")
 ScaleDtype = enum.Enum("ScaleDtype", "FP32 E8M0")

@@ -1,0 +1,114 @@
+"""What a whole step costs at real size, in Primus and in the stock program: `python -m benchmarks.whole_steps`.
+
+It needs no GPU. Each side takes its steps on the hollow software GPU, so these are counts, and not timings.
+"""
+
+import argparse
+from collections.abc import Callable
+
+from benchmarks.hollow import Step, config_of, count_step
+from primus.backends import describe_backend
+from primus.backends.ladder import RUNGS
+from tests.support.softgpu.counts import Counts
+from tests.support.softgpu.machine import ROOT
+
+GIB = 2**30
+JOBS = {
+    "llama-8b": "model=llama3_8b hw=mi355x",
+    "llama-8b-fp8": "model=llama3_8b hw=mi355x precision=fp8",
+    "llama-70b-fp8": "model=llama3_70b hw=mi355x precision=fp8",
+    "deepseek-16b": "model=deepseek_v3_16b hw=mi355x train.local_batch_size=6",
+    "wan-1.3b": "model=wan2.1_t2v_1.3b hw=mi355x gpus_per_node=1 train.activation_checkpoint=none",
+}
+"""AMD's recipes. Stock TorchTitan has room for only a smaller batch of DeepSeek, and Wan's plain loop has no FSDP."""
+_LADDER = "model=llama3_70b hw=mi355x recipe=none model.n_layers=4 train.local_batch_size=1 train.keep_gathered=false"
+_FIGURES: dict[str, Callable[[Counts], float]] = {
+    "FP8 TFLOP": lambda counts: counts.total("gemm fp8").flops / 1e12,
+    "Other GEMM TFLOP": lambda counts: (counts.total("gemm").flops - counts.total("gemm fp8").flops) / 1e12,
+    "Attention TFLOP": lambda counts: counts.total("attention").flops / 1e12,
+    "Other GiB": lambda counts: counts.other_bytes / GIB,
+    "Collective GiB": lambda counts: counts.total("collective").bytes / GIB,
+    "Launches": lambda counts: counts.total().launches,
+    "Host waits": lambda counts: counts.host_waits,
+    "Peak GiB": lambda counts: counts.peak_gib,
+}
+
+
+def recipe_commands() -> list[str]:
+    """Returns the command of each shipped recipe of 70B or less that needs no library of AMD's."""
+    commands = []
+    for file in sorted((ROOT / "conf/recipe").glob("*/*/*_*.yaml")):
+        backend, model, (hw, precision) = file.parts[-3], file.parts[-2], file.stem.split("_", 1)
+        needs_transformer_engine = backend == "megatron" and precision != "bf16"
+        if model != "llama3_405b" and not needs_transformer_engine:
+            commands.append(f"backend={backend} model={model} hw={hw} precision={precision}")
+    return commands
+
+
+def planned_bytes(line: str) -> float:
+    """Returns the plan's tensors at the peak, without its allowances for the allocator and the driver."""
+    config = config_of(line)
+    return describe_backend(config).tensors(config).alive
+
+
+def _row(*cells: object) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def _header(*titles: str) -> None:
+    _row(*titles)
+    _row(*["---"] * len(titles))
+
+
+def _against_stock(jobs: list[str], overrides: str, kernels: int) -> None:
+    _header("Step", *_FIGURES)
+    for job in jobs:
+        for side in ("Primus", "stock"):
+            counts = count_step(f"{JOBS[job]} {overrides}", side).counts
+            _row(f"`{job}`, {side}", *(f"{figure(counts):,.0f}" for figure in _FIGURES.values()))
+            for name, work in sorted(counts.work.items(), key=lambda each: -each[1].bytes)[:kernels]:
+                print(f"{work.launches:9,.0f} launches {work.bytes / GIB:9,.1f} GiB  {name}")
+
+
+def _ladder(overrides: str) -> None:
+    """A block's FLOPs are those by which four layers exceed three."""
+
+    def tflop(more: Step, fewer: Step, kind: str) -> str:
+        return f"{(more.counts.total(kind).flops - fewer.counts.total(kind).flops) / 1e12:.2f}"
+
+    _header("Rung", "GEMM TFLOP", "Attention TFLOP", "GiB kept")
+    for rung in reversed(RUNGS):
+        line = f"{_LADDER} train.activation_checkpoint={rung} {overrides}"
+        more, fewer = count_step(line), count_step(f"{line} model.n_layers=3")
+        kept = f"{more.kept_bytes[-1] / GIB:.2f}"
+        _row(f"`{rung}`", tflop(more, fewer, "gemm"), tflop(more, fewer, "attention"), kept)
+
+
+def _recipes(overrides: str) -> None:
+    _header("Recipe", "Counted GiB", "Planned", "Kernels that spill")
+    for command in recipe_commands():
+        counts, planned = count_step(line := f"{command} {overrides}").counts, planned_bytes(line)
+        error, spilling = planned / counts.peak_bytes - 1, sum(map(bool, counts.spills.values()))
+        _row(f"`{command}`", f"{counts.peak_gib:.1f}", f"{planned / GIB:.1f} ({error:+.1%})", spilling)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("overrides", nargs="*", help="for both sides, such as train.fuse_projections=true")
+    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
+    parser.add_argument("--kernels", type=int, default=0, metavar="N", help="list the N that move the most bytes")
+    instead = parser.add_mutually_exclusive_group()
+    instead.add_argument("--ladder", action="store_true", help="a block on each rung of activation checkpointing")
+    instead.add_argument("--recipes", action="store_true", help="each recipe's peak memory against its plan")
+    flags = parser.parse_args()
+    overrides = " ".join(flags.overrides)
+    if flags.ladder:
+        _ladder(overrides)
+    elif flags.recipes:
+        _recipes(overrides)
+    else:
+        _against_stock(flags.jobs, overrides, flags.kernels)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,45 @@
+"""The main job with real values: SmolLM2 on a real text, on two software GPUs, compiled and in FP8."""
+
+import signal
+
+import pytest
+
+from tests.support.command import losses, metrics, processes_of, result, start, succeed, wait_until, write_prose
+from tests.support.softgpu.machine import Machine
+
+pytestmark = [pytest.mark.softgpu, pytest.mark.slow, pytest.mark.network]
+MODEL, STEPS = "HuggingFaceTB/SmolLM2-135M", 4
+
+
+def test_smollm2_is_killed_resumed_and_exported_with_the_losses_of_the_cpu(use_machine, tmp_path):
+    import transformers
+
+    book, folder = write_prose(tmp_path / "book.txt", 40_000), tmp_path / "run"
+    line = f"model={MODEL} data=text data.path={book} train.seq_len=64 train.steps={STEPS} train.global_batch_size=2"
+    succeed(f"{line} hw=cpu gpus_per_node=1 train.local_batch_size=2 checkpoint.every=0 run.dir={tmp_path / 'cpu'}")
+
+    use_machine(Machine("mi300x", gpus=2))
+    launcher = start(f"{line} precision=fp8 train.local_batch_size=1 checkpoint.every=2 run.dir={folder}")
+    saved = folder / "checkpoints/step-2"
+    wait_until(lambda: launcher.poll() is not None or (len(metrics(folder)) >= 2 and saved.exists()), 800)
+    launcher.kill()
+    assert (said := launcher.communicate()[0]) and launcher.returncode == -signal.SIGKILL, said
+    wait_until(lambda: not processes_of(folder))
+    assert len(metrics(folder)) < STEPS
+
+    succeed(f"resume {folder}")
+    steps, final = metrics(folder), result(folder)
+    assert (final["status"], [each["step"] for each in steps]) == ("completed", [1, 2, 3, 4])
+    assert steps[1]["attempt"] != steps[2]["attempt"]
+    assert (final["hardware"]["name"], final["trials"]["compiled"]) == ("mi300x", True)
+    assert (final["engine"]["fp8_layers"], final["engine"]["fp8_emulated"]) == (30 * 7, False)
+    print(losses(folder), losses(tmp_path / "cpu"))
+    assert losses(folder) == pytest.approx(losses(tmp_path / "cpu"), rel=0.02)
+
+    succeed(f"export {folder} --to {tmp_path / 'tuned'}")
+    ids = transformers.AutoTokenizer.from_pretrained(tmp_path / "tuned")(
+        book.read_text(), return_tensors="pt"
+    ).input_ids
+    ids, load = ids[0, : 16 * 64].view(16, 64), transformers.AutoModelForCausalLM.from_pretrained
+    base, tuned = (load(name, dtype="float32")(ids, labels=ids).loss.item() for name in (MODEL, tmp_path / "tuned"))
+    assert tuned < base < 5, "real weights know English, and have learnt some of this book"

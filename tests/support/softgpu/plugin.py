@@ -1,0 +1,48 @@
+"""A pytest plug-in that says where each test marked `gpu` runs, and gives it AMD's libraries or their stand-ins."""
+
+import os
+from collections.abc import Callable, Iterator
+
+import pytest
+
+from primus.hardware.detect import local_gpus
+from tests.support.softgpu import machine
+
+
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    if item.get_closest_marker("gpu") and not local_gpus():
+        pytest.skip("needs a GPU; `make test-softgpu` runs it on a software one")
+    if (marker := item.get_closest_marker("hardware")) and machine.is_in_use():
+        pytest.skip(f"needs what only hardware has: {marker.args[0]}")
+    if item.get_closest_marker("software_only") and not machine.is_in_use():
+        pytest.skip("reads what only the software GPU counts or checks")
+    if item.get_closest_marker("softgpu") and not (machine.BUILT / ".installed").exists():
+        pytest.skip("needs the software GPU, which `make test-softgpu` builds")
+
+
+@pytest.fixture
+def use_machine(monkeypatch: pytest.MonkeyPatch) -> Iterator[Callable[[machine.Machine], None]]:
+    """Yields what gives a machine of software GPUs to the commands and ranks that the test then starts."""
+
+    def use(chosen: machine.Machine) -> None:
+        for name, value in chosen.environment().items():
+            monkeypatch.setenv(name, value)
+        local_gpus.cache_clear()
+
+    yield use
+    local_gpus.cache_clear()
+
+
+@pytest.fixture
+def hollow_if_software(monkeypatch: pytest.MonkeyPatch) -> None:
+    """A test of a real-size model's memory takes this, so that on a software GPU its ranks skip the arithmetic."""
+    if machine.is_in_use():
+        monkeypatch.setenv("SOFTGPU_HOLLOW", "1")
+
+
+@pytest.fixture
+def amd_libraries(monkeypatch: pytest.MonkeyPatch) -> None:
+    """On a software GPU, the test and its ranks find stand-ins for Primus-Turbo, AITER and FlashAttention."""
+    if machine.is_in_use():
+        monkeypatch.syspath_prepend(machine.STAND_INS)
+        monkeypatch.setenv("PYTHONPATH", f"{os.environ['PYTHONPATH']}{os.pathsep}{machine.STAND_INS}")
