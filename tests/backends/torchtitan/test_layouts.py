@@ -86,11 +86,14 @@ def line(model, layout, extra=""):
 
 
 @functools.cache
-def results(ranks):
-    if ranks == 1:
-        return on_ranks(1, train, {model: line(model, None, "train.loss=plain") for model in MODELS})
-    pairs = [pair for pair in PAIRS if LAYOUTS[pair[1]][0] == ranks]
-    return on_ranks(ranks, train, {" ".join(pair): line(*pair) for pair in pairs})
+def on_one_rank():
+    return on_ranks(1, train, {model: line(model, None, "train.loss=plain") for model in MODELS})
+
+
+@functools.cache
+def results(layout):
+    cases = {model: line(model, layout) for model in MODELS if applies(model, layout)}
+    return on_ranks(LAYOUTS[layout][0], train, cases)
 
 
 @functools.cache
@@ -108,21 +111,20 @@ def assert_same_training(actual, expected):
 @pytest.mark.slow
 @pytest.mark.parametrize(("model", "layout"), [on_tier(LAYOUTS[pair[1]][0], *pair) for pair in PAIRS])
 def test_a_layout_matches_one_rank_in_loss_and_in_every_gradient(model, layout):
-    ran = results(LAYOUTS[layout][0])
-    assert_same_training(ran[f"{model} {layout}"], results(1)[model])
+    assert_same_training(results(layout)[model], on_one_rank()[model])
 
 
 @pytest.mark.slow
 @pytest.mark.thorough
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_a_setting_for_speed_or_memory_leaves_the_numbers_alone(variant):
-    assert_same_training(variants()[variant], results(1)[VARIANTS[variant][0]])
+    assert_same_training(variants()[variant], on_one_rank()[VARIANTS[variant][0]])
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("model", ["qwen_moe", "deepseek"])
 def test_the_expert_bias_is_updated(model):
-    biases = results(1)[model]["biases"]
+    biases = on_one_rank()[model]["biases"]
     assert biases
     assert all(any(bias) for bias in biases.values())
 
@@ -145,13 +147,21 @@ def train_with_no_wait_in_the_compiler(line):
         return train(line)
 
 
+@pytest.mark.exhaustive
+def test_inductors_blocks_of_experts_match_eager_ones():
+    """The next test has Inductor compile a Llama, and traces this model."""
+    cases = {"deepseek": line("deepseek", "ep", "train.compile=true train.activation_checkpoint=full")}
+    compiled = on_ranks(2, train_with_no_wait_in_the_compiler, cases)
+    assert_same_training(compiled["deepseek"], on_one_rank()["deepseek"])
+
+
 @pytest.mark.thorough
 def test_compiled_blocks_match_eager_ones_and_compile_with_no_collective_under_way():
     cases = {
         "llama": line("llama", "fsdp", "train.compile=true train.activation_checkpoint=selective"),
-        "deepseek": line("deepseek", "ep", "train.compile=true train.activation_checkpoint=full"),
+        "deepseek": line("deepseek", "ep", f"{TRACED} train.activation_checkpoint=full"),
         **{model: line(model, "tp", TRACED) for model in ("llama_tied", "qwen", "qwen_moe")},
     }
     compiled = on_ranks(2, train_with_no_wait_in_the_compiler, cases)
     for model in cases:
-        assert_same_training(compiled[model], results(1)[model])
+        assert_same_training(compiled[model], on_one_rank()[model])
