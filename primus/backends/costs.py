@@ -1,6 +1,6 @@
 """The terms that the backends' cost models share: memory, collectives and work. Imports no torch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from primus.config.schema import RunConfig
@@ -60,10 +60,23 @@ class Tensors:
     logits: float = 0
     slack: float = 0
     """Reserved but in no tensor: kernels' workspaces, and the allocator's fragmentation."""
+    pooled: float = 0
+    """Reserved for tensors of another moment. A GPU's allocator has a pool for each stream, and FSDP makes gradients
+    on a stream of their own, so activations can never use their room."""
 
     @property
     def alive(self) -> float:
         return self.weights + self.gradients + self.optimizer + self.gathered + self.activations + self.logits
+
+    @property
+    def reserved(self) -> float:
+        return self.alive + self.pooled + self.slack
+
+    def within(self, pools: "Tensors") -> "Tensors":
+        """Returns these with the reservation of `pools`, the peak if all gradients always existed."""
+        return replace(
+            self, slack=pools.slack + min(0, pools.alive - self.alive), pooled=max(0, pools.alive - self.alive)
+        )
 
 
 @dataclass(frozen=True)

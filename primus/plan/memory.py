@@ -69,9 +69,9 @@ def _measured_factor(config: RunConfig, estimate: Memory) -> float | None:
 
 def estimated_memory(config: RunConfig) -> Memory:
     tensors = describe_backend(config).tensors(config)
-    parts = {name: size / GIB for name, size in vars(tensors).items() if name != "slack"}
+    parts = {name: size / GIB for name, size in vars(tensors).items() if name not in ("slack", "pooled")}
     runtime = CPU_RUNTIME_GIB if config.on_cpu else GPU_RUNTIME_GIB
-    allocator = (tensors.slack + FRAGMENTATION * tensors.alive) / GIB
+    allocator = (tensors.slack + tensors.pooled + FRAGMENTATION * (tensors.alive + tensors.pooled)) / GIB
     return Memory(parts | {"overhead": allocator + runtime}, runtime, capacity_gib(config))
 
 

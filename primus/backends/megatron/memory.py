@@ -20,19 +20,25 @@ from primus.config.schema import RunConfig
 
 
 def tensors(config: RunConfig) -> Tensors:
-    return max((_peak(config, stage) for stage in set(pipeline_stages(config))), key=_reserved)
-
-
-def _reserved(moment: Tensors) -> float:
-    return moment.alive + moment.slack
+    return max((_peak(config, stage) for stage in set(pipeline_stages(config))), key=lambda each: each.reserved)
 
 
 def _peak(config: RunConfig, stage: Stage) -> Tensors:
-    return update(config, stage).peak(max(_moments(config, stage), key=_reserved), _state(config, stage)[1])
+    def highest(*, late: bool) -> Tensors:
+        moment = max(_moments(config, stage, late=late), key=lambda each: each.reserved)
+        return update(config, stage).peak(moment, _state(config, stage)[1])
+
+    # FSDP makes gradients as activations are freed, unless an earlier microbatch has.
+    late = uses_fsdp(config) and microbatches(config) == 1
+    alive = highest(late=late)
+    return alive.within(highest(late=False)) if late and not config.on_cpu else alive
 
 
-def _moments(config: RunConfig, stage: Stage) -> list[Tensors]:
-    """The backward pass of the stage's costliest block, that of the embedding, and the loss."""
+def _moments(config: RunConfig, stage: Stage, *, late: bool) -> list[Tensors]:
+    """The backward pass of the stage's costliest block, that of the embedding, and the loss.
+
+    With `late`, no gradient exists before the backward pass.
+    """
     item, tokens, table = item_bytes(config), microbatch_tokens(config), embedding_parameters(config)
     state = _state(config, stage)
     kept, passing = _activation_bytes(config, stage)
@@ -54,8 +60,6 @@ def _moments(config: RunConfig, stage: Stage) -> list[Tensors]:
     # The allocator has a pool for each stream, so activations cannot use the room that gathering has freed.
     slack = 2 * item * largest * (uses_fsdp(config) and not config.on_cpu)
 
-    # FSDP makes gradients as activations are freed, unless an earlier microbatch has. On a GPU that saves nothing.
-    late = uses_fsdp(config) and config.on_cpu and microbatches(config) == 1
     early = (state[0], 0 if late else state[1], state[2])
 
     moments = [Tensors(*early, in_block, kept + passing, 0, slack)]
@@ -153,7 +157,7 @@ def _attention(config: RunConfig) -> float:
         kept += _norm_elements(config, mla.q_rank + mla.kv_rank)
     elif model.architecture == "qwen3":
         kept += _norm_elements(config, queries + keys) - (queries + keys)
-    if not transformer_engine.is_wanted(config):
+    if not transformer_engine.is_expected(config):
         kept += output  # PyTorch's attention has the batch first, and its output is copied to Megatron's order
     if config.kernels.attention == "sdpa_math" or (config.on_cpu and query != value):
         kept += model.n_heads * config.train.seq_len * 4 / item_bytes(config)

@@ -28,6 +28,15 @@ def is_installed() -> bool:
     return importlib.util.find_spec("transformer_engine") is not None
 
 
+def is_expected(config: RunConfig) -> bool:
+    """A job that runs elsewhere is taken to find it there, as it does in AMD's image."""
+    return is_wanted(config) and (not _runs_in_this_python(config) or is_installed())
+
+
+def _runs_in_this_python(config: RunConfig) -> bool:
+    return config.uses_this_python and bool(local_gpus())
+
+
 def attention_backend(config: RunConfig) -> str:
     """As asked for, where there is Transformer Engine."""
     return config.backend.overrides.get("attention_backend", "flash" if config.kernels.attention == "flash" else "auto")
@@ -65,7 +74,7 @@ def check(config: RunConfig) -> list[str]:
         raise Refusal(_why_not(setting, "backend.overrides.transformer_impl=local turns that off"))
     attention_variables(attention_backend(config), os.environ | config.env)
     starts_now = config.starts_ranks and task_of(config).trains
-    in_this_python = config.uses_this_python and bool(local_gpus())
+    in_this_python = _runs_in_this_python(config)
     if in_this_python and is_installed():
         return []
     if in_this_python and starts_now:

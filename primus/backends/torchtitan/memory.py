@@ -62,7 +62,7 @@ def tensors(config: RunConfig) -> Tensors:
     different = {layer for stage in schedule.stages for layer in stage.layers}
     layers = {layer: _layer(config, layer, schedule.tokens) for layer in different}
     peaks = [_peak(config, schedule, stage, [layers[each] for each in stage.layers]) for stage in schedule.stages]
-    return max(peaks, key=lambda peak: peak.alive + peak.slack)
+    return max(peaks, key=lambda peak: peak.reserved)
 
 
 def _peak(config: RunConfig, schedule: Schedule, stage: Stage, layers: list[_Layer]) -> Tensors:
@@ -70,31 +70,33 @@ def _peak(config: RunConfig, schedule: Schedule, stage: Stage, layers: list[_Lay
     moments = [*_moments(config, schedule, stage, layers, is_last=True)]
     if config.train.grad_accum > 1 and config.parallelism.pp == 1 and _holds_over(config):
         moments += _moments(config, schedule, stage, layers, is_last=False)
-    stranded = 0.0
-    if config.on_cpu:
-        moment = max(moments, key=lambda each: sum(each) - each.slack)
-    else:
-        # The allocator has a pool for each stream. FSDP makes gradients on one stream and gathers on another,
-        # so activations can use the room of neither. Nor is what a block frees in one piece, as the logits need it.
-        if uses_fsdp(config):
-            moment = max(moments, key=lambda each: sum(each[1:]))._replace(gradients=weights)
-        else:
-            moment = max(moments, key=sum)
-        stranded = 2 * max(layer.arriving for layer in layers) + max(layer.recomputed for layer in layers)
-        if moment.logits:
-            stranded += schedule.tokens * cast_scratch(config, moe="moe" in stage.kinds)
     buckets = weights if config.parallelism.dp_replicate > 1 and not uses_fsdp(config) else 0  # DDP's
-    update = placement.update(config, stage)
-    of_passes = Tensors(
-        weights=weights,
-        gradients=moment.gradients,
-        optimizer=update.state_bytes,
-        gathered=moment.gathered + buckets,
-        activations=moment.activations + _pipeline_buffers(config, schedule, stage),
-        logits=moment.logits,
-        slack=moment.slack + stranded,
-    )
-    return update.peak(of_passes, weights + buckets)
+    update, in_pipeline = placement.update(config, stage), _pipeline_buffers(config, schedule, stage)
+
+    def at(moment: _Moment, stranded: float = 0) -> Tensors:
+        of_passes = Tensors(
+            weights=weights,
+            gradients=moment.gradients,
+            optimizer=update.state_bytes,
+            gathered=moment.gathered + buckets,
+            activations=moment.activations + in_pipeline,
+            logits=moment.logits,
+            slack=moment.slack + stranded,
+        )
+        return update.peak(of_passes, weights + buckets)
+
+    alive = at(max(moments, key=lambda each: sum(each) - each.slack))
+    if config.on_cpu:
+        return alive
+    if uses_fsdp(config):
+        moment = max(moments, key=lambda each: sum(each[1:]))._replace(gradients=weights)
+    else:
+        moment = max(moments, key=sum)
+    # FSDP gathers on a stream of its own too. Nor is what a block frees in one piece, as the logits need it.
+    stranded = 2 * max(layer.arriving for layer in layers) + max(layer.recomputed for layer in layers)
+    if moment.logits:
+        stranded += schedule.tokens * cast_scratch(config, moe="moe" in stage.kinds)
+    return alive.within(at(moment, stranded))
 
 
 def _holds_over(config: RunConfig) -> bool:

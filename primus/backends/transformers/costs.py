@@ -75,6 +75,11 @@ def _block(config: RunConfig) -> _Block:
 
 
 def tensors(config: RunConfig) -> Tensors:
+    alive = _peak(config, in_pools=False)
+    return alive if config.on_cpu else alive.within(_peak(config, in_pools=True))
+
+
+def _peak(config: RunConfig, *, in_pools: bool) -> Tensors:
     """The peak is at the loss, in the last or the first block's backward pass, or as the embeddings are reduced."""
     model, train, item, shards = config.model, config.train, costs.item_bytes(config), config.parallelism.dp_shard
     own, block, rungs = _counts(model), _block(config), layer_rungs(config)
@@ -87,8 +92,7 @@ def tensors(config: RunConfig) -> Tensors:
     copied, accumulates = item * (shards > 1 or item < 4), train.grad_accum > 1
     unreduced = 4 * (own.outer + own.blocks) * (accumulates and train.defer_reduction == "all")
 
-    # On a GPU gradients are made on a stream of their own, whose room the activations cannot use.
-    early = weights * ((accumulates and not unreduced) or (uses_fsdp and not config.on_cpu))
+    early = weights * ((accumulates and not unreduced) or (uses_fsdp and in_pools))
     late = max(weights - 4 * own.outer / shards, early)
     gathered = unreduced + copied * (own.outer + layer * (model.n_layers if train.keep_gathered else 1))
     left = gathered if accumulates else copied * (own.outer + layer)
@@ -107,7 +111,7 @@ def tensors(config: RunConfig) -> Tensors:
         Tensors(0, late, 0, left + prefetched + head_gradient + sent + item * layer * uses_fsdp),
         Tensors(0, weights, 0, (item + 4) * own.outer if uses_fsdp else head_gradient * model.tie_embeddings),
     ]
-    peak = max(moments, key=lambda each: each.alive + each.slack * (not config.on_cpu))
+    peak = max(moments, key=lambda each: each.alive + each.slack * in_pools)
     stranded = 0 if config.on_cpu else 2 * copied * layer + again
     update = _update(config)
     peak = dataclasses.replace(peak, weights=weights, optimizer=update.state_bytes, slack=peak.slack + stranded)
