@@ -33,6 +33,8 @@ KEEP_CASTS = Required(
     "TORCHINDUCTOR_EMULATE_PRECISION_CASTS", "1", "Inductor drops BF16 casts, which changes gradients"
 )
 _MXFP8 = Required("NVTE_ROCM_ENABLE_MXFP8", "1", "Transformer Engine refuses MXFP8 on ROCm")
+_WIDEST_PIPELINED_NORM = 4096
+"""Inductor's kernel for a norm's backward pass loads three rows ahead. Wider rows than these spill its registers."""
 _OF_A_LIBRARY = re.compile(
     r"(AITER|AMD|AMDGCN|CK|CUBLAS|CUDA|CUDNN|FI|GLOO|GPU|HIP|HIPBLASLT|HSA|MIOPEN|MKL|MSCCL|MSCCLPP|NCCL|NVTE|OMP"
     r"|PRIMUS_TURBO|PYTORCH|RCCL|ROCBLAS|ROCR|TE|TENSILE|TORCH|TORCHDYNAMO|TORCHINDUCTOR|TRITON|UCX)_"
@@ -40,11 +42,15 @@ _OF_A_LIBRARY = re.compile(
 _OF_ONE_RUN = re.compile(r"(CACHE|JIT|DUMP)_DIR$|_(TEMP|DEBUG|DUMP|LOG)_FILE$|FILENAME$|_VISIBLE_DEVICES$")
 
 
+def _compiles_for_amd(config: RunConfig) -> bool:
+    return not config.on_cpu and config.hw.vendor == "amd" and config.train.compile and task_of(config).builds_model
+
+
 def required_variables(config: RunConfig) -> list[Required]:
     if config.on_cpu or config.hw.vendor != "amd":
         return []
     required = list(_OF_ARCH.get(config.hw.arch or "", ()))
-    if config.train.compile and task_of(config).builds_model:
+    if _compiles_for_amd(config):
         required += [NO_BUFFER_OPS, KEEP_CASTS]
     if config.backend.name == "megatron" and config.precision.scaling == "mx":
         required.append(_MXFP8)
@@ -57,6 +63,8 @@ def rank_variables(config: RunConfig, shell: Mapping[str, str]) -> dict[str, str
     if config.nodes == 1:
         # Gloo would use whatever the host's name resolves to, which need not be reachable.
         defaults["GLOO_SOCKET_IFNAME"] = "lo"
+    if _compiles_for_amd(config) and config.model.dim > _WIDEST_PIPELINED_NORM:
+        defaults["TORCHINDUCTOR_MIX_ORDER_REDUCTION_ALLOW_MULTI_STAGES"] = "0"
     variables = {name: shell.get(name, value) for name, value in defaults.items()}
     required = {each.name: each.value for each in required_variables(config)}
     return variables | _hiding_other_gpus(config) | required | config.env

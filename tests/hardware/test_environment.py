@@ -86,3 +86,12 @@ def test_ranks_that_start_together_share_one_aiter_cache_that_holds_the_images_k
     (jit / "module_fmha.so").write_bytes(b"another image's")
     ((other, size),) = start(1)
     assert (other != folder, size) == (True, "15")
+
+
+@pytest.mark.parametrize(
+    ("line", "value"),
+    [("llama3_70b", "0"), ("llama3_70b train.compile=false", None), ("llama3_8b", None), ("llama3_8b hw=h100", None)],
+)
+def test_only_a_wide_compiled_model_on_amd_has_its_norms_kernels_load_one_row_at_a_time(line, value):
+    variables, _ = dry_run(f"hw=mi355x model={line}")
+    assert variables.get("TORCHINDUCTOR_MIX_ORDER_REDUCTION_ALLOW_MULTI_STAGES") == value
