@@ -1,17 +1,21 @@
 """A pytest plug-in that records where the tests' time goes, and prints it by file.
 
-Every run writes each test's seconds to `.pytest_cache/durations.json`. A fixture's time goes to the first test that
-uses it. `PYTEST_FLAGS=--keep-durations` also updates `tests/durations.json`, by which `scheduling.py` orders the files.
+Every run writes each test's seconds to a file in `.pytest_cache/durations`. A fixture's time goes to the first test
+that uses it.
+`PYTEST_FLAGS=--keep-durations` also updates `tests/durations.json`, by which `scheduling.py` orders the files.
 """
 
 import contextlib
 import json
+import re
 import time
 from collections import defaultdict
 from pathlib import Path
 
 import psutil
 import pytest
+
+from tests.support.softgpu import machine
 
 KEPT = Path(__file__).resolve().parents[1] / "durations.json"
 _SHOWN_SECONDS = 5
@@ -78,10 +82,10 @@ class Durations:
         if not self._tests:
             return
         seconds, cpu_seconds = self._by_file("seconds"), self._by_file("cpu_seconds")
-        record = self._config.rootpath / ".pytest_cache" / "durations.json"
-        record.parent.mkdir(exist_ok=True)
+        record = self._config.rootpath / ".pytest_cache" / "durations" / f"{self._name_of_run()}.json"
+        record.parent.mkdir(parents=True, exist_ok=True)
         record.write_text(json.dumps(self._tests, indent=1) + "\n")
-        if self._config.option.keep_durations:
+        if self._config.option.keep_durations and not machine.is_in_use():  # a card runs only a few of a file's tests
             kept = kept_seconds() | {file: round(each) for file, each in seconds.items()}
             kept = {file: each for file, each in kept.items() if (self._config.rootpath / file).exists()}
             KEPT.write_text(json.dumps(kept, indent=1, sort_keys=True) + "\n")
@@ -93,6 +97,11 @@ class Durations:
                 terminalreporter.line(f"{seconds[file]:7.0f} {cpu_seconds[file]:7.0f}  {file}")
         total = f"{sum(seconds.values()):7.0f} {sum(cpu_seconds.values()):7.0f}"
         terminalreporter.line(f"{total}  in all. Each test's are in {record.relative_to(self._config.rootpath)}.")
+
+    def _name_of_run(self):
+        """CI runs pytest several times, and each run keeps a record of its own."""
+        card = machine.this_machine().card_name if machine.is_in_use() else "cpu"
+        return "-".join([card, *re.findall(r"\w+", self._config.option.markexpr)])
 
     def _by_file(self, figure):
         totals = defaultdict(float)
