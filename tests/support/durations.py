@@ -1,8 +1,8 @@
 """A pytest plug-in that records where the tests' time goes, and prints it by file.
 
 Every run writes each test's seconds to a file in `.pytest_cache/durations`. A fixture's time goes to the first test
-that uses it.
-`PYTEST_FLAGS=--keep-durations` also updates `tests/durations.json`, by which `scheduling.py` orders the files.
+that uses it. `PYTEST_FLAGS=--keep-durations` also updates `tests/durations.json`, by which `scheduling.py` orders
+the files.
 """
 
 import contextlib

@@ -16,7 +16,7 @@ import pytest
 from tests.support import forked_ranks
 
 ROOT = Path(__file__).resolve().parents[2]
-# A case leaves its process groups behind, and each has a thread that wakes a hundred times a second.
+# A case leaves its process groups behind, with their threads and sockets.
 # So the ranks are forked anew once they have run this many cases between them.
 CASES_PER_FORK = 48
 
@@ -61,10 +61,23 @@ class Results(dict):
         raise AssertionError(f"The ranks gave no result for {name}:\n{self.log[-6000:]}")
 
 
+def _share_one_device(gloo):
+    """Each process group would make its own, whose thread wakes a hundred times a second, and a case makes dozens."""
+    stock, device = gloo.__init__, gloo.create_device(interface="lo")
+
+    def initialise(group, store, rank, size, timeout):
+        options = gloo._Options()
+        options._devices, options._timeout = [device], timeout
+        stock(group, store, rank, size, options)
+
+    gloo.__init__ = initialise
+
+
 def _rank(job, function, scratch, rank, cases):
     import torch.distributed as dist
 
     os.environ |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(job["size"])}
+    _share_one_device(dist.ProcessGroupGloo)
     dist.init_process_group("gloo", init_method=f"file://{scratch}/store", rank=rank, world_size=job["size"])
     for name, case in cases:
         print(f"rank {rank}: {name}", flush=True)
