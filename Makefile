@@ -5,6 +5,7 @@ TESTS ?= not thorough and not exhaustive and not softgpu
 # Three workers keep two cores busy while one of them waits, as it mostly does for Slurm.
 PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n 3 --dist loadfile $(PYTEST_FLAGS)
 CARDS := mi300x mi355x
+GPU_TESTS ?= gpu and not exhaustive
 
 .PHONY: demo test test-quick test-all test-image test-gpu softgpu test-softgpu $(CARDS:%=test-%) test-jobs lint benchmark
 
@@ -19,7 +20,7 @@ test-quick:
 
 test-all: .image/.installed .softgpu/.installed
 	$(MAKE) test TESTS=
-	$(MAKE) --jobs=2 --output-sync $(CARDS:%=test-%)
+	$(MAKE) --jobs=2 --output-sync $(CARDS:%=test-%) GPU_TESTS=gpu
 
 test-image: .image/.installed
 	$(MAKE) test TESTS=image
@@ -36,7 +37,7 @@ test-softgpu: softgpu
 
 $(CARDS:%=test-%): test-%: softgpu
 	OMP_NUM_THREADS=1 $(BIN)/python -m tests.support.softgpu --card $* --gpus 2 \
-		$(BIN)/python -m pytest -m gpu $(PYTEST_FLAGS)
+		$(BIN)/python -m pytest -m "$(GPU_TESTS)" $(PYTEST_FLAGS)
 
 test-jobs: softgpu
 	$(PYTEST) -n 0 -m "softgpu and not exhaustive"

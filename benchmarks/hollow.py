@@ -23,7 +23,7 @@ from primus.hardware.environment import rank_variables
 from tests.support.softgpu.counts import Counts, take_counts
 from tests.support.softgpu.machine import ROOT, Machine
 
-_BLOCK = re.compile(r"(model\.)?(layers|blocks)\.\d+")
+_BLOCK = re.compile(r"(.+\.)?(layers|blocks)\.\d+")
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,8 @@ def variables_for(line: str) -> dict[str, str]:
     """Returns the environment of that command's rank 0, on a hollow card."""
     config = config_of(line)
     identity = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": str(config.world_size)}
-    return Machine(config.hw.name, hollow=True).environment(os.environ | rank_variables(config, os.environ) | identity)
+    machine = Machine(config.hw.name, config.gpus_per_node, hollow=True)
+    return machine.environment(os.environ | rank_variables(config, os.environ) | identity)
 
 
 def count_step(line: str, side: str = "Primus") -> Step:

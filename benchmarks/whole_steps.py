@@ -21,6 +21,7 @@ JOBS = {
     "wan-1.3b": "model=wan2.1_t2v_1.3b hw=mi355x gpus_per_node=1 train.activation_checkpoint=none",
 }
 """AMD's recipes. Stock TorchTitan has room for only a smaller batch of DeepSeek, and Wan's plain loop has no FSDP."""
+_LOCAL_LAYERS = " +backend.overrides.transformer_impl=local"
 _LADDER = "model=llama3_70b hw=mi355x recipe=none model.n_layers=4 train.local_batch_size=1 train.keep_gathered=false"
 _FIGURES: dict[str, Callable[[Counts], float]] = {
     "FP8 TFLOP": lambda counts: counts.total("gemm fp8").flops / 1e12,
@@ -40,8 +41,10 @@ def recipe_commands() -> list[str]:
     for file in sorted((ROOT / "conf/recipe").glob("*/*/*_*.yaml")):
         backend, model, (hw, precision) = file.parts[-3], file.parts[-2], file.stem.split("_", 1)
         needs_transformer_engine = backend == "megatron" and precision != "bf16"
+        # TI2V's plan is for the costlier of its two kinds of step, and Megatron has its local layers here.
+        more = " flow.image_share=1" * ("ti2v" in model) + _LOCAL_LAYERS * (backend == "megatron")
         if model != "llama3_405b" and not needs_transformer_engine:
-            commands.append(f"backend={backend} model={model} hw={hw} precision={precision}")
+            commands.append(f"backend={backend} model={model} hw={hw} precision={precision}{more}")
     return commands
 
 

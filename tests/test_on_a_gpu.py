@@ -18,10 +18,15 @@ SHORT = "gpus_per_node=1 train.steps=4 train.compile=false optimizer.lr=1e-3 tra
 LLAMA = f"{SHORT} model.n_layers=2"
 MODELS = {
     "llama": LLAMA,
-    "deepseek": f"{SHORT} model=deepseek_v3_tiny model.n_layers=2",
+    "deepseek": f"{SHORT} model=deepseek_v3_tiny model.n_layers=2 model.moe.n_dense_layers=0",
     "transformers": f"{LLAMA} backend=transformers",
-    "wan": f"{SHORT} model=wan2.2_tiny",
+    "wan": f"{SHORT} model=wan2.2_tiny flow.image_share=1",
 }
+
+
+def further(*values):
+    """A further model for a test that CI runs on others. Each compiles for half a minute on a software GPU."""
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
 
 
 @pytest.fixture(scope="module")
@@ -45,25 +50,33 @@ def test_bf16_with_the_chosen_kernels_is_near_float32(run, model):
     assert result(chosen)["kernels"]["attention"]["trials"]["sdpa"]["problem"] is None
 
 
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", ["llama", "deepseek", "transformers", further("wan")])
 def test_compiled_fp8_is_near_bf16(run, model):
     if "fp8" not in precisions_of(local_gpus()[0]):
         pytest.skip("this GPU has no FP8")
-    fp8 = run(f"{MODELS[model]} precision=fp8 train.compile=true train.activation_checkpoint=selective")
+    compiled = "train.compile=true train.activation_checkpoint=selective kernels.attention=sdpa"
+    fp8 = run(f"{MODELS[model]} precision=fp8 {compiled}")
     assert result(fp8)["engine"]["fp8_layers"] > 0
     assert losses(fp8) == pytest.approx(losses(run(MODELS[model])), rel=0.05)
     assert [trial["passed"] for kind in ("fp8", "compile") for trial in result(fp8)["trials"][kind]] == [True, True]
 
 
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", ["llama", "wan", further("deepseek"), further("transformers")])
 def test_two_compiled_rungs_are_near_eager_blocks(run, model):
     rungs = "train.compile=true train.activation_checkpoint=projections train.lighter_layers=1 precision.autocast=false"
     assert losses(run(f"{MODELS[model]} {rungs}")) == pytest.approx(losses(run(MODELS[model])), rel=0.02)
     assert result(run(f"{MODELS[model]} {rungs}"))["trials"]["compiled"]
 
 
-@pytest.mark.parametrize("kind", ["mixtral", "gemma2", "gpt_oss"])
-@pytest.mark.parametrize("attention", ["auto", "flex"])
+@pytest.mark.parametrize(
+    ("kind", "attention"),
+    [
+        *((kind, "auto") for kind in ("mixtral", "gemma2", "gpt_oss")),
+        ("gemma2", "flex"),
+        further("mixtral", "flex"),
+        further("gpt_oss", "flex"),
+    ],
+)
 def test_experts_windows_caps_and_sinks_pass_the_self_check_and_are_near_float32(run, tmp_path, kind, attention):
     from tests.support.tiny_models import write_model
 
@@ -85,8 +98,15 @@ def chats(tmp_path_factory):
     )
 
 
-@pytest.mark.parametrize("backend", ["torchtitan", "transformers"])
-@pytest.mark.parametrize("data", ["chat", "preference"])
+@pytest.mark.parametrize(
+    ("backend", "data"),
+    [
+        ("torchtitan", "chat"),
+        ("transformers", "chat"),
+        ("transformers", "preference"),
+        further("torchtitan", "preference"),
+    ],
+)
 def test_a_compiled_lora_on_packed_conversations_is_near_float32_and_answers(run, chats, backend, data):
     from tests.support.chats import write_chats
 

@@ -56,7 +56,8 @@ def watch_step(engine, loader):
 def step_on_a_gpu(line):
     dist.destroy_process_group()
     dist.init_process_group("cpu:gloo,cuda:nccl", store=dist.HashStore(), rank=0, world_size=1)
-    config = resolved(f"{SMALL} hw=generic gpus_per_node=1 kernels.attention=sdpa {line}")
+    eager = "kernels.attention=sdpa train.compile=false"  # nothing compiles while its operators are watched
+    config = resolved(f"{SMALL} hw=generic gpus_per_node=1 {eager} {line}")
     engine = load_backend(config).build(config, torch.device("cuda", 0))
     return watch_step(engine, open_loader(config, 0))
 

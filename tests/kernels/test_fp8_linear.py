@@ -109,6 +109,7 @@ def test_a_compiled_model_trains_alike_with_either(amd_libraries, tmp_path, prec
     if not is_installed("turbo"):
         pytest.skip("needs Primus-Turbo")
     line = f"gpus_per_node=1 train.steps=4 train.local_batch_size=2 model.n_layers=2 precision={precision}"
+    line += " kernels.attention=sdpa train.activation_checkpoint=selective"
     for name in ("torchao", "turbo"):
         succeed(f"{line} train.compile=true kernels.fp8_linear={name} run.dir={tmp_path / name}")
     assert result(tmp_path / "turbo")["trials"]["compiled"]

@@ -66,7 +66,7 @@ def test_each_policy_keeps_more_than_the_one_before(steps, backend, kernel):
 def test_torchtitans_policies_repeat_these_gemms_and_keep_these_tensors(steps, kernel):
     ladder = steps("torchtitan", kernel)
     flops = {rung: step.counts.total("gemm").flops for rung, step in ladder.items()}
-    widths = {"none": 0, "gemms": 0, "projections": 2 * FFN, "attention": 2 * FFN + 3 * DIM, "full": 2 * FFN + 4 * DIM}
+    widths = {"none": 0, "gemms": 0, "projections": 2 * FFN, "attention": 2 * FFN + 3 * DIM, "full": 3 * FFN + 4 * DIM}
     assert {rung: flops[rung] - flops["none"] for rung in RUNGS} == {
         rung: 2 * LAYERS * TOKENS * DIM * width for rung, width in widths.items()
     }

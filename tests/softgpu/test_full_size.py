@@ -15,7 +15,7 @@ from tests.support.softgpu.machine import Machine
 pytestmark = [pytest.mark.softgpu, pytest.mark.slow]
 IN_CI = {
     "backend=diffusion model=wan2.1_t2v_1.3b hw=mi355x precision=bf16",
-    "backend=megatron model=llama3_8b hw=mi300x precision=bf16",
+    "backend=megatron model=llama3_70b hw=mi300x precision=bf16 +backend.overrides.transformer_impl=local",
     "backend=torchtitan model=deepseek_v3_16b hw=mi355x precision=bf16",
     "backend=torchtitan model=qwen3_8b hw=mi300x precision=bf16",
 }
@@ -39,7 +39,7 @@ def spilling(counts):
 
 def test_the_headline_command_takes_its_tuned_path_within_its_plan(use_machine, tmp_path):
     line = "model=llama3_70b hw=mi355x precision=fp8"
-    use_machine(Machine("mi355x", hollow=True, counts_file=str(tmp_path / "counts.jsonl")))
+    use_machine(Machine("mi355x", gpus=8, hollow=True, counts_file=str(tmp_path / "counts.jsonl")))
     planned = planned_bytes(line)
     succeed(f"{line} task=measure run.dir={tmp_path / 'run'}")
     final, counts = result(tmp_path / "run"), read_counts(tmp_path / "counts.jsonl")[-1]

@@ -12,14 +12,15 @@ MODEL, STEPS = "HuggingFaceTB/SmolLM2-135M", 4
 
 
 def test_smollm2_is_killed_resumed_and_exported_with_the_losses_of_the_cpu(use_machine, tmp_path):
+    """The CPU emulates FP8 in float32, with another FP8 type than this card's, and compiles nothing."""
     import transformers
 
     book, folder = write_prose(tmp_path / "book.txt", 40_000), tmp_path / "run"
-    line = f"model={MODEL} data=text data.path={book} train.seq_len=64 train.steps={STEPS} train.global_batch_size=2"
+    line = f"model={MODEL} data=text data.path={book} precision=fp8 train.seq_len=256 train.steps={STEPS}"
     succeed(f"{line} hw=cpu gpus_per_node=1 train.local_batch_size=2 checkpoint.every=0 run.dir={tmp_path / 'cpu'}")
 
     use_machine(Machine("mi300x", gpus=2))
-    launcher = start(f"{line} precision=fp8 train.local_batch_size=1 checkpoint.every=2 run.dir={folder}")
+    launcher = start(f"{line} train.local_batch_size=1 checkpoint.every=2 run.dir={folder}")
     saved = folder / "checkpoints/step-2"
     wait_until(lambda: launcher.poll() is not None or (len(metrics(folder)) >= 2 and saved.exists()), 800)
     launcher.kill()

@@ -5,13 +5,14 @@ import os
 
 import pytest
 import torch
+import torch.distributed as dist
 
+from primus import api
 from primus.backends import load_backend
 from primus.data import open_loader
 from tests.softgpu.steps import DEEPSEEK, JOB, LLAMA, USUAL_WAITS, WAN, check_step
 from tests.support.chats import write_chat_model, write_chats
 from tests.support.command import succeed
-from tests.support.configs import resolved
 from tests.support.ranks import on_ranks
 
 pytestmark = [pytest.mark.gpu, pytest.mark.software_only, pytest.mark.slow]
@@ -60,15 +61,11 @@ def test_packed_chats_wait_once_more_for_their_documents_and_once_for_their_trai
 
 def two_steps_on_new_memory(line):
     """Returns the losses and gradient norms where new memory holds NaNs, and where it holds zeros."""
-    import torch.distributed as dist
-
-    from primus import api
-
     store, rank = dist.PrefixStore(line, dist.distributed_c10d._get_default_store()), dist.get_rank()
     dist.destroy_process_group()
     dist.init_process_group("cpu:gloo,cuda:nccl", store=store, rank=rank, world_size=2)
     torch.cuda.set_device(rank)
-    config, found = api.check(api.compose(f"{line} {TWO}".split())).config, []
+    config, found = api.check(api.compose(line.split())).config, []
     for byte in (0xFF, 0):
         torch.ops.softgpu.fill_new_memory_with(byte)
         engine = load_backend(config).build(config, torch.device("cuda", rank))
@@ -90,7 +87,8 @@ def two_steps_on_new_memory(line):
     ids=["uneven", "fp8 and tp", "experts", "transformers", "megatron", "wan"],
 )
 def test_no_result_depends_on_what_new_memory_holds(line):
-    preload = f"{resolved(line).backend.name}-gpu"
+    line += f" {TWO}"
+    preload = f"{api.check(api.compose(line.split())).config.backend.name}-gpu"
     with_nans, with_zeros = on_ranks(2, two_steps_on_new_memory, {"steps": line}, preload=preload)["steps"]
     assert with_nans == with_zeros
 

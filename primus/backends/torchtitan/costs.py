@@ -14,7 +14,7 @@ from primus.families.decoder import attention_weights, expert_parameters
 
 _DDP_BUCKET_ELEMENTS = 100 * 2**20 // 4
 _FUSED_RECOMPUTATION = 0.6
-"""Of a pass's traffic, by `benchmarks/trace.py`: the compiler fuses the rest into the backward pass's kernels."""
+"""This share of a pass's traffic is repeated. The compiler fuses the rest into the backward pass's kernels."""
 _UNFUSED_PASSES = 2
 """How much more traffic a block has when every operation is a kernel of its own."""
 

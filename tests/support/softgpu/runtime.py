@@ -1,6 +1,7 @@
 """Fills in `torch.cuda` as a ROCm build has it."""
 
 import collections
+import time
 import types
 from collections.abc import Callable
 from typing import Any
@@ -24,6 +25,14 @@ class Stream(torch.Stream):
 class Event(torch.Event):
     def __new__(cls, enable_timing: bool = False, **_: Any) -> "Event":
         return super().__new__(cls, "cuda", enable_timing=enable_timing)  # type: ignore[call-arg]
+
+    def record(self, stream: Any = None) -> None:
+        super().record(stream or Stream())
+        self.recorded_at = time.perf_counter()
+
+    def elapsed_time(self, end: Any) -> float:
+        """Returns milliseconds. The base class's own method takes no subclass."""
+        return 1e3 * (end.recorded_at - self.recorded_at)
 
 
 def install() -> None:

@@ -8,6 +8,7 @@ import pytest
 
 from primus.hardware.detect import local_gpus
 from tests.support.command import primus, result, start, succeed, wait_until
+from tests.support.softgpu import machine
 from tests.tasks.diagnosis.faults import FORGIVING, WRONG_SUMS, with_fault
 
 pytestmark = pytest.mark.slow
@@ -91,7 +92,9 @@ def test_preflight_fails_on_a_wrong_all_reduce_and_its_report_has_the_fix(tmp_pa
 
 @pytest.mark.gpu
 def test_on_gpus_preflight_passes(hollow_if_software, tmp_path):
-    checks = succeed(f"task=preflight {FORGIVING} run.dir={tmp_path}/a format=json").json["diagnostics"]["checks"]
+    """Its GEMMs would take a software GPU minutes. A hollow one skips them, and has no values to add to another's."""
+    line = f"task=preflight {FORGIVING} {'gpus_per_node=1' * machine.is_in_use()} run.dir={tmp_path} format=json"
+    checks = succeed(line).json["diagnostics"]["checks"]
     assert {each["status"] for each in checks if each["name"] in ("GPUs", "torch", "matmul")} == {"pass"}
 
 

@@ -12,7 +12,9 @@ namespace softgpu {
 
 constexpr int64_t LARGEST_HEAD = 512;
 
-bool is_half(const at::Tensor& tensor) { return tensor.scalar_type() == at::kHalf || tensor.scalar_type() == at::kBFloat16; }
+bool is_half(const at::Tensor& tensor) {
+  return tensor.scalar_type() == at::kHalf || tensor.scalar_type() == at::kBFloat16;
+}
 
 bool suits_both_kernels(const sdp::sdp_params& call) {
   const auto &q = call.query, &k = call.key, &v = call.value;

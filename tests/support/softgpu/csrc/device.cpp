@@ -25,8 +25,8 @@ Tensor empty(c10::IntArrayRef size, std::optional<at::ScalarType> dtype, std::op
 
 // On a GPU each of these is one kernel with no temporaries. The CPU composes them of other operators.
 bool is_fused_on_a_gpu(const std::string& name) {
-  static Names fused{"aten::copy_", "aten::convolution", "aten::convolution_backward", "aten::_chunk_cat",
-                     "aten::_chunk_cat.out", "aten::split_with_sizes_copy.out"};
+  static Names fused{"aten::copy_",      "aten::convolution",    "aten::convolution_backward",
+                     "aten::_chunk_cat", "aten::_chunk_cat.out", "aten::split_with_sizes_copy.out"};
   return fused.count(name) || (name.starts_with("aten::_foreach_") && !name.ends_with("out"));
 }
 
@@ -59,7 +59,8 @@ std::tuple<c10::Dict<std::string, std::vector<double>>, c10::Dict<std::string, i
   std::scoped_lock guard(counts.lock, usage.lock);
   c10::Dict<std::string, std::vector<double>> work;
   c10::Dict<std::string, int64_t> waits;
-  for (const auto& [kernel, totals] : std::exchange(counts.work, {})) work.insert(kernel, std::vector(totals.begin(), totals.end()));
+  for (const auto& [kernel, totals] : std::exchange(counts.work, {}))
+    work.insert(kernel, std::vector(totals.begin(), totals.end()));
   for (const auto& [cause, times] : std::exchange(counts.waits, {})) waits.insert(cause, times);
   return {work, waits, std::exchange(usage.counted_peak, usage.allocated)};
 }
@@ -67,7 +68,8 @@ std::tuple<c10::Dict<std::string, std::vector<double>>, c10::Dict<std::string, i
 // Returns a plain sum and the factor of a PREMUL_SUM, which Python cannot read from an operator's argument.
 std::tuple<c10::intrusive_ptr<c10d::ReduceOp>, double> split_premultiplied_sum(c10::intrusive_ptr<c10d::ReduceOp> op) {
   const auto& factor = static_cast<const c10d::PreMulSumSupplement&>(*op->supplement_);
-  const double value = factor.tensor_factor.defined() ? on_host(factor.tensor_factor).item<double>() : factor.double_factor;
+  const double value =
+      factor.tensor_factor.defined() ? on_host(factor.tensor_factor).item<double>() : factor.double_factor;
   return {c10::make_intrusive<c10d::ReduceOp>(c10d::ReduceOp::SUM), value};
 }
 
@@ -76,12 +78,14 @@ TORCH_LIBRARY(softgpu, library) {
   library.def("on_host", on_host);
   library.def("is_large", is_large);
   library.def("resize_storage", resize_storage);
-  library.def("default_generator", [](int64_t index) { return at::globalContext().defaultGenerator(Device(CUDA, index)); });
+  library.def("default_generator",
+              [](int64_t index) { return at::globalContext().defaultGenerator(Device(CUDA, index)); });
   library.def("memory", [] { return std::vector<int64_t>{usage.allocated, usage.peak}; });
   library.def("fill_new_memory_with", [](int64_t byte) { settings.fill = byte; });
   library.def("set_sync_debug_mode", [](int64_t mode) { settings.sync_debug_mode = mode; });
   library.def("reset_peak", [] { usage.peak = usage.allocated; });
-  library.def("add_launch", [](std::string kernel, double bytes, double flops) { counts.add_launch(kernel, bytes, flops); });
+  library.def("add_launch",
+              [](std::string kernel, double bytes, double flops) { counts.add_launch(kernel, bytes, flops); });
   library.def("add_wait", [](std::string cause) { counts.add_wait(cause); });
   library.def("set_uncounted", [](bool value) { return std::exchange(is_uncounted, value); });
   library.def("take_counts", take_counts);

@@ -13,15 +13,18 @@ namespace softgpu {
 using c10::IValue;
 using Names = const std::set<std::string_view>;
 
-Names VIEWS{"as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex", "set_", "is_set_to", "resize_"};
+Names VIEWS{"as_strided",      "view", "_reshape_alias", "unfold", "view_as_real",
+            "view_as_complex", "set_", "is_set_to",      "resize_"};
 Names COPIES{"copy_", "_foreach_copy_"};
 Names INDEXING{"index", "_index_put_impl_"};
 // Beside the pointwise operators, these take a CPU tensor of no dimensions as a number.
-Names TAKE_NUMBERS{"fill_", "masked_fill_", "index_fill_", "where", "lerp", "lerp_", "floor_divide", "floor_divide_",
-                   "isin", "index", "_index_put_impl_", "_fused_adam_", "_fused_adamw_"};
+Names TAKE_NUMBERS{"fill_",        "masked_fill_", "index_fill_",      "where",
+                   "lerp",         "lerp_",        "floor_divide",     "floor_divide_",
+                   "isin",         "index",        "_index_put_impl_", "_fused_adam_",
+                   "_fused_adamw_"};
 // The host needs their result, or its size.
-Names WAITING{"_local_scalar_dense", "nonzero", "masked_select", "equal", "bincount", "_unique2", "unique_dim",
-              "unique_consecutive"};
+Names WAITING{"_local_scalar_dense", "nonzero",           "masked_select", "equal", "bincount", "_unique2",
+              "unique_dim",          "unique_consecutive"};
 // They overwrite their first argument without reading it.
 Names OVERWRITING{"copy_", "_foreach_copy_", "fill_", "zero_", "normal_", "uniform_"};
 // They read only as much of their first argument as they return.
@@ -57,8 +60,11 @@ bool is_large(const Tensor& tensor) {
 class HostKernel {
  public:
   HostKernel(const c10::OperatorHandle& op, std::vector<IValue> given)
-      : op(op), schema(op.schema()), name(std::string_view(schema.name()).substr(strlen("aten::"))),
-        given(std::move(given)), device(find_device()) {}
+      : op(op),
+        schema(op.schema()),
+        name(std::string_view(schema.name()).substr(strlen("aten::"))),
+        given(std::move(given)),
+        device(find_device()) {}
 
   void run(torch::jit::Stack& stack) {
     check_devices();
@@ -79,6 +85,9 @@ class HostKernel {
       }
     }
     count(new_bytes);
+    // Skipped sums are zeros, whose logarithm would end a run as diverged.
+    if (settings.hollow && name == "_local_scalar_dense" && first->isDouble() && !std::isfinite(first->toDouble()))
+      *first = 0.0;
   }
 
  private:
@@ -106,7 +115,8 @@ class HostKernel {
 
   void check_devices() const {
     if (COPIES.count(name)) return;
-    const bool takes_numbers = op.hasTag(at::Tag::pointwise) || TAKE_NUMBERS.count(name) || name.starts_with("_foreach_") ||
+    const bool takes_numbers = op.hasTag(at::Tag::pointwise) || TAKE_NUMBERS.count(name) ||
+                               name.starts_with("_foreach_") ||
                                schema.overload_name().find("Tensor") != std::string::npos;
     for (size_t i = 0; i < given.size(); i++) {
       const auto& argument = schema.arguments()[i].name();
@@ -145,8 +155,10 @@ class HostKernel {
         stack.emplace_back(draw_from(given[i].isNone() ? usual : given[i].toGenerator()));
       } else {
         stack.push_back(map_tensors(given[i], [&](const Tensor& tensor) -> Tensor {
-          auto alias = for_shapes ? Tensor(at::detail::empty_strided_meta(tensor.sizes(), tensor.strides(), tensor.scalar_type()))
-                                  : on_host(tensor);
+          auto alias =
+              for_shapes
+                  ? Tensor(at::detail::empty_strided_meta(tensor.sizes(), tensor.strides(), tensor.scalar_type()))
+                  : on_host(tensor);
           if (is_written(i) && tensor.is_cuda()) written.emplace_back(tensor, alias);
           return alias;
         }));
@@ -184,18 +196,23 @@ class HostKernel {
     bool waits = WAITING.count(name) || (name == "repeat_interleave" && given.back().isNone());
     if (COPIES.count(name)) {
       const bool is_blocking = !given[2].toBool();
-      visit_tensors(given[0], [&](const Tensor& to) { waits |= to.is_cpu() && (is_blocking || !PinnedMemory::holds(to.data_ptr())); });
+      visit_tensors(given[0], [&](const Tensor& to) {
+        waits |= to.is_cpu() && (is_blocking || !PinnedMemory::holds(to.data_ptr()));
+      });
       visit_tensors(given[1], [&](const Tensor& from) { waits |= from.is_cpu() && is_blocking; });
     }
     if (INDEXING.count(name)) {  // it finds a mask's places, and copies indices that are on the CPU
-      visit_tensors(given[1], [&](const Tensor& index) { waits |= (index.is_cpu() && index.dim()) || index.scalar_type() == at::kBool; });
+      visit_tensors(given[1], [&](const Tensor& index) {
+        waits |= (index.is_cpu() && index.dim()) || index.scalar_type() == at::kBool;
+      });
     }
     return waits;
   }
 
   void count(double new_bytes) const {
     if (waits_for_device()) counts.add_wait(std::string(name));
-    const bool only_reads_back = name == "_local_scalar_dense" || (name == "copy_" && given[0].toTensor().is_cpu() && waits_for_device());
+    const bool only_reads_back =
+        name == "_local_scalar_dense" || (name == "copy_" && given[0].toTensor().is_cpu() && waits_for_device());
     if (only_reads_back) return;
     double bytes = new_bytes;
     for (size_t i = 0; i < given.size(); i++) {
