@@ -4,6 +4,7 @@ It gets only what it needs to run on a CPU, and random tokens that cost it no ti
 """
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterator
 from types import SimpleNamespace
@@ -17,6 +18,7 @@ from primus.backends.patching import replace
 from primus.backends.torchtitan import patches
 from primus.config.convert import updated
 from primus.config.schema import RunConfig
+from primus.kernels.attention import with_padded_values
 
 
 def build(config: RunConfig) -> Program:
@@ -35,6 +37,8 @@ def build(config: RunConfig) -> Program:
 
     if config.on_cpu:
         _compute_as_on_a_gpu(config)
+    elif torch.version.hip:
+        _fuse_latent_attention()
     trainer = Trainer(job)
     if config.on_cpu:
         reduce_by_plain_sums(trainer.model_parts[0])
@@ -69,6 +73,19 @@ def _compute_as_on_a_gpu(config: RunConfig) -> None:
     _op_sac_save_list.add(torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default)
     is_bf16 = config.precision.dtype == "bfloat16"
     replace("torchtitan.models.deepseek_v3.model.args", "has_cuda_capability", lambda *_: is_bf16)
+
+
+def _fuse_latent_attention() -> None:
+    """Stock's SDPA would hold all of DeepSeek's scores, since its values are narrower than its keys.
+
+    Its users take FlexAttention instead. Here it gets the kernel that Primus uses, so that only the rest is compared.
+    """
+    from torchtitan.models.attention import ScaledDotProductAttentionWrapper as Attention
+
+    def forward(self: Any, *qkv: torch.Tensor, **options: Any) -> torch.Tensor:
+        return with_padded_values(functools.partial(stock_forward, self))(*qkv, **options)
+
+    stock_forward = replace(Attention, "forward", forward)
 
 
 def _random_batches(config: RunConfig) -> Iterator[tuple[dict[str, torch.Tensor], torch.Tensor]]:

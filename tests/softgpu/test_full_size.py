@@ -97,7 +97,9 @@ def test_wans_checkpoints_are_compiled_with_its_adapters_and_ulysses():
     assert mixed.counts.total("attention").flops == plain.counts.total("attention").flops
     tokens, dim, ffn = 21 * 30 * 52 // 2, 1536, 8960
     repeated = mixed.counts.total("gemm").flops - plain.counts.total("gemm").flops
-    assert repeated == pytest.approx(2 * tokens * dim * 2 * ffn, rel=0.1), "only the first layer repeats its MLP"
+    # The gates are frozen, so nothing needs the output of the MLP's second GEMM. No rung keeps an adapter's.
+    adapters = 3 * 2 * tokens * 16 * (6 * 2 * dim + dim + 2 * ffn)
+    assert repeated == pytest.approx(2 * tokens * dim * ffn + adapters, rel=0.001), "only one layer repeats its MLP"
     assert mixed.kept_bytes[-1] < 0.7 * plain.kept_bytes[-1]
     assert mixed.counts.total().launches < 1.3 * plain.counts.total().launches
 

@@ -22,7 +22,7 @@ def install() -> None:
         register(op, device_types, _checked(op, function) if op._namespace == _NAMESPACE else function)
         return function
 
-    CustomOpDef.register_kernel = register_checked  # type: ignore[assignment]
+    CustomOpDef.register_kernel = register_checked  # type: ignore[method-assign]
 
 
 def _checked(op: Any, function: Callable[..., Any]) -> Callable[..., Any]:

@@ -144,6 +144,6 @@ def _finished(name: str, outputs: Any) -> Any:
     """Returns what the operator does once its work is over. DDP reads its gradients from the future."""
     future = torch.futures.Future[Any]()
     future.set_result(_tensors(outputs))
-    work = torch._C._distributed_c10d._create_work_from_future(future).boxed()
+    work = torch._C._distributed_c10d._create_work_from_future(future).boxed()  # type: ignore[attr-defined]
     returns_outputs = len(getattr(torch.ops.c10d, name).default._schema.returns) == 2
     return (outputs, work) if returns_outputs else work

@@ -19,12 +19,12 @@ class Stream(torch.Stream):
 
     def __new__(cls, device: Any = None, priority: int = 0, **_: Any) -> "Stream":
         index = torch.cuda._get_device_index(device, optional=True)
-        return super().__new__(cls, torch.device("cuda", index))  # type: ignore[call-arg]
+        return super().__new__(cls, torch.device("cuda", index))
 
 
 class Event(torch.Event):
     def __new__(cls, enable_timing: bool = False, **_: Any) -> "Event":
-        return super().__new__(cls, "cuda", enable_timing=enable_timing)  # type: ignore[call-arg]
+        return super().__new__(cls, "cuda", enable_timing=enable_timing)
 
     def record(self, stream: Any = None) -> None:
         super().record(stream or Stream())

@@ -56,7 +56,7 @@ def choose_without_timing() -> None:
                 break
         tuner.compile_results, tuner.configs = [min(results, key=lambda each: _shortcomings(each.kernel))], None
 
-    CachingAutotuner._precompile_worker = compile_one  # type: ignore[method-assign, assignment]
+    CachingAutotuner._precompile_worker = compile_one  # type: ignore[method-assign]
 
 
 def _shortcomings(compiled: Any) -> tuple[bool, int]:

@@ -84,7 +84,7 @@ _PLAIN: dict[str, Compute] = {
     "tt.precise_sqrt": np.sqrt,
     **{f"math.{name}": function for name, function in _MATH.items()},
 }
-_CASTS: dict[str, Callable[[Array, np.dtype], Array]] = {
+_CASTS: dict[str, Callable[..., Array]] = {
     **dict.fromkeys(("arith.extf", "arith.truncf", "arith.fptosi"), lambda x, to: x.astype(to)),
     **dict.fromkeys(("arith.extsi", "arith.sitofp"), lambda x, to: -x.astype(to) if x.dtype == bool else x.astype(to)),
     **dict.fromkeys(("arith.extui", "arith.uitofp"), lambda x, to: unsigned(x).astype(to)),
