@@ -5,7 +5,6 @@ pip's choice among them. For the build's last step, which trains, this Python's 
 """
 
 import importlib.metadata
-import importlib.util
 import json
 import os
 import re
@@ -81,8 +80,9 @@ def copy_python(root):
         Path(f"{root}{path}").parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(path, f"{root}{path}")
     packages = root / "opt" / "venv" / "lib" / stdlib.name / "site-packages"
-    pip = importlib.util.find_spec("pip")  # importing it would break setuptools, which torch.compile needs
-    shutil.copytree(Path(pip.origin).parent, packages / "pip", ignore=shutil.ignore_patterns("__pycache__"))
+    # Asking the import system for pip, even with `find_spec`, breaks setuptools, which torch.compile needs.
+    pip = importlib.metadata.distribution("pip").locate_file("pip")
+    shutil.copytree(pip, packages / "pip", ignore=shutil.ignore_patterns("__pycache__"))
     (root / "opt/venv/bin").mkdir()
     (root / "opt/venv/bin/python3").symlink_to(python)
     (root / "opt/venv/pyvenv.cfg").write_text(f"home = {python.parent}\n")
