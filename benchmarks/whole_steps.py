@@ -17,10 +17,10 @@ JOBS = {
     "llama-8b": "model=llama3_8b hw=mi355x",
     "llama-8b-fp8": "model=llama3_8b hw=mi355x precision=fp8",
     "llama-70b-fp8": "model=llama3_70b hw=mi355x precision=fp8",
-    "deepseek-16b": "model=deepseek_v3_16b hw=mi355x",
+    "deepseek-16b": "model=deepseek_v3_16b hw=mi355x train.local_batch_size=6",
     "wan-1.3b": "model=wan2.1_t2v_1.3b hw=mi355x gpus_per_node=1 train.activation_checkpoint=none",
 }
-"""AMD's recipes. Wan's plain loop has no FSDP and no checkpointing, so neither side does."""
+"""AMD's recipes. Stock runs out of memory at DeepSeek's own batch, and Wan's plain loop is for one GPU."""
 _LOCAL_LAYERS = " +backend.overrides.transformer_impl=local"
 _LADDER = "model=llama3_70b hw=mi355x recipe=none model.n_layers=4 train.local_batch_size=1 train.keep_gathered=false"
 _FIGURES: dict[str, Callable[[Counts], float]] = {
