@@ -80,7 +80,8 @@ def test_two_compiled_rungs_are_near_eager_blocks(run, model):
 def test_experts_windows_caps_and_sinks_pass_the_self_check_and_are_near_float32(run, tmp_path, kind, attention):
     from tests.support.tiny_models import write_model
 
-    line = f"{SHORT} model={write_model(tmp_path, kind, hidden_size=256, head_dim=64)} train.seq_len=256"
+    head_dim = 16 if attention == "flex" else 64  # FlexAttention's kernels take seconds to compile for wide heads
+    line = f"{SHORT} model={write_model(tmp_path, kind, hidden_size=256, head_dim=head_dim)} train.seq_len=256"
     fast = run(f"{line} train.compile=true kernels.attention={attention}")
     assert result(fast)["engine"]["self_check"]["passed"]
     assert losses(fast) == pytest.approx(losses(run(f"{line} precision=fp32")), rel=0.02)

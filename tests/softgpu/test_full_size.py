@@ -2,6 +2,7 @@
 
 import functools
 
+import numpy as np
 import pytest
 
 from benchmarks.hollow import Step, config_of, variables_for
@@ -104,8 +105,16 @@ def test_wans_checkpoints_are_compiled_with_its_adapters_and_ulysses():
     assert mixed.counts.total().launches < 1.3 * plain.counts.total().launches
 
 
-def test_a_step_with_experts_moves_fewer_bytes_than_stock_torchtitans():
-    line = "backend=torchtitan model=deepseek_v3_16b hw=mi355x precision=bf16 model.n_layers=4"
-    ours, stock = (step_of(line, side).counts for side in ("Primus", "stock"))
-    assert ours.total("attention").flops == stock.total("attention").flops
-    assert ours.other_bytes <= 0.6 * stock.other_bytes
+def test_a_block_of_experts_moves_fewer_bytes_than_stock_torchtitans():
+    """A block's work is that by which three layers exceed two, without FSDP's copies and the optimizer."""
+
+    def passes(layers, side):
+        line = f"backend=torchtitan model=deepseek_v3_16b hw=mi355x precision=bf16 model.n_layers={layers}"
+        counts = step_of(line, side).counts
+        around = sum(counts.total(name).bytes for name in ("_chunk_cat", "split_with_sizes", "_foreach", "_fused_adam"))
+        return np.array([counts.other_bytes - around, counts.total("attention").flops])
+
+    ours, stock = (passes(3, side) - passes(2, side) for side in ("Primus", "stock"))
+    moved, attention = ours / stock
+    assert moved <= 0.6
+    assert attention == 1

@@ -94,6 +94,7 @@ def main(scratch):
         forked_ranks.load(stage)
     function = getattr(importlib.import_module(job["module"]), job["name"])
     gc.freeze()  # or each rank's collections would copy the pages that they share
+    gc.set_threshold(50_000)  # tracing makes millions of objects, and a run has the collector off
     # A gloo thread that preempts its own rank spins on the lock which that rank holds.
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     cases, count = list(job["cases"].items()), CASES_PER_FORK // job["size"]

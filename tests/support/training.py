@@ -28,6 +28,7 @@ def merged(mine):
 def build(line):
     line = f"{line} gpus_per_node={dist.get_world_size()}"
     config = api.check(api.compose([*line.split(), "hw=cpu"])).config if "model=/" in line else resolved(line)
+    torch.compiler.reset()  # or a second case's shapes would be compiled as dynamic ones, which no run does
     engine = load_backend(config).build(config, torch.device("cpu"))
     if config.checkpoint.init_from:
         engine.load_pretrained(pretrained_folder(config))

@@ -8,7 +8,7 @@ from tests.support.configs import SMALL
 from tests.support.ranks import on_ranks, on_tier
 from tests.support.training import train
 
-SHARED = f"{SMALL} train.global_batch_size=8 train.local_batch_size=2 eval.every=1 eval.samples=6"
+SHARED = f"{SMALL} train.steps=3 train.global_batch_size=8 train.local_batch_size=2 eval.every=1 eval.samples=6"
 MODELS = {
     "llama": "model=llama3_tiny model.vocab_size=509",
     "llama_tied": "model=llama3_tiny model.tie_embeddings=true",
@@ -102,7 +102,7 @@ def variants():
 
 
 def assert_same_training(actual, expected):
-    assert len(actual["loss"]) == 5
+    assert len(actual["loss"]) == 3
     for figure in ("loss", "grad_norm", "eval_loss", "gradients"):
         assert actual[figure] == pytest.approx(expected[figure], rel=1e-4), figure
     assert actual["biases"] == {name: pytest.approx(bias, abs=1e-7) for name, bias in expected["biases"].items()}

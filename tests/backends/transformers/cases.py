@@ -27,6 +27,7 @@ def start(line):
     ranks = dist.get_world_size()
     words = shlex.split(f"{SHARED} gpus_per_node={ranks} train.local_batch_size={4 // ranks} {line}")
     config = api.check(api.compose(words)).config
+    torch.compiler.reset()  # as in a run, which compiles one model
     engine = load_backend(config).build(config, torch.device("cpu"))
     if config.checkpoint.init_from:
         engine.load_pretrained(pretrained_folder(config))

@@ -40,6 +40,7 @@ def install() -> None:
     triton.runtime.driver.set_active(_Driver())
     CompiledKernel._init_handles = _load
     triton.runtime.cache.triton_key = lambda: triton.__version__  # or every process would hash half a gigabyte
+    triton.knobs.compilation.disable_line_info = True  # only a debugger reads it, and it takes a fifth of the time
 
 
 def choose_without_timing() -> None:
