@@ -12,7 +12,9 @@ from primus.config.schema.launch import listed
 from primus.config.schema.training import Generate
 from primus.data.decoding import Reading, TextStream
 from primus.data.files import PLAIN_FORMATS, format_of, unreadable
-from primus.data.records import read_arrow, read_json, read_parquet, read_separated
+from primus.data.readers.arrow import read_arrow, read_parquet
+from primus.data.readers.json_values import read_json
+from primus.data.readers.separated import read_separated
 from primus.errors import Refusal
 
 PIECE_CHARS = 2**15

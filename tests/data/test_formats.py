@@ -100,7 +100,7 @@ def test_data_field_names_the_column_in_any_case(write, tokens_of):
 def test_json_records_that_straddle_the_reading_window_are_whole(write, tokens_of, monkeypatch):
     records = [{"flag": False, "score": -1.5e-3, **record} for record in RECORDS]
     for size in range(1, 40):
-        monkeypatch.setattr("primus.data.records.READ_CHARS", size)
+        monkeypatch.setattr("primus.data.readers.json_values.READ_CHARS", size)
         assert tokens_of(write(f"{size}.json", json.dumps(records))) == TOKENS
 
 

@@ -18,7 +18,7 @@ from primus.data.files import listed_paths
 from primus.data.hub_access import TIMEOUT_SECONDS, Patience, ask_the_hub, waiting_out
 from primus.data.hub_failures import Busy, write_failure
 from primus.data.lookups import looked_up_once
-from primus.data.records import without_nulls
+from primus.data.readers.arrow import without_nulls
 from primus.data.text import check_files, check_heads, check_tokenizer, unchecked_tokenizer
 from primus.errors import Refusal, RunFailure
 from primus.plugins import task_of

@@ -11,7 +11,8 @@ from primus.data.decoding import Reading, named_columns, quoted_names
 from primus.data.documents import explaining_damage, open_reading
 from primus.data.files import format_of
 from primus.data.loaders import DOCUMENT_START, Tokens
-from primus.data.records import arrow_batches, json_records
+from primus.data.readers.arrow import arrow_batches
+from primus.data.readers.json_values import json_records
 from primus.errors import Refusal
 
 IDS, MASK = "input_ids", "attention_mask"

@@ -15,7 +15,8 @@ from primus.data.decoding import Reading, document, named_columns, quoted_names
 from primus.data.documents import explaining_damage, open_reading, read_lines, stated_prompts
 from primus.data.files import find_all, format_of, holds_output, listed_paths, matches_of, unreadable
 from primus.data.lookups import looked_up_once
-from primus.data.records import cell_of, json_records, separated_rows
+from primus.data.readers.json_values import json_records
+from primus.data.readers.separated import cell_of, separated_rows
 from primus.errors import Refusal, one_of
 from primus.plugins import source_of, task_of
 from primus.runs.files import read_json

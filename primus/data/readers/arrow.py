@@ -1,0 +1,83 @@
+"""Reads Parquet files and Arrow streams."""
+
+import contextlib
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
+from typing import IO, Any
+
+from primus.data.decoding import (
+    Reading,
+    decompressed,
+    document,
+    text_or_only_column,
+)
+from primus.data.files import format_of
+from primus.errors import Refusal
+
+PARQUET_BATCH_ROWS = 64
+
+
+def arrow_batches(reading: Reading) -> Iterator[Any]:
+    import pyarrow.ipc
+
+    if format_of(reading.path) == ".parquet":
+        with _parquet(reading) as table:
+            yield from table.iter_batches(PARQUET_BATCH_ROWS, use_threads=False)
+    else:
+        with _explaining_arrow(reading, "Arrow stream"):
+            yield from pyarrow.ipc.open_stream(decompressed(reading.file))
+
+
+def without_nulls(value: Any) -> Any:
+    """Arrow gives every object in a column all the fields that any of them has."""
+    if isinstance(value, dict):
+        return {name: without_nulls(each) for name, each in value.items() if each is not None}
+    return list(map(without_nulls, value)) if isinstance(value, list) else value
+
+
+def read_parquet(reading: Reading) -> Iterator[str]:
+    with _parquet(reading) as table:
+        column = text_or_only_column(table.schema_arrow.names, reading.column, str(reading.path), reading.remarks)
+        yield from _texts(reading, table.iter_batches(PARQUET_BATCH_ROWS, columns=[column], use_threads=False), column)
+
+
+@contextlib.contextmanager
+def _parquet(reading: Reading) -> Iterator[Any]:
+    import pyarrow.parquet
+
+    with _explaining_arrow(reading, "Parquet"), contextlib.ExitStack() as stack:
+        file: IO[bytes] = decompressed(reading.file)
+        if file is not reading.file:  # Parquet is read from its end, which needs seeking.
+            packed, file = file, stack.enter_context(tempfile.TemporaryFile())
+            shutil.copyfileobj(packed, file)
+        # Buffered, or a whole row group would be in memory at once.
+        yield pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+
+
+def read_arrow(reading: Reading) -> Iterator[str]:
+    """The stream format, which `datasets` writes with `save_to_disk`."""
+    import pyarrow.ipc
+
+    with _explaining_arrow(reading, "Arrow stream"):
+        batches = pyarrow.ipc.open_stream(decompressed(reading.file))
+        column = text_or_only_column(batches.schema.names, reading.column, str(reading.path), reading.remarks)
+        yield from _texts(reading, batches, column)
+
+
+def _texts(reading: Reading, batches: Iterable[Any], column: str) -> Iterator[str]:
+    values = (value for batch in batches for value in batch.column(column).to_pylist())
+    for row, value in enumerate(values, 1):
+        yield document(value.decode() if isinstance(value, bytes) else value, f"{reading.path}, row {row}")
+
+
+@contextlib.contextmanager
+def _explaining_arrow(reading: Reading, kind: str) -> Iterator[None]:
+    import pyarrow
+
+    try:
+        yield
+    except (pyarrow.ArrowException, UnicodeDecodeError) as error:
+        raise Refusal(
+            f"{reading.path} is not a whole {kind} file of UTF-8 text ({error}). Copy or download it again."
+        ) from None
