@@ -33,6 +33,8 @@ class Experts:
     """Groups that one token may use."""
     bias_rate: NonNegative = 1e-3
     """Step size of the routing bias that balances the experts' load; 0 for no bias."""
+    aux_loss: NonNegative = 0.0
+    """Weight of the auxiliary loss that balances the experts' load; 0 for none."""
 
 
 @dataclass(frozen=True)

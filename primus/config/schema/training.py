@@ -1,7 +1,8 @@
 """What is trained on, and how."""
 
+import dataclasses
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, StrictBool
 
@@ -36,6 +37,8 @@ class Data:
     """The column that holds the text, ids, messages or caption; found by itself where that is unambiguous."""
     tokenizer: Text = "bytes"
     """`bytes` (built in), or a Hugging Face name or folder."""
+    tokenizer_revision: Text | None = None
+    """The branch, tag or commit of a tokenizer on the Hub. A run records the commit, and keeps to it."""
     shuffle: StrictBool = True
     """Whether samples come in a seeded random order, new for each epoch."""
     holdout: BelowOne | None = None
@@ -46,8 +49,10 @@ class Data:
     """Where tokens or latents are kept; by default under `primus` in the user's cache folder."""
     workers: Degree | None = None
     """Cores that tokenise text on each node; by default all that the process may use."""
-    reader_version: Literal[1, 2] = 2
+    reader_version: Literal[1, 2, 3] = 3
     """The rules by which files become samples. A run keeps those that it began with."""
+    revision: Text | None = None
+    """The branch, tag or commit of the hub dataset. A run records the commit, and keeps to it."""
     subset: Text | None = None
     """The hub dataset's configuration."""
     split: Text = "train"
@@ -59,6 +64,10 @@ class Data:
     one. By default the tokenizer's own."""
     template_date: Text = "2025-01-01"
     """Today's date, for a chat template that asks for it. It is fixed so that a run's tokens are."""
+    template_kwargs: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """Variables for the chat template, such as `enable_thinking`. A record's `chat_template_kwargs` beat them."""
+    reasoning: Literal["keep", "drop"] = "keep"
+    """With `keep`, every trained turn is trained with its reasoning, or the data is refused. `drop` removes it."""
     train_on: Literal["assistant", "last", "all"] = "assistant"
     """What counts in the loss of a chat: the assistant's turns, the last of them, or every token."""
     pack: StrictBool = True

@@ -57,7 +57,7 @@ def folder_to_use(data: Data, source: Source) -> Path:
 def parts_of(data: Data, source: Source, folder: Path) -> list[Part]:
     groups, rules, parts = grouped(list(map(stamp, source.files))), _rules(data), []
     for group in groups:
-        own = _folders(data, rules, group)[data.reader_version - 1]
+        own = _folders(data, rules, group)[data.reader_version > 1]
         files, size = tuple(Path(each.path) for each in group), sum(each.size for each in group)
         place = own.parent / PARTS / own.name if groups[1:] else folder
         parts.append(Part(Source(source.key, source.path, files, ()), place, size, is_whole=not groups[1:]))

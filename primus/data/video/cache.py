@@ -64,7 +64,7 @@ class Cache:
         frames = {".jpg": 1, ".jpeg": 1, ".mp4": (data.frames - 1) // FRAME_STRIDE + 1}.get(clip.suffix.lower())
         if data.reader_version == 1 or (frames and (cached_shape(first) or ())[1:2] == (frames,)):
             return first
-        return self._file(*key, data.reader_version)
+        return self._file(*key, 2)  # version 3 reads clips as 2 does
 
     def text_file(self, caption: str) -> Path:
         return self._file(caption)
