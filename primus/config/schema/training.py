@@ -64,7 +64,7 @@ class Data:
     one. By default the tokenizer's own."""
     template_date: Text = "2025-01-01"
     """Today's date, for a chat template that asks for it. It is fixed so that a run's tokens are."""
-    template_kwargs: dict[str, Any] = dataclasses.field(default_factory=dict)
+    template_kwargs: dict[str, Any] = dataclasses.field(default_factory=dict, hash=False)
     """Variables for the chat template, such as `enable_thinking`. A record's `chat_template_kwargs` beat them."""
     reasoning: Literal["keep", "drop"] = "keep"
     """With `keep`, every trained turn is trained with its reasoning, or the data is refused. `drop` removes it."""

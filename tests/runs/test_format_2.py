@@ -1,0 +1,80 @@
+"""What format version 2 wrote must open and go on in every later release. Never make these again.
+
+Commit 0779708 wrote them in `PLACE`, where they are unpacked, since runs name their data and their bases by path.
+The chats have reasoning, template variables and answers marked as bad, and the tokenizer has tokens that only its
+settings list. That release passed over all of those, and its runs must go on doing so.
+"""
+
+import json
+import shutil
+import tarfile
+from pathlib import Path
+
+import pytest
+from filelock import FileLock
+
+from primus import api
+from primus.plugins import source_of
+from tests.support.command import losses, metrics, result, succeed
+
+PLACE = Path("/tmp/primus-format-2")
+
+
+@pytest.fixture
+def stored(monkeypatch):
+    with FileLock(PLACE.with_suffix(".lock")):
+        shutil.rmtree(PLACE, ignore_errors=True)
+        with tarfile.open(Path(__file__).with_name("format_2.tar.xz")) as archive:
+            archive.extractall(PLACE, filter="tar")
+        monkeypatch.chdir(PLACE)
+        monkeypatch.setenv("XDG_CACHE_HOME", str(PLACE / "cache"))
+        yield PLACE
+        shutil.rmtree(PLACE)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["lora", "lora-of-run", "dpo", "branch", "muon", "experts"])
+def test_a_stored_run_takes_its_last_steps_again_with_the_same_losses(stored, name):
+    folder = stored / name
+    expected, document = metrics(folder), result(folder)
+    last = document["steps"]
+    shutil.rmtree(folder / f"checkpoints/step-{last}")
+    (folder / "result.json").write_text(json.dumps(document | {"status": "stopped"}))
+    assert f"Resumed from step {last - 2}" in succeed(["resume", folder]).stdout
+    assert metrics(folder)[-1]["attempt"] != expected[-1]["attempt"]
+    assert losses(folder) == pytest.approx([line["loss"] for line in expected], rel=1e-4)
+    assert (result(folder)["eval_loss"] or 0) == pytest.approx(document["eval_loss"] or 0, rel=1e-4)
+    assert result(folder)["changes"] == document["changes"]
+
+
+@pytest.mark.slow
+def test_a_stored_search_goes_on_and_a_stored_sweep_is_done(stored):
+    before = json.loads((stored / "search/search.json").read_text())["trials"]
+    succeed("resume search search.trials=3")
+    trials = json.loads((stored / "search/search.json").read_text())["trials"]
+    assert trials[:2] == before
+    assert trials[2]["outcome"] == "completed"
+    again = "-m +experiment=./small.yaml train.steps=2 optimizer.lr=1e-3,3e-3 run.dir=sweep"
+    assert "0 to run, 0 skipped, 2 done" in succeed(again).stdout
+
+
+def test_a_stored_token_cache_in_parts_serves_its_run(stored, monkeypatch):
+    """The cache knows a file by its times, and no archive can restore a ctime."""
+    times, real = json.loads((stored / "corpus-times.json").read_text()), Path.stat
+
+    class AsStored:
+        def __init__(self, status, modified_ns, changed_ns):
+            self.status, self.st_mtime_ns, self.st_ctime_ns = status, modified_ns, changed_ns
+
+        def __getattr__(self, name):
+            return getattr(self.status, name)
+
+    def stat(path, **options):
+        return AsStored(real(path, **options), *times[str(path)]) if str(path) in times else real(path, **options)
+
+    monkeypatch.setattr(Path, "stat", stat)
+    config, cached = api.check(api.compose_branch("muon", ["train.steps=5"])).config, sorted(stored.rglob("tokens.bin"))
+    assert not source_of(config).missing_parts(config)
+    documents = [json.loads(line)["text"] for file in times for line in Path(file).read_text().splitlines()]
+    assert source_of(config).prepare(config, lambda *_: None).tokens == sum(len(text) + 1 for text in documents)
+    assert sorted(stored.rglob("tokens.bin")) == cached
