@@ -80,6 +80,14 @@ class Chat(DataSource):
 
         return summarise(self.examples(config, on_progress))
 
+    def added_tokens(self, config: Config) -> dict[int, str]:
+        """Returns the tokenizer's added tokens that occur in the training conversations, by their ids."""
+        from primus.data.tokenizer import engine_and_settings
+
+        added = engine_and_settings(config.data.tokenizer)[0].get_added_tokens_decoder()
+        used = set[int]().union(*(each.token_ids() for each in self.examples(config).training_sources))
+        return {number: added[number].content for number in sorted(used & added.keys())}
+
     def learning_rate(self, config: RunConfig) -> float:
         return float(f"{min(_LORA_LR * _AT_WIDTH / config.model.dim, _HIGHEST_LR):.2g}") / (
             1 if config.lora.rank else 10

@@ -16,7 +16,7 @@ import numpy as np
 
 from primus.config.schema.training import Data
 from primus.data.chat.template import TemplateError
-from primus.data.chat.turns import TRAINED, ChatTokenizer, Rendered, Untraceable
+from primus.data.chat.turns import ID, TRAINED, ChatTokenizer, Rendered, Untraceable
 from primus.data.conversations import COLUMNS, Example, examples_of
 from primus.data.decoding import document
 from primus.data.documents import explaining_damage, open_reading
@@ -33,7 +33,7 @@ from primus.runs.files import read_json
 _RULES = 1
 """Raised whenever the same conversations would give other tokens."""
 _PLACES = "places.json"
-_AT_ONCE, _NAMED = 256, 5
+_AT_ONCE, _NAMED, _SCANNED_AT_ONCE = 256, 5, 2**22
 _NO_ANSWER, _UNTRACEABLE = "with no answer to train on", "whose answers the chat template rewrites"
 
 
@@ -64,6 +64,13 @@ class Chats:
 
     def conversation(self, number: int) -> Tokens:
         return self._blocks.checked(self._tokens[self._ends[number] - self.counts[0, number] : self._ends[number]])
+
+    def token_ids(self) -> set[int]:
+        """Returns every id that occurs in a conversation."""
+        tokens, found = self._tokens[: self._ends[-1]], set[int]()
+        for start in range(0, len(tokens), _SCANNED_AT_ONCE):
+            found.update(np.flatnonzero(np.bincount(tokens[start : start + _SCANNED_AT_ONCE] & ID)).tolist())
+        return found
 
     def places(self, which: str) -> list[str]:
         """Of the examples that were `kept`, in order, or `left_out`."""

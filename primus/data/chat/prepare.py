@@ -64,7 +64,7 @@ def summarise(examples: Examples) -> DataSummary:
         samples=len(rows),
         held_out_samples=len(examples.rows(held_out)),
         cache_dirs=tuple(str(each.folder) for each in sources),
-        notes=(*notes, *_stop_notes(config, tokenizer)),
+        notes=(*notes, *_stop_notes(tokenizer)),
         left_out=(*left_out, *places),
         trained_tokens=int(examples.trained[counted].sum()),
         padding=1 - int(examples.sizes[training].sum()) / (len(rows) * config.train.seq_len),
@@ -72,10 +72,8 @@ def summarise(examples: Examples) -> DataSummary:
     )
 
 
-def _stop_notes(config: Config, tokenizer: ChatTokenizer) -> list[str]:
+def _stop_notes(tokenizer: ChatTokenizer) -> list[str]:
     stop, way_out = tokenizer.stop, f"data.chat_template=plain ends them with {tokenizer.eos}."
     if tokenizer.engine.token_to_id(stop) is None:
         return [f"Answers end with {stop}, which is no single token here, so other programs may not stop. {way_out}"]
-    if config.lora.rank and stop != tokenizer.eos and config.data.chat_template:
-        return [f"Answers end with {stop}. If the model never saw it, an adapter may not learn it. {way_out}"]
     return []
