@@ -38,6 +38,7 @@ def derive(request: Request) -> RunConfig:
         "train.compile": not (config.on_cpu or only_answers),
         "optimizer.warmup_steps": min(config.train.steps // 10, MAX_WARMUP_STEPS),
         "optimizer.decay_ratio": WSD_DECAY_RATIO if config.optimizer.decay == "wsd" else None,
+        "model.moe.bias_rate": 1e-3,
         "checkpoint.every": 0 if source.is_synthetic else CHECKPOINT_EVERY,
         "data.holdout": HOLDOUT if config.eval.every and source.holds_out and not config.data.eval_path else 0.0,
     }
