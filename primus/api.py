@@ -43,6 +43,7 @@ from primus.plugins import task_of
 from primus.runs.folder import RunFolder
 from primus.runs.metrics import steps_of
 from primus.runs.result import Result
+from primus.runs.steps import Wanted, step_meant
 from primus.runs.sweep import runs_in
 from primus.tasks import Task
 from primus.weights import ExportDtype
@@ -118,7 +119,7 @@ def compose_branch(
     parent: str | os.PathLike[str],
     overrides: Sequence[str] = (),
     *,
-    step: int | None = None,
+    step: Wanted = None,
     to: str | os.PathLike[str] | None = None,
 ) -> Request:
     """That run's settings at that step, with the overrides."""
@@ -170,7 +171,7 @@ class Run:
         return self
 
     def branch(
-        self, overrides: Sequence[str] = (), *, step: int | None = None, to: str | os.PathLike[str] | None = None
+        self, overrides: Sequence[str] = (), *, step: Wanted = None, to: str | os.PathLike[str] | None = None
     ) -> "Run":
         """As the `branch` verb. It returns as `launch` does."""
         return _start(check(compose_branch(self.path, overrides, step=step, to=to)))
@@ -179,7 +180,7 @@ class Run:
         self,
         to: str | os.PathLike[str],
         *,
-        step: int | None = None,
+        step: Wanted = None,
         dtype: ExportDtype = "float32",
         allow_inexact: bool = False,
         merge: bool = False,
@@ -188,8 +189,9 @@ class Run:
     ) -> int:
         """As the `export` verb. Returns the step that was written."""
         options, path = ExportOptions(dtype, merge, original_keys), Path(absolute(os.fspath(to)))
-        folder = RunFolder(self.path)
-        return primus.jobs.export.export(folder, path, step=step, options=options, inexact=allow_inexact, warn=warn)
+        meant = step_meant(folder := RunFolder(self.path), step, "--step ")
+        number = None if step is None else meant  # the newest may be damaged, or have made way for a newer one
+        return primus.jobs.export.export(folder, path, step=number, options=options, inexact=allow_inexact, warn=warn)
 
 
 class _Background(Observer):

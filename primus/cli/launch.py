@@ -99,7 +99,7 @@ def outcome(plan: Plan, output: Output, command: tuple[str, str] | None = None) 
     if config.dry_run:
         return _dry_run(plan, output, command), True
     result = api.execute(plan, Terminal(as_json=output.as_json))
-    return dataclasses.asdict(result), result.status in ("completed", "submitted", "running")
+    return dataclasses.asdict(result), not result.went_wrong
 
 
 def _dry_run(plan: Plan, output: Output, of_its_array: tuple[str, str] | None) -> dict[str, Any]:
@@ -215,4 +215,4 @@ def _compare(root: Path, folders: Sequence[RunFolder], output: Output) -> int:
     output.say(f"Next: {PROGRAM} {verb} {shlex.quote(short_path(root))}")
     results = [observed[folder].result for folder in folders if folder in observed]
     output.document([dataclasses.asdict(result) for result in results])
-    return FAILED if any(result.status in ("failed", "stopped") for result in results) else DONE
+    return FAILED if any(result.went_wrong for result in results) else DONE

@@ -139,11 +139,11 @@ def _parser(verb: str) -> Parser:
             add("overrides", nargs="*", default=[], metavar="KEY=VALUE", help="such as train.steps=2000 or nodes=2")
         case "branch":
             add("overrides", nargs="*", default=[], metavar="KEY=VALUE", help="such as train.steps=44000")
-            add("--step", type=int, help="the checkpoint to start from (default: the newest)")
+            add("--step", type=_step, help="the checkpoint to start from, or best (default: the newest)")
             add("--to", type=Path, help="the new run's folder (default: a new one under outputs/)")
         case "export":
             add("--to", type=Path, required=True, help="a new folder")
-            add("--step", type=int, help="the checkpoint to export (default: the newest)")
+            add("--step", type=_step, help="the checkpoint to export, or best (default: the newest)")
             add("--dtype", choices=get_args(ExportDtype), default="float32", help="(default: float32)")
             add("--allow-inexact", action="store_true", help="even if transformers cannot express the model")
             add("--merge", action="store_true", help="add a LoRA into the weights, and write the whole model")
@@ -168,6 +168,12 @@ def _parser(verb: str) -> Parser:
             add("--cache-dir", type=Path, help="a data.cache_dir to look at, in place of the user's cache")
             add("--json", action="store_true", help="print one JSON list")
     return parser
+
+
+def _step(text: str) -> int | str:
+    if text != "best" and not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text} is not a step. Give its number, or best")
+    return text if text == "best" else int(text)
 
 
 def _share(text: str) -> float:

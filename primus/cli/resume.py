@@ -23,6 +23,7 @@ from primus.jobs.sweep import Sweep, check_point
 from primus.runs.folder import RunFolder
 from primus.runs.result import read_result
 from primus.runs.search import is_search, read_search
+from primus.runs.steps import Wanted, split_checkpoint
 from primus.runs.sweep import is_sweep
 from primus.terminal import DONE, FAILED, Output
 
@@ -82,16 +83,26 @@ def _read_configs(folders: Sequence[RunFolder]) -> tuple[dict[RunFolder, Config]
     return configs, reasons
 
 
+def _run_and_step(flags: argparse.Namespace) -> tuple[Path, Wanted]:
+    """The folder may be that of a checkpoint."""
+    run, step = split_checkpoint(flags.dir.expanduser())
+    if step and flags.step not in (None, step):
+        raise Refusal(f"{flags.dir} and --step {flags.step} name two steps. Leave one out.")
+    return run, step or flags.step
+
+
 def branch(flags: argparse.Namespace) -> int:
-    request = api.compose_branch(flags.dir, flags.overrides, step=flags.step, to=flags.to)
+    run, step = _run_and_step(flags)
+    request = api.compose_branch(run, flags.overrides, step=step, to=flags.to)
     return carry_out(api.check(request), Output(as_json=request.config.format == "json"))
 
 
 def export(flags: argparse.Namespace) -> int:
-    output, to, (folder, *others) = Output(), flags.to.expanduser().absolute(), find_runs(flags.dir)
+    run, wanted = _run_and_step(flags)
+    output, to, (folder, *others) = Output(), flags.to.expanduser().absolute(), find_runs(run)
     if others:
         raise Refusal(f"{flags.dir} holds several runs. Give one, such as {short_path(folder.path)}.")
-    options = {name: getattr(flags, name) for name in ("step", "dtype", "allow_inexact", "merge", "original_keys")}
-    step = api.Run(folder.path).export(to, **options, warn=output.warn)
+    options = {name: getattr(flags, name) for name in ("dtype", "allow_inexact", "merge", "original_keys")}
+    step = api.Run(folder.path).export(to, step=wanted, **options, warn=output.warn)
     output.say(f"Exported step {step} to {short_path(to)}")
     return DONE

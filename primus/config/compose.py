@@ -19,7 +19,7 @@ from primus.plugins import exists, family_named, family_of, find
 MISSING = "???"
 """Hydra's mark for a value that must be given."""
 _BATCH = "train.local_batch_size"
-_FIND_THE_MODEL = ("checkpoint.init_from", "checkpoint.revision", "run.dir")
+_FIND_THE_MODEL = ("checkpoint.init_from", "checkpoint.init_step", "checkpoint.revision", "run.dir")
 _DECIDE_WHAT_APPLIES = {"task", "model", "data", "objective", "optimizer.algorithm", "search.name"}
 _BENCHMARK = "benchmark."
 _OF_A_SITES_VIDEO_RUNS = ("lora.", "generate.prompt", "generate.every")
@@ -148,8 +148,8 @@ def recompose(saved: Config, arguments: Sequence[str], *, as_branch: bool = Fals
         if each.key in may_choose:
             option = Catalog().compose({each.key: each.value})
             flat |= {key: option[key] for key in (f"{each.key}.name", f"{each.key}.kind") if key in option}
-    if "checkpoint.init_from" in given:  # the commit was that of other weights
-        flat["checkpoint.revision"] = None
+    for each in overrides:  # a recorded step or commit was that of other weights or data
+        flat |= {pin: None for pin, source in keys.PINS.items() if each.key == source and each.value != flat[source]}
     if saved.train.keep_gathered and given - set(keys.LENGTHS):  # there may no longer be room
         flat["train.keep_gathered"] = None
     if saved.train.defer_reduction == "all" and given - set(keys.LENGTHS):

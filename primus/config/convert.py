@@ -4,7 +4,7 @@ import functools
 import json
 import re
 import typing
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import is_dataclass
 from functools import partial
 from operator import attrgetter
@@ -15,6 +15,7 @@ from pydantic import TypeAdapter, ValidationError
 from primus.config import keys
 from primus.config.keys import applicable
 from primus.config.schema import Config, RunConfig
+from primus.config.schema.effects import STATE
 from primus.config.secrets import without_secrets
 from primus.errors import Refusal, did_you_mean, one_of
 from primus.plugins import family_of
@@ -114,17 +115,21 @@ def differences(before: Config, now: Config, names: Iterable[str]) -> list[str]:
 
 
 def model_differences(before: Config, now: Config) -> list[str]:
-    """Of shape. A model's name is only a label, and how fast its bias moves is a training setting."""
-    free = ["model.name", "model.video.encoders", "model.trust_remote_code"]
-    free += [key for key in keys.key_types() if key.startswith("model.hf.")]
-    if before.uses_yarn == now.uses_yarn:
-        free.append("model.mla.yarn")
-    if before.model.moe.bias_rate and now.model.moe.bias_rate:
-        free.append("model.moe.bias_rate")
+    """Returns the differences that keep one model's tensors from being the other's."""
     if family_of(before).modality != family_of(now).modality:
         return differences(before, now, ["model.family"])
-    shape = differences(before, now, [key for key in keys.key_types() if key.startswith("model.") and key not in free])
-    return shape or family_of(now).other_differences(before.model, now.model)
+    shape = [key for key in keys.tagged(STATE) if key.startswith("model.")]
+    has_own_routers = now.model.n_moe_layers and now.model.family != "hugging_face"
+    if has_own_routers and before.model.has_routing_bias != now.model.has_routing_bias:
+        shape.append("model.moe.bias_rate")
+    return differences(before, now, shape) or family_of(now).other_differences(before.model, now.model)
+
+
+def with_pins_of(earlier: Config, config: Config, given: Collection[str]) -> Config:
+    """Returns the config with the step and the commits that an earlier run took of the same weights and data."""
+    before, now = to_flat(earlier), to_flat(config)
+    shared = [pin for pin, source in keys.PINS.items() if pin not in given and before[source] == now[source]]
+    return updated(config, {pin: before[pin] for pin in shared if before[pin]})
 
 
 def spell(value: Any) -> str:

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 
 from primus.config import keys
 from primus.config.schema import Config
+from primus.config.schema.effects import FINDINGS, LOSS, SPEED, Effect
 from primus.errors import Refusal, did_you_mean
 from primus.plugins import family_of, native_key_hint, objective_of, plugins_in_use, task_of
 
@@ -15,8 +16,16 @@ Tree = dict[str, Any]
 _TASKS_WITH_A_SECTION = ("collectives", "preflight")
 LENGTHS = ("train.steps", "train.epochs", "train.tokens")
 """Each gives a run's length, and puts the others out of force."""
+PINS = {
+    "checkpoint.init_step": "checkpoint.init_from",
+    "checkpoint.revision": "checkpoint.init_from",
+    "data.revision": "data.path",
+    "data.template_sha256": "data.chat_template",
+    "data.tokenizer_revision": "data.tokenizer",
+}
+"""Each of these keys records which version a run took of what the other key names."""
 _SHOWN_IF_SET = (
-    *((key, None) for key in ("objective", "experiment", "checkpoint.revision")),
+    *((key, None) for key in ("objective", "experiment", "branch.holdout_below", *PINS)),
     *((f"model.hf.{name}", None) for name in ("source", "config", "parameters")),
     ("model.trust_remote_code", False),
     *(("branch.parent", None), ("branch.step", 0), ("branch.trained", 0)),
@@ -37,6 +46,30 @@ def key_types() -> dict[str, Any]:
     return dict(_leaves(Config, ""))
 
 
+@functools.lru_cache(maxsize=4096)
+def effect_of(key: str) -> Effect:
+    """Returns the tag of a key's field. A name in an open map has the map's, and a group has that of its option."""
+    field = key_types().get(open_map_of(key) or key) or key_types()[f"{key}.name"]
+    (tag,) = (each for each in getattr(field, "__metadata__", ()) if isinstance(each, Effect))
+    return tag
+
+
+def affects(key: str, *effects: Effect) -> bool:
+    """Returns whether the key is tagged with any of those effects."""
+    return any(each in effect_of(key) for each in effects)
+
+
+@functools.cache
+def tagged(*effects: Effect) -> tuple[str, ...]:
+    """Returns the schema's keys that have any of those effects."""
+    return tuple(key for key in key_types() if affects(key, *effects))
+
+
+def decides_figures(key: str, config: Config) -> bool:
+    """Returns whether a job that differs from the config in this key would report other figures."""
+    return affects(key, LOSS, SPEED) or (affects(key, FINDINGS) and not task_of(config).trains)
+
+
 def alternatives(annotation: Any) -> list[Any]:
     """The members of a union, without their constraints."""
     origin = typing.get_origin(annotation)
@@ -51,7 +84,7 @@ def alternatives(annotation: Any) -> list[Any]:
 def open_map_of(key: str) -> str | None:
     """The map with free-form names that holds `key`: `env` for `env.NCCL_DEBUG`."""
     for name, annotation in key_types().items():
-        if key.startswith(name + ".") and typing.get_origin(annotation) is dict:
+        if key.startswith(name + ".") and typing.get_origin(alternatives(annotation)[0]) is dict:
             return name
     return None
 
@@ -59,7 +92,7 @@ def open_map_of(key: str) -> str | None:
 def type_of(key: str) -> Any:
     """A key's annotation. An unknown key is refused."""
     if name := open_map_of(key):
-        return typing.get_args(key_types()[name])[1]
+        return typing.get_args(alternatives(key_types()[name])[0])[1]
     if key in key_types():
         return key_types()[key]
     if inside := [known for known in key_types() if known.startswith(key + ".")]:

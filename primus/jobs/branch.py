@@ -42,7 +42,7 @@ def take_from_parent(folder: RunFolder, config: RunConfig, note_new: Callable[[P
     note_new(folder.parent_curve_file)
     write_atomically(folder.parent_curve_file, "".join(f"{json.dumps(each)}\n" for each in _curve(parent, step)))
     source, draft, target = checkpoint_dir(parent, step), draft_dir(folder, step), checkpoint_dir(folder, step)
-    for scores in parent.path.glob("reference/*.npz"):
+    for scores in parent.path.glob("reference/[!.]*"):
         note_new(own := folder.path / scores.relative_to(parent.path))
         _link_or_copy(scores, own)
     if not is_intact(source, CONFIG):  # as in format 1

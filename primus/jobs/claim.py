@@ -16,6 +16,7 @@ from primus.errors import Refusal
 from primus.families import parameters
 from primus.hardware.host import ask
 from primus.jobs.branch import inherited, take_from_parent
+from primus.jobs.holds import hold_starting_step
 from primus.jobs.status import observe
 from primus.launchers import read_ticket
 from primus.plan.branch import is_new_branch
@@ -124,6 +125,8 @@ def claim_folder(plan: Plan, *, ask_scheduler: bool = True, undo: Undo | None = 
             if branches:
                 take_from_parent(folder, config, undo.note_new_file)
             _replace_plugins(folder, plugins, undo)
+            if hold_starting_step(config, folder.path, undo.note_new_file) and plan.lease:
+                plan.lease.release()
             until_claimed.pop_all()
     except OSError as error:
         raise Refusal(f"Cannot write in {folder.path}: {error.strerror}. Choose another run.dir.") from None
@@ -220,7 +223,7 @@ def _submitted(earlier: Result, folder: RunFolder, plan: Plan) -> Result:
         diagnostics={},
         measurement={},
         plan=record(plan) if trains else {},
-        given=earlier.given or sorted(plan.request.given if plan.request and not earlier.steps_done else ()),
+        given=earlier.given or sorted(() if earlier.steps_done else plan.given),
         git_commit=_git_commit(),
         started_at=earlier.started_at or time.time(),
         ended_at=None,

@@ -95,7 +95,7 @@ def submit(config: RunConfig, root: Path, folders: Sequence[RunFolder]) -> list[
 def _run(plan: Plan, observer: Observer, watch: Callable[[], None] | None = None) -> Result:
     config, launcher = plan.config, launcher_of(plan.config)
     if is_done(config):
-        require_same_as_finished(config)
+        require_same_as_finished(config, plan.given)
         result = mend_result(folder := folder_for(config))
         observer.say("This run is already complete. Raise train.steps to extend it.")
         observer.ended(config, folder, result)

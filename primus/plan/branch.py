@@ -7,33 +7,29 @@ from typing import Any
 from primus.backends.schedule import decay_steps, learning_rate
 from primus.config.compose import recompose
 from primus.config.convert import differences, from_flat, model_differences, resolved, to_flat, updated
-from primus.config.keys import LENGTHS
+from primus.config.keys import LENGTHS, PINS, affects, tagged
 from primus.config.places import nearest_existing, short_path
 from primus.config.schema import Config, Request, RunConfig
+from primus.config.schema.effects import STATE, TOKENS
 from primus.config.schema.launch import Search
 from primus.config.schema.machine import Profile
 from primus.config.schema.training import Branch, Data
 from primus.data import OWN_KEYS
 from primus.data.files import listed_paths
-from primus.errors import Refusal, one_of
+from primus.errors import Refusal
 from primus.plugins import objective_of, source_of, task_of
-from primus.runs.checkpoints import POSITION, checkpoint_config, checkpoint_dir, is_intact, listed_files
-from primus.runs.events import read_changes
+from primus.runs.checkpoints import POSITION, Lease, checkpoint_config, checkpoint_dir, listed_files
+from primus.runs.events import is_recorded, read_changes
 from primus.runs.files import read_json
 from primus.runs.folder import RunFolder
-from primus.weights.source import LORA_KEYS
+from primus.runs.steps import Wanted, leased_step
 
-_OF_THE_STATE = ("backend.name", "optimizer.algorithm", "checkpoint.init_from", *LORA_KEYS)
-_OF_THE_PAIRS = ("train.seq_len", *(f"data.{key}" for key in ("path", "eval_path", "field", "chat_template")))
-_OF_THE_CONTEXT = ("rope_theta", "rope_scaling", "rope_original_len", "mla.yarn", "mla.yarn_mscale")
-_AS_THEY_ARE_NOW = ("run.", "launcher.", "wandb.", "tensorboard", "checkpoint.", "branch.", "data.cache_dir")
-"""A run records no change of these, and they change no number."""
-_STEPS_SHOWN, _SMOOTH = 12, 1.1
+_SMOOTH = 1.1
 
 
-def branch_request(parent: RunFolder, step: int | None, to: Path | None, arguments: Sequence[str]) -> Request:
+def branch_request(parent: RunFolder, step: Wanted, to: Path | None, arguments: Sequence[str]) -> Request:
     """`step` is by default the newest that is saved."""
-    step = _saved_step(parent, step)
+    step, lease = _leased_step(parent, step)
     if to and RunFolder(to).holds_run():
         raise Refusal(f"{short_path(to)} holds a run already. Choose another --to, or resume that one.")
     if to and to.resolve().is_relative_to(parent.path.resolve()):
@@ -41,7 +37,9 @@ def branch_request(parent: RunFolder, step: int | None, to: Path | None, argumen
     theirs = config_after(parent, step)
     position = read_json(checkpoint_dir(parent, step) / POSITION) or {}
     own = {
-        "branch": Branch(str(parent.path), step, position.get("tokens", theirs.units_until(step))),
+        "branch": Branch(
+            str(parent.path), step, position.get("tokens", theirs.units_until(step)), position.get("holdout_below")
+        ),
         "run.name": f"{theirs.run.name}-from-{step}",
         "run.dir": to and str(to),
         "train.epochs": None,
@@ -53,13 +51,15 @@ def branch_request(parent: RunFolder, step: int | None, to: Path | None, argumen
     tokenises = source.knows_tokenizer(request.config.data) and not source.is_synthetic
     if tokenises and not (names_tokenizer or source_of(theirs).knows_tokenizer(theirs.data)):
         raise Refusal("The parent's data was tokens already, of a tokenizer that it did not name. Give data.tokenizer.")
-    return Request(updated(request.config, _outdated(theirs, request.config, request.given)), request.given)
+    return Request(
+        updated(request.config, _outdated(theirs, request.config, request.given)), request.given, lease=lease
+    )
 
 
 def config_after(run: RunFolder, step: int) -> RunConfig:
     """The settings that the run took its next step with, or would have."""
     flat = to_flat(checkpoint_config(run, step))
-    flat |= {key: value for key, value in to_flat(run.read_config()).items() if key.startswith(_AS_THEY_ARE_NOW)}
+    flat |= {key: value for key, value in to_flat(run.read_config()).items() if not is_recorded(key)}
     for change in (each for each in read_changes(run) if each["step"] == step + 1):
         flat.pop(change["key"], None)
         flat |= {} if change["new"] is None else {change["key"]: change["new"]}
@@ -74,7 +74,7 @@ def is_new_branch(config: Config) -> bool:
 def begin_branch(request: Request) -> tuple[Request, list[str], RunConfig]:
     """As `continue_run`, with the parent's config."""
     config, parent = request.config, RunFolder(Path(request.config.branch.parent or ""))
-    theirs = config_after(parent, step := _saved_step(parent, config.branch.step))
+    theirs = config_after(parent, step := _leased_step(parent, config.branch.step)[0])
     if config.run.dir and not RunFolder(config.folder).holds_run():
         RunFolder(config.folder).check_free()
     _require_same_state(theirs, config)
@@ -130,22 +130,10 @@ def branch_rows(config: RunConfig) -> dict[str, str]:
     }
 
 
-def _saved_step(run: RunFolder, wanted: int | None) -> int:
+def _leased_step(run: RunFolder, wanted: Wanted) -> tuple[int, Lease]:
     if not run.holds_run() or not task_of(run.read_config()).trains:
         raise Refusal(f"{short_path(run.path)} is not a training run's folder. For a sweep, give one of its runs.")
-    if not (steps := run.saved_steps()):
-        raise Refusal(f"{short_path(run.path)} has no checkpoint to branch from. Train with checkpoint.every set.")
-    if (step := steps[-1] if wanted is None else wanted) not in steps:
-        nearest = sorted(sorted(steps, key=lambda each: abs(each - step))[:_STEPS_SHOWN])
-        raise Refusal(
-            f"{short_path(run.path)} has no checkpoint of step {step}. Use --step {one_of(nearest)}; "
-            "checkpoint.keep_every keeps milestones."
-        )
-    checkpoint = checkpoint_dir(run, step)
-    sizes = {checkpoint / name: each["bytes"] for name, each in (listed_files(checkpoint) or {}).items()}
-    if not is_intact(checkpoint, POSITION) or any(not at.is_file() or at.stat().st_size != sizes[at] for at in sizes):
-        raise Refusal(f"{short_path(checkpoint)} is damaged. Restore it from a backup, or give another --step.")
-    return step
+    return leased_step(run, wanted, "--step ")
 
 
 def _outdated(theirs: RunConfig, config: Config, given: frozenset[str]) -> dict[str, Any]:
@@ -164,14 +152,14 @@ def _outdated(theirs: RunConfig, config: Config, given: frozenset[str]) -> dict[
 
 
 def _require_same_state(theirs: RunConfig, config: Config) -> None:
-    flat = to_flat(theirs)
-    same_context = {f"model.{key}": flat[f"model.{key}"] for key in _OF_THE_CONTEXT}
-    changed = model_differences(theirs, updated(config, same_context | {"train.seq_len": theirs.train.seq_len}))
-    changed += differences(theirs, config, _OF_THE_STATE)
+    others = [key for key in tagged(STATE) if not key.startswith("model.")]
+    changed = model_differences(theirs, config) + differences(theirs, config, others)
     if (then := objective_of(theirs).name) != (now := objective_of(config).name):
         changed.append(f"the objective was {then}, now {now}")
     if now == "dpo":  # its scores of the starting weights are of these very pairs
-        changed += differences(theirs, config, _OF_THE_PAIRS)
+        of_the_pairs = [key for key in to_flat(theirs) | to_flat(config) if affects(key, TOKENS)]
+        of_the_pairs = [key for key in of_the_pairs if key not in (*PINS, "data.tokenizer")]  # which may have moved
+        changed += differences(theirs, config, ["train.seq_len", "data.eval_path", *of_the_pairs])
     if changed:
         raise Refusal(
             f"A branch goes on with its parent's weights, optimizer state and any reference, but {'; '.join(changed)}. "

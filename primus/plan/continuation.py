@@ -1,32 +1,23 @@
 """Holds a request against the run that its folder already contains."""
 
+from collections.abc import Collection
 from pathlib import Path
 
-from primus.config.convert import differences, model_differences, resolved, to_flat, updated
+from primus.config.convert import differences, model_differences, resolved, to_flat, updated, with_pins_of
+from primus.config.keys import PINS, Tree, affects, decides_figures, tagged
+from primus.config.places import name_or_absolute
 from primus.config.schema import Config, Request, RunConfig
+from primus.config.schema.effects import DERIVED, HELD, PLANNED, SAMPLES, STATE
+from primus.data.hub_access import is_commit
 from primus.errors import Refusal
 from primus.plan.derive import resolve_layout, steps_for_tokens
 from primus.plugins import source_of, task_of
 from primus.runs.checkpoints import trained_config
 from primus.runs.folder import RunFolder
 from primus.runs.result import REBUILT, read_result
-from primus.weights.source import LORA_KEYS
 
-# With any of these changed, the steps to come would not belong with the steps done.
-# Local text is known by its content, which the loader checks, so its files may move.
-_IDENTITY = (
-    *("backend.name", "seed", "train.seq_len", "objective", "data.kind", "data.shuffle", "data.weights"),
-    *("data.train_on", "data.pack", "data.isolate_documents", "optimizer.algorithm", *LORA_KEYS),
-)
-_IDENTITY_OF_VIDEO = ("data.frames", "data.height", "data.width", "data.fps")
-_DECIDE_FIGURES = (
-    *("seed", "nodes", "gpus_per_node", "hw.name", "precision.", "parallelism.", "backend.", "checkpoint.init_from"),
-    *("data.", "train.", "optimizer.", "flow.", "dpo.", "lora.", "eval.", "kernels.", "objective", "plugins."),
-)
-_FREE = ("data.cache_dir", "data.workers", "train.timeout_seconds", "train.keep_gathered", "train.defer_reduction")
 _STAY_OFF = {"train.fuse_projections": False, "train.defer_reduction": "none"}
 """They reorder sums, so a run does not take them up unasked. One that is older than the keys has them off."""
-_FIXED_ONCE_DERIVED = ("train.global_batch_size", "data.holdout")
 
 
 def has_checkpoint(config: Config) -> bool:
@@ -66,6 +57,8 @@ def continue_run(request: Request) -> tuple[Request, list[str], RunConfig | None
         earlier = trained_config(folder)
     before = to_flat(earlier)
     config = updated(config, {key: before[key] for key in _as_it_began(earlier, config) if key not in request.given})
+    if source := config.checkpoint.init_from:
+        config = updated(config, {"checkpoint.init_from": name_or_absolute(source)})
     if steps or result.status == "completed":
         if config.train.tokens:
             config = updated(config, {"train.steps": steps_for_tokens(earlier, config.train.tokens)})
@@ -73,26 +66,20 @@ def continue_run(request: Request) -> tuple[Request, list[str], RunConfig | None
         config = updated(config, {key: before[key] for key in from_data.keys() - request.given if from_data[key]})
         off = {key: value for key, value in _STAY_OFF.items() if before[key] in (None, value)}
         config = updated(config, {key: off[key] for key in off.keys() - request.given})
-    now = to_flat(config)
     _refuse_changes(folder, earlier, model_differences(earlier, config))
     if not steps:
+        config = with_pins_of(earlier, config, request.given) if result.status == "completed" else config
         return Request(config, request.given), notes + _without_checkpoint(folder, config), resolved(earlier)
 
-    stated = [key for key in _FIXED_ONCE_DERIVED if now[key] is not None]
-    stated += [key for key in before | now if key.startswith(f"plugins.{config.data.kind}.")]
-    _refuse_changes(folder, earlier, differences(earlier, config, [*_IDENTITY, *_IDENTITY_OF_VIDEO, *stated]))
+    config = _with_what_is_fixed(Request(config, request.given), earlier)
+    own = [key for key in before | to_flat(config) if key.startswith(f"plugins.{config.data.kind}.")]
+    fixed = [key for key in tagged(SAMPLES, STATE) if key != "model.mla.yarn" or earlier.uses_yarn != config.uses_yarn]
+    _refuse_changes(folder, earlier, differences(earlier, config, [*fixed, *own]))
     if config.train.steps < steps[-1]:
         raise Refusal(
             f"{folder.path} is already at step {steps[-1]}, past train.steps={config.train.steps}. "
             "Raise train.steps to go on, or choose another run.dir."
         )
-    inherited = [key for key in (*_FIXED_ONCE_DERIVED, "optimizer.warmup_steps") if now[key] is None]
-    if earlier.checkpoint.init_from:  # it chose these, and may itself be gone by now
-        inherited += [
-            key for key in ("data.tokenizer", "model.video.encoders", "optimizer.lr") if key not in request.given
-        ]
-        inherited += [] if config.data.chat_template or not source_of(config).packs else ["data.chat_template"]
-    config = updated(config, {key: before[key] for key in (*inherited, "checkpoint.init_from", "checkpoint.revision")})
     if config.eval.every and source_of(config).holds_out and not (config.data.holdout or config.data.eval_path):
         raise Refusal(f"{folder.path} has trained on all its data, so none is held out. Set data.eval_path.")
     states_degree = any(key.startswith("parallelism.") for key in request.given)
@@ -118,24 +105,46 @@ def fixed_batch_notes(config: Config) -> list[str]:
 
 
 def _as_it_began(earlier: Config, config: Config) -> list[str]:
-    """The keys that the first start took from its parent or weights, or from a default that is since corrected."""
-    keys = ["model.mla.yarn", "model.mla.yarn_mscale", "data.reader_version"]
-    keys += ["branch.parent", "branch.step", "branch.trained"]
-    if earlier.checkpoint.init_from == config.checkpoint.init_from:
-        keys.append("checkpoint.revision")
+    """Returns the keys that the first start took from its parent or weights, or from a default that has changed."""
+    keys = [key for key in tagged(HELD) if key not in PINS]
     if earlier.checkpoint.init_from and earlier.model.name == config.model.name:
         keys += ["model.rope_theta", "model.rope_scaling", "model.rope_original_len"]
     return keys
 
 
-def require_same_as_finished(config: Config) -> None:
+def _with_what_is_fixed(request: Request, earlier: Config) -> Config:
+    """Returns the config with what was derived, and with what the starting weights chose, which may be gone by now."""
+    config, before, now = request.config, to_flat(earlier), to_flat(request.config)
+    inherited = [key for key in tagged(DERIVED) if now[key] is None]
+    if source := earlier.checkpoint.init_from:
+        chosen = ("data.tokenizer", "model.video.encoders", "optimizer.lr", "data.template_date")
+        inherited += [key for key in before if key in chosen or key.startswith("data.template_kwargs.")]
+        inherited = [key for key in inherited if key not in request.given or now.get(key) is None]
+        inherited += [] if config.data.chat_template or not source_of(config).packs else ["data.chat_template"]
+        if not config.checkpoint.init_from or (Path(source).is_absolute() and not Path(source).exists()):
+            inherited.append("checkpoint.init_from")
+    if config.checkpoint.init_step == "best":  # as it was then
+        inherited.append("checkpoint.init_step")
+    if config.checkpoint.revision and not is_commit(config.checkpoint.revision):  # and likewise a branch or a tag
+        inherited.append("checkpoint.revision")
+    return with_pins_of(earlier, updated(config, {key: before[key] for key in inherited}), request.given)
+
+
+def deciding_settings(config: Config) -> Tree:
+    """Returns the values that a job's figures depend on."""
+    return {key: value for key, value in to_flat(config).items() if decides_figures(key, config)}
+
+
+def finished_differences(earlier: Config, config: Config, given: Collection[str]) -> list[str]:
+    """Returns what keeps a finished run's figures from being those of the config."""
+    deciding = deciding_settings(config) | deciding_settings(earlier)
+    return differences(earlier, config, [key for key in deciding if key in given or not affects(key, PLANNED, HELD)])
+
+
+def require_same_as_finished(config: Config, given: Collection[str]) -> None:
     """A finished run's figures must not be shown as those of a command that asks for something else."""
-    folder = RunFolder(config.folder)
-    earlier = resolved(folder.read_config())
-    deciding = [
-        key for key in to_flat(config) | to_flat(earlier) if key.startswith(_DECIDE_FIGURES) and key not in _FREE
-    ]
-    _refuse_changes(folder, earlier, differences(earlier, config, deciding))
+    earlier = resolved((folder := RunFolder(config.folder)).read_config())
+    _refuse_changes(folder, earlier, finished_differences(earlier, config, given))
 
 
 def _refuse_changes(folder: RunFolder, earlier: Config, changed: list[str]) -> None:

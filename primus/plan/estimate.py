@@ -18,6 +18,7 @@ from primus.plan.published import published_runs as published_runs
 from primus.plan.speed import has_peaks, relative_speed, speed_of, speed_record
 from primus.plan.tune import what_tuning_gives
 from primus.plugins import family_of
+from primus.runs.checkpoints import Lease
 
 MEDIAN_MEMORY_ERROR, MEDIAN_SPEED_ERROR = 0.03, 0.10
 """Against the published runs, rounded up. A test keeps them true."""
@@ -37,11 +38,18 @@ class Plan:
     """What `parallelism=auto` picked, and then the runners-up."""
     request: Request | None = None
     """What it was resolved from, which says what tuning may change."""
+    lease: Lease | None = field(default=None, repr=False, compare=False)
+    """Keeps the checkpoint that the run starts from in place until its folder is claimed."""
 
     @functools.cached_property
     def remedies(self) -> tuple[str, ...]:
         """Overrides, each of which would leave room where there is too little. It takes many estimates to find them."""
         return tuple(self.find_remedies())
+
+    @property
+    def given(self) -> frozenset[str]:
+        """The keys that the user set."""
+        return self.request.given if self.request else frozenset()
 
     @property
     def parameters(self) -> int:

@@ -7,13 +7,15 @@ from primus.config.schema import RunConfig
 from primus.config.schema.model import Model
 from primus.data import check_data
 from primus.data.hub_access import hub_file
+from primus.data.preference import Preference
 from primus.errors import Refusal
+from primus.plan.branch import is_new_branch
 from primus.plan.continuation import has_checkpoint
 from primus.plugins import family_of, source_of, task_of
 from primus.runs.checkpoints import POSITION, checkpoint_config, checkpoint_dir, is_intact
 from primus.runs.files import read_json
 from primus.runs.folder import RunFolder
-from primus.weights.base import require_base
+from primus.weights.base import REFERENCE, Base, base_of, base_of_run, require_base
 from primus.weights.source import INIT_FROM, is_placeholder, resolve_source
 
 
@@ -25,10 +27,16 @@ def resolve_weights_and_data(config: RunConfig, given: frozenset[str]) -> RunCon
     learns = task_of(config).trains and not source_of(config).is_synthetic
     if config.lora.rank and learns and not config.checkpoint.init_from:
         raise Refusal(f"lora.rank={config.lora.rank} would adapt random weights. Give trained ones as {INIT_FROM}.")
-    require_base(config, config.run.dir if task_of(config).trains else None)
+    require_base(config, _own_base(config) if task_of(config).trains else None)
     check_data(config, offline=config.dry_run)
     require_trained_inputs(config)
     return family_of(config).resolve_inputs(config)
+
+
+def _own_base(config: RunConfig) -> Base | None:
+    if is_new_branch(config):
+        return base_of(checkpoint_dir(RunFolder(Path(config.branch.parent or "")), config.branch.step))
+    return base_of_run(config.run.dir)
 
 
 def require_trained_inputs(config: RunConfig) -> None:
@@ -46,6 +54,14 @@ def require_trained_inputs(config: RunConfig) -> None:
         identity = (read_json(checkpoint_dir(folder, steps[-1]) / POSITION) or {})["identity"]
         data, tokenizer = checkpoint_config(folder, steps[-1]).data, trained_tokenizer(folder, steps[-1])
         source_of(config).check_unchanged(config, updated(data, {"tokenizer": tokenizer}), identity["fingerprint"])
+        _require_reference(config, folder)
+
+
+def _require_reference(config: RunConfig, folder: RunFolder) -> None:
+    """DPO needs its starting weights again only if it has pairs that they did not score."""
+    source = source_of(config)
+    if isinstance(source, Preference) and not config.dry_run and source.read_reference(source.examples(config)) is None:
+        require_base(config, Base.read(folder.reference_weights_file), REFERENCE)
 
 
 def dry_run_notes(config: RunConfig) -> list[str]:

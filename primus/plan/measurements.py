@@ -12,36 +12,14 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import Field, TypeAdapter
 
 import primus
+from primus.config.keys import affects, key_types, open_map_of, tagged
 from primus.config.places import user_cache
 from primus.config.schema import RunConfig
+from primus.config.schema.effects import CALIBRATION, WORK
 from primus.config.schema.ranges import Positive
 from primus.runs.files import write_json
 
-_GPU = tuple(
-    f"hw.{name}" for name in ("name", "device", "arch", "compute_units", "bf16_tflops", "fp8_tflops", "memory_tb_s")
-)
-_SAME_KERNELS = (*_GPU, "backend.name", "model.", "precision.", "train.compile", "lora.rank")
-"""A measurement says nothing of a job that differs in one of these."""
-_SETTINGS = (
-    *_SAME_KERNELS,
-    *("nodes", "gpus_per_node", "objective", "parallelism.", "backend.", "train.", "optimizer.", "kernels.", "lora."),
-    *("data.frames", "data.height", "data.width", "plugins.", "env."),
-)
-_NO_BEARING = (
-    *(
-        "model.name",
-        "model.hf.source",
-        "model.rope_",
-        "model.mla.yarn",
-        "model.video.encoders",
-        "parallelism.name",
-        "lora.alpha",
-    ),
-    *("train.steps", "train.epochs", "train.tokens", "train.gc_every", "train.timeout_seconds"),
-    *(f"optimizer.{name}" for name in ("lr", "beta", "eps", "weight_decay", "max_grad_norm")),
-    *(f"optimizer.{name}" for name in ("warmup_steps", "decay", "min_lr_factor", "no_decay", "momentum")),
-)
-_SECTIONS = tuple(dict.fromkeys(prefix.partition(".")[0] for prefix in _SETTINGS))
+_SECTIONS = tuple(dict.fromkeys(key.partition(".")[0] for key in tagged(WORK, CALIBRATION)))
 
 
 @dataclass(frozen=True)
@@ -85,7 +63,7 @@ def _leaves(key: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 @functools.cache
 def _has_bearing(key: str) -> bool:
-    return key.startswith(_SETTINGS) and not key.startswith(_NO_BEARING)
+    return (key in key_types() or bool(open_map_of(key))) and affects(key, WORK, CALIBRATION)
 
 
 def basis_of(config: RunConfig) -> Basis | None:
@@ -99,8 +77,10 @@ def basis_of(config: RunConfig) -> Basis | None:
     settings = settings_of(config)
     found = []
     for file, measurement in stored.items():
-        differing = {key for key, _ in settings.items() ^ measurement.settings.items()}
-        if not any(key.startswith(_SAME_KERNELS) for key in differing):
+        # One that an earlier release stored may have other keys of the schema.
+        differing = {key for key, _ in settings.items() ^ measurement.settings.items() if _has_bearing(key)}
+        differing -= key_types().keys() - measurement.settings.keys()
+        if not any(affects(key, CALIBRATION) for key in differing):
             found.append(Basis(measurement, file, sorted(differing)))
     return min(found, key=lambda each: (len(each.differs_in), -each.measurement.time), default=None)
 

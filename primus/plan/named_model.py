@@ -28,7 +28,7 @@ from primus.weights.adapter import ADAPTER_SETTINGS, underlying_model
 from primus.weights.architectures import HUGGING_FACE, SIZES, Settings
 from primus.weights.counting import stored_parameters
 from primus.weights.exact import Inexact, own_keys
-from primus.weights.source import INIT_FROM, LORA_KEYS, REVISION, read_settings
+from primus.weights.source import INIT_FROM, LORA_KEYS, REVISION, balancing_handed_on, read_settings
 
 _TRUST = "model.trust_remote_code"
 _CAUSAL = ("ForCausalLM", "LMHeadModel")
@@ -140,7 +140,7 @@ def _of_run(earlier: Config) -> dict[str, Any]:
     """Trust in a repository's code is not handed on, and the check of the weights decides on YaRN."""
     flat = to_flat(earlier)
     wanted = [key for key in flat if key.startswith("model.") and key not in (_TRUST, "model.mla.yarn")]
-    return {key: flat[key] for key in (*wanted, "data.tokenizer")}
+    return {key: flat[key] for key in (*wanted, "data.tokenizer")} | balancing_handed_on(earlier.model)
 
 
 def _require_language_model(named: str, settings: Settings) -> None:
@@ -164,10 +164,12 @@ def _of_settings(source: str, settings: Settings, given: Mapping[str, Any]) -> t
     try:
         if given.get(_TRUST) is True:
             raise Inexact(f"{_TRUST}=true asks for its own code")
+        if (earlier := _continued_run(given)) and earlier.model.family == HUGGING_FACE:
+            raise Inexact("it was trained with backend=transformers")
         shape, why = own_keys(settings), ""
     except Inexact as reason:
         shape = {f"model.{key}": size for key, size in architectures.sizes_of(settings).items()}
-        shape, why = shape | {"model.family": HUGGING_FACE, "model.moe.bias_rate": 0.0}, str(reason)
+        shape, why = shape | {"model.family": HUGGING_FACE}, str(reason)
     origin = {"model.name": Path(source).name, "model.hf.source": source, "model.hf.config": json.dumps(settings)}
     return _default_model() | shape | origin, why
 

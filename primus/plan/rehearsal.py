@@ -54,6 +54,7 @@ def miniature(config: RunConfig, given: frozenset[str]) -> tuple[Request, list[s
         "generate.every": SAVE_AT if config.generate.every else 0,
         "checkpoint.every": SAVE_AT,
         "checkpoint.init_from": None,
+        "checkpoint.init_step": None,
         "wandb.mode": "disabled" if config.wandb.mode == "disabled" else "offline",
     }
     if config.precision.scaling and not describe_backend(config).EMULATES_FP8:

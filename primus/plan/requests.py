@@ -1,5 +1,6 @@
 """From overrides to requests, with the site, the experiment, and what a task or a named model implies."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -10,13 +11,17 @@ from primus.config.overrides import Override, site_overrides
 from primus.config.schema import Request
 from primus.hardware.match import detect_option
 from primus.plan.named_model import named_model
+from primus.plan.starting_step import run_and_step
 from primus.plugins import exists, find
+from primus.weights.source import INIT_FROM, INIT_STEP
 
 
 def requests_for(points: Sequence[Sequence[Override]], catalog: Catalog) -> list[Request]:
     site, requests = site_overrides(catalog), []
     for point in points:
         stated = with_experiments(point, catalog)
+        values = resolved_early([*site, *stated], catalog)
+        stated += itertools.starmap(Override, run_and_step(values.get(INIT_FROM), values.get(INIT_STEP)).items())
         values = resolved_early(stated, catalog)
         task = values.get("task", "train")
         implied = find("tasks", task).implied(values, catalog) if exists("tasks", task) else {}

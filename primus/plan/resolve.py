@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+from typing import Any
 
 from primus.backends import check_fine_tuning, check_update, describe_backend
 from primus.config.convert import check_variables, plugin_settings, updated
@@ -23,7 +24,9 @@ from primus.plan.estimate import Plan
 from primus.plan.length import length_from_data, length_notes
 from primus.plan.memory import CLEARLY_OVER, ROOMY, memory_of
 from primus.plan.rehearsal import miniature
+from primus.plan.starting_step import run_and_step, with_starting_step
 from primus.plugins import family_of, launcher_of, objective_of, plugins_in_use, source_of, task_of
+from primus.weights.source import INIT_STEP
 
 _USUAL_STEP_TOKENS = 2**24
 _LAST_RESORT = "Try parallelism=auto on more GPUs, shorter samples, or a smaller model."
@@ -33,6 +36,9 @@ def resolve(request: Request) -> Plan:
     """Checks come in the order of their cost, and nothing is written."""
     task, launcher = task_of(request.config), launcher_of(request.config)
     _check_request(request)
+    settings, lease = request.config.checkpoint, None
+    if named := run_and_step(settings.init_from, settings.init_step):
+        request = _with_given(request, named)
     if request.config.rehearse and not task.trains:
         raise Refusal(f"rehearse=true is for task=train, and task={task.name} was given. Leave one out.")
     plan = _estimate(Request(resolve_hardware(request.config), request.given))
@@ -45,12 +51,17 @@ def resolve(request: Request) -> Plan:
                 raise Refusal(obstacle)
             notes.append(f"It could not start here. {obstacle.partition('. ')[0]}.")
         notes += _guard(plan) if task.trains else []
+        config, lease = with_starting_step(config)
         config, input_notes = task.resolve_inputs(config, request.given)
         if changes := length_from_data(config, request.given):
-            return resolve(Request(updated(request.config, changes), request.given | changes.keys(), request.overrides))
+            return resolve(_with_given(request, changes | ({INIT_STEP: config.checkpoint.init_step} if lease else {})))
         config, container_notes = launcher.resolve_container(config)
         notes += [*required_notes(config, os.environ), *input_notes, *container_notes]
-    return dataclasses.replace(plan, config=config, notes=(*notes, *length_notes(config)))
+    return dataclasses.replace(plan, config=config, notes=(*notes, *length_notes(config)), lease=lease or request.lease)
+
+
+def _with_given(request: Request, changes: dict[str, Any]) -> Request:
+    return dataclasses.replace(request, config=updated(request.config, changes), given=request.given | changes.keys())
 
 
 def _check_request(request: Request) -> None:

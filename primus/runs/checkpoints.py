@@ -1,4 +1,4 @@
-"""The `checkpoints/` folder: which checkpoints are whole, and which may go.
+"""The `checkpoints/` folder: which checkpoints are whole, and which are in use.
 
 A checkpoint is written under a hidden name, given a manifest of its files' checksums, and then renamed.
 """
@@ -6,10 +6,9 @@ A checkpoint is written under a hidden name, given a manifest of its files' chec
 import contextlib
 import fcntl
 import json
-import os
-import re
 import shutil
 import time
+import weakref
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,6 +20,8 @@ from primus.runs.folder import CONFIG, RunFolder, find_config_damage, read_confi
 
 MANIFEST = "manifest.json"
 POSITION = "position.json"
+HEALTH = "health"
+"""The key in `position.json` of the recent losses and the spikes."""
 TOKENIZER = "tokenizer"
 BASE = "base"
 """The folder with the settings of the Hugging Face model that the weights descend from."""
@@ -29,8 +30,8 @@ FROZEN = "base.json"
 TEMPLATE = "chat_template.jinja"
 Checksums = dict[str, dict[str, int]]
 _DRAFT_PREFIX = ".draft-"
-_NAMES = (MANIFEST, POSITION, CONFIG, TOKENIZER, BASE, FROZEN, TEMPLATE)
-_OURS = re.compile("|".join([r"\..*|.*\.distcp", *map(re.escape, _NAMES)]))
+SMALL_FILES = (MANIFEST, POSITION, CONFIG, TOKENIZER, BASE, FROZEN, TEMPLATE)
+"""What Primus writes in a checkpoint beside its tensors."""
 
 
 def checkpoint_dir(folder: RunFolder, step: int) -> Path:
@@ -38,7 +39,7 @@ def checkpoint_dir(folder: RunFolder, step: int) -> Path:
 
 
 def keep_mark(folder: RunFolder, step: int) -> Path:
-    """While this file is there, the checkpoint is never retired."""
+    """While this file is there, the checkpoint is never removed."""
     return folder.checkpoints / f"keep-{step}"
 
 
@@ -49,8 +50,9 @@ def draft_dir(folder: RunFolder, step: int) -> Path:
 def checkpoint_config(folder: RunFolder, step: int) -> Config:
     """The settings that trained up to the step, whatever was asked of the run afterwards."""
     for each in [each for each in reversed(folder.saved_steps()) if each <= step]:
-        if is_intact(checkpoint_dir(folder, each), CONFIG):
-            return read_config_file(checkpoint_dir(folder, each) / CONFIG, folder.path)
+        with in_use(checkpoint := checkpoint_dir(folder, each)):
+            if is_intact(checkpoint, CONFIG):
+                return read_config_file(checkpoint / CONFIG, folder.path)
     if find_config_damage(folder.first_config_file):
         return folder.read_config()
     return read_config_file(folder.first_config_file, folder.path)
@@ -81,8 +83,8 @@ def checksum(path: Path) -> dict[str, int]:
     return {"bytes": size, "crc32": crc}
 
 
-def publish(folder: RunFolder, step: int, files: Checksums, keep: int, *, is_milestone: bool = False) -> None:
-    """Makes a finished draft visible, and only then removes the oldest."""
+def publish(folder: RunFolder, step: int, files: Checksums, *, is_milestone: bool = False) -> None:
+    """Makes a finished draft visible."""
     draft = draft_dir(folder, step)
     write_json(draft / MANIFEST, {"step": step, "files": files})
     flush_to_disk(draft)
@@ -90,42 +92,34 @@ def publish(folder: RunFolder, step: int, files: Checksums, keep: int, *, is_mil
         keep_mark(folder, step).write_text("This step is a milestone. Remove this file to let it go.\n")
     draft.rename(checkpoint_dir(folder, step))
     flush_to_disk(folder.checkpoints)
-    for old in [each for each in folder.saved_steps() if each <= step][:-keep]:
-        if keep_mark(folder, old).exists():
-            continue
-        with contextlib.suppress(OSError):  # it is in use or write-protected; the next save tries again
-            _retire(folder, old)
 
 
 @contextlib.contextmanager
 def in_use(checkpoint: Path) -> Iterator[None]:
-    """Keeps a live run from retiring the checkpoint."""
+    """Keeps a live run from removing the checkpoint."""
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):  # `find_damage` reports one that has already gone
             fcntl.flock(stack.enter_context((checkpoint / MANIFEST).open("rb")), fcntl.LOCK_SH)
         yield
 
 
-def _retire(folder: RunFolder, step: int) -> None:
-    checkpoint = checkpoint_dir(folder, step)
-    if checkpoint.is_symlink():  # what it leads to is the user's archive
-        checkpoint.unlink()
-        return
-    if not os.access(checkpoint, os.W_OK):
-        return
-    with contextlib.ExitStack() as stack:
-        try:
-            fcntl.flock(stack.enter_context((checkpoint / MANIFEST).open("r+b")), fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except (BlockingIOError, PermissionError):
-            raise
-        except OSError:
-            pass  # it has no manifest, or the file system has no locks
-        for theirs in [each for each in checkpoint.iterdir() if not _OURS.fullmatch(each.name)]:
-            (kept := folder.checkpoints / f"files-from-step-{step}").mkdir(exist_ok=True)
-            theirs.rename(kept / theirs.name)
-        # Hidden first, so that a kill half-way leaves nothing that looks whole.
-        hidden = checkpoint.rename(draft_dir(folder, step))
-    shutil.rmtree(hidden)
+class Lease:
+    """Keeps a checkpoint `in_use` until it is released, or until nothing refers to the lease any more."""
+
+    def __init__(self, checkpoint: Path) -> None:
+        stack = contextlib.ExitStack()
+        stack.enter_context(in_use(checkpoint))
+        self.release = weakref.finalize(self, stack.close)
+
+
+_leases: weakref.WeakValueDictionary[Path, Lease] = weakref.WeakValueDictionary()
+
+
+def lease(checkpoint: Path) -> Lease:
+    """Returns one lease to all who ask, since a sweep may have more points than a process may have open files."""
+    if not ((taken := _leases.get(checkpoint)) and taken.release.alive):
+        _leases[checkpoint] = taken = Lease(checkpoint)
+    return taken
 
 
 def remove_drafts(folder: RunFolder) -> None:

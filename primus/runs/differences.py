@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from primus.config.convert import spell
+from primus.config.keys import effect_of
+from primus.config.schema.effects import HELD, NOTHING
 from primus.errors import Refusal
 from primus.runs.sweep import REMOVED, read_points
 
 Flat = dict[str, Any]
-_NOT_SETTINGS = ("run.", "wandb.", "launcher.", "branch.", "search.", "tensorboard", "format", "recipe")
 _DERIVED_FROM = {
     "train.global_batch_size": ("train.local_batch_size", "train.grad_accum", "nodes", "gpus_per_node", "parallelism"),
     "parallelism.dp_": ("nodes", "gpus_per_node", "parallelism"),
@@ -34,7 +35,7 @@ def swept_keys(root: Path) -> list[str]:
 
 def differing_keys(flats: Sequence[Flat]) -> list[str]:
     """Another model or GPU is one difference, and not one for each of its keys."""
-    keys = [key for key in _varying(flats) if not key.startswith(_NOT_SETTINGS)]
+    keys = [key for key in _varying(flats) if effect_of(key) not in (NOTHING, HELD)]
     groups = [key.removesuffix(".name") for key in keys if key.endswith(".name")]
     of_groups = [key for key in keys if (group := key.partition(".")[0]) in groups and _follows(key, [group], flats)]
     return groups + [key for key in keys if key not in of_groups]

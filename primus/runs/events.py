@@ -8,17 +8,14 @@ from dataclasses import asdict, dataclass, field
 from typing import Literal
 
 from primus.config.convert import spell, to_flat
+from primus.config.keys import PINS, affects
 from primus.config.schema import Config
+from primus.config.schema.effects import LABEL, LOSS, PLANNED, SPEED
 from primus.config.secrets import without_secrets
 from primus.runs.files import Record, append_line, cut_after, read_json, records, write_json
 from primus.runs.folder import RunFolder
 
 Level = Literal["info", "warning"]
-_NO_EFFECT_ON_FIGURES = (
-    *("run.", "wandb.", "launcher.", "plan.", "profile.", "checkpoint.", "generate.", "format", "recipe"),
-    *("branch.", "tensorboard", "data.workers"),
-    *("data.cache_dir", "train.timeout_seconds", "train.keep_gathered", "train.defer_reduction"),
-)
 
 
 def announce(folder: RunFolder, message: str, level: Level = "info") -> None:
@@ -64,6 +61,11 @@ def read_changes(folder: RunFolder) -> list[Record]:
     return list(records(folder.changes_file))
 
 
+def is_recorded(key: str) -> bool:
+    """Returns whether a resume that changes the key records that."""
+    return affects(key, LOSS, SPEED, LABEL) and not affects(key, PLANNED)
+
+
 def record_changes(folder: RunFolder, steps_done: int, before: Config, now: Config) -> list[Record]:
     """Returns the new ones. Those of steps that are about to be taken again are dropped."""
     if folder.changes_file.exists():
@@ -72,7 +74,7 @@ def record_changes(folder: RunFolder, steps_done: int, before: Config, now: Conf
     changes = [
         {"step": steps_done + 1, "key": key, "old": old.get(key), "new": new.get(key)}
         for key in new | old
-        if old.get(key) != new.get(key) and not key.startswith(_NO_EFFECT_ON_FIGURES)
+        if old.get(key) != new.get(key) and is_recorded(key) and not (key in PINS and old[key] is None)
     ]
     for change in changes:
         append_line(folder.changes_file, change)

@@ -41,8 +41,13 @@ def write_json(path: Path, document: Mapping[str, Any]) -> None:
 
 
 def append_line(path: Path, record: Mapping[str, Any]) -> None:
-    with path.open("a", encoding="utf-8") as file:
-        file.write(json.dumps(record, allow_nan=False) + "\n")
+    append_lines(path, [record])
+
+
+def append_lines(path: Path, lines: Sequence[Mapping[str, Any]]) -> None:
+    """Appends them in one write, so that a kill does not leave only some."""
+    with path.open("ab") as file:
+        file.write("".join(json.dumps(line, allow_nan=False) + "\n" for line in lines).encode())
 
 
 def flush_to_disk(path: Path) -> None:

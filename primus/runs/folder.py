@@ -20,11 +20,11 @@ from primus.config.limits import FAST_YAML
 from primus.config.schema import Config
 from primus.errors import Refusal
 from primus.runs.files import read_json, write_atomically, write_json
+from primus.runs.migrate import upgraded
 
 OUTPUTS = Path("outputs")
 CONFIG = "config.yaml"
 _FIRST_KEY, _LAST_SECTION = "task", "container"
-_BEFORE_THE_KEY_EXISTED = {"data.reader_version": 1}
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,8 @@ class RunFolder:
     changes_file = _Inside("changes.jsonl")
     checkpoints = _Inside("checkpoints")
     generations_file = _Inside("generations.jsonl")
+    reference_weights_file = _Inside("reference/weights.json")
+    """Names the weights that DPO's reference scores are of."""
     videos = _Inside("videos")
     logs = _Inside("logs")
     events_file = _Inside("logs/events.jsonl")
@@ -242,7 +244,7 @@ def read_config_file(file: Path, run_dir: Path) -> Config:
     try:
         if damage := find_config_damage(file):
             raise Refusal(f"{damage}. Restore it from a backup, or start the run in another run.dir.")
-        return from_flat(_BEFORE_THE_KEY_EXISTED | keys.flatten(_tree(file.read_bytes())) | {"run.dir": str(run_dir)})
+        return from_flat(upgraded(keys.flatten(_tree(file.read_bytes()))) | {"run.dir": str(run_dir)})
     except (OSError, Refusal) as error:
         raise Refusal(f"Cannot read {file}: {error}") from None
 

@@ -12,6 +12,7 @@ from primus.runs.events import read_changes
 from primus.runs.files import Record, read_json, write_json
 from primus.runs.folder import RunFolder
 from primus.runs.metrics import History, steps_from_end, steps_of
+from primus.runs.steps import best_score, diverged_after
 
 FORMAT_VERSION = 1
 REBUILT = "result.json was missing or damaged, and is rebuilt from the run's other files"
@@ -38,6 +39,9 @@ class Result:
     eval_loss: float | None = None
     eval_perplexity: float | None = None
     eval_tokens: int | None = None
+    best_step: int | None = None
+    best_eval_loss: float | None = None
+    healthy_step: int | None = None
     trained_tokens_per_second_per_device: float | None = None
     reward_margin: float | None = None
     reward_accuracy: float | None = None
@@ -82,6 +86,11 @@ class Result:
     @property
     def is_final(self) -> bool:
         return self.status not in ("submitted", "running")
+
+    @property
+    def went_wrong(self) -> bool:
+        """Whether the command that ran it exits with 1."""
+        return self.status in ("failed", "stopped") or self.diverged
 
     @property
     def speed(self) -> float | None:
@@ -152,8 +161,13 @@ def readable_config(folder: RunFolder) -> Config | None:
 def _write_figures(folder: RunFolder, result: Result) -> Result:
     result = with_figures(result, readable_config(folder), steps_of(folder))
     # A checkpoint is proof of its steps where the metrics are lost.
-    steps_done = max([result.steps_done, *folder.saved_steps()])
-    return write_result(folder, replace(result, steps_done=steps_done))
+    result = replace(result, steps_done=max([result.steps_done, *(saved := folder.saved_steps())]))
+    best = best_score(folder) if result.eval_loss is not None else None
+    result = replace(result, best_step=best.step if best else None, best_eval_loss=best.eval_loss if best else None)
+    has_diverged, healthy_step = diverged_after(folder, saved[-1]) if saved else (False, None)
+    if result.status == "completed":  # a result that was rebuilt has no verdict of its ranks
+        result = replace(result, diverged=result.diverged or has_diverged)
+    return write_result(folder, replace(result, healthy_step=healthy_step if has_diverged else None))
 
 
 def _stored(folder: RunFolder) -> Record | None:

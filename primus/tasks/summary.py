@@ -42,7 +42,8 @@ def rewards(margin: float, accuracy: float) -> str:
 
 def header_rows(plan: Plan, own_rows: dict[str, str]) -> Rows:
     config = plan.config
-    weights, revision = config.checkpoint.init_from, config.checkpoint.revision
+    weights, revision, step = config.checkpoint.init_from, config.checkpoint.revision, config.checkpoint.init_step
+    version = f", at step {step}" if step else f", at {revision[:12]}" if revision else ""
     precision = config.precision.name + (" (emulated)" if config.on_cpu and config.precision.scaling else "")
     rows = {
         "model": f"{config.model.name}, {parameters(config.model):,} parameters, on {config.backend.name}",
@@ -50,7 +51,7 @@ def header_rows(plan: Plan, own_rows: dict[str, str]) -> Rows:
         "container": config.container.name != "none" and f"{config.container.name}, {config.container.image}",
         "layout": describe_layout(config.parallelism),
         **own_rows,
-        "weights": not config.branch.parent and weights and (f"{weights}, at {revision[:12]}" if revision else weights),
+        "weights": not config.branch.parent and weights and weights + version,
         "recipe": config.recipe,
     }
     estimates = plan_rows(plan) if task_of(config).trains else []
@@ -74,10 +75,22 @@ def show_summary(config: RunConfig, folder: RunFolder, result: Result, output: O
         output.rows([("answers", short_path(folder.generations_file))])
     if config.profile.listed_steps and (folder.path / "profile").is_dir():
         output.rows([("traces", short_path(folder.path / "profile"))])
+    output.rows(_kept_steps(folder, result))
     output.rows([("folder", short_path(folder.path))])
     if result.status != "completed" and (steps := folder.saved_steps()):
         command = f"{PROGRAM} resume {shlex.quote(short_path(folder.path))}"
         output.rows([("to go on", f"{command}  (from step {steps[-1]})")])
+
+
+def _kept_steps(folder: RunFolder, result: Result) -> Rows:
+    rows, place = [], shlex.quote(short_path(folder.path))
+    if result.best_step:
+        command = f"{PROGRAM} export {place} --step best --to FOLDER"
+        rows.append(("best", f"step {result.best_step:,}, held-out loss {result.best_eval_loss:.4f}: {command}"))
+    if result.healthy_step:
+        command = f"{PROGRAM} branch {place} --step {result.healthy_step} optimizer.lr=LOWER"
+        rows.append(("last healthy", f"step {result.healthy_step:,}: {command}"))
+    return rows
 
 
 def show_traceback(folder: RunFolder, result: Result, output: Output) -> None:

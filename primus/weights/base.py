@@ -1,20 +1,23 @@
-"""The frozen weights below a LoRA. Its checkpoints hold the adapter alone, and name them in `base.json`."""
+"""Names weights that a run relies on and does not hold: the frozen ones below a LoRA, or DPO's reference."""
 
 import contextlib
 import hashlib
 import json
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from primus.config.schema import Config
 from primus.errors import Refusal
 from primus.runs.checkpoints import FROZEN, MANIFEST, checkpoint_dir, is_intact
+from primus.runs.digests import Digest, digest_of, is_unchanged
 from primus.runs.files import read_json
 from primus.runs.folder import RunFolder
-from primus.weights.adapter import read_adapter
+from primus.weights.adapter import ADAPTER_SETTINGS, ADAPTER_WEIGHTS, read_adapter
+from primus.weights.shards import DIFFUSERS, TRANSFORMERS, tensor_files
 from primus.weights.snapshots import Files, weight_files
 
+LORA_BASE, REFERENCE = "The LoRA's base", "DPO's reference"
 _SAMPLES, _SAMPLE_BYTES = 256, 4096
 
 
@@ -26,10 +29,23 @@ class Base:
     step: int | None
     """Of a run."""
     fingerprint: str
+    """Of a checkpoint's checksums. Format version 2 has one of samples from a model's files, and no digests."""
+    digests: dict[str, Digest] = field(default_factory=dict, hash=False)
+    """Of each of a model's files."""
 
     @classmethod
     def of(cls, config: Config, source: str, revision: str | None = None, step: int | None = None) -> "Base":
-        return cls(source, revision, step, _fingerprint(cls(source, revision, step, "")._place(config), step))
+        """Reads all of a model's weights, so one rank should do it for the others."""
+        place = cls(source, revision, step, "")._place(config)
+        if step:
+            return cls(source, revision, step, _of_manifest(place))
+        return cls(source, revision, step, "", {name: digest_of(file) for name, file in _tensor_files(place).items()})
+
+    @classmethod
+    def read(cls, file: Path) -> "Base | None":
+        if not (stored := read_json(file)):
+            return None
+        return cls(**stored | {"digests": {name: Digest(*each) for name, each in stored.get("digests", {}).items()}})
 
     def __str__(self) -> str:
         return f"{self.source} at step {self.step}" if self.step else self.source
@@ -37,14 +53,22 @@ class Base:
     def as_json(self) -> bytes:
         return json.dumps(asdict(self), indent=2).encode()
 
-    def folder(self, config: Config) -> Path:
-        """The model's, downloaded if need be, or the checkpoint's. Other weights in its place are refused."""
+    def folder(self, config: Config, role: str = LORA_BASE) -> Path:
+        """Returns the model's folder, downloaded if need be, or the checkpoint's. Other weights there are refused."""
         place = self._place(config)
         if not place.is_dir():
-            raise Refusal(f"The LoRA's base, {self}, is gone. Put it back, or a link to where it is now.")
-        if _fingerprint(place, self.step) != self.fingerprint:
-            raise Refusal(f"{self} no longer has the weights that the LoRA was trained on. Put those back.")
+            raise Refusal(f"{role}, {self}, is gone. Put it back, or a link to where it is now.")
+        if not self._is_in(place):
+            raise Refusal(f"{role}, {self}, no longer has the weights that the run began with. Put those back.")
         return place
+
+    def _is_in(self, place: Path) -> bool:
+        if self.step:
+            return _of_manifest(place) == self.fingerprint
+        if not self.digests:
+            return _of_samples(place) == self.fingerprint
+        files = _tensor_files(place)
+        return files.keys() == self.digests.keys() and all(is_unchanged(files[at], self.digests[at]) for at in files)
 
     def files(self, config: Config) -> Files:
         """Returns the files of a base that is a model, and not a run."""
@@ -58,7 +82,7 @@ class Base:
 
 def base_of(checkpoint: Path) -> Base | None:
     """None for one that holds all its weights."""
-    return Base(**(read_json(checkpoint / FROZEN) or {})) if is_intact(checkpoint, FROZEN) else None
+    return Base.read(checkpoint / FROZEN) if is_intact(checkpoint, FROZEN) else None
 
 
 def base_of_run(folder: str | None) -> Base | None:
@@ -68,10 +92,10 @@ def base_of_run(folder: str | None) -> Base | None:
     return next(filter(None, (base_of(checkpoint_dir(run, step)) for step in reversed(steps))), None)
 
 
-def require_base(config: Config, folder: str | None) -> None:
-    """Before a launch, and so without a download."""
-    if (base := base_of_run(folder)) and Path(base.source).is_absolute():
-        base.folder(config)
+def require_base(config: Config, base: Base | None, role: str = LORA_BASE) -> None:
+    """Checks a base that is on this machine. One that is still to be downloaded is checked when it has been."""
+    if base and (base.step or base.files(config).cached()):
+        base.folder(config, role)
 
 
 def sources_below(config: Config) -> list[str]:
@@ -84,12 +108,24 @@ def sources_below(config: Config) -> list[str]:
     return sources
 
 
-def _fingerprint(folder: Path, step: int | None) -> str:
-    """Of a checkpoint's checksums; or of places all through a model's files, which is as quick at any size."""
+def _tensor_files(folder: Path) -> dict[str, Path]:
+    """Returns the files that decide a model's weights by their names, with those below an adapter."""
+    if adapter := read_adapter(folder):
+        below = {f"base/{name}": file for name, file in _tensor_files(adapter.base_folder()).items()}
+        return {ADAPTER_WEIGHTS: folder / ADAPTER_WEIGHTS, ADAPTER_SETTINGS: folder / ADAPTER_SETTINGS} | below
+    parts = [tensor_files(part, DIFFUSERS) for part in folder.glob("transformer*/")]
+    files = {file for part in parts or [tensor_files(folder, TRANSFORMERS)] for file in part.values()}
+    return {str(file.relative_to(folder)): file for file in sorted(files)}
+
+
+def _of_manifest(checkpoint: Path) -> str:
+    files = (read_json(checkpoint / MANIFEST) or {}).get("files", {})
+    return hashlib.sha256(json.dumps(files, sort_keys=True).encode()).hexdigest()
+
+
+def _of_samples(folder: Path) -> str:
+    """Returns the fingerprint of format version 2, which is all that its checkpoints know of their base."""
     digest = hashlib.sha256()
-    if step:
-        files = (read_json(folder / MANIFEST) or {}).get("files", {})
-        digest.update(json.dumps(files, sort_keys=True).encode())
     models = ("model*.safetensors", "adapter_model.safetensors", "transformer*/*.safetensors")
     for path in sorted(path for pattern in models for path in folder.glob(pattern)):
         with path.open("rb") as file:

@@ -8,29 +8,33 @@ from pathlib import Path
 from typing import Any
 
 from primus.config.convert import differences, model_differences, spell, to_flat, updated
+from primus.config.keys import tagged
 from primus.config.places import name_or_absolute
-from primus.config.schema import RunConfig
+from primus.config.schema import Config, RunConfig
+from primus.config.schema.effects import STATE
 from primus.config.schema.model import Model
 from primus.config.schema.training import Data
 from primus.data.hub_access import hub_file, hub_has, refresh
 from primus.data.hub_failures import Unreachable
 from primus.errors import Refusal
 from primus.plugins import family_of, source_of
-from primus.runs.checkpoints import TEMPLATE, TOKENIZER, checkpoint_dir, trained_config
+from primus.runs.checkpoints import POSITION, TEMPLATE, TOKENIZER, checkpoint_config, checkpoint_dir
 from primus.runs.folder import RunFolder
+from primus.runs.steps import step_meant
 from primus.weights.adapter import underlying_model
 from primus.weights.architectures import HUGGING_FACE, Settings, stated_sizes, text_section
-from primus.weights.base import require_base
+from primus.weights.base import base_of, require_base
 from primus.weights.hf_config import KEYS, hf_config, rope_of, stated_fields
 from primus.weights.pipeline import ENCODER_PARTS
 from primus.weights.shards import TRANSFORMERS, tensor_files
 from primus.weights.snapshots import Files, weight_files
 
-LORA_KEYS = ("lora.rank", "lora.alpha", "lora.targets")
-INIT_FROM, REVISION = "checkpoint.init_from", "checkpoint.revision"
+LORA_KEYS = tuple(key for key in tagged(STATE) if key.startswith("lora."))
+INIT_FROM, INIT_STEP, REVISION = "checkpoint.init_from", "checkpoint.init_step", "checkpoint.revision"
 MAX_CONFIG_BYTES = 8 * 2**20
 _YARN = "model.mla.yarn"
 _ROTARY = ("model.rope_", _YARN)
+_OF_THE_PROMPT = ("data.tokenizer", "data.chat_template", "data.template_date", "data.template_kwargs.")
 
 
 def resolve_source(config: RunConfig, given: frozenset[str]) -> RunConfig:
@@ -136,9 +140,8 @@ def _not_given(changes: dict[str, Any], given: frozenset[str]) -> dict[str, Any]
 
 
 def _from_run(config: RunConfig, run: RunFolder, companion: str, given: frozenset[str]) -> dict[str, Any]:
-    if not run.saved_steps():
-        raise Refusal(f"{INIT_FROM}={run.path} has no checkpoint. Train it with checkpoint.every set.")
-    earlier = trained_config(run)
+    step = step_meant(run, config.checkpoint.init_step, f"{INIT_STEP}=")
+    earlier, checkpoint = checkpoint_config(run, step), checkpoint_dir(run, step)
     before = to_flat(earlier)
     kept = {companion: before[companion]}
     # Stretching the rotary embedding is how a model is taught longer contexts, so a key or another model= may.
@@ -147,7 +150,8 @@ def _from_run(config: RunConfig, run: RunFolder, companion: str, given: frozense
     if config.model.has_latent_attention and earlier.model.has_latent_attention:
         stretched = "model.rope_scaling" in given and config.model.rope_scaling != earlier.model.rope_scaling
         kept[_YARN] = config.model.mla.yarn if config.model.mla.yarn is not None else earlier.uses_yarn or stretched
-    if changed := [each for each in model_differences(earlier, config) if not each.startswith(_ROTARY)]:
+    kept |= {key: value for key, value in balancing_handed_on(earlier.model).items() if value}
+    if changed := model_differences(earlier, updated(config, _not_given(kept, given))):
         raise Refusal(f"{INIT_FROM}={run.path} is another model ({earlier.model.name}): {'; '.join(changed)}.")
     if earlier.lora.rank and earlier.lora != config.lora:
         raise Refusal(
@@ -159,22 +163,54 @@ def _from_run(config: RunConfig, run: RunFolder, companion: str, given: frozense
             f"{INIT_FROM}={run.path} trained a LoRA with backend={earlier.backend.name}. "
             "Use the same, or start from its `export --merge`."
         )
-    require_base(config, str(run.path))
+    require_base(config, base_of(checkpoint))
     if companion == "data.tokenizer" and companion not in given:
-        kept[companion] = _or_its_copy(earlier.data.tokenizer, run, TOKENIZER)
-        kept["data.chat_template"] = _or_its_copy(earlier.data.chat_template, run, TEMPLATE)
+        kept |= _tokenizer_and_template(earlier, checkpoint, given)
     return kept
 
 
-def _or_its_copy(name: str | None, run: RunFolder, kept_as: str) -> str | None:
-    """A tokenizer or a chat template as the run named it, or its checkpoint's copy if that path is gone."""
-    copy = checkpoint_dir(run, run.saved_steps()[-1]) / kept_as
-    return str(copy) if name and Path(name).is_absolute() and not Path(name).exists() and copy.exists() else name
+def balancing_handed_on(model: Model) -> dict[str, Any]:
+    """Returns how a run's experts go on being balanced. Where it did nothing, the model's defaults apply again."""
+    moe = model.moe
+    own = {"group_score": moe.group_score, "bias_rate": moe.bias_rate or None, "aux_loss": moe.aux_loss or None}
+    own["aux_scope"] = moe.aux_scope if moe.aux_loss else None
+    return {f"model.moe.{name}": value for name, value in own.items()}
+
+
+def _tokenizer_and_template(earlier: Config, checkpoint: Path, given: frozenset[str]) -> dict[str, Any]:
+    """Returns them as the run named them, or the checkpoint's copies where the originals are gone or have changed."""
+    from primus.data.chat.template import template_text  # with Jinja
+
+    data, flat = earlier.data, to_flat(earlier)
+    kept = {key: flat[key] for key in flat if key.startswith(_OF_THE_PROMPT)}
+    copy, is_pinned = checkpoint / TOKENIZER, bool(data.tokenizer_revision)
+    if copy.is_dir() and not is_pinned and not _has_same_tokenizer(data, copy):
+        kept["data.tokenizer"] = str(copy)
+    if (template := checkpoint / TEMPLATE).is_file() and "data.chat_template" not in given:
+        try:
+            now = template_text(updated(data, {"tokenizer": kept["data.tokenizer"], "template_sha256": None}))
+        except Refusal:
+            now = None
+        kept |= {} if now == template.read_bytes().decode() else {"data.chat_template": str(template)}
+    return kept
+
+
+def _has_same_tokenizer(data: Data, copy: Path) -> bool:
+    from primus.data.tokenizer import needs_network, tokenizer_fingerprint  # with numpy
+
+    try:
+        return not needs_network(data.tokenizer) and tokenizer_fingerprint(data.tokenizer) == tokenizer_fingerprint(
+            str(copy)
+        )
+    except Refusal:
+        return False
 
 
 def _require_model_folder(path: Path) -> None:
     if not os.path.isdir(path):  # noqa: PTH112 (Path's raises for a name that is too long)
         raise Refusal(f"{INIT_FROM}={path} is not a folder. Give a Hugging Face name or folder, or a run's folder.")
+    if (path / POSITION).is_file():
+        raise Refusal(f"{INIT_FROM}={path} is a checkpoint outside a run. Move it to FOLDER/checkpoints/step-N.")
     if not (path / "config.json").is_file() or not any(path.glob("*.safetensors")):
         raise Refusal(
             f"{INIT_FROM}={path} is neither a run's folder nor a model with config.json and .safetensors files. "

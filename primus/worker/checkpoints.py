@@ -29,16 +29,16 @@ from primus.runs import checkpoints as store
 from primus.runs.events import announce
 from primus.runs.files import write_atomically, write_json
 from primus.runs.folder import FollowedFolder, RunFolder
+from primus.runs.retention import prune
 from primus.weights.base import Base, base_of
+from primus.worker.best import Best
 from primus.worker.checkpoint_index import load_tensors
 from primus.worker.health import Watch
 from primus.worker.rank import Rank
-from primus.worker.starting_weights import load_base, newest_whole, start_from_weights
+from primus.worker.starting_weights import load_base, newest_whole, start_from_weights, unmoved_biases, with_digests
 from primus.worker.world import World
 
 _FULL = ("the disk is full", *map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)))
-_WATCH = "health"
-"""Its key in `position.json`."""
 _PINNED_SHARE = 0.25
 """Of the host's memory, that a node's state may take to be pinned. torch rounds each tensor up to a power of two."""
 
@@ -46,10 +46,12 @@ _PINNED_SHARE = 0.25
 class Saver:
     """Training waits only for the copy to host memory, and for the save before, if that is still going."""
 
-    def __init__(self, rank: Rank, engine: Engine, loader: Loader, description: Mapping[str, bytes]) -> None:
+    def __init__(
+        self, rank: Rank, engine: Engine, loader: Loader, description: Mapping[str, bytes], best: Best
+    ) -> None:
         """`description` is the files that say what the weights are, by their paths in a checkpoint."""
         self._config, self._folder, self._world = rank.config, rank.folder, rank.world
-        self._engine, self._loader, self._description = engine, loader, description
+        self._engine, self._loader, self._description, self._best = engine, loader, description, best
         self._group = rank.world.star  # not the training's, whose collectives run at the same time
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._pending: Future[None] | None = None
@@ -64,8 +66,10 @@ class Saver:
         state = {name: _on_host(tensor, self._pinned.get(name)) for name, tensor in live.items()}
         self._world.synchronize()
         position = {key: value for each in self._world.collect(self._loader.position()) for key, value in each.items()}
-        position[_WATCH] = watch.as_json()
-        self._pending = self._thread.submit(self._write, step, state, position, time.perf_counter() - started)
+        watch.note_save(step, self._config.health, is_last=step == self._config.train.steps)
+        position[store.HEALTH] = watch.as_json()
+        spared, paused_seconds = {*self._best.steps, watch.healthy_step or 0}, time.perf_counter() - started
+        self._pending = self._thread.submit(self._write, step, state, position, spared, paused_seconds)
 
     def raise_if_failed(self) -> None:
         if self._pending and self._pending.done():
@@ -85,7 +89,9 @@ class Saver:
             with contextlib.suppress(Exception):
                 self.wait()
 
-    def _write(self, step: int, state: dict[str, Any], position: dict[str, Any], paused_seconds: float) -> None:
+    def _write(
+        self, step: int, state: dict[str, Any], position: dict[str, Any], spared: set[int], paused_seconds: float
+    ) -> None:
         folder = RunFolder(self._folder.handle) if isinstance(self._folder, FollowedFolder) else self._folder
         draft, rank = store.draft_dir(folder, step), self._world.rank
         try:
@@ -100,8 +106,8 @@ class Saver:
             sums = self._world.collect({str(path.relative_to(draft)): store.checksum(path) for path in mine})
             if rank == 0:
                 files = {name: value for each in sums for name, value in each.items()}
-                settings = self._config.checkpoint
-                store.publish(folder, step, files, settings.keep, is_milestone=settings.is_milestone(step))
+                store.publish(folder, step, files, is_milestone=self._config.checkpoint.is_milestone(step))
+                prune(folder, step, self._config.checkpoint.keep, spared)
                 announce(folder, f"Saved step {step} (training paused for {paused_seconds:.2f} s).")
         except (CheckpointException, OSError) as error:
             whole = [each for each in folder.saved_steps() if each != step]
@@ -178,13 +184,16 @@ def restore(rank: Rank, engine: Engine, loader: Prefetcher) -> tuple[int, Base |
         engine.resume_at(0)
         return 0, base, Watch()
     position = _position(folder, step)
-    watch = Watch(**position.get(_WATCH, {}))
+    watch = Watch(**position.get(store.HEALTH, {}))
     if step == branch.step:
         watch = Watch().with_steps_of(watch if _carry_over(rank, loader, position) else Watch())
     else:
         _seek(loader, position, folder, step, rank.world)
+    if "healthy_step" not in position.get(store.HEALTH, {}) or step == branch.step:  # the oldest that it has will do
+        watch.healthy_step = min(folder.saved_steps())
     if base := base_of(store.checkpoint_dir(folder, step)):
         load_base(rank, engine, base)
+        base = with_digests(rank, base)
     _load(rank, engine, step)
     rank.say(f"Branched from step {step} of {branch.parent}." if step == branch.step else f"Resumed from step {step}.")
     return step, base, watch
@@ -193,7 +202,9 @@ def restore(rank: Rank, engine: Engine, loader: Prefetcher) -> tuple[int, Base |
 def roll_back(rank: Rank, engine: Engine) -> tuple[int, Watch]:
     """To the newest whole checkpoint, with the data left where it is."""
     _load(rank, engine, step := _newest(rank))
-    return step, Watch(**_position(rank.folder, step).get(_WATCH, {})) if step != rank.config.branch.step else Watch()
+    return step, Watch(
+        **_position(rank.folder, step).get(store.HEALTH, {})
+    ) if step != rank.config.branch.step else Watch()
 
 
 def _newest(rank: Rank) -> int:
@@ -211,7 +222,7 @@ def _load(rank: Rank, engine: Engine, step: int) -> None:
     """On another number of ranks there is no random state that is this rank's, and it keeps its seeded one."""
     path, random = store.checkpoint_dir(rank.folder, step), random_state(rank.world)
     state = saved_state(engine, base_of(path) is not None) | random
-    for name in load_tensors(state, path, rank.world, optional=random) & random.keys():
+    for name in load_tensors(state, path, rank.world, optional={*random, *unmoved_biases(path, state)}) & random.keys():
         (torch.set_rng_state if name.endswith(".cpu") else torch.cuda.set_rng_state)(random[name])
     engine.resume_at(step)
 

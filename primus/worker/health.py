@@ -32,6 +32,8 @@ class Watch:
     spikes: list[dict[str, Any]] = field(default_factory=list)
     """The newest ones."""
     recoveries: int = 0
+    healthy_step: int | None = None
+    """The newest checkpoint that was saved with no sign of a divergence, which takes some steps to be sure of."""
 
     def as_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -49,7 +51,7 @@ class Watch:
         if len(self.losses) < _ENOUGH_STEPS:
             loss_limit, norm_limit = far_above(max(self.losses)), math.inf
         else:
-            loss_limit = max(usual_loss * max(_factor(self.losses, settings), _LOSS_FACTOR), usual_loss + _LOSS_FLOOR)
+            loss_limit = max(usual_loss * _factor(self.losses, settings), _slightly_above(usual_loss))
             norm_limit = usual_norm * max(_factor(self.norms, settings), _NORM_FACTOR)
         if loss > loss_limit:
             return f"the loss is {loss:.4g}, against a recent {usual_loss:.4g}"
@@ -68,6 +70,16 @@ class Watch:
     def has_diverged(self) -> bool:
         return self.peak is not None
 
+    def note_save(self, step: int, settings: Health, *, is_last: bool) -> None:
+        """Takes the step as healthy unless the loss has just jumped, or has crept up and may be about to diverge."""
+        if self.lowest is None or self.has_diverged:
+            return
+        earlier = Watch(self.losses[:-_LAST_STEPS], self.norms[:-_LAST_STEPS])
+        has_jumped = earlier.spike_in(max(self.losses[-_LAST_STEPS:]), max(self.norms[-_LAST_STEPS:]), settings)
+        has_crept = statistics.median(self.losses[-_LEVEL_STEPS:]) > _slightly_above(self.lowest)
+        if not has_jumped and (is_last or not has_crept):
+            self.healthy_step = step
+
     def add_spike(self, step: int, what: str, action: str, **more: int) -> None:
         self.spikes = [*self.spikes, {"step": step, "what": what, "action": action, **more}][-_SPIKES_KEPT:]
 
@@ -77,6 +89,10 @@ class Watch:
     @property
     def _lately(self) -> float:
         return statistics.median(self.losses[-_LAST_STEPS:])
+
+
+def _slightly_above(loss: float) -> float:
+    return max(loss * _LOSS_FACTOR, loss + _LOSS_FLOOR)
 
 
 def _factor(values: Sequence[float], settings: Health) -> float:

@@ -14,19 +14,15 @@ from typing import Any
 import torch
 
 from primus.config.convert import to_flat
+from primus.config.keys import affects
 from primus.config.places import user_cache
 from primus.config.schema import RunConfig
+from primus.config.schema.effects import KERNELS
 from primus.hardware.environment import NO_BUFFER_OPS
 from primus.runs.files import write_atomically
 from primus.runs.folder import RunFolder
 from primus.worker.world import World
 
-_SHAPE_THE_KERNELS = (
-    *("model.", "precision.", "parallelism.", "backend.", "kernels.", "lora.", "hw.arch", "hw.name"),
-    *(f"train.{name}" for name in ("seq_len", "local_batch_size", "activation_checkpoint", "loss", "even_routing")),
-    *(f"train.{name}" for name in ("lighter_layers", "fuse_projections")),
-    *(f"data.{name}" for name in ("frames", "height", "width")),
-)
 # Choosing an SDPA backend puts these in a graph, and torch then traces it anew in every run. Their arguments are
 # in the graph too, and so in its key.
 _CHOOSE_SDPA = {f"torch.nn.attention.{name}": "1" for name in ("_backend_from_string", "_sdpa_kernel")}
@@ -44,7 +40,7 @@ class TuningCache:
 
     def __init__(self, config: RunConfig, folder: RunFolder, world: World) -> None:
         stage, place = divmod(world.rank, world.size // config.parallelism.pp)
-        settings = {key: value for key, value in to_flat(config).items() if key.startswith(_SHAPE_THE_KERNELS)}
+        settings = {key: value for key, value in to_flat(config).items() if affects(key, KERNELS)}
         name = hashlib.sha256(json.dumps([torch.__version__, stage, settings]).encode()).hexdigest()[:32]
         self._compiled, self._tuned = (user_cache() / "kernels" / f"{name}.{kind}" for kind in ("bin", "csv"))
         self._compiles, self._tunes = config.train.compile, config.kernels.tunable_op

@@ -9,7 +9,7 @@ from typing import Any, cast
 from primus.backends import Engine, LanguageEngine, StepResult, VideoEngine, load_backend
 from primus.backends.step import TorchEngine
 from primus.config.convert import resolved, shareable
-from primus.config.schema import RunConfig
+from primus.config.schema import Config, RunConfig
 from primus.data import Loader, open_loader
 from primus.data.loaders import SOURCES, Prefetcher
 from primus.plugins import family_of, objective_of
@@ -17,6 +17,8 @@ from primus.runs.checkpoints import FROZEN, checkpoint_config
 from primus.runs.events import announce, describe_changes, record_changes
 from primus.runs.folder import CONFIG, RunFolder, config_yaml
 from primus.runs.metrics import source_metrics
+from primus.runs.steps import EVAL_SET
+from primus.worker.best import Best
 from primus.worker.checkpoints import Saver, restore
 from primus.worker.kernel_cache import TuningCache
 from primus.worker.profiling import profiled
@@ -45,8 +47,11 @@ def train(rank: Rank) -> None:
     if world.rank == 0:
         _note_changes(requested, folder, step)
     settings = config_yaml(shareable(requested)).encode()
-    saver, recorder = Saver(rank, engine, loader, {CONFIG: settings} | description), rank.recorder
+    best = Best(rank, engine, held_out)
+    saver, recorder = Saver(rank, engine, loader, {CONFIG: settings} | description, best), rank.recorder
     recorder.begin(step, engine)
+    if _lacks_samples(rank, step):
+        generate(rank, engine, step)
     recovery, stragglers = Recovery(rank, engine, saver, watch), Stragglers(world)
 
     gc.freeze()  # what the imports and the model made is never looked through again
@@ -67,12 +72,13 @@ def train(rank: Rank) -> None:
             record |= from_trace | {"checkpoint_seconds": paused_seconds}
             if step == first_step:
                 tuning.save()
+            saves = any(_is_due(each, step, config) for each in (config.checkpoint.every, config.checkpoint.keep_every))
             if _is_due(config.eval.every, step, config):
                 watchdog.expect(f"evaluating step {step}", slow=True)
-                record |= _evaluate(config, engine, held_out)
+                record |= _evaluate(config, engine, held_out) | {EVAL_SET: best.eval_set}
+                saves |= bool(config.checkpoint.every or saves) and best.is_beaten_by(step, record["eval_loss"])
             record["peak_memory_gib"], anyone_asked = world.highest(world.peak_memory_gib(), rank.is_asked_to_stop)
             stopping = bool(anyone_asked)
-            saves = any(_is_due(each, step, config) for each in (config.checkpoint.every, config.checkpoint.keep_every))
             saves = saves or (stopping and config.checkpoint.on_stop)
             if saves or stopping or _is_due(_SOURCES_EVERY, step, config):
                 record |= source_metrics(loader.position().get(SOURCES, {}))
@@ -94,7 +100,7 @@ def train(rank: Rank) -> None:
     watchdog.expect("ending", slow=True)
     saver.wait()
     recovery.conclude()
-    if step == config.train.steps:
+    if step == config.train.steps and not (stopping and config.generate.every):  # or its last samples are still owed
         recorder.end("completed")
     else:
         recorder.stop(f"at step {step}; {'saved' if config.checkpoint.on_stop else 'not saved'}")
@@ -119,12 +125,23 @@ def generate(rank: Rank, engine: Engine, step: int) -> None:
         rank.recorder.videos(step, cast(VideoEngine, engine).generate(folder, share))
 
 
+def _lacks_samples(rank: Rank, step: int) -> bool:
+    """Returns whether the run was stopped or killed after it saved that step, and before it wrote its samples."""
+    if step <= rank.config.branch.step or not rank.config.generate.every:
+        return False
+    lacks = False
+    if rank.world.rank == 0:
+        then = checkpoint_config(rank.folder, step)
+        lacks = _is_due(then.generate.every, step, then) and not rank.recorder.has_samples(step)
+    return rank.world.gather(lacks)[0]
+
+
 def perplexity_of(config: RunConfig, loss: float) -> float | None:
     """None unless the loss is a cross-entropy. The cap keeps it within a float."""
     return math.exp(min(loss, 700)) if objective_of(config).name == "next_token" else None
 
 
-def _evaluate(config: RunConfig, engine: Engine, held_out: Sequence[Any]) -> dict[str, float]:
+def _evaluate(config: RunConfig, engine: Engine, held_out: Sequence[Any]) -> dict[str, Any]:
     terms = engine.evaluate_terms(held_out) if isinstance(engine, TorchEngine) else {"loss": engine.evaluate(held_out)}
     if perplexity := perplexity_of(config, terms["loss"]):
         terms["perplexity"] = perplexity
@@ -167,6 +184,6 @@ def _take_step(
     return result, record, getattr(engine, "arrived_at", started + data_seconds) - started
 
 
-def _is_due(every: int, step: int, config: RunConfig) -> bool:
+def _is_due(every: int, step: int, config: Config) -> bool:
     """At each multiple of `every` and at the last step, unless `every` is 0."""
     return bool(every and (step % every == 0 or step == config.train.steps))

@@ -22,9 +22,10 @@ from primus.data.prompts import Answer
 from primus.hardware.environment import library_variables
 from primus.plugins import task_of
 from primus.runs.events import announce, read_changes
-from primus.runs.files import append_line, cut_after, flush_to_disk
+from primus.runs.files import append_line, append_lines, cut_after, flush_to_disk, records_from_end
 from primus.runs.folder import RunFolder
-from primus.runs.result import Result, Status, conclude, update_result
+from primus.runs.result import Result, Status, conclude, read_result, update_result
+from primus.runs.steps import EVAL_SET
 from primus.worker.versions import software_versions
 from primus.worker.world import World
 
@@ -99,10 +100,18 @@ class Recorder:
             self._tracker.log({"step": step, "videos": prompts})
 
     def answers(self, step: int, answers: Sequence[Answer]) -> None:
-        for answer in answers if self._writes else ():
-            append_line(self._folder.generations_file, ({"step": step} if step else {}) | answer._asdict())
+        if self._writes:
+            append_lines(
+                self._folder.generations_file, [({"step": step} if step else {}) | a._asdict() for a in answers]
+            )
         if self._tracker:
             self._tracker.log({"step": step, "generations": answers})
+
+    def has_samples(self, step: int) -> bool:
+        """Returns whether that step's answers or videos are recorded."""
+        newest = next(records_from_end(self._folder.generations_file), {})
+        videos = (self._folder.path / name for name in read_result(self._folder).videos)
+        return newest.get("step") == step or any(each.parent.name == f"step-{step}" for each in videos)
 
     def flush(self) -> None:
         """Before a checkpoint, so that a power cut cannot leave it ahead of the metrics."""
@@ -170,7 +179,10 @@ class Tracker:
                     item = item | {"videos": [_video(path, prompt) for path, prompt in videos.items()]}
                 if answers := item.get("generations"):
                     item = item | {"generations": _table(answers)}
-                run.log({name: value for name, value in item.items() if name != "attempt"}, step=item["step"])
+                run.log(
+                    {name: value for name, value in item.items() if name not in ("attempt", EVAL_SET)},
+                    step=item["step"],
+                )
             run.summary.update(dataclasses.asdict(item))
             run.finish()
         except Exception as error:

@@ -6,8 +6,10 @@ from primus.backends import Engine, LanguageEngine
 from primus.data.preference import Preference
 from primus.objectives.dpo import scores
 from primus.plugins import objective_of, source_of
+from primus.runs.files import write_atomically
+from primus.weights.base import REFERENCE, Base
 from primus.worker.rank import Rank
-from primus.worker.starting_weights import start_from_weights
+from primus.worker.starting_weights import start_from_weights, starting_step, with_digests
 
 
 def score_reference(rank: Rank, engine: Engine) -> None:
@@ -19,7 +21,7 @@ def score_reference(rank: Rank, engine: Engine) -> None:
     if all(world.gather(has_scores)):
         return
     if config.checkpoint.init_from:
-        start_from_weights(rank, engine, quietly=True)
+        _load_reference(rank, engine)
     batches, share, mine = source.every_batch(config, engine.data_rank), rank.share(), dict[int, list[float]]()
     for done, make in enumerate(batches):
         share.progress("scoring the reference", done, len(batches))
@@ -30,3 +32,17 @@ def score_reference(rank: Rank, engine: Engine) -> None:
     if world.rank == 0:
         source.write_reference(config, everyone)
     world.barrier()
+
+
+def _load_reference(rank: Rank, engine: Engine) -> None:
+    """Loads the starting weights. Once the run has a checkpoint, they must be those that it began with."""
+    config, file = rank.config, rank.folder.reference_weights_file
+    if began_with := rank.world.gather(Base.read(file) if rank.folder.saved_steps() else None)[0]:
+        began_with.folder(config, REFERENCE)
+    start_from_weights(rank, engine, quietly=True)
+    if not began_with:
+        settings = config.checkpoint
+        weights = with_digests(rank, Base(settings.init_from or "", settings.revision, starting_step(rank), ""))
+        if rank.world.rank == 0:
+            file.parent.mkdir(exist_ok=True)
+            write_atomically(file, weights.as_json())

@@ -1,11 +1,11 @@
 """Gives an engine the weights of `checkpoint.init_from`, or those that a LoRA's checkpoint names as its base."""
 
-import contextlib
 import os
 import shutil
 import subprocess
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import cast
 
 from primus.backends import Engine
 from primus.backends.tensors import is_adapter
@@ -16,38 +16,63 @@ from primus.errors import RunFailure
 from primus.plugins import task_of
 from primus.runs import checkpoints as store
 from primus.runs.folder import RunFolder
+from primus.runs.steps import logged_starting_step, step_meant
 from primus.weights.base import Base, base_of
-from primus.weights.hf_config import has_expert_bias
-from primus.weights.source import pretrained_folder
+from primus.weights.source import INIT_STEP, pretrained_folder
 from primus.worker.checkpoint_index import load_tensors
 from primus.worker.rank import Rank
 from primus.worker.world import World
 
 _CONVERTED = ".converted-weights"
+_ROUTING_BIASES = ("expert_bias", "e_score_correction_bias")
 
 
 def start_from_weights(rank: Rank, engine: Engine, *, quietly: bool = False) -> Base | None:
-    """Returns where the frozen weights are, if the run has a LoRA."""
-    config, source = rank.config, rank.config.checkpoint.init_from or ""
-    base, step = None, None
-    if (earlier := RunFolder(Path(source))).holds_run():
-        with contextlib.ExitStack() as held:  # that run may be live
-            for each in earlier.saved_steps() if rank.world.rank == 0 else ():
-                held.enter_context(store.in_use(store.checkpoint_dir(earlier, each)))
-            step, _ = newest_whole(earlier, rank)
-            held.enter_context(store.in_use(checkpoint := store.checkpoint_dir(earlier, step)))
+    """Returns where the frozen weights are, if the run trains a LoRA."""
+    config, source, base = rank.config, rank.config.checkpoint.init_from or "", None
+    if step := starting_step(rank):
+        with store.in_use(checkpoint := store.checkpoint_dir(earlier := RunFolder(Path(source)), step)):
+            _require_whole(checkpoint, rank.world)
             if base := base_of(checkpoint):
                 load_base(rank, engine, base)
             else:
                 _load_from_run(rank, engine, earlier, step)
-                _keep_for_adapter(rank, earlier, step)
             if store.checkpoint_config(earlier, step).lora.rank:  # otherwise an adapter keeps its initial values
                 _load(rank, engine, checkpoint, is_adapter)
     else:
         engine.load_pretrained(pretrained_folder(config))
     if not quietly:
         rank.say(f"Starting from the weights of {source}{f' at step {step}' if step else ''}.")
-    return (base or Base.of(config, source, config.checkpoint.revision, step)) if config.lora.rank else None
+    if not (config.lora.rank and task_of(config).trains):
+        return None
+    return with_digests(rank, base or Base(source, config.checkpoint.revision, step, ""))
+
+
+def starting_step(rank: Rank) -> int | None:
+    """Returns the step of the run that `checkpoint.init_from` names, or None if it names a model."""
+    settings = rank.config.checkpoint
+    if isinstance(settings.init_step, int) or not (source := RunFolder(Path(settings.init_from or ""))).holds_run():
+        return cast(int | None, settings.init_step)
+    # Only a run that an earlier release launched has no step in its config.
+    own = (
+        (logged_starting_step(rank.folder) or step_meant(source, None, f"{INIT_STEP}=")) if rank.world.rank == 0 else 0
+    )
+    return rank.world.gather(own)[0]
+
+
+def with_digests(rank: Rank, base: Base) -> Base:
+    """Returns the base with all that shows a later change to it. Rank 0 reads its files for that."""
+    if base.digests or (base.step and base.fingerprint):
+        return base
+    own = Base.of(rank.config, base.source, base.revision, base.step) if rank.world.rank == 0 else base
+    return rank.world.gather(own)[0]
+
+
+def _require_whole(checkpoint: Path, world: World) -> None:
+    if not all(world.gather(checkpoint.is_dir())):
+        raise RunFailure(f"{checkpoint} was removed after this run was launched. Give another {INIT_STEP}.")
+    if damage := _find_damage(checkpoint, world):
+        raise RunFailure(f"{checkpoint} is DAMAGED: {damage}. Restore it from a backup, or give another {INIT_STEP}.")
 
 
 def load_base(rank: Rank, engine: Engine, base: Base) -> None:
@@ -58,15 +83,6 @@ def load_base(rank: Rank, engine: Engine, base: Base) -> None:
         raise RunFailure(f"the LoRA's base, {folder}, is damaged: {damage}. Restore it from a backup.")
     else:
         _load_from_run(rank, engine, RunFolder(Path(base.source)), base.step)
-
-
-def _keep_for_adapter(rank: Rank, earlier: RunFolder, step: int) -> None:
-    if rank.world.rank or not (rank.config.lora.rank and task_of(rank.config).trains):
-        return
-    try:
-        store.keep_mark(earlier, step).write_text("A LoRA has this step as its base. Remove this file to let it go.\n")
-    except OSError:
-        rank.say(f"The adapter needs step {step} of {earlier.path}, which that run removes if it goes on.", "warning")
 
 
 def _load_from_run(rank: Rank, engine: Engine, earlier: RunFolder, step: int) -> None:
@@ -80,16 +96,21 @@ def _load_from_run(rank: Rank, engine: Engine, earlier: RunFolder, step: int) ->
 
 def _load(rank: Rank, engine: Engine, checkpoint: Path, wanted: Callable[[str], bool]) -> None:
     weights = {f"model.{name}": each for name, each in engine.weights().items() if wanted(name)}
-    load_tensors(weights, checkpoint, rank.world)
+    load_tensors(weights, checkpoint, rank.world, optional=unmoved_biases(checkpoint, weights))
+
+
+def unmoved_biases(checkpoint: Path, names: Iterable[str]) -> set[str]:
+    """Returns the routing biases that a checkpoint of format version 2 lacks, if its run did not train them."""
+    biases = {name for name in names if name.endswith(_ROUTING_BIASES)}
+    run, step = RunFolder(checkpoint.parent.parent), int(checkpoint.name.removeprefix("step-"))
+    return biases if biases and not store.checkpoint_config(run, step).model.moe.bias_rate else set()
 
 
 def _load_through_export(earlier: RunFolder, step: int, trained: RunConfig, rank: Rank, engine: Engine) -> None:
     """From another backend's run, by way of the one format that every backend writes and reads."""
-    world, scratch, model, failure = rank.world, rank.folder.path / _CONVERTED, trained.model, None
+    world, scratch, failure = rank.world, rank.folder.path / _CONVERTED, None
     if world.rank == 0:
         rank.say(f"Converting the weights of backend={trained.backend.name}.")
-        if model.n_moe_layers and model.moe.bias_rate and not has_expert_bias(model):
-            rank.say("This model's expert bias cannot be converted, and starts from zero.", "warning")
         shutil.rmtree(scratch, ignore_errors=True)
         scratch.mkdir()
         # In a process of its own, since exporting sets its backend's library up for a CPU.

@@ -11,6 +11,7 @@ import pytest
 
 from primus.runs import checkpoints
 from primus.runs.folder import RunFolder
+from primus.runs.retention import prune
 from tests.support.command import (
     metrics,
     primus,
@@ -163,7 +164,8 @@ def test_a_checkpoint_is_not_retired_while_it_is_exported(run, tmp_path, exporti
 
     def save(step):
         checkpoints.draft_dir(folder, step).mkdir()
-        checkpoints.publish(folder, step, {}, keep=1)
+        checkpoints.publish(folder, step, {})
+        prune(folder, step, keep=1)
 
     exporting_here.append(lambda: save(8))
     assert "Exported step 6" in succeed(f"export {run} --to {tmp_path / 'out'}").stdout

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, StrictBool
 
+from primus.config.schema.effects import LABEL, LOSS, NOTHING, SAMPLES, WORK
 from primus.config.schema.launch import Collectives, Container, LauncherSettings, Preflight, Run, Search, Wandb
 from primus.config.schema.machine import BackendSettings, Hardware, Kernels, Parallelism, Precision, Profile
 from primus.config.schema.model import Model
@@ -34,29 +35,29 @@ from primus.plugins import family_of, source_of, task_of
 class Config:
     """A run as it was composed or stored. A key that is None here may still be derived: see `RunConfig`."""
 
-    task: Text = "train"
-    nodes: Degree = 1
+    task: Annotated[Text, LOSS] = "train"
+    nodes: Annotated[Degree, LOSS | WORK] = 1
     """Machines in the job."""
-    gpus_per_node: Annotated[int, Field(strict=True, ge=1, le=256)] | None = None
+    gpus_per_node: Annotated[Annotated[int, Field(strict=True, ge=1, le=256)] | None, LOSS | WORK] = None
     """Ranks per machine; by default every GPU, or one process on `hw=cpu`."""
-    seed: Annotated[int, Field(strict=True, ge=0, lt=2**32)] = 0
+    seed: Annotated[int, Field(strict=True, ge=0, lt=2**32), SAMPLES] = 0
     """Decides the initial weights and the order of the data."""
-    dry_run: StrictBool = False
+    dry_run: Annotated[StrictBool, NOTHING] = False
     """Shows the layout, the environment and the commands; writes and starts nothing."""
-    rehearse: StrictBool = False
+    rehearse: Annotated[StrictBool, LOSS] = False
     """Runs the command in miniature on this machine's CPU, with a save and a reload."""
-    tune: StrictBool = False
+    tune: Annotated[StrictBool, LABEL] = False
     """Has the planner pick the local batch, accumulation, activation checkpointing and resharding that it estimates
     fastest, at an unchanged global batch. Those that you give stay."""
-    tensorboard: StrictBool = False
+    tensorboard: Annotated[StrictBool, NOTHING] = False
     """Writes the metrics as TensorBoard events too, in the run's `tensorboard/`."""
-    format: Literal["text", "json"] = "text"
+    format: Annotated[Literal["text", "json"], NOTHING] = "text"
     """With `json`, stdout is one JSON document and everything else goes to stderr."""
-    recipe: Text | None = None
+    recipe: Annotated[Text | None, NOTHING] = None
     """The tuned recipe that was applied. `recipe=none` turns it off."""
-    experiment: Text | tuple[Text, ...] | None = None
+    experiment: Annotated[Text | tuple[Text, ...] | None, LABEL] = None
     """The file, or files, of `+experiment=NAME`."""
-    objective: Text | None = None
+    objective: Annotated[Text | None, SAMPLES | WORK] = None
     """What training minimises; by default `next_token`, `flow_matching` for video, or `dpo` for `data=preference`."""
     run: Run = field(default_factory=Run)
     model: Model = field(default_factory=Model)
@@ -82,11 +83,11 @@ class Config:
     preflight: Preflight = field(default_factory=Preflight)
     search: Search = field(default_factory=Search)
     wandb: Wandb = field(default_factory=Wandb)
-    plugins: dict[str, Any] = field(default_factory=dict)
+    plugins: Annotated[dict[str, Any], LOSS | WORK] = field(default_factory=dict)
     """The keys of other packages' plug-ins, as `plugins.NAME.KEY`."""
     launcher: LauncherSettings = field(default_factory=LauncherSettings)
     container: Container = field(default_factory=Container)
-    env: dict[str, str] = field(default_factory=dict)
+    env: Annotated[dict[str, str], WORK] = field(default_factory=dict)
     """Variables for the ranks. They beat the shell's, which beat the hardware's."""
 
     @property
@@ -184,6 +185,8 @@ class Request:
     """The options that were chosen, and not left to `conf/config.yaml`."""
     origins: dict[str, str] = field(default_factory=dict, compare=False)
     """For each key that was set over those, the file that did it, or nothing for the command line."""
+    lease: Any = field(default=None, repr=False, compare=False)
+    """Keeps the checkpoint that a branch starts from in place while the request is checked."""
 
 
 @dataclass(frozen=True)

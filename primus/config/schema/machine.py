@@ -1,10 +1,22 @@
 """The hardware, how a model is laid out on it, and the kernels that compute it."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import StrictBool
 
+from primus.config.schema.effects import (
+    CALIBRATION,
+    FINDINGS,
+    KERNELS,
+    LABEL,
+    LOSS,
+    OUTPUT,
+    PLANNED,
+    SHAPE,
+    SPEED,
+    WORK,
+)
 from primus.config.schema.ranges import Count, Degree, Positive, Text
 
 Attention = Literal[
@@ -24,71 +36,71 @@ Attention = Literal[
 
 @dataclass(frozen=True)
 class Hardware:
-    name: Text = "cpu"
-    device: Literal["cpu", "gpu"] = "gpu"
+    name: Annotated[Text, LOSS | KERNELS | CALIBRATION] = "cpu"
+    device: Annotated[Literal["cpu", "gpu"], WORK | CALIBRATION] = "gpu"
     """`cpu` makes each "GPU" a process."""
-    vendor: Literal["amd", "nvidia"] | None = None
+    vendor: Annotated[Literal["amd", "nvidia"] | None, LABEL] = None
     """Whose GPU it is."""
-    product: Text | None = None
+    product: Annotated[Text | None, LABEL] = None
     """A regular expression that finds it in the name that the driver reports."""
-    arch: Text | None = None
+    arch: Annotated[Text | None, KERNELS | CALIBRATION] = None
     """As `rocminfo` gives it (`gfx942`), or the compute capability (`sm90`)."""
-    gpus: Degree = 8
+    gpus: Annotated[Degree, LABEL] = 8
     """GPUs in a usual node: the default of `gpus_per_node` for a machine other than this one."""
-    memory_gib: Positive | None = None
+    memory_gib: Annotated[Positive | None, LABEL] = None
     """Usable memory of one GPU."""
-    compute_units: Count | None = None
+    compute_units: Annotated[Count | None, CALIBRATION] = None
     """Of a whole AMD GPU. They tell it from a partition of it, and from another card with as much memory."""
-    bf16_tflops: Positive | None = None
+    bf16_tflops: Annotated[Positive | None, CALIBRATION] = None
     """Peak dense BF16 TFLOP/s, the base of MFU."""
-    fp8_tflops: Positive | None = None
+    fp8_tflops: Annotated[Positive | None, CALIBRATION] = None
     """Peak dense FP8 TFLOP/s."""
-    memory_tb_s: Positive | None = None
+    memory_tb_s: Annotated[Positive | None, CALIBRATION] = None
     """Memory bandwidth."""
-    link_gb_s: Positive | None = None
+    link_gb_s: Annotated[Positive | None, LABEL] = None
     """One GPU's one-way bandwidth to the others in its node."""
-    link_mesh: StrictBool = False
+    link_mesh: Annotated[StrictBool, LABEL] = False
     """Whether each pair of GPUs has a link of its own, so that a part of a node has a part of the bandwidth."""
-    network_gb_s: Positive = 50.0
+    network_gb_s: Annotated[Positive, LABEL] = 50.0
     """One GPU's one-way bandwidth to other nodes; by default a 400 Gb/s adapter for each."""
-    busbw_reference: tuple[tuple[Positive, Positive], ...] = ()
+    busbw_reference: Annotated[tuple[tuple[Positive, Positive], ...], FINDINGS] = ()
     """A healthy node's all_reduce over all its GPUs, as pairs of a size in MiB and its busbw in GB/s."""
-    precisions: tuple[Text, ...] = ("fp32", "bf16")
+    precisions: Annotated[tuple[Text, ...], LABEL] = ("fp32", "bf16")
     """The options of `precision` that it can run."""
-    env: dict[str, str] = field(default_factory=dict)
+    env: Annotated[dict[str, str], SPEED | PLANNED] = field(default_factory=dict)
     """Variables for the ranks, unless the shell or `env` sets them."""
 
 
 @dataclass(frozen=True)
 class Precision:
-    name: Text = "fp32"
-    dtype: Literal["float32", "bfloat16"] | None = None
+    name: Annotated[Text, LOSS | KERNELS | CALIBRATION] = "fp32"
+    dtype: Annotated[Literal["float32", "bfloat16"] | None, LOSS | KERNELS | CALIBRATION] = None
     """The type that layers compute in; by default `bfloat16` on a GPU and `float32` on a CPU."""
-    scaling: Literal["tensorwise", "rowwise", "mx"] | None = None
+    scaling: Annotated[Literal["tensorwise", "rowwise", "mx"] | None, LOSS | KERNELS | CALIBRATION] = None
     """How linear layers are scaled to FP8; null for no FP8."""
-    all_gather: StrictBool = False
+    all_gather: Annotated[StrictBool, LOSS | KERNELS | CALIBRATION] = False
     """Whether FSDP gathers weights in FP8 (tensorwise only)."""
-    experts: StrictBool = True
+    experts: Annotated[StrictBool, LOSS | KERNELS | CALIBRATION] = True
     """Whether routed experts use FP8 too, where a kernel exists."""
-    autocast: StrictBool = True
+    autocast: Annotated[StrictBool, LOSS | KERNELS | CALIBRATION] = True
     """Whether TorchTitan's BF16 without FSDP keeps weights and the residual stream in float32, and casts at each
     layer. If false it computes as a sharded run does, which is faster and gives slightly other numbers."""
 
 
 @dataclass(frozen=True)
 class Parallelism:
-    name: Text = "fsdp"
-    dp_shard: Degree | Literal[-1] = -1
+    name: Annotated[Text, LABEL] = "fsdp"
+    dp_shard: Annotated[Degree | Literal[-1], KERNELS] = -1
     """FSDP degree; -1 takes the ranks that are left."""
-    dp_replicate: Degree | Literal[-1] = 1
+    dp_replicate: Annotated[Degree | Literal[-1], KERNELS] = 1
     """Replicas; -1 takes the ranks that are left, or one per node beside `dp_shard=-1`."""
-    tp: Degree = 1
+    tp: Annotated[Degree, KERNELS] = 1
     """Tensor parallel degree."""
-    pp: Degree = 1
+    pp: Annotated[Degree, KERNELS] = 1
     """Pipeline stages."""
-    cp: Degree = 1
+    cp: Annotated[Degree, KERNELS] = 1
     """Context parallel degree: on GPUs only for a language model, and Ulysses for video."""
-    ep: Degree | Literal[-1] = 1
+    ep: Annotated[Degree | Literal[-1], KERNELS] = 1
     """Expert parallel degree, taken out of the sharding ranks; -1 is the most that fits in a node."""
 
     @property
@@ -99,31 +111,31 @@ class Parallelism:
 
 @dataclass(frozen=True)
 class BackendSettings:
-    name: Text = "torchtitan"
-    overrides: dict[str, Any] = field(default_factory=dict)
+    name: Annotated[Text, SHAPE] = "torchtitan"
+    overrides: Annotated[dict[str, Any], LOSS | KERNELS] = field(default_factory=dict)
     """The backend's native options, by dotted path."""
 
 
 @dataclass(frozen=True)
 class Kernels:
-    attention: Attention = "auto"
+    attention: Annotated[Attention, KERNELS] = "auto"
     """`sdpa` lets PyTorch choose, and `sdpa_flash`, `sdpa_efficient`, `sdpa_cudnn` and `sdpa_math` hold it to one
     kernel. `flex` is FlexAttention, `flash` FlashAttention, `aiter` AITER and `turbo` Primus-Turbo. `varlen` is
     PyTorch's flash attention over packed documents. `auto` takes the fastest that agrees with PyTorch."""
-    grouped_mm: Literal["auto", "loop", "torch", "turbo", "turbo_fp8"] = "auto"
+    grouped_mm: Annotated[Literal["auto", "loop", "torch", "turbo", "turbo_fp8"], KERNELS] = "auto"
     """The experts' GEMMs: one at a time, PyTorch's grouped kernel, or Primus-Turbo's in BF16 or FP8."""
-    fp8_linear: Literal["auto", "torchao", "turbo"] = "auto"
+    fp8_linear: Annotated[Literal["auto", "torchao", "turbo"], KERNELS] = "auto"
     """Whose linear layers TorchTitan uses for `precision=fp8` and `fp8_rowwise`: torchao's or Primus-Turbo's, in the
     same formats and granularity. `auto` takes the faster of those that can run."""
-    tunable_op: StrictBool = False
+    tunable_op: Annotated[StrictBool, KERNELS] = False
     """Whether TunableOp times hipBLASLt's kernels for each GEMM. Its results are cached."""
-    bind_numa: StrictBool = False
+    bind_numa: Annotated[StrictBool, WORK] = False
     """Whether each rank keeps to the CPUs nearest its GPU."""
 
 
 @dataclass(frozen=True)
 class Profile:
-    steps: Count | tuple[Count, ...] = ()
+    steps: Annotated[Count | tuple[Count, ...], OUTPUT] = ()
     """A step, or a list of them, to write a trace and a memory snapshot of."""
 
     @property

@@ -1,77 +1,85 @@
 """A model's shape."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import StrictBool
 
+from primus.config.schema.effects import CALIBRATION, HELD, KERNELS, LABEL, LOSS, SAMPLES, SHAPE, TOKENS
 from primus.config.schema.ranges import BelowOne, Count, Degree, Natural, NonNegative, Positive, Size, Text
 from primus.plugins import family_named
 
 
 @dataclass(frozen=True)
 class Experts:
-    n_experts: Natural = 0
+    n_experts: Annotated[Natural, SHAPE] = 0
     """Routed experts per layer; 0 makes the model dense."""
-    top_k: Size = 1
+    top_k: Annotated[Size, SHAPE] = 1
     """Experts that each token is sent to."""
-    n_shared: Natural = 0
+    n_shared: Annotated[Natural, SHAPE] = 0
     """Experts that every token passes through."""
-    ffn_dim: Size = 128
+    ffn_dim: Annotated[Size, SHAPE] = 128
     """Hidden size of one expert."""
-    n_dense_layers: Natural = 0
+    n_dense_layers: Annotated[Natural, SHAPE] = 0
     """Leading layers that have an ordinary feed-forward network."""
-    score: Literal["softmax", "sigmoid"] = "softmax"
+    score: Annotated[Literal["softmax", "sigmoid"], SHAPE] = "softmax"
     """How the router's outputs become scores."""
-    normalize: StrictBool = False
+    normalize: Annotated[StrictBool, SHAPE] = False
     """Whether the chosen experts' scores are scaled to sum to 1."""
-    scale: Positive = 1.0
+    scale: Annotated[Positive, SHAPE] = 1.0
     """Multiplies the scores."""
-    n_groups: Size = 1
+    n_groups: Annotated[Size, SHAPE] = 1
     """Groups that the experts are divided into."""
-    top_groups: Size = 1
+    top_groups: Annotated[Size, SHAPE] = 1
     """Groups that one token may use."""
-    bias_rate: NonNegative = 1e-3
-    """Step size of the routing bias that balances the experts' load; 0 for no bias."""
-    aux_loss: NonNegative = 0.0
-    """Weight of the auxiliary loss that balances the experts' load; 0 for none."""
+    group_score: Annotated[Literal["best_two", "best"], SHAPE | HELD] = "best_two"
+    """What a group is chosen by: the sum of its two best scores, as in DeepSeek V3, or its best, as in V2."""
+    bias_rate: Annotated[NonNegative | None, LOSS | KERNELS | CALIBRATION | HELD] = None
+    """Step size of the routing bias that balances the experts' load; with 0 a model's own bias stays as it is. By
+    default 0.001 for a model that was published with a bias."""
+    aux_loss: Annotated[NonNegative | None, LOSS | KERNELS | HELD] = None
+    """Weight of the auxiliary loss that balances the experts' load; 0 for none. By default as the model was
+    published."""
+    aux_scope: Annotated[Literal["model", "layer", "sample"] | None, LOSS | HELD] = None
+    """What that loss evens the load over: all layers together, as in transformers; each layer; or each layer within
+    each sample. By default as the model was published."""
 
 
 @dataclass(frozen=True)
 class LatentAttention:
-    q_rank: Natural = 0
+    q_rank: Annotated[Natural, SHAPE] = 0
     """Rank of the query projection; 0 for a full one."""
-    kv_rank: Size = 512
+    kv_rank: Annotated[Size, SHAPE] = 512
     """Rank of the key-value projection."""
-    nope_head_dim: Size = 128
+    nope_head_dim: Annotated[Size, SHAPE] = 128
     """The part of a query or key head without rotary embedding."""
-    rope_head_dim: Size = 64
+    rope_head_dim: Annotated[Size, SHAPE] = 64
     """The part with it."""
-    v_head_dim: Size = 128
+    v_head_dim: Annotated[Size, SHAPE] = 128
     """Size of a value head."""
-    yarn: StrictBool | None = None
+    yarn: Annotated[StrictBool | None, SAMPLES | HELD] = None
     """Whether YaRN applies `model.rope_scaling`. By default as the weights of `checkpoint.init_from` have it, and
     from scratch if `train.seq_len` is past `model.rope_original_len`."""
-    yarn_mscale: Positive = 1.0
+    yarn_mscale: Annotated[Positive, SAMPLES | HELD] = 1.0
     """YaRN's attention scale."""
 
 
 @dataclass(frozen=True)
 class Video:
-    encoders: Text | None = None
+    encoders: Annotated[Text | None, TOKENS] = None
     """A diffusers pipeline, by name or folder, whose VAE and text encoder are used. By default those of
     `checkpoint.init_from`, or else tiny random ones."""
-    latent_channels: Size = 16
+    latent_channels: Annotated[Size, SHAPE] = 16
     """Channels of the VAE's latents."""
-    vae_stride: Literal[8, 16] = 8
+    vae_stride: Annotated[Literal[8, 16], SHAPE] = 8
     """Pixels to a latent, along height and width: 8 for Wan 2.1's VAE and 16 for Wan 2.2's."""
-    text_dim: Size = 4096
+    text_dim: Annotated[Size, SHAPE] = 4096
     """Width of the text encoder."""
-    freq_dim: Size = 256
+    freq_dim: Annotated[Size, SHAPE] = 256
     """Width of the timestep's sinusoidal embedding."""
-    boundary: BelowOne = 0.0
+    boundary: Annotated[BelowOne, SHAPE] = 0.0
     """The noise level below which a second expert takes over; 0 for a single transformer."""
-    takes_images: StrictBool = False
+    takes_images: Annotated[StrictBool, SHAPE] = False
     """Whether a clip can start from a given image, as in TI2V."""
 
     @property
@@ -82,45 +90,45 @@ class Video:
 
 @dataclass(frozen=True)
 class HuggingFace:
-    source: Text | None = None
+    source: Annotated[Text | None, LABEL] = None
     """The name or folder that the model was read from. Like the next two, it is set by `model=NAME`."""
-    config: Text | None = None
+    config: Annotated[Text | None, KERNELS | CALIBRATION | LABEL] = None
     """Its `config.json`, as text."""
-    parameters: Count | None = None
+    parameters: Annotated[Count | None, LABEL] = None
     """As counted in its weights files, if Primus cannot count them from that config."""
 
 
 @dataclass(frozen=True)
 class Model:
-    name: Text = "llama3_tiny"
-    family: Text = "llama3"
+    name: Annotated[Text, LABEL] = "llama3_tiny"
+    family: Annotated[Text, SHAPE] = "llama3"
     """The architecture: `llama3`, `qwen3`, `deepseek_v3`, `wan`, a plug-in's, or `hugging_face` for one that only its
     `config.json` describes."""
-    dim: Size = 128
+    dim: Annotated[Size, SHAPE] = 128
     """Width of the residual stream."""
-    n_layers: Degree = 4
+    n_layers: Annotated[Degree, SHAPE] = 4
     """Transformer blocks."""
-    n_heads: Size = 4
+    n_heads: Annotated[Size, SHAPE] = 4
     """Attention heads."""
-    n_kv_heads: Size | None = None
+    n_kv_heads: Annotated[Size | None, SHAPE] = None
     """Key-value heads; by default one per attention head."""
-    head_dim: Size | None = None
+    head_dim: Annotated[Size | None, SHAPE] = None
     """Size of a head, for Qwen3; by default `dim / n_heads`."""
-    ffn_dim: Size = 384
+    ffn_dim: Annotated[Size, SHAPE] = 384
     """Hidden size of a dense feed-forward network."""
-    vocab_size: Size = 512
+    vocab_size: Annotated[Size, SHAPE] = 512
     """Rows of the embedding; at least the tokenizer's size."""
-    tie_embeddings: StrictBool = False
+    tie_embeddings: Annotated[StrictBool, SHAPE] = False
     """Whether the output layer shares the embedding's weights."""
-    norm_eps: Positive = 1e-5
+    norm_eps: Annotated[Positive, SHAPE] = 1e-5
     """RMSNorm's epsilon."""
-    rope_theta: Positive = 10000.0
+    rope_theta: Annotated[Positive, SAMPLES] = 10000.0
     """Base of the rotary embedding."""
-    rope_scaling: Positive = 1.0
+    rope_scaling: Annotated[Positive, SAMPLES] = 1.0
     """Long-context factor (Llama 3.1's scaling, or DeepSeek's YaRN); 1 for none."""
-    rope_original_len: Size = 8192
+    rope_original_len: Annotated[Size, SAMPLES] = 8192
     """The context length that `rope_scaling` extends."""
-    trust_remote_code: StrictBool = False
+    trust_remote_code: Annotated[StrictBool, LOSS | KERNELS | CALIBRATION] = False
     """Whether the Python files in a named model's own repository are run, in place of the classes of transformers."""
     hf: HuggingFace = HuggingFace()
     moe: Experts = Experts()
@@ -150,6 +158,11 @@ class Model:
     @property
     def has_latent_attention(self) -> bool:
         return self.architecture == "deepseek_v3"
+
+    @property
+    def has_routing_bias(self) -> bool:
+        """Whether the routers hold a bias. DeepSeek V3's always do, and others only while one is trained."""
+        return bool(self.moe.bias_rate) or (self.has_latent_attention and self.moe.score == "sigmoid")
 
     @property
     def n_moe_layers(self) -> int:

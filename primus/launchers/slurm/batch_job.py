@@ -67,7 +67,7 @@ def finish(submission: Path, srun_status: int) -> int:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     folder, attempt = _folder(submission), _attempt()
     if (result := read_result(folder)).status == "completed":
-        return 0
+        return int(result.went_wrong)
     config = folder.read_config()
     limit = config.launcher.max_requeues
     spent = f"it has been requeued launcher.max_requeues={limit} times"

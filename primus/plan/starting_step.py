@@ -1,0 +1,35 @@
+"""Resolves a `checkpoint.init_from` that names a run to one step of that run, once."""
+
+from pathlib import Path
+from typing import Any
+
+from primus.config.convert import updated
+from primus.config.places import name_or_absolute
+from primus.config.schema import RunConfig
+from primus.errors import Refusal
+from primus.plan.continuation import has_checkpoint
+from primus.runs.checkpoints import Lease
+from primus.runs.folder import RunFolder
+from primus.runs.steps import leased_step, split_checkpoint
+from primus.weights.source import INIT_FROM, INIT_STEP
+
+
+def run_and_step(source: Any, stated_step: Any) -> dict[str, Any]:
+    """Returns the two keys that say the same as a checkpoint's path in `checkpoint.init_from`, if it is one."""
+    run, step = split_checkpoint(Path(name_or_absolute(source))) if isinstance(source, str) else (None, None)
+    if step and stated_step not in (None, step):
+        raise Refusal(f"{INIT_FROM}={source} and {INIT_STEP}={stated_step} name two steps. Leave one out.")
+    return {INIT_FROM: str(run), INIT_STEP: step} if step else {}
+
+
+def with_starting_step(config: RunConfig) -> tuple[RunConfig, Lease | None]:
+    """Returns the config with its step, and a lease on that step until the run's folder is claimed."""
+    source, wanted = config.checkpoint.init_from, config.checkpoint.init_step
+    if has_checkpoint(config):
+        return config, None
+    if not (source and (run := RunFolder(Path(name_or_absolute(source)))).holds_run()):
+        if wanted and not (source and not Path(source).exists() and Path(source).is_absolute()):
+            raise Refusal(f"{INIT_STEP} is for an {INIT_FROM} that names a run's folder. Leave it out.")
+        return config, None
+    step, lease = leased_step(run, wanted, f"{INIT_STEP}=")
+    return updated(config, {INIT_STEP: step}), lease
