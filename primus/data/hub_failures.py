@@ -11,6 +11,7 @@ from typing import Any
 
 from primus.errors import Refusal
 
+_REVISION_KEYS = {"data.tokenizer": "data.tokenizer_revision", "data.path": "data.revision"}
 _OF_THE_DISK = {errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG, errno.EIO}
 # hf_xet, which downloads large files, is written in Rust and tells its causes only in words.
 _XET_STATUS = re.compile(r"HTTP status (?:client|server) error \((\d{3})")
@@ -47,7 +48,8 @@ def explain(error: Exception, key: str, name: str, page: str) -> Refusal:
     if isinstance(error, errors.GatedRepoError):
         return Refusal(f"{key}={name} is gated. Accept its terms at {constants.ENDPOINT}/{page}. {token}.")
     if isinstance(error, errors.RevisionNotFoundError):
-        return Refusal(f"{key}={name} has no such branch, tag or commit. Check checkpoint.revision.")
+        revision = _REVISION_KEYS.get(key, "checkpoint.revision")
+        return Refusal(f"{key}={name} has no such branch, tag or commit. Check {revision}.")
     if (status := http_status(error)) in (401, 403, 404):
         return Refusal(
             f"{key}={name} is not a folder, and the Hugging Face Hub has no such name or keeps it "

@@ -20,6 +20,7 @@ from primus.launchers import Job, Launcher
 from primus.launchers.containers.engines import provide_image
 from primus.launchers.lifeline import Child
 from primus.launchers.ranks import record_silent_exit, start_rank
+from primus.plan.libraries import library_problem
 from primus.plugins import task_of
 from primus.runs.events import recorded_errors
 from primus.runs.folder import FollowedFolder, RunFolder
@@ -37,6 +38,8 @@ class Local(Launcher):
             return None
         if not config.on_cpu and (conflict := mask_conflict()):
             return conflict
+        if config.uses_this_python and "PYTHONPATH" not in config.env and (problem := library_problem(config)):
+            return problem
         gpus = matching_gpus(config)
         if lacks_its_gpu(config):
             instead = "leave hw out to use them" if local_gpus() else "try model=llama3_tiny hw=cpu"

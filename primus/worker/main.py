@@ -22,11 +22,13 @@ from primus.backends import ExportOptions
 from primus.config.convert import resolved, updated
 from primus.config.places import user_cache
 from primus.config.schema import RunConfig
+from primus.data.tokenizer.resolve import hold_tokenizer
 from primus.errors import Refusal, RunFailure, Stopped
 from primus.hardware.detect import local_gpus
 from primus.hardware.environment import rank_variables, required_notes
 from primus.hardware.host import raise_soft_limits, usable_cores
 from primus.hardware.match import as_found, gpus_for
+from primus.plan.libraries import library_problem
 from primus.plugins import task_of, use_copies
 from primus.runs.checkpoints import remove_drafts
 from primus.runs.events import RankError, announce, record_error
@@ -42,6 +44,11 @@ def main(arguments: Sequence[str]) -> NoReturn:
         from primus.data.text.workers import serve
 
         serve(int(path))
+        _exit(0)
+    if verb == "convert-tokenizer":
+        from primus.worker.convert_tokenizer import convert_tokenizer
+
+        convert_tokenizer(Path(path), Path(rest[0]), trusts_code=json.loads(rest[1]))
         _exit(0)
     use_copies(RunFolder(Path(path)).plugins)
     if verb == "run":
@@ -77,6 +84,9 @@ def _run(folder: RunFolder, attempt: str, number: int, signals: Signals) -> None
     config = prepare_environment(resolved(folder.read_config()), folder, number)
     os.environ.setdefault("OMP_NUM_THREADS", str(usable_cores(config.gpus_per_node)))  # numpy reads it as it loads
     task = task_of(config)
+    if problem := library_problem(config):
+        raise RunFailure(problem)
+    hold_tokenizer(config)
     try:
         task.prepare(config, folder, number)
     except Stopped as where:

@@ -107,12 +107,15 @@ def job(configure):
 @pytest.fixture
 def word_tokenizer(tmp_path):
     """A tokenizer in which the word `w7` has the id 7, followed by `<s>` and `</s>`."""
-    from tokenizers import Tokenizer, models, pre_tokenizers
+    from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
     def word_tokenizer(words, name="words", **settings):
         vocabulary = {f"w{number}": number for number in range(words)} | {"<s>": words, "</s>": words + 1}
         engine = Tokenizer(models.WordLevel(vocabulary, unk_token="w0"))
         engine.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+        engine.add_special_tokens(["<s>", "</s>"])
+        if settings.get("add_bos_token"):
+            engine.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", words)])
         engine.enable_truncation(3)
         folder = tmp_path / name
         folder.mkdir(exist_ok=True)

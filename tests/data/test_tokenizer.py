@@ -10,9 +10,11 @@ import pytest
 import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
+from transformers import AutoTokenizer
 
+from primus.config.schema.training import Data
 from primus.data import documents
-from primus.data.tokenizer import find_files, load_tokenizer, save_tokenizer
+from primus.data.tokenizer import load_tokenizer, save_tokenizer
 from primus.errors import Refusal
 from tests.support.tokenizers import write_tokenizer
 
@@ -87,8 +89,8 @@ def test_a_real_tokenizer_gives_a_long_file_the_ids_of_its_whole_text(
 ):
     monkeypatch.setattr(documents, "PIECE_CHARS", 200)
     text = prose(20_000)
-    whole = tokenizers.Tokenizer.from_file(str(find_files(name)["tokenizer.json"])).encode(text).ids
-    assert load_tokenizer(name).size == size
+    whole = AutoTokenizer.from_pretrained(name)(text).input_ids
+    assert load_tokenizer(Data(tokenizer=name)).size == size
     assert tokens_of(write("a.txt", text.replace("\n", "\r\n")), tokenizer=name) == [*whole, eos_id]
 
 

@@ -17,5 +17,6 @@ def write_tokenizer(folder, *, reverse=False, adds_bos=True):
         engine.post_processor = processors.TemplateProcessing("<begin> $A", special_tokens=[("<begin>", BEGIN)])
     folder.mkdir(exist_ok=True)
     engine.save(str(folder / "tokenizer.json"))
-    (folder / "tokenizer_config.json").write_text(json.dumps({"bos_token": "<begin>", "eos_token": "<end>"}))
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<begin>", "eos_token": "<end>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     return engine

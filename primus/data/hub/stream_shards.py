@@ -33,8 +33,9 @@ from primus.data.loaders import (
 )
 from primus.data.order import shuffled
 from primus.data.prepare import prepare_texts
+from primus.data.text.encoding import encode_documents
 from primus.data.text.pools import Pool
-from primus.data.tokenizer import Tokenizer, encode_documents, tokenizer_of
+from primus.data.tokenizer import Tokenizer, tokenizer_of
 from primus.errors import Refusal
 
 # Saved cursors count in these units: other values would not resume existing runs.

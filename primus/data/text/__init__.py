@@ -15,6 +15,7 @@ from primus.data import Batch, DataSource, Loader, OnProgress
 from primus.data.conversations import first_record, pointing_to_chats
 from primus.data.documents import open_reading, read_pieces
 from primus.data.files import Source, eval_source, listed_paths, training_sources
+from primus.data.tokenizer import BYTES, load_tokenizer, needs_network
 from primus.errors import Refusal
 from primus.plugins import task_of
 
@@ -92,9 +93,7 @@ def check_files(config: RunConfig, training: list[Source], check_start: Callable
 
 
 def unchecked_tokenizer(data: Data) -> list[str]:
-    from primus.data.tokenizer import needs_network
-
-    return [f"data.tokenizer={data.tokenizer}"] if needs_network(data.tokenizer) else []
+    return [f"data.tokenizer={data.tokenizer}"] if needs_network(data.tokenizer, data.tokenizer_revision) else []
 
 
 def check_text_keys(config: RunConfig) -> None:
@@ -155,13 +154,10 @@ def check_heads(source: Source, data: Data) -> None:
 
 
 def check_tokenizer(config: RunConfig, offline: bool) -> None:
-    # Imported late so that a missing file is refused without waiting for numpy.
-    from primus.data.tokenizer import BYTES, load_tokenizer, needs_network
-
     name, model = config.data.tokenizer, config.model
-    if offline and needs_network(name):
+    if offline and needs_network(name, config.data.tokenizer_revision):
         return
-    tokenizer = load_tokenizer(name)
+    tokenizer = load_tokenizer(config.data)
     # Published models have such tokens, as Gemma 3 has one for images. The step watches for them.
     unused = tokenizer.added_at_end if model.hf.source else 0
     if max(tokenizer.size - unused, 1 + max([tokenizer.eos_id, *tokenizer.opening])) > model.vocab_size:

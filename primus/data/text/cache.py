@@ -114,7 +114,7 @@ def sha256_as_one(folder: Path) -> str:
 
 
 def _rules(data: Data) -> list[object]:
-    return [FORMAT_VERSION, "ids" if data.kind == "tokens" else tokenizer_fingerprint(data.tokenizer), data.field]
+    return [FORMAT_VERSION, "ids" if data.kind == "tokens" else tokenizer_fingerprint(data), data.field]
 
 
 def _folders(data: Data, rules: list[object], stamps: Sequence[Stamp]) -> list[Path]:

@@ -14,8 +14,9 @@ from primus.data.files import training_sources
 from primus.data.loaders import Tokens, changed_data
 from primus.data.prepare import Text, count_samples, prepare_texts, tokenised
 from primus.data.text import PIECES_SAMPLED, cache
+from primus.data.text.encoding import encode_documents
 from primus.data.token_store import joined_hash, whole_index
-from primus.data.tokenizer import encode_documents, needs_network, tokenizer_of
+from primus.data.tokenizer import needs_network, tokenizer_of
 from primus.errors import Refusal
 from primus.runs.checkpoints import POSITION, checkpoint_dir
 from primus.runs.files import read_json
@@ -62,7 +63,7 @@ def hash_ahead(config: Config) -> None:
 
 def require_same_text(config: RunConfig, trained: Data, fingerprint: str) -> None:
     data, sources = config.data, training_sources(config.data)
-    if config.dry_run and needs_network(data.tokenizer):
+    if config.dry_run and needs_network(data.tokenizer, data.tokenizer_revision):
         return
     if all(source.is_indexed or whole_index(cache.cache_folder(data, source)) for source in sources):
         if not has_fingerprint(tokenised(config, sources), fingerprint):
@@ -73,7 +74,7 @@ def require_same_text(config: RunConfig, trained: Data, fingerprint: str) -> Non
 
 def require_same_tokens(config: RunConfig, trained: Data, texts: Callable[[Data], Iterable[list[Piece]]]) -> None:
     """Refuses a resume if the texts give other tokens than they did with the settings that were trained with."""
-    if config.dry_run and needs_network(config.data.tokenizer):
+    if config.dry_run and needs_network(config.data.tokenizer, config.data.tokenizer_revision):
         return
 
     def tokens(data: Data) -> list[Tokens]:

@@ -11,8 +11,9 @@ from primus.config.schema.training import Data
 from primus.data.documents import Piece, open_reading, read_pieces
 from primus.data.files import Source, Stamp, stamp
 from primus.data.loaders import DOCUMENT_START, Tokens
+from primus.data.text.encoding import Ends, encode_documents
 from primus.data.token_store import FORMAT_VERSION, Index, build_once, write_tokens
-from primus.data.tokenizer import Ends, Tokenizer, encode_documents, tokenizer_of
+from primus.data.tokenizer import Tokenizer, tokenizer_of
 from primus.data.tokens.rows import highest_of, read_rows
 
 SMALL_BYTES, FILES_TOGETHER = 2**20, 256

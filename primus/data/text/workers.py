@@ -15,6 +15,7 @@ from typing import cast
 from primus.config.places import worker_command
 from primus.config.schema.training import Data
 from primus.data.text.parts import Part, PartWriter
+from primus.data.tokenizer import store
 from primus.errors import Refusal
 
 _BYTES_WORTH_A_PROCESS = 2**23
@@ -44,7 +45,8 @@ def _report_after(finished: int, on_bytes_read: Callable[[int], None], done: int
 def serve(descriptor: int) -> None:
     """A worker's life. It ends at its next report once nobody listens."""
     with Connection(descriptor) as parent, contextlib.suppress(EOFError, ConnectionError):
-        writer = PartWriter(parent.recv())
+        data, store.of_the_run = parent.recv()
+        writer = PartWriter(data)
         while True:
             try:
                 writer.build(parent.recv(), parent.send)
@@ -70,7 +72,7 @@ def _worker(data: Data, threads: int) -> Iterator[Connection]:
         )
     try:
         with ours:
-            ours.send(data)
+            ours.send((data, store.of_the_run))
             yield ours
     finally:
         with contextlib.suppress(subprocess.TimeoutExpired):

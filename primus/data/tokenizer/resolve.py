@@ -1,0 +1,84 @@
+"""Settles which tokenizer a run uses: the commit of one on the Hub, and the reading that its checkpoint holds."""
+
+from pathlib import Path
+
+from primus.config.convert import updated
+from primus.config.schema import Config, RunConfig
+from primus.config.schema.training import Data
+from primus.data.hub_access import is_commit
+from primus.data.tokenizer import store
+from primus.data.tokenizer.files import (
+    BYTES,
+    cached_commits,
+    find_files,
+    folder_of,
+    in_folder,
+    is_on_the_hub,
+    needs_network,
+    newest_commit,
+)
+from primus.data.tokenizer.reading import earlier_fingerprint
+from primus.errors import Refusal
+from primus.plugins import source_of, task_of
+from primus.runs.checkpoints import TOKENIZER, checkpoint_dir
+from primus.runs.folder import RunFolder
+
+REVISION = "data.tokenizer_revision"
+
+
+def uses_tokenizer(config: Config) -> bool:
+    return config.generates or (task_of(config).reads_data and not source_of(config).is_synthetic)
+
+
+def resolve_tokenizer(config: RunConfig, given: frozenset[str]) -> RunConfig:
+    """Returns the config with the tokenizer's commit recorded, if it is on the Hub and the commit can be known."""
+    name, revision = config.data.tokenizer, config.data.tokenizer_revision
+    hold_tokenizer(config)
+    if not is_on_the_hub(name):
+        if revision and REVISION in given:
+            raise Refusal(f"{REVISION} is for a name on the Hub, and data.tokenizer={name} is not one. Leave it out.")
+        return updated(config, {REVISION: None})
+    if not revision and (copy := _trained_copy(config)):
+        return updated(config, {REVISION: _commit_with(name, copy)})
+    if not revision and name in (config.checkpoint.init_from, config.model.hf.source):
+        of_weights = config.checkpoint.init_from in (name, None) and is_commit(config.checkpoint.revision)
+        revision = config.checkpoint.revision if of_weights else None
+    if uses_tokenizer(config) and not config.dry_run:
+        revision = newest_commit(name, revision)
+    elif not needs_network(name, revision):
+        revision = folder_of(find_files(name, revision)).name
+    return updated(config, {REVISION: revision})
+
+
+def hold_tokenizer(config: Config) -> None:
+    """Has this process read the run's tokenizer as its newest checkpoint did, or its parent's."""
+    copy = _trained_copy(config) if config.data.tokenizer != BYTES else None
+    store.of_the_run.trusts_code = config.model.trust_remote_code
+    store.of_the_run.held = store.load(copy / store.READING, in_folder(copy)) if copy else None
+
+
+def require_tokenizer_of_weights(config: RunConfig, source: str, given: frozenset[str]) -> None:
+    """Refuses to feed raw bytes, which are only the default, to weights that came without a tokenizer."""
+    is_default = config.data.tokenizer == Data.tokenizer and "data.tokenizer" not in given
+    takes_ids = not source_of(config).knows_tokenizer(config.data) and not config.generates
+    if is_default and uses_tokenizer(config) and not takes_ids:
+        raise Refusal(
+            f"{source} has no tokenizer. Give data.tokenizer the name or folder of the one that its weights were "
+            "trained with, or data.tokenizer=bytes if they were trained on raw bytes."
+        )
+
+
+def _trained_copy(config: Config) -> Path | None:
+    own = RunFolder(config.folder) if config.run.dir else None
+    copies = [checkpoint_dir(own, step) for step in reversed(own.saved_steps())] if own else []
+    if config.branch.parent:
+        copies.append(checkpoint_dir(RunFolder(Path(config.branch.parent)), config.branch.step))
+    return next((each / TOKENIZER for each in copies if (each / TOKENIZER).is_dir()), None)
+
+
+def _commit_with(name: str, copy: Path) -> str | None:
+    """A run that recorded no commit keeps to the cached one that has the files in its checkpoint."""
+    trained = earlier_fingerprint(in_folder(copy))
+    return next(
+        (commit for commit, files in cached_commits(name).items() if earlier_fingerprint(files) == trained), None
+    )
