@@ -38,8 +38,6 @@ class Local(Launcher):
             return None
         if not config.on_cpu and (conflict := mask_conflict()):
             return conflict
-        if config.uses_this_python and "PYTHONPATH" not in config.env and (problem := library_problem(config)):
-            return problem
         gpus = matching_gpus(config)
         if lacks_its_gpu(config):
             instead = "leave hw out to use them" if local_gpus() else "try model=llama3_tiny hw=cpu"
@@ -58,7 +56,7 @@ class Local(Launcher):
             )
         if config.container.name == "none" and not has_torch():
             return "This Python has no torch, so it can only launch. Add container=docker, or install requirements.txt."
-        return None
+        return library_problem(config) if config.uses_this_python and "PYTHONPATH" not in config.env else None
 
     def command(self, config: RunConfig, root: Path, runs: int = 1, earlier: int = 0) -> tuple[str, str]:
         title = f"Command, once for each RANK from 0 to {_ranks(config) - 1}"

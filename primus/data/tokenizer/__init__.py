@@ -17,7 +17,7 @@ from primus.data.tokenizer import store
 from primus.data.tokenizer.conversion import GENERIC_CLASS
 from primus.data.tokenizer.files import BYTES as BYTES
 from primus.data.tokenizer.files import CHAT_TEMPLATE as CHAT_TEMPLATE
-from primus.data.tokenizer.files import DEFINITION, MORE_TEMPLATES, Files, content_of, in_folder
+from primus.data.tokenizer.files import DEFINITION, MODEL_SETTINGS, MORE_TEMPLATES, Files, content_of, in_folder
 from primus.data.tokenizer.files import SETTINGS as SETTINGS
 from primus.data.tokenizer.files import find_files as find_files
 from primus.data.tokenizer.files import has_tokenizer as has_tokenizer
@@ -114,7 +114,7 @@ def tokenizer_copy(data: Data) -> dict[str, bytes]:
 def save_tokenizer(data: Data | str, folder: Path, chat_template: str | None = None) -> None:
     """Writes the files from which `AutoTokenizer.from_pretrained(folder)` gives the run's ids.
 
-    They are the tokenizer's own where that is so. Write the model's `config.json` first, since it can change the class.
+    They are the tokenizer's own if that is so beside the `config.json` in the folder, which can change the class.
     """
     data = _data(data)
     reading, files = _reading(data), tokenizer_files(data)
@@ -126,7 +126,11 @@ def save_tokenizer(data: Data | str, folder: Path, chat_template: str | None = N
             contents[CHAT_TEMPLATE] = chat_template.encode()
     _replace_files(folder, contents)
     with suppress(Refusal):
-        if files and store.read_anew(str(folder), in_folder(folder)).reading.encodes_as(reading):
+        if (
+            files
+            and (folder / MODEL_SETTINGS).is_file()
+            and store.read_anew(str(folder), in_folder(folder)).reading.encodes_as(reading)
+        ):
             return
     templates = {name: each for name, each in contents.items() if "chat_template" in name}
     _replace_files(folder, templates | _generic_files(reading, has_template=CHAT_TEMPLATE in templates))
