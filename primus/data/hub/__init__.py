@@ -15,7 +15,8 @@ from primus.data.conversations import pointing_to_chats
 from primus.data.decoding import document, text_or_only_column
 from primus.data.documents import Piece
 from primus.data.files import listed_paths
-from primus.data.hub_access import TIMEOUT_SECONDS, Patience, ask_the_hub, waiting_out
+from primus.data.hub.revision import DEFAULT_DATASET, revision_of
+from primus.data.hub_access import TIMEOUT_SECONDS, Patience, ask_the_hub, is_commit, waiting_out
 from primus.data.hub_failures import Busy, write_failure
 from primus.data.lookups import looked_up_once
 from primus.data.readers.arrow import without_nulls
@@ -23,7 +24,6 @@ from primus.data.text import check_files, check_heads, check_tokenizer, unchecke
 from primus.errors import Refusal, RunFailure
 from primus.plugins import task_of
 
-DEFAULT_DATASET = "allenai/c4"
 DEFAULT_SUBSET = "en"
 
 
@@ -66,8 +66,14 @@ class Hub(DataSource):
         prepare_texts(config, [], on_progress)
 
     def check_unchanged(self, config: RunConfig, trained: Data, fingerprint: str) -> None:
+        from primus.data.loaders import START_ANEW
         from primus.data.text.fingerprint import require_same_tokens
 
+        if trained.revision and is_commit(config.data.revision) and config.data.revision != trained.revision:
+            raise Refusal(
+                f"The run began on commit {trained.revision} of {dataset_name(trained)}, and data.revision now names "
+                f"{config.data.revision}. Use data.revision={trained.revision}, or {START_ANEW}."
+            )
         probe = [Piece("The 3 ships that left at dawn were back by evening, and nobody asked where from.")]
         require_same_tokens(config, trained, lambda data: [probe])
 
@@ -182,7 +188,7 @@ def open_dataset(data: Data, name: str, split: str) -> tuple[str, Any, dict[str,
     datasets.disable_progress_bars()
 
     def request() -> tuple[Any, dict[str, Any] | None]:
-        dataset = datasets.load_dataset(name, subset, split=split, streaming=True)
+        dataset = datasets.load_dataset(name, subset, split=split, revision=revision_of(data, name), streaming=True)
         with closing(iter(dataset)) as rows:
             return dataset, next(rows, None)
 
@@ -192,7 +198,8 @@ def open_dataset(data: Data, name: str, split: str) -> tuple[str, Any, dict[str,
         raise
     except Exception as error:  # `datasets` has many types for a wrong name, subset or split.
         raise write_failure(error, label) or Refusal(
-            f"{label} cannot be opened ({_brief(error)}). Check data.path, data.subset, data.split and data.eval_split."
+            f"{label} cannot be opened ({_brief(error)}). "
+            "Check data.path, data.subset, data.split, data.eval_split and data.revision."
         ) from None
     if first is None:
         raise Refusal(f"{label} has no rows. Choose another data.subset or split.")
