@@ -4,7 +4,6 @@ from pathlib import Path
 
 from primus.config.convert import updated
 from primus.config.schema import Config, RunConfig
-from primus.config.schema.training import Data
 from primus.data.hub_access import is_commit
 from primus.data.tokenizer import store
 from primus.data.tokenizer.files import (
@@ -19,8 +18,8 @@ from primus.data.tokenizer.files import (
 )
 from primus.data.tokenizer.reading import earlier_fingerprint
 from primus.errors import Refusal
-from primus.plugins import source_of, task_of
-from primus.runs.checkpoints import TOKENIZER, checkpoint_dir
+from primus.plugins import family_of, source_of, task_of
+from primus.runs.checkpoints import TOKENIZER, checkpoint_dir, trained_config
 from primus.runs.folder import RunFolder
 
 REVISION = "data.tokenizer_revision"
@@ -57,15 +56,27 @@ def hold_tokenizer(config: Config) -> None:
     store.of_the_run.held = store.load(copy / store.READING, in_folder(copy)) if copy else None
 
 
-def require_tokenizer_of_weights(config: RunConfig, source: str, given: frozenset[str]) -> None:
-    """Refuses to feed raw bytes, which are only the default, to weights that came without a tokenizer."""
-    is_default = config.data.tokenizer == Data.tokenizer and "data.tokenizer" not in given
-    takes_ids = not source_of(config).knows_tokenizer(config.data) and not config.generates
-    if is_default and uses_tokenizer(config) and not takes_ids:
+def refuse_unasked_bytes(config: RunConfig, given: frozenset[str]) -> None:
+    """Refuses to start trained weights on raw bytes only because they came without a tokenizer."""
+    is_default = config.data.tokenizer == BYTES and "data.tokenizer" not in given
+    encodes = config.generates or (uses_tokenizer(config) and source_of(config).knows_tokenizer(config.data))
+    if not (is_default and encodes and family_of(config).modality == "language"):
+        return
+    weights = config.branch.parent or config.checkpoint.init_from
+    if weights and not _may_know_bytes(RunFolder(Path(weights))):
         raise Refusal(
-            f"{source} has no tokenizer. Give data.tokenizer the name or folder of the one that its weights were "
+            f"{weights} has no tokenizer. Give data.tokenizer the name or folder of the one that its weights were "
             "trained with, or data.tokenizer=bytes if they were trained on raw bytes."
         )
+
+
+def _may_know_bytes(run: RunFolder) -> bool:
+    """Returns whether the weights are a run's that was trained on bytes, or that has learnt no text at all."""
+    if not run.holds_run():
+        return False
+    earlier = trained_config(run)
+    source = source_of(earlier)
+    return not earlier.checkpoint.init_from if source.is_synthetic else source.knows_tokenizer(earlier.data)
 
 
 def _trained_copy(config: Config) -> Path | None:
