@@ -17,7 +17,15 @@ from primus.data.tokenizer import store
 from primus.data.tokenizer.conversion import GENERIC_CLASS
 from primus.data.tokenizer.files import BYTES as BYTES
 from primus.data.tokenizer.files import CHAT_TEMPLATE as CHAT_TEMPLATE
-from primus.data.tokenizer.files import DEFINITION, MODEL_SETTINGS, MORE_TEMPLATES, Files, content_of, in_folder
+from primus.data.tokenizer.files import (
+    DEFINITION,
+    MODEL_SETTINGS,
+    MORE_TEMPLATES,
+    OLDER_FILES,
+    Files,
+    content_of,
+    in_folder,
+)
 from primus.data.tokenizer.files import SETTINGS as SETTINGS
 from primus.data.tokenizer.files import find_files as find_files
 from primus.data.tokenizer.files import has_tokenizer as has_tokenizer
@@ -105,7 +113,7 @@ def tokenizer_fingerprint(data: Data | str) -> str:
 def tokenizer_copy(data: Data) -> dict[str, bytes]:
     """Returns the contents of a folder that gives the same ids wherever it is, under any release of transformers."""
     files = tokenizer_files(data)
-    contents = {name: content_of(file) for name, file in files.items()}
+    contents = _contents(files)
     if files and data.reader_version > 2:
         contents[store.READING] = store.dump(store.read(data.tokenizer, files), files)
     return contents
@@ -118,7 +126,9 @@ def save_tokenizer(data: Data | str, folder: Path, chat_template: str | None = N
     """
     data = _data(data)
     reading, files = _reading(data), tokenizer_files(data)
-    contents = {name: content_of(file) for name, file in files.items()}
+    contents, present = _contents(files), _contents(in_folder(folder))
+    if DEFINITION in contents and present.get(DEFINITION) == contents[DEFINITION]:
+        contents = {name: each for name, each in present.items() if name in OLDER_FILES} | contents
     if chat_template:
         reading = replace(reading, splits_special_tokens=False)
         if contents.get(CHAT_TEMPLATE, str(reading.settings.get("chat_template")).encode()) != chat_template.encode():
@@ -134,6 +144,10 @@ def save_tokenizer(data: Data | str, folder: Path, chat_template: str | None = N
             return
     templates = {name: each for name, each in contents.items() if "chat_template" in name}
     _replace_files(folder, templates | _generic_files(reading, has_template=CHAT_TEMPLATE in templates))
+
+
+def _contents(files: Files) -> dict[str, bytes]:
+    return {name: content_of(file) for name, file in files.items()}
 
 
 def _generic_files(reading: Reading, *, has_template: bool) -> dict[str, bytes]:
