@@ -17,6 +17,7 @@ from primus.config.places import short_path
 from primus.config.schema import Config
 from primus.errors import Refusal
 from primus.jobs import status
+from primus.jobs.pins import Pins
 from primus.jobs.run import makes_no_folder
 from primus.jobs.search import find_search
 from primus.jobs.sweep import Sweep, check_point
@@ -46,7 +47,7 @@ def resume(flags: argparse.Namespace) -> int:
     requests = {folder: recompose(config, flags.overrides) for folder, config in stored.items()}
     if any(makes_no_folder(request.config) for request in requests.values()):
         raise Refusal("A sweep is resumed for real. For a dry run, give one of its runs.")
-    points = [check_point(folder, "", request) for folder, request in requests.items()]
+    points = [check_point(folder, "", request, Pins()) for folder, request in requests.items()]
     if not any(point.plan for point in points):
         raise Refusal(points[0].refusal if points else unreadable[0])
     output = Output(as_json=points[0].request.config.format == "json")
@@ -64,6 +65,7 @@ def _resume_search(root: Path, overrides: Sequence[str]) -> int:
         Output().warn(f"The search goes on in {cwd}. The paths and commands below are from there.")
     with contextlib.chdir(cwd):
         catalog = Catalog.with_dirs(command.config_dirs, command.config_name, multirun=True)
+        catalog = replace(catalog, files=command.files)
         catalog.resolver_cache.update(command.resolved)
         if not (search := find_search([*command.arguments, "format=text", *overrides], catalog)):
             raise Refusal(f"{root} is resumed as a search. Leave search= out.")

@@ -30,7 +30,7 @@ def with_experiments(typed: Sequence[Override], catalog: Catalog) -> list[Overri
     weakest = [each for name in launchers[-1:] for each in _read(LAUNCHER, name, catalog, [])]
     option = {each.key: each.value for each in weakest}.get("launcher", "slurm")
     in_place = (replace(each, key="launcher", value=option) if each.key == LAUNCHER else each for each in stated)
-    return _without_replaced_options([*weakest, *in_place])
+    return _without_replaced_options([*weakest, *in_place], catalog)
 
 
 def with_sweeper_params(arguments: Sequence[str], catalog: Catalog) -> list[str]:
@@ -52,11 +52,13 @@ def _of_files(typed: Sequence[Override], catalog: Catalog) -> list[Override]:
     return stated + [each for name in listed(chosen or ()) for each in _read(EXPERIMENT, name, catalog, [])]
 
 
-def _without_replaced_options(stated: Sequence[Override]) -> list[Override]:
+def _without_replaced_options(stated: Sequence[Override], catalog: Catalog) -> list[Override]:
     """A saved config's `hw:` with a `name` in it is that whole option, which must not live on under another's name."""
     last = {each.key: each.value for each in stated if each.key in GROUPS}
     replaced = [(each.file, each.key) for each in stated if each.file and last.get(each.key, each.value) != each.value]
-    whole = {(file, group) for file, group in replaced if f"{group}.name" in keys.flatten(read_yaml(file))}
+    whole = {
+        (file, group) for file, group in replaced if f"{group}.name" in keys.flatten(read_yaml(file, catalog.files))
+    }
     return [each for each in stated if (each.file, each.key.partition(".")[0]) not in whole]
 
 
@@ -67,7 +69,7 @@ def _read(group: str, name: str, catalog: Catalog, opened: list[Path]) -> list[O
     opened.append(path := _find(group, name, catalog))
     if len(opened) > MAX_FILES:
         raise Refusal(f"The defaults of {opened[0]} lead back to themselves, or to over {MAX_FILES} files. Cut them.")
-    tree = read_yaml(path)
+    tree = read_yaml(path, catalog.files)
     defaults = _entries(tree.pop("defaults", []), group)
     tree = {"hydra": {"launcher": tree}} if group == LAUNCHER and "hydra" not in tree else tree
     choices, own = (overrides_of_file(path, each, catalog) for each in ({"defaults": defaults}, tree))
@@ -77,7 +79,7 @@ def _read(group: str, name: str, catalog: Catalog, opened: list[Path]) -> list[O
         if entry == _SELF:
             found += own
         elif entry.lstrip("/") != PRIMARY:  # Primus's own, which every run starts from
-            found += _read(*_place(entry, group, path), catalog, opened)
+            found += _read(*_place(entry, group, path, catalog), catalog, opened)
     chosen_by_key = [each for each in own if each.key in {choice.key for choice in choices}]
     return [*found, *choices, *chosen_by_key]
 
@@ -94,20 +96,20 @@ def _is_saved(tree: keys.Tree) -> bool:
     return "container" in tree and "train" in tree and "health" in tree
 
 
-def _place(entry: str, group: str, including: Path) -> tuple[str, str]:
+def _place(entry: str, group: str, including: Path, catalog: Catalog) -> tuple[str, str]:
     """The group and name of a file in a defaults list, which is looked for beside the one that names it first."""
     entry = entry.removesuffix(".yaml")
     if entry.startswith("/"):
         return (group, entry.removeprefix(f"/{group}/")) if entry.startswith(f"/{group}/") else ("", entry[1:])
     beside = including.parent / f"{entry}.yaml"
-    return group, str(beside) if beside.is_file() and beside != including else entry
+    return group, str(beside) if catalog.files.has(beside) and beside != including else entry
 
 
 def _find(group: str, name: str, catalog: Catalog) -> Path:
     """By its name in a config folder, or by its path."""
     places = [root / group / f"{name.removesuffix('.yaml')}.yaml" for root in catalog.dirs]
     places += [Path(name).expanduser().absolute()] if name.lower().endswith((".yaml", ".yml")) else []
-    if found := next((each for each in places if each.is_file()), None):
+    if found := next((each for each in places if catalog.files.has(each)), None):
         return found
     known = [*catalog.options(group), *(LAUNCHERS if group == LAUNCHER else ())]
     typed = {"": "--config-name ", EXPERIMENT: f"+{group}="}.get(group, f"{group}=") + name

@@ -1,6 +1,7 @@
 """Finds the config groups and their options, and has Hydra compose a choice of them."""
 
 import functools
+import io
 import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
@@ -23,8 +24,8 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from primus.config import hydra_keys, keys
+from primus.config.files import ConfigFiles
 from primus.config.interpolation import ResolverCache, interpolate
-from primus.config.limits import check_limits
 from primus.errors import Refusal, did_you_mean
 from primus.plugins import installed, package_path
 
@@ -34,6 +35,7 @@ NAMED_MODEL = "hugging_face/default"
 """The option of `model` that a name or folder starts from."""
 MAX_VALUES = 2000
 """In one file of a group."""
+_AS_THEY_ARE = ConfigFiles()
 
 
 def shipped(folder: str) -> Path:
@@ -56,6 +58,7 @@ class Catalog:
     config_name: str | None = None
     multirun: bool = False
     resolver_cache: ResolverCache = field(default_factory=dict, compare=False)
+    files: ConfigFiles = _AS_THEY_ARE
 
     @classmethod
     def with_dirs(
@@ -78,7 +81,7 @@ class Catalog:
         return dict(sorted(found.items()))
 
     def has(self, group: str, option: str) -> bool:
-        return any((root / group / f"{option}.yaml").is_file() for root in self.dirs)
+        return any(self.files.has(root / group / f"{option}.yaml") for root in self.dirs)
 
     def compose(self, choices: Mapping[str, str]) -> keys.Tree:
         """The flat values of the chosen options, the other groups' defaults, and the recipe."""
@@ -102,7 +105,7 @@ class Catalog:
         """The files that Hydra merges for those choices, weakest first, each with its package."""
         used = _loader(self).compute_defaults_list(PRIMARY, _quoted(choices.items()), RunMode.RUN).defaults
         found = ([(each.package or "", root / f"{each.config_path}.yaml") for root in self.dirs] for each in used)
-        return [first for files in found for first in [each for each in files if each[1].is_file()][:1]]
+        return [first for files in found for first in [each for each in files if self.files.has(each[1])][:1]]
 
 
 def vendor_variables(vendor: str) -> dict[str, str]:
@@ -113,14 +116,21 @@ def vendor_variables(vendor: str) -> dict[str, str]:
 class _LimitedSource(FileConfigSource):
     """Hydra's own reader of a folder, for files within the limits."""
 
+    files = _AS_THEY_ARE
+
     @staticmethod
     def scheme() -> str:
         return "folder"
 
+    def is_config(self, config_path: str) -> bool:
+        return self.files.has(Path(self.path, self._normalize_file_name(config_path)))
+
     def load_config(self, config_path: str) -> ConfigResult:
-        if (file := Path(self.path, self._normalize_file_name(config_path))).is_file():
-            check_limits(file, MAX_VALUES)
-        return super().load_config(config_path)
+        if not self.files.has(file := Path(self.path, self._normalize_file_name(config_path))):
+            return super().load_config(config_path)  # which says so
+        text = io.StringIO(self.files.read(file, MAX_VALUES).decode())
+        text.name, header = str(file), self._get_header_dict(text.getvalue())  # type: ignore[misc]
+        return ConfigResult(self.provider, f"{self.scheme()}://{self.path}", OmegaConf.load(text), header)
 
 
 @functools.cache
@@ -132,7 +142,11 @@ def _loader(catalog: Catalog) -> ConfigLoaderImpl:
     search_path = create_config_search_path(None)
     for folder in catalog.dirs:
         search_path.prepend("main", f"{_LimitedSource.scheme()}://{folder}", SearchPathQuery(provider="schema"))
-    return ConfigLoaderImpl(search_path)
+    loader = ConfigLoaderImpl(search_path)
+    for source in loader.get_sources():
+        if isinstance(source, _LimitedSource):
+            source.files = catalog.files
+    return loader
 
 
 def _quoted(choices: Iterable[tuple[str, str]]) -> list[str]:
@@ -145,7 +159,9 @@ def _text_as_typed(catalog: Catalog, choices: Mapping[str, str], flat: keys.Tree
     lost = {key for key in known if keys.is_text(key) and isinstance(flat[key], int | float)}
     typed: keys.Tree = {}
     for package, path in catalog.defaults_list(choices) if lost else []:
-        typed |= keys.flatten(yaml.load(path.read_bytes(), yaml.BaseLoader) or {}, f"{package}." if package else "")
+        typed |= keys.flatten(
+            yaml.load(catalog.files.read(path, MAX_VALUES), yaml.BaseLoader) or {}, f"{package}." if package else ""
+        )
     return {key: typed[key] for key in lost & typed.keys()}
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import math
-import os
 import re
 import shlex
 from collections.abc import Iterator, Sequence
@@ -15,9 +14,9 @@ import yaml
 
 from primus.config import hydra_keys, keys
 from primus.config.convert import spell
+from primus.config.files import ConfigFiles
 from primus.config.grammar import MAX_POINTS, Interval, hydra_values, quoted_if_needed, text_values
 from primus.config.groups import EXPERIMENT, GROUPS, Catalog, shipped
-from primus.config.limits import check_limits
 from primus.errors import Refusal, did_you_mean
 
 CHOICES = (*GROUPS, "recipe")
@@ -114,14 +113,13 @@ def _refuse_own_group(key: str, catalog: Catalog) -> None:
         )
 
 
-def read_yaml(path: Path) -> dict[str, Any]:
+def read_yaml(path: Path, files: ConfigFiles = Catalog.files) -> dict[str, Any]:
     """A mapping in which every scalar is still a string.
 
     YAML alone would read `time: 1:30:00` as the number 5400 and `NCCL_DEBUG: on` as true.
     """
     try:
-        check_limits(path, MAX_VALUES)
-        content = path.read_bytes()
+        content = files.read(path, MAX_VALUES)
         if any(isinstance(token, yaml.AliasToken) for token in yaml.scan(content)):
             raise Refusal(f"{path} uses a YAML alias (*name), which Primus does not read. Write the value out.")
         tree = yaml.load(content, yaml.BaseLoader) or {}
@@ -140,11 +138,9 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 def site_overrides(catalog: Catalog) -> list[Override]:
     """The site's settings. `hw: mi300x` chooses an option, and `hw.memory_gib: 180` sets a key."""
-    named = os.environ.get("PRIMUS_SITE")
-    path = Path(named).expanduser() if named else shipped("conf") / "site.yaml"
-    if not named and not path.exists():
+    if not (path := catalog.files.site_file(shipped("conf") / "site.yaml")):
         return []
-    found = overrides_of_file(path, read_yaml(path), catalog)
+    found = overrides_of_file(path, read_yaml(path, catalog.files), catalog)
     for each in (each for each in found if each.key in NAME_A_FILE):
         raise Refusal(f"In {path}: the site's file names no other file. Give {each} on the command line.")
     return found
@@ -242,14 +238,14 @@ def sweep_axes(arguments: Sequence[str], catalog: Catalog) -> tuple[list[list[Ov
     found = axes([each for each in arguments if sweep_name([each]) is None], catalog, multirun=True)
     if (name := sweep_name(arguments)) is None:
         return found, False
-    first, *others = _lines(path := _find(name, catalog))
+    first, *others = _lines(path := _find(name, catalog), catalog)
     with _naming(path):
         return [*axes(first, catalog, multirun=True), *found], bool(others)
 
 
 def _from_file(path: Path, catalog: Catalog) -> list[Point]:
     points: list[Point] = []
-    for line in _lines(path):
+    for line in _lines(path, catalog):
         with _naming(path):
             points += expand(line, catalog, multirun=True)
         if len(points) > MAX_POINTS:
@@ -257,9 +253,9 @@ def _from_file(path: Path, catalog: Catalog) -> list[Point]:
     return points
 
 
-def _lines(path: Path) -> list[list[str]]:
+def _lines(path: Path, catalog: Catalog) -> list[list[str]]:
     """The arguments of each entry of `points`."""
-    tree = read_yaml(path)
+    tree = read_yaml(path, catalog.files)
     with _naming(path):
         for name in tree.keys() - {"overrides", "points"}:
             raise Refusal(f"{name} is not a section.{did_you_mean(name, ['overrides', 'points'])}")

@@ -2,26 +2,29 @@
 
 import contextlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from primus.config.convert import updated
+from primus.config.keys import affects
 from primus.config.places import absolute, short_path
-from primus.config.schema import Request
+from primus.config.schema import Config, Request
+from primus.config.schema.effects import HELD, PLANNED
 from primus.errors import Refusal, RunFailure, counted
 from primus.jobs.claim import Undo, claim_folder, is_done, record_skipped
+from primus.jobs.pins import Pins
 from primus.jobs.run import Observer, makes_no_folder, prepare_here, run, submit
 from primus.jobs.status import observe
 from primus.launchers import read_ticket
+from primus.plan.continuation import deciding_settings, finished_differences, require_same_as_finished
 from primus.plan.estimate import Plan
-from primus.plan.resolve import resolve
 from primus.plugins import launcher_of
 from primus.runs.files import write_json
 from primus.runs.folder import FollowedFolder, RunFolder, create_new, default_dir
-from primus.runs.result import conclude
+from primus.runs.result import conclude, read_result
 from primus.runs.search import is_search
-from primus.runs.sweep import is_sweep, number_points, points_file, read_points, write_points
+from primus.runs.sweep import is_sweep, number_points, points_file, read_points, runs_in, write_points
 from primus.weights.downloads import Downloads
 
 MAX_ARRAY = 1000
@@ -67,11 +70,14 @@ def check_sweep(requests: Sequence[Request], name: str | None) -> Sweep:
     return sweep
 
 
-def check_point(folder: RunFolder, label: str, request: Request) -> Point:
+def check_point(folder: RunFolder, label: str, request: Request, pins: Pins) -> Point:
     try:
-        return Point(folder, label, request, plan=resolve(request))
+        plan = pins.resolve(request)
+        if is_done(plan.config):
+            require_same_as_finished(plan.config, plan.given)
     except Refusal as refusal:
         return Point(folder, label, request, refusal=str(refusal))
+    return Point(folder, label, request, plan=plan)
 
 
 def run_sweep(sweep: Sweep, observer: Observer) -> list[RunFolder]:
@@ -98,15 +104,59 @@ def check_points(root: Path, requests: Sequence[Request]) -> Sweep:
         raise Refusal(f"{root} holds a search. `resume` goes on with it; give a sweep another run.dir.")
     if not is_sweep(root):
         check_root(root)
-    listed, numbers = number_points(read_points(root), overrides)
-    shared = set.intersection(*map(set, overrides))
-    points = []
-    for number, own, request in zip(numbers, overrides, requests, strict=True):
-        folder, label = RunFolder(root / str(number)), " ".join(each for each in own if each not in shared)
-        points.append(check_point(folder, label, in_folder(request, folder, label)))
+    stored, shared, pins = read_points(root), set.intersection(*map(set, overrides)), Pins(runs_in(root, 0))
+    listed, numbers = number_points(stored, overrides)
+    free = set(range(len(stored))) - set(numbers)
+    unclaimed = _Unclaimed(each for each in runs_in(root, 0) if int(each.path.name) in free)
+    points, listed, new = [], listed[: len(stored)], listed
+
+    def checked(number: int, request: Request) -> Point:
+        folder, label = (
+            RunFolder(root / str(number)),
+            " ".join(each for each in request.overrides if each not in shared),
+        )
+        return check_point(folder, label, in_folder(request, folder, label), pins)
+
+    for number, request in zip(numbers, requests, strict=True):
+        point = checked(number if number < len(stored) else len(listed), request)
+        if number >= len(stored):
+            if (same := unclaimed.take(point)) is None:
+                listed.append(new[number])
+            else:
+                point = checked(same, request)
+        if point.refusal and point.folder.holds_run() and read_result(point.folder).status == "completed":
+            raise Refusal(
+                f"Run {point.folder.path.name} is finished, and would be shown as this point. {point.refusal}"
+            )
+        points.append(point)
     if not any(point.plan for point in points):
         raise Refusal(f"No point of this sweep can run. The first: {points[0].refusal}")
     return Sweep(root, points, listed, requests)
+
+
+class _Unclaimed:
+    """The runs of a sweep's folder that no point has the overrides of. A point may be one of them in other words."""
+
+    def __init__(self, folders: Iterable[RunFolder]) -> None:
+        self._alike: dict[str, list[tuple[int, Config, list[str]]]] = {}
+        for folder in folders:
+            with contextlib.suppress(Refusal):
+                stored = int(folder.path.name), folder.read_config(), read_result(folder).given
+                self._alike.setdefault(self._settings(stored[1]), []).append(stored)
+
+    def take(self, point: Point) -> int | None:
+        """Returns the number of a run that reports the figures that the point would."""
+        config = point.plan.config if point.plan else point.request.config
+        alike = self._alike.get(self._settings(config), []) if self._alike else []
+        for at, (_, earlier, given) in enumerate(alike):
+            if not finished_differences(earlier, config, {*given, *point.request.given}):
+                return alike.pop(at)[0]
+        return None
+
+    @staticmethod
+    def _settings(config: Config) -> str:
+        settings = deciding_settings(config)
+        return json.dumps({key: settings[key] for key in sorted(settings) if not affects(key, HELD, PLANNED)})
 
 
 def check_root(root: Path) -> None:

@@ -10,6 +10,8 @@ from pathlib import Path
 from primus.config.places import short_path
 from primus.errors import Refusal, RunFailure, counted
 from primus.jobs.claim import Undo
+from primus.jobs.holds import hold_starting_step
+from primus.jobs.pins import Pins
 from primus.jobs.run import Observer, run
 from primus.jobs.search import Search, next_runnable, record_for, root_of, why_refused
 from primus.jobs.status import ASK_SECONDS, observe
@@ -27,7 +29,7 @@ from primus.runs.search import (
     search_file,
     write_search,
 )
-from primus.runs.sweep import points_file, write_points
+from primus.runs.sweep import points_file, runs_in, write_points
 
 MAX_FALSE_STARTS = 10
 """In a row. Then the cause is taken to be no point's own, but the data's or the cluster's."""
@@ -62,6 +64,7 @@ class _Driver:
         self._search, self._root, self._observer = search, root, observer
         self.record = record_for(search, root.path)
         self._study = Study(search.space, search.config, len(self.record.trials) + len(self.record.refused))
+        self._pins = Pins(runs_in(root.path))
         self._progress: dict[int, Progress] = {}
         self._is_interrupted = False
         self._false_starts: list[Refusal] = []
@@ -122,7 +125,7 @@ class _Driver:
     def _start_another(self) -> None:
         trials, refused = self.record.trials, self.record.refused
         before = len(refused)
-        found = next_runnable(self._search, self._study, self._folder(len(trials)), refused)
+        found = next_runnable(self._search, self._study, self._folder(len(trials)), refused, self._pins)
         if new := refused[before:]:
             points = counted(len(new), "point")
             self._observer.say(f"No trial is spent on {points} that cannot run, such as {why_refused(new[0])}", "dim")
@@ -139,7 +142,7 @@ class _Driver:
 
     def _start_again(self, number: int) -> None:
         try:
-            plan = self._search.plan(self.record.trials[number], self._folder(number))
+            plan = self._search.plan(self.record.trials[number], self._folder(number), self._pins)
         except Refusal as refusal:
             self._withdraw(number, refusal)
         else:
@@ -174,6 +177,7 @@ class _Driver:
         observer, trial = self._observer, self.record.trials[number]
         self._folder(number).logs.mkdir(parents=True, exist_ok=True)
         write_json(self._folder(number).point_file, {"overrides": [*self._search.shared, *trial.overrides]})
+        hold_starting_step(plan.config, self._root.path, lambda _: None)  # for the trials to come
         if launcher_of(plan.config).queues(plan.config):
             if not (number or self._false_starts):
                 observer.starting(plan)

@@ -54,7 +54,8 @@ def resolve(request: Request) -> Plan:
         config, lease = with_starting_step(config)
         config, input_notes = task.resolve_inputs(config, request.given)
         if changes := length_from_data(config, request.given):
-            return resolve(_with_given(request, changes | ({INIT_STEP: config.checkpoint.init_step} if lease else {})))
+            started = updated(request.config, {INIT_STEP: config.checkpoint.init_step} if lease else {})
+            return resolve(_with_given(dataclasses.replace(request, config=started), changes))
         config, container_notes = launcher.resolve_container(config)
         notes += [*required_notes(config, os.environ), *input_notes, *container_notes]
     return dataclasses.replace(plan, config=config, notes=(*notes, *length_notes(config)), lease=lease or request.lease)

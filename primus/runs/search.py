@@ -6,6 +6,7 @@ from typing import Literal
 
 from pydantic import TypeAdapter, ValidationError
 
+from primus.config.files import HeldFiles
 from primus.errors import Refusal
 from primus.runs.files import read_json, write_json
 from primus.runs.result import FORMAT_VERSION
@@ -23,6 +24,7 @@ class Command:
     cwd: str
     resolved: dict[str, str]
     """The variables and times that its `${...}` have read."""
+    files: HeldFiles = field(default_factory=HeldFiles)
 
 
 @dataclass

@@ -1,16 +1,16 @@
 """A sweep's folder: `sweep.json` says which overrides each numbered run has."""
 
+import itertools
 import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from primus.config.keys import effect_of, key_types, open_map_of
 from primus.errors import Refusal
 from primus.runs.files import read_json, write_json
 from primus.runs.folder import RunFolder
 from primus.runs.result import FORMAT_VERSION
 
-# How a point is started or shown, which does not make it another point.
-_INCIDENTAL = ("run.dir", "format", "dry_run", "launcher", "wandb", "plan.enforce", "search")
 REMOVED = "(removed)"
 """Holds the number of a run that is gone, and matches no point."""
 
@@ -47,7 +47,7 @@ def number_points(earlier: Sequence[list[str]], wanted: Sequence[Sequence[str]])
     points = list(earlier)
     free: dict[frozenset[str], list[int]] = {}  # points may differ in nothing but how they are started
     for number, point in enumerate(points):
-        free.setdefault(frozenset(point), []).append(number)
+        free.setdefault(frozenset(itertools.filterfalse(is_incidental, point)), []).append(number)
     numbers = []
     for overrides in wanted:
         point = [each for each in overrides if not is_incidental(each)]
@@ -75,5 +75,7 @@ def _numbered_runs(path: Path) -> list[RunFolder]:
 
 
 def is_incidental(override: str) -> bool:
+    """Returns whether it only says how a point is started or shown, which does not make it another point."""
     key = override.partition("=")[0].lstrip("+~")
-    return any(key == name or key.startswith(name + ".") for name in _INCIDENTAL)
+    is_known = key in key_types() or f"{key}.name" in key_types() or open_map_of(key)
+    return bool(is_known) and not effect_of(key)

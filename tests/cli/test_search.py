@@ -110,20 +110,28 @@ def test_run_again_it_adds_only_the_trials_that_are_lacking_and_refuses_another_
 
 @pytest.mark.slow
 @pytest.mark.thorough
-def test_an_experiments_search_passes_over_what_its_data_refuses_and_keeps_its_variables(tmp_path, monkeypatch):
+def test_an_experiments_search_passes_over_what_its_data_refuses_and_keeps_its_variables_and_files(
+    tmp_path, monkeypatch
+):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("SEED", "3")
     (tmp_path / "text.txt").write_text("abcdefg " * 100)
-    (tmp_path / "mine.yaml").write_text("search.trials: 1\nrun.dir: runs\nseed: ${oc.env:SEED}\n")
+    (tmp_path / "mine.yaml").write_text("search.trials: 1\nrun.dir: runs\nseed: ${oc.env:SEED}\n# password: hunter2\n")
     line = f"-m +experiment=mine.yaml search=optuna hw=cpu {TOY} data=text data.path=text.txt train.local_batch_size=1"
     refused = primus(f"{line} train.seq_len=1024,2048")
     assert (refused.status, "tokens" in refused.stderr, (tmp_path / "runs").exists()) == (2, True, False)
     succeed(f"{line} train.seq_len=16,32,1024,2048")
     monkeypatch.setenv("SEED", "9")
     assert "oc.env:SEED=3" in primus(f"{line} train.seq_len=16,32,1024,2048").stderr
+    monkeypatch.setenv("SEED", "3")
+    (tmp_path / "mine.yaml").write_text((tmp_path / "mine.yaml").read_text() + "optimizer.beta1: 0.5\n")
+    assert "this one has optimizer.beta1=0.5" in primus(f"{line} train.seq_len=16,32,1024,2048").stderr
+    monkeypatch.setenv("SEED", "9")
     best = succeed("resume runs search.trials=4").stdout.splitlines()[-1]
     configs = [api.open_run(each).config for each in tmp_path.glob("runs/?")]
     assert sorted((each.train.seq_len, each.seed) for each in configs) == [(16, 3), (32, 3)]
+    assert {each.optimizer.beta1 for each in configs} == {0.9}
+    assert "hunter2" not in (tmp_path / "runs/search.json").read_text()
     assert succeed([*shlex.split(best)[1:], "dry_run=true", "format=json"]).json["config"]["run"]["dir"] is None
     assert "holds a sweep" in primus(f"hw=cpu {TOY} run.dir=runs").stderr
 

@@ -72,6 +72,26 @@ def test_run_again_with_a_value_added_it_does_only_the_new_point(sweep):
 
 
 @pytest.mark.slow
+def test_a_point_is_known_by_what_decides_its_figures_however_that_is_spelt(sweep, tmp_path):
+    folder = shutil.copytree(sweep[0], tmp_path / "sweep")
+    (tmp_path / "mine.yaml").write_text("seed: 1\noptimizer: {beta1: 9e-1}\n")
+    for same in ("seed=1 train.timeout_seconds=3600 checkpoint.keep=5", f"+experiment={tmp_path}/mine.yaml"):
+        done = succeed(f"-m hw=cpu {TOY} +env.NOTE=plain {same} run.dir={folder}")
+        assert "0 to run, 0 skipped, 1 done" in done.stdout
+    assert not (folder / "4").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("edit", ["optimizer: {lr: 3e-2}", "model: {n_heads: 2}"])
+def test_a_finished_point_is_not_shown_as_done_once_its_config_file_has_changed(sweep, tmp_path, monkeypatch, edit):
+    folder = shutil.copytree(sweep[0], tmp_path / "sweep")
+    (tmp_path / "site.yaml").write_text(edit)
+    monkeypatch.setenv("PRIMUS_SITE", str(tmp_path / "site.yaml"))
+    done = primus(f"-m hw=cpu {TOY} +env.NOTE=plain seed=1,5 run.dir={folder}")
+    assert (done.status, "holds a different run" in done.stderr, (folder / "4").exists()) == (2, True, False)
+
+
+@pytest.mark.slow
 def test_a_report_compares_what_differed_and_keeps_text_as_text(sweep):
     folder = sweep[0]
     shown = succeed(f"report {folder}").stdout

@@ -15,7 +15,7 @@ from filelock import FileLock
 
 from primus import api
 from primus.plugins import source_of
-from tests.support.command import losses, metrics, result, succeed
+from tests.support.command import losses, metrics, primus, result, succeed
 
 PLACE = Path("/tmp/primus-format-2")
 
@@ -78,3 +78,9 @@ def test_a_stored_token_cache_in_parts_serves_its_run(stored, monkeypatch):
     documents = [json.loads(line)["text"] for file in times for line in Path(file).read_text().splitlines()]
     assert source_of(config).prepare(config, lambda *_: None).tokens == sum(len(text) + 1 for text in documents)
     assert sorted(stored.rglob("tokens.bin")) == cached
+
+
+def test_a_stored_lora_whose_base_has_moved_is_not_branched(stored):
+    (stored / "branch").rename(stored / "moved")
+    refused = primus("branch lora-of-run --to new train.steps=6")
+    assert (refused.status, "at step 6, is gone" in refused.stderr, (stored / "new").exists()) == (2, True, False)

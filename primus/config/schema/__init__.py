@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, StrictBool
 
-from primus.config.schema.effects import LABEL, LOSS, NOTHING, SAMPLES, WORK
+from primus.config.schema.effects import LABEL, LOSS, NOTHING, PLANNED, SAMPLES, WORK
 from primus.config.schema.launch import Collectives, Container, LauncherSettings, Preflight, Run, Search, Wandb
 from primus.config.schema.machine import BackendSettings, Hardware, Kernels, Parallelism, Precision, Profile
 from primus.config.schema.model import Model
@@ -53,7 +53,7 @@ class Config:
     """Writes the metrics as TensorBoard events too, in the run's `tensorboard/`."""
     format: Annotated[Literal["text", "json"], NOTHING] = "text"
     """With `json`, stdout is one JSON document and everything else goes to stderr."""
-    recipe: Annotated[Text | None, NOTHING] = None
+    recipe: Annotated[Text | None, LABEL | PLANNED] = None
     """The tuned recipe that was applied. `recipe=none` turns it off."""
     experiment: Annotated[Text | tuple[Text, ...] | None, LABEL] = None
     """The file, or files, of `+experiment=NAME`."""
