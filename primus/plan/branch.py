@@ -16,6 +16,7 @@ from primus.config.schema.machine import Profile
 from primus.config.schema.training import Branch, Data
 from primus.data import OWN_KEYS
 from primus.data.files import listed_paths
+from primus.data.tokenizer import needs_network, tokenizer_fingerprint
 from primus.errors import Refusal
 from primus.plugins import objective_of, source_of, task_of
 from primus.runs.checkpoints import POSITION, Lease, checkpoint_config, checkpoint_dir, listed_files
@@ -171,12 +172,13 @@ def _require_same_tokenizer(parent: RunFolder, step: int, theirs: RunConfig, req
     name, source = request.config.data.tokenizer, source_of(theirs)
     if name == theirs.data.tokenizer or source.is_synthetic or not source.knows_tokenizer(theirs.data):
         return
-    from primus.data.tokenizer import needs_network, tokenizer_fingerprint  # with numpy
-    from primus.weights.description import trained_tokenizer
+    from primus.weights.description import trained_tokenizer  # with numpy
 
-    if request.config.dry_run and needs_network(name):
+    if request.config.dry_run and needs_network(name, request.config.data.tokenizer_revision):
         return
-    if tokenizer_fingerprint(name) != tokenizer_fingerprint(trained_tokenizer(parent, step)):
+    trained = updated(theirs.data, {"tokenizer": trained_tokenizer(parent, step)})
+    named = updated(request.config.data, {"reader_version": trained.reader_version})
+    if tokenizer_fingerprint(named) != tokenizer_fingerprint(trained):
         raise Refusal(f"The weights know the ids of {theirs.data.tokenizer}, and {name} has others. Leave it out.")
 
 

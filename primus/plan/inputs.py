@@ -6,8 +6,10 @@ from primus.config.convert import updated
 from primus.config.schema import RunConfig
 from primus.config.schema.model import Model
 from primus.data import check_data
+from primus.data.hub.revision import resolve_revision
 from primus.data.hub_access import hub_file
 from primus.data.preference import Preference
+from primus.data.tokenizer.resolve import refuse_unasked_bytes, resolve_tokenizer
 from primus.errors import Refusal
 from primus.plan.branch import is_new_branch
 from primus.plan.continuation import has_checkpoint
@@ -28,6 +30,9 @@ def resolve_weights_and_data(config: RunConfig, given: frozenset[str]) -> RunCon
     if config.lora.rank and learns and not config.checkpoint.init_from:
         raise Refusal(f"lora.rank={config.lora.rank} would adapt random weights. Give trained ones as {INIT_FROM}.")
     require_base(config, _own_base(config) if task_of(config).trains else None)
+    if not has_checkpoint(config) or is_new_branch(config):
+        refuse_unasked_bytes(config, given)
+    config = resolve_revision(resolve_tokenizer(config, given), given)
     check_data(config, offline=config.dry_run)
     require_trained_inputs(config)
     return family_of(config).resolve_inputs(config)

@@ -19,6 +19,7 @@ from primus.config.places import absolute, name_or_absolute
 from primus.config.schema import Config
 from primus.config.schema.model import Model
 from primus.data.hub_access import hub_file
+from primus.data.tokenizer import has_tokenizer
 from primus.errors import Refusal
 from primus.plugins import exists, family_of, find
 from primus.runs.checkpoints import trained_config
@@ -97,7 +98,7 @@ def _read(key: str, source: str, given: Mapping[str, Any]) -> tuple[dict[str, An
     """The keys, and what keeps the model from TorchTitan if anything does."""
     if below := underlying_model(source):
         named, why = _read(key, below[0], {**given, INIT_FROM: below[0], REVISION: below[1]})
-        return named | ({"data.tokenizer": source} if Path(source, "tokenizer.json").is_file() else {}), why
+        return named | ({"data.tokenizer": source} if has_tokenizer(source) else {}), why
     earlier, is_here = _continued_run(given), Path(source).is_absolute()
     can_be_read = is_here and os.path.isfile(Path(source, "config.json"))  # noqa: PTH113
     if (run := RunFolder(Path(source))).holds_run():
@@ -124,7 +125,7 @@ def _read(key: str, source: str, given: Mapping[str, Any]) -> tuple[dict[str, An
     named, why = _of_settings(source, architectures.without_runtime_fields(settings), given)
     if why and not architectures.is_known(settings):
         named["model.hf.parameters"] = stored_parameters(source, commit, settings)
-    if not is_here or Path(source, "tokenizer.json").is_file():
+    if not is_here or has_tokenizer(source):
         named["data.tokenizer"] = source
     is_from_scratch = given.get(INIT_FROM, source) is None  # otherwise the check of the weights records the commit
     return named | {REVISION: commit if is_from_scratch else None}, why

@@ -27,9 +27,7 @@ class Digest(NamedTuple):
 
 def digest_of(file: Path) -> Digest:
     """Reads all of the file, unless the user's cache knows it at this size and time. Others wait for one reader."""
-    stamp = _stamp(file)
-    name = hashlib.sha256(os.fsencode(f"{file.resolve()} {stamp}")).hexdigest()
-    known = user_cache() / "digests" / name
+    known = _place(file, stamp := _stamp(file))
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):  # the cache only saves time
             known.parent.mkdir(parents=True, exist_ok=True)
@@ -45,6 +43,15 @@ def is_unchanged(file: Path, recorded: Digest) -> bool:
     """A file that was only moved, copied or touched is unchanged, though it has to be read to show that."""
     stamp = _stamp(file)
     return stamp == recorded[:3] or (stamp[0] == recorded.size and digest_of(file).content == recorded.content)
+
+
+def is_known(file: Path) -> bool:
+    """Returns whether `digest_of` can answer without reading the file."""
+    return _place(file, _stamp(file)).is_file()
+
+
+def _place(file: Path, stamp: tuple[int, int, int]) -> Path:
+    return user_cache() / "digests" / hashlib.sha256(os.fsencode(f"{file.resolve()} {stamp}")).hexdigest()
 
 
 def _stamp(file: Path) -> tuple[int, int, int]:

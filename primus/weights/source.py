@@ -16,8 +16,9 @@ from primus.config.schema.model import Model
 from primus.config.schema.training import Data
 from primus.data.hub_access import hub_file, hub_has, refresh
 from primus.data.hub_failures import Unreachable
+from primus.data.tokenizer import has_tokenizer, needs_network, tokenizer_fingerprint
 from primus.errors import Refusal
-from primus.plugins import family_of, source_of
+from primus.plugins import family_of
 from primus.runs.checkpoints import POSITION, TEMPLATE, TOKENIZER, checkpoint_config, checkpoint_dir
 from primus.runs.folder import RunFolder
 from primus.runs.steps import step_meant
@@ -54,12 +55,10 @@ def check_model_folder(config: RunConfig, source: str, given: frozenset[str]) ->
     changes: dict[str, Any] = {"data.tokenizer": source}
     if below := underlying_model(source):
         of_base = check_model_folder(updated(config, {REVISION: below[1]}), below[0], given) | {REVISION: None}
-        return of_base | (changes if Path(source, "tokenizer.json").is_file() else {})
+        return of_base | (changes if has_tokenizer(source) else {})
     if Path(source).is_absolute():
         _require_model_folder(Path(source))
-        if not Path(source, "tokenizer.json").is_file():
-            changes = {}
-            _require_tokenizer(config, source, given)
+        changes = changes if has_tokenizer(source) else {}
         changes |= _from_config_file(config, source, Path(source, "config.json"), given)
         if not (config.dry_run and is_placeholder(source)):
             tensor_files(Path(source), TRANSFORMERS)
@@ -69,16 +68,6 @@ def check_model_folder(config: RunConfig, source: str, given: frozenset[str]) ->
         if not config.dry_run:
             _require_safetensors(source, commit)
     return changes
-
-
-def _require_tokenizer(config: RunConfig, source: str, given: frozenset[str]) -> None:
-    """Bytes are the default, and weights with a larger vocabulary than that of the tiny models never saw them."""
-    is_default = config.data.tokenizer == Data().tokenizer and "data.tokenizer" not in given
-    if is_default and config.model.vocab_size > Model().vocab_size and not source_of(config).is_synthetic:
-        raise Refusal(
-            f"{source} has no tokenizer.json. Give data.tokenizer the name or folder of the one that its weights "
-            "were trained with."
-        )
 
 
 def _newest_config(config: RunConfig, source: str) -> Path | None:
@@ -196,12 +185,9 @@ def _tokenizer_and_template(earlier: Config, checkpoint: Path, given: frozenset[
 
 
 def _has_same_tokenizer(data: Data, copy: Path) -> bool:
-    from primus.data.tokenizer import needs_network, tokenizer_fingerprint  # with numpy
-
     try:
-        return not needs_network(data.tokenizer) and tokenizer_fingerprint(data.tokenizer) == tokenizer_fingerprint(
-            str(copy)
-        )
+        is_here = not needs_network(data.tokenizer)
+        return is_here and tokenizer_fingerprint(data) == tokenizer_fingerprint(updated(data, {"tokenizer": str(copy)}))
     except Refusal:
         return False
 

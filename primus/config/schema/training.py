@@ -71,7 +71,8 @@ class Data:
     reader_version: Annotated[Literal[1, 2, 3], TOKENS | HELD] = 3
     """The rules by which files become samples. A run keeps those that it began with."""
     revision: Annotated[Text | None, TOKENS | HELD] = None
-    """The branch, tag or commit of the hub dataset. A run records the commit, and keeps to it."""
+    """The branch, tag or commit of the hub dataset. A run records the commit, and keeps to it; for several datasets,
+    as `NAME@COMMIT,NAME@COMMIT`."""
     subset: Annotated[Text | None, TOKENS] = None
     """The hub dataset's configuration."""
     split: Annotated[Text, TOKENS] = "train"
