@@ -165,6 +165,7 @@ def _parser(verb: str) -> Parser:
                 help="folders with runs, beside outputs/ and those that Primus knows of",
             )
             add("--prune", action="store_true", help="remove what no run uses")
+            add("--prepared", action="store_true", help="count tokens that no run has read yet as unused too")
             add("--cache-dir", type=Path, help="a data.cache_dir to look at, in place of the user's cache")
             add("--json", action="store_true", help="print one JSON list")
     return parser

@@ -45,11 +45,6 @@ def is_unchanged(file: Path, recorded: Digest) -> bool:
     return stamp == recorded[:3] or (stamp[0] == recorded.size and digest_of(file).content == recorded.content)
 
 
-def is_known(file: Path) -> bool:
-    """Returns whether `digest_of` can answer without reading the file."""
-    return _place(file, _stamp(file)).is_file()
-
-
 def _place(file: Path, stamp: tuple[int, int, int]) -> Path:
     return user_cache() / "digests" / hashlib.sha256(os.fsencode(f"{file.resolve()} {stamp}")).hexdigest()
 

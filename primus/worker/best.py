@@ -39,6 +39,6 @@ class Best:
 
 
 def _totals(rank: Rank, batches: Sequence[Any]) -> tuple[int, int]:
-    """Returns how much of the batches counts in the loss, and the sum of the tokens that do."""
-    labels = (batch.labels for batch in batches if hasattr(batch, "labels"))
-    return sum(map(objective_of(rank.config).count, batches)), sum(int(each[each >= 0].sum()) for each in labels)
+    """Returns how much of the batches counts in the loss, and the sum of each sample's checksum."""
+    rows = (row for batch in batches for row in getattr(batch, "labels", ()))
+    return sum(map(objective_of(rank.config).count, batches)), sum(zlib.crc32(row[row >= 0]) for row in rows)

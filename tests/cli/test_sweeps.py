@@ -82,7 +82,7 @@ def test_a_point_is_known_by_what_decides_its_figures_however_that_is_spelt(swee
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("edit", ["optimizer: {lr: 3e-2}", "model: {n_heads: 2}"])
+@pytest.mark.parametrize("edit", ["optimizer: {lr: 3e-2}", "model: {vocab_size: 600}"])
 def test_a_finished_point_is_not_shown_as_done_once_its_config_file_has_changed(sweep, tmp_path, monkeypatch, edit):
     folder = shutil.copytree(sweep[0], tmp_path / "sweep")
     (tmp_path / "site.yaml").write_text(edit)

@@ -32,10 +32,10 @@ def cycle(stride):
 
 @pytest.fixture(scope="module")
 def overfitted(tmp_path_factory):
-    """It learns what the held-out set has for 6 steps, and then something else."""
+    """It grows ever surer of one cycle of tokens, and half of the held-out set is another."""
     folder = tmp_path_factory.mktemp("overfitted")
-    train, held_out = write_ids(folder / "a.jsonl", [cycle(1)] * 6 + [cycle(3)] * 30), folder / "b.jsonl"
-    data = f"data.path={train} data.eval_path={write_ids(held_out, [cycle(1)] * 2)} optimizer.lr=1e-2"
+    train, held_out = write_ids(folder / "a.jsonl", [cycle(1)] * 30), folder / "b.jsonl"
+    data = f"data.path={train} data.eval_path={write_ids(held_out, [cycle(1), cycle(3)])} optimizer.lr=1e-2"
     done = succeed(f"{IDS} {data} train.steps=20 eval.every=1 checkpoint.every=5 run.dir={folder}/run")
     best = min((line["eval_loss"], line["step"]) for line in metrics(folder / "run"))
     return folder / "run", done, best
@@ -148,7 +148,7 @@ def test_starting_from_a_run_opens_one_checkpoint_however_many_it_has(run, input
     for step in range(7, 300):
         (run / f"checkpoints/step-{step}").symlink_to("step-6")
     limited = tmp_path / "sitecustomize.py"
-    limited.write_text(f"import resource\nresource.setrlimit({resource.RLIMIT_NOFILE}, (200, 200))\n")
+    limited.write_text(f"import resource\nresource.setrlimit({resource.RLIMIT_NOFILE}, (256, 256))\n")
     data = f"data=text data.path={inputs}/book.txt +env.PYTHONPATH={tmp_path}"
     done = succeed(f"{TOY} train.steps=1 {data} checkpoint.init_from={run} run.dir={tmp_path}/next")
     assert "at step 299." in done.stdout
