@@ -17,7 +17,7 @@ import numpy as np
 
 from benchmarks.against_stock import ROOT, spread
 
-FILES, TOKENS, DOCUMENT_TOKENS = 1000, 10**12, 1000
+FILES, TOKENS, DOCUMENT_TOKENS = 1000, 10**12, 10**6
 _OPEN = """
 import sys
 from primus import api
@@ -59,15 +59,12 @@ def race_workers(scratch: Path, tokenizer: str, megabytes: int, rounds: int) -> 
 
 
 def write_sparse(prefix: Path, tokens: int) -> None:
-    """Files of zeros that take no room. Of the index, only what describes the last document is written."""
-    documents = tokens // DOCUMENT_TOKENS
+    """Writes an index, and a file of zeros that takes no room."""
+    numbers = np.arange((documents := tokens // DOCUMENT_TOKENS) + 1, dtype="<i8")
     with prefix.with_suffix(".idx").open("wb") as index:
         index.write(b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, 4, documents, documents + 1))
-        index.seek(4 * (documents - 1), os.SEEK_CUR)
-        index.write(np.int32(DOCUMENT_TOKENS).tobytes())
-        index.seek(8 * (documents - 1), os.SEEK_CUR)
-        index.write(np.int64(4 * (tokens - DOCUMENT_TOKENS)).tobytes())
-        index.truncate(index.tell() + 8 * (documents + 1))
+        for table in (np.full(documents, DOCUMENT_TOKENS, "<i4"), 4 * DOCUMENT_TOKENS * numbers[:-1], numbers):
+            index.write(table.tobytes())
     with prefix.with_suffix(".bin").open("wb") as stored:
         stored.truncate(4 * tokens)
 
@@ -78,7 +75,9 @@ def open_trillion(scratch: Path, rounds: int) -> None:
         for number in range(files):
             write_sparse(folder / f"shard_{number:04}", TOKENS // files)
         line = ["hw=cpu", "data=tokens", f"data.path={folder}", "train.seq_len=8192", "train.tokens=1T"]
-        seconds, megabytes = zip(*(cost("-c", _OPEN, *line, "plan.enforce=false") for _ in range(rounds)), strict=True)
+        line += ["plan.enforce=false", f"data.cache_dir={scratch}/cache"]
+        cost("-c", _OPEN, *line)  # the first start reads the files through
+        seconds, megabytes = zip(*(cost("-c", _OPEN, *line) for _ in range(rounds)), strict=True)
         print(f"1T tokens in {files} files: seconds {spread(list(seconds))}, MB {spread(list(megabytes))}", flush=True)
 
 

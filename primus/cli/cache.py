@@ -19,7 +19,7 @@ def cache(flags: argparse.Namespace) -> int:
     for missing in (each for each in (*places, cache_dir) if each and not each.is_dir()):
         raise Refusal(f"{missing} is not a folder. Nothing was removed.")
     users = users_of(known_runs([OUTPUTS.absolute(), *places]))
-    found = entries(users, cache_dir)
+    found = entries(users, cache_dir, takes_prepared=flags.prepared)
     removed = [each for each in found if flags.prune and each.unused and prune(each)]
 
     total, unused = (sum(getattr(each, size) for each in found) for size in ("bytes", "unused_bytes"))
@@ -31,9 +31,14 @@ def cache(flags: argparse.Namespace) -> int:
         output.say(f"Removed {readable_bytes(sum(each.unused_bytes for each in removed))}.", "bold")
     elif unused:
         flag = ["--cache-dir", short_path(cache_dir)] if cache_dir else []
-        command = shlex.join(["cache", *map(short_path, places), *flag, "--prune"])
+        command = shlex.join(["cache", *map(short_path, places), *flag, *["--prepared"] * flags.prepared, "--prune"])
         output.say(f"`{PROGRAM} {command}` removes the unused {readable_bytes(unused)}.")
         output.say("Name any folder with runs that were moved, or started by an earlier release.", "dim")
+    if awaited := sum(each.bytes for each in found if each.is_awaited):
+        output.say(
+            f"{readable_bytes(awaited)} of tokens that no run has read yet are kept for one. "
+            "With --prepared they count as unused."
+        )
     for other in sorted({each.config.data.cache_dir or "" for each in users} - {"", str(cache_dir)}):
         output.say(f"Some runs keep theirs in another: --cache-dir {shlex.quote(other)}", "dim")
     output.document([_record(each, is_removed=each in removed) for each in found])
@@ -59,6 +64,7 @@ def _rows(found: Sequence[Entry]) -> list[list[str]]:
 
 def _record(entry: Entry, *, is_removed: bool) -> dict[str, object]:
     sizes = {"bytes": entry.bytes, "unused_bytes": entry.unused_bytes, "pruned": is_removed}
+    sizes |= {"awaits_a_run": entry.is_awaited}
     return {
         "kind": entry.kind,
         "of": entry.what,

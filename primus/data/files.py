@@ -126,6 +126,12 @@ def find_tokens(key: str, path: str) -> Source:
     is_prefix = not os.path.lexists(path) and any(map(os.path.lexists, twins))
     found, left_out = (twins, []) if is_prefix else _found(key, path)
     files = sorted({file.with_suffix(INDEXED[0]) for file in found if file.suffix in INDEXED})
+    if files and not any(file.with_suffix(INDEXED[1]).is_file() for file in files) and files[0].is_file():
+        raise Refusal(
+            f"{files[0]} has no index: {files[0].stem}.idx is missing. Primus does not read a raw .bin of bare ids, "
+            "such as nanoGPT's, since it does not say how wide an id is. Write its ids as the column input_ids of a "
+            "Parquet file, as docs/data.md shows. If Megatron wrote it, put its .idx beside it."
+        )
     for twin in (file.with_suffix(suffix) for file in files for suffix in INDEXED):
         if not twin.is_file():
             raise Refusal(f"{twin} is missing, and Megatron's .bin and .idx files go in pairs. Copy it there too.")

@@ -26,6 +26,8 @@ DOCUMENT_START = 2**31
 START_ANEW = "go on in a new run with the branch verb"
 Batches = Sequence[Batch | VideoBatch]
 GOES_ON = "The data goes on where the parent left it."
+WITH_CONTENTS = "+"
+"""In a fingerprint, this joins a quick description of the files to a hash of all that they hold."""
 SOURCES = "sources"
 """In a position, each source's tokens and epochs by its name. Only data-parallel rank 0 need report it."""
 
@@ -88,8 +90,13 @@ def require_same_data(saved: dict[str, Any], current: dict[str, Any], but: Seque
                 f"The checkpoint was saved with {key}={spell(then)} and this run has {spell(now)}, "
                 f"so it would not go on with the same samples. Use {key}={spell(then)}, or {START_ANEW}."
             )
-    if saved["fingerprint"] != current["fingerprint"]:
+    if not is_same_fingerprint(saved["fingerprint"], current["fingerprint"]):
         raise changed_data() if "train.seq_len" in current["settings"] else changed_clips()
+
+
+def is_same_fingerprint(saved: str, current: str) -> bool:
+    """An earlier release's checkpoints lack the hash of the whole content, and the rest is all that they can tell."""
+    return saved in (current, current.partition(WITH_CONTENTS)[0])
 
 
 def changed_data() -> Refusal:

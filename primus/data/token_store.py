@@ -1,5 +1,6 @@
 """The token cache: a folder for each source that appears only once it is whole, with a checksum for each block."""
 
+import contextlib
 import hashlib
 import json
 import os
@@ -27,6 +28,10 @@ PARTS = "parts"
 TOKENS = "tokens.bin"
 INDEX = "index.json"
 CHECKSUMS = "blocks.crc32"
+USED = "used"
+"""An empty file in a folder that a run has read. Pruning spares the others, which are for a run still to start."""
+MADE_OF = "made_of"
+"""In an index's details: the parts that were copied into its tokens."""
 BLOCK_BYTES = 2**14
 _SPOT_CHECKS = 8
 
@@ -83,6 +88,25 @@ def whole_index(folder: Path) -> Index | None:
         return index if all(is_present(folder.parent / PARTS / name) for name, _ in index.details[PARTS]) else None
     blocks = Blocks(folder, map_tokens(folder, index))
     return index if blocks.seem_whole() or not (blocks.can_check or os.access(folder, os.W_OK)) else None
+
+
+def parts_listed(folder: Path, index: Index) -> list[Path]:
+    names = [*(name for name, _ in index.details.get(PARTS, ())), *index.details.get(MADE_OF, ())]
+    return [folder.parent / PARTS / name for name in names]
+
+
+def mark_used(folder: Path) -> None:
+    """Lets pruning take the folder and its parts, once the runs that read them are gone."""
+    if not (folder / USED).exists() and (index := read_index(folder)):
+        for each in (*parts_listed(folder, index), folder):
+            with contextlib.suppress(OSError):  # it may be another user's
+                (each / USED).touch()
+
+
+def keep_for_a_run(folders: Iterable[Path | str]) -> None:
+    for folder in folders:
+        with contextlib.suppress(OSError):
+            Path(folder, USED).unlink()
 
 
 def map_tokens(folder: Path, index: Index) -> Tokens:

@@ -1,12 +1,14 @@
 """What is in the caches, which runs use it, and removing the rest. It touches only what Primus has named."""
 
 import contextlib
+import functools
+import glob
 import os
 import re
 import shutil
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -14,10 +16,20 @@ from filelock import FileLock, Timeout
 from primus.config.places import latents_cache, user_cache
 from primus.config.schema import Config
 from primus.config.schema.launch import listed
-from primus.data.token_store import CHECKSUMS, FORMAT_VERSION, IN_PARTS, INDEX, PARTS, Index, read_index
+from primus.data.token_store import (
+    CHECKSUMS,
+    FORMAT_VERSION,
+    IN_PARTS,
+    INDEX,
+    PARTS,
+    USED,
+    Index,
+    parts_listed,
+    read_index,
+)
 from primus.data.video.cache import LISTING
 from primus.jobs.status import observe
-from primus.plugins import family_of
+from primus.plugins import family_of, source_of, task_of
 from primus.runs.files import read_json
 from primus.runs.folder import RunFolder
 from primus.runs.result import readable_config
@@ -28,6 +40,9 @@ _KEY = re.compile(r"[0-9a-f]{32}(\.partial-[0-9a-f]{32})?")
 _NEVER_PRUNED = {
     "measurements": "what task=measure found",
     "shapes": "sizes of models on the Hub",
+    "digests": "hashes of large files",
+    "tokenizers": "as transformers reads them",
+    "revisions": "commits of datasets on the Hub",
     "home": "containers' HOME",
 }
 
@@ -43,6 +58,8 @@ class Entry:
     unused: tuple[Path, ...] = ()
     """What pruning removes: the entry, or some of its files."""
     unused_bytes: int = 0
+    is_awaited: bool = False
+    """Whether it is kept for a run that is still to start."""
 
 
 @dataclass(frozen=True)
@@ -50,23 +67,29 @@ class User:
     folder: RunFolder
     config: Config
     is_live: bool
+    has_completed: bool
     token_folders: frozenset[str]
     """The names of those that its latest start read."""
 
 
 def users_of(runs: Sequence[RunFolder]) -> list[User]:
     configs = ((seen, readable_config(seen.folder)) for seen in observe(runs))
-    return [User(seen.folder, config, seen.is_live, _token_folders(seen.folder)) for seen, config in configs if config]
+    return [
+        User(seen.folder, config, seen.is_live, seen.result.status == "completed", _token_folders(seen.folder))
+        for seen, config in configs
+        if config
+    ]
 
 
 def _token_folders(run: RunFolder) -> frozenset[str]:
     return frozenset(Path(each).name for each in (read_json(run.caches_file) or {}).get("folders", ()))
 
 
-def entries(users: Sequence[User], cache_dir: Path | None) -> list[Entry]:
+def entries(users: Sequence[User], cache_dir: Path | None, *, takes_prepared: bool = False) -> list[Entry]:
     """Of a `data.cache_dir`, or else of the user's cache."""
     root = user_cache()
-    found = [*_tokens(cache_dir or root / "tokens", users), *_latents(cache_dir or root / "latents", users)]
+    found = list(_tokens(cache_dir or root / "tokens", users, takes_prepared=takes_prepared))
+    found += _latents(cache_dir or root / "latents", users)
     if not cache_dir:
         found += [each for kind in ("kernels", "aiter") for each in _compiled(root / kind, users)]
         kept = {name: what for name, what in _NEVER_PRUNED.items() if (root / name).is_dir()}
@@ -120,41 +143,68 @@ def _is_a_token_cache(folder: Path) -> bool:
     return index.get("format_version") in (FORMAT_VERSION, IN_PARTS) and index.keys() >= {"tokenizer", "sha256"}
 
 
-def _tokens(root: Path, users: Sequence[User]) -> Iterator[Entry]:
+def _tokens(root: Path, users: Sequence[User], *, takes_prepared: bool) -> Iterator[Entry]:
     folders = _keyed(root, root / PARTS, root / PARTS / "drafts")
     indexes = {each: read_index(each) for each in folders if _is_a_token_cache(each)}
-    using = {each: [user for user in users if index and _reads(user, index, each)] for each, index in indexes.items()}
-    for folder, index in indexes.items():  # a part serves every source that lists it
-        for name, _ in index.details.get(PARTS, ()) if index else ():
-            using.setdefault(root / PARTS / name, []).extend(using[folder])
+    finished = {folder: index for folder, index in indexes.items() if index and "." not in folder.name}
+    using = {each: [user for user in users if _reads(user, index, each)] for each, index in finished.items()}
+    is_gone = functools.cache(_is_gone)
+    awaited = {
+        folder
+        for folder, index in finished.items()
+        if not (takes_prepared or (folder / USED).exists() or is_gone(index.source) or _is_outdated(index, folder))
+    }
+    for folder, index in finished.items():  # a part serves every source that lists it
+        for part in parts_listed(folder, index):
+            using.setdefault(part, []).extend(using[folder])
+            awaited.update([part] if folder in awaited else [])
     for folder, index in indexes.items():
-        what = f"{index.source}, by {index.tokenizer}" if index and "." not in folder.name else "unfinished or damaged"
-        own = list({user.folder: user for user in using[folder]}.values())
-        yield _entry("tokens", what, folder, own, [] if own else [folder])
+        what = f"{index.source}, by {index.tokenizer}" if index and folder in finished else "unfinished or damaged"
+        own = list({user.folder: user for user in using.get(folder, ())}.values())
+        entry = _entry("tokens", what, folder, own, [] if own or folder in awaited else [folder])
+        yield replace(entry, is_awaited=folder in awaited and not own)
 
 
 def _reads(user: User, index: Index, folder: Path) -> bool:
     """Or may: a run that has not started, or is an earlier release's, is known by its text's and tokenizer's names."""
-    data, source = user.config.data, Path(index.source)
+    data = user.config.data
     is_named = index.source in (*listed(data.path or ()), data.eval_path) and index.tokenizer == data.tokenizer
-    if not (is_named or folder.name in user.token_folders):
-        return False
-    is_outdated = source.is_file() and (folder / INDEX).stat().st_mtime < source.stat().st_mtime < time.time()
-    return user.is_live or not is_outdated
+    return (is_named or folder.name in user.token_folders) and (user.is_live or not _is_outdated(index, folder))
+
+
+def _is_outdated(index: Index, folder: Path) -> bool:
+    """Returns whether the source is one file, and has been written since it was tokenised."""
+    source = Path(index.source)
+    return os.path.isfile(source) and (folder / INDEX).stat().st_mtime < source.stat().st_mtime < time.time()  # noqa: PTH113
+
+
+def _is_gone(source: str) -> bool:
+    """A cache is found by its files' paths, so none can serve without them. A name on the Hub is never gone."""
+    matches = glob.iglob(source, recursive=True)  # noqa: PTH207 (Path.glob takes no absolute pattern)
+    return Path(source).is_absolute() and not os.path.lexists(source) and next(matches, None) is None
 
 
 def _latents(root: Path, users: Sequence[User]) -> Iterator[Entry]:
-    """A run that is under way may not have listed its files yet, and keeps them all."""
+    """A run that has not finished encoding has not listed its files, and keeps them all."""
     of_video = [each for each in users if family_of(each.config).modality == "video"]
     listings = [(each, _listed_files(each.folder)) for each in of_video]
-    live = [each for each in of_video if each.is_live and latents_cache(each.config).resolve() == root.resolve()]
+    here = [each for each in of_video if latents_cache(each.config).resolve() == root.resolve()]
+    encoding = [each for each in here if each.is_live or _was_cut_off(each)]
     for folder in _keyed(root):
         if files := [each for each in folder.glob("??/*.npy") if _KEY.fullmatch(each.stem.lstrip("."))]:
             names = {each.name for each in files}
-            using = [(user, own) for user, own in listings if user in live or not own.isdisjoint(names)]
-            used = names if live else set().union(*(own for _, own in using))
+            using = [(user, own) for user, own in listings if user in encoding or not own.isdisjoint(names)]
+            used = names if encoding else set().union(*(own for _, own in using))
             unused = [each for each in files if each.name not in used]
             yield _entry("latents", f"{len(files):,} clips and captions", folder, [user for user, _ in using], unused)
+
+
+def _was_cut_off(user: User) -> bool:
+    """Returns whether its latest start ended before it had listed its clips."""
+    if source_of(user.config).is_synthetic or not task_of(user.config).reads_data or user.has_completed:
+        return False
+    listing = user.folder.path / LISTING
+    return not listing.is_file() or listing.stat().st_mtime < user.folder.config_file.stat().st_mtime
 
 
 def _listed_files(run: RunFolder) -> set[str]:

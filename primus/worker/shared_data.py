@@ -60,6 +60,8 @@ class _Member:
             raise
         if self._source.preprocesses_on:
             write_json(self._folder.caches_file, {"folders": list(summary.cache_dirs if summary else ())})
+        if summary:
+            self._mark(summary.cache_dirs)
         self._publish("outcome", (summary, answers))
         lookups.rely_on(answers)
         return summary
@@ -76,10 +78,20 @@ class _Member:
             lookups.rely_on(answers)
         return self._source.prepare(self._config, lambda done, total: None)
 
+    def _mark(self, folders: Sequence[str]) -> None:
+        from primus.data.token_store import keep_for_a_run, mark_used  # with numpy
+
+        if task_of(self._config).only_prepares:
+            keep_for_a_run(folders)
+            return
+        for folder in folders:
+            mark_used(Path(folder))
+
     def _tokenise_together(self, shares: Sequence[Sequence["Part"]]) -> None:
         sizes = [sum(part.bytes for part in share) for share in shares]
         files = sum(len(part.source.files) for share in shares for part in share)
-        announce(self._folder, f"Tokenising {counted(files, 'file')} on {counted(self._nodes, 'node')}.")
+        doing = "Checking" if all(part.source.is_indexed for share in shares for part in share) else "Tokenising"
+        announce(self._folder, f"{doing} {counted(files, 'file')} on {counted(self._nodes, 'node')}.")
         done, working = [0] * self._size, {rank for rank, share in enumerate(shares) if rank and share}
 
         def hear(own: int) -> None:

@@ -3,6 +3,8 @@
 import gzip
 import json
 import os
+from contextlib import nullcontext
+from functools import partial
 
 import numpy as np
 import pyarrow
@@ -11,7 +13,9 @@ import pytest
 
 from primus.data import IGNORED, check_data, open_loader
 from primus.data.prepare import prepare_data
+from primus.data.tokens import contents
 from primus.errors import Refusal, RunFailure
+from primus.plugins import source_of
 from tests.support.command import primus
 from tests.support.indexed import write_indexed
 
@@ -98,13 +102,53 @@ def test_a_cache_of_ids_is_refused_for_a_model_with_a_smaller_vocabulary(write, 
         (lambda at: os.truncate(f"{at}.bin", 20), "a.bin has 20 bytes, and its index describes 114"),
         (lambda at: os.truncate(f"{at}.idx", 60), "a.idx is cut short"),
         (lambda at: os.truncate(f"{at}.idx", 0), "is not a Megatron index"),
-        (lambda at: at.with_suffix(".idx").unlink(), "a.idx is missing"),
+        (lambda at: at.with_suffix(".idx").unlink(), "a.idx is missing. Primus does not read a raw .bin"),
         (lambda at: at.with_suffix(".bin").unlink(), "a.bin is missing"),
     ],
 )
 def test_bad_megatron_files_are_refused_by_name(harm, message, tmp_path, configure):
     harm(write_indexed(tmp_path / "a", AS_SEQUENCES))
     assert message in refusal_of(configure(tmp_path / "a", kind="tokens"))
+
+
+def overwrite(file, at, numbers, dtype):
+    with file.open("r+b") as opened:
+        opened.seek(at)
+        opened.write(np.array(numbers, dtype).tobytes())
+
+
+LENGTHS, OFFSETS, FIRSTS = (34 + 400 * width for width in (0, 4, 12))
+
+
+@pytest.mark.parametrize(
+    ("at", "numbers", "dtype", "cause"),
+    [
+        (FIRSTS, np.random.default_rng(0).integers(-(10**6), 10**6, 401), "<i8", "entry 0 of its table of documents"),
+        (FIRSTS + 8 * 200, [150], "<i8", "entry 200 of its table of documents is 150"),
+        (FIRSTS + 8 * 390, [0] * 11, "<i8", "entry 390 of"),
+        (FIRSTS, [0] * 401, "<i8", "entry 400 of"),
+        (FIRSTS, [0] * 300, "<i8", "its table of documents starts with a run of zeros"),
+        (OFFSETS, [0] * 300, "<i8", "sequence 1 starts at byte 0, and the one before it ends at 8"),
+        (OFFSETS, [2], "<i8", "its first sequence starts at byte 2"),
+        (LENGTHS + 4 * 255, [5], "<i4", "sequence 256 starts at byte 2,048, and the one before it ends at 2,050"),
+        (LENGTHS + 4 * 7, [-4], "<i4", "sequence 7 has a negative length"),
+    ],
+)
+@pytest.mark.parametrize("is_checked_before_launch", [True, False])
+def test_an_index_whose_tables_disagree_is_refused(
+    at, numbers, dtype, cause, is_checked_before_launch, tmp_path, configure, monkeypatch
+):
+    monkeypatch.setattr("primus.data.tokens.index_check._ROWS_AT_ONCE", 256 if at < FIRSTS else 512)
+    config = configure(write_indexed(tmp_path / "a", [[[1, 2, 3, 4]]] * 400), kind="tokens")
+    overwrite(tmp_path / "a.idx", at, numbers, dtype)
+    with pytest.raises(Refusal, match=f"a.idx is damaged: {cause}"):
+        check_data(config, offline=True) if is_checked_before_launch else open_loader(config, 0)
+
+
+def test_empty_documents_and_sequences_are_no_damage(tmp_path, configure):
+    config = configure(write_indexed(tmp_path / "a", [[], [], *AS_SEQUENCES, [[]], [], [[7]], []]), kind="tokens")
+    check_data(config, offline=True)
+    assert prepare_data(config, lambda *_: None).tokens == len(TOKENS) + 1
 
 
 def test_an_id_that_the_sample_missed_fails_its_step_with_its_place(tmp_path, job):
@@ -119,6 +163,39 @@ def test_a_resume_knows_moved_files_from_other_ones(tmp_path, job):
     job(write_indexed(tmp_path / "moved/b", AS_SEQUENCES, "int32"), kind="tokens").seek(position)
     with pytest.raises(Refusal, match="The tokens are not those"):
         job(write_indexed(tmp_path / "c", AS_SEQUENCES[::-1]), kind="tokens").seek(position)
+
+
+@pytest.mark.parametrize("change", ["nothing", "one token", "two documents' lengths"])
+def test_a_resume_goes_by_all_that_a_bin_holds_whatever_its_times(change, tmp_path, configure, monkeypatch):
+    monkeypatch.setattr("primus.data.tokens.contents._CHUNK_TOKENS", 2**12)
+    ids = np.random.default_rng(0).integers(1, 500, (4, 1, 2**16)).tolist()
+    config = configure(write_indexed(tmp_path / "a", ids), kind="tokens")
+    position, before = open_loader(config, 0).position(), (tmp_path / "a.bin").stat()
+    if change == "one token":
+        ids[0][0][5000] = 0  # between the first two of the runs that are sampled
+    elif change != "nothing":
+        ids[0][0].append(ids[1][0].pop(0))
+    write_indexed(tmp_path / "a", ids)
+    os.utime(tmp_path / "a.bin", ns=(before.st_atime_ns, before.st_mtime_ns))
+    on_the_launcher = partial(
+        source_of(config).check_unchanged, config, config.data, position["identity"]["fingerprint"]
+    )
+    for resume in (on_the_launcher, lambda: open_loader(config, 0).seek(position)):
+        with nullcontext() if change == "nothing" else pytest.raises(Refusal, match="The tokens are not those"):
+            resume()
+
+
+def test_a_bin_is_read_through_once_and_its_holes_count_as_zeros(tmp_path, configure, monkeypatch):
+    monkeypatch.setattr("primus.data.tokens.contents._CHUNK_TOKENS", 2**10)
+    monkeypatch.setattr(contents, "_hash_of_zeros", contents._hash_of_zeros.__wrapped__)
+    dense, sparse = (
+        configure(write_indexed(tmp_path / name, [[[0] * 2**16 + [1]]]), kind="tokens") for name in ("dense", "sparse")
+    )
+    os.truncate(tmp_path / "sparse.bin", 0)
+    overwrite(tmp_path / "sparse.bin", 2**17, [1], "<u2")
+    assert [part.bytes for part in source_of(dense).missing_parts(dense)] == [2**17 + 2]
+    assert open_loader(dense, 0).position()["identity"] == open_loader(sparse, 0).position()["identity"]
+    assert source_of(dense).missing_parts(dense) == []
 
 
 def test_the_command_points_from_megatrons_habits_to_its_own(tmp_path):

@@ -4,11 +4,15 @@ import json
 import os
 import shutil
 import time
+from pathlib import Path
 
 import pytest
 from filelock import FileLock
 
 from primus.config.convert import updated
+from primus.data.prepare import prepare_data
+from primus.data.text.parts import PartWriter
+from primus.data.token_store import mark_used
 from primus.runs.folder import RunFolder
 from primus.runs.result import Result, write_result
 from tests.support.command import primus, snapshot, succeed, write_prose
@@ -51,9 +55,36 @@ def test_what_a_run_anywhere_uses_is_kept_until_the_run_is_gone(cache, tmp_path)
     assert (used["runs"], used["unused_bytes"]) == ([str(tmp_path / "far/away")], 0)
     assert used["bytes"] == sum(len(content) for content in snapshot(used["path"]).values()) > 40_000
     kept = snapshot(used["path"])
-    succeed("cache --prune")
-    assert (sources(), snapshot(used["path"])) == (["us*.txt"], kept)
+    assert "Removed 0 B" in succeed("cache --prune").text
+    assert (sources(), snapshot(used["path"])) == (["unused.txt", "us*.txt"], kept)
     shutil.rmtree(tmp_path / "far")
+    succeed("cache --prune")
+    assert sources() == ["unused.txt"]  # which is for a run that is still to start
+    (tmp_path / "unused.txt").unlink()
+    succeed("cache --prune")
+    assert sources() == []
+
+
+@pytest.mark.parametrize("was_used_before", [False, True])
+def test_a_tokenisation_in_progress_loses_none_of_its_parts(was_used_before, cache, tmp_path, monkeypatch):
+    (tmp_path / "books").mkdir()
+    for name in "ab":
+        write_prose(tmp_path / f"books/{name}.txt", 20_000)
+    if was_used_before:  # by a run that is gone
+        mark_used(Path(succeed("task=preprocess data=text data.path=books format=json").json["cache_dirs"][0]))
+    write_prose(tmp_path / "books/c.txt", 20_000)
+    build, left = PartWriter.build, []
+
+    def build_and_prune(*arguments):
+        index = build(*arguments)
+        succeed("cache --prune")
+        left.append(len(list(cache.glob("tokens/parts/*/index.json"))))
+        return index
+
+    monkeypatch.setattr(PartWriter, "build", build_and_prune)
+    prepare_data(resolved(f"hw=cpu data=text data.path={tmp_path}/books"), lambda *_: None)
+    assert left[:3] == ([3, 3, 3] if was_used_before else [1, 2, 3])
+    mark_used(*(each.parent for each in cache.glob("tokens/*/index.json")))
     succeed("cache --prune")
     assert sources() == []
 
@@ -68,7 +99,7 @@ def test_parts_stay_with_their_source_and_an_outdated_cache_goes(cache, tmp_path
     stored_run(tmp_path / "elsewhere/sweep/0", "data=text data.path=books/[ab].txt")
     stored_run(tmp_path / "outputs/run", "data=text data.path=edited.txt")
     write_prose(tmp_path / "edited.txt", 30_000)
-    succeed("cache elsewhere --prune")
+    succeed("cache elsewhere --prune --prepared")
     assert sources("cache elsewhere") == ["[ab].txt", "books", "books"]  # its index, and the two parts that it lists
 
 
@@ -80,7 +111,7 @@ def test_only_primuss_own_idle_files_are_removed_from_a_cache_dir(cache, tmp_pat
         (tmp_path / "shared" / name).parent.mkdir()
         (tmp_path / "shared" / name).write_text('{"version": 2, "shards": []}')
     with FileLock(entry.with_suffix(".lock")):
-        succeed("cache --cache-dir shared --prune")
+        succeed("cache --cache-dir shared --prune --prepared")
     assert {each.name for each in (tmp_path / "shared").iterdir() if each.is_dir()} == {"notes", "a" * 32, entry.name}
     assert primus("cache typo --cache-dir shared --prune").status == 2 and entry.exists()
 
@@ -99,5 +130,11 @@ def test_latents_go_file_by_file_kernels_by_age_and_measurements_never(cache, tm
     with folder.lock():  # it may be about to list more
         succeed("cache --prune")
         assert (cache / names[2]).exists()
+    stopped = stored_run(tmp_path / "outputs/encoding", "model=wan2.1_tiny")
+    stopped.write_config(updated(stopped.read_config(), {"task": "preprocess", "data.kind": "video"}))
+    write_result(stopped, Result(status="stopped"))
+    succeed("cache --prune")
+    assert (cache / names[2]).exists()
+    shutil.rmtree(stopped.path)
     succeed("cache --prune")
     assert [name for name in names if not (cache / name).exists()] == [names[2], "kernels/old.bin"]

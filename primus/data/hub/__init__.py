@@ -23,6 +23,7 @@ from primus.data.readers.arrow import without_nulls
 from primus.data.text import check_files, check_heads, check_tokenizer, unchecked_tokenizer
 from primus.errors import Refusal, RunFailure
 from primus.plugins import task_of
+from primus.runs.digests import digest_of
 
 DEFAULT_SUBSET = "en"
 
@@ -55,6 +56,8 @@ class Hub(DataSource):
         """Opening a dataset takes ten requests or more, and the Hub allows a few hundred in five minutes."""
         if task_of(config).reads_data and not is_local(config.data):
             _open_splits(config)
+        elif task_of(config).trains:
+            local_contents(config.data)
 
     def unchecked(self, config: RunConfig) -> list[str]:
         remote = [] if is_local(config.data) else [f"the dataset {dataset_name(config.data)}"]
@@ -66,7 +69,7 @@ class Hub(DataSource):
         prepare_texts(config, [], on_progress)
 
     def check_unchanged(self, config: RunConfig, trained: Data, fingerprint: str) -> None:
-        from primus.data.loaders import START_ANEW
+        from primus.data.loaders import START_ANEW, WITH_CONTENTS, changed_data
         from primus.data.text.fingerprint import require_same_tokens
 
         if trained.revision and is_commit(config.data.revision) and config.data.revision != trained.revision:
@@ -74,6 +77,9 @@ class Hub(DataSource):
                 f"The run began on commit {trained.revision} of {dataset_name(trained)}, and data.revision now names "
                 f"{config.data.revision}. Use data.revision={trained.revision}, or {START_ANEW}."
             )
+        is_read_here = config.runs_here and not config.dry_run and WITH_CONTENTS in fingerprint
+        if is_read_here and not fingerprint.endswith(local_contents(config.data)):
+            raise changed_data()
         probe = [Piece("The 3 ships that left at dawn were back by evening, and nobody asked where from.")]
         require_same_tokens(config, trained, lambda data: [probe])
 
@@ -165,6 +171,21 @@ def open_split(data: Data, split: str) -> Split:
         column = text_or_only_column(list(first), data.field, label, remarks=[])
         document(first[column], f"{label}, row 1")
     return Split(label, dataset, column)
+
+
+@looked_up_once
+def local_contents(data: Data) -> str:
+    """Returns what a fingerprint gains for a dataset in a folder, which has no commit to vouch for it."""
+    if not is_local(data):
+        return ""
+    import datasets
+
+    from primus.data.loaders import WITH_CONTENTS
+    from primus.data.token_store import joined_hash
+
+    by_split = datasets.load_dataset_builder(dataset_name(data), data.subset).config.data_files or {}
+    files = [Path(file) for file in by_split.get(data.split, ()) if Path(file).is_file()]
+    return WITH_CONTENTS + joined_hash(digest_of(file).content for file in files)
 
 
 def whole_rows(data: Data, name: str) -> Iterator[tuple[str, object]]:

@@ -19,7 +19,7 @@ import numpy as np
 from primus.config.schema import RunConfig
 from primus.data import Batch
 from primus.data.documents import cut
-from primus.data.hub import Split, open_split
+from primus.data.hub import Split, local_contents, open_split
 from primus.data.loaders import (
     GOES_ON,
     Tokens,
@@ -37,6 +37,7 @@ from primus.data.text.encoding import encode_documents
 from primus.data.text.pools import Pool
 from primus.data.tokenizer import Tokenizer, tokenizer_of
 from primus.errors import Refusal
+from primus.plugins import task_of
 
 # Saved cursors count in these units: other values would not resume existing runs.
 SHUFFLE_DOCUMENTS = 1000
@@ -137,8 +138,8 @@ class StreamedLoader:
         self._split = open_split(config.data, config.data.split)
         self._tokenizer = tokenizer_of(config.data)
         settings = {"data.shuffle": config.data.shuffle, "train.global_batch_size": config.global_batch_size}
-        # A stream cannot be hashed whole; each lane's cursor has a checksum of the tokens it points at.
-        self._identity = identify(config, f"{self._split.n_shards} shards", settings)
+        contents = local_contents(config.data) if task_of(config).trains else ""
+        self._identity = identify(config, f"{self._split.n_shards} shards{contents}", settings)
         self._eos_id = self._tokenizer.eos_id if config.isolates_documents else None
         self._open_lanes(config.parallelism.dp, {})
 

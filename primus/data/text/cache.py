@@ -20,12 +20,14 @@ from primus.data.text.parts import Part, PartWriter, Tally, grouped
 from primus.data.token_store import (
     FORMAT_VERSION,
     IN_PARTS,
+    MADE_OF,
     PARTS,
     Index,
     build_once,
     folder_named,
     is_present,
     joined_hash,
+    keep_for_a_run,
     map_tokens,
     read_index,
     whole_index,
@@ -69,7 +71,9 @@ def missing_parts(data: Data, source: Source) -> list[Part]:
     index = read_index(folder := folder_to_use(data, source))
     if index and (index.format_version != IN_PARTS or whole_index(folder)):
         return []
-    return [each for each in parts_of(data, source, folder) if not read_index(each.folder)]
+    parts = parts_of(data, source, folder)
+    keep_for_a_run(each.folder for each in parts)  # those that an earlier run used are now work in progress
+    return [each for each in parts if not read_index(each.folder)]
 
 
 def assemble(data: Data, source: Source) -> tuple[Path, Index]:
@@ -164,6 +168,7 @@ def _join(source: Source, parts: Sequence[Part], writer: PartWriter, draft: Path
     if count * np.dtype(first.dtype).itemsize <= JOINED_BYTES:
         for part, _ in filled:  # for its spot check
             writer.build(part, lambda _: None)
+        whole = replace(whole, details=whole.details | {MADE_OF: [part.folder.name for part in parts]})
         return replace(whole, sha256=write_tokens(draft, _runs(shards), first.dtype)[1])
     sha256 = joined_hash(index.sha256 for _, index in filled)
     listed = {PARTS: [(each.folder.name, each.tokens) for each in shards]}

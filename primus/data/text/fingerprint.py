@@ -10,27 +10,58 @@ import numpy as np
 from primus.config.schema import Config, RunConfig
 from primus.config.schema.training import Data
 from primus.data.documents import Piece, open_reading, read_pieces
-from primus.data.files import training_sources
-from primus.data.loaders import Tokens, changed_data
+from primus.data.files import Source, stamp, training_sources
+from primus.data.loaders import WITH_CONTENTS, Tokens, changed_data
 from primus.data.prepare import Text, count_samples, prepare_texts, tokenised
 from primus.data.text import PIECES_SAMPLED, cache
 from primus.data.text.encoding import encode_documents
+from primus.data.text.parts import Part
 from primus.data.token_store import joined_hash, whole_index
 from primus.data.tokenizer import needs_network, tokenizer_of
+from primus.data.tokens.contents import contents_of, unread_files
 from primus.errors import Refusal
+from primus.plugins import task_of
 from primus.runs.checkpoints import POSITION, checkpoint_dir
 from primus.runs.files import read_json
 from primus.runs.folder import RunFolder
 
 _IN_PARTS = "parts-"
+_BYTES_ON_A_LOGIN_NODE = 2**32
 
 
 def fingerprint_of(texts: Sequence[Text]) -> str:
     return _IN_PARTS * any(text.is_in_parts for text in texts) + joined_hash(text.fingerprint for text in texts)
 
 
+def contents_in_place(config: Config) -> str:
+    """Returns what a fingerprint gains for Megatron's files, of which the rest knows only samples."""
+    hashes = [contents_of(config.data, source) for source in _read_in_place(config)]
+    return WITH_CONTENTS + joined_hash(hashes) if hashes else ""
+
+
+def has_contents(config: Config, saved: str) -> bool:
+    return WITH_CONTENTS not in saved or saved.endswith(contents_in_place(config))
+
+
+def unread_parts(config: Config) -> list[Part]:
+    """Returns the files that `contents_in_place` would have to read."""
+    return [
+        Part(Source(source.key, source.path, (file,), ()), file.parent, stamp(file).size, is_whole=False)
+        for source in _read_in_place(config)
+        for file in unread_files(config.data, source)
+    ]
+
+
+def _read_in_place(config: Config) -> list[Source]:
+    """A job that nobody resumes is spared the reading."""
+    task = task_of(config)
+    may_resume = task.only_prepares or (task.trains and not (task.mirrors or config.rehearse))
+    return [each for each in training_sources(config.data) if each.is_indexed and may_resume]
+
+
 def has_fingerprint(texts: Sequence[Text], saved: str) -> bool:
     """A checkpoint may know a text that is now in parts from a cache that held it whole."""
+    saved = saved.partition(WITH_CONTENTS)[0]
     if saved.startswith(_IN_PARTS):
         return saved == fingerprint_of(texts)
     return saved == joined_hash(
@@ -49,7 +80,8 @@ def with_present_names(position: dict[str, Any], texts: Sequence[Text]) -> dict[
 
 
 def hash_ahead(config: Config) -> None:
-    """Whatever those two will read for the run's newest checkpoint, so that one rank does, and with no time limit."""
+    """Reads whatever the loaders will hash, so that one rank does, and with no time limit."""
+    contents_in_place(config)
     folder = RunFolder(config.folder)
     for step in folder.saved_steps()[-1:]:
         position = read_json(checkpoint_dir(folder, step) / POSITION) or {}
@@ -67,6 +99,9 @@ def require_same_text(config: RunConfig, trained: Data, fingerprint: str) -> Non
         return
     if all(source.is_indexed or whole_index(cache.cache_folder(data, source)) for source in sources):
         if not has_fingerprint(tokenised(config, sources), fingerprint):
+            raise changed_data()
+        is_quick = config.runs_here or sum(part.bytes for part in unread_parts(config)) <= _BYTES_ON_A_LOGIN_NODE
+        if is_quick and not config.dry_run and not has_contents(config, fingerprint):
             raise changed_data()
     elif data.kind == "text":  # tokenising it all may be a job for the cluster, so its start stands for it
         require_same_tokens(config, trained, _first_pieces)

@@ -24,7 +24,13 @@ from primus.data.loaders import (
 )
 from primus.data.order import given_before, mixed, shares_of_the_rest
 from primus.data.prepare import prepare_texts, tokenised
-from primus.data.text.fingerprint import fingerprint_of, has_fingerprint, with_present_names
+from primus.data.text.fingerprint import (
+    contents_in_place,
+    fingerprint_of,
+    has_contents,
+    has_fingerprint,
+    with_present_names,
+)
 from primus.data.text.pools import Order, Pool, Stream, document_end
 
 
@@ -46,7 +52,7 @@ class MixedLoader:
             "data.weights": list(data.weights) if data.weights else None,
             "data.holdout": 0 if self._evaluation else data.holdout or 0,
         }
-        self._identity = identify(config, fingerprint_of(self._texts), settings)
+        self._identity = identify(config, fingerprint_of(self._texts) + contents_in_place(config), settings)
 
     def next_step(self) -> list[Batch]:
         config, first = self._config, self._next_sample
@@ -82,7 +88,7 @@ class MixedLoader:
     def seek(self, position: dict[str, Any]) -> None:
         saved = position["identity"]["fingerprint"]
         require_same_data(position["identity"], self._identity | {"fingerprint": saved})
-        if not has_fingerprint(self._texts, saved):
+        if not (has_fingerprint(self._texts, saved) and has_contents(self._config, saved)):
             raise changed_data()
         position = with_present_names(position, self._texts)
         self._next_sample = position["next_sample"]

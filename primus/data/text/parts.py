@@ -25,6 +25,7 @@ class Part:
     source: Source
     """With this part's files alone."""
     folder: Path
+    """Where its tokens go. Megatron's files are only read through, and this is where they lie."""
     bytes: int
     is_whole: bool
     """Whether it is all of its source, whose own folder it then fills."""
@@ -84,15 +85,15 @@ class PartWriter:
     """It loads the tokenizer once."""
 
     def __init__(self, data: Data) -> None:
-        self._data = data
+        self.data = data
 
     def build(self, part: Part, on_bytes_read: Callable[[int], None]) -> Index:
         return build_once(part.folder, lambda draft: self.write(part, draft, on_bytes_read))
 
     def write(self, part: Part, draft: Path, on_bytes_read: Callable[[int], None]) -> Index:
         source, before = part.source, list(map(stamp, part.source.files))
-        reading, ends = _Pass(source.files, self._data.field), Ends()
-        if self._data.kind == "tokens":
+        reading, ends = _Pass(source.files, self.data.field), Ends()
+        if self.data.kind == "tokens":
             runs, dtype = reading.rows(), "<u4"
         else:
             runs = encode_documents(self._tokenizer, reading.pieces(), ends)
@@ -113,12 +114,12 @@ class PartWriter:
             raise source.holds_no_text()
         tally = reading.tally
         details = tally.of_ids() if part.is_whole else {"tally": asdict(tally), "ends": asdict(ends)}
-        described = (source.path, self._data.tokenizer, dtype, count, reading.documents, sha256, tally.notes(source))
+        described = (source.path, self.data.tokenizer, dtype, count, reading.documents, sha256, tally.notes(source))
         return Index(FORMAT_VERSION, *described, details)
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:
-        return tokenizer_of(self._data)
+        return tokenizer_of(self.data)
 
 
 @dataclass

@@ -16,6 +16,7 @@ from primus.config.places import worker_command
 from primus.config.schema.training import Data
 from primus.data.text.parts import Part, PartWriter
 from primus.data.tokenizer import store
+from primus.data.tokens.contents import read_through
 from primus.errors import Refusal
 
 _BYTES_WORTH_A_PROCESS = 2**23
@@ -34,8 +35,15 @@ def build_parts(data: Data, parts: Sequence[Part], cores: int, on_bytes_read: Ca
         return
     writer, finished = PartWriter(data), 0
     for part in parts:  # the tokenizer's own threads use every core
-        writer.build(part, partial(_report_after, finished, on_bytes_read))
+        _do(writer, part, partial(_report_after, finished, on_bytes_read))
         finished += part.bytes
+
+
+def _do(writer: PartWriter, part: Part, on_bytes_read: Callable[[int], None]) -> None:
+    if part.source.is_indexed:
+        read_through(writer.data, part.source.files[0], on_bytes_read)
+    else:
+        writer.build(part, on_bytes_read)
 
 
 def _report_after(finished: int, on_bytes_read: Callable[[int], None], done: int) -> None:
@@ -49,7 +57,7 @@ def serve(descriptor: int) -> None:
         writer = PartWriter(data)
         while True:
             try:
-                writer.build(parent.recv(), parent.send)
+                _do(writer, parent.recv(), parent.send)
             except Refusal as refusal:
                 parent.send(refusal)
             else:

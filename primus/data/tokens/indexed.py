@@ -19,9 +19,9 @@ from primus.data.lookups import looked_up_once
 from primus.data.shards import Reader
 from primus.errors import Refusal, RunFailure
 
-_MAGIC, _HEADER = b"MMIDIDX\0\0", struct.Struct("<9sQBQQ")
+_MAGIC, HEADER = b"MMIDIDX\0\0", struct.Struct("<9sQBQQ")
 _DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
-# A checkpoint knows a file by these, so other values would not resume existing runs.
+# A position names a file by these, so other values would not resume existing runs.
 _WINDOWS, _WINDOW_TOKENS = 16, 4096
 CHECKED_TOKENS = 2**25
 """Of each path, before a launch."""
@@ -74,13 +74,13 @@ class IndexedShard:
 
     def _offsets_and_documents(self) -> tuple[int, int]:
         """The byte at which they start, and how many numbers they are."""
-        return _HEADER.size + 4 * self.sequences, self.sequences + self.documents
+        return HEADER.size + 4 * self.sequences, self.sequences + self.documents
 
 
 @looked_up_once
 def indexed_shards(source: Source) -> tuple[IndexedShard, ...]:
     try:
-        return tuple(map(_with_fingerprint, map(_described, source.files)))
+        return tuple(map(_with_fingerprint, map(described, source.files)))
     except OSError as error:
         raise unreadable(error.filename or source.path, error) from None
 
@@ -98,21 +98,21 @@ def highest_sampled(source: Source) -> tuple[int, str]:
     return highest
 
 
-def _described(file: Path) -> IndexedShard:
+def described(file: Path) -> IndexedShard:
     index = file.with_suffix(".idx")
     with index.open("rb") as stream:
-        magic, version, code, sequences, documents = _HEADER.unpack(stream.read(_HEADER.size).ljust(_HEADER.size))
+        magic, version, code, sequences, documents = HEADER.unpack(stream.read(HEADER.size).ljust(HEADER.size))
         if (magic, version) != (_MAGIC, 1):
             raise Refusal(f"{index} is not a Megatron index of version 1. Write it with Megatron's preprocess_data.py.")
         if code not in _DTYPES:
             raise Refusal(f"{file} holds no integers (its type's code is {code}). Give a dataset of token ids.")
-        if index.stat().st_size < _HEADER.size + 12 * sequences + 8 * documents:
+        if index.stat().st_size < HEADER.size + 12 * sequences + 8 * documents:
             raise Refusal(f"{index} is cut short. Copy it again.")
         size, width = 0, np.dtype(_DTYPES[code]).itemsize
         if sequences:
-            stream.seek(_HEADER.size + 4 * (sequences - 1))
+            stream.seek(HEADER.size + 4 * (sequences - 1))
             size = width * int.from_bytes(stream.read(4), "little")
-            stream.seek(_HEADER.size + 12 * sequences - 8)
+            stream.seek(HEADER.size + 12 * sequences - 8)
             size += int.from_bytes(stream.read(8), "little")
     if (found := file.stat().st_size) != size:
         raise Refusal(f"{file} has {found:,} bytes, and its index describes {size:,}. Copy both files again.")

@@ -24,12 +24,14 @@ from primus.config.places import latents_cache
 from primus.config.schema import RunConfig
 from primus.data import Share
 from primus.data.files import stamp
+from primus.data.loaders import WITH_CONTENTS
 from primus.data.order import shuffled
 from primus.data.video import Clip, eval_clips, prompts_of, training_clips, unused_files
 from primus.data.video.frames import MISSING, Frames, Unusable, read_frames
 from primus.data.video.shapes import FRAME_STRIDE, Shape
 from primus.errors import RunFailure
 from primus.plugins import source_of, task_of
+from primus.runs.digests import digest_of
 
 FORMAT_VERSION = 1
 LISTING = "clips.json"
@@ -120,7 +122,9 @@ def _checksum(values: Floats) -> bytes:
 
 def fingerprint_of(entries: list[dict[str, Any]]) -> str:
     """Not by path or time, so that the files may move."""
-    return digest([(each["bytes"], each["caption"], each["shape"]) for each in entries])
+    described = digest([(each["bytes"], each["caption"], each["shape"]) for each in entries])
+    contents = [each.get("content") for each in entries]  # an earlier release's listing has none
+    return described + WITH_CONTENTS + digest(contents) if all(contents) else described
 
 
 @dataclass(frozen=True)
@@ -235,7 +239,13 @@ def _entry(clip: Clip, cache: Cache, encoders: Encoders, text_rows: dict[str, in
         store(file, latents)
         shape = latents.shape
     text = {"text": str(cache.text_file(clip.caption)), "text_rows": text_rows[clip.caption]}
-    return entry | {"bytes": size, "shape": list(shape), "latents": str(file), **text}
+    return entry | {
+        "bytes": size,
+        "content": digest_of(clip.path).content,
+        "shape": list(shape),
+        "latents": str(file),
+        **text,
+    }
 
 
 def _summarise(config: RunConfig, listing: Entry, share: Share) -> None:
