@@ -9,7 +9,8 @@
 - `trial_blocks`: `fp8_layers(config, device)` and `compiled_blocks(config, device)` yield a `FastPath` for each shape,
   to be tried before `build`. Neither sends anything to other ranks.
 - `export`: `to_hugging_face(config, weights)` renames a checkpoint's weights one at a time, if they do not have the
-  names of `transformers`. Or else `export(config, weights, to, options)` fills the whole folder.
+  names of `transformers`. Or else `export(config, weights, to, options)` fills the whole folder. A backend that
+  reads a model's files by rules of its own also has `reading`, `as_published` and `changed`, as `transformers` does.
 """
 
 from __future__ import annotations
@@ -108,11 +109,14 @@ class StepResult:
 
 @dataclass(frozen=True)
 class ExportOptions:
-    dtype: ExportDtype = "float32"
+    dtype: ExportDtype | None = "float32"
+    """None is each tensor's type in the base, unless the run computed more exactly than that."""
     merge: bool = False
     """Whether a LoRA is added into the weights, which makes a whole model of it."""
     original_keys: bool = False
     """Whether weights take the names of the model's first release, in place of Hugging Face's."""
+    keep_routing_bias: bool = False
+    """Whether to write a router's bias that transformers has no place for, as a conversion between backends does."""
 
 
 class Engine(Protocol):

@@ -45,7 +45,7 @@ def hold_in(dtype: str, model: nn.Module) -> None:
 
 def initialise_adapters(weights: Mapping[str, Tensor], seed: int, device: torch.device, prefix: str = "") -> None:
     """As peft does: the model starts as its base."""
-    for name in filter(is_adapter, weights):
+    for name in (name for name in weights if is_adapter(name) and weights[name].is_floating_point()):
         whole = torch.zeros(weights[name].shape, device=device)
         with seeded_for(prefix + name, seed, device):
             copy_slice(weights[name], nn.init.kaiming_uniform_(whole, a=5**0.5) if ".lora_A" in name else whole)

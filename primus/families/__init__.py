@@ -107,7 +107,7 @@ class Family(ABC):
         return {}
 
     def write_export_settings(
-        self, config: RunConfig, folder: RunFolder, step: int, to: Path, dtype: str, warn: Callable[[str], None]
+        self, config: RunConfig, folder: RunFolder, step: int, to: Path, dtype: str | None, warn: Callable[[str], None]
     ) -> None:
         """The files of an export that need no torch."""
 

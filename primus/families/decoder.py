@@ -15,6 +15,7 @@ from primus.config.schema.model import Model
 from primus.config.schema.ranges import divisors
 from primus.config.schema.training import Lora
 from primus.data.text import check_tokenizer
+from primus.data.tokenizer import needs_network
 from primus.errors import Refusal, RunFailure, one_of
 from primus.families import Family
 from primus.plugins import source_of, task_of
@@ -131,10 +132,9 @@ class Decoder(Family):
         if not config.generates:
             return config
         from primus.data.prompts import longest_prompt  # with numpy
-        from primus.data.tokenizer import needs_network
 
         config = updated(config, {"generate.prompts": config.generate.prompts and absolute(config.generate.prompts)})
-        if config.dry_run and needs_network(config.data.tokenizer):
+        if config.dry_run and needs_network(config.data.tokenizer, config.data.tokenizer_revision):
             return config
         check_tokenizer(config, config.dry_run)
         longest = longest_prompt(config)
@@ -180,10 +180,10 @@ class Decoder(Family):
     def checkpoint_files(self, config: RunConfig, folder: RunFolder) -> dict[str, bytes]:
         from primus.weights.description import describe_weights  # with numpy
 
-        return describe_weights(config, folder)
+        return describe_weights(config)
 
     def write_export_settings(
-        self, config: RunConfig, folder: RunFolder, step: int, to: Path, dtype: str, warn: Callable[[str], None]
+        self, config: RunConfig, folder: RunFolder, step: int, to: Path, dtype: str | None, warn: Callable[[str], None]
     ) -> None:
         from primus.weights.description import write_settings
 

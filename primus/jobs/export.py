@@ -22,13 +22,21 @@ from primus.launchers.containers.process import ContainerProcess, invocation
 from primus.launchers.lifeline import Child
 from primus.plugins import family_of
 from primus.runs import checkpoints
+from primus.runs.files import read_json, write_json
 from primus.runs.folder import RunFolder
 from primus.weights import ExportDtype
-from primus.weights.base import require_base
-from primus.weights.description import config_to_export
+from primus.weights.adapter import ADAPTER_SETTINGS, OWN_BASE, has_token_rows, read_adapter
+from primus.weights.architectures import stored_settings
+from primus.weights.base import base_of
+from primus.weights.base_copy import MODEL_SETTINGS, BaseCopy
+from primus.weights.description import base_copy, config_to_export
+from primus.weights.export_check import unexplained
 from primus.weights.hf_config import differences
+from primus.weights.source import pretrained_files
+from primus.weights.tensor_names import PREDICTION_LAYERS
 
 _NO_GPUS = {"CUDA_VISIBLE_DEVICES": ""}
+_SHOWN = 5
 
 
 def export(
@@ -41,15 +49,21 @@ def export(
         config = config_to_export(folder, step)
         _check_options(config, options)
         _check_exact(config, inexact, warn)
-        require_base(config, str(folder.path) if options.merge else None)
+        base = base_copy(config, folder) if family_of(config).modality == "language" else BaseCopy()
+        has_own_base = _check_frozen_weights(config, folder, step, options, inexact, warn)
+        is_whole = options.merge or not config.lora.rank
+        if is_whole or has_own_base:
+            base = _with_all_parts(config, folder, base, inexact, warn)
         in_container = _uses_container(config, warn)
         with _scratch_beside(to) as scratch:
             (draft := scratch / "model").mkdir()
             family_of(config).write_export_settings(config, folder, step, draft, options.dtype, warn)
+            if has_own_base:
+                shutil.copytree(draft, scratch / OWN_BASE).rename(draft / OWN_BASE)
             arguments = ["export", str(folder.path), str(step), str(draft), json.dumps(vars(options))]
             with (scratch / "log").open("wb") as log:
                 if in_container:
-                    process = _start_in_container(config, arguments, folder, draft, log)
+                    process = _start_in_container(config, arguments, folder, draft, base, log)
                 else:
                     process = Child(worker_command(*arguments), log, env=os.environ | _NO_GPUS)
             try:
@@ -59,8 +73,82 @@ def export(
             if status := process.status:
                 said = (scratch / "log").read_text(errors="replace")[-2000:]
                 raise RunFailure(f"The export failed with status {status}:\n{said}")
+            _compare(config, base, draft, options, is_whole=is_whole)
+            if has_own_base:
+                _compare(config, base, draft / OWN_BASE, options, is_whole=True)
+                _name_own_base(draft, to)
             draft.replace(to)
     return step
+
+
+def _check_frozen_weights(
+    config: RunConfig, folder: RunFolder, step: int, options: ExportOptions, inexact: bool, warn: Callable[[str], None]
+) -> bool:
+    """Refuses a LoRA whose base is needed and is not as it was. Returns whether an adapter must bring its base along.
+
+    It must where that is nothing that peft could load: a run's step, another adapter, or random weights.
+    """
+    if not config.lora.rank:
+        return False
+    frozen = base_of(checkpoint := checkpoints.checkpoint_dir(folder, step))
+    if not frozen:
+        return not options.merge
+    is_no_model = bool(frozen.step or read_adapter(frozen.source))
+    if options.merge or is_no_model or has_token_rows(checkpoint):
+        frozen.folder(config)
+    elif Path(frozen.source).is_absolute():
+        try:
+            frozen.folder(config)
+        except Refusal as refusal:
+            if Path(frozen.source).is_dir() and not inexact:
+                raise Refusal(f"{refusal} Or add --allow-inexact, and load the adapter over a copy of them.") from None
+            warn(f"{frozen.source} no longer holds the adapter's base. Load the adapter over a copy of it.")
+    return is_no_model and not options.merge
+
+
+def _with_all_parts(
+    config: RunConfig, folder: RunFolder, base: BaseCopy, inexact: bool, warn: Callable[[str], None]
+) -> BaseCopy:
+    """Refuses an export that would lack parts of its base. Returns the base's copy, after any download."""
+    source = config.checkpoint.init_from
+    if not source or family_of(config).modality != "language":
+        return base
+    if not base.tensors and _has_other_parts(config, folder, base):
+        with contextlib.suppress(Refusal):
+            pretrained_files(config).folder()
+        if not (base := base_copy(config, folder)).tensors:
+            lacks = f"{source} is gone or has changed, and this run has no copy of the parts that it did not train."
+            if not inexact:
+                raise Refusal(f"{lacks} Put it back, or add --allow-inexact to export the language model alone.")
+            warn(f"{lacks} The export is of the language model alone.")
+    if base.untrained and not config.lora.rank:
+        base.find_untrained(config, [folder.path])
+    return base
+
+
+def _has_other_parts(config: RunConfig, folder: RunFolder, base: BaseCopy) -> bool:
+    """Whether the config of a base promises a tower or prediction layers, for a run that did not list its tensors."""
+    earlier = RunFolder(Path(config.checkpoint.init_from or ""))
+    is_from_scratch = earlier.holds_run() and not checkpoints.trained_config(earlier).checkpoint.init_from
+    if is_from_scratch or BaseCopy.of_run(folder)[1]:
+        return False
+    settings = base.settings.get(MODEL_SETTINGS) or stored_settings(config.model)
+    return "text_config" in settings or any(map(settings.get, PREDICTION_LAYERS))
+
+
+def _compare(config: RunConfig, base: BaseCopy, model: Path, options: ExportOptions, *, is_whole: bool) -> None:
+    if found := unexplained(config, base, model, options.dtype, is_whole=is_whole):
+        more = f"; and {len(found) - _SHOWN:,} more" if found[_SHOWN:] else ""
+        raise RunFailure(
+            f"The export could not replace {base.source}, so it was not kept: {'; '.join(found[:_SHOWN])}{more}. "
+            "Export with the release of transformers that trained the run."
+        )
+
+
+def _name_own_base(draft: Path, to: Path) -> None:
+    if settings := read_json(draft / ADAPTER_SETTINGS):  # a video model's LoRA has none
+        own = {"base_model_name_or_path": str(to / OWN_BASE), "revision": None}
+        write_json(draft / ADAPTER_SETTINGS, settings | own)
 
 
 @contextlib.contextmanager
@@ -105,15 +193,15 @@ def _uses_container(config: RunConfig, warn: Callable[[str], None]) -> bool:
 
 
 def _start_in_container(
-    config: RunConfig, arguments: list[str], folder: RunFolder, draft: Path, log: IO[bytes]
+    config: RunConfig, arguments: list[str], folder: RunFolder, draft: Path, base: BaseCopy, log: IO[bytes]
 ) -> Child:
-    mounts = [Mount.at(folder.path), Mount.at(draft, writable=True), *export_mounts(config)]
+    mounts = [Mount.at(folder.path), Mount.at(draft, writable=True), *export_mounts(config, base.source)]
     call = invocation(config, arguments, config.env | _NO_GPUS, mounts, label="export", with_gpus=False)
     return ContainerProcess(config.container, call, log)
 
 
 def _check_options(config: RunConfig, options: ExportOptions) -> None:
-    if options.dtype not in get_args(ExportDtype):
+    if options.dtype and options.dtype not in get_args(ExportDtype):
         raise Refusal(f"An export is in {one_of(get_args(ExportDtype))}, and not in {options.dtype}.")
     if options.merge and not config.lora.rank:
         raise Refusal("--merge adds a LoRA into the weights, and this run has none. Leave it out.")

@@ -7,7 +7,7 @@ That costs the same three GEMMs as the plain loss, and nothing is recomputed.
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -28,6 +28,24 @@ class VocabShard:
     group: dist.ProcessGroup
 
 
+class RowChanges(NamedTuple):
+    """What is added to a few rows of a frozen table. Only those rows get a gradient."""
+
+    tokens: Tensor
+    values: Tensor
+
+    def of_logits(self, hidden: Tensor) -> Tensor:
+        """Returns what they add to those tokens' logits."""
+        return linear(hidden, self.values.to(hidden.dtype))
+
+
+def output_logits(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None = None, changes: RowChanges | None = None
+) -> Tensor:
+    logits = linear(hidden, weight, bias)
+    return logits.index_add_(-1, changes.tokens, changes.of_logits(hidden)) if changes else logits
+
+
 def linear_cross_entropy(
     hidden: Tensor,
     weight: Tensor,
@@ -39,17 +57,20 @@ def linear_cross_entropy(
     bias: Tensor | None = None,
     softcap: float | None = None,
     sparse: bool = False,
+    changes: RowChanges | None = None,
 ) -> Tensor:
     """The summed loss of `hidden @ weight.T` against `labels`, of which negative ones are ignored.
 
     With `shard`, the ranks' results add up to the loss, and so do their gradients of `hidden`.
     With `softcap`, the logits are `softcap * tanh(logits / softcap)`.
     With `sparse`, ignored tokens get no logits at all, at the cost of one wait for the device.
+    With `changes`, which do not go with `shard`, those rows of `weight` are taken as changed.
     """
     hidden, labels = hidden.flatten(0, -2), labels.flatten()
     if sparse:
         counted = _counted(labels)
         hidden, labels = hidden[counted], labels[counted]
+    added, tokens = (changes.of_logits(hidden), changes.tokens) if changes else (None, None)
     if bias is not None:  # as a column of the weight; the zeros keep the GEMMs' rows aligned
         hidden = torch.cat([hidden, hidden.new_ones(*hidden.shape[:-1], _ALIGNMENT)], -1)
         weight = torch.cat([weight, bias[:, None], weight.new_zeros(len(weight), _ALIGNMENT - 1)], -1)
@@ -63,16 +84,23 @@ def linear_cross_entropy(
     )
     chunk_loss = functools.partial(_chunk_kernel(compiled, sparse), shard=shard, softcap=softcap)
     with torch.autocast(device, enabled=False):
-        return _LinearCrossEntropy.apply(hidden, weight, labels, chunk_loss, rows, torch.is_grad_enabled())
+        with_gradients = torch.is_grad_enabled()
+        return _LinearCrossEntropy.apply(hidden, weight, added, tokens, labels, chunk_loss, rows, with_gradients)
 
 
 def label_log_probabilities(
-    hidden: Tensor, weight: Tensor, labels: Tensor, *, bias: Tensor | None = None, softcap: float | None = None
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    *,
+    bias: Tensor | None = None,
+    softcap: float | None = None,
+    changes: RowChanges | None = None,
 ) -> Tensor:
     """In the shape of `labels`. Each one's gradient is known only later, so a chunk's logits are computed again."""
 
     def of_chunk(own: Tensor, own_labels: Tensor) -> Tensor:
-        logits = linear(own, weight, bias).float()
+        logits = output_logits(own, weight, bias, changes).float()
         return -cross_entropy(
             softcap * torch.tanh(logits / softcap) if softcap else logits, own_labels, reduction="none"
         )
@@ -164,48 +192,64 @@ def _adds_in_float32(device: torch.device) -> bool:
 
 
 class _LinearCrossEntropy(torch.autograd.Function):
+    """`added` goes onto the logits of `tokens`, if there are any."""
+
     @staticmethod
     def forward(
         ctx: Any,
         hidden: Tensor,
         weight: Tensor,
+        added: Tensor | None,
+        tokens: Tensor,
         labels: Tensor,
         chunk_loss: Callable[..., Tensor],
         rows: int,
         with_gradients: bool,
     ) -> Tensor:
         buffer = hidden.new_empty(min(rows, len(hidden)), len(weight))
+        grad_added = None if added is None else torch.empty_like(added)
+
+        def loss_of(chunk: slice) -> tuple[Tensor, Tensor]:
+            """Returns the chunk's loss, and the gradient of its logits."""
+            logits = torch.mm(hidden[chunk], weight.T, out=buffer[: len(hidden[chunk])])
+            if added is not None:
+                logits.index_add_(1, tokens, added[chunk])
+            loss = chunk_loss(logits, labels[chunk], with_gradients)
+            if grad_added is not None:
+                torch.index_select(logits, 1, tokens, out=grad_added[chunk])
+            return loss, logits
+
         ctx.is_one_chunk = len(hidden) <= rows
         if ctx.is_one_chunk:  # nothing is added up, so the backward pass can scale the GEMMs' small operands
-            loss = chunk_loss(torch.mm(hidden, weight.T, out=buffer), labels, with_gradients)
-            ctx.save_for_backward(buffer, hidden, weight)
-            return loss
+            ctx.save_for_backward(buffer, hidden, weight, grad_added)
+            return loss_of(slice(None))[0]
 
         loss = hidden.new_zeros((), dtype=torch.float32)
         if with_gradients:
             grad_hidden = torch.empty_like(hidden)
             grad_weight = torch.empty_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
-            ctx.save_for_backward(grad_hidden, grad_weight)
+            ctx.save_for_backward(grad_hidden, grad_weight, grad_added)
         for start in range(0, len(hidden), rows):
-            chunk = slice(start, start + rows)
-            logits = torch.mm(hidden[chunk], weight.T, out=buffer[: len(hidden[chunk])])
-            loss += chunk_loss(logits, labels[chunk], with_gradients)
+            own, grad_logits = loss_of(chunk := slice(start, start + rows))
+            loss += own
             if with_gradients:
-                torch.mm(logits, weight, out=grad_hidden[chunk])
+                torch.mm(grad_logits, weight, out=grad_hidden[chunk])
             if with_gradients and grad_weight is not None:
-                _add_product(grad_weight, logits.T, hidden[chunk], is_first=not start)
+                _add_product(grad_weight, grad_logits.T, hidden[chunk], is_first=not start)
         return loss
 
     @staticmethod
     def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor | None, ...]:
+        *saved, grad_added = ctx.saved_tensors
+        rest = None if grad_added is None else grad_added * grad_loss, *[None] * 5
         if ctx.is_one_chunk:
-            grad_logits, hidden, weight = ctx.saved_tensors
+            grad_logits, hidden, weight = saved
             grad_weight = grad_logits.T @ (hidden * grad_loss) if ctx.needs_input_grad[1] else None
-            return (grad_logits @ weight).mul_(grad_loss), grad_weight, *[None] * 4
-        gradients = [each for each in ctx.saved_tensors if each is not None]
+            return (grad_logits @ weight).mul_(grad_loss), grad_weight, *rest
+        gradients = [each for each in saved if each is not None]
         # A zero-bubble pipeline comes here twice. Otherwise a copy as large as the output layer can be saved.
         again, dtype = torch._C._autograd._get_current_graph_task_keep_graph(), gradients[0].dtype
         ctx.maybe_clear_saved_tensors()
         into = (torch.empty_like(each, dtype=dtype) if again or each.dtype != dtype else each for each in gradients)
         scaled = [torch.mul(each, grad_loss, out=out) for each, out in zip(gradients, into, strict=True)]
-        return *scaled, *[None] * (6 - len(scaled))
+        return *scaled, *[None] * (2 - len(scaled)), *rest

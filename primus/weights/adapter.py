@@ -1,21 +1,25 @@
 """The settings of an adapter's folder, as peft or `export` writes it."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from primus.config.schema import Config
 from primus.errors import Refusal
 from primus.runs.files import read_json
 from primus.runs.folder import RunFolder
-from primus.weights.architectures import stored_settings
+from primus.weights.architectures import Settings, stored_settings
 from primus.weights.snapshots import Files
 
 ADAPTER_SETTINGS, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+OWN_BASE = "base"
+"""The folder in an adapter's export that holds its base, where that is not a model which peft could load elsewhere."""
+ROWS, TOKENS = "lora_rows", "lora_tokens"
+"""In a checkpoint, the names of what a LoRA adds to some tokens' rows, and of those tokens."""
 MODEL_FILES = ("config.json", "generation_config.json", "model*.safetensors*")
 _BEYOND_PLAIN_LORA = (
     *("use_dora", "rank_pattern", "alpha_pattern", "modules_to_save", "lora_bias", "target_parameters"),
-    *("layer_replication", "trainable_token_indices", "alora_invocation_tokens"),
+    *("layer_replication", "alora_invocation_tokens"),
 )
 _CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
@@ -26,6 +30,11 @@ class Adapter:
     revision: str | None
     scale: float
     is_transposed: bool
+    tokens: dict[str, list[int]] = field(default_factory=dict)
+    """Those whose rows it replaces, by how the layer's name ends."""
+
+    def tokens_of(self, layer: str) -> list[int]:
+        return next((tokens for ending, tokens in self.tokens.items() if layer.endswith(ending)), [])
 
     def base_files(self) -> Files:
         return Files("the adapter's base_model_name_or_path", self.base, self.revision, MODEL_FILES, (".",))
@@ -55,13 +64,34 @@ def read_adapter(folder: str | Path) -> Adapter | None:
         raise Refusal(f"{file} sets {beyond[0]}, which Primus does not apply. Merge it with peft, and give that model.")
     if not file.with_name(ADAPTER_WEIGHTS).is_file():
         raise Refusal(f"{folder} has no {ADAPTER_WEIGHTS}. Copy it, or save the adapter again with peft.")
+    if os.path.isfile(own := file.parent / OWN_BASE / "config.json"):  # noqa: PTH113 (it moves with the adapter)
+        base = str(own.parent)
     if not isinstance(base, str) or not base or RunFolder(Path(base)).holds_run():
-        raise Refusal(f"{file} names no model of transformers as its base. Give the run that trained it instead.")
+        raise Refusal(f"{file} names no model of transformers as its base. Export its run again.")
     base = str(Path(base).absolute()) if os.path.isdir(base) else base  # noqa: PTH112
     if base == str(folder) or (Path(base).is_absolute() and not os.path.isdir(base)):  # noqa: PTH112
         raise Refusal(f"{file} names {base} as its base, and no model is there. Correct base_model_name_or_path.")
     scale = alpha / (rank**0.5 if settings.get("use_rslora") else rank)
-    return Adapter(base, settings.get("revision"), scale, bool(settings.get("fan_in_fan_out")))
+    return Adapter(base, settings.get("revision"), scale, bool(settings.get("fan_in_fan_out")), _tokens(file, settings))
+
+
+def _tokens(file: Path, settings: Settings) -> dict[str, list[int]]:
+    """A plain list is for the embedding, which is then the only layer that the adapter has rows for."""
+    stated = settings.get("trainable_token_indices") or {}
+    by_layer = stated if isinstance(stated, dict) else {"": stated}
+    if not all(isinstance(own, list) and all(type(each) is int for each in own) for own in by_layer.values()):
+        raise Refusal(f"{file} has trainable_token_indices that are no lists of tokens. Save it again with peft.")
+    return by_layer
+
+
+def has_token_rows(checkpoint: Path) -> bool:
+    """Whether a run's LoRA trains the rows of some tokens. Only torch parses the index, so it is searched."""
+    return f".{ROWS}.".encode() in (checkpoint / ".metadata").read_bytes()
+
+
+def model_below(folder: Path) -> Path:
+    """Returns the folder of the model below an adapter, or the folder itself if it holds none."""
+    return model_below(adapter.base_folder()) if (adapter := read_adapter(folder)) else folder
 
 
 def underlying_model(source: str) -> tuple[str, str | None] | None:

@@ -1,77 +1,87 @@
-"""What travels inside a checkpoint so that it can be exported by itself: its tokenizer and base settings."""
+"""The small files that travel inside a checkpoint, and those that an export makes of them: configs and tokenizer."""
 
 import contextlib
 import json
+import shutil
+import tempfile
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from primus.config.convert import resolved, updated
 from primus.config.schema import Config, RunConfig
+from primus.config.schema.training import Data
 from primus.data.chat.template import template_text
 from primus.data.chat.turns import ChatTokenizer
-from primus.data.hub_access import hub_file
-from primus.data.tokenizer import BYTES, Tokenizer, find_files, load_tokenizer, needs_network, save_tokenizer
+from primus.data.tokenizer import BYTES, Tokenizer, load_tokenizer, needs_network, save_tokenizer, tokenizer_copy
 from primus.errors import Refusal
 from primus.plugins import source_of
-from primus.runs.checkpoints import (
-    BASE,
-    TEMPLATE,
-    TOKENIZER,
-    checkpoint_config,
-    checkpoint_dir,
-    is_intact,
-    trained_config,
-)
-from primus.runs.files import read_json, write_json
+from primus.runs.checkpoints import TEMPLATE, TOKENIZER, checkpoint_config, checkpoint_dir
+from primus.runs.files import write_json
 from primus.runs.folder import RunFolder
-from primus.weights.adapter import underlying_model
-from primus.weights.architectures import HUGGING_FACE, Settings, stored_settings
-from primus.weights.hf_config import hf_config, rope_of
+from primus.weights.base_copy import MODEL_SETTINGS, BaseCopy
+from primus.weights.companions import TEMPLATE_FILES, TOKENIZER_FILES, matches, read_companions
+from primus.weights.exported_settings import exported_settings, with_stops, without_absent_parts
+from primus.weights.source import code_folder
 
-MODEL_SETTINGS, GENERATION_SETTINGS = "config.json", "generation_config.json"
 _MAX_ANCESTORS = 20
 """Folders that were renamed can make a run its own ancestor."""
-# They describe code, layers or files that an export does not have, or are another spelling of what it states.
-_OF_THE_BASES_FILES = (
-    *("_name_or_path", "auto_map", "transformers_version", "dtype", "rope_parameters"),
-    "num_nextn_predict_layers",
-)
-_FOLLOW_FROM_SIZES = ("layer_types", "num_local_experts", "head_dim", "qk_head_dim")
 
 
-def describe_weights(config: Config, folder: RunFolder) -> dict[str, bytes]:
-    """Each file's content, by its path in a checkpoint."""
-    base = base_settings(config, folder, offline=True)
-    files = {f"{BASE}/{name}": json.dumps(settings, indent=2).encode() for name, settings in base.items()}
+def describe_weights(config: Config) -> dict[str, bytes]:
+    """Returns the content of the run's tokenizer files and of its template, by their paths in a checkpoint."""
+    data, files = config.data, {}
     with contextlib.suppress(Refusal):  # mock data needs no tokenizer, and any other is refused by its loader
-        if config.data.tokenizer != BYTES and not needs_network(config.data.tokenizer):
-            found = find_files(config.data.tokenizer)
-            files |= {f"{TOKENIZER}/{name}": file.read_bytes() for name, file in found.items()}
-        if (source_of(config).packs or config.data.chat_template) and (template := template_text(config.data)):
+        if data.tokenizer != BYTES and not needs_network(data.tokenizer, data.tokenizer_revision):
+            files |= {f"{TOKENIZER}/{name}": content for name, content in tokenizer_copy(data).items()}
+        if (source_of(config).packs or data.chat_template) and (template := template_text(data)):
             files[TEMPLATE] = template.encode()
     return files
 
 
-def base_settings(config: Config, folder: RunFolder, *, offline: bool, depth: int = 0) -> dict[str, Settings]:
-    """Those of the weights that a run started from, by file name. They may since have been removed."""
-    for step in reversed(folder.saved_steps()):
-        files = list((checkpoint_dir(folder, step) / BASE).glob("*.json"))
-        if files and all(is_intact(checkpoint_dir(folder, step), f"{BASE}/{file.name}") for file in files):
-            return {file.name: read_json(file) or {} for file in files}
-    found: dict[str, Settings] = {}
-    with contextlib.suppress(Refusal):
-        if not (source := config.checkpoint.init_from) or depth > _MAX_ANCESTORS:
-            return {}
-        if (run := RunFolder(Path(source))).holds_run():
-            earlier = trained_config(run)
-            inherited = base_settings(earlier, run, offline=offline, depth=depth + 1)
-            return exported_settings(earlier, inherited, None, "float32")
-        source, revision = underlying_model(source) or (source, config.checkpoint.revision)
-        for name in (MODEL_SETTINGS, GENERATION_SETTINGS):
-            file = hub_file("checkpoint.init_from", source, name, offline, revision)
-            if file and (settings := read_json(file)):
-                found[name] = settings
-    return found
+def base_copy(config: Config, folder: RunFolder, depth: int = 0) -> BaseCopy:
+    """Returns what the run's checkpoints hold of its base, or else what can still be found of it, without a download.
+
+    The base of a run that started from another is that one's export.
+    """
+    held, is_complete = BaseCopy.of_run(folder)
+    if is_complete or not (source := config.checkpoint.init_from) or depth > _MAX_ANCESTORS:
+        return held
+    if not (earlier := RunFolder(Path(source))).holds_run():
+        found = BaseCopy.of_model(config, source, config.checkpoint.revision)
+        is_same = found.settings.get(MODEL_SETTINGS) == held.settings.get(MODEL_SETTINGS)
+        return found if is_same or not held.files else held
+    with contextlib.suppress(Refusal), tempfile.TemporaryDirectory() as scratch:
+        if earlier.saved_steps():
+            theirs = config_to_export(earlier, step := starting_step(config, earlier))
+            base = base_copy(theirs, earlier, depth + 1)
+            if base.tensors or not held.files:
+                _write_files(theirs, checkpoint_dir(earlier, step), base, Path(scratch), None, warn=None)
+                return replace(base, files=read_companions(Path(scratch)))
+    return held
+
+
+def starting_step(config: Config, earlier: RunFolder) -> int:
+    """Returns the step of the earlier run that this one starts from, or the newest if that is gone."""
+    step, steps = config.checkpoint.init_step, earlier.saved_steps()
+    return step if isinstance(step, int) and step in steps else steps[-1]
+
+
+def learnt_templates(config: Config) -> str:
+    """Returns the text of the chat templates that came with the weights that a new run starts from."""
+    base = base_copy(config, RunFolder(config.folder))
+    if not base.source and (earlier := RunFolder(Path(config.checkpoint.init_from or ""))).holds_run():
+        # Its tokenizer may come with a template that it was never trained with.
+        file = checkpoint_dir(earlier, starting_step(config, earlier)) / TEMPLATE
+        return file.read_text("utf-8") if file.is_file() else ""
+    texts = []
+    for name, content in base.files.items():
+        with contextlib.suppress(ValueError, AttributeError):
+            if name.endswith(".jinja"):
+                texts.append(content.decode())
+            elif name in ("tokenizer_config.json", "chat_template.json"):
+                texts.append(str(json.loads(content).get("chat_template")))
+    return "\n".join(texts)
 
 
 def trained_tokenizer(folder: RunFolder, step: int) -> str:
@@ -89,75 +99,75 @@ def config_to_export(folder: RunFolder, step: int) -> RunConfig:
     return config
 
 
+def trained_dtype(config: Config, base: BaseCopy, asked: str | None) -> str | None:
+    """Returns the type of an export's trained tensors, or None if each is to have the type that it has in the base.
+
+    A run that computed in float32 would lose what it learnt in the base's 16 bits.
+    """
+    return asked or (None if base.tensors and config.precision.dtype != "float32" else "float32")
+
+
 def write_settings(
-    config: RunConfig, folder: RunFolder, step: int, draft: Path, dtype: str, warn: Callable[[str], None]
+    config: RunConfig, folder: RunFolder, step: int, draft: Path, dtype: str | None, warn: Callable[[str], None]
 ) -> None:
-    base, name = base_settings(config, folder, offline=False), trained_tokenizer(folder, step)
-    if config.checkpoint.init_from and not base:
-        warn(f"{config.checkpoint.init_from} is no longer here, so its context length and stop tokens are not kept.")
-    copy = checkpoint_dir(folder, step) / TEMPLATE
-    template = copy.read_text("utf-8") if copy.is_file() else None
+    """Writes all of a language model's export but its tensors."""
+    base = base_copy(config, folder)
+    _write_files(config, checkpoint_dir(folder, step), base, draft, trained_dtype(config, base, dtype), warn)
+    if config.model.trust_remote_code and not any(draft.glob("*.py")):
+        for file in code_folder(config).glob("*.py"):
+            shutil.copyfile(file, draft / file.name)
+
+
+def _write_files(
+    config: RunConfig, checkpoint: Path, base: BaseCopy, to: Path, dtype: str | None, warn: Callable[[str], None] | None
+) -> None:
+    """A file of the base that training leaves as it is stays so byte for byte. Without `warn`, nothing is refused."""
+    copy, text = checkpoint / TOKENIZER, checkpoint / TEMPLATE
+    data = updated(config.data, {"tokenizer": str(copy), "tokenizer_revision": None}) if copy.is_dir() else config.data
+    template, of_base = text.read_text("utf-8") if text.is_file() else None, _tokenizer_files(base.files)
+    tokenizer = _tokenizer(config, data, warn, is_needed=not of_base)
+    is_the_bases = copy.is_dir() and _agree(_tokenizer_files(read_companions(copy)), of_base)
+    files = exported_settings(config, base.settings, None if is_the_bases else tokenizer, dtype)
+    if not base.tensors:
+        files[MODEL_SETTINGS] = without_absent_parts(config, files[MODEL_SETTINGS])
+    if template and tokenizer:
+        files = with_stops(files, ChatTokenizer(data, template))
+    _write({name: each for name, each in base.files.items() if not (tokenizer and matches(name, TOKENIZER_FILES))}, to)
+    for name, settings in files.items():
+        if settings != base.settings.get(name):
+            write_json(to / name, settings)
+    if tokenizer:
+        save_tokenizer(data, to, template)
+        if _agree(_tokenizer_files(read_companions(to)), of_base):  # it may have more, for other programs
+            _write(of_base, to)
+
+
+def _tokenizer(
+    config: RunConfig, data: Data, warn: Callable[[str], None] | None, *, is_needed: bool
+) -> Tokenizer | None:
     is_known = source_of(config).knows_tokenizer(config.data)
     try:
         if not is_known:
             raise Refusal("Its data was tokens already, and data.tokenizer did not say whose.")
-        tokenizer = load_tokenizer(name)
+        return load_tokenizer(data)
     except Refusal as refusal:
-        if is_known and not source_of(config).is_synthetic:
+        if warn and is_known and not source_of(config).is_synthetic:
             raise
-        warn(f"The export has no tokenizer, and the run used none. {refusal}")
-        tokenizer = None
-    else:
-        save_tokenizer(name, draft, template)
-    files = exported_settings(config, base, tokenizer, dtype)
-    if template and tokenizer:
-        files[GENERATION_SETTINGS] = _with_stops(
-            files, ChatTokenizer(updated(config.data, {"tokenizer": name}), template)
-        )
-    for file, settings in files.items():
-        write_json(draft / file, settings)
+        if warn and is_needed:
+            warn(f"The export has no tokenizer, and the run used none. {refusal}")
+        return None
 
 
-def _with_stops(files: dict[str, Settings], tokenizer: ChatTokenizer) -> Settings:
-    """The generation settings, with the tokens that the model has been taught to end an answer with."""
-    settings = files.get(GENERATION_SETTINGS, {})
-    known = _as_list(settings.get("eos_token_id", files[MODEL_SETTINGS].get("eos_token_id")))
-    taught = [number for stop in tokenizer.stops if (number := tokenizer.engine.token_to_id(stop)) is not None]
-    return settings | {"eos_token_id": list(dict.fromkeys([*known, *taught]))}
+def _tokenizer_files(files: dict[str, bytes]) -> dict[str, bytes]:
+    """Returns those that decide a text's ids."""
+    return {name: files[name] for name in files if matches(name, TOKENIZER_FILES) and not matches(name, TEMPLATE_FILES)}
 
 
-def exported_settings(
-    config: Config, base: dict[str, Settings], tokenizer: Tokenizer | None, dtype: str
-) -> dict[str, Settings]:
-    """By file name, with all of the base model's that training did not change."""
-    theirs, generation = base.get(MODEL_SETTINGS) or stored_settings(config.model), base.get(GENERATION_SETTINGS, {})
-    ours = hf_config(config) | {"torch_dtype": dtype}
-    if config.model.family == HUGGING_FACE:  # its config is whole, but the tokens may be others
-        theirs, ours = ours, {name: value for name, value in ours.items() if not name.endswith("_token_id")}
-        if not config.model.trust_remote_code:
-            ours.pop("auto_map", None)
-    elif (context := theirs.get("max_position_embeddings")) and rope_of(theirs) == rope_of(ours):
-        ours["max_position_embeddings"] = max(context, config.train.seq_len)
-    kept = {name: value for name, value in theirs.items() if name not in (*_OF_THE_BASES_FILES, *_FOLLOW_FROM_SIZES)}
-    if (kept.get("pad_token_id") or 0) >= config.model.vocab_size:
-        del kept["pad_token_id"]
-    if tokenizer:
-        ids = {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id}
-        stops = [each for settings in (theirs, generation) for each in _as_list(settings.get("eos_token_id"))]
-        is_untouched = source_of(config).is_synthetic or config.data.tokenizer in (
-            config.checkpoint.init_from,
-            config.model.hf.source,
-        )
-        if not (is_untouched or tokenizer.eos_id in stops):  # in another tokenizer, the base's ids are other tokens
-            kept, generation = _without_token_ids(kept), generation and _without_token_ids(generation) | ids
-        kept = ids | kept
-    return {MODEL_SETTINGS: kept | ours} | ({GENERATION_SETTINGS: generation} if generation else {})
+def _agree(some: dict[str, bytes], others: dict[str, bytes]) -> bool:
+    return bool(some) and some.items() <= others.items()
 
 
-def _as_list(ids: int | list[int] | None) -> list[int]:
-    return ids if isinstance(ids, list) else [] if ids is None else [ids]
-
-
-def _without_token_ids(settings: Settings) -> Settings:
-    ids = ("_token_id", "suppress_tokens", "_words_ids")
-    return {name: value for name, value in settings.items() if not name.endswith(ids)}
+def _write(files: dict[str, bytes], to: Path) -> None:
+    for name, content in files.items():
+        (to / name).parent.mkdir(exist_ok=True)
+        (to / name).write_bytes(content)

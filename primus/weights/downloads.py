@@ -8,20 +8,22 @@ from pathlib import Path
 from primus.config.places import absolute
 from primus.config.schema import RunConfig
 from primus.config.schema.training import Data
-from primus.data.hub_access import fetch_if_there, using_cache
+from primus.data.hub_access import using_cache
 from primus.data.hub_failures import Unreachable
+from primus.data.tokenizer import find_files
+from primus.data.tokenizer.resolve import uses_tokenizer
 from primus.errors import Refusal
-from primus.plugins import source_of, task_of
+from primus.plugins import family_of, task_of
 from primus.runs.checkpoints import checkpoint_dir
 from primus.runs.folder import RunFolder
 from primus.weights.adapter import read_adapter
 from primus.weights.base import base_of, base_of_run
 from primus.weights.snapshots import Files
 from primus.weights.source import code_files, encoder_files, pretrained_files
+from primus.weights.tensor_names import check_tensors
 
 _CACHE_VARIABLES = {"HF_HUB_CACHE": "", "HF_HOME": "hub", "XDG_CACHE_HOME": "huggingface/hub"}
 """From the strongest down, each with the cache's place in the folder that it names."""
-_GENERATION_SETTINGS = "generation_config.json"
 
 
 def needed_from_the_hub(config: RunConfig) -> list[Files]:
@@ -66,8 +68,6 @@ class Downloads:
         needed, tokenizers = needed_from_the_hub(config), _named_tokenizers(config)
         if not (needed or tokenizers) or not (cache := _cache_of_the_ranks(config)):
             return
-        from primus.data.tokenizer import find_files  # with numpy
-
         with using_cache(cache):
             for files in needed:
                 if (cache, files) not in self._outcomes:
@@ -76,19 +76,21 @@ class Downloads:
                     raise refusal
             try:
                 for name in tokenizers:  # the checks have put them in the launcher's cache, which may be another
-                    find_files(name)
+                    find_files(name, config.data.tokenizer_revision if name == config.data.tokenizer else None)
             except Refusal as refusal:
-                if _loads_tokenizer(config) and not _is_left_to_the_nodes(config, refusal):
+                if uses_tokenizer(config) and not _is_left_to_the_nodes(config, refusal):
                     raise
 
     def _try(self, config: RunConfig, files: Files, cache: Path) -> Refusal | None:
         if found := files.cached():
-            if _GENERATION_SETTINGS in files.patterns:  # another program may have left it out
-                fetch_if_there(files.key, files.source, _GENERATION_SETTINGS, found.name)
+            if _is_new(config):  # a checkpoint has its own copy
+                files.add_companions(found)
             return None
         self._say(f"Downloading {files} into {cache}.")
         try:
-            files.folder()
+            folder = files.folder()
+            if _is_new(config) and files == pretrained_files(config) and family_of(config).modality == "language":
+                check_tensors(config, files.source, folder)  # the plan could not see them
         except Refusal as refusal:
             if not _is_left_to_the_nodes(config, refusal):
                 return refusal
@@ -96,8 +98,8 @@ class Downloads:
         return None
 
 
-def _loads_tokenizer(config: RunConfig) -> bool:
-    return config.generates or (task_of(config).reads_data and not source_of(config).is_synthetic)
+def _is_new(config: RunConfig) -> bool:
+    return not (config.branch.parent or (config.run.dir and RunFolder(config.folder).saved_steps()))
 
 
 def _named_tokenizers(config: RunConfig) -> list[str]:
@@ -106,7 +108,7 @@ def _named_tokenizers(config: RunConfig) -> list[str]:
     `task=preprocess` takes them whatever its data is, since the run that it prepares for may have other data.
     """
     task, data = task_of(config), config.data
-    if not (task.builds_model and (task.only_prepares or _loads_tokenizer(config))):
+    if not (task.builds_model and (task.only_prepares or uses_tokenizer(config))):
         return []
     names = [data.tokenizer] if data.tokenizer != Data.tokenizer else []
     names += [data.chat_template] if data.chat_template and "/" in data.chat_template else []

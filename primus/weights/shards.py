@@ -1,8 +1,12 @@
 """Which safetensors files of a folder hold its model, and whether they are all there and whole."""
 
+import hashlib
+import json
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from primus.errors import Refusal
 from primus.runs.files import read_json
@@ -11,6 +15,47 @@ TRANSFORMERS, DIFFUSERS = "model", "diffusion_pytorch_model"
 """How each library's files begin."""
 _LFS_POINTER = b"version https://git-lfs"
 _SHARD = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.safetensors")
+_CHUNK_BYTES = 2**22
+
+
+class Stored(NamedTuple):
+    """Where a tensor lies in its file. The library gives BF16 values only to torch, which a launcher may lack."""
+
+    dtype: str
+    """As safetensors spells it, such as `BF16`."""
+    shape: list[int]
+    file: Path
+    start: int
+    stop: int
+
+    def chunks(self, size: int = _CHUNK_BYTES) -> Iterator[bytes]:
+        with self.file.open("rb") as opened:
+            for start in range(self.start, self.stop, size):
+                yield os.pread(opened.fileno(), min(size, self.stop - start), start)
+
+    def sha256(self) -> str:
+        digest = hashlib.sha256()
+        for chunk in self.chunks():
+            digest.update(chunk)
+        return digest.hexdigest()
+
+
+def stored_tensors(folder: Path) -> dict[str, Stored]:
+    """Returns each tensor of a `transformers` folder by its name. Only headers are read."""
+    files = tensor_files(folder, TRANSFORMERS)
+    headers = {file: _header(file) for file in set(files.values())}
+    return {name: headers[files[name]][name] for name in sorted(files)}
+
+
+def _header(file: Path) -> dict[str, Stored]:
+    with file.open("rb") as opened:
+        entries = json.loads(opened.read(int.from_bytes(opened.read(8), "little")))
+        first = opened.tell()
+    entries.pop("__metadata__", None)
+    return {
+        name: Stored(each["dtype"], each["shape"], file, *(first + offset for offset in each["data_offsets"]))
+        for name, each in entries.items()
+    }
 
 
 def tensor_files(folder: Path, stem: str) -> dict[str, Path]:

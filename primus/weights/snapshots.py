@@ -25,6 +25,7 @@ from primus.data.hub_failures import Unreachable
 from primus.errors import Refusal
 from primus.plugins import family_of
 from primus.runs.files import read_json
+from primus.weights.companions import is_companion
 from primus.weights.shards import DIFFUSERS, TRANSFORMERS
 
 _RELATIVE_IMPORT = re.compile(r"^\s*(?:from|import)\s+\.(\w+)", re.MULTILINE)
@@ -64,6 +65,24 @@ class Files:
             return found
         with sole_downloader(self.key, self.source):
             return self.cached() or self._download()
+
+    def add_companions(self, snapshot: Path) -> None:
+        """Downloads the small files that another program left out of a cached model, if that can be done now."""
+        from huggingface_hub import HfApi, hf_hub_download
+
+        def download() -> None:
+            for file in HfApi().model_info(self.source, revision=snapshot.name, timeout=TIMEOUT_SECONDS).siblings or ():
+                if is_companion(file.rfilename) and not (snapshot / file.rfilename).is_file():
+                    hf_hub_download(self.source, file.rfilename, revision=snapshot.name)
+
+        with contextlib.suppress(Refusal):
+            if self._has_companions:
+                ask_the_hub(self.key, self.source, download, waits=False)
+
+    @property
+    def _has_companions(self) -> bool:
+        """Whether they are a language model's weights, whose processor and other small files an export carries."""
+        return self.parts == (".",)
 
     def _snapshot(self) -> Path | None:
         """Returns the cache's folder for the revision, which may not exist, or None for a branch that it never saw."""
@@ -108,7 +127,7 @@ class Files:
                 raise
             return self._request(None)  # the branch's history has been rewritten
         names = [file.rfilename for file in listing.siblings or ()]
-        names = [name for name in names if any(fnmatchcase(name, pattern) for pattern in self.patterns)]
+        names = [name for name in names if self._includes(name)]
         small = [name for name in names if not name.endswith(".safetensors")]
         if small and revision != listing.sha:  # a download by a branch's name has the cache note its commit
             hf_hub_download(self.source, small[0], revision=revision)
@@ -117,6 +136,9 @@ class Files:
             for group in (small, [name for name in names if name not in small]):
                 list(threads.map(lambda name: hf_hub_download(self.source, name, revision=listing.sha), group))
         return cache_folder(self.source) / "snapshots" / str(listing.sha)
+
+    def _includes(self, name: str) -> bool:
+        return any(fnmatchcase(name, each) for each in self.patterns) or (self._has_companions and is_companion(name))
 
 
 def weight_files(config: Config, key: str, source: str, revision: str | None) -> Files:

@@ -1,58 +1,40 @@
 """Turns a checkpoint into safetensors files. It builds no model, and holds one file's worth at a time."""
 
 import os
-import shutil
 import tempfile
-import warnings
 from collections import ChainMap
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
-import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
 from primus.backends import ExportOptions, load_backend
-from primus.backends.adapter_files import open_pretrained, with_adapter, write_adapter
-from primus.backends.tensors import FILE_BYTES, is_adapter, open_weights, write_weights
+from primus.backends.adapter_files import open_pretrained, weight_changes, write_adapter
+from primus.backends.saved_weights import SavedWeights
+from primus.backends.tensors import FILE_BYTES, open_weights, write_weights
+from primus.backends.token_rows import is_of_token_rows, saved_changes
 from primus.config.convert import updated
 from primus.config.schema import RunConfig
 from primus.config.schema.model import Model
+from primus.errors import RunFailure
 from primus.plugins import family_of
 from primus.runs.checkpoints import checkpoint_dir
+from primus.runs.files import read_json
 from primus.runs.folder import RunFolder
-from primus.weights.adapter import adapter_of
-from primus.weights.base import Base, base_of
-from primus.weights.description import config_to_export
+from primus.weights.adapter import OWN_BASE, ROWS, TOKENS, adapter_of
+from primus.weights.architectures import stored_settings
+from primus.weights.base import base_of
+from primus.weights.base_copy import DTYPES, MODEL_SETTINGS, BaseCopy
+from primus.weights.description import base_copy, config_to_export, trained_dtype
 from primus.weights.hf_config import EXPERT_BIAS, has_expert_bias
 from primus.weights.shards import DIFFUSERS, TRANSFORMERS
-from primus.weights.source import code_folder
+from primus.weights.tensor_names import EMBEDDING, HEAD, ROUTING_BIASES
+from primus.worker.base_tensors import reading_of
 
-
-class SavedWeights(Mapping[str, Tensor]):
-    """A checkpoint's weights, each read whole when it is asked for, whatever layout saved it."""
-
-    def __init__(self, checkpoint: Path, *, adapter: bool | None = None) -> None:
-        """With `adapter`, only the weights that are a LoRA's, or only those that are not."""
-        self._reader = dcp.FileSystemReader(checkpoint)
-        metadata = self._reader.read_metadata()
-        self._reader.read_metadata = lambda *_, **__: metadata  # type: ignore[method-assign]
-        saved: dict[str, Any] = metadata.state_dict_metadata
-        names = [name for name in sorted(saved) if name.startswith("model.") and adapter in (None, is_adapter(name))]
-        self._saved = {name.removeprefix("model."): saved[name] for name in names}
-
-    def __getitem__(self, name: str) -> Tensor:
-        tensor = torch.empty(self._saved[name].size, dtype=self._saved[name].properties.dtype)
-        with warnings.catch_warnings(action="ignore"):  # that there is no process group
-            dcp.load({f"model.{name}": tensor}, storage_reader=self._reader, no_dist=True)
-        return tensor
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._saved)
-
-    def __len__(self) -> int:
-        return len(self._saved)
+Named = Iterable[tuple[str, Tensor]]
 
 
 class _PipelineWeights(Mapping[str, Tensor]):
@@ -75,15 +57,14 @@ class _PipelineWeights(Mapping[str, Tensor]):
 def export_weights(
     folder: RunFolder, step: int, to: Path, options: ExportOptions, file_bytes: int = FILE_BYTES
 ) -> None:
-    config, checkpoint = config_to_export(folder, step), checkpoint_dir(folder, step)
-    if config.lora.rank and family_of(config).modality == "language":
-        _write_lora(config, checkpoint, to, options)
-    elif options.merge and (base := base_of(checkpoint)):
-        place = base.folder(config)
-        frozen: Any = SavedWeights(place, adapter=False) if base.step else _PipelineWeights(config, place)
-        _write_model(config, ChainMap(frozen, cast(Any, SavedWeights(checkpoint))), to, options)
+    """If `to` has a folder for an adapter's own base, that gets the frozen weights."""
+    config = config_to_export(folder, step)
+    if family_of(config).modality != "language":
+        _write_video(config, checkpoint_dir(folder, step), to, options)
+    elif config.lora.rank:
+        _write_lora(config, folder, step, to, options)
     else:
-        _write_model(config, SavedWeights(checkpoint), to, options, file_bytes)
+        _write_checkpoint(folder, step, to, options, file_bytes)
     os.umask(umask := os.umask(0))
     for file in to.rglob("*.safetensors"):  # the library makes them readable by their owner alone
         file.chmod(0o666 & ~umask)
@@ -93,57 +74,153 @@ def _backend(config: RunConfig) -> Any:
     return load_backend(updated(config, {"hw.device": "cpu"}), "export")
 
 
-def _write_model(
-    config: RunConfig, weights: Mapping[str, Tensor], to: Path, options: ExportOptions, file_bytes: int = FILE_BYTES
+def _write_video(config: RunConfig, checkpoint: Path, to: Path, options: ExportOptions) -> None:
+    weights: Any = SavedWeights(checkpoint)
+    frozen: Any = SavedWeights(checkpoint, adapter=False)
+    if (options.merge or (to / OWN_BASE).is_dir()) and (base := base_of(checkpoint)):
+        place = base.folder(config)
+        frozen = SavedWeights(place, adapter=False) if base.step else _PipelineWeights(config, place)
+    _backend(config).export(config, ChainMap(frozen, weights) if options.merge else weights, to, options)
+    if (to / OWN_BASE).is_dir():
+        _backend(config).export(config, frozen, to / OWN_BASE, replace(options, merge=True))
+
+
+def _write_checkpoint(
+    folder: RunFolder, step: int, to: Path, options: ExportOptions, file_bytes: int = FILE_BYTES
 ) -> None:
-    if hasattr(backend := _backend(config), "export"):
+    """Writes all but any adapter."""
+    config, weights = config_to_export(folder, step), SavedWeights(checkpoint_dir(folder, step), adapter=False)
+    backend, base = _backend(config), base_copy(config, folder)
+    if base.tensors and hasattr(backend, "as_published"):
+        named = backend.as_published(config, weights, base.tensors)
+    elif hasattr(backend, "export"):
         backend.export(config, weights, to, options)
+        return
     else:
         named = backend.to_hugging_face(config, weights) if backend else weights.items()
-        dtype = getattr(torch, options.dtype)
-        write_weights(_as_transformers_wants(named, config.model, dtype), to, TRANSFORMERS, file_bytes)
+        named = _with_tied_head(config.model, _with_biases(config.model, named, base, options), base.tensors)
+
+    def untrained() -> Mapping[str, Any]:
+        return open_weights(base.find_untrained(config, [folder.path]), TRANSFORMERS)
+
+    write_weights(_like_the_base(config, named, base, untrained, options), to, TRANSFORMERS, file_bytes)
 
 
-def _write_lora(config: RunConfig, checkpoint: Path, to: Path, options: ExportOptions) -> None:
-    saved, base, dtype = SavedWeights(checkpoint, adapter=True), base_of(checkpoint), getattr(torch, options.dtype)
-    rename = getattr(_backend(config), "adapter_to_hugging_face", lambda _, weights: weights.items())
-    adapter = dict(rename(config, saved))
-    if not options.merge:
-        (to / "config.json").unlink(missing_ok=True)  # with one, transformers would look for the base in this folder
-        write_adapter(config, {name: each.to(dtype) for name, each in adapter.items()}, base, to)
-        return
+def _with_biases(model: Model, named: Named, base: BaseCopy, options: ExportOptions) -> Named:
+    """A router's bias is written where transformers has one. One of zero need not be, if the base has none."""
+    biases: dict[str, Tensor] = {}
+    for name, tensor in named:
+        if name.endswith(EXPERT_BIAS):
+            biases[name] = tensor
+            continue
+        if name.endswith("mlp.gate.weight"):  # an earlier release saved no bias if its rate was 0
+            biases.setdefault(name.removesuffix("weight") + EXPERT_BIAS, torch.zeros(len(tensor)))
+        yield name, tensor
+    for name, bias in biases.items() if has_expert_bias(model) or options.keep_routing_bias else ():
+        if name in base.tensors or not base.tensors or bias.any():
+            yield name, bias
+
+
+def _with_tied_head(model: Model, named: Named, names: Mapping[str, Any]) -> Named:
+    """Some files repeat a tied embedding as the output layer."""
+    repeats = model.tie_embeddings and HEAD in names
+    for name, tensor in named:
+        if not (repeats and name == HEAD):
+            yield from ((each, tensor) for each in ([name, HEAD] if repeats and name == EMBEDDING else [name]))
+
+
+def _like_the_base(
+    config: RunConfig, named: Named, base: BaseCopy, untrained: Callable[[], Mapping[str, Any]], options: ExportOptions
+) -> Named:
+    """Yields the trained tensors in their types, and then those of the base that the run never loaded."""
+    left, wanted, usual = dict(base.tensors), trained_dtype(config, base, options.dtype), base.dtype
+
+    def in_its_type(name: str, tensor: Tensor, wanted: str | None) -> Tensor:
+        own = DTYPES.get(base.tensors[name][0]) if name in base.tensors else usual
+        if not (own and tensor.is_floating_point()):
+            return tensor.clone(memory_format=torch.contiguous_format)
+        is_kept_exact = own == "float32" and usual != "float32"
+        dtype = getattr(torch, own if is_kept_exact else wanted or own)
+        cast = tensor.to(dtype, copy=True, memory_format=torch.contiguous_format)
+        if name.endswith(ROUTING_BIASES) and (wanted or not torch.equal(cast.to(tensor.dtype), tensor)):
+            return tensor.to(torch.float32, copy=True)  # routing turns on small differences
+        if dtype == torch.float16 and (cast.isinf() & tensor.isfinite()).any():
+            raise RunFailure(f"{name} has grown beyond what the base's float16 can hold. Give --dtype bfloat16.")
+        return cast
+
+    for name, tensor in named:
+        left.pop(name, None)
+        yield name, in_its_type(name, tensor, wanted)
+    carried = [name for name in left if base.untrained is None or name in base.untrained]
+    files = untrained() if carried else {}
+    yield from ((name, in_its_type(name, files[name].get_tensor(name), options.dtype)) for name in carried)
+
+
+def _write_lora(config: RunConfig, folder: RunFolder, step: int, to: Path, options: ExportOptions) -> None:
+    checkpoint, backend, own_base = checkpoint_dir(folder, step), _backend(config), to / OWN_BASE
+    rename = getattr(backend, "adapter_to_hugging_face", lambda _, weights: weights.items())
+    adapter, files = dict(rename(config, SavedWeights(checkpoint, adapter=True))), dict[str, Any]()
     with tempfile.TemporaryDirectory(dir=to) as scratch:
-        files = open_pretrained(_base_as_files(config, checkpoint, base, to, Path(scratch)))
-        files = with_adapter(files, adapter, adapter_of(config))
-        merged = ((name, file.get_tensor(name)) for name, file in sorted(files.items()))
-        write_weights(((name, _in(dtype, name, tensor)) for name, tensor in merged), to, TRANSFORMERS)
+        whole = to if options.merge else own_base if own_base.is_dir() else None
+        if whole or saved_changes(adapter):
+            files = open_pretrained(_frozen_files(config, folder, step, whole or to, Path(scratch)))
+        if whole:
+            _write_merged(config, base_copy(config, folder), files, adapter if options.merge else {}, whole, options)
+        if options.merge:
+            return
+        adapter = _with_whole_rows(config, adapter, files)
+    dtype = getattr(torch, options.dtype or "float32")
+    adapter = {name: each.to(dtype) if each.is_floating_point() else each for name, each in adapter.items()}
+    settings, kind = read_json(own_base / MODEL_SETTINGS) or stored_settings(config.model), None
+    if hasattr(backend, "adapter_for_class") and settings.get("architectures"):
+        adapter, kind = backend.adapter_for_class(config, adapter, settings["architectures"][0])
+    (to / MODEL_SETTINGS).unlink(missing_ok=True)  # with one, transformers would look for the base in this folder
+    write_adapter(config, adapter, base_of(checkpoint), to, kind)
 
 
-def _base_as_files(config: RunConfig, checkpoint: Path, base: Base | None, to: Path, scratch: Path) -> Path:
-    """A folder of `transformers`. Weights that are only in a checkpoint are first exported, beside their settings."""
-    if base and not base.step:
-        for file in code_folder(config).glob("*.py") if config.model.trust_remote_code else ():
-            shutil.copyfile(file, to / file.name)
+def _frozen_files(config: RunConfig, folder: RunFolder, step: int, beside: Path, scratch: Path) -> Path:
+    """Returns a folder with the weights below a LoRA. Those in a checkpoint are first exported beside their config."""
+    if (base := base_of(checkpoint_dir(folder, step))) and not base.step:
         return base.folder(config)
     if base and base.step:
-        checkpoint, config = base.folder(config), config_to_export(RunFolder(Path(base.source)), base.step)
-    _write_model(config, SavedWeights(checkpoint, adapter=False), to, ExportOptions())
-    for file in to.glob("model*.safetensors*"):
+        base.folder(config)
+        folder, step = RunFolder(Path(base.source)), base.step
+    _write_checkpoint(folder, step, beside, ExportOptions())
+    for file in beside.glob("model*.safetensors*"):
         file.rename(scratch / file.name)
     return scratch
 
 
-def _in(dtype: torch.dtype, name: str, tensor: Tensor) -> Tensor:
-    return (tensor.to(dtype) if tensor.is_floating_point() and not name.endswith(EXPERT_BIAS) else tensor).contiguous()
+def _write_merged(
+    config: RunConfig,
+    base: BaseCopy,
+    files: Mapping[str, Any],
+    adapter: Mapping[str, Tensor],
+    to: Path,
+    options: ExportOptions,
+) -> None:
+    changes, backend = weight_changes(adapter, adapter_of(config)), _backend(config)
+    if not base.tensors:  # the frozen weights were first trained by Primus, and the files are their export
+        base = replace(base, tensors=dict.fromkeys(files, ("F32", [])), untrained=None)
+
+    def change(name: str, weight: Tensor) -> Tensor:
+        return changes.pop(name)(weight) if name in changes else weight
+
+    if hasattr(backend, "changed"):
+        named = backend.changed(config, files, change)
+    else:
+        named = ((name, change(name, files[name].get_tensor(name))) for name in reading_of(config, files).loaded)
+        named = _with_tied_head(config.model, named, files)
+    write_weights(_like_the_base(config, named, base, lambda: files, options), to, TRANSFORMERS)
+    if changes:
+        raise RunFailure(f"the adapter is for {min(changes)}, which its base does not have.")
 
 
-def _as_transformers_wants(
-    named: Iterable[tuple[str, Tensor]], model: Model, dtype: torch.dtype
-) -> Iterator[tuple[str, Tensor]]:
-    for name, tensor in named:
-        if not name.endswith(EXPERT_BIAS):
-            yield name, tensor.to(dtype, copy=True).contiguous()
-        elif has_expert_bias(model):
-            yield name, tensor  # routing turns on small differences, so the bias stays in float32
-        if name.endswith("mlp.gate.weight") and has_expert_bias(model) and not model.moe.bias_rate:
-            yield name.removesuffix("weight") + EXPERT_BIAS, torch.zeros(len(tensor))
+def _with_whole_rows(config: RunConfig, adapter: dict[str, Tensor], files: Mapping[str, Any]) -> dict[str, Tensor]:
+    """A checkpoint holds what is added to a token's row, and peft the row itself."""
+    whole = {name: each for name, each in adapter.items() if not is_of_token_rows(name)}
+    for layer, rows in saved_changes(adapter).items():
+        name = next(name for name, weight in reading_of(config, files).loaded.items() if weight == f"{layer}.weight")
+        whole[f"{layer}.{ROWS}.0"] = files[name].get_tensor(name)[rows.tokens].float() + rows.values
+        whole[f"{layer}.{TOKENS}.0"] = rows.tokens
+    return whole

@@ -25,7 +25,7 @@ _EXPERTS = {"transformer": "high_noise", "transformer_2": "low_noise"}
 
 
 def export(config: RunConfig, weights: Mapping[str, Tensor], to: Path, options: ExportOptions) -> None:
-    names, dtype = config.model.video.transformers, getattr(torch, options.dtype)
+    names, dtype = config.model.video.transformers, getattr(torch, options.dtype or "float32")
     if config.lora.rank and not options.merge:
         for name in names:
             file = f"{_EXPERTS[name]}.safetensors" if len(names) > 1 else "pytorch_lora_weights.safetensors"

@@ -10,9 +10,12 @@ from torchtitan.protocols.train_spec import get_train_spec
 
 from primus.backends.adapter_files import open_pretrained
 from primus.backends.tensors import copy_slice, is_adapter
+from primus.backends.token_rows import is_of_token_rows
 from primus.backends.torchtitan.models import model_args
 from primus.config.schema import RunConfig
 from primus.errors import RunFailure
+from primus.weights.hf_config import EXPERT_BIAS
+from primus.weights.tensor_names import EMBEDDING, HEAD
 
 
 def to_hugging_face(config: RunConfig, weights: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
@@ -29,6 +32,9 @@ def adapter_to_hugging_face(config: RunConfig, weights: Mapping[str, Tensor]) ->
         ((theirs, reordered),) = _adapter(config).to_hf({f"{layer}.weight": rows}).items()
         yield theirs.replace(".weight", ".lora_A.weight"), down
         yield theirs.replace(".weight", ".lora_B.weight"), up[reordered[:, 0]]
+    for name in filter(is_of_token_rows, weights):
+        layer, _, rest = name.partition(".")
+        yield (HEAD if layer == "output" else EMBEDDING).replace("weight", rest), weights[name]
 
 
 def load_pretrained(config: RunConfig, folder: Path, weights: Mapping[str, Tensor]) -> None:
@@ -46,4 +52,6 @@ def load_pretrained(config: RunConfig, folder: Path, weights: Mapping[str, Tenso
 
 
 def _adapter(config: RunConfig) -> Any:
-    return get_train_spec(config.model.architecture).state_dict_adapter(model_args(config), None)
+    adapter = get_train_spec(config.model.architecture).state_dict_adapter(model_args(config), None)
+    adapter.from_hf_map[f"model.layers.{{}}.mlp.gate.{EXPERT_BIAS}"] = "layers.{}.moe.expert_bias"  # Qwen3's has none
+    return adapter

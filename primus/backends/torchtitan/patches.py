@@ -21,6 +21,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 from torch.distributed.tensor import DTensor
 
 from primus.backends.patching import replace, replaced
+from primus.backends.token_rows import changes_of
 from primus.config.schema import RunConfig
 from primus.kernels.attention import attention_kernel, on_this_build, sdpa_backends
 from primus.kernels.catalog import candidates, is_pytorchs
@@ -168,7 +169,7 @@ def fuse_output(model: Any, config: RunConfig) -> None:
     """What is computed from the output layer becomes its forward pass, since FSDP gathers its weight only for that.
 
     The model then takes `labels=` for the fused loss, which a pipeline's earlier stages drop; or `readout=`, any
-    function of the layer's input and weight.
+    function of the layer's input, its weight and any `changes=` that a LoRA makes to its rows.
     """
     from primus.backends.torchtitan.layers import fused_loss
 
@@ -180,10 +181,10 @@ def fuse_output(model: Any, config: RunConfig) -> None:
         return args, {name: value for name, value in kwargs.items() if name not in pending}
 
     def forward(hidden: Tensor) -> Tensor:
+        labels, changed = pending["labels"], {"changes": changes} if (changes := changes_of(output)) else {}
         if pending["readout"]:
-            return pending["readout"](hidden, output.weight)
-        labels = pending["labels"]
-        return stock(hidden) if labels is None else fused_loss(hidden, output.weight, labels, **options)
+            return pending["readout"](hidden, output.weight, **changed)
+        return stock(hidden) if labels is None else fused_loss(hidden, output.weight, labels, **changed, **options)
 
     model.register_forward_pre_hook(take, with_kwargs=True)
     if (output := model.output) is not None:

@@ -1,12 +1,7 @@
 """Gives a model its weights, from scratch or from a Hugging Face folder. No rank holds more than a block whole."""
 
-import copy
-import importlib.util
-import re
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,17 +9,9 @@ from torch import Tensor, nn
 from primus.backends.adapter_files import open_pretrained
 from primus.backends.tensors import copy_slice, plain_name, seeded_for, unwrapped
 from primus.backends.transformers.model import blocks_of, skeleton
+from primus.backends.transformers.published import PublishedFiles, first_names
 from primus.config.schema import RunConfig
 from primus.errors import RunFailure
-
-CONVERTS_WEIGHTS = importlib.util.find_spec("transformers.core_model_loading") is not None
-"""From transformers 5, a model may hold its weights otherwise than its files do, such as all experts in one."""
-
-
-def first_names(model: nn.Module) -> dict[str, str]:
-    """For each name of a parameter, the first one that it has. They differ where weights are tied."""
-    first: dict[Tensor, str] = {}
-    return {name: first.setdefault(weight, name) for name, weight in model.named_parameters(remove_duplicate=False)}
 
 
 def named_weights(model: nn.Module) -> dict[str, Tensor]:
@@ -67,56 +54,15 @@ def initialise(config: RunConfig, targets: Mapping[str, Tensor], device: torch.d
 
 
 def load_pretrained(config: RunConfig, targets: Mapping[str, Tensor], folder: Path) -> None:
-    plain = skeleton(config)
-    ties, missing = first_names(plain), dict(plain.named_parameters())
-    for name, whole in _read(plain, open_pretrained(folder)):
-        first = ties.get(name, name)
-        if first not in targets or (name != first and first not in missing):
-            continue
-        if whole.shape != targets[first].shape:
+    plain, files = skeleton(config), open_pretrained(folder)
+    missing = dict(plain.named_parameters())
+    for name, whole in (each for weights in PublishedFiles(plain, files).read(files) for each in weights.items()):
+        if whole.shape != targets[name].shape:
             raise RunFailure(
-                f"{folder} has {name} as {list(whole.shape)}, where the model needs {list(targets[first].shape)}."
+                f"{folder} has {name} as {list(whole.shape)}, where the model needs {list(targets[name].shape)}."
             )
-        copy_slice(targets[first], whole)
-        missing.pop(first, None)
-    for name, weight in missing.items():
-        raise RunFailure(f"{folder} has no {name} of shape {list(weight.shape)}, which the model needs.")
-
-
-def _read(model: Any, files: Mapping[str, Any]) -> Iterator[tuple[str, Tensor]]:
-    """The files' tensors as the model holds them, one at a time."""
-    wanted = model.state_dict()
-    if CONVERTS_WEIGHTS:
-        yield from _converted(model, files, wanted)
-        return
-    for key, file in files.items():
-        name = key
-        for pattern, replacement in model._checkpoint_conversion_mapping.items():
-            name = re.sub(pattern, replacement, name) if name not in wanted else name
-        for candidate in {name, f"{model.base_model_prefix}.{name}"} & wanted.keys():
-            yield candidate, file.get_tensor(key)
-
-
-def _converted(model: Any, files: Mapping[str, Any], wanted: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-    """By the library's own rules, as `from_pretrained` applies them to all tensors at once."""
-    from transformers import core_model_loading as loading
-    from transformers.conversion_mapping import get_model_conversion_mapping
-
-    rules, prefix = get_model_conversion_mapping(model), model.base_model_prefix
-    renamings = [each for each in rules if isinstance(each, loading.WeightRenaming)]
-    converters = [each for each in rules if isinstance(each, loading.WeightConverter)]
-    parts = defaultdict(list)
-    for key in sorted(files, key=loading.dot_natural_key):
-        name, pattern = loading.rename_source_key(key, renamings, converters, prefix, wanted)
-        if name not in wanted:
-            name, pattern = loading.rename_source_key(key, [], [], prefix, wanted)
-        if name in wanted and pattern:
-            parts[name].append((key, pattern))
-        elif name in wanted:
-            yield name, files[key].get_tensor(key)
-    for name, sources in parts.items():
-        converter = copy.deepcopy(next(each for each in converters if sources[0][1] in each.source_patterns))
-        for key, pattern in sources:
-            converter.add_tensor(name, key, pattern, files[key].get_tensor(key))
-        for target, whole in converter.convert(name, model=model, config=model.config).items():
-            yield target, whole[0] if isinstance(whole, list) else whole
+        copy_slice(targets[name], whole)
+        missing.pop(name, None)
+    if missing:
+        name = next(iter(missing))
+        raise RunFailure(f"{folder} has no {name} of shape {list(missing[name].shape)}, which the model needs.")

@@ -53,9 +53,9 @@ def run_mounts(config: RunConfig) -> list[Mount]:
     return [*_readable([*inputs, *prompts]), *export_mounts(config)]
 
 
-def export_mounts(config: RunConfig) -> list[Mount]:
-    """An export reads no data, which may be gone by then."""
-    weights = [config.checkpoint.init_from, config.model.video.encoders, *sources_below(config)]
+def export_mounts(config: RunConfig, ancestor: str | None = None) -> list[Mount]:
+    """An export reads no data, which may be gone by then. `ancestor` is the model that the weights descend from."""
+    weights = [config.checkpoint.init_from, ancestor, config.model.video.encoders, *sources_below(config)]
     weights = weights if task_of(config).builds_model else []
     code = [config.model.hf.source] if config.model.trust_remote_code else []
     return [*_readable([*weights, *code]), *map(Mount.parse, listed(config.container.mounts))]

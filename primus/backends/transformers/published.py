@@ -1,0 +1,89 @@
+"""Translates between a model's weights as its class holds them and the tensors of its published files."""
+
+import copy
+import itertools
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import core_model_loading as loading
+from transformers.conversion_mapping import get_model_conversion_mapping
+
+from primus.weights.tensor_names import Reading
+
+
+def first_names(model: nn.Module) -> dict[str, str]:
+    """For each name of a parameter, the first one that it has. They differ where weights are tied."""
+    first: dict[Tensor, str] = {}
+    return {name: first.setdefault(weight, name) for name, weight in model.named_parameters(remove_duplicate=False)}
+
+
+def by_block(weights: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
+    """Yields a block's weights at a time, since one tensor of the files may be made of several."""
+    for _, names in itertools.groupby(sorted(weights), lambda name: re.findall(r"^.*?\.\d+\.", name)):
+        yield {name: weights[name] for name in names}
+
+
+class PublishedFiles:
+    """Where each tensor of some files goes in a model, by the rules that `from_pretrained` applies.
+
+    Writing follows these very names back. The library's own way back gives the names of its present release.
+    """
+
+    def __init__(self, model: Any, names: Collection[str]) -> None:
+        rules, wanted, ties = get_model_conversion_mapping(model), model.state_dict(), first_names(model)
+        self._model, self._prefix = model, model.base_model_prefix
+        renamings = [each for each in rules if isinstance(each, loading.WeightRenaming)]
+        self._converters = [each for each in rules if isinstance(each, loading.WeightConverter)]
+        # For each weight: the tensors that are it, of which a tied one may have several; or those that it is made of.
+        self._whole: dict[str, list[str]] = defaultdict(list)
+        self._parts: dict[str, list[tuple[str, str]]] = defaultdict(list)
+        self._renamed_parts: dict[str, str] = {}
+        self._ignored: set[str] = set()
+        for key in sorted(names, key=loading.dot_natural_key):
+            renamed, _ = loading.rename_source_key(key, renamings, [])
+            name, pattern = loading.rename_source_key(renamed, [], self._converters, self._prefix, wanted)
+            if name not in wanted:
+                name, pattern = loading.rename_source_key(key, [], [], self._prefix, wanted)
+            if name not in wanted:
+                unused = model._keys_to_ignore_on_load_unexpected or ()
+                self._ignored |= {key for each in unused if re.search(each, renamed) or re.search(each, key)}
+            elif pattern:
+                self._parts[name].append((key, pattern))
+                self._renamed_parts[self._without_prefix(renamed)] = key
+            else:  # the first name's own tensor comes first
+                same = self._whole[ties.get(name, name)]
+                same.insert(0 if ties.get(name) == name else len(same), key)
+
+    def reading(self) -> Reading:
+        whole = {key: name for name, keys in self._whole.items() for key in keys}
+        return Reading(whole | {key: key for key in self._renamed_parts.values()}, self._ignored)
+
+    def read(self, files: Mapping[str, Any]) -> Iterator[dict[str, Tensor]]:
+        """Yields the model's weights one at a time, or together where one tensor of the files gives several."""
+        for name, (key, *_) in self._whole.items():
+            yield {name: files[key].get_tensor(key)}
+        for name, parts in self._parts.items():
+            converter = copy.deepcopy(self._converter(parts[0][1]))
+            for key, pattern in parts:
+                converter.add_tensor(name, key, pattern, files[key].get_tensor(key))
+            made = converter.convert(name, model=self._model, config=self._model.config)
+            yield {target: each[0] if isinstance(each, list) else each for target, each in made.items()}
+
+    def write(self, weights: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+        """Yields the files' tensors for some weights, which must include all that any of those tensors is made of."""
+        yield from ((key, weights[name]) for name in weights for key in self._whole.get(name, ()))
+        if not (others := {name: each for name, each in weights.items() if name not in self._whole}):
+            return
+        used = [self._converter(self._parts[name][0][1]) for name in others if name in self._parts]
+        self._model._weight_conversions = [each for each in self._converters if each in used]
+        for name, tensor in loading.revert_weight_conversion(self._model, others).items():
+            yield self._renamed_parts.get(self._without_prefix(name), name), tensor
+
+    def _converter(self, pattern: str) -> Any:
+        return next(each for each in self._converters if pattern in each.source_patterns)
+
+    def _without_prefix(self, name: str) -> str:
+        return name.removeprefix(f"{self._prefix}.")

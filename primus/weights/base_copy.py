@@ -1,0 +1,110 @@
+"""What a run keeps of the model that it descends from, so that an export can replace that model once it is gone.
+
+Each checkpoint's `base/` has the model's small files and a list of its tensors. The tensors that the run does not
+load, such as a vision tower's, are kept once, in the run's `untrained/`.
+"""
+
+import contextlib
+import json
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from primus.config.schema import Config
+from primus.errors import Refusal
+from primus.runs.checkpoints import BASE, checkpoint_dir, is_intact, listed_files
+from primus.runs.folder import RunFolder
+from primus.weights.adapter import underlying_model
+from primus.weights.architectures import Settings
+from primus.weights.companions import read_companions
+from primus.weights.shards import stored_tensors
+from primus.weights.snapshots import Files, weight_files
+from primus.weights.tensor_names import describe_parts
+
+MODEL_SETTINGS, GENERATION_SETTINGS = "config.json", "generation_config.json"
+UNTRAINED = "untrained"
+DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
+"""The floating types that a model is trained in, by safetensors' names for them."""
+_RECORD = "tensors.json"
+
+
+@dataclass(frozen=True)
+class BaseCopy:
+    files: dict[str, bytes] = field(default_factory=dict)
+    """The content of each config, processor, tokenizer, template and code file."""
+    source: str | None = None
+    """The name or folder of the published model. A run that descends from random weights has none."""
+    revision: str | None = None
+    tensors: dict[str, tuple[str, list[int]]] = field(default_factory=dict)
+    """The type and the shape of each tensor in its files."""
+    untrained: dict[str, str] | None = None
+    """The SHA-256 of each tensor that the run does not load. None if the run did not note them."""
+
+    @classmethod
+    def of_model(cls, config: Config, source: str, revision: str | None) -> "BaseCopy":
+        """Of a model's or an adapter's name or folder. It is empty if that is not on this machine."""
+        with contextlib.suppress(Refusal, OSError):
+            source, revision = underlying_model(source) or (source, revision)
+            folder = weight_files(config, "checkpoint.init_from", source, revision).cached()
+            if folder and MODEL_SETTINGS in (files := read_companions(folder)):
+                tensors = {name: (each.dtype, each.shape) for name, each in stored_tensors(folder).items()}
+                return cls(files, source, revision, tensors)
+        return cls()
+
+    @classmethod
+    def of_run(cls, folder: RunFolder) -> tuple["BaseCopy", bool]:
+        """Returns the newest intact copy in its checkpoints, and whether that is complete.
+
+        A checkpoint of format 1 or 2 holds no more than the two configs.
+        """
+        for checkpoint in (checkpoint_dir(folder, step) for step in reversed(folder.saved_steps())):
+            names = [name for name in listed_files(checkpoint) or () if name.startswith(f"{BASE}/")]
+            if names and all(is_intact(checkpoint, name) for name in names):
+                files = {name.removeprefix(f"{BASE}/"): (checkpoint / name).read_bytes() for name in names}
+                record = json.loads(files.pop(_RECORD, b"{}"))
+                return cls(files, **record), bool(record)
+        return cls(), False
+
+    def in_a_checkpoint(self) -> dict[str, bytes]:
+        """Returns each file's content by its path there."""
+        record = {name: value for name, value in vars(self).items() if name != "files"}
+        files = {_RECORD: json.dumps(record).encode()} | self.files
+        return {f"{BASE}/{name}": content for name, content in files.items()}
+
+    @property
+    def settings(self) -> dict[str, Settings]:
+        """The model's config and its generation config, by file name. One that is not JSON is left out."""
+        found = {}
+        for name in self.files.keys() & {MODEL_SETTINGS, GENERATION_SETTINGS}:
+            with contextlib.suppress(ValueError, TypeError):
+                found[name] = dict(json.loads(self.files[name]))
+        return found
+
+    @property
+    def dtype(self) -> str:
+        """The type of most of its matrices."""
+        kinds = Counter(DTYPES[kind] for kind, shape in self.tensors.values() if kind in DTYPES and len(shape) > 1)
+        return max(kinds, key=kinds.__getitem__, default="float32")
+
+    def published_files(self, config: Config) -> Files:
+        return weight_files(config, "the run's base", self.source or "", self.revision)
+
+    def find_untrained(self, config: Config, runs: Iterable[Path]) -> Path:
+        """Returns a folder that has the untrained tensors as they were: one of those runs', or else the model's."""
+        for folder in (run / UNTRAINED for run in runs):
+            if self._is_in(folder):
+                return folder
+        with contextlib.suppress(Refusal):
+            if self._is_in(folder := self.published_files(config).folder()):
+                return folder
+        raise Refusal(
+            f"An export carries over {describe_parts(self.untrained or ())} from {self.source}. The run's copy in "
+            f"{UNTRAINED}/ is gone or damaged, and so is that model's, or it has changed. Put either back."
+        )
+
+    def _is_in(self, folder: Path) -> bool:
+        with contextlib.suppress(Refusal, OSError):
+            stored, wanted = stored_tensors(folder), self.untrained or {}
+            return bool(stored) and all(name in stored and stored[name].sha256() == wanted[name] for name in wanted)
+        return False

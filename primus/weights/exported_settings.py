@@ -1,0 +1,119 @@
+"""An export's `config.json` and `generation_config.json`: its base's, with what the run changed."""
+
+from typing import Any
+
+from primus.config.schema import Config
+from primus.data.chat.turns import ChatTokenizer
+from primus.data.tokenizer import Tokenizer
+from primus.plugins import source_of
+from primus.weights.architectures import HUGGING_FACE, Settings, stored_settings, text_section, without_runtime_fields
+from primus.weights.base_copy import GENERATION_SETTINGS, MODEL_SETTINGS
+from primus.weights.hf_config import hf_config, rope_of, stated_fields
+from primus.weights.tensor_names import PREDICTION_LAYERS
+
+DTYPE_FIELDS, CONTEXT = ("dtype", "torch_dtype"), "max_position_embeddings"
+ROPE_FIELDS = ("rope_parameters", "rope_scaling", "rope_theta")
+TOKEN_FIELDS = ("_token_id", "suppress_tokens", "_words_ids")
+"""How the names of the fields that hold tokens end."""
+_OF_OTHER_SIZES = ("layer_types", "num_local_experts", "head_dim", "qk_head_dim", "transformers_version", *ROPE_FIELDS)
+_YARN_DEFAULTS = {"beta_fast": 32, "beta_slow": 1}
+
+
+def exported_settings(
+    config: Config, base: dict[str, Settings], tokenizer: Tokenizer | None, dtype: str | None
+) -> dict[str, Settings]:
+    """Returns them by file name. `tokenizer` is given if it may not be the base's, and `dtype` if that is not."""
+    theirs, generation = base.get(MODEL_SETTINGS, {}), base.get(GENERATION_SETTINGS, {})
+    settings = _with_changes(config, theirs) if theirs else _without_a_base(config)
+    if tokenizer:
+        ids = {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id}
+        named = (config.checkpoint.init_from, config.model.hf.source)
+        is_untouched = source_of(config).is_synthetic or config.data.tokenizer in named
+        stops = [stop for each in (settings, text_section(settings), generation) for stop in _stops_in(each)]
+        if not (is_untouched or tokenizer.eos_id in stops):  # in another tokenizer, the base's ids are other tokens
+            settings, generation = _with_ids(settings, ids), generation and _with_ids(generation, ids)
+        settings = ids | settings
+    if dtype:
+        settings = _in_dtype(settings if settings.keys() & DTYPE_FIELDS else settings | {"torch_dtype": dtype}, dtype)
+    return {MODEL_SETTINGS: settings} | ({GENERATION_SETTINGS: generation} if generation else {})
+
+
+def _with_changes(config: Config, theirs: Settings) -> Settings:
+    ours = hf_config(config)
+    if config.model.family == HUGGING_FACE:
+        return theirs if without_runtime_fields(theirs) == ours else _runtime_fields(theirs) | ours
+    stated, named = stated_fields(theirs), stated_fields(stored_settings(config.model))
+
+    def is_changed(name: str, value: Any) -> bool:
+        """What a named model's own config leaves out was seen to be the library's default, or the run tied it."""
+        if name in stated:
+            return stated[name] != value
+        return value is not None and (not named or name in named or (name == "tie_word_embeddings" and value))
+
+    apart = ("architectures", CONTEXT, *ROPE_FIELDS)
+    changed = theirs | {name: value for name, value in ours.items() if name not in apart and is_changed(name, value)}
+    if not has_same_rope(theirs, ours):
+        kept = {name: value for name, value in changed.items() if name not in ROPE_FIELDS}
+        return kept | {name: ours[name] for name in (CONTEXT, *ROPE_FIELDS) if name in ours}
+    return changed | {CONTEXT: max(theirs.get(CONTEXT) or ours[CONTEXT], config.train.seq_len)}
+
+
+def has_same_rope(one: Settings, other: Settings) -> bool:
+    def spelt_out(settings: Settings) -> Settings:
+        rope = rope_of(settings)
+        return rope if rope["rope_scaling"] == 1 else rope | {"rope_scaling": _YARN_DEFAULTS | rope["rope_scaling"]}
+
+    return spelt_out(one) == spelt_out(other)
+
+
+def _runtime_fields(settings: Settings) -> Settings:
+    return {name: settings[name] for name in settings.keys() - without_runtime_fields(settings).keys()}
+
+
+def _without_a_base(config: Config) -> Settings:
+    """A model that started from random weights may have taken its config from a named one, and changed its sizes."""
+    ours, named = hf_config(config), stored_settings(config.model)
+    if config.model.family != HUGGING_FACE:
+        if (context := named.get(CONTEXT)) and has_same_rope(named, ours):
+            ours[CONTEXT] = max(context, config.train.seq_len)
+        ours = {name: value for name, value in named.items() if name not in _OF_OTHER_SIZES} | ours
+    if (ours.get("pad_token_id") or 0) >= config.model.vocab_size:
+        del ours["pad_token_id"]
+    return ours
+
+
+def without_absent_parts(config: Config, settings: Settings) -> Settings:
+    """Returns the config of an export that has no more than the run built: no prediction layers, and no unused code."""
+
+    def built(fields: Settings) -> Settings:
+        return fields | {name: 0 for name in PREDICTION_LAYERS if fields.get(name)}
+
+    kept = {name: value for name, value in settings.items() if name != "auto_map" or config.model.trust_remote_code}
+    return built(kept) | ({"text_config": built(kept["text_config"])} if text_section(kept) is not kept else {})
+
+
+def with_stops(files: dict[str, Settings], tokenizer: ChatTokenizer) -> dict[str, Settings]:
+    """Returns the files, such that generation also stops at the tokens that end the template's answers."""
+    generation, model = files.get(GENERATION_SETTINGS, {}), files[MODEL_SETTINGS]
+    known = _stops_in(generation) or _stops_in(model) or _stops_in(text_section(model))
+    taught = [number for stop in tokenizer.stops if (number := tokenizer.engine.token_to_id(stop)) is not None]
+    if set(taught) <= set(_stops_in(generation) if generation else known):
+        return files
+    return files | {GENERATION_SETTINGS: generation | {"eos_token_id": list(dict.fromkeys([*known, *taught]))}}
+
+
+def _stops_in(settings: Settings) -> list[int]:
+    ids = settings.get("eos_token_id")
+    return ids if isinstance(ids, list) else [] if ids is None else [ids]
+
+
+def _with_ids(settings: Settings, ids: Settings) -> Settings:
+    kept = {name: value for name, value in settings.items() if not name.endswith(TOKEN_FIELDS)} | ids
+    return kept | ({"text_config": _with_ids(kept["text_config"], ids)} if text_section(kept) is not kept else {})
+
+
+def _in_dtype(settings: Settings, dtype: str) -> Settings:
+    return {
+        name: dtype if name in DTYPE_FIELDS else _in_dtype(value, dtype) if isinstance(value, dict) else value
+        for name, value in settings.items()
+    }
