@@ -129,7 +129,7 @@ class _LimitedSource(FileConfigSource):
         if not self.files.has(file := Path(self.path, self._normalize_file_name(config_path))):
             return super().load_config(config_path)  # which says so
         text = io.StringIO(self.files.read(file, MAX_VALUES).decode())
-        text.name, header = str(file), self._get_header_dict(text.getvalue())  # type: ignore[misc]
+        text.name, header = str(file), self._get_header_dict(text.getvalue())
         return ConfigResult(self.provider, f"{self.scheme()}://{self.path}", OmegaConf.load(text), header)
 
 

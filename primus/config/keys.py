@@ -46,6 +46,11 @@ def key_types() -> dict[str, Any]:
     return dict(_leaves(Config, ""))
 
 
+def is_key(name: str) -> bool:
+    """Returns whether the name is a key of the schema or a group, and so has a tag."""
+    return name in key_types() or f"{name}.name" in key_types() or bool(open_map_of(name))
+
+
 @functools.lru_cache(maxsize=4096)
 def effect_of(key: str) -> Effect:
     """Returns the tag of a key's field. A name in an open map has the map's, and a group has that of its option."""

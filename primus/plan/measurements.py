@@ -12,7 +12,7 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import Field, TypeAdapter
 
 import primus
-from primus.config.keys import affects, key_types, open_map_of, tagged
+from primus.config.keys import affects, is_key, key_types, tagged
 from primus.config.places import user_cache
 from primus.config.schema import RunConfig
 from primus.config.schema.effects import CALIBRATION, WORK
@@ -63,7 +63,7 @@ def _leaves(key: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 @functools.cache
 def _has_bearing(key: str) -> bool:
-    return (key in key_types() or bool(open_map_of(key))) and affects(key, WORK, CALIBRATION)
+    return is_key(key) and affects(key, WORK, CALIBRATION)
 
 
 def basis_of(config: RunConfig) -> Basis | None:

@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from primus.config.convert import to_flat
+from primus.config.keys import affects, is_key
 from primus.config.schema import Config
+from primus.config.schema.effects import LOSS, OUTPUT, SPEED
 from primus.errors import Refusal, counted
 from primus.runs.checkpoints import trained_config
 from primus.runs.differences import chosen_keys, differing_keys, swept_keys, value_of
@@ -45,7 +47,6 @@ _COLUMNS = {
     "peak_busbw_gb_s": ("peak busbw GB/s", "{:.4g}"),
     "communication_seconds": ("communication s/step", "{:.3g}"),
 }
-_OF_TRAINING = ("optimizer.lr", "optimizer.decay", "data", "eval.", "checkpoint.", "health.", "train.steps", "seed")
 _FEW_SETTINGS = 3
 _UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
 
@@ -72,8 +73,9 @@ class Run:
 
     @property
     def label(self) -> str:
-        idle = _OF_TRAINING if self.config.task in ("collectives", "preflight") else ()
-        keys = [key for key in self.chosen if self.settings[key] != self.usual.get(key) and not key.startswith(idle)]
+        keys = [key for key in self.chosen if self.settings[key] != self.usual.get(key)]
+        if self.config.task in ("collectives", "preflight"):
+            keys = [key for key in keys if not _is_only_for_training(key)]
         return " ".join(f"{key}={self.settings[key]}" for key in keys)
 
     @property
@@ -93,6 +95,10 @@ class Run:
         figures = vars(self.result) | {"scaling_efficiency": self.scaling_efficiency}
         changes = "; ".join(describe_changes(self.result.changes)) or None
         return {"run": self.name, **self.settings, **{name: figures[name] for name in FIGURES}, "changes": changes}
+
+
+def _is_only_for_training(key: str) -> bool:
+    return key == "data" or (key != "task" and is_key(key) and affects(key, LOSS, OUTPUT) and not affects(key, SPEED))
 
 
 def _mirrored(result: Result) -> dict[str, float | None]:

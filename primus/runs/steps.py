@@ -36,7 +36,7 @@ def best_scores(run: RunFolder) -> dict[str | None, Score]:
     for line in steps_of(run) if saved else ():
         if line["step"] in saved and line.get("eval_loss") is not None:
             score, name = Score(line["eval_loss"], line["step"]), line.get(EVAL_SET)
-            best[name] = min(score, best.pop(name, None) or best.pop(None, score))
+            best[name] = min(score, best.pop(name if name in best else None, score))
     return best
 
 

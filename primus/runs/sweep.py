@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from primus.config.keys import effect_of, key_types, open_map_of
+from primus.config.keys import effect_of, is_key
 from primus.errors import Refusal
 from primus.runs.files import read_json, write_json
 from primus.runs.folder import RunFolder
@@ -77,5 +77,4 @@ def _numbered_runs(path: Path) -> list[RunFolder]:
 def is_incidental(override: str) -> bool:
     """Returns whether it only says how a point is started or shown, which does not make it another point."""
     key = override.partition("=")[0].lstrip("+~")
-    is_known = key in key_types() or f"{key}.name" in key_types() or open_map_of(key)
-    return bool(is_known) and not effect_of(key)
+    return is_key(key) and not effect_of(key)

@@ -45,7 +45,8 @@ class Base:
     def read(cls, file: Path) -> "Base | None":
         if not (stored := read_json(file)):
             return None
-        return cls(**stored | {"digests": {name: Digest(*each) for name, each in stored.get("digests", {}).items()}})
+        digests = {name: Digest(*each) for name, each in stored.pop("digests", {}).items()}
+        return cls(**stored, digests=digests)
 
     def __str__(self) -> str:
         return f"{self.source} at step {self.step}" if self.step else self.source

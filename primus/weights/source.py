@@ -161,8 +161,12 @@ def _from_run(config: RunConfig, run: RunFolder, companion: str, given: frozense
 def balancing_handed_on(model: Model) -> dict[str, Any]:
     """Returns how a run's experts go on being balanced. Where it did nothing, the model's defaults apply again."""
     moe = model.moe
-    own = {"group_score": moe.group_score, "bias_rate": moe.bias_rate or None, "aux_loss": moe.aux_loss or None}
-    own["aux_scope"] = moe.aux_scope if moe.aux_loss else None
+    own: dict[str, Any] = {
+        "group_score": moe.group_score,
+        "bias_rate": moe.bias_rate or None,
+        "aux_loss": moe.aux_loss or None,
+    }
+    own |= {"aux_scope": moe.aux_scope if moe.aux_loss else None}
     return {f"model.moe.{name}": value for name, value in own.items()}
 
 
