@@ -34,7 +34,7 @@ IGNORED = -100
 
 OWN_KEYS = (
     *("path", "field", "eval_path", "weights", "min_frames", "buckets", "subset", "split", "eval_split"),
-    *("train_on", "pack", "isolate_documents"),
+    *("train_on", "pack", "isolate_documents", "reasoning", "max_left_out"),
 )
 """The keys of `data` that only some sources read."""
 
@@ -59,6 +59,14 @@ class StepCounts(NamedTuple):
     attention_span: float
     """The mean over the tokens of their document's length."""
     tokens_so_far: int
+
+
+class Limit(NamedTuple):
+    """The longest that a sample can be."""
+
+    tokens: int
+    advice: str
+    """Why it cannot be longer, and what would help. Another way out follows it, after an "or"."""
 
 
 @dataclass(frozen=True)
@@ -197,8 +205,11 @@ class DataSource:
         # The rate that pretraining ends at: its peak would undo what they have learnt. An adapter starts from nothing.
         return config.optimizer.lr * (1 if config.lora.rank else TRAINED_LR_FACTOR)
 
-    def fitted_seq_len(self, config: RunConfig, on_progress: OnProgress) -> int:
-        """What `train.seq_len` becomes, unless it is given. It may fill the cache."""
+    def fitted_seq_len(self, config: RunConfig, limit: Callable[[], Limit], on_progress: OnProgress) -> int:
+        """Returns what `train.seq_len` becomes, unless it is given. It may fill the cache.
+
+        `limit` gives the most tokens that the model's context and the memory allow.
+        """
         return config.train.seq_len
 
     def prompts(self, config: RunConfig) -> list[Any]:
@@ -207,6 +218,10 @@ class DataSource:
 
     def check_unchanged(self, config: RunConfig, trained: Data, fingerprint: str) -> None:
         """Refuses a resume on data that is certain to differ from the checkpoint's. The ranks compare it in full."""
+
+    def would_hold_out_seen(self, config: RunConfig, parent: RunConfig, position: dict[str, Any]) -> bool:
+        """Returns whether a branch would hold out data that its parent, which stood at `position`, has trained on."""
+        return False
 
     def sample(self, config: RunConfig, index: int, *, held_out: bool) -> Tokens:
         """`train.seq_len + 1` token ids that depend on the config and the index alone, for any index from 0."""

@@ -8,8 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from primus.config.schema.launch import listed
-from primus.config.schema.training import Generate
 from primus.data.decoding import Reading, TextStream
 from primus.data.files import PLAIN_FORMATS, format_of, unreadable
 from primus.data.readers.arrow import read_arrow, read_parquet
@@ -97,10 +95,3 @@ def _trimmed(chunks: Iterable[str]) -> Iterator[str]:
 def read_lines(path: Path) -> list[str]:
     with open_reading(path, None) as reading, explaining_damage(reading):
         return [line.strip() for line in iter(TextStream(reading).readline, "")]
-
-
-def stated_prompts(generate: Generate) -> list[str]:
-    return [
-        *listed(generate.prompt or ()),
-        *filter(None, read_lines(Path(generate.prompts)) if generate.prompts else ()),
-    ]

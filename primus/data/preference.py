@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from primus.config.schema import RunConfig
 from primus.config.schema.training import Data
 from primus.data import Loader
-from primus.data.chat import Chat
+from primus.data.chat import CHAT_KEYS, Chat
 
 if TYPE_CHECKING:
     import numpy as np
@@ -21,7 +21,7 @@ _OF_THE_CHAT_LR = 1 / 20
 
 class Preference(Chat):
     name, objective = "preference", "dpo"
-    keys = ("path", "field", "eval_path", "subset", "split")
+    keys = CHAT_KEYS
 
     def train_on(self, data: Data) -> str:
         return "completion"

@@ -1,13 +1,15 @@
 """Gets local text or tokens ready: tokenises what is not yet cached, and sets the held-out tokens apart."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from primus.config.schema import Config
 from primus.data import OnProgress
 from primus.data.conversations import lacks_its_prompts
-from primus.data.files import Source, eval_source
+from primus.data.files import Source, eval_source, training_sources
 from primus.data.loaders import DOCUMENT_START, Tokens, with_starts_after
 from primus.data.shards import Concatenation
 from primus.data.text import cache
@@ -139,9 +141,32 @@ def _split(config: Config, text: Text) -> Text:
     _require_samples(config, text, 2 if config.data.holdout else 1)
     if not config.data.holdout:
         return text
-    tokens, sample = text.training, config.train.seq_len + 1
-    held_out = min(max(sample, round(len(tokens) * config.data.holdout)), len(tokens) - sample)
+    tokens, held_out = text.training, _held_out_tokens(config, text)
     return replace(text, training=tokens[:-held_out], held_out=tokens[-held_out:])
+
+
+def _held_out_tokens(config: Config, text: Text) -> int:
+    share, sample = 0 if config.data.eval_path else config.data.holdout, config.train.seq_len + 1
+    return min(max(sample, round(len(text.tokens) * share)), len(text.tokens) - sample) if share else 0
+
+
+def would_hold_out_seen(config: Config, parent: Config, position: dict[str, Any]) -> bool:
+    """Returns whether a branch's held-out ends reach into text that its parent trained on, or may."""
+    theirs = set[Path]()
+    with suppress(Refusal):  # they are gone, or have moved
+        theirs = {file.resolve() for source in training_sources(parent.data) for file in source.files}
+    read = {key.partition("/")[0] for key in position.get("consumed", ())}
+    for source in training_sources(config.data):
+        is_shared = any(file.resolve() in theirs for file in source.files)
+        if not config.runs_here and missing_parts(config, [source]):  # that is no work for this machine
+            leaks = is_shared
+        elif (text := tokenised(config, [source])[0]).fingerprint in read or (is_shared and not read):
+            leaks = _held_out_tokens(config, text) > _held_out_tokens(parent, text)
+        else:
+            leaks = is_shared
+        if leaks:
+            return True
+    return False
 
 
 def _require_samples(config: Config, text: Text, count: int) -> None:

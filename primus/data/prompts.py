@@ -3,10 +3,12 @@
 from typing import Literal, NamedTuple
 
 from primus.config.schema import RunConfig
-from primus.data.chat.template import TemplateError, template_text
+from primus.data.chat.held import held_template
+from primus.data.chat.spans import Lost
+from primus.data.chat.template import TemplateError
 from primus.data.chat.turns import ChatTokenizer
-from primus.data.conversations import Conversation
-from primus.data.documents import stated_prompts
+from primus.data.conversations import as_text, stated_prompts
+from primus.data.conversations.values import Conversation
 from primus.data.tokenizer import engine_and_settings, load_tokenizer
 from primus.errors import Refusal
 from primus.plugins import source_of, task_of
@@ -26,7 +28,7 @@ class Answer(NamedTuple):
 
 def prompts_of(config: RunConfig) -> list[Prompt]:
     """The user's own, or else those of the data's first conversations that fit in a sample."""
-    prompts: list[Prompt] = [*stated_prompts(config.generate)]
+    prompts = stated_prompts(config)
     if not prompts and task_of(config).reads_data and (found := source_of(config).prompts(config)):
         prompter = Prompter(config)
         prompts = [each for each in found if len(prompter.encode(each)) <= config.train.seq_len]
@@ -44,21 +46,27 @@ class Prompter:
 
     def __init__(self, config: RunConfig) -> None:
         data, self._system = config.data, config.generate.system
-        self._chat = ChatTokenizer(data, text) if (text := template_text(data)) else None
-        self._engine, settings = engine_and_settings(data.tokenizer)
-        self._opening = load_tokenizer(data.tokenizer).opening
+        self._chat = ChatTokenizer(data, text) if (text := held_template(config)) else None
+        self._engine, settings = engine_and_settings(data)
+        self._opening = load_tokenizer(data).opening
         self._stops = self._chat.stops if self._chat else (settings["eos_token"],)
         if self._system and not self._chat:
             raise Refusal(f"generate.system needs a chat template, and {data.tokenizer} has none. Leave it out.")
+        if data.template_kwargs and not self._chat:
+            raise Refusal(f"data.template_kwargs needs a chat template, and {data.tokenizer} has none. Leave it out.")
 
     def encode(self, prompt: Prompt) -> list[int]:
         if not self._chat:
-            return self._opening + self._engine.encode(prompt, add_special_tokens=False).ids
+            return self._opening + self._engine.encode(as_text(prompt), add_special_tokens=False).ids
         if isinstance(prompt, str):
-            system = [{"role": "system", "content": self._system}] if self._system else []
-            prompt = Conversation([*system, {"role": "user", "content": prompt}], [])
+            prompt = Conversation([{"role": "user", "content": prompt}], [])
+        if self._system and prompt.messages[0]["role"] != "system":
+            messages = [{"role": "system", "content": self._system}, *prompt.messages]
+            prompt = prompt._replace(messages=messages, answers=[place + 1 for place in prompt.answers])
         try:
-            text = self._chat.text(prompt.messages, prompt.tools, prompting=True)
+            text = self._chat.prompt(prompt)
+        except Lost as error:
+            raise Refusal(f"The chat template would lose a part of a prompt: {error}") from None
         except TemplateError as error:
             raise Refusal(f"The chat template does not take the prompt ({error}). Change it.") from None
         return self._engine.encode(text, add_special_tokens=False).ids
@@ -67,7 +75,8 @@ class Prompter:
         return self._stop_of(tokens) is not None
 
     def answer(self, prompt: Prompt, tokens: list[int]) -> Answer:
-        stop, asked = self._stop_of(tokens), prompt if isinstance(prompt, str) else prompt.messages[-1]["content"]
+        stop = self._stop_of(tokens)
+        asked = prompt if isinstance(prompt, str) else prompt.messages[min(prompt.answers, default=0) - 1]["content"]
         text = self._engine.decode(tokens).removesuffix(stop or "")
         return Answer(asked, text, len(tokens), "stop" if stop else "length")
 

@@ -2,14 +2,17 @@
 
 from collections.abc import Iterator, Sequence
 
+from primus.config.schema.training import Data
 from primus.data.decoding import Reading
 from primus.data.files import format_of
-from primus.data.readers.arrow import arrow_batches, without_nulls
+from primus.data.readers.arrow import arrow_batches, rows_of
 from primus.data.readers.json_values import json_records
 from primus.data.readers.separated import cell_of, separated_rows
 
 
-def whole_records(reading: Reading, names: Sequence[str]) -> Iterator[tuple[str, object]]:
+def whole_records(
+    reading: Reading, names: Sequence[str], version: int = Data.reader_version
+) -> Iterator[tuple[str, object]]:
     """Each record with all its columns, and its place. A header has a column with one of `names`."""
     suffix = format_of(reading.path)
     if suffix in (".csv", ".tsv"):
@@ -19,7 +22,7 @@ def whole_records(reading: Reading, names: Sequence[str]) -> Iterator[tuple[str,
             cell_of(row, max(index for index, name in enumerate(header.columns) if name.strip()), header, where)
             yield where, {name: cell for name, cell in zip(header.columns, row, strict=False) if name.strip()}
     elif suffix in (".parquet", ".arrow"):
-        rows_of_table = (row for batch in arrow_batches(reading) for row in batch.to_pylist())
-        yield from ((f"{reading.path}, row {at}", without_nulls(row)) for at, row in enumerate(rows_of_table, 1))
+        rows_of_table = (row for batch in arrow_batches(reading) for row in rows_of(batch, parses_json=version > 2))
+        yield from ((f"{reading.path}, row {at}", row) for at, row in enumerate(rows_of_table, 1))
     else:
         yield from json_records(reading, names)

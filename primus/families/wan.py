@@ -30,6 +30,7 @@ class Wan(Family):
         *("model.rope_", "model.moe.", "model.mla.", "model.hf.", "model.trust_remote_code", "checkpoint.revision"),
         *(f"data.{name}" for name in ("tokenizer", "weights", "subset", "split", "eval_split")),
         *(f"data.{name}" for name in ("chat_template", "template_date", "train_on", "pack", "isolate_documents")),
+        *(f"data.{name}" for name in ("template_kwargs", "reasoning", "metadata", "max_left_out")),
         *(f"generate.{name}" for name in ("system", "max_tokens", "temperature", "batch_size")),
         *("dpo.", "train.epochs", "train.tokens", "data.workers"),
         *("train.seq_len", "train.loss", "train.even_routing", "precision.experts", "kernels.grouped_mm"),

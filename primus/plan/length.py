@@ -1,22 +1,37 @@
 """What a run takes from the size of its data: its steps, from `train.epochs`, and the length of a sample of chats."""
 
+import bisect
 import math
+from functools import partial
 from typing import Any
 
-from primus.config.schema import RunConfig
+from primus.config.convert import updated
+from primus.config.schema import Request, RunConfig
+from primus.data import Limit
+from primus.data.hub_access import hub_file
 from primus.errors import Refusal, counted
+from primus.plan import tune
 from primus.plan.continuation import has_checkpoint
+from primus.plan.holdout import require_unseen_holdout
+from primus.plan.memory import ROOMY, memory_of
 from primus.plugins import source_of, task_of
+from primus.runs.files import read_json
 from primus.terminal import Output, tokenising
 from primus.weights.architectures import context_length, stored_settings
 
 STEPS, SEQ_LEN = "train.steps", "train.seq_len"
-_FEW_STEPS, _ANY_LENGTH = 10, 2**20
+_FEW_STEPS, _ANY_LENGTH, _MULTIPLE = 10, 2**20, 128
 _BYTES_HERE = 10**10
 
 
 def length_from_data(config: RunConfig, given: frozenset[str]) -> dict[str, Any]:
-    """The next key to change, if any. It fills the token cache, which a dry run does not."""
+    """Returns the next key to change, if any. It fills the token cache, which a dry run does not."""
+    if not (changes := _next_change(config, given)):
+        require_unseen_holdout(config)  # what is held out follows from the length of a sample
+    return changes
+
+
+def _next_change(config: RunConfig, given: frozenset[str]) -> dict[str, Any]:
     source, task = source_of(config), task_of(config)
     counts_epochs = config.train.epochs is not None and task.trains
     if counts_epochs and source.preprocesses_on != "host":
@@ -32,8 +47,7 @@ def length_from_data(config: RunConfig, given: frozenset[str]) -> dict[str, Any]
         )
     with tokenising(Output(as_json=True)) as on_progress:
         if fits:
-            context = context_length(stored_settings(config.model)) or _ANY_LENGTH
-            seq_len = min(source.fitted_seq_len(config, on_progress), max(context, config.train.seq_len))
+            seq_len = source.fitted_seq_len(config, partial(_limit, config, given), on_progress)
             if config.generate.every:
                 seq_len = _with_room_for_prompts(config, seq_len)
             if seq_len != config.train.seq_len:
@@ -43,6 +57,37 @@ def length_from_data(config: RunConfig, given: frozenset[str]) -> dict[str, Any]
         return {}
     steps = config.branch.step + math.ceil(config.train.epochs * summary.samples / config.global_batch_size)
     return {STEPS: steps} if steps != config.train.steps else {}
+
+
+def _limit(config: RunConfig, given: frozenset[str]) -> Limit:
+    """Returns the longest sample that the model's context and the memory allow. It is no less than the usual one."""
+    usual, context = config.train.seq_len, _context(config) or _ANY_LENGTH
+    lengths = [usual, *range((usual // _MULTIPLE + 1) * _MULTIPLE, context, _MULTIPLE), max(usual, context)]
+    leanest = updated(config, _left_to_tuning(config, given))
+
+    def overflows(seq_len: int) -> bool:
+        return not memory_of(updated(leanest, {SEQ_LEN: seq_len})).within(ROOMY)
+
+    if not (task_of(config).trains and config.plan.enforce and overflows(lengths[-1])):
+        return Limit(lengths[-1], "That is all of the model's context. Shorten them")
+    return Limit(
+        lengths[bisect.bisect_left(lengths[1:], True, key=overflows)],
+        f"The memory allows no more. Make room with {tune.CHECKPOINT}=auto, a smaller {tune.BATCH} or more GPUs",
+    )
+
+
+def _left_to_tuning(config: RunConfig, given: frozenset[str]) -> dict[str, Any]:
+    """Returns the keys that are chosen by the room that there is, each at the value that needs least."""
+    spare = {key: value for key, value in {tune.GATHERED: False, tune.DEFERRED: "none"}.items() if key not in given}
+    recomputed = {tune.CHECKPOINT: "full", tune.LIGHTER: 0} if config.plan.auto_checkpoint else {}
+    return spare | recomputed | (tune.batches(Request(config, given), config)[0] if config.tune else {})
+
+
+def _context(config: RunConfig) -> int | None:
+    """A model of `conf/model` states none, but the weights that it starts from do."""
+    source, revision = config.checkpoint.init_from, config.checkpoint.revision
+    file = hub_file("checkpoint.init_from", source, "config.json", True, revision) if source else None
+    return context_length(stored_settings(config.model)) or context_length((file and read_json(file)) or {})
 
 
 def _with_room_for_prompts(config: RunConfig, seq_len: int) -> int:

@@ -1,7 +1,11 @@
 """Chat templates in the styles of the main families, tiny chat models, and conversations of mixed length."""
 
+import functools
+import importlib.util
 import json
 import random
+import re
+from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
@@ -115,3 +119,21 @@ def marked_by_transformers(tokenizer, style, messages, **options):
     found = tokenizer.apply_chat_template(messages, return_dict=True, **options)
     end = len(found["assistant_masks"]) - found["assistant_masks"][::-1].index(1)
     return found["input_ids"][:end], found["assistant_masks"][:end]
+
+
+@functools.cache
+def published_templates():
+    """Every chat template that TRL ships, by its name."""
+    folder = Path(importlib.util.find_spec("trl").origin).with_name("chat_templates")
+    return {file.stem: file.read_text() for file in sorted(folder.glob("*.jinja"))}
+
+
+def write_tokenizer_for(folder, text, eos="<end>"):
+    """A tokenizer of bytes with that template, and a special token for each that the template spells."""
+    spelt = re.findall(r"<\|[\w.]+\|?>|<\w+\|>|<\uff5c[^<>\s]+\uff5c>|<(?:start|end)_of_\w+>|</s>", text)
+    engine = Tokenizer.from_file(str(write_chat_tokenizer(folder, None) / "tokenizer.json"))
+    engine.add_special_tokens([eos, *spelt])
+    engine.save(str(folder / "tokenizer.json"))
+    settings = json.loads((folder / "tokenizer_config.json").read_text())
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings | {"eos_token": eos, "chat_template": text}))
+    return folder

@@ -6,17 +6,19 @@ import glob
 import itertools
 import re
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from primus.config.convert import updated
 from primus.config.places import absolute_pattern
 from primus.config.schema import Config, RunConfig
 from primus.config.schema.training import Data
-from primus.data import CHAT_TEMPLATES, Batch, DataSource, Loader, OnProgress
-from primus.data.conversations import Example
+from primus.data import Batch, DataSource, Limit, Loader, OnProgress
+from primus.data.chat.held import required_template, unchecked_names
+from primus.data.conversations.values import Example
 from primus.data.files import WHAT_IS_READ, Source, eval_source, find_source, format_of, listed_paths
 from primus.data.hub import require_access
 from primus.data.text import PIECES_SAMPLED, check_files, check_text_keys, check_tokenizer, sampled_files
@@ -28,6 +30,7 @@ if TYPE_CHECKING:  # the other modules import numpy and Jinja, which a refusal s
     from primus.data.prepare import DataSummary
 
 SAMPLES_IN_TRAINING = 4
+CHAT_KEYS = ("path", "field", "eval_path", "subset", "split", "reasoning", "max_left_out")
 _LORA_LR, _AT_WIDTH, _HIGHEST_LR = 2e-4, 4096, 1e-3
 """The usual rate for an 8B model's adapter. A narrower model takes a higher one."""
 _FEW_STEPS, _SHORTEST_SAMPLE = 100, 128
@@ -35,7 +38,7 @@ _FEW_STEPS, _SHORTEST_SAMPLE = 100, 128
 
 class Chat(DataSource):
     name, holds_out, preprocesses_on, packs = "chat", True, "host", True
-    keys: tuple[str, ...] = ("path", "field", "eval_path", "subset", "split", "train_on", "pack", "isolate_documents")
+    keys: tuple[str, ...] = (*CHAT_KEYS, "train_on", "pack", "isolate_documents")
     defaults: Mapping[str, Any] = {"train.epochs": 1, "optimizer.weight_decay": 0.0, "optimizer.min_lr_factor": 0.0}
 
     def train_on(self, data: Data) -> str:
@@ -53,15 +56,15 @@ class Chat(DataSource):
         check_text_keys(config)
         check_files(config, [source for source in sources if source.files], self._check_start)
         for name in () if offline else names:
-            if not self._is_cached(data, Source("data.path", name, (), ())):
+            if not self._is_cached(config, Source("data.path", name, (), ())):
                 require_access(replace(data, path=name))
         check_tokenizer(config, offline)
-        if not (offline and self._needs_network(data)):
-            self._check_rendering(data, [source for source in sources if source.files])
+        if not (offline and unchecked_names(config)):
+            self._check_rendering(config, [source for source in sources if source.files])
 
     def unchecked(self, config: RunConfig) -> list[str]:
         names = [f"the dataset {source.path}" for source in self._sources(config.data) if not source.files]
-        return names + self._needs_network(config.data)
+        return names + unchecked_names(config)
 
     def notes(self, config: RunConfig) -> list[str]:
         return [
@@ -84,7 +87,7 @@ class Chat(DataSource):
         """Returns the tokenizer's added tokens that occur in the training conversations, by their ids."""
         from primus.data.tokenizer import engine_and_settings
 
-        added = engine_and_settings(config.data.tokenizer)[0].get_added_tokens_decoder()
+        added = engine_and_settings(config.data)[0].get_added_tokens_decoder()
         used = set[int]().union(*(each.token_ids() for each in self.examples(config).training_sources))
         return {number: added[number].content for number in sorted(used & added.keys())}
 
@@ -93,12 +96,21 @@ class Chat(DataSource):
             1 if config.lora.rank else 10
         )
 
-    def fitted_seq_len(self, config: RunConfig, on_progress: OnProgress) -> int:
-        """Halved while all still fit and an epoch has few steps: a small set would otherwise be a step or two."""
-        sizes, seq_len = self.examples(config, on_progress).sizes, config.train.seq_len
-        if task_of(config).only_infers:  # but all must be scored
-            return max(seq_len, -(-int(sizes.max()) // _SHORTEST_SAMPLE) * _SHORTEST_SAMPLE)
-        shortest = max(sizes[sizes <= seq_len].max(initial=0), _SHORTEST_SAMPLE)
+    def fitted_seq_len(self, config: RunConfig, limit: Callable[[], Limit], on_progress: OnProgress) -> int:
+        """Grows to the longest conversation that there is room for.
+
+        Or it is halved while all still fit and an epoch has few steps: a small set would otherwise be a step or two.
+        """
+        examples, seq_len = self.examples(config, on_progress), config.train.seq_len
+        if examples.needs.max() > seq_len:
+            room, advice = limit()
+            examples = self.examples(updated(config, {"train.seq_len": room}), on_progress)
+            examples.require_few_left_out(advice)
+            if (longest := int(examples.needs[examples.needs <= room].max())) > seq_len:
+                return min(room, -(-longest // _SHORTEST_SAMPLE) * _SHORTEST_SAMPLE)
+        if task_of(config).only_infers:
+            return seq_len
+        sizes, shortest = examples.sizes, max(examples.needs[examples.needs <= seq_len].max(), _SHORTEST_SAMPLE)
         while seq_len % 256 == 0 and seq_len // 2 >= shortest:
             if config.data.pack and sizes.sum() >= _FEW_STEPS * config.global_batch_size * seq_len:
                 break
@@ -108,14 +120,22 @@ class Chat(DataSource):
     def prompts(self, config: RunConfig) -> list[Any]:
         source = eval_source(config.data) or self._sources(config.data)[0]
         firsts = (example.conversations[0] for example in self._head(config.data, source))
-        asked = [each._replace(messages=each.messages[: each.answers[0]]) for each in firsts if each.answers]
-        return [each for each in asked if each.messages][:SAMPLES_IN_TRAINING]
+        return [each for each in firsts if each.answers and each.answers[0]][:SAMPLES_IN_TRAINING]
 
     def check_unchanged(self, config: RunConfig, trained: Data, fingerprint: str) -> None:
         from primus.data.loaders import changed_data
 
         if not config.dry_run and self.examples(config).fingerprint() != fingerprint:
             raise changed_data()
+
+    def would_hold_out_seen(self, config: RunConfig, parent: RunConfig, position: dict[str, Any]) -> bool:
+        own = self.examples(config)
+        if 0 < own.held_out_below <= position.get("holdout_below", 0):
+            return False
+        with suppress(Refusal):
+            if (theirs := self.examples(parent)).fingerprint() == position["identity"]["fingerprint"]:
+                return not own.identities(own.split[1]).isdisjoint(theirs.identities(theirs.split[0]))
+        return not set(listed_paths(config.data)).isdisjoint(listed_paths(parent.data))  # it has changed since
 
     def loader(self, config: RunConfig, dp_rank: int) -> Loader:
         from primus.data.chat.loader import PackedLoader
@@ -138,7 +158,7 @@ class Chat(DataSource):
         ]
 
     def _head(self, data: Data, source: Source) -> list[Example]:
-        from primus.data.chat.cache import Tally, read_examples
+        from primus.data.chat.encoding import Tally, read_examples
 
         with closing(read_examples(data, source, Tally(), pairs=self.train_on(data) == "completion")) as examples:
             return list(itertools.islice(examples, PIECES_SAMPLED))
@@ -147,28 +167,17 @@ class Chat(DataSource):
         for file in sampled_files(source):
             self._head(data, replace(source, files=(file,)))
 
-    def _check_rendering(self, data: Data, sources: list[Source]) -> None:
-        from primus.data.chat.cache import render
-        from primus.data.chat.template import required_text
-        from primus.data.chat.turns import ChatTokenizer
+    def _check_rendering(self, config: RunConfig, sources: list[Source]) -> None:
+        from primus.data.chat.encoding import Encoder
 
-        tokenizer = ChatTokenizer(data, required_text(data))
-        for example in (example for source in sources for example in self._head(data, source)):
-            render(tokenizer, example, self.train_on(data))
+        encoder = Encoder(config.data, required_template(config), self.train_on(config.data))
+        for example in (example for source in sources for example in self._head(config.data, source)):
+            encoder.render(example)
 
-    def _is_cached(self, data: Data, source: Source) -> bool:
+    def _is_cached(self, config: RunConfig, source: Source) -> bool:
         from primus.data.chat.cache import cache_folder
-        from primus.data.chat.template import required_text
 
-        return cache_folder(data, source, required_text(data), self.train_on(data)).is_dir()
-
-    def _needs_network(self, data: Data) -> list[str]:
-        from primus.data.tokenizer import needs_network
-
-        named = {"data.tokenizer": data.tokenizer}
-        if data.chat_template and data.chat_template not in CHAT_TEMPLATES and "/" in data.chat_template:
-            named["data.chat_template"] = data.chat_template
-        return [f"{key}={name}" for key, name in named.items() if needs_network(name)]
+        return cache_folder(config.data, source, required_template(config), self.train_on(config.data)).is_dir()
 
 
 def _is_local(path: str) -> bool:

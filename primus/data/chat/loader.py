@@ -50,7 +50,9 @@ class PackedLoader:
 
     def position(self) -> dict[str, Any]:
         place = {"identity": self._identity(), "next_sample": self._next_sample, "tokens": self._tokens_so_far}
-        return place | {"seen": self._seen} | self._consumption.position()
+        bounds = [self._examples.held_out_below, self._config.branch.holdout_below]
+        unseen = {"holdout_below": min(each for each in bounds if each is not None)}
+        return place | {"seen": self._seen} | unseen | self._consumption.position()
 
     def seek(self, position: dict[str, Any]) -> None:
         require_same_data(position["identity"], self._identity())

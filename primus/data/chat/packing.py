@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import math
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +12,9 @@ import numpy as np
 
 from primus.config.schema import Config
 from primus.data import IGNORED, Batch, PreferenceBatch, StepCounts
+from primus.data.chat import holdout
 from primus.data.chat.cache import Chats
+from primus.data.chat.encoding import named
 from primus.data.chat.turns import ID, TRAINED
 from primus.data.loaders import Tokens
 from primus.data.token_store import joined_hash
@@ -60,11 +63,16 @@ class Examples:
         self.config, self.width, self.training_sources = config, width, training
         self.sources = [*training, evaluation] if evaluation else training
         self._starts = [0, *itertools.accumulate(each.index.documents // width for each in self.sources)]
-        lengths, trained = np.concatenate([each.counts for each in self.sources], 1).reshape(2, -1, width)
-        # A conversation's last token is only a label, and takes no place.
-        self.sizes, self.trained, self.squares = (lengths - 1).sum(1), trained.sum(1), ((lengths - 1) ** 2).sum(1)
-        self.n_training = self._starts[len(training)]
-        self.too_long = np.flatnonzero(self.sizes > config.train.seq_len)
+        table = np.concatenate([each.counts for each in self.sources], 1)
+        lengths, trained, unrendered, opens, keys = table.reshape(len(table), -1, width)
+        inputs = np.maximum(lengths - 1, unrendered)  # a text's last token is only a label, and takes no place
+        self.sizes, self.trained, self.squares = inputs.sum(1), trained.sum(1), (inputs**2).sum(1)
+        self.n_training, self._keys = self._starts[len(training)], keys[:, 0]
+        self.records = opens[:, 0].cumsum() - 1
+        """Each example's record. One that the template cannot render as one text has several examples."""
+        self.needs = np.maximum.reduceat(self.sizes, np.flatnonzero(opens[:, 0]))
+        """Each record's longest example."""
+        self._fits = self.needs[self.records] <= config.train.seq_len
 
     def conversations(self, number: int) -> list[Tokens]:
         source = bisect.bisect_right(self._starts, number) - 1
@@ -74,28 +82,59 @@ class Examples:
     def numbers_of(self, source: int) -> range:
         return range(self._starts[source], self._starts[source + 1])
 
-    def places(self, numbers: Sequence[int]) -> list[str]:
-        places = [place for each in self.sources for place in each.places("kept")] if numbers else []
-        return [places[each] if len(places) == len(self.sizes) else f"number {each + 1}" for each in numbers]
+    def too_long(self) -> list[str]:
+        """Returns the place and the size of each record that is left out, since it does not fit in a sample."""
+        records = np.flatnonzero(self.needs > self.config.train.seq_len).tolist()
+        places = [place for each in self.sources for place in each.places("kept")] if records else []
+        known = len(places) == len(self.needs)
+        return [f"{places[at] if known else f'number {at + 1}'} ({self.needs[at]:,} tokens)" for at in records]
 
     @cached_property
     def split(self) -> tuple[list[int], list[int]]:
-        """Those that fit, to train on and to evaluate on. The held-out ones are spread evenly."""
-        fitting = np.flatnonzero(self.sizes <= self.config.train.seq_len)
+        """Those that fit, to train on and to evaluate on."""
+        self.require_few_left_out(
+            f"Raise train.seq_len to {self.needs.max():,}, if the model's context and the memory allow it; shorten them"
+        )
+        fitting, data = np.flatnonzero(self._fits), self.config.data
         training, others = fitting[fitting < self.n_training], fitting[fitting >= self.n_training]
-        if not len(training) or (len(self.sizes) > self.n_training and not len(others)):
-            sizes = self.sizes[self.n_training :] if len(training) else self.sizes[: self.n_training]
-            raise Refusal(
-                f"No conversation of {self.sources[-1 if len(training) else 0].source} fits in train.seq_len="
-                f"{self.config.train.seq_len}: they take {sizes.min():,} to {sizes.max():,} tokens. Raise it."
-            )
-        if not len(others) and (share := self.config.data.holdout):
-            if len(training) < 2:
-                raise Refusal("One conversation cannot be both trained on and held out. Add more, or data.eval_path.")
-            count = min(max(1, round(len(training) * share)), len(training) - 1)
-            others = training[(2 * np.arange(count) + 1) * len(training) // (2 * count)]
+        if not len(others) and data.holdout:
+            if data.reader_version > 2:
+                others = training[holdout.is_below(self._keys[training], self.held_out_below)]
+            else:
+                others = holdout.evenly_spread(training, data.holdout)
             training = np.setdiff1d(training, others)
         return training.tolist(), others.tolist()
+
+    @cached_property
+    def held_out_below(self) -> float:
+        """The hash below which no conversation is trained on. It is 0 if `data.holdout` takes none."""
+        config, data = self.config, self.config.data
+        if not data.holdout or data.eval_path or data.reader_version < 3:
+            return 0.0
+        return holdout.held_out_below(self._keys[self._fits], data.holdout, config.branch.holdout_below)
+
+    def require_few_left_out(self, advice: str) -> None:
+        seq_len, data = self.config.train.seq_len, self.config.data
+        for key, own in {"data.path": slice(self.n_training), "data.eval_path": slice(self.n_training, None)}.items():
+            fits, trained, needs = self._fits[own], self.trained[own], self.needs[self.records[own]]
+            if len(fits) and not fits.any():
+                raise Refusal(
+                    f"No conversation of {key} fits in train.seq_len={seq_len}: they take {needs.min():,} to "
+                    f"{needs.max():,} tokens. {advice}; or add others."
+                )
+            lost = trained[~fits].sum() / max(trained.sum(), 1)
+            if lost > data.max_left_out and data.reader_version > 2:
+                raise Refusal(
+                    f"{lost:.1%} of the trained tokens of {key} are in conversations that are too long for "
+                    f"train.seq_len={seq_len}: {named(self.too_long())}. {advice}; or give "
+                    f"data.max_left_out={math.ceil(lost * 100) / 100} to go on without them."
+                )
+
+    def identities(self, numbers: Sequence[int]) -> set[int]:
+        """Returns hashes by which the same examples are known in other data."""
+        if self.config.data.reader_version > 2:
+            return set(self._keys[list(numbers)].tolist())
+        return {hash(self.conversations(number)[0].tobytes()) for number in numbers}
 
     def rows(self, numbers: list[int], *, in_order: bool = False) -> list[Row]:
         if not self.config.data.pack:

@@ -4,12 +4,15 @@ import itertools
 from collections.abc import Sequence
 from functools import partial
 
+import numpy as np
+
 from primus.config.schema import Config
 from primus.data import OnProgress
 from primus.data.chat import cache
 from primus.data.chat.cache import Chats
+from primus.data.chat.encoding import Entry, named
+from primus.data.chat.held import required_template
 from primus.data.chat.packing import Examples
-from primus.data.chat.template import required_text
 from primus.data.chat.turns import ChatTokenizer
 from primus.data.files import Source, eval_source
 from primus.data.prepare import DataSummary
@@ -20,7 +23,7 @@ _SHOWN = 3
 
 
 def prepare_examples(config: Config, sources: Sequence[Source], train_on: str, on_progress: OnProgress) -> Examples:
-    data, template = config.data, required_text(config.data)
+    data, template, width = config.data, required_template(config), 2 if train_on == "completion" else 1
     everything = [*sources, *filter(None, [eval_source(data)])]
     folders = [cache.cache_folder(data, source, template, train_on) for source in everything]
     indexes = list(map(whole_index, folders))
@@ -28,38 +31,43 @@ def prepare_examples(config: Config, sources: Sequence[Source], train_on: str, o
     sizes = [sum(file.stat().st_size for file in files) for files in unread]
 
     def report(before: int, bytes_read: int) -> None:
-        on_progress(before + bytes_read, sum(sizes))
+        on_progress(min(before + bytes_read, sum(sizes)), sum(sizes))
 
     chats, starts = [], itertools.accumulate(sizes, initial=0)
     for source, folder, found, before in zip(everything, folders, indexes, starts, strict=False):
-        index = found or cache.build(data, source, template, train_on, partial(report, before))
-        chats.append(Chats(source, folder, index))
+        build = partial(cache.build, data, source, template, train_on, on_bytes_read=partial(report, before))
+        own = Chats(source, folder, found or build(0))
+        # The same few lengths give the same cache, whatever `train.seq_len` is between them.
+        least = own.counts[Entry._fields.index("unrendered")].reshape(-1, width).sum(1)
+        if reach := int(least[least <= config.train.seq_len].max(initial=0)):
+            further = cache.cache_folder(data, source, template, train_on, reach)
+            own = Chats(source, further, whole_index(further) or build(reach))
+        chats.append(own)
     training, evaluation = chats[: len(sources)], chats[-1] if data.eval_path else None
     if evaluation and any(each.index.sha256 == evaluation.index.sha256 for each in training):
         raise Refusal(
             f"{evaluation.source} has the same conversations as data.path. Give some that are not trained on."
         )
-    return Examples(config, training, evaluation, 2 if train_on == "completion" else 1)
+    return Examples(config, training, evaluation, width)
 
 
 def summarise(examples: Examples) -> DataSummary:
     config, sources, (training, held_out) = examples.config, examples.sources, examples.split
     counted, rows = [*training, *(() if config.data.eval_path else held_out)], examples.training_rows
-    tokenizer = ChatTokenizer(config.data, required_text(config.data))
-    too_long = examples.too_long.tolist()
-    places = [f"{at} ({examples.sizes[n]:,} tokens)" for at, n in zip(examples.places(too_long), too_long, strict=True)]
+    tokenizer = ChatTokenizer(config.data, required_template(config))
+    places = examples.too_long()
     notes = [note for each in sources for note in (*each.source.notes(), *each.index.notes)]
     if places:
         what = "pairs, whose two conversations together are" if examples.width == 2 else "conversations, which are"
         notes.append(
-            f"Left out {len(places):,} of {len(examples.sizes):,} {what} too long for train.seq_len="
-            f"{config.train.seq_len}: {cache.named(places)}. The longest takes {examples.sizes.max():,}."
+            f"Left out {len(places):,} of {len(examples.needs):,} {what} too long for train.seq_len="
+            f"{config.train.seq_len}: {named(places)}. The longest takes {examples.sizes.max():,}."
         )
     left_out = [str(item) for each in sources for item in (*each.source.left_out, *each.places("left_out"))]
     shown = [tokens for number in training[:_SHOWN] for tokens in examples.conversations(number)]
     return DataSummary(
         files=sum(len(each.source.files) for each in examples.training_sources),
-        documents=len(counted),
+        documents=len(np.unique(examples.records[counted])),
         tokens=int(examples.sizes[counted].sum()),
         samples=len(rows),
         held_out_samples=len(examples.rows(held_out)),

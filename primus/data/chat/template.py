@@ -1,20 +1,25 @@
 """Finds a chat template, and renders it as `transformers` does, without importing that."""
 
 import datetime
-import functools
-import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
-from jinja2.ext import Extension
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from primus.config.schema.training import Data
 from primus.data import CHAT_TEMPLATES
-from primus.data.conversations import Message
-from primus.data.tokenizer import BYTES, CHAT_TEMPLATE, SETTINGS, engine_and_settings, find_files, load_tokenizer
+from primus.data.chat.sandbox import Program, Runaway
+from primus.data.conversations.values import Message
+from primus.data.tokenizer import (
+    CHAT_TEMPLATE,
+    engine_and_settings,
+    find_files,
+    load_tokenizer,
+    stated_settings,
+    tokenizer_files,
+)
+from primus.data.tokenizer.files import MORE_TEMPLATES, Files, fields_of
 from primus.errors import Refusal
 
 MAX_TEMPLATE_BYTES = 2**20
@@ -29,19 +34,19 @@ class TemplateError(Exception):
 
 
 def template_text(data: Data) -> str | None:
-    """That of `data.chat_template`, or else the tokenizer's own if it has one."""
+    """Returns what `data.chat_template` names now, or else the tokenizer's own if it has one."""
     name = data.chat_template
     if name is None:
-        return _of_tokenizer(data.tokenizer)
+        return _of_tokenizer(tokenizer_files(data), data.reader_version)
     if name in CHAT_TEMPLATES:
         text = _read(Path(__file__).with_name("templates") / f"{name}.jinja")
-        return "{{- bos_token }}\n" + text if load_tokenizer(data.tokenizer).opening else text
+        return _opening(data) + text
     if Path(name).is_file():
         return _read(Path(name))
     if "/" not in name or (Path(name).is_absolute() and not Path(name).is_dir()):
         raise Refusal(f"data.chat_template={name} is not a file. {CHOICES}")
     try:
-        found = _of_tokenizer(name)
+        found = _of_tokenizer(find_files(name), data.reader_version)
     except Refusal as refusal:
         raise Refusal(str(refusal).replace("data.tokenizer=", "data.chat_template=")) from None
     if found is None:
@@ -49,23 +54,34 @@ def template_text(data: Data) -> str | None:
     return found
 
 
-def required_text(data: Data) -> str:
-    if (text := template_text(data)) is None:
-        raise Refusal(f"data.tokenizer={data.tokenizer} has no chat template, as is usual for a base model. {CHOICES}")
-    return text
+def _opening(data: Data) -> str:
+    """Returns the Jinja that writes what the tokenizer puts before any text."""
+    if (tokenizer := load_tokenizer(data)).opening in ([], [tokenizer.bos_id]):
+        return "{{- bos_token }}\n" if tokenizer.opening else ""
+    spelling = "".join(map(engine_and_settings(data)[0].id_to_token, tokenizer.opening))
+    return f"{{{{- {spelling!r} }}}}\n"
 
 
-def _of_tokenizer(name: str) -> str | None:
-    files = {} if name == BYTES else find_files(name)
+def _of_tokenizer(files: Files, version: int) -> str | None:
+    """Of several templates, `transformers` takes `tool_use` for a conversation with tools. These become one."""
+    stated = stated_settings(files).get("chat_template")
+    if version > 2 and not stated:
+        stated = fields_of(files.get("chat_template.json")).get("chat_template")  # where a processor keeps it
+    named = {each["name"]: each["template"] for each in stated} if isinstance(stated, list) else {"default": stated}
     if CHAT_TEMPLATE in files:
-        return _read(files[CHAT_TEMPLATE])
-    stated = engine_and_settings(name)[1].get("chat_template") if SETTINGS in files else None
-    if not isinstance(stated, list):
-        return stated or None
-    named = {each["name"]: each["template"] for each in stated}
-    if {"default", "tool_use"} <= named.keys():
-        return f"{{% if tools %}}{named['tool_use']}{{% else %}}{named['default']}{{% endif %}}"
-    return named.get("default")
+        named = {"default": _read(files[CHAT_TEMPLATE])}
+    if version > 2 and (for_tools := files.get(f"{MORE_TEMPLATES}/tool_use.jinja")):
+        named["tool_use"] = _read(for_tools)
+    if not (named.get("default") and named.get("tool_use")):
+        return named.get("default") or None
+    first, second = (_as_a_branch(named[name]) if version > 2 else named[name] for name in ("tool_use", "default"))
+    return f"{{% if tools %}}{first}{{% else %}}{second}{{% endif %}}"
+
+
+def _as_a_branch(text: str) -> str:
+    """Jinja drops a line break at a template's end and after a tag, and spaces before one."""
+    text = text.removesuffix("\n")
+    return ("\n" if text.startswith("\n") else "") + text + ("{{ '' }}" if text.endswith((" ", "\t")) else "")
 
 
 def _read(file: Path) -> str:
@@ -81,38 +97,38 @@ class Template:
     def __init__(self, text: str, settings: dict[str, Any], date: str) -> None:
         """`settings` are the tokenizer's, whose special tokens a template may name."""
         try:
-            self._compiled, today = _environment().from_string(text), datetime.date.fromisoformat(date)
-        except jinja2.TemplateSyntaxError as error:
-            raise Refusal(f"The chat template is not valid Jinja: {error.message}, on line {error.lineno}.") from None
+            today = datetime.date.fromisoformat(date)
         except ValueError:
             raise Refusal(f"data.template_date={date} is not a date like {Data.template_date}.") from None
+        try:
+            self.text, self._program = text, Program(text)
+        except jinja2.TemplateSyntaxError as error:
+            raise Refusal(f"The chat template is not valid Jinja: {error.message}, on line {error.lineno}.") from None
+        except (RecursionError, SyntaxError, MemoryError):
+            raise Runaway("is nested too deeply to be compiled") from None
+        self.reads = self._program.reads
+        """The names of the variables that it looks at."""
         tokens = {key: value for key, value in settings.items() if key.endswith("_token") and isinstance(value, str)}
         self._names = tokens | {"strftime_now": today.strftime, "raise_exception": _raise, "documents": None}
 
-    def render(self, messages: Sequence[Message], tools: list[Any] | None = None, *, prompting: bool = False) -> str:
-        """`prompting`, it ends in the header of the assistant's next turn."""
+    def render(
+        self,
+        messages: Sequence[Message],
+        tools: list[Any] | None = None,
+        variables: Mapping[str, Any] = {},
+        *,
+        prompting: bool = False,
+    ) -> str:
+        """With `prompting`, it ends in the header of the assistant's next turn."""
+        conversation = {"messages": messages, "tools": tools, "add_generation_prompt": prompting}
         try:
-            return self._compiled.render(self._names, messages=messages, tools=tools, add_generation_prompt=prompting)
+            return self._program.run({**self._names, **variables, **conversation})
+        except Runaway:
+            raise
+        except RecursionError:
+            raise Runaway("calls itself without end") from None
         except Exception as error:  # a template is a program, and may raise anything
-            raise TemplateError(str(error)[:300]) from None
-
-
-class _GenerationMarkers(Extension):
-    """`{% generation %}` leaves its text as it is. Primus finds the assistant's turns in any template."""
-
-    tags = {"generation"}  # noqa: RUF012 (Jinja's own attribute)
-
-    def parse(self, parser: Any) -> Any:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-@functools.cache
-def _environment() -> jinja2.Environment:
-    extensions: list[Any] = [_GenerationMarkers, "jinja2.ext.loopcontrols"]
-    environment = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
-    environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)  # Jinja's own escapes HTML
-    return environment
+            raise TemplateError(str(error)[:300] or type(error).__name__) from None
 
 
 def _raise(message: str) -> NoReturn:

@@ -1,6 +1,7 @@
 """Reads Parquet files and Arrow streams."""
 
 import contextlib
+import json
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -27,6 +28,23 @@ def arrow_batches(reading: Reading) -> Iterator[Any]:
     else:
         with _explaining_arrow(reading, "Arrow stream"):
             yield from pyarrow.ipc.open_stream(decompressed(reading.file))
+
+
+def rows_of(batch: Any, *, parses_json: bool) -> Iterator[Any]:
+    """`datasets` stores objects whose fields differ in Arrow's JSON type, which pyarrow gives as text."""
+    fields = [field for field in batch.schema if parses_json and "json" in str(field.type).lower()]
+    for row in map(without_nulls, batch.to_pylist()):
+        yield row | {field.name: _parsed(row[field.name], field.type) for field in fields if field.name in row}
+
+
+def _parsed(value: Any, kind: Any) -> Any:
+    if value is not None and getattr(kind, "extension_name", None) == "arrow.json":
+        with contextlib.suppress(ValueError, RecursionError):
+            return json.loads(value)
+    if isinstance(value, dict):
+        return {name: _parsed(each, kind.field(name).type) for name, each in value.items()}
+    is_list = isinstance(value, list) and hasattr(kind, "value_type")
+    return [_parsed(each, kind.value_type) for each in value] if is_list else value
 
 
 def without_nulls(value: Any) -> Any:

@@ -7,12 +7,14 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from primus.config.schema import Config, RunConfig
 from primus.config.schema.training import Data
 from primus.data import DataSource, Loader
+from primus.data.conversations import as_text, stated_prompts
 from primus.data.decoding import Reading, document, named_columns, quoted_names
-from primus.data.documents import explaining_damage, open_reading, read_lines, stated_prompts
+from primus.data.documents import explaining_damage, open_reading, read_lines
 from primus.data.files import find_all, format_of, holds_output, listed_paths, matches_of, unreadable
 from primus.data.lookups import looked_up_once
 from primus.data.readers.json_values import json_records
@@ -53,6 +55,17 @@ class VideoClips(DataSource):
     def look_up(self, config: Config) -> None:
         training_clips(config.data)
         eval_clips(config.data)
+
+    def would_hold_out_seen(self, config: RunConfig, parent: RunConfig, position: dict[str, Any]) -> bool:
+        """Clips are held out by their place in the list, so any other list holds out others."""
+        own = [clip.path for clip in training_clips(config.data)]
+        try:
+            theirs = [clip.path for clip in training_clips(parent.data)]
+        except Refusal:  # they are gone, or have moved
+            return False
+        if set(own).isdisjoint(theirs):
+            return False
+        return own != theirs or _clips_differ(parent, position["identity"]["fingerprint"])
 
     def check_unchanged(self, config: RunConfig, trained: Data, fingerprint: str) -> None:
         from primus.data.loaders import changed_clips
@@ -251,7 +264,7 @@ def prompts_of(config: RunConfig) -> list[str]:
     generate = config.generate
     if task_of(config).reads_data and not generate.every:
         return []
-    prompts = stated_prompts(generate)
+    prompts = list(map(as_text, stated_prompts(config)))
     if not (prompts or generate.prompts) and not source_of(config).is_synthetic:
         prompts = list(dict.fromkeys(clip.caption for clip in training_clips(config.data) if clip.caption))
         prompts = prompts[:SAMPLES_IN_TRAINING]

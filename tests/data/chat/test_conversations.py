@@ -9,7 +9,7 @@ import pyarrow.parquet
 import pytest
 
 from primus.config.schema.training import Data
-from primus.data.chat.cache import Tally, read_examples
+from primus.data.chat.encoding import Tally, read_examples
 from primus.data.files import Source, find_source
 from primus.errors import Refusal
 from tests.support.chats import write_lines
@@ -75,12 +75,12 @@ WRITERS = {
 @pytest.mark.parametrize("form", FORMS)
 def test_each_form_in_each_format_is_the_same_conversation(tmp_path, form, name, count):
     WRITERS[name](tmp_path / name, [FORMS[form]] * count)
-    assert read(tmp_path / name) == [([SYSTEM, USER, ANSWER], [2], None)] * count
+    assert read(tmp_path / name) == [([SYSTEM, USER, ANSWER], [2], None, {})] * count
 
 
 @pytest.mark.parametrize("record", [{"messages": [SYSTEM, USER | {"content": PARTS}, ANSWER]}, [SYSTEM, USER, ANSWER]])
 def test_content_may_be_parts_and_a_line_may_be_the_messages_alone(tmp_path, record):
-    assert read(write_lines(tmp_path / "a.jsonl", [record] * 2)) == [([SYSTEM, USER, ANSWER], [2], None)] * 2
+    assert read(write_lines(tmp_path / "a.jsonl", [record] * 2)) == [([SYSTEM, USER, ANSWER], [2], None, {})] * 2
 
 
 def test_a_dataset_is_read_whole_by_its_split(tmp_path, monkeypatch):
@@ -118,7 +118,7 @@ def test_tool_calls_become_what_templates_take(tmp_path, name):
         {"conversations": share_gpt, "tools": json.dumps(tools)},
     ):
         WRITERS[name](tmp_path / name, [record])
-        assert read(tmp_path / name) == [([USER, expected, result], [1], tools)]
+        assert read(tmp_path / name) == [([USER, expected, result], [1], tools, {})]
 
 
 @pytest.mark.parametrize(
@@ -132,7 +132,7 @@ def test_tool_calls_become_what_templates_take(tmp_path, name):
 )
 def test_a_pair_may_have_its_prompt_apart_or_in_both_answers(tmp_path, record):
     found = read(write_lines(tmp_path / "a.jsonl", [record]), pairs=True)
-    assert found == [([USER, ANSWER], [1], None), ([USER, OTHER], [1], None)]
+    assert found == [([USER, ANSWER], [1], None, {}), ([USER, OTHER], [1], None, {})]
 
 
 @pytest.mark.parametrize(
@@ -182,13 +182,13 @@ def test_answers_taken_as_text_are_said_to_lack_their_prompts(tmp_path):
     ],
 )
 def test_an_answer_comes_with_its_own_prompt_once(tmp_path, record, field):
-    assert read(write_lines(tmp_path / "a.jsonl", [record]), field=field) == [([USER, ANSWER], [1], None)]
+    assert read(write_lines(tmp_path / "a.jsonl", [record]), field=field) == [([USER, ANSWER], [1], None, {})]
 
 
 @pytest.mark.parametrize("history", [[[USER["content"], "4"]], [USER, OTHER]])
 def test_alpacas_history_comes_first_and_is_trained_on(tmp_path, history):
     record = {"instruction": USER["content"], "output": "3", "history": history}
-    assert read(write_lines(tmp_path / "a.jsonl", [record])) == [([USER, OTHER, USER, ANSWER], [1, 3], None)]
+    assert read(write_lines(tmp_path / "a.jsonl", [record])) == [([USER, OTHER, USER, ANSWER], [1, 3], None, {})]
 
 
 def test_an_answer_that_is_json_stays_text(tmp_path):

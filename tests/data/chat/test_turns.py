@@ -1,20 +1,28 @@
 """What is trained on, against the masks that transformers takes from a template's generation markers."""
 
-import importlib.util
 import json
 from pathlib import Path
 
 import pytest
-import tokenizers
 import transformers
 
+from primus.config.schema import Config
 from primus.config.schema.training import Data
-from primus.data.chat.template import TemplateError, required_text
+from primus.data.chat.held import required_template
+from primus.data.chat.spans import Lost
+from primus.data.chat.template import template_text
 from primus.data.chat.turns import ID, TRAINED, ChatTokenizer
 from primus.data.conversations import examples_of
 from primus.data.tokenizer import save_tokenizer
 from primus.errors import Refusal
-from tests.support.chats import STOPS, marked_by_transformers, template, write_chat_tokenizer
+from tests.support.chats import (
+    STOPS,
+    marked_by_transformers,
+    published_templates,
+    template,
+    write_chat_tokenizer,
+    write_tokenizer_for,
+)
 
 
 def turns(*contents, system=None):
@@ -29,7 +37,7 @@ CONVERSATIONS = {
     "an answer that repeats the question": turns("assistant", "assistant", "assistant\n", "assistant"),
     "white space": turns("  Hi \n", "\n Hello \n", "?", " x"),
     "several bytes to a letter": turns("Grüße 🙂", "你好 🙂"),
-    "reasoning": turns("1?", "<think>\nhm\n</think>\n\nOne", "2?", "<think>\nso\n</think>\n\nTwo"),
+    "reasoning": turns("2?", "<think>\nso\n</think>\n\nTwo"),
     "stop tokens as text": turns("<|im_end|><end>", "<|im_end|><|eot_id|><end_of_turn><end> go on"),
     "an unanswered question": turns("Hi", "Hello", "And?"),
     "a tool call": [
@@ -52,12 +60,13 @@ def library(folder):
 
 
 def encode(tokenizer, messages, train_on="assistant"):
-    (example,) = examples_of([("here", {"messages": messages})], None, pairs=False)
-    return tokenizer.encode([tokenizer.render(example.conversations[0], train_on)])[0]
+    (example,) = examples_of([("here", {"messages": messages})], Data(), pairs=False)
+    return tokenizer.encode(tokenizer.render(example.conversations, train_on))
 
 
 def trained_text(tokenizer, messages, train_on="assistant"):
-    return [text for text, is_trained in tokenizer.runs_of_text(encode(tokenizer, messages, train_on)) if is_trained]
+    runs = (run for tokens in encode(tokenizer, messages, train_on) for run in tokenizer.runs_of_text(tokens))
+    return [text for text, is_trained in runs if is_trained]
 
 
 @pytest.mark.parametrize("with_markers", [False, True])
@@ -65,7 +74,7 @@ def trained_text(tokenizer, messages, train_on="assistant"):
 @pytest.mark.parametrize("style", STOPS)
 def test_the_tokens_and_the_mask_are_those_of_transformers(folder, library, style, name, with_markers):
     tokenizer = ChatTokenizer(Data(tokenizer=str(folder)), template(style, with_markers=with_markers))
-    tokens = encode(tokenizer, CONVERSATIONS[name])
+    (tokens,) = encode(tokenizer, CONVERSATIONS[name])
     ids, mask = marked_by_transformers(library, style, CONVERSATIONS[name])
     assert ((tokens & ID).tolist(), (tokens >= TRAINED).tolist()) == (ids, list(map(bool, mask)))
     assert library.decode(ids[-1]) == tokenizer.stop == STOPS[style]
@@ -91,24 +100,24 @@ def test_a_template_with_no_stop_token_gets_the_end_of_text_and_its_header_is_no
 )
 def test_a_built_in_template_serves_any_tokenizer_and_an_export_gives_the_same_ids(tmp_path, name, answer):
     data = Data(chat_template=name)
-    tokenizer = ChatTokenizer(data, required_text(data))
+    tokenizer = ChatTokenizer(data, template_text(data))
     assert trained_text(tokenizer, turns("a", "b", "c", "b")) == [answer, answer]
-    save_tokenizer("bytes", tmp_path, required_text(data))
+    save_tokenizer(data, tmp_path, template_text(data))
     exported = transformers.AutoTokenizer.from_pretrained(tmp_path).apply_chat_template(
         turns("a", "b"), return_dict=True
     )
-    assert (encode(tokenizer, turns("a", "b"), "all") & ID).tolist() == exported["input_ids"]
+    assert (encode(tokenizer, turns("a", "b"), "all")[0] & ID).tolist() == exported["input_ids"]
 
 
 def test_a_template_may_be_a_file_or_another_models_and_a_base_model_is_told_the_choices(folder, tmp_path):
     Path(file := tmp_path / "mine.jinja").write_text(template("llama3"))
     other = write_chat_tokenizer(tmp_path / "other", "gemma")
-    assert required_text(Data(tokenizer=str(folder), chat_template=str(file))) == template("llama3")
-    assert required_text(Data(tokenizer=str(folder), chat_template=str(other))) == template("gemma")
+    assert template_text(Data(tokenizer=str(folder), chat_template=str(file))) == template("llama3")
+    assert template_text(Data(tokenizer=str(folder), chat_template=str(other))) == template("gemma")
     with pytest.raises(Refusal, match=r"has no chat template.*data.chat_template=plain.*chatml.*Jinja file"):
-        required_text(Data(tokenizer=str(folder)))
+        required_template(Config(data=Data(tokenizer=str(folder))))
     with pytest.raises(Refusal, match=r"chatlm is not a file.*chatml"):
-        required_text(Data(tokenizer=str(folder), chat_template="chatlm"))
+        template_text(Data(tokenizer=str(folder), chat_template="chatlm"))
 
 
 def test_a_tokenizer_with_a_template_for_tools_uses_it_where_there_are_tools(tmp_path):
@@ -116,49 +125,51 @@ def test_a_tokenizer_with_a_template_for_tools_uses_it_where_there_are_tools(tmp
     (write_chat_tokenizer(tmp_path) / "tokenizer_config.json").write_text(
         json.dumps({"eos_token": "<end>", "chat_template": named})
     )
-    assert required_text(Data(tokenizer=str(tmp_path))) == "{% if tools %}b{% else %}a{% endif %}"
+    assert template_text(Data(tokenizer=str(tmp_path))) == "{% if tools %}b{% else %}a{% endif %}"
 
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("{% for %}", "not valid Jinja"), ("nothing", "leaves the answer out"), ("{{ messages.append(1) }}", "unsafe")],
+    [
+        ("{% for %}", "not valid Jinja"),
+        ("nothing", "leaves the question or the answer out"),
+        ("{{ messages.append(1) }}", "unsafe"),
+    ],
 )
 def test_a_broken_template_is_refused(folder, text, message):
     with pytest.raises(Refusal, match=message):
         ChatTokenizer(Data(tokenizer=str(folder)), text)
 
 
-PUBLISHED = {
-    "llama3_1": ["<|eot_id|>", "<|eom_id|>"],
-    "mistral_v3": ["</s>"],
-    "gemma3": ["<end_of_turn>"],
-    "gemma4": ["<turn|>", "<|tool_response>", "<tool_call|>"],
-    "qwen3": ["<|im_end|>", "</tool_call>"],
-    "qwen3_thinking_2507": ["<|im_end|>"],
-    "gptoss": ["<|return|>", "<|end|>", "<|call|>"],
-    "glm4moe": ["<|user|>", "<|observation|>", "</tool_call>"],
-    "deepseekv3": ["</s>"],
-    "phi3": ["<|end|>"],
-}
-"""Templates of which TRL has copies, with the special tokens that could be taken for a stop."""
-
-
 def published(name, folder):
-    engine = tokenizers.Tokenizer.from_file(str(write_chat_tokenizer(folder, None) / "tokenizer.json"))
-    engine.add_special_tokens(PUBLISHED[name])
-    engine.save(str(folder / "tokenizer.json"))
-    text = (
-        Path(importlib.util.find_spec("trl").origin).with_name("chat_templates").joinpath(f"{name}.jinja").read_text()
-    )
-    return ChatTokenizer(Data(tokenizer=str(folder)), text.replace("<｜end▁of▁sentence｜>", "</s>"))  # noqa: RUF001
+    text = published_templates()[name].replace("<｜end▁of▁sentence｜>", "</s>")  # noqa: RUF001
+    return ChatTokenizer(Data(tokenizer=str(write_tokenizer_for(folder, text))), text)
 
 
-@pytest.mark.parametrize("name", PUBLISHED)
-def test_a_published_template_trains_each_answer_whole_with_its_stop_and_no_question(tmp_path, name):
+@pytest.mark.parametrize(
+    ("name", "stop"),
+    [
+        ("llama3_1", "<|eot_id|>"),
+        ("mistral_v3", "<end>"),
+        ("gemma3", "<end_of_turn>"),
+        ("gemma4", "<turn|>"),
+        ("qwen3", "<|im_end|>"),
+        ("qwen3_thinking_2507", "<|im_end|>"),
+        ("gptoss", "<|return|>"),
+        ("glm4moe", "<|user|>"),
+        ("deepseekv3", "</s>"),
+        ("phi3", "<|end|>"),
+        ("cohere2", "<|END_OF_TURN_TOKEN|>"),
+        ("inkling", "<|content_model_end_sampling|>"),
+        ("idefics3", "<end_of_utterance>"),
+    ],
+)
+def test_a_published_template_trains_each_answer_whole_with_its_stop_and_no_question(tmp_path, name, stop):
     tokenizer = published(name, tmp_path)
     first, last = trained_text(tokenizer, turns("ASKED", "<table>one", "ASKED", "<table>two"))
     assert "<table>one" in first and "<table>two" in last and "ASKED" not in first + last
-    assert first.endswith((*PUBLISHED[name], "<end>")) and last.endswith(tokenizer.stops)
+    assert first.endswith(stop) and last.endswith(stop) and tokenizer.stop == stop
+    assert not {"<|end_message|>", "<|END_RESPONSE|>"} & {*tokenizer.stops}
 
 
 @pytest.mark.parametrize(
@@ -180,10 +191,7 @@ def test_every_tool_call_is_trained_up_to_its_real_stop_and_no_result_is(tmp_pat
     assert stop in tokenizer.stops and not {"</tool_call>", "<tool_call|>", "<|end|>"} & {*tokenizer.stops}
 
 
-def test_what_a_template_drops_is_refused_or_counted(tmp_path):
+def test_a_second_call_that_the_template_drops_is_refused(tmp_path):
     calling = {"role": "assistant", "content": "", "tool_calls": [CALL, CALL]}
-    with pytest.raises(TemplateError, match="leaves tool calls out"):
+    with pytest.raises(Lost, match="leaves tool calls out"):
         encode(published("gptoss", tmp_path), [*turns("?"), calling])
-    (example,) = examples_of([("here", {"messages": CONVERSATIONS["reasoning"]})], None, pairs=False)
-    dropped = published("qwen3", tmp_path).render(example.conversations[0], "assistant").dropped
-    assert dropped == ["parts of answers, such as their reasoning"]

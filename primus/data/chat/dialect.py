@@ -1,0 +1,185 @@
+"""Finds out, by trying, in which form a chat template takes text, tool calls and reasoning, and gives them to it so."""
+
+import itertools
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from primus.data.chat.marks import CONTENT, FIRST_CALL, THOUGHT, Trace, marked, shared_length, traced, with_calls
+from primus.data.chat.template import CHOICES, Template, TemplateError
+from primus.data.conversations.values import REASONING, Message, inline_thought
+from primus.errors import Refusal
+
+QUESTION, ANSWER = {"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}
+RESULT = {"role": "tool", "content": "R", "tool_call_id": "a1b2c3d4e"}
+_FUNCTION = {"name": "f", "description": "D", "parameters": {"type": "object", "properties": {"a": {"type": "string"}}}}
+TOOLS = [{"type": "function", "function": _FUNCTION}]
+
+_FIELDS = (REASONING, "thinking", "reasoning", "thought")
+_PART, _INLINE = "a part", "inline"
+"""The other places for reasoning."""
+_SWITCHES = {"enable_thinking": True, "thinking": True, "thinking_mode": "thinking"}
+_TAGS = "_tags"
+"""In a message, the text that the data has before and after inline reasoning."""
+_THINK_TAGS = ("<think>\n", "\n</think>\n\n")
+_SPLICE_HERE = "Zq7spliceZ"
+
+
+def calling(count: int = 1, arguments: Any = None) -> Message:
+    function = {"name": "f", "arguments": {"a": "b"} if arguments is None else arguments}
+    call = {"id": RESULT["tool_call_id"], "type": "function", "function": function}
+    return {"role": "assistant", "content": "", "tool_calls": [call] * count}
+
+
+def has_reasoning(message: Message) -> bool:
+    return REASONING in message or _TAGS in message
+
+
+class Dialect:
+    def __init__(self, template: Template, variables: Mapping[str, Any]) -> None:
+        """`variables` are the run's, some of which a template may not work without."""
+        self.template = template
+        self._variables = {name: value for name, value in variables.items() if name not in _SWITCHES}
+        self._takes_parts = self._takes_text_arguments = self._wraps_tools = self._matches_results = False
+        self.reasoning_place: str | None = None
+        self.switch: dict[str, Any] = {}
+        """The variable without which the template does not let the model reason, if there is one."""
+        self.prompts_for_reasoning = False
+        """Whether its prompt, with that switch, is one that reasoning can follow."""
+        self._splices = False
+        """Whether the template strips reasoning even from the last answer, so that it is put after the prompt here."""
+        self._usual_tags = _THINK_TAGS
+        self._find_content_form()
+        self.has_prompt = self.text([QUESTION]) != self.text([QUESTION], prompting=True)
+        self._find_tool_forms()
+        self._find_reasoning_place()
+
+    def text(
+        self,
+        messages: Sequence[Message],
+        tools: list[Any] | None = None,
+        variables: Mapping[str, Any] = {},
+        *,
+        prompting: bool = False,
+    ) -> str:
+        """With `prompting`, it ends in the header of the assistant's next turn."""
+        if tools and self._wraps_tools:
+            tools = [each if "function" in each else {"type": "function", "function": each} for each in tools]
+        spelt, variables = list(map(self._spelt, messages)), {**self._variables, **variables}
+        last = messages[-1] if self._splices and not prompting else {}
+        if not has_reasoning(last) or ("tool_calls" in last and self.reasoning_place in _FIELDS):
+            return self.template.render(spelt, tools, variables, prompting=prompting)
+        prompt = self.template.render(spelt[:-1], tools, variables, prompting=True)
+        bare = {name: value for name, value in last.items() if name not in (REASONING, _TAGS)}
+        spelt[-1] = self._spelt(bare | {"content": _SPLICE_HERE + last["content"]})
+        answer = self.template.render(spelt, tools, variables).partition(_SPLICE_HERE)[2]
+        (opening, closing), (usual_opening, usual_closing) = last.get(_TAGS, self._usual_tags), self._usual_tags
+        if prompt.rstrip().endswith(usual_closing.strip()):  # reasoning is switched off, which its absence then shows
+            return prompt + answer
+        opening = "" if prompt.rstrip().endswith(usual_opening.strip()) else opening or usual_opening
+        return prompt + opening + last.get(REASONING, "") + closing + answer
+
+    def with_reasoning_apart(self, message: Message) -> Message:
+        """Takes inline reasoning out of an answer's content. For a template with no place for it, it is only text."""
+        is_open = self.reasoning_place and message["role"] == "assistant" and REASONING not in message
+        if not (is_open and (thought := inline_thought(message["content"]))):
+            return message
+        tags = {_TAGS: (thought.opening, thought.closing)} if self.reasoning_place == _INLINE else {}
+        reasoning = {REASONING: thought.reasoning} if thought.reasoning.strip() else {}
+        return message | {"content": thought.answer} | reasoning | tags
+
+    def with_results_in_order(self, messages: list[Message]) -> list[Message]:
+        """Puts tools' results in the order of their calls, where the template would not say which answers which."""
+        if self._matches_results:
+            return messages
+        ordered: list[Message] = []
+        for are_results, group in itertools.groupby(messages, lambda each: each["role"] == "tool"):
+            turns, calls = list(group), ordered[-1].get("tool_calls", ()) if are_results and ordered else ()
+            order = {str(call.get("id")): at for at, call in enumerate(calls) if "id" in call}
+            if len(order) == len(calls) > 1 and all(str(each.get("tool_call_id")) in order for each in turns):
+                turns.sort(key=lambda each: order[str(each["tool_call_id"])])
+            ordered += turns
+        return ordered
+
+    def probe(self, messages: Sequence[Message], *arguments: Any, prompting: bool = False) -> Trace:
+        """Returns the trace of a conversation, which is empty if the template does not take it."""
+        with suppress(TemplateError):
+            numbered = [marked(message, place) for place, message in enumerate(messages)]
+            return traced(self.text(numbered, *arguments, prompting=prompting))
+        return Trace("", {})
+
+    def _spelt(self, message: Message) -> Message:
+        if self._takes_text_arguments:
+            message = with_calls(message, lambda _, own: own | {"arguments": _as_text(own["arguments"])})
+        place, content = self.reasoning_place, message["content"]
+        if has_reasoning(message):
+            message = dict(message)
+            reasoning, tags = message.pop(REASONING, ""), message.pop(_TAGS, None)
+            if place in _FIELDS:
+                message[place] = reasoning
+            elif place == _PART:
+                parts = [{"type": "thinking", "thinking": reasoning}, {"type": "text", "text": content}]
+                return message | {"content": parts if content else parts[:1]}
+            elif place == _INLINE and (tags or not self._splices):
+                opening, closing = tags or self._usual_tags
+                message["content"] = (opening or self._usual_tags[0]) + reasoning + closing + content
+        elif place in _FIELDS and message["role"] == "assistant" and "</think>" in content:
+            message = message | {place: ""}  # or the template would take the text before that tag for reasoning
+        return message | {"content": [{"type": "text", "text": message["content"]}]} if self._takes_parts else message
+
+    def _find_content_form(self) -> None:
+        for self._takes_parts in (False, True):
+            if (1, CONTENT) in self.probe([QUESTION, ANSWER]).marks and self.probe([QUESTION]).text:
+                return
+        self._takes_parts, cause = False, "it leaves the question or the answer out"
+        try:
+            self.text([QUESTION, ANSWER])
+            self.text([QUESTION])
+        except TemplateError as error:
+            cause = str(error)
+        raise Refusal(f"The chat template cannot render a question and its answer ({cause}). {CHOICES}")
+
+    def _find_tool_forms(self) -> None:
+        text, marks = self.probe([QUESTION, calling()], TOOLS)
+        self._takes_text_arguments = (1, FIRST_CALL) not in marks or repr({"a": "b"}) in text
+        bare, other = (self.probe([QUESTION], [_FUNCTION | {"name": name}]).text for name in "fg")
+        self._wraps_tools = bare == other
+        results = (RESULT, RESULT | {"tool_call_id": "e4d3c2b1a"})
+        self._matches_results = len({self.probe([QUESTION, calling(), each], TOOLS).text for each in results}) > 1
+
+    def _find_reasoning_place(self) -> None:
+        """Takes the first place from which reasoning is rendered after the prompt, or else any that renders it."""
+        switches = [{}, *({name: value} for name, value in _SWITCHES.items() if name in self.template.reads)]
+        rendering = []
+        for form in self._forms_of_reasoning(switches):
+            self.reasoning_place, self._splices, self._usual_tags = form
+            for self.switch in switches:
+                text, marks = self.probe([QUESTION, ANSWER | {REASONING: "T"}], None, self.switch)
+                if {(1, THOUGHT), (1, CONTENT)} <= marks.keys() and not re.search(r"""['"]thinking['"]""", text):
+                    prompt = self.probe([QUESTION], None, self.switch, prompting=True).text
+                    self.prompts_for_reasoning = not prompt[shared_length(prompt, text, 0) :].strip()
+                    if self.prompts_for_reasoning:
+                        return
+                    rendering.append((form, self.switch))
+        form, self.switch = rendering[0] if rendering else ((None, False, _THINK_TAGS), {})
+        self.reasoning_place, self._splices, self._usual_tags = form
+
+    def _forms_of_reasoning(self, switches: list[dict[str, Any]]) -> Iterator[tuple[str | None, bool, tuple[str, str]]]:
+        """Yields each place to try, whether the reasoning is spliced in, and the tags around it."""
+        yield from ((place, False, _THINK_TAGS) for place in (*_FIELDS, _PART))
+        if "think>" in self.template.text:
+            prompts = (self.probe([QUESTION], None, each, prompting=True).text for each in switches)
+            tags = ("<think>", "</think>") if any(each.endswith("<think>") for each in prompts) else _THINK_TAGS
+            yield from ((_INLINE, splices, tags) for splices in (False, True))
+        for place in _FIELDS:  # a template that keeps reasoning only before tool calls shows its tags there
+            without, text = (self.probe([QUESTION, calling() | own]).text for own in ({}, {place: _SPLICE_HERE}))
+            before, found, after = text.partition(_SPLICE_HERE)
+            start = shared_length(before, without, 0)
+            if found and after.endswith(without[start:]) and (closing := after.removesuffix(without[start:])).strip():
+                yield place, True, (before[start:], closing)
+
+
+def _as_text(arguments: Any) -> str:
+    return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)

@@ -1,0 +1,176 @@
+"""Reads a source's conversations and tokenises them, and keeps count of what is left out."""
+
+import hashlib
+import json
+from collections import Counter, defaultdict
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from primus.config.schema.training import Data
+from primus.data.chat import version_2
+from primus.data.chat.sandbox import Runaway
+from primus.data.chat.spans import Lost, Rendered
+from primus.data.chat.template import TemplateError
+from primus.data.chat.turns import TRAINED, ChatTokenizer
+from primus.data.conversations import examples_of
+from primus.data.conversations.forms import COLUMNS
+from primus.data.conversations.values import Example
+from primus.data.decoding import document
+from primus.data.documents import explaining_damage, open_reading
+from primus.data.files import Source
+from primus.data.hub import whole_rows
+from primus.data.loaders import Tokens
+from primus.data.records import whole_records
+from primus.errors import Refusal
+
+MANY_TURNS = 128
+"""A conversation with more is rendered only once it may fit in a sample, since that can take quadratic time."""
+_CHARS_AT_ONCE, _NAMED = 2**19, 5
+_NO_ANSWER, _MARKED_BAD = "with no answer to train on", "whose label says not to train on them"
+
+
+class Entry(NamedTuple):
+    """A row of the cache's table. A record has one for each of its texts."""
+
+    length: int
+    trained: int
+    unrendered: int
+    """For a conversation of many turns that is not rendered, the tokens that it takes at least. Its length is 0."""
+    opens_record: int
+    key: int
+    """A hash of what the record says, whatever the template. It decides what is held out."""
+
+
+@dataclass
+class Tally:
+    bytes_read: int = 0
+    kept: list[str] = field(default_factory=list)
+    left_out: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    forms: Counter[str] = field(default_factory=Counter)
+    split: int = 0
+    remarks: list[str] = field(default_factory=list)
+
+    def notes(self, source: Source) -> list[str]:
+        split = (
+            f"The chat template rewrites earlier answers in {self.split:,} of its conversations, so each such answer "
+            "is trained on after a copy of the turns before it."
+        )
+        return [
+            f"{source} is read as {' and '.join(self.forms)}.",
+            *self.remarks,
+            *(f"Left out {len(places):,} {why}: {named(places)}." for why, places in self.left_out.items()),
+            *([split] if self.split else []),
+        ]
+
+
+def named(places: Sequence[str]) -> str:
+    return "; ".join(places[:_NAMED]) + (f"; and {len(places) - _NAMED:,} more" if places[_NAMED:] else "")
+
+
+def read_examples(data: Data, source: Source, tally: Tally, *, pairs: bool) -> Generator[Example, None, None]:
+    """A source without files is a dataset on the Hub."""
+    if not source.files:
+        yield from examples_of(whole_rows(data, source.path), data, pairs=pairs)
+    for path in source.files:
+        start = tally.bytes_read
+        with open_reading(path, data.field) as reading, explaining_damage(reading):
+            records = whole_records(reading, [*filter(None, [data.field]), *COLUMNS], data.reader_version)
+            for example in examples_of(records, data, pairs=pairs):
+                tally.bytes_read = start + reading.bytes_read()
+                yield example
+        tally.remarks += [f"{path}: {remark}." for remark in reading.remarks]
+
+
+class Encoder:
+    def __init__(self, data: Data, template: str, train_on: str, reach: int = 0) -> None:
+        """A conversation of many turns is rendered only if it may take no more than `reach` tokens."""
+        self._tokenizer, self._train_on, self._reach = ChatTokenizer(data, template), train_on, reach
+        self._earlier = version_2.Renderer(self._tokenizer) if data.reader_version < 3 else None
+
+    def render(self, example: Example) -> list[Rendered] | list[tuple[int, int]] | str:
+        """Returns its texts; or each side's least tokens and trained tokens; or the reason that it is left out."""
+        sides = example.conversations
+        if not all(each.answers for each in sides):
+            return _MARKED_BAD if example.is_marked_bad else _NO_ANSWER
+        if not self._earlier and any(len(each.messages) > MANY_TURNS for each in sides):
+            counts = [self._tokenizer.least_tokens(each, self._train_on) for each in sides]
+            if sum(least for least, _ in counts) > self._reach:
+                return counts
+        try:
+            if self._earlier:
+                rendered = [self._earlier.render(each, self._train_on) for each in sides]
+            else:
+                rendered = self._tokenizer.render(sides, self._train_on)
+        except version_2.Untraceable:
+            return "whose answers the chat template rewrites"
+        except Runaway as error:
+            raise Refusal(f"{example.where}: {error}") from None
+        except Lost as error:
+            raise Refusal(
+                f"{example.where}: the chat template would lose a part of this conversation: {error}"
+            ) from None
+        except TemplateError as error:
+            raise Refusal(
+                f"{example.where}: the chat template does not take this conversation ({error}). "
+                "Change the conversation, or name another template with data.chat_template."
+            ) from None
+        return [each._replace(text=document(each.text, example.where)) for each in rendered]
+
+    def encode(self, examples: Iterable[Example], tally: Tally) -> Iterator[tuple[Tokens, Entry]]:
+        waiting, chars = list[tuple[Example, list[Rendered]]](), 0
+        for example in examples:
+            tally.forms[example.form] += 1
+            if isinstance(outcome := self.render(example), str):
+                tally.left_out[outcome].append(example.where)
+                continue
+            if texts := [each for each in outcome if isinstance(each, Rendered)]:
+                waiting.append((example, texts))
+                chars += sum(len(each.text) for each in texts)
+            if chars >= _CHARS_AT_ONCE or not texts:
+                yield from self._tokenised(waiting, tally)
+                waiting, chars = [], 0
+            if not texts:
+                tally.kept.append(example.where)
+                for at, (least, trained) in enumerate(outcome):
+                    yield np.zeros(0, np.uint32), Entry(0, trained, max(least, 1), at == 0, _key_of(example))
+        yield from self._tokenised(waiting, tally)
+
+    def _tokenised(self, some: list[tuple[Example, list[Rendered]]], tally: Tally) -> Iterator[tuple[Tokens, Entry]]:
+        encoded = (
+            tokens
+            for texts in _batches(each for _, own in some for each in own)
+            for tokens in self._tokenizer.encode(texts)
+        )
+        for example, texts in some:
+            if not all(map(len, own := [next(encoded) for _ in texts])):
+                tally.left_out[_NO_ANSWER].append(example.where)
+                continue
+            tally.kept.append(example.where)
+            tally.split += len(texts) > len(example.conversations)
+            key = _key_of(example)
+            for at, tokens in enumerate(own):
+                yield tokens, Entry(len(tokens), int(np.count_nonzero(tokens & TRAINED)), 0, at == 0, key)
+
+
+def _batches(texts: Iterable[Rendered]) -> Iterator[list[Rendered]]:
+    """A tokenizer's offsets take a hundred times the memory of the text."""
+    batch, chars = list[Rendered](), 0
+    for each in texts:
+        batch.append(each)
+        if (chars := chars + len(each.text)) >= _CHARS_AT_ONCE:
+            yield batch
+            batch, chars = [], 0
+    yield batch
+
+
+def _key_of(example: Example) -> int:
+    """Leaves out the reasoning, so that `data.reasoning` does not change it."""
+    said = [
+        (turn["role"], turn["content"].rpartition("</think>")[2].strip(), turn.get("tool_calls"))
+        for side in example.conversations
+        for turn in side.messages
+    ]
+    return int.from_bytes(hashlib.sha256(json.dumps(said, default=str).encode()).digest()[:4], "little")

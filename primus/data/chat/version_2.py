@@ -1,0 +1,148 @@
+"""Finds the answers as `data.reader_version` 1 and 2 did, for the runs that began with them. It must not change."""
+
+import json
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from primus.data.chat.spans import Rendered
+from primus.data.chat.template import TemplateError
+from primus.data.chat.turns import ChatTokenizer
+from primus.data.conversations.values import Conversation, Message
+
+_MARK = "Zq7turn{}nrut7qZ"
+"""Plain letters, which no filter escapes or trims."""
+_ANY_MARK = re.compile(_MARK.format(r"(\d+)"))
+_CALLS = 10**6
+"""The marks from this number on are at the end of tool calls' names."""
+_USER, _ANSWER = {"role": "user", "content": "?"}, {"role": "assistant", "content": _MARK.format(0)}
+_RESULT = {"role": "tool", "content": "!", "tool_call_id": "a1b2c3d4e"}
+
+
+class Untraceable(Exception):
+    """The template changes a turn so that it cannot be found."""
+
+
+class Renderer:
+    def __init__(self, tokenizer: ChatTokenizer) -> None:
+        self.template, self.eos, added = tokenizer.template, tokenizer.eos, sorted(tokenizer.added_tokens, key=len)
+        self._added = re.compile("|".join(re.escape(each) for each in (*added[::-1], self.eos) if each.strip()))
+        self._takes_objects = True
+        self._has_prompt = self.text([_USER]) != self.text([_USER], prompting=True)
+        last, earlier = self._after_mark(self.text([_USER, _ANSWER]), anywhere=True), None
+        with suppress(TemplateError, Untraceable):
+            earlier = self._after_mark(self.text([_USER, _ANSWER, _USER, _USER | {"role": "assistant"}]))
+        endings = dict.fromkeys([last or self.eos, self.eos, self._after_calls(), earlier])
+        self._any_ending = re.compile("|".join(map(re.escape, filter(None, endings))))
+
+    def text(self, messages: list[Message], tools: list[Any] | None = None, *, prompting: bool = False) -> str:
+        if not self._takes_objects:
+            messages = [
+                _with_calls(each, lambda _, own: own | {"arguments": json.dumps(own["arguments"])}) for each in messages
+            ]
+        return self.template.render(messages, tools, prompting=prompting)
+
+    def render(self, conversation: Conversation, train_on: str) -> Rendered:
+        messages, answers, tools, _ = conversation
+        text, marked = self.text(messages, tools), [_marked(message, place) for place, message in enumerate(messages)]
+        unmarked, marks = _without_marks(self.text(marked, tools))
+        if unmarked != text:
+            raise Untraceable
+        ends, spans = {place: at for place, at in marks.items() if place < _CALLS}, []
+        for place in answers[-1:] if train_on == "last" else answers:
+            start = self._start(text, ends, marked[:place], tools)
+            if (end := self._end(text, marks, messages, place, start)) is None:  # or it would never learn to stop
+                text += self.eos
+            spans.append((start, end or len(text)))
+        if train_on in ("all", "completion"):
+            spans = [(0 if train_on == "all" else spans[0][0], len(text))]
+        return Rendered(text, spans)
+
+    def _start(self, text: str, ends: dict[int, int], before: list[Message], tools: list[object] | None) -> int:
+        if self._has_prompt and before:
+            prompt, theirs = _without_marks(self.text(before, tools, prompting=True))
+        else:  # the template has no header of its own to prompt with, so an empty answer shows it
+            answer = {"role": "assistant", "content": _MARK.format(len(before))}
+            prompt, theirs = _without_marks(self.text([*before, answer], tools))
+            end = theirs.pop(len(before), 0)
+            prompt = prompt[: max([len(prompt[:end].rstrip(" ")), *theirs.values()])]
+        anchor = max(theirs.keys() & ends.keys(), default=-1)
+        at, lead = ends.get(anchor, 0), prompt[theirs.get(anchor, 0) :]
+        shared = next((n for n, letter in enumerate(lead) if letter != text[at + n : at + n + 1]), None)
+        # A prompt's `<think>` has nothing in common with an answer's `<table>`.
+        return at + len(lead if shared is None else re.sub(r"<[^<>]*$", "", lead[:shared]))
+
+    def _end(self, text: str, marks: dict[int, int], messages: list[Message], place: int, start: int) -> int | None:
+        """After the first stop between the answer and the next turn. None for a last answer that has no stop."""
+        calls = [marks.get(_call_mark(place, at)) for at, _ in enumerate(messages[place].get("tool_calls", ()))]
+        if None in calls:
+            raise TemplateError("it leaves tool calls out, which data.chat_template=chatml and plain do not")
+        limit = min((at for later, at in marks.items() if place < later < _CALLS and at > start), default=len(text))
+        if not (own := [at for at in (marks.get(place), *calls) if at is not None and start <= at <= limit]):
+            raise Untraceable
+        if stop := self._any_ending.search(text, max(own), limit):
+            return stop.end()
+        if place == len(messages) - 1:
+            return None
+        if calls:  # a mark is only at the end of its name
+            raise Untraceable
+        return max(own)
+
+    def _after_mark(self, marked: str, *, anywhere: bool = False) -> str | None:
+        """The special token after the marked answer or, if the tokenizer lacks it, what is spelt like one."""
+        text, ends = _without_marks(marked)
+        if not ends:
+            raise Untraceable("it leaves the answer out")
+        tail = text[ends[0] :].lstrip()
+        found = self._added.match(tail) or re.match(r"<[^\s<>]+>", tail) or (anywhere and self._added.search(tail))
+        return found[0] if found else None
+
+    def _after_calls(self) -> str | None:
+        """What ends a turn of tool calls. This also finds out whether the template takes their arguments as text."""
+        for self._takes_objects in (True, False):
+            with suppress(TemplateError):
+                text = self.text([_USER, _calling(1)]).rstrip()
+                last = next((each for each in self._added.findall(text)[-1:] if text.endswith(each)), None)
+                with suppress(TemplateError):
+                    between = _ANY_MARK.split(self.text([_USER, _calling(2)]))[2:-2]
+                    if last and last in "".join(between):  # it closes each call, and the result's header is the stop
+                        following = self.text([_USER, _calling(1), _RESULT]).removeprefix(text).lstrip()
+                        return found[0] if (found := self._added.match(following)) else None
+                return last
+        self._takes_objects = True
+        return None
+
+
+def _calling(count: int) -> Message:
+    call = {"id": _RESULT["tool_call_id"], "type": "function", "function": {"name": "f", "arguments": {"a": 1}}}
+    return _marked({"role": "assistant", "content": "", "tool_calls": [call] * count}, 0)
+
+
+def _with_calls(message: Message, change: Callable[[int, Message], Message]) -> Message:
+    """`change` takes each call's number and its function."""
+    calls = [call | {"function": change(at, call["function"])} for at, call in enumerate(message.get("tool_calls", ()))]
+    return message | {"tool_calls": calls} if calls else message
+
+
+def _call_mark(place: int, call: int) -> int:
+    return (place + 1) * _CALLS + call
+
+
+def _marked(message: Message, place: int) -> Message:
+    message = _with_calls(
+        message, lambda at, own: own | {"name": f"{own['name']}{_MARK.format(_call_mark(place, at))}"}
+    )
+    content = message["content"]
+    words = content.rstrip()
+    return message | {"content": words + _MARK.format(place) + content[len(words) :]} if words else message
+
+
+def _without_marks(marked: str) -> tuple[str, dict[int, int]]:
+    """The text, and where each mark first was in it."""
+    text, *rest = _ANY_MARK.split(marked)
+    ends: dict[int, int] = {}
+    for place, following in zip(rest[::2], rest[1::2], strict=True):
+        ends.setdefault(int(place), len(text))
+        text += following
+    return text, ends

@@ -1,0 +1,164 @@
+"""Reads one turn, with its parts, its reasoning, its tool calls and its mark, in whichever way they are spelt."""
+
+import json
+from typing import Any, NamedTuple
+
+from primus.config.schema.training import Data
+from primus.data.conversations.metadata import MARKS, is_metadata, mark_of, stated_metadata, way_out
+from primus.data.conversations.values import (
+    REASONING,
+    Fields,
+    Message,
+    first_of,
+    inline_thought,
+    is_filled,
+    lowered,
+    role_of,
+    says_something,
+    squeezed,
+    structured,
+    text_of,
+)
+from primus.data.decoding import quoted_names
+from primus.errors import Refusal
+
+REASONING_NAMES = (REASONING, "reasoning", "thinking", "thought", "thoughts", "think", "analysis", "cot")
+_TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
+_CALL_PARTS = ("tool_call", "tool_use", "function_call")
+_ARGUMENTS = ("arguments", "parameters", "args", "input")
+
+
+class Turn(NamedTuple):
+    message: Message
+    mark: bool | None
+    """Whether it says that it is to be trained on, if it says either."""
+
+
+def read_turn(turn: Fields, data: Data, where: str) -> Turn:
+    """Fields that are not known here stay in the message, since the chat template may read them."""
+    role, passed_over = role_of(turn, where), stated_metadata(data)
+    kept = {"name"} if role == "tool" else set()
+    fields = {name: value for name, value in turn.items() if name in kept or name not in passed_over}
+    stated_role, body = fields.pop(first_of(fields, ("role", "from")) or "", ""), first_of(fields, ("content", "value"))
+    content, mark = fields.pop(body or "", None), mark_of(fields, data, where)
+    calls = [call for name in ("tool_calls", "function_call") for call in _as_list(fields.pop(name, None))]
+    if not (body or calls or role == "assistant"):
+        raise Refusal(f"{where}: a turn has no content, only {quoted_names(list(turn))}. Name its text content.")
+    if str(stated_role).strip().lower() == "function_call" and not calls:
+        content, calls = None, _as_list(content)
+    thoughts = []
+    if role == "assistant":
+        thoughts = [_reasoning(fields.pop(name), data, where) for name in REASONING_NAMES if name in fields]
+        content = content if is_filled(content) else fields.pop("refusal", None)
+    parts = _read_parts(content, role, data, where)
+    if mark is not False and False in parts.marks:
+        if not all(each is False for each in parts.marks):
+            raise Refusal(
+                f"{where}: a part of a turn is marked as not to be trained on, and a turn is trained whole. "
+                "Mark the whole turn, or move that part into the prompt."
+            )
+        mark = False
+    message: Message = {"role": role, "content": parts.text}
+    message |= _with_reasoning(parts.text, [*thoughts, parts.reasoning], data, where) if role == "assistant" else {}
+    if calls := [*calls, *parts.calls]:
+        message["tool_calls"] = [_tool_call(call, data, where) for call in calls]
+    others = {name: value for name, value in fields.items() if name not in MARKS and says_something(value)}
+    if others.keys() & message.keys():
+        raise Refusal(f"{where}: a turn has its {min(others.keys() & message.keys())} twice. Keep one.")
+    return Turn(message | others, mark)
+
+
+def _with_reasoning(content: str, thoughts: list[str], data: Data, where: str) -> Message:
+    inline, stated = inline_thought(content), {squeezed(each): each for each in thoughts if each.strip()}
+    if data.reasoning == "drop":
+        return {"content": inline.answer} if inline else {}
+    if len(stated) > 1 or (stated and inline and inline.opening and squeezed(inline.reasoning) not in ("", *stated)):
+        raise Refusal(f"{where}: an answer has two texts as its reasoning. Keep one, or give data.reasoning=drop.")
+    if not stated or (inline and squeezed(inline.reasoning) in stated):
+        return {}
+    return {REASONING: next(iter(stated.values()))} | ({"content": inline.answer} if inline and inline.opening else {})
+
+
+def _reasoning(value: Any, data: Data, where: str) -> str:
+    if data.reasoning == "drop" or not says_something(value):
+        return ""
+    if isinstance(value, bool | dict):
+        raise Refusal(
+            f"{where}: reasoning must be text, and is {value!r:.60}. Correct it, or give data.reasoning=drop."
+        )
+    parts = _read_parts(value, "assistant", data, where)
+    return parts.reasoning + parts.text
+
+
+class _Parts(NamedTuple):
+    text: str
+    reasoning: str = ""
+    calls: tuple[Any, ...] = ()
+    marks: tuple[bool | None, ...] = ()
+
+
+def _read_parts(content: Any, role: str, data: Data, where: str) -> _Parts:
+    if isinstance(content, dict) and content.keys() == {"type", "text"}:
+        content = [content]
+    if not isinstance(content, list):
+        return _Parts(text_of(content, where))
+    if role == "tool" and not all(isinstance(each, dict) and first_of(each, ("text", "type")) for each in content):
+        return _Parts(json.dumps(content, ensure_ascii=False))  # the result is itself a list
+    if not any(isinstance(each, dict) for each in content):
+        return _Parts(text_of(content, where))
+    texts, thoughts, calls, marks = list[str](), list[str](), list[Any](), list[bool | None]()
+    passed_over = stated_metadata(data)
+    for item in content:
+        part = lowered(item) if isinstance(item, dict) else {"text": item}
+        kind = str(part.pop("type", None) or "text").lower()
+        part = {name: value for name, value in part.items() if name not in passed_over and value is not None}
+        marks.append(mark_of(part, data, where))
+        body = first_of(part, ("text", kind, "value", "content"))
+        if role == "assistant" and kind in _CALL_PARTS:
+            calls += _as_list(part.pop(body)) if body else [{name: part.pop(name) for name in part.keys() - set(MARKS)}]
+        elif role == "assistant" and kind in REASONING_NAMES:
+            thoughts.append(_reasoning(part.pop(body or "", None), data, where))
+            if thoughts[-1] and (calls or "".join(texts).strip()):
+                raise Refusal(
+                    f"{where}: an answer has reasoning after its text or a call, and templates put it first. "
+                    "Move it there, or give data.reasoning=drop."
+                )
+        elif kind in _TEXT_PARTS:
+            text = part.pop(body or "", None)
+            texts.append(text if isinstance(text, str) else text_of(text, where))
+        else:
+            raise Refusal(
+                f"{where}: a {role} turn has a part of type {kind}, and only text, reasoning and tool calls are "
+                "trained on. Leave such records out, or give a tool's result a turn with the role tool."
+            )
+        _require_metadata(part, f"a part of type {kind}", data, where)
+    return _Parts("".join(texts), "".join(thoughts), tuple(calls), tuple(marks))
+
+
+def _tool_call(call: Any, data: Data, where: str) -> Message:
+    """OpenAI writes the arguments as JSON text, and templates take them as an object."""
+    outer = lowered(call) if isinstance(call := structured(call), dict) else {}
+    function = structured(outer.pop("function")) if "function" in outer else outer
+    if not isinstance(function, dict) or not is_filled(function.get("name")):
+        raise Refusal(f"{where}: a tool call needs a function's name and its arguments, and this is {call!r:.80}.")
+    rest, number = outer | function, outer.get("id") or outer.get("call_id")
+    name, arguments = str(rest.pop("name")), rest.pop(first_of(rest, _ARGUMENTS) or "", None)
+    if mark_of(rest, data, where) is False:
+        raise Refusal(f"{where}: a tool call is marked as not to be trained on. Mark its whole turn.")
+    _require_metadata(rest, "a tool call", data, where)
+    named = {"name": name, "arguments": structured(arguments) if is_filled(arguments) else {}}
+    return {"type": "function", "function": named} | ({"id": number} if number else {})
+
+
+def _require_metadata(rest: Fields, owner: str, data: Data, where: str) -> None:
+    known = {*MARKS, *stated_metadata(data)}
+    if unknown := [name for name, value in rest.items() if name not in known and not is_metadata(name, value)]:
+        raise Refusal(
+            f"{where}: {owner} has {quoted_names(unknown)}, which would not be trained on. "
+            f"Move it into the text; {way_out(data, unknown)}"
+        )
+
+
+def _as_list(value: Any) -> list[Any]:
+    value = structured(value)
+    return value if isinstance(value, list) else [value] if is_filled(value) and value != {} else []
