@@ -181,7 +181,7 @@ class Run:
         to: str | os.PathLike[str],
         *,
         step: Wanted = None,
-        dtype: ExportDtype = "float32",
+        dtype: ExportDtype | None = None,
         allow_inexact: bool = False,
         merge: bool = False,
         original_keys: bool = False,

@@ -144,7 +144,7 @@ def _parser(verb: str) -> Parser:
         case "export":
             add("--to", type=Path, required=True, help="a new folder")
             add("--step", type=_step, help="the checkpoint to export, or best (default: the newest)")
-            add("--dtype", choices=get_args(ExportDtype), default="float32", help="(default: float32)")
+            add("--dtype", choices=get_args(ExportDtype), help="(default: the base's, if the run computed in bf16)")
             add("--allow-inexact", action="store_true", help="even if transformers cannot express the model")
             add("--merge", action="store_true", help="add a LoRA into the weights, and write the whole model")
             add("--original-keys", action="store_true", help="name the weights as Wan's own code and ComfyUI do")

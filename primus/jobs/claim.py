@@ -12,6 +12,7 @@ from typing import IO, Self
 from primus.config.convert import updated
 from primus.config.places import CODE_ROOT
 from primus.config.schema import Config, RunConfig
+from primus.data.chat.held import held_template
 from primus.errors import Refusal
 from primus.families import parameters
 from primus.hardware.host import ask
@@ -22,7 +23,7 @@ from primus.launchers import read_ticket
 from primus.plan.branch import is_new_branch
 from primus.plan.estimate import Plan, record
 from primus.plugins import family_of, find, package_files, task_of
-from primus.runs.checkpoints import checkpoint_dir
+from primus.runs.checkpoints import TEMPLATE, checkpoint_dir
 from primus.runs.events import read_changes
 from primus.runs.files import write_atomically, write_json
 from primus.runs.folder import CONFIG, RunFolder, create_new, default_dir, find_config_damage
@@ -109,7 +110,7 @@ def claim_folder(plan: Plan, *, ask_scheduler: bool = True, undo: Undo | None = 
     """Creates or reopens the folder, and records the run as submitted. Returns it with its lock."""
     config, folder, undo = plan.config, folder_for(plan.config), undo or Undo()
     _check_usable(folder, config)
-    plugins = package_files(config)
+    plugins, template = package_files(config), config.data.template_sha256 and held_template(config)
     try:
         if config.run.dir is None:
             undo.note_new_folders(folder.path.parent)
@@ -125,6 +126,9 @@ def claim_folder(plan: Plan, *, ask_scheduler: bool = True, undo: Undo | None = 
             if branches:
                 take_from_parent(folder, config, undo.note_new_file)
             _replace_plugins(folder, plugins, undo)
+            if template:
+                undo.remember(folder.path / TEMPLATE)
+                write_atomically(folder.path / TEMPLATE, template.encode())
             if hold_starting_step(config, folder.path, undo.note_new_file) and plan.lease:
                 plan.lease.release()
             until_claimed.pop_all()

@@ -6,6 +6,7 @@ from primus.config.convert import updated
 from primus.config.schema import RunConfig
 from primus.config.schema.model import Model
 from primus.data import check_data
+from primus.data.chat.held import hold_template
 from primus.data.hub.revision import resolve_revision
 from primus.data.hub_access import hub_file
 from primus.data.preference import Preference
@@ -33,6 +34,7 @@ def resolve_weights_and_data(config: RunConfig, given: frozenset[str]) -> RunCon
     if not has_checkpoint(config) or is_new_branch(config):
         refuse_unasked_bytes(config, given)
     config = resolve_revision(resolve_tokenizer(config, given), given)
+    config = hold_template(config, given)
     check_data(config, offline=config.dry_run)
     require_trained_inputs(config)
     return family_of(config).resolve_inputs(config)

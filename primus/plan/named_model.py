@@ -30,6 +30,7 @@ from primus.weights.architectures import HUGGING_FACE, SIZES, Settings
 from primus.weights.counting import stored_parameters
 from primus.weights.exact import Inexact, own_keys
 from primus.weights.source import INIT_FROM, LORA_KEYS, REVISION, balancing_handed_on, read_settings
+from primus.weights.tensor_names import untied_if_stored_so
 
 _TRUST = "model.trust_remote_code"
 _CAUSAL = ("ForCausalLM", "LMHeadModel")
@@ -122,6 +123,8 @@ def _read(key: str, source: str, given: Mapping[str, Any]) -> tuple[dict[str, An
         raise Refusal(f"{key}={source} {problem}. Give a Hugging Face name or folder, or a run's folder.")
     settings, commit = read_settings(file), None if is_here else file.parent.name
     _require_language_model(f"{key}={source}", settings)
+    if not (earlier and earlier.model.tie_embeddings and RunFolder(earlier.folder).saved_steps()):  # or it stays tied
+        settings = untied_if_stored_so(settings, file.parent)
     named, why = _of_settings(source, architectures.without_runtime_fields(settings), given)
     if why and not architectures.is_known(settings):
         named["model.hf.parameters"] = stored_parameters(source, commit, settings)

@@ -27,8 +27,9 @@ from primus.weights.architectures import HUGGING_FACE, Settings, stated_sizes, t
 from primus.weights.base import base_of, require_base
 from primus.weights.hf_config import KEYS, hf_config, rope_of, stated_fields
 from primus.weights.pipeline import ENCODER_PARTS
-from primus.weights.shards import TRANSFORMERS, tensor_files
+from primus.weights.shards import TRANSFORMERS
 from primus.weights.snapshots import Files, weight_files
+from primus.weights.tensor_names import check_tensors, untied_if_stored_so
 
 LORA_KEYS = tuple(key for key in tagged(STATE) if key.startswith("lora."))
 INIT_FROM, INIT_STEP, REVISION = "checkpoint.init_from", "checkpoint.init_step", "checkpoint.revision"
@@ -61,12 +62,14 @@ def check_model_folder(config: RunConfig, source: str, given: frozenset[str]) ->
         changes = changes if has_tokenizer(source) else {}
         changes |= _from_config_file(config, source, Path(source, "config.json"), given)
         if not (config.dry_run and is_placeholder(source)):
-            tensor_files(Path(source), TRANSFORMERS)
+            check_tensors(config, source, Path(source))
     elif config_file := _newest_config(config, source):
         changes |= _from_config_file(config, source, config_file, given)
         changes[REVISION] = commit = config_file.parent.name  # the cache keeps each commit in a folder of that name
         if not config.dry_run:
             _require_safetensors(source, commit)
+        if cached := weight_files(config, INIT_FROM, source, commit).cached():
+            check_tensors(config, source, cached)
     return changes
 
 
@@ -249,7 +252,9 @@ def _check_sizes(config: RunConfig, source: str, settings: Settings) -> None:
 
 def _from_config_file(config: RunConfig, source: str, config_file: Path, given: frozenset[str]) -> dict[str, Any]:
     """What the weights decide, once the rest is seen to agree."""
-    settings = read_settings(config_file)
+    settings = untied_if_stored_so(read_settings(config_file), config_file.parent)
+    if "model.tie_embeddings" in given and not config.model.tie_embeddings and not Path(source).is_absolute():
+        settings |= {"tie_word_embeddings": False}  # only its weights can tell, which may be on the nodes alone
     _refuse_quantised(source, settings)
     if config.model.family == HUGGING_FACE:
         _check_sizes(config, source, settings)

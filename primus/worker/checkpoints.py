@@ -122,7 +122,7 @@ class Saver:
     def _describe(self, draft: Path, position: dict[str, Any]) -> list[Path]:
         write_json(draft / store.POSITION, position)
         for name, content in self._description.items():
-            (draft / name).parent.mkdir(exist_ok=True)
+            (draft / name).parent.mkdir(parents=True, exist_ok=True)
             write_atomically(draft / name, content)
         return [draft / name for name in (".metadata", store.POSITION, *self._description)]
 

@@ -18,6 +18,7 @@ from primus.runs.events import announce, describe_changes, record_changes
 from primus.runs.folder import CONFIG, RunFolder, config_yaml
 from primus.runs.metrics import source_metrics
 from primus.runs.steps import EVAL_SET
+from primus.worker.base_tensors import keep_base
 from primus.worker.best import Best
 from primus.worker.checkpoints import Saver, restore
 from primus.worker.kernel_cache import TuningCache
@@ -43,7 +44,7 @@ def train(rank: Rank) -> None:
     held_out = loader.held_out() if config.eval.every else []
     family_of(config).check_batches(config, held_out)
     step, base, watch = restore(rank, engine, loader)
-    description |= {FROZEN: base.as_json()} if base else {}
+    description |= keep_base(rank) | ({FROZEN: base.as_json()} if base else {})
     if world.rank == 0:
         _note_changes(requested, folder, step)
     settings = config_yaml(shareable(requested)).encode()

@@ -9,6 +9,7 @@ from typing import cast
 
 from primus.backends import Engine
 from primus.backends.tensors import is_adapter
+from primus.backends.token_rows import is_of_token_rows
 from primus.config.convert import resolved
 from primus.config.places import worker_command
 from primus.config.schema import RunConfig
@@ -19,12 +20,13 @@ from primus.runs.folder import RunFolder
 from primus.runs.steps import logged_starting_step, step_meant
 from primus.weights.base import Base, base_of
 from primus.weights.source import INIT_STEP, pretrained_folder
+from primus.weights.tensor_names import ROUTING_BIASES
+from primus.worker.base_tensors import check_starting_tensors
 from primus.worker.checkpoint_index import load_tensors
 from primus.worker.rank import Rank
 from primus.worker.world import World
 
 _CONVERTED = ".converted-weights"
-_ROUTING_BIASES = ("expert_bias", "e_score_correction_bias")
 
 
 def start_from_weights(rank: Rank, engine: Engine, *, quietly: bool = False) -> Base | None:
@@ -40,7 +42,8 @@ def start_from_weights(rank: Rank, engine: Engine, *, quietly: bool = False) -> 
             if store.checkpoint_config(earlier, step).lora.rank:  # otherwise an adapter keeps its initial values
                 _load(rank, engine, checkpoint, is_adapter)
     else:
-        engine.load_pretrained(pretrained_folder(config))
+        check_starting_tensors(rank, folder := pretrained_folder(config))
+        engine.load_pretrained(folder)
     if not quietly:
         rank.say(f"Starting from the weights of {source}{f' at step {step}' if step else ''}.")
     if not (config.lora.rank and task_of(config).trains):
@@ -96,12 +99,13 @@ def _load_from_run(rank: Rank, engine: Engine, earlier: RunFolder, step: int) ->
 
 def _load(rank: Rank, engine: Engine, checkpoint: Path, wanted: Callable[[str], bool]) -> None:
     weights = {f"model.{name}": each for name, each in engine.weights().items() if wanted(name)}
-    load_tensors(weights, checkpoint, rank.world, optional=unmoved_biases(checkpoint, weights))
+    optional = {*unmoved_biases(checkpoint, weights), *filter(is_of_token_rows, weights)}  # this run may add tokens
+    load_tensors(weights, checkpoint, rank.world, optional=optional)
 
 
 def unmoved_biases(checkpoint: Path, names: Iterable[str]) -> set[str]:
     """Returns the routing biases that a checkpoint of format version 2 lacks, if its run did not train them."""
-    biases = {name for name in names if name.endswith(_ROUTING_BIASES)}
+    biases = {name for name in names if name.endswith(ROUTING_BIASES)}
     run, step = RunFolder(checkpoint.parent.parent), int(checkpoint.name.removeprefix("step-"))
     return biases if biases and not store.checkpoint_config(run, step).model.moe.bias_rate else set()
 
@@ -114,7 +118,7 @@ def _load_through_export(earlier: RunFolder, step: int, trained: RunConfig, rank
         shutil.rmtree(scratch, ignore_errors=True)
         scratch.mkdir()
         # In a process of its own, since exporting sets its backend's library up for a CPU.
-        command = worker_command("export", str(earlier.path), str(step), str(scratch), "{}")
+        command = worker_command("export", str(earlier.path), str(step), str(scratch), '{"keep_routing_bias": true}')
         done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
         if done.returncode:
             failure = done.stderr.strip().rpartition("\n")[2] or f"status {done.returncode}"
