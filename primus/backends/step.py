@@ -46,12 +46,12 @@ class TorchEngine(ABC):
             for group in optimizer.param_groups:
                 group["lr"] = lr
             optimizer.zero_grad()
-        if self._expert_load:
-            self._expert_load.clear()
 
         count = self._own_count(batches)
         self.arrived_at = time.perf_counter()
         count = self._global_count(count).float()
+        if self._expert_load:
+            self._expert_load.begin_step(batches)
         shares = []
         for index, batch in enumerate(batches):
             self._before_pass(is_last=index == len(batches) - 1)
@@ -64,6 +64,8 @@ class TorchEngine(ABC):
             self._update(norm)
         means = {name: self._global_sum([share[name] for share in shares]) for name in shares[0]}
         loss, grad_norm = means.pop("loss"), norm.item()
+        if self._expert_load:
+            loss += self._expert_load.weighted_aux_loss()
         if self.accepts:
             loss, grad_norm = as_on_rank_zero(self._device, loss, grad_norm)
             if self.accepts(loss, grad_norm):
@@ -120,6 +122,8 @@ class TorchEngine(ABC):
         self._clip(norm)
         for optimizer in self._optimizers:
             optimizer.step()
+        if self._expert_load:
+            self._expert_load.move_biases()
         self._steps_done += 1
 
     def _clip(self, norm: Tensor) -> None:

@@ -16,6 +16,7 @@ from primus.weights import architectures
 from primus.weights.architectures import HUGGING_FACE, SIZES, resized_settings, stored_settings
 
 _OWN_KEYS = ("model.name", "model.family", "model.trust_remote_code", "model.hf.", *(f"model.{key}" for key in SIZES))
+_OWN_KEYS += ("model.moe.bias_rate", "model.moe.aux_")
 _SHORT_WINDOW, _MAX_SMALL_LAYERS = 16, 8
 
 
@@ -72,7 +73,8 @@ class HuggingFace(Decoder):
 
     def miniature(self, config: RunConfig, layout: Parallelism) -> dict[str, Any]:
         any_tokens = source_of(config).is_synthetic or config.data.tokenizer == "bytes"
-        small = narrowed(shortened(config.model, min(512, config.model.vocab_size) if any_tokens else None))
+        model = _with_short_windows(config.model)
+        small = narrowed(shortened(model, min(512, model.vocab_size) if any_tokens else None))
         return {"model": small, "train.seq_len": min(64, config.train.seq_len)}
 
 
@@ -106,13 +108,19 @@ def counts(model: Model) -> Counts:
     return Counts(outer, blocks, min(blocks, sparse * max(0, model.moe.n_experts - model.moe.top_k) * expert))
 
 
-def shortened(model: Model, vocab_size: int | None) -> Model:
-    """With the fewest layers that include one of each kind, and a window that a short sample passes."""
-    settings = resized_settings(model)
+def _with_short_windows(model: Model) -> Model:
+    """Returns the model with windows that a rehearsal's samples pass."""
+    settings = stored_settings(model)
     fields, stated = architectures.text_section(settings), architectures.language_fields(settings)
+    fields |= {name: _SHORT_WINDOW for name in ("sliding_window", "attention_chunk_size") if stated.get(name)}
+    return updated(model, {"hf.config": json.dumps(settings)})
+
+
+def shortened(model: Model, vocab_size: int | None) -> Model:
+    """With the fewest layers that include one of each kind."""
+    settings = resized_settings(model)
     for tower in (settings[name] for name in ("vision_config", "audio_config") if settings.get(name)):
         tower["depth" if "depth" in tower else "num_hidden_layers"] = 1  # text never passes through it
-    fields |= {name: _SHORT_WINDOW for name in ("sliding_window", "attention_chunk_size") if stated.get(name)}
     sizes = {
         "n_layers": min(model.n_layers, max(2, fewest_layers(model))),
         "vocab_size": vocab_size or model.vocab_size,

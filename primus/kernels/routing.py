@@ -16,6 +16,14 @@ def inverse(indices: Tensor, length: int) -> Tensor:
     return indices.new_full((length,), -1).scatter(0, indices, places)
 
 
+def within_best_groups(scores: Tensor, groups: int, kept: int) -> Tensor:
+    """Returns the scores, with minus infinity outside the groups that have a token's best ones, as in DeepSeek V2."""
+    grouped = scores.unflatten(1, (groups, -1))
+    best = grouped.amax(2).topk(kept, sorted=False).indices
+    is_dropped = torch.ones_like(grouped[..., 0], dtype=torch.bool).scatter(1, best, False)
+    return grouped.masked_fill(is_dropped[..., None], -torch.inf).flatten(1)
+
+
 def by_expert(counts: Tensor, rows: int, alignment: int) -> tuple[Tensor, Tensor, int]:
     """Groups rows that come in runs of `counts[rank, expert]` by expert, and pads each group to the alignment.
 

@@ -52,6 +52,8 @@ class Objective(ABC):
     """With `video`, it takes a `VideoModel` and a `VideoBatch` in place of a `LanguageModel` and a `Batch`."""
     needs_logits = False
     """Whether it calls `model.logits`, which makes `train.loss=plain` the default."""
+    has_reference = False
+    """Whether it measures the model against its starting weights. Only its gradients may then change the model."""
 
     @abstractmethod
     def count(self, batch: Any) -> int:

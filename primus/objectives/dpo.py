@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 class Dpo(Objective):
     name = "dpo"
+    has_reference = True
 
     def check(self, config: Config) -> None:
         super().check(config)

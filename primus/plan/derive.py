@@ -14,6 +14,7 @@ from primus.config.schema.ranges import divisors
 from primus.config.schema.training import Train
 from primus.errors import Refusal, one_of
 from primus.plugins import family_of, source_of, task_of
+from primus.weights.balancing import published_balancing
 
 CHECKPOINT_EVERY = 500
 MAX_WARMUP_STEPS = 2000
@@ -38,11 +39,10 @@ def derive(request: Request) -> RunConfig:
         "train.compile": not (config.on_cpu or only_answers),
         "optimizer.warmup_steps": min(config.train.steps // 10, MAX_WARMUP_STEPS),
         "optimizer.decay_ratio": WSD_DECAY_RATIO if config.optimizer.decay == "wsd" else None,
-        "model.moe.bias_rate": 1e-3,
         "checkpoint.every": 0 if source.is_synthetic else CHECKPOINT_EVERY,
         "data.holdout": HOLDOUT if config.eval.every and source.holds_out and not config.data.eval_path else 0.0,
     }
-    return resolved(config, defaults)
+    return resolved(config, defaults | published_balancing(config))
 
 
 def steps_for_tokens(config: Config, tokens: int) -> int:

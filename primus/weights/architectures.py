@@ -86,7 +86,7 @@ KNOWN = {
     ),
 }
 """By `model_type`."""
-# transformers 4 saves that field only if it is false.
+# Older files state that field only if it is false.
 _ANY_OTHER = Architecture(ignores=(), defaults={"tie_word_embeddings": True})
 
 

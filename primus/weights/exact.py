@@ -16,7 +16,7 @@ _NO_BEARING = {
     *("bos_token_id", "eos_token_id", "pad_token_id", "initializer_range", "max_position_embeddings"),
     *("pretraining_tp", "rope_parameters", "unsloth_fixed", "unsloth_version"),
     *("sliding_window", "max_window_layers"),  # without `use_sliding_window`
-    *("router_aux_loss_coef", "aux_loss_alpha", "seq_aux"),  # without `output_router_logits`
+    *("router_aux_loss_coef", "aux_loss_alpha", "seq_aux"),  # they weigh a loss
     *("num_nextn_predict_layers", "num_mtp_layers", "ep_size"),  # transformers ignores them too
 }
 """The fields that change nothing in the logits."""
@@ -78,8 +78,8 @@ def _keys(fields: Settings) -> dict[str, Any]:
     if family == "deepseek_v3":
         keys |= {"model.mla.yarn": rope != 1} | ({"model.mla.yarn_mscale": rope["mscale"]} if rope != 1 else {})
         keys |= {"model.head_dim": None, "model.moe.score": "sigmoid" if kind == "deepseek_v3" else "softmax"}
-    if kind in ("qwen3_moe", "deepseek_v2"):  # they have no expert bias
-        keys["model.moe.bias_rate"] = 0.0
+    if kind == "deepseek_v2":
+        keys["model.moe.group_score"] = "best"
     if family == "llama3" and fields["head_dim"] * fields["num_attention_heads"] == fields["hidden_size"]:
         keys["model.head_dim"] = None
     if fields["num_key_value_heads"] == fields["num_attention_heads"]:

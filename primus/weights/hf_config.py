@@ -40,10 +40,11 @@ KEYS = {
 _ROUTING = ("num_experts_per_tok", "moe_intermediate_size", "norm_topk_prob")
 EXPERT_BIAS = "e_score_correction_bias"
 _LATENT_NORM_EPS = 1e-6
+_BY = {"best": "best score", "best_two": "two best scores"}
 
 
 def hf_config(config: Config) -> dict[str, Any]:
-    """In the spelling of transformers 4, which 5 also reads."""
+    """In the spelling that most of the Hub's files have, which transformers reads beside its newer one."""
     model = config.model
     if model.family == HUGGING_FACE:
         return resized_settings(model)
@@ -59,7 +60,7 @@ def hf_config(config: Config) -> dict[str, Any]:
 
 
 def rope_of(fields: dict[str, Any]) -> dict[str, Any]:
-    """A config's rotary settings in one spelling: transformers 5 nests what 4 keeps apart."""
+    """A config's rotary settings in one spelling: newer files nest what older ones keep apart."""
     rope = dict(fields.get("rope_parameters") or fields.get("rope_scaling") or {})
     theta = rope.pop("rope_theta", fields.get("rope_theta", 10000))
     rope["rope_type"] = rope.pop("type", None) or rope.get("rope_type", "default")
@@ -85,12 +86,14 @@ def differences(model: Model) -> list[str]:
     moe, found = model.moe, []
     if model.has_latent_attention and model.norm_eps != _LATENT_NORM_EPS:
         found.append(f"its latent attention's norms use an epsilon of {_LATENT_NORM_EPS}, not {model.norm_eps}")
-    if not model.n_moe_layers or has_expert_bias(model):
+    if not model.n_moe_layers or model.family == HUGGING_FACE:
+        return found
+    if moe.n_groups > 1 and not (model.has_latent_attention and has_expert_bias(model) == (moe.group_score != "best")):
+        found.append(f"its class for this model does not choose groups of experts by their {_BY[moe.group_score]}")
+    if has_expert_bias(model):
         return found
     if moe.bias_rate:
         found.append("its class for this model has no expert bias, so some tokens would go to other experts")
-    if moe.n_groups > 1:
-        found.append("its class for this model does not choose groups of experts by their two best scores")
     if model.has_latent_attention and moe.normalize:
         found.append("its softmax-routed DeepSeek does not normalise the chosen scores")
     if not model.has_latent_attention and (moe.score != "softmax" or moe.scale != 1):

@@ -5,6 +5,7 @@ import math
 import re
 from collections import defaultdict
 
+import numpy as np
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -14,6 +15,7 @@ from primus.backends.megatron.weights import Pieces, as_pieces
 from primus.backends.patching import replaced
 from primus.backends.tensors import local_shard
 from primus.backends.torchtitan.projections import separated
+from primus.data import IGNORED, Batch
 from tests.backends.megatron import cases as megatron
 from tests.support import training
 from tests.support.training import build, merged
@@ -207,3 +209,23 @@ def expert_load(line, is_watched=False):
         counted.append([each.tolist() for each in counts.values()])
         engine.evaluate(loader.held_out())
     return {"metrics": list(merged({dist.get_rank(): metrics}).values()), "counted": counted}
+
+
+def padded_step(line, tokens, lengths):
+    """One step on these samples, of which each rank takes its own in turn. Returns its figures and the biases' moves."""
+    config, engine, _ = build(line)
+    tokens, size = np.array(tokens), config.train.local_batch_size
+    labels = np.where(np.arange(tokens.shape[1] - 1) < np.array(lengths)[:, None], tokens[:, 1:], IGNORED)
+    labels[:, 0] = IGNORED  # a prompt, which is not padding
+    own = np.arange(len(tokens)).reshape(config.parallelism.dp, -1, size)[engine.data_rank]
+    before = routing_biases(engine)
+    step = engine.step([Batch(tokens[rows, :-1], labels[rows]) for rows in own])
+    moves = [(after - first).tolist() for first, after in zip(before, routing_biases(engine), strict=True)]
+    return {"loss": step.loss, "grad_norm": step.grad_norm, "moves": moves} | step.metrics
+
+
+def routing_biases(engine):
+    named = whole(
+        {name: each for name, each in engine.weights().items() if re.search("(expert|correction)_bias", name)}
+    )
+    return [named[name].clone() for name in sorted(named)]

@@ -158,8 +158,6 @@ def test_weights_without_their_tokenizer_are_not_trained_on_bytes(folder, tmp_pa
 
 
 def test_what_a_user_would_not_expect_of_experts_is_said(folder):
-    qwen = hf_config(resolved("model=qwen3_30b_a3b hw=mi355x task=plan"))
-    assert "Nothing balances the load" in " ".join(api.plan([f"model={folder(qwen)}", "hw=mi355x"]).notes)
     heavy = MIXTRAL | {"router_aux_loss_coef": 0.9}
     assert "auxiliary loss by 0.9" in " ".join(api.plan([f"model={folder(heavy)}", "hw=mi355x"]).notes)
 

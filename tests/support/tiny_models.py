@@ -24,6 +24,7 @@ FIELDS = {
     "llama": {},
     "qwen3": {"head_dim": 32},
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "head_dim": 16},
+    "deepseek_v2": LATENT,
     "deepseek_v3": LATENT,
     "gemma": {"head_dim": 16},
     "gemma2": WINDOWS | {"head_dim": 16, "attn_logit_softcapping": 1.0, "final_logit_softcapping": 3.0},
@@ -49,6 +50,9 @@ def write_model(folder, kind, max_shard_size="1GB", **fields):
     model = transformers.AutoModelForCausalLM.from_config(config)
     for weight in model.parameters():
         weight.add_(torch.randn_like(weight), alpha=0.1)
+    for name, buffer in model.named_buffers():
+        if name.endswith("correction_bias"):
+            buffer.normal_(0, 0.1)
     model.save_pretrained(folder, max_shard_size=max_shard_size)
     write_tokenizer(folder)
     return folder

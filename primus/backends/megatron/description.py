@@ -66,12 +66,13 @@ def _check_routing(config: RunConfig) -> None:
         raise Refusal(f"Megatron does not normalise a single expert's score. Use model.moe.normalize=false, {instead}.")
     if moe.score == "sigmoid" and not moe.normalize and moe.top_k > 1:
         raise Refusal(f"Megatron always normalises sigmoid scores. Use model.moe.normalize=true, {instead}.")
-    if moe.n_groups > 1 and moe.top_k // moe.top_groups != 2:
+    by_two = moe.n_groups > 1 and moe.group_score == "best_two"
+    if by_two and moe.top_k // moe.top_groups != 2:
         raise Refusal(
             f"A group of experts is judged by its 2 best scores, and Megatron would take top_k / top_groups = "
             f"{moe.top_k // moe.top_groups}. Use model.moe.top_k={2 * moe.top_groups}, {instead}."
         )
-    if moe.n_groups > 1 and moe.score == "softmax" and moe.normalize and not moe.bias_rate:
+    if by_two and moe.score == "softmax" and moe.normalize and not moe.bias_rate:
         raise Refusal(
             "With normalised softmax scores, Megatron judges a group of experts by its logits. "
             f"Use model.moe.normalize=false, {instead}."

@@ -3,6 +3,7 @@
 import time
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +15,14 @@ from megatron.core.extensions.transformer_engine import HAVE_TE
 from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
-from megatron.core.transformer.moe.router import Router
 from megatron.core.utils import get_te_version
-from torch import Tensor, nn
+from torch import Tensor
 
 from primus.backends import StepResult
-from primus.backends.expert_load import ExpertLoad
+from primus.backends.expert_load import without_padding
 from primus.backends.fsdp import reduce_by_plain_sums
 from primus.backends.megatron import transformer_engine, weights
+from primus.backends.megatron.balancing import Routers
 from primus.backends.megatron.model import build_model, place_of, transformer_config
 from primus.backends.megatron.placement import micro_batch_size, sharing, uses_fsdp
 from primus.backends.megatron.settings import settings_of
@@ -62,7 +63,7 @@ class MegatronEngine:
         # In float32 a master weight is a view of a parameter, and PyTorch's optimizers take only leaves.
         self._leaves = {master: master if master.is_leaf else master.detach() for master in self._masters()}
         self._optimizers = self._build_optimizers()
-        self._expert_load = _count_tokens(config, self._stage, device) if config.model.n_moe_layers else None
+        self._routers = Routers(config, self._stage, device) if config.model.n_moe_layers else None
         self.facts: dict[str, Any] = {
             "transformer_engine": str(get_te_version()) if with_te else None,
             "data_parallel": "fsdp2" if uses_fsdp(config) else "distributed_optimizer",
@@ -76,27 +77,21 @@ class MegatronEngine:
         self._seed()
         model.zero_grad_buffer()
         optimizer.zero_grad()
-        if self._expert_load:
-            self._expert_load.clear()
-        # Megatron moves the experts' biases as it finishes the gradients.
-        biases = {bias: bias.clone() for bias in self._biases().values()} if self.accepts else {}
-        mean = self._run(batches, training=True)
-        if self._expert_load:
-            self._expert_load.reduce()
+        mean, load = self._run(batches, training=True), self._routers.load if self._routers else None
+        if self._routers:
+            self._routers.stop()
+            self._routers.load.reduce()
         optimizer.prepare_grads()
         norm = float(optimizer.get_grad_norm())
 
         if not self.accepts:
             self._update(lr, norm)
-        loss, grad_norm = mean.item(), norm
+        loss, grad_norm = mean.item() + (load.weighted_aux_loss() if load else 0), norm
         if self.accepts:
             loss, grad_norm = as_on_rank_zero(self._device, loss, grad_norm)
             if self.accepts(loss, grad_norm):
                 self._update(lr, norm)
-            else:
-                for bias, before in biases.items():
-                    bias.copy_(before)
-        return StepResult(loss, grad_norm, lr, self._expert_load.metrics() if self._expert_load else {})
+        return StepResult(loss, grad_norm, lr, load.metrics() if load else {})
 
     @torch.no_grad()
     def evaluate(self, batches: Sequence[Batch]) -> float:
@@ -147,6 +142,8 @@ class MegatronEngine:
                 group["lr"] = lr
             optimizer.step()
         self._wrapper.optimizer.step_with_ready_grads()
+        if self._routers:
+            self._routers.load.move_biases()
         self._steps_done += 1
 
     def _states(self) -> dict[Tensor, dict[str, Tensor]]:
@@ -188,16 +185,18 @@ class MegatronEngine:
         """Takes the batches through Megatron's schedule, and returns the mean loss over all ranks' tokens."""
         config, layout = self._config, self._config.parallelism
         size = micro_batch_size(config)
-        microbatches = [pair for batch in batches for pair in self._split(batch, size)]
+        microbatches = [each for batch in batches for each in self._split(batch, size)]
         tokens = torch.full((), sum(int((batch.labels != IGNORED).sum()) for batch in batches), device=self._device)
         if training:
             self.arrived_at = time.perf_counter()
         dist.all_reduce(tokens, group=parallel_state.get_data_parallel_group())
+        if routers := self._routers if training else None:
+            routers.load.begin_step(batches)
         # Megatron averages over microbatches and over ranks, which may have unequal numbers of labels.
         scale = len(microbatches) * layout.dp / tokens
 
-        def forward(data: Iterator[tuple[Tensor, Tensor]], model: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
-            inputs, labels = next(data)
+        def forward(data: Iterator[tuple[Tensor, ...]], model: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
+            inputs, labels, *is_token = next(data)
 
             def loss_of(output: Tensor) -> tuple[Tensor, Tensor]:
                 if config.train.loss == "fused":
@@ -205,7 +204,8 @@ class MegatronEngine:
                 summed = (output * (labels != IGNORED)).sum()  # the same on every tensor-parallel rank
                 return summed * scale, summed.detach() / layout.tp
 
-            return model(inputs, None, None, labels=labels), loss_of
+            run = partial(model, inputs, None, None, labels=labels)
+            return routers.watch(run, *is_token) if routers else run(), loss_of
 
         self._wrapper.model.train(training)
         # Megatron decorates its fused functions with torch.compile whatever its config says.
@@ -224,25 +224,13 @@ class MegatronEngine:
         dist.all_reduce(total)
         return total / tokens
 
-    def _split(self, batch: Batch, size: int) -> Iterator[tuple[Tensor, Tensor]]:
-        inputs, labels = (to_device(each, self._device) for each in (batch.inputs, batch.labels))
-        return zip(inputs.split(size), labels.split(size), strict=True)
+    def _split(self, batch: Batch, size: int) -> Iterator[tuple[Tensor, ...]]:
+        """Yields each microbatch's inputs and labels, and for a model with experts which inputs are not padding."""
+        arrays = [batch.inputs, batch.labels, *([without_padding(batch)] if self._routers else [])]
+        return zip(*(to_device(each, self._device).split(size) for each in arrays), strict=True)
 
 
 build = MegatronEngine
-
-
-def _count_tokens(config: RunConfig, stage: nn.Module, device: torch.device) -> ExpertLoad:
-    """Megatron counts them only for a bias. With sequence parallelism, each rank routes tokens of its own."""
-    load = ExpertLoad(config.model.n_layers, config.model.moe.n_experts, device)
-
-    def count(router: Any, _: Any, routing: tuple[Tensor, Tensor]) -> None:
-        load.counts[router.layer_number - 1] += routing[1].sum(0)
-
-    for module in stage.modules():
-        if isinstance(module, Router):
-            module.register_forward_hook(count)
-    return load
 
 
 def _form_groups(settings: dict[str, Any]) -> None:

@@ -39,18 +39,14 @@ def configured(kind: Any, settings: dict[str, Any], **fixed: Any) -> Any:
 
 def transformer_config(config: RunConfig, settings: dict[str, Any]) -> Any:
     dtype = getattr(torch, settings["params_dtype"])
-    built = configured(
+    return configured(
         MLATransformerConfig if config.model.has_latent_attention else TransformerConfig,
         settings,
         params_dtype=dtype,
         pipeline_dtype=dtype,
         activation_func=nn.functional.silu,
         attention_backend=AttnBackend[settings["attention_backend"]],
-        moe_router_enable_expert_bias=False,
     )
-    # Afterwards, since Megatron refuses a bias beside softmax scores, and `patches` supplies that.
-    built.moe_router_enable_expert_bias = settings.get("moe_router_enable_expert_bias", False)
-    return built
 
 
 def build_model(config: RunConfig, native: Any, when_built: Callable[[nn.Module], None]) -> Any:
@@ -91,6 +87,8 @@ def _blocks(config: RunConfig, native: Any, when_built: Callable[[nn.Module], No
     class Block(TransformerLayer):
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             super().__init__(*args, **kwargs)
+            if config.model.has_routing_bias and hasattr(self.mlp, "router"):
+                _add_bias(self.mlp.router, "cpu" if config.on_cpu else "cuda")
             when_built(self)
 
     class Attention(_Attention):
@@ -107,6 +105,12 @@ def _blocks(config: RunConfig, native: Any, when_built: Callable[[nn.Module], No
     if local:
         blocks.layer_norm = _RMSNorm
     return blocks
+
+
+def _add_bias(router: Any, device: str) -> None:
+    """The router then chooses by it. Megatron's own would count padding, and is refused beside softmax scores."""
+    del router.expert_bias
+    router.register_buffer("expert_bias", torch.zeros(len(router.weight), device=device))
 
 
 def _complete_local_spec(block: Any, attention: Any) -> None:

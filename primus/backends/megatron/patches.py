@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from primus.backends.megatron.transformer_engine import attention_variables
 from primus.backends.patching import replace, replaced
 from primus.config.schema import RunConfig
+from primus.kernels.routing import within_best_groups
 
 _GPU_ONLY_PACKAGES = ("transformer_engine", "apex", "amp_C")
 _USED = ("distributed", "models.gpt.gpt_layer_specs", "models.gpt.gpt_model", "optimizer", "pipeline_parallel")
@@ -36,6 +37,7 @@ def apply(config: RunConfig) -> None:
         _import_on_cpu()
     _honour_attention_variables()
     _complete_local_layers()
+    _complete_routing(config.model.moe.group_score)
     _reduce_over_replicas()
     _leave_out_empty_shards()
     if stands_in:
@@ -58,12 +60,11 @@ def _complete_local_layers() -> None:
     """Without Transformer Engine, Megatron's router and latent attention do not run as they are."""
     from megatron.core.extensions.transformer_engine import HAVE_TE
     from megatron.core.transformer import multi_latent_attention
-    from megatron.core.transformer.moe import moe_utils, router
+    from megatron.core.transformer.moe import moe_utils
 
     vars(moe_utils).setdefault("te_general_gemm", None)  # the router reads it even where it was not imported
     replace(multi_latent_attention, "HAVE_TE", HAVE_TE)  # it takes Megatron's placeholders for Transformer Engine
     replace(multi_latent_attention, "Linear", ReplicatedLinear)  # it accepts only the classes that it names
-    replace(router, "topk_routing_with_score_function", functools.partial(_route, moe_utils))
 
 
 class ReplicatedLinear(nn.Linear):
@@ -80,13 +81,23 @@ class ReplicatedLinear(nn.Linear):
         return super().forward(hidden), None
 
 
-def _route(moe_utils: Any, logits: Tensor, topk: int, **how: Any) -> tuple[Tensor, Tensor]:
-    """Megatron's routing, which has an expert bias for sigmoid scores only, with one for softmax too."""
-    if how["score_function"] != "softmax" or how["expert_bias"] is None:
+def _complete_routing(group_score: str) -> None:
+    """Megatron has an expert bias for sigmoid scores only, and never chooses a group by its best score alone."""
+    from megatron.core.transformer.moe import moe_utils, router
+
+    replace(router, "topk_routing_with_score_function", functools.partial(_route, moe_utils, group_score))
+
+
+def _route(moe_utils: Any, group_score: str, logits: Tensor, topk: int, **how: Any) -> tuple[Tensor, Tensor]:
+    is_softmax, bias = how["score_function"] == "softmax", how["expert_bias"]
+    by_best = how["group_topk"] and group_score == "best"
+    if not (by_best or (is_softmax and bias is not None)):
         return moe_utils.topk_routing_with_score_function(logits, topk, **how)
-    scores = logits.softmax(-1, dtype=torch.float32)
-    biased = scores.detach() + how["expert_bias"]
-    if how["group_topk"]:
+    scores = logits.softmax(-1, dtype=torch.float32) if is_softmax else logits.float().sigmoid()
+    biased = scores.detach() if bias is None else scores.detach() + bias
+    if by_best:
+        chosen = within_best_groups(biased, how["num_groups"], how["group_topk"]).topk(topk).indices
+    elif how["group_topk"]:
         _, chosen = moe_utils.group_limited_topk(biased, topk, *biased.shape, how["num_groups"], how["group_topk"])
     else:
         chosen = biased.topk(topk).indices

@@ -85,8 +85,6 @@ def _experts(config: RunConfig, with_te: bool) -> dict[str, Any]:
         "moe_router_topk_scaling_factor": moe.scale,
         "moe_router_num_groups": moe.n_groups if moe.n_groups > 1 else None,
         "moe_router_group_topk": moe.top_groups if moe.n_groups > 1 else None,
-        "moe_router_enable_expert_bias": moe.bias_rate > 0,
-        "moe_router_bias_update_rate": moe.bias_rate,
         "moe_router_dtype": "fp32",
         "moe_router_force_load_balancing": config.train.even_routing,
         "moe_token_dispatcher_type": "alltoall",

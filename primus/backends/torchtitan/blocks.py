@@ -13,10 +13,10 @@ from torchtitan.config import JobConfig
 from torchtitan.distributed.activation_checkpoint import apply_ac
 
 from primus.backends.ladder import layer_rungs
-from primus.backends.patching import replace
+from primus.backends.patching import replace, replaced
 from primus.backends.recompute import keeping
 from primus.backends.torchtitan import fp8
-from primus.backends.torchtitan.moe import LeanMoE
+from primus.backends.torchtitan.moe import LeanMoE, Seen
 from primus.backends.torchtitan.patches import chosen
 from primus.backends.torchtitan.placement import uses_ladder
 from primus.config.schema import RunConfig
@@ -50,7 +50,8 @@ def split_in_halves(block: Any, config: RunConfig) -> None:
     replace(block, "forward", MethodType(_forward, block))
 
 
-def _forward(block: Any, x: Tensor, rope: Tensor, attention_masks: Any, positions: Tensor | None = None) -> Tensor:
+def _forward(block: Any, x: Tensor, rope: Tensor, attention_masks: Any, positions: Tensor | None = None) -> Any:
+    """A block with experts returns its router's scores and choices too, which `balancing` takes off again."""
     return block.second_half(block.first_half(x, rope, attention_masks, positions))
 
 
@@ -58,11 +59,11 @@ def _first_half(block: Any, *inputs: Any) -> Tensor:
     return _run(block.checkpoints[block.rung][0], block.attend, *inputs)
 
 
-def _second_half(block: Any, x: Tensor) -> Tensor:
+def _second_half(block: Any, x: Tensor) -> Any:
     return _run(block.checkpoints[block.rung][2 if block.moe_enabled else 1], block.transform, x)
 
 
-def _run(options: dict[str, Any] | None, half: Callable[..., Tensor], *inputs: Any) -> Tensor:
+def _run(options: dict[str, Any] | None, half: Callable[..., Any], *inputs: Any) -> Any:
     return half(*inputs) if options is None else checkpoint(half, *inputs, use_reentrant=False, **options)
 
 
@@ -70,8 +71,15 @@ def _attend(block: Any, x: Tensor, *others: Any) -> Tensor:
     return x + block.attention(block.attention_norm(x), *others)
 
 
-def _transform(block: Any, x: Tensor) -> Tensor:
-    return x + (block.moe if block.moe_enabled else block.feed_forward)(block.ffn_norm(x))
+def _transform(block: Any, x: Tensor) -> Any:
+    if not block.moe_enabled:
+        return x + block.feed_forward(block.ffn_norm(x))
+    moe = block.moe
+    seen: Seen = []
+    if isinstance(moe, LeanMoE):
+        return x + moe(block.ffn_norm(x), seen=seen), *seen[0]
+    with replaced(moe.router, forward=functools.partial(moe.router.forward, seen=seen)):  # DeepEP's layer
+        return x + moe(block.ffn_norm(x)), *seen[0]
 
 
 def checkpoint_blocks(

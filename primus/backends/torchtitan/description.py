@@ -108,16 +108,7 @@ def check(config: RunConfig) -> list[str]:
     check_overrides(config.backend.overrides)
     _check_optimizer(config)
     _check_pipeline_batch(config)
-    return _balancing_notes(config) + (_check_turbo(config) if _needs_turbo(config) else [])
-
-
-def _balancing_notes(config: RunConfig) -> list[str]:
-    if not (config.model.hf.source and config.model.n_moe_layers) or config.model.moe.bias_rate:
-        return []
-    return [
-        f"Nothing balances the load of {config.model.name}'s experts. model.moe.bias_rate=0.001 would, with a bias "
-        "that an export cannot keep; backend=transformers has its auxiliary loss, but no expert parallelism."
-    ]
+    return _check_turbo(config) if _needs_turbo(config) else []
 
 
 def batch_unit(config: Config) -> int:

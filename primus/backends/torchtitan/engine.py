@@ -13,7 +13,7 @@ from torchtitan.components.loss import build_cross_entropy_loss
 from torchtitan.components.lr_scheduler import build_lr_schedulers
 from torchtitan.components.optimizer import build_optimizers as native_optimizers
 from torchtitan.config import JobConfig
-from torchtitan.distributed.context_parallel import prepare_context_parallel_input
+from torchtitan.distributed.context_parallel import cp_shard, prepare_context_parallel_input
 from torchtitan.distributed.pipeline_parallel import pipeline_llm
 from torchtitan.distributed.utils import get_train_context, set_determinism
 from torchtitan.protocols.model_converter import build_model_converters
@@ -21,16 +21,18 @@ from torchtitan.tools.utils import set_default_dtype
 
 from primus.backends import StepResult
 from primus.backends.decoding import NextLogits, answer_prompts, positions_of
+from primus.backends.expert_load import without_padding
 from primus.backends.optimizer import build_optimizers, kinds_of
+from primus.backends.patching import replace
 from primus.backends.step import TorchEngine, use_world_timeout
 from primus.backends.tensors import gathered, plain_name, total_norm, unwrapped
 from primus.backends.torchtitan import models, patches
+from primus.backends.torchtitan.balancing import IS_TOKEN, watch_routers
 from primus.backends.torchtitan.description import has_native_optimizer
 from primus.backends.torchtitan.export import load_pretrained
 from primus.backends.torchtitan.fp8 import count_converted, expert_options, forget_scales
 from primus.backends.torchtitan.layers import KeyValueCache
 from primus.backends.torchtitan.models import job_config, model_args
-from primus.backends.torchtitan.moe import RoutedTokens
 from primus.backends.torchtitan.placement import may_autocast
 from primus.backends.torchtitan.projections import fuse_projections, separated
 from primus.config.convert import updated
@@ -43,8 +45,6 @@ from primus.kernels.trials import trained_weights
 
 
 class TitanEngine(TorchEngine):
-    _expert_load: RoutedTokens | None = None
-
     def __init__(self, config: RunConfig, device: torch.device) -> None:
         super().__init__(config, device)
         options, self.notes = expert_options(config, device)
@@ -76,8 +76,7 @@ class TitanEngine(TorchEngine):
 
         self._optimizers = self._build_optimizers()
         if config.model.n_moe_layers:
-            is_counted = not dims.tp_enabled or dims.get_mesh("tp").get_local_rank() == 0
-            self._expert_load = RoutedTokens(config, self._parts, device, is_counted=is_counted)
+            self._expert_load = watch_routers(config, self._parts, dims, device)
         schedulers = build_lr_schedulers(self._optimizers[:1], job.lr_scheduler, job.training.steps).schedulers
         self._lr_factor = schedulers[0].lr_lambdas[0]
 
@@ -128,8 +127,6 @@ class TitanEngine(TorchEngine):
 
     def _update(self, norm: Tensor) -> None:
         super()._update(norm)
-        if self._expert_load and not self._config.lora.rank:  # the bias is no part of an adapter
-            self._expert_load.move_biases()
         self._converters.post_optimizer_hook(self._parts)
 
     def _start_decoding(self) -> NextLogits:
@@ -160,9 +157,14 @@ class TitanEngine(TorchEngine):
     def _inputs(self, batch: Batch) -> tuple[Tensor, Tensor, dict[str, Any]]:
         """This rank's tokens and labels, and the keyword arguments that every pipeline stage gets."""
         tokens, labels, extra = self.tensor(batch.inputs), self.tensor(batch.labels), dict[str, Any]()
+        is_token = self.tensor(without_padding(batch)) if self._expert_load else None
         if self._dims.cp_enabled:
             mesh, balancer = self._dims.get_mesh("cp"), self._job.parallelism.context_parallel_load_balancer
             tokens, labels, extra = prepare_context_parallel_input(tokens, labels, extra, mesh, self._device, balancer)
+            if is_token is not None:
+                (is_token,), _ = cp_shard(mesh, (is_token,), None, balancer)
+        if is_token is not None:
+            extra[IS_TOKEN] = is_token
         if batch.positions is not None:
             extra["attention_masks"] = self.tensor(batch.positions)
             if not self._dims.tp_enabled:  # its plans take none, and a rotary embedding sees only distances anyway
@@ -196,7 +198,7 @@ class PipelineEngine(TitanEngine):
     """torch's pipeline schedule runs the forward and backward passes of a batch, and calls the loss itself."""
 
     def step(self, batches: Sequence[Batch]) -> StepResult:
-        self._unstarted_stages.update(self._stages)
+        self._has_begun = False
         return super().step(batches)
 
     def _parallelize(self, model: Any, args: Any) -> list[Any]:
@@ -204,11 +206,17 @@ class PipelineEngine(TitanEngine):
         self._schedule, parts, self._has_first_stage, self._has_last_stage = pipeline_llm(
             model, self._dims, self._job, self._device, args, parallelize, self._microbatch_loss
         )
-        self._stages = getattr(self._schedule, "_stages", None) or [self._schedule._stage]
-        self._unstarted_stages: set[Any] = set()
-        for stage in self._stages:
-            patches.reset_routing_before_first_microbatch(stage, self._unstarted_stages)
+        self._has_begun = False
+        for stage in getattr(self._schedule, "_stages", None) or [self._schedule._stage]:
+            replace(stage, "forward_one_chunk", functools.partial(self._forward_one_chunk, stage.forward_one_chunk))
         return parts
+
+    def _forward_one_chunk(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """A schedule may first infer its shapes from an extra forward pass, whose routing must not count."""
+        if self._expert_load and not self._has_begun:
+            self._expert_load.clear()
+        self._has_begun = True
+        return stock(*args, **kwargs)
 
     def _before_pass(self, *, is_last: bool) -> None:
         """The schedule defers reductions and resharding itself, over the microbatches of a batch."""

@@ -15,6 +15,7 @@ from torchtitan.distributed import ParallelDims
 from torchtitan.models.deepseek_v3 import DeepSeekV3ModelArgs
 from torchtitan.models.llama3.model.args import RoPEScalingArgs, TransformerModelArgs
 from torchtitan.models.moe import MoEArgs
+from torchtitan.models.moe.moe import TokenChoiceTopKRouter
 from torchtitan.models.qwen3 import Qwen3ModelArgs
 from torchtitan.protocols.train_spec import get_train_spec
 
@@ -24,7 +25,7 @@ from primus.backends.tensors import copy_slice, seeded_for
 from primus.backends.torchtitan import patches
 from primus.backends.torchtitan.description import native_options
 from primus.backends.torchtitan.fp8 import register_converter
-from primus.backends.torchtitan.moe import LeanMoE
+from primus.backends.torchtitan.moe import LeanMoE, OpenRouter
 from primus.backends.torchtitan.patches import chosen
 from primus.backends.torchtitan.projections import Parts, separated
 from primus.config.schema import RunConfig
@@ -95,7 +96,7 @@ def _experts(config: RunConfig) -> MoEArgs:
         num_expert_groups=moe.n_groups if moe.n_groups > 1 else None,
         num_limited_groups=moe.top_groups if moe.n_groups > 1 else None,
         use_grouped_mm=chosen(config, "grouped_mm") != "loop",
-        load_balance_coeff=moe.bias_rate or None,
+        load_balance_coeff=1.0 if config.model.has_routing_bias else None,  # it only makes the layer hold a bias
     )
 
 
@@ -129,6 +130,9 @@ def build_model(config: RunConfig, args: Any) -> nn.Module:
     if model.tie_embeddings:
         patches.tie_embeddings(built)
     patches.use_own_layers(built, config)
+    for module in built.modules():
+        if type(module) is TokenChoiceTopKRouter:
+            module.__class__, module.group_score = OpenRouter, model.moe.group_score
     return built
 
 

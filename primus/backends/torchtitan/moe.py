@@ -14,12 +14,42 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate
 from torch.nn.functional import pad, silu
 from torchtitan.models.moe import MoE, utils
-from torchtitan.models.moe.moe import GroupedExperts
+from torchtitan.models.moe.moe import GroupedExperts, TokenChoiceTopKRouter
 
-from primus.backends.expert_load import ExpertLoad
-from primus.config.schema import RunConfig
 from primus.kernels.grouped_mm import GroupedMm
-from primus.kernels.routing import by_expert, combine, inverse, spread
+from primus.kernels.routing import by_expert, combine, inverse, spread, within_best_groups
+
+Seen = list[tuple[Tensor, Tensor]]
+"""A router appends every token's scores for all experts, and the experts that it chose."""
+
+
+class OpenRouter(TokenChoiceTopKRouter):
+    """TorchTitan's router, which can also show all its scores, and choose a group by its best score alone."""
+
+    group_score = "best_two"
+
+    def forward(self, x: Tensor, expert_bias: Tensor | None = None, seen: Seen | None = None) -> tuple[Tensor, ...]:
+        logits = self.gate(x).float()
+        scores = logits.sigmoid() if self.score_func == "sigmoid" else logits.softmax(1)
+        if self._debug_force_load_balance:
+            chosen, weights = self._debug_force_load_balance_routing(scores)
+        else:
+            biased = scores.detach() if expert_bias is None else scores.detach() + expert_bias
+            chosen = self._within_best_groups(biased).topk(self.top_k, sorted=False).indices
+            weights = scores.gather(1, chosen)
+        if self.route_norm:
+            weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+        if seen is not None:
+            seen.append((scores, chosen))
+        counts = torch.histc(chosen.view(-1), bins=self.num_experts, min=0, max=self.num_experts)
+        return weights * self.route_scale, chosen, counts
+
+    def _within_best_groups(self, scores: Tensor) -> Tensor:
+        if self.num_expert_groups is None:
+            return scores
+        if self.group_score == "best_two":
+            return self._get_node_limited_routing_scores(scores)
+        return within_best_groups(scores, self.num_expert_groups, self.num_limited_groups)
 
 
 class LeanMoE(MoE):
@@ -31,18 +61,16 @@ class LeanMoE(MoE):
     splits_tokens: bool = False
     """With TP and EP together, each TP rank routes its own share of the tokens."""
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, seen: Seen | None = None) -> Tensor:
         tokens = x.view(-1, x.shape[-1])
-        rows, counts, *routing = self.route(tokens)
+        rows, counts, *routing = self.route(tokens, seen)
         rows = self.experts(rows, counts)
         shared = None if self.shared_experts is None else self.shared_experts(tokens)  # while the rows travel back
         return self.combine(_finished(rows), shared, *routing).view(x.shape)
 
-    def route(self, tokens: Tensor) -> tuple[Tensor, ...]:
+    def route(self, tokens: Tensor, seen: Seen | None) -> tuple[Tensor, ...]:
         """The tokens sorted by expert, how many rows each expert has, and what `combine` needs."""
-        scores, chosen, counts = self.router(tokens, self.expert_bias)
-        with torch.no_grad():
-            self.tokens_per_expert.add_(counts)
+        scores, chosen, _ = self.router(tokens, self.expert_bias, seen)
         _, choices, counts = self.reorderer(scores, chosen)
         places = inverse(choices, chosen.numel())
         if not self.exchanges_tokens:
@@ -133,40 +161,3 @@ def _sum_gradient(tensor: Tensor, mesh: DeviceMesh | None) -> Tensor:
     if mesh is None:
         return tensor
     return DTensor.from_local(tensor, mesh, [Replicate()], run_check=False).to_local(grad_placements=[Partial()])
-
-
-class RoutedTokens(ExpertLoad):
-    """From the layers' own counts. One all-reduce serves the metrics and the experts' bias."""
-
-    def __init__(self, config: RunConfig, parts: list[Any], device: torch.device, *, is_counted: bool) -> None:
-        """Tensor-parallel ranks route the same tokens, so only one of them `is_counted`."""
-        super().__init__(config.model.n_layers, config.model.moe.n_experts, device)
-        blocks = {int(number): block for part in parts for number, block in part.layers.items()}
-        self._layers = {number: block.moe for number, block in blocks.items() if block.moe_enabled}
-        self._is_counted = is_counted
-
-    def clear(self) -> None:
-        super().clear()
-        for layer in self._layers.values():
-            layer.tokens_per_expert.zero_()
-
-    def reduce(self) -> None:
-        for number, layer in self._layers.items() if self._is_counted else ():
-            self.counts[number] = layer.tokens_per_expert
-        super().reduce()
-
-    @torch.no_grad()
-    def move_biases(self) -> None:
-        """Towards an even load, by TorchTitan's rule."""
-        for number, layer in self._layers.items():
-            if layer.load_balance_coeff:
-                tokens = self.counts[number].float()
-                change = layer.load_balance_coeff * torch.sign(tokens.mean() - tokens)
-                layer.expert_bias.add_(change - change.mean())
-
-
-def forget_routing(model: nn.Module) -> None:
-    """Clears the counts that balance the experts, after a pass that was not training."""
-    for module in model.modules():
-        if isinstance(module, MoE):
-            module.tokens_per_expert.zero_()

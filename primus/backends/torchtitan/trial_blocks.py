@@ -137,7 +137,8 @@ def _run(config: RunConfig, rope: Tensor, block: nn.Module, hidden: Tensor) -> T
     dtype = getattr(torch, config.precision.dtype)
     with torch.autocast(hidden.device.type, dtype, enabled=dtype != hidden.dtype):
         positions = example_positions(*_batch_shape(config), hidden.device) if config.isolates_documents else None
-        return block(hidden, rope, attention_masks=positions, positions=positions)
+        output = block(hidden, rope, attention_masks=positions, positions=positions)
+    return output[0] if isinstance(output, tuple) else output
 
 
 def _weights_dtype(config: RunConfig) -> torch.dtype:

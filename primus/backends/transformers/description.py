@@ -12,18 +12,19 @@ from primus.backends.transformers.costs import tensors as tensors
 from primus.backends.transformers.costs import work as work
 from primus.backends.transformers.costs import writes_scores_out
 from primus.config import keys
+from primus.config.convert import spell
 from primus.config.schema import Config, RunConfig
 from primus.errors import Refusal
 from primus.families.hugging_face import is_counted_exactly
 from primus.weights import architectures
 from primus.weights.architectures import HUGGING_FACE, Settings
+from primus.weights.balancing import AUX_WEIGHT, LARGE_AUX_WEIGHT, USUAL_AUX_WEIGHT
 from primus.weights.hf_config import differences, hf_config
 
 PACKAGES = ("transformers", "torchao")
 FULL_SIZE_OPTIONS = UNPLANNED_OPTIONS = ()
 CHOOSES_KERNELS = EMULATES_FP8 = SHARES_STEP = FINE_TUNES = BUILDS_OPTIMIZERS = REJECTS_STEPS = True
-AUX_WEIGHT = "router_aux_loss_coef"
-_LARGE_AUX_WEIGHT = 0.1
+_SEES_AHEAD = {"is_causal": (False,), "use_bidirectional_attention": (True, "all")}
 _WITHOUT_ATTENTION = ("falcon_mamba", "mamba", "mamba2", "xlstm")
 _MAMBA_HYBRIDS = ("granitemoehybrid", "nemotron_h")
 
@@ -55,6 +56,7 @@ def check(config: RunConfig) -> list[str]:
     if config.lora.rank and config.lora.targets == "attention" and not _has_attention(settings):
         raise Refusal(f"{model.name} has no attention layers for lora.targets=attention. Use lora.targets=all.")
     _check_code(config, settings)
+    _check_causal(model.name, architectures.text_section(settings))
     return _notes(config, settings)
 
 
@@ -70,7 +72,7 @@ def model_settings(config: Config) -> Settings:
     """The `config.json` that the model is built from."""
     settings, stored = hf_config(config), architectures.stored_settings(config.model)
     if config.model.family != HUGGING_FACE:
-        settings |= {name: stored[name] for name in ("initializer_range", AUX_WEIGHT) if name in stored}
+        settings |= {name: stored[name] for name in ["initializer_range"] if name in stored}
         if (stored.get("pad_token_id") or 0) < config.model.vocab_size:  # its row of the embedding is not trained
             settings["pad_token_id"] = stored.get("pad_token_id")
     architectures.text_section(settings).update(config.backend.overrides)
@@ -84,6 +86,16 @@ def _has_attention(settings: Settings) -> bool:
         return fields.get("model_type") not in _WITHOUT_ATTENTION
     kinds = fields.get("layers_block_type") or fields.get("layer_types") or fields.get("hybrid_override_pattern")
     return not kinds or not {"attention", "full_attention", "*"}.isdisjoint(kinds)
+
+
+def _check_causal(name: str, fields: Settings) -> None:
+    """The self-check finds any other model that sees ahead, on the ranks."""
+    for field, values in _SEES_AHEAD.items():
+        if fields.get(field) in values:
+            raise Refusal(
+                f"{name}'s config has {field}={spell(fields[field])}, so it would train while seeing its labels. "
+                "Give model= a causal language model."
+            )
 
 
 def _check_code(config: RunConfig, settings: Settings) -> None:
@@ -124,11 +136,11 @@ def _notes(config: RunConfig, settings: Settings) -> list[str]:
             f"The planner knows {settings['model_type']} models only roughly. Memory, FLOPs and speed are estimated "
             f"as for a Llama of its sizes; {count}. task=measure gives its real memory."
         )
-    weight = architectures.text_section(settings).get(AUX_WEIGHT) or 0
-    if model.n_moe_layers and weight > _LARGE_AUX_WEIGHT and AUX_WEIGHT not in config.backend.overrides:
+    weight = architectures.text_section(architectures.stored_settings(model)).get(AUX_WEIGHT) or 0
+    if weight > LARGE_AUX_WEIGHT and weight == config.backend.overrides.get(AUX_WEIGHT, model.moe.aux_loss):
         notes.append(
             f"{model.name}'s config weighs the experts' auxiliary loss by {weight}, so it may outweigh the "
-            f"cross-entropy. +backend.overrides.{AUX_WEIGHT}=0.001 gives it a usual weight."
+            f"cross-entropy. model.moe.aux_loss={USUAL_AUX_WEIGHT} gives it a usual weight."
         )
     if writes_scores_out(config):
         notes.append(

@@ -14,6 +14,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import register_fsdp_forward_method
 
 from primus.backends.decoding import answer_prompts
+from primus.backends.expert_load import ExpertLoad, Routing, Sharing, without_padding
 from primus.backends.float8 import count_fp8_layers
 from primus.backends.fsdp import shard
 from primus.backends.lora import initialise_adapters
@@ -22,11 +23,12 @@ from primus.backends.step import TorchEngine, use_world_timeout
 from primus.backends.tensors import is_adapter, plain_name, total_norm
 from primus.backends.transformers import adapters, experts, weights
 from primus.backends.transformers.causal_lm import CausalLM, Outputs
-from primus.backends.transformers.model import empty_model, packing_options, prepare_blocks
-from primus.backends.transformers.self_check import SelfCheck, check_model, isolation_problem
-from primus.config.convert import updated
+from primus.backends.transformers.documents import Documents
+from primus.backends.transformers.model import empty_model, prepare_blocks
+from primus.backends.transformers.routers import Routers
+from primus.backends.transformers.self_check import SETUPS, Miniature, SelfCheck, Setup
 from primus.config.schema import RunConfig
-from primus.data import IGNORED, Batch, Share
+from primus.data import Batch, Share
 from primus.data.prompts import Answer
 from primus.errors import RunFailure
 from primus.kernels.trials import trained_weights
@@ -36,15 +38,14 @@ from primus.plugins import source_of, task_of
 class TransformersEngine(TorchEngine):
     def __init__(self, config: RunConfig, device: torch.device) -> None:
         super().__init__(config, device)
-        self.data_rank, check = dist.get_rank(), _checked_on_every_rank(config, device)
-        if not check.passed and config.train.activation_checkpoint != "none":  # a policy may be what it cannot take
-            config = updated(config, {"train.activation_checkpoint": "full", "train.lighter_layers": 0})
+        self.data_rank, (setup, check) = dist.get_rank(), _checked_setup(config, device)
+        config = setup.settings(config)
 
-        adapted, of_adapters = adapters.choose_layers(config, device, as_it_comes=not check.passed)
-        self._model = model = empty_model(config, as_it_comes=not check.passed)
+        adapted, of_adapters = adapters.choose_layers(config, device, as_it_comes=setup.as_it_comes)
+        self._model = model = empty_model(config, as_it_comes=setup.as_it_comes, attention=setup.attention)
         adapters.adapt(model, config, adapted)
         blocks = prepare_blocks(model, config)
-        self._root = CausalLM(model, config, as_it_comes=not check.passed)
+        self._root = CausalLM(model, config, as_it_comes=setup.as_it_comes, in_one_row=setup.in_one_row)
         if config.world_size > 1 or (config.precision.dtype != "float32" and not config.has_frozen_weights):
             _shard(self._root, blocks, config, device)
             register_fsdp_forward_method(self._root, "next_logits")
@@ -57,9 +58,12 @@ class TransformersEngine(TorchEngine):
         self._trained = {plain_name(name): each for name, each in trained_weights(model).items()}
         separate = partial(experts.separate, experts.gates_and_ups(model))
         self._optimizers = build_optimizers(config, device, self._trained, kinds_of([model], blocks), separate)
-        if config.model.n_moe_layers:
-            self._expert_load = experts.count_tokens(blocks, config.model.moe.n_experts, device)
-        self.facts, self.notes = self._describe(check)
+        self._routers = routers = Routers(blocks if config.model.n_moe_layers else nn.ModuleList(), config)
+        if routers.layers:
+            sharing = Sharing(batch=dist.group.WORLD if config.world_size > 1 else None)
+            own: dict[str, Any] = {"routers": len(routers.layers), "aux_weight": routers.aux_weight(model)}
+            self._expert_load = ExpertLoad(config, device, sharing, routers.biases(), **own)
+        self.facts, self.notes = self._describe(check, setup)
         self.notes += of_adapters
 
     def weights(self) -> dict[str, Tensor]:
@@ -77,12 +81,7 @@ class TransformersEngine(TorchEngine):
             return compute(_LanguageModel(self), batch)
 
     def _losses(self, batch: Batch) -> dict[str, Tensor]:
-        model = _LanguageModel(self)
-        sums = self._objective.losses(self._config, model, batch)
-        if model.outputs and model.outputs.aux_loss is not None:
-            summed = model.outputs.aux_loss * self._objective.count(batch)
-            return sums | {"loss": sums["loss"] + self._root.aux_weight * summed, "aux_loss": summed}
-        return sums
+        return self._objective.losses(self._config, _LanguageModel(self), batch)
 
     def _finish_gradients(self) -> Tensor:
         return total_norm([each.grad for each in self._trained.values() if each.grad is not None])
@@ -91,7 +90,7 @@ class TransformersEngine(TorchEngine):
         dist.all_reduce(total := torch.stack(values).sum())
         return total.item()
 
-    def _describe(self, check: SelfCheck) -> tuple[dict[str, Any], list[str]]:
+    def _describe(self, check: SelfCheck, setup: Setup) -> tuple[dict[str, Any], list[str]]:
         config, model, name = self._config, self._model, type(self._model).__name__
         facts = {
             "model_class": name,
@@ -105,8 +104,8 @@ class TransformersEngine(TorchEngine):
                 f"The self-check failed: {check.problem}. The run falls back to {name}'s own attention and loss, and "
                 "any activation checkpointing is full. That is slower, and needs more memory than planned."
             ]
-        if config.model.n_moe_layers and not self._root.aux_weight:
-            notes.append(f"{name} has no auxiliary loss, so nothing balances its experts' load.")
+        elif setup != Setup():
+            notes.append(f"{name} needs a mask over all pairs of tokens, which takes more memory than planned.")
         if config.lora.rank:
             of_lora, more = self._describe_lora()
             facts, notes = facts | of_lora, [*notes, *more]
@@ -127,7 +126,7 @@ class _LanguageModel:
     """The objective's handle. It is dropped before the backward pass, which frees any logits."""
 
     def __init__(self, engine: TransformersEngine) -> None:
-        self._root, self._model, self.tensor = engine._root, engine._model, engine.tensor
+        self._engine, self.tensor = engine, engine.tensor
         self._batch: Batch | None = None
         self.outputs: Outputs | None = None
 
@@ -149,24 +148,38 @@ class _LanguageModel:
         return self.outputs
 
     def _run(self, batch: Batch, *, by_label: bool = False) -> Outputs:
-        packing = {}
-        if batch.positions is not None:  # what follows a sample's last label is padding, however long
-            longest = int(batch.positions[batch.labels != IGNORED].max(initial=0)) + 1
-            packing = packing_options(self._model, self.tensor(batch.positions), longest)
-        return self._root(self.tensor(batch.inputs), self.tensor(batch.labels), packing, by_label)
+        engine = self._engine
+        inputs = self.tensor(batch.inputs), self.tensor(batch.labels), Documents.of(batch, engine._device), by_label
+        if not (engine._expert_load and torch.is_grad_enabled()):
+            return engine._root(*inputs)
+        with engine._routers.watching() as seen:
+            outputs = engine._root(*inputs)
+        routing = Routing(engine._expert_load, self.tensor(without_padding(batch)))
+        if engine._objective.needs_logits:  # the auxiliary loss goes with what the objective is sure to use
+            return outputs._replace(logits=engine._routers.show(seen, routing, outputs.logits))
+        return outputs._replace(cross_entropy=engine._routers.show(seen, routing, outputs.cross_entropy))
 
 
-def _checked_on_every_rank(config: RunConfig, device: torch.device) -> SelfCheck:
-    checks: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(checks, check_model(config, device))
-    check = min(checks, key=lambda each: each.passed)
-    if config.isolates_documents and not check.passed and (problem := isolation_problem(config, device)):
-        source, kept_apart, way_out = source_of(config), "documents", "Leave out data.isolate_documents"
+def _checked_setup(config: RunConfig, device: torch.device) -> tuple[Setup, SelfCheck]:
+    """Returns the fastest way to run the model that passes on every rank, and the check to report for it."""
+    miniature, failures = Miniature(config, device), list[SelfCheck]()
+    for setup in (each for each in SETUPS if each.suits(config)):
+        checks: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(checks, miniature.check(setup))
+        if (check := min(checks, key=lambda each: each.passed)).passed:
+            return setup, failures[0] if setup.as_it_comes else check
+        failures.append(check)
+    source, name, problem = source_of(config), config.model.name, failures[-1].problem
+    if config.isolates_documents:
+        kept_apart, way_out = "documents", "Leave out data.isolate_documents"
         if source.packs:
             kept_apart = "packed conversations"
             way_out = "DPO needs that, so use another model" if source.objective else "Use data.pack=false"
-        raise RunFailure(f"{config.model.name} cannot keep {kept_apart} apart: {problem}. {way_out}.")
-    return check
+        raise RunFailure(f"{name} cannot keep {kept_apart} apart: {problem}. {way_out}.")
+    if not miniature.problem:
+        way_out = "Use a shorter train.seq_len" if source.packs else "Use train.activation_checkpoint=none"
+        raise RunFailure(f"{name} does not compute here what it does alone: {problem}. {way_out}, or another model.")
+    return SETUPS[-1], failures[0]  # there is nothing to compare with, and this is the model's own formula
 
 
 def _shard(root: nn.Module, blocks: nn.ModuleList, config: RunConfig, device: torch.device) -> None:

@@ -11,8 +11,6 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor, nn
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import AttentionMaskInterface, sdpa_mask
 from transformers.pytorch_utils import Conv1D
 
 from primus.backends.float8 import convert_to_fp8
@@ -20,20 +18,15 @@ from primus.backends.ladder import layer_rungs
 from primus.backends.recompute import checkpoint_and_compile
 from primus.backends.tensors import is_adapter, seeded_for
 from primus.backends.transformers import mamba
+from primus.backends.transformers.attention import ATTENTION, register_attention
 from primus.backends.transformers.description import model_settings
+from primus.backends.transformers.routers import ROUTERS
 from primus.config.schema import RunConfig
 from primus.errors import RunFailure
-from primus.kernels.attention import attention_kernel
-from primus.kernels.packed_attention import packed_kernel
 from primus.weights.source import code_folder
 
-ATTENTION = "primus"
-"""The name under which the library knows Primus's attention."""
 _RANDOM_IN_TRAINING = re.compile(r"dropout|pdrop|layerdrop")
-_ROUTERS = ("gate", "router")
 IN_ATTENTION = "attn|attention"
-DOCUMENTS = "primus_positions"
-"""The keyword under which a packed sample's positions reach Primus's attention."""
 
 
 def library_config(config: RunConfig) -> Any:
@@ -74,7 +67,7 @@ def _own_config_class(config: RunConfig, settings: dict[str, Any]) -> Any:
 def build_model(config: RunConfig, *, attention: str | None = None, experts: str | None = None) -> Any:
     """With the library's own names for the two implementations. None is its default."""
     own, chosen = library_config(config), {"attn_implementation": attention}
-    if experts and hasattr(own, "_experts_implementation"):  # from transformers 5
+    if experts:
         chosen["experts_implementation"] = experts
     with seeded_for("model", config.seed, torch.device("cpu")):
         model = transformers.AutoModelForCausalLM.from_config(
@@ -103,53 +96,27 @@ def skeleton(config: RunConfig, *, but_vectors: bool = False) -> Any:
         return build_model(config, attention="eager")
 
 
-def empty_model(config: RunConfig, *, as_it_comes: bool = False) -> Any:
-    """With Primus's choice of kernels, unless it is to be `as_it_comes`."""
-    name, plain = config.kernels.attention, skeleton(config)
-    # SDPA has no cap on its scores, and some releases of the library drop it in silence.
-    caps_scores = getattr(plain.config.get_text_config(), "attn_logit_softcapping", None)
-    attention, experts = "eager" if caps_scores else None, None
-    if not as_it_comes:
-        experts = "eager" if config.kernels.grouped_mm == "loop" else None
-        if name == "flex" and plain._supports_flex_attn:  # the library's own, which has windows, sinks and caps
-            attention = "flex_attention"
-        elif plain._supports_attention_backend and plain._supports_sdpa and not caps_scores:
-            attention = _register_attention(name)
+def empty_model(config: RunConfig, *, as_it_comes: bool = False, attention: str | None = None) -> Any:
+    """With Primus's choice of kernels, unless it is to be `as_it_comes`, or `attention` names another."""
+    register_attention(config.kernels.attention)
+    experts = "eager" if config.kernels.grouped_mm == "loop" and not as_it_comes else None
+    attention = attention or attention_of(config, as_it_comes=as_it_comes)
     with weights_on_meta():
         return build_model(config, attention=attention, experts=experts)
 
 
-def _register_attention(name: str) -> str:
-    kernel, within_documents = attention_kernel(name), packed_kernel(name)
-
-    def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any) -> Any:
-        """The library gives no mask for plain causal attention. It does for a window that a sample passes."""
-        is_causal = options.get("is_causal") is not False and getattr(module, "is_causal", True)
-        q, k, v = (each.transpose(1, 2) for each in (query, key, value))
-        if (positions := options.get(DOCUMENTS)) is not None:
-            return within_documents(q, k, v, positions, options.get("scaling")).contiguous(), None
-        is_plain = attention_mask is None and options.get("position_bias") is None and q.shape[1] == k.shape[1]
-        if not (is_causal and is_plain):
-            return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
-        return kernel(q, k, v, causal=True, scale=options.get("scaling")).contiguous(), None
-
-    transformers.AttentionInterface.register(ATTENTION, attend)
-    AttentionMaskInterface.register(ATTENTION, sdpa_mask)
-    return ATTENTION
-
-
-def packing_options(model: Any, positions: Tensor, longest: int) -> dict[str, Any]:
-    """The library masks packed documents by their positions. Primus's kernel needs no mask, but has no window."""
-    fields = model.config.get_text_config()
-    windows = [getattr(fields, name, None) for name in ("sliding_window", "attention_chunk_size")]
-    if fields._attn_implementation != ATTENTION or longest > min(filter(None, windows), default=longest):
-        return {"position_ids": positions}
-    ready_made = positions.new_ones(1, 1, 1, 1, dtype=torch.bool)  # or the library would build one
-    return {"position_ids": positions, DOCUMENTS: positions, "attention_mask": ready_made}
+def attention_of(config: RunConfig, *, as_it_comes: bool = False) -> str | None:
+    """Returns the library's name for the fastest attention that the model can take. None is its default."""
+    plain = skeleton(config)
+    if not as_it_comes and config.kernels.attention == "flex" and plain._supports_flex_attn:
+        return "flex_attention"  # the library's own, which has windows, sinks and caps
+    if getattr(plain.config.get_text_config(), "attn_logit_softcapping", None):
+        return "eager"  # SDPA has no cap on its scores, and some releases of the library drop it in silence
+    return ATTENTION if not as_it_comes and plain._supports_attention_backend and plain._supports_sdpa else None
 
 
 def is_dense_linear(layer: nn.Module, name: str) -> bool:
-    is_routed = not {"experts", *_ROUTERS}.isdisjoint(name.split("."))
+    is_routed = not {"experts", *ROUTERS}.isdisjoint(name.split("."))
     return type(layer) in (nn.Linear, Conv1D) and not is_routed
 
 
@@ -165,14 +132,14 @@ def has_experts(module: nn.Module) -> bool:
 
 
 def compiled_parts(block: nn.Module, config: RunConfig) -> list[nn.Module]:
-    """Experts take a number of tokens that only the data tells, and the library records routers through hooks."""
+    """Experts take a number of tokens that only the data tells, and routers are watched through hooks."""
 
     def stays_eager(module: nn.Module) -> bool:
         return has_experts(module) or mamba.has_scan_kernels(module, config)
 
     if not stays_eager(block):
         return [block]
-    parts = [each for name, each in block.named_children() if name not in _ROUTERS and not stays_eager(each)]
+    parts = [each for name, each in block.named_children() if name not in ROUTERS and not stays_eager(each)]
     return [each for each in parts if any(weight.ndim > 1 for weight in each.parameters())]
 
 

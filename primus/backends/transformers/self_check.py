@@ -1,32 +1,72 @@
-"""Holds Primus's path through a model against the model's own forward pass, on a miniature of it."""
+"""Holds Primus's path through a model against the model's own forward pass, on a miniature of it.
 
+The miniature's windows and other thresholds are lowered until its samples pass them. The reference is the model's
+eager attention on each document alone, and must itself be causal.
+"""
+
+import contextlib
+import json
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from primus.backends.patching import replaced
 from primus.backends.tensors import is_adapter, plain_name, seeded_for
 from primus.backends.transformers.adapters import add_adapters, targeted_layers
-from primus.backends.transformers.causal_lm import CausalLM
-from primus.backends.transformers.model import build_model, empty_model, packing_options, prepare_blocks
+from primus.backends.transformers.attention import ATTENTION, MASKED_ATTENTION
+from primus.backends.transformers.causal_lm import CausalLM, summed_cross_entropy
+from primus.backends.transformers.documents import Documents, forget_lengths, varying_embeddings
+from primus.backends.transformers.model import attention_of, build_model, empty_model, library_config, prepare_blocks
+from primus.backends.transformers.thresholds import lowered
 from primus.backends.transformers.weights import allocate
 from primus.config.convert import updated
 from primus.config.schema import RunConfig
 from primus.config.schema.model import Model
+from primus.data import IGNORED, Batch
+from primus.errors import RunFailure
 from primus.families import parameters
 from primus.families.hugging_face import narrowed, shortened
 from primus.kernels.trials import TOLERANCES, first_line, relative_error
-from primus.plugins import family_of
-from primus.weights.architectures import HUGGING_FACE
+from primus.plugins import family_of, source_of
+from primus.weights.architectures import HUGGING_FACE, resized_settings, text_section
 
 TOLERANCE = 10 * TOLERANCES[torch.float32]
 """Several layers magnify a kernel's rounding."""
-_TOKENS, _VOCAB_SIZE, _MAX_PARAMETERS = 64, 512, 10**9
-_PACKED_TOKENS = 16
-"""They fit in a miniature's window, so that Primus's kernel is the one that is checked."""
+_FEWEST_TOKENS, _TOKENS, _VOCAB_SIZE, _MAX_PARAMETERS = 8, 64, 512, 10**9
 _LOGIT_SPREAD = 4
 """That of a trained model. A new one's logits are too small for a cap to show."""
+
+
+class Setup(NamedTuple):
+    """A way to run a model."""
+
+    as_it_comes: bool = False
+    """Whether it has the library's kernels and the model's own logits, with any checkpointing around whole blocks."""
+    attention: str | None = None
+    """In place of the attention that it would otherwise have."""
+    in_one_row: bool = False
+    """Whether packed samples are laid end to end, with their offsets. Some models find documents in no other way."""
+
+    def suits(self, config: RunConfig) -> bool:
+        if self.attention == MASKED_ATTENTION:
+            return attention_of(config) == ATTENTION
+        return config.isolates_documents or not self.in_one_row
+
+    def settings(self, config: RunConfig) -> RunConfig:
+        if self.as_it_comes and config.train.activation_checkpoint != "none":  # a policy may be what it cannot take
+            return updated(config, {"train.activation_checkpoint": "full", "train.lighter_layers": 0})
+        return config
+
+
+SETUPS = (
+    *(Setup(), Setup(attention=MASKED_ATTENTION), Setup(in_one_row=True)),
+    *(Setup(as_it_comes=True), Setup(as_it_comes=True, attention="eager")),
+)
+"""From the fastest to the model's own formula."""
 
 
 @dataclass(frozen=True)
@@ -37,55 +77,96 @@ class SelfCheck:
     problem: str | None = None
 
 
-def isolation_problem(config: RunConfig, device: torch.device) -> str | None:
-    """Of the model as it comes, which a run falls back to."""
-    return check_model(config, device, as_it_comes=True).problem
+class Miniature:
+    """It computes in float32, uncompiled. FP8, the compiler and BF16 kernels have trials of their own."""
 
+    problem: str | None = None
+    """Why transformers could run no miniature of the model, if so."""
 
-def check_model(config: RunConfig, device: torch.device, *, as_it_comes: bool = False) -> SelfCheck:
-    """In float32 and uncompiled. FP8, the compiler and BF16 kernels have trials of their own.
-
-    Where documents are isolated, Primus's path takes the model's samples in pairs, end to end.
-    """
-    plain = {
-        "precision.scaling": None,
-        "train.compile": False,
-        "train.loss": config.train.loss.replace("compiled", "plain"),
-        "train.lighter_layers": min(config.train.lighter_layers, 1),
-        "kernels.attention": "flex" if config.kernels.attention == "flex" else "sdpa",
-        "kernels.grouped_mm": "loop",
-    }
-    problem, packs = None, config.isolates_documents
-    with seeded_for("self-check", 0, device):
-        for model in _miniatures(config):
-            small = updated(config, plain | {"model": model})
-            length = min(_PACKED_TOKENS if packs else _TOKENS, config.train.seq_len)
-            tokens, labels = torch.randint(model.vocab_size, (2, 2, length), device=device)
+    def __init__(self, config: RunConfig, device: torch.device) -> None:
+        plain = {
+            "precision.scaling": None,
+            "train.compile": False,
+            "train.loss": config.train.loss.replace("compiled", "plain"),
+            "train.lighter_layers": min(config.train.lighter_layers, 1),
+            "kernels.attention": "flex" if config.kernels.attention == "flex" else "sdpa",
+            "kernels.grouped_mm": "loop",
+        }
+        self._device, tokens = device, max(_FEWEST_TOKENS, min(_TOKENS, config.train.seq_len))
+        for model in _miniatures(config, tokens // 4):
+            self._config, self._batches = updated(config, plain | {"model": model}), _batches(config, model, tokens)
             try:
-                own = CausalLM(_reference(small, device), small, as_it_comes=True)
-                expected = _loss_and_gradient(own, tokens, labels)
+                with seeded_for("self-check", 0, device), _ties_by_order():
+                    self._reference = _reference(self._config, device)
+                    sees_ahead = _sees_ahead(self._reference, model.vocab_size, tokens)
+                    self._expected = [_alone(self._reference, batch) for batch in self._batches]
             except Exception as error:
-                problem = f"transformers could not run a miniature of it ({first_line(error)})"
+                self.problem = f"transformers could not run a miniature of it ({first_line(error)})"
                 continue
-            try:
-                ours = _ours(small, own.model, device, as_it_comes)
-                found = _loss_and_gradient(ours, *(_packed(ours, tokens, labels) if packs else (tokens, labels)))
-            except Exception as error:
-                return SelfCheck(False, problem=f"Primus's path raised {first_line(error)}")
-            off = torch.tensor(list(map(relative_error, found, expected))).nan_to_num(1, 1).max().item()
-            if off <= TOLERANCE:
-                return SelfCheck(True, off)
-            return SelfCheck(False, off, f"on a miniature, Primus's loss or gradient is off by {off:.2%}")
-    return SelfCheck(False, problem=problem)
+            if sees_ahead:
+                raise RunFailure(
+                    f"{config.model.name} is not causal: its logits depend on later tokens, so it would train while "
+                    "seeing its labels. Use a causal language model."
+                )
+            self.problem = None
+            return
+
+    def check(self, setup: Setup) -> SelfCheck:
+        if self.problem:
+            return SelfCheck(False, problem=self.problem)
+        try:
+            with seeded_for("self-check", 0, self._device), _ties_by_order():
+                ours = _ours(setup.settings(self._config), self._reference, self._device, setup)
+                found = [_together(ours, batch, self._device) for batch in self._batches]
+        except Exception as error:
+            return SelfCheck(False, problem=f"Primus's path raised {first_line(error)}")
+        errors = [list(map(relative_error, *pair)) for pair in zip(found, self._expected, strict=True)]
+        if (off := torch.tensor(errors).nan_to_num(1, 1).max().item()) <= TOLERANCE:
+            return SelfCheck(True, off)
+        return SelfCheck(False, off, f"on a miniature, Primus's loss or gradient is off by {off:.2%}")
 
 
-def _miniatures(config: RunConfig) -> list[Model]:
-    """The second is for an architecture whose widths depend on each other in ways that Primus does not know."""
+def _miniatures(config: RunConfig, threshold: int) -> Iterator[Model]:
+    """The later ones are for an architecture whose sizes depend on each other in ways that Primus does not know."""
     vocab_size = min(_VOCAB_SIZE, config.model.vocab_size)
     if config.model.family != HUGGING_FACE:
-        return [updated(family_of(config).miniature(config, config.parallelism)["model"], {"vocab_size": vocab_size})]
+        yield updated(family_of(config).miniature(config, config.parallelism)["model"], {"vocab_size": vocab_size})
+        return
     short = shortened(config.model, vocab_size)
-    return [narrowed(short), *([short] if parameters(short) <= _MAX_PARAMETERS else [])]
+    defaults = library_config(config).get_text_config().to_dict()  # a config.json may leave a threshold out
+    for model in (narrowed(short), *([short] if parameters(short) <= _MAX_PARAMETERS else [])):
+        for only_known in (False, True):
+            fields = text_section(settings := resized_settings(model))
+            fields |= lowered(defaults | fields, config.train.seq_len, threshold, only_known=only_known)
+            yield updated(model, {"hf.config": json.dumps(settings)})
+
+
+def _batches(config: RunConfig, model: Model, tokens: int) -> list[Batch]:
+    """Returns samples of the run's kind. A short document stays within the thresholds, and its sample does not."""
+    short = tokens // 4 - 1
+    if config.isolates_documents:  # a batch takes other kernels once one of its documents is long
+        layouts = [[[short, short // 2 + 1, short], [short]], [[short // 2 + 2, tokens - 2 * short], [tokens - 2]]]
+    else:
+        layouts = [[[short], [tokens - 2]] if source_of(config).packs else [[tokens], [tokens]]]
+    batches, random = [], np.random.default_rng(0)
+    for samples in layouts:
+        inputs, labels = random.integers(model.vocab_size, size=(2, len(samples), tokens))
+        labels[np.arange(tokens) >= [[sum(each)] for each in samples]] = IGNORED
+        positions = np.array([[at for size in (*each, tokens - sum(each)) for at in range(size)] for each in samples])
+        batches.append(Batch(inputs, labels, positions=positions if config.isolates_documents else None))
+    return batches
+
+
+@contextlib.contextmanager
+def _ties_by_order() -> Iterator[None]:
+    """`topk` breaks ties differently in rows of different lengths, and a selection of tokens can have many."""
+
+    def topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
+        ordered = input.sort(dim=dim, descending=largest, stable=True)
+        return torch.return_types.topk([each.narrow(dim, 0, k).contiguous() for each in ordered])
+
+    with replaced(torch.Tensor, topk=topk), replaced(torch, topk=topk):
+        yield
 
 
 @torch.no_grad()
@@ -99,9 +180,41 @@ def _reference(config: RunConfig, device: torch.device) -> nn.Module:
     return model
 
 
-def _ours(config: RunConfig, reference: nn.Module, device: torch.device, as_it_comes: bool) -> CausalLM:
+def _logits(model: Any, tokens: Tensor) -> Tensor:
+    for module in varying_embeddings(model):
+        forget_lengths(module)
+    return model(input_ids=tokens, use_cache=False, return_dict=True).logits
+
+
+@torch.no_grad()
+def _sees_ahead(model: Any, vocab_size: int, length: int) -> bool:
+    tokens, half = torch.randint(vocab_size, (2, length), device=model.device), length // 2 - 1
+    tokens[1, :half] = tokens[0, :half]
+    return relative_error(*_logits(model, tokens)[:, :half]) > TOLERANCE
+
+
+def _alone(model: Any, batch: Batch) -> list[Tensor]:
+    """Returns the loss and the gradient, from each document by itself and without padding."""
+    is_token = batch.labels != IGNORED
+    is_first = np.arange(is_token.shape[1]) == 0 if batch.positions is None else batch.positions == 0
+    starts = np.flatnonzero(np.broadcast_to(is_first, is_token.shape)[is_token])[1:].tolist()
+    inputs, labels = (
+        torch.from_numpy(each[is_token]).to(model.device).tensor_split(starts) for each in (batch.inputs, batch.labels)
+    )
+    losses = [
+        summed_cross_entropy(_logits(model, own[None]), theirs) for own, theirs in zip(inputs, labels, strict=True)
+    ]
+    return _with_gradient(model, torch.stack(losses).sum())
+
+
+def _together(model: CausalLM, batch: Batch, device: torch.device) -> list[Tensor]:
+    inputs, labels = (torch.from_numpy(each).to(device) for each in (batch.inputs, batch.labels))
+    return _with_gradient(model, model(inputs, labels, Documents.of(batch, device)).cross_entropy)
+
+
+def _ours(config: RunConfig, reference: nn.Module, device: torch.device, setup: Setup) -> CausalLM:
     """Any adapters are on, since they can change which kernels run. They start at zero, and so change no result."""
-    model = empty_model(config, as_it_comes=as_it_comes)
+    model = empty_model(config, as_it_comes=setup.as_it_comes, attention=setup.attention)
     allocate(model, device)
     model.load_state_dict(reference.state_dict())
     add_adapters(model, config, targeted_layers(model, config))
@@ -109,21 +222,14 @@ def _ours(config: RunConfig, reference: nn.Module, device: torch.device, as_it_c
         if not is_adapter(name):  # peft has frozen them, and it is their gradients that are compared
             weight.requires_grad_(reference.get_parameter(plain_name(name)).requires_grad)
     prepare_blocks(model, config)
-    return CausalLM(model, config, as_it_comes=as_it_comes, alone=True)
+    return CausalLM(model, config, as_it_comes=setup.as_it_comes, in_one_row=setup.in_one_row)
 
 
-def _packed(model: CausalLM, tokens: Tensor, labels: Tensor) -> tuple[Any, ...]:
-    positions = torch.arange(tokens.shape[1], device=tokens.device).repeat(1, len(tokens))
-    return tokens.view(1, -1), labels.view(1, -1), packing_options(model.model, positions, tokens.shape[1])
-
-
-def _loss_and_gradient(model: CausalLM, tokens: Tensor, labels: Tensor, *packing: Any) -> list[Tensor]:
-    """The load-balancing loss too, since its weight is too small for it to show in the sum."""
-    summed, _, aux_loss = model(tokens, labels, *packing)
-    losses = [summed / labels.numel(), *([] if aux_loss is None else [aux_loss])]
-    torch.stack(losses).sum().backward()
+def _with_gradient(model: nn.Module, loss: Tensor) -> list[Tensor]:
+    model.zero_grad()
+    loss.backward()
     weights = sorted((plain_name(name), weight) for name, weight in model.named_parameters() if not is_adapter(name))
     gradient = torch.cat(
         [(torch.zeros_like(each) if each.grad is None else each.grad).flatten() for _, each in weights]
     )
-    return [*(each.detach() for each in losses), gradient]
+    return [loss.detach(), gradient]

@@ -5,19 +5,14 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from primus.backends.ladder import layer_rungs
 from primus.backends.transformers.adapters import adapt, targeted_layers
-from primus.backends.transformers.model import (
-    blocks_of,
-    compiled_parts,
-    empty_model,
-    packing_options,
-    to_fp8,
-    wrap_block,
-)
+from primus.backends.transformers.documents import Documents, kept_apart
+from primus.backends.transformers.model import blocks_of, compiled_parts, empty_model, to_fp8, wrap_block
 from primus.backends.transformers.weights import allocate
 from primus.config.convert import updated
 from primus.config.schema import RunConfig
@@ -89,8 +84,9 @@ def _calls(config: RunConfig, model: Any, device: torch.device) -> Iterator[tupl
     with torch.no_grad():
         tokens = torch.randint(_SMALL, (config.train.local_batch_size, config.train.seq_len), device=device)
         positions = example_positions(len(tokens), config.train.seq_len, device)
-        packing = packing_options(model, positions, 1) if config.isolates_documents else {}
-        model(input_ids=tokens, use_cache=False, **packing)
+        documents = Documents(np.ones(tokens.shape, np.int64), positions if config.isolates_documents else None)
+        with kept_apart(model, [], documents) as options:
+            model(input_ids=tokens, use_cache=False, **options)
     for hook in hooks:
         hook.remove()
     for number, (part, args, kwargs) in enumerate(calls.values(), 1):

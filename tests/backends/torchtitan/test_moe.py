@@ -14,21 +14,21 @@ TOKENS, DIM, TOP_K = 48, 32, 3
 def both(dtype, grouped=False):
     from torchtitan.models.moe import MoE, MoEArgs
 
-    from primus.backends.torchtitan.moe import LeanExperts, LeanMoE
+    from primus.backends.torchtitan.moe import LeanExperts, LeanMoE, OpenRouter
 
     torch.manual_seed(0)
     stock = MoE(MoEArgs(top_k=TOP_K, score_before_experts=False, use_grouped_mm=grouped), DIM, 16)
     with torch.no_grad():
         stock.init_weights(0.2, torch.device("cpu"))
     lean = copy.deepcopy(stock.to(dtype))
-    lean.__class__, lean.experts.__class__ = LeanMoE, LeanExperts
+    lean.__class__, lean.experts.__class__, lean.router.__class__ = LeanMoE, LeanExperts, OpenRouter
     lean.experts.multiply = grouped_mm_kernel("torch" if grouped else "loop")
     return stock, lean, torch.randn(2, TOKENS // 2, DIM, dtype=dtype, requires_grad=True)
 
 
 def outcome(moe, x):
     out = moe(x)
-    return out, torch.autograd.grad(out.square().sum(), (x, *moe.parameters())), moe.tokens_per_expert
+    return out, torch.autograd.grad(out.square().sum(), (x, *moe.parameters()))
 
 
 def test_it_computes_what_torchtitans_does():

@@ -1,0 +1,154 @@
+"""Gives each document of a packed or padded sample the masks and the rotary table that it would have alone."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map
+from transformers.masking_utils import AttentionMaskInterface, causal_mask_function
+
+from primus.backends.expert_load import without_padding
+from primus.backends.patching import replaced
+from primus.backends.step import to_device
+from primus.backends.transformers.attention import ATTENTION, DOCUMENTS, MASKED_ATTENTION
+from primus.data import Batch
+
+
+@dataclass(frozen=True)
+class Documents:
+    """Where a batch's documents lie. The arrays are `[samples, tokens]`."""
+
+    lengths: NDArray[np.int64]
+    """The length of each token's document, and 0 for padding."""
+    positions: Tensor | None = None
+    """Each token's place in its document, where a sample may hold several."""
+    offsets: Tensor | None = None
+    """Where each document begins if the samples are laid end to end, and where the last one ends."""
+
+    @classmethod
+    def of(cls, batch: Batch, device: torch.device) -> "Documents":
+        is_token = without_padding(batch)
+        if batch.positions is None:
+            return cls(is_token * is_token.sum(1, keepdims=True))
+        numbers = np.cumsum(batch.positions == 0).reshape(is_token.shape)
+        lengths = np.bincount(numbers[is_token], minlength=numbers.max() + 1)
+        offsets = np.append(np.flatnonzero(batch.positions == 0), numbers.size).astype(np.int32)
+        return cls(is_token * lengths[numbers], to_device(batch.positions, device), to_device(offsets, device))
+
+    def in_one_row(self) -> "Documents":
+        return Documents(self.lengths.reshape(1, -1), None if self.positions is None else self.positions.view(1, -1))
+
+
+@contextlib.contextmanager
+def kept_apart(model: Any, rotary: Sequence[Any], documents: Documents) -> Iterator[dict[str, Any]]:
+    """Encloses a forward pass, and yields the keyword arguments for it. `rotary` is from `varying_embeddings`.
+
+    Masks and rotary tables are made outside the blocks, so a block that is recomputed later needs none of this.
+    """
+    name, masks = model.config.get_text_config()._attn_implementation, AttentionMaskInterface._global_mapping
+    options: dict[str, Any] = {}
+    with contextlib.ExitStack() as undo:
+        # The library's own search for documents waits for the device, and not every model lets it run.
+        undo.enter_context(replaced("transformers.masking_utils", find_packed_sequence_indices=lambda _: None))
+        undo.enter_context(rotary_tables_by_length(rotary, documents.lengths))
+        if documents.positions is not None:
+            options["position_ids"] = documents.positions
+            if name in (ATTENTION, MASKED_ATTENTION):
+                options[DOCUMENTS] = documents.positions
+            if name in masks:
+                undo.callback(AttentionMaskInterface.register, name, masks[name])
+                AttentionMaskInterface.register(name, partial(_mask, masks[name], documents, name == ATTENTION))
+        yield options
+
+
+def _mask(
+    stock: Callable[..., Any],
+    documents: Documents,
+    has_kernel: bool,
+    *,
+    mask_function: Callable[..., Tensor] = causal_mask_function,
+    **options: Any,
+) -> Any:
+    """Returns None where attention is plainly causal within every document, and Primus's kernel can take it."""
+    positions, window = documents.positions, options.get("local_size")
+    assert positions is not None
+    if has_kernel and options.get("allow_is_causal_skip") and (window is None or documents.lengths.max() <= window):
+        return None
+    numbers = (positions == 0).cumsum(1)
+
+    def sees(sample: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        is_own = numbers[sample, query] == numbers[sample, key]
+        return is_own & mask_function(sample, head, positions[sample, query], positions[sample, key])
+
+    skips = {name: False for name in options if name.endswith("_skip")}
+    return stock(mask_function=sees, **options | skips)
+
+
+@contextlib.contextmanager
+def rotary_tables_by_length(rotary: Sequence[Any], lengths: NDArray[np.int64]) -> Iterator[None]:
+    """LongRoPE and dynamic scaling choose one table for a whole batch, by the largest position in it."""
+    with contextlib.ExitStack() as undo:
+        for module in rotary:
+            undo.enter_context(replaced(module, forward=partial(_tables, module, module.forward, lengths)))
+        yield
+
+
+def changes_table_after(rotary: Sequence[Any]) -> set[int]:
+    """Returns the lengths past which LongRoPE turns all of a document's keys otherwise, so that a cache is stale."""
+    limits = (_scaling(module, kind) for module in rotary for kind in _rope_types(module))
+    return {limit for rope_type, limit in limits if rope_type == "longrope"}
+
+
+def varying_embeddings(model: nn.Module) -> list[Any]:
+    """Returns the rotary embeddings whose table depends on a sample's length."""
+    found = (each for each in model.modules() if "rope_type" in vars(each))
+    return [each for each in found if {"longrope", "dynamic"} & set(_rope_types(each).values())]
+
+
+def forget_lengths(module: Any) -> None:
+    """A dynamic table stays that of the longest sample that it has seen."""
+    for layer_type in (name for name, kind in _rope_types(module).items() if kind == "dynamic"):
+        prefix = f"{layer_type}_" if layer_type else ""
+        setattr(module, f"{prefix}inv_freq", getattr(module, f"{prefix}original_inv_freq"))
+        setattr(module, f"{prefix}max_seq_len_cached", module.original_max_seq_len)
+
+
+def _rope_types(module: Any) -> dict[str | None, str]:
+    return module.rope_type if isinstance(module.rope_type, dict) else {None: module.rope_type}
+
+
+def _scaling(module: Any, layer_type: str | None) -> tuple[str, int]:
+    """Returns the kind of scaling, and the most tokens that leave its table as it is."""
+    types, fields = _rope_types(module), module.config.rope_parameters
+    if (rope_type := types.get(layer_type) or types[None]) == "longrope":
+        return rope_type, fields.get(layer_type, fields)["original_max_position_embeddings"]
+    return rope_type, module.config.max_position_embeddings
+
+
+def _tables(
+    module: Any,
+    stock: Callable[..., Any],
+    lengths: NDArray[np.int64],
+    x: Tensor,
+    position_ids: Tensor,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """Calls the embedding once for each table that some document needs, and gives each token its own."""
+    rope_type, limit = _scaling(module, next(iter(args), kwargs.get("layer_type")))
+    is_long = lengths > limit
+    groups = [(lengths > 0) & ~is_long]
+    groups += [lengths == length for length in np.unique(lengths[is_long])] if rope_type == "dynamic" else [is_long]
+    tables = None
+    for group in [each for each in groups if each.any()] or groups[:1]:
+        is_own = to_device(group, position_ids.device)
+        forget_lengths(module)
+        own = stock(x, position_ids * is_own, *args, **kwargs)
+        tables = own if tables is None else tree_map(partial(torch.where, is_own[..., None]), own, tables)
+    return tables
