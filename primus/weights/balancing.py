@@ -39,8 +39,8 @@ def _published(config: Config) -> tuple[float, float | None, str]:
         weight, scope = fields.get(AUX_WEIGHT), "model" if is_pooled else "layer"
     if fields.get("model_type") == "gpt_oss" and (weight or 0) > LARGE_AUX_WEIGHT:
         weight = USUAL_AUX_WEIGHT  # its configs say 0.9, under which that loss outweighs the cross-entropy
-    if model.family == HUGGING_FACE:
-        return _BIAS_RATE, weight, scope
+    if model.family == HUGGING_FACE:  # a run that has a scope already may have begun with its class's weight
+        return _BIAS_RATE, None if model.moe.aux_scope else weight, scope
     if has_expert_bias(model) or model.moe.bias_rate or (model.moe.bias_rate is None and _is_benchmark(config)):
         return _BIAS_RATE, 0.0, scope
     return 0.0, USUAL_AUX_WEIGHT if weight is None else weight, scope

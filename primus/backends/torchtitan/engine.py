@@ -35,12 +35,13 @@ from primus.backends.torchtitan.layers import KeyValueCache
 from primus.backends.torchtitan.models import job_config, model_args
 from primus.backends.torchtitan.placement import may_autocast
 from primus.backends.torchtitan.projections import fuse_projections, separated
+from primus.backends.unlearnt_tokens import add_token_rows
 from primus.config.convert import updated
 from primus.config.schema import RunConfig
 from primus.data import Batch, Share
 from primus.data.prompts import Answer
 from primus.errors import RunFailure
-from primus.kernels.fused_loss import label_log_probabilities
+from primus.kernels.fused_loss import RowChanges, label_log_probabilities, output_logits
 from primus.kernels.trials import trained_weights
 
 
@@ -67,6 +68,7 @@ class TitanEngine(TorchEngine):
             model = models.build_model(config, args)
         self._fused = fuse_projections(model, config) if config.train.fuse_projections else {}
         models.adapt(model, config)
+        self.notes += add_token_rows(config, device, model.tok_embeddings, model.output)
         self._converters = build_model_converters(job, dims)
         self._converters.convert(model)
         self._parts = self._parallelize(model, args)
@@ -132,11 +134,14 @@ class TitanEngine(TorchEngine):
     def _start_decoding(self) -> NextLogits:
         cache = KeyValueCache()
 
+        def of_last_token(hidden: Tensor, weight: Tensor, changes: RowChanges | None = None) -> Tensor:
+            return output_logits(hidden[:, -1], weight, changes=changes)
+
         def next_logits(tokens: Tensor, is_token: Tensor) -> Tensor:
             new = slice(cache.length, None)
             cache.extend(is_token)
             inputs = {"attention_masks": cache, "positions": positions_of(is_token)[:, new].contiguous()}
-            return self._parts[0](tokens[:, new], **inputs, readout=lambda hidden, weight: hidden[:, -1] @ weight.T)
+            return self._parts[0](tokens[:, new], **inputs, readout=of_last_token)
 
         return next_logits
 

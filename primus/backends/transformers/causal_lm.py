@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from primus.backends.decoding import positions_of
 from primus.backends.patching import replaced
+from primus.backends.token_rows import changes_of
 from primus.backends.transformers.documents import (
     Documents,
     changes_table_after,
@@ -90,9 +91,9 @@ class CausalLM(nn.Module):
         softcap = next(filter(None, (getattr(self._fields, name, None) for name in _SOFTCAPS)), None)
         operands = hidden.to(head.weight.dtype), head.weight, labels
         if by_label:
-            return -label_log_probabilities(*operands, bias=bias, softcap=softcap)
+            return -label_log_probabilities(*operands, bias=bias, softcap=softcap, changes=changes_of(head))
         options: dict[str, Any] = {"compiled": self._train.compile, "sparse": self._has_sparse_labels}
-        return linear_cross_entropy(*operands, bias=bias, softcap=softcap, **options)
+        return linear_cross_entropy(*operands, bias=bias, softcap=softcap, changes=changes_of(head), **options)
 
 
 def summed_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:

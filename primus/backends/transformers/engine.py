@@ -27,6 +27,7 @@ from primus.backends.transformers.documents import Documents
 from primus.backends.transformers.model import empty_model, prepare_blocks
 from primus.backends.transformers.routers import Routers
 from primus.backends.transformers.self_check import SETUPS, Miniature, SelfCheck, Setup
+from primus.backends.unlearnt_tokens import add_token_rows
 from primus.config.schema import RunConfig
 from primus.data import Batch, Share
 from primus.data.prompts import Answer
@@ -44,6 +45,7 @@ class TransformersEngine(TorchEngine):
         adapted, of_adapters = adapters.choose_layers(config, device, as_it_comes=setup.as_it_comes)
         self._model = model = empty_model(config, as_it_comes=setup.as_it_comes, attention=setup.attention)
         adapters.adapt(model, config, adapted)
+        of_adapters += add_token_rows(config, device, model.get_input_embeddings(), model.get_output_embeddings())
         blocks = prepare_blocks(model, config)
         self._root = CausalLM(model, config, as_it_comes=setup.as_it_comes, in_one_row=setup.in_one_row)
         if config.world_size > 1 or (config.precision.dtype != "float32" and not config.has_frozen_weights):
