@@ -47,12 +47,15 @@ def report_runs(paths: Sequence[Path], flags: argparse.Namespace, output: Output
     root, folders = Path(os.path.commonpath(paths)), [*{run: None for each in paths for run in find_runs(each)}]
     earlier = find_runs(_absolute(flags.baseline)) if flags.baseline else []
     # One may lie inside the other. A run is held against itself only if there is nothing else.
-    folders = [each for each in folders if each not in earlier or each.path in paths] or folders
-    earlier = [each for each in earlier if each not in folders] or earlier
+    named, of_the_baseline = set(paths), set(earlier)
+    folders = [each for each in folders if each not in of_the_baseline or each.path in named] or folders
+    today = set(folders)
+    earlier = [each for each in earlier if each not in today] or earlier
     runs = _read(root, folders)
     stated = {"speed": flags.tolerance, "loss": flags.loss_tolerance}
     tolerance = Tolerance(**{name: share for name, share in stated.items() if share is not None})
-    verdicts = _verdicts(runs, earlier, tolerance, flags.baseline) if earlier else []
+    expects_all = not named <= {each.path for each in folders}  # runs that were named one by one are a choice
+    verdicts = _verdicts(runs, earlier, tolerance, flags.baseline, expects_all=expects_all) if earlier else []
     to = _destination(flags.to, "report", paths[0]) if flags.to or paths[1:] else root
 
     show_comparison(runs, output)
@@ -79,10 +82,12 @@ def report_runs(paths: Sequence[Path], flags: argparse.Namespace, output: Output
     if not verdicts:
         output.document([run.row for run in runs])
         return DONE
-    if alone := [each for each in earlier if str(each.path) not in {verdict.baseline for verdict in verdicts}]:
+    judged = {verdict.baseline for verdict in verdicts}
+    if alone := [each for each in earlier if str(each.path) not in judged]:
         output.say(f"The baseline also has {counted(len(alone), 'run')} with no partner here.", "dim")
     show_verdicts(verdicts, tolerance, output)
-    output.document([run.row | {"baseline": asdict(each)} for run, each in zip(runs, verdicts, strict=True)])
+    rows = [*(run.row for run in runs), *({"run": each.run, "status": "missing"} for each in verdicts[len(runs) :])]
+    output.document([row | {"baseline": asdict(each)} for row, each in zip(rows, verdicts, strict=True)])
     return DONE if conclusion(verdicts, tolerance)[0] == "pass" else FAILED
 
 
@@ -99,10 +104,12 @@ def _read(root: Path, folders: Sequence[RunFolder], *, mends: bool = True) -> li
     return runs
 
 
-def _verdicts(runs: Sequence[Run], earlier: Sequence[RunFolder], tolerance: Tolerance, path: Path) -> list[Verdict]:
+def _verdicts(
+    runs: Sequence[Run], earlier: Sequence[RunFolder], tolerance: Tolerance, path: Path, *, expects_all: bool
+) -> list[Verdict]:
     """The baseline is only read."""
-    verdicts = judge(runs, _read(_absolute(path), earlier, mends=False), tolerance)
-    if all(each.outcome == "unjudged" for each in verdicts):
+    verdicts = judge(runs, _read(_absolute(path), earlier, mends=False), tolerance, expects_all=expects_all)
+    if not any(each.is_compared for verdict in verdicts for each in verdict.findings):
         raise Refusal(
             f"No run can be held against the baseline {path}. For {verdicts[0].run}, {verdicts[0].findings[0].detail}. "
             "To see other runs side by side, give their folders without --baseline."

@@ -1,32 +1,55 @@
 """What looks like a secret. A config is saved, printed and sent to W&B, so none may be in it."""
 
+import os
 import re
 from collections.abc import Mapping
 from typing import Any
+from urllib.parse import unquote
 
 from primus.errors import Refusal
 
 _PASSWORD = r"(PASSWORD|PASSWD|PASSPHRASE)(_|$)|(^|_|SSH|DB)PASS$|_PWD?$"
 _SECRET_NAME = re.compile(
-    rf"{_PASSWORD}|(TOKEN|SECRETS?|CREDENTIALS?|(API|ACCESS|PRIVATE)_?KEY)(_|$)|_KEY$|(^|_)(PAT|AUTH|COOKIE)$",
+    rf"{_PASSWORD}|(TOKEN|SECRETS?|CREDENTIALS?|(API|ACCESS|PRIVATE)_?KEY)(_|$)|_KEY$|(^|_)(PAT|AUTH|COOKIE|JWT)$"
+    r"|AUTHORIZATION|ACCOUNT_?KEY|SHARED_?ACCESS_?SIGNATURE|WEBHOOK",
     re.IGNORECASE,
 )
+_SECRET_OPTION = re.compile(
+    r"(?i)[._](password|secret|(api|access|secret)_?key|(access|auth|api|hf|hub)_?token)$|\.token$"
+)
+"""Narrower, since an option such as `eos_token` or `text_key` holds none."""
 _NAMES_A_FILE = re.compile(r"_(PATH|FILE|DIR)$", re.IGNORECASE)
 _SWITCHES = ("0", "1", "true", "false", "yes", "no", "on", "off")
 # How the tokens of Hugging Face, GitHub, GitLab, OpenAI and Anthropic, W&B, Docker, Slack and AWS begin.
 _SECRET_VALUE = re.compile(
     r"\b(hf_[A-Za-z0-9]{30}|gh[pousr]_\w{20}|github_pat_\w{20}|glpat-[\w-]{20}|sk-[\w-]{32}|wandb_v1_\w{20}"
     r"|dckr_pat_[\w-]{20}|xox[abprs]-[\w-]{20}|(AKIA|ASIA)[A-Z0-9]{16}\b|eyJ[\w-]{10,200}\.eyJ)"
-    r"|://[^/\s:@]+:[^/\s@$`]+@|hooks\.slack\.com/services/\w|BEGIN [A-Z ]{0,20}PRIVATE KEY"
+    r"[\w.-]*|BEGIN [A-Z ]{0,20}PRIVATE KEY"
 )
+_URL = re.compile(r"""(?P<scheme>[A-Za-z][\w+.-]{0,30})://(?P<rest>[^\s"'<>]+)""")
+_WITH_ACCOUNTS = re.compile(r"(\w+\+)?(ssh|sftp)|abfss?|wasbs?")
+"""Schemes in which what stands alone before an @ names an account or a container."""
+_PLAIN_USER = re.compile(r"[A-Za-z][a-z._-]{0,14}")
+_PARAMETER = re.compile(r"[?&#;]([\w.\[\]-]+)=([^?&#;]+)")
+_SECRET_PARAMETER = re.compile(r"(?i)key|sig|code|sas|sid|session(_?id)?|ticket|.*signature")
+# Those of Slack, Discord, Teams, Telegram and conda have it in their path.
+_SECRET_PATH = re.compile(
+    r"hooks\.slack\.com/\w+/\w|/api/webhooks/\d|\.office\.com/webhook|/bot\d+:\w|^[^/]+/t/[\w-]{12}"
+)
+_LOGIN = re.compile(r"(?<![^\s=,\"'])(?!mailto:)[\w.%-]+:[^\s@/:$`]+@(?!sha256:)[\w-]")
+"""As a proxy's is often written, without a scheme."""
+_FIELD = re.compile(r"""(?<![\w-])([\w-]+)(?:=|["']\s*:\s*|:\s+)(?=["']?([^$`"'\s,;]{1,16}))""")
+"""An assignment, a field of JSON or an HTTP header. A value that the shell fetches, as in $(cat file), is none."""
+_HIDDEN = "***"
 _LITERAL = r"""["']?[^-$`"'\s;&|<>#]"""
 """How a word starts if it is no flag, and the shell does not fetch it."""
 _SECRET_ARGUMENT = re.compile(
     rf"wandb\s+login(\s+(--host\s+\S+|-(?!-host\s)\S+)){{0,5}}\s+{_LITERAL}"
     rf"|--(token|password|api[-_]key|secret|creds)[\s=]+{_LITERAL}|\blogin\b[^;&|]{{0,200}}\s-p\s*{_LITERAL}"
     rf"|\bcurl\b[^;&|]{{0,200}}\s(-u|--user)\s*[^\s:]+:{_LITERAL}|(?i:authorization:\s*\w+)\s+{_LITERAL}"
-    rf"|\becho\s+{_LITERAL}[^|]{{0,200}}\|[^|]{{0,200}}--password-stdin|aws_secret_access_key\s+{_LITERAL}"
+    rf"|\bBearer\s+[\w.~+/-]{{16}}|\becho\s+{_LITERAL}[^|]{{0,200}}\|[^|]{{0,200}}--password-stdin|aws_secret_access_key\s+{_LITERAL}"
 )
+_OPEN_MAPS = ("plugins.", "backend.overrides.", "data.template_kwargs.")
 _WAYS_OUT = {
     "launcher": "A launcher setting seems to hold a secret, and the batch script is saved in the run's folder. "
     "Export it in your shell instead: the job inherits it.",
@@ -36,15 +59,66 @@ _WAYS_OUT = {
 
 
 def is_secret(name: str, value: str) -> bool:
-    is_count = len(value) < 8 and value.isdecimal() and not re.search(_PASSWORD, name, re.IGNORECASE)
-    named_so = _SECRET_NAME.search(name) and not (_NAMES_A_FILE.search(name) or value.lower() in _SWITCHES or is_count)
-    return bool(named_so or _SECRET_VALUE.search(value))
+    """Returns whether a variable is one, or has one among the settings that its value lists."""
+    return _is_named_so(name, value) or holds_secret(value)
 
 
 def holds_secret(text: str) -> bool:
-    """Of a shell line or an option. A value that the shell fetches, as in HF_TOKEN=$(cat file), is not in the text."""
-    assigned = re.findall(r"""\b(\w+)=(?=["']?([^$`"'\s,]+))""", text)
-    return bool(_SECRET_ARGUMENT.search(text)) or any(is_secret(*each) for each in (("", text), *assigned))
+    """Returns whether a shell line, an option or a variable's value has one."""
+    has_field = any(_is_named_so(*each) for each in _FIELD.findall(text))
+    return bool(has_field or _shows_secret(text) or _SECRET_ARGUMENT.search(text) or _LOGIN.search(text))
+
+
+def with_secrets_hidden(text: str) -> str:
+    """Returns a message without the secrets that it quotes, such as a library's error with a signed URL."""
+
+    def of_url(found: re.Match[str]) -> str:
+        host = re.split(r"[/?#]", found["rest"])[0].rpartition("@")[2].partition(";")[0]
+        return f"{found['scheme']}://{host}/{_HIDDEN}" if _is_secret_url(found) else found[0]
+
+    for name, value in os.environ.items():
+        text = (
+            text.replace(value, _HIDDEN)
+            if len(value) >= 8 and "/" not in value[:1] and _is_named_so(name, value)
+            else text
+        )
+    return _SECRET_VALUE.sub(_HIDDEN, _URL.sub(of_url, text))
+
+
+def _is_named_so(name: str, value: str) -> bool:
+    name = name.replace("-", "_")
+    is_count = len(value) < 8 and value.isdecimal() and not re.search(_PASSWORD, name, re.IGNORECASE)
+    is_harmless = _NAMES_A_FILE.search(name) or value.lower() in _SWITCHES or is_count
+    return bool(_SECRET_NAME.search(name) and not is_harmless)
+
+
+def _shows_secret(text: str) -> bool:
+    """Goes only by signs that ordinary prose does not have."""
+    return bool(_SECRET_VALUE.search(text)) or any(map(_is_secret_url, _URL.finditer(text)))
+
+
+def _is_secret_url(url: re.Match[str]) -> bool:
+    """One URL may be a parameter of another, as it is or encoded."""
+    addresses = {each for rest in (url["rest"], unquote(url["rest"])) for each in rest.split("://")}
+    return any(_has_login(url["scheme"], each) or _is_signed(each) or _SECRET_PATH.search(each) for each in addresses)
+
+
+def _has_login(scheme: str, address: str) -> bool:
+    login, _, host = re.split(r"[/?#]", address, maxsplit=1)[0].rpartition("@")
+    user, _, password = login.partition(":")
+    if not login or host.startswith("sha256:") or _is_fetched(password or user):
+        return False
+    return bool(password) or not (_PLAIN_USER.fullmatch(user) or _WITH_ACCOUNTS.fullmatch(scheme))
+
+
+def _is_signed(address: str) -> bool:
+    given = [(name, value) for name, value in _PARAMETER.findall(address) if not _is_fetched(value)]
+    return any(_is_named_so(name, value) or (_SECRET_PARAMETER.fullmatch(name) and value[5:]) for name, value in given)
+
+
+def _is_fetched(word: str) -> bool:
+    """Returns whether the shell puts something else in its place."""
+    return word.startswith(("$", "`"))
 
 
 def refuse_secrets(flat: Mapping[str, Any]) -> None:
@@ -71,7 +145,8 @@ def _variable(key: str) -> str | None:
 def _is_secret_setting(key: str, value: Any) -> bool:
     texts = [str(each) for each in (value if isinstance(value, list | tuple) else [value]) if each is not None]
     if name := _variable(key):
-        return any(is_secret(name, text) or _SECRET_ARGUMENT.search(text) for text in texts)
+        return any(is_secret(name, text) for text in texts)
     if key.partition(".")[0] in _WAYS_OUT:
         return any(map(holds_secret, texts))
-    return any(is_secret("", text) for text in texts)
+    is_named_so = key.startswith(_OPEN_MAPS) and _SECRET_OPTION.search(key) and isinstance(value, str) and value
+    return bool(is_named_so) or any(map(_shows_secret, texts))

@@ -156,15 +156,6 @@ def refresh(key: str, source: str, name: str, revision: str | None) -> None:
             ask_the_hub(key, source, lambda: _download(source, name, revision), waits=False)
 
 
-def fetch_if_there(key: str, source: str, name: str, revision: str | None) -> None:
-    """Downloads a file that a model can do without, unless the cache has it or knows that there is none."""
-    from huggingface_hub import try_to_load_from_cache
-
-    with suppress(Refusal):
-        if try_to_load_from_cache(source, name, revision=revision) is None:
-            ask_the_hub(key, source, lambda: _download(source, name, revision), waits=False)
-
-
 def hub_has(key: str, source: str, names: Sequence[str], revision: str | None) -> bool:
     """Returns whether any of those files is in the cache or on the Hub. None is downloaded."""
     if any(hub_file(key, source, name, offline=True, revision=revision) for name in names):

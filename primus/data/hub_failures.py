@@ -9,6 +9,7 @@ from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from typing import Any
 
+from primus.config.secrets import with_secrets_hidden
 from primus.errors import Refusal
 
 _REVISION_KEYS = {"data.tokenizer": "data.tokenizer_revision", "data.path": "data.revision"}
@@ -41,12 +42,13 @@ def explain(error: Exception, key: str, name: str, page: str) -> Refusal:
         return Refusal(f"{key}={name} is neither a folder nor a Hugging Face name like owner/name.")
     if unwritable := write_failure(error, f"{key}={name}"):
         return unwritable
+    endpoint = with_secrets_hidden(constants.ENDPOINT)
     if get_token():
         token = "Check that HF_TOKEN is valid, and belongs to an account that has access"
     else:
         token = "HF_TOKEN is not set: export it in the shell, from an account that has access"
     if isinstance(error, errors.GatedRepoError):
-        return Refusal(f"{key}={name} is gated. Accept its terms at {constants.ENDPOINT}/{page}. {token}.")
+        return Refusal(f"{key}={name} is gated. Accept its terms at {endpoint}/{page}. {token}.")
     if isinstance(error, errors.RevisionNotFoundError):
         revision = _REVISION_KEYS.get(key, "checkpoint.revision")
         return Refusal(f"{key}={name} has no such branch, tag or commit. Check {revision}.")
@@ -60,7 +62,7 @@ def explain(error: Exception, key: str, name: str, page: str) -> Refusal:
     else:
         cause, way_out = str(status or type(error).__name__), "Check the network"
     return Unreachable(
-        f"{key}={name} needs the Hugging Face Hub, and {constants.ENDPOINT} cannot be reached "
+        f"{key}={name} needs the Hugging Face Hub, and {endpoint} cannot be reached "
         f"({cause}). {way_out}, or download it elsewhere and give its folder."
     )
 

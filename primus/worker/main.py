@@ -13,6 +13,7 @@ import shutil
 import sys
 import traceback
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn, cast
 
@@ -22,6 +23,7 @@ from primus.backends import ExportOptions
 from primus.config.convert import resolved, updated
 from primus.config.places import user_cache
 from primus.config.schema import RunConfig
+from primus.config.secrets import with_secrets_hidden
 from primus.data.tokenizer.resolve import hold_tokenizer
 from primus.errors import Refusal, RunFailure, Stopped
 from primus.hardware.detect import local_gpus
@@ -71,11 +73,14 @@ def run_rank(folder: RunFolder) -> NoReturn:
         _run(folder, attempt, rank, signals)
     except Exception as error:
         report = _report(rank, error)
+        report = replace(
+            report, message=with_secrets_hidden(report.message), traceback=with_secrets_hidden(report.traceback)
+        )
         with contextlib.suppress(OSError):
             if isinstance(error, OSError | RunFailure):
                 remove_drafts(folder)  # on a full disk, this makes room to say so
             record_error(folder, attempt, report)
-            traceback.print_exc()
+            sys.stderr.write(with_secrets_hidden(traceback.format_exc()))
         _exit(1)
     _exit(0)
 

@@ -2,13 +2,21 @@
 
 import json
 import os
+import random
 import re
 import shutil
 import subprocess
+from dataclasses import replace
 
 import pytest
 import yaml
 
+from primus.config.convert import updated
+from primus.runs import pairing
+from primus.runs.baseline import Tolerance, judge
+from primus.runs.comparison import compare
+from primus.runs.folder import RunFolder
+from primus.runs.result import read_result
 from tests.support.command import metrics, primus, result, sabotage, snapshot, succeed
 from tests.support.forked_ranks import python_path
 
@@ -29,6 +37,10 @@ def configure(folder, **sections):
     tree = yaml.safe_load((folder / "config.yaml").read_text())
     changed = {name: tree.get(name, {}) | each if isinstance(each, dict) else each for name, each in sections.items()}
     (folder / "config.yaml").write_text(yaml.safe_dump(tree | changed, sort_keys=False))
+
+
+def observed(path):
+    return RunFolder(path), read_result(RunFolder(path))
 
 
 def verdicts(today, baseline, *flags):
@@ -82,7 +94,7 @@ def test_a_run_that_no_longer_completes_fails_and_one_of_another_job_is_not_judg
     amend(sweep / "0", status="failed", reason="rank 3 died")
     configure(sweep / "1", nodes=2)
     status, found = verdicts(sweep, finished_sweep)
-    assert (status, [each["outcome"] for each in found]) == (1, ["fail", "unjudged"])
+    assert (status, [each["outcome"] for each in found]) == (1, ["fail", "unjudged", "missing"])
     refused = primus(["report", sweep / "1", "--baseline", finished_sweep])
     assert (refused.status, "nodes: 1 -> 2" in refused.stderr) == (2, True)
 
@@ -94,6 +106,71 @@ def test_no_run_hides_behind_itself_or_the_lack_of_a_partner(sweep, finished_swe
     assert (status, [each["outcome"] for each in found]) == (1, ["pass", "fail"])
     amend(sweep / "1", status="failed", reason="rank 3 died")
     assert [verdicts(sweep, baseline)[0] for baseline in (finished_sweep / "0", sweep)] == [1, 0]
+
+
+def test_the_gate_does_not_pass_without_a_run_that_the_baseline_has(sweep, finished_sweep):
+    shutil.rmtree(sweep / "1")
+    status, found = verdicts(sweep, finished_sweep)
+    assert (status, [(each["run"], each["outcome"]) for each in found]) == (1, [("0", "pass"), ("1", "missing")])
+    assert "INCOMPLETE against the baseline: 1 passed, 1 missing" in (sweep / "report.html").read_text()
+    assert verdicts(sweep / "0", finished_sweep)[0] == 0  # which was asked about alone
+
+
+@pytest.mark.parametrize(
+    "harm",
+    [
+        lambda run: (run / "metrics.jsonl").unlink(),
+        lambda run: (run / "metrics.jsonl").write_text("".join(json.dumps(each) + "\n" for each in metrics(run)[:5])),
+        lambda run: configure(run, train={"steps": 7}),
+        lambda run: configure(run, nodes=2),
+    ],
+)
+def test_the_gate_does_not_pass_a_run_whose_loss_it_could_not_compare(harm, sweep, finished_sweep):
+    harm(sweep / "1")
+    status, found = verdicts(sweep, finished_sweep, "--tolerance", "99%")
+    assert (status, [each["outcome"] for each in found[:2]]) == (1, ["pass", "unjudged"])
+
+
+@pytest.mark.parametrize(("factor", "status"), [(1.03, 0), (1.2, 1), (0.5, 1)])
+def test_a_run_under_another_seed_must_end_at_the_baselines_loss(factor, status, run, finished_sweep):
+    configure(run, seed=7)
+    rewrite(run, lambda line: {"loss": line["loss"] * (factor if line["step"] > 3 else 1.5)})
+    assert verdicts(run, finished_sweep / "0")[0] == status
+
+
+def test_noisy_steps_fail_no_sound_run_under_another_seed(finished_sweep):
+    (template,), noise = compare(finished_sweep, [observed(finished_sweep / "0")]), random.Random(0)
+
+    def run(seed, level):
+        lines = [{"step": step, "loss": level * noise.gauss(1, 0.05)} for step in range(1, 51)]
+        return replace(template, config=updated(template.config, {"seed": seed, "train.steps": 50}), metrics=lines)
+
+    for level, fewest, most in ((2, 0, 3), (2.5, 97, 100)):
+        found = [judge([run(1, level)], [run(2, 2)], Tolerance())[0].outcome for _ in range(100)]
+        assert fewest <= found.count("fail") <= most
+
+
+@pytest.mark.parametrize("today", ["the same", "another default", "other seeds", "scattered"])
+def test_pairing_compares_a_number_of_settings_that_is_linear_in_the_runs(today, finished_sweep, monkeypatch):
+    (template,), compared = compare(finished_sweep, [observed(finished_sweep / "0")]), []
+    first = pairing.describe(template)
+    monkeypatch.setattr(pairing, "differing_keys", lambda flats: compared.append(1) or [])
+
+    def side(change):
+        points = ({"seed": number % 20, "optimizer.lr": number // 20} for number in range(400))
+        return [first._replace(settings=first.settings | point | change(point)) for point in points]
+
+    changes = {
+        "the same": lambda point: {},
+        "another default": lambda point: {"optimizer.beta2": 0.5},
+        "other seeds": lambda point: {"seed": point["seed"] + 20},
+        "scattered": lambda point: {"seed": point["seed"] + 19},
+    }
+    runs, baselines = side(changes[today])[::-1], side(changes["the same"])
+    pairs = pairing.pair(runs, baselines)
+    assert sorted(pairs.values()) == list(range(400)) and len(compared) <= 33 * 400
+    for key in {"scattered": [], "other seeds": ["optimizer.lr"]}.get(today, ["seed", "optimizer.lr"]):
+        assert all(runs[number].settings[key] == baselines[at].settings[key] for number, at in pairs.items())
 
 
 @pytest.mark.thorough

@@ -10,6 +10,7 @@ from typing import Any
 from primus.config.places import name_or_absolute
 from primus.config.schema import Config, RunConfig
 from primus.config.schema.training import Data
+from primus.config.secrets import with_secrets_hidden
 from primus.data import DataSource, Loader, OnProgress
 from primus.data.conversations import pointing_to_chats
 from primus.data.decoding import document, text_or_only_column
@@ -230,6 +231,6 @@ def open_dataset(data: Data, name: str, split: str) -> tuple[str, Any, dict[str,
 def _brief(error: Exception) -> str:
     from huggingface_hub import get_token
 
-    message = " ".join(str(error).split()) or type(error).__name__
+    message = with_secrets_hidden(" ".join(str(error).split())) or type(error).__name__
     token = get_token()
     return (message.replace(token, "***") if token else message)[:400]

@@ -134,6 +134,9 @@ def save_tokenizer(data: Data | str, folder: Path, chat_template: str | None = N
         if contents.get(CHAT_TEMPLATE, str(reading.settings.get("chat_template")).encode()) != chat_template.encode():
             contents = {name: each for name, each in contents.items() if "chat_template" not in name}
             contents[CHAT_TEMPLATE] = chat_template.encode()
+            if "chat_template" in (stated := stated_settings(files)):  # some programs read that field first
+                del stated["chat_template"]
+                contents[SETTINGS] = json.dumps(stated, indent=2).encode()
     _replace_files(folder, contents)
     with suppress(Refusal):
         if (
