@@ -67,6 +67,11 @@ class LocalText(DataSource):
 
         require_same_text(config, trained, fingerprint)
 
+    def would_hold_out_seen(self, config: RunConfig, parent: RunConfig, position: dict[str, Any]) -> bool:
+        from primus.data.prepare import would_hold_out_seen
+
+        return would_hold_out_seen(config, parent, position)
+
     def loader(self, config: RunConfig, dp_rank: int) -> Loader:
         from primus.data.text.loader import MixedLoader
 
