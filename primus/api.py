@@ -23,6 +23,7 @@ from primus.config.groups import Catalog
 from primus.config.overrides import expand, sweep_name, sweep_points
 from primus.config.places import absolute
 from primus.config.schema import Config, Request, RunConfig
+from primus.config.urls import local_path
 from primus.data import IGNORED, Batch, DataSource
 from primus.errors import Refusal, RunFailure
 from primus.families import Family
@@ -99,7 +100,7 @@ def sweep(overrides: Sequence[str], *, config_dirs: Folders = (), config_name: s
 
 
 def open_run(folder: str | os.PathLike[str]) -> "Run":
-    if not RunFolder(path := Path(absolute(os.fspath(folder)))).holds_run():
+    if not RunFolder(path := _absolute(folder)).holds_run():
         raise Refusal(f"{folder} is not a run's folder. For a sweep, open one of its numbered folders.")
     return Run(path)
 
@@ -123,7 +124,7 @@ def compose_branch(
     to: str | os.PathLike[str] | None = None,
 ) -> Request:
     """That run's settings at that step, with the overrides."""
-    folder, place = RunFolder(Path(absolute(os.fspath(parent)))), Path(absolute(os.fspath(to))) if to else None
+    folder, place = RunFolder(_absolute(parent)), _absolute(to) if to else None
     return branch_request(folder, step, place, _words(overrides))
 
 
@@ -188,7 +189,7 @@ class Run:
         warn: Callable[[str], None] = warnings.warn,
     ) -> int:
         """As the `export` verb. Returns the step that was written."""
-        options, path = ExportOptions(dtype, merge, original_keys), Path(absolute(os.fspath(to)))
+        options, path = ExportOptions(dtype, merge, original_keys), _absolute(to)
         meant = step_meant(folder := RunFolder(self.path), step, "--step ")
         number = None if step is None else meant  # the newest may be damaged, or have made way for a newer one
         return primus.jobs.export.export(folder, path, step=number, options=options, inexact=allow_inexact, warn=warn)
@@ -233,3 +234,7 @@ def _words(overrides: Sequence[str]) -> Sequence[str]:
     if isinstance(overrides, str):
         raise Refusal('Give the overrides as a list, such as ["model=llama3_8b", "train.steps=3"].')
     return overrides
+
+
+def _absolute(path: str | os.PathLike[str]) -> Path:
+    return Path(absolute(str(local_path(path))))

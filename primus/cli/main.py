@@ -10,8 +10,10 @@ import threading
 from collections.abc import Iterator, Sequence
 from importlib import import_module
 from pathlib import Path
-from typing import NoReturn, get_args
+from typing import Any, NoReturn, get_args
 
+from primus.config.secrets import with_secrets_hidden
+from primus.config.urls import url_problem
 from primus.errors import Refusal, RunFailure
 from primus.runs.folder import RunFolder
 from primus.runs.sweep import runs_in
@@ -80,10 +82,10 @@ def _route(arguments: list[str]) -> int:
 
         return launch.run(arguments)
     except Refusal as refusal:
-        Output().error(f"Refused: {refusal}")
+        Output().error(with_secrets_hidden(f"Refused: {refusal}"))
         return REFUSED
     except RunFailure as failure:
-        Output().error(str(failure))
+        Output().error(with_secrets_hidden(str(failure)))
         return FAILED
     except KeyboardInterrupt:
         Output().error("Interrupted.")
@@ -105,6 +107,10 @@ def _run_verb(arguments: Sequence[str]) -> int:
 
 
 class Parser(argparse.ArgumentParser):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.register("type", Path, _path)
+
     def error(self, message: str) -> NoReturn:
         raise Refusal(f"{message}. See `{self.prog} --help`.")
 
@@ -169,6 +175,12 @@ def _parser(verb: str) -> Parser:
             add("--cache-dir", type=Path, help="a data.cache_dir to look at, in place of the user's cache")
             add("--json", action="store_true", help="print one JSON list")
     return parser
+
+
+def _path(text: str) -> Path:
+    if problem := url_problem(text):
+        raise argparse.ArgumentTypeError(problem)
+    return Path(text)
 
 
 def _step(text: str) -> int | str:

@@ -13,6 +13,7 @@ from primus.config.overrides import CHOICES, NAME_A_FILE, Override, expand
 from primus.config.schema import Config, Request
 from primus.config.schema.model import Model
 from primus.config.secrets import refuse_secrets
+from primus.config.urls import refuse_urls
 from primus.errors import Refusal
 from primus.plugins import exists, family_named, family_of, find
 
@@ -68,6 +69,7 @@ def compose(
     if flat.get("checkpoint.on_stop") is None:
         flat["checkpoint.on_stop"] = flat.get("checkpoint.every") != 0
     refuse_secrets(flat)
+    refuse_urls(flat)
     origins = {each.key: str(each.file or "") for each in overrides}
     return Request(from_flat(flat), _given(overrides, flat), choices=choices, origins=origins)
 
@@ -88,6 +90,7 @@ def resolved_early(overrides: Sequence[Override], catalog: Catalog) -> keys.Tree
         except Refusal:
             if key in CHOICES:  # any other is resolved again, with the whole config
                 raise
+    refuse_urls(given)
     return given
 
 
@@ -168,6 +171,7 @@ def recompose(saved: Config, arguments: Sequence[str], *, as_branch: bool = Fals
     changed = _apply({}, changes).keys()
     flat = interpolate(flat := _apply(flat, changes), {}, (flat.keys() - changed) | set(AS_TYPED))
     refuse_secrets({key: flat[key] for key in changed & flat.keys()})
+    refuse_urls({key: flat[key] for key in (changed | {"data.kind"}) & flat.keys()})
     config = from_flat(flat)
     check_typed_keys_have_effect(config, list(given))
     return Request(config, frozenset(given | decided))

@@ -26,6 +26,7 @@ from omegaconf.errors import OmegaConfBaseException
 from primus.config import hydra_keys, keys
 from primus.config.files import ConfigFiles
 from primus.config.interpolation import ResolverCache, interpolate
+from primus.config.urls import local_path
 from primus.errors import Refusal, did_you_mean
 from primus.plugins import installed, package_path
 
@@ -64,7 +65,7 @@ class Catalog:
     def with_dirs(
         cls, folders: Sequence[str | os.PathLike[str]], config_name: str | None = None, *, multirun: bool = False
     ) -> "Catalog":
-        paths = tuple(Path(folder).expanduser().resolve() for folder in folders)
+        paths = tuple(local_path(folder).expanduser().resolve() for folder in folders)
         for path in paths:
             if not path.is_dir():
                 raise Refusal(f"--config-dir {path} is not a folder. Give one that holds model/, hw/, ...")
