@@ -116,7 +116,7 @@ class ExportOptions:
     original_keys: bool = False
     """Whether weights take the names of the model's first release, in place of Hugging Face's."""
     keep_routing_bias: bool = False
-    """Whether to write a router's bias that transformers has no place for, as a conversion between backends does."""
+    """Set by a conversion between backends, which needs every router's bias and none of the base's untrained parts."""
 
 
 class Engine(Protocol):

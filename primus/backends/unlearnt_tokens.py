@@ -13,7 +13,7 @@ from primus.backends.saved_weights import SavedWeights, saved_adapters
 from primus.backends.token_rows import add_rows, saved_groups
 from primus.config.schema import RunConfig
 from primus.data.chat import Chat
-from primus.data.chat.template import template_text
+from primus.data.chat.held import held_template
 from primus.data.tokenizer import engine_and_settings
 from primus.plugins import source_of, task_of
 from primus.runs.checkpoints import checkpoint_dir
@@ -68,7 +68,7 @@ def _choose(config: RunConfig, device: torch.device) -> list[list[int]]:
 
 def _new_to_the_base(config: RunConfig, used: dict[int, str]) -> set[int]:
     """Returns the tokens that the run's template writes and the base's own does not. Any text has its end marked."""
-    ours, theirs = template_text(config.data) or "", learnt_templates(config)
+    ours, theirs = held_template(config) or "", learnt_templates(config)
     settings = engine_and_settings(config.data)[1]
     marks = {settings.get("bos_token"), settings.get("eos_token")}
     return {token for token, text in used.items() if text in ours and text not in theirs and text not in marks}

@@ -28,11 +28,10 @@ from primus.weights import ExportDtype
 from primus.weights.adapter import ADAPTER_SETTINGS, OWN_BASE, has_token_rows, read_adapter
 from primus.weights.architectures import stored_settings
 from primus.weights.base import base_of
-from primus.weights.base_copy import MODEL_SETTINGS, BaseCopy
+from primus.weights.base_copy import BaseCopy
 from primus.weights.description import base_copy, config_to_export
 from primus.weights.export_check import unexplained
 from primus.weights.hf_config import differences
-from primus.weights.source import pretrained_files
 from primus.weights.tensor_names import PREDICTION_LAYERS
 
 _NO_GPUS = {"CUDA_VISIBLE_DEVICES": ""}
@@ -110,30 +109,18 @@ def _with_all_parts(
     config: RunConfig, folder: RunFolder, base: BaseCopy, inexact: bool, warn: Callable[[str], None]
 ) -> BaseCopy:
     """Refuses an export that would lack parts of its base. Returns the base's copy, after any download."""
-    source = config.checkpoint.init_from
-    if not source or family_of(config).modality != "language":
-        return base
-    if not base.tensors and _has_other_parts(config, folder, base):
+    settings = stored_settings(config.model)
+    if base.source and not base.tensors and ("text_config" in settings or any(map(settings.get, PREDICTION_LAYERS))):
         with contextlib.suppress(Refusal):
-            pretrained_files(config).folder()
+            base.published_files(config).folder()
         if not (base := base_copy(config, folder)).tensors:
-            lacks = f"{source} is gone or has changed, and this run has no copy of the parts that it did not train."
+            lacks = f"{base.source} is gone or has changed, and this run has no copy of its untrained parts."
             if not inexact:
-                raise Refusal(f"{lacks} Put it back, or add --allow-inexact to export the language model alone.")
-            warn(f"{lacks} The export is of the language model alone.")
+                raise Refusal(f"{lacks} Put it back, or add --allow-inexact to export without them.")
+            warn(f"{lacks} The export is without them.")
     if base.untrained and not config.lora.rank:
         base.find_untrained(config, [folder.path])
     return base
-
-
-def _has_other_parts(config: RunConfig, folder: RunFolder, base: BaseCopy) -> bool:
-    """Whether the config of a base promises a tower or prediction layers, for a run that did not list its tensors."""
-    earlier = RunFolder(Path(config.checkpoint.init_from or ""))
-    is_from_scratch = earlier.holds_run() and not checkpoints.trained_config(earlier).checkpoint.init_from
-    if is_from_scratch or BaseCopy.of_run(folder)[1]:
-        return False
-    settings = base.settings.get(MODEL_SETTINGS) or stored_settings(config.model)
-    return "text_config" in settings or any(map(settings.get, PREDICTION_LAYERS))
 
 
 def _compare(config: RunConfig, base: BaseCopy, model: Path, options: ExportOptions, *, is_whole: bool) -> None:

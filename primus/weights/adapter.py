@@ -64,8 +64,8 @@ def read_adapter(folder: str | Path) -> Adapter | None:
         raise Refusal(f"{file} sets {beyond[0]}, which Primus does not apply. Merge it with peft, and give that model.")
     if not file.with_name(ADAPTER_WEIGHTS).is_file():
         raise Refusal(f"{folder} has no {ADAPTER_WEIGHTS}. Copy it, or save the adapter again with peft.")
-    if os.path.isfile(own := file.parent / OWN_BASE / "config.json"):  # noqa: PTH113 (it moves with the adapter)
-        base = str(own.parent)
+    if str(base).endswith(f"/{OWN_BASE}") and (file.parent / OWN_BASE).is_dir():  # it moves with the adapter
+        base = str(file.parent / OWN_BASE)
     if not isinstance(base, str) or not base or RunFolder(Path(base)).holds_run():
         raise Refusal(f"{file} names no model of transformers as its base. Export its run again.")
     base = str(Path(base).absolute()) if os.path.isdir(base) else base  # noqa: PTH112

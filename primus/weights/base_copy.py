@@ -37,7 +37,7 @@ class BaseCopy:
     """The name or folder of the published model. A run that descends from random weights has none."""
     revision: str | None = None
     tensors: dict[str, tuple[str, list[int]]] = field(default_factory=dict)
-    """The type and the shape of each tensor in its files."""
+    """The type and the shape of each tensor in its files. Empty if those were gone before any run listed them."""
     untrained: dict[str, str] | None = None
     """The SHA-256 of each tensor that the run does not load. None if the run did not note them."""
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from primus.config.convert import resolved, updated
 from primus.config.schema import Config, RunConfig
 from primus.config.schema.training import Data
+from primus.data.chat.held import held_template
 from primus.data.chat.template import template_text
 from primus.data.chat.turns import ChatTokenizer
 from primus.data.tokenizer import BYTES, Tokenizer, load_tokenizer, needs_network, save_tokenizer, tokenizer_copy
@@ -34,7 +35,7 @@ def describe_weights(config: Config) -> dict[str, bytes]:
     with contextlib.suppress(Refusal):  # mock data needs no tokenizer, and any other is refused by its loader
         if data.tokenizer != BYTES and not needs_network(data.tokenizer, data.tokenizer_revision):
             files |= {f"{TOKENIZER}/{name}": content for name, content in tokenizer_copy(data).items()}
-        if (source_of(config).packs or data.chat_template) and (template := template_text(data)):
+        if (source_of(config).packs or data.chat_template) and (template := held_template(config)):
             files[TEMPLATE] = template.encode()
     return files
 
@@ -50,7 +51,8 @@ def base_copy(config: Config, folder: RunFolder, depth: int = 0) -> BaseCopy:
     if not (earlier := RunFolder(Path(source))).holds_run():
         found = BaseCopy.of_model(config, source, config.checkpoint.revision)
         is_same = found.settings.get(MODEL_SETTINGS) == held.settings.get(MODEL_SETTINGS)
-        return found if is_same or not held.files else held
+        is_usable = found.tensors and (is_same or not held.files)
+        return found if is_usable else replace(held, source=source, revision=config.checkpoint.revision)
     with contextlib.suppress(Refusal), tempfile.TemporaryDirectory() as scratch:
         if earlier.saved_steps():
             theirs = config_to_export(earlier, step := starting_step(config, earlier))
@@ -58,7 +60,8 @@ def base_copy(config: Config, folder: RunFolder, depth: int = 0) -> BaseCopy:
             if base.tensors or not held.files:
                 _write_files(theirs, checkpoint_dir(earlier, step), base, Path(scratch), None, warn=None)
                 return replace(base, files=read_companions(Path(scratch)))
-    return held
+            return replace(base, files=held.files)
+    return replace(held, source=source)
 
 
 def starting_step(config: Config, earlier: RunFolder) -> int:
@@ -137,7 +140,9 @@ def _write_files(
         if settings != base.settings.get(name):
             write_json(to / name, settings)
     if tokenizer:
-        save_tokenizer(data, to, template)
+        # The tokenizer's own templates stay as they are, though the run has joined several of them into one.
+        is_own = template == template_text(updated(data, {"chat_template": None}))
+        save_tokenizer(data, to, None if is_own and str(template).startswith("{% if tools %}") else template)
         if _agree(_tokenizer_files(read_companions(to)), of_base):  # it may have more, for other programs
             _write(of_base, to)
 

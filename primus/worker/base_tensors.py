@@ -29,12 +29,15 @@ def reading_of(config: RunConfig, names: Collection[str]) -> Reading:
 
 def check_starting_tensors(rank: Rank, folder: Path) -> None:
     """Fails a new run that would pass over a tensor in the files of `checkpoint.init_from`."""
-    config, source = rank.config, rank.config.checkpoint.init_from or ""
-    if rank.world.rank == 0 and family_of(config).modality == "language":
-        stored = stored_tensors(folder := model_below(folder))
-        reading = reading_of(config, stored)
-        refuse_strays(source, stored, reading, read_json(folder / MODEL_SETTINGS) or {})
-        refuse_unequal_ties(source, stored, reading)
+    if rank.world.rank == 0 and family_of(rank.config).modality == "language":
+        check_tensors_of(rank.config, model_below(folder))
+
+
+def check_tensors_of(config: RunConfig, folder: Path) -> None:
+    source, stored = config.checkpoint.init_from or "", stored_tensors(folder)
+    reading = reading_of(config, stored)
+    refuse_strays(source, stored, reading, read_json(folder / MODEL_SETTINGS) or {})
+    refuse_unequal_ties(source, stored, reading)
 
 
 def keep_base(rank: Rank) -> dict[str, bytes]:
@@ -49,8 +52,8 @@ def keep_base(rank: Rank) -> dict[str, bytes]:
         base = _with_untrained(config, base)
     if is_new and (parts := describe_parts(base.untrained or ())):
         rank.say(f"Not trained, and carried over into an export: {parts}.")
-    own = rank.folder.path / UNTRAINED
-    if base.untrained and not config.lora.rank and (is_new or not own.is_dir()):  # a LoRA needs its whole base anyway
+    own, saves = rank.folder.path / UNTRAINED, config.checkpoint.every or config.checkpoint.keep_every
+    if base.untrained and saves and not config.lora.rank and (is_new or not own.is_dir()):  # a LoRA needs all its base
         with contextlib.suppress(Refusal):  # training needs none of them, and an export says what is missing
             earlier = (Path(each) for each in (config.branch.parent, config.checkpoint.init_from) if each)
             _copy(base.find_untrained(config, earlier), base.untrained, own)

@@ -152,8 +152,9 @@ def _like_the_base(
         left.pop(name, None)
         yield name, in_its_type(name, tensor, wanted)
     carried = [name for name in left if base.untrained is None or name in base.untrained]
-    files = untrained() if carried else {}
-    yield from ((name, in_its_type(name, files[name].get_tensor(name), options.dtype)) for name in carried)
+    if carried and not options.keep_routing_bias:
+        files = untrained()
+        yield from ((name, in_its_type(name, files[name].get_tensor(name), options.dtype)) for name in carried)
 
 
 def _write_lora(config: RunConfig, folder: RunFolder, step: int, to: Path, options: ExportOptions) -> None:

@@ -6,7 +6,7 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
-from primus.kernels.fused_loss import label_log_probabilities, linear_cross_entropy
+from primus.kernels.fused_loss import RowChanges, label_log_probabilities, linear_cross_entropy
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -51,6 +51,21 @@ def test_it_takes_a_bias_and_a_soft_cap(device, rows, compiled):
     torch.testing.assert_close(
         *([loss, *torch.autograd.grad(loss / 7, (hidden, weight, bias))] for loss in (fused, usual))
     )
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("rows", [7, None, "by label"])
+def test_changed_rows_of_a_frozen_layer_get_their_own_gradient(device, rows):
+    hidden, weight, labels = problem(device)
+    tokens, values = labels[0, :3].unique(), torch.ones_like(weight[: len(labels[0, :3].unique())]).detach()
+    options = {"changes": RowChanges(tokens, values.requires_grad_()), "softcap": 9.0}
+    if rows == "by label":
+        fused = -label_log_probabilities(hidden, weight.detach(), labels, **options).sum()
+    else:
+        fused = linear_cross_entropy(hidden, weight.detach(), labels, rows=rows, sparse=True, **options)
+    logits = 9 * torch.tanh(hidden @ weight.index_add(0, tokens, values).T / 9)
+    usual = functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="sum")
+    torch.testing.assert_close(with_gradients(fused, hidden, values), with_gradients(usual, hidden, values))
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -9,6 +9,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from primus.errors import Refusal
+from primus.runs.checkpoints import POSITION, checksum, draft_dir, publish
 from primus.runs.folder import RunFolder
 from primus.weights.hf_config import hf_config
 from primus.weights.shards import DIFFUSERS, TRANSFORMERS, tensor_files
@@ -116,8 +117,9 @@ def test_a_runs_rotary_embedding_outlasts_another_sequence_length_and_a_correcte
     line = f"model=deepseek_v3_tiny {SMALL} model.rope_original_len=16 dry_run=true"
     earlier = resolved(f"{line} train.seq_len={trained} model.mla.yarn_mscale=0.7")
     RunFolder(tmp_path).write_config(earlier)
-    (tmp_path / "checkpoints" / "step-1").mkdir(parents=True)
-    (tmp_path / "checkpoints" / "step-1" / "position.json").touch()
+    (draft := draft_dir(RunFolder(tmp_path), 1)).mkdir(parents=True)
+    (draft / POSITION).write_text('{"identity": {"fingerprint": ""}}')
+    publish(RunFolder(tmp_path), 1, {POSITION: checksum(draft / POSITION)})
     for later in (
         f"train.seq_len={then} checkpoint.init_from={tmp_path}",
         f"train.seq_len={trained} run.dir={tmp_path}",

@@ -233,19 +233,3 @@ def _apply_fsdp_tied(apply_fsdp: Callable[..., None], model: Any, mesh: DeviceMe
     model.output.set_gradient_divide_factor(1.0)
     with replaced(model, **dict.fromkeys(ends)):
         apply_fsdp(model, mesh, **options)
-
-
-def reset_routing_before_first_microbatch(stage: Any, pending: set[Any]) -> None:
-    """A pipeline infers its shapes from an extra forward pass, whose routing must not move the experts' bias.
-
-    The counts are cleared at the stage's next microbatch whenever the stage is in `pending`.
-    """
-    from primus.backends.torchtitan.moe import forget_routing
-
-    def forward_one_chunk(*args: Any, **kwargs: Any) -> Any:
-        if stage in pending:
-            pending.remove(stage)
-            forget_routing(stage.submod)
-        return stock(*args, **kwargs)
-
-    stock = replace(stage, "forward_one_chunk", forward_one_chunk)
