@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import itertools
 import json
 import random
 import re
@@ -128,12 +129,47 @@ def published_templates():
     return {file.stem: file.read_text() for file in sorted(folder.glob("*.jinja"))}
 
 
-def write_tokenizer_for(folder, text, eos="<end>"):
-    """A tokenizer of bytes with that template, and a special token for each that the template spells."""
+def write_tokenizer_for(folder, text, eos="<end>", *, as_its_own=True):
+    """A tokenizer of bytes with a special token for each that a template spells."""
     spelt = re.findall(r"<\|[\w.]+\|?>|<\w+\|>|<\uff5c[^<>\s]+\uff5c>|<(?:start|end)_of_\w+>|</s>", text)
     engine = Tokenizer.from_file(str(write_chat_tokenizer(folder, None) / "tokenizer.json"))
     engine.add_special_tokens([eos, *spelt])
     engine.save(str(folder / "tokenizer.json"))
     settings = json.loads((folder / "tokenizer_config.json").read_text())
-    (folder / "tokenizer_config.json").write_text(json.dumps(settings | {"eos_token": eos, "chat_template": text}))
+    settings |= {"eos_token": eos, "chat_template": text if as_its_own else None}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     return folder
+
+
+def user(text, **fields):
+    return {"role": "user", "content": text} | fields
+
+
+def bot(text, **fields):
+    return {"role": "assistant", "content": text} | fields
+
+
+def texts_of(folder, record, *, train_on="assistant", **settings):
+    """Each text that a record becomes under the folder's tokenizer, with what is trained on in [[brackets]]."""
+    from primus.config.schema.training import Data
+    from primus.data.chat.encoding import Encoder, Tally
+    from primus.data.chat.template import template_text
+    from primus.data.conversations import examples_of
+
+    pairs = train_on == "completion"
+    data = Data(tokenizer=str(folder), train_on="assistant" if pairs else train_on, **settings)
+    examples = examples_of([("here", record)], data, pairs=pairs)
+    engine, texts = Tokenizer.from_file(str(folder / "tokenizer.json")), []
+    for tokens, _ in Encoder(data, template_text(data), train_on).encode(examples, Tally()):
+        runs = itertools.groupby(tokens.tolist(), lambda token: token >= 2**31)
+        decoded = ((engine.decode([token % 2**31 for token in run], False), trained) for trained, run in runs)
+        texts.append("".join(f"[[{text}]]" if trained else text for text, trained in decoded))
+    return texts
+
+
+def trained_in(texts):
+    return [each for text in texts for each in re.findall(r"\[\[(.*?)\]\]", text, re.DOTALL)]
+
+
+def unbracketed(text):
+    return text.replace("[[", "").replace("]]", "")

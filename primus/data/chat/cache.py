@@ -76,8 +76,9 @@ class Chats:
 
 @looked_up_once
 def cache_folder(data: Data, source: Source, template: str, train_on: str, reach: int = 0) -> Path:
-    origin = list(map(stamp, source.files)) if source.files else [source.path, data.subset, data.split]
-    origin += [] if source.files else filter(None, [revision_of(data, source.path)])
+    revision = None if source.files else revision_of(data, source.path)
+    of_the_hub = [source.path, data.subset, data.split, *filter(None, [revision])]
+    origin = list(map(stamp, source.files)) or of_the_hub
     date = data.template_date if "strftime_now" in template else None
     rendering = [tokenizer_fingerprint(data), template, date, train_on]
     rules: object = 1

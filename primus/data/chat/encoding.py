@@ -14,7 +14,7 @@ from primus.data.chat import version_2
 from primus.data.chat.sandbox import Runaway
 from primus.data.chat.spans import Lost, Rendered
 from primus.data.chat.template import TemplateError
-from primus.data.chat.turns import TRAINED, ChatTokenizer
+from primus.data.chat.turns import TRAINED, ChatTokenizer, Estimate
 from primus.data.conversations import examples_of
 from primus.data.conversations.forms import COLUMNS
 from primus.data.conversations.values import Example
@@ -90,14 +90,14 @@ class Encoder:
         self._tokenizer, self._train_on, self._reach = ChatTokenizer(data, template), train_on, reach
         self._earlier = version_2.Renderer(self._tokenizer) if data.reader_version < 3 else None
 
-    def render(self, example: Example) -> list[Rendered] | list[tuple[int, int]] | str:
-        """Returns its texts; or each side's least tokens and trained tokens; or the reason that it is left out."""
+    def render(self, example: Example) -> list[Rendered] | list[Estimate] | str:
+        """Returns its texts, or an estimate of each side, or the reason that it is left out."""
         sides = example.conversations
         if not all(each.answers for each in sides):
             return _MARKED_BAD if example.is_marked_bad else _NO_ANSWER
         if not self._earlier and any(len(each.messages) > MANY_TURNS for each in sides):
-            counts = [self._tokenizer.least_tokens(each, self._train_on) for each in sides]
-            if sum(least for least, _ in counts) > self._reach:
+            counts = [self._tokenizer.estimate(each, self._train_on) for each in sides]
+            if sum(each.least_tokens for each in counts) > self._reach:
                 return counts
         try:
             if self._earlier:
@@ -134,7 +134,7 @@ class Encoder:
                 waiting, chars = [], 0
             if not texts:
                 tally.kept.append(example.where)
-                for at, (least, trained) in enumerate(outcome):
+                for at, (least, trained) in enumerate(each for each in outcome if isinstance(each, Estimate)):
                     yield np.zeros(0, np.uint32), Entry(0, trained, max(least, 1), at == 0, _key_of(example))
         yield from self._tokenised(waiting, tally)
 

@@ -18,6 +18,8 @@ _SECONDS, _SECONDS_PER_CHAR, _SECONDS_PER_PAIR_OF_TURNS = 1.0, 1e-5, 2e-5
 """Some published templates look through all the turns at each turn."""
 _CHARS, _CHARS_PER_CHAR, _BITS = 2**22, 20, 2**16
 _STEPS_PER_LOOK = 256
+_OF_A_DICT = frozenset(dir(dict))
+_verdicts: dict[tuple[type, str], bool] = {}
 
 
 class Runaway(Refusal):
@@ -37,7 +39,8 @@ class Program:
             loop.iter = _through("timed", loop.iter)
         for assignment in list(tree.find_all(nodes.Assign)):
             assignment.node = _through("measured", assignment.node)
-        self._compiled = _environment().from_string(tree.set_environment(_environment()))
+        tree.set_environment(_environment())
+        self._compiled = _environment().from_string(tree)
 
     def run(self, variables: Mapping[str, Any]) -> str:
         token = _allowance.set(_Allowance(variables))
@@ -110,7 +113,19 @@ def _with_small_arguments(function: Callable[..., Any]) -> Callable[..., Any]:
 class _Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset(("*", "**"))
 
-    def call(self, context: Any, function: Any, /, *arguments: Any, **named: Any) -> Any:  # type: ignore[override]
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """Does what Jinja does for `message.role`, without first failing to find an attribute: twice as fast."""
+        if type(obj) is dict and attribute not in _OF_A_DICT:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        return super().getattr(obj, attribute)
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        """Jinja's verdict depends only on the type, and takes a dozen checks."""
+        if (key := (type(obj), attr)) not in _verdicts:
+            _verdicts[key] = super().is_safe_attribute(obj, attr, value)
+        return _verdicts[key]
+
+    def call(self, context: Any, function: Any, /, *arguments: Any, **named: Any) -> Any:
         _allowance.get().step()
         if getattr(function, "__name__", "") in ("center", "ljust", "rjust", "zfill", "generate_lorem_ipsum"):
             _require_small([*arguments, *named.values()])
@@ -125,7 +140,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return super().call_binop(context, operator, left, right)
 
     @staticmethod
-    def concat(pieces: Iterable[str]) -> str:  # type: ignore[override]
+    def concat(pieces: Iterable[str]) -> str:
         allowance, kept, size = _allowance.get(), [], 0
         for piece in pieces:
             kept.append(piece)

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,6 +20,11 @@ from primus.data.tokenizer import engine_and_settings
 TRAINED = np.uint32(1 << 31)
 """The bit that marks a token which counts in the loss."""
 ID = ~TRAINED
+
+
+class Estimate(NamedTuple):
+    least_tokens: int
+    trained_tokens: int
 
 
 class ChatTokenizer:
@@ -69,7 +74,7 @@ class ChatTokenizer:
     def encode(self, rendered: Sequence[Rendered]) -> list[Tokens]:
         """Returns each up to its last trained token. One partly in a span is trained, and the first never is."""
         encodings = self.engine.encode_batch([each.text for each in rendered], add_special_tokens=False)
-        encoded = []
+        encoded: list[Tokens] = []
         for each, encoding in zip(rendered, encodings, strict=True):
             offsets = np.fromiter(itertools.chain.from_iterable(encoding.offsets), np.int64, 2 * len(encoding))
             starts, ends = offsets.reshape(-1, 2).T
@@ -81,13 +86,13 @@ class ChatTokenizer:
             encoded.append(tokens[: np.flatnonzero(trained).max(initial=-1) + 1])
         return encoded
 
-    def least_tokens(self, conversation: Conversation, train_on: str) -> tuple[int, int]:
-        """Returns the least tokens that a conversation takes, and about how many are trained, without rendering it."""
+    def estimate(self, conversation: Conversation, train_on: str) -> Estimate:
+        """Measures a conversation without rendering it."""
         messages, answers = conversation.messages[: conversation.answers[-1] + 1], conversation.answers
         kept = [self._count(_kept_in_any_prompt(each)) for each in messages]
         trained = range(len(messages)) if train_on == "all" else answers[-1:] if train_on == "last" else answers
         said = [(each["content"], each.get(REASONING, ""), *map(str, each.get("tool_calls", ()))) for each in messages]
-        return sum(kept), sum(1 + self._count("".join(said[place])) for place in trained)
+        return Estimate(sum(kept), sum(1 + self._count("".join(said[place])) for place in trained))
 
     def runs_of_text(self, tokens: Tokens) -> tuple[tuple[str, bool], ...]:
         runs = np.split(tokens, np.flatnonzero(np.diff(tokens >= TRAINED)) + 1)

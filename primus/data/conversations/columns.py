@@ -27,6 +27,8 @@ from primus.data.conversations.values import (
 from primus.data.decoding import quoted_names
 from primus.errors import Refusal
 
+OTHER_PROMPTS = ("problem", "text", "caption")
+"""Columns that hold a prompt only in a file of prompts."""
 _SYSTEM = ("system", "system_prompt", "system_message")
 _REASONING = (*REASONING_NAMES, "chain_of_thought", "complex_cot")
 _GOLD = ("answer", "answers", "final_answer", "expected_answer", "ground_truth", "gold", "target", "reference")
@@ -67,7 +69,7 @@ def question_of(record: Record, data: Data) -> Conversation:
         turns = [*forms.history_turns(record), *forms.prompt_turns(record)]
     elif record.keys() >= set(forms.PAIR):
         turns = forms.pair_turns(record, None).context
-    elif name := first_of(record, ("problem", "text", "caption")):
+    elif name := first_of(record, OTHER_PROMPTS):
         turns = forms.as_turns(record.use(name), "user", record.where)
     else:
         turns = []

@@ -2,6 +2,7 @@
 
 import functools
 import re
+import shlex
 from collections.abc import Iterable
 from typing import Any
 
@@ -50,11 +51,15 @@ def stated_metadata(data: Data) -> frozenset[str]:
     return frozenset(map(column, listed(data.metadata)))
 
 
+def passing_over(data: Data, names: Iterable[str]) -> str:
+    """Returns the override with which some more fields are taken for metadata."""
+    every = list(dict.fromkeys([*listed(data.metadata), *names]))
+    return shlex.quote(f"data.metadata={spell(every[0] if len(every) == 1 else every)}")
+
+
 def way_out(data: Data, names: Iterable[str]) -> str:
     """Returns the end of a refusal, which says how to train without some fields."""
-    all_of_them = list(dict.fromkeys([*listed(data.metadata), *names]))
-    value = spell(all_of_them[0] if len(all_of_them) == 1 else all_of_them)
-    return f"or, if the model is not meant to see that, give 'data.metadata={value}'."
+    return f"or, if the model is not meant to see that, give {passing_over(data, names)}."
 
 
 def mark_of(fields: Fields, data: Data, where: str) -> bool | None:
@@ -66,8 +71,7 @@ def mark_of(fields: Fields, data: Data, where: str) -> bool | None:
         if spelling not in _TRUTHS or (name == "label" and spelling not in ("true", "false", "1", "1.0")):
             raise Refusal(
                 f"{where}: {name} is {fields[name]!r:.40}, and an answer is either trained on or not. Write true or "
-                f"false there; or, if {name} does not say what to train on, give data.metadata="
-                f"{spell([*listed(data.metadata), name])}."
+                f"false there; or, if {name} does not say what to train on, give {passing_over(data, [name])}."
             )
         verdicts.append(_TRUTHS[spelling])
     return all(verdicts) if verdicts else None

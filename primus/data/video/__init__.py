@@ -144,7 +144,7 @@ def folders_of(data: Data) -> list[Path]:
 def read_clips(key: str, path: Path, caption_column: str | None, version: int = Data.reader_version) -> list[Clip]:
     try:
         matches = matches_of(key, str(path))
-        clips = [clip for match in matches for clip in _in_match(key, match, caption_column, _MEDIA[version])]
+        clips = [clip for match in matches for clip in _in_match(key, match, caption_column, _MEDIA[min(version, 2)])]
     except OSError as error:
         raise unreadable(error.filename or path, error) from None
     if not clips:

@@ -141,7 +141,7 @@ def test_a_broken_template_is_refused(folder, text, message):
         ChatTokenizer(Data(tokenizer=str(folder)), text)
 
 
-def published(name, folder):
+def tokenizer_for(name, folder):
     text = published_templates()[name].replace("<｜end▁of▁sentence｜>", "</s>")  # noqa: RUF001
     return ChatTokenizer(Data(tokenizer=str(write_tokenizer_for(folder, text))), text)
 
@@ -165,7 +165,7 @@ def published(name, folder):
     ],
 )
 def test_a_published_template_trains_each_answer_whole_with_its_stop_and_no_question(tmp_path, name, stop):
-    tokenizer = published(name, tmp_path)
+    tokenizer = tokenizer_for(name, tmp_path)
     first, last = trained_text(tokenizer, turns("ASKED", "<table>one", "ASKED", "<table>two"))
     assert "<table>one" in first and "<table>two" in last and "ASKED" not in first + last
     assert first.endswith(stop) and last.endswith(stop) and tokenizer.stop == stop
@@ -183,7 +183,7 @@ def test_a_published_template_trains_each_answer_whole_with_its_stop_and_no_ques
     ],
 )
 def test_every_tool_call_is_trained_up_to_its_real_stop_and_no_result_is(tmp_path, name, count, stop):
-    tokenizer, calls = published(name, tmp_path), [CALL | {"id": f"call{number}"} for number in range(count)]
+    tokenizer, calls = tokenizer_for(name, tmp_path), [CALL | {"id": f"call{number}"} for number in range(count)]
     results = [{"role": "tool", "content": "RESULT", "tool_call_id": call["id"]} for call in calls]
     calling = {"role": "assistant", "content": "Let me see.", "tool_calls": calls}
     trained = trained_text(tokenizer, [*turns("?"), calling, *results, {"role": "assistant", "content": "Two"}])
@@ -194,4 +194,4 @@ def test_every_tool_call_is_trained_up_to_its_real_stop_and_no_result_is(tmp_pat
 def test_a_second_call_that_the_template_drops_is_refused(tmp_path):
     calling = {"role": "assistant", "content": "", "tool_calls": [CALL, CALL]}
     with pytest.raises(Lost, match="leaves tool calls out"):
-        encode(published("gptoss", tmp_path), [*turns("?"), calling])
+        encode(tokenizer_for("gptoss", tmp_path), [*turns("?"), calling])
