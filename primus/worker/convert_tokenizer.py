@@ -1,7 +1,6 @@
 """Has transformers load a tokenizer, and writes it as a definition that the `tokenizers` library can use alone."""
 
 import json
-import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -16,8 +15,6 @@ _SAMPLES = (
 
 
 def convert_tokenizer(folder: Path, answer: Path, *, trusts_code: bool) -> None:
-    if not trusts_code:
-        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]  # it would take most of the time
     from transformers import AutoTokenizer
 
     found: dict[str, Any]

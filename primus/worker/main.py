@@ -50,7 +50,9 @@ def main(arguments: Sequence[str]) -> NoReturn:
     if verb == "convert-tokenizer":
         from primus.worker.convert_tokenizer import convert_tokenizer
 
-        convert_tokenizer(Path(path), Path(rest[0]), trusts_code=json.loads(rest[1]))
+        if not (trusts_code := json.loads(rest[1])):
+            sys.modules.setdefault("torch", None)  # type: ignore[arg-type]  # its import would take most of the time
+        convert_tokenizer(Path(path), Path(rest[0]), trusts_code=trusts_code)
         _exit(0)
     use_copies(RunFolder(Path(path)).plugins)
     if verb == "run":

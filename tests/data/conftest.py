@@ -1,6 +1,8 @@
 """Configs, files and tokenizers for the data tests."""
 
 import json
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ from primus.config.schema.training import Data, Eval, Train
 from primus.data import open_loader
 from primus.data.files import training_sources
 from primus.data.prepare import prepare_texts
+from primus.worker.convert_tokenizer import convert_tokenizer
 
 
 @pytest.fixture
@@ -102,6 +105,21 @@ class Job:
 @pytest.fixture
 def job(configure):
     return lambda *path, **settings: Job(configure(*path, **settings))
+
+
+@pytest.fixture
+def converting_here(monkeypatch):
+    """Tokenizers are converted by this process's transformers, which spares each an import. Lists their folders."""
+    converted = []
+
+    def run(command, **_):
+        *_, folder, answer, trusts_code = command
+        converted.append(folder)
+        convert_tokenizer(Path(folder), Path(answer), trusts_code=json.loads(trusts_code))
+        return SimpleNamespace(returncode=0)
+
+    monkeypatch.setattr("primus.data.tokenizer.conversion.subprocess", SimpleNamespace(run=run, DEVNULL=None))
+    return converted
 
 
 @pytest.fixture

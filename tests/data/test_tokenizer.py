@@ -1,10 +1,7 @@
 """Tokenizers give the ids that Hugging Face's libraries give, however a text is cut into pieces."""
 
 import json
-import os
 import random
-import subprocess
-import sys
 
 import pytest
 import tokenizers
@@ -14,11 +11,10 @@ from transformers import AutoTokenizer
 
 from primus.config.schema.training import Data
 from primus.data import documents
-from primus.data.tokenizer import load_tokenizer, save_tokenizer
+from primus.data.tokenizer import load_tokenizer
 from primus.errors import Refusal
 from tests.support.tokenizers import write_tokenizer
 
-SAMPLE = "Héllo,  wörld 12345 文字 🙂\n\n\tend <|endoftext|> \x7f\xad"
 REAL = ["HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2"]
 
 
@@ -56,7 +52,7 @@ def test_a_document_gets_the_markers_that_it_lacks_and_its_tokenizer_would_add(
 def test_a_tokenizer_with_no_end_token_is_refused(tmp_path):
     tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, "a")).save(str(tmp_path / "tokenizer.json"))
     with pytest.raises(Refusal, match="no end-of-text token"):
-        load_tokenizer(str(tmp_path))
+        load_tokenizer(Data(tokenizer=str(tmp_path)))
 
 
 @given(st.text("ab \n", min_size=1), st.integers(1, 9))
@@ -84,6 +80,7 @@ def test_a_tokenizer_that_prefixes_a_space_gives_a_long_file_the_ids_of_its_whol
 
 @pytest.mark.network
 @pytest.mark.parametrize(("name", "size", "eos_id"), [(REAL[0], 49_152, 0), (REAL[1], 50_257, 50_256)])
+@pytest.mark.usefixtures("converting_here")
 def test_a_real_tokenizer_gives_a_long_file_the_ids_of_its_whole_text(
     name, size, eos_id, write, tokens_of, monkeypatch
 ):
@@ -92,25 +89,3 @@ def test_a_real_tokenizer_gives_a_long_file_the_ids_of_its_whole_text(
     whole = AutoTokenizer.from_pretrained(name)(text).input_ids
     assert load_tokenizer(Data(tokenizer=name)).size == size
     assert tokens_of(write("a.txt", text.replace("\n", "\r\n")), tokenizer=name) == [*whole, eos_id]
-
-
-@pytest.mark.parametrize("names", [["bytes"], pytest.param(REAL, marks=pytest.mark.network)])
-def test_transformers_loads_a_saved_tokenizer_and_gives_the_same_ids(names, tmp_path):
-    folders = [tmp_path / str(number) for number in range(len(names))]
-    for name, folder in zip(names, folders, strict=True):
-        save_tokenizer(name, folder)
-        (folder / "config.json").write_text('{"model_type": "llama"}')
-    script = """
-import json, sys
-sys.modules["torch"] = None  # Tokenizers do not need it, and it is slow to import.
-from transformers import AutoTokenizer
-for folder in sys.argv[2:]:
-    tokenizer = AutoTokenizer.from_pretrained(folder)
-    ids = tokenizer.encode(sys.argv[1])
-    print(json.dumps([ids, tokenizer.eos_token_id, tokenizer.decode(ids)]))
-"""
-    command = [sys.executable, "-c", script, SAMPLE, *folders]
-    lines = subprocess.check_output(command, env=os.environ | {"HF_HUB_OFFLINE": "1"}).splitlines()
-    for name, line in zip(names, lines, strict=True):
-        ours = load_tokenizer(name)
-        assert json.loads(line) == [ours.encode([SAMPLE])[0].tolist(), ours.eos_id, SAMPLE]

@@ -61,12 +61,7 @@ class Tokenizer:
         return [] if list(self.prefix) == [self.eos_id] else list(self.prefix)
 
 
-def _data(data: Data | str) -> Data:
-    return Data(tokenizer=data, reader_version=2) if isinstance(data, str) else data
-
-
-def load_tokenizer(data: Data | str) -> Tokenizer:
-    data = _data(data)
+def load_tokenizer(data: Data) -> Tokenizer:
     if data.tokenizer == BYTES:
         return Tokenizer(size=257, eos_id=256, bos_id=None, encode=_encode_bytes)
     reading = _reading(data)
@@ -92,9 +87,9 @@ def tokenizer_of(data: Data) -> Tokenizer:
     return replace(tokenizer, prefix=() if tokenizer.bos_id is None else [tokenizer.bos_id], eos_text=None)
 
 
-def engine_and_settings(data: Data | str) -> tuple[Any, dict[str, Any]]:
+def engine_and_settings(data: Data) -> tuple[Any, dict[str, Any]]:
     """Returns a `tokenizers.Tokenizer`, and its `tokenizer_config.json` with each special token as text."""
-    reading = _reading(_data(data))
+    reading = _reading(data)
     return reading.engine(), dict(reading.settings)
 
 
@@ -102,9 +97,8 @@ def tokenizer_files(data: Data) -> Files:
     return {} if data.tokenizer == BYTES else find_files(data.tokenizer, data.tokenizer_revision)
 
 
-def tokenizer_fingerprint(data: Data | str) -> str:
+def tokenizer_fingerprint(data: Data) -> str:
     """Returns a hash that changes whenever the ids could."""
-    data = _data(data)
     if not (files := tokenizer_files(data)):
         return BYTES
     return store.read(data.tokenizer, files).fingerprint if data.reader_version > 2 else earlier_fingerprint(files)
@@ -119,12 +113,11 @@ def tokenizer_copy(data: Data) -> dict[str, bytes]:
     return contents
 
 
-def save_tokenizer(data: Data | str, folder: Path, chat_template: str | None = None) -> None:
+def save_tokenizer(data: Data, folder: Path, chat_template: str | None = None) -> None:
     """Writes the files from which `AutoTokenizer.from_pretrained(folder)` gives the run's ids.
 
     They are the tokenizer's own if that is so beside the `config.json` in the folder, which can change the class.
     """
-    data = _data(data)
     reading, files = _reading(data), tokenizer_files(data)
     contents, present = _contents(files), _contents(in_folder(folder))
     if DEFINITION in contents and present.get(DEFINITION) == contents[DEFINITION]:

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -45,6 +46,7 @@ VOCABULARIES = (
 """The files from which transformers builds a definition where there is none."""
 OLDER_FILES = (*VOCABULARIES, "merges.txt")
 _BESIDE_ANY = (*TEMPLATES, SPECIAL_TOKENS, ADDED_TOKENS, SETTINGS)
+_RETRY_SECONDS = 60
 _taken_as_cached: set[tuple[Path, str | None]] = set()
 """The cached tokenizers that this process could not complete from the Hub, and does not ask about again."""
 
@@ -163,16 +165,23 @@ def _from_the_hub(name: str, revision: str | None) -> Files:
     files, whole = _in_cache(name, revision)
     if whole:
         return files
-    download = partial(ask_the_hub, KEY, name, partial(_download, name, revision))
-    if _vocabulary(files):  # it will serve without the Hub, so the ranks do not take turns to wait for a timeout
-        try:
-            return download()
-        except (Unreachable, Unwritable):
-            _taken_as_cached.add((folder_of(files), revision))
-            return files
-    with sole_downloader(KEY, name):
-        files, whole = _in_cache(name, revision)
-        return files if whole else download()
+    failure = cache_folder(name).parent / ".locks" / cache_folder(name).name / "primus.unreachable"
+    try:
+        with sole_downloader(KEY, name):
+            files, whole = _in_cache(name, revision)
+            # What is cached will serve without the Hub, so the ranks do not take turns to wait for a timeout.
+            if whole or (files and failure.exists() and time.time() - failure.stat().st_mtime < _RETRY_SECONDS):
+                return files
+            try:
+                return ask_the_hub(KEY, name, partial(_download, name, revision))
+            except Unreachable:
+                _mark([failure] if files else [])
+                raise
+    except (Unreachable, Unwritable):
+        if not files:
+            raise
+        _taken_as_cached.add((folder_of(files), revision))
+        return files
 
 
 def _known(name: str, file: str, revision: str | None) -> object:
@@ -214,8 +223,10 @@ def _download(name: str, revision: str | None) -> Files:
         files |= {file: path} if (path := get(file)) else {}
     if not _vocabulary(files):
         return {}
-    _mark_absent(folder_of(files), [file for file in (MODEL_SETTINGS, *_BESIDE_ANY, DEFINITION) if file not in files])
-    return in_folder(folder_of(files))
+    # The library marks an absent file after the Hub's own answer, but not after a mirror's, which names no commit.
+    snapshot, asked = folder_of(files), (MODEL_SETTINGS, *_BESIDE_ANY, DEFINITION)
+    _mark([snapshot.parents[1] / ".no_exist" / snapshot.name / file for file in asked if file not in files])
+    return in_folder(snapshot)
 
 
 def _download_one(name: str, revision: str | None, file: str) -> Path | None:
@@ -231,9 +242,8 @@ def _download_one(name: str, revision: str | None, file: str) -> Path | None:
     return None
 
 
-def _mark_absent(snapshot: Path, names: list[str]) -> None:
-    """The library does this itself for the Hub's own answer, but not for a mirror's, which names no commit."""
+def _mark(marks: list[Path]) -> None:
     with suppress(OSError):
-        for name in names:
-            (mark := snapshot.parents[1] / ".no_exist" / snapshot.name / name).parent.mkdir(parents=True, exist_ok=True)
+        for mark in marks:
+            mark.parent.mkdir(parents=True, exist_ok=True)
             mark.touch()
