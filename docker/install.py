@@ -68,7 +68,7 @@ def main(source: Path) -> None:
         sys.exit("The base image has no torch, and PyPI's is not built for ROCm. Choose another BASE_DOCKER.")
     print("Keeping", ", ".join(f"{name} {version}" for name, version in sorted(kept.items())), flush=True)
     status = install(source / "requirements.txt", kept, upgrade=False)
-    if status:  # such as v26.5's transformers, which forbids the huggingface-hub that diffusers needs
+    if status:  # such as v26.5's transformers 4.55
         print(f"The image's {' or '.join(_PREFERRED)} may be too old. Trying again with upgrades.", flush=True)
         status = install(source / "requirements.txt", kept, upgrade=True)
     if status:

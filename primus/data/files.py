@@ -48,7 +48,7 @@ class Source:
     skipped: tuple[Path, ...]
     """What is not text data. A folder of Primus's own stands for its files."""
     other_splits: tuple[Path, ...] = ()
-    """Validation and test files beside training files. A folder leaves them out, and a glob takes them."""
+    """Validation and test files beside training files. They are left out, unless the path ends in `**`."""
 
     def __str__(self) -> str:
         return f"{self.key}={self.path}"
@@ -72,7 +72,7 @@ class Source:
         elif self.other_splits:
             notes.append(
                 f"{self}: validation and test files are left out: {self._named(self.other_splits)}. "
-                "data.eval_path evaluates on one, and a glob such as FOLDER/** takes them all."
+                "data.eval_path evaluates on one, and FOLDER/** takes them all."
             )
         return notes
 
@@ -104,7 +104,7 @@ def eval_source(data: Data) -> Source | None:
 
 
 def _find(data: Data, key: str, path: str) -> Source:
-    return find_tokens(key, path) if data.kind == "tokens" else find_source(key, path, data.reader_version)
+    return (find_tokens if data.kind == "tokens" else find_source)(key, path, data.reader_version)
 
 
 @looked_up_once
@@ -116,11 +116,11 @@ def find_source(key: str, path: str, version: int = Data.reader_version) -> Sour
     )
     if not files and any(file.suffix == INDEXED[1] for file in found):
         raise Refusal(f"{key}={path} holds Megatron's .bin and .idx files. Use data=tokens.")
-    return _source(key, path, files, [*found, *left_out], WHAT_IS_READ, takes_all_splits=version == 1)
+    return _source(key, path, files, [*found, *left_out], WHAT_IS_READ, version)
 
 
 @looked_up_once
-def find_tokens(key: str, path: str) -> Source:
+def find_tokens(key: str, path: str, version: int) -> Source:
     """Megatron's files, by their prefix or by either's name. Only where there are none is anything else read."""
     twins = [Path(path + suffix) for suffix in INDEXED]
     is_prefix = not os.path.lexists(path) and any(map(os.path.lexists, twins))
@@ -137,7 +137,7 @@ def find_tokens(key: str, path: str) -> Source:
             raise Refusal(f"{twin} is missing, and Megatron's .bin and .idx files go in pairs. Copy it there too.")
     files = files or _without_paperwork([file for file in found if format_of(file) in _OF_IDS])
     others = [file for file in (*found, *left_out) if file.suffix != INDEXED[1]]
-    return _source(key, path, files, others, _IDS_ARE_READ, takes_all_splits=False)
+    return _source(key, path, files, others, _IDS_ARE_READ, max(version, 2))
 
 
 def _found(key: str, path: str) -> tuple[list[Path], list[Path]]:
@@ -160,12 +160,13 @@ def _without_paperwork(files: list[Path]) -> list[Path]:
     return files
 
 
-def _source(key: str, path: str, files: list[Path], found: list[Path], what: str, *, takes_all_splits: bool) -> Source:
+def _source(key: str, path: str, files: list[Path], found: list[Path], what: str, version: int) -> Source:
     if not files:
         holds = f"only files of other types, such as {found[0].name}" if found else "no files"
         raise Refusal(f"{key}={path} has {holds}. {what}")
     skipped, other_splits = sorted(set(found) - set(files)), _other_splits(files)
-    if other_splits and not takes_all_splits and Path(path).is_dir():
+    takes_all_splits = version == 1 or (not Path(path).is_dir() and (version == 2 or path.endswith("**")))
+    if other_splits and not takes_all_splits:
         files = sorted(set(files) - set(other_splits))
     return Source(key, path, tuple(files), tuple(skipped), tuple(other_splits))
 

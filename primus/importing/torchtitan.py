@@ -12,6 +12,7 @@ from primus.backends import check_kind
 from primus.backends.torchtitan.description import check_overrides, known_options
 from primus.backends.torchtitan.native_keys import SAME
 from primus.config.groups import Catalog
+from primus.data.tokenizer import has_tokenizer
 from primus.errors import Refusal
 from primus.importing.translation import OWN_RECORDS, Translation
 
@@ -109,10 +110,10 @@ def _data(source: Translation, own_tokenizer: str) -> None:
         return
     if len(assets.parts) == 2 and not source.stated[name].startswith((".", "/")):
         source.carry(name, "data.tokenizer")
-    elif (assets / "tokenizer.json").is_file():
+    elif has_tokenizer(assets):
         source.carry(name, "data.tokenizer", str(assets.absolute()))
     else:
-        source.leave(name, "there is no tokenizer.json there, so the model's own tokenizer is used")
+        source.leave(name, "there is no tokenizer there, so the model's own tokenizer is used")
 
 
 def _records(source: Translation) -> None:

@@ -199,6 +199,8 @@ def test_validation_and_test_files_are_left_out_of_a_folder_and_named(names, wri
     assert (
         "also takes validation or test files" in prepare_data(configure(tmp_path / "in/**"), lambda *_: None).notes[0]
     )
+    assert tokens_of(tmp_path / "in/**/*.txt") == tokens_of(training)
+    assert len(tokens_of(tmp_path / "in/**/*.txt", reader_version=2)) > len(tokens_of(training)) * 2
     assert len(tokens_of(tmp_path / "in", reader_version=1)) > len(tokens_of(training)) * 2
 
 

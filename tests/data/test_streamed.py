@@ -82,7 +82,7 @@ def test_parquet_shards_resume_too(dataset, tmp_path, job):
     assert job(**dataset).seek(run.position()).steps(8) == run.steps(8)
 
 
-@pytest.mark.parametrize("now", [range(1, 41), range(1)])
+@pytest.mark.parametrize("now", [range(1, 41), range(1), [*range(39), 40]])
 def test_a_dataset_that_has_changed_is_refused_on_resuming(now, dataset, write, job):
     run = job(shuffle=False, **dataset)
     run.steps(4)

@@ -116,7 +116,8 @@ def test_an_export_whose_own_files_would_give_other_ids_gets_generic_ones(
 
 def test_a_class_that_would_drop_text_gives_way_to_the_definition(folder, converting_here):
     engine = forms.definition(folder, tokenizer_class="GemmaTokenizer")
-    assert " " not in AutoTokenizer.from_pretrained(folder).decode(theirs(folder)[0][:8])
+    with pytest.raises(Exception, match="Unk token"):  # it spells a space as no token of this vocabulary
+        theirs(folder)
     assert ours(folder)[0] == engine.encode(SAMPLE).ids
 
 

@@ -76,6 +76,9 @@ BAD_RECORDS = {
     '{"input_ids": [1.5]}': "line 31: [1.5] is not a list of integers",
     '{"input_ids": [[1], [2, 3]]}': "is not a list of integers",
     '{"input_ids": "1 2 3"}': "is not a list of integers",
+    '{"input_ids": [1, 2, 3], "labels": [-100, -100, 3]}': "line 31: its labels would keep some tokens out of the loss",
+    '{"input_ids": [1, 2, 3], "completion_mask": [0, 0, 1]}': "add data.metadata=completion_mask",
+    '{"input_ids": [1, 2, 3], "attention_mask": [1, 0]}': "its attention_mask is not as long as its 3 ids",
     '{"text": "words"}': "For text, use data=text.",
     "[1, 2, 3]": "a record must be an object",
 }
@@ -85,6 +88,15 @@ BAD_RECORDS = {
 def test_a_bad_record_is_refused_with_its_line(record, message, write, configure):
     file = write("a.jsonl", lines([{"input_ids": TOKENS}] * 30) + record)
     assert message in refusal_of(configure(file, kind="tokens"))
+
+
+def test_labels_are_passed_over_if_they_say_nothing_or_are_named_as_metadata(write, tokens_of):
+    padded = {"input_ids": [1, 2, 3, 0], "attention_mask": [1, 1, 1, 0]}
+    idle = [padded | {"labels": each} for each in ([1, 2, 3, -100], [-100, 2, 3, -100], [2, 3, -100, -100], 1)]
+    assert tokens_of(write("idle.jsonl", lines(idle)), kind="tokens") == [1, 2, 3] * 4
+    for name, keys in {"named": {"metadata": ("labels",)}, "earlier": {"reader_version": 2}}.items():
+        file = write(f"{name}.jsonl", lines([padded | {"labels": [-100, -100, 3, -100]}]))
+        assert tokens_of(file, kind="tokens", **keys) == [1, 2, 3]
 
 
 def test_a_cache_of_ids_is_refused_for_a_model_with_a_smaller_vocabulary(write, configure):

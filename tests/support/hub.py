@@ -3,15 +3,21 @@
 import contextlib
 import hashlib
 import json
+import os
 import re
+import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import parse_qs, unquote, urlsplit
 
+from primus.data.hub_access import refresh
+
 COMMIT = "c" * 40
-_API = re.compile(r"/api/(?:models|datasets)/(?P<name>[^/]+/[^/]+)(?:/(?P<verb>[^/]+)/[^/]+(?:/(?P<path>.+))?)?")
-_FILE = re.compile(r"(?:/datasets)?/(?P<name>[^/]+/[^/]+)/resolve/[^/]+/(?P<path>.+)")
+_API = re.compile(
+    r"/api/(?:models|datasets)/(?P<name>[^/]+/[^/]+)(?:/(?P<verb>[^/]+)/(?P<at>[^/]+)(?:/(?P<path>.+))?)?"
+)
+_FILE = re.compile(r"(?:/datasets)?/(?P<name>[^/]+/[^/]+)/resolve/(?P<at>[^/]+)/(?P<path>.+)")
 
 
 class Hub(ThreadingHTTPServer):
@@ -21,6 +27,26 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.root, self.requests, self.fault = Path(root), [], lambda request: None
         self.url = f"http://127.0.0.1:{self.server_port}"
+        self.head, self.earlier = COMMIT, {}
+
+    def move_on(self, commit):
+        """What is written from now on is that commit's, and the present files stay under the present one."""
+        self.earlier[self.head] = shutil.copytree(self.root, self.root.with_name(self.head))
+        self.head = commit
+
+    def take_requests(self, monkeypatch, home):
+        """Of this process and those that it starts, with an empty cache in that folder."""
+        from huggingface_hub import constants
+
+        template = self.url + "/{repo_id}/resolve/{revision}/{filename}"
+        settings = {"ENDPOINT": self.url, "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_OFFLINE": False}
+        for name, value in (settings | {"HF_HUB_DISABLE_TELEMETRY": True, "HF_HUB_CACHE": str(home / "hub")}).items():
+            monkeypatch.setattr(constants, name, value)
+        for name in [name for name in os.environ if name.startswith("HF_")]:
+            monkeypatch.delenv(name)
+        monkeypatch.setenv("HF_ENDPOINT", self.url)
+        monkeypatch.setenv("HF_HOME", str(home))
+        refresh.cache_clear()
 
     def count(self, text):
         return sum(text in request for request in self.requests)
@@ -48,16 +74,18 @@ class _Handler(BaseHTTPRequestHandler):
         sent = self.rfile.read(int(self.headers.get("Content-Length", 0))).decode()
         self.server.requests.append(request := f"{self.command} {(path := unquote(url.path))}")
         found = _API.fullmatch(path) or _FILE.fullmatch(path)
+        self.commit = found["at"] if found and found["at"] in self.server.earlier else self.server.head
+        root = self.server.earlier.get(self.commit, self.server.root)
         if fault := self.server.fault(request):
             self.answer(fault[0], headers=fault[1])
-        elif not found or not (repository := self.server.root / found["name"]).is_dir():
+        elif not found or not (repository := root / found["name"]).is_dir():
             self.answer(404, headers={"X-Error-Code": "RepoNotFound"})
         elif not (place := repository / (found["path"] or "")).exists():
             self.answer(404, headers={"X-Error-Code": "EntryNotFound"})
         elif found.re is _FILE:
             self.send_file(place.read_bytes())
         else:
-            self.answer(200, json.dumps(_describe(found, repository, url.query, sent)).encode())
+            self.answer(200, json.dumps(_describe(found, repository, url.query, sent, self.commit)).encode())
 
     do_HEAD = do_POST = do_GET
 
@@ -70,7 +98,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def answer(self, status, body=b"", headers=None):
         self.send_response(status)
-        for name, value in ({"X-Repo-Commit": COMMIT, "Content-Length": len(body)} | (headers or {})).items():
+        for name, value in ({"X-Repo-Commit": self.commit, "Content-Length": len(body)} | (headers or {})).items():
             self.send_header(name, str(value))
         self.end_headers()
         self.wfile.write(b"" if self.command == "HEAD" else body)
@@ -79,7 +107,7 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
 
-def _describe(found, repository, query, sent):
+def _describe(found, repository, query, sent, commit):
     def entry(path):
         kind, name = "file" if path.is_file() else "directory", str(path.relative_to(repository))
         return {"type": kind, "path": name, "size": path.stat().st_size, "oid": hashlib.sha1(name.encode()).hexdigest()}
@@ -90,4 +118,4 @@ def _describe(found, repository, query, sent):
     if found["verb"] == "paths-info":
         return [entry(repository / name) for name in parse_qs(sent)["paths"] if (repository / name).exists()]
     files = [{"rfilename": entry(path)["path"]} for path in sorted(repository.rglob("*")) if path.is_file()]
-    return {"id": found["name"], "sha": COMMIT, "siblings": files}
+    return {"id": found["name"], "sha": commit, "siblings": files}

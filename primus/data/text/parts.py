@@ -92,7 +92,7 @@ class PartWriter:
 
     def write(self, part: Part, draft: Path, on_bytes_read: Callable[[int], None]) -> Index:
         source, before = part.source, list(map(stamp, part.source.files))
-        reading, ends = _Pass(source.files, self.data.field), Ends()
+        reading, ends = _Pass(source.files, self.data), Ends()
         if self.data.kind == "tokens":
             runs, dtype = reading.rows(), "<u4"
         else:
@@ -125,7 +125,7 @@ class PartWriter:
 @dataclass
 class _Pass:
     files: Sequence[Path]
-    column: str | None
+    data: Data
     bytes_read: int = 0
     documents: int = 0
     tally: Tally = field(default_factory=Tally)
@@ -133,7 +133,7 @@ class _Pass:
     def pieces(self) -> Iterator[Piece]:
         for path in self.files:
             start, documents, empty_rows = self.bytes_read, 0, 0
-            with open_reading(path, self.column) as reading:
+            with open_reading(path, self.data.field) as reading:
                 for piece in read_pieces(reading):
                     documents += bool(piece.text and not piece.context)
                     empty_rows += not piece.text
@@ -144,7 +144,7 @@ class _Pass:
     def rows(self) -> Iterator[Tokens]:
         for path in self.files:
             start, documents, empty_rows, remarks = self.bytes_read, 0, 0, list[str]()
-            for row in read_rows(path, self.column, remarks):
+            for row in read_rows(path, self.data, remarks):
                 documents, empty_rows = documents + bool(len(row.ids)), empty_rows + (not len(row.ids))
                 self.bytes_read = max(self.bytes_read, start + row.bytes_read)
                 self.tally.highest = max(self.tally.highest, highest_of([row]))

@@ -83,7 +83,7 @@ def _check_ids(config: RunConfig, source: Source) -> None:
         require_in_vocabulary(config, *highest_sampled(source))
         return
     for file in sampled_files(source):
-        with closing(read_rows(file, config.data.field, [])) as rows:
+        with closing(read_rows(file, config.data, [])) as rows:
             require_in_vocabulary(config, *highest_of(itertools.islice(rows, PIECES_SAMPLED)))
 
 

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from primus.config.schema import Config
+from primus.config.schema.launch import listed
+from primus.config.schema.training import Data
 from primus.data.decoding import Reading, named_columns, quoted_names
 from primus.data.documents import explaining_damage, open_reading
 from primus.data.files import format_of
@@ -16,6 +18,10 @@ from primus.data.readers.json_values import json_records
 from primus.errors import Refusal
 
 IDS, MASK = "input_ids", "attention_mask"
+_LABELS = "labels"
+_OF_THE_LOSS = (_LABELS, "loss_mask", "loss_masks", "completion_mask", "assistant_masks", "assistant_mask")
+Record = tuple[str, Any, dict[str, Any]]
+"""Its place, its ids, and its columns that say which of them count."""
 
 
 class Row(NamedTuple):
@@ -24,14 +30,20 @@ class Row(NamedTuple):
     bytes_read: int
 
 
-def read_rows(path: Path, field: str | None, remarks: list[str]) -> Generator[Row, None, None]:
-    """Without the tokens that an attention mask calls padding."""
-    with open_reading(path, field) as reading, explaining_damage(reading):
+def read_rows(path: Path, data: Data, remarks: list[str]) -> Generator[Row, None, None]:
+    """Yields each row's ids, without the tokens that an attention mask calls padding."""
+    with open_reading(path, data.field) as reading, explaining_damage(reading):
         records = _of_table if format_of(path) in (".parquet", ".arrow") else _of_json
-        for where, ids, mask in records(reading):
+        for where, ids, others in records(reading):
             row = _ids(ids, where)
-            if mask is not None and np.shape(mask) == row.shape:
-                row = row[np.asarray(mask) != 0]
+            mask = others.pop(MASK, None)
+            is_kept = np.asarray(mask) != 0 if mask is not None and _shape(mask) == row.shape else None
+            if data.reader_version > 2:  # an earlier run goes on with the samples that it began with
+                if mask is not None and is_kept is None and len(row):
+                    raise Refusal(f"{where}: its {MASK} is not as long as its {len(row):,} ids. Mend the record.")
+                for name in others.keys() - set(listed(data.metadata)):
+                    _require_all_trained(where, name, others[name], row, is_kept)
+            row = row if is_kept is None else row[is_kept]
             if len(row) and not 0 <= row.min() <= row.max() < DOCUMENT_START:
                 wrong = row.min() if row.min() < 0 else row.max()
                 raise Refusal(f"{where}: {wrong:,} is not a token's id. Name a column of ids with data.field.")
@@ -52,22 +64,44 @@ def require_in_vocabulary(config: Config, token: int, where: str) -> None:
         )
 
 
-def _of_json(reading: Reading) -> Iterator[tuple[str, Any, Any]]:
+def _require_all_trained(where: str, name: str, values: Any, ids: Tokens, is_kept: Any) -> None:
+    """Passes a column that only repeats the ids, shifted or not, or that is not one of tokens at all."""
+    if _shape(values) != ids.shape:
+        return
+    values, ids = (np.asarray(each) if is_kept is None else np.asarray(each)[is_kept] for each in (values, ids))
+    if name.lower() != _LABELS:
+        is_idle = bool((values[1:] == 1).all())
+    else:
+        is_idle = np.array_equal(values[1:], ids[1:]) or np.array_equal(values[:-1], ids[1:])
+    if not is_idle:
+        raise Refusal(
+            f"{where}: its {name} would keep some tokens out of the loss, and data=tokens trains on them all. Give the "
+            f"conversations to data=chat, or add data.metadata={name} to train on every token."
+        )
+
+
+def _shape(value: Any) -> tuple[int, ...] | None:
+    try:
+        return np.shape(value)
+    except ValueError:  # lists of unequal lengths
+        return None
+
+
+def _of_json(reading: Reading) -> Iterator[Record]:
     for where, record in json_records(reading, [reading.column or IDS]):
         if not isinstance(record, dict):
             raise Refusal(f'{where}: a record must be an object, such as {{"{IDS}": [5, 8, 13]}}.')
-        ids, mask = _columns(list(record), reading, where)
-        yield where, record[ids], record.get(mask)
+        ids, others = _columns(list(record), reading, where)
+        yield where, record[ids], {name: record[column] for name, column in others.items()}
 
 
-def _of_table(reading: Reading) -> Iterator[tuple[str, Any, Any]]:
+def _of_table(reading: Reading) -> Iterator[Record]:
     number = 0
     for batch in arrow_batches(reading):
-        ids, mask = _columns(batch.schema.names, reading, str(reading.path))
-        masks = map(_cell, batch.column(mask)) if mask else [None] * len(batch)
-        for row, own in zip(map(_cell, batch.column(ids)), masks, strict=True):
+        ids, others = _columns(batch.schema.names, reading, str(reading.path))
+        for row, *own in zip(*(map(_cell, batch.column(each)) for each in (ids, *others.values())), strict=True):
             number += 1
-            yield f"{reading.path}, row {number}", row, own
+            yield f"{reading.path}, row {number}", row, dict(zip(others, own, strict=True))
 
 
 def _cell(scalar: Any) -> Any:
@@ -76,17 +110,16 @@ def _cell(scalar: Any) -> Any:
     return values.to_numpy(zero_copy_only=False) if hasattr(values, "to_numpy") else scalar.as_py()
 
 
-def _columns(columns: list[str], reading: Reading, where: str) -> tuple[str, str | None]:
-    """Those of the ids and of their mask."""
+def _columns(columns: list[str], reading: Reading, where: str) -> tuple[str, dict[str, str]]:
+    """Returns the column of the ids, and by name those that say which of them count."""
     if len(named := named_columns(columns, reading.column or IDS)) != 1:
         text = " For text, use data=text." if named_columns(columns, None) else ""
         raise Refusal(
             f"{where}: there is no one column {reading.column or IDS!r}. The columns are: "
             f"{quoted_names(columns) or 'none'}. Name the one that holds the ids with data.field=NAME.{text}"
         )
-    if "labels" in columns and not reading.remarks:
-        reading.remarks.append("its labels are not read, and every token counts in the loss")
-    return named[0], next(iter(named_columns(columns, MASK)), None)
+    of_the_loss = {each: each for each in columns if each.lower() in _OF_THE_LOSS and each != named[0]}
+    return named[0], of_the_loss | ({MASK: masks[0]} if (masks := named_columns(columns, MASK)) else {})
 
 
 def _ids(value: Any, where: str) -> Tokens:

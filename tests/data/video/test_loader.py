@@ -5,7 +5,8 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from primus.data.video.cache import Clips, Encoded
+from primus.data.loaders import is_same_fingerprint
+from primus.data.video.cache import Clips, Encoded, fingerprint_of
 from primus.data.video.loader import VideoLoader
 from tests.support.configs import resolved
 
@@ -33,6 +34,12 @@ def test_each_expert_gets_its_own_range_and_together_they_get_the_shifted_distri
     levels = draw.random(10**5) if sampling == "uniform" else 1 / (1 + np.exp(-draw.normal(size=10**5)))
     expected, sigmas = 5 * levels / (1 + 4 * levels), np.concatenate([batch.sigmas for batch in seen])
     assert np.quantile(sigmas, [0.1, 0.5, 0.9]) == pytest.approx(np.quantile(expected, [0.1, 0.5, 0.9]), abs=0.03)
+
+
+def test_a_resume_knows_a_clip_by_its_content_unless_an_earlier_release_saved_it():
+    clip = {"bytes": 900, "caption": "a ship", "shape": [8, 2, 2, 2]}
+    earlier, saved, changed = (fingerprint_of([clip | each]) for each in ({}, {"content": "a"}, {"content": "b"}))
+    assert (is_same_fingerprint(earlier, changed), is_same_fingerprint(saved, changed)) == (True, False)
 
 
 def test_captions_are_dropped_and_first_frames_given_at_the_stated_rates():
