@@ -5,7 +5,7 @@ import itertools
 import os
 from collections.abc import Callable, Generator, Iterator
 from fractions import Fraction
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 
 import av
@@ -28,6 +28,8 @@ _USUAL_MILLISECONDS = 100
 MISSING, UNREADABLE, TOO_SHORT = "missing", "unreadable", "too short"
 _FORMATS = "mov,matroska,avi,gif,mpeg,mpegts,asf,flv,ogg"
 """Not the playlists that FFmpeg also reads, which name other files and addresses."""
+_HDR_TRANSFERS = (16, 18)
+"""PQ and HLG, as ITU-T H.273 numbers them. Phones record HLG by default."""
 
 
 class Unusable(Exception):
@@ -44,7 +46,7 @@ def read_frames(config: RunConfig, path: Path) -> Frames:
         image = read_image(path, config.data.reader_version)
         return np.asarray(fit(image, *bucket_size(config, image.width / image.height)))[None]
     try:
-        with contextlib.closing(_animation(path) if is_image else _video(path, is_current)) as shown:
+        with contextlib.closing(_animation(path) if is_image else _video(path, config.data.reader_version)) as shown:
             frames = list(_resampled(config, shown))
     except (av.FFmpegError, OSError, ValueError) as error:
         raise Unusable(UNREADABLE, getattr(error, "strerror", None) or str(error)) from None
@@ -119,9 +121,9 @@ def _animation(path: Path) -> Shown:
             yield partial(_as_seen, ImageOps.exif_transpose(frame)), end
 
 
-def _video(path: Path, is_current: bool) -> Shown:
+def _video(path: Path, version: int) -> Shown:
     """By each frame's own time, since a phone's rate varies within a clip."""
-    with av.open(f"file:{path}", metadata_errors="ignore", options={"format_whitelist": _FORMATS}) as container:
+    with _container(path) as container:
         if not container.streams.video:
             return
         stream = container.streams.video[0]
@@ -132,21 +134,46 @@ def _video(path: Path, is_current: bool) -> Shown:
         start, now = previous.time or 0.0, 0.0
         for frame in frames:
             now = now + usual if frame.time is None else frame.time - start
-            yield partial(_upright, previous, stream.sample_aspect_ratio, is_current), now
+            yield partial(_upright, previous, stream, version), now
             previous = frame
-        own = (previous.duration or 0) * (previous.time_base or 0) if is_current else 0
-        yield partial(_upright, previous, stream.sample_aspect_ratio, is_current), now + (own or usual)
+        own = (previous.duration or 0) * (previous.time_base or 0) if version > 1 else 0
+        yield partial(_upright, previous, stream, version), now + (own or usual)
 
 
-def _upright(frame: av.VideoFrame, pixel_ratio: Fraction | None, over_white: bool) -> Image.Image:
+def _upright(frame: av.VideoFrame, stream: av.VideoStream, version: int) -> Image.Image:
     image: Image.Image
-    if over_white and (frame.format.has_palette or any(each.is_alpha for each in frame.format.components)):
+    pixel_ratio, transfer = stream.sample_aspect_ratio, stream.codec_context.color_trc
+    if version > 2 and transfer in _HDR_TRANSFERS:
+        mapper = _tone_mapper(frame.width, frame.height, frame.format.name, transfer)
+        mapper.vpush(frame)
+        image = mapper.vpull().to_image()
+    elif version > 1 and (frame.format.has_palette or any(each.is_alpha for each in frame.format.components)):
         image = _as_seen(Image.fromarray(frame.to_ndarray(format="rgba")))
     else:
         image = frame.to_image()
     if pixel_ratio and pixel_ratio != 1:
         image = image.resize((max(1, round(image.width * pixel_ratio)), image.height))
     return image.rotate(frame.rotation, expand=True) if frame.rotation else image
+
+
+@lru_cache(maxsize=8)
+def _tone_mapper(width: int, height: int, pixel_format: str, _transfer: int) -> av.filter.Graph:
+    """Returns FFmpeg's conversion from HDR to what an ordinary screen shows. Its first frame takes some seconds."""
+    graph = av.filter.Graph()
+    source = graph.add("buffer", f"video_size={width}x{height}:pix_fmt={pixel_format}:time_base=1/1")
+    to_sdr = graph.add("scale", "out_transfer=bt709:out_primaries=bt709:intent=perceptual")
+    graph.link_nodes(source, to_sdr, graph.add("format", "rgb24"), graph.add("buffersink")).configure()
+    return graph
+
+
+def is_hdr(path: Path) -> bool:
+    with contextlib.suppress(av.FFmpegError, OSError, ValueError, IndexError), _container(path) as container:
+        return container.streams.video[0].codec_context.color_trc in _HDR_TRANSFERS
+    return False
+
+
+def _container(path: Path) -> av.container.InputContainer:
+    return av.open(f"file:{path}", metadata_errors="ignore", options={"format_whitelist": _FORMATS})
 
 
 def write_mp4(path: Path, frames: Frames, fps: float) -> None:

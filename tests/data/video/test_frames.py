@@ -123,6 +123,26 @@ def test_a_videos_transparency_is_white_too(tmp_path):
     assert read_frames(CONFIG, tmp_path / "a.mov").min() == 255
 
 
+@pytest.mark.slow
+def test_hdr_is_tone_mapped_unless_its_run_began_otherwise(tmp_path):
+    """By ITU-R BT.2087, the red of an ordinary screen is (0.627, 0.069, 0.016) in the wider primaries."""
+    light = (203 / 10_000 * np.array([0.6274, 0.0691, 0.0164])) ** 0.1593017578125  # as PQ, at reference white
+    red = np.full((32, 64, 3), 65535 * ((0.8359375 + 18.8515625 * light) / (1 + 18.6875 * light)) ** 78.84375)
+    with av.open(str(tmp_path / "a.mkv"), "w") as file:
+        stream = file.add_stream("ffv1", rate=8)
+        stream.height, stream.width, stream.pix_fmt = 32, 64, "gbrp10le"
+        stream.codec_context.color_trc, stream.codec_context.color_primaries = 16, 9
+        for _ in range(9):
+            file.mux(stream.encode(av.VideoFrame.from_ndarray(red.astype(np.uint16), format="rgb48le")))
+        file.mux(stream.encode())
+    mapped, washed_out = (
+        read_frames(updated(CONFIG, {"data.reader_version": version}), tmp_path / "a.mkv")[0, 0, 0].astype(int)
+        for version in (3, 2)
+    )
+    assert mapped[0] > 3 * max(mapped[1:]), mapped
+    assert washed_out[0] < 2 * washed_out[1]
+
+
 def test_a_damaged_entry_of_the_latents_cache_is_noticed_and_dropped(tmp_path):
     store(tmp_path / "a.npy", np.ones((4, 50), np.float32))
     assert load(tmp_path / "a.npy").sum() == 200
