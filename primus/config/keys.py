@@ -22,6 +22,7 @@ PINS = {
     "data.revision": "data.path",
     "data.template_sha256": "data.chat_template",
     "data.tokenizer_revision": "data.tokenizer",
+    "model.video.revision": "model.video.encoders",
 }
 """Each of these keys records which version a run took of what the other key names."""
 _SHOWN_IF_SET = (

@@ -14,8 +14,8 @@ from primus.data.video import prompts_of
 from primus.data.video.shapes import FRAME_STRIDE, PATCH, TEXT_TOKENS, clip_shape, latent_shape, tokens_in
 from primus.errors import Refusal
 from primus.families import Family
-from primus.weights.pipeline import check_encoders, check_pipeline
-from primus.weights.source import INIT_FROM
+from primus.weights.pipeline import check_encoders, check_pipeline, commit_of
+from primus.weights.source import INIT_FROM, REVISION
 
 MAX_POSITIONS = 1024
 """Along each axis: the length of the transformer's rotary tables."""
@@ -27,10 +27,10 @@ class Wan(Family):
     companion, shape_file, weight_files = "model.video.encoders", "transformer/config.json", ("transformer*/*",)
     foreign_keys = (
         *("model.n_kv_heads", "model.head_dim", "model.vocab_size", "model.tie_embeddings"),
-        *("model.rope_", "model.moe.", "model.mla.", "model.hf.", "model.trust_remote_code", "checkpoint.revision"),
+        *("model.rope_", "model.moe.", "model.mla.", "model.hf.", "model.trust_remote_code"),
         *(f"data.{name}" for name in ("tokenizer", "weights", "subset", "split", "eval_split")),
         *(f"data.{name}" for name in ("chat_template", "template_date", "train_on", "pack", "isolate_documents")),
-        *(f"data.{name}" for name in ("template_kwargs", "reasoning", "metadata", "max_left_out")),
+        *(f"data.{name}" for name in ("template_kwargs", "reasoning", "metadata")),
         *(f"generate.{name}" for name in ("system", "max_tokens", "temperature", "batch_size")),
         *("dpo.", "train.epochs", "train.tokens", "data.workers"),
         *("train.seq_len", "train.loss", "train.even_routing", "precision.experts", "kernels.grouped_mm"),
@@ -87,7 +87,7 @@ class Wan(Family):
         shape = {"dim": 64, "n_layers": 2, "n_heads": 4, "ffn_dim": 128}
         shape |= {"video.latent_channels": 8, "video.text_dim": 32, "video.freq_dim": 32}
         return {
-            "model": updated(config.model, {**shape, "video.encoders": None}),
+            "model": updated(config.model, {**shape, "video.encoders": None, "video.revision": None}),
             "data.frames": min(config.data.frames, 5),
             "data.height": side,
             "data.width": side,
@@ -106,6 +106,7 @@ class Wan(Family):
         if config.generate.image:
             _check_image(Path(config.generate.image))
         if config.needs_encoders:
+            config = self._with_encoders_commit(config)
             check_encoders(config, offline=config.dry_run)
             if config.runs_here and not is_writable(latents_cache(config)):
                 raise Refusal(
@@ -116,7 +117,16 @@ class Wan(Family):
     def check_weights(self, config: RunConfig, source: str, given: frozenset[str]) -> dict[str, Any]:
         check_pipeline(config, INIT_FROM, source, config.dry_run)
         lacks_encoders = Path(source).is_absolute() and not (Path(source) / "vae").is_dir()
-        return {} if lacks_encoders else {self.companion: source}
+        commit = {REVISION: commit_of(INIT_FROM, source, config.dry_run, config.checkpoint.revision)}
+        return commit if lacks_encoders else commit | {self.companion: source}
+
+    def _with_encoders_commit(self, config: RunConfig) -> RunConfig:
+        video, start = config.model.video, config.checkpoint
+        wanted = video.revision or (start.revision if video.encoders == start.init_from else None)
+        if video.revision and Path(video.encoders or "/").is_absolute():
+            raise Refusal(f"model.video.revision is for a name on the Hub, and {self.companion} is none. Leave it out.")
+        commit = video.encoders and commit_of(self.companion, video.encoders, config.dry_run, wanted)
+        return updated(config, {"model.video.revision": commit})
 
 
 def block_linears(model: Model) -> int:

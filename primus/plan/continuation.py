@@ -125,8 +125,8 @@ def _with_what_is_fixed(request: Request, earlier: Config) -> Config:
             inherited.append("checkpoint.init_from")
     if config.checkpoint.init_step == "best":  # as it was then
         inherited.append("checkpoint.init_step")
-    if config.checkpoint.revision and not is_commit(config.checkpoint.revision):  # and likewise a branch or a tag
-        inherited.append("checkpoint.revision")
+    branches_or_tags = [key for key in ("checkpoint.revision", "model.video.revision") if now[key]]
+    inherited += [key for key in branches_or_tags if not is_commit(now[key])]  # likewise
     return with_pins_of(earlier, updated(config, {key: before[key] for key in inherited}), request.given)
 
 

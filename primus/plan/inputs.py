@@ -81,8 +81,9 @@ def dry_run_notes(config: RunConfig) -> list[str]:
                 notes.append(f"Without model=, the run's model will be that of {source}, and not the one shown.")
         elif Path(source).is_absolute() and is_placeholder(source):
             notes.append(f"The weights file in {source} is empty, so only its config was checked. A run needs both.")
-    if config.needs_encoders and encoders and not hub_file("model.video.encoders", encoders, "vae/config.json", True):
-        unchecked.append(f"model.video.encoders={encoders}")
+    key, revision = "model.video.encoders", config.model.video.revision
+    if config.needs_encoders and encoders and not hub_file(key, encoders, "vae/config.json", True, revision):
+        unchecked.append(f"{key}={encoders}")
     if unchecked:
         notes.append(f"A dry run asks no network, so it could not check {', nor '.join(unchecked)}.")
     return notes + source_of(config).notes(config)

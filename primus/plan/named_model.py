@@ -143,7 +143,7 @@ def _continued_run(given: Mapping[str, Any]) -> Config | None:
 def _of_run(earlier: Config) -> dict[str, Any]:
     """Trust in a repository's code is not handed on, and the check of the weights decides on YaRN."""
     flat = to_flat(earlier)
-    wanted = [key for key in flat if key.startswith("model.") and key not in (_TRUST, "model.mla.yarn")]
+    wanted = [key for key in flat if key.startswith("model.") and key not in (_TRUST, "model.mla.yarn", *keys.PINS)]
     return {key: flat[key] for key in (*wanted, "data.tokenizer")} | balancing_handed_on(earlier.model)
 
 

@@ -13,7 +13,7 @@ from primus.data.video.shapes import PATCH
 from primus.errors import Refusal
 from primus.weights.shards import DIFFUSERS, TRANSFORMERS, tensor_files
 
-_ENCODERS = "model.video.encoders"
+_ENCODERS, _INDEX = "model.video.encoders", "model_index.json"
 ENCODER_PARTS = ("tokenizer", "text_encoder", "vae")
 _ORIGINAL = {
     r"^condition_embedder\.(time|text)_embedder\.linear_1": r"\1_embedding.0",
@@ -62,9 +62,15 @@ def original_name(name: str) -> str:
     return name
 
 
+def commit_of(key: str, source: str, offline: bool, revision: str | None) -> str | None:
+    """Returns the commit of a pipeline on the Hub, unless only the network could tell."""
+    file = None if Path(source).is_absolute() else hub_file(key, source, _INDEX, offline, revision)
+    return file.parent.name if file else revision  # the cache keeps each commit in a folder of that name
+
+
 def pipeline_settings(key: str, source: str, offline: bool) -> dict[str, Any] | None:
     """Its shape as Primus's keys; None if only the network could tell."""
-    index, shape = (_read(key, source, name, offline) for name in ("model_index.json", "transformer/config.json"))
+    index, shape = (_read(key, source, name, offline, None) for name in (_INDEX, "transformer/config.json"))
     if index is None or shape is None:
         return None
     try:
@@ -85,7 +91,8 @@ def pipeline_settings(key: str, source: str, offline: bool) -> dict[str, Any] | 
 
 
 def check_pipeline(config: RunConfig, key: str, source: str, offline: bool) -> None:
-    index, shape = (_read(key, source, name, offline) for name in ("model_index.json", "transformer/config.json"))
+    revision = config.checkpoint.revision
+    index, shape = (_read(key, source, name, offline, revision) for name in (_INDEX, "transformer/config.json"))
     if index is None or shape is None:
         return
     ours = transformer_config(config.model) | {"image_dim": None} | pipeline_options(config.model)
@@ -107,8 +114,8 @@ def check_encoders(config: RunConfig, offline: bool) -> None:
     video = config.model.video
     if video.encoders is None:
         return
-    _read(_ENCODERS, video.encoders, "model_index.json", offline)
-    vae, text = (_read(_ENCODERS, video.encoders, f"{part}/config.json", offline) for part in ("vae", "text_encoder"))
+    names = (_INDEX, "vae/config.json", "text_encoder/config.json")
+    _, vae, text = (_read(_ENCODERS, video.encoders, name, offline, video.revision) for name in names)
     if vae is None or text is None:
         return
     theirs = {
@@ -128,8 +135,8 @@ def check_encoders(config: RunConfig, offline: bool) -> None:
         tensor_files(Path(video.encoders, part), DIFFUSERS if part == "vae" else TRANSFORMERS)
 
 
-def _read(key: str, source: str, name: str, offline: bool) -> dict[str, Any] | None:
-    if (file := hub_file(key, source, name, offline)) is None:
+def _read(key: str, source: str, name: str, offline: bool, revision: str | None) -> dict[str, Any] | None:
+    if (file := hub_file(key, source, name, offline, revision)) is None:
         return None
     try:
         return dict(json.loads(file.read_bytes()))

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from primus.config.convert import differences, model_differences, spell, to_flat, updated
-from primus.config.keys import tagged
+from primus.config.keys import PINS, tagged
 from primus.config.places import name_or_absolute
 from primus.config.schema import Config, RunConfig
 from primus.config.schema.effects import STATE
@@ -124,7 +124,7 @@ def code_folder(config: RunConfig) -> Path:
 def encoder_files(config: RunConfig) -> Files | None:
     """Returns the files of `model.video.encoders`, if it is set."""
     source, wanted = config.model.video.encoders, ("model_index.json", *(f"{part}/*" for part in ENCODER_PARTS))
-    return Files("model.video.encoders", source, None, wanted, ENCODER_PARTS) if source else None
+    return Files("model.video.encoders", source, config.model.video.revision, wanted, ENCODER_PARTS) if source else None
 
 
 def _not_given(changes: dict[str, Any], given: frozenset[str]) -> dict[str, Any]:
@@ -135,7 +135,8 @@ def _from_run(config: RunConfig, run: RunFolder, companion: str, given: frozense
     step = step_meant(run, config.checkpoint.init_step, f"{INIT_STEP}=")
     earlier, checkpoint = checkpoint_config(run, step), checkpoint_dir(run, step)
     before = to_flat(earlier)
-    kept = {companion: before[companion]}
+    pins = [pin for pin, source in PINS.items() if source == companion and companion not in given]
+    kept = {key: before[key] for key in (companion, *pins)}
     # Stretching the rotary embedding is how a model is taught longer contexts, so a key or another model= may.
     if earlier.model.name == config.model.name:
         kept |= {key: value for key, value in before.items() if key.startswith(_ROTARY)}

@@ -69,6 +69,8 @@ class Video:
     encoders: Annotated[Text | None, TOKENS] = None
     """A diffusers pipeline, by name or folder, whose VAE and text encoder are used. By default those of
     `checkpoint.init_from`, or else tiny random ones."""
+    revision: Annotated[Text | None, TOKENS | HELD] = None
+    """The branch, tag or commit of those encoders on the Hub. A run records the commit, and keeps to it."""
     latent_channels: Annotated[Size, SHAPE] = 16
     """Channels of the VAE's latents."""
     vae_stride: Annotated[Literal[8, 16], SHAPE] = 8

@@ -92,7 +92,8 @@ class Data:
     """Columns or fields of chats that say nothing to the model, and are passed over. Usual ones, such as `id`, are
     known."""
     max_left_out: Annotated[Fraction, NOTHING] = 0.05
-    """The largest share of the trained tokens that may be lost to conversations that are too long for a sample."""
+    """The largest share of the trained tokens that may be lost to conversations that are too long for a sample, or of
+    the clips that may be left out."""
     reasoning: Annotated[Literal["keep", "drop"], TOKENS] = "keep"
     """With `keep`, every trained turn is trained with its reasoning, or the data is refused. `drop` removes it."""
     train_on: Annotated[Literal["assistant", "last", "all"], SAMPLES] = "assistant"

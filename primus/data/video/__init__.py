@@ -1,10 +1,11 @@
 """Video clips and still images with their captions, listed in a manifest or found in a folder."""
 
 import contextlib
+import math
 import os
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -39,7 +40,7 @@ SAMPLES_IN_TRAINING = 2
 
 class VideoClips(DataSource):
     name, modality, holds_out, preprocesses_on = "video", "video", True, "ranks"
-    keys = ("path", "field", "eval_path", "min_frames", "buckets")
+    keys = ("path", "field", "eval_path", "min_frames", "buckets", "max_left_out")
 
     def check(self, config: RunConfig, *, offline: bool) -> None:
         data = config.data
@@ -48,6 +49,9 @@ class VideoClips(DataSource):
             raise Refusal(f"{min(shared)} is in both data.path and data.eval_path. Take it out of one.")
         if config.eval.every and not (data.holdout or evaluation):
             raise Refusal("eval.every is set, but data.holdout=0 leaves nothing to evaluate on. Set data.holdout=0.01.")
+        lost = {clip.path: "without a caption" for clip in training if not clip.caption}
+        lost |= {clip.path: "missing" for clip in training if not os.path.isfile(clip.path)}  # noqa: PTH113
+        require_most_clips(data, lost, len(training))
 
     def inputs(self, config: RunConfig) -> list[str | None]:
         return [*super().inputs(config), *map(str, folders_of(config.data))]
@@ -78,6 +82,16 @@ class VideoClips(DataSource):
         from primus.data.video.loader import VideoLoader
 
         return VideoLoader(config, dp_rank, cached_clips(config))
+
+
+def require_most_clips(data: Data, problems: Mapping[Path, str], total: int) -> None:
+    """Refuses data of which too many clips cannot be used. A run that an earlier release began goes on without them."""
+    if (share := len(problems) / total) > data.max_left_out and data.reader_version > 2:
+        file, problem = next(iter(problems.items()))
+        raise Refusal(
+            f"{len(problems):,} of the {total:,} clips of data.path cannot be used: {file} is {problem}. "
+            f"Mend or remove them, or set data.max_left_out={math.ceil(share * 100) / 100} to go on without them."
+        )
 
 
 def _clips_differ(config: RunConfig, fingerprint: str) -> bool:

@@ -200,6 +200,11 @@ def test_preprocessing_names_what_it_leaves_out_and_a_killed_run_then_resumes_bi
         f"data.path={clips} data.cache_dir={tmp_path}/cache train.steps=60 train.global_batch_size=4 "
         "eval.every=30 eval.samples=4 checkpoint.every=7"
     )
+    refused = primus(f"{line} dry_run=true")
+    assert (refused.status, "1 of the 13 clips" in refused.stderr) == (2, True)
+    failed = primus(f"{line} data.max_left_out=0.1 task=preprocess run.dir={tmp_path}/few")
+    assert (failed.status, "set data.max_left_out=0.16" in failed.stderr) == (1, True)
+    line += " data.max_left_out=0.16"
     done = succeed(f"{line} gpus_per_node=2 task=preprocess run.dir={tmp_path}/killed")
     assert "11 of 13 clips are used" in done.stdout
     assert f"1 clip is missing: {clips}/red-up.mp4" in done.stderr
