@@ -98,8 +98,8 @@ def _clips_differ(config: RunConfig, fingerprint: str) -> bool:
     from primus.data.video import cache as latents
     from primus.data.video.frames import Unusable, read_frames
 
-    used = (read_json(config.folder / latents.LISTING) or {}).get("clips")
-    if not used or latents.fingerprint_of(used) != fingerprint:
+    listing = read_json(config.folder / latents.LISTING) or {}
+    if not (used := listing.get("clips")) or latents.fingerprint_of(used, listing.get("encoders")) != fingerprint:
         return False
     unmatched, new = Counter((each["bytes"], each["caption"]) for each in used), []
     for clip in (each for each in training_clips(config.data) if each.caption and os.path.isfile(each.path)):  # noqa: PTH113

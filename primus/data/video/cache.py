@@ -26,8 +26,8 @@ from primus.data import Share
 from primus.data.files import stamp
 from primus.data.loaders import WITH_CONTENTS
 from primus.data.order import shuffled
-from primus.data.video import Clip, eval_clips, prompts_of, training_clips, unused_files
-from primus.data.video.frames import MISSING, Frames, Unusable, read_frames
+from primus.data.video import IMAGES, Clip, eval_clips, prompts_of, require_most_clips, training_clips, unused_files
+from primus.data.video.frames import MISSING, Frames, Unusable, is_hdr, read_frames
 from primus.data.video.shapes import FRAME_STRIDE, Shape
 from primus.errors import RunFailure
 from primus.plugins import source_of, task_of
@@ -62,11 +62,13 @@ class Cache:
         data = self.config.data
         key = (stamp(clip), data.frames, data.height, data.width, data.fps, data.min_frames, data.buckets)
         first = self._file(*key)
+        if data.reader_version > 2 and not clip.name.lower().endswith(IMAGES) and is_hdr(clip):
+            return self._file(*key, 3)
         # The reader versions agree on a JPEG, and on an mp4 whose end is not reached.
         frames = {".jpg": 1, ".jpeg": 1, ".mp4": (data.frames - 1) // FRAME_STRIDE + 1}.get(clip.suffix.lower())
         if data.reader_version == 1 or (frames and (cached_shape(first) or ())[1:2] == (frames,)):
             return first
-        return self._file(*key, 2)  # version 3 reads clips as 2 does
+        return self._file(*key, 2)  # version 3 differs from 2 only in HDR
 
     def text_file(self, caption: str) -> Path:
         return self._file(caption)
@@ -120,11 +122,11 @@ def _checksum(values: Floats) -> bytes:
     return zlib.crc32(values.tobytes(), 1).to_bytes(4, "little")
 
 
-def fingerprint_of(entries: list[dict[str, Any]]) -> str:
-    """Not by path or time, so that the files may move."""
+def fingerprint_of(entries: list[Entry], encoders: str | None = None) -> str:
+    """Tells the training clips and their encoders by content, so that the files may move."""
     described = digest([(each["bytes"], each["caption"], each["shape"]) for each in entries])
     contents = [each.get("content") for each in entries]  # an earlier release's listing has none
-    return described + WITH_CONTENTS + digest(contents) if all(contents) else described
+    return described + WITH_CONTENTS + digest(contents, encoders) if all(contents) else described
 
 
 @dataclass(frozen=True)
@@ -149,7 +151,7 @@ class Clips:
 def cached_clips(config: RunConfig) -> Clips:
     listing = json.loads((config.folder / LISTING).read_bytes())
     training, held_out = listing["clips"], listing["eval_clips"]
-    fingerprint = fingerprint_of(training)
+    fingerprint = fingerprint_of(training, listing.get("encoders"))
     if config.data.holdout and not held_out:
         if len(training) < 2:
             raise RunFailure("one clip is too few to hold some out. Add clips, or set eval.every=0.")
@@ -201,16 +203,28 @@ def fill_cache(cache: Cache, encoders: Encoders, share: Share) -> Entry | None:
         "clips": [each for each in entries[: len(training)] if "shape" in each],
         "eval_clips": [each for each in entries[len(training) :] if "shape" in each],
         "left_out": [*(each for each in entries if "shape" not in each), *unused],
+        "encoders": share.gather(_content_of_encoders(cache) if share.rank == 0 else None)[0],
         "no_caption": str(cache.text_file("")),
     }
     _summarise(config, listing, share)
     return listing
 
 
+def _content_of_encoders(cache: Cache) -> str | None:
+    """Returns None for the tiny random ones, which follow from the model's sizes."""
+    if not cache.config.model.video.encoders:
+        return None
+    files = sorted(file for part in ("vae", "text_encoder") for file in (cache.encoders / part).glob("*.safetensors"))
+    return digest(*(digest_of(file).content for file in files))
+
+
 def require_clips(config: RunConfig, listing: Entry) -> None:
     for key, name in (("path", "clips"), ("eval_path", "eval_clips")):
         if getattr(config.data, key) and not listing[name]:
             raise RunFailure(f"no clip of data.{key} can be used. {(config.folder / LISTING)} says why.")
+    training = {str(clip.path) for clip in training_clips(config.data)}
+    lost = {Path(each["file"]): each["problem"] for each in listing["left_out"] if each["file"] in training}
+    require_most_clips(config.data, lost, len(training))
 
 
 def _divided(doing: str, items: Sequence[T], work: Callable[[T], R], share: Share) -> list[R]:
