@@ -20,7 +20,9 @@ from primus.terminal import Output, tokenising
 from primus.weights.architectures import context_length, stored_settings
 
 STEPS, SEQ_LEN = "train.steps", "train.seq_len"
-_FEW_STEPS, _ANY_LENGTH, _MULTIPLE = 10, 2**20, 128
+_FEW_STEPS, _MULTIPLE = 10, 128
+_ASSUMED_CONTEXT = 2**15
+"""For a model that states none."""
 _BYTES_HERE = 10**10
 
 
@@ -61,7 +63,8 @@ def _next_change(config: RunConfig, given: frozenset[str]) -> dict[str, Any]:
 
 def _limit(config: RunConfig, given: frozenset[str]) -> Limit:
     """Returns the longest sample that the model's context and the memory allow. It is no less than the usual one."""
-    usual, context = config.train.seq_len, _context(config) or _ANY_LENGTH
+    usual, stated = config.train.seq_len, _context(config)
+    context = stated or _ASSUMED_CONTEXT
     lengths = [usual, *range((usual // _MULTIPLE + 1) * _MULTIPLE, context, _MULTIPLE), max(usual, context)]
     leanest = updated(config, _left_to_tuning(config, given))
 
@@ -69,7 +72,10 @@ def _limit(config: RunConfig, given: frozenset[str]) -> Limit:
         return not memory_of(updated(leanest, {SEQ_LEN: seq_len})).within(ROOMY)
 
     if not (task_of(config).trains and config.plan.enforce and overflows(lengths[-1])):
-        return Limit(lengths[-1], "That is all of the model's context. Shorten them")
+        advice = (
+            "That is all of the model's context. Shorten them" if stated else f"Give a longer {SEQ_LEN}; shorten them"
+        )
+        return Limit(lengths[-1], advice)
     return Limit(
         lengths[bisect.bisect_left(lengths[1:], True, key=overflows)],
         f"The memory allows no more. Make room with {tune.CHECKPOINT}=auto, a smaller {tune.BATCH} or more GPUs",

@@ -52,7 +52,7 @@ class Dialect:
         """Whether the template strips reasoning even from the last answer, so that it is put after the prompt here."""
         self._usual_tags = _THINK_TAGS
         self._find_content_form()
-        self.has_prompt = self.text([QUESTION]) != self.text([QUESTION], prompting=True)
+        self.has_prompt = self.probe([QUESTION]) != self.probe([QUESTION], prompting=True)
         self._find_tool_forms()
         self._find_reasoning_place()
 
@@ -131,12 +131,12 @@ class Dialect:
 
     def _find_content_form(self) -> None:
         for self._takes_parts in (False, True):
-            if (1, CONTENT) in self.probe([QUESTION, ANSWER]).marks and self.probe([QUESTION]).text:
+            if (1, CONTENT) in self.probe([QUESTION, ANSWER]).marks and self.probe([QUESTION], prompting=True).text:
                 return
         self._takes_parts, cause = False, "it leaves the question or the answer out"
         try:
             self.text([QUESTION, ANSWER])
-            self.text([QUESTION])
+            self.text([QUESTION], prompting=True)
         except TemplateError as error:
             cause = str(error)
         raise Refusal(f"The chat template cannot render a question and its answer ({cause}). {CHOICES}")

@@ -19,6 +19,7 @@ from primus.data.chat.turns import ID, TRAINED
 from primus.data.loaders import Tokens
 from primus.data.token_store import joined_hash
 from primus.errors import Refusal
+from primus.plugins import task_of
 
 Row = Sequence[int]
 """The numbers of a sample's examples."""
@@ -114,7 +115,13 @@ class Examples:
         return holdout.held_out_below(self._keys[self._fits], data.holdout, config.branch.holdout_below)
 
     def require_few_left_out(self, advice: str) -> None:
-        seq_len, data = self.config.train.seq_len, self.config.data
+        config, seq_len, data = self.config, self.config.train.seq_len, self.config.data
+        # These only try the data, with samples that may be shorter than the run's will be.
+        is_trial = (
+            config.rehearse
+            or task_of(config).mirrors
+            or (task_of(config).only_prepares and not config.uses_this_python)
+        )
         for key, own in {"data.path": slice(self.n_training), "data.eval_path": slice(self.n_training, None)}.items():
             fits, trained, needs = self._fits[own], self.trained[own], self.needs[self.records[own]]
             if len(fits) and not fits.any():
@@ -123,7 +130,7 @@ class Examples:
                     f"{needs.max():,} tokens. {advice}; or add others."
                 )
             lost = trained[~fits].sum() / max(trained.sum(), 1)
-            if lost > data.max_left_out and data.reader_version > 2:
+            if lost > data.max_left_out and data.reader_version > 2 and not is_trial:
                 raise Refusal(
                     f"{lost:.1%} of the trained tokens of {key} are in conversations that are too long for "
                     f"train.seq_len={seq_len}: {named(self.too_long())}. {advice}; or give "

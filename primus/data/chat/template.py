@@ -67,7 +67,9 @@ def _of_tokenizer(files: Files, version: int) -> str | None:
     stated = stated_settings(files).get("chat_template")
     if version > 2 and not stated:
         stated = fields_of(files.get("chat_template.json")).get("chat_template")  # where a processor keeps it
-    named: dict[str, Any] = {each["name"]: each["template"] for each in stated} if isinstance(stated, list) else {"default": stated}
+    named: dict[str, Any] = (
+        {each["name"]: each["template"] for each in stated} if isinstance(stated, list) else {"default": stated}
+    )
     if CHAT_TEMPLATE in files:
         named = {"default": _read(files[CHAT_TEMPLATE])}
     if version > 2 and (for_tools := files.get(f"{MORE_TEMPLATES}/tool_use.jinja")):

@@ -10,6 +10,7 @@ from primus.data.chat.spans import Rendered
 from primus.data.chat.template import TemplateError
 from primus.data.chat.turns import ChatTokenizer
 from primus.data.conversations.values import Conversation, Message
+from primus.errors import Refusal
 
 _MARK = "Zq7turn{}nrut7qZ"
 """Plain letters, which no filter escapes or trims."""
@@ -29,8 +30,11 @@ class Renderer:
         self.template, self.eos, added = tokenizer.template, tokenizer.eos, sorted(tokenizer.added_tokens, key=len)
         self._added = re.compile("|".join(re.escape(each) for each in (*added[::-1], self.eos) if each.strip()))
         self._takes_objects = True
-        self._has_prompt = self.text([_USER]) != self.text([_USER], prompting=True)
-        last, earlier = self._after_mark(self.text([_USER, _ANSWER]), anywhere=True), None
+        try:
+            self._has_prompt = self.text([_USER]) != self.text([_USER], prompting=True)
+            last, earlier = self._after_mark(self.text([_USER, _ANSWER]), anywhere=True), None
+        except (TemplateError, Untraceable) as error:
+            raise Refusal(f"The chat template cannot render a question and its answer ({error}).") from None
         with suppress(TemplateError, Untraceable):
             earlier = self._after_mark(self.text([_USER, _ANSWER, _USER, _USER | {"role": "assistant"}]))
         endings = dict.fromkeys([last or self.eos, self.eos, self._after_calls(), earlier])

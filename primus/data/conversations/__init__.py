@@ -58,7 +58,9 @@ def _read_prompts(file: Path, data: Data) -> list[str | Conversation]:
     if format_of(file) in (None, *PLAIN_FORMATS):
         lines = [(f"{file}, line {number}", line) for number, line in enumerate(read_lines(file), 1) if line]
         values = [(where, structured(line)) for where, line in lines]
-        if not any(are_turns(each) or (isinstance(each, dict) and first_of(lowered(each), names)) for _, each in values):
+        if not any(
+            are_turns(each) or (isinstance(each, dict) and first_of(lowered(each), names)) for _, each in values
+        ):
             return [line for _, line in lines]
     else:
         with open_reading(file, None) as reading, explaining_damage(reading):

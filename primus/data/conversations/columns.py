@@ -157,9 +157,16 @@ def _account_for_the_rest(record: Record, sides: Sequence[Conversation], data: D
         return
     messages = [message for side in sides for message in side.messages]
     said = squeezed("".join(leaf for _, leaf in leaves(messages) if isinstance(leaf, str)))
-    # These two hold the same conversation in the layout of some other template.
-    formatted = ("prompt", "text") if any(each["role"] == "user" for each in messages) else ()
-    if lost := [name for name in rest if name not in formatted and not _is_within(record[name], said)]:
+    asked = [squeezed(each["content"]) for each in messages if each["role"] == "user"][:1]
+
+    def repeats(name: str) -> bool:
+        if name == "prompt" and first_of(record, ("instruction", "chosen")):  # Alpaca's has its own wording
+            return bool(asked)
+        # These two often hold the conversation in the layout of some other template.
+        is_laid_out = name in ("prompt", "text") and any(each in squeezed(str(record[name])) for each in asked if each)
+        return is_laid_out or _is_within(record[name], said)
+
+    if lost := [name for name in rest if not repeats(name)]:
         raise Refusal(
             f"{record.where}: the model would not see what is in {quoted_names(lost)}. "
             f"Move it into the conversation; {way_out(data, lost)}"

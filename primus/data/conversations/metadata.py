@@ -23,7 +23,7 @@ _LAST_WORDS = frozenset(
     path url link title name author annotator model generator license licence language lang locale country category
     categories subcategory topic topics domain subject task type kind tag tags created updated at date time timestamp
     score scores rating ratings reward rank quality difficulty level length count tokens usage logprobs status meta
-    metadata info note notes comment comments annotations moderation signature
+    metadata info note notes remark remarks comment comments annotations moderation signature
     """.split()  # noqa: SIM905 (a list would take a line for each word)
 )
 _FIRST_WORDS = frozenset(("", "unnamed", "meta", "metadata", "num", "score", "rating"))

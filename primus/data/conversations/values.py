@@ -54,7 +54,8 @@ def inline_thought(content: str) -> Thought | None:
     """Finds `<think>...</think>` at the start. The first tag may be missing, since some prompts end with it."""
     head, tag, rest = content.partition("</think>")
     opening = found[0] if (found := re.match(r"\s*<think>\n*", head)) else ""
-    if not tag or (not opening and "<think>" in head):
+    is_mentioned = "<think>" in head or (head.endswith((" ", "`", "'", '"')) and not rest.startswith("\n"))
+    if not tag or (is_mentioned and not opening):
         return None
     reasoning, answer = head[len(opening) :].rstrip("\n"), rest.lstrip("\n")
     return Thought(opening, reasoning, content[len(opening) + len(reasoning) : len(content) - len(answer)], answer)

@@ -37,7 +37,10 @@ def random_record(draw, *, reasons, calls):
     for _ in range(draw.randint(1, 3)):
         turns.append({"role": "user", "content": draw.choice([words(draw), [{"type": "text", "text": words(draw)}]])})
         if calls and draw.random() < 0.7:
-            function, number = {"name": "tide", "arguments": {"port": words(draw), "day": 3}}, f"a1b2c3d4{len(turns) % 9}"
+            function, number = (
+                {"name": "tide", "arguments": {"port": words(draw), "day": 3}},
+                f"a1b2c3d4{len(turns) % 9}",
+            )
             call = {"id": number, "type": "function", "function": function}
             turns.append(answer(draw.choice(["", "", words(draw)]), tool_calls=[call]))
             turns.append({"role": "tool", "content": words(draw), "tool_call_id": number})

@@ -73,6 +73,7 @@ def test_columns_that_describe_or_repeat_the_conversation_change_nothing(publish
     ("record", "name"),
     [
         ({"messages": TALK, "hint": "Count on your fingers"}, "hint"),
+        ({"prompt": "2+2?", "completion": "Four", "text": "An article on sums"}, "text"),
         ({"messages": TALK, "is_correct": 0}, "is_correct"),
         ({"messages": TALK, "label": 0}, "label"),
         ({"messages": TALK, "documents": [{"text": "Sums"}]}, "documents"),
@@ -196,3 +197,20 @@ def test_a_line_of_text_that_is_json_stays_a_prompt_and_a_column_that_would_be_l
     write_lines(tmp_path / "a.jsonl", [{"question": "Which?", "choices": ["Oban", "Wick"], "answer": 0}])
     with pytest.raises(Refusal, match=r"line 1: the model would not see what is in 'choices'"):
         prompts_of(request(f"generate.prompts={tmp_path}/a.jsonl").config)
+
+
+def test_a_run_of_an_earlier_reader_version_gets_the_texts_that_it_began_with(published):
+    """The expected texts are those that the last release of version 2 gave."""
+    messages = [user("?", name="Ada"), bot("Five", loss=False, thinking="Hm"), user("!"), bot("", tool_calls=[call()])]
+    record = {"messages": messages, "label": False, "hint": "Lost", "functions": [FUNCTION]}
+    (text,) = texts_of(published("deepseekv3"), record, reader_version=2)
+    first, second = trained_in([text])
+    assert first.startswith("Five<") and r'{"port": "Troms\u00f8"}' in second and "Hm" not in text
+    messages = [user("?"), bot("a", reasoning_content="One"), user("!"), bot("b", reasoning_content="Two")]
+    assert trained_in(texts_of(published("inkling"), {"messages": messages[:2]}, reader_version=2))[0].endswith(
+        "a<|end_message|>"
+    )
+    assert trained_in(texts_of(published("qwen3"), {"messages": messages}, reader_version=2)) == [
+        "a<|im_end|>",
+        "<think>\nTwo\n</think>\n\nb<|im_end|>",
+    ]

@@ -67,7 +67,9 @@ def test_the_work_for_a_conversation_grows_no_faster_than_its_turns_or_its_texts
     published, tmp_path, monkeypatch, name, fields, fits
 ):
     rendered, render = [], Template.render
-    monkeypatch.setattr(Template, "render", lambda *given, **named: rendered.append(len(given[1])) or render(*given, **named))
+    monkeypatch.setattr(
+        Template, "render", lambda *given, **named: rendered.append(len(given[1])) or render(*given, **named)
+    )
     answers = 70 if fits else 2000
     records = [{"messages": [user("q"), bot("a", **fields)] * count} for count in (1, answers)]
     data = f"data.path={write_lines(tmp_path / 'a.jsonl', records)} data.tokenizer={published(name)}"
@@ -85,7 +87,10 @@ def test_the_work_for_a_conversation_grows_no_faster_than_its_turns_or_its_texts
         ("{% macro f(n) %}{% if n %}{{ f(n - 1) }}{{ f(n - 1) }}{% endif %}{% endmacro %}{{ f(50) }}", "loops"),
         ("{% set n = namespace(s='x') %}{% for a in range(40) %}{% set n.s = n.s ~ n.s %}{% endfor %}", "far longer"),
         ("{% set n = namespace(s=[1]) %}{% for a in range(40) %}{% set n.s = n.s + n.s %}{% endfor %}", "far longer"),
-        ("{% set n = namespace(s='x') %}{% for a in range(40) %}{% set n.s %}{{ n.s }}{{ n.s }}{% endset %}{% endfor %}", "far"),
+        (
+            "{% set n = namespace(s='x') %}{% for a in range(40) %}{% set n.s %}{{ n.s }}{{ n.s }}{% endset %}{% endfor %}",
+            "far",
+        ),
         ("{% macro f(s) %}{{ f(s ~ s) }}{% endmacro %}{{ f('x') }}", "far longer"),
         ("{{ 'x' * 10 ** 11 }}", "far longer"),
         ("{{ 'x' | center(100000000000) }}{{ 'x'.ljust(100000000000) }}", "far longer"),

@@ -20,7 +20,9 @@ CALL = {"id": "a1b2c3d4e", "type": "function", "function": {"name": "tide", "arg
 
 def theirs(folder, messages, **options):
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    return tokenizer.apply_chat_template(messages, tokenize=False, **options).replace(str(datetime.date.today()), Data.template_date)
+    return tokenizer.apply_chat_template(messages, tokenize=False, **options).replace(
+        str(datetime.date.today()), Data.template_date
+    )
 
 
 def talk(spell):
@@ -52,7 +54,9 @@ def test_reasoning_follows_the_prompt_where_a_template_strips_it_from_all_turns_
     published, name, switch, answer
 ):
     first, last = texts_of(published(name), {"messages": (messages := talk(SPELLINGS["thinking"]))})
-    prompt = theirs(published(name), [*messages[:1], bot("Gravity."), messages[2]], add_generation_prompt=True, **switch)
+    prompt = theirs(
+        published(name), [*messages[:1], bot("Gravity."), messages[2]], add_generation_prompt=True, **switch
+    )
     assert last == f"{prompt}[[{answer}]]" and "The moon" in trained_in([first])[0]
 
 
@@ -68,6 +72,12 @@ def test_answers_share_a_text_as_far_as_the_template_keeps_their_reasoning(publi
 def test_every_token_is_trained_on_once_when_a_conversation_becomes_two_texts(published):
     first, last = texts_of(published("qwen3"), {"messages": talk(SPELLINGS["thinking"])}, train_on="all")
     assert first.startswith("<|im_start|>[[user\nWhy tides?") and "Gravity.<|im_end|>[[\n<|im_start|>user" in last
+
+
+@pytest.mark.parametrize("name", ["qwen3", "gptoss"])
+def test_an_answer_that_only_mentions_the_tag_stays_whole(published, name):
+    texts = texts_of(published(name), {"messages": [user("How?"), bot("End it with </think> and go on.")]})
+    assert "End it with </think> and go on." in trained_in(texts)[0]
 
 
 def test_a_column_of_reasoning_belongs_to_the_answer(published):
