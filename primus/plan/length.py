@@ -42,7 +42,8 @@ def _next_change(config: RunConfig, given: frozenset[str]) -> dict[str, Any]:
     is_for_a_node = task.only_prepares and not config.uses_this_python
     if config.dry_run or is_for_a_node or not (counts_epochs or fits):
         return {}
-    if not config.runs_here and (size := sum(part.bytes for part in source.missing_parts(config))) > _BYTES_HERE:
+    to_tokenise = [] if config.runs_here else source.missing_parts(config)
+    if (size := sum(part.bytes for part in to_tokenise if not part.source.is_indexed)) > _BYTES_HERE:
         raise Refusal(
             f"train.epochs needs the data's size, and {size / 1e9:,.0f} GB are still to be tokenised, which is no work "
             "for this machine. Run task=preprocess on the cluster first, or give train.tokens."

@@ -51,7 +51,10 @@ class Preprocessing(Task):
         return not config.needs_ranks and config.uses_this_python and not config.dry_run
 
     def answer(self, plan: Plan, output: Output) -> Any:
+        from primus.data.token_store import keep_for_a_run  # with numpy
+
         summary = tokenise(plan.config, output)
+        keep_for_a_run(summary["cache_dirs"] if summary else ())
         Downloads(output.say, output.warn).fetch(plan.config)
         output.rows(("cached", str(files)) for files in needed_from_the_hub(plan.config))
         return summary

@@ -153,7 +153,9 @@ class Chat(DataSource):
         if not data.path:
             raise Refusal(f"data={data.name} needs data.path=FILE, FOLDER, GLOB or a dataset's name. {WHAT_IS_READ}")
         return [
-            find_source("data.path", path) if _is_local(path) else Source("data.path", path, (), ())
+            find_source("data.path", path, max(data.reader_version, 2))
+            if _is_local(path)
+            else Source("data.path", path, (), ())
             for path in listed_paths(data)
         ]
 
