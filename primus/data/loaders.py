@@ -101,7 +101,7 @@ def is_same_fingerprint(saved: str, current: str) -> bool:
 
 def changed_data() -> Refusal:
     return Refusal(
-        "The tokens are not those that the checkpoint was trained on: the text, data.field, the chat template or "
+        "The tokens are not those that the checkpoint was trained on: the files, data.field, the chat template or "
         f"data.tokenizer has changed. Put it back as it was, or {START_ANEW}."
     )
 

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, Timeout
 
 from primus.config.places import latents_cache, user_cache
 from primus.config.schema import Config
@@ -101,15 +101,28 @@ def prune(entry: Entry) -> bool:
     """False if a job is writing it."""
     with contextlib.ExitStack() as held:
         if entry.kind == "tokens" and entry.unused:
-            folder = entry.path.parent.parent if entry.path.parent.name == "drafts" else entry.path.parent
             try:
-                held.enter_context(FileLock(folder / f"{entry.path.name[:32]}.lock", timeout=0))
+                held.enter_context(_lock_of(entry.path))
             except Timeout:
                 return False
             (entry.path / INDEX).unlink(missing_ok=True)  # first, so that what an interruption leaves is no cache
         for path in entry.unused:
             shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
     return True
+
+
+def _lock_of(folder: Path) -> BaseFileLock:
+    """Returns the lock that a job holds while it writes that folder of tokens, or that draft of one."""
+    beside = folder.parent.parent if folder.parent.name == "drafts" else folder.parent
+    return FileLock(beside / f"{folder.name[:32]}.lock", timeout=0)
+
+
+def _is_being_written(folder: Path) -> bool:
+    try:
+        with _lock_of(folder):
+            return False
+    except OSError as error:  # another user's lock cannot be opened
+        return isinstance(error, Timeout)
 
 
 def _entry(kind: str, what: str, path: Path, users: Iterable[User] = (), unused: Iterable[Path] = ()) -> Entry:
@@ -158,8 +171,12 @@ def _tokens(root: Path, users: Sequence[User], *, takes_prepared: bool) -> Itera
         for part in parts_listed(folder, index):
             using.setdefault(part, []).extend(using[folder])
             awaited.update([part] if folder in awaited else [])
-    for folder, index in indexes.items():
-        what = f"{index.source}, by {index.tokenizer}" if index and folder in finished else "unfinished or damaged"
+    for folder in indexes:
+        if folder not in finished and _is_being_written(folder):
+            yield _entry("tokens", "being written", folder)
+            continue
+        known = finished.get(folder)
+        what = f"{known.source}, by {known.tokenizer}" if known else "unfinished or damaged"
         own = list({user.folder: user for user in using.get(folder, ())}.values())
         entry = _entry("tokens", what, folder, own, [] if own or folder in awaited else [folder])
         yield replace(entry, is_awaited=folder in awaited and not own)

@@ -1,5 +1,6 @@
 """Has transformers load a tokenizer, and writes it as a definition that the `tokenizers` library can use alone."""
 
+import base64
 import json
 from collections.abc import Iterator
 from contextlib import suppress
@@ -44,24 +45,21 @@ def _equivalent(tokenizer: Any, folder: Path) -> Any:
 
 def _candidates(tokenizer: Any, folder: Path) -> Iterator[Any]:
     from transformers import TokenizersBackend
-    from transformers.convert_slow_tokenizer import TikTokenConverter
-
-    class FromEncoding(TikTokenConverter):
-        def __init__(self, encoding: Any) -> None:
-            special = {number: text for text, number in encoding._special_tokens.items()}
-            numbers = range(len(encoding._mergeable_ranks), encoding.n_vocab)
-            extra = [special.get(number, f"<|reserved_token_{number}|>") for number in numbers]
-            super().__init__(pattern=encoding._pat_str, extra_special_tokens=extra)
-            self._ranks = encoding._mergeable_ranks
-
-        def load_tiktoken_bpe(self, _: str) -> dict[bytes, int]:
-            return self._ranks
 
     for value in vars(tokenizer).values():
         if type(value).__module__.startswith("tiktoken"):
-            yield FromEncoding(value).converted()
+            yield _from_tiktoken(value, folder / "ranks")
     with suppress(Exception):  # it reads a sentencepiece model, or a definition that lies beside the code
         yield TokenizersBackend.from_pretrained(folder).backend_tokenizer
+
+
+def _from_tiktoken(encoding: Any, scratch: Path) -> Any:
+    from transformers.convert_slow_tokenizer import TikTokenConverter
+
+    ranks, special = encoding._mergeable_ranks, {number: text for text, number in encoding._special_tokens.items()}
+    scratch.write_bytes(b"".join(b"%s %d\n" % (base64.b64encode(piece), rank) for piece, rank in ranks.items()))
+    extra = [special.get(number, f"<|reserved_token_{number}|>") for number in range(len(ranks), encoding.n_vocab)]
+    return TikTokenConverter(str(scratch), pattern=encoding._pat_str, extra_special_tokens=extra).converted()
 
 
 def _post_processor(tokenizer: Any, engine: Any) -> Any:

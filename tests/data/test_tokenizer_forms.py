@@ -167,7 +167,7 @@ def write_model(folder):
 
 def test_weights_are_fed_their_own_tokens_and_never_bytes_unasked(folder, write):
     line = f"{write_model(folder)} data=text data.path={write('book.txt', 'tide.' * 200)} train.seq_len=8"
-    assert "has no tokenizer. Give data.tokenizer" in primus(f"{line} dry_run=true").text
+    assert "no other tokenizer. Give data.tokenizer" in primus(f"{line} dry_run=true").text
     succeed(f"{line} data.tokenizer=bytes dry_run=true")
     forms.vocabulary_and_merges(folder)
     assert "401 tokens in 1 documents" in succeed(f"{line} task=preprocess checkpoint.init_from=null").text

@@ -64,7 +64,7 @@ def find_files(name: str, revision: str | None = None) -> Files:
     files = _from_the_hub(name, revision) if is_on_the_hub(name) else _at_path(name)
     if not _vocabulary(files):
         raise Refusal(
-            f"{KEY}={name} has no tokenizer: no {DEFINITION}, tokenizer.model or vocab.json. "
+            f"{KEY}={name} has no {DEFINITION}, and no other vocabulary such as tokenizer.model or vocab.json. "
             "Name a model or a folder that has one."
         )
     return files

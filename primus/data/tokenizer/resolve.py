@@ -65,8 +65,8 @@ def refuse_unasked_bytes(config: RunConfig, given: frozenset[str]) -> None:
     weights = config.branch.parent or config.checkpoint.init_from
     if weights and not _may_know_bytes(RunFolder(Path(weights))):
         raise Refusal(
-            f"{weights} has no tokenizer. Give data.tokenizer the name or folder of the one that its weights were "
-            "trained with, or data.tokenizer=bytes if they were trained on raw bytes."
+            f"{weights} has no tokenizer.json, and no other tokenizer. Give data.tokenizer the name or folder of the "
+            "one that its weights were trained with, or data.tokenizer=bytes if they were trained on raw bytes."
         )
 
 
