@@ -13,6 +13,7 @@ from primus.config.places import user_cache
 from primus.runs.files import write_atomically
 
 _CHUNK_BYTES, _READERS = 2**24, 16
+_WORTH_A_LOCK_BYTES = 2**28
 
 
 class Digest(NamedTuple):
@@ -31,7 +32,8 @@ def digest_of(file: Path) -> Digest:
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):  # the cache only saves time
             known.parent.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(FileLock(known.with_suffix(".lock")))
+            if stamp[0] > _WORTH_A_LOCK_BYTES:
+                stack.enter_context(FileLock(known.with_suffix(".lock")))
             return Digest(*stamp, known.read_text())
         content = _hash(file, stamp[0])
         with contextlib.suppress(OSError):
@@ -46,7 +48,8 @@ def is_unchanged(file: Path, recorded: Digest) -> bool:
 
 
 def _place(file: Path, stamp: tuple[int, int, int]) -> Path:
-    return user_cache() / "digests" / hashlib.sha256(os.fsencode(f"{file.resolve()} {stamp}")).hexdigest()
+    name = hashlib.sha256(os.fsencode(f"{file.resolve()} {stamp}")).hexdigest()
+    return user_cache() / "digests" / name[:2] / name
 
 
 def _stamp(file: Path) -> tuple[int, int, int]:

@@ -22,6 +22,7 @@ from primus.data.readers.json_values import json_records
 from primus.data.readers.separated import cell_of, separated_rows
 from primus.errors import Refusal, one_of
 from primus.plugins import source_of, task_of
+from primus.runs.digests import digest_of
 from primus.runs.files import read_json
 
 _NEW_CLIPS_TRIED = 3
@@ -101,9 +102,10 @@ def _clips_differ(config: RunConfig, fingerprint: str) -> bool:
     listing = read_json(config.folder / latents.LISTING) or {}
     if not (used := listing.get("clips")) or latents.fingerprint_of(used, listing.get("encoders")) != fingerprint:
         return False
-    unmatched, new = Counter((each["bytes"], each["caption"]) for each in used), []
+    by = "content" if "content" in used[0] and config.runs_here else "bytes"  # a login node reads no clips
+    unmatched, new = Counter((each[by], each["caption"]) for each in used), []
     for clip in (each for each in training_clips(config.data) if each.caption and os.path.isfile(each.path)):  # noqa: PTH113
-        key = clip.path.stat().st_size, clip.caption
+        key = digest_of(clip.path).content if by == "content" else clip.path.stat().st_size, clip.caption
         if unmatched[key]:
             unmatched[key] -= 1
         else:
