@@ -130,7 +130,7 @@ def test_a_killed_lora_resumes_bit_for_bit_but_not_on_another_base(files, taught
         f"export {run} --merge --to {tmp_path}/merged",
         f"task=generate checkpoint.init_from={run} generate.prompt=a",
     ):
-        assert "no longer has the weights that the LoRA was trained on" in primus(command).stderr
+        assert "no longer has the weights that the run began with" in primus(command).stderr
     (base / "model.safetensors").write_bytes(weights)
     succeed(line)
     assert losses(run) == losses(taught)

@@ -57,8 +57,8 @@ def test_samples_grow_no_further_than_the_memory_allows(tmp_path):
         return length_from_data(updated(config, {"dry_run": False}), frozenset())["train.seq_len"]
 
     with pytest.raises(Refusal, match="The memory allows no more.*activation_checkpoint=auto"):
-        fitted("train.local_batch_size=1 train.activation_checkpoint=none", 9, 60000)
-    assert fitted("train.local_batch_size=1 train.activation_checkpoint=auto", 9, 60000) == 60032
+        fitted("train.local_batch_size=2 train.activation_checkpoint=none", 9, 30000)
+    assert fitted("train.local_batch_size=2 train.activation_checkpoint=auto", 9, 30000) == 30080
 
 
 @pytest.mark.parametrize(("name", "fields"), [("qwen2", {}), ("qwen3", {"thinking": "hm"})])
