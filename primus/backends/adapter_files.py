@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from primus.backends.lora import lora_config
-from primus.backends.saved_weights import saved_adapters
+from primus.backends.saved_weights import SavedWeights, indexed_checkpoints
 from primus.backends.tensors import open_weights
 from primus.backends.token_rows import is_of_token_rows, saved_changes
 from primus.config.schema import RunConfig
@@ -71,8 +71,8 @@ def _listed_apart(rows: dict[str, RowChanges]) -> dict[str, RowChanges]:
 def saved_adapter_layers(config: RunConfig) -> list[str]:
     """Returns the layers that have an adapter in the checkpoint that this run goes on from, if there is one."""
     for run in (config.run.dir, config.checkpoint.init_from):
-        for adapter in saved_adapters(run):
-            return [name.removesuffix(_DOWN) for name in adapter if name.endswith(_DOWN)]
+        for checkpoint in indexed_checkpoints(run):
+            return [name.removesuffix(_DOWN) for name in SavedWeights(checkpoint) if name.endswith(_DOWN)]
     return []
 
 

@@ -42,9 +42,10 @@ class SavedWeights(Mapping[str, Tensor]):
         return len(self._saved)
 
 
-def saved_adapters(folder: str | None) -> Iterator[SavedWeights]:
-    """Yields the adapter of each of a run's checkpoints that has an intact index, from the newest."""
+def indexed_checkpoints(folder: str | None) -> Iterator[Path]:
+    """Yields each of a run's checkpoints that has an intact index, from the newest, and keeps it in use meanwhile."""
     run = RunFolder(Path(folder or ""))
     for step in reversed(run.saved_steps() if folder else []):
-        if checkpoints.is_intact(checkpoint := checkpoints.checkpoint_dir(run, step), ".metadata"):
-            yield SavedWeights(checkpoint, adapter=True)
+        with checkpoints.in_use(checkpoint := checkpoints.checkpoint_dir(run, step)):
+            if checkpoints.is_intact(checkpoint, ".metadata"):
+                yield checkpoint

@@ -9,15 +9,16 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from primus.backends.adapter_files import open_pretrained
-from primus.backends.saved_weights import SavedWeights, saved_adapters
+from primus.backends.saved_weights import SavedWeights, indexed_checkpoints
 from primus.backends.token_rows import add_rows, saved_groups
 from primus.config.schema import RunConfig
 from primus.data.chat import Chat
 from primus.data.chat.held import held_template
 from primus.data.tokenizer import engine_and_settings
 from primus.plugins import source_of, task_of
-from primus.runs.checkpoints import checkpoint_dir
+from primus.runs.checkpoints import checkpoint_dir, find_damage
 from primus.runs.folder import RunFolder
+from primus.weights.adapter import has_token_rows
 from primus.weights.base import base_of_run
 from primus.weights.description import learnt_templates, starting_step
 from primus.weights.source import pretrained_folder
@@ -51,9 +52,9 @@ def add_token_rows(config: RunConfig, device: torch.device, embedding: nn.Module
 
 def _choose(config: RunConfig, device: torch.device) -> list[list[int]]:
     """A run that has a checkpoint keeps the tokens that it began with, even if those are none."""
-    for adapter in saved_adapters(config.run.dir):
-        return saved_groups(adapter)
-    groups, source = saved_groups(next(saved_adapters(config.checkpoint.init_from), {})), source_of(config)
+    if (groups := _saved_groups(config.run.dir)) is not None:
+        return groups
+    groups, source = _saved_groups(config.checkpoint.init_from) or [], source_of(config)
     if not (isinstance(source, Chat) and task_of(config).trains and config.checkpoint.init_from):
         return groups
     has_row = {each for group in groups for each in group}
@@ -64,6 +65,16 @@ def _choose(config: RunConfig, device: torch.device) -> list[list[int]]:
     for table in _tables(config):
         unlearnt |= untrained_rows(table, sorted(used), device)
     return [*groups, sorted(unlearnt)] if unlearnt else groups
+
+
+def _saved_groups(run: str | None) -> list[list[int]] | None:
+    """All of a run's checkpoints have the same tokens. Returns None if it has no checkpoint that tells."""
+    for checkpoint in indexed_checkpoints(run):
+        if not has_token_rows(checkpoint):
+            return []
+        if not find_damage(checkpoint):
+            return saved_groups(SavedWeights(checkpoint, adapter=True))
+    return None
 
 
 def _new_to_the_base(config: RunConfig, used: dict[int, str]) -> set[int]:

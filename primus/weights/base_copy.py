@@ -13,7 +13,7 @@ from pathlib import Path
 
 from primus.config.schema import Config
 from primus.errors import Refusal
-from primus.runs.checkpoints import BASE, checkpoint_dir, is_intact, listed_files
+from primus.runs.checkpoints import BASE, checkpoint_dir, in_use, is_intact, listed_files
 from primus.runs.folder import RunFolder
 from primus.weights.adapter import underlying_model
 from primus.weights.architectures import Settings
@@ -59,11 +59,12 @@ class BaseCopy:
         A checkpoint of format 1 or 2 holds no more than the two configs.
         """
         for checkpoint in (checkpoint_dir(folder, step) for step in reversed(folder.saved_steps())):
-            names = [name for name in listed_files(checkpoint) or () if name.startswith(f"{BASE}/")]
-            if names and all(is_intact(checkpoint, name) for name in names):
-                files = {name.removeprefix(f"{BASE}/"): (checkpoint / name).read_bytes() for name in names}
-                record = json.loads(files.pop(_RECORD, b"{}"))
-                return cls(files, **record), bool(record)
+            with in_use(checkpoint):
+                names = [name for name in listed_files(checkpoint) or () if name.startswith(f"{BASE}/")]
+                if names and all(is_intact(checkpoint, name) for name in names):
+                    files = {name.removeprefix(f"{BASE}/"): (checkpoint / name).read_bytes() for name in names}
+                    record = json.loads(files.pop(_RECORD, b"{}"))
+                    return cls(files, **record), bool(record)
         return cls(), False
 
     def in_a_checkpoint(self) -> dict[str, bytes]:

@@ -34,7 +34,8 @@ def exported_settings(
             settings, generation = _with_ids(settings, ids), generation and _with_ids(generation, ids)
         settings = ids | settings
     if dtype:
-        settings = _in_dtype(settings if settings.keys() & DTYPE_FIELDS else settings | {"torch_dtype": dtype}, dtype)
+        is_stated = any(map(settings.get, DTYPE_FIELDS))
+        settings = _in_dtype(settings, dtype) | ({} if is_stated else {"torch_dtype": dtype})
     return {MODEL_SETTINGS: settings} | ({GENERATION_SETTINGS: generation} if generation else {})
 
 
@@ -114,6 +115,6 @@ def _with_ids(settings: Settings, ids: Settings) -> Settings:
 
 def _in_dtype(settings: Settings, dtype: str) -> Settings:
     return {
-        name: dtype if name in DTYPE_FIELDS else _in_dtype(value, dtype) if isinstance(value, dict) else value
+        name: value and dtype if name in DTYPE_FIELDS else _in_dtype(value, dtype) if isinstance(value, dict) else value
         for name, value in settings.items()
     }

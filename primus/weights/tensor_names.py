@@ -69,10 +69,16 @@ def check_tensors(config: Config, source: str, folder: Path) -> None:
     if model.tie_embeddings and _has_own_head(stored):
         raise _not_tied(source)
     if model.family != HUGGING_FACE:
+        optional = (EXPERT_BIAS, *[HEAD] * model.tie_embeddings)
         reading = own_reading(model, stored)
-        required = {name for name in _own_names(model) if not name.endswith((HEAD, EXPERT_BIAS))}
-        if required <= stored.keys():  # transformers also reads other spellings
+        missing = next((name for name in _own_names(model) if name not in stored and not name.endswith(optional)), None)
+        if not missing:
             refuse_strays(source, stored, reading, settings)
+        elif reading.loaded and config.backend.name != "transformers":
+            raise Refusal(
+                f"checkpoint.init_from={source} has no {missing}, which {model.name} needs. If transformers loads it "
+                "whole from tensors of other names, use backend=transformers."
+            )
     elif architectures.is_known(settings):
         absent = [pattern for kind, pattern in _BIASES.items() if kind not in architectures.biases_of(settings)]
         built = (name for name in stored if _place_in_list(name)[1] < model.n_layers)

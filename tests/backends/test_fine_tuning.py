@@ -12,7 +12,7 @@ import transformers
 
 from primus import api
 from primus.backends import load_backend
-from primus.backends.adapter_files import open_pretrained, write_adapter
+from primus.backends.adapter_files import write_adapter
 from primus.backends.tensors import is_adapter
 from primus.data import open_loader
 from primus.weights.source import pretrained_folder
@@ -204,7 +204,7 @@ def test_a_model_whose_state_runs_through_a_sample_is_not_packed_in_silence(runs
 
 
 @pytest.mark.parametrize("model", MODELS)
-def test_peft_loads_the_adapter_and_has_our_loss_our_answers_and_our_merged_weights(runs, files, model):
+def test_peft_loads_the_adapter_and_has_our_loss_and_our_answers(runs, files, model):
     run, base, folder = runs(f"{model} lora"), files / model.split()[1], files / f"adapter {model}"
     assert run["loss"][0] == pytest.approx(runs(model)["loss"][0], rel=1e-5)
     assert run["after"] < run["loss"][0] - 0.1 and run["stayed_frozen"] and run["has_state_for_adapters_alone"]
@@ -215,10 +215,6 @@ def test_peft_loads_the_adapter_and_has_our_loss_our_answers_and_our_merged_weig
         sum(each.numel() for name, each in adapted.named_parameters() if is_adapter(name))
         == run["facts"]["trained_parameters"]
     )
-
-    adapted.merge_and_unload().save_pretrained(merged := files / f"merged {model}")
-    ours, theirs = open_pretrained(folder), open_pretrained(merged)
-    torch.testing.assert_close(*({name: file.get_tensor(name) for name, file in own.items()} for own in (ours, theirs)))
 
 
 @pytest.mark.parametrize("layout", ["fsdp", "ddp"])

@@ -2,6 +2,8 @@
 
 import json
 import shlex
+import shutil
+import sys
 from pathlib import Path
 
 import peft
@@ -16,7 +18,9 @@ from primus.launchers.lifeline import Child
 from primus.runs.folder import RunFolder
 from primus.worker import loop
 from primus.worker.export import export_weights
+from tests.support.chats import template, write_chats
 from tests.support.loop import carry_out
+from tests.support.published_models import write_published
 
 TOKENS = torch.tensor([[257, 260, 5, 261, 262, 97, 263, 98, 264, 33, 258, 7]])
 """Among them are the special tokens of both templates."""
@@ -75,3 +79,28 @@ def adapted(base, adapter):
 def error(model, ours):
     """Returns how far the model's logits are from ours, as a share of the largest."""
     return ((model(input_ids=TOKENS, use_cache=False).logits - ours).abs().max() / ours.abs().max()).item()
+
+
+def train_and_export(case):
+    """The template is not the base's, so the LoRA trains its tokens. The whole model is exported without its base."""
+    (*backend, kind), root = case[0].split(), Path(case[1])
+    base = write_published(root / "base", kind)
+    (root / "template.jinja").write_text(template("llama3"))
+    data = f"data=chat data.path={write_chats(root / 'chats.jsonl', 2)} data.chat_template={root}/template.jinja"
+    line = f"model={base} backend={backend[0] if backend else 'transformers'} {data} data.pack=false train.seq_len=80"
+    line += " train.local_batch_size=1"
+    of_lora, _ = train(f"{line} lora.rank=2", root / "lora")
+    found = {
+        "merged": error(in_its_class(export(root / "lora", root / "merged", merge=True), like=base), of_lora),
+        "adapter": error(adapted(base, export(root / "lora", root / "adapter")), of_lora),
+        "untrained": error(in_its_class(base), of_lora),
+    }
+    ours, _ = train(line, root / "run")
+    base = shutil.move(base, root / "moved")
+    return found | {"whole": error(in_its_class(export(root / "run", root / "whole"), like=base), ours)}
+
+
+if __name__ == "__main__":  # for an environment that has no pytest
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    errors = {kind: train_and_export([kind, Path(f"exports-{kind}").absolute()]) for kind in sys.argv[1:]}
+    Path("export-errors.json").write_text(json.dumps(errors))

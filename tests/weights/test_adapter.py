@@ -24,8 +24,9 @@ def test_it_names_its_bases_shape_and_tokenizer_and_is_added_in_as_peft_adds_it(
     folder, model = write_adapter(tmp_path, use_rslora=use_rslora, init_lora_weights=False)
     config = api.check(api.compose([f"checkpoint.init_from={folder}", "hw=cpu"])).config
     assert (config.model.dim, config.data.tokenizer) == (64, str(tmp_path / "base"))
-    found = {name: file.get_tensor(name) for name, file in open_pretrained(folder).items()}
-    torch.testing.assert_close(found, dict(model.merge_and_unload().state_dict()))
+    files, expected = open_pretrained(folder), dict(model.merge_and_unload().state_dict())
+    torch.testing.assert_close({name: file.get_tensor(name) for name, file in files.items()}, expected)
+    torch.testing.assert_close({name: file.get_slice(name)[:] for name, file in files.items()}, expected)  # as Megatron
 
 
 @pytest.mark.parametrize(

@@ -2,17 +2,16 @@
 
 import functools
 import json
-import shutil
 from pathlib import Path
 
 import pytest
 import torch
 
 from tests.support import hybrid_models, tiny_models
-from tests.support.chats import template, write_chats
-from tests.support.published_models import WITH_TOWERS, tensors_in, write_published
+from tests.support.chats import template
+from tests.support.published_models import WITH_TOWERS, tensors_in
 from tests.support.ranks import on_ranks
-from tests.weights.exporting import adapted, error, export, in_its_class, train
+from tests.weights.exporting import train_and_export
 
 pytestmark = pytest.mark.slow
 ON_TORCHTITAN = ("llama", "qwen3", "deepseek_v3")
@@ -21,25 +20,6 @@ KINDS = (*tiny_models.FIELDS, *hybrid_models.FIELDS, *WITH_TOWERS, "torchtitan q
 OTHERS = tuple(kind for kind in KINDS if kind not in COMMON)
 EVERY = [*COMMON, *(pytest.param(kind, marks=pytest.mark.thorough) for kind in OTHERS)]
 UNTRAINED = ("vision", "visual", "projector", "mtp.", "model.layers.2.")
-
-
-def train_and_export(case):
-    """The template is not the base's, so the LoRA trains its tokens. The whole model is exported without its base."""
-    (*backend, kind), root = case[0].split(), Path(case[1])
-    base = write_published(root / "base", kind)
-    (root / "template.jinja").write_text(template("llama3"))
-    data = f"data=chat data.path={write_chats(root / 'chats.jsonl', 2)} data.chat_template={root}/template.jinja"
-    line = f"model={base} backend={backend[0] if backend else 'transformers'} {data} data.pack=false train.seq_len=80"
-    line += " train.local_batch_size=1"
-    of_lora, _ = train(f"{line} lora.rank=2", root / "lora")
-    found = {
-        "merged": error(in_its_class(export(root / "lora", root / "merged", merge=True), like=base), of_lora),
-        "adapter": error(adapted(base, export(root / "lora", root / "adapter")), of_lora),
-        "untrained": error(in_its_class(base), of_lora),
-    }
-    ours, _ = train(line, root / "run")
-    base = shutil.move(base, root / "moved")
-    return found | {"whole": error(in_its_class(export(root / "run", root / "whole"), like=base), ours)}
 
 
 @pytest.fixture(scope="module")

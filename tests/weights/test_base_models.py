@@ -55,12 +55,18 @@ def test_a_fine_tune_starts_from_the_indexed_shards_and_exports_its_bases_settin
     from transformers import AutoConfig, GenerationConfig
 
     data, out = f"data=text data.path={write_prose(tmp_path / 'book.txt', 2000)}", tmp_path / "out"
-    succeed(
+    index = json.loads((base / "model.safetensors.index.json").read_text())
+    index["weight_map"]["mtp.fc.weight"] = "drafts.safetensors"
+    (base / "model.safetensors.index.json").write_text(json.dumps(index))
+    save_file({"mtp.fc.weight": np.arange(3.0)}, base / "drafts.safetensors")
+    done = succeed(
         f"{SHAPE} backend={backend} checkpoint.init_from={base} {data} optimizer.lr=1e-12 run.dir={tmp_path / 'run'}"
     )
+    assert "carried over into an export: mtp (1 tensor)" in done.text
     shutil.rmtree(base)
     succeed(f"export {tmp_path / 'run'} --to {out}")
     assert load_file(out / "model.safetensors")["model.norm.weight"] == pytest.approx(1)
+    assert load_file(out / "model.safetensors")["mtp.fc.weight"].tolist() == [0, 1, 2]
     config, generation = AutoConfig.from_pretrained(out), GenerationConfig.from_pretrained(out)
     assert (config.max_position_embeddings, generation.temperature) == (8192, 0.6)
     for settings in (config, generation):

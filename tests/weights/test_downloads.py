@@ -164,6 +164,25 @@ def test_weights_are_downloaded_once_before_a_job_is_queued(how, hub, queued, tm
     assert any(tmp_path.glob(f"{'shared' if 'HF_HOME' in how else 'hf'}/hub/*/snapshots/*/{SHARDS[0]}"))
 
 
+@pytest.mark.parametrize("cached", [[], ["config.json", "model.safetensors.index.json", *SHARDS]])
+def test_a_models_processor_is_downloaded_with_it_for_the_export(hub, cached):
+    write(hub.root / "acme/lm", {"preprocessor_config.json": {}, "onnx/config.json": {}, "trainer_state.json": {}})
+    for name in cached:
+        cache_as_another_program_would(name)
+    succeed(f"{RUN} task=preprocess")
+    names = {file.name for file in WEIGHTS.cached().iterdir()}
+    assert names & {"preprocessor_config.json", "onnx", "trainer_state.json"} == {"preprocessor_config.json"}
+
+
+def test_a_false_tie_that_only_the_download_shows_is_refused_before_a_job_is_queued(hub, queued):
+    tables = {"model.embed_tokens.weight": np.zeros((2, 2), np.float32), "lm_head.weight": np.eye(2, dtype=np.float32)}
+    save_file(tables, hub.root / "acme/lm/model.safetensors")
+    write(hub.root / "acme/lm", {"config.json": SETTINGS | {"tie_word_embeddings": True}})
+    done = primus(f"{RUN} launcher=slurm run.dir=run")
+    assert (done.status, "model.tie_embeddings=false" in done.stderr, queued()) == (2, True, [])
+    assert not config_of(RUN).model.tie_embeddings
+
+
 def test_preprocessing_here_downloads_the_weights_and_a_plan_or_a_dry_run_does_not(hub):
     succeed(f"{RUN} task=plan")
     succeed(f"{RUN} dry_run=true")

@@ -194,7 +194,8 @@ def test_an_export_that_differs_from_its_base_without_reason_fails_and_is_not_ke
 def test_an_output_layer_that_the_config_calls_tied_is_kept_as_transformers_keeps_it(root, logits, tmp_path, backend):
     run, ours = root / f"runs/tied {backend}", logits[f"tied {backend}"]
     assert error(adapted(root / "tied", export(run, tmp_path / "adapter")), ours) < 1e-5
-    assert error(in_its_class(merged := export(run, tmp_path / "merged", merge=True)), ours) < 1e-5
+    merged = export(run, tmp_path / "merged", merge=True)
+    assert error(in_its_class(merged), ours) < 1e-5
     assert json.loads((merged / "config.json").read_text())["tie_word_embeddings"] is False
     files = open_pretrained(tmp_path / "adapter")
     torch.testing.assert_close({name: file.get_tensor(name) for name, file in files.items()}, tensors_in(merged))

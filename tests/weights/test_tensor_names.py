@@ -33,6 +33,13 @@ def test_a_tensor_that_the_config_has_no_place_for_is_refused_before_launch(tmp_
         checked(with_tensor(tmp_path, kind, name), f"backend={backend}")
 
 
+def test_files_that_only_transformers_can_read_are_sent_there(tmp_path):
+    rewrite(write_published(tmp_path, "qwen3"), lambda own: {name: own[name] for name in own if "embed" not in name})
+    with pytest.raises(api.Refusal, match=r"has no model.embed_tokens.weight.*use backend=transformers"):
+        checked(tmp_path)
+    check_tensors_of(checked(tmp_path, "backend=transformers"), tmp_path)
+
+
 def test_the_ranks_ask_the_class_about_an_architecture_that_the_launcher_does_not_know(tmp_path):
     config = checked(with_tensor(tmp_path, "cohere", "model.layers.0.self_attn.q_norm.weight"))
     with pytest.raises(api.Refusal, match=r"holds model.layers.0.self_attn.q_norm.weight"):
