@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from primus.backends.adapter_files import open_pretrained
 from primus.backends.saved_weights import SavedWeights, indexed_checkpoints
@@ -32,7 +32,7 @@ In SmolLM2-135M, `<|im_end|>` lies 0.02 from the nearest row. In its Instruct mo
 _ROWS_AT_ONCE, _NAMED = 8192, 12
 
 
-def add_token_rows(config: RunConfig, device: torch.device, embedding: nn.Module, head: nn.Module | None) -> list[str]:
+def add_token_rows(config: RunConfig, device: torch.device, embedding: Any, head: Any) -> list[str]:
     """Adds any such rows to a model that has its adapters and no values yet. All ranks call it together.
 
     Returns notes for the user.

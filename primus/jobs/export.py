@@ -48,8 +48,8 @@ def export(
         config = config_to_export(folder, step)
         _check_options(config, options)
         _check_exact(config, inexact, warn)
-        base = base_copy(config, folder) if family_of(config).modality == "language" else BaseCopy()
         has_own_base = _check_frozen_weights(config, folder, step, options, inexact, warn)
+        base = base_copy(config, folder) if family_of(config).modality == "language" else BaseCopy()
         is_whole = options.merge or not config.lora.rank
         if is_whole or has_own_base:
             base = _with_all_parts(config, folder, base, inexact, warn)

@@ -31,7 +31,7 @@ _MAX_ANCESTORS = 20
 
 def describe_weights(config: Config) -> dict[str, bytes]:
     """Returns the content of the run's tokenizer files and of its template, by their paths in a checkpoint."""
-    data, files = config.data, {}
+    data, files = config.data, dict[str, bytes]()
     with contextlib.suppress(Refusal):  # mock data needs no tokenizer, and any other is refused by its loader
         if data.tokenizer != BYTES and not needs_network(data.tokenizer, data.tokenizer_revision):
             files |= {f"{TOKENIZER}/{name}": content for name, content in tokenizer_copy(data).items()}
