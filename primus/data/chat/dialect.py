@@ -21,8 +21,8 @@ _FIELDS = (REASONING, "thinking", "reasoning", "thought")
 _PART, _INLINE = "a part", "inline"
 """The other places for reasoning."""
 _SWITCHES = {"enable_thinking": True, "thinking": True, "thinking_mode": "thinking"}
-_TAGS = "_tags"
-"""In a message, the text that the data has before and after inline reasoning."""
+OWN_TAGS = "Tags"
+"""In a message, the text that the data has around inline reasoning. No field of a turn has a capital letter."""
 _THINK_TAGS = ("<think>\n", "\n</think>\n\n")
 _SPLICE_HERE = "Zq7spliceZ"
 
@@ -34,7 +34,7 @@ def calling(count: int = 1, arguments: Any = None) -> Message:
 
 
 def has_reasoning(message: Message) -> bool:
-    return REASONING in message or _TAGS in message
+    return REASONING in message or OWN_TAGS in message
 
 
 class Dialect:
@@ -72,10 +72,10 @@ class Dialect:
         if not has_reasoning(last) or ("tool_calls" in last and self.reasoning_place in _FIELDS):
             return self.template.render(spelt, tools, variables, prompting=prompting)
         prompt = self.template.render(spelt[:-1], tools, variables, prompting=True)
-        bare = {name: value for name, value in last.items() if name not in (REASONING, _TAGS)}
+        bare = {name: value for name, value in last.items() if name not in (REASONING, OWN_TAGS)}
         spelt[-1] = self._spelt(bare | {"content": _SPLICE_HERE + last["content"]})
         answer = self.template.render(spelt, tools, variables).partition(_SPLICE_HERE)[2]
-        (opening, closing), (usual_opening, usual_closing) = last.get(_TAGS, self._usual_tags), self._usual_tags
+        (opening, closing), (usual_opening, usual_closing) = last.get(OWN_TAGS, self._usual_tags), self._usual_tags
         if prompt.rstrip().endswith(usual_closing.strip()):  # reasoning is switched off, which its absence then shows
             return prompt + answer
         opening = "" if prompt.rstrip().endswith(usual_opening.strip()) else opening or usual_opening
@@ -86,7 +86,7 @@ class Dialect:
         is_open = self.reasoning_place and message["role"] == "assistant" and REASONING not in message
         if not (is_open and (thought := inline_thought(message["content"]))):
             return message
-        tags = {_TAGS: (thought.opening, thought.closing)} if self.reasoning_place == _INLINE else {}
+        tags = {OWN_TAGS: (thought.opening, thought.closing)} if self.reasoning_place == _INLINE else {}
         reasoning = {REASONING: thought.reasoning} if thought.reasoning.strip() else {}
         return message | {"content": thought.answer} | reasoning | tags
 
@@ -116,7 +116,7 @@ class Dialect:
         place, content = self.reasoning_place, message["content"]
         if has_reasoning(message):
             message = dict(message)
-            reasoning, tags = message.pop(REASONING, ""), message.pop(_TAGS, None)
+            reasoning, tags = message.pop(REASONING, ""), message.pop(OWN_TAGS, None)
             if place in _FIELDS:
                 message[place] = reasoning
             elif place == _PART:

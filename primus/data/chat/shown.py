@@ -9,14 +9,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from primus.config.schema.training import Data
-from primus.data.chat.dialect import ANSWER, QUESTION, TOOLS, Dialect, calling
+from primus.data.chat.dialect import ANSWER, OWN_TAGS, QUESTION, TOOLS, Dialect, calling
 from primus.data.chat.spans import Lost
 from primus.data.chat.template import TemplateError
 from primus.data.conversations.metadata import is_metadata, stated_metadata, way_out
 from primus.data.conversations.values import REASONING, Conversation, Message, leaves, says_something
 from primus.errors import Refusal
 
-_TRACED = frozenset(("role", "content", "tool_calls", REASONING))
+_TRACED = frozenset(("role", "content", "tool_calls", REASONING, OWN_TAGS))
 _SET_BY_PRIMUS = frozenset(("messages", "tools", "add_generation_prompt"))
 _CONSTRAINTS = frozenset(
     """
@@ -117,7 +117,7 @@ class Checker:
 
 
 def _names_of(tools: list[Any]) -> Iterator[str]:
-    functions = (each.get("function", each) for each in tools if isinstance(each, dict))
+    functions = (each.get("function", each) for each in tools)
     names = (str(each.get("name") or "") for each in functions if isinstance(each, dict))
     return (name.rpartition(".")[2] for name in names if name.isascii())
 

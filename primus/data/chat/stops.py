@@ -17,15 +17,14 @@ class Stops:
         self._dialect, self._added = dialect, {eos, *filter(str.strip, added_tokens)}
         spellings = sorted(self._added, key=len, reverse=True)
         self._token = re.compile("|".join([*map(re.escape, spellings), _LIKE_A_TOKEN]))
-        inside, last, earlier = self._inside_an_answer(), *self._after_an_answer()
-        last, earlier = ([each for each in tokens if each not in inside] for tokens in (last, earlier))
+        inside, tails = self._inside_an_answer(), self._after_an_answer()
+        last, earlier = ([each for each in tokens if each not in inside] for tokens in tails)
         # What follows an answer wherever it stands closes it. The rest opens the next turn, or ends the text.
-        closing = [
-            own for own, _ in itertools.takewhile(lambda two: two[0] == two[1], zip(last, earlier, strict=False))
-        ]
+        alike = itertools.takewhile(lambda two: two[0] == two[1], zip(last, earlier, strict=False))
+        closing = [token for token, _ in alike]
         if closing:
             last = earlier = [eos] if eos in closing else closing[-1:] if dialect.has_prompt else closing[:1]
-        elif inside & set(self._after_an_answer()[1][:1]):
+        elif inside & set(tails[1][:1]):  # an earlier answer ends as its parts do, so it has no stop
             earlier = []
         self.is_in_template = bool(last or earlier)
         self.usual: str = (last or [each for each in earlier[:1] if each in self._added] or [eos])[0]

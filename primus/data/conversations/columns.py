@@ -142,11 +142,19 @@ def _variables(record: Record, data: Data) -> dict[str, Any]:
 
 def _tools(record: Record, variables: dict[str, Any]) -> list[Any] | None:
     """Takes any out of `variables`. OpenAI's older `functions` are tools without their wrapping."""
-    tools = [*list_of(record.use("tools"), "tools", record.where)]
-    tools += list_of(variables.pop("tools", None), "tools", record.where)
-    functions = map(structured, list_of(record.use("functions"), "functions", record.where))
-    wrapped = [each if "function" in each else {"type": "function", "function": each} for each in functions if each]
-    return [*map(structured, tools), *wrapped] or None
+    stated = {
+        "tools": record.use("tools"),
+        "functions": record.use("functions"),
+        "variables": variables.pop("tools", None),
+    }
+    tools = []
+    for name, value in stated.items():
+        for tool in map(structured, list_of(value, "tools", record.where)):
+            if not isinstance(tool, dict):
+                raise Refusal(f"{record.where}: a tool must be an object with its name, and is {tool!r:.60}.")
+            is_bare = name == "functions" and "function" not in tool
+            tools.append({"type": "function", "function": tool} if is_bare else tool)
+    return tools or None
 
 
 def _account_for_the_rest(record: Record, sides: Sequence[Conversation], data: Data, known: Iterable[str]) -> None:

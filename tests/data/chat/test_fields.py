@@ -97,6 +97,7 @@ def test_a_field_that_would_be_lost_is_refused_with_the_key_that_passes_over_it(
         ("qwen2", {"system": "Be kind.", "messages": [{"role": "system", "content": "Be brief."}, *TALK]}, "'system'"),
         ("qwen2", {"messages": [user("2+2?", weight=1), TALK[1]]}, "data.train_on=all"),
         ("qwen2", {"messages": [TALK[0], bot([{"text": "Five", "train": False}, {"text": "Four"}])]}, "trained whole"),
+        ("qwen3", {"messages": TALK, "tools": ["tide"]}, "a tool must be an object"),
         ("qwen3", {"messages": [TALK[0], bot("Four", thinking="a", reasoning="b")]}, "two texts as its reasoning"),
         ("gptoss", {"messages": [*TALK, {"role": "system", "content": "Be kind."}, *TALK]}, "turn 3, whose role is"),
         ("llama3_1", {"messages": [TALK[0], bot("Let me see.", tool_calls=[call()])]}, "a part of turn 2"),

@@ -5,6 +5,9 @@ import shutil
 import pytest
 
 from primus import api
+from primus.config.convert import updated
+from primus.config.schema import Config
+from primus.config.schema.training import Data
 from primus.data.chat.held import held_template
 from primus.errors import Refusal
 from primus.jobs.claim import claim_folder
@@ -25,7 +28,8 @@ def write_facts(path, name, count):
 
 
 def launch(root):
-    return f"{TOY} data=chat data.pack=false data.path={root}/a.jsonl data.chat_template={root}/t.jinja data.cache_dir={root}/cache"
+    files = f"data.path={root}/a.jsonl data.chat_template={root}/t.jinja data.cache_dir={root}/cache"
+    return f"{TOY} data=chat data.pack=false {files}"
 
 
 @pytest.fixture(scope="module")
@@ -107,3 +111,16 @@ def test_a_branch_whose_held_out_text_was_trained_on_is_refused(tmp_path):
     shutil.copy(other, folder / "a.txt")
     with pytest.raises(Refusal, match="would hold out"):
         branched(tmp_path / "run", "")
+
+
+def test_a_branch_with_some_of_its_parents_clips_in_another_list_would_hold_out_others(tmp_path):
+    def config(*names):
+        for name in names:
+            (tmp_path / f"{name}.mp4").touch()
+        rows = [{"video": f"{name}.mp4", "prompt": name} for name in names]
+        data = Data(kind="video", path=str(write_lines(tmp_path / f"{''.join(names)}.jsonl", rows)))
+        return updated(Config(data=data), {"run.dir": str(tmp_path / "run")})
+
+    parent, position = config("a", "b"), {"identity": {"fingerprint": ""}}
+    verdicts = [source_of(parent).would_hold_out_seen(config(*each), parent, position) for each in ("ab", "cd", "abc")]
+    assert verdicts == [False, False, True]

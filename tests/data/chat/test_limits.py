@@ -56,7 +56,7 @@ def test_samples_grow_no_further_than_the_memory_allows(tmp_path):
         config = resolved(f"{line} {chats(tmp_path, *lengths)} {more} dry_run=true")
         return length_from_data(updated(config, {"dry_run": False}), frozenset())["train.seq_len"]
 
-    with pytest.raises(Refusal, match="The memory allows no more.*activation_checkpoint=auto"):
+    with pytest.raises(Refusal, match=r"The memory allows no more.*activation_checkpoint=auto"):
         fitted("train.local_batch_size=2 train.activation_checkpoint=none", 9, 30000)
     assert fitted("train.local_batch_size=2 train.activation_checkpoint=auto", 9, 30000) == 30080
 
@@ -88,7 +88,8 @@ def test_the_work_for_a_conversation_grows_no_faster_than_its_turns_or_its_texts
         ("{% set n = namespace(s='x') %}{% for a in range(40) %}{% set n.s = n.s ~ n.s %}{% endfor %}", "far longer"),
         ("{% set n = namespace(s=[1]) %}{% for a in range(40) %}{% set n.s = n.s + n.s %}{% endfor %}", "far longer"),
         (
-            "{% set n = namespace(s='x') %}{% for a in range(40) %}{% set n.s %}{{ n.s }}{{ n.s }}{% endset %}{% endfor %}",
+            "{% set n = namespace(s='x') %}{% for a in range(40) %}"
+            "{% set n.s %}{{ n.s }}{{ n.s }}{% endset %}{% endfor %}",
             "far",
         ),
         ("{% macro f(s) %}{{ f(s ~ s) }}{% endmacro %}{{ f('x') }}", "far longer"),
