@@ -84,3 +84,17 @@ def test_a_stored_lora_whose_base_has_moved_is_not_branched(stored):
     (stored / "branch").rename(stored / "moved")
     refused = primus("branch lora-of-run --to new train.steps=6")
     assert (refused.status, "at step 6, is gone" in refused.stderr, (stored / "new").exists()) == (2, True, False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["lora", "lora-of-run"])
+def test_a_stored_lora_exports_as_an_adapter_that_peft_merges_as_we_do(stored, name, exporting_here):
+    import peft
+    import torch
+    from safetensors.torch import load_file
+
+    succeed(f"export {name} --to adapter")
+    succeed(f"export {name} --to merged --merge")
+    theirs = peft.AutoPeftModelForCausalLM.from_pretrained("adapter").merge_and_unload().state_dict()
+    ours = load_file("merged/model.safetensors")
+    torch.testing.assert_close(ours, {name: theirs[name] for name in ours})
