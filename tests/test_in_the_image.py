@@ -103,6 +103,12 @@ def test_a_named_mixtral_trains_and_is_exported_with_the_images_transformers(con
     assert names[0] == names[1]
 
 
+def test_documents_that_pass_a_window_or_a_threshold_train_as_they_would_alone(container):
+    for found in json.loads(container.python("-m", "tests.backends.transformers.thresholds", ".").splitlines()[-1]):
+        assert found["passed"]
+        assert found["ours"] == pytest.approx(found["library"], rel=2e-5)
+
+
 def test_a_lora_trains_on_chats_and_answers_with_the_images_peft_and_torchao(container):
     write = "c.write_chat_model(Path('chat'), 'qwen2'); c.write_chats(Path('chats.jsonl'), 8)"
     container.python("-c", f"from pathlib import Path; import tests.support.chats as c; {write}")

@@ -18,7 +18,6 @@ model:
     n_shared: 2
     ffn_dim: 1408
     n_dense_layers: 1
-    bias_rate: 0  # DeepSeek V2-Lite, whose shape this is, has an auxiliary loss
   mla:
     yarn_mscale: 0.707
 data:

@@ -22,7 +22,6 @@ model:
     n_groups: 8
     top_groups: 3
     group_score: best
-    bias_rate: 0  # DeepSeek V2, whose shape this is, has an auxiliary loss
   mla:
     q_rank: 1536
     yarn_mscale: 0.707

@@ -18,7 +18,6 @@ model:
     top_k: 8
     ffn_dim: 768
     normalize: true
-    bias_rate: 0  # it has an auxiliary loss
 data:
   tokenizer: Qwen/Qwen3-30B-A3B
 train:

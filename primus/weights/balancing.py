@@ -47,7 +47,8 @@ def _published(config: Config) -> tuple[float, float | None, str]:
 
 
 def _is_benchmark(config: Config) -> bool:
-    """A benchmark of a model that was given by its sizes keeps TorchTitan's default, which is a bias for any router."""
-    is_new = not (config.checkpoint.init_from or config.model.hf.source)
+    """A run on mock data that leaves nothing to export keeps the setting of AMD's recipes: a bias for any router."""
+    checkpoint = config.checkpoint
+    has_weights = checkpoint.init_from or checkpoint.every or checkpoint.keep_every or config.model.hf.source
     can_have_bias = config.backend.name != "transformers" and not config.model.moe.aux_loss
-    return source_of(config).is_synthetic and is_new and can_have_bias
+    return source_of(config).is_synthetic and can_have_bias and not has_weights

@@ -4,12 +4,14 @@ import hashlib
 import math
 import re
 from collections import defaultdict
+from pathlib import Path
 
 import numpy as np
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
+from primus import api
 from primus.backends import muon
 from primus.backends.megatron.weights import Pieces, as_pieces
 from primus.backends.patching import replaced
@@ -18,6 +20,8 @@ from primus.backends.torchtitan.projections import separated
 from primus.data import IGNORED, Batch
 from tests.backends.megatron import cases as megatron
 from tests.support import training
+from tests.support.command import metrics
+from tests.support.loop import carry_out
 from tests.support.training import build, merged
 
 UNDECAYED = {
@@ -200,19 +204,19 @@ def expert_load(line, is_watched=False):
 
     for name, module in modules_of(engine) if is_watched else ():
         watch(name, module)
-    metrics, counted = [], []
+    figures, counted = [], []
     for _ in range(2):
         counts.clear()
-        metrics.append(engine.step(loader.next_step()).metrics)
+        figures.append(engine.step(loader.next_step()).metrics)
         for each in counts.values():
             dist.all_reduce(each)
         counted.append([each.tolist() for each in counts.values()])
         engine.evaluate(loader.held_out())
-    return {"metrics": list(merged({dist.get_rank(): metrics}).values()), "counted": counted}
+    return {"metrics": list(merged({dist.get_rank(): figures}).values()), "counted": counted}
 
 
 def padded_step(line, tokens, lengths):
-    """One step on these samples, of which each rank takes its own in turn. Returns its figures and the biases' moves."""
+    """Takes one step on these samples, and returns its figures and how far it moved the routing biases."""
     config, engine, _ = build(line)
     tokens, size = np.array(tokens), config.train.local_batch_size
     labels = np.where(np.arange(tokens.shape[1] - 1) < np.array(lengths)[:, None], tokens[:, 1:], IGNORED)
@@ -229,3 +233,10 @@ def routing_biases(engine):
         {name: each for name, each in engine.weights().items() if re.search("(expert|correction)_bias", name)}
     )
     return [named[name].clone() for name in sorted(named)]
+
+
+def preferences(line, folder):
+    """Returns each step's loss and reward margin, in a whole run of DPO."""
+    words = f"{line} hw=cpu gpus_per_node={dist.get_world_size()} run.dir={folder}".split()
+    assert carry_out(api.check(api.compose(words)))["failure"] is None
+    return [[each["loss"], each["reward_margin"]] for each in metrics(Path(folder)) if "loss" in each]

@@ -1,11 +1,14 @@
 """The experts' auxiliary loss and routing bias on padded samples, against transformers and the papers' formulas."""
 
 import functools
+import json
+import math
 
 import pytest
 import torch
 
 from tests.backends.ranks import run_cases
+from tests.support.chats import write_chat_model
 from tests.support.tiny_models import load, write_model
 
 pytestmark = pytest.mark.slow
@@ -107,3 +110,15 @@ def test_a_bias_that_is_not_trained_still_routes_and_stays(results, folders, lin
     found, (figures, _) = results[f"deepseek_v3 {line}"], expected(folders["deepseek_v3"], (), False)
     assert found["loss"] == pytest.approx(figures["loss"], rel=2e-5)
     assert found["moves"] == [[0] * EXPERTS] * 2
+
+
+def test_dpo_stays_on_its_reference_at_a_rate_too_small_to_change_a_weight(tmp_path):
+    write_chat_model(tmp_path / "base", "deepseek_v3", **LATENT)
+    pairs = ({"prompt": f"Quay {n}?", "chosen": f"Berth {n}", "rejected": "No idea"} for n in range(4))
+    (tmp_path / "pairs.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
+    line = f"model={tmp_path}/base data=preference data.path={tmp_path}/pairs.jsonl data.cache_dir={tmp_path}/cache"
+    line += " train.steps=3 optimizer.lr=1e-12 model.moe.bias_rate=0.1 checkpoint.every=0"
+    backends = ("torchtitan", "transformers")
+    found = run_cases(1, {each: ["preferences", f"{line} backend={each}", f"{tmp_path}/{each}"] for each in backends})
+    for backend in backends:
+        assert found[backend] == [pytest.approx([math.log(2), 0], abs=1e-5)] * 3

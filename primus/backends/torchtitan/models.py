@@ -96,7 +96,8 @@ def _experts(config: RunConfig) -> MoEArgs:
         num_expert_groups=moe.n_groups if moe.n_groups > 1 else None,
         num_limited_groups=moe.top_groups if moe.n_groups > 1 else None,
         use_grouped_mm=chosen(config, "grouped_mm") != "loop",
-        load_balance_coeff=1.0 if config.model.has_routing_bias else None,  # it only makes the layer hold a bias
+        # Any value makes a layer hold a bias. It is `ExpertLoad` that moves it.
+        load_balance_coeff=(moe.bias_rate or 1.0) if config.model.has_routing_bias else None,
     )
 
 

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
-from transformers.masking_utils import AttentionMaskInterface, causal_mask_function
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, AttentionMaskInterface, causal_mask_function
 
 from primus.backends.expert_load import without_padding
 from primus.backends.patching import replaced
@@ -51,7 +51,7 @@ def kept_apart(model: Any, rotary: Sequence[Any], documents: Documents) -> Itera
 
     Masks and rotary tables are made outside the blocks, so a block that is recomputed later needs none of this.
     """
-    name, masks = model.config.get_text_config()._attn_implementation, AttentionMaskInterface._global_mapping
+    name, masks = model.config.get_text_config()._attn_implementation, ALL_MASK_ATTENTION_FUNCTIONS
     options: dict[str, Any] = {}
     with contextlib.ExitStack() as undo:
         # The library's own search for documents waits for the device, and not every model lets it run.

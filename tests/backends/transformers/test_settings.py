@@ -157,7 +157,7 @@ def test_no_rank_ever_holds_the_whole_model(tmp_path):
 
 
 def test_an_expert_that_is_a_module_and_gets_no_token_still_has_a_gradient():
-    """As in transformers 4. Ranks that reduce different gradients would hang."""
+    """As in some repositories' own code. Ranks that reduce different gradients would hang."""
 
     class Routed(torch.nn.Module):
         def __init__(self):

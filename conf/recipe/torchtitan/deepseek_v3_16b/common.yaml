@@ -3,9 +3,6 @@
 train:
   activation_checkpoint: none
 benchmark:
-  model:
-    moe:
-      bias_rate: 1.0e-3
   train:
     steps: 15
     even_routing: true
