@@ -91,16 +91,21 @@ def test_a_branch_with_muon_and_bf16_moments_repeats_its_parent(container):
     assert losses(container.home / "branch") == losses(container.home / "parent")[2:]
 
 
-def test_a_named_mixtral_trains_and_is_exported_with_the_images_transformers(container):
+def test_a_named_mixtral_trains_with_the_images_transformers(container):
     container.python(
         "-c", "import pathlib, tests.support.tiny_models as t; t.write_model(pathlib.Path('moe'), 'mixtral')"
     )
     short = "train.seq_len=32 train.steps=2 checkpoint.every=2"
     container.primus(f"hw=cpu model=./moe {short} precision=fp8 gpus_per_node=2 run.dir=mixtral")
     assert result(container.home / "mixtral")["engine"]["self_check"]["passed"]
-    container.primus("export mixtral --to tuned-moe")
-    names = [set(tensor_files(container.home / each, "model")) for each in ("moe", "tuned-moe")]
-    assert names[0] == names[1]
+
+
+def test_exports_replace_their_bases_with_the_images_transformers(container):
+    container.python("-m", "tests.weights.exporting", "mixtral", "qwen3_5", "llama4", "gemma3", "nemotron_h")
+    for kind, errors in json.loads((container.home / "export-errors.json").read_text()).items():
+        assert max(errors[form] for form in ("whole", "merged", "adapter")) < 2e-5, kind
+        names = [set(tensor_files(container.home / f"exports-{kind}" / each, "model")) for each in ("moved", "whole")]
+        assert names[0] == names[1]
 
 
 def test_documents_that_pass_a_window_or_a_threshold_train_as_they_would_alone(container):

@@ -48,6 +48,13 @@ def test_a_layer_of_experts_waits_for_rocms_grouped_gemms_and_under_ep_for_its_e
     check_step(counts, USUAL_WAITS + experts_load + 3 * 3 + (ep > 1))
 
 
+@pytest.mark.parametrize("layout", ["parallelism.ep=2", "parallelism.cp=2 parallelism.ep=1"])
+def test_an_auxiliary_loss_adds_no_wait(counted, layout):
+    balanced = "model.moe.aux_loss=0.01 model.moe.aux_scope=layer"
+    counts = counted(f"{DEEPSEEK} {TWO} {layout} {balanced} kernels.grouped_mm=torch")
+    check_step(counts, USUAL_WAITS + 1 + 3 * 3 + ("ep=2" in layout))
+
+
 @pytest.fixture(scope="module")
 def chats(tmp_path_factory):
     folder = tmp_path_factory.mktemp("chats")

@@ -1,20 +1,17 @@
 """What the ranks run for the transformers backend's tests."""
 
-import json
 import shlex
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 from primus import api
-from primus.backends import ExportOptions, load_backend
+from primus.backends import load_backend
 from primus.data import open_loader
-from primus.weights.description import exported_settings
 from primus.weights.source import pretrained_folder
 from tests.support.ranks import on_ranks
-from tests.support.tiny_models import load, loss_and_gradient_norm
+from tests.support.tiny_models import loss_and_gradient_norm
 
 SHARED = "backend=transformers hw=cpu train.seq_len=32 train.steps=4 optimizer.lr=1e-3 train.global_batch_size=4"
 
@@ -42,23 +39,16 @@ def train(line):
 
 
 def against_the_library(case):
-    """On one rank: a first step beside the library's own; then an export, and its logits beside the engine's."""
-    source, line, scratch = case
-    config, engine, loader = start(line)
+    """On one rank: two steps, and the library's own first one."""
+    source, line = case
+    _, engine, loader = start(line)
     (batch,) = loader.next_step()
     first = engine.step([batch])
     second = engine.step(loader.next_step())
-
-    Path(scratch, "config.json").write_text(json.dumps(exported_settings(config, {}, None, "float32")["config.json"]))
-    load_backend(config, "export").export(config, engine.weights(), Path(scratch), ExportOptions())
-    tokens, loaded = torch.from_numpy(batch.inputs), load(scratch, engine.facts["attention"].replace("primus", "sdpa"))
-    with torch.no_grad():
-        ours, exported = (each(input_ids=tokens, use_cache=False).logits for each in (engine._model, loaded))
     return {
         "first": [first.loss, first.grad_norm],
         "second": [second.loss, second.grad_norm],
         "library": loss_and_gradient_norm(source, batch),
-        "export_error": ((ours - exported).abs().max() / ours.abs().max()).item(),
         "facts": engine.facts,
     }
 

@@ -1,10 +1,8 @@
 """Each architecture trains as it does in plain transformers, on one rank and on two."""
 
 import functools
-from pathlib import Path
 
 import pytest
-from safetensors import safe_open
 
 from primus import api
 from tests.backends.transformers import cases
@@ -40,19 +38,18 @@ def outcome(tmp_path_factory):
     def of_group(group):
         scratch = tmp_path_factory.mktemp
         sources = {each: each if "/" in each else str(write_model(scratch(each), each, "100KB")) for each in group}
-        exports = {each: str(scratch("export")) for each in group}
         # Trained weights get text and a rate to fine-tune at. On random tokens they magnify rounding so much that
         # the library's own float32 gradient norm is 1.3e-4 from its float64 one.
         text = f"data=text data.path={write_prose(scratch('text') / 'book.txt', 20_000)} optimizer.lr=3e-5"
         lines = {each: f"model={sources[each]} {text if group == PUBLISHED else ''}" for each in group}
-        alone = {each: [sources[each], lines[each], exports[each]] for each in group}
+        alone = {each: [sources[each], lines[each]] for each in group}
         two = {each: [lines[each], str(scratch("checkpoint"))] for each in group}
         ran = cases.run_cases(1, cases.against_the_library, alone), cases.run_cases(2, cases.interrupted, two)
-        return sources, exports, *ran
+        return sources, *ran
 
     def of(kind, part):
         group = next(each for each in (COMMON, OTHERS, PUBLISHED) if kind in each)
-        return dict(zip(("source", "export", "alone", "two ranks"), of_group(group), strict=True))[part][kind]
+        return dict(zip(("source", "alone", "two ranks"), of_group(group), strict=True))[part][kind]
 
     return of
 
@@ -78,23 +75,9 @@ def test_what_a_checkpoint_holds_is_enough_to_go_on_bit_for_bit(outcome, kind):
 
 
 @pytest.mark.parametrize("kind", EVERY)
-def test_the_export_loads_in_transformers_with_our_logits(outcome, kind):
-    assert outcome(kind, "alone")["export_error"] < 1e-5
-
-
-@pytest.mark.parametrize("kind", EVERY)
 def test_the_plan_counts_the_parameters_that_transformers_builds(outcome, kind):
     source = outcome(kind, "source")
     assert api.plan([f"model={source}", "backend=transformers"]).parameters == load(source).num_parameters()
-
-
-@pytest.mark.parametrize("kind", COMMON)
-def test_an_export_has_the_tensors_of_the_files_that_it_started_from(outcome, kind):
-    def shapes(folder):
-        files = [safe_open(file, "pt") for file in Path(folder).glob("*.safetensors")]
-        return {name: file.get_slice(name).get_shape() for file in files for name in file.keys()}  # noqa: SIM118
-
-    assert shapes(outcome(kind, "export")) == shapes(outcome(kind, "source"))
 
 
 @pytest.mark.parametrize(("kind", "attention"), [("qwen2", "primus"), ("gemma3_text", "primus"), ("gpt_oss", "eager")])
