@@ -218,6 +218,7 @@ def expert_load(line, is_watched=False):
 def padded_step(line, tokens, lengths):
     """Takes one step on these samples, and returns its figures and how far it moved the routing biases."""
     config, engine, _ = build(line)
+    engine.resume_at(0)  # as the loop does, once the weights are loaded
     tokens, size = np.array(tokens), config.train.local_batch_size
     labels = np.where(np.arange(tokens.shape[1] - 1) < np.array(lengths)[:, None], tokens[:, 1:], IGNORED)
     labels[:, 0] = IGNORED  # a prompt, which is not padding
