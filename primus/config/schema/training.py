@@ -58,6 +58,8 @@ class Data:
     """`bytes` (built in), or a Hugging Face name or folder."""
     tokenizer_revision: Annotated[Text | None, TOKENS | HELD] = None
     """The branch, tag or commit of a tokenizer on the Hub. A run records the commit, and keeps to it."""
+    trust_remote_code: Annotated[StrictBool, NOTHING] = False
+    """Whether a tokenizer's own Python files may be run. `model.trust_remote_code=true` allows that too."""
     shuffle: Annotated[StrictBool, SAMPLES] = True
     """Whether samples come in a seeded random order, new for each epoch."""
     holdout: Annotated[BelowOne | None, SAMPLES | DERIVED] = None
