@@ -121,12 +121,16 @@ def test_a_class_that_would_drop_text_gives_way_to_the_definition(folder, conver
     assert ours(folder)[0] == engine.encode(SAMPLE).ids
 
 
-def test_a_tokenizers_own_code_runs_only_if_it_is_trusted(folder, converting_here):
+def test_a_tokenizers_own_code_runs_only_if_it_is_trusted(folder, configure, tmp_path, converting_here):
     forms.tiktoken_with_code_of_its_own(folder)
-    with pytest.raises(Refusal, match=r"add model\.trust_remote_code=true"):
+    with pytest.raises(Refusal, match=r"add data\.trust_remote_code=true"):
         ours(folder)
-    store.of_the_run.trusts_code = True
+    hold_tokenizer(config := configure("a.txt", tokenizer=str(folder), trust_remote_code=True))
     assert ours(folder) == theirs(folder, trust_remote_code=True)
+    copy = written(tmp_path / "copy", tokenizer_copy(config.data))
+    hold_tokenizer(configure())  # an export trusts nothing
+    save_tokenizer(Data(tokenizer=str(copy)), export := written(tmp_path / "export", {}))
+    assert files_in(export) == files_in(folder)
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,6 @@ import pytest
 
 from primus.data import IGNORED, check_data, open_loader
 from primus.data.prepare import prepare_data
-from primus.data.tokens import contents
 from primus.errors import Refusal, RunFailure
 from primus.plugins import source_of
 from tests.support.command import primus
@@ -199,7 +198,6 @@ def test_a_resume_goes_by_all_that_a_bin_holds_whatever_its_times(change, tmp_pa
 
 def test_a_bin_is_read_through_once_and_its_holes_count_as_zeros(tmp_path, configure, monkeypatch):
     monkeypatch.setattr("primus.data.tokens.contents._CHUNK_TOKENS", 2**10)
-    monkeypatch.setattr(contents, "_hash_of_zeros", contents._hash_of_zeros.__wrapped__)
     dense, sparse = (
         configure(write_indexed(tmp_path / name, [[[0] * 2**16 + [1]]]), kind="tokens") for name in ("dense", "sparse")
     )

@@ -24,6 +24,7 @@ from primus.data.tokenizer.files import (
     OLDER_FILES,
     Files,
     content_of,
+    has_code,
     in_folder,
 )
 from primus.data.tokenizer.files import SETTINGS as SETTINGS
@@ -131,13 +132,12 @@ def save_tokenizer(data: Data, folder: Path, chat_template: str | None = None) -
                 del stated["chat_template"]
                 contents[SETTINGS] = json.dumps(stated, indent=2).encode()
     _replace_files(folder, contents)
-    with suppress(Refusal):
-        if (
-            files
-            and (folder / MODEL_SETTINGS).is_file()
-            and store.read_anew(str(folder), in_folder(folder)).reading.encodes_as(reading)
-        ):
-            return
+    if has_code(files) and data.reader_version > 2:  # its own class reads it, and an export runs no such code
+        return
+    if files and (folder / MODEL_SETTINGS).is_file():
+        with suppress(Refusal):
+            if store.read_anew(str(folder), in_folder(folder)).reading.encodes_as(reading):
+                return
     templates = {name: each for name, each in contents.items() if "chat_template" in name}
     _replace_files(folder, templates | _generic_files(reading, has_template=CHAT_TEMPLATE in templates))
 

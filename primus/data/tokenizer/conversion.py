@@ -147,7 +147,7 @@ def _refusal(name: str, files: Files, answer: dict[str, Any], *, offers_file: bo
     if answer.get("needs_trust"):
         return Refusal(
             f"data.tokenizer={name} needs the Python files of its own repository. Read them in {folder_of(files)}, "
-            f"and if you trust them add model.trust_remote_code=true{as_it_is and '; or '}{as_it_is}."
+            f"and if you trust them add data.trust_remote_code=true{as_it_is and '; or '}{as_it_is}."
         )
     return Refusal(
         f"data.tokenizer={name} cannot be loaded by transformers ({answer['error']}). "

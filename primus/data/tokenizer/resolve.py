@@ -52,7 +52,7 @@ def resolve_tokenizer(config: RunConfig, given: frozenset[str]) -> RunConfig:
 def hold_tokenizer(config: Config) -> None:
     """Has this process read the run's tokenizer as its newest checkpoint did, or its parent's."""
     copy = _trained_copy(config) if config.data.tokenizer != BYTES else None
-    store.of_the_run.trusts_code = config.model.trust_remote_code
+    store.of_the_run.trusts_code = config.data.trust_remote_code or config.model.trust_remote_code
     store.of_the_run.held = store.load(copy / store.READING, in_folder(copy)) if copy else None
 
 

@@ -76,11 +76,11 @@ def _chunk_hashes(shard: IndexedShard, on_bytes_read: Callable[[int], None]) -> 
 
         for start in range(0, total, size * _CHUNKS_AT_ONCE):
             on_bytes_read(start)
-            stop = start + size * _CHUNKS_AT_ONCE
-            if stop <= total and _is_a_hole(file.fileno(), start, stop):
-                yield _hash_of_zeros() * _CHUNKS_AT_ONCE
+            starts = range(start, min(start + size * _CHUNKS_AT_ONCE, total), size)
+            if _is_a_hole(file.fileno(), start, starts.stop):
+                yield from (_hash_of_zeros(min(size, total - at) // width) for at in starts)
             else:
-                yield from readers.map(of_chunk, range(start, min(stop, total), size))
+                yield from readers.map(of_chunk, starts)
     on_bytes_read(total)
 
 
@@ -91,6 +91,6 @@ def _is_a_hole(descriptor: int, start: int, stop: int) -> bool:
         return error.errno == errno.ENXIO
 
 
-@functools.cache
-def _hash_of_zeros() -> bytes:
-    return hashlib.sha256(bytes(4 * _CHUNK_TOKENS)).digest()
+@functools.lru_cache(2)
+def _hash_of_zeros(tokens: int) -> bytes:
+    return hashlib.sha256(bytes(4 * tokens)).digest()
