@@ -42,6 +42,7 @@ def describe_training(config: RunConfig) -> str:
         "compiled": train.compile,
         "layers kept gathered": train.keep_gathered,
         "one reduction a step": train.defer_reduction == "all",
+        f"auxiliary loss weighed by {config.model.moe.aux_loss}": config.model.moe.aux_loss,
         "routing forced even": train.even_routing,
     }
     own = family_of(config).describe_training(config, describe_rungs(config))

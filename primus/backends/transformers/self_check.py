@@ -106,7 +106,7 @@ class Miniature:
             if sees_ahead:
                 raise RunFailure(
                     f"{config.model.name} is not causal: its logits depend on later tokens, so it would train while "
-                    "seeing its labels. Use a causal language model."
+                    "seeing its labels. If it is a causal language model, use a newer transformers."
                 )
             self.problem = None
             return
@@ -163,7 +163,8 @@ def _ties_by_order() -> Iterator[None]:
 
     def topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
         ordered = input.sort(dim=dim, descending=largest, stable=True)
-        return torch.return_types.topk([each.narrow(dim, 0, k).contiguous() for each in ordered])
+        values, indices = (each.narrow(dim, 0, k).contiguous() for each in ordered)
+        return torch.return_types.topk((values, indices))
 
     with replaced(torch.Tensor, topk=topk), replaced(torch, topk=topk):
         yield

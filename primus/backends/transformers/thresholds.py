@@ -6,7 +6,7 @@ from typing import Any
 from primus.weights.architectures import Settings
 
 _LENGTHS = re.compile(
-    r"(?<!max_)window(?!_pattern)|attention_chunk|floor|index_topk|budget|block_size|compress|local_(attention|tokens)"
+    r"(?<!max_)window(?!_pattern)|chunk_size|floor|index_topk|budget|block_size|compress|local_(attention|tokens)"
     r"|original_max_position"
 )
 """Names that are known to be a number of tokens."""
@@ -16,6 +16,8 @@ _OTHERS = re.compile(
 )
 """Names of widths, counts and factors. Any other whole number may be a length."""
 _FEW_BLOCKS = 2
+_SMALLEST_SCAN = 16
+"""The chunk below which the kernels of Mamba's scan do not compile."""
 
 
 def lowered(fields: Settings, seq_len: int, to: int, *, only_known: bool) -> Settings:
@@ -35,6 +37,7 @@ def lowered(fields: Settings, seq_len: int, to: int, *, only_known: bool) -> Set
             return value
         if is_known and name.endswith("_blocks"):  # the threshold is their number times their size
             return min(value, _FEW_BLOCKS)
-        return to if to < value < seq_len else value
+        least = max(to, _SMALLEST_SCAN) if "chunk" in name and "attention" not in name else to
+        return least if least < value < seq_len else value
 
     return {name: low for name, value in fields.items() if (low := lower(name, value)) != value}
