@@ -47,7 +47,8 @@ _SECRET_ARGUMENT = re.compile(
     rf"wandb\s+login(\s+(--host\s+\S+|-(?!-host\s)\S+)){{0,5}}\s+{_LITERAL}"
     rf"|--(token|password|api[-_]key|secret|creds)[\s=]+{_LITERAL}|\blogin\b[^;&|]{{0,200}}\s-p\s*{_LITERAL}"
     rf"|\bcurl\b[^;&|]{{0,200}}\s(-u|--user)\s*[^\s:]+:{_LITERAL}|(?i:authorization:\s*\w+)\s+{_LITERAL}"
-    rf"|\bBearer\s+[\w.~+/-]{{16}}|\becho\s+{_LITERAL}[^|]{{0,200}}\|[^|]{{0,200}}--password-stdin|aws_secret_access_key\s+{_LITERAL}"
+    rf"|\bBearer\s+[\w.~+/-]{{16}}|\becho\s+{_LITERAL}[^|]{{0,200}}\|[^|]{{0,200}}--password-stdin"
+    rf"|aws_secret_access_key\s+{_LITERAL}"
 )
 _OPEN_MAPS = ("plugins.", "backend.overrides.", "data.template_kwargs.")
 _WAYS_OUT = {
@@ -77,11 +78,8 @@ def with_secrets_hidden(text: str) -> str:
         return f"{found['scheme']}://{host}/{_HIDDEN}" if _is_secret_url(found) else found[0]
 
     for name, value in os.environ.items():
-        text = (
-            text.replace(value, _HIDDEN)
-            if len(value) >= 8 and "/" not in value[:1] and _is_named_so(name, value)
-            else text
-        )
+        if len(value) >= 8 and not value.startswith("/") and _is_named_so(name, value):
+            text = text.replace(value, _HIDDEN)
     return _SECRET_VALUE.sub(_HIDDEN, _URL.sub(of_url, text))
 
 

@@ -60,6 +60,11 @@ def test_a_message_keeps_only_the_host_of_a_url_with_a_secret(url):
     assert SECRET not in shown and "://127.0.0.1" in shown and shown.endswith("*** (retrying)")
 
 
+def test_a_message_hides_the_value_of_a_secret_variable(monkeypatch):
+    monkeypatch.setenv("MY_TOKEN", SECRET)
+    assert with_secrets_hidden(f"Invalid header: {SECRET}.") == "Invalid header: ***."
+
+
 @pytest.mark.parametrize("value", HARMLESS)
 def test_what_holds_no_secret_is_taken_and_shown(value):
     assert not is_secret("ANYTHING", value)
