@@ -33,7 +33,10 @@ EXACT = {
     "model.moe.n_groups=4 model.moe.top_groups=2 model.moe.scale=2.5",
     "deepseek_softmax": f"{DEEPSEEK} model.moe.score=softmax model.moe.normalize=false model.moe.bias_rate=0",
 }
-INEXACT = {"qwen_bias": QWEN_MOE, "softmax_bias": f"{DEEPSEEK} model.moe.score=softmax model.moe.normalize=false"}
+INEXACT = {
+    "qwen_bias": f"{QWEN_MOE} model.moe.bias_rate=0.001",
+    "softmax_bias": f"{DEEPSEEK} model.moe.score=softmax model.moe.normalize=false",
+}
 TOKENS = torch.arange(64).view(2, 32) * 37 % 512
 
 

@@ -17,7 +17,7 @@ MODELS = {
     "llama": ("model=llama3_tiny model.rope_original_len=16", "parallelism=fsdp", "parallelism.tp=2"),
     "llama_tied": ("model=llama3_tiny model.tie_embeddings=true", "parallelism=ddp", "parallelism.pp=2"),
     "qwen_tied": ("model=qwen3_tiny model.tie_embeddings=true", "parallelism.pp=2", "parallelism=fsdp"),
-    "qwen_moe": (f"{QWEN_MOE} model.moe.bias_rate=0", "parallelism.tp=2", "parallelism.ep=2"),
+    "qwen_moe": (f"{QWEN_MOE} model.moe.aux_scope=sample", "parallelism.tp=2", "parallelism.ep=2"),
     "deepseek": (DEEPSEEK, "parallelism=fsdp_ep", "parallelism=fsdp"),
     "deepseek_yarn": (
         f"{DEEPSEEK} {GROUPS} model.rope_original_len=16 model.mla.yarn_mscale=0.7 model.mla.q_rank=32",
@@ -65,6 +65,9 @@ def runs(root):
         cases[f"{backend} from run"] = ["loop", f"{later}{root / 'deepseek'} backend={backend}", f"{root}/{backend}"]
         again = f"{later}{root / 'torchtitan'} backend={backend}"
         cases[f"{backend} from torchtitan"] = ["loop", again, f"{root}/{backend}-again"]
+    softmax = f"{SHARED} {SOFTMAX_BIAS['qwen_bias']} parallelism=fsdp seed=1 checkpoint.init_from={root}/qwen_bias"
+    for backend in ("torchtitan", "megatron"):
+        cases[f"{backend} with its bias"] = ["loop", f"{softmax} backend={backend}", f"{root}/{backend}-bias"]
     return run_cases(2, cases)
 
 
@@ -104,6 +107,12 @@ def test_a_resume_is_bit_identical_in_bf16_and_with_random_numbers_too(runs, lay
 def test_either_backend_starts_from_a_megatron_run_as_from_its_export(runs, root, backend):
     assert figures(runs[f"{backend} from run"]) == figures(runs[f"deepseek {backend}"])
     assert not list((root / backend).glob(".converted*"))
+
+
+def test_a_bias_that_no_export_can_hold_passes_between_the_backends(runs):
+    converted, loaded = (figures(runs[f"{backend} with its bias"]) for backend in ("torchtitan", "megatron"))
+    assert converted == pytest.approx(loaded, rel=1e-4)
+    assert converted != pytest.approx(figures(runs["qwen_bias torchtitan"]), rel=1e-3)
 
 
 def test_megatron_starts_from_a_torchtitan_run_as_torchtitan_does(runs):
