@@ -45,7 +45,7 @@ def without_the_ranks_packages(tmp_path, line):
     """The command, in a Python that lacks everything below the mark in requirements.txt."""
     heavy = (ROOT / "requirements.txt").read_text().partition("# Only the ranks")[2].splitlines()[1:]
     names = [each.split("-")[0].split("=")[0].rstrip(">") for each in heavy if each[:1].isalpha()]
-    assert {"torch", "transformers", "megatron"} <= set(names)
+    assert {"torch", "peft", "megatron"} <= set(names)
     code = f"import sys; sys.modules.update(dict.fromkeys({names})); from primus.cli.main import main; sys.exit(main())"
     options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(ROOT)}, "capture_output": True, "text": True}
     return subprocess.run([sys.executable, "-c", code, *line.split()], **options)
