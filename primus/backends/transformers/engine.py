@@ -178,10 +178,12 @@ def _checked_setup(config: RunConfig, device: torch.device) -> tuple[Setup, Self
             kept_apart = "packed conversations"
             way_out = "DPO needs that, so use another model" if source.objective else "Use data.pack=false"
         raise RunFailure(f"{name} cannot keep {kept_apart} apart: {problem}. {way_out}.")
-    if not miniature.problem:
-        way_out = "Use a shorter train.seq_len" if source.packs else "Use train.activation_checkpoint=none"
-        raise RunFailure(f"{name} does not compute here what it does alone: {problem}. {way_out}, or another model.")
-    return SETUPS[-1], failures[0]  # there is nothing to compare with, and this is the model's own formula
+    if source.packs and failures[-1].error is not None:
+        raise RunFailure(
+            f"padding changes what {name} computes: {problem}. Use a train.seq_len within its original context, "
+            "or another model."
+        )
+    return SETUPS[-1], failures[0]  # the model's own formula, on samples that it takes as they are
 
 
 def _shard(root: nn.Module, blocks: nn.ModuleList, config: RunConfig, device: torch.device) -> None:

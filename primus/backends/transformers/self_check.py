@@ -191,7 +191,11 @@ def _logits(model: Any, tokens: Tensor) -> Tensor:
 def _sees_ahead(model: Any, vocab_size: int, length: int) -> bool:
     tokens, half = torch.randint(vocab_size, (2, length), device=model.device), length // 2 - 1
     tokens[1, :half] = tokens[0, :half]
-    return relative_error(*_logits(model, tokens)[:, :half]) > TOLERANCE
+    logits = []
+    for sample in tokens:
+        with seeded_for("causality", 0, model.device):  # the model may draw random numbers
+            logits.append(_logits(model, sample[None])[:, :half])
+    return relative_error(*logits) > TOLERANCE
 
 
 def _alone(model: Any, batch: Batch) -> list[Tensor]:

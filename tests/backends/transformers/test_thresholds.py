@@ -96,7 +96,7 @@ def test_a_step_has_the_loss_and_gradient_of_each_document_alone(results, kind, 
 @pytest.mark.slow
 def test_the_self_check_finds_a_fault_past_any_threshold_that_the_run_can_reach(results):
     assert "cannot keep packed conversations apart" in results["temperature"]
-    assert "does not compute here what it does alone" in results["rotary table"]
+    assert "padding changes what phi3 computes" in results["rotary table"]
     assert results["out of reach"]["self_check"]["passed"]
 
 
