@@ -1,50 +1,62 @@
 """Gives all the runs of a sweep or a search the same starting step and commits, so that they compare."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from primus.config.convert import spell, to_flat, updated
-from primus.config.keys import PINS
+from primus.config.keys import PINS, Tree
 from primus.config.places import name_or_absolute
-from primus.config.schema import Config, Request
+from primus.config.schema import Request
 from primus.errors import Refusal
 from primus.plan.estimate import Plan
 from primus.plan.resolve import resolve
 from primus.runs.checkpoints import Lease
+from primus.runs.files import read_json
 from primus.runs.folder import RunFolder
 from primus.runs.result import read_result
+from primus.runs.steps import logged_starting_step
+from primus.weights.source import INIT_FROM, INIT_STEP
 
 _SHARED = {pin: source for pin, source in PINS.items() if pin != "data.template_sha256"}
 """Where no template is named, each point has its own tokenizer's."""
 
 
 class Pins:
-    """The first run that takes a version of some weights or data decides it for the others."""
+    """The first run that takes a version of some weights or data decides it for all that ask in the same words."""
 
     def __init__(self, earlier: Iterable[RunFolder] = ()) -> None:
-        self._versions: dict[tuple[str, str], Any] = {}
+        self._versions: dict[tuple[str, str, Any], Any] = {}
         self._leases: set[Lease | None] = set()
         for run in earlier:
             with suppress(Refusal):
-                self._learn(run.read_config(), read_result(run).given)
+                flat = to_flat(run.read_config())
+                if flat[INIT_FROM] and not flat[INIT_STEP]:
+                    flat[INIT_STEP] = logged_starting_step(run)
+                self._learn(flat, _asked_by(run, flat))
 
     def resolve(self, request: Request) -> Plan:
-        flat = to_flat(request.config)
-        known = {
-            pin: self._versions.get((pin, _name(flat[source]))) for pin, source in _SHARED.items() if not flat[pin]
-        }
-        plan = resolve(replace(request, config=updated(request.config, known)))
-        self._learn(plan.config, request.given)
+        asked = to_flat(request.config)
+        known = {pin: self._versions.get((pin, _name(asked[source]), asked[pin])) for pin, source in _SHARED.items()}
+        plan = resolve(replace(request, config=updated(request.config, {pin: at for pin, at in known.items() if at})))
+        self._learn(to_flat(plan.config), asked)
         self._leases.add(plan.lease)
         return plan
 
-    def _learn(self, config: Config, given: Collection[str]) -> None:
-        flat = to_flat(config)
+    def _learn(self, resolved: Tree, asked: Tree) -> None:
         for pin, source in _SHARED.items():
-            if flat[pin] and pin not in given:
-                self._versions.setdefault((pin, _name(flat[source])), flat[pin])
+            if resolved[pin]:
+                self._versions.setdefault((pin, _name(resolved[source]), asked[pin]), resolved[pin])
+
+
+def _asked_by(run: RunFolder, resolved: Tree) -> Tree:
+    """Returns what a stored run's overrides said of each pin: nothing, a name such as `best`, or the version itself."""
+    typed = dict(each.partition("=")[::2] for each in (read_json(run.point_file) or {}).get("overrides", ()))
+    if typed.get(INIT_FROM, "").rstrip("/").endswith("checkpoints/best"):
+        typed[INIT_STEP] = "best"
+    given = read_result(run).given
+    return {pin: typed.get(pin, resolved[pin]) if pin in given else None for pin in _SHARED}
 
 
 def _name(source: Any) -> str:

@@ -15,6 +15,7 @@ from primus.plugins import source_of, task_of
 from primus.runs.checkpoints import trained_config
 from primus.runs.folder import RunFolder
 from primus.runs.result import REBUILT, read_result
+from primus.weights.base import are_copies
 
 _STAY_OFF = {"train.fuse_projections": False, "train.defer_reduction": "none"}
 """They reorder sums, so a run does not take them up unasked. One that is older than the keys has them off."""
@@ -121,9 +122,10 @@ def _with_what_is_fixed(request: Request, earlier: Config) -> Config:
         inherited += [key for key in before if key in chosen or key.startswith("data.template_kwargs.")]
         inherited = [key for key in inherited if key not in request.given or now.get(key) is None]
         inherited += [] if config.data.chat_template or not source_of(config).packs else ["data.chat_template"]
-        if not config.checkpoint.init_from or (Path(source).is_absolute() and not Path(source).exists()):
+        named, is_gone = config.checkpoint.init_from, Path(source).is_absolute() and not Path(source).exists()
+        if not named or is_gone or (named != source and are_copies(config, named, source)):
             inherited.append("checkpoint.init_from")
-    if config.checkpoint.init_step == "best":  # as it was then
+    if config.checkpoint.init_step == "best" or "checkpoint.init_step" not in request.given:  # as it was then
         inherited.append("checkpoint.init_step")
     branches_or_tags = [key for key in ("checkpoint.revision", "model.video.revision") if now[key]]
     inherited += [key for key in branches_or_tags if not is_commit(now[key])]  # likewise

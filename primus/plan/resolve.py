@@ -51,7 +51,7 @@ def resolve(request: Request) -> Plan:
                 raise Refusal(obstacle)
             notes.append(f"It could not start here. {obstacle.partition('. ')[0]}.")
         notes += _guard(plan) if task.trains else []
-        config, lease = with_starting_step(config)
+        config, lease = with_starting_step(config, request.given)
         config, input_notes = task.resolve_inputs(config, request.given)
         if changes := length_from_data(config, request.given):
             started = updated(request.config, {INIT_STEP: config.checkpoint.init_step} if lease else {})

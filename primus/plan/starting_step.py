@@ -10,6 +10,7 @@ from primus.errors import Refusal
 from primus.plan.continuation import has_checkpoint
 from primus.runs.checkpoints import Lease
 from primus.runs.folder import RunFolder
+from primus.runs.result import read_result
 from primus.runs.steps import leased_step, split_checkpoint
 from primus.weights.source import INIT_FROM, INIT_STEP
 
@@ -22,7 +23,7 @@ def run_and_step(source: Any, stated_step: Any) -> dict[str, Any]:
     return {INIT_FROM: str(run), INIT_STEP: step} if step else {}
 
 
-def with_starting_step(config: RunConfig) -> tuple[RunConfig, Lease | None]:
+def with_starting_step(config: RunConfig, given: frozenset[str]) -> tuple[RunConfig, Lease | None]:
     """Returns the config with its step, and a lease on that step until the run's folder is claimed."""
     source, wanted = config.checkpoint.init_from, config.checkpoint.init_step
     if has_checkpoint(config):
@@ -31,5 +32,12 @@ def with_starting_step(config: RunConfig) -> tuple[RunConfig, Lease | None]:
         if wanted and not (source and not Path(source).exists() and Path(source).is_absolute()):
             raise Refusal(f"{INIT_STEP} is for an {INIT_FROM} that names a run's folder. Leave it out.")
         return config, None
+    if wanted and INIT_STEP not in given and wanted not in (saved := run.saved_steps()) and _is_finished(config):
+        wanted = max(saved, default=None)  # nothing will start, so any step serves to compare the settings
     step, lease = leased_step(run, wanted, f"{INIT_STEP}=")
     return updated(config, {INIT_STEP: step}), lease
+
+
+def _is_finished(config: RunConfig) -> bool:
+    folder = RunFolder(config.folder)
+    return bool(config.run.dir) and folder.holds_run() and read_result(folder).status == "completed"

@@ -167,7 +167,8 @@ def _write_figures(folder: RunFolder, result: Result) -> Result:
     has_diverged, healthy_step = diverged_after(folder, saved[-1]) if saved else (False, None)
     if result.status == "completed":  # a result that was rebuilt has no verdict of its ranks
         result = replace(result, diverged=result.diverged or has_diverged)
-    return write_result(folder, replace(result, healthy_step=healthy_step if has_diverged else None))
+    is_behind = healthy_step not in saved[-1:] and (has_diverged or result.status != "stopped")
+    return write_result(folder, replace(result, healthy_step=healthy_step if is_behind else None))
 
 
 def _stored(folder: RunFolder) -> Record | None:

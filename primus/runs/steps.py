@@ -82,7 +82,7 @@ def leased_step(run: RunFolder, wanted: Wanted, option: str) -> tuple[int, Lease
 
 def logged_starting_step(run: RunFolder) -> int | None:
     """Returns the step of another run that this one began with. Format version 2 has it only among its messages."""
-    messages = (str(event.get("message")) for event in (records(run.events_file) if run.saved_steps() else ()))
+    messages = (str(event.get("message")) for event in records(run.events_file))
     found = [re.fullmatch(r"Starting from the weights of .* at step (\d+)\.", message) for message in messages]
     return next((int(each[1]) for each in reversed(found) if each), None)
 

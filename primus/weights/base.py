@@ -13,6 +13,7 @@ from primus.runs.checkpoints import FROZEN, MANIFEST, checkpoint_dir, is_intact
 from primus.runs.digests import Digest, digest_of, is_unchanged
 from primus.runs.files import read_json
 from primus.runs.folder import RunFolder
+from primus.runs.result import read_result
 from primus.weights.adapter import ADAPTER_SETTINGS, ADAPTER_WEIGHTS, read_adapter
 from primus.weights.shards import DIFFUSERS, TRANSFORMERS, tensor_files
 from primus.weights.snapshots import Files, weight_files
@@ -97,6 +98,18 @@ def require_base(config: Config, base: Base | None, role: str = LORA_BASE) -> No
     """Checks a base that is on this machine. One that is still to be downloaded is checked when it has been."""
     if base and (base.step or base.files(config).cached()):
         base.folder(config, role)
+
+
+def are_copies(config: Config, first: str, second: str) -> bool:
+    """Returns whether two folders are copies of one run, or hold the same weights."""
+    runs = [RunFolder(Path(each)) for each in (first, second)]
+    with contextlib.suppress(Refusal, OSError):
+        if all(run.holds_run() for run in runs):
+            return read_result(runs[0]).run_id == read_result(runs[1]).run_id
+        if all(run.path.is_absolute() and not run.holds_run() for run in runs):
+            ours, theirs = ([each.content for each in Base.of(config, at).digests.values()] for at in (first, second))
+            return bool(ours) and ours == theirs
+    return False
 
 
 def sources_below(config: Config) -> list[str]:

@@ -56,7 +56,8 @@ class BaseCopy:
     def of_run(cls, folder: RunFolder) -> tuple["BaseCopy", bool]:
         """Returns the newest intact copy in its checkpoints, and whether that is complete.
 
-        A checkpoint of format 1 or 2 holds no more than the two configs.
+        A checkpoint of format 1 or 2 holds no more than the two configs, and so does one that was saved while the
+        base was out of reach.
         """
         for checkpoint in (checkpoint_dir(folder, step) for step in reversed(folder.saved_steps())):
             with in_use(checkpoint):
@@ -64,7 +65,7 @@ class BaseCopy:
                 if names and all(is_intact(checkpoint, name) for name in names):
                     files = {name.removeprefix(f"{BASE}/"): (checkpoint / name).read_bytes() for name in names}
                     record = json.loads(files.pop(_RECORD, b"{}"))
-                    return cls(files, **record), bool(record)
+                    return cls(files, **record), bool(record.get("tensors") or (record and not record["source"]))
         return cls(), False
 
     def in_a_checkpoint(self) -> dict[str, bytes]:

@@ -76,8 +76,8 @@ class Watch:
             return
         earlier = Watch(self.losses[:-_LAST_STEPS], self.norms[:-_LAST_STEPS])
         has_jumped = earlier.spike_in(max(self.losses[-_LAST_STEPS:]), max(self.norms[-_LAST_STEPS:]), settings)
-        has_crept = statistics.median(self.losses[-_LEVEL_STEPS:]) > _slightly_above(self.lowest)
-        if not has_jumped and (is_last or not has_crept):
+        level = statistics.median(self.losses[-(WINDOW if is_last else _LEVEL_STEPS) :])  # noise must not mark the end
+        if not has_jumped and level <= _slightly_above(self.lowest):
             self.healthy_step = step
 
     def add_spike(self, step: int, what: str, action: str, **more: int) -> None:

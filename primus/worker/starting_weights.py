@@ -56,10 +56,10 @@ def starting_step(rank: Rank) -> int | None:
     settings = rank.config.checkpoint
     if isinstance(settings.init_step, int) or not (source := RunFolder(Path(settings.init_from or ""))).holds_run():
         return cast(int | None, settings.init_step)
-    # Only a run that an earlier release launched has no step in its config.
-    own = (
-        (logged_starting_step(rank.folder) or step_meant(source, None, f"{INIT_STEP}=")) if rank.world.rank == 0 else 0
-    )
+    own = 0
+    if rank.world.rank == 0:  # only a run that an earlier release launched has no step in its config
+        logged = logged_starting_step(rank.folder) if rank.folder.saved_steps() else None
+        own = logged or step_meant(source, None, f"{INIT_STEP}=")
     return rank.world.gather(own)[0]
 
 

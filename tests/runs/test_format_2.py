@@ -14,7 +14,9 @@ import pytest
 from filelock import FileLock
 
 from primus import api
+from primus.jobs.pins import Pins
 from primus.plugins import source_of
+from primus.runs.folder import RunFolder
 from tests.support.command import losses, metrics, primus, result, succeed
 
 PLACE = Path("/tmp/primus-format-2")
@@ -98,3 +100,12 @@ def test_a_stored_lora_exports_as_an_adapter_that_peft_merges_as_we_do(stored, n
     theirs = peft.AutoPeftModelForCausalLM.from_pretrained("adapter").merge_and_unload().state_dict()
     ours = load_file("merged/model.safetensors")
     torch.testing.assert_close(ours, {name: theirs[name] for name in ours})
+
+
+def test_a_stored_run_is_known_beside_a_copy_of_its_source_and_in_a_sweep_that_pins_a_step(stored, tmp_path):
+    shutil.copytree(stored / "branch", tmp_path / "branch")
+    line = "data=preference data.path=pairs.jsonl train.seq_len=128 train.steps=4 checkpoint.every=2 optimizer.lr=1e-2"
+    assert "already complete" in succeed(f"{line} checkpoint.init_from={tmp_path}/branch run.dir=dpo").stdout
+    request = api.compose([*line.split(), "checkpoint.init_from=branch", "run.dir=dpo"])
+    pins = Pins([RunFolder(stored / "dpo")])
+    assert pins.resolve(request).config.checkpoint.init_step is None

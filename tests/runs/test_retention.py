@@ -14,6 +14,7 @@ from primus.runs.folder import RunFolder
 from primus.runs.result import conclude
 from primus.runs.retention import prune
 from primus.worker.health import Watch
+from tests.support.chats import write_lines
 from tests.support.command import metrics, primus, result, snapshot, succeed
 from tests.support.configs import TOY
 
@@ -90,12 +91,13 @@ def test_a_run_that_diverges_keeps_its_last_healthy_step_and_exits_with_1(tmp_pa
     assert "checkpoint.init_step=30" in primus(f"{IDS} {data} checkpoint.init_from={run}").stderr
 
 
-def test_a_loss_that_creeps_up_long_before_it_diverges_leaves_a_step_from_before_the_rise():
+@pytest.mark.parametrize(("steps", "has_diverged"), [(200, False), (400, True)])
+def test_a_loss_that_creeps_up_leaves_a_step_from_before_the_rise(steps, has_diverged):
     watch = Watch()
-    for step in range(1, 400):
+    for step in range(1, steps + 1):
         watch.add_step(2 + max(0, step - 100) * 0.02, 1.0)
-        watch.note_save(step, Health(), is_last=False)
-    assert watch.has_diverged
+        watch.note_save(step, Health(), is_last=step == steps)
+    assert watch.has_diverged == has_diverged
     assert 100 <= watch.healthy_step < 120
 
 
@@ -140,8 +142,22 @@ def test_all_points_of_a_sweep_start_from_one_step_of_a_live_run(run, tmp_path):
     succeed(f"{line} seed=1")
     (run / "checkpoints/keep-6").touch()
     go_on(run, 8)
-    planned = succeed(f"{line} seed=1,2 dry_run=true format=json").json
+    planned = succeed(f"{line} seed=2,1 dry_run=true format=json").json
     assert [each["config"]["checkpoint"]["init_step"] for each in planned] == [6, 6]
+    (run / "checkpoints/keep-6").unlink()
+    go_on(run, 10)
+    assert "0 to run, 1 skipped, 1 done" in succeed(f"{line} seed=1,2").stdout
+    assert "no checkpoint of step 6" in result(tmp_path / "sweep/1")["reason"]
+
+
+def test_a_sweep_from_the_best_step_keeps_to_the_one_that_was_best_when_it_began(overfitted, tmp_path):
+    run, step = shutil.copytree(overfitted[0], tmp_path / "run"), overfitted[2][1]
+    line = f"-m hw=cpu {TOY} train.steps=1 checkpoint.init_from={run}/checkpoints/best run.dir={tmp_path}/sweep"
+    succeed(f"{line} seed=1")
+    *lines, last = metrics(run)
+    write_lines(run / "metrics.jsonl", [*lines, last | {"eval_loss": 0.0}])
+    (planned,) = succeed(f"{line} seed=2 dry_run=true format=json").json
+    assert planned["config"]["checkpoint"]["init_step"] == step
 
 
 def test_starting_from_a_run_opens_one_checkpoint_however_many_it_has(run, inputs, tmp_path, fresh_ranks):
