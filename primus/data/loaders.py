@@ -109,7 +109,7 @@ def changed_data() -> Refusal:
 def changed_clips() -> Refusal:
     return Refusal(
         "The clips are not those that the checkpoint was trained on: some were added, removed, changed or "
-        f"captioned anew. Put them back as they were, or {START_ANEW}."
+        f"captioned anew, or model.video.encoders has changed. Put them back as they were, or {START_ANEW}."
     )
 
 
