@@ -30,9 +30,9 @@ class Base:
     step: int | None
     """Of a run."""
     fingerprint: str
-    """Of a checkpoint's checksums. Format version 2 has one of samples from a model's files, and no digests."""
+    """A hash of a checkpoint's checksums. For a model, format version 2 has a hash of samples here, and no digests."""
     digests: dict[str, Digest] = field(default_factory=dict, hash=False)
-    """Of each of a model's files."""
+    """The digest of each of a model's files, by its name."""
 
     @classmethod
     def of(cls, config: Config, source: str, revision: str | None = None, step: int | None = None) -> "Base":
