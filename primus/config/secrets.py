@@ -31,7 +31,11 @@ _WITH_ACCOUNTS = re.compile(r"(\w+\+)?(ssh|sftp)|abfss?|wasbs?")
 """Schemes in which what stands alone before an @ names an account or a container."""
 _PLAIN_USER = re.compile(r"[A-Za-z][a-z._-]{0,14}")
 _PARAMETER = re.compile(r"[?&#;]([\w.\[\]-]+)=([^?&#;]+)")
-_SECRET_PARAMETER = re.compile(r"(?i)key|sig|code|sas|sid|session(_?id)?|ticket|.*signature")
+_SECRET_PARAMETER = re.compile(r"(?i)sig|sas|sid|session(_?id)?|ticket|(auth\w*|access_?)code|.*(key|signature|hmac)")
+_PLAIN_CODE = re.compile(r"[A-Za-z_-]{1,11}|.{1,5}")
+"""A parameter named `code` is OAuth's, unless it is like the name of a language or a country."""
+_UNESCAPED_LOGIN = re.compile(r"[\w.%-]+:(?!\d*[/?#]|[$`])[^@]+@(?!sha256:)[\w-]")
+"""A password with a / or a # in it. A number in its place is a port."""
 # Those of Slack, Discord, Teams, Telegram and conda have it in their path.
 _SECRET_PATH = re.compile(
     r"hooks\.slack\.com/\w+/\w|/api/webhooks/\d|\.office\.com/webhook|/bot\d+:\w|^[^/]+/t/[\w-]{12}"
@@ -74,7 +78,8 @@ def with_secrets_hidden(text: str) -> str:
     """Returns a message without the secrets that it quotes, such as a library's error with a signed URL."""
 
     def of_url(found: re.Match[str]) -> str:
-        host = re.split(r"[/?#]", found["rest"])[0].rpartition("@")[2].partition(";")[0]
+        rest = found["rest"].partition("@")[2] if _UNESCAPED_LOGIN.match(found["rest"]) else found["rest"]
+        host = re.split(r"[/?#]", rest)[0].rpartition("@")[2].partition(";")[0]
         return f"{found['scheme']}://{host}/{_HIDDEN}" if _is_secret_url(found) else found[0]
 
     for name, value in os.environ.items():
@@ -102,6 +107,8 @@ def _is_secret_url(url: re.Match[str]) -> bool:
 
 
 def _has_login(scheme: str, address: str) -> bool:
+    if _UNESCAPED_LOGIN.match(address):
+        return True
     login, _, host = re.split(r"[/?#]", address, maxsplit=1)[0].rpartition("@")
     user, _, password = login.partition(":")
     if not login or host.startswith("sha256:") or _is_fetched(password or user):
@@ -111,7 +118,13 @@ def _has_login(scheme: str, address: str) -> bool:
 
 def _is_signed(address: str) -> bool:
     given = [(name, value) for name, value in _PARAMETER.findall(address) if not _is_fetched(value)]
-    return any(_is_named_so(name, value) or (_SECRET_PARAMETER.fullmatch(name) and value[5:]) for name, value in given)
+    return any(_is_secret_parameter(name, value) for name, value in given)
+
+
+def _is_secret_parameter(name: str, value: str) -> bool:
+    if name.lower() == "code":
+        return not _PLAIN_CODE.fullmatch(value)
+    return _is_named_so(name, value) or bool(_SECRET_PARAMETER.fullmatch(name) and value[5:])
 
 
 def _is_fetched(word: str) -> bool:

@@ -16,6 +16,8 @@ IN_URLS = [
     f"https://{SECRET}@127.0.0.1/simple",
     f"git+https://{SECRET}:@127.0.0.1/code.git",
     f"https://__token__:{SECRET}@127.0.0.1/simple",
+    *(f"https://me:a{sign}{SECRET}@127.0.0.1/simple" for sign in "/#"),
+    *(f"https://127.0.0.1/a?{name}={SECRET}" for name in ("code", "auth_code", "hmac", "rlkey")),
     f"redis://:{SECRET}@127.0.0.1",
     f"https://127.0.0.1/a?v=1&X-Amz-Signature={SECRET}",
     f"https://127.0.0.1/a?sv=2024&sig={SECRET}",
@@ -42,6 +44,7 @@ HARMLESS = [
     "ubuntu:22.04@sha256:0123456789abcdef",
     "https://me:$PASSWORD@127.0.0.1/?token=$(cat file)",
     "https://127.0.0.1/?max_tokens=4096&code=en",
+    "https://127.0.0.1:8080/@alice/a@b?code=python",
     "expandable_segments:True,max_split_size_mb:512",
     "=mlx5_0:1,mlx5_1:1",
 ]
