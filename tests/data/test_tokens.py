@@ -78,6 +78,9 @@ BAD_RECORDS = {
     '{"input_ids": [1, 2, 3], "labels": [-100, -100, 3]}': "line 31: its labels would keep some tokens out of the loss",
     '{"input_ids": [1, 2, 3], "completion_mask": [0, 0, 1]}': "add data.metadata=completion_mask",
     '{"input_ids": [1, 2, 3], "attention_mask": [1, 0]}': "its attention_mask is not as long as its 3 ids",
+    '{"input_ids": [1, 2, 3], "labels": [-100, 3]}': "its labels has 2 values for 3 ids",
+    '{"input_ids": [1, 2, 3], "label": [-100, -100, -100]}': "add data.metadata=label ",
+    '{"input_ids": [1, 2, 3], "loss_weights": [0.0, 0.0, 0.0]}': "add data.metadata=loss_weights",
     '{"text": "words"}': "For text, use data=text.",
     "[1, 2, 3]": "a record must be an object",
 }
@@ -91,8 +94,8 @@ def test_a_bad_record_is_refused_with_its_line(record, message, write, configure
 
 def test_labels_are_passed_over_if_they_say_nothing_or_are_named_as_metadata(write, tokens_of):
     padded = {"input_ids": [1, 2, 3, 0], "attention_mask": [1, 1, 1, 0]}
-    idle = [padded | {"labels": each} for each in ([1, 2, 3, -100], [-100, 2, 3, -100], [2, 3, -100, -100], 1)]
-    assert tokens_of(write("idle.jsonl", lines(idle)), kind="tokens") == [1, 2, 3] * 4
+    idle = [padded | {"labels": each} for each in ([1, 2, 3, -100], [-100, 2, 3, -100], [2, 3, -100, -100], 1, [0, 7])]
+    assert tokens_of(write("idle.jsonl", lines(idle)), kind="tokens") == [1, 2, 3] * 5
     for name, keys in {"named": {"metadata": ("labels",)}, "earlier": {"reader_version": 2}}.items():
         file = write(f"{name}.jsonl", lines([padded | {"labels": [-100, -100, 3, -100]}]))
         assert tokens_of(file, kind="tokens", **keys) == [1, 2, 3]

@@ -1,5 +1,6 @@
 """Records with `input_ids`, in JSON, Parquet or Arrow: each is a document."""
 
+import re
 from collections.abc import Generator, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,8 +19,12 @@ from primus.data.readers.json_values import json_records
 from primus.errors import Refusal
 
 IDS, MASK = "input_ids", "attention_mask"
-_LABELS = "labels"
-_OF_THE_LOSS = (_LABELS, "loss_mask", "loss_masks", "completion_mask", "assistant_masks", "assistant_mask")
+_LABELS = re.compile(r"(labels?|targets?)(_ids)?", re.IGNORECASE)
+_OF_THE_LOSS = re.compile(
+    rf"{_LABELS.pattern}|weights?|mask|(loss|labels?|completion|assistant|response|target|train|token|action)"
+    r"(_tokens)?_(mask|weight|scale)s?",
+    re.IGNORECASE,
+)
 Record = tuple[str, Any, dict[str, Any]]
 """Its place, its ids, and its columns that say which of them count."""
 
@@ -66,10 +71,17 @@ def require_in_vocabulary(config: Config, token: int, where: str) -> None:
 
 def _require_all_trained(where: str, name: str, values: Any, ids: Tokens, is_kept: Any) -> None:
     """Passes a column that only repeats the ids, shifted or not, or that is not one of tokens at all."""
-    if _shape(values) != ids.shape:
+    if (shape := _shape(values)) != ids.shape:
+        # A few labels are a text's classes, unless some are the -100 that keeps a token out of the loss.
+        is_of_numbers = shape is not None and len(shape) == 1 and np.asarray(values).dtype.kind in "biuf"
+        if is_of_numbers and len(ids) and _leaves_some_out(name, np.asarray(values)):
+            raise Refusal(
+                f"{where}: its {name} has {len(values):,} values for {len(ids):,} ids, and would keep some out of the "
+                f"loss. Give the conversations to data=chat, or add data.metadata={name} to train on every token."
+            )
         return
     values, ids = (np.asarray(each) if is_kept is None else np.asarray(each)[is_kept] for each in (values, ids))
-    if name.lower() != _LABELS:
+    if not _LABELS.fullmatch(name):
         is_idle = bool((values[1:] == 1).all())
     else:
         is_idle = np.array_equal(values[1:], ids[1:]) or np.array_equal(values[:-1], ids[1:])
@@ -78,6 +90,10 @@ def _require_all_trained(where: str, name: str, values: Any, ids: Tokens, is_kep
             f"{where}: its {name} would keep some tokens out of the loss, and data=tokens trains on them all. Give the "
             f"conversations to data=chat, or add data.metadata={name} to train on every token."
         )
+
+
+def _leaves_some_out(name: str, values: Any) -> bool:
+    return bool((values < 0).any() if _LABELS.fullmatch(name) else (values != 1).any())
 
 
 def _shape(value: Any) -> tuple[int, ...] | None:
@@ -118,7 +134,7 @@ def _columns(columns: list[str], reading: Reading, where: str) -> tuple[str, dic
             f"{where}: there is no one column {reading.column or IDS!r}. The columns are: "
             f"{quoted_names(columns) or 'none'}. Name the one that holds the ids with data.field=NAME.{text}"
         )
-    of_the_loss = {each: each for each in columns if each.lower() in _OF_THE_LOSS and each != named[0]}
+    of_the_loss = {each: each for each in columns if _OF_THE_LOSS.fullmatch(each) and each != named[0]}
     return named[0], of_the_loss | ({MASK: masks[0]} if (masks := named_columns(columns, MASK)) else {})
 
 
