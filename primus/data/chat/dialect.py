@@ -20,7 +20,7 @@ TOOLS = [{"type": "function", "function": _FUNCTION}]
 _FIELDS = (REASONING, "thinking", "reasoning", "thought")
 _PART, _INLINE = "a part", "inline"
 """The other places for reasoning."""
-_SWITCHES = {"enable_thinking": True, "thinking": True, "thinking_mode": "thinking"}
+SWITCHES = {"enable_thinking": True, "thinking": True, "thinking_mode": "thinking"}
 OWN_TAGS = "Tags"
 """In a message, the text that the data has around inline reasoning. No field of a turn has a capital letter."""
 _THINK_TAGS = ("<think>\n", "\n</think>\n\n")
@@ -41,7 +41,7 @@ class Dialect:
     def __init__(self, template: Template, variables: Mapping[str, Any]) -> None:
         """`variables` are the run's, some of which a template may not work without."""
         self.template = template
-        self._variables = {name: value for name, value in variables.items() if name not in _SWITCHES}
+        self._variables = {name: value for name, value in variables.items() if name not in SWITCHES}
         self._takes_parts = self._takes_text_arguments = self._wraps_tools = self._matches_results = False
         self.reasoning_place: str | None = None
         self.switch: dict[str, Any] = {}
@@ -151,7 +151,7 @@ class Dialect:
 
     def _find_reasoning_place(self) -> None:
         """Takes the first place from which reasoning is rendered after the prompt, or else any that renders it."""
-        switches = [{}, *({name: value} for name, value in _SWITCHES.items() if name in self.template.reads)]
+        switches = [{}, *({name: value} for name, value in SWITCHES.items() if name in self.template.reads)]
         rendering = []
         for form in self._forms_of_reasoning(switches):
             self.reasoning_place, self._splices, self._usual_tags = form

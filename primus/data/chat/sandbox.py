@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
@@ -10,6 +11,7 @@ from typing import Any
 import jinja2
 from jinja2 import nodes
 from jinja2.ext import Extension
+from jinja2.filters import do_format
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from primus.errors import Refusal
@@ -101,6 +103,19 @@ def _require_small(arguments: Iterable[Any]) -> None:
             _allowance.get().require_room(each)
 
 
+def _require_narrow(pattern: Any, arguments: Iterable[Any]) -> None:
+    """A pattern for `%` or `format` has its widths in it, or takes them from its arguments."""
+    if isinstance(pattern, str):
+        _require_small(int(digits) for digits in re.findall(r"[1-9]\d{6,17}", pattern))
+        if re.search(r"\*|:[^{}]{0,20}\{", pattern):
+            _require_small(arguments)
+
+
+def _format(pattern: Any, *arguments: Any, **named: Any) -> str:
+    _require_narrow(str(pattern), arguments)
+    return do_format(pattern, *arguments, **named)
+
+
 def _with_small_arguments(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def checked(*arguments: Any, **named: Any) -> Any:
@@ -111,7 +126,7 @@ def _with_small_arguments(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
-    intercepted_binops = frozenset(("*", "**"))
+    intercepted_binops = frozenset(("*", "**", "%"))
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         """Does what Jinja does for `message.role`, without first failing to find an attribute: twice as fast."""
@@ -129,9 +144,15 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         _allowance.get().step()
         if getattr(function, "__name__", "") in ("center", "ljust", "rjust", "zfill", "generate_lorem_ipsum"):
             _require_small([*arguments, *named.values()])
+        if getattr(function, "__name__", "") in ("format", "format_map"):
+            pattern = getattr(getattr(function, "__wrapped__", function), "__self__", None)
+            _require_narrow(pattern, [*arguments, *named.values()])
         return super().call(context, function, *map(_measured, arguments), **named)
 
     def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
+        if operator == "%":
+            _require_narrow(left, right if isinstance(right, tuple) else [right])
+            return left % right
         numbers = [each for each in (left, right) if isinstance(each, int)]
         if operator == "**" and len(numbers) == 2 and left.bit_length() * right > _BITS:
             raise Runaway("computes a number with thousands of digits")
@@ -165,7 +186,7 @@ def _environment() -> jinja2.Environment:
     # Unoptimised, so that nothing is computed as it compiles, outside the limits.
     environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=extensions, optimized=False)
     environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)  # Jinja's own escapes HTML
-    environment.filters |= {"timed": _timed, "measured": _measured}
+    environment.filters |= {"timed": _timed, "measured": _measured, "format": _format}
     for name in ("center", "indent", "batch", "slice"):
         environment.filters[name] = _with_small_arguments(environment.filters[name])
     return environment

@@ -9,11 +9,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from primus.config.schema.training import Data
-from primus.data.chat.dialect import ANSWER, OWN_TAGS, QUESTION, TOOLS, Dialect, calling
+from primus.data.chat.dialect import ANSWER, OWN_TAGS, QUESTION, SWITCHES, TOOLS, Dialect, calling
 from primus.data.chat.spans import Lost
 from primus.data.chat.template import TemplateError
-from primus.data.conversations.metadata import is_metadata, stated_metadata, way_out
+from primus.data.conversations.metadata import advice, is_metadata, stated_metadata, way_out
 from primus.data.conversations.values import REASONING, Conversation, Message, leaves, says_something
+from primus.data.decoding import quoted_names
 from primus.errors import Refusal
 
 _TRACED = frozenset(("role", "content", "tool_calls", REASONING, OWN_TAGS))
@@ -21,10 +22,11 @@ _SET_BY_PRIMUS = frozenset(("messages", "tools", "add_generation_prompt"))
 _CONSTRAINTS = frozenset(
     """
     strict additionalProperties $schema title examples format pattern default nullable minimum maximum multipleOf
-    exclusiveMinimum exclusiveMaximum minLength maxLength minItems maxItems uniqueItems
+    exclusiveMinimum exclusiveMaximum minLength maxLength minItems maxItems uniqueItems return
     """.split()  # noqa: SIM905 (a list would take a line for each word)
 )
 """What a server checks a call against. Many templates do not show it to the model, in training or after it."""
+_NUMBERS = (("integer",), ("number",))
 _OTHER = "Name a template that does with data.chat_template"
 Path = tuple[Any, ...]
 
@@ -42,10 +44,12 @@ class Checker:
     def check(self, conversation: Conversation, stated: Mapping[str, Any]) -> None:
         """The conversation ends with its last answer, or is a prompt. `stated` are the record's own variables."""
         messages, _, tools, variables = conversation
-        unread = self._unread({name: value for name, value in stated.items() if says_something(value)})
+        # A template without a switch for reasoning needs none to leave it off.
+        idle = [name for name in SWITCHES if stated.get(name) is False]
+        unread = self._unread(name for name, value in stated.items() if says_something(value) and name not in idle)
         if unread := [name for name in unread if name.lower() not in self._passed_over]:
             raise self._lost(f"the record's {', '.join(unread)}", *unread)
-        own = {(each["role"], name) for each in messages for name in self._own_fields(each)}
+        own = {(each["role"], name): each[name] for each in messages for name in self._own_fields(each)}
         if own or tools:
             prompting = messages[-1]["role"] != "assistant"
             text = self._dialect.text(messages, tools, variables, prompting=prompting)
@@ -55,11 +59,15 @@ class Checker:
 
             if tools and (is_same(messages, None) or not all(name in text for name in _names_of(tools))):
                 raise self._lost("the definitions of the tools", "tools")
-            for role, name in sorted(own):
-                if all(
-                    is_same([change(each, role, name) for each in messages], tools) for change in (_without, _other)
-                ):
-                    raise self._lost(f"the field {name!r} of {role} turns", name)
+            lost = {
+                name: own[role, name]
+                for role, name in sorted(own)
+                if all(is_same([change(each, role, name) for each in messages], tools) for change in (_without, _other))
+            }
+            if lost:
+                raise Lost(
+                    f"it does not render a turn's {quoted_names(list(lost))}. {advice(self._data, lost, _OTHER)}"
+                )
         for tool in tools or ():
             self._check_tool(tool)
         for call in (call for message in messages for call in message.get("tool_calls", ())):
@@ -83,6 +91,8 @@ class Checker:
             keywords = [each for each in shape if isinstance(each, str)]
             is_known = any(each in _CONSTRAINTS or each.lower() in self._passed_over for each in keywords)
             is_known |= keywords[-1:] == ["type"] and "properties" not in keywords
+            is_known |= keywords[-2:] == ["parameters", "description"]  # the tool has a description of its own
+            is_known |= keywords[-1:] == ["enum"] and any(each in _NUMBERS for each in shape)
             if not is_known and not _shows(render, tool, path):
                 raise self._lost(f"a tool's {'.'.join(map(str, path))}", keywords[-1])
             self._shown.add(shape)

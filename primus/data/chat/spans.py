@@ -196,6 +196,11 @@ class Tracer:
 
     def _why_not_found(self, text: _Text, place: int) -> str:
         missing, other = {which for _, which in set(self._fields(place)) - text.marks.keys()}, "data.chat_template"
+        if missing - {CONTENT, THOUGHT} and FIRST_CALL not in missing:
+            return (
+                f"it keeps only the first tool call of turn {place + 1}. Give each call a turn of its own, followed by "
+                f"its result, or name another template with {other}."
+            )
         if missing - {CONTENT, THOUGHT}:
             return f"it leaves tool calls out. Name a template that keeps them, as {other}=chatml and plain do."
         if has_reasoning(self._messages[place]) and not self._dialect.reasoning_place:

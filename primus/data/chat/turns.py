@@ -103,8 +103,14 @@ class ChatTokenizer:
 
     def _prepared(self, conversation: Conversation, answers: list[int]) -> Conversation:
         variables: dict[str, Any] = {**self._variables, **conversation.variables}
-        messages = [self._dialect.with_reasoning_apart(each) for each in conversation.messages]
+        messages = [self._dialect.with_reasoning_apart(self._without_stop(each)) for each in conversation.messages]
         return Conversation(self._dialect.with_results_in_order(messages), answers, conversation.tools, variables)
+
+    def _without_stop(self, message: Message) -> Message:
+        """An answer that was written for training without a template may end in the token that the template adds."""
+        text = message["content"].rstrip() if message["role"] == "assistant" else ""
+        bare = next((text.removesuffix(stop) for stop in self.stops if text.endswith(stop)), "")
+        return message | {"content": bare} if bare.strip() else message
 
 
 def _kept_in_any_prompt(message: Message) -> str:

@@ -9,9 +9,10 @@ from typing import Any
 from primus.config.schema import Config
 from primus.config.schema.launch import listed
 from primus.config.schema.training import Data
-from primus.data.conversations import columns, forms, version_2
+from primus.data.conversations import columns, forms, spellings, version_2
 from primus.data.conversations.forms import ANSWERS, COLUMNS, PAIR, PROMPTS, TURNS, Record, are_turns
 from primus.data.conversations.metadata import stated_metadata
+from primus.data.conversations.unused import UnusedColumns
 from primus.data.conversations.values import (
     Conversation,
     Example,
@@ -27,14 +28,38 @@ from primus.data.files import PLAIN_FORMATS, format_of
 from primus.data.records import whole_records
 from primus.errors import Refusal
 
+_LOOKED_AHEAD = 20_000
+"""The records that are read after one with an unused column, so that one refusal names all such columns."""
+
 
 def examples_of(values: Iterable[tuple[str, object]], data: Data, *, pairs: bool) -> Iterator[Example]:
     """Takes each record of a file with its place."""
-    for record in _records(values, data, data.field):
-        if data.reader_version > 2:
-            yield columns.pair_example(record, data) if pairs else columns.chat_example(record, data)
-        else:
-            yield version_2.example(record, (forms.pair_turns if pairs else forms.chat_turns)(record, data.field))
+    records = _records(values, data, data.field)
+    if data.reader_version < 3:
+        turns_of = forms.pair_turns if pairs else forms.chat_turns
+        yield from (version_2.example(record, turns_of(record, data.field)) for record in records)
+        return
+
+    def example_of(record: Record) -> Example:
+        return (columns.pair_example if pairs else columns.chat_example)(spellings.respelt(record, data.field), data)
+
+    try:
+        yield from map(example_of, records)
+    except UnusedColumns as first:
+        later = {name: value for name, value in _unused(records, example_of).items() if name not in first.columns}
+        raise Refusal(str(UnusedColumns(first.where, first.columns, data, later))) from None
+
+
+def _unused(records: Iterator[Record], example_of: Callable[[Record], Example]) -> Fields:
+    """Returns the columns for which the next records would be refused, up to one with another fault."""
+    found: Fields = {}
+    with suppress(Refusal):
+        for record in itertools.islice(records, _LOOKED_AHEAD):
+            try:
+                example_of(record)
+            except UnusedColumns as refusal:
+                found |= refusal.columns
+    return found
 
 
 def stated_prompts(config: Config) -> list[str | Conversation]:
@@ -66,7 +91,7 @@ def _read_prompts(file: Path, data: Data) -> list[str | Conversation]:
         with open_reading(file, None) as reading, explaining_damage(reading):
             values = list(whole_records(reading, names))
     named = ((where, {"prompt": value} if isinstance(value, str) else value) for where, value in values)
-    return [columns.question_of(record, data) for record in _records(named, data, None)]
+    return [columns.question_of(spellings.respelt(record, None), data) for record in _records(named, data, None)]
 
 
 def first_record(file: Path, field: str | None) -> Fields:

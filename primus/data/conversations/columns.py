@@ -1,13 +1,13 @@
-"""Makes conversations of a record's turns, and accounts for every other column: it is honoured, or refused."""
+"""Makes conversations of a record's turns, and of the columns that say more about them."""
 
-from collections.abc import Iterable, Sequence
 from typing import Any
 
 from primus.config.schema.training import Data
 from primus.data.conversations import forms
 from primus.data.conversations.forms import Record, Turns
 from primus.data.conversations.messages import REASONING_NAMES, Turn, read_turn
-from primus.data.conversations.metadata import MARKS, is_metadata, mark_of, stated_metadata, way_out
+from primus.data.conversations.metadata import EFFORTS, MARKS, is_flag, mark_of, stated_metadata
+from primus.data.conversations.unused import is_within, require_no_loss
 from primus.data.conversations.values import (
     REASONING,
     Conversation,
@@ -17,7 +17,6 @@ from primus.data.conversations.values import (
     inline_thought,
     is_filled,
     known_role,
-    leaves,
     list_of,
     says_something,
     squeezed,
@@ -31,9 +30,21 @@ OTHER_PROMPTS = ("problem", "text", "caption")
 """Columns that hold a prompt only in a file of prompts."""
 _SYSTEM = ("system", "system_prompt", "system_message")
 _REASONING = (*REASONING_NAMES, "chain_of_thought", "complex_cot")
-_GOLD = ("answer", "answers", "final_answer", "expected_answer", "ground_truth", "gold", "target", "reference")
+_GOLD = ("answer", "answers", "final_answer", "expected_answer", "ground_truth", "gold")
 """What an answer is checked against."""
-_HELD_BACK = (*forms.ANSWERS, *forms.PAIR, *_REASONING, *_GOLD, *MARKS, "solution", "explanation", "rationale")
+_HELD_BACK = (
+    *forms.ANSWERS,
+    *forms.PAIR,
+    *_REASONING,
+    *_GOLD,
+    "target",
+    "reference",
+    "solution",
+    "explanation",
+    "rationale",
+)
+_CLIPS = ("video_path", "video_file", "video_url", "file_name", "filename", "file", "path", "url")
+"""A manifest of videos may serve as a file of prompts, by its captions."""
 
 
 def chat_example(record: Record, data: Data) -> Example:
@@ -41,9 +52,10 @@ def chat_example(record: Record, data: Data) -> Example:
     (ending,), answer = turns.endings, first_of(record, forms.ANSWERS)
     if answer and answer not in record.used and ending and known_role(ending[-1]) != "assistant" and not data.field:
         turns = Turns(turns.form, ending, [forms.as_turns(record.use(answer), "assistant", record.where)])
+    _require_no_prefill(record, turns)
     conversation = _conversation(record, turns.context, _with_reasoning_column(record, turns.endings[0], data), data)
     unchosen = (*forms.COLUMNS, *forms.ANSWERS) if data.field else ()
-    _account_for_the_rest(record, [conversation], data, (*MARKS, *_GOLD, *unchosen))
+    require_no_loss(record, [conversation], data, (*MARKS, *_GOLD, *_about_reasoning(record, data), *unchosen))
     if mark_of(record, data, record.where) is False:
         return Example(record.where, turns.form, (conversation._replace(answers=[]),), is_marked_bad=True)
     return Example(record.where, turns.form, (conversation,))
@@ -51,13 +63,21 @@ def chat_example(record: Record, data: Data) -> Example:
 
 def pair_example(record: Record, data: Data) -> Example:
     turns = forms.pair_turns(record, data.field)
-    sides = [_conversation(record, turns.context, ending, data, is_of_pair=True) for ending in turns.endings]
+    _require_no_prefill(record, turns)
+    context = [*_turns_before_both(record, turns), *turns.context]
+    sides = [_conversation(record, context, ending, data, is_of_pair=True) for ending in turns.endings]
+    prompts = {str([each["content"] for each in side.messages[: side.answers[0]]]) for side in sides if side.answers}
+    if len(prompts) > 1:
+        raise Refusal(
+            f"{record.where}: the chosen and the rejected answer follow different prompts, and DPO compares two "
+            "answers to one. Give both the same turns up to their answers, or remove the pair."
+        )
     if mark_of(record, data, record.where) is False:
         raise Refusal(
             f"{record.where}: the pair is marked false, which may mean that it is void or that its answers are "
             "swapped. Remove it or swap them; or, if the mark means neither, name its column in data.metadata."
         )
-    _account_for_the_rest(record, sides, data, (*MARKS, *_GOLD))
+    require_no_loss(record, sides, data, (*MARKS, *_GOLD, *_about_reasoning(record, data)))
     return Example(record.where, turns.form, tuple(sides))
 
 
@@ -81,17 +101,53 @@ def question_of(record: Record, data: Data) -> Conversation:
             "Name it prompt, question or messages."
         )
     question = _conversation(record, turns, [], data)._replace(answers=[])
-    _account_for_the_rest(record, [question], data, _HELD_BACK)
+    require_no_loss(record, [question], data, (*_HELD_BACK, *MARKS, *_CLIPS))
     return question
+
+
+def _turns_before_both(record: Record, turns: Turns) -> list[Fields]:
+    """Returns a prompt of turns that leads up to the question with which both sides begin. TRL joins them too."""
+    name = first_of(record, forms.PROMPTS)
+    if not name or name in record.used or not forms.are_turns(structured(record[name])):
+        return []
+    earlier, own = forms.turns_in(record[name], record.where), [*turns.context, *turns.endings[0]]
+    if (
+        known_role(earlier[-1]) == "user"
+        or known_role(own[0]) != "user"
+        or _said(own[: len(earlier)]) == _said(earlier)
+    ):
+        return []
+    record.use(name)
+    return earlier
+
+
+def _said(turns: list[Fields]) -> list[tuple[str | None, Any]]:
+    return [(known_role(each), each.get("content", each.get("value"))) for each in turns]
+
+
+def _require_no_prefill(record: Record, turns: Turns) -> None:
+    meeting = [*turns.context[-1:], *turns.endings[0][:1]]
+    if list(map(known_role, meeting)) == ["assistant"] * 2 and not record.used.isdisjoint(forms.PROMPTS):
+        raise Refusal(
+            f"{record.where}: the prompt ends with the start of the answer, and a turn is trained whole. "
+            "Move that start into the answer."
+        )
+
+
+def _about_reasoning(record: Record, data: Data) -> list[str]:
+    """Returns the columns of reasoning that is dropped, and those that only say whether there is any."""
+    return [name for name in _REASONING if data.reasoning == "drop" or is_flag(record.get(name))]
 
 
 def _with_reasoning_column(record: Record, ending: list[Fields], data: Data) -> list[Fields]:
     """Gives the last answer the record's reasoning. Where it has some of its own, the column can only repeat it."""
-    name = next((name for name in _REASONING if says_something(record.get(name))), None)
+    stated = (name for name in _REASONING if says_something(record.get(name)) and not is_flag(record[name]))
+    name = next((name for name in stated if str(record[name]).strip().lower() not in EFFORTS), None)
     if not name or data.reasoning == "drop" or not ending or known_role(ending[-1]) != "assistant":
         return ending
     last = read_turn(ending[-1], data, record.where).message
-    if REASONING in last or inline_thought(last["content"]) or _is_within(record[name], squeezed(last["content"])):
+    answer = last["content"]
+    if REASONING in last or inline_thought(answer) or is_within(record[name], squeezed(answer).lower()):
         return ending
     return [*ending[:-1], ending[-1] | {REASONING: record.use(name)}]
 
@@ -155,39 +211,3 @@ def _tools(record: Record, variables: dict[str, Any]) -> list[Any] | None:
             is_bare = name == "functions" and "function" not in tool
             tools.append({"type": "function", "function": tool} if is_bare else tool)
     return tools or None
-
-
-def _account_for_the_rest(record: Record, sides: Sequence[Conversation], data: Data, known: Iterable[str]) -> None:
-    """Refuses a column that is not used, is no metadata, and does not repeat what is used."""
-    passed_over = {*record.used, *known, *(_REASONING if data.reasoning == "drop" else ())}
-    rest = [name for name, value in record.items() if name not in passed_over and not is_metadata(name, value)]
-    if not rest:
-        return
-    messages = [message for side in sides for message in side.messages]
-    said = squeezed("".join(leaf for _, leaf in leaves(messages) if isinstance(leaf, str)))
-    asked = [squeezed(each["content"]) for each in messages if each["role"] == "user"][:1]
-
-    def repeats(name: str) -> bool:
-        if name == "prompt" and first_of(record, ("instruction", "chosen")):  # Alpaca's has its own wording
-            return bool(asked)
-        # These two often hold the conversation in the layout of some other template.
-        is_laid_out = name in ("prompt", "text") and any(each in squeezed(str(record[name])) for each in asked if each)
-        return is_laid_out or _is_within(record[name], said)
-
-    if lost := [name for name in rest if not repeats(name)]:
-        raise Refusal(
-            f"{record.where}: the model would not see what is in {quoted_names(lost)}. "
-            f"Move it into the conversation; {way_out(data, lost)}"
-        )
-
-
-def _is_within(value: Any, said: str) -> bool:
-    texts = (leaf for path, leaf in leaves(structured(value)) if path[-1:] not in (("role",), ("from",), ("type",)))
-    return all(
-        isinstance(text, str) and text.lower() not in ("true", "false") and _occurs(text, said) for text in texts
-    )
-
-
-def _occurs(text: str, said: str) -> bool:
-    thought = inline_thought(text)
-    return squeezed(text) in said or bool(thought and squeezed(thought.answer) in said)

@@ -4,7 +4,7 @@ import json
 from typing import Any, NamedTuple
 
 from primus.config.schema.training import Data
-from primus.data.conversations.metadata import MARKS, is_metadata, mark_of, stated_metadata, way_out
+from primus.data.conversations.metadata import EFFORTS, MARKS, advice, is_flag, is_metadata, mark_of, stated_metadata
 from primus.data.conversations.values import (
     REASONING,
     Fields,
@@ -48,7 +48,8 @@ def read_turn(turn: Fields, data: Data, where: str) -> Turn:
         content, calls = None, _as_list(content)
     thoughts = []
     if role == "assistant":
-        thoughts = [_reasoning(fields.pop(name), data, where) for name in REASONING_NAMES if name in fields]
+        stated = {name: fields.pop(name) for name in REASONING_NAMES if name in fields}
+        thoughts = [_reasoning(value, data, where, may_be_flag=name != REASONING) for name, value in stated.items()]
         content = content if is_filled(content) else fields.pop("refusal", None)
     parts = _read_parts(content, role, data, where)
     if mark is not False and False in parts.marks:
@@ -58,6 +59,12 @@ def read_turn(turn: Fields, data: Data, where: str) -> Turn:
                 "Mark the whole turn, or move that part into the prompt."
             )
         mark = False
+    is_cut_off = parts.text.lstrip().startswith("<think>") and "</think>" not in parts.text
+    if is_cut_off and role == "assistant" and mark is not False:
+        raise Refusal(
+            f"{where}: an answer opens <think> and never closes it, so it seems to be cut off. "
+            "Remove the record, or give that turn weight: 0."
+        )
     message: Message = {"role": role, "content": parts.text}
     message |= _with_reasoning(parts.text, [*thoughts, parts.reasoning], data, where) if role == "assistant" else {}
     if calls := [*calls, *parts.calls]:
@@ -79,10 +86,10 @@ def _with_reasoning(content: str, thoughts: list[str], data: Data, where: str) -
     return {REASONING: next(iter(stated.values()))} | ({"content": inline.answer} if inline and inline.opening else {})
 
 
-def _reasoning(value: Any, data: Data, where: str) -> str:
+def _reasoning(value: Any, data: Data, where: str, *, may_be_flag: bool = False) -> str:
     if data.reasoning == "drop" or not says_something(value):
         return ""
-    if isinstance(value, bool | dict):
+    if isinstance(value, bool | dict) or (may_be_flag and (is_flag(value) or value in EFFORTS)):
         raise Refusal(
             f"{where}: reasoning must be text, and is {value!r:.60}. Correct it, or give data.reasoning=drop."
         )
@@ -146,16 +153,22 @@ def _tool_call(call: Any, data: Data, where: str) -> Message:
     if mark_of(rest, data, where) is False:
         raise Refusal(f"{where}: a tool call is marked as not to be trained on. Mark its whole turn.")
     _require_metadata(rest, "a tool call", data, where)
-    named = {"name": name, "arguments": structured(arguments) if is_filled(arguments) else {}}
+    arguments = structured(arguments) if is_filled(arguments) else {}
+    if isinstance(arguments, str) and arguments.lstrip().startswith("{"):
+        raise Refusal(
+            f"{where}: the arguments of a call to {name} begin like JSON and are not, {arguments!r:.60}. "
+            "Mend them, or remove the record."
+        )
+    named = {"name": name, "arguments": arguments}
     return {"type": "function", "function": named} | ({"id": number} if number else {})
 
 
 def _require_metadata(rest: Fields, owner: str, data: Data, where: str) -> None:
     known = {*MARKS, *stated_metadata(data)}
-    if unknown := [name for name, value in rest.items() if name not in known and not is_metadata(name, value)]:
+    if unknown := {name: value for name, value in rest.items() if name not in known and not is_metadata(name, value)}:
         raise Refusal(
-            f"{where}: {owner} has {quoted_names(unknown)}, which would not be trained on. "
-            f"Move it into the text; {way_out(data, unknown)}"
+            f"{where}: {owner} has {quoted_names(list(unknown))}, which would not be trained on. "
+            + advice(data, unknown, "Move it into the text")
         )
 
 

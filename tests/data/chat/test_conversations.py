@@ -126,7 +126,7 @@ def test_tool_calls_become_what_templates_take(tmp_path, name):
     [
         {"prompt": USER["content"], "chosen": "3", "rejected": "4"},
         {"prompt": [USER], "chosen": [ANSWER], "rejected": [OTHER]},
-        {"prompt": "ignored", "chosen": [USER, ANSWER], "rejected": [USER, OTHER]},
+        {"prompt": USER["content"], "chosen": [USER, ANSWER], "rejected": [USER, OTHER]},
         {"conversations": SHARE_GPT[:1], "chosen": SHARE_GPT[1], "rejected": {"from": "gpt", "value": "4"}},
     ],
 )
@@ -177,8 +177,8 @@ def test_answers_taken_as_text_are_said_to_lack_their_prompts(tmp_path):
     [
         ({"prompt": USER["content"], "chosen": "3", "rejected": "4"}, "chosen"),
         ({"prompt": [USER], "chosen": [ANSWER], "rejected": [OTHER]}, "chosen"),
-        ({"prompt": "ignored", "chosen": [USER, ANSWER], "rejected": [USER, OTHER]}, "chosen"),
-        ({"instruction": USER["content"], "input": "", "output": "3", "prompt": "### Add them ### 3"}, None),
+        ({"prompt": USER["content"], "chosen": [USER, ANSWER], "rejected": [USER, OTHER]}, "chosen"),
+        ({"instruction": USER["content"], "input": "", "output": "3", "prompt": f"### {USER['content']} ###"}, None),
     ],
 )
 def test_an_answer_comes_with_its_own_prompt_once(tmp_path, record, field):

@@ -193,5 +193,5 @@ def test_every_tool_call_is_trained_up_to_its_real_stop_and_no_result_is(tmp_pat
 
 def test_a_second_call_that_the_template_drops_is_refused(tmp_path):
     calling = {"role": "assistant", "content": "", "tool_calls": [CALL, CALL]}
-    with pytest.raises(Lost, match="leaves tool calls out"):
+    with pytest.raises(Lost, match="keeps only the first tool call"):
         encode(tokenizer_for("gptoss", tmp_path), [*turns("?"), calling])
