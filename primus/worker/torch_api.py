@@ -62,7 +62,10 @@ PRIVATE_API = {
         "torch.utils.checkpoint:SAC_IGNORED_OPS",
     ),
     "backend=megatron": ("torch:Tensor._make_wrapper_subclass",),
-    "backend=transformers": ("torch.distributed.algorithms._checkpoint.checkpoint_wrapper:checkpoint_wrapper",),
+    "backend=transformers": (
+        "torch.distributed.algorithms._checkpoint.checkpoint_wrapper:checkpoint_wrapper",
+        "torch.utils._pytree:tree_map",
+    ),
     "backend=diffusion": (
         "torch.distributed._functional_collectives:all_to_all_single_autograd",
         "torch.distributed.algorithms._checkpoint.checkpoint_wrapper:checkpoint_wrapper",
