@@ -16,6 +16,7 @@ from filelock import FileLock
 from primus import api
 from primus.jobs.pins import Pins
 from primus.plugins import source_of
+from primus.runs.checkpoints import checksum
 from primus.runs.folder import RunFolder
 from tests.support.command import losses, metrics, primus, result, succeed
 
@@ -109,3 +110,16 @@ def test_a_stored_run_is_known_beside_a_copy_of_its_source_and_in_a_sweep_that_p
     request = api.compose([*line.split(), "checkpoint.init_from=branch", "run.dir=dpo"])
     pins = Pins([RunFolder(stored / "dpo")])
     assert pins.resolve(request).config.checkpoint.init_step is None
+
+
+def test_a_lora_whose_base_has_left_the_hubs_cache_is_refused_before_its_merge_starts(stored, monkeypatch):
+    checkpoint = stored / "lora/checkpoints/step-4"
+    base, manifest = (json.loads((checkpoint / name).read_text()) for name in ("base.json", "manifest.json"))
+    (checkpoint / "base.json").write_text(json.dumps(base | {"source": "made/up", "revision": "c" * 40}))
+    manifest["files"]["base.json"] = checksum(checkpoint / "base.json")
+    (checkpoint / "manifest.json").write_text(json.dumps(manifest))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(stored / "hub"))
+    refused = primus("export lora --merge --to merged")
+    assert (refused.status, "base=made/up needs the Hugging Face Hub" in refused.stderr) == (2, True)
+    assert not list(stored.glob("*merged*"))
