@@ -30,7 +30,7 @@ class Sharing(NamedTuple):
     batch: dist.ProcessGroup | None = None
     """The ranks that route different tokens through the same layers."""
     sample: dist.ProcessGroup | None = None
-    """Those of them that hold parts of the same samples."""
+    """The ranks among those that hold parts of the same samples."""
     is_counted: bool = True
     """False on a rank that only repeats another's routing."""
     averaged_over: int = 1

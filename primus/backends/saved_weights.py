@@ -18,7 +18,7 @@ class SavedWeights(Mapping[str, Tensor]):
     """A checkpoint's weights, each read whole when it is asked for, whatever layout saved it."""
 
     def __init__(self, checkpoint: Path, *, adapter: bool | None = None) -> None:
-        """With `adapter`, only the weights that are a LoRA's, or only those that are not."""
+        """`adapter=True` takes only a LoRA's weights, and `adapter=False` only the others."""
         self._reader = dcp.FileSystemReader(checkpoint)
         metadata = self._reader.read_metadata()
         self._reader.read_metadata = lambda *_, **__: metadata  # type: ignore[method-assign]

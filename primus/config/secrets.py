@@ -41,7 +41,7 @@ _SECRET_PATH = re.compile(
     r"hooks\.slack\.com/\w+/\w|/api/webhooks/\d|\.office\.com/webhook|/bot\d+:\w|^[^/]+/t/[\w-]{12}"
 )
 _LOGIN = re.compile(r"(?<![^\s=,\"'])(?!mailto:)[\w.%-]+:[^\s@/:$`]+@(?!sha256:)[\w-]")
-"""As a proxy's is often written, without a scheme."""
+"""Matches a login without a scheme, as a proxy's is often written."""
 _FIELD = re.compile(r"""(?<![\w-])([\w-]+)(?:=|["']\s*:\s*|:\s+)(?=["']?([^$`"'\s,;]{1,16}))""")
 """An assignment, a field of JSON or an HTTP header. A value that the shell fetches, as in $(cat file), is none."""
 _HIDDEN = "***"

@@ -117,7 +117,7 @@ def _with_short_windows(model: Model) -> Model:
 
 
 def shortened(model: Model, vocab_size: int | None) -> Model:
-    """With the fewest layers that include one of each kind."""
+    """Returns the model with the fewest layers that include one of each kind."""
     settings = resized_settings(model)
     for tower in (settings[name] for name in ("vision_config", "audio_config") if settings.get(name)):
         tower["depth" if "depth" in tower else "num_hidden_layers"] = 1  # text never passes through it

@@ -16,7 +16,7 @@ from primus.runs.folder import RunFolder
 
 
 def require_unseen_holdout(config: RunConfig) -> None:
-    """It may fill the token cache, which a dry run does not."""
+    """This check may fill the token cache, so a dry run skips it."""
     if config.dry_run or config.data.eval_path or not (config.data.holdout and is_new_branch(config)):
         return
     for theirs, position in _ancestors(config):

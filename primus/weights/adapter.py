@@ -31,7 +31,7 @@ class Adapter:
     scale: float
     is_transposed: bool
     tokens: dict[str, list[int]] = field(default_factory=dict)
-    """Those whose rows it replaces, by how the layer's name ends."""
+    """The tokens whose rows the adapter replaces, by how the layer's name ends."""
 
     def tokens_of(self, layer: str) -> list[int]:
         return next((tokens for ending, tokens in self.tokens.items() if layer.endswith(ending)), [])

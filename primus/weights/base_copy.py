@@ -43,7 +43,7 @@ class BaseCopy:
 
     @classmethod
     def of_model(cls, config: Config, source: str, revision: str | None) -> "BaseCopy":
-        """Of a model's or an adapter's name or folder. It is empty if that is not on this machine."""
+        """Returns the copy of a named model, or of an adapter's. It is empty if that is not on this machine."""
         with contextlib.suppress(Refusal, OSError):
             source, revision = underlying_model(source) or (source, revision)
             folder = weight_files(config, "checkpoint.init_from", source, revision).cached()

@@ -22,7 +22,7 @@ class Stored(NamedTuple):
     """Where a tensor lies in its file. The library gives BF16 values only to torch, which a launcher may lack."""
 
     dtype: str
-    """As safetensors spells it, such as `BF16`."""
+    """The type as safetensors spells it, such as `BF16`."""
     shape: list[int]
     file: Path
     start: int

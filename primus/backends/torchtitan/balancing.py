@@ -32,7 +32,7 @@ def watch_routers(config: RunConfig, parts: list[Any], dims: Dims, device: torch
 
 
 class _Watcher:
-    """It has one `Routing` for each forward pass of a model or a pipeline stage."""
+    """Keeps one `Routing` for each forward pass of a model or a pipeline stage."""
 
     def __init__(self, load: ExpertLoad) -> None:
         self._load = load

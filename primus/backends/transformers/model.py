@@ -97,7 +97,7 @@ def skeleton(config: RunConfig, *, but_vectors: bool = False) -> Any:
 
 
 def empty_model(config: RunConfig, *, as_it_comes: bool = False, attention: str | None = None) -> Any:
-    """With Primus's choice of kernels, unless it is to be `as_it_comes`, or `attention` names another."""
+    """Returns the model with Primus's kernels, unless it is to be `as_it_comes` or `attention` names another."""
     register_attention(config.kernels.attention)
     experts = "eager" if config.kernels.grouped_mm == "loop" and not as_it_comes else None
     attention = attention or attention_of(config, as_it_comes=as_it_comes)

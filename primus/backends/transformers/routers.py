@@ -20,7 +20,7 @@ _BIAS = re.compile(r"(correction_bias|expert_bias|balancing_biases)$")
 
 
 class Routers:
-    """Its hooks only keep what they see, so a block that is recomputed runs the same operators."""
+    """Hooks each router. The hooks only keep what they see, so a recomputed block runs the same operators."""
 
     def __init__(self, blocks: nn.ModuleList, config: RunConfig) -> None:
         self._config, self._moe = config, config.model.moe

@@ -27,7 +27,7 @@ from primus.runs.files import read_json
 
 _PLACES, _COLUMNS = "places.json", "columns"
 _EARLIER_COLUMNS = 2
-"""Those that the table has under `data.reader_version` 1 and 2, where each record is one text or one pair."""
+"""The table's columns under `data.reader_version` 1 and 2, where each record is one text or one pair."""
 _SCANNED_AT_ONCE = 2**22
 
 

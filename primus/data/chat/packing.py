@@ -92,7 +92,7 @@ class Examples:
 
     @cached_property
     def split(self) -> tuple[list[int], list[int]]:
-        """Those that fit, to train on and to evaluate on."""
+        """Returns the conversations that fit: those to train on, and those to evaluate on."""
         self.require_few_left_out(
             f"Raise train.seq_len to {self.needs.max():,}, if the model's context and the memory allow it; shorten them"
         )

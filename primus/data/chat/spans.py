@@ -60,7 +60,7 @@ class _Text:
 
 
 class Tracer:
-    """Its conversation has its reasoning apart from its content, and all of its variables."""
+    """Takes a conversation that has its reasoning apart from its content, and all of its variables."""
 
     def __init__(self, dialect: Dialect, stops: Stops, conversation: Conversation) -> None:
         self._dialect, self._stops, self._conversation = dialect, stops, conversation

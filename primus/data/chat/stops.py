@@ -9,7 +9,7 @@ from primus.data.chat.marks import CONTENT, FIRST_CALL, THOUGHT
 from primus.data.conversations.values import REASONING
 
 _LIKE_A_TOKEN = r"<[^\s<>]+>"
-"""It serves where the tokenizer lacks the template's special tokens."""
+"""This pattern finds the stop where the tokenizer lacks the template's special tokens."""
 
 
 class Stops:

@@ -121,7 +121,7 @@ def _has_every_token(engine: Any, files: Files, stated: dict[str, Any]) -> bool:
 
 
 def _ask_transformers(files: Files, model: dict[str, Any] | None, trusts_code: bool) -> dict[str, Any]:
-    """It gets a copy of the files, so that its answer depends on nothing else."""
+    """Gives transformers a copy of the files, so that its answer depends on nothing else."""
     with tempfile.TemporaryDirectory() as scratch:
         (folder := Path(scratch, "tokenizer")).mkdir()
         for name, file in files.items():

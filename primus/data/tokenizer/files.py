@@ -34,7 +34,7 @@ SETTINGS = "tokenizer_config.json"
 SPECIAL_TOKENS = "special_tokens_map.json"
 ADDED_TOKENS = "added_tokens.json"
 MODEL_SETTINGS = "config.json"
-"""It is no file of the tokenizer, but its `model_type` can decide the class that reads them."""
+"""The model's config is no file of the tokenizer, but its `model_type` can decide the tokenizer's class."""
 CHAT_TEMPLATE = "chat_template.jinja"
 MORE_TEMPLATES = "additional_chat_templates"
 TEMPLATES = (CHAT_TEMPLATE, "chat_template.json", f"{MORE_TEMPLATES}/tool_use.jinja")

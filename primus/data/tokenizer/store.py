@@ -20,7 +20,7 @@ from primus.hardware.libraries import transformers_version
 from primus.runs.files import write_atomically
 
 READING = "reading.json"
-"""Its name in a checkpoint's copy of the tokenizer."""
+"""The name of the reading in a checkpoint's copy of the tokenizer."""
 FOLDER = "tokenizers"
 """Their folder in the user's cache."""
 _KEPT_IN_MEMORY = 4
@@ -29,7 +29,7 @@ _KEPT_IN_MEMORY = 4
 class Stored(NamedTuple):
     reading: Reading
     fingerprint: str
-    """It is that of reader version 2 where the ids are the same, so that the token caches of that version serve."""
+    """Where the ids are the same, this is reader version 2's fingerprint, so that its token caches still serve."""
     of_files: str
     """The hash of the files that were read."""
 

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from primus.data.text.parts import Part
 
 _CHECKED_ROWS = 2**24
-"""Of each path's indexes, before a launch. The rest are checked as the files are read through."""
+"""A launch checks this many rows of each path's indexes. The rest are checked as the files are read through."""
 
 
 class LocalTokens(LocalText):

@@ -26,7 +26,7 @@ _OF_THE_LOSS = re.compile(
     re.IGNORECASE,
 )
 Record = tuple[str, Any, dict[str, Any]]
-"""Its place, its ids, and its columns that say which of them count."""
+"""A record's place, its ids, and the columns that say which of those count."""
 
 
 class Row(NamedTuple):
