@@ -78,7 +78,7 @@ class SelfCheck:
 
 
 class Miniature:
-    """A small copy of the model, in float32 and uncompiled. FP8, the compiler and BF16 kernels have trials of their own."""
+    """A small copy of the model, in float32 and uncompiled. FP8, the compiler and BF16 have their own trials."""
 
     problem: str | None = None
     """Why transformers could run no miniature of the model, if so."""
