@@ -8,10 +8,12 @@ from primus.config.places import name_or_absolute
 from primus.config.schema import RunConfig
 from primus.errors import Refusal
 from primus.plan.continuation import has_checkpoint
+from primus.plugins import task_of
 from primus.runs.checkpoints import Lease
 from primus.runs.folder import RunFolder
 from primus.runs.result import read_result
 from primus.runs.steps import leased_step, split_checkpoint
+from primus.runs.sweep import is_sweep
 from primus.weights.source import INIT_FROM, INIT_STEP
 
 
@@ -39,5 +41,7 @@ def with_starting_step(config: RunConfig, given: frozenset[str]) -> tuple[RunCon
 
 
 def _is_finished(config: RunConfig) -> bool:
+    """Returns whether nothing will start. A task that does not train is run again, unless it is a sweep's point."""
     folder = RunFolder(config.folder)
-    return bool(config.run.dir) and folder.holds_run() and read_result(folder).status == "completed"
+    is_completed = bool(config.run.dir) and folder.holds_run() and read_result(folder).status == "completed"
+    return is_completed and (task_of(config).trains or is_sweep(folder.path.parent))

@@ -55,6 +55,10 @@ def test_each_verb_takes_the_best_step_by_name_or_by_its_folder(overfitted, tmp_
     score = f"task=eval {TOY} data=tokens data.path={run.parent}/b.jsonl"
     succeed(f"{score} checkpoint.init_from={run}/checkpoints/step-{step} run.dir={tmp_path}/scored")
     assert result(tmp_path / "scored")["eval_loss"] == pytest.approx(loss)
+    (run / f"checkpoints/step-{step}").rename(tmp_path / "away")
+    refused = primus(f"resume {tmp_path}/scored")
+    (tmp_path / "away").rename(run / f"checkpoints/step-{step}")
+    assert f"has no checkpoint of step {step}" in refused.stderr
     for named in (f"{run}/checkpoints/best", f"{run} checkpoint.init_step=best"):
         settings = succeed(f"{score} checkpoint.init_from={named} dry_run=true format=json").json["config"]
         assert (settings["checkpoint"]["init_from"], settings["checkpoint"]["init_step"]) == (str(run), step)
