@@ -79,6 +79,10 @@ def _rank(job, function, scratch, rank, cases):
     os.environ |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(job["size"])}
     _share_one_device(dist.ProcessGroupGloo)
     dist.init_process_group("gloo", init_method=f"file://{scratch}/store", rank=rank, world_size=job["size"])
+    # A case may destroy this group, which would fail a rank that is still connecting to it.
+    store = dist.distributed_c10d._get_default_store()
+    store.set(f"connected/{rank}", "")
+    store.wait([f"connected/{each}" for each in range(job["size"])])
     for name, case in cases:
         print(f"rank {rank}: {name}", flush=True)
         result = function(case)
