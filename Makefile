@@ -5,7 +5,7 @@ TESTS ?= not thorough and not exhaustive and not softgpu
 # Three workers keep two cores busy while one of them waits, as it mostly does for Slurm.
 PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n 3 --dist loadfile $(PYTEST_FLAGS)
 CARDS := mi300x mi355x
-GPU_TESTS ?= gpu and not exhaustive
+GPU_TESTS ?= gpu and not exhaustive and (not one_card or one_card(name='$*'))
 
 .PHONY: demo test test-quick test-all test-image test-gpu softgpu test-softgpu $(CARDS:%=test-%) test-jobs lint benchmark
 

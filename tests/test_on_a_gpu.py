@@ -62,6 +62,7 @@ def test_compiled_fp8_is_near_bf16(run, model):
 
 
 @pytest.mark.parametrize("model", ["llama", "wan", further("deepseek"), further("transformers")])
+@pytest.mark.one_card(name="mi355x")
 def test_two_compiled_rungs_are_near_eager_blocks(run, model):
     rungs = "train.compile=true train.activation_checkpoint=projections train.lighter_layers=1 precision.autocast=false"
     assert losses(run(f"{MODELS[model]} {rungs}")) == pytest.approx(losses(run(MODELS[model])), rel=0.02)
@@ -77,6 +78,7 @@ def test_two_compiled_rungs_are_near_eager_blocks(run, model):
         further("gpt_oss", "flex"),
     ],
 )
+@pytest.mark.one_card(name="mi300x")
 def test_experts_windows_caps_and_sinks_pass_the_self_check_and_are_near_float32(run, tmp_path, kind, attention):
     from tests.support.tiny_models import write_model
 
@@ -108,6 +110,7 @@ def chats(tmp_path_factory):
         further("torchtitan", "preference"),
     ],
 )
+@pytest.mark.one_card(name="mi355x")
 def test_a_compiled_lora_on_packed_conversations_is_near_float32_and_answers(run, chats, backend, data):
     from tests.support.chats import write_chats
 
@@ -150,6 +153,7 @@ def test_experts_take_turbos_fp8_gemm(run, amd_libraries):
     assert result(run(line))["kernels"]["grouped_mm"]["trials"]["turbo_fp8"]["problem"] is None
 
 
+@pytest.mark.one_card(name="mi355x")
 def test_compiled_experts_on_two_gpus_stay_finite_and_near_eager_ones(run):
     """AMD's NaN gradients came from a race, which one trial can miss."""
     if len(local_gpus()) < 2:
@@ -215,6 +219,7 @@ def test_tuning_binding_and_profiling_leave_the_losses_alone(run):
     ]
 
 
+@pytest.mark.one_card(name="mi300x")
 def test_llama_8bs_lora_fits_in_24_gib(run, hollow_if_software):
     line = "model=llama3_8b recipe=none gpus_per_node=1 lora.rank=16 train.seq_len=4096 train.steps=5"
     final = result(run(f"{line} train.activation_checkpoint=full"))

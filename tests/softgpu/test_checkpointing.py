@@ -12,7 +12,7 @@ from tests.support.command import succeed, write_prose
 from tests.support.ranks import on_ranks
 from tests.support.softgpu.machine import this_machine
 
-pytestmark = [pytest.mark.gpu, pytest.mark.software_only, pytest.mark.slow]
+pytestmark = [pytest.mark.gpu, pytest.mark.software_only, pytest.mark.slow, pytest.mark.one_card(name="mi300x")]
 LAYERS, TOKENS, DIM, FFN, HEADS = 3, 2 * 128, 128, 384, 4
 SHAPE = (
     f"model.n_layers={LAYERS} model.dim={DIM} model.ffn_dim={FFN} model.n_heads={HEADS} train.local_batch_size=2 "

@@ -100,6 +100,7 @@ def test_no_result_depends_on_what_new_memory_holds(line):
     assert with_nans == with_zeros
 
 
+@pytest.mark.one_card(name="mi300x")
 def test_a_run_on_another_node_reuses_the_first_ones_graphs_and_no_later_step_compiles(tmp_path):
     (tmp_path / "watch.py").write_text(
         "import json, os\n"

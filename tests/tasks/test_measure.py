@@ -159,6 +159,7 @@ def test_the_comparison_with_published_runs_ignores_measurements(monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.slow
+@pytest.mark.one_card(name="mi300x")
 def test_on_a_gpu_one_rank_measures_as_it_trains_and_a_shard_of_many_needs_less(hollow_if_software):
     job = "model.dim=2048 model.n_layers=8 model.ffn_dim=8192 train.seq_len=512 train.steps=6 format=json"
     alone = succeed(f"{job} gpus_per_node=1 task=measure").json["measurement"]

@@ -52,6 +52,17 @@ def applies(model, layout):
     return model != "qwen_moe" or ranks < 8
 
 
+def is_further(model, layout):
+    """Eight ranks are slow, so CI gives each such layout one model. It runs every model on four ranks or fewer."""
+    return LAYOUTS[layout][0] == 8 and model != ("deepseek" if "ep" in layout else "llama")
+
+
+def on_its_tier(model, layout):
+    if is_further(model, layout):
+        return pytest.param(model, layout, marks=pytest.mark.exhaustive)
+    return on_tier(LAYOUTS[layout][0], model, layout)
+
+
 PAIRS = [(model, layout) for layout in LAYOUTS for model in MODELS if applies(model, layout)]
 # Settings that must not change the result: the model, its layout, and the setting.
 VARIANTS = {
@@ -91,9 +102,9 @@ def on_one_rank():
 
 
 @functools.cache
-def results(layout):
-    cases = {model: line(model, layout) for model in MODELS if applies(model, layout)}
-    return on_ranks(LAYOUTS[layout][0], train, cases)
+def results(layout, further):
+    models = [model for model in MODELS if applies(model, layout) and is_further(model, layout) == further]
+    return on_ranks(LAYOUTS[layout][0], train, {model: line(model, layout) for model in models})
 
 
 @functools.cache
@@ -109,9 +120,9 @@ def assert_same_training(actual, expected):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("model", "layout"), [on_tier(LAYOUTS[pair[1]][0], *pair) for pair in PAIRS])
+@pytest.mark.parametrize(("model", "layout"), [on_its_tier(*pair) for pair in PAIRS])
 def test_a_layout_matches_one_rank_in_loss_and_in_every_gradient(model, layout):
-    assert_same_training(results(layout)[model], on_one_rank()[model])
+    assert_same_training(results(layout, is_further(model, layout))[model], on_one_rank()[model])
 
 
 @pytest.mark.slow
