@@ -25,8 +25,9 @@ from primus.weights.source import pretrained_folder
 from primus.weights.tensor_names import ANY_EMBEDDING, ANY_HEAD
 
 _CROWDED, _EMPTY = 0.1, 0.25
-"""As shares of a usual row's length: how near another row, and how near zero or the mean, an untrained row lies.
+"""An untrained row lies within `_CROWDED` of another row, or within `_EMPTY` of zero or the mean row.
 
+Both distances are shares of a usual row's length.
 In SmolLM2-135M, `<|im_end|>` lies 0.02 from the nearest row. In its Instruct model it lies 0.20, and words over 0.39.
 """
 _ROWS_AT_ONCE, _NAMED = 8192, 12

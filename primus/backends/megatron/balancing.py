@@ -16,7 +16,10 @@ from primus.plugins import source_of
 
 
 class Routers:
-    """With sequence parallelism, each tensor-parallel rank routes its own part of every sample."""
+    """Balances the routers of one pipeline stage.
+
+    With sequence parallelism, each tensor-parallel rank routes its own part of every sample.
+    """
 
     def __init__(self, config: RunConfig, stage: nn.Module, device: torch.device) -> None:
         layout, self._score, self._has_padding = config.parallelism, config.model.moe.score, source_of(config).packs

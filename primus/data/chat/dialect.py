@@ -64,7 +64,7 @@ class Dialect:
         *,
         prompting: bool = False,
     ) -> str:
-        """With `prompting`, it ends in the header of the assistant's next turn."""
+        """Renders a conversation after putting its messages and tools in the forms that the template reads."""
         if tools and self._wraps_tools:
             tools = [each if "function" in each else {"type": "function", "function": each} for each in tools]
         spelt, variables = list(map(self._spelt, messages)), {**self._variables, **variables}

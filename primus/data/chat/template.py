@@ -63,7 +63,10 @@ def _opening(data: Data) -> str:
 
 
 def _of_tokenizer(files: Files, version: int) -> str | None:
-    """Of several templates, `transformers` takes `tool_use` for a conversation with tools. These become one."""
+    """Returns the tokenizer's chat template, if it has one.
+
+    `transformers` takes a separate `tool_use` template for conversations with tools, so that one is joined in here.
+    """
     stated = stated_settings(files).get("chat_template")
     if version > 2 and not stated:
         stated = fields_of(files.get("chat_template.json")).get("chat_template")  # where a processor keeps it
@@ -121,7 +124,7 @@ class Template:
         *,
         prompting: bool = False,
     ) -> str:
-        """With `prompting`, it ends in the header of the assistant's next turn."""
+        """Returns the conversation's text. `prompting` adds the header of the assistant's next turn."""
         conversation = {"messages": messages, "tools": tools, "add_generation_prompt": prompting}
         try:
             return self._program.run({**self._names, **variables, **conversation})
