@@ -17,8 +17,8 @@ from typing import Any
 from benchmarks.kernel_profile import show_profile
 from benchmarks.shapes import ON_A_CPU, ON_A_GPU, SHAPES, STOCK_PROGRAMS
 from primus.hardware.detect import local_gpus
+from primus.io.files import records
 from primus.plan.measurements import measurements_folder
-from primus.runs.files import records
 
 ROOT = Path(__file__).resolve().parent.parent
 WARMUP_STEPS = 2

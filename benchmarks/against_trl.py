@@ -10,9 +10,9 @@ from typing import Any
 
 from benchmarks.against_stock import launch, run_program, spread
 from primus.hardware.detect import local_gpus
+from primus.io.files import records
 from primus.plan.memory import GPU_RUNTIME_GIB
 from primus.plan.tune import FILL
-from primus.runs.files import records
 
 WARMUP_STEPS = 3
 _SPECIAL = ("<pad>", "<|im_start|>", "<|im_end|>", "user", "assistant")

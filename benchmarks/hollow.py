@@ -90,11 +90,11 @@ def count_step_here(line: str, side: str) -> Step:
 def _build_primus(config: RunConfig) -> tuple[Any, Any]:
     import torch
 
-    from primus.backends import load_backend
-    from primus.data import open_loader
-    from primus.worker.measure import within_own_vocabulary
+    from primus.data.base import open_loader
+    from primus.plugins import backend_of
+    from primus.tasks.measure.steps import within_own_vocabulary
 
-    engine = load_backend(config).build(config, torch.device("cuda", 0))
+    engine: Any = backend_of(config).build(config, torch.device("cuda", 0))
     loader = open_loader(config, engine.data_rank)
     model = engine._stage if config.backend.name == "megatron" else engine._parts[0]
     return lambda _: engine.step(within_own_vocabulary(config, loader.next_step())), model

@@ -14,8 +14,8 @@ from pathlib import Path
 
 from benchmarks.against_stock import ROOT
 from primus.config.schema import Config
+from primus.io.files import append_line, write_json
 from primus.launchers import Ticket
-from primus.runs.files import append_line, write_json
 from primus.runs.folder import RunFolder, config_yaml
 from primus.runs.result import Result, write_result
 from primus.runs.sweep import write_points

@@ -13,12 +13,12 @@ from typing import Any
 import torch
 
 from benchmarks.timing import Program, time_steps
-from primus.backends.fsdp import reduce_by_plain_sums
-from primus.backends.patching import replace
 from primus.backends.torchtitan import patches
 from primus.config.convert import updated
 from primus.config.schema import RunConfig
 from primus.kernels.attention import with_padded_values
+from primus.training.fsdp import reduce_by_plain_sums
+from primus.training.patching import replace
 
 
 def build(config: RunConfig) -> Program:

@@ -6,10 +6,10 @@ import torch
 from diffusers import WanTransformer3DModel
 
 from benchmarks.timing import Program, time_steps
-from primus.backends.float8 import convert_to_fp8
 from primus.config.schema import RunConfig
 from primus.data.video.loader import mock_clips
 from primus.data.video.shapes import TEXT_TOKENS
+from primus.training.fp8 import convert_to_fp8
 from primus.weights.pipeline import transformer_config
 
 

@@ -12,7 +12,7 @@ import torch
 from primus.config import keys
 from primus.config.convert import from_flat, resolved
 from primus.config.schema import RunConfig
-from primus.worker.profiling import profiled
+from primus.worker.monitor.profiling import profiled
 
 Program = tuple[Callable[[int], object], Any]
 """What takes the step of that number, and the model."""

@@ -7,8 +7,8 @@ import argparse
 from collections.abc import Callable
 
 from benchmarks.hollow import Step, config_of, count_step
-from primus.backends import describe_backend
-from primus.backends.ladder import RUNGS
+from primus.plugins import backend_of
+from primus.training.checkpointing_policies import POLICIES
 from tests.support.softgpu.counts import Counts
 from tests.support.softgpu.machine import ROOT
 
@@ -51,7 +51,7 @@ def recipe_commands() -> list[str]:
 def planned_bytes(line: str) -> float:
     """Returns the plan's tensors at the peak, without its allowances for the allocator and the driver."""
     config = config_of(line)
-    return describe_backend(config).tensors(config).alive
+    return backend_of(config).tensors(config).alive
 
 
 def _row(*cells: object) -> None:
@@ -80,7 +80,7 @@ def _ladder(overrides: str) -> None:
         return f"{(more.counts.total(kind).flops - fewer.counts.total(kind).flops) / 1e12:.2f}"
 
     _header("Rung", "GEMM TFLOP", "Attention TFLOP", "GiB kept")
-    for rung in reversed(RUNGS):
+    for rung in reversed(POLICIES):
         line = f"{_LADDER} train.activation_checkpoint={rung} {overrides}"
         more, fewer = count_step(line), count_step(f"{line} model.n_layers=3")
         kept = f"{more.kept_bytes[-1] / GIB:.2f}"

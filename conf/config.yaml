@@ -1,6 +1,6 @@
 # A run is one option from each group below. Later lines beat earlier ones; after them come
 # the site's file (conf/site.yaml, or the one that PRIMUS_SITE names) and the command line.
-# Every key and its default is in docs/config.md.
+# Every key and its default is in docs/reference/config.md.
 defaults:
   - task: train
   - launcher: local

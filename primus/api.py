@@ -16,7 +16,6 @@ import primus.jobs.export
 import primus.jobs.run
 import primus.jobs.status
 import primus.jobs.sweep
-from primus.backends import ExportOptions
 from primus.config.convert import plugin_settings
 from primus.config.experiments import with_sweeper_params
 from primus.config.groups import Catalog
@@ -24,15 +23,16 @@ from primus.config.overrides import expand, sweep_name, sweep_points
 from primus.config.places import absolute
 from primus.config.schema import Config, Request, RunConfig
 from primus.config.urls import local_path
-from primus.data import IGNORED, Batch, DataSource
+from primus.data.base import DataSource
+from primus.data.batches import IGNORED, Batch
 from primus.errors import Refusal, RunFailure
 from primus.families import Family
 from primus.families.decoder import Decoder
 from primus.jobs.run import POLL_SECONDS, Observer
-from primus.jobs.search import check_search, find_search
+from primus.jobs.search.compose import check_search, find_search
+from primus.jobs.search.trials import run_search
 from primus.jobs.status import ASK_SECONDS, observe
 from primus.jobs.sweep import check_sweep
-from primus.jobs.trials import run_search
 from primus.launchers import JobState, Launcher, Ticket
 from primus.launchers.ranks import run_rank
 from primus.objectives import LanguageModel, Objective
@@ -48,6 +48,7 @@ from primus.runs.steps import Wanted, step_meant
 from primus.runs.sweep import runs_in
 from primus.tasks import Task
 from primus.weights import ExportDtype
+from primus.weights.export_options import ExportOptions
 from primus.worker.rank import Rank
 
 __all__ = [

@@ -19,8 +19,9 @@ from typing import TYPE_CHECKING, Any
 from primus.errors import Refusal, did_you_mean
 
 if TYPE_CHECKING:
+    from primus.backends.base import Backend
     from primus.config.schema import Config
-    from primus.data import DataSource
+    from primus.data.base import DataSource
     from primus.families import Family
     from primus.launchers import Launcher
     from primus.objectives import Objective
@@ -57,6 +58,10 @@ def launcher_of(config: Config) -> Launcher:
     return find("launchers", config.launcher.name)
 
 
+def backend_of(config: Config) -> Backend:
+    return find("backends", config.backend.name)
+
+
 def objective_of(config: Config) -> Objective:
     return find("objectives", _objective_name(config))
 
@@ -73,12 +78,16 @@ def find(kind: str, name: str) -> Any:
         return built_in()
     if entry := installed().get((kind, name)):
         return _load(entry)()
-    known = [each.name for each in pkgutil.iter_modules(import_module(f"primus.{kind}").__path__)]
-    known = [each for each in known if _built_in(kind, each)] + [each for of, each in installed() if of == kind]
+    known = built_in_names(kind) + [each for of, each in installed() if of == kind]
     raise Refusal(
         f"{KEYS[kind]}={name} is not one of {', '.join(known)}.{did_you_mean(name, known)} "
         f"If it is a plug-in's, install the package that has it among its primus.{kind} entry points."
     )
+
+
+def built_in_names(kind: str) -> list[str]:
+    modules = pkgutil.iter_modules(import_module(f"primus.{kind}").__path__)
+    return [each.name for each in modules if _built_in(kind, each.name)]
 
 
 def exists(kind: str, name: str) -> bool:
@@ -92,20 +101,9 @@ def plugins_in_use(config: Config) -> list[EntryPoint]:
     return [entry for (kind, name), entry in installed().items() if named[kind] == name and not _built_in(kind, name)]
 
 
-@cache
-def backend_package(name: str) -> str:
-    """A backend is a package, so that its description loads without torch."""
-    spec = importlib.util.find_spec(f"primus.backends.{name}") if name.isidentifier() else None
-    if spec and spec.parent == spec.name:
-        return spec.name
-    if entry := installed().get(("backends", name)):
-        return _load(entry).__name__
-    raise Refusal(f"backend={name} has a config file but no code. Use another backend.")
-
-
 def native_key_hint(key: str) -> str | None:
     """For a key that is an engine's own, a sentence on what to type for it."""
-    hints = (import_module(f"primus.backends.{name}.native_keys").hint(key) for name in ("torchtitan", "megatron"))
+    hints = (find("backends", name).native_key_hint(key) for name in sorted(built_in_names("backends"), reverse=True))
     return next(filter(None, hints), None)
 
 

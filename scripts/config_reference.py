@@ -1,4 +1,4 @@
-"""Prints docs/config.md from the schema: `python -m scripts.config_reference > docs/config.md`."""
+"""Prints docs/reference/config.md from the schema: `python -m scripts.config_reference > docs/reference/config.md`."""
 
 import ast
 import dataclasses
@@ -7,13 +7,13 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from primus.config.convert import spell
+from primus.config.convert import format_value
 from primus.config.schema import Config
 
 HEADING = """# Config reference
 
-Every key, from [the schema](../primus/config/schema). A model, a GPU or a recipe replaces some of these
-defaults; `--cfg job` shows the result. [Configuration](configuration.md) says how to set them."""
+Every key, from [the schema](../../primus/config/schema). A model, a GPU or a recipe replaces some of these
+defaults; `--cfg job` shows the result. [Configuration](../configuration.md) says how to set them."""
 
 
 def documented(section: Any, prefix: str = "") -> Iterator[tuple[str, str, str]]:
@@ -27,7 +27,7 @@ def documented(section: Any, prefix: str = "") -> Iterator[tuple[str, str, str]]
         if dataclasses.is_dataclass(value):
             yield from documented(value, f"{prefix}{name}.")
         elif isinstance(following, ast.Expr):
-            yield prefix + name, spell(value), " ".join(ast.literal_eval(following.value).split())
+            yield prefix + name, format_value(value), " ".join(ast.literal_eval(following.value).split())
 
 
 def reference() -> str:

@@ -76,4 +76,4 @@ def test_every_link_leads_to_a_file_and_a_heading(page):
 
 
 def test_the_config_reference_is_the_schemas():
-    assert (ROOT / "docs" / "config.md").read_text() == reference() + "\n", "python -m scripts.config_reference"
+    assert (ROOT / "docs/reference/config.md").read_text() == reference() + "\n", "python -m scripts.config_reference"

@@ -69,7 +69,7 @@ def container():
 def test_the_imitation_has_what_breaks_runs_in_the_real_one(container):
     code = (
         "import importlib.metadata as m, json, os, sysconfig, torchao.quantization as q\n"
-        "from primus.worker.torch_api import PRIVATE_API, exists\n"
+        "from primus.worker.startup.torch_api import PRIVATE_API, exists\n"
         "gone = [name for names in PRIVATE_API.values() for name in names if not exists(name)]\n"
         "versions = [m.version(name) for name in ('torch', 'torchao', 'transformers', 'datasets')]\n"
         "read_only = bool(os.statvfs(sysconfig.get_path('purelib')).f_flag & os.ST_RDONLY)\n"

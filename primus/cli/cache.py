@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from primus.config.places import short_path, user_cache
 from primus.errors import Refusal, counted
 from primus.jobs.caches import Entry, entries, prune, users_of
-from primus.runs.comparison import readable_bytes
+from primus.reports.comparison import readable_bytes
 from primus.runs.folder import OUTPUTS
 from primus.runs.registry import known_runs
 from primus.terminal import DONE, PROGRAM, Output

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from primus.runs.comparison import Run, comparison_table, footnotes
+from primus.reports.comparison import Run, comparison_table, footnotes
 from primus.terminal import Output, aligned, style_of
 
 _FIRST_TO_GO = ("TFLOP/s", "peak GiB", "steps", "MFU", "scaling", "held out")

@@ -15,13 +15,13 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from primus.config.places import short_path
 from primus.config.schema import RunConfig
 from primus.errors import RunFailure
+from primus.io.files import Tail
 from primus.jobs.run import POLL_SECONDS, Observer
 from primus.jobs.status import ASK_SECONDS, observe
 from primus.launchers import Job
 from primus.plan.estimate import Plan
 from primus.plugins import task_of
-from primus.runs.comparison import readable_speed
-from primus.runs.files import Tail
+from primus.reports.comparison import readable_speed
 from primus.runs.folder import RunFolder, StopRequest
 from primus.runs.metrics import steps_from_end
 from primus.runs.result import Result

@@ -11,7 +11,7 @@ from primus.config.groups import EXPERIMENT, shipped
 from primus.config.places import short_path
 from primus.errors import Refusal, counted
 from primus.importing import experiment_text, translate
-from primus.runs.files import write_atomically
+from primus.io.files import write_atomically
 from primus.terminal import DONE, PROGRAM, Output
 
 _USUAL_FOLDER = Path("conf", EXPERIMENT)

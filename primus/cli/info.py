@@ -11,7 +11,7 @@ import yaml
 import primus
 from primus.cli.main import VERBS
 from primus.config import keys
-from primus.config.convert import spell, to_flat, to_tree
+from primus.config.convert import format_value, to_flat, to_tree
 from primus.config.groups import EXPERIMENT, GROUPS, Catalog
 from primus.config.overrides import sweep_files
 from primus.config.places import short_path
@@ -108,7 +108,11 @@ def show_info(topic: str, request: Request, catalog: Catalog, output: Output) ->
         if request.origins:
             flat = to_flat(request.config)
             rows = [
-                [key, spell(flat.get(f"{key}.name", flat.get(key))), short_path(Path(file)) if file else "command line"]
+                [
+                    key,
+                    format_value(flat.get(f"{key}.name", flat.get(key))),
+                    short_path(Path(file)) if file else "command line",
+                ]
                 for key, file in request.origins.items()
             ]
             table("Set over those", [["key", "value", "by"], *rows])

@@ -22,14 +22,14 @@ from primus.config.secrets import is_secret
 from primus.errors import Refusal, RunFailure, counted
 from primus.hardware.environment import rank_variables
 from primus.jobs.claim import folder_for
-from primus.jobs.search import Search, check_search, find_search
+from primus.jobs.search.compose import Search, check_search, find_search
+from primus.jobs.search.trials import run_search
 from primus.jobs.status import observe
 from primus.jobs.sweep import Point, Sweep, arrays
-from primus.jobs.trials import run_search
 from primus.launchers.ranks import container_command
 from primus.plan.estimate import Plan, plan_document
 from primus.plugins import launcher_of, task_of
-from primus.runs.comparison import compare, write_summary
+from primus.reports.comparison import compare, write_summary
 from primus.runs.folder import RunFolder
 from primus.runs.sweep import runs_in
 from primus.tasks.plan import show_plans

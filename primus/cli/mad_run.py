@@ -28,7 +28,7 @@ from primus.mad.image import BuildFailure, Built, Image, Manifest, describe_imag
 from primus.mad.recipes import Entry
 from primus.plan.estimate import Plan
 from primus.plugins import task_of
-from primus.runs.comparison import readable_speed
+from primus.reports.comparison import readable_speed
 from primus.runs.folder import RunFolder
 from primus.runs.result import Result, conclude, read_result
 from primus.tasks.summary import duration

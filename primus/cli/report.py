@@ -12,14 +12,14 @@ from primus.cli.main import find_runs
 from primus.cli.verdict import conclusion, show_verdicts, verdict_section
 from primus.config.places import short_path
 from primus.errors import Refusal, counted
+from primus.io.files import write_csv
 from primus.jobs.status import observe
 from primus.plan.published import published_record
-from primus.runs.baseline import Tolerance, Verdict, judge
-from primus.runs.comparison import Run, compare, write_summary
-from primus.runs.files import write_csv
+from primus.reports.baseline import Tolerance, Verdict, judge
+from primus.reports.comparison import Run, compare, write_summary
+from primus.reports.page import html_table, write_page
+from primus.reports.report import write_report
 from primus.runs.folder import RunFolder, create_new, default_dir
-from primus.runs.page import html_table, write_page
-from primus.runs.report import write_report
 from primus.runs.result import REBUILT, mend_result
 from primus.tasks.diagnosis import page, show_diagnosis, write_files
 from primus.tasks.summary import published_rows

@@ -19,7 +19,7 @@ from primus.errors import Refusal
 from primus.jobs import status
 from primus.jobs.pins import Pins
 from primus.jobs.run import makes_no_folder
-from primus.jobs.search import find_search
+from primus.jobs.search.compose import find_search
 from primus.jobs.sweep import Sweep, check_point
 from primus.runs.folder import RunFolder
 from primus.runs.result import read_result

@@ -6,8 +6,8 @@ from html import escape
 from pathlib import Path
 
 from primus.config.places import short_path
-from primus.runs.baseline import Tolerance, Verdict
-from primus.runs.page import html_table
+from primus.reports.baseline import Tolerance, Verdict
+from primus.reports.page import html_table
 from primus.terminal import Output, style_of
 
 _STATUSES = {"pass": "pass", "fail": "fail", "incomplete": "warn"}

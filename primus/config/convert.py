@@ -110,7 +110,9 @@ def shareable(config: Config) -> Config:
 def differences(before: Config, now: Config, names: Iterable[str]) -> list[str]:
     old, new = to_flat(before), to_flat(now)
     return [
-        f"{key} was {spell(old.get(key))}, now {spell(new.get(key))}" for key in names if old.get(key) != new.get(key)
+        f"{key} was {format_value(old.get(key))}, now {format_value(new.get(key))}"
+        for key in names
+        if old.get(key) != new.get(key)
     ]
 
 
@@ -132,10 +134,10 @@ def with_pins_of(earlier: Config, config: Config, given: Collection[str]) -> Con
     return updated(config, {pin: before[pin] for pin in shared if before[pin]})
 
 
-def spell(value: Any) -> str:
+def format_value(value: Any) -> str:
     """A value as one would type it in an override."""
     if isinstance(value, list | tuple):
-        return f"[{','.join(map(spell, value))}]"
+        return f"[{','.join(map(format_value, value))}]"
     return value if isinstance(value, str) else json.dumps(value, default=str)
 
 
@@ -148,8 +150,8 @@ def _explain(error: ValidationError, flat: Mapping[str, Any], prefix: str = "") 
         phrase = problem["msg"].removeprefix("Input should be ").replace("a valid tuple", "a list")
         wanted.setdefault(key, []).append("some text" if problem["type"] == "string_too_short" else phrase)
     return "\n".join(
-        f"{key}={spell(flat[key])} is not valid: it must be {one_of(dict.fromkeys(phrases))}."
-        + did_you_mean(spell(flat[key]), _words(key))
+        f"{key}={format_value(flat[key])} is not valid: it must be {one_of(dict.fromkeys(phrases))}."
+        + did_you_mean(format_value(flat[key]), _words(key))
         for key, phrases in wanted.items()
     )
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from primus.config import keys
-from primus.config.convert import spell
+from primus.config.convert import format_value
 from primus.config.groups import EXPERIMENT, GROUPS, PRIMARY, Catalog
 from primus.config.hydra_keys import LAUNCHER, LAUNCHERS, PARAMS
 from primus.config.interpolation import interpolate
@@ -40,7 +40,7 @@ def with_sweeper_params(arguments: Sequence[str], catalog: Catalog) -> list[str]
     found = [each for point in (chosen, *others) for each in _of_files(point, catalog) if each.key.startswith(PARAMS)]
     if found and others:
         raise Refusal(f"{found[0].file} has a sweep of its own, so it cannot be one of several. Run it alone.")
-    params = {each.key.removeprefix(PARAMS).lstrip("+"): spell(each.value) for each in found}
+    params = {each.key.removeprefix(PARAMS).lstrip("+"): format_value(each.value) for each in found}
     return [*(f"{key}={text}" for key, text in params.items() if key not in by_key), *arguments]
 
 

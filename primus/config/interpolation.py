@@ -15,7 +15,7 @@ from omegaconf.errors import InterpolationToMissingValueError, OmegaConfBaseExce
 from omegaconf.resolvers import oc
 
 from primus.config import keys
-from primus.config.convert import spell, to_flat
+from primus.config.convert import format_value, to_flat
 from primus.config.grammar import parse_value
 from primus.config.limits import within_a_cpu_second
 from primus.config.schema import Config
@@ -113,7 +113,7 @@ def _escaped(value: Any, *, is_open: bool) -> Any:
 
 
 def _resolve(tree: Any, key: str, known: keys.Tree) -> Any:
-    typed = f"{key}={spell(known[key])}"
+    typed = f"{key}={format_value(known[key])}"
     try:
         value = functools.reduce(lambda node, name: node[name], keys.path_of(key), tree)
         value = OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
@@ -128,7 +128,7 @@ def _resolve(tree: Any, key: str, known: keys.Tree) -> Any:
         raise Refusal(f"{typed} gives a mapping. Set each of its keys by itself.")
     if not keys.is_text(key):
         return parse_value(value) if isinstance(value, str) and keys.type_of(key) is not Any else value
-    return [*map(spell, value)] if isinstance(value, list) else None if value is None else spell(value)
+    return [*map(format_value, value)] if isinstance(value, list) else None if value is None else format_value(value)
 
 
 def _cause(error: BaseException, known: keys.Tree) -> str:

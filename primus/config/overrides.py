@@ -13,7 +13,7 @@ from typing import Any
 import yaml
 
 from primus.config import hydra_keys, keys
-from primus.config.convert import spell
+from primus.config.convert import format_value
 from primus.config.files import ConfigFiles
 from primus.config.grammar import MAX_POINTS, Interval, hydra_values, quoted_if_needed, text_values
 from primus.config.groups import EXPERIMENT, GROUPS, Catalog, shipped
@@ -41,7 +41,8 @@ class Override:
     def __str__(self) -> str:
         if self.remove:
             return f"~{self.key}"
-        return f"{'+' if self.key == EXPERIMENT or keys.open_map_of(self.key) else ''}{self.key}={spell(self.value)}"
+        plus = "+" if self.key == EXPERIMENT or keys.open_map_of(self.key) else ""
+        return f"{plus}{self.key}={format_value(self.value)}"
 
     @property
     def as_typed(self) -> str:
@@ -101,7 +102,9 @@ def _axis(match: re.Match[str], catalog: Catalog, multirun: bool) -> list[Overri
         raise Refusal(f"{key}={text} is a sweep. Add -m to run each value.")
     if not values:
         raise Refusal(f"{key}={text} has no values. Give at least one.")
-    return [Override(*hydra_keys.our_value(match["key"], key, spell(each) if is_group else each)) for each in values]
+    return [
+        Override(*hydra_keys.our_value(match["key"], key, format_value(each) if is_group else each)) for each in values
+    ]
 
 
 def _refuse_own_group(key: str, catalog: Catalog) -> None:
@@ -174,7 +177,7 @@ def overrides_in(tree: dict[str, Any], catalog: Catalog) -> Iterator[Override]:
             continue
         if name in hydra_keys.not_in_force(multirun=catalog.multirun):
             continue
-        if (key := hydra_keys.our_key(name, spell(value))) is None:
+        if (key := hydra_keys.our_key(name, format_value(value))) is None:
             continue
         _refuse_own_group(key, catalog)
         if key.removesuffix(".name") in (*CHOICES, hydra_keys.LAUNCHER):
@@ -184,7 +187,7 @@ def overrides_in(tree: dict[str, Any], catalog: Catalog) -> Iterator[Override]:
         elif keys.is_text(key) or value == "???":
             yield Override(*hydra_keys.our_value(name, key, value))
         else:
-            yield from expand([f"{key}={spell(value)}"], catalog, multirun=False)[0]
+            yield from expand([f"{key}={format_value(value)}"], catalog, multirun=False)[0]
 
 
 def choices_in(defaults: Any) -> dict[str, Any]:
@@ -268,7 +271,7 @@ def _lines(path: Path, catalog: Catalog) -> list[list[str]]:
 def _arguments(entry: Any) -> list[str]:
     """Overrides may be a line as one would type it, a list of them, or a mapping."""
     if isinstance(entry, dict):
-        return [f"{key}={spell(value)}" for key, value in keys.flatten(entry).items()]
+        return [f"{key}={format_value(value)}" for key, value in keys.flatten(entry).items()]
     if isinstance(entry, list):
         return [word for item in entry for word in ([item] if isinstance(item, str) else _arguments(item))]
     try:

@@ -12,9 +12,10 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from primus.config.convert import spell
+from primus.config.convert import format_value
 from primus.config.schema import RunConfig
-from primus.data import IGNORED, Batch, Loader, VideoBatch
+from primus.data.base import Loader
+from primus.data.batches import IGNORED, Batch, VideoBatch
 from primus.errors import Refusal
 from primus.plugins import source_of
 
@@ -87,8 +88,8 @@ def require_same_data(saved: dict[str, Any], current: dict[str, Any], but: Seque
         then = saved["settings"].get(key, now)
         if then != now and key not in but:
             raise Refusal(
-                f"The checkpoint was saved with {key}={spell(then)} and this run has {spell(now)}, "
-                f"so it would not go on with the same samples. Use {key}={spell(then)}, or {START_ANEW}."
+                f"The checkpoint was saved with {key}={format_value(then)} and this run has {format_value(now)}, "
+                f"so it would not go on with the same samples. Use {key}={format_value(then)}, or {START_ANEW}."
             )
     if not is_same_fingerprint(saved["fingerprint"], current["fingerprint"]):
         raise changed_data() if "train.seq_len" in current["settings"] else changed_clips()

@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from primus.config.schema import RunConfig
-from primus.data import DataSource, Loader
+from primus.data.base import DataSource, Loader
 from primus.plugins import family_of
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from primus.config.schema import RunConfig
 from primus.config.schema.training import Data
-from primus.data import Loader
+from primus.data.base import Loader
 from primus.data.chat import CHAT_KEYS, Chat
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ class Preference(Chat):
 
         import numpy as np
 
-        from primus.runs.files import write_atomically
+        from primus.io.files import write_atomically
 
         examples, content = self.examples(config), io.BytesIO()
         table = np.full((len(examples.sizes), 2), np.nan, np.float32)

@@ -131,7 +131,7 @@ class Decoder(Family):
     def resolve_inputs(self, config: RunConfig) -> RunConfig:
         if not config.generates:
             return config
-        from primus.data.prompts import longest_prompt  # with numpy
+        from primus.data.chat.prompts import longest_prompt  # with numpy
 
         config = updated(config, {"generate.prompts": config.generate.prompts and absolute(config.generate.prompts)})
         if config.dry_run and needs_network(config.data.tokenizer, config.data.tokenizer_revision):

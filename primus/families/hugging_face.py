@@ -5,7 +5,7 @@ import json
 from typing import Any, NamedTuple
 
 from primus.config import keys
-from primus.config.convert import spell, updated
+from primus.config.convert import format_value, updated
 from primus.config.schema import Config, RunConfig
 from primus.config.schema.machine import Parallelism
 from primus.config.schema.model import Model
@@ -57,7 +57,10 @@ class HuggingFace(Decoder):
     def other_differences(self, before: Model, now: Model) -> list[str]:
         old, new = stored_settings(before), stored_settings(now)
         changed = [name for name in old | new if old.get(name) != new.get(name) and name != "transformers_version"]
-        return [f"its config's {name} was {spell(old.get(name))}, now {spell(new.get(name))}" for name in changed]
+        return [
+            f"its config's {name} was {format_value(old.get(name))}, now {format_value(new.get(name))}"
+            for name in changed
+        ]
 
     def check_degrees(self, config: Config) -> None:
         """Its backend splits neither the model nor a sample, and says so."""

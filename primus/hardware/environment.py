@@ -8,7 +8,7 @@ from primus.config.schema import RunConfig
 from primus.config.secrets import is_secret
 from primus.hardware.detect import MASKS, TORCH_MASKS, local_gpus
 from primus.hardware.match import gpus_for
-from primus.plugins import task_of
+from primus.plugins import backend_of, task_of
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def required_variables(config: RunConfig) -> list[Required]:
     required = list(_OF_ARCH.get(config.hw.arch or "", ()))
     if _compiles_for_amd(config):
         required += [NO_BUFFER_OPS, KEEP_CASTS]
-    if config.backend.name == "megatron" and config.precision.scaling == "mx":
+    if config.precision.scaling == "mx" and backend_of(config).uses_transformer_engine:
         required.append(_MXFP8)
     return required
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from primus.backends import check_kind
+from primus.backends.checks import check_kind
 from primus.backends.torchtitan.description import check_overrides, known_options
 from primus.backends.torchtitan.native_keys import SAME
 from primus.config.groups import Catalog

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from primus.config.compose import MISSING
-from primus.config.convert import from_flat, spell
+from primus.config.convert import format_value, from_flat
 from primus.config.secrets import refuse_secrets
 from primus.errors import Refusal
 
@@ -53,7 +53,8 @@ class Translation:
         if not option:
             self.leave(
                 name,
-                f"Primus ships no {spell(called)}. Give model=, which takes any language model's Hugging Face name",
+                f"Primus ships no {format_value(called)}. Give model=, which takes any language model's "
+                "Hugging Face name",
             )
 
     def is_default(self, name: str) -> bool:

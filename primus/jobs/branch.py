@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from primus.config.schema import RunConfig
+from primus.io.files import Record, flush_to_disk, records, write_atomically
 from primus.runs.checkpoints import (
     MANIFEST,
     checkpoint_config,
@@ -19,7 +20,6 @@ from primus.runs.checkpoints import (
     is_intact,
     listed_files,
 )
-from primus.runs.files import Record, flush_to_disk, records, write_atomically
 from primus.runs.folder import CONFIG, RunFolder, config_yaml
 from primus.runs.metrics import Curve, steps_of
 from primus.runs.result import Result, read_result

@@ -16,7 +16,7 @@ from filelock import BaseFileLock, FileLock, Timeout
 from primus.config.places import latents_cache, user_cache
 from primus.config.schema import Config
 from primus.config.schema.launch import listed
-from primus.data.token_store import (
+from primus.data.cache.store import (
     CHECKSUMS,
     FORMAT_VERSION,
     IN_PARTS,
@@ -28,9 +28,9 @@ from primus.data.token_store import (
     read_index,
 )
 from primus.data.video.cache import LISTING
+from primus.io.files import read_json
 from primus.jobs.status import observe
 from primus.plugins import family_of, source_of, task_of
-from primus.runs.files import read_json
 from primus.runs.folder import RunFolder
 from primus.runs.result import readable_config
 

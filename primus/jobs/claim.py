@@ -16,6 +16,7 @@ from primus.data.chat.held import held_template
 from primus.errors import Refusal
 from primus.families import parameters
 from primus.hardware.host import ask
+from primus.io.files import write_atomically, write_json
 from primus.jobs.branch import inherited, take_from_parent
 from primus.jobs.holds import hold_starting_step
 from primus.jobs.status import observe
@@ -25,7 +26,6 @@ from primus.plan.estimate import Plan, record
 from primus.plugins import family_of, find, package_files, task_of
 from primus.runs.checkpoints import TEMPLATE, checkpoint_dir
 from primus.runs.events import read_changes
-from primus.runs.files import write_atomically, write_json
 from primus.runs.folder import CONFIG, RunFolder, create_new, default_dir, find_config_damage
 from primus.runs.registry import register
 from primus.runs.result import ORIGIN_FIELDS, Result, conclude, read_result, write_result

@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, get_args
 
-from primus.backends import ExportOptions
 from primus.config.places import worker_command
 from primus.config.schema import RunConfig
 from primus.errors import Refusal, RunFailure, one_of
 from primus.hardware.match import has_torch
+from primus.io.files import read_json, write_json
 from primus.jobs.claim import Undo
 from primus.launchers.containers.engines import provide_image
 from primus.launchers.containers.mounts import Mount, export_mounts
@@ -22,7 +22,6 @@ from primus.launchers.containers.process import ContainerProcess, invocation
 from primus.launchers.lifeline import Child
 from primus.plugins import family_of
 from primus.runs import checkpoints
-from primus.runs.files import read_json, write_json
 from primus.runs.folder import RunFolder
 from primus.weights import ExportDtype
 from primus.weights.adapter import ADAPTER_SETTINGS, OWN_BASE, has_token_rows, read_adapter
@@ -31,6 +30,7 @@ from primus.weights.base import base_of
 from primus.weights.base_copy import BaseCopy
 from primus.weights.description import base_copy, config_to_export
 from primus.weights.export_check import unexplained
+from primus.weights.export_options import ExportOptions
 from primus.weights.hf_config import differences
 from primus.weights.tensor_names import PREDICTION_LAYERS
 

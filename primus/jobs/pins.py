@@ -5,15 +5,15 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from primus.config.convert import spell, to_flat, updated
+from primus.config.convert import format_value, to_flat, updated
 from primus.config.keys import PINS, Tree
 from primus.config.places import name_or_absolute
 from primus.config.schema import Request
 from primus.errors import Refusal
+from primus.io.files import read_json
 from primus.plan.estimate import Plan
 from primus.plan.resolve import resolve
 from primus.runs.checkpoints import Lease
-from primus.runs.files import read_json
 from primus.runs.folder import RunFolder
 from primus.runs.result import read_result
 from primus.runs.steps import logged_starting_step
@@ -60,4 +60,4 @@ def _asked_by(run: RunFolder, resolved: Tree) -> Tree:
 
 
 def _name(source: Any) -> str:
-    return name_or_absolute(spell(source))
+    return name_or_absolute(format_value(source))

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from primus.config.schema import RunConfig
 from primus.errors import RunFailure
 from primus.kernels import turbo
-from primus.kernels.trials import Compute, powers_of_two
+from primus.kernels.checks import Compute, powers_of_two
 
 
-def trial_inputs(config: RunConfig, device: torch.device) -> list[Tensor]:
+def sample_inputs(config: RunConfig, device: torch.device) -> list[Tensor]:
     """The gate's and the up projection's outputs, and the weight. FP8 holds them, and their product, exactly."""
     model, layout, train = config.model, config.parallelism, config.train
     tokens = (1 if layout.pp > 1 else train.local_batch_size) * train.seq_len // layout.cp

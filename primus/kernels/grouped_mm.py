@@ -12,7 +12,7 @@ from torch import Tensor
 
 from primus.config.schema import RunConfig
 from primus.kernels import turbo
-from primus.kernels.trials import powers_of_two
+from primus.kernels.checks import powers_of_two
 
 GroupedMm = Callable[[Tensor, Tensor, Tensor], Tensor]
 PADDING_ROWS = 16

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from primus.kernels import turbo_ops as ops
-from primus.kernels.trials import Compute, powers_of_two, run_trials
+from primus.kernels.checks import Compute, powers_of_two, time_kernels
 
 GEMM_OPS = frozenset({torch.ops.primus.turbo_fp8_mm.default, torch.ops.primus.turbo_grouped_mm.default})
 """The forward GEMMs, for a checkpointing policy that keeps the outputs of linear layers."""
@@ -87,7 +87,7 @@ def _that_fits(
             return lambda rows, weights: multiply(rows, weights, *counts)
 
         def problem(load: Callable[[], Compute]) -> str | None:
-            return run_trials([what], lambda _: with_counts(load()), with_counts(reference), inputs)[what].problem
+            return time_kernels([what], lambda _: with_counts(load()), with_counts(reference), inputs)[what].problem
 
         if (misfit := problem(assemble)) is None:
             return Gemm(assemble(), breaks_graph=False)

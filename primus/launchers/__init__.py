@@ -7,8 +7,8 @@ from typing import IO, Protocol
 
 from primus.config.places import CODE_ROOT
 from primus.config.schema import Config, RunConfig
+from primus.io.files import read_json, write_json
 from primus.launchers.containers import resolve_container
-from primus.runs.files import read_json, write_json
 from primus.runs.folder import RunFolder
 from primus.runs.result import Result
 

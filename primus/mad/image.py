@@ -14,11 +14,11 @@ from primus.config.places import CODE_ROOT
 from primus.config.schema import Config
 from primus.config.schema.launch import listed
 from primus.errors import Refusal
+from primus.io.files import write_json
 from primus.launchers.containers import check_reference
 from primus.launchers.containers.engines import DEFAULT_IMAGE, REPOSITORY, image_id, require_engine, usual_engine
 from primus.mad.context import Context
 from primus.mad.recipes import Entry
-from primus.runs.files import write_json
 from primus.runs.folder import OUTPUTS
 
 DOCKERFILE = Path("docker", "Dockerfile")

@@ -12,9 +12,9 @@ from typing import Any, Literal
 from primus.config.schema import Config
 from primus.config.schema.launch import listed
 from primus.errors import Refusal
+from primus.io.files import as_text
 from primus.mad.image import Built
 from primus.mad.recipes import Entry
-from primus.runs.files import as_text
 from primus.runs.result import Result
 
 COLUMNS = (

@@ -9,9 +9,9 @@ from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any, Protocol
 
 from primus.config.schema import Config, RunConfig
-from primus.data import Batch, VideoBatch
+from primus.data.batches import Batch, VideoBatch
 from primus.errors import Refusal
-from primus.plugins import family_of
+from primus.plugins import backend_of, family_of
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -74,8 +74,10 @@ class Objective(ABC):
         if self.modality == "video" or self.name == "next_token":
             return
         # Megatron's schedules and torch's pipeline schedules compute the cross-entropy themselves.
-        if config.backend.name == "megatron":
-            raise Refusal(f"backend=megatron computes its own loss, and cannot run {key}. Use backend=torchtitan.")
+        if backend_of(config).computes_own_loss:
+            raise Refusal(
+                f"backend={config.backend.name} computes its own loss, and cannot run {key}. Use backend=torchtitan."
+            )
         if layout.pp > 1:
             raise Refusal(f"A pipeline computes its own loss, and cannot run {key}. Use parallelism.pp=1.")
         if self.needs_logits and layout.cp > 1:

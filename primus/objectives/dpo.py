@@ -8,7 +8,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from primus.config.schema import Config, RunConfig
-from primus.data import PreferenceBatch
+from primus.data.batches import PreferenceBatch
 from primus.errors import Refusal
 from primus.objectives import LanguageModel, Objective
 from primus.plugins import source_of

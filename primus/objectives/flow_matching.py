@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from primus.config.schema import RunConfig
-from primus.data import VideoBatch
+from primus.data.batches import VideoBatch
 from primus.objectives import Objective, VideoModel
 
 if TYPE_CHECKING:

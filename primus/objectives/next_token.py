@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from primus.config.schema import RunConfig
-from primus.data import IGNORED, Batch
+from primus.data.batches import IGNORED, Batch
 from primus.objectives import LanguageModel, Objective
 
 if TYPE_CHECKING:

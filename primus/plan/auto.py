@@ -7,18 +7,19 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from primus.backends import describe_backend, unplanned_options
-from primus.config.convert import spell, updated
+from primus.config.convert import format_value, updated
 from primus.config.schema import Config, Request, RunConfig
 from primus.config.schema.machine import Parallelism
 from primus.config.schema.ranges import divisors
 from primus.errors import Refusal
 from primus.families import parameters, tokens_per_sample
 from primus.hardware.host import GIB
+from primus.plan.capabilities import unplanned_options
 from primus.plan.derive import variation
 from primus.plan.memory import ROOMY, Memory, capacity_gib, largest_batch, memory_of
 from primus.plan.speed import relative_speed
 from primus.plan.tune import BATCH, CHECKPOINT, LIGHTER, batches, settle
+from primus.plugins import backend_of
 
 CPU_BATCH_TOKENS = 4096
 """A CPU is no faster with more tokens in a pass, and its memory is the whole machine's."""
@@ -81,7 +82,7 @@ def arrangements(request: Request, changes: dict[str, Any]) -> Iterator[RunConfi
 
 def _batch_limit(request: Request, changes: dict[str, Any]) -> int:
     """The largest local batch that leaves room. A global batch that is given may make it smaller."""
-    unit = describe_backend(request.config).batch_unit(updated(request.config, changes))
+    unit = backend_of(request.config).batch_unit(updated(request.config, changes))
     smallest = variation(request, changes | {BATCH: unit})
     if smallest is None:
         return unit
@@ -198,10 +199,10 @@ def remedies(request: Request, config: RunConfig) -> list[str]:
     if not any(found[:3]) and leaner:
         found.append(_first_with_room(request, [leaner]) or _smaller_batch(request, config, leaner))
     if not any(found):
-        smallest = describe_backend(config).batch_unit(config)
+        smallest = backend_of(config).batch_unit(config)
         leaner |= {BATCH: smallest} if smallest < config.train.local_batch_size else {}
         found.append(_first_with_room(request, _more_nodes(config, leaner)))
-    return [" ".join(f"{key}={spell(value)}" for key, value in each.items()) for each in found if each]
+    return [" ".join(f"{key}={format_value(value)}" for key, value in each.items()) for each in found if each]
 
 
 def _first_with_room(request: Request, options: Iterable[Changes]) -> Changes | None:

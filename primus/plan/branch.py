@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from primus.backends.schedule import decay_steps, learning_rate
 from primus.config.compose import recompose
 from primus.config.convert import differences, from_flat, model_differences, resolved, to_flat, updated
 from primus.config.keys import LENGTHS, PINS, affects, tagged
@@ -14,16 +13,17 @@ from primus.config.schema.effects import STATE, TOKENS
 from primus.config.schema.launch import Search
 from primus.config.schema.machine import Profile
 from primus.config.schema.training import Branch, Data
-from primus.data import OWN_KEYS
-from primus.data.files import listed_paths
+from primus.data.readers.files import listed_paths
+from primus.data.settings import OWN_KEYS
 from primus.data.tokenizer import needs_network, tokenizer_fingerprint
 from primus.errors import Refusal
+from primus.io.files import read_json
 from primus.plugins import objective_of, source_of, task_of
 from primus.runs.checkpoints import POSITION, Lease, checkpoint_config, checkpoint_dir, listed_files
 from primus.runs.events import is_recorded, read_changes
-from primus.runs.files import read_json
 from primus.runs.folder import RunFolder
 from primus.runs.steps import Wanted, leased_step
+from primus.training.optim.schedule import decay_steps, learning_rate
 
 _SMOOTH = 1.1
 

@@ -8,8 +8,8 @@ from primus.config.keys import PINS, Tree, affects, decides_figures, tagged
 from primus.config.places import name_or_absolute
 from primus.config.schema import Config, Request, RunConfig
 from primus.config.schema.effects import DERIVED, HELD, PLANNED, SAMPLES, STATE
-from primus.data.hub_access import is_commit
 from primus.errors import Refusal
+from primus.io.hub import is_commit
 from primus.plan.derive import resolve_layout, steps_for_tokens
 from primus.plugins import source_of, task_of
 from primus.runs.checkpoints import trained_config

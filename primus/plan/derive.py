@@ -5,7 +5,6 @@ import math
 from pathlib import Path
 from typing import Any
 
-from primus.backends import check_fine_tuning, describe_backend
 from primus.config.convert import resolved, updated
 from primus.config.schema import Config, Request, RunConfig
 from primus.config.schema.launch import listed
@@ -13,7 +12,8 @@ from primus.config.schema.machine import Parallelism
 from primus.config.schema.ranges import divisors
 from primus.config.schema.training import Train
 from primus.errors import Refusal, one_of
-from primus.plugins import family_of, source_of, task_of
+from primus.plan.capabilities import check_fine_tuning
+from primus.plugins import backend_of, family_of, source_of, task_of
 from primus.weights.balancing import published_balancing
 
 CHECKPOINT_EVERY = 500
@@ -60,7 +60,7 @@ def variation(request: Request, changes: dict[str, Any]) -> RunConfig | None:
     try:
         config = derive(Request(updated(request.config, changes), request.given))
         check_fine_tuning(config)
-        describe_backend(config).check(config)
+        backend_of(config).check(config)
     except Refusal:
         return None
     return config

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from primus.backends import describe_backend
 from primus.config.convert import to_flat, updated
 from primus.config.schema import Request, RunConfig
 from primus.families import parameters
@@ -17,7 +16,7 @@ from primus.plan.published import has_published_runs, published_record
 from primus.plan.published import published_runs as published_runs
 from primus.plan.speed import has_peaks, relative_speed, speed_of, speed_record
 from primus.plan.tune import what_tuning_gives
-from primus.plugins import family_of
+from primus.plugins import backend_of, family_of
 from primus.runs.checkpoints import Lease
 
 MEDIAN_MEMORY_ERROR, MEDIAN_SPEED_ERROR = 0.03, 0.10
@@ -97,7 +96,7 @@ def plan_document(plan: Plan, *, with_tuning: bool = True) -> dict[str, Any]:
         "max_local_batch_size": max_local_batch_size(config),
         "tuning": tuning(plan) if with_tuning else None,
         "remedies": list(plan.remedies),
-        "collectives": [asdict(each) | {"bytes": each.bytes} for each in describe_backend(config).collectives(config)],
+        "collectives": [asdict(each) | {"bytes": each.bytes} for each in backend_of(config).collectives(config)],
         "layouts": [
             {
                 "layout": describe_layout(each.config.parallelism),

@@ -8,10 +8,10 @@ from primus.config.convert import resolved
 from primus.config.places import short_path
 from primus.config.schema import RunConfig
 from primus.errors import Refusal
+from primus.io.files import read_json
 from primus.plan.branch import is_new_branch
 from primus.plugins import source_of
 from primus.runs.checkpoints import POSITION, checkpoint_config, checkpoint_dir
-from primus.runs.files import read_json
 from primus.runs.folder import RunFolder
 
 

@@ -5,18 +5,18 @@ from pathlib import Path
 from primus.config.convert import updated
 from primus.config.schema import RunConfig
 from primus.config.schema.model import Model
-from primus.data import check_data
 from primus.data.chat.held import hold_template
 from primus.data.hub.revision import resolve_revision
-from primus.data.hub_access import hub_file
 from primus.data.preference import Preference
+from primus.data.settings import check_data
 from primus.data.tokenizer.resolve import refuse_unasked_bytes, resolve_tokenizer
 from primus.errors import Refusal
+from primus.io.files import read_json
+from primus.io.hub import hub_file
 from primus.plan.branch import is_new_branch
 from primus.plan.continuation import has_checkpoint
 from primus.plugins import family_of, source_of, task_of
 from primus.runs.checkpoints import POSITION, checkpoint_config, checkpoint_dir, is_intact
-from primus.runs.files import read_json
 from primus.runs.folder import RunFolder
 from primus.weights.base import REFERENCE, Base, base_of, base_of_run, require_base
 from primus.weights.source import INIT_FROM, is_placeholder, resolve_source

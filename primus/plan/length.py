@@ -7,15 +7,15 @@ from typing import Any
 
 from primus.config.convert import updated
 from primus.config.schema import Request, RunConfig
-from primus.data import Limit
-from primus.data.hub_access import hub_file
+from primus.data.base import Limit
 from primus.errors import Refusal, counted
+from primus.io.files import read_json
+from primus.io.hub import hub_file
 from primus.plan import tune
 from primus.plan.continuation import has_checkpoint
 from primus.plan.holdout import require_unseen_holdout
 from primus.plan.memory import ROOMY, memory_of
 from primus.plugins import source_of, task_of
-from primus.runs.files import read_json
 from primus.terminal import Output, tokenising
 from primus.weights.architectures import context_length, stored_settings
 
@@ -98,7 +98,7 @@ def _context(config: RunConfig) -> int | None:
 
 
 def _with_room_for_prompts(config: RunConfig, seq_len: int) -> int:
-    from primus.data.prompts import longest_prompt  # with numpy
+    from primus.data.chat.prompts import longest_prompt  # with numpy
 
     longest = longest_prompt(config)
     while seq_len < longest:

@@ -17,7 +17,7 @@ from primus.config.places import user_cache
 from primus.config.schema import RunConfig
 from primus.config.schema.effects import CALIBRATION, WORK
 from primus.config.schema.ranges import Positive
-from primus.runs.files import write_json
+from primus.io.files import write_json
 
 _SECTIONS = tuple(dict.fromkeys(key.partition(".")[0] for key in tagged(WORK, CALIBRATION)))
 

@@ -3,11 +3,11 @@
 import math
 from dataclasses import dataclass, replace
 
-from primus.backends import describe_backend
 from primus.config.convert import updated
 from primus.config.schema import Config, RunConfig
 from primus.hardware.host import GIB, host_memory_gib
 from primus.plan.measurements import basis_of
+from primus.plugins import backend_of
 
 FRAGMENTATION = 0.03
 """What an allocator loses to rounding and split blocks, as a share of the tensors."""
@@ -68,7 +68,7 @@ def _measured_factor(config: RunConfig, estimate: Memory) -> float | None:
 
 
 def estimated_memory(config: RunConfig) -> Memory:
-    tensors = describe_backend(config).tensors(config)
+    tensors = backend_of(config).tensors(config)
     parts = {name: size / GIB for name, size in vars(tensors).items() if name not in ("slack", "pooled")}
     runtime = CPU_RUNTIME_GIB if config.on_cpu else GPU_RUNTIME_GIB
     allocator = (tensors.slack + tensors.pooled + FRAGMENTATION * (tensors.alive + tensors.pooled)) / GIB
@@ -94,7 +94,7 @@ def largest_batch(config: RunConfig, share: float = 1.0) -> int | None:
     """
     if (capacity := capacity_gib(config)) is None:
         return None
-    unit = describe_backend(config).batch_unit(config)
+    unit = backend_of(config).batch_unit(config)
 
     def gib(units: int) -> float:
         return memory_of(updated(config, {"train.local_batch_size": units * unit})).total_gib

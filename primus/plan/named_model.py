@@ -18,10 +18,10 @@ from primus.config.overrides import Override
 from primus.config.places import absolute, name_or_absolute
 from primus.config.schema import Config
 from primus.config.schema.model import Model
-from primus.data.hub_access import hub_file
 from primus.data.tokenizer import has_tokenizer
 from primus.errors import Refusal
-from primus.plugins import exists, family_of, find
+from primus.io.hub import hub_file
+from primus.plugins import backend_of, exists, family_of, find
 from primus.runs.checkpoints import trained_config
 from primus.runs.folder import RunFolder
 from primus.weights import architectures
@@ -86,7 +86,7 @@ def _as_it_ran(earlier: Config, given: Mapping[str, Any]) -> tuple[dict[str, Any
         return {}, None
     infers = exists("tasks", task := given.get("task", "train")) and find("tasks", task).only_infers
     of_lora = {key: value for key, value in to_flat(earlier).items() if key in LORA_KEYS and earlier.lora.rank}
-    keeps_backend = (of_lora or infers) and earlier.backend.name in ("torchtitan", "transformers")
+    keeps_backend = (of_lora or infers) and exists("backends", earlier.backend.name) and backend_of(earlier).fine_tunes
     return of_lora, earlier.backend.name if keeps_backend else None
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from primus.config.convert import spell, to_flat
+from primus.config.convert import format_value, to_flat
 from primus.config.limits import FAST_YAML
 from primus.config.schema import Config
 from primus.families import parameters
@@ -97,8 +97,8 @@ def _differences(run: PublishedRun, flat: dict[str, Any]) -> dict[str, tuple[str
         ours = flat.get(f"{key}.name", flat.get(key.lstrip("+"), "default"))
         if key == "hw.memory_gib":  # it tells one variant of a card from another
             ours = theirs if abs((ours or 0) / float(theirs) - 1) < 0.05 else ours
-        if key not in _NOT_COMPARED and spell(ours) != theirs:
-            found[key.lstrip("+")] = (theirs, spell(ours))
+        if key not in _NOT_COMPARED and format_value(ours) != theirs:
+            found[key.lstrip("+")] = (theirs, format_value(ours))
     return found
 
 

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from primus.backends import describe_backend
 from primus.config.convert import from_flat, to_flat, updated
 from primus.config.groups import Catalog
 from primus.config.schema import Config, Request, Run, RunConfig
@@ -11,7 +10,7 @@ from primus.config.schema.machine import Kernels, Precision, Profile
 from primus.config.schema.training import Branch
 from primus.families import parameters
 from primus.plan.derive import describe_layout
-from primus.plugins import family_of, source_of
+from primus.plugins import backend_of, family_of, source_of
 
 STEPS, SAVE_AT = 4, 2
 
@@ -20,7 +19,7 @@ def miniature(config: RunConfig, given: frozenset[str]) -> tuple[Request, list[s
     """The request for the rehearsal, and notes on what it shrank and what it cannot try."""
     family = family_of(config)
     layout = family.small_layout(config.parallelism)
-    full_size = describe_backend(config).FULL_SIZE_OPTIONS
+    full_size = backend_of(config).full_size_options
     left_out = [name for name in config.backend.overrides if name.startswith(full_size)]
     # Compiling for a CPU takes longer than all the rest and makes other kernels, so it has to be asked for.
     compiles = config.train.compile and "train.compile" in given
@@ -57,7 +56,7 @@ def miniature(config: RunConfig, given: frozenset[str]) -> tuple[Request, list[s
         "checkpoint.init_step": None,
         "wandb.mode": "disabled" if config.wandb.mode == "disabled" else "offline",
     }
-    if config.precision.scaling and not describe_backend(config).EMULATES_FP8:
+    if config.precision.scaling and not backend_of(config).emulates_fp8:
         changes["precision"] = Precision("bf16", config.precision.dtype)
     changes |= family.miniature(config, layout)
     if source_of(config).packs or config.generates:  # conversations and prompts cannot be made shorter

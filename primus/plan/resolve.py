@@ -5,12 +5,11 @@ import functools
 import os
 from typing import Any
 
-from primus.backends import check_fine_tuning, check_update, describe_backend
 from primus.config.convert import check_variables, plugin_settings, updated
 from primus.config.keys import check_keys_apply
 from primus.config.schema import Request, RunConfig
 from primus.config.wandb_names import check_destination
-from primus.data import absolute_paths
+from primus.data.settings import absolute_paths
 from primus.errors import Refusal
 from primus.families import for_video_models
 from primus.hardware.environment import required_notes
@@ -18,6 +17,7 @@ from primus.hardware.match import hardware_notes, resolve_hardware
 from primus.kernels.catalog import check_kernels
 from primus.plan import auto, tune
 from primus.plan.branch import begin_branch, is_new_branch, with_schedule
+from primus.plan.capabilities import check_fine_tuning, check_update
 from primus.plan.continuation import continue_run, fixed_batch_notes, has_checkpoint, logged_there_before
 from primus.plan.derive import derive
 from primus.plan.estimate import Plan
@@ -25,7 +25,7 @@ from primus.plan.length import length_from_data, length_notes
 from primus.plan.memory import CLEARLY_OVER, ROOMY, memory_of
 from primus.plan.rehearsal import miniature
 from primus.plan.starting_step import run_and_step, with_starting_step
-from primus.plugins import family_of, launcher_of, objective_of, plugins_in_use, source_of, task_of
+from primus.plugins import backend_of, family_of, launcher_of, objective_of, plugins_in_use, source_of, task_of
 from primus.weights.source import INIT_STEP
 
 _USUAL_STEP_TOKENS = 2**24
@@ -100,8 +100,8 @@ def _estimate(request: Request) -> Plan:
     typed_batch = request.given & {tune.BATCH, tune.ACCUMULATION}  # on a resume they give way, but not to tuning
     branches = is_new_branch(config)
     request, notes, earlier = (begin_branch if branches else continue_run)(Request(config, request.given))
-    request = tune.with_open_rung(request)
-    tune.check_rungs(request.config)
+    request = tune.with_open_policy(request)
+    tune.check_policy(request.config)
     layouts = auto.rank_layouts(request)
     request = auto.resolve_batch_auto(request, layouts)
     picked = updated(request.config, auto.choices(request, layouts[0]) if layouts else {})
@@ -116,7 +116,7 @@ def _estimate(request: Request) -> Plan:
         _check_traced_steps(config)
     check_fine_tuning(config)
     check_update(config)
-    notes += describe_backend(config).check(config) + _precision_notes(config) + auto.unplanned_notes(config)
+    notes += backend_of(config).check(config) + _precision_notes(config) + auto.unplanned_notes(config)
     objective_of(config).check(config)
     tuning = Request(request.config, request.given | typed_batch)
     config = tune.with_fused_projections(request, tune.settle(tuning, config, earlier))
@@ -159,7 +159,7 @@ def _check_speed_settings(config: RunConfig) -> None:
         )
     if config.train.even_routing and not config.model.n_moe_layers:
         raise Refusal(f"train.even_routing=true needs experts, and {config.model.name} has none. Leave it out.")
-    if describe_backend(config).CHOOSES_KERNELS:
+    if backend_of(config).chooses_kernels:
         check_kernels(config)
     for name in ("tunable_op", "bind_numa"):
         if config.on_cpu and getattr(config.kernels, name):
@@ -186,6 +186,6 @@ def _precision_notes(config: RunConfig) -> list[str]:
         return []
     if config.on_cpu:
         return ["FP8 is emulated on a CPU: the rounding is FP8's, and the speed says nothing about a GPU."]
-    if not config.train.compile and config.backend.name != "megatron":  # Transformer Engine fuses its own casts
+    if not config.train.compile and not backend_of(config).uses_transformer_engine:
         return ["FP8 without train.compile=true is mostly slower than BF16, and needs more memory for its casts."]
     return []

@@ -4,13 +4,12 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import NamedTuple
 
-from primus.backends import describe_backend
-from primus.backends.costs import Collective
 from primus.config.convert import updated
 from primus.config.schema import RunConfig
 from primus.config.schema.machine import Hardware
+from primus.costs.terms import Collective
 from primus.plan.measurements import basis_of
-from primus.plugins import family_of
+from primus.plugins import backend_of, family_of
 
 LINK_SHARE = 0.7
 """Of a link's peak. rccl-tests levels off at 319 of 448 GB/s on eight MI300X."""
@@ -119,7 +118,7 @@ def _with_network(compute: float, ideal: Ideal, efficiency: Efficiency) -> float
 
 
 def ideal_step(config: RunConfig) -> Ideal:
-    backend, hw = describe_backend(config), config.hw
+    backend, hw = backend_of(config), config.hw
     assert hw.bf16_tflops and hw.memory_tb_s
     work, collectives = backend.work(config), backend.collectives(config)
     # Matrix units take float32 at about an eighth of their BF16 rate.

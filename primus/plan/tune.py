@@ -5,14 +5,15 @@ from collections.abc import Iterator
 from operator import attrgetter
 from typing import Any
 
-from primus.backends import describe_backend, shares_step, unplanned_options
-from primus.backends.ladder import RUNGS
 from primus.config.convert import updated
 from primus.config.schema import Config, Request, RunConfig
 from primus.config.schema.ranges import divisors
 from primus.errors import Refusal, one_of
+from primus.plan.capabilities import unplanned_options
 from primus.plan.memory import ROOMY, capacity_gib, memory_of
 from primus.plan.speed import relative_speed
+from primus.plugins import backend_of
+from primus.training.checkpointing_policies import POLICIES
 
 BATCH, ACCUMULATION, CHECKPOINT = "train.local_batch_size", "train.grad_accum", "train.activation_checkpoint"
 LIGHTER, GATHERED, DEFERRED = "train.lighter_layers", "train.keep_gathered", "train.defer_reduction"
@@ -24,7 +25,7 @@ SPARE = 0.75
 _MODES = ("full", "selective", "none")
 
 
-def with_open_rung(request: Request) -> Request:
+def with_open_policy(request: Request) -> Request:
     """With a stand-in for a rung that is still to be picked, under which layouts and batches are chosen.
 
     An automatic batch gets only the room that is left with nothing recomputed.
@@ -49,25 +50,26 @@ def with_open_rung(request: Request) -> Request:
 def with_fused_projections(request: Request, config: RunConfig) -> RunConfig:
     """Unasked, only where it changes nothing but the order of a sum."""
     wanted = request.config.train.fuse_projections
-    ask = getattr(describe_backend(config), "why_not_fused", lambda _: f"backend={config.backend.name} has no such key")
     if wanted is None:
         wanted = config.train.compile and not config.precision.scaling and not unplanned_options(config)
-    if (obstacle := ask(config)) and wanted and FUSED in request.given:
+    if (obstacle := backend_of(config).why_not_fused(config)) and wanted and FUSED in request.given:
         raise Refusal(f"{FUSED}=true cannot be used: {obstacle}. Leave it out.")
     return updated(config, {FUSED: wanted and not obstacle})
 
 
-def check_rungs(config: Config) -> None:
+def check_policy(config: Config) -> None:
     train, backend = config.train, f"backend={config.backend.name}"
     rung, layers = train.activation_checkpoint, config.model.n_layers
-    if not shares_step(config):
+    if not backend_of(config).shares_step:
         if rung not in _MODES:
             raise Refusal(f"{backend} has no {CHECKPOINT}={rung}. Use {one_of([*_MODES, 'auto'])}.")
         for key, value in {LIGHTER: train.lighter_layers, DEFERRED: train.defer_reduction}.items():
             if value not in (None, 0, "none"):
                 raise Refusal(f"{backend} has no {key}. Leave it out.")
-    if train.lighter_layers and rung not in RUNGS[:-1]:
-        raise Refusal(f"{LIGHTER} needs a rung to start from: {CHECKPOINT} must be {one_of(RUNGS[:-1])}, not {rung}.")
+    if train.lighter_layers and rung not in POLICIES[:-1]:
+        raise Refusal(
+            f"{LIGHTER} needs a rung to start from: {CHECKPOINT} must be {one_of(POLICIES[:-1])}, not {rung}."
+        )
     if train.lighter_layers > layers:
         raise Refusal(f"{LIGHTER}={train.lighter_layers} is more than {config.model.name}'s {layers} layers.")
 
@@ -94,7 +96,7 @@ def what_tuning_gives(request: Request, config: RunConfig) -> RunConfig | None:
 
 def batches(request: Request, config: RunConfig) -> list[dict[str, int]]:
     """The ways to share out its global batch that the request leaves open, smallest local batch first."""
-    own, unit = config.train.local_batch_size * config.train.grad_accum, describe_backend(config).batch_unit(config)
+    own, unit = config.train.local_batch_size * config.train.grad_accum, backend_of(config).batch_unit(config)
     sizes = [size for size in divisors(own) if size % unit == 0]
     if not (sizes and request.given.isdisjoint((BATCH, ACCUMULATION))):
         sizes = [config.train.local_batch_size]
@@ -128,7 +130,7 @@ def _reshardings(request: Request, config: RunConfig) -> list[dict[str, Any]]:
     train, layout = config.train, config.parallelism
     is_sharded, accumulates = layout.dp_shard * layout.cp > 1, train.grad_accum > 1
     gathered, deferred = [False], ["none"]
-    if shares_step(config) and layout.pp == 1:
+    if backend_of(config).shares_step and layout.pp == 1:
         gathered += [True] * is_sharded
         deferred = ["replicas" if accumulates and layout.dp_replicate > 1 else "none"]
         deferred += ["all"] * (accumulates and is_sharded)
@@ -151,7 +153,7 @@ def _with_spare(request: Request, config: RunConfig) -> RunConfig:
     if capacity_gib(config) is None or unplanned_options(config):
         return least
     collectives, roomy = (
-        describe_backend(config).collectives,
+        backend_of(config).collectives,
         [each for each in others if memory_of(each).within(SPARE)],
     )
     useful = [each for each in roomy if collectives(each) != collectives(least)]
@@ -164,9 +166,9 @@ def _lightest(config: RunConfig) -> RunConfig:
     def overflows(rung: str, lighter: int = 0) -> bool:
         return not memory_of(_at(config, rung, lighter)).within(FILL)
 
-    rungs = RUNGS if shares_step(config) else _MODES
+    rungs = POLICIES if backend_of(config).shares_step else _MODES
     rung = next((each for each in reversed(rungs) if not overflows(each)), None)
-    if rung is None or rung == "none" or not shares_step(config):
+    if rung is None or rung == "none" or not backend_of(config).shares_step:
         return _at(config, rung or "full")
     lighter = bisect.bisect_left(range(1, config.model.n_layers), True, key=lambda count: overflows(rung, count))
     return _at(config, rung, lighter)

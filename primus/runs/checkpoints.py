@@ -15,7 +15,7 @@ from pathlib import Path
 
 from primus.config.schema import Config
 from primus.errors import Refusal
-from primus.runs.files import flush_to_disk, read_json, write_json
+from primus.io.files import flush_to_disk, read_json, write_json
 from primus.runs.folder import CONFIG, RunFolder, find_config_damage, read_config_file
 
 MANIFEST = "manifest.json"

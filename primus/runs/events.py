@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Literal
 
-from primus.config.convert import spell, to_flat
+from primus.config.convert import format_value, to_flat
 from primus.config.keys import PINS, affects
 from primus.config.schema import Config
 from primus.config.schema.effects import LABEL, LOSS, PLANNED, SPEED
 from primus.config.secrets import without_secrets
-from primus.runs.files import Record, append_line, cut_after, read_json, records, write_json
+from primus.io.files import Record, append_line, cut_after, read_json, records, write_json
 from primus.runs.folder import RunFolder
 
 Level = Literal["info", "warning"]
@@ -87,7 +87,9 @@ def describe_changes(changes: Sequence[Record]) -> list[str]:
     for step, group in itertools.groupby(changes, lambda change: change["step"]):
         by_key = {change["key"].removesuffix(".name"): change for change in group}
         shown = {key: each for key, each in by_key.items() if "." not in key or key.partition(".")[0] not in by_key}
-        listed = ", ".join(f"{key} {spell(each['old'])} -> {spell(each['new'])}" for key, each in shown.items())
+        listed = ", ".join(
+            f"{key} {format_value(each['old'])} -> {format_value(each['new'])}" for key, each in shown.items()
+        )
         lines.append(f"from step {step}: {listed}")
     return lines
 
@@ -95,4 +97,4 @@ def describe_changes(changes: Sequence[Record]) -> list[str]:
 def values_over_time(changes: Sequence[Record], key: str, now: object) -> str:
     """`0.003 -> 0.001`, or the one value that a key or group has had."""
     own = [change for change in changes if change["key"].removesuffix(".name") == key]
-    return " -> ".join(map(spell, [own[0]["old"], *(change["new"] for change in own)] if own else [now]))
+    return " -> ".join(map(format_value, [own[0]["old"], *(change["new"] for change in own)] if own else [now]))

@@ -19,7 +19,7 @@ from primus.config.convert import from_flat, to_tree
 from primus.config.limits import FAST_YAML
 from primus.config.schema import Config
 from primus.errors import Refusal
-from primus.runs.files import read_json, write_atomically, write_json
+from primus.io.files import read_json, write_atomically, write_json
 from primus.runs.migrate import upgraded
 
 OUTPUTS = Path("outputs")

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from primus.runs.files import Record, records, records_from_end
+from primus.io.files import Record, records, records_from_end
 from primus.runs.folder import RunFolder
 
 WARMUP_STEPS = 3

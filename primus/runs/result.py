@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 from primus.config.schema import Config
 from primus.errors import Refusal
+from primus.io.files import Record, read_json, write_json
 from primus.runs.checkpoints import trained_config
 from primus.runs.events import read_changes
-from primus.runs.files import Record, read_json, write_json
 from primus.runs.folder import RunFolder
 from primus.runs.metrics import History, steps_from_end, steps_of
 from primus.runs.steps import best_score, diverged_after

@@ -8,7 +8,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from primus.config.files import HeldFiles
 from primus.errors import Refusal
-from primus.runs.files import read_json, write_json
+from primus.io.files import read_json, write_json
 from primus.runs.result import FORMAT_VERSION
 
 PRUNED = "pruned"

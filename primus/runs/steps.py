@@ -6,8 +6,8 @@ from typing import Literal, NamedTuple
 
 from primus.config.places import short_path
 from primus.errors import Refusal, one_of
+from primus.io.files import read_json, records
 from primus.runs.checkpoints import HEALTH, POSITION, Lease, checkpoint_dir, is_intact, lease, listed_files
-from primus.runs.files import read_json, records
 from primus.runs.folder import RunFolder
 from primus.runs.metrics import steps_of
 

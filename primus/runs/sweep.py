@@ -7,7 +7,7 @@ from pathlib import Path
 
 from primus.config.keys import effect_of, is_key
 from primus.errors import Refusal
-from primus.runs.files import read_json, write_json
+from primus.io.files import read_json, write_json
 from primus.runs.folder import RunFolder
 from primus.runs.result import FORMAT_VERSION
 

@@ -6,21 +6,21 @@ Both the launching side and the ranks load a task. So torch is imported only wit
 from collections.abc import Mapping
 from typing import Any
 
-from primus.backends import describe_backend
-from primus.config.convert import spell
+from primus.config.convert import format_value
 from primus.config.groups import Catalog
 from primus.config.schema import Config, RunConfig
+from primus.io.files import write_atomically
 from primus.plan.estimate import Plan
 from primus.plan.inputs import dry_run_notes, resolve_weights_and_data
+from primus.plugins import backend_of
 from primus.runs.events import announce
-from primus.runs.files import write_atomically
 from primus.runs.folder import RunFolder
 from primus.runs.result import Result
 from primus.tasks.summary import header_rows, show_summary
 from primus.terminal import Output
-from primus.worker.downloads import download_together
 from primus.worker.rank import Rank
-from primus.worker.shared_data import prepare_together
+from primus.worker.startup.downloads import download_together
+from primus.worker.startup.shared_data import prepare_together
 
 
 class Task:
@@ -93,7 +93,7 @@ class Task:
 
     def rows(self, plan: Plan) -> dict[str, str]:
         """Its own lines of the header."""
-        return {"data": " ".join([plan.config.data.name, spell(plan.config.data.path or "")]).strip()}
+        return {"data": " ".join([plan.config.data.name, format_value(plan.config.data.path or "")]).strip()}
 
     def header(self, plan: Plan, output: Output) -> None:
         output.say(plan.config.run.name, "bold")
@@ -103,8 +103,8 @@ class Task:
 
     def dry_run_details(self, config: RunConfig) -> tuple[dict[str, str], dict[str, Any]]:
         """Its own sections of a dry run, by heading; and its own keys of the JSON document."""
-        options = describe_backend(config).native_options(config)
-        listed = "\n".join(f"  {name}={spell(value)}" for name, value in options.items())
+        options = backend_of(config).native_options(config)
+        listed = "\n".join(f"  {name}={format_value(value)}" for name, value in options.items())
         return {f"{config.backend.name} options": listed}, {"backend_options": options}
 
     def summary(self, config: RunConfig, folder: RunFolder, result: Result, output: Output) -> None:

@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from primus.backends import Engine
 from primus.config.schema import Config, RunConfig
 from primus.errors import Refusal, RunFailure
 from primus.plugins import family_of, objective_of, source_of
 from primus.tasks import Task
+from primus.training.engine import Engine
 from primus.weights.source import INIT_FROM
 from primus.worker.rank import Rank
 
@@ -35,8 +35,8 @@ class Evaluation(Task):
         return super().resolve_inputs(config, given)
 
     def run(self, rank: Rank) -> None:
+        from primus.worker.checkpoint.starting_weights import start_from_weights
         from primus.worker.loop import perplexity_of, start_engine
-        from primus.worker.starting_weights import start_from_weights
 
         engine, _ = start_engine(rank)
         start_from_weights(rank, engine)
@@ -59,7 +59,7 @@ def _batches(rank: Rank, engine: Engine) -> Sequence[Callable[[], Any]]:
 
 def _mean_loss(rank: Rank, engine: Engine, batches: Sequence[Callable[[], Any]]) -> tuple[float, int]:
     """And how many tokens it is the mean of."""
-    config, share, total, count = rank.config, rank.share(), 0.0, 0
+    config, share, total, count = rank.config, rank.group(), 0.0, 0
     for done in range(0, len(batches), _BATCHES_AT_ONCE):
         share.progress("scoring", done, len(batches))
         some = [make() for make in batches[done : done + _BATCHES_AT_ONCE]]

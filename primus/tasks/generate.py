@@ -11,12 +11,12 @@ from primus.config.groups import Catalog
 from primus.config.keys import applicable
 from primus.config.places import name_or_absolute
 from primus.config.schema import Config, RunConfig
-from primus.data.hub_access import hub_file, hub_has
 from primus.errors import Refusal, counted
+from primus.io.files import records
+from primus.io.hub import hub_file, hub_has
 from primus.plan.estimate import Plan
 from primus.plugins import family_of
 from primus.runs.checkpoints import trained_config
-from primus.runs.files import records
 from primus.runs.folder import RunFolder
 from primus.runs.result import Result
 from primus.tasks import Task
@@ -65,8 +65,8 @@ class Generation(Task):
         return {"sampling": f"{sample}, {generate.steps} steps, guidance {generate.guidance:g}"}
 
     def run(self, rank: Rank) -> None:
+        from primus.worker.checkpoint.starting_weights import start_from_weights
         from primus.worker.loop import generate, start_engine
-        from primus.worker.starting_weights import start_from_weights
 
         rank.encode()
         engine, _ = start_engine(rank)

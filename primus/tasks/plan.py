@@ -20,7 +20,7 @@ from primus.plan.memory import ROOMY
 from primus.plan.published import has_published_runs
 from primus.plan.speed import speed_of, speed_record
 from primus.plugins import family_of
-from primus.runs.comparison import readable_bytes
+from primus.reports.comparison import readable_bytes
 from primus.tasks.summary import Rows, measurement_rows, pace_of, published_rows, time_span, tuning_rows
 from primus.tasks.train import Training, describe_training
 from primus.terminal import Output

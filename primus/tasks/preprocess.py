@@ -12,8 +12,8 @@ from primus.runs.folder import RunFolder
 from primus.tasks import Task, prepare_data_on_rank
 from primus.terminal import Output, tokenising
 from primus.weights.downloads import Downloads, needed_from_the_hub
-from primus.worker.downloads import download_together
 from primus.worker.rank import Rank
+from primus.worker.startup.downloads import download_together
 
 _SHOWN_CHARS = 200
 
@@ -51,7 +51,7 @@ class Preprocessing(Task):
         return not config.needs_ranks and config.uses_this_python and not config.dry_run
 
     def answer(self, plan: Plan, output: Output) -> Any:
-        from primus.data.token_store import keep_for_a_run  # with numpy
+        from primus.data.cache.store import keep_for_a_run  # with numpy
 
         summary = tokenise(plan.config, output)
         keep_for_a_run(summary["cache_dirs"] if summary else ())

@@ -11,7 +11,7 @@ from primus.families import parameters
 from primus.plan.derive import describe_layout
 from primus.plan.estimate import Plan, record, tuning
 from primus.plugins import task_of
-from primus.runs.comparison import readable_speed
+from primus.reports.comparison import readable_speed
 from primus.runs.events import describe_changes, recorded_errors
 from primus.runs.folder import RunFolder
 from primus.runs.result import Result

@@ -1,11 +1,11 @@
 """`task=train`. Its loop is `worker.loop`."""
 
-from primus.backends.ladder import describe_rungs
 from primus.config.schema import Config, RunConfig
 from primus.plan.branch import branch_rows
 from primus.plan.estimate import Plan
 from primus.plugins import family_of
 from primus.tasks import Task
+from primus.training.checkpointing_policies import describe_policies
 from primus.worker.rank import Rank
 
 
@@ -45,5 +45,5 @@ def describe_training(config: RunConfig) -> str:
         f"auxiliary loss weighed by {config.model.moe.aux_loss}": config.model.moe.aux_loss,
         "routing forced even": train.even_routing,
     }
-    own = family_of(config).describe_training(config, describe_rungs(config))
+    own = family_of(config).describe_training(config, describe_policies(config))
     return ", ".join([*own, *(words for words, applies in settings.items() if applies)])

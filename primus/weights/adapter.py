@@ -6,7 +6,7 @@ from pathlib import Path
 
 from primus.config.schema import Config
 from primus.errors import Refusal
-from primus.runs.files import read_json
+from primus.io.files import read_json
 from primus.runs.folder import RunFolder
 from primus.weights.architectures import Settings, stored_settings
 from primus.weights.snapshots import Files

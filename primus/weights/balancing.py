@@ -3,7 +3,7 @@
 from typing import Any
 
 from primus.config.schema import Config
-from primus.plugins import source_of
+from primus.plugins import backend_of, source_of
 from primus.weights.architectures import HUGGING_FACE, stored_settings, text_section
 from primus.weights.hf_config import has_expert_bias
 
@@ -50,5 +50,5 @@ def _is_benchmark(config: Config) -> bool:
     """A run on mock data that leaves nothing to export keeps the setting of AMD's recipes: a bias for any router."""
     checkpoint = config.checkpoint
     has_weights = checkpoint.init_from or checkpoint.every or checkpoint.keep_every or config.model.hf.source
-    can_have_bias = config.backend.name != "transformers" and not config.model.moe.aux_loss
+    can_have_bias = not backend_of(config).uses_model_classes and not config.model.moe.aux_loss
     return source_of(config).is_synthetic and can_have_bias and not has_weights

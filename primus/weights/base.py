@@ -9,9 +9,9 @@ from pathlib import Path
 
 from primus.config.schema import Config
 from primus.errors import Refusal
+from primus.io.digests import Digest, digest_of, is_unchanged
+from primus.io.files import read_json
 from primus.runs.checkpoints import FROZEN, MANIFEST, checkpoint_dir, is_intact
-from primus.runs.digests import Digest, digest_of, is_unchanged
-from primus.runs.files import read_json
 from primus.runs.folder import RunFolder
 from primus.runs.result import read_result
 from primus.weights.adapter import ADAPTER_SETTINGS, ADAPTER_WEIGHTS, read_adapter

@@ -17,7 +17,7 @@ from primus.runs.checkpoints import BASE, checkpoint_dir, in_use, is_intact, lis
 from primus.runs.folder import RunFolder
 from primus.weights.adapter import underlying_model
 from primus.weights.architectures import Settings
-from primus.weights.companions import read_companions
+from primus.weights.model_files import read_model_files
 from primus.weights.shards import stored_tensors
 from primus.weights.snapshots import Files, weight_files
 from primus.weights.tensor_names import describe_parts
@@ -47,7 +47,7 @@ class BaseCopy:
         with contextlib.suppress(Refusal, OSError):
             source, revision = underlying_model(source) or (source, revision)
             folder = weight_files(config, "checkpoint.init_from", source, revision).cached()
-            if folder and MODEL_SETTINGS in (files := read_companions(folder)):
+            if folder and MODEL_SETTINGS in (files := read_model_files(folder)):
                 tensors = {name: (each.dtype, each.shape) for name, each in stored_tensors(folder).items()}
                 return cls(files, source, revision, tensors)
         return cls()

@@ -6,9 +6,9 @@ import re
 from pathlib import Path
 
 from primus.config.places import user_cache
-from primus.data.hub_access import ask_the_hub
 from primus.errors import Refusal
-from primus.runs.files import read_json, write_json
+from primus.io.files import read_json, write_json
+from primus.io.hub import ask_the_hub
 from primus.weights.architectures import Settings, sizes_of
 from primus.weights.shards import TRANSFORMERS, tensor_files
 from primus.weights.snapshots import Files

@@ -16,13 +16,13 @@ from primus.data.chat.template import template_text
 from primus.data.chat.turns import ChatTokenizer
 from primus.data.tokenizer import BYTES, Tokenizer, load_tokenizer, needs_network, save_tokenizer, tokenizer_copy
 from primus.errors import Refusal
+from primus.io.files import write_json
 from primus.plugins import source_of
 from primus.runs.checkpoints import TEMPLATE, TOKENIZER, checkpoint_config, checkpoint_dir
-from primus.runs.files import write_json
 from primus.runs.folder import RunFolder
 from primus.weights.base_copy import MODEL_SETTINGS, BaseCopy
-from primus.weights.companions import TEMPLATE_FILES, TOKENIZER_FILES, matches, read_companions
 from primus.weights.exported_settings import exported_settings, with_stops, without_absent_parts
+from primus.weights.model_files import TEMPLATE_FILES, TOKENIZER_FILES, matches, read_model_files
 from primus.weights.source import code_folder
 
 _MAX_ANCESTORS = 20
@@ -59,7 +59,7 @@ def base_copy(config: Config, folder: RunFolder, depth: int = 0) -> BaseCopy:
             base = base_copy(theirs, earlier, depth + 1)
             if base.tensors or not held.files:
                 _write_files(theirs, checkpoint_dir(earlier, step), base, Path(scratch), None, warn=None)
-                return replace(base, files=read_companions(Path(scratch)))
+                return replace(base, files=read_model_files(Path(scratch)))
             return replace(base, files=held.files)
     return replace(held, source=source)
 
@@ -129,7 +129,7 @@ def _write_files(
     data = updated(config.data, {"tokenizer": str(copy), "tokenizer_revision": None}) if copy.is_dir() else config.data
     template, of_base = text.read_text("utf-8") if text.is_file() else None, _tokenizer_files(base.files)
     tokenizer = _tokenizer(config, data, warn, is_needed=not of_base)
-    is_the_bases = copy.is_dir() and _agree(_tokenizer_files(read_companions(copy)), of_base)
+    is_the_bases = copy.is_dir() and _agree(_tokenizer_files(read_model_files(copy)), of_base)
     files = exported_settings(config, base.settings, None if is_the_bases else tokenizer, dtype)
     if not base.tensors:
         files[MODEL_SETTINGS] = without_absent_parts(config, files[MODEL_SETTINGS])
@@ -143,7 +143,7 @@ def _write_files(
         # The tokenizer's own templates stay as they are, though the run has joined several of them into one.
         is_own = template == template_text(updated(data, {"chat_template": None}))
         save_tokenizer(data, to, None if is_own and str(template).startswith("{% if tools %}") else template)
-        if _agree(_tokenizer_files(read_companions(to)), of_base):  # it may have more, for other programs
+        if _agree(_tokenizer_files(read_model_files(to)), of_base):  # it may have more, for other programs
             _write(of_base, to)
 
 

@@ -8,11 +8,11 @@ from pathlib import Path
 from primus.config.places import absolute
 from primus.config.schema import RunConfig
 from primus.config.schema.training import Data
-from primus.data.hub_access import using_cache
-from primus.data.hub_failures import Unreachable
 from primus.data.tokenizer import find_files
 from primus.data.tokenizer.resolve import uses_tokenizer
 from primus.errors import Refusal
+from primus.io.hub import using_cache
+from primus.io.hub_failures import Unreachable
 from primus.plugins import family_of, task_of
 from primus.runs.checkpoints import checkpoint_dir
 from primus.runs.folder import RunFolder
@@ -84,7 +84,7 @@ class Downloads:
     def _try(self, config: RunConfig, files: Files, cache: Path) -> Refusal | None:
         if found := files.cached():
             if _is_new(config):  # a checkpoint has its own copy
-                files.add_companions(found)
+                files.add_model_files(found)
             return None
         self._say(f"Downloading {files} into {cache}.")
         try:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from primus.config.convert import spell, updated
+from primus.config.convert import format_value, updated
 from primus.config.schema import Config
 from primus.config.schema.model import Model
 from primus.errors import Refusal
@@ -46,7 +46,9 @@ def own_keys(settings: Settings) -> dict[str, Any]:
         raise Inexact("it has sizes or a rotary embedding that only transformers has") from None
     ours = _USUAL | _implied(config.model) | written | rope_of(written)
     stated = [name for name in theirs | written if name not in _NO_BEARING]
-    reasons = [f"its {name} is {spell(theirs.get(name))}" for name in stated if ours.get(name) != theirs.get(name)]
+    reasons = [
+        f"its {name} is {format_value(theirs.get(name))}" for name in stated if ours.get(name) != theirs.get(name)
+    ]
     if reasons := reasons or [*differences(config.model), *_unbuilt(config.model)]:
         raise Inexact(reasons[0])
     return keys

@@ -4,15 +4,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from primus.config.convert import spell
+from primus.config.convert import format_value
 from primus.config.schema import Config
-from primus.runs.files import read_json
+from primus.io.files import read_json
 from primus.weights.architectures import HUGGING_FACE, Settings
 from primus.weights.base_copy import DTYPES, GENERATION_SETTINGS, MODEL_SETTINGS, BaseCopy
-from primus.weights.companions import TEMPLATE_FILES, TOKENIZER_FILES, matches, read_companions
 from primus.weights.description import trained_dtype
 from primus.weights.exported_settings import CONTEXT, DTYPE_FIELDS, ROPE_FIELDS, TOKEN_FIELDS, has_same_rope
 from primus.weights.hf_config import hf_config
+from primus.weights.model_files import TEMPLATE_FILES, TOKENIZER_FILES, matches, read_model_files
 from primus.weights.shards import stored_tensors
 from primus.weights.tensor_names import ROUTING_BIASES
 
@@ -53,7 +53,7 @@ def _of_config(config: Config, base: BaseCopy, export: Path) -> Iterator[str]:
         is_trained = is_stated and ours.get(path) == as_trained.get(path)
         is_trained = is_trained or (path[0] in ROPE_FIELDS and has_same_rope(settings, trained))
         if ours.get(path) != value and (path[0] in _THE_CLASS or not (is_free or is_trained)):
-            yield f"its config's {'.'.join(path)} is {spell(ours.get(path))}, and was {spell(value)}"
+            yield f"its config's {'.'.join(path)} is {format_value(ours.get(path))}, and was {format_value(value)}"
 
 
 def _fields(settings: Settings) -> Iterator[tuple[tuple[str, ...], Any]]:
@@ -64,7 +64,7 @@ def _fields(settings: Settings) -> Iterator[tuple[tuple[str, ...], Any]]:
 
 def _of_files(base: BaseCopy, export: Path) -> Iterator[str]:
     """The tokenizer and the template are those that the run trained with, which need not be the base's."""
-    ours = read_companions(export) | {file.name: file.read_bytes() for file in export.glob("*.py")}
+    ours = read_model_files(export) | {file.name: file.read_bytes() for file in export.glob("*.py")}
     for name, content in base.files.items():
         if name == MODEL_SETTINGS or (matches(name, TOKENIZER_FILES) and _has_tokenizer(ours)):
             continue

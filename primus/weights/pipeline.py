@@ -5,12 +5,12 @@ import re
 from pathlib import Path
 from typing import Any
 
-from primus.config.convert import spell
+from primus.config.convert import format_value
 from primus.config.schema import RunConfig
 from primus.config.schema.model import Model
-from primus.data.hub_access import hub_file
 from primus.data.video.shapes import PATCH
 from primus.errors import Refusal
+from primus.io.hub import hub_file
 from primus.weights.shards import DIFFUSERS, TRANSFORMERS, tensor_files
 
 _ENCODERS, _INDEX = "model.video.encoders", "model_index.json"
@@ -102,7 +102,7 @@ def check_pipeline(config: RunConfig, key: str, source: str, offline: bool) -> N
     }
     if changed := [name for name in ours if ours[name] != theirs.get(name)]:
         listed = "; ".join(
-            f"{name} is {spell(ours[name])} here and {spell(theirs.get(name))} there" for name in changed
+            f"{name} is {format_value(ours[name])} here and {format_value(theirs.get(name))} there" for name in changed
         )
         raise Refusal(f"{key}={source} is not {config.model.name}: {listed}. Choose the matching model=.")
     for name in config.model.video.transformers if Path(source).is_absolute() else ():

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from primus.errors import Refusal
-from primus.runs.files import read_json
+from primus.io.files import read_json
 
 TRANSFORMERS, DIFFUSERS = "model", "diffusion_pytorch_model"
 """How each library's files begin."""

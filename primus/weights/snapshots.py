@@ -13,7 +13,9 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from primus.config.schema import Config
-from primus.data.hub_access import (
+from primus.errors import Refusal
+from primus.io.files import read_json
+from primus.io.hub import (
     TIMEOUT_SECONDS,
     ask_the_hub,
     cache_folder,
@@ -21,11 +23,9 @@ from primus.data.hub_access import (
     is_commit,
     sole_downloader,
 )
-from primus.data.hub_failures import Unreachable
-from primus.errors import Refusal
+from primus.io.hub_failures import Unreachable
 from primus.plugins import family_of
-from primus.runs.files import read_json
-from primus.weights.companions import is_companion
+from primus.weights.model_files import is_model_file
 from primus.weights.shards import DIFFUSERS, TRANSFORMERS
 
 _RELATIVE_IMPORT = re.compile(r"^\s*(?:from|import)\s+\.(\w+)", re.MULTILINE)
@@ -66,21 +66,21 @@ class Files:
         with sole_downloader(self.key, self.source):
             return self.cached() or self._download()
 
-    def add_companions(self, snapshot: Path) -> None:
+    def add_model_files(self, snapshot: Path) -> None:
         """Downloads the small files that another program left out of a cached model, if that can be done now."""
         from huggingface_hub import HfApi, hf_hub_download
 
         def download() -> None:
             for file in HfApi().model_info(self.source, revision=snapshot.name, timeout=TIMEOUT_SECONDS).siblings or ():
-                if is_companion(file.rfilename) and not (snapshot / file.rfilename).is_file():
+                if is_model_file(file.rfilename) and not (snapshot / file.rfilename).is_file():
                     hf_hub_download(self.source, file.rfilename, revision=snapshot.name)
 
         with contextlib.suppress(Refusal):
-            if self._has_companions:
+            if self._has_model_files:
                 ask_the_hub(self.key, self.source, download, waits=False)
 
     @property
-    def _has_companions(self) -> bool:
+    def _has_model_files(self) -> bool:
         """Whether they are a language model's weights, whose processor and other small files an export carries."""
         return self.parts == (".",)
 
@@ -138,7 +138,7 @@ class Files:
         return cache_folder(self.source) / "snapshots" / str(listing.sha)
 
     def _includes(self, name: str) -> bool:
-        return any(fnmatchcase(name, each) for each in self.patterns) or (self._has_companions and is_companion(name))
+        return any(fnmatchcase(name, each) for each in self.patterns) or (self._has_model_files and is_model_file(name))
 
 
 def weight_files(config: Config, key: str, source: str, revision: str | None) -> Files:

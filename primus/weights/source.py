@@ -7,17 +7,17 @@ import os
 from pathlib import Path
 from typing import Any
 
-from primus.config.convert import differences, model_differences, spell, to_flat, updated
+from primus.config.convert import differences, format_value, model_differences, to_flat, updated
 from primus.config.keys import PINS, tagged
 from primus.config.places import name_or_absolute
 from primus.config.schema import Config, RunConfig
 from primus.config.schema.effects import STATE
 from primus.config.schema.model import Model
 from primus.config.schema.training import Data
-from primus.data.hub_access import hub_file, hub_has, refresh
-from primus.data.hub_failures import Unreachable
 from primus.data.tokenizer import has_tokenizer, needs_network, tokenizer_fingerprint
 from primus.errors import Refusal
+from primus.io.hub import hub_file, hub_has, refresh
+from primus.io.hub_failures import Unreachable
 from primus.plugins import family_of
 from primus.runs.checkpoints import POSITION, TEMPLATE, TOKENIZER, checkpoint_config, checkpoint_dir
 from primus.runs.folder import RunFolder
@@ -241,7 +241,7 @@ def _check_sizes(config: RunConfig, source: str, settings: Settings) -> None:
     if not config.model.tie_embeddings:  # an output layer of its own is then looked for as the weights load
         theirs.pop("model.tie_embeddings", None)
     if changed := [
-        f"{key} is {spell(ours.get(key))} here and {spell(size)} there"
+        f"{key} is {format_value(ours.get(key))} here and {format_value(size)} there"
         for key, size in theirs.items()
         if ours.get(key) != size
     ]:
@@ -277,7 +277,7 @@ def _check_config(config: RunConfig, source: str, theirs: dict[str, Any]) -> Non
         )
     theirs |= {"mlp_bias": theirs.get("mlp_bias") or None}
     changed = [
-        f"{KEYS.get(name, name)} is {spell(ours.get(name))} here and {spell(theirs[name])} there"
+        f"{KEYS.get(name, name)} is {format_value(ours.get(name))} here and {format_value(theirs[name])} there"
         for name in (*KEYS, "hidden_act", "attention_bias", "mlp_bias")
         if name in theirs and (name in ours or name == "mlp_bias") and ours.get(name) != theirs[name]
     ]

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 from primus.config.schema import Config
 from primus.config.schema.model import Model
 from primus.errors import Refusal, counted
-from primus.runs.files import read_json
+from primus.io.files import read_json
+from primus.plugins import backend_of
 from primus.weights import architectures
 from primus.weights.architectures import HUGGING_FACE, Settings, text_section
 from primus.weights.hf_config import EXPERT_BIAS, has_expert_bias
@@ -74,7 +75,7 @@ def check_tensors(config: Config, source: str, folder: Path) -> None:
         missing = next((name for name in _own_names(model) if name not in stored and not name.endswith(optional)), None)
         if not missing:
             refuse_strays(source, stored, reading, settings)
-        elif reading.loaded and config.backend.name != "transformers":
+        elif reading.loaded and not backend_of(config).uses_model_classes:
             raise Refusal(
                 f"checkpoint.init_from={source} has no {missing}, which {model.name} needs. If transformers loads it "
                 "whole from tensors of other names, use backend=transformers."

@@ -6,28 +6,28 @@ import time
 from collections.abc import Sequence
 from typing import Any, cast
 
-from primus.backends import Engine, LanguageEngine, StepResult, VideoEngine, load_backend
-from primus.backends.step import TorchEngine
 from primus.config.convert import resolved, shareable
 from primus.config.schema import Config, RunConfig
-from primus.data import Loader, open_loader
+from primus.data.base import Loader, open_loader
 from primus.data.loaders import SOURCES, Prefetcher
-from primus.plugins import family_of, objective_of
+from primus.plugins import backend_of, family_of, objective_of
 from primus.runs.checkpoints import FROZEN, checkpoint_config
 from primus.runs.events import announce, describe_changes, record_changes
 from primus.runs.folder import CONFIG, RunFolder, config_yaml
 from primus.runs.metrics import source_metrics
 from primus.runs.steps import EVAL_SET
-from primus.worker.base_tensors import keep_base
-from primus.worker.best import Best
-from primus.worker.checkpoints import Saver, restore
-from primus.worker.kernel_cache import TuningCache
-from primus.worker.profiling import profiled
+from primus.training.engine import Engine, LanguageEngine, StepResult, VideoEngine
+from primus.training.step import TorchEngine
+from primus.worker.checkpoint.base_tensors import keep_base
+from primus.worker.checkpoint.best import Best
+from primus.worker.checkpoint.saving import Saver, restore
+from primus.worker.monitor.profiling import profiled
+from primus.worker.monitor.recovery import Recovery
+from primus.worker.monitor.stragglers import Stragglers
 from primus.worker.rank import Rank
-from primus.worker.recovery import Recovery
 from primus.worker.reference import score_reference
-from primus.worker.stragglers import Stragglers
-from primus.worker.trials import choose_kernels, prove_fast_paths
+from primus.worker.startup.kernel_cache import TuningCache
+from primus.worker.startup.kernel_selection import choose_kernels, prove_fast_paths
 from primus.worker.world import World
 
 _SOURCES_EVERY = 10
@@ -113,12 +113,12 @@ def start_engine(rank: Rank) -> tuple[Engine, TuningCache]:
     tuning = TuningCache(rank.config, rank.folder, rank.world)
     tuning.load()
     prove_fast_paths(rank)
-    return load_backend(rank.config).build(rank.config, rank.world.device), tuning
+    return backend_of(rank.config).build(rank.config, rank.world.device), tuning
 
 
 def generate(rank: Rank, engine: Engine, step: int) -> None:
     """Answers or videos. Step 0 is that of `task=generate`."""
-    share = rank.share(stoppable=not step)
+    share = rank.group(stoppable=not step)
     if family_of(rank.config).modality == "language":
         rank.recorder.answers(step, cast(LanguageEngine, engine).answer(share))
     else:

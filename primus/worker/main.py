@@ -19,7 +19,6 @@ from typing import NoReturn, cast
 
 from filelock import FileLock
 
-from primus.backends import ExportOptions
 from primus.config.convert import resolved, updated
 from primus.config.places import user_cache
 from primus.config.schema import RunConfig
@@ -30,13 +29,14 @@ from primus.hardware.detect import local_gpus
 from primus.hardware.environment import rank_variables, required_notes
 from primus.hardware.host import raise_soft_limits, usable_cores
 from primus.hardware.match import as_found, gpus_for
+from primus.io.files import patiently
 from primus.plan.libraries import library_problem
 from primus.plugins import task_of, use_copies
 from primus.runs.checkpoints import remove_drafts
 from primus.runs.events import RankError, announce, record_error
-from primus.runs.files import patiently
 from primus.runs.folder import FollowedFolder, RunFolder
 from primus.runs.result import Status, conclude, read_result
+from primus.weights.export_options import ExportOptions
 from primus.worker.rank import Rank, Signals, Watchdog, is_out_of_memory
 
 
@@ -48,7 +48,7 @@ def main(arguments: Sequence[str]) -> NoReturn:
         serve(int(path))
         _exit(0)
     if verb == "convert-tokenizer":
-        from primus.worker.convert_tokenizer import convert_tokenizer
+        from primus.worker.startup.convert_tokenizer import convert_tokenizer
 
         if not (trusts_code := json.loads(rest[1])):
             sys.modules.setdefault("torch", None)  # type: ignore[arg-type]  # its import would take most of the time
@@ -58,7 +58,7 @@ def main(arguments: Sequence[str]) -> NoReturn:
     if verb == "run":
         run_rank(FollowedFolder(Path(path)))
     if verb == "export":
-        from primus.worker.export import export_weights
+        from primus.worker.checkpoint.export import export_weights
 
         export_weights(RunFolder(Path(path)), int(rest[0]), Path(rest[1]), ExportOptions(**json.loads(rest[2])))
         _exit(0)
@@ -104,8 +104,8 @@ def _run(folder: RunFolder, attempt: str, number: int, signals: Signals) -> None
         return
     gc.disable()  # importing torch makes a million objects, and collecting among them is a fifth of its time
     watchdog = Watchdog(folder, attempt, number, config.train.timeout_seconds)
-    from primus.worker.kernel_cache import key_compiler_caches
-    from primus.worker.torch_api import require_private_api
+    from primus.worker.startup.kernel_cache import key_compiler_caches
+    from primus.worker.startup.torch_api import require_private_api
     from primus.worker.world import join_world
 
     if task.builds_model:

@@ -13,16 +13,16 @@ from functools import cached_property
 from types import FrameType
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from primus.backends import load_backend
 from primus.config.schema import RunConfig
-from primus.data import Share
+from primus.data.rank_group import RankGroup
 from primus.errors import Stopped
+from primus.plugins import backend_of
 from primus.runs.events import Level, RankError, announce, record_error, report_progress
 from primus.runs.folder import RunFolder
 from primus.runs.result import read_result, update_result
 
 if TYPE_CHECKING:  # a task names this class, and the launching side loads tasks
-    from primus.worker.recorder import Recorder
+    from primus.worker.monitor.recorder import Recorder
     from primus.worker.world import World
 
 T = TypeVar("T")
@@ -92,7 +92,7 @@ class Rank:
 
     @cached_property
     def recorder(self) -> "Recorder":
-        from primus.worker.recorder import Recorder
+        from primus.worker.monitor.recorder import Recorder
 
         return Recorder(self.config, self.folder, self.world)
 
@@ -116,18 +116,17 @@ class Rank:
         if self.world.rank == 0:
             update_result(self.folder, notes=[*read_result(self.folder).notes, warning])
 
-    def share(self, *, stoppable: bool = True, slow: bool = True) -> Share:
+    def group(self, *, stoppable: bool = True, slow: bool = True) -> RankGroup:
         """For long work that is not a step. If stoppable, a request to stop ends it at its next report of progress."""
-        return _Share(self, stoppable, slow)
+        return _RankGroup(self, stoppable, slow)
 
     def encode(self) -> None:
         """Has a backend whose model works on latents fill their cache."""
-        if encode := getattr(load_backend(self.config), "encode", None):
-            encode(self.config, self.world.device, self.share())
-            self.world.forget_peak_memory()
+        backend_of(self.config).encode(self.config, self.world.device, self.group())
+        self.world.forget_peak_memory()
 
 
-class _Share:
+class _RankGroup:
     def __init__(self, own: Rank, stoppable: bool, slow: bool) -> None:
         self._own, self._stoppable, self._slow = own, stoppable, slow
         self.rank, self.size = own.world.rank, own.world.size

@@ -2,14 +2,14 @@
 
 from typing import Any, cast
 
-from primus.backends import Engine, LanguageEngine
 from primus.data.preference import Preference
+from primus.io.files import write_atomically
 from primus.objectives.dpo import scores
 from primus.plugins import objective_of, source_of
-from primus.runs.files import write_atomically
+from primus.training.engine import Engine, LanguageEngine
 from primus.weights.base import REFERENCE, Base
+from primus.worker.checkpoint.starting_weights import start_from_weights, starting_step, with_digests
 from primus.worker.rank import Rank
-from primus.worker.starting_weights import start_from_weights, starting_step, with_digests
 
 
 def score_reference(rank: Rank, engine: Engine) -> None:
@@ -22,7 +22,7 @@ def score_reference(rank: Rank, engine: Engine) -> None:
         return
     if config.checkpoint.init_from:
         _load_reference(rank, engine)
-    batches, share, mine = source.every_batch(config, engine.data_rank), rank.share(), dict[int, list[float]]()
+    batches, share, mine = source.every_batch(config, engine.data_rank), rank.group(), dict[int, list[float]]()
     for done, make in enumerate(batches):
         share.progress("scoring the reference", done, len(batches))
         batch: Any = make()

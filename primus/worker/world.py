@@ -29,9 +29,9 @@ from primus.config.schema import RunConfig
 from primus.errors import RunFailure
 from primus.hardware.detect import MASKS, Gpu
 from primus.hardware.host import bind_near, open_files_needed, soft_limit
+from primus.io.files import wait_for_file, write_atomically
 from primus.plugins import task_of
 from primus.runs.events import announce
-from primus.runs.files import wait_for_file, write_atomically
 from primus.runs.folder import RunFolder
 from primus.worker.mirror import join_mirror
 from primus.worker.rank import SLOW_WORK_SECONDS
@@ -63,7 +63,7 @@ class World:
         dist.gather_object(value, values or None, 0, self.star)
         return values
 
-    def deal(self, values: list[T]) -> T:
+    def scatter(self, values: list[T]) -> T:
         """This rank's, of those that rank 0 gives."""
         own: list[Any] = [None]
         dist.scatter_object_list(own, values if self.rank == 0 else None, 0, self.star)

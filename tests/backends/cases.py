@@ -12,12 +12,12 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 from primus import api
-from primus.backends import muon
 from primus.backends.megatron.weights import Pieces, as_pieces
-from primus.backends.patching import replaced
-from primus.backends.tensors import local_shard
 from primus.backends.torchtitan.projections import separated
-from primus.data import IGNORED, Batch
+from primus.data.batches import IGNORED, Batch
+from primus.training.optim import muon
+from primus.training.patching import replaced
+from primus.training.tensors import local_shard
 from tests.backends.megatron import cases as megatron
 from tests.support import training
 from tests.support.command import metrics

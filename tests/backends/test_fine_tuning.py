@@ -11,10 +11,10 @@ import torch.distributed as dist
 import transformers
 
 from primus import api
-from primus.backends import load_backend
-from primus.backends.adapter_files import write_adapter
-from primus.backends.tensors import is_adapter
-from primus.data import open_loader
+from primus.data.base import open_loader
+from primus.plugins import backend_of
+from primus.training.lora.files import write_adapter
+from primus.training.tensors import is_adapter
 from primus.weights.source import pretrained_folder
 from tests.support.chats import marked_by_transformers, read_lines, write_chat_model, write_chats
 from tests.support.ranks import on_ranks
@@ -59,7 +59,7 @@ def start(line):
     words = shlex.split(f"{line} gpus_per_node={dist.get_world_size()}")
     last = {word.partition("=")[0]: word for word in words}
     config = api.check(api.compose(list(last.values()))).config
-    engine = load_backend(config).build(config, torch.device("cpu"))
+    engine = backend_of(config).build(config, torch.device("cpu"))
     engine.load_pretrained(pretrained_folder(config))
     return config, engine, open_loader(config, engine.data_rank)
 
@@ -92,7 +92,7 @@ def train(case):
         found["frozen_types"] = sorted({str(each.dtype) for each in frozen.values()})
         found["stayed_frozen"] = all(torch.equal(each, weights[name]) for name, each in frozen.items())
         found["has_state_for_adapters_alone"] = all(map(is_adapter, engine.optimizer_state()))
-        rename = getattr(load_backend(config, "export"), "adapter_to_hugging_face", lambda _, own: own.items())
+        rename = getattr(backend_of(config).exporter(config), "adapter_to_hugging_face", lambda _, own: own.items())
         if to and not dist.get_rank():
             adapter = dict(rename(config, {name: each for name, each in weights.items() if is_adapter(name)}))
             write_adapter(config, adapter, SimpleNamespace(source=config.checkpoint.init_from, revision=None), Path(to))

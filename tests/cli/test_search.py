@@ -10,8 +10,8 @@ import yaml
 
 from primus import api
 from primus.config.groups import Catalog
-from primus.jobs.search import find_search
-from primus.jobs.study import Study
+from primus.jobs.search.compose import find_search
+from primus.jobs.search.study import Study
 from tests.support.command import metrics, primus, result, snapshot, start, succeed, wait_until
 from tests.support.configs import TOY
 from tests.support.forked_ranks import python_path
@@ -19,7 +19,7 @@ from tests.support.forked_ranks import python_path
 RATES = "'optimizer.lr=tag(log, interval(1e-3, 1e-1))'"
 HOOK = """
 import os, time
-from primus.backends.step import TorchEngine
+from primus.training.step import TorchEngine
 stock = TorchEngine.step
 def step(engine, batches):
     folder = engine._config.folder

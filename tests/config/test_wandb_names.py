@@ -60,7 +60,7 @@ def test_a_stored_run_with_such_a_project_still_resumes(tmp_path):
 def test_wandb_logs_the_run_whatever_its_stored_project_and_the_shell_hold(project, logged, tmp_path, monkeypatch):
     import wandb
 
-    from primus.worker.recorder import Tracker
+    from primus.worker.monitor.recorder import Tracker
 
     config = stored_run(tmp_path / "run", project)
     for name, value in {"PROJECT": "x/y", "RUN_ID": "a/b", "TAGS": f"one,,{'t' * 65}", "RUN_GROUP": "g" * 129}.items():

@@ -11,10 +11,10 @@ from primus.config.schema import RunConfig
 from primus.config.schema.machine import Parallelism
 from primus.config.schema.model import Model
 from primus.config.schema.training import Data, Eval, Train
-from primus.data import open_loader
-from primus.data.files import training_sources
-from primus.data.prepare import prepare_texts
-from primus.worker.convert_tokenizer import convert_tokenizer
+from primus.data.base import open_loader
+from primus.data.cache.prepare import prepare_texts
+from primus.data.readers.files import training_sources
+from primus.worker.startup.convert_tokenizer import convert_tokenizer
 
 
 @pytest.fixture

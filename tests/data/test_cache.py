@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from primus.data.prepare import prepare_data
+from primus.data.cache.prepare import prepare_data
 from primus.errors import Refusal, RunFailure
 
 BIG = "word " * 700_000 + "end"
@@ -115,7 +115,7 @@ def test_a_kill_half_way_leaves_nothing_that_a_later_job_trusts(write, tokens_of
     script = """
 import os, signal, sys
 from primus.config.schema import Data, RunConfig
-from primus.data.prepare import prepare_data
+from primus.data.cache.prepare import prepare_data
 def die_half_way(done, total):
     if done > total / 2:
         os.kill(os.getpid(), signal.SIGKILL)

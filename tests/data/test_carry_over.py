@@ -5,7 +5,8 @@ from collections import Counter
 
 import pytest
 
-from primus.data import IGNORED, open_loader
+from primus.data.base import open_loader
+from primus.data.batches import IGNORED
 from primus.errors import Refusal
 from tests.data.conftest import Job
 from tests.support.indexed import write_indexed

@@ -13,8 +13,8 @@ import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
 
-from primus.data.decoding import encoding_of
-from primus.data.prepare import prepare_data
+from primus.data.cache.prepare import prepare_data
+from primus.data.readers.text_files import encoding_of
 from primus.errors import Refusal
 
 TEXTS = ["The café opens, as ever.", 'She said "no"; he left.', "Two lines\nof 文字 🙂"]

@@ -11,11 +11,12 @@ import numpy as np
 import psutil
 import pytest
 
-from primus.data import lookups, open_loader
-from primus.data.prepare import prepare_data
+from primus.data.base import open_loader
+from primus.data.cache.prepare import prepare_data
+from primus.data.readers import lookups
 from primus.errors import Refusal, RunFailure
 from primus.runs.folder import RunFolder
-from primus.worker.shared_data import prepare_together
+from primus.worker.startup.shared_data import prepare_together
 from tests.support.tokenizers import write_tokenizer
 
 TEXTS = [f"story {number} " * (40 + number) + "end" for number in range(6)]

@@ -6,7 +6,7 @@ import pytest
 
 from primus import api
 from primus.config.convert import updated
-from primus.data import open_loader
+from primus.data.base import open_loader
 from primus.data.hub.revision import revision_of
 from primus.data.tokenizer import load_tokenizer, tokenizer_copy
 from primus.data.tokenizer.resolve import resolve_tokenizer

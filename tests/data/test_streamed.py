@@ -7,7 +7,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from primus.data import check_data
+from primus.data.settings import check_data
 from primus.errors import Refusal, RunFailure
 
 

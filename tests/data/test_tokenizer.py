@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from primus.config.schema.training import Data
-from primus.data import documents
+from primus.data.readers import documents
 from primus.data.tokenizer import load_tokenizer
 from primus.errors import Refusal
 from tests.support.tokenizers import write_tokenizer

@@ -11,8 +11,10 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from primus.data import IGNORED, check_data, open_loader
-from primus.data.prepare import prepare_data
+from primus.data.base import open_loader
+from primus.data.batches import IGNORED
+from primus.data.cache.prepare import prepare_data
+from primus.data.settings import check_data
 from primus.errors import Refusal, RunFailure
 from primus.plugins import source_of
 from tests.support.command import primus

@@ -9,11 +9,11 @@ from primus import api
 from primus.backends.transformers import attention_shapes
 from primus.config.convert import updated
 from primus.errors import RunFailure
-from primus.kernels import trials as timing
+from primus.kernels import checks as timing
 from primus.runs.folder import RunFolder
 from primus.runs.result import Result, read_result, write_result
-from primus.worker import trials
 from primus.worker.rank import Rank
+from primus.worker.startup import kernel_selection as trials
 from primus.worker.world import World
 from tests.support.tiny_models import write_model
 

@@ -10,8 +10,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from primus.kernels.attention import ATTENTION_OPS, attention_kernel
 from primus.kernels.catalog import is_installed
+from primus.kernels.checks import TOLERANCES, forward_and_backward
 from primus.kernels.external_attention import external_attention
-from primus.kernels.trials import TOLERANCES, forward_and_backward
 from tests.support.compiling import keeping, one_graph, worst_error
 
 pytestmark = pytest.mark.filterwarnings("error:kernels.attention")  # that it runs twice

@@ -10,8 +10,8 @@ from primus.errors import Refusal
 from primus.kernels.catalog import candidates, is_installed, kinds_in_use
 from primus.runs.folder import RunFolder
 from primus.runs.result import Result, read_result, write_result
-from primus.worker import trials
 from primus.worker.rank import Rank
+from primus.worker.startup import kernel_selection as trials
 from primus.worker.world import World
 from tests.support.command import losses, result, succeed
 from tests.support.configs import SMALL, resolved

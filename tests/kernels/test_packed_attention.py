@@ -6,10 +6,10 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
-from primus.backends.recompute import keeping
 from primus.kernels import packed_attention
+from primus.kernels.checks import TOLERANCES, forward_and_backward, relative_error
 from primus.kernels.packed_attention import example_positions, packed_kernel
-from primus.kernels.trials import TOLERANCES, forward_and_backward, relative_error
+from primus.training.activation_checkpointing import keeping
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 HEADS = {"grouped": [(4, 32), (2, 32), (2, 32)], "latent": [(2, 48), (2, 48), (2, 32)]}

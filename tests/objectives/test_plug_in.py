@@ -7,9 +7,10 @@ import pytest
 import torch
 from torch.nn.functional import cross_entropy
 
-from primus.backends import step
-from primus.data import IGNORED, open_loader
+from primus.data.base import open_loader
+from primus.data.batches import IGNORED
 from primus.errors import RunFailure
+from primus.training import step
 from tests.objectives.z_loss import ZLoss
 from tests.support.configs import SMALL
 from tests.support.ranks import on_ranks

@@ -1,6 +1,6 @@
 """An objective as a user's package would have it."""
 
-from primus.data import IGNORED
+from primus.data.batches import IGNORED
 from primus.objectives.next_token import NextToken
 
 

@@ -5,9 +5,8 @@ from collections import Counter
 import pytest
 
 from primus import api
-from primus.backends import describe_backend
 from primus.families.decoder import adapter_parameters
-from primus.plugins import family_of
+from primus.plugins import backend_of, family_of
 from tests.plan import tracker
 from tests.support.configs import resolved
 from tests.support.ranks import on_ranks
@@ -49,12 +48,12 @@ def test_frozen_weights_cost_four_flops_where_trained_ones_cost_six():
 @pytest.mark.thorough
 def test_the_planned_tensors_and_collectives_are_those_of_a_real_step():
     found = on_ranks(1, tracker.track_in_fake_group, dict(zip(LINES, LINES, strict=True)))
-    ratios = {line: describe_backend(own := resolved(line)).tensors(own).alive / found[line]["peak"] for line in LINES}
+    ratios = {line: backend_of(own := resolved(line)).tensors(own).alive / found[line]["peak"] for line in LINES}
     assert ratios == pytest.approx(dict.fromkeys(LINES, 1), abs=0.1)
     for line in LINES:
         sent, planned = Counter(), Counter()
         for op, _, elements in found[line]["messages"]:
             sent[op] += elements * (elements > 1)
-        for each in describe_backend(config := resolved(line)).collectives(config):
+        for each in backend_of(config := resolved(line)).collectives(config):
             planned[each.op] += each.elements * each.calls
         assert +sent == pytest.approx(planned, rel=0.01), line

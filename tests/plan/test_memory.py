@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from primus.backends import describe_backend
+from primus.plugins import backend_of
 from tests.plan import tracker
 from tests.support.configs import resolved
 from tests.support.ranks import on_ranks
@@ -38,14 +38,14 @@ def tracked(ranks):
 @pytest.mark.parametrize("line", IN_A_FAKE_GROUP + ON_REAL_RANKS, ids=range(len(IN_A_FAKE_GROUP + ON_REAL_RANKS)))
 def test_the_planned_tensors_are_within_five_percent_of_the_tracked_peak(line):
     config, measured = resolved(line), tracked(2 if line in ON_REAL_RANKS else 1)[line]["peak"]
-    assert describe_backend(config).tensors(config).alive == pytest.approx(measured, rel=0.05), line
+    assert backend_of(config).tensors(config).alive == pytest.approx(measured, rel=0.05), line
 
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("line", list(tracker.accumulations()), ids=range(6))
 def test_a_step_that_accumulates_sends_the_planned_collectives(line):
     config, sent = resolved(line), Counter(op for op, _, elements in tracked(1)[line]["messages"] if elements > 1)
-    planned = Counter(each.op for each in describe_backend(config).collectives(config) for _ in range(each.calls))
+    planned = Counter(each.op for each in backend_of(config).collectives(config) for _ in range(each.calls))
     assert sent == planned
 
 
@@ -53,7 +53,7 @@ def test_a_step_that_accumulates_sends_the_planned_collectives(line):
 @pytest.mark.parametrize("line", [line for line in tracker.optimizers() if "deepseek" not in line], ids=range(4))
 def test_muon_sends_the_planned_all_to_alls(line):
     sent = [elements for op, _, elements in tracked(1)[line]["messages"] if op == "all_to_all"]
-    planned = [each for each in describe_backend(resolved(line)).collectives(resolved(line)) if each.op == "all_to_all"]
+    planned = [each for each in backend_of(resolved(line)).collectives(resolved(line)) if each.op == "all_to_all"]
     assert len(sent) == sum(each.calls for each in planned)
     assert max(sent, default=0) == sum(each.elements for each in planned)  # on the way there, an owner keeps its own
 
@@ -64,4 +64,4 @@ def test_the_optimizers_state_takes_its_bytes_for_each_parameter(backend, line, 
     blocks, others = 32 * 218_112_000, 8_030_261_248 - 32 * 218_112_000  # Llama 3.1 8B's
     config = resolved(f"model=llama3_8b hw=mi355x backend={backend} task=plan {line}")
     expected = (of_blocks * blocks + of_others * others) / 8
-    assert describe_backend(config).tensors(config).optimizer == pytest.approx(expected, rel=1e-3)
+    assert backend_of(config).tensors(config).optimizer == pytest.approx(expected, rel=1e-3)

@@ -3,10 +3,10 @@
 import pytest
 import yaml
 
-from primus.backends import describe_backend
-from primus.backends.ladder import layer_rungs
 from primus.errors import Refusal
 from primus.plan.speed import speed_of
+from primus.plugins import backend_of
+from primus.training.checkpointing_policies import layer_policies
 from tests.support.command import losses, succeed
 from tests.support.configs import SMALL, plan
 
@@ -23,7 +23,7 @@ def resumed(folder, line):
 
 def test_lighter_layers_are_spread_over_the_model():
     config = plan("model.n_layers=6 train.activation_checkpoint=projections train.lighter_layers=2").config
-    assert layer_rungs(config) == ("projections", "projections", "gemms") * 2
+    assert layer_policies(config) == ("projections", "projections", "gemms") * 2
 
 
 @pytest.mark.parametrize(
@@ -43,7 +43,7 @@ def test_auto_fills_the_memory_so_that_one_more_lighter_layer_would_not_fit(line
 
 
 def test_auto_recomputes_nothing_where_there_is_room_and_picks_among_megatrons_own_modes():
-    assert set(layer_rungs(plan(f"model=llama3_8b hw=mi355x task=plan {AUTO}").config)) == {"none"}
+    assert set(layer_policies(plan(f"model=llama3_8b hw=mi355x task=plan {AUTO}").config)) == {"none"}
     train = plan(f"{LLAMA} backend=megatron train.local_batch_size=1 {AUTO}").config.train
     assert (train.activation_checkpoint, train.lighter_layers) == ("selective", 0)
 
@@ -65,7 +65,7 @@ def test_tuning_leaves_alone_what_is_given():
     train = plan(f"{LLAMA} tune=true train.local_batch_size=3 train.keep_gathered=false").config.train
     assert (train.local_batch_size, train.keep_gathered) == (3, False)
     assert train.activation_checkpoint != "full"
-    assert set(layer_rungs(plan(f"{LLAMA} tune=true train.activation_checkpoint=full").config)) == {"full"}
+    assert set(layer_policies(plan(f"{LLAMA} tune=true train.activation_checkpoint=full").config)) == {"full"}
 
 
 def test_tuning_makes_room_for_a_batch_that_does_not_fit_in_one_pass():
@@ -84,7 +84,7 @@ def test_tuning_makes_room_for_a_batch_that_does_not_fit_in_one_pass():
 )
 def test_accumulation_gathers_and_reduces_once_a_step_where_there_is_room(line, calls):
     config = plan(f"{line} train.local_batch_size=1 train.grad_accum=4 task=plan").config
-    sent = {each.op: each.calls for each in describe_backend(config).collectives(config) if "block" in each.carries}
+    sent = {each.op: each.calls for each in backend_of(config).collectives(config) if "block" in each.carries}
     assert tuple(sent.get(op, 0) for op in ("all_gather", "reduce_scatter", "all_reduce")) == calls
 
 

@@ -12,8 +12,8 @@ from torch.distributed._tools.mem_tracker import MemTracker
 from torch.distributed.tensor import DTensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from primus.backends import load_backend
-from primus.data import open_loader
+from primus.data.base import open_loader
+from primus.plugins import backend_of
 from tests.support.configs import resolved
 
 # A fake group cannot carry these: a pipeline learns its shapes from its neighbours, and DDP waits for a result.
@@ -128,7 +128,7 @@ def receive_buffers(engine):
 
 
 def track(config):
-    engine = load_backend(config).build(config, torch.device("cpu"))
+    engine = backend_of(config).build(config, torch.device("cpu"))
     loader = open_loader(config, engine.data_rank)
     engine.optimizer_state()  # a first step would run without it
     if config.parallelism.pp > 1:

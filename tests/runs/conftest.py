@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from primus.backends import ExportOptions
 from primus.launchers.lifeline import Child
 from primus.runs.folder import RunFolder
+from primus.weights.export_options import ExportOptions
 from tests.support.command import succeed, write_prose
 from tests.support.configs import TOY
 from tests.support.tokenizers import write_tokenizer
@@ -49,7 +49,7 @@ def run(finished_sweep, tmp_path):
 @pytest.fixture
 def exporting_here(monkeypatch):
     """Exports share this process's import of torch. What is put in the list happens as the weights are read."""
-    from primus.worker.export import export_weights
+    from primus.worker.checkpoint.export import export_weights
 
     meanwhile = []
 

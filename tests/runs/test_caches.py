@@ -10,9 +10,9 @@ import pytest
 from filelock import FileLock
 
 from primus.config.convert import updated
-from primus.data.prepare import prepare_data
+from primus.data.cache.prepare import prepare_data
+from primus.data.cache.store import mark_used
 from primus.data.text.parts import PartWriter
-from primus.data.token_store import mark_used
 from primus.runs.folder import RunFolder
 from primus.runs.result import Result, write_result
 from tests.support.command import primus, snapshot, succeed, write_prose

@@ -12,9 +12,9 @@ import pytest
 import yaml
 
 from primus.config.convert import updated
-from primus.runs import pairing
-from primus.runs.baseline import Tolerance, judge
-from primus.runs.comparison import compare
+from primus.reports import pairing
+from primus.reports.baseline import Tolerance, judge
+from primus.reports.comparison import compare
 from primus.runs.folder import RunFolder
 from primus.runs.result import read_result
 from tests.support.command import metrics, primus, result, sabotage, snapshot, succeed

@@ -6,7 +6,7 @@ import tracemalloc
 import pytest
 
 from primus.errors import Refusal
-from primus.runs.files import Tail, cut_after, records_from_end
+from primus.io.files import Tail, cut_after, records_from_end
 from primus.runs.folder import RunFolder
 from primus.runs.metrics import History
 from primus.runs.result import Result, read_result, with_figures

@@ -13,7 +13,7 @@ from primus.jobs.claim import claim_folder
 from primus.runs.folder import RunFolder
 from primus.runs.result import conclude
 from primus.runs.retention import prune
-from primus.worker.health import Watch
+from primus.worker.monitor.health import Watch
 from tests.support.chats import write_lines
 from tests.support.command import metrics, primus, result, snapshot, succeed
 from tests.support.configs import TOY

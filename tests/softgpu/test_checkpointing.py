@@ -6,7 +6,7 @@ import itertools
 import pytest
 
 from benchmarks.hollow import Step
-from primus.backends.ladder import RUNGS
+from primus.training.checkpointing_policies import POLICIES
 from tests.softgpu.steps import mirrored_step
 from tests.support.command import succeed, write_prose
 from tests.support.ranks import on_ranks
@@ -42,9 +42,9 @@ def steps(tmp_path_factory):
         line = f"{MODELS[backend]} {KERNELS[kernel]} hw={this_machine().card_name} {text * (kernel == 'varlen')}"
         if kernel == "varlen":
             succeed(f"{line} task=preprocess run.dir={tmp_path_factory.mktemp('run')}")
-        cases = {rung: [f"{line} train.activation_checkpoint={rung}", "Primus"] for rung in RUNGS}
+        cases = {rung: [f"{line} train.activation_checkpoint={rung}", "Primus"] for rung in POLICIES}
         found = on_ranks(1, mirrored_step, cases, preload=f"{backend}-gpu")
-        return {rung: Step.from_json(found[rung]) for rung in RUNGS}
+        return {rung: Step.from_json(found[rung]) for rung in POLICIES}
 
     return count
 
@@ -53,7 +53,7 @@ def steps(tmp_path_factory):
 def test_only_the_full_policy_repeats_attention(steps, backend, kernel):
     calls = LAYERS * (2 if backend == "diffusion" else 1)  # Wan's blocks attend to the prompt too
     launches = {rung: step.counts.work[f"attention {kernel}"].launches for rung, step in steps(backend, kernel).items()}
-    assert launches == dict.fromkeys(RUNGS, calls) | {"full": 2 * calls}
+    assert launches == dict.fromkeys(POLICIES, calls) | {"full": 2 * calls}
 
 
 @pytest.mark.parametrize(("backend", "kernel"), PAIRS)
@@ -67,7 +67,7 @@ def test_torchtitans_policies_repeat_these_gemms_and_keep_these_tensors(steps, k
     ladder = steps("torchtitan", kernel)
     flops = {rung: step.counts.total("gemm").flops for rung, step in ladder.items()}
     widths = {"none": 0, "gemms": 0, "projections": 2 * FFN, "attention": 2 * FFN + 3 * DIM, "full": 3 * FFN + 4 * DIM}
-    assert {rung: flops[rung] - flops["none"] for rung in RUNGS} == {
+    assert {rung: flops[rung] - flops["none"] for rung in POLICIES} == {
         rung: 2 * LAYERS * TOKENS * DIM * width for rung, width in widths.items()
     }
     stream, log_sum_exp = 2 * TOKENS * DIM, 4 * TOKENS * HEADS

@@ -16,7 +16,7 @@ def plant(tmp_path):
     """`plant(code)` returns the overrides with which each rank runs that code before it builds its model."""
 
     def write(code):
-        imports = "import torch, torch.distributed as dist\nfrom primus.backends.step import TorchEngine\n"
+        imports = "import torch, torch.distributed as dist\nfrom primus.training.step import TorchEngine\n"
         (tmp_path / "fault.py").write_text(imports + textwrap.dedent(code))
         path = os.pathsep.join([os.environ["PYTHONPATH"], str(tmp_path)])
         return f"\"+env.PYTHONPATH='{path}'\" +backend.overrides.experimental.custom_import=fault"

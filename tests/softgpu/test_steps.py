@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 
 from primus import api
-from primus.backends import load_backend
-from primus.data import open_loader
+from primus.data.base import open_loader
+from primus.plugins import backend_of
 from tests.softgpu.steps import DEEPSEEK, JOB, LLAMA, USUAL_WAITS, WAN, check_step
 from tests.support.chats import write_chat_model, write_chats
 from tests.support.command import succeed
@@ -75,7 +75,7 @@ def two_steps_on_new_memory(line):
     config, found = api.check(api.compose(line.split())).config, []
     for byte in (0xFF, 0):
         torch.ops.softgpu.fill_new_memory_with(byte)
-        engine = load_backend(config).build(config, torch.device("cuda", rank))
+        engine = backend_of(config).build(config, torch.device("cuda", rank))
         loader = open_loader(config, engine.data_rank)
         found.append([(step.loss, step.grad_norm) for step in (engine.step(loader.next_step()) for _ in range(2))])
     return found
@@ -105,7 +105,7 @@ def test_a_run_on_another_node_reuses_the_first_ones_graphs_and_no_later_step_co
     (tmp_path / "watch.py").write_text(
         "import json, os\n"
         "from torch._dynamo.utils import counters\n"
-        "from primus.backends.step import TorchEngine\n"
+        "from primus.training.step import TorchEngine\n"
         "stock = TorchEngine.step\n"
         "def step(engine, batches):\n"
         "    result = stock(engine, batches)\n"

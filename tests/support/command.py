@@ -111,7 +111,7 @@ def sabotage(folder, *, rank, step, code, when="True"):
     """
     Path(folder, "sabotage.py").write_text(
         "import glob, os, resource, signal, time, torch, types\n"
-        "from primus.backends.step import TorchEngine\n"
+        "from primus.training.step import TorchEngine\n"
         "stock = TorchEngine.step\n"
         "def step(engine, batches):\n"
         "    self = types.SimpleNamespace(step=engine._steps_done + 1, model_parts=engine._parts)\n"

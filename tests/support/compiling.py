@@ -5,7 +5,7 @@ import functools
 import torch
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from primus.kernels.trials import relative_error
+from primus.kernels.checks import relative_error
 
 
 def one_graph(function, device, **options):

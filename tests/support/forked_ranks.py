@@ -13,8 +13,8 @@ import os
 import re
 from pathlib import Path
 
-from primus.backends import load_backend
 from primus.config import convert
+from primus.plugins import backend_of
 from primus.runs.folder import RunFolder
 from tests.support.configs import resolved
 from tests.support.softgpu import machine
@@ -31,9 +31,10 @@ _ON_A_GPU = "-gpu"
 _INDUCTOR = "Inductor" + _ON_A_GPU
 _MODULES = {
     "torch": (
-        *(f"primus.worker.{name}" for name in ("main", "loop", "export", "kernel_cache", "torch_api", "world")),
+        *(f"primus.worker.{name}" for name in ("main", "loop", "world", "checkpoint.export")),
+        *(f"primus.worker.startup.{name}" for name in ("kernel_cache", "torch_api")),
         "torch._dynamo",
-        "primus.data.prepare",
+        "primus.data.cache.prepare",
         "primus.data.text.loader",
     ),
     # These libraries import most of their modules only when a model is first built.
@@ -82,7 +83,7 @@ def load(stage):
     """A stage is a backend, which patches what it imports, a key of `_MODULES`, or a module."""
     if (backend := stage.removesuffix(_ON_A_GPU)) in _BACKENDS:
         hw = "hw=cpu" if backend == stage else f"hw={machine.this_machine().card_name} gpus_per_node=1"
-        load_backend(resolved(f"{hw} {_BACKENDS[backend]}"))
+        backend_of(config := resolved(f"{hw} {_BACKENDS[backend]}")).load(config)
     for name in _MODULES.get(backend, () if backend in _BACKENDS else (stage,)):
         importlib.import_module(name)
 

@@ -11,7 +11,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import parse_qs, unquote, urlsplit
 
-from primus.data.hub_access import refresh
+from primus.io.hub import refresh
 
 COMMIT = "c" * 40
 _API = re.compile(

@@ -5,10 +5,10 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from primus import api
-from primus.backends import load_backend
-from primus.backends.tensors import unwrapped
 from primus.backends.torchtitan.projections import separated
-from primus.data import open_loader
+from primus.data.base import open_loader
+from primus.plugins import backend_of
+from primus.training.tensors import unwrapped
 from primus.weights.source import pretrained_folder
 from tests.support.configs import resolved
 
@@ -29,7 +29,7 @@ def build(line):
     line = f"{line} gpus_per_node={dist.get_world_size()}"
     config = api.check(api.compose([*line.split(), "hw=cpu"])).config if "model=/" in line else resolved(line)
     torch.compiler.reset()  # or a second case's shapes would be compiled as dynamic ones, which no run does
-    engine = load_backend(config).build(config, torch.device("cpu"))
+    engine = backend_of(config).build(config, torch.device("cpu"))
     if config.checkpoint.init_from:
         engine.load_pretrained(pretrained_folder(config))
     return config, engine, open_loader(config, engine.data_rank)

@@ -11,13 +11,13 @@ import torch
 import transformers
 
 from primus import api
-from primus.backends import ExportOptions
-from primus.backends.patching import replaced
 from primus.backends.transformers.self_check import SelfCheck, Setup
 from primus.launchers.lifeline import Child
 from primus.runs.folder import RunFolder
+from primus.training.patching import replaced
+from primus.weights.export_options import ExportOptions
 from primus.worker import loop
-from primus.worker.export import export_weights
+from primus.worker.checkpoint.export import export_weights
 from tests.support.chats import template, write_chats
 from tests.support.loop import carry_out
 from tests.support.published_models import write_published

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from primus import api
-from primus.backends.adapter_files import open_pretrained
+from primus.training.lora.files import open_pretrained
 from tests.support.tiny_models import load, write_model
 
 

@@ -17,16 +17,16 @@ from safetensors.numpy import save_file
 
 from primus import api
 from primus.config.convert import updated
-from primus.data import hub_access
 from primus.data.tokenizer import find_files, needs_network
 from primus.errors import Refusal, Stopped
+from primus.io import hub as hub_access
 from primus.runs.folder import RunFolder, StopRequest, config_yaml
 from primus.weights import downloads
 from primus.weights.adapter import MODEL_FILES
 from primus.weights.base import Base
 from primus.weights.snapshots import Files
 from primus.weights.source import encoder_files, pretrained_files
-from primus.worker.downloads import download_together
+from primus.worker.startup.downloads import download_together
 from tests.support.command import primus, succeed
 from tests.support.hub import COMMIT, serving
 from tests.support.tokenizers import write_tokenizer
@@ -310,7 +310,7 @@ from pathlib import Path
 from primus.config.convert import resolved
 from primus.data.hub import open_split
 from primus.runs.folder import RunFolder
-from primus.worker.shared_data import prepare_together
+from primus.worker.startup.shared_data import prepare_together
 time.sleep = lambda seconds: None
 folder, rank = RunFolder(Path("run")), int(sys.argv[1])
 config = resolved(folder.read_config())

@@ -10,8 +10,8 @@ import torch
 import transformers
 
 from primus import api
-from primus.backends.adapter_files import open_pretrained
-from primus.backends.patching import replaced
+from primus.training.lora.files import open_pretrained
+from primus.training.patching import replaced
 from primus.worker import loop
 from tests.support.chats import write_chats
 from tests.support.command import primus

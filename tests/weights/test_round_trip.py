@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from primus import api
-from primus.backends import ExportOptions
-from primus.data import open_loader
+from primus.data.base import open_loader
 from primus.runs.folder import RunFolder
+from primus.weights.export_options import ExportOptions
 from tests.support.command import metrics, primus, succeed, write_prose
 from tests.support.configs import SMALL
 from tests.support.ranks import on_ranks
@@ -66,7 +66,7 @@ def train_and_save(case):
 
 def loads_back(case):
     """Whether the export, loaded into a sharded model, is the checkpoint again."""
-    from primus.worker.export import SavedWeights
+    from primus.worker.checkpoint.export import SavedWeights
 
     line, path = case
     _, engine, _ = build(f"{line} checkpoint.init_from={path}-export")
@@ -85,7 +85,7 @@ def runs(tmp_path_factory):
 def exports(runs):
     """One through the command line. The others share this process's import of torch, and are split in files."""
     from primus.weights.hf_config import hf_config
-    from primus.worker.export import export_weights
+    from primus.worker.checkpoint.export import export_weights
 
     root, _ = runs
     succeed(f"export {root / 'llama'} --to {root / 'llama-export'}")

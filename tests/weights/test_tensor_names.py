@@ -5,7 +5,7 @@ import torch
 
 from primus import api
 from primus.weights.tensor_names import ANY_EMBEDDING
-from primus.worker.base_tensors import check_tensors_of
+from primus.worker.checkpoint.base_tensors import check_tensors_of
 from tests.support.published_models import rewrite, tensors_in, write_published
 
 

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from primus import api
+from primus.plugins import backend_of
 from tests.support.command import primus, snapshot, succeed
 from tests.support.configs import SMALL, resolved
 from tests.support.ranks import on_ranks
@@ -43,9 +44,7 @@ def on_first_rank(work):
 def build_with_megatron(prefix, documents):
     import torch
 
-    from primus.backends import load_backend
-
-    load_backend(resolved("backend=megatron"))
+    backend_of(config := resolved("backend=megatron")).load(config)
     from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 
     def build():
@@ -61,7 +60,7 @@ def isolated_and_one_by_one(line):
     """The mean loss of a step's samples, and that of their documents each in a sample of its own."""
     import torch.distributed as dist
 
-    from primus.data import IGNORED, Batch
+    from primus.data.batches import IGNORED, Batch
     from tests.support.training import build
 
     _, engine, loader = build(f"{line} data.isolate_documents=true")

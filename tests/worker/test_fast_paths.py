@@ -16,7 +16,7 @@ from primus.errors import RunFailure
 from primus.runs.folder import RunFolder
 from primus.runs.result import Result, write_result
 from primus.worker.rank import Rank
-from primus.worker.trials import prove_fast_paths
+from primus.worker.startup.kernel_selection import prove_fast_paths
 from primus.worker.world import World
 from tests.support import faults
 from tests.support.command import ROOT, losses, primus, result, succeed

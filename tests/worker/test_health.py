@@ -6,7 +6,7 @@ import random
 import pytest
 
 from primus.config.schema.training import Health
-from primus.worker.health import Watch
+from primus.worker.monitor.health import Watch
 
 
 def spikes_in(losses, norms=None):
@@ -47,7 +47,7 @@ def test_a_run_that_blows_up_at_once_has_diverged_until_it_is_back_at_its_best(e
 
 
 def test_a_slow_gpu_and_a_late_rank_are_told_from_the_usual_spread():
-    from primus.worker.stragglers import slow_ranks
+    from primus.worker.monitor.stragglers import slow_ranks
 
     times = [[0.01, 1.0], [0.09, 1.08], [0.01, 1.3], [0.4, 0.97], [0.02, 1.0]]
     slow = slow_ranks(times, step_seconds=2)
@@ -59,6 +59,6 @@ def test_a_slow_gpu_and_a_late_rank_are_told_from_the_usual_spread():
 def test_the_gemms_that_compare_gpus_run_on_one():
     import torch
 
-    from primus.worker.stragglers import gemm_seconds
+    from primus.worker.monitor.stragglers import gemm_seconds
 
     assert gemm_seconds(torch.device("cuda", 0)) > gemm_seconds(torch.device("cpu")) == 0

@@ -60,12 +60,12 @@ def collectives():
 def gradient_norms(line, first_token=None):
     import torch
 
-    from primus.backends import load_backend
-    from primus.data import open_loader
-    from primus.worker.measure import within_own_vocabulary
+    from primus.data.base import open_loader
+    from primus.plugins import backend_of
+    from primus.tasks.measure.steps import within_own_vocabulary
 
     config = resolved(f"{line} gpus_per_node=4 train.local_batch_size=2")
-    engine = load_backend(config).build(config, torch.device("cpu"))
+    engine = backend_of(config).build(config, torch.device("cpu"))
     batches = open_loader(config, engine.data_rank).next_step()
     if first_token:
         batches[0].inputs[:, 0] = first_token
@@ -110,7 +110,7 @@ def test_another_tensor_parallel_ranks_token_does_not_blow_the_gradients_up(seen
 if __name__ == "__main__":
     from datetime import timedelta
 
-    from primus.backends.step import world_timeout
+    from primus.training.step import world_timeout
     from primus.worker.mirror import join_mirror
 
     join_mirror(4, timedelta(seconds=77))

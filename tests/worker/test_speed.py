@@ -7,12 +7,12 @@ import os
 import pytest
 import torch
 
-from primus.data import open_loader
+from primus.data.base import open_loader
 from primus.data.loaders import Prefetcher
 from primus.hardware.host import bind_near
 from primus.runs.folder import RunFolder
-from primus.worker.kernel_cache import TuningCache
-from primus.worker.profiling import uncovered
+from primus.worker.monitor.profiling import uncovered
+from primus.worker.startup.kernel_cache import TuningCache
 from primus.worker.world import World
 from tests.support.command import metrics, result, sabotage, succeed
 from tests.support.configs import SMALL, resolved

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from primus.errors import RunFailure
-from primus.worker.torch_api import PRIVATE_API, exists, require_private_api
+from primus.worker.startup.torch_api import PRIVATE_API, exists, require_private_api
 from tests.support.command import ROOT
 from tests.support.configs import resolved
 

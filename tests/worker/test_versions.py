@@ -1,7 +1,7 @@
 import torch
 
 from primus.hardware import host
-from primus.worker.versions import software_versions
+from primus.worker.monitor.versions import software_versions
 
 
 def test_a_rank_that_could_not_use_its_gpu_still_names_the_driver(monkeypatch):

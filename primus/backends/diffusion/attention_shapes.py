@@ -6,7 +6,7 @@ import torch
 
 from primus.config.schema import RunConfig
 from primus.data.video.shapes import TEXT_TOKENS
-from primus.kernels.attention_trials import Shapes, stated_shape
+from primus.kernels.attention_checks import Shapes, stated_shape
 
 
 def attention_shapes(config: RunConfig, device: torch.device) -> Shapes:

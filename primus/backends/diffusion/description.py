@@ -4,18 +4,15 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from primus.backends import costs, optimizer_costs
-from primus.backends.costs import Collective, Tensors, Work
-from primus.backends.ladder import layer_rungs
-from primus.config.schema import Config, RunConfig
+from primus.config.schema import RunConfig
+from primus.costs import optimizer as optimizer_costs
+from primus.costs import terms as costs
+from primus.costs.terms import Collective, Tensors, Work
 from primus.data.video.shapes import PATCH, TEXT_TOKENS
 from primus.errors import Refusal, one_of
 from primus.families import tokens_per_sample, wan
+from primus.training.checkpointing_policies import layer_policies
 from primus.weights.pipeline import pipeline_options, scheduler_config, transformer_config
-
-PACKAGES = ("diffusers", "peft", "torchao", "transformers")
-FULL_SIZE_OPTIONS = UNPLANNED_OPTIONS = ()
-CHOOSES_KERNELS = EMULATES_FP8 = SHARES_STEP = BUILDS_OPTIMIZERS = REJECTS_STEPS = True
 
 
 def check(config: RunConfig) -> list[str]:
@@ -42,10 +39,6 @@ def check(config: RunConfig) -> list[str]:
     if "embeddings" in config.optimizer.undecayed:
         return [f"{model.name} has no embedding table, so `embeddings` in optimizer.no_decay has no effect."]
     return []
-
-
-def batch_unit(config: Config) -> int:
-    return 1
 
 
 def native_options(config: RunConfig) -> dict[str, Any]:
@@ -110,7 +103,7 @@ def tensors(config: RunConfig) -> Tensors:
     gradients = 4 * (model.n_layers * size.trained_block + size.trained_outer) / size.shards
     gradients += 0 if config.lora.rank else 4 * in_float32
     update = optimizer_costs.Update(config, gradients / 4, _trained_in_blocks(config, size))
-    whole, rungs = _saved_by_block(config, size), layer_rungs(config)
+    whole, rungs = _saved_by_block(config, size), layer_policies(config)
     kept = {rung: _kept_by_block(config, size, rung) for rung in set(rungs)}
     in_flight = size.tokens * (size.item * model.ffn_dim + 4 * model.dim) + _saved_outside(config, size)
     if costs.casts_eagerly(config):
@@ -208,7 +201,7 @@ def collectives(config: RunConfig) -> list[Collective]:
         everyone = ("dp_shard", config.world_size, 1)
         found.append(Collective("all_reduce", "tables' gradients", *everyone, "float32", size.replicated, 1))
     # Queries, keys, values and the output: forward, backward, and forward again where a block is recomputed.
-    calls = 4 * sum(2 if rung == "none" else 3 for rung in layer_rungs(config)) * passes
+    calls = 4 * sum(2 if rung == "none" else 3 for rung in layer_policies(config)) * passes
     found.append(Collective("all_to_all", "heads", "cp", layout.cp, 1, size.dtype, size.tokens * model.dim, calls))
     return [each for each in found if each.ranks > 1 and each.elements] + optimizer_costs.collectives(config)
 
@@ -217,7 +210,7 @@ def work(config: RunConfig) -> Work:
     train, size = config.train, _sizes(config)
     samples = train.local_batch_size * train.grad_accum / config.parallelism.cp
     matmul, attention = wan.forward_flops(config.model, tokens_per_sample(config))
-    rungs = layer_rungs(config)
+    rungs = layer_policies(config)
     gemms = samples * matmul * (2 + (not config.lora.rank) + fmean(_recomputed_share(config, each) for each in rungs))
     trained = (config.model.n_layers * size.trained_block + size.trained_outer) / size.shards
     streamed = train.grad_accum * config.model.n_layers * _saved_by_block(config, size) * (6 if train.compile else 10)

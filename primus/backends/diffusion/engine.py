@@ -11,16 +11,17 @@ from torch.distributed.tensor import DTensor
 
 from primus.backends.diffusion.model import build_transformer, named_weights
 from primus.backends.diffusion.pipelines import WanEncoders, encoders_folder, generate_videos
-from primus.backends.float8 import count_fp8_layers
-from primus.backends.optimizer import build_optimizers, kinds_of
-from primus.backends.step import TorchEngine, use_world_timeout
-from primus.backends.tensors import copy_slice, free_gathered, is_adapter, open_weights, total_norm, unwrapped
 from primus.config.schema import RunConfig
-from primus.data import Share, VideoBatch
+from primus.data.batches import VideoBatch
+from primus.data.rank_group import RankGroup
 from primus.data.video.cache import LISTING, Cache, fill_cache, require_clips
 from primus.data.video.shapes import PATCH
 from primus.errors import RunFailure
-from primus.runs.files import write_json
+from primus.io.files import write_json
+from primus.training.fp8 import count_fp8_layers
+from primus.training.optim.build import build_optimizers, kinds_of
+from primus.training.step import TorchEngine, use_world_timeout
+from primus.training.tensors import copy_slice, free_gathered, is_adapter, open_weights, total_norm, unwrapped
 from primus.weights.shards import DIFFUSERS
 
 TIMESTEPS = 1000
@@ -62,7 +63,7 @@ class WanEngine(TorchEngine):
         transformer = self._parts[batch.expert]
         return transformer(hidden_states=latents, timestep=timestep, encoder_hidden_states=text, return_dict=False)[0]
 
-    def generate(self, folder: Path, share: Share) -> dict[Path, str]:
+    def generate(self, folder: Path, share: RankGroup) -> dict[Path, str]:
         videos = generate_videos(self._config, self._transformers, self._device, self.data_rank, folder, share)
         free_gathered(*self._parts)
         return videos
@@ -111,7 +112,7 @@ class WanEngine(TorchEngine):
 build = WanEngine
 
 
-def encode(config: RunConfig, device: torch.device, share: Share) -> None:
+def encode(config: RunConfig, device: torch.device, share: RankGroup) -> None:
     if not config.needs_encoders:
         return
     folder = encoders_folder(config)

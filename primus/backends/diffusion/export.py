@@ -12,12 +12,12 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from primus.backends import ExportOptions
 from primus.backends.diffusion.model import is_kept_in_float32, lora_config, on_meta
 from primus.backends.diffusion.pipelines import encoders_folder
-from primus.backends.tensors import is_adapter, write_weights
 from primus.config.schema import RunConfig
-from primus.runs.files import write_json
+from primus.io.files import write_json
+from primus.training.tensors import is_adapter, write_weights
+from primus.weights.export_options import ExportOptions
 from primus.weights.pipeline import ENCODER_PARTS, original_name, pipeline_options, scheduler_config
 from primus.weights.shards import DIFFUSERS
 

@@ -13,16 +13,16 @@ from torch.distributed._functional_collectives import all_to_all_single_autograd
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
-from primus.backends import lora as adapters
-from primus.backends.float8 import convert_to_fp8
-from primus.backends.fsdp import shard
-from primus.backends.ladder import layer_rungs
-from primus.backends.recompute import checkpoint_and_compile
-from primus.backends.tensors import copy_slice, plain_name, seeded_for
 from primus.config.schema import RunConfig
 from primus.config.schema.training import Lora
 from primus.data.video.shapes import TEXT_TOKENS, tokens_in
 from primus.kernels.attention import Attend, attention_kernel
+from primus.training.activation_checkpointing import checkpoint_and_compile
+from primus.training.checkpointing_policies import layer_policies
+from primus.training.fp8 import convert_to_fp8
+from primus.training.fsdp import shard
+from primus.training.lora import layers as adapters
+from primus.training.tensors import copy_slice, plain_name, seeded_for
 from primus.weights.pipeline import transformer_config
 
 
@@ -43,7 +43,7 @@ def build_transformer(config: RunConfig, name: str, mesh: DeviceMesh, device: to
         with torch.device("meta"):
             transformer.add_adapter(lora_config(config.lora))
     for index, block in enumerate(transformer.blocks):
-        transformer.blocks[index] = wrap_block(block, config, layer_rungs(config)[index])
+        transformer.blocks[index] = wrap_block(block, config, layer_policies(config)[index])
     if config.world_size > 1 or config.precision.dtype != "float32":
         _shard(transformer, config, mesh)
     transformer.to_empty(device=device)

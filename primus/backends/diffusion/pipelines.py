@@ -13,7 +13,7 @@ from diffusers import AutoencoderKLWan
 from torch import Tensor
 
 from primus.config.schema import RunConfig
-from primus.data import Share
+from primus.data.rank_group import RankGroup
 from primus.data.video import prompts_of
 from primus.data.video.cache import Cache, Floats, load
 from primus.data.video.frames import Frames, fit, read_image, write_mp4
@@ -77,7 +77,12 @@ class WanEncoders:
 
 @torch.no_grad()
 def generate_videos(
-    config: RunConfig, transformers: dict[str, Any], device: torch.device, data_rank: int, folder: Path, share: Share
+    config: RunConfig,
+    transformers: dict[str, Any],
+    device: torch.device,
+    data_rank: int,
+    folder: Path,
+    share: RankGroup,
 ) -> dict[Path, str]:
     """Each data-parallel rank takes a prompt. One that has none left repeats the last, since FSDP needs them all."""
     from diffusers import UniPCMultistepScheduler, WanImageToVideoPipeline, WanPipeline

@@ -9,10 +9,10 @@ from megatron.core import parallel_state
 from megatron.core.transformer.moe.router import Router
 from torch import Tensor, nn
 
-from primus.backends.expert_load import ExpertLoad, Routing, Sharing
-from primus.backends.patching import replace
 from primus.config.schema import RunConfig
 from primus.plugins import source_of
+from primus.training.expert_load import ExpertLoad, Routing, Sharing
+from primus.training.patching import replace
 
 
 class Routers:

@@ -3,8 +3,6 @@
 import dataclasses
 from collections.abc import Iterator
 
-from primus.backends import optimizer_costs
-from primus.backends.costs import Collective, Work, fsdp_traffic
 from primus.backends.megatron.memory import block_footprint
 from primus.backends.megatron.placement import (
     Stage,
@@ -20,6 +18,8 @@ from primus.backends.megatron.placement import (
     uses_fsdp,
 )
 from primus.config.schema import RunConfig
+from primus.costs import optimizer as optimizer_costs
+from primus.costs.terms import Collective, Work, fsdp_traffic
 from primus.families.decoder import expert_parameters
 
 _BUCKET_ELEMENTS, _BUCKET_ELEMENTS_PER_RANK = 40_000_000, 1_000_000

@@ -2,29 +2,14 @@
 
 from typing import Any
 
-from primus.backends import check_architecture
+from primus.backends.checks import check_architecture
 from primus.backends.megatron import transformer_engine
-from primus.backends.megatron.costs import collectives as collectives
-from primus.backends.megatron.costs import work as work
-from primus.backends.megatron.memory import tensors as tensors
 from primus.backends.megatron.overrides import check_overrides, idle_overrides
 from primus.backends.megatron.placement import micro_batch_size, uses_fsdp
 from primus.backends.megatron.settings import attention_kernel, settings_of
 from primus.config.schema import Config, RunConfig
 from primus.errors import Refusal, one_of
 
-PACKAGES = ("megatron-core",)
-CHOOSES_KERNELS = EMULATES_FP8 = False
-BUILDS_OPTIMIZERS = REJECTS_STEPS = True
-FULL_SIZE_OPTIONS = (
-    *transformer_engine.OPTIONS,
-    *("average_in_collective", "micro_batch_size", "moe_deepep_", "moe_flex_", "moe_hybridep_"),
-    *("moe_shared_expert_overlap", "moe_token_dispatcher_type"),
-)
-UNPLANNED_OPTIONS = (
-    *("activation_func_fp8_input_store", "attention_backend", "cpu_offloading", "disable_parameter_transpose_cache"),
-    *("grad_reduce_in_fp32", "moe_expert_capacity_factor", "moe_token_dispatcher_type", "recompute_modules"),
-)
 ATTENTION = ("auto", "sdpa", "sdpa_flash", "sdpa_efficient", "sdpa_cudnn", "sdpa_math", "flash")
 
 

@@ -18,9 +18,6 @@ from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 from megatron.core.utils import get_te_version
 from torch import Tensor
 
-from primus.backends import StepResult
-from primus.backends.expert_load import without_padding
-from primus.backends.fsdp import reduce_by_plain_sums
 from primus.backends.megatron import transformer_engine, weights
 from primus.backends.megatron.balancing import Routers
 from primus.backends.megatron.model import build_model, place_of, transformer_config
@@ -28,12 +25,15 @@ from primus.backends.megatron.placement import micro_batch_size, sharing, uses_f
 from primus.backends.megatron.settings import settings_of
 from primus.backends.megatron.weights import Held, Pieces, as_pieces, bands_of
 from primus.backends.megatron.wrappers import Replicated, Sharded
-from primus.backends.optimizer import build_optimizers
-from primus.backends.schedule import learning_rate
-from primus.backends.step import as_on_rank_zero, to_device, world_timeout
-from primus.backends.tensors import local_shard, state_of
 from primus.config.schema import RunConfig
-from primus.data import IGNORED, Batch
+from primus.data.batches import IGNORED, Batch
+from primus.training.engine import StepResult
+from primus.training.expert_load import without_padding
+from primus.training.fsdp import reduce_by_plain_sums
+from primus.training.optim.build import build_optimizers
+from primus.training.optim.schedule import learning_rate
+from primus.training.step import as_on_rank_zero, to_device, world_timeout
+from primus.training.tensors import local_shard, state_of
 
 
 class MegatronEngine:

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-from primus.backends.costs import Tensors, item_bytes, loss_peaks
 from primus.backends.megatron import transformer_engine
 from primus.backends.megatron.placement import (
     Stage,
@@ -17,6 +16,7 @@ from primus.backends.megatron.placement import (
     uses_fsdp,
 )
 from primus.config.schema import RunConfig
+from primus.costs.terms import Tensors, item_bytes, loss_peaks
 
 
 def tensors(config: RunConfig) -> Tensors:

@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from primus.backends import check_kind, check_words
+from primus.backends.checks import check_kind, check_words
 from primus.backends.megatron.placement import uses_fsdp
 from primus.config.limits import FAST_YAML
 from primus.config.schema import RunConfig

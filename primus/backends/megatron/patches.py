@@ -16,9 +16,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from primus.backends.megatron.transformer_engine import attention_variables
-from primus.backends.patching import replace, replaced
 from primus.config.schema import RunConfig
 from primus.kernels.routing import within_best_groups
+from primus.training.patching import replace, replaced
 
 _GPU_ONLY_PACKAGES = ("transformer_engine", "apex", "amp_C")
 _USED = ("distributed", "models.gpt.gpt_layer_specs", "models.gpt.gpt_model", "optimizer", "pipeline_parallel")

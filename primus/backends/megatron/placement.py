@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from primus.backends.optimizer_costs import Sharing, Update
 from primus.config.schema import Config, RunConfig
 from primus.config.schema.machine import Parallelism
 from primus.config.schema.model import Model
+from primus.costs.optimizer import Sharing, Update
 from primus.families.decoder import attention_weights, block_weights, expert_parameters
 
 

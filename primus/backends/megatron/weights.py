@@ -11,11 +11,11 @@ from torch import Tensor
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
-from primus.backends.adapter_files import open_pretrained
-from primus.backends.optimizer import MATRICES
 from primus.config.schema import RunConfig
 from primus.config.schema.model import Model
 from primus.errors import RunFailure
+from primus.training.lora.files import open_pretrained
+from primus.training.optim.build import MATRICES
 from primus.weights.hf_config import EXPERT_BIAS
 
 Blocks = dict[tuple[int, ...], Tensor]

@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor
 
 from primus.backends.megatron import patches
 from primus.backends.megatron.model import configured
-from primus.backends.tensors import free_gathered
+from primus.training.tensors import free_gathered
 
 
 class Shard(NamedTuple):

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from primus.backends.costs import EAGER_CAST_SCRATCH_BYTES, casts_eagerly, item_bytes
 from primus.backends.torchtitan.placement import uses_autocast
 from primus.config.schema import RunConfig
+from primus.costs.terms import EAGER_CAST_SCRATCH_BYTES, casts_eagerly, item_bytes
 from primus.families.decoder import attention_weights
 
 

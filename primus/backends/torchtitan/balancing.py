@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from primus.backends.expert_load import ExpertLoad, Routing, Sharing
 from primus.backends.torchtitan.models import Dims
 from primus.config.schema import RunConfig
+from primus.training.expert_load import ExpertLoad, Routing, Sharing
 
 IS_TOKEN = "is_token"
 """The keyword by which a training pass says which inputs are not padding. A pipeline splits it like the tokens."""

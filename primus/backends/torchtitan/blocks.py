@@ -12,16 +12,16 @@ from torch.utils.checkpoint import SAC_IGNORED_OPS, checkpoint
 from torchtitan.config import JobConfig
 from torchtitan.distributed.activation_checkpoint import apply_ac
 
-from primus.backends.ladder import layer_rungs
-from primus.backends.patching import replace, replaced
-from primus.backends.recompute import keeping
 from primus.backends.torchtitan import fp8
 from primus.backends.torchtitan.moe import LeanMoE, Seen
 from primus.backends.torchtitan.patches import chosen
-from primus.backends.torchtitan.placement import uses_ladder
+from primus.backends.torchtitan.placement import uses_policies
 from primus.config.schema import RunConfig
 from primus.kernels.attention import ATTENTION_OPS
 from primus.kernels.catalog import is_traceable
+from primus.training.activation_checkpointing import keeping
+from primus.training.checkpointing_policies import layer_policies
+from primus.training.patching import replace, replaced
 
 
 @functools.cache
@@ -86,7 +86,7 @@ def checkpoint_blocks(
     model: Any, config: RunConfig, job: JobConfig, *, op_sac_save_list: set[Any], **more: Any
 ) -> None:
     """In place of TorchTitan's `apply_ac`, which has one policy for all layers."""
-    if not uses_ladder(config):
+    if not uses_policies(config):
         if config.model.n_moe_layers:
             # FSDP gathers the experts inside a checkpointed block, and marks that for the profiler in one
             # pass but not the other. Selective checkpointing would take it for a diverging recomputation.
@@ -100,7 +100,7 @@ def checkpoint_blocks(
     frames: Any = torch._C._dynamo.eval_frame
     frames._set_lru_cache(False)  # as there: recomputing must find the forward pass's graph
     for name, block in model.layers.named_children():
-        block.rung = layer_rungs(config)[int(name)]
+        block.rung = layer_policies(config)[int(name)]
         if block.rung == "full":
             model.layers.register_module(name, checkpoint_wrapper(block, preserve_rng_state=False))
 

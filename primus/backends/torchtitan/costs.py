@@ -4,12 +4,13 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import astuple
 
-from primus.backends import frozen_costs, optimizer_costs
-from primus.backends.costs import EAGER_CAST_BYTES, LOGIT_BYTES, Collective, Work, fsdp_traffic, item_bytes
 from primus.backends.torchtitan import placement
 from primus.backends.torchtitan.activations import block_footprint, routed_copies
 from primus.backends.torchtitan.placement import Kind, Layer, Schedule, Stage
 from primus.config.schema import RunConfig
+from primus.costs import lora as frozen_costs
+from primus.costs import optimizer as optimizer_costs
+from primus.costs.terms import EAGER_CAST_BYTES, LOGIT_BYTES, Collective, Work, fsdp_traffic, item_bytes
 from primus.families.decoder import attention_weights, expert_parameters
 
 _DDP_BUCKET_ELEMENTS = 100 * 2**20 // 4

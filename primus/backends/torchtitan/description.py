@@ -7,34 +7,13 @@ from typing import Any
 
 import yaml
 
-from primus.backends import check_architecture, check_kind, check_words, optimizer_choices
-from primus.backends.torchtitan.costs import collectives as collectives
-from primus.backends.torchtitan.costs import work as work
-from primus.backends.torchtitan.memory import tensors as tensors
+from primus.backends.checks import check_architecture, check_kind, check_words, optimizer_choices
 from primus.backends.torchtitan.placement import NATIVE_MODES, reshard_policy
 from primus.config.schema import Config, RunConfig
 from primus.errors import Refusal, did_you_mean
 from primus.kernels.catalog import TURBO_FP8, is_installed
 from primus.plugins import task_of
 
-PACKAGES = ("torchtitan", "torchao")
-_SPLIT_THE_MODEL = (
-    *("parallelism.expert_tensor_parallel_degree", "parallelism.module_fqns_per_model_part"),
-    *(f"parallelism.pipeline_parallel_{end}_stage_less_layers" for end in ("first", "last")),
-    "parallelism.pipeline_parallel_layers_per_stage",
-)
-FULL_SIZE_OPTIONS = (
-    *(*_SPLIT_THE_MODEL, "compile.", "training.enable_cpu_offload", "parallelism.context_parallel_"),
-    *("parallelism.enable_async_tensor_parallel", "parallelism.expert_parallel_comm_backend"),
-    *("parallelism.pipeline_parallel_microbatch_size", "parallelism.pipeline_parallel_schedule_csv"),
-)
-UNPLANNED_OPTIONS = (
-    *(f"activation_checkpoint.{name}" for name in ("memory_budget", "mode", "per_op_", "selective_ac_option")),
-    *(*_SPLIT_THE_MODEL, "compile.", "model.converters", "parallelism.disable_loss_parallel"),
-    *("training.dtype", "training.enable_cpu_offload", "training.mixed_precision_param"),
-)
-
-CHOOSES_KERNELS = EMULATES_FP8 = SHARES_STEP = FINE_TUNES = BUILDS_OPTIMIZERS = REJECTS_STEPS = True
 TURBO_MXFP8 = "primus_turbo.mxfp8"
 """Primus's own converter, for AMD's GPUs."""
 

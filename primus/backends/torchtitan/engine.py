@@ -19,13 +19,6 @@ from torchtitan.distributed.utils import get_train_context, set_determinism
 from torchtitan.protocols.model_converter import build_model_converters
 from torchtitan.tools.utils import set_default_dtype
 
-from primus.backends import StepResult
-from primus.backends.decoding import NextLogits, answer_prompts, positions_of
-from primus.backends.expert_load import without_padding
-from primus.backends.optimizer import build_optimizers, kinds_of
-from primus.backends.patching import replace
-from primus.backends.step import TorchEngine, use_world_timeout
-from primus.backends.tensors import gathered, plain_name, total_norm, unwrapped
 from primus.backends.torchtitan import models, patches
 from primus.backends.torchtitan.balancing import IS_TOKEN, watch_routers
 from primus.backends.torchtitan.description import has_native_optimizer
@@ -35,14 +28,22 @@ from primus.backends.torchtitan.layers import KeyValueCache
 from primus.backends.torchtitan.models import job_config, model_args
 from primus.backends.torchtitan.placement import may_autocast
 from primus.backends.torchtitan.projections import fuse_projections, separated
-from primus.backends.unlearnt_tokens import add_token_rows
 from primus.config.convert import updated
 from primus.config.schema import RunConfig
-from primus.data import Batch, Share
-from primus.data.prompts import Answer
+from primus.data.batches import Batch
+from primus.data.chat.prompts import Answer
+from primus.data.rank_group import RankGroup
 from primus.errors import RunFailure
+from primus.kernels.checks import trained_weights
 from primus.kernels.fused_loss import RowChanges, label_log_probabilities, output_logits
-from primus.kernels.trials import trained_weights
+from primus.training.engine import StepResult
+from primus.training.expert_load import without_padding
+from primus.training.generation import NextLogits, answer_prompts, positions_of
+from primus.training.lora.unlearnt_tokens import add_token_rows
+from primus.training.optim.build import build_optimizers, kinds_of
+from primus.training.patching import replace
+from primus.training.step import TorchEngine, use_world_timeout
+from primus.training.tensors import gathered, plain_name, total_norm, unwrapped
 
 
 class TitanEngine(TorchEngine):
@@ -90,7 +91,7 @@ class TitanEngine(TorchEngine):
             kind = "emulated FP8" if config.on_cpu else "FP8"
             self.notes.insert(0, f"{layers.total()} layers compute in {kind}: {', '.join(layers)}.")
 
-    def answer(self, share: Share) -> list[Answer]:
+    def answer(self, share: RankGroup) -> list[Answer]:
         with self._inference(), self._autocast, patches.use_masked_attention(self._parts[0], self._config):
             return answer_prompts(self._config, self._start_decoding, self._device, share)
 

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torchtitan.protocols.train_spec import get_train_spec
 
-from primus.backends.adapter_files import open_pretrained
-from primus.backends.tensors import copy_slice, is_adapter
-from primus.backends.token_rows import is_of_token_rows
 from primus.backends.torchtitan.models import model_args
 from primus.config.schema import RunConfig
 from primus.errors import RunFailure
+from primus.training.lora.files import open_pretrained
+from primus.training.lora.token_rows import is_of_token_rows
+from primus.training.tensors import copy_slice, is_adapter
 from primus.weights.hf_config import EXPERT_BIAS
 from primus.weights.tensor_names import EMBEDDING, HEAD
 

@@ -14,17 +14,17 @@ from torchtitan.config import JobConfig
 from torchtitan.models.moe.moe import GroupedExperts
 from torchtitan.protocols.model_converter import register_model_converter
 
-from primus.backends.patching import replace
-from primus.backends.tensors import plain_name
 from primus.backends.torchtitan.description import TURBO_MXFP8
 from primus.backends.torchtitan.patches import chosen
 from primus.config.schema import RunConfig
 from primus.errors import RunFailure
 from primus.kernels import turbo
 from primus.kernels.catalog import TURBO_FP8, is_installed
+from primus.kernels.checks import time_kernels
 from primus.kernels.grouped_mm import expert_inputs, grouped_mm_kernel
-from primus.kernels.trials import run_trials
 from primus.kernels.turbo_ops import MX_BLOCK
+from primus.training.patching import replace
+from primus.training.tensors import plain_name
 
 
 class TurboLinear(nn.Linear):
@@ -133,7 +133,7 @@ def _try_kernel(config: RunConfig, device: torch.device) -> str | None:
     def reference(rows: Tensor, weights: Tensor) -> Tensor:
         return grouped_mm_kernel("loop")(rows, weights, counts)
 
-    problem = run_trials(["torchao"], lambda _: multiply, reference, [rows, weights])["torchao"].problem
+    problem = time_kernels(["torchao"], lambda _: multiply, reference, [rows, weights])["torchao"].problem
     return problem and f"torchao's kernel failed its trial, since {problem}"
 
 

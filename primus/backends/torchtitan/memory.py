@@ -3,8 +3,6 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from primus.backends import frozen_costs
-from primus.backends.costs import Tensors, item_bytes, loss_peaks
 from primus.backends.torchtitan import placement
 from primus.backends.torchtitan.activations import (
     Footprint,
@@ -16,6 +14,8 @@ from primus.backends.torchtitan.activations import (
 )
 from primus.backends.torchtitan.placement import Layer, Schedule, Stage, Unit, uses_autocast, uses_fsdp
 from primus.config.schema import RunConfig
+from primus.costs import lora as frozen_costs
+from primus.costs.terms import Tensors, item_bytes, loss_peaks
 from primus.kernels.catalog import fp8_expert_kernels
 
 

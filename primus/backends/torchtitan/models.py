@@ -19,9 +19,6 @@ from torchtitan.models.moe.moe import TokenChoiceTopKRouter
 from torchtitan.models.qwen3 import Qwen3ModelArgs
 from torchtitan.protocols.train_spec import get_train_spec
 
-from primus.backends import lora
-from primus.backends.fsdp import reduce_by_plain_sums
-from primus.backends.tensors import copy_slice, seeded_for
 from primus.backends.torchtitan import patches
 from primus.backends.torchtitan.description import native_options
 from primus.backends.torchtitan.fp8 import register_converter
@@ -29,6 +26,9 @@ from primus.backends.torchtitan.moe import LeanMoE, OpenRouter
 from primus.backends.torchtitan.patches import chosen
 from primus.backends.torchtitan.projections import Parts, separated
 from primus.config.schema import RunConfig
+from primus.training.fsdp import reduce_by_plain_sums
+from primus.training.lora import layers as lora
+from primus.training.tensors import copy_slice, seeded_for
 
 _ENDS = ("tok_embeddings", "norm", "output")
 

@@ -20,14 +20,14 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from primus.backends.patching import replace, replaced
-from primus.backends.token_rows import changes_of
 from primus.config.schema import RunConfig
 from primus.kernels.attention import attention_kernel, on_this_build, sdpa_backends
 from primus.kernels.catalog import candidates, is_pytorchs
 from primus.kernels.grouped_mm import PADDING_ROWS, grouped_mm_kernel
 from primus.kernels.packed_attention import packed_kernel
 from primus.plugins import source_of
+from primus.training.lora.token_rows import changes_of
+from primus.training.patching import replace, replaced
 
 _KERNELS = "torchtitan.models.moe.kernels"
 _histc = torch.histc

@@ -4,13 +4,13 @@ import functools
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from primus.backends.costs import item_bytes
-from primus.backends.ladder import layer_rungs
-from primus.backends.optimizer_costs import Update
 from primus.config.schema import RunConfig
 from primus.config.schema.machine import Parallelism
 from primus.config.schema.model import Model
+from primus.costs.optimizer import Update
+from primus.costs.terms import item_bytes
 from primus.families.decoder import Weight, block_weights
+from primus.training.checkpointing_policies import layer_policies
 
 Kind = Literal["embedding", "dense", "moe", "head"]
 NATIVE_MODES = ("none", "selective", "full")
@@ -84,7 +84,7 @@ def uses_autocast(config: RunConfig) -> bool:
     return casts_weights(config) and not uses_fsdp(config)
 
 
-def uses_ladder(config: RunConfig) -> bool:
+def uses_policies(config: RunConfig) -> bool:
     """Whether Primus checkpoints the blocks. TorchTitan does where its own modes say it all."""
     train, is_overridden = config.train, "activation_checkpoint.mode" in config.backend.overrides
     return not is_overridden and (train.lighter_layers > 0 or train.activation_checkpoint not in NATIVE_MODES)
@@ -158,7 +158,7 @@ def schedule(config: RunConfig) -> Schedule:
             return microbatches
         return min(microbatches, later + 1 if chunks == 1 else (layout.pp + 2 * later + 1) / 2)
 
-    shares = _split(config.model, layer_rungs(config), layout.pp, chunks)
+    shares = _split(config.model, layer_policies(config), layout.pp, chunks)
     stages = tuple(Stage(layers, in_flight(rank)) for layers, rank in shares.items())
     return Schedule(microbatches, size * train.seq_len // layout.cp, chunks, stages)
 

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.nn.functional import silu
 
-from primus.backends.tensors import plain_name, unwrapped
 from primus.config.schema import RunConfig
+from primus.training.tensors import plain_name, unwrapped
 
 _GATE_AND_UP = "w13"
 _GROUPS = {

@@ -8,13 +8,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from primus.backends import lora
-from primus.backends.adapter_files import saved_adapter_layers
 from primus.backends.transformers import mamba
 from primus.backends.transformers.model import IN_ATTENTION, blocks_of, is_dense_linear, weights_on_meta
 from primus.backends.transformers.probe import model_to_probe, probe
 from primus.config.schema import RunConfig
 from primus.errors import RunFailure
+from primus.training.lora import layers as lora
+from primus.training.lora.files import saved_adapter_layers
 
 _NO_OUT_PROJ_IN_PEFT = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 """peft refuses an adapter on `out_proj` for these types of model, so it could not load such an export either."""

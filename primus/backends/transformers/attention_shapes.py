@@ -11,8 +11,8 @@ from primus.backends.transformers.model import ATTENTION
 from primus.backends.transformers.probe import model_to_probe, probe
 from primus.config.schema import RunConfig
 from primus.errors import RunFailure
-from primus.kernels.attention_trials import AttentionShape, Shapes
-from primus.kernels.trials import Untried, first_line
+from primus.kernels.attention_checks import AttentionShape, Shapes
+from primus.kernels.checks import Untried, first_line
 
 
 @torch.no_grad()

@@ -8,9 +8,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from primus.backends.decoding import positions_of
-from primus.backends.patching import replaced
-from primus.backends.token_rows import changes_of
 from primus.backends.transformers.documents import (
     Documents,
     changes_table_after,
@@ -21,6 +18,9 @@ from primus.backends.transformers.documents import (
 from primus.config.schema import RunConfig
 from primus.kernels.fused_loss import label_log_probabilities, linear_cross_entropy
 from primus.plugins import source_of
+from primus.training.generation import positions_of
+from primus.training.lora.token_rows import changes_of
+from primus.training.patching import replaced
 
 _SCALES = {"logit_scale": 1, "lm_head_multiplier": 1, "logits_scaling": -1}
 """The fields by whose power a model multiplies its logits. A run's self-check finds a model that does more."""

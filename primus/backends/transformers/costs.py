@@ -5,14 +5,16 @@ import functools
 from statistics import fmean
 from typing import NamedTuple
 
-from primus.backends import costs, frozen_costs, optimizer_costs
-from primus.backends.costs import Collective, Tensors, Work
-from primus.backends.ladder import layer_rungs
 from primus.config.schema import Config, RunConfig
 from primus.config.schema.model import Model
+from primus.costs import lora as frozen_costs
+from primus.costs import optimizer as optimizer_costs
+from primus.costs import terms as costs
+from primus.costs.terms import Collective, Tensors, Work
 from primus.families import parameters
 from primus.families.decoder import expert_parameters
 from primus.families.hugging_face import Counts, counts
+from primus.training.checkpointing_policies import layer_policies
 from primus.weights.architectures import HUGGING_FACE, Architecture, architecture_of, language_fields
 from primus.weights.hf_config import hf_config
 
@@ -82,7 +84,7 @@ def tensors(config: RunConfig) -> Tensors:
 def _peak(config: RunConfig, *, in_pools: bool) -> Tensors:
     """The peak is at the loss, in the last or the first block's backward pass, or as the embeddings are reduced."""
     model, train, item, shards = config.model, config.train, costs.item_bytes(config), config.parallelism.dp_shard
-    own, block, rungs = _counts(model), _block(config), layer_rungs(config)
+    own, block, rungs = _counts(model), _block(config), layer_policies(config)
     kept = sum(block.kept[rung] for rung in rungs)
     again = max(block.whole - block.kept[rung] for rung in rungs) + block.scratch
     if config.lora.rank:
@@ -142,7 +144,7 @@ def collectives(config: RunConfig) -> list[Collective]:
 
 
 def work(config: RunConfig) -> Work:
-    model, train, own, rungs = config.model, config.train, _counts(config.model), layer_rungs(config)
+    model, train, own, rungs = config.model, config.train, _counts(config.model), layer_policies(config)
     tokens, active = train.local_batch_size * train.seq_len * train.grad_accum, own.blocks - own.idle
     mlp = max(
         0, 1 - 2 * model.dim * (model.n_heads + model.kv_heads) * model.head_size * model.n_layers / max(active, 1)

@@ -6,13 +6,10 @@ import re
 from pathlib import Path
 from typing import Any
 
-from primus.backends import check_kind
-from primus.backends.transformers.costs import collectives as collectives
-from primus.backends.transformers.costs import tensors as tensors
-from primus.backends.transformers.costs import work as work
+from primus.backends.checks import check_kind
 from primus.backends.transformers.costs import writes_scores_out
 from primus.config import keys
-from primus.config.convert import spell
+from primus.config.convert import format_value
 from primus.config.schema import Config, RunConfig
 from primus.errors import Refusal
 from primus.families.hugging_face import is_counted_exactly
@@ -21,9 +18,6 @@ from primus.weights.architectures import HUGGING_FACE, Settings
 from primus.weights.balancing import AUX_WEIGHT, LARGE_AUX_WEIGHT, USUAL_AUX_WEIGHT
 from primus.weights.hf_config import differences, hf_config
 
-PACKAGES = ("transformers", "torchao")
-FULL_SIZE_OPTIONS = UNPLANNED_OPTIONS = ()
-CHOOSES_KERNELS = EMULATES_FP8 = SHARES_STEP = FINE_TUNES = BUILDS_OPTIMIZERS = REJECTS_STEPS = True
 _SEES_AHEAD = {"is_causal": (False,), "use_bidirectional_attention": (True, "all")}
 _WITHOUT_ATTENTION = ("falcon_mamba", "mamba", "mamba2", "xlstm")
 _MAMBA_HYBRIDS = ("granitemoehybrid", "nemotron_h")
@@ -60,10 +54,6 @@ def check(config: RunConfig) -> list[str]:
     return _notes(config, settings)
 
 
-def batch_unit(config: Config) -> int:
-    return 1
-
-
 def native_options(config: RunConfig) -> dict[str, Any]:
     return keys.flatten(model_settings(config))
 
@@ -93,8 +83,8 @@ def _check_causal(name: str, fields: Settings) -> None:
     for field, values in _SEES_AHEAD.items():
         if fields.get(field) in values:
             raise Refusal(
-                f"{name}'s config has {field}={spell(fields[field])}, so it would train while seeing its labels. "
-                "Give model= a causal language model."
+                f"{name}'s config has {field}={format_value(fields[field])}, so it would train while seeing "
+                "its labels. Give model= a causal language model."
             )
 
 

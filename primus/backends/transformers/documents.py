@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, AttentionMaskInterface, causal_mask_function
 
-from primus.backends.expert_load import without_padding
-from primus.backends.patching import replaced
-from primus.backends.step import to_device
 from primus.backends.transformers.attention import ATTENTION, DOCUMENTS, MASKED_ATTENTION
-from primus.data import Batch
+from primus.data.batches import Batch
+from primus.training.expert_load import without_padding
+from primus.training.patching import replaced
+from primus.training.step import to_device
 
 
 @dataclass(frozen=True)

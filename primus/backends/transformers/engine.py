@@ -13,27 +13,28 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import register_fsdp_forward_method
 
-from primus.backends.decoding import answer_prompts
-from primus.backends.expert_load import ExpertLoad, Routing, Sharing, without_padding
-from primus.backends.float8 import count_fp8_layers
-from primus.backends.fsdp import shard
-from primus.backends.lora import initialise_adapters
-from primus.backends.optimizer import build_optimizers, kinds_of
-from primus.backends.step import TorchEngine, use_world_timeout
-from primus.backends.tensors import is_adapter, plain_name, total_norm
 from primus.backends.transformers import adapters, experts, weights
 from primus.backends.transformers.causal_lm import CausalLM, Outputs
 from primus.backends.transformers.documents import Documents
 from primus.backends.transformers.model import empty_model, prepare_blocks
 from primus.backends.transformers.routers import Routers
 from primus.backends.transformers.self_check import SETUPS, Miniature, SelfCheck, Setup
-from primus.backends.unlearnt_tokens import add_token_rows
 from primus.config.schema import RunConfig
-from primus.data import Batch, Share
-from primus.data.prompts import Answer
+from primus.data.batches import Batch
+from primus.data.chat.prompts import Answer
+from primus.data.rank_group import RankGroup
 from primus.errors import RunFailure
-from primus.kernels.trials import trained_weights
+from primus.kernels.checks import trained_weights
 from primus.plugins import source_of, task_of
+from primus.training.expert_load import ExpertLoad, Routing, Sharing, without_padding
+from primus.training.fp8 import count_fp8_layers
+from primus.training.fsdp import shard
+from primus.training.generation import answer_prompts
+from primus.training.lora.layers import initialise_adapters
+from primus.training.lora.unlearnt_tokens import add_token_rows
+from primus.training.optim.build import build_optimizers, kinds_of
+from primus.training.step import TorchEngine, use_world_timeout
+from primus.training.tensors import is_adapter, plain_name, total_norm
 
 
 class TransformersEngine(TorchEngine):
@@ -74,7 +75,7 @@ class TransformersEngine(TorchEngine):
     def load_pretrained(self, folder: Path) -> None:
         weights.load_pretrained(self._config, self.weights(), folder)
 
-    def answer(self, share: Share) -> list[Answer]:
+    def answer(self, share: RankGroup) -> list[Answer]:
         with self._inference():
             return answer_prompts(self._config, lambda: partial(self._root.next_logits, state={}), self._device, share)
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from torch import Tensor, nn
 
-from primus.backends.tensors import plain_name
+from primus.training.tensors import plain_name
 
 
 def gates_and_ups(model: nn.Module) -> set[str]:

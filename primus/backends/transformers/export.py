@@ -9,13 +9,13 @@ import transformers
 from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
 
-from primus.backends import ExportOptions
-from primus.backends.tensors import write_weights
 from primus.backends.transformers.model import blocks_of, library_config, skeleton, weights_on_meta
 from primus.backends.transformers.published import PublishedFiles, by_block
 from primus.config.schema import RunConfig
 from primus.errors import RunFailure
-from primus.runs.files import read_json, write_json
+from primus.io.files import read_json, write_json
+from primus.training.tensors import write_weights
+from primus.weights.export_options import ExportOptions
 from primus.weights.shards import TRANSFORMERS
 from primus.weights.tensor_names import Reading
 

@@ -13,16 +13,16 @@ import transformers
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from primus.backends.float8 import convert_to_fp8
-from primus.backends.ladder import layer_rungs
-from primus.backends.recompute import checkpoint_and_compile
-from primus.backends.tensors import is_adapter, seeded_for
 from primus.backends.transformers import mamba
 from primus.backends.transformers.attention import ATTENTION, register_attention
 from primus.backends.transformers.description import model_settings
 from primus.backends.transformers.routers import ROUTERS
 from primus.config.schema import RunConfig
 from primus.errors import RunFailure
+from primus.training.activation_checkpointing import checkpoint_and_compile
+from primus.training.checkpointing_policies import layer_policies
+from primus.training.fp8 import convert_to_fp8
+from primus.training.tensors import is_adapter, seeded_for
 from primus.weights.source import code_folder
 
 _RANDOM_IN_TRAINING = re.compile(r"dropout|pdrop|layerdrop")
@@ -173,7 +173,7 @@ def wrap_block(block: nn.Module, config: RunConfig, rung: str) -> nn.Module:
 
 
 def prepare_blocks(model: nn.Module, config: RunConfig) -> nn.ModuleList:
-    blocks, rungs = blocks_of(model), layer_rungs(config)
+    blocks, rungs = blocks_of(model), layer_policies(config)
     for index, block in enumerate(blocks):
         if config.precision.scaling:
             to_fp8(block, config)

@@ -9,9 +9,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from primus.backends.expert_load import Routing
 from primus.config.schema import RunConfig
 from primus.errors import RunFailure
+from primus.training.expert_load import Routing
 from primus.weights.balancing import AUX_WEIGHT, USUAL_AUX_WEIGHT
 
 ROUTERS = ("gate", "router")

@@ -14,8 +14,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from primus.backends.patching import replaced
-from primus.backends.tensors import is_adapter, plain_name, seeded_for
 from primus.backends.transformers.adapters import add_adapters, targeted_layers
 from primus.backends.transformers.attention import ATTENTION, MASKED_ATTENTION
 from primus.backends.transformers.causal_lm import CausalLM, summed_cross_entropy
@@ -26,12 +24,14 @@ from primus.backends.transformers.weights import allocate
 from primus.config.convert import updated
 from primus.config.schema import RunConfig
 from primus.config.schema.model import Model
-from primus.data import IGNORED, Batch
+from primus.data.batches import IGNORED, Batch
 from primus.errors import RunFailure
 from primus.families import parameters
 from primus.families.hugging_face import narrowed, shortened
-from primus.kernels.trials import TOLERANCES, first_line, relative_error
+from primus.kernels.checks import TOLERANCES, first_line, relative_error
 from primus.plugins import family_of, source_of
+from primus.training.patching import replaced
+from primus.training.tensors import is_adapter, plain_name, seeded_for
 from primus.weights.architectures import HUGGING_FACE, resized_settings, text_section
 
 TOLERANCE = 10 * TOLERANCES[torch.float32]

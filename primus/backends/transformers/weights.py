@@ -6,12 +6,12 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from primus.backends.adapter_files import open_pretrained
-from primus.backends.tensors import copy_slice, plain_name, seeded_for, unwrapped
 from primus.backends.transformers.model import blocks_of, skeleton
 from primus.backends.transformers.published import PublishedFiles, first_names
 from primus.config.schema import RunConfig
 from primus.errors import RunFailure
+from primus.training.lora.files import open_pretrained
+from primus.training.tensors import copy_slice, plain_name, seeded_for, unwrapped
 
 
 def named_weights(model: nn.Module) -> dict[str, Tensor]:

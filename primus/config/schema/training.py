@@ -63,7 +63,7 @@ class Data:
     shuffle: Annotated[StrictBool, SAMPLES] = True
     """Whether samples come in a seeded random order, new for each epoch."""
     holdout: Annotated[BelowOne | None, SAMPLES | DERIVED] = None
-    """Share of local text, chats or clips kept for evaluation; by default 0.01 if `eval.every` is set, else 0."""
+    """RankGroup of local text, chats or clips kept for evaluation; by default 0.01 if `eval.every` is set, else 0."""
     eval_path: Annotated[Text | None, LOSS] = None
     """Local text, chats or clips to evaluate on, in place of `holdout`."""
     cache_dir: Annotated[Text | None, NOTHING] = None
@@ -194,7 +194,7 @@ class Optimizer:
     decay: Annotated[Literal["linear", "cosine", "sqrt", "wsd"], LOSS] = "cosine"
     """Shape of the decay. `wsd` (warmup-stable-decay) holds the peak, and then decays linearly."""
     decay_ratio: Annotated[Fraction | None, LOSS] = None
-    """Share of the run, at its end, that decays; by default all after the warm-up, or a tenth for `wsd`."""
+    """RankGroup of the run, at its end, that decays; by default all after the warm-up, or a tenth for `wsd`."""
     min_lr_factor: Annotated[Fraction, LOSS] = 0.1
     """The rate that the decay ends at, as a share of `lr`."""
 
@@ -281,9 +281,9 @@ class Flow:
     logit_std: Annotated[Positive, LOSS] = 1.0
     """Of `logit_normal`."""
     caption_dropout: Annotated[Fraction, LOSS] = 0.1
-    """Share of the samples that get an empty caption, which is what guidance contrasts with."""
+    """RankGroup of the samples that get an empty caption, which is what guidance contrasts with."""
     image_share: Annotated[Fraction, LOSS] = 0.5
-    """Share of the clips whose first frame is given, for a model that takes images."""
+    """RankGroup of the clips whose first frame is given, for a model that takes images."""
 
 
 @dataclass(frozen=True)

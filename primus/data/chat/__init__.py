@@ -16,18 +16,19 @@ from primus.config.convert import updated
 from primus.config.places import absolute_pattern
 from primus.config.schema import Config, RunConfig
 from primus.config.schema.training import Data
-from primus.data import Batch, DataSource, Limit, Loader, OnProgress
+from primus.data.base import DataSource, Limit, Loader, OnProgress
+from primus.data.batches import Batch
 from primus.data.chat.held import required_template, unchecked_names
 from primus.data.conversations.values import Example
-from primus.data.files import WHAT_IS_READ, Source, eval_source, find_source, format_of, listed_paths
 from primus.data.hub import require_access
+from primus.data.readers.files import WHAT_IS_READ, Source, eval_source, find_source, format_of, listed_paths
 from primus.data.text import PIECES_SAMPLED, check_files, check_text_keys, check_tokenizer, sampled_files
 from primus.errors import Refusal
 from primus.plugins import task_of
 
 if TYPE_CHECKING:  # the other modules import numpy and Jinja, which a refusal should not wait for
+    from primus.data.cache.prepare import DataSummary
     from primus.data.chat.packing import Examples
-    from primus.data.prepare import DataSummary
 
 SAMPLES_IN_TRAINING = 4
 CHAT_KEYS = ("path", "field", "eval_path", "subset", "split", "reasoning", "max_left_out")

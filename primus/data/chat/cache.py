@@ -13,17 +13,17 @@ from pathlib import Path
 import numpy as np
 
 from primus.config.schema.training import Data
+from primus.data.cache.store import FORMAT_VERSION, Blocks, Index, build_once, folder_named, map_tokens, write_tokens
 from primus.data.chat.encoding import Encoder, Entry, Tally, read_examples
 from primus.data.chat.turns import ID
 from primus.data.conversations.metadata import stated_metadata
-from primus.data.files import Source, stamp
 from primus.data.hub.revision import revision_of
 from primus.data.loaders import Tokens
-from primus.data.lookups import looked_up_once
-from primus.data.token_store import FORMAT_VERSION, Blocks, Index, build_once, folder_named, map_tokens, write_tokens
+from primus.data.readers.files import Source, stamp
+from primus.data.readers.lookups import looked_up_once
 from primus.data.tokenizer import tokenizer_fingerprint
 from primus.errors import Refusal
-from primus.runs.files import read_json
+from primus.io.files import read_json
 
 _PLACES, _COLUMNS = "places.json", "columns"
 _EARLIER_COLUMNS = 2

@@ -18,12 +18,12 @@ from primus.data.chat.turns import TRAINED, ChatTokenizer, Estimate
 from primus.data.conversations import examples_of
 from primus.data.conversations.forms import COLUMNS
 from primus.data.conversations.values import Example
-from primus.data.decoding import document
-from primus.data.documents import explaining_damage, open_reading
-from primus.data.files import Source
 from primus.data.hub import whole_rows
 from primus.data.loaders import Tokens
-from primus.data.records import whole_records
+from primus.data.readers.documents import explaining_damage, open_reading
+from primus.data.readers.files import Source
+from primus.data.readers.records import whole_records
+from primus.data.readers.text_files import document
 from primus.errors import Refusal
 
 MANY_TURNS = 128

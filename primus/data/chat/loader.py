@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from primus.config.schema import RunConfig
-from primus.data import Batch, StepCounts
+from primus.data.batches import Batch, StepCounts
 from primus.data.chat.packing import Examples, Row
 from primus.data.loaders import GOES_ON, Consumption, changed_data, identify, own_samples, require_same_data, shared_out
 from primus.data.order import shuffled

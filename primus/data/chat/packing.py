@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 
 from primus.config.schema import Config
-from primus.data import IGNORED, Batch, PreferenceBatch, StepCounts
+from primus.data.batches import IGNORED, Batch, PreferenceBatch, StepCounts
+from primus.data.cache.store import joined_hash
 from primus.data.chat import holdout
 from primus.data.chat.cache import Chats
 from primus.data.chat.encoding import named
 from primus.data.chat.turns import ID, TRAINED
 from primus.data.loaders import Tokens
-from primus.data.token_store import joined_hash
 from primus.errors import Refusal
 from primus.plugins import task_of
 

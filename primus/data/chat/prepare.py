@@ -7,16 +7,16 @@ from functools import partial
 import numpy as np
 
 from primus.config.schema import Config
-from primus.data import OnProgress
+from primus.data.base import OnProgress
+from primus.data.cache.prepare import DataSummary
+from primus.data.cache.store import whole_index
 from primus.data.chat import cache
 from primus.data.chat.cache import Chats
 from primus.data.chat.encoding import Entry, named
 from primus.data.chat.held import required_template
 from primus.data.chat.packing import Examples
 from primus.data.chat.turns import ChatTokenizer
-from primus.data.files import Source, eval_source
-from primus.data.prepare import DataSummary
-from primus.data.token_store import whole_index
+from primus.data.readers.files import Source, eval_source
 from primus.errors import Refusal
 
 _SHOWN = 3

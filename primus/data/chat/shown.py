@@ -14,7 +14,7 @@ from primus.data.chat.spans import Lost
 from primus.data.chat.template import TemplateError
 from primus.data.conversations.metadata import advice, is_metadata, stated_metadata, way_out
 from primus.data.conversations.values import REASONING, Conversation, Message, leaves, says_something
-from primus.data.decoding import quoted_names
+from primus.data.readers.text_files import quoted_names
 from primus.errors import Refusal
 
 _TRACED = frozenset(("role", "content", "tool_calls", REASONING, OWN_TAGS))

@@ -8,9 +8,9 @@ from typing import Any, NoReturn
 import jinja2
 
 from primus.config.schema.training import Data
-from primus.data import CHAT_TEMPLATES
 from primus.data.chat.sandbox import Program, Runaway
 from primus.data.conversations.values import Message
+from primus.data.settings import CHAT_TEMPLATES
 from primus.data.tokenizer import (
     CHAT_TEMPLATE,
     engine_and_settings,

@@ -23,9 +23,9 @@ from primus.data.conversations.values import (
     lowered,
     structured,
 )
-from primus.data.documents import explaining_damage, open_reading, read_lines
-from primus.data.files import PLAIN_FORMATS, format_of
-from primus.data.records import whole_records
+from primus.data.readers.documents import explaining_damage, open_reading, read_lines
+from primus.data.readers.files import PLAIN_FORMATS, format_of
+from primus.data.readers.records import whole_records
 from primus.errors import Refusal
 
 _LOOKED_AHEAD = 20_000

@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Iterable
 from typing import Any
 
-from primus.config.convert import spell
+from primus.config.convert import format_value
 from primus.config.schema.launch import listed
 from primus.config.schema.training import Data
 from primus.data.conversations.values import Fields, column, is_filled, leaves, says_something, structured
@@ -162,7 +162,7 @@ def stated_metadata(data: Data) -> frozenset[str]:
 def passing_over(data: Data, names: Iterable[str]) -> str:
     """Returns the override with which some more fields are taken for metadata."""
     every = list(dict.fromkeys([*listed(data.metadata), *names]))
-    return shlex.quote(f"data.metadata={spell(every[0] if len(every) == 1 else every)}")
+    return shlex.quote(f"data.metadata={format_value(every[0] if len(every) == 1 else every)}")
 
 
 def way_out(data: Data, names: Iterable[str]) -> str:

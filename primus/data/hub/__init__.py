@@ -11,20 +11,20 @@ from primus.config.places import name_or_absolute
 from primus.config.schema import Config, RunConfig
 from primus.config.schema.training import Data
 from primus.config.secrets import with_secrets_hidden
-from primus.data import DataSource, Loader, OnProgress
+from primus.data.base import DataSource, Loader, OnProgress
 from primus.data.conversations import pointing_to_chats
-from primus.data.decoding import document, text_or_only_column
-from primus.data.documents import Piece
-from primus.data.files import listed_paths
 from primus.data.hub.revision import DEFAULT_DATASET, revision_of
-from primus.data.hub_access import TIMEOUT_SECONDS, Patience, ask_the_hub, is_commit, waiting_out
-from primus.data.hub_failures import Busy, write_failure
-from primus.data.lookups import looked_up_once
 from primus.data.readers.arrow import without_nulls
+from primus.data.readers.documents import Piece
+from primus.data.readers.files import listed_paths
+from primus.data.readers.lookups import looked_up_once
+from primus.data.readers.text_files import document, text_or_only_column
 from primus.data.text import check_files, check_heads, check_tokenizer, unchecked_tokenizer
 from primus.errors import Refusal, RunFailure
+from primus.io.digests import digest_of
+from primus.io.hub import TIMEOUT_SECONDS, Patience, ask_the_hub, is_commit, waiting_out
+from primus.io.hub_failures import Busy, write_failure
 from primus.plugins import task_of
-from primus.runs.digests import digest_of
 
 DEFAULT_SUBSET = "en"
 
@@ -65,7 +65,7 @@ class Hub(DataSource):
         return remote + unchecked_tokenizer(config.data)
 
     def prepare(self, config: Config, on_progress: OnProgress) -> None:
-        from primus.data.prepare import prepare_texts
+        from primus.data.cache.prepare import prepare_texts
 
         prepare_texts(config, [], on_progress)
 
@@ -181,8 +181,8 @@ def local_contents(data: Data) -> str:
         return ""
     import datasets
 
+    from primus.data.cache.store import joined_hash
     from primus.data.loaders import WITH_CONTENTS
-    from primus.data.token_store import joined_hash
 
     by_split = datasets.load_dataset_builder(dataset_name(data), data.subset).config.data_files or {}
     files = [Path(file) for file in by_split.get(data.split, ()) if Path(file).is_file()]

@@ -8,12 +8,12 @@ from primus.config.convert import updated
 from primus.config.places import user_cache
 from primus.config.schema import RunConfig
 from primus.config.schema.training import Data
-from primus.data.files import listed_paths
-from primus.data.hub_access import TIMEOUT_SECONDS, ask_the_hub, is_commit
-from primus.data.hub_failures import Busy, Unreachable
+from primus.data.readers.files import listed_paths
 from primus.errors import Refusal
+from primus.io.files import write_atomically
+from primus.io.hub import TIMEOUT_SECONDS, ask_the_hub, is_commit
+from primus.io.hub_failures import Busy, Unreachable
 from primus.plugins import source_of
-from primus.runs.files import write_atomically
 
 DEFAULT_DATASET = "allenai/c4"
 REVISION = "data.revision"

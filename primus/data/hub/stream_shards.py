@@ -17,8 +17,8 @@ from typing import Any
 import numpy as np
 
 from primus.config.schema import RunConfig
-from primus.data import Batch
-from primus.data.documents import cut
+from primus.data.batches import Batch
+from primus.data.cache.prepare import prepare_texts
 from primus.data.hub import Split, local_contents, open_split
 from primus.data.loaders import (
     GOES_ON,
@@ -32,7 +32,7 @@ from primus.data.loaders import (
     with_starts_after,
 )
 from primus.data.order import shuffled
-from primus.data.prepare import prepare_texts
+from primus.data.readers.documents import cut
 from primus.data.text.encoding import encode_documents
 from primus.data.text.pools import Pool
 from primus.data.tokenizer import Tokenizer, tokenizer_of

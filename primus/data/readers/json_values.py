@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from primus.data.decoding import (
+from primus.data.readers.text_files import (
     MAX_DOCUMENT_CHARS,
     Reading,
     TextStream,

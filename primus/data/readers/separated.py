@@ -6,7 +6,8 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from primus.data.decoding import (
+from primus.data.readers.files import format_of
+from primus.data.readers.text_files import (
     MAX_DOCUMENT_CHARS,
     Reading,
     TextStream,
@@ -15,7 +16,6 @@ from primus.data.decoding import (
     text_column,
     too_long,
 )
-from primus.data.files import format_of
 from primus.errors import Refusal
 
 HEADER_WITHIN_LINES = 30

@@ -11,16 +11,17 @@ from typing import TYPE_CHECKING, Any
 
 from primus.config.schema import Config, RunConfig
 from primus.config.schema.training import Data
-from primus.data import Batch, DataSource, Loader, OnProgress
+from primus.data.base import DataSource, Loader, OnProgress
+from primus.data.batches import Batch
 from primus.data.conversations import first_record, pointing_to_chats
-from primus.data.documents import open_reading, read_pieces
-from primus.data.files import Source, eval_source, listed_paths, training_sources
+from primus.data.readers.documents import open_reading, read_pieces
+from primus.data.readers.files import Source, eval_source, listed_paths, training_sources
 from primus.data.tokenizer import BYTES, load_tokenizer, needs_network
 from primus.errors import Refusal
 from primus.plugins import task_of
 
 if TYPE_CHECKING:
-    from primus.data.prepare import DataSummary
+    from primus.data.cache.prepare import DataSummary
     from primus.data.text.parts import Part
 
 FILES_SAMPLED = 4
@@ -46,12 +47,12 @@ class LocalText(DataSource):
         return [note for each in filter(None, sources) for note in each.notes()]
 
     def missing_parts(self, config: Config) -> list[Part]:
-        from primus.data.prepare import missing_parts
+        from primus.data.cache.prepare import missing_parts
 
         return missing_parts(config, list(filter(None, [*training_sources(config.data), eval_source(config.data)])))
 
     def prepare(self, config: Config, on_progress: OnProgress) -> DataSummary:
-        from primus.data.prepare import prepare_texts, summarise, tokenised
+        from primus.data.cache.prepare import prepare_texts, summarise, tokenised
 
         if task_of(config).only_infers:  # any length can be scored
             return summarise(config, tokenised(config, training_sources(config.data), on_progress), None)
@@ -68,7 +69,7 @@ class LocalText(DataSource):
         require_same_text(config, trained, fingerprint)
 
     def would_hold_out_seen(self, config: RunConfig, parent: RunConfig, position: dict[str, Any]) -> bool:
-        from primus.data.prepare import would_hold_out_seen
+        from primus.data.cache.prepare import would_hold_out_seen
 
         return would_hold_out_seen(config, parent, position)
 

@@ -12,12 +12,8 @@ from pathlib import Path
 import numpy as np
 
 from primus.config.schema.training import Data
-from primus.data.files import Source, Stamp, format_of, stamp
-from primus.data.loaders import Tokens
-from primus.data.lookups import looked_up_once
-from primus.data.shards import CachedShard
-from primus.data.text.parts import Part, PartWriter, Tally, grouped
-from primus.data.token_store import (
+from primus.data.cache.shards import CachedShard
+from primus.data.cache.store import (
     FORMAT_VERSION,
     IN_PARTS,
     MADE_OF,
@@ -33,6 +29,10 @@ from primus.data.token_store import (
     whole_index,
     write_tokens,
 )
+from primus.data.loaders import Tokens
+from primus.data.readers.files import Source, Stamp, format_of, stamp
+from primus.data.readers.lookups import looked_up_once
+from primus.data.text.parts import Part, PartWriter, Tally, grouped
 from primus.data.tokenizer import tokenizer_fingerprint, tokenizer_of
 
 JOINED_BYTES = 2**30

@@ -9,20 +9,20 @@ import numpy as np
 
 from primus.config.schema import Config, RunConfig
 from primus.config.schema.training import Data
-from primus.data.documents import Piece, open_reading, read_pieces
-from primus.data.files import Source, stamp, training_sources
+from primus.data.cache.prepare import Text, count_samples, prepare_texts, tokenised
+from primus.data.cache.store import joined_hash, whole_index
 from primus.data.loaders import WITH_CONTENTS, Tokens, changed_data
-from primus.data.prepare import Text, count_samples, prepare_texts, tokenised
+from primus.data.readers.documents import Piece, open_reading, read_pieces
+from primus.data.readers.files import Source, stamp, training_sources
 from primus.data.text import PIECES_SAMPLED, cache
 from primus.data.text.encoding import encode_documents
 from primus.data.text.parts import Part
-from primus.data.token_store import joined_hash, whole_index
 from primus.data.tokenizer import needs_network, tokenizer_of
 from primus.data.tokens.contents import contents_of, unread_files
 from primus.errors import Refusal
+from primus.io.files import read_json
 from primus.plugins import task_of
 from primus.runs.checkpoints import POSITION, checkpoint_dir
-from primus.runs.files import read_json
 from primus.runs.folder import RunFolder
 
 _IN_PARTS = "parts-"

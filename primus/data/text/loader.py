@@ -9,8 +9,8 @@ from typing import Any
 
 from primus.config.convert import updated
 from primus.config.schema import RunConfig
-from primus.data import Batch
-from primus.data.files import training_sources
+from primus.data.batches import Batch
+from primus.data.cache.prepare import prepare_texts, tokenised
 from primus.data.loaders import (
     GOES_ON,
     Consumption,
@@ -23,7 +23,7 @@ from primus.data.loaders import (
     to_batches,
 )
 from primus.data.order import given_before, mixed, shares_of_the_rest
-from primus.data.prepare import prepare_texts, tokenised
+from primus.data.readers.files import training_sources
 from primus.data.text.fingerprint import (
     contents_in_place,
     fingerprint_of,

@@ -8,11 +8,11 @@ from functools import cached_property
 from pathlib import Path
 
 from primus.config.schema.training import Data
-from primus.data.documents import Piece, open_reading, read_pieces
-from primus.data.files import Source, Stamp, stamp
+from primus.data.cache.store import FORMAT_VERSION, Index, build_once, write_tokens
 from primus.data.loaders import DOCUMENT_START, Tokens
+from primus.data.readers.documents import Piece, open_reading, read_pieces
+from primus.data.readers.files import Source, Stamp, stamp
 from primus.data.text.encoding import Ends, encode_documents
-from primus.data.token_store import FORMAT_VERSION, Index, build_once, write_tokens
 from primus.data.tokenizer import Tokenizer, tokenizer_of
 from primus.data.tokens.rows import highest_of, read_rows
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from primus.config.schema import Config
+from primus.data.cache.prepare import Text, count_samples
 from primus.data.loaders import Tokens
 from primus.data.order import shuffled
-from primus.data.prepare import Text, count_samples
 from primus.data.tokenizer import tokenizer_of
 from primus.plugins import source_of
 

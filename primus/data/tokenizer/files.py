@@ -10,8 +10,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from primus.data.files import unreadable
-from primus.data.hub_access import (
+from primus.data.readers.files import unreadable
+from primus.errors import Refusal
+from primus.io.hub import (
     ask_the_hub,
     cache_folder,
     explaining_the_hub,
@@ -20,8 +21,7 @@ from primus.data.hub_access import (
     refresh,
     sole_downloader,
 )
-from primus.data.hub_failures import Busy, Unreachable, Unwritable, http_status
-from primus.errors import Refusal
+from primus.io.hub_failures import Busy, Unreachable, Unwritable, http_status
 
 Files = dict[str, Path]
 """By the name that transformers knows each file under."""

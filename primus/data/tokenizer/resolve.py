@@ -4,7 +4,6 @@ from pathlib import Path
 
 from primus.config.convert import updated
 from primus.config.schema import Config, RunConfig
-from primus.data.hub_access import is_commit
 from primus.data.tokenizer import store
 from primus.data.tokenizer.files import (
     BYTES,
@@ -18,6 +17,7 @@ from primus.data.tokenizer.files import (
 )
 from primus.data.tokenizer.reading import earlier_fingerprint
 from primus.errors import Refusal
+from primus.io.hub import is_commit
 from primus.plugins import family_of, source_of, task_of
 from primus.runs.checkpoints import TOKENIZER, checkpoint_dir, trained_config
 from primus.runs.folder import RunFolder

@@ -17,7 +17,7 @@ from primus.data.tokenizer.files import DEFINITION, OLDER_FILES, Files, content_
 from primus.data.tokenizer.reading import Reading, earlier_fingerprint, earlier_reading
 from primus.errors import Refusal
 from primus.hardware.libraries import transformers_version
-from primus.runs.files import write_atomically
+from primus.io.files import write_atomically
 
 READING = "reading.json"
 """The name of the reading in a checkpoint's copy of the tokenizer."""

@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING
 from primus.config.places import absolute
 from primus.config.schema import Config, RunConfig
 from primus.config.schema.training import Data
-from primus.data import OnProgress
-from primus.data.files import INDEXED, Source, listed_paths, training_sources
+from primus.data.base import OnProgress
+from primus.data.readers.files import INDEXED, Source, listed_paths, training_sources
 from primus.data.text import PIECES_SAMPLED, LocalText, check_files, check_text_keys, check_tokenizer, sampled_files
 from primus.errors import Refusal
 from primus.hardware.host import usable_cores
 
 if TYPE_CHECKING:
-    from primus.data.prepare import DataSummary
+    from primus.data.cache.prepare import DataSummary
     from primus.data.text.parts import Part
 
 _CHECKED_ROWS = 2**24

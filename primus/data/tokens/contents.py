@@ -17,12 +17,12 @@ import numpy as np
 
 from primus.config.places import user_cache
 from primus.config.schema.training import Data
-from primus.data.files import INDEXED, Source, stamp, unreadable
-from primus.data.lookups import looked_up_once
-from primus.data.token_store import joined_hash
+from primus.data.cache.store import joined_hash
+from primus.data.readers.files import INDEXED, Source, stamp, unreadable
+from primus.data.readers.lookups import looked_up_once
 from primus.data.tokens.index_check import Tables, check_index
 from primus.data.tokens.indexed import IndexedShard, described
-from primus.runs.files import write_atomically
+from primus.io.files import write_atomically
 
 # Checkpoints hold the hash, so another size of chunk would not resume existing runs.
 _CHUNK_TOKENS = 2**22

@@ -13,10 +13,10 @@ from pathlib import Path
 
 import numpy as np
 
-from primus.data.files import Source, unreadable
+from primus.data.cache.shards import Reader
 from primus.data.loaders import DOCUMENT_START, Tokens
-from primus.data.lookups import looked_up_once
-from primus.data.shards import Reader
+from primus.data.readers.files import Source, unreadable
+from primus.data.readers.lookups import looked_up_once
 from primus.errors import Refusal, RunFailure
 
 _MAGIC, HEADER = b"MMIDIDX\0\0", struct.Struct("<9sQBQQ")

@@ -10,12 +10,12 @@ import numpy as np
 from primus.config.schema import Config
 from primus.config.schema.launch import listed
 from primus.config.schema.training import Data
-from primus.data.decoding import Reading, named_columns, quoted_names
-from primus.data.documents import explaining_damage, open_reading
-from primus.data.files import format_of
 from primus.data.loaders import DOCUMENT_START, Tokens
 from primus.data.readers.arrow import arrow_batches
+from primus.data.readers.documents import explaining_damage, open_reading
+from primus.data.readers.files import format_of
 from primus.data.readers.json_values import json_records
+from primus.data.readers.text_files import Reading, named_columns, quoted_names
 from primus.errors import Refusal
 
 IDS, MASK = "input_ids", "attention_mask"

@@ -12,18 +12,18 @@ from typing import Any
 
 from primus.config.schema import Config, RunConfig
 from primus.config.schema.training import Data
-from primus.data import DataSource, Loader
+from primus.data.base import DataSource, Loader
 from primus.data.conversations import as_text, stated_prompts
-from primus.data.decoding import Reading, document, named_columns, quoted_names
-from primus.data.documents import explaining_damage, open_reading, read_lines
-from primus.data.files import find_all, format_of, holds_output, listed_paths, matches_of, unreadable
-from primus.data.lookups import looked_up_once
+from primus.data.readers.documents import explaining_damage, open_reading, read_lines
+from primus.data.readers.files import find_all, format_of, holds_output, listed_paths, matches_of, unreadable
 from primus.data.readers.json_values import json_records
+from primus.data.readers.lookups import looked_up_once
 from primus.data.readers.separated import cell_of, separated_rows
+from primus.data.readers.text_files import Reading, document, named_columns, quoted_names
 from primus.errors import Refusal, one_of
+from primus.io.digests import digest_of
+from primus.io.files import read_json
 from primus.plugins import source_of, task_of
-from primus.runs.digests import digest_of
-from primus.runs.files import read_json
 
 _NEW_CLIPS_TRIED = 3
 VIDEOS = (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi", ".gif", ".mpg", ".mpeg", ".mts", ".3gp", ".wmv", ".flv")

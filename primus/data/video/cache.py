@@ -22,16 +22,16 @@ from numpy.typing import NDArray
 
 from primus.config.places import latents_cache
 from primus.config.schema import RunConfig
-from primus.data import Share
-from primus.data.files import stamp
 from primus.data.loaders import WITH_CONTENTS
 from primus.data.order import shuffled
+from primus.data.rank_group import RankGroup
+from primus.data.readers.files import stamp
 from primus.data.video import IMAGES, Clip, eval_clips, prompts_of, require_most_clips, training_clips, unused_files
 from primus.data.video.frames import MISSING, Frames, Unusable, is_hdr, read_frames
 from primus.data.video.shapes import FRAME_STRIDE, Shape
 from primus.errors import RunFailure
+from primus.io.digests import digest_of
 from primus.plugins import source_of, task_of
-from primus.runs.digests import digest_of
 
 FORMAT_VERSION = 1
 LISTING = "clips.json"
@@ -179,7 +179,7 @@ class Encoders(Protocol):
     def latents(self, frames: Frames) -> Floats: ...
 
 
-def fill_cache(cache: Cache, encoders: Encoders, share: Share) -> Entry | None:
+def fill_cache(cache: Cache, encoders: Encoders, share: RankGroup) -> Entry | None:
     """Returns the content of `clips.json`, for a run that has clips."""
     config = cache.config
     has_clips = task_of(config).reads_data and not source_of(config).is_synthetic
@@ -227,7 +227,7 @@ def require_clips(config: RunConfig, listing: Entry) -> None:
     require_most_clips(config.data, lost, len(training))
 
 
-def _divided(doing: str, items: Sequence[T], work: Callable[[T], R], share: Share) -> list[R]:
+def _divided(doing: str, items: Sequence[T], work: Callable[[T], R], share: RankGroup) -> list[R]:
     mine = []
     for start in range(0, len(items), share.size):
         mine += [work(item) for item in items[start + share.rank : start + share.rank + 1]]
@@ -262,7 +262,7 @@ def _entry(clip: Clip, cache: Cache, encoders: Encoders, text_rows: dict[str, in
     }
 
 
-def _summarise(config: RunConfig, listing: Entry, share: Share) -> None:
+def _summarise(config: RunConfig, listing: Entry, share: RankGroup) -> None:
     stride, usable = config.model.video.vae_stride, [*listing["clips"], *listing["eval_clips"]]
     shapes = Counter(tuple(each["shape"][1:]) for each in usable)
     buckets = [

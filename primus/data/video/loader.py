@@ -14,7 +14,7 @@ import numpy as np
 
 from primus.config.schema import RunConfig
 from primus.config.schema.training import Flow
-from primus.data import VideoBatch
+from primus.data.batches import VideoBatch
 from primus.data.loaders import identify, own_samples, require_same_data
 from primus.data.order import mixed, shares_of_the_rest, shuffled
 from primus.data.video.cache import Clips, Encoded, Floats

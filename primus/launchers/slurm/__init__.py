@@ -17,6 +17,7 @@ from typing import IO, Any
 from primus.config.places import CODE_ROOT
 from primus.config.schema import Config, RunConfig
 from primus.errors import Refusal
+from primus.io.files import write_atomically
 from primus.launchers import Job, JobState, Launcher, Ticket
 from primus.launchers.containers.engines import require_image_files
 from primus.launchers.lifeline import Child
@@ -24,7 +25,6 @@ from primus.launchers.slurm.batch_job import conclude_attempt
 from primus.launchers.slurm.queue import call, exceeded_limit, job_states, own_scripts
 from primus.launchers.slurm.shell import MEMORY_OPTIONS, TIME, passed_variables, shell_options, written_variables
 from primus.plugins import task_of
-from primus.runs.files import write_atomically
 from primus.runs.folder import FollowedFolder, RunFolder
 from primus.runs.result import Result, update_result
 

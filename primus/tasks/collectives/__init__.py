@@ -6,9 +6,9 @@ import shlex
 from collections.abc import Mapping
 from typing import Any
 
-from primus.backends.costs import ITEM_BYTES
 from primus.config.schema import RunConfig
 from primus.config.secrets import is_secret
+from primus.costs.terms import ITEM_BYTES
 from primus.errors import Refusal, one_of
 from primus.hardware.environment import rank_variables
 from primus.hardware.host import GIB
@@ -16,7 +16,7 @@ from primus.plan.derive import describe_layout
 from primus.plan.estimate import Plan
 from primus.plan.memory import CPU_RUNTIME_GIB, GPU_RUNTIME_GIB, ROOMY, capacity_gib
 from primus.plugins import launcher_of
-from primus.runs.comparison import readable_bytes
+from primus.reports.comparison import readable_bytes
 from primus.tasks.collectives.bandwidth import tensor_sizes
 from primus.tasks.collectives.messages import PROGRAMS, Message, messages_of, parse_spans, too_large
 from primus.tasks.diagnosis import Diagnosis, message_cells, table_of

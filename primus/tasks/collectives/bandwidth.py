@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from primus.config.schema.machine import Hardware
-from primus.runs.comparison import readable_bytes
+from primus.reports.comparison import readable_bytes
 from primus.tasks.collectives.messages import SHARDED
 
 MIB = 2**20

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 
-from primus.backends import describe_backend
-from primus.backends.costs import ITEM_BYTES
 from primus.config.schema import RunConfig
+from primus.costs.terms import ITEM_BYTES
 from primus.errors import Refusal, did_you_mean, one_of
-from primus.runs.comparison import readable_bytes
+from primus.plugins import backend_of
+from primus.reports.comparison import readable_bytes
 
 PROGRAMS = {
     "all_reduce": "all_reduce_perf",
@@ -86,7 +86,7 @@ def messages_of(config: RunConfig) -> list[Message]:
 
 
 def planned_messages(config: RunConfig) -> list[Message]:
-    planned = describe_backend(config).collectives(config)
+    planned = backend_of(config).collectives(config)
     return [
         replace(Message(**vars(each)), elements=_whole_shards(each.op, each.elements, each.ranks)) for each in planned
     ]

@@ -13,7 +13,7 @@ from primus.config.groups import Catalog
 from primus.config.overrides import site_overrides
 from primus.config.schema.launch import Collectives
 from primus.config.schema.machine import Hardware
-from primus.data.decoding import encoding_of
+from primus.data.readers.text_files import encoding_of
 from primus.errors import Refusal, one_of
 from primus.tasks.collectives.bandwidth import Timing, assess, bus_factor
 from primus.tasks.collectives.messages import PROGRAMS, SHARDED, op_named

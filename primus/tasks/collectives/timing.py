@@ -12,9 +12,9 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from primus.backends.costs import ITEM_BYTES
 from primus.config.schema import RunConfig
-from primus.data import Share
+from primus.costs.terms import ITEM_BYTES
+from primus.data.rank_group import RankGroup
 from primus.errors import RunFailure
 from primus.hardware import host
 from primus.plan.memory import ROOMY
@@ -187,7 +187,7 @@ def _mismatches(tensor: torch.Tensor, pattern: torch.Tensor) -> torch.Tensor:
     return sum(counts, (rest != pattern[: len(rest)]).count_nonzero())
 
 
-def benchmark(config: RunConfig, share: Share, timer: Timer) -> Iterator[dict[str, Any]]:
+def benchmark(config: RunConfig, share: RankGroup, timer: Timer) -> Iterator[dict[str, Any]]:
     """The results so far, after each message."""
     settings, messages = config.collectives, messages_of(config)
     hosts = share.gather(host.node_name())

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 from primus.config.places import short_path
 from primus.config.schema import RunConfig
-from primus.data import Share
+from primus.data.rank_group import RankGroup
+from primus.io.files import write_csv, write_json
 from primus.plan.estimate import Plan
-from primus.runs.comparison import readable_bytes
-from primus.runs.files import write_csv, write_json
+from primus.reports.comparison import readable_bytes
 from primus.runs.folder import RunFolder
 from primus.runs.result import Result
 from primus.tasks import Task
@@ -32,7 +32,7 @@ class Diagnosis(Task):
     def prepare(self, config: RunConfig, folder: RunFolder, rank: int) -> None:
         pass
 
-    def diagnose(self, rank: Rank, examine: Callable[[Share, "Timer"], Iterator[Document]]) -> None:
+    def diagnose(self, rank: Rank, examine: Callable[[RankGroup, "Timer"], Iterator[Document]]) -> None:
         """`examine` yields the findings so far, after each stage."""
         from primus.tasks.collectives.timing import Timer
 
@@ -47,7 +47,7 @@ class Diagnosis(Task):
             for suffix in ("csv", "json"):
                 (rank.folder.path / f"{self.name}.{suffix}").unlink(missing_ok=True)
         # A hang is one of the things that it looks for, so no stage gets the long wait of slow work.
-        for document in examine(rank.share(slow=False), Timer(world.device, world.barrier, world.timeout)):
+        for document in examine(rank.group(slow=False), Timer(world.device, world.barrier, world.timeout)):
             publish(_unfinished(document))
         publish(document)
         if document["verdict"] in FAILURES:

@@ -7,8 +7,8 @@ from html import escape
 from matplotlib.axes import Axes
 
 from primus.config.schema.machine import Hardware
-from primus.runs.comparison import readable_bytes
-from primus.runs.page import MAX_RUNS, html_table, legend_beside, svg
+from primus.reports.comparison import readable_bytes
+from primus.reports.page import MAX_RUNS, html_table, legend_beside, svg
 from primus.tasks.collectives.bandwidth import MIB
 from primus.tasks.diagnosis import Document, findings, table
 

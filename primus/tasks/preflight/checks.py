@@ -10,7 +10,7 @@ from primus.config.schema import RunConfig
 from primus.hardware.detect import Gpu
 from primus.hardware.host import open_files_needed
 from primus.hardware.match import could_be, describe
-from primus.runs.comparison import readable_bytes
+from primus.reports.comparison import readable_bytes
 from primus.runs.events import RankError
 
 Outcome = Literal["pass", "warn", "fail", "skip"]

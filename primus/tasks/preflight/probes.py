@@ -12,14 +12,14 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from primus.backends import describe_backend
 from primus.config.schema import RunConfig
-from primus.data import Share
+from primus.data.rank_group import RankGroup
 from primus.hardware import host
 from primus.hardware.detect import Gpu, local_gpus, tool_output
 from primus.hardware.host import GIB
+from primus.plugins import backend_of
 from primus.tasks.preflight.checks import Facts
-from primus.worker.versions import software_versions
+from primus.worker.monitor.versions import software_versions
 from primus.worker.world import gpu_seen_by_torch, selects
 
 _WINDOW_SECONDS, _WINDOWS = 0.05, 3
@@ -50,7 +50,7 @@ def own_device(config: RunConfig) -> tuple[torch.device, str | None]:
     return torch.device("cuda", index), None
 
 
-def facts(config: RunConfig, share: Share, device: torch.device, torch_problem: str | None) -> Facts:
+def facts(config: RunConfig, share: RankGroup, device: torch.device, torch_problem: str | None) -> Facts:
     index, used_gib = int(os.environ["LOCAL_RANK"]), 0.0
     if device.type == "cuda":
         free, total = torch.cuda.mem_get_info(device)
@@ -64,7 +64,7 @@ def facts(config: RunConfig, share: Share, device: torch.device, torch_problem: 
         gpus=() if config.on_cpu or index else local_gpus() or _gpus_by_torch(),
         used_gib=used_gib,
         torch_problem=torch_problem,
-        versions=software_versions(device, describe_backend(config).PACKAGES, expects_gpu=not config.on_cpu),
+        versions=software_versions(device, backend_of(config).packages, expects_gpu=not config.on_cpu),
         numa_balancing=host.numa_balancing(),
         open_files=host.soft_limit(resource.RLIMIT_NOFILE),
         locked_bytes=host.soft_limit(resource.RLIMIT_MEMLOCK),
@@ -75,7 +75,7 @@ def facts(config: RunConfig, share: Share, device: torch.device, torch_problem: 
     )
 
 
-def folder_problem(folder: Path, share: Share) -> str | None:
+def folder_problem(folder: Path, share: RankGroup) -> str | None:
     """Each rank writes a file, and looks for rank 0's: a node may have a folder of its own at the same path."""
     token, problem = share.gather(os.urandom(8).hex())[0], None
     mine, first = (folder / f".preflight-{token}-{rank}" for rank in (share.rank, 0))

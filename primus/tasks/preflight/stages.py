@@ -7,10 +7,10 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from primus.config.schema import RunConfig
-from primus.data import Share
+from primus.data.rank_group import RankGroup
 from primus.errors import counted
 from primus.plan.speed import LINK_SHARE
-from primus.runs.comparison import readable_bytes
+from primus.reports.comparison import readable_bytes
 from primus.tasks.collectives.bandwidth import MIB, busbw_gb_s, reference_gb_s
 from primus.tasks.collectives.messages import of_size
 from primus.tasks.collectives.timing import Timer, slowest_of_each_iteration
@@ -50,7 +50,7 @@ class Exchange:
         return Exchange(self.nodes, self.bytes, max(self.busbw_gb_s, again.busbw_gb_s), wrong_on)
 
 
-def preflight(config: RunConfig, share: Share, timer: Timer, torch_problem: str | None) -> Iterator[dict[str, Any]]:
+def preflight(config: RunConfig, share: RankGroup, timer: Timer, torch_problem: str | None) -> Iterator[dict[str, Any]]:
     """The results so far, after each stage: a broken node may not live through the next."""
     share.progress("checking the set-up", 0, _STAGES)
     ranks = share.gather(probes.facts(config, share, timer.device, torch_problem))
@@ -82,7 +82,9 @@ def preflight(config: RunConfig, share: Share, timer: Timer, torch_problem: str 
     yield conclusion(config, checks, devices) | {"exchanges": list(map(asdict, exchanges))}
 
 
-def _device_speeds(config: RunConfig, share: Share, usable: Sequence[Facts], probe: Callable[[], float]) -> list[Speed]:
+def _device_speeds(
+    config: RunConfig, share: RankGroup, usable: Sequence[Facts], probe: Callable[[], float]
+) -> list[Speed]:
     """A device that looks slow is timed again, so that a passing disturbance does not condemn it."""
     best = {each.rank: 0.0 for each in usable}
     doubtful = list(usable)
@@ -99,7 +101,7 @@ def _device_speeds(config: RunConfig, share: Share, usable: Sequence[Facts], pro
 
 
 def _exchanges(
-    config: RunConfig, share: Share, timer: Timer, ranks: Sequence[Facts]
+    config: RunConfig, share: RankGroup, timer: Timer, ranks: Sequence[Facts]
 ) -> tuple[list[Exchange], list[Exchange], Exchange]:
     """Within each node, between pairs of nodes, and over them all."""
     nodes, size = tuple(dict.fromkeys(each.node for each in ranks)), (4 if config.on_cpu else 256) * MIB

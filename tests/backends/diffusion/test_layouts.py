@@ -6,8 +6,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from primus.backends import describe_backend, load_backend
-from primus.data import open_loader
+from primus.data.base import open_loader
+from primus.plugins import backend_of
 from tests.plan.tracker import StepTracker
 from tests.support.configs import resolved
 from tests.support.ranks import on_ranks
@@ -50,7 +50,7 @@ MEASURED = {
     "weights": "model=wan2.1_tiny model.dim=512 model.ffn_dim=2048 model.n_layers=6 train.steps=1 eval.every=0 "
     "train.global_batch_size=4 train.activation_checkpoint=selective",
 }
-ON_A_RUNG = {
+WITH_A_POLICY = {
     rung: f"model=wan2.1_tiny {LONG} model.n_layers=4 train.activation_checkpoint={rung}"
     for rung in ("full", "attention", "projections", "gemms", "none")
 }
@@ -58,7 +58,7 @@ ON_A_RUNG = {
 
 def train(line):
     config = resolved(f"{SHARED} {line} gpus_per_node={dist.get_world_size()}")
-    engine = load_backend(config).build(config, torch.device("cpu"))
+    engine = backend_of(config).build(config, torch.device("cpu"))
     loader = open_loader(config, engine.data_rank)
     if config.train.steps == 1:
         return measure(config, engine, loader)
@@ -89,7 +89,7 @@ def note_float32_weights(found, prefix, module, _):
 
 def measure(config, engine, loader):
     engine.optimizer_state()
-    tracker, description = StepTracker(), describe_backend(config)
+    tracker, description = StepTracker(), backend_of(config)
     tracker.track_external(*engine._transformers.values(), *engine._optimizers)
     with tracker:
         engine.step(loader.next_step())
@@ -182,11 +182,11 @@ def test_the_planned_messages_are_those_that_a_step_sends(case):
 
 
 @functools.cache
-def on_rungs():
-    return on_ranks(1, train, ON_A_RUNG, preload="diffusion")
+def with_policies():
+    return on_ranks(1, train, WITH_A_POLICY, preload="diffusion")
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("rung", ON_A_RUNG)
+@pytest.mark.parametrize("rung", WITH_A_POLICY)
 def test_on_every_rung_the_planned_memory_is_within_five_percent_of_the_tracker(rung):
-    assert on_rungs()[rung]["planned"] == pytest.approx(on_rungs()[rung]["peak"], rel=0.05)
+    assert with_policies()[rung]["planned"] == pytest.approx(with_policies()[rung]["peak"], rel=0.05)

@@ -17,9 +17,9 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from examples.moving_squares import COLOURS, write_clips
-from primus.backends import ExportOptions
 from primus.runs.folder import RunFolder
-from primus.worker.export import SavedWeights, export_weights
+from primus.weights.export_options import ExportOptions
+from primus.worker.checkpoint.export import SavedWeights, export_weights
 from tests.support.command import losses, metrics, primus, result, snapshot, start, succeed, wait_until
 
 pytestmark = [pytest.mark.slow, pytest.mark.thorough]

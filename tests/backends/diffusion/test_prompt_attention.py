@@ -8,8 +8,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
 from primus.backends.diffusion.attention_shapes import attention_shapes
+from primus.backends.diffusion.fast_paths import compiled_blocks
 from primus.backends.diffusion.model import Processor, on_meta
-from primus.backends.diffusion.trial_blocks import compiled_blocks
 from primus.kernels.attention import attention_kernel
 from tests.support.configs import resolved
 

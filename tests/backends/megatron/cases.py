@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 
 from primus.backends.megatron.patches import apply as import_megatron
 from primus.backends.megatron.weights import as_pieces
-from primus.data import IGNORED
+from primus.data.batches import IGNORED
 from primus.runs.folder import RunFolder
 from tests.plan.tracker import StepTracker
 from tests.support.configs import resolved
@@ -105,9 +105,9 @@ def resume_copy(line, source, path, from_step):
 
 
 def export(path):
-    from primus.backends import ExportOptions
+    from primus.weights.export_options import ExportOptions
     from primus.weights.hf_config import hf_config
-    from primus.worker.export import export_weights
+    from primus.worker.checkpoint.export import export_weights
 
     if dist.get_rank() == 0:
         folder, out = RunFolder(Path(path)), Path(f"{path}-export")

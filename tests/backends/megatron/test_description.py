@@ -162,8 +162,8 @@ def test_planning_imports_no_torch_and_the_other_backends_import_no_megatron():
     code = (
         "import sys; from primus.cli.main import main\n"
         f"assert main('{GPU} model=llama3_70b task=plan'.split()) == 0 and 'torch' not in sys.modules\n"
-        "import primus.worker.loop; from primus import api, backends\n"
-        "backends.load_backend(api.plan(['hw=cpu']).config)\n"
+        "import primus.worker.loop; from primus import api, plugins\n"
+        "plugins.backend_of(config := api.plan(['hw=cpu']).config).load(config)\n"
         "assert 'torchtitan' in sys.modules and 'megatron' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True, capture_output=True)

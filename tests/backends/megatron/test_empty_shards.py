@@ -7,9 +7,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from primus.backends import load_backend
-from primus.backends.patching import replaced
-from primus.backends.tensors import local_shard
+from primus.plugins import backend_of
+from primus.training.patching import replaced
+from primus.training.tensors import local_shard
 from tests.support.configs import resolved
 from tests.support.ranks import on_ranks
 from tests.support.training import build
@@ -86,7 +86,7 @@ def call_each_function(clipping, optimizer, sizes):
 
 
 def with_faulty_kernels(sizes):
-    load_backend(resolved("backend=megatron"))
+    backend_of(config := resolved("backend=megatron")).load(config)
     clipping, optimizer = (
         importlib.import_module(f"megatron.core.optimizer.{name}") for name in ("clip_grads", "optimizer")
     )

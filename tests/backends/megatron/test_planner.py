@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from primus.backends.megatron import description
+from primus.backends.megatron import Megatron
 from primus.backends.megatron.placement import pipeline_stages, stage_layers
 from primus.families import parameters
 from primus.families.decoder import flops_per_token
@@ -40,7 +40,7 @@ def tracked():
 @pytest.mark.parametrize("line", RUNS)
 def test_the_memory_model_is_within_a_tenth_of_the_tensors_of_a_real_step(line):
     config = resolved(f"{SHARED} {line} gpus_per_node=2")
-    assert description.tensors(config).alive == pytest.approx(tracked()[line]["peak"], rel=0.1)
+    assert Megatron().tensors(config).alive == pytest.approx(tracked()[line]["peak"], rel=0.1)
 
 
 @pytest.mark.slow
@@ -48,7 +48,7 @@ def test_the_memory_model_is_within_a_tenth_of_the_tensors_of_a_real_step(line):
 @pytest.mark.parametrize("line", [line for line in RUNS if "fsdp" in line or "tp" in line])
 def test_the_planned_messages_carry_what_a_real_step_sends(line):
     planned = Counter()
-    for each in description.collectives(resolved(f"{SHARED} {line} gpus_per_node=2")):
+    for each in Megatron().collectives(resolved(f"{SHARED} {line} gpus_per_node=2")):
         planned[each.op] += each.elements * each.calls
     for op in ("all_gather", "reduce_scatter"):
         assert planned[op] == pytest.approx(tracked()[line]["sent"][op], rel=0.02), op
@@ -65,19 +65,19 @@ def test_one_rank_holds_every_parameter_once(model):
 def test_the_distributed_optimizer_takes_the_bytes_that_megatron_documents(ranks, bytes_per_parameter):
     """6 + 12 / d, for BF16 weights with float32 gradients."""
     config = resolved(f"backend=megatron model=llama3_8b hw=mi300x task=plan parallelism=ddp gpus_per_node={ranks}")
-    found = description.tensors(config)
+    found = Megatron().tensors(config)
     assert found.weights + found.gradients + found.optimizer == bytes_per_parameter * 8_030_261_248
 
 
 def test_the_distributed_optimizer_sends_each_weight_and_gradient_once_a_step():
     config = resolved("backend=megatron model=llama3_8b hw=mi300x task=plan")
-    sent = {each.op: each.bytes * each.calls for each in description.collectives(config)}
+    sent = {each.op: each.bytes * each.calls for each in Megatron().collectives(config)}
     assert sent == pytest.approx({"all_gather": 2 * 8_030_261_248, "reduce_scatter": 4 * 8_030_261_248}, rel=1e-6)
 
 
 def test_the_work_of_a_step_is_the_models_flops_less_what_causality_saves():
     config = resolved("backend=megatron model=llama3_8b hw=mi300x task=plan")
-    work, tokens = description.work(config), config.units_per_step / 8
+    work, tokens = Megatron().work(config), config.units_per_step / 8
     assert work.matmul_flops == pytest.approx(tokens * flops_per_token(config.model, 0), rel=1e-3)
     counted = tokens * (flops_per_token(config.model, 8192) - flops_per_token(config.model, 0))
     assert work.attention_flops == pytest.approx(counted / 2 * 3.5 / 3)

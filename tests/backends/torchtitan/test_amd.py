@@ -7,10 +7,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from primus.backends import load_backend
 from primus.config.convert import updated
-from primus.data import open_loader
+from primus.data.base import open_loader
 from primus.kernels.catalog import fp8_expert_kernels
+from primus.plugins import backend_of
 from tests.support import faults
 from tests.support.command import ROOT, primus, succeed
 from tests.support.configs import SMALL, resolved
@@ -37,7 +37,7 @@ def train(case):
     config = updated(resolved(f"{line} gpus_per_node={dist.get_world_size()}"), on_the_rank)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch.version, "hip", "7" if "sdpa_flash" in line else None)
-        engine = load_backend(config).build(config, torch.device("cpu"))
+        engine = backend_of(config).build(config, torch.device("cpu"))
     loader, callers = open_loader(config, engine.data_rank), set()
 
     def note_callers(*_):

@@ -7,8 +7,8 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 from primus import api
-from primus.backends import load_backend
-from primus.data import open_loader
+from primus.data.base import open_loader
+from primus.plugins import backend_of
 from primus.weights.source import pretrained_folder
 from tests.support.ranks import on_ranks
 from tests.support.tiny_models import loss_and_gradient_norm
@@ -25,7 +25,7 @@ def start(line):
     words = shlex.split(f"{SHARED} gpus_per_node={ranks} train.local_batch_size={4 // ranks} {line}")
     config = api.check(api.compose(words)).config
     torch.compiler.reset()  # as in a run, which compiles one model
-    engine = load_backend(config).build(config, torch.device("cpu"))
+    engine = backend_of(config).build(config, torch.device("cpu"))
     if config.checkpoint.init_from:
         engine.load_pretrained(pretrained_folder(config))
     return config, engine, open_loader(config, engine.data_rank)

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from primus import api
-from primus.data import open_loader
+from primus.data.base import open_loader
 from tests.support.command import losses, metrics, primus, processes_of, result, start, succeed, wait_until, write_prose
 from tests.support.tiny_models import load, loss_and_gradient_norm, write_model
 

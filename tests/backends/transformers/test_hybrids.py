@@ -11,12 +11,12 @@ from torch.distributed.checkpoint import FileSystemReader
 from torch.nn import functional
 
 from primus import api
-from primus.backends.adapter_files import write_adapter
-from primus.backends.patching import replaced
-from primus.backends.tensors import is_adapter
 from primus.backends.transformers import adapters
 from primus.backends.transformers.model import blocks_of, compiled_parts, skeleton
 from primus.errors import Refusal
+from primus.training.lora.files import write_adapter
+from primus.training.patching import replaced
+from primus.training.tensors import is_adapter
 from tests.backends.transformers.cases import run_cases, start
 from tests.support.hybrid_models import FIELDS, write_hybrid
 from tests.support.loop import carry_out

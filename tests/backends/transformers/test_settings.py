@@ -8,20 +8,20 @@ import torch
 import torch.distributed as dist
 
 from primus import api
-from primus.backends.transformers import description
+from primus.backends.transformers import Transformers
+from primus.backends.transformers.fast_paths import compiled_blocks
 from primus.backends.transformers.model import prepare_blocks
-from primus.backends.transformers.trial_blocks import compiled_blocks
-from primus.kernels.trials import Untried
+from primus.kernels.checks import Untried
 from tests.backends.transformers import cases
 from tests.plan.tracker import StepTracker, track
 from tests.support.configs import resolved
 from tests.support.tiny_models import write_model
 
 pytestmark = pytest.mark.slow
-RUNGS = [f"train.activation_checkpoint={rung}" for rung in ("full", "attention", "projections", "gemms")]
+POLICIES = [f"train.activation_checkpoint={rung}" for rung in ("full", "attention", "projections", "gemms")]
 ACCUMULATED = "train.local_batch_size=1"
 SAME = [
-    *RUNGS,
+    *POLICIES,
     *("parallelism=ddp", "train.loss=plain", "train.keep_gathered=false"),
     *(f"{ACCUMULATED} train.defer_reduction={when}" for when in ("none", "all")),
     f"{ACCUMULATED} parallelism=ddp",
@@ -52,7 +52,7 @@ def trained(models):
 def two(trained):
     dense = [f"gemma3_text {each}" for each in ("", SCRATCH, *SAME, *ROUNDED)]
     return trained(
-        2, *dense, *(f"mixtral {each}" for each in ("", SCRATCH, *RUNGS[::3], "precision=bf16", "precision=fp8"))
+        2, *dense, *(f"mixtral {each}" for each in ("", SCRATCH, *POLICIES[::3], "precision=bf16", "precision=fp8"))
     )
 
 
@@ -63,7 +63,7 @@ def agree(run, other, tolerance=1e-4):
 
 
 @pytest.mark.parametrize(
-    "line", [*(f"gemma3_text {each}" for each in SAME), *(f"mixtral {each}" for each in RUNGS[::3])]
+    "line", [*(f"gemma3_text {each}" for each in SAME), *(f"mixtral {each}" for each in POLICIES[::3])]
 )
 def test_a_setting_for_speed_or_memory_changes_nothing(two, line):
     agree(two[line], two[f"{line.split()[0]} "])
@@ -104,8 +104,8 @@ def test_hsdp_equals_fsdp(two, trained):
 
 @pytest.mark.thorough
 def test_compiled_blocks_equal_eager_ones(two, trained):
-    lines = ["gemma3_text train.compile=true", f"mixtral train.compile=true {RUNGS[0]}"]
-    lines.append(f"gemma3_text train.compile=true {RUNGS[2]} train.lighter_layers=1")
+    lines = ["gemma3_text train.compile=true", f"mixtral train.compile=true {POLICIES[0]}"]
+    lines.append(f"gemma3_text train.compile=true {POLICIES[2]} train.lighter_layers=1")
     for line in lines:
         agree(trained(2, *lines)[line], two[f"{line.split()[0]} "])
 
@@ -113,17 +113,17 @@ def test_compiled_blocks_equal_eager_ones(two, trained):
 def tracked(line):
     words = f"{cases.SHARED} {line} gpus_per_node={dist.get_world_size()} {SCRATCH}".split()
     config = api.check(api.compose(words)).config
-    planned = sum(each.elements * each.calls for each in description.collectives(config) if each.op == "all_gather")
+    planned = sum(each.elements * each.calls for each in Transformers().collectives(config) if each.op == "all_gather")
     found = track(config)
     sent = sum(elements for op, _, elements in found["messages"] if op == "all_gather")
-    return {"peak": found["peak"], "planned": description.tensors(config).alive, "gathered": [planned, sent]}
+    return {"peak": found["peak"], "planned": Transformers().tensors(config).alive, "gathered": [planned, sent]}
 
 
 @pytest.mark.thorough
 def test_the_planner_is_within_a_tenth_of_the_tensors_of_a_real_step(models, tmp_path):
     deep = "model.dim=128 model.n_layers=4 train.seq_len=128 train.global_batch_size=8 train.local_batch_size=4"
     qwen = f"model={models['qwen2']} {deep} model.ffn_dim=448"
-    lines = [qwen, *(f"{qwen} {each}" for each in (*RUNGS, "precision=bf16", "model.vocab_size=8192"))]
+    lines = [qwen, *(f"{qwen} {each}" for each in (*POLICIES, "precision=bf16", "model.vocab_size=8192"))]
     lines += [f"{qwen} train.seq_len=16 model.dim=256 {each}" for each in ("", "train.keep_gathered=false")]
     lines += [f"model={models[kind]} {deep}" for kind in ("gemma3_text", "mixtral")]
     lines.append(f"model={write_model(tmp_path, 'gpt_oss')} {deep}")

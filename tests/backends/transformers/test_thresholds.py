@@ -9,10 +9,10 @@ import transformers
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from primus import api
-from primus.backends.patching import replaced
 from primus.backends.transformers import attention, causal_lm, documents
 from primus.backends.transformers.thresholds import lowered
 from primus.errors import Refusal, RunFailure
+from primus.training.patching import replaced
 from tests.backends.transformers.cases import run_cases
 from tests.backends.transformers.thresholds import CASES, LIMIT, chats_line, engine_of, step_and_library
 from tests.support.tiny_models import load, write_model

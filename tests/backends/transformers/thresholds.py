@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 
 from primus import api
-from primus.backends import load_backend
-from primus.data import IGNORED, Batch
+from primus.data.batches import IGNORED, Batch
+from primus.plugins import backend_of
 from primus.weights.source import pretrained_folder
 from tests.support.chats import write_chat_model
 from tests.support.tiny_models import LATENT, load
@@ -45,7 +45,7 @@ def chats_line(folder, kind, **fields):
 
 def engine_of(line):
     config = api.check(api.compose(f"backend=transformers hw=cpu gpus_per_node=1 {line}".split())).config
-    engine = load_backend(config).build(config, torch.device("cpu"))
+    engine = backend_of(config).build(config, torch.device("cpu"))
     engine.load_pretrained(pretrained_folder(config))
     return engine
 

@@ -8,8 +8,8 @@ import transformers
 
 from primus.config.schema.training import Data
 from primus.data.chat.encoding import Tally, read_examples
-from primus.data.files import find_source
-from primus.data.prompts import Prompter, prompts_of
+from primus.data.chat.prompts import Prompter, prompts_of
+from primus.data.readers.files import find_source
 from primus.errors import Refusal
 from tests.data.chat.test_conversations import WRITERS
 from tests.support.chats import (

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from primus import api
-from primus.data import IGNORED, open_loader
+from primus.data.base import open_loader
+from primus.data.batches import IGNORED
 from primus.data.chat.packing import pack
 from primus.errors import RunFailure
 from tests.support.chats import read_lines, write_chat_tokenizer, write_chats, write_lines

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from primus.errors import Refusal
-from primus.runs.comparison import readable_bytes
+from primus.reports.comparison import readable_bytes
 from primus.tasks.collectives import split
 from primus.tasks.collectives.messages import Message, messages_of, parse_spans
 from tests.support.command import ROOT, primus, succeed

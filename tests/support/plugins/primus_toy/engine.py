@@ -1,17 +1,9 @@
-import importlib
-
 import torch
 import torch.distributed as dist
 from torch import nn
 
-from primus.backends.step import TorchEngine
-from primus.backends.tensors import total_norm
-
-
-def build(config, device):
-    if hook := config.backend.overrides.get("experimental.custom_import"):  # as TorchTitan spells it
-        importlib.import_module(hook)
-    return Bigram(config, device)
+from primus.training.step import TorchEngine
+from primus.training.tensors import total_norm
 
 
 class Bigram(TorchEngine):

@@ -1,0 +1,99 @@
+"""One block of each kind at a rank's own shapes, for the trials of FP8 and of compiled code."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from primus.backends.transformers.adapters import adapt, targeted_layers
+from primus.backends.transformers.documents import Documents, kept_apart
+from primus.backends.transformers.model import blocks_of, compiled_parts, empty_model, to_fp8, wrap_block
+from primus.backends.transformers.weights import allocate
+from primus.config.convert import updated
+from primus.config.schema import RunConfig
+from primus.errors import RunFailure
+from primus.families.hugging_face import fewest_layers
+from primus.kernels import checks as trials
+from primus.kernels.checks import FastPath
+from primus.kernels.packed_attention import example_positions
+from primus.training.checkpointing_policies import layer_policies
+
+_SMALL = 64
+"""The vocabulary, and an expert's width. Neither is compiled with a block, nor converted."""
+
+
+def fp8_layers(config: RunConfig, device: torch.device) -> Iterator[FastPath]:
+    rows = config.train.local_batch_size * config.train.seq_len
+    with _setting_up():
+        plain = blocks_of(_few_layers(config, device))
+    to_fp8(converted := trials.with_same_weights(plain), config)
+    return trials.fp8_layers(converted, plain, rows)
+
+
+def compiled_blocks(config: RunConfig, device: torch.device) -> Iterator[FastPath]:
+    with _setting_up():
+        calls = list(_calls(config, _few_layers(config, device), device))
+    for kind, plain, args, kwargs in calls:
+        hidden = args[0] if args else kwargs["hidden_states"]
+        run = functools.partial(_run, args, kwargs)
+        for rung in (rungs := dict.fromkeys(layer_policies(config))):
+            part = trials.with_same_weights(plain)
+            if config.precision.scaling:
+                to_fp8(part, config)
+            compiled, eager = functools.partial(run, wrap_block(part, config, rung)), functools.partial(run, plain)
+            name = f"{kind} ({rung})" if len(rungs) > 1 else kind
+            yield FastPath(name, compiled, eager, [torch.randn_like(hidden)], trials.trained_weights(plain))
+
+
+@contextlib.contextmanager
+def _setting_up() -> Iterator[None]:
+    """An architecture may not take fewer layers, or Primus's attention. The self-check deals with that."""
+    try:
+        yield
+    except (torch.OutOfMemoryError, RunFailure):
+        raise
+    except Exception as error:
+        raise trials.Untried(trials.first_line(error)) from None
+
+
+def _few_layers(config: RunConfig, device: torch.device) -> Any:
+    sizes = {"model.n_layers": fewest_layers(config.model), "model.vocab_size": _SMALL, "train.lighter_layers": 0}
+    model = empty_model(updated(config, sizes | ({"model.moe.ffn_dim": _SMALL} if config.model.n_moe_layers else {})))
+    adapt(model, config, targeted_layers(model, config))
+    for weight in model.parameters():
+        weight.data = weight.data.to(getattr(torch, config.precision.dtype))
+    allocate(model, device)
+    trials.randomise(model)
+    return model
+
+
+def _calls(config: RunConfig, model: Any, device: torch.device) -> Iterator[tuple[str, nn.Module, Any, Any]]:
+    """Each kind of compiled part, with the arguments that the model gives it: masks, rotary tables and the like."""
+    calls: dict[tuple[Any, ...], tuple[nn.Module, Any, Any]] = {}
+
+    def note(part: nn.Module, args: Any, kwargs: Any) -> None:
+        shapes = tuple(weight.shape for weight in part.parameters())
+        calls.setdefault((type(part), shapes, kwargs.get("attention_mask") is None), (part, args, kwargs))
+
+    parts = [part for block in blocks_of(model) for part in compiled_parts(block, config)]
+    hooks = [part.register_forward_pre_hook(note, with_kwargs=True) for part in parts]
+    with torch.no_grad():
+        tokens = torch.randint(_SMALL, (config.train.local_batch_size, config.train.seq_len), device=device)
+        positions = example_positions(len(tokens), config.train.seq_len, device)
+        documents = Documents(np.ones(tokens.shape, np.int64), positions if config.isolates_documents else None)
+        with kept_apart(model, [], documents) as options:
+            model(input_ids=tokens, use_cache=False, **options)
+    for hook in hooks:
+        hook.remove()
+    for number, (part, args, kwargs) in enumerate(calls.values(), 1):
+        if args or "hidden_states" in kwargs:
+            yield f"a {type(part).__name__}" + (f" of kind {number}" if len(calls) > 1 else ""), part, args, kwargs
+
+
+def _run(args: Any, kwargs: Any, part: nn.Module, hidden: Tensor) -> Tensor:
+    output = part(hidden, *args[1:], **kwargs) if args else part(**kwargs | {"hidden_states": hidden})
+    return output[0] if isinstance(output, tuple) else output

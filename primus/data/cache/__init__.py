@@ -1,0 +1,1 @@
+"""The token cache: how it is filled, stored and read."""

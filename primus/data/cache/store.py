@@ -1,0 +1,233 @@
+"""The token cache: a folder for each source that appears only once it is whole, with a checksum for each block."""
+
+import contextlib
+import hashlib
+import json
+import os
+import shutil
+import uuid
+import zlib
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from primus.config.places import user_cache
+from primus.config.schema.training import Data
+from primus.data.loaders import Tokens
+from primus.data.readers.lookups import looked_up_once
+from primus.errors import Refusal, RunFailure
+
+FORMAT_VERSION = 1
+"""Raised whenever the layout changes. Other tokens from the same files are another `data.reader_version`."""
+IN_PARTS = 2
+"""The format of a folder that has only an index, which lists folders under `PARTS`."""
+PARTS = "parts"
+TOKENS = "tokens.bin"
+INDEX = "index.json"
+CHECKSUMS = "blocks.crc32"
+USED = "used"
+"""An empty file in a folder that a run has read. Pruning spares the others, which are for a run still to start."""
+MADE_OF = "made_of"
+"""In an index's details: the parts that were copied into its tokens."""
+BLOCK_BYTES = 2**14
+_SPOT_CHECKS = 8
+
+
+@dataclass(frozen=True)
+class Index:
+    """The contents of `index.json`."""
+
+    format_version: int
+    source: str
+    tokenizer: str
+    dtype: str
+    tokens: int
+    documents: int
+    sha256: str
+    notes: list[str]
+    details: dict[str, Any] = field(default_factory=dict)
+
+
+def folder_named(data: Data, key: object) -> Path:
+    """`key` is all that decides the tokens, as JSON, so that any change leads to another folder."""
+    return Path(data.cache_dir or user_cache() / "tokens") / hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]
+
+
+def joined_hash(hashes: Iterable[str]) -> str:
+    """Of several files or sources, in their order. Checkpoints and indexes hold it."""
+    return hashlib.sha256(" ".join(hashes).encode()).hexdigest()
+
+
+def read_index(folder: Path) -> Index | None:
+    """None for a cache that is missing or damaged."""
+    try:
+        index = Index(**json.loads((folder / INDEX).read_bytes()))
+        if index.format_version == IN_PARTS and index.details.get(PARTS):
+            return index
+        whole = (folder / TOKENS).stat().st_size == index.tokens * np.dtype(index.dtype).itemsize
+    except (OSError, ValueError, TypeError):
+        return None
+    return index if whole and index.format_version == FORMAT_VERSION else None
+
+
+def is_present(folder: Path) -> bool:
+    """Whether it has its size, and has not been found damaged."""
+    return bool(read_index(folder)) and (folder / CHECKSUMS).exists()
+
+
+@looked_up_once
+def whole_index(folder: Path) -> Index | None:
+    """None unless the cache is there and passes a spot check, whose cost does not grow with its files' size."""
+    index = read_index(folder)
+    if index is None or not index.tokens:
+        return index
+    if index.format_version == IN_PARTS:
+        return index if all(is_present(folder.parent / PARTS / name) for name, _ in index.details[PARTS]) else None
+    blocks = Blocks(folder, map_tokens(folder, index))
+    return index if blocks.seem_whole() or not (blocks.can_check or os.access(folder, os.W_OK)) else None
+
+
+def parts_listed(folder: Path, index: Index) -> list[Path]:
+    names = [*(name for name, _ in index.details.get(PARTS, ())), *index.details.get(MADE_OF, ())]
+    return [folder.parent / PARTS / name for name in names]
+
+
+def mark_used(folder: Path) -> None:
+    """Lets pruning take the folder and its parts, once the runs that read them are gone."""
+    if not (folder / USED).exists() and (index := read_index(folder)):
+        for each in (*parts_listed(folder, index), folder):
+            with contextlib.suppress(OSError):  # it may be another user's
+                (each / USED).touch()
+
+
+def keep_for_a_run(folders: Iterable[Path | str]) -> None:
+    for folder in folders:
+        with contextlib.suppress(OSError):
+            Path(folder, USED).unlink()
+
+
+def map_tokens(folder: Path, index: Index) -> Tokens:
+    return np.memmap(folder / TOKENS, np.dtype(index.dtype), mode="r")
+
+
+def build_once(folder: Path, write: Callable[[Path], Index]) -> Index:
+    """Has `write` put the tokens in a draft of the folder, or waits for the job that is doing so."""
+    from filelock import FileLock
+
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_suffix(".lock")):
+            return whole_index(folder) or _verified(folder) or _build_alone(folder, write)
+    except OSError as error:
+        raise Refusal(
+            f"Cannot write the token cache in {folder.parent}: {error.strerror or error}. "
+            "Set data.cache_dir to a writable folder with room for it."
+        ) from None
+
+
+def _verified(folder: Path) -> Index | None:
+    """Reads all of a cache whose checksums are missing or in doubt, and writes them."""
+    index = read_index(folder)
+    is_one_file = index and index.format_version == FORMAT_VERSION
+    return index if index and is_one_file and write_checksums(folder / TOKENS, index.sha256) else None
+
+
+def _build_alone(folder: Path, write: Callable[[Path], Index]) -> Index:
+    # A part's drafts are apart from the finished ones, or finding them would take as long as there are parts.
+    drafts = folder.parent / "drafts" if folder.parent.name == PARTS else folder.parent
+    for damaged_or_abandoned in (folder, *drafts.glob(f"{folder.name}.partial-*")):
+        shutil.rmtree(damaged_or_abandoned, ignore_errors=True)
+    # A name of its own, so that no two jobs write one file even where locks do not reach across nodes.
+    draft = drafts / f"{folder.name}.partial-{uuid.uuid4().hex}"
+    draft.mkdir(parents=True)
+    try:
+        index = write(draft)
+        with (draft / INDEX).open("w") as text:
+            json.dump({name: value for name, value in vars(index).items() if value != {}}, text, indent=2)
+            _flush_to_disk(text)
+        draft.rename(folder)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+    return index
+
+
+def write_tokens(folder: Path, runs: Iterable[Tokens], dtype: str) -> tuple[int, str]:
+    """With their checksums. Returns how many there were, and their SHA-256."""
+    digest, count = hashlib.sha256(), 0
+    with (folder / TOKENS).open("wb") as file:
+        for tokens in runs:
+            stored = tokens.astype(dtype).tobytes()
+            file.write(stored)
+            digest.update(stored)
+            count += len(tokens)
+        _flush_to_disk(file)
+    write_checksums(folder / TOKENS, digest.hexdigest())
+    return count, digest.hexdigest()
+
+
+def lost(folder: Path, error: Exception) -> RunFailure:
+    return RunFailure(f"the token cache {folder} cannot be read ({error}). Resume, and it is tokenised again.")
+
+
+def _flush_to_disk(file: IO[Any]) -> None:
+    file.flush()
+    os.fsync(file.fileno())
+
+
+def write_checksums(tokens: Path, sha256: str) -> bool:
+    """Returns false, and writes nothing, if the file is not the one that was hashed."""
+    draft, digest = tokens.with_name(f".{uuid.uuid4().hex}"), hashlib.sha256()
+    try:
+        with draft.open("wb") as checksums, tokens.open("rb", buffering=2**22) as file:
+            while block := file.read(BLOCK_BYTES):
+                digest.update(block)
+                checksums.write(zlib.crc32(block).to_bytes(4, "little"))
+        if digest.hexdigest() == sha256:
+            draft.replace(tokens.with_name(CHECKSUMS))
+    finally:
+        draft.unlink(missing_ok=True)
+    return digest.hexdigest() == sha256
+
+
+class Blocks:
+    """Checks views of one cache's mapped tokens."""
+
+    def __init__(self, folder: Path, tokens: Tokens) -> None:
+        self._file, self._bytes = folder / CHECKSUMS, tokens.view(np.uint8)
+        self._count = -(-len(self._bytes) // BLOCK_BYTES)
+        try:
+            self._checksums: Tokens | None = np.memmap(self._file, "<u4", mode="r", shape=self._count)
+        except (OSError, ValueError):
+            self._checksums = None
+
+    @property
+    def can_check(self) -> bool:
+        return self._checksums is not None
+
+    def seem_whole(self) -> bool:
+        """By a few blocks, spread from the first to the last."""
+        return self.can_check and all(map(self._is_whole, np.linspace(0, self._count - 1, _SPOT_CHECKS, dtype=int)))
+
+    def checked(self, view: Tokens) -> Tokens:
+        start = view.ctypes.data - self._bytes.ctypes.data
+        for block in range(start // BLOCK_BYTES, (start + view.nbytes - 1) // BLOCK_BYTES + 1):
+            if not self._is_whole(block):
+                raise self._damaged(block)
+        return view
+
+    def _is_whole(self, block: int) -> bool:
+        content = self._bytes[block * BLOCK_BYTES : (block + 1) * BLOCK_BYTES]
+        return self._checksums is None or zlib.crc32(content.data) == self._checksums[block]
+
+    def _damaged(self, block: int) -> RunFailure:
+        try:
+            self._file.unlink(missing_ok=True)  # without them, the next start checks the whole cache
+            way_out = "Resume, and the text is tokenised again"
+        except OSError:
+            way_out = "Remove that folder, or set another data.cache_dir, and resume"
+        return RunFailure(
+            f"the token cache {self._file.parent} is damaged near byte {block * BLOCK_BYTES:,}. {way_out}."
+        )

@@ -1,0 +1,1 @@
+"""A search is a sweep whose next point depends on how the earlier ones did."""

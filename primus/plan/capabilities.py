@@ -1,0 +1,53 @@
+"""Refuses a run that asks its backend for something that it does not do."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from primus.config.schema import Config, RunConfig
+from primus.errors import Refusal
+from primus.plugins import family_of, source_of
+
+if TYPE_CHECKING:
+    pass
+
+
+from primus.backends.checks import optimizer_choices
+from primus.plugins import backend_of
+
+
+def unplanned_options(config: Config) -> list[str]:
+    return [name for name in config.backend.overrides if name.startswith(backend_of(config).unplanned_options)]
+
+
+def check_fine_tuning(config: RunConfig) -> None:
+    """Packed conversations, LoRA and answering, for a language model."""
+    if family_of(config).modality != "language":
+        return
+    packed, unpacked = "documents", "leave out data.isolate_documents"
+    if source_of(config).packs:
+        packed, unpacked = "packed conversations", "data.pack=false, which gives each conversation a sample of its own"
+    uses = {
+        f"keep {packed} apart": (config.isolates_documents, ("cp",), unpacked),
+        "train a LoRA": (config.lora.rank, ("tp", "pp", "cp", "ep"), "leave out lora.rank"),
+        "generate text": (config.generates, ("tp", "pp", "cp"), "generate from a checkpoint with task=generate"),
+    }
+    for what, (is_used, degrees, instead) in uses.items():
+        other = "" if config.task == "generate" or source_of(config).objective else f", or {instead}"
+        if is_used and not backend_of(config).fine_tunes:
+            raise Refusal(f"backend={config.backend.name} cannot {what}. Use backend=torchtitan{other}.")
+        for name in (name for name in degrees if is_used and getattr(config.parallelism, name) > 1):
+            raise Refusal(f"Primus cannot {what} under parallelism.{name}. Use parallelism=fsdp{other}.")
+    if config.lora.rank and config.precision.scaling:
+        raise Refusal(f"A language model's LoRA has no precision={config.precision.name}. Use precision=bf16.")
+
+
+def check_update(config: RunConfig) -> None:
+    """Refuses the keys about a step's update that the backend would ignore."""
+    backend, name = backend_of(config), config.backend.name
+    for key, value in () if backend.builds_optimizers else optimizer_choices(config).items():
+        raise Refusal(f"backend={name} builds its own optimizer, and would ignore {key}={value}. Leave it out.")
+    if config.health.on_spike != "warn" and not backend.rejects_steps:
+        raise Refusal(
+            f"backend={name} cannot reject a step, as health.on_spike={config.health.on_spike} needs. Use warn."
+        )

@@ -1,0 +1,1 @@
+"""Compares stored runs, and draws them as a page."""

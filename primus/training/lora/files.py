@@ -1,0 +1,171 @@
+"""A language model's adapter in files: peft's, which are written or added into their base, and a run's own."""
+
+import functools
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from primus.config.schema import RunConfig
+from primus.errors import RunFailure
+from primus.io.files import read_json
+from primus.kernels.fused_loss import RowChanges
+from primus.training.lora.layers import lora_config
+from primus.training.lora.token_rows import is_of_token_rows, saved_changes
+from primus.training.saved_weights import SavedWeights, indexed_checkpoints
+from primus.training.tensors import open_weights
+from primus.weights.adapter import ADAPTER_WEIGHTS, Adapter, adapter_of, read_adapter
+from primus.weights.architectures import stated_sizes, stored_settings
+from primus.weights.base import Base
+from primus.weights.shards import TRANSFORMERS
+from primus.weights.tensor_names import ANY_EMBEDDING, ANY_HEAD
+
+Change = Callable[[Tensor], Tensor]
+"""Takes one of the base's weights, and returns it in float32 with the adapter added in."""
+_PREFIX, _DOWN, _UP = "base_model.model.", ".lora_A.weight", ".lora_B.weight"
+_WHOLE_ROWS = ".token_adapter.trainable_tokens_delta"
+"""Despite the name, peft stores the rows themselves."""
+
+
+def write_adapter(
+    config: RunConfig, weights: Mapping[str, Tensor], base: Base | None, to: Path, base_class: Any = None
+) -> None:
+    """`weights` have the names of the layers of `transformers`, and any token rows are whole rows.
+
+    `base_class` is given if the base is of another class than `AutoModelForCausalLM` builds for it.
+    """
+    layers = [name.removesuffix(_DOWN) for name in weights if name.endswith(_DOWN)]
+    # Short names are what servers expect, but would also match routed experts and a vision tower.
+    if not config.model.n_moe_layers and "text_config" not in stored_settings(config.model):
+        layers = sorted({name.rpartition(".")[2] for name in layers})
+    own: dict[str, Any] = {"inference_mode": True, "fan_in_fan_out": adapter_of(config).is_transposed}
+    own |= {"base_model_name_or_path": base.source, "revision": base.revision} if base else {}
+    tensors = {name: tensor for name, tensor in weights.items() if not is_of_token_rows(name)}
+    if rows := _listed_apart(saved_changes(weights)):
+        own["trainable_token_indices"] = {layer: each.tokens.tolist() for layer, each in rows.items()}
+        tensors |= {layer + _WHOLE_ROWS: each.values for layer, each in rows.items()}
+    # `AutoPeftModel` builds the class that the task implies, and that of the mapping only if there is no task.
+    named = base_class and {"base_model_class": base_class.__name__, "parent_library": base_class.__module__}
+    settings = lora_config(config.lora, layers, task_type=None if named else "CAUSAL_LM", **own)
+    settings.save_pretrained(to, auto_mapping_dict=named)
+    tensors = {_PREFIX + name: tensor.contiguous() for name, tensor in tensors.items()}
+    save_file(tensors, to / ADAPTER_WEIGHTS, metadata={"format": "pt"})
+
+
+def _listed_apart(rows: dict[str, RowChanges]) -> dict[str, RowChanges]:
+    """peft ties two layers with equal lists of tokens if the base's config says so, even where its files do not.
+
+    So the second layer lists the tokens backwards, and a single token twice.
+    """
+    for layer, (tokens, values) in list(rows.items())[1:]:
+        order = list(reversed(range(len(tokens)))) if len(tokens) > 1 else [0, 0]
+        rows[layer] = RowChanges(tokens[order], values[order])
+    return rows
+
+
+def saved_adapter_layers(config: RunConfig) -> list[str]:
+    """Returns the layers that have an adapter in the checkpoint that this run goes on from, if there is one."""
+    for run in (config.run.dir, config.checkpoint.init_from):
+        for checkpoint in indexed_checkpoints(run):
+            return [name.removesuffix(_DOWN) for name in SavedWeights(checkpoint) if name.endswith(_DOWN)]
+    return []
+
+
+def weight_changes(weights: Mapping[str, Tensor], adapter: Adapter) -> dict[str, Change]:
+    """Returns what an adapter, of peft or of a run, does to each weight that it changes, by that weight's name."""
+    changes: dict[str, Change] = {}
+    for name in (name for name in weights if not is_of_token_rows(name)):
+        if name.endswith(_DOWN):
+            layer = name.removesuffix(_DOWN)
+            changes[layer] = functools.partial(_add_product, layer, weights[name], weights[layer + _UP], adapter)
+        elif name.endswith(_WHOLE_ROWS):
+            layer = name.removesuffix(_WHOLE_ROWS)
+            changes[layer] = functools.partial(_replace_rows, layer, adapter.tokens_of(layer), weights[name])
+        elif not name.endswith(_UP):
+            raise RunFailure(f"the adapter has {name}, which is no LoRA of a layer. Merge it with peft, and give that.")
+    changes |= {layer: functools.partial(_add_rows, rows) for layer, rows in saved_changes(weights).items()}
+    return {f"{layer.removeprefix(_PREFIX)}.weight": change for layer, change in changes.items()}
+
+
+def _add_product(layer: str, down: Tensor, up: Tensor, adapter: Adapter, weight: Tensor) -> Tensor:
+    product = up.float() @ down.float()
+    product = product.T if adapter.is_transposed else product
+    if product.shape != weight.shape:
+        raise RunFailure(f"the adapter's {layer} does not fit its base's, which is {list(weight.shape)}.")
+    return weight.float() + product * adapter.scale
+
+
+def _replace_rows(layer: str, tokens: list[int], rows: Tensor, weight: Tensor) -> Tensor:
+    if rows.shape != (len(tokens), weight.shape[1]) or max(tokens) >= len(weight):
+        raise RunFailure(f"the adapter's tokens of {layer} do not fit its base's, which is {list(weight.shape)}.")
+    weight = weight.float().clone()
+    weight[tokens] = rows.float()
+    return weight
+
+
+def _add_rows(rows: RowChanges, weight: Tensor) -> Tensor:
+    return weight.float().index_add(0, rows.tokens, rows.values)
+
+
+def open_pretrained(folder: Path) -> dict[str, Any]:
+    """`open_weights` for a language model's folder, or for an adapter's."""
+    if not (adapter := read_adapter(folder)):
+        return open_weights(folder, TRANSFORMERS)
+    files = open_pretrained(below := adapter.base_folder())
+    changes, name_in_files = weight_changes(load_file(folder / ADAPTER_WEIGHTS), adapter), _finder(files)
+    changes = {name_in_files(name): change for name, change in changes.items()}
+    if adapter.tokens and stated_sizes(read_json(below / "config.json") or {}).get("tie_embeddings"):
+        for name in list(filter(ANY_EMBEDDING.fullmatch, changes)):  # the files may repeat a tied table
+            changes = dict.fromkeys(filter(ANY_HEAD.fullmatch, files), changes[name]) | changes
+    return files | {name: _Merged(files[name], change) for name, change in changes.items()}
+
+
+def _finder(files: Collection[str]) -> Callable[[str], str]:
+    """Published files may put a model's layers under other prefixes than its class does."""
+
+    def within_model(name: str) -> str:
+        found = re.search(r"\.\d+\..*", name)
+        return found[0] if found else ".".join(name.split(".")[-2:])
+
+    alike = defaultdict(list)
+    for each in files:
+        alike[within_model(each)].append(each)
+
+    def find(name: str) -> str:
+        if name in files:
+            return name
+        if not (candidates := alike[within_model(name)]):
+            raise RunFailure(f"the adapter is for {name}, which its base does not have.")
+        return max(candidates, key=lambda each: len({*each.split(".")} & {*name.split(".")}))
+
+    return find
+
+
+@dataclass(frozen=True)
+class _Merged:
+    """Stands in for an open file."""
+
+    file: Any
+    change: Change
+
+    def get_tensor(self, name: str) -> Tensor:
+        return self.change(self.file.get_tensor(name))
+
+    def get_slice(self, name: str) -> "_Slice":
+        return _Slice(self.get_tensor(name))
+
+
+@dataclass(frozen=True)
+class _Slice:
+    tensor: Tensor
+
+    def get_shape(self) -> list[int]:
+        return list(self.tensor.shape)
+
+    def __getitem__(self, region: Any) -> Tensor:
+        return self.tensor[region]

@@ -1,0 +1,93 @@
+"""Builds every backend's optimizers from the `optimizer.*` keys: which weights decay, and which are Muon's."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from primus.config.schema import RunConfig
+from primus.costs.optimizer import Sharing, sharing_of
+from primus.plugins import task_of
+from primus.training.optim.bf16_state import Bf16AdamW
+from primus.training.optim.muon import Muon
+from primus.training.step import world_timeout
+from primus.training.tensors import plain_name, unwrapped
+
+MATRICES = "matrices"
+Kinds = Mapping[Tensor, set[str]]
+"""For each weight, the words of `optimizer.no_decay` that cover it, or `MATRICES` if Muon would take it."""
+Separate = Callable[[str, Tensor], Mapping[str, Tensor]]
+"""From a weight and its name to views of the matrices in it, under names that do not depend on the layout."""
+_NORM = re.compile("norm(?!al|head)", re.IGNORECASE)
+_ROUTER = re.compile(r"(^|\.)(gate|router)(\.|$)")
+
+
+def kinds_of(models: Iterable[nn.Module], blocks: Iterable[nn.Module]) -> Kinds:
+    """By the layers' classes, since models name their norms in many ways. A tied weight is an embedding."""
+    kinds: dict[Tensor, set[str]] = defaultdict(set)
+    for layer in (layer for model in models for layer in model.modules()):
+        for name, weight in layer.named_parameters(recurse=False):
+            covers = {
+                "norms": _NORM.search(f"{type(layer).__name__} {name}"),
+                "biases": name.endswith("bias"),
+                "embeddings": isinstance(layer, nn.Embedding),
+            }
+            kinds[weight].update(filter(covers.get, covers))
+    for path, layer in (each for block in blocks for each in block.named_modules()):
+        is_linear = isinstance(layer, nn.Linear) or type(layer).__name__ == "Conv1D"
+        has_experts = "expert" in f"{path} {type(layer).__name__}".lower()
+        for weight in () if _ROUTER.search(plain_name(path)) else layer.parameters(recurse=False):
+            is_matrix = (is_linear and weight.ndim == 2) or (has_experts and weight.ndim == 3)
+            if is_matrix and min(weight.shape[-2:]) > 1 and not kinds[weight]:
+                kinds[weight].add(MATRICES)
+    return kinds
+
+
+def build_optimizers(
+    config: RunConfig,
+    device: torch.device,
+    trained: Mapping[str, Tensor],
+    kinds: Kinds,
+    separate: Separate = lambda name, weight: {name: weight},
+    sharing: Sharing | None = None,
+) -> list[torch.optim.Optimizer]:
+    """All ranks call it together. `sharing` is for a backend that shards the optimizer apart from the model."""
+    own, built = config.optimizer, list[torch.optim.Optimizer]()
+    of_muon = {name: each for name, each in trained.items() if own.algorithm == "muon" and MATRICES in kinds[each]}
+    # One fused kernel takes the weights of a group, so they must be all sharded or all whole.
+    groups = defaultdict[tuple[bool, bool], list[Tensor]](list)
+    for weight in (weight for name, weight in trained.items() if name not in of_muon):
+        groups[kinds[weight].isdisjoint(own.undecayed), isinstance(weight, DTensor)].append(weight)
+    listed = [{"params": each, "weight_decay": own.weight_decay * decays} for (decays, _), each in groups.items()]
+    options: dict[str, Any] = {"lr": own.lr, "betas": (own.beta1, own.beta2), "eps": own.eps}
+
+    if listed and own.state_dtype == "float32":
+        built.append(torch.optim.AdamW(listed, **options, fused=True))
+    elif listed:
+        built.append(Bf16AdamW(listed, **options, compiled=config.train.compile))
+        _add_state(built[-1], torch.bfloat16, "exp_avg", "exp_avg_sq")
+    if own.algorithm == "muon":
+        matrices = {weight: separate(name, unwrapped(weight)) for name, weight in of_muon.items()}
+        ranks, replicated = sharing or sharing_of(config)
+        layout = {"replicated": replicated, "mirrored": task_of(config).mirrors}
+        options = {"lr": own.lr, "momentum": own.momentum, "weight_decay": own.weight_decay}
+        built.append(Muon(matrices, _consecutive_ranks(ranks), device, **layout, **options))
+        _add_state(built[-1], getattr(torch, own.state_dtype), "momentum_buffer")
+    return built
+
+
+def _add_state(optimizer: torch.optim.Optimizer, dtype: torch.dtype, *moments: str) -> None:
+    for weight in (weight for group in optimizer.param_groups for weight in group["params"]):
+        zeros = {name: torch.zeros_like(unwrapped(weight), dtype=dtype) for name in moments}
+        optimizer.state[weight] = {"step": torch.zeros((), device=weight.device), **zeros}
+
+
+def _consecutive_ranks(size: int) -> dist.ProcessGroup | None:
+    if size == 1:
+        return None
+    return dist.group.WORLD if size == dist.get_world_size() else dist.new_subgroups(size, timeout=world_timeout())[0]

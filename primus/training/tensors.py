@@ -1,0 +1,162 @@
+"""Weights and gradients, which may be DTensors or wrapped by torchao, and their safetensors files."""
+
+import contextlib
+import zlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from primus.io.files import write_json
+from primus.weights.shards import tensor_files
+
+_WRAPPERS = ("._orig_mod", "._checkpoint_wrapped_module", ".base_layer")
+FILE_BYTES = 4 * 2**30
+_ACCURATE_ELEMENTS = 2**20
+
+
+def plain_name(name: str) -> str:
+    """Without the parts that torch.compile, activation checkpointing and peft add."""
+    for wrapper in _WRAPPERS:
+        name = name.replace(wrapper, "")
+    return name.replace(".default.", ".") if is_adapter(name) else name
+
+
+def is_adapter(name: str) -> bool:
+    return ".lora_" in name
+
+
+def unwrapped(tensor: Tensor) -> Tensor:
+    """The same storage without torchao's wrapper, so that a saved weight is a plain tensor."""
+    tensor = tensor.detach()
+    if isinstance(tensor, DTensor):
+        local, mesh, placements = unwrapped(tensor.to_local()), tensor.device_mesh, tensor.placements
+        return DTensor.from_local(local, mesh, placements, run_check=False, shape=tensor.shape, stride=tensor.stride())
+    return tensor if type(tensor) is Tensor else getattr(tensor, tensor.__tensor_flatten__()[0][0])  # type: ignore[attr-defined]
+
+
+def local_shard(tensor: Tensor) -> Tensor:
+    """This rank's part, as a plain tensor in the same storage."""
+    tensor = tensor.detach()
+    return unwrapped(tensor.to_local() if isinstance(tensor, DTensor) else tensor)
+
+
+def local_gradient(weight: Tensor) -> Tensor:
+    """Laid out as the weight's shard. TP without FSDP leaves a replicated weight's gradient as partial sums."""
+    gradient: Any = weight.grad
+    if isinstance(weight, DTensor) and gradient.placements != weight.placements:
+        gradient = gradient.redistribute(placements=weight.placements)
+    return local_shard(gradient).contiguous()
+
+
+@torch.no_grad()
+def copy_slice(target: Tensor, whole: Tensor) -> None:
+    """Fills this rank's shard. Every rank has `whole`, so there is no collective."""
+    target = unwrapped(target)
+    if isinstance(target, DTensor):
+        mine = distribute_tensor(whole.to(target.device), target.device_mesh, target.placements, src_data_rank=None)
+        target, whole = target.to_local(), mine.to_local()
+    target.copy_(whole)
+
+
+def gathered(tensor: Tensor) -> Tensor:
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def total_norm(gradients: list[Tensor]) -> Tensor:
+    """The L2 norm over all shards. DTensors must share one mesh."""
+    norm = torch.nn.utils.get_total_norm(list(map(_condensed, gradients)), foreach=True)
+    if isinstance(norm, DTensor) and norm.device.type != norm.device_mesh.device_type:
+        # Offloaded gradients are on the CPU, where gloo would reduce it. This moves it to the mesh's device.
+        norm = DTensor.from_local(norm.to_local(), norm.device_mesh, norm.placements, run_check=False)
+    return gathered(norm)
+
+
+def _condensed(gradient: Tensor) -> Tensor:
+    """One with the same norm. A CPU adds squares up in order, and so loses up to 0.1% of an embedding's."""
+    if gradient.device.type != "cpu" or gradient.numel() <= _ACCURATE_ELEMENTS:
+        return gradient
+    local = gradient.to_local() if isinstance(gradient, DTensor) else gradient
+    norm = local.norm(dim=-1).double().norm().to(local.dtype).view([1] * local.ndim)
+    return (
+        DTensor.from_local(norm, gradient.device_mesh, gradient.placements) if isinstance(gradient, DTensor) else norm
+    )
+
+
+@torch.no_grad()
+def clip_shards(weights: Iterable[Tensor], max_norm: float, norm: Tensor) -> None:
+    """`clip_grads_with_norm_` on each rank's own shards.
+
+    Given DTensors, torch first searches for every tensor's sharding, which on a 3-D mesh takes 0.1 s a tensor.
+    """
+    gradients = [each.grad for each in weights if each.grad is not None]
+    if shards := [each.to_local() if isinstance(each, DTensor) else each for each in gradients]:
+        torch._foreach_mul_(shards, (max_norm / (norm + 1e-6)).clamp(max=1.0).to(shards[0].device))
+
+
+def state_of(optimizer: torch.optim.Optimizer, weight: Tensor) -> dict[str, Tensor]:
+    """The live tensors, made as Adam's own first step would make them if it has taken none."""
+    state = optimizer.state[weight]
+    if not state:
+        state["step"] = torch.zeros((), device=weight.device if optimizer.defaults["fused"] else "cpu")
+        state["exp_avg"], state["exp_avg_sq"] = torch.zeros_like(weight), torch.zeros_like(weight)
+    return {key: unwrapped(value) for key, value in state.items()}
+
+
+@contextlib.contextmanager
+def seeded_for(unit: str, seed: int, device: torch.device) -> Iterator[None]:
+    """Gives a part of a model its own seed, so that its initial weights do not depend on the layout."""
+    with torch.random.fork_rng(devices=[] if device.type == "cpu" else [device]):
+        torch.manual_seed(zlib.crc32(f"{seed} {unit}".encode()))
+        yield
+
+
+def free_gathered(*models: nn.Module) -> None:
+    """Reshards after a forward pass that has no backward pass, which FSDP would not do."""
+    for module in (module for model in models for module in model.modules()):
+        if isinstance(module, FSDPModule):
+            module.reshard()
+
+
+def write_weights(named: Iterable[tuple[str, Tensor]], to: Path, stem: str, file_bytes: int = FILE_BYTES) -> None:
+    """One file, or several and their index, named as Hugging Face's libraries look for them."""
+    contents: list[list[str]] = []
+    total = 0
+    for tensors in _in_files(named, file_bytes):
+        save_file(tensors, to / str(len(contents)), metadata={"format": "pt"})
+        contents.append(list(tensors))
+        total += sum(tensor.nbytes for tensor in tensors.values())
+    if len(contents) == 1:
+        (to / "0").rename(to / f"{stem}.safetensors")
+        return
+    file_of: dict[str, str] = {}
+    for number, names in enumerate(contents):
+        file = (to / str(number)).rename(to / f"{stem}-{number + 1:05}-of-{len(contents):05}.safetensors")
+        file_of |= dict.fromkeys(names, file.name)
+    write_json(to / f"{stem}.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": file_of})
+
+
+def _in_files(named: Iterable[tuple[str, Tensor]], file_bytes: int) -> Iterator[dict[str, Tensor]]:
+    tensors: dict[str, Tensor] = {}
+    size = 0
+    for name, tensor in named:
+        if tensors and size + tensor.nbytes > file_bytes:
+            yield tensors
+            tensors.clear()
+            size = 0
+        tensors[name] = tensor
+        size += tensor.nbytes
+    yield tensors
+
+
+def open_weights(folder: Path, stem: str) -> dict[str, Any]:
+    """For each tensor's name, the open file that holds it."""
+    files = tensor_files(folder, stem)
+    opened = {file: safe_open(file, "pt") for file in set(files.values())}
+    return {name: opened[file] for name, file in files.items()}

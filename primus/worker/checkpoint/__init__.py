@@ -1,0 +1,1 @@
+"""Saves, loads and exports a run's weights."""

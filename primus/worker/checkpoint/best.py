@@ -1,0 +1,44 @@
+"""Follows a run's evaluations, so that the step with the lowest held-out loss is saved and kept."""
+
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+from primus.plugins import objective_of
+from primus.runs.steps import Score, best_scores
+from primus.training.engine import Engine
+from primus.worker.rank import Rank
+
+
+class Best:
+    """Every rank makes each call, and all come to the same answers."""
+
+    def __init__(self, rank: Rank, engine: Engine, held_out: Sequence[Any]) -> None:
+        world = rank.world
+        own = engine.data_rank, _totals(rank, held_out), best_scores(rank.folder) if world.rank == 0 else {}
+        everyone = world.gather(own)
+        by_data_rank = {data_rank: totals for data_rank, totals, _ in everyone}
+        totals = [sum(column) for column in zip(*by_data_rank.values(), strict=True)]
+        self.eval_set = f"{zlib.crc32(repr(totals).encode()):08x}"
+        """Names the held-out samples, whatever the layout."""
+        self._scores: dict[str | None, Score] = everyone[0][2]
+        if held_out and None in self._scores:
+            self._scores[self.eval_set] = self._scores.pop(None)
+
+    @property
+    def steps(self) -> set[int]:
+        """The best step on each set that the run has been evaluated on."""
+        return {score.step for score in self._scores.values()}
+
+    def is_beaten_by(self, step: int, eval_loss: float) -> bool:
+        """Returns whether that step is the best from now on."""
+        best = self._scores.get(self.eval_set)
+        if is_better := eval_loss < (best.eval_loss if best else float("inf")):
+            self._scores[self.eval_set] = Score(eval_loss, step)
+        return is_better
+
+
+def _totals(rank: Rank, batches: Sequence[Any]) -> tuple[int, int]:
+    """Returns how much of the batches counts in the loss, and the sum of each sample's checksum."""
+    rows = (row for batch in batches for row in getattr(batch, "labels", ()))
+    return sum(map(objective_of(rank.config).count, batches)), sum(zlib.crc32(row[row >= 0]) for row in rows)
