@@ -11,7 +11,7 @@ from scripts.config_reference import reference
 from tests.support.chats import read_lines
 from tests.support.command import ROOT, primus, succeed, write_prose
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def commands(page):
