@@ -1,1 +1,1 @@
-"""Which GPUs are here, and the environment they run in."""
+"""Detects this machine's GPUs and host, and sets the environment that they run in."""

@@ -13,7 +13,7 @@ from primus.hardware.host import ask
 
 MASKS = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
 TORCH_MASKS = {"amd": ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"), "nvidia": ("CUDA_VISIBLE_DEVICES",)}
-"""Only the first that is set counts. On AMD it numbers the GPUs that ROCR_VISIBLE_DEVICES leaves."""
+"""The masks that torch reads. The first that is set counts, and on AMD it numbers what ROCR_VISIBLE_DEVICES leaves."""
 # The APUs in LLVM's table of AMDGPU processors. Older rocminfo and amd-smi do not mark them.
 _INTEGRATED = re.compile(r"gfx(90[29c]|1013|103[3567]|1103|115\d)")
 
@@ -26,19 +26,19 @@ class Gpu:
     memory_gib: float
     compute_units: int | None = None
     integrated: bool = False
-    """Whether it is part of the CPU."""
+    """Whether the GPU is part of the CPU."""
     index: int = field(default=0, compare=False)
-    """Its number in HIP_VISIBLE_DEVICES or CUDA_VISIBLE_DEVICES."""
+    """The GPU's number in HIP_VISIBLE_DEVICES or CUDA_VISIBLE_DEVICES."""
 
 
 @functools.cache
 def local_gpus() -> tuple[Gpu, ...]:
-    """The GPUs that a process started from here may use."""
+    """Returns the GPUs that a process started from here may use."""
     return tuple(visible(_unmasked_gpus(), os.environ))
 
 
 def mask_conflict() -> str | None:
-    """Why the masks hide GPUs that they were meant to select, if they do."""
+    """Returns a message if the `*_VISIBLE_DEVICES` masks hide GPUs that they were meant to select, or else None."""
     stacked = "ROCR_VISIBLE_DEVICES" in os.environ
     if not os.environ.keys() & set(TORCH_MASKS["amd"]) or (local_gpus() and not stacked):
         return None
@@ -73,7 +73,7 @@ def parse_rocminfo(text: str) -> list[Gpu]:
 
 
 def parse_amd_smi(text: str) -> list[Gpu]:
-    """Of `amd-smi static --asic --vram --json`: a list, which ROCm 7 puts under `gpu_data`."""
+    """Parses `amd-smi static --asic --vram --json`, which is a list that ROCm 7 puts under `gpu_data`."""
     gpus = []
     try:
         listed = json.loads(text)
@@ -101,7 +101,7 @@ def visible(gpus: list[Gpu], environment: Mapping[str, str]) -> list[Gpu]:
 
 
 def tool_output(tool: str, *arguments: str) -> str | None:
-    """What a driver's tool prints: nothing if it fails or hangs, and None if it is not installed."""
+    """Returns what a driver's tool prints. That is empty if it fails or hangs, and None if it is not installed."""
     path = shutil.which(tool) or shutil.which(tool, path=os.environ.get("ROCM_PATH", "/opt/rocm") + "/bin")
     if not path:
         return None
@@ -109,7 +109,7 @@ def tool_output(tool: str, *arguments: str) -> str | None:
 
 
 def _unmasked_gpus() -> list[Gpu]:
-    """Before torch's own masks. `rocminfo` obeys ROCR_VISIBLE_DEVICES, and `amd-smi` does not."""
+    """Returns the GPUs before torch's masks apply. `rocminfo` obeys ROCR_VISIBLE_DEVICES, and `amd-smi` does not."""
     amd = parse_rocminfo(tool_output("rocminfo") or "") or _selected(
         parse_amd_smi(tool_output("amd-smi", "static", "--asic", "--vram", "--json") or ""),
         os.environ.get("ROCR_VISIBLE_DEVICES"),
@@ -144,6 +144,6 @@ def _field(name: str, agent: str) -> str:
 
 
 def _count(value: object) -> int | None:
-    """The tools write `304`, `196592 MB` or `N/A`."""
+    """Returns the number at the start of a value such as `304` or `196592 MB`, or None for `N/A`."""
     match = re.match(r"[1-9][0-9]{0,14}", str(value))
     return int(match[0]) if match else None

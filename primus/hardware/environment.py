@@ -1,4 +1,4 @@
-"""The environment that a run's ranks get."""
+"""Decides the environment variables that a run's ranks get."""
 
 import re
 from collections.abc import Mapping
@@ -58,7 +58,10 @@ def required_variables(config: RunConfig) -> list[Required]:
 
 
 def rank_variables(config: RunConfig, shell: Mapping[str, str]) -> dict[str, str]:
-    """The variables that Primus has a say in. From weakest: the hardware's, the shell's, the required, `env`."""
+    """Returns the variables that Primus sets for the ranks.
+
+    Later sources override earlier ones: `hw.env`, the shell, the required variables, and the `env` keys.
+    """
     defaults = dict(config.hw.env)
     if config.nodes == 1:
         # Gloo would use whatever the host's name resolves to, which need not be reachable.
@@ -71,7 +74,7 @@ def rank_variables(config: RunConfig, shell: Mapping[str, str]) -> dict[str, str
 
 
 def library_variables(variables: Mapping[str, str]) -> dict[str, str]:
-    """Those that can bear on a rank's speed, for a later run to be held against."""
+    """Returns the variables that can affect a rank's speed, which a result records for comparisons."""
     found = {name: value for name, value in variables.items() if _OF_A_LIBRARY.match(name)}
     return {
         name: found[name] for name in sorted(found) if not (_OF_ONE_RUN.search(name) or is_secret(name, found[name]))
@@ -79,7 +82,7 @@ def library_variables(variables: Mapping[str, str]) -> dict[str, str]:
 
 
 def required_notes(config: RunConfig, shell: Mapping[str, str]) -> list[str]:
-    """Where a required variable has met another value."""
+    """Returns a note for each required variable that the user, the shell or an image may have set otherwise."""
     notes, over_the_image = [], []
     for each in required_variables(config):
         name, value = each.name, each.value
@@ -99,7 +102,7 @@ def required_notes(config: RunConfig, shell: Mapping[str, str]) -> list[str]:
 
 
 def _hiding_other_gpus(config: RunConfig) -> dict[str, str]:
-    """Rank N takes GPU N, so one of another kind, such as the CPU's own, must not be among them."""
+    """Returns a mask that hides GPUs of another kind, such as an integrated one, because rank N takes GPU N."""
     if config.on_cpu or not config.runs_here or config.env.keys() & set(MASKS):
         return {}
     own = gpus_for(config.hw, local_gpus())

@@ -1,4 +1,4 @@
-"""What a node's operating system and programs say, and binding a rank to the CPUs nearest its GPU."""
+"""Asks a node's operating system about its memory, cores and limits, and binds a rank to the CPUs nearest its GPU."""
 
 import contextlib
 import functools
@@ -18,7 +18,7 @@ _OTHER_FILES = 200
 def ask(
     command: list[str], seconds: float | None = 30, env: dict[str, str] | None = None
 ) -> "subprocess.CompletedProcess[str]":
-    """A program that cannot start, or hangs, has failed like any other."""
+    """Runs a program and captures its output. A program that cannot start, or that hangs, counts as having failed."""
     try:
         return subprocess.run(command, input="", capture_output=True, errors="replace", timeout=seconds, env=env)
     except subprocess.TimeoutExpired:
@@ -28,7 +28,7 @@ def ask(
 
 
 def node_name() -> str:
-    """Slurm's name for it, which is the one that `--exclude` takes."""
+    """Returns Slurm's name for this node, which is the one that `--exclude` takes, or else its host name."""
     return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
 
 
@@ -42,13 +42,13 @@ def free_memory_bytes() -> float:
 
 
 def usable_cores(ranks_here: int = 1) -> int:
-    """This process's share of them."""
+    """Returns the number of cores that this process may use, if `ranks_here` processes share the node."""
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     return min(cores, int(os.environ.get("SLURM_CPUS_PER_TASK", 0))) or max(1, cores // ranks_here)
 
 
 def raise_soft_limits() -> None:
-    """To the hard ones: of open files, of processes and threads, and of the memory that a network card may lock."""
+    """Raises the soft limits to the hard ones for open files, processes, and the memory that a network card locks."""
     for kind in (resource.RLIMIT_NOFILE, resource.RLIMIT_NPROC, resource.RLIMIT_MEMLOCK):
         _, hard = resource.getrlimit(kind)
         with contextlib.suppress(ValueError, OSError):  # macOS takes no infinite number of files
@@ -56,7 +56,7 @@ def raise_soft_limits() -> None:
 
 
 def open_files_needed(ranks: int) -> int:
-    """By rank 0, which has two sockets for each rank: one for the rendezvous, and one for checkpoints."""
+    """Returns how many files rank 0 opens. It has two sockets for each rank, for the rendezvous and for checkpoints."""
     return 2 * ranks + _OTHER_FILES
 
 
@@ -65,7 +65,7 @@ def numa_balancing() -> bool:
 
 
 def soft_limit(kind: int) -> int | None:
-    """None if there is none."""
+    """Returns the soft limit of a resource, or None if it is unlimited."""
     limit = resource.getrlimit(kind)[0]
     return None if limit == resource.RLIM_INFINITY else limit
 
@@ -81,7 +81,7 @@ def _read(path: str) -> str:
 
 
 def bind_near(pci_address: str, devices: Path = PCI_DEVICES) -> None:
-    """Never to CPUs that Slurm or the user has kept from it. The rank's log says what was done."""
+    """Binds this process to the allowed CPUs that are nearest its GPU, and says so in the rank's log."""
     try:
         spans = [each.split("-") for each in (devices / pci_address / "local_cpulist").read_text().split(",")]
         near = {cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1)}
@@ -98,7 +98,7 @@ def bind_near(pci_address: str, devices: Path = PCI_DEVICES) -> None:
 
 @functools.cache
 def host_memory_gib() -> float:
-    """The machine's, or its container's limit where that is less."""
+    """Returns the machine's memory, or its container's limit where that is less."""
     limits = map(_read, ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"))
     sizes = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *map(int, filter(str.isdigit, limits))]
     return min(sizes) / GIB

@@ -1,4 +1,4 @@
-"""Relates a detected GPU to the options of `hw`."""
+"""Matches a detected GPU to an option of the `hw` group."""
 
 import dataclasses
 import importlib.util
@@ -26,11 +26,14 @@ def detect_option(catalog: Catalog) -> str:
 
 
 def option_for(gpu: Gpu, catalog: Catalog) -> str:
-    """gfx942 is both MI300X and MI325X, and a partition keeps the card's name: so its size counts too."""
+    """Returns the `hw` option that describes the GPU, or `generic`.
+
+    Its size counts too, because gfx942 is both MI300X and MI325X, and a partition keeps its card's name.
+    """
     # Composing takes a tenth of a second for each, so only the files that name this architecture.
     options = [name for name, file in catalog.options("hw").items() if gpu.arch.encode() in file.read_bytes()]
     known = [from_flat(catalog.compose({"hw": option})).hw for option in options]
-    alike = [hw for hw in known if hw.arch == gpu.arch and _same_memory(hw, gpu) and _share(hw, gpu) == 1]
+    alike = [hw for hw in known if hw.arch == gpu.arch and _same_memory(hw, gpu) and _compute_fraction(hw, gpu) == 1]
     if _is_named(gpu):
         alike = [hw for hw in alike if is_product(hw, gpu)]
     return alike[0].name if len(alike) == 1 else "generic"
@@ -47,7 +50,7 @@ def could_be(hw: Hardware, gpu: Gpu) -> bool:
 
 
 def gpus_for(hw: Hardware, gpus: Sequence[Gpu]) -> list[Gpu]:
-    """Those that a run would use: all of one kind."""
+    """Returns the GPUs that a run on `hw` would use, which are all of one kind."""
     if not (possible := [gpu for gpu in gpus if could_be(hw, gpu)]):
         return []
     best = _strongest(possible)
@@ -55,7 +58,7 @@ def gpus_for(hw: Hardware, gpus: Sequence[Gpu]) -> list[Gpu]:
 
 
 def as_found(hw: Hardware, gpu: Gpu) -> Hardware:
-    """`hw`, with what it leaves open taken from the GPU, and with a partition's memory and peak speed."""
+    """Returns `hw` with its open fields taken from the GPU, and with a partition's memory and peak speed."""
     if hw.arch is None:
         return dataclasses.replace(
             hw,
@@ -65,7 +68,7 @@ def as_found(hw: Hardware, gpu: Gpu) -> Hardware:
             precisions=tuple(name for name in hw.precisions if name in precisions_of(gpu)),
             env=vendor_variables(gpu.vendor) | hw.env,
         )
-    share, memory_gib = _share(hw, gpu), hw.memory_gib or gpu.memory_gib
+    share, memory_gib = _compute_fraction(hw, gpu), hw.memory_gib or gpu.memory_gib
     if share == 1 and gpu.memory_gib > (1 - _MEMORY_TOLERANCE) * memory_gib:
         return hw
     return dataclasses.replace(
@@ -87,7 +90,7 @@ def is_product(hw: Hardware, gpu: Gpu) -> bool:
 
 
 def precisions_of(gpu: Gpu) -> tuple[str, ...]:
-    """What an architecture can run, for a GPU that has no file of its own."""
+    """Returns the precisions that the GPU's architecture can run, for a GPU that has no `hw` option."""
     if gpu.vendor == "nvidia":
         capability = int(gpu.arch.removeprefix("sm"))
         bf16, fp8, mx = capability >= 80, capability >= 89, capability >= 100
@@ -103,7 +106,7 @@ def describe(gpus: Sequence[Gpu]) -> str:
 
 
 def _is_named(gpu: Gpu) -> bool:
-    """Without its table of device names, ROCm calls every card "AMD Radeon Graphics", or nothing."""
+    """Returns whether the GPU has a model name. Without its table of names, ROCm calls any "AMD Radeon Graphics"."""
     return any(character.isdigit() for character in gpu.product)
 
 
@@ -111,13 +114,13 @@ def _same_memory(hw: Hardware, gpu: Gpu) -> bool:
     return hw.memory_gib is not None and abs(gpu.memory_gib / hw.memory_gib - 1) < _MEMORY_TOLERANCE
 
 
-def _share(hw: Hardware, gpu: Gpu) -> float:
-    """Of the card's compute units."""
+def _compute_fraction(hw: Hardware, gpu: Gpu) -> float:
+    """Returns the fraction of the card's compute units that the GPU has, which is below 1 for a partition."""
     return gpu.compute_units / hw.compute_units if gpu.compute_units and hw.compute_units else 1
 
 
 def _strongest(gpus: Sequence[Gpu]) -> Gpu:
-    """Memory comes last: an integrated GPU reports a share of the host's."""
+    """Returns the most powerful GPU. Memory counts last, since an integrated GPU reports a part of the host's."""
     return max(gpus, key=lambda gpu: (not gpu.integrated, gpu.compute_units or 0, gpu.memory_gib))
 
 
@@ -140,7 +143,7 @@ def resolve_hardware(config: Config) -> Config:
 
 
 def hardware_notes(asked: Hardware, config: Config) -> list[str]:
-    """`asked` is the hardware before it was resolved."""
+    """Returns a note if this machine's GPUs differ from `asked`, which is `hw` before it was resolved."""
     if asked.arch is None or asked == config.hw:
         return []
     return [
@@ -150,7 +153,7 @@ def hardware_notes(asked: Hardware, config: Config) -> list[str]:
 
 
 def lacks_its_gpu(config: Config) -> bool:
-    """Whether the run would start on this machine, and is for a GPU that is not here."""
+    """Returns whether the run would start on this machine, and is for a GPU that is not here."""
     if config.on_cpu or not config.runs_here or matching_gpus(config):
         return False
     # A host with AMD's driver and no ROCm cannot say what it has. The image can, and its ranks check.

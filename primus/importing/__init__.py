@@ -1,4 +1,4 @@
-"""Another trainer's config as an experiment: what was carried over, and what was not."""
+"""Translates another trainer's config into an experiment, and says what could not be carried over."""
 
 import re
 import tomllib
@@ -42,7 +42,7 @@ def _read_toml(path: Path) -> keys.Tree:
 
 
 def experiment_text(translation: Translation, source: str) -> str:
-    """No recipe applies, so that the run has the file's own settings on any GPU."""
+    """Returns the experiment's YAML. It sets `recipe=none`, so that the file's own settings hold on any GPU."""
     choices = [{f"override /{group}": option} for group, option in (translation.choices | {"recipe": "none"}).items()]
     values = {key: _as_text(value) if keys.open_map_of(key) else value for key, value in translation.values.items()}
     left = [f"  {', '.join(names)}: {reason}" for reason, names in translation.left_by_reason().items()]
@@ -52,5 +52,5 @@ def experiment_text(translation: Translation, source: str) -> str:
 
 
 def _as_text(value: object) -> object:
-    """An option's `2` is read back as a number, unless it is in Hydra's quotes."""
+    """Puts text such as `2` in Hydra's quotes, since it would otherwise be read back as a number."""
     return f"'{value}'" if isinstance(value, str) and parse_value(value) != value else value

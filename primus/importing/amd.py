@@ -1,4 +1,4 @@
-"""An experiment's YAML of AMD's Primus. Its presets are not read: they are taken as AMD-AGI/Primus@fd1eeab has them."""
+"""Translates an experiment of AMD's Primus. Its presets are not read, but taken as AMD-AGI/Primus@fd1eeab has them."""
 
 import os
 import re
@@ -16,7 +16,7 @@ from primus.importing import megatron, torchtitan
 from primus.importing.translation import OWN_RECORDS, Translation
 
 MAX_FILES = 20
-"""That one extends."""
+"""The most files that an experiment may extend."""
 _TORCHTITAN_DEFAULTS = {
     "training.mock_data": True,
     "training.dataset": "c4",
@@ -26,7 +26,7 @@ _TORCHTITAN_DEFAULTS = {
     "primus_turbo.use_classic_attention": False,
     "primus_turbo.enable_attention_float8": False,
 }
-"""Where its `pre_trainer.yaml` differs from TorchTitan, or adds to it."""
+"""The options in which AMD's `pre_trainer.yaml` differs from TorchTitan's defaults, or adds to them."""
 _MEGATRON_DEFAULTS = {
     **{"train_iters": 1000, "global_batch_size": 16, "micro_batch_size": 2, "seq_length": 1024},
     **{"lr": 2e-5, "min_lr": 0.0, "lr_warmup_iters": 40, "lr_decay_style": "cosine", "weight_decay": 0.0},
@@ -66,7 +66,7 @@ def translate(path: Path) -> Translation:
 
 
 def _model_name(preset: str) -> str:
-    """`llama3.1_8B-fp8.yaml` is `llama3_8b`."""
+    """Converts a preset's file name, such as `llama3.1_8B-fp8.yaml`, to a model's, such as `llama3_8b`."""
     name = Path(preset).name.lower().removesuffix(".yaml").removesuffix("-fp8")
     return _OTHER_NAMES.get(name, re.sub(r"^llama3\.[13]_", "llama3_", name))
 
@@ -91,7 +91,7 @@ def _megatron(stated: keys.Tree, preset: str) -> Translation:
 
 
 def _read(path: Path, opened: list[Path]) -> keys.Tree:
-    """Flat, over the files that it extends."""
+    """Returns the file's settings by dotted key, on top of those of the files that it extends."""
     opened.append(path)
     if len(opened) > MAX_FILES:
         raise Refusal(f"{opened[0]} extends itself, or over {MAX_FILES} files. Cut its `extends`.")
@@ -103,7 +103,7 @@ def _read(path: Path, opened: list[Path]) -> keys.Tree:
 
 
 def _typed(value: Any) -> Any:
-    """With AMD's `${NAME:default}` filled in, as its launcher would."""
+    """Fills in AMD's `${NAME:default}` variables as its launcher would, and parses the result."""
 
     def variable(found: re.Match[str]) -> str:
         text = os.environ.get(found[1], found[2])

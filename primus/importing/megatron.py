@@ -1,4 +1,4 @@
-"""Megatron-LM's arguments, as AMD's Primus states them."""
+"""Translates Megatron-LM's arguments, as AMD's Primus states them."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -41,11 +41,8 @@ def translate(stated: Mapping[str, Any], defaults: Mapping[str, Any]) -> Transla
 
 
 def _schedule(source: Translation) -> None:
-    style, peak, least = (
-        str(source.take("lr_decay_style")).lower(),
-        source.values.get("optimizer.lr"),
-        source.take("min_lr"),
-    )
+    style = str(source.take("lr_decay_style")).lower()
+    peak, least = source.values.get("optimizer.lr"), source.take("min_lr")
     source.carry("lr_decay_style", "optimizer.decay", _DECAYS.get(style, style))
     if style == "constant":
         source.values["optimizer.min_lr_factor"] = 1.0

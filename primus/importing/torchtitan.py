@@ -1,4 +1,4 @@
-"""TorchTitan 0.2.2's options. Its defaults are written out, since Primus has others."""
+"""Translates TorchTitan 0.2.2's options. Its defaults are written out, since Primus has other defaults."""
 
 import functools
 import re
@@ -45,7 +45,7 @@ def translate(stated: Mapping[str, Any], other_defaults: Mapping[str, Any] = {})
 
 
 def _model(source: Translation) -> dict[str, Any]:
-    """Returns what its option sets."""
+    """Chooses the `model` option, and returns the keys that it sets."""
     name, flavor, catalog = source.take("model.name"), source.take("model.flavor"), Catalog()
     option = f"{name}_{'tiny' if flavor == 'debugmodel' else flavor.lower().replace('-', '_')}"
     is_shipped = option in catalog.options("model")
@@ -86,7 +86,7 @@ def _precision(source: Translation, *, has_experts: bool) -> None:
 
 
 def _computation(source: Translation) -> None:
-    """The loss stays Primus's fused one, which gives the same numbers whether or not theirs is compiled."""
+    """Translates compilation and checkpointing. The loss stays Primus's fused one, which gives the same numbers."""
     source.values["train.compile"] = source.take("compile.enable") and "model" in source.take("compile.components")
     source.take("compile.components")
     option = str(source.take(_SELECTIVE))

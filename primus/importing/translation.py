@@ -1,4 +1,4 @@
-"""Keeps count as a config is translated, so that no setting of the source is dropped in silence."""
+"""Tracks each setting of a config as it is translated, so that none is dropped silently."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -18,16 +18,16 @@ class Translation:
         self.choices: dict[str, str] = {}
         self.values: dict[str, Any] = {}
         self.left: dict[str, str] = {}
-        """Why, by the source's key."""
+        """The reason that each of the source's settings is left out."""
         self._taken: set[str] = set()
 
     def take(self, name: str) -> Any:
-        """The source's value, or else its trainer's default. It then counts as carried over."""
+        """Marks a setting as carried over, and returns its value, or else the source trainer's default."""
         self._taken.add(name)
         return self.stated.get(name, self._defaults.get(name))
 
     def carry(self, name: str, key: str, value: Any = None) -> None:
-        """As it is, unless a value is given. Null is left to Primus's default."""
+        """Sets Primus's `key` to the setting's value, or to `value` if one is given. Null keeps Primus's default."""
         taken = self.take(name)
         if (value := taken if value is None else value) is None:
             return
@@ -40,10 +40,14 @@ class Translation:
             self.values[key] = value
 
     def leave(self, name: str, reason: str) -> None:
+        """Records that a setting is not carried over, and why."""
         self.left[name] = reason
 
     def drop(self, *prefixes: str, reason: str | None = None) -> None:
-        """All that is still open under those. With no reason, they have no effect in the source either."""
+        """Closes the remaining settings with these prefixes.
+
+        Without a reason they are not reported, as having no effect.
+        """
         for name in (name for name in self.open_names() if name.startswith(prefixes)):
             self._taken.add(name)
             self.left |= {name: reason} if reason and not self.is_default(name) else {}
@@ -61,6 +65,7 @@ class Translation:
         return self.stated[name] == self._defaults.get(name)
 
     def open_names(self) -> list[str]:
+        """Returns the settings that have been neither carried over nor left out yet."""
         return [name for name in self.stated if name not in self._taken and name not in self.left]
 
     def finish(self) -> None:

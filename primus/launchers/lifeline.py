@@ -18,7 +18,7 @@ _PR_SET_PDEATHSIG = 1
 
 
 class Child(subprocess.Popen[bytes]):
-    """Linux kills it when the thread that started it ends, so that nothing stays behind holding a GPU.
+    """A process that Linux kills when the thread that started it ends, so that none stays behind holding a GPU.
 
     A fresh interpreter arranges that, since `preexec_fn` can deadlock in a process with threads, such as a notebook's.
     """
@@ -37,11 +37,11 @@ class Child(subprocess.Popen[bytes]):
 
     @property
     def status(self) -> int:
-        """The command's own: negative for a signal."""
+        """Returns the command's exit status, or minus the number of the signal that killed it."""
         return self.returncode
 
     def end(self) -> None:
-        """With whatever it started."""
+        """Kills the process and every process that it started."""
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, signal.SIGKILL)
         self.wait()
@@ -59,7 +59,7 @@ def _exec(parent: int, command: list[str]) -> NoReturn:
 
 
 def main(umask: int, command: list[str]) -> int:
-    """Returns the command's status as a shell would."""
+    """Runs the command until it ends or standard input closes, and returns its exit status as a shell would."""
     signal.signal(signal.SIGUSR2, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     rank = Child(command, is_rank=True, umask=umask)

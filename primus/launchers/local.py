@@ -74,6 +74,8 @@ def _ranks(config: RunConfig) -> int:
 
 
 class LocalJob:
+    """The ranks of one run, as child processes. When one of them fails, it ends the others."""
+
     outlives_launcher = False
 
     def __init__(self, config: RunConfig, folder: RunFolder, lock: IO[bytes]) -> None:

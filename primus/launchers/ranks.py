@@ -1,4 +1,4 @@
-"""One rank as a child process: starting it, and saying why it went."""
+"""Starts one rank as a child process, and explains why it exited."""
 
 import os
 import signal
@@ -18,7 +18,7 @@ from primus.runs.events import RankError, record_error, recorded_errors
 from primus.runs.folder import RunFolder
 
 _ENGINE_FAILURES = (125, 126, 127, 255)
-"""What Docker and Podman, and lastly Apptainer, exit with when the command never ran."""
+"""Docker and Podman exit with 125 to 127, and Apptainer with 255, when the command never ran."""
 
 
 def start_rank(config: RunConfig, folder: RunFolder, rank: int, attempt: str) -> Child:
@@ -30,7 +30,10 @@ def start_rank(config: RunConfig, folder: RunFolder, rank: int, attempt: str) ->
 
 
 def run_rank(path: str | os.PathLike[str], rank: int, attempt: str) -> int:
-    """What a plug-in's scheduler runs for each rank. `attempt` names this start, alike on all of them."""
+    """Runs one rank to its end, and returns its exit status. A plug-in's scheduler calls this for each rank.
+
+    `attempt` names this start of the run, and must be the same on all ranks.
+    """
     use_copies((folder := RunFolder(Path(path))).plugins)
     provide_image((config := resolved(folder.read_config())).container)
     process = start_rank(config, folder, rank, attempt)
@@ -51,12 +54,15 @@ def rank_invocation(config: RunConfig, path: Path, rank: int, attempt: str, code
 
 
 def container_command(config: RunConfig, path: Path, code_root: Path) -> str | None:
-    """Rank 0's, as a dry run shows it."""
+    """Returns rank 0's container command as a dry run shows it, or None if the run uses no container."""
     return None if config.container.name == "none" else rank_invocation(config, path, 0, "ATTEMPT", code_root).shown
 
 
 def record_silent_exit(folder: RunFolder, attempt: str, rank: int, process: Child) -> None:
-    """A rank that went without a word is a cause, so it sorts before the errors of the ranks that lost it."""
+    """Records an error for a rank that exited without recording one.
+
+    It is marked as the cause, so that it is shown before the errors of the ranks that lost their connection to it.
+    """
     if any(error.rank == rank for error in recorded_errors(folder, attempt)):
         return
     with folder.log_file(rank).open("rb") as log:
@@ -78,7 +84,7 @@ def _explain_exit(code: int) -> str:
 
 
 def own_variables(config: RunConfig, shell: Mapping[str, str], rank: int, attempt: str) -> dict[str, str]:
-    """What a rank gets on top of the shell's."""
+    """Returns the variables that Primus sets for a rank, on top of the shell's."""
     identity = {
         "RANK": str(rank),
         "LOCAL_RANK": str(rank) if config.runs_here else shell.get("SLURM_LOCALID", str(rank % config.gpus_per_node)),

@@ -1,1 +1,1 @@
-"""madengine's discover, build and run."""
+"""Implements madengine's `discover`, `build` and `run` commands."""

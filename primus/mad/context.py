@@ -29,14 +29,16 @@ _TRAINING_LAUNCHERS = ("torchrun", "torchtitan", "megatron", "megatron-lm", "pri
 
 @dataclass(frozen=True)
 class Context:
+    """madengine's additional context, parsed and checked."""
+
     texts: dict[str, str] = field(default_factory=dict)
     maps: dict[str, dict[str, str]] = field(default_factory=dict)
     secrets: dict[str, str] = field(default_factory=dict, repr=False)
-    """Taken out of `docker_env_vars`."""
+    """The secret variables, which have been taken out of `docker_env_vars`."""
 
     @property
     def document(self) -> dict[str, Any]:
-        """What may be saved."""
+        """Returns the context without its secrets, so that it may be saved."""
         return self.texts | self.maps
 
     @property
@@ -45,7 +47,7 @@ class Context:
 
     @property
     def gpus(self) -> list[int]:
-        """`docker_gpus`, which is spelled `0,2-4`."""
+        """Returns the GPUs that `docker_gpus` lists in the form `0,2-4`."""
         spans = [part.strip().partition("-") for part in self.texts.get("docker_gpus", "").split(",") if part]
         return sorted({gpu for first, _, last in spans for gpu in range(int(first), int(last or first) + 1)})
 
@@ -55,13 +57,13 @@ class Context:
 
     @property
     def unused(self) -> list[str]:
-        """The keys that madengine acts on and Primus has no need of."""
+        """Returns the given keys that madengine acts on and that Primus does not need."""
         given = {f"{key}.{name}": value for key, values in self.maps.items() for name, value in values.items()}
         needless = [*(f"slurm.{name}" for name in _SLURM_UNUSED), "distributed.port", "distributed.master_port"]
         return [key for key in (*needless, "debug") if (given | self.texts).get(key, "false") != "false"]
 
     def overrides(self, vendor: str | None) -> list[Override]:
-        """For a recipe of this vendor's."""
+        """Translates the context into overrides, for a recipe that runs on this vendor's GPUs."""
         distributed = self.maps.get("distributed", {})
         values: dict[str, Any] = self._on_slurm() if "slurm" in self.maps else {}
         values |= {key: int(distributed[name]) for name, key in _DISTRIBUTED_SIZES.items() if name in distributed}
@@ -94,7 +96,7 @@ class Context:
 
 
 def read_context(text: str | None, file: Path | None, saved: Mapping[str, Any] | None = None) -> Context:
-    """From weakest to strongest: a manifest's, the file's, the flag's."""
+    """Merges and checks the contexts. The flag's text overrides the file, which overrides a manifest's `saved`."""
     texts: dict[str, str] = {}
     maps: dict[str, dict[str, str]] = {}
     layers = [dict(saved or {}), _parse(_read(file), str(file)) if file else {}, _parse(text, "--additional-context")]
@@ -120,7 +122,7 @@ def read_context(text: str | None, file: Path | None, saved: Mapping[str, Any] |
 
 
 def secret_variables(context: Context, shell: Mapping[str, str]) -> dict[str, str]:
-    """What to export while the recipes run. The context's token beats the shell's, under any of its names."""
+    """Returns the secrets to export while the recipes run. The context's Hugging Face token overrides the shell's."""
     tokens = [context.secrets.get(name) for name in (*TOKEN_NAMES, "HF_TOKEN")] + [shell.get(n) for n in TOKEN_NAMES]
     token = next(filter(None, tokens), None)
     others = {name: value for name, value in context.secrets.items() if name not in (*TOKEN_NAMES, "HF_TOKEN")}
@@ -154,7 +156,7 @@ def _parse(text: str | None, origin: str) -> dict[Any, Any]:
 
 
 def _without_comments(mapping: Mapping[Any, Any]) -> dict[str, Any]:
-    """madengine's examples explain themselves in keys such as `_comment`."""
+    """Drops keys such as `_comment`, in which madengine's examples explain themselves."""
     return {str(key): value for key, value in mapping.items() if not re.match(r"_[a-z]", str(key))}
 
 

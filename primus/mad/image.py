@@ -1,4 +1,4 @@
-"""The image that the recipes share: the commands that build and ship it, and `build_manifest.json`."""
+"""Builds and ships the image that the recipes share, and reads and writes `build_manifest.json`."""
 
 import hashlib
 import json
@@ -27,15 +27,15 @@ _LINES_SHOWN = 15
 
 
 class BuildFailure(Exception):
-    """A command of the build failed, and this is the end of what it said."""
+    """A command of the build failed. The message has the end of its output."""
 
 
 @dataclass(frozen=True)
 class Image:
     engine: str
-    """What runs it."""
+    """The container engine that runs the image."""
     builder: str
-    """Apptainer cannot read a Dockerfile, so Docker or Podman builds for it."""
+    """The engine that builds it. Apptainer cannot read a Dockerfile, so Docker or Podman builds for it."""
     tag: str
     base: str
     build_options: tuple[str, ...]
@@ -52,7 +52,7 @@ class Image:
 
     @property
     def file(self) -> Path | None:
-        """Apptainer's image; or, with no registry, the archive that nodes load."""
+        """Returns Apptainer's image file, or the archive that a cluster's nodes load when there is no registry."""
         if self.engine == "apptainer":
             return self._path("sif")
         return self._path("tar") if self.for_cluster and not self.registry else None
@@ -63,13 +63,16 @@ class Image:
 
     @property
     def settings(self) -> dict[str, str | None]:
-        """The keys that make a run use it."""
+        """Returns the keys that make a run use this image."""
         if self.engine == "apptainer":
             return {"container.image": str(self.file)}
         return {"container.image": self.name, "container.archive": str(self.file) if self.file else None}
 
     def commands(self, *, rebuild: bool, use_cache: bool = True) -> list[list[str]]:
-        """Without `rebuild`, only what is missing. A file is written beside its place, and moved there when whole."""
+        """Returns the commands that build and ship the image. Without `rebuild`, they make only what is missing.
+
+        They write a file under a temporary name, which `make` renames once the file is whole.
+        """
         has_file = self.file is not None and self.file.exists()
         if has_file and not rebuild:
             return []
@@ -89,7 +92,7 @@ class Image:
     def make(
         self, on_command: Callable[[list[str]], None], on_line: Callable[[str], None], *, rebuild: bool, use_cache: bool
     ) -> float | None:
-        """Returns the seconds that it took, or None if it was all there."""
+        """Builds and ships the image. Returns the seconds that it took, or None if nothing had to be done."""
         if not rebuild and self.file and self.file.exists():
             return None  # a login node that only submits needs no engine
         for engine in dict.fromkeys([self.builder, self.engine]):
@@ -127,7 +130,7 @@ class Image:
 
 
 def image_for(config: Config, build_arguments: Mapping[str, str], registry: str | None) -> Image | None:
-    """None if the run has no container, or names an image of its own."""
+    """Returns the image to build for a run, or None if the run has no container or names an image of its own."""
     container = config.container
     if container.name == "none" or container.image:
         return None
@@ -152,7 +155,7 @@ def image_for(config: Config, build_arguments: Mapping[str, str], registry: str 
 
 @dataclass(frozen=True)
 class Built:
-    """Under madengine's names for them, which are `perf.csv`'s too. What is not known is empty."""
+    """Facts about a built image, under the names that madengine and `perf.csv` use. An unknown fact is empty."""
 
     docker_image: str = ""
     docker_file: str = ""

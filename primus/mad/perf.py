@@ -1,4 +1,4 @@
-"""`perf.csv`, in madengine's columns."""
+"""Writes `perf.csv`, with madengine's columns."""
 
 import contextlib
 import csv
@@ -32,7 +32,7 @@ Row = dict[str, Any]
 def rows_for(
     entry: Entry, config: Config, built: Built, status: Status, result: Result, seconds: float | None = None
 ) -> list[Row]:
-    """A row for each figure of a run that completed, and otherwise one with none. `config` is what really ran."""
+    """Returns a row for each figure of a completed run, or else one row without a figure. `config` is what ran."""
     gpus = config.gpus_per_node or config.hw.gpus
     row = {
         "model": entry.name,
@@ -40,7 +40,7 @@ def rows_for(
         "nnodes": config.nodes,
         "gpus_per_node": gpus,
         "training_precision": config.precision.name,
-        "pipeline": os.environ.get("pipeline"),  # noqa: SIM112 (madengine's spelling)
+        "pipeline": os.environ.get("pipeline"),  # noqa: SIM112 (madengine's name for it)
         "args": shlex.join(map(str, entry.overrides)),
         "tags": ",".join([*entry.recipe.tags, "rehearsal"] if config.rehearse else entry.recipe.tags),
         **vars(built),
@@ -65,7 +65,7 @@ def rows_for(
 
 
 def check_appendable(path: Path) -> None:
-    """Before hours of runs, and without creating it."""
+    """Refuses a file that the rows could not be added to, before hours of runs. It does not create the file."""
     nearest = next(each for each in (path, *path.absolute().parents) if each.exists())
     if not os.access(nearest, os.W_OK) or nearest.is_dir() == (nearest == path):
         raise Refusal(f"Cannot write {path}. Choose another file with --output.")
@@ -74,7 +74,7 @@ def check_appendable(path: Path) -> None:
 
 
 def append(path: Path, rows: list[Row]) -> None:
-    """Under the file's own header, which another release of madengine may have written."""
+    """Appends the rows under the file's own header, which another release of madengine may have written."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a", newline="", encoding="utf-8", errors="replace") as file:
         with contextlib.suppress(OSError):  # a file system without locks

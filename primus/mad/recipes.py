@@ -1,4 +1,4 @@
-"""The recipes in `conf/recipe` under madengine's names: which of them tags select, and the runs that they stand for."""
+"""Gives the recipes in `conf/recipe` madengine's names, selects them by tags, and composes their runs."""
 
 import difflib
 import re
@@ -33,7 +33,7 @@ class Recipe:
 
     @property
     def configs(self) -> list[str]:
-        """What AMD calls its config file, and then what earlier releases called it."""
+        """Returns the name of AMD's config file for this recipe, and any shorter name that AMD's docs also use."""
         model = self.model.replace("llama3_", "llama3.1_")
         if not model.startswith("deepseek"):
             model = re.sub(r"_a?[\d.]+b(?=_|$)", lambda size: size[0].upper(), model)
@@ -46,12 +46,12 @@ class Recipe:
 
     @property
     def tags(self) -> list[str]:
-        """madengine's own."""
+        """Returns the tags that madengine gives this recipe."""
         return ["primus", self.backend, self.hw.upper(), *self.configs]
 
     @property
     def words(self) -> list[str]:
-        """All that selects it."""
+        """Returns every name and tag that selects this recipe."""
         bare = [name.partition("/")[2] for name in self.names]
         return [*self.names, *bare, *self.tags, self.model, self.precision, FAMILY, "all"]
 
@@ -65,7 +65,7 @@ def all_recipes(catalog: Catalog) -> list[Recipe]:
 
 
 def select(recipes: Sequence[Recipe], tags: Sequence[str]) -> dict[str, Recipe]:
-    """By name, in the spelling that was asked for. Tags are a union, and `A+B` is an intersection."""
+    """Returns the recipes that the tags select, by the name that was typed. Tags unite, and `A+B` intersects."""
     words = {recipe: {word.lower() for word in recipe.words} for recipe in recipes}
     names: dict[Recipe, str] = {}
     for tag in (part.strip() for typed in tags for part in typed.split(",") if part.strip()):
@@ -92,7 +92,7 @@ def _known(tag: str, recipes: Sequence[Recipe]) -> str:
 
 
 def _found(catalog: Catalog) -> Iterator[Recipe]:
-    """A file counts if composing would pick it up, which leaves out those that recipes share."""
+    """Yields the recipe of each file that composing would pick up, which leaves out the files that recipes share."""
     stems = {f"{hw}_{each}": (hw, each) for hw in catalog.options("hw") for each in catalog.options("precision")}
     for root in catalog.dirs:
         for path in root.glob("recipe/*/*/*.yaml"):
@@ -108,7 +108,7 @@ class Entry:
     name: str
     recipe: Recipe
     overrides: tuple[Override, ...]
-    """What `launch.py` would be given for the same run."""
+    """The overrides that `launch.py` would be given for the same run."""
     request: Request
 
     @property
@@ -119,7 +119,11 @@ class Entry:
 def entries_for(
     recipes: dict[str, Recipe], context: Context, typed: Sequence[Override], catalog: Catalog, saved: Sequence[Override]
 ) -> list[Entry]:
-    """From weakest to strongest: this machine's engine, the site's file, `saved`, the recipe, context, `typed`."""
+    """Composes each recipe's run.
+
+    Later sources override earlier ones: this machine's container engine, the site file, `saved`, the recipe, the
+    context, and `typed`.
+    """
     weakest, entries = [Override("container", usual_engine()), *site_overrides(catalog), *saved], []
     for name, recipe in recipes.items():
         vendor: str = catalog.compose({"hw": recipe.hw}).get("hw.vendor") or ""
@@ -135,6 +139,7 @@ def entries_for(
 
 
 def _completed(config: Config, name: str, context: Context, *, is_one_of_many: bool) -> Config:
+    """Fills in the name, the folder, the secrets and the GPU architecture that madengine gives a run."""
     label = name.partition("/")[2]
     changes: dict[str, object] = {
         "run.name": config.run.name or label,

@@ -1,6 +1,5 @@
 """What a plan says, and what it lets start."""
 
-import contextlib
 import re
 import subprocess
 import sys
@@ -97,6 +96,15 @@ def test_spare_memory_is_spent_on_fewer_all_gathers():
     assert gathers("train.local_batch_size=1 train.keep_gathered=false") == 64
 
 
+def usual_layout_fits(line):
+    """A layout whose degrees do not divide the job's GPUs or the model does not fit. Any other refusal is a fault."""
+    try:
+        return plan(line).fits
+    except Refusal as refusal:
+        assert "divide" in str(refusal)
+        return False
+
+
 @pytest.mark.slow
 @pytest.mark.thorough
 @settings(derandomize=True, max_examples=25, deadline=None)
@@ -129,8 +137,7 @@ def test_whatever_auto_picks_is_accepted_as_typed_and_fits_if_the_usual_layout_d
     typed = plan(f"{line} parallelism=fsdp {degrees} train.local_batch_size={picked.config.train.local_batch_size}")
     assert typed.memory.parts == picked.memory.parts
     assert typed.fits == bool(picked.layouts)
-    with contextlib.suppress(Refusal):
-        assert typed.fits or not plan(line).fits
+    assert typed.fits or not usual_layout_fits(line)
 
 
 def test_a_sweep_of_plans_is_one_table():

@@ -1,4 +1,4 @@
-"""Docker, Podman and Apptainer. This module refuses a container that cannot start."""
+"""Runs ranks in Docker, Podman or Apptainer. This module refuses a container that cannot start."""
 
 import os
 import re
@@ -10,8 +10,8 @@ from primus.config.schema import RunConfig
 from primus.config.schema.launch import Container, listed
 from primus.errors import Refusal, one_of
 from primus.launchers.containers import engines
+from primus.launchers.containers.environment import library_variables
 from primus.launchers.containers.mounts import Mount, fewest, run_mounts
-from primus.launchers.containers.process import library_variables
 
 _PART = r"[a-z0-9]+(?:(?:\.|_{1,2}|-+)[a-z0-9]+)*"
 _REFERENCE = re.compile(
@@ -21,7 +21,10 @@ _REFERENCE = re.compile(
 
 
 def resolve_container(config: RunConfig) -> tuple[RunConfig, list[str]]:
-    """Takes a config that is resolved in all else. Returns it with the container's paths absolute, and notes."""
+    """Returns the config with its container checked and its paths absolute, and notes for the user.
+
+    Every other part of the config must already be resolved.
+    """
     container = config.container
     if container.name == "none":
         return config, []
@@ -94,7 +97,10 @@ def _existing(text: str, config: RunConfig) -> Mount:
 
 
 def _check_engine(config: RunConfig) -> list[str]:
-    """A login node says nothing of the engines on the cluster."""
+    """Refuses an engine that does not work here, and notes a slow pull.
+
+    A cluster's run is not checked, because the login node says nothing about the engines on the compute nodes.
+    """
     engine, image = config.container.name, config.container.image or ""
     if not config.runs_here:
         return []

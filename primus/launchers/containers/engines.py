@@ -15,7 +15,7 @@ from primus.hardware.host import ask
 
 ENGINES = ("docker", "podman", "apptainer")
 REPOSITORY = "localhost/primus"
-"""With a host's name, so that no engine looks for a stranger's `primus` on Docker Hub."""
+"""The name of Primus's image. It includes a host, so that no engine looks for a stranger's `primus` on Docker Hub."""
 DEFAULT_IMAGE = f"{REPOSITORY}:latest"
 
 
@@ -24,7 +24,7 @@ class EngineUnavailable(Refusal):
 
 
 def usual_engine() -> str:
-    """Docker, or Podman where only that is installed."""
+    """Returns `docker`, or `podman` if only Podman is installed."""
     return next(filter(shutil.which, ENGINES[:2]), ENGINES[0])
 
 
@@ -52,16 +52,16 @@ def require_engine(engine: str) -> None:
 
 
 def is_rootless(engine: str) -> bool:
-    """Whether root in a container is this user outside it."""
+    """Returns whether root in a container is this user outside it."""
     if engine == "podman":
         return os.geteuid() != 0
     program = shutil.which(engine)
-    # The second spelling is Podman's, which some systems install as `docker`.
+    # The second form is Podman's, which some systems install as `docker`.
     return bool(program and re.search(r'name=rootless|"rootless": ?true', _info(program).stdout))
 
 
 def image_id(engine: str, image: str) -> str | None:
-    """None if this machine lacks the image."""
+    """Returns the image's id, or None if this machine lacks the image."""
     answer = ask([engine, "image", "inspect", "--format", "{{.Id}}", image])
     return answer.stdout.strip() if answer.returncode == 0 else None
 
@@ -71,7 +71,7 @@ def is_file_image(container: Container) -> bool:
 
 
 def require_image_files(container: Container) -> None:
-    """What can be known of an image from a machine other than the one that runs it."""
+    """Refuses an image file or an archive that does not exist. A login node can check this much of an image."""
     if is_file_image(container) and not Path(container.image or "").exists():
         raise Refusal(f"container.image={container.image} does not exist. `mad build container=apptainer` makes one.")
     if container.name != "none" and container.archive and not Path(container.archive).is_file():
@@ -112,7 +112,7 @@ def _info(program: str) -> "subprocess.CompletedProcess[str]":
 
 
 def _load(engine: str, image: str, archive: str) -> None:
-    """A node's ranks all arrive at once, and one of them loads for the rest."""
+    """Loads the archive. All of a node's ranks call this at once, so the first takes a lock and the rest wait."""
     with Path(tempfile.gettempdir(), f"primus-image-{os.getuid()}.lock").open("ab") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if image_id(engine, image):

@@ -1,4 +1,7 @@
-"""Which of the host's files a container needs. Each keeps its path, so that the config means the same inside."""
+"""Decides which of the host's files a container needs.
+
+Each keeps its path, so that the config means the same inside.
+"""
 
 import glob
 import os
@@ -28,7 +31,7 @@ class Mount:
 
     @classmethod
     def parse(cls, text: str) -> "Mount":
-        """An entry of `container.mounts`."""
+        """Parses an entry of `container.mounts`."""
         parts = text.split(":")
         mode = parts.pop() if parts[1:] and parts[-1] in ("ro", "rw") else "rw"
         if len(parts) > 2 or not parts[0] or not all(inside.startswith("/") for inside in parts[1:]):
@@ -39,13 +42,14 @@ class Mount:
         return f"{self.source}:{self.target}{'' if self.writable else ':ro'}"
 
     def covers(self, other: "Mount") -> bool:
+        """Returns whether this mount already shows the other's files at the same place, with enough access."""
         if not other.target.is_relative_to(self.target) or (other.writable and not self.writable):
             return False
         return self.source / other.target.relative_to(self.target) == other.source
 
 
 def run_mounts(config: RunConfig) -> list[Mount]:
-    """What the config names: its inputs, and the user's own mounts."""
+    """Returns the mounts for the inputs that the config names, and for `container.mounts`."""
     task = task_of(config)
     inputs = source_of(config).inputs(config) if task.reads_data else []
     inputs += [config.data.tokenizer] if config.generates else []
@@ -54,7 +58,10 @@ def run_mounts(config: RunConfig) -> list[Mount]:
 
 
 def export_mounts(config: RunConfig, ancestor: str | None = None) -> list[Mount]:
-    """An export reads no data, which may be gone by then. `ancestor` is the model that the weights descend from."""
+    """Returns the mounts that an export needs: the weights, but not the data, which may be gone by then.
+
+    `ancestor` is the model that the weights descend from.
+    """
     weights = [config.checkpoint.init_from, ancestor, config.model.video.encoders, *sources_below(config)]
     weights = weights if task_of(config).builds_model else []
     code = [config.model.hf.source] if config.model.trust_remote_code else []
@@ -62,7 +69,7 @@ def export_mounts(config: RunConfig, ancestor: str | None = None) -> list[Mount]
 
 
 def fewest(mounts: Iterable[Mount]) -> list[Mount]:
-    """Outer ones first, without any that another already gives."""
+    """Returns the mounts with outer ones first, and without any that another already covers."""
     wanted = {each for mount in mounts for each in _with_real_paths(mount)}
     kept: list[Mount] = []
     for mount in sorted(wanted, key=lambda each: (each.target.parts, not each.writable, str(each))):
@@ -80,7 +87,7 @@ def fewest(mounts: Iterable[Mount]) -> list[Mount]:
 
 
 def _with_real_paths(mount: Mount) -> list[Mount]:
-    """A link on the way to a path may lie inside another mount, and lead out of it."""
+    """Adds a mount for the resolved path, since a symlink on the way may lie in another mount and lead out of it."""
     if mount.source != mount.target:
         return [mount]
     parts, real = mount.source.parts, Mount.at(mount.source.resolve(), writable=mount.writable)
@@ -91,7 +98,7 @@ def _with_real_paths(mount: Mount) -> list[Mount]:
 
 
 def _readable(names: Iterable[str | None]) -> Iterator[Mount]:
-    """A name that is not absolute is on the Hugging Face Hub."""
+    """Yields read-only mounts for paths and globs. A name that is not absolute is on the Hub, and needs none."""
     seen: set[Path] = set()
     for name in names:
         if not name or not name.startswith("/"):
@@ -108,7 +115,7 @@ def _readable(names: Iterable[str | None]) -> Iterator[Mount]:
 
 
 def _linked_from(path: Path, seen: set[Path]) -> Iterator[Path]:
-    """Where the links at or under a path lead, as those of a Hugging Face snapshot do."""
+    """Yields the folders that the symlinks at or under a path lead to, as those of a Hugging Face snapshot do."""
     if path in seen or not path.exists():
         return
     seen.add(path)
@@ -122,7 +129,7 @@ def _linked_from(path: Path, seen: set[Path]) -> Iterator[Path]:
 
 
 def _links_and_folders(folders: Iterable[Path]) -> set[Path]:
-    """Among their entries. Every rank asks, so it is by their listings, with no call for each file."""
+    """Returns the symlinks and subfolders in the folders. Every rank asks, so it makes no call for each file."""
     found: set[Path] = set()
     for folder in (each for each in folders if os.access(each, os.R_OK)):
         with os.scandir(folder) as entries:

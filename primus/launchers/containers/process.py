@@ -6,27 +6,25 @@ each other as they do on bare metal, and one supervisor serves both.
 
 import contextlib
 import csv
-import getpass
 import io
 import os
-import re
 import resource
 import shlex
 import signal
 import subprocess
 import uuid
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from primus.config.places import CODE_ROOT, absolute, worker_command
+from primus.config.places import CODE_ROOT, worker_command
 from primus.config.schema import RunConfig
 from primus.config.schema.launch import Container, listed
-from primus.hardware.detect import MASKS
 from primus.hardware.host import ask
 from primus.hardware.match import AMD_DRIVER
 from primus.launchers.containers.engines import is_rootless
+from primus.launchers.containers.environment import Passed, passed_in
 from primus.launchers.containers.mounts import Mount, fewest
 from primus.launchers.lifeline import Child
 
@@ -36,57 +34,17 @@ _MOST_OPEN_FILES = 1048576
 _EXIT_SECONDS = 5
 
 Option = tuple[str, ...]
-_LIBRARIES = (
-    "AITER AMD AMDGCN BNXT CK CUBLAS CUDA CUDNN DIFFUSERS FI GLOO GPU HF HIP HIPBLASLT HSA IBV IONIC MAD MIOPEN MKL "
-    "MLX5 MSCCL MSCCLPP NCCL NVTE OMP PRIMUS PYTORCH RCCL RDMAV ROCBLAS ROCR TE TENSILE TOKENIZERS TORCH TORCHDYNAMO "
-    "TORCHINDUCTOR TRANSFORMERS TRITON UCX WANDB"
-)
-_PASSED = re.compile(
-    rf"({'|'.join(_LIBRARIES.split())})_\w+|(?i:(https?|all|no)_proxy)|TZ|PYTHONHASHSEED|NET_OPTIONAL_RECV_COMPLETION"
-    r"|SLURM_(JOB_ID|JOB_NODELIST|ARRAY_(JOB|TASK)_ID|RESTART_COUNT|PROCID|LOCALID|NODEID|NTASKS|CPUS_PER_TASK)"
-    r"|SLURM_MEM_PER_NODE|SLURMD_NODENAME|SSL_CERT_FILE|REQUESTS_CA_BUNDLE"
-)
-_WRITTEN_FOLDER = re.compile(
-    r"HF_(HOME|HUB_CACHE|DATASETS_CACHE)|(TRITON|TORCHINDUCTOR|MIOPEN_CUSTOM)_CACHE_DIR|MIOPEN_USER_DB_PATH"
-    r"|AITER_JIT_DIR|TRITON_DUMP_DIR|TORCH_TRACE"
-)
-_WRITTEN_FILE = re.compile(
-    r"PYTORCH_TUNABLEOP_(UNTUNED_)?FILENAME|HIPBLASLT_(TUNING|LOG)_FILE|NCCL_(DEBUG|\w+_DUMP)_FILE|AMD_LOG_LEVEL_FILE"
-    r"|TORCH_\w+_TEMP_FILE|ROCBLAS_LOG_\w+_PATH|TE_HIPBLASLT_ALGO_SAVE"
-)
-"""Their folders are mounted: the libraries put a rank's or a device's number into the name."""
-_READ = re.compile(
-    r"\w+_FILE|HF_TOKEN_PATH|REQUESTS_CA_BUNDLE|\w+_OVERRIDE_PATH|MIOPEN_SYSTEM_DB_PATH|AITER_CONFIG_\w+"
-    r"|TE_HIPBLASLT_ALGO_LOAD|MSCCL_ALGO_DIR"
-)
-_NAMES_A_PLACE = re.compile(r"\w+_(HOME|(LIB)?PATH|ROOT|DIR|CACHE|SITE)")
-_NEVER_MISSED = re.compile(r"(CUDA|CUDNN|HIP|HSA|NCCL|RCCL|MKL|UCX)_\w*(HOME|PATH|ROOT|DIR)|PRIMUS_SITE")
-"""Where the host's own copy of a library is installed, and what only the launcher reads."""
-
-
-@dataclass(frozen=True)
-class Passed:
-    variables: dict[str, str]
-    mounts: list[Mount]
-    home: Path
-    """Inside Primus's cache: the user's own is not mounted, and kernels compiled here are worth keeping."""
-
-    def create_folders(self) -> None:
-        """An engine would refuse a missing one, or create it as root."""
-        for folder in (self.home / ".cache", *(mount.source for mount in self.mounts if mount.writable)):
-            folder.mkdir(parents=True, exist_ok=True)
-        # So that a run inside finds the tokens and latents that one outside wrote.
-        with contextlib.suppress(FileExistsError):
-            (self.home / ".cache" / "primus").symlink_to(Path("..", ".."))
 
 
 @dataclass(frozen=True)
 class Invocation:
+    """The engine's command for one container."""
+
     name: str
     lines: list[Option]
-    """The command, with the words that belong together kept together."""
+    """The command, in groups of words that are shown on one line."""
     environment: dict[str, str]
-    """What the engine's client needs on top of the shell's variables. It can hold secrets."""
+    """The variables that the engine's client needs on top of the shell's. They can hold secrets."""
     passed: Passed
 
     @property
@@ -95,7 +53,7 @@ class Invocation:
 
     @property
     def shown(self) -> str:
-        """For a shell, with the name of each of its variables in place of the value."""
+        """Formats the command for a shell. A value that comes from the shell is shown as its variable's name."""
         assignments = [
             f'{key}="${name}"' if os.environ.get(name) == value else f"{key}={shlex.quote(value)}"
             for key, value in self.environment.items()
@@ -114,7 +72,7 @@ def invocation(
     with_gpus: bool,
     code_root: Path = CODE_ROOT,
 ) -> Invocation:
-    """`arguments` are the worker's. Nothing is created."""
+    """Builds the command that runs the worker with `arguments` in a container. It creates nothing."""
     container, name = config.container, f"primus-{uuid.uuid4().hex[:12]}-{label}"
     passed = passed_in(config, os.environ, variables, with_gpus=with_gpus)
     # The package and not the folder around it, which may be the host's site-packages.
@@ -161,7 +119,7 @@ class ContainerProcess(Child):
 
 
 def _docker_options(engine: str, name: str, passed: Passed) -> list[Option]:
-    """Podman takes the same, but for whose account the rank has."""
+    """Returns Docker's options, which Podman takes too. They differ in which user the rank runs as."""
     rootless = is_rootless(engine)
     open_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     open_files = open_files if 0 < open_files < _MOST_OPEN_FILES else _MOST_OPEN_FILES
@@ -200,7 +158,7 @@ def _gpu_options(engine: str, vendor: str | None) -> list[Option]:
 
 
 def _apptainer_options(passed: Passed, vendor: str | None) -> list[Option]:
-    """It already runs as the user, with the host's network, memory, processes and devices."""
+    """Returns Apptainer's options. It already runs as the user, with the host's network, processes and devices."""
     return [
         ("apptainer", "exec", "--cleanenv", "--no-eval", "--no-mount", "cwd,hostfs"),
         ("--home", str(passed.home), "--cwd", str(passed.home)),
@@ -209,12 +167,12 @@ def _apptainer_options(passed: Passed, vendor: str | None) -> list[Option]:
 
 
 def _vendor(config: RunConfig) -> str:
-    """`hw=generic` on a cluster has none until it is on a node."""
+    """Returns the GPUs' vendor. With `hw=generic` on a cluster, only the compute node's driver can tell."""
     return config.hw.vendor or ("amd" if AMD_DRIVER.exists() else "nvidia")
 
 
 def _mount_option(mount: Mount) -> str:
-    """All three engines read it as a line of CSV, so a path may hold commas and colons."""
+    """Formats a `--mount` value. All three engines read it as a line of CSV, so a path may hold commas and colons."""
     fields = ["type=bind", f"source={mount.source}", f"destination={mount.target}"]
     csv.writer(line := io.StringIO()).writerow(fields if mount.writable else [*fields, "readonly"])
     return line.getvalue().removesuffix("\r\n")
@@ -223,77 +181,3 @@ def _mount_option(mount: Mount) -> str:
 def _umask() -> int:
     os.umask(mask := os.umask(0o077))
     return mask
-
-
-@dataclass(frozen=True)
-class LibraryVariables:
-    values: dict[str, str] = field(default_factory=dict)
-    mounts: list[Mount] = field(default_factory=list)
-    left_out: list[str] = field(default_factory=list)
-    """Those that name something on the host which the user may have meant the ranks to have."""
-
-
-def library_variables(config: RunConfig, shell: Mapping[str, str], own: Mapping[str, str]) -> LibraryVariables:
-    """`own` are the variables that Primus sets. They always go in, as those of `container.pass_env` do."""
-    asked = {*listed(config.container.pass_env), *own}
-    inside = [mount.target for mount in map(Mount.parse, listed(config.container.mounts))]
-    found = LibraryVariables()
-    for name, value in (dict(sorted(shell.items())) | dict(own)).items():
-        if name not in asked and not _PASSED.fullmatch(name):
-            continue
-        is_given = any(Path(value).is_relative_to(folder) for folder in (*inside, Path("/dev"), Path("/proc")))
-        if value and not is_given and (mount := _mount_for(name, value)):
-            found.values[name] = absolute(value)
-            found.mounts.append(mount)
-        elif name in asked or is_given or not _is_on_the_host(name, value):
-            found.values[name] = value
-        elif not _NEVER_MISSED.fullmatch(name):
-            found.left_out.append(name)
-    return found
-
-
-def _mount_for(name: str, value: str) -> Mount | None:
-    if _WRITTEN_FOLDER.fullmatch(name):
-        return Mount.at(Path(absolute(value)), writable=True)
-    if _WRITTEN_FILE.fullmatch(name):
-        return Mount.at(Path(absolute(value)).parent, writable=True)
-    if _READ.fullmatch(name) and os.path.exists(absolute(value)):  # noqa: PTH110 (it never raises)
-        return Mount.at(Path(absolute(value)))
-    return None
-
-
-def _is_on_the_host(name: str, value: str) -> bool:
-    return "/" in value and bool(_NAMES_A_PLACE.fullmatch(name) or _READ.fullmatch(name))
-
-
-def passed_in(config: RunConfig, shell: Mapping[str, str], own: Mapping[str, str], *, with_gpus: bool) -> Passed:
-    """`own` are the variables that Primus sets, which always go in.
-
-    All of the shell's variables would bring along the host's PATH, compilers and libraries, and every secret.
-    """
-    cache = Path(absolute({**shell, **own}.get("XDG_CACHE_HOME") or "~/.cache"))
-    libraries = library_variables(config, {**shell, "HF_HOME": shell.get("HF_HOME") or f"{cache}/huggingface"}, own)
-    variables = libraries.values
-    if with_gpus and config.container.name == "docker" and not config.env.keys() & set(MASKS):
-        variables = _on_slurms_gpus(config, shell, variables)
-
-    home = cache / "primus" / "home"
-    # torch asks for the user's name, and the image has no account with this number.
-    variables |= {"HOME": str(home), "XDG_CACHE_HOME": str(home / ".cache"), "USER": _user_name()}
-    caches = [cache / "primus", *([Path(config.data.cache_dir)] if config.data.cache_dir else [])]
-    return Passed(variables, [Mount.at(path, writable=True) for path in caches] + libraries.mounts, home)
-
-
-def _on_slurms_gpus(config: RunConfig, shell: Mapping[str, str], variables: dict[str, str]) -> dict[str, str]:
-    """Slurm's masks count within the job's cgroup. Docker's containers are outside it, and see every GPU."""
-    if not (allotted := shell.get("SLURM_STEP_GPUS")):
-        return variables
-    mask = "CUDA_VISIBLE_DEVICES" if config.hw.vendor == "nvidia" else "ROCR_VISIBLE_DEVICES"
-    return {name: value for name, value in variables.items() if name not in MASKS} | {mask: allotted}
-
-
-def _user_name() -> str:
-    try:
-        return getpass.getuser()
-    except (KeyError, OSError):
-        return str(os.getuid())

@@ -1,4 +1,4 @@
-"""Slurm: its settings as sbatch and srun options, and runs handed to it as a job, an array, or a step of this job."""
+"""The Slurm launcher, which submits runs as a job or an array, or starts one as a step of the current allocation."""
 
 import contextlib
 import itertools
@@ -22,8 +22,16 @@ from primus.launchers import Job, JobState, Launcher, Ticket
 from primus.launchers.containers.engines import require_image_files
 from primus.launchers.lifeline import Child
 from primus.launchers.slurm.batch_job import conclude_attempt
+from primus.launchers.slurm.options import (
+    as_arguments,
+    job_size,
+    parse_options,
+    sbatch_options,
+    srun_options,
+    time_limit_seconds,
+)
 from primus.launchers.slurm.queue import call, exceeded_limit, job_states, own_scripts
-from primus.launchers.slurm.shell import MEMORY_OPTIONS, TIME, passed_variables, shell_options, written_variables
+from primus.launchers.slurm.shell import TIME, passed_variables, written_variables
 from primus.plugins import task_of
 from primus.runs.folder import FollowedFolder, RunFolder
 from primus.runs.result import Result, update_result
@@ -32,11 +40,6 @@ _FOR_SRUN_TOO = (
     *("partition", "account", "qos", "reservation", "constraint", "nodelist", "exclude", "time", "mem"),
     *("gres", "gpus", "gpus-per-node", "gpus-per-task", "exclusive"),
 )
-_NAMED = (
-    *("partition", "account", "qos", "time", "mem", "cpus_per_task", "constraint", "nodelist", "exclude"),
-    "reservation",
-)
-_GPU_OPTIONS = {"gres", "gpus", "gpus-per-node", "gpus-per-task"}
 # What decides how many ranks there are, or how a job is followed and requeued.
 _RESERVED = {
     "nodes": "nodes",
@@ -100,7 +103,7 @@ class Slurm(Launcher):
         options = {"nodes": -(-ranks // per_node), "ntasks": ranks, "ntasks-per-node": per_node}
         options |= {name: value for name, value in sbatch_options(config).items() if name in _FOR_SRUN_TOO}
         mpi = [] if "mpi" in config.launcher.srun else ["--mpi=pmix"]
-        return ["srun", *_words(options), *srun_options(config), *mpi]
+        return ["srun", *as_arguments(options), *srun_options(config), *mpi]
 
     def prepare(self, config: RunConfig) -> None:
         require_image_files(config.container)
@@ -118,7 +121,7 @@ class Slurm(Launcher):
         submission = next_submission(root)
         executor = _executor(config, submission, len(folders))
         _prepare(submission, folders)
-        passed = passed_variables({*sbatch_options(config), *_flags(config.launcher.sbatch)})
+        passed = passed_variables({*sbatch_options(config), *parse_options(config.launcher.sbatch)})
         read = sorted(name for name in written_variables() | passed if name.startswith("SBATCH_"))
         try:
             with submitit.helpers.clean_env():  # of the allocation that this shell may be in
@@ -151,7 +154,7 @@ class Slurm(Launcher):
 
 
 def next_submission(root: Path, skip: int = 0) -> Path:
-    """The folder for the script, Slurm's own log, and a copy of the code."""
+    """Returns the next free folder for a submission, which holds the script, Slurm's log and a copy of the code."""
     free = (path for number in itertools.count(1) if not (path := root / "slurm" / str(number)).exists())
     return next(itertools.islice(free, skip, None))
 
@@ -182,80 +185,29 @@ class AllocationJob:
 
 
 def step_script(config: RunConfig, submission: Path) -> str:
-    """What starts the ranks inside an allocation."""
-    size = shape(config)
-    options = [*_words(size | {"ntasks": math.prod(size.values()), "overlap": True}), *srun_options(config)]
+    """Returns the shell script that starts the ranks inside an allocation."""
+    size = job_size(config)
+    options = [*as_arguments(size | {"ntasks": math.prod(size.values()), "overlap": True}), *srun_options(config)]
     srun = shlex.join(["srun", *options, *step_command(config, submission, "slurm-task")])
     return "\n".join([*config.launcher.setup_lines, f"exec {srun}"])
 
 
 def _withdraw(submission: Path) -> None:
-    """Of a job that never started, so that the folder holds only what `_prepare` has just copied."""
+    """Removes the folder of a submission whose job never started. It holds only what `_prepare` has just copied."""
     shutil.rmtree(submission)
     with contextlib.suppress(OSError):
         submission.parent.rmdir()
 
 
 def _prepare(submission: Path, folders: Sequence[RunFolder]) -> None:
+    """Copies Primus's code into the submission's folder, so that a later edit does not change a queued job."""
     leave_out = shutil.ignore_patterns("__pycache__", "conf", "sweeps")
     shutil.copytree(CODE_ROOT / "primus", submission / "code/primus", ignore=leave_out, copy_function=shutil.copyfile)
     write_atomically(submission / "runs.json", json.dumps([str(folder.path) for folder in folders]))
 
 
-def time_limit_seconds(text: str, key: str = "launcher.time") -> float:
-    """Slurm's spellings: M, M:S, H:M:S, D-H, D-H:M and D-H:M:S."""
-    if text.upper() in ("UNLIMITED", "INFINITE", "-1"):
-        return math.inf
-    match = re.fullmatch(r"(?:([0-9]{1,5})-)?([0-9]{1,7}(?::[0-9]{1,7}){0,2})", text)
-    if not match:
-        raise Refusal(f"{key}={text} is not one of Slurm's times. Use minutes, H:MM:SS or D-HH:MM:SS.")
-    parts = [int(part) for part in match[2].split(":")]
-    units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
-    seconds = int(match[1] or 0) * 86400 + sum(part * unit for part, unit in zip(parts, units, strict=False))
-    return math.ceil(seconds / 60) * 60 or math.inf  # Slurm rounds up to minutes, and reads 0 as no limit
-
-
-def shape(config: RunConfig) -> dict[str, int]:
-    nodes, ranks = task_of(config).processes(config)
-    return {"nodes": nodes, "ntasks-per-node": ranks}
-
-
-def sbatch_options(config: RunConfig) -> dict[str, Any]:
-    """From weakest: Primus's defaults, the shell's `SBATCH_*` variables, the named keys, and `launcher.sbatch`."""
-    launcher, own = config.launcher, _flags(config.launcher.sbatch)
-    named = {name.replace("_", "-"): value for name in _NAMED if (value := getattr(launcher, name)) is not None}
-    with_gpus = not config.on_cpu and config.needs_ranks
-    options: dict[str, Any] = {}
-    if with_gpus:
-        _, gpus = task_of(config).processes(config)
-        if not own.keys() & _GPU_OPTIONS:
-            options["gpus-per-node"] = gpus
-        # A job on all of a node's GPUs should have its CPUs too, not Slurm's one for each task.
-        options["exclusive"] = gpus == config.hw.gpus
-    elif task_of(config).takes_all_cores(config):
-        options["exclusive"] = not launcher.cpus_per_task
-    whole_node = {"exclusive"} if options.get("exclusive") else set()
-    options = named | options | shell_options({*named, *own, *whole_node}, with_gpus=with_gpus)
-    # --exclusive grants every CPU, and still only the memory that was asked for. 0 asks for all of it.
-    if (options | own).get("exclusive") is True and not (options | own).keys() & MEMORY_OPTIONS:
-        options["mem"] = "0"
-    warning = min(launcher.signal_seconds, time_limit_seconds(options.get("time", "0")) / 2)
-    options |= {"signal": f"USR2@{int(warning)}", "requeue": "no-requeue" not in own}
-    return {name: value for name, value in (shape(config) | options | own).items() if value not in (None, False)}
-
-
-def srun_options(config: RunConfig) -> list[str]:
-    # Since Slurm 22.05, srun does not inherit --cpus-per-task.
-    options = {"kill-on-bad-exit": "1", "cpus-per-task": config.launcher.cpus_per_task, "export": "ALL"}
-    return _words(options | _flags(config.launcher.srun))
-
-
-def _words(options: dict[str, Any]) -> list[str]:
-    return [f"--{name}" if value is True else f"--{name}={value}" for name, value in options.items() if value]
-
-
 def _executor(config: RunConfig, submission: Path, runs: int) -> Any:
-    """submitit's executor for one job, or for an array of `runs` that need the same resources."""
+    """Returns submitit's executor for one job, or for an array of `runs` that need the same resources."""
     import submitit
 
     if any(character in str(submission) for character in "%\\\n"):
@@ -281,11 +233,6 @@ def _executor(config: RunConfig, submission: Path, runs: int) -> Any:
 
 
 def step_command(config: RunConfig, submission: Path, verb: str) -> list[str]:
-    """Runs the copy of the code that was made at submission."""
+    """Returns the command that runs `verb` from the copy of the code that was made at submission."""
     program = submission / "code" / "primus" / "launchers" / "slurm" / "__main__.py"
     return [config.launcher.python or sys.executable, "-P", "-u", str(program), verb, str(submission)]
-
-
-def _flags(options: dict[str, str]) -> dict[str, Any]:
-    switches = {"true": True, "": True, "false": False}
-    return {name.replace("_", "-"): switches.get(value, value) for name, value in options.items()}

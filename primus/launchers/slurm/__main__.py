@@ -1,4 +1,4 @@
-"""What a Slurm job runs: `slurm-task SUBMISSION` for each rank, and then `slurm-finish SUBMISSION STATUS`."""
+"""The program that a Slurm job runs: `slurm-task SUBMISSION` for each rank, then `slurm-finish SUBMISSION STATUS`."""
 
 import sys
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""What runs inside a Slurm job: a task around each rank, and a last step that records or requeues."""
+"""Runs inside a Slurm job: a task that supervises each rank, and a last step that records the result or requeues."""
 
 import contextlib
 import json
@@ -27,7 +27,7 @@ def main(verb: str, submission: str, srun_status: str = "0") -> int:
 
 
 def run_task(submission: Path) -> int:
-    """Gives the rank its identity, turns Slurm's warning into a request to save, and explains a silent death."""
+    """Starts one rank and waits for it. It turns Slurm's warning into a request to save, and explains a crash."""
     signals: set[int] = set()
     for number in (signal.SIGTERM, signal.SIGUSR2):
         signal.signal(number, lambda received, _: signals.add(received))
@@ -63,7 +63,7 @@ def run_task(submission: Path) -> int:
 
 
 def finish(submission: Path, srun_status: int) -> int:
-    """The batch script's last line. Its status is the job's."""
+    """Records how the run ended, or requeues it. This is the batch script's last line, so its status is the job's."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     folder, attempt = _folder(submission), _attempt()
     if (result := read_result(folder)).status == "completed":
@@ -98,7 +98,7 @@ def finish(submission: Path, srun_status: int) -> int:
 
 
 def conclude_attempt(folder: RunFolder, attempt: str, srun_status: int, log: Path) -> Result:
-    """Once no rank is left."""
+    """Writes the run's final status once no rank is left, unless the ranks wrote it themselves."""
     result = read_result(folder)
     if result.is_final and result.attempt == attempt:
         return result
@@ -128,7 +128,7 @@ def _job_id() -> str:
 
 
 def _restarts() -> int:
-    """Of our own job. In an allocation of the user's, its restarts are not the run's."""
+    """Returns how often Slurm has restarted the job. Restarts of a user's own allocation do not count."""
     return 0 if "PRIMUS_ATTEMPT" in os.environ else int(os.environ.get("SLURM_RESTART_COUNT", 0))
 
 

@@ -21,11 +21,11 @@ _LIMITS = {
     "PartitionTimeLimit": "launcher.time is over the limit of",
 }
 _SECONDS_TO_A_PASS = 6
-"""Twice Slurm's default `batch_sched_delay`."""
+"""How long to wait for the scheduler to look at a new job: twice Slurm's default `batch_sched_delay`."""
 
 
 def job_states(job_ids: Iterable[str]) -> dict[str, JobState]:
-    """One query for all of them. A job that Slurm has forgotten is left out, as are all if there is no Slurm."""
+    """Returns the jobs' states from one query. A job that Slurm has forgotten is left out, as are all without Slurm."""
     arrays = sorted({job_id.partition("_")[0] for job_id in job_ids})
     if not arrays or not shutil.which("squeue"):
         return {}
@@ -43,7 +43,7 @@ def job_states(job_ids: Iterable[str]) -> dict[str, JobState]:
 
 
 def own_scripts() -> dict[str, Path]:
-    """By id, of this user's jobs that wait or run."""
+    """Returns the script of each of this user's pending or running jobs, by job id."""
     try:
         listed = call("squeue", "--noheader", "--all", f"--user={os.getuid()}", "--format=%i|%o")
     except SchedulerError as error:
@@ -52,7 +52,10 @@ def own_scripts() -> dict[str, Path]:
 
 
 def exceeded_limit(job_id: str) -> str | None:
-    """The limit of its partition that keeps a job from ever starting. Most clusters queue such a job all the same."""
+    """Returns the partition's limit that keeps the job from ever starting, or None.
+
+    Most clusters accept such a job, and leave it pending for ever.
+    """
     for _ in range(_SECONDS_TO_A_PASS):
         try:
             listed = call("squeue", "--noheader", "--all", f"--jobs={job_id}", "--format=%r|%P")
@@ -67,6 +70,7 @@ def exceeded_limit(job_id: str) -> str | None:
 
 
 def call(*command: str) -> str:
+    """Runs one of Slurm's commands and returns its output, or raises `SchedulerError`."""
     # SQUEUE_PARTITION and its like would hide jobs.
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("SQUEUE_", "SCANCEL_"))}
     if (done := ask(list(command), 60, environment | same_cluster(environment))).returncode:

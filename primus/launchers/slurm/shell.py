@@ -24,7 +24,7 @@ _WRITTEN = {
     "SBATCH_EXCLUSIVE": "exclusive",
     "SBATCH_GRES": "gres",
 }
-"""These become lines of the script, where a dry run shows them."""
+"""The variables that become lines of the script, where a dry run shows them, with their options."""
 _IGNORED = re.compile(
     r"SBATCH_("
     r"ARRAY_INX|JOBID|NODES|NTASKS\w*|GPUS\w*|TRES_PER_TASK|(GPU|TRES)_BIND|DISTRIBUTION|OVERCOMMIT"  # the shape
@@ -40,12 +40,12 @@ _OTHER_NAMES = {
     "SLURM_CLUSTERS": "clusters",
     "SLURM_HINT": "hint",
 }
-"""The options of the variables that are not spelled like them."""
+"""The sbatch option of each variable whose name is not simply `SBATCH_` and the option's."""
 _ALSO_READ = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT", "SLURM_HINT")
 
 
 def written_variables() -> dict[str, str]:
-    """Returns those that become lines of the script. Only `SBATCH_EXCLUSIVE` means something when it is empty."""
+    """Returns the shell's variables that become lines of the script. Only `SBATCH_EXCLUSIVE` counts when empty."""
     found = {name: os.environ[name] for name in _WRITTEN if name in os.environ}
     return {name: value for name, value in found.items() if value or name == "SBATCH_EXCLUSIVE"}
 
@@ -77,5 +77,5 @@ def passed_variables(given: Collection[str]) -> dict[str, str]:
 
 
 def same_cluster(environment: Mapping[str, str]) -> dict[str, str]:
-    """Returns what sends squeue and scancel to the cluster that `SBATCH_CLUSTERS` sends jobs to."""
+    """Returns the variable that sends squeue and scancel to the cluster that `SBATCH_CLUSTERS` sends jobs to."""
     return {"SLURM_CLUSTERS": environment["SBATCH_CLUSTERS"]} if environment.get("SBATCH_CLUSTERS") else {}

@@ -54,7 +54,7 @@ class CollectivesBenchmark(Diagnosis):
     def run(self, rank: Rank) -> None:
         from primus.tasks.collectives.timing import benchmark
 
-        self.diagnose(rank, lambda share, timer: benchmark(rank.config, share, timer))
+        self.diagnose(rank, lambda job, timer: benchmark(rank.config, job, timer))
 
     def rows(self, plan: Plan) -> dict[str, str]:
         config, rows = plan.config, super().rows(plan)
@@ -85,7 +85,7 @@ def _suite(config: RunConfig) -> str:
 
 
 def _script(config: RunConfig, shell: Mapping[str, str]) -> list[str]:
-    """Lines for a shell: the environment, and then each command under a comment."""
+    """Returns a shell script's lines that run rccl-tests on the same messages, with the ranks' environment."""
     variables = _variables(config, shell)
     lines = [] if config.runs_here else list(config.launcher.setup_lines)
     lines += [f"export {name}={shlex.quote(value)}" for name, value in variables.items()]
@@ -103,7 +103,7 @@ def _script(config: RunConfig, shell: Mapping[str, str]) -> list[str]:
 
 
 def split(message: Message, world_size: int) -> tuple[int, str | None]:
-    """How many ranks to start, and the NCCL_TESTS_SPLIT that puts them in the message's groups."""
+    """Returns how many ranks to start, and the NCCL_TESTS_SPLIT that puts them in the message's groups."""
     ranks, stride = message.ranks, message.stride
     if stride == 1:
         return world_size, f"DIV {ranks}" if ranks < world_size else None
@@ -114,7 +114,10 @@ def split(message: Message, world_size: int) -> tuple[int, str | None]:
 
 
 def _variables(config: RunConfig, shell: Mapping[str, str]) -> dict[str, str]:
-    """The ranks inherit the shell's settings for RCCL, which mpirun would not carry to other nodes."""
+    """Returns the variables to export.
+
+    They include the shell's for RCCL, which mpirun would not pass to other nodes.
+    """
     inherited = {name: value for name, value in shell.items() if name.startswith(("NCCL_", "RCCL_"))}
     variables = inherited | (config.env if config.on_cpu else rank_variables(config, shell))
     return {

@@ -1,4 +1,4 @@
-"""From a message's size and time to its bandwidth, by rccl-tests' formulas, and to a verdict."""
+"""Computes a message's bandwidth from its size and time, by rccl-tests' formulas, and judges it."""
 
 import itertools
 import math
@@ -13,7 +13,7 @@ from primus.tasks.collectives.messages import SHARDED
 
 MIB = 2**20
 JUDGED_FROM_BYTES = 16 * MIB
-"""Below this, a call's time is mostly the cost of starting it, which says little about the links."""
+"""The smallest message that is judged. A smaller one mostly times the call's start, and not the links."""
 _SHARE_OF_ALL_REDUCE = {"all_reduce": 1.0, "all_gather": 0.5, "reduce_scatter": 0.5}
 
 
@@ -25,14 +25,14 @@ class Timing:
     dtype: str
     item_bytes: int
     bytes: int
-    """Of the whole buffer."""
+    """The size of the whole buffer."""
     ranks: int
     nodes: int | None
-    """How many of them a group spans."""
+    """The number of nodes that a group spans."""
     seconds: float
-    """The median of the slowest rank's times; in a log, the mean."""
+    """The median of the slowest rank's times, or the mean if it comes from a log."""
     wrong: int | None
-    """Values that came out wrong; None if they were not checked."""
+    """The number of values that came out wrong, or None if they were not checked."""
     p95_seconds: float | None = None
     slowest_rank: int | None = None
     slowest_host: str | None = None
@@ -43,7 +43,7 @@ class Timing:
 
 
 def bus_factor(op: str, ranks: int) -> float:
-    """busbw over algbw: how much of the buffer passes over each rank's link."""
+    """Returns busbw over algbw, which is how much of the buffer passes over each rank's link."""
     if op == "all_reduce":
         return 2 * (ranks - 1) / ranks
     return (ranks - 1) / ranks if op in SHARDED else 1.0
@@ -54,7 +54,7 @@ def busbw_gb_s(op: str, ranks: int, size: int, seconds: float) -> float:
 
 
 def tensor_sizes(op: str, ranks: int, size: int, item_bytes: int) -> dict[str, Any]:
-    """Of the flat tensors that one rank passes and gets."""
+    """Returns the shapes and sizes of the flat tensors that one rank passes and receives."""
     sent, received = size // ranks if op == "all_gather" else size, size // ranks if op == "reduce_scatter" else size
     return {
         "input_shape": [sent // item_bytes],
@@ -65,7 +65,10 @@ def tensor_sizes(op: str, ranks: int, size: int, item_bytes: int) -> dict[str, A
 
 
 def reference_gb_s(hw: Hardware, op: str, ranks: int, nodes: int | None, size: int) -> float | None:
-    """What a healthy node reaches. A part of a node has fewer links, and the network is each site's own."""
+    """Returns the busbw that a healthy node reaches, or None where there is no reference.
+
+    A part of a node has fewer links, and the network between nodes is each site's own, so neither has a reference.
+    """
     points = sorted(hw.busbw_reference)
     # A gather or a scatter is one half of an all_reduce, so it moves as much as an all_reduce of half its size.
     mib = size * _SHARE_OF_ALL_REDUCE.get(op, 0) / MIB
@@ -78,7 +81,7 @@ def reference_gb_s(hw: Hardware, op: str, ranks: int, nodes: int | None, size: i
 
 
 def assess(timings: Sequence[Timing], hw: Hardware | None, slow_share: float) -> dict[str, Any]:
-    """The document that `collectives.json` holds."""
+    """Judges the timings, and returns the document that `collectives.json` holds."""
     rows = [_row(each, hw, slow_share) for each in timings]
     verdict, explanation = _verdict(rows, hw, slow_share)
     sent = [each for each in timings if each.calls]

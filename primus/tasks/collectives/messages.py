@@ -1,4 +1,4 @@
-"""The messages that the collectives benchmark times: the run's own, or a sweep of sizes."""
+"""Chooses the messages that the collectives benchmark times: the run's own, or a sweep of sizes."""
 
 import re
 from collections.abc import Sequence
@@ -30,14 +30,14 @@ class Message:
     op: str
     dtype: str
     elements: int
-    """Of the whole buffer: an all_gather's output, a reduce_scatter's input."""
+    """The length of the whole buffer: an all_gather's output, or a reduce_scatter's input."""
     ranks: int
     stride: int = 1
     """How far apart a group's ranks are. All the groups send at once, as they do in training."""
     group: str = ""
     carries: str = ""
     calls: int = 0
-    """In one training step; 0 for a message that the run does not send."""
+    """How often one training step sends it. It is 0 for a message that the run does not send."""
     overlapped: bool = False
 
     @property
@@ -54,7 +54,7 @@ class Message:
 
     @property
     def in_place(self) -> bool:
-        """As PyTorch's call is."""
+        """Returns whether PyTorch's call for this operation writes its result into its input."""
         return self.op in ("all_reduce", "broadcast")
 
     def groups(self, world_size: int) -> list[list[int]]:
@@ -63,7 +63,7 @@ class Message:
         return [list(range(start, start + block, self.stride)) for start in starts]
 
     def buffer_bytes(self, *, on_cpu: bool) -> int:
-        """What one rank allocates. Gloo works on a copy of the whole buffer."""
+        """Returns the memory that one rank allocates. Gloo works on a copy of the whole buffer."""
         elements = self.input_elements + self.output_elements * (not self.in_place) + self.elements * on_cpu
         return elements * ITEM_BYTES[self.dtype]
 
@@ -97,7 +97,7 @@ def of_size(op: str, dtype: str, size: int, ranks: int) -> Message:
 
 
 def op_named(word: str, key: str) -> str:
-    """Also by rccl-tests' names, and however it is joined: `AllReduce`, `alltoall_perf`, `send/recv`."""
+    """Returns the operation that a word names, in any usual form: `AllReduce`, `alltoall_perf` or `send/recv`."""
     letters = "".join(filter(str.isalpha, word.lower())).removesuffix("perf")
     for op in PROGRAMS:
         if letters == op.replace("_", ""):
@@ -114,18 +114,18 @@ def _chosen_ops(config: RunConfig) -> list[str]:
 
 
 def _whole_shards(op: str, elements: int, ranks: int) -> int:
-    """Rounded down as rccl-tests round, but never to nothing."""
+    """Rounds a length down to whole shards, as rccl-tests does, but never to zero."""
     unit = ranks if op in SHARDED else 1
     return max(elements // unit, 1) * unit
 
 
 def comma_separated(value: str | Sequence[str]) -> list[str]:
-    """The items of a key that takes a list, or text with commas."""
+    """Returns the items of a key that takes a list, or text with commas."""
     return [item.strip() for text in ([value] if isinstance(value, str) else value) for item in text.split(",")]
 
 
 def parse_spans(value: str | Sequence[str]) -> list[tuple[int, int]]:
-    """The first and last size of each item. K, M and G are powers of 1024, as in rccl-tests."""
+    """Returns the first and last size of each item. K, M and G are powers of 1024, as in rccl-tests."""
     spans = []
     for item in comma_separated(value) or [""]:
         first, dots, last = item.partition("..")
@@ -155,7 +155,7 @@ def _parse_size(text: str, item: str) -> int:
 
 
 def too_large(config: RunConfig, messages: Sequence[Message], room: float) -> str | None:
-    """Why the messages cannot be timed by a rank that has `room` bytes for buffers, if they cannot."""
+    """Returns a message if the largest buffer does not fit in `room` bytes on each rank, and otherwise None."""
     largest = max(messages, key=lambda each: each.buffer_bytes(on_cpu=config.on_cpu))
     needed = largest.buffer_bytes(on_cpu=config.on_cpu)
     if needed <= room:

@@ -48,10 +48,12 @@ _MAX_GUESSED_RANKS = 64
 
 
 class Line(NamedTuple):
+    """One row of results in a log."""
+
     number: int
     bytes: int
     elements: int
-    """Of one rank's shard, for an operation that has shards."""
+    """The number of elements, which is that of one rank's shard if the operation has shards."""
     dtype: str
     reduction: str | None
     root: int | None
@@ -59,7 +61,7 @@ class Line(NamedTuple):
     algbw: float
     busbw: float
     checks: tuple[int | None, ...]
-    """Wrong values out of place, and then in place. None where they were not checked."""
+    """The number of wrong values out of place, and then in place. It is None where they were not checked."""
     last_place: float = 0.01
     """The value of the last digit of `algbw` or `busbw`, whichever is printed more coarsely."""
 
@@ -77,13 +79,13 @@ class Section:
     gives_deltas: bool = False
     """Old builds print the largest rounding error, with an asterisk if it is too large, in place of a count."""
     out_of_bounds: int | None = None
-    """None if the closing line is missing."""
+    """The count on the closing line, or None if that line is missing."""
     failure: int | None = None
-    """The line that says that the program failed."""
+    """The number of the line that says that the program failed."""
 
 
 def decode(content: bytes) -> str:
-    """PowerShell saves what it is piped as UTF-16."""
+    """Decodes a log, which PowerShell saves as UTF-16."""
     return content.decode(encoding_of(content), "replace")
 
 
@@ -158,7 +160,7 @@ def _add_row(section: Section, number: int, start: re.Match[str], rest: re.Match
 
 @dataclass(frozen=True)
 class Hints:
-    """What the user adds, for a log that leaves it open."""
+    """What the user says about a log that does not say it itself."""
 
     file_name: str = ""
     hw: str | None = None
@@ -222,7 +224,7 @@ def _timings(section: Section, hints: Hints, hw: Hardware | None) -> list[Timing
 
 
 def _identify(section: Section, hints: Hints, listed_ranks: int, ranks_to_last: int) -> tuple[str, int]:
-    """The one operation and number of ranks that explain the log's own figures."""
+    """Returns the one operation and number of ranks that explain the log's own figures."""
     line = max(section.lines, key=lambda each: (each.algbw, each.bytes))
     named = _OPS.get(section.program or "") or (hints.op and op_named(hints.op, "--op"))
     ops = [named] if named else [op for op in PROGRAMS if _could_print(op, line)]
@@ -232,8 +234,8 @@ def _identify(section: Section, hints: Hints, listed_ranks: int, ranks_to_last: 
     for counts in [[hints.ranks]] if hints.ranks else guesses:
         if found := [(op, ranks) for op in ops for ranks in counts if ranks and _explains(op, ranks, line, shards)]:
             break
-    spelled = re.sub("[^a-z]", "", hints.file_name.lower())
-    found = [each for each in found if each[0].replace("_", "") in spelled] or found
+    name_letters = re.sub("[^a-z]", "", hints.file_name.lower())
+    found = [each for each in found if each[0].replace("_", "") in name_letters] or found
     where = f"The rows from line {section.lines[0].number} of the log"
     if not found:
         raise Refusal(

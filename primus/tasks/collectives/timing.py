@@ -22,7 +22,7 @@ from primus.tasks.collectives.bandwidth import Timing, assess
 from primus.tasks.collectives.messages import Message, messages_of, planned_messages, too_large
 
 _PERIOD = 1021
-"""A prime, so that a shard that lands in another's place does not look right there."""
+"""The length of the test pattern. It is prime, so that a shard that lands in another's place looks wrong there."""
 _ADDENDS, _LARGEST_ADDEND = 32, 7
 """Their product is under 256, so a sum is exact in bfloat16 and uint8, in whatever order it is taken."""
 _CHUNK_PERIODS = 2**14
@@ -32,13 +32,15 @@ _DOING = "timing collectives"
 
 @dataclass(frozen=True)
 class Sample:
-    """What one rank saw."""
+    """The times that one rank measured, and the number of wrong values that it received."""
 
     seconds: list[float]
     wrong: int
 
 
 class Buffers:
+    """One rank's tensors for a message, filled with a pattern whose right result is known."""
+
     def __init__(self, message: Message, members: Sequence[int], rank: int, device: torch.device) -> None:
         self._message, self._members, self._place = message, members, members.index(rank)
         dtype = getattr(torch, message.dtype)
@@ -46,7 +48,10 @@ class Buffers:
         self.output = self.input if message.in_place else self.input.new_empty(message.output_elements)
 
     def reset(self) -> None:
-        """No right value is 0, so what a call leaves unwritten counts as wrong."""
+        """Fills the input and zeroes the output.
+
+        No right value is 0, so what a call leaves unwritten counts as wrong.
+        """
         self.output.zero_()
         whole, rest = _by_period(self.input)
         pattern = self._pattern(self._place).to(self.input)
@@ -54,7 +59,7 @@ class Buffers:
         rest.copy_(pattern[: len(rest)])
 
     def count_wrong(self) -> int:
-        """After one call that followed `reset`."""
+        """Counts the output's wrong values, after `reset` and one call."""
         place, ranks = self._place, len(self._members)
         shard = self._message.elements // ranks
         match self._message.op:
@@ -74,7 +79,7 @@ class Buffers:
         return int(sum(_mismatches(part, pattern.to(part)) for part, pattern in parts))
 
     def _pattern(self, place: int) -> torch.Tensor:
-        """One period of what the rank at this place in the group sends."""
+        """Returns one period of what the rank at this place in the group sends."""
         generator = torch.Generator().manual_seed(self._members[place])
         if "reduce" not in self._message.op:
             return torch.randint(1, 256, (_PERIOD,), generator=generator)
@@ -88,14 +93,14 @@ class Buffers:
 
 
 class Timer:
-    """Every rank makes each call."""
+    """Times messages over groups of ranks. All ranks call each method together."""
 
     def __init__(self, device: torch.device, barrier: Callable[[], None], timeout: datetime.timedelta) -> None:
         self.device, self._barrier, self._timeout = device, barrier, timeout
         self._groups: dict[tuple[int, ...], Any] = {}
 
     def measure(self, message: Message, groups: Sequence[Sequence[int]], warmup: int, iterations: int) -> Sample | None:
-        """All the groups send at once. None for a rank that is in none of them."""
+        """Times the message in all the groups at once. Returns None on a rank that is in none of them."""
         for members in groups:
             if tuple(members) not in self._groups:
                 backend = "nccl" if self.device.type == "cuda" else "gloo"
@@ -120,7 +125,7 @@ class Timer:
         return Sample(seconds, max(wrong, checked_call()))
 
     def close_groups(self) -> None:
-        """Each holds buffers on the GPU, which would add up over many pairs of nodes."""
+        """Destroys the process groups, whose buffers on the GPU would add up over many pairs of nodes."""
         while self._groups:
             dist.destroy_process_group(self._groups.popitem()[1])
 
@@ -136,7 +141,10 @@ class Timer:
         return seconds
 
     def _time_on_gpu(self, call: Callable[[], object], iterations: int) -> list[float]:
-        """Back to back, as rccl-tests do: ranks leave a barrier further apart than a small message takes."""
+        """Times the calls back to back, as rccl-tests does.
+
+        Ranks leave a barrier further apart than a small message takes, so there is none between the calls.
+        """
         marks = [torch.cuda.Event(enable_timing=True) for _ in range(iterations + 1)]
         torch.cuda.synchronize(self.device)
         self._barrier()
@@ -181,28 +189,28 @@ def _by_period(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def _mismatches(tensor: torch.Tensor, pattern: torch.Tensor) -> torch.Tensor:
-    """In chunks, so that checking needs no second buffer."""
+    """Counts the values that differ from the repeated pattern, in chunks, so that it needs no second buffer."""
     whole, rest = _by_period(tensor)
     counts = ((chunk != pattern).count_nonzero() for chunk in whole.split(_CHUNK_PERIODS))
     return sum(counts, (rest != pattern[: len(rest)]).count_nonzero())
 
 
-def benchmark(config: RunConfig, share: RankGroup, timer: Timer) -> Iterator[dict[str, Any]]:
-    """The results so far, after each message."""
+def benchmark(config: RunConfig, job: RankGroup, timer: Timer) -> Iterator[dict[str, Any]]:
+    """Times the messages, and yields the results so far after each one."""
     settings, messages = config.collectives, messages_of(config)
-    hosts = share.gather(host.node_name())
-    _check_room(config, messages, hosts, share.gather(_free_bytes(config, timer.device)))
+    hosts = job.gather(host.node_name())
+    _check_room(config, messages, hosts, job.gather(_free_bytes(config, timer.device)))
     in_a_step = len(planned_messages(config)) if settings.sizes is None else 0
     timings: list[Timing] = []
     for message in messages:
-        share.progress(_DOING, len(timings), len(messages))
-        groups = message.groups(share.size)
+        job.progress(_DOING, len(timings), len(messages))
+        groups = message.groups(job.size)
         sample = timer.measure(message, groups, settings.warmup, settings.iterations)
         assert sample
         if timer.device.type == "cuda":
             torch.cuda.empty_cache()  # RCCL allocates outside torch's cache
         nodes = max(len({hosts[rank] for rank in members}) for members in groups)
-        timings.append(timing_of(message, share.gather(sample), hosts, nodes))
+        timings.append(timing_of(message, job.gather(sample), hosts, nodes))
 
         document = assess(timings, config.hw, settings.slow_share)
         if 0 < (timed := sum(bool(each.calls) for each in timings)) < in_a_step:
@@ -210,11 +218,11 @@ def benchmark(config: RunConfig, share: RankGroup, timer: Timer) -> Iterator[dic
         if config.on_cpu:
             document["notes"].append("These are gloo's times on a CPU, and say nothing about a GPU.")
         yield document
-    share.progress(_DOING, len(messages), len(messages))
+    job.progress(_DOING, len(messages), len(messages))
 
 
 def timing_of(message: Message, samples: Sequence[Sample], hosts: Sequence[str], nodes: int) -> Timing:
-    """`samples` and `hosts` are by rank."""
+    """Combines the ranks' samples into one timing. `samples` and `hosts` are indexed by rank."""
     seconds = slowest_of_each_iteration(samples)
     slowest = max(range(len(samples)), key=lambda rank: statistics.median(samples[rank].seconds))
     return Timing(
@@ -236,6 +244,6 @@ def _free_bytes(config: RunConfig, device: torch.device) -> float:
 
 
 def _check_room(config: RunConfig, messages: Sequence[Message], hosts: Sequence[str], free: Sequence[float]) -> None:
-    """The launcher knew at best what the machine has, and not what is free."""
+    """Fails the run if a rank lacks free memory for the buffers. The launcher knew only the machine's total."""
     if problem := too_large(config, messages, min(free) * ROOMY):
         raise RunFailure(f"{hosts[free.index(min(free))]} has too little free memory. {problem}")

@@ -1,4 +1,4 @@
-"""What the tasks that examine the machines share: they build no model, and publish a document as they go."""
+"""The base class of the tasks that examine the machines. They build no model, and publish their findings as they go."""
 
 import shlex
 from collections.abc import Callable, Iterator, Sequence
@@ -33,7 +33,7 @@ class Diagnosis(Task):
         pass
 
     def diagnose(self, rank: Rank, examine: Callable[[RankGroup, "Timer"], Iterator[Document]]) -> None:
-        """`examine` yields the findings so far, after each stage."""
+        """Runs `examine`, which yields its findings after each stage, and writes them to the run's folder each time."""
         from primus.tasks.collectives.timing import Timer
 
         def publish(document: Document) -> None:
@@ -80,7 +80,7 @@ class Diagnosis(Task):
 
 
 def _unfinished(document: dict[str, Any]) -> dict[str, Any]:
-    """If the run ends here, a fault that was found still stands, but a clean bill of health does not."""
+    """Withholds a good verdict from partial findings. A fault that has been found stands even if the run ends here."""
     if document["verdict"] in (*FAILURES, "slow"):
         return document
     return document | {"verdict": None, "explanation": "it has not finished."}
@@ -110,14 +110,14 @@ def table(document: Document) -> Table:
 
 
 def table_of(cells: Sequence[dict[str, str]], statuses: list[str]) -> Table:
-    """Without the columns that are empty. Figures start at `ranks`."""
+    """Builds a table without the columns that are empty. The columns from `ranks` on are aligned as figures."""
     names = [name for name in cells[0] if any(row[name] for row in cells)]
     rows = [names, *([row[name] for name in names] for row in cells)]
     return Table(rows, statuses, range(names.index("ranks"), len(names)))
 
 
 def message_cells(row: Document) -> dict[str, str]:
-    """What is known of a collective before it is timed."""
+    """Returns the table's cells for what is known of a collective before it is timed."""
     return {
         "operation": row["op"],
         "carries": row["carries"],
@@ -130,7 +130,7 @@ def message_cells(row: Document) -> dict[str, str]:
 
 
 def findings(document: Document) -> list[tuple[str, str]]:
-    """Labelled lines, to go under the table."""
+    """Returns the labelled lines that go under the table."""
     if document["task"] == "preflight":
         fixes = [("fix", f"{each['name']}: {each['fix']}") for each in document["checks"] if each["fix"]]
         return [*fixes, ("verdict", f"{document['verdict'] or 'none'}: {document['explanation']}")]

@@ -1,4 +1,4 @@
-"""The part of `report.html` that shows diagnoses: bandwidth plots, tables and verdicts."""
+"""Draws the part of `report.html` that shows diagnoses: bandwidth plots, tables and verdicts."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -16,7 +16,7 @@ _MARKERS = "osD^v<"
 
 
 def sections(documents: Mapping[str, Document], hardware: Sequence[Hardware]) -> str:
-    """`documents` are by their run's label."""
+    """Returns the HTML for the documents, which are keyed by their run's label."""
     timed = [(label, each["rows"]) for label, each in documents.items() if "rows" in each][:MAX_RUNS]
     ops = dict.fromkeys(row["op"] for _, rows in timed for row in rows)
     # One run's operations share a plot; several runs are compared one operation at a time.

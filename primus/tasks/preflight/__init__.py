@@ -34,7 +34,7 @@ class PreflightCheck(Diagnosis):
 
         device, torch_problem = own_device(rank.config)
         rank.world = dataclasses.replace(rank.world, device=device)
-        self.diagnose(rank, lambda share, timer: preflight(rank.config, share, timer, torch_problem))
+        self.diagnose(rank, lambda job, timer: preflight(rank.config, job, timer, torch_problem))
 
     def summary(self, config: RunConfig, folder: RunFolder, result: Result, output: Output) -> None:
         super().summary(config, folder, result, output)

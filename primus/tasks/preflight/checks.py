@@ -1,4 +1,4 @@
-"""A preflight check's outcome, and the checks of how the nodes are set up: GPUs, software, limits and folder."""
+"""Judges how the nodes are set up: their GPUs, software, limits and shared folder."""
 
 import shlex
 from collections import Counter
@@ -26,36 +26,39 @@ _OF_THE_HOST = ("kernel", "driver")
 
 @dataclass(frozen=True)
 class Check:
+    """The outcome of one preflight check."""
+
     name: str
     status: Outcome
     detail: str
     fix: str | None = None
     nodes: tuple[str, ...] = ()
-    """Where the trouble is."""
+    """The nodes that have the problem."""
     avoid: bool = False
     """Whether a job would be better off without those nodes. It would not, if every node has the same setting."""
 
 
 def some(names: Sequence[str], separator: str = ", ") -> str:
+    """Joins the first few names, and counts the rest."""
     rest = len(names) - _NAMED_AT_MOST
     return separator.join(names[:_NAMED_AT_MOST]) + (f" and {rest} more" if rest > 0 else "")
 
 
 def by_problem(problems: Mapping[str, str]) -> str:
-    """Each node's problem, with the nodes that share one named together."""
+    """Describes each node's problem, and names the nodes that have the same one together."""
     alike = {text: [node for node in problems if problems[node] == text] for text in dict.fromkeys(problems.values())}
     return some([f"{some(nodes)}: {text}" for text, nodes in alike.items()], "; ")
 
 
 def exclusion(config: RunConfig, nodes: Sequence[str]) -> str | None:
-    """The override, quoted for a shell, that avoids these nodes as well as those that the job already avoided."""
+    """Returns the `launcher.exclude` override, quoted for a shell, that adds these nodes to the excluded ones."""
     if not nodes or config.runs_here:
         return None
     return shlex.quote("launcher.exclude=" + ",".join(filter(None, [config.launcher.exclude, *nodes])))
 
 
 def broken_nodes(config: RunConfig, document: Mapping[str, Any], errors: Sequence[RankError]) -> list[str]:
-    """Where ranks died or hung before the checks were done. If that is everywhere, it singles no node out."""
+    """Returns the nodes where ranks died or hung before the checks were done, or none if that is every node."""
     names = {each["rank"]: each["node"] for each in document.get("devices", [])}
     first = [each for each in errors[:1] if "waited for the other ranks" not in each.message]
     nodes = {names.get(each.rank, each.host) for each in [each for each in errors if each.is_cause] or first}
@@ -63,7 +66,7 @@ def broken_nodes(config: RunConfig, document: Mapping[str, Any], errors: Sequenc
 
 
 def conclusion(config: RunConfig, checks: Sequence[Check], devices: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """The document that `preflight.json` holds."""
+    """Sums up the checks, and returns the document that `preflight.json` holds."""
     statuses = {check.status for check in checks}
     verdict = next(status for status in ("fail", "warn", "pass") if status in statuses)
     avoid = sorted({node for check in checks if check.avoid for node in check.nodes})
@@ -84,14 +87,14 @@ def conclusion(config: RunConfig, checks: Sequence[Check], devices: Sequence[dic
 
 @dataclass(frozen=True)
 class Facts:
-    """Of one rank."""
+    """What one rank has found out about its node."""
 
     rank: int
     node: str
     index: int
-    """Its place in the node."""
+    """The rank's number within its node."""
     gpus: tuple[Gpu, ...]
-    """All of the node's, as its first rank found them."""
+    """All of the node's GPUs. Only its first rank lists them."""
     used_gib: float
     torch_problem: str | None
     versions: dict[str, str]
@@ -113,6 +116,7 @@ def check_setup(config: RunConfig, ranks: Sequence[Facts]) -> list[Check]:
 def _trouble(
     name: str, status: Outcome, ranks: Sequence[Facts], problem: Callable[[Facts], str | None], fix: str
 ) -> Check | None:
+    """Returns a check with this status if `problem` finds one on any rank, and otherwise None."""
     problems = {each.node: text for each in reversed(ranks) if (text := problem(each))}
     if not problems:
         return None
@@ -122,7 +126,7 @@ def _trouble(
 
 
 def _cards(rank: Facts) -> Sequence[Gpu]:
-    """Without the CPU's own GPU, unless the node has no other."""
+    """Returns the node's GPUs without an integrated one, unless it has no other."""
     return [gpu for gpu in rank.gpus if not gpu.integrated] or rank.gpus
 
 

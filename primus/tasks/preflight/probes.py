@@ -1,4 +1,4 @@
-"""What one rank finds out about its own device, software, network adapters and folder."""
+"""Probes one rank's device, software, network adapters and folder."""
 
 import contextlib
 import os
@@ -28,7 +28,7 @@ ADAPTERS = Path("/sys/class/infiniband")
 
 
 def own_device(config: RunConfig) -> tuple[torch.device, str | None]:
-    """The rank's device; or the CPU, and why torch cannot use the GPU."""
+    """Returns the rank's device and None, or the CPU and the reason that torch cannot use the GPU."""
     cpu, index = torch.device("cpu"), int(os.environ["LOCAL_RANK"])
     if config.on_cpu:
         return cpu, None
@@ -50,14 +50,14 @@ def own_device(config: RunConfig) -> tuple[torch.device, str | None]:
     return torch.device("cuda", index), None
 
 
-def facts(config: RunConfig, share: RankGroup, device: torch.device, torch_problem: str | None) -> Facts:
+def facts(config: RunConfig, job: RankGroup, device: torch.device, torch_problem: str | None) -> Facts:
     index, used_gib = int(os.environ["LOCAL_RANK"]), 0.0
     if device.type == "cuda":
         free, total = torch.cuda.mem_get_info(device)
         used_gib = (total - free) / GIB
     verbs = probe_rdma(os.environ)
     return Facts(
-        rank=share.rank,
+        rank=job.rank,
         node=host.node_name(),
         index=index,
         # One rank asks for its node, since the driver's tool is slow.
@@ -69,16 +69,19 @@ def facts(config: RunConfig, share: RankGroup, device: torch.device, torch_probl
         open_files=host.soft_limit(resource.RLIMIT_NOFILE),
         locked_bytes=host.soft_limit(resource.RLIMIT_MEMLOCK),
         has_rdma=verbs.has_adapters,
-        folder_problem=folder_problem(config.folder, share),
+        folder_problem=folder_problem(config.folder, job),
         tcp_fallback=verbs.fallback,
         rdma_doubt=verbs.doubt,
     )
 
 
-def folder_problem(folder: Path, share: RankGroup) -> str | None:
-    """Each rank writes a file, and looks for rank 0's: a node may have a folder of its own at the same path."""
-    token, problem = share.gather(os.urandom(8).hex())[0], None
-    mine, first = (folder / f".preflight-{token}-{rank}" for rank in (share.rank, 0))
+def folder_problem(folder: Path, job: RankGroup) -> str | None:
+    """Returns what is wrong with the run's folder on this rank, or None.
+
+    Each rank writes a file and looks for rank 0's, since a node may have a folder of its own at the same path.
+    """
+    token, problem = job.gather(os.urandom(8).hex())[0], None
+    mine, first = (folder / f".preflight-{token}-{rank}" for rank in (job.rank, 0))
     try:
         with mine.open("wb") as file:
             file.write(os.urandom(4096))
@@ -86,12 +89,12 @@ def folder_problem(folder: Path, share: RankGroup) -> str | None:
             os.fsync(file.fileno())
     except OSError as error:
         problem = f"cannot write in it ({error.strerror})"
-    first_wrote = share.gather(problem)[0] is None
+    first_wrote = job.gather(problem)[0] is None
     deadline = time.monotonic() + _VISIBLE_WITHIN_SECONDS
     while first_wrote and not problem and first not in folder.glob(".preflight-*"):
         problem = "does not see what the first node wrote in it" if time.monotonic() > deadline else None
         time.sleep(0.1)
-    share.gather(None)
+    job.gather(None)
     with contextlib.suppress(OSError):
         mine.unlink()
     return problem
@@ -104,14 +107,14 @@ def matmul_tflops(device: torch.device) -> float:
 
 
 def copy_gb_s(device: torch.device) -> float:
-    """Read and written, on buffers too large for the device's cache."""
+    """Measures memory bandwidth, as bytes read and written, on buffers too large for the device's cache."""
     size = 2**29 if device.type == "cuda" else 2**26
     source, target = torch.ones(2, size // 4, device=device)
     return 2 * size * _calls_per_second(lambda: target.copy_(source), device) / 1e9
 
 
 def _calls_per_second(call: Callable[[], object], device: torch.device) -> float:
-    """In the best of a few windows, since other work can only ever make a device look slower."""
+    """Returns the call's rate in the best of a few windows, since other work only ever makes a device look slower."""
 
     def window() -> float:
         calls, started = 0, time.perf_counter()
@@ -131,7 +134,7 @@ def _built_for() -> str | None:
 
 
 def _gpus_by_torch() -> tuple[Gpu, ...]:
-    """A container may lack the driver's tools."""
+    """Lists the GPUs through torch, for a container that lacks the driver's tools."""
     with contextlib.suppress(RuntimeError):
         return tuple(map(gpu_seen_by_torch, range(torch.cuda.device_count())))
     return ()
@@ -141,21 +144,21 @@ def _gpus_by_torch() -> tuple[Gpu, ...]:
 class Rdma:
     has_adapters: bool
     fallback: str | None = None
-    """Why RCCL would use TCP in spite of them."""
+    """The reason that RCCL would use TCP although the node has adapters."""
     doubt: str | None = None
 
 
 def probe_rdma(environment: Mapping[str, str]) -> Rdma:
-    """Whether RCCL would use the node's RDMA adapters. Where it cannot, it falls back to TCP and says nothing.
+    """Finds out whether RCCL would use the node's RDMA adapters. Where it cannot, it silently falls back to TCP.
 
-    The kernel lists the adapters, but RCCL needs a verbs provider that matches the host's driver. In a container
-    that provider is the image's, so only a verbs program that runs beside the rank can tell.
+    The kernel lists the adapters, but RCCL needs a verbs provider that matches the host's driver. In a container that
+    provider is the image's, so only a verbs program that runs beside the rank can tell.
     """
     return judge_rdma(sorted(path.name for path in ADAPTERS.glob("*")), tool_output("ibv_devinfo"), environment)
 
 
 def judge_rdma(adapters: Sequence[str], devinfo: str | None, environment: Mapping[str, str]) -> Rdma:
-    """`adapters` are the kernel's, and `devinfo` is what `ibv_devinfo` prints, or None without it."""
+    """Judges the kernel's `adapters` by `devinfo`, which is the output of `ibv_devinfo`, or None if that is missing."""
     sections = re.findall(r"^hca_id:\s*(\S+)(.*?)(?=^hca_id:|\Z)", devinfo or "", re.MULTILINE | re.DOTALL)
     active = [name for name, ports in sections if "PORT_ACTIVE" in ports]
     if not (adapters or sections):

@@ -1,4 +1,4 @@
-"""The stages of a preflight check, as each rank runs them, and which node their timings find at fault."""
+"""Runs the stages of a preflight check on each rank, and finds from their timings which node is at fault."""
 
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -50,17 +50,17 @@ class Exchange:
         return Exchange(self.nodes, self.bytes, max(self.busbw_gb_s, again.busbw_gb_s), wrong_on)
 
 
-def preflight(config: RunConfig, share: RankGroup, timer: Timer, torch_problem: str | None) -> Iterator[dict[str, Any]]:
-    """The results so far, after each stage: a broken node may not live through the next."""
-    share.progress("checking the set-up", 0, _STAGES)
-    ranks = share.gather(probes.facts(config, share, timer.device, torch_problem))
+def preflight(config: RunConfig, job: RankGroup, timer: Timer, torch_problem: str | None) -> Iterator[dict[str, Any]]:
+    """Runs the stages, and yields the results so far after each, since a broken node may not survive the next."""
+    job.progress("checking the set-up", 0, _STAGES)
+    ranks = job.gather(probes.facts(config, job, timer.device, torch_problem))
     checks, devices = check_setup(config, ranks), [asdict(each) for each in ranks]
     yield conclusion(config, checks, devices)
 
     usable = [each for each in ranks if not each.torch_problem]
-    share.progress("timing each device", 1, _STAGES)
+    job.progress("timing each device", 1, _STAGES)
     for name, key, unit, probe in _PROBES:
-        speeds = _device_speeds(config, share, usable, partial(probe, timer.device))
+        speeds = _device_speeds(config, job, usable, partial(probe, timer.device))
         for each, speed in zip(usable, speeds, strict=True):
             devices[each.rank][key] = speed.value
         skipped = Check(name, "skip", "torch can use no GPU")
@@ -69,30 +69,30 @@ def preflight(config: RunConfig, share: RankGroup, timer: Timer, torch_problem: 
 
     # Where a rank has no GPU, or another RCCL, the others would wait for it until they timed out.
     blocked = any(check.status == "fail" for check in checks if check.name in ("torch", "versions"))
-    if blocked or share.size == 1:
+    if blocked or job.size == 1:
         why = "torch and the versions must pass first" if blocked else "there is one rank"
         checks += [Check(name, "skip", why) for name in ("all_reduce", "within nodes", "between nodes")]
         exchanges: list[Exchange] = []
     else:
-        inside, links, whole = _exchanges(config, share, timer, ranks)
-        checks.append(check_values(inside, links, whole, share.size))
+        inside, links, whole = _exchanges(config, job, timer, ranks)
+        checks.append(check_values(inside, links, whole, job.size))
         checks += [check_inside_nodes(config, inside), check_links(config, links)]
         exchanges = list(dict.fromkeys([*inside, *links, whole]))
-    share.progress("checked", _STAGES, _STAGES)
+    job.progress("checked", _STAGES, _STAGES)
     yield conclusion(config, checks, devices) | {"exchanges": list(map(asdict, exchanges))}
 
 
 def _device_speeds(
-    config: RunConfig, share: RankGroup, usable: Sequence[Facts], probe: Callable[[], float]
+    config: RunConfig, job: RankGroup, usable: Sequence[Facts], probe: Callable[[], float]
 ) -> list[Speed]:
-    """A device that looks slow is timed again, so that a passing disturbance does not condemn it."""
+    """Measures each device. One that looks slow is timed again, so that a passing disturbance does not fail it."""
     best = {each.rank: 0.0 for each in usable}
     doubtful = list(usable)
     for _ in range(_ATTEMPTS):
         # GPUs work at once, as in training. Processes on a CPU take turns, or they would time each other.
         turns = {each.rank: each.index if config.on_cpu else 0 for each in doubtful}
         for turn in sorted(set(turns.values())):
-            speeds = share.gather(probe() if turns.get(share.rank) == turn else 0.0)
+            speeds = job.gather(probe() if turns.get(job.rank) == turn else 0.0)
             best = {rank: max(value, speeds[rank]) for rank, value in best.items()}
         standard = usual(list(best.values()) or [0.0])
         doubtful = [each for each in usable if best[each.rank] < config.preflight.slow_share * standard]
@@ -101,16 +101,16 @@ def _device_speeds(
 
 
 def _exchanges(
-    config: RunConfig, share: RankGroup, timer: Timer, ranks: Sequence[Facts]
+    config: RunConfig, job: RankGroup, timer: Timer, ranks: Sequence[Facts]
 ) -> tuple[list[Exchange], list[Exchange], Exchange]:
-    """Within each node, between pairs of nodes, and over them all."""
+    """Times an all_reduce within each node, between pairs of nodes, and over all nodes."""
     nodes, size = tuple(dict.fromkeys(each.node for each in ranks)), (4 if config.on_cpu else 256) * MIB
 
     def time_once(teams: Sequence[tuple[str, ...]]) -> list[Exchange]:
         groups = [[each.rank for each in ranks if each.node in team] for team in teams]
-        own = next((group for group in groups if share.rank in group), groups[0])
+        own = next((group for group in groups if job.rank in group), groups[0])
         message = of_size("all_reduce", "float32", size, len(own))
-        samples = share.gather(timer.measure(message, groups, _WARMUP, _ITERATIONS))
+        samples = job.gather(timer.measure(message, groups, _WARMUP, _ITERATIONS))
         found = []
         for team, group in zip(teams, groups, strict=True):
             seen = {rank: sample for rank in group if (sample := samples[rank])}
@@ -120,7 +120,7 @@ def _exchanges(
         return found
 
     def at_once(teams: Sequence[tuple[str, ...]]) -> list[Exchange]:
-        """Timed again while one looks slow, like a device. A wrong value is never forgiven."""
+        """Times the teams together, and again while one looks slow. A wrong value from any attempt counts."""
         best = time_once(teams)
         for _ in range(_ATTEMPTS - 1):
             speeds = [each.busbw_gb_s for each in best]
@@ -129,21 +129,21 @@ def _exchanges(
         timer.close_groups()
         return best
 
-    share.progress("timing all_reduce within each node", 2, _STAGES)
+    job.progress("timing all_reduce within each node", 2, _STAGES)
     inside = at_once([(node,) for node in nodes]) if len(ranks) > len(nodes) else []
     links = []
     for pairs in pairings(nodes, config.preflight.partners):
-        own_pair = next((pair for pair in pairs if ranks[share.rank].node in pair), ("nodes",))
-        share.progress(f"timing all_reduce between {' and '.join(own_pair)}", 3, _STAGES)
+        own_pair = next((pair for pair in pairs if ranks[job.rank].node in pair), ("nodes",))
+        job.progress(f"timing all_reduce between {' and '.join(own_pair)}", 3, _STAGES)
         links += at_once(pairs)
     if done := [each for each in (*inside, *links) if len(each.nodes) == len(nodes)]:
         return inside, links, done[0]
-    share.progress("timing all_reduce over every node", 3, _STAGES)
+    job.progress("timing all_reduce over every node", 3, _STAGES)
     return inside, links, at_once([nodes])[0]
 
 
 def usual(values: Sequence[float]) -> float:
-    """The upper quartile, so that the healthy set the standard even where most are slow."""
+    """Returns the upper quartile, so that the healthy devices set the standard even where most are slow."""
     return sorted(values)[len(values) * 3 // 4]
 
 
@@ -210,7 +210,7 @@ def check_links(config: RunConfig, links: Sequence[Exchange]) -> Check:
 
 
 def pairings(nodes: Sequence[str], partners: int) -> list[list[tuple[str, str]]]:
-    """The first rounds of a round-robin tournament: no node is in two pairs at once, and no pair meets twice."""
+    """Returns the first rounds of a round-robin tournament: no node is in two pairs at once, and no pair repeats."""
     seats: list[str | None] = [*nodes, *[None] * (len(nodes) % 2)]
     rounds = []
     # With an odd number, each round leaves one node out.
@@ -224,6 +224,7 @@ def pairings(nodes: Sequence[str], partners: int) -> list[list[tuple[str, str]]]
 def _against(
     config: RunConfig, name: str, unit: str, speeds: Sequence[Speed], standard: float, whose: str, fix: str
 ) -> Check:
+    """Compares the speeds with `standard`, and returns a check that names any that are slow."""
     slow = [each for each in speeds if each.value < config.preflight.slow_share * standard]
     if not slow:
         return Check(name, "pass", f"{_spread([each.value for each in speeds])} {unit}")

@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from primus.launchers.slurm import time_limit_seconds
+from primus.launchers.slurm.options import time_limit_seconds
 from tests.support.command import succeed
 
 
