@@ -1,11 +1,12 @@
-"""Model families: whether a shape is valid, its parameters and FLOPs, its stored weights and its miniature."""
+"""The base class of model families. A family checks a model's shape, counts its parameters and FLOPs, says how its
+weights are stored, and shrinks it for a rehearsal."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from primus.config.schema import Config, RunConfig
 from primus.config.schema.machine import Parallelism
@@ -14,29 +15,60 @@ from primus.errors import Refusal
 from primus.plugins import family_named, family_of
 from primus.runs.folder import RunFolder
 
+if TYPE_CHECKING:
+    from primus.weights.snapshots import Files
+
 
 class Family(ABC):
-    """What every transformer shares. `Decoder` adds what language models do."""
+    """What every transformer shares. Subclass `Decoder` for a language model, and `DiffusionFamily` for a denoiser.
+
+    Shared code never tests which kind a family is. It reads the attribute, or calls the method, that is named for
+    what it needs to know.
+    """
 
     name: str
     architecture: str
-    """What a backend builds."""
+    """The name of what a backend builds for the family."""
     modality: str
-    """`language` or `video`. A data source must have the same."""
+    """The kind of sample that it takes: `language`, or `video`, of which a picture is a single frame. A run is
+    refused unless its data source and its objective state the same."""
+    noun = "model"
+    """What messages call one of its models, such as "language model"."""
     objective: str
+    """The objective that trains it by default."""
     unit: str
-    """What speed is counted in."""
+    """What speed is counted in: `tokens` or `samples`."""
     foreign_keys: tuple[str, ...]
-    """Beginnings of the keys of other modalities, which are refused when given and never shown."""
-    companion: str
-    """The key of what the weights were trained with, which `checkpoint.init_from` decides."""
+    """The prefixes of the keys that belong to other kinds of model. They are refused when given, and never shown."""
+    encoder_key: str
+    """The key that names what encodes the model's inputs: its tokenizer, or its VAE and text encoder. The weights of
+    `checkpoint.init_from` decide its value."""
     shape_file: str
+    """The file of a Hugging Face folder that states the model's shape."""
     weight_files: tuple[str, ...]
-    """Of a Hugging Face folder, as globs."""
+    """Globs for the files of a Hugging Face folder that hold the model's weights."""
     lora_defaults: Mapping[str, Any] = {}
-    """Keys that suit a LoRA. They beat the model's and the recipe's, and give way to the user's."""
+    """Settings that suit a LoRA. They override the model's and the recipe's, and give way to the user's."""
+    is_causal = False
+    """Whether a token attends only to earlier ones. Context parallelism then splits attention by tokens, and
+    otherwise by heads."""
+    reads_tokens = False
+    """Whether the model embeds the token ids of `data.tokenizer`, and so can take a chat template."""
+    reads_latents = False
+    """Whether the model works on latents, which the ranks encode and cache before the first step."""
+    generates_text = False
+    """Whether the model generates answers, token by token. Otherwise it generates media files."""
+    exports_like_base = False
+    """Whether an export takes over the small files, tensor types and untrained tensors of the starting model."""
+    has_original_keys = False
+    """Whether `export --original-keys` can name the weights as the model's first release did."""
+
+    @property
+    def companion(self) -> str:
+        return self.encoder_key
 
     def unused_keys(self, model: Model) -> tuple[str, ...]:
+        """Returns the prefixes of the keys that have no effect on this model."""
         return self.foreign_keys
 
     def check(self, config: Config) -> None:
@@ -52,64 +84,102 @@ class Family(ABC):
             )
         require_even("model.head_dim" if model.head_dim else "model.dim / model.n_heads", model.head_size)
 
+    def has_same_size_keys(self, other: Family) -> bool:
+        """Returns whether the same keys describe both families' models, so that their sizes can be compared."""
+        return self.modality == other.modality
+
     def other_differences(self, before: Model, now: Model) -> list[str]:
-        """Between two of its models whose sizes are the same."""
+        """Describes how two models of this family differ, though all their sizes are the same."""
         return []
 
     def check_degrees(self, config: Config) -> None:
         """Refuses degrees of parallelism that do not divide the model."""
 
     def check_sample_splits(self, config: Config) -> None:
-        """Refuses those that do not divide a sample."""
+        """Refuses degrees of parallelism that do not divide a sample."""
 
     @abstractmethod
     def parameters(self, model: Model) -> int: ...
+
+    def trained_linears(self, config: Config) -> list[tuple[int, int]]:
+        """Returns the shape of each linear layer in the blocks that the run trains, or gives a LoRA adapter.
+
+        The planner estimates Muon's costs from them. Routed experts are left out.
+        """
+        return []
 
     @abstractmethod
     def tokens_per_sample(self, config: Config) -> int: ...
 
     @abstractmethod
     def flops(self, config: Config) -> dict[str, int]:
-        """Forward and backward: `flops_per_token`, and `flops_per_sample` if speed is counted in samples."""
+        """Returns `flops_per_token`, and also `flops_per_sample` if speed is counted in samples.
+
+        Both count the forward and the backward pass.
+        """
 
     def check_batches(self, config: RunConfig, batches: Sequence[Any]) -> None:
         """Fails the run on samples that the model cannot take."""
 
     def step_metrics(self, config: RunConfig, batches: Sequence[Any]) -> dict[str, float]:
-        """What a line of `metrics.jsonl` says about the step's samples."""
+        """Returns what a line of `metrics.jsonl` says about the step's samples."""
         return {}
 
     @abstractmethod
-    def describe_sample(self, config: Config) -> str: ...
+    def describe_sample(self, config: Config) -> str:
+        """Returns the size of one sample in words, such as "2048 tokens"."""
 
     @abstractmethod
     def describe_training(self, config: Config, activation_checkpoint: str) -> list[str]:
-        """Its own settings for a run's header, with that phrase among them."""
+        """Returns the family's settings as phrases for a run's header, with `activation_checkpoint` among them."""
+
+    def describe_sampling(self, config: Config) -> str:
+        """Returns the settings of generation in words, for the header of `task=generate`."""
+        return self.describe_sample(config)
+
+    def sampling_keys(self, trained: Config) -> dict[str, Any]:
+        """Returns the keys that `task=generate` takes over from the run that trained its weights."""
+        return {}
 
     @abstractmethod
     def miniature(self, config: RunConfig, layout: Parallelism) -> dict[str, Any]:
-        """The keys that shrink the model and its samples for a rehearsal with that layout."""
+        """Returns the keys that shrink the model and its samples for a rehearsal with that layout."""
 
     @abstractmethod
     def small_layout(self, layout: Parallelism) -> Parallelism:
-        """For a rehearsal, on the CPU."""
+        """Returns a layout of the same kind that is small enough to rehearse on the CPU."""
 
     def resolve_inputs(self, config: RunConfig) -> RunConfig:
-        """Checks what it reads beside data and weights, and makes those paths absolute."""
+        """Checks what the run reads besides its data and weights, and makes those paths absolute."""
         return config
+
+    def unchecked(self, config: RunConfig) -> list[str]:
+        """Returns the settings that `resolve_inputs` could not check in a dry run, which asks no network."""
+        return []
+
+    def encoder_files(self, config: Config) -> Files | None:
+        """Returns the files of the pretrained networks that encode the model's inputs, if the config names any."""
+        return None
+
+    def weight_folders(self, model: Model) -> tuple[str, ...]:
+        """Returns the subfolders of a Hugging Face folder that hold the weights. "." is the folder itself."""
+        return (".",)
 
     @abstractmethod
     def check_weights(self, config: RunConfig, source: str, given: frozenset[str]) -> dict[str, Any]:
-        """Refuses a Hugging Face model that is another. Returns the keys that its weights decide."""
+        """Refuses Hugging Face weights that are those of another model, and returns the keys that they decide."""
+
+    def check_downloaded_weights(self, config: RunConfig, source: str, folder: Path) -> None:
+        """Makes the checks that `check_weights` left out because the weights were not downloaded yet."""
 
     def checkpoint_files(self, config: RunConfig, folder: RunFolder) -> dict[str, bytes]:
-        """What a checkpoint must carry, beside its config, to be exported by itself."""
+        """Returns the files that a checkpoint must carry, besides its config, to be exported by itself."""
         return {}
 
     def write_export_settings(
         self, config: RunConfig, folder: RunFolder, step: int, to: Path, dtype: str | None, warn: Callable[[str], None]
     ) -> None:
-        """The files of an export that need no torch."""
+        """Writes the files of an export that need no torch."""
 
 
 def parameters(model: Model) -> int:
@@ -123,7 +193,3 @@ def tokens_per_sample(config: Config) -> int:
 def require_even(source: str, rotary_dim: int) -> None:
     if rotary_dim % 2:
         raise Refusal(f"{source} is {rotary_dim}, and the rotary embedding turns pairs of values. Make it even.")
-
-
-def for_video_models(choice: str, config: Config) -> Refusal:
-    return Refusal(f"{choice} is for video models, and {config.model.name} is a language model. Try model=wan2.1_tiny.")

@@ -23,13 +23,17 @@ from primus.runs.folder import RunFolder
 from primus.weights.adapter import MODEL_FILES
 from primus.weights.architectures import position_limit
 from primus.weights.source import check_model_folder
+from primus.weights.tensor_names import check_tensors
 
 MAX_REHEARSAL_RANKS = 8
 
 
 class Decoder(Family):
-    modality, objective, unit = "language", "next_token", "tokens"
-    companion, shape_file = "data.tokenizer", "config.json"
+    """The base class of language models."""
+
+    modality, noun, objective, unit = "language", "language model", "next_token", "tokens"
+    is_causal = reads_tokens = generates_text = exports_like_base = True
+    encoder_key, shape_file = "data.tokenizer", "config.json"
     weight_files = MODEL_FILES
     foreign_keys = (
         *(f"data.{name}" for name in ("frames", "height", "width", "fps", "min_frames", "buckets")),
@@ -80,6 +84,14 @@ class Decoder(Family):
         tables = 1 if model.tie_embeddings else 2
         return _blocks(model, model.moe.n_experts) + model.dim + tables * model.vocab_size * model.dim
 
+    def trained_linears(self, config: Config) -> list[tuple[int, int]]:
+        model, shapes = config.model, []
+        only_attention = config.lora.rank and config.lora.targets == "attention"
+        for moe, layers in ((False, model.n_layers - model.n_moe_layers), (True, model.n_moe_layers)):
+            weights = attention_weights(model) if only_attention else block_weights(model, moe=moe)
+            shapes += [(each.rows, each.columns) for each in weights if each.role == "linear"] * layers
+        return shapes
+
     def tokens_per_sample(self, config: Config) -> int:
         return config.train.seq_len
 
@@ -127,6 +139,9 @@ class Decoder(Family):
     def describe_training(self, config: Config, activation_checkpoint: str) -> list[str]:
         adapter = [f"LoRA of rank {config.lora.rank}"] if config.lora.rank else []
         return [*adapter, activation_checkpoint, f"{config.train.loss} loss"]
+
+    def describe_sampling(self, config: Config) -> str:
+        return f"up to {config.generate.max_tokens} tokens, at temperature {config.generate.temperature:g}"
 
     def resolve_inputs(self, config: RunConfig) -> RunConfig:
         if not config.generates:
@@ -176,6 +191,9 @@ class Decoder(Family):
 
     def check_weights(self, config: RunConfig, source: str, given: frozenset[str]) -> dict[str, Any]:
         return check_model_folder(config, source, given)
+
+    def check_downloaded_weights(self, config: RunConfig, source: str, folder: Path) -> None:
+        check_tensors(config, source, folder)
 
     def checkpoint_files(self, config: RunConfig, folder: RunFolder) -> dict[str, bytes]:
         from primus.weights.description import describe_weights  # with numpy

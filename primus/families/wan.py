@@ -15,7 +15,8 @@ from primus.data.video.shapes import FRAME_STRIDE, PATCH, TEXT_TOKENS, clip_shap
 from primus.errors import Refusal
 from primus.families import Family
 from primus.weights.pipeline import check_encoders, check_pipeline, commit_of
-from primus.weights.source import INIT_FROM, REVISION
+from primus.weights.snapshots import Files
+from primus.weights.source import INIT_FROM, REVISION, encoder_files
 
 MAX_POSITIONS = 1024
 """Along each axis: the length of the transformer's rotary tables."""
@@ -23,8 +24,9 @@ MAX_POSITIONS = 1024
 
 class Wan(Family):
     name = architecture = "wan"
-    modality, objective, unit = "video", "flow_matching", "samples"
-    companion, shape_file, weight_files = "model.video.encoders", "transformer/config.json", ("transformer*/*",)
+    modality, noun, objective, unit = "video", "video model", "flow_matching", "samples"
+    reads_latents = has_original_keys = True
+    encoder_key, shape_file, weight_files = "model.video.encoders", "transformer/config.json", ("transformer*/*",)
     foreign_keys = (
         *("model.n_kv_heads", "model.head_dim", "model.vocab_size", "model.tie_embeddings"),
         *("model.rope_", "model.moe.", "model.mla.", "model.hf.", "model.trust_remote_code"),
@@ -61,6 +63,17 @@ class Wan(Family):
 
     def parameters(self, model: Model) -> int:
         return len(model.video.transformers) * (model.n_layers * block_parameters(model) + outer_parameters(model))
+
+    def trained_linears(self, config: Config) -> list[tuple[int, int]]:
+        model, only_attention = config.model, config.lora.rank and config.lora.targets == "attention"
+        block = [(model.dim, model.dim)] * 8 + ([] if only_attention else [(model.dim, model.ffn_dim)] * 2)
+        return block * model.n_layers
+
+    def weight_folders(self, model: Model) -> tuple[str, ...]:
+        return model.video.transformers
+
+    def encoder_files(self, config: Config) -> Files | None:
+        return encoder_files(config)
 
     def tokens_per_sample(self, config: Config) -> int:
         return tokens_in(latent_shape(config.model, clip_shape(config)))

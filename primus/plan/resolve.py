@@ -11,7 +11,6 @@ from primus.config.schema import Request, RunConfig
 from primus.config.wandb_names import check_destination
 from primus.data.settings import absolute_paths
 from primus.errors import Refusal
-from primus.families import for_video_models
 from primus.hardware.environment import required_notes
 from primus.hardware.match import hardware_notes, resolve_hardware
 from primus.kernels.catalog import check_kernels
@@ -76,12 +75,15 @@ def _check_request(request: Request) -> None:
         if settings := getattr(entry.load(), "Settings", None):
             plugin_settings(config, entry.name, settings)
     if source.modality not in (None, family.modality):
-        if family.modality == "video":
+        if source.modality == "language":
             raise Refusal(
-                f"{config.model.name} is a video model, and data={config.data.name} is text. "
+                f"{config.model.name} is a {family.noun}, and data={config.data.name} is text. "
                 "Use data=video or data=mock."
             )
-        raise for_video_models(f"data={source.name}", config)
+        raise Refusal(
+            f"data={source.name} is for {source.modality} models, and {config.model.name} is a {family.noun}. "
+            "Try model=wan2.1_tiny."
+        )
     if config.train.tokens and source.packs:
         raise Refusal(
             f"train.tokens needs steps of equal size, and those of data={source.name} differ. Use train.epochs."

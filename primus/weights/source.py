@@ -121,7 +121,7 @@ def code_folder(config: RunConfig) -> Path:
     return code_files(config).folder()
 
 
-def encoder_files(config: RunConfig) -> Files | None:
+def encoder_files(config: Config) -> Files | None:
     """Returns the files of `model.video.encoders`, if it is set."""
     source, wanted = config.model.video.encoders, ("model_index.json", *(f"{part}/*" for part in ENCODER_PARTS))
     return Files("model.video.encoders", source, config.model.video.revision, wanted, ENCODER_PARTS) if source else None
