@@ -13,7 +13,7 @@ from primus.config.schema import Config
 HEADING = """# Config reference
 
 Every key, from [the schema](../../primus/config/schema). A model, a GPU or a recipe replaces some of these
-defaults; `--cfg job` shows the result. [Configuration](../configuration.md) says how to set them."""
+defaults; `--cfg job` shows the result. [Configuration](configuration.md) says how to set them."""
 
 
 def documented(section: Any, prefix: str = "") -> Iterator[tuple[str, str, str]]:

@@ -1,1 +1,1 @@
-# transformers' own classes, for any causal language model. docs/models.md says what it supports.
+# transformers' own classes, for any causal language model. docs/reference/models.md says what it supports.

@@ -9,13 +9,13 @@ from pathlib import Path
 import yaml
 
 import primus
-from primus.cli.main import VERBS
+from primus.cli.verbs import VERBS
 from primus.config import keys
 from primus.config.convert import format_value, to_flat, to_tree
 from primus.config.groups import EXPERIMENT, GROUPS, Catalog
-from primus.config.overrides import sweep_files
 from primus.config.places import short_path
 from primus.config.schema import Config, Request
+from primus.config.sweeps import sweep_files
 from primus.errors import Refusal, did_you_mean
 from primus.plugins import installed
 from primus.runs.folder import config_yaml

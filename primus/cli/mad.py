@@ -9,8 +9,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from primus.cli import mad_run
-from primus.cli.mad_run import build
-from primus.cli.main import Parser
+from primus.cli.arguments import Parser
+from primus.cli.mad_build import build
 from primus.config.groups import Catalog
 from primus.config.overrides import Override, expand
 from primus.errors import Refusal, counted, did_you_mean
@@ -75,7 +75,9 @@ def _carry_out(arguments: Sequence[str]) -> int:
     entries = entries_for(recipes, context, overrides, catalog, saved)
     output = Output(as_json=entries[0].config.format == "json")
     if context.unused:
-        output.say(f"Primus has no use for the context's {', '.join(context.unused)}: see docs/madengine.md.", "dim")
+        output.say(
+            f"Primus has no use for the context's {', '.join(context.unused)}: see docs/reference/madengine.md.", "dim"
+        )
     if verb == "build":
         build(entries, context, flags, output)
         return SUCCESS
@@ -109,7 +111,7 @@ def _parse(verb: str, arguments: Sequence[str]) -> tuple[argparse.Namespace, lis
         add("--json", action="store_true", help="print one JSON list")
     else:
         parser.description = f"{_VERBS[verb]}. Overrides may follow, such as container=podman or train.steps=20."
-        add("-c", "--additional-context", metavar="JSON", help="madengine's settings; see docs/madengine.md")
+        add("-c", "--additional-context", metavar="JSON", help="madengine's settings; see docs/reference/madengine.md")
         add("-f", "--additional-context-file", type=Path, metavar="FILE", help="the same, from a file")
         add("-l", "--live-output", action="store_true", help="print the build's and rank 0's output as it comes")
         add("-r", "--registry", help="push the image there, for a cluster's nodes to pull")

@@ -7,8 +7,8 @@ from dataclasses import asdict
 from html import escape
 from pathlib import Path
 
+from primus.cli.arguments import find_runs
 from primus.cli.comparison import show_comparison
-from primus.cli.main import find_runs
 from primus.cli.verdict import conclusion, show_verdicts, verdict_section
 from primus.config.places import short_path
 from primus.errors import Refusal, counted

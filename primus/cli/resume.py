@@ -8,8 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from primus import api
-from primus.cli.launch import carry_out, carry_out_search, carry_out_sweep
-from primus.cli.main import find_runs
+from primus.cli.arguments import find_runs
+from primus.cli.execution import carry_out, carry_out_search, carry_out_sweep
 from primus.config.compose import recompose
 from primus.config.convert import updated
 from primus.config.groups import Catalog

@@ -8,7 +8,7 @@ import sys
 import time
 from pathlib import Path
 
-from primus.cli.main import find_runs
+from primus.cli.arguments import find_runs
 from primus.config.places import short_path
 from primus.errors import Refusal
 from primus.jobs.status import cancel as cancel_runs

@@ -15,7 +15,7 @@ from hydra.plugins.completion_plugin import CompletionPlugin
 
 from primus.config import hydra_keys, keys
 from primus.config.groups import EXPERIMENT, GROUPS, Catalog
-from primus.config.overrides import sweep_files
+from primus.config.sweeps import sweep_files
 from primus.errors import Refusal, one_of
 
 _SHELLS = {"bash": BashCompletion, "zsh": ZshCompletion, "fish": FishCompletion}

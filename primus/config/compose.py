@@ -4,11 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from primus.config import keys
+from primus.config.applicability import check_typed_keys_have_effect, why_unused
 from primus.config.convert import from_flat, to_flat
 from primus.config.groups import Catalog
 from primus.config.hydra_keys import LAUNCHER
 from primus.config.interpolation import AS_TYPED, interpolate
-from primus.config.keys import check_typed_keys_have_effect, why_unused
 from primus.config.overrides import CHOICES, NAME_A_FILE, Override, expand
 from primus.config.schema import Config, Request
 from primus.config.schema.model import Model
@@ -163,7 +163,7 @@ def recompose(saved: Config, arguments: Sequence[str], *, as_branch: bool = Fals
         replicated = saved.parallelism.dp_shard == 1 < saved.parallelism.dp_replicate
         flat["parallelism.dp_replicate" if replicated else "parallelism.dp_shard"] = -1
         flat["parallelism.ep"] = -1 if saved.parallelism.ep > 1 else 1
-    decided = {"optimizer.lr", "train.seq_len", family_of(saved).companion}
+    decided = {"optimizer.lr", "train.seq_len", family_of(saved).encoder_key}
     decided -= set(family_of(saved).foreign_keys)
     if saved.tune and not saved.plan.auto_checkpoint:
         decided.add("train.activation_checkpoint")

@@ -4,7 +4,7 @@ import functools
 import json
 import re
 import typing
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import is_dataclass
 from functools import partial
 from operator import attrgetter
@@ -13,12 +13,10 @@ from typing import Any, Literal, TypeVar
 from pydantic import TypeAdapter, ValidationError
 
 from primus.config import keys
-from primus.config.keys import applicable
+from primus.config.applicability import applicable
 from primus.config.schema import Config, RunConfig
-from primus.config.schema.effects import STATE
 from primus.config.secrets import without_secrets
 from primus.errors import Refusal, did_you_mean, one_of
-from primus.plugins import family_of
 
 T = TypeVar("T")
 _SET_PER_RANK = ("RANK", "LOCAL_RANK", "WORLD_SIZE")
@@ -107,33 +105,6 @@ def shareable(config: Config) -> Config:
     return from_flat(without_secrets(to_flat(config)))
 
 
-def differences(before: Config, now: Config, names: Iterable[str]) -> list[str]:
-    old, new = to_flat(before), to_flat(now)
-    return [
-        f"{key} was {format_value(old.get(key))}, now {format_value(new.get(key))}"
-        for key in names
-        if old.get(key) != new.get(key)
-    ]
-
-
-def model_differences(before: Config, now: Config) -> list[str]:
-    """Returns the differences that keep one model's tensors from being the other's."""
-    if family_of(before).modality != family_of(now).modality:
-        return differences(before, now, ["model.family"])
-    shape = [key for key in keys.tagged(STATE) if key.startswith("model.")]
-    has_own_routers = now.model.n_moe_layers and now.model.family != "hugging_face"
-    if has_own_routers and before.model.has_routing_bias != now.model.has_routing_bias:
-        shape.append("model.moe.bias_rate")
-    return differences(before, now, shape) or family_of(now).other_differences(before.model, now.model)
-
-
-def with_pins_of(earlier: Config, config: Config, given: Collection[str]) -> Config:
-    """Returns the config with the step and the commits that an earlier run took of the same weights and data."""
-    before, now = to_flat(earlier), to_flat(config)
-    shared = [pin for pin, source in keys.PINS.items() if pin not in given and before[source] == now[source]]
-    return updated(config, {pin: before[pin] for pin in shared if before[pin]})
-
-
 def format_value(value: Any) -> str:
     """A value as one would type it in an override."""
     if isinstance(value, list | tuple):
@@ -172,3 +143,11 @@ def check_variables(variables: Mapping[str, str]) -> None:
             raise Refusal(f"env.{name} is not a variable's name. Use letters, digits and underscores.")
         if name in _SET_PER_RANK:
             raise Refusal(f"env.{name} is set for each rank by Primus. Use nodes and gpus_per_node instead.")
+
+
+def __getattr__(name: str) -> Any:
+    """Forwards the names that have moved, until their callers have."""
+    for module, names in {"primus.config.differences": ("differences", "model_differences", "with_pins_of")}.items():
+        if name in names:
+            return getattr(__import__("importlib").import_module(module), name)
+    raise AttributeError(name)

@@ -10,11 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from primus.config import keys
+from primus.config.applicability import check_one_length
 from primus.config.convert import format_value
 from primus.config.groups import EXPERIMENT, GROUPS, PRIMARY, Catalog
 from primus.config.hydra_keys import LAUNCHER, LAUNCHERS, PARAMS
 from primus.config.interpolation import interpolate
-from primus.config.overrides import Override, choices_in, expand, overrides_of_file, read_yaml
+from primus.config.override_files import choices_in, overrides_of_file, read_yaml
+from primus.config.overrides import Override, expand
 from primus.config.schema.launch import listed
 from primus.errors import Refusal, did_you_mean
 
@@ -73,7 +75,7 @@ def _read(group: str, name: str, catalog: Catalog, opened: list[Path]) -> list[O
     defaults = _entries(tree.pop("defaults", []), group)
     tree = {"hydra": {"launcher": tree}} if group == LAUNCHER and "hydra" not in tree else tree
     choices, own = (overrides_of_file(path, each, catalog) for each in ({"defaults": defaults}, tree))
-    keys.check_one_length([each.key for each in own if each.value is not None and not _is_saved(tree)])
+    check_one_length([each.key for each in own if each.value is not None and not _is_saved(tree)])
     found: list[Override] = []
     for entry in dict.fromkeys([*(each for each in defaults if isinstance(each, str)), _SELF]):
         if entry == _SELF:

@@ -3,17 +3,15 @@
 import dataclasses
 import functools
 import typing
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal
 
-from primus.config import keys
 from primus.config.schema import Config
 from primus.config.schema.effects import FINDINGS, LOSS, SPEED, Effect
 from primus.errors import Refusal, did_you_mean
-from primus.plugins import family_of, native_key_hint, objective_of, plugins_in_use, task_of
+from primus.plugins import native_key_hint, task_of
 
 Tree = dict[str, Any]
-_TASKS_WITH_A_SECTION = ("collectives", "preflight")
 LENGTHS = ("train.steps", "train.epochs", "train.tokens")
 """Each gives a run's length, and puts the others out of force."""
 PINS = {
@@ -25,12 +23,6 @@ PINS = {
     "model.video.revision": "model.video.encoders",
 }
 """Each of these keys records which version a run took of what the other key names."""
-_SHOWN_IF_SET = (
-    *((key, None) for key in ("objective", "experiment", "branch.holdout_below", *PINS)),
-    *((f"model.hf.{name}", None) for name in ("source", "config", "parameters")),
-    ("model.trust_remote_code", False),
-    *(("branch.parent", None), ("branch.step", 0), ("branch.trained", 0)),
-)
 
 
 def _leaves(cls: type, prefix: str) -> Iterator[tuple[str, Any]]:
@@ -159,56 +151,11 @@ def is_section(key: str) -> bool:
     return open_map_of(f"{key}.any") == key or any(known.startswith(f"{key}.") for known in key_types())
 
 
-def applicable(config: Config, flat: keys.Tree) -> keys.Tree:
-    """`flat` without the keys of another kind of model, or of another task."""
-    sections = [*_other_tasks(config), *([] if config.searches else ["search"])]
-    foreign = (*family_of(config).foreign_keys, *(f"{name}." for name in sections))
-    return {key: flat[key] for key in flat if not key.startswith(foreign) and (key, flat[key]) not in _SHOWN_IF_SET}
-
-
-def _other_tasks(config: Config) -> list[str]:
-    return [name for name in _TASKS_WITH_A_SECTION if name != task_of(config).name]
-
-
-def check_keys_apply(config: Config, given: frozenset[str]) -> None:
-    for key in sorted(given):
-        if reason := why_unused(config, key):
-            raise Refusal(reason)
-
-
-def why_unused(config: Config, key: str) -> str | None:
-    section, dot, rest = key.partition(".")
-    if dot and section in _other_tasks(config):
-        return f"{key} has no effect with task={config.task}. Add task={section}, or leave it out."
-    if section == "plugins" and (name := rest.partition(".")[0]) not in [each.name for each in plugins_in_use(config)]:
-        return f"{key} has no effect, since this run uses no plug-in named {name}. Choose it, or leave the key out."
-    if section == "search" and rest != "name" and not config.searches:
-        return f"{key} has no effect without a search. Add -m search=optuna, or leave it out."
-    if section == "branch":
-        return f"{key} is set by the branch verb. Use `branch RUN --step N --to NEW`."
-    if key == "optimizer.momentum" and config.optimizer.algorithm != "muon":
-        return f"{key} is Muon's. Add optimizer.algorithm=muon, or set AdamW's optimizer.beta1."
-    if section == "dpo" and objective_of(config).name != "dpo":
-        return f"{key} has no effect without data=preference. Add that, or leave it out."
-    if key.startswith((family := family_of(config)).unused_keys(config.model)):
-        kind = family.modality
-        return f"{key} has no meaning for {config.model.name}, a {kind} model. Leave it out, or choose another."
-    return None
-
-
-def check_one_length(stated: Sequence[str]) -> None:
-    if len(lengths := [key for key in LENGTHS if key in stated]) > 1:
-        raise Refusal(f"{lengths[0]} and {lengths[1]} both give the run's length. Leave one out.")
-
-
-def check_typed_keys_have_effect(config: Config, typed: Sequence[str]) -> None:
-    """A site's Slurm and container settings are there for every run; typed ones are meant for this one."""
-    check_one_length(typed)
-    unused = {
-        "launcher": config.runs_here and "on this machine. Add launcher=slurm",
-        "container": config.container.name == "none" and "outside a container. Add container=docker",
-    }
-    for key in typed:
-        group, dot, _ = key.partition(".")
-        if dot and unused.get(group) and group not in typed and key != "launcher.wait":
-            raise Refusal(f"{key} has no effect {unused[group]}.")
+def __getattr__(name: str) -> Any:
+    """Forwards the names that have moved, until their callers have."""
+    for module, names in {
+        "primus.config.applicability": ("applicable", "check_keys_apply", "why_unused", "check_typed_keys_have_effect")
+    }.items():
+        if name in names:
+            return getattr(__import__("importlib").import_module(module), name)
+    raise AttributeError(name)

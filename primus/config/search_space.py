@@ -8,8 +8,9 @@ from typing import Any
 from primus.config import keys
 from primus.config.grammar import MAX_POINTS, Interval
 from primus.config.groups import Catalog
-from primus.config.overrides import CHOICES, Override, Point, sweep_axes
+from primus.config.overrides import CHOICES, Override, Point
 from primus.config.secrets import refuse_secrets
+from primus.config.sweeps import sweep_axes
 from primus.errors import Refusal
 
 Params = Mapping[str, int | float]

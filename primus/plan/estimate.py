@@ -13,7 +13,6 @@ from primus.plan.derive import describe_layout
 from primus.plan.measurements import basis_of
 from primus.plan.memory import Memory, largest_batch, measurable_gib
 from primus.plan.published import has_published_runs, published_record
-from primus.plan.published import published_runs as published_runs
 from primus.plan.speed import has_peaks, relative_speed, speed_of, speed_record
 from primus.plan.tune import what_tuning_gives
 from primus.plugins import backend_of, family_of

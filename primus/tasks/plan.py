@@ -138,7 +138,7 @@ def _show_memory(answer: dict[str, Any], config: RunConfig, output: Output) -> N
     )
     output.rows(("room with", remedy) for remedy in answer["remedies"])
     if not measured:
-        output.rows(_error(config, f"{MEDIAN_MEMORY_ERROR:.0%} on published GPU runs; see docs/planner.md"))
+        output.rows(_error(config, f"{MEDIAN_MEMORY_ERROR:.0%} on published GPU runs; see docs/reference/planner.md"))
 
 
 def _error(config: RunConfig, median: str) -> Rows:

@@ -7,7 +7,7 @@ from html.parser import HTMLParser
 import pytest
 
 from primus.config.groups import Catalog
-from primus.config.overrides import sweep_files, sweep_points
+from primus.config.sweeps import sweep_files, sweep_points
 from primus.runs.sweep import number_points
 from tests.support.command import metrics, primus, result, start, succeed, wait_until
 from tests.support.configs import TOY

@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from primus import api
-from primus.cli.main import VERBS
+from primus.cli.verbs import VERBS
 from primus.config.completion import candidates
 from primus.config.compose import recompose
 from primus.config.groups import Catalog

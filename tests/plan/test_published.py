@@ -30,7 +30,7 @@ def test_the_shipped_efficiencies_are_the_fitted_ones():
 
 
 def test_the_docs_show_todays_table(compared):
-    assert planner.table(compared) in (ROOT / "docs" / "planner.md").read_text()
+    assert planner.table(compared) in (ROOT / "docs/reference/planner.md").read_text()
 
 
 def planned(line):

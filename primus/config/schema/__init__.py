@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, StrictBool
 
 from primus.config.schema.effects import LABEL, LOSS, NOTHING, PLANNED, SAMPLES, WORK
-from primus.config.schema.launch import Collectives, Container, LauncherSettings, Preflight, Run, Search, Wandb
+from primus.config.schema.launch import Collectives, Container, LauncherSettings, Preflight, RunSettings, Search, Wandb
 from primus.config.schema.machine import BackendSettings, Hardware, Kernels, Parallelism, Precision, Profile
 from primus.config.schema.model import Model
 from primus.config.schema.ranges import BelowOne, Count, Degree, Natural, Text
@@ -59,7 +59,7 @@ class Config:
     """The file, or files, of `+experiment=NAME`."""
     objective: Annotated[Text | None, SAMPLES | WORK] = None
     """What training minimises; by default `next_token`, `flow_matching` for video, or `dpo` for `data=preference`."""
-    run: Run = field(default_factory=Run)
+    run: RunSettings = field(default_factory=RunSettings)
     model: Model = field(default_factory=Model)
     hw: Hardware = field(default_factory=Hardware)
     precision: Precision = field(default_factory=Precision)
@@ -134,7 +134,7 @@ class Config:
     @property
     def needs_encoders(self) -> bool:
         """Whether a video model's VAE and text encoder have anything to do."""
-        return family_of(self).modality == "video" and (self.data.kind == "video" or self.generates)
+        return family_of(self).reads_latents and (self.data.kind != "mock" or self.generates)
 
     @property
     def generates(self) -> bool:
@@ -190,7 +190,7 @@ class Request:
 
 
 @dataclass(frozen=True)
-class ResolvedRun(Run):
+class ResolvedRunSettings(RunSettings):
     name: Text = "run"
 
 
@@ -229,7 +229,7 @@ class RunConfig(Config):
     """A resolved run, which is all that backends, launchers and ranks see. No derived key is None, nor a degree -1."""
 
     gpus_per_node: Degree = 1
-    run: ResolvedRun = field(default_factory=ResolvedRun)
+    run: ResolvedRunSettings = field(default_factory=ResolvedRunSettings)
     precision: ResolvedPrecision = field(default_factory=ResolvedPrecision)
     data: ResolvedData = field(default_factory=ResolvedData)
     train: ResolvedTrain = field(default_factory=ResolvedTrain)

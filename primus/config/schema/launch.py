@@ -10,7 +10,7 @@ from primus.config.schema.ranges import Count, Degree, Fraction, Natural, Size, 
 
 
 @dataclass(frozen=True)
-class Run:
+class RunSettings:
     name: Annotated[Text | None, NOTHING] = None
     """A label; by default the model, hardware and precision."""
     dir: Annotated[Text | None, NOTHING] = None

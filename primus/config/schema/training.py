@@ -141,7 +141,7 @@ class Train:
         Literal["auto", "none", "gemms", "projections", "attention", "selective", "full"], KERNELS
     ] = "none"
     """What a block keeps for its backward pass, which recomputes the rest. `auto` keeps as much as there is room
-    for; see docs/tuning.md for the others."""
+    for; see docs/reference/tuning.md for the others."""
     lighter_layers: Annotated[Natural, KERNELS] = 0
     """How many layers, evenly spread, take the next rung after `activation_checkpoint` in the order `full`,
     `attention`, `projections`, `gemms`, `none`. `auto` sets it."""
@@ -172,7 +172,7 @@ class Optimizer:
     """`muon` orthogonalises the updates of the blocks' matrices, and leaves the other weights to AdamW."""
     lr: Annotated[Positive, LOSS] = 3e-4
     """The peak learning rate. With `checkpoint.init_from` and unless given, a tenth of the model's; for chats,
-    as docs/fine-tuning.md says."""
+    as docs/reference/fine-tuning.md says."""
     beta1: Annotated[BelowOne, LOSS] = 0.9
     """Decay of the gradient's mean."""
     beta2: Annotated[BelowOne, LOSS] = 0.95

@@ -1,0 +1,70 @@
+"""Decides which keys mean something for a run's model and task, and refuses a given key that would have no effect."""
+
+from collections.abc import Sequence
+
+from primus.config.keys import LENGTHS, PINS, Tree
+from primus.config.schema import Config
+from primus.errors import Refusal
+from primus.plugins import family_of, objective_of, plugins_in_use, task_of
+
+_TASKS_WITH_A_SECTION = ("collectives", "preflight")
+_SHOWN_IF_SET = (
+    *((key, None) for key in ("objective", "experiment", "branch.holdout_below", *PINS)),
+    *((f"model.hf.{name}", None) for name in ("source", "config", "parameters")),
+    ("model.trust_remote_code", False),
+    *(("branch.parent", None), ("branch.step", 0), ("branch.trained", 0)),
+)
+
+
+def applicable(config: Config, flat: Tree) -> Tree:
+    """`flat` without the keys of another kind of model, or of another task."""
+    sections = [*_other_tasks(config), *([] if config.searches else ["search"])]
+    foreign = (*family_of(config).foreign_keys, *(f"{name}." for name in sections))
+    return {key: flat[key] for key in flat if not key.startswith(foreign) and (key, flat[key]) not in _SHOWN_IF_SET}
+
+
+def _other_tasks(config: Config) -> list[str]:
+    return [name for name in _TASKS_WITH_A_SECTION if name != task_of(config).name]
+
+
+def check_keys_apply(config: Config, given: frozenset[str]) -> None:
+    for key in sorted(given):
+        if reason := why_unused(config, key):
+            raise Refusal(reason)
+
+
+def why_unused(config: Config, key: str) -> str | None:
+    section, dot, rest = key.partition(".")
+    if dot and section in _other_tasks(config):
+        return f"{key} has no effect with task={config.task}. Add task={section}, or leave it out."
+    if section == "plugins" and (name := rest.partition(".")[0]) not in [each.name for each in plugins_in_use(config)]:
+        return f"{key} has no effect, since this run uses no plug-in named {name}. Choose it, or leave the key out."
+    if section == "search" and rest != "name" and not config.searches:
+        return f"{key} has no effect without a search. Add -m search=optuna, or leave it out."
+    if section == "branch":
+        return f"{key} is set by the branch verb. Use `branch RUN --step N --to NEW`."
+    if key == "optimizer.momentum" and config.optimizer.algorithm != "muon":
+        return f"{key} is Muon's. Add optimizer.algorithm=muon, or set AdamW's optimizer.beta1."
+    if section == "dpo" and objective_of(config).name != "dpo":
+        return f"{key} has no effect without data=preference. Add that, or leave it out."
+    if key.startswith((family := family_of(config)).unused_keys(config.model)):
+        return f"{key} has no meaning for {config.model.name}, a {family.noun}. Leave it out, or choose another."
+    return None
+
+
+def check_one_length(stated: Sequence[str]) -> None:
+    if len(lengths := [key for key in LENGTHS if key in stated]) > 1:
+        raise Refusal(f"{lengths[0]} and {lengths[1]} both give the run's length. Leave one out.")
+
+
+def check_typed_keys_have_effect(config: Config, typed: Sequence[str]) -> None:
+    """A site's Slurm and container settings are there for every run; typed ones are meant for this one."""
+    check_one_length(typed)
+    unused = {
+        "launcher": config.runs_here and "on this machine. Add launcher=slurm",
+        "container": config.container.name == "none" and "outside a container. Add container=docker",
+    }
+    for key in typed:
+        group, dot, _ = key.partition(".")
+        if dot and unused.get(group) and group not in typed and key != "launcher.wait":
+            raise Refusal(f"{key} has no effect {unused[group]}.")
