@@ -235,3 +235,6 @@ class RunConfig(Config):
     train: ResolvedTrain = field(default_factory=ResolvedTrain)
     optimizer: ResolvedOptimizer = field(default_factory=ResolvedOptimizer)
     checkpoint: ResolvedCheckpoint = field(default_factory=ResolvedCheckpoint)
+
+
+Run = RunSettings
