@@ -14,7 +14,7 @@ from primus.config.places import short_path
 from primus.errors import Refusal, counted
 from primus.io.files import write_csv
 from primus.jobs.status import observe
-from primus.plan.published import published_record
+from primus.plan.published import nearest_published
 from primus.reports.baseline import Tolerance, Verdict, judge
 from primus.reports.comparison import Run, compare, write_summary
 from primus.reports.page import html_table, write_page
@@ -119,7 +119,7 @@ def _verdicts(
 
 def _published(runs: Sequence[Run]) -> dict[str, list[str]]:
     timed = [run for run in runs if run.result.speed and run.has_config and not run.result.rehearsal]
-    found = {run.name: published_rows(published_record(run.config)["nearest_published"], run.result) for run in timed}
+    found = {run.name: published_rows(nearest_published(run.config), run.result) for run in timed}
     return {name: [f"{label}: {text}" for label, text in rows] for name, rows in found.items() if rows}
 
 

@@ -1,6 +1,7 @@
 """Layers the sources of a config: groups, the recipe, the site's file, experiments, the command line."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from primus.config import keys
@@ -11,6 +12,7 @@ from primus.config.hydra_keys import LAUNCHER
 from primus.config.interpolation import AS_TYPED, interpolate
 from primus.config.overrides import CHOICES, NAME_A_FILE, Override, expand
 from primus.config.schema import Config, Request
+from primus.config.schema.effects import STATE
 from primus.config.schema.model import Model
 from primus.config.secrets import refuse_secrets
 from primus.config.urls import refuse_urls
@@ -23,8 +25,6 @@ _BATCH = "train.local_batch_size"
 _FIND_THE_MODEL = ("checkpoint.init_from", "checkpoint.init_step", "checkpoint.revision", "run.dir")
 _DECIDE_WHAT_APPLIES = {"task", "model", "data", "objective", "optimizer.algorithm", "search.name"}
 _BENCHMARK = "benchmark."
-_OF_A_SITES_VIDEO_RUNS = ("lora.", "generate.prompt", "generate.every")
-"""Set there for video models, they must not turn a language model's run into a LoRA."""
 _RESUME_MAY_CHOOSE = {"launcher", "container"}
 _LAYOUT_SIZES = {"nodes", "gpus_per_node", "parallelism.tp", "parallelism.pp", "parallelism.cp"}
 
@@ -118,14 +118,38 @@ def compose_over_site(
     detect_hw: Callable[[], str],
     named: Mapping[str, Any] = {},
 ) -> Request:
-    """`typed` has an experiment's keys too. Those of a file that are for another kind of run are passed over."""
+    """Composes a run from the site file's overrides and, over them, the experiment's and the command line's (`typed`).
+
+    A key of the site file applies to every run in which it has an effect, and is left out of the others.
+    """
     request = compose([*site, *typed], catalog, detect_hw, named)
-    config, own = request.config, [each.key for each in typed if not each.file]
-    check_typed_keys_have_effect(config, own)
-    for_video = () if family_of(config).modality == "video" else _OF_A_SITES_VIDEO_RUNS
-    relevant = [each for each in site if not (why_unused(config, each.key) or each.key.startswith(for_video))]
-    relevant += [each for each in typed if not _is_moot(each, config, own)]
-    return request if len(relevant) == len(site) + len(typed) else compose(relevant, catalog, detect_hw, named)
+    config, on_command_line = request.config, [each.key for each in typed if not each.file]
+    check_typed_keys_have_effect(config, on_command_line)
+    of_site = [each for each in site if not why_unused(config, each.key)]
+    relevant = [*of_site, *(each for each in typed if not _is_moot(each, config, on_command_line))]
+    if len(relevant) < len(site) + len(typed):
+        request = compose(relevant, catalog, detect_hw, named)
+    return replace(request, notes=_site_notes(of_site, typed))
+
+
+def _site_notes(site: Sequence[Override], typed: Sequence[Override]) -> tuple[str, ...]:
+    """Warns if the site file sets a key that decides which weights a run trains, such as `lora.rank`.
+
+    The file is meant to describe a cluster, so whoever types the command does not expect that of it.
+    """
+    overridden, defaults = {each.key for each in typed}, to_flat(Config())
+    deciding = [
+        each
+        for each in site
+        if each.key in keys.tagged(STATE) and each.key not in overridden and each.value != defaults[each.key]
+    ]
+    if not deciding:
+        return ()
+    return (
+        f"The site file {deciding[0].file} changes what this run trains: {' '.join(map(str, deciding))}. "
+        f"To leave a key out of this run, add '~{deciding[0].key}'. "
+        "If it is for some runs only, move it to an experiment.",
+    )
 
 
 def _is_moot(override: Override, config: Config, typed: Sequence[str]) -> bool:

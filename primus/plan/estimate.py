@@ -12,7 +12,7 @@ from primus.plan.auto import Candidate
 from primus.plan.derive import describe_layout
 from primus.plan.measurements import basis_of
 from primus.plan.memory import Memory, largest_batch, measurable_gib
-from primus.plan.published import has_published_runs, published_record
+from primus.plan.published import has_published_runs, nearest_published
 from primus.plan.speed import has_peaks, relative_speed, speed_of, speed_record
 from primus.plan.tune import what_tuning_gives
 from primus.plugins import backend_of, family_of
@@ -78,7 +78,7 @@ def record(plan: Plan) -> dict[str, Any]:
         "fits": memory.fits,
         "speed": _speed(config),
         "measurement": _measurement(plan),
-        **published_record(config),
+        "nearest_published": nearest_published(config),
     }
 
 

@@ -78,15 +78,18 @@ def has_published_runs(config: Config) -> bool:
     return any(run.settings["backend"] == config.backend.name for run in published_runs())
 
 
-def published_record(config: Config) -> dict[str, Any]:
-    """Two keys of a plan: a run with the same settings but for the loss, and the nearest of that model and GPU."""
+def nearest_published(config: Config) -> dict[str, Any] | None:
+    """Returns the published run of the same model and GPU that is most like this one, as a plan's JSON has it.
+
+    A run whose settings are all known, and are the same except for `train.loss`, is preferred to any other.
+    """
     runs = [] if config.on_cpu else _of_model(parameters(config.model), config.hw.name)
     flat = to_flat(config) if runs else {}
     compared = [(run, _differences(run, flat)) for run in runs]
     same = [(run, keys) for run, keys in compared if keys.keys() <= {"train.loss"} and not run.differs]
     exact = min((each for each in same if not each[0].is_inferred), key=lambda each: len(each[1]), default=None)
     nearest = exact or min(compared, key=lambda each: _distance(each[0], each[1], config), default=None)
-    return {"published": exact and _exact(exact[0]), "nearest_published": nearest and _nearest(*nearest)}
+    return _as_json(*nearest) if nearest else None
 
 
 def _differences(run: PublishedRun, flat: dict[str, Any]) -> dict[str, tuple[str, str]]:
@@ -109,12 +112,7 @@ def _distance(run: PublishedRun, differences: dict[str, Any], config: Config) ->
     return is_other_job, not run.has_speed, *weighty, abs(math.log2(gpus / config.world_size)), len(differences)
 
 
-def _exact(run: PublishedRun) -> dict[str, Any]:
-    figures = ("tokens_per_second_per_device", "peak_memory_gib", "out_of_memory")
-    return {"source": run.source, "loss": run.settings["train.loss"], **{name: vars(run)[name] for name in figures}}
-
-
-def _nearest(run: PublishedRun, differences: dict[str, tuple[str, str]]) -> dict[str, Any]:
+def _as_json(run: PublishedRun, differences: dict[str, tuple[str, str]]) -> dict[str, Any]:
     figures = {name: value for name, value in vars(run).items() if name not in ("settings", "differs") and value}
     return figures | {
         "differences": {key: {"theirs": theirs, "ours": ours} for key, (theirs, ours) in differences.items()},

@@ -123,13 +123,12 @@ def test_a_recipe_can_be_left_out_and_leaves_the_layout_to_the_user():
     assert resolved(f"{DEEPSEEK} parallelism=fsdp").parallelism.ep == 1
 
 
-def test_a_sites_keys_for_other_runs_are_passed_over(tmp_path, monkeypatch):
-    site = "data.tokenizer: bytes\nlora.rank: 4\ncollectives.sizes: 1M\nhw.busbw_reference: [[16, 200], [1024, 380]]\n"
+def test_a_sites_keys_apply_to_the_runs_in_which_they_have_an_effect(tmp_path, monkeypatch):
+    site = "data.tokenizer: bytes\nflow.shift: 4\ncollectives.sizes: 1M\nhw.busbw_reference: [[16, 200], [1024, 380]]\n"
     (tmp_path / "site.yaml").write_text(site)
     monkeypatch.setenv("PRIMUS_SITE", str(tmp_path / "site.yaml"))
     video, text = (succeed(f"model={name} dry_run=true format=json") for name in ("wan2.1_tiny", "llama3_tiny"))
-    assert video.json["config"]["lora"]["rank"] == 4
-    assert "LoRA" not in text.stderr
+    assert video.json["config"]["flow"]["shift"] == 4
     assert text.json["config"]["hw"]["busbw_reference"] == [[16, 200], [1024, 380]]
 
 

@@ -40,7 +40,7 @@ def planned(line):
 def test_a_plan_shows_the_nearest_published_figure_and_how_its_settings_differ():
     done = planned("model=llama3_8b hw=mi325x precision=fp8 nodes=8 train.local_batch_size=3")
     found = done.json["nearest_published"]
-    assert (found["tokens_per_second_per_device"], found["is_inferred"], done.json["published"]) == (16186, True, None)
+    assert (found["tokens_per_second_per_device"], found["is_inferred"]) == (16186, True)
     assert found["differences"] == {
         "backend": {"theirs": "megatron", "ours": "torchtitan"},
         "train.local_batch_size": {"theirs": "2", "ours": "3"},
@@ -52,13 +52,11 @@ def test_a_plan_shows_the_nearest_published_figure_and_how_its_settings_differ()
     assert planned("model=llama3_8b hw=mi325x model.n_layers=4").json["nearest_published"] is None
 
 
-def test_a_run_with_the_same_settings_but_for_the_loss_is_the_published_one():
+def test_a_run_with_the_same_settings_but_for_the_loss_is_the_nearest():
     done = planned("model=llama3_8b hw=mi300x recipe=none train.keep_gathered=false")
-    assert (done.json["published"]["tokens_per_second_per_device"], done.json["published"]["loss"]) == (
-        5376.5,
-        "compiled",
-    )
-    assert list(done.json["nearest_published"]["differences"]) == ["train.loss"]
+    found = done.json["nearest_published"]
+    assert (found["tokens_per_second_per_device"], found["is_inferred"]) == (5376.5, False)
+    assert found["differences"] == {"train.loss": {"theirs": "compiled", "ours": "fused"}}
     assert "the fused loss, and none of those did" in done.stderr
 
 

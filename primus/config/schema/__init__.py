@@ -51,6 +51,9 @@ class Config:
     fastest, at an unchanged global batch. Those that you give stay."""
     tensorboard: Annotated[StrictBool, NOTHING] = False
     """Writes the metrics as TensorBoard events too, in the run's `tensorboard/`."""
+    callbacks: Annotated[Text | tuple[Text, ...], NOTHING] = ()
+    """The callbacks and trackers to run, by name, such as `callbacks=[a,b]`. Each takes its settings from
+    `plugins.NAME.KEY`."""
     format: Annotated[Literal["text", "json"], NOTHING] = "text"
     """With `json`, stdout is one JSON document and everything else goes to stderr."""
     recipe: Annotated[Text | None, LABEL | PLANNED] = None
@@ -185,6 +188,8 @@ class Request:
     """The options that were chosen, and not left to `conf/config.yaml`."""
     origins: dict[str, str] = field(default_factory=dict, compare=False)
     """For each key that was set over those, the file that did it, or nothing for the command line."""
+    notes: tuple[str, ...] = field(default=(), compare=False)
+    """Warnings from composing the config, which the plan passes on."""
     lease: Any = field(default=None, repr=False, compare=False)
     """Keeps the checkpoint that a branch starts from in place while the request is checked."""
 
