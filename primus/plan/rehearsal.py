@@ -4,7 +4,7 @@ from typing import Any
 
 from primus.config.convert import from_flat, to_flat, updated
 from primus.config.groups import Catalog
-from primus.config.schema import Config, Request, Run, RunConfig
+from primus.config.schema import Config, Request, RunConfig, RunSettings
 from primus.config.schema.launch import Container, LauncherSettings
 from primus.config.schema.machine import Kernels, Precision, Profile
 from primus.config.schema.training import Branch
@@ -28,7 +28,7 @@ def miniature(config: RunConfig, given: frozenset[str]) -> tuple[Request, list[s
         "gpus_per_node": layout.dp * layout.tp * layout.pp * layout.cp,
         "hw": from_flat(Catalog().compose({"hw": "cpu"})).hw,
         "launcher": LauncherSettings(),
-        "run": Run(name=f"{config.run.name.removesuffix('-rehearsal')}-rehearsal"),
+        "run": RunSettings(name=f"{config.run.name.removesuffix('-rehearsal')}-rehearsal"),
         "container": Container(),
         "branch": Branch(),
         "kernels": Kernels(),

@@ -7,7 +7,8 @@ from dataclasses import replace
 from primus.config.compose import compose_over_site, resolved_early
 from primus.config.experiments import with_experiments
 from primus.config.groups import Catalog
-from primus.config.overrides import Override, site_overrides
+from primus.config.override_files import site_overrides
+from primus.config.overrides import Override
 from primus.config.schema import Request
 from primus.hardware.match import detect_option
 from primus.plan.named_model import named_model

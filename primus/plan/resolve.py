@@ -5,8 +5,8 @@ import functools
 import os
 from typing import Any
 
+from primus.config.applicability import check_keys_apply
 from primus.config.convert import check_variables, plugin_settings, updated
-from primus.config.keys import check_keys_apply
 from primus.config.schema import Request, RunConfig
 from primus.config.wandb_names import check_destination
 from primus.data.settings import absolute_paths
@@ -43,7 +43,7 @@ def resolve(request: Request) -> Plan:
     plan = _estimate(Request(resolve_hardware(request.config), request.given))
     if request.config.rehearse:
         return _rehearsal(plan, request.given)
-    config, notes = plan.config, [*hardware_notes(request.config.hw, plan.config), *plan.notes]
+    config, notes = plan.config, [*request.notes, *hardware_notes(request.config.hw, plan.config), *plan.notes]
     if task.starts:
         if obstacle := launcher.obstacle(config):
             if not config.dry_run:

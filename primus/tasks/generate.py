@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from primus.config.applicability import applicable
 from primus.config.convert import to_flat
 from primus.config.groups import Catalog
-from primus.config.keys import applicable
 from primus.config.places import name_or_absolute
 from primus.config.schema import Config, RunConfig
 from primus.errors import Refusal, counted

@@ -7,7 +7,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from primus.config.convert import differences, format_value, model_differences, to_flat, updated
+from primus.config.convert import format_value, to_flat, updated
+from primus.config.differences import differences, model_differences
 from primus.config.keys import PINS, tagged
 from primus.config.places import name_or_absolute
 from primus.config.schema import Config, RunConfig

@@ -3,7 +3,7 @@
 import pytest
 
 from primus.config.groups import Catalog
-from primus.config.overrides import sweep_points
+from primus.config.sweeps import sweep_points
 from tests.support.command import metrics, succeed
 from tests.support.configs import plan
 
