@@ -1,13 +1,19 @@
-"""What the training loop asks of a rank's model and optimizer."""
+"""The base class of engines: what the training loop asks of a rank's model and optimizer.
+
+The launching side names these types, so this module does not import torch.
+"""
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
+from primus.config.schema import RunConfig
 from primus.data.rank_group import RankGroup
+from primus.errors import RunFailure
 
 if TYPE_CHECKING:
     import torch
@@ -17,7 +23,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class StepResult:
-    """The same on every rank."""
+    """The figures of one optimizer step. They are the same on every rank."""
 
     loss: float
     grad_norm: float
@@ -26,61 +32,93 @@ class StepResult:
     """The global means of the objective's other terms, and the load of any experts."""
 
 
-class Engine(Protocol):
-    """One rank's part of the model and its optimizer. All ranks make each call together.
+@dataclass(frozen=True)
+class Samples:
+    """What a model generated for the run's prompts. Every rank gets all ranks' samples."""
 
-    A batch is a `Batch` for a language model and a `VideoBatch` for a video model.
+    answers: list[Answer] = field(default_factory=list)
+    """A language model's answers, in the order of the prompts."""
+    files: dict[Path, str] = field(default_factory=dict)
+    """The files that a diffusion model wrote, each with its prompt."""
 
-    Two attributes are optional for a plug-in, and `TorchEngine` has both.
 
-    - `accepts: Callable[[float, float], bool] | None` is set by the loop, if the description sets `REJECTS_STEPS`.
-      `step` then calls it with the loss and the gradient norm, which are the same on all ranks and may not be finite,
-      before it updates anything. If it returns False, `step` returns its result and leaves no other trace.
-    - `arrived_at: float` is `time.perf_counter()` just before the last step's first collective. It shows a slow rank.
+class Engine(ABC):
+    """One rank's part of the model, and its optimizer. All ranks make each call together.
+
+    A batch is whatever the run's data source makes, such as a `Batch` for a language model.
     """
 
     data_rank: int
-    """Which share of the global batch this rank works on."""
-    facts: dict[str, Any]
-    """What was really built, for `result.json`."""
-    notes: list[str]
-    """What the user should know about it."""
+    """The index of this rank's part of the global batch. Model-parallel ranks have the same index."""
+    accepts: Callable[[float, float], bool] | None = None
+    """The judge of each step, which the loop sets if `health.on_spike` may skip steps.
 
+    `step` calls it before it updates anything, with the loss and the gradient norm. Those are the same on all ranks,
+    and may not be finite. If it returns False, `step` returns its result and leaves no other trace.
+    """
+    arrived_at = 0.0
+    """The `time.perf_counter()` just before the last step's first collective, by which a slow rank is found."""
+
+    def __init__(self, config: RunConfig, device: torch.device) -> None:
+        self._config, self._device, self._steps_done = config, device, 0
+        self.facts: dict[str, Any] = {}
+        """What was really built, for `result.json`."""
+        self.notes: list[str] = []
+        """What the user should know about the model that was built."""
+
+    @abstractmethod
     def step(self, batches: Sequence[Any]) -> StepResult:
-        """One optimizer step."""
+        """Takes one optimizer step on this rank's batches. It honours `accepts`, and sets `arrived_at`."""
+
+    @abstractmethod
+    def evaluate_terms(self, batches: Sequence[Any]) -> dict[str, float]:
+        """Returns the mean of "loss" and of the objective's other terms over all ranks' batches. It changes nothing."""
 
     def evaluate(self, batches: Sequence[Any]) -> float:
-        """The mean loss over all ranks' batches. It changes nothing."""
+        """Returns the mean loss over all ranks' batches."""
+        return self.evaluate_terms(batches)["loss"]
 
+    @abstractmethod
     def weights(self) -> dict[str, torch.Tensor]:
-        """The live tensors, to save or to load into, under names that do not depend on the layout.
+        """Returns the live weights, to save or to load into, under names that do not depend on the layout.
 
-        Each is whole, a DTensor, or another tensor that PyTorch's distributed checkpoints can save and load.
+        Each is a whole tensor, a DTensor, or another tensor that PyTorch's distributed checkpoints can save and load.
         """
 
+    @abstractmethod
     def optimizer_state(self) -> dict[str, torch.Tensor]:
-        """Likewise for the optimizer."""
+        """Returns the optimizer's live tensors, in the same forms as `weights` and likewise named for any layout."""
 
-    def load_pretrained(self, folder: Path) -> None:
-        """Takes the weights of a Hugging Face model folder."""
+    @abstractmethod
+    def trained_parameters(self) -> dict[str, torch.Tensor]:
+        """Returns the parameters that this rank trains, under the backend's names. It needs no other rank.
+
+        A sharded parameter is a DTensor, or with Megatron this rank's slice. From the end of a step until the next one
+        begins, `.grad` is the step's clipped gradient. It is None if the step did not use the parameter, or if the
+        optimizer has freed it.
+        """
 
     def resume_at(self, steps_done: int) -> None:
-        """Brings the schedule, and whatever follows from the weights, in line with what was loaded.
+        """Brings the learning rate's schedule, and whatever follows from the weights, in line with what was loaded.
 
-        A rollback loads and calls it between two steps.
+        A rollback loads a checkpoint and calls this between two steps.
         """
+        self._steps_done = steps_done
 
-
-class VideoEngine(Engine, Protocol):
-    def generate(self, folder: Path, share: RankGroup) -> dict[Path, str]:
-        """Writes a video for each of the config's prompts. Returns every rank's files, with their prompts."""
-
-
-class LanguageEngine(Engine, Protocol):
-    """That of a backend whose description sets `FINE_TUNES`. It also takes `Batch.positions`, and has LoRA."""
-
-    def answer(self, share: RankGroup) -> list[Answer]:
-        """To each of the config's prompts."""
+    def load_pretrained(self, folder: Path) -> None:
+        """Loads the weights of a Hugging Face model folder."""
+        raise self._unsupported("start from a Hugging Face model")
 
     def infer(self, compute: Callable[[Any, Any], torch.Tensor], batch: Any) -> torch.Tensor:
-        """`compute(model, batch)` without gradients, with the model as an objective sees it."""
+        """Returns `compute(model, batch)`, without gradients. `model` is the handle that an objective's loss gets."""
+        raise self._unsupported("run an objective's own forward pass")
+
+    def generate_samples(self, folder: Path, ranks: RankGroup) -> Samples:
+        """Generates a sample for each of the run's prompts. Samples that are files go into `folder`, made if needed."""
+        raise self._unsupported("generate samples")
+
+    def _unsupported(self, action: str) -> RunFailure:
+        return RunFailure(f"backend={self._config.backend.name} cannot {action}. Use another backend.")
+
+
+LanguageEngine = VideoEngine = Any  # TEMPORARY

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
@@ -14,31 +14,31 @@ from torch.distributed.fsdp import FSDPModule
 
 from primus.config.schema import RunConfig
 from primus.plugins import objective_of, task_of
-from primus.training.engine import StepResult
+from primus.training.engine import Engine, StepResult
 from primus.training.expert_load import ExpertLoad
 from primus.training.optim.schedule import learning_rate
 from primus.training.tensors import clip_shards, free_gathered, state_of
 
 
-class TorchEngine(ABC):
-    """A subclass builds the model and its optimizer, and knows how they are sharded."""
+class TorchEngine(Engine):
+    """The step of a PyTorch model. A subclass builds the model and its optimizers, and knows how they are sharded."""
 
-    accepts: Callable[[float, float], bool] | None = None
-    arrived_at = 0.0
     _parts: list[Any]
-    """This rank's modules: its pipeline stages, or Wan's experts."""
+    """This rank's modules: the model, its pipeline stages, or a diffusion model's denoisers."""
     _trained: dict[str, nn.Parameter]
+    """The parameters that get gradients, by name."""
     _optimizers: list[torch.optim.Optimizer]
     _expert_load: ExpertLoad | None = None
     _loss_context: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
-    """Encloses the forward and the backward pass."""
+    """Makes the context that encloses the forward and the backward pass."""
+    _autocast: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
+    """The context that encloses the forward pass alone."""
     _averaged_over = 1
     """The number of ranks over which the data-parallel wrapper averages gradients, where the step needs a sum."""
 
     def __init__(self, config: RunConfig, device: torch.device) -> None:
-        self._config, self._device, self._objective = config, device, objective_of(config)
-        self._max_norm = config.optimizer.max_grad_norm
-        self._steps_done = 0
+        super().__init__(config, device)
+        self._objective, self._max_norm = objective_of(config), config.optimizer.max_grad_norm
 
     def step(self, batches: Sequence[Any]) -> StepResult:
         lr = self._learning_rate()  # first, since an optimizer may step during the backward pass
@@ -52,17 +52,17 @@ class TorchEngine(ABC):
         count = self._global_count(count).float()
         if self._expert_load:
             self._expert_load.begin_step(batches)
-        shares = []
+        parts = []
         for index, batch in enumerate(batches):
             self._before_pass(is_last=index == len(batches) - 1)
-            shares.append(self._accumulate(batch, count))
+            parts.append(self._accumulate(batch, count))
         norm = self._finish_gradients()
         if self._expert_load:
             self._expert_load.reduce()
 
         if not self.accepts:  # before anything is read, since that waits for the device
             self._update(norm)
-        means = {name: self._global_sum([share[name] for share in shares]) for name in shares[0]}
+        means = {name: self._global_sum([part[name] for part in parts]) for name in parts[0]}
         loss, grad_norm = means.pop("loss"), norm.item()
         if self._expert_load:
             loss += self._expert_load.weighted_aux_loss()
@@ -72,36 +72,37 @@ class TorchEngine(ABC):
                 self._update(norm)
         return StepResult(loss, grad_norm, lr, means | (self._expert_load.metrics() if self._expert_load else {}))
 
-    def evaluate(self, batches: Sequence[Any]) -> float:
-        return self.evaluate_terms(batches)["loss"]
-
     def evaluate_terms(self, batches: Sequence[Any]) -> dict[str, float]:
-        """The global mean of each of the objective's terms."""
         with self._inference():
             sums = [self._losses(batch) for batch in batches]
         count = self._global_count(self._own_count(batches)).item()
         return {name: self._global_sum([each[name].double() for each in sums]) / count for name in sums[0]}
 
     def optimizer_state(self) -> dict[str, Tensor]:
-        owners = {weight: own for own in self._optimizers for group in own.param_groups for weight in group["params"]}
+        owners = {weight: opt for opt in self._optimizers for group in opt.param_groups for weight in group["params"]}
         states = {name: state_of(owners[weight], weight) for name, weight in self._trained.items()}
         return {f"{name}.{key}": tensor for name, state in states.items() for key, tensor in state.items()}
 
-    def resume_at(self, steps_done: int) -> None:
-        self._steps_done = steps_done
+    def trained_parameters(self) -> dict[str, Tensor]:
+        return dict(self._trained)
+
+    def infer(self, compute: Callable[[Any, Any], Tensor], batch: Any) -> Tensor:
+        with self._inference(), self._autocast:
+            return compute(self._model_handle(), batch)
 
     def tensor(self, array: Any) -> Tensor:
+        """Returns a NumPy array as a tensor on this rank's device."""
         return to_device(array, self._device)
 
     @contextlib.contextmanager
     def _inference(self) -> Iterator[None]:
-        """For forward passes that leave no trace."""
+        """Encloses forward passes that leave no gradients and no gathered weights behind."""
         with torch.no_grad(), self._loss_context():
             yield
         free_gathered(*self._parts)
 
     def _describe_lora(self) -> tuple[dict[str, Any], list[str]]:
-        """As facts for `result.json`, and as notes."""
+        """Returns the number of trained parameters as a fact for `result.json`, and for a LoRA as a note too."""
         trained = sum(weight.numel() for weight in self._trained.values())
         trains = self._config.lora.rank and task_of(self._config).trains
         return {"trained_parameters": trained}, [f"LoRA trains {trained:,} parameters."] if trains else []
@@ -118,7 +119,7 @@ class TorchEngine(ABC):
                 part.set_requires_gradient_sync(is_last or train.defer_reduction == "none")
 
     def _update(self, norm: Tensor) -> None:
-        """All that a step changes, other than gradients. A rejected step leaves it out."""
+        """Makes every change of a step other than its gradients. A rejected step does not call it."""
         self._clip(norm)
         for optimizer in self._optimizers:
             optimizer.step()
@@ -127,7 +128,7 @@ class TorchEngine(ABC):
         self._steps_done += 1
 
     def _clip(self, norm: Tensor) -> None:
-        """Fused Adam divides the gradients by `grad_scale` as it reads them, which saves a pass over them."""
+        """Clips the gradients. Fused Adam divides them by `grad_scale` as it reads them, which saves a pass."""
         for optimizer in self._optimizers:
             weights = [weight for group in optimizer.param_groups for weight in group["params"]]
             if optimizer.defaults.get("fused"):
@@ -137,27 +138,32 @@ class TorchEngine(ABC):
                 clip_shards(weights, self._max_norm, norm)
 
     def _accumulate(self, batch: Any, count: Tensor) -> dict[str, Tensor]:
-        """Adds the batch's gradients, and returns its share of each global mean."""
+        """Adds the batch's gradients, and returns its contribution to each global mean."""
         with self._loss_context():
             sums = self._losses(batch)
             (sums["loss"] * self._averaged_over / count).backward()
         return {name: each.detach() / count for name, each in sums.items()}
 
     def _own_count(self, batches: Sequence[Any]) -> Tensor:
-        """Filled in on the device, since a copy to it would wait for the work queued before."""
+        """Counts this rank's units of loss. The tensor is filled on the device, since a copy would wait for it."""
         return torch.full((), sum(map(self._objective.count, batches)), dtype=torch.float64, device=self._device)
 
     def _global_count(self, own: Tensor) -> Tensor:
-        """Model-parallel ranks count the same batches."""
+        """Sums the ranks' counts. Model-parallel ranks hold the same batches, which are counted once."""
         dist.all_reduce(own)
         return own / (self._config.world_size // self._config.parallelism.dp)
 
     def _learning_rate(self) -> float:
         return learning_rate(self._config, self._steps_done)
 
-    @abstractmethod
     def _losses(self, batch: Any) -> dict[str, Tensor]:
-        """The forward pass: the objective's sums over this rank's batch."""
+        """Takes the forward pass, and returns the objective's sums over this rank's batch."""
+        with self._autocast:
+            return self._objective.losses(self._config, self._model_handle(), batch)
+
+    def _model_handle(self) -> Any:
+        """Returns the model as an objective sees it. By default the engine has those methods itself."""
+        return self
 
     @abstractmethod
     def _finish_gradients(self) -> Tensor:
@@ -165,17 +171,20 @@ class TorchEngine(ABC):
 
     @abstractmethod
     def _global_sum(self, values: list[Tensor]) -> float:
-        """Of one scalar for each of this rank's batches, over all ranks, counting each batch once."""
+        """Takes a scalar for each of this rank's batches, and returns the sum over all ranks' distinct batches."""
 
 
 def to_device(array: Any, device: torch.device) -> Tensor:
-    """Copies it from pinned memory, so that the host does not wait for the work queued before it."""
+    """Copies a NumPy array to the device from pinned memory, so that the host does not wait for queued work."""
     tensor = torch.from_numpy(array)
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
 def as_on_rank_zero(device: torch.device, *values: float) -> list[float]:
-    """Replicas reduce in groups of their own, and so may differ in the last bit. They must still decide alike."""
+    """Returns rank 0's values on every rank.
+
+    Replicas reduce in separate groups, so their values may differ in the last bit, yet they must decide alike.
+    """
     dist.broadcast(shared := torch.tensor(values, dtype=torch.float64, device=device), 0)
     return shared.tolist()
 
@@ -186,6 +195,6 @@ def world_timeout() -> timedelta:
 
 
 def use_world_timeout(groups: Iterable[dist.ProcessGroup]) -> None:
-    """A mesh's groups time out after ten minutes, but it is the watchdog that should report a hang."""
+    """Gives the groups the world's timeout. A mesh's ten minutes would end a hang before the watchdog reports it."""
     for group in groups:
         dist.distributed_c10d._set_pg_timeout(world_timeout(), group)

@@ -48,9 +48,9 @@ class Transformers(Backend):
         return import_module("primus.backends.transformers.export")
 
     def build(self, config: RunConfig, device: torch.device) -> Engine:
-        from primus.backends.transformers.engine import build
+        from primus.backends.transformers.engine import TransformersEngine
 
-        return build(config, device)
+        return TransformersEngine(config, device)
 
     def fp8_layers(self, config: RunConfig, device: torch.device) -> Iterator[FastPath]:
         from primus.backends.transformers.fast_paths import fp8_layers

@@ -1,12 +1,13 @@
 import torch
-import torch.distributed as dist
 from torch import nn
 
-from primus.training.step import TorchEngine
-from primus.training.tensors import total_norm
+from primus.training.fsdp import FsdpEngine
+from primus.training.language import ForwardPass, LanguageEngine
 
 
-class Bigram(TorchEngine):
+class Bigram(LanguageEngine, FsdpEngine):
+    """A model that is never sharded, so `FsdpEngine` all-reduces its gradients."""
+
     def __init__(self, config, device):
         super().__init__(config, device)
         torch.manual_seed(config.seed)
@@ -14,27 +15,11 @@ class Bigram(TorchEngine):
         self._parts = [nn.Sequential(nn.Embedding(vocab, dim), nn.Linear(dim, vocab, bias=False))]
         self._trained = dict(self._parts[0].named_parameters())
         self._optimizers = [torch.optim.AdamW(self._trained.values())]
-        self.data_rank, self.facts, self.notes = dist.get_rank(), {}, []
 
     def weights(self):
         return self._parts[0].state_dict()
 
-    def logits(self, batch):
-        return self._parts[0](self.tensor(batch.inputs))
-
-    def cross_entropy(self, batch):
-        labels = self.tensor(batch.labels).flatten()
-        return nn.functional.cross_entropy(self.logits(batch).flatten(0, 1), labels, reduction="sum")
-
-    def _losses(self, batch):
-        return self._objective.losses(self._config, self, batch)
-
-    def _finish_gradients(self):
-        gradients = [each.grad for each in self._trained.values()]
-        for each in gradients:
-            dist.all_reduce(each)
-        return total_norm(gradients)
-
-    def _global_sum(self, values):
-        dist.all_reduce(total := sum(values))
-        return total.item()
+    def _forward(self, batch):
+        logits, labels = self._parts[0](self.tensor(batch.inputs)), self.tensor(batch.labels).flatten()
+        loss = nn.functional.cross_entropy(logits.flatten(0, 1), labels, reduction="sum")
+        return ForwardPass(lambda: loss, lambda: logits)
