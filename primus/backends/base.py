@@ -32,6 +32,10 @@ class Backend(ABC):
     """Whether it can round to FP8 on a CPU. If it cannot, a rehearsal leaves FP8 out."""
     chooses_kernels = False
     """Whether its layers compute with Primus's own kernels. Otherwise `check` honours or refuses `kernels.*`."""
+    chooses_fp8_kernel = False
+    """Whether `kernels.fp8_linear` can choose the kernel of its FP8 linear layers. Otherwise torchao computes them."""
+    builds_own_models = False
+    """Whether it builds language models from its library's code, and so none that only a `config.json` describes."""
     shares_step = False
     """Whether its engine is a `TorchEngine` whose blocks take every activation checkpointing policy."""
     fine_tunes = False
