@@ -13,10 +13,11 @@ from primus.config.schema.training import Data
 from primus.plugins import source_of
 
 if TYPE_CHECKING:  # a launch that reads no text never waits for numpy
-    from primus.data.batches import Batch, VideoBatch
+    from primus.data.batches import Batch
     from primus.data.cache.prepare import DataSummary
     from primus.data.loaders import Corpus, Tokens
     from primus.data.text.parts import Part
+    from primus.data.video.batch import DiffusionBatch
 
 OnProgress = Callable[[int, int], None]
 
@@ -38,10 +39,10 @@ class Loader(Protocol):
     `parent`. That returns notes for the user, or refuses, and the data then starts from its beginning.
     """
 
-    def next_step(self) -> Sequence[Batch | VideoBatch]:
+    def next_step(self) -> Sequence[Batch | DiffusionBatch]:
         """This rank's `grad_accum` batches of the next step."""
 
-    def held_out(self) -> Sequence[Batch | VideoBatch]:
+    def held_out(self) -> Sequence[Batch | DiffusionBatch]:
         """This rank's evaluation batches: the same at each call, and as many on every rank.
 
         Rows that only fill up a batch have `IGNORED` labels.

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,9 +15,12 @@ from numpy.typing import NDArray
 from primus.config.convert import format_value
 from primus.config.schema import RunConfig
 from primus.data.base import Loader
-from primus.data.batches import IGNORED, Batch, VideoBatch
+from primus.data.batches import IGNORED, Batch
 from primus.errors import Refusal
 from primus.plugins import source_of
+
+if TYPE_CHECKING:
+    from primus.data.video.batch import DiffusionBatch
 
 T = TypeVar("T")
 Tokens = NDArray[np.integer]
@@ -25,7 +28,7 @@ Tokens = NDArray[np.integer]
 DOCUMENT_START = 2**31
 """A bit in the id of a document's first token, where documents are isolated."""
 START_ANEW = "go on in a new run with the branch verb"
-Batches = Sequence[Batch | VideoBatch]
+Batches = Sequence["Batch | DiffusionBatch"]
 GOES_ON = "The data goes on where the parent left it."
 WITH_CONTENTS = "+"
 """In a fingerprint, this joins a quick description of the files to a hash of all that they hold."""

@@ -13,7 +13,7 @@ from primus.config.schema.model import Model
 from primus.config.schema.training import Data, Eval, Train
 from primus.data.base import open_loader
 from primus.data.cache.prepare import prepare_texts
-from primus.data.readers.files import training_sources
+from primus.data.text.sources import training_sources
 from primus.worker.startup.convert_tokenizer import convert_tokenizer
 
 

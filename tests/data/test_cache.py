@@ -91,12 +91,34 @@ def test_one_wrong_byte_stops_the_sample_that_holds_it_and_the_next_start_mends_
     assert job(file, **settings).samples(12) == expected
 
 
-def test_a_cache_of_the_first_release_serves_a_new_run_without_tokenising(write, configure, token_cache):
-    file = write("a.txt", "some words here")
-    assert progress_of(configure(file, reader_version=1))
+def test_a_run_of_version_1_opens_its_cache_and_adds_the_checksums_that_it_lacks(write, configure, token_cache):
+    config = configure(write("a.txt", "some words here"), reader_version=1)
+    assert progress_of(config)
     next(token_cache.glob("*/blocks.crc32")).unlink()
-    assert progress_of(configure(file)) == []
+    assert progress_of(config) == []
     assert len(list(token_cache.glob("*/blocks.crc32"))) == 1
+
+
+@pytest.mark.parametrize(("version", "is_marked", "is_read"), [(2, True, True), (2, False, False), (3, True, False)])
+def test_only_a_run_of_version_2_reads_a_cache_of_version_1_and_only_one_that_its_release_adopted(
+    version, is_marked, is_read, write, configure, token_cache
+):
+    file = write("a.txt", "some words here")
+    progress_of(configure(file, reader_version=1))
+    if is_marked:
+        next(token_cache.glob("*/tokens.bin")).with_name("also-reader-version-2").touch()
+    assert (progress_of(configure(file, reader_version=version)) == []) == is_read
+
+
+def test_a_run_whose_adopted_cache_is_damaged_resumes_on_the_same_samples(write, job, token_cache):
+    file = write("a.txt", "some words here, and then some more of them")
+    job(file, reader_version=1)
+    tokens = next(token_cache.glob("*/tokens.bin"))
+    tokens.with_name("also-reader-version-2").touch()
+    first = job(file, reader_version=2)
+    position, expected = first.position(), first.steps(3)
+    tokens.write_bytes(bytes(tokens.stat().st_size))
+    assert job(file, reader_version=2).seek(position).steps(3) == expected
 
 
 def test_of_two_jobs_at_once_one_builds_and_the_other_waits(write, configure):

@@ -4,8 +4,8 @@ import pytest
 
 from primus.config.schema import Config
 from primus.config.schema.training import Data
-from primus.data.readers.files import training_sources
 from primus.data.settings import absolute_paths, check_data
+from primus.data.text.sources import training_sources
 from primus.errors import Refusal
 
 MISTAKES = [

@@ -10,8 +10,8 @@ from transformers import AutoTokenizer
 
 from primus.config.convert import updated
 from primus.config.schema.training import Data
-from primus.data.readers.files import training_sources
 from primus.data.text.cache import cache_folder
+from primus.data.text.sources import training_sources
 from primus.data.tokenizer import conversion, load_tokenizer, save_tokenizer, store, tokenizer_copy
 from primus.data.tokenizer.resolve import hold_tokenizer
 from primus.errors import Refusal

@@ -154,11 +154,11 @@ def texts_of(folder, record, *, train_on="assistant", **settings):
     from primus.config.schema.training import Data
     from primus.data.chat.encoding import Encoder, Tally
     from primus.data.chat.template import template_text
-    from primus.data.conversations import examples_of
+    from primus.data.versions import rules_of
 
     pairs = train_on == "completion"
     data = Data(tokenizer=str(folder), train_on="assistant" if pairs else train_on, **settings)
-    examples = examples_of([("here", record)], data, pairs=pairs)
+    examples = rules_of(data).examples_of([("here", record)], data, pairs=pairs)
     engine, texts = Tokenizer.from_file(str(folder / "tokenizer.json")), []
     for tokens, _ in Encoder(data, template_text(data), train_on).encode(examples, Tally()):
         runs = itertools.groupby(tokens.tolist(), lambda token: token >= 2**31)

@@ -12,9 +12,10 @@ from primus.data.cache.shards import Concatenation
 from primus.data.cache.store import CHECKSUMS, IN_PARTS, joined_hash
 from primus.data.conversations import lacks_its_prompts
 from primus.data.loaders import DOCUMENT_START, Tokens, with_starts_after
-from primus.data.readers.files import Source, eval_source, training_sources
+from primus.data.readers.files import Source
 from primus.data.text import cache
 from primus.data.text.parts import Part
+from primus.data.text.sources import eval_source, training_sources
 from primus.data.text.workers import build_parts
 from primus.data.tokens.indexed import indexed_shards
 from primus.data.tokens.rows import require_in_vocabulary

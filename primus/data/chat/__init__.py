@@ -21,8 +21,10 @@ from primus.data.batches import Batch
 from primus.data.chat.held import required_template, unchecked_names
 from primus.data.conversations.values import Example
 from primus.data.hub import require_access
-from primus.data.readers.files import WHAT_IS_READ, Source, eval_source, find_source, format_of, listed_paths
+from primus.data.readers.files import WHAT_IS_READ, Source, find_source, format_of, listed_paths
 from primus.data.text import PIECES_SAMPLED, check_files, check_text_keys, check_tokenizer, sampled_files
+from primus.data.text.sources import eval_source
+from primus.data.versions import rules_of
 from primus.errors import Refusal
 from primus.plugins import task_of
 
@@ -131,11 +133,11 @@ class Chat(DataSource):
 
     def would_hold_out_seen(self, config: RunConfig, parent: RunConfig, position: dict[str, Any]) -> bool:
         own = self.examples(config)
-        if 0 < own.held_out_below <= position.get("holdout_below", 0):
+        if 0 < own.holdout.bound <= position.get("holdout_below", 0):
             return False
         with suppress(Refusal):
             if (theirs := self.examples(parent)).fingerprint() == position["identity"]["fingerprint"]:
-                return not own.identities(own.split[1]).isdisjoint(theirs.identities(theirs.split[0]))
+                return not own.holdout.identities(own.split[1]).isdisjoint(theirs.holdout.identities(theirs.split[0]))
         return not set(listed_paths(config.data)).isdisjoint(listed_paths(parent.data))  # it has changed since
 
     def loader(self, config: RunConfig, dp_rank: int) -> Loader:
@@ -154,7 +156,7 @@ class Chat(DataSource):
         if not data.path:
             raise Refusal(f"data={data.name} needs data.path=FILE, FOLDER, GLOB or a dataset's name. {WHAT_IS_READ}")
         return [
-            find_source("data.path", path, max(data.reader_version, 2))
+            find_source("data.path", path, rules_of(data).record_files)
             if _is_local(path)
             else Source("data.path", path, (), ())
             for path in listed_paths(data)

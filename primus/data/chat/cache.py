@@ -16,18 +16,16 @@ from primus.config.schema.training import Data
 from primus.data.cache.store import FORMAT_VERSION, Blocks, Index, build_once, folder_named, map_tokens, write_tokens
 from primus.data.chat.encoding import Encoder, Entry, Tally, read_examples
 from primus.data.chat.turns import ID
-from primus.data.conversations.metadata import stated_metadata
 from primus.data.hub.revision import revision_of
 from primus.data.loaders import Tokens
 from primus.data.readers.files import Source, stamp
 from primus.data.readers.lookups import looked_up_once
 from primus.data.tokenizer import tokenizer_fingerprint
+from primus.data.versions import VERSION_2, rules_of
 from primus.errors import Refusal
 from primus.io.files import read_json
 
 _PLACES, _COLUMNS = "places.json", "columns"
-_EARLIER_COLUMNS = 2
-"""The table's columns under `data.reader_version` 1 and 2, where each record is one text or one pair."""
 _SCANNED_AT_ONCE = 2**22
 
 
@@ -50,7 +48,7 @@ class Chats:
     @cached_property
     def counts(self) -> Tokens:
         """`[fields of an Entry, texts]`."""
-        columns = self.index.details.get(_COLUMNS, _EARLIER_COLUMNS)
+        columns = self.index.details.get(_COLUMNS, VERSION_2.chat_table_columns)
         table = self._blocks.checked(self._tokens[-columns * self.index.documents :]).reshape(columns, -1)
         missing = Entry(0, 0, unrendered=0, opens_record=1, key=0)[columns:]
         return np.vstack([table, *(np.full(table.shape[1], each) for each in missing)]).astype(np.int64)
@@ -81,10 +79,7 @@ def cache_folder(data: Data, source: Source, template: str, train_on: str, reach
     origin = list(map(stamp, source.files)) or of_the_hub
     date = data.template_date if "strftime_now" in template else None
     rendering = [tokenizer_fingerprint(data), template, date, train_on]
-    rules: object = 1
-    if data.reader_version > 2:
-        variables = json.dumps(data.template_kwargs, sort_keys=True)
-        rules = [data.reader_version, data.reasoning, variables, sorted(stated_metadata(data)), reach]
+    rules = rules_of(data).chat_cache_key(data, reach)
     return folder_named(data, ["chat", FORMAT_VERSION, rules, *rendering, data.field, origin])
 
 
@@ -92,7 +87,7 @@ def build(
     data: Data, source: Source, template: str, train_on: str, reach: int, on_bytes_read: Callable[[int], None]
 ) -> Index:
     folder = cache_folder(data, source, template, train_on, reach)
-    details = {_COLUMNS: len(Entry._fields)} if data.reader_version > 2 else {}
+    details = {_COLUMNS: rules_of(data).chat_table_columns}
 
     def write(draft: Path) -> Index:
         tally, entries = Tally(), list[Entry]()
@@ -103,7 +98,7 @@ def build(
                 entries.append(entry)
                 on_bytes_read(tally.bytes_read)
                 yield tokens
-            yield np.array(entries, np.uint32).T[: details.get(_COLUMNS, _EARLIER_COLUMNS)].flatten()
+            yield np.array(entries, np.uint32).T[: details[_COLUMNS]].flatten()
 
         total, sha256 = write_tokens(draft, stored(), "<u4")
         if not entries:

@@ -3,33 +3,34 @@
 import hashlib
 import json
 from collections import Counter, defaultdict
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
 from primus.config.schema.training import Data
-from primus.data.chat import version_2
 from primus.data.chat.sandbox import Runaway
-from primus.data.chat.spans import Lost, Rendered
-from primus.data.chat.template import TemplateError
 from primus.data.chat.turns import TRAINED, ChatTokenizer, Estimate
-from primus.data.conversations import examples_of
 from primus.data.conversations.forms import COLUMNS
-from primus.data.conversations.values import Example
+from primus.data.conversations.rendered import Lost, Rendered, TemplateError
+from primus.data.conversations.values import Conversation, Example
 from primus.data.hub import whole_rows
 from primus.data.loaders import Tokens
 from primus.data.readers.documents import explaining_damage, open_reading
 from primus.data.readers.files import Source
 from primus.data.readers.records import whole_records
 from primus.data.readers.text_files import document
+from primus.data.versions import rules_of
 from primus.errors import Refusal
 
 MANY_TURNS = 128
 """A conversation with more is rendered only once it may fit in a sample, since that can take quadratic time."""
 _CHARS_AT_ONCE, _NAMED = 2**19, 5
 _NO_ANSWER, _MARKED_BAD = "with no answer to train on", "whose label says not to train on them"
+
+Renderer = Callable[[Sequence[Conversation]], list[Rendered] | list[Estimate] | str]
+"""A function from an example's conversations to their texts, their estimates, or the reason for leaving them out."""
 
 
 class Entry(NamedTuple):
@@ -72,13 +73,14 @@ def named(places: Sequence[str]) -> str:
 
 def read_examples(data: Data, source: Source, tally: Tally, *, pairs: bool) -> Generator[Example, None, None]:
     """A source without files is a dataset on the Hub."""
+    rules, columns = rules_of(data), [*filter(None, [data.field]), *COLUMNS]
     if not source.files:
-        yield from examples_of(whole_rows(data, source.path), data, pairs=pairs)
+        yield from rules.examples_of(whole_rows(data, source.path), data, pairs=pairs)
     for path in source.files:
         start = tally.bytes_read
         with open_reading(path, data.field) as reading, explaining_damage(reading):
-            records = whole_records(reading, [*filter(None, [data.field]), *COLUMNS], data.reader_version)
-            for example in examples_of(records, data, pairs=pairs):
+            records = whole_records(reading, columns, parses_json=rules.parses_arrow_json)
+            for example in rules.examples_of(records, data, pairs=pairs):
                 tally.bytes_read = start + reading.bytes_read()
                 yield example
         tally.remarks += [f"{path}: {remark}." for remark in reading.remarks]
@@ -88,24 +90,16 @@ class Encoder:
     def __init__(self, data: Data, template: str, train_on: str, reach: int = 0) -> None:
         """A conversation of many turns is rendered only if it may take no more than `reach` tokens."""
         self._tokenizer, self._train_on, self._reach = ChatTokenizer(data, template), train_on, reach
-        self._earlier = version_2.Renderer(self._tokenizer) if data.reader_version < 3 else None
+        renderer = rules_of(data).chat_renderer
+        self._renderer: Renderer = renderer(self._tokenizer, train_on) if renderer else self._render_or_estimate
 
     def render(self, example: Example) -> list[Rendered] | list[Estimate] | str:
         """Returns its texts, or an estimate of each side, or the reason that it is left out."""
         sides = example.conversations
         if not all(each.answers for each in sides):
             return _MARKED_BAD if example.is_marked_bad else _NO_ANSWER
-        if not self._earlier and any(len(each.messages) > MANY_TURNS for each in sides):
-            counts = [self._tokenizer.estimate(each, self._train_on) for each in sides]
-            if sum(each.least_tokens for each in counts) > self._reach:
-                return counts
         try:
-            if self._earlier:
-                rendered = [self._earlier.render(each, self._train_on) for each in sides]
-            else:
-                rendered = self._tokenizer.render(sides, self._train_on)
-        except version_2.Untraceable:
-            return "whose answers the chat template rewrites"
+            outcome = self._renderer(sides)
         except Runaway as error:
             raise Refusal(f"{example.where}: {error}") from None
         except Lost as error:
@@ -117,7 +111,8 @@ class Encoder:
                 f"{example.where}: the chat template does not take this conversation ({error}). "
                 "Change the conversation, or name another template with data.chat_template."
             ) from None
-        return [each._replace(text=document(each.text, example.where)) for each in rendered]
+        texts = [each for each in outcome if isinstance(each, Rendered)]
+        return [each._replace(text=document(each.text, example.where)) for each in texts] or outcome
 
     def encode(self, examples: Iterable[Example], tally: Tally) -> Iterator[tuple[Tokens, Entry]]:
         waiting, chars = list[tuple[Example, list[Rendered]]](), 0
@@ -137,6 +132,13 @@ class Encoder:
                 for at, (least, trained) in enumerate(each for each in outcome if isinstance(each, Estimate)):
                     yield np.zeros(0, np.uint32), Entry(0, trained, max(least, 1), at == 0, _key_of(example))
         yield from self._tokenised(waiting, tally)
+
+    def _render_or_estimate(self, sides: Sequence[Conversation]) -> list[Rendered] | list[Estimate]:
+        if any(len(each.messages) > MANY_TURNS for each in sides):
+            estimates = [self._tokenizer.estimate(each, self._train_on) for each in sides]
+            if sum(each.least_tokens for each in estimates) > self._reach:
+                return estimates
+        return self._tokenizer.render(sides, self._train_on)
 
     def _tokenised(self, some: list[tuple[Example, list[Rendered]]], tally: Tally) -> Iterator[tuple[Tokens, Entry]]:
         encoded = (

@@ -20,7 +20,7 @@ def hold_template(config: RunConfig, given: frozenset[str]) -> RunConfig:
     """Returns the config with its template's hash. A run that goes on keeps the one that it has."""
     data = config.data
     renders = config.generates or (source_of(config).packs and task_of(config).reads_data) or data.chat_template
-    if family_of(config).modality != "language" or not renders:
+    if not family_of(config).reads_tokens or not renders:
         return updated(config, {HASH: None})
     folder, step = next(_checkpoints(config), (None, 0))
     is_own = bool(folder and folder.path != Path(config.branch.parent or ""))

@@ -50,7 +50,7 @@ class PackedLoader:
 
     def position(self) -> dict[str, Any]:
         place = {"identity": self._identity(), "next_sample": self._next_sample, "tokens": self._tokens_so_far}
-        bounds = [self._examples.held_out_below, self._config.branch.holdout_below]
+        bounds = [self._examples.holdout.bound, self._config.branch.holdout_below]
         unseen = {"holdout_below": min(each for each in bounds if each is not None)}
         return place | {"seen": self._seen} | unseen | self._consumption.position()
 

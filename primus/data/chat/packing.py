@@ -13,11 +13,12 @@ import numpy as np
 from primus.config.schema import Config
 from primus.data.batches import IGNORED, Batch, PreferenceBatch, StepCounts
 from primus.data.cache.store import joined_hash
-from primus.data.chat import holdout
 from primus.data.chat.cache import Chats
 from primus.data.chat.encoding import named
+from primus.data.chat.holdout import HashHoldout, Holdout
 from primus.data.chat.turns import ID, TRAINED
 from primus.data.loaders import Tokens
+from primus.data.versions import rules_of
 from primus.errors import Refusal
 from primus.plugins import task_of
 
@@ -68,12 +69,14 @@ class Examples:
         lengths, trained, unrendered, opens, keys = table.reshape(len(table), -1, width)
         inputs = np.maximum(lengths - 1, unrendered)  # a text's last token is only a label, and takes no place
         self.sizes, self.trained, self.squares = inputs.sum(1), trained.sum(1), (inputs**2).sum(1)
-        self.n_training, self._keys = self._starts[len(training)], keys[:, 0]
+        self.n_training = self._starts[len(training)]
         self.records = opens[:, 0].cumsum() - 1
         """Each example's record. One that the template cannot render as one text has several examples."""
         self.needs = np.maximum.reduceat(self.sizes, np.flatnonzero(opens[:, 0]))
         """Each record's longest example."""
         self._fits = self.needs[self.records] <= config.train.seq_len
+        holdout = rules_of(config.data).chat_holdout
+        self.holdout: Holdout = holdout(self) if holdout else HashHoldout(config, keys[:, 0], self._fits)
 
     def conversations(self, number: int) -> list[Tokens]:
         source = bisect.bisect_right(self._starts, number) - 1
@@ -99,20 +102,9 @@ class Examples:
         fitting, data = np.flatnonzero(self._fits), self.config.data
         training, others = fitting[fitting < self.n_training], fitting[fitting >= self.n_training]
         if not len(others) and data.holdout:
-            if data.reader_version > 2:
-                others = training[holdout.is_below(self._keys[training], self.held_out_below)]
-            else:
-                others = holdout.evenly_spread(training, data.holdout)
+            others = self.holdout.choose(training)
             training = np.setdiff1d(training, others)
         return training.tolist(), others.tolist()
-
-    @cached_property
-    def held_out_below(self) -> float:
-        """The hash below which no conversation is trained on. It is 0 if `data.holdout` takes none."""
-        config, data = self.config, self.config.data
-        if not data.holdout or data.eval_path or data.reader_version < 3:
-            return 0.0
-        return holdout.held_out_below(self._keys[self._fits], data.holdout, config.branch.holdout_below)
 
     def require_few_left_out(self, advice: str) -> None:
         config, seq_len, data = self.config, self.config.train.seq_len, self.config.data
@@ -130,18 +122,12 @@ class Examples:
                     f"{needs.max():,} tokens. {advice}; or add others."
                 )
             lost = trained[~fits].sum() / max(trained.sum(), 1)
-            if lost > data.max_left_out and data.reader_version > 2 and not is_trial:
+            if lost > data.max_left_out and rules_of(data).enforces_max_left_out and not is_trial:
                 raise Refusal(
                     f"{lost:.1%} of the trained tokens of {key} are in conversations that are too long for "
                     f"train.seq_len={seq_len}: {named(self.too_long())}. {advice}; or give "
                     f"data.max_left_out={math.ceil(lost * 100) / 100} to go on without them."
                 )
-
-    def identities(self, numbers: Sequence[int]) -> set[int]:
-        """Returns hashes by which the same examples are known in other data."""
-        if self.config.data.reader_version > 2:
-            return set(self._keys[list(numbers)].tolist())
-        return {hash(self.conversations(number)[0].tobytes()) for number in numbers}
 
     def rows(self, numbers: list[int], *, in_order: bool = False) -> list[Row]:
         if not self.config.data.pack:

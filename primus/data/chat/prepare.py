@@ -16,7 +16,8 @@ from primus.data.chat.encoding import Entry, named
 from primus.data.chat.held import required_template
 from primus.data.chat.packing import Examples
 from primus.data.chat.turns import ChatTokenizer
-from primus.data.readers.files import Source, eval_source
+from primus.data.readers.files import Source
+from primus.data.text.sources import eval_source
 from primus.errors import Refusal
 
 _SHOWN = 3

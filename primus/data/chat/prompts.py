@@ -4,10 +4,9 @@ from typing import Literal, NamedTuple
 
 from primus.config.schema import RunConfig
 from primus.data.chat.held import held_template
-from primus.data.chat.spans import Lost
-from primus.data.chat.template import TemplateError
 from primus.data.chat.turns import ChatTokenizer
 from primus.data.conversations import as_text, stated_prompts
+from primus.data.conversations.rendered import Lost, TemplateError
 from primus.data.conversations.values import Conversation
 from primus.data.tokenizer import engine_and_settings, load_tokenizer
 from primus.errors import Refusal

@@ -10,9 +10,8 @@ from typing import Any
 
 from primus.config.schema.training import Data
 from primus.data.chat.dialect import ANSWER, OWN_TAGS, QUESTION, SWITCHES, TOOLS, Dialect, calling
-from primus.data.chat.spans import Lost
-from primus.data.chat.template import TemplateError
 from primus.data.conversations.metadata import advice, is_metadata, stated_metadata, way_out
+from primus.data.conversations.rendered import Lost, TemplateError
 from primus.data.conversations.values import REASONING, Conversation, Message, leaves, says_something
 from primus.data.readers.text_files import quoted_names
 from primus.errors import Refusal

@@ -17,23 +17,13 @@ from typing import NamedTuple
 from primus.data.chat.dialect import ANSWER, Dialect, has_reasoning
 from primus.data.chat.marks import CONTENT, FIRST_CALL, THOUGHT, Field, Trace, marked, shared_length, traced
 from primus.data.chat.stops import Stops
-from primus.data.chat.template import TemplateError
+from primus.data.conversations.rendered import Lost, Rendered, TemplateError
 from primus.data.conversations.values import REASONING, Conversation, Message, leaves, squeezed
 
 _OPENS_A_THOUGHT = re.compile(r"\s*($|<[^<>]*(think|channel))")
 _CLOSES_A_THOUGHT = re.compile(r"</\w*think\w*>|<channel\|>")
 _OPENING_CHARS = 20
 """Room for a `<think>` with which an answer begins, and the prompt for it already ends."""
-
-
-class Rendered(NamedTuple):
-    text: str
-    spans: list[tuple[int, int]]
-    """The characters that are trained on."""
-
-
-class Lost(Exception):
-    """The template leaves out a part of the conversation. The message says which, and the way out."""
 
 
 class _Found(NamedTuple):

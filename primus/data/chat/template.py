@@ -9,6 +9,7 @@ import jinja2
 
 from primus.config.schema.training import Data
 from primus.data.chat.sandbox import Program, Runaway
+from primus.data.conversations.rendered import TemplateError
 from primus.data.conversations.values import Message
 from primus.data.settings import CHAT_TEMPLATES
 from primus.data.tokenizer import (
@@ -20,6 +21,7 @@ from primus.data.tokenizer import (
     tokenizer_files,
 )
 from primus.data.tokenizer.files import MORE_TEMPLATES, Files, fields_of
+from primus.data.versions import ReaderRules, rules_of
 from primus.errors import Refusal
 
 MAX_TEMPLATE_BYTES = 2**20
@@ -29,15 +31,11 @@ CHOICES = (
 )
 
 
-class TemplateError(Exception):
-    """The template does not take a conversation."""
-
-
 def template_text(data: Data) -> str | None:
     """Returns what `data.chat_template` names now, or else the tokenizer's own if it has one."""
     name = data.chat_template
     if name is None:
-        return _of_tokenizer(tokenizer_files(data), data.reader_version)
+        return _of_tokenizer(tokenizer_files(data), rules_of(data))
     if name in CHAT_TEMPLATES:
         text = _read(Path(__file__).with_name("templates") / f"{name}.jinja")
         return _opening(data) + text
@@ -46,7 +44,7 @@ def template_text(data: Data) -> str | None:
     if "/" not in name or (Path(name).is_absolute() and not Path(name).is_dir()):
         raise Refusal(f"data.chat_template={name} is not a file. {CHOICES}")
     try:
-        found = _of_tokenizer(find_files(name), data.reader_version)
+        found = _of_tokenizer(find_files(name), rules_of(data))
     except Refusal as refusal:
         raise Refusal(str(refusal).replace("data.tokenizer=", "data.chat_template=")) from None
     if found is None:
@@ -62,24 +60,27 @@ def _opening(data: Data) -> str:
     return f"{{{{- {spelling!r} }}}}\n"
 
 
-def _of_tokenizer(files: Files, version: int) -> str | None:
+def _of_tokenizer(files: Files, rules: ReaderRules) -> str | None:
     """Returns the tokenizer's chat template, if it has one.
 
     `transformers` takes a separate `tool_use` template for conversations with tools, so that one is joined in here.
     """
+    files = {name: file for name, file in files.items() if name not in rules.ignored_template_files}
     stated = stated_settings(files).get("chat_template")
-    if version > 2 and not stated:
+    if not stated:
         stated = fields_of(files.get("chat_template.json")).get("chat_template")  # where a processor keeps it
     named: dict[str, Any] = (
         {each["name"]: each["template"] for each in stated} if isinstance(stated, list) else {"default": stated}
     )
     if CHAT_TEMPLATE in files:
         named = {"default": _read(files[CHAT_TEMPLATE])}
-    if version > 2 and (for_tools := files.get(f"{MORE_TEMPLATES}/tool_use.jinja")):
+    if for_tools := files.get(f"{MORE_TEMPLATES}/tool_use.jinja"):
         named["tool_use"] = _read(for_tools)
     if not (named.get("default") and named.get("tool_use")):
         return named.get("default") or None
-    first, second = (_as_a_branch(named[name]) if version > 2 else named[name] for name in ("tool_use", "default"))
+    first, second = named["tool_use"], named["default"]
+    if rules.keeps_template_whitespace:
+        first, second = _as_a_branch(first), _as_a_branch(second)
     return f"{{% if tools %}}{first}{{% else %}}{second}{{% endif %}}"
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from primus.config.schema import Config
 from primus.config.schema.launch import listed
 from primus.config.schema.training import Data
-from primus.data.conversations import columns, forms, spellings, version_2
+from primus.data.conversations import columns, forms, spellings
 from primus.data.conversations.forms import ANSWERS, COLUMNS, PAIR, PROMPTS, TURNS, Record, are_turns
 from primus.data.conversations.metadata import stated_metadata
 from primus.data.conversations.unused import UnusedColumns
@@ -34,11 +34,7 @@ _LOOKED_AHEAD = 20_000
 
 def examples_of(values: Iterable[tuple[str, object]], data: Data, *, pairs: bool) -> Iterator[Example]:
     """Takes each record of a file with its place."""
-    records = _records(values, data, data.field)
-    if data.reader_version < 3:
-        turns_of = forms.pair_turns if pairs else forms.chat_turns
-        yield from (version_2.example(record, turns_of(record, data.field)) for record in records)
-        return
+    records = records_of(values, data, data.field)
 
     def example_of(record: Record) -> Example:
         return (columns.pair_example if pairs else columns.chat_example)(spellings.respelt(record, data.field), data)
@@ -91,7 +87,7 @@ def _read_prompts(file: Path, data: Data) -> list[str | Conversation]:
         with open_reading(file, None) as reading, explaining_damage(reading):
             values = list(whole_records(reading, names))
     named = ((where, {"prompt": value} if isinstance(value, str) else value) for where, value in values)
-    return [columns.question_of(spellings.respelt(record, None), data) for record in _records(named, data, None)]
+    return [columns.question_of(spellings.respelt(record, None), data) for record in records_of(named, data, None)]
 
 
 def first_record(file: Path, field: str | None) -> Fields:
@@ -125,7 +121,7 @@ def lacks_its_prompts(file: Path, field: str | None) -> bool:
     return column(field) in ANSWERS and bool(first_of(first_record(file, field), PROMPTS))
 
 
-def _records(values: Iterable[tuple[str, object]], data: Data, field: str | None) -> Iterator[Record]:
+def records_of(values: Iterable[tuple[str, object]], data: Data, field: str | None) -> Iterator[Record]:
     passed_over = stated_metadata(data)
     for where, value in _with_lines_of_messages_joined(values):
         if isinstance(value, list):

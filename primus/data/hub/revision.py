@@ -9,6 +9,7 @@ from primus.config.places import user_cache
 from primus.config.schema import RunConfig
 from primus.config.schema.training import Data
 from primus.data.readers.files import listed_paths
+from primus.data.versions import rules_of
 from primus.errors import Refusal
 from primus.io.files import write_atomically
 from primus.io.hub import TIMEOUT_SECONDS, ask_the_hub, is_commit
@@ -35,7 +36,7 @@ def resolve_revision(config: RunConfig, given: frozenset[str]) -> RunConfig:
     names = [path for path in paths if "subset" in source.keys and not Path(path).is_absolute()]
     if not names and data.revision and REVISION in given:
         raise Refusal(f"{REVISION} is for a dataset on the Hub, and data.path names none. Leave it out.")
-    if not names or (data.reader_version < 3 and not data.revision):
+    if not names or not (data.revision or rules_of(data).pins_dataset_commit):
         return updated(config, {REVISION: None})
     commits = {name: _commit(name, revision_of(data, name), offline=config.dry_run) for name in names}
     if not all(commits.values()):

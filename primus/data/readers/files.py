@@ -5,7 +5,7 @@ import itertools
 import os
 import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -21,7 +21,7 @@ COMPRESSIONS = (".gz", ".gzip", ".zst", ".zstd")
 WHAT_IS_READ = f"Primus reads {one_of(FORMATS)} files, also compressed as .gz or .zst."
 INDEXED = (".bin", ".idx")
 _OF_IDS = (".jsonl", ".ndjson", ".json", ".parquet", ".arrow")
-_IDS_ARE_READ = f"data=tokens reads Megatron's .bin and .idx files, or {one_of(_OF_IDS)} files with input_ids."
+IDS_ARE_READ = f"data=tokens reads Megatron's .bin and .idx files, or {one_of(_OF_IDS)} files with input_ids."
 DATASET_PAPERWORK = ("readme.md", "readme.txt", "license.md", "license.txt", "dataset_infos.json")
 # `save_to_disk` writes these beside the data, and `map` its results.
 _BESIDE_ARROW = re.compile(r"(dataset_info|dataset_dict|state)\.json|cache-.*\.arrow")
@@ -88,39 +88,34 @@ class Source:
         return Refusal(f"{self} holds no text: every file or row is empty. Give files with text in them.")
 
 
+def _ends_in_two_stars(path: str) -> bool:
+    return path.endswith("**") and not Path(path).is_dir()
+
+
+class FileSelection(NamedTuple):
+    """Which of the files under a path are read. The defaults are those of a new run."""
+
+    ignored_formats: tuple[str, ...] = ()
+    takes_all_splits: Callable[[str], bool] = _ends_in_two_stars
+    """The function that says whether a path also stands for validation and test files beside training files."""
+
+
 def listed_paths(data: Data) -> tuple[str, ...]:
     return listed(data.path or ())
 
 
-def training_sources(data: Data) -> list[Source]:
-    if not data.path:
-        what = _IDS_ARE_READ if data.kind == "tokens" else WHAT_IS_READ
-        raise Refusal(f"data={data.kind} needs data.path=FILE, FOLDER or GLOB. {what}")
-    return [_find(data, "data.path", path) for path in listed_paths(data)]
-
-
-def eval_source(data: Data) -> Source | None:
-    return _find(data, "data.eval_path", data.eval_path) if data.eval_path else None
-
-
-def _find(data: Data, key: str, path: str) -> Source:
-    return (find_tokens if data.kind == "tokens" else find_source)(key, path, data.reader_version)
-
-
 @looked_up_once
-def find_source(key: str, path: str, version: int = Data.reader_version) -> Source:
+def find_source(key: str, path: str, selection: FileSelection) -> Source:
     """The files in order of their names. A path that exists is never taken for a glob."""
     found, left_out = _found(key, path)
-    files = _without_paperwork(
-        [file for file in found if format_of(file) and (version > 1 or format_of(file) != ".arrow")]
-    )
+    files = _without_paperwork([file for file in found if format_of(file) not in (None, *selection.ignored_formats)])
     if not files and any(file.suffix == INDEXED[1] for file in found):
         raise Refusal(f"{key}={path} holds Megatron's .bin and .idx files. Use data=tokens.")
-    return _source(key, path, files, [*found, *left_out], WHAT_IS_READ, version)
+    return _source(key, path, files, [*found, *left_out], WHAT_IS_READ, selection)
 
 
 @looked_up_once
-def find_tokens(key: str, path: str, version: int) -> Source:
+def find_tokens(key: str, path: str, selection: FileSelection) -> Source:
     """Megatron's files, by their prefix or by either's name. Only where there are none is anything else read."""
     twins = [Path(path + suffix) for suffix in INDEXED]
     is_prefix = not os.path.lexists(path) and any(map(os.path.lexists, twins))
@@ -130,14 +125,14 @@ def find_tokens(key: str, path: str, version: int) -> Source:
         raise Refusal(
             f"{files[0]} has no index: {files[0].stem}.idx is missing. Primus does not read a raw .bin of bare ids, "
             "such as nanoGPT's, since it does not say how wide an id is. Write its ids as the column input_ids of a "
-            "Parquet file, as docs/data.md shows. If Megatron wrote it, put its .idx beside it."
+            "Parquet file, as docs/reference/data.md shows. If Megatron wrote it, put its .idx beside it."
         )
     for twin in (file.with_suffix(suffix) for file in files for suffix in INDEXED):
         if not twin.is_file():
             raise Refusal(f"{twin} is missing, and Megatron's .bin and .idx files go in pairs. Copy it there too.")
     files = files or _without_paperwork([file for file in found if format_of(file) in _OF_IDS])
     others = [file for file in (*found, *left_out) if file.suffix != INDEXED[1]]
-    return _source(key, path, files, others, _IDS_ARE_READ, max(version, 2))
+    return _source(key, path, files, others, IDS_ARE_READ, selection)
 
 
 def _found(key: str, path: str) -> tuple[list[Path], list[Path]]:
@@ -160,13 +155,12 @@ def _without_paperwork(files: list[Path]) -> list[Path]:
     return files
 
 
-def _source(key: str, path: str, files: list[Path], found: list[Path], what: str, version: int) -> Source:
+def _source(key: str, path: str, files: list[Path], found: list[Path], what: str, selection: FileSelection) -> Source:
     if not files:
         holds = f"only files of other types, such as {found[0].name}" if found else "no files"
         raise Refusal(f"{key}={path} has {holds}. {what}")
     skipped, other_splits = sorted(set(found) - set(files)), _other_splits(files)
-    takes_all_splits = version == 1 or (not Path(path).is_dir() and (version == 2 or path.endswith("**")))
-    if other_splits and not takes_all_splits:
+    if other_splits and not selection.takes_all_splits(path):
         files = sorted(set(files) - set(other_splits))
     return Source(key, path, tuple(files), tuple(skipped), tuple(other_splits))
 

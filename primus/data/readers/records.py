@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 
-from primus.config.schema.training import Data
 from primus.data.readers.arrow import arrow_batches, rows_of
 from primus.data.readers.files import format_of
 from primus.data.readers.json_values import json_records
@@ -10,9 +9,7 @@ from primus.data.readers.separated import cell_of, separated_rows
 from primus.data.readers.text_files import Reading
 
 
-def whole_records(
-    reading: Reading, names: Sequence[str], version: int = Data.reader_version
-) -> Iterator[tuple[str, object]]:
+def whole_records(reading: Reading, names: Sequence[str], *, parses_json: bool = True) -> Iterator[tuple[str, object]]:
     """Each record with all its columns, and its place. A header has a column with one of `names`."""
     suffix = format_of(reading.path)
     if suffix in (".csv", ".tsv"):
@@ -22,7 +19,7 @@ def whole_records(
             cell_of(row, max(index for index, name in enumerate(header.columns) if name.strip()), header, where)
             yield where, {name: cell for name, cell in zip(header.columns, row, strict=False) if name.strip()}
     elif suffix in (".parquet", ".arrow"):
-        rows_of_table = (row for batch in arrow_batches(reading) for row in rows_of(batch, parses_json=version > 2))
+        rows_of_table = (row for batch in arrow_batches(reading) for row in rows_of(batch, parses_json=parses_json))
         yield from ((f"{reading.path}, row {at}", row) for at, row in enumerate(rows_of_table, 1))
     else:
         yield from json_records(reading, names)

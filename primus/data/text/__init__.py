@@ -15,8 +15,10 @@ from primus.data.base import DataSource, Loader, OnProgress
 from primus.data.batches import Batch
 from primus.data.conversations import first_record, pointing_to_chats
 from primus.data.readers.documents import open_reading, read_pieces
-from primus.data.readers.files import Source, eval_source, listed_paths, training_sources
+from primus.data.readers.files import Source, listed_paths
+from primus.data.text.sources import eval_source, training_sources
 from primus.data.tokenizer import BYTES, load_tokenizer, needs_network
+from primus.data.versions import rules_of
 from primus.errors import Refusal
 from primus.plugins import task_of
 
@@ -94,7 +96,7 @@ def check_files(config: RunConfig, training: list[Source], check_start: Callable
     _check_no_file_is_shared(sources)
     for source in sources:
         _check_nothing_is_written_into(source, config)
-        if config.data.reader_version > 1:  # otherwise the run has its tokens already, read by earlier rules
+        if rules_of(config.data).checks_first_records:
             check_start(source, config.data)
 
 

@@ -24,42 +24,36 @@ from primus.data.cache.store import (
     is_present,
     joined_hash,
     keep_for_a_run,
-    map_tokens,
     read_index,
     whole_index,
     write_tokens,
 )
 from primus.data.loaders import Tokens
-from primus.data.readers.files import Source, Stamp, format_of, stamp
+from primus.data.readers.files import Source, Stamp, stamp
 from primus.data.readers.lookups import looked_up_once
 from primus.data.text.parts import Part, PartWriter, Tally, grouped
-from primus.data.tokenizer import tokenizer_fingerprint, tokenizer_of
+from primus.data.tokenizer import tokenizer_fingerprint
+from primus.data.versions import rules_of
 
 JOINED_BYTES = 2**30
-_SERVES_VERSION_2 = "also-reader-version-2"
 _AT_ONCE = 2**22
 
 
-def cache_folder(data: Data, source: Source) -> Path:
-    """Named for all that decides the tokens, so that any change leads to another folder."""
-    first, second = _folders(data, _rules(data), list(map(stamp, source.files)))
-    return first if data.reader_version == 1 or (first / _SERVES_VERSION_2).exists() else second
-
-
 @looked_up_once
-def folder_to_use(data: Data, source: Source) -> Path:
-    """`cache_folder`, once a cache of reader version 1 has had its chance to serve."""
-    folder = cache_folder(data, source)
-    if data.reader_version == 1 or folder.exists():
-        return folder
-    _adopt_earlier(data, source)
-    return cache_folder(data, source)
+def cache_folder(data: Data, source: Source) -> Path:
+    """Returns the source's folder in the token cache. Any change to what decides its tokens leads to another folder."""
+    settings, stamps = _settings(data), list(map(stamp, source.files))
+    if marker := rules_of(data).adoption_marker:
+        adopted = folder_named(data, [*settings, *stamps])
+        if (adopted / marker).exists() and whole_index(adopted):
+            return adopted
+    return _folder(data, settings, stamps)
 
 
 def parts_of(data: Data, source: Source, folder: Path) -> list[Part]:
-    groups, rules, parts = grouped(list(map(stamp, source.files))), _rules(data), []
+    groups, settings, parts = grouped(list(map(stamp, source.files))), _settings(data), []
     for group in groups:
-        own = _folders(data, rules, group)[data.reader_version > 1]
+        own = _folder(data, settings, group)
         files, size = tuple(Path(each.path) for each in group), sum(each.size for each in group)
         place = own.parent / PARTS / own.name if groups[1:] else folder
         parts.append(Part(Source(source.key, source.path, files, ()), place, size, is_whole=not groups[1:]))
@@ -68,7 +62,7 @@ def parts_of(data: Data, source: Source, folder: Path) -> list[Part]:
 
 def missing_parts(data: Data, source: Source) -> list[Part]:
     """A folder that only lacks its checksums is not among them: `assemble` reads it through, and mends it."""
-    index = read_index(folder := folder_to_use(data, source))
+    index = read_index(folder := cache_folder(data, source))
     if index and (index.format_version != IN_PARTS or whole_index(folder)):
         return []
     parts = parts_of(data, source, folder)
@@ -78,19 +72,17 @@ def missing_parts(data: Data, source: Source) -> list[Part]:
 
 def assemble(data: Data, source: Source) -> tuple[Path, Index]:
     """Mends or makes any part that is not there, in this process."""
-    folder, writer = folder_to_use(data, source), PartWriter(data)
+    folder, writer = cache_folder(data, source), PartWriter(data)
     if index := whole_index(folder):
         return folder, index
-    parts, was_adopted = parts_of(data, source, folder), (folder / _SERVES_VERSION_2).exists()
+    parts = parts_of(data, source, folder)
 
     def write(draft: Path) -> Index:
         index = (
             writer.write(parts[0], draft, lambda _: None) if parts[0].is_whole else _join(source, parts, writer, draft)
         )
-        if folder not in _folders(data, _rules(data), list(map(stamp, source.files))):
+        if folder != _folder(data, _settings(data), list(map(stamp, source.files))):
             raise source.changed_meanwhile()
-        if was_adopted:
-            (draft / _SERVES_VERSION_2).touch()
         return index
 
     return folder, build_once(folder, write)
@@ -117,35 +109,12 @@ def sha256_as_one(folder: Path) -> str:
     return digest.hexdigest()
 
 
-def _rules(data: Data) -> list[object]:
+def _settings(data: Data) -> list[object]:
     return [FORMAT_VERSION, "ids" if data.kind == "tokens" else tokenizer_fingerprint(data), data.field]
 
 
-def _folders(data: Data, rules: list[object], stamps: Sequence[Stamp]) -> list[Path]:
-    """For each reader version."""
-    return [folder_named(data, [*rules, *stamps]), folder_named(data, [*rules, *stamps, 2])]
-
-
-def _adopt_earlier(data: Data, source: Source) -> None:
-    """Lets a cache of reader version 1 serve version 2, where that would give the same tokens."""
-    earlier = replace(data, reader_version=1)
-    folder = cache_folder(earlier, source)
-    index = read_index(folder)
-    if (
-        not index
-        or index.format_version == IN_PARTS
-        or any(format_of(each) in (".csv", ".tsv") for each in source.files)
-    ):
-        return
-    tokenizer = tokenizer_of(data)
-    if tokenizer.opening != tokenizer_of(earlier).opening:
-        return
-    tokens, markers = map_tokens(folder, index), [tokenizer.eos_id, *tokenizer.opening]
-    # Each document got one of each marker, so any more were in the text.
-    found = sum(int(np.isin(tokens[at : at + _AT_ONCE], markers).sum()) for at in range(0, len(tokens), _AT_ONCE))
-    if found == index.documents * len(markers):
-        with contextlib.suppress(OSError):
-            (folder / _SERVES_VERSION_2).touch()
+def _folder(data: Data, settings: list[object], stamps: Sequence[Stamp]) -> Path:
+    return folder_named(data, [*settings, *stamps, *rules_of(data).cache_key_suffix])
 
 
 def _join(source: Source, parts: Sequence[Part], writer: PartWriter, draft: Path) -> Index:

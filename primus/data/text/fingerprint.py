@@ -13,10 +13,11 @@ from primus.data.cache.prepare import Text, count_samples, prepare_texts, tokeni
 from primus.data.cache.store import joined_hash, whole_index
 from primus.data.loaders import WITH_CONTENTS, Tokens, changed_data
 from primus.data.readers.documents import Piece, open_reading, read_pieces
-from primus.data.readers.files import Source, stamp, training_sources
+from primus.data.readers.files import Source, stamp
 from primus.data.text import PIECES_SAMPLED, cache
 from primus.data.text.encoding import encode_documents
 from primus.data.text.parts import Part
+from primus.data.text.sources import training_sources
 from primus.data.tokenizer import needs_network, tokenizer_of
 from primus.data.tokens.contents import contents_of, unread_files
 from primus.errors import Refusal

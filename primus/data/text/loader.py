@@ -23,7 +23,6 @@ from primus.data.loaders import (
     to_batches,
 )
 from primus.data.order import given_before, mixed, shares_of_the_rest
-from primus.data.readers.files import training_sources
 from primus.data.text.fingerprint import (
     contents_in_place,
     fingerprint_of,
@@ -32,6 +31,7 @@ from primus.data.text.fingerprint import (
     with_present_names,
 )
 from primus.data.text.pools import Order, Pool, Stream, document_end
+from primus.data.text.sources import training_sources
 
 
 class MixedLoader:

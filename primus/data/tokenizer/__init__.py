@@ -33,6 +33,7 @@ from primus.data.tokenizer.files import has_tokenizer as has_tokenizer
 from primus.data.tokenizer.files import needs_network as needs_network
 from primus.data.tokenizer.files import stated_settings as stated_settings
 from primus.data.tokenizer.reading import Reading, byte_reading, earlier_fingerprint, earlier_reading
+from primus.data.versions import rules_of
 from primus.errors import Refusal
 
 if TYPE_CHECKING:  # a launch that reads no text never waits for numpy
@@ -81,11 +82,9 @@ def load_tokenizer(data: Data) -> Tokenizer:
 
 
 def tokenizer_of(data: Data) -> Tokenizer:
-    """Returns it as the readers of text use it. Version 1 marked every document, with any `bos` that is named."""
-    tokenizer = load_tokenizer(data)
-    if data.reader_version > 1:
-        return tokenizer
-    return replace(tokenizer, prefix=() if tokenizer.bos_id is None else [tokenizer.bos_id], eos_text=None)
+    """Returns the tokenizer with the markers that the run's reader version puts around a document of text."""
+    tokenizer, adjust = load_tokenizer(data), rules_of(data).adjust_markers
+    return adjust(tokenizer) if adjust else tokenizer
 
 
 def engine_and_settings(data: Data) -> tuple[Any, dict[str, Any]]:
@@ -102,14 +101,18 @@ def tokenizer_fingerprint(data: Data) -> str:
     """Returns a hash that changes whenever the ids could."""
     if not (files := tokenizer_files(data)):
         return BYTES
-    return store.read(data.tokenizer, files).fingerprint if data.reader_version > 2 else earlier_fingerprint(files)
+    return (
+        store.read(data.tokenizer, files).fingerprint
+        if rules_of(data).uses_tokenizer_class
+        else earlier_fingerprint(files)
+    )
 
 
 def tokenizer_copy(data: Data) -> dict[str, bytes]:
     """Returns the contents of a folder that gives the same ids wherever it is, under any release of transformers."""
     files = tokenizer_files(data)
     contents = _contents(files)
-    if files and data.reader_version > 2:
+    if files and rules_of(data).uses_tokenizer_class:
         contents[store.READING] = store.dump(store.read(data.tokenizer, files), files)
     return contents
 
@@ -132,7 +135,9 @@ def save_tokenizer(data: Data, folder: Path, chat_template: str | None = None) -
                 del stated["chat_template"]
                 contents[SETTINGS] = json.dumps(stated, indent=2).encode()
     _replace_files(folder, contents)
-    if has_code(files) and data.reader_version > 2:  # its own class reads it, and an export runs no such code
+    if (
+        has_code(files) and rules_of(data).uses_tokenizer_class
+    ):  # its own class reads it, and an export runs no such code
         return
     if files and (folder / MODEL_SETTINGS).is_file():
         with suppress(Refusal):
@@ -168,7 +173,7 @@ def _replace_files(folder: Path, contents: dict[str, bytes]) -> None:
 def _reading(data: Data) -> Reading:
     if not (files := tokenizer_files(data)):
         return byte_reading()
-    if data.reader_version > 2:
+    if rules_of(data).uses_tokenizer_class:
         return store.read(data.tokenizer, files).reading
     return earlier_reading(data.tokenizer, files)
 

@@ -60,7 +60,7 @@ def refuse_unasked_bytes(config: RunConfig, given: frozenset[str]) -> None:
     """Refuses to start trained weights on raw bytes only because they came without a tokenizer."""
     is_default = config.data.tokenizer == BYTES and "data.tokenizer" not in given
     encodes = config.generates or (uses_tokenizer(config) and source_of(config).knows_tokenizer(config.data))
-    if not (is_default and encodes and family_of(config).modality == "language"):
+    if not (is_default and encodes and family_of(config).reads_tokens):
         return
     weights = config.branch.parent or config.checkpoint.init_from
     if weights and not _may_know_bytes(RunFolder(Path(weights))):

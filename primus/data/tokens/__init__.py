@@ -13,8 +13,10 @@ from primus.config.places import absolute
 from primus.config.schema import Config, RunConfig
 from primus.config.schema.training import Data
 from primus.data.base import OnProgress
-from primus.data.readers.files import INDEXED, Source, listed_paths, training_sources
+from primus.data.readers.files import INDEXED, Source, listed_paths
 from primus.data.text import PIECES_SAMPLED, LocalText, check_files, check_text_keys, check_tokenizer, sampled_files
+from primus.data.text.sources import training_sources
+from primus.data.versions import rules_of
 from primus.errors import Refusal
 from primus.hardware.host import usable_cores
 
@@ -77,7 +79,7 @@ def _check_ids(config: RunConfig, source: Source) -> None:
 
     if source.is_indexed:
         shards, unread = indexed_shards(source), set(unread_files(config.data, source))
-        if config.data.reader_version > 2:
+        if rules_of(config.data).checks_token_files:
             check_indexes([each for each in shards if each.file in unread], _CHECKED_ROWS)
             _require_documents(config, [each.file for each in shards if each.tokens and not each.documents])
         require_in_vocabulary(config, *highest_sampled(source))

@@ -22,6 +22,7 @@ from primus.data.readers.files import INDEXED, Source, stamp, unreadable
 from primus.data.readers.lookups import looked_up_once
 from primus.data.tokens.index_check import Tables, check_index
 from primus.data.tokens.indexed import IndexedShard, described
+from primus.data.versions import rules_of
 from primus.io.files import write_atomically
 
 # Checkpoints hold the hash, so another size of chunk would not resume existing runs.
@@ -45,7 +46,7 @@ def read_through(data: Data, file: Path, on_bytes_read: Callable[[int], None]) -
         return record.read_text()
     try:
         shard, digest = described(file), hashlib.sha256()
-        if data.reader_version > 2:  # an earlier run goes on with the samples that it began with
+        if rules_of(data).checks_token_files:
             check_index(shard)
         for numbers in Tables(shard).lengths_and_documents():
             digest.update(numbers.tobytes())
@@ -61,7 +62,7 @@ def read_through(data: Data, file: Path, on_bytes_read: Callable[[int], None]) -
 
 def _record(data: Data, file: Path) -> Path:
     key = [stamp(file.with_suffix(suffix).resolve()) for suffix in INDEXED]
-    name = hashlib.sha256(json.dumps([key, data.reader_version > 2]).encode()).hexdigest()
+    name = hashlib.sha256(json.dumps([key, rules_of(data).checks_token_files]).encode()).hexdigest()
     return Path(data.cache_dir or user_cache()) / "digests" / name
 
 

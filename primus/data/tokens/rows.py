@@ -16,6 +16,7 @@ from primus.data.readers.documents import explaining_damage, open_reading
 from primus.data.readers.files import format_of
 from primus.data.readers.json_values import json_records
 from primus.data.readers.text_files import Reading, named_columns, quoted_names
+from primus.data.versions import rules_of
 from primus.errors import Refusal
 
 IDS, MASK = "input_ids", "attention_mask"
@@ -43,7 +44,7 @@ def read_rows(path: Path, data: Data, remarks: list[str]) -> Generator[Row, None
             row = _ids(ids, where)
             mask = others.pop(MASK, None)
             is_kept = np.asarray(mask) != 0 if mask is not None and _shape(mask) == row.shape else None
-            if data.reader_version > 2:  # an earlier run goes on with the samples that it began with
+            if rules_of(data).checks_token_files:
                 if mask is not None and is_kept is None and len(row):
                     raise Refusal(f"{where}: its {MASK} is not as long as its {len(row):,} ids. Mend the record.")
                 for name in others.keys() - set(listed(data.metadata)):

@@ -5,7 +5,7 @@ import pytest
 from transformers.utils import get_json_schema
 
 from primus.config.schema.training import Data
-from primus.data.conversations import examples_of
+from primus.data.versions import rules_of
 from primus.errors import Refusal
 from tests.data.chat.test_conversations import read
 from tests.data.chat.test_fields import FUNCTION, TALK, TOOLS, call
@@ -19,7 +19,7 @@ SYSTEM = {"role": "system", "content": "Be brief."}
 
 def turns_of(*records, pairs=False, **settings):
     numbered = [(f"line {number}", each) for number, each in enumerate(records, 1)]
-    examples = examples_of(numbered, Data(**settings), pairs=pairs)
+    examples = rules_of(data := Data(**settings)).examples_of(numbered, data, pairs=pairs)
     return [side.messages for example in examples for side in example.conversations]
 
 

@@ -10,7 +10,7 @@ import pytest
 
 from primus.config.schema.training import Data
 from primus.data.chat.encoding import Tally, read_examples
-from primus.data.readers.files import Source, find_source
+from primus.data.readers.files import FileSelection, Source, find_source
 from primus.errors import Refusal
 from tests.support.chats import write_lines
 from tests.support.command import primus
@@ -39,7 +39,9 @@ FORMS = {
 
 
 def read(path, *, pairs=False, field=None):
-    examples = read_examples(Data(field=field), find_source("data.path", str(path)), Tally(), pairs=pairs)
+    examples = read_examples(
+        Data(field=field), find_source("data.path", str(path), FileSelection()), Tally(), pairs=pairs
+    )
     return [conversation for example in examples for conversation in example.conversations]
 
 

@@ -9,7 +9,7 @@ import transformers
 from primus.config.schema.training import Data
 from primus.data.chat.encoding import Tally, read_examples
 from primus.data.chat.prompts import Prompter, prompts_of
-from primus.data.readers.files import find_source
+from primus.data.readers.files import FileSelection, find_source
 from primus.errors import Refusal
 from tests.data.chat.test_conversations import WRITERS
 from tests.support.chats import (
@@ -52,7 +52,9 @@ def test_an_answer_that_is_marked_as_bad_is_only_context(published, wrong):
 def test_the_wrong_answers_of_a_kto_file_are_left_out(tmp_path, name):
     records = [{"prompt": "2+2?", "completion": text, "label": text == "Four"} for text in ("Five", "Four")]
     WRITERS[name](tmp_path / name, records)
-    examples = read_examples(Data(), find_source("data.path", str(tmp_path / name)), Tally(), pairs=False)
+    examples = read_examples(
+        Data(), find_source("data.path", str(tmp_path / name), FileSelection()), Tally(), pairs=False
+    )
     assert [each.conversations[0].answers for each in examples] == [[], [1]]
 
 
@@ -163,7 +165,9 @@ def test_turns_in_arrows_json_type_are_what_datasets_reads_back(tmp_path, name):
     turns = datasets.List(datasets.Json())
     stored = datasets.Dataset.from_list([pair], datasets.Features(dict.fromkeys(pair, turns)))
     (stored.save_to_disk if name == "saved" else stored.to_parquet)(tmp_path / name)
-    (example,) = read_examples(Data(), find_source("data.path", str(tmp_path / name)), Tally(), pairs=True)
+    (example,) = read_examples(
+        Data(), find_source("data.path", str(tmp_path / name), FileSelection()), Tally(), pairs=True
+    )
     assert [each.messages for each in example.conversations] == [
         stored[0]["prompt"] + stored[0][side] for side in ("chosen", "rejected")
     ]

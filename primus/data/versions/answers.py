@@ -1,16 +1,19 @@
 """Finds the answers as `data.reader_version` 1 and 2 did, for the runs that began with them. It must not change."""
 
+from __future__ import annotations
+
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from primus.data.chat.spans import Rendered
-from primus.data.chat.template import TemplateError
-from primus.data.chat.turns import ChatTokenizer
+from primus.data.conversations.rendered import Rendered, TemplateError
 from primus.data.conversations.values import Conversation, Message
 from primus.errors import Refusal
+
+if TYPE_CHECKING:
+    from primus.data.chat.turns import ChatTokenizer
 
 _MARK = "Zq7turn{}nrut7qZ"
 """Plain letters, which no filter escapes or trims."""
@@ -25,8 +28,11 @@ class Untraceable(Exception):
     """The template changes a turn so that it cannot be found."""
 
 
-class Renderer:
-    def __init__(self, tokenizer: ChatTokenizer) -> None:
+class WholeTextRenderer:
+    """A `Renderer` that renders each conversation as one text, and leaves it out if an answer is not found there."""
+
+    def __init__(self, tokenizer: ChatTokenizer, train_on: str) -> None:
+        self._train_on = train_on
         self.template, self.eos, added = tokenizer.template, tokenizer.eos, sorted(tokenizer.added_tokens, key=len)
         self._added = re.compile("|".join(re.escape(each) for each in (*added[::-1], self.eos) if each.strip()))
         self._takes_objects = True
@@ -39,6 +45,12 @@ class Renderer:
             earlier = self._after_mark(self.text([_USER, _ANSWER, _USER, _USER | {"role": "assistant"}]))
         endings = dict.fromkeys([last or self.eos, self.eos, self._after_calls(), earlier])
         self._any_ending = re.compile("|".join(map(re.escape, filter(None, endings))))
+
+    def __call__(self, sides: Sequence[Conversation]) -> list[Rendered] | str:
+        try:
+            return [self.render(each, self._train_on) for each in sides]
+        except Untraceable:
+            return "whose answers the chat template rewrites"
 
     def text(self, messages: list[Message], tools: list[Any] | None = None, *, prompting: bool = False) -> str:
         if not self._takes_objects:

@@ -1,8 +1,11 @@
 """Reads a record as `data.reader_version` 1 and 2 did, for the runs that began with them. It must not change."""
 
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from primus.data.conversations.forms import Record, Turns
+from primus.config.schema.training import Data
+from primus.data.conversations import forms, records_of
+from primus.data.conversations.forms import Record
 from primus.data.conversations.values import (
     Conversation,
     Example,
@@ -17,8 +20,18 @@ from primus.data.conversations.values import (
 _READ_HERE = ("role", "from", "content", "value", "weight", "tool_calls", "function_call")
 
 
-def example(record: Record, turns: Turns) -> Example:
-    return Example(record.where, turns.form, tuple(_conversation(record, turns.context, own) for own in turns.endings))
+def examples_of(values: Iterable[tuple[str, object]], data: Data, *, pairs: bool) -> Iterator[Example]:
+    """Yields an example for each record. Fields that it does not know are ignored, not refused."""
+    turns_of = forms.pair_turns if pairs else forms.chat_turns
+    for record in records_of(values, data, data.field):
+        turns = turns_of(record, data.field)
+        sides = tuple(_conversation(record, turns.context, ending) for ending in turns.endings)
+        yield Example(record.where, turns.form, sides)
+
+
+def cache_key(data: Data, render_limit: int) -> object:
+    """Returns a constant, since these versions read none of the settings that the key of a later one holds."""
+    return 1
 
 
 def _conversation(record: Record, context: list[Fields], ending: list[Fields]) -> Conversation:
