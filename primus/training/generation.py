@@ -1,4 +1,4 @@
-"""Answers prompts a token at a time, with any engine that has a key-value cache."""
+"""Samples from a language model a token at a time, with any engine that has a key-value cache."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -10,60 +10,102 @@ from torch import Tensor
 from primus.config.schema import RunConfig
 from primus.data.chat.prompts import Answer, Prompter, prompts_of
 from primus.data.rank_group import RankGroup
+from primus.objectives.sampling import Completion, SampleRequest
 from primus.weights.architectures import position_limit
 
 NextLogits = Callable[[Tensor, Tensor], Tensor]
-"""Takes all tokens so far and which of them are not padding, both `[prompts, tokens]`. It remembers what it saw."""
+"""A function that returns the next token's logits for each row, and caches the tokens that it has seen.
+
+It takes all tokens so far, and a mask that is False for padding. Both are `[prompts, tokens]`.
+"""
+_FILLER = SampleRequest([0], seed=0, max_tokens=1, temperature=0)
+"""What a rank decodes while only other ranks have prompts left, since a forward pass may be collective."""
 
 
 def answer_prompts(
-    config: RunConfig, start: Callable[[], NextLogits], device: torch.device, share: RankGroup
+    config: RunConfig, start: Callable[[], NextLogits], device: torch.device, ranks: RankGroup
 ) -> list[Answer]:
-    """All ranks' answers, in the prompts' order. The ranks keep in step, since a forward pass may be collective."""
-    prompter, prompts, size = Prompter(config), prompts_of(config), config.generate.batch_size
-    encoded, mine = [prompter.encode(each) for each in prompts], dict[int, list[int]]()
-    for first in range(0, len(prompts), size * share.size):
-        share.progress("answering", first, len(prompts))
-        numbers = range(len(prompts))[first + share.rank : first + size * share.size : share.size]
-        asked = {number: encoded[number] for number in numbers or [first]}  # a rank with none repeats one
-        with torch.no_grad(), torch.compiler.set_stance("force_eager"):  # every step has another shape
-            mine |= _decode(config, prompter, start(), asked, device)
-    share.progress("answering", len(prompts), len(prompts))
-    everyone = {number: tokens for own in reversed(share.gather(mine)) for number, tokens in own.items()}
-    return [prompter.answer(prompt, everyone[number]) for number, prompt in enumerate(prompts)]
+    """Divides the run's prompts among the ranks, and returns all ranks' answers in the order of the prompts."""
+    prompter, prompts, settings = Prompter(config), prompts_of(config), config.generate
+    requests = [
+        SampleRequest(
+            prompter.encode(prompt),
+            hash((config.seed, number)) % 2**32,
+            settings.max_tokens,
+            settings.temperature,
+            prompter.has_stopped,
+        )
+        for number, prompt in enumerate(prompts)
+    ]
+    per_round, answered_here = settings.batch_size * ranks.size, dict[int, list[int]]()
+    for first in range(0, len(prompts), per_round):
+        ranks.progress("answering", first, len(prompts))
+        numbers = range(len(prompts))[first + ranks.rank : first + per_round : ranks.size]
+        completions = sample_completions(config, start, device, [requests[number] for number in numbers])
+        answered_here |= {number: each.tokens for number, each in zip(numbers, completions, strict=True)}
+    ranks.progress("answering", len(prompts), len(prompts))
+    answered = {number: tokens for of_rank in ranks.gather(answered_here) for number, tokens in of_rank.items()}
+    return [prompter.answer(prompt, answered[number]) for number, prompt in enumerate(prompts)]
+
+
+def sample_completions(
+    config: RunConfig, start: Callable[[], NextLogits], device: torch.device, requests: Sequence[SampleRequest]
+) -> list[Completion]:
+    """Continues this rank's prompts, `generate.batch_size` at a time. `start` begins a batch with an empty cache.
+
+    All ranks call it together, each with any number of requests. It leaves torch's global random state alone.
+    """
+    completions: list[Completion] = []
+    with torch.no_grad(), torch.compiler.set_stance("force_eager"):  # every forward pass has another shape
+        while _on_any_rank(len(completions) < len(requests)):
+            batch = requests[len(completions) : len(completions) + config.generate.batch_size]
+            completions += _decode(config, start(), batch or [_FILLER], device)[: len(batch)]
+    return completions
 
 
 def positions_of(is_token: Tensor) -> Tensor:
+    """Returns each token's position in its row, not counting padding."""
     return (is_token.cumsum(1) - 1).clamp(min=0)
 
 
 def _decode(
-    config: RunConfig, prompter: Prompter, next_logits: NextLogits, asked: dict[int, list[int]], device: torch.device
-) -> dict[int, list[int]]:
-    """Prompts are padded on the left. Each has random numbers of its own, so its batch does not change its answer."""
-    width, limit = max(map(len, asked.values())), position_limit(config.model)
-    tokens = torch.tensor([[0] * (width - len(each)) + each for each in asked.values()], device=device)
-    is_token = torch.tensor(
-        [[at >= width - len(each) for at in range(width)] for each in asked.values()], device=device
-    )
-    generators = [torch.Generator().manual_seed(hash((config.seed, number)) % 2**32) for number in asked]
-    room = [min(config.generate.max_tokens, (limit or 2**31) + 1 - len(each)) for each in asked.values()]
-    answers, is_open = [list[int]() for _ in asked], [True] * len(asked)
+    config: RunConfig, next_logits: NextLogits, requests: Sequence[SampleRequest], device: torch.device
+) -> list[Completion]:
+    """Decodes one batch, padded on the left, until every row on every rank has ended."""
+    prompts = [list(map(int, each.prompt)) for each in requests]
+    width, limit = max(map(len, prompts)), position_limit(config.model) or 2**31
+    tokens = torch.tensor([[0] * (width - len(each)) + each for each in prompts], device=device)
+    is_token = torch.tensor([[at >= width - len(each) for at in range(width)] for each in prompts], device=device)
+    generators = [torch.Generator().manual_seed(each.seed) for each in requests]
+    room = [min(each.max_tokens, limit + 1 - len(each.prompt)) for each in requests]
+    completions, is_open = [Completion([], [], "length") for _ in requests], [True] * len(requests)
     while _on_any_rank(any(is_open)):
-        chosen = _choose(next_logits(tokens, is_token).float(), config.generate.temperature, generators)
-        for row in itertools.compress(range(len(asked)), list(is_open)):
-            answers[row].append(chosen[row])
-            is_open[row] = len(answers[row]) < room[row] and not prompter.has_stopped(answers[row])
+        chosen, log_probabilities = _choose(next_logits(tokens, is_token).float(), requests, generators)
+        for row in itertools.compress(range(len(requests)), list(is_open)):
+            completion, has_stopped = completions[row], requests[row].has_stopped
+            completion.tokens.append(chosen[row])
+            completion.log_probabilities.append(log_probabilities[row])
+            if has_stopped and has_stopped(completion.tokens):
+                completions[row] = completion._replace(finish_reason="stop")
+            is_open[row] = len(completion.tokens) < room[row] and completions[row].finish_reason != "stop"
         tokens = torch.cat([tokens, tokens.new_tensor(chosen)[:, None]], 1)
         is_token = torch.cat([is_token, is_token.new_tensor(is_open)[:, None]], 1)
-    return dict(zip(asked, answers, strict=True))
+    return completions
 
 
-def _choose(logits: Tensor, temperature: float, generators: Sequence[torch.Generator]) -> list[int]:
-    if not temperature:
-        return logits.argmax(1).tolist()
-    chances = ((logits - logits.amax(1, keepdim=True)).cpu().double() / temperature).softmax(1)
-    return [int(row.multinomial(1, generator=own)) for row, own in zip(chances, generators, strict=True)]
+def _choose(
+    logits: Tensor, requests: Sequence[SampleRequest], generators: Sequence[torch.Generator]
+) -> tuple[list[int], list[float]]:
+    """Returns each row's next token, and that token's log-probability."""
+    if not any(each.temperature for each in requests):  # the logits then need not leave the device
+        return logits.argmax(1).tolist(), (logits.amax(1) - logits.logsumexp(1)).tolist()
+    temperatures = torch.tensor([[each.temperature or 1] for each in requests], dtype=torch.float64)
+    chances = ((logits - logits.amax(1, keepdim=True)).cpu().double() / temperatures).softmax(1)
+    chosen = [
+        int(row.multinomial(1, generator=generator) if request.temperature else row.argmax())
+        for row, request, generator in zip(chances, requests, generators, strict=True)
+    ]
+    return chosen, chances[torch.arange(len(chosen)), chosen].log().tolist()
 
 
 def _on_any_rank(holds: bool) -> bool:
