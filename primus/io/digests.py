@@ -10,7 +10,7 @@ from typing import NamedTuple
 from filelock import FileLock
 
 from primus.config.places import user_cache
-from primus.io.files import write_atomically
+from primus.io.files import stamp_of, write_atomically
 
 _CHUNK_BYTES, _READERS = 2**24, 16
 _WORTH_A_LOCK_BYTES = 2**28
@@ -28,7 +28,7 @@ class Digest(NamedTuple):
 
 def digest_of(file: Path) -> Digest:
     """Reads all of the file, unless the user's cache knows it at this size and time. Others wait for one reader."""
-    known = _place(file, stamp := _stamp(file))
+    known = _place(file, stamp := stamp_of(file)[1:])
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):  # the cache only saves time
             known.parent.mkdir(parents=True, exist_ok=True)
@@ -43,18 +43,13 @@ def digest_of(file: Path) -> Digest:
 
 def is_unchanged(file: Path, recorded: Digest) -> bool:
     """A file that was only moved, copied or touched is unchanged, though it has to be read to show that."""
-    stamp = _stamp(file)
+    stamp = stamp_of(file)[1:]
     return stamp == recorded[:3] or (stamp[0] == recorded.size and digest_of(file).content == recorded.content)
 
 
 def _place(file: Path, stamp: tuple[int, int, int]) -> Path:
     name = hashlib.sha256(os.fsencode(f"{file.resolve()} {stamp}")).hexdigest()
     return user_cache() / "digests" / name[:2] / name
-
-
-def _stamp(file: Path) -> tuple[int, int, int]:
-    status = file.stat()
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def _hash(file: Path, size: int) -> str:

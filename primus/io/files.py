@@ -11,7 +11,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic_core import from_json
 
@@ -20,19 +20,69 @@ _BLOCK_BYTES = 1 << 14
 _LONGEST_PAUSE_SECONDS = 2
 
 
+class Stamp(NamedTuple):
+    """A file's path, size and times. While they stay the same, its content is taken to be the same."""
+
+    path: str
+    size: int
+    modified_ns: int
+    changed_ns: int
+    """`cp -p` and `rsync -t` can replace a file and keep its size and mtime, but not its ctime."""
+
+
+def stamp_of(file: Path) -> Stamp:
+    status = file.stat()
+    return Stamp(str(file), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
 @contextlib.contextmanager
-def _replacing(path: Path) -> Iterator[Path]:
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+def atomic_file(path: Path, *, draft: Path | None = None, flush: bool = True) -> Iterator[Path]:
+    """Yields a draft to write, which replaces `path` if the block ends without an error.
+
+    The draft is by default a hidden file beside `path`. `flush=False` does not wait for the disk, which suits files
+    that are many and carry their own checksums.
+    """
+    draft = draft or _draft_beside(path)
     try:
         yield draft
-        flush_to_disk(draft)
+        if flush:
+            flush_to_disk(draft)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
 
 
+@contextlib.contextmanager
+def atomic_folder(path: Path, *, draft: Path | None = None) -> Iterator[Path]:
+    """Yields an empty draft to fill, which becomes the folder `path` if the block ends without an error.
+
+    The draft is by default a hidden folder beside `path`. A draft that the caller names is emptied first, so that a
+    writer that was killed leaves nothing for good. An `OSError` is raised if `path` has files in it by the end.
+    """
+    draft = draft or _draft_beside(path)
+    shutil.rmtree(draft, ignore_errors=True)
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+        publish_folder(draft, path)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def publish_folder(draft: Path, path: Path) -> None:
+    """Renames a finished draft to `path`, and waits until the disk has the new name. Its writers flush its files."""
+    flush_to_disk(draft)
+    draft.rename(path)
+    flush_to_disk(path.parent)
+
+
+def _draft_beside(path: Path) -> Path:
+    """Returns a name that no other writer has, even where locks do not reach across nodes."""
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+
+
 def write_atomically(path: Path, text: str | bytes) -> None:
-    with _replacing(path) as draft:
+    with atomic_file(path) as draft:
         draft.write_bytes(text.encode(errors="surrogateescape") if isinstance(text, str) else text)
 
 
@@ -96,7 +146,7 @@ def cut_after(path: Path, is_kept: Callable[[Record], bool]) -> None:
     """Drops the lines after the last that `is_kept`."""
     ends = (end for end, line in _lines_from_end(path) if (record := _parse(line)) and is_kept(record))
     size = next(ends, 0)
-    with _replacing(path) as draft:  # not in place: a backup made with `cp -l` shares the file
+    with atomic_file(path) as draft:  # not in place: a backup made with `cp -l` shares the file
         draft.touch()
         if size:
             os.truncate(shutil.copyfile(path, draft), size)

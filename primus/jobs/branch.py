@@ -20,7 +20,7 @@ from primus.runs.checkpoints import (
     is_intact,
     listed_files,
 )
-from primus.runs.folder import CONFIG, RunFolder, config_yaml
+from primus.runs.folder import CONFIG, RunFolder, stored_config_yaml
 from primus.runs.metrics import Curve, steps_of
 from primus.runs.result import Result, read_result
 
@@ -46,7 +46,7 @@ def take_from_parent(folder: RunFolder, config: RunConfig, note_new: Callable[[P
         note_new(own := folder.path / scores.relative_to(parent.path))
         _link_or_copy(scores, own)
     if not is_intact(source, CONFIG):  # as in format 1
-        write_atomically(folder.first_config_file, config_yaml(checkpoint_config(parent, step)))
+        write_atomically(folder.first_config_file, stored_config_yaml(checkpoint_config(parent, step)))
     try:
         with in_use(source):
             names = [*(listed_files(source) or ()), MANIFEST]

@@ -10,13 +10,13 @@ from primus.config.keys import PINS, Tree
 from primus.config.places import name_or_absolute
 from primus.config.schema import Request
 from primus.errors import Refusal
-from primus.io.files import read_json
 from primus.plan.estimate import Plan
 from primus.plan.resolve import resolve
 from primus.runs.checkpoints import Lease
 from primus.runs.folder import RunFolder
 from primus.runs.result import read_result
 from primus.runs.steps import logged_starting_step
+from primus.runs.sweep import read_point
 from primus.weights.source import INIT_FROM, INIT_STEP
 
 _SHARED = {pin: source for pin, source in PINS.items() if pin != "data.template_sha256"}
@@ -52,7 +52,7 @@ class Pins:
 
 def _asked_by(run: RunFolder, resolved: Tree) -> Tree:
     """Returns what a stored run's overrides said of each pin: nothing, a name such as `best`, or the version itself."""
-    typed = dict(each.partition("=")[::2] for each in (read_json(run.point_file) or {}).get("overrides", ()))
+    typed = dict(each.partition("=")[::2] for each in read_point(run) or ())
     if typed.get(INIT_FROM, "").rstrip("/").endswith("checkpoints/best"):
         typed[INIT_STEP] = "best"
     given = read_result(run).given

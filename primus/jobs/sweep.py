@@ -12,7 +12,6 @@ from primus.config.places import absolute, short_path
 from primus.config.schema import Config, Request
 from primus.config.schema.effects import HELD, PLANNED
 from primus.errors import Refusal, RunFailure, counted
-from primus.io.files import write_json
 from primus.jobs.claim import Undo, claim_folder, is_done, record_skipped
 from primus.jobs.pins import Pins
 from primus.jobs.run import Observer, makes_no_folder, prepare_here, run, submit
@@ -24,7 +23,7 @@ from primus.plugins import launcher_of
 from primus.runs.folder import FollowedFolder, RunFolder, create_new, default_dir
 from primus.runs.result import conclude, read_result
 from primus.runs.search import is_search
-from primus.runs.sweep import is_sweep, number_points, points_file, read_points, runs_in, write_points
+from primus.runs.sweep import is_sweep, number_points, points_file, read_points, runs_in, write_point, write_points
 from primus.weights.downloads import Downloads
 
 MAX_ARRAY = 1000
@@ -212,7 +211,7 @@ def _record(sweep: Sweep, observer: Observer, undo: Undo) -> list[Point]:
     if listed:
         for point in todo:
             undo.make_folder(point.folder.logs)
-            write_json(point.folder.point_file, {"overrides": listed[int(point.folder.path.name)]})
+            write_point(point.folder, listed[int(point.folder.path.name)])
     here = [point for point in todo if point.plan and not launcher_of(point.plan.config).queues(point.plan.config)]
     _submit(root, plans, observer, is_all=not here and not left)
     return here

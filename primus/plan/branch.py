@@ -17,9 +17,8 @@ from primus.data.readers.files import listed_paths
 from primus.data.settings import OWN_KEYS
 from primus.data.tokenizer import needs_network, tokenizer_fingerprint
 from primus.errors import Refusal
-from primus.io.files import read_json
 from primus.plugins import objective_of, source_of, task_of
-from primus.runs.checkpoints import POSITION, Lease, checkpoint_config, checkpoint_dir, listed_files
+from primus.runs.checkpoints import Lease, checkpoint_config, checkpoint_dir, listed_files, read_position
 from primus.runs.events import is_recorded, read_changes
 from primus.runs.folder import RunFolder
 from primus.runs.steps import Wanted, leased_step
@@ -36,7 +35,7 @@ def branch_request(parent: RunFolder, step: Wanted, to: Path | None, arguments: 
     if to and to.resolve().is_relative_to(parent.path.resolve()):
         raise Refusal(f"{short_path(to)} is inside the run that it would branch from. Choose a --to beside it.")
     theirs = config_after(parent, step)
-    position = read_json(checkpoint_dir(parent, step) / POSITION) or {}
+    position = read_position(checkpoint_dir(parent, step))
     own = {
         "branch": Branch(
             str(parent.path), step, position.get("tokens", theirs.units_until(step)), position.get("holdout_below")

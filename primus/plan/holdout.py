@@ -8,10 +8,9 @@ from primus.config.convert import resolved
 from primus.config.places import short_path
 from primus.config.schema import RunConfig
 from primus.errors import Refusal
-from primus.io.files import read_json
 from primus.plan.branch import is_new_branch
 from primus.plugins import source_of
-from primus.runs.checkpoints import POSITION, checkpoint_config, checkpoint_dir
+from primus.runs.checkpoints import checkpoint_config, checkpoint_dir, read_position
 from primus.runs.folder import RunFolder
 
 
@@ -31,7 +30,7 @@ def _ancestors(config: RunConfig) -> Iterator[tuple[RunConfig, dict[str, Any]]]:
     """Yields the settings and the place in the data of each checkpoint that was branched from, if it is kept."""
     while config.branch.parent:
         folder, step = RunFolder(Path(config.branch.parent)), config.branch.step
-        if not (position := read_json(checkpoint_dir(folder, step) / POSITION)):
+        if not (position := read_position(checkpoint_dir(folder, step))):
             return
         yield (config := resolved(checkpoint_config(folder, step))), position
         if config.branch.step >= step:  # folders that were renamed can make a run its own ancestor

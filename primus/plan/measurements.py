@@ -12,12 +12,13 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import Field, TypeAdapter
 
 import primus
-from primus.config.keys import affects, is_key, key_types, tagged
+from primus.config.keys import affects, is_key, tagged
 from primus.config.places import user_cache
 from primus.config.schema import RunConfig
 from primus.config.schema.effects import CALIBRATION, WORK
 from primus.config.schema.ranges import Positive
 from primus.io.files import write_json
+from primus.runs import migrate
 
 _SECTIONS = tuple(dict.fromkeys(key.partition(".")[0] for key in tagged(WORK, CALIBRATION)))
 
@@ -77,9 +78,8 @@ def basis_of(config: RunConfig) -> Basis | None:
     settings = settings_of(config)
     found = []
     for file, measurement in stored.items():
-        # One that an earlier release stored may have other keys of the schema.
-        differing = {key for key, _ in settings.items() ^ measurement.settings.items() if _has_bearing(key)}
-        differing -= key_types().keys() - measurement.settings.keys()
+        measured = migrate.upgrade_measured_settings(measurement.settings, settings)
+        differing = {key for key, _ in settings.items() ^ measured.items() if _has_bearing(key)}
         if not any(affects(key, CALIBRATION) for key in differing):
             found.append(Basis(measurement, file, sorted(differing)))
     return min(found, key=lambda each: (len(each.differs_in), -each.measurement.time), default=None)

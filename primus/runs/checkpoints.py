@@ -15,7 +15,8 @@ from pathlib import Path
 
 from primus.config.schema import Config
 from primus.errors import Refusal
-from primus.io.files import flush_to_disk, read_json, write_json
+from primus.io.files import Record, flush_to_disk, read_json, write_json
+from primus.runs import migrate
 from primus.runs.folder import CONFIG, RunFolder, find_config_damage, read_config_file
 
 MANIFEST = "manifest.json"
@@ -65,6 +66,11 @@ def trained_config(folder: RunFolder) -> Config:
         if steps and (own := folder.read_config()).branch.step == steps[-1]:
             return own
     return checkpoint_config(folder, steps[-1]) if steps else folder.read_config()
+
+
+def read_position(checkpoint: Path) -> Record:
+    """Returns the loader's position and the recent losses. The record is empty if `position.json` cannot be read."""
+    return migrate.upgrade_position(read_json(checkpoint / POSITION) or {})
 
 
 def is_intact(checkpoint: Path, name: str) -> bool:

@@ -13,6 +13,7 @@ from primus.config.schema import Config
 from primus.config.schema.effects import LABEL, LOSS, PLANNED, SPEED
 from primus.config.secrets import without_secrets
 from primus.io.files import Record, append_line, cut_after, read_json, records, write_json
+from primus.runs import migrate
 from primus.runs.folder import RunFolder
 
 Level = Literal["info", "warning"]
@@ -58,7 +59,7 @@ def recorded_errors(folder: RunFolder, attempt: str) -> list[RankError]:
 
 
 def read_changes(folder: RunFolder) -> list[Record]:
-    return list(records(folder.changes_file))
+    return migrate.upgrade_changes(records(folder.changes_file))
 
 
 def is_recorded(key: str) -> bool:

@@ -20,7 +20,7 @@ from primus.config.limits import FAST_YAML
 from primus.config.schema import Config
 from primus.errors import Refusal
 from primus.io.files import read_json, write_atomically, write_json
-from primus.runs.migrate import upgraded
+from primus.runs import migrate
 
 OUTPUTS = Path("outputs")
 CONFIG = "config.yaml"
@@ -140,7 +140,7 @@ class RunFolder:
             raise Refusal(f"{self.path} is not a Primus run, but has its own {taken[0]}. Choose another run.dir.")
 
     def write_config(self, config: Config) -> None:
-        write_atomically(self.config_file, config_yaml(config))
+        write_atomically(self.config_file, stored_config_yaml(config))
 
     def read_config(self) -> Config:
         """From the newest checkpoint, if `config.yaml` is lost."""
@@ -221,6 +221,11 @@ def config_yaml(config: Config, *, escaped: bool = False) -> str:
     return yaml.safe_dump(to_tree(config), sort_keys=False, allow_unicode=not escaped)
 
 
+def stored_config_yaml(config: Config) -> str:
+    """Returns the text of the `config.yaml` of a run or a checkpoint, which begins with its format version."""
+    return migrate.CONFIG_HEADER + config_yaml(config)
+
+
 def default_dir(name: str) -> Path:
     """A folder under `outputs/` that says when and what."""
     label = re.sub(r"[^\w.-]+", "-", name)[:48].strip("-.")
@@ -244,7 +249,8 @@ def read_config_file(file: Path, run_dir: Path) -> Config:
     try:
         if damage := find_config_damage(file):
             raise Refusal(f"{damage}. Restore it from a backup, or start the run in another run.dir.")
-        return from_flat(upgraded(keys.flatten(_tree(file.read_bytes()))) | {"run.dir": str(run_dir)})
+        migrate.require_known_version(version := migrate.config_version(content := file.read_bytes()), run_dir)
+        return from_flat(migrate.upgrade_config(keys.flatten(_tree(content)), version) | {"run.dir": str(run_dir)})
     except (OSError, Refusal) as error:
         raise Refusal(f"Cannot read {file}: {error}") from None
 

@@ -8,13 +8,13 @@ from typing import Any, Literal
 from primus.config.schema import Config
 from primus.errors import Refusal
 from primus.io.files import Record, read_json, write_json
+from primus.runs import migrate
 from primus.runs.checkpoints import trained_config
 from primus.runs.events import read_changes
 from primus.runs.folder import RunFolder
 from primus.runs.metrics import History, steps_from_end, steps_of
 from primus.runs.steps import best_score, diverged_after
 
-FORMAT_VERSION = 1
 REBUILT = "result.json was missing or damaged, and is rebuilt from the run's other files"
 ORIGIN_FIELDS = ("run_id", "parameters", "flops_per_token", "started_at")
 """Kept in the run's origin file too, since nothing else in the folder tells them."""
@@ -24,7 +24,7 @@ Status = Literal["submitted", "running", "completed", "stopped", "failed", "skip
 
 @dataclass(frozen=True)
 class Result:
-    format_version: int = FORMAT_VERSION
+    format_version: int = migrate.FORMAT_VERSION
     status: Status = "submitted"
     reason: str | None = None
     notes: list[str] = field(default_factory=list)
@@ -117,8 +117,8 @@ def read_result(folder: RunFolder) -> Result:
         if not folder.holds_run():
             raise Refusal(f"Cannot read {folder.result_file} as a Primus result, and no run is there to rebuild it.")
         return _rebuilt(folder)
-    if (version := document["format_version"]) > FORMAT_VERSION:
-        raise Refusal(f"{folder.path} has format version {version}, from a newer Primus. Upgrade to open it.")
+    migrate.require_known_version(document["format_version"], folder.path)
+    document = migrate.upgrade_result(document)
     stored = {each.name: document[each.name] for each in fields(Result) if each.name in document}
     return replace(Result(**stored), run_dir=str(folder.path))
 

@@ -1,6 +1,6 @@
 """`search.json`: what makes a sweep's folder a search's. It holds all that a resume needs."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
@@ -9,7 +9,7 @@ from pydantic import TypeAdapter, ValidationError
 from primus.config.files import HeldFiles
 from primus.errors import Refusal
 from primus.io.files import read_json, write_json
-from primus.runs.result import FORMAT_VERSION
+from primus.runs import migrate
 
 PRUNED = "pruned"
 """Also the cause in the trial's request to stop."""
@@ -58,7 +58,7 @@ class SearchRecord:
     is_spent: bool = False
     """Whether no further point was found that can run."""
     best: Best | None = None
-    format_version: int = FORMAT_VERSION
+    format_version: int = migrate.FORMAT_VERSION
 
 
 def search_file(root: Path) -> Path:
@@ -70,13 +70,17 @@ def is_search(root: Path) -> bool:
 
 
 def read_search(root: Path) -> SearchRecord:
+    stored = read_json(search_file(root)) or {}
+    migrate.require_known_version(stored.get("format_version"), root)
     try:
-        return TypeAdapter(SearchRecord).validate_python(read_json(search_file(root)))
-    except ValidationError:
+        record = TypeAdapter(SearchRecord).validate_python(migrate.upgrade_search(stored))
+    except (ValidationError, KeyError, TypeError, AttributeError):
         raise Refusal(
             f"{search_file(root)} is damaged, so the search cannot go on. `report` still compares its runs. "
             "Restore it from a backup, or search in another run.dir."
         ) from None
+    files = migrate.UpgradedFiles(**vars(record.command.files))
+    return replace(record, command=replace(record.command, files=files))
 
 
 def write_search(root: Path, record: SearchRecord) -> None:

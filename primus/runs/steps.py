@@ -6,8 +6,17 @@ from typing import Literal, NamedTuple
 
 from primus.config.places import short_path
 from primus.errors import Refusal, one_of
-from primus.io.files import read_json, records
-from primus.runs.checkpoints import HEALTH, POSITION, Lease, checkpoint_dir, is_intact, lease, listed_files
+from primus.io.files import records
+from primus.runs.checkpoints import (
+    HEALTH,
+    POSITION,
+    Lease,
+    checkpoint_dir,
+    is_intact,
+    lease,
+    listed_files,
+    read_position,
+)
 from primus.runs.folder import RunFolder
 from primus.runs.metrics import steps_of
 
@@ -89,7 +98,7 @@ def logged_starting_step(run: RunFolder) -> int | None:
 
 def diverged_after(run: RunFolder, step: int) -> tuple[bool, int | None]:
     """Returns whether the run had diverged by that checkpoint, and its last healthy one if that is known and kept."""
-    health = (read_json(checkpoint_dir(run, step) / POSITION) or {}).get(HEALTH, {})
+    health = read_position(checkpoint_dir(run, step)).get(HEALTH, {})
     healthy = health.get("healthy_step")
     return health.get("peak") is not None, healthy if healthy in run.saved_steps() else None
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from primus.config.keys import effect_of, is_key
 from primus.errors import Refusal
 from primus.io.files import read_json, write_json
+from primus.runs import migrate
 from primus.runs.folder import RunFolder
-from primus.runs.result import FORMAT_VERSION
 
 REMOVED = "(removed)"
 """Holds the number of a run that is gone, and matches no point."""
@@ -24,22 +24,34 @@ def is_sweep(path: Path) -> bool:
 
 
 def read_points(path: Path) -> list[list[str]]:
-    """The overrides of run 0, run 1, and so on. A list that is lost is rebuilt from the runs' own."""
+    """Returns the overrides of run 0, run 1, and so on. If `sweep.json` is lost, they come from the runs' copies."""
     if not is_sweep(path):
         return []
-    if isinstance(points := (read_json(points_file(path)) or {}).get("points"), list):
-        return [list(point) for point in points]
-    own = {int(run.path.name): read_json(run.point_file) for run in _numbered_runs(path)}
-    if lost := [number for number, point in own.items() if not point]:
+    stored = read_json(points_file(path)) or {}
+    migrate.require_known_version(stored.get("format_version"), path)
+    if isinstance(stored.get("points"), list):
+        return [migrate.upgrade_overrides(point) for point in stored["points"]]
+    copies = {int(run.path.name): read_point(run) for run in _numbered_runs(path)}
+    if lost := [number for number, point in copies.items() if point is None]:
         raise Refusal(
             f"Cannot read {points_file(path)} as a sweep's list of points, and run {lost[0]} has no copy of its own. "
             "`resume` goes on with the runs that are there; give new points another run.dir."
         )
-    return [(own.get(number) or {}).get("overrides", [REMOVED]) for number in range(max(own, default=-1) + 1)]
+    return [copies.get(number, [REMOVED]) or [] for number in range(max(copies, default=-1) + 1)]
+
+
+def read_point(run: RunFolder) -> list[str] | None:
+    """Returns a run's copy of its overrides in its sweep, or None if it has none."""
+    stored = read_json(run.point_file)
+    return migrate.upgrade_overrides(stored.get("overrides", [REMOVED])) if stored else None
+
+
+def write_point(run: RunFolder, overrides: Sequence[str]) -> None:
+    write_json(run.point_file, {"overrides": overrides})
 
 
 def write_points(path: Path, points: Sequence[Sequence[str]]) -> None:
-    write_json(points_file(path), {"format_version": FORMAT_VERSION, "points": points})
+    write_json(points_file(path), {"format_version": migrate.FORMAT_VERSION, "points": points})
 
 
 def number_points(earlier: Sequence[list[str]], wanted: Sequence[Sequence[str]]) -> tuple[list[list[str]], list[int]]:

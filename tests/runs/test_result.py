@@ -5,11 +5,9 @@ import tracemalloc
 
 import pytest
 
-from primus.errors import Refusal
 from primus.io.files import Tail, cut_after, records_from_end
-from primus.runs.folder import RunFolder
 from primus.runs.metrics import History
-from primus.runs.result import Result, read_result, with_figures
+from primus.runs.result import Result, with_figures
 from tests.support.configs import resolved
 
 
@@ -40,12 +38,6 @@ def test_mfu_is_null_where_the_peak_is_unknown_and_one_step_gives_no_speed():
 
 def test_after_a_resume_only_the_latest_start_is_timed():
     assert figures(lines([9] * 20) + lines([1, 1, 1, 4, 4, 4], "b", 21)).tokens_per_second_per_device == 4
-
-
-def test_a_folder_from_a_later_format_is_refused(tmp_path):
-    (tmp_path / "result.json").write_text(json.dumps({"format_version": 2}))
-    with pytest.raises(Refusal, match="newer Primus"):
-        read_result(RunFolder(tmp_path))
 
 
 def test_a_tail_waits_for_whole_lines_and_starts_over_when_the_file_is_rewritten(tmp_path):

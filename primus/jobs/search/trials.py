@@ -9,7 +9,6 @@ from pathlib import Path
 
 from primus.config.places import short_path
 from primus.errors import Refusal, RunFailure, counted
-from primus.io.files import write_json
 from primus.jobs.claim import Undo
 from primus.jobs.holds import hold_starting_step
 from primus.jobs.pins import Pins
@@ -29,7 +28,7 @@ from primus.runs.search import (
     search_file,
     write_search,
 )
-from primus.runs.sweep import points_file, runs_in, write_points
+from primus.runs.sweep import points_file, runs_in, write_point, write_points
 
 MAX_FALSE_STARTS = 10
 """In a row. Then the cause is taken to be no point's own, but the data's or the cluster's."""
@@ -176,7 +175,7 @@ class _Driver:
         """One that runs here returns when it has ended."""
         observer, trial = self._observer, self.record.trials[number]
         self._folder(number).logs.mkdir(parents=True, exist_ok=True)
-        write_json(self._folder(number).point_file, {"overrides": [*self._search.shared, *trial.overrides]})
+        write_point(self._folder(number), [*self._search.shared, *trial.overrides])
         hold_starting_step(plan.config, self._root.path, lambda _: None)  # for the trials to come
         if launcher_of(plan.config).queues(plan.config):
             if not (number or self._false_starts):

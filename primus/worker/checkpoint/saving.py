@@ -221,7 +221,7 @@ def _newest(rank: Rank) -> int:
 
 
 def _position(folder: RunFolder, step: int) -> dict[str, Any]:
-    return json.loads((store.checkpoint_dir(folder, step) / store.POSITION).read_bytes())
+    return store.read_position(store.checkpoint_dir(folder, step))
 
 
 def _load(rank: Rank, engine: Engine, step: int) -> None:

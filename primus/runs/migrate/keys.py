@@ -1,0 +1,69 @@
+"""Renames and drops config keys, in each form in which they are stored.
+
+To rename or drop a key, or a whole section, change the schema and add one line to `RETIRED_KEYS`.
+"""
+
+import re
+import shlex
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+RETIRED_KEYS: dict[str, str | None] = {
+    "precision.autocast": None,
+}
+"""The new name of each key that the schema no longer has, or None if the key was dropped.
+
+The lines apply in order, so a key can be renamed twice. They apply to files of any version, so a retired name must
+never be given to another key.
+"""
+_OVERRIDE = re.compile(r"([+~]*)([\w.]+)(=.*)?", re.DOTALL)
+_REFERENCE = re.compile(r"(?<=\$\{)[\w.]+(?=\})")
+
+
+def current_key(key: str) -> str | None:
+    """Returns the name that a stored key has now, or None if it was dropped."""
+    for old, new in RETIRED_KEYS.items():
+        if key == old or key.startswith(f"{old}."):
+            if new is None:
+                return None
+            key = new + key.removeprefix(old)
+    return key
+
+
+def upgrade_keys(keys: Iterable[str]) -> list[str]:
+    return list(filter(None, map(current_key, keys)))
+
+
+def upgrade_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the values of dotted keys under the keys' current names."""
+    return {key: value for stored, value in settings.items() if (key := current_key(stored))}
+
+
+def upgrade_changes(changes: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Returns the lines of `changes.jsonl` with current keys. A change of a dropped key is left out."""
+    return [change | {"key": key} for change in changes if (key := current_key(change["key"]))]
+
+
+def upgrade_overrides(overrides: Iterable[str]) -> list[str]:
+    """Returns overrides such as `key=value`, `+key=a,b` and `~key` with current keys. Other words stay as they are."""
+    upgraded = []
+    for override in overrides:
+        if not (match := _OVERRIDE.fullmatch(override)) or not (match[3] or match[1] == "~"):
+            upgraded.append(override)
+        elif key := current_key(match[2]):
+            upgraded.append(match[1] + key + upgrade_references(match[3] or ""))
+    return upgraded
+
+
+def upgrade_command_line(line: str) -> str:
+    """Returns a shell line of overrides with current keys."""
+    try:
+        words = shlex.split(line)
+    except ValueError:
+        return line  # whoever runs it reports the open quote
+    return line if (upgraded := upgrade_overrides(words)) == words else shlex.join(upgraded)
+
+
+def upgrade_references(text: str) -> str:
+    """Returns the text with the current key in each `${key}`."""
+    return _REFERENCE.sub(lambda match: current_key(match[0]) or match[0], text)
