@@ -203,7 +203,7 @@ def _is_gone(source: str) -> bool:
 
 def _latents(root: Path, users: Sequence[User]) -> Iterator[Entry]:
     """A run that has not finished encoding has not listed its files, and keeps them all."""
-    of_video = [each for each in users if family_of(each.config).modality == "video"]
+    of_video = [each for each in users if family_of(each.config).reads_latents]
     listings = [(each, _listed_files(each.folder)) for each in of_video]
     here = [each for each in of_video if latents_cache(each.config).resolve() == root.resolve()]
     encoding = [each for each in here if each.is_live or _was_cut_off(each)]

@@ -49,7 +49,7 @@ def export(
         _check_options(config, options)
         _check_exact(config, inexact, warn)
         has_own_base = _check_frozen_weights(config, folder, step, options, inexact, warn)
-        base = base_copy(config, folder) if family_of(config).modality == "language" else BaseCopy()
+        base = base_copy(config, folder) if family_of(config).exports_like_base else BaseCopy()
         is_whole = options.merge or not config.lora.rank
         if is_whole or has_own_base:
             base = _with_all_parts(config, folder, base, inexact, warn)
@@ -192,7 +192,7 @@ def _check_options(config: RunConfig, options: ExportOptions) -> None:
         raise Refusal(f"An export is in {one_of(get_args(ExportDtype))}, and not in {options.dtype}.")
     if options.merge and not config.lora.rank:
         raise Refusal("--merge adds a LoRA into the weights, and this run has none. Leave it out.")
-    if options.original_keys and config.model.architecture != "wan":
+    if options.original_keys and not family_of(config).has_original_keys:
         raise Refusal(f"--original-keys is for Wan models, and this run's is {config.model.name}. Leave it out.")
 
 

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from primus.config.compose import recompose
-from primus.config.convert import differences, from_flat, model_differences, resolved, to_flat, updated
+from primus.config.convert import from_flat, resolved, to_flat, updated
+from primus.config.differences import differences, model_differences
 from primus.config.keys import LENGTHS, PINS, affects, tagged
 from primus.config.places import nearest_existing, short_path
 from primus.config.schema import Config, Request, RunConfig

@@ -3,7 +3,8 @@
 from collections.abc import Collection
 from pathlib import Path
 
-from primus.config.convert import differences, model_differences, resolved, to_flat, updated, with_pins_of
+from primus.config.convert import resolved, to_flat, updated
+from primus.config.differences import differences, model_differences, with_pins_of
 from primus.config.keys import PINS, Tree, affects, decides_figures, tagged
 from primus.config.places import name_or_absolute
 from primus.config.schema import Config, Request, RunConfig

@@ -18,7 +18,7 @@ from primus.runs import migrate
 from primus.runs.checkpoints import checkpoint_config, checksum, read_position
 from primus.runs.events import read_changes
 from primus.runs.folder import RunFolder
-from primus.runs.migrate.keys import RETIRED_KEYS
+from primus.runs.migrate.retired import RETIRED_KEYS
 from primus.runs.result import read_result
 from primus.runs.search import read_search
 from primus.runs.sweep import read_points
@@ -70,7 +70,7 @@ def test_a_stored_sweep_with_retired_keys_is_read_as_it_was_and_is_not_rewritten
     assert [each["key"] for each in (*read_changes(run), *read_result(run).changes)] == ["optimizer.lr"] * 2
     branch = api.check(api.compose_branch(run.path, ["train.steps=8"], step=4)).config
     assert (branch.seed, branch.optimizer.lr) == (2, 0.25)
-    assert [row["seed"] for row in succeed(["report", sweep, "--json"]).json] == [1, 2]
+    assert [row["seed"] for row in succeed(["report", sweep, "--json"]).json] == ["1", "2"]
     succeed(["status", sweep])
     assert snapshot(sweep / "1") == stored
     assert "0 to run, 0 skipped, 2 done" in succeed(f"-m {line} seed=1,2 run.dir={sweep}").stdout

@@ -1,33 +1,14 @@
-"""Renames and drops config keys, in each form in which they are stored.
-
-To rename or drop a key, or a whole section, change the schema and add one line to `RETIRED_KEYS`.
-"""
+"""Applies `RETIRED_KEYS` to each form in which keys are stored."""
 
 import re
 import shlex
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-RETIRED_KEYS: dict[str, str | None] = {
-    "precision.autocast": None,
-}
-"""The new name of each key that the schema no longer has, or None if the key was dropped.
+from primus.runs.migrate.retired import current_key
 
-The lines apply in order, so a key can be renamed twice. They apply to files of any version, so a retired name must
-never be given to another key.
-"""
 _OVERRIDE = re.compile(r"([+~]*)([\w.]+)(=.*)?", re.DOTALL)
 _REFERENCE = re.compile(r"(?<=\$\{)[\w.]+(?=\})")
-
-
-def current_key(key: str) -> str | None:
-    """Returns the name that a stored key has now, or None if it was dropped."""
-    for old, new in RETIRED_KEYS.items():
-        if key == old or key.startswith(f"{old}."):
-            if new is None:
-                return None
-            key = new + key.removeprefix(old)
-    return key
 
 
 def upgrade_keys(keys: Iterable[str]) -> list[str]:

@@ -18,7 +18,8 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.tensor import DTensor
 
-from primus.config.convert import differences, resolved
+from primus.config.convert import resolved
+from primus.config.differences import differences
 from primus.data.base import Loader
 from primus.data.loaders import Prefetcher
 from primus.errors import Refusal, RunFailure
