@@ -30,7 +30,7 @@ class Measured:
     peak_memory_gib: float
     parameters: int
     seconds_to_first_step: float | None = None
-    """From the command to the end of the first step, less the time of a usual step."""
+    """The time from the command to the end of the first step, less that of a usual step."""
 
     @classmethod
     def of(cls, started: float, steps: Sequence[dict[str, Any]], result: dict[str, Any]) -> "Measured":
@@ -52,7 +52,10 @@ def run_primus(settings: dict[str, Any], folder: Path) -> Measured:
 
 
 def run_stock(settings: dict[str, Any], folder: Path) -> Measured:
-    """It is told its sizes by the config that Primus composes, so that the two cannot differ."""
+    """Runs the stock program.
+
+    It takes its sizes from the config that Primus composes, so that the two cannot differ.
+    """
     config = launch(settings | {"dry_run": "true"}, folder)["config"]
     program = STOCK_PROGRAMS[config["backend"]["name"]]
     with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -65,7 +68,7 @@ def run_stock(settings: dict[str, Any], folder: Path) -> Measured:
 
 
 def run_program(name: str, *arguments: str) -> dict[str, Any]:
-    """One process of a module of `benchmarks`, whose last line is JSON."""
+    """Runs a module of `benchmarks` in a process of its own, and returns the JSON on its last line."""
     process = _start(["-m", f"benchmarks.{name}", *arguments], OMP_NUM_THREADS=_threads({}))
     return json.loads(_finish(process).splitlines()[-1])
 
@@ -114,7 +117,7 @@ def _processes(settings: dict[str, Any]) -> int:
 
 
 def _threads(settings: dict[str, Any]) -> object:
-    """Equal for both sides. By itself, a mirrored rank would take only a real rank's share of the cores."""
+    """Returns the number of threads for both sides. Left alone, a mirrored rank would take only a part of the cores."""
     return os.environ.get("OMP_NUM_THREADS", max(1, len(os.sched_getaffinity(0)) // _processes(settings)))
 
 

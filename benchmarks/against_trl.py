@@ -22,19 +22,19 @@ _TEMPLATE = (
     "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant {% endif %}"
 )
 _LONGEST = 1024
-"""TRL's own limit, so that neither side loses a token."""
+"""The longest chat. It is TRL's own limit, so that neither side loses a token."""
 _PACKED = {"packing": True, "torch_compile": True}
 
 
 @dataclass(frozen=True)
 class Race:
     llama: tuple[int, ...]
-    """Width, layers, heads, key-value heads, feed-forward width and vocabulary."""
+    """The model's width, layers, heads, key-value heads, feed-forward width and vocabulary."""
     conversations: int
     lora_rank: int
     primus: dict[str, Any]
     trl: dict[str, dict[str, Any]]
-    """Each way to run it. Primus may take the memory that the first does."""
+    """TRL's options for each way to run it. Primus may take as much memory as the first way does."""
 
 
 ON_A_CPU = {
@@ -59,11 +59,13 @@ ON_A_GPU = {
         },
     )
 }
-RACES = ON_A_CPU | ON_A_GPU
+TINY = {"tiny": Race((32, 1, 2, 1, 64, 256), 40, 4, {"train.seq_len": 1024}, {"defaults": {}})}
+"""A race that only shows whether the benchmark works. Its figures mean nothing."""
+RACES = ON_A_CPU | ON_A_GPU | TINY
 
 
 def write_model(race: Race, folder: Path) -> None:
-    """Random weights, and a tokenizer with a token for each word."""
+    """Writes a Llama with random weights, and a tokenizer with a token for each word."""
     import torch
     import transformers
     from tokenizers import Tokenizer, models, pre_tokenizers
@@ -83,7 +85,10 @@ def write_model(race: Race, folder: Path) -> None:
 
 
 def write_chats(race: Race, file: Path) -> None:
-    """One to three exchanges, with log-normal lengths: the medians are 35 tokens to a question and 100 to an answer."""
+    """Writes chats of one to three exchanges.
+
+    Lengths are log-normal, with medians of 35 tokens asked and 100 answered.
+    """
     draw, lines = random.Random(0), list[str]()
     while len(lines) < race.conversations:
         turns = [("user", 35), ("assistant", 100)] * draw.choice((1, 1, 2, 3))
@@ -96,7 +101,7 @@ def write_chats(race: Race, file: Path) -> None:
 
 
 def run_primus(race: Race, scratch: Path, memory_gib: float, overrides: dict[str, str]) -> tuple[float, float]:
-    """Trained tokens per second, and peak GiB."""
+    """Returns Primus's trained tokens per second, and its peak memory in GiB."""
     settings = {"model": scratch / "model", "data": "chat", "data.path": scratch / "chats.jsonl", "gpus_per_node": 1}
     settings |= {"data.cache_dir": scratch / "cache", "lora.rank": race.lora_rank, "checkpoint.every": 0}
     capacity = (memory_gib + (GPU_RUNTIME_GIB if local_gpus() else 0)) / FILL

@@ -36,7 +36,7 @@ def _seconds(line: str, status: int) -> float:
 
 
 def _waiting() -> float:
-    """With the tiny Llama, whose steps are the shortest."""
+    """Returns the percentage of a step that the tiny Llama, whose steps are the shortest, waits for real text."""
     with tempfile.TemporaryDirectory() as scratch:
         (book := Path(scratch, "book.txt")).write_text("\n".join(topics.values()), encoding="utf-8")
         settings = {"data": "text", "data.path": book, "data.cache_dir": Path(scratch, "cache"), "checkpoint.every": 0}

@@ -29,7 +29,7 @@ assert sum(batch.inputs.size for batch in loader.next_step()) == 8 * 8192
 
 
 def cost(*command: object) -> tuple[float, float]:
-    """Seconds, and the MB of the largest process."""
+    """Runs a command, and returns its seconds and the MB of its largest process."""
     started = time.perf_counter()
     process = subprocess.Popen([sys.executable, *map(str, command)], cwd=ROOT, stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)

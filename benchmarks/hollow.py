@@ -42,7 +42,7 @@ class Step:
 
 
 def config_of(line: str) -> RunConfig:
-    """Returns the config of a command that names its `hw`. No trial chooses its kernels, so they are PyTorch's."""
+    """Returns the config of a command that names its `hw`. Its kernels are PyTorch's, since nothing benchmarks them."""
     return api.plan([*line.split(), "task=plan"]).config
 
 
@@ -55,7 +55,7 @@ def variables_for(line: str) -> dict[str, str]:
 
 
 def count_step(line: str, side: str = "Primus") -> Step:
-    """`side` is `Primus` or `stock`."""
+    """Counts one step of a command on a hollow GPU. `side` is `Primus` or `stock`."""
     command = [sys.executable, "-m", "benchmarks.hollow", line, side]
     done = subprocess.run(command, cwd=ROOT, env=variables_for(line), capture_output=True, text=True)
     if done.returncode:

@@ -16,7 +16,7 @@ LAUNCH = [sys.executable, str(Path(__file__).resolve().parents[1] / "launch.py")
 
 
 def cost(*arguments: object) -> tuple[float, float]:
-    """CPU seconds, and the MiB of the largest process."""
+    """Runs a command, and returns its CPU seconds and the MiB of its largest process."""
     process = subprocess.Popen([*LAUNCH, *map(str, arguments)], stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
@@ -25,7 +25,7 @@ def cost(*arguments: object) -> tuple[float, float]:
 
 
 def lengthen(run: Path) -> None:
-    """As if its last checkpoint were that of the millionth step."""
+    """Rewrites a run's files as if its last checkpoint were that of the millionth step."""
     last = json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])
     with (run / "metrics.jsonl").open("w") as file:
         for step in range(1, STEPS + 1):

@@ -21,7 +21,7 @@ _LAUNCH = [sys.executable, str(ROOT / "launch.py")]
 
 
 def most_sockets(command: list[str]) -> tuple[Counter[int], dict[int, int]]:
-    """By rank; and each process's rank."""
+    """Runs a command, and returns the most sockets that each rank held, and the rank of each process."""
     most, ranks = Counter[int](), dict[int, int]()
     process = psutil.Popen(command, stdout=subprocess.DEVNULL)
     while process.poll() is None:
@@ -39,7 +39,7 @@ def most_sockets(command: list[str]) -> tuple[Counter[int], dict[int, int]]:
 
 
 def calls_about(trace: Path, place: Path) -> int:
-    """Of a process's main thread."""
+    """Counts the system calls in a main thread's trace that name this path."""
     return trace.read_text().count(str(place))
 
 

@@ -62,7 +62,7 @@ def timings(runs: Sequence[PublishedRun]) -> dict[int, Timing]:
 
 
 def fit(measured: Sequence[Timing]) -> Efficiency:
-    """Least squares on the logarithm of the time, by a pattern search that starts from one half for every share."""
+    """Fits the efficiencies by least squares on the logarithm of the time, with a pattern search from one half."""
 
     def misfit(shares: Efficiency) -> float:
         return sum(math.log(step_seconds(ideal, shares) / seconds) ** 2 for ideal, seconds in measured)

@@ -10,15 +10,17 @@ _CHECKPOINT = "train.activation_checkpoint"
 
 @dataclass(frozen=True)
 class Shape:
+    """One workload, and the ways in which each side runs it."""
+
     settings: dict[str, Any]
     primus: dict[str, Any] = field(default_factory=dict)
-    """Beside the settings that both sides have."""
+    """The settings that only Primus gets."""
     stock: dict[str, dict[str, Any]] = field(default_factory=lambda: {"stock": {}})
-    """Likewise, for each way in which the stock program is run."""
+    """The extra settings of each way to run the stock program, by its label."""
     siblings: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """And for each other way in which Primus is."""
+    """The extra settings of each other way to run Primus, by its label."""
     is_capped: bool = False
-    """Whether Primus gets the memory halfway between what the first two of those take."""
+    """Whether Primus gets the memory halfway between what the stock program's first two ways take."""
 
 
 def _llama(*sizes: int, tokens: int = 512, batch: int = 4, ranks: int = 1) -> dict[str, Any]:
@@ -34,7 +36,7 @@ def _llama(*sizes: int, tokens: int = 512, batch: int = 4, ranks: int = 1) -> di
 
 
 def _wan(dim: int, layers: int, frames: int, height: int, width: int) -> dict[str, Any]:
-    """Wan 2.1's own proportions, latents and text encoder."""
+    """Returns the settings of a Wan with 2.1's own proportions, latents and text encoder."""
     shape = {"dim": dim, "n_layers": layers, "n_heads": dim // 128, "ffn_dim": dim * 35 // 6}
     clip = {"data.frames": frames, "data.height": height, "data.width": width, "train.local_batch_size": 1}
     rest = {_CHECKPOINT: "none", "recipe": "none", "gpus_per_node": 1}
@@ -42,7 +44,7 @@ def _wan(dim: int, layers: int, frames: int, height: int, width: int) -> dict[st
 
 
 def _as_rank_0(model: str, ranks: int, batch: int) -> dict[str, Any]:
-    """With the other ranks mirrored."""
+    """Returns the settings that run rank 0 of a job with the other ranks mirrored."""
     job = {"model": model, "recipe": "none", "gpus_per_node": ranks, "train.local_batch_size": batch}
     return job | {"task": "measure", _CHECKPOINT: "none", "train.steps": 6}
 

@@ -24,7 +24,7 @@ RUNS = 1000
 
 
 def write_sweep(root: Path) -> None:
-    """A third have completed, a third are running, and a third were killed outright."""
+    """Writes a sweep in which a third of the runs have completed, a third are running, and a third were killed."""
     write_points(root, [[f"seed={number}"] for number in range(RUNS)])
     config = config_yaml(Config())
     for number in range(RUNS):

@@ -67,7 +67,7 @@ def _import_for_a_cpu() -> None:
 
 
 def _compute_as_on_a_gpu(config: RunConfig) -> None:
-    """Selective checkpointing keeps attention's output, and experts in BF16 are one compiled grouped GEMM."""
+    """Makes selective checkpointing keep attention's output, and BF16 experts one grouped GEMM, as on a GPU."""
     from torchtitan.models.llama3.infra.parallelize import _op_sac_save_list
 
     _op_sac_save_list.add(torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default)
@@ -76,9 +76,10 @@ def _compute_as_on_a_gpu(config: RunConfig) -> None:
 
 
 def _fuse_latent_attention() -> None:
-    """Stock's SDPA would hold all of DeepSeek's scores, since its values are narrower than its keys.
+    """Gives stock DeepSeek the attention kernel that Primus uses, so that only the rest is compared.
 
-    Its users take FlexAttention instead. Here it gets the kernel that Primus uses, so that only the rest is compared.
+    Stock's SDPA would hold all of the scores, since the values are narrower than the keys. Its users take FlexAttention
+    instead.
     """
     from torchtitan.models.attention import ScaledDotProductAttentionWrapper as Attention
 

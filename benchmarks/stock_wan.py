@@ -20,7 +20,8 @@ def build(config: RunConfig) -> Program:
         convert_to_fp8(model.blocks, config)
     if config.train.activation_checkpoint != "none":
         model.enable_gradient_checkpointing()
-    model.compile_repeated_blocks()
+    if config.train.compile:
+        model.compile_repeated_blocks()
     optimizer = torch.optim.AdamW(model.parameters(), config.optimizer.lr, fused=True)
     clips = mock_clips(config).training
     cached = [[torch.from_numpy(part)[None].to(device) for part in (clip.latents(), clip.text())] for clip in clips]

@@ -15,11 +15,14 @@ from primus.config.schema import RunConfig
 from primus.worker.monitor.profiling import profiled
 
 Program = tuple[Callable[[int], object], Any]
-"""What takes the step of that number, and the model."""
+"""A function that takes the step of a given number, and the model."""
 
 
 def time_steps(build: Callable[[RunConfig], Program]) -> None:
-    """The process's argument is a config as JSON. With `task=measure` the other ranks are mirrored, as Primus's are."""
+    """Times the steps of the config that the process has as its argument, in JSON.
+
+    With `task=measure` the other ranks are mirrored, as Primus's are.
+    """
     config = resolved(from_flat(keys.flatten(json.loads(sys.argv[1]))))
     if config.task == "measure":
         from primus.worker.mirror import join_mirror

@@ -22,7 +22,9 @@ JOBS = {
 }
 """AMD's recipes. Stock runs out of memory at DeepSeek's own batch, and Wan's plain loop is for one GPU."""
 _LOCAL_LAYERS = " +backend.overrides.transformer_impl=local"
-_LADDER = "model=llama3_70b hw=mi355x recipe=none model.n_layers=4 train.local_batch_size=1 train.keep_gathered=false"
+_FOUR_LAYERS = (
+    "model=llama3_70b hw=mi355x recipe=none model.n_layers=4 train.local_batch_size=1 train.keep_gathered=false"
+)
 _FIGURES: dict[str, Callable[[Counts], float]] = {
     "FP8 TFLOP": lambda counts: counts.total("gemm fp8").flops / 1e12,
     "Other GEMM TFLOP": lambda counts: (counts.total("gemm").flops - counts.total("gemm fp8").flops) / 1e12,
@@ -73,18 +75,18 @@ def _against_stock(jobs: list[str], overrides: str, kernels: int) -> None:
                 print(f"{work.launches:9,.0f} launches {work.bytes / GIB:9,.1f} GiB  {name}")
 
 
-def _ladder(overrides: str) -> None:
-    """A block's FLOPs are those by which four layers exceed three."""
+def _policies(overrides: str) -> None:
+    """Prints a block's cost under each checkpointing policy, as the difference between four layers and three."""
 
     def tflop(more: Step, fewer: Step, kind: str) -> str:
         return f"{(more.counts.total(kind).flops - fewer.counts.total(kind).flops) / 1e12:.2f}"
 
-    _header("Rung", "GEMM TFLOP", "Attention TFLOP", "GiB kept")
-    for rung in reversed(POLICIES):
-        line = f"{_LADDER} train.activation_checkpoint={rung} {overrides}"
+    _header("Policy", "GEMM TFLOP", "Attention TFLOP", "GiB kept")
+    for policy in reversed(POLICIES):
+        line = f"{_FOUR_LAYERS} train.activation_checkpoint={policy} {overrides}"
         more, fewer = count_step(line), count_step(f"{line} model.n_layers=3")
         kept = f"{more.kept_bytes[-1] / GIB:.2f}"
-        _row(f"`{rung}`", tflop(more, fewer, "gemm"), tflop(more, fewer, "attention"), kept)
+        _row(f"`{policy}`", tflop(more, fewer, "gemm"), tflop(more, fewer, "attention"), kept)
 
 
 def _recipes(overrides: str) -> None:
@@ -101,12 +103,12 @@ def main() -> None:
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
     parser.add_argument("--kernels", type=int, default=0, metavar="N", help="list the N that move the most bytes")
     instead = parser.add_mutually_exclusive_group()
-    instead.add_argument("--ladder", action="store_true", help="a block on each rung of activation checkpointing")
+    instead.add_argument("--policies", action="store_true", help="a block under each activation checkpointing policy")
     instead.add_argument("--recipes", action="store_true", help="each recipe's peak memory against its plan")
     flags = parser.parse_args()
     overrides = " ".join(flags.overrides)
-    if flags.ladder:
-        _ladder(overrides)
+    if flags.policies:
+        _policies(overrides)
     elif flags.recipes:
         _recipes(overrides)
     else:

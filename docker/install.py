@@ -22,7 +22,7 @@ _PIP_SETTINGS = {"PIP_NO_CACHE_DIR": "1", "PIP_BREAK_SYSTEM_PACKAGES": "1", "PIP
 
 
 def installed() -> dict[str, str]:
-    """Where a name is there twice, the one that an import finds."""
+    """Returns the version of each installed distribution. Of two with one name, it takes the one that imports find."""
     found = [each for each in importlib.metadata.distributions() if each.metadata["Name"]]
     return {re.sub(r"[-_.]+", "-", each.name).lower(): each.version for each in reversed(found)}
 
@@ -50,7 +50,7 @@ def install(requirements: Path, kept: dict[str, str], *, upgrade: bool) -> int:
 
 
 def put_ours_first(source: Path) -> None:
-    """AMD's own package is also named `primus`, and may be installed, on PYTHONPATH, or both."""
+    """Makes `import primus` find this source. AMD's package of that name may be installed, on PYTHONPATH, or both."""
     if "primus" in installed():
         subprocess.check_call([*_PIP, "uninstall", "--yes", "primus"])
     Path(sysconfig.get_path("purelib"), "primus.pth").write_text(f"import sys; sys.path.insert(0, {str(source)!r})\n")

@@ -18,7 +18,7 @@ HYBRID_KERNELS = ("mamba-ssm==2.3.1", "causal-conv1d==1.5.0.post8", "flash-linea
 
 
 def relabel_torchao(folder: Path) -> None:
-    """AMD's is a snapshot from just after 0.14.1 that calls itself 0.15.0, and libraries go by that number."""
+    """Labels torchao 0.14.1 as 0.15.0, as AMD's snapshot of it does, since libraries go by that number."""
     (record,) = folder.glob("lib/python*/site-packages/torchao-*.dist-info")
     metadata = record / "METADATA"
     metadata.write_text(metadata.read_text().replace("\nVersion: 0.14.1\n", "\nVersion: 0.15.0+imitation\n"))

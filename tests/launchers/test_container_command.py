@@ -17,7 +17,7 @@ from tests.support.containers import StandIn, require_clients, values
 
 @pytest.fixture(autouse=True)
 def no_engine(tmp_path, monkeypatch):
-    """A dry run must work without one. The shell's own caches and certificates are set aside too."""
+    """Hides the engines, since a dry run must work without one, and the shell's own caches and certificates."""
     for name in [name for name in os.environ if name.startswith(("HF_", "SSL_", "REQUESTS_", "TORCH", "TRITON"))]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("PATH", str(tmp_path / "bin"))
@@ -34,7 +34,7 @@ def command(line):
 
 
 def mounted(line):
-    """Whether each path may be written."""
+    """Returns each mounted path, and whether it may be written."""
     fields = csv.reader(values(command(line), "--mount"))
     return {Path(each[2].removeprefix("destination=")): "readonly" not in each for each in fields}
 

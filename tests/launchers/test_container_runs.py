@@ -42,7 +42,7 @@ def hook(tmp_path, **fault):
 
 
 def without_the_ranks_packages(tmp_path, line):
-    """The command, in a Python that lacks everything below the mark in requirements.txt."""
+    """Runs the command in a Python that lacks everything below the mark in requirements.txt."""
     heavy = (ROOT / "requirements.txt").read_text().partition("# Only the ranks")[2].splitlines()[1:]
     names = [each.split("-")[0].split("=")[0].rstrip(">") for each in heavy if each[:1].isalpha()]
     assert {"torch", "peft", "megatron"} <= set(names)

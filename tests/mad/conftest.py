@@ -17,6 +17,6 @@ def engine(tmp_path_factory, monkeypatch):
 
 @pytest.fixture
 def on_mi300x(monkeypatch):
-    """For the launcher alone. A rank would find no GPU."""
+    """Makes the launcher see MI300X GPUs. A rank would find none."""
     for module in ("hardware.match", "launchers.local", "mad.recipes", "cli.mad_run"):
         monkeypatch.setattr(f"primus.{module}.local_gpus", lambda: [Gpu("amd", "Instinct MI300X", "gfx942", 192)] * 8)

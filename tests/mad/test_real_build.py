@@ -59,7 +59,7 @@ def package_files(name, version, requires):
 
 
 def write_wheels(folder):
-    """Of all that is installed here, which includes a newer torch and torchao for pip to be tempted by."""
+    """Writes a wheel for all that is installed here, which includes a newer torch and torchao to tempt pip."""
     folder.mkdir()
     for each in importlib.metadata.distributions():
         name = re.sub(r"[-_.]+", "_", each.name).lower()
@@ -69,7 +69,7 @@ def write_wheels(folder):
 
 
 def copy_python(root):
-    """The interpreter, its library and pip, at their own paths. Returns where it finds packages."""
+    """Copies the interpreter, its library and pip to their own paths under `root`. Returns where it finds packages."""
     python, stdlib = Path(sys.executable).resolve(), Path(sysconfig.get_path("stdlib"))
     unused = ("site-packages", "test", "config-*", "idlelib", "lib2to3", "ensurepip", "__pycache__", "_tkinter*")
     shutil.copytree(stdlib, f"{root}{stdlib}", ignore=shutil.ignore_patterns(*unused))
@@ -91,14 +91,14 @@ def copy_python(root):
 
 @pytest.fixture(scope="module")
 def runroot():
-    """Podman refuses one of more than 50 characters, which pytest's own folders can exceed."""
+    """Gives Podman a short runroot. It refuses one of more than 50 characters, which pytest's folders can exceed."""
     with tempfile.TemporaryDirectory(prefix="podman", dir="/tmp") as folder:
         yield folder
 
 
 @pytest.fixture(scope="module")
 def podman(tmp_path_factory, runroot):
-    """With a store of its own, which holds the base."""
+    """Sets Podman up with a store of its own, which holds the base image."""
     require_clients("podman")
     require(os.geteuid() == 0 and shutil.which("runc"), "the real build needs root and runc")
     folder = tmp_path_factory.mktemp("podman")

@@ -18,6 +18,6 @@ def check_step(counts, waits=USUAL_WAITS):
 
 
 def mirrored_step(case):
-    """For `on_ranks`. It counts a step of a command, as `Primus` or `stock`, with its other ranks mirrored."""
+    """Counts a command's step inside `on_ranks`, as `Primus` or `stock`, with its other ranks mirrored."""
     dist.destroy_process_group()
     return count_step_here(*case).to_json()

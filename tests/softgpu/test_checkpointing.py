@@ -34,7 +34,7 @@ PAIRS = [pair for pair in itertools.product(MODELS, KERNELS) if pair != ("diffus
 
 @pytest.fixture(scope="module")
 def steps(tmp_path_factory):
-    """`steps(backend, kernel)` gives a step on each rung."""
+    """`steps(backend, kernel)` gives a step under each policy."""
     text = f"data=text data.path={write_prose(tmp_path_factory.mktemp('text') / 'book.txt', 20_000)}"
 
     @functools.cache
@@ -42,9 +42,9 @@ def steps(tmp_path_factory):
         line = f"{MODELS[backend]} {KERNELS[kernel]} hw={this_machine().card_name} {text * (kernel == 'varlen')}"
         if kernel == "varlen":
             succeed(f"{line} task=preprocess run.dir={tmp_path_factory.mktemp('run')}")
-        cases = {rung: [f"{line} train.activation_checkpoint={rung}", "Primus"] for rung in POLICIES}
+        cases = {policy: [f"{line} train.activation_checkpoint={policy}", "Primus"] for policy in POLICIES}
         found = on_ranks(1, mirrored_step, cases, preload=f"{backend}-gpu")
-        return {rung: Step.from_json(found[rung]) for rung in POLICIES}
+        return {policy: Step.from_json(found[policy]) for policy in POLICIES}
 
     return count
 
@@ -52,7 +52,9 @@ def steps(tmp_path_factory):
 @pytest.mark.parametrize(("backend", "kernel"), PAIRS)
 def test_only_the_full_policy_repeats_attention(steps, backend, kernel):
     calls = LAYERS * (2 if backend == "diffusion" else 1)  # Wan's blocks attend to the prompt too
-    launches = {rung: step.counts.work[f"attention {kernel}"].launches for rung, step in steps(backend, kernel).items()}
+    launches = {
+        policy: step.counts.work[f"attention {kernel}"].launches for policy, step in steps(backend, kernel).items()
+    }
     assert launches == dict.fromkeys(POLICIES, calls) | {"full": 2 * calls}
 
 
@@ -64,12 +66,12 @@ def test_each_policy_keeps_more_than_the_one_before(steps, backend, kernel):
 
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_torchtitans_policies_repeat_these_gemms_and_keep_these_tensors(steps, kernel):
-    ladder = steps("torchtitan", kernel)
-    flops = {rung: step.counts.total("gemm").flops for rung, step in ladder.items()}
+    by_policy = steps("torchtitan", kernel)
+    flops = {policy: step.counts.total("gemm").flops for policy, step in by_policy.items()}
     widths = {"none": 0, "gemms": 0, "projections": 2 * FFN, "attention": 2 * FFN + 3 * DIM, "full": 3 * FFN + 4 * DIM}
-    assert {rung: flops[rung] - flops["none"] for rung in POLICIES} == {
-        rung: 2 * LAYERS * TOKENS * DIM * width for rung, width in widths.items()
+    assert {policy: flops[policy] - flops["none"] for policy in POLICIES} == {
+        policy: 2 * LAYERS * TOKENS * DIM * width for policy, width in widths.items()
     }
     stream, log_sum_exp = 2 * TOKENS * DIM, 4 * TOKENS * HEADS
-    assert ladder["full"].kept_bytes[-1] == stream
-    assert ladder["attention"].kept_bytes[-1] == pytest.approx(3 * stream + log_sum_exp, abs=2048)  # and two seeds
+    assert by_policy["full"].kept_bytes[-1] == stream
+    assert by_policy["attention"].kept_bytes[-1] == pytest.approx(3 * stream + log_sum_exp, abs=2048)  # and two seeds

@@ -17,7 +17,7 @@ BF16 = torch.bfloat16
 
 
 def heads(dtype=BF16, kv_heads=4, sizes=(64, 64), keys=32):
-    """Token-major, as a model's projections leave them."""
+    """Returns attention's inputs, token-major, as a model's projections leave them."""
     torch.manual_seed(0)
     shapes = [(32, 4, sizes[0]), *((keys, kv_heads, size) for size in sizes)]
     return [torch.randn(2, *shape, dtype=dtype, device="cuda").transpose(1, 2) for shape in shapes]

@@ -70,7 +70,7 @@ def test_the_recipes_that_ci_runs_exist():
     assert set(recipe_commands()) > IN_CI
 
 
-def test_compiled_fp8_layers_on_two_rungs_each_keep_and_repeat_what_their_own_says():
+def test_compiled_fp8_layers_under_two_policies_each_keep_and_repeat_what_their_own_says():
     """Every second layer is on `gemms`, and must not run the graph that was compiled for the others."""
     line = f"model=llama3_8b precision=fp8 {FEW_LAYERS} model.n_layers=4 train.activation_checkpoint=projections"
     step = step_of(f"{line} train.lighter_layers=2")
@@ -98,7 +98,7 @@ def test_wans_checkpoints_are_compiled_with_its_adapters_and_ulysses():
     assert mixed.counts.total("attention").flops == plain.counts.total("attention").flops
     tokens, dim, ffn = 21 * 30 * 52 // 2, 1536, 8960
     repeated = mixed.counts.total("gemm").flops - plain.counts.total("gemm").flops
-    # The gates are frozen, so nothing needs the output of the MLP's second GEMM. No rung keeps an adapter's.
+    # The gates are frozen, so nothing needs the output of the MLP's second GEMM. No policy keeps an adapter's.
     adapters = 3 * 2 * tokens * 16 * (6 * 2 * dim + dim + 2 * ffn)
     assert repeated == pytest.approx(2 * tokens * dim * ffn + adapters, rel=0.001), "only one layer repeats its MLP"
     assert mixed.kept_bytes[-1] < 0.7 * plain.kept_bytes[-1]

@@ -39,7 +39,7 @@ def words(line):
 
 
 def primus(line):
-    """In this process, which saves starting Python. The ranks are real processes all the same."""
+    """Runs a command line in this process, which saves starting Python. The ranks are real processes all the same."""
     with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(io.StringIO()) as err:
         status = main(words(line))
     return Done(status, out.getvalue(), err.getvalue())
@@ -57,7 +57,7 @@ def start(line, **options):
 
 
 def with_plug_in(site, line):
-    """In a process of its own, which has the packages in that folder."""
+    """Runs a command line in a process of its own, which can import the packages in `site`."""
     command, env = [sys.executable, ROOT / "launch.py", *words(line)], os.environ | {"PYTHONPATH": str(site)}
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     return Done(done.returncode, done.stdout, done.stderr)
@@ -78,12 +78,12 @@ def result(folder):
 
 
 def snapshot(folder):
-    """Every name under it, with each file's content."""
+    """Returns every path under the folder, with each file's content."""
     return {path: path.is_file() and path.read_bytes() for path in Path(folder).rglob("*")}
 
 
 def wait_until(condition, seconds=240, pause=0.02):
-    """A condition that is costly to check is checked less often, to leave the CPU to what is waited for."""
+    """Waits for a condition. A costly one is checked less often, to leave the CPU to the work that is awaited."""
     deadline, before = time.monotonic() + seconds, time.thread_time()
     while not condition():
         assert time.monotonic() < deadline, "waited in vain"
@@ -97,7 +97,7 @@ def processes_of(folder):
 
 
 def write_prose(path, characters=200_000):
-    """Real English that every Python has: its language reference."""
+    """Writes real English that every Python has: its language reference."""
     from pydoc_data.topics import topics
 
     path.write_text("\n".join(topics.values())[:characters], encoding="utf-8")

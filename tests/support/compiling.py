@@ -9,12 +9,12 @@ from primus.kernels.checks import relative_error
 
 
 def one_graph(function, device, **options):
-    """Inductor, which checks an operator's strides against its fake's, takes too long on a CPU."""
+    """Compiles the function as one graph. Only a GPU gets Inductor, which checks strides but is too slow on a CPU."""
     return torch.compile(function, fullgraph=True, backend="aot_eager" if device == "cpu" else "inductor", **options)
 
 
 def keeping(ops, function):
-    """`function` under selective activation checkpointing."""
+    """Wraps the function in selective activation checkpointing that keeps the outputs of `ops`."""
     policy = functools.partial(create_selective_checkpoint_contexts, list(ops))
     return lambda *inputs: checkpoint(function, *inputs, use_reentrant=False, context_fn=policy)
 

@@ -13,7 +13,7 @@ TOY = f"{SMALL} backend=toy"
 
 
 def request(line=""):
-    """`line` is a string of overrides, or a list of them."""
+    """Composes a request from a string of overrides, or from a list of them."""
     (overrides,) = expand(shlex.split(line) if isinstance(line, str) else line, Catalog(), multirun=False)
     return compose(overrides, Catalog(), lambda: "cpu")
 

@@ -74,7 +74,7 @@ def files_holding(text, *folders):
 
 
 def _make_image(folder):
-    """This Python's packages, and as in AMD's image, somebody else's `primus`."""
+    """Makes a stand-in image with this Python's packages and, as in AMD's image, somebody else's `primus`."""
     venv.create(folder, symlinks=True)
     (packages,) = folder.glob("lib/python*/site-packages")
     ours = [entry for entry in sys.path if entry.endswith(("site-packages", "dist-packages"))]

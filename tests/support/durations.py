@@ -99,7 +99,7 @@ class Durations:
         terminalreporter.line(f"{total}  in all. Each test's are in {record.relative_to(self._config.rootpath)}.")
 
     def _name_of_run(self):
-        """CI runs pytest several times, and each run keeps a record of its own."""
+        """Names this run's record. CI runs pytest several times, and keeps a record of each."""
         card = machine.this_machine().card_name if machine.is_in_use() else "cpu"
         return "-".join([card, *re.findall(r"\w+", self._config.option.markexpr)])
 

@@ -26,7 +26,10 @@ def fail(message, status=125):
 
 
 def real_flags(verb):
-    """Whether each takes a value. Help is kept, since podman takes a while to print it."""
+    """Returns the real client's flags, and whether each takes a value.
+
+    It caches the help, which podman prints slowly.
+    """
     kept = STATE.parent / f"help-{ENGINE}-{'-'.join(verb)}"
     if not kept.exists():
         client = json.loads((STATE / "clients.json").read_text())[ENGINE]
@@ -48,7 +51,7 @@ def parse(verb, words):
 
 
 def image_file(name):
-    """Each node of the test cluster has images of its own."""
+    """Returns the file that stands for an image. Each node of the test cluster has images of its own."""
     (folder := STATE / "images" / os.environ.get("SLURMD_NODENAME", "here")).mkdir(parents=True, exist_ok=True)
     return folder / hashlib.sha256(name.encode()).hexdigest()
 

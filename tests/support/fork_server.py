@@ -52,13 +52,13 @@ def _receive(connection):
 
 
 def _forward(connection, request, descriptors):
-    """If that server has failed, the relay gets no answer, and meets the same error as it starts by itself."""
+    """Passes a request to another server. If that has failed, the rank starts by itself and meets the same error."""
     with contextlib.suppress(OSError):
         socket.send_fds(connection, [json.dumps(request).encode()], descriptors)
 
 
 def _reap_children():
-    """Ignoring SIGCHLD would do so too, but would leave their CPU time out of the tests' durations."""
+    """Waits for ended children. Ignoring SIGCHLD would leave their CPU time out of the tests' durations."""
 
     def reap(*_):
         with contextlib.suppress(ChildProcessError):
@@ -94,7 +94,7 @@ def _start_server(variables):
 
 
 def _keep_freed_memory():
-    """glibc would give a step's tensors back to Linux, and faulting them in again takes up to a third of the next."""
+    """Stops glibc from returning a step's tensors to Linux, since faulting them in again takes a third of a step."""
     trim_threshold, mmap_threshold, set_option = -1, -3, ctypes.CDLL(None).mallopt
     set_option(trim_threshold, 2**28)
     set_option(mmap_threshold, 2**25)

@@ -80,7 +80,7 @@ def stages_of(job, variables):
 
 
 def load(stage):
-    """A stage is a backend, which patches what it imports, a key of `_MODULES`, or a module."""
+    """Imports one stage: a backend, which patches what it imports, a key of `_MODULES`, or a module."""
     if (backend := stage.removesuffix(_ON_A_GPU)) in _BACKENDS:
         hw = "hw=cpu" if backend == stage else f"hw={machine.this_machine().card_name} gpus_per_node=1"
         backend_of(config := resolved(f"{hw} {_BACKENDS[backend]}")).load(config)

@@ -9,7 +9,7 @@ CODES = {"uint16": 8, "int32": 4, "int64": 5, "float32": 7}
 
 
 def write_indexed(prefix, documents, dtype="uint16"):
-    """A document is a list of sequences, each a list of ids."""
+    """Writes Megatron's `.bin` and `.idx` files. A document is a list of sequences, each a list of ids."""
     sequences = [each for document in documents for each in document]
     lengths = np.array([len(each) for each in sequences], np.int32)
     offsets = (np.cumsum(lengths, dtype=np.int64) - lengths) * np.dtype(dtype).itemsize

@@ -53,7 +53,7 @@ def rewrite(folder, change=lambda tensors: tensors, **fields):
 
 
 def write_published(folder, kind, **fields):
-    """Its tokenizer's template is ChatML."""
+    """Writes a tiny model in its published form, with a tokenizer whose template is ChatML."""
     if kind in WITH_TOWERS:
         _write_with_tower(folder, kind)
     elif kind in hybrid_models.FIELDS:

@@ -22,7 +22,7 @@ CASES_PER_FORK = 48
 
 
 def on_ranks(size, function, cases, timeout=840, preload="torchtitan"):
-    """`{name: function(case)}` as rank 0 saw it. If a case raises, it and those after it are missing.
+    """Returns `{name: function(case)}` as rank 0 saw it. If a case raises, it and those after it are missing.
 
     `preload` names the backends and modules, with spaces between them, that are imported once for all such calls.
     """
@@ -48,7 +48,7 @@ def on_ranks(size, function, cases, timeout=840, preload="torchtitan"):
 
 
 def on_tier(size, *values):
-    """A test's parameters. More ranks than two take minutes on two cores."""
+    """Returns a test's parameters, marked `thorough` for more than two ranks, which take minutes on two cores."""
     return pytest.param(*values, marks=[pytest.mark.thorough] * (size > 2))
 
 
@@ -62,7 +62,7 @@ class Results(dict):
 
 
 def _share_one_device(gloo):
-    """Each process group would make its own, whose thread wakes a hundred times a second, and a case makes dozens."""
+    """Gives all process groups one gloo device. Each device's thread wakes a hundred times a second."""
     stock, device = gloo.__init__, gloo.create_device(interface="lo")
 
     def initialise(group, store, rank, size, timeout):

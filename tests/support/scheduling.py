@@ -19,7 +19,7 @@ def group_of(test):
 
 
 def longest_first(groups, seconds_by_file):
-    """A group that has never been timed might be long, so it comes before the others."""
+    """Sorts groups of tests by duration. One that has never been timed might be long, so it comes first."""
 
     def seconds(group):
         found = [each for file, each in seconds_by_file.items() if group_of(file) == group]

@@ -44,7 +44,7 @@ FIELDS = {
 
 @torch.no_grad()
 def write_model(folder, kind, max_shard_size="1GB", **fields):
-    """Its weights are large enough for every branch to matter, and its biases are not zero."""
+    """Writes a tiny model whose weights are large enough for every branch to matter, and whose biases are not zero."""
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(kind, **(SIZES | FIELDS.get(kind, {}) | fields))
     model = transformers.AutoModelForCausalLM.from_config(config)
@@ -59,13 +59,13 @@ def write_model(folder, kind, max_shard_size="1GB", **fields):
 
 
 def load(source, attention="eager", **options):
-    """Without dropout, and by default with the attention that has every model's own formula."""
+    """Loads a model without dropout, and by default with eager attention, which has every model's own formula."""
     model = transformers.AutoModelForCausalLM.from_pretrained(source, attn_implementation=attention, **options)
     return model.float().eval()
 
 
 def loss_and_gradient_norm(source, batch, **options):
-    """By the model's own forward pass and loss."""
+    """Returns the loss and the gradient norm from the model's own forward pass."""
     model, tokens, labels = load(source, **options), torch.from_numpy(batch.inputs), torch.from_numpy(batch.labels)
     routers = {"output_router_logits": True} if hasattr(model.config, "router_aux_loss_coef") else {}
     outputs = model(input_ids=tokens, use_cache=False, **routers)

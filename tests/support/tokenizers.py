@@ -8,7 +8,7 @@ BEGIN, END, TURN_END, PAD = range(256, 260)
 
 
 def write_tokenizer(folder, *, reverse=False, adds_bos=True):
-    """A token for each byte."""
+    """Writes a tokenizer with a token for each byte."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet(), reverse=reverse)
     engine = Tokenizer(models.BPE({letter: number for number, letter in enumerate(alphabet)}, []))
     engine.pre_tokenizer, engine.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()

@@ -63,14 +63,14 @@ def submitting_to(cluster, **variables):
 
 @pytest.fixture(scope="session")
 def shared_cluster():
-    """It is started once, since `tests/support/scheduling.py` gives all the files of this folder to one worker."""
+    """Starts the cluster once. `tests/support/scheduling.py` gives all the files of this folder to one worker."""
     with running() as started:
         yield started
 
 
 @pytest.fixture(scope="module")
 def cluster(shared_cluster):
-    """Slurm's commands reach it only from the files that use this, and each of them finds its queue empty."""
+    """Points Slurm's commands at the cluster for one file of tests, which finds its queue empty."""
     with submitting_to(shared_cluster, GLOO_SOCKET_IFNAME="lo"):
         yield shared_cluster
         shared_cluster.ask("scancel", "--me")
@@ -79,6 +79,6 @@ def cluster(shared_cluster):
 
 @pytest.fixture(scope="module")
 def networked_cluster():
-    """Each node is a host of its own, with the interfaces that `wire` in the script describes."""
+    """Starts a cluster whose nodes are hosts of their own, with the interfaces that the script's `wire` describes."""
     with running(NETNS="1", ACCT="0") as started, submitting_to(started):
         yield started

@@ -33,7 +33,7 @@ def options_of(script):
 
 
 def submitted(line):
-    """The script's options, and the variables, which sbatch lets beat them."""
+    """Returns the submitted script's options, and the variables, which sbatch lets override them."""
     succeed(line)
     variables = dict(each.split("=", 1) for each in Path("variables").read_text().splitlines())
     return options_of(Path("script").read_text()), variables

@@ -73,7 +73,7 @@ def take_counts() -> Counts:
 
 
 def record_steps() -> None:
-    """A step's counts run from the end of the step before, so they include what the loop does between the two."""
+    """Records each step's counts. They start at the end of the step before, so they include the loop's own work."""
     from primus.worker import loop
 
     start_engine = loop.start_engine

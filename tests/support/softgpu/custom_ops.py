@@ -44,7 +44,7 @@ def _without_values(tensor: Tensor) -> Tensor:
 
 
 def _layouts(outputs: object) -> list[dict[str, Hashable]]:
-    """The stride of a dimension of size 1 means nothing, and so is left out."""
+    """Returns the outputs' layouts, without the strides of dimensions of size 1, which mean nothing."""
     return [
         {
             "dtype": each.dtype,

@@ -35,14 +35,14 @@ def use_machine(monkeypatch: pytest.MonkeyPatch) -> Iterator[Callable[[machine.M
 
 @pytest.fixture
 def hollow_if_software(monkeypatch: pytest.MonkeyPatch) -> None:
-    """A test of a real-size model's memory takes this, so that on a software GPU its ranks skip the arithmetic."""
+    """Makes a software GPU's ranks skip the arithmetic, for a test of a real-size model's memory."""
     if machine.is_in_use():
         monkeypatch.setenv("SOFTGPU_HOLLOW", "1")
 
 
 @pytest.fixture
 def amd_libraries(monkeypatch: pytest.MonkeyPatch) -> None:
-    """On a software GPU, the test and its ranks find stand-ins for Primus-Turbo, AITER and FlashAttention."""
+    """Gives the test and its ranks stand-ins for Primus-Turbo, AITER and FlashAttention on a software GPU."""
     if machine.is_in_use():
         monkeypatch.syspath_prepend(machine.STAND_INS)
         monkeypatch.setenv("PYTHONPATH", f"{os.environ['PYTHONPATH']}{os.pathsep}{machine.STAND_INS}")

@@ -105,7 +105,7 @@ def _check_reduction(reduction: str, dtype: torch.dtype) -> None:
 
 
 def _collective(name: str, keys: torch.DispatchKeySet, *args: Any) -> Any:
-    """A redispatch lets go of the GIL, which gloo's threads need to free a tensor."""
+    """Runs a collective on gloo by redispatching, which releases the GIL that gloo's threads need to free a tensor."""
     operator = getattr(torch.ops.c10d, name).default
     gloo = functools.partial(operator.redispatch, keys.remove(torch.DispatchKey.BackendSelect))
     if any(each.is_cuda for each in _tensors(args)):

@@ -104,7 +104,7 @@ def _properties(device: object = None) -> types.SimpleNamespace:
 
 
 def _memory_stats(device: object = None) -> dict[str, int]:
-    """No blocks are cached, so what is reserved is what is allocated."""
+    """Returns the allocator's statistics. No blocks are cached, so reserved memory equals allocated memory."""
     current, peak = native.memory()
     stats = collections.defaultdict[str, int](int)
     for kind in ("allocated", "reserved", "active", "requested"):
@@ -140,7 +140,7 @@ def _resize_storage(storage: torch.UntypedStorage, size: int) -> torch.UntypedSt
 
 
 def _replace_for_the_device(name: str, replacement: Callable[..., torch.UntypedStorage]) -> None:
-    """A CPU build lacks this method of a storage on a GPU."""
+    """Supplies a storage method for the GPU, which a CPU build of torch lacks."""
     original = getattr(torch.UntypedStorage, name)
 
     def method(storage: torch.UntypedStorage, *args: Any) -> torch.UntypedStorage:

@@ -44,7 +44,7 @@ def install() -> None:
 
 
 def choose_without_timing() -> None:
-    """Inductor times its candidates for a kernel. Here it takes the first that fits and spills no registers."""
+    """Makes Inductor take the first candidate that fits and spills no registers, in place of timing them."""
     from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
     def compile_one(tuner: Any) -> None:

@@ -21,7 +21,7 @@ def read_csv(path):
 
 @pytest.fixture(scope="module")
 def sweep(tmp_path_factory):
-    """Its second point gets wrong sums on rank 1, and its third has one rank."""
+    """Runs a sweep whose second point gets wrong sums on rank 1, and whose third has one rank."""
     root, hooks = tmp_path_factory.mktemp("sweep"), tmp_path_factory.mktemp("hooks")
     (hooks / "points.yaml").write_text("points: [parallelism=fsdp, parallelism=ddp, gpus_per_node=1]")
     fault = with_fault(hooks, "env['RANK'] == '1'", WRONG_SUMS)

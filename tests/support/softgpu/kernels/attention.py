@@ -71,7 +71,7 @@ def _check(dropout: float, *tensors: Tensor) -> None:
 
 
 def _check_flash(dropout: float, q: Tensor, k: Tensor, v: Tensor) -> None:
-    """The heads are dimension 1 of a batch and of packed tokens alike."""
+    """Checks FlashAttention's inputs. The heads are dimension 1, of a batch and of packed tokens alike."""
     _check(dropout, q, k, v)
     require(q.dtype in (torch.float16, torch.bfloat16), "FlashAttention only support fp16 and bf16 data type")
     require(q.shape[-1] % 8 == 0, "head_size must be a multiple of 8")
@@ -94,7 +94,7 @@ def _flash(
     *,
     scale: float | None = None,
 ) -> tuple[Any, ...]:
-    """The output has the queries' strides."""
+    """Computes FlashAttention. The output has the queries' strides."""
     _check_flash(dropout, q, k, v)
     require(not causal or q.shape[2] == k.shape[2], "A causal kernel needs as many queries as keys")
     out, lse = torch.empty_like(q), q.new_empty(q.shape[:3], dtype=torch.float32)
@@ -133,7 +133,10 @@ def _efficient(
     *,
     scale: float | None = None,
 ) -> tuple[Tensor, ...]:
-    """The output is token-major. The log-sum-exp is not padded to 32 queries, as it is on NVIDIA's GPUs."""
+    """Computes efficient attention, token-major.
+
+    Unlike on NVIDIA's GPUs, the log-sum-exp is not padded to 32 queries.
+    """
     _check(dropout, q, k, v)
     require(q.shape[1] == k.shape[1] == v.shape[1], "query, key and value must have the same number of heads")
     require(bias is None or bias.dtype == q.dtype, "invalid dtype for bias - should match query's dtype")

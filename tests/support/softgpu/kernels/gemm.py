@@ -25,7 +25,7 @@ def _widened(matrix: Tensor) -> Tensor:
 
 
 def _product(a: Tensor, b: Tensor) -> Tensor:
-    """The GEMMs that Primus times to compare GPUs would take minutes. They are of constants, whose product is one."""
+    """Multiplies two matrices. Constant ones take a shortcut, or the GEMMs that compare GPUs would take minutes."""
     if _flops(a, b) > _SLOW_FLOPS and _is_constant(a) and _is_constant(b):
         element = _widened(a[..., :1, :]) @ _widened(b[..., :1])
         return element.expand(*a.shape[:-1], b.shape[-1])
@@ -164,7 +164,7 @@ def _rounded_up(size: int, unit: int) -> int:
 
 
 def _mx_values(matrix: Tensor, scales: Tensor) -> Tensor:
-    """ROCm 7.2 reads the scales row by row, where NVIDIA's GPUs want them in tiles."""
+    """Applies MX scales to a matrix. ROCm 7.2 reads them row by row, where NVIDIA's GPUs want them in tiles."""
     by_row = on_host(scales).view(-1, matrix.shape[1] // _MX_BLOCK)[: len(matrix)]
     return _widened(matrix) * by_row.float().repeat_interleave(_MX_BLOCK, 1)
 
@@ -173,7 +173,8 @@ def _mx_values(matrix: Tensor, scales: Tensor) -> Tensor:
 def _grouped_mm(
     a: Tensor, b: Tensor, offs: Tensor | None = None, bias: Tensor | None = None, out_dtype: torch.dtype | None = None
 ) -> Tensor:
-    """ROCm reads the offsets on the host, and launches a GEMM for each group. Rows past the last stay unwritten."""
+    """Computes a grouped GEMM as ROCm does: it reads the offsets on the host, and leaves the rows past them unwritten.
+    """
     _check_grouped_operands(a, b, offs, bias, out_dtype)
     if offs is None:
         return _add_product(None, a, b)

@@ -8,12 +8,12 @@ from tests.support.softgpu.device import kernel, native, on_host, skips_arithmet
 
 @kernel("record_stream")
 def _record_stream(tensor: Tensor, stream: object) -> None:
-    """There is one stream, so no memory is freed too early."""
+    """Does nothing: there is one stream, so no memory is freed too early."""
 
 
 @kernel("histc")
 def _histc(values: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
-    """The CPU's kernel takes no integers."""
+    """Computes a histogram of integers too, which the CPU's kernel does not take."""
     out = values.new_empty(bins)
     native.add_launch("histc", values.nbytes, 0)
     if min == max:
@@ -24,7 +24,7 @@ def _histc(values: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> T
 
 @kernel("_fused_rms_norm")
 def _rms_norm(x: Tensor, shape: list[int], weight: Tensor | None, eps: float | None) -> tuple[Tensor, Tensor]:
-    """It keeps only its input and one number for each row, where the CPU's keeps float32 copies of the input."""
+    """Computes RMSNorm, and keeps only its input and one number a row. The CPU's kernel keeps float32 copies."""
     out = x.new_empty(x.shape)
     rstd = x.new_empty(*x.shape[: -len(shape)], *[1] * len(shape), dtype=torch.promote_types(x.dtype, torch.float32))
     native.add_launch("_fused_rms_norm", 2 * x.nbytes, 0)

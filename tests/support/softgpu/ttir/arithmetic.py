@@ -29,7 +29,7 @@ def as_unsigned(compute: Compute) -> Compute:
 
 
 def _quotient(a: Array, b: Array) -> Array:
-    """It rounds towards zero, as C does. NumPy is fastest with a single divisor."""
+    """Divides integers and rounds towards zero, as C does. NumPy is fastest with a single divisor."""
     if a.min() >= 0 and b.min() > 0:
         return a // (b.flat[0] if b.size == 1 else b)
     return (a - np.fmod(a, b)) // b
@@ -95,7 +95,7 @@ _CASTS: dict[str, Callable[..., Array]] = {
 
 
 def _saturated(x: Array, dtype: np.dtype) -> Array:
-    """Triton's casts to FP8 stop at the largest finite value."""
+    """Casts to FP8 as Triton does, which stops at the largest finite value."""
     largest = float(ml_dtypes.finfo(dtype).max)
     return np.clip(x.astype(np.float32, copy=False), -largest, largest)
 
@@ -121,7 +121,10 @@ def elementwise(operation: Operation) -> Compute | None:
 
 
 def _comparison(predicate: str, *, of_floats: bool) -> Compute:
-    """The first of three letters is `s` or `u` for a sign, or `o` or `u` for what a NaN compares as."""
+    """Returns a predicate's comparison.
+
+    Of three letters, the first is its sign (`s`, `u`) or its NaN rule (`o`, `u`).
+    """
     compare = getattr(operator, predicate[-2:])
     if predicate in ("eq", "ne", "une") or predicate[0] == "s" or (predicate[0] == "o" and predicate != "one"):
         return compare

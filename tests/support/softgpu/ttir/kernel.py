@@ -32,7 +32,7 @@ class Kernel:
         self._together = 1 if _programs_part_ways(function) else max(1, _ELEMENTS_AT_ONCE // largest)
 
     def launch(self, grid: tuple[int, int, int], arguments: Sequence[Any]) -> None:
-        """A pointer is given as an array of the bytes that it may reach."""
+        """Runs the kernel over a grid. A pointer argument is an array of the bytes that it may reach."""
         values = [
             Pointers.at_start(each, kind.dtype) if isinstance(each, np.ndarray) else np.array([each]).astype(kind.dtype)
             for each, kind in zip(arguments, self._parameters, strict=True)
@@ -87,7 +87,10 @@ def _jumps(block: Block) -> list[tuple[str, list[str]]]:
 
 
 def _block(block: Block, *, frees: bool) -> Step:
-    """With `frees`, each value is dropped after its last use, which keeps the others in the CPU's cache."""
+    """Compiles a block.
+
+    With `frees`, it drops each value after its last use, which keeps the rest in the CPU's cache.
+    """
     has_end = bool(block.operations) and re.search(r"yield|return|condition|^cf\.", block.operations[-1].name)
     body, returned = (block.operations[:-1], block.operations[-1].operands) if has_end else (block.operations, [])
     unused = {name for each in body for name in each.results}.difference(returned) if frees else set()
@@ -184,7 +187,7 @@ def _along_last_axis(operation: Operation, operands: Sequence[Array]) -> list[Ar
 
 
 def _reduction(operation: Operation, combine: Step) -> Step:
-    """It combines halves until one value is left, as a GPU's threads do. A block's sizes are powers of two."""
+    """Compiles a reduction that combines halves, as a GPU's threads do. A block's sizes are powers of two."""
 
     def run(scope: Scope, *operands: Array) -> list[Array]:
         values = _along_last_axis(operation, operands)

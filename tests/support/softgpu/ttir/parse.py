@@ -108,7 +108,7 @@ def _operation(line: str, lines: Iterator[str]) -> Operation:
 
 
 def _results(text: str) -> list[str]:
-    """`%x:2` stands for `%x#0` and `%x#1`."""
+    """Returns an operation's result names. `%x:2` stands for `%x#0` and `%x#1`."""
     groups = [each.strip().partition(":") for each in text.split(",") if each]
     return [
         result

@@ -43,7 +43,7 @@ def _mx(x, dtype, recipe):
 
 
 def operand(values, scales, granularity, summed):
-    """What a kernel makes of FP8 values, whose dimension `summed` it sums over."""
+    """Dequantises FP8 values as a kernel would that sums over their dimension `summed`."""
     assert values.dtype in (float8_e4m3, float8_e5m2), f"this GPU cannot multiply {values.dtype}"
     assert values.is_contiguous()
     if granularity == ScalingGranularity.MX_BLOCKWISE.value:
