@@ -11,7 +11,7 @@ import yaml
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
 from primus.config.files import HeldFiles
-from primus.config.groups import GROUPS
+from primus.config.keys import is_section
 from primus.runs.migrate.keys import upgrade_command_line, upgrade_overrides, upgrade_references
 from primus.runs.migrate.retired import current_key
 
@@ -39,7 +39,7 @@ def upgrade_config_file(path: Path, text: str) -> str:
     if not isinstance(root := yaml.compose(text), MappingNode):
         return text
     header = _PACKAGE.search(text)
-    package = header[1] if header else next((name for name in path.parent.parts[-1:] if name in GROUPS), _GLOBAL)
+    package = header[1] if header else path.parent.name if is_section(path.parent.name) else _GLOBAL
     before = yaml.serialize(root, allow_unicode=True)
     if {name.value for name, _ in root.value} <= _SWEEP_SECTIONS:
         for name, section in root.value:

@@ -80,8 +80,14 @@ def upgrade_search(stored: Record) -> Record:
 
 def upgrade_position(stored: Record) -> Record:
     """Returns the content of a checkpoint's `position.json` with current keys."""
-    if "settings" not in (identity := stored.get("identity") or {}):  # a plug-in's loader may store anything
+    identity = stored.get("identity")
+    if not (isinstance(identity, dict) and "settings" in identity):  # a plug-in's loader may store anything
         return stored
+    kind = identity["settings"].get("data.kind")
+    if kind == "hub":
+        stored = {re.sub(r"^lane(?=s$|_\d+$)", "stream_shard", name): value for name, value in stored.items()}
+    elif kind in ("chat", "preference"):
+        stored = {"seen": {}} | stored
     return stored | {"identity": identity | {"settings": upgrade_settings(identity["settings"])}}
 
 
