@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from primus.kernels.attention_checks import Shapes
     from primus.kernels.checks import FastPath
     from primus.training.engine import Engine
+    from primus.training.export.base import Exporter
 
 
 class Backend(ABC):
@@ -94,9 +95,11 @@ class Backend(ABC):
     def build(self, config: RunConfig, device: torch.device) -> Engine:
         """Returns this rank's part of the model and its optimizer. All ranks call it together."""
 
-    def exporter(self, config: RunConfig) -> Any:
-        """Returns what converts the backend's weights to Hugging Face's, or None if they have those names already."""
-        return None
+    def exporter(self, config: RunConfig) -> Exporter:
+        """Returns the run's exporter. The default suits a language model whose weights have Hugging Face's names."""
+        from primus.training.export.language import LanguageExporter
+
+        return LanguageExporter(config)
 
     def encode(self, config: RunConfig, device: torch.device, ranks: RankGroup) -> None:
         """Fills the cache of latents, if the model works on them. All ranks call it together."""

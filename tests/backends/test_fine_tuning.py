@@ -86,15 +86,15 @@ def train(case):
     }
     if config.generate.every:
         share = SimpleNamespace(rank=dist.get_rank(), size=config.world_size, gather=gather, progress=lambda *_: None)
-        found["answers"] = [answer.text for answer in engine.answer(share)]
+        found["answers"] = [answer.text for answer in engine.generate_samples(config.folder, share).answers]
     if config.lora.rank:
         weights = {name: whole(each) for name, each in engine.weights().items()}
         found["frozen_types"] = sorted({str(each.dtype) for each in frozen.values()})
         found["stayed_frozen"] = all(torch.equal(each, weights[name]) for name, each in frozen.items())
         found["has_state_for_adapters_alone"] = all(map(is_adapter, engine.optimizer_state()))
-        rename = getattr(backend_of(config).exporter(config), "adapter_to_hugging_face", lambda _, own: own.items())
+        rename = backend_of(config).exporter(config).adapter_to_hugging_face
         if to and not dist.get_rank():
-            adapter = dict(rename(config, {name: each for name, each in weights.items() if is_adapter(name)}))
+            adapter = dict(rename({name: each for name, each in weights.items() if is_adapter(name)}))
             write_adapter(config, adapter, SimpleNamespace(source=config.checkpoint.init_from, revision=None), Path(to))
     return found
 

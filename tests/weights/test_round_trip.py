@@ -66,7 +66,7 @@ def train_and_save(case):
 
 def loads_back(case):
     """Whether the export, loaded into a sharded model, is the checkpoint again."""
-    from primus.worker.checkpoint.export import SavedWeights
+    from primus.training.saved_weights import SavedWeights
 
     line, path = case
     _, engine, _ = build(f"{line} checkpoint.init_from={path}-export")

@@ -1,6 +1,6 @@
-"""TorchTitan's weights to and from the names of `transformers`."""
+"""Converts TorchTitan's weights to and from the names of `transformers`."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,47 +11,55 @@ from torchtitan.protocols.train_spec import get_train_spec
 from primus.backends.torchtitan.models import model_args
 from primus.config.schema import RunConfig
 from primus.errors import RunFailure
+from primus.training.export.base import NamedTensors
+from primus.training.export.language import LanguageExporter
 from primus.training.lora.files import open_pretrained
+from primus.training.lora.merging import DOWN, UP
 from primus.training.lora.token_rows import is_of_token_rows
 from primus.training.tensors import copy_slice, is_adapter
 from primus.weights.hf_config import EXPERT_BIAS
 from primus.weights.tensor_names import EMBEDDING, HEAD
 
 
-def to_hugging_face(config: RunConfig, weights: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-    adapter = _adapter(config)
-    for name in weights:
-        yield from adapter.to_hf({name: weights[name]}).items()
+class TitanExporter(LanguageExporter):
+    def to_hugging_face(self, weights: Mapping[str, Tensor]) -> NamedTensors:
+        converter = _name_converter(self.config)
+        for name in weights:
+            yield from converter.to_hf({name: weights[name]}).items()
 
-
-def adapter_to_hugging_face(config: RunConfig, weights: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-    """The two libraries order some layers' rows differently, which shows on a weight of row numbers."""
-    for layer in (name.removesuffix(".lora_A.weight") for name in weights if ".lora_A" in name):
-        down, up = (weights[f"{layer}.lora_{side}.weight"] for side in "AB")
-        rows = torch.arange(len(up), dtype=torch.int32)[:, None].repeat(1, down.shape[1])
-        ((theirs, reordered),) = _adapter(config).to_hf({f"{layer}.weight": rows}).items()
-        yield theirs.replace(".weight", ".lora_A.weight"), down
-        yield theirs.replace(".weight", ".lora_B.weight"), up[reordered[:, 0]]
-    for name in filter(is_of_token_rows, weights):
-        layer, _, rest = name.partition(".")
-        yield (HEAD if layer == "output" else EMBEDDING).replace("weight", rest), weights[name]
+    def adapter_to_hugging_face(self, adapter: Mapping[str, Tensor]) -> NamedTensors:
+        # The two libraries order some layers' rows differently. Converting a weight of row numbers shows how.
+        converter = _name_converter(self.config)
+        for layer in (name.removesuffix(DOWN) for name in adapter if name.endswith(DOWN)):
+            down, up = adapter[layer + DOWN], adapter[layer + UP]
+            rows = torch.arange(len(up), dtype=torch.int32)[:, None].repeat(1, down.shape[1])
+            ((hf_name, reordered),) = converter.to_hf({f"{layer}.weight": rows}).items()
+            yield hf_name.replace(".weight", DOWN), down
+            yield hf_name.replace(".weight", UP), up[reordered[:, 0]]
+        for name in filter(is_of_token_rows, adapter):
+            layer, _, rest = name.partition(".")
+            yield (HEAD if layer == "output" else EMBEDDING).replace("weight", rest), adapter[name]
 
 
 def load_pretrained(config: RunConfig, folder: Path, weights: Mapping[str, Tensor]) -> None:
-    adapter = _adapter(config)
-    files = open_pretrained(folder)
+    """Fills this rank's shards of `weights` from a Hugging Face folder, one weight at a time."""
+    converter, files = _name_converter(config), open_pretrained(folder)
     for name, target in ((name, each) for name, each in weights.items() if not is_adapter(name)):
-        wanted = adapter.to_hf({name: torch.empty(target.shape, device="meta")})
+        wanted = converter.to_hf({name: torch.empty(target.shape, device="meta")})
         if name.endswith("expert_bias") and not wanted.keys() & files.keys():
             continue  # the published model routes without a bias, which is a bias of zero
-        found = {theirs: files[theirs].get_tensor(theirs) for theirs in wanted if theirs in files}
-        for theirs, expected in wanted.items():
-            if theirs not in found or found[theirs].shape != expected.shape:
-                raise RunFailure(f"{folder} has no {theirs} of shape {list(expected.shape)}, which the model needs.")
-        copy_slice(target, adapter.from_hf(found)[name])
+        found = {hf_name: files[hf_name].get_tensor(hf_name) for hf_name in wanted if hf_name in files}
+        for hf_name, expected in wanted.items():
+            if hf_name not in found or found[hf_name].shape != expected.shape:
+                raise RunFailure(f"{folder} has no {hf_name} of shape {list(expected.shape)}, which the model needs.")
+        copy_slice(target, converter.from_hf(found)[name])
 
 
-def _adapter(config: RunConfig) -> Any:
-    adapter = get_train_spec(config.model.architecture).state_dict_adapter(model_args(config), None)
-    adapter.from_hf_map[f"model.layers.{{}}.mlp.gate.{EXPERT_BIAS}"] = "layers.{}.moe.expert_bias"  # Qwen3's has none
-    return adapter
+def _name_converter(config: RunConfig) -> Any:
+    """Returns TorchTitan's state-dict adapter for the model, with the routing bias that Qwen3's lacks."""
+    converter = get_train_spec(config.model.architecture).state_dict_adapter(model_args(config), None)
+    converter.from_hf_map[f"model.layers.{{}}.mlp.gate.{EXPERT_BIAS}"] = "layers.{}.moe.expert_bias"
+    return converter
+
+
+TEMPORARY = TitanExporter

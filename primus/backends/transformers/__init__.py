@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from primus.kernels.attention_checks import Shapes
     from primus.kernels.checks import FastPath
     from primus.training.engine import Engine
+    from primus.training.export.base import Exporter
 
 
 class Transformers(Backend):
@@ -44,8 +45,10 @@ class Transformers(Backend):
     def load(self, config: RunConfig) -> None:
         import_module("primus.backends.transformers.engine")
 
-    def exporter(self, config: RunConfig) -> Any:
-        return import_module("primus.backends.transformers.export")
+    def exporter(self, config: RunConfig) -> Exporter:
+        from primus.backends.transformers.export import TransformersExporter
+
+        return TransformersExporter(config)
 
     def build(self, config: RunConfig, device: torch.device) -> Engine:
         from primus.backends.transformers.engine import TransformersEngine

@@ -1,6 +1,5 @@
 """A language model's adapter in files: peft's, which are written or added into their base, and a run's own."""
 
-import functools
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
@@ -16,20 +15,15 @@ from primus.errors import RunFailure
 from primus.io.files import read_json
 from primus.kernels.fused_loss import RowChanges
 from primus.training.lora.layers import lora_config
+from primus.training.lora.merging import DOWN, PEFT_PREFIX, WHOLE_ROWS, Change, weight_changes
 from primus.training.lora.token_rows import is_of_token_rows, saved_changes
 from primus.training.saved_weights import SavedWeights, indexed_checkpoints
 from primus.training.tensors import open_weights
-from primus.weights.adapter import ADAPTER_WEIGHTS, Adapter, adapter_of, read_adapter
+from primus.weights.adapter import ADAPTER_WEIGHTS, adapter_of, read_adapter
 from primus.weights.architectures import stated_sizes, stored_settings
 from primus.weights.base import Base
 from primus.weights.shards import TRANSFORMERS
 from primus.weights.tensor_names import ANY_EMBEDDING, ANY_HEAD
-
-Change = Callable[[Tensor], Tensor]
-"""Takes one of the base's weights, and returns it in float32 with the adapter added in."""
-_PREFIX, _DOWN, _UP = "base_model.model.", ".lora_A.weight", ".lora_B.weight"
-_WHOLE_ROWS = ".token_adapter.trainable_tokens_delta"
-"""Despite the name, peft stores the rows themselves."""
 
 
 def write_adapter(
@@ -39,7 +33,7 @@ def write_adapter(
 
     `base_class` is given if the base is of another class than `AutoModelForCausalLM` builds for it.
     """
-    layers = [name.removesuffix(_DOWN) for name in weights if name.endswith(_DOWN)]
+    layers = [name.removesuffix(DOWN) for name in weights if name.endswith(DOWN)]
     # Short names are what servers expect, but would also match routed experts and a vision tower.
     if not config.model.n_moe_layers and "text_config" not in stored_settings(config.model):
         layers = sorted({name.rpartition(".")[2] for name in layers})
@@ -48,12 +42,12 @@ def write_adapter(
     tensors = {name: tensor for name, tensor in weights.items() if not is_of_token_rows(name)}
     if rows := _listed_apart(saved_changes(weights)):
         own["trainable_token_indices"] = {layer: each.tokens.tolist() for layer, each in rows.items()}
-        tensors |= {layer + _WHOLE_ROWS: each.values for layer, each in rows.items()}
+        tensors |= {layer + WHOLE_ROWS: each.values for layer, each in rows.items()}
     # `AutoPeftModel` builds the class that the task implies, and that of the mapping only if there is no task.
     named = base_class and {"base_model_class": base_class.__name__, "parent_library": base_class.__module__}
     settings = lora_config(config.lora, layers, task_type=None if named else "CAUSAL_LM", **own)
     settings.save_pretrained(to, auto_mapping_dict=named)
-    tensors = {_PREFIX + name: tensor.contiguous() for name, tensor in tensors.items()}
+    tensors = {PEFT_PREFIX + name: tensor.contiguous() for name, tensor in tensors.items()}
     save_file(tensors, to / ADAPTER_WEIGHTS, metadata={"format": "pt"})
 
 
@@ -72,44 +66,8 @@ def saved_adapter_layers(config: RunConfig) -> list[str]:
     """Returns the layers that have an adapter in the checkpoint that this run goes on from, if there is one."""
     for run in (config.run.dir, config.checkpoint.init_from):
         for checkpoint in indexed_checkpoints(run):
-            return [name.removesuffix(_DOWN) for name in SavedWeights(checkpoint) if name.endswith(_DOWN)]
+            return [name.removesuffix(DOWN) for name in SavedWeights(checkpoint) if name.endswith(DOWN)]
     return []
-
-
-def weight_changes(weights: Mapping[str, Tensor], adapter: Adapter) -> dict[str, Change]:
-    """Returns what an adapter, of peft or of a run, does to each weight that it changes, by that weight's name."""
-    changes: dict[str, Change] = {}
-    for name in (name for name in weights if not is_of_token_rows(name)):
-        if name.endswith(_DOWN):
-            layer = name.removesuffix(_DOWN)
-            changes[layer] = functools.partial(_add_product, layer, weights[name], weights[layer + _UP], adapter)
-        elif name.endswith(_WHOLE_ROWS):
-            layer = name.removesuffix(_WHOLE_ROWS)
-            changes[layer] = functools.partial(_replace_rows, layer, adapter.tokens_of(layer), weights[name])
-        elif not name.endswith(_UP):
-            raise RunFailure(f"the adapter has {name}, which is no LoRA of a layer. Merge it with peft, and give that.")
-    changes |= {layer: functools.partial(_add_rows, rows) for layer, rows in saved_changes(weights).items()}
-    return {f"{layer.removeprefix(_PREFIX)}.weight": change for layer, change in changes.items()}
-
-
-def _add_product(layer: str, down: Tensor, up: Tensor, adapter: Adapter, weight: Tensor) -> Tensor:
-    product = up.float() @ down.float()
-    product = product.T if adapter.is_transposed else product
-    if product.shape != weight.shape:
-        raise RunFailure(f"the adapter's {layer} does not fit its base's, which is {list(weight.shape)}.")
-    return weight.float() + product * adapter.scale
-
-
-def _replace_rows(layer: str, tokens: list[int], rows: Tensor, weight: Tensor) -> Tensor:
-    if rows.shape != (len(tokens), weight.shape[1]) or max(tokens) >= len(weight):
-        raise RunFailure(f"the adapter's tokens of {layer} do not fit its base's, which is {list(weight.shape)}.")
-    weight = weight.float().clone()
-    weight[tokens] = rows.float()
-    return weight
-
-
-def _add_rows(rows: RowChanges, weight: Tensor) -> Tensor:
-    return weight.float().index_add(0, rows.tokens, rows.values)
 
 
 def open_pretrained(folder: Path) -> dict[str, Any]:
