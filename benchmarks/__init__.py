@@ -1,1 +1,1 @@
-"""Measurements, each side by side with what it is compared to. See docs/performance.md."""
+"""Measurements, each side by side with what it is compared to. See docs/reference/performance.md."""

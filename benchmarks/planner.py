@@ -1,4 +1,4 @@
-"""Holds the planner against the published runs, and prints the table and the fit that docs/planner.md shows.
+"""Holds the planner against the published runs, and prints the table and the fit that docs/reference/planner.md shows.
 
 python -m benchmarks.planner
 """
