@@ -8,7 +8,7 @@ from typing import Any
 from primus.config import keys
 from primus.config.grammar import parse_value
 from primus.config.groups import Catalog
-from primus.config.overrides import read_yaml
+from primus.config.override_files import read_yaml
 from primus.config.schema.model import Model
 from primus.config.secrets import is_secret
 from primus.errors import Refusal

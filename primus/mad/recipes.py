@@ -10,7 +10,8 @@ from primus.config.compose import compose_over_site
 from primus.config.convert import updated
 from primus.config.experiments import with_experiments
 from primus.config.groups import Catalog
-from primus.config.overrides import Override, site_overrides
+from primus.config.override_files import site_overrides
+from primus.config.overrides import Override
 from primus.config.schema import Config, Request
 from primus.config.schema.launch import listed
 from primus.config.secrets import refuse_secrets

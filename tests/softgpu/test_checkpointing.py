@@ -1,4 +1,4 @@
-"""Each checkpointing policy keeps and repeats what docs/reference/tuning.md says, with each of the GPU's attention operators."""
+"""Each checkpointing policy keeps and repeats what docs/reference/tuning.md says, with each attention kernel."""
 
 import functools
 import itertools

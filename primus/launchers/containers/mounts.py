@@ -13,7 +13,7 @@ from primus.config.places import absolute
 from primus.config.schema import RunConfig
 from primus.config.schema.launch import listed
 from primus.errors import Refusal
-from primus.plugins import source_of, task_of
+from primus.plugins import family_of, source_of, task_of
 from primus.weights.base import sources_below
 
 _THE_IMAGES_OWN = {"/", "/bin", "/etc", "/lib", "/lib64", "/opt", "/sbin", "/usr", "/usr/bin", "/usr/lib", "/usr/local"}
@@ -62,7 +62,8 @@ def export_mounts(config: RunConfig, ancestor: str | None = None) -> list[Mount]
 
     `ancestor` is the model that the weights descend from.
     """
-    weights = [config.checkpoint.init_from, ancestor, config.model.video.encoders, *sources_below(config)]
+    encoders = family_of(config).encoder_files(config)
+    weights = [config.checkpoint.init_from, ancestor, encoders.source if encoders else None, *sources_below(config)]
     weights = weights if task_of(config).builds_model else []
     code = [config.model.hf.source] if config.model.trust_remote_code else []
     return [*_readable([*weights, *code]), *map(Mount.parse, listed(config.container.mounts))]

@@ -10,7 +10,7 @@ import yaml
 
 from primus.config.convert import from_flat
 from primus.config.groups import Catalog
-from primus.config.overrides import site_overrides
+from primus.config.override_files import site_overrides
 from primus.config.schema.launch import Collectives
 from primus.config.schema.machine import Hardware
 from primus.data.readers.text_files import encoding_of
