@@ -64,7 +64,7 @@ def test_compiled_fp8_is_near_bf16(run, model):
 @pytest.mark.parametrize("model", ["llama", "wan", further("deepseek"), further("transformers")])
 @pytest.mark.one_card(name="mi355x")
 def test_two_compiled_rungs_are_near_eager_blocks(run, model):
-    rungs = "train.compile=true train.activation_checkpoint=projections train.lighter_layers=1 precision.autocast=false"
+    rungs = "train.compile=true train.activation_checkpoint=projections train.lighter_layers=1"
     assert losses(run(f"{MODELS[model]} {rungs}")) == pytest.approx(losses(run(MODELS[model])), rel=0.02)
     assert result(run(f"{MODELS[model]} {rungs}"))["trials"]["compiled"]
 

@@ -74,18 +74,14 @@ def linear_cross_entropy(
     if bias is not None:  # as a column of the weight; the zeros keep the GEMMs' rows aligned
         hidden = torch.cat([hidden, hidden.new_ones(*hidden.shape[:-1], _ALIGNMENT)], -1)
         weight = torch.cat([weight, bias[:, None], weight.new_zeros(len(weight), _ALIGNMENT - 1)], -1)
-    device = hidden.device.type
-    if torch.is_autocast_enabled(device):
-        hidden, weight = (each.to(torch.get_autocast_dtype(device)) for each in (hidden, weight))
     vocab, dim = weight.shape
     widened = dim * (4 // weight.itemsize if compiled else 1)
     rows = rows or (
         chunk_rows(vocab, widened) if weight.requires_grad or not hidden.requires_grad else FROZEN_CHUNK_ROWS
     )
     chunk_loss = functools.partial(_chunk_kernel(compiled, sparse), shard=shard, softcap=softcap)
-    with torch.autocast(device, enabled=False):
-        with_gradients = torch.is_grad_enabled()
-        return _LinearCrossEntropy.apply(hidden, weight, added, tokens, labels, chunk_loss, rows, with_gradients)
+    with_gradients = torch.is_grad_enabled()
+    return _LinearCrossEntropy.apply(hidden, weight, added, tokens, labels, chunk_loss, rows, with_gradients)
 
 
 def label_log_probabilities(

@@ -53,9 +53,7 @@ def _torch(rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
 
 
 def _loop(rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
-    device = rows.device.type
-    if torch.is_autocast_enabled(device):
-        rows, weights = (each.to(torch.get_autocast_dtype(device)) for each in (rows, weights))
+    """Wraps the operator in a function, since a model that held the operator itself could not be deep-copied."""
     return _products(rows, weights, counts)
 
 

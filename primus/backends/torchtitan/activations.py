@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-from primus.backends.torchtitan.placement import uses_autocast
 from primus.config.schema import RunConfig
 from primus.costs.terms import EAGER_CAST_SCRATCH_BYTES, casts_eagerly, item_bytes
 from primus.families.decoder import attention_weights
@@ -23,7 +22,7 @@ def block_footprint(config: RunConfig, rung: str, *, moe: bool) -> Footprint:
         feed_forward, scratch = _experts(config, rung)
     else:
         hidden = config.model.ffn_dim / config.parallelism.tp
-        feed_forward, scratch = _input(config, dim, 2) + _gated(config, hidden), 2 * hidden * item
+        feed_forward, scratch = _input(config, dim) + _gated(config, hidden), 2 * hidden * item
     norm = norm_bytes(config, dim / config.parallelism.tp)
     first, second = norm + _attention(config), norm + feed_forward
     kept = whole = first + second
@@ -71,15 +70,15 @@ def cast_scratch(config: RunConfig, *, moe: bool) -> float:
 
 
 def residual_bytes(config: RunConfig) -> float:
-    """Between blocks, TP shards the sequence. Autocast leaves the stream in float32."""
-    return config.model.dim / config.parallelism.tp * (4 if uses_autocast(config) else item_bytes(config))
+    """Returns the size of the residual stream between blocks, where TP shards the sequence."""
+    return config.model.dim / config.parallelism.tp * item_bytes(config)
 
 
 def norm_bytes(config: RunConfig, width: float) -> float:
     """A fused RMSNorm keeps its input. The CPU's is unfused, and keeps two float32 tensors."""
     if config.on_cpu and not config.train.compile:
         return 8 * width
-    return width * (4 if uses_autocast(config) else item_bytes(config))
+    return width * item_bytes(config)
 
 
 def routed_copies(config: RunConfig) -> float:
@@ -100,11 +99,9 @@ def compiles_fp8(config: RunConfig) -> bool:
     return bool(config.precision.scaling and config.train.compile)
 
 
-def _input(config: RunConfig, width: float, readers: int = 1) -> float:
-    """What linear layers keep of their input. Autocast makes each its own copy, unless compiled."""
-    if compiles_fp8(config):
-        return width
-    return width * item_bytes(config) * (readers if uses_autocast(config) and not config.train.compile else 1)
+def _input(config: RunConfig, width: float) -> float:
+    """Returns what linear layers keep of an input that they share. Compiled FP8 keeps only the cast copy."""
+    return width if compiles_fp8(config) else width * item_bytes(config)
 
 
 def _gated(config: RunConfig, hidden: float, *, convertible: bool = True) -> float:
@@ -119,11 +116,11 @@ def _attention(config: RunConfig) -> float:
     if not model.has_latent_attention:
         rotated = (heads + model.kv_heads / tp) * model.head_size
         norms = norm_bytes(config, rotated) if model.architecture == "qwen3" else 0
-        return _input(config, model.dim, 3) + norms + 2 * rotated * item + 4 * heads
+        return _input(config, model.dim) + norms + 2 * rotated * item + 4 * heads
 
     mla = model.mla
     key, latent = mla.nope_head_dim + mla.rope_head_dim, mla.q_rank + mla.kv_rank
-    projections = _input(config, model.dim, 2) + norm_bytes(config, latent) + _input(config, latent)
+    projections = _input(config, model.dim) + norm_bytes(config, latent) + _input(config, latent)
     if _is_quadratic(config):
         return projections + heads * (4 * (2 * key + mla.v_head_dim + config.train.seq_len) + mla.v_head_dim * item)
     # The values are a view, which keeps the unrotated keys alive beside them.
@@ -150,7 +147,7 @@ def _experts(config: RunConfig, rung: str) -> tuple[float, float]:
     model, item = config.model, item_bytes(config)
     routed = routed_copies(config) * model.dim * item
     router = 4 * model.moe.n_experts + 3 * 8 * model.moe.top_k  # the scores, and three lists of indices
-    inputs = model.dim * item * (3 if uses_autocast(config) and model.moe.n_shared else 1)
+    inputs = model.dim * item
     hidden = _gated(config, _expert_width(config), convertible=False) + _gated(config, _shared_width(config))
     scratch = routed
     if rung not in ("none", "gemms"):

@@ -1,6 +1,5 @@
 """The engine for TorchTitan's models, assembled from its parallelism, converters, loss and optimizers."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -26,7 +25,6 @@ from primus.backends.torchtitan.export import load_pretrained
 from primus.backends.torchtitan.fp8 import count_converted, expert_options, forget_scales
 from primus.backends.torchtitan.layers import KeyValueCache
 from primus.backends.torchtitan.models import job_config, model_args
-from primus.backends.torchtitan.placement import may_autocast
 from primus.backends.torchtitan.projections import fuse_projections, separated
 from primus.config.convert import updated
 from primus.config.schema import RunConfig
@@ -57,9 +55,6 @@ class TitanEngine(TorchEngine):
 
         self._logits_loss = build_cross_entropy_loss(job)
         self._loss_context = get_train_context(dims.tp_enabled and not job.parallelism.disable_loss_parallel)
-        self._autocast: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
-        if dims.mixed_precision and not dims.fsdp_enabled:  # FSDP casts the weights itself
-            self._autocast = torch.autocast(device.type, getattr(torch, job.training.mixed_precision_param))
         self._averaged_over = dims.dp_replicate if dims.uses_ddp else 1
         self._max_norm = job.training.max_norm
 
@@ -92,11 +87,11 @@ class TitanEngine(TorchEngine):
             self.notes.insert(0, f"{layers.total()} layers compute in {kind}: {', '.join(layers)}.")
 
     def answer(self, share: RankGroup) -> list[Answer]:
-        with self._inference(), self._autocast, patches.use_masked_attention(self._parts[0], self._config):
+        with self._inference(), patches.use_masked_attention(self._parts[0], self._config):
             return answer_prompts(self._config, self._start_decoding, self._device, share)
 
     def infer(self, compute: Callable[[Any, Any], Tensor], batch: Batch) -> Tensor:
-        with self._inference(), self._autocast:
+        with self._inference():
             return compute(_LanguageModel(self), batch)
 
     def weights(self) -> dict[str, Tensor]:
@@ -157,8 +152,7 @@ class TitanEngine(TorchEngine):
         return self._job.optimizer.lr * self._lr_factor(self._steps_done)
 
     def _losses(self, batch: Batch) -> dict[str, Tensor]:
-        with self._autocast:
-            return self._objective.losses(self._config, _LanguageModel(self), batch)
+        return self._objective.losses(self._config, _LanguageModel(self), batch)
 
     def _inputs(self, batch: Batch) -> tuple[Tensor, Tensor, dict[str, Any]]:
         """This rank's tokens and labels, and the keyword arguments that every pipeline stage gets."""
@@ -300,7 +294,6 @@ def _parallel_dims(job: JobConfig, config: RunConfig) -> models.Dims:
         etp=degrees.expert_tensor_parallel_degree,
         world_size=dist.get_world_size(),
         mixed_precision=job.training.mixed_precision_param != "float32" and not config.has_frozen_weights,
-        may_autocast=may_autocast(config),
     )
     use_world_timeout(mesh.get_group() for mesh in dims.get_all_one_dimensional_meshes().values())
     return dims

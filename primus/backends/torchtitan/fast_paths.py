@@ -31,7 +31,6 @@ _ROUTING_MARGIN = 6.0
 def fp8_layers(config: RunConfig, device: torch.device) -> Iterator[FastPath]:
     job, (batch, tokens) = job_config(config), _batch_shape(config)
     for name, plain in _one_block_models(config, job, device):
-        plain.to(getattr(torch, config.precision.dtype))
         for path in trials.fp8_layers(_converted(plain, config, job), plain, batch * tokens):
             yield dataclasses.replace(path, name=f"the {name}'s {path.name.split('.', 2)[-1]}")
 
@@ -134,15 +133,13 @@ def _hidden_states(config: RunConfig, block: Any, device: torch.device) -> Tenso
 
 
 def _run(config: RunConfig, rope: Tensor, block: nn.Module, hidden: Tensor) -> Tensor:
-    dtype = getattr(torch, config.precision.dtype)
-    with torch.autocast(hidden.device.type, dtype, enabled=dtype != hidden.dtype):
-        positions = example_positions(*_batch_shape(config), hidden.device) if config.isolates_documents else None
-        output = block(hidden, rope, attention_masks=positions, positions=positions)
+    positions = example_positions(*_batch_shape(config), hidden.device) if config.isolates_documents else None
+    output = block(hidden, rope, attention_masks=positions, positions=positions)
     return output[0] if isinstance(output, tuple) else output
 
 
 def _weights_dtype(config: RunConfig) -> torch.dtype:
-    return torch.float32 if placement.uses_autocast(config) else getattr(torch, config.precision.dtype)
+    return getattr(torch, config.precision.dtype)
 
 
 def _batch_shape(config: RunConfig) -> tuple[int, int]:

@@ -34,8 +34,7 @@ class TurboLinear(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         out = self.multiply(input.flatten(0, -2).bfloat16(), self.weight.bfloat16())
-        out = out.unflatten(0, input.shape[:-1])
-        return out if torch.is_autocast_enabled(input.device.type) else out.type_as(input)
+        return out.unflatten(0, input.shape[:-1]).type_as(input)
 
 
 class _TurboConverter:

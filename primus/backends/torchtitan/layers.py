@@ -18,8 +18,7 @@ from primus.kernels.packed_attention import AttendWithin
 def attention_forward(attend: Attend) -> Callable[..., Tensor]:
     def forward(*qkv: Tensor, scale: float | None = None, is_causal: bool = True, **_: Any) -> Tensor:
         q, k, v = ((each.to_local() if isinstance(each, DTensor) else each).transpose(1, 2) for each in qkv)
-        # Autocast leaves normalised queries and keys in float32, and does not know these kernels.
-        return attend(q.type_as(v), k.type_as(v), v, causal=is_causal, scale=scale).transpose(1, 2)
+        return attend(q, k, v, causal=is_causal, scale=scale).transpose(1, 2)
 
     return forward
 
@@ -29,7 +28,6 @@ def masked_attention_forward(within: AttendWithin) -> Callable[..., Tensor]:
 
     def forward(*qkv: Tensor, block_mask: "Tensor | KeyValueCache", scale: float | None = None, **_: Any) -> Tensor:
         q, k, v = (each.to_local() if isinstance(each, DTensor) else each for each in qkv)
-        q, k = q.type_as(v), k.type_as(v)
         if isinstance(block_mask, KeyValueCache):
             return block_mask.attend(q, k, v, scale)
         return within(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), block_mask, scale).transpose(1, 2)

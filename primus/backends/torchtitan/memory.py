@@ -12,7 +12,7 @@ from primus.backends.torchtitan.activations import (
     norm_bytes,
     residual_bytes,
 )
-from primus.backends.torchtitan.placement import Layer, Schedule, Stage, Unit, uses_autocast, uses_fsdp
+from primus.backends.torchtitan.placement import Layer, Schedule, Stage, Unit, uses_fsdp
 from primus.config.schema import RunConfig
 from primus.costs import lora as frozen_costs
 from primus.costs.terms import Tensors, item_bytes, loss_peaks
@@ -173,8 +173,7 @@ def _gathered_at_loss(config: RunConfig, layers: list[_Layer], *, in_backward: b
     *_, last_block, head = layers
     if in_backward:
         return last_block.arriving + head.copy * (not head.stays)
-    cast = layers if uses_autocast(config) else [head]  # autocast keeps its copies until the forward pass ends
-    return head.arriving + sum(layer.copy for layer in cast if not layer.stays)
+    return head.arriving + head.copy * (not head.stays)
 
 
 def _layer(config: RunConfig, layer: Layer, tokens: int) -> _Layer:
@@ -183,22 +182,16 @@ def _layer(config: RunConfig, layer: Layer, tokens: int) -> _Layer:
     elements, footprint = sum(unit.elements for unit in units), _footprint(config, layer)
     gradient, early_gradient, tp = float(elements * item), 0, config.parallelism.tp
     if kind == "embedding":  # every TP rank makes the whole of it, and then copies its own part, and adds a tied one
-        table = config.model.vocab_size * config.model.dim * (4 if uses_autocast(config) else item)
+        table = config.model.vocab_size * config.model.dim * item
         gradient = table + (tp > 1) * (1 + config.model.tie_embeddings) * table / tp
     elif kind == "moe":  # the last matrix's comes first
-        early_gradient = units[-1].weights[-1].size * (4 if uses_autocast(config) else item)
+        early_gradient = units[-1].weights[-1].size * item
         if config.parallelism.ep > 1 and config.parallelism.pp == 1:  # the experts are reduced before attention's turn
             early_gradient = _reducing(units[-1]) - placement.gathered_bytes(config, units[-1])
-    if uses_fsdp(config):
-        copy = sum(placement.gathered_bytes(config, unit) for unit in units)
-        stays = placement.stays_gathered(config, kind)
-    else:
-        stays = kind == "head" or layer.rung == "none" or (kind == "moe" and layer.rung == "gemms")
-        copy = elements * item if uses_autocast(config) and kind != "embedding" else 0
     return _Layer(
         shard=sum(4 * unit.elements / unit.ranks for unit in units),
-        copy=copy,
-        stays=stays,
+        copy=sum(placement.gathered_bytes(config, unit) for unit in units) if uses_fsdp(config) else 0,
+        stays=placement.stays_gathered(config, kind),
         arriving=sum(placement.gathered_bytes(config, unit) for unit in units if unit.ranks > 1),
         gradient=gradient,
         early_gradient=early_gradient,

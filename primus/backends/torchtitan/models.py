@@ -104,12 +104,11 @@ def _experts(config: RunConfig) -> MoEArgs:
 @dataclasses.dataclass
 class Dims(ParallelDims):
     mixed_precision: bool = False
-    may_autocast: bool = True
-    """Otherwise FSDP does the casting, even over one rank."""
+    """Whether float32 weights are cast for each pass. FSDP does the casting, so it is on even over one rank."""
 
     @property
     def fsdp_enabled(self) -> bool:
-        return super().fsdp_enabled or (self.mixed_precision and not self.may_autocast)
+        return super().fsdp_enabled or self.mixed_precision
 
     @property
     def uses_ddp(self) -> bool:

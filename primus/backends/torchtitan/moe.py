@@ -121,7 +121,7 @@ class LeanExperts(GroupedExperts):
 
     def _swiglu(self, x: Tensor, counts: Tensor, w1: Tensor, w2: Tensor, w3: Tensor) -> Tensor:
         rows, multiply = x, self.multiply
-        if self.use_grouped_mm:  # autocast does not know these kernels
+        if self.use_grouped_mm:  # these kernels take only BF16, whatever `training.mixed_precision_param` is
             rows, w1, w2, w3 = (each.bfloat16() for each in (x, w1, w2, w3))
         return multiply(silu(multiply(rows, w1, counts)) * multiply(rows, w3, counts), w2, counts)
 

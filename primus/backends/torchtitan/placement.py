@@ -67,21 +67,9 @@ class Schedule:
 
 
 def uses_fsdp(config: RunConfig) -> bool:
-    layout = config.parallelism
-    return layout.dp_shard * layout.cp > 1 or (casts_weights(config) and not may_autocast(config))
-
-
-def casts_weights(config: RunConfig) -> bool:
-    return item_bytes(config) < 4 and not config.has_frozen_weights
-
-
-def may_autocast(config: RunConfig) -> bool:
-    """TorchTitan turns BF16 off under TP or PP without FSDP. FSDP over one rank keeps it on."""
-    return config.precision.autocast and config.parallelism.tp * config.parallelism.pp == 1
-
-
-def uses_autocast(config: RunConfig) -> bool:
-    return casts_weights(config) and not uses_fsdp(config)
+    """Returns whether FSDP wraps the model. It does even over one rank where it has to cast float32 weights to BF16."""
+    layout, casts_weights = config.parallelism, item_bytes(config) < 4 and not config.has_frozen_weights
+    return layout.dp_shard * layout.cp > 1 or casts_weights
 
 
 def uses_policies(config: RunConfig) -> bool:
@@ -108,7 +96,10 @@ def deferred_reduction(config: RunConfig) -> str:
 
 
 def gathered_bytes(config: RunConfig, unit: Unit) -> int:
-    in_fp8 = unit.linear_elements if config.precision.scaling == "tensorwise" and config.precision.all_gather else 0
+    """Returns the size of a unit's gathered weights. TorchTitan gathers in FP8 only where `dp_shard` is above 1."""
+    precision = config.precision
+    gathers_fp8 = precision.scaling == "tensorwise" and precision.all_gather and config.parallelism.dp_shard > 1
+    in_fp8 = unit.linear_elements if gathers_fp8 else 0
     return in_fp8 + (unit.elements - in_fp8) * item_bytes(config)
 
 

@@ -24,10 +24,8 @@ CASES = {
     "fp8 ddp": "precision=fp8 parallelism=ddp",
     "bf16 fsdp": "precision=bf16",
     "bf16 ddp": "precision=bf16 parallelism=ddp",
-    "bf16 ddp without autocast": "precision=bf16 parallelism=ddp precision.autocast=false",
     "unclipped fsdp": UNCLIPPED,
     "unclipped ddp": f"{UNCLIPPED} parallelism=ddp",
-    "unclipped ddp without autocast": f"{UNCLIPPED} parallelism=ddp precision.autocast=false",
     "bf16 tp": "precision=bf16 parallelism.tp=2",
     "bf16 pp": "precision=bf16 parallelism.pp=2",
     "fused fp8": "precision=fp8 train.fuse_projections=true",
@@ -71,11 +69,10 @@ def test_bf16_is_on_under_every_layout(name):
     assert_near_but_not_equal(name, "deepseek fp32" if "deepseek" in name else "fp32")
 
 
-def test_without_autocast_replicas_compute_what_a_sharded_run_does():
-    sharded, replicas = results()["unclipped fsdp"], results()["unclipped ddp without autocast"]
+def test_in_bf16_replicas_compute_what_a_sharded_run_does():
+    sharded, replicas = results()["unclipped fsdp"], results()["unclipped ddp"]
     assert replicas["loss"] == sharded["loss"]
     assert replicas["grad_norm"] == pytest.approx(sharded["grad_norm"], rel=1e-5)
-    assert results()["unclipped ddp"]["loss"] != pytest.approx(sharded["loss"], rel=1e-6)
 
 
 def test_in_fp8_query_key_and_value_can_share_a_layer():
