@@ -23,7 +23,7 @@ class Megatron(Backend):
     name = "megatron"
     packages = ("megatron-core",)
     computes_own_loss = uses_transformer_engine = True
-    builds_optimizers = rejects_steps = True
+    builds_own_models = builds_optimizers = rejects_steps = True
     full_size_options = (
         *transformer_engine.OPTIONS,
         *("average_in_collective", "micro_batch_size", "moe_deepep_", "moe_flex_", "moe_hybridep_"),

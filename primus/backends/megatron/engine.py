@@ -27,7 +27,7 @@ from primus.backends.megatron.weights import Held, Pieces, as_pieces, bands_of
 from primus.backends.megatron.wrappers import Replicated, Sharded
 from primus.config.schema import RunConfig
 from primus.data.batches import IGNORED, Batch
-from primus.training.engine import StepResult
+from primus.training.engine import Engine, StepResult
 from primus.training.expert_load import without_padding
 from primus.training.fsdp import reduce_by_plain_sums
 from primus.training.optim.build import build_optimizers
@@ -36,16 +36,13 @@ from primus.training.step import as_on_rank_zero, to_device, world_timeout
 from primus.training.tensors import local_shard, state_of
 
 
-class MegatronEngine:
-    accepts: Callable[[float, float], bool] | None = None
-    arrived_at = 0.0
-
+class MegatronEngine(Engine):
     def __init__(self, config: RunConfig, device: torch.device) -> None:
-        self._config, self._device, self._steps_done = config, device, 0
+        super().__init__(config, device)
         with_te, self.notes = transformer_engine.choose(config, installed=HAVE_TE)
         settings = settings_of(config, with_te=with_te)
         _form_groups(settings)
-        self.data_rank: int = parallel_state.get_data_parallel_rank()
+        self.data_rank = parallel_state.get_data_parallel_rank()
         self._seed()
 
         native = transformer_config(config, settings)
@@ -64,7 +61,7 @@ class MegatronEngine:
         self._leaves = {master: master if master.is_leaf else master.detach() for master in self._masters()}
         self._optimizers = self._build_optimizers()
         self._routers = Routers(config, self._stage, device) if config.model.n_moe_layers else None
-        self.facts: dict[str, Any] = {
+        self.facts = {
             "transformer_engine": str(get_te_version()) if with_te else None,
             "data_parallel": "fsdp2" if uses_fsdp(config) else "distributed_optimizer",
             "sequence_parallel": settings["sequence_parallel"],
@@ -94,10 +91,10 @@ class MegatronEngine:
         return StepResult(loss, grad_norm, lr, load.metrics() if load else {})
 
     @torch.no_grad()
-    def evaluate(self, batches: Sequence[Batch]) -> float:
+    def evaluate_terms(self, batches: Sequence[Batch]) -> dict[str, float]:
         loss = self._run(batches, training=False)
         self._wrapper.release()
-        return loss.item()
+        return {"loss": loss.item()}
 
     def weights(self) -> dict[str, Tensor]:
         return dict(self._weights())
@@ -110,11 +107,16 @@ class MegatronEngine:
             found |= as_pieces(self._held(moments), f".{key}")
         return found
 
+    def trained_parameters(self) -> dict[str, Tensor]:
+        """Returns this rank's slices of the float32 master weights."""
+        names = {parameter: name for name, parameter in self._stage.named_parameters()}
+        return {names[parameter]: self._leaves[master] for parameter, _, master in self._wrapper.shards()}
+
     def load_pretrained(self, folder: Path) -> None:
         weights.load_pretrained(folder, self._weights())
 
     def resume_at(self, steps_done: int) -> None:
-        self._steps_done = steps_done
+        super().resume_at(steps_done)
         for state in self._states().values():
             state["step"].fill_(steps_done)
         self._wrapper.publish()

@@ -1,5 +1,6 @@
 """The engine for TorchTitan's models, assembled from its parallelism, converters, loss and optimizers."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -29,22 +30,20 @@ from primus.backends.torchtitan.projections import fuse_projections, separated
 from primus.config.convert import updated
 from primus.config.schema import RunConfig
 from primus.data.batches import Batch
-from primus.data.chat.prompts import Answer
-from primus.data.rank_group import RankGroup
-from primus.errors import RunFailure
 from primus.kernels.checks import trained_weights
 from primus.kernels.fused_loss import RowChanges, label_log_probabilities, output_logits
 from primus.training.engine import StepResult
 from primus.training.expert_load import without_padding
-from primus.training.generation import NextLogits, answer_prompts, positions_of
+from primus.training.generation import NextLogits, positions_of
+from primus.training.language import ForwardPass, LanguageEngine
 from primus.training.lora.unlearnt_tokens import add_token_rows
 from primus.training.optim.build import build_optimizers, kinds_of
 from primus.training.patching import replace
-from primus.training.step import TorchEngine, use_world_timeout
+from primus.training.step import use_world_timeout
 from primus.training.tensors import gathered, plain_name, total_norm, unwrapped
 
 
-class TitanEngine(TorchEngine):
+class TitanEngine(LanguageEngine):
     def __init__(self, config: RunConfig, device: torch.device) -> None:
         super().__init__(config, device)
         options, self.notes = expert_options(config, device)
@@ -86,14 +85,6 @@ class TitanEngine(TorchEngine):
             kind = "emulated FP8" if config.on_cpu else "FP8"
             self.notes.insert(0, f"{layers.total()} layers compute in {kind}: {', '.join(layers)}.")
 
-    def answer(self, share: RankGroup) -> list[Answer]:
-        with self._inference(), patches.use_masked_attention(self._parts[0], self._config):
-            return answer_prompts(self._config, self._start_decoding, self._device, share)
-
-    def infer(self, compute: Callable[[Any, Any], Tensor], batch: Batch) -> Tensor:
-        with self._inference():
-            return compute(_LanguageModel(self), batch)
-
     def weights(self) -> dict[str, Tensor]:
         tensors = {plain_name(name): each for part in self._parts for name, each in part.state_dict().items()}
         if self._config.model.tie_embeddings:
@@ -127,6 +118,9 @@ class TitanEngine(TorchEngine):
         super()._update(norm)
         self._converters.post_optimizer_hook(self._parts)
 
+    def _decoding(self) -> contextlib.AbstractContextManager[Any]:
+        return patches.use_masked_attention(self._parts[0], self._config)
+
     def _start_decoding(self) -> NextLogits:
         cache = KeyValueCache()
 
@@ -151,8 +145,15 @@ class TitanEngine(TorchEngine):
     def _learning_rate(self) -> float:
         return self._job.optimizer.lr * self._lr_factor(self._steps_done)
 
-    def _losses(self, batch: Batch) -> dict[str, Tensor]:
-        return self._objective.losses(self._config, _LanguageModel(self), batch)
+    def _forward(self, batch: Batch) -> ForwardPass:
+        tokens, labels, extra = self._inputs(batch)
+        output = self._parts[0](tokens, **extra)
+        logits = None if self._config.train.loss == "fused" else functools.partial(gathered, output)
+        return ForwardPass(functools.partial(self._cross_entropy, output, labels), logits)
+
+    def _log_probabilities(self, batch: Batch) -> Tensor:
+        tokens, labels, extra = self._inputs(batch)
+        return self._parts[0](tokens, **extra, readout=functools.partial(label_log_probabilities, labels=labels))
 
     def _inputs(self, batch: Batch) -> tuple[Tensor, Tensor, dict[str, Any]]:
         """This rank's tokens and labels, and the keyword arguments that every pipeline stage gets."""
@@ -252,34 +253,6 @@ class PipelineEngine(TitanEngine):
 
 def build(config: RunConfig, device: torch.device) -> TitanEngine:
     return (PipelineEngine if config.parallelism.pp > 1 else TitanEngine)(config, device)
-
-
-class _LanguageModel:
-    """The objective's handle. It is dropped before the backward pass, which frees the logits."""
-
-    def __init__(self, engine: TitanEngine) -> None:
-        self._engine, self.tensor = engine, engine.tensor
-        self._batch: Batch | None = None
-
-    def cross_entropy(self, batch: Batch) -> Tensor:
-        return self._engine._cross_entropy(*self._forward(batch))
-
-    def log_probabilities(self, batch: Batch) -> Tensor:
-        tokens, labels, extra = self._engine._inputs(batch)
-        return self._engine._parts[0](
-            tokens, **extra, readout=functools.partial(label_log_probabilities, labels=labels)
-        )
-
-    def logits(self, batch: Batch) -> Tensor:
-        if self._engine._config.train.loss == "fused":
-            raise RunFailure("train.loss=fused computes no logits. Set needs_logits = True in the objective's class.")
-        return gathered(self._forward(batch)[0])
-
-    def _forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        if batch is not self._batch:
-            tokens, labels, extra = self._engine._inputs(batch)
-            self._batch, self._output_and_labels = batch, (self._engine._parts[0](tokens, **extra), labels)
-        return self._output_and_labels
 
 
 def _parallel_dims(job: JobConfig, config: RunConfig) -> models.Dims:

@@ -21,7 +21,7 @@ GPU = "backend=megatron hw=mi355x"
 
 
 def support_table():
-    section = (ROOT / "docs/megatron.md").read_text().split("## What it supports")[1].split("\n## ")[0]
+    section = (ROOT / "docs/reference/megatron.md").read_text().split("## What it supports")[1].split("\n## ")[0]
     rows = [line.split("|")[1:4] for line in section.splitlines() if line.startswith("| `")]
     return [
         (example, gpu.split()[0].rstrip(":,"), cpu.split()[0].rstrip(":,"))
