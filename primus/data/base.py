@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from primus.config.places import absolute_pattern
 from primus.config.schema import Config, RunConfig
 from primus.config.schema.launch import listed
 from primus.config.schema.training import Data
+from primus.data.loaders.base import Loader
+from primus.data.loaders.identity import identify
 from primus.plugins import source_of
 
 if TYPE_CHECKING:  # a launch that reads no text never waits for numpy
-    from primus.data.batches import Batch
-    from primus.data.cache.prepare import DataSummary
-    from primus.data.loaders import Corpus, Tokens
+    from primus.data.loaders.indexed import Corpus
+    from primus.data.readers.token_ids import Tokens
     from primus.data.text.parts import Part
-    from primus.data.video.batch import DiffusionBatch
 
 OnProgress = Callable[[int, int], None]
 
@@ -32,27 +33,28 @@ class Limit(NamedTuple):
     """Why it cannot be longer, and what would help. Another way out follows it, after an "or"."""
 
 
-class Loader(Protocol):
-    """One data-parallel rank's view of the data.
+@dataclass(frozen=True)
+class DataSummary:
+    """The counts are those of `data.path`, including what `data.holdout` takes from it."""
 
-    It may also have `carry_over(position, parent)`, to go on in a branch whose settings are not those of the config
-    `parent`. That returns notes for the user, or refuses, and the data then starts from its beginning.
-    """
-
-    def next_step(self) -> Sequence[Batch | DiffusionBatch]:
-        """This rank's `grad_accum` batches of the next step."""
-
-    def held_out(self) -> Sequence[Batch | DiffusionBatch]:
-        """This rank's evaluation batches: the same at each call, and as many on every rank.
-
-        Rows that only fill up a batch have `IGNORED` labels.
-        """
-
-    def position(self) -> dict[str, Any]:
-        """Where the next step starts, as JSON. Ranks that report the same key report the same value."""
-
-    def seek(self, position: dict[str, Any]) -> None:
-        """Go on from the union of all ranks' positions, which may come from another layout."""
+    files: int
+    documents: int
+    tokens: int
+    samples: int
+    """Training samples in one pass over every source."""
+    held_out_samples: int
+    """How many there are; an evaluation takes at most `eval.samples`."""
+    cache_dirs: tuple[str, ...]
+    notes: tuple[str, ...]
+    """What the user should be told."""
+    left_out: tuple[str, ...] = ()
+    """Every file that was found and not used, and every conversation."""
+    trained_tokens: int | None = None
+    """Of chats, in which only some count in the loss."""
+    padding: float | None = None
+    """The share of the training samples that no conversation fills."""
+    examples: tuple[tuple[tuple[str, bool], ...], ...] = ()
+    """A few conversations, as runs of text that are each trained on or not."""
 
 
 class DataSource:
@@ -147,7 +149,7 @@ class DataSource:
         return self.name
 
     def corpus(self, config: RunConfig) -> Corpus:
-        from primus.data.loaders import Corpus, identify
+        from primus.data.loaders.indexed import Corpus
 
         own = {f"plugins.{key}": value for key, value in config.plugins.items() if key.startswith(f"{self.name}.")}
         identity = identify(config, self.fingerprint(config), {"model.vocab_size": config.model.vocab_size} | own)
@@ -155,7 +157,7 @@ class DataSource:
         return Corpus(training, held_out, config.eval.samples, identity)
 
     def loader(self, config: RunConfig, dp_rank: int) -> Loader:
-        from primus.data.loaders import IndexedLoader
+        from primus.data.loaders.indexed import IndexedLoader
 
         return IndexedLoader(config, dp_rank, self.corpus(config))
 

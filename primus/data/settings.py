@@ -1,9 +1,5 @@
 """Checks the `data.*` keys against the source that they are for, and makes their paths absolute."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from primus.config.convert import updated
 from primus.config.places import absolute, absolute_pattern, name_or_absolute
 from primus.config.schema import Config, RunConfig
@@ -11,9 +7,6 @@ from primus.config.schema.launch import listed
 from primus.config.schema.training import Data
 from primus.errors import Refusal
 from primus.plugins import find, source_of
-
-if TYPE_CHECKING:  # a launch that reads no text never waits for numpy
-    pass
 
 CHAT_TEMPLATES = ("chatml", "plain", "raw")
 _BUILT_IN = ("text", "tokens", "hub", "chat", "video")

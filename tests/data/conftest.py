@@ -12,7 +12,7 @@ from primus.config.schema.machine import Parallelism
 from primus.config.schema.model import Model
 from primus.config.schema.training import Data, Eval, Train
 from primus.data.base import open_loader
-from primus.data.cache.prepare import prepare_texts
+from primus.data.text.prepare import prepare_texts
 from primus.data.text.sources import training_sources
 from primus.worker.startup.convert_tokenizer import convert_tokenizer
 

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from primus.data.cache.prepare import prepare_data
 from primus.errors import Refusal, RunFailure
+from tests.data.preparing import prepare_data
 
 BIG = "word " * 700_000 + "end"
 
@@ -137,11 +137,12 @@ def test_a_kill_half_way_leaves_nothing_that_a_later_job_trusts(write, tokens_of
     script = """
 import os, signal, sys
 from primus.config.schema import Data, RunConfig
-from primus.data.cache.prepare import prepare_data
+from primus.plugins import source_of
 def die_half_way(done, total):
     if done > total / 2:
         os.kill(os.getpid(), signal.SIGKILL)
-prepare_data(RunConfig(data=Data(kind="text", path=sys.argv[1])), die_half_way)
+config = RunConfig(data=Data(kind="text", path=sys.argv[1]))
+source_of(config).prepare(config, die_half_way)
 """
     default_cache = os.environ | {"XDG_CACHE_HOME": str(token_cache.parents[1])}
     killed = subprocess.run([sys.executable, "-c", script, file], env=default_cache)

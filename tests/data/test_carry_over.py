@@ -83,7 +83,7 @@ def test_a_branch_says_what_became_of_each_source(stage, monkeypatch):
     assert stage("ac", parent, weights=(1, 1)).notes == [
         ["c is new, and starts from its beginning.", "The other sources go on where the parent left them."]
     ]
-    monkeypatch.setattr("primus.data.text.pools.MOST_CANDIDATES", 16)
+    monkeypatch.setattr("primus.data.text.sampler.MOST_CANDIDATES", 16)
     assert "starts a new epoch, since too few" in stage("ab", parent, seq_len=64).notes[0][0]
 
 

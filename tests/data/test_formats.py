@@ -13,9 +13,9 @@ import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
 
-from primus.data.cache.prepare import prepare_data
 from primus.data.readers.text_files import encoding_of
 from primus.errors import Refusal
+from tests.data.preparing import prepare_data
 
 TEXTS = ["The café opens, as ever.", 'She said "no"; he left.', "Two lines\nof 文字 🙂"]
 TOKENS = [token for text in TEXTS for token in (*text.encode(), 256)]

@@ -16,7 +16,7 @@ SECRET = "hf_notARealToken"
 CHECK = """
 import json, sys
 from primus.config.schema import Data, RunConfig
-from primus.data import check_data
+from primus.data.settings import check_data
 from primus.errors import Refusal
 for data in json.loads(sys.argv[1]):
     try:

@@ -145,10 +145,12 @@ def test_mock_data_needs_no_heavy_library_whatever_the_tokenizer():
     script = """
 import sys
 from primus.config.schema import Data, Parallelism, RunConfig
-from primus.data import check_data, open_loader, prepare
+from primus.data.base import open_loader
+from primus.data.settings import check_data
+from primus.plugins import source_of
 config = RunConfig(data=Data(tokenizer="meta-llama/Llama-3.1-8B"), parallelism=Parallelism(dp_shard=1))
 check_data(config, offline=False)
-assert prepare.prepare_data(config, print) is None
+assert source_of(config).prepare(config, print) is None
 open_loader(config, 0).next_step()
 print({"torch", "tokenizers", "huggingface_hub", "datasets", "pyarrow"} & set(sys.modules))
 """

@@ -12,11 +12,11 @@ import psutil
 import pytest
 
 from primus.data.base import open_loader
-from primus.data.cache.prepare import prepare_data
 from primus.data.readers import lookups
 from primus.errors import Refusal, RunFailure
 from primus.runs.folder import RunFolder
 from primus.worker.startup.shared_data import prepare_together
+from tests.data.preparing import prepare_data
 from tests.support.tokenizers import write_tokenizer
 
 TEXTS = [f"story {number} " * (40 + number) + "end" for number in range(6)]

@@ -13,7 +13,7 @@ from primus.config.schema.training import Data
 from primus.data.text.cache import cache_folder
 from primus.data.text.sources import training_sources
 from primus.data.tokenizer import conversion, load_tokenizer, save_tokenizer, store, tokenizer_copy
-from primus.data.tokenizer.resolve import hold_tokenizer
+from primus.data.tokenizer.resolve import pin_tokenizer
 from primus.errors import Refusal
 from primus.runs.checkpoints import TOKENIZER, checkpoint_dir
 from primus.runs.folder import RunFolder
@@ -125,10 +125,10 @@ def test_a_tokenizers_own_code_runs_only_if_it_is_trusted(folder, configure, tmp
     forms.tiktoken_with_code_of_its_own(folder)
     with pytest.raises(Refusal, match=r"add data\.trust_remote_code=true"):
         ours(folder)
-    hold_tokenizer(config := configure("a.txt", tokenizer=str(folder), trust_remote_code=True))
+    pin_tokenizer(config := configure("a.txt", tokenizer=str(folder), trust_remote_code=True))
     assert ours(folder) == theirs(folder, trust_remote_code=True)
     copy = written(tmp_path / "copy", tokenizer_copy(config.data))
-    hold_tokenizer(configure())  # an export trusts nothing
+    pin_tokenizer(configure())  # an export trusts nothing
     save_tokenizer(Data(tokenizer=str(copy)), export := written(tmp_path / "export", {}))
     assert files_in(export) == files_in(folder)
 
@@ -158,7 +158,7 @@ def test_a_resume_keeps_its_reading_under_another_transformers(folder, configure
     monkeypatch.setattr(store, "transformers_version", lambda: "99")
     monkeypatch.setattr(store, "convert", lambda name, files, *_, **__: conversion.read_directly(name, files, None))
     assert ours(folder) != began_with
-    hold_tokenizer(config)
+    pin_tokenizer(config)
     assert ours(folder) == began_with
 
 

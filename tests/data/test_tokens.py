@@ -13,10 +13,10 @@ import pytest
 
 from primus.data.base import open_loader
 from primus.data.batches import IGNORED
-from primus.data.cache.prepare import prepare_data
 from primus.data.settings import check_data
 from primus.errors import Refusal, RunFailure
 from primus.plugins import source_of
+from tests.data.preparing import prepare_data
 from tests.support.command import primus
 from tests.support.indexed import write_indexed
 
@@ -154,7 +154,7 @@ LENGTHS, OFFSETS, FIRSTS = (34 + 400 * width for width in (0, 4, 12))
 def test_an_index_whose_tables_disagree_is_refused(
     at, numbers, dtype, cause, is_checked_before_launch, tmp_path, configure, monkeypatch
 ):
-    monkeypatch.setattr("primus.data.tokens.index_check._ROWS_AT_ONCE", 256 if at < FIRSTS else 512)
+    monkeypatch.setattr("primus.data.readers.megatron_index._ROWS_AT_ONCE", 256 if at < FIRSTS else 512)
     config = configure(write_indexed(tmp_path / "a", [[[1, 2, 3, 4]]] * 400), kind="tokens")
     overwrite(tmp_path / "a.idx", at, numbers, dtype)
     with pytest.raises(Refusal, match=f"a.idx is damaged: {cause}"):
@@ -183,7 +183,7 @@ def test_a_resume_knows_moved_files_from_other_ones(tmp_path, job):
 
 @pytest.mark.parametrize("change", ["nothing", "one token", "two documents' lengths"])
 def test_a_resume_goes_by_all_that_a_bin_holds_whatever_its_times(change, tmp_path, configure, monkeypatch):
-    monkeypatch.setattr("primus.data.tokens.contents._CHUNK_TOKENS", 2**12)
+    monkeypatch.setattr("primus.data.cache.megatron_hashes._CHUNK_TOKENS", 2**12)
     ids = np.random.default_rng(0).integers(1, 500, (4, 1, 2**16)).tolist()
     config = configure(write_indexed(tmp_path / "a", ids), kind="tokens")
     position, before = open_loader(config, 0).position(), (tmp_path / "a.bin").stat()
@@ -202,7 +202,7 @@ def test_a_resume_goes_by_all_that_a_bin_holds_whatever_its_times(change, tmp_pa
 
 
 def test_a_bin_is_read_through_once_and_its_holes_count_as_zeros(tmp_path, configure, monkeypatch):
-    monkeypatch.setattr("primus.data.tokens.contents._CHUNK_TOKENS", 2**10)
+    monkeypatch.setattr("primus.data.cache.megatron_hashes._CHUNK_TOKENS", 2**10)
     dense, sparse = (
         configure(write_indexed(tmp_path / name, [[[0] * 2**16 + [1]]]), kind="tokens") for name in ("dense", "sparse")
     )

@@ -3,21 +3,20 @@
 import bisect
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from primus.data.cache.store import TOKENS, Blocks, lost
-from primus.data.loaders import Tokens
+from primus.data.readers.token_ids import Tokens
 
 _OPEN_SHARDS = 8
 
 
-class Reader(Protocol):
-    def __call__(self, start: int, stop: int) -> Tokens:
-        """Those that the file knows to begin a document have the bit `DOCUMENT_START`."""
+Reader = Callable[[int, int], Tokens]
+"""A function from a start and a stop to the tokens between. Known starts of documents have the bit `DOCUMENT_START`."""
 
 
 class Shard(Protocol):

@@ -10,15 +10,16 @@ import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
 from primus.config.places import user_cache
 from primus.config.schema.training import Data
-from primus.data.loaders import Tokens
 from primus.data.readers.lookups import looked_up_once
+from primus.data.readers.token_ids import Tokens
 from primus.errors import Refusal, RunFailure
+from primus.io.files import atomic_file, atomic_folder, flush_to_disk, write_json
 
 FORMAT_VERSION = 1
 """Raised whenever the layout changes. Other tokens from the same files are another `data.reader_version`."""
@@ -141,16 +142,9 @@ def _build_alone(folder: Path, write: Callable[[Path], Index]) -> Index:
     for damaged_or_abandoned in (folder, *drafts.glob(f"{folder.name}.partial-*")):
         shutil.rmtree(damaged_or_abandoned, ignore_errors=True)
     # A name of its own, so that no two jobs write one file even where locks do not reach across nodes.
-    draft = drafts / f"{folder.name}.partial-{uuid.uuid4().hex}"
-    draft.mkdir(parents=True)
-    try:
+    with atomic_folder(folder, draft=drafts / f"{folder.name}.partial-{uuid.uuid4().hex}") as draft:
         index = write(draft)
-        with (draft / INDEX).open("w") as text:
-            json.dump({name: value for name, value in vars(index).items() if value != {}}, text, indent=2)
-            _flush_to_disk(text)
-        draft.rename(folder)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        write_json(draft / INDEX, vars(index))
     return index
 
 
@@ -163,7 +157,7 @@ def write_tokens(folder: Path, runs: Iterable[Tokens], dtype: str) -> tuple[int,
             file.write(stored)
             digest.update(stored)
             count += len(tokens)
-        _flush_to_disk(file)
+    flush_to_disk(folder / TOKENS)
     write_checksums(folder / TOKENS, digest.hexdigest())
     return count, digest.hexdigest()
 
@@ -172,24 +166,21 @@ def lost(folder: Path, error: Exception) -> RunFailure:
     return RunFailure(f"the token cache {folder} cannot be read ({error}). Resume, and it is tokenised again.")
 
 
-def _flush_to_disk(file: IO[Any]) -> None:
-    file.flush()
-    os.fsync(file.fileno())
-
-
 def write_checksums(tokens: Path, sha256: str) -> bool:
-    """Returns false, and writes nothing, if the file is not the one that was hashed."""
-    draft, digest = tokens.with_name(f".{uuid.uuid4().hex}"), hashlib.sha256()
-    try:
+    """Writes the checksum of each block of a file of tokens, if the file has that hash, and returns whether it has."""
+    digest = hashlib.sha256()
+    with contextlib.suppress(_WrongHash), atomic_file(tokens.with_name(CHECKSUMS), flush=False) as draft:
         with draft.open("wb") as checksums, tokens.open("rb", buffering=2**22) as file:
             while block := file.read(BLOCK_BYTES):
                 digest.update(block)
                 checksums.write(zlib.crc32(block).to_bytes(4, "little"))
-        if digest.hexdigest() == sha256:
-            draft.replace(tokens.with_name(CHECKSUMS))
-    finally:
-        draft.unlink(missing_ok=True)
+        if digest.hexdigest() != sha256:
+            raise _WrongHash
     return digest.hexdigest() == sha256
+
+
+class _WrongHash(Exception):
+    """The tokens are not those that were hashed, so the draft of their checksums must be dropped."""
 
 
 class Blocks:

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import glob
 import itertools
 import re
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing, suppress
-from dataclasses import replace
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,20 +14,18 @@ from primus.config.convert import updated
 from primus.config.places import absolute_pattern
 from primus.config.schema import Config, RunConfig
 from primus.config.schema.training import Data
-from primus.data.base import DataSource, Limit, Loader, OnProgress
+from primus.data.base import DataSource, DataSummary, Limit, OnProgress
 from primus.data.batches import Batch
-from primus.data.chat.held import required_template, unchecked_names
-from primus.data.conversations.values import Example
-from primus.data.hub import require_access
-from primus.data.readers.files import WHAT_IS_READ, Source, find_source, format_of, listed_paths
-from primus.data.text import PIECES_SAMPLED, check_files, check_text_keys, check_tokenizer, sampled_files
+from primus.data.chat.checks import check_chats
+from primus.data.chat.pinning import unchecked_names
+from primus.data.chat.sources import chat_sources, first_examples
+from primus.data.loaders.base import Loader
+from primus.data.readers.files import format_of, listed_paths
 from primus.data.text.sources import eval_source
-from primus.data.versions import rules_of
 from primus.errors import Refusal
 from primus.plugins import task_of
 
 if TYPE_CHECKING:  # the other modules import numpy and Jinja, which a refusal should not wait for
-    from primus.data.cache.prepare import DataSummary
     from primus.data.chat.packing import Examples
 
 SAMPLES_IN_TRAINING = 4
@@ -52,34 +48,23 @@ class Chat(DataSource):
         return path if is_name and not Path(path).parent.exists() else absolute_pattern(path)
 
     def check(self, config: RunConfig, *, offline: bool) -> None:
-        data, sources = config.data, self._sources(config.data)
-        names = [source.path for source in sources if not source.files]
-        if not names and (data.subset or data.split != Data.split):
-            raise Refusal("data.subset and data.split are for a dataset on the Hub, and data.path is files. Drop them.")
-        check_text_keys(config)
-        check_files(config, [source for source in sources if source.files], self._check_start)
-        for name in () if offline else names:
-            if not self._is_cached(config, Source("data.path", name, (), ())):
-                require_access(replace(data, path=name))
-        check_tokenizer(config, offline)
-        if not (offline and unchecked_names(config)):
-            self._check_rendering(config, [source for source in sources if source.files])
+        check_chats(config, self.train_on(config.data), offline=offline)
 
     def unchecked(self, config: RunConfig) -> list[str]:
-        names = [f"the dataset {source.path}" for source in self._sources(config.data) if not source.files]
+        names = [f"the dataset {source.path}" for source in chat_sources(config.data) if not source.files]
         return names + unchecked_names(config)
 
     def notes(self, config: RunConfig) -> list[str]:
         return [
             note
-            for each in filter(None, [*self._sources(config.data), eval_source(config.data)])
+            for each in filter(None, [*chat_sources(config.data), eval_source(config.data)])
             for note in each.notes()
         ]
 
     def examples(self, config: Config, on_progress: OnProgress = lambda done, total: None) -> Examples:
         from primus.data.chat.prepare import prepare_examples
 
-        return prepare_examples(config, self._sources(config.data), self.train_on(config.data), on_progress)
+        return prepare_examples(config, chat_sources(config.data), self.train_on(config.data), on_progress)
 
     def prepare(self, config: Config, on_progress: OnProgress) -> DataSummary:
         from primus.data.chat.prepare import summarise
@@ -121,12 +106,14 @@ class Chat(DataSource):
         return seq_len
 
     def prompts(self, config: RunConfig) -> list[Any]:
-        source = eval_source(config.data) or self._sources(config.data)[0]
-        firsts = (example.conversations[0] for example in self._head(config.data, source))
+        source = eval_source(config.data) or chat_sources(config.data)[0]
+        firsts = (
+            example.conversations[0] for example in first_examples(config.data, source, self.train_on(config.data))
+        )
         return [each for each in firsts if each.answers and each.answers[0]][:SAMPLES_IN_TRAINING]
 
     def check_unchanged(self, config: RunConfig, trained: Data, fingerprint: str) -> None:
-        from primus.data.loaders import changed_data
+        from primus.data.loaders.identity import changed_data
 
         if not config.dry_run and self.examples(config).fingerprint() != fingerprint:
             raise changed_data()
@@ -146,44 +133,8 @@ class Chat(DataSource):
         return PackedLoader(config, dp_rank, self.examples(config))
 
     def every_batch(self, config: RunConfig, dp_rank: int) -> Sequence[Callable[[], Batch]]:
-        from primus.data.loaders import shared_out
+        from primus.data.loaders.batching import shared_out
 
         examples = self.examples(config)
         rows = examples.rows(sorted(itertools.chain(*examples.split)))
         return [partial(examples.batch, own) for own in shared_out(config, dp_rank, rows)]
-
-    def _sources(self, data: Data) -> list[Source]:
-        if not data.path:
-            raise Refusal(f"data={data.name} needs data.path=FILE, FOLDER, GLOB or a dataset's name. {WHAT_IS_READ}")
-        return [
-            find_source("data.path", path, rules_of(data).record_files)
-            if _is_local(path)
-            else Source("data.path", path, (), ())
-            for path in listed_paths(data)
-        ]
-
-    def _head(self, data: Data, source: Source) -> list[Example]:
-        from primus.data.chat.encoding import Tally, read_examples
-
-        with closing(read_examples(data, source, Tally(), pairs=self.train_on(data) == "completion")) as examples:
-            return list(itertools.islice(examples, PIECES_SAMPLED))
-
-    def _check_start(self, source: Source, data: Data) -> None:
-        for file in sampled_files(source):
-            self._head(data, replace(source, files=(file,)))
-
-    def _check_rendering(self, config: RunConfig, sources: list[Source]) -> None:
-        from primus.data.chat.encoding import Encoder
-
-        encoder = Encoder(config.data, required_template(config), self.train_on(config.data))
-        for example in (example for source in sources for example in self._head(config.data, source)):
-            encoder.render(example)
-
-    def _is_cached(self, config: RunConfig, source: Source) -> bool:
-        from primus.data.chat.cache import cache_folder
-
-        return cache_folder(config.data, source, required_template(config), self.train_on(config.data)).is_dir()
-
-
-def _is_local(path: str) -> bool:
-    return Path(path).is_absolute() or glob.escape(path) != path

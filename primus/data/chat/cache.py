@@ -15,11 +15,12 @@ import numpy as np
 from primus.config.schema.training import Data
 from primus.data.cache.store import FORMAT_VERSION, Blocks, Index, build_once, folder_named, map_tokens, write_tokens
 from primus.data.chat.encoding import Encoder, Entry, Tally, read_examples
-from primus.data.chat.turns import ID
+from primus.data.chat.tokenizer import ID
 from primus.data.hub.revision import revision_of
-from primus.data.loaders import Tokens
-from primus.data.readers.files import Source, stamp
+from primus.data.readers.discovery import Source
+from primus.data.readers.files import stamp
 from primus.data.readers.lookups import looked_up_once
+from primus.data.readers.token_ids import Tokens
 from primus.data.tokenizer import tokenizer_fingerprint
 from primus.data.versions import VERSION_2, rules_of
 from primus.errors import Refusal

@@ -11,16 +11,16 @@ import numpy as np
 
 from primus.config.schema.training import Data
 from primus.data.chat.sandbox import Runaway
-from primus.data.chat.turns import TRAINED, ChatTokenizer, Estimate
+from primus.data.chat.tokenizer import TRAINED, ChatTokenizer, Estimate
 from primus.data.conversations.forms import COLUMNS
 from primus.data.conversations.rendered import Lost, Rendered, TemplateError
 from primus.data.conversations.values import Conversation, Example
-from primus.data.hub import whole_rows
-from primus.data.loaders import Tokens
+from primus.data.hub.dataset import whole_rows
+from primus.data.readers.columns import document
+from primus.data.readers.discovery import Source
 from primus.data.readers.documents import explaining_damage, open_reading
-from primus.data.readers.files import Source
 from primus.data.readers.records import whole_records
-from primus.data.readers.text_files import document
+from primus.data.readers.token_ids import Tokens
 from primus.data.versions import rules_of
 from primus.errors import Refusal
 

@@ -2,7 +2,7 @@
 
 import base64
 import itertools
-from typing import Any
+from typing import Any, NotRequired, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +10,10 @@ from numpy.typing import NDArray
 from primus.config.schema import RunConfig
 from primus.data.batches import Batch, StepCounts
 from primus.data.chat.packing import Examples, Row
-from primus.data.loaders import GOES_ON, Consumption, changed_data, identify, own_samples, require_same_data, shared_out
+from primus.data.loaders.base import GOES_ON, Loader
+from primus.data.loaders.batching import own_samples, shared_out
+from primus.data.loaders.consumption import Consumption, ConsumptionPosition
+from primus.data.loaders.identity import Identity, Position, changed_data, identify, require_same_data
 from primus.data.order import shuffled
 from primus.plugins import source_of
 
@@ -18,7 +21,19 @@ Seen = dict[str, str]
 """For a source's hash, a bit for each of its examples, in Base64."""
 
 
-class PackedLoader:
+class PackedPosition(Position, ConsumptionPosition):
+    """The position of a `PackedLoader`."""
+
+    next_sample: int
+    tokens: int
+    """The tokens trained on so far, by this run and its ancestors, without padding."""
+    seen: Seen
+    """The examples that the run's ancestors had seen, which its first epoch leaves out."""
+    holdout_below: NotRequired[float]
+    """The fraction of all hashes below which no conversation was ever trained on. Older checkpoints lack it."""
+
+
+class PackedLoader(Loader[PackedPosition]):
     """The samples are packed once, and shuffled anew for each epoch. A branch's first may leave out those seen."""
 
     def __init__(self, config: RunConfig, dp_rank: int, examples: Examples, reference: Any = None) -> None:
@@ -48,25 +63,30 @@ class PackedLoader:
         spread = [rows[number * len(rows) // count] for number in range(count)]
         return [self._examples.batch(own, None, self._reference) for own in shared_out(config, self._dp_rank, spread)]
 
-    def position(self) -> dict[str, Any]:
-        place = {"identity": self._identity(), "next_sample": self._next_sample, "tokens": self._tokens_so_far}
+    def position(self) -> PackedPosition:
         bounds = [self._examples.holdout.bound, self._config.branch.holdout_below]
-        unseen = {"holdout_below": min(each for each in bounds if each is not None)}
-        return place | {"seen": self._seen} | unseen | self._consumption.position()
+        return {
+            "identity": self._identity(),
+            "next_sample": self._next_sample,
+            "tokens": self._tokens_so_far,
+            "seen": self._seen,
+            "holdout_below": min(each for each in bounds if each is not None),
+            **self._consumption.position(),
+        }
 
-    def seek(self, position: dict[str, Any]) -> None:
+    def seek(self, position: PackedPosition) -> None:
         require_same_data(position["identity"], self._identity())
         self._next_sample, self._tokens_so_far = position["next_sample"], position["tokens"]
-        self._leave_out(position.get("seen", {}))
+        self._leave_out(position["seen"])
         self._consumption.seek(position)
 
-    def carry_over(self, position: dict[str, Any], parent: RunConfig) -> list[str]:
+    def carry_over(self, position: PackedPosition, parent: RunConfig) -> list[str]:
         if position["identity"] == self._identity():
             self.seek(position)
             return [GOES_ON]
         if parent.data.kind != self._config.data.kind:
             raise changed_data()
-        theirs: Any = source_of(parent).loader(parent, 0)
+        theirs = cast(PackedLoader, source_of(parent).loader(parent, 0))
         theirs.seek(position)
         self._leave_out(theirs.seen_in_this_epoch())
         self._consumption.seek(position)
@@ -118,7 +138,7 @@ class PackedLoader:
         sources = np.searchsorted([examples.numbers_of(at).stop for at in range(count)], numbers, "right")
         return np.bincount(sources, examples.sizes[numbers], count).astype(np.int64).tolist()
 
-    def _identity(self) -> dict[str, Any]:
+    def _identity(self) -> Identity:
         data = self._config.data
         settings = {"data.shuffle": data.shuffle, "data.pack": data.pack, "data.train_on": data.train_on}
         holdout = {"data.holdout": 0 if data.eval_path else data.holdout}

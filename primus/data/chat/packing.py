@@ -16,8 +16,8 @@ from primus.data.cache.store import joined_hash
 from primus.data.chat.cache import Chats
 from primus.data.chat.encoding import named
 from primus.data.chat.holdout import HashHoldout, Holdout
-from primus.data.chat.turns import ID, TRAINED
-from primus.data.loaders import Tokens
+from primus.data.chat.tokenizer import ID, TRAINED
+from primus.data.readers.token_ids import Tokens
 from primus.data.versions import rules_of
 from primus.errors import Refusal
 from primus.plugins import task_of

@@ -7,16 +7,15 @@ from functools import partial
 import numpy as np
 
 from primus.config.schema import Config
-from primus.data.base import OnProgress
-from primus.data.cache.prepare import DataSummary
+from primus.data.base import DataSummary, OnProgress
 from primus.data.cache.store import whole_index
 from primus.data.chat import cache
 from primus.data.chat.cache import Chats
 from primus.data.chat.encoding import Entry, named
-from primus.data.chat.held import required_template
 from primus.data.chat.packing import Examples
-from primus.data.chat.turns import ChatTokenizer
-from primus.data.readers.files import Source
+from primus.data.chat.pinning import required_template
+from primus.data.chat.tokenizer import ChatTokenizer
+from primus.data.readers.discovery import Source
 from primus.data.text.sources import eval_source
 from primus.errors import Refusal
 

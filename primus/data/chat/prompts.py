@@ -3,9 +3,9 @@
 from typing import Literal, NamedTuple
 
 from primus.config.schema import RunConfig
-from primus.data.chat.held import held_template
-from primus.data.chat.turns import ChatTokenizer
-from primus.data.conversations import as_text, stated_prompts
+from primus.data.chat.pinning import pinned_template
+from primus.data.chat.tokenizer import ChatTokenizer
+from primus.data.conversations.prompts import as_text, given_prompts
 from primus.data.conversations.rendered import Lost, TemplateError
 from primus.data.conversations.values import Conversation
 from primus.data.tokenizer import engine_and_settings, load_tokenizer
@@ -27,7 +27,7 @@ class Answer(NamedTuple):
 
 def prompts_of(config: RunConfig) -> list[Prompt]:
     """The user's own, or else those of the data's first conversations that fit in a sample."""
-    prompts = stated_prompts(config)
+    prompts = given_prompts(config)
     if not prompts and task_of(config).reads_data and (found := source_of(config).prompts(config)):
         prompter = Prompter(config)
         prompts = [each for each in found if len(prompter.encode(each)) <= config.train.seq_len]
@@ -45,7 +45,7 @@ class Prompter:
 
     def __init__(self, config: RunConfig) -> None:
         data, self._system = config.data, config.generate.system
-        self._chat = ChatTokenizer(data, text) if (text := held_template(config)) else None
+        self._chat = ChatTokenizer(data, text) if (text := pinned_template(config)) else None
         self._engine, settings = engine_and_settings(data)
         self._opening = load_tokenizer(data).opening
         self._stops = self._chat.stops if self._chat else (settings["eos_token"],)

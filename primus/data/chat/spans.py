@@ -14,8 +14,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from primus.data.chat.dialect import ANSWER, Dialect, has_reasoning
-from primus.data.chat.marks import CONTENT, FIRST_CALL, THOUGHT, Field, Trace, marked, shared_length, traced
+from primus.data.chat.adapter import ANSWER, Dialect, has_reasoning
+from primus.data.chat.sentinels import CONTENT, FIRST_CALL, THOUGHT, Field, Trace, marked, shared_length, traced
 from primus.data.chat.stops import Stops
 from primus.data.conversations.rendered import Lost, Rendered, TemplateError
 from primus.data.conversations.values import REASONING, Conversation, Message, leaves, squeezed

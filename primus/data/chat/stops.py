@@ -4,8 +4,8 @@ import itertools
 import re
 from collections.abc import Iterable
 
-from primus.data.chat.dialect import ANSWER, QUESTION, RESULT, TOOLS, Dialect, calling
-from primus.data.chat.marks import CONTENT, FIRST_CALL, THOUGHT
+from primus.data.chat.adapter import ANSWER, QUESTION, RESULT, TOOLS, Dialect, calling
+from primus.data.chat.sentinels import CONTENT, FIRST_CALL, THOUGHT
 from primus.data.conversations.values import REASONING
 
 _LIKE_A_TOKEN = r"<[^\s<>]+>"

@@ -12,15 +12,8 @@ from primus.data.chat.sandbox import Program, Runaway
 from primus.data.conversations.rendered import TemplateError
 from primus.data.conversations.values import Message
 from primus.data.settings import CHAT_TEMPLATES
-from primus.data.tokenizer import (
-    CHAT_TEMPLATE,
-    engine_and_settings,
-    find_files,
-    load_tokenizer,
-    stated_settings,
-    tokenizer_files,
-)
-from primus.data.tokenizer.files import MORE_TEMPLATES, Files, fields_of
+from primus.data.tokenizer import engine_and_settings, find_files, load_tokenizer, tokenizer_files
+from primus.data.tokenizer.files import CHAT_TEMPLATE, MORE_TEMPLATES, Files, fields_of, stated_settings
 from primus.data.versions import ReaderRules, rules_of
 from primus.errors import Refusal
 

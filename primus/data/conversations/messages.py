@@ -19,7 +19,7 @@ from primus.data.conversations.values import (
     structured,
     text_of,
 )
-from primus.data.readers.text_files import quoted_names
+from primus.data.readers.columns import quoted_names
 from primus.errors import Refusal
 
 REASONING_NAMES = (REASONING, "reasoning", "thinking", "thought", "thoughts", "think", "analysis", "cot")

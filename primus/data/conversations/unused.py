@@ -19,7 +19,7 @@ from primus.data.conversations.values import (
     squeezed,
     structured,
 )
-from primus.data.readers.text_files import quoted_names
+from primus.data.readers.columns import quoted_names
 from primus.errors import Refusal
 
 _OTHER_ANSWERS = ("generations", "responses", "completions", "candidates", "solutions")

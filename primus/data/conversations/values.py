@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from primus.data.readers.text_files import document
+from primus.data.readers.columns import document
 from primus.errors import Refusal, one_of
 
 Message = dict[str, Any]

@@ -7,13 +7,9 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
+from primus.data.readers.columns import document, text_or_only_column
 from primus.data.readers.files import format_of
-from primus.data.readers.text_files import (
-    Reading,
-    decompressed,
-    document,
-    text_or_only_column,
-)
+from primus.data.readers.text_files import Reading, decompressed
 from primus.errors import Refusal
 
 PARQUET_BATCH_ROWS = 64

@@ -1,141 +1,34 @@
 """Finds the files of text or tokens that a file, folder or glob stands for."""
 
 import glob
-import itertools
 import os
-import re
 import stat
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 from primus.config.schema.launch import listed
 from primus.config.schema.training import Data
-from primus.data.readers.lookups import looked_up_once
-from primus.errors import Refusal, did_you_mean, one_of
+from primus.errors import Refusal, did_you_mean
+from primus.io.files import Stamp, stamp_of
 
 PLAIN_FORMATS = (".txt", ".md")
 FORMATS = (*PLAIN_FORMATS, ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow")
 COMPRESSIONS = (".gz", ".gzip", ".zst", ".zstd")
-WHAT_IS_READ = f"Primus reads {one_of(FORMATS)} files, also compressed as .gz or .zst."
 INDEXED = (".bin", ".idx")
-_OF_IDS = (".jsonl", ".ndjson", ".json", ".parquet", ".arrow")
-IDS_ARE_READ = f"data=tokens reads Megatron's .bin and .idx files, or {one_of(_OF_IDS)} files with input_ids."
-DATASET_PAPERWORK = ("readme.md", "readme.txt", "license.md", "license.txt", "dataset_infos.json")
-# `save_to_disk` writes these beside the data, and `map` its results.
-_BESIDE_ARROW = re.compile(r"(dataset_info|dataset_dict|state)\.json|cache-.*\.arrow")
-# The words by which Hugging Face's `datasets` tells a split from a file's or a folder's name.
-_TRAINING = re.compile(r"(^|[-._/\d])train(ing)?[-._/\d]", re.IGNORECASE)
-_HELD_OUT = re.compile(r"(^|[-._/\d])(val|valid|validation|dev|test|testing|eval|evaluation)[-._/\d]", re.IGNORECASE)
 _SIGNS_OF_OUTPUT = (
     *({"config.yaml", "logs"}, {"result.json", "logs"}, {"sweep.json", "0"}),
     *({"tokens.bin", "index.json"}, {"report.html", "collectives.json"}, {"model_index.json"}),
     *({"config.json", "model.safetensors"}, {"config.json", "model.safetensors.index.json"}),
 )
 """Each set of names marks a folder as a run, a sweep, a cache, a report or an exported model."""
-_NAMES_SHOWN = 20
 _REPORT_TABLES = ("summary.csv", "collectives.csv")
-
-
-@dataclass(frozen=True)
-class Source:
-    """One entry of `data.path`, or `data.eval_path`."""
-
-    key: str
-    path: str
-    files: tuple[Path, ...]
-    skipped: tuple[Path, ...]
-    """What is not text data. A folder of Primus's own stands for its files."""
-    other_splits: tuple[Path, ...] = ()
-    """Validation and test files beside training files. They are left out, unless the path ends in `**`."""
-
-    def __str__(self) -> str:
-        return f"{self.key}={self.path}"
-
-    @property
-    def is_indexed(self) -> bool:
-        """Whether its files are Megatron's."""
-        return bool(self.files) and self.files[0].suffix == INDEXED[0]
-
-    @property
-    def left_out(self) -> list[Path]:
-        return sorted({*self.skipped, *self.other_splits} - set(self.files))
-
-    def notes(self) -> list[str]:
-        notes = []
-        if self.skipped:
-            kind = "Megatron's" if self.is_indexed else "text data"
-            notes.append(f"{self}: files that are not {kind} are left out: {self._named(self.skipped)}.")
-        if self.other_splits and self.other_splits[0] in self.files:
-            notes.append(f"{self} also takes validation or test files: {self._named(self.other_splits)}.")
-        elif self.other_splits:
-            notes.append(
-                f"{self}: validation and test files are left out: {self._named(self.other_splits)}. "
-                "data.eval_path evaluates on one, and FOLDER/** takes them all."
-            )
-        return notes
-
-    def _named(self, files: tuple[Path, ...]) -> str:
-        names = (each.relative_to(self.path) if each.is_relative_to(self.path) else each.name for each in files)
-        more = f" and {len(files) - _NAMES_SHOWN:,} more" if files[_NAMES_SHOWN:] else ""
-        return ", ".join(map(str, itertools.islice(names, _NAMES_SHOWN))) + more
-
-    def changed_meanwhile(self) -> Refusal:
-        return Refusal(f"{self} changed while it was being tokenised. Start again once it is written.")
-
-    def holds_no_text(self) -> Refusal:
-        return Refusal(f"{self} holds no text: every file or row is empty. Give files with text in them.")
-
-
-def _ends_in_two_stars(path: str) -> bool:
-    return path.endswith("**") and not Path(path).is_dir()
-
-
-class FileSelection(NamedTuple):
-    """Which of the files under a path are read. The defaults are those of a new run."""
-
-    ignored_formats: tuple[str, ...] = ()
-    takes_all_splits: Callable[[str], bool] = _ends_in_two_stars
-    """The function that says whether a path also stands for validation and test files beside training files."""
 
 
 def listed_paths(data: Data) -> tuple[str, ...]:
     return listed(data.path or ())
 
 
-@looked_up_once
-def find_source(key: str, path: str, selection: FileSelection) -> Source:
-    """The files in order of their names. A path that exists is never taken for a glob."""
-    found, left_out = _found(key, path)
-    files = _without_paperwork([file for file in found if format_of(file) not in (None, *selection.ignored_formats)])
-    if not files and any(file.suffix == INDEXED[1] for file in found):
-        raise Refusal(f"{key}={path} holds Megatron's .bin and .idx files. Use data=tokens.")
-    return _source(key, path, files, [*found, *left_out], WHAT_IS_READ, selection)
-
-
-@looked_up_once
-def find_tokens(key: str, path: str, selection: FileSelection) -> Source:
-    """Megatron's files, by their prefix or by either's name. Only where there are none is anything else read."""
-    twins = [Path(path + suffix) for suffix in INDEXED]
-    is_prefix = not os.path.lexists(path) and any(map(os.path.lexists, twins))
-    found, left_out = (twins, []) if is_prefix else _found(key, path)
-    files = sorted({file.with_suffix(INDEXED[0]) for file in found if file.suffix in INDEXED})
-    if files and not any(file.with_suffix(INDEXED[1]).is_file() for file in files) and files[0].is_file():
-        raise Refusal(
-            f"{files[0]} has no index: {files[0].stem}.idx is missing. Primus does not read a raw .bin of bare ids, "
-            "such as nanoGPT's, since it does not say how wide an id is. Write its ids as the column input_ids of a "
-            "Parquet file, as docs/reference/data.md shows. If Megatron wrote it, put its .idx beside it."
-        )
-    for twin in (file.with_suffix(suffix) for file in files for suffix in INDEXED):
-        if not twin.is_file():
-            raise Refusal(f"{twin} is missing, and Megatron's .bin and .idx files go in pairs. Copy it there too.")
-    files = files or _without_paperwork([file for file in found if format_of(file) in _OF_IDS])
-    others = [file for file in (*found, *left_out) if file.suffix != INDEXED[1]]
-    return _source(key, path, files, others, IDS_ARE_READ, selection)
-
-
-def _found(key: str, path: str) -> tuple[list[Path], list[Path]]:
+def find_under(key: str, path: str) -> tuple[list[Path], list[Path]]:
     """Its files, and what was passed over."""
     left_out: list[Path] = []
     try:
@@ -147,24 +40,6 @@ def _found(key: str, path: str) -> tuple[list[Path], list[Path]]:
         raise unreadable(error.filename or path, error) from None
 
 
-def _without_paperwork(files: list[Path]) -> list[Path]:
-    if any(format_of(file) == ".arrow" for file in files) and len(files) > 1:
-        files = [file for file in files if not _BESIDE_ARROW.fullmatch(file.name)]
-    if any(format_of(file) not in PLAIN_FORMATS for file in files) and len(files) > 1:
-        files = [file for file in files if file.name.lower() not in DATASET_PAPERWORK]
-    return files
-
-
-def _source(key: str, path: str, files: list[Path], found: list[Path], what: str, selection: FileSelection) -> Source:
-    if not files:
-        holds = f"only files of other types, such as {found[0].name}" if found else "no files"
-        raise Refusal(f"{key}={path} has {holds}. {what}")
-    skipped, other_splits = sorted(set(found) - set(files)), _other_splits(files)
-    if other_splits and not selection.takes_all_splits(path):
-        files = sorted(set(files) - set(other_splits))
-    return Source(key, path, tuple(files), tuple(skipped), tuple(other_splits))
-
-
 def find_all(folder: Path) -> list[Path]:
     """Its files at any depth, without hidden ones and Primus's own."""
     return list(_files_under([folder], set(), []))
@@ -173,14 +48,6 @@ def find_all(folder: Path) -> list[Path]:
 def holds_output(folder: Path) -> bool:
     """Whether Primus wrote it. Its `.json` and `.jsonl` files, and its sample videos, are not data."""
     return any(all(os.path.lexists(folder / name) for name in signs) for signs in _SIGNS_OF_OUTPUT)
-
-
-def _other_splits(files: list[Path]) -> list[Path]:
-    shared = len(os.path.commonpath([file.parent for file in files]))
-    names = {file: str(file)[shared:] for file in files}
-    if not any(_TRAINING.search(name) and not _HELD_OUT.search(name) for name in names.values()):
-        return []
-    return [file for file, name in names.items() if _HELD_OUT.search(name) and not _TRAINING.search(name)]
 
 
 def _without_outputs(matches: list[Path], pattern: str) -> tuple[list[Path], list[Path]]:
@@ -198,20 +65,12 @@ def format_of(file: Path) -> str | None:
     return suffix if suffix in FORMATS else None
 
 
-class Stamp(NamedTuple):
-    path: str
-    size: int
-    modified_ns: int
-    changed_ns: int
-    """`cp -p` and `rsync -t` can replace a file and keep its size and mtime, but not its ctime."""
-
-
 def stamp(file: Path) -> Stamp:
+    """Returns the path, size and times by which a cache knows a file. It refuses a file that cannot be read."""
     try:
-        status = file.stat()
+        return stamp_of(file)
     except OSError as error:
         raise unreadable(file, error) from None
-    return Stamp(str(file), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
 def unreadable(path: object, error: OSError) -> Refusal:

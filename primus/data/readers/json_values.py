@@ -6,16 +6,8 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from primus.data.readers.text_files import (
-    MAX_DOCUMENT_CHARS,
-    Reading,
-    TextStream,
-    document,
-    named_columns,
-    text_column,
-    text_or_only_column,
-    too_long,
-)
+from primus.data.readers.columns import document, named_columns, text_column, text_or_only_column
+from primus.data.readers.text_files import MAX_DOCUMENT_CHARS, Reading, TextStream, too_long
 from primus.errors import Refusal
 
 READ_CHARS = 2**20

@@ -6,16 +6,9 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from primus.data.readers.columns import document, named_columns, text_column
 from primus.data.readers.files import format_of
-from primus.data.readers.text_files import (
-    MAX_DOCUMENT_CHARS,
-    Reading,
-    TextStream,
-    document,
-    named_columns,
-    text_column,
-    too_long,
-)
+from primus.data.readers.text_files import MAX_DOCUMENT_CHARS, Reading, TextStream, too_long
 from primus.errors import Refusal
 
 HEADER_WITHIN_LINES = 30

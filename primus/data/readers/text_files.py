@@ -5,12 +5,12 @@ import io
 import json
 import re
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
-from primus.errors import Refusal, did_you_mean
+from primus.errors import Refusal
 
 MAX_DOCUMENT_CHARS = 16_000_000
 """The limit on a JSON record or a table's cell, which must be in memory whole. Plain text has none."""
@@ -21,8 +21,6 @@ _HEAD_BYTES = 512
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 _HAS_NUL = "there is a NUL character, as in a binary file. Remove it, or save the file as UTF-8 text."
 _NOT_UNICODE = "this is not UTF-8 or UTF-16 text. Save it as UTF-8, as `iconv -f cp1252 -t utf-8` does."
-MOST_COLUMNS_SHOWN = 20
-HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
@@ -106,58 +104,3 @@ def _zstd_stream(file: IO[bytes]) -> Any:
 
 
 _UNPACKERS: dict[str, Callable[[IO[bytes]], Any]] = {"gz": gzip.open, "zst": _zstd_stream}
-
-
-def named_columns(columns: Sequence[str], field: str | None) -> list[str]:
-    """Those called `field`, or else `text`, in any letter case. An exact `field` beats the others."""
-    if field in columns:
-        return [column for column in columns if column == field]
-    wanted = (field or "text").strip().casefold()
-    return [column for column in columns if column.strip().casefold() == wanted]
-
-
-def text_column(columns: Sequence[str], field: str | None, where: str) -> str:
-    named = named_columns(columns, field)
-    if len(named) == 1:
-        return named[0]
-    if named:
-        raise Refusal(
-            f"{where}: {len(named)} columns could be the text: {quoted_names(named)}. "
-            "Name one exactly with data.field, or rename the others."
-        )
-    raise no_text_column(columns, field, where)
-
-
-def text_or_only_column(columns: Sequence[str], field: str | None, where: str, remarks: list[str]) -> str:
-    if len(columns) == 1 and not field and not named_columns(columns, field):
-        remarks.append(f"the text is taken from the only column, {columns[0]!r}")
-        return columns[0]
-    return text_column(columns, field, where)
-
-
-def no_text_column(columns: Sequence[str], field: str | None, where: str) -> Refusal:
-    return Refusal(
-        f"{where}: there is no column {field or 'text'!r}. The columns are: {quoted_names(columns) or 'none'}. "
-        f"Name the one that holds the text with data.field=NAME.{did_you_mean(field or 'text', columns)}"
-    )
-
-
-def document(value: object, where: str) -> str:
-    """A cell's text; empty for a null or blank one."""
-    if value is None:
-        return ""
-    if not isinstance(value, str):
-        raise Refusal(
-            f"{where}: the text is not a string but {value!r:.60}. "
-            "Make it one, or name a column of strings with data.field."
-        )
-    if len(value) > MAX_DOCUMENT_CHARS:
-        raise too_long(where)
-    if half := HALF_A_CHARACTER.search(value):
-        raise Refusal(f"{where}: {half[0]!a} is half of a surrogate pair, not a character. Remove it.")
-    return "" if value.isspace() else value
-
-
-def quoted_names(columns: Sequence[str]) -> str:
-    shown = ", ".join(f"{column!r:.40}" for column in columns[:MOST_COLUMNS_SHOWN])
-    return shown + (", ..." if len(columns) > MOST_COLUMNS_SHOWN else "")

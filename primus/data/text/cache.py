@@ -28,12 +28,14 @@ from primus.data.cache.store import (
     whole_index,
     write_tokens,
 )
-from primus.data.loaders import Tokens
-from primus.data.readers.files import Source, Stamp, stamp
+from primus.data.readers.discovery import Source
+from primus.data.readers.files import stamp
 from primus.data.readers.lookups import looked_up_once
+from primus.data.readers.token_ids import Tokens
 from primus.data.text.parts import Part, PartWriter, Tally, grouped
 from primus.data.tokenizer import tokenizer_fingerprint
 from primus.data.versions import rules_of
+from primus.io.files import Stamp
 
 JOINED_BYTES = 2**30
 _AT_ONCE = 2**22

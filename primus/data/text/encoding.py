@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from primus.data.loaders import Tokens
 from primus.data.readers.documents import Piece
+from primus.data.readers.token_ids import Tokens
 from primus.data.tokenizer import Tokenizer
 
 BATCH_CHARS = 2**20

@@ -3,27 +3,30 @@
 import itertools
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import cast
 
 import numpy as np
 
 from primus.config.schema import Config, RunConfig
 from primus.config.schema.training import Data
-from primus.data.cache.prepare import Text, count_samples, prepare_texts, tokenised
+from primus.data.cache.megatron_hashes import contents_of, unread_files
 from primus.data.cache.store import joined_hash, whole_index
-from primus.data.loaders import WITH_CONTENTS, Tokens, changed_data
+from primus.data.loaders.identity import WITH_CONTENTS, changed_data
+from primus.data.readers.discovery import Source
 from primus.data.readers.documents import Piece, open_reading, read_pieces
-from primus.data.readers.files import Source, stamp
-from primus.data.text import PIECES_SAMPLED, cache
+from primus.data.readers.files import stamp
+from primus.data.readers.token_ids import Tokens
+from primus.data.text import cache
+from primus.data.text.checks import PIECES_SAMPLED
 from primus.data.text.encoding import encode_documents
 from primus.data.text.parts import Part
+from primus.data.text.position import MixedPosition
+from primus.data.text.prepare import Text, count_samples, prepare_texts, tokenised
 from primus.data.text.sources import training_sources
 from primus.data.tokenizer import needs_network, tokenizer_of
-from primus.data.tokens.contents import contents_of, unread_files
 from primus.errors import Refusal
-from primus.io.files import read_json
 from primus.plugins import task_of
-from primus.runs.checkpoints import POSITION, checkpoint_dir
+from primus.runs.checkpoints import checkpoint_dir, read_position
 from primus.runs.folder import RunFolder
 
 _IN_PARTS = "parts-"
@@ -70,7 +73,7 @@ def has_fingerprint(texts: Sequence[Text], saved: str) -> bool:
     )
 
 
-def with_present_names(position: dict[str, Any], texts: Sequence[Text]) -> dict[str, Any]:
+def with_present_names(position: MixedPosition, texts: Sequence[Text]) -> MixedPosition:
     """Likewise in a position. Only a text with as many samples as one that it lists is read to find out."""
     orders, spelled = [*position.get("earlier_orders", ()), *position.get("orders", ())], json.dumps(position)
     for text in (each for each in texts if each.is_in_parts and each.fingerprint not in spelled):
@@ -85,11 +88,11 @@ def hash_ahead(config: Config) -> None:
     contents_in_place(config)
     folder = RunFolder(config.folder)
     for step in folder.saved_steps()[-1:]:
-        position = read_json(checkpoint_dir(folder, step) / POSITION) or {}
+        position = read_position(checkpoint_dir(folder, step))
         if not (saved := position.get("identity", {}).get("fingerprint", _IN_PARTS)).startswith(_IN_PARTS):
             texts, _ = prepare_texts(config, training_sources(config.data))
             if "orders" in position:
-                with_present_names(position, texts)
+                with_present_names(cast(MixedPosition, position), texts)
             elif position["identity"]["settings"].get("data.kind") == "text":
                 has_fingerprint(texts, saved)
 

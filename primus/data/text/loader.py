@@ -3,26 +3,19 @@
 import itertools
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from primus.config.convert import updated
 from primus.config.schema import RunConfig
 from primus.data.batches import Batch
-from primus.data.cache.prepare import prepare_texts, tokenised
-from primus.data.loaders import (
-    GOES_ON,
-    Consumption,
-    Tokens,
-    changed_data,
-    held_out_batches,
-    identify,
-    own_samples,
-    require_same_data,
-    to_batches,
-)
+from primus.data.loaders.base import GOES_ON, Loader
+from primus.data.loaders.batching import held_out_batches, own_samples, to_batches
+from primus.data.loaders.consumption import Consumption, ConsumptionPosition
+from primus.data.loaders.identity import changed_data, identify, require_same_data
 from primus.data.order import given_before, mixed, shares_of_the_rest
+from primus.data.readers.token_ids import Tokens
+from primus.data.text.dataset import Pool, document_end
 from primus.data.text.fingerprint import (
     contents_in_place,
     fingerprint_of,
@@ -30,11 +23,13 @@ from primus.data.text.fingerprint import (
     has_fingerprint,
     with_present_names,
 )
-from primus.data.text.pools import Order, Pool, Stream, document_end
+from primus.data.text.position import MixedPosition
+from primus.data.text.prepare import prepare_texts, tokenised
+from primus.data.text.sampler import Order, Stream
 from primus.data.text.sources import training_sources
 
 
-class MixedLoader:
+class MixedLoader(Loader[MixedPosition]):
     """There is a pool for each weight. With no weights there is one, so an epoch has every sample once."""
 
     def __init__(self, config: RunConfig, dp_rank: int) -> None:
@@ -76,16 +71,17 @@ class MixedLoader:
             samples = [each for at, pool in enumerate(self._pools(held_out=True)) for each in pool.spread(counts[at])]
         return held_out_batches(config, self._dp_rank, samples.__getitem__, len(samples))
 
-    def position(self) -> dict[str, Any]:
+    def position(self) -> MixedPosition:
+        consumption = self._consumption.position() if self._dp_rank == 0 else ConsumptionPosition()
         return {
             "identity": self._identity,
             "next_sample": self._next_sample,
-            "orders": [asdict(stream.order) for stream in self._streams],
-            "earlier_orders": list(map(asdict, self._earlier)),
-            **(self._consumption.position() if self._dp_rank == 0 else {}),
+            "orders": [stream.order.as_json() for stream in self._streams],
+            "earlier_orders": [order.as_json() for order in self._earlier],
+            **consumption,
         }
 
-    def seek(self, position: dict[str, Any]) -> None:
+    def seek(self, position: MixedPosition) -> None:
         saved = position["identity"]["fingerprint"]
         require_same_data(position["identity"], self._identity | {"fingerprint": saved})
         if not (has_fingerprint(self._texts, saved) and has_contents(self._config, saved)):
@@ -102,7 +98,7 @@ class MixedLoader:
             for stream, stored in zip(self._streams, position["orders"], strict=True)
         ]
 
-    def carry_over(self, position: dict[str, Any], parent: RunConfig) -> list[str]:
+    def carry_over(self, position: MixedPosition, parent: RunConfig) -> list[str]:
         """A pool that is as it was goes on. Any other starts a new order, without what has been seen."""
         position = (
             with_present_names(position, self._texts) if "orders" in position else self._upgraded(position, parent)
@@ -131,7 +127,7 @@ class MixedLoader:
         others = ["The other sources go on where the parent left them."] if len(notes) < len(orders) else []
         return [*notes, *others] if notes else [GOES_ON]
 
-    def _upgraded(self, position: dict[str, Any], parent: RunConfig) -> dict[str, Any]:
+    def _upgraded(self, position: MixedPosition, parent: RunConfig) -> MixedPosition:
         """A position of format 1 says nothing of its texts. They are where this run has them, or where they were."""
         if parent.data.kind != "text":
             raise changed_data()

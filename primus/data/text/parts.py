@@ -9,12 +9,15 @@ from pathlib import Path
 
 from primus.config.schema.training import Data
 from primus.data.cache.store import FORMAT_VERSION, Index, build_once, write_tokens
-from primus.data.loaders import DOCUMENT_START, Tokens
+from primus.data.readers.discovery import Source
 from primus.data.readers.documents import Piece, open_reading, read_pieces
-from primus.data.readers.files import Source, Stamp, stamp
+from primus.data.readers.files import stamp
+from primus.data.readers.token_ids import DOCUMENT_START, Tokens
+from primus.data.readers.token_records import highest_of, read_rows
 from primus.data.text.encoding import Ends, encode_documents
 from primus.data.tokenizer import Tokenizer, tokenizer_of
-from primus.data.tokens.rows import highest_of, read_rows
+from primus.data.versions import rules_of
+from primus.io.files import Stamp
 
 SMALL_BYTES, FILES_TOGETHER = 2**20, 256
 _REPORT_BYTES = 2**19
@@ -144,7 +147,7 @@ class _Pass:
     def rows(self) -> Iterator[Tokens]:
         for path in self.files:
             start, documents, empty_rows, remarks = self.bytes_read, 0, 0, list[str]()
-            for row in read_rows(path, self.data, remarks):
+            for row in read_rows(path, self.data, remarks, checks_masks=rules_of(self.data).checks_token_files):
                 documents, empty_rows = documents + bool(len(row.ids)), empty_rows + (not len(row.ids))
                 self.bytes_read = max(self.bytes_read, start + row.bytes_read)
                 self.tally.highest = max(self.tally.highest, highest_of([row]))

@@ -1,7 +1,8 @@
 """Finds the files that `data.path` and `data.eval_path` name."""
 
 from primus.config.schema.training import Data
-from primus.data.readers.files import IDS_ARE_READ, WHAT_IS_READ, Source, find_source, find_tokens, listed_paths
+from primus.data.readers.discovery import IDS_ARE_READ, WHAT_IS_READ, Source, find_source, find_tokens
+from primus.data.readers.files import listed_paths
 from primus.data.versions import rules_of
 from primus.errors import Refusal
 

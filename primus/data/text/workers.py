@@ -14,9 +14,9 @@ from typing import cast
 
 from primus.config.places import worker_command
 from primus.config.schema.training import Data
+from primus.data.cache.megatron_hashes import read_through
 from primus.data.text.parts import Part, PartWriter
 from primus.data.tokenizer import store
-from primus.data.tokens.contents import read_through
 from primus.errors import Refusal
 
 _BYTES_WORTH_A_PROCESS = 2**23

@@ -28,7 +28,7 @@ from primus.data.tokenizer.files import (
     folder_of,
     stated_settings,
 )
-from primus.data.tokenizer.reading import Reading, engine_of, load_definition, new_reading
+from primus.data.tokenizer.spec import Reading, engine_of, load_definition, new_reading
 from primus.errors import Refusal
 from primus.hardware.libraries import transformers_problem
 

@@ -15,7 +15,7 @@ from primus.data.tokenizer.files import (
     needs_network,
     newest_commit,
 )
-from primus.data.tokenizer.reading import earlier_fingerprint
+from primus.data.tokenizer.spec import earlier_fingerprint
 from primus.errors import Refusal
 from primus.io.hub import is_commit
 from primus.plugins import family_of, source_of, task_of
@@ -32,7 +32,7 @@ def uses_tokenizer(config: Config) -> bool:
 def resolve_tokenizer(config: RunConfig, given: frozenset[str]) -> RunConfig:
     """Returns the config with the tokenizer's commit recorded, if it is on the Hub and the commit can be known."""
     name, revision = config.data.tokenizer, config.data.tokenizer_revision
-    hold_tokenizer(config)
+    pin_tokenizer(config)
     if not is_on_the_hub(name):
         if revision and REVISION in given:
             raise Refusal(f"{REVISION} is for a name on the Hub, and data.tokenizer={name} is not one. Leave it out.")
@@ -49,7 +49,7 @@ def resolve_tokenizer(config: RunConfig, given: frozenset[str]) -> RunConfig:
     return updated(config, {REVISION: revision})
 
 
-def hold_tokenizer(config: Config) -> None:
+def pin_tokenizer(config: Config) -> None:
     """Has this process read the run's tokenizer as its newest checkpoint did, or its parent's."""
     copy = _trained_copy(config) if config.data.tokenizer != BYTES else None
     store.of_the_run.trusts_code = config.data.trust_remote_code or config.model.trust_remote_code

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from primus.config.places import user_cache
 from primus.data.tokenizer.conversion import convert, model_fields, read_directly
 from primus.data.tokenizer.files import DEFINITION, OLDER_FILES, Files, content_of, folder_of, has_code
-from primus.data.tokenizer.reading import Reading, earlier_fingerprint, earlier_reading
+from primus.data.tokenizer.spec import Reading, earlier_fingerprint, earlier_reading
 from primus.errors import Refusal
 from primus.hardware.libraries import transformers_version
 from primus.io.files import write_atomically

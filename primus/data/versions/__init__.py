@@ -14,17 +14,17 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from primus.config.schema.training import Data
-from primus.data.conversations import examples_of
+from primus.data.conversations.examples import examples_of
 from primus.data.conversations.metadata import stated_metadata
 from primus.data.conversations.values import Example
-from primus.data.readers.files import FileSelection
+from primus.data.readers.discovery import FileSelection
 from primus.data.versions import answers, documents, holdout, records
 
 if TYPE_CHECKING:
     from primus.data.chat.encoding import Renderer
     from primus.data.chat.holdout import Holdout
     from primus.data.chat.packing import Examples
-    from primus.data.chat.turns import ChatTokenizer
+    from primus.data.chat.tokenizer import ChatTokenizer
     from primus.data.tokenizer import Tokenizer
 
 

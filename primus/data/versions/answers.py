@@ -13,7 +13,7 @@ from primus.data.conversations.values import Conversation, Message
 from primus.errors import Refusal
 
 if TYPE_CHECKING:
-    from primus.data.chat.turns import ChatTokenizer
+    from primus.data.chat.tokenizer import ChatTokenizer
 
 _MARK = "Zq7turn{}nrut7qZ"
 """Plain letters, which no filter escapes or trims."""

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from primus.data.readers.files import FileSelection
+from primus.data.readers.discovery import FileSelection
 
 if TYPE_CHECKING:
     from primus.data.tokenizer import Tokenizer

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from primus.config.schema.training import Data
-from primus.data.conversations import forms, records_of
+from primus.data.conversations import forms
+from primus.data.conversations.examples import records_of
 from primus.data.conversations.forms import Record
 from primus.data.conversations.values import (
     Conversation,

@@ -9,7 +9,7 @@ import pytest
 
 from primus.config.schema.training import Data
 from primus.data.chat.encoding import Encoder, Tally
-from primus.data.conversations import examples_of
+from primus.data.conversations.examples import examples_of
 from primus.errors import Refusal
 from tests.support.chats import published_templates, write_tokenizer_for
 

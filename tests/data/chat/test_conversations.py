@@ -10,7 +10,7 @@ import pytest
 
 from primus.config.schema.training import Data
 from primus.data.chat.encoding import Tally, read_examples
-from primus.data.readers.files import FileSelection, Source, find_source
+from primus.data.readers.discovery import FileSelection, Source, find_source
 from primus.errors import Refusal
 from tests.support.chats import write_lines
 from tests.support.command import primus

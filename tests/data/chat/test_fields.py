@@ -9,7 +9,7 @@ import transformers
 from primus.config.schema.training import Data
 from primus.data.chat.encoding import Tally, read_examples
 from primus.data.chat.prompts import Prompter, prompts_of
-from primus.data.readers.files import FileSelection, find_source
+from primus.data.readers.discovery import FileSelection, find_source
 from primus.errors import Refusal
 from tests.data.chat.test_conversations import WRITERS
 from tests.support.chats import (

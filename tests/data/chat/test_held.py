@@ -8,7 +8,7 @@ from primus import api
 from primus.config.convert import updated
 from primus.config.schema import Config
 from primus.config.schema.training import Data
-from primus.data.chat.held import held_template
+from primus.data.chat.pinning import pinned_template
 from primus.errors import Refusal
 from primus.jobs.claim import claim_folder
 from primus.plugins import source_of
@@ -59,8 +59,8 @@ def test_a_resume_goes_on_with_the_template_that_the_run_began_with(root, tmp_pa
 
 
 def test_a_branch_keeps_its_parents_template_unless_it_names_one(root):
-    assert held_template(branched(root / "parent", "")) == TEMPLATE
-    assert held_template(branched(root / "parent", f"data.chat_template={root}/t.jinja")) == EDITED
+    assert pinned_template(branched(root / "parent", "")) == TEMPLATE
+    assert pinned_template(branched(root / "parent", f"data.chat_template={root}/t.jinja")) == EDITED
 
 
 def test_a_run_that_waits_in_a_queue_keeps_the_template_that_its_launch_checked(root, tmp_path):
@@ -69,11 +69,11 @@ def test_a_run_that_waits_in_a_queue_keeps_the_template_that_its_launch_checked(
     folder, lock = claim_folder(api.check(api.compose(words)))
     lock.close()
     file.write_text(EDITED)
-    assert held_template(folder.read_config()) == TEMPLATE
-    assert held_template(api.check(api.compose(words)).config) == EDITED  # launched again before its first step
+    assert pinned_template(folder.read_config()) == TEMPLATE
+    assert pinned_template(api.check(api.compose(words)).config) == EDITED  # launched again before its first step
     (folder.path / "chat_template.jinja").unlink()
     with pytest.raises(Refusal, match="has changed since the run was launched"):
-        held_template(folder.read_config())
+        pinned_template(folder.read_config())
 
 
 @pytest.mark.parametrize("change", ["another file", "one longer file", "longer samples"])

@@ -9,7 +9,7 @@ from primus.config.convert import updated
 from primus.config.schema.training import Data
 from primus.data.chat import sandbox
 from primus.data.chat.template import Template
-from primus.data.chat.turns import ChatTokenizer
+from primus.data.chat.tokenizer import ChatTokenizer
 from primus.errors import Refusal
 from primus.plan.length import length_from_data
 from primus.plugins import source_of

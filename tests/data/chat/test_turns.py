@@ -8,10 +8,10 @@ import transformers
 
 from primus.config.schema import Config
 from primus.config.schema.training import Data
-from primus.data.chat.held import required_template
+from primus.data.chat.pinning import required_template
 from primus.data.chat.template import template_text
-from primus.data.chat.turns import ID, TRAINED, ChatTokenizer
-from primus.data.conversations import examples_of
+from primus.data.chat.tokenizer import ID, TRAINED, ChatTokenizer
+from primus.data.conversations.examples import examples_of
 from primus.data.conversations.rendered import Lost
 from primus.data.tokenizer import save_tokenizer
 from primus.errors import Refusal

@@ -10,13 +10,13 @@ import numpy as np
 from primus.config.schema import Config
 from primus.config.schema.launch import listed
 from primus.config.schema.training import Data
-from primus.data.loaders import DOCUMENT_START, Tokens
 from primus.data.readers.arrow import arrow_batches
+from primus.data.readers.columns import named_columns, quoted_names
 from primus.data.readers.documents import explaining_damage, open_reading
 from primus.data.readers.files import format_of
 from primus.data.readers.json_values import json_records
-from primus.data.readers.text_files import Reading, named_columns, quoted_names
-from primus.data.versions import rules_of
+from primus.data.readers.text_files import Reading
+from primus.data.readers.token_ids import DOCUMENT_START, Tokens
 from primus.errors import Refusal
 
 IDS, MASK = "input_ids", "attention_mask"
@@ -36,7 +36,7 @@ class Row(NamedTuple):
     bytes_read: int
 
 
-def read_rows(path: Path, data: Data, remarks: list[str]) -> Generator[Row, None, None]:
+def read_rows(path: Path, data: Data, remarks: list[str], *, checks_masks: bool) -> Generator[Row, None, None]:
     """Yields each row's ids, without the tokens that an attention mask calls padding."""
     with open_reading(path, data.field) as reading, explaining_damage(reading):
         records = _of_table if format_of(path) in (".parquet", ".arrow") else _of_json
@@ -44,7 +44,7 @@ def read_rows(path: Path, data: Data, remarks: list[str]) -> Generator[Row, None
             row = _ids(ids, where)
             mask = others.pop(MASK, None)
             is_kept = np.asarray(mask) != 0 if mask is not None and _shape(mask) == row.shape else None
-            if rules_of(data).checks_token_files:
+            if checks_masks:
                 if mask is not None and is_kept is None and len(row):
                     raise Refusal(f"{where}: its {MASK} is not as long as its {len(row):,} ids. Mend the record.")
                 for name in others.keys() - set(listed(data.metadata)):

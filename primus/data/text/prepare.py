@@ -7,45 +7,20 @@ from pathlib import Path
 from typing import Any
 
 from primus.config.schema import Config
-from primus.data.base import OnProgress
+from primus.data.base import DataSummary, OnProgress
 from primus.data.cache.shards import Concatenation
 from primus.data.cache.store import CHECKSUMS, IN_PARTS, joined_hash
-from primus.data.conversations import lacks_its_prompts
-from primus.data.loaders import DOCUMENT_START, Tokens, with_starts_after
-from primus.data.readers.files import Source
+from primus.data.conversations.hints import lacks_its_prompts
+from primus.data.readers.discovery import Source
+from primus.data.readers.megatron import indexed_shards
+from primus.data.readers.token_ids import DOCUMENT_START, Tokens, with_starts_after
+from primus.data.readers.token_records import require_in_vocabulary
 from primus.data.text import cache
 from primus.data.text.parts import Part
 from primus.data.text.sources import eval_source, training_sources
 from primus.data.text.workers import build_parts
-from primus.data.tokens.indexed import indexed_shards
-from primus.data.tokens.rows import require_in_vocabulary
 from primus.errors import Refusal
 from primus.hardware.host import usable_cores
-from primus.plugins import source_of
-
-
-@dataclass(frozen=True)
-class DataSummary:
-    """The counts are those of `data.path`, including what `data.holdout` takes from it."""
-
-    files: int
-    documents: int
-    tokens: int
-    samples: int
-    """Training samples in one pass over every source."""
-    held_out_samples: int
-    """How many there are; an evaluation takes at most `eval.samples`."""
-    cache_dirs: tuple[str, ...]
-    notes: tuple[str, ...]
-    """What the user should be told."""
-    left_out: tuple[str, ...] = ()
-    """Every file that was found and not used, and every conversation."""
-    trained_tokens: int | None = None
-    """Of chats, in which only some count in the loss."""
-    padding: float | None = None
-    """The share of the training samples that no conversation fills."""
-    examples: tuple[tuple[tuple[str, bool], ...], ...] = ()
-    """A few conversations, as runs of text that are each trained on or not."""
 
 
 @dataclass(frozen=True)
@@ -68,11 +43,6 @@ class Text:
         if not isolated:
             return tokens % DOCUMENT_START
         return tokens if eos_id is None else with_starts_after(eos_id, tokens)
-
-
-def prepare_data(config: Config, on_progress: OnProgress) -> DataSummary | None:
-    """Calls `on_progress(bytes done, bytes in all)` only while it tokenises."""
-    return source_of(config).prepare(config, on_progress)
 
 
 def summarise(config: Config, texts: list[Text], evaluation: Text | None) -> DataSummary:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from primus.data.tokens.indexed import HEADER, IndexedShard
+from primus.data.readers.megatron import HEADER, IndexedShard
 from primus.errors import Refusal
 
 _ROWS_AT_ONCE, _FEWEST_ROWS = 2**20, 2**10

@@ -16,7 +16,7 @@ from primus.runs.folder import RunFolder
 HASH = "data.template_sha256"
 
 
-def hold_template(config: RunConfig, given: frozenset[str]) -> RunConfig:
+def pin_template(config: RunConfig, given: frozenset[str]) -> RunConfig:
     """Returns the config with its template's hash. A run that goes on keeps the one that it has."""
     data = config.data
     renders = config.generates or (source_of(config).packs and task_of(config).reads_data) or data.chat_template
@@ -44,7 +44,7 @@ def hold_template(config: RunConfig, given: frozenset[str]) -> RunConfig:
     return updated(config, {HASH: text and _hash_of(text.encode())})
 
 
-def held_template(config: Config) -> str | None:
+def pinned_template(config: Config) -> str | None:
     """Returns the run's template, from its own copy if there is one."""
     from primus.data.chat.template import template_text
 
@@ -66,7 +66,7 @@ def held_template(config: Config) -> str | None:
 def required_template(config: Config) -> str:
     from primus.data.chat.template import CHOICES
 
-    if (text := held_template(config)) is None:
+    if (text := pinned_template(config)) is None:
         raise Refusal(
             f"data.tokenizer={config.data.tokenizer} has no chat template, as is usual for a base model. {CHOICES}"
         )

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from primus.data.chat.marks import CONTENT, FIRST_CALL, THOUGHT, Trace, marked, shared_length, traced, with_calls
+from primus.data.chat.sentinels import CONTENT, FIRST_CALL, THOUGHT, Trace, marked, shared_length, traced, with_calls
 from primus.data.chat.template import CHOICES, Template
 from primus.data.conversations.rendered import TemplateError
 from primus.data.conversations.values import REASONING, Message, inline_thought

@@ -7,16 +7,16 @@
 import bisect
 import hashlib
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-from primus.data.cache.shards import Reader
-from primus.data.loaders import DOCUMENT_START, Tokens
-from primus.data.readers.files import Source, unreadable
+from primus.data.readers.discovery import Source
+from primus.data.readers.files import unreadable
 from primus.data.readers.lookups import looked_up_once
+from primus.data.readers.token_ids import DOCUMENT_START, Tokens
 from primus.errors import Refusal, RunFailure
 
 _MAGIC, HEADER = b"MMIDIDX\0\0", struct.Struct("<9sQBQQ")
@@ -39,7 +39,7 @@ class IndexedShard:
     vocab_size: int = DOCUMENT_START
     marks_documents: bool = False
 
-    def open(self) -> Reader:
+    def open(self) -> Callable[[int, int], Tokens]:
         try:
             stored = np.memmap(self.file, self.dtype, mode="r", shape=self.tokens)
             index = np.memmap(self.file.with_suffix(".idx"), "<i8", "r", *self._offsets_and_documents())

@@ -18,10 +18,11 @@ import numpy as np
 from primus.config.places import user_cache
 from primus.config.schema.training import Data
 from primus.data.cache.store import joined_hash
-from primus.data.readers.files import INDEXED, Source, stamp, unreadable
+from primus.data.readers.discovery import Source
+from primus.data.readers.files import INDEXED, stamp, unreadable
 from primus.data.readers.lookups import looked_up_once
-from primus.data.tokens.index_check import Tables, check_index
-from primus.data.tokens.indexed import IndexedShard, described
+from primus.data.readers.megatron import IndexedShard, described
+from primus.data.readers.megatron_index import Tables, check_index
 from primus.data.versions import rules_of
 from primus.io.files import write_atomically
 

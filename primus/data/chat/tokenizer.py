@@ -8,14 +8,14 @@ import numpy as np
 
 from primus.config import keys
 from primus.config.schema.training import Data
-from primus.data.chat.dialect import Dialect, has_reasoning
-from primus.data.chat.shown import Checker
+from primus.data.chat.adapter import Dialect, has_reasoning
+from primus.data.chat.field_checks import Checker
 from primus.data.chat.spans import Tracer
 from primus.data.chat.stops import Stops
 from primus.data.chat.template import Template
 from primus.data.conversations.rendered import Lost, Rendered
 from primus.data.conversations.values import REASONING, Conversation, Message, inline_thought
-from primus.data.loaders import Tokens
+from primus.data.readers.token_ids import Tokens
 from primus.data.tokenizer import engine_and_settings
 
 TRAINED = np.uint32(1 << 31)

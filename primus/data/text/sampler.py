@@ -1,55 +1,17 @@
 """The samples of some texts, the order that they are read in, and which of them earlier runs have seen."""
 
-import bisect
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from dataclasses import asdict, dataclass, replace
+from typing import Self, cast
 
-from primus.config.schema import Config
-from primus.data.cache.prepare import Text, count_samples
-from primus.data.loaders import Tokens
 from primus.data.order import shuffled
-from primus.data.tokenizer import tokenizer_of
-from primus.plugins import source_of
+from primus.data.text.dataset import Pool
+from primus.data.text.position import StoredOrder
 
 MOST_CANDIDATES = 8192
 """How many samples a step may look at to find unseen ones. Every rank looks at them all."""
-
-
-def document_end(config: Config) -> int | None:
-    """The token after which a document starts, where that matters and is known."""
-    is_known = config.isolates_documents and source_of(config).knows_tokenizer(config.data)
-    return tokenizer_of(config.data).eos_id if is_known else None
-
-
-class Pool:
-    """The samples of some texts, one after another. A sample's last token is the next's first."""
-
-    def __init__(self, config: Config, texts: Sequence[Text], eos_id: int | None, *, held_out: bool = False) -> None:
-        self.texts, self._config, self._eos_id = texts, config, eos_id
-        self._ranges = [text.held_out if held_out else text.training for text in texts]
-        self.counts = [count_samples(each, config.train.seq_len) for each in self._ranges]
-        self._starts = [0, *itertools.accumulate(self.counts)]
-
-    def __len__(self) -> int:
-        return self._starts[-1]
-
-    def __getitem__(self, index: int) -> Tokens:
-        (text, number), seq_len = self.locate(index), self._config.train.seq_len
-        start, isolated = self._ranges[text][number * seq_len], self._config.isolates_documents
-        return self.texts[text].sample(start, start + seq_len + 1, isolated=isolated, eos_id=self._eos_id)
-
-    def locate(self, index: int) -> tuple[int, int]:
-        """Which text has the sample, and its number there."""
-        text = bisect.bisect_right(self._starts, index) - 1
-        return text, index - self._starts[text]
-
-    def spread(self, most: int) -> list[Tokens]:
-        """Up to `most` samples, evenly spaced so that they stand for the whole."""
-        count = min(most, len(self))
-        return [self[number * len(self) // count] for number in range(count)]
 
 
 @dataclass(frozen=True)
@@ -67,12 +29,12 @@ class Order:
     """Whether its first epoch passes over what earlier orders have read."""
 
     @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> Self:
-        tuples: dict[str, Any] = {
-            "texts": tuple(map(tuple, stored["texts"])),
-            "key": stored["key"] and tuple(stored["key"]),
-        }
-        return cls(**stored | tuples)
+    def from_json(cls, stored: StoredOrder) -> Self:
+        texts, key = tuple((fingerprint, count) for fingerprint, count in stored["texts"]), stored["key"]
+        return cls(texts, stored["seq_len"], (key[0], key[1]) if key else None, stored["cursor"], stored["avoids_seen"])
+
+    def as_json(self) -> StoredOrder:
+        return cast(StoredOrder, asdict(self))
 
     def __len__(self) -> int:
         return sum(count for _, count in self.texts)

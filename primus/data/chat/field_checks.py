@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from primus.config.schema.training import Data
-from primus.data.chat.dialect import ANSWER, OWN_TAGS, QUESTION, SWITCHES, TOOLS, Dialect, calling
+from primus.data.chat.adapter import ANSWER, OWN_TAGS, QUESTION, SWITCHES, TOOLS, Dialect, calling
 from primus.data.conversations.metadata import advice, is_metadata, stated_metadata, way_out
 from primus.data.conversations.rendered import Lost, TemplateError
 from primus.data.conversations.values import REASONING, Conversation, Message, leaves, says_something
-from primus.data.readers.text_files import quoted_names
+from primus.data.readers.columns import quoted_names
 from primus.errors import Refusal
 
 _TRACED = frozenset(("role", "content", "tool_calls", REASONING, OWN_TAGS))

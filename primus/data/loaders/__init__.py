@@ -1,0 +1,1 @@
+"""The base class of loaders, and the parts that loaders share."""
