@@ -93,3 +93,6 @@ def _commit_with(name: str, copy: Path) -> str | None:
     return next(
         (commit for commit, files in cached_commits(name).items() if earlier_fingerprint(files) == trained), None
     )
+
+
+hold_tokenizer = pin_tokenizer  # until its caller has moved
