@@ -23,7 +23,7 @@ class EvenHoldout:
     def choose(self, numbers: Numbers) -> Numbers:
         if (total := len(numbers)) < 2:
             raise Refusal("One conversation cannot be both trained on and held out. Add others, or data.eval_path.")
-        count = min(max(1, round(total * self._examples.config.data.holdout)), total - 1)
+        count = min(max(1, round(total * (self._examples.config.data.holdout or 0))), total - 1)
         return numbers[[(2 * each + 1) * total // (2 * count) for each in range(count)]]
 
     def identities(self, numbers: Sequence[int]) -> set[int]:
