@@ -21,7 +21,7 @@ FILES, TOKENS, DOCUMENT_TOKENS = 1000, 10**12, 10**6
 _OPEN = """
 import sys
 from primus import api
-from primus.data import open_loader
+from primus.data.base import open_loader
 config = api.check(api.compose(sys.argv[1:])).config
 loader = open_loader(config, 0)
 assert sum(batch.inputs.size for batch in loader.next_step()) == 8 * 8192

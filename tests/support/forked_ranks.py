@@ -34,7 +34,7 @@ _MODULES = {
         *(f"primus.worker.{name}" for name in ("main", "loop", "world", "checkpoint.export")),
         *(f"primus.worker.startup.{name}" for name in ("kernel_cache", "torch_api")),
         "torch._dynamo",
-        "primus.data.cache.prepare",
+        "primus.data.text.prepare",
         "primus.data.text.loader",
     ),
     # These libraries import most of their modules only when a model is first built.
