@@ -10,7 +10,7 @@ from primus.cli.verbs import VERBS
 from primus.config.completion import complete
 from primus.config.groups import Catalog
 from primus.config.sweeps import sweep_name
-from primus.errors import Refusal
+from primus.errors import Refusal, did_you_mean
 from primus.jobs.search.compose import find_search
 from primus.terminal import DONE, PROGRAM, Output
 
@@ -20,6 +20,7 @@ def run(arguments: Sequence[str]) -> int:
     if flags.shell_completion:
         complete(flags.overrides, [*VERBS, "mad"])
         return DONE
+    _refuse_mistyped_verb(arguments)
     sources = {"config_dirs": flags.config_dir, "config_name": flags.config_name}
     catalog = Catalog.with_dirs(flags.config_dir, flags.config_name, multirun=flags.multirun)
     if flags.help:
@@ -45,6 +46,11 @@ def run(arguments: Sequence[str]) -> int:
     if flags.multirun:
         return carry_out_sweep(api.check_sweep(requests, sweep_name(flags.overrides)), output)
     return carry_out(api.check(requests[0]), output)
+
+
+def _refuse_mistyped_verb(arguments: Sequence[str]) -> None:
+    if arguments and arguments[0].isalpha() and (hint := did_you_mean(arguments[0], [*VERBS, "mad"])):
+        raise Refusal(f"{arguments[0]} is not a verb.{hint}")
 
 
 def _parser() -> Parser:

@@ -14,10 +14,11 @@ _SHOWN_IF_SET = (
     ("model.trust_remote_code", False),
     *(("branch.parent", None), ("branch.step", 0), ("branch.trained", 0)),
 )
+"""Keys, each with its unset value, that are shown and saved only once they have another value."""
 
 
 def applicable(config: Config, flat: Tree) -> Tree:
-    """`flat` without the keys of another kind of model, or of another task."""
+    """Returns `flat` without the keys that belong to another kind of model or another task."""
     sections = [*_other_tasks(config), *([] if config.searches else ["search"])]
     foreign = (*family_of(config).foreign_keys, *(f"{name}." for name in sections))
     return {key: flat[key] for key in flat if not key.startswith(foreign) and (key, flat[key]) not in _SHOWN_IF_SET}
@@ -28,12 +29,14 @@ def _other_tasks(config: Config) -> list[str]:
 
 
 def check_keys_apply(config: Config, given: frozenset[str]) -> None:
+    """Refuses a given key that would have no effect on this run."""
     for key in sorted(given):
         if reason := why_unused(config, key):
             raise Refusal(reason)
 
 
 def why_unused(config: Config, key: str) -> str | None:
+    """Returns the message that says why the key would have no effect on this run, or None if it has one."""
     section, dot, rest = key.partition(".")
     if dot and section in _other_tasks(config):
         return f"{key} has no effect with task={config.task}. Add task={section}, or leave it out."
@@ -44,7 +47,7 @@ def why_unused(config: Config, key: str) -> str | None:
     if section == "branch":
         return f"{key} is set by the branch verb. Use `branch RUN --step N --to NEW`."
     if key == "optimizer.momentum" and config.optimizer.algorithm != "muon":
-        return f"{key} is Muon's. Add optimizer.algorithm=muon, or set AdamW's optimizer.beta1."
+        return f"{key} applies only to Muon. Add optimizer.algorithm=muon, or set AdamW's optimizer.beta1."
     if section == "dpo" and objective_of(config).name != "dpo":
         return f"{key} has no effect without data=preference. Add that, or leave it out."
     if key.startswith((family := family_of(config)).unused_keys(config.model)):
@@ -58,7 +61,10 @@ def check_one_length(stated: Sequence[str]) -> None:
 
 
 def check_typed_keys_have_effect(config: Config, typed: Sequence[str]) -> None:
-    """A site's Slurm and container settings are there for every run; typed ones are meant for this one."""
+    """Refuses typed keys that conflict, or that set up a launcher or a container which the run does not use.
+
+    The site file may hold such keys, since they wait there for the runs that do use Slurm or a container.
+    """
     check_one_length(typed)
     unused = {
         "launcher": config.runs_here and "on this machine. Add launcher=slurm",

@@ -21,7 +21,7 @@ from primus.errors import Refusal, one_of
 _SHELLS = {"bash": BashCompletion, "zsh": ZshCompletion, "fish": FishCompletion}
 _NAME_A_CONFIG_DIR = ("--config-dir", "-cd")
 _PLAIN = re.compile(r"[\w+=./~@,:-]+")
-"""The shell expands what it is offered, so a file's name must not be able to run anything."""
+"""Matches the completions that are safe to offer. The shell expands them, so a file's name could run a command."""
 
 
 def complete(request: Sequence[str], verbs: Sequence[str]) -> None:
@@ -39,7 +39,7 @@ def complete(request: Sequence[str], verbs: Sequence[str]) -> None:
 
 
 def candidates(words: Sequence[str], verbs: Sequence[str]) -> list[str]:
-    """For the last of the words. Where there are none, the shell offers files."""
+    """Returns the completions of the last word. If there are none, the shell offers files."""
     *earlier, word = words
     key, has_value, value = word.partition("=")
     if earlier[-1:] and earlier[-1] in (*verbs, *_NAME_A_CONFIG_DIR, "--to", "--baseline"):

@@ -1,4 +1,4 @@
-"""Layers the sources of a config: groups, the recipe, the site's file, experiments, the command line."""
+"""Layers the sources of a config: groups, the recipe, the site file, experiments and the command line."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -32,19 +32,20 @@ _LAYOUT_SIZES = {"nodes", "gpus_per_node", "parallelism.tp", "parallelism.pp", "
 def compose(
     overrides: Sequence[Override], catalog: Catalog, detect_hw: Callable[[], str], named: Mapping[str, Any] = {}
 ) -> Request:
-    """`overrides` go from weakest to strongest. `detect_hw` is asked only if none of them chooses `hw`.
+    """Composes a run from `overrides`, which go from weakest to strongest.
 
-    `named` has the keys of a model that was named, which count as those of a model's file do.
+    `detect_hw` is called only if no override chooses `hw`. `named` holds the keys of a model that was given by its
+    Hugging Face name or folder, and they count as the keys of a model's file do.
     """
     choices = {key: value for key, value in resolved_early(overrides, catalog).items() if key in CHOICES}
-    for group in (group for group, option in choices.items() if option == MISSING):
-        raise Refusal(f"{group} is left open, as {MISSING}. Choose one: {group}=...")
+    if group := next((group for group, option in choices.items() if option == MISSING), None):
+        raise Refusal(f"{group} is left open, as {MISSING}. Choose an option: {group}=...")
     if "hw" not in choices:
         if (launcher := choices.get("launcher", "local")) != "local" and catalog.has("launcher", launcher):
             raise Refusal(
-                f"launcher={launcher} needs hw=, since this machine says nothing of the cluster's GPUs. "
-                f"Give one of {', '.join(catalog.options('hw'))}, or put `hw: NAME` in the site's file: "
-                "conf/site.yaml of a checkout, or the one that PRIMUS_SITE names."
+                f"launcher={launcher} needs hw=, since the cluster's GPUs cannot be detected from here. "
+                f"Give one of {', '.join(catalog.options('hw'))}, or put `hw: NAME` in the site file: "
+                "conf/site.yaml of a checkout, or the file that PRIMUS_SITE names."
             )
         choices["hw"] = detect_hw()
     composed = catalog.unresolved(choices) | dict(named)
@@ -61,49 +62,58 @@ def compose(
     flat = interpolate(_apply(usual, values), catalog.resolver_cache, literal)
     if flat.get("data.kind") == "mock" and not flat.get("checkpoint.init_from"):
         usual |= benchmark
-    flat = interpolate(_apply(usual | _defaults_of_the_job(flat), values), catalog.resolver_cache, literal)
-    for key in (key for key in flat if flat[key] == MISSING and (key not in stated or stated[key].file)):
-        raise Refusal(f"{key} is left open, as {MISSING}. Give it a value: {key}=...")
-    if flat.get(_BATCH) == "auto":  # by a variable
+    flat = interpolate(_apply(usual | _fine_tuning_defaults(flat), values), catalog.resolver_cache, literal)
+    if missing := [key for key in flat if flat[key] == MISSING and (key not in stated or stated[key].file)]:
+        raise Refusal(f"{missing[0]} is left open, as {MISSING}. Give it a value: {missing[0]}=...")
+    if flat.get(_BATCH) == "auto":  # it came from a ${...}, which _apply could not see
         flat |= {_BATCH: 1, "plan.auto_batch": True}
     if flat.get("checkpoint.on_stop") is None:
         flat["checkpoint.on_stop"] = flat.get("checkpoint.every") != 0
     refuse_secrets(flat)
     refuse_urls(flat)
     origins = {each.key: str(each.file or "") for each in overrides}
-    return Request(from_flat(flat), _given(overrides, flat), choices=choices, origins=origins)
+    return Request(from_flat(flat), _given_keys(overrides, flat), choices=choices, origins=origins)
 
 
 def _is_as_typed(override: Override | None) -> bool:
-    """A group's file is Hydra's to resolve, shell lines and all."""
+    """Returns whether `${...}` in the override's value is left alone.
+
+    A `hydra/launcher` file is a config group to Hydra, which would resolve even its shell lines, so Primus does too.
+    """
     return override is not None and not (override.file and override.file.parent.match(LAUNCHER))
 
 
 def resolved_early(overrides: Sequence[Override], catalog: Catalog) -> keys.Tree:
-    """Their values by key. Those that decide which files are read are resolved, as far as the others allow."""
+    """Returns the overrides' values by key, with `${...}` resolved in the keys that decide which files are read.
+
+    A reference can be resolved here only if another override, or a default, holds its value.
+    """
     given = {each.key: each.value for each in overrides}
     for key in (key for key in (*CHOICES, *_FIND_THE_MODEL) if "${" in str(given.get(key))):
         flat = {f"{name}.name" if name in CHOICES and keys.is_section(name) else name: given[name] for name in given}
-        own = f"{key}.name" if key in CHOICES and keys.is_section(key) else key
+        field = f"{key}.name" if key in CHOICES and keys.is_section(key) else key
         try:
-            given[key] = interpolate(flat, catalog.resolver_cache, flat.keys() - {own})[own]
+            given[key] = interpolate(flat, catalog.resolver_cache, flat.keys() - {field})[field]
         except Refusal:
-            if key in CHOICES:  # any other is resolved again, with the whole config
+            if key in CHOICES:  # any other key is resolved again, with the whole config
                 raise
     refuse_urls(given)
     return given
 
 
-def _given(overrides: Sequence[Override], flat: keys.Tree) -> frozenset[str]:
-    """A later `~key` or `null` takes a key back, and a later length the earlier one."""
+def _given_keys(overrides: Sequence[Override], flat: keys.Tree) -> frozenset[str]:
+    """Returns the keys that count as set by the user.
+
+    A later `~key` or `null` takes a key back, and `train.epochs` or `train.tokens` takes back `train.steps`.
+    """
     last = {each.key: each for each in overrides}
     given = {key for key, each in last.items() if not each.remove and flat.get(key, each.value) is not None}
     by_steps = not (flat.get("train.epochs") or flat.get("train.tokens"))
     return frozenset(given if by_steps else given - {"train.steps"})
 
 
-def _defaults_of_the_job(flat: keys.Tree) -> keys.Tree:
-    """A model's file and a recipe are for pretraining, and fine-tuning wants other settings."""
+def _fine_tuning_defaults(flat: keys.Tree) -> keys.Tree:
+    """Returns the defaults of the data source and of a LoRA, which beat a model's and a recipe's pretraining values."""
     kind, family = str(flat.get("data.kind")), family_named(str(flat.get("model.family", Model.family)))
     return {
         **(find("data", kind).defaults if exists("data", kind) else {}),
@@ -125,11 +135,11 @@ def compose_over_site(
     request = compose([*site, *typed], catalog, detect_hw, named)
     config, on_command_line = request.config, [each.key for each in typed if not each.file]
     check_typed_keys_have_effect(config, on_command_line)
-    of_site = [each for each in site if not why_unused(config, each.key)]
-    relevant = [*of_site, *(each for each in typed if not _is_moot(each, config, on_command_line))]
+    from_site = [each for each in site if not why_unused(config, each.key)]
+    relevant = [*from_site, *(each for each in typed if not _can_be_left_out(each, config, on_command_line))]
     if len(relevant) < len(site) + len(typed):
         request = compose(relevant, catalog, detect_hw, named)
-    return replace(request, notes=_site_notes(of_site, typed))
+    return replace(request, notes=_site_notes(from_site, typed))
 
 
 def _site_notes(site: Sequence[Override], typed: Sequence[Override]) -> tuple[str, ...]:
@@ -152,21 +162,28 @@ def _site_notes(site: Sequence[Override], typed: Sequence[Override]) -> tuple[st
     )
 
 
-def _is_moot(override: Override, config: Config, typed: Sequence[str]) -> bool:
-    """An experiment's key without effect is a mistake, unless it is the default or the command line made it so."""
+def _can_be_left_out(override: Override, config: Config, typed: Sequence[str]) -> bool:
+    """Returns whether an experiment's key has no effect, and may be dropped without a refusal.
+
+    Such a key is a mistake, unless it holds the default value, or the command line chose the task, model or data that
+    it does not apply to.
+    """
     if not (override.file and why_unused(config, override.key)):
         return False
     return bool(_DECIDE_WHAT_APPLIES.intersection(typed)) or override.value == to_flat(Config()).get(override.key)
 
 
 def recompose(saved: Config, arguments: Sequence[str], *, as_branch: bool = False) -> Request:
-    """A saved run, with some keys changed. The config folders are not read: they may have changed."""
+    """Returns the request for a stored run with some keys changed, for a resume or a branch.
+
+    The user's config folders are not read again, since they may have changed.
+    """
     (overrides,) = expand(arguments, Catalog(), multirun=False)
     given = {each.key for each in overrides}
     may_choose = _RESUME_MAY_CHOOSE | ({"data"} if as_branch else set())
     if chosen := given & {*CHOICES, *NAME_A_FILE, "run.dir"} - may_choose:
         if as_branch:
-            ways_out = {"run.dir": "Give its folder with --to", "task": "dry_run=true shows its plan"}
+            ways_out = {"run.dir": "Give the new run's folder with --to", "task": "dry_run=true shows its plan"}
             way_out = ways_out.get(min(chosen), "Set single keys, or start a new run with checkpoint.init_from")
             raise Refusal(f"A branch cannot choose another {min(chosen)}. {way_out}.")
         raise Refusal(f"A resume keeps its {min(chosen)}. To change it, run the first command again with run.dir set.")
@@ -175,13 +192,13 @@ def recompose(saved: Config, arguments: Sequence[str], *, as_branch: bool = Fals
         if each.key in may_choose:
             option = Catalog().compose({each.key: each.value})
             flat |= {key: option[key] for key in (f"{each.key}.name", f"{each.key}.kind") if key in option}
-    for each in overrides:  # a recorded step or commit was that of other weights or data
+    for each in overrides:  # a recorded step or commit does not hold for other weights or data
         flat |= {pin: None for pin, source in keys.PINS.items() if each.key == source and each.value != flat[source]}
-    if saved.train.keep_gathered and given - set(keys.LENGTHS):  # there may no longer be room
+    if saved.train.keep_gathered and given - set(keys.LENGTHS):  # the planner decides again, as memory may be short
         flat["train.keep_gathered"] = None
     if saved.train.defer_reduction == "all" and given - set(keys.LENGTHS):
         flat["train.defer_reduction"] = None
-    if saved.train.fuse_projections and "precision.scaling" in given:  # in FP8 they would share a scale
+    if saved.train.fuse_projections and "precision.scaling" in given:  # in FP8, fused projections share a scale
         flat["train.fuse_projections"] = None
     if given & _LAYOUT_SIZES and "parallelism.dp_shard" not in given:
         replicated = saved.parallelism.dp_shard == 1 < saved.parallelism.dp_replicate
@@ -202,6 +219,7 @@ def recompose(saved: Config, arguments: Sequence[str], *, as_branch: bool = Fals
 
 
 def _apply(base: keys.Tree, overrides: Sequence[Override]) -> keys.Tree:
+    """Returns `base` with the overrides applied in order."""
     flat = dict(base)
     for each in overrides:
         if each.remove:

@@ -10,6 +10,7 @@ from primus.plugins import family_of
 
 
 def differences(before: Config, now: Config, names: Iterable[str]) -> list[str]:
+    """Returns a phrase such as `seed was 0, now 1` for each of the named keys that differs."""
     old, new = to_flat(before), to_flat(now)
     return [
         f"{key} was {format_value(old.get(key))}, now {format_value(new.get(key))}"
@@ -19,7 +20,7 @@ def differences(before: Config, now: Config, names: Iterable[str]) -> list[str]:
 
 
 def model_differences(before: Config, now: Config) -> list[str]:
-    """Returns the differences that keep one model's tensors from being the other's."""
+    """Returns the differences between two configs that would keep one model from loading the other's tensors."""
     if not family_of(now).has_same_size_keys(family_of(before)):
         return differences(before, now, ["model.family"])
     shape = [key for key in keys.tagged(STATE) if key.startswith("model.")]

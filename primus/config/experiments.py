@@ -1,7 +1,7 @@
-"""Files that say what differs from the defaults: `--config-name`, `+experiment=`, and a `hydra/launcher` of one's own.
+"""Reads the files that say what differs from the defaults: `--config-name`, `+experiment=` and `hydra/launcher=`.
 
-Hydra would merge them among the groups, where the recipe and the site beat them and YAML reads `1:30:00` as a number.
-They are read as overrides instead.
+Hydra would merge them among the groups, where the recipe and the site file would beat them, and YAML would read
+`1:30:00` as a number. Primus reads them as overrides instead.
 """
 
 from collections.abc import Sequence
@@ -21,13 +21,13 @@ from primus.config.schema.launch import listed
 from primus.errors import Refusal, did_you_mean
 
 MAX_FILES = 50
-"""That one experiment builds on."""
+"""The most files that one experiment may build on."""
 _SELF = "_self_"
 
 
 def with_experiments(typed: Sequence[Override], catalog: Catalog) -> list[Override]:
-    """From weakest to strongest: the primary config's overrides, the experiment's, and those that were typed."""
-    stated = [each for each in (*_of_files(typed, catalog), *typed) if not each.key.startswith(PARAMS)]
+    """Returns the overrides of `--config-name`, the experiment and the command line, from weakest to strongest."""
+    stated = [each for each in (*_file_overrides(typed, catalog), *typed) if not each.key.startswith(PARAMS)]
     launchers = [each.value for each in stated if each.key == LAUNCHER]
     weakest = [each for name in launchers[-1:] for each in _read(LAUNCHER, name, catalog, [])]
     option = {each.key: each.value for each in weakest}.get("launcher", "slurm")
@@ -36,17 +36,19 @@ def with_experiments(typed: Sequence[Override], catalog: Catalog) -> list[Overri
 
 
 def with_sweeper_params(arguments: Sequence[str], catalog: Catalog) -> list[str]:
-    """A sweep's arguments, after those that `hydra.sweeper.params` of its one experiment adds."""
+    """Returns a sweep's arguments, preceded by those in its experiment's `hydra.sweeper.params`."""
     by_key = {each.partition("=")[0].lstrip("+~"): each for each in arguments}
     chosen, *others = expand([by_key[EXPERIMENT]] if EXPERIMENT in by_key else [], catalog, multirun=True)
-    found = [each for point in (chosen, *others) for each in _of_files(point, catalog) if each.key.startswith(PARAMS)]
+    found = [
+        each for point in (chosen, *others) for each in _file_overrides(point, catalog) if each.key.startswith(PARAMS)
+    ]
     if found and others:
-        raise Refusal(f"{found[0].file} has a sweep of its own, so it cannot be one of several. Run it alone.")
+        raise Refusal(f"{found[0].file} defines a sweep, so it cannot be a point of another sweep. Run it alone.")
     params = {each.key.removeprefix(PARAMS).lstrip("+"): format_value(each.value) for each in found}
     return [*(f"{key}={text}" for key, text in params.items() if key not in by_key), *arguments]
 
 
-def _of_files(typed: Sequence[Override], catalog: Catalog) -> list[Override]:
+def _file_overrides(typed: Sequence[Override], catalog: Catalog) -> list[Override]:
     name = catalog.config_name
     stated = _read("", name, catalog, []) if name and name.removesuffix(".yaml") != PRIMARY else []
     chosen = {each.key: each.value for each in (*stated, *typed)}.get(EXPERIMENT)
@@ -55,7 +57,10 @@ def _of_files(typed: Sequence[Override], catalog: Catalog) -> list[Override]:
 
 
 def _without_replaced_options(stated: Sequence[Override], catalog: Catalog) -> list[Override]:
-    """A saved config's `hw:` with a `name` in it is that whole option, which must not live on under another's name."""
+    """Drops a saved config's section, such as `hw:`, if a stronger override chooses another option of that group.
+
+    A section with a `name` in it holds every value of that option, and they must not carry over to the new one.
+    """
     last = {each.key: each.value for each in stated if each.key in GROUPS}
     replaced = [(each.file, each.key) for each in stated if each.file and last.get(each.key, each.value) != each.value]
     whole = {
@@ -65,12 +70,17 @@ def _without_replaced_options(stated: Sequence[Override], catalog: Catalog) -> l
 
 
 def _read(group: str, name: str, catalog: Catalog, opened: list[Path]) -> list[Override]:
-    """With those of the files that its defaults list names. As in Hydra, its own come last unless `_self_` says not."""
+    """Returns the overrides of a file, and of the files that its defaults list names.
+
+    As in Hydra, the file's own keys come last, unless `_self_` puts them earlier.
+    """
     if group == LAUNCHER and name in LAUNCHERS:
         return [Override("launcher", LAUNCHERS[name], file=opened[-1])]
     opened.append(path := _find(group, name, catalog))
     if len(opened) > MAX_FILES:
-        raise Refusal(f"The defaults of {opened[0]} lead back to themselves, or to over {MAX_FILES} files. Cut them.")
+        raise Refusal(
+            f"The defaults of {opened[0]} lead back to themselves, or to over {MAX_FILES} files. Shorten the list."
+        )
     tree = read_yaml(path, catalog.files)
     defaults = _entries(tree.pop("defaults", []), group)
     tree = {"hydra": {"launcher": tree}} if group == LAUNCHER and "hydra" not in tree else tree
@@ -80,26 +90,26 @@ def _read(group: str, name: str, catalog: Catalog, opened: list[Path]) -> list[O
     for entry in dict.fromkeys([*(each for each in defaults if isinstance(each, str)), _SELF]):
         if entry == _SELF:
             found += own
-        elif entry.lstrip("/") != PRIMARY:  # Primus's own, which every run starts from
+        elif entry.lstrip("/") != PRIMARY:  # conf/config.yaml, which every run starts from anyway
             found += _read(*_place(entry, group, path, catalog), catalog, opened)
     chosen_by_key = [each for each in own if each.key in {choice.key for choice in choices}]
     return [*found, *choices, *chosen_by_key]
 
 
 def _entries(defaults: Any, group: str) -> Any:
-    """`- /experiment: base` in an experiment is the same as `- base`."""
+    """Returns the entries of a defaults list. In an experiment, `- /experiment: base` becomes `- base`."""
     if not isinstance(defaults, list):
         return [] if defaults in ("", "~", "null") else defaults
     return [choices_in([each]).get(group, each) if group == EXPERIMENT else each for each in defaults]
 
 
 def _is_saved(tree: keys.Tree) -> bool:
-    """Whether it is a run's `config.yaml`, which has the steps that its length came to."""
+    """Returns whether the file is a run's `config.yaml`, which holds `train.steps` beside the epochs or tokens."""
     return "container" in tree and "train" in tree and "health" in tree
 
 
 def _place(entry: str, group: str, including: Path, catalog: Catalog) -> tuple[str, str]:
-    """The group and name of a file in a defaults list, which is looked for beside the one that names it first."""
+    """Returns the group and name of a defaults list's entry. A file beside the including file comes first."""
     entry = entry.removesuffix(".yaml")
     if entry.startswith("/"):
         return (group, entry.removeprefix(f"/{group}/")) if entry.startswith(f"/{group}/") else ("", entry[1:])
@@ -108,7 +118,7 @@ def _place(entry: str, group: str, including: Path, catalog: Catalog) -> tuple[s
 
 
 def _find(group: str, name: str, catalog: Catalog) -> Path:
-    """By its name in a config folder, or by its path."""
+    """Returns the file with that name in a config folder, or at that path."""
     places = [root / group / f"{name.removesuffix('.yaml')}.yaml" for root in catalog.dirs]
     places += [Path(name).expanduser().absolute()] if name.lower().endswith((".yaml", ".yml")) else []
     if found := next((each for each in places if catalog.files.has(each)), None):

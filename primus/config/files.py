@@ -13,6 +13,8 @@ from primus.config.secrets import refuse_secrets
 
 
 class ConfigFiles:
+    """Reads config files as they are now."""
+
     def read(self, path: Path, max_values: int) -> bytes:
         check_limits(path, max_values)
         return path.read_bytes()
@@ -26,18 +28,18 @@ class ConfigFiles:
         return default if default.exists() else None
 
     def __deepcopy__(self, memo: object) -> Self:
-        """Hydra copies its sources for each composition, and they must all read through the one object."""
+        """Returns this same object. Hydra copies its sources for each composition, and all must share one reader."""
         return self
 
 
 @dataclass(eq=False)
 class HeldFiles(ConfigFiles):
-    """Keeps each file's text from its first reading on. `search.json` stores these fields."""
+    """Keeps each file's text as first read, so that an edit does not change a search. `search.json` stores it."""
 
     texts: dict[str, str] = field(default_factory=dict)
-    """By absolute path, and without comments, in which no secret is looked for."""
+    """The files' texts by absolute path. Comments are removed, since they are not checked for secrets."""
     site: str | None = None
-    """The path of the site's file, which is empty if there was none."""
+    """The path of the site file. It is empty if there was no such file, and None until that has been looked up."""
 
     def read(self, path: Path, max_values: int) -> bytes:
         if (name := str(path.absolute())) not in self.texts:
@@ -58,7 +60,7 @@ class HeldFiles(ConfigFiles):
 
 
 def _without_comments(content: bytes) -> str:
-    """Returns the same YAML, with the `# @package` line that Hydra reads."""
+    """Returns the YAML without its comments, except for the `# @package` line that Hydra reads."""
     if isinstance(tree := yaml.load(content, yaml.BaseLoader), dict):
         refuse_secrets(keys.flatten(tree))  # even one that another file overrides
     header = [

@@ -1,6 +1,6 @@
-"""What stands to the right of an override's `=`.
+"""Parses what stands to the right of an override's `=`.
 
-The grammar is Hydra's, except that text arrives as typed: Hydra's rejects `café`, `~/x` and `node[01-04]`, and turns
+The grammar is Hydra's, except that text arrives as typed: Hydra rejects `café`, `~/x` and `node[01-04]`, and turns
 `1.10` into `1.1`.
 """
 
@@ -37,7 +37,10 @@ def _parser() -> OverridesParser:
 
 
 def hydra_values(text: str, options: Callable[[], list[str]] = list) -> list[Any]:
-    """One value, or a sweep's: at most one more than `MAX_POINTS`. A `glob` picks among the options."""
+    """Parses text by Hydra's grammar into one value, or a sweep's values. A `glob` picks among `options`.
+
+    It returns at most one more than `MAX_POINTS`, which is enough for the caller to refuse the sweep.
+    """
     try:
         parsed = _parser().parse_override(f"value={text}")
         value = parsed.value()
@@ -56,12 +59,13 @@ def hydra_values(text: str, options: Callable[[], list[str]] = list) -> list[Any
 
 
 def parse_value(text: str) -> Any:
-    """A variable's `false` or `1e-3`, as an override would have it."""
+    """Parses an environment variable's text, such as `false` or `1e-3`, as it would be parsed in an override."""
     values = hydra_values(text)
     return values[0] if len(values) == 1 and not isinstance(values[0], Interval) else text
 
 
 def text_values(key: str, text: str, *, multirun: bool) -> list[str | list[str] | None]:
+    """Returns the values of a key that takes text, as they were typed. Commas make a sweep only under `-m`."""
     if multirun and (choice := _CHOICE.fullmatch(text)):
         return [_text(key, each.strip()) for each in _split(choice[1])]
     return [_text(key, each) for each in (_split(text) if multirun else [text])]

@@ -24,6 +24,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from primus.config import hydra_keys, keys
+from primus.config.absent import absent_feature
 from primus.config.files import ConfigFiles
 from primus.config.interpolation import ResolverCache, interpolate
 from primus.config.urls import local_path
@@ -33,14 +34,14 @@ from primus.plugins import installed, package_path
 GROUPS = ("model", "hw", "precision", "parallelism", "backend", "data", "launcher", "container", "task", "objective")
 EXPERIMENT, PRIMARY = "experiment", "config"
 NAMED_MODEL = "hugging_face/default"
-"""The option of `model` that a name or folder starts from."""
+"""The option of `model` that a Hugging Face name or folder starts from."""
 MAX_VALUES = 2000
-"""In one file of a group."""
-_AS_THEY_ARE = ConfigFiles()
+"""The most keys and values in one file of a group."""
+_CURRENT_FILES = ConfigFiles()
 
 
 def shipped(folder: str) -> Path:
-    """A folder of YAML: inside the package in a wheel, and beside it in a checkout."""
+    """Returns a folder of YAML files that comes with Primus: inside the package in a wheel, beside it in a checkout."""
     package = Path(__file__).resolve().parent.parent
     return package / folder if (package / folder).is_dir() else package.parent / folder
 
@@ -53,13 +54,13 @@ def _plugin_dirs() -> list[Path]:
 
 @dataclass(frozen=True)
 class Catalog:
-    """One command's config folders. The user's come first, and so can replace our files; plug-ins' come last."""
+    """The config folders of one command. The user's come first, and can replace shipped files; plug-ins' come last."""
 
     user_dirs: tuple[Path, ...] = ()
     config_name: str | None = None
     multirun: bool = False
     resolver_cache: ResolverCache = field(default_factory=dict, compare=False)
-    files: ConfigFiles = _AS_THEY_ARE
+    files: ConfigFiles = _CURRENT_FILES
 
     @classmethod
     def with_dirs(
@@ -68,7 +69,7 @@ class Catalog:
         paths = tuple(local_path(folder).expanduser().resolve() for folder in folders)
         for path in paths:
             if not path.is_dir():
-                raise Refusal(f"--config-dir {path} is not a folder. Give one that holds model/, hw/, ...")
+                raise Refusal(f"--config-dir {path} is not a folder. Give a folder that holds model/, hw/, ...")
         return cls(paths, config_name, multirun)
 
     @property
@@ -85,39 +86,37 @@ class Catalog:
         return any(self.files.has(root / group / f"{option}.yaml") for root in self.dirs)
 
     def compose(self, choices: Mapping[str, str]) -> keys.Tree:
-        """The flat values of the chosen options, the other groups' defaults, and the recipe."""
+        """Returns the flat values of the chosen options, of the other groups' defaults, and of the recipe."""
         return interpolate(self.unresolved(choices), self.resolver_cache)
 
     def unresolved(self, choices: Mapping[str, str]) -> keys.Tree:
-        """The same, with every `${...}` still in it."""
+        """Returns what `compose` does, with every `${...}` still unresolved."""
         for group, option in choices.items():
             if group != "recipe" and "/" not in option and self.has(group, option):
                 continue
             known = ["none"] if group == "recipe" else list(self.options(group))
             if option not in known and (group, option) != ("model", NAMED_MODEL):
                 others = " A Hugging Face model is given as ORG/NAME, or by its folder." if group == "model" else ""
-                raise Refusal(
-                    f"{group}={option} is not an option.{did_you_mean(option, known)} "
-                    f"The options are {', '.join(known)}.{others}"
-                )
+                hint = absent_feature(f"{group}={option}") or did_you_mean(option, known)
+                raise Refusal(f"{group}={option} is not an option.{hint} The options are {', '.join(known)}.{others}")
         return dict(_compose(self, tuple(sorted(choices.items()))))
 
     def defaults_list(self, choices: Mapping[str, str]) -> list[tuple[str, Path]]:
-        """The files that Hydra merges for those choices, weakest first, each with its package."""
+        """Returns the files that Hydra merges for those choices, weakest first, each with its package."""
         used = _loader(self).compute_defaults_list(PRIMARY, _quoted(choices.items()), RunMode.RUN).defaults
         found = ([(each.package or "", root / f"{each.config_path}.yaml") for root in self.dirs] for each in used)
         return [first for files in found for first in [each for each in files if self.files.has(each[1])][:1]]
 
 
 def vendor_variables(vendor: str) -> dict[str, str]:
-    """What every option of `hw` for that vendor's GPUs sets."""
+    """Returns the environment variables that every option of `hw` sets for that vendor's GPUs."""
     return yaml.safe_load((shipped("conf") / "hw" / "vendor" / f"{vendor}.yaml").read_bytes())["hw"]["env"]
 
 
 class _LimitedSource(FileConfigSource):
-    """Hydra's own reader of a folder, for files within the limits."""
+    """Hydra's reader of a config folder, made to read through `ConfigFiles`, which limits a file's size."""
 
-    files = _AS_THEY_ARE
+    files = _CURRENT_FILES
 
     @staticmethod
     def scheme() -> str:
@@ -128,7 +127,7 @@ class _LimitedSource(FileConfigSource):
 
     def load_config(self, config_path: str) -> ConfigResult:
         if not self.files.has(file := Path(self.path, self._normalize_file_name(config_path))):
-            return super().load_config(config_path)  # which says so
+            return super().load_config(config_path)  # it raises Hydra's error for a missing file
         text = io.StringIO(self.files.read(file, MAX_VALUES).decode())
         text.name, header = str(file), self._get_header_dict(text.getvalue())
         return ConfigResult(self.provider, f"{self.scheme()}://{self.path}", OmegaConf.load(text), header)
@@ -136,7 +135,7 @@ class _LimitedSource(FileConfigSource):
 
 @functools.cache
 def _loader(catalog: Catalog) -> ConfigLoaderImpl:
-    # Hydra's own --config-dir is searched last, where a user's file would lose to ours in silence.
+    # Hydra's own --config-dir is searched last, where a user's file would silently lose to the shipped one.
     version.setbase("1.3")
     setup_globals()
     SourcesRegistry.instance().register(_LimitedSource)
@@ -155,15 +154,15 @@ def _quoted(choices: Iterable[tuple[str, str]]) -> list[str]:
 
 
 def _text_as_typed(catalog: Catalog, choices: Mapping[str, str], flat: keys.Tree) -> keys.Tree:
-    """YAML reads `time: 1:30:00` as 5400. Where text has become a number, the file is read again as text."""
+    """Reads the files again for the text keys that YAML made numbers of, as it makes 5400 of `time: 1:30:00`."""
     known = (key for key in flat if key in keys.key_types() or keys.open_map_of(key))
-    lost = {key for key in known if keys.is_text(key) and isinstance(flat[key], int | float)}
+    became_numbers = {key for key in known if keys.is_text(key) and isinstance(flat[key], int | float)}
     typed: keys.Tree = {}
-    for package, path in catalog.defaults_list(choices) if lost else []:
+    for package, path in catalog.defaults_list(choices) if became_numbers else []:
         typed |= keys.flatten(
             yaml.load(catalog.files.read(path, MAX_VALUES), yaml.BaseLoader) or {}, f"{package}." if package else ""
         )
-    return {key: typed[key] for key in lost & typed.keys()}
+    return {key: typed[key] for key in became_numbers & typed.keys()}
 
 
 @functools.cache

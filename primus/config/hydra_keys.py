@@ -1,4 +1,4 @@
-"""Hydra's own `hydra.*` keys and those of its submitit and Optuna plug-ins, as Primus's keys."""
+"""Translates Hydra's `hydra.*` keys, and those of its submitit and Optuna plug-ins, into Primus's keys."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,11 +10,21 @@ LAUNCHERS = {"submitit_slurm": "slurm", "submitit_local": "local", "basic": "loc
 PARAMS = "hydra.sweeper.params."
 _RUN_DIR, _SWEEP_DIR = "hydra.run.dir", "hydra.sweep.dir"
 _DEFAULT_DIRS = ("outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}", "multirun/${now:%Y-%m-%d}/${now:%H-%M-%S}")
-_SAME = ("partition", "account", "qos", "constraint", "exclude", "nodelist", "reservation", "cpus_per_task", "setup")
-_OF_SBATCH = ("comment", "gres", "cpus_per_gpu", "gpus_per_task", "mem_per_gpu", "mem_per_cpu")
+_SAME_NAME = (
+    "partition",
+    "account",
+    "qos",
+    "constraint",
+    "exclude",
+    "nodelist",
+    "reservation",
+    "cpus_per_task",
+    "setup",
+)
+_SBATCH_OPTIONS = ("comment", "gres", "cpus_per_gpu", "gpus_per_task", "mem_per_gpu", "mem_per_cpu")
 _SUBMITIT = {
-    **{name: f"launcher.{name}" for name in _SAME},
-    **{name: f"launcher.sbatch.{name}" for name in _OF_SBATCH},
+    **{name: f"launcher.{name}" for name in _SAME_NAME},
+    **{name: f"launcher.sbatch.{name}" for name in _SBATCH_OPTIONS},
     "timeout_min": "launcher.time",
     "mem_gb": "launcher.mem",
     "nodes": "nodes",
@@ -38,7 +48,7 @@ KEYS = {
     "hydra.sweeper.sampler.seed": "search.seed",
     "search": "search.name",
 }
-_AS_IT_IS = {
+_ALREADY_SO = {
     "hydra.job.chdir": "false",
     "hydra.output_subdir": "null",
     "hydra.sweep.subdir": "${hydra.job.num}",
@@ -52,7 +62,7 @@ _AS_IT_IS = {
     "hydra.launcher.submitit_folder": "${hydra.sweep.dir}/.submitit/%j",
 }
 """Values that ask for what Primus does anyway."""
-_NO_BEARING = (
+_IGNORED = (
     *("hydra/job_logging", "hydra/hydra_logging", "hydra.verbose"),
     *("hydra.launcher._target_", "hydra.sweeper._target_", "hydra.sweeper.study_name"),
 )
@@ -70,10 +80,10 @@ _INSTEAD = {
 
 
 def our_key(key: str, text: str | None) -> str | None:
-    """None where there is nothing to do."""
+    """Returns Primus's key for a typed key, or None if the override asks for nothing that Primus needs to do."""
     if key == LAUNCHER or not (key.startswith(("hydra.", "hydra/")) or key in KEYS):
         return key
-    if key in _NO_BEARING or (text is not None and _AS_IT_IS.get(key) == text.lower()):
+    if key in _IGNORED or (text is not None and _ALREADY_SO.get(key) == text.lower()):
         return None
     for theirs, ours in KEYS.items():
         if key == theirs or (key.startswith(f"{theirs}.") and ours in ("env", "launcher.sbatch")):
@@ -84,19 +94,19 @@ def our_key(key: str, text: str | None) -> str | None:
 
 
 def our_value(typed_key: str, key: str, value: Any) -> tuple[str, Any]:
-    """With `key`, which a launcher that Primus knows changes too."""
+    """Returns the key and value in Primus's form: `hydra/launcher=submitit_slurm` becomes `launcher=slurm`."""
     if key == LAUNCHER and value in LAUNCHERS:
         return "launcher", LAUNCHERS[value]
     return key, f"{value}G" if typed_key == "hydra.launcher.mem_gb" and value is not None else value
 
 
 def not_in_force(*, multirun: bool) -> tuple[str, ...]:
-    """A file may give both folders."""
+    """Returns the keys to ignore in a file, which may give both a run's folder and a sweep's."""
     return (_RUN_DIR, "hydra.mode") if multirun else (_SWEEP_DIR,)
 
 
 def in_force(typed: Sequence[str], *, multirun: bool) -> set[str]:
-    """Of the command line's keys. Typed alone under `-m`, a run's folder is the sweep's."""
+    """Returns the command line's keys that apply. Under `-m`, `hydra.run.dir` alone gives the sweep's folder."""
     if _RUN_DIR in typed and _SWEEP_DIR in typed:
         return set(typed) - set(not_in_force(multirun=multirun))
     if _SWEEP_DIR in typed and not multirun:
@@ -105,6 +115,6 @@ def in_force(typed: Sequence[str], *, multirun: bool) -> set[str]:
 
 
 def folder_in(composed: Mapping[str, Any], *, multirun: bool) -> dict[str, str]:
-    """`run.dir`, if a group's file or the primary config has replaced Hydra's default."""
+    """Returns `run.dir`, if a group's file or the primary config has replaced Hydra's default folder."""
     folder = composed.get(_SWEEP_DIR if multirun else _RUN_DIR)
     return {"run.dir": folder} if folder and folder not in _DEFAULT_DIRS and not composed.get("run.dir") else {}

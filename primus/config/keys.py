@@ -1,4 +1,4 @@
-"""The schema as dotted keys: their types, and which of them mean something for a model and a task."""
+"""The schema as dotted keys, such as `train.steps`: their types, their tags, and flat and nested forms of a config."""
 
 import dataclasses
 import functools
@@ -8,12 +8,13 @@ from typing import Annotated, Any, Literal
 
 from primus.config.schema import Config
 from primus.config.schema.effects import FINDINGS, LOSS, SPEED, Effect
-from primus.errors import Refusal, did_you_mean
-from primus.plugins import native_key_hint, task_of
+from primus.config.unknown_keys import explain_unknown
+from primus.errors import Refusal
+from primus.plugins import task_of
 
 Tree = dict[str, Any]
 LENGTHS = ("train.steps", "train.epochs", "train.tokens")
-"""Each gives a run's length, and puts the others out of force."""
+"""The keys that give a run's length. Setting one of them unsets the others."""
 PINS = {
     "checkpoint.init_step": "checkpoint.init_from",
     "checkpoint.revision": "checkpoint.init_from",
@@ -22,7 +23,7 @@ PINS = {
     "data.tokenizer_revision": "data.tokenizer",
     "model.video.revision": "model.video.encoders",
 }
-"""Each of these keys records which version a run took of what the other key names."""
+"""Keys that record a version, such as a commit or a step, each with the key that names what it is a version of."""
 
 
 def _leaves(cls: type, prefix: str) -> Iterator[tuple[str, Any]]:
@@ -35,7 +36,7 @@ def _leaves(cls: type, prefix: str) -> Iterator[tuple[str, Any]]:
 
 @functools.cache
 def key_types() -> dict[str, Any]:
-    """Each dotted key's annotation."""
+    """Returns the type annotation of each dotted key."""
     return dict(_leaves(Config, ""))
 
 
@@ -46,7 +47,7 @@ def is_key(name: str) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def effect_of(key: str) -> Effect:
-    """Returns the tag of a key's field. A name in an open map has the map's, and a group has that of its option."""
+    """Returns what the key affects. A name in an open map has the map's tag, and a group has that of `GROUP.name`."""
     field = key_types().get(open_map_of(key) or key) or key_types()[f"{key}.name"]
     (tag,) = (each for each in getattr(field, "__metadata__", ()) if isinstance(each, Effect))
     return tag
@@ -69,7 +70,7 @@ def decides_figures(key: str, config: Config) -> bool:
 
 
 def alternatives(annotation: Any) -> list[Any]:
-    """The members of a union, without their constraints."""
+    """Returns the members of a union type, without their constraints."""
     origin = typing.get_origin(annotation)
     if origin is Annotated:
         return alternatives(typing.get_args(annotation)[0])
@@ -80,7 +81,10 @@ def alternatives(annotation: Any) -> list[Any]:
 
 @functools.lru_cache(maxsize=4096)
 def open_map_of(key: str) -> str | None:
-    """The map with free-form names that holds `key`: `env` for `env.NCCL_DEBUG`."""
+    """Returns the open map that holds `key`, such as `env` for `env.NCCL_DEBUG`, or None.
+
+    An open map is a key under which the user may add any name.
+    """
     for name, annotation in key_types().items():
         if key.startswith(name + ".") and typing.get_origin(alternatives(annotation)[0]) is dict:
             return name
@@ -88,27 +92,19 @@ def open_map_of(key: str) -> str | None:
 
 
 def type_of(key: str) -> Any:
-    """A key's annotation. An unknown key is refused."""
+    """Returns a key's annotation. An unknown key is refused."""
     if name := open_map_of(key):
         return typing.get_args(alternatives(key_types()[name])[0])[1]
     if key in key_types():
         return key_types()[key]
     if inside := [known for known in key_types() if known.startswith(key + ".")]:
         raise Refusal(f"{key} is a section, not a key. Its keys are {', '.join(inside)}.")
-    last = key.rpartition(".")[2]
-    elsewhere = [known for known in key_types() if known.endswith("." + last)]
-    sections = {known.partition(".")[0] for known in key_types()}
-    hint = did_you_mean(key, [*key_types(), *sections])
-    if len(elsewhere) == 1:
-        hint = f" Did you mean {elsewhere[0]}?"
-    if (native := native_key_hint(key)) and ("." in key or len(elsewhere) != 1):
-        hint = f" {native}"
-    raise Refusal(f"{key} is not a key.{hint or ' `--cfg job` lists the keys.'}")
+    raise Refusal(explain_unknown(key, key_types(), list(filter(is_section, key_types()))))
 
 
 @functools.lru_cache(maxsize=4096)
 def is_text(key: str) -> bool:
-    """Whether the key's values are names, paths and the like, which must arrive as typed."""
+    """Returns whether the key takes text, such as a name or a path, which must arrive exactly as it was typed."""
     return str in alternatives(type_of(key))
 
 
@@ -121,7 +117,7 @@ def takes_list(key: str) -> bool:
 
 
 def flatten(tree: Mapping[Any, Any], prefix: str = "") -> Tree:
-    """`{"a": {"b": 1}}` as `{"a.b": 1}`."""
+    """Turns `{"a": {"b": 1}}` into `{"a.b": 1}`."""
     flat: Tree = {}
     for name, value in tree.items():
         if isinstance(value, Mapping):
@@ -132,7 +128,7 @@ def flatten(tree: Mapping[Any, Any], prefix: str = "") -> Tree:
 
 
 def nest(flat: Mapping[str, Any]) -> Tree:
-    """The reverse of `flatten`, except that names inside an open map keep their dots."""
+    """Reverses `flatten`, except that names inside an open map keep their dots."""
     tree: Tree = {}
     for key, value in flat.items():
         *path, last = path_of(key)
@@ -141,13 +137,14 @@ def nest(flat: Mapping[str, Any]) -> Tree:
 
 
 def path_of(key: str) -> list[str]:
+    """Splits a key into the names that lead to it in a nested config."""
     holder = open_map_of(key)
     return [*holder.split("."), key[len(holder) + 1 :]] if holder else key.split(".")
 
 
 @functools.lru_cache(maxsize=4096)
 def is_section(key: str) -> bool:
-    """Whether other keys go below it, as they do below `train` and `env`."""
+    """Returns whether other keys go below this name, as they do below `train` and `env`."""
     return open_map_of(f"{key}.any") == key or any(known.startswith(f"{key}.") for known in key_types())
 
 

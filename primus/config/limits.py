@@ -1,4 +1,4 @@
-"""Refuses a user's YAML file that would take a parser too long, before any builds it."""
+"""Limits the work that a user's config file can cause, so that a huge or self-referring file is refused in time."""
 
 import contextlib
 import gc
@@ -12,17 +12,20 @@ import yaml
 from primus.errors import Refusal
 
 FAST_YAML = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-"""In C, where PyYAML was built with libyaml."""
+"""PyYAML's safe loader, in C where PyYAML was built with libyaml."""
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 20
 
 
 def check_limits(path: Path, max_values: int) -> None:
-    """An alias counts as all that it stands for. Bad syntax is left for whoever reads the file to explain."""
+    """Refuses a YAML file that is too large or too deeply nested, before any parser builds it.
+
+    An alias counts as all the values that it stands for. Bad syntax is left for the file's reader to explain.
+    """
     if path.stat().st_size > MAX_BYTES:
         raise Refusal(f"{path} is over 1 MiB, which is too large for a config file.")
-    too_deep = Refusal(f"{path} is nested more than {MAX_DEPTH} deep, and no setting is. Check its brackets.")
+    too_deep = Refusal(f"{path} is nested more than {MAX_DEPTH} deep, which no setting needs. Check its brackets.")
     opened: list[tuple[str | None, int]] = []
     sizes: dict[str | None, int] = {}
     values = 0
@@ -30,7 +33,7 @@ def check_limits(path: Path, max_values: int) -> None:
         for event in yaml.parse(path.read_bytes(), FAST_YAML):
             if isinstance(event, yaml.CollectionStartEvent):
                 opened.append((event.anchor, values))
-                sizes[event.anchor] = max_values  # until it ends, an alias to it would hold itself
+                sizes[event.anchor] = max_values  # an alias to a collection that is still open would contain itself
             elif isinstance(event, yaml.CollectionEndEvent):
                 anchor, before = opened.pop()
                 sizes[anchor] = values - before
@@ -45,12 +48,16 @@ def check_limits(path: Path, max_values: int) -> None:
 
 
 class _OutOfTime(BaseException):
-    """Not an `Exception`, which the interrupted library would catch."""
+    """Interrupts work that took too long. It is not an `Exception`, which the interrupted library would catch."""
 
 
 @contextlib.contextmanager
 def within_a_cpu_second(message: str) -> Iterator[None]:
-    """For work of milliseconds whose size cannot be told beforehand. Only the main thread can be interrupted."""
+    """Refuses with `message` if the work inside takes more than a second of CPU time.
+
+    It is for work that should take milliseconds, and whose size cannot be told beforehand. Only the main thread can be
+    interrupted, so other threads have no limit.
+    """
     if threading.current_thread() is not threading.main_thread():
         yield
         return

@@ -16,14 +16,14 @@ from primus.config.overrides import CHOICES, NAME_A_FILE, Override, expand, refu
 from primus.errors import Refusal
 
 MAX_VALUES = 20_000
-"""Twice the points of the largest sweep."""
+"""The most keys and values in one file: two for each point of the largest sweep."""
 _NULLS = ("", "~", "null")
 
 
 def read_yaml(path: Path, files: ConfigFiles = Catalog.files) -> dict[str, Any]:
-    """A mapping in which every scalar is still a string.
+    """Reads a YAML mapping, and keeps every scalar as a string.
 
-    YAML alone would read `time: 1:30:00` as the number 5400 and `NCCL_DEBUG: on` as true.
+    A plain YAML reader would take `time: 1:30:00` for the number 5400, and `NCCL_DEBUG: on` for true.
     """
     try:
         content = files.read(path, MAX_VALUES)
@@ -44,22 +44,24 @@ def read_yaml(path: Path, files: ConfigFiles = Catalog.files) -> dict[str, Any]:
 
 
 def site_overrides(catalog: Catalog) -> list[Override]:
-    """The site's settings. `hw: mi300x` chooses an option, and `hw.memory_gib: 180` sets a key."""
+    """Reads the site file, if there is one. `hw: mi300x` chooses an option, and `hw.memory_gib: 180` sets a key."""
     if not (path := catalog.files.site_file(shipped("conf") / "site.yaml")):
         return []
     found = overrides_of_file(path, read_yaml(path, catalog.files), catalog)
-    for each in (each for each in found if each.key in NAME_A_FILE):
-        raise Refusal(f"In {path}: the site's file names no other file. Give {each} on the command line.")
+    if included := next((each for each in found if each.key in NAME_A_FILE), None):
+        raise Refusal(f"In {path}: the site file cannot include another file. Give {included} on the command line.")
     return found
 
 
 def overrides_of_file(path: Path, tree: dict[str, Any], catalog: Catalog) -> list[Override]:
+    """Returns the overrides in `tree`, which was read from `path`."""
     with refusals_naming(path):
         return [replace(each, file=path) for each in overrides_in(tree, catalog)]
 
 
 @contextlib.contextmanager
 def refusals_naming(path: Path) -> Iterator[None]:
+    """Puts the file's path in front of any refusal that is raised inside."""
     try:
         yield
     except Refusal as refusal:
@@ -69,11 +71,11 @@ def refusals_naming(path: Path) -> Iterator[None]:
 def overrides_in(tree: dict[str, Any], catalog: Catalog) -> Iterator[Override]:
     flat = keys.flatten(tree)
     flat = choices_in(flat.pop("defaults", [])) | flat
-    if flat.get("model.hf.source") not in (None, *_NULLS):  # as `--cfg job` prints a model that was named
+    if flat.get("model.hf.source") not in (None, *_NULLS):  # `--cfg job` prints model=ORG/NAME this way
         flat["model.name"] = flat["model.hf.source"]
     for name, value in flat.items():
         if value in _NULLS and (name.startswith("hydra") or name in ("objective", "recipe") or keys.is_section(name)):
-            continue  # a section with all its lines commented out, or what is left to its default
+            continue  # a section with all its lines commented out, or a choice that is left to its default
         if name == "recipe" and "/" in value:
             continue  # a saved config names the recipe that applied, and holds its values
         if name.startswith(hydra_keys.PARAMS):
@@ -95,7 +97,7 @@ def overrides_in(tree: dict[str, Any], catalog: Catalog) -> Iterator[Override]:
 
 
 def choices_in(defaults: Any) -> dict[str, Any]:
-    """Hydra's own way to choose, in a defaults list: `- override /hw: mi300x`."""
+    """Returns the options that a Hydra defaults list chooses, with lines such as `- override /hw: mi300x`."""
     if not isinstance(defaults, list) and defaults not in _NULLS:
         raise Refusal("defaults must be a list, with lines such as `- override /model: llama3_8b`.")
     pairs = (pair for entry in defaults if isinstance(entry, dict) for pair in entry.items())

@@ -1,4 +1,4 @@
-"""Reads overrides from `key=value` arguments, the site's file and sweep files."""
+"""Reads overrides from `key=value` arguments."""
 
 import itertools
 import math
@@ -15,20 +15,23 @@ from primus.config.groups import EXPERIMENT, GROUPS, Catalog
 from primus.errors import Refusal
 
 CHOICES = (*GROUPS, "recipe")
+"""The keys whose value chooses a file of a config group."""
 NAME_A_FILE = (EXPERIMENT, hydra_keys.LAUNCHER)
-"""Groups whose options are read as overrides are, and so beat the recipe and the site."""
+"""The groups whose files are read as overrides, and so beat the recipe and the site file."""
 
 _ARGUMENT = re.compile(r"(?P<sign>\+\+|\+|~|)(?P<key>[\w./-]+)(=(?P<value>.*))?", re.DOTALL)
 
 
 @dataclass(frozen=True)
 class Override:
+    """One key or group, and the value that it is set to."""
+
     key: str
     value: Any
     remove: bool = False
-    """`~key`: back to the schema's default, or out of an open map."""
+    """Whether this is `~key`, which restores the schema's default, or removes a name from an open map."""
     file: Path | None = field(default=None, compare=False)
-    """The site's or an experiment's, if it was not typed."""
+    """The site file or experiment that holds the override, or None if it was typed."""
 
     def __str__(self) -> str:
         if self.remove:
@@ -38,27 +41,28 @@ class Override:
 
     @property
     def as_typed(self) -> str:
-        """With the quotes that the items of a list of text need, to be read back as they are."""
+        """Returns the override as an argument that reads back the same, with a list's items quoted where needed."""
         if not isinstance(self.value, list) or not keys.is_text(self.key):
             return str(self)
         return str(replace(self, value=list(map(quoted_if_needed, self.value))))
 
 
 Point = tuple[Override, ...]
+"""The overrides of one run of a sweep."""
 
 
 def expand(arguments: Sequence[str], catalog: Catalog, *, multirun: bool) -> list[Point]:
-    """The overrides of each run that the arguments describe: one run, or the product under `-m`."""
+    """Returns the overrides of each run that the arguments describe: one run, or every combination under `-m`."""
     found = axes(arguments, catalog, multirun=multirun)
-    for first in (axis[0] for axis in found if isinstance(axis[0].value, Interval)):
-        raise Refusal(f"{first.key} is given an interval, which only a search draws from. Add -m search=optuna.")
+    if key := next((axis[0].key for axis in found if isinstance(axis[0].value, Interval)), None):
+        raise Refusal(f"{key} is given an interval, which only a search draws from. Add -m search=optuna.")
     if math.prod(map(len, found)) > MAX_POINTS:
         raise Refusal(f"This sweep has more than {MAX_POINTS:,} points. Split it into smaller ones.")
     return list(itertools.product(*found))
 
 
 def axes(arguments: Sequence[str], catalog: Catalog, *, multirun: bool) -> list[list[Override]]:
-    """The values of each argument, under Primus's own keys."""
+    """Returns a list for each argument, with an override for each of its values. Hydra's keys become Primus's."""
     matches = [_match(argument) for argument in arguments]
     typed = hydra_keys.in_force([match["key"] for match in matches], multirun=catalog.multirun)
     found = (_axis(match, catalog, multirun) for match in matches if match["key"] in typed)
@@ -79,10 +83,10 @@ def _axis(match: re.Match[str], catalog: Catalog, multirun: bool) -> list[Overri
         return []
     refuse_custom_group(key, catalog)
     if key.removesuffix(".name") in CHOICES and key not in CHOICES:
-        raise Refusal(f"{key} follows the option that is chosen. Use {key.removesuffix('.name')}=...")
+        raise Refusal(f"{key} is set by choosing an option. Use {key.removesuffix('.name')}=...")
     if match["sign"] == "~":
         if key in CHOICES:
-            raise Refusal(f"Every run has a {key}, so ~{key} cannot work. Choose one with {key}=...")
+            raise Refusal(f"Every run has a {key}, so ~{key} cannot work. Choose an option with {key}=...")
         keys.type_of(key)
         return [Override(key, None, remove=True)]
     is_group = key in (*CHOICES, hydra_keys.LAUNCHER) or (key == EXPERIMENT and text.startswith("glob("))
@@ -100,11 +104,12 @@ def _axis(match: re.Match[str], catalog: Catalog, multirun: bool) -> list[Overri
 
 
 def refuse_custom_group(key: str, catalog: Catalog) -> None:
+    """Refuses a key that names a folder in the user's config folders, which Hydra would take for a new group."""
     is_ours = key in (*CHOICES, *NAME_A_FILE) or key in keys.key_types()
     if not is_ours and "." not in key and any((folder / key).is_dir() for folder in catalog.user_dirs):
         raise Refusal(
-            f"{key} is not one of Primus's groups, and it takes no others. "
-            f"Move those files to experiment/{key}/, and combine them: +experiment=[NAME,{key}/OPTION]."
+            f"{key} is not one of Primus's config groups, and new groups cannot be added. "
+            f"Move its files to experiment/{key}/, and combine them: +experiment=[NAME,{key}/OPTION]."
         )
 
 

@@ -1,4 +1,4 @@
-"""Where Primus keeps what outlives a run."""
+"""Paths: where Primus keeps what outlives a run, and how a user's paths are made absolute or short."""
 
 import contextlib
 import functools
@@ -20,7 +20,7 @@ def user_cache() -> Path:
 
 @functools.cache
 def _cache_under(xdg_cache_home: str | None, _home: str | None) -> Path:
-    """The planner asks for each estimate."""
+    """Returns the cache folder for those variables. It is cached, since the planner asks for it in each estimate."""
     return Path(xdg_cache_home or Path.home() / ".cache") / "primus"
 
 
@@ -29,7 +29,7 @@ def absolute(path: str) -> str:
 
 
 def absolute_pattern(pattern: str) -> str:
-    """What is put in front of a glob is escaped, so that only what the user typed can match."""
+    """Makes a path or a glob absolute. The folder put in front is escaped, so that only the typed part is a pattern."""
     literal = absolute(pattern)
     if os.path.lexists(literal):
         return literal
@@ -39,7 +39,7 @@ def absolute_pattern(pattern: str) -> str:
 
 
 def name_or_absolute(name: str) -> str:
-    """A name on the Hugging Face Hub stays as it is."""
+    """Makes a local path absolute, and leaves a name on the Hugging Face Hub as it is."""
     return absolute(name) if name.startswith(("~", ".", "/")) or os.path.lexists(name) else name
 
 
@@ -52,18 +52,18 @@ def nearest_existing(path: Path) -> Path:
 
 
 def is_writable(folder: Path) -> bool:
-    """Whether it could be written in, once created."""
+    """Returns whether the folder can be written in, or can be created if it does not exist."""
     nearest = nearest_existing(folder)
     return nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)
 
 
 def worker_command(*arguments: str, code_root: Path = CODE_ROOT, python: str = sys.executable) -> list[str]:
-    """Runs this very package by path: AMD's image has another one named `primus`."""
+    """Returns the command that starts a rank. It names this package by path, as AMD's image has another `primus`."""
     return [python, "-P", "-u", str(code_root / "primus" / "worker" / "__main__.py"), *arguments]
 
 
 def short_path(path: Path) -> str:
-    """From the working folder, where that is shorter."""
+    """Returns the path relative to the working folder if it lies inside that folder, and otherwise as it is."""
     with contextlib.suppress(ValueError, OSError):
         return str(path.relative_to(Path.cwd()))
     return str(path)

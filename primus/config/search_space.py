@@ -1,4 +1,4 @@
-"""What a search may vary, from a sweep's arguments, and a point of it as overrides."""
+"""Reads what a search may vary from a sweep's arguments, and turns a point of that space into overrides."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -14,26 +14,28 @@ from primus.config.sweeps import sweep_axes
 from primus.errors import Refusal
 
 Params = Mapping[str, int | float]
-"""For each dimension, a number of its interval or the index of one of its values."""
+"""A point of a search space. It holds, by key, a number in the key's interval or the index of one of its values."""
 _DIGITS = 4
 
 
 @dataclass(frozen=True)
 class Dimension:
+    """A key that a search varies, over a list of values or over an interval."""
+
     key: str
     values: tuple[Any, ...] = ()
     interval: Interval | None = None
 
     @property
     def is_whole(self) -> bool:
-        """Of an interval: Hydra's `int(...)`, or a key that takes nothing else."""
+        """Returns whether the interval holds whole numbers only: it is Hydra's `int(...)`, or the key is an integer."""
         assert self.interval
         kinds = keys.alternatives(keys.type_of(self.key))
         return isinstance(self.interval.low, int) or (int in kinds and float not in kinds)
 
     @property
     def is_ordered(self) -> bool:
-        """Whether neighbouring values are likely to do alike, as in a `range`."""
+        """Returns whether the values are numbers in order, as in a `range`, so that neighbours should score alike."""
         are_numbers = all(type(each) in (int, float) for each in self.values)
         return are_numbers and list(self.values) in (sorted(self.values), sorted(self.values, reverse=True))
 
@@ -50,7 +52,10 @@ class Dimension:
         return math.inf if self.interval and not self.is_whole else high - low + 1
 
     def at(self, param: float) -> Override:
-        """Rounded, so that the command of a trial is short and gives that very run."""
+        """Returns the override for a drawn parameter.
+
+        A number is rounded, so that the command printed for a trial is short and reproduces it exactly.
+        """
         if not self.interval:
             return Override(self.key, self.values[int(param)])
         if self.is_whole:
@@ -67,10 +72,12 @@ class Dimension:
 
 @dataclass(frozen=True)
 class Space:
+    """The overrides that all trials of a search share, and the keys that it varies."""
+
     fixed: Point
     dimensions: tuple[Dimension, ...]
     has_other_points: bool = False
-    """Whether a sweep file lists more than the one that this is."""
+    """Whether the sweep file lists several `points`, which a search refuses."""
 
     @classmethod
     def of(cls, arguments: Sequence[str], catalog: Catalog) -> "Space":
@@ -87,7 +94,7 @@ class Space:
 
     @property
     def first(self) -> dict[str, int | float]:
-        """The first value of each list, and the middle of each interval."""
+        """Returns the point with the first value of each list and the middle of each interval."""
         return {each.key: sum(each.bounds) / 2 if each.interval else 0 for each in self.dimensions}
 
     def varied(self, params: Params) -> Point:

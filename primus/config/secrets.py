@@ -1,4 +1,4 @@
-"""What looks like a secret. A config is saved, printed and sent to W&B, so none may be in it."""
+"""Recognises secrets. A config is saved, printed and sent to trackers, so it must hold none."""
 
 import os
 import re
@@ -17,7 +17,8 @@ _SECRET_NAME = re.compile(
 _SECRET_OPTION = re.compile(
     r"(?i)[._](password|secret|(api|access|secret)_?key|(access|auth|api|hf|hub)_?token)$|\.token$"
 )
-"""Narrower, since an option such as `eos_token` or `text_key` holds none."""
+"""Matches the name of an option that holds a secret. It is narrower than `_SECRET_NAME`, since an option such as
+`eos_token` or `text_key` holds none."""
 _NAMES_A_FILE = re.compile(r"_(PATH|FILE|DIR)$", re.IGNORECASE)
 _SWITCHES = ("0", "1", "true", "false", "yes", "no", "on", "off")
 # How the tokens of Hugging Face, GitHub, GitLab, OpenAI and Anthropic, W&B, Docker, Slack and AWS begin.
@@ -28,25 +29,25 @@ _SECRET_VALUE = re.compile(
 )
 _URL = re.compile(r"""(?P<scheme>[A-Za-z][\w+.-]{0,30})://(?P<rest>[^\s"'<>]+)""")
 _WITH_ACCOUNTS = re.compile(r"(\w+\+)?(ssh|sftp)|abfss?|wasbs?")
-"""Schemes in which what stands alone before an @ names an account or a container."""
+"""Matches the URL schemes in which a single word before an @ names an account or a container, and is no token."""
 _PLAIN_USER = re.compile(r"[A-Za-z][a-z._-]{0,14}")
 _PARAMETER = re.compile(r"[?&#;]([\w.\[\]-]+)=([^?&#;]+)")
 _SECRET_PARAMETER = re.compile(r"(?i)sig|sas|sid|session(_?id)?|ticket|(auth\w*|access_?)code|.*(key|signature|hmac)")
 _PLAIN_CODE = re.compile(r"[A-Za-z_-]{1,11}|.{1,5}")
-"""A parameter named `code` is OAuth's, unless it is like the name of a language or a country."""
+"""Matches a harmless value of a `code` parameter, such as a language or a country. Any other is taken for OAuth's."""
 _UNESCAPED_LOGIN = re.compile(r"[\w.%-]+:(?!\d*[/?#]|[$`])[^@]+@(?!sha256:)[\w-]")
-"""A password with a / or a # in it. A number in its place is a port."""
-# Those of Slack, Discord, Teams, Telegram and conda have it in their path.
+"""Matches a login whose password may hold a / or a #. A number in the password's place is a port."""
+# The URLs of Slack, Discord, Teams, Telegram and conda have the secret in their path.
 _SECRET_PATH = re.compile(
     r"hooks\.slack\.com/\w+/\w|/api/webhooks/\d|\.office\.com/webhook|/bot\d+:\w|^[^/]+/t/[\w-]{12}"
 )
 _LOGIN = re.compile(r"(?<![^\s=,\"'])(?!mailto:)[\w.%-]+:[^\s@/:$`]+@(?!sha256:)[\w-]")
 """Matches a login without a scheme, as a proxy's is often written."""
 _FIELD = re.compile(r"""(?<![\w-])([\w-]+)(?:=|["']\s*:\s*|:\s+)(?=["']?([^$`"'\s,;]{1,16}))""")
-"""An assignment, a field of JSON or an HTTP header. A value that the shell fetches, as in $(cat file), is none."""
+"""Matches an assignment, a JSON field or an HTTP header, unless the shell fetches its value, as in $(cat file)."""
 _HIDDEN = "***"
 _LITERAL = r"""["']?[^-$`"'\s;&|<>#]"""
-"""How a word starts if it is no flag, and the shell does not fetch it."""
+"""Matches the start of a word that is neither a flag nor fetched by the shell."""
 _SECRET_ARGUMENT = re.compile(
     rf"wandb\s+login(\s+(--host\s+\S+|-(?!-host\s)\S+)){{0,5}}\s+{_LITERAL}"
     rf"|--(token|password|api[-_]key|secret|creds)[\s=]+{_LITERAL}|\blogin\b[^;&|]{{0,200}}\s-p\s*{_LITERAL}"
@@ -64,13 +65,13 @@ _WAYS_OUT = {
 
 
 def is_secret(name: str, value: str) -> bool:
-    """Returns whether a variable is one, or has one among the settings that its value lists."""
-    return _is_named_so(name, value) or holds_secret(value)
+    """Returns whether an environment variable holds a secret, going by its name or by its value."""
+    return _has_secret_name(name, value) or holds_secret(value)
 
 
 def holds_secret(text: str) -> bool:
-    """Returns whether a shell line, an option or a variable's value has one."""
-    has_field = any(_is_named_so(*each) for each in _FIELD.findall(text))
+    """Returns whether a shell line, an option or a variable's value contains a secret."""
+    has_field = any(_has_secret_name(*each) for each in _FIELD.findall(text))
     return bool(has_field or _shows_secret(text) or _SECRET_ARGUMENT.search(text) or _LOGIN.search(text))
 
 
@@ -83,12 +84,12 @@ def with_secrets_hidden(text: str) -> str:
         return f"{found['scheme']}://{host}/{_HIDDEN}" if _is_secret_url(found) else found[0]
 
     for name, value in os.environ.items():
-        if len(value) >= 8 and not value.startswith("/") and _is_named_so(name, value):
+        if len(value) >= 8 and not value.startswith("/") and _has_secret_name(name, value):
             text = text.replace(value, _HIDDEN)
     return _SECRET_VALUE.sub(_HIDDEN, _URL.sub(of_url, text))
 
 
-def _is_named_so(name: str, value: str) -> bool:
+def _has_secret_name(name: str, value: str) -> bool:
     name = name.replace("-", "_")
     is_count = len(value) < 8 and value.isdecimal() and not re.search(_PASSWORD, name, re.IGNORECASE)
     is_harmless = _NAMES_A_FILE.search(name) or value.lower() in _SWITCHES or is_count
@@ -96,12 +97,12 @@ def _is_named_so(name: str, value: str) -> bool:
 
 
 def _shows_secret(text: str) -> bool:
-    """Goes only by signs that ordinary prose does not have."""
+    """Returns whether the text has a known token or a URL with a secret, neither of which occurs in ordinary prose."""
     return bool(_SECRET_VALUE.search(text)) or any(map(_is_secret_url, _URL.finditer(text)))
 
 
 def _is_secret_url(url: re.Match[str]) -> bool:
-    """One URL may be a parameter of another, as it is or encoded."""
+    """Returns whether the URL holds a secret, or has another URL that does as a parameter, encoded or not."""
     addresses = {each for rest in (url["rest"], unquote(url["rest"])) for each in rest.split("://")}
     return any(_has_login(url["scheme"], each) or _is_signed(each) or _SECRET_PATH.search(each) for each in addresses)
 
@@ -124,17 +125,17 @@ def _is_signed(address: str) -> bool:
 def _is_secret_parameter(name: str, value: str) -> bool:
     if name.lower() == "code":
         return not _PLAIN_CODE.fullmatch(value)
-    return _is_named_so(name, value) or bool(_SECRET_PARAMETER.fullmatch(name) and value[5:])
+    return _has_secret_name(name, value) or bool(_SECRET_PARAMETER.fullmatch(name) and value[5:])
 
 
 def _is_fetched(word: str) -> bool:
-    """Returns whether the shell puts something else in its place."""
+    """Returns whether the shell replaces the word, as it does `$TOKEN`."""
     return word.startswith(("$", "`"))
 
 
 def refuse_secrets(flat: Mapping[str, Any]) -> None:
-    """Of settings as a user gives them. A stored run opens whatever it holds."""
-    for key in (key for key, value in flat.items() if _is_secret_setting(key, value)):
+    """Refuses settings that hold a secret. It is for what a user gives: a stored run opens whatever it holds."""
+    if key := next((key for key, value in flat.items() if _is_secret_setting(key, value)), None):
         if name := _variable(key):
             raise Refusal(
                 f"env.{name} looks like a secret, and the config is saved in the run's folder. "
@@ -145,7 +146,7 @@ def refuse_secrets(flat: Mapping[str, Any]) -> None:
 
 
 def without_secrets(flat: Mapping[str, Any]) -> dict[str, Any]:
-    """For a further copy of a stored run's settings."""
+    """Returns the settings that hold no secret, for a further copy of a stored run's config."""
     return {key: value for key, value in flat.items() if not _is_secret_setting(key, value)}
 
 
@@ -159,5 +160,5 @@ def _is_secret_setting(key: str, value: Any) -> bool:
         return any(is_secret(name, text) for text in texts)
     if key.partition(".")[0] in _WAYS_OUT:
         return any(map(holds_secret, texts))
-    is_named_so = key.startswith(_OPEN_MAPS) and _SECRET_OPTION.search(key) and isinstance(value, str) and value
-    return bool(is_named_so) or any(map(_shows_secret, texts))
+    has_secret_name = key.startswith(_OPEN_MAPS) and _SECRET_OPTION.search(key) and isinstance(value, str) and value
+    return bool(has_secret_name) or any(map(_shows_secret, texts))

@@ -16,6 +16,7 @@ from primus.errors import Refusal, did_you_mean
 
 
 def sweep_files(catalog: Catalog) -> dict[str, Path]:
+    """Returns the sweep files by name. A file in the user's config folders replaces a shipped one."""
     folders = [shipped("sweeps"), *(folder / "sweeps" for folder in catalog.user_dirs[::-1])]
     return dict(sorted({path.stem: path for folder in folders for path in folder.glob("*.yaml")}.items()))
 
@@ -26,7 +27,10 @@ def sweep_name(arguments: Sequence[str]) -> str | None:
 
 
 def sweep_points(arguments: Sequence[str], catalog: Catalog) -> list[Point]:
-    """Each point once. The command line beats a file's point, which beats its shared overrides."""
+    """Returns the sweep's points, without duplicates.
+
+    The command line beats an entry of the file's `points`, which beats the file's shared `overrides`.
+    """
     typed = expand([each for each in arguments if sweep_name([each]) is None], catalog, multirun=True)
     name = sweep_name(arguments)
     listed = [()] if name is None else _from_file(_find(name, catalog), catalog)
@@ -49,7 +53,10 @@ def _find(name: str, catalog: Catalog) -> Path:
 
 
 def sweep_axes(arguments: Sequence[str], catalog: Catalog) -> tuple[list[list[Override]], bool]:
-    """Those of the command line over those of a sweep file's first point, and whether the file has further points."""
+    """Returns the values of each key that a search may draw from, and whether the sweep file lists several points.
+
+    The values come from the file's first point, and then from the command line, which beats it.
+    """
     found = axes([each for each in arguments if sweep_name([each]) is None], catalog, multirun=True)
     if (name := sweep_name(arguments)) is None:
         return found, False
@@ -69,10 +76,10 @@ def _from_file(path: Path, catalog: Catalog) -> list[Point]:
 
 
 def _lines(path: Path, catalog: Catalog) -> list[list[str]]:
-    """The arguments of each entry of `points`."""
+    """Returns the arguments of each entry of a sweep file's `points`, each after the shared `overrides`."""
     tree = read_yaml(path, catalog.files)
     with refusals_naming(path):
-        for name in tree.keys() - {"overrides", "points"}:
+        if name := min(tree.keys() - {"overrides", "points"}, default=None):
             raise Refusal(f"{name} is not a section.{did_you_mean(name, ['overrides', 'points'])}")
         shared, listed = _arguments(tree.get("overrides", "")), tree.get("points") or [""]
         if not isinstance(listed, list) or not (shared or listed != [""]):
@@ -81,7 +88,7 @@ def _lines(path: Path, catalog: Catalog) -> list[list[str]]:
 
 
 def _arguments(entry: Any) -> list[str]:
-    """Overrides may be a line as one would type it, a list of them, or a mapping."""
+    """Returns the arguments in a sweep file's entry, which is a line as one would type it, a list or a mapping."""
     if isinstance(entry, dict):
         return [f"{key}={format_value(value)}" for key, value in keys.flatten(entry).items()]
     if isinstance(entry, list):

@@ -16,20 +16,23 @@ _PATHS = (
 )
 _OF_DATA = ("data.path", "data.eval_path")
 _READ_FILES = ("text", "tokens", "hub", "chat", "preference", "video")
-"""A plug-in's data source may take URLs."""
+"""The data sources that read `data.path` from a file system. A plug-in's source may take URLs."""
 _CACHE_VARIABLE = re.compile(r"(hw\.)?env\.(HF_(HOME|\w+_CACHE)|XDG_CACHE_HOME|TMPDIR|\w+_CACHE_DIR)")
 
 
 def refuse_urls(flat: Mapping[str, Any]) -> None:
     paths = (*_PATHS, *(_OF_DATA if flat.get("data.kind") in _READ_FILES else ()))
-    for key in (key for key in flat if key in paths or _CACHE_VARIABLE.fullmatch(key)):
+    for key in [key for key in flat if key in paths or _CACHE_VARIABLE.fullmatch(key)]:
         for each in flat[key] if isinstance(flat[key], list | tuple) else [flat[key]]:
             if problem := url_problem(str(each)):
                 raise Refusal(f"{key}: {problem}.")
 
 
 def url_problem(path: str | os.PathLike[str]) -> str | None:
-    """Returns the cause and the way out, without the URL, which may hold a secret. `Path` has dropped one slash."""
+    """Returns the cause and the way out if the path is a URL, or None.
+
+    The text does not quote the URL, which may hold a secret. In a `Path`, `://` has already become `:/`.
+    """
     found = _SCHEME.match(os.fspath(path))
     if not found or (isinstance(path, str) and not found[2]):
         return None

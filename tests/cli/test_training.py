@@ -26,7 +26,7 @@ def test_with_no_arguments_it_trains_and_leaves_a_whole_folder(fresh_ranks, tmp_
 
     assert [line["step"] for line in lines] == list(range(1, 51))
     assert lines[-1]["loss"] < lines[0]["loss"] / 2
-    assert (final["format_version"], final["status"], final["steps_done"]) == (1, "completed", 50)
+    assert (final["format_version"], final["status"], final["steps_done"]) == (3, "completed", 50)
     assert final["final_loss"] == lines[-1]["loss"]
     assert final["versions"]["torchtitan"] == "0.2.2"
     assert yaml.safe_load((folder / "config.yaml").read_text())["model"]["name"] == "llama3_tiny"

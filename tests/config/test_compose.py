@@ -3,6 +3,7 @@
 import pytest
 import yaml
 
+from primus import api
 from primus.config.compose import recompose
 from primus.config.convert import shareable, updated
 from primus.config.groups import Catalog
@@ -130,6 +131,14 @@ def test_a_sites_keys_apply_to_the_runs_in_which_they_have_an_effect(tmp_path, m
     video, text = (succeed(f"model={name} dry_run=true format=json") for name in ("wan2.1_tiny", "llama3_tiny"))
     assert video.json["config"]["flow"]["shift"] == 4
     assert text.json["config"]["hw"]["busbw_reference"] == [[16, 200], [1024, 380]]
+
+
+def test_a_site_file_that_changes_what_is_trained_applies_with_a_warning(tmp_path, monkeypatch):
+    (tmp_path / "site.yaml").write_text("lora.rank: 4\nseed: 3\n")
+    monkeypatch.setenv("PRIMUS_SITE", str(tmp_path / "site.yaml"))
+    lora, whole = (api.plan(["hw=cpu", *words]) for words in ([], ["~lora.rank"]))
+    assert (lora.config.lora.rank, whole.config.lora.rank, whole.notes) == (4, 0, ())
+    assert "trains: lora.rank=4. To leave a key out of this run, add '~lora.rank'" in lora.notes[0]
 
 
 def test_a_stored_run_with_a_secret_in_it_opens_and_passes_it_no_further(tmp_path):

@@ -19,14 +19,14 @@ Text = Annotated[str, Field(min_length=1)]
 Real = Annotated[float, Field(strict=True, allow_inf_nan=False)]
 
 
-def _spelled_out(value: object) -> object:
+def _parse_token_count(value: object) -> object:
     """`1.5e12`, `300B` or `1.5T`."""
     if isinstance(value, str) and (short := re.fullmatch(r"(\d{1,18}(?:\.\d+)?) ?([KMBT])", value.upper())):
         return int(Decimal(short[1]) * 1000 ** (1 + "KMBT".index(short[2])))
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-TokenCount = Annotated[int, Field(strict=True, ge=1, le=2**60), BeforeValidator(_spelled_out)]
+TokenCount = Annotated[int, Field(strict=True, ge=1, le=2**60), BeforeValidator(_parse_token_count)]
 
 
 def divisors(number: int) -> list[int]:
