@@ -12,12 +12,14 @@ from primus.config.schema import Config
 
 HEADING = """# Config reference
 
-Every key, from [the schema](../../primus/config/schema). A model, a GPU or a recipe replaces some of these
-defaults; `--cfg job` shows the result. [Configuration](configuration.md) says how to set them."""
+This page lists every key. Set a key on the command line, as in `train.steps=100`, or in a file:
+[Configuration](configuration.md) says how. A model, a GPU or a recipe replaces some of these defaults, and
+`--cfg job` prints the values that a command would use. Where the default is `null`, the meaning says what Primus does
+in its place. The page is generated from [the schema](../../primus/config/schema)."""
 
 
 def documented(section: Any, prefix: str = "") -> Iterator[tuple[str, str, str]]:
-    """Each key, its default, and the docstring below its field."""
+    """Yields each key that has a docstring below its field, with its default and that docstring."""
     (definition,) = ast.parse(inspect.getsource(type(section))).body
     assert isinstance(definition, ast.ClassDef)
     for field, following in itertools.pairwise([*definition.body, None]):

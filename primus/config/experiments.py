@@ -17,6 +17,7 @@ from primus.config.hydra_keys import LAUNCHER, LAUNCHERS, PARAMS
 from primus.config.interpolation import interpolate
 from primus.config.override_files import choices_in, overrides_of_file, read_yaml
 from primus.config.overrides import Override, expand
+from primus.config.retired import current_key
 from primus.config.schema.launch import listed
 from primus.errors import Refusal, did_you_mean
 
@@ -84,8 +85,10 @@ def _read(group: str, name: str, catalog: Catalog, opened: list[Path]) -> list[O
     tree = read_yaml(path, catalog.files)
     defaults = _entries(tree.pop("defaults", []), group)
     tree = {"hydra": {"launcher": tree}} if group == LAUNCHER and "hydra" not in tree else tree
+    if is_saved := _is_saved(tree):
+        tree = {now: value for key, value in keys.flatten(tree).items() if (now := current_key(key))}
     choices, own = (overrides_of_file(path, each, catalog) for each in ({"defaults": defaults}, tree))
-    check_one_length([each.key for each in own if each.value is not None and not _is_saved(tree)])
+    check_one_length([each.key for each in own if each.value is not None and not is_saved])
     found: list[Override] = []
     for entry in dict.fromkeys([*(each for each in defaults if isinstance(each, str)), _SELF]):
         if entry == _SELF:
@@ -104,7 +107,10 @@ def _entries(defaults: Any, group: str) -> Any:
 
 
 def _is_saved(tree: keys.Tree) -> bool:
-    """Returns whether the file is a run's `config.yaml`, which holds `train.steps` beside the epochs or tokens."""
+    """Returns whether the file is a run's `config.yaml`, or what `--cfg job` printed.
+
+    Such a file holds `train.steps` beside the epochs or tokens that gave them, and may hold keys since retired.
+    """
     return "container" in tree and "train" in tree and "health" in tree
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 
 from primus.config.absent import absent_feature
+from primus.config.retired import current_key
 from primus.errors import mistyped_names, one_of, shortened_names, suggestion
 from primus.plugins import native_key_hint
 
@@ -43,6 +44,8 @@ OTHER_SECTIONS = {"slurm": "launcher", "docker": "container", "scheduler": "opti
 
 def explain_unknown(key: str, known: Collection[str], open_maps: Collection[str]) -> str:
     """Returns the message that refuses `key`. `known` holds the schema's keys, and `open_maps` those like `env`."""
+    if (now := current_key(key)) != key:
+        return f"{key} was renamed. Use {now}." if now else f"{key} was removed from Primus. Leave it out."
     advice = _advice(key, known) or suggestion(_in_mistyped_map(key, open_maps))
     return f"{key} is not a key.{advice or _where_keys_are_listed(key, known)}"
 

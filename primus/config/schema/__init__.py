@@ -33,35 +33,39 @@ from primus.plugins import family_of, source_of, task_of
 
 @dataclass(frozen=True)
 class Config:
-    """A run as it was composed or stored. A key that is None here may still be derived: see `RunConfig`."""
+    """A run's settings, as composed or stored. A key that is None here may still be derived: see `RunConfig`."""
 
     task: Annotated[Text, LOSS] = "train"
+    """What the command does: `train`, `eval`, `generate`, `plan`, `measure`, `preprocess`, `preflight`,
+    `collectives`, or a plug-in's task."""
     nodes: Annotated[Degree, LOSS | WORK] = 1
-    """Machines in the job."""
+    """The number of machines in the job."""
     gpus_per_node: Annotated[Annotated[int, Field(strict=True, ge=1, le=256)] | None, LOSS | WORK] = None
-    """Ranks per machine; by default every GPU, or one process on `hw=cpu`."""
+    """The number of ranks on each machine. By default there is one for every GPU, or one process on `hw=cpu`."""
     seed: Annotated[int, Field(strict=True, ge=0, lt=2**32), SAMPLES] = 0
-    """Decides the initial weights and the order of the data."""
+    """The random seed, which decides the initial weights and the order of the data."""
     dry_run: Annotated[StrictBool, NOTHING] = False
-    """Shows the layout, the environment and the commands; writes and starts nothing."""
+    """Whether to only show the layout, the environment and the commands. A dry run writes and starts nothing."""
     rehearse: Annotated[StrictBool, LOSS] = False
-    """Runs the command in miniature on this machine's CPU, with a save and a reload."""
+    """Whether to run a miniature of the job on this machine's CPU instead, with a checkpoint saved and reloaded."""
     tune: Annotated[StrictBool, LABEL] = False
-    """Has the planner pick the local batch, accumulation, activation checkpointing and resharding that it estimates
-    fastest, at an unchanged global batch. Those that you give stay."""
+    """Whether the planner picks the local batch size, gradient accumulation, activation checkpointing and resharding
+    that it estimates to be fastest. The global batch size stays the same, and so does any of these that you set."""
     tensorboard: Annotated[StrictBool, NOTHING] = False
-    """Writes the metrics as TensorBoard events too, in the run's `tensorboard/`."""
+    """Whether the metrics are also written as TensorBoard events, under `tensorboard/` in the run's folder."""
     callbacks: Annotated[Text | tuple[Text, ...], NOTHING] = ()
     """The callbacks and trackers to run, by name, such as `callbacks=[a,b]`. Each takes its settings from
     `plugins.NAME.KEY`."""
     format: Annotated[Literal["text", "json"], NOTHING] = "text"
-    """With `json`, stdout is one JSON document and everything else goes to stderr."""
+    """The form of the command's output. With `json`, stdout is one JSON document and everything else goes to stderr."""
     recipe: Annotated[Text | None, LABEL | PLANNED] = None
-    """The tuned recipe that was applied. `recipe=none` turns it off."""
+    """The tuned recipe that applies to this backend, model, GPU and precision. Primus finds it, and `recipe=none`
+    turns it off."""
     experiment: Annotated[Text | tuple[Text, ...] | None, LABEL] = None
-    """The file, or files, of `+experiment=NAME`."""
+    """The experiment file, or list of files, that `+experiment=NAME` applies."""
     objective: Annotated[Text | None, SAMPLES | WORK] = None
-    """What training minimises; by default `next_token`, `flow_matching` for video, or `dpo` for `data=preference`."""
+    """The loss that training minimises. By default it is `next_token` for a language model, `dpo` for
+    `data=preference`, and `flow_matching` for a video model."""
     run: RunSettings = field(default_factory=RunSettings)
     model: Model = field(default_factory=Model)
     hw: Hardware = field(default_factory=Hardware)
@@ -87,11 +91,12 @@ class Config:
     search: Search = field(default_factory=Search)
     wandb: Wandb = field(default_factory=Wandb)
     plugins: Annotated[dict[str, Any], LOSS | WORK] = field(default_factory=dict)
-    """The keys of other packages' plug-ins, as `plugins.NAME.KEY`."""
+    """The settings of plug-ins, each given as `plugins.NAME.KEY=VALUE`."""
     launcher: LauncherSettings = field(default_factory=LauncherSettings)
     container: Container = field(default_factory=Container)
     env: Annotated[dict[str, str], WORK] = field(default_factory=dict)
-    """Variables for the ranks. They beat the shell's, which beat the hardware's."""
+    """Environment variables for the ranks, each given as `+env.NAME=VALUE`. They beat the shell's variables, which
+    beat those of `hw.env`."""
 
     @property
     def world_size(self) -> int:
@@ -107,27 +112,27 @@ class Config:
 
     @property
     def runs_here(self) -> bool:
-        """Whether the ranks start on this machine, so that its GPUs and folders can be checked beforehand."""
+        """Returns whether the ranks start on this machine, so that its GPUs and folders can be checked beforehand."""
         return self.launcher.name == "local"
 
     @property
     def uses_this_python(self) -> bool:
-        """Whether they also have its packages."""
+        """Returns whether the ranks run in this Python environment, and so have the same packages."""
         return self.runs_here and self.container.name == "none"
 
     @property
     def starts_ranks(self) -> bool:
-        """Whether the command starts the run as it is described, and does not merely show or rehearse it."""
+        """Returns whether the command starts the run as it is described, and does not merely show or rehearse it."""
         return task_of(self).starts and not (self.dry_run or self.rehearse)
 
     @property
     def searches(self) -> bool:
-        """Whether it is a trial of a search."""
+        """Returns whether the run is a trial of a search."""
         return self.search.name != "none"
 
     @property
     def folder(self) -> Path:
-        """`run.dir`, which every run has once its folder is claimed."""
+        """Returns `run.dir`, which every run has once its folder is claimed."""
         return Path(self.run.dir or ".")
 
     @property
@@ -136,7 +141,7 @@ class Config:
 
     @property
     def needs_encoders(self) -> bool:
-        """Whether a video model's VAE and text encoder have anything to do."""
+        """Returns whether the VAE and text encoder of a model that works on latents have anything to encode."""
         return family_of(self).reads_latents and (self.data.kind != "mock" or self.generates)
 
     @property
@@ -145,14 +150,14 @@ class Config:
 
     @property
     def isolates_documents(self) -> bool:
-        """Whether batches come with positions, and attention must keep to them."""
+        """Returns whether batches come with positions, and attention must stay within each packed document."""
         if source_of(self).packs:
             return self.data.pack and self.data.isolate_documents is not False
         return bool(self.data.isolate_documents)
 
     @property
     def has_frozen_weights(self) -> bool:
-        """Whether a language model's own weights are never stepped, and so are held in `precision.dtype`."""
+        """Returns whether a language model's base weights are never updated, and so are held in `precision.dtype`."""
         return bool(self.lora.rank) or task_of(self).only_infers
 
     @property
@@ -163,7 +168,7 @@ class Config:
 
     @property
     def unit(self) -> str:
-        """What speed is counted in."""
+        """Returns the unit that speed is counted in: `tokens` or `samples`."""
         return family_of(self).unit
 
     @property
@@ -171,7 +176,7 @@ class Config:
         return self.global_batch_size * (self.train.seq_len if self.unit == "tokens" else 1)
 
     def units_until(self, step: int) -> int:
-        """A branch's parent may have had another batch."""
+        """Returns the tokens or samples trained on up to that step. A branch's parent may have had another batch size."""
         return self.branch.trained + (step - self.branch.step) * self.units_per_step
 
 
@@ -181,17 +186,17 @@ class Request:
 
     config: Config
     given: frozenset[str] = frozenset()
-    """The keys that the user set. What is derived gives way to these, and not to the others."""
+    """The keys that the user set. Primus derives or tunes only the other keys."""
     overrides: tuple[str, ...] = ()
-    """Those of the command line, which tell a sweep's points apart."""
+    """The command line's overrides, which tell a sweep's points apart."""
     choices: dict[str, str] = field(default_factory=dict, compare=False)
-    """The options that were chosen, and not left to `conf/config.yaml`."""
+    """The option of each group that was chosen, and not left to `conf/config.yaml`."""
     origins: dict[str, str] = field(default_factory=dict, compare=False)
-    """For each key that was set over those, the file that did it, or nothing for the command line."""
+    """The file that set each overridden key, or an empty string if the command line did."""
     notes: tuple[str, ...] = field(default=(), compare=False)
     """Warnings from composing the config, which the plan passes on."""
     lease: Any = field(default=None, repr=False, compare=False)
-    """Keeps the checkpoint that a branch starts from in place while the request is checked."""
+    """The lease that keeps a branch's starting checkpoint from being pruned while the request is checked."""
 
 
 @dataclass(frozen=True)
@@ -231,7 +236,10 @@ class ResolvedCheckpoint(Checkpoint):
 
 @dataclass(frozen=True)
 class RunConfig(Config):
-    """A resolved run, which is all that backends, launchers and ranks see. No derived key is None, nor a degree -1."""
+    """A resolved run's settings, which are all that backends, launchers and ranks see.
+
+    No derived key is None, and no degree of parallelism is -1.
+    """
 
     gpus_per_node: Degree = 1
     run: ResolvedRunSettings = field(default_factory=ResolvedRunSettings)

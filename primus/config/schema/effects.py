@@ -18,7 +18,7 @@ FINDINGS = Effect.FINDINGS
 LOSS = Effect.LOSS
 """The key affects the losses or scores. A resume may change it, and records that."""
 TOKENS = Effect.TOKENS | LOSS
-"""The key decides what the data becomes. A resume compares the tokens themselves, so that their files may move."""
+"""The key decides how the data becomes tokens. A resume compares the tokens themselves, so the files may move."""
 SAMPLES = Effect.SAMPLES | LOSS
 """The key decides what the model sees in each step. A resume cannot change it, and a branch can."""
 STATE = Effect.STATE | LOSS
@@ -27,11 +27,11 @@ STATE = Effect.STATE | LOSS
 SPEED = Effect.SPEED
 """The key affects the time or the memory that a run takes."""
 WORK = Effect.WORK | SPEED
-"""The key decides what a step computes, holds or sends, by which `task=measure` tells one job from another."""
+"""The key decides what a step computes, holds or sends. `task=measure` tells jobs apart by these keys."""
 KERNELS = Effect.KERNELS | WORK
 """The key decides which kernels are compiled and tuned."""
 CALIBRATION = Effect.CALIBRATION
-"""A measurement says nothing about a job that differs in this key."""
+"""The key is so basic that a measurement says nothing about a job that differs in it."""
 
 SHAPE = STATE | KERNELS | CALIBRATION
 """The key is a size or a part of the model."""

@@ -38,50 +38,53 @@ Attention = Literal[
 class Hardware:
     name: Annotated[Text, LOSS | KERNELS | CALIBRATION] = "cpu"
     device: Annotated[Literal["cpu", "gpu"], WORK | CALIBRATION] = "gpu"
-    """`cpu` makes each "GPU" a process."""
+    """The kind of device that the ranks compute on. With `cpu`, a process stands in for each GPU."""
     vendor: Annotated[Literal["amd", "nvidia"] | None, LABEL] = None
-    """Whose GPU it is."""
+    """The GPU's vendor."""
     product: Annotated[Text | None, LABEL] = None
-    """A regular expression that finds it in the name that the driver reports."""
+    """A regular expression that matches the GPU's name as the driver reports it. Detection uses it."""
     arch: Annotated[Text | None, KERNELS | CALIBRATION] = None
-    """As `rocminfo` gives it (`gfx942`), or the compute capability (`sm90`)."""
+    """The GPU's architecture as `rocminfo` gives it (`gfx942`), or its CUDA compute capability (`sm90`)."""
     gpus: Annotated[Degree, LABEL] = 8
-    """GPUs in a usual node: the default of `gpus_per_node` for a machine other than this one."""
+    """The number of GPUs in a usual node. It is the default of `gpus_per_node` for a run on other machines."""
     memory_gib: Annotated[Positive | None, LABEL] = None
-    """Usable memory of one GPU."""
+    """The usable memory of one GPU, in GiB."""
     compute_units: Annotated[Count | None, CALIBRATION] = None
-    """Of a whole AMD GPU. They tell it from a partition of it, and from another card with as much memory."""
+    """The number of compute units in a whole AMD GPU. Detection uses it to recognise a partitioned GPU, and to tell
+    apart cards with the same memory."""
     bf16_tflops: Annotated[Positive | None, CALIBRATION] = None
-    """Peak dense BF16 TFLOP/s, the base of MFU."""
+    """One GPU's peak dense BF16 TFLOP/s. MFU is a fraction of this figure."""
     fp8_tflops: Annotated[Positive | None, CALIBRATION] = None
-    """Peak dense FP8 TFLOP/s."""
+    """One GPU's peak dense FP8 TFLOP/s."""
     memory_tb_s: Annotated[Positive | None, CALIBRATION] = None
-    """Memory bandwidth."""
+    """One GPU's memory bandwidth, in TB/s."""
     link_gb_s: Annotated[Positive | None, LABEL] = None
-    """One GPU's one-way bandwidth to the others in its node."""
+    """One GPU's one-way bandwidth to the other GPUs in its node, in GB/s."""
     link_mesh: Annotated[StrictBool, LABEL] = False
-    """Whether each pair of GPUs has a link of its own, so that a part of a node has a part of the bandwidth."""
+    """Whether each pair of GPUs in a node has its own link, so that a group of fewer GPUs has less bandwidth."""
     network_gb_s: Annotated[Positive, LABEL] = 50.0
-    """One GPU's one-way bandwidth to other nodes; by default a 400 Gb/s adapter for each."""
+    """One GPU's one-way bandwidth to other nodes, in GB/s. The default assumes a 400 Gb/s adapter for each GPU."""
     busbw_reference: Annotated[tuple[tuple[Positive, Positive], ...], FINDINGS] = ()
-    """A healthy node's all_reduce over all its GPUs, as pairs of a size in MiB and its busbw in GB/s."""
+    """The speed of an all_reduce over all the GPUs of a healthy node, as pairs of a size in MiB and its busbw in
+    GB/s."""
     precisions: Annotated[tuple[Text, ...], LABEL] = ("fp32", "bf16")
-    """The options of `precision` that it can run."""
+    """The options of `precision` that the GPU supports."""
     env: Annotated[dict[str, str], SPEED | PLANNED] = field(default_factory=dict)
-    """Variables for the ranks, unless the shell or `env` sets them."""
+    """Environment variables that this GPU's ranks get, unless the shell or `env` sets them."""
 
 
 @dataclass(frozen=True)
 class Precision:
     name: Annotated[Text, LOSS | KERNELS | CALIBRATION] = "fp32"
     dtype: Annotated[Literal["float32", "bfloat16"] | None, LOSS | KERNELS | CALIBRATION] = None
-    """The type that layers compute in; by default `bfloat16` on a GPU and `float32` on a CPU."""
+    """The data type that layers compute in. By default it is `bfloat16` on a GPU and `float32` on a CPU."""
     scaling: Annotated[Literal["tensorwise", "rowwise", "mx"] | None, LOSS | KERNELS | CALIBRATION] = None
-    """How linear layers are scaled to FP8; null for no FP8."""
+    """How linear layers are scaled to FP8: with one scale for each tensor (`tensorwise`), each row (`rowwise`) or
+    each block of 32 values (`mx`). With null, nothing runs in FP8."""
     all_gather: Annotated[StrictBool, LOSS | KERNELS | CALIBRATION] = False
-    """Whether FSDP gathers weights in FP8 (tensorwise only)."""
+    """Whether FSDP gathers weights in FP8. It needs `precision.scaling=tensorwise`."""
     experts: Annotated[StrictBool, LOSS | KERNELS | CALIBRATION] = True
-    """Whether routed experts use FP8 too, where a kernel exists."""
+    """Whether the routed experts of an FP8 run use FP8 too, where a kernel exists for it."""
     autocast: Annotated[StrictBool, LOSS | KERNELS | CALIBRATION] = True
     """Whether TorchTitan's BF16 without FSDP keeps weights and the residual stream in float32, and casts at each
     layer. If false it computes as a sharded run does, which is faster and gives slightly other numbers."""
@@ -91,21 +94,25 @@ class Precision:
 class Parallelism:
     name: Annotated[Text, LABEL] = "fsdp"
     dp_shard: Annotated[Degree | Literal[-1], KERNELS] = -1
-    """FSDP degree; -1 takes the ranks that are left."""
+    """The FSDP degree: the number of ranks that weights, gradients and optimizer state are sharded over. -1 takes
+    all the ranks that the other degrees leave."""
     dp_replicate: Annotated[Degree | Literal[-1], KERNELS] = 1
-    """Replicas; -1 takes the ranks that are left, or one per node beside `dp_shard=-1`."""
+    """The number of data-parallel replicas, as in DDP or HSDP. -1 takes all the ranks that the other degrees leave,
+    or one replica for each node if `parallelism.dp_shard` is -1 too."""
     tp: Annotated[Degree, KERNELS] = 1
-    """Tensor parallel degree."""
+    """The tensor parallel degree: the number of ranks that each layer's matrices are split over."""
     pp: Annotated[Degree, KERNELS] = 1
-    """Pipeline stages."""
+    """The pipeline parallel degree: the number of stages that the layers are divided into."""
     cp: Annotated[Degree, KERNELS] = 1
-    """Context parallel degree: on GPUs only for a language model, and Ulysses for video."""
+    """The context parallel degree: the number of ranks that each sequence is split over. A language model needs GPUs
+    for it, and a video model uses Ulysses attention."""
     ep: Annotated[Degree | Literal[-1], KERNELS] = 1
-    """Expert parallel degree, taken out of the sharding ranks; -1 is the most that fits in a node."""
+    """The expert parallel degree: the number of ranks that a layer's experts are spread over. They are taken from
+    the FSDP ranks, and -1 takes as many as fit in a node."""
 
     @property
     def dp(self) -> int:
-        """How many different batches the ranks work on."""
+        """Returns the data parallel degree, which is the number of different batches that the ranks work on."""
         return self.dp_shard * self.dp_replicate
 
 
@@ -113,30 +120,33 @@ class Parallelism:
 class BackendSettings:
     name: Annotated[Text, SHAPE] = "torchtitan"
     overrides: Annotated[dict[str, Any], LOSS | KERNELS] = field(default_factory=dict)
-    """The backend's native options, by dotted path."""
+    """The backend's own options, each given as `+backend.overrides.PATH=VALUE`."""
 
 
 @dataclass(frozen=True)
 class Kernels:
     attention: Annotated[Attention, KERNELS] = "auto"
-    """`sdpa` lets PyTorch choose, and `sdpa_flash`, `sdpa_efficient`, `sdpa_cudnn` and `sdpa_math` hold it to one
-    kernel. `flex` is FlexAttention, `flash` FlashAttention, `aiter` AITER and `turbo` Primus-Turbo. `varlen` is
-    PyTorch's flash attention over packed documents. `auto` takes the fastest that agrees with PyTorch."""
+    """The attention kernel. `auto` takes the fastest whose results agree with PyTorch's. `sdpa` lets PyTorch choose,
+    and `sdpa_flash`, `sdpa_efficient`, `sdpa_cudnn` and `sdpa_math` each force one of its kernels. `varlen` is
+    PyTorch's flash attention over packed documents, `flex` is FlexAttention, `flash` is FlashAttention, `aiter` is
+    AITER, and `turbo` is Primus-Turbo."""
     grouped_mm: Annotated[Literal["auto", "loop", "torch", "turbo", "turbo_fp8"], KERNELS] = "auto"
-    """The experts' GEMMs: one at a time, PyTorch's grouped kernel, or Primus-Turbo's in BF16 or FP8."""
+    """The kernel for the experts' GEMMs. `loop` runs one expert at a time, `torch` is PyTorch's grouped GEMM, and
+    `turbo` and `turbo_fp8` are Primus-Turbo's in BF16 and FP8. `auto` lets Primus choose."""
     fp8_linear: Annotated[Literal["auto", "torchao", "turbo"], KERNELS] = "auto"
-    """Whose linear layers TorchTitan uses for `precision=fp8` and `fp8_rowwise`: torchao's or Primus-Turbo's, in the
-    same formats and granularity. `auto` takes the faster of those that can run."""
+    """The FP8 linear layers that TorchTitan uses for `precision=fp8` and `fp8_rowwise`: torchao's or Primus-Turbo's,
+    which have the same formats and scaling. `auto` takes the faster of those that can run."""
     tunable_op: Annotated[StrictBool, KERNELS] = False
-    """Whether TunableOp times hipBLASLt's kernels for each GEMM. Its results are cached."""
+    """Whether PyTorch's TunableOp times hipBLASLt's kernels for each GEMM and takes the fastest. Its results are
+    cached."""
     bind_numa: Annotated[StrictBool, WORK] = False
-    """Whether each rank keeps to the CPUs nearest its GPU."""
+    """Whether each rank is bound to the CPUs nearest its GPU."""
 
 
 @dataclass(frozen=True)
 class Profile:
     steps: Annotated[Count | tuple[Count, ...], OUTPUT] = ()
-    """A step, or a list of them, to write a trace and a memory snapshot of."""
+    """The step, or list of steps, for which a profiler trace and a memory snapshot are written."""
 
     @property
     def listed_steps(self) -> tuple[int, ...]:

@@ -13,125 +13,130 @@ from primus.plugins import family_named
 @dataclass(frozen=True)
 class Experts:
     n_experts: Annotated[Natural, SHAPE] = 0
-    """Routed experts per layer; 0 makes the model dense."""
+    """The number of routed experts in each mixture-of-experts layer. 0 makes the model dense."""
     top_k: Annotated[Size, SHAPE] = 1
-    """Experts that each token is sent to."""
+    """The number of experts that each token is routed to."""
     n_shared: Annotated[Natural, SHAPE] = 0
-    """Experts that every token passes through."""
+    """The number of shared experts, which every token passes through."""
     ffn_dim: Annotated[Size, SHAPE] = 128
-    """Hidden size of one expert."""
+    """The hidden size of one expert."""
     n_dense_layers: Annotated[Natural, SHAPE] = 0
-    """Leading layers that have an ordinary feed-forward network."""
+    """The number of leading layers that have a dense feed-forward network in place of experts."""
     score: Annotated[Literal["softmax", "sigmoid"], SHAPE] = "softmax"
-    """How the router's outputs become scores."""
+    """The function that turns the router's logits into scores."""
     normalize: Annotated[StrictBool, SHAPE] = False
-    """Whether the chosen experts' scores are scaled to sum to 1."""
+    """Whether the scores of a token's chosen experts are normalised to sum to 1."""
     scale: Annotated[Positive, SHAPE] = 1.0
-    """Multiplies the scores."""
+    """The factor that the routing scores are multiplied by."""
     n_groups: Annotated[Size, SHAPE] = 1
-    """Groups that the experts are divided into."""
+    """The number of groups that the experts are divided into, for group-limited routing."""
     top_groups: Annotated[Size, SHAPE] = 1
-    """Groups that one token may use."""
+    """The number of expert groups that one token may be routed to."""
     group_score: Annotated[Literal["best_two", "best"], SHAPE | HELD] = "best_two"
-    """What a group is chosen by: the sum of its two best scores, as in DeepSeek V3, or its best, as in V2."""
+    """How expert groups are ranked for a token: by the sum of their two best scores (`best_two`, as in DeepSeek V3),
+    or by their best score (`best`, as in V2)."""
     bias_rate: Annotated[NonNegative | None, LOSS | KERNELS | CALIBRATION | HELD] = None
-    """Step size of the routing bias that balances the experts' load; with 0 a model's own bias stays as it is. By
-    default 0.001 for a model that was published with a bias."""
+    """The step size of the routing bias that balances the experts' load. With 0, the model's bias stays as it is. By
+    default it is 0.001 for a model that was published with such a bias."""
     aux_loss: Annotated[NonNegative | None, LOSS | KERNELS | HELD] = None
-    """Weight of the auxiliary loss that balances the experts' load; 0 for none. By default as the model was
-    published."""
+    """The weight of the auxiliary loss that balances the experts' load, or 0 for none. By default it is the weight
+    that the model was published with."""
     aux_scope: Annotated[Literal["model", "layer", "sample"] | None, LOSS | HELD] = None
-    """What that loss evens the load over: all layers together, as in transformers; each layer; or each layer within
-    each sample. By default as the model was published."""
+    """What the auxiliary loss balances the load over: all layers together (`model`, as in transformers), each layer
+    (`layer`), or each layer within each sample (`sample`). By default it is as the model was published."""
 
 
 @dataclass(frozen=True)
 class LatentAttention:
     q_rank: Annotated[Natural, SHAPE] = 0
-    """Rank of the query projection; 0 for a full one."""
+    """The rank of the low-rank query projection in multi-head latent attention, or 0 for a full projection."""
     kv_rank: Annotated[Size, SHAPE] = 512
-    """Rank of the key-value projection."""
+    """The rank of the low-rank key-value projection in multi-head latent attention."""
     nope_head_dim: Annotated[Size, SHAPE] = 128
-    """The part of a query or key head without rotary embedding."""
+    """The size of the part of a query or key head that has no rotary embedding."""
     rope_head_dim: Annotated[Size, SHAPE] = 64
-    """The part with it."""
+    """The size of the part of a query or key head that has the rotary embedding."""
     v_head_dim: Annotated[Size, SHAPE] = 128
-    """Size of a value head."""
+    """The size of a value head."""
     yarn: Annotated[StrictBool | None, SAMPLES | HELD] = None
-    """Whether YaRN applies `model.rope_scaling`. By default as the weights of `checkpoint.init_from` have it, and
-    from scratch if `train.seq_len` is past `model.rope_original_len`."""
+    """Whether the context is extended by YaRN, with the factor `model.rope_scaling`. By default it follows the
+    weights of `checkpoint.init_from`. From scratch, it is on if `train.seq_len` exceeds `model.rope_original_len`."""
     yarn_mscale: Annotated[Positive, SAMPLES | HELD] = 1.0
-    """YaRN's attention scale."""
+    """YaRN's `mscale`, which adjusts the attention's softmax scale."""
 
 
 @dataclass(frozen=True)
 class Video:
     encoders: Annotated[Text | None, TOKENS] = None
-    """A diffusers pipeline, by name or folder, whose VAE and text encoder are used. By default those of
-    `checkpoint.init_from`, or else tiny random ones."""
+    """The diffusers pipeline, as a Hugging Face name or a folder, whose VAE and text encoder are used. By default it
+    is `checkpoint.init_from`. Without that, they are tiny and random."""
     revision: Annotated[Text | None, TOKENS | HELD] = None
-    """The branch, tag or commit of those encoders on the Hub. A run records the commit, and keeps to it."""
+    """The branch, tag or commit of `model.video.encoders` on the Hugging Face Hub. A run records the commit, and
+    keeps using it."""
     latent_channels: Annotated[Size, SHAPE] = 16
-    """Channels of the VAE's latents."""
+    """The number of channels in the VAE's latents."""
     vae_stride: Annotated[Literal[8, 16], SHAPE] = 8
-    """Pixels to a latent, along height and width: 8 for Wan 2.1's VAE and 16 for Wan 2.2's."""
+    """The number of pixels to one latent, along the height and the width: 8 for Wan 2.1's VAE and 16 for Wan 2.2's."""
     text_dim: Annotated[Size, SHAPE] = 4096
-    """Width of the text encoder."""
+    """The size of the text encoder's embeddings."""
     freq_dim: Annotated[Size, SHAPE] = 256
-    """Width of the timestep's sinusoidal embedding."""
+    """The size of the timestep's sinusoidal embedding."""
     boundary: Annotated[BelowOne, SHAPE] = 0.0
-    """The noise level below which a second expert takes over; 0 for a single transformer."""
+    """The noise level below which a second transformer takes over, as in Wan 2.2 A14B. 0 means a single transformer."""
     takes_images: Annotated[StrictBool, SHAPE] = False
-    """Whether a clip can start from a given image, as in TI2V."""
+    """Whether the model can start a clip from a given image, as Wan 2.2 TI2V can."""
 
     @property
     def transformers(self) -> tuple[str, ...]:
-        """As a diffusers pipeline names them. The first is for high noise."""
+        """Returns the names of the model's transformers in a diffusers pipeline. The first is for high noise."""
         return ("transformer", "transformer_2") if self.boundary else ("transformer",)
 
 
 @dataclass(frozen=True)
 class HuggingFace:
     source: Annotated[Text | None, LABEL] = None
-    """The name or folder that the model was read from. Like the next two, it is set by `model=NAME`."""
+    """The Hugging Face name or folder that the model was read from. `model=ORG/NAME` sets it."""
     config: Annotated[Text | None, KERNELS | CALIBRATION | LABEL] = None
-    """Its `config.json`, as text."""
+    """The text of a Hugging Face model's `config.json`. `model=ORG/NAME` sets it."""
     parameters: Annotated[Count | None, LABEL] = None
-    """As counted in its weights files, if Primus cannot count them from that config."""
+    """The number of parameters in a Hugging Face model's weight files. `model=ORG/NAME` sets it if Primus cannot
+    count them from `config.json`."""
 
 
 @dataclass(frozen=True)
 class Model:
     name: Annotated[Text, LABEL] = "llama3_tiny"
     family: Annotated[Text, SHAPE] = "llama3"
-    """The architecture: `llama3`, `qwen3`, `deepseek_v3`, `wan`, a plug-in's, or `hugging_face` for one that only its
-    `config.json` describes."""
+    """The architecture: `llama3`, `qwen3`, `deepseek_v3`, `wan`, a plug-in's family, or `hugging_face` for a model
+    that only its `config.json` describes."""
     dim: Annotated[Size, SHAPE] = 128
-    """Width of the residual stream."""
+    """The hidden size, which is the width of the residual stream."""
     n_layers: Annotated[Degree, SHAPE] = 4
-    """Transformer blocks."""
+    """The number of transformer blocks."""
     n_heads: Annotated[Size, SHAPE] = 4
-    """Attention heads."""
+    """The number of attention heads."""
     n_kv_heads: Annotated[Size | None, SHAPE] = None
-    """Key-value heads; by default one per attention head."""
+    """The number of key-value heads, for grouped-query attention. By default there is one for each attention head."""
     head_dim: Annotated[Size | None, SHAPE] = None
-    """Size of a head, for Qwen3; by default `dim / n_heads`."""
+    """The size of an attention head, which Qwen3 sets apart from the hidden size. By default it is `dim / n_heads`."""
     ffn_dim: Annotated[Size, SHAPE] = 384
-    """Hidden size of a dense feed-forward network."""
+    """The hidden size of a dense feed-forward network."""
     vocab_size: Annotated[Size, SHAPE] = 512
-    """Rows of the embedding; at least the tokenizer's size."""
+    """The number of rows in the embedding. It must be at least the tokenizer's size."""
     tie_embeddings: Annotated[StrictBool, SHAPE] = False
     """Whether the output layer shares the embedding's weights."""
     norm_eps: Annotated[Positive, SHAPE] = 1e-5
-    """RMSNorm's epsilon."""
+    """The epsilon of RMSNorm."""
     rope_theta: Annotated[Positive, SAMPLES] = 10000.0
-    """Base of the rotary embedding."""
+    """The base of the rotary embedding (RoPE)."""
     rope_scaling: Annotated[Positive, SAMPLES] = 1.0
-    """Long-context factor (Llama 3.1's scaling, or DeepSeek's YaRN); 1 for none."""
+    """The factor by which the context is extended, by Llama 3.1's RoPE scaling or DeepSeek's YaRN. 1 means no
+    scaling."""
     rope_original_len: Annotated[Size, SAMPLES] = 8192
-    """The context length that `rope_scaling` extends."""
+    """The context length that `model.rope_scaling` extends."""
     trust_remote_code: Annotated[StrictBool, LOSS | KERNELS | CALIBRATION] = False
-    """Whether the Python files in a named model's own repository are run, in place of the classes of transformers."""
+    """Whether the Python files in a Hugging Face model's repository are run, in place of the classes in
+    transformers."""
     hf: HuggingFace = HuggingFace()
     moe: Experts = Experts()
     mla: LatentAttention = LatentAttention()
@@ -139,7 +144,7 @@ class Model:
 
     @property
     def architecture(self) -> str:
-        """The family as backends know it. A plug-in's family may be a variation on one of theirs."""
+        """Returns the family as the backends know it. A plug-in's family may be a variation on a built-in one."""
         return family_named(self.family).architecture
 
     @property
@@ -152,7 +157,7 @@ class Model:
 
     @property
     def head_sizes(self) -> tuple[int, int]:
-        """Of a query or key head, and of a value head."""
+        """Returns the size of a query or key head, and the size of a value head."""
         if self.has_latent_attention:
             return self.mla.nope_head_dim + self.mla.rope_head_dim, self.mla.v_head_dim
         return self.head_size, self.head_size
@@ -163,7 +168,7 @@ class Model:
 
     @property
     def has_routing_bias(self) -> bool:
-        """Whether the routers hold a bias. DeepSeek V3's always do, and others only while one is trained."""
+        """Returns whether the routers hold a bias. DeepSeek V3's always do, and others only if the bias is trained."""
         return bool(self.moe.bias_rate) or (self.has_latent_attention and self.moe.score == "sigmoid")
 
     @property

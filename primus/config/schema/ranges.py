@@ -20,7 +20,7 @@ Real = Annotated[float, Field(strict=True, allow_inf_nan=False)]
 
 
 def _parse_token_count(value: object) -> object:
-    """`1.5e12`, `300B` or `1.5T`."""
+    """Returns the integer that `1.5e12`, `300B` or `1.5T` stands for. Any other value is left for the type check."""
     if isinstance(value, str) and (short := re.fullmatch(r"(\d{1,18}(?:\.\d+)?) ?([KMBT])", value.upper())):
         return int(Decimal(short[1]) * 1000 ** (1 + "KMBT".index(short[2])))
     return int(value) if isinstance(value, float) and value.is_integer() else value

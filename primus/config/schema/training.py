@@ -1,4 +1,4 @@
-"""What is trained on, and how."""
+"""What a run trains on, and how: the data, the batch, the optimizer, checkpoints, evaluation and generation."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -46,157 +46,185 @@ Undecayed = Literal["norms", "biases", "embeddings"]
 class Data:
     name: Annotated[Text, LABEL] = "mock"
     kind: Annotated[Text, SAMPLES] = "mock"
-    """Where samples come from: `mock`, `text`, `tokens`, `hub`, `chat`, `preference`, `video`, or a plug-in's."""
+    """The kind of data source, which `data=OPTION` sets: `mock`, `text`, `tokens`, `hub`, `chat`, `preference`,
+    `video`, or a plug-in's."""
     path: Annotated[Text | tuple[Text, ...] | None, TOKENS] = None
-    """A file, folder or glob, or a list of them; for `data=hub`, and also for chats, a dataset's name; for
-    `data=video`, a manifest or a folder."""
+    """The data to read: a file, a folder or a glob, or a list of them. For `data=hub` it is a Hugging Face dataset's
+    name, and chats can be given by such a name too. For `data=video` it is a manifest or a folder."""
     weights: Annotated[tuple[Positive, ...] | None, SAMPLES] = None
-    """Each path's share of the samples; by default its share of the tokens."""
+    """The mixing weights, one for each entry of `data.path`, which set its share of the samples. By default each
+    entry is weighted by its number of tokens."""
     field: Annotated[Text | None, TOKENS] = None
-    """The column that holds the text, ids, messages or caption; found by itself where that is unambiguous."""
+    """The column that holds the text, token ids, messages or caption. By default Primus finds it, if there is only
+    one candidate."""
     tokenizer: Annotated[Text, TOKENS] = "bytes"
-    """`bytes` (built in), or a Hugging Face name or folder."""
+    """The tokenizer: `bytes`, which is built in, or a Hugging Face name or folder."""
     tokenizer_revision: Annotated[Text | None, TOKENS | HELD] = None
-    """The branch, tag or commit of a tokenizer on the Hub. A run records the commit, and keeps to it."""
+    """The branch, tag or commit of the tokenizer on the Hugging Face Hub. A run records the commit, and keeps using
+    it."""
     trust_remote_code: Annotated[StrictBool, NOTHING] = False
-    """Whether a tokenizer's own Python files may be run. `model.trust_remote_code=true` allows that too."""
+    """Whether the Python files in a tokenizer's repository may be run. `model.trust_remote_code=true` allows that
+    too."""
     shuffle: Annotated[StrictBool, SAMPLES] = True
-    """Whether samples come in a seeded random order, new for each epoch."""
+    """Whether samples are shuffled. The order follows from `seed`, and is different in each epoch."""
     holdout: Annotated[BelowOne | None, SAMPLES | DERIVED] = None
-    """RankGroup of local text, chats or clips kept for evaluation; by default 0.01 if `eval.every` is set, else 0."""
+    """The fraction of local text, chats or clips that is held out for evaluation. By default it is 0.01 if
+    `eval.every` is set, and otherwise 0."""
     eval_path: Annotated[Text | None, LOSS] = None
-    """Local text, chats or clips to evaluate on, in place of `holdout`."""
+    """Local text, chats or clips to evaluate on, in place of a part held out by `data.holdout`."""
     cache_dir: Annotated[Text | None, NOTHING] = None
-    """Where tokens or latents are kept; by default under `primus` in the user's cache folder."""
+    """The folder in which tokens or latents are cached. By default it is under `primus` in the user's cache folder."""
     workers: Annotated[Degree | None, NOTHING] = None
-    """Cores that tokenise text on each node; by default all that the process may use."""
+    """The number of CPU cores that tokenise text on each node. By default it is all that the process may use."""
     reader_version: Annotated[Literal[1, 2, 3], TOKENS | HELD] = 3
-    """The rules by which files become samples. A run keeps those that it began with."""
+    """The version of the rules by which files become samples. A run keeps the version that it began with, so that it
+    resumes on the same samples."""
     revision: Annotated[Text | None, TOKENS | HELD] = None
-    """The branch, tag or commit of the hub dataset. A run records the commit, and keeps to it; for several datasets,
-    as `NAME@COMMIT,NAME@COMMIT`."""
+    """The branch, tag or commit of the dataset on the Hugging Face Hub. A run records the commit, and keeps using
+    it. For several datasets, the form is `NAME@COMMIT,NAME@COMMIT`."""
     subset: Annotated[Text | None, TOKENS] = None
-    """The hub dataset's configuration."""
+    """The subset (configuration) of the Hugging Face dataset."""
     split: Annotated[Text, TOKENS] = "train"
-    """The hub dataset's split to train on."""
+    """The split of the Hugging Face dataset to train on."""
     eval_split: Annotated[Text, LOSS] = "validation"
-    """The hub dataset's split to evaluate on."""
+    """The split of the Hugging Face dataset to evaluate on."""
     chat_template: Annotated[Text | None, TOKENS] = None
-    """What renders a conversation: `chatml`, `plain`, `raw`, a Jinja file, or the name or folder of a model that has
-    one. By default the tokenizer's own."""
+    """The chat template that turns a conversation into text: `chatml`, `plain`, `raw`, a Jinja file, or the name or
+    folder of a model that has a template. By default it is the tokenizer's."""
     template_date: Annotated[Text, TOKENS] = "2025-01-01"
-    """Today's date, for a chat template that asks for it. It is fixed so that a run's tokens are."""
+    """The date that a chat template gets if it asks for today's. It is fixed, so that a run's tokens do not change
+    from day to day."""
     template_kwargs: Annotated[dict[str, Any], TOKENS] = dataclasses.field(default_factory=dict, hash=False)
-    """Variables for the chat template, such as `enable_thinking`. A record's `chat_template_kwargs` beat them."""
+    """Variables for the chat template, each given as `+data.template_kwargs.NAME=VALUE`, such as `enable_thinking`.
+    A record's `chat_template_kwargs` beat them."""
     template_sha256: Annotated[Text | None, TOKENS | HELD] = None
-    """The hash of the chat template that the launch checked. The run keeps a copy, and holds to it."""
+    """The hash of the chat template that was checked at launch. Primus sets it, and the run keeps using its copy of
+    that template."""
     metadata: Annotated[Text | tuple[Text, ...], TOKENS] = ()
-    """Columns or fields of chats that say nothing to the model, and are passed over. Usual ones, such as `id`, are
-    known."""
+    """The columns or fields of chat records that are not meant for the model, and are ignored. Common ones, such as
+    `id`, need not be listed."""
     max_left_out: Annotated[Fraction, NOTHING] = 0.05
-    """The largest share of the trained tokens that may be lost to conversations that are too long for a sample, or of
-    the clips that may be left out."""
+    """The most data that may be left out before the run is refused. For chats it is the fraction of trained tokens
+    in conversations that are too long for a sample. For video it is the fraction of clips."""
     reasoning: Annotated[Literal["keep", "drop"], TOKENS] = "keep"
-    """With `keep`, every trained turn is trained with its reasoning, or the data is refused. `drop` removes it."""
+    """What happens to the reasoning in chats. With `keep`, every trained turn is trained with its reasoning, and the
+    data is refused if that cannot be done. `drop` removes the reasoning."""
     train_on: Annotated[Literal["assistant", "last", "all"], SAMPLES] = "assistant"
-    """What counts in the loss of a chat: the assistant's turns, the last of them, or every token."""
+    """The tokens of a chat that count in the loss: the assistant's turns (`assistant`), only its last turn (`last`),
+    or every token (`all`)."""
     pack: Annotated[StrictBool, SAMPLES] = True
-    """Whether a sample holds as many whole conversations as fit. If false, it holds one, and padding."""
+    """Whether each sample is packed with as many whole conversations as fit. If false, it holds one conversation and
+    padding."""
     isolate_documents: Annotated[StrictBool | None, SAMPLES] = None
-    """Whether a sample's documents are hidden from one another, each with positions from 0; by default for chats,
-    and not for text or tokens."""
+    """Whether attention is masked between the documents packed into a sample, and each document's positions start at
+    0. By default it is on for chats, and off for text and tokens."""
     frames: Annotated[Size, SAMPLES | KERNELS] = 81
-    """Frames of the longest clip: one more than a multiple of 4."""
+    """The number of frames in the longest clip. It must be one more than a multiple of 4."""
     height: Annotated[Size, SAMPLES | KERNELS] = 480
-    """Of a clip, in pixels."""
+    """The height of a clip, in pixels."""
     width: Annotated[Size, SAMPLES | KERNELS] = 832
-    """Of a clip, in pixels."""
+    """The width of a clip, in pixels."""
     fps: Annotated[Positive, SAMPLES] = 16.0
-    """Frames are taken from a file at this rate, whatever its own."""
+    """The frame rate that clips are resampled to, whatever the rate of their files."""
     min_frames: Annotated[Size | None, TOKENS] = None
-    """A clip with fewer frames is counted as too short; by default 5. Still images always count."""
+    """The fewest frames that a clip may have without counting as too short. By default it is 5. A still image is
+    never too short."""
     buckets: Annotated[StrictBool, TOKENS] = True
-    """Whether clips keep their aspect ratio, at no more pixels, and short ones their length. If false, all are
-    cropped to `height` x `width`, and need all of `frames`."""
+    """Whether clips are bucketed, so that each keeps its aspect ratio within `data.height` x `data.width` pixels in
+    all, and a short clip keeps its length. If false, every clip is cropped to that size, and must have `data.frames`
+    frames."""
 
 
 @dataclass(frozen=True)
 class Train:
     steps: Annotated[Count, LOSS] = 1000
-    """Optimizer steps."""
+    """The length of the run, in optimizer steps."""
     epochs: Annotated[Positive | None, LOSS] = None
-    """Passes over local text, tokens or chats, from which `steps` is derived. Chats get one by default."""
+    """The length of the run, in passes over local text, tokens or chats. `train.steps` is derived from it. By
+    default chats get one epoch."""
     tokens: Annotated[TokenCount | None, LOSS] = None
-    """Tokens to train on, such as `300B`, `1.5T` or `2e9`, from which `steps` is derived. A branch counts its
-    parent's too."""
+    """The length of the run, in tokens, such as `300B`, `1.5T` or `2e9`. `train.steps` is derived from it. For a
+    branch, it includes the tokens that the parent trained on."""
     seq_len: Annotated[Size, SAMPLES | KERNELS] = 2048
-    """Tokens per sample."""
+    """The sequence length: the number of tokens in each sample."""
     local_batch_size: Annotated[Size, KERNELS] = 1
-    """Samples per data-parallel rank in one forward pass; `auto` has the planner pick it."""
+    """The number of samples that each data-parallel rank takes in one forward pass. With `auto`, the planner picks
+    it."""
     grad_accum: Annotated[Size, WORK] = 1
-    """Forward and backward passes per step."""
+    """The number of forward and backward passes whose gradients are accumulated for each optimizer step."""
     global_batch_size: Annotated[Count | None, SAMPLES | WORK | DERIVED] = None
-    """Samples per step. Derived unless given, and then fixed for the life of the run."""
-    activation_checkpoint: Annotated[
-        Literal["auto", "none", "gemms", "projections", "attention", "selective", "full"], KERNELS
-    ] = "none"
-    """What a block keeps for its backward pass, which recomputes the rest. `auto` keeps as much as there is room
-    for; see docs/reference/tuning.md for the others."""
+    """The number of samples in each optimizer step, over all ranks. By default it is the local batch size times
+    `train.grad_accum` times the data parallel degree. It stays fixed for the life of the run."""
+    activation_checkpoint: Annotated[CheckpointingPolicy, KERNELS] = "none"
+    """The activation checkpointing policy, which saves memory by recomputing activations in the backward pass. From
+    least recomputation to most, the policies are `none`, `gemms`, `projections`, `attention` and `full`. `selective`
+    is the backend's own policy, and `auto` recomputes as little as memory allows. docs/reference/tuning.md says what
+    each keeps."""
     lighter_layers: Annotated[Natural, KERNELS] = 0
-    """How many layers, evenly spread, take the next rung after `activation_checkpoint` in the order `full`,
-    `attention`, `projections`, `gemms`, `none`. `auto` sets it."""
+    """The number of layers, evenly spread, that use the next lighter policy than `train.activation_checkpoint`, in
+    the order `full`, `attention`, `projections`, `gemms`, `none`. `train.activation_checkpoint=auto` sets it."""
     compile: Annotated[StrictBool | None, KERNELS | CALIBRATION] = None
-    """Whether blocks go through `torch.compile`; by default on a GPU and not on a CPU."""
+    """Whether the transformer blocks are compiled with `torch.compile`. By default they are on a GPU, and are not on
+    a CPU."""
     loss: Annotated[Literal["fused", "compiled", "plain"], KERNELS] = "fused"
-    """`fused` joins the output layer and the loss in chunks, so a large batch's logits never exist at once."""
+    """How the cross-entropy is computed. `fused` computes the output layer and the loss together in chunks, so that
+    a whole batch's logits are never in memory. `plain` computes all the logits first, and `compiled` does so with a
+    compiled loss."""
     fuse_projections: Annotated[StrictBool | None, KERNELS] = None
-    """Whether TorchTitan's query, key and value share one GEMM, and gate and up another. By default in compiled runs
-    without FP8, where they would share a scale too, which gives slightly other numbers."""
+    """Whether TorchTitan computes the query, key and value projections in one GEMM, and the gate and up projections
+    in another. By default it does in compiled runs without FP8. In FP8 the fused weights would share a scale, which
+    changes the numbers slightly."""
     keep_gathered: Annotated[StrictBool | None, WORK | PLANNED] = None
-    """Whether FSDP keeps each layer whole from its forward pass to its backward pass, and on to the
-    step's next pass, so that it is gathered once a step; by default where the planner sees ample memory."""
+    """Whether FSDP keeps each layer's weights gathered for the whole step, and does not reshard them after each
+    forward pass. That takes more memory and gathers them only once. By default it is on if the planner finds ample
+    memory."""
     defer_reduction: Annotated[Literal["none", "replicas", "all"] | None, WORK | PLANNED] = None
-    """Which reductions of gradients wait for the last pass of a step: those between replicas, or FSDP's too, which
-    needs room for whole gradients; by default as many as the planner sees ample memory for."""
+    """Which gradient reductions wait for the last pass of gradient accumulation: `none`, the all-reduce between
+    replicas (`replicas`), or FSDP's reduce-scatter too (`all`), which needs memory for unsharded gradients. By
+    default it is as many as the planner finds ample memory for."""
     even_routing: Annotated[StrictBool, LOSS | KERNELS] = False
-    """Forces tokens evenly over the experts. For benchmarks: `data=mock` only."""
+    """Whether tokens are forced evenly over the experts, whatever the router says. It is for benchmarks, and needs
+    `data=mock`."""
     gc_every: Annotated[Count, SPEED] = 50
-    """Steps between Python's garbage collections, which all ranks do together."""
+    """The number of steps between Python's garbage collections, which all ranks run at the same step."""
     timeout_seconds: Annotated[Count, NOTHING] = 1800
-    """How long a step may take before the run fails as hung. Starting gets at least 30 minutes."""
+    """How many seconds a step may take before the run fails as hung. Start-up is allowed at least 30 minutes."""
 
 
 @dataclass(frozen=True)
 class Optimizer:
     algorithm: Annotated[Literal["adamw", "muon"], STATE | WORK] = "adamw"
-    """`muon` orthogonalises the updates of the blocks' matrices, and leaves the other weights to AdamW."""
+    """The optimizer. `muon` uses Muon for the matrices of the transformer blocks, and AdamW for the other weights."""
     lr: Annotated[Positive, LOSS] = 3e-4
-    """The peak learning rate. With `checkpoint.init_from` and unless given, a tenth of the model's; for chats,
-    as docs/reference/fine-tuning.md says."""
+    """The peak learning rate. With `checkpoint.init_from`, the default is a tenth of the model's pretraining rate.
+    For chats, docs/reference/fine-tuning.md gives the default."""
     beta1: Annotated[BelowOne, LOSS] = 0.9
-    """Decay of the gradient's mean."""
+    """AdamW's decay rate for the moving average of the gradient."""
     beta2: Annotated[BelowOne, LOSS] = 0.95
-    """Decay of its square."""
+    """AdamW's decay rate for the moving average of the squared gradient."""
     eps: Annotated[Positive, LOSS] = 1e-8
-    """Added to the denominator."""
+    """AdamW's epsilon, which is added to the denominator of the update."""
     weight_decay: Annotated[NonNegative, LOSS] = 0.1
-    """Decoupled weight decay."""
+    """The coefficient of decoupled weight decay."""
     no_decay: Annotated[Undecayed | tuple[Undecayed, ...], LOSS] = ()
-    """What weight decay skips: any of `norms`, `biases` and `embeddings`."""
+    """The weights that get no weight decay: any of `norms`, `biases` and `embeddings`."""
     momentum: Annotated[BelowOne, LOSS] = 0.95
-    """Muon's."""
+    """Muon's momentum."""
     state_dtype: Annotated[Literal["float32", "bfloat16"], LOSS | WORK] = "float32"
-    """The type that the optimizer's moments are kept in."""
+    """The data type that the optimizer's moments are stored in."""
     max_grad_norm: Annotated[Positive, LOSS] = 1.0
-    """Gradients are clipped to this norm."""
+    """The norm that gradients are clipped to."""
     warmup_steps: Annotated[Natural | None, LOSS | DERIVED] = None
-    """Steps of linear warm-up; by default a tenth of the run, and at most 2000."""
+    """The number of steps over which the learning rate rises linearly to its peak. By default it is a tenth of the
+    run, and at most 2000."""
     decay: Annotated[Literal["linear", "cosine", "sqrt", "wsd"], LOSS] = "cosine"
-    """Shape of the decay. `wsd` (warmup-stable-decay) holds the peak, and then decays linearly."""
+    """The shape of the learning rate's decay. `wsd` (warmup-stable-decay) holds the peak rate, and then decays
+    linearly."""
     decay_ratio: Annotated[Fraction | None, LOSS] = None
-    """RankGroup of the run, at its end, that decays; by default all after the warm-up, or a tenth for `wsd`."""
+    """The fraction of the run, at its end, over which the learning rate decays. By default it is everything after
+    the warm-up, or a tenth for `wsd`."""
     min_lr_factor: Annotated[Fraction, LOSS] = 0.1
-    """The rate that the decay ends at, as a share of `lr`."""
+    """The learning rate at the end of the decay, as a fraction of `optimizer.lr`."""
 
     @property
     def undecayed(self) -> tuple[str, ...]:
@@ -210,51 +238,56 @@ class Optimizer:
 @dataclass(frozen=True)
 class Health:
     on_spike: Annotated[Literal["warn", "skip", "rollback"], LOSS] = "warn"
-    """What follows a spike in the loss or the gradient norm: a warning; the step again, with the next batch; or the
-    last checkpoint again, without the batches since."""
+    """What to do about a spike in the loss or the gradient norm. `warn` only reports it. `skip` drops the batch, and
+    repeats the step with the next one. `rollback` goes back to the last checkpoint, and skips the batches since."""
     max_recoveries: Annotated[Count, LOSS] = 10
-    """Skips and rollbacks in the life of the run. The next spike fails it."""
+    """The most skips and rollbacks in the life of the run. A further spike makes the run fail."""
     sigmas: Annotated[Positive, LOSS] = 6.0
-    """How many standard deviations above the recent steps a spike is."""
+    """The number of standard deviations above the recent steps at which a value counts as a spike."""
 
 
 @dataclass(frozen=True)
 class Branch:
     parent: Annotated[Text | None, HELD] = None
-    """The run that this one branched from. The `branch` verb sets these keys."""
+    """The run that this run branched from. The `branch` verb sets this key and the others under `branch`."""
     step: Annotated[Natural, HELD] = 0
-    """The last step that they share."""
+    """The parent's step that the branch starts from."""
     trained: Annotated[int, Field(strict=True, ge=0), HELD] = 0
-    """Tokens, or a video model's samples, up to that step."""
+    """The number of tokens, or of a video model's samples, that the parent had trained on by `branch.step`."""
     holdout_below: Annotated[Fraction | None, HELD] = None
-    """Chats whose hash is above this may have been trained on before the branch, and are never held out."""
+    """The limit on which chats a branch may hold out. A chat whose hash is above it may have been trained on before
+    the branch, and is never held out."""
 
 
 @dataclass(frozen=True)
 class Eval:
     every: Annotated[Natural, LOSS] = 0
-    """Steps between evaluations on held-out data; 0 for none."""
+    """The number of steps between evaluations on held-out data, or 0 for no evaluation."""
     samples: Annotated[Size, LOSS] = 64
-    """Held-out samples per evaluation, or all if there are fewer."""
+    """The number of held-out samples in each evaluation. If there are fewer, all are used."""
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     every: Annotated[Natural | None, OUTPUT] = None
-    """Steps between saves; 0 for none. By default 500 on real data and none on `data=mock`."""
+    """The number of steps between checkpoints, or 0 for none. By default it is 500 on real data, and 0 on
+    `data=mock`."""
     on_stop: Annotated[StrictBool | None, OUTPUT] = None
-    """Whether a run that is told to stop saves first; by default yes, unless `every` is given as 0."""
+    """Whether a run that is told to stop saves a checkpoint first. By default it does, unless you set
+    `checkpoint.every=0`."""
     keep: Annotated[Count, OUTPUT] = 2
-    """How many of the newest checkpoints are kept, beside the best one and the last before a divergence."""
+    """The number of newest checkpoints to keep. The best checkpoint, and the last before a divergence, are kept as
+    well."""
     keep_every: Annotated[Natural, OUTPUT] = 0
-    """Steps between milestones: checkpoints that are saved and never removed. 0 for none."""
+    """The number of steps between milestones, which are checkpoints that are never removed, or 0 for none."""
     init_from: Annotated[Text | None, STATE] = None
-    """Weights to start from: a Hugging Face name or folder, an earlier run's folder, or one of its checkpoints."""
+    """The weights to start from: a Hugging Face name or folder, an earlier run's folder, or one of its checkpoints."""
     init_step: Annotated[Count | Literal["best"] | None, STATE | HELD] = None
-    """The step of that run, or `best` for the one with the lowest held-out loss; by default its newest. A run records
-    the step, and keeps to it."""
+    """The step to start from, if `checkpoint.init_from` is a run: a number, or `best` for the lowest held-out loss.
+    By default it is the newest. A run records the step, and keeps using it."""
     revision: Annotated[Text | None, STATE | HELD] = None
-    """The branch, tag or commit of that name on the Hub. A run records the commit, and keeps to it."""
+    """The branch, tag or commit of `checkpoint.init_from` on the Hugging Face Hub. A run records the commit, and
+    keeps using it."""
 
     def is_milestone(self, step: int) -> bool:
         return bool(self.keep_every) and step % self.keep_every == 0
@@ -263,37 +296,39 @@ class Checkpoint:
 @dataclass(frozen=True)
 class Planning:
     enforce: Annotated[StrictBool, NOTHING] = True
-    """Whether a run that clearly does not fit in memory is refused."""
+    """Whether a run that clearly does not fit in memory is refused before it starts."""
     auto_batch: Annotated[StrictBool, LABEL] = False
-    """Whether the planner picks the local batch; `train.local_batch_size=auto` sets it."""
+    """Whether the planner picks the local batch size. `train.local_batch_size=auto` sets it."""
     auto_checkpoint: Annotated[StrictBool, NOTHING] = False
-    """Whether the planner picked the activation checkpointing, as it then does again for a resume that needs it."""
+    """Whether the planner picked the activation checkpointing policy. If so, it picks again for a resume that needs
+    another."""
 
 
 @dataclass(frozen=True)
 class Flow:
     shift: Annotated[Positive, LOSS] = 5.0
-    """Moves noise levels towards pure noise, in training and in sampling."""
+    """The timestep shift of flow matching. A higher value moves noise levels towards pure noise, in training and in
+    sampling."""
     sampling: Annotated[Literal["uniform", "logit_normal"], LOSS] = "uniform"
-    """How a sample's noise level is drawn, before the shift."""
+    """The distribution that a training sample's noise level is drawn from, before `flow.shift` is applied."""
     logit_mean: Annotated[Real, LOSS] = 0.0
-    """Of `logit_normal`."""
+    """The mean of the normal distribution behind `flow.sampling=logit_normal`."""
     logit_std: Annotated[Positive, LOSS] = 1.0
-    """Of `logit_normal`."""
+    """The standard deviation of the normal distribution behind `flow.sampling=logit_normal`."""
     caption_dropout: Annotated[Fraction, LOSS] = 0.1
-    """RankGroup of the samples that get an empty caption, which is what guidance contrasts with."""
+    """The fraction of training samples that get an empty caption, which classifier-free guidance relies on."""
     image_share: Annotated[Fraction, LOSS] = 0.5
-    """RankGroup of the clips whose first frame is given, for a model that takes images."""
+    """The fraction of training clips that are conditioned on their first frame, for a model that takes images."""
 
 
 @dataclass(frozen=True)
 class Lora:
     rank: Annotated[int, Field(strict=True, ge=0, le=4096), SHAPE] = 0
-    """Trains adapters of this rank and nothing else; 0 trains the whole model."""
+    """The rank of the LoRA adapters. Above 0, only the adapters are trained. With 0, the whole model is."""
     alpha: Annotated[Positive | None, STATE] = None
-    """The adapters are scaled by `alpha / rank`; by default 1."""
+    """LoRA's alpha. The adapters are scaled by `alpha / rank`. By default alpha equals the rank, so the scale is 1."""
     targets: Annotated[Literal["attention", "all"], STATE | KERNELS] = "all"
-    """Which linear layers of each block get an adapter."""
+    """The linear layers of each block that get an adapter: those of `attention`, or `all`."""
 
     @property
     def scale(self) -> float:
@@ -303,30 +338,32 @@ class Lora:
 @dataclass(frozen=True)
 class Dpo:
     beta: Annotated[Positive, LOSS] = 0.1
-    """How strongly DPO holds the model to the weights that it started from."""
+    """DPO's beta. A higher value keeps the model closer to the reference, which is the weights that it started from."""
 
 
 @dataclass(frozen=True)
 class Generate:
     prompt: Annotated[Text | tuple[Text, ...] | None, FINDINGS] = None
-    """A prompt, or a list of them. During training, by default the first captions or questions of the data."""
+    """The prompt, or list of prompts, to generate from. During training, the default is the first captions or
+    questions of the data."""
     prompts: Annotated[Text | None, FINDINGS] = None
-    """A text file with a prompt on each line."""
+    """A text file of prompts to generate from, one on each line."""
     image: Annotated[Text | None, FINDINGS] = None
-    """The first frame, for a model that takes images."""
+    """The image that a generated clip starts from, for a model that takes images."""
     negative_prompt: Annotated[str, FINDINGS] = ""
-    """What guidance steers away from."""
+    """The text that classifier-free guidance steers a video away from."""
     steps: Annotated[int, Field(strict=True, ge=1, le=1000), FINDINGS] = 50
-    """Denoising steps."""
+    """The number of denoising steps for each video."""
     guidance: Annotated[NonNegative, FINDINGS] = 5.0
-    """Classifier-free guidance; 1 for none."""
+    """The scale of classifier-free guidance, or 1 for no guidance."""
     system: Annotated[Text | None, FINDINGS] = None
-    """A system turn to put before each prompt of a language model."""
+    """The system prompt to put before each prompt of a language model."""
     max_tokens: Annotated[Size, FINDINGS] = 256
-    """The longest answer."""
+    """The most tokens that a language model generates for one answer."""
     temperature: Annotated[NonNegative, FINDINGS] = 0.0
-    """0 takes the likeliest token. Any other samples, by `seed`."""
+    """The sampling temperature. With 0, the likeliest token is taken. Above 0, tokens are sampled, and `seed` makes
+    that repeatable."""
     batch_size: Annotated[Size, FINDINGS] = 8
-    """Prompts that a rank answers at once."""
+    """The number of prompts that each rank answers at once."""
     every: Annotated[Natural, FINDINGS] = 0
-    """Training steps between sample videos or answers; 0 for none."""
+    """The number of training steps between sample videos or answers, or 0 for none."""
