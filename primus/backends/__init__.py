@@ -1,1 +1,1 @@
-"""Backends. Each is a package of its name, with a subclass of `primus.backends.base.Backend`."""
+"""The backends. Each is a package named after it, which defines a subclass of `primus.backends.base.Backend`."""

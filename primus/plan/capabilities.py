@@ -1,28 +1,19 @@
 """Refuses a run that asks its backend for something that it does not do."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
+from primus.backends.checks import optimizer_choices
 from primus.config.schema import Config, RunConfig
 from primus.errors import Refusal
-from primus.plugins import family_of, source_of
-
-if TYPE_CHECKING:
-    pass
-
-
-from primus.backends.checks import optimizer_choices
-from primus.plugins import backend_of
+from primus.plugins import backend_of, family_of, source_of
 
 
 def unplanned_options(config: Config) -> list[str]:
+    """Returns the run's native options that change its memory in ways that the planner does not follow."""
     return [name for name in config.backend.overrides if name.startswith(backend_of(config).unplanned_options)]
 
 
 def check_fine_tuning(config: RunConfig) -> None:
-    """Packed conversations, LoRA and answering, for a language model."""
-    if family_of(config).modality != "language":
+    """Refuses packed documents, a LoRA or generating text, where a language model's backend or layout lacks it."""
+    if not family_of(config).reads_tokens:
         return
     packed, unpacked = "documents", "leave out data.isolate_documents"
     if source_of(config).packs:
@@ -36,8 +27,8 @@ def check_fine_tuning(config: RunConfig) -> None:
         other = "" if config.task == "generate" or source_of(config).objective else f", or {instead}"
         if is_used and not backend_of(config).fine_tunes:
             raise Refusal(f"backend={config.backend.name} cannot {what}. Use backend=torchtitan{other}.")
-        for name in (name for name in degrees if is_used and getattr(config.parallelism, name) > 1):
-            raise Refusal(f"Primus cannot {what} under parallelism.{name}. Use parallelism=fsdp{other}.")
+        if is_used and (split := [name for name in degrees if getattr(config.parallelism, name) > 1]):
+            raise Refusal(f"Primus cannot {what} under parallelism.{split[0]}. Use parallelism=fsdp{other}.")
     if config.lora.rank and config.precision.scaling:
         raise Refusal(f"A language model's LoRA has no precision={config.precision.name}. Use precision=bf16.")
 
@@ -45,7 +36,8 @@ def check_fine_tuning(config: RunConfig) -> None:
 def check_update(config: RunConfig) -> None:
     """Refuses the keys about a step's update that the backend would ignore."""
     backend, name = backend_of(config), config.backend.name
-    for key, value in () if backend.builds_optimizers else optimizer_choices(config).items():
+    if not backend.builds_optimizers and (choices := optimizer_choices(config)):
+        key, value = next(iter(choices.items()))
         raise Refusal(f"backend={name} builds its own optimizer, and would ignore {key}={value}. Leave it out.")
     if config.health.on_spike != "warn" and not backend.rejects_steps:
         raise Refusal(

@@ -1,1 +1,1 @@
-"""What the backends' engines share: the step, FSDP, FP8, LoRA, activation checkpointing, generation and optimizers."""
+"""What engines share: the step, FSDP, FP8, LoRA, activation checkpointing, generation, optimizers and export."""

@@ -1,4 +1,4 @@
-"""Selective activation checkpointing that keeps attention's output, and those of the GEMMs that a rung chooses."""
+"""Selective activation checkpointing, which keeps the outputs of attention and of the GEMMs that a policy chooses."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -22,13 +22,14 @@ _WEIGHT_OF = {
     _aten._scaled_mm.default: 1,
     **dict.fromkeys(turbo.GEMM_OPS, 2),
 }
-"""Each GEMM, with the place of its weight among its arguments."""
-# A tensor's maximum, for its FP8 scale, is one number. TP's scattered sums are as small as the residual stream.
+"""Each GEMM operator, with the index of the weight among its arguments."""
+# These cost little to keep: the maximum for an FP8 scale is one number, and the output of TP's reduce-scatter is as
+# small as the residual stream.
 _ALWAYS_KEPT = {*ATTENTION_OPS, _aten.max.default, torch.ops._c10d_functional.reduce_scatter_tensor.default}
 
 
 def keeping(wants_gemm: Callable[[torch.Size], bool]) -> dict[str, Any]:
-    """The options of `torch.utils.checkpoint`. A GEMM is known by the shape of its weight."""
+    """Returns options for `torch.utils.checkpoint` that keep attention, and the GEMMs whose weight shape is wanted."""
 
     def policy(_: object, operator: Any, *args: Any, **__: Any) -> CheckpointPolicy:
         is_kept = wants_gemm(args[_WEIGHT_OF[operator]].shape) if operator in _WEIGHT_OF else operator in _ALWAYS_KEPT
@@ -38,20 +39,24 @@ def keeping(wants_gemm: Callable[[torch.Size], bool]) -> dict[str, Any]:
 
 
 def checkpoint_and_compile(
-    block: Any, config: RunConfig, rung: str, gemms: Mapping[str, Callable[[torch.Size], bool]], *, compiles: bool
+    block: Any, config: RunConfig, policy: str, gemms: Mapping[str, Callable[[torch.Size], bool]], *, compiles: bool
 ) -> nn.Module:
-    """For another library's block, as a whole. `gemms` says which are kept by each rung that keeps attention."""
+    """Returns a block of transformers or diffusers under a checkpointing policy, and compiled whole if `compiles`.
+
+    For each policy that keeps attention's output, `gemms` tells from a weight's shape whether its GEMM is kept too.
+    """
     options = {name: keeping(wanted) for name, wanted in gemms.items()} | {"full": {"preserve_rng_state": False}}
     forward = block.forward
 
     def checkpointed(*inputs: Any, **named: Any) -> Any:
-        """Dynamo tells two rungs apart by their names. It would take their policies for one, and share a graph."""
-        return checkpoint(forward, *inputs, use_reentrant=False, **options[rung], **named)
+        """Looks the policy up by name. Dynamo guards on that, but would give two policy functions the same graph."""
+        return checkpoint(forward, *inputs, use_reentrant=False, **options[policy], **named)
 
-    # A policy sees GEMMs only within the compiled graph. But one that breaks within a checkpoint is not compiled.
-    if compiles and rung in POLICIES[1:-1] and is_traceable(config, config.kernels.attention):
+    # A policy sees a compiled block's GEMMs only if the checkpoint is inside the graph. But a graph that breaks inside
+    # a checkpoint is not compiled at all, so the attention kernel must be traceable.
+    if compiles and policy in POLICIES[1:-1] and is_traceable(config, config.kernels.attention):
         block.forward = torch.compile(checkpointed)
         return block
     if compiles:
         block.forward = torch.compile(forward)
-    return block if rung == "none" else checkpoint_wrapper(block, **options[rung])
+    return block if policy == "none" else checkpoint_wrapper(block, **options[policy])

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     import torch
 
     from primus.data.chat.prompts import Answer
+    from primus.objectives.sampling import Completion, SampleRequest
 
 
 @dataclass(frozen=True)
@@ -116,6 +117,13 @@ class Engine(ABC):
     def generate_samples(self, folder: Path, ranks: RankGroup) -> Samples:
         """Generates a sample for each of the run's prompts. Samples that are files go into `folder`, made if needed."""
         raise self._unsupported("generate samples")
+
+    def sample(self, requests: Sequence[SampleRequest]) -> list[Completion]:
+        """Continues each of this rank's prompts with the current weights, between two steps. It changes nothing.
+
+        Ranks may have different numbers of prompts, even none.
+        """
+        raise self._unsupported("sample from the model")
 
     def _unsupported(self, action: str) -> RunFailure:
         return RunFailure(f"backend={self._config.backend.name} cannot {action}. Use another backend.")

@@ -1,6 +1,7 @@
 """Counts the tokens that each expert gets, and evens that load by a routing bias or by an auxiliary loss.
 
-A backend shows each router's choices and scores to a `Routing`, one for each forward pass. Padding counts nowhere.
+A backend makes a `Routing` for each forward pass, and gives it each router's choices and scores. Padding is never
+counted.
 """
 
 from collections.abc import Mapping, Sequence
@@ -30,9 +31,9 @@ class Sharing(NamedTuple):
     batch: dist.ProcessGroup | None = None
     """The ranks that route different tokens through the same layers."""
     sample: dist.ProcessGroup | None = None
-    """The ranks among those that hold parts of the same samples."""
+    """The ranks within `batch` that hold parts of the same samples."""
     is_counted: bool = True
-    """False on a rank that only repeats another's routing."""
+    """Whether this rank's counts are used. They are not if it only repeats another rank's routing."""
     averaged_over: int = 1
     """The number of ranks over which gradients are averaged, where a sum is needed."""
 
@@ -50,18 +51,22 @@ class ExpertLoad:
         routers: int | None = None,
         aux_weight: float | None = None,
     ) -> None:
-        """`biases` are this rank's, by row. Without `routers`, a row is a layer, and a dense layer's stays empty."""
+        """Takes the routing biases that this rank holds, by their row in `counts`.
+
+        Unless the number of `routers` is given, there is a row for each layer, and a dense layer's row stays empty.
+        """
         model = config.model
         self.moe, self.sharing, self.routers = model.moe, sharing, routers or model.n_moe_layers
         self.aux_weight = (model.moe.aux_loss if aux_weight is None else aux_weight) or 0.0
         self.counts = torch.zeros(routers or model.n_layers, model.moe.n_experts, dtype=torch.int64, device=device)
         self.aux_loss, self.tokens = torch.zeros((), device=device), torch.ones((), device=device)
         self._copies = config.world_size // config.parallelism.dp
-        # An adapter does not hold the bias, and a bias that moved would take a policy off its reference.
+        # The biases stay fixed under a LoRA, whose files cannot hold them, and under an objective with a reference,
+        # which would take their movement for something learnt.
         self._biases = {} if config.lora.rank or objective_of(config).has_reference else biases
 
     def begin_step(self, batches: Sequence[Batch]) -> None:
-        """All ranks call it together."""
+        """Clears the load, and counts the step's tokens for the auxiliary loss. All ranks call it together."""
         self.clear()
         if self.aux_weight:
             self.tokens.fill_(sum(int(without_padding(batch).sum()) for batch in batches) / self._copies)
@@ -72,7 +77,7 @@ class ExpertLoad:
         self.aux_loss.zero_()
 
     def reduce(self) -> None:
-        """All ranks call it together, after a step's last pass."""
+        """Sums the load and the auxiliary loss over all ranks, which call it together after a step's last pass."""
         if not self.sharing.is_counted:
             self.clear()
         dist.all_reduce(self.counts)
@@ -99,7 +104,10 @@ class ExpertLoad:
         return self.aux_weight and self.aux_weight * self.aux_loss.item()
 
     def metrics(self) -> dict[str, float]:
-        """Leaves out the empty rows: those of dense layers, and in a measurement those of other pipeline stages."""
+        """Returns the step's auxiliary loss, the busiest expert's load over the mean, and the fraction that were idle.
+
+        Empty rows are left out. They belong to dense layers, or under `task=measure` to other pipeline stages.
+        """
         counts = self.counts.cpu().double()
         if not len(counts := counts[counts.any(1)]):
             return {}
@@ -128,12 +136,12 @@ class Routing:
         self.has_aux_loss = bool(load.aux_weight)
 
     def count(self, row: int, chosen: Tensor, is_expert: Tensor | None = None) -> None:
-        """Takes each token's experts by their numbers, of which only those with `is_expert` count."""
+        """Counts a router's choices, given as each token's expert numbers. `is_expert` marks the choices that count."""
         votes = self._votes if is_expert is None else self._votes * is_expert.reshape(self._votes.shape)
         self._counts[row].scatter_add_(1, chosen.reshape(votes.shape), votes)
 
     def count_map(self, row: int, is_chosen: Tensor) -> None:
-        """Takes a flag for each token and expert. A layer that is recomputed may call it again."""
+        """Counts a router's choices, given as a flag for each token and expert. A recomputed layer is not counted."""
         if self._is_open:
             self._counts[row] += (is_chosen & self.is_token).sum(1)
 
@@ -157,7 +165,10 @@ class Routing:
         return _Attach.apply(carrier, summed, self._gradients, row)
 
     def finish(self) -> None:
-        """The ranks of `Sharing.batch` call it together, before the backward pass."""
+        """Adds the pass to the step's load, and computes the gradients of the auxiliary loss.
+
+        The ranks of `Sharing.batch` call it together, before the backward pass.
+        """
         load, self._is_open = self._load, False
         load.counts += self._counts.sum(1)
         if self._terms:
@@ -168,8 +179,9 @@ class Routing:
             self._gradients.update(zip(self._terms, gradients, strict=True))
 
     def _slopes(self, counts: Tensor) -> Tensor:
-        """The Switch Transformer's loss is the number of experts times the sum of their loads by their mean scores.
+        """Returns the derivative of the auxiliary loss by each expert's mean score.
 
+        The Switch Transformer's loss is the number of experts times the sum, over experts, of load times mean score.
         DeepSeek V2 and Qwen3 add up the layers' losses, with loads that sum to 1. transformers has one loss for all
         layers, with loads that sum to the number of experts that a token is sent to.
         """

@@ -1,4 +1,4 @@
-"""torchao's FP8 linear layers, in the blocks of diffusers and transformers."""
+"""Puts torchao's FP8 linear layers into the blocks of diffusers and transformers."""
 
 import dataclasses
 from collections.abc import Callable
@@ -13,6 +13,7 @@ from primus.training.tensors import is_adapter
 
 
 def convert_to_fp8(blocks: nn.Module, config: RunConfig, wanted: Callable[[Any, str], bool] = lambda *_: True) -> None:
+    """Replaces each linear layer for which `wanted(layer, name)` holds, except a LoRA's."""
     from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
     if config.precision.scaling == "rowwise":  # as TorchTitan does, against pytorch/pytorch#150859
@@ -28,7 +29,7 @@ def convert_to_fp8(blocks: nn.Module, config: RunConfig, wanted: Callable[[Any, 
 
 
 def count_fp8_layers(config: RunConfig, *models: nn.Module) -> tuple[dict[str, Any], str]:
-    """As facts for `result.json`, and as a note."""
+    """Returns the number of FP8 layers, as facts for `result.json` and as a note for the user."""
     layers = sum(type(module).__name__ == "Float8Linear" for model in models for module in model.modules())
     note = f"The blocks' {layers} linear layers compute in {'emulated FP8' if config.on_cpu else 'FP8'}."
     return {"fp8_layers": layers, "fp8_emulated": config.on_cpu}, note

@@ -2,7 +2,7 @@
 
 import contextlib
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,8 +11,9 @@ from torch import Tensor
 from primus.data.batches import Batch
 from primus.data.rank_group import RankGroup
 from primus.errors import RunFailure
+from primus.objectives.sampling import Completion, SampleRequest
 from primus.training.engine import Samples
-from primus.training.generation import NextLogits, answer_prompts
+from primus.training.generation import NextLogits, answer_prompts, sample_completions
 from primus.training.step import TorchEngine
 
 
@@ -29,8 +30,12 @@ class LanguageEngine(TorchEngine):
     """The engine of a language model. A subclass provides the forward pass, and may provide decoding."""
 
     def generate_samples(self, folder: Path, ranks: RankGroup) -> Samples:
-        with self._inference(), self._autocast, self._decoding():
+        with self._inference(), self._decoding():
             return Samples(answers=answer_prompts(self._config, self._start_decoding, self._device, ranks))
+
+    def sample(self, requests: Sequence[SampleRequest]) -> list[Completion]:
+        with self._inference(), self._decoding():
+            return sample_completions(self._config, self._start_decoding, self._device, requests)
 
     def answer(self, ranks: RankGroup) -> Any:  # TEMPORARY
         return self.generate_samples(Path(), ranks).answers

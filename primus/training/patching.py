@@ -23,7 +23,7 @@ def replace(owner: Any, name: str, new: Any) -> Any:
 
 @contextlib.contextmanager
 def replaced(owner: Any, **new: Any) -> Iterator[None]:
-    """`replace` for each keyword, undone at the end of the block."""
+    """Replaces the attribute that each keyword names, and puts the old values back at the end of the block."""
     with contextlib.ExitStack() as undo:
         for name, value in new.items():
             undo.callback(replace, owner, name, replace(owner, name, value))

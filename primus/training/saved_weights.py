@@ -18,7 +18,7 @@ class SavedWeights(Mapping[str, Tensor]):
     """A checkpoint's weights, each read whole when it is asked for, whatever layout saved it."""
 
     def __init__(self, checkpoint: Path, *, adapter: bool | None = None) -> None:
-        """`adapter=True` takes only a LoRA's weights, and `adapter=False` only the others."""
+        """Takes only a LoRA's weights if `adapter` is True, only the others if it is False, and otherwise all."""
         self._reader = dcp.FileSystemReader(checkpoint)
         metadata = self._reader.read_metadata()
         self._reader.read_metadata = lambda *_, **__: metadata  # type: ignore[method-assign]
@@ -28,7 +28,7 @@ class SavedWeights(Mapping[str, Tensor]):
 
     def __getitem__(self, name: str) -> Tensor:
         tensor = torch.empty(self._saved[name].size, dtype=self._saved[name].properties.dtype)
-        with warnings.catch_warnings(action="ignore"):  # that there is no process group
+        with warnings.catch_warnings(action="ignore"):  # it warns that there is no process group
             dcp.load({f"model.{name}": tensor}, storage_reader=self._reader, no_dist=True)
         return tensor
 
@@ -43,7 +43,7 @@ class SavedWeights(Mapping[str, Tensor]):
 
 
 def indexed_checkpoints(folder: str | None) -> Iterator[Path]:
-    """Yields each of a run's checkpoints that has an intact index, from the newest, and keeps it in use meanwhile."""
+    """Yields a run's checkpoints that have an intact index, newest first. Each is safe from pruning while in use."""
     run = RunFolder(Path(folder or ""))
     for step in reversed(run.saved_steps() if folder else []):
         with checkpoints.in_use(checkpoint := checkpoints.checkpoint_dir(run, step)):

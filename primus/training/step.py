@@ -31,8 +31,6 @@ class TorchEngine(Engine):
     _expert_load: ExpertLoad | None = None
     _loss_context: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
     """Makes the context that encloses the forward and the backward pass."""
-    _autocast: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
-    """The context that encloses the forward pass alone."""
     _averaged_over = 1
     """The number of ranks over which the data-parallel wrapper averages gradients, where the step needs a sum."""
 
@@ -87,7 +85,7 @@ class TorchEngine(Engine):
         return dict(self._trained)
 
     def infer(self, compute: Callable[[Any, Any], Tensor], batch: Any) -> Tensor:
-        with self._inference(), self._autocast:
+        with self._inference():
             return compute(self._model_handle(), batch)
 
     def tensor(self, array: Any) -> Tensor:
@@ -158,8 +156,7 @@ class TorchEngine(Engine):
 
     def _losses(self, batch: Any) -> dict[str, Tensor]:
         """Takes the forward pass, and returns the objective's sums over this rank's batch."""
-        with self._autocast:
-            return self._objective.losses(self._config, self._model_handle(), batch)
+        return self._objective.losses(self._config, self._model_handle(), batch)
 
     def _model_handle(self) -> Any:
         """Returns the model as an objective sees it. By default the engine has those methods itself."""

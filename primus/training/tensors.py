@@ -1,4 +1,4 @@
-"""Weights and gradients, which may be DTensors or wrapped by torchao, and their safetensors files."""
+"""Handles weights and gradients, which may be DTensors or wrapped by torchao, and their safetensors files."""
 
 import contextlib
 import zlib
@@ -22,7 +22,7 @@ _ACCURATE_ELEMENTS = 2**20
 
 
 def plain_name(name: str) -> str:
-    """Without the parts that torch.compile, activation checkpointing and peft add."""
+    """Returns a weight's name without the parts that torch.compile, activation checkpointing and peft add."""
     for wrapper in _WRAPPERS:
         name = name.replace(wrapper, "")
     return name.replace(".default.", ".") if is_adapter(name) else name
@@ -33,7 +33,7 @@ def is_adapter(name: str) -> bool:
 
 
 def unwrapped(tensor: Tensor) -> Tensor:
-    """The same storage without torchao's wrapper, so that a saved weight is a plain tensor."""
+    """Returns the same storage without torchao's wrapper, so that a saved weight is a plain tensor."""
     tensor = tensor.detach()
     if isinstance(tensor, DTensor):
         local, mesh, placements = unwrapped(tensor.to_local()), tensor.device_mesh, tensor.placements
@@ -42,13 +42,16 @@ def unwrapped(tensor: Tensor) -> Tensor:
 
 
 def local_shard(tensor: Tensor) -> Tensor:
-    """This rank's part, as a plain tensor in the same storage."""
+    """Returns this rank's part of a tensor, as a plain tensor in the same storage."""
     tensor = tensor.detach()
     return unwrapped(tensor.to_local() if isinstance(tensor, DTensor) else tensor)
 
 
 def local_gradient(weight: Tensor) -> Tensor:
-    """Laid out as the weight's shard. TP without FSDP leaves a replicated weight's gradient as partial sums."""
+    """Returns this rank's part of a weight's gradient, laid out like the weight's shard.
+
+    That may take a collective, since TP without FSDP leaves a replicated weight's gradient as partial sums.
+    """
     gradient: Any = weight.grad
     if isinstance(weight, DTensor) and gradient.placements != weight.placements:
         gradient = gradient.redistribute(placements=weight.placements)
@@ -57,7 +60,7 @@ def local_gradient(weight: Tensor) -> Tensor:
 
 @torch.no_grad()
 def copy_slice(target: Tensor, whole: Tensor) -> None:
-    """Fills this rank's shard. Every rank has `whole`, so there is no collective."""
+    """Fills this rank's shard of `target` from `whole`. Every rank has `whole`, so there is no collective."""
     target = unwrapped(target)
     if isinstance(target, DTensor):
         mine = distribute_tensor(whole.to(target.device), target.device_mesh, target.placements, src_data_rank=None)
@@ -70,16 +73,19 @@ def gathered(tensor: Tensor) -> Tensor:
 
 
 def total_norm(gradients: list[Tensor]) -> Tensor:
-    """The L2 norm over all shards. DTensors must share one mesh."""
+    """Returns the L2 norm of the gradients over all their shards. Any DTensors must share one mesh."""
     norm = torch.nn.utils.get_total_norm(list(map(_condensed, gradients)), foreach=True)
     if isinstance(norm, DTensor) and norm.device.type != norm.device_mesh.device_type:
-        # Offloaded gradients are on the CPU, where gloo would reduce it. This moves it to the mesh's device.
+        # The norm of offloaded gradients is on the CPU, where gloo would reduce it. This moves it to the mesh's device.
         norm = DTensor.from_local(norm.to_local(), norm.device_mesh, norm.placements, run_check=False)
     return gathered(norm)
 
 
 def _condensed(gradient: Tensor) -> Tensor:
-    """One with the same norm. A CPU adds squares up in order, and so loses up to 0.1% of an embedding's."""
+    """Returns a tensor with the same norm, which for a large gradient on a CPU has a single element.
+
+    A CPU adds squares up in order, and would so lose up to 0.1% of the norm of an embedding's gradient.
+    """
     if gradient.device.type != "cpu" or gradient.numel() <= _ACCURATE_ELEMENTS:
         return gradient
     local = gradient.to_local() if isinstance(gradient, DTensor) else gradient
@@ -91,7 +97,7 @@ def _condensed(gradient: Tensor) -> Tensor:
 
 @torch.no_grad()
 def clip_shards(weights: Iterable[Tensor], max_norm: float, norm: Tensor) -> None:
-    """`clip_grads_with_norm_` on each rank's own shards.
+    """Clips the gradients as `clip_grads_with_norm_` does, but on this rank's shards as plain tensors.
 
     Given DTensors, torch first searches for every tensor's sharding, which on a 3-D mesh takes 0.1 s a tensor.
     """
@@ -101,7 +107,7 @@ def clip_shards(weights: Iterable[Tensor], max_norm: float, norm: Tensor) -> Non
 
 
 def state_of(optimizer: torch.optim.Optimizer, weight: Tensor) -> dict[str, Tensor]:
-    """The live tensors, made as Adam's own first step would make them if it has taken none."""
+    """Returns the optimizer's live tensors for a weight. Before the first step it creates them as Adam would."""
     state = optimizer.state[weight]
     if not state:
         state["step"] = torch.zeros((), device=weight.device if optimizer.defaults["fused"] else "cpu")
@@ -125,7 +131,7 @@ def free_gathered(*models: nn.Module) -> None:
 
 
 def write_weights(named: Iterable[tuple[str, Tensor]], to: Path, stem: str, file_bytes: int = FILE_BYTES) -> None:
-    """One file, or several and their index, named as Hugging Face's libraries look for them."""
+    """Writes one safetensors file, or several and their index, under the names that Hugging Face's libraries expect."""
     contents: list[list[str]] = []
     total = 0
     for tensors in _in_files(named, file_bytes):
@@ -156,7 +162,7 @@ def _in_files(named: Iterable[tuple[str, Tensor]], file_bytes: int) -> Iterator[
 
 
 def open_weights(folder: Path, stem: str) -> dict[str, Any]:
-    """For each tensor's name, the open file that holds it."""
+    """Opens a folder's safetensors files, and returns the file that holds each tensor, by the tensor's name."""
     files = tensor_files(folder, stem)
     opened = {file: safe_open(file, "pt") for file in set(files.values())}
     return {name: opened[file] for name, file in files.items()}

@@ -32,7 +32,7 @@ def targeted_layers(model: Any, config: RunConfig) -> list[str]:
 
 
 def _is_in_attention(model: nn.Module, name: str) -> bool:
-    """Nemotron-H calls every kind of layer a `mixer`, so there only the class tells."""
+    """Tells by a layer's name or by its parent's class, since Nemotron-H names every kind of layer `mixer`."""
     owner = model.get_submodule(name.rpartition(".")[0])
     return bool(re.search(IN_ATTENTION, name)) or type(owner).__name__.endswith("Attention")
 
@@ -44,7 +44,7 @@ def add_adapters(model: nn.Module, config: RunConfig, layers: Sequence[str]) -> 
 
 
 def adapt(model: nn.Module, config: RunConfig, layers: Sequence[str]) -> None:
-    """Adds adapters to those layers of a model that has no weights yet, and sets the type of what is not trained."""
+    """Adds adapters to the named layers of a model that has no values yet, and sets the type of frozen weights."""
     with weights_on_meta():
         add_adapters(model, config, layers)
     if config.has_frozen_weights:
@@ -52,7 +52,7 @@ def adapt(model: nn.Module, config: RunConfig, layers: Sequence[str]) -> None:
     mamba.cast_multipliers(model, config.precision.dtype)
 
 
-def choose_layers(config: RunConfig, device: torch.device, *, as_it_comes: bool) -> tuple[list[str], list[str]]:
+def choose_layers(config: RunConfig, device: torch.device, *, unmodified: bool) -> tuple[list[str], list[str]]:
     """Returns the layers to adapt, and notes for the user. All ranks call it together.
 
     A run that goes on from a saved adapter has that adapter's layers, whichever release and machine chose them.
@@ -61,7 +61,7 @@ def choose_layers(config: RunConfig, device: torch.device, *, as_it_comes: bool)
         return [], []
     by_rank: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(by_rank, saved_adapter_layers(config) if dist.get_rank() == 0 else None)
-    model, saved = model_to_probe(config, as_it_comes=as_it_comes), by_rank[0]
+    model, saved = model_to_probe(config, unmodified=unmodified), by_rank[0]
     if absent := sorted(set(saved) - dict(model.named_modules()).keys()):
         raise RunFailure(
             f"the saved adapter is for {absent[0]}, which this release of transformers does not build. "

@@ -14,12 +14,13 @@ from primus.kernels.packed_attention import packed_kernel
 ATTENTION = "primus"
 """The name under which the library knows Primus's attention."""
 MASKED_ATTENTION = "primus_masked"
-"""The same, with every mask written out as the model's eager attention gets it. Some models compute with the mask."""
+"""The name of Primus's attention with every mask written out, which models that compute with their mask need."""
 DOCUMENTS = "primus_positions"
 """The keyword under which a packed sample's positions reach Primus's attention."""
 
 
 def register_attention(kernel_name: str) -> None:
+    """Registers Primus's attention with the library, under both names, to compute with the named kernel."""
     kernel, within_documents = attention_kernel(kernel_name), packed_kernel(kernel_name)
 
     def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any) -> Any:
@@ -40,7 +41,7 @@ def register_attention(kernel_name: str) -> None:
 
 
 def _with_temperature_of(positions: Tensor, module: Any, query: Tensor) -> Tensor:
-    """Llama 4 has scaled each query by its place in the sample, where its place in its document should decide."""
+    """Returns the queries scaled by their positions in their documents. Llama 4 has used those in the whole sample."""
     if not getattr(module, "attn_temperature_tuning", False) or module.use_rope or query.shape[2] < module.floor_scale:
         return query
 

@@ -1,4 +1,4 @@
-"""Finds the shapes of a model's attention by running it, since each architecture states them in a way of its own."""
+"""Finds the shapes of a model's attention by running it, since each architecture states them differently."""
 
 from collections import Counter
 from typing import Any
@@ -17,7 +17,7 @@ from primus.kernels.checks import Untried, first_line
 
 @torch.no_grad()
 def attention_shapes(config: RunConfig, device: torch.device) -> Shapes:
-    """There are none for a model that computes attention by itself."""
+    """Counts the layers of each shape of attention. It finds none in a model that cannot take Primus's attention."""
     shapes, tokens = Counter[AttentionShape](), config.train.seq_len
 
     def note(_: Any, query: Tensor, key: Tensor, value: Tensor, *__: Any, **___: Any) -> tuple[Tensor, None]:
@@ -28,7 +28,7 @@ def attention_shapes(config: RunConfig, device: torch.device) -> Shapes:
     try:
         model = model_to_probe(config)
         if model.config.get_text_config()._attn_implementation == ATTENTION:
-            transformers.AttentionInterface.register(ATTENTION, note)  # the next model that is built registers its own
+            transformers.AttentionInterface.register(ATTENTION, note)  # `empty_model` registers the real one again
             probe(model, config, device)
     except RunFailure:
         raise

@@ -29,38 +29,41 @@ _SOFTCAPS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_ca
 
 class Outputs(NamedTuple):
     cross_entropy: Tensor
-    """Summed over the labels, unless it was asked for by label."""
+    """The sum over the labels, or each label's value if `by_label` was set."""
     logits: Tensor | None
 
 
 class CausalLM(nn.Module):
-    """The loss is computed within its forward pass, while FSDP has the output layer gathered."""
+    """A model with its loss, which is computed within the forward pass while FSDP has the output layer gathered."""
 
-    def __init__(self, model: Any, config: RunConfig, *, as_it_comes: bool = False, in_one_row: bool = False) -> None:
-        """`as_it_comes` takes the loss from the model's own logits. `in_one_row` lays packed samples end to end."""
+    def __init__(self, model: Any, config: RunConfig, *, unmodified: bool = False, in_one_row: bool = False) -> None:
+        """Wraps the model. `unmodified` takes the loss from its logits, and `in_one_row` lays samples end to end."""
         super().__init__()
-        self.model, self._train, self._as_it_comes = model, config.train, as_it_comes
+        self.model, self._train, self._unmodified = model, config.train, unmodified
         self._fields, self._rotary = model.config.get_text_config(), varying_embeddings(model)
         self._has_sparse_labels, self._in_one_row = source_of(config).packs, in_one_row
         if getattr(self._fields, "output_router_logits", False):  # it would compute an auxiliary loss that is not used
             self._fields.output_router_logits = False
 
     def forward(self, tokens: Tensor, labels: Tensor, documents: Documents, by_label: bool = False) -> Outputs:
-        """`by_label`, the cross-entropy is that of each label."""
+        """Returns the cross-entropy, summed or `by_label`, and the logits unless the loss is fused."""
         inputs = {"input_ids": tokens}
         if self._in_one_row and documents.offsets is not None:
             inputs = {"input_ids": tokens.view(1, -1), "cu_seq_lens_q": documents.offsets}
             inputs["cu_seq_lens_k"], documents = documents.offsets, documents.in_one_row()
         with kept_apart(self.model, self._rotary, documents) as options:
             run = functools.partial(self.model, use_cache=False, return_dict=True, **inputs, **options)
-            if self._train.loss == "fused" and not self._as_it_comes:
+            if self._train.loss == "fused" and not self._unmodified:
                 return Outputs(self._with_fused_loss(run, labels, by_label), None)
             logits = run().logits.reshape(*tokens.shape, -1)
         loss = _of_each_label if by_label else _loss_kernel(self._train.loss == "compiled")
         return Outputs(loss(logits, labels), logits)
 
     def next_logits(self, tokens: Tensor, is_token: Tensor, state: dict[str, Any]) -> Tensor:
-        """`state` carries the key-value cache. A model that returns none reads all the tokens each time."""
+        """Returns the logits of each sample's next token.
+
+        `state` carries the key-value cache between calls. A model that has no cache reads all the tokens each time.
+        """
         lengths = is_token.sum(1, keepdim=True).cpu().numpy()
         if not changes_table_after(self._rotary).isdisjoint(lengths.flatten() - 1):
             state.clear()
@@ -75,7 +78,10 @@ class CausalLM(nn.Module):
         return outputs.logits[:, -1]
 
     def _with_fused_loss(self, run: Callable[[], Any], labels: Tensor, by_label: bool) -> Tensor:
-        """The output layer hands over its input, and gives the model a single column to go on with."""
+        """Runs the model, and computes the loss from the output layer's input without making the logits.
+
+        The output layer is replaced by a function that keeps its input, and returns a single column in place of logits.
+        """
         head, inputs = self.model.get_output_embeddings(), list[Tensor]()
 
         def take_input(hidden: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The memory, collectives and work of a step with the classes of `transformers`. Imports no torch."""
+"""The memory, collectives and work of a step with the classes of `transformers`. This module imports no torch."""
 
 import dataclasses
 import functools
@@ -20,16 +20,18 @@ from primus.weights.hf_config import hf_config
 
 
 class _Block(NamedTuple):
-    """Bytes for each token."""
+    """The activations of one block, in bytes for each token."""
 
     whole: float
     """What the backward pass reads, if nothing is recomputed."""
     kept: dict[str, float]
-    """By rung."""
+    """What each checkpointing policy keeps."""
     scratch: float
+    """The temporary tensors of the backward pass."""
 
 
 def writes_scores_out(config: Config) -> bool:
+    """Returns whether attention holds every score in memory, as it must for sinks or capped scores without flex."""
     kind, caps_scores = _architecture(config.model)
     return (kind.has_sinks or caps_scores) and config.kernels.attention != "flex"
 
@@ -82,51 +84,54 @@ def tensors(config: RunConfig) -> Tensors:
 
 
 def _peak(config: RunConfig, *, in_pools: bool) -> Tensors:
-    """The peak is at the loss, in the last or the first block's backward pass, or as the embeddings are reduced."""
+    """Returns the tensors at a step's peak, with `in_pools` as the GPU's allocator holds them.
+
+    The peak is at the loss, in the last or the first block's backward pass, or as the embeddings are reduced.
+    """
     model, train, item, shards = config.model, config.train, costs.item_bytes(config), config.parallelism.dp_shard
-    own, block, rungs = _counts(model), _block(config), layer_policies(config)
-    kept = sum(block.kept[rung] for rung in rungs)
-    again = max(block.whole - block.kept[rung] for rung in rungs) + block.scratch
+    sizes, block, policies = _counts(model), _block(config), layer_policies(config)
+    kept = sum(block.kept[policy] for policy in policies)
+    recomputed = max(block.whole - block.kept[policy] for policy in policies) + block.scratch
     if config.lora.rank:
-        return frozen_costs.tensors(config, kept, again)
-    tokens, layer = train.local_batch_size * train.seq_len, own.blocks / model.n_layers
-    weights, uses_fsdp = 4 * (own.outer + own.blocks) / shards, config.world_size > 1 or item < 4
+        return frozen_costs.tensors(config, kept, recomputed)
+    tokens, layer = train.local_batch_size * train.seq_len, sizes.blocks / model.n_layers
+    weights, uses_fsdp = 4 * (sizes.outer + sizes.blocks) / shards, config.world_size > 1 or item < 4
     copied, accumulates = item * (shards > 1 or item < 4), train.grad_accum > 1
-    unreduced = 4 * (own.outer + own.blocks) * (accumulates and train.defer_reduction == "all")
+    unreduced = 4 * (sizes.outer + sizes.blocks) * (accumulates and train.defer_reduction == "all")
 
     early = weights * ((accumulates and not unreduced) or (uses_fsdp and in_pools))
-    late = max(weights - 4 * own.outer / shards, early)
-    gathered = unreduced + copied * (own.outer + layer * (model.n_layers if train.keep_gathered else 1))
-    left = gathered if accumulates else copied * (own.outer + layer)
+    late = max(weights - 4 * sizes.outer / shards, early)
+    gathered = unreduced + copied * (sizes.outer + layer * (model.n_layers if train.keep_gathered else 1))
+    left = gathered if accumulates else copied * (sizes.outer + layer)
     prefetched, head_gradient = copied * layer * (not train.keep_gathered), item * model.vocab_size * model.dim
     sent = 4 * layer * uses_fsdp
-    kept, again = tokens * kept, tokens * again
+    kept, recomputed = tokens * kept, tokens * recomputed
     at_loss = kept + tokens * (4 + 2 * item) * model.dim
     moments = [
         *(
             Tensors(0, early, 0, gathered, at_loss, alive, slack)
             for alive, slack, _ in costs.loss_peaks(config, tokens)
         ),
-        Tensors(0, early, 0, gathered + prefetched + head_gradient, kept + again),
+        Tensors(0, early, 0, gathered + prefetched + head_gradient, kept + recomputed),
         Tensors(0, early, 0, gathered + head_gradient + sent + item * layer / 2, kept),
         Tensors(0, late, 0, left + head_gradient + sent, tokens * (block.whole + block.scratch)),
         Tensors(0, late, 0, left + prefetched + head_gradient + sent + item * layer * uses_fsdp),
-        Tensors(0, weights, 0, (item + 4) * own.outer if uses_fsdp else head_gradient * model.tie_embeddings),
+        Tensors(0, weights, 0, (item + 4) * sizes.outer if uses_fsdp else head_gradient * model.tie_embeddings),
     ]
     peak = max(moments, key=lambda each: each.alive + each.slack * in_pools)
-    stranded = 0 if config.on_cpu else 2 * copied * layer + again
+    stranded = 0 if config.on_cpu else 2 * copied * layer + recomputed
     update = _update(config)
     peak = dataclasses.replace(peak, weights=weights, optimizer=update.state_bytes, slack=peak.slack + stranded)
     return update.peak(peak)
 
 
 def _update(config: RunConfig) -> optimizer_costs.Update:
-    own, shards = _counts(config.model), config.parallelism.dp_shard
-    return optimizer_costs.Update(config, (own.outer + own.blocks) / shards, own.blocks / shards)
+    sizes, shards = _counts(config.model), config.parallelism.dp_shard
+    return optimizer_costs.Update(config, (sizes.outer + sizes.blocks) / shards, sizes.blocks / shards)
 
 
 def collectives(config: RunConfig) -> list[Collective]:
-    layout, train, own, layers = config.parallelism, config.train, _counts(config.model), config.model.n_layers
+    layout, train, sizes, layers = config.parallelism, config.train, _counts(config.model), config.model.n_layers
     traffic = functools.partial(
         costs.fsdp_traffic,
         passes=train.grad_accum,
@@ -135,8 +140,8 @@ def collectives(config: RunConfig) -> list[Collective]:
         stays_gathered=train.keep_gathered,
         deferred=train.defer_reduction,
     )
-    block, dtype = own.blocks // layers, config.precision.dtype
-    found = traffic("embedding", dtype, own.outer, own.outer, reshards=False)
+    block, dtype = sizes.blocks // layers, config.precision.dtype
+    found = traffic("embedding", dtype, sizes.outer, sizes.outer, reshards=False)
     found += traffic("block", dtype, block, block, units=layers, reshards=not train.keep_gathered)
     found = [each for each in found if each.ranks > 1]
     found = frozen_costs.collectives(config, found) if config.lora.rank else found
@@ -144,23 +149,25 @@ def collectives(config: RunConfig) -> list[Collective]:
 
 
 def work(config: RunConfig) -> Work:
-    model, train, own, rungs = config.model, config.train, _counts(config.model), layer_policies(config)
-    tokens, active = train.local_batch_size * train.seq_len * train.grad_accum, own.blocks - own.idle
+    model, train, sizes, policies = config.model, config.train, _counts(config.model), layer_policies(config)
+    tokens, active = train.local_batch_size * train.seq_len * train.grad_accum, sizes.blocks - sizes.idle
     mlp = max(
         0, 1 - 2 * model.dim * (model.n_heads + model.kv_heads) * model.head_size * model.n_layers / max(active, 1)
     )
-    repeated = fmean({"none": 0, "gemms": 0, "projections": 2 / 3 * mlp}.get(rung, 1 - mlp / 3) for rung in rungs)
+    repeated = fmean(
+        {"none": 0, "gemms": 0, "projections": 2 / 3 * mlp}.get(policy, 1 - mlp / 3) for policy in policies
+    )
     gemms = 2 * (3 + repeated) * tokens * active
     experts = model.n_moe_layers * model.moe.top_k * expert_parameters(model)
     in_fp8 = gemms * max(0, 1 - experts / max(active, 1)) if config.precision.scaling else 0
     # Causal attention skips half the scores, unless it writes them out.
     scores = tokens * train.seq_len * model.n_heads * model.n_layers / (1 if writes_scores_out(config) else 2)
-    attention = 2 * scores * sum(model.head_sizes) * (3.5 + rungs.count("full") / len(rungs))
+    attention = 2 * scores * sum(model.head_sizes) * (3.5 + policies.count("full") / len(policies))
 
-    passes = 3 + (1 - rungs.count("none") / len(rungs))
+    passes = 3 + (1 - policies.count("none") / len(policies))
     streamed = 2 * passes * tokens * model.n_layers * _block(config).whole * (1 if train.compile else 2)
     streamed += tokens * model.vocab_size * costs.LOGIT_BYTES[train.loss]
-    streamed += 4 * costs.item_bytes(config) * (own.blocks + own.outer)
+    streamed += 4 * costs.item_bytes(config) * (sizes.blocks + sizes.outer)
     if config.precision.scaling:
         operands = tokens * model.n_layers * (8 * model.dim + 3 * model.ffn_dim) + train.grad_accum * active
         streamed += operands * (2 * costs.item_bytes(config) + 2 if train.compile else costs.EAGER_CAST_BYTES)

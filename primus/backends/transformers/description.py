@@ -1,4 +1,4 @@
-"""What the transformers backend can run, and a run in that library's terms. Imports no torch."""
+"""What the transformers backend can run, and a run in that library's terms. This module imports no torch."""
 
 import functools
 import importlib.util
@@ -59,7 +59,7 @@ def native_options(config: RunConfig) -> dict[str, Any]:
 
 
 def model_settings(config: Config) -> Settings:
-    """The `config.json` that the model is built from."""
+    """Returns the content of the `config.json` that the model is built from."""
     settings, stored = hf_config(config), architectures.stored_settings(config.model)
     if config.model.family != HUGGING_FACE:
         settings |= {name: stored[name] for name in ["initializer_range"] if name in stored}
@@ -70,7 +70,7 @@ def model_settings(config: Config) -> Settings:
 
 
 def _has_attention(settings: Settings) -> bool:
-    """A hybrid of Mamba and attention lists its layers' kinds, and a shortened one may have no attention left."""
+    """Returns whether any layer is attention. A Mamba hybrid that was cut to a few layers may have none left."""
     fields = architectures.text_section(settings)
     if fields.get("model_type") not in _MAMBA_HYBRIDS:
         return fields.get("model_type") not in _WITHOUT_ATTENTION
@@ -79,7 +79,7 @@ def _has_attention(settings: Settings) -> bool:
 
 
 def _check_causal(name: str, fields: Settings) -> None:
-    """The self-check finds any other model that sees ahead, on the ranks."""
+    """Refuses a config that says its attention sees later tokens. The self-check finds any other such model."""
     for field, values in _SEES_AHEAD.items():
         if fields.get(field) in values:
             raise Refusal(
@@ -89,6 +89,7 @@ def _check_causal(name: str, fields: Settings) -> None:
 
 
 def _check_code(config: RunConfig, settings: Settings) -> None:
+    """Refuses a model whose class is neither in the installed transformers nor in remote code that is trusted."""
     model, kind = config.model, settings["model_type"]
     has_own_code = "AutoModelForCausalLM" in (settings.get("auto_map") or {})
     if model.trust_remote_code and not has_own_code:
@@ -108,7 +109,7 @@ def _check_code(config: RunConfig, settings: Settings) -> None:
 
 @functools.cache
 def _installed_model_types() -> frozenset[str]:
-    """From the library's own table, read as text: importing it would import torch."""
+    """Returns the causal model types that transformers lists. Its table is read as text, since it imports torch."""
     package = importlib.util.find_spec("transformers")
     table = Path(package.origin if package and package.origin else "/").parent / "models/auto/modeling_auto.py"
     text = table.read_text("utf-8") if table.is_file() else ""

@@ -27,7 +27,7 @@ class Documents:
     lengths: NDArray[np.int64]
     """The length of each token's document, and 0 for padding."""
     positions: Tensor | None = None
-    """Each token's place in its document, where a sample may hold several."""
+    """Each token's position in its document. It is None unless a sample may hold several documents."""
     offsets: Tensor | None = None
     """Where each document begins if the samples are laid end to end, and where the last one ends."""
 
@@ -75,7 +75,7 @@ def _mask(
     mask_function: Callable[..., Tensor] = causal_mask_function,
     **options: Any,
 ) -> Any:
-    """Returns None where attention is plainly causal within every document, and Primus's kernel can take it."""
+    """Returns the library's mask confined to each document, or None if Primus's causal kernel needs no mask."""
     positions, window = documents.positions, options.get("local_size")
     assert positions is not None
     if has_kernel and options.get("allow_is_causal_skip") and (window is None or documents.lengths.max() <= window):
@@ -92,7 +92,10 @@ def _mask(
 
 @contextlib.contextmanager
 def rotary_tables_by_length(rotary: Sequence[Any], lengths: NDArray[np.int64]) -> Iterator[None]:
-    """LongRoPE and dynamic scaling choose one table for a whole batch, by the largest position in it."""
+    """Gives each document, within the block, the rotary table of its own length.
+
+    LongRoPE and dynamic scaling would choose one table for a whole batch, by the largest position in it.
+    """
     with contextlib.ExitStack() as undo:
         for module in rotary:
             undo.enter_context(replaced(module, forward=partial(_tables, module, module.forward, lengths)))
@@ -100,7 +103,7 @@ def rotary_tables_by_length(rotary: Sequence[Any], lengths: NDArray[np.int64]) -
 
 
 def changes_table_after(rotary: Sequence[Any]) -> set[int]:
-    """Returns the lengths past which LongRoPE turns all of a document's keys otherwise, so that a cache is stale."""
+    """Returns the lengths past which LongRoPE switches to another table, which makes a key-value cache stale."""
     limits = (_scaling(module, kind) for module in rotary for kind in _rope_types(module))
     return {limit for rope_type, limit in limits if rope_type == "longrope"}
 
@@ -112,7 +115,7 @@ def varying_embeddings(model: nn.Module) -> list[Any]:
 
 
 def forget_lengths(module: Any) -> None:
-    """A dynamic table stays that of the longest sample that it has seen."""
+    """Resets a dynamic rotary table, which would otherwise stay scaled for the longest sample that it has seen."""
     for layer_type in (name for name, kind in _rope_types(module).items() if kind == "dynamic"):
         prefix = f"{layer_type}_" if layer_type else ""
         setattr(module, f"{prefix}inv_freq", getattr(module, f"{prefix}original_inv_freq"))
@@ -140,7 +143,7 @@ def _tables(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    """Calls the embedding once for each table that some document needs, and gives each token its own."""
+    """Calls the embedding once for each table that some document needs, and gives each token its document's table."""
     rope_type, limit = _scaling(module, next(iter(args), kwargs.get("layer_type")))
     is_long = lengths > limit
     groups = [(lengths > 0) & ~is_long]

@@ -38,17 +38,17 @@ class TransformersEngine(LanguageEngine, FsdpEngine):
         setup, check = _checked_setup(config, device)
         config = setup.settings(config)
 
-        adapted, of_adapters = adapters.choose_layers(config, device, as_it_comes=setup.as_it_comes)
-        self._model = model = empty_model(config, as_it_comes=setup.as_it_comes, attention=setup.attention)
+        adapted, lora_notes = adapters.choose_layers(config, device, unmodified=setup.unmodified)
+        self._model = model = empty_model(config, unmodified=setup.unmodified, attention=setup.attention)
         adapters.adapt(model, config, adapted)
-        of_adapters += add_token_rows(config, device, model.get_input_embeddings(), model.get_output_embeddings())
+        lora_notes += add_token_rows(config, device, model.get_input_embeddings(), model.get_output_embeddings())
         blocks = prepare_blocks(model, config)
-        self._root = CausalLM(model, config, as_it_comes=setup.as_it_comes, in_one_row=setup.in_one_row)
+        self._root = CausalLM(model, config, unmodified=setup.unmodified, in_one_row=setup.in_one_row)
         if config.world_size > 1 or (config.precision.dtype != "float32" and not config.has_frozen_weights):
             shard_model(self._root, blocks, config, self._meshes)
             register_fsdp_forward_method(self._root, "next_logits")
         weights.allocate(model, device)
-        if not config.checkpoint.init_from or task_of(config).mirrors:  # a measurement loads none
+        if not config.checkpoint.init_from or task_of(config).mirrors:  # `task=measure` loads no weights
             weights.initialise(config, self.weights(), device)
         initialise_adapters(self.weights(), config.seed, device)
 
@@ -59,10 +59,10 @@ class TransformersEngine(LanguageEngine, FsdpEngine):
         self._routers = routers = Routers(blocks if config.model.n_moe_layers else nn.ModuleList(), config)
         if routers.layers:
             sharing = Sharing(batch=dist.group.WORLD if config.world_size > 1 else None)
-            own: dict[str, Any] = {"routers": len(routers.layers), "aux_weight": routers.aux_weight(model)}
-            self._expert_load = ExpertLoad(config, device, sharing, routers.biases(), **own)
+            options: dict[str, Any] = {"routers": len(routers.layers), "aux_weight": routers.aux_weight(model)}
+            self._expert_load = ExpertLoad(config, device, sharing, routers.biases(), **options)
         self.facts, self.notes = self._describe(check, setup)
-        self.notes += of_adapters
+        self.notes += lora_notes
 
     def weights(self) -> dict[str, Tensor]:
         return weights.named_weights(self._model)
@@ -89,10 +89,11 @@ class TransformersEngine(LanguageEngine, FsdpEngine):
             outputs = self._root(*inputs)
         routing = Routing(self._expert_load, self.tensor(without_padding(batch)))
         if self._objective.needs_logits:  # the auxiliary loss goes with what the objective is sure to use
-            return outputs._replace(logits=self._routers.show(seen, routing, outputs.logits))
-        return outputs._replace(cross_entropy=self._routers.show(seen, routing, outputs.cross_entropy))
+            return outputs._replace(logits=self._routers.record(seen, routing, outputs.logits))
+        return outputs._replace(cross_entropy=self._routers.record(seen, routing, outputs.cross_entropy))
 
     def _describe(self, check: SelfCheck, setup: Setup) -> tuple[dict[str, Any], list[str]]:
+        """Returns the facts for `result.json` and the notes for the user. It fails an FP8 run that has no FP8 layer."""
         config, model, name = self._config, self._model, type(self._model).__name__
         facts = {
             "model_class": name,
@@ -109,8 +110,8 @@ class TransformersEngine(LanguageEngine, FsdpEngine):
         elif setup != Setup():
             notes.append(f"{name} needs a mask over all pairs of tokens, which takes more memory than planned.")
         if config.lora.rank:
-            of_lora, more = self._describe_lora()
-            facts, notes = facts | of_lora, [*notes, *more]
+            lora_facts, lora_notes = self._describe_lora()
+            facts, notes = facts | lora_facts, [*notes, *lora_notes]
         if config.precision.scaling:
             fp8, note = count_fp8_layers(config, model)
             if not fp8["fp8_layers"]:
@@ -128,7 +129,7 @@ def _checked_setup(config: RunConfig, device: torch.device) -> tuple[Setup, Self
         checks: list[Any] = [None] * dist.get_world_size()
         dist.all_gather_object(checks, miniature.check(setup))
         if (check := min(checks, key=lambda each: each.passed)).passed:
-            return setup, failures[0] if setup.as_it_comes else check
+            return setup, failures[0] if setup.unmodified else check
         failures.append(check)
     source, name, problem = source_of(config), config.model.name, failures[-1].problem
     if config.isolates_documents:
@@ -142,4 +143,4 @@ def _checked_setup(config: RunConfig, device: torch.device) -> tuple[Setup, Self
             f"padding changes what {name} computes: {problem}. Use a train.seq_len within its original context, "
             "or another model."
         )
-    return SETUPS[-1], failures[0]  # the model's own formula, on samples that it takes as they are
+    return SETUPS[-1], failures[0]  # no documents need keeping apart, so the model's own forward pass is right

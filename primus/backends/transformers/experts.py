@@ -8,7 +8,7 @@ from primus.training.tensors import plain_name
 
 
 def gates_and_ups(model: nn.Module) -> set[str]:
-    """The names of the weights in which the library has joined two matrices that a model's files keep apart."""
+    """Returns the names of the weights in which the library has joined an expert's gate and up projections."""
     return {
         f"{plain_name(path)}.gate_up_proj"
         for path, module in model.named_modules()
@@ -17,6 +17,7 @@ def gates_and_ups(model: nn.Module) -> set[str]:
 
 
 def separate(joined: set[str], name: str, weight: Tensor) -> Mapping[str, Tensor]:
+    """Returns views of the gate and the up projection of a joined weight, and any other weight as it is."""
     if name not in joined:
         return {name: weight}
     return dict(zip((f"{name}.gate", f"{name}.up"), weight.chunk(2, dim=1), strict=True))

@@ -1,4 +1,4 @@
-"""One block of each kind at a rank's own shapes, for the trials of FP8 and of compiled code."""
+"""Builds one block of each kind at the run's shapes, for the start-up checks of FP8 and of compiled code."""
 
 import contextlib
 import functools
@@ -17,21 +17,21 @@ from primus.config.convert import updated
 from primus.config.schema import RunConfig
 from primus.errors import RunFailure
 from primus.families.hugging_face import fewest_layers
-from primus.kernels import checks as trials
+from primus.kernels import checks
 from primus.kernels.checks import FastPath
 from primus.kernels.packed_attention import example_positions
 from primus.training.checkpointing_policies import layer_policies
 
 _SMALL = 64
-"""The vocabulary, and an expert's width. Neither is compiled with a block, nor converted."""
+"""The size given to the vocabulary and to an expert's width, since neither is compiled or converted to FP8."""
 
 
 def fp8_layers(config: RunConfig, device: torch.device) -> Iterator[FastPath]:
     rows = config.train.local_batch_size * config.train.seq_len
     with _setting_up():
         plain = blocks_of(_few_layers(config, device))
-    to_fp8(converted := trials.with_same_weights(plain), config)
-    return trials.fp8_layers(converted, plain, rows)
+    to_fp8(converted := checks.with_same_weights(plain), config)
+    return checks.fp8_layers(converted, plain, rows)
 
 
 def compiled_blocks(config: RunConfig, device: torch.device) -> Iterator[FastPath]:
@@ -40,24 +40,27 @@ def compiled_blocks(config: RunConfig, device: torch.device) -> Iterator[FastPat
     for kind, plain, args, kwargs in calls:
         hidden = args[0] if args else kwargs["hidden_states"]
         run = functools.partial(_run, args, kwargs)
-        for rung in (rungs := dict.fromkeys(layer_policies(config))):
-            part = trials.with_same_weights(plain)
+        for policy in (policies := dict.fromkeys(layer_policies(config))):
+            part = checks.with_same_weights(plain)
             if config.precision.scaling:
                 to_fp8(part, config)
-            compiled, eager = functools.partial(run, wrap_block(part, config, rung)), functools.partial(run, plain)
-            name = f"{kind} ({rung})" if len(rungs) > 1 else kind
-            yield FastPath(name, compiled, eager, [torch.randn_like(hidden)], trials.trained_weights(plain))
+            compiled, eager = functools.partial(run, wrap_block(part, config, policy)), functools.partial(run, plain)
+            name = f"{kind} ({policy})" if len(policies) > 1 else kind
+            yield FastPath(name, compiled, eager, [torch.randn_like(hidden)], checks.trained_weights(plain))
 
 
 @contextlib.contextmanager
 def _setting_up() -> Iterator[None]:
-    """An architecture may not take fewer layers, or Primus's attention. The self-check deals with that."""
+    """Skips the start-up check if its small model cannot be built or run.
+
+    An architecture may not take fewer layers, or Primus's attention. The self-check deals with that.
+    """
     try:
         yield
     except (torch.OutOfMemoryError, RunFailure):
         raise
     except Exception as error:
-        raise trials.Untried(trials.first_line(error)) from None
+        raise checks.Untried(checks.first_line(error)) from None
 
 
 def _few_layers(config: RunConfig, device: torch.device) -> Any:
@@ -67,12 +70,12 @@ def _few_layers(config: RunConfig, device: torch.device) -> Any:
     for weight in model.parameters():
         weight.data = weight.data.to(getattr(torch, config.precision.dtype))
     allocate(model, device)
-    trials.randomise(model)
+    checks.randomise(model)
     return model
 
 
 def _calls(config: RunConfig, model: Any, device: torch.device) -> Iterator[tuple[str, nn.Module, Any, Any]]:
-    """Each kind of compiled part, with the arguments that the model gives it: masks, rotary tables and the like."""
+    """Yields each kind of compiled part with the arguments that the model gives it, such as masks and rotary tables."""
     calls: dict[tuple[Any, ...], tuple[nn.Module, Any, Any]] = {}
 
     def note(part: nn.Module, args: Any, kwargs: Any) -> None:

@@ -1,4 +1,4 @@
-"""What Mamba's layers need, above all where mamba-ssm's kernels run them, as they do on a GPU in AMD's image."""
+"""Adjusts Mamba's layers, mostly for mamba-ssm's kernels, which run them on a GPU in AMD's image."""
 
 import importlib.util
 
@@ -17,8 +17,8 @@ def is_mixer(module: nn.Module) -> bool:
 def call_replaced_projections(model: nn.Module) -> None:
     """Has each mixer call any projection that has an adapter or computes in FP8.
 
-    In training, a mixer hands its projections' `.weight` to one fused kernel and never calls them. Otherwise it runs
-    the convolution's kernel and the scan's one by one, which have gradients too, and calls the projections itself.
+    In training, a mixer hands its projections' `.weight` to one fused kernel and never calls them. In evaluation
+    mode it runs separate kernels for the convolution and the scan, which have gradients too, and calls the projections.
     """
     for mixer in filter(is_mixer, model.modules()):
         projections = (getattr(mixer, name) for name in _READ_BY_THE_FUSED_KERNEL if hasattr(mixer, name))
@@ -27,12 +27,15 @@ def call_replaced_projections(model: nn.Module) -> None:
 
 
 def cast_multipliers(model: nn.Module, dtype: str) -> None:
-    """Falcon-H1 multiplies its projections by a buffer, and its convolution refuses a product that is float32."""
+    """Casts the buffer by which Falcon-H1 multiplies its projections, since its convolution refuses float32."""
     for mixer in filter(is_mixer, model.modules()):
         if "mup_vector" in (buffers := dict(mixer.named_buffers(recurse=False))):
             mixer.mup_vector = buffers["mup_vector"].to(getattr(torch, dtype))
 
 
 def has_scan_kernels(module: nn.Module, config: RunConfig) -> bool:
-    """Whether it must stay uncompiled. Compiled, transformers 5.10 gives up the kernels for its slow scan."""
+    """Returns whether mamba-ssm's kernels run a part of the module, which must then stay uncompiled.
+
+    Under the compiler, transformers 5.10 gives up those kernels for its slow scan.
+    """
     return not config.on_cpu and any(map(is_mixer, module.modules())) and bool(importlib.util.find_spec("mamba_ssm"))

@@ -30,9 +30,9 @@ IN_ATTENTION = "attn|attention"
 
 
 def library_config(config: RunConfig) -> Any:
-    """Without dropout, whose draws would depend on the layout."""
+    """Returns the model's transformers config. Dropout is turned off, since its draws would depend on the layout."""
     settings = model_settings(config)
-    with tempfile.TemporaryDirectory() as scratch:  # the library reads older spellings only from a file
+    with tempfile.TemporaryDirectory() as scratch:  # the library converts older forms of a config only from a file
         Path(scratch, "config.json").write_text(json.dumps(settings))
         if config.model.trust_remote_code:
             built = _own_config_class(config, settings).from_pretrained(scratch)
@@ -65,7 +65,7 @@ def _own_config_class(config: RunConfig, settings: dict[str, Any]) -> Any:
 
 
 def build_model(config: RunConfig, *, attention: str | None = None, experts: str | None = None) -> Any:
-    """With the library's own names for the two implementations. None is its default."""
+    """Builds the model with the library's `attention` and `experts` implementations of those names, or its defaults."""
     own, chosen = library_config(config), {"attn_implementation": attention}
     if experts:
         chosen["experts_implementation"] = experts
@@ -73,14 +73,17 @@ def build_model(config: RunConfig, *, attention: str | None = None, experts: str
         model = transformers.AutoModelForCausalLM.from_config(
             own, trust_remote_code=config.model.trust_remote_code, **chosen
         )
-    for module in model.modules():  # a router's jitter is random too, but some have a use for its size in evaluation
+    for module in model.modules():  # evaluation mode stops a router's random jitter; some use its size even then
         module.training = not any("jitter" in name for name in vars(module))
     return model
 
 
 @contextlib.contextmanager
 def weights_on_meta(*, but_vectors: bool = False) -> Iterator[None]:
-    """Buffers stay real. On the meta device, those that no checkpoint has, such as rotary tables, would be lost."""
+    """Puts the parameters that are made within the block on the meta device, with `but_vectors` only the matrices.
+
+    Buffers stay real. Those that no checkpoint has, such as rotary tables, would otherwise be lost.
+    """
 
     def move(_: nn.Module, __: str, weight: nn.Parameter) -> Any:
         stays = weight.is_meta or (but_vectors and weight.ndim < 2)
@@ -91,28 +94,28 @@ def weights_on_meta(*, but_vectors: bool = False) -> Iterator[None]:
 
 
 def skeleton(config: RunConfig, *, but_vectors: bool = False) -> Any:
-    """For its names, shapes and rules. It is never run."""
+    """Returns the model without values, to read its names, shapes and conversion rules from. It is never run."""
     with weights_on_meta(but_vectors=but_vectors):
         return build_model(config, attention="eager")
 
 
-def empty_model(config: RunConfig, *, as_it_comes: bool = False, attention: str | None = None) -> Any:
-    """Returns the model with Primus's kernels, unless it is to be `as_it_comes` or `attention` names another."""
+def empty_model(config: RunConfig, *, unmodified: bool = False, attention: str | None = None) -> Any:
+    """Returns the model without values. It has Primus's kernels, unless it is `unmodified` or `attention` is given."""
     register_attention(config.kernels.attention)
-    experts = "eager" if config.kernels.grouped_mm == "loop" and not as_it_comes else None
-    attention = attention or attention_of(config, as_it_comes=as_it_comes)
+    experts = "eager" if config.kernels.grouped_mm == "loop" and not unmodified else None
+    attention = attention or attention_of(config, unmodified=unmodified)
     with weights_on_meta():
         return build_model(config, attention=attention, experts=experts)
 
 
-def attention_of(config: RunConfig, *, as_it_comes: bool = False) -> str | None:
+def attention_of(config: RunConfig, *, unmodified: bool = False) -> str | None:
     """Returns the library's name for the fastest attention that the model can take. None is its default."""
     plain = skeleton(config)
-    if not as_it_comes and config.kernels.attention == "flex" and plain._supports_flex_attn:
+    if not unmodified and config.kernels.attention == "flex" and plain._supports_flex_attn:
         return "flex_attention"  # the library's own, which has windows, sinks and caps
     if getattr(plain.config.get_text_config(), "attn_logit_softcapping", None):
         return "eager"  # SDPA has no cap on its scores, and some releases of the library drop it in silence
-    return ATTENTION if not as_it_comes and plain._supports_attention_backend and plain._supports_sdpa else None
+    return ATTENTION if not unmodified and plain._supports_attention_backend and plain._supports_sdpa else None
 
 
 def is_dense_linear(layer: nn.Module, name: str) -> bool:
@@ -121,7 +124,7 @@ def is_dense_linear(layer: nn.Module, name: str) -> bool:
 
 
 def blocks_of(model: nn.Module) -> nn.ModuleList:
-    """The list that holds most of the language model's parameters."""
+    """Returns the model's blocks: the list of modules that holds most of the language model's parameters."""
     modules = (each for name, each in model.named_modules() if not re.search("vision|visual|audio", name))
     lists = [each for each in modules if isinstance(each, nn.ModuleList)]
     return max(lists, key=lambda each: sum(weight.numel() for weight in each.parameters()), default=nn.ModuleList())
@@ -132,7 +135,10 @@ def has_experts(module: nn.Module) -> bool:
 
 
 def compiled_parts(block: nn.Module, config: RunConfig) -> list[nn.Module]:
-    """Experts take a number of tokens that only the data tells, and routers are watched through hooks."""
+    """Returns the block if it can be compiled whole, and otherwise those of its children that can.
+
+    Experts stay eager since their number of tokens depends on the data, and routers since hooks watch them.
+    """
 
     def stays_eager(module: nn.Module) -> bool:
         return has_experts(module) or mamba.has_scan_kernels(module, config)
@@ -144,7 +150,11 @@ def compiled_parts(block: nn.Module, config: RunConfig) -> list[nn.Module]:
 
 
 def to_fp8(block: nn.Module, config: RunConfig) -> None:
-    """Routers decide between close alternatives, and an expert may get no token to take a scale from."""
+    """Converts a block's linear layers to FP8, if their sizes are multiples of 16.
+
+    Routers are left out since they decide between close alternatives, and routed experts since one may get no token
+    to take a scale from.
+    """
 
     def wanted(layer: Any, name: str) -> bool:
         return (
@@ -157,7 +167,8 @@ def to_fp8(block: nn.Module, config: RunConfig) -> None:
     mamba.call_replaced_projections(block)
 
 
-def wrap_block(block: nn.Module, config: RunConfig, rung: str) -> nn.Module:
+def wrap_block(block: nn.Module, config: RunConfig, policy: str) -> nn.Module:
+    """Returns the block under a checkpointing policy, and compiled as far as the run asks and the block allows."""
     own = {name: weight for name, weight in block.named_parameters() if not is_adapter(name)}
     in_attention = {tuple(sorted(weight.shape)) for name, weight in own.items() if re.search(IN_ATTENTION, name)}
     gemms: dict[str, Callable[[torch.Size], bool]] = {
@@ -169,23 +180,27 @@ def wrap_block(block: nn.Module, config: RunConfig, rung: str) -> nn.Module:
     parts = compiled_parts(block, config) if config.train.compile else []
     for part in parts if parts != [block] else ():
         part.forward = torch.compile(part.forward)
-    return checkpoint_and_compile(block, config, rung, gemms, compiles=parts == [block])
+    return checkpoint_and_compile(block, config, policy, gemms, compiles=parts == [block])
 
 
 def prepare_blocks(model: nn.Module, config: RunConfig) -> nn.ModuleList:
-    blocks, rungs = blocks_of(model), layer_policies(config)
+    """Applies FP8, activation checkpointing and compilation to the model's blocks in place, and returns them."""
+    blocks, policies = blocks_of(model), layer_policies(config)
     for index, block in enumerate(blocks):
         if config.precision.scaling:
             to_fp8(block, config)
         for module in block.modules():
             if isinstance(getattr(module, "experts", None), nn.ModuleList | nn.ModuleDict):
                 module.register_forward_hook(_give_idle_experts_gradients)
-        blocks[index] = wrap_block(block, config, rungs[index % len(rungs)])
+        blocks[index] = wrap_block(block, config, policies[index % len(policies)])
     return blocks
 
 
 def _give_idle_experts_gradients(module: Any, _: Any, output: Any) -> None:
-    """Where each is a module, one without tokens would have none, and its rank would reduce fewer than the others."""
+    """Gives zero gradients to the experts that got no token, in a layer whose experts are separate modules.
+
+    Their rank would otherwise reduce fewer gradients than the other ranks.
+    """
     hidden, weights = output[0] if isinstance(output, tuple) else output, list(module.experts.parameters())
 
     def fill(_: Tensor) -> None:

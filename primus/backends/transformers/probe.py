@@ -17,10 +17,10 @@ _TOKENS_ON_A_CPU, _TOKENS_ON_A_GPU = 16, 1024
 """Triton tunes a kernel on its first call and keeps that tuning for the run, so on a GPU the sample is not tiny."""
 
 
-def model_to_probe(config: RunConfig, *, as_it_comes: bool = False) -> Any:
+def model_to_probe(config: RunConfig, *, unmodified: bool = False) -> Any:
     """Returns the run's model at its full depth and width, with the kernels that take any shape."""
     plain = updated(config, {"kernels.attention": "sdpa", "kernels.grouped_mm": "loop"})
-    return empty_model(plain, as_it_comes=as_it_comes)
+    return empty_model(plain, unmodified=unmodified)
 
 
 def probe(model: Any, config: RunConfig, device: torch.device) -> Tensor:
@@ -37,7 +37,7 @@ def _saving_nothing() -> saved_tensors_hooks:
 
 @contextlib.contextmanager
 def _zeros_for_weights(model: nn.Module, dtype: torch.dtype, device: torch.device) -> Iterator[None]:
-    """Weights of one shape share their memory, so the model takes no more than its embedding and one block would."""
+    """Gives the model zeros as weights. Weights of one shape share memory, so all blocks together take that of one."""
     zeros = functools.cache(lambda shape, own: torch.zeros(shape, dtype=own, device=device))
     for module in model.modules():
         for name, weight in list(module.named_parameters(recurse=False, remove_duplicate=False)):

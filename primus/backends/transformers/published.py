@@ -15,7 +15,7 @@ from primus.weights.tensor_names import Reading
 
 
 def first_names(model: nn.Module) -> dict[str, str]:
-    """For each name of a parameter, the first one that it has. They differ where weights are tied."""
+    """Maps every name of a parameter to the first of its names. A tied weight has several."""
     first: dict[Tensor, str] = {}
     return {name: first.setdefault(weight, name) for name, weight in model.named_parameters(remove_duplicate=False)}
 
@@ -29,7 +29,8 @@ def by_block(weights: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
 class PublishedFiles:
     """Where each tensor of some files goes in a model, by the rules that `from_pretrained` applies.
 
-    Writing follows these very names back. The library's own way back gives the names of its present release.
+    Writing gives back the names that the files had. The library's own reverse conversion would give the names of its
+    present release.
     """
 
     def __init__(self, model: Any, names: Collection[str]) -> None:
@@ -37,7 +38,7 @@ class PublishedFiles:
         self._model, self._prefix = model, model.base_model_prefix
         renamings = [each for each in rules if isinstance(each, loading.WeightRenaming)]
         self._converters = [each for each in rules if isinstance(each, loading.WeightConverter)]
-        # For each weight: the tensors that are it, of which a tied one may have several; or those that it is made of.
+        # A weight is stored whole (if it is tied, perhaps several times), or is made of several of the files' tensors.
         self._whole: dict[str, list[str]] = defaultdict(list)
         self._parts: dict[str, list[tuple[str, str]]] = defaultdict(list)
         self._renamed_parts: dict[str, str] = {}
@@ -73,7 +74,7 @@ class PublishedFiles:
             yield {target: each[0] if isinstance(each, list) else each for target, each in made.items()}
 
     def write(self, weights: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-        """Yields the files' tensors for some weights, which must include all that any of those tensors is made of."""
+        """Yields the files' tensors for some weights, which must include every weight that such a tensor holds."""
         yield from ((key, weights[name]) for name in weights for key in self._whole.get(name, ()))
         if not (others := {name: each for name, each in weights.items() if name not in self._whole}):
             return

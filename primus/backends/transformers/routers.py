@@ -45,14 +45,14 @@ class Routers:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[dict[tuple[str, int], Tensor]]:
-        """Encloses a forward pass, and yields what `show` takes."""
+        """Encloses a forward pass, and yields the routers' logits and choices, which `record` takes."""
         self._seen = {}
         try:
             yield self._seen
         finally:
             self._seen = None
 
-    def show(self, seen: dict[tuple[str, int], Tensor], routing: Routing, loss: Tensor) -> Tensor:
+    def record(self, seen: dict[tuple[str, int], Tensor], routing: Routing, loss: Tensor) -> Tensor:
         """Counts the pass's choices, and returns the loss with the auxiliary one attached."""
         for row in range(len(self.layers)):
             logits, chosen = seen.get(("logits", row)), seen.get(("chosen", row))
@@ -67,7 +67,7 @@ class Routers:
                         "needs. Use model.moe.aux_loss=0."
                     )
                 scores = logits.float().sigmoid() if self._moe.score == "sigmoid" else logits.float().softmax(-1)
-                loss = routing.attach(loss, row, scores, by_scores=self._moe.aux_scope == "model")  # as transformers
+                loss = routing.attach(loss, row, scores, by_scores=self._moe.aux_scope == "model")  # as in transformers
         routing.finish()
         return loss
 
@@ -78,7 +78,10 @@ class Routers:
                     yield row, tensor
 
     def _watch(self, row: int, layer: Any) -> None:
-        """The first logits and the last choices count: a router may go on to normalise, and its layer to choose."""
+        """Hooks a layer's router and experts, to note the first logits and the last choices that pass.
+
+        A router may go on to normalise its logits, and its layer may choose again.
+        """
         note = partial(self._note, row)
         router = _child(layer, ROUTERS)
         for module in (each for each in router.modules() if each is router or isinstance(each, nn.Linear)):

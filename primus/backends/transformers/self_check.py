@@ -1,4 +1,4 @@
-"""Holds Primus's path through a model against the model's own forward pass, on a miniature of it.
+"""Compares Primus's way of running a model with the model's own forward pass, on a miniature of it.
 
 The miniature's windows and other thresholds are lowered until its samples pass them. The reference is the model's
 eager attention on each document alone, and must itself be causal.
@@ -35,50 +35,52 @@ from primus.training.tensors import is_adapter, plain_name, seeded_for
 from primus.weights.architectures import HUGGING_FACE, resized_settings, text_section
 
 TOLERANCE = 10 * TOLERANCES[torch.float32]
-"""Several layers magnify a kernel's rounding."""
+"""The relative error that passes. It is more than a single kernel's, since several layers magnify rounding."""
 _FEWEST_TOKENS, _TOKENS, _VOCAB_SIZE, _MAX_PARAMETERS = 8, 64, 512, 10**9
 _LOGIT_SPREAD = 4
-"""That of a trained model. A new one's logits are too small for a cap to show."""
+"""The factor that spreads the logits as in a trained model. A new model's are too small for a soft cap to show."""
 
 
 class Setup(NamedTuple):
     """A way to run a model."""
 
-    as_it_comes: bool = False
+    unmodified: bool = False
     """Whether it has the library's kernels and the model's own logits, with any checkpointing around whole blocks."""
     attention: str | None = None
-    """In place of the attention that it would otherwise have."""
+    """The library's name for an attention to use in place of the default."""
     in_one_row: bool = False
     """Whether packed samples are laid end to end, with their offsets. Some models find documents in no other way."""
 
     def suits(self, config: RunConfig) -> bool:
+        """Returns whether this setup is worth trying for the run."""
         if self.attention == MASKED_ATTENTION:
             return attention_of(config) == ATTENTION
         return config.isolates_documents or not self.in_one_row
 
     def settings(self, config: RunConfig) -> RunConfig:
-        if self.as_it_comes and config.train.activation_checkpoint != "none":  # a policy may be what it cannot take
+        """Returns the config by which the model is built under this setup."""
+        if self.unmodified and config.train.activation_checkpoint != "none":  # a selective policy may be what failed
             return updated(config, {"train.activation_checkpoint": "full", "train.lighter_layers": 0})
         return config
 
 
 SETUPS = (
     *(Setup(), Setup(attention=MASKED_ATTENTION), Setup(in_one_row=True)),
-    *(Setup(as_it_comes=True), Setup(as_it_comes=True, attention="eager")),
+    *(Setup(unmodified=True), Setup(unmodified=True, attention="eager")),
 )
-"""From the fastest to the model's own formula."""
+"""The setups to try in turn, from the fastest to the model's own eager code."""
 
 
 @dataclass(frozen=True)
 class SelfCheck:
     passed: bool
     error: float | None = None
-    """The larger of the loss's and the whole gradient's, as a share of the model's own."""
+    """The relative error of the loss or of the whole gradient, whichever is larger."""
     problem: str | None = None
 
 
 class Miniature:
-    """A small copy of the model, in float32 and uncompiled. FP8, the compiler and BF16 have their own trials."""
+    """A small copy of the model, in float32 and uncompiled. The start-up checks cover FP8, compiling and BF16."""
 
     problem: str | None = None
     """Why transformers could run no miniature of the model, if so."""
@@ -127,7 +129,10 @@ class Miniature:
 
 
 def _miniatures(config: RunConfig, threshold: int) -> Iterator[Model]:
-    """The later ones are for an architecture whose sizes depend on each other in ways that Primus does not know."""
+    """Yields miniatures to try in turn, each changed less than the one before.
+
+    The later ones are for an architecture whose sizes depend on each other in ways that Primus does not know.
+    """
     vocab_size = min(_VOCAB_SIZE, config.model.vocab_size)
     if config.model.family != HUGGING_FACE:
         yield updated(family_of(config).miniature(config, config.parallelism)["model"], {"vocab_size": vocab_size})
@@ -142,7 +147,7 @@ def _miniatures(config: RunConfig, threshold: int) -> Iterator[Model]:
 
 
 def _batches(config: RunConfig, model: Model, tokens: int) -> list[Batch]:
-    """Returns samples of the run's kind. A short document stays within the thresholds, and its sample does not."""
+    """Returns batches that are packed or padded like the run's, with documents below and above the thresholds."""
     short = tokens // 4 - 1
     if config.isolates_documents:  # a batch takes other kernels once one of its documents is long
         layouts = [[[short, short // 2 + 1, short], [short]], [[short // 2 + 2, tokens - 2 * short], [tokens - 2]]]
@@ -159,7 +164,10 @@ def _batches(config: RunConfig, model: Model, tokens: int) -> list[Batch]:
 
 @contextlib.contextmanager
 def _ties_by_order() -> Iterator[None]:
-    """`topk` breaks ties differently in rows of different lengths, and a selection of tokens can have many."""
+    """Makes `topk` break ties by position, within the block.
+
+    It otherwise breaks them differently in rows of different lengths, and attention that selects tokens has many ties.
+    """
 
     def topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
         ordered = input.sort(dim=dim, descending=largest, stable=True)
@@ -172,7 +180,7 @@ def _ties_by_order() -> Iterator[None]:
 
 @torch.no_grad()
 def _reference(config: RunConfig, device: torch.device) -> nn.Module:
-    """Built as a user of the library would, with weights under which every branch matters."""
+    """Builds the model as a user of the library would, with random weights under which every branch matters."""
     model = build_model(config, attention="eager", experts="eager").to(device)
     for weight in model.parameters():
         weight.add_(torch.randn_like(weight), alpha=weight.shape[-1] ** -0.5 if weight.ndim > 1 else 0.1)
@@ -189,6 +197,7 @@ def _logits(model: Any, tokens: Tensor) -> Tensor:
 
 @torch.no_grad()
 def _sees_ahead(model: Any, vocab_size: int, length: int) -> bool:
+    """Returns whether the logits of the first tokens change with later tokens."""
     tokens, half = torch.randint(vocab_size, (2, length), device=model.device), length // 2 - 1
     tokens[1, :half] = tokens[0, :half]
     logits = []
@@ -213,13 +222,17 @@ def _alone(model: Any, batch: Batch) -> list[Tensor]:
 
 
 def _together(model: CausalLM, batch: Batch, device: torch.device) -> list[Tensor]:
+    """Returns the loss and the gradient, from the whole batch in one pass."""
     inputs, labels = (torch.from_numpy(each).to(device) for each in (batch.inputs, batch.labels))
     return _with_gradient(model, model(inputs, labels, Documents.of(batch, device)).cross_entropy)
 
 
 def _ours(config: RunConfig, reference: nn.Module, device: torch.device, setup: Setup) -> CausalLM:
-    """Any adapters are on, since they can change which kernels run. They start at zero, and so change no result."""
-    model = empty_model(config, as_it_comes=setup.as_it_comes, attention=setup.attention)
+    """Builds the model as a run would, with the reference's weights.
+
+    It has the run's adapters, since those can change which kernels run. They start at zero, and so change no result.
+    """
+    model = empty_model(config, unmodified=setup.unmodified, attention=setup.attention)
     allocate(model, device)
     model.load_state_dict(reference.state_dict())
     add_adapters(model, config, targeted_layers(model, config))
@@ -227,7 +240,7 @@ def _ours(config: RunConfig, reference: nn.Module, device: torch.device, setup: 
         if not is_adapter(name):  # peft has frozen them, and it is their gradients that are compared
             weight.requires_grad_(reference.get_parameter(plain_name(name)).requires_grad)
     prepare_blocks(model, config)
-    return CausalLM(model, config, as_it_comes=setup.as_it_comes, in_one_row=setup.in_one_row)
+    return CausalLM(model, config, unmodified=setup.unmodified, in_one_row=setup.in_one_row)
 
 
 def _with_gradient(model: nn.Module, loss: Tensor) -> list[Tensor]:

@@ -1,4 +1,4 @@
-"""Finds the lengths in a config past which a model computes otherwise, and lowers them for a short sample to pass."""
+"""Finds the lengths in a config past which a model computes differently, and lowers them so a short sample passes."""
 
 import re
 from typing import Any
@@ -9,15 +9,15 @@ _LENGTHS = re.compile(
     r"(?<!max_)window(?!_pattern)|chunk_size|floor|index_topk|budget|block_size|compress|local_(attention|tokens)"
     r"|original_max_position"
 )
-"""Names that are known to be a number of tokens."""
+"""The names of fields that are known to be a number of tokens."""
 _OTHERS = re.compile(
     r"(^|_)(ids?|idx|index|offset|dims?|size|width|channels?|heads?|layers?|experts?|rank|groups?|state|theta|base|seed"
     r"|embd|inner|model|d?ff|kernel|multiple|pattern|period|interval|factor|scalar|beta|softcapping|limit|top_?k)(_|$)"
 )
-"""Names of widths, counts and factors. Any other whole number may be a length."""
+"""The names of widths, counts and factors. Any other whole number may be a length."""
 _FEW_BLOCKS = 2
 _SMALLEST_SCAN = 16
-"""The chunk below which the kernels of Mamba's scan do not compile."""
+"""The chunk size below which the kernels of Mamba's scan do not compile."""
 
 
 def lowered(fields: Settings, seq_len: int, to: int, *, only_known: bool) -> Settings:

@@ -15,13 +15,13 @@ from primus.training.tensors import copy_slice, plain_name, seeded_for, unwrappe
 
 
 def named_weights(model: nn.Module) -> dict[str, Tensor]:
-    """Each parameter once, and the buffers that a checkpoint has."""
+    """Returns the tensors of a checkpoint: each parameter once, even if it is tied, and the persistent buffers."""
     repeated = {plain_name(name) for name, first in first_names(model).items() if name != first}
     return {plain_name(name): unwrapped(each) for name, each in model.state_dict().items() if name not in repeated}
 
 
 def allocate(model: nn.Module, device: torch.device) -> None:
-    """`to_empty`, which by itself would wipe the buffers and undo the ties."""
+    """Allocates the weights on the device. Unlike a plain `to_empty`, it keeps the buffers' values and the ties."""
     ties, buffers = first_names(model), dict(model.named_buffers(remove_duplicate=False))
     model.to_empty(device=device)
     tied = {name: model.get_parameter(first) for name, first in ties.items() if name != first}
@@ -33,7 +33,7 @@ def allocate(model: nn.Module, device: torch.device) -> None:
 
 @torch.no_grad()
 def initialise(config: RunConfig, targets: Mapping[str, Tensor], device: torch.device) -> None:
-    """Each block, and all the rest, is initialised whole by the library's own code and from a seed of its own."""
+    """Fills this rank's shards. The library initialises each block, and the rest, whole and from its own seed."""
     whole = skeleton(config, but_vectors=True)
     blocks = [list(block.modules()) for block in blocks_of(whole)]
     in_blocks = {module for block in blocks for module in block}

@@ -1,4 +1,4 @@
-"""A language model's adapter in files: peft's, which are written or added into their base, and a run's own."""
+"""Writes a language model's LoRA in peft's files, and reads such files as a model with the LoRA merged in."""
 
 import re
 from collections import defaultdict
@@ -29,32 +29,33 @@ from primus.weights.tensor_names import ANY_EMBEDDING, ANY_HEAD
 def write_adapter(
     config: RunConfig, weights: Mapping[str, Tensor], base: Base | None, to: Path, base_class: Any = None
 ) -> None:
-    """`weights` have the names of the layers of `transformers`, and any token rows are whole rows.
+    """Writes a LoRA's config and weights into `to`, as peft saves them.
 
-    `base_class` is given if the base is of another class than `AutoModelForCausalLM` builds for it.
+    `weights` have the names of the layers of `transformers`, and any token rows in them are whole rows. `base_class`
+    is given if the base is of another class than `AutoModelForCausalLM` builds for it.
     """
     layers = [name.removesuffix(DOWN) for name in weights if name.endswith(DOWN)]
     # Short names are what servers expect, but would also match routed experts and a vision tower.
     if not config.model.n_moe_layers and "text_config" not in stored_settings(config.model):
         layers = sorted({name.rpartition(".")[2] for name in layers})
-    own: dict[str, Any] = {"inference_mode": True, "fan_in_fan_out": adapter_of(config).is_transposed}
-    own |= {"base_model_name_or_path": base.source, "revision": base.revision} if base else {}
+    options: dict[str, Any] = {"inference_mode": True, "fan_in_fan_out": adapter_of(config).is_transposed}
+    options |= {"base_model_name_or_path": base.source, "revision": base.revision} if base else {}
     tensors = {name: tensor for name, tensor in weights.items() if not is_of_token_rows(name)}
     if rows := _listed_apart(saved_changes(weights)):
-        own["trainable_token_indices"] = {layer: each.tokens.tolist() for layer, each in rows.items()}
+        options["trainable_token_indices"] = {layer: each.tokens.tolist() for layer, each in rows.items()}
         tensors |= {layer + WHOLE_ROWS: each.values for layer, each in rows.items()}
     # `AutoPeftModel` builds the class that the task implies, and that of the mapping only if there is no task.
     named = base_class and {"base_model_class": base_class.__name__, "parent_library": base_class.__module__}
-    settings = lora_config(config.lora, layers, task_type=None if named else "CAUSAL_LM", **own)
+    settings = lora_config(config.lora, layers, task_type=None if named else "CAUSAL_LM", **options)
     settings.save_pretrained(to, auto_mapping_dict=named)
     tensors = {PEFT_PREFIX + name: tensor.contiguous() for name, tensor in tensors.items()}
     save_file(tensors, to / ADAPTER_WEIGHTS, metadata={"format": "pt"})
 
 
 def _listed_apart(rows: dict[str, RowChanges]) -> dict[str, RowChanges]:
-    """peft ties two layers with equal lists of tokens if the base's config says so, even where its files do not.
+    """Returns the rows with the second layer's tokens listed backwards, or a single token listed twice.
 
-    So the second layer lists the tokens backwards, and a single token twice.
+    peft ties two layers with equal lists of tokens if the base's config says so, even where its files do not.
     """
     for layer, (tokens, values) in list(rows.items())[1:]:
         order = list(reversed(range(len(tokens)))) if len(tokens) > 1 else [0, 0]
@@ -71,7 +72,7 @@ def saved_adapter_layers(config: RunConfig) -> list[str]:
 
 
 def open_pretrained(folder: Path) -> dict[str, Any]:
-    """`open_weights` for a language model's folder, or for an adapter's."""
+    """Opens a language model's files like `open_weights`. An adapter's folder opens as its base, with it merged in."""
     if not (adapter := read_adapter(folder)):
         return open_weights(folder, TRANSFORMERS)
     files = open_pretrained(below := adapter.base_folder())
@@ -84,7 +85,7 @@ def open_pretrained(folder: Path) -> dict[str, Any]:
 
 
 def _finder(files: Collection[str]) -> Callable[[str], str]:
-    """Published files may put a model's layers under other prefixes than its class does."""
+    """Returns a function that finds a weight's name in the files, whose prefixes may differ from its class's."""
 
     def within_model(name: str) -> str:
         found = re.search(r"\.\d+\..*", name)
@@ -106,7 +107,7 @@ def _finder(files: Collection[str]) -> Callable[[str], str]:
 
 @dataclass(frozen=True)
 class _Merged:
-    """Stands in for an open file."""
+    """A stand-in for an open safetensors file, which adds an adapter into the tensor that it reads."""
 
     file: Any
     change: Change

@@ -19,32 +19,34 @@ def lora_config(lora: Lora, targets: Sequence[str], **more: Any) -> Any:
 
 
 def add_adapters(model: nn.Module, config: RunConfig, targets: Sequence[str]) -> None:
-    """To the layers of those names, before the model has values. All else is frozen."""
+    """Adds adapters to the named layers of a model that has no values yet, and freezes everything else."""
     from peft import inject_adapter_in_model
     from peft.tuners import lora
 
     is_transposed = type(model.get_submodule(targets[0])).__name__ == "Conv1D"
     inject_adapter_in_model(lora_config(config.lora, targets, fan_in_fan_out=is_transposed), model)
     for layer in model.modules():
-        if isinstance(layer, lora.Linear):  # by itself it would compute in the adapter's float32
+        if isinstance(layer, lora.Linear):  # peft would otherwise compute in the adapter's float32
             replace(layer, "cast_input_dtype_enabled", False)
             for linear in (*layer.lora_A.values(), *layer.lora_B.values()):
                 linear.__class__ = _InInputsType
 
 
 class _InInputsType(nn.Linear):
+    """A linear layer that casts its weight to the type of its input."""
+
     def forward(self, input: Tensor) -> Tensor:
         return nn.functional.linear(input, self.weight.to(input.dtype))
 
 
 def hold_in(dtype: str, model: nn.Module) -> None:
-    """Weights that are never stepped need no float32 copy. Adapters keep theirs."""
+    """Casts the frozen weights to `dtype`, since they need no float32 copy. Adapters stay in float32."""
     for name, weight in model.named_parameters():
         weight.data = weight.data.to(torch.float32 if is_adapter(name) else getattr(torch, dtype))
 
 
 def initialise_adapters(weights: Mapping[str, Tensor], seed: int, device: torch.device, prefix: str = "") -> None:
-    """As peft does: the model starts as its base."""
+    """Initialises the adapters as peft does: A at random and B to zero, so that the model starts as its base."""
     for name in (name for name in weights if is_adapter(name) and weights[name].is_floating_point()):
         whole = torch.zeros(weights[name].shape, device=device)
         with seeded_for(prefix + name, seed, device):

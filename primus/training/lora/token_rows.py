@@ -1,7 +1,7 @@
 """Lets a LoRA train a few rows of the embedding and of the output layer, while the tables themselves stay frozen.
 
 A layer's `lora_rows.N` is added to the rows that `lora_tokens.N` lists. A run that starts from another's adapter
-keeps that one's groups, and adds one for any further tokens.
+keeps that adapter's groups of tokens, and adds a group for any further tokens.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -18,7 +18,10 @@ _CHANGES = "row_changes"
 
 
 def add_rows(embedding: Any, head: Any, groups: Sequence[Sequence[int]], device: torch.device) -> None:
-    """Called before the model has values. Tied layers share their rows, which the embedding holds."""
+    """Adds trainable rows for the groups of tokens to the embedding and the output layer, before they have values.
+
+    Tied layers share their rows, which the embedding holds.
+    """
     if not groups:
         return
     of_embedding, embed = _hold(embedding, groups, device), embedding.forward
@@ -42,7 +45,10 @@ def add_rows(embedding: Any, head: Any, groups: Sequence[Sequence[int]], device:
 
 
 def _hold(layer: nn.Module, groups: Sequence[Sequence[int]], device: torch.device) -> Callable[[], RowChanges]:
-    """The tokens are no buffer, since allocating a model would wipe that. A checkpoint has them all the same."""
+    """Gives the layer its trainable rows, and returns a function that reads them.
+
+    The tokens are not a buffer, which allocating the model would wipe. A hook puts them into checkpoints instead.
+    """
     width, tokens = layer.get_parameter("weight").shape[1], [torch.tensor(each, device=device) for each in groups]
     rows = nn.ParameterList(torch.empty(len(each), width, dtype=torch.float32, device="meta") for each in groups)
     layer.add_module(ROWS, rows)
@@ -65,7 +71,7 @@ def is_of_token_rows(name: str) -> bool:
 
 
 def saved_groups(adapter: Mapping[str, Tensor]) -> list[list[int]]:
-    """Returns the tokens of each group in a saved adapter. Its layers all have the same."""
+    """Returns the tokens of each group in a saved adapter. All of its layers have the same groups."""
     layer = next(iter(_layers(adapter)), None)
     count = sum(name.startswith(f"{layer}.{TOKENS}.") for name in adapter)
     return [adapter[f"{layer}.{TOKENS}.{number}"].tolist() for number in range(count)]

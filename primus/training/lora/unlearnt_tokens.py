@@ -10,7 +10,7 @@ from torch import Tensor
 
 from primus.config.schema import RunConfig
 from primus.data.chat import Chat
-from primus.data.chat.held import held_template
+from primus.data.chat.pinning import pinned_template
 from primus.data.tokenizer import engine_and_settings
 from primus.plugins import source_of, task_of
 from primus.runs.checkpoints import checkpoint_dir, find_damage
@@ -27,16 +27,16 @@ from primus.weights.tensor_names import ANY_EMBEDDING, ANY_HEAD
 _CROWDED, _EMPTY = 0.1, 0.25
 """An untrained row lies within `_CROWDED` of another row, or within `_EMPTY` of zero or the mean row.
 
-Both distances are shares of a usual row's length.
+Both distances are fractions of a usual row's length.
 In SmolLM2-135M, `<|im_end|>` lies 0.02 from the nearest row. In its Instruct model it lies 0.20, and words over 0.39.
 """
 _ROWS_AT_ONCE, _NAMED = 8192, 12
 
 
 def add_token_rows(config: RunConfig, device: torch.device, embedding: Any, head: Any) -> list[str]:
-    """Adds any such rows to a model that has its adapters and no values yet. All ranks call it together.
+    """Adds trainable rows for any unlearnt tokens, and returns notes for the user. All ranks call it together.
 
-    Returns notes for the user.
+    The model must have its adapters, and no values yet.
     """
     if not config.lora.rank or task_of(config).mirrors:
         return []
@@ -52,7 +52,7 @@ def add_token_rows(config: RunConfig, device: torch.device, embedding: Any, head
 
 
 def _choose(config: RunConfig, device: torch.device) -> list[list[int]]:
-    """A run that has a checkpoint keeps the tokens that it began with, even if those are none."""
+    """Returns the groups of tokens to train. A run that has a checkpoint keeps the groups it began with, even none."""
     if (groups := _saved_groups(config.run.dir)) is not None:
         return groups
     groups, source = _saved_groups(config.checkpoint.init_from) or [], source_of(config)
@@ -69,7 +69,7 @@ def _choose(config: RunConfig, device: torch.device) -> list[list[int]]:
 
 
 def _saved_groups(run: str | None) -> list[list[int]] | None:
-    """All of a run's checkpoints have the same tokens. Returns None if it has no checkpoint that tells."""
+    """Returns the groups of tokens in a run's checkpoints, which all have the same, or None if none can be read."""
     for checkpoint in indexed_checkpoints(run):
         if not has_token_rows(checkpoint):
             return []
@@ -79,8 +79,11 @@ def _saved_groups(run: str | None) -> list[list[int]] | None:
 
 
 def _new_to_the_base(config: RunConfig, used: dict[int, str]) -> set[int]:
-    """Returns the tokens that the run's template writes and the base's own does not. Any text has its end marked."""
-    ours, theirs = held_template(config) or "", learnt_templates(config)
+    """Returns the tokens that the run's chat template writes and the base's template does not.
+
+    BOS and EOS never count, since the base saw them around any text.
+    """
+    ours, theirs = pinned_template(config) or "", learnt_templates(config)
     settings = engine_and_settings(config.data)[1]
     marks = {settings.get("bos_token"), settings.get("eos_token")}
     return {token for token, text in used.items() if text in ours and text not in theirs and text not in marks}
@@ -103,7 +106,7 @@ def _tables(config: RunConfig) -> Iterator[Tensor]:
 
 
 def untrained_rows(table: Tensor, tokens: list[int], device: torch.device) -> set[int]:
-    """Returns those of the tokens whose rows look untrained.
+    """Returns the tokens whose rows in the table look untrained.
 
     Tokens that never occur all get the same gradients, and so end up together; or they stay as they were added, near
     zero or near the mean.

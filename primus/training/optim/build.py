@@ -20,15 +20,18 @@ from primus.training.tensors import plain_name, unwrapped
 
 MATRICES = "matrices"
 Kinds = Mapping[Tensor, set[str]]
-"""For each weight, the words of `optimizer.no_decay` that cover it, or `MATRICES` if Muon would take it."""
+"""A map from each weight to the words of `optimizer.no_decay` that cover it, or to `MATRICES` if Muon takes it."""
 Separate = Callable[[str, Tensor], Mapping[str, Tensor]]
-"""From a weight and its name to views of the matrices in it, under names that do not depend on the layout."""
+"""A function that returns views of the matrices in a named weight, under names that do not depend on the layout."""
 _NORM = re.compile("norm(?!al|head)", re.IGNORECASE)
 _ROUTER = re.compile(r"(^|\.)(gate|router)(\.|$)")
 
 
 def kinds_of(models: Iterable[nn.Module], blocks: Iterable[nn.Module]) -> Kinds:
-    """By the layers' classes, since models name their norms in many ways. A tied weight is an embedding."""
+    """Sorts the weights into norms, biases, embeddings and the blocks' matrices. A tied weight is an embedding.
+
+    It goes by the layers' classes, since models name their norms in many ways.
+    """
     kinds: dict[Tensor, set[str]] = defaultdict(set)
     for layer in (layer for model in models for layer in model.modules()):
         for name, weight in layer.named_parameters(recurse=False):
@@ -56,28 +59,31 @@ def build_optimizers(
     separate: Separate = lambda name, weight: {name: weight},
     sharing: Sharing | None = None,
 ) -> list[torch.optim.Optimizer]:
-    """All ranks call it together. `sharing` is for a backend that shards the optimizer apart from the model."""
-    own, built = config.optimizer, list[torch.optim.Optimizer]()
-    of_muon = {name: each for name, each in trained.items() if own.algorithm == "muon" and MATRICES in kinds[each]}
+    """Returns AdamW, Muon or both, which between them take all trained weights. All ranks call it together.
+
+    `sharing` is for a backend that shards the optimizer differently from the model.
+    """
+    settings, built = config.optimizer, list[torch.optim.Optimizer]()
+    of_muon = {name: each for name, each in trained.items() if settings.algorithm == "muon" and MATRICES in kinds[each]}
     # One fused kernel takes the weights of a group, so they must be all sharded or all whole.
     groups = defaultdict[tuple[bool, bool], list[Tensor]](list)
     for weight in (weight for name, weight in trained.items() if name not in of_muon):
-        groups[kinds[weight].isdisjoint(own.undecayed), isinstance(weight, DTensor)].append(weight)
-    listed = [{"params": each, "weight_decay": own.weight_decay * decays} for (decays, _), each in groups.items()]
-    options: dict[str, Any] = {"lr": own.lr, "betas": (own.beta1, own.beta2), "eps": own.eps}
+        groups[kinds[weight].isdisjoint(settings.undecayed), isinstance(weight, DTensor)].append(weight)
+    listed = [{"params": each, "weight_decay": settings.weight_decay * decays} for (decays, _), each in groups.items()]
+    options: dict[str, Any] = {"lr": settings.lr, "betas": (settings.beta1, settings.beta2), "eps": settings.eps}
 
-    if listed and own.state_dtype == "float32":
+    if listed and settings.state_dtype == "float32":
         built.append(torch.optim.AdamW(listed, **options, fused=True))
     elif listed:
         built.append(Bf16AdamW(listed, **options, compiled=config.train.compile))
         _add_state(built[-1], torch.bfloat16, "exp_avg", "exp_avg_sq")
-    if own.algorithm == "muon":
+    if settings.algorithm == "muon":
         matrices = {weight: separate(name, unwrapped(weight)) for name, weight in of_muon.items()}
         ranks, replicated = sharing or sharing_of(config)
         layout = {"replicated": replicated, "mirrored": task_of(config).mirrors}
-        options = {"lr": own.lr, "momentum": own.momentum, "weight_decay": own.weight_decay}
+        options = {"lr": settings.lr, "momentum": settings.momentum, "weight_decay": settings.weight_decay}
         built.append(Muon(matrices, _consecutive_ranks(ranks), device, **layout, **options))
-        _add_state(built[-1], getattr(torch, own.state_dtype), "momentum_buffer")
+        _add_state(built[-1], getattr(torch, settings.state_dtype), "momentum_buffer")
     return built
 
 
@@ -88,6 +94,7 @@ def _add_state(optimizer: torch.optim.Optimizer, dtype: torch.dtype, *moments: s
 
 
 def _consecutive_ranks(size: int) -> dist.ProcessGroup | None:
+    """Returns this rank's group of `size` consecutive ranks, or None if it would be alone."""
     if size == 1:
         return None
     return dist.group.WORLD if size == dist.get_world_size() else dist.new_subgroups(size, timeout=world_timeout())[0]

@@ -26,7 +26,7 @@ _ADAMW_RMS = 0.2
 
 
 class Stack(NamedTuple):
-    """One whole matrix, or those of several experts. It is the same on every rank."""
+    """One whole matrix, or the matrices of several experts. It is the same on every rank."""
 
     name: str
     first: int
@@ -45,7 +45,7 @@ class Block(NamedTuple):
 
 
 class _Place(NamedTuple):
-    """Where a block lies in this rank's shard of a weight, and so in those of its gradient and its momentum."""
+    """Where a block lies in this rank's shard of a weight. It lies alike in the gradient and in the momentum."""
 
     weight: Tensor
     offset: int
@@ -53,19 +53,22 @@ class _Place(NamedTuple):
 
 
 class _Round(NamedTuple):
-    """One rank's part. The lists of blocks are by the other rank."""
+    """What one rank does in a round of exchanges. Each list of lists is indexed by the other rank."""
 
     owned: list[Stack]
+    """The stacks that this rank orthogonalises."""
     sent: list[list[Block]]
+    """The blocks that this rank sends to their owners."""
     received: list[list[Block]]
-    """With what the rank holds itself, they make up its own stacks."""
+    """The blocks that this rank needs from the others, to complete the stacks that it owns."""
     returned: list[list[Block]]
+    """The blocks of its stacks that this rank sends back orthogonalised."""
     applied: list[list[Block]]
-    """All that the rank holds of the round's stacks, by their owner."""
+    """The blocks that this rank holds of the round's stacks, and updates when their owners return them."""
 
 
 def orthogonalise(stack: Tensor) -> Tensor:
-    """By Newton-Schulz iterations in BF16. It overwrites its input."""
+    """Returns the stack's matrices orthogonalised by Newton-Schulz iterations in BF16. It overwrites its input."""
     (a, b, c), is_tall = _COEFFICIENTS, stack.shape[1] > stack.shape[2]
     x = stack.mT if is_tall else stack
     x.div_(torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp(min=_EPS))
@@ -87,9 +90,11 @@ class Muon(torch.optim.Optimizer):
         mirrored: bool,
         **defaults: Any,
     ) -> None:
-        """`matrices` has views of each weight, by names that all ranks share. They all call this together.
+        """Plans the rounds of exchanges. All ranks call it together.
 
-        The ranks of `group` hold all of each matrix between them, or if `replicated` each of them does.
+        `matrices` has views of each weight, by names that are the same on all ranks. The ranks of `group` hold all of
+        each matrix between them, or if `replicated` each holds all of it. `mirrored` is for `task=measure`, in which
+        one rank stands for all.
         """
         super().__init__([{"params": list(matrices)}], defaults)
         self._group, self._device, self._replicated = group, device, replicated
@@ -120,11 +125,11 @@ class Muon(torch.optim.Optimizer):
         for block in self._alone:
             self._apply(block, orthogonalise(self._advance(block).bfloat16()))
         for each in self._rounds:
-            self._share(each)
+            self._run_round(each)
         self._gradients = {}
 
-    def _share(self, plan: _Round) -> None:
-        """Its stages are methods of their own, so that each buffer is freed before the next is made."""
+    def _run_round(self, plan: _Round) -> None:
+        """Updates one round's stacks. The stages are separate methods, so that each frees its buffer for the next."""
         stacks = {} if self._replicated else self._assemble(plan)
         self._add_own_blocks(plan, stacks)
         for stack in stacks:
@@ -142,7 +147,7 @@ class Muon(torch.optim.Optimizer):
         return stacks
 
     def _add_own_blocks(self, plan: _Round, stacks: dict[Stack, Tensor]) -> None:
-        """Those that were not sent. A copy of another rank's block still has its momentum to move on."""
+        """Advances the momentum of the blocks that were not sent, and puts those of this rank's stacks in place."""
         for sent, held in zip(plan.sent, plan.applied, strict=True):
             for block in (block for block in held if block not in sent):
                 if block.stack not in plan.owned:
@@ -153,7 +158,7 @@ class Muon(torch.optim.Optimizer):
                     block.within(stacks[block.stack]).copy_(self._advance(block))
 
     def _advance(self, block: Block) -> Tensor:
-        """Moves the block's momentum on, and returns Nesterov's update."""
+        """Advances the block's momentum, and returns Nesterov's update."""
         weight, beta = self._places[block].weight, self.defaults["momentum"]
         if weight not in self._gradients:
             return torch.zeros(block.shape, device=self._device)
@@ -171,7 +176,7 @@ class Muon(torch.optim.Optimizer):
             self._view(block, weight).mul_(1 - lr * decay).add_(update, alpha=-lr * scale)
 
     def _view(self, block: Block, tensor: Tensor) -> Tensor:
-        """Taken anew each time, since FSDP moves a shard when it pads it."""
+        """Returns the block's part of a tensor. The view is never kept, since FSDP moves a shard when it pads it."""
         shard, place = local_shard(tensor), self._places[block]
         return shard.as_strided(block.shape, place.strides, shard.storage_offset() + place.offset)
 
@@ -203,7 +208,7 @@ def _parts(buffer: Tensor, by_rank: Sequence[Sequence[Block]]) -> Iterator[tuple
 
 
 def _blocks(weight: Tensor, name: str, matrix: Any) -> Iterator[tuple[Block, _Place]]:
-    """Those that this rank has of a matrix or a stack of them, which is a view of `weight`."""
+    """Yields this rank's blocks of a matrix or a stack of matrices, which is a view of `weight`."""
     views = {(0,) * matrix.ndim: matrix}
     if hasattr(matrix, "__create_chunk_list__"):
         corners = [chunk.offsets for chunk in matrix.__create_chunk_list__()]
@@ -218,7 +223,7 @@ def _blocks(weight: Tensor, name: str, matrix: Any) -> Iterator[tuple[Block, _Pl
 
 
 def _schedule(held: Sequence[Sequence[Block]], rank: int) -> list[_Round]:
-    """From every rank's blocks. The costliest stack goes first, each to its holder that has least to do."""
+    """Returns this rank's rounds, given all ranks' blocks. Stacks go, costliest first, to their least busy holder."""
     holders: dict[Stack, list[tuple[int, Block]]] = defaultdict(list)
     for holder, blocks in enumerate(held):
         for block in blocks:
@@ -243,7 +248,7 @@ def _cost(stack: Stack) -> int:
 
 
 def _add_transfers(plan: _Round, holders: Sequence[tuple[int, Block]], owner: int, rank: int) -> None:
-    """Of a block that several ranks have, one copy goes to the owner, and the result goes to all."""
+    """Adds a stack's transfers to a round. A block that several ranks hold is sent once, and returned to them all."""
     present = {block for holder, block in holders if holder == owner}
     if rank == owner:
         plan.owned.append(holders[0][1].stack)
@@ -258,7 +263,10 @@ def _add_transfers(plan: _Round, holders: Sequence[tuple[int, Block]], owner: in
 
 
 def _as_if_held(mine: Sequence[Block], ranks: int, *, replicated: bool) -> list[list[Block]]:
-    """For `task=measure`, which has no other ranks to ask: as many as it takes hold blocks of the same sizes."""
+    """Returns made-up blocks for every rank, since `task=measure` has no other ranks to ask.
+
+    As many ranks as it takes to cover a stack hold blocks of the same sizes as this rank's.
+    """
     own: dict[Stack, int] = defaultdict(int)
     for block in mine:
         own[block.stack] += math.prod(block.shape)

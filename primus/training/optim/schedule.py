@@ -1,4 +1,4 @@
-"""The learning rate of each step, by the same warmup-stable-decay schedule as TorchTitan's. Imports no torch."""
+"""The learning rate of each step, by the same warmup-stable-decay schedule as TorchTitan's. It imports no torch."""
 
 import math
 
@@ -6,14 +6,14 @@ from primus.config.schema import RunConfig
 
 
 def decay_steps(config: RunConfig) -> int:
-    """How many of the last steps decay."""
+    """Returns the number of steps, at the end of the run, over which the rate decays."""
     optimizer, steps = config.optimizer, config.train.steps
     after_warmup = max(0, steps - optimizer.warmup_steps)
     return after_warmup if optimizer.decay_ratio is None else min(after_warmup, round(steps * optimizer.decay_ratio))
 
 
 def learning_rate(config: RunConfig, steps_done: int) -> float:
-    """The next step's."""
+    """Returns the rate of the step that follows `steps_done` steps."""
     optimizer, steps, decay = config.optimizer, config.train.steps, decay_steps(config)
     if steps_done < (warmup := min(optimizer.warmup_steps, steps)):
         return optimizer.lr * (steps_done + 1) / warmup
