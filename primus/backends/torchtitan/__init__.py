@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
     from primus.kernels.checks import FastPath
     from primus.training.engine import Engine
+    from primus.training.export.base import Exporter
 
 _SPLIT_THE_MODEL = (
     *("parallelism.expert_tensor_parallel_degree", "parallelism.module_fqns_per_model_part"),
@@ -71,9 +72,11 @@ class TorchTitan(Backend):
         patches.apply(config)
         import_module("primus.backends.torchtitan.engine")
 
-    def exporter(self, config: RunConfig) -> Any:
+    def exporter(self, config: RunConfig) -> Exporter:
         self.load(config)
-        return import_module("primus.backends.torchtitan.export")
+        from primus.backends.torchtitan.export import TitanExporter
+
+        return TitanExporter(config)
 
     def build(self, config: RunConfig, device: torch.device) -> Engine:
         self.load(config)
