@@ -46,7 +46,7 @@ def whole(named):
 def gradients_of(engine):
     if hasattr(engine, "_masters"):
         return whole(as_pieces(engine._held({master: master.grad for master in engine._masters()})))
-    own = {name: each.grad for name, each in engine._trained.items() if each.grad is not None}
+    own = {name: each.grad for name, each in engine.trained_parameters().items() if each.grad is not None}
     return whole(separated(own, getattr(engine, "_fused", {})))
 
 
@@ -55,7 +55,7 @@ def state_of(engine):
 
 
 def digests(engine):
-    """Of each rank's own bytes."""
+    """Returns each rank's digest of its shards of the weights and the optimizer's state."""
     digest = hashlib.sha256()
     for _, tensor in sorted(state_of(engine).items()):
         for block in tensor.blocks.values() if isinstance(tensor, Pieces) else [local_shard(tensor)]:
@@ -64,13 +64,13 @@ def digests(engine):
 
 
 def matrices_in(name, tensor):
-    """As a model's files have them: each expert's by itself, with its gate and up projections apart."""
+    """Returns a weight's matrices as a model's files have them: by expert, with gate and up projections apart."""
     halves = tensor.chunk(2, dim=1) if name.endswith("gate_up_proj") else [tensor]
     return [matrix for half in halves for matrix in (half.unbind() if half.ndim == 3 else [half])]
 
 
 class PlainOptimizers:
-    """PyTorch's own over whole copies of the weights, which it tells apart by their names."""
+    """PyTorch's own optimizers over whole copies of the weights. A weight's name decides which one takes it."""
 
     def __init__(self, config, weights):
         self.weights, self.own, self.built = weights, config.optimizer, {}
@@ -96,7 +96,7 @@ class PlainOptimizers:
 
 
 def against_pytorch(line, round_elements=muon.ROUND_ELEMENTS):
-    """Three steps, and the same gradients given to PyTorch. An error is a share of how far the weight has moved."""
+    """Takes three steps, and gives PyTorch the same gradients. An error is a fraction of how far a weight moved."""
     with replaced(muon, ROUND_ELEMENTS=round_elements):
         config, engine, loader = build(line)
     first, gradients, elements, stock = whole(engine.weights()), {}, [], muon.orthogonalise
@@ -115,8 +115,10 @@ def against_pytorch(line, round_elements=muon.ROUND_ELEMENTS):
     }
     assert all(map(math.isfinite, errors.values())), errors
     of_muon = [name for name, each in plain.built.items() if isinstance(each, torch.optim.Muon)]
+    squares = [local_shard(each.grad).square().sum() for each in engine.trained_parameters().values()]
     return {
         "loss": losses,
+        "norm_after_step": sum(squares).sqrt().item(),
         "adamw": {name: error for name, error in errors.items() if name not in of_muon},
         "muon": {name: errors[name] for name in of_muon},
         "muon_elements": 3 * sum(first[name].numel() for name in of_muon),
@@ -128,7 +130,7 @@ def against_pytorch(line, round_elements=muon.ROUND_ELEMENTS):
 
 
 def moved(saved_by, loaded_by, folder):
-    """Two steps, a checkpoint, and two more steps: in the same engine, and in a new one that has taken none."""
+    """Saves after two steps, and takes two more both in the same engine and in a new one that loads the checkpoint."""
     _, engine, loader = build(saved_by)
     for _ in range(2):
         engine.step(loader.next_step())
@@ -154,7 +156,7 @@ def modules_of(engine):
 
 
 def with_rejections(line, folder):
-    """Steps 2 and 3 without a gate; and again after a rollback, between steps that are rejected."""
+    """Takes steps 2 and 3 plainly, and again after a rollback, with rejected steps in between."""
     _, engine, loader = build(line)
     first, second, third, other = (loader.next_step() for _ in range(4))
     engine.step(first)
@@ -187,7 +189,7 @@ def with_rejections(line, folder):
 
 
 def expert_load(line, is_watched=False):
-    """Each rank's metrics of two steps with an evaluation between them, and the routers' own choices if watched."""
+    """Returns each rank's metrics of two steps around an evaluation, and the routers' own choices if watched."""
     config, engine, loader = build(line)
     experts, top_k, counts = config.model.moe.n_experts, config.model.moe.top_k, defaultdict(int)
 

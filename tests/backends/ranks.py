@@ -8,5 +8,5 @@ _CALL = SimpleNamespace(__module__="tests.backends.cases", __name__="call")
 
 
 def run_cases(size, cases):
-    """Each case is a function's name and its arguments."""
+    """Runs each case, which is a function's name and its arguments, and returns the results by the cases' names."""
     return on_ranks(size, _CALL, cases, preload="torchtitan megatron transformers diffusion peft")

@@ -12,6 +12,7 @@ import transformers
 
 from primus import api
 from primus.data.base import open_loader
+from primus.objectives.sampling import SampleRequest
 from primus.plugins import backend_of
 from primus.training.lora.files import write_adapter
 from primus.training.tensors import is_adapter
@@ -35,6 +36,7 @@ LAYOUTS = {
 }
 OF_TORCHTITAN = {"tp": (2, "parallelism.tp=2"), "pp": (2, "parallelism.pp=2")}
 PROMPTS = ["a", "a much longer prompt than that", "bcd"]
+TOKENS = [5, 97, 33]
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +50,7 @@ def files(tmp_path_factory):
 
 
 def line_of(files, model, more=""):
-    """Every step has all the conversations, in four samples."""
+    """Returns the keys of a run in which every step has all the conversations, in four samples."""
     backend, kind = model.split()
     data = f"data=chat data.path={files}/chats.jsonl data.cache_dir={files}/cache train.seq_len=160"
     steps = "train.global_batch_size=4 train.local_batch_size=2 train.steps=3 optimizer.lr=1e-3"
@@ -70,7 +72,7 @@ def gather(value):
 
 
 def train(case):
-    """Three steps. Then any answers, and any adapter, which is written to a folder."""
+    """Takes three steps. It then answers and samples if the run generates, and writes any adapter to a folder."""
     line, to = case
     try:
         config, engine, loader = start(line)
@@ -85,13 +87,15 @@ def train(case):
         "facts": engine.facts,
     }
     if config.generate.every:
-        share = SimpleNamespace(rank=dist.get_rank(), size=config.world_size, gather=gather, progress=lambda *_: None)
-        found["answers"] = [answer.text for answer in engine.generate_samples(config.folder, share).answers]
+        ranks = SimpleNamespace(rank=dist.get_rank(), size=config.world_size, gather=gather, progress=lambda *_: None)
+        found["answers"] = [answer.text for answer in engine.generate_samples(config.folder, ranks).answers]
+        requests = [SampleRequest(TOKENS, seed=0, max_tokens=4, temperature=1.0)]
+        found["completions"] = engine.sample([] if ranks.rank else requests)
     if config.lora.rank:
         weights = {name: whole(each) for name, each in engine.weights().items()}
         found["frozen_types"] = sorted({str(each.dtype) for each in frozen.values()})
-        found["stayed_frozen"] = all(torch.equal(each, weights[name]) for name, each in frozen.items())
-        found["has_state_for_adapters_alone"] = all(map(is_adapter, engine.optimizer_state()))
+        found["stayed_frozen"] = {torch.equal(each, weights[name]) for name, each in frozen.items()} == {True}
+        found["has_state_for_adapters_alone"] = set(map(is_adapter, engine.optimizer_state())) == {True}
         rename = backend_of(config).exporter(config).adapter_to_hugging_face
         if to and not dist.get_rank():
             adapter = dict(rename({name: each for name, each in weights.items() if is_adapter(name)}))
@@ -140,7 +144,7 @@ def runs(files):
 
 
 def one_by_one(model, files):
-    """The mean loss over the trained tokens, its gradient's norm, and their number."""
+    """Returns the mean loss over the trained tokens, its gradient's norm, and the number of those tokens."""
     tokenizer, total, count = transformers.AutoTokenizer.from_pretrained(files / "llama"), 0, 0
     for record in read_lines(files / "chats.jsonl"):
         ids, mask = map(torch.tensor, marked_by_transformers(tokenizer, "chatml", record["messages"]))
@@ -171,7 +175,7 @@ def test_packed_conversations_have_the_loss_and_gradient_of_the_same_ones_one_by
     run = runs(model)
     expected = one_by_one(load(files / model.split()[1]), files)
     assert (run["loss"][0], run["grad_norm"][0], run["trained_tokens"]) == pytest.approx(expected, rel=1e-4)
-    assert run["facts"].get("self_check", {"passed": True})["passed"]
+    assert model.startswith("torchtitan") or run["facts"]["self_check"]["passed"]
 
 
 @pytest.mark.parametrize("backend", ["torchtitan", "transformers"])
@@ -215,6 +219,15 @@ def test_peft_loads_the_adapter_and_has_our_loss_and_our_answers(runs, files, mo
         sum(each.numel() for name, each in adapted.named_parameters() if is_adapter(name))
         == run["facts"]["trained_parameters"]
     )
+
+
+@pytest.mark.parametrize("layout", ["", " fsdp"])
+@pytest.mark.parametrize("backend", ["torchtitan", "transformers"])
+def test_sampled_tokens_come_with_the_log_probabilities_that_peft_gives_them(runs, files, backend, layout):
+    ((tokens, log_probabilities, _),) = runs(f"{backend} llama lora{layout}")["completions"]
+    adapted = peft.PeftModel.from_pretrained(load(files / "llama"), files / f"adapter {backend} llama")
+    logits = adapted(torch.tensor([TOKENS + tokens])).logits[0, len(TOKENS) - 1 : -1]
+    assert log_probabilities == pytest.approx(logits.log_softmax(-1)[range(4), tokens].tolist(), abs=1e-3)
 
 
 @pytest.mark.parametrize("layout", ["fsdp", "ddp"])

@@ -1,4 +1,4 @@
-"""A few steps of a real engine inside `on_ranks`, with what is needed to compare two of them."""
+"""Takes a few steps with a real engine inside `on_ranks`, and returns the figures by which to compare two runs."""
 
 import torch
 import torch.distributed as dist
@@ -19,7 +19,7 @@ def whole(tensor):
 
 
 def merged(mine):
-    """Pipeline stages hold different layers."""
+    """Returns all ranks' dictionaries as one, since pipeline stages hold different layers."""
     everyone = [None] * dist.get_world_size()
     dist.all_gather_object(everyone, mine)
     return {name: value for each in everyone for name, value in each.items()}

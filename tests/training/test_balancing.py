@@ -70,7 +70,7 @@ def expected(folder, passes, by_layer):
         return torch.cat([layer[each][2] for each in samples]).flatten().bincount(minlength=EXPERTS).float()
 
     def switch_loss(layer, samples):
-        """Equation 23 of DeepSeek V2's report, weighed by the samples' share of the tokens."""
+        """Computes equation 23 of DeepSeek V2's report, weighed by the samples' fraction of the tokens."""
         counts, scores = load_of(layer, samples), torch.cat([layer[each][0] for each in samples]).softmax(-1)
         return EXPERTS * (counts / counts.sum() * scores.mean(0)).sum() * len(scores) / sum(LENGTHS)
 

@@ -1,4 +1,4 @@
-"""The experts' load that a step reports, held against the routers' own choices."""
+"""The experts' load that a step reports, compared with the routers' own choices."""
 
 import pytest
 

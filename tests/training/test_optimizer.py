@@ -1,4 +1,4 @@
-"""Every backend's optimizer, held against PyTorch's own on whole copies of the weights."""
+"""Every backend's optimizer, compared with PyTorch's own on whole copies of the weights."""
 
 import functools
 
@@ -96,7 +96,16 @@ LAYOUTS = [on_tier(ranks, ranks, name) for ranks, lines in WITH_MUON.items() for
 def test_muon_and_adamw_move_each_weight_as_pytorchs_own_do(results, ranks, layout):
     found = results(ranks)[layout]
     assert max(found["muon"].values()) < MUON_ERROR
-    assert max(found["adamw"].values(), default=0) < ADAMW_ERROR
+    if layout == "lora":  # its adapters are all matrices
+        assert not found["adamw"]
+    else:
+        assert max(found["adamw"].values()) < ADAMW_ERROR
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", WITH_MUON[1])
+def test_the_trained_parameters_have_their_clipped_gradients_after_a_step(results, case):
+    assert results(1)[case]["norm_after_step"] == pytest.approx(0.5, rel=1e-4)
 
 
 @pytest.mark.slow
@@ -116,7 +125,8 @@ def test_the_size_of_muons_rounds_changes_nothing(results):
 @pytest.mark.parametrize("case", NO_DECAY)
 def test_weight_decay_skips_what_is_named_and_nothing_else(results, case):
     assert max(results(2)[case]["adamw"].values()) < ADAMW_ERROR
-    assert max(results(2)[case]["muon"].values(), default=0) < MUON_ERROR
+    if "algorithm=muon" in NO_DECAY[case]:
+        assert max(results(2)[case]["muon"].values()) < MUON_ERROR
 
 
 @pytest.mark.slow
@@ -138,9 +148,8 @@ def test_replicas_stay_identical(results, case):
 def test_the_state_loads_into_an_engine_that_has_taken_no_step(results, case):
     found, (saved_by, loaded_by) = results(2)[case], MOVES[case]
     assert found["same"]
-    assert {name.rpartition(".")[2] for name in found["names"] if "mlp" in name or "feed_forward" in name} <= {
-        *("weight", "momentum_buffer", "step")
-    }
+    of_mlps = {name.rpartition(".")[2] for name in found["names"] if "mlp" in name or "feed_forward" in name}
+    assert of_mlps == {"weight", "momentum_buffer", *([] if MEGATRON in saved_by else ["step"])}
     assert found["resumed"][0] == pytest.approx(found["unbroken"][0], rel=1e-4)
     assert found["resumed"] == found["unbroken"] or saved_by != loaded_by
 
@@ -166,7 +175,7 @@ def test_norms_and_matrices_are_found_in_the_librarys_classes(kind):
 
 
 def second_moment_after_a_fall(device, line=""):
-    """Gradients of 1 for long, and then of 0.1 for 300 steps."""
+    """Returns Adam's second moment after gradients that were 1 for long, and then 0.1 for 300 steps."""
     config = resolved(f"{SMALL} {BF16} optimizer.beta2=0.999 {line}")
     weight = torch.zeros(64, device=device)
     (optimizer,) = build_optimizers(config, weight.device, {"weight": weight}, {weight: set()})

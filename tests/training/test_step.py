@@ -27,7 +27,7 @@ NATIVE = {
 
 
 class Operators(TorchDispatchMode):
-    """Each one's name, when it was called, and the kinds of device of its tensors."""
+    """Records each operator's name, when it was called, and the kinds of device of its tensors."""
 
     def __init__(self):
         super().__init__()
@@ -67,7 +67,7 @@ def train(first_step):
     config, engine, loader = build(f"{SMALL} {overrides}")
     engine.resume_at(first_step)
     steps = [engine.step(loader.next_step()) for _ in range(first_step, config.train.steps)]
-    clipped = torch.cat([each.grad.flatten() for each in engine._parts[0].parameters()]).double().norm().item()
+    clipped = torch.cat([each.grad.flatten() for each in engine.trained_parameters().values()]).double().norm().item()
     found = {"lr": [step.lr for step in steps], "clipped": clipped, "metrics": steps[-1].metrics}
     return found | watch_step(engine, loader)
 
@@ -90,7 +90,7 @@ def test_the_default_objective_reports_no_other_metrics():
     assert results()["fresh"]["metrics"] == {}
 
 
-def test_without_a_gate_no_value_is_read_from_the_device_before_the_update():
+def test_unless_steps_may_be_rejected_no_value_is_read_from_the_device_before_the_update():
     assert results()["fresh"]["reads_before_update"] == 0 < results()["fresh"]["reads"]
 
 

@@ -35,7 +35,7 @@ LAYOUTS = [
 
 
 def never_seen(tensors):
-    """As in Qwen's base models, one row stands for all tokens from ChatML's on."""
+    """Gives all tokens from ChatML's on the same row, as Qwen's base models have it."""
     for name in ("lm_head.weight", "model.embed_tokens.weight"):
         tensors[name][START:] = tensors[name][START].clone()
     return tensors
@@ -43,7 +43,7 @@ def never_seen(tensors):
 
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
-    """The Qwen3 is tied."""
+    """Writes chats, and two models that never saw ChatML's tokens. The Qwen3 has a tied embedding."""
     folder = tmp_path_factory.mktemp("rows")
     for kind in ("llama", "qwen3"):
         rewrite(write_published(folder / kind, kind), never_seen)
@@ -54,8 +54,9 @@ def files(tmp_path_factory):
 def gradients_of_rows(line):
     _, engine, loader = start(line)
     engine.step(loader.next_step())
-    assert all(each.grad is None for part in engine._parts for each in part.parameters() if len(each) == 272)
-    return [whole(each.grad).tolist() for name, each in engine._trained.items() if "lora_rows" in name]
+    tables = [each for part in engine._parts for each in part.parameters() if len(each) == 272]
+    assert {each.grad is None for each in tables} == {True}
+    return [whole(each.grad).tolist() for name, each in engine.trained_parameters().items() if "lora_rows" in name]
 
 
 @pytest.fixture(scope="module")

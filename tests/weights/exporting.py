@@ -23,10 +23,10 @@ from tests.support.loop import carry_out
 from tests.support.published_models import write_published
 
 TOKENS = torch.tensor([[257, 260, 5, 261, 262, 97, 263, 98, 264, 33, 258, 7]])
-"""Among them are the special tokens of both templates."""
+"""The tokens whose logits are compared. They include the special tokens of both templates."""
 SHORT = "hw=cpu gpus_per_node=1 train.steps=2 optimizer.lr=1e-2 train.activation_checkpoint=none"
 _ENGINE, _UNCHECKED = "primus.backends.transformers.engine", (Setup(), SelfCheck(True))
-"""The self-check takes longer than these runs, and has tests of its own."""
+"""A stand-in for the self-check, which takes longer than these runs and has tests of its own."""
 
 
 def train(line, run):
@@ -49,7 +49,7 @@ def train(line, run):
 
 
 def export(run, to, meanwhile=lambda draft: None, **options):
-    """As the command does, but in this process. `meanwhile` gets the draft just before it is compared."""
+    """Exports as the command does, but in this process. `meanwhile` gets the draft just before it is compared."""
 
     def in_this_process(command, log, env):
         *_, folder, step, draft, chosen = command
@@ -77,12 +77,15 @@ def adapted(base, adapter):
 
 @torch.no_grad()
 def error(model, ours):
-    """Returns how far the model's logits are from ours, as a share of the largest."""
+    """Returns how far the model's logits are from ours, as a fraction of the largest."""
     return ((model(input_ids=TOKENS, use_cache=False).logits - ours).abs().max() / ours.abs().max()).item()
 
 
 def train_and_export(case):
-    """The template is not the base's, so the LoRA trains its tokens. The whole model is exported without its base."""
+    """Returns the errors of a LoRA's exports, and of a whole model's export after its base was moved away.
+
+    The chat template is not the base's, so the LoRA also trains the template's tokens.
+    """
     (*backend, kind), root = case[0].split(), Path(case[1])
     base = write_published(root / "base", kind)
     (root / "template.jinja").write_text(template("llama3"))

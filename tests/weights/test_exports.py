@@ -25,12 +25,12 @@ NORM = "model.norm.weight"
 
 
 def in_bf16(tensors):
-    """As some models are published: with a few small tensors in float32."""
+    """Casts all but the last norm to BF16, since some models are published with a few small tensors in float32."""
     return {name: each if name == NORM else each.bfloat16() for name, each in tensors.items()}
 
 
 def with_repeated_rows(tensors):
-    """ChatML's two tokens, among those that a base model never saw."""
+    """Gives all tokens from ChatML's on the same row, as in a base model that never saw them."""
     for name in ("lm_head.weight", "model.embed_tokens.weight"):
         tensors[name][260:] = tensors[name][260].clone()
     return tensors

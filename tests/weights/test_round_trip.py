@@ -65,7 +65,7 @@ def train_and_save(case):
 
 
 def loads_back(case):
-    """Whether the export, loaded into a sharded model, is the checkpoint again."""
+    """Loads the export into a sharded model, and returns for each weight whether it equals the checkpoint's."""
     from primus.training.saved_weights import SavedWeights
 
     line, path = case
@@ -83,7 +83,7 @@ def runs(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def exports(runs):
-    """One through the command line. The others share this process's import of torch, and are split in files."""
+    """Exports one run by the command line, and the others into several files each, sharing this process's torch."""
     from primus.weights.hf_config import hf_config
     from primus.worker.checkpoint.export import export_weights
 

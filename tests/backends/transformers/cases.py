@@ -39,7 +39,7 @@ def train(line):
 
 
 def against_the_library(case):
-    """On one rank: two steps, and the library's own first one."""
+    """Returns the figures of two steps on one rank, and those that the library itself gives for the first."""
     source, line = case
     _, engine, loader = start(line)
     (batch,) = loader.next_step()
@@ -54,7 +54,7 @@ def against_the_library(case):
 
 
 def interrupted(case):
-    """Four steps in one go; and the last two again, in a new engine that has only what a checkpoint holds."""
+    """Takes four steps, and the last two again in a new engine that has only what a checkpoint holds."""
     line, scratch = case
 
     def state(engine):

@@ -142,11 +142,11 @@ def test_a_large_model_is_rehearsed_from_its_config_alone(tmp_path, monkeypatch)
 
 
 @pytest.mark.thorough
-def test_compiled_blocks_pass_their_trial_and_a_job_is_measured(tmp_path):
+def test_compiled_blocks_pass_their_start_up_check_and_a_job_is_measured(tmp_path):
     line = f"model={write_model(tmp_path / 'base', 'gemma3_text')} {SHORT} train.compile=true gpus_per_node=8"
     succeed(f"{line} task=measure run.dir={tmp_path / 'run'} +env.XDG_CACHE_HOME={tmp_path}")
-    (trial,) = result(tmp_path / "run")["trials"]["compile"]
-    assert (trial["passed"], len(trial["tried"])) == (True, 2)  # with a window, and without
+    (check,) = result(tmp_path / "run")["trials"]["compile"]
+    assert (check["passed"], len(check["tried"])) == (True, 2)  # with a window, and without
     assert result(tmp_path / "run")["measurement"]["ranks"] == 8
 
 

@@ -94,7 +94,7 @@ def types_given_to_the_kernel(source):
 
 
 def go_on_from_an_adapter_on_every_layer(source, scratch):
-    """The first run has an adapter on every targeted layer, as earlier releases gave it."""
+    """Resumes, and starts from, a run that has an adapter on every targeted layer, as earlier releases gave it."""
 
     def saved(name, line):
         shared = f"hw=cpu gpus_per_node=1 {LORA} train.seq_len=16 checkpoint.every=1 run.dir={scratch}/{name}"

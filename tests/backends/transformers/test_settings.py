@@ -18,7 +18,7 @@ from tests.support.configs import resolved
 from tests.support.tiny_models import write_model
 
 pytestmark = pytest.mark.slow
-POLICIES = [f"train.activation_checkpoint={rung}" for rung in ("full", "attention", "projections", "gemms")]
+POLICIES = [f"train.activation_checkpoint={policy}" for policy in ("full", "attention", "projections", "gemms")]
 ACCUMULATED = "train.local_batch_size=1"
 SAME = [
     *POLICIES,
@@ -84,8 +84,8 @@ def test_fp8_takes_the_blocks_layers_but_no_router(two):
 
 
 def test_the_load_balancing_loss_is_logged(two):
-    """With two experts for each token it is 2 for an even load, and at most the 4 experts."""
-    assert all(2 <= step["aux_loss"] <= 4 for step in two["mixtral "]["metrics"])
+    """With two of four experts for each token, the loss is 2 for an even load, and at most 4."""
+    assert [2 <= step["aux_loss"] <= 4 for step in two["mixtral "]["metrics"]] == [True] * 3
 
 
 def test_initial_weights_do_not_depend_on_the_layout(two, trained):
@@ -135,7 +135,7 @@ def test_the_planner_is_within_a_tenth_of_the_tensors_of_a_real_step(models, tmp
         assert found[line]["gathered"][0] == pytest.approx(found[line]["gathered"][1], rel=0.01), line
 
 
-def test_a_model_whose_trial_cannot_be_built_leaves_its_compiled_blocks_untried(tmp_path):
+def test_the_check_of_compiled_blocks_is_skipped_if_its_small_model_cannot_be_built(tmp_path):
     sizes = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 272}
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "gpt_neox", "hidden_act": "new"} | sizes))
     with pytest.raises(Untried, match="KeyError"):
@@ -151,13 +151,13 @@ def peak_of_starting(line):
 @pytest.mark.thorough
 def test_no_rank_ever_holds_the_whole_model(tmp_path):
     model = f"model={write_model(tmp_path, 'mixtral', '4MB', num_hidden_layers=16, intermediate_size=1024)}"
-    shares = cases.run_cases(2, peak_of_starting, {"loaded": model, "new": f"{model} {SCRATCH}"})
-    assert 0.5 < shares["loaded"] < 0.7
-    assert 0.5 < shares["new"] < 0.7
+    fractions = cases.run_cases(2, peak_of_starting, {"loaded": model, "new": f"{model} {SCRATCH}"})
+    assert 0.5 < fractions["loaded"] < 0.7
+    assert 0.5 < fractions["new"] < 0.7
 
 
 def test_an_expert_that_is_a_module_and_gets_no_token_still_has_a_gradient():
-    """As in some repositories' own code. Ranks that reduce different gradients would hang."""
+    """Some repositories' own code has such experts. Ranks that reduce different gradients would hang."""
 
     class Routed(torch.nn.Module):
         def __init__(self):

@@ -1,4 +1,4 @@
-"""Windows and thresholds: packed or padded documents train as they would alone, and the self-check holds that."""
+"""Windows and thresholds: packed or padded documents train as they would alone, and the self-check verifies it."""
 
 import contextlib
 from pathlib import Path
@@ -38,7 +38,7 @@ def with_fault(folder, fault, kind, fields, more=""):
 
 
 def with_default_attention_that_sees_ahead(folder):
-    """Primus's own path is made to fail too, so that the run falls back."""
+    """Builds a model whose default attention sees ahead. Primus's path is made to fail too, so the run falls back."""
     transformers.AttentionInterface.register(
         "sdpa", lambda *args, **named: sdpa_attention_forward(*args, **named | {"is_causal": False})
     )
@@ -54,7 +54,7 @@ def encoder(folder):
 
 
 def decoding_error(folder):
-    """The longer of two prompts passes LongRoPE's limit while it is answered, and the shorter one never does."""
+    """Returns the largest error in the logits of two prompts, of which only one passes LongRoPE's limit."""
     engine = engine_of(chats_line(folder, "phi3"))
     model, state, errors = load(Path(folder, "phi3")), {}, []
     tokens, is_token = torch.randint(256, (2, LIMIT + 3)), torch.arange(LIMIT + 3) >= torch.tensor([[0], [10]])

@@ -33,7 +33,7 @@ class Alpaca(api.Decoder):
 
 
 class Detached(api.Launcher):
-    """Its queue is this machine's process table, and a job is one rank."""
+    """A launcher whose queue is this machine's process table, and a job is one rank."""
 
     name = "detached"
 
