@@ -21,36 +21,37 @@ if TYPE_CHECKING:
 
 
 class Backend(ABC):
-    """One stateless instance serves every run.
+    """A library that builds and trains models. One stateless instance serves every run.
 
-    The launcher loads it to check and plan a run, so only the methods that take a device may import torch.
+    A subclass sets `name`, and implements `tensors`, `collectives` and `work` for the planner and `build` for the
+    ranks. The launcher loads it to check and plan a run, so only `load`, `exporter` and the methods that take a
+    device may import torch.
     """
 
     name: str
+    """The value of `backend.name` that chooses this backend."""
     packages: tuple[str, ...] = ()
     """The distributions whose versions a result records."""
     emulates_fp8 = False
-    """Whether it can round to FP8 on a CPU. If it cannot, a rehearsal leaves FP8 out."""
+    """Whether the backend can round to FP8 on a CPU. If it cannot, a rehearsal leaves FP8 out."""
     chooses_kernels = False
-    """Whether its layers compute with Primus's own kernels. Otherwise `check` honours or refuses `kernels.*`."""
+    """Whether kernel selection picks Primus's kernels for the layers. Otherwise `check` must judge `kernels.*`."""
     chooses_fp8_kernel = False
-    """Whether `kernels.fp8_linear` can choose the kernel of its FP8 linear layers. Otherwise torchao computes them."""
+    """Whether `kernels.fp8_linear` can choose the kernel of the FP8 linear layers. Otherwise torchao computes them."""
     builds_own_models = False
-    """Whether it builds language models from its library's code, and so none that only a `config.json` describes."""
+    """Whether language models come from the library's own code, so that a `config.json` alone cannot be built."""
     shares_step = False
-    """Whether its engine is a `TorchEngine` whose blocks take every activation checkpointing policy."""
+    """Whether the engine is a `TorchEngine` whose blocks take every activation checkpointing policy."""
     fine_tunes = False
-    """Whether its engine keeps packed documents apart, trains a language model's LoRA, and generates text."""
+    """Whether the engine keeps packed documents apart, trains a language model's LoRA, and generates text."""
     builds_optimizers = False
-    """Whether it honours `optimizer.algorithm`, `.no_decay` and `.state_dtype`. Otherwise those keys are refused."""
-    rejects_steps = False
-    """Whether its engine honours `accepts`, which `health.on_spike` needs in order to skip a step."""
+    """Whether the engine honours `optimizer.algorithm`, `.no_decay` and `.state_dtype`. Otherwise they are refused."""
     computes_own_loss = False
-    """Whether its library computes the cross-entropy itself, so that it can run no other objective."""
+    """Whether the library computes the cross-entropy itself, so that it can run no other objective."""
     uses_transformer_engine = False
-    """Whether its layers on a GPU are Transformer Engine's, which fuse their own FP8 casts."""
+    """Whether the layers on a GPU are Transformer Engine's, which fuse their own FP8 casts."""
     uses_model_classes = False
-    """Whether it builds a language model from the classes of `transformers`, and so reads files as they do."""
+    """Whether language models are the classes of `transformers`, and so read a model's files as those do."""
     full_size_options: tuple[str, ...] = ()
     """The prefixes of the native options that need a GPU or the real shape, which a rehearsal leaves out."""
     unplanned_options: tuple[str, ...] = ()
@@ -78,7 +79,7 @@ class Backend(ABC):
 
     @abstractmethod
     def tensors(self, config: RunConfig) -> Tensors:
-        """Returns a rank's memory. Like `collectives` and `work`, it takes a resolved config that passes `check`."""
+        """Returns a rank's peak memory. Like `collectives` and `work`, it gets a config that passed `check`."""
 
     @abstractmethod
     def collectives(self, config: RunConfig) -> list[Collective]:

@@ -34,12 +34,8 @@ def check_fine_tuning(config: RunConfig) -> None:
 
 
 def check_update(config: RunConfig) -> None:
-    """Refuses the keys about a step's update that the backend would ignore."""
+    """Refuses the optimizer's keys that the backend would ignore."""
     backend, name = backend_of(config), config.backend.name
     if not backend.builds_optimizers and (choices := optimizer_choices(config)):
         key, value = next(iter(choices.items()))
         raise Refusal(f"backend={name} builds its own optimizer, and would ignore {key}={value}. Leave it out.")
-    if config.health.on_spike != "warn" and not backend.rejects_steps:
-        raise Refusal(
-            f"backend={name} cannot reject a step, as health.on_spike={config.health.on_spike} needs. Use warn."
-        )

@@ -3,9 +3,8 @@
 import pytest
 
 from primus.errors import Refusal
-from primus.plugins import backend_of
 from tests.backends.ranks import run_cases
-from tests.support.configs import SMALL, plan, resolved
+from tests.support.configs import SMALL, plan
 
 SHARED = f"{SMALL} optimizer.lr=0.01 train.local_batch_size=2 train.grad_accum=2"
 EXPERTS = "model=deepseek_v3_tiny model.moe.n_experts=4"
@@ -52,10 +51,3 @@ def test_every_rank_is_asked_about_the_figures_that_the_step_returns_even_if_the
 def test_an_option_that_cannot_reject_a_step_is_refused(line, message):
     with pytest.raises(Refusal, match=message):
         plan(f"{line} health.on_spike=skip")
-
-
-def test_a_plug_in_that_does_not_say_that_it_can_is_refused(monkeypatch):
-    config = resolved("backend=toy health.on_spike=skip")
-    monkeypatch.setattr(backend_of(config), "rejects_steps", False)
-    with pytest.raises(Refusal, match="cannot reject a step"):
-        plan("backend=toy health.on_spike=skip")

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 class Transformers(Backend):
     name = "transformers"
     packages = ("transformers", "torchao")
-    chooses_kernels = emulates_fp8 = shares_step = fine_tunes = builds_optimizers = rejects_steps = True
+    chooses_kernels = emulates_fp8 = shares_step = fine_tunes = builds_optimizers = True
     uses_model_classes = True
 
     def check(self, config: RunConfig) -> list[str]:

@@ -53,7 +53,7 @@ def compiled_blocks(config: RunConfig, device: torch.device) -> Iterator[FastPat
 def _setting_up() -> Iterator[None]:
     """Skips the start-up check if its small model cannot be built or run.
 
-    An architecture may not take fewer layers, or Primus's attention. The self-check deals with that.
+    An architecture may not take fewer layers, or Primus's attention. The self-check handles such a model.
     """
     try:
         yield

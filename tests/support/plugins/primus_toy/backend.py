@@ -10,7 +10,6 @@ def _parameters(config):
 
 class Toy(Backend):
     name = "toy"
-    rejects_steps = True
 
     def tensors(self, config):
         size = 4 * _parameters(config)
