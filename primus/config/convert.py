@@ -153,11 +153,3 @@ def check_variables(variables: Mapping[str, str]) -> None:
             raise Refusal(f"env.{name} is not a variable's name. Use letters, digits and underscores.")
         if name in _SET_PER_RANK:
             raise Refusal(f"env.{name} is set for each rank by Primus. Use nodes and gpus_per_node instead.")
-
-
-def __getattr__(name: str) -> Any:
-    """Forwards the names that have moved, until their callers have."""
-    for module, names in {"primus.config.differences": ("differences", "model_differences", "with_pins_of")}.items():
-        if name in names:
-            return getattr(__import__("importlib").import_module(module), name)
-    raise AttributeError(name)

@@ -146,13 +146,3 @@ def path_of(key: str) -> list[str]:
 def is_section(key: str) -> bool:
     """Returns whether other keys go below this name, as they do below `train` and `env`."""
     return open_map_of(f"{key}.any") == key or any(known.startswith(f"{key}.") for known in key_types())
-
-
-def __getattr__(name: str) -> Any:
-    """Forwards the names that have moved, until their callers have."""
-    for module, names in {
-        "primus.config.applicability": ("applicable", "check_keys_apply", "why_unused", "check_typed_keys_have_effect")
-    }.items():
-        if name in names:
-            return getattr(__import__("importlib").import_module(module), name)
-    raise AttributeError(name)

@@ -115,10 +115,6 @@ def refuse_custom_group(key: str, catalog: Catalog) -> None:
 
 def __getattr__(name: str) -> Any:
     """Forwards the names that have moved, until their callers have."""
-    for module, names in {
-        "primus.config.override_files": ("read_yaml", "site_overrides", "overrides_of_file", "choices_in"),
-        "primus.config.sweeps": ("sweep_files", "sweep_name", "sweep_points", "sweep_axes"),
-    }.items():
-        if name in names:
-            return getattr(__import__("importlib").import_module(module), name)
+    if name in ("sweep_name", "sweep_points"):
+        return getattr(__import__("importlib").import_module("primus.config.sweeps"), name)
     raise AttributeError(name)

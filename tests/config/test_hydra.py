@@ -128,6 +128,8 @@ def test_a_primary_config_is_under_its_experiment_and_a_printed_config_is_one(co
     printed = succeed("model=deepseek_v3_16b hw=mi355x precision=fp8 +env.A=010 --cfg job").stdout
     (tmp_path / "saved.yaml").write_text(printed)
     assert succeed(f"-cd {tmp_path} -cn saved --cfg job --resolve").stdout == printed
+    (tmp_path / "earlier.yaml").write_text(printed.replace("\nprecision:\n", "\nprecision:\n  autocast: true\n"))
+    assert succeed(f"-cd {tmp_path} -cn earlier --cfg job").stdout == printed  # a retired key is dropped
     other = api.plan(["precision=bf16", "hw=mi300x"], config_dirs=[tmp_path], config_name="saved").config
     assert (other.precision.scaling, other.hw.memory_gib, other.train.local_batch_size) == (None, 192, 11)
 

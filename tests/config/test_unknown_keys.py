@@ -35,6 +35,7 @@ NOT_A_SLIP = {
     "mlflow.uri": "Primus has no MLflow tracker",
     "grpo.beta": "Primus has no reinforcement learning",
     "checkpoint.remote": "does not copy checkpoints to object storage",
+    "precision.autocast": "precision.autocast was removed",
     "train.ema": "no moving average",
     "generate.top_k": "no top-k",
     "precision=mxfp4": "no 4-bit training",

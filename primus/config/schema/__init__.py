@@ -176,7 +176,7 @@ class Config:
         return self.global_batch_size * (self.train.seq_len if self.unit == "tokens" else 1)
 
     def units_until(self, step: int) -> int:
-        """Returns the tokens or samples trained on up to that step. A branch's parent may have had another batch size."""
+        """Returns the tokens or samples trained on by that step. A branch's parent may have had another batch size."""
         return self.branch.trained + (step - self.branch.step) * self.units_per_step
 
 
@@ -248,6 +248,3 @@ class RunConfig(Config):
     train: ResolvedTrain = field(default_factory=ResolvedTrain)
     optimizer: ResolvedOptimizer = field(default_factory=ResolvedOptimizer)
     checkpoint: ResolvedCheckpoint = field(default_factory=ResolvedCheckpoint)
-
-
-Run = RunSettings

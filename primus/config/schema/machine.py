@@ -85,9 +85,6 @@ class Precision:
     """Whether FSDP gathers weights in FP8. It needs `precision.scaling=tensorwise`."""
     experts: Annotated[StrictBool, LOSS | KERNELS | CALIBRATION] = True
     """Whether the routed experts of an FP8 run use FP8 too, where a kernel exists for it."""
-    autocast: Annotated[StrictBool, LOSS | KERNELS | CALIBRATION] = True
-    """Whether TorchTitan's BF16 without FSDP keeps weights and the residual stream in float32, and casts at each
-    layer. If false it computes as a sharded run does, which is faster and gives slightly other numbers."""
 
 
 @dataclass(frozen=True)
