@@ -3,9 +3,8 @@
 import functools
 
 import torch
+from primus.kernels.comparison import relative_error
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
-
-from primus.kernels.checks import relative_error
 
 
 def one_graph(function, device, **options):
