@@ -9,11 +9,12 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from primus.config.schema import RunConfig
-from primus.data.base import DataSource, Loader
+from primus.data.base import DataSource
+from primus.data.loaders.base import Loader
 from primus.plugins import family_of
 
 if TYPE_CHECKING:
-    from primus.data.loaders import Tokens
+    from primus.data.readers.token_ids import Tokens
 
 JUMP_CHANCE = 0.25
 
@@ -35,8 +36,9 @@ class Mock(DataSource):
         return (targets[last_jump] + places - last_jump) % vocab_size
 
     def loader(self, config: RunConfig, dp_rank: int) -> Loader:
-        if family_of(config).modality == "language":
+        if not family_of(config).reads_latents:
             return super().loader(config, dp_rank)
-        from primus.data.video.loader import VideoLoader, mock_clips
+        from primus.data.video.loader import VideoLoader
+        from primus.data.video.mock import mock_clips
 
         return VideoLoader(config, dp_rank, mock_clips(config))

@@ -63,10 +63,6 @@ class Family(ABC):
     has_original_keys = False
     """Whether `export --original-keys` can name the weights as the model's first release did."""
 
-    @property
-    def companion(self) -> str:
-        return self.encoder_key
-
     def unused_keys(self, model: Model) -> tuple[str, ...]:
         """Returns the prefixes of the keys that have no effect on this model."""
         return self.foreign_keys

@@ -14,7 +14,7 @@ from primus.config.schema.machine import Parallelism
 from primus.config.schema.model import Model
 from primus.config.schema.ranges import divisors
 from primus.config.schema.training import Lora
-from primus.data.text import check_tokenizer
+from primus.data.text.checks import check_tokenizer
 from primus.data.tokenizer import needs_network
 from primus.errors import Refusal, RunFailure, one_of
 from primus.families import Family

@@ -27,7 +27,7 @@ def derive(request: Request) -> RunConfig:
     config, source = request.config, source_of(request.config)
     layout = resolve_layout(config)
     batch = resolve_batch(config.train, layout.dp, request.given, layout.pp)
-    only_answers = config.task == "generate" and family_of(config).modality == "language"  # each step has a new shape
+    only_answers = config.task == "generate" and family_of(config).generates_text  # each step has a new shape
     config = updated(config, {"parallelism": layout, **batch})
     if config.train.tokens:
         config = updated(config, {"train.steps": steps_for_tokens(config, config.train.tokens)})

@@ -5,18 +5,17 @@ from pathlib import Path
 from primus.config.convert import updated
 from primus.config.schema import RunConfig
 from primus.config.schema.model import Model
-from primus.data.chat.held import hold_template
+from primus.data.chat.pinning import pin_template
 from primus.data.hub.revision import resolve_revision
 from primus.data.preference import Preference
 from primus.data.settings import check_data
 from primus.data.tokenizer.resolve import refuse_unasked_bytes, resolve_tokenizer
 from primus.errors import Refusal
-from primus.io.files import read_json
 from primus.io.hub import hub_file
 from primus.plan.branch import is_new_branch
 from primus.plan.continuation import has_checkpoint
 from primus.plugins import family_of, source_of, task_of
-from primus.runs.checkpoints import POSITION, checkpoint_config, checkpoint_dir, is_intact
+from primus.runs.checkpoints import POSITION, checkpoint_config, checkpoint_dir, is_intact, read_position
 from primus.runs.folder import RunFolder
 from primus.weights.base import REFERENCE, Base, base_of, base_of_run, require_base
 from primus.weights.source import INIT_FROM, is_placeholder, resolve_source
@@ -34,7 +33,7 @@ def resolve_weights_and_data(config: RunConfig, given: frozenset[str]) -> RunCon
     if not has_checkpoint(config) or is_new_branch(config):
         refuse_unasked_bytes(config, given)
     config = resolve_revision(resolve_tokenizer(config, given), given)
-    config = hold_template(config, given)
+    config = pin_template(config, given)
     check_data(config, offline=config.dry_run)
     require_trained_inputs(config)
     return family_of(config).resolve_inputs(config)
@@ -58,7 +57,7 @@ def require_trained_inputs(config: RunConfig) -> None:
     folder = RunFolder(config.folder)
     own = [step for step in folder.saved_steps() if step > config.branch.step]
     if steps := [step for step in own if is_intact(checkpoint_dir(folder, step), POSITION)]:
-        identity = (read_json(checkpoint_dir(folder, steps[-1]) / POSITION) or {})["identity"]
+        identity = read_position(checkpoint_dir(folder, steps[-1]))["identity"]
         data, tokenizer = checkpoint_config(folder, steps[-1]).data, trained_tokenizer(folder, steps[-1])
         source_of(config).check_unchanged(config, updated(data, {"tokenizer": tokenizer}), identity["fingerprint"])
         _require_reference(config, folder)
@@ -72,7 +71,7 @@ def _require_reference(config: RunConfig, folder: RunFolder) -> None:
 
 
 def dry_run_notes(config: RunConfig) -> list[str]:
-    source, encoders = config.checkpoint.init_from, config.model.video.encoders
+    source = config.checkpoint.init_from
     unchecked, notes = source_of(config).unchecked(config), []
     if source and not has_checkpoint(config):
         if hub_file(INIT_FROM, source, family_of(config).shape_file, True, config.checkpoint.revision) is None:
@@ -81,9 +80,7 @@ def dry_run_notes(config: RunConfig) -> list[str]:
                 notes.append(f"Without model=, the run's model will be that of {source}, and not the one shown.")
         elif Path(source).is_absolute() and is_placeholder(source):
             notes.append(f"The weights file in {source} is empty, so only its config was checked. A run needs both.")
-    key, revision = "model.video.encoders", config.model.video.revision
-    if config.needs_encoders and encoders and not hub_file(key, encoders, "vae/config.json", True, revision):
-        unchecked.append(f"{key}={encoders}")
+    unchecked += family_of(config).unchecked(config)
     if unchecked:
         notes.append(f"A dry run asks no network, so it could not check {', nor '.join(unchecked)}.")
     return notes + source_of(config).notes(config)

@@ -65,7 +65,7 @@ def named_model(
     asked = {each.key: given[each.key] for each in typed}  # a site's choice gives way
     if model.family == HUGGING_FACE:
         choices["backend"] = backend = asked.get("backend", "transformers")
-        if backend in ("torchtitan", "megatron"):
+        if exists("backends", backend) and find("backends", backend).builds_own_models:
             raise Refusal(f"backend={backend} cannot build {source} exactly: {why_inexact}. Leave backend out.")
     if (run := RunFolder(Path(source))).holds_run() and given.get(INIT_FROM, source) is not None:
         own, backend = _as_it_ran(trained_config(run), given)
@@ -82,7 +82,7 @@ def named_model(
 
 def _as_it_ran(earlier: Config, given: Mapping[str, Any]) -> tuple[dict[str, Any], str | None]:
     """The keys and the backend that a language model's run hands on: its LoRA's, and what spares a conversion."""
-    if family_of(earlier).modality != "language":
+    if not family_of(earlier).generates_text:
         return {}, None
     infers = exists("tasks", task := given.get("task", "train")) and find("tasks", task).only_infers
     of_lora = {key: value for key, value in to_flat(earlier).items() if key in LORA_KEYS and earlier.lora.rank}

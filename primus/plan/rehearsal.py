@@ -85,7 +85,7 @@ def _untried(full: RunConfig, small: Config, left_out: list[str]) -> str:
         "torch.compile (train.compile=true tries it)": full.train.compile and not small.train.compile,
         f"precision={full.precision.name}": full.precision.scaling != small.precision.scaling,
         "context parallelism": full.parallelism.cp > 1 == small.parallelism.cp,
-        "the real VAE and text encoder": full.model.video.encoders,
+        "the real VAE and text encoder": family_of(full).encoder_files(full),
         f"container={full.container.name}": full.container.name != "none",
         "the settings of kernels": full.kernels != small.kernels,
         "replicas beside the other degrees": full.parallelism.dp_replicate > 1 == small.parallelism.dp_replicate,

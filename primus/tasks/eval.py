@@ -19,7 +19,7 @@ class Evaluation(Task):
     name, only_infers = "eval", True
 
     def check(self, config: Config) -> None:
-        if family_of(config).modality != "language":
+        if not family_of(config).reads_tokens:
             raise Refusal(f"task=eval is for language models. {config.model.name} has eval.every, during training.")
         if objective_of(config).name == "dpo":
             raise Refusal("task=eval scores text or chats. For the chosen answers, use data=chat data.field=chosen.")

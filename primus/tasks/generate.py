@@ -6,30 +6,27 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from primus.config.applicability import applicable
 from primus.config.convert import to_flat
 from primus.config.groups import Catalog
 from primus.config.places import name_or_absolute
 from primus.config.schema import Config, RunConfig
-from primus.errors import Refusal, counted
+from primus.errors import Refusal, counted, one_of
+from primus.families import Family
+from primus.families.diffusion import DiffusionFamily
 from primus.io.files import records
 from primus.io.hub import hub_file, hub_has
 from primus.plan.estimate import Plan
-from primus.plugins import family_of
+from primus.plugins import built_in_names, family_named, family_of, installed
 from primus.runs.checkpoints import trained_config
 from primus.runs.folder import RunFolder
 from primus.runs.result import Result
 from primus.tasks import Task
 from primus.terminal import Output
 from primus.weights.adapter import ADAPTER_SETTINGS
-from primus.weights.pipeline import pipeline_settings
+from primus.weights.pipeline import INDEX, read_configs
 from primus.weights.source import INIT_FROM
 from primus.worker.rank import Rank
 
-_FROM_A_RUN = (
-    *("model.", "lora.", "flow.shift", "data.frames", "data.height", "data.width", "data.fps", "generate.steps"),
-    "generate.guidance",
-)
 _ANSWERS_SHOWN = 20
 
 
@@ -37,19 +34,22 @@ class Generation(Task):
     name, reads_data, only_infers = "generate", False, True
 
     def implied(self, typed: Mapping[str, Any], catalog: Catalog) -> dict[str, Any]:
-        """The model that the weights are of, and how they were trained to be sampled."""
-        source = name_or_absolute(typed[INIT_FROM]) if typed.get(INIT_FROM) else None
-        if source and (run := RunFolder(Path(source))).holds_run():
-            earlier = trained_config(run)
-            if family_of(earlier).modality != "video":
-                return {}
-            flat = applicable(earlier, to_flat(earlier))
-            settings = {key: flat[key] for key in flat if key.startswith(_FROM_A_RUN) and key != "model.name"}
-        elif not source or "model" in typed or _is_language_model(source, offline=bool(typed.get("dry_run"))):
+        """Returns the diffusion model that the weights belong to, and the settings that they were trained for.
+
+        It returns nothing for a language model, whose keys `plan.named_model` finds for every task.
+        """
+        source, offline = typed.get(INIT_FROM) and name_or_absolute(typed[INIT_FROM]), bool(typed.get("dry_run"))
+        if not source:
             return {}
-        else:
-            settings = pipeline_settings(INIT_FROM, source, offline=bool(typed.get("dry_run"))) or {}
-        return {"model": _nearest_model(settings, source, catalog)} | settings
+        if (run := RunFolder(Path(source))).holds_run():
+            earlier = trained_config(run)
+            family = family_of(earlier)
+            settings = family.sampling_keys(earlier)
+            return _nearest_model(family, settings, source, catalog) | settings if settings else {}
+        if "model" in typed or not _is_pipeline(source, offline=offline):
+            return {}
+        family, settings = _model_of_pipeline(source, offline=offline)
+        return _nearest_model(family, settings, source, catalog) | settings
 
     def resolve_inputs(self, config: RunConfig, given: frozenset[str]) -> tuple[RunConfig, list[str]]:
         if not config.checkpoint.init_from:
@@ -59,10 +59,7 @@ class Generation(Task):
         return super().resolve_inputs(config, given)
 
     def rows(self, plan: Plan) -> dict[str, str]:
-        sample, generate = family_of(plan.config).describe_sample(plan.config), plan.config.generate
-        if family_of(plan.config).modality == "language":
-            return {"sampling": f"up to {generate.max_tokens} tokens, at temperature {generate.temperature:g}"}
-        return {"sampling": f"{sample}, {generate.steps} steps, guidance {generate.guidance:g}"}
+        return {"sampling": family_of(plan.config).describe_sampling(plan.config)}
 
     def run(self, rank: Rank) -> None:
         from primus.worker.checkpoint.starting_weights import start_from_weights
@@ -85,22 +82,45 @@ class Generation(Task):
         super().summary(config, folder, result, output)
 
 
-def _is_language_model(source: str, *, offline: bool) -> bool:
-    """Of a name that is not in the cache, a dry run can only go by its spelling."""
-    for name in ("model_index.json", "config.json", ADAPTER_SETTINGS):
+def _diffusion_families() -> list[DiffusionFamily]:
+    names = [*built_in_names("families"), *(name for kind, name in installed() if kind == "families")]
+    return [family for family in map(family_named, names) if isinstance(family, DiffusionFamily)]
+
+
+def _is_pipeline(source: str, *, offline: bool) -> bool:
+    """Returns whether the source is a diffusers pipeline. Unless it is cached, a dry run can only go by its name."""
+    for name in (INDEX, "config.json", ADAPTER_SETTINGS):
         if (file := hub_file(INIT_FROM, source, name, offline=True)) and os.path.isfile(file):  # noqa: PTH113
-            return name != "model_index.json"
+            return name == INDEX
     if Path(source).is_absolute():
-        return False
-    return "wan" not in source.lower() if offline else not hub_has(INIT_FROM, source, ["model_index.json"], None)
+        return True  # reading it as one says what it lacks
+    if offline:
+        return any(family.name in source.lower() for family in _diffusion_families())
+    return hub_has(INIT_FROM, source, [INDEX], None)
 
 
-def _nearest_model(settings: dict[str, Any], source: str, catalog: Catalog) -> str:
-    files = catalog.options("model").items()
-    known = {name: catalog.compose({"model": name}) for name, file in files if b"wan" in file.read_bytes()}
+def _model_of_pipeline(source: str, *, offline: bool) -> tuple[Family, dict[str, Any]]:
+    """Returns a pipeline's family, and its shape as keys. If only the network could tell, it guesses the family."""
+    families = _diffusion_families()
+    if not (configs := read_configs(INIT_FROM, source, offline, None)):
+        return max(families, key=lambda family: family.name in source.lower()), {}
+    for family in families:
+        if (settings := family.pipeline_keys(*configs)) is not None:
+            return family, settings
+    raise Refusal(
+        f"{INIT_FROM}={source} is a {configs[0].get('_class_name')}, which Primus cannot run. "
+        f"Give a pipeline of the family {one_of([family.name for family in families])}."
+    )
+
+
+def _nearest_model(family: Family, settings: dict[str, Any], source: str, catalog: Catalog) -> dict[str, str]:
+    """Chooses the family's option of `model` that names the source as its encoders, or else shares most settings."""
+    # Composing every option would take a second, so only those whose file mentions the family are composed.
+    words, files = (family.name.encode(), family.architecture.encode()), catalog.options("model").items()
+    names = [name for name, file in files if any(word in file.read_bytes() for word in words)]
 
     def likeness(name: str) -> tuple[bool, int]:
-        flat = to_flat(Config()) | known[name]
-        return flat["model.video.encoders"] == source, sum(flat[key] == value for key, value in settings.items())
+        flat = to_flat(Config()) | catalog.compose({"model": name})
+        return flat[family.encoder_key] == source, sum(flat[key] == value for key, value in settings.items())
 
-    return max(known, key=likeness)
+    return {"model": max(names, key=likeness)} if names else {}

@@ -19,8 +19,7 @@ from primus.runs.folder import RunFolder
 from primus.weights.adapter import read_adapter
 from primus.weights.base import base_of, base_of_run
 from primus.weights.snapshots import Files
-from primus.weights.source import code_files, encoder_files, pretrained_files
-from primus.weights.tensor_names import check_tensors
+from primus.weights.source import code_files, pretrained_files
 
 _CACHE_VARIABLES = {"HF_HUB_CACHE": "", "HF_HOME": "hub", "XDG_CACHE_HOME": "huggingface/hub"}
 """From the strongest down, each with the cache's place in the folder that it names."""
@@ -31,7 +30,7 @@ def needed_from_the_hub(config: RunConfig) -> list[Files]:
     if not task_of(config).builds_model:
         return []
     code = code_files(config) if config.model.trust_remote_code else None
-    encoders = encoder_files(config) if config.needs_encoders else None
+    encoders = family_of(config).encoder_files(config) if config.needs_encoders else None
     return [each for each in (*_weights(config), code, encoders) if each and each.is_on_the_hub]
 
 
@@ -89,8 +88,8 @@ class Downloads:
         self._say(f"Downloading {files} into {cache}.")
         try:
             folder = files.folder()
-            if _is_new(config) and files == pretrained_files(config) and family_of(config).modality == "language":
-                check_tensors(config, files.source, folder)  # the plan could not see them
+            if _is_new(config) and files == pretrained_files(config):
+                family_of(config).check_downloaded_weights(config, files.source, folder)
         except Refusal as refusal:
             if not _is_left_to_the_nodes(config, refusal):
                 return refusal

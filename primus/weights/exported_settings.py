@@ -3,7 +3,7 @@
 from typing import Any
 
 from primus.config.schema import Config
-from primus.data.chat.turns import ChatTokenizer
+from primus.data.chat.tokenizer import ChatTokenizer
 from primus.data.tokenizer import Tokenizer
 from primus.plugins import source_of
 from primus.weights.architectures import HUGGING_FACE, Settings, stored_settings, text_section, without_runtime_fields

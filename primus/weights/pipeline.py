@@ -1,141 +1,80 @@
-"""Wan as a diffusers pipeline: its configs, and the checks of a pipeline that a run starts from."""
+"""Reads the configs of a diffusers pipeline, here or on the Hub, and checks them against the run's model."""
 
 import json
-import re
 from pathlib import Path
-from typing import Any
 
-from primus.config.convert import format_value
+from primus.config.convert import format_value, updated
 from primus.config.schema import RunConfig
-from primus.config.schema.model import Model
-from primus.data.video.shapes import PATCH
+from primus.data.video.family import diffusion_family
 from primus.errors import Refusal
 from primus.io.hub import hub_file
-from primus.weights.shards import DIFFUSERS, TRANSFORMERS, tensor_files
+from primus.weights.architectures import Settings
+from primus.weights.shards import stem_of_part, tensor_files
 
-_ENCODERS, _INDEX = "model.video.encoders", "model_index.json"
-ENCODER_PARTS = ("tokenizer", "text_encoder", "vae")
-_ORIGINAL = {
-    r"^condition_embedder\.(time|text)_embedder\.linear_1": r"\1_embedding.0",
-    r"^condition_embedder\.(time|text)_embedder\.linear_2": r"\1_embedding.2",
-    r"^condition_embedder\.time_proj": "time_projection.1",
-    r"^proj_out": "head.head",
-    r"^scale_shift_table": "head.modulation",
-    r"scale_shift_table": "modulation",
-    r"attn1": "self_attn",
-    r"attn2": "cross_attn",
-    r"to_out\.0": "o",
-    r"to_([qkv])": r"\1",
-    r"ffn\.net\.0\.proj": "ffn.0",
-    r"ffn\.net\.2": "ffn.2",
-    r"norm2": "norm3",
-}
-
-
-def transformer_config(model: Model) -> dict[str, Any]:
-    return {
-        "patch_size": [1, PATCH, PATCH],
-        "num_attention_heads": model.n_heads,
-        "attention_head_dim": model.head_size,
-        "in_channels": model.video.latent_channels,
-        "out_channels": model.video.latent_channels,
-        "text_dim": model.video.text_dim,
-        "freq_dim": model.video.freq_dim,
-        "ffn_dim": model.ffn_dim,
-        "num_layers": model.n_layers,
-        "eps": model.norm_eps,
-    }
-
-
-def pipeline_options(model: Model) -> dict[str, Any]:
-    return {"boundary_ratio": model.video.boundary or None, "expand_timesteps": model.video.takes_images}
-
-
-def scheduler_config(config: RunConfig) -> dict[str, Any]:
-    """Of UniPC, as Wan's pipelines ship it."""
-    return {"prediction_type": "flow_prediction", "use_flow_sigmas": True, "flow_shift": config.flow.shift}
-
-
-def original_name(name: str) -> str:
-    for pattern, replacement in _ORIGINAL.items():
-        name = re.sub(pattern, replacement, name)
-    return name
+ENCODERS = "model.video.encoders"
+INDEX, TRANSFORMER_CONFIG, VAE_CONFIG = "model_index.json", "transformer/config.json", "vae/config.json"
 
 
 def commit_of(key: str, source: str, offline: bool, revision: str | None) -> str | None:
-    """Returns the commit of a pipeline on the Hub, unless only the network could tell."""
-    file = None if Path(source).is_absolute() else hub_file(key, source, _INDEX, offline, revision)
+    """Returns the commit of a pipeline on the Hub, or `revision` for a folder or if only the network could tell."""
+    file = None if Path(source).is_absolute() else hub_file(key, source, INDEX, offline, revision)
     return file.parent.name if file else revision  # the cache keeps each commit in a folder of that name
 
 
-def pipeline_settings(key: str, source: str, offline: bool) -> dict[str, Any] | None:
-    """Its shape as Primus's keys; None if only the network could tell."""
-    index, shape = (_read(key, source, name, offline, None) for name in (_INDEX, "transformer/config.json"))
-    if index is None or shape is None:
-        return None
-    try:
-        return {
-            "model.dim": shape["num_attention_heads"] * shape["attention_head_dim"],
-            "model.n_heads": shape["num_attention_heads"],
-            "model.n_layers": shape["num_layers"],
-            "model.ffn_dim": shape["ffn_dim"],
-            "model.norm_eps": shape["eps"],
-            "model.video.latent_channels": shape["out_channels"],
-            "model.video.text_dim": shape["text_dim"],
-            "model.video.freq_dim": shape["freq_dim"],
-            "model.video.boundary": index.get("boundary_ratio") or 0.0,
-            "model.video.takes_images": bool(index.get("expand_timesteps")),
-        }
-    except (KeyError, TypeError):
-        raise Refusal(f"{key}={source} is a {index.get('_class_name')}, and not a Wan pipeline.") from None
+def with_encoders_commit(config: RunConfig) -> RunConfig:
+    """Returns the config with `model.video.revision` set to the commit that the run takes its encoders from."""
+    video, start = config.model.video, config.checkpoint
+    if video.revision and Path(video.encoders or "/").is_absolute():
+        raise Refusal(f"model.video.revision is for a name on the Hub, and {ENCODERS} is none. Leave it out.")
+    wanted = video.revision or (start.revision if video.encoders == start.init_from else None)
+    commit = video.encoders and commit_of(ENCODERS, video.encoders, config.dry_run, wanted)
+    return updated(config, {"model.video.revision": commit})
 
 
-def check_pipeline(config: RunConfig, key: str, source: str, offline: bool) -> None:
-    revision = config.checkpoint.revision
-    index, shape = (_read(key, source, name, offline, revision) for name in (_INDEX, "transformer/config.json"))
-    if index is None or shape is None:
+def read_configs(key: str, source: str, offline: bool, revision: str | None) -> tuple[Settings, Settings] | None:
+    """Returns a pipeline's index and its transformer's config, or None if only the network could tell."""
+    index, transformer = (_read(key, source, name, offline, revision) for name in (INDEX, TRANSFORMER_CONFIG))
+    return None if index is None or transformer is None else (index, transformer)
+
+
+def check_transformers(config: RunConfig, key: str, source: str) -> None:
+    """Refuses a pipeline whose transformers are not those of the run's model, or have no weights."""
+    if not (configs := read_configs(key, source, config.dry_run, config.checkpoint.revision)):
         return
-    ours = transformer_config(config.model) | {"image_dim": None} | pipeline_options(config.model)
-    theirs = shape | {
-        "boundary_ratio": index.get("boundary_ratio"),
-        "expand_timesteps": bool(index.get("expand_timesteps")),
-    }
+    family = diffusion_family(config)
+    ours, theirs = family.compared_settings(config.model, *configs)
     if changed := [name for name in ours if ours[name] != theirs.get(name)]:
         listed = "; ".join(
             f"{name} is {format_value(ours[name])} here and {format_value(theirs.get(name))} there" for name in changed
         )
         raise Refusal(f"{key}={source} is not {config.model.name}: {listed}. Choose the matching model=.")
-    for name in config.model.video.transformers if Path(source).is_absolute() else ():
-        if not tensor_files(Path(source, name), DIFFUSERS):
+    for name in family.weight_folders(config.model) if Path(source).is_absolute() else ():
+        if not tensor_files(Path(source, name), stem_of_part(name)):
             raise Refusal(f"{key}={source} has no .safetensors files in {name}/. Save it with save_pretrained.")
 
 
-def check_encoders(config: RunConfig, offline: bool) -> None:
-    video = config.model.video
-    if video.encoders is None:
+def check_encoders(config: RunConfig) -> None:
+    """Refuses encoders whose sizes do not suit the run's model, or whose files are incomplete."""
+    family = diffusion_family(config)
+    if not (files := family.encoder_files(config)):
         return
-    names = (_INDEX, "vae/config.json", "text_encoder/config.json")
-    _, vae, text = (_read(_ENCODERS, video.encoders, name, offline, video.revision) for name in names)
+    names = (INDEX, VAE_CONFIG, "text_encoder/config.json")
+    _, vae, text = (_read(files.key, files.source, name, config.dry_run, files.revision) for name in names)
     if vae is None or text is None:
         return
-    theirs = {
-        "latent_channels": vae.get("z_dim"),
-        "vae_stride": vae.get("scale_factor_spatial") or 8,
-        "text_dim": text.get("d_model"),
-    }
-    for name, value in theirs.items():
-        if value != getattr(video, name):
+    for name, theirs in family.encoder_sizes(vae, text).items():
+        if theirs != (ours := getattr(config.model.video, name)):
             raise Refusal(
-                f"{_ENCODERS}={video.encoders} has a {name} of {value}, and {config.model.name} "
-                f"{getattr(video, name)}. Choose the matching model=, or set model.video.{name}."
+                f"{files} has a {name} of {theirs}, and {config.model.name} {ours}. "
+                f"Choose the matching model=, or set model.video.{name}."
             )
-    for part in ENCODER_PARTS if Path(video.encoders).is_absolute() else ():
-        if not Path(video.encoders, part).is_dir():
-            raise Refusal(f"{_ENCODERS}={video.encoders} has no {part}/. Give a whole diffusers pipeline.")
-        tensor_files(Path(video.encoders, part), DIFFUSERS if part == "vae" else TRANSFORMERS)
+    for part in () if files.is_on_the_hub else files.parts:
+        if not Path(files.source, part).is_dir():
+            raise Refusal(f"{files} has no {part}/. Give a whole diffusers pipeline.")
+        tensor_files(Path(files.source, part), stem_of_part(part))  # it refuses a file that is missing or cut short
 
 
-def _read(key: str, source: str, name: str, offline: bool, revision: str | None) -> dict[str, Any] | None:
+def _read(key: str, source: str, name: str, offline: bool, revision: str | None) -> Settings | None:
     if (file := hub_file(key, source, name, offline, revision)) is None:
         return None
     try:

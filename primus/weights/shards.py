@@ -40,6 +40,11 @@ class Stored(NamedTuple):
         return digest.hexdigest()
 
 
+def stem_of_part(part: str) -> str:
+    """Returns how the weights files begin in the subfolder of a diffusers pipeline that has that name."""
+    return DIFFUSERS if part.startswith(("transformer", "vae")) else TRANSFORMERS
+
+
 def stored_tensors(folder: Path) -> dict[str, Stored]:
     """Returns each tensor of a `transformers` folder by its name. Only headers are read."""
     files = tensor_files(folder, TRANSFORMERS)

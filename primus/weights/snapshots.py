@@ -26,7 +26,7 @@ from primus.io.hub import (
 from primus.io.hub_failures import Unreachable
 from primus.plugins import family_of
 from primus.weights.model_files import is_model_file
-from primus.weights.shards import DIFFUSERS, TRANSFORMERS
+from primus.weights.shards import TRANSFORMERS, stem_of_part
 
 _RELATIVE_IMPORT = re.compile(r"^\s*(?:from|import)\s+\.(\w+)", re.MULTILINE)
 _FILES_AT_ONCE = 8
@@ -144,16 +144,15 @@ class Files:
 def weight_files(config: Config, key: str, source: str, revision: str | None) -> Files:
     """Returns the files that hold the weights of the config's model, in the folder or the name that is given."""
     family = family_of(config)
-    parts = tuple(config.model.video.transformers) if family.modality == "video" else (".",)
-    return Files(key, source, revision, family.weight_files, parts)
+    return Files(key, source, revision, family.weight_files, family.weight_folders(config.model))
 
 
 def _files_of_part(folder: Path) -> Sequence[Path]:
     """Returns the files without which transformers or diffusers cannot load that folder."""
-    if folder.name == "tokenizer":
-        vocabularies = [folder / "tokenizer.json", folder / "spiece.model"]
+    if folder.name.startswith("tokenizer"):
+        vocabularies = [folder / "tokenizer.json", folder / "spiece.model", folder / "vocab.json"]
         return [folder / "tokenizer_config.json", next(filter(Path.is_file, vocabularies), vocabularies[0])]
-    stem = DIFFUSERS if folder.name.startswith(("transformer", "vae")) else TRANSFORMERS
+    stem = stem_of_part(folder.name)
     single, index = folder / f"{stem}.safetensors", folder / f"{stem}.safetensors.index.json"
     # Where there are both, transformers takes the single file and diffusers the index.
     shards = None if stem == TRANSFORMERS and single.is_file() else (read_json(index) or {}).get("weight_map")

@@ -27,7 +27,6 @@ from primus.weights.adapter import underlying_model
 from primus.weights.architectures import HUGGING_FACE, Settings, stated_sizes, text_section
 from primus.weights.base import base_of, require_base
 from primus.weights.hf_config import KEYS, hf_config, rope_of, stated_fields
-from primus.weights.pipeline import ENCODER_PARTS
 from primus.weights.shards import TRANSFORMERS
 from primus.weights.snapshots import Files, weight_files
 from primus.weights.tensor_names import check_tensors, untied_if_stored_so
@@ -46,7 +45,7 @@ def resolve_source(config: RunConfig, given: frozenset[str]) -> RunConfig:
     if config.checkpoint.revision and Path(source).is_absolute():
         raise Refusal(f"{REVISION} is for a name on the Hub, and {source} is a folder. Leave it out.")
     if (run := RunFolder(Path(source))).holds_run():
-        changes = _from_run(config, run, family.companion, given)
+        changes = _from_run(config, run, family.encoder_key, given)
     else:
         changes = family.check_weights(config, source, given)
     return updated(config, {INIT_FROM: source} | _not_given(changes, given - {REVISION}))
@@ -122,22 +121,16 @@ def code_folder(config: RunConfig) -> Path:
     return code_files(config).folder()
 
 
-def encoder_files(config: Config) -> Files | None:
-    """Returns the files of `model.video.encoders`, if it is set."""
-    source, wanted = config.model.video.encoders, ("model_index.json", *(f"{part}/*" for part in ENCODER_PARTS))
-    return Files("model.video.encoders", source, config.model.video.revision, wanted, ENCODER_PARTS) if source else None
-
-
 def _not_given(changes: dict[str, Any], given: frozenset[str]) -> dict[str, Any]:
     return {key: value for key, value in changes.items() if key not in given}
 
 
-def _from_run(config: RunConfig, run: RunFolder, companion: str, given: frozenset[str]) -> dict[str, Any]:
+def _from_run(config: RunConfig, run: RunFolder, encoder_key: str, given: frozenset[str]) -> dict[str, Any]:
     step = step_meant(run, config.checkpoint.init_step, f"{INIT_STEP}=")
     earlier, checkpoint = checkpoint_config(run, step), checkpoint_dir(run, step)
     before = to_flat(earlier)
-    pins = [pin for pin, source in PINS.items() if source == companion and companion not in given]
-    kept = {key: before[key] for key in (companion, *pins)}
+    pins = [pin for pin, source in PINS.items() if source == encoder_key and encoder_key not in given]
+    kept = {key: before[key] for key in (encoder_key, *pins)}
     # Stretching the rotary embedding is how a model is taught longer contexts, so a key or another model= may.
     if earlier.model.name == config.model.name:
         kept |= {key: value for key, value in before.items() if key.startswith(_ROTARY)}
@@ -158,7 +151,7 @@ def _from_run(config: RunConfig, run: RunFolder, companion: str, given: frozense
             "Use the same, or start from its `export --merge`."
         )
     require_base(config, base_of(checkpoint))
-    if companion == "data.tokenizer" and companion not in given:
+    if encoder_key == "data.tokenizer" and encoder_key not in given:
         kept |= _tokenizer_and_template(earlier, checkpoint, given)
     return kept
 

@@ -15,11 +15,11 @@ from tests.support.command import primus, succeed
         ("model=wan2.2_ti2v_5b hw=mi300x data.height=720", "32 pixels to a token"),
         (
             "model=wan2.1_t2v_1.3b hw=mi300x parallelism.cp=8",
-            "12 heads, which Ulysses shares out. Use 1, 2, 3, 4, 6 or 12",
+            "12 heads, which Ulysses splits among the ranks. Use 1, 2, 3, 4, 6 or 12",
         ),
         ("model=wan2.1_tiny gpus_per_node=2 parallelism=fsdp_tp", "has no parallelism.tp"),
         ("model=wan2.1_tiny backend=torchtitan", "has no wan models"),
-        ("backend=diffusion", "has only Wan models"),
+        ("backend=diffusion", "has only diffusion models"),
         ("model=wan2.1_tiny data=text", "is a video model"),
         ("data=video", "is for video models"),
         ("model=wan2.1_tiny data=video", "needs data.path"),

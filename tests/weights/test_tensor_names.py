@@ -4,9 +4,13 @@ import pytest
 import torch
 
 from primus import api
+from primus.plugins import backend_of
 from primus.weights.tensor_names import ANY_EMBEDDING
-from primus.worker.checkpoint.base_tensors import check_tensors_of
 from tests.support.published_models import rewrite, tensors_in, write_published
+
+
+def check_tensors_of(config, folder):
+    backend_of(config).exporter(config).check_pretrained(folder)
 
 
 def checked(folder, more=""):

@@ -1,4 +1,4 @@
-"""Diffusion models, on diffusers."""
+"""Diffusion models, on diffusers. What belongs to one family stands behind its `adapter.Adapter`."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from primus.backends.base import Backend
-from primus.backends.diffusion import description
+from primus.backends.diffusion import costs, description, memory
 from primus.config.schema import RunConfig
 from primus.costs.terms import Collective, Tensors, Work
 
@@ -15,10 +15,12 @@ if TYPE_CHECKING:
 
     import torch
 
+    from primus.backends.diffusion.adapter import Adapter
     from primus.data.rank_group import RankGroup
     from primus.kernels.attention_checks import Shapes
     from primus.kernels.checks import FastPath
     from primus.training.engine import Engine
+    from primus.training.export.base import Exporter
 
 
 class Diffusion(Backend):
@@ -33,48 +35,50 @@ class Diffusion(Backend):
         return description.native_options(config)
 
     def tensors(self, config: RunConfig) -> Tensors:
-        return description.tensors(config)
+        return memory.tensors(config)
 
     def collectives(self, config: RunConfig) -> list[Collective]:
-        return description.collectives(config)
+        return costs.collectives(config)
 
     def work(self, config: RunConfig) -> Work:
-        return description.work(config)
+        return costs.work(config)
 
     def load(self, config: RunConfig) -> None:
-        import_module("primus.backends.diffusion.patches")
-        import_module("primus.backends.diffusion.engine")
+        self._adapter(config)
 
     def encode(self, config: RunConfig, device: torch.device, ranks: RankGroup) -> None:
-        self.load(config)
-        from primus.backends.diffusion.engine import encode
+        from primus.backends.diffusion.encoding import encode
 
-        encode(config, device, ranks)
+        if config.needs_encoders:
+            encode(self._adapter(config), device, ranks)
 
-    def exporter(self, config: RunConfig) -> Any:
-        self.load(config)
-        return import_module("primus.backends.diffusion.export")
+    def exporter(self, config: RunConfig) -> Exporter:
+        from primus.backends.diffusion.export import DiffusionExporter
+
+        return DiffusionExporter(self._adapter(config))
 
     def build(self, config: RunConfig, device: torch.device) -> Engine:
-        self.load(config)
-        from primus.backends.diffusion.engine import build
+        from primus.backends.diffusion.engine import DiffusionEngine
 
-        return build(config, device)
+        return DiffusionEngine(self._adapter(config), device)
 
     def fp8_layers(self, config: RunConfig, device: torch.device) -> Iterator[FastPath]:
-        self.load(config)
         from primus.backends.diffusion.fast_paths import fp8_layers
 
-        return fp8_layers(config, device)
+        return fp8_layers(self._adapter(config), device)
 
     def compiled_blocks(self, config: RunConfig, device: torch.device) -> Iterator[FastPath]:
-        self.load(config)
         from primus.backends.diffusion.fast_paths import compiled_blocks
 
-        return compiled_blocks(config, device)
+        return compiled_blocks(self._adapter(config), device)
 
     def attention_shapes(self, config: RunConfig, device: torch.device) -> Shapes:
-        self.load(config)
-        from primus.backends.diffusion.attention_shapes import attention_shapes
+        return self._adapter(config).attention_shapes()
 
-        return attention_shapes(config, device)
+    def _adapter(self, config: RunConfig) -> Adapter:
+        """Imports the engine and the run's adapter, and with the adapter diffusers."""
+        import_module("primus.backends.diffusion.patches")
+        import_module("primus.backends.diffusion.engine")
+        from primus.backends.diffusion.adapter import adapter_for
+
+        return adapter_for(config)

@@ -14,39 +14,43 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps, ImageSequence
 
 from primus.config.schema import RunConfig
-from primus.config.schema.training import Data
-from primus.data.video import IMAGES, MORE_IMAGES
+from primus.data.versions import CURRENT, ReaderRules, rules_of
+from primus.data.video.manifests import IMAGES, MORE_IMAGES
 from primus.data.video.shapes import bucket_length, bucket_size, fewest_frames
+from primus.io.files import atomic_file
 
 Frames = NDArray[np.uint8]
-"""`[frames, height, width, 3]`."""
+"""A clip's pixels in RGB: `[frames, height, width, 3]`."""
 Shown = Generator[tuple[Callable[[], Image.Image], float], None, None]
 """Each frame of a file, made only if it is asked for, and the second at which it gives way to the next."""
 
 _USUAL_MILLISECONDS = 100
-"""What browsers give a frame that states no duration."""
+"""The duration that browsers give a frame that states none."""
 MISSING, UNREADABLE, TOO_SHORT = "missing", "unreadable", "too short"
 _FORMATS = "mov,matroska,avi,gif,mpeg,mpegts,asf,flv,ogg"
-"""Not the playlists that FFmpeg also reads, which name other files and addresses."""
+"""The containers that are read. FFmpeg's playlists are left out, since they name other files and addresses."""
 _HDR_TRANSFERS = (16, 18)
 """PQ and HLG, as ITU-T H.273 numbers them. Phones record HLG by default."""
 
 
 class Unusable(Exception):
+    """A clip that is left out, with the kind of problem that it has."""
+
     def __init__(self, kind: str, detail: str = "") -> None:
         self.kind, self.detail = kind, detail
 
 
 def read_frames(config: RunConfig, path: Path) -> Frames:
+    """Returns a clip's frames at the size and length of its bucket, or raises `Unusable`."""
     if not os.path.isfile(path):  # noqa: PTH113 (Path's raises for a name that is too long)
         raise Unusable(MISSING)
-    is_current = config.data.reader_version > 1
-    is_image = path.suffix.lower() in IMAGES + (MORE_IMAGES if is_current else ())
-    if is_image and not (is_current and _is_animated(path)):
-        image = read_image(path, config.data.reader_version)
+    rules = rules_of(config.data)
+    is_image = path.suffix.lower() in IMAGES + (MORE_IMAGES if rules.reads_more_images else ())
+    if is_image and not (rules.reads_more_images and _is_animated(path)):
+        image = read_image(path, rules)
         return np.asarray(fit(image, *bucket_size(config, image.width / image.height)))[None]
     try:
-        with contextlib.closing(_animation(path) if is_image else _video(path, config.data.reader_version)) as shown:
+        with contextlib.closing(_animation(path) if is_image else _video(path, rules)) as shown:
             frames = list(_resampled(config, shown))
     except (av.FFmpegError, OSError, ValueError) as error:
         raise Unusable(UNREADABLE, getattr(error, "strerror", None) or str(error)) from None
@@ -57,10 +61,10 @@ def read_frames(config: RunConfig, path: Path) -> Frames:
     return np.stack(frames[:length])
 
 
-def read_image(path: Path, version: int = Data.reader_version) -> Image.Image:
+def read_image(path: Path, rules: ReaderRules = CURRENT) -> Image.Image:
     with _opened(path) as image:
         upright = ImageOps.exif_transpose(image)
-        return _as_seen(upright) if version > 1 else upright.convert("RGB")
+        return _as_seen(upright) if rules.composites_transparency else upright.convert("RGB")
 
 
 @contextlib.contextmanager
@@ -73,13 +77,16 @@ def _opened(path: Path) -> Iterator[Image.Image]:
 
 
 def _is_animated(path: Path) -> bool:
-    """The further frames of a TIFF or a JPEG are pages or previews."""
+    """Returns whether an image is an animation. The further frames of a TIFF or a JPEG are pages or previews."""
     with _opened(path) as image:
         return image.format in ("PNG", "WEBP", "AVIF", "GIF") and getattr(image, "is_animated", False)
 
 
 def _as_seen(image: Image.Image) -> Image.Image:
-    """In 8-bit RGB over white. Pillow's own conversion clips deep greys, and shows what is transparent."""
+    """Returns the image in 8-bit RGB over white, as a viewer shows it.
+
+    Pillow's own conversion clips 16-bit greys, and shows what is transparent.
+    """
     if image.mode.startswith(("I", "F")):
         values = np.asarray(image, np.float32)
         white = 65535 if image.mode != "F" else 1 if values.max() <= 1 else 255
@@ -90,12 +97,12 @@ def _as_seen(image: Image.Image) -> Image.Image:
 
 
 def fit(image: Image.Image, height: int, width: int) -> Image.Image:
-    """Scaled to cover the size, and cropped at the centre."""
+    """Scales the image to cover that size, and crops it at the centre."""
     return ImageOps.fit(image, (width, height), Image.Resampling.BICUBIC)
 
 
 def _resampled(config: RunConfig, shown: Shown) -> Iterator[Frames]:
-    """The frame that a player shows at each tick of `data.fps`, from the start."""
+    """Yields the frame that a player shows at each tick of `data.fps`, from the start."""
     ticks, size = 0, None
     for picture, end in shown:
         frame = None
@@ -121,8 +128,8 @@ def _animation(path: Path) -> Shown:
             yield partial(_as_seen, ImageOps.exif_transpose(frame)), end
 
 
-def _video(path: Path, version: int) -> Shown:
-    """By each frame's own time, since a phone's rate varies within a clip."""
+def _video(path: Path, rules: ReaderRules) -> Shown:
+    """Yields a video's frames by their timestamps, since a phone's frame rate varies within a clip."""
     with _container(path) as container:
         if not container.streams.video:
             return
@@ -134,20 +141,21 @@ def _video(path: Path, version: int) -> Shown:
         start, now = previous.time or 0.0, 0.0
         for frame in frames:
             now = now + usual if frame.time is None else frame.time - start
-            yield partial(_upright, previous, stream, version), now
+            yield partial(_upright, previous, stream, rules), now
             previous = frame
-        own = (previous.duration or 0) * (previous.time_base or 0) if version > 1 else 0
-        yield partial(_upright, previous, stream, version), now + (own or usual)
+        duration = (previous.duration or 0) * (previous.time_base or 0) if rules.uses_last_frame_duration else 0
+        yield partial(_upright, previous, stream, rules), now + (duration or usual)
 
 
-def _upright(frame: av.VideoFrame, stream: av.VideoStream, version: int) -> Image.Image:
+def _upright(frame: av.VideoFrame, stream: av.VideoStream, rules: ReaderRules) -> Image.Image:
     image: Image.Image
+    may_have_alpha = frame.format.has_palette or any(each.is_alpha for each in frame.format.components)
     pixel_ratio, transfer = stream.sample_aspect_ratio, stream.codec_context.color_trc
-    if version > 2 and transfer in _HDR_TRANSFERS:
+    if rules.tone_maps_hdr and transfer in _HDR_TRANSFERS:
         mapper = _tone_mapper(frame.width, frame.height, frame.format.name, transfer)
         mapper.vpush(frame)
         image = mapper.vpull().to_image()
-    elif version > 1 and (frame.format.has_palette or any(each.is_alpha for each in frame.format.components)):
+    elif rules.composites_transparency and may_have_alpha:
         image = _as_seen(Image.fromarray(frame.to_ndarray(format="rgba")))
     else:
         image = frame.to_image()
@@ -177,15 +185,16 @@ def _container(path: Path) -> av.container.InputContainer:
 
 
 def write_mp4(path: Path, frames: Frames, fps: float) -> None:
-    """H.264 in yuv420p, which every player and browser takes. The file appears once it is whole."""
+    """Writes H.264 in yuv420p, which every player and browser takes. The file appears once it is whole."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}")
     # x264's AVX-512 rate control reads memory that it has not written, and so varies from one process to the next.
     options = {"crf": "16", "x264-params": "cpu-independent=1"}
-    with av.open(f"file:{draft}", "w", format="mp4", options={"movflags": "+faststart"}) as container:
+    with (
+        atomic_file(path) as draft,
+        av.open(f"file:{draft}", "w", format="mp4", options={"movflags": "+faststart"}) as container,
+    ):
         stream = container.add_stream("libx264", rate=Fraction(fps).limit_denominator(1001), options=options)
         stream.height, stream.width, stream.pix_fmt = frames.shape[1], frames.shape[2], "yuv420p"
         for frame in frames:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
         container.mux(stream.encode())
-    draft.replace(path)

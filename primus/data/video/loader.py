@@ -4,40 +4,67 @@ A step draws on one bucket and one expert, so that every rank does the same work
 to their size, and a small one repeats its clips within a step, so that none is dropped.
 """
 
-import math
-from collections.abc import Sequence
-from functools import partial
-from statistics import NormalDist
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from primus.config.schema import RunConfig
-from primus.config.schema.training import Flow
-from primus.data.batches import VideoBatch
-from primus.data.loaders import identify, own_samples, require_same_data
+from primus.data.loaders.base import Loader
+from primus.data.loaders.batching import own_samples
+from primus.data.loaders.identity import Position, identify, require_same_data
 from primus.data.order import mixed, shares_of_the_rest, shuffled
-from primus.data.video.cache import Clips, Encoded, Floats
-from primus.data.video.shapes import TEXT_TOKENS, clip_shape, latent_shape
+from primus.data.video.batch import TEXT, DiffusionBatch
+from primus.data.video.cache import Arrays, Floats
+from primus.data.video.family import diffusion_family
+from primus.data.video.noise import NoiseLevels
 
 _SAMPLE, _EXPERT, _HELD_OUT = range(3)
-_EDGE = 1e-9
-KINDS = 8
-TEXT_ROWS = 30
+"""Each kind of draw has its own stream of random numbers."""
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """One clip and its caption, whose arrays are read only when a step needs them."""
+
+    shape: tuple[int, ...]
+    """The shape of the latents. Clips of one shape make a bucket."""
+    latents: Callable[[], Floats]
+    conditioning: Callable[[], Arrays]
+    """Reads all the other arrays, by name. `text` comes without its padding."""
+
+
+@dataclass(frozen=True)
+class Clips:
+    """All the encoded clips of a run."""
+
+    training: Sequence[Encoded]
+    held_out: Sequence[Encoded]
+    no_caption: Arrays
+    """The conditioning of an empty caption, which replaces that of a dropped caption."""
+    longest_text: int
+    """The most rows that any caption's embedding has."""
+    fingerprint: str
 
 
 class _Sample(NamedTuple):
     latents: Floats
     noise: Floats
     sigma: float
-    text: Floats
-    starts_from_image: bool = False
+    conditioning: Arrays
+    clean_frames: int = 0
     counts: bool = True
 
 
-class VideoLoader:
+class VideoPosition(Position):
+    steps_done: int
+
+
+class VideoLoader(Loader[VideoPosition]):
     def __init__(self, config: RunConfig, dp_rank: int, clips: Clips) -> None:
         self._config, self._dp_rank, self._clips = config, dp_rank, clips
+        self._family = diffusion_family(config)
         by_shape: dict[tuple[int, ...], list[Encoded]] = {}
         for clip in clips.training:
             by_shape.setdefault(clip.shape, []).append(clip)
@@ -47,26 +74,27 @@ class VideoLoader:
         self._identity = identify(config, clips.fingerprint, shape)
         self._steps_done = 0
 
-    def next_step(self) -> list[VideoBatch]:
+    def next_step(self) -> list[DiffusionBatch]:
         config, step = self._config, self._steps_done
         self._steps_done += 1
-        number, earlier_steps = mixed(step, self._shares)
-        expert = expert_at(config, np.random.default_rng([config.seed, _EXPERT, step]).random())
-        samples = [
-            self._training_sample(
-                self._clip(number, earlier_steps * config.global_batch_size + place), expert, step, place
-            )
-            for place in own_samples(config, self._dp_rank)
-        ]
+        bucket, earlier_steps = mixed(step, self._shares)
+        levels = NoiseLevels.of(config, self._buckets[bucket][0].shape)
+        expert = levels.expert_at(np.random.default_rng([config.seed, _EXPERT, step]).random())
+        samples = []
+        for place in own_samples(config, self._dp_rank):
+            clip = self._clip(bucket, earlier_steps * config.global_batch_size + place)
+            draw = np.random.default_rng([config.seed, _SAMPLE, step, place])
+            samples.append(self._training_sample(clip, levels, expert, draw))
         return self._batches(samples, expert)
 
-    def held_out(self) -> list[VideoBatch]:
-        """The clips in turn, at evenly spread noise levels, with noise that no seed changes."""
+    def held_out(self) -> list[DiffusionBatch]:
+        """Returns the held-out clips in turn, at evenly spread noise levels, with noise that no seed changes."""
         config, clips = self._config, self._clips.held_out
         groups: dict[tuple[tuple[int, ...], int], list[int]] = {}
         for index in range(config.eval.samples):
-            key = clips[index % len(clips)].shape, expert_at(config, self._held_out_quantile(index))
-            groups.setdefault(key, []).append(index)
+            shape = clips[index % len(clips)].shape
+            expert = NoiseLevels.of(config, shape).expert_at(self._held_out_quantile(index))
+            groups.setdefault((shape, expert), []).append(index)
         dp, local = config.parallelism.dp, config.train.local_batch_size
         batches = []
         for (_, expert), indexes in groups.items():
@@ -76,31 +104,31 @@ class VideoLoader:
             batches += self._batches(samples + [filler] * (rows - len(samples)), expert)
         return batches
 
-    def position(self) -> dict[str, Any]:
+    def position(self) -> VideoPosition:
         return {"identity": self._identity, "steps_done": self._steps_done}
 
-    def seek(self, position: dict[str, Any]) -> None:
+    def seek(self, position: VideoPosition) -> None:
         require_same_data(position["identity"], self._identity)
         self._steps_done = position["steps_done"]
 
     def _clip(self, number: int, index: int) -> Encoded:
+        """Returns the clip at that index in the endless sequence of a bucket's epochs."""
         bucket = self._buckets[number]
         epoch, place = divmod(index, len(bucket))
         if self._config.data.shuffle:
             place = shuffled(place, len(bucket), (self._config.seed, number, epoch))
         return bucket[place]
 
-    def _training_sample(self, clip: Encoded, expert: int, step: int, place: int) -> _Sample:
-        config, flow = self._config, self._config.flow
-        draw = np.random.default_rng([config.seed, _SAMPLE, step, place])
-        low, high = expert_quantiles(config)[expert]
-        level, caption, image = draw.random(3)
+    def _training_sample(self, clip: Encoded, levels: NoiseLevels, expert: int, draw: np.random.Generator) -> _Sample:
+        low, high = levels.expert_ranges()[expert]
+        for_level, for_caption, for_frames = draw.random(3)
+        drops_caption = for_caption < self._config.flow.caption_dropout
         return _Sample(
             clip.latents(),
             draw.standard_normal(clip.shape, np.float32),
-            sigma_at(flow, low + level * (high - low)),
-            self._clips.no_caption if caption < flow.caption_dropout else clip.text(),
-            config.model.video.takes_images and clip.shape[1] > 1 and image < flow.image_share,
+            levels.sigma_at(low + for_level * (high - low)),
+            clip.conditioning() | (self._clips.no_caption if drops_caption else {}),
+            self._family.clean_frames(self._config, clip.shape, for_frames),
         )
 
     def _held_out_quantile(self, index: int) -> float:
@@ -109,57 +137,31 @@ class VideoLoader:
     def _held_out_sample(self, index: int) -> _Sample:
         clip = self._clips.held_out[index % len(self._clips.held_out)]
         noise = np.random.default_rng([0, _HELD_OUT, index]).standard_normal(clip.shape, np.float32)
-        return _Sample(clip.latents(), noise, sigma_at(self._config.flow, self._held_out_quantile(index)), clip.text())
+        sigma = NoiseLevels.of(self._config, clip.shape).sigma_at(self._held_out_quantile(index))
+        return _Sample(clip.latents(), noise, sigma, clip.conditioning())
 
-    def _batches(self, samples: Sequence[_Sample], expert: int) -> list[VideoBatch]:
+    def _batches(self, samples: Sequence[_Sample], expert: int) -> list[DiffusionBatch]:
         size = self._config.train.local_batch_size
         return [self._batch(samples[start : start + size], expert) for start in range(0, len(samples), size)]
 
-    def _batch(self, samples: Sequence[_Sample], expert: int) -> VideoBatch:
-        latents, noise, sigmas, texts, from_image, counts = zip(*samples, strict=True)
-        rows = min(TEXT_TOKENS, ((self._clips.longest_text + 1) // 16 + 1) * 16)  # FP8 multiplies rows by the 16
-        text = np.zeros((len(samples), rows, self._config.model.video.text_dim), np.float32)
-        for padded, each in zip(text, texts, strict=True):
-            padded[: len(each)] = each
-        sigmas32 = np.array(sigmas, np.float32)
-        return VideoBatch(
-            np.stack(latents), np.stack(noise), sigmas32, text, np.array(from_image), np.array(counts), expert
+    def _batch(self, samples: Sequence[_Sample], expert: int) -> DiffusionBatch:
+        latents, noise, sigmas, conditioning, clean_frames, counts = zip(*samples, strict=True)
+        by_name = {name: [each[name] for each in conditioning] for name in conditioning[0]}
+        text = padded_texts(by_name.pop(TEXT), self._family.text_rows(self._clips.longest_text))
+        return DiffusionBatch(
+            latents=np.stack(latents),
+            noise=np.stack(noise),
+            sigmas=np.array(sigmas, np.float32),
+            is_noisy=np.arange(latents[0].shape[1]) >= np.array(clean_frames)[:, None],
+            conditioning={TEXT: text} | {name: np.stack(arrays) for name, arrays in by_name.items()},
+            counts=np.array(counts),
+            expert=expert,
         )
 
 
-def sigma_at(flow: Flow, quantile: float) -> float:
-    level = min(max(quantile, _EDGE), 1 - _EDGE)
-    if flow.sampling == "logit_normal":
-        level = (1 + math.tanh(NormalDist(flow.logit_mean, flow.logit_std).inv_cdf(level) / 2)) / 2
-    return flow.shift * level / (1 + (flow.shift - 1) * level)
-
-
-def expert_quantiles(config: RunConfig) -> list[tuple[float, float]]:
-    """Each expert's range. The boundary is a noise level after the shift, as the pipeline reads it."""
-    flow, boundary = config.flow, config.model.video.boundary
-    if not boundary:
-        return [(0.0, 1.0)]
-    split = boundary / (flow.shift - (flow.shift - 1) * boundary)
-    if flow.sampling == "logit_normal":
-        split = NormalDist(flow.logit_mean, flow.logit_std).cdf(math.log(split / (1 - split)))
-    return [(split, 1.0), (0.0, split)]
-
-
-def expert_at(config: RunConfig, quantile: float) -> int:
-    return int(quantile < expert_quantiles(config)[0][0])
-
-
-def mock_clips(config: RunConfig) -> Clips:
-    shape = (config.model.video.latent_channels, *latent_shape(config.model, clip_shape(config)))
-    clips = [Encoded(shape, partial(_wave, shape, kind), partial(_text, config, kind)) for kind in range(KINDS)]
-    return Clips(clips, clips, _text(config, KINDS)[:1], TEXT_ROWS, "mock-1")
-
-
-def _wave(shape: tuple[int, ...], kind: int) -> Floats:
-    rates = np.random.default_rng([0, kind]).random(len(shape)) * (3, 0.5, 0.5, 0.5)
-    phases = np.ix_(*((rate * np.arange(size)).astype(np.float32) for rate, size in zip(rates, shape, strict=True)))
-    return np.float32(2**0.5) * np.sin(sum(phases, np.float32(kind)))
-
-
-def _text(config: RunConfig, kind: int) -> Floats:
-    return np.random.default_rng([1, kind]).standard_normal((TEXT_ROWS, config.model.video.text_dim), np.float32)
+def padded_texts(texts: Sequence[Floats], rows: int) -> Floats:
+    """Stacks the captions' embeddings, each padded with zeros to that many rows."""
+    stacked = np.zeros((len(texts), rows, texts[0].shape[1]), np.float32)
+    for padded, text in zip(stacked, texts, strict=True):
+        padded[: len(text)] = text
+    return stacked

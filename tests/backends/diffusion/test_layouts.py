@@ -51,8 +51,8 @@ MEASURED = {
     "train.global_batch_size=4 train.activation_checkpoint=selective",
 }
 WITH_A_POLICY = {
-    rung: f"model=wan2.1_tiny {LONG} model.n_layers=4 train.activation_checkpoint={rung}"
-    for rung in ("full", "attention", "projections", "gemms", "none")
+    policy: f"model=wan2.1_tiny {LONG} model.n_layers=4 train.activation_checkpoint={policy}"
+    for policy in ("full", "attention", "projections", "gemms", "none")
 }
 
 
@@ -89,16 +89,16 @@ def note_float32_weights(found, prefix, module, _):
 
 def measure(config, engine, loader):
     engine.optimizer_state()
-    tracker, description = StepTracker(), backend_of(config)
+    tracker, backend = StepTracker(), backend_of(config)
     tracker.track_external(*engine._transformers.values(), *engine._optimizers)
     with tracker:
         engine.step(loader.next_step())
     return {
         "peak": tracker.get_tracker_snapshot("peak")[torch.device("cpu")]["Total"],
-        "planned": description.tensors(config).alive,
+        "planned": backend.tensors(config).alive,
         "sent": sorted(each for each in tracker.messages if each[2] > 1),
         "to_send": sorted(
-            (each.op, each.dtype, each.elements) for each in description.collectives(config) for _ in range(each.calls)
+            (each.op, each.dtype, each.elements) for each in backend.collectives(config) for _ in range(each.calls)
         ),
     }
 
@@ -150,9 +150,10 @@ def test_a_lower_precision_is_near_float32_but_not_equal_and_keeps_timesteps_exa
 
 
 def test_bf16_keeps_in_float32_what_diffusers_does_and_trains_it_on_every_rank(tmp_path):
+    from primus.backends.diffusion.adapter import adapter_for
     from primus.backends.diffusion.model import on_meta
 
-    meta = on_meta(resolved(MODELS["t2v"]))
+    meta = on_meta(adapter_for(resolved(MODELS["t2v"])))
     type(meta).from_config(meta.config).save_pretrained(tmp_path)
     theirs = type(meta).from_pretrained(tmp_path, torch_dtype=torch.bfloat16).named_parameters()
     assert results(2)["bf16"]["in float32"] == sorted(name for name, each in theirs if each.dtype == torch.float32)
@@ -187,6 +188,6 @@ def with_policies():
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("rung", WITH_A_POLICY)
-def test_on_every_rung_the_planned_memory_is_within_five_percent_of_the_tracker(rung):
-    assert with_policies()[rung]["planned"] == pytest.approx(with_policies()[rung]["peak"], rel=0.05)
+@pytest.mark.parametrize("policy", WITH_A_POLICY)
+def test_under_every_checkpointing_policy_the_planned_memory_is_within_five_percent_of_the_tracker(policy):
+    assert with_policies()[policy]["planned"] == pytest.approx(with_policies()[policy]["peak"], rel=0.05)

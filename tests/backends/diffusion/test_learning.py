@@ -18,8 +18,9 @@ from safetensors.torch import load_file
 
 from examples.moving_squares import COLOURS, write_clips
 from primus.runs.folder import RunFolder
+from primus.training.saved_weights import SavedWeights
 from primus.weights.export_options import ExportOptions
-from primus.worker.checkpoint.export import SavedWeights, export_weights
+from primus.worker.checkpoint.export import export_weights
 from tests.support.command import losses, metrics, primus, result, snapshot, start, succeed, wait_until
 
 pytestmark = [pytest.mark.slow, pytest.mark.thorough]

@@ -4,9 +4,11 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from primus.backends.diffusion.model import Processor, on_meta
+from primus.backends.diffusion.adapter import adapter_for
+from primus.backends.diffusion.model import on_meta
+from primus.backends.diffusion.wan.attention import Processor
 from primus.families import parameters
-from primus.families.wan import video_flops
+from primus.families.wan import Wan
 from primus.kernels.attention import attention_kernel
 from tests.support.configs import resolved
 
@@ -22,21 +24,22 @@ PARAMETERS = {
 @pytest.mark.parametrize("name", PARAMETERS)
 def test_a_real_model_builds_with_the_published_number_of_parameters(name):
     config = resolved(f"model={name} hw=mi300x dry_run=true")
-    built = len(config.model.video.transformers) * sum(each.numel() for each in on_meta(config).parameters())
+    experts = 2 if "a14b" in name else 1
+    built = experts * sum(each.numel() for each in on_meta(adapter_for(config)).parameters())
     assert built == parameters(config.model) == PARAMETERS[name]
 
 
 def test_the_flops_of_a_sample_are_three_times_those_that_pytorch_counts_in_a_forward_pass():
     config = resolved("model=wan2.1_t2v_1.3b hw=mi300x dry_run=true model.n_layers=2")
-    model, latent = on_meta(config), (1, 16, 21, 60, 104)
+    model, latent = on_meta(adapter_for(config)), (1, 16, 21, 60, 104)
     with torch.device("meta"), FlopCounterMode(display=False) as counter:
         model(torch.empty(latent), torch.empty(1), torch.empty(1, 512, 4096))
-    assert video_flops(config, latent) == 3 * counter.get_total_flops()
+    assert Wan().sample_flops(config, latent) == 3 * counter.get_total_flops()
 
 
 def test_our_attention_on_a_trimmed_prompt_equals_diffusers_on_the_padded_one():
     torch.manual_seed(0)
-    meta = on_meta(resolved("model=wan2.1_tiny"))
+    meta = on_meta(adapter_for(resolved("model=wan2.1_tiny")))
     model = type(meta).from_config(meta.config)
     latents, timestep, text = torch.randn(2, 8, 3, 4, 6), torch.tensor([873.0, 20.0]), torch.zeros(2, 512, 32)
     text[:, :9] = torch.randn(2, 9, 32)

@@ -1,4 +1,4 @@
-"""Wan's attention to a trimmed prompt: it owes nothing to a kernel's bias, and the start-up trials cover it."""
+"""Wan's attention to a trimmed prompt: it owes nothing to a kernel's bias, and the start-up checks cover it."""
 
 import math
 
@@ -7,9 +7,10 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
-from primus.backends.diffusion.attention_shapes import attention_shapes
+from primus.backends.diffusion.adapter import adapter_for
 from primus.backends.diffusion.fast_paths import compiled_blocks
-from primus.backends.diffusion.model import Processor, on_meta
+from primus.backends.diffusion.model import on_meta
+from primus.backends.diffusion.wan.attention import Processor
 from primus.kernels.attention import attention_kernel
 from tests.support.configs import resolved
 
@@ -29,7 +30,7 @@ class BiasScaledInBf16(TorchFunctionMode):
 
 def tiny_model():
     torch.manual_seed(0)
-    meta = on_meta(resolved("model=wan2.1_tiny"))
+    meta = on_meta(adapter_for(resolved("model=wan2.1_tiny")))
     return type(meta).from_config(meta.config)
 
 
@@ -55,18 +56,18 @@ def test_the_kernels_are_tried_at_the_shapes_that_the_model_gives_them():
     data, video = config.data, config.model.video
     latent = (data.frames + 3) // 4, data.height // video.vae_stride, data.width // video.vae_stride
     model(torch.randn(1, video.latent_channels, *latent), torch.ones(1), torch.randn(1, 16, video.text_dim))
-    assert attention_shapes(config, CPU) == {shape: called.count(shape) for shape in called}
+    assert adapter_for(config).attention_shapes() == {shape: called.count(shape) for shape in called}
 
 
 def test_under_ulysses_the_prompt_is_tried_with_all_heads_and_a_ranks_own_tokens():
     config = resolved("model=wan2.1_t2v_1.3b hw=mi300x dry_run=true parallelism.cp=4")
     tokens = 21 * 30 * 52
-    assert list(attention_shapes(config, CPU)) == [
+    assert list(adapter_for(config).attention_shapes()) == [
         (3, 3, 128, 128, tokens, tokens),
         (12, 12, 128, 128, tokens / 4, 512),
     ]
 
 
-def test_the_block_that_is_compiled_for_its_trial_gets_a_trimmed_prompt():
-    (path,) = compiled_blocks(resolved("model=wan2.1_tiny"), CPU)
+def test_the_block_that_is_compiled_for_its_start_up_check_gets_a_trimmed_prompt():
+    (path,) = compiled_blocks(adapter_for(resolved("model=wan2.1_tiny")), CPU)
     assert path.inputs[1].shape[1] < 512

@@ -5,19 +5,20 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from primus.data.loaders import is_same_fingerprint
-from primus.data.video.cache import Clips, Encoded, fingerprint_of
-from primus.data.video.loader import VideoLoader
+from primus.data.loaders.identity import is_same_fingerprint
+from primus.data.video.listing import fingerprint_of
+from primus.data.video.loader import Clips, Encoded, VideoLoader
 from tests.support.configs import resolved
 
 
 def batches(line, steps, shapes=((8, 2, 2, 2),)):
     """A clip's latents hold its number. Its caption is ones, and the empty caption twos."""
+    caption, no_caption = {"text": np.ones((3, 32))}, {"text": np.full((1, 32), 2)}
     clips = [
-        Encoded(shape, lambda shape=shape, number=number: np.full(shape, number, np.float32), lambda: np.ones((3, 32)))
+        Encoded(shape, lambda shape=shape, number=number: np.full(shape, number, np.float32), lambda: caption)
         for number, shape in enumerate(shapes)
     ]
-    loader = VideoLoader(resolved(line), 0, Clips(clips, clips, np.full((1, 32), 2), 3, ""))
+    loader = VideoLoader(resolved(line), 0, Clips(clips, clips, no_caption, 3, ""))
     return [batch for _ in range(steps) for batch in loader.next_step()]
 
 
@@ -44,6 +45,6 @@ def test_a_resume_knows_a_clip_by_its_content_unless_an_earlier_release_saved_it
 
 def test_captions_are_dropped_and_first_frames_given_at_the_stated_rates():
     seen = batches("model=wan2.2_tiny flow.caption_dropout=0.25 flow.image_share=0.6", 200)
-    assert np.mean([batch.text[:, 0, 0] == 2 for batch in seen]) == pytest.approx(0.25, abs=0.03)
-    assert np.mean([batch.starts_from_image for batch in seen]) == pytest.approx(0.6, abs=0.03)
-    assert not any(batch.starts_from_image.any() for batch in batches("model=wan2.2_tiny", 5, [(8, 1, 2, 2)]))
+    assert np.mean([batch.conditioning["text"][:, 0, 0] == 2 for batch in seen]) == pytest.approx(0.25, abs=0.03)
+    assert np.mean([~batch.is_noisy for batch in seen], (0, 1)) == pytest.approx([0.6, 0], abs=0.03)
+    assert all(batch.is_noisy.all() for batch in batches("model=wan2.2_tiny", 5, [(8, 1, 2, 2)]))
