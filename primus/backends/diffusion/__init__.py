@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
     from primus.backends.diffusion.adapter import Adapter
     from primus.data.rank_group import RankGroup
-    from primus.kernels.attention_checks import Shapes
+    from primus.kernels.attention_benchmark import Shapes
     from primus.kernels.checks import FastPath
     from primus.training.engine import Engine
     from primus.training.export.base import Exporter
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 class Diffusion(Backend):
     name = "diffusion"
     packages = ("diffusers", "peft", "torchao", "transformers")
-    chooses_kernels = emulates_fp8 = shares_step = builds_optimizers = rejects_steps = True
+    chooses_kernels = emulates_fp8 = shares_step = builds_optimizers = True
 
     def check(self, config: RunConfig) -> list[str]:
         return description.check(config)

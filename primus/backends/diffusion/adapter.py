@@ -20,7 +20,7 @@ from primus.data.video.encoding import Encoders
 from primus.data.video.family import diffusion_family
 from primus.errors import RunFailure
 from primus.kernels.attention import Attend
-from primus.kernels.attention_checks import Shapes, stated_shape
+from primus.kernels.attention_benchmark import Shapes, stated_shape
 
 Conditioning = Mapping[str, Tensor]
 """Tensors by the names that the family declares. The first dimension of each is the batch."""

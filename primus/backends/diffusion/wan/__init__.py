@@ -22,7 +22,7 @@ from primus.backends.diffusion.wan.tiny import random_vae, save_encoders
 from primus.data.video.batch import TEXT
 from primus.families.wan import PATCH, TEXT_TOKENS, has_token_timesteps
 from primus.kernels.attention import Attend
-from primus.kernels.attention_checks import Shapes, stated_shape
+from primus.kernels.attention_benchmark import Shapes, stated_shape
 
 TIMESTEPS = 1000
 _TRIMMED_ROWS = 32
