@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from primus.config.schema import RunConfig
-from primus.io.files import Record, flush_to_disk, records, write_atomically
+from primus.io.files import Record, atomic_folder, flush_to_disk, records, write_atomically
 from primus.runs.checkpoints import (
     MANIFEST,
     checkpoint_config,
@@ -41,23 +41,18 @@ def take_from_parent(folder: RunFolder, config: RunConfig, note_new: Callable[[P
     parent, step = RunFolder(Path(config.branch.parent or "")), config.branch.step
     note_new(folder.parent_curve_file)
     write_atomically(folder.parent_curve_file, "".join(f"{json.dumps(each)}\n" for each in _curve(parent, step)))
-    source, draft, target = checkpoint_dir(parent, step), draft_dir(folder, step), checkpoint_dir(folder, step)
+    source, target = checkpoint_dir(parent, step), checkpoint_dir(folder, step)
     for scores in parent.path.glob("reference/[!.]*"):
         note_new(own := folder.path / scores.relative_to(parent.path))
         _link_or_copy(scores, own)
-    if not is_intact(source, CONFIG):  # as in format 1
+    if not is_intact(source, CONFIG):
         write_atomically(folder.first_config_file, stored_config_yaml(checkpoint_config(parent, step)))
-    try:
-        with in_use(source):
-            names = [*(listed_files(source) or ()), MANIFEST]
-            for name in names:
-                note_new(target / name)
-            for name in names:
-                _link_or_copy(source / name, draft / name)
-        draft.rename(target)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
-    flush_to_disk(folder.checkpoints)
+    names = [*(listed_files(source) or ()), MANIFEST]
+    for name in names:
+        note_new(target / name)
+    with in_use(source), atomic_folder(target, draft=draft_dir(folder, step)) as draft:
+        for name in names:
+            _link_or_copy(source / name, draft / name)
 
 
 def _link_or_copy(source: Path, target: Path) -> None:

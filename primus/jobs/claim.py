@@ -22,6 +22,7 @@ from primus.jobs.holds import hold_starting_step
 from primus.jobs.status import observe
 from primus.launchers import read_ticket
 from primus.plan.branch import is_new_branch
+from primus.plan.continuation import is_done as is_done  # noqa: PLC0414
 from primus.plan.estimate import Plan, record
 from primus.plugins import family_of, find, package_files, task_of
 from primus.runs.checkpoints import TEMPLATE, checkpoint_dir
@@ -93,17 +94,6 @@ class Undo:
 def folder_for(config: RunConfig) -> RunFolder:
     """Where the run would go. Nothing is created."""
     return RunFolder(Path(config.run.dir).expanduser().absolute() if config.run.dir else default_dir(config.run.name))
-
-
-def is_done(config: RunConfig) -> bool:
-    """Whether the config's folder already holds this run, completed."""
-    folder = folder_for(config)
-    if not folder.holds_run():
-        return False
-    result = read_result(folder)
-    if not task_of(config).trains:  # a sweep that is run again leaves a finished point alone
-        return result.status == "completed" and is_sweep(folder.path.parent)
-    return result.status == "completed" and result.steps_done == config.train.steps
 
 
 def claim_folder(plan: Plan, *, ask_scheduler: bool = True, undo: Undo | None = None) -> tuple[RunFolder, IO[bytes]]:

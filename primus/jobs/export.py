@@ -14,7 +14,7 @@ from primus.config.places import worker_command
 from primus.config.schema import RunConfig
 from primus.errors import Refusal, RunFailure, one_of
 from primus.hardware.match import has_torch
-from primus.io.files import read_json, write_json
+from primus.io.files import publish_folder, read_json, write_json
 from primus.jobs.claim import Undo
 from primus.launchers.containers.engines import provide_image
 from primus.launchers.containers.mounts import Mount, export_mounts
@@ -76,7 +76,7 @@ def export(
             if has_own_base:
                 _compare(config, base, draft / OWN_BASE, options, is_whole=True)
                 _name_own_base(draft, to)
-            draft.replace(to)
+            publish_folder(draft, to)
     return step
 
 

@@ -15,7 +15,6 @@ from primus.plan.resolve import resolve
 from primus.runs.checkpoints import Lease
 from primus.runs.folder import RunFolder
 from primus.runs.result import read_result
-from primus.runs.steps import logged_starting_step
 from primus.runs.sweep import read_point
 from primus.weights.source import INIT_FROM, INIT_STEP
 
@@ -32,8 +31,6 @@ class Pins:
         for run in earlier:
             with suppress(Refusal):
                 flat = to_flat(run.read_config())
-                if flat[INIT_FROM] and not flat[INIT_STEP]:
-                    flat[INIT_STEP] = logged_starting_step(run)
                 self._learn(flat, _asked_by(run, flat))
 
     def resolve(self, request: Request) -> Plan:

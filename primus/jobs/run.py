@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from primus.config.schema import Config, RunConfig
-from primus.jobs.claim import Undo, claim_folder, folder_for, is_done
+from primus.jobs.claim import Undo, claim_folder, folder_for
 from primus.jobs.status import QueuedJob, observe
 from primus.launchers import Job, Ticket, write_ticket
-from primus.plan.continuation import require_same_as_finished
+from primus.plan.continuation import is_done, require_same_as_finished
 from primus.plan.estimate import Plan
 from primus.plan.inputs import require_trained_inputs
 from primus.plan.rehearsal import SAVE_AT

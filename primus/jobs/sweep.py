@@ -12,12 +12,12 @@ from primus.config.places import absolute, short_path
 from primus.config.schema import Config, Request
 from primus.config.schema.effects import HELD, PLANNED
 from primus.errors import Refusal, RunFailure, counted
-from primus.jobs.claim import Undo, claim_folder, is_done, record_skipped
+from primus.jobs.claim import Undo, claim_folder, record_skipped
 from primus.jobs.pins import Pins
 from primus.jobs.run import Observer, makes_no_folder, prepare_here, run, submit
 from primus.jobs.status import observe
 from primus.launchers import read_ticket
-from primus.plan.continuation import deciding_settings, finished_differences, require_same_as_finished
+from primus.plan.continuation import deciding_settings, finished_differences, is_done, require_same_as_finished
 from primus.plan.estimate import Plan
 from primus.plugins import launcher_of
 from primus.runs.folder import FollowedFolder, RunFolder, create_new, default_dir

@@ -16,15 +16,28 @@ from primus.plugins import source_of, task_of
 from primus.runs.checkpoints import trained_config
 from primus.runs.folder import RunFolder
 from primus.runs.result import REBUILT, read_result
+from primus.runs.sweep import is_sweep
 from primus.weights.base import are_copies
 
 _STAY_OFF = {"train.fuse_projections": False, "train.defer_reduction": "none"}
-"""They reorder sums, so a run does not take them up unasked. One that is older than the keys has them off."""
+"""The value that turns each of these keys off. They reorder sums, so a resume does not turn them on unasked."""
 
 
 def has_checkpoint(config: Config) -> bool:
     """A branch has its parent's."""
     return bool(config.branch.parent or (config.run.dir is not None and RunFolder(config.folder).saved_steps()))
+
+
+def is_done(config: Config) -> bool:
+    """Returns whether the config's folder holds this run, completed, so that nothing will start.
+
+    A task that does not train is run again, unless it is a point of a sweep.
+    """
+    if config.run.dir is None or not (folder := RunFolder(config.folder.expanduser().absolute())).holds_run():
+        return False
+    if (result := read_result(folder)).status != "completed":
+        return False
+    return result.steps_done == config.train.steps if task_of(config).trains else is_sweep(folder.path.parent)
 
 
 def logged_there_before(config: Config) -> bool:
@@ -66,7 +79,7 @@ def continue_run(request: Request) -> tuple[Request, list[str], RunConfig | None
             config = updated(config, {"train.steps": steps_for_tokens(earlier, config.train.tokens)})
         from_data = {"train.seq_len": source_of(config).packs, "train.steps": config.train.epochs}
         config = updated(config, {key: before[key] for key in from_data.keys() - request.given if from_data[key]})
-        off = {key: value for key, value in _STAY_OFF.items() if before[key] in (None, value)}
+        off = {key: value for key, value in _STAY_OFF.items() if before[key] == value}
         config = updated(config, {key: off[key] for key in off.keys() - request.given})
     _refuse_changes(folder, earlier, model_differences(earlier, config))
     if not steps:

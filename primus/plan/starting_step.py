@@ -7,7 +7,7 @@ from primus.config.convert import updated
 from primus.config.places import name_or_absolute
 from primus.config.schema import RunConfig
 from primus.errors import Refusal
-from primus.plan.continuation import has_checkpoint
+from primus.plan.continuation import has_checkpoint, is_done
 from primus.plugins import task_of
 from primus.runs.checkpoints import Lease
 from primus.runs.folder import RunFolder
@@ -34,14 +34,7 @@ def with_starting_step(config: RunConfig, given: frozenset[str]) -> tuple[RunCon
         if wanted and not (source and not Path(source).exists() and Path(source).is_absolute()):
             raise Refusal(f"{INIT_STEP} is for an {INIT_FROM} that names a run's folder. Leave it out.")
         return config, None
-    if wanted and INIT_STEP not in given and wanted not in (saved := run.saved_steps()) and _is_finished(config):
+    if wanted and INIT_STEP not in given and wanted not in (saved := run.saved_steps()) and is_done(config):
         wanted = max(saved, default=None)  # nothing will start, so any step serves to compare the settings
     step, lease = leased_step(run, wanted, f"{INIT_STEP}=")
     return updated(config, {INIT_STEP: step}), lease
-
-
-def _is_finished(config: RunConfig) -> bool:
-    """Returns whether nothing will start. A task that does not train is run again, unless it is a sweep's point."""
-    folder = RunFolder(config.folder)
-    is_completed = bool(config.run.dir) and folder.holds_run() and read_result(folder).status == "completed"
-    return is_completed and (task_of(config).trains or is_sweep(folder.path.parent))

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from primus.config.convert import format_value, to_flat
 from primus.errors import Refusal, counted
-from primus.reports.comparison import Run, readable_bytes, readable_speed
+from primus.reports.comparison import ComparedRun, readable_bytes, readable_speed
 from primus.reports.differences import Flat, chosen_keys, differing_keys, value_of
 from primus.reports.pairing import Described, describe, pair
 
@@ -56,7 +56,7 @@ class Verdict:
 
 
 def judge(
-    runs: Sequence[Run], baselines: Sequence[Run], tolerance: Tolerance, *, expects_all: bool = True
+    runs: Sequence[ComparedRun], baselines: Sequence[ComparedRun], tolerance: Tolerance, *, expects_all: bool = True
 ) -> list[Verdict]:
     """Returns a verdict for each run, and then, with `expects_all`, one for each of the baseline's that is missing."""
     for run in (run for run in runs if not run.result.is_final):
@@ -85,7 +85,7 @@ def _is_usable(baseline: Described) -> bool:
     return baseline.run.has_config and (baseline.run.result.status == "completed" or _is_faulty(baseline.run))
 
 
-def _is_faulty(run: Run) -> bool:
+def _is_faulty(run: ComparedRun) -> bool:
     """A preflight that found a fault has still timed its machines."""
     return run.result.status == "failed" and "exchanges" in run.result.diagnostics
 
@@ -106,7 +106,7 @@ def _verdict(ours: Described, theirs: Described, tolerance: Tolerance) -> Verdic
     return Verdict(run.name, baseline.result.run_dir, outcome, findings, differences, outcome == "unjudged")
 
 
-def _ending(run: Run) -> Finding:
+def _ending(run: ComparedRun) -> Finding:
     return Finding("status", ": ".join(filter(None, [run.result.marked_status, run.result.reason])), fails=True)
 
 
@@ -136,7 +136,7 @@ def _speed(what: str, now: float, then: float, unit: str, tolerance: Tolerance) 
     return Finding(what, detail, now < then * (1 - tolerance.speed), now / then)
 
 
-def _training(run: Run, baseline: Run, tolerance: Tolerance) -> Iterator[Finding]:
+def _training(run: ComparedRun, baseline: ComparedRun, tolerance: Tolerance) -> Iterator[Finding]:
     ours, theirs = run.result, baseline.result
     if ours.speed and theirs.speed:
         yield _speed("speed", ours.speed, theirs.speed, f"{run.config.unit}/s/device", tolerance)
@@ -151,7 +151,7 @@ def _training(run: Run, baseline: Run, tolerance: Tolerance) -> Iterator[Finding
         yield Finding("score", f"{ours.eval_loss:.4f} against {theirs.eval_loss:.4f}", abs(gap) > tolerance.loss)
 
 
-def _loss_curves(run: Run, baseline: Run, tolerance: Tolerance) -> Finding:
+def _loss_curves(run: ComparedRun, baseline: ComparedRun, tolerance: Tolerance) -> Finding:
     ours, theirs = ({line["step"]: line["loss"] for line in each.metrics} for each in (run, baseline))
     flats, steps = (to_flat(run.config), to_flat(baseline.config)), sorted(ours.keys() & theirs.keys())
     if other := [key for key in _RESHAPE_THE_CURVE if flats[0][key] != flats[1][key]]:
@@ -190,13 +190,13 @@ def _gap(now: float, then: float) -> float:
     return 0.0 if abs(now - then) < _LOSS_FLOOR else (now - then) / max(abs(then), _LOSS_FLOOR)
 
 
-def _measurement(run: Run, baseline: Run, tolerance: Tolerance) -> Iterator[Finding]:
+def _measurement(run: ComparedRun, baseline: ComparedRun, tolerance: Tolerance) -> Iterator[Finding]:
     now, then = (each.result.measurement.get("compute_seconds") for each in (run, baseline))
     if now and then:
         yield _speed("compute", 1 / now, 1 / then, "steps/s on rank 0", tolerance)
 
 
-def _collectives(run: Run, baseline: Run, tolerance: Tolerance) -> Iterator[Finding]:
+def _collectives(run: ComparedRun, baseline: ComparedRun, tolerance: Tolerance) -> Iterator[Finding]:
     """Each operation by the geometric mean over its large messages, since one small message's time is mostly noise."""
     ours, theirs = (
         {(row["op"], row["bytes"], row["dtype"], row["ranks"], row["group"]): row["busbw_gb_s"] for row in rows}
@@ -214,7 +214,7 @@ def _collectives(run: Run, baseline: Run, tolerance: Tolerance) -> Iterator[Find
             yield _not_compared(op, "the two runs timed no message of it in common")
 
 
-def _preflight(run: Run, baseline: Run, tolerance: Tolerance) -> Iterator[Finding]:
+def _preflight(run: ComparedRun, baseline: ComparedRun, tolerance: Tolerance) -> Iterator[Finding]:
     """By the slowest device, node and link, which set a job's pace."""
     ours, theirs = (_slowest(each.result.diagnostics) for each in (run, baseline))
     for (what, unit), (speed, where) in ours.items():
@@ -247,22 +247,20 @@ def _differences(ours: Described, theirs: Described) -> dict[str, list[str]]:
     run, baseline = ours.run, theirs.run
     flats, results = [theirs.settings, ours.settings], (baseline.result, run.result)
     keys = chosen_keys(differing_keys(flats), flats, [each.given for each in results])
-    is_recorded = all("kernel" in each.versions for each in results)  # an earlier release recorded neither
+    is_recorded = all(each.environment for each in results)
     facts = {
         "settings": [{key: value_of(key, flat) for key in keys if not key.startswith("env.")} for flat in flats],
         "versions": [_versions(each) for each in (baseline, run)],
         "environment": [_environment(each, is_recorded) for each in (theirs, ours)],
         "hardware": [each.hardware | {"hosts": _some(sorted(each.hardware.get("hosts", [])))} for each in results],
-        "kernels": [
-            {name: each for name, each in result.kernels.items() if isinstance(each, str)} for result in results
-        ],
+        "kernels": [{kind: choice["chosen"] for kind, choice in result.kernels.items()} for result in results],
     }
-    shared = facts["versions"][0].keys() & facts["versions"][1].keys()  # an earlier release recorded fewer
+    shared = facts["versions"][0].keys() & facts["versions"][1].keys()  # a version that is not recorded has not changed
     facts["versions"] = [{name: side[name] for name in side if name in shared} for side in facts["versions"]]
     return {name: changed for name, sides in facts.items() if (changed := _changed(*sides))}
 
 
-def _versions(run: Run) -> Flat:
+def _versions(run: ComparedRun) -> Flat:
     return run.result.versions | {"commit": run.result.git_commit and run.result.git_commit[:12]}
 
 

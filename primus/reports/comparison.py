@@ -52,7 +52,7 @@ _UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
 
 
 @dataclass(frozen=True)
-class Run:
+class ComparedRun:
     name: str
     config: Config
     result: Result
@@ -112,7 +112,7 @@ def _mirrored(result: Result) -> dict[str, float | None]:
     }
 
 
-def compare(root: Path, observed: Sequence[tuple[RunFolder, Result]]) -> list[Run]:
+def compare(root: Path, observed: Sequence[tuple[RunFolder, Result]]) -> list[ComparedRun]:
     configs = [_config_of_figures(folder, result) for folder, result in observed]
     flats, swept = [to_flat(config) for config in configs if config], swept_keys(root)
     differing = swept or differing_keys(flats)
@@ -131,7 +131,7 @@ def compare(root: Path, observed: Sequence[tuple[RunFolder, Result]]) -> list[Ru
     return runs
 
 
-def _with_unusual_settings(runs: Sequence[Run]) -> list[Run]:
+def _with_unusual_settings(runs: Sequence[ComparedRun]) -> list[ComparedRun]:
     """Among mixed runs, each is labelled by the keys in which it is not as most are."""
     usual = {key: Counter(run.settings[key] for run in runs).most_common(1)[0] for key in runs[0].chosen}
     common = {key: value for key, (value, count) in usual.items() if count > len(runs) / 2}
@@ -146,7 +146,7 @@ def _config_of_figures(folder: RunFolder, result: Result) -> Config | None:
     return readable_config(folder)
 
 
-def _summed_up(root: Path, folder: RunFolder, result: Result, config: Config | None, keys: Sequence[str]) -> Run:
+def _summed_up(root: Path, folder: RunFolder, result: Result, config: Config | None, keys: Sequence[str]) -> ComparedRun:
     history = History(steps_of(folder) if result.status != "unreadable" else ())
     result = with_figures(result, config, history)
     changes, notes = [each for each in result.changes if each["step"] <= result.steps_done], list(result.notes)
@@ -156,7 +156,7 @@ def _summed_up(root: Path, folder: RunFolder, result: Result, config: Config | N
         notes.append(str(refusal))
     flat = to_flat(config) if config else dict.fromkeys(keys, "?")
     own = [each for each in changes if not config or each["step"] > config.branch.step + 1]  # after any branching
-    return Run(
+    return ComparedRun(
         name=folder.path.name if folder.path == root else os.path.relpath(folder.path, root),
         config=config or Config(),
         result=replace(result, changes=changes, notes=notes),
@@ -168,9 +168,9 @@ def _summed_up(root: Path, folder: RunFolder, result: Result, config: Config | N
     )
 
 
-def scaling_series(runs: Sequence[Run]) -> dict[str, list[Run]]:
+def scaling_series(runs: Sequence[ComparedRun]) -> dict[str, list[ComparedRun]]:
     """Completed runs that differ only in their number of nodes, fewest first, by what they share."""
-    series: dict[str, list[Run]] = {}
+    series: dict[str, list[ComparedRun]] = {}
     for run in sorted(runs, key=lambda run: run.config.nodes):
         if run.result.status == "completed" and run.result.speed and run.has_config:
             shared = (f"{key}={value}" for key, value in run.settings.items() if key not in _FOLLOWS_NODES)
@@ -178,7 +178,7 @@ def scaling_series(runs: Sequence[Run]) -> dict[str, list[Run]]:
     return {label: alike for label, alike in series.items() if len({run.config.nodes for run in alike}) > 1}
 
 
-def write_summary(root: Path, runs: Sequence[Run]) -> Path:
+def write_summary(root: Path, runs: Sequence[ComparedRun]) -> Path:
     return write_csv(root / "summary.csv", [run.row for run in runs])
 
 
@@ -187,7 +187,7 @@ def readable_speed(speed: float) -> str:
     return f"{speed:,.0f}" if speed >= 100 else f"{speed:.3g}"
 
 
-def comparison_table(runs: Sequence[Run], *, as_columns: bool = True) -> Table:
+def comparison_table(runs: Sequence[ComparedRun], *, as_columns: bool = True) -> Table:
     """A row for each run: how it ended, and then its settings, in a column each or all in one."""
     figures, keys = [run.row for run in runs], runs[0].chosen
     shown = {name: column for name, column in _COLUMNS.items() if any(row.get(name) is not None for row in figures)}
@@ -207,7 +207,7 @@ def _cell(form: str, figure: Any) -> str:
     return "" if figure is None else f"{figure:.2e}" if form == "{:.4f}" and abs(figure) >= 1e4 else form.format(figure)
 
 
-def footnotes(runs: Sequence[Run]) -> list[str]:
+def footnotes(runs: Sequence[ComparedRun]) -> list[str]:
     usual = " ".join(f"{key}={value}" for key, value in runs[0].usual.items() if value != "null")
     notes = [f"unless stated: {usual}"] if usual else []
     for run in runs:
@@ -226,3 +226,6 @@ def footnotes(runs: Sequence[Run]) -> list[str]:
 def readable_bytes(size: float) -> str:
     power = min(max(int(size).bit_length() - 1, 0) // 10, len(_UNITS) - 1)
     return f"{size / 1024**power:.4g} {_UNITS[power]}"
+
+
+Run = ComparedRun

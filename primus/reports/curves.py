@@ -10,7 +10,7 @@ from html import escape
 from matplotlib.axes import Axes
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
-from primus.reports.comparison import Run
+from primus.reports.comparison import ComparedRun
 from primus.reports.page import asset, svg
 from primus.runs.metrics import far_above
 
@@ -62,12 +62,12 @@ def swatch(number: int) -> str:
     return f'<i style="border-top: 3px {("solid", "dashed", "dotted", "double")[_DASHES.index(dashes)]} {colour}"></i>'
 
 
-def has_left_the_range(run: Run) -> bool:
+def has_left_the_range(run: ComparedRun) -> bool:
     has_diverged = run.result.diverged or "training diverged" in (run.result.reason or "")
     return has_diverged or max(line["loss"] for line in run.metrics) > far_above(run.metrics[0]["loss"])
 
 
-def curves_section(runs: Sequence[Run]) -> str:
+def curves_section(runs: Sequence[ComparedRun]) -> str:
     """Of runs that took a step."""
     charts = [chart for name in _FIGURES if (chart := _chart(name, runs)).lines]
     legend = "".join(
@@ -86,7 +86,7 @@ def curves_section(runs: Sequence[Run]) -> str:
     )
 
 
-def _remarks(runs: Sequence[Run]) -> str:
+def _remarks(runs: Sequence[ComparedRun]) -> str:
     wild = [run.name for run in runs if has_left_the_range(run)]
     remarks = (
         [f"The axes are not stretched for the runs that diverged: {', '.join(wild)}."]
@@ -98,7 +98,7 @@ def _remarks(runs: Sequence[Run]) -> str:
     return " ".join(remarks)
 
 
-def _chart(name: str, runs: Sequence[Run]) -> Chart:
+def _chart(name: str, runs: Sequence[ComparedRun]) -> Chart:
     lines, drawn = [], {run.result.run_id for run in runs}
     for number, run in enumerate(runs):
         before = run.parent_curve[-1:] if run.result.parent.get("run_id") in drawn else run.parent_curve
@@ -121,7 +121,7 @@ def _points(records: Sequence[dict[str, float]], name: str) -> tuple[list[int], 
     return ([int(each["step"]) for each in known], [float(f"{each[name]:.5g}") for each in known]) if known else None
 
 
-def _changed_at(run: Run) -> list[int]:
+def _changed_at(run: ComparedRun) -> list[int]:
     return sorted({change["step"] for change in run.result.changes} - {run.config.branch.step + 1})
 
 

@@ -8,7 +8,7 @@ from primus.config.convert import to_flat
 from primus.config.keys import LENGTHS, affects, decides_figures
 from primus.config.schema.effects import LABEL, SPEED, TOKENS
 from primus.config.secrets import without_secrets
-from primus.reports.comparison import Run
+from primus.reports.comparison import ComparedRun
 from primus.reports.differences import Flat, differing_keys
 
 _WORKLOAD = ("task", "hw.name", "nodes", "rehearse")
@@ -22,7 +22,7 @@ _COMPARED_AT_ONCE = 32
 
 
 class Described(NamedTuple):
-    run: Run
+    run: ComparedRun
     workload: Flat
     settings: Flat
 
@@ -35,7 +35,7 @@ class Described(NamedTuple):
         return self.job, frozenset((key, repr(value)) for key, value in self.settings.items() if counts(key))
 
 
-def describe(run: Run) -> Described:
+def describe(run: ComparedRun) -> Described:
     config, flat = run.config, to_flat(run.config)
     keys = (*_WORKLOAD, *(() if config.task in ("preflight", "collectives") else _WORKLOAD_OF_A_MODEL))
     # A run that was skipped has not had its `gpus_per_node` derived.

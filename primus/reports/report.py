@@ -10,7 +10,7 @@ from matplotlib.ticker import PercentFormatter
 
 from primus.errors import counted
 from primus.io.files import records
-from primus.reports.comparison import Run, comparison_table, footnotes, readable_speed, scaling_series
+from primus.reports.comparison import ComparedRun, comparison_table, footnotes, readable_speed, scaling_series
 from primus.reports.curves import curves_section, style_of
 from primus.reports.page import MAX_RUNS, html_table, legend_beside, svg, write_page
 from primus.runs.events import values_over_time
@@ -20,7 +20,7 @@ _PROMPTS_SHOWN, _NOTES_SHOWN, _ROWS_BEFORE_CURVES = 20, 8, 15
 _COLUMNS, _LONGEST_BAR_PERCENT = 5, 65
 
 
-def write_report(root: Path, title: str, runs: Sequence[Run], first: str = "", more: str = "") -> Path:
+def write_report(root: Path, title: str, runs: Sequence[ComparedRun], first: str = "", more: str = "") -> Path:
     """`first` and `more` are HTML, which go before the table and after the charts."""
     ran = [run for run in runs if run.metrics]
     cut = f"<p>The charts show the first {MAX_RUNS} runs that took a step.</p>" if ran[MAX_RUNS:] else ""
@@ -35,7 +35,7 @@ def write_report(root: Path, title: str, runs: Sequence[Run], first: str = "", m
     return write_page(root, title, f"{head}{middle}{bars}{_answers(runs)}{more}")
 
 
-def _shared(runs: Sequence[Run]) -> str:
+def _shared(runs: Sequence[ComparedRun]) -> str:
     histories = [
         {values_over_time(run.result.changes, key, getattr(run.config, key).name) for run in runs if run.has_config}
         for key in ("model", "backend", "hw", "precision")
@@ -48,7 +48,7 @@ def _shared(runs: Sequence[Run]) -> str:
     return " · ".join([f"{counted(len(runs), 'run')}: {endings}", *alike])
 
 
-def _outcome(runs: Sequence[Run]) -> str:
+def _outcome(runs: Sequence[ComparedRun]) -> str:
     """The best of the completed runs, where those are of one kind."""
     done = [run for run in runs if run.result.status == "completed" and run.metrics and not run.result.rehearsal]
     lines = {}
@@ -66,13 +66,13 @@ def _outcome(runs: Sequence[Run]) -> str:
     return f"<dl>{''.join(f'<dt>{name}</dt><dd>{escape(text)}</dd>' for name, text in lines.items())}</dl>"
 
 
-def _notes(runs: Sequence[Run]) -> str:
+def _notes(runs: Sequence[ComparedRun]) -> str:
     notes = footnotes(runs)
     items = f"<ul>{''.join(f'<li>{escape(note)}</li>' for note in notes)}</ul>" if notes else ""
     return f"<details><summary>{len(notes)} notes</summary>{items}</details>" if notes[_NOTES_SHOWN:] else items
 
 
-def _answers(runs: Sequence[Run]) -> str:
+def _answers(runs: Sequence[ComparedRun]) -> str:
     """Each run's first prompts, with its answers at the first, a middle and the last step that gave any."""
     sections = []
     for run in runs[:MAX_RUNS]:
@@ -93,7 +93,7 @@ def _answers(runs: Sequence[Run]) -> str:
     return "".join(sections)
 
 
-def _bars(runs: Sequence[Run], bars: dict[int, tuple[float, str]], caption: str) -> str:
+def _bars(runs: Sequence[ComparedRun], bars: dict[int, tuple[float, str]], caption: str) -> str:
     """`bars` has each length and its text, by the run's place in `runs`."""
     longest = max(length for length, _ in bars.values()) or 1
     rows = (
@@ -104,7 +104,7 @@ def _bars(runs: Sequence[Run], bars: dict[int, tuple[float, str]], caption: str)
     return f'<p>{escape(caption)}</p><div class="bars">{"".join(rows)}</div>'
 
 
-def _throughput(runs: Sequence[Run]) -> str:
+def _throughput(runs: Sequence[ComparedRun]) -> str:
     by_unit: dict[str, dict[int, tuple[float, str]]] = {}
     for number, run in enumerate(runs):
         if (speed := run.result.speed) and (spread := run.result.speed_spread):
@@ -115,7 +115,7 @@ def _throughput(runs: Sequence[Run]) -> str:
     return charts and f"<h2>Throughput</h2>{charts}"
 
 
-def _memory(runs: Sequence[Run]) -> str:
+def _memory(runs: Sequence[ComparedRun]) -> str:
     bars = {}
     for number, run in enumerate(runs):
         peak, capacity = run.result.peak_memory_gib or 0, run.config.hw.memory_gib
@@ -123,7 +123,7 @@ def _memory(runs: Sequence[Run]) -> str:
     return f"<h2>Peak memory</h2>{_bars(runs, bars, 'GiB on the rank with the highest peak')}"
 
 
-def _scaling(axes: Axes, series: dict[str, list[Run]]) -> None:
+def _scaling(axes: Axes, series: dict[str, list[ComparedRun]]) -> None:
     curves = []
     for runs in series.values():
         curves += axes.plot([run.config.nodes for run in runs], [run.scaling_efficiency or 0 for run in runs], "o-")

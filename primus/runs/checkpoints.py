@@ -15,7 +15,7 @@ from pathlib import Path
 
 from primus.config.schema import Config
 from primus.errors import Refusal
-from primus.io.files import Record, flush_to_disk, read_json, write_json
+from primus.io.files import Record, publish_folder, read_json, write_json
 from primus.runs import migrate
 from primus.runs.folder import CONFIG, RunFolder, find_config_damage, read_config_file
 
@@ -93,11 +93,9 @@ def publish(folder: RunFolder, step: int, files: Checksums, *, is_milestone: boo
     """Makes a finished draft visible."""
     draft = draft_dir(folder, step)
     write_json(draft / MANIFEST, {"step": step, "files": files})
-    flush_to_disk(draft)
     if is_milestone:
         keep_mark(folder, step).write_text("This step is a milestone. Remove this file to let it go.\n")
-    draft.rename(checkpoint_dir(folder, step))
-    flush_to_disk(folder.checkpoints)
+    publish_folder(draft, checkpoint_dir(folder, step))
 
 
 @contextlib.contextmanager

@@ -19,7 +19,7 @@ from primus.config.convert import from_flat, to_tree
 from primus.config.limits import FAST_YAML
 from primus.config.schema import Config
 from primus.errors import Refusal
-from primus.io.files import read_json, write_atomically, write_json
+from primus.io.files import read_json, records, write_atomically, write_json
 from primus.runs import migrate
 
 OUTPUTS = Path("outputs")
@@ -250,7 +250,8 @@ def read_config_file(file: Path, run_dir: Path) -> Config:
         if damage := find_config_damage(file):
             raise Refusal(f"{damage}. Restore it from a backup, or start the run in another run.dir.")
         migrate.require_known_version(version := migrate.config_version(content := file.read_bytes()), run_dir)
-        return from_flat(migrate.upgrade_config(keys.flatten(_tree(content)), version) | {"run.dir": str(run_dir)})
+        flat = migrate.upgrade_config(keys.flatten(_tree(content)), version, records(RunFolder(run_dir).events_file))
+        return from_flat(flat | {"run.dir": str(run_dir)})
     except (OSError, Refusal) as error:
         raise Refusal(f"Cannot read {file}: {error}") from None
 

@@ -118,7 +118,7 @@ def read_result(folder: RunFolder) -> Result:
             raise Refusal(f"Cannot read {folder.result_file} as a Primus result, and no run is there to rebuild it.")
         return _rebuilt(folder)
     migrate.require_known_version(document["format_version"], folder.path)
-    document = migrate.upgrade_result(document)
+    document = migrate.upgrade_result(document, lambda: readable_config(folder))
     stored = {each.name: document[each.name] for each in fields(Result) if each.name in document}
     return replace(Result(**stored), run_dir=str(folder.path))
 

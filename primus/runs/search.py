@@ -10,6 +10,8 @@ from primus.config.files import HeldFiles
 from primus.errors import Refusal
 from primus.io.files import read_json, write_json
 from primus.runs import migrate
+from primus.runs.folder import RunFolder
+from primus.runs.result import readable_config
 
 PRUNED = "pruned"
 """Also the cause in the trial's request to stop."""
@@ -79,8 +81,8 @@ def read_search(root: Path) -> SearchRecord:
             f"{search_file(root)} is damaged, so the search cannot go on. `report` still compares its runs. "
             "Restore it from a backup, or search in another run.dir."
         ) from None
-    files = migrate.UpgradedFiles(**vars(record.command.files))
-    return replace(record, command=replace(record.command, files=files))
+    files = migrate.upgrade_held_files(record.command.files, record.format_version, lambda: readable_config(RunFolder(root / "0")))
+    return replace(record, command=replace(record.command, files=files), format_version=migrate.FORMAT_VERSION)
 
 
 def write_search(root: Path, record: SearchRecord) -> None:

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from primus.config.places import short_path
 from primus.errors import Refusal, one_of
-from primus.io.files import records
+from primus.runs import migrate
 from primus.runs.checkpoints import (
     HEALTH,
     POSITION,
@@ -39,13 +39,14 @@ def split_checkpoint(path: Path) -> tuple[Path, Wanted]:
     return path, None
 
 
-def best_scores(run: RunFolder) -> dict[str | None, Score]:
-    """Returns the best checkpoint on each held-out set, with the latest set last. Earlier releases named no set."""
-    saved, best = set(run.saved_steps()), dict[str | None, Score]()
-    for line in steps_of(run) if saved else ():
-        if line["step"] in saved and line.get("eval_loss") is not None:
-            score, name = Score(line["eval_loss"], line["step"]), line.get(EVAL_SET)
-            best[name] = min(score, best.pop(name if name in best else None, score))
+def best_scores(run: RunFolder, current_set: str = "") -> dict[str, Score]:
+    """Returns the best checkpoint on each held-out set, by the set's name, with the latest set last."""
+    saved, best = set(run.saved_steps()), dict[str, Score]()
+    lines = steps_of(run) if saved else ()
+    evaluated = [line for line in lines if line["step"] in saved and line.get("eval_loss") is not None]
+    for line in migrate.upgrade_evaluations(evaluated, current_set):
+        score = Score(line["eval_loss"], line["step"])
+        best[line[EVAL_SET]] = min(score, best.pop(line[EVAL_SET], score))
     return best
 
 
@@ -87,13 +88,6 @@ def leased_step(run: RunFolder, wanted: Wanted, option: str) -> tuple[int, Lease
             f"{short_path(checkpoint)} is damaged. Restore it from a backup, or give another {option.rstrip(' =')}."
         )
     return step, taken
-
-
-def logged_starting_step(run: RunFolder) -> int | None:
-    """Returns the step of another run that this one began with. Format version 2 has it only among its messages."""
-    messages = (str(event.get("message")) for event in records(run.events_file))
-    found = [re.fullmatch(r"Starting from the weights of .* at step (\d+)\.", message) for message in messages]
-    return next((int(each[1]) for each in reversed(found) if each), None)
 
 
 def diverged_after(run: RunFolder, step: int) -> tuple[bool, int | None]:

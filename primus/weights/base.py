@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import json
-import os
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from primus.config.schema import Config
 from primus.errors import Refusal
 from primus.io.digests import Digest, digest_of, is_unchanged
 from primus.io.files import read_json
+from primus.runs import migrate
 from primus.runs.checkpoints import FROZEN, MANIFEST, checkpoint_dir, is_intact
 from primus.runs.folder import RunFolder
 from primus.runs.result import read_result
@@ -19,7 +19,6 @@ from primus.weights.shards import DIFFUSERS, TRANSFORMERS, tensor_files
 from primus.weights.snapshots import Files, weight_files
 
 LORA_BASE, REFERENCE = "The LoRA's base", "DPO's reference"
-_SAMPLES, _SAMPLE_BYTES = 256, 4096
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,8 @@ class Base:
     def read(cls, file: Path) -> "Base | None":
         if not (stored := read_json(file)):
             return None
-        digests = {name: Digest(*each) for name, each in stored.pop("digests", {}).items()}
+        stored = migrate.upgrade_base(stored)
+        digests = {name: Digest(*each) for name, each in stored.pop("digests").items()}
         return cls(**stored, digests=digests)
 
     def __str__(self) -> str:
@@ -68,7 +68,7 @@ class Base:
         if self.step:
             return _of_manifest(place) == self.fingerprint
         if not self.digests:
-            return _of_samples(place) == self.fingerprint
+            return migrate.sampled_fingerprint(place) == self.fingerprint
         files = _tensor_files(place)
         return files.keys() == self.digests.keys() and all(is_unchanged(files[at], self.digests[at]) for at in files)
 
@@ -135,15 +135,3 @@ def _tensor_files(folder: Path) -> dict[str, Path]:
 def _of_manifest(checkpoint: Path) -> str:
     files = (read_json(checkpoint / MANIFEST) or {}).get("files", {})
     return hashlib.sha256(json.dumps(files, sort_keys=True).encode()).hexdigest()
-
-
-def _of_samples(folder: Path) -> str:
-    """Returns the fingerprint of format version 2, which is all that its checkpoints know of their base."""
-    digest = hashlib.sha256()
-    models = ("model*.safetensors", "adapter_model.safetensors", "transformer*/*.safetensors")
-    for path in sorted(path for pattern in models for path in folder.glob(pattern)):
-        with path.open("rb") as file:
-            size = path.stat().st_size
-            for start in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
-                digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, start))
-    return digest.hexdigest()

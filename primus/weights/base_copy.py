@@ -13,6 +13,7 @@ from pathlib import Path
 
 from primus.config.schema import Config
 from primus.errors import Refusal
+from primus.runs import migrate
 from primus.runs.checkpoints import BASE, checkpoint_dir, in_use, is_intact, listed_files
 from primus.runs.folder import RunFolder
 from primus.weights.adapter import underlying_model
@@ -53,20 +54,20 @@ class BaseCopy:
         return cls()
 
     @classmethod
-    def of_run(cls, folder: RunFolder) -> tuple["BaseCopy", bool]:
-        """Returns the newest intact copy in its checkpoints, and whether that is complete.
-
-        A checkpoint of format 1 or 2 holds no more than the two configs, and so does one that was saved while the
-        base was out of reach.
-        """
+    def of_run(cls, config: Config, folder: RunFolder) -> "BaseCopy | None":
+        """Returns the newest intact copy in the run's checkpoints, or None if they have none."""
         for checkpoint in (checkpoint_dir(folder, step) for step in reversed(folder.saved_steps())):
             with in_use(checkpoint):
                 names = [name for name in listed_files(checkpoint) or () if name.startswith(f"{BASE}/")]
                 if names and all(is_intact(checkpoint, name) for name in names):
                     files = {name.removeprefix(f"{BASE}/"): (checkpoint / name).read_bytes() for name in names}
-                    record = json.loads(files.pop(_RECORD, b"{}"))
-                    return cls(files, **record), bool(record.get("tensors") or (record and not record["source"]))
-        return cls(), False
+                    return cls(files, **migrate.upgrade_base_tensors(json.loads(files.pop(_RECORD, b"{}")), config))
+        return None
+
+    @property
+    def is_complete(self) -> bool:
+        """Is False for a copy that was made while its model was out of reach."""
+        return bool(self.tensors) or not self.source
 
     def in_a_checkpoint(self) -> dict[str, bytes]:
         """Returns each file's content by its path there."""

@@ -45,8 +45,8 @@ def base_copy(config: Config, folder: RunFolder, depth: int = 0) -> BaseCopy:
 
     The base of a run that started from another is that one's export.
     """
-    held, is_complete = BaseCopy.of_run(folder)
-    if is_complete or not (source := config.checkpoint.init_from) or depth > _MAX_ANCESTORS:
+    held = (stored := BaseCopy.of_run(config, folder)) or BaseCopy()
+    if (stored and stored.is_complete) or not (source := config.checkpoint.init_from) or depth > _MAX_ANCESTORS:
         return held
     if not (earlier := RunFolder(Path(source))).holds_run():
         found = BaseCopy.of_model(config, source, config.checkpoint.revision)

@@ -11,6 +11,7 @@ import tarfile
 from pathlib import Path
 
 import pytest
+import safetensors.numpy
 from filelock import FileLock
 
 from primus import api
@@ -18,7 +19,7 @@ from primus.jobs.pins import Pins
 from primus.plugins import source_of
 from primus.runs.checkpoints import checksum
 from primus.runs.folder import RunFolder
-from tests.support.command import losses, metrics, primus, result, succeed
+from tests.support.command import losses, metrics, primus, result, snapshot, succeed
 
 PLACE = Path("/tmp/primus-format-2")
 
@@ -35,12 +36,18 @@ def stored(monkeypatch):
         shutil.rmtree(PLACE)
 
 
+def exported(run, to):
+    succeed(f"export {run} --to {to} --dtype float32 --allow-inexact")
+    (file,) = Path(to).glob("*.safetensors")
+    return safetensors.numpy.load_file(file)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["lora", "lora-of-run", "dpo", "branch", "muon", "experts"])
-def test_a_stored_run_takes_its_last_steps_again_with_the_same_losses(stored, name):
+def test_a_stored_run_takes_its_last_steps_again_to_the_same_losses_and_export(stored, name, exporting_here):
     folder = stored / name
     expected, document = metrics(folder), result(folder)
-    last = document["steps"]
+    last, weights = document["steps"], exported(name, "as-stored")
     shutil.rmtree(folder / f"checkpoints/step-{last}")
     (folder / "result.json").write_text(json.dumps(document | {"status": "stopped"}))
     assert f"Resumed from step {last - 2}" in succeed(["resume", folder]).stdout
@@ -48,15 +55,40 @@ def test_a_stored_run_takes_its_last_steps_again_with_the_same_losses(stored, na
     assert losses(folder) == pytest.approx([line["loss"] for line in expected], rel=1e-4)
     assert (result(folder)["eval_loss"] or 0) == pytest.approx(document["eval_loss"] or 0, rel=1e-4)
     assert result(folder)["changes"] == document["changes"]
+    assert exported(name, "resumed") == {key: pytest.approx(each, abs=1e-3) for key, each in weights.items()}
+
+
+def test_stored_runs_sweeps_and_searches_report_their_losses_and_are_not_rewritten(stored):
+    before = snapshot(stored)
+    expected = {str(file.parent.relative_to(stored)): losses(file.parent)[-1] for file in stored.rglob("metrics.jsonl")}
+    assert {row["run"]: row["final_loss"] for row in succeed("report . --json").json} == expected
+    assert [row["optimizer.lr"] for row in succeed("report sweep --json").json] == ["0.001", "0.003"]
+    assert [row["optimizer.lr"] for row in succeed("report search --json").json] == ["0.001252", "0.002694"]
+    assert len(succeed("status . --json").json) == len(expected) == 10
+    changed = {path.name for path, content in snapshot(stored).items() if content != before.get(path)}
+    assert changed <= {"report.html", "summary.csv"}
+
+
+def test_a_stored_config_serves_as_an_experiment(stored):
+    assert api.compose(["+experiment=./experts/config.yaml", "run.dir=new"]).config.model.moe.n_experts
 
 
 @pytest.mark.slow
-def test_a_stored_search_goes_on_and_a_stored_sweep_is_done(stored):
+def test_a_stored_search_and_a_stored_sweep_go_on(stored, monkeypatch):
+    """That release had `precision.autocast`, and gave a site's `lora.rank` to video models alone."""
     before = json.loads((stored / "search/search.json").read_text())["trials"]
-    succeed("resume search search.trials=3")
+    (stored / "site.yaml").write_text("lora:\n  rank: 4\nprecision.autocast: false\n")
+    with monkeypatch.context() as with_site:
+        with_site.setenv("PRIMUS_SITE", str(stored / "site.yaml"))
+        succeed("resume search search.trials=3")
+    assert not RunFolder(stored / "search/2").read_config().lora.rank
     trials = json.loads((stored / "search/search.json").read_text())["trials"]
     assert trials[:2] == before
     assert trials[2]["outcome"] == "completed"
+    expected = losses(stored / "sweep/1")
+    (stored / "sweep/1/result.json").write_text(json.dumps(result(stored / "sweep/1") | {"status": "stopped"}))
+    assert "1 to run, 0 skipped, 1 done" in succeed("resume sweep").stdout
+    assert losses(stored / "sweep/1") == pytest.approx(expected, rel=1e-4)
     again = "-m +experiment=./small.yaml train.steps=2 optimizer.lr=1e-3,3e-3 run.dir=sweep"
     assert "0 to run, 0 skipped, 2 done" in succeed(again).stdout
 
@@ -109,7 +141,7 @@ def test_a_stored_run_is_known_beside_a_copy_of_its_source_and_in_a_sweep_that_p
     assert "already complete" in succeed(f"{line} checkpoint.init_from={tmp_path}/branch run.dir=dpo").stdout
     request = api.compose([*line.split(), "checkpoint.init_from=branch", "run.dir=dpo"])
     pins = Pins([RunFolder(stored / "dpo")])
-    assert pins.resolve(request).config.checkpoint.init_step is None
+    assert pins.resolve(request).config.checkpoint.init_step == 6
 
 
 def test_a_lora_whose_base_has_left_the_hubs_cache_is_refused_before_its_merge_starts(stored, monkeypatch):

@@ -9,6 +9,7 @@ import pytest
 import yaml
 
 from primus import api
+from primus.config.files import HeldFiles
 from primus.config.groups import Catalog
 from primus.config.overrides import sweep_points
 from primus.errors import Refusal
@@ -115,7 +116,8 @@ def test_a_stored_search_with_retired_keys_composes_its_trials_as_before(retired
 def test_a_sweep_file_of_a_stored_search_is_upgraded_in_each_of_its_forms(retired, tmp_path):
     points = ["random.start=1 'run.name=a b'", ["random.start=2", "~train.gone"], {"random": {"start": 3}}]
     text = yaml.safe_dump({"overrides": ["hw=cpu", "train.gone=1", {"optimizer.rate": 0.5}], "points": points})
-    catalog = Catalog(multirun=True, files=migrate.UpgradedFiles({str(tmp_path / "mine.yaml"): text}, site=""))
+    files = migrate.upgrade_held_files(HeldFiles({str(tmp_path / "mine.yaml"): text}, site=""), 3, lambda: None)
+    catalog = Catalog(multirun=True, files=files)
     configs = [each.config for each in requests_for(sweep_points([f"sweep={tmp_path}/mine.yaml"], catalog), catalog)]
     assert [(each.seed, each.optimizer.lr) for each in configs] == [(1, 0.5), (2, 0.5), (3, 0.5)]
     assert configs[0].run.name == "a b"

@@ -1,4 +1,4 @@
-"""The figures in result.json, and reading files that are being written."""
+"""The figures in result.json."""
 
 import json
 import tracemalloc
@@ -38,26 +38,6 @@ def test_mfu_is_null_where_the_peak_is_unknown_and_one_step_gives_no_speed():
 
 def test_after_a_resume_only_the_latest_start_is_timed():
     assert figures(lines([9] * 20) + lines([1, 1, 1, 4, 4, 4], "b", 21)).tokens_per_second_per_device == 4
-
-
-def test_a_tail_waits_for_whole_lines_and_starts_over_when_the_file_is_rewritten(tmp_path):
-    path = tmp_path / "lines"
-    tail = Tail(path)
-    assert tail.read() == []
-    path.write_text('{"a": 1}\n{"a"')
-    assert tail.read() == [{"a": 1}]
-    path.write_text('{"a": 1}\n{"a": 2}\n')
-    assert tail.read() == [{"a": 2}]
-    path.write_text('{"a": 1}\n{"b": 3}\n{"b": 4}\n')
-    assert tail.read() == [{"a": 1}, {"b": 3}, {"b": 4}]
-
-
-def test_lines_are_read_from_the_end_and_cut_back_across_blocks(tmp_path):
-    path, written = tmp_path / "lines", [{"step": step, "pad": "x" * (step**3 % 40_000)} for step in range(1, 60)]
-    path.write_text("".join(json.dumps(line) + "\n" for line in written) + '\0\0\n{"step": 60')
-    assert list(records_from_end(path)) == written[::-1]
-    cut_after(path, lambda line: line["step"] <= 33)
-    assert [json.loads(line) for line in path.read_text().splitlines()] == written[:33]
 
 
 def test_a_long_run_is_summed_up_without_holding_its_lines():

@@ -14,6 +14,7 @@ from primus.runs.metrics import far_above
 from primus.runs.search import Draw
 
 if TYPE_CHECKING:
+    from optuna import Trial
     from optuna.distributions import BaseDistribution
 
 PARTS = 10
@@ -49,34 +50,40 @@ class Study:
         )
         self._space, self._distributions = space, {each.key: _distribution(each) for each in space.dimensions}
         self._states = optuna.trial.TrialState
-        self._asked: dict[tuple[str, ...], optuna.Trial] = {}
+        self._drawn: set[tuple[str, ...]] = set()
+        self._trials: dict[int, Trial] = {}
+        """By the `id` of each draw. Two stored draws have the same overrides if they differed in a dropped key."""
 
     def ask(self) -> Draw | None:
         """A point that was not drawn before, or None if none is left. Among few values, TPE repeats its favourite."""
-        for attempt in range(_MAX_DRAWS if len(self._asked) < self._space.size else 0):
+        for attempt in range(_MAX_DRAWS if len(self._drawn) < self._space.size else 0):
             self._study.sampler = self._guided if attempt < _GUIDED_DRAWS else self._random
             trial = self._study.ask(self._distributions)
-            if (overrides := tuple(map(str, self._space.varied(trial.params)))) not in self._asked:
-                self._asked[overrides] = trial
-                return Draw(list(overrides), trial.params)
+            if (overrides := tuple(map(str, self._space.varied(trial.params)))) not in self._drawn:
+                return self._note(Draw(list(overrides), trial.params), trial)
             self._study.tell(trial, state=self._states.FAIL)
         return None
 
     def recall(self, draw: Draw) -> None:
         """One that an earlier command drew."""
         self._study.enqueue_trial(draw.params)
-        self._asked[tuple(draw.overrides)] = self._study.ask(self._distributions)
+        self._note(draw, self._study.ask(self._distributions))
+
+    def _note(self, draw: Draw, trial: "Trial") -> Draw:
+        self._drawn.add(tuple(draw.overrides))
+        self._trials[id(draw)] = trial
+        return draw
 
     def report(self, draw: Draw, part: int, value: float) -> None:
-        self._asked[tuple(draw.overrides)].report(value, part)
+        self._trials[id(draw)].report(value, part)
 
     def is_hopeless(self, draw: Draw) -> bool:
-        return self._asked[tuple(draw.overrides)].should_prune()
+        return self._trials[id(draw)].should_prune()
 
     def tell(self, draw: Draw) -> None:
         """One without a value counts as pruned, which steers later draws away from it. As failed, it would not."""
         state = self._states.PRUNED if draw.value is None else self._states.COMPLETE
-        self._study.tell(self._asked[tuple(draw.overrides)], draw.value, state)
+        self._study.tell(self._trials[id(draw)], draw.value, state)
 
 
 def _distribution(dimension: Dimension) -> "BaseDistribution":

@@ -6,7 +6,15 @@ Nothing here writes: a folder keeps its old files until its run is started again
 To rename or drop a config key, add one line to `RETIRED_KEYS` in `retired.py`.
 """
 
-from primus.runs.migrate.config_files import UpgradedFiles
+from primus.runs.migrate.checkpoints import (
+    may_lack_routing_biases,
+    sampled_fingerprint,
+    upgrade_base,
+    upgrade_base_tensors,
+    upgrade_health,
+    upgrade_position,
+)
+from primus.runs.migrate.config_files import upgrade_held_files
 from primus.runs.migrate.keys import upgrade_changes, upgrade_overrides
 from primus.runs.migrate.records import (
     CONFIG_HEADER,
@@ -14,8 +22,8 @@ from primus.runs.migrate.records import (
     config_version,
     require_known_version,
     upgrade_config,
+    upgrade_evaluations,
     upgrade_measured_settings,
-    upgrade_position,
     upgrade_result,
     upgrade_search,
 )
@@ -23,11 +31,17 @@ from primus.runs.migrate.records import (
 __all__ = [
     "CONFIG_HEADER",
     "FORMAT_VERSION",
-    "UpgradedFiles",
     "config_version",
+    "may_lack_routing_biases",
     "require_known_version",
+    "sampled_fingerprint",
+    "upgrade_base",
+    "upgrade_base_tensors",
     "upgrade_changes",
     "upgrade_config",
+    "upgrade_evaluations",
+    "upgrade_health",
+    "upgrade_held_files",
     "upgrade_measured_settings",
     "upgrade_overrides",
     "upgrade_position",

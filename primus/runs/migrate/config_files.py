@@ -4,7 +4,7 @@ The files are edited as YAML nodes, so that every value keeps the form in which 
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import yaml
@@ -12,6 +12,7 @@ from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
 from primus.config.files import HeldFiles
 from primus.config.keys import is_section
+from primus.config.schema import Config
 from primus.runs.migrate.keys import upgrade_command_line, upgrade_overrides, upgrade_references
 from primus.runs.migrate.retired import current_key
 
@@ -19,21 +20,32 @@ _PACKAGE = re.compile(r"^#\s*@package\s+(\S+)", re.MULTILINE)
 _GLOBAL = "_global_"
 _SWEEPER_PARAMS = "hydra.sweeper.params."
 _SWEEP_SECTIONS = {"overrides", "points"}
+_VIDEO_ONLY_IN_SITE = ("lora.", "generate.prompt", "generate.every")
+"""Before format version 3, a site's file gave these keys to video models alone."""
 _MAP, _TEXT = "tag:yaml.org,2002:map", "tag:yaml.org,2002:str"
 
 
-class UpgradedFiles(HeldFiles):
-    """The config files of a stored search, with current keys. A file that it does not hold yet is read from disk."""
+def upgrade_held_files(files: HeldFiles, version: int, first_trial: Callable[[], Config | None]) -> HeldFiles:
+    """Returns a stored search's config files with current keys. A file that is not held yet is upgraded when read."""
+    upgraded = _UpgradedFiles(files.texts, files.site)
+    if version < 3 and (config := first_trial()) and config.unit == "tokens":
+        upgraded.ignored_in_site = _VIDEO_ONLY_IN_SITE
+    return upgraded
+
+
+class _UpgradedFiles(HeldFiles):
+    ignored_in_site: tuple[str, ...] = ()
 
     def read(self, path: Path, max_values: int) -> bytes:
         content = super().read(path, max_values)
         if (name := str(path.absolute())) not in self.texts:  # it is not YAML, which its reader explains
             return content
-        self.texts[name] = upgrade_config_file(path, self.texts[name])
+        ignored = self.ignored_in_site if name == self.site else ()
+        self.texts[name] = _upgrade_file(path, self.texts[name], ignored)
         return self.texts[name].encode()
 
 
-def upgrade_config_file(path: Path, text: str) -> str:
+def _upgrade_file(path: Path, text: str, ignored: tuple[str, ...]) -> str:
     """Returns the text of a group's option, an experiment, a site's file or a sweep file, with current keys."""
     text = upgrade_references(text)
     if not isinstance(root := yaml.compose(text), MappingNode):
@@ -44,16 +56,16 @@ def upgrade_config_file(path: Path, text: str) -> str:
     if {name.value for name, _ in root.value} <= _SWEEP_SECTIONS:
         for name, section in root.value:
             _upgrade_sweep_entry(section, lists_lines=name.value == "points")
-    elif (package := _upgrade_settings(root, package)) == _GLOBAL:
+    elif (package := _upgrade_settings(root, package, ignored)) == _GLOBAL:
         header = _PACKAGE.search(f"# @package {_GLOBAL}")
     after = yaml.serialize(root, allow_unicode=True)
     return text if after == before else f"{header[0]}\n{after}" if header else after
 
 
-def _upgrade_settings(root: MappingNode, package: str) -> str:
+def _upgrade_settings(root: MappingNode, package: str, ignored: tuple[str, ...] = ()) -> str:
     """Edits the keys of a file that Hydra merges into `package`. Returns the package that the file needs now."""
     prefix = "" if package == _GLOBAL else f"{package}."
-    renamed = list(_take_retired(root, prefix))
+    renamed = list(_take_retired(root, prefix, ignored))
     if any(not key.startswith(prefix) for key, _ in renamed):
         _move_into_package(root, package)
         package, prefix = _GLOBAL, ""
@@ -63,15 +75,15 @@ def _upgrade_settings(root: MappingNode, package: str) -> str:
     return package
 
 
-def _take_retired(mapping: MappingNode, prefix: str) -> Iterator[tuple[str, Node]]:
-    """Removes the retired keys from a mapping, and yields the new name and the value of each that was renamed."""
+def _take_retired(mapping: MappingNode, prefix: str, ignored: tuple[str, ...]) -> Iterator[tuple[str, Node]]:
+    """Removes retired and ignored keys from a mapping. Yields the new name and the value of each renamed key."""
     for name, value in list(mapping.value):
         key = current = prefix + str(name.value)
         if isinstance(value, MappingNode) and value.value:
-            yield from _take_retired(value, f"{key}.")
+            yield from _take_retired(value, f"{key}.", ignored)
             is_kept = bool(value.value)
         else:
-            current = _current_name(key) or ""
+            current = "" if key.startswith(ignored) else _current_name(key) or ""
             is_kept = current == key
         if not is_kept:
             mapping.value.remove((name, value))

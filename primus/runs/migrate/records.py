@@ -2,9 +2,11 @@
 
 import json
 import re
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from primus.config.keys import Tree, key_types
+from primus.config.schema import Config
 from primus.errors import Refusal
 from primus.io.files import Record
 from primus.runs.migrate.keys import (
@@ -19,6 +21,8 @@ FORMAT_VERSION = 3
 """The version that this release writes. The first two releases both wrote the number 1."""
 CONFIG_HEADER = f"# format_version: {FORMAT_VERSION}\n"
 """The first line of a stored `config.yaml`. It is a comment, so that the file still serves as an experiment."""
+_DEFAULTS_BEFORE_3 = {"data.reader_version": 1, "train.fuse_projections": False, "train.defer_reduction": "none"}
+"""How runs trained before these keys existed."""
 
 
 def require_known_version(version: object, place: Path) -> None:
@@ -32,13 +36,25 @@ def config_version(content: bytes) -> int:
     return int(header[1]) if header else 1
 
 
-def upgrade_config(stored: Tree, version: int) -> Tree:
-    """Returns a stored config with current keys. A key that it predates gets the value that its run trained with."""
+def upgrade_config(stored: Tree, version: int, events: Iterable[Record]) -> Tree:
+    """Returns a stored config with current keys. A key that it predates gets the value that its run trained with.
+
+    `events` are the run's, and are read only if the config lacks something that they tell.
+    """
     if version < 3:
-        stored = {"data.reader_version": 1} | stored
+        stored = _DEFAULTS_BEFORE_3 | stored
         if stored.get("model.moe.n_experts") and "model.moe.aux_scope" not in stored:
             stored |= _balancing_before_3(stored)
+        if stored.get("checkpoint.init_from") and not stored.get("checkpoint.init_step"):
+            stored["checkpoint.init_step"] = _announced_starting_step(events)
     return upgrade_settings(stored)
+
+
+def _announced_starting_step(events: Iterable[Record]) -> int | None:
+    """Returns the step of another run that this run started from. Version 2 has it only in a message."""
+    messages = (str(event.get("message")) for event in events)
+    found = [re.fullmatch(r"Starting from the weights of .* at step (\d+)\.", message) for message in messages]
+    return next((int(each[1]) for each in reversed(found) if each), None)
 
 
 def _balancing_before_3(stored: Tree) -> Tree:
@@ -52,43 +68,57 @@ def _balancing_before_3(stored: Tree) -> Tree:
     return balancing | {"model.moe.bias_rate": 0.0, "model.moe.aux_loss": weight}
 
 
-def upgrade_result(stored: Record) -> Record:
+def upgrade_result(stored: Record, read_config: Callable[[], Config | None]) -> Record:
     """Returns the content of a `result.json` as this release would have written it."""
-    return stored | {
+    result = stored | {
         "format_version": FORMAT_VERSION,
         "given": upgrade_keys(stored.get("given", ())),
         "changes": upgrade_changes(stored.get("changes", ())),
     }
+    if stored["format_version"] < 3 and stored.get("plan"):
+        result["plan"] = _upgrade_plan(stored["plan"])
+    is_version_1 = stored["format_version"] < 3 and "environment" not in stored
+    if is_version_1 and stored.get("kernels") and _has_torchao_layers(read_config()):
+        result["kernels"] = {"fp8_linear": {"chosen": "torchao", "trials": {}}} | stored["kernels"]
+    return result
+
+
+def _upgrade_plan(stored: Record) -> Record:
+    """Replaces `published`, which named a published run only if its settings were the same, by `nearest_published`."""
+    plan = {name: value for name, value in stored.items() if name != "published"}
+    same = {"differences": {}, "unstated": [], "note": None, "is_inferred": False}
+    published = {name: value for name, value in (stored.get("published") or {}).items() if name != "loss"}
+    return {"nearest_published": published | same if published else None} | plan
+
+
+def _has_torchao_layers(config: Config | None) -> bool:
+    """Returns whether a run of version 1 had FP8 layers. It recorded no kernel for them, since it had only torchao."""
+    return bool(config and config.backend.name == "torchtitan" and config.precision.scaling in ("tensorwise", "rowwise"))
+
+
+def upgrade_evaluations(lines: Sequence[Record], current_set: str) -> list[Record]:
+    """Returns evaluated lines of `metrics.jsonl` that each name their held-out set.
+
+    Versions 1 and 2 named none. Their set is taken to be the next that the run named, or else `current_set`.
+    """
+    first_named = next((line["eval_set"] for line in lines if "eval_set" in line), current_set)
+    return [{"eval_set": first_named} | line for line in lines]
 
 
 def upgrade_search(stored: Record) -> Record:
-    """Returns the content of a `search.json` with current keys. `UpgradedFiles` upgrades its config files."""
+    """Returns the content of a `search.json` with current keys. `upgrade_held_files` upgrades its config files."""
 
     def upgrade_draw(draw: Record) -> Record:
         return draw | {"overrides": upgrade_overrides(draw["overrides"]), "params": upgrade_settings(draw["params"])}
 
     command, best = stored["command"], stored.get("best")
     return stored | {
-        "format_version": FORMAT_VERSION,
         "command": command | {"arguments": upgrade_overrides(command["arguments"])},
         "space": upgrade_overrides(stored["space"]),
         "trials": list(map(upgrade_draw, stored["trials"])),
         "refused": list(map(upgrade_draw, stored["refused"])),
         "best": best and best | {"command": upgrade_command_line(best["command"])},
     }
-
-
-def upgrade_position(stored: Record) -> Record:
-    """Returns the content of a checkpoint's `position.json` with current keys."""
-    identity = stored.get("identity")
-    if not (isinstance(identity, dict) and "settings" in identity):  # a plug-in's loader may store anything
-        return stored
-    kind = identity["settings"].get("data.kind")
-    if kind == "hub":
-        stored = {re.sub(r"^lane(?=s$|_\d+$)", "stream_shard", name): value for name, value in stored.items()}
-    elif kind in ("chat", "preference"):
-        stored = {"seen": {}} | stored
-    return stored | {"identity": identity | {"settings": upgrade_settings(identity["settings"])}}
 
 
 def upgrade_measured_settings(stored: dict[str, str], current: dict[str, str]) -> dict[str, str]:

@@ -15,15 +15,11 @@ class Best:
 
     def __init__(self, rank: Rank, engine: Engine, held_out: Sequence[Any]) -> None:
         world = rank.world
-        own = engine.data_rank, _totals(rank, held_out), best_scores(rank.folder) if world.rank == 0 else {}
-        everyone = world.gather(own)
-        by_data_rank = {data_rank: totals for data_rank, totals, _ in everyone}
+        by_data_rank = dict(world.gather((engine.data_rank, _totals(rank, held_out))))
         totals = [sum(column) for column in zip(*by_data_rank.values(), strict=True)]
         self.eval_set = f"{zlib.crc32(repr(totals).encode()):08x}"
-        """Names the held-out samples, whatever the layout."""
-        self._scores: dict[str | None, Score] = everyone[0][2]
-        if held_out and None in self._scores:
-            self._scores[self.eval_set] = self._scores.pop(None)
+        """A name for the held-out samples, which is the same under any layout."""
+        self._scores = world.gather(best_scores(rank.folder, self.eval_set) if world.rank == 0 else {})[0]
 
     @property
     def steps(self) -> set[int]:

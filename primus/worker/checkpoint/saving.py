@@ -26,6 +26,7 @@ from primus.errors import Refusal, RunFailure
 from primus.hardware.host import GIB, host_memory_gib
 from primus.io.files import write_atomically, write_json
 from primus.runs import checkpoints as store
+from primus.runs import migrate
 from primus.runs.events import announce
 from primus.runs.folder import FollowedFolder, RunFolder
 from primus.runs.retention import prune
@@ -38,7 +39,7 @@ from primus.worker.checkpoint.starting_weights import (
     load_base,
     newest_whole,
     start_from_weights,
-    unmoved_biases,
+    optional_biases,
     with_digests,
 )
 from primus.worker.monitor.health import Watch
@@ -191,13 +192,13 @@ def restore(rank: Rank, engine: Engine, loader: Prefetcher) -> tuple[int, Base |
         engine.resume_at(0)
         return 0, base, Watch()
     position = _position(folder, step)
-    watch = Watch(**position.get(store.HEALTH, {}))
+    oldest = min(folder.saved_steps())
+    watch = Watch(**migrate.upgrade_health(position.get(store.HEALTH, {}), oldest))
     if step == branch.step:
         watch = Watch().with_steps_of(watch if _carry_over(rank, loader, position) else Watch())
+        watch.healthy_step = oldest  # the parent's healthy checkpoint is not in this folder
     else:
         _seek(loader, position, folder, step, rank.world)
-    if "healthy_step" not in position.get(store.HEALTH, {}) or step == branch.step:  # the oldest that it has will do
-        watch.healthy_step = min(folder.saved_steps())
     if base := base_of(store.checkpoint_dir(folder, step)):
         load_base(rank, engine, base)
         base = with_digests(rank, base)
@@ -229,7 +230,7 @@ def _load(rank: Rank, engine: Engine, step: int) -> None:
     """On another number of ranks there is no random state that is this rank's, and it keeps its seeded one."""
     path, random = store.checkpoint_dir(rank.folder, step), random_state(rank.world)
     state = saved_state(engine, base_of(path) is not None) | random
-    for name in load_tensors(state, path, rank.world, optional={*random, *unmoved_biases(path, state)}) & random.keys():
+    for name in load_tensors(state, path, rank.world, optional={*random, *optional_biases(path, state)}) & random.keys():
         (torch.set_rng_state if name.endswith(".cpu") else torch.cuda.set_rng_state)(random[name])
     engine.resume_at(step)
 

@@ -13,8 +13,9 @@ from primus.config.schema import RunConfig
 from primus.errors import RunFailure
 from primus.plugins import task_of
 from primus.runs import checkpoints as store
+from primus.runs import migrate
 from primus.runs.folder import RunFolder
-from primus.runs.steps import logged_starting_step, step_meant
+from primus.runs.steps import step_meant
 from primus.training.engine import Engine
 from primus.training.lora.token_rows import is_of_token_rows
 from primus.training.tensors import is_adapter
@@ -56,11 +57,8 @@ def starting_step(rank: Rank) -> int | None:
     settings = rank.config.checkpoint
     if isinstance(settings.init_step, int) or not (source := RunFolder(Path(settings.init_from or ""))).holds_run():
         return cast(int | None, settings.init_step)
-    own = 0
-    if rank.world.rank == 0:  # only a run that an earlier release launched has no step in its config
-        logged = logged_starting_step(rank.folder) if rank.folder.saved_steps() else None
-        own = logged or step_meant(source, None, f"{INIT_STEP}=")
-    return rank.world.gather(own)[0]
+    # The run has no record of its step, as when its log was lost. A live source may save while the ranks look.
+    return rank.world.gather(step_meant(source, None, f"{INIT_STEP}=") if rank.world.rank == 0 else 0)[0]
 
 
 def with_digests(rank: Rank, base: Base) -> Base:
@@ -99,15 +97,15 @@ def _load_from_run(rank: Rank, engine: Engine, earlier: RunFolder, step: int) ->
 
 def _load(rank: Rank, engine: Engine, checkpoint: Path, wanted: Callable[[str], bool]) -> None:
     weights = {f"model.{name}": each for name, each in engine.weights().items() if wanted(name)}
-    optional = {*unmoved_biases(checkpoint, weights), *filter(is_of_token_rows, weights)}  # this run may add tokens
+    optional = {*optional_biases(checkpoint, weights), *filter(is_of_token_rows, weights)}  # this run may add tokens
     load_tensors(weights, checkpoint, rank.world, optional=optional)
 
 
-def unmoved_biases(checkpoint: Path, names: Iterable[str]) -> set[str]:
-    """Returns the routing biases that a checkpoint of format version 2 lacks, if its run did not train them."""
+def optional_biases(checkpoint: Path, names: Iterable[str]) -> set[str]:
+    """Returns the routing biases among the tensors' names, if the checkpoint need not have them."""
     biases = {name for name in names if name.endswith(ROUTING_BIASES)}
     run, step = RunFolder(checkpoint.parent.parent), int(checkpoint.name.removeprefix("step-"))
-    return biases if biases and not store.checkpoint_config(run, step).model.moe.bias_rate else set()
+    return biases if biases and migrate.may_lack_routing_biases(store.checkpoint_config(run, step)) else set()
 
 
 def _load_through_export(earlier: RunFolder, step: int, trained: RunConfig, rank: Rank, engine: Engine) -> None:

@@ -64,8 +64,10 @@ def test_the_gate_fails_a_run_that_was_slowed_and_says_what_differs(line, finish
     hook = f"+env.PYTHONPATH={python_path(tmp_path)} +backend.overrides.experimental.custom_import=sabotage"
     succeed(f"{line} seed=2 {hook} run.dir={tmp_path / 'run'}")
     amend(tmp_path / "run", versions=result(tmp_path / "run")["versions"] | {"torch": "9.9"})
+    amend(tmp_path / "run", kernels={"attention": {"chosen": "aiter", "trials": {}}})
     status, (found,) = verdicts(tmp_path / "run", finished_sweep)
     assert (status, found["baseline"]) == (1, str(finished_sweep / "1"))
+    assert found["differences"]["kernels"] == ["attention: unset -> aiter"]
     assert [(each["what"], each["fails"]) for each in found["findings"]] == [("speed", True), ("loss", False)]
     assert "NCCL_ALGO: unset -> Ring" in found["differences"]["environment"]
     assert found["differences"]["versions"] == [f"torch: {result(finished_sweep / '1')['versions']['torch']} -> 9.9"]
