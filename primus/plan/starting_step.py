@@ -8,12 +8,9 @@ from primus.config.places import name_or_absolute
 from primus.config.schema import RunConfig
 from primus.errors import Refusal
 from primus.plan.continuation import has_checkpoint, is_done
-from primus.plugins import task_of
 from primus.runs.checkpoints import Lease
 from primus.runs.folder import RunFolder
-from primus.runs.result import read_result
 from primus.runs.steps import leased_step, split_checkpoint
-from primus.runs.sweep import is_sweep
 from primus.weights.source import INIT_FROM, INIT_STEP
 
 

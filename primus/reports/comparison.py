@@ -146,7 +146,9 @@ def _config_of_figures(folder: RunFolder, result: Result) -> Config | None:
     return readable_config(folder)
 
 
-def _summed_up(root: Path, folder: RunFolder, result: Result, config: Config | None, keys: Sequence[str]) -> ComparedRun:
+def _summed_up(
+    root: Path, folder: RunFolder, result: Result, config: Config | None, keys: Sequence[str]
+) -> ComparedRun:
     history = History(steps_of(folder) if result.status != "unreadable" else ())
     result = with_figures(result, config, history)
     changes, notes = [each for each in result.changes if each["step"] <= result.steps_done], list(result.notes)

@@ -81,7 +81,9 @@ def read_search(root: Path) -> SearchRecord:
             f"{search_file(root)} is damaged, so the search cannot go on. `report` still compares its runs. "
             "Restore it from a backup, or search in another run.dir."
         ) from None
-    files = migrate.upgrade_held_files(record.command.files, record.format_version, lambda: readable_config(RunFolder(root / "0")))
+    files = migrate.upgrade_held_files(
+        record.command.files, record.format_version, lambda: readable_config(RunFolder(root / "0"))
+    )
     return replace(record, command=replace(record.command, files=files), format_version=migrate.FORMAT_VERSION)
 
 

@@ -46,7 +46,7 @@ def test_a_run_of_the_first_release_reports_exports_branches_and_resumes(backend
 def test_an_fp8_run_of_the_first_release_keeps_torchao_and_its_published_figure(tmp_path):
     folder = RunFolder(tmp_path / "torchtitan")
     assert "fp8_linear" not in read_result(folder).kernels
-    folder.config_file.write_text(folder.config_file.read_text().replace("scaling: none", "scaling: tensorwise"))
+    folder.config_file.write_text(folder.config_file.read_text().replace("scaling: null", "scaling: tensorwise"))
     stored, published = result(folder.path), {"source": "AMD", "tokens_per_second_per_device": 9.0}
     stored["plan"]["published"] = published | {"loss": "plain"}
     folder.result_file.write_text(json.dumps(stored))

@@ -58,7 +58,8 @@ def test_a_stored_run_takes_its_last_steps_again_to_the_same_losses_and_export(s
     assert exported(name, "resumed") == {key: pytest.approx(each, abs=1e-3) for key, each in weights.items()}
 
 
-def test_stored_runs_sweeps_and_searches_report_their_losses_and_are_not_rewritten(stored):
+def test_stored_runs_sweeps_and_searches_report_their_losses_and_are_not_rewritten(stored, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))  # for matplotlib's list of fonts
     before = snapshot(stored)
     expected = {str(file.parent.relative_to(stored)): losses(file.parent)[-1] for file in stored.rglob("metrics.jsonl")}
     assert {row["run"]: row["final_loss"] for row in succeed("report . --json").json} == expected

@@ -1,11 +1,9 @@
 """The figures in result.json."""
 
-import json
 import tracemalloc
 
 import pytest
 
-from primus.io.files import Tail, cut_after, records_from_end
 from primus.runs.metrics import History
 from primus.runs.result import Result, with_figures
 from tests.support.configs import resolved

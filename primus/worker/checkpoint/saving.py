@@ -38,8 +38,8 @@ from primus.worker.checkpoint.index import load_tensors
 from primus.worker.checkpoint.starting_weights import (
     load_base,
     newest_whole,
-    start_from_weights,
     optional_biases,
+    start_from_weights,
     with_digests,
 )
 from primus.worker.monitor.health import Watch
@@ -230,7 +230,9 @@ def _load(rank: Rank, engine: Engine, step: int) -> None:
     """On another number of ranks there is no random state that is this rank's, and it keeps its seeded one."""
     path, random = store.checkpoint_dir(rank.folder, step), random_state(rank.world)
     state = saved_state(engine, base_of(path) is not None) | random
-    for name in load_tensors(state, path, rank.world, optional={*random, *optional_biases(path, state)}) & random.keys():
+    for name in (
+        load_tensors(state, path, rank.world, optional={*random, *optional_biases(path, state)}) & random.keys()
+    ):
         (torch.set_rng_state if name.endswith(".cpu") else torch.cuda.set_rng_state)(random[name])
     engine.resume_at(step)
 
