@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from primus.config.schema import RunConfig
 from primus.costs.terms import ITEM_BYTES, Collective, Tensors, Work
-from primus.families.decoder import attention_weights, block_weights
 from primus.plugins import family_of
 
 NEWTON_SCHULZ_STEPS = 5
@@ -102,7 +101,7 @@ class Update:
         config, model = self._config, self._config.model
         if config.optimizer.state_dtype == "float32" or config.train.compile:
             return 0
-        rows = config.lora.rank or max(model.vocab_size * (family_of(config).modality == "language"), model.ffn_dim)
+        rows = config.lora.rank or max(model.vocab_size * family_of(config).reads_tokens, model.ffn_dim)
         shards = 1 if self._sharing.replicated else self._sharing.ranks
         return _CHUNK_SCRATCH_BYTES * min(CHUNK_ELEMENTS, rows * model.dim / shards)
 
@@ -154,16 +153,7 @@ def _stacks(config: RunConfig, sharing: Sharing) -> dict[_Stack, float]:
 
 def _linear_shapes(config: RunConfig) -> list[tuple[int, int]]:
     """Of the trained linear layers in all blocks, with the shorter side first."""
-    model, rank = config.model, config.lora.rank
-    only_attention = rank and config.lora.targets == "attention"
-    if family_of(config).modality == "video":
-        block = [(model.dim, model.dim)] * 8 + ([] if only_attention else [(model.dim, model.ffn_dim)] * 2)
-        shapes = block * model.n_layers
-    else:
-        shapes = []
-        for moe, layers in ((False, model.n_layers - model.n_moe_layers), (True, model.n_moe_layers)):
-            weights = attention_weights(model) if only_attention else block_weights(model, moe=moe)
-            shapes += [(each.rows, each.columns) for each in weights if each.role == "linear"] * layers
+    shapes, rank = family_of(config).trained_linears(config), config.lora.rank
     if rank:
         shapes = [(rank, side) for shape in shapes for side in shape]
     return [(min(shape), max(shape)) for shape in shapes]

@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from primus.kernels import packed_attention  # noqa: F401 (it defines its operator)
-from primus.kernels.catalog import is_pytorchs
+from primus.kernels.catalog import is_sdpa
 from primus.kernels.external_attention import external_attention, load_library
 
 _FUSED_SDPA = ("flash_attention", "flash_attention_for_cpu", "efficient_attention", "cudnn_attention")
@@ -22,7 +22,7 @@ ATTENTION_OPS = frozenset(
         torch.ops.primus.varlen_attention.default,
     }
 )
-"""The forward operators whose outputs a checkpointing policy keeps, so as not to repeat attention."""
+"""The forward operators whose outputs a checkpointing policy keeps, so that attention is not recomputed."""
 
 
 class Attend(Protocol):
@@ -30,7 +30,7 @@ class Attend(Protocol):
 
 
 # In order of preference. Flash attention wants heads of one size, and without the efficient kernel latent
-# attention's 192 and 128 would fall through to the one whose memory is quadratic in the sequence.
+# attention's 192 and 128 would fall through to the math kernel, whose memory is quadratic in the sequence.
 SDPA_BACKENDS = {
     "sdpa_cudnn": SDPBackend.CUDNN_ATTENTION,
     "sdpa_flash": SDPBackend.FLASH_ATTENTION,
@@ -40,11 +40,15 @@ SDPA_BACKENDS = {
 
 
 def sdpa_backends(name: str) -> list[SDPBackend]:
+    """Returns the SDPA backends that a kernel's name allows: the one that it names, or else all of them."""
     return [SDPA_BACKENDS[name]] if name in SDPA_BACKENDS else list(SDPA_BACKENDS.values())
 
 
 def with_padded_values(sdpa: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """For a kernel that wants heads of one size, as ROCm's efficient one can. Zeros in the values change no result."""
+    """Wraps a kernel that needs values as wide as keys, as ROCm's efficient kernel can.
+
+    The values are padded with zeros, which change no result.
+    """
 
     def attend(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
         if (missing := k.shape[-1] - v.shape[-1]) <= 0:
@@ -56,13 +60,14 @@ def with_padded_values(sdpa: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def on_this_build(sdpa: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Returns the SDPA function as this build of PyTorch needs it: on ROCm, with padded values."""
     return with_padded_values(sdpa) if torch.version.hip else sdpa
 
 
 @functools.cache
 def attention_kernel(name: str) -> Attend:
-    """Imports the library that it needs. Where `auto` has not been resolved, it is PyTorch's own choice."""
-    if is_pytorchs(name) or name == "varlen":  # what is not packed is one document
+    """Returns the named kernel, and imports the library that it needs. An unresolved `auto` lets PyTorch choose."""
+    if is_sdpa(name) or name == "varlen":  # a sample that is not packed is a single document
         return _sdpa(sdpa_backends(name))
     return torch.compiler.disable(_flex()) if name == "flex" else _external(name)
 

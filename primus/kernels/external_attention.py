@@ -17,7 +17,7 @@ from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 
 _MODULES = {"flash": "flash_attn", "aiter": "aiter", "turbo": "primus_turbo.pytorch.ops"}
 _graphs: dict[Hashable, "_Graph | None"] = {}
-"""The latest for each kind of call, or None if the library kept more than the operator returns."""
+"""The latest graph for each kind of call, or None if the library kept more than the operator returns."""
 
 
 @functools.cache
@@ -25,7 +25,7 @@ def load_library(library: str) -> Callable[..., Tensor]:
     attend = importlib.import_module(_MODULES[library]).flash_attn_func
     if library != "aiter":
         return attend
-    # Its backward pass needs the log-sum-exp, and its deterministic one, the default, is the slow one.
+    # AITER's backward pass needs the log-sum-exp. By default it is deterministic, which is slower.
     return lambda *qkv, **options: attend(*qkv, **options, return_lse=True, deterministic=False)[0]
 
 
@@ -33,7 +33,7 @@ def load_library(library: str) -> Callable[..., Tensor]:
 def external_attention(
     q: Tensor, k: Tensor, v: Tensor, library: str, causal: bool, scale: float | None
 ) -> tuple[Tensor, Tensor]:
-    """The output, and the log-sum-exp of each query and head, flat and in the library's own order."""
+    """Returns the output, and the log-sum-exp of each query and head, flat and in the library's own order."""
     qkv, queries = [_token_major(each) for each in (q, k, v)], q.shape[:-1].numel()
     attend = functools.partial(load_library(library), causal=causal, softmax_scale=scale)
     if any(each.is_inference() for each in qkv):
@@ -70,9 +70,10 @@ class _Graph:
     def __init__(self) -> None:
         self._saved: list[Tensor] = []
         self._views: dict[int, tuple[int, torch.Size, tuple[int, ...]]] = {}
-        """For a place in `_saved`: which of the call's tensors it shows, and in what shape and strides."""
+        """The call's tensor, shape and strides that each entry of `_saved` is a view of, by the entry's index."""
 
     def record(self, attend: Callable[..., Tensor], inputs: Sequence[Tensor]) -> Tensor:
+        """Calls `attend`, keeps its autograd graph with the tensors that it saves, and returns its output."""
         saved = self._saved
 
         def pack(tensor: Tensor) -> int:
@@ -89,13 +90,14 @@ class _Graph:
         return out.detach()
 
     def log_sum_exp(self, queries: int) -> Tensor:
+        """Returns the saved tensor that has the form of a log-sum-exp, or zeros if the library saved none."""
         for each in self._saved:
             if (each.dtype, each.numel(), each.is_contiguous()) == (torch.float32, queries, True):
                 return each.view(-1)
         return self._saved[0].new_zeros(queries, dtype=torch.float32)
 
     def release(self, tensors: Sequence[Tensor]) -> bool:
-        """Lets go of the call's tensors. False if the backward pass needs any others."""
+        """Frees the saved tensors that are among `tensors`. Returns False if the backward pass needs any others."""
         places = [(each.data_ptr(), each.numel(), each.dtype) for each in tensors]
         for index, each in enumerate(self._saved):
             if (place := (each.data_ptr(), each.numel(), each.dtype)) in places:
@@ -106,6 +108,7 @@ class _Graph:
         return not any(isinstance(each, Tensor) for each in _attributes(self._root.node))
 
     def restore(self, tensors: Sequence[Tensor]) -> None:
+        """Hands the graph another call's tensors, in the order that `release` got them."""
         for index, (source, shape, strides) in self._views.items():
             self._saved[index] = tensors[source].detach().as_strided(shape, strides)
 
@@ -121,7 +124,7 @@ class _Graph:
 
 
 def _attributes(node: Any) -> Iterator[object]:
-    """What the autograd functions of a graph have set on their `ctx`."""
+    """Yields the values that the autograd functions of a graph have set on their `ctx`."""
     for value in getattr(node, "__dict__", {}).values():
         yield from value if isinstance(value, list | tuple) else [value]
     for before, _ in getattr(node, "next_functions", ()):
@@ -129,13 +132,16 @@ def _attributes(node: Any) -> Iterator[object]:
 
 
 def _kind(qkv: Sequence[Tensor], *options: Hashable) -> Hashable:
-    """Calls of one kind have the same graph."""
+    """Returns a key that is equal for calls that have the same autograd graph."""
     starts = [each.data_ptr() for each in qkv]
     return *options, *((each.shape, each.stride(), each.dtype, starts.index(each.data_ptr())) for each in qkv)
 
 
 def _token_major(heads: Tensor) -> Tensor:
-    """Turbo infers the layout from the strides, even from those of a dimension of size 1, which are arbitrary."""
+    """Returns the heads with strides that decrease from the first dimension to the last, copying them if need be.
+
+    Primus-Turbo infers the layout from the strides, even from that of a dimension of size 1, which is arbitrary.
+    """
     if len(heads) == 1:
         heads = heads[0].unsqueeze(0)
     strides = list(heads.stride())

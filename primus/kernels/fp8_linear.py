@@ -1,4 +1,4 @@
-"""The layer on which torchao's and Primus-Turbo's FP8 linear layers are compared: a block's down projection."""
+"""The kernel benchmark of torchao's and Primus-Turbo's FP8 linear layers, which times a block's down projection."""
 
 import dataclasses
 
@@ -8,11 +8,11 @@ from torch import Tensor, nn
 from primus.config.schema import RunConfig
 from primus.errors import RunFailure
 from primus.kernels import turbo
-from primus.kernels.checks import Compute, powers_of_two
+from primus.kernels.comparison import Compute, powers_of_two
 
 
 def sample_inputs(config: RunConfig, device: torch.device) -> list[Tensor]:
-    """The gate's and the up projection's outputs, and the weight. FP8 holds them, and their product, exactly."""
+    """Returns the outputs of the gate and up projections, and the weight. FP8 holds them and the product exactly."""
     model, layout, train = config.model, config.parallelism, config.train
     tokens = (1 if layout.pp > 1 else train.local_batch_size) * train.seq_len // layout.cp
     width = model.ffn_dim if model.n_moe_layers < model.n_layers and model.ffn_dim % 16 == 0 else model.dim
@@ -21,10 +21,14 @@ def sample_inputs(config: RunConfig, device: torch.device) -> list[Tensor]:
 
 
 def down_projection(config: RunConfig, name: str) -> Compute:
-    """With the product before it, and compiled if the run is: torchao's casts are fast only fused into their inputs."""
+    """Returns the down projection on the named kernel, together with the product of gate and up that feeds it.
+
+    It is compiled if the run is, since torchao's casts are fast only when they are fused with what computes their
+    inputs.
+    """
     if name == "bf16":
         return lambda gate, up, weight: nn.functional.linear(gate * up, weight)
-    multiply = _turbos(config) if name == "turbo" else _torchaos(config)
+    multiply = _turbo_gemm(config) if name == "turbo" else _torchao_gemm(config)
 
     def project(gate: Tensor, up: Tensor, weight: Tensor) -> Tensor:
         return multiply(gate * up, weight)
@@ -32,14 +36,14 @@ def down_projection(config: RunConfig, name: str) -> Compute:
     return torch.compile(project, dynamic=False) if config.train.compile else project
 
 
-def _turbos(config: RunConfig) -> Compute:
+def _turbo_gemm(config: RunConfig) -> Compute:
     gemm = turbo.linear(config.precision.scaling)
     if gemm.breaks_graph and config.kernels.fp8_linear == "auto":
         raise RunFailure("this version's layer keeps an FP8 copy of every weight, which the plan does not count")
     return gemm.multiply
 
 
-def _torchaos(config: RunConfig) -> Compute:
+def _torchao_gemm(config: RunConfig) -> Compute:
     from torchao.float8 import Float8LinearConfig
     from torchao.float8.float8_linear import Float8Linear
 

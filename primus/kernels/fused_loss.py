@@ -22,20 +22,20 @@ _ALIGNMENT = 8
 
 @dataclass(frozen=True)
 class VocabShard:
-    """Under tensor parallelism: the first token of this rank's rows, and who holds the others."""
+    """A tensor-parallel rank's part of the vocabulary: its first token, and the ranks that hold all the parts."""
 
     start: int
     group: dist.ProcessGroup
 
 
 class RowChanges(NamedTuple):
-    """What is added to a few rows of a frozen table. Only those rows get a gradient."""
+    """The values that are added to a few tokens' rows of a frozen table. Only those rows get a gradient."""
 
     tokens: Tensor
     values: Tensor
 
     def of_logits(self, hidden: Tensor) -> Tensor:
-        """Returns what they add to those tokens' logits."""
+        """Returns what the changes add to their tokens' logits."""
         return linear(hidden, self.values.to(hidden.dtype))
 
 
@@ -59,19 +59,19 @@ def linear_cross_entropy(
     sparse: bool = False,
     changes: RowChanges | None = None,
 ) -> Tensor:
-    """The summed loss of `hidden @ weight.T` against `labels`, of which negative ones are ignored.
+    """Returns the summed cross-entropy of `hidden @ weight.T` against `labels`. Negative labels are ignored.
 
     With `shard`, the ranks' results add up to the loss, and so do their gradients of `hidden`.
     With `softcap`, the logits are `softcap * tanh(logits / softcap)`.
     With `sparse`, ignored tokens get no logits at all, at the cost of one wait for the device.
-    With `changes`, which do not go with `shard`, those rows of `weight` are taken as changed.
+    With `changes`, their values are added to their rows of `weight`. They cannot be combined with `shard`.
     """
     hidden, labels = hidden.flatten(0, -2), labels.flatten()
     if sparse:
         counted = _counted(labels)
         hidden, labels = hidden[counted], labels[counted]
     added, tokens = (changes.of_logits(hidden), changes.tokens) if changes else (None, None)
-    if bias is not None:  # as a column of the weight; the zeros keep the GEMMs' rows aligned
+    if bias is not None:  # it becomes a column of the weight, and the zeros keep the GEMMs' rows aligned
         hidden = torch.cat([hidden, hidden.new_ones(*hidden.shape[:-1], _ALIGNMENT)], -1)
         weight = torch.cat([weight, bias[:, None], weight.new_zeros(len(weight), _ALIGNMENT - 1)], -1)
     vocab, dim = weight.shape
@@ -93,12 +93,15 @@ def label_log_probabilities(
     softcap: float | None = None,
     changes: RowChanges | None = None,
 ) -> Tensor:
-    """In the shape of `labels`. Each one's gradient is known only later, so a chunk's logits are computed again."""
+    """Returns each label's log-probability, in the shape of `labels`. That of an ignored label is 0.
 
-    def of_chunk(own: Tensor, own_labels: Tensor) -> Tensor:
-        logits = output_logits(own, weight, bias, changes).float()
+    Each one's gradient is known only in the backward pass, so that pass computes a chunk's logits again.
+    """
+
+    def of_chunk(chunk_hidden: Tensor, chunk_labels: Tensor) -> Tensor:
+        logits = output_logits(chunk_hidden, weight, bias, changes).float()
         return -cross_entropy(
-            softcap * torch.tanh(logits / softcap) if softcap else logits, own_labels, reduction="none"
+            softcap * torch.tanh(logits / softcap) if softcap else logits, chunk_labels, reduction="none"
         )
 
     counted = _counted(labels.flatten())
@@ -110,7 +113,10 @@ def label_log_probabilities(
 
 
 def _counted(labels: Tensor) -> Tensor:
-    """The places of the labels that count, and of enough others to align the GEMMs. So there are never none."""
+    """Returns the indices of the labels that are not ignored.
+
+    Enough ignored labels follow to align the GEMMs, so the result is never empty.
+    """
     is_ignored = labels < 0
     count = max(len(labels) - int(is_ignored.sum()), 1)
     return is_ignored.byte().argsort(stable=True)[: count + -count % _ALIGNMENT]
@@ -119,7 +125,7 @@ def _counted(labels: Tensor) -> Tensor:
 def _chunk_loss(
     logits: Tensor, labels: Tensor, with_gradient: bool, *, shard: VocabShard | None, softcap: float | None
 ) -> Tensor:
-    """This rank's share of the summed loss. It overwrites the logits with their gradient."""
+    """Returns this rank's part of a chunk's summed loss. With `with_gradient`, the logits become their gradient."""
     vocab, counts, targets = logits.shape[1], labels >= 0, labels - (shard.start if shard else 0)
     gradient = logits
     if softcap:
@@ -134,7 +140,7 @@ def _chunk_loss(
         picked = torch.where(is_target, logits.float(), 0).sum(1)
         if with_gradient:
             gradient.copy_((logits.float() - offset).exp() - is_target.float())
-    else:  # without the temporaries that only a compiler removes
+    else:  # eager code gathers and scatters, to avoid temporaries as large as the logits
         is_here, places = (targets >= 0) & (targets < vocab), targets.clamp(0, vocab - 1)[:, None]
         picked = logits.gather(1, places)[:, 0].float() * is_here
         if with_gradient:
@@ -146,6 +152,7 @@ def _chunk_loss(
 
 @torch.compiler.disable
 def _over_shards(log_sum: Tensor, group: dist.ProcessGroup) -> Tensor:
+    """Returns the log-sum-exp over the whole vocabulary, from that of each tensor-parallel rank's part."""
     log_sums = log_sum.new_empty(group.size() * len(log_sum))
     dist.all_gather_into_tensor(log_sums, log_sum, group=group)
     return log_sums.view(group.size(), -1).logsumexp(0)
@@ -153,6 +160,7 @@ def _over_shards(log_sum: Tensor, group: dist.ProcessGroup) -> Tensor:
 
 @functools.cache
 def _chunk_kernel(compiled: bool, any_rows: bool = False) -> Callable[..., Tensor]:
+    """Returns `_chunk_loss`, compiled if asked. With `any_rows`, one compiled kernel serves chunks of any length."""
     if not compiled:
         return _chunk_loss
     kernel = torch.compile(_chunk_loss, dynamic=None if any_rows else False)
@@ -167,6 +175,7 @@ def _chunk_kernel(compiled: bool, any_rows: bool = False) -> Callable[..., Tenso
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor, *, is_first: bool) -> None:
+    """Adds `left @ right` to `total`, or overwrites `total` with it if `is_first`."""
     beta = int(not is_first)
     if left.dtype == total.dtype:
         total.addmm_(left, right, beta=beta)
@@ -178,7 +187,7 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor, *, is_first: bool) 
 
 @functools.cache
 def _adds_in_float32(device: torch.device) -> bool:
-    """Whether a BF16 GEMM can add to a float32 matrix. It cannot on a CPU, nor with every BLAS setting on a GPU."""
+    """Returns whether a BF16 GEMM can add to a float32 matrix. It cannot on a CPU, nor under some BLAS settings."""
     ones, total = torch.ones(16, 16, dtype=torch.bfloat16, device=device), torch.ones(16, 16, device=device)
     try:
         torch.addmm(total, ones.T, ones, out_dtype=total.dtype, out=total)
@@ -188,7 +197,7 @@ def _adds_in_float32(device: torch.device) -> bool:
 
 
 class _LinearCrossEntropy(torch.autograd.Function):
-    """`added` goes onto the logits of `tokens`, if there are any."""
+    """The chunked loss and its gradients. If `added` is given, it is added to the logits of `tokens`."""
 
     @staticmethod
     def forward(
@@ -226,8 +235,8 @@ class _LinearCrossEntropy(torch.autograd.Function):
             grad_weight = torch.empty_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
             ctx.save_for_backward(grad_hidden, grad_weight, grad_added)
         for start in range(0, len(hidden), rows):
-            own, grad_logits = loss_of(chunk := slice(start, start + rows))
-            loss += own
+            part, grad_logits = loss_of(chunk := slice(start, start + rows))
+            loss += part
             if with_gradients:
                 torch.mm(grad_logits, weight, out=grad_hidden[chunk])
             if with_gradients and grad_weight is not None:
@@ -243,7 +252,8 @@ class _LinearCrossEntropy(torch.autograd.Function):
             grad_weight = grad_logits.T @ (hidden * grad_loss) if ctx.needs_input_grad[1] else None
             return (grad_logits @ weight).mul_(grad_loss), grad_weight, *rest
         gradients = [each for each in saved if each is not None]
-        # A zero-bubble pipeline comes here twice. Otherwise a copy as large as the output layer can be saved.
+        # A zero-bubble pipeline runs this twice. Any other run scales the saved gradients in place, which spares
+        # a copy as large as the output layer.
         again, dtype = torch._C._autograd._get_current_graph_task_keep_graph(), gradients[0].dtype
         ctx.maybe_clear_saved_tensors()
         into = (torch.empty_like(each, dtype=dtype) if again or each.dtype != dtype else each for each in gradients)

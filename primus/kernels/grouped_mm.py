@@ -1,4 +1,4 @@
-"""Each expert's rows times that expert's matrix, behind one call.
+"""Grouped GEMMs, which multiply each expert's rows by that expert's matrix, behind one interface.
 
 `rows` is `[tokens, inputs]`, sorted by expert and perhaps followed by zero padding; `weights` is
 `[experts, outputs, inputs]`; `counts` says how many rows each expert has. The padding's output is unspecified.
@@ -12,33 +12,39 @@ from torch import Tensor
 
 from primus.config.schema import RunConfig
 from primus.kernels import turbo
-from primus.kernels.checks import powers_of_two
+from primus.kernels.comparison import powers_of_two
 
 GroupedMm = Callable[[Tensor, Tensor, Tensor], Tensor]
 PADDING_ROWS = 16
-"""An FP8 kernel wants each expert's rows in multiples of this."""
+"""The multiple to which each expert's rows are padded for an FP8 kernel."""
 
 
 def grouped_mm_kernel(name: str, scaling: str | None = None) -> GroupedMm:
-    """`scaling` is the run's, and only `turbo_fp8` uses it. Call this outside compiled code."""
-    return _turbos(name, scaling).multiply if name.startswith("turbo") else {"loop": _loop, "torch": _torch}[name]
+    """Returns the named grouped GEMM. Call this outside compiled code.
+
+    `scaling` is the run's `precision.scaling`, which only `turbo_fp8` uses.
+    """
+    return _turbo_gemm(name, scaling).multiply if name.startswith("turbo") else {"loop": _loop, "torch": _torch}[name]
 
 
 def breaks_graph(name: str, scaling: str | None = None) -> bool:
-    return name.startswith("turbo") and _turbos(name, scaling).breaks_graph
+    return name.startswith("turbo") and _turbo_gemm(name, scaling).breaks_graph
 
 
-def _turbos(name: str, scaling: str | None) -> turbo.Gemm:
+def _turbo_gemm(name: str, scaling: str | None) -> turbo.Gemm:
     return turbo.grouped(scaling if name == "turbo_fp8" else None)
 
 
 def expert_inputs(config: RunConfig, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
-    """For a trial at the run's shapes: uneven groups, one of them empty, as routing makes."""
+    """Returns rows, weights and counts for a kernel benchmark at the run's shapes.
+
+    The experts' groups are uneven and one of them is empty, as they can be after routing.
+    """
     model, layout, train = config.model, config.parallelism, config.train
     experts = model.moe.n_experts // layout.ep
     tokens = (1 if layout.pp > 1 else train.local_batch_size) * train.seq_len // layout.cp * model.moe.top_k
     blocks = max(1, tokens // experts // PADDING_ROWS)
-    sizes = [PADDING_ROWS * blocks * share for share in ([2, 0] + [1] * experts)[:experts]]
+    sizes = [PADDING_ROWS * blocks * load for load in ([2, 0] + [1] * experts)[:experts]]
     width, dtype = (model.moe.ffn_dim // (layout.tp if layout.ep == 1 else 1), getattr(torch, config.precision.dtype))
     generator = torch.Generator(device)
     rows, weights = (
@@ -57,27 +63,27 @@ def _loop(rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
     return _products(rows, weights, counts)
 
 
-# As operators with known shapes, these can sit inside a compiled block although they read the counts on the host.
-# Autograd alone would also pad each expert's gradient to the size of all, and add those up.
+# These two functions read the counts on the host. As operators with known shapes, they can still sit inside a
+# compiled block. Autograd alone would also pad each expert's gradient to the size of all experts, and add those up.
 @torch.library.custom_op("primus::expert_products", mutates_args=())
 def _products(rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
-    out, parts = rows.new_empty(len(rows), weights.shape[1]), _parts(rows, counts)
-    for own, weight, into in zip(rows.split(parts), weights, out.split(parts), strict=False):
-        torch.mm(own, weight.T, out=into)
-    out[len(rows) - parts[-1] :].zero_()
+    out, sizes = rows.new_empty(len(rows), weights.shape[1]), _split_sizes(rows, counts)
+    for expert_rows, weight, into in zip(rows.split(sizes), weights, out.split(sizes), strict=False):
+        torch.mm(expert_rows, weight.T, out=into)
+    out[len(rows) - sizes[-1] :].zero_()
     return out
 
 
 @torch.library.custom_op("primus::expert_gradients", mutates_args=())
 def _gradients(grad_out: Tensor, rows: Tensor, counts: Tensor) -> Tensor:
-    out, parts = rows.new_empty(len(counts), grad_out.shape[1], rows.shape[1]), _parts(rows, counts)
-    for gradient, own, into in zip(grad_out.split(parts), rows.split(parts), out, strict=False):
-        torch.mm(gradient.T, own, out=into)
+    out, sizes = rows.new_empty(len(counts), grad_out.shape[1], rows.shape[1]), _split_sizes(rows, counts)
+    for gradient, expert_rows, into in zip(grad_out.split(sizes), rows.split(sizes), out, strict=False):
+        torch.mm(gradient.T, expert_rows, out=into)
     return out
 
 
-def _parts(rows: Tensor, counts: Tensor) -> list[int]:
-    """Each expert's rows, and then the padding."""
+def _split_sizes(rows: Tensor, counts: Tensor) -> list[int]:
+    """Returns the number of each expert's rows, and then the number of padding rows."""
     sizes = counts.tolist()
     return [*sizes, len(rows) - sum(sizes)]
 

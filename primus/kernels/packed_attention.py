@@ -15,7 +15,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 
 _aten = torch.ops.aten
 _REMEMBERED = 64
-"""Batches whose documents are kept, which covers the microbatches that a pipeline has in flight."""
+"""How many batches' document boundaries are cached. It covers the microbatches that a pipeline has in flight."""
 
 
 class AttendWithin(Protocol):
@@ -23,8 +23,10 @@ class AttendWithin(Protocol):
 
 
 class _Documents(NamedTuple):
+    """The boundaries of the documents in a batch, whose samples are laid end to end."""
+
     positions: Tensor
-    """Held, so that no other tensor takes its address."""
+    """The batch's positions. They are held so that no other tensor takes their address, which is the cache's key."""
     lengths: list[int]
     offsets: Tensor
 
@@ -46,18 +48,18 @@ The forward pass sees which layout this build returns, and the backward pass han
 
 
 def packed_kernel(name: str) -> AttendWithin:
-    """`varlen` is one flash attention kernel for all documents. Any other name is SDPA on each in turn."""
+    """Returns the named kernel. `varlen` is one flash attention call, and any other name is SDPA on each document."""
     return _varlen if name in ("auto", "varlen") else _one_by_one
 
 
 def example_positions(batch: int, tokens: int, device: torch.device) -> Tensor:
-    """For trials: documents of unequal lengths, none of which ends where a kernel's tile does."""
+    """Returns positions for benchmarks and checks: documents of unequal lengths, which end inside a kernel's tiles."""
     places = torch.arange(tokens, device=device)
     return torch.where(places > tokens // 2, (places - tokens // 2 - 1) % (tokens // 5 + 1), places).repeat(batch, 1)
 
 
 def _documents(positions: Tensor) -> _Documents:
-    """The first layer waits for the device, and the others find the answer here."""
+    """Returns the batch's document boundaries. The first layer waits for the device, and the others use the cache."""
     key = (positions.data_ptr(), positions.shape, positions._version)
     if key not in _known:
         offsets = pad((positions.flatten().cpu() == 0).nonzero()[:, 0], (0, 1), value=positions.numel()).int()
@@ -77,7 +79,7 @@ def _one_by_one(q: Tensor, k: Tensor, v: Tensor, positions: Tensor, scale: float
 
 
 def _varlen(q: Tensor, k: Tensor, v: Tensor, positions: Tensor, scale: float | None = None) -> Tensor:
-    """Flash attention wants heads of one size. Zeros change no result."""
+    """Attends in one flash attention call. That needs heads of one size, so narrower ones are padded with zeros."""
     size, scale = max(k.shape[-1], v.shape[-1]), scale or q.shape[-1] ** -0.5
     padded = (pad(each, (0, size - each.shape[-1])) if each.shape[-1] < size else each for each in (q, k, v))
     return varlen_attention(*padded, positions, scale)[0][..., : v.shape[-1]]
@@ -85,7 +87,7 @@ def _varlen(q: Tensor, k: Tensor, v: Tensor, positions: Tensor, scale: float | N
 
 @torch.library.custom_op("primus::varlen_attention", mutates_args=())
 def varlen_attention(q: Tensor, k: Tensor, v: Tensor, positions: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-    """The output, and the log-sum-exp as `[heads, batch * tokens]`."""
+    """Returns the output, and the log-sum-exp as `[heads, batch * tokens]`."""
     documents = _documents(positions)
     if q.is_cuda:
         qkv, bounds = map(_end_to_end, (q, k, v)), _bounds(documents)
@@ -95,9 +97,9 @@ def varlen_attention(q: Tensor, k: Tensor, v: Tensor, positions: Tensor, scale: 
         return out.contiguous().view(q.shape), lse.contiguous().view(q.shape[2], positions.numel())
     out, lse = _outputs(q)
     whole = [_heads_first(each) for each in (q, k, v)]
-    for own in documents.slices():
-        found = _aten._scaled_dot_product_flash_attention_for_cpu(*_of(own, whole), 0.0, True, scale=scale)
-        _heads_first(out)[:, :, own], lse[None, :, own] = found
+    for document in documents.slices():
+        found = _aten._scaled_dot_product_flash_attention_for_cpu(*_within(document, whole), 0.0, True, scale=scale)
+        _heads_first(out)[:, :, document], lse[None, :, document] = found
     return out, lse
 
 
@@ -115,10 +117,10 @@ def _gradients(
         return grad_q, grad_k, grad_v
     grad_q, grad_k, grad_v = (each.new_empty(each.shape) for each in (q, k, v))
     whole, backward = list(map(_heads_first, tensors)), _aten._scaled_dot_product_flash_attention_for_cpu_backward
-    for own in documents.slices():
-        found = backward(*_of(own, whole), lse[None, :, own], 0.0, True, scale=scale)
+    for document in documents.slices():
+        found = backward(*_within(document, whole), lse[None, :, document], 0.0, True, scale=scale)
         for gradient, part in zip((grad_q, grad_k, grad_v), found, strict=True):
-            _heads_first(gradient)[:, :, own] = part
+            _heads_first(gradient)[:, :, document] = part
     return grad_q, grad_k, grad_v
 
 
@@ -145,11 +147,11 @@ def _end_to_end(heads: Tensor) -> Tensor:
 
 
 def _heads_first(heads: Tensor) -> Tensor:
-    """`[1, heads, batch * tokens, size]`."""
+    """Reshapes `[batch, tokens, heads, size]` to `[1, heads, batch * tokens, size]`."""
     return _end_to_end(heads).transpose(0, 1)[None]
 
 
-def _of(document: slice, tensors: list[Tensor]) -> list[Tensor]:
+def _within(document: slice, tensors: list[Tensor]) -> list[Tensor]:
     return [each[:, :, document] for each in tensors]
 
 

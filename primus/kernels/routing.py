@@ -11,13 +11,19 @@ from torch import Tensor
 
 
 def inverse(indices: Tensor, length: int) -> Tensor:
-    """For each of `length` rows, its place in `indices`. No index may come twice, and none is -1."""
+    """Returns the position in `indices` of each of `length` rows, or -1 for a row that is not there.
+
+    `indices` may hold no index twice, and no -1.
+    """
     places = torch.arange(len(indices), device=indices.device)
     return indices.new_full((length,), -1).scatter(0, indices, places)
 
 
 def within_best_groups(scores: Tensor, groups: int, kept: int) -> Tensor:
-    """Returns the scores, with minus infinity outside the groups that have a token's best ones, as in DeepSeek V2."""
+    """Keeps each token's scores in the `kept` groups of experts with the highest single scores, as DeepSeek V2 does.
+
+    The scores of all other groups become minus infinity.
+    """
     grouped = scores.unflatten(1, (groups, -1))
     best = grouped.amax(2).topk(kept, sorted=False).indices
     is_dropped = torch.ones_like(grouped[..., 0], dtype=torch.bool).scatter(1, best, False)
@@ -39,12 +45,12 @@ def by_expert(counts: Tensor, rows: int, alignment: int) -> tuple[Tensor, Tensor
 
 
 def spread(rows: Tensor, sources: Tensor, places: Tensor) -> Tensor:
-    """`rows[sources]`, where `places[i]` lists the places that row `i` goes to."""
+    """Returns `rows[sources]`. `places[i]` lists the positions that row `i` goes to, for the backward pass."""
     return _Spread.apply(rows, sources, places)
 
 
 def combine(rows: Tensor, scores: Tensor, choices: Tensor, places: Tensor) -> Tensor:
-    """Each token's sum of `rows[places[token]]`, weighed by its scores. `choices` is the inverse of `places`."""
+    """Returns each token's sum of `rows[places[token]]`, weighted by its scores. `choices` is `places` inverted."""
     return _Combine.apply(rows, scores, choices, places)
 
 
@@ -72,8 +78,8 @@ class _Combine(torch.autograd.Function):
     def forward(ctx: Any, rows: Tensor, scores: Tensor, choices: Tensor, places: Tensor) -> Tensor:
         ctx.save_for_backward(rows, scores, choices, places)
         total = rows.new_zeros(len(places), rows.shape[1], dtype=torch.float32)
-        for own, score in zip(places.unbind(1), scores.float().unbind(1), strict=True):
-            total.addcmul_(_gather(rows, own), score[:, None])
+        for choice, score in zip(places.unbind(1), scores.float().unbind(1), strict=True):
+            total.addcmul_(_gather(rows, choice), score[:, None])
         return total.to(rows.dtype)
 
     @staticmethod

@@ -1,7 +1,8 @@
 """Primus-Turbo's linear layers and grouped GEMMs, forward and backward. They take BF16 and return it.
 
-Turbo's public functions cut a compiled block in two, so these are assembled from the kernels beneath them. A version
-whose kernels do not fit is called through its public functions. Load a GEMM before compiling the code that calls it.
+Turbo's public functions cut a compiled block in two, so these GEMMs are assembled from the kernels beneath them.
+A version whose kernels do not fit is called through its public functions. Load a GEMM before compiling the code that
+calls it.
 """
 
 import functools
@@ -13,7 +14,8 @@ import torch
 from torch import Tensor
 
 from primus.kernels import turbo_ops as ops
-from primus.kernels.checks import Compute, powers_of_two, time_kernels
+from primus.kernels.benchmark import time_kernels
+from primus.kernels.comparison import Compute, powers_of_two
 
 GEMM_OPS = frozenset({torch.ops.primus.turbo_fp8_mm.default, torch.ops.primus.turbo_grouped_mm.default})
 """The forward GEMMs, for a checkpointing policy that keeps the outputs of linear layers."""
@@ -29,12 +31,15 @@ class _Recipe(NamedTuple):
     dtype: torch.dtype
     grad_dtype: torch.dtype
     transposes: bool
-    """Whether the backward pass copies operands into the forward layout, the only fast one beyond gfx942."""
+    """Whether the backward pass copies operands into the forward layout, which is the only fast layout after gfx942."""
 
 
 @functools.cache
 def linear(scaling: str) -> Gemm:
-    """Of `rows` and `weight`. The formats are torchao's: E4M3, but E5M2 for gradients under tensorwise scaling."""
+    """Returns the FP8 GEMM of a linear layer, which takes `rows` and `weight`.
+
+    The formats are torchao's: E4M3, but E5M2 for gradients under tensorwise scaling.
+    """
     function, hybrid = _MxLinear if scaling == "mx" else _Linear, scaling == "tensorwise"
 
     def assemble() -> Compute:
@@ -46,12 +51,15 @@ def linear(scaling: str) -> Gemm:
 
         return gemm_fp8(rows.contiguous(), weight, trans_b=True, out_dtype=rows.dtype, config=_config(scaling, hybrid))
 
-    return _that_fits("FP8 linear layer", assemble, public, torch.nn.functional.linear, experts=())
+    return _assembled_or_public("FP8 linear layer", assemble, public, torch.nn.functional.linear, experts=())
 
 
 @functools.cache
 def grouped(scaling: str | None) -> Gemm:
-    """Of `rows`, `weights` and `counts`. FP8 is E4M3 throughout, as in AMD's own recipes."""
+    """Returns the experts' GEMM, which takes `rows`, `weights` and `counts`. Without `scaling` it computes in BF16.
+
+    Its FP8 is E4M3 throughout, as in AMD's own recipes.
+    """
 
     def assemble() -> Compute:
         if not scaling:
@@ -70,13 +78,16 @@ def grouped(scaling: str | None) -> Gemm:
     def reference(rows: Tensor, weights: Tensor, _: Tensor) -> Tensor:
         return (rows.unflatten(0, (len(weights), -1)) @ weights.mT).flatten(0, 1)
 
-    return _that_fits("grouped GEMM", assemble, public, reference, experts=(2,))
+    return _assembled_or_public("grouped GEMM", assemble, public, reference, experts=(2,))
 
 
-def _that_fits(
+def _assembled_or_public(
     what: str, assemble: Callable[[], Compute], public: Compute, reference: Compute, experts: tuple[int, ...]
 ) -> Gemm:
-    """Turbo promises nothing of its kernels' signatures and layouts, so the only way to know is to call them."""
+    """Returns the GEMM that is assembled from Turbo's kernels if it computes correctly, or else the public function.
+
+    Turbo promises nothing of its kernels' signatures and layouts, so the only way to know is to call them.
+    """
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     with device, torch.enable_grad():  # a model is built on the meta device
         generator, shapes = torch.Generator(device), [(512, 448), (*experts, 320, 448)]  # sizes that MXFP8 pads
@@ -91,7 +102,7 @@ def _that_fits(
 
         if (misfit := problem(assemble)) is None:
             return Gemm(assemble(), breaks_graph=False)
-        if problem(lambda: public) is None:  # otherwise the run's own trial has the better message
+        if problem(lambda: public) is None:  # if this fails too, kernel selection gives the better message
             warnings.warn(
                 f"This version of Primus-Turbo's {what} cuts compiled blocks in two, which is slower. Called through "
                 f"its kernels, {misfit}. Primus-Turbo 0.3.2, in the default image, has kernels that fit.",
@@ -117,20 +128,23 @@ def _config(scaling: str, hybrid: bool) -> Any:
 
 
 def _groups(rows: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
-    """Lengths and offsets. They must cover the rows, so the padding, which is zeros, goes to the last expert."""
+    """Returns the experts' lengths and offsets. They must cover all rows, so the last expert gets the zero padding."""
     ends = counts.cumsum(0, dtype=torch.int64)
     offsets = torch.cat([ends.new_zeros(1), ends[:-1], ends.new_full((1,), rows.shape[0])])
     return offsets[1:] - offsets[:-1], offsets
 
 
 def _by_rows_and_columns(x: Tensor, dtype: torch.dtype, scaling: str) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Values and scales for a GEMM that sums along a row, and for one that sums along a column."""
+    """Returns FP8 values and scales for a GEMM that sums along a row, and then for a GEMM that sums along a column."""
     by_rows = ops.cast(x, dtype, scaling, -1)
     return *by_rows, *(ops.cast(x, dtype, scaling, -2) if scaling == "rowwise" else by_rows)
 
 
 class _Linear(torch.autograd.Function):
-    """It casts the weight again in the backward pass, as torchao does. Kept, the copies would undo FSDP's sharding."""
+    """A linear layer with tensorwise or rowwise scaling.
+
+    It casts the weight again in the backward pass, as torchao does. Keeping the cast copies would undo FSDP's sharding.
+    """
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor, recipe: _Recipe) -> Tensor:
@@ -183,7 +197,7 @@ class _Fp8Grouped(torch.autograd.Function):
         scaling, dtype = recipe.scaling, recipe.dtype
         x, w = ops.cast(rows, dtype, scaling, -1), ops.cast(weights, dtype, scaling, -1)
         out = ops.grouped_mm(x[0], w[0], [x[1], w[1]], lengths, offsets, scaling, True)
-        if scaling == "rowwise":  # from the FP8 values, as Turbo's public function has it, so that the numbers are its
+        if scaling == "rowwise":  # Turbo's public function casts these from the FP8 values, and the numbers must match
             x, w = (ops.cast(ops.uncast_rows(*each), dtype, scaling, -2) for each in (x, w))
         ctx.save_for_backward(*x, *w, lengths, offsets)
         ctx.recipe = recipe

@@ -27,12 +27,12 @@ def _backend(name: str) -> int:
     return BackendType[name].value
 
 
-# Casts. Their views hold Turbo to the shapes that the compiler was told.
+# Casts. Each ends in a view, which fails if Turbo returns another shape than the compiler was told.
 
 
 @custom_op("primus::turbo_cast", mutates_args=())
 def cast(x: Tensor, dtype: torch.dtype, scaling: str, axis: int) -> tuple[Tensor, Tensor]:
-    """The values and their inverse scales. With rowwise scaling, those along `axis` share a scale."""
+    """Returns the FP8 values and their inverse scales. With rowwise scaling, the values along `axis` share a scale."""
     from primus_turbo.pytorch.ops import quantize_fp8
 
     values, scales = quantize_fp8(x.contiguous(), dtype, granularity(scaling), axis=axis % x.ndim)
@@ -62,14 +62,14 @@ uncast_rows.register_fake(lambda values, scales: values.new_empty(values.shape, 
 
 @custom_op("primus::turbo_mx_cast", mutates_args=())
 def mx_cast(x: Tensor, dtype: torch.dtype, square_blocks: bool) -> list[Tensor]:
-    """The values and scales of `x`, and then of its transpose, from one pass."""
+    """Returns the MXFP8 values and scales of `x`, and then of its transpose, from one pass over it."""
     from primus_turbo.pytorch.core.low_precision import ScalingRecipe
     from primus_turbo.pytorch.kernels.quantization import quantization_impl
     from primus_turbo.pytorch.ops import quantize_fp8_with_trans
 
     recipe = ScalingRecipe(use_2d_block=square_blocks)
     options = {"block_size": MX_BLOCK, "scaling_recipe": recipe, "scaling_recipe_for_trans": recipe}
-    if faster := getattr(quantization_impl, "quantize_mxfp8_flydsl_impl", None):  # later, the public call takes it
+    if faster := getattr(quantization_impl, "quantize_mxfp8_flydsl_impl", None):  # newer versions' public call uses it
         parts = faster(x.contiguous(), dtype, **options)
     else:
         parts = quantize_fp8_with_trans(x.contiguous(), dtype, granularity("mx"), **options)
@@ -92,7 +92,7 @@ def _mx_parts(x: Tensor, dtype: torch.dtype) -> list[tuple[tuple[int, int], torc
 
 @custom_op("primus::turbo_fp8_mm", mutates_args=())
 def fp8_mm(a: Tensor, a_scales: Tensor, b: Tensor, b_scales: Tensor, scaling: str, layout: str) -> Tensor:
-    """`layout` has a T, or else an N, for each of `a`, `b` and the product that is transposed."""
+    """Multiplies two FP8 matrices. `layout` has a letter each for `a`, `b` and the product: T if transposed, or N."""
     from primus_turbo.pytorch.kernels.gemm.gemm_fp8_impl import gemm_fp8_impl
 
     trans_a, trans_b, trans_c = (each == "T" for each in layout)
@@ -110,7 +110,7 @@ def _(a: Tensor, a_scales: Tensor, b: Tensor, b_scales: Tensor, scaling: str, la
 def grouped_mm(
     a: Tensor, b: Tensor, scales: list[Tensor], lengths: Tensor, offsets: Tensor, scaling: str | None, trans_b: bool
 ) -> Tensor:
-    """Each expert's rows of `a` times its matrix in `b`. Without `scaling` they are BF16, and have no scales."""
+    """Multiplies each expert's rows of `a` by its matrix in `b`. Without `scaling` both are BF16, with no scales."""
     from primus_turbo.pytorch.kernels.grouped_gemm.grouped_gemm_fp8_impl import grouped_gemm_fp8_impl
     from primus_turbo.pytorch.ops import grouped_gemm
 
@@ -135,7 +135,7 @@ def grouped_weight_grad(
     from primus_turbo.pytorch.kernels.grouped_gemm.grouped_gemm_fp8_impl import grouped_gemm_fp8_variable_k_impl
     from primus_turbo.pytorch.kernels.grouped_gemm.grouped_gemm_impl import grouped_gemm_variable_k_impl
 
-    if len(lengths) == 1 and not scaling:  # Turbo, too, takes hipBLASLt's GEMM for that
+    if len(lengths) == 1 and not scaling:  # Turbo, too, uses hipBLASLt's GEMM for a single expert
         return (grad_out.T @ rows).unsqueeze(0)
     multiply = grouped_gemm_fp8_variable_k_impl if scaling else grouped_gemm_variable_k_impl
     options = _grouped_options(scaling) | {"trans_a": True, "trans_b": False, "trans_c": True}

@@ -9,11 +9,11 @@ from primus import api
 from primus.backends.transformers import attention_shapes
 from primus.config.convert import updated
 from primus.errors import RunFailure
-from primus.kernels import checks as timing
+from primus.kernels import benchmark
 from primus.runs.folder import RunFolder
 from primus.runs.result import Result, read_result, write_result
 from primus.worker.rank import Rank
-from primus.worker.startup import kernel_selection as trials
+from primus.worker.startup import kernel_selection
 from primus.worker.world import World
 from tests.support.tiny_models import write_model
 
@@ -56,19 +56,21 @@ def choose(stand_ins, tmp_path, monkeypatch):
         return 0.001 if calls else 0.002
 
     monkeypatch.setattr(flash, "flash_attn_func", limited)
-    monkeypatch.setattr(timing, "_seconds", seconds)
+    monkeypatch.setattr(benchmark, "_seconds", seconds)
     monkeypatch.setattr(World, "gather", lambda _, value: [value])
     monkeypatch.setattr(World, "forget_peak_memory", lambda _: None)
     (tmp_path / "logs").mkdir()
 
     def choose(model, kernel="auto", earlier=None):
         config = updated(config_of(model), {"hw.device": "gpu", "hw.vendor": "amd", "kernels.attention": kernel})
-        monkeypatch.setattr(trials, "candidates", lambda *_: ["sdpa", "flash"] if kernel == "auto" else [kernel])
+        monkeypatch.setattr(
+            kernel_selection, "candidates", lambda *_: ["sdpa", "flash"] if kernel == "auto" else [kernel]
+        )
         kernels = {"attention": earlier} if earlier else {}
         write_result(folder := RunFolder(tmp_path), Result(hardware={"name": config.hw.name}, kernels=kernels))
         if earlier:
             (folder.checkpoints / "step-1").mkdir(parents=True, exist_ok=True)
-        trials.choose_kernels(Rank(config, folder, World(0, 1, CPU, "1", None, None), None, None))
+        kernel_selection.choose_kernels(Rank(config, folder, World(0, 1, CPU, "1", None, None), None, None))
         return read_result(folder).kernels["attention"]
 
     return choose

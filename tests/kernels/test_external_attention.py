@@ -10,7 +10,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from primus.kernels.attention import ATTENTION_OPS, attention_kernel
 from primus.kernels.catalog import is_installed
-from primus.kernels.checks import TOLERANCES, forward_and_backward
+from primus.kernels.comparison import TOLERANCES, forward_and_backward
 from primus.kernels.external_attention import external_attention
 from tests.support.compiling import keeping, one_graph, worst_error
 

@@ -11,7 +11,7 @@ from primus.kernels.catalog import candidates, is_installed, kinds_in_use
 from primus.runs.folder import RunFolder
 from primus.runs.result import Result, read_result, write_result
 from primus.worker.rank import Rank
-from primus.worker.startup import kernel_selection as trials
+from primus.worker.startup import kernel_selection
 from primus.worker.world import World
 from tests.support.command import losses, result, succeed
 from tests.support.configs import SMALL, resolved
@@ -61,9 +61,11 @@ def choose(stand_ins, tmp_path, monkeypatch):
     """As on an AMD GPU, but with the stand-in and torchao's emulation."""
     monkeypatch.setattr(World, "gather", lambda _, value: [value])
     monkeypatch.setattr(World, "forget_peak_memory", lambda _: None)
-    monkeypatch.setattr(trials, "kinds_in_use", lambda _: ["fp8_linear"])
-    problem = trials._fp8_linear
-    monkeypatch.setattr(trials, "_fp8_linear", lambda config, on: problem(updated(config, {"hw.device": "cpu"}), on))
+    monkeypatch.setattr(kernel_selection, "kinds_in_use", lambda _: ["fp8_linear"])
+    set_up = kernel_selection._fp8_linear
+    monkeypatch.setattr(
+        kernel_selection, "_fp8_linear", lambda config, on: set_up(updated(config, {"hw.device": "cpu"}), on)
+    )
     (tmp_path / "logs").mkdir()
 
     def choose(earlier=None):
@@ -72,7 +74,7 @@ def choose(stand_ins, tmp_path, monkeypatch):
         if earlier is not None:
             (folder.checkpoints / "step-1").mkdir(parents=True)
         world = World(0, 1, torch.device("cpu"), "1", None, None)
-        trials.choose_kernels(rank := Rank(config, folder, world, None, None))
+        kernel_selection.choose_kernels(rank := Rank(config, folder, world, None, None))
         choice = read_result(folder).kernels["fp8_linear"]
         assert rank.config.kernels.fp8_linear == choice["chosen"]
         return choice
@@ -82,7 +84,7 @@ def choose(stand_ins, tmp_path, monkeypatch):
 
 def test_both_are_checked_and_timed_and_the_faster_is_recorded(choose):
     choice = choose()
-    assert {name: trial["problem"] for name, trial in choice["trials"].items()} == {"torchao": None, "turbo": None}
+    assert {name: timing["problem"] for name, timing in choice["trials"].items()} == {"torchao": None, "turbo": None}
     assert choice["chosen"] == min(choice["trials"], key=lambda name: choice["trials"][name]["seconds"])
 
 
@@ -93,13 +95,8 @@ def test_auto_passes_over_a_turbo_that_would_take_unplanned_memory(choose):
     assert (choice["chosen"], "FP8 copy of every weight" in choice["trials"]["turbo"]["problem"]) == ("torchao", True)
 
 
-@pytest.mark.parametrize(
-    ("earlier", "chosen"),
-    [({"fp8_linear": {"chosen": "turbo", "trials": {}}}, "turbo"), ({"attention": {"chosen": "sdpa"}}, "torchao")],
-    ids=["its own", "from before the key"],
-)
-def test_a_resume_keeps_its_layers_without_a_trial(choose, earlier, chosen):
-    assert choose(earlier) == {"chosen": chosen, "trials": {}}
+def test_a_resume_keeps_its_layers_without_timing_them_again(choose):
+    assert choose({"fp8_linear": {"chosen": "turbo", "trials": {}}}) == {"chosen": "turbo", "trials": {}}
 
 
 @pytest.mark.gpu

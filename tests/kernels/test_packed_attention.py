@@ -7,7 +7,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
 from primus.kernels import packed_attention
-from primus.kernels.checks import TOLERANCES, forward_and_backward, relative_error
+from primus.kernels.comparison import TOLERANCES, forward_and_backward, relative_error
 from primus.kernels.packed_attention import example_positions, packed_kernel
 from primus.training.activation_checkpointing import keeping
 

@@ -10,7 +10,7 @@ from primus.hardware.detect import local_gpus
 from primus.hardware.match import precisions_of
 from primus.kernels import turbo, turbo_ops
 from primus.kernels.catalog import is_installed
-from primus.kernels.checks import TOLERANCES, forward_and_backward, powers_of_two
+from primus.kernels.comparison import TOLERANCES, forward_and_backward, powers_of_two
 from primus.kernels.fp8_linear import down_projection
 from primus.kernels.grouped_mm import breaks_graph, grouped_mm_kernel
 from tests.support.compiling import keeping, one_graph, worst_error

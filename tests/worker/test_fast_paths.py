@@ -16,7 +16,7 @@ from primus.errors import RunFailure
 from primus.runs.folder import RunFolder
 from primus.runs.result import Result, write_result
 from primus.worker.rank import Rank
-from primus.worker.startup.kernel_selection import prove_fast_paths
+from primus.worker.startup.kernel_checks import check_fast_paths
 from primus.worker.world import World
 from tests.support import faults
 from tests.support.command import ROOT, losses, primus, result, succeed
@@ -74,7 +74,7 @@ def prove(case):
         write_result(folder := RunFolder(Path(scratch)), Result())
         try:
             world = World(rank, 2, torch.device("cpu"), "1", None, dist.group.WORLD)
-            prove_fast_paths(own := Rank(config, folder, world, None, None))
+            check_fast_paths(own := Rank(config, folder, world, None, None))
             outcome = {"compiles": own.config.train.compile}
         except RunFailure as failure:
             outcome = {"failure": str(failure)}

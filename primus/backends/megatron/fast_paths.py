@@ -16,7 +16,8 @@ from primus.backends.megatron.model import transformer_config
 from primus.backends.megatron.placement import expert_tp, microbatch_tokens
 from primus.backends.megatron.settings import settings_of
 from primus.config.schema import RunConfig
-from primus.kernels.checks import FastPath, powers_of_two
+from primus.kernels.checks import FastPath
+from primus.kernels.comparison import powers_of_two
 
 
 def fp8_layers(config: RunConfig, device: torch.device) -> Iterator[FastPath]:

@@ -1,4 +1,4 @@
-"""One block of each kind, at a rank's own shapes, for the trials of FP8 and of compiled code.
+"""One block of each kind, at a rank's own shapes, for the checks of FP8 and of compiled code.
 
 Each is built, converted, checkpointed and compiled by the run's own code, and runs no collective.
 """
@@ -19,7 +19,7 @@ from primus.backends.torchtitan import blocks, patches, placement
 from primus.backends.torchtitan.models import Dims, adapt, build_model, job_config, model_args
 from primus.backends.torchtitan.projections import fuse_projections
 from primus.config.schema import RunConfig
-from primus.kernels import checks as trials
+from primus.kernels import checks
 from primus.kernels.checks import FastPath
 from primus.kernels.packed_attention import example_positions
 from primus.training.checkpointing_policies import layer_policies
@@ -31,7 +31,7 @@ _ROUTING_MARGIN = 6.0
 def fp8_layers(config: RunConfig, device: torch.device) -> Iterator[FastPath]:
     job, (batch, tokens) = job_config(config), _batch_shape(config)
     for name, plain in _one_block_models(config, job, device):
-        for path in trials.fp8_layers(_converted(plain, config, job), plain, batch * tokens):
+        for path in checks.fp8_layers(_converted(plain, config, job), plain, batch * tokens):
             yield dataclasses.replace(path, name=f"the {name}'s {path.name.split('.', 2)[-1]}")
 
 
@@ -49,7 +49,7 @@ def compiled_blocks(config: RunConfig, device: torch.device) -> Iterator[FastPat
         (block,), (reference,) = model.layers.values(), plain.layers.values()
         run = functools.partial(_run, config, plain.rope)
         inputs = [_hidden_states(config, reference, device)]
-        weights = trials.trained_weights(reference)
+        weights = checks.trained_weights(reference)
         yield FastPath(f"a {name}", functools.partial(run, block), functools.partial(run, reference), inputs, weights)
 
 
@@ -76,7 +76,7 @@ def _one_block_models(config: RunConfig, job: JobConfig, device: torch.device) -
         if config.lora.rank:
             adapt(model, config)
         model.to_empty(device=device)
-        trials.randomise(model)
+        checks.randomise(model)
         for buffer in model.buffers():
             buffer.zero_()
         for weight in model.parameters():
@@ -112,7 +112,7 @@ def _as_if_from_other_experts(_: nn.Module, __: object, outputs: Tensor) -> Tens
 
 
 def _converted(plain: nn.Module, config: RunConfig, job: JobConfig) -> Any:
-    model = trials.with_same_weights(plain)
+    model = checks.with_same_weights(plain)
     alone = Dims(dp_replicate=1, dp_shard=1, cp=1, tp=1, pp=1, ep=1, etp=1, world_size=1)
     build_model_converters(job, alone).convert(model)
     if config.on_cpu:

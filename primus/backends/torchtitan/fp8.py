@@ -19,8 +19,8 @@ from primus.backends.torchtitan.patches import chosen
 from primus.config.schema import RunConfig
 from primus.errors import RunFailure
 from primus.kernels import turbo
+from primus.kernels.benchmark import time_kernels
 from primus.kernels.catalog import TURBO_FP8, is_installed
-from primus.kernels.checks import time_kernels
 from primus.kernels.grouped_mm import expert_inputs, grouped_mm_kernel
 from primus.kernels.turbo_ops import MX_BLOCK
 from primus.training.patching import replace

@@ -22,7 +22,7 @@ from torch.distributed.tensor import DTensor
 
 from primus.config.schema import RunConfig
 from primus.kernels.attention import attention_kernel, on_this_build, sdpa_backends
-from primus.kernels.catalog import candidates, is_pytorchs
+from primus.kernels.catalog import candidates, is_sdpa
 from primus.kernels.grouped_mm import PADDING_ROWS, grouped_mm_kernel
 from primus.kernels.packed_attention import packed_kernel
 from primus.plugins import source_of
@@ -138,7 +138,7 @@ def use_own_layers(model: Any, config: RunConfig) -> None:
             module.use_grouped_mm = grouped_mm != "loop"  # the trial has decided, and not the GPU's generation
         if isinstance(module, ScaledDotProductAttentionWrapper):
             replace(module, "sdpa_backends", sdpa_backends(attention))
-            if not is_pytorchs(attention) and not config.isolates_documents:
+            if not is_sdpa(attention) and not config.isolates_documents:
                 replace(module, "forward", layers.attention_forward(attention_kernel(attention)))
             elif config.model.has_latent_attention:
                 replace(module, "forward", on_this_build(module.forward))

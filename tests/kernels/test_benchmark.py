@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from primus.kernels.attention import attention_kernel
+from primus.kernels.benchmark import KernelTiming, fastest, merge_ranks, time_kernels
 from primus.kernels.catalog import candidates
-from primus.kernels.checks import KernelTiming, agree, fastest, time_kernels
 from primus.kernels.grouped_mm import grouped_mm_kernel
 from tests.support.command import primus
 from tests.support.configs import resolved
@@ -26,8 +26,8 @@ def test_what_raises_disagrees_or_is_missing_is_dropped_with_its_reason():
     torch.manual_seed(0)
     inputs = [torch.randn(2, 32, heads, 16) for heads in (4, 2, 2)]
     names = ["sdpa_flash", "sdpa_math", "sdpa_efficient", "turbo", *wrong]
-    trials = time_kernels(names, lambda name: wrong.get(name) or causal(name), causal("sdpa"), inputs)
-    assert {name: (trial.problem or "")[:22] for name, trial in trials.items()} == {
+    timings = time_kernels(names, lambda name: wrong.get(name) or causal(name), causal("sdpa"), inputs)
+    assert {name: (timing.problem or "")[:22] for name, timing in timings.items()} == {
         "sdpa_flash": "",
         "sdpa_math": "",
         "sdpa_efficient": "it raised RuntimeError",
@@ -36,11 +36,11 @@ def test_what_raises_disagrees_or_is_missing_is_dropped_with_its_reason():
         "wrong gradient": "its gradient is off by",
         "not a number": "its output is off by n",
     }
-    assert fastest(trials) in ("sdpa_flash", "sdpa_math")
+    assert fastest(timings) in ("sdpa_flash", "sdpa_math")
 
 
 def test_ranks_agree_on_what_works_everywhere_and_is_fastest_on_the_slowest():
-    merged = agree(
+    merged = merge_ranks(
         [
             {"a": KernelTiming(1.0), "b": KernelTiming(2.0), "c": KernelTiming(3.0)},
             {"a": KernelTiming(problem="it raised"), "b": KernelTiming(5.0), "c": KernelTiming(4.0)},
