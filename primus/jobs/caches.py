@@ -27,7 +27,7 @@ from primus.data.cache.store import (
     parts_listed,
     read_index,
 )
-from primus.data.video.cache import LISTING
+from primus.data.video.listing import LISTING, listed_files
 from primus.io.files import read_json
 from primus.jobs.status import observe
 from primus.plugins import family_of, source_of, task_of
@@ -204,7 +204,7 @@ def _is_gone(source: str) -> bool:
 def _latents(root: Path, users: Sequence[User]) -> Iterator[Entry]:
     """A run that has not finished encoding has not listed its files, and keeps them all."""
     of_video = [each for each in users if family_of(each.config).reads_latents]
-    listings = [(each, _listed_files(each.folder)) for each in of_video]
+    listings = [(each, listed_files(each.folder.path)) for each in of_video]
     here = [each for each in of_video if latents_cache(each.config).resolve() == root.resolve()]
     encoding = [each for each in here if each.is_live or _was_cut_off(each)]
     for folder in _keyed(root):
@@ -222,13 +222,6 @@ def _was_cut_off(user: User) -> bool:
         return False
     listing = user.folder.path / LISTING
     return not listing.is_file() or listing.stat().st_mtime < user.folder.config_file.stat().st_mtime
-
-
-def _listed_files(run: RunFolder) -> set[str]:
-    listing = read_json(run.path / LISTING) or {}
-    clips = [*listing.get("clips", ()), *listing.get("eval_clips", ())]
-    files = [listing.get("no_caption"), *(clip.get(name) for clip in clips for name in ("latents", "text"))]
-    return {Path(each).name for each in files if each}
 
 
 def _compiled(root: Path, users: Sequence[User]) -> Iterator[Entry]:

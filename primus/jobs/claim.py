@@ -12,7 +12,7 @@ from typing import IO, Self
 from primus.config.convert import updated
 from primus.config.places import CODE_ROOT
 from primus.config.schema import Config, RunConfig
-from primus.data.chat.held import held_template
+from primus.data.chat.pinning import pinned_template
 from primus.errors import Refusal
 from primus.families import parameters
 from primus.hardware.host import ask
@@ -100,7 +100,7 @@ def claim_folder(plan: Plan, *, ask_scheduler: bool = True, undo: Undo | None = 
     """Creates or reopens the folder, and records the run as submitted. Returns it with its lock."""
     config, folder, undo = plan.config, folder_for(plan.config), undo or Undo()
     _check_usable(folder, config)
-    plugins, template = package_files(config), config.data.template_sha256 and held_template(config)
+    plugins, template = package_files(config), config.data.template_sha256 and pinned_template(config)
     try:
         if config.run.dir is None:
             undo.note_new_folders(folder.path.parent)

@@ -11,9 +11,9 @@ from pathlib import Path
 from primus.config.convert import resolved, updated
 from primus.config.schema import Config, RunConfig
 from primus.config.schema.training import Data
-from primus.data.chat.held import held_template
+from primus.data.chat.pinning import pinned_template
 from primus.data.chat.template import template_text
-from primus.data.chat.turns import ChatTokenizer
+from primus.data.chat.tokenizer import ChatTokenizer
 from primus.data.tokenizer import BYTES, Tokenizer, load_tokenizer, needs_network, save_tokenizer, tokenizer_copy
 from primus.errors import Refusal
 from primus.io.files import write_json
@@ -35,7 +35,7 @@ def describe_weights(config: Config) -> dict[str, bytes]:
     with contextlib.suppress(Refusal):  # mock data needs no tokenizer, and any other is refused by its loader
         if data.tokenizer != BYTES and not needs_network(data.tokenizer, data.tokenizer_revision):
             files |= {f"{TOKENIZER}/{name}": content for name, content in tokenizer_copy(data).items()}
-        if (source_of(config).packs or data.chat_template) and (template := held_template(config)):
+        if (source_of(config).packs or data.chat_template) and (template := pinned_template(config)):
             files[TEMPLATE] = template.encode()
     return files
 

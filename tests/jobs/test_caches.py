@@ -10,11 +10,11 @@ import pytest
 from filelock import FileLock
 
 from primus.config.convert import updated
-from primus.data.cache.prepare import prepare_data
 from primus.data.cache.store import mark_used
 from primus.data.text.parts import PartWriter
 from primus.runs.folder import RunFolder
 from primus.runs.result import Result, write_result
+from tests.data.preparing import prepare_data
 from tests.support.command import primus, snapshot, succeed, write_prose
 from tests.support.configs import TOY, resolved
 

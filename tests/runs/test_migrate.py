@@ -11,7 +11,8 @@ import yaml
 from primus import api
 from primus.config.files import HeldFiles
 from primus.config.groups import Catalog
-from primus.config.overrides import sweep_points
+from primus.config.retired import RETIRED_KEYS
+from primus.config.sweeps import sweep_points
 from primus.errors import Refusal
 from primus.jobs.search.compose import find_search, record_for
 from primus.plan.requests import requests_for
@@ -19,7 +20,6 @@ from primus.runs import migrate
 from primus.runs.checkpoints import checkpoint_config, checksum, read_position
 from primus.runs.events import read_changes
 from primus.runs.folder import RunFolder
-from primus.runs.migrate.retired import RETIRED_KEYS
 from primus.runs.result import read_result
 from primus.runs.search import read_search
 from primus.runs.sweep import read_points

@@ -3,7 +3,7 @@
 Whatever reads a stored file passes its content through here, so that no other code knows an earlier format.
 Nothing here writes: a folder keeps its old files until its run is started again.
 
-To rename or drop a config key, add one line to `RETIRED_KEYS` in `retired.py`.
+To rename or drop a config key, add one line to `RETIRED_KEYS` in `primus/config/retired.py`.
 """
 
 from primus.runs.migrate.checkpoints import (

@@ -12,9 +12,9 @@ from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
 from primus.config.files import HeldFiles
 from primus.config.keys import is_section
+from primus.config.retired import current_key
 from primus.config.schema import Config
 from primus.runs.migrate.keys import upgrade_command_line, upgrade_overrides, upgrade_references
-from primus.runs.migrate.retired import current_key
 
 _PACKAGE = re.compile(r"^#\s*@package\s+(\S+)", re.MULTILINE)
 _GLOBAL = "_global_"

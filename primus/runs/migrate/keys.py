@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from primus.runs.migrate.retired import current_key
+from primus.config.retired import current_key
 
 _OVERRIDE = re.compile(r"([+~]*)([\w.]+)(=.*)?", re.DOTALL)
 _REFERENCE = re.compile(r"(?<=\$\{)[\w.]+(?=\})")

@@ -20,8 +20,8 @@ from torch.distributed.tensor import DTensor
 
 from primus.config.convert import resolved
 from primus.config.differences import differences
-from primus.data.base import Loader
-from primus.data.loaders import Prefetcher
+from primus.data.loaders.base import Loader
+from primus.data.loaders.prefetch import Prefetcher
 from primus.errors import Refusal, RunFailure
 from primus.hardware.host import GIB, host_memory_gib
 from primus.io.files import write_atomically, write_json
