@@ -7,15 +7,14 @@ from diffusers import WanTransformer3DModel
 
 from benchmarks.timing import Program, time_steps
 from primus.config.schema import RunConfig
-from primus.data.video.loader import mock_clips
-from primus.data.video.shapes import TEXT_TOKENS
+from primus.data.video.mock import mock_clips
+from primus.families.wan import TEXT_TOKENS, Wan
 from primus.training.fp8 import convert_to_fp8
-from primus.weights.pipeline import transformer_config
 
 
 def build(config: RunConfig) -> Program:
     device = torch.device("cpu" if config.on_cpu else "cuda")
-    model = WanTransformer3DModel(**transformer_config(config.model)).to(device)
+    model = WanTransformer3DModel(**Wan().transformer_config(config.model)).to(device)
     if config.precision.scaling:
         convert_to_fp8(model.blocks, config)
     if config.train.activation_checkpoint != "none":
@@ -23,8 +22,8 @@ def build(config: RunConfig) -> Program:
     if config.train.compile:
         model.compile_repeated_blocks()
     optimizer = torch.optim.AdamW(model.parameters(), config.optimizer.lr, fused=True)
-    clips = mock_clips(config).training
-    cached = [[torch.from_numpy(part)[None].to(device) for part in (clip.latents(), clip.text())] for clip in clips]
+    arrays = [(clip.latents(), clip.conditioning()["text"]) for clip in mock_clips(config).training]
+    cached = [[torch.from_numpy(array)[None].to(device) for array in pair] for pair in arrays]
 
     def take_step(step: int) -> None:
         latents, text = cached[step % len(cached)]

@@ -39,7 +39,7 @@ _MODULES = {
     ),
     # These libraries import most of their modules only when a model is first built.
     "transformers": ("transformers.models.auto.modeling_auto", "transformers.models.llama.modeling_llama"),
-    "diffusion": ("primus.backends.diffusion.tiny",),
+    "diffusion": ("primus.backends.diffusion.wan",),
     "Inductor": ("tests.support.softgpu.warm_compiler",),
 }
 
