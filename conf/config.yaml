@@ -1,5 +1,5 @@
 # A run is one option from each group below. Later lines beat earlier ones; after them come
-# the site's file (conf/site.yaml, or the one that PRIMUS_SITE names) and the command line.
+# the site file (conf/site.yaml, or the file that PRIMUS_SITE names) and the command line.
 # Every key and its default is in docs/reference/config.md.
 defaults:
   - task: train
@@ -10,8 +10,8 @@ defaults:
   - precision: bf16         # hw=cpu chooses fp32
   - data: mock
   - model: llama3_tiny
-  - objective: null         # the model family's own
-  - hw: cpu                 # replaced by what is detected
+  - objective: null         # by default, that of the data source or the model family
+  - hw: cpu                 # replaced by the hardware that is detected
   # Tuned settings for this very combination, if there are any. recipe=none leaves them out.
   - optional recipe: ${backend}/${model}/${hw}_${precision}
   - _self_

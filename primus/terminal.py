@@ -1,4 +1,4 @@
-"""Words and tables for the terminal. Users' text is printed as text, never read as markup, and never cut short."""
+"""Prints text and tables. A user's text is printed as it is: it is never read as markup, and never cut short."""
 
 import contextlib
 import json
@@ -17,21 +17,22 @@ _STYLES = {"completed": "green", "failed": "red", "stopped": "yellow", "skipped"
 _STYLES |= {"fail": "red", "warn": "yellow", "skip": "dim", "diverged": "yellow", "pass": "green", "unjudged": "dim"}
 
 LINE_SECONDS = 10
-"""A log gets every tenth step, and any step that comes this long after the last line."""
+"""The longest time between progress lines in a log, which otherwise gets only every tenth step."""
 
 PROGRAM = "python launch.py" if Path(sys.argv[0]).name == "launch.py" else "primus"
 
 
 class Table(NamedTuple):
     rows: Sequence[Sequence[str]]
-    """The first holds the headings."""
+    """The cells of each row. The first row holds the headings."""
     statuses: Sequence[str]
+    """The status of each row after the first, which decides its colour."""
     figures: range
-    """The columns that are set to the right."""
+    """The columns that hold numbers, and are aligned to the right."""
 
 
 class Output:
-    """With `as_json`, stdout is kept for one document and everything else goes to stderr."""
+    """Where a command prints. With `as_json`, stdout is kept for one document and everything else goes to stderr."""
 
     def __init__(self, *, as_json: bool = False) -> None:
         self.as_json = as_json
@@ -50,17 +51,17 @@ class Output:
         _print(self._errors, Text(_printable(text), "red"))
 
     def rows(self, rows: Iterable[tuple[str, str]]) -> None:
-        """Labelled lines, which wrap at the terminal's edge and can be copied whole."""
+        """Prints labelled lines. Only the terminal wraps them, so that a command in one can be copied whole."""
         for label, value in rows:
             _print(self.console, Text.assemble((f"  {label:<12} ", "dim"), _printable(value)))
 
     def lines(self, styled: Iterable[tuple[str, str]]) -> None:
-        """Many lines in one write."""
+        """Prints many lines, each with its style, in one write."""
         if lines := [Text(_printable(text), style) for text, style in styled]:
             _print(self.console, Text("\n").join(lines))
 
     def highlighted(self, runs: Iterable[tuple[str, bool]]) -> None:
-        """In brackets too, since a log has no colour."""
+        """Prints pieces of text on one line. The marked ones are coloured, and bracketed for logs without colour."""
         parts = ((f"[[{text}]]", "bold green") if is_marked else (text, "dim") for text, is_marked in runs)
         _print(self.console, Text.assemble(*((_printable(text), style) for text, style in parts)))
 
@@ -68,7 +69,7 @@ class Output:
         self.lines(zip(aligned(rows, figures), ["bold", *map(style_of, statuses)], strict=True))
 
     def wrapped(self, text: str, indent: str = "  ", style: str = "") -> list[tuple[str, str]]:
-        """For `lines`: broken at spaces to the terminal's width, with a hanging indent."""
+        """Breaks text at spaces to the terminal's width, with a hanging indent, and returns the lines for `lines`."""
         options = {"initial_indent": indent, "subsequent_indent": " " * (len(indent) + 2), "break_on_hyphens": False}
         return [(line, style) for line in textwrap.wrap(text, self.console.width, **options)]  # type: ignore[arg-type]
 
@@ -79,7 +80,7 @@ class Output:
 
 @contextlib.contextmanager
 def tokenising(output: Output) -> Iterator[Callable[[int, int], None]]:
-    """What shows how many of the bytes are done: a bar in a terminal, and now and then a line in a log."""
+    """Yields a function that shows how many bytes are tokenised: as a bar in a terminal, or as lines in a log."""
     from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn
 
     columns = (TextColumn("tokenising"), BarColumn(), DownloadColumn())
@@ -114,7 +115,7 @@ def _print(console: Console, text: Text) -> None:
 
 
 def aligned(rows: Sequence[Sequence[str]], figures: range) -> list[str]:
-    """The columns in `figures` are set to the right."""
+    """Returns the rows as lines of aligned columns. The columns in `figures` are aligned to the right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = (
         "  ".join(cell.rjust(widths[at]) if at in figures else cell.ljust(widths[at]) for at, cell in enumerate(row))

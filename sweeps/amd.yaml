@@ -1,4 +1,4 @@
-# The ten recipes of AMD's documentation. Add hw=mi300x or hw=mi355x for the five of one GPU.
+# The ten recipes of AMD's documentation. Add hw=mi300x or hw=mi355x for only that GPU's five.
 overrides:
   - hw=mi300x,mi355x
 points:

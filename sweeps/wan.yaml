@@ -1,4 +1,4 @@
-# Wan 2.2 TI2V 5B on one node and on two. Add hw=.
+# Wan 2.2 TI2V 5B on one node and on two. Choose the GPU with hw=NAME.
 overrides:
   - model=wan2.2_ti2v_5b
   - launcher=slurm

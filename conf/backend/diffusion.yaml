@@ -1,1 +1,1 @@
-# diffusers: Wan 2.1 and 2.2.
+# The diffusers library: Wan 2.1 and 2.2.

@@ -1,2 +1,2 @@
 # TorchTitan: Llama 3, Qwen3 and DeepSeek V3.
-# Its own options are +backend.overrides.SECTION.NAME=value, but for those that Primus has keys for.
+# Set its own options as +backend.overrides.SECTION.NAME=value, unless Primus has a key for them.

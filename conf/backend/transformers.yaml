@@ -1,1 +1,1 @@
-# transformers' own classes, for any causal language model. docs/reference/models.md says what it supports.
+# The transformers library, for any causal language model. docs/reference/models.md says what it supports.

@@ -1,1 +1,1 @@
-# Run each rank in a Docker container. container.image is by default the one that `mad build` makes.
+# Run each rank in a Docker container. The default image is the one that `mad build` makes.

@@ -1,1 +1,1 @@
-# Run on the machine itself.
+# Run the ranks without a container.

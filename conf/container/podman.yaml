@@ -1,1 +1,1 @@
-# Run each rank in a Podman container, rootless or not. container.image is by default the one that `mad build` makes.
+# Run each rank in a Podman container, rootless or not. The default image is the one that `mad build` makes.

@@ -1,2 +1,2 @@
-# A Hugging Face dataset, streamed.
+# A Hugging Face dataset, streamed: data.path is its name.
 kind: hub

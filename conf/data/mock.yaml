@@ -1,2 +1,2 @@
-# Seeded, learnable tokens. Needs no file, network or token.
+# Synthetic data that a model can learn. It needs no file, network or access token.
 kind: mock

@@ -4,7 +4,7 @@ defaults:
   - override /model: llama3_8b
   - override /data: hub
 run:
-  dir: outputs/llama3_8b_c4/seed${seed}  # the same command goes on from its last checkpoint
+  dir: outputs/llama3_8b_c4/seed${seed}  # the same command resumes from its last checkpoint
 train:
   tokens: 100B
   global_batch_size: 512

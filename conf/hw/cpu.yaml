@@ -1,5 +1,5 @@
 # @package _global_
-# This machine's CPU: the real engines over gloo, a process for each "GPU".
+# This machine's CPU. The real backends run over Gloo, with a process in place of each GPU.
 defaults:
   - override /precision: fp32
 hw:

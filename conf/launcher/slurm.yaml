@@ -1,1 +1,1 @@
-# Submit to Slurm, a task for each rank. Keep the partition and account in the site's file.
+# Submit to Slurm, with one task for each rank. Keep the partition and account in the site file.

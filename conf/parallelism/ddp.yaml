@@ -1,3 +1,3 @@
-# A whole copy of the model on every rank.
+# Keep a whole copy of the model on every rank.
 dp_shard: 1
 dp_replicate: -1

@@ -4,4 +4,4 @@ task: preflight
 train:
   timeout_seconds: 180  # for one check, so that a dead link does not hold the nodes for long
 checkpoint:
-  on_stop: false  # it would start again from the beginning, so a time limit does not requeue it
+  on_stop: false  # the task cannot resume part-way, so a time limit does not requeue it

@@ -1,1 +1,1 @@
-"""Arguments in; tables and progress out."""
+"""The command line: it reads arguments, and shows tables and progress."""

@@ -12,6 +12,8 @@ from primus.terminal import PROGRAM
 
 
 class Parser(argparse.ArgumentParser):
+    """An argument parser that raises a `Refusal` for a bad argument, and refuses a URL where a path is meant."""
+
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self.register("type", Path, _path)
@@ -27,6 +29,7 @@ def _path(text: str) -> Path:
 
 
 def find_runs(path: Path) -> list[RunFolder]:
+    """Returns the run in a folder, or the runs of a sweep. A folder without any is refused."""
     if folders := runs_in(path.expanduser().absolute()):
         return folders
-    raise Refusal(f"{path} is not a run's folder or a sweep's. `{PROGRAM} status` lists the recent ones.")
+    raise Refusal(f"{path} is not a run's folder or a sweep's. `{PROGRAM} status` lists the recent runs.")

@@ -16,7 +16,7 @@ from primus.terminal import DONE, PROGRAM, Output
 def cache(flags: argparse.Namespace) -> int:
     output, places = Output(as_json=flags.json), [each.expanduser().absolute() for each in flags.dirs]
     cache_dir = flags.cache_dir and flags.cache_dir.expanduser().absolute()
-    for missing in (each for each in (*places, cache_dir) if each and not each.is_dir()):
+    if missing := next((each for each in (*places, cache_dir) if each and not each.is_dir()), None):
         raise Refusal(f"{missing} is not a folder. Nothing was removed.")
     users = users_of(known_runs([OUTPUTS.absolute(), *places]))
     found = entries(users, cache_dir, takes_prepared=flags.prepared)
@@ -26,27 +26,29 @@ def cache(flags: argparse.Namespace) -> int:
     output.say(f"{cache_dir or user_cache()}: {readable_bytes(total)}; {counted(len(users), 'run')} found", "bold")
     if found:
         rows = _rows(found)
-        output.table([["cache", "size", "unused", "runs", "of"], *rows], [""] * len(rows), range(1, 4))
+        output.table([["cache", "size", "unused", "runs", "source"], *rows], [""] * len(rows), range(1, 4))
     if flags.prune:
         output.say(f"Removed {readable_bytes(sum(each.unused_bytes for each in removed))}.", "bold")
     elif unused:
         flag = ["--cache-dir", short_path(cache_dir)] if cache_dir else []
         command = shlex.join(["cache", *map(short_path, places), *flag, *["--prepared"] * flags.prepared, "--prune"])
         output.say(f"`{PROGRAM} {command}` removes the unused {readable_bytes(unused)}.")
-        output.say("Name any folder with runs that were moved, or started by an earlier release.", "dim")
+        output.say(
+            "Add the folders of any runs that were moved, or started by an earlier release, to keep their data.", "dim"
+        )
     if awaited := sum(each.bytes for each in found if each.is_awaited):
         output.say(
-            f"{readable_bytes(awaited)} of tokens that no run has read yet are kept for one. "
+            f"{readable_bytes(awaited)} of prepared tokens have not been read by a run yet, and are kept. "
             "With --prepared they count as unused."
         )
     for other in sorted({each.config.data.cache_dir or "" for each in users} - {"", str(cache_dir)}):
-        output.say(f"Some runs keep theirs in another: --cache-dir {shlex.quote(other)}", "dim")
+        output.say(f"Some runs use another cache folder. To see it, add --cache-dir {shlex.quote(other)}", "dim")
     output.document([_record(each, is_removed=each in removed) for each in found])
     return DONE
 
 
 def _rows(found: Sequence[Entry]) -> list[list[str]]:
-    """A source's parts make one row."""
+    """Returns the table's rows. All the cached parts of one source share a row."""
     groups: dict[tuple[str, str], list[Entry]] = {}
     for each in sorted(found, key=lambda each: -each.bytes):
         groups.setdefault((each.kind, each.what), []).append(each)

@@ -1,4 +1,4 @@
-"""Runs side by side in a terminal, within its width. `summary.csv` has whatever there is no room for."""
+"""Shows runs side by side within the terminal's width. `summary.csv` has the columns that there is no room for."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,7 @@ _SHORT_NAME = 16
 
 
 def show_comparison(runs: Sequence[Run], output: Output) -> None:
-    """One line for each run if that fits. Otherwise its settings, and a long name, take lines of their own."""
+    """Shows each run on one line if that fits. Otherwise its settings, and a long name, get lines of their own."""
     table, width = comparison_table(runs), output.console.width
     if not runs[0].usual and _width(table.rows) <= width:
         output.table(*table)
@@ -30,7 +30,7 @@ def show_comparison(runs: Sequence[Run], output: Output) -> None:
 
 
 def _narrowed(rows: list[list[str]], width: int, headings: Sequence[str]) -> list[list[str]]:
-    """Without as many of those columns as it takes to fit."""
+    """Returns the rows without as many of the columns in `headings` as must go for them to fit."""
     for heading in headings:
         if _width(rows) > width:
             rows = [[cell for cell, above in zip(row, rows[0], strict=True) if above != heading] for row in rows]

@@ -14,19 +14,19 @@ from primus.plugins import launcher_of, task_of
 from primus.terminal import Output
 
 
-def show_dry_run(plan: Plan, output: Output, of_its_array: tuple[str, str] | None) -> dict[str, Any]:
-    """The layout, the environment and the exact commands."""
+def show_dry_run(plan: Plan, output: Output, array_command: tuple[str, str] | None) -> dict[str, Any]:
+    """Shows the layout, the environment and the exact commands, and returns them as the `format=json` document."""
     config, path = plan.config, folder_for(plan.config).path
     task, launcher = task_of(config), launcher_of(config)
     variables = rank_variables(config, os.environ)
     variables = {name: "(hidden)" if is_secret(name, value) else value for name, value in variables.items()}
-    own_sections, own_keys = task.dry_run_details(config)
-    title, command = of_its_array or launcher.command(config, path)
+    task_sections, task_keys = task.dry_run_details(config)
+    title, command = array_command or launcher.command(config, path)
     contained = container_command(config, path, launcher.code_root(path))
     if contained and config.runs_here:
         command = contained
     sections = {
-        **own_sections,
+        **task_sections,
         "Environment": "\n".join(f"  {name}={shlex.quote(value)}" for name, value in variables.items()),
         title: command,
     }
@@ -41,7 +41,7 @@ def show_dry_run(plan: Plan, output: Output, of_its_array: tuple[str, str] | Non
         output.say(f"It could not check that {launcher.title} takes the job, or what the compute nodes have installed.")
     return {
         "config": to_tree(config),
-        **own_keys,
+        **task_keys,
         "environment": variables,
         "command": command,
         "container_command": contained,

@@ -27,13 +27,17 @@ from primus.terminal import DONE, FAILED, PROGRAM, Output
 
 
 def carry_out(plan: Plan, output: Output) -> int:
+    """Carries out one run's plan, prints its JSON document if one was asked for, and returns the exit status."""
     document, succeeded = outcome(plan, output)
     output.document(document)
     return DONE if succeeded else FAILED
 
 
 def outcome(plan: Plan, output: Output, command: tuple[str, str] | None = None) -> tuple[Any, bool]:
-    """The `format=json` document, and whether all went well. For a dry run in a sweep, `command` is its array's."""
+    """Carries out a plan, and returns the `format=json` document and whether all went well.
+
+    For a dry run within a sweep, `command` is the title and the command of the run's job array.
+    """
     config, task = plan.config, task_of(plan.config)
     if task.answers_here(config):
         return task.answer(plan, output), True
@@ -69,7 +73,7 @@ def carry_out_search(search: Search, output: Output) -> int:
     refused = f"; the planner refused {counted(len(record.refused), 'other point')}" if record.refused else ""
     output.say(f"\nTrials: {', '.join(f'{count} {name}' for name, count in outcomes.items()) or 'none'}{refused}.")
     if is_cut_short := "unfinished" in outcomes or (len(record.trials) < wanted and not record.is_spent):
-        output.say(f"To go on: {PROGRAM} resume {shlex.quote(short_path(root))}")
+        output.say(f"To continue: {PROGRAM} resume {shlex.quote(short_path(root))}")
     if best := record.best:
         output.say(f"The best is trial {best.trial}, with {record.metric} {best.value:.6g}:", "bold green")
         output.say(best.command)
@@ -92,6 +96,7 @@ def _skipped(point: Point) -> dict[str, Any]:
 
 
 def _answer_each(root: Path, points: Sequence[Point], output: Output) -> int:
+    """Answers each point of a sweep that makes no folder, such as a dry run, and returns the exit status."""
     commands: dict[str | None, tuple[str, str]] = {}
     dry_runs = [point.plan for point in points if point.plan and point.plan.config.dry_run]
     for earlier, group in enumerate(arrays(dry_runs)):
@@ -110,6 +115,7 @@ def _answer_each(root: Path, points: Sequence[Point], output: Output) -> int:
 
 
 def _compare(root: Path, folders: Sequence[RunFolder], output: Output) -> int:
+    """Shows a sweep's runs side by side, writes their summary, and returns the exit status of those in `folders`."""
     observed = {seen.folder: seen for seen in observe(runs_in(root))}
     if not observed:
         raise RunFailure(f"The runs of {root} were moved or removed.")

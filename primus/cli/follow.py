@@ -1,4 +1,4 @@
-"""Shows work as it happens: a bar on a terminal, and plain lines in a log."""
+"""Shows a run as it happens: a progress bar on a terminal, and plain lines in a log."""
 
 import contextlib
 import itertools
@@ -31,6 +31,8 @@ from primus.terminal import LINE_SECONDS, PROGRAM, Output
 
 
 class Terminal(Output, Observer):
+    """The command line's observer of a run. It prints the header, the steps and the summary, and handles Ctrl-C."""
+
     def starting(self, plan: Plan) -> None:
         task_of(plan.config).header(plan, self)
 
@@ -67,12 +69,15 @@ class Terminal(Output, Observer):
 
 
 def _steps_since(folder: RunFolder, moment: float) -> list[dict[str, Any]]:
-    """Newest first. By time and not by place in the file, which a resume cuts back to its checkpoint."""
+    """Returns the metrics of the steps that were logged after that moment, newest first.
+
+    It goes by time and not by position in the file, since a resume cuts the file back to its checkpoint.
+    """
     return list(itertools.takewhile(lambda line: line.get("time", 0.0) > moment, steps_from_end(folder)))
 
 
 def wait_for_all(folders: Sequence[RunFolder], output: Output) -> None:
-    """A line for each change of status, until no run is live."""
+    """Waits until no run is queued or running, and prints a line for each change of status."""
     known: dict[RunFolder, str] = {}
     while True:
         observed = observe(folders)
@@ -87,7 +92,7 @@ def wait_for_all(folders: Sequence[RunFolder], output: Output) -> None:
 
 def _interrupt(job: Job, number: int, output: Output) -> None:
     if job.outlives_launcher:
-        raise RunFailure(f"No longer following. The job goes on; `cancel {job.folder.path}` stops it.")
+        raise RunFailure(f"No longer following the job. It keeps running, and `cancel {job.folder.path}` stops it.")
     again = job.folder.stop_request() is not None and number == signal.SIGINT
     job.folder.request_stop(StopRequest(signal.Signals(number).name, at_once=again))
     if not again:
@@ -110,13 +115,13 @@ def _noting_signals() -> Iterator[list[int]]:
 
 @contextlib.contextmanager
 def _steps_view(config: RunConfig, output: Output) -> Iterator[Callable[[dict[str, Any]], None]]:
+    """Yields a function that shows a training step, or the progress of other work such as encoding clips."""
     total, recent, last_line = config.train.steps, deque[float](maxlen=20), 0.0
     columns = (MofNCompleteColumn(), BarColumn(), TextColumn("{task.description}", markup=False))
     bar = Progress(*columns, console=output.console, transient=True, disable=not output.console.is_terminal)
     task = bar.add_task("starting", total=total if task_of(config).trains else 1)
 
     def show_step(record: dict[str, Any]) -> None:
-        """Or the progress of other work."""
         nonlocal last_line
         if "doing" in record:
             bar.update(task, completed=record["done"], total=record["total"], description=record["doing"])

@@ -44,7 +44,7 @@ def import_file(flags: argparse.Namespace) -> int:
 
 
 def _destination(chosen: Path | None, source: Path, choices: dict[str, str]) -> Path:
-    """AMD's files have the same names under each backend and GPU."""
+    """Returns the file to write. Its name includes the backend and the GPU, since AMD's files share their names."""
     to = (chosen or _USUAL_FOLDER).expanduser().absolute()
     name = f"{choices['backend']}_{choices['hw']}_{source.stem}" if "hw" in choices else source.stem
     return to if to.suffix.lower() in (".yaml", ".yml") and not to.is_dir() else to / f"{name}.yaml"

@@ -1,4 +1,4 @@
-"""The command that composes a run or a sweep from overrides, and answers, shows or starts it."""
+"""The command without a verb: it composes a run or a sweep from overrides, and shows or starts it."""
 
 from collections.abc import Sequence
 
@@ -54,7 +54,7 @@ def _refuse_mistyped_verb(arguments: Sequence[str]) -> None:
 
 
 def _parser() -> Parser:
-    """Hydra's flags."""
+    """Returns a parser for the flags that Hydra has."""
     parser = Parser(PROGRAM, add_help=False, allow_abbrev=False)
     add = parser.add_argument
     add("overrides", nargs="*")

@@ -1,4 +1,4 @@
-"""`mad discover|build|run`: madengine's flags and exit statuses."""
+"""The `mad discover|build|run` command, with madengine's flags and exit statuses."""
 
 import argparse
 import contextlib
@@ -22,8 +22,8 @@ from primus.terminal import PROGRAM, Output
 
 SUCCESS, FAILURE, BUILD_FAILED, RUN_FAILED, BAD_ARGUMENTS = range(5)
 _VERBS = {
-    "discover": "list the recipes, each with the overrides that it stands for",
-    "build": "build their image, and write the manifest",
+    "discover": "list the recipes, each with the overrides that run it",
+    "build": "build the image that the recipes run in, and write the manifest",
     "run": "run each recipe in the image, and append its figures to perf.csv",
 }
 _STATUSES = "Exit status: 0 done, 1 another error, 2 the build failed, 3 a run failed, 4 bad arguments."
@@ -65,7 +65,8 @@ def _carry_out(arguments: Sequence[str]) -> int:
 
     manifest = read_manifest(flags.manifest_file) if verb == "run" and flags.manifest_file else None
     stored = manifest.context if manifest else {}
-    # Before the other words are quoted back: without its quotes, a context falls apart into them.
+    # This comes before any message quotes the other words: a context typed without quotes is split into those words,
+    # and may hold a secret.
     context = read_context(flags.additional_context, flags.additional_context_file, stored)
     if verb == "run" and not (tags or manifest):
         raise Refusal("run needs --tags or --manifest-file. `mad discover` lists the recipes.")
@@ -104,7 +105,9 @@ def _discover(recipes: Mapping[str, Recipe], *, as_json: bool) -> None:
 def _parse(verb: str, arguments: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
     parser = Parser(f"{PROGRAM} mad {verb}", description=_VERBS[verb], epilog=_STATUSES, allow_abbrev=False)
     add = parser.add_argument
-    add("-t", "--tags", nargs="+", action="extend", default=[], help="names or tags: A B is either, and A+B is both")
+    add(
+        "-t", "--tags", nargs="+", action="extend", default=[], help="recipe names or tags: `A B` is either, `A+B` both"
+    )
     add("--config-dir", action="append", default=[], metavar="DIR", help="look for recipes and options here too")
     add("-v", "--verbose", action="store_true", help="print the engine's build commands")
     if verb == "discover":
@@ -112,17 +115,36 @@ def _parse(verb: str, arguments: Sequence[str]) -> tuple[argparse.Namespace, lis
     else:
         parser.description = f"{_VERBS[verb]}. Overrides may follow, such as container=podman or train.steps=20."
         add("-c", "--additional-context", metavar="JSON", help="madengine's settings; see docs/reference/madengine.md")
-        add("-f", "--additional-context-file", type=Path, metavar="FILE", help="the same, from a file")
+        add("-f", "--additional-context-file", type=Path, metavar="FILE", help="a file with those settings")
         add("-l", "--live-output", action="store_true", help="print the build's and rank 0's output as it comes")
-        add("-r", "--registry", help="push the image there, for a cluster's nodes to pull")
+        add("-r", "--registry", help="a registry to push the image to, for a cluster's nodes to pull")
         add("--clean-docker-cache", action="store_true", help="build every layer again")
         add("--dry-run", action="store_true", help="show the commands; write and start nothing")
         names = ["-m", "--manifest-output"] if verb == "build" else ["--manifest-output"]
-        add(*names, type=Path, default=Path("build_manifest.json"), metavar="FILE", help="(default: %(default)s)")
+        add(
+            *names,
+            type=Path,
+            default=Path("build_manifest.json"),
+            metavar="FILE",
+            help="the manifest to write (default: %(default)s)",
+        )
     if verb == "run":
         add("-m", "--manifest-file", type=Path, metavar="FILE", help="use what `mad build` wrote; build nothing")
-        add("-o", "--output", type=Path, default=Path("perf.csv"), metavar="FILE", help="(default: %(default)s)")
-        add("--timeout", type=int, default=0, metavar="SECONDS", help="for each recipe (default, 0 or -1: no limit)")
+        add(
+            "-o",
+            "--output",
+            type=Path,
+            default=Path("perf.csv"),
+            metavar="FILE",
+            help="the table to append to (default: %(default)s)",
+        )
+        add(
+            "--timeout",
+            type=int,
+            default=0,
+            metavar="SECONDS",
+            help="each recipe's time limit (default, 0 or -1: none)",
+        )
     flags, words = parser.parse_known_args(arguments)
     # argparse would quote the value too, which may be a context with a token in it.
     if flag := next((word.partition("=")[0] for word in words if word.startswith("-")), None):
@@ -135,7 +157,7 @@ def _parse(verb: str, arguments: Sequence[str]) -> tuple[argparse.Namespace, lis
 
 @contextlib.contextmanager
 def _exported(variables: Mapping[str, str]) -> Iterator[None]:
-    """Secrets reach the ranks as they do from a shell, and so are in no config, script or command."""
+    """Sets environment variables for a while, so that secrets reach the ranks without a config, script or command."""
     before = {name: os.environ[name] for name in variables if name in os.environ}
     os.environ.update(variables)
     try:

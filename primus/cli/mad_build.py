@@ -15,7 +15,7 @@ from primus.terminal import Output
 
 
 def build(entries: Sequence[Entry], context: Context, flags: argparse.Namespace, output: Output) -> None:
-    """Every recipe shares one image, since it holds no model and no GPU's settings."""
+    """Builds one image for all the recipes, which can share it since it holds no model and no GPU's settings."""
     config = entries[0].config
     image, count = image_for(config, context.build_arguments, flags.registry), len(entries)
     if image is None:
@@ -26,7 +26,7 @@ def build(entries: Sequence[Entry], context: Context, flags: argparse.Namespace,
         return
     output.say(f"One image for {f'{count} recipes' if count > 1 else entries[0].name}", "bold")
     if image is None:
-        output.say(f"{config.container.image} was named, so there is nothing to build.")
+        output.say(f"{config.container.image} was given as the image, so there is nothing to build.")
     if config.dry_run:
         output.document({"commands": show_commands(image, flags, output, rebuild=True) if image else []})
         output.say("\nThis was a dry run: nothing was written or started.")
@@ -37,7 +37,10 @@ def build(entries: Sequence[Entry], context: Context, flags: argparse.Namespace,
 
 
 def warn_of_unused(config: Config, context: Context, flags: argparse.Namespace, output: Output) -> None:
-    """Where nothing is built. Not a refusal, so that one context file serves a rehearsal and the real run."""
+    """Warns of build settings that have no effect because no image is built.
+
+    They are not refused, so that one context file can serve both a rehearsal and the real run.
+    """
     bare = config.container.name == "none"
     keys = ["docker_build_arg", *(["docker_mounts", "MAD_CONTAINER_IMAGE"] if bare else [])]
     for name in filter((context.document | {"--registry": flags.registry}).get, [*keys, "--registry"]):
@@ -45,6 +48,7 @@ def warn_of_unused(config: Config, context: Context, flags: argparse.Namespace, 
 
 
 def provide(image: Image, flags: argparse.Namespace, output: Output, *, rebuild: bool) -> Built:
+    """Builds the image unless it is already there and `rebuild` is false, and returns its description."""
     if flags.manifest_output.is_dir():
         raise Refusal(f"--manifest-output {flags.manifest_output} is a folder. Give a file's name.")
 

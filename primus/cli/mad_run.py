@@ -1,4 +1,4 @@
-"""`mad build` and `mad run`: provides the image, then runs the recipes in turn and records each."""
+"""`mad run`: provides the image, then runs the recipes in turn and records each in `perf.csv`."""
 
 import argparse
 import time
@@ -38,6 +38,8 @@ _STYLE_OF = {"SUCCESS": "completed", "FAILURE": "failed", "SKIPPED": "skipped"}
 
 @dataclass(frozen=True)
 class Checked:
+    """A recipe with its plan, or with the reason that it was refused."""
+
     entry: Entry
     plan: Plan | None = None
     refusal: str = ""
@@ -64,7 +66,11 @@ def run_all(
 
     perf.check_appendable(flags.output)
     try:
-        built = provide(image, flags, output, rebuild=flags.clean_docker_cache) if image else _named(checked, manifest)
+        built = (
+            provide(image, flags, output, rebuild=flags.clean_docker_cache)
+            if image
+            else _given_image(checked, manifest)
+        )
     except BuildFailure:
         for each in checked:
             perf.append(flags.output, _rows_without_a_run(each, Built()))
@@ -74,9 +80,9 @@ def run_all(
     rows: list[perf.Row] = []
     for number, each in enumerate(checked, 1):
         output.say(f"\n[{number}/{len(checked)}] {each.entry.name}", "bold")
-        own, interrupted = _run_one(each, built, flags, output)
-        perf.append(flags.output, own)  # at once, so that a later kill loses none
-        rows += own
+        new_rows, interrupted = _run_one(each, built, flags, output)
+        perf.append(flags.output, new_rows)  # at once, so that a later kill loses no row
+        rows += new_rows
         if interrupted:
             break
     _show_rows(rows, output)
@@ -90,7 +96,10 @@ def run_all(
 def _image_to_provide(
     config: Config, context: Context, manifest: Manifest | None, registry: str | None
 ) -> Image | None:
-    """A manifest's image that was built for this machine alone has still to be brought to a cluster."""
+    """Returns the image that must be built or shipped before the runs, or None.
+
+    A manifest's image that was built only for this machine must still be brought to a cluster.
+    """
     container = config.container
     if manifest and not config.runs_here and not container.archive:
         ours = image_for(updated(config, {"container.image": None}), context.build_arguments, registry)
@@ -113,7 +122,9 @@ def _check(entry: Entry, image: Image | None) -> Checked:
     except Refusal as refusal:
         return Checked(entry, refusal=str(refusal))
     if not makes_no_folder(plan.config) and is_done(plan.config):
-        return Checked(entry, refusal=f"{plan.config.run.dir} holds it already, completed. Choose another run.dir.")
+        return Checked(
+            entry, refusal=f"{plan.config.run.dir} already holds this run, completed. Choose another run.dir."
+        )
     return Checked(entry, plan)
 
 
@@ -125,8 +136,8 @@ def _answer(checked: Checked, output: Output) -> object:
     return {"name": checked.entry.name, "status": "skipped", "reason": checked.refusal}
 
 
-def _named(checked: Sequence[Checked], manifest: Manifest | None) -> Built:
-    """The image that the runs name, where none is built."""
+def _given_image(checked: Sequence[Checked], manifest: Manifest | None) -> Built:
+    """Describes the image that the runs' config names, for the case in which none is built."""
     container = next(each.plan.config.container for each in checked if each.plan)
     if container.name == "none":
         return Built()
@@ -137,11 +148,11 @@ def _named(checked: Sequence[Checked], manifest: Manifest | None) -> Built:
 
 
 def _run_one(checked: Checked, built: Built, flags: argparse.Namespace, output: Output) -> tuple[list[perf.Row], bool]:
-    """Its rows, and whether the user interrupted it."""
+    """Runs a recipe, and returns its rows for `perf.csv` and whether the user interrupted it."""
     if not (plan := checked.plan):
         output.say(f"{'Skipped' if checked.is_for_another_gpu else 'Refused'}: {checked.refusal}")
         return _rows_without_a_run(checked, built), False
-    observer = _Timing(flags, as_json=output.as_json)
+    observer = _TimingTerminal(flags, as_json=output.as_json)
     try:
         result = api.execute(plan, observer)
     except Refusal as refusal:  # by sbatch, or for a missing image
@@ -168,8 +179,8 @@ def _show_rows(rows: Sequence[perf.Row], output: Output) -> None:
     output.table(table, [_STYLE_OF[row["status"]] for row in rows], range(2, 3))
 
 
-class _Timing(Terminal):
-    """madengine waits for every run, queued or not, and records how long it took."""
+class _TimingTerminal(Terminal):
+    """An observer that waits for every run, queued or not, and records how long it took, as madengine does."""
 
     def __init__(self, flags: argparse.Namespace, *, as_json: bool) -> None:
         super().__init__(as_json=as_json)
@@ -191,7 +202,7 @@ class _Timing(Terminal):
 
 
 class _TimedJob:
-    """`--timeout`, which leaves out any wait in the queue; and `--live-output`, which echoes rank 0's log."""
+    """Wraps a job for `--timeout`, which does not count time in the queue, and `--live-output` of rank 0's log."""
 
     def __init__(self, job: Job, limit_seconds: int, echo: Output | None) -> None:
         self.folder, self.outlives_launcher = job.folder, job.outlives_launcher

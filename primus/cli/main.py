@@ -1,4 +1,4 @@
-"""Routes the arguments to a verb or to composition, reads the verbs' flags, and turns errors into exit statuses."""
+"""Routes the arguments to a verb or to the command that starts a run, and turns errors into exit statuses."""
 
 import argparse
 import contextlib
@@ -16,12 +16,12 @@ from primus.terminal import DONE, FAILED, REFUSED, Output
 
 
 class _Ended(BaseException):
-    """By the signal that is its argument."""
+    """Unwinds the program after a signal, whose number is its argument."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     if argv is None and sys.getfilesystemencoding() == "ascii" and os.environ.get("PYTHONUTF8") != "1":
-        # Only as it starts can Python be told to take arguments and files' names as UTF-8.
+        # Python can be told to read arguments and file names as UTF-8 only at start-up, so start it again.
         os.execve(sys.executable, sys.orig_argv, os.environ | {"PYTHONUTF8": "1"})
     if isinstance(sys.stdout, io.TextIOWrapper) and "utf" not in sys.stdout.encoding.lower():
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -31,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 @contextlib.contextmanager
 def _cleaning_up_on_signals() -> Iterator[None]:
-    """SIGTERM and SIGHUP still end the process, but only once it has removed what it had half written."""
+    """Lets SIGTERM and SIGHUP end the process only after it has removed the files that it had half written."""
 
     def unwind(number: int, _: object) -> None:
         raise _Ended(number)
@@ -59,7 +59,7 @@ def _route(arguments: list[str]) -> int:
             from primus.cli import mad
 
             return mad.run(arguments[1:])
-        from primus.cli import launch  # Hydra is a third of a second that a verb does not need
+        from primus.cli import launch  # imported here, so that `status` does not wait for Hydra
 
         return launch.run(arguments)
     except Refusal as refusal:

@@ -1,4 +1,4 @@
-"""The `report` verb: of runs, against a baseline or not, or of an rccl-tests log."""
+"""The `report` verb: it compares runs, with or without a baseline, or reads an rccl-tests log."""
 
 import argparse
 import os
@@ -32,7 +32,7 @@ def report(flags: argparse.Namespace) -> int:
     paths, output = [_absolute(each) for each in flags.dirs], Output(as_json=flags.json)
     is_log = paths[0].exists() and not paths[0].is_dir()
     if not flags.baseline and (flags.tolerance is not None or flags.loss_tolerance is not None):
-        raise Refusal("A tolerance is that of a comparison. Add --baseline DIR.")
+        raise Refusal("A tolerance applies only to a comparison with a baseline. Add --baseline DIR.")
     if is_log and (paths[1:] or flags.baseline):
         raise Refusal(f"{flags.dirs[0]} is a file, and is read alone as an rccl-tests log. To compare, give folders.")
     if is_log:
@@ -46,15 +46,15 @@ def report(flags: argparse.Namespace) -> int:
 def report_runs(paths: Sequence[Path], flags: argparse.Namespace, output: Output) -> int:
     root, folders = Path(os.path.commonpath(paths)), [*{run: None for each in paths for run in find_runs(each)}]
     earlier = find_runs(_absolute(flags.baseline)) if flags.baseline else []
-    # One may lie inside the other. A run is held against itself only if there is nothing else.
-    named, of_the_baseline = set(paths), set(earlier)
-    folders = [each for each in folders if each not in of_the_baseline or each.path in named] or folders
+    # The baseline's folder may lie inside a given one, or the reverse. A run is its reported baseline only as a last resort.
+    named, in_baseline = set(paths), set(earlier)
+    folders = [each for each in folders if each not in in_baseline or each.path in named] or folders
     today = set(folders)
     earlier = [each for each in earlier if each not in today] or earlier
     runs = _read(root, folders)
     stated = {"speed": flags.tolerance, "loss": flags.loss_tolerance}
     tolerance = Tolerance(**{name: share for name, share in stated.items() if share is not None})
-    expects_all = not named <= {each.path for each in folders}  # runs that were named one by one are a choice
+    expects_all = not named <= {each.path for each in folders}  # if runs were named one by one, none is missing
     verdicts = _verdicts(runs, earlier, tolerance, flags.baseline, expects_all=expects_all) if earlier else []
     to = _destination(flags.to, "report", paths[0]) if flags.to or paths[1:] else root
 
@@ -84,7 +84,7 @@ def report_runs(paths: Sequence[Path], flags: argparse.Namespace, output: Output
         return DONE
     judged = {verdict.baseline for verdict in verdicts}
     if alone := [each for each in earlier if str(each.path) not in judged]:
-        output.say(f"The baseline also has {counted(len(alone), 'run')} with no partner here.", "dim")
+        output.say(f"The baseline also has {counted(len(alone), 'run')} that no run here corresponds to.", "dim")
     show_verdicts(verdicts, tolerance, output)
     rows = [*(run.row for run in runs), *({"run": each.run, "status": "missing"} for each in verdicts[len(runs) :])]
     output.document([row | {"baseline": asdict(each)} for row, each in zip(rows, verdicts, strict=True)])
@@ -92,7 +92,7 @@ def report_runs(paths: Sequence[Path], flags: argparse.Namespace, output: Output
 
 
 def _absolute(path: Path) -> Path:
-    return Path(os.path.abspath(path.expanduser()))  # noqa: PTH100 (it takes out `..`, and leaves links)
+    return Path(os.path.abspath(path.expanduser()))  # noqa: PTH100 (it removes `..`, and does not follow links)
 
 
 def _read(root: Path, folders: Sequence[RunFolder], *, mends: bool = True) -> list[Run]:
@@ -107,11 +107,11 @@ def _read(root: Path, folders: Sequence[RunFolder], *, mends: bool = True) -> li
 def _verdicts(
     runs: Sequence[Run], earlier: Sequence[RunFolder], tolerance: Tolerance, path: Path, *, expects_all: bool
 ) -> list[Verdict]:
-    """The baseline is only read."""
+    """Judges the runs against the baseline's, and writes nothing in the baseline's folders."""
     verdicts = judge(runs, _read(_absolute(path), earlier, mends=False), tolerance, expects_all=expects_all)
     if not any(each.is_compared for verdict in verdicts for each in verdict.findings):
         raise Refusal(
-            f"No run can be held against the baseline {path}. For {verdicts[0].run}, {verdicts[0].findings[0].detail}. "
+            f"No run can be compared with the baseline {path}. For {verdicts[0].run}, {verdicts[0].findings[0].detail}. "
             "To see other runs side by side, give their folders without --baseline."
         )
     return verdicts
@@ -129,16 +129,16 @@ def _published_section(published: dict[str, list[str]]) -> str:
     return f'<h2>Against published figures</h2><div class="prose">{table}</div>' if rows else ""
 
 
-def _destination(chosen: Path | None, name: str, own: Path | None = None) -> Path:
+def _destination(chosen: Path | None, name: str, reported: Path | None = None) -> Path:
     to = _absolute(chosen) if chosen else create_new(default_dir(name))
-    if to != own and RunFolder(to).holds_run():
-        raise Refusal(f"{chosen} holds a run, whose own results would be replaced. Choose another --to.")
+    if to != reported and RunFolder(to).holds_run():
+        raise Refusal(f"{chosen} holds a run, whose results would be replaced. Choose another --to.")
     to.mkdir(parents=True, exist_ok=True)
     return to
 
 
 def report_log(path: Path, flags: argparse.Namespace, output: Output) -> None:
-    from primus.tasks.collectives.rccl_log import Hints, assess_log, decode  # with Hydra, to look the GPU up
+    from primus.tasks.collectives.rccl_log import Hints, assess_log, decode  # imported here, as it needs Hydra
 
     try:
         with path.open("rb") as file:

@@ -34,19 +34,19 @@ def resume(flags: argparse.Namespace) -> int:
         return _resume_search(root, flags.overrides)
     folders = find_runs(flags.dir)
     if not is_sweep(root) and folders[0].path != root:
-        raise Refusal(f"{flags.dir} holds several runs and is not a sweep. Give one of them.")
+        raise Refusal(f"{flags.dir} holds several runs and is not a sweep. Give the folder of one run.")
     if not is_sweep(root):
         request = recompose(folders[0].read_config(), flags.overrides)
         return carry_out(api.check(request), Output(as_json=request.config.format == "json"))
 
-    # A point that was never resolved would only be refused again; its sweep's command can retry it.
+    # A skipped point would only be refused again. The sweep's own command can retry it.
     folders = [seen.folder for seen in status.observe(folders) if seen.result.status != "skipped"]
     if not folders:
         raise Refusal(f"Every run in {flags.dir} was skipped. Run the sweep's command again with run.dir set.")
     stored, unreadable = _read_configs(folders)
     requests = {folder: recompose(config, flags.overrides) for folder, config in stored.items()}
     if any(makes_no_folder(request.config) for request in requests.values()):
-        raise Refusal("A sweep is resumed for real. For a dry run, give one of its runs.")
+        raise Refusal("A whole sweep cannot be resumed as a dry run. Give the folder of one of its runs.")
     points = [check_point(folder, "", request, Pins()) for folder, request in requests.items()]
     if not any(point.plan for point in points):
         raise Refusal(points[0].refusal if points else unreadable[0])
@@ -58,11 +58,11 @@ def resume(flags: argparse.Namespace) -> int:
 
 
 def _resume_search(root: Path, overrides: Sequence[str]) -> int:
-    """Its later trials are composed as its first were: from the same working folder and config files."""
+    """Continues a search. New trials are composed from the same working folder and config files as its first ones."""
     command = read_search(root).command
     cwd = Path(command.cwd if os.access(command.cwd, os.X_OK) else ".").absolute()
     if cwd != Path.cwd():
-        Output().warn(f"The search goes on in {cwd}. The paths and commands below are from there.")
+        Output().warn(f"The search continues in {cwd}. The paths and commands below are relative to that folder.")
     with contextlib.chdir(cwd):
         catalog = Catalog.with_dirs(command.config_dirs, command.config_name, multirun=True)
         catalog = replace(catalog, files=command.files)
@@ -74,7 +74,7 @@ def _resume_search(root: Path, overrides: Sequence[str]) -> int:
 
 
 def _read_configs(folders: Sequence[RunFolder]) -> tuple[dict[RunFolder, Config], list[str]]:
-    """Those that can be read, and why the others cannot."""
+    """Returns the configs that can be read, and the reason for each that cannot."""
     configs, reasons = {}, []
     for folder in folders:
         try:
@@ -86,7 +86,7 @@ def _read_configs(folders: Sequence[RunFolder]) -> tuple[dict[RunFolder, Config]
 
 
 def _run_and_step(flags: argparse.Namespace) -> tuple[Path, Wanted]:
-    """The folder may be that of a checkpoint."""
+    """Returns the run's folder and the wanted step. The folder that was given may be a checkpoint's."""
     run, step = split_checkpoint(flags.dir.expanduser())
     if step and flags.step not in (None, step):
         raise Refusal(f"{flags.dir} and --step {flags.step} name two steps. Leave one out.")
@@ -103,7 +103,7 @@ def export(flags: argparse.Namespace) -> int:
     run, wanted = _run_and_step(flags)
     output, to, (folder, *others) = Output(), flags.to.expanduser().absolute(), find_runs(run)
     if others:
-        raise Refusal(f"{flags.dir} holds several runs. Give one, such as {short_path(folder.path)}.")
+        raise Refusal(f"{flags.dir} holds several runs. Give the folder of one, such as {short_path(folder.path)}.")
     options = {name: getattr(flags, name) for name in ("dtype", "allow_inexact", "merge", "original_keys")}
     step = api.Run(folder.path).export(to, step=wanted, **options, warn=output.warn)
     output.say(f"Exported step {step} to {short_path(to)}")

@@ -55,7 +55,7 @@ def _last_written(folder: RunFolder) -> float:
 def cancel(flags: argparse.Namespace) -> int:
     if is_search((root := RunFolder(flags.dir.expanduser())).path) and root.is_locked():
         root.logs.mkdir(exist_ok=True)
-        root.request_stop(StopRequest("cancelled"))  # first, or it would replace the trials that end
+        root.request_stop(StopRequest("cancelled"))  # first, or the search would start new trials
     output, live = Output(), cancel_runs(find_runs(flags.dir), at_once=flags.now)
     for seen in live:
         how = "cancelled" if seen.is_waiting or flags.now else "will save and stop at the end of its step"
@@ -81,18 +81,20 @@ def logs(flags: argparse.Namespace) -> int:
             printer.print_new(_log_of(folder, flags.rank))
         time.sleep(0.2 if live else 0)
     if printer.last is None:
-        Output(as_json=True).say(f"Rank {flags.rank} has no log yet. With -f, this waits for it.")
+        Output(as_json=True).say(f"Rank {flags.rank} has no log yet. Add -f to wait for it.")
     return DONE
 
 
 def _log_of(folder: RunFolder, rank: int) -> Path:
-    """Slurm's own log, if the job ended before the rank started."""
+    """Returns the rank's log file, or Slurm's own log if the job ended before the rank started."""
     if not folder.log_file(rank).exists() and (ticket := read_ticket(folder)):
         return Path(ticket.submission, f"{ticket.job_id}_0_log.out")
     return folder.log_file(rank)
 
 
 class _Printer:
+    """Prints what has been added to log files since it last looked, under their names if `headed`."""
+
     def __init__(self, *, headed: bool) -> None:
         self._headed, self._offsets = headed, dict[int, int]()
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")

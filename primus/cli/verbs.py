@@ -10,15 +10,15 @@ from primus.terminal import PROGRAM
 from primus.weights import ExportDtype
 
 VERBS = {
-    "status": "how runs stand; with no folder, the recent ones in outputs/",
-    "logs": "print a rank's log",
-    "cancel": "save and stop, and do not requeue",
-    "resume": "go on from the newest checkpoint",
-    "branch": "start a new run from one of its checkpoints, with its optimizer and its place in the data",
-    "report": "compare runs, with each other or a baseline, in report.html; or read an rccl-tests log",
-    "export": "write a Hugging Face model, a diffusers pipeline or a LoRA",
-    "import": "turn a TorchTitan TOML, or a YAML of AMD's Primus, into an experiment",
-    "cache": "show the caches' sizes, and prune what no run uses",
+    "status": "show each run's status; with no folder, those of the recent runs in outputs/",
+    "logs": "print the log of one of a run's ranks",
+    "cancel": "make a run or a sweep save and stop, without being requeued",
+    "resume": "continue a run, a sweep or a search from its newest checkpoints",
+    "branch": "start a new run from a run's checkpoint, with its optimizer state and its place in the data",
+    "report": "compare runs with each other or with a baseline, in report.html; or read an rccl-tests log",
+    "export": "write a run's checkpoint as a Hugging Face model, a diffusers pipeline or a LoRA adapter",
+    "import": "turn a TorchTitan TOML file, or a YAML file of AMD's Primus, into an experiment",
+    "cache": "show the caches' sizes, and remove what no run uses",
 }
 
 
@@ -26,62 +26,66 @@ def verb_parser(verb: str) -> Parser:
     parser = Parser(f"{PROGRAM} {verb}", description=VERBS[verb], allow_abbrev=False)
     add = parser.add_argument
     if verb == "report":
-        add("dirs", type=Path, nargs="+", metavar="dir", help="folders of runs or sweeps, or one log of rccl-tests")
+        add("dirs", type=Path, nargs="+", metavar="dir", help="folders of runs or sweeps, or one rccl-tests log")
     elif verb not in ("import", "cache"):
-        what = "the folder of a run" + ("" if verb in ("branch", "export") else " or a sweep")
+        what = "the folder of a run" + (", or of its checkpoint" if verb in ("branch", "export") else " or a sweep")
         add("dir", type=Path, nargs="?" if verb == "status" else None, help=what)
     match verb:
         case "status":
-            add("--json", action="store_true", help="print one JSON list")
+            add("--json", action="store_true", help="print the runs' results as one JSON list")
         case "report":
-            add("--json", action="store_true", help="print one JSON document")
-            add("--to", type=Path, help="where to write (default: the one folder given, or a new one under outputs/)")
-            add("--baseline", type=Path, metavar="DIR", help="earlier runs to hold these against; exit 1 if worse")
-            add("--tolerance", type=_share, metavar="SHARE", help="the speed that may be lost (default: 5%%)")
-            add("--loss-tolerance", type=_share, metavar="SHARE", help="how far the loss may depart (default: 5%%)")
-            add = parser.add_argument_group("for a log").add_argument
-            add("--hw", help="whose reference to judge by (default: the GPU that the log names)")
-            add("--op", help="the operation, where the log does not show it")
-            add("--ranks", type=int, help="the ranks of one group, likewise")
+            _add_report_flags(parser)
         case "logs":
             add("-f", "--follow", action="store_true", help="keep printing until the run ends")
-            add("--rank", type=int, default=0, help="(default: 0)")
+            add("--rank", type=int, default=0, help="the rank whose log to print (default: 0)")
         case "cancel":
             add("--now", action="store_true", help="end the ranks at once, without saving")
         case "resume":
-            add("overrides", nargs="*", default=[], metavar="KEY=VALUE", help="such as train.steps=2000 or nodes=2")
+            add("overrides", nargs="*", default=[], metavar="KEY=VALUE", help="keys to change, such as nodes=2")
         case "branch":
-            add("overrides", nargs="*", default=[], metavar="KEY=VALUE", help="such as train.steps=44000")
-            add("--step", type=_step, help="the checkpoint to start from, or best (default: the newest)")
-            add("--to", type=Path, help="the new run's folder (default: a new one under outputs/)")
+            add("overrides", nargs="*", default=[], metavar="KEY=VALUE", help="keys to change, such as train.steps=900")
+            add("--step", type=_step, help="the step to start from: a number, or best (default: the newest)")
+            add("--to", type=Path, help="the new run's folder (default: a new folder under outputs/)")
         case "export":
-            add("--to", type=Path, required=True, help="a new folder")
-            add("--step", type=_step, help="the checkpoint to export, or best (default: the newest)")
-            add("--dtype", choices=get_args(ExportDtype), help="(default: the base's, if the run computed in bf16)")
-            add("--allow-inexact", action="store_true", help="even if transformers cannot express the model")
-            add("--merge", action="store_true", help="add a LoRA into the weights, and write the whole model")
-            add("--original-keys", action="store_true", help="name the weights as Wan's own code and ComfyUI do")
+            _add_export_flags(parser)
         case "import":
-            add("file", type=Path, help="a TorchTitan .toml, or a .yaml of AMD's Primus")
-            add(
-                "--to",
-                type=Path,
-                help="the .yaml file to write, or its folder (default: conf/experiment/)",
-            )
+            add("file", type=Path, help="a TorchTitan .toml file, or a .yaml file of AMD's Primus")
+            add("--to", type=Path, help="the .yaml file to write, or its folder (default: conf/experiment/)")
             add("--json", action="store_true", help="print one JSON document")
         case "cache":
-            add(
-                "dirs",
-                type=Path,
-                nargs="*",
-                metavar="dir",
-                help="folders with runs, beside outputs/ and those that Primus knows of",
-            )
+            add("dirs", type=Path, nargs="*", metavar="dir", help="more folders of runs whose cached data must stay")
             add("--prune", action="store_true", help="remove what no run uses")
-            add("--prepared", action="store_true", help="count tokens that no run has read yet as unused too")
-            add("--cache-dir", type=Path, help="a data.cache_dir to look at, in place of the user's cache")
+            add("--prepared", action="store_true", help="count prepared tokens that no run has read yet as unused too")
+            add("--cache-dir", type=Path, help="a data.cache_dir to look at, in place of the user's cache folder")
             add("--json", action="store_true", help="print one JSON list")
     return parser
+
+
+def _add_report_flags(parser: Parser) -> None:
+    add = parser.add_argument
+    add("--json", action="store_true", help="print one JSON document")
+    add("--to", type=Path, help="where to write (default: the folder given, or a new folder if several are given)")
+    add("--baseline", type=Path, metavar="DIR", help="earlier runs to compare with; exit with 1 if these are worse")
+    add("--tolerance", type=_share, metavar="SHARE", help="how much slower a run may be (default: 5%%)")
+    add("--loss-tolerance", type=_share, metavar="SHARE", help="how far the two losses may differ (default: 5%%)")
+    add = parser.add_argument_group("for an rccl-tests log").add_argument
+    add("--hw", help="the GPU whose reference bandwidth to compare with (default: the GPU that the log names)")
+    add("--op", help="the collective operation, if the log does not show it")
+    add("--ranks", type=int, help="the number of ranks in one group, if the log does not show it")
+
+
+def _add_export_flags(parser: Parser) -> None:
+    add = parser.add_argument
+    add("--to", type=Path, required=True, help="the new folder to write")
+    add("--step", type=_step, help="the step to export: a number, or best (default: the newest)")
+    add(
+        "--dtype",
+        choices=get_args(ExportDtype),
+        help="the data type of the weights (default: that of the base model, if the run computed in BF16)",
+    )
+    add("--allow-inexact", action="store_true", help="export even if transformers cannot express the model exactly")
+    add("--merge", action="store_true", help="merge a LoRA into the base weights, and write the whole model")
+    add("--original-keys", action="store_true", help="name the weights as Wan's own code and ComfyUI do")
 
 
 def _step(text: str) -> int | str:
@@ -94,4 +98,4 @@ def _share(text: str) -> float:
     with contextlib.suppress(ValueError):
         if 0 <= (share := float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)) < 1:
             return share
-    raise argparse.ArgumentTypeError(f"{text} is not a share. Give one such as 5% or 0.05")
+    raise argparse.ArgumentTypeError(f"{text} is not a fraction below 1. Give a value such as 5% or 0.05")

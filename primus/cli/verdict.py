@@ -1,4 +1,4 @@
-"""The verdicts of `report --baseline`, for the terminal and for the page."""
+"""Shows the verdicts of `report --baseline`, in the terminal and on the report's page."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ _STATUSES = {"pass": "pass", "fail": "fail", "incomplete": "warn"}
 
 
 def conclusion(verdicts: Sequence[Verdict], tolerance: Tolerance) -> tuple[str, str]:
-    """Returns `pass`, `fail` or `incomplete`, and a sentence."""
+    """Returns the overall outcome (`pass`, `fail` or `incomplete`), and a sentence that sums up the verdicts."""
     counts = Counter(each.outcome for each in verdicts)
     outcome = "fail" if counts["fail"] else "incomplete" if any(each.lacks_evidence for each in verdicts) else "pass"
     words = {"fail": "failed", "pass": "passed", "unjudged": "not judged", "missing": "missing"}
@@ -28,7 +28,7 @@ def _status(verdict: Verdict) -> str:
 
 
 def _lines(verdict: Verdict) -> list[tuple[str, str]]:
-    """Each with its status."""
+    """Returns the lines that explain a verdict, each with the status that decides its colour."""
     against = [(f"against {short_path(Path(verdict.baseline))}", "skip")] if verdict.baseline else []
     findings = [(f"{each.what}: {each.detail}", "fail" if each.fails else "") for each in verdict.findings]
     differences = [(f"other {name}: {', '.join(found)}", "") for name, found in verdict.differences.items()]

@@ -1,4 +1,4 @@
-"""A plan: the estimates of a resolved run, as an object and as JSON."""
+"""The estimates of a resolved run, as a `Plan` and as JSON."""
 
 import functools
 from collections.abc import Callable, Iterable, Mapping
@@ -19,7 +19,7 @@ from primus.plugins import backend_of, family_of
 from primus.runs.checkpoints import Lease
 
 MEDIAN_MEMORY_ERROR, MEDIAN_SPEED_ERROR = 0.03, 0.10
-"""Against the published runs, rounded up. A test keeps them true."""
+"""The planner's median errors against the published runs, rounded up. A test keeps them true."""
 _CLEAR_GAIN = 1.02
 
 
@@ -30,23 +30,23 @@ class Plan:
     config: RunConfig
     memory: Memory
     notes: tuple[str, ...] = ()
-    """What the user should know before it starts."""
+    """Warnings that the user should see before the run starts."""
     find_remedies: Callable[[], Iterable[str]] = field(default=tuple, repr=False, compare=False)
     layouts: tuple[Candidate, ...] = ()
-    """What `parallelism=auto` picked, and then the runners-up."""
+    """The layout that `parallelism=auto` picked, followed by the next best ones."""
     request: Request | None = None
-    """What it was resolved from, which says what tuning may change."""
+    """The request that the plan was resolved from. It says which keys tuning may change."""
     lease: Lease | None = field(default=None, repr=False, compare=False)
-    """Keeps the checkpoint that the run starts from in place until its folder is claimed."""
+    """The lease that keeps the run's starting checkpoint from being pruned until the run's folder is claimed."""
 
     @functools.cached_property
     def remedies(self) -> tuple[str, ...]:
-        """Overrides, each of which would leave room where there is too little. It takes many estimates to find them."""
+        """Returns overrides that would each make room if memory is short. Finding them takes many estimates."""
         return tuple(self.find_remedies())
 
     @property
     def given(self) -> frozenset[str]:
-        """The keys that the user set."""
+        """Returns the keys that the user set."""
         return self.request.given if self.request else frozenset()
 
     @property
@@ -55,21 +55,21 @@ class Plan:
 
     @property
     def memory_gib(self) -> float:
-        """The estimated peak of one device."""
+        """Returns the estimated peak memory of one device."""
         return self.memory.total_gib
 
     @property
     def fits(self) -> bool | None:
-        """None if the device's memory is unknown."""
+        """Returns whether the run is estimated to fit in memory, or None if the device's memory is unknown."""
         return self.memory.fits
 
     def changed(self, changes: Mapping[str, Any]) -> "Plan":
-        """With other values for keys that do not bear on the estimates."""
+        """Returns the plan with some keys changed. The estimates stay, so those keys must not affect them."""
         return replace(self, config=updated(self.config, changes))
 
 
 def record(plan: Plan) -> dict[str, Any]:
-    """What `result.json` keeps, to be held against what the run measures."""
+    """Returns the estimates that `result.json` keeps, to be compared with what the run measures."""
     config, memory = plan.config, plan.memory
     return {
         "memory_gib": {"total": memory.total_gib, **memory.parts},
@@ -83,7 +83,7 @@ def record(plan: Plan) -> dict[str, Any]:
 
 
 def plan_document(plan: Plan, *, with_tuning: bool = True) -> dict[str, Any]:
-    """The answer to `task=plan`. What tuning would give takes most of its time, so a sweep leaves that out."""
+    """Returns the JSON answer to `task=plan`. Estimating `tune=true` takes most of the time, so a sweep skips it."""
     config = plan.config
     return {
         "parameters": parameters(config.model),
@@ -114,7 +114,7 @@ def max_local_batch_size(config: RunConfig) -> int | None:
 
 
 def tuning(plan: Plan) -> dict[str, Any] | None:
-    """What `tune=true` would pick, if that is estimated to be clearly faster and the run fits as it is."""
+    """Returns what `tune=true` would change and gain, or None if the gain is small or the run does not fit as it is."""
     config = plan.config
     if not (plan.request and has_peaks(config.hw) and plan.fits and (tuned := what_tuning_gives(plan.request, config))):
         return None
@@ -130,7 +130,7 @@ def _speed(config: RunConfig) -> dict[str, Any] | None:
 
 
 def _measurement(plan: Plan) -> dict[str, Any] | None:
-    """The one that the figures rest on, and which of them do."""
+    """Describes the measurement that the plan is based on, and which figures it sets, or returns None."""
     if not (basis := basis_of(plan.config)):
         return None
     found = basis.measurement

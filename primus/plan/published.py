@@ -1,4 +1,4 @@
-"""Runs that others have published, and the one that a run of ours can best be held against."""
+"""Reads the runs that others have published, and finds the one that is most like a given run."""
 
 import functools
 import math
@@ -22,16 +22,16 @@ _IF_UNSTATED = ("train.activation_checkpoint", "train.compile", "train.grad_accu
 class PublishedRun:
     source: str
     settings: dict[str, str]
-    """The overrides that compose it; of a quoted run, those that are known."""
+    """The overrides that compose the run. If `is_inferred`, they are only those that are known."""
     tokens_per_second_per_device: float | None = None
     peak_memory_gib: float | None = None
     out_of_memory: bool = False
     differs: str | None = None
-    """What the run had that its settings cannot say."""
+    """A note on what the run had that its settings cannot express."""
     samples_per_second_per_device: float | None = None
     tflops_per_device: float | None = None
     is_inferred: bool = False
-    """Whether some of its settings are guessed from its source's recipes and defaults."""
+    """Whether some of the settings are guessed from the source's recipes and defaults."""
 
     @property
     def has_speed(self) -> bool:
@@ -63,13 +63,13 @@ def _runs(section: str, unless_stated: str) -> list[PublishedRun]:
 
 @functools.cache
 def published_runs() -> list[PublishedRun]:
-    """Those whose settings are known well enough to fit the planner to, and to judge it by."""
+    """Returns the runs whose settings are known well enough to fit the planner to, and to judge it by."""
     return _runs("sources", _document()["unless stated"])
 
 
 @functools.cache
 def _of_model(size: int, hw: str) -> list[PublishedRun]:
-    """By its parameters, so that a model that was named finds those of the same shape."""
+    """Returns the runs on that GPU of a model with `size` parameters, which a model named by ORG/NAME can match too."""
     runs = [*published_runs(), *_runs("quoted", _USUAL)]
     return [run for run in runs if (_document()["parameters"][run.settings["model"]], run.settings["hw"]) == (size, hw)]
 
@@ -93,12 +93,12 @@ def nearest_published(config: Config) -> dict[str, Any] | None:
 
 
 def _differences(run: PublishedRun, flat: dict[str, Any]) -> dict[str, tuple[str, str]]:
-    """Theirs and ours, by key."""
+    """Returns the published run's value and this run's, for each key in which they differ."""
     native = {f"+{key}": "default" for key in flat if key.startswith("backend.overrides.") and not run.is_inferred}
     found = {}
     for key, theirs in ({"lora.rank": "0"} | native | run.settings).items():
         ours = flat.get(f"{key}.name", flat.get(key.lstrip("+"), "default"))
-        if key == "hw.memory_gib":  # it tells one variant of a card from another
+        if key == "hw.memory_gib":  # only a large difference means another variant of the card
             ours = theirs if abs((ours or 0) / float(theirs) - 1) < 0.05 else ours
         if key not in _NOT_COMPARED and format_value(ours) != theirs:
             found[key.lstrip("+")] = (theirs, format_value(ours))
@@ -106,6 +106,7 @@ def _differences(run: PublishedRun, flat: dict[str, Any]) -> dict[str, tuple[str
 
 
 def _distance(run: PublishedRun, differences: dict[str, Any], config: Config) -> tuple[float, ...]:
+    """Returns a key that sorts the most comparable published run first."""
     gpus = int(run.settings["nodes"]) * int(run.settings["gpus_per_node"])
     is_other_job = (run.settings.get("lora.rank", "0") == "0") == bool(config.lora.rank)
     weighty = (key in differences for key in ("precision", "backend"))

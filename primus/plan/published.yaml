@@ -1,6 +1,6 @@
 # Published TorchTitan runs: tokens/s per GPU and peak reserved GiB. `with` holds the overrides that compose a run.
 #
-# No source states its loss: it is inferred from TorchTitan's default at the time. Where a source leaves out the
+# No source states its train.loss, which is inferred from TorchTitan's default at the time. Where a source leaves out the
 # sequence length or the kind of checkpointing, it is that of the repository's config. The pipelines have one
 # microbatch per stage, the default then. Meta's H100s have 95 GiB of slower memory, and a limit of 500 W.
 parameters:

@@ -1,4 +1,4 @@
-"""`task=plan`: the estimates in words and bars, and how a finished run compares with them."""
+"""`task=plan`: shows a run's estimated memory, communication and speed, in words and bars."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -49,14 +49,14 @@ class Estimation(Training):
 
 
 def show_plans(points: Sequence[tuple[str, Plan | str]], output: Output) -> None:
-    """A sweep's plans, a row each, by label. A point that was refused has its reason in place of a plan."""
-    heading = ["point", "fits", "GiB", "capacity", "batch", "largest", "speed per device", "MFU", ""]
+    """Shows a sweep's plans in a table, one row for each label. A refused point has its reason in place of a plan."""
+    heading = ["point", "fits", "GiB", "capacity", "local batch", "largest", "speed per device", "MFU", ""]
     rows = [[label, *(_figures(each) if isinstance(each, Plan) else _skipped(each))] for label, each in points]
     statuses = [{"no": "fail", "narrowly": "warn", "skipped": "skipped"}.get(row[1], "") for row in rows]
     output.table([heading, *rows], statuses, range(2, 8))
     if any(isinstance(each, Plan) and basis_of(each.config) and measurement_rows(record(each)) for _, each in points):
-        output.say("Some of the figures rest on task=measure.", "dim")
-    output.say("These are estimates. Leave out -m for one point's parts, collectives and known error.", "dim")
+        output.say("Some of the figures are based on task=measure.", "dim")
+    output.say("These are estimates. Plan one point without -m to see its details and the estimates' error.", "dim")
 
 
 def _skipped(reason: str) -> list[str]:
@@ -88,7 +88,7 @@ def _settings(plan: Plan, answer: dict[str, Any]) -> Rows:
         *([("source", f"{source}, on {config.backend.name}")] if (source := config.model.hf.source) else []),
         ("hardware", f"{config.nodes} x {config.gpus_per_node} {config.hw.name}, {config.precision.name}"),
         ("layout", describe_layout(config.parallelism)),
-        ("batch", f"{config.global_batch_size:,} x {sample}, local {config.train.local_batch_size}"),
+        ("batch", f"{config.global_batch_size:,} x {sample}, local batch {config.train.local_batch_size}"),
         ("training", describe_training(config)),
     ]
 
@@ -99,7 +99,7 @@ def _measurement(answer: dict[str, Any]) -> Rows:
 
 
 def _show_memory(answer: dict[str, Any], config: RunConfig, output: Output) -> None:
-    """Each part's bar starts where the last one ended, so that together they make the total's."""
+    """Shows the parts of the peak memory. Each part's bar starts where the last ended, so they add up to the total."""
     parts, capacity = dict(answer["memory_gib"]), answer["capacity_gib"]
     total, device = parts.pop("total"), "rank" if config.on_cpu else "GPU"
     if config.unit != "tokens":
@@ -136,16 +136,21 @@ def _show_memory(answer: dict[str, Any], config: RunConfig, output: Output) -> N
     output.say(
         f"\n{verdict}: {total / capacity:.0%} of the capacity. {batch}", "bold green" if answer["fits"] else "bold red"
     )
-    output.rows(("room with", remedy) for remedy in answer["remedies"])
+    output.rows(("to make room", remedy) for remedy in answer["remedies"])
     if not measured:
         output.rows(_error(config, f"{MEDIAN_MEMORY_ERROR:.0%} on published GPU runs; see docs/reference/planner.md"))
 
 
 def _error(config: RunConfig, median: str) -> Rows:
+    """Returns the rows that say how far an estimate was from the published runs."""
     if not has_published_runs(config):
-        return [("error", f"unknown: the planner has been held to no published run of backend={config.backend.name}")]
-    caveat = [("", "this run has the fused loss, and none of those did")] if config.train.loss == "fused" else []
-    return [("error", f"a median under {median}"), *caveat]
+        return [("error", f"unknown: there is no published run of backend={config.backend.name} to compare with")]
+    caveat = (
+        [("", "this run uses the fused loss, and none of the published runs did")]
+        if config.train.loss == "fused"
+        else []
+    )
+    return [("error", f"the median error of this estimate is under {median}"), *caveat]
 
 
 def _collectives(answer: dict[str, Any]) -> list[list[str]]:
@@ -153,7 +158,7 @@ def _collectives(answer: dict[str, Any]) -> list[list[str]]:
     rows = [
         [cell.format(**each, size=readable_bytes(each["bytes"])) for cell in cells] for each in answer["collectives"]
     ]
-    return [["operation", "of", "type", "ranks", "size", "calls"], *rows]
+    return [["operation", "carries", "type", "ranks", "size", "calls"], *rows]
 
 
 def _layouts(answer: dict[str, Any]) -> list[list[str]]:
@@ -161,11 +166,11 @@ def _layouts(answer: dict[str, Any]) -> list[list[str]]:
         [each["layout"], str(each["local_batch_size"]), f"{each['memory_gib']:,.1f}", f"{each['relative_speed']:.0%}"]
         for each in answer["layouts"]
     ]
-    return [["layout", "batch", "GiB", "speed"], *rows]
+    return [["layout", "local batch", "GiB", "speed"], *rows]
 
 
 def _show_table(title: str, rows: list[list[str]], output: Output) -> None:
-    """The first row names the columns, and the last three of those are numbers."""
+    """Shows a table if it has any rows below its headings. Its last three columns hold numbers."""
     if len(rows) == 1:
         return
     output.say(f"\n{title}", "bold")
@@ -175,13 +180,13 @@ def _show_table(title: str, rows: list[list[str]], output: Output) -> None:
 
 def _speed(plan: Plan, speed: dict[str, float] | None, *, measured: bool) -> Rows:
     if speed is None:
-        return [("unknown", "it needs hw.bf16_tflops, hw.memory_tb_s and hw.link_gb_s")]
+        return [("unknown", "the estimate needs hw.bf16_tflops, hw.memory_tb_s and hw.link_gb_s")]
     config, length = plan.config, time_span(speed["run_seconds"])
     steps = config.train.steps - config.branch.step
     rows = [
         ("speed", f"{pace_of(speed)} per GPU, {speed['step_seconds']:,.3g} s a step"),
         ("MFU", f"{speed['mfu']:.1%} of the BF16 peak"),
-        *([("bubble", f"{idle:.1%} of a pipeline stage's time")] if (idle := speed["pipeline_bubble"]) else []),
+        *([("bubble", f"{idle:.1%} of a pipeline stage's time is idle")] if (idle := speed["pipeline_bubble"]) else []),
         ("run", f"{steps:,} steps in {length}, {speed['gpu_hours']:,.1f} GPU-hours"),
         *_token_budget(config, speed),
     ]
@@ -189,21 +194,17 @@ def _speed(plan: Plan, speed: dict[str, float] | None, *, measured: bool) -> Row
         return rows
     rows += _error(config, f"{MEDIAN_SPEED_ERROR:.0%} on published runs, nearly all on H100s")
     if config.hw.vendor == "amd":
-        rows.append(("", "AMD's share of its peak rests on one MI300X setup"))
+        rows.append(("", "the efficiency assumed for AMD GPUs comes from a single MI300X setup"))
     return rows
 
 
 def _token_budget(config: RunConfig, speed: dict[str, float]) -> Rows:
-    """The run's own, or else a trillion tokens."""
+    """Returns the row with the time and cost of `train.tokens`, or of a trillion tokens if that key is not set."""
     if config.unit != "tokens":
         return []
     tokens = config.train.tokens or _USUAL_BUDGET
     seconds = speed["run_seconds"] if config.train.tokens else tokens / config.units_per_step * speed["step_seconds"]
     scale, letter = next(each for each in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1, "")) if tokens >= each[0])
     cost = f"{time_span(seconds)}, {seconds * config.world_size / 3600:,.0f} GPU-hours"
-    return [
-        (
-            "budget",
-            f"{tokens / scale:.4g}{letter} tokens in {cost}{'' if config.train.tokens else '; train.tokens sets it'}",
-        )
-    ]
+    hint = "" if config.train.tokens else "; set train.tokens for another budget"
+    return [("budget", f"{tokens / scale:.4g}{letter} tokens in {cost}{hint}")]

@@ -1,4 +1,4 @@
-"""A run that builds a model, in words: what it is, and how it ended."""
+"""Describes a run that builds a model: the header before it starts, and the summary when it ends."""
 
 import shlex
 import time
@@ -40,7 +40,7 @@ def rewards(margin: float, accuracy: float) -> str:
     return f"margin {margin:.3f}, accuracy {accuracy:.0%}"
 
 
-def header_rows(plan: Plan, own_rows: dict[str, str]) -> Rows:
+def header_rows(plan: Plan, task_rows: dict[str, str]) -> Rows:
     config = plan.config
     weights, revision, step = config.checkpoint.init_from, config.checkpoint.revision, config.checkpoint.init_step
     version = f", at step {step}" if step else f", at {revision[:12]}" if revision else ""
@@ -50,7 +50,7 @@ def header_rows(plan: Plan, own_rows: dict[str, str]) -> Rows:
         "hardware": f"{config.nodes} x {config.gpus_per_node} {config.hw.name}, {precision}",
         "container": config.container.name != "none" and f"{config.container.name}, {config.container.image}",
         "layout": describe_layout(config.parallelism),
-        **own_rows,
+        **task_rows,
         "weights": not config.branch.parent and weights and weights + version,
         "recipe": config.recipe,
     }
@@ -77,9 +77,11 @@ def show_summary(config: RunConfig, folder: RunFolder, result: Result, output: O
         output.rows([("traces", short_path(folder.path / "profile"))])
     output.rows(_kept_steps(folder, result))
     output.rows([("folder", short_path(folder.path))])
+    if result.status == "failed" and folder.log_file(0).exists():
+        output.rows([("logs", f"{PROGRAM} logs {shlex.quote(short_path(folder.path))} --rank 0")])
     if result.status != "completed" and (steps := folder.saved_steps()):
         command = f"{PROGRAM} resume {shlex.quote(short_path(folder.path))}"
-        output.rows([("to go on", f"{command}  (from step {steps[-1]})")])
+        output.rows([("to resume", f"{command}  (from step {steps[-1]})")])
 
 
 def _kept_steps(folder: RunFolder, result: Result) -> Rows:
@@ -114,12 +116,12 @@ def _figures(config: RunConfig, result: Result) -> list[tuple[str, str]]:
         quartiles = f"median of {counted(int(spread['steps']), 'step')}; quartiles {low} to {high}"
         rows.append(("speed", f"{speed} ({quartiles})"))
         if trained := result.trained_tokens_per_second_per_device:
-            rows.append(("trained on", f"{readable_speed(trained)} of those tokens/s"))
+            rows.append(("trained on", f"{readable_speed(trained)} tokens/s per device count in the loss"))
         mfu = f", MFU {result.mfu:.1%} of the BF16 peak" if result.mfu else ""
         if result.tflops_per_device:
             rows.append(("compute", f"{result.tflops_per_device:.4g} TFLOP/s per device{mfu}"))
     if result.step_split:
-        rows.append(("a step", _split(result.step_split, alone=config.world_size == 1)))
+        rows.append(("step time", _step_time_shares(result.step_split, alone=config.world_size == 1)))
     if result.peak_memory_gib is not None:
         kind = "resident" if config.on_cpu else "reserved"
         rows.append(("memory", f"{result.peak_memory_gib:.2f} GiB peak {kind}, on the rank with the highest peak"))
@@ -128,32 +130,34 @@ def _figures(config: RunConfig, result: Result) -> list[tuple[str, str]]:
 
 def _health(result: Result) -> Rows:
     rows = [
-        ("source", f"{name}: {own['tokens']:,} tokens, {own['epochs']:.3g} epochs")
-        for name, own in result.sources.items()
+        ("source", f"{name}: {read['tokens']:,} tokens, {read['epochs']:.3g} epochs")
+        for name, read in result.sources.items()
     ]
     if result.expert_load_max is not None and not result.even_routing:
-        busiest = f"the busiest had {result.expert_load_max:.2f} times the mean load"
-        rows.append(("experts", f"in the last step {busiest}, and {result.experts_idle:.0%} had none"))
+        busiest = f"the busiest expert had {result.expert_load_max:.2f} times the mean load"
+        rows.append(
+            ("experts", f"in the last step {busiest}, and {result.experts_idle:.0%} of the experts had no tokens")
+        )
     if result.spikes:
         shown = ", ".join(f"{each['step']:,} ({each['action']})" for each in result.spikes[-_SPIKES_SHOWN:])
-        rows.append(("spikes", f"{'most lately ' if result.spikes[_SPIKES_SHOWN:] else ''}at step {shown}"))
+        rows.append(("spikes", f"{'most recently ' if result.spikes[_SPIKES_SHOWN:] else ''}at step {shown}"))
     return rows
 
 
-def _split(seconds: dict[str, float | None], *, alone: bool) -> str:
+def _step_time_shares(seconds: dict[str, float | None], *, alone: bool) -> str:
     known = {name: each for name, each in seconds.items() if each is not None}
     names = {} if alone or "communication" in known else {"compute": "compute and communication"}
     return ", ".join(f"{names.get(name, name)} {each / sum(known.values()):.1%}" for name, each in known.items())
 
 
 def plan_rows(plan: Plan) -> Rows:
-    """For the header of a launch. A rehearsal's own size is of no interest."""
+    """Returns the estimates for a run's header. A rehearsal gets none, since its miniature's size is of no interest."""
     if plan.config.rehearse:
         return []
     figures = record(plan)
     memory, speed = plan.memory, figures["speed"]
     capacity = f" of {memory.capacity_gib:,.1f}" if memory.capacity_gib else ""
-    pace = f", {pace_of(speed)}, {time_span(speed['run_seconds'])}" if speed else ""
+    pace = f", {pace_of(speed)} per device, {time_span(speed['run_seconds'])} in all" if speed else ""
     rows = [("estimate", f"{memory.total_gib:,.1f}{capacity} GiB per device{pace}"), *measurement_rows(figures)]
     rows += tuning_rows(tuning(plan))
     if runners_up := plan.layouts[1:3]:
@@ -161,16 +165,16 @@ def plan_rows(plan: Plan) -> Rows:
         others = [
             f"{describe_layout(each.config.parallelism)} ({each.relative_speed / best:.0%})" for each in runners_up
         ]
-        rows.append(("runners-up", f"{'; '.join(others)} of this layout's speed"))
+        rows.append(("next best", f"{'; '.join(others)}, as a share of this layout's speed"))
     return rows
 
 
 def tuning_rows(found: dict[str, Any] | None) -> Rows:
-    return [("tune=true", f"would make it an estimated {found['relative_speed'] - 1:.0%} faster")] if found else []
+    return [("tune=true", f"would make the run an estimated {found['relative_speed'] - 1:.0%} faster")] if found else []
 
 
 def measurement_rows(figures: dict[str, Any]) -> Rows:
-    """Which of a plan's figures rest on a measurement."""
+    """Returns the row that says which of a plan's figures are based on `task=measure`, if any are."""
     if not (basis := figures["measurement"]):
         return []
     resting = [name for name, key in (("memory", "sets_memory"), ("compute time", "sets_speed")) if basis[key]]
@@ -184,31 +188,33 @@ def measurement_rows(figures: dict[str, Any]) -> Rows:
 
 
 def outcome_rows(result: Result) -> Rows:
-    """For the closing summary."""
+    """Returns the summary's rows that compare the run with its plan and with the nearest published run."""
     if result.rehearsal or not result.plan or result.peak_memory_gib is None:
         return []
     planned = result.plan | (result.plan.get("speed") or {})
-    rows = [("planned", _against(planned, result))]
+    rows = [("estimate was", _beside_measured(planned, result))]
     return rows + published_rows(result.plan.get("nearest_published"), result)
 
 
 def published_rows(run: dict[str, Any] | None, result: Result | None = None) -> Rows:
-    """The nearest published run, and why its figures need not be ours."""
+    """Returns the rows that show the nearest published run, and why its figures may differ from this run's."""
     if not run:
         return []
     differences = [f"{key}={each['theirs']} (here {each['ours']})" for key, each in run["differences"].items()]
     doubts = [run["note"], run["is_inferred"] and "some settings are inferred"]
     doubts += [f"{', '.join(run['unstated'])} not stated"] if run["unstated"] else []
     rows = {
-        "published": f"{_against(run, result or Result())} per GPU",
+        "published": f"{_beside_measured(run, result or Result())} per GPU",
         "source": run["source"],
-        "it had": ", ".join(differences) or "the same settings, as far as they are known",
+        "its settings": ", ".join(differences) or "the same as this run's, as far as they are known",
         "caveat": "; ".join(filter(None, doubts)),
     }
     return [(label, text) for label, text in rows.items() if text]
 
 
-def _against(figures: dict[str, Any], result: Result) -> str:
+def _beside_measured(figures: dict[str, Any], result: Result) -> str:
+    """Formats estimated or published figures, each with the percentage by which this run's measurement differs."""
+
     def beside(text: str, figure: float, measured: float | None) -> str:
         return f"{text} (measured {measured / figure - 1:+.0%})" if measured else text
 
@@ -218,7 +224,7 @@ def _against(figures: dict[str, Any], result: Result) -> str:
     if speed := _rate(figures)[0]:
         shown.append(beside(pace_of(figures), speed, result.speed))
     if tflops := figures.get("tflops_per_device"):
-        shown.append(f"{tflops:,.0f} TFLOP/s by its own count")
+        shown.append(f"{tflops:,.0f} TFLOP/s as its source counts them")
     return ", ".join(shown) or "out of memory"
 
 
@@ -228,6 +234,7 @@ def _rate(figures: dict[str, Any]) -> tuple[float, str]:
 
 
 def pace_of(figures: dict[str, Any]) -> str:
+    """Formats the speed per device in a plan's or a published run's figures, with its unit."""
     speed, unit = _rate(figures)
     return f"{readable_speed(speed)} {unit}/s"
 

@@ -57,7 +57,7 @@ def test_a_run_with_the_same_settings_but_for_the_loss_is_the_nearest():
     found = done.json["nearest_published"]
     assert (found["tokens_per_second_per_device"], found["is_inferred"]) == (5376.5, False)
     assert found["differences"] == {"train.loss": {"theirs": "compiled", "ours": "fused"}}
-    assert "the fused loss, and none of those did" in done.stderr
+    assert "the fused loss, and none of the published runs did" in done.stderr
 
 
 def test_a_plan_gives_mfu_the_bubble_and_the_time_to_a_budget():

@@ -1,5 +1,5 @@
 # @package _global_
-# What AMD's deepseek_v3_16b recipes share. `benchmark` applies only to data=mock, from scratch.
+# The settings that AMD's deepseek_v3_16b recipes share. `benchmark` applies only to data=mock, from scratch.
 train:
   activation_checkpoint: none
 benchmark:

@@ -1,5 +1,5 @@
 # @package _global_
-# What AMD's llama3_70b recipes share. `benchmark` applies only to data=mock, from scratch.
+# The settings that AMD's llama3_70b recipes share. `benchmark` applies only to data=mock, from scratch.
 train:
   gc_every: 100
 benchmark:
