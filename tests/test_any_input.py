@@ -39,7 +39,7 @@ KEYS = sorted(keys.key_types().keys() - {"dry_run", "format", "data.path", "data
 
 @st.composite
 def fitting(draw):
-    """A value of the right type, so that most lists get past the schema."""
+    """Draws an override with a value of the right type, so that most lists of them get past the schema."""
     key = draw(st.sampled_from(KEYS))
     kinds = keys.alternatives(keys.type_of(key))
     words = [str(word) for kind in kinds for word in getattr(kind, "__args__", ()) if isinstance(word, str | int)]

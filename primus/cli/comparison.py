@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
-from primus.reports.comparison import Run, comparison_table, footnotes
+from primus.reports.comparison import ComparedRun, comparison_table, footnotes
 from primus.terminal import Output, aligned, style_of
 
 _FIRST_TO_GO = ("TFLOP/s", "peak GiB", "steps", "MFU", "scaling", "held out")
 _SHORT_NAME = 16
 
 
-def show_comparison(runs: Sequence[Run], output: Output) -> None:
+def show_comparison(runs: Sequence[ComparedRun], output: Output) -> None:
     """Shows each run on one line if that fits. Otherwise its settings, and a long name, get lines of their own."""
     table, width = comparison_table(runs), output.console.width
     if not runs[0].usual and _width(table.rows) <= width:

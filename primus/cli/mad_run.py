@@ -17,7 +17,6 @@ from primus.config.schema import Config, Request, RunConfig
 from primus.errors import Refusal
 from primus.hardware.detect import local_gpus
 from primus.hardware.match import describe, lacks_its_gpu
-from primus.jobs.claim import is_done
 from primus.jobs.run import makes_no_folder
 from primus.jobs.status import cancel
 from primus.launchers import Job
@@ -26,6 +25,7 @@ from primus.mad import perf
 from primus.mad.context import Context
 from primus.mad.image import BuildFailure, Built, Image, Manifest, image_for, write_manifest
 from primus.mad.recipes import Entry
+from primus.plan.continuation import is_done
 from primus.plan.estimate import Plan
 from primus.plugins import task_of
 from primus.reports.comparison import readable_speed

@@ -16,7 +16,7 @@ from primus.io.files import write_csv
 from primus.jobs.status import observe
 from primus.plan.published import nearest_published
 from primus.reports.baseline import Tolerance, Verdict, judge
-from primus.reports.comparison import Run, compare, write_summary
+from primus.reports.comparison import ComparedRun, compare, write_summary
 from primus.reports.page import html_table, write_page
 from primus.reports.report import write_report
 from primus.runs.folder import RunFolder, create_new, default_dir
@@ -46,7 +46,7 @@ def report(flags: argparse.Namespace) -> int:
 def report_runs(paths: Sequence[Path], flags: argparse.Namespace, output: Output) -> int:
     root, folders = Path(os.path.commonpath(paths)), [*{run: None for each in paths for run in find_runs(each)}]
     earlier = find_runs(_absolute(flags.baseline)) if flags.baseline else []
-    # The baseline's folder may lie inside a given one, or the reverse. A run is its reported baseline only as a last resort.
+    # The baseline may lie inside a given folder, or the reverse. A run is its own baseline only as a last resort.
     named, in_baseline = set(paths), set(earlier)
     folders = [each for each in folders if each not in in_baseline or each.path in named] or folders
     today = set(folders)
@@ -95,7 +95,7 @@ def _absolute(path: Path) -> Path:
     return Path(os.path.abspath(path.expanduser()))  # noqa: PTH100 (it removes `..`, and does not follow links)
 
 
-def _read(root: Path, folders: Sequence[RunFolder], *, mends: bool = True) -> list[Run]:
+def _read(root: Path, folders: Sequence[RunFolder], *, mends: bool = True) -> list[ComparedRun]:
     observed = observe(folders)
     runs = compare(root, [(seen.folder, seen.result) for seen in observed])
     for seen in observed:
@@ -105,19 +105,20 @@ def _read(root: Path, folders: Sequence[RunFolder], *, mends: bool = True) -> li
 
 
 def _verdicts(
-    runs: Sequence[Run], earlier: Sequence[RunFolder], tolerance: Tolerance, path: Path, *, expects_all: bool
+    runs: Sequence[ComparedRun], earlier: Sequence[RunFolder], tolerance: Tolerance, path: Path, *, expects_all: bool
 ) -> list[Verdict]:
     """Judges the runs against the baseline's, and writes nothing in the baseline's folders."""
     verdicts = judge(runs, _read(_absolute(path), earlier, mends=False), tolerance, expects_all=expects_all)
     if not any(each.is_compared for verdict in verdicts for each in verdict.findings):
         raise Refusal(
-            f"No run can be compared with the baseline {path}. For {verdicts[0].run}, {verdicts[0].findings[0].detail}. "
+            f"No run can be compared with the baseline {path}. "
+            f"For {verdicts[0].run}, {verdicts[0].findings[0].detail}. "
             "To see other runs side by side, give their folders without --baseline."
         )
     return verdicts
 
 
-def _published(runs: Sequence[Run]) -> dict[str, list[str]]:
+def _published(runs: Sequence[ComparedRun]) -> dict[str, list[str]]:
     timed = [run for run in runs if run.result.speed and run.has_config and not run.result.rehearsal]
     found = {run.name: published_rows(nearest_published(run.config), run.result) for run in timed}
     return {name: [f"{label}: {text}" for label, text in rows] for name, rows in found.items() if rows}

@@ -192,7 +192,7 @@ def outcome_rows(result: Result) -> Rows:
     if result.rehearsal or not result.plan or result.peak_memory_gib is None:
         return []
     planned = result.plan | (result.plan.get("speed") or {})
-    rows = [("estimate was", _beside_measured(planned, result))]
+    rows = [("planned", _beside_measured(planned, result))]
     return rows + published_rows(result.plan.get("nearest_published"), result)
 
 
@@ -216,7 +216,9 @@ def _beside_measured(figures: dict[str, Any], result: Result) -> str:
     """Formats estimated or published figures, each with the percentage by which this run's measurement differs."""
 
     def beside(text: str, figure: float, measured: float | None) -> str:
-        return f"{text} (measured {measured / figure - 1:+.0%})" if measured else text
+        if not measured:
+            return text
+        return f"{text} (this run: {abs(measured / figure - 1):.0%} {'less' if measured < figure else 'more'})"
 
     shown = []
     if memory := figures.get("peak_memory_gib"):

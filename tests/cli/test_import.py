@@ -1,4 +1,4 @@
-"""`import`. The settings are those of TorchTitan 0.2.2's `train_configs` and of AMD-AGI/Primus@fd1eeab's examples."""
+"""The `import` verb. The settings are those of TorchTitan 0.2.2's `train_configs` and of AMD-AGI/Primus@fd1eeab's examples."""
 
 import pytest
 import yaml
@@ -87,14 +87,14 @@ def test_amds_settings_import_to_our_recipe(recipe, framework, preset, overrides
     ],
     ids=["llama", "deepseek"],
 )
-def test_torchtitans_settings_import_to_our_models_own(text, ours, tmp_path):
+def test_torchtitans_settings_import_to_those_of_our_model(text, ours, tmp_path):
     (source := tmp_path / "theirs.TOML").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
     config, left = imported(source, "hw=mi300x")
     rest = "hw=mi300x recipe=none data=hub checkpoint.every=0 train.compile=false optimizer.warmup_steps=200"
     assert (differences(config, api.plan([*ours.split(), *rest.split()]).config), left) == (set(), {})
 
 
-def test_what_is_not_carried_is_listed_and_torchtitans_own_options_are_passed_on(tmp_path):
+def test_what_is_not_imported_is_listed_and_torchtitans_own_options_are_passed_on(tmp_path):
     more = "comm.trace_buf_size = 5\nmine.own = 1\nparallelism.disable_loss_parallel = true\ndebug.seed = -4\n"
     (source := tmp_path / "theirs.toml").write_text(LLAMA.replace('"op"', '"2"') + more)
     config, left = imported(source, "hw=mi300x")
@@ -104,7 +104,7 @@ def test_what_is_not_carried_is_listed_and_torchtitans_own_options_are_passed_on
     assert config.backend.overrides == native
 
 
-def test_megatrons_rarer_settings_are_carried_or_listed(tmp_path):
+def test_megatrons_rarer_settings_are_imported_or_listed(tmp_path):
     more = {"recompute_activations": True, "bf16": False, "tensor_model_parallel_size": 2, "sequence_parallel": False}
     config, left = imported(
         amd_file(tmp_path, "llama3.1_8B.yaml", AMD_MEGATRON | more | {"mock_data": False}, "megatron")

@@ -56,7 +56,7 @@ def test_draws_close_in_on_the_least_loss_or_the_highest_speed(metric, sign):
     assert statistics.median(map(off, points[20:])) < 0.75  # drawn at random, it would be 1.5
 
 
-def test_a_finite_space_is_drawn_once_over_and_a_range_leaves_out_its_end():
+def test_each_point_of_a_finite_space_is_drawn_once_and_a_range_leaves_out_its_end():
     points = draws("'seed=range(0, 6, 2)' 'train.steps=interval(4, 5)' 'train.compile=choice(true, false)'", 99, len)
     assert sorted(tuple(each.values()) for each in points) == [
         (seed, steps, compiles) for seed in (0, 2, 4) for steps in (4, 5) for compiles in (False, True)
@@ -65,7 +65,7 @@ def test_a_finite_space_is_drawn_once_over_and_a_range_leaves_out_its_end():
 
 @pytest.fixture(scope="module")
 def searched(tmp_path_factory):
-    """Trial 1 diverges, trial 4 learns nothing, and each waits at its step 13 to be told to stop."""
+    """Runs a search in which trial 1 diverges and trial 4 learns nothing. Both wait at step 13 to be told to stop."""
     folder = tmp_path_factory.mktemp("search")
     (folder / "hook.py").write_text(HOOK.format(cases={"1": 30, "4": 0}))
     (folder / "text.txt").write_text("abcdefg " * 5000)
@@ -76,7 +76,7 @@ def searched(tmp_path_factory):
 
 
 @pytest.mark.slow
-def test_hopeless_trials_are_stopped_and_refused_points_are_no_trials(searched):
+def test_hopeless_trials_are_stopped_and_refused_points_do_not_count_as_trials(searched):
     root, _, _ = searched
     found = record(root)
     assert [each["outcome"] for each in found["trials"]] == ["completed", "pruned", "completed", "completed", "pruned"]
@@ -87,7 +87,7 @@ def test_hopeless_trials_are_stopped_and_refused_points_are_no_trials(searched):
 
 
 @pytest.mark.slow
-def test_it_ends_with_a_command_that_gives_the_best_run_again(searched, tmp_path):
+def test_a_search_ends_with_a_command_that_repeats_the_best_run(searched, tmp_path):
     root, _, done = searched
     best = min((result(root / number) for number in "023"), key=lambda each: each["final_loss"])
     program, *words = shlex.split(done.stdout.splitlines()[-1])
@@ -96,7 +96,7 @@ def test_it_ends_with_a_command_that_gives_the_best_run_again(searched, tmp_path
 
 
 @pytest.mark.slow
-def test_run_again_it_adds_only_the_trials_that_are_lacking_and_refuses_another_space(searched):
+def test_a_repeated_search_adds_only_the_missing_trials_and_refuses_another_space(searched):
     root, line, _ = searched
     before = snapshot(root / "0"), snapshot(root / "4")
     succeed(line)
@@ -110,7 +110,7 @@ def test_run_again_it_adds_only_the_trials_that_are_lacking_and_refuses_another_
 
 @pytest.mark.slow
 @pytest.mark.thorough
-def test_an_experiments_search_passes_over_what_its_data_refuses_and_keeps_its_variables_and_files(
+def test_an_experiments_search_skips_points_that_its_data_refuses_and_keeps_its_variables_and_files(
     tmp_path, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)

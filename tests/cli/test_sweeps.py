@@ -16,7 +16,7 @@ NAME = "=1+1 <script>$x^$</script>"
 
 
 @pytest.mark.parametrize("name", sweep_files(Catalog()))
-def test_every_point_of_a_shipped_sweep_composes_and_settles(name):
+def test_every_point_of_a_shipped_sweep_composes_and_resolves(name):
     hw = "" if name in ("amd", "demo") else "hw=mi355x"
     points = succeed(f"-m sweep={name} {hw} dry_run=true format=json").json
     assert len(points) >= (2 if name == "wan" else 3)
@@ -63,7 +63,7 @@ def test_a_failing_or_impossible_point_does_not_stop_the_others(sweep):
 
 
 @pytest.mark.slow
-def test_run_again_with_a_value_added_it_does_only_the_new_point(sweep):
+def test_a_sweep_repeated_with_a_value_added_runs_only_the_new_point(sweep):
     folder, _, second, before = sweep
     assert second.status == 0
     assert [each["run_dir"] for each in second.json] == [str(folder / "2"), str(folder / "3")]
@@ -72,7 +72,7 @@ def test_run_again_with_a_value_added_it_does_only_the_new_point(sweep):
 
 
 @pytest.mark.slow
-def test_a_point_is_known_by_what_decides_its_figures_however_that_is_spelt(sweep, tmp_path):
+def test_a_point_is_known_by_what_decides_its_figures_however_that_is_typed(sweep, tmp_path):
     folder = shutil.copytree(sweep[0], tmp_path / "sweep")
     (tmp_path / "mine.yaml").write_text("seed: 1\noptimizer: {beta1: 9e-1}\n")
     for same in ("seed=1 train.timeout_seconds=3600 checkpoint.keep=5", f"+experiment={tmp_path}/mine.yaml"):

@@ -88,7 +88,7 @@ def test_a_bad_site_file_is_named(content, expected, tmp_path, monkeypatch):
     assert "site.yaml" in done.stderr
 
 
-def test_a_users_folder_adds_options_and_replaces_ours(tmp_path):
+def test_a_users_folder_adds_options_and_replaces_shipped_ones(tmp_path):
     for name, content in {
         "model/mine": "# @package _global_\ndefaults: [llama3_8b, _self_]\nmodel: {n_layers: 3}\n",
         "parallelism/fsdp_tp": "tp: 4\n",
@@ -141,7 +141,7 @@ def test_a_site_file_that_changes_what_is_trained_applies_with_a_warning(tmp_pat
     assert "trains: lora.rank=4. To leave a key out of this run, add '~lora.rank'" in lora.notes[0]
 
 
-def test_a_stored_run_with_a_secret_in_it_opens_and_passes_it_no_further(tmp_path):
+def test_a_stored_run_with_a_secret_in_it_opens_and_its_shareable_copy_lacks_the_secret(tmp_path):
     RunFolder(tmp_path).write_config(updated(request().config, {"env.DB_PASS": "s3cret", "env.MODE": "fast"}))
     resumed = recompose(RunFolder(tmp_path).read_config(), ["train.steps=5"]).config
     assert (resumed.env["DB_PASS"], shareable(resumed).env) == ("s3cret", {"MODE": "fast"})

@@ -15,7 +15,7 @@ def test_every_key_of_the_schema_has_one_tag():
     ("key", "effect"),
     [("launcher.sbatch.comment", NOTHING), ("launcher", NOTHING), ("env.NCCL_ALGO", WORK), ("seed", SAMPLES)],
 )
-def test_a_name_in_an_open_map_has_the_maps_tag_and_a_group_its_options(key, effect):
+def test_a_name_in_an_open_map_has_the_maps_tag_and_a_group_has_the_tag_of_its_name(key, effect):
     assert keys.effect_of(key) == effect
 
 

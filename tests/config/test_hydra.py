@@ -122,7 +122,7 @@ def test_a_shipped_experiment_plans(name):
     assert (plan.fits, plan.config.run.name) == (True, name)
 
 
-def test_a_primary_config_is_under_its_experiment_and_a_printed_config_is_one(composed, tmp_path):
+def test_an_experiment_beats_the_primary_config_and_a_printed_config_can_be_read_back(composed, tmp_path):
     config = composed(config_name="mine")
     assert (config.seed, config.train.gc_every, config.train.steps) == (5, 9, 7)
     printed = succeed("model=deepseek_v3_16b hw=mi355x precision=fp8 +env.A=010 --cfg job").stdout
@@ -169,7 +169,7 @@ def test_interpolations_resolve_in_files_names_and_paths_after_every_override(co
     assert (config.train.compile, config.env) == (True, {"A": "someone/${B:-c}"})
 
 
-def test_a_sweep_has_one_now_and_a_resume_resolves_only_what_is_typed():
+def test_a_sweeps_runs_share_one_timestamp_and_a_resume_resolves_only_what_is_typed():
     points = api.compose_sweep(["hw=cpu", "seed=1,2,3", "run.dir=runs/${now:%f}"])
     assert len({each.config.run.dir for each in points}) == 1
     saved = api.compose(["hw=cpu", "seed=4", r"run.name=\${seed}"]).config
@@ -201,7 +201,7 @@ def test_no_secret_is_resolved_or_shown(word, monkeypatch):
     assert (done.status, "MY_TOKEN looks like a secret" in done.stderr, "opensesame" in done.text) == (2, True, False)
 
 
-def test_submitits_keys_give_the_batch_script_that_ours_do(tmp_path):
+def test_submitits_keys_reach_the_batch_script(tmp_path):
     theirs = {"partition": "p", "timeout_min": 90, "mem_gb": 64, "nodes": 2, "gpus_per_node": 4, "tasks_per_node": 1}
     theirs |= {"comment": "hi", "signal_delay_s": 60, "name": "job", "additional_parameters.mail-type": "END"}
     words = ["hydra/launcher=submitit_slurm", *(f"hydra.launcher.{name}={value}" for name, value in theirs.items())]
@@ -212,7 +212,7 @@ def test_submitits_keys_give_the_batch_script_that_ours_do(tmp_path):
     assert str(tmp_path) in script
 
 
-def test_a_launcher_of_ones_own_and_hydras_folders(composed, conf):
+def test_a_users_hydra_launcher_file_and_hydras_folder_keys_apply(composed, conf):
     launcher = composed("hw=mi300x", "hydra.launcher.partition=small", "hydra/launcher=cluster").launcher
     assert (launcher.name, launcher.partition, launcher.time) == ("slurm", "small", "30")
     assert launcher.setup == ("export A=a B=${B}",)
@@ -253,7 +253,7 @@ def test_a_launcher_of_ones_own_and_hydras_folders(composed, conf):
         ("tensor_model_parallel_size=2", "Megatron's name. Use parallelism.tp."),
     ],
 )
-def test_a_habit_that_cannot_work_is_refused_with_the_way_out(line, expected, conf):
+def test_a_hydra_habit_that_cannot_work_is_refused_with_the_way_out(line, expected, conf):
     done = primus(f"-cd {conf} hw=cpu {line} dry_run=true")
     assert (done.status, expected in done.stderr) == (2, True), done.stderr
 
@@ -292,5 +292,5 @@ def test_bash_completes_with_hydras_script_and_runs_nothing_in_a_files_name(tmp_
     assert not (tmp_path / "ran").exists()
 
 
-def test_an_experiment_is_kept_with_the_run_and_yaml_of_it_is_plain(conf):
+def test_the_printed_config_is_plain_yaml_and_names_its_experiment(conf):
     assert yaml.safe_load(succeed(f"-cd {conf} +experiment=base --cfg job").stdout)["experiment"] == "base"

@@ -75,12 +75,12 @@ def test_what_holds_no_secret_is_taken_and_shown(value):
 
 
 @pytest.mark.parametrize("key", ["model", "checkpoint.init_from", "run.name", "launcher", "+plugins.mine.url", "nodes"])
-def test_no_key_takes_or_repeats_such_a_url(key):
+def test_no_key_takes_or_repeats_a_url_with_a_secret(key):
     done = primus(["hw=cpu", f"{key}='{IN_URLS[1]}'", "--cfg", "job"])
     assert (done.status, SECRET in done.text) == (2, False)
 
 
-def test_an_option_is_a_secret_by_its_name_and_a_prompt_by_no_word_in_it():
+def test_an_options_name_can_mark_a_secret_and_a_prompts_words_cannot():
     with pytest.raises(Refusal, match="api_key seems to hold a secret"):
         api.compose(["hw=cpu", f"+plugins.mine.api_key={SECRET}"])
     api.compose(["hw=cpu", "+data.template_kwargs.eos_token=end", "generate.prompt='My password=swordfish. Why?'"])
@@ -119,6 +119,6 @@ def test_object_storage_is_refused_as_such(line, tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
-def test_the_library_refuses_it_too(tmp_path):
+def test_the_python_api_refuses_object_storage_too(tmp_path):
     with pytest.raises(Refusal, match="s3:// is object storage"):
         api.compose_branch(tmp_path, to="s3://bucket/branch")

@@ -21,7 +21,7 @@ def test_the_median_errors_are_within_what_a_plan_states(compared):
     assert planner.median_error([each.speed_error for each in compared]) <= MEDIAN_SPEED_ERROR <= 0.15
 
 
-def test_the_run_that_ran_out_of_memory_is_called_so(compared):
+def test_the_run_that_ran_out_of_memory_is_estimated_not_to_fit(compared):
     assert [each.memory.fits for each in compared if each.run.out_of_memory] == [False]
 
 
