@@ -1,4 +1,4 @@
-"""The base class of data sources, and the loader that one gives each rank."""
+"""The base class of data sources."""
 
 from __future__ import annotations
 
@@ -21,148 +21,174 @@ if TYPE_CHECKING:  # a launch that reads no text never waits for numpy
     from primus.data.text.parts import Part
 
 OnProgress = Callable[[int, int], None]
+"""A function that is called with the bytes done and the bytes in all, while files are tokenised."""
 
 TRAINED_LR_FACTOR = 0.1
+"""The default learning rate for trained weights, as a fraction of the model's rate for pretraining."""
 
 
 class Limit(NamedTuple):
-    """The longest that a sample can be."""
+    """The greatest length that a sample can have."""
 
     tokens: int
     advice: str
-    """Why it cannot be longer, and what would help. Another way out follows it, after an "or"."""
+    """Why a sample cannot be longer, and what would help. A message continues it with "; or" and another way out."""
 
 
 @dataclass(frozen=True)
 class DataSummary:
-    """The counts are those of `data.path`, including what `data.holdout` takes from it."""
+    """What prepared data holds. The counts are those of `data.path`, including what `data.holdout` takes from it."""
 
     files: int
     documents: int
     tokens: int
     samples: int
-    """Training samples in one pass over every source."""
+    """The training samples in one pass over every source."""
     held_out_samples: int
-    """How many there are; an evaluation takes at most `eval.samples`."""
+    """The samples that are set apart for evaluation, which uses at most `eval.samples` of them."""
     cache_dirs: tuple[str, ...]
     notes: tuple[str, ...]
-    """What the user should be told."""
+    """Sentences to show to the user."""
     left_out: tuple[str, ...] = ()
-    """Every file that was found and not used, and every conversation."""
+    """Every file and every conversation that was found and not used."""
     trained_tokens: int | None = None
-    """Of chats, in which only some count in the loss."""
+    """The tokens that count in the loss. It is None where all of them do."""
     padding: float | None = None
-    """The share of the training samples that no conversation fills."""
+    """The fraction of the training samples that no conversation fills."""
     examples: tuple[tuple[tuple[str, bool], ...], ...] = ()
-    """A few conversations, as runs of text that are each trained on or not."""
+    """A few conversations, each as pieces of text with whether the piece is trained on."""
 
 
 class DataSource:
-    """Where samples come from. The simplest has a `name` and `sample`, and gets resuming and evaluation for free."""
+    """A kind of data, which `data.kind` names. One instance serves every run.
+
+    The simplest source has a `name` and a `sample` method, and gets batching, evaluation and resuming from this class.
+    A source that needs more overrides `corpus` or `loader`.
+    """
 
     name: str
     modality: str | None = "language"
-    """That of the models that it can feed; None for any."""
+    """The modality of the models that the source can feed, or None if it can feed any."""
     keys: tuple[str, ...] = ()
-    """Those of `OWN_KEYS` that it reads. The others are refused."""
+    """The keys of `settings.OWN_KEYS` that the source reads. A run that sets one of the others is refused."""
     is_synthetic = False
     """Whether the samples are made up, so that a run is a benchmark and keeps no checkpoint by default."""
     holds_out = False
-    """Whether `data.holdout` sets a share of it apart for evaluation."""
+    """Whether `data.holdout` sets a fraction of the data apart for evaluation."""
     preprocesses_on: Literal["host", "ranks"] | None = None
-    """Where `task=preprocess` fills its cache, if it has one."""
+    """Where `task=preprocess` fills the source's cache, or None if it has no cache."""
     opens_on_rank_0 = False
-    """Whether the other ranks wait for its `look_up`, though it has no cache to fill."""
+    """Whether the other ranks wait for rank 0's `look_up` even though there is no cache to fill."""
     tokenises_by_file = False
-    """Whether it has `missing_parts`, which cores and nodes can share out."""
+    """Whether the source implements `missing_parts`, so that cores and nodes can divide the tokenising."""
     packs = False
     """Whether a sample is whole documents and padding, of which only some tokens count in the loss."""
     objective: str | None = None
-    """What it is trained by, if not by the model family's own."""
+    """The name of the objective that the source is trained by, or None for the model family's."""
     defaults: Mapping[str, Any] = {}
-    """Keys that suit it. They beat the model's and the recipe's, and give way to the user's."""
+    """Default values of config keys for this source. They override the model's and the recipe's, but not the user's."""
 
     def locate(self, path: str) -> str:
-        """An entry of `data.path`, as found from any working folder."""
+        """Returns an entry of `data.path` in a form that does not depend on the working folder."""
         return absolute_pattern(path)
 
     def check(self, config: RunConfig, *, offline: bool) -> None:
-        """Refuses data that cannot work, quickly. With `offline`, what only the network could tell is left out."""
+        """Refuses data that cannot work, quickly. With `offline`, it skips the checks that need the network."""
 
     def unchecked(self, config: RunConfig) -> list[str]:
-        """What an offline `check` had to leave out."""
+        """Returns the names of what an offline `check` could not check."""
         return []
 
     def notes(self, config: RunConfig) -> list[str]:
-        """What a dry run should say about the files."""
+        """Returns sentences about the files for a dry run to show."""
         return []
 
     def inputs(self, config: RunConfig) -> list[str | None]:
-        """The paths and globs that a container must see."""
+        """Returns the paths and globs that must be visible inside a container."""
         data = config.data
         return [*listed(data.path or ()), data.eval_path, data.tokenizer]
 
     def knows_tokenizer(self, data: Data) -> bool:
-        """Whether `data.tokenizer` is the one that gave its ids."""
+        """Returns whether `data.tokenizer` is known to be the tokenizer that gave the source's ids."""
         return True
 
     def missing_parts(self, config: Config) -> list[Part]:
-        """What `prepare` would have to tokenise."""
+        """Returns the parts of the data that `prepare` would have to tokenise."""
         return []
 
     def look_up(self, config: Config) -> None:
-        """On rank 0, makes those of the ranks' `looked_up_once` calls that `prepare` does not."""
+        """Makes, on rank 0, the `looked_up_once` calls that the ranks will need and that `prepare` does not make."""
 
     def prepare(self, config: Config, on_progress: OnProgress) -> DataSummary | None:
-        """Fills its cache, without torch. It is called before a run starts, and again by the ranks."""
+        """Fills the source's cache, without importing torch, and returns a summary of the data if it has one.
+
+        It is called before a run starts, and again by the ranks. It calls `on_progress` only while it tokenises.
+        """
         return None
 
     def learning_rate(self, config: RunConfig) -> float:
-        """The default peak for weights that are already trained."""
-        # The rate that pretraining ends at: its peak would undo what they have learnt. An adapter starts from nothing.
+        """Returns the default peak learning rate for a run that starts from trained weights."""
+        # Pretraining ends at about this rate, and its peak would undo what the weights have learnt. An adapter starts
+        # from nothing, so it takes the peak.
         return config.optimizer.lr * (1 if config.lora.rank else TRAINED_LR_FACTOR)
 
     def fitted_seq_len(self, config: RunConfig, limit: Callable[[], Limit], on_progress: OnProgress) -> int:
-        """Returns what `train.seq_len` becomes, unless it is given. It may fill the cache.
+        """Returns the `train.seq_len` that suits the data, for a run that gives none. It may fill the cache.
 
-        `limit` gives the most tokens that the model's context and the memory allow.
+        `limit` returns the most tokens that the model's context and the memory allow.
         """
         return config.train.seq_len
 
     def prompts(self, config: RunConfig) -> list[Any]:
-        """A few, for `generate.every` without any of the user's: each a text, or a conversation up to an answer."""
+        """Returns a few prompts for `generate.every` to use if the user gives none.
+
+        Each is a text, or a conversation that is rendered up to its first answer.
+        """
         return []
 
     def check_unchanged(self, config: RunConfig, trained: Data, fingerprint: str) -> None:
-        """Refuses a resume on data that is certain to differ from the checkpoint's. The ranks compare it in full."""
+        """Refuses a resume, before it is launched, on data that is certain to differ from the checkpoint's.
+
+        `trained` and `fingerprint` are the checkpoint's settings and its data's fingerprint. This check may miss a
+        change, since the loader compares the data in full.
+        """
 
     def would_hold_out_seen(self, config: RunConfig, parent: RunConfig, position: dict[str, Any]) -> bool:
-        """Returns whether a branch would hold out data that its parent, which stood at `position`, has trained on."""
+        """Returns whether a branch would hold out data that its parent, which stopped at `position`, trained on."""
         return False
 
     def sample(self, config: RunConfig, index: int, *, held_out: bool) -> Tokens:
-        """`train.seq_len + 1` token ids that depend on the config and the index alone, for any index from 0."""
+        """Returns `train.seq_len + 1` token ids.
+
+        They must depend only on the arguments, and exist for any index from 0.
+        """
         raise NotImplementedError(f"The data source {self.name} needs a method named sample, corpus or loader.")
 
     def fingerprint(self, config: RunConfig) -> str:
-        """Changes when the samples do, so that such a resume is refused."""
+        """Returns a text that changes whenever the samples do. A resume with another fingerprint is refused."""
         return self.name
 
     def corpus(self, config: RunConfig) -> Corpus:
+        """Returns the training and held-out samples as functions of their number."""
         from primus.data.loaders.indexed import Corpus
 
-        own = {f"plugins.{key}": value for key, value in config.plugins.items() if key.startswith(f"{self.name}.")}
-        identity = identify(config, self.fingerprint(config), {"model.vocab_size": config.model.vocab_size} | own)
+        plugin_keys = {
+            f"plugins.{key}": value for key, value in config.plugins.items() if key.startswith(f"{self.name}.")
+        }
+        identity = identify(
+            config, self.fingerprint(config), {"model.vocab_size": config.model.vocab_size} | plugin_keys
+        )
         training, held_out = (partial(self.sample, config, held_out=each) for each in (False, True))
         return Corpus(training, held_out, config.eval.samples, identity)
 
     def loader(self, config: RunConfig, dp_rank: int) -> Loader:
+        """Returns the loader of one data-parallel rank."""
         from primus.data.loaders.indexed import IndexedLoader
 
         return IndexedLoader(config, dp_rank, self.corpus(config))
 
     def every_batch(self, config: RunConfig, dp_rank: int) -> Sequence[Callable[[], Any]] | None:
-        """What makes each of this rank's batches of one pass over the data; None if it has no end."""
+        """Returns a function for each of this rank's batches in one pass over the data, or None for endless data."""
         return None
 
 

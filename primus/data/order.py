@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from fractions import Fraction
 
 ROUNDS = 6
-"""Any change to the permutation gives other samples to the runs that resume."""
+"""The rounds of the Feistel network. Any change to the permutation would give other samples to runs that resume."""
 
 
 def shuffled(index: int, count: int, key: object, *, inverse: bool = False) -> int:
-    """Item `index` of a permutation of `range(count)`, which `key`'s text decides; or the place of that item.
+    """Returns item `index` of a permutation of `range(count)`, or with `inverse` the place at which `index` stands.
 
-    A Feistel network permutes the numbers below the next power of 4. Applying it again until the result
-    is below `count` ("cycle walking") leaves a permutation of those.
+    `str(key)` decides the permutation. A Feistel network permutes the numbers below the next power of 4. Applying it
+    again until the result is below `count` ("cycle walking") gives a permutation of `range(count)`.
     """
     half_bits, name = ((count - 1).bit_length() + 1) // 2, str(key)
     mask = (1 << half_bits) - 1
@@ -35,15 +35,15 @@ def _scrambled(key: str, round_number: int, half: int) -> int:
 
 
 def shares_of_the_rest(weights: Sequence[float]) -> list[Fraction]:
-    """Each weight as a share of itself and those after it: the form that `mixed` takes."""
+    """Returns each weight divided by the sum of itself and the later weights, which is the form that `mixed` takes."""
     exact = [Fraction(str(weight)) for weight in weights]
     return [weight / sum(exact[number:]) for number, weight in enumerate(exact)]
 
 
 def mixed(index: int, shares: Sequence[Fraction]) -> tuple[int, int]:
-    """The source that sample `index` comes from, and how many that source has given before.
+    """Returns the source that sample `index` of a mix comes from, and how many samples that source has given before.
 
-    Each source takes its share, evenly spaced, of the places that those before it have left.
+    Each source takes its share, evenly spaced, of the places that the sources before it have left free.
     """
     for source, share in enumerate(shares[:-1]):
         taken = math.floor(index * share)
@@ -53,8 +53,8 @@ def mixed(index: int, shares: Sequence[Fraction]) -> tuple[int, int]:
     return len(shares) - 1, index
 
 
-def given_before(index: int, shares: Sequence[Fraction]) -> list[int]:
-    """By each source."""
+def counts_before(index: int, shares: Sequence[Fraction]) -> list[int]:
+    """Returns how many of the first `index` samples of a mix come from each source."""
     counts = []
     for share in shares:
         counts.append(math.floor(index * share))

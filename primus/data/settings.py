@@ -9,6 +9,7 @@ from primus.errors import Refusal
 from primus.plugins import find, source_of
 
 CHAT_TEMPLATES = ("chatml", "plain", "raw")
+"""The names of the built-in chat templates."""
 _BUILT_IN = ("text", "tokens", "hub", "chat", "video")
 
 OWN_KEYS = (
@@ -19,7 +20,7 @@ OWN_KEYS = (
 
 
 def absolute_paths(config: Config) -> Config:
-    """The same data, found from any working folder. Names on the Hugging Face Hub stay as they are."""
+    """Returns the config with its data's paths made absolute. Names on the Hugging Face Hub stay as they are."""
     data, template = config.data, config.data.chat_template
     paths = tuple(map(source_of(config).locate, listed(data.path or ())))
     locate_held_out = source_of(config).locate if source_of(config).tokenises_by_file else absolute_pattern
@@ -34,6 +35,7 @@ def absolute_paths(config: Config) -> Config:
 
 
 def check_data(config: RunConfig, *, offline: bool) -> None:
+    """Refuses a key of `data` that the run's source does not read, and then runs the source's own check."""
     source = source_of(config)
     for key in OWN_KEYS:
         if key not in source.keys and getattr(config.data, key) != getattr(Data, key):

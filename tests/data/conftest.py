@@ -1,5 +1,6 @@
 """Configs, files and tokenizers for the data tests."""
 
+import functools
 import json
 from pathlib import Path
 from types import SimpleNamespace
@@ -15,6 +16,7 @@ from primus.data.base import open_loader
 from primus.data.text.prepare import prepare_texts
 from primus.data.text.sources import training_sources
 from primus.worker.startup.convert_tokenizer import convert_tokenizer
+from tests.support.chats import published_templates, write_tokenizer_for
 
 
 @pytest.fixture
@@ -24,7 +26,7 @@ def token_cache(tmp_path):
 
 @pytest.fixture
 def configure(token_cache):
-    """A settled config; keywords that are not named here are keys of `data`."""
+    """Returns a resolved config. Keywords that are not named here are keys of `data`."""
 
     def configure(path=None, *, dp=1, local=2, accum=1, seq_len=8, seed=0, vocab=512, every=0, samples=64, **data):
         if path:
@@ -64,7 +66,7 @@ def tokens_of(configure):
 
 
 class Job:
-    """Every data-parallel rank of a run. Samples come back as tuples of `seq_len + 1` tokens."""
+    """The loaders of every data-parallel rank of a run. Samples come back as tuples of `seq_len + 1` tokens."""
 
     def __init__(self, config):
         self.loaders = [open_loader(config, rank) for rank in range(config.parallelism.dp)]
@@ -109,7 +111,7 @@ def job(configure):
 
 @pytest.fixture
 def converting_here(monkeypatch):
-    """Tokenizers are converted by this process's transformers, which spares each an import. Lists their folders."""
+    """Converts tokenizers in this process, which spares each an import of transformers, and lists their folders."""
     converted = []
 
     def run(command, **_):
@@ -124,7 +126,7 @@ def converting_here(monkeypatch):
 
 @pytest.fixture
 def word_tokenizer(tmp_path):
-    """A tokenizer in which the word `w7` has the id 7, followed by `<s>` and `</s>`."""
+    """Writes a tokenizer in which the word `w7` has the id 7, and `<s>` and `</s>` come after the words."""
     from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
     def word_tokenizer(words, name="words", **settings):
@@ -142,3 +144,14 @@ def word_tokenizer(tmp_path):
         return str(folder)
 
     return word_tokenizer
+
+
+@pytest.fixture(scope="session")
+def published(tmp_path_factory):
+    """Gives the folder of a tokenizer with one of TRL's templates."""
+
+    @functools.cache
+    def folder(name):
+        return write_tokenizer_for(tmp_path_factory.mktemp(name), published_templates()[name])
+
+    return folder

@@ -72,7 +72,7 @@ def template(style, *, with_markers=False):
 
 
 def write_chat_tokenizer(folder, style="chatml"):
-    """A token for each byte, and one for a space with an `a`, which spans the start of some answers."""
+    """Makes a token for each byte, and one for a space with an `a`, which spans the start of some answers."""
     vocabulary = {letter: number for number, letter in enumerate([*sorted(pre_tokenizers.ByteLevel.alphabet()), "Ġa"])}
     engine = Tokenizer(models.BPE(vocabulary, [("Ġ", "a")]))
     engine.pre_tokenizer, engine.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
@@ -115,7 +115,7 @@ def read_lines(path):
 
 
 def marked_by_transformers(tokenizer, style, messages, **options):
-    """The ids and the trained ones, from the template's markers, up to the last trained one."""
+    """Returns the ids up to the last trained one, and which are trained according to the template's markers."""
     options |= {"chat_template": template(style, with_markers=True), "return_assistant_tokens_mask": True}
     found = tokenizer.apply_chat_template(messages, return_dict=True, **options)
     end = len(found["assistant_masks"]) - found["assistant_masks"][::-1].index(1)
@@ -124,13 +124,13 @@ def marked_by_transformers(tokenizer, style, messages, **options):
 
 @functools.cache
 def published_templates():
-    """Every chat template that TRL ships, by its name."""
+    """Returns every chat template that TRL ships, by its name."""
     folder = Path(importlib.util.find_spec("trl").origin).with_name("chat_templates")
     return {file.stem: file.read_text() for file in sorted(folder.glob("*.jinja"))}
 
 
 def write_tokenizer_for(folder, text, eos="<end>", *, as_its_own=True):
-    """A tokenizer of bytes with a special token for each that a template spells."""
+    """Makes a tokenizer of bytes, with each special token that occurs in a template."""
     spelt = re.findall(r"<\|[\w.]+\|?>|<\w+\|>|<\uff5c[^<>\s]+\uff5c>|<(?:start|end)_of_\w+>|</s>", text)
     engine = Tokenizer.from_file(str(write_chat_tokenizer(folder, None) / "tokenizer.json"))
     engine.add_special_tokens([eos, *spelt])
@@ -150,7 +150,7 @@ def bot(text, **fields):
 
 
 def texts_of(folder, record, *, train_on="assistant", **settings):
-    """Each text that a record becomes under the folder's tokenizer, with what is trained on in [[brackets]]."""
+    """Returns each text that a record becomes under the folder's tokenizer, with the trained parts in [[brackets]]."""
     from primus.config.schema.training import Data
     from primus.data.chat.encoding import Encoder, Tally
     from primus.data.chat.template import template_text

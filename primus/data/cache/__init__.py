@@ -1,1 +1,1 @@
-"""The token cache: how it is filled, stored and read."""
+"""The token cache on disk: how its folders are written, checked and read."""

@@ -1,6 +1,7 @@
-"""Reads a pair of Megatron's files through once: checks the index, and hashes the ids and the documents.
+"""Hashes the ids and documents in a pair of Megatron's files, and checks the index on the way.
 
-The hash is remembered for as long as both files keep their size and times. It does not depend on the ids' width.
+That reads both files in full, so the hash is remembered for as long as they keep their sizes and times. It does not
+depend on how many bytes an id takes.
 """
 
 import contextlib
@@ -21,7 +22,7 @@ from primus.data.cache.store import joined_hash
 from primus.data.readers.discovery import Source
 from primus.data.readers.files import INDEXED, stamp, unreadable
 from primus.data.readers.lookups import looked_up_once
-from primus.data.readers.megatron import IndexedShard, described
+from primus.data.readers.megatron import IndexedShard, read_header
 from primus.data.readers.megatron_index import Tables, check_index
 from primus.data.versions import rules_of
 from primus.io.files import write_atomically
@@ -31,22 +32,24 @@ _CHUNK_TOKENS = 2**22
 _READERS, _CHUNKS_AT_ONCE = 4, 16
 
 
-def unread_files(data: Data, source: Source) -> list[Path]:
-    return [file for file in source.files if source.is_indexed and not os.path.exists(_record(data, file))]  # noqa: PTH110
+def unhashed_files(data: Data, source: Source) -> list[Path]:
+    """Returns the source's `.bin` files for which no hash is remembered."""
+    return [file for file in source.files if source.is_indexed and not os.path.exists(_hash_file(data, file))]  # noqa: PTH110
 
 
 @looked_up_once
-def contents_of(data: Data, source: Source) -> str:
-    return joined_hash(read_through(data, file, lambda _: None) for file in source.files)
+def content_hash(data: Data, source: Source) -> str:
+    """Returns one hash of all that a source's Megatron files hold."""
+    return joined_hash(hash_megatron_file(data, file, lambda _: None) for file in source.files)
 
 
-def read_through(data: Data, file: Path, on_bytes_read: Callable[[int], None]) -> str:
-    """Returns the hash of a `.bin` file and its index."""
-    record = _record(data, file)
+def hash_megatron_file(data: Data, file: Path, on_bytes_read: Callable[[int], None]) -> str:
+    """Returns the hash of a `.bin` file and its index, and reads them only if it is not remembered."""
+    remembered = _hash_file(data, file)
     with contextlib.suppress(OSError):
-        return record.read_text()
+        return remembered.read_text()
     try:
-        shard, digest = described(file), hashlib.sha256()
+        shard, digest = read_header(file), hashlib.sha256()
         if rules_of(data).checks_token_files:
             check_index(shard)
         for numbers in Tables(shard).lengths_and_documents():
@@ -55,19 +58,24 @@ def read_through(data: Data, file: Path, on_bytes_read: Callable[[int], None]) -
             digest.update(chunk)
     except OSError as error:
         raise unreadable(error.filename or file, error) from None
-    with contextlib.suppress(OSError):  # the record only saves time
-        record.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(record, digest.hexdigest())
+    with contextlib.suppress(OSError):  # remembering the hash only saves time
+        remembered.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(remembered, digest.hexdigest())
     return digest.hexdigest()
 
 
-def _record(data: Data, file: Path) -> Path:
+def _hash_file(data: Data, file: Path) -> Path:
+    """Returns the file in which the hash of a `.bin` file is remembered."""
     key = [stamp(file.with_suffix(suffix).resolve()) for suffix in INDEXED]
     name = hashlib.sha256(json.dumps([key, rules_of(data).checks_token_files]).encode()).hexdigest()
     return Path(data.cache_dir or user_cache()) / "digests" / name
 
 
 def _chunk_hashes(shard: IndexedShard, on_bytes_read: Callable[[int], None]) -> Iterator[bytes]:
+    """Yields the hash of each chunk of ids.
+
+    Several chunks are read at once, and holes in a sparse file are not read.
+    """
     width = np.dtype(shard.dtype).itemsize
     size, total = _CHUNK_TOKENS * width, shard.tokens * width
     with shard.file.open("rb", buffering=0) as file, ThreadPoolExecutor(_READERS) as readers:

@@ -1,4 +1,4 @@
-"""Files of token ids, read end to end as one run of tokens. None is opened before it is read."""
+"""Reads several files of token ids as one sequence. A file is opened only when it is first read."""
 
 import bisect
 import functools
@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from primus.data.cache.store import TOKENS, Blocks, lost
+from primus.data.cache.store import TOKENS, Blocks, unreadable_cache
 from primus.data.readers.token_ids import Tokens
 
 _OPEN_SHARDS = 8
@@ -20,6 +20,8 @@ Reader = Callable[[int, int], Tokens]
 
 
 class Shard(Protocol):
+    """A file of token ids."""
+
     @property
     def tokens(self) -> int: ...
 
@@ -27,7 +29,7 @@ class Shard(Protocol):
 
 
 class CachedShard(NamedTuple):
-    """The first `tokens` of a folder of the token cache."""
+    """A `Shard` that is the first `tokens` ids of a folder of the token cache."""
 
     folder: Path
     dtype: str
@@ -37,12 +39,14 @@ class CachedShard(NamedTuple):
         try:
             tokens = np.memmap(self.folder / TOKENS, np.dtype(self.dtype), mode="r")
         except (OSError, ValueError) as error:
-            raise lost(self.folder, error) from None
+            raise unreadable_cache(self.folder, error) from None
         blocks = Blocks(self.folder, tokens)
         return lambda start, stop: blocks.checked(tokens[start:stop])
 
 
 class Concatenation:
+    """Shards end to end. Only the few that were read last stay open."""
+
     def __init__(self, shards: Sequence[Shard]) -> None:
         self.shards = [each for each in shards if each.tokens]
         self._starts = [0, *itertools.accumulate(each.tokens for each in self.shards)]

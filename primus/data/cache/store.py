@@ -1,4 +1,7 @@
-"""The token cache: a folder for each source that appears only once it is whole, with a checksum for each block."""
+"""Writes and checks the folders of the token cache.
+
+A folder appears only once it is complete, and has a checksum for each block.
+"""
 
 import contextlib
 import hashlib
@@ -22,17 +25,20 @@ from primus.errors import Refusal, RunFailure
 from primus.io.files import atomic_file, atomic_folder, flush_to_disk, write_json
 
 FORMAT_VERSION = 1
-"""Raised whenever the layout changes. Other tokens from the same files are another `data.reader_version`."""
+"""The version of a folder's layout.
+
+A change to the tokens that files give needs a new `data.reader_version` instead.
+"""
 IN_PARTS = 2
-"""The format of a folder that has only an index, which lists folders under `PARTS`."""
+"""The format version of a folder that has no tokens itself, only an index that lists folders under `PARTS`."""
 PARTS = "parts"
 TOKENS = "tokens.bin"
 INDEX = "index.json"
 CHECKSUMS = "blocks.crc32"
 USED = "used"
-"""An empty file in a folder that a run has read. Pruning spares the others, which are for a run still to start."""
+"""The name of an empty file in a folder that a run has read. Pruning spares folders without it, which await a run."""
 MADE_OF = "made_of"
-"""In an index's details: the parts that were copied into its tokens."""
+"""The key, in an index's details, of the parts that were copied into the folder's tokens."""
 BLOCK_BYTES = 2**14
 _SPOT_CHECKS = 8
 
@@ -53,35 +59,38 @@ class Index:
 
 
 def folder_named(data: Data, key: object) -> Path:
-    """`key` is all that decides the tokens, as JSON, so that any change leads to another folder."""
+    """Returns the folder for a key. The key is JSON, and must hold all that decides the tokens."""
     return Path(data.cache_dir or user_cache() / "tokens") / hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]
 
 
 def joined_hash(hashes: Iterable[str]) -> str:
-    """Of several files or sources, in their order. Checkpoints and indexes hold it."""
+    """Returns one hash of several hashes, in their order. Checkpoints and indexes store it, so it must not change."""
     return hashlib.sha256(" ".join(hashes).encode()).hexdigest()
 
 
 def read_index(folder: Path) -> Index | None:
-    """None for a cache that is missing or damaged."""
+    """Returns a folder's index, or None if the folder is missing, of an unknown format or of the wrong size."""
     try:
         index = Index(**json.loads((folder / INDEX).read_bytes()))
         if index.format_version == IN_PARTS and index.details.get(PARTS):
             return index
-        whole = (folder / TOKENS).stat().st_size == index.tokens * np.dtype(index.dtype).itemsize
+        has_its_size = (folder / TOKENS).stat().st_size == index.tokens * np.dtype(index.dtype).itemsize
     except (OSError, ValueError, TypeError):
         return None
-    return index if whole and index.format_version == FORMAT_VERSION else None
+    return index if has_its_size and index.format_version == FORMAT_VERSION else None
 
 
 def is_present(folder: Path) -> bool:
-    """Whether it has its size, and has not been found damaged."""
+    """Returns whether a folder has its full size and its checksums, which are removed when damage is found."""
     return bool(read_index(folder)) and (folder / CHECKSUMS).exists()
 
 
 @looked_up_once
-def whole_index(folder: Path) -> Index | None:
-    """None unless the cache is there and passes a spot check, whose cost does not grow with its files' size."""
+def intact_index(folder: Path) -> Index | None:
+    """Returns a folder's index if the folder passes a spot check, and otherwise None.
+
+    The cost of the check does not grow with the size of the files. A read-only folder without checksums is trusted.
+    """
     index = read_index(folder)
     if index is None or not index.tokens:
         return index
@@ -92,19 +101,21 @@ def whole_index(folder: Path) -> Index | None:
 
 
 def parts_listed(folder: Path, index: Index) -> list[Path]:
+    """Returns the folders of the parts that a source's folder lists or was copied from."""
     names = [*(name for name, _ in index.details.get(PARTS, ())), *index.details.get(MADE_OF, ())]
     return [folder.parent / PARTS / name for name in names]
 
 
 def mark_used(folder: Path) -> None:
-    """Lets pruning take the folder and its parts, once the runs that read them are gone."""
+    """Marks a folder and its parts as read by a run, so that pruning may remove them once those runs are gone."""
     if not (folder / USED).exists() and (index := read_index(folder)):
         for each in (*parts_listed(folder, index), folder):
-            with contextlib.suppress(OSError):  # it may be another user's
+            with contextlib.suppress(OSError):  # the folder may be another user's
                 (each / USED).touch()
 
 
 def keep_for_a_run(folders: Iterable[Path | str]) -> None:
+    """Removes the folders' `USED` marks, so that pruning spares them for a run that is still to start."""
     for folder in folders:
         with contextlib.suppress(OSError):
             Path(folder, USED).unlink()
@@ -115,13 +126,16 @@ def map_tokens(folder: Path, index: Index) -> Tokens:
 
 
 def build_once(folder: Path, write: Callable[[Path], Index]) -> Index:
-    """Has `write` put the tokens in a draft of the folder, or waits for the job that is doing so."""
+    """Returns a folder's index, after building the folder if it is missing or damaged.
+
+    `write` puts the tokens into a draft of the folder. If another job is building the same folder, this waits for it.
+    """
     from filelock import FileLock
 
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):
-            return whole_index(folder) or _verified(folder) or _build_alone(folder, write)
+            return intact_index(folder) or _verified(folder) or _build_alone(folder, write)
     except OSError as error:
         raise Refusal(
             f"Cannot write the token cache in {folder.parent}: {error.strerror or error}. "
@@ -130,18 +144,22 @@ def build_once(folder: Path, write: Callable[[Path], Index]) -> Index:
 
 
 def _verified(folder: Path) -> Index | None:
-    """Reads all of a cache whose checksums are missing or in doubt, and writes them."""
+    """Hashes all of a folder whose checksums are missing or in doubt.
+
+    If it is intact, writes them and returns its index.
+    """
     index = read_index(folder)
     is_one_file = index and index.format_version == FORMAT_VERSION
     return index if index and is_one_file and write_checksums(folder / TOKENS, index.sha256) else None
 
 
 def _build_alone(folder: Path, write: Callable[[Path], Index]) -> Index:
-    # A part's drafts are apart from the finished ones, or finding them would take as long as there are parts.
+    """Builds a folder anew. The caller holds its lock."""
+    # Drafts of parts have a folder to themselves, so that finding abandoned ones need not list every finished part.
     drafts = folder.parent / "drafts" if folder.parent.name == PARTS else folder.parent
     for damaged_or_abandoned in (folder, *drafts.glob(f"{folder.name}.partial-*")):
         shutil.rmtree(damaged_or_abandoned, ignore_errors=True)
-    # A name of its own, so that no two jobs write one file even where locks do not reach across nodes.
+    # The draft's name is unique, so that no two jobs write one file even where locks do not reach across nodes.
     with atomic_folder(folder, draft=drafts / f"{folder.name}.partial-{uuid.uuid4().hex}") as draft:
         index = write(draft)
         write_json(draft / INDEX, vars(index))
@@ -149,7 +167,7 @@ def _build_alone(folder: Path, write: Callable[[Path], Index]) -> Index:
 
 
 def write_tokens(folder: Path, runs: Iterable[Tokens], dtype: str) -> tuple[int, str]:
-    """With their checksums. Returns how many there were, and their SHA-256."""
+    """Writes tokens and their checksums into a folder, and returns the number of tokens and their SHA-256."""
     digest, count = hashlib.sha256(), 0
     with (folder / TOKENS).open("wb") as file:
         for tokens in runs:
@@ -162,7 +180,7 @@ def write_tokens(folder: Path, runs: Iterable[Tokens], dtype: str) -> tuple[int,
     return count, digest.hexdigest()
 
 
-def lost(folder: Path, error: Exception) -> RunFailure:
+def unreadable_cache(folder: Path, error: Exception) -> RunFailure:
     return RunFailure(f"the token cache {folder} cannot be read ({error}). Resume, and it is tokenised again.")
 
 
@@ -184,7 +202,7 @@ class _WrongHash(Exception):
 
 
 class Blocks:
-    """Checks views of one cache's mapped tokens."""
+    """The checksums of one folder's memory-mapped tokens, by which each block is checked as it is read."""
 
     def __init__(self, folder: Path, tokens: Tokens) -> None:
         self._file, self._bytes = folder / CHECKSUMS, tokens.view(np.uint8)
@@ -199,10 +217,11 @@ class Blocks:
         return self._checksums is not None
 
     def seem_whole(self) -> bool:
-        """By a few blocks, spread from the first to the last."""
+        """Checks a few blocks, spread from the first to the last."""
         return self.can_check and all(map(self._is_whole, np.linspace(0, self._count - 1, _SPOT_CHECKS, dtype=int)))
 
     def checked(self, view: Tokens) -> Tokens:
+        """Returns a view of the mapped tokens, after checking every block that it touches."""
         start = view.ctypes.data - self._bytes.ctypes.data
         for block in range(start // BLOCK_BYTES, (start + view.nbytes - 1) // BLOCK_BYTES + 1):
             if not self._is_whole(block):
@@ -215,7 +234,7 @@ class Blocks:
 
     def _damaged(self, block: int) -> RunFailure:
         try:
-            self._file.unlink(missing_ok=True)  # without them, the next start checks the whole cache
+            self._file.unlink(missing_ok=True)  # without checksums, the next start checks the whole cache
             way_out = "Resume, and the text is tokenised again"
         except OSError:
             way_out = "Remove that folder, or set another data.cache_dir, and resume"

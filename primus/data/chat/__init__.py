@@ -1,4 +1,4 @@
-"""Conversations, from local files or a dataset on the Hub."""
+"""The source `data=chat`: conversations from local files or from a dataset on the Hub."""
 
 from __future__ import annotations
 
@@ -25,13 +25,14 @@ from primus.data.text.sources import eval_source
 from primus.errors import Refusal
 from primus.plugins import task_of
 
-if TYPE_CHECKING:  # the other modules import numpy and Jinja, which a refusal should not wait for
+if TYPE_CHECKING:  # it imports numpy and Jinja, which a refusal should not wait for
     from primus.data.chat.packing import Examples
 
 SAMPLES_IN_TRAINING = 4
+"""How many of the data's conversations `generate.every` answers, if the user gives no prompts."""
 CHAT_KEYS = ("path", "field", "eval_path", "subset", "split", "reasoning", "max_left_out")
 _LORA_LR, _AT_WIDTH, _HIGHEST_LR = 2e-4, 4096, 1e-3
-"""The usual rate for an 8B model's adapter. A narrower model takes a higher one."""
+"""The usual learning rate for the adapter of an 8B model, that model's width, and the most that a narrower one gets."""
 _FEW_STEPS, _SHORTEST_SAMPLE = 100, 128
 
 
@@ -41,9 +42,11 @@ class Chat(DataSource):
     defaults: Mapping[str, Any] = {"train.epochs": 1, "optimizer.weight_decay": 0.0, "optimizer.min_lr_factor": 0.0}
 
     def train_on(self, data: Data) -> str:
+        """Returns which tokens count in the loss: a value of `data.train_on`, or `completion` for a pair's answers."""
         return data.train_on
 
     def locate(self, path: str) -> str:
+        """Returns a dataset's name on the Hub as it is, and any other path as an absolute one."""
         is_name = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path) and not format_of(Path(path))
         return path if is_name and not Path(path).parent.exists() else absolute_pattern(path)
 
@@ -62,6 +65,7 @@ class Chat(DataSource):
         ]
 
     def examples(self, config: Config, on_progress: OnProgress = lambda done, total: None) -> Examples:
+        """Returns the tokenised conversations, after tokenising those that the cache lacks."""
         from primus.data.chat.prepare import prepare_examples
 
         return prepare_examples(config, chat_sources(config.data), self.train_on(config.data), on_progress)
@@ -80,25 +84,30 @@ class Chat(DataSource):
         return {number: added[number].content for number in sorted(used & added.keys())}
 
     def learning_rate(self, config: RunConfig) -> float:
+        """Returns a rate for LoRA that is inverse to the model's width, or a tenth of that for all the weights."""
         return float(f"{min(_LORA_LR * _AT_WIDTH / config.model.dim, _HIGHEST_LR):.2g}") / (
             1 if config.lora.rank else 10
         )
 
     def fitted_seq_len(self, config: RunConfig, limit: Callable[[], Limit], on_progress: OnProgress) -> int:
-        """Grows to the longest conversation that there is room for.
+        """Returns a length that holds the longest conversation for which there is room.
 
-        Or it is halved while all still fit and an epoch has few steps: a small set would otherwise be a step or two.
+        If all conversations fit already, the length is halved for as long as they still fit and an epoch has few steps.
+        A small set would otherwise make only a step or two.
         """
         examples, seq_len = self.examples(config, on_progress), config.train.seq_len
-        if examples.needs.max() > seq_len:
+        if examples.record_sizes.max() > seq_len:
             room, advice = limit()
             examples = self.examples(updated(config, {"train.seq_len": room}), on_progress)
             examples.require_few_left_out(advice)
-            if (longest := int(examples.needs[examples.needs <= room].max())) > seq_len:
+            if (longest := int(examples.record_sizes[examples.record_sizes <= room].max())) > seq_len:
                 return min(room, -(-longest // _SHORTEST_SAMPLE) * _SHORTEST_SAMPLE)
         if task_of(config).only_infers:
             return seq_len
-        sizes, shortest = examples.sizes, max(examples.needs[examples.needs <= seq_len].max(), _SHORTEST_SAMPLE)
+        sizes, shortest = (
+            examples.sizes,
+            max(examples.record_sizes[examples.record_sizes <= seq_len].max(), _SHORTEST_SAMPLE),
+        )
         while seq_len % 256 == 0 and seq_len // 2 >= shortest:
             if config.data.pack and sizes.sum() >= _FEW_STEPS * config.global_batch_size * seq_len:
                 break
@@ -119,13 +128,15 @@ class Chat(DataSource):
             raise changed_data()
 
     def would_hold_out_seen(self, config: RunConfig, parent: RunConfig, position: dict[str, Any]) -> bool:
-        own = self.examples(config)
-        if 0 < own.holdout.bound <= position.get("holdout_below", 0):
+        branch = self.examples(config)
+        if 0 < branch.holdout.bound <= position.get("holdout_below", 0):
             return False
         with suppress(Refusal):
-            if (theirs := self.examples(parent)).fingerprint() == position["identity"]["fingerprint"]:
-                return not own.holdout.identities(own.split[1]).isdisjoint(theirs.holdout.identities(theirs.split[0]))
-        return not set(listed_paths(config.data)).isdisjoint(listed_paths(parent.data))  # it has changed since
+            if (of_parent := self.examples(parent)).fingerprint() == position["identity"]["fingerprint"]:
+                return not branch.holdout.identities(branch.split[1]).isdisjoint(
+                    of_parent.holdout.identities(of_parent.split[0])
+                )
+        return not set(listed_paths(config.data)).isdisjoint(listed_paths(parent.data))  # the parent's data has changed
 
     def loader(self, config: RunConfig, dp_rank: int) -> Loader:
         from primus.data.chat.loader import PackedLoader
@@ -137,4 +148,4 @@ class Chat(DataSource):
 
         examples = self.examples(config)
         rows = examples.rows(sorted(itertools.chain(*examples.split)))
-        return [partial(examples.batch, own) for own in shared_out(config, dp_rank, rows)]
+        return [partial(examples.batch, batch_rows) for batch_rows in shared_out(config, dp_rank, rows)]

@@ -1,4 +1,8 @@
-"""Finds out, by trying, in which form a chat template takes text, tool calls and reasoning, and gives them to it so."""
+"""Finds out in which form a chat template takes text, tool calls and reasoning, and converts conversations to that
+form.
+
+Templates do not say what they take, so small probe conversations are rendered to see what comes out.
+"""
 
 import itertools
 import json
@@ -7,10 +11,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from primus.data.chat.sentinels import CONTENT, FIRST_CALL, THOUGHT, Trace, marked, shared_length, traced, with_calls
+from primus.data.chat.sentinels import (
+    CONTENT_FIELD,
+    FIRST_CALL,
+    REASONING_FIELD,
+    Trace,
+    shared_length,
+    trace_of,
+    with_calls,
+    with_sentinels,
+)
 from primus.data.chat.template import CHOICES, Template
 from primus.data.conversations.rendered import TemplateError
-from primus.data.conversations.values import REASONING, Message, inline_thought
+from primus.data.conversations.values import REASONING, Message, inline_reasoning
 from primus.errors import Refusal
 
 QUESTION, ANSWER = {"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}
@@ -19,28 +32,36 @@ _FUNCTION = {"name": "f", "description": "D", "parameters": {"type": "object", "
 TOOLS = [{"type": "function", "function": _FUNCTION}]
 
 _FIELDS = (REASONING, "thinking", "reasoning", "thought")
+"""The fields of a message from which templates read its reasoning."""
 _PART, _INLINE = "a part", "inline"
-"""The other places for reasoning."""
+"""The other places for reasoning: a part of the content, or the content's own text between tags."""
 SWITCHES = {"enable_thinking": True, "thinking": True, "thinking_mode": "thinking"}
-OWN_TAGS = "Tags"
-"""In a message, the text that the data has around inline reasoning. No field of a turn has a capital letter."""
+"""The variables with which templates switch reasoning on, and the value that does so."""
+INLINE_TAGS = "Tags"
+"""The key, in a message, of the tags that the data has around inline reasoning.
+
+It cannot clash with a field of a turn, since those are in lower case.
+"""
 _THINK_TAGS = ("<think>\n", "\n</think>\n\n")
 _SPLICE_HERE = "Zq7spliceZ"
 
 
-def calling(count: int = 1, arguments: Any = None) -> Message:
+def tool_call_turn(count: int = 1, arguments: Any = None) -> Message:
+    """Returns a probe answer that makes `count` tool calls."""
     function = {"name": "f", "arguments": {"a": "b"} if arguments is None else arguments}
     call = {"id": RESULT["tool_call_id"], "type": "function", "function": function}
     return {"role": "assistant", "content": "", "tool_calls": [call] * count}
 
 
 def has_reasoning(message: Message) -> bool:
-    return REASONING in message or OWN_TAGS in message
+    return REASONING in message or INLINE_TAGS in message
 
 
-class Dialect:
+class TemplateAdapter:
+    """A chat template, with what probing has shown about the forms that it takes."""
+
     def __init__(self, template: Template, variables: Mapping[str, Any]) -> None:
-        """`variables` are the run's, some of which a template may not work without."""
+        """Probes a template. `variables` are the run's, since a template may not work without some of them."""
         self.template = template
         self._variables = {name: value for name, value in variables.items() if name not in SWITCHES}
         self._takes_parts = self._takes_text_arguments = self._wraps_tools = self._matches_results = False
@@ -48,9 +69,9 @@ class Dialect:
         self.switch: dict[str, Any] = {}
         """The variable without which the template does not let the model reason, if there is one."""
         self.prompts_for_reasoning = False
-        """Whether its prompt, with that switch, is one that reasoning can follow."""
+        """Whether reasoning can follow the template's prompt when that switch is on."""
         self._splices = False
-        """Whether the template strips reasoning even from the last answer, so that it is put after the prompt here."""
+        """Whether the template strips reasoning even from the last answer, so that `text` must splice it in."""
         self._usual_tags = _THINK_TAGS
         self._find_content_form()
         self.has_prompt = self.probe([QUESTION]) != self.probe([QUESTION], prompting=True)
@@ -68,31 +89,34 @@ class Dialect:
         """Renders a conversation after putting its messages and tools in the forms that the template reads."""
         if tools and self._wraps_tools:
             tools = [each if "function" in each else {"type": "function", "function": each} for each in tools]
-        spelt, variables = list(map(self._spelt, messages)), {**self._variables, **variables}
+        adapted, variables = list(map(self._adapted, messages)), {**self._variables, **variables}
         last = messages[-1] if self._splices and not prompting else {}
         if not has_reasoning(last) or ("tool_calls" in last and self.reasoning_place in _FIELDS):
-            return self.template.render(spelt, tools, variables, prompting=prompting)
-        prompt = self.template.render(spelt[:-1], tools, variables, prompting=True)
-        bare = {name: value for name, value in last.items() if name not in (REASONING, OWN_TAGS)}
-        spelt[-1] = self._spelt(bare | {"content": _SPLICE_HERE + last["content"]})
-        answer = self.template.render(spelt, tools, variables).partition(_SPLICE_HERE)[2]
-        (opening, closing), (usual_opening, usual_closing) = last.get(OWN_TAGS, self._usual_tags), self._usual_tags
-        if prompt.rstrip().endswith(usual_closing.strip()):  # reasoning is switched off, which its absence then shows
+            return self.template.render(adapted, tools, variables, prompting=prompting)
+        prompt = self.template.render(adapted[:-1], tools, variables, prompting=True)
+        bare = {name: value for name, value in last.items() if name not in (REASONING, INLINE_TAGS)}
+        adapted[-1] = self._adapted(bare | {"content": _SPLICE_HERE + last["content"]})
+        answer = self.template.render(adapted, tools, variables).partition(_SPLICE_HERE)[2]
+        (opening, closing), (usual_opening, usual_closing) = last.get(INLINE_TAGS, self._usual_tags), self._usual_tags
+        if prompt.rstrip().endswith(usual_closing.strip()):  # reasoning is off, and the caller notices that it is gone
             return prompt + answer
         opening = "" if prompt.rstrip().endswith(usual_opening.strip()) else opening or usual_opening
         return prompt + opening + last.get(REASONING, "") + closing + answer
 
     def with_reasoning_apart(self, message: Message) -> Message:
-        """Takes inline reasoning out of an answer's content. For a template with no place for it, it is only text."""
+        """Moves an answer's inline reasoning out of its content, if the template has a place for reasoning.
+
+        For any other template, inline reasoning is only text.
+        """
         is_open = self.reasoning_place and message["role"] == "assistant" and REASONING not in message
-        if not (is_open and (thought := inline_thought(message["content"]))):
+        if not (is_open and (thought := inline_reasoning(message["content"]))):
             return message
-        tags = {OWN_TAGS: (thought.opening, thought.closing)} if self.reasoning_place == _INLINE else {}
+        tags = {INLINE_TAGS: (thought.opening, thought.closing)} if self.reasoning_place == _INLINE else {}
         reasoning = {REASONING: thought.reasoning} if thought.reasoning.strip() else {}
         return message | {"content": thought.answer} | reasoning | tags
 
     def with_results_in_order(self, messages: list[Message]) -> list[Message]:
-        """Puts tools' results in the order of their calls, where the template would not say which answers which."""
+        """Puts tools' results in the order of their calls, if the template would not show which call each answers."""
         if self._matches_results:
             return messages
         ordered: list[Message] = []
@@ -105,19 +129,20 @@ class Dialect:
         return ordered
 
     def probe(self, messages: Sequence[Message], *arguments: Any, prompting: bool = False) -> Trace:
-        """Returns the trace of a conversation, which is empty if the template does not take it."""
+        """Returns the trace of a conversation, which is empty if the template does not accept it."""
         with suppress(TemplateError):
-            numbered = [marked(message, place) for place, message in enumerate(messages)]
-            return traced(self.text(numbered, *arguments, prompting=prompting))
+            numbered = [with_sentinels(message, place) for place, message in enumerate(messages)]
+            return trace_of(self.text(numbered, *arguments, prompting=prompting))
         return Trace("", {})
 
-    def _spelt(self, message: Message) -> Message:
+    def _adapted(self, message: Message) -> Message:
+        """Returns a message with its content, reasoning and arguments in the forms that the template takes."""
         if self._takes_text_arguments:
-            message = with_calls(message, lambda _, own: own | {"arguments": _as_text(own["arguments"])})
+            message = with_calls(message, lambda _, function: function | {"arguments": _as_text(function["arguments"])})
         place, content = self.reasoning_place, message["content"]
         if has_reasoning(message):
             message = dict(message)
-            reasoning, tags = message.pop(REASONING, ""), message.pop(OWN_TAGS, None)
+            reasoning, tags = message.pop(REASONING, ""), message.pop(INLINE_TAGS, None)
             if place in _FIELDS:
                 message[place] = reasoning
             elif place == _PART:
@@ -127,12 +152,17 @@ class Dialect:
                 opening, closing = tags or self._usual_tags
                 message["content"] = (opening or self._usual_tags[0]) + reasoning + closing + content
         elif place in _FIELDS and message["role"] == "assistant" and "</think>" in content:
-            message = message | {place: ""}  # or the template would take the text before that tag for reasoning
+            message = message | {place: ""}  # otherwise the text before that tag would count as reasoning
         return message | {"content": [{"type": "text", "text": message["content"]}]} if self._takes_parts else message
 
     def _find_content_form(self) -> None:
+        """Finds out whether the template takes content as a text or as a list of parts, and refuses one that takes
+        neither.
+        """
         for self._takes_parts in (False, True):
-            if (1, CONTENT) in self.probe([QUESTION, ANSWER]).marks and self.probe([QUESTION], prompting=True).text:
+            if (1, CONTENT_FIELD) in self.probe([QUESTION, ANSWER]).offsets and self.probe(
+                [QUESTION], prompting=True
+            ).text:
                 return
         self._takes_parts, cause = False, "it leaves the question or the answer out"
         try:
@@ -143,22 +173,29 @@ class Dialect:
         raise Refusal(f"The chat template cannot render a question and its answer ({cause}). {CHOICES}")
 
     def _find_tool_forms(self) -> None:
-        text, marks = self.probe([QUESTION, calling()], TOOLS)
-        self._takes_text_arguments = (1, FIRST_CALL) not in marks or repr({"a": "b"}) in text
+        """Finds out how the template takes tools and arguments, and whether it shows which call a result answers."""
+        text, offsets = self.probe([QUESTION, tool_call_turn()], TOOLS)
+        self._takes_text_arguments = (1, FIRST_CALL) not in offsets or repr({"a": "b"}) in text
         bare, other = (self.probe([QUESTION], [_FUNCTION | {"name": name}]).text for name in "fg")
         self._wraps_tools = bare == other
         results = (RESULT, RESULT | {"tool_call_id": "e4d3c2b1a"})
-        self._matches_results = len({self.probe([QUESTION, calling(), each], TOOLS).text for each in results}) > 1
+        self._matches_results = (
+            len({self.probe([QUESTION, tool_call_turn(), each], TOOLS).text for each in results}) > 1
+        )
 
     def _find_reasoning_place(self) -> None:
-        """Takes the first place from which reasoning is rendered after the prompt, or else any that renders it."""
+        """Chooses the first place from which the template renders reasoning right after the prompt, or else any that it
+        renders.
+        """
         switches = [{}, *({name: value} for name, value in SWITCHES.items() if name in self.template.reads)]
         rendering = []
         for form in self._forms_of_reasoning(switches):
             self.reasoning_place, self._splices, self._usual_tags = form
             for self.switch in switches:
-                text, marks = self.probe([QUESTION, ANSWER | {REASONING: "T"}], None, self.switch)
-                if {(1, THOUGHT), (1, CONTENT)} <= marks.keys() and not re.search(r"""['"]thinking['"]""", text):
+                text, offsets = self.probe([QUESTION, ANSWER | {REASONING: "T"}], None, self.switch)
+                if {(1, REASONING_FIELD), (1, CONTENT_FIELD)} <= offsets.keys() and not re.search(
+                    r"""['"]thinking['"]""", text
+                ):
                     prompt = self.probe([QUESTION], None, self.switch, prompting=True).text
                     self.prompts_for_reasoning = not prompt[shared_length(prompt, text, 0) :].strip()
                     if self.prompts_for_reasoning:
@@ -175,7 +212,9 @@ class Dialect:
             tags = ("<think>", "</think>") if any(each.endswith("<think>") for each in prompts) else _THINK_TAGS
             yield from ((_INLINE, splices, tags) for splices in (False, True))
         for place in _FIELDS:  # a template that keeps reasoning only before tool calls shows its tags there
-            without, text = (self.probe([QUESTION, calling() | own]).text for own in ({}, {place: _SPLICE_HERE}))
+            without, text = (
+                self.probe([QUESTION, tool_call_turn() | reasoning]).text for reasoning in ({}, {place: _SPLICE_HERE})
+            )
             before, found, after = text.partition(_SPLICE_HERE)
             start = shared_length(before, without, 0)
             if found and after.endswith(without[start:]) and (closing := after.removesuffix(without[start:])).strip():

@@ -1,7 +1,8 @@
 """Tokenises a source of conversations into its folder of the token cache.
 
-`tokens.bin` holds the texts end to end, with the `TRAINED` bit, and then a table with an `Entry` for each, column by
-column. So its checksums cover all that decides a batch. `places.json` only serves messages.
+`tokens.bin` holds the texts end to end, with the `TRAINED` bit, and then a table with an `Entry` for each text, column
+by column. So its checksums cover all that decides a batch. `places.json` has each record's file and line, which only
+messages use.
 """
 
 import json
@@ -31,8 +32,8 @@ _SCANNED_AT_ONCE = 2**22
 
 
 @dataclass(frozen=True)
-class Chats:
-    """A tokenised source. An example is one text, or the two of a pair."""
+class TokenisedChats:
+    """A source of conversations in the token cache. An example is one text, or the two texts of a pair."""
 
     source: Source
     folder: Path
@@ -48,7 +49,11 @@ class Chats:
 
     @cached_property
     def counts(self) -> Tokens:
-        """`[fields of an Entry, texts]`."""
+        """Returns the table, with a row for each field of `Entry` and a column for each text.
+
+        The index of an older cache does not say how many fields it has, and the fields that it lacks get their
+        defaults.
+        """
         columns = self.index.details.get(_COLUMNS, VERSION_2.chat_table_columns)
         table = self._blocks.checked(self._tokens[-columns * self.index.documents :]).reshape(columns, -1)
         missing = Entry(0, 0, unrendered=0, opens_record=1, key=0)[columns:]
@@ -59,6 +64,7 @@ class Chats:
         return self.counts[0].cumsum()
 
     def conversation(self, number: int) -> Tokens:
+        """Returns the tokens of one text."""
         return self._blocks.checked(self._tokens[self._ends[number] - self.counts[0, number] : self._ends[number]])
 
     def token_ids(self) -> set[int]:
@@ -69,25 +75,29 @@ class Chats:
         return found
 
     def places(self, which: str) -> list[str]:
-        """Returns those of the records that were `kept`, in order, or `left_out`."""
+        """Returns the places of the records that were `kept`, in order, or of those that were `left_out`."""
         return (read_json(self.folder / _PLACES) or {}).get(which, [])
 
 
 @looked_up_once
-def cache_folder(data: Data, source: Source, template: str, train_on: str, reach: int = 0) -> Path:
+def cache_folder(data: Data, source: Source, template: str, train_on: str, render_limit: int = 0) -> Path:
+    """Returns the source's folder in the token cache. Any change to what decides its tokens leads to another folder."""
     revision = None if source.files else revision_of(data, source.path)
-    of_the_hub = [source.path, data.subset, data.split, *filter(None, [revision])]
-    origin = list(map(stamp, source.files)) or of_the_hub
+    on_the_hub = [source.path, data.subset, data.split, *filter(None, [revision])]
+    origin = list(map(stamp, source.files)) or on_the_hub
     date = data.template_date if "strftime_now" in template else None
     rendering = [tokenizer_fingerprint(data), template, date, train_on]
-    rules = rules_of(data).chat_cache_key(data, reach)
+    rules = rules_of(data).chat_cache_key(data, render_limit)
     return folder_named(data, ["chat", FORMAT_VERSION, rules, *rendering, data.field, origin])
 
 
 def build(
-    data: Data, source: Source, template: str, train_on: str, reach: int, on_bytes_read: Callable[[int], None]
+    data: Data, source: Source, template: str, train_on: str, render_limit: int, on_bytes_read: Callable[[int], None]
 ) -> Index:
-    folder = cache_folder(data, source, template, train_on, reach)
+    """Returns the index of a source's folder, after rendering and tokenising the source if the folder is missing or
+    damaged.
+    """
+    folder = cache_folder(data, source, template, train_on, render_limit)
     details = {_COLUMNS: rules_of(data).chat_table_columns}
 
     def write(draft: Path) -> Index:
@@ -95,7 +105,7 @@ def build(
 
         def stored() -> Iterator[Tokens]:
             examples = read_examples(data, source, tally, pairs=train_on == "completion")
-            for tokens, entry in Encoder(data, template, train_on, reach).encode(examples, tally):
+            for tokens, entry in Encoder(data, template, train_on, render_limit).encode(examples, tally):
                 entries.append(entry)
                 on_bytes_read(tally.bytes_read)
                 yield tokens
@@ -104,7 +114,7 @@ def build(
         total, sha256 = write_tokens(draft, stored(), "<u4")
         if not entries:
             raise Refusal(" ".join([f"{source} holds no conversation to train on.", *tally.notes(source)[1:]]))
-        if cache_folder(data, source, template, train_on, reach) != folder:
+        if cache_folder(data, source, template, train_on, render_limit) != folder:
             raise source.changed_meanwhile()
         left_out = [f"{place} ({why})" for why, places in tally.left_out.items() for place in places]
         (draft / _PLACES).write_text(json.dumps({"kept": tally.kept, "left_out": left_out}))

@@ -18,7 +18,7 @@ from primus.data.order import shuffled
 from primus.plugins import source_of
 
 Seen = dict[str, str]
-"""For a source's hash, a bit for each of its examples, in Base64."""
+"""For the hash of each source, a bit for each of its examples that says whether it was seen, in Base64."""
 
 
 class PackedPosition(Position, ConsumptionPosition):
@@ -34,7 +34,10 @@ class PackedPosition(Position, ConsumptionPosition):
 
 
 class PackedLoader(Loader[PackedPosition]):
-    """The samples are packed once, and shuffled anew for each epoch. A branch's first may leave out those seen."""
+    """The loader of conversations and pairs. The samples are packed once, and shuffled anew for each epoch.
+
+    A branch's first epoch is packed separately if it leaves out examples that were seen.
+    """
 
     def __init__(self, config: RunConfig, dp_rank: int, examples: Examples, reference: Any = None) -> None:
         self._config, self._dp_rank, self._examples, self._reference = config, dp_rank, examples, reference
@@ -50,9 +53,9 @@ class PackedLoader(Loader[PackedPosition]):
         numbers = [number for row in rows for number in row]
         tokens = int(examples.sizes[numbers].sum())
         self._next_sample, self._tokens_so_far = self._next_sample + len(rows), self._tokens_so_far + tokens
-        for source, own in enumerate(self._tokens_by_source(numbers)):
-            self._consumption.add(source, own)
-        span = examples.squares[numbers].sum() / tokens if config.isolates_documents else config.train.seq_len
+        for source, source_tokens in enumerate(self._tokens_by_source(numbers)):
+            self._consumption.add(source, source_tokens)
+        span = examples.squared_sizes[numbers].sum() / tokens if config.isolates_documents else config.train.seq_len
         step = StepCounts(tokens, int(examples.trained[numbers].sum()), float(span), self._tokens_so_far)
         starts = own_samples(config, self._dp_rank)[::size]
         return [examples.batch(rows[start : start + size], step, self._reference) for start in starts]
@@ -61,7 +64,10 @@ class PackedLoader(Loader[PackedPosition]):
         config, rows = self._config, self._examples.rows(self._examples.split[1])
         count = min(config.eval.samples, len(rows))
         spread = [rows[number * len(rows) // count] for number in range(count)]
-        return [self._examples.batch(own, None, self._reference) for own in shared_out(config, self._dp_rank, spread)]
+        return [
+            self._examples.batch(batch_rows, None, self._reference)
+            for batch_rows in shared_out(config, self._dp_rank, spread)
+        ]
 
     def position(self) -> PackedPosition:
         bounds = [self._examples.holdout.bound, self._config.branch.holdout_below]
@@ -81,14 +87,18 @@ class PackedLoader(Loader[PackedPosition]):
         self._consumption.seek(position)
 
     def carry_over(self, position: PackedPosition, parent: RunConfig) -> list[str]:
+        """Goes on exactly if the data is the same.
+
+        Otherwise the first epoch leaves out what the parent's present epoch saw.
+        """
         if position["identity"] == self._identity():
             self.seek(position)
             return [GOES_ON]
         if parent.data.kind != self._config.data.kind:
             raise changed_data()
-        theirs = cast(PackedLoader, source_of(parent).loader(parent, 0))
-        theirs.seek(position)
-        self._leave_out(theirs.seen_in_this_epoch())
+        parent_loader = cast(PackedLoader, source_of(parent).loader(parent, 0))
+        parent_loader.seek(position)
+        self._leave_out(parent_loader.seen_in_this_epoch())
         self._consumption.seek(position)
         sources = zip(self._consumption.names, self._examples.training_sources, strict=True)
         new = [
@@ -102,19 +112,21 @@ class PackedLoader(Loader[PackedPosition]):
         epoch, done = self._epoch_and_place(self._next_sample)
         is_seen = self._mask({} if epoch else self._seen)
         is_seen[list(itertools.chain(*map(self._row, range(self._next_sample - done, self._next_sample))))] = True
-        own = {
+        by_source = {
             each.index.sha256: base64.b64encode(np.packbits(is_seen[self._examples.numbers_of(at)]).tobytes()).decode()
             for at, each in enumerate(self._examples.training_sources)
         }
-        return self._seen | own
+        return self._seen | by_source
 
     def _leave_out(self, seen: Seen) -> None:
+        """Packs the first epoch without the examples that were seen, unless that would leave none."""
         examples, is_seen = self._examples, self._mask(seen)
         unseen = [number for number in examples.split[0] if not is_seen[number]] if is_seen.any() else []
         self._seen, self._first_rows = seen, examples.rows(unseen, in_order=not self._config.data.shuffle)
         self._first_rows = self._first_rows or examples.training_rows
 
     def _mask(self, seen: Seen) -> NDArray[np.bool_]:
+        """Returns, for each example, whether `seen` has it."""
         mask = np.zeros(len(self._examples.sizes), bool)
         for at, each in enumerate(self._examples.training_sources):
             if bits := base64.b64decode(seen.get(each.index.sha256, "")):
@@ -129,6 +141,7 @@ class PackedLoader(Loader[PackedPosition]):
         return 1 + later, place
 
     def _row(self, index: int) -> Row:
+        """Returns the examples of the run's sample number `index`."""
         epoch, place = self._epoch_and_place(index)
         rows = self._examples.training_rows if epoch else self._first_rows
         return rows[shuffled(place, len(rows), (self._config.seed, epoch)) if self._config.data.shuffle else place]

@@ -13,7 +13,7 @@ import numpy as np
 from primus.config.schema import Config
 from primus.data.batches import IGNORED, Batch, PreferenceBatch, StepCounts
 from primus.data.cache.store import joined_hash
-from primus.data.chat.cache import Chats
+from primus.data.chat.cache import TokenisedChats
 from primus.data.chat.encoding import named
 from primus.data.chat.holdout import HashHoldout, Holdout
 from primus.data.chat.tokenizer import ID, TRAINED
@@ -23,11 +23,11 @@ from primus.errors import Refusal
 from primus.plugins import task_of
 
 Row = Sequence[int]
-"""The numbers of a sample's examples."""
+"""The numbers of the examples in one sample."""
 
 
 def pack(sizes: Sequence[int], capacity: int) -> list[list[int]]:
-    """Best fit, from the longest down: each goes where it leaves least room."""
+    """Packs items into rows by best fit decreasing: from the longest down, each goes where it leaves the least room."""
     rows: list[list[int]] = []
     rooms: list[int] = []
     with_room: dict[int, list[int]] = {}
@@ -47,6 +47,7 @@ def pack(sizes: Sequence[int], capacity: int) -> list[list[int]]:
 
 
 def pack_in_order(sizes: Sequence[int], capacity: int) -> list[list[int]]:
+    """Packs items into rows in their order, and starts a new row whenever the next item does not fit."""
     rows, room = list[list[int]](), 0
     for number, size in enumerate(sizes):
         if size > room:
@@ -58,46 +59,50 @@ def pack_in_order(sizes: Sequence[int], capacity: int) -> list[list[int]]:
 
 
 class Examples:
-    """Those of `data.path` and then of `data.eval_path`, numbered through."""
+    """The examples of `data.path` and then those of `data.eval_path`, numbered through."""
 
-    def __init__(self, config: Config, training: list[Chats], evaluation: Chats | None, width: int) -> None:
-        """`width` is the number of conversations in an example."""
-        self.config, self.width, self.training_sources = config, width, training
+    def __init__(
+        self, config: Config, training: list[TokenisedChats], evaluation: TokenisedChats | None, n_sides: int
+    ) -> None:
+        """Takes the tokenised sources. `n_sides` is the number of conversations in an example, which is 2 for pairs."""
+        self.config, self.n_sides, self.training_sources = config, n_sides, training
         self.sources = [*training, evaluation] if evaluation else training
-        self._starts = [0, *itertools.accumulate(each.index.documents // width for each in self.sources)]
+        self._starts = [0, *itertools.accumulate(each.index.documents // n_sides for each in self.sources)]
         table = np.concatenate([each.counts for each in self.sources], 1)
-        lengths, trained, unrendered, opens, keys = table.reshape(len(table), -1, width)
+        lengths, trained, unrendered, opens, keys = table.reshape(len(table), -1, n_sides)
         inputs = np.maximum(lengths - 1, unrendered)  # a text's last token is only a label, and takes no place
-        self.sizes, self.trained, self.squares = inputs.sum(1), trained.sum(1), (inputs**2).sum(1)
+        self.sizes, self.trained, self.squared_sizes = inputs.sum(1), trained.sum(1), (inputs**2).sum(1)
         self.n_training = self._starts[len(training)]
         self.records = opens[:, 0].cumsum() - 1
-        """Each example's record. One that the template cannot render as one text has several examples."""
-        self.needs = np.maximum.reduceat(self.sizes, np.flatnonzero(opens[:, 0]))
-        """Each record's longest example."""
-        self._fits = self.needs[self.records] <= config.train.seq_len
+        """The number of each example's record. A record that cannot be rendered as one text has several examples."""
+        self.record_sizes = np.maximum.reduceat(self.sizes, np.flatnonzero(opens[:, 0]))
+        """The size of each record's longest example."""
+        self._fits = self.record_sizes[self.records] <= config.train.seq_len
         holdout = rules_of(config.data).chat_holdout
         self.holdout: Holdout = holdout(self) if holdout else HashHoldout(config, keys[:, 0], self._fits)
 
     def conversations(self, number: int) -> list[Tokens]:
         source = bisect.bisect_right(self._starts, number) - 1
-        first = (number - self._starts[source]) * self.width
-        return [self.sources[source].conversation(first + side) for side in range(self.width)]
+        first = (number - self._starts[source]) * self.n_sides
+        return [self.sources[source].conversation(first + side) for side in range(self.n_sides)]
 
     def numbers_of(self, source: int) -> range:
+        """Returns the numbers of one source's examples."""
         return range(self._starts[source], self._starts[source + 1])
 
     def too_long(self) -> list[str]:
-        """Returns the place and the size of each record that is left out, since it does not fit in a sample."""
-        records = np.flatnonzero(self.needs > self.config.train.seq_len).tolist()
+        """Returns the place and the size of each record that is left out because it does not fit in a sample."""
+        records = np.flatnonzero(self.record_sizes > self.config.train.seq_len).tolist()
         places = [place for each in self.sources for place in each.places("kept")] if records else []
-        known = len(places) == len(self.needs)
-        return [f"{places[at] if known else f'number {at + 1}'} ({self.needs[at]:,} tokens)" for at in records]
+        known = len(places) == len(self.record_sizes)
+        return [f"{places[at] if known else f'number {at + 1}'} ({self.record_sizes[at]:,} tokens)" for at in records]
 
     @cached_property
     def split(self) -> tuple[list[int], list[int]]:
-        """Returns the conversations that fit: those to train on, and those to evaluate on."""
+        """Returns the numbers of the examples that fit in a sample: those to train on, and those to evaluate on."""
         self.require_few_left_out(
-            f"Raise train.seq_len to {self.needs.max():,}, if the model's context and the memory allow it; shorten them"
+            f"Raise train.seq_len to {self.record_sizes.max():,}, if the model's context and the memory allow it; "
+            "shorten them"
         )
         fitting, data = np.flatnonzero(self._fits), self.config.data
         training, others = fitting[fitting < self.n_training], fitting[fitting >= self.n_training]
@@ -107,22 +112,30 @@ class Examples:
         return training.tolist(), others.tolist()
 
     def require_few_left_out(self, advice: str) -> None:
+        """Refuses data of which nothing fits in a sample, or of which more than `data.max_left_out` does not."""
         config, seq_len, data = self.config, self.config.train.seq_len, self.config.data
-        # These only try the data, with samples that may be shorter than the run's will be.
-        is_trial = (
+        # These jobs only try the data out, with samples that may be shorter than the run's will be.
+        only_tries_data = (
             config.rehearse
             or task_of(config).mirrors
             or (task_of(config).only_prepares and not config.uses_this_python)
         )
-        for key, own in {"data.path": slice(self.n_training), "data.eval_path": slice(self.n_training, None)}.items():
-            fits, trained, needs = self._fits[own], self.trained[own], self.needs[self.records[own]]
+        for key, numbers in {
+            "data.path": slice(self.n_training),
+            "data.eval_path": slice(self.n_training, None),
+        }.items():
+            fits, trained, record_sizes = (
+                self._fits[numbers],
+                self.trained[numbers],
+                self.record_sizes[self.records[numbers]],
+            )
             if len(fits) and not fits.any():
                 raise Refusal(
-                    f"No conversation of {key} fits in train.seq_len={seq_len}: they take {needs.min():,} to "
-                    f"{needs.max():,} tokens. {advice}; or add others."
+                    f"No conversation of {key} fits in train.seq_len={seq_len}: they take {record_sizes.min():,} to "
+                    f"{record_sizes.max():,} tokens. {advice}; or add others."
                 )
             lost = trained[~fits].sum() / max(trained.sum(), 1)
-            if lost > data.max_left_out and rules_of(data).enforces_max_left_out and not is_trial:
+            if lost > data.max_left_out and rules_of(data).enforces_max_left_out and not only_tries_data:
                 raise Refusal(
                     f"{lost:.1%} of the trained tokens of {key} are in conversations that are too long for "
                     f"train.seq_len={seq_len}: {named(self.too_long())}. {advice}; or give "
@@ -130,6 +143,7 @@ class Examples:
                 )
 
     def rows(self, numbers: list[int], *, in_order: bool = False) -> list[Row]:
+        """Groups examples into samples. Without `data.pack`, each example is a sample."""
         if not self.config.data.pack:
             return [[each] for each in numbers]
         rows = (pack_in_order if in_order else pack)(self.sizes[numbers].tolist(), self.config.train.seq_len)
@@ -144,28 +158,28 @@ class Examples:
         return joined_hash(each.index.sha256 for each in sources)
 
     def batch(self, rows: Sequence[Row], step: StepCounts | None = None, reference: Any = None) -> Batch:
-        """Padding is a document of its own."""
+        """Returns a batch with a sample for each row. A sample's padding counts as a separate document."""
         shape = (self.config.train.local_batch_size, self.config.train.seq_len)
         numbers = np.array([number for row in rows for number in row], np.int64)
         inputs, labels = np.zeros(shape, np.int64), np.full(shape, IGNORED, np.int64)
-        positions, answers = np.tile(np.arange(shape[1]), (shape[0], 1)), np.full(shape, len(numbers) * self.width)
+        positions, answers = np.tile(np.arange(shape[1]), (shape[0], 1)), np.full(shape, len(numbers) * self.n_sides)
         document = 0
         for at, row in enumerate(rows):
             end = 0
             for tokens in (tokens for number in row for tokens in self.conversations(number)):
-                own = slice(end, end := end + len(tokens) - 1)
+                columns = slice(end, end := end + len(tokens) - 1)
                 ids = (tokens & ID).astype(np.int64)
-                inputs[at, own], labels[at, own] = ids[:-1], np.where(tokens[1:] >= TRAINED, ids[1:], IGNORED)
-                positions[at, own], answers[at, own] = np.arange(len(tokens) - 1), document
+                inputs[at, columns], labels[at, columns] = ids[:-1], np.where(tokens[1:] >= TRAINED, ids[1:], IGNORED)
+                positions[at, columns], answers[at, columns] = np.arange(len(tokens) - 1), document
                 document += 1
             positions[at, end:] -= end
         shared: dict[str, Any] = {"positions": positions if self.config.isolates_documents else None, "step": step}
-        if self.width == 1:
+        if self.n_sides == 1:
             return Batch(inputs, labels, **shared)
         return PreferenceBatch(
             inputs, labels, answers, numbers, None if reference is None else reference[numbers], **shared
         )
 
     def reference_file(self) -> Path:
-        """Where a run keeps the starting weights' scores of these very pairs."""
+        """Returns the file in which a run keeps the starting weights' scores of exactly these pairs."""
         return self.config.folder / "reference" / f"{self.fingerprint(with_evaluation=True)[:32]}.npz"

@@ -1,4 +1,4 @@
-"""Holds a run to the chat template that its launch checked, whatever becomes of the file."""
+"""Pins a run to the chat template that its launch checked, whatever becomes of the template's file."""
 
 import contextlib
 import hashlib
@@ -17,15 +17,18 @@ HASH = "data.template_sha256"
 
 
 def pin_template(config: RunConfig, given: frozenset[str]) -> RunConfig:
-    """Returns the config with its template's hash. A run that goes on keeps the one that it has."""
+    """Returns the config with the hash of its template. A resumed run keeps the hash that it has.
+
+    So does a branch, unless it names a template.
+    """
     data = config.data
     renders = config.generates or (source_of(config).packs and task_of(config).reads_data) or data.chat_template
     if not family_of(config).reads_tokens or not renders:
         return updated(config, {HASH: None})
     folder, step = next(_checkpoints(config), (None, 0))
-    is_own = bool(folder and folder.path != Path(config.branch.parent or ""))
+    is_resume = bool(folder and folder.path != Path(config.branch.parent or ""))
     is_named_again = "data.chat_template" in given or (not folder and "data.path" in given)
-    if is_own or not is_named_again:
+    if is_resume or not is_named_again:
         if data.template_sha256:
             return config
         copy = folder and checkpoint_dir(folder, step) / TEMPLATE
@@ -35,7 +38,7 @@ def pin_template(config: RunConfig, given: frozenset[str]) -> RunConfig:
             and copy.is_file()
             and checkpoint_config(folder, step).data.chat_template == data.chat_template
         ):
-            return updated(config, {HASH: _hash_of(copy.read_bytes())})  # the run is older than the key
+            return updated(config, {HASH: _hash_of(copy.read_bytes())})  # its release did not record the hash
     if config.dry_run and unchecked_names(config):
         return config
     from primus.data.chat.template import template_text  # with Jinja
@@ -45,13 +48,13 @@ def pin_template(config: RunConfig, given: frozenset[str]) -> RunConfig:
 
 
 def pinned_template(config: Config) -> str | None:
-    """Returns the run's template, from its own copy if there is one."""
+    """Returns the template with the run's hash, from a copy in the run's folder or checkpoints if there is one."""
     from primus.data.chat.template import template_text
 
     if not (wanted := config.data.template_sha256):
         return template_text(config.data)
-    own = [config.folder / TEMPLATE] if config.run.dir else []
-    for copy in (*own, *(checkpoint_dir(*each) / TEMPLATE for each in _checkpoints(config))):
+    in_run_folder = [config.folder / TEMPLATE] if config.run.dir else []
+    for copy in (*in_run_folder, *(checkpoint_dir(*each) / TEMPLATE for each in _checkpoints(config))):
         with contextlib.suppress(OSError):
             if _hash_of(content := copy.read_bytes()) == wanted:
                 return content.decode()
@@ -64,6 +67,7 @@ def pinned_template(config: Config) -> str | None:
 
 
 def required_template(config: Config) -> str:
+    """Returns the run's template, and refuses a run that has none."""
     from primus.data.chat.template import CHOICES
 
     if (text := pinned_template(config)) is None:
@@ -74,15 +78,15 @@ def required_template(config: Config) -> str:
 
 
 def unchecked_names(config: Config) -> list[str]:
-    """Returns the tokenizer, and the model that lends its template, if they are still to be fetched."""
+    """Lists the tokenizer, and the model that `data.chat_template` names, if they are still to be downloaded."""
     data = config.data
-    lender = data.chat_template if "/" in (data.chat_template or "") else None
+    model = data.chat_template if "/" in (data.chat_template or "") else None
     names = [f"data.tokenizer={data.tokenizer}"] if needs_network(data.tokenizer, data.tokenizer_revision) else []
-    return names + ([f"data.chat_template={lender}"] if lender and needs_network(lender) else [])
+    return names + ([f"data.chat_template={model}"] if model and needs_network(model) else [])
 
 
 def _checkpoints(config: Config) -> Iterator[tuple[RunFolder, int]]:
-    """Yields the run's own, newest first, and then the one that it branches from."""
+    """Yields the run's checkpoints, newest first, and then the checkpoint that it branches from."""
     if config.run.dir and task_of(config).trains:
         yield from ((RunFolder(config.folder), step) for step in reversed(RunFolder(config.folder).saved_steps()))
     if config.branch.parent:

@@ -1,4 +1,4 @@
-"""Gets conversations ready: tokenises what is not yet cached, and says what there is."""
+"""Gets conversations ready: tokenises what is not yet cached, and summarises the result."""
 
 import itertools
 from collections.abc import Sequence
@@ -8,9 +8,9 @@ import numpy as np
 
 from primus.config.schema import Config
 from primus.data.base import DataSummary, OnProgress
-from primus.data.cache.store import whole_index
+from primus.data.cache.store import intact_index
 from primus.data.chat import cache
-from primus.data.chat.cache import Chats
+from primus.data.chat.cache import TokenisedChats
 from primus.data.chat.encoding import Entry, named
 from primus.data.chat.packing import Examples
 from primus.data.chat.pinning import required_template
@@ -20,13 +20,15 @@ from primus.data.text.sources import eval_source
 from primus.errors import Refusal
 
 _SHOWN = 3
+"""How many conversations a summary shows."""
 
 
 def prepare_examples(config: Config, sources: Sequence[Source], train_on: str, on_progress: OnProgress) -> Examples:
-    data, template, width = config.data, required_template(config), 2 if train_on == "completion" else 1
+    """Returns the examples of the sources and of `data.eval_path`, after tokenising what the cache lacks."""
+    data, template, n_sides = config.data, required_template(config), 2 if train_on == "completion" else 1
     everything = [*sources, *filter(None, [eval_source(data)])]
     folders = [cache.cache_folder(data, source, template, train_on) for source in everything]
-    indexes = list(map(whole_index, folders))
+    indexes = list(map(intact_index, folders))
     unread = [() if index else source.files for source, index in zip(everything, indexes, strict=True)]
     sizes = [sum(file.stat().st_size for file in files) for files in unread]
 
@@ -36,19 +38,20 @@ def prepare_examples(config: Config, sources: Sequence[Source], train_on: str, o
     chats, starts = [], itertools.accumulate(sizes, initial=0)
     for source, folder, found, before in zip(everything, folders, indexes, starts, strict=False):
         build = partial(cache.build, data, source, template, train_on, on_bytes_read=partial(report, before))
-        own = Chats(source, folder, found or build(0))
-        # The same few lengths give the same cache, whatever `train.seq_len` is between them.
-        least = own.counts[Entry._fields.index("unrendered")].reshape(-1, width).sum(1)
-        if reach := int(least[least <= config.train.seq_len].max(initial=0)):
-            further = cache.cache_folder(data, source, template, train_on, reach)
-            own = Chats(source, further, whole_index(further) or build(reach))
-        chats.append(own)
+        tokenised = TokenisedChats(source, folder, found or build(0))
+        # Conversations of many turns were only estimated. If some may fit, the source is built again with those
+        # rendered. The limit is the largest such estimate, so that nearby values of `train.seq_len` share a cache.
+        least = tokenised.counts[Entry._fields.index("unrendered")].reshape(-1, n_sides).sum(1)
+        if render_limit := int(least[least <= config.train.seq_len].max(initial=0)):
+            larger_folder = cache.cache_folder(data, source, template, train_on, render_limit)
+            tokenised = TokenisedChats(source, larger_folder, intact_index(larger_folder) or build(render_limit))
+        chats.append(tokenised)
     training, evaluation = chats[: len(sources)], chats[-1] if data.eval_path else None
     if evaluation and any(each.index.sha256 == evaluation.index.sha256 for each in training):
         raise Refusal(
             f"{evaluation.source} has the same conversations as data.path. Give some that are not trained on."
         )
-    return Examples(config, training, evaluation, width)
+    return Examples(config, training, evaluation, n_sides)
 
 
 def summarise(examples: Examples) -> DataSummary:
@@ -58,9 +61,9 @@ def summarise(examples: Examples) -> DataSummary:
     places = examples.too_long()
     notes = [note for each in sources for note in (*each.source.notes(), *each.index.notes)]
     if places:
-        what = "pairs, whose two conversations together are" if examples.width == 2 else "conversations, which are"
+        what = "pairs, whose two conversations together are" if examples.n_sides == 2 else "conversations, which are"
         notes.append(
-            f"Left out {len(places):,} of {len(examples.needs):,} {what} too long for train.seq_len="
+            f"Left out {len(places):,} of {len(examples.record_sizes):,} {what} too long for train.seq_len="
             f"{config.train.seq_len}: {named(places)}. The longest takes {examples.sizes.max():,}."
         )
     left_out = [str(item) for each in sources for item in (*each.source.left_out, *each.places("left_out"))]
@@ -76,11 +79,12 @@ def summarise(examples: Examples) -> DataSummary:
         left_out=(*left_out, *places),
         trained_tokens=int(examples.trained[counted].sum()),
         padding=1 - int(examples.sizes[training].sum()) / (len(rows) * config.train.seq_len),
-        examples=tuple(map(tokenizer.runs_of_text, shown[: _SHOWN + examples.width - 1])),
+        examples=tuple(map(tokenizer.runs_of_text, shown[: _SHOWN + examples.n_sides - 1])),
     )
 
 
 def _stop_notes(tokenizer: ChatTokenizer) -> list[str]:
+    """Warns if answers end with a text that is not a single token."""
     stop, way_out = tokenizer.stop, f"data.chat_template=plain ends them with {tokenizer.eos}."
     if tokenizer.engine.token_to_id(stop) is None:
         return [f"Answers end with {stop}, which is no single token here, so other programs may not stop. {way_out}"]

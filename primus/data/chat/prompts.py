@@ -1,4 +1,4 @@
-"""A language model's prompts: finding them, rendering them through its chat template, and reading its answers."""
+"""Finds a language model's prompts, renders them through its chat template, and reads its answers."""
 
 from typing import Literal, NamedTuple
 
@@ -6,7 +6,7 @@ from primus.config.schema import RunConfig
 from primus.data.chat.pinning import pinned_template
 from primus.data.chat.tokenizer import ChatTokenizer
 from primus.data.conversations.prompts import as_text, given_prompts
-from primus.data.conversations.rendered import Lost, TemplateError
+from primus.data.conversations.rendered import ContentLost, TemplateError
 from primus.data.conversations.values import Conversation
 from primus.data.tokenizer import engine_and_settings, load_tokenizer
 from primus.errors import Refusal
@@ -26,7 +26,7 @@ class Answer(NamedTuple):
 
 
 def prompts_of(config: RunConfig) -> list[Prompt]:
-    """The user's own, or else those of the data's first conversations that fit in a sample."""
+    """Returns the user's prompts, or else those of the data's first conversations that fit in a sample."""
     prompts = given_prompts(config)
     if not prompts and task_of(config).reads_data and (found := source_of(config).prompts(config)):
         prompter = Prompter(config)
@@ -37,11 +37,12 @@ def prompts_of(config: RunConfig) -> list[Prompt]:
 
 
 def longest_prompt(config: RunConfig) -> int:
+    """Returns the number of tokens in the longest prompt."""
     return max(map(len, map(Prompter(config).encode, prompts_of(config))))
 
 
 class Prompter:
-    """A model without a chat template continues its prompt."""
+    """An encoder of prompts and decoder of answers. A model without a chat template simply continues its prompt."""
 
     def __init__(self, config: RunConfig) -> None:
         data, self._system = config.data, config.generate.system
@@ -64,7 +65,7 @@ class Prompter:
             prompt = prompt._replace(messages=messages, answers=[place + 1 for place in prompt.answers])
         try:
             text = self._chat.prompt(prompt)
-        except Lost as error:
+        except ContentLost as error:
             raise Refusal(f"The chat template would lose a part of a prompt: {error}") from None
         except TemplateError as error:
             raise Refusal(f"The chat template does not take the prompt ({error}). Change it.") from None
@@ -80,6 +81,9 @@ class Prompter:
         return Answer(asked, text, len(tokens), "stop" if stop else "length")
 
     def _stop_of(self, tokens: list[int]) -> str | None:
-        """By its spelling, since a tokenizer may have no single token for it."""
+        """Returns the stop with which the tokens end, if any.
+
+        It compares text, since a stop may take several tokens.
+        """
         ending = self._engine.decode(tokens[-_LONGEST_STOP_TOKENS:], skip_special_tokens=False)
         return next((stop for stop in self._stops if ending.endswith(stop)), None)

@@ -17,22 +17,25 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from primus.errors import Refusal
 
 _SECONDS, _SECONDS_PER_CHAR, _SECONDS_PER_PAIR_OF_TURNS = 1.0, 1e-5, 2e-5
-"""Some published templates look through all the turns at each turn."""
+"""The time that one rendering may take.
+
+It grows with the square of the turns, as some published templates' time does.
+"""
 _CHARS, _CHARS_PER_CHAR, _BITS = 2**22, 20, 2**16
 _STEPS_PER_LOOK = 256
-_OF_A_DICT = frozenset(dir(dict))
-_verdicts: dict[tuple[type, str], bool] = {}
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+_is_safe: dict[tuple[type, str], bool] = {}
 
 
-class Runaway(Refusal):
-    """A template goes far beyond what its input could need."""
+class RunawayTemplate(Refusal):
+    """The refusal of a template that takes far more time or memory than its input could need."""
 
     def __init__(self, cause: str) -> None:
         super().__init__(f"The chat template {cause}. Correct it, or name another with data.chat_template.")
 
 
 class Program:
-    """A compiled template."""
+    """A template, compiled so that each of its loops and assignments is checked against the limits."""
 
     def __init__(self, text: str) -> None:
         tree = _environment().parse(text)
@@ -45,15 +48,18 @@ class Program:
         self._compiled = _environment().from_string(tree)
 
     def run(self, variables: Mapping[str, Any]) -> str:
-        token = _allowance.set(_Allowance(variables))
+        token = _budget.set(_Budget(variables))
         try:
             return self._compiled.render(variables)
         finally:
-            _allowance.reset(token)
+            _budget.reset(token)
 
 
-class _Allowance:
-    """What one rendering may take. Its input is measured only once the rendering is found to be a large one."""
+class _Budget:
+    """The time and the size that one rendering may take.
+
+    The input is measured only once a rendering proves to be large.
+    """
 
     def __init__(self, variables: Mapping[str, Any]) -> None:
         self._variables, self._steps, self._began = variables, 0, time.thread_time()
@@ -67,44 +73,49 @@ class _Allowance:
         if self._steps % _STEPS_PER_LOOK == 0 and (extra := time.thread_time() - self._began - _SECONDS) > 0:
             turns = len(self._variables["messages"])
             if extra > self._input_chars * _SECONDS_PER_CHAR + turns**2 * _SECONDS_PER_PAIR_OF_TURNS:
-                raise Runaway(f"loops: it had not rendered {turns:,} turns after {extra + _SECONDS:.0f} s")
+                raise RunawayTemplate(f"loops: it had not rendered {turns:,} turns after {extra + _SECONDS:.0f} s")
 
     def require_room(self, size: int) -> None:
         if size > _CHARS and size > _CHARS + _CHARS_PER_CHAR * self._input_chars:
-            raise Runaway("builds a text or a list far longer than the conversation")
+            raise RunawayTemplate("builds a text or a list far longer than the conversation")
 
 
-_allowance: ContextVar[_Allowance] = ContextVar("allowance")
+_budget: ContextVar[_Budget] = ContextVar("budget")
 
 
 def _through(name: str, node: nodes.Node) -> nodes.Filter:
+    """Wraps an expression in one of the sandbox's filters."""
     return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
 
 
 def _timed(items: Iterable[Any]) -> Iterator[Any]:
-    step = _allowance.get().step
+    step = _budget.get().step
     for item in items:
         step()
         yield item
 
 
 def _measured(value: Any) -> Any:
+    """Returns a value, after refusing it if it is too large."""
     if isinstance(value, str | list | tuple) and len(value) > _CHARS:
-        _allowance.get().require_room(len(value))
+        _budget.get().require_room(len(value))
     elif isinstance(value, int) and value.bit_length() > _BITS:
-        raise Runaway("computes a number with thousands of digits")
+        raise RunawayTemplate("computes a number with thousands of digits")
     return value
 
 
 def _require_small(arguments: Iterable[Any]) -> None:
-    """A number may be the width of a text that is about to be built."""
+    """Refuses a large argument.
+
+    A number counts as a size, since it may be the width of a text that is about to be built.
+    """
     for each in map(_measured, arguments):
         if isinstance(each, int):
-            _allowance.get().require_room(each)
+            _budget.get().require_room(each)
 
 
 def _require_narrow(pattern: Any, arguments: Iterable[Any]) -> None:
-    """A pattern for `%` or `format` has its widths in it, or takes them from its arguments."""
+    """Refuses a pattern for `%` or `format` with a huge width, whether in the pattern itself or among its arguments."""
     if isinstance(pattern, str):
         _require_small(int(digits) for digits in re.findall(r"[1-9]\d{6,17}", pattern))
         if re.search(r"\*|:[^{}]{0,20}\{", pattern):
@@ -129,19 +140,19 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset(("*", "**", "%"))
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        """Does what Jinja does for `message.role`, without first failing to find an attribute: twice as fast."""
-        if type(obj) is dict and attribute not in _OF_A_DICT:
+        """Looks up `message.role` as Jinja does, but twice as fast, without first failing to find an attribute."""
+        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
         return super().getattr(obj, attribute)
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
-        """Jinja's verdict depends only on the type, and takes a dozen checks."""
-        if (key := (type(obj), attr)) not in _verdicts:
-            _verdicts[key] = super().is_safe_attribute(obj, attr, value)
-        return _verdicts[key]
+        """Caches Jinja's verdict, which depends only on the type and takes a dozen checks."""
+        if (key := (type(obj), attr)) not in _is_safe:
+            _is_safe[key] = super().is_safe_attribute(obj, attr, value)
+        return _is_safe[key]
 
     def call(self, context: Any, function: Any, /, *arguments: Any, **named: Any) -> Any:
-        _allowance.get().step()
+        _budget.get().step()
         if getattr(function, "__name__", "") in ("center", "ljust", "rjust", "zfill", "generate_lorem_ipsum"):
             _require_small([*arguments, *named.values()])
         if getattr(function, "__name__", "") in ("format", "format_map"):
@@ -155,23 +166,26 @@ class _Sandbox(ImmutableSandboxedEnvironment):
             return left % right
         numbers = [each for each in (left, right) if isinstance(each, int)]
         if operator == "**" and len(numbers) == 2 and left.bit_length() * right > _BITS:
-            raise Runaway("computes a number with thousands of digits")
+            raise RunawayTemplate("computes a number with thousands of digits")
         for items in (each for each in (left, right) if isinstance(each, str | list | tuple) and numbers):
-            _allowance.get().require_room(len(items) * numbers[0])
+            _budget.get().require_room(len(items) * numbers[0])
         return super().call_binop(context, operator, left, right)
 
     @staticmethod
     def concat(pieces: Iterable[str]) -> str:
-        allowance, kept, size = _allowance.get(), [], 0
+        budget, kept, size = _budget.get(), [], 0
         for piece in pieces:
             kept.append(piece)
             if (size := size + len(piece)) > _CHARS:
-                allowance.require_room(size)
+                budget.require_room(size)
         return "".join(kept)
 
 
 class _GenerationMarkers(Extension):
-    """`{% generation %}` leaves its text as it is. Primus finds the assistant's turns in any template."""
+    """The tag `{% generation %}`, which leaves its text as it is.
+
+    Primus finds the answers in a template without its help.
+    """
 
     tags = {"generation"}  # noqa: RUF012 (Jinja's own attribute)
 
@@ -183,9 +197,9 @@ class _GenerationMarkers(Extension):
 @functools.cache
 def _environment() -> jinja2.Environment:
     extensions: list[Any] = [_GenerationMarkers, "jinja2.ext.loopcontrols"]
-    # Unoptimised, so that nothing is computed as it compiles, outside the limits.
+    # Jinja's optimiser is off, since it would compute constants while compiling, outside the limits.
     environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=extensions, optimized=False)
-    environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)  # Jinja's own escapes HTML
+    environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)  # Jinja's filter escapes HTML
     environment.filters |= {"timed": _timed, "measured": _measured, "format": _format}
     for name in ("center", "indent", "batch", "slice"):
         environment.filters[name] = _with_small_arguments(environment.filters[name])

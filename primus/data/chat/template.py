@@ -8,12 +8,12 @@ from typing import Any, NoReturn
 import jinja2
 
 from primus.config.schema.training import Data
-from primus.data.chat.sandbox import Program, Runaway
+from primus.data.chat.sandbox import Program, RunawayTemplate
 from primus.data.conversations.rendered import TemplateError
 from primus.data.conversations.values import Message
 from primus.data.settings import CHAT_TEMPLATES
 from primus.data.tokenizer import engine_and_settings, find_files, load_tokenizer, tokenizer_files
-from primus.data.tokenizer.files import CHAT_TEMPLATE, MORE_TEMPLATES, Files, fields_of, stated_settings
+from primus.data.tokenizer.files import CHAT_TEMPLATE, MORE_TEMPLATES, Files, fields_of, tokenizer_config
 from primus.data.versions import ReaderRules, rules_of
 from primus.errors import Refusal
 
@@ -25,10 +25,10 @@ CHOICES = (
 
 
 def template_text(data: Data) -> str | None:
-    """Returns what `data.chat_template` names now, or else the tokenizer's own if it has one."""
+    """Returns the template that `data.chat_template` names now, or else the tokenizer's, if it has one."""
     name = data.chat_template
     if name is None:
-        return _of_tokenizer(tokenizer_files(data), rules_of(data))
+        return _template_of_tokenizer(tokenizer_files(data), rules_of(data))
     if name in CHAT_TEMPLATES:
         text = _read(Path(__file__).with_name("templates") / f"{name}.jinja")
         return _opening(data) + text
@@ -37,7 +37,7 @@ def template_text(data: Data) -> str | None:
     if "/" not in name or (Path(name).is_absolute() and not Path(name).is_dir()):
         raise Refusal(f"data.chat_template={name} is not a file. {CHOICES}")
     try:
-        found = _of_tokenizer(find_files(name), rules_of(data))
+        found = _template_of_tokenizer(find_files(name), rules_of(data))
     except Refusal as refusal:
         raise Refusal(str(refusal).replace("data.tokenizer=", "data.chat_template=")) from None
     if found is None:
@@ -49,21 +49,22 @@ def _opening(data: Data) -> str:
     """Returns the Jinja that writes what the tokenizer puts before any text."""
     if (tokenizer := load_tokenizer(data)).opening in ([], [tokenizer.bos_id]):
         return "{{- bos_token }}\n" if tokenizer.opening else ""
-    spelling = "".join(map(engine_and_settings(data)[0].id_to_token, tokenizer.opening))
-    return f"{{{{- {spelling!r} }}}}\n"
+    text = "".join(map(engine_and_settings(data)[0].id_to_token, tokenizer.opening))
+    return f"{{{{- {text!r} }}}}\n"
 
 
-def _of_tokenizer(files: Files, rules: ReaderRules) -> str | None:
+def _template_of_tokenizer(files: Files, rules: ReaderRules) -> str | None:
     """Returns the tokenizer's chat template, if it has one.
 
-    `transformers` takes a separate `tool_use` template for conversations with tools, so that one is joined in here.
+    `transformers` takes a separate `tool_use` template for conversations with tools, so that is joined with the default
+    one.
     """
     files = {name: file for name, file in files.items() if name not in rules.ignored_template_files}
-    stated = stated_settings(files).get("chat_template")
-    if not stated:
-        stated = fields_of(files.get("chat_template.json")).get("chat_template")  # where a processor keeps it
+    given = tokenizer_config(files).get("chat_template")
+    if not given:
+        given = fields_of(files.get("chat_template.json")).get("chat_template")  # where a processor keeps it
     named: dict[str, Any] = (
-        {each["name"]: each["template"] for each in stated} if isinstance(stated, list) else {"default": stated}
+        {each["name"]: each["template"] for each in given} if isinstance(given, list) else {"default": given}
     )
     if CHAT_TEMPLATE in files:
         named = {"default": _read(files[CHAT_TEMPLATE])}
@@ -78,7 +79,10 @@ def _of_tokenizer(files: Files, rules: ReaderRules) -> str | None:
 
 
 def _as_a_branch(text: str) -> str:
-    """Jinja drops a line break at a template's end and after a tag, and spaces before one."""
+    """Returns a template in a form that renders the same inside an `if` as it does alone.
+
+    Jinja drops a line break at a template's end and after a tag, and spaces before a tag.
+    """
     text = text.removesuffix("\n")
     return ("\n" if text.startswith("\n") else "") + text + ("{{ '' }}" if text.endswith((" ", "\t")) else "")
 
@@ -93,8 +97,10 @@ def _read(file: Path) -> str:
 
 
 class Template:
+    """A compiled chat template, with the variables and functions that `transformers` gives to one."""
+
     def __init__(self, text: str, settings: dict[str, Any], date: str) -> None:
-        """`settings` are the tokenizer's, whose special tokens a template may name."""
+        """Compiles a template. `settings` are the tokenizer's, whose special tokens the template may name."""
         try:
             today = datetime.date.fromisoformat(date)
         except ValueError:
@@ -104,9 +110,9 @@ class Template:
         except jinja2.TemplateSyntaxError as error:
             raise Refusal(f"The chat template is not valid Jinja: {error.message}, on line {error.lineno}.") from None
         except (RecursionError, SyntaxError, MemoryError):
-            raise Runaway("is nested too deeply to be compiled") from None
+            raise RunawayTemplate("is nested too deeply to be compiled") from None
         self.reads = self._program.reads
-        """The names of the variables that it looks at."""
+        """The names of the variables that the template reads."""
         tokens = {key: value for key, value in settings.items() if key.endswith("_token") and isinstance(value, str)}
         self._names = tokens | {"strftime_now": today.strftime, "raise_exception": _raise, "documents": None}
 
@@ -122,10 +128,10 @@ class Template:
         conversation = {"messages": messages, "tools": tools, "add_generation_prompt": prompting}
         try:
             return self._program.run({**self._names, **variables, **conversation})
-        except Runaway:
+        except RunawayTemplate:
             raise
         except RecursionError:
-            raise Runaway("calls itself without end") from None
+            raise RunawayTemplate("calls itself without end") from None
         except Exception as error:  # a template is a program, and may raise anything
             raise TemplateError(str(error)[:300] or type(error).__name__) from None
 

@@ -7,26 +7,26 @@ from contextlib import suppress
 from primus.config.schema.training import Data
 from primus.data.conversations import columns, forms, normalise
 from primus.data.conversations.forms import Record, are_turns
-from primus.data.conversations.metadata import stated_metadata
+from primus.data.conversations.metadata import metadata_names
 from primus.data.conversations.unused import UnusedColumns
 from primus.data.conversations.values import (
     Example,
     Fields,
     is_filled,
-    lowered,
+    lower_keys,
 )
 from primus.errors import Refusal
 
 _LOOKED_AHEAD = 20_000
-"""The records that are read after one with an unused column, so that one refusal names all such columns."""
+"""How many records are read after one with an unused column, so that one refusal names all such columns."""
 
 
 def examples_of(values: Iterable[tuple[str, object]], data: Data, *, pairs: bool) -> Iterator[Example]:
-    """Takes each record of a file with its place."""
+    """Yields an example for each record of a file. `values` has each record's place and its value."""
     records = records_of(values, data, data.field)
 
     def example_of(record: Record) -> Example:
-        return (columns.pair_example if pairs else columns.chat_example)(normalise.respelt(record, data.field), data)
+        return (columns.pair_example if pairs else columns.chat_example)(normalise.normalised(record, data.field), data)
 
     try:
         yield from map(example_of, records)
@@ -36,7 +36,7 @@ def examples_of(values: Iterable[tuple[str, object]], data: Data, *, pairs: bool
 
 
 def _unused(records: Iterator[Record], example_of: Callable[[Record], Example]) -> Fields:
-    """Returns the columns for which the next records would be refused, up to one with another fault."""
+    """Returns the columns for which the next records would be refused. It stops at a record with another fault."""
     found: Fields = {}
     with suppress(Refusal):
         for record in itertools.islice(records, _LOOKED_AHEAD):
@@ -48,18 +48,19 @@ def _unused(records: Iterator[Record], example_of: Callable[[Record], Example]) 
 
 
 def records_of(values: Iterable[tuple[str, object]], data: Data, field: str | None) -> Iterator[Record]:
-    passed_over = stated_metadata(data)
-    for where, value in _with_lines_of_messages_joined(values):
+    """Yields each record that is not empty, with its names in lower case and without the columns of `data.metadata`."""
+    ignored = metadata_names(data)
+    for where, value in _with_messages_regrouped(values):
         if isinstance(value, list):
             value = {field or "messages": value}
         if not isinstance(value, dict | None):
             raise Refusal(f"{where}: this is not a conversation but {value!r:.60}. {forms.FORMS}")
         if value and any(map(is_filled, value.values())):
-            yield Record({name: each for name, each in lowered(value).items() if name not in passed_over}, where)
+            yield Record({name: each for name, each in lower_keys(value).items() if name not in ignored}, where)
 
 
-def _with_lines_of_messages_joined(values: Iterable[tuple[str, object]]) -> Iterator[tuple[str, object]]:
-    """The reader takes an array on a line for its items."""
+def _with_messages_regrouped(values: Iterable[tuple[str, object]]) -> Iterator[tuple[str, object]]:
+    """Joins the messages of a line that is one array of messages, which the JSON reader gives as separate records."""
     for where, group in itertools.groupby(values, lambda each: each[0]):
         items = [value for _, value in group]
         if len(items) == 1:

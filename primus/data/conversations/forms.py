@@ -10,7 +10,7 @@ from primus.data.conversations.values import (
     is_filled,
     known_role,
     list_of,
-    lowered,
+    lower_keys,
     structured,
     text_of,
 )
@@ -42,7 +42,10 @@ class Record(dict[str, Any]):
 
 
 class Turns(NamedTuple):
+    """A record's turns as the file has them, divided into the prompt and what follows it."""
+
     form: str
+    """The name of the record's format."""
     context: list[Fields]
     """The turns of the prompt, which are not trained on."""
     endings: list[list[Fields]]
@@ -50,6 +53,7 @@ class Turns(NamedTuple):
 
 
 def chat_turns(record: Record, field: str | None) -> Turns:
+    """Returns the turns of a record that holds one conversation."""
     where = record.where
     if any(is_filled(record.get(name)) and structured(record[name]) != [] for name in _MEDIA):
         raise Refusal(
@@ -71,6 +75,7 @@ def chat_turns(record: Record, field: str | None) -> Turns:
 
 
 def pair_turns(record: Record, field: str | None) -> Turns:
+    """Returns the turns of a record that holds a chosen and a rejected answer."""
     where = record.where
     if not record.keys() >= set(PAIR):
         labelled = " It leaves out those whose label is false." if "label" in record else ""
@@ -79,7 +84,7 @@ def pair_turns(record: Record, field: str | None) -> Turns:
             f"{quoted_names(list(record))}. For conversations with one answer, use data=chat.{labelled}"
         )
     sides = [as_turns(record.use(name), "assistant", where) for name in PAIR]
-    if all(map(_opens_a_conversation, sides)):  # each has the prompt in it
+    if all(map(_opens_a_conversation, sides)):  # each side has the prompt in it
         shared = len(list(itertools.takewhile(lambda two: two[0] == two[1], zip(*sides, strict=False))))
         shared = min(shared, len(sides[0]) - 1, len(sides[1]) - 1)
         prompt, sides = sides[0][:shared], [side[shared:] for side in sides]
@@ -93,6 +98,7 @@ def pair_turns(record: Record, field: str | None) -> Turns:
 
 
 def turns_column(record: Record, field: str | None) -> str | None:
+    """Returns the name of the column that holds a list of turns, if there is one."""
     if field and column(field) not in record:
         raise Refusal(f"{record.where}: there is no column {field!r}. The columns are: {quoted_names(list(record))}.")
     return column(field) or next((name for name in TURNS if is_filled(record.get(name))), first_of(record, TURNS))
@@ -108,7 +114,10 @@ def history_turns(record: Record) -> list[Fields]:
 
 
 def prompt_turns(record: Record) -> list[Fields]:
-    """Alpaca's input, and Dolly's context, go below the instruction. A `prompt` beside those only repeats them."""
+    """Returns the turns of a record's prompt.
+
+    Alpaca's input and Dolly's context go below the instruction. A `prompt` column beside those only repeats them.
+    """
     name = "instruction" if record.keys() >= {"instruction", "output"} else first_of(record, PROMPTS) or ""
     turns = as_turns(record.use(name), "user", record.where)
     if turns[0].get("content") is not record[name]:
@@ -118,23 +127,29 @@ def prompt_turns(record: Record) -> list[Fields]:
 
 
 def as_turns(value: object, role: str, where: str) -> list[Fields]:
-    """Text that happens to be JSON stays text, unless each item has a role that is one."""
+    """Returns a value that is turns as those turns, and any other as one turn with `role`.
+
+    Text that happens to be JSON stays text, unless each of its items has a known role.
+    """
     listed = [value] if isinstance(value, dict) else structured(value)
-    if are_turns(listed) and not (isinstance(value, str) and not all(known_role(lowered(each)) for each in listed)):
+    if are_turns(listed) and not (isinstance(value, str) and not all(known_role(lower_keys(each)) for each in listed)):
         return turns_in(listed, where)
     return [{"role": role, "content": value}]
 
 
 def are_turns(value: object) -> bool:
     turns = value if isinstance(value, list) else []
-    return bool(turns) and all(isinstance(each, dict) and first_of(lowered(each), ("role", "from")) for each in turns)
+    return bool(turns) and all(
+        isinstance(each, dict) and first_of(lower_keys(each), ("role", "from")) for each in turns
+    )
 
 
 def turns_in(value: object, where: str) -> list[Fields]:
+    """Returns a cell's list of turns with their names in lower case, and refuses anything else."""
     listed = list_of(value, "the conversation", where)
     if listed and not are_turns(listed):
         raise Refusal(f'{where}: each turn must be like {{"role": "user", "content": "..."}}, not {listed!r:.80}.')
-    return list(map(lowered, listed))
+    return list(map(lower_keys, listed))
 
 
 def _opens_a_conversation(turns: list[Fields]) -> bool:

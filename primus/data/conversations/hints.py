@@ -10,33 +10,33 @@ from primus.data.conversations.values import (
     Fields,
     column,
     first_of,
-    lowered,
+    lower_keys,
     structured,
 )
 from primus.data.readers.documents import explaining_damage, open_reading
 from primus.data.readers.files import PLAIN_FORMATS, format_of
-from primus.data.readers.records import whole_records
+from primus.data.readers.records import read_records
 from primus.errors import Refusal
 
 
 def first_record(file: Path, field: str | None) -> Fields:
-    """Returns no columns if no record can be read, which is for the reader of text to explain."""
+    """Returns the columns of a file's first record, or none if it cannot be read, which the reader of text explains."""
     if format_of(file) not in PLAIN_FORMATS:
         with suppress(Refusal), open_reading(file, field) as reading, explaining_damage(reading):
-            first = next(whole_records(reading, [field or "text", *COLUMNS]), ("", None))[1]
-            return lowered(first) if isinstance(first, dict) else {}
+            first = next(read_records(reading, [field or "text", *COLUMNS]), ("", None))[1]
+            return lower_keys(first) if isinstance(first, dict) else {}
     return {}
 
 
 @contextmanager
-def pointing_to_chats(first: Callable[[], Mapping[str, Any]], field: str | None, where: str) -> Iterator[None]:
-    """Names the right source where records are refused as plain text, and the first is a conversation."""
+def suggesting_chat_source(first: Callable[[], Mapping[str, Any]], field: str | None, where: str) -> Iterator[None]:
+    """Makes a refusal of records as plain text name the right source, if the first record is a conversation."""
     try:
         yield
     except Refusal:
-        record = lowered(first())
+        record = lower_keys(first())
         turns = (structured(record.get(name)) for name in (*TURNS, column(field)))
-        if isinstance(record.get(column(field or "text")), str):  # its text is there, so the fault is another
+        if isinstance(record.get(column(field or "text")), str):  # the text is there, so the fault lies elsewhere
             raise
         if record.keys() >= set(PAIR):
             raise Refusal(f"{where} holds chosen and rejected answers, not plain text. Use data=preference.") from None
@@ -46,5 +46,5 @@ def pointing_to_chats(first: Callable[[], Mapping[str, Any]], field: str | None,
 
 
 def lacks_its_prompts(file: Path, field: str | None) -> bool:
-    """Returns whether that column holds the answers to another's prompts."""
+    """Returns whether `field` names a column of answers whose prompts are in another column."""
     return column(field) in ANSWERS and bool(first_of(first_record(file, field), PROMPTS))

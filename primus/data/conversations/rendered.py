@@ -15,5 +15,5 @@ class TemplateError(Exception):
     """The template does not accept a conversation."""
 
 
-class Lost(Exception):
+class ContentLost(Exception):
     """The template leaves out a part of a conversation. The message says which part, and what to do about it."""

@@ -11,7 +11,7 @@ from primus.data.readers.columns import document
 from primus.errors import Refusal, one_of
 
 Message = dict[str, Any]
-"""A turn with its `role` and `content` as text, and perhaps `REASONING`, `tool_calls` and fields of the user's own."""
+"""A turn with its `role` and `content` as text. It may have `REASONING`, `tool_calls` and any fields of the user's."""
 Fields = dict[str, Any]
 """A record or a turn as the file has it, with its names in lower case."""
 
@@ -25,24 +25,30 @@ _ROLES = {
 
 
 class Conversation(NamedTuple):
+    """The messages that a chat template renders, and what it needs beside them."""
+
     messages: list[Message]
     answers: list[int]
-    """The places of the assistant's turns that may be trained on."""
+    """The indexes of the assistant's turns that may be trained on."""
     tools: list[Any] | None = None
     variables: Mapping[str, Any] = {}
-    """The record's own variables for the chat template."""
+    """The variables that the record gives to the chat template."""
 
 
 class Example(NamedTuple):
+    """What one record holds."""
+
     where: str
+    """The record's file and line, for messages."""
     form: str
+    """The name of the record's format, such as Alpaca."""
     conversations: tuple[Conversation, ...]
     """One conversation, or the chosen and the rejected one."""
     is_marked_bad: bool = False
 
 
-class Thought(NamedTuple):
-    """The text of an answer that begins with its reasoning, cut into four."""
+class InlineReasoning(NamedTuple):
+    """The text of an answer that begins with its reasoning, cut into the two tags, the reasoning and the rest."""
 
     opening: str
     reasoning: str
@@ -50,21 +56,27 @@ class Thought(NamedTuple):
     answer: str
 
 
-def inline_thought(content: str) -> Thought | None:
-    """Finds `<think>...</think>` at the start. The first tag may be missing, since some prompts end with it."""
+def inline_reasoning(content: str) -> InlineReasoning | None:
+    """Finds `<think>...</think>` at the start of an answer.
+
+    The first tag may be missing, since some prompts end with it.
+    """
     head, tag, rest = content.partition("</think>")
     opening = found[0] if (found := re.match(r"\s*<think>\n*", head)) else ""
     is_mentioned = "<think>" in head or (head.endswith((" ", "`", "'", '"')) and not rest.startswith("\n"))
     if not tag or (is_mentioned and not opening):
         return None
     reasoning, answer = head[len(opening) :].rstrip("\n"), rest.lstrip("\n")
-    return Thought(opening, reasoning, content[len(opening) + len(reasoning) : len(content) - len(answer)], answer)
+    return InlineReasoning(
+        opening, reasoning, content[len(opening) + len(reasoning) : len(content) - len(answer)], answer
+    )
 
 
 def role_of(turn: Fields, where: str) -> str:
+    """Returns a turn's role by its standard name, and refuses an unknown role."""
     if (role := known_role(turn)) is None:
-        stated = turn.get("role", turn.get("from"))
-        raise Refusal(f"{where}: {stated!r:.40} is not a role. Use {one_of(dict.fromkeys(_ROLES.values()))}.")
+        given = turn.get("role", turn.get("from"))
+        raise Refusal(f"{where}: {given!r:.40} is not a role. Use {one_of(dict.fromkeys(_ROLES.values()))}.")
     return role
 
 
@@ -90,6 +102,7 @@ def _text_of_part(part: Fields, where: str) -> str:
 
 
 def list_of(value: object, what: str, where: str) -> list[Any]:
+    """Returns a cell as a list, which is empty for a blank cell. `what` names the cell in a refusal."""
     if not is_filled(value):
         return []
     if not isinstance(listed := structured(value), list):
@@ -98,7 +111,10 @@ def list_of(value: object, what: str, where: str) -> list[Any]:
 
 
 def structured(value: Any) -> Any:
-    """Parses a table's cell, which holds a list as JSON or, if pandas wrote it, as Python."""
+    """Parses a cell that holds a list or an object as JSON or, as pandas writes it, as Python.
+
+    Any other is returned as it is.
+    """
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         for parse in (json.loads, ast.literal_eval):
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
@@ -116,25 +132,28 @@ def leaves(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, 
 
 
 def is_filled(value: object) -> bool:
+    """Returns false for a null, a NaN and a blank text."""
     return bool(value.strip()) if isinstance(value, str) else value is not None and value == value
 
 
-def says_something(value: object) -> bool:
-    """Returns false for a null, a blank, and a list or object that holds nothing else."""
+def has_content(value: object) -> bool:
+    """Returns false for a null, a blank text, and a list or object that holds nothing else."""
     return any(is_filled(leaf) for _, leaf in leaves(structured(value)))
 
 
-def squeezed(text: str) -> str:
+def without_whitespace(text: str) -> str:
     return "".join(text.split())
 
 
-def lowered(fields: Mapping[Any, Any]) -> Fields:
+def lower_keys(fields: Mapping[Any, Any]) -> Fields:
     return {column(str(name)): value for name, value in fields.items()}
 
 
 def column(name: str | None) -> str:
+    """Returns a column's name as records are keyed: stripped, and in lower case."""
     return (name or "").strip().lower()
 
 
 def first_of(fields: Mapping[str, Any], names: Iterable[str]) -> str | None:
+    """Returns the first of the names that is among the fields."""
     return next((name for name in names if name in fields), None)

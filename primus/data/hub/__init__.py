@@ -1,4 +1,4 @@
-"""A Hugging Face dataset, opened as a stream and read shard by shard."""
+"""The source `data=hub`: a Hugging Face dataset, which is streamed and tokenised as the run goes."""
 
 from primus.config.places import name_or_absolute
 from primus.config.schema import Config, RunConfig
@@ -8,7 +8,7 @@ from primus.data.hub.dataset import dataset_name, is_local, local_contents, open
 from primus.data.loaders.base import Loader
 from primus.data.readers.documents import Piece
 from primus.data.readers.files import listed_paths
-from primus.data.text.checks import check_files, check_heads, check_tokenizer, unchecked_tokenizer
+from primus.data.text.checks import check_files, check_first_records, check_tokenizer, unchecked_tokenizer
 from primus.errors import Refusal
 from primus.io.hub import is_commit
 from primus.plugins import task_of
@@ -30,16 +30,19 @@ class Hub(DataSource):
                 f"data.eval_split={data.eval_split} is the split that is trained on. "
                 "Name another, or give local text as data.eval_path."
             )
-        check_files(config, [], check_heads)
+        check_files(config, [], check_first_records)
         streams = is_local(data) or not offline
         if streams:
             require_access(data)
         check_tokenizer(config, offline)
-        if streams:  # Last, since importing `datasets` takes seconds.
+        if streams:  # This comes last, since importing `datasets` takes seconds.
             _open_splits(config)
 
     def look_up(self, config: Config) -> None:
-        """Opening a dataset takes ten requests or more, and the Hub allows a few hundred in five minutes."""
+        """Opens the dataset once for all ranks.
+
+        That takes ten requests or more, and the Hub allows a few hundred in five minutes.
+        """
         if task_of(config).reads_data and not is_local(config.data):
             _open_splits(config)
         elif task_of(config).trains:

@@ -9,7 +9,7 @@ from typing import Any
 
 from primus.config.schema.training import Data
 from primus.config.secrets import with_secrets_hidden
-from primus.data.conversations.hints import pointing_to_chats
+from primus.data.conversations.hints import suggesting_chat_source
 from primus.data.hub.revision import DEFAULT_DATASET, revision_of
 from primus.data.readers.arrow import without_nulls
 from primus.data.readers.columns import document, text_or_only_column
@@ -25,7 +25,7 @@ DEFAULT_SUBSET = "en"
 
 @dataclass(frozen=True)
 class Split:
-    """One split of a dataset. Its shards are its files, more or less."""
+    """One split of a dataset, with the column that holds its text. The split's shards are, more or less, its files."""
 
     label: str
     dataset: Any
@@ -36,19 +36,22 @@ class Split:
         return int(self.dataset.num_shards)
 
     def documents(self, shard: int, start: int, step: int) -> Iterator[str]:
-        """The text of every `step`th row of a shard, from row `start`."""
-        rows = enumerate(_patient_rows(self.label, lambda: self.dataset.shard(self.n_shards, shard)), 1)
+        """Yields the text of every `step`th row of a shard, from row `start`."""
+        rows = enumerate(_rows_with_retries(self.label, lambda: self.dataset.shard(self.n_shards, shard)), 1)
         try:
             for number, row in itertools.islice(rows, start, None, step):
                 yield document(row.get(self.column), f"{self.label}, shard {shard}, row {number}")
         except Refusal:
             raise
-        except Exception as error:  # Whatever the network or the format's reader raises, after retries.
+        except Exception as error:  # The network and the format's reader may raise anything, after retries.
             raise RunFailure(f"{self.label}: shard {shard} cannot be read ({_brief(error)}).") from error
 
 
-def _patient_rows(label: str, open_stream: Callable[[], Iterable[Any]]) -> Iterator[Any]:
-    """Yields a stream's rows. Where a busy Hub breaks it off, it waits, and reads on from the row that it reached."""
+def _rows_with_retries(label: str, open_stream: Callable[[], Iterable[Any]]) -> Iterator[Any]:
+    """Yields a stream's rows.
+
+    If a busy Hub breaks the stream off, it waits, and reads on from the row that it reached.
+    """
     done, patience = 0, Patience(label)
     while True:
         before = done
@@ -68,11 +71,15 @@ def dataset_name(data: Data) -> str:
 
 
 def is_local(data: Data) -> bool:
+    """Returns whether the dataset is a folder, and not a name on the Hub."""
     return Path(dataset_name(data)).is_absolute()
 
 
 def require_access(data: Data) -> None:
-    """Fails at once and says why, where `datasets` would retry or only say that it found nothing."""
+    """Refuses a dataset that is missing, gated or out of reach, at once and with the cause.
+
+    `datasets` would retry, or only say that it found nothing.
+    """
     name = dataset_name(data)
     if is_local(data):
         if not Path(name).is_dir():
@@ -95,7 +102,7 @@ def require_access(data: Data) -> None:
 @looked_up_once
 def open_split(data: Data, split: str) -> Split:
     label, dataset, first = open_dataset(data, dataset_name(data), split)
-    with pointing_to_chats(lambda: first, data.field, label):
+    with suggesting_chat_source(lambda: first, data.field, label):
         column = text_or_only_column(list(first), data.field, label, remarks=[])
         document(first[column], f"{label}, row 1")
     return Split(label, dataset, column)
@@ -103,7 +110,11 @@ def open_split(data: Data, split: str) -> Split:
 
 @looked_up_once
 def local_contents(data: Data) -> str:
-    """Returns what a fingerprint gains for a dataset in a folder, which has no commit to vouch for it."""
+    """Returns the end of a fingerprint that hashes a local dataset's files, since they have no commit to vouch for
+    them.
+
+    It is empty for a dataset on the Hub.
+    """
     if not is_local(data):
         return ""
     import datasets
@@ -116,20 +127,23 @@ def local_contents(data: Data) -> str:
     return WITH_CONTENTS + joined_hash(digest_of(file).content for file in files)
 
 
-def whole_rows(data: Data, name: str) -> Iterator[tuple[str, object]]:
-    """Every row of `data.split`, with its place."""
+def all_rows(data: Data, name: str) -> Iterator[tuple[str, object]]:
+    """Yields the place and the fields of every row of `data.split`."""
     label, dataset, _ = open_dataset(data, name, data.split)
     try:
-        for number, row in enumerate(_patient_rows(label, lambda: dataset), 1):
+        for number, row in enumerate(_rows_with_retries(label, lambda: dataset), 1):
             yield f"{label}, row {number}", without_nulls(row)
     except Busy:
         raise
-    except Exception as error:  # Whatever the network or the format's reader raises, after retries.
+    except Exception as error:  # The network and the format's reader may raise anything, after retries.
         raise Refusal(f"{label} cannot be read ({_brief(error)}). Check the network, and start again.") from None
 
 
 def open_dataset(data: Data, name: str, split: str) -> tuple[str, Any, dict[str, Any]]:
-    """Its label, its stream, and its first row, which proves the name, the subset and the split."""
+    """Returns a split's label for messages, its stream, and its first row.
+
+    Reading that row proves that the name, the subset and the split exist.
+    """
     import datasets
 
     subset = data.subset or (DEFAULT_SUBSET if name == DEFAULT_DATASET else None)
@@ -156,6 +170,7 @@ def open_dataset(data: Data, name: str, split: str) -> tuple[str, Any, dict[str,
 
 
 def _brief(error: Exception) -> str:
+    """Returns an error's message on one short line, with secrets hidden."""
     from huggingface_hub import get_token
 
     message = with_secrets_hidden(" ".join(str(error).split())) or type(error).__name__

@@ -14,7 +14,7 @@ from primus.data.loaders.base import GOES_ON, Loader
 from primus.data.loaders.batching import held_out_batches, own_samples, to_batches
 from primus.data.loaders.identity import Position, identify, require_same_data
 from primus.data.readers.token_ids import Tokens, with_starts_after
-from primus.data.text.dataset import Pool
+from primus.data.text.dataset import TextDataset
 from primus.data.text.prepare import prepare_texts
 from primus.data.tokenizer import tokenizer_of
 from primus.errors import Refusal
@@ -110,7 +110,7 @@ class StreamedLoader(Loader[StreamedPosition]):
     def _held_out_samples(self) -> list[Tokens]:
         config = self._config
         if evaluation := prepare_texts(config, [])[1]:
-            return Pool(config, [evaluation], self._eos_id, held_out=True).spread(config.eval.samples)
+            return TextDataset(config, [evaluation], self._eos_id, held_out=True).spread(config.eval.samples)
         if not config.eval.every:
             return []  # Many datasets have no evaluation split, and the launch has not looked for one.
         split = open_split(config.data, config.data.eval_split)

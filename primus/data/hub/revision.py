@@ -19,18 +19,18 @@ from primus.plugins import source_of
 DEFAULT_DATASET = "allenai/c4"
 REVISION = "data.revision"
 FOLDER = "revisions"
-"""In the user's cache: the commit that each name last stood for, so that cached data serves without the Hub."""
+"""The folder, in the user's cache, with the commit that each name last stood for. With it, cached data needs no Hub."""
 
 
 def revision_of(data: Data, name: str) -> str | None:
-    """Returns the revision of one dataset. That of several is written as `owner/a@COMMIT,owner/b@COMMIT`."""
+    """Returns one dataset's revision. For several datasets, `data.revision` reads `owner/a@COMMIT,owner/b@COMMIT`."""
     if not data.revision or "@" not in data.revision:
         return None if Path(name).is_absolute() else data.revision
     return dict(each.partition("@")[::2] for each in data.revision.split(",")).get(name)
 
 
 def resolve_revision(config: RunConfig, given: frozenset[str]) -> RunConfig:
-    """Returns the config with each dataset's commit recorded. A run of an earlier reader version recorded none."""
+    """Returns the config with each dataset's commit recorded, if all of them can be known."""
     data, source = config.data, source_of(config)
     paths = listed_paths(data) or ((DEFAULT_DATASET,) if source.name == "hub" else ())
     names = [path for path in paths if "subset" in source.keys and not Path(path).is_absolute()]
@@ -41,11 +41,12 @@ def resolve_revision(config: RunConfig, given: frozenset[str]) -> RunConfig:
     commits = {name: _commit(name, revision_of(data, name), offline=config.dry_run) for name in names}
     if not all(commits.values()):
         return config
-    spelled = ",".join(f"{name}@{commit}" for name, commit in commits.items())
-    return updated(config, {REVISION: spelled if len(commits) > 1 else commits[names[0]]})
+    several = ",".join(f"{name}@{commit}" for name, commit in commits.items())
+    return updated(config, {REVISION: several if len(commits) > 1 else commits[names[0]]})
 
 
 def _commit(name: str, revision: str | None, *, offline: bool) -> str | None:
+    """Returns the commit that a revision names now, or the remembered commit if the Hub cannot be asked."""
     if is_commit(revision):
         return revision
     remembered, known = user_cache() / FOLDER / hashlib.sha256(f"{name}@{revision}".encode()).hexdigest()[:32], None

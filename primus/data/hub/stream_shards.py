@@ -1,10 +1,10 @@
-"""Streams a dataset's shards to the ranks, from a position that can be saved exactly.
+"""Divides a streamed dataset into stream shards, and reads each from a cursor that can be saved exactly.
 
-The stream is divided into as many lanes as the run first had data-parallel ranks, and each lane fills its own slice of
-every global batch. A rank reads the lanes that its samples fall in, so a later layout gets the same samples.
+There are as many stream shards as the run had data-parallel ranks at its first start. Each has some of the dataset's
+own shards, which are its files, or some of the rows of one.
 
-The position is not that of `datasets`, which forgets its shuffle buffer and whose format differs between releases.
-It counts documents, so a resume re-reads part of one shard.
+The cursor is not that of `datasets`, which forgets its shuffle buffer and whose format differs between releases. It
+counts documents, so a resume reads part of one file again.
 """
 
 import itertools
@@ -30,29 +30,32 @@ ENCODE_DOCUMENTS = 16
 
 @dataclass(frozen=True)
 class Cursor:
-    """Where the next sample starts. Shards and documents are counted in the lane's shuffled order."""
+    """Where a stream shard's next sample starts. Files and documents are counted in their shuffled order."""
 
     epoch: int = 0
     shard: int = 0
+    """The place of the present file among the stream shard's files."""
     document: int = 0
-    """The first of a group of `ENCODE_DOCUMENTS`, which are tokenised together."""
+    """The first document of the present group of `ENCODE_DOCUMENTS`, which are tokenised together."""
     token: int = 0
-    """Counted from the start of that group."""
+    """The offset from the first token of that group."""
     checksum: int | None = None
-    """Of the group's tokens, so that a resume notices other text or another tokenizer."""
+    """A checksum of the group's tokens, by which a resume notices other text or another tokenizer."""
 
 
 @dataclass(frozen=True)
 class StreamShard:
+    """One of the disjoint parts of a dataset that ranks read side by side. It has epochs of its own."""
+
     split: Split
     tokenizer: Tokenizer
     number: int
     n_stream_shards: int
     seed: int | None
-    """None keeps the dataset's own order."""
+    """The seed for shuffling, or None to keep the dataset's order."""
 
     def samples(self, seq_len: int, start: Cursor, epochs: int | None = None) -> Iterator[tuple[Tokens, Cursor]]:
-        """Each sample, with the cursor after it. A sample's last token is the next one's first."""
+        """Yields each sample, with the cursor after it. A sample's last token is the next one's first."""
         parts: list[Tokens] = []
         missing = seq_len + 1
         for cursor, tokens in self._groups(start, epochs):
@@ -65,6 +68,7 @@ class StreamShard:
             missing -= len(tokens) - at
 
     def _groups(self, start: Cursor, epochs: int | None) -> Iterator[tuple[Cursor, Tokens]]:
+        """Yields the cursor and the tokens of each group of documents, up to the given number of epochs."""
         cursor = start
         while cursor.epoch != epochs:
             from_the_top, found = cursor == Cursor(cursor.epoch), False
@@ -89,12 +93,18 @@ class StreamShard:
             cursor = Cursor(cursor.epoch + 1)
 
     def _shards(self, epoch: int) -> list[int]:
-        """Lanes take the shards in turn; with too few to go round, several share one."""
-        own = range(self.number % self.split.n_shards, self.split.n_shards, self.n_stream_shards)
-        return [own[place] for place in self._order(len(own), epoch)]
+        """Returns the dataset's shards that this stream shard reads, in an epoch's order.
+
+        The stream shards take them in turn. If there are too few to go round, several stream shards share one.
+        """
+        shards = range(self.number % self.split.n_shards, self.split.n_shards, self.n_stream_shards)
+        return [shards[place] for place in self._order(len(shards), epoch)]
 
     def _documents(self, epoch: int, shard: int, start: int) -> Iterator[str]:
-        """Shuffled within blocks, so that any one can be found again by reading its block."""
+        """Yields this stream shard's documents in one of the dataset's shards, from number `start` on.
+
+        They are shuffled only within blocks, so that any document can be found again by reading its block.
+        """
         sharing = range(self.number % self.split.n_shards, self.n_stream_shards, self.split.n_shards)
         first_block, skip = divmod(start, SHUFFLE_DOCUMENTS)
         first_row = sharing.index(self.number) + first_block * SHUFFLE_DOCUMENTS * len(sharing)

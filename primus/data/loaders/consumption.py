@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Final, TypedDict
 
 SOURCES: Final = "sources"
-"""In a position, each source's tokens and epochs by its name. Only data-parallel rank 0 need report it."""
+"""The key, in a position, of each source's tokens and epochs."""
 
 
 class SourceProgress(TypedDict):
@@ -25,14 +25,14 @@ class ConsumptionPosition(TypedDict, total=False):
 
 
 class Consumption:
-    """The tokens that each source has given, over a run and those that it branched from."""
+    """The count of the tokens that each source has given, over a run and the runs that it branched from."""
 
     def __init__(self, paths: Sequence[str], fingerprints: Sequence[str], sizes: Sequence[int]) -> None:
-        """`sizes` is each one's tokens in an epoch."""
-        shared = os.path.commonpath([Path(path).parent for path in paths]) if all(map(os.path.isabs, paths)) else ""
-        self.names = [os.path.relpath(path, shared) if shared else path for path in paths]
+        """Takes each source's path, its fingerprint, and its tokens in one epoch."""
+        parent = os.path.commonpath([Path(path).parent for path in paths]) if all(map(os.path.isabs, paths)) else ""
+        self.names = [os.path.relpath(path, parent) if parent else path for path in paths]
         self._sizes, self._tokens = sizes, Counter[str]()
-        # Two paths may hold the same tokens.
+        # Two paths may hold the same tokens, so equal fingerprints are numbered.
         self._keys = [f"{each}/{fingerprints[:at].count(each)}" for at, each in enumerate(fingerprints)]
 
     def add(self, source: int, tokens: int) -> None:

@@ -9,8 +9,9 @@ from primus.errors import Refusal
 from primus.plugins import source_of
 
 START_ANEW = "go on in a new run with the branch verb"
+"""The way out with which a message about changed data ends."""
 WITH_CONTENTS = "+"
-"""In a fingerprint, this joins a quick description of the files to a hash of all that they hold."""
+"""The separator, in a fingerprint, between a quick description of the files and a hash of all that they hold."""
 
 
 class Identity(TypedDict):
@@ -29,13 +30,14 @@ class Position(TypedDict):
 
 
 def identify(config: RunConfig, fingerprint: str, settings: dict[str, Any]) -> Identity:
-    """The keys that decide the order of the samples, and a `fingerprint` of the tokens themselves."""
+    """Returns a loader's identity: its `settings` and `fingerprint`, with the keys that matter to every loader."""
     shared = {"data.kind": source_of(config).name, "seed": config.seed}
     shared |= {"train.seq_len": config.train.seq_len} if config.unit == "tokens" else {}
     return {"settings": shared | settings, "fingerprint": fingerprint}
 
 
 def require_same_data(saved: Identity, current: Identity, but: Sequence[str] = ()) -> None:
+    """Refuses to go on if a checkpoint's identity differs from the loader's. The keys in `but` may differ."""
     for key, now in current["settings"].items():
         then = saved["settings"].get(key, now)
         if then != now and key not in but:
@@ -48,7 +50,10 @@ def require_same_data(saved: Identity, current: Identity, but: Sequence[str] = (
 
 
 def is_same_fingerprint(saved: str, current: str) -> bool:
-    """An earlier release's checkpoints lack the hash of the whole content, and the rest is all that they can tell."""
+    """Returns whether a checkpoint's fingerprint matches the data's.
+
+    A checkpoint of an earlier release lacks the hash of the whole content, so only the rest is compared.
+    """
     return saved in (current, current.partition(WITH_CONTENTS)[0])
 
 

@@ -13,10 +13,10 @@ from primus.data.readers.token_ids import Tokens
 
 @dataclass(frozen=True)
 class Corpus:
-    """Samples as pure functions of their number, which is why no layout can change their order."""
+    """Samples as pure functions of their number, so that no layout can change their order."""
 
     training_sample: Callable[[int], Tokens]
-    """Defined for every number from 0: epochs follow one another."""
+    """The function that gives a training sample. It takes any number from 0, since epochs follow one another."""
     held_out_sample: Callable[[int], Tokens]
     n_held_out: int
     identity: Identity
@@ -28,6 +28,8 @@ class IndexedPosition(Position):
 
 @dataclass
 class IndexedLoader(Loader[IndexedPosition]):
+    """A loader that takes a `Corpus`'s samples in the order of their numbers."""
+
     config: RunConfig
     dp_rank: int
     corpus: Corpus
@@ -51,8 +53,9 @@ class IndexedLoader(Loader[IndexedPosition]):
         self.next_sample = position["next_sample"]
 
     def carry_over(self, position: IndexedPosition, parent: RunConfig) -> list[str]:
+        """Goes on after the parent's samples. The branch may have another `train.seq_len`."""
         require_same_data(position["identity"], self.corpus.identity, but=["train.seq_len"])
-        # Shorter samples may be cut from the same tokens, so more of them are behind it.
+        # Shorter samples may be cut from the same tokens, in which case the parent has covered more of them.
         scaled = -(-position["next_sample"] * parent.train.seq_len // self.config.train.seq_len)
         self.next_sample = max(position["next_sample"], scaled)
         return [GOES_ON]

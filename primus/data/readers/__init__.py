@@ -1,1 +1,1 @@
-"""A reader for each format that holds records."""
+"""Finds data files, and reads the documents or records in each file format."""

@@ -16,6 +16,7 @@ PARQUET_BATCH_ROWS = 64
 
 
 def arrow_batches(reading: Reading) -> Iterator[Any]:
+    """Yields the record batches of a Parquet file or an Arrow stream, with all their columns."""
     import pyarrow.ipc
 
     if format_of(reading.path) == ".parquet":
@@ -27,7 +28,10 @@ def arrow_batches(reading: Reading) -> Iterator[Any]:
 
 
 def rows_of(batch: Any, *, parses_json: bool) -> Iterator[Any]:
-    """`datasets` stores objects whose fields differ in Arrow's JSON type, which pyarrow gives as text."""
+    """Yields a batch's rows, without null fields. With `parses_json`, values of Arrow's JSON type are parsed.
+
+    `datasets` stores objects whose fields differ in that type, which pyarrow gives as text.
+    """
     fields = [field for field in batch.schema if parses_json and "json" in str(field.type).lower()]
     for row in map(without_nulls, batch.to_pylist()):
         yield row | {field.name: _parsed(row[field.name], field.type) for field in fields if field.name in row}
@@ -44,13 +48,14 @@ def _parsed(value: Any, kind: Any) -> Any:
 
 
 def without_nulls(value: Any) -> Any:
-    """Arrow gives every object in a column all the fields that any of them has."""
+    """Removes null fields at any depth, since Arrow gives every object in a column all the fields that any has."""
     if isinstance(value, dict):
         return {name: without_nulls(each) for name, each in value.items() if each is not None}
     return list(map(without_nulls, value)) if isinstance(value, list) else value
 
 
 def read_parquet(reading: Reading) -> Iterator[str]:
+    """Yields the text of each row of a Parquet file, and reads no other column."""
     with _parquet(reading) as table:
         column = text_or_only_column(table.schema_arrow.names, reading.column, str(reading.path), reading.remarks)
         yield from _texts(reading, table.iter_batches(PARQUET_BATCH_ROWS, columns=[column], use_threads=False), column)
@@ -65,12 +70,12 @@ def _parquet(reading: Reading) -> Iterator[Any]:
         if file is not reading.file:  # Parquet is read from its end, which needs seeking.
             packed, file = file, stack.enter_context(tempfile.TemporaryFile())
             shutil.copyfileobj(packed, file)
-        # Buffered, or a whole row group would be in memory at once.
+        # Without the buffer, a whole row group would be in memory at once.
         yield pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
 
 
 def read_arrow(reading: Reading) -> Iterator[str]:
-    """The stream format, which `datasets` writes with `save_to_disk`."""
+    """Yields the text of each row of an Arrow stream, the format that `datasets` writes with `save_to_disk`."""
     import pyarrow.ipc
 
     with _explaining_arrow(reading, "Arrow stream"):

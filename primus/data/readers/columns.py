@@ -11,7 +11,10 @@ HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
 
 
 def named_columns(columns: Sequence[str], field: str | None) -> list[str]:
-    """Those called `field`, or else `text`, in any letter case. An exact `field` beats the others."""
+    """Returns the columns that are called `field`, or by default `text`, in any letter case.
+
+    If some match `field` exactly, only those are returned.
+    """
     if field in columns:
         return [column for column in columns if column == field]
     wanted = (field or "text").strip().casefold()
@@ -19,6 +22,7 @@ def named_columns(columns: Sequence[str], field: str | None) -> list[str]:
 
 
 def text_column(columns: Sequence[str], field: str | None, where: str) -> str:
+    """Returns the one column that holds the text, and refuses a record with none or several."""
     named = named_columns(columns, field)
     if len(named) == 1:
         return named[0]
@@ -31,6 +35,7 @@ def text_column(columns: Sequence[str], field: str | None, where: str) -> str:
 
 
 def text_or_only_column(columns: Sequence[str], field: str | None, where: str, remarks: list[str]) -> str:
+    """Returns the column that holds the text. Without `field`, a record's only column counts under any name."""
     if len(columns) == 1 and not field and not named_columns(columns, field):
         remarks.append(f"the text is taken from the only column, {columns[0]!r}")
         return columns[0]
@@ -45,7 +50,7 @@ def no_text_column(columns: Sequence[str], field: str | None, where: str) -> Ref
 
 
 def document(value: object, where: str) -> str:
-    """A cell's text; empty for a null or blank one."""
+    """Returns a cell's text, which is empty for a null or blank cell. It refuses a value that is not valid text."""
     if value is None:
         return ""
     if not isinstance(value, str):
@@ -61,5 +66,6 @@ def document(value: object, where: str) -> str:
 
 
 def quoted_names(columns: Sequence[str]) -> str:
+    """Formats names for a message, and cuts a long list short."""
     shown = ", ".join(f"{column!r:.40}" for column in columns[:MOST_COLUMNS_SHOWN])
     return shown + (", ..." if len(columns) > MOST_COLUMNS_SHOWN else "")

@@ -13,10 +13,10 @@ from primus.data.readers.lookups import looked_up_once
 from primus.errors import Refusal, one_of
 
 WHAT_IS_READ = f"Primus reads {one_of(FORMATS)} files, also compressed as .gz or .zst."
-_OF_IDS = (".jsonl", ".ndjson", ".json", ".parquet", ".arrow")
-IDS_ARE_READ = f"data=tokens reads Megatron's .bin and .idx files, or {one_of(_OF_IDS)} files with input_ids."
-DATASET_PAPERWORK = ("readme.md", "readme.txt", "license.md", "license.txt", "dataset_infos.json")
-# `save_to_disk` writes these beside the data, and `map` its results.
+_FORMATS_OF_IDS = (".jsonl", ".ndjson", ".json", ".parquet", ".arrow")
+IDS_ARE_READ = f"data=tokens reads Megatron's .bin and .idx files, or {one_of(_FORMATS_OF_IDS)} files with input_ids."
+_DATASET_SIDE_FILES = ("readme.md", "readme.txt", "license.md", "license.txt", "dataset_infos.json")
+# `datasets` writes these files beside the data, in `save_to_disk` and in `map`.
 _BESIDE_ARROW = re.compile(r"(dataset_info|dataset_dict|state)\.json|cache-.*\.arrow")
 # The words by which Hugging Face's `datasets` tells a split from a file's or a folder's name.
 _TRAINING = re.compile(r"(^|[-._/\d])train(ing)?[-._/\d]", re.IGNORECASE)
@@ -26,22 +26,23 @@ _NAMES_SHOWN = 20
 
 @dataclass(frozen=True)
 class Source:
-    """One entry of `data.path`, or `data.eval_path`."""
+    """The files of one entry of `data.path`, or of `data.eval_path`."""
 
     key: str
+    """The config key that names the source, for messages."""
     path: str
     files: tuple[Path, ...]
     skipped: tuple[Path, ...]
-    """What is not text data. A folder of Primus's own stands for its files."""
+    """The files that are not data. An output folder of Primus's is listed in place of its files."""
     other_splits: tuple[Path, ...] = ()
-    """Validation and test files beside training files. They are left out, unless the path ends in `**`."""
+    """The validation and test files beside training files. They are left out, unless the path ends in `**`."""
 
     def __str__(self) -> str:
         return f"{self.key}={self.path}"
 
     @property
     def is_indexed(self) -> bool:
-        """Whether its files are Megatron's."""
+        """Returns whether the files are in Megatron's indexed format."""
         return bool(self.files) and self.files[0].suffix == INDEXED[0]
 
     @property
@@ -49,6 +50,7 @@ class Source:
         return sorted({*self.skipped, *self.other_splits} - set(self.files))
 
     def notes(self) -> list[str]:
+        """Returns sentences for the user about the files that were left out, or taken from another split."""
         notes = []
         if self.skipped:
             kind = "Megatron's" if self.is_indexed else "text data"
@@ -88,9 +90,12 @@ class FileSelection(NamedTuple):
 
 @looked_up_once
 def find_source(key: str, path: str, selection: FileSelection) -> Source:
-    """The files in order of their names. A path that exists is never taken for a glob."""
+    """Returns the files of text or records under a path, in order of their names.
+
+    A path that exists is never taken for a glob.
+    """
     found, left_out = find_under(key, path)
-    files = _without_paperwork([file for file in found if format_of(file) not in (None, *selection.ignored_formats)])
+    files = _without_side_files([file for file in found if format_of(file) not in (None, *selection.ignored_formats)])
     if not files and any(file.suffix == INDEXED[1] for file in found):
         raise Refusal(f"{key}={path} holds Megatron's .bin and .idx files. Use data=tokens.")
     return _source(key, path, files, [*found, *left_out], WHAT_IS_READ, selection)
@@ -98,10 +103,14 @@ def find_source(key: str, path: str, selection: FileSelection) -> Source:
 
 @looked_up_once
 def find_tokens(key: str, path: str, selection: FileSelection) -> Source:
-    """Megatron's files, by their prefix or by either's name. Only where there are none is anything else read."""
-    twins = [Path(path + suffix) for suffix in INDEXED]
-    is_prefix = not os.path.lexists(path) and any(map(os.path.lexists, twins))
-    found, left_out = (twins, []) if is_prefix else find_under(key, path)
+    """Returns the files of token ids under a path.
+
+    Megatron's files may be named by their prefix, or by either file of a pair. Files of records are taken only if there
+    are no Megatron files.
+    """
+    pair = [Path(path + suffix) for suffix in INDEXED]
+    is_prefix = not os.path.lexists(path) and any(map(os.path.lexists, pair))
+    found, left_out = (pair, []) if is_prefix else find_under(key, path)
     files = sorted({file.with_suffix(INDEXED[0]) for file in found if file.suffix in INDEXED})
     if files and not any(file.with_suffix(INDEXED[1]).is_file() for file in files) and files[0].is_file():
         raise Refusal(
@@ -109,19 +118,20 @@ def find_tokens(key: str, path: str, selection: FileSelection) -> Source:
             "such as nanoGPT's, since it does not say how wide an id is. Write its ids as the column input_ids of a "
             "Parquet file, as docs/reference/data.md shows. If Megatron wrote it, put its .idx beside it."
         )
-    for twin in (file.with_suffix(suffix) for file in files for suffix in INDEXED):
-        if not twin.is_file():
-            raise Refusal(f"{twin} is missing, and Megatron's .bin and .idx files go in pairs. Copy it there too.")
-    files = files or _without_paperwork([file for file in found if format_of(file) in _OF_IDS])
+    for half in (file.with_suffix(suffix) for file in files for suffix in INDEXED):
+        if not half.is_file():
+            raise Refusal(f"{half} is missing, and Megatron's .bin and .idx files go in pairs. Copy it there too.")
+    files = files or _without_side_files([file for file in found if format_of(file) in _FORMATS_OF_IDS])
     others = [file for file in (*found, *left_out) if file.suffix != INDEXED[1]]
     return _source(key, path, files, others, IDS_ARE_READ, selection)
 
 
-def _without_paperwork(files: list[Path]) -> list[Path]:
+def _without_side_files(files: list[Path]) -> list[Path]:
+    """Drops the README, licence and bookkeeping files that come with a dataset's records."""
     if any(format_of(file) == ".arrow" for file in files) and len(files) > 1:
         files = [file for file in files if not _BESIDE_ARROW.fullmatch(file.name)]
     if any(format_of(file) not in PLAIN_FORMATS for file in files) and len(files) > 1:
-        files = [file for file in files if file.name.lower() not in DATASET_PAPERWORK]
+        files = [file for file in files if file.name.lower() not in _DATASET_SIDE_FILES]
     return files
 
 
@@ -136,6 +146,7 @@ def _source(key: str, path: str, files: list[Path], found: list[Path], what: str
 
 
 def _other_splits(files: list[Path]) -> list[Path]:
+    """Returns the files that are named as validation or test data, if some other file is named as training data."""
     shared = len(os.path.commonpath([file.parent for file in files]))
     names = {file: str(file)[shared:] for file in files}
     if not any(_TRAINING.search(name) and not _HELD_OUT.search(name) for name in names.values()):

@@ -33,14 +33,17 @@ RECORD_READERS = {
 
 
 class Piece(NamedTuple):
+    """A stretch of a document that is short enough to tokenise at once."""
+
     text: str
-    """Empty for a document that has none."""
+    """The piece's text. It is empty for a document that has none."""
     context: str = ""
-    """The end of the piece before; empty where a document starts."""
+    """The end of the piece before this one. It is empty where a document starts."""
 
 
 @contextmanager
 def open_reading(path: Path, column: str | None) -> Iterator[Reading]:
+    """Opens a file for one pass, in which `column` names the column of text."""
     try:
         file = path.open("rb")
     except OSError as error:
@@ -50,6 +53,7 @@ def open_reading(path: Path, column: str | None) -> Iterator[Reading]:
 
 
 def read_pieces(reading: Reading) -> Iterator[Piece]:
+    """Yields the pieces of each document. A plain file is one document, and so is each record of any other."""
     suffix = format_of(reading.path)
     with explaining_damage(reading):
         if suffix in PLAIN_FORMATS:
@@ -62,6 +66,7 @@ def read_pieces(reading: Reading) -> Iterator[Piece]:
 
 @contextmanager
 def explaining_damage(reading: Reading) -> Iterator[None]:
+    """Turns an error in reading or decompressing the file into a refusal that names the file."""
     try:
         yield
     except (OSError, EOFError, zlib.error) as error:
@@ -69,7 +74,7 @@ def explaining_damage(reading: Reading) -> Iterator[None]:
 
 
 def cut(chunks: Iterable[str]) -> Iterator[Piece]:
-    """One document's pieces. Where they end depends on the text alone, not on the chunks it came in."""
+    """Yields the pieces of one document. Where they end depends only on the text, not on the chunks that it came in."""
     text = context = ""
     for chunk in chunks:
         text, start = text + chunk, 0
@@ -83,7 +88,7 @@ def cut(chunks: Iterable[str]) -> Iterator[Piece]:
 
 
 def _trimmed(chunks: Iterable[str]) -> Iterator[str]:
-    """Without the blank lines at the start or the white space at the end, which vary with the editor."""
+    """Yields a text's chunks without leading blank lines or trailing white space, which vary with the editor."""
     blank, started = "", False
     for chunk in chunks:
         if words := chunk.rstrip():
@@ -93,5 +98,6 @@ def _trimmed(chunks: Iterable[str]) -> Iterator[str]:
 
 
 def read_lines(path: Path) -> list[str]:
+    """Returns a text file's lines, each stripped of white space."""
     with open_reading(path, None) as reading, explaining_damage(reading):
         return [line.strip() for line in iter(TextStream(reading).readline, "")]

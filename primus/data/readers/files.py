@@ -1,4 +1,4 @@
-"""Finds the files of text or tokens that a file, folder or glob stands for."""
+"""Lists the files that a file, folder or glob stands for, and tells their formats from their names."""
 
 import glob
 import os
@@ -15,43 +15,48 @@ PLAIN_FORMATS = (".txt", ".md")
 FORMATS = (*PLAIN_FORMATS, ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow")
 COMPRESSIONS = (".gz", ".gzip", ".zst", ".zstd")
 INDEXED = (".bin", ".idx")
-_SIGNS_OF_OUTPUT = (
+"""The endings of a pair of Megatron's files."""
+_OUTPUT_MARKERS = (
     *({"config.yaml", "logs"}, {"result.json", "logs"}, {"sweep.json", "0"}),
     *({"tokens.bin", "index.json"}, {"report.html", "collectives.json"}, {"model_index.json"}),
     *({"config.json", "model.safetensors"}, {"config.json", "model.safetensors.index.json"}),
 )
-"""Each set of names marks a folder as a run, a sweep, a cache, a report or an exported model."""
+"""Sets of file names, each of which marks a folder as a run, a sweep, a cache, a report or an exported model."""
 _REPORT_TABLES = ("summary.csv", "collectives.csv")
 
 
 def listed_paths(data: Data) -> tuple[str, ...]:
+    """Returns the entries of `data.path`, which may be one path or a list."""
     return listed(data.path or ())
 
 
 def find_under(key: str, path: str) -> tuple[list[Path], list[Path]]:
-    """Its files, and what was passed over."""
+    """Returns the files that a path stands for, and the files and folders that were skipped."""
     left_out: list[Path] = []
     try:
         matches = matches_of(key, path)
         if not os.path.lexists(path):
-            matches, left_out = _without_outputs(matches, path)
+            matches, left_out = _without_output_folders(matches, path)
         return sorted(_files_under(matches, set(), left_out)), left_out
     except OSError as error:
         raise unreadable(error.filename or path, error) from None
 
 
 def find_all(folder: Path) -> list[Path]:
-    """Its files at any depth, without hidden ones and Primus's own."""
+    """Returns a folder's files at any depth, without hidden files and without Primus's outputs."""
     return list(_files_under([folder], set(), []))
 
 
 def holds_output(folder: Path) -> bool:
-    """Whether Primus wrote it. Its `.json` and `.jsonl` files, and its sample videos, are not data."""
-    return any(all(os.path.lexists(folder / name) for name in signs) for signs in _SIGNS_OF_OUTPUT)
+    """Returns whether Primus wrote a folder, whose `.json` and `.jsonl` files and sample videos are then not data."""
+    return any(all(os.path.lexists(folder / name) for name in signs) for signs in _OUTPUT_MARKERS)
 
 
-def _without_outputs(matches: list[Path], pattern: str) -> tuple[list[Path], list[Path]]:
-    """A glob's matches that are in no folder of Primus's own below where the glob starts; and those folders."""
+def _without_output_folders(matches: list[Path], pattern: str) -> tuple[list[Path], list[Path]]:
+    """Returns a glob's matches that are outside Primus's output folders, and the output folders that it skipped.
+
+    Only folders below the place where the glob starts count.
+    """
     depth = next(number for number, part in enumerate(Path(pattern).parts) if glob.escape(part) != part)
     folders = {each for match in matches for each in (match, *match.parents) if len(each.parts) > depth}
     outputs = {folder for folder in folders if folder.is_dir() and holds_output(folder)}
@@ -59,7 +64,7 @@ def _without_outputs(matches: list[Path], pattern: str) -> tuple[list[Path], lis
 
 
 def format_of(file: Path) -> str | None:
-    """`.csv` for `Books.CSV.gz`."""
+    """Returns a file's format, such as `.csv` for `Books.CSV.gz`, or None if it is not one of `FORMATS`."""
     name = Path(file.name.lower())
     suffix = Path(name.stem).suffix if name.suffix in COMPRESSIONS else name.suffix
     return suffix if suffix in FORMATS else None
@@ -78,6 +83,7 @@ def unreadable(path: object, error: OSError) -> Refusal:
 
 
 def matches_of(key: str, path: str) -> list[Path]:
+    """Returns the path itself if it exists, and otherwise its matches as a glob. It refuses a path that has none."""
     if os.path.lexists(path):
         return [Path(path)]
     if glob.escape(path) == path:
@@ -91,7 +97,7 @@ def matches_of(key: str, path: str) -> list[Path]:
 
 
 def _files_under(paths: list[Path], seen: set[tuple[int, int]], left_out: list[Path]) -> Iterator[Path]:
-    """Each file once, however many links or matches lead to it."""
+    """Yields each file once, however many links or matches lead to it."""
     for path in paths:
         if not format_of(path) and not path.exists():
             left_out.append(path)
@@ -109,9 +115,12 @@ def _files_under(paths: list[Path], seen: set[tuple[int, int]], left_out: list[P
 
 
 def _entries(folder: Path, left_out: list[Path]) -> list[Path]:
-    """Without Primus's own outputs, and without hidden ones, which are named only if they look like data."""
+    """Returns a folder's entries, without Primus's outputs and hidden entries.
+
+    It adds the outputs to `left_out`, and also those hidden entries that look like data.
+    """
     entries, has_report = [], (folder / "report.html").exists()
-    with os.scandir(folder) as listing:  # it knows a folder from a file without asking again
+    with os.scandir(folder) as listing:  # its entries tell a folder from a file without another system call
         is_folder = {Path(each.path): each.is_dir() for each in listing}
     for path in sorted(is_folder):
         if path.name.startswith("."):

@@ -14,18 +14,24 @@ READ_CHARS = 2**20
 
 
 def read_json(reading: Reading) -> Iterator[str]:
-    """One reader serves `.json` and `.jsonl`, since each is often found under the other's name."""
+    """Yields the text of each record.
+
+    It serves both `.json` and `.jsonl`, since each is often found under the other's name.
+    """
     column = None
     for where, record in json_records(reading):
         if isinstance(record, dict):
-            # The first record decides, so that one without text cannot pass off another value as it.
+            # The first record decides the column, so that a later record without it cannot give another as its text.
             column = column or text_or_only_column(list(record), reading.column, where, reading.remarks)
             record = record[column if column in record else text_column(list(record), column, where)]
         yield document(record, where)
 
 
 def json_records(reading: Reading, names: Sequence[str] = ()) -> Iterator[tuple[str, object]]:
-    """Each record with its place. An array stands for its items. An object with one of `names` is a record."""
+    """Yields each record's place in the file, and the record. An array stands for its items.
+
+    A file that is one object around a list of objects stands for that list, unless the object has one of `names`.
+    """
     records = _values(reading)
     head = list(itertools.islice(records, 2))
     if (
@@ -39,13 +45,16 @@ def json_records(reading: Reading, names: Sequence[str] = ()) -> Iterator[tuple[
 
 
 def _wrapped_list(value: dict[str, object], names: Sequence[str | None]) -> str | None:
-    """`data`, for a file that is all one object such as `{"version": 1, "data": [{"text": ...}]}`."""
+    """Returns the key of the list of records in a file such as `{"version": 1, "data": [{"text": ...}]}`, or None."""
     lists = [key for key, items in value.items() if isinstance(items, list) and items and isinstance(items[0], dict)]
     return lists[0] if len(lists) == 1 and not any(named_columns(list(value), name) for name in names) else None
 
 
 def _values(reading: Reading) -> Iterator[tuple[str, object]]:
-    """A line at a time for as long as each is a whole value, which is seven times as fast as streaming."""
+    """Yields the file's values, a line at a time for as long as each line is a whole value, and then by streaming.
+
+    Parsing whole lines is seven times as fast as streaming.
+    """
     lines = _Lines(reading)
     while line := lines.read(READ_CHARS):
         try:
@@ -76,7 +85,10 @@ def _streamed(lines: "_Lines") -> Iterator[tuple[str, object]]:
 
 
 def _tokens(lines: "_Lines") -> Iterator[tuple[int, Any]]:
-    """Without a comma after an array's last item, which a script that writes a record at a time leaves."""
+    """Yields the JSON tokens, without a comma after an array's last item.
+
+    A script that writes a record at a time often leaves such a comma.
+    """
     from json_stream.select_tokenizer import default_tokenizer
     from json_stream.tokenizer import TokenType
 
@@ -89,7 +101,7 @@ def _tokens(lines: "_Lines") -> Iterator[tuple[int, Any]]:
 
 
 class _Lines(io.TextIOBase):
-    """Gives a parser no more than a line at once, and so knows which line it is on."""
+    """A text stream that gives a parser no more than one line at once, and so knows which line the parser is on."""
 
     def __init__(self, reading: Reading) -> None:
         self._stream, self._path, self._again = TextStream(reading), reading.path, io.StringIO()
@@ -98,6 +110,7 @@ class _Lines(io.TextIOBase):
         self.failure: Exception | None = None
 
     def begin_record(self) -> str:
+        """Notes that a record starts on the present line, and returns that place."""
         self._record, self._record_chars = f"{self._path}, line {self.number}", 0
         return self._record
 

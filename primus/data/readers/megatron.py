@@ -1,6 +1,6 @@
-"""Megatron's indexed datasets, read in place.
+"""Reads Megatron's indexed datasets in place.
 
-`PREFIX.bin` is the sequences end to end. `PREFIX.idx` is a header, each sequence's length (int32) and byte offset
+`PREFIX.bin` holds the sequences end to end. `PREFIX.idx` holds a header, each sequence's length (int32) and byte offset
 (int64), and then each document's first sequence (int64), with the number of sequences last.
 """
 
@@ -21,25 +21,30 @@ from primus.errors import Refusal, RunFailure
 
 _MAGIC, HEADER = b"MMIDIDX\0\0", struct.Struct("<9sQBQQ")
 _DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
-# A position names a file by these, so other values would not resume existing runs.
+# These decide the fingerprint by which a checkpoint knows a file, so other values would not resume existing runs.
 _WINDOWS, _WINDOW_TOKENS = 16, 4096
 CHECKED_TOKENS = 2**25
-"""Of each path, before a launch."""
+"""How many ids of each path a launch checks against the vocabulary."""
 _CHECKED_AT_ONCE = 2**20
 
 
 @dataclass(frozen=True)
 class IndexedShard:
+    """A `.bin` file with what the header of its index says about it."""
+
     file: Path
     dtype: str
     tokens: int
     sequences: int
     documents: int
     fingerprint: str = ""
+    """A hash of the file's counts and of a sample of its ids."""
     vocab_size: int = DOCUMENT_START
     marks_documents: bool = False
+    """Whether the first token of each document is read with the bit `DOCUMENT_START`."""
 
     def open(self) -> Callable[[int, int], Tokens]:
+        """Maps the files, and returns a function that reads a range of ids and checks them against the vocabulary."""
         try:
             stored = np.memmap(self.file, self.dtype, mode="r", shape=self.tokens)
             index = np.memmap(self.file.with_suffix(".idx"), "<i8", "r", *self._offsets_and_documents())
@@ -65,7 +70,10 @@ class IndexedShard:
         return read
 
     def windows(self, count: int, size: int) -> Iterator[tuple[int, Tokens]]:
-        """Runs of tokens spread from its start to its end, with their places; all of it, if they cover it."""
+        """Yields the start and the ids of `count` windows of `size` tokens, spread evenly over the file.
+
+        If that many windows would cover the file, it yields all of the file once.
+        """
         spread = (number * (self.tokens - size) // max(count - 1, 1) for number in range(count))
         with self.file.open("rb") as file:
             for start in range(0, self.tokens, size) if self.tokens <= count * size else spread:
@@ -73,24 +81,24 @@ class IndexedShard:
                 yield start, np.frombuffer(file.read(size * width), self.dtype)
 
     def _offsets_and_documents(self) -> tuple[int, int]:
-        """The byte at which they start, and how many numbers they are."""
+        """Returns the byte at which the index's last two tables start, and how many numbers are read from them."""
         return HEADER.size + 4 * self.sequences, self.sequences + self.documents
 
 
 @looked_up_once
 def indexed_shards(source: Source) -> tuple[IndexedShard, ...]:
     try:
-        return tuple(map(_with_fingerprint, map(described, source.files)))
+        return tuple(map(_with_fingerprint, map(read_header, source.files)))
     except OSError as error:
         raise unreadable(error.filename or source.path, error) from None
 
 
 def highest_sampled(source: Source) -> tuple[int, str]:
-    """The highest id in `CHECKED_TOKENS` of them, or a negative one; and its place."""
+    """Returns the highest id in a sample of `CHECKED_TOKENS` ids, or the first negative one, and its place."""
     shards, highest = indexed_shards(source), (0, "")
-    share = max(CHECKED_TOKENS // len(shards), _WINDOW_TOKENS)
+    per_shard = max(CHECKED_TOKENS // len(shards), _WINDOW_TOKENS)
     for shard in shards:
-        for start, ids in shard.windows(-(-share // _CHECKED_AT_ONCE), min(share, _CHECKED_AT_ONCE)):
+        for start, ids in shard.windows(-(-per_shard // _CHECKED_AT_ONCE), min(per_shard, _CHECKED_AT_ONCE)):
             at = int(ids.argmin() if ids.min() < 0 else ids.argmax())
             if (found := (int(ids[at]), f"{shard.file}, token {start + at:,}"))[0] < 0:
                 return found
@@ -98,7 +106,8 @@ def highest_sampled(source: Source) -> tuple[int, str]:
     return highest
 
 
-def described(file: Path) -> IndexedShard:
+def read_header(file: Path) -> IndexedShard:
+    """Returns the shard that a `.bin` file's index describes. It refuses files whose sizes do not match."""
     index = file.with_suffix(".idx")
     with index.open("rb") as stream:
         magic, version, code, sequences, documents = HEADER.unpack(stream.read(HEADER.size).ljust(HEADER.size))

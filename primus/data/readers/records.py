@@ -9,8 +9,12 @@ from primus.data.readers.separated import cell_of, separated_rows
 from primus.data.readers.text_files import Reading
 
 
-def whole_records(reading: Reading, names: Sequence[str], *, parses_json: bool = True) -> Iterator[tuple[str, object]]:
-    """Each record with all its columns, and its place. A header has a column with one of `names`."""
+def read_records(reading: Reading, names: Sequence[str], *, parses_json: bool = True) -> Iterator[tuple[str, object]]:
+    """Yields each record's place in the file, and the record with all its columns.
+
+    `names` are columns that records are expected to have. They tell a table's header from a title above it, and a JSON
+    record from an object that wraps a list of records.
+    """
     suffix = format_of(reading.path)
     if suffix in (".csv", ".tsv"):
         header, rows = separated_rows(reading, names)

@@ -13,7 +13,7 @@ from primus.errors import Refusal
 
 HEADER_WITHIN_LINES = 30
 LONGEST_HEADER = 2**16
-NO_SEPARATOR = "\ufeff"  # `TextStream` lets none through.
+NO_SEPARATOR = "\ufeff"  # `TextStream` removes this character, so no line has it.
 HOW_TO_QUOTE = 'Put a cell that holds a separator, quote or line break in quotes, and write a " in it as "".'
 _COLUMN_NAME = re.compile(r"[^\W\d][\w.()%-]{0,39}(:? [\w.()%-]{1,20}){0,2}")
 
@@ -23,12 +23,15 @@ Rows = Iterator[tuple[str, list[str]]]
 
 @dataclass(frozen=True)
 class Header:
+    """A line of a file, split at a separator. It is the table's header, or a candidate for it."""
+
     line: int
     separator: str
     columns: list[str]
 
 
 def read_separated(reading: Reading) -> Iterator[str]:
+    """Yields the text of each row."""
     header, rows = separated_rows(reading, [reading.column])
     if header is None:
         return
@@ -40,7 +43,10 @@ def read_separated(reading: Reading) -> Iterator[str]:
 
 
 def separated_rows(reading: Reading, names: Sequence[str | None]) -> tuple[Header | None, Rows]:
-    """The header, which has a column with one of `names`, and the rows below it. An empty file has neither."""
+    """Returns the header, which has a column with one of `names`, and the rows below it.
+
+    An empty file has no header and no rows.
+    """
     csv.field_size_limit(max(csv.field_size_limit(), MAX_DOCUMENT_CHARS))
     lines = iter(TextStream(reading).readline, "")
     head = list(itertools.islice(lines, HEADER_WITHIN_LINES))
@@ -54,7 +60,7 @@ def separated_rows(reading: Reading, names: Sequence[str | None]) -> tuple[Heade
 
 
 def cell_of(row: list[str], index: int, header: Header, where: str) -> str:
-    """Empty for a blank row."""
+    """Returns one cell of a row, or an empty text for a blank row. It refuses a row that does not fit the header."""
     if not any(cell.strip() for cell in row):
         return ""
     width = len(header.columns)
@@ -64,7 +70,7 @@ def cell_of(row: list[str], index: int, header: Header, where: str) -> str:
 
 
 def _find_header(reading: Reading, head: list[str], names: Sequence[str | None]) -> Header:
-    """The first line that names a wanted column, with the separator that makes it do so."""
+    """Returns the first line that names a wanted column, split at the separator that makes it do so."""
     separators = "\t,;|" if format_of(reading.path) == ".tsv" else ",;\t|"
     candidates = [
         Header(number, separator, next(csv.reader([line[:LONGEST_HEADER]], delimiter=separator), []))
@@ -75,11 +81,11 @@ def _find_header(reading: Reading, head: list[str], names: Sequence[str | None])
         named = [column for name in names for column in named_columns(header.columns, name)]
         if named and not _is_row_of_data(header, named[0], candidates):
             return header
-    return _likeliest_header(candidates)  # for the caller to say what it lacks
+    return _likeliest_header(candidates)  # the caller's refusal says which column it lacks
 
 
 def _is_row_of_data(line: Header, name: str, candidates: list[Header]) -> bool:
-    """Whether a cell only happens to say the name of the wanted column."""
+    """Returns whether a line is data in which a cell only happens to hold the name of the wanted column."""
     alike = [each for each in candidates if each.separator == line.separator]
     above, below, column = alike[: line.line - 1], alike[line.line :], line.columns.index(name)
     recurs = any(each.columns[column : column + 1] == [name] and each.columns != line.columns for each in below)
@@ -89,7 +95,7 @@ def _is_row_of_data(line: Header, name: str, candidates: list[Header]) -> bool:
         return True
     if len(line.columns) == 1 and len(above) > 1 and _filled(above[-1]) and _filled(above[-2]):
         return True
-    # A line that is as wide is the header, unless it reads like a title and this one like a header.
+    # An earlier line that is as wide is the header, unless it reads like a title and this line like a header.
     rivals = [each for each in above if _filled(each) >= 2 and _width(each) >= len(line.columns)]
     is_title = [
         not _holds_names(each) or each.columns[1].startswith(" ") or not _filled(alike[each.line]) for each in rivals
@@ -98,27 +104,29 @@ def _is_row_of_data(line: Header, name: str, candidates: list[Header]) -> bool:
 
 
 def _filled(line: Header) -> int:
+    """Counts a line's cells that are not blank."""
     return sum(bool(cell.strip()) for cell in line.columns)
 
 
 def _width(line: Header) -> int:
-    """Without the empty cells that a spreadsheet pads a title with."""
+    """Counts a line's cells, without the empty ones at its end with which a spreadsheet pads a title."""
     return max(number for number, cell in enumerate(line.columns, 1) if cell.strip())
 
 
 def _holds_names(line: Header) -> bool:
+    """Returns whether every filled cell of a line looks like the name of a column."""
     return all(_COLUMN_NAME.fullmatch(cell.strip()) for cell in line.columns if cell.strip())
 
 
 def _likeliest_header(candidates: list[Header]) -> Header:
-    """The first line with several cells, which a title rarely has; or else the first with any."""
+    """Returns the first line with several cells, which a title rarely has, or else the first line with any."""
     return max(candidates, key=lambda header: min(2, _filled(header)))
 
 
 def _rows(reading: Reading, lines: Iterator[str], header: Header) -> Rows:
     # Where the header has a space after each separator, so do the rows, and it is not part of the text.
     spaced = len(header.columns) > 1 and all(column.startswith(" ") for column in header.columns[1:])
-    # With one column nothing tells which separator the writer had, and so which it left unquoted.
+    # With one column, nothing tells which separator the writer used, and so which characters it left unquoted.
     separator = header.separator if len(header.columns) > 1 else NO_SEPARATOR
     rows = csv.reader(lines, delimiter=separator, strict=True, skipinitialspace=spaced)
     while True:
@@ -141,6 +149,9 @@ def _rows(reading: Reading, lines: Iterator[str], header: Header) -> Rows:
 
 
 def _could_be_several_rows(row: list[str], header: Header) -> bool:
-    """Many programs write TSV with no quoting, in which a quotation mark is only text."""
+    """Returns whether each line of a quoted row of a TSV file has as many cells as the header.
+
+    Many programs write TSV with no quoting, in which a quotation mark is only text.
+    """
     lines = [line for line in "\t".join(row).split("\n") if line]
     return len(lines) > 1 and all(line.count("\t") == len(header.columns) - 1 for line in lines)

@@ -1,4 +1,4 @@
-"""Records with `input_ids`, in JSON, Parquet or Arrow: each is a document."""
+"""Reads records with `input_ids` from JSON, Parquet or Arrow files. Each record is one document."""
 
 import re
 from collections.abc import Generator, Iterable, Iterator
@@ -21,13 +21,13 @@ from primus.errors import Refusal
 
 IDS, MASK = "input_ids", "attention_mask"
 _LABELS = re.compile(r"(labels?|targets?)(_ids)?", re.IGNORECASE)
-_OF_THE_LOSS = re.compile(
+_LOSS_COLUMNS = re.compile(
     rf"{_LABELS.pattern}|weights?|mask|(loss|labels?|completion|assistant|response|target|train|token|action)"
     r"(_tokens)?_(mask|weight|scale)s?",
     re.IGNORECASE,
 )
 Record = tuple[str, Any, dict[str, Any]]
-"""A record's place, its ids, and the columns that say which of those count."""
+"""A record's place, its ids, and the columns that say which of the ids count."""
 
 
 class Row(NamedTuple):
@@ -37,9 +37,12 @@ class Row(NamedTuple):
 
 
 def read_rows(path: Path, data: Data, remarks: list[str], *, checks_masks: bool) -> Generator[Row, None, None]:
-    """Yields each row's ids, without the tokens that an attention mask calls padding."""
+    """Yields each record's ids, without the tokens that its attention mask calls padding.
+
+    With `checks_masks`, it refuses a record whose other columns would keep some tokens out of the loss.
+    """
     with open_reading(path, data.field) as reading, explaining_damage(reading):
-        records = _of_table if format_of(path) in (".parquet", ".arrow") else _of_json
+        records = _table_records if format_of(path) in (".parquet", ".arrow") else _json_records
         for where, ids, others in records(reading):
             row = _ids(ids, where)
             mask = others.pop(MASK, None)
@@ -57,7 +60,8 @@ def read_rows(path: Path, data: Data, remarks: list[str], *, checks_masks: bool)
         remarks += reading.remarks
 
 
-def highest_of(rows: Iterable[Row]) -> tuple[int, str]:
+def highest_id(rows: Iterable[Row]) -> tuple[int, str]:
+    """Returns the highest id in the rows, and the place of its row."""
     return max(((int(ids.max()), where) for where, ids, _ in rows if len(ids)), default=(0, ""))
 
 
@@ -71,11 +75,14 @@ def require_in_vocabulary(config: Config, token: int, where: str) -> None:
 
 
 def _require_all_trained(where: str, name: str, values: Any, ids: Tokens, is_kept: Any) -> None:
-    """Passes a column that only repeats the ids, shifted or not, or that is not one of tokens at all."""
+    """Refuses a column of labels or weights that would keep some tokens out of the loss.
+
+    Labels that only repeat the ids, shifted or not, are accepted. So is a column that has no value for each token.
+    """
     if (shape := _shape(values)) != ids.shape:
         # A few labels are a text's classes, unless some are the -100 that keeps a token out of the loss.
         is_of_numbers = shape is not None and len(shape) == 1 and np.asarray(values).dtype.kind in "biuf"
-        if is_of_numbers and len(ids) and _leaves_some_out(name, np.asarray(values)):
+        if is_of_numbers and len(ids) and _masks_some(name, np.asarray(values)):
             raise Refusal(
                 f"{where}: its {name} has {len(values):,} values for {len(ids):,} ids, and would keep some out of the "
                 f"loss. Give the conversations to data=chat, or add data.metadata={name} to train on every token."
@@ -83,17 +90,17 @@ def _require_all_trained(where: str, name: str, values: Any, ids: Tokens, is_kep
         return
     values, ids = (np.asarray(each) if is_kept is None else np.asarray(each)[is_kept] for each in (values, ids))
     if not _LABELS.fullmatch(name):
-        is_idle = bool((values[1:] == 1).all())
+        masks_nothing = bool((values[1:] == 1).all())
     else:
-        is_idle = np.array_equal(values[1:], ids[1:]) or np.array_equal(values[:-1], ids[1:])
-    if not is_idle:
+        masks_nothing = np.array_equal(values[1:], ids[1:]) or np.array_equal(values[:-1], ids[1:])
+    if not masks_nothing:
         raise Refusal(
             f"{where}: its {name} would keep some tokens out of the loss, and data=tokens trains on them all. Give the "
             f"conversations to data=chat, or add data.metadata={name} to train on every token."
         )
 
 
-def _leaves_some_out(name: str, values: Any) -> bool:
+def _masks_some(name: str, values: Any) -> bool:
     return bool((values < 0).any() if _LABELS.fullmatch(name) else (values != 1).any())
 
 
@@ -104,7 +111,7 @@ def _shape(value: Any) -> tuple[int, ...] | None:
         return None
 
 
-def _of_json(reading: Reading) -> Iterator[Record]:
+def _json_records(reading: Reading) -> Iterator[Record]:
     for where, record in json_records(reading, [reading.column or IDS]):
         if not isinstance(record, dict):
             raise Refusal(f'{where}: a record must be an object, such as {{"{IDS}": [5, 8, 13]}}.')
@@ -112,31 +119,34 @@ def _of_json(reading: Reading) -> Iterator[Record]:
         yield where, record[ids], {name: record[column] for name, column in others.items()}
 
 
-def _of_table(reading: Reading) -> Iterator[Record]:
+def _table_records(reading: Reading) -> Iterator[Record]:
     number = 0
     for batch in arrow_batches(reading):
         ids, others = _columns(batch.schema.names, reading, str(reading.path))
-        for row, *own in zip(*(map(_cell, batch.column(each)) for each in (ids, *others.values())), strict=True):
+        for row, *values in zip(*(map(_cell, batch.column(each)) for each in (ids, *others.values())), strict=True):
             number += 1
-            yield f"{reading.path}, row {number}", row, dict(zip(others, own, strict=True))
+            yield f"{reading.path}, row {number}", row, dict(zip(others, values, strict=True))
 
 
 def _cell(scalar: Any) -> Any:
-    """A list of numbers stays in Arrow's memory, which is ten times as fast as making Python's of it."""
+    """Returns a cell's value.
+
+    A list of numbers stays in Arrow's memory, which is ten times as fast as a Python list.
+    """
     values: Any = getattr(scalar, "values", None)
     return values.to_numpy(zero_copy_only=False) if hasattr(values, "to_numpy") else scalar.as_py()
 
 
 def _columns(columns: list[str], reading: Reading, where: str) -> tuple[str, dict[str, str]]:
-    """Returns the column of the ids, and by name those that say which of them count."""
+    """Returns the column of the ids, and the columns that say which ids count, by the names that they stand for."""
     if len(named := named_columns(columns, reading.column or IDS)) != 1:
         text = " For text, use data=text." if named_columns(columns, None) else ""
         raise Refusal(
             f"{where}: there is no one column {reading.column or IDS!r}. The columns are: "
             f"{quoted_names(columns) or 'none'}. Name the one that holds the ids with data.field=NAME.{text}"
         )
-    of_the_loss = {each: each for each in columns if _OF_THE_LOSS.fullmatch(each) and each != named[0]}
-    return named[0], of_the_loss | ({MASK: masks[0]} if (masks := named_columns(columns, MASK)) else {})
+    loss_columns = {each: each for each in columns if _LOSS_COLUMNS.fullmatch(each) and each != named[0]}
+    return named[0], loss_columns | ({MASK: masks[0]} if (masks := named_columns(columns, MASK)) else {})
 
 
 def _ids(value: Any, where: str) -> Tokens:

@@ -1,4 +1,4 @@
-"""Local text, in any of the formats that `documents` reads."""
+"""The source `data=text`: local files of text, in any format that `readers.documents` reads."""
 
 from __future__ import annotations
 
@@ -11,7 +11,13 @@ from primus.config.schema.training import Data
 from primus.data.base import DataSource, DataSummary, OnProgress
 from primus.data.batches import Batch
 from primus.data.loaders.base import Loader
-from primus.data.text.checks import check_files, check_heads, check_text_keys, check_tokenizer, unchecked_tokenizer
+from primus.data.text.checks import (
+    check_files,
+    check_first_records,
+    check_text_keys,
+    check_tokenizer,
+    unchecked_tokenizer,
+)
 from primus.data.text.sources import eval_source, training_sources
 from primus.plugins import task_of
 
@@ -27,7 +33,7 @@ class LocalText(DataSource):
     def check(self, config: RunConfig, *, offline: bool) -> None:
         sources = training_sources(config.data)
         check_text_keys(config)
-        check_files(config, sources, check_heads)
+        check_files(config, sources, check_first_records)
         check_tokenizer(config, offline)
 
     def unchecked(self, config: RunConfig) -> list[str]:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from primus.config.schema import RunConfig
 from primus.config.schema.training import Data
-from primus.data.conversations.hints import first_record, pointing_to_chats
+from primus.data.conversations.hints import first_record, suggesting_chat_source
 from primus.data.readers.discovery import Source
 from primus.data.readers.documents import open_reading, read_pieces
 from primus.data.readers.files import listed_paths
@@ -24,11 +24,13 @@ if TYPE_CHECKING:
     pass
 
 FILES_SAMPLED = 4
+"""How many of a source's files a launch opens."""
 PIECES_SAMPLED = 20
+"""How many pieces or records a launch reads from the start of such a file."""
 
 
 def check_files(config: RunConfig, training: list[Source], check_start: Callable[[Source, Data], None]) -> None:
-    """Of those sources, and of `data.eval_path`."""
+    """Checks the training sources and `data.eval_path`, and calls `check_start` to check the first records of each."""
     sources = [*training, evaluation] if (evaluation := eval_source(config.data)) else training
     _check_no_file_is_shared(sources)
     for source in sources:
@@ -38,6 +40,7 @@ def check_files(config: RunConfig, training: list[Source], check_start: Callable
 
 
 def unchecked_tokenizer(data: Data) -> list[str]:
+    """Lists the tokenizer if an offline check cannot load it."""
     return [f"data.tokenizer={data.tokenizer}"] if needs_network(data.tokenizer, data.tokenizer_revision) else []
 
 
@@ -57,7 +60,7 @@ def check_text_keys(config: RunConfig) -> None:
 
 
 def _check_no_file_is_shared(sources: list[Source]) -> None:
-    """A file in two sources could be held out of one and trained on in the other."""
+    """Refuses a file that is in two sources, since it could be held out of one and trained on in the other."""
     if len(sources) < 2:
         return
     owners: dict[Path, Source] = {}
@@ -69,13 +72,16 @@ def _check_no_file_is_shared(sources: list[Source]) -> None:
 
 
 def _check_nothing_is_written_into(source: Source, config: RunConfig) -> None:
-    """A run's folder further down is known by its files, and passed over."""
+    """Refuses a source that is the run's folder or contains the cache, whose files would be read as text.
+
+    A run's folder deeper inside the source is fine: it is recognised by its files, and skipped.
+    """
     folder, cache = Path(source.path).resolve(), config.data.cache_dir
     if not folder.is_dir():
         return
     if config.run.dir and Path(config.run.dir).resolve() == folder:
         raise Refusal(f"run.dir is {source} itself, so its files would be read as text. Choose another run.dir.")
-    # A way there that starts with `..` leaves the folder, and a hidden folder is not read.
+    # A relative path with a part that starts with a dot either leaves the folder or is hidden, and so is not read.
     if cache and "/." not in "/" + os.path.relpath(Path(cache).resolve() / "file", folder):
         raise Refusal(
             f"data.cache_dir={cache} is inside {source}, so its files would be read as text. "
@@ -84,14 +90,16 @@ def _check_nothing_is_written_into(source: Source, config: RunConfig) -> None:
 
 
 def sampled_files(source: Source) -> tuple[Path, ...]:
+    """Returns up to `FILES_SAMPLED` of a source's files, evenly spread."""
     return source.files[:: -(-len(source.files) // FILES_SAMPLED)]
 
 
-def check_heads(source: Source, data: Data) -> None:
+def check_first_records(source: Source, data: Data) -> None:
+    """Reads the start of a few files, and refuses a source that cannot be read or is seen to hold no text."""
     has_text = False
     for file in sampled_files(source):
         first = partial(first_record, file, data.field)
-        with pointing_to_chats(first, data.field, str(file)), open_reading(file, data.field) as reading:
+        with suggesting_chat_source(first, data.field, str(file)), open_reading(file, data.field) as reading:
             pieces = list(itertools.islice(read_pieces(reading), PIECES_SAMPLED))
         has_text |= len(pieces) == PIECES_SAMPLED or any(piece.text for piece in pieces)
     if len(source.files) <= FILES_SAMPLED and not has_text:
@@ -99,11 +107,13 @@ def check_heads(source: Source, data: Data) -> None:
 
 
 def check_tokenizer(config: RunConfig, offline: bool) -> None:
+    """Refuses a tokenizer that cannot be loaded, or that has ids beyond the model's vocabulary."""
     name, model = config.data.tokenizer, config.model
     if offline and needs_network(name, config.data.tokenizer_revision):
         return
     tokenizer = load_tokenizer(config.data)
-    # Published models have such tokens, as Gemma 3 has one for images. The step watches for them.
+    # A published tokenizer may end in added tokens that its model lacks, as Gemma 3's has one for images. The training
+    # step fails if such a token occurs.
     unused = tokenizer.added_at_end if model.hf.source else 0
     if max(tokenizer.size - unused, 1 + max([tokenizer.eos_id, *tokenizer.opening])) > model.vocab_size:
         smaller = "" if name == BYTES else ", or a smaller tokenizer such as data.tokenizer=bytes"

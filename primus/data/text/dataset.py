@@ -6,21 +6,26 @@ from collections.abc import Sequence
 
 from primus.config.schema import Config
 from primus.data.readers.token_ids import Tokens
-from primus.data.text.prepare import Text, count_samples
+from primus.data.text.prepare import TokenisedText, count_samples
 from primus.data.tokenizer import tokenizer_of
 from primus.plugins import source_of
 
 
 def document_end(config: Config) -> int | None:
-    """The token after which a document starts, where that matters and is known."""
+    """Returns the id that ends a document, if documents are isolated and the tokenizer is known."""
     is_known = config.isolates_documents and source_of(config).knows_tokenizer(config.data)
     return tokenizer_of(config.data).eos_id if is_known else None
 
 
-class Pool:
-    """The samples of some texts, one after another. A sample's last token is the next's first."""
+class TextDataset:
+    """The training or held-out samples of some texts, numbered through.
 
-    def __init__(self, config: Config, texts: Sequence[Text], eos_id: int | None, *, held_out: bool = False) -> None:
+    A sample's last token is the next one's first.
+    """
+
+    def __init__(
+        self, config: Config, texts: Sequence[TokenisedText], eos_id: int | None, *, held_out: bool = False
+    ) -> None:
         self.texts, self._config, self._eos_id = texts, config, eos_id
         self._ranges = [text.held_out if held_out else text.training for text in texts]
         self.counts = [count_samples(each, config.train.seq_len) for each in self._ranges]
@@ -35,11 +40,11 @@ class Pool:
         return self.texts[text].sample(start, start + seq_len + 1, isolated=isolated, eos_id=self._eos_id)
 
     def locate(self, index: int) -> tuple[int, int]:
-        """Which text has the sample, and its number there."""
+        """Returns which text has a sample, and the sample's number within that text."""
         text = bisect.bisect_right(self._starts, index) - 1
         return text, index - self._starts[text]
 
     def spread(self, most: int) -> list[Tokens]:
-        """Up to `most` samples, evenly spaced so that they stand for the whole."""
+        """Returns up to `most` samples, evenly spaced so that they represent the whole."""
         count = min(most, len(self))
         return [self[number * len(self) // count] for number in range(count)]

@@ -15,14 +15,19 @@ BATCH_PIECES = 4096
 
 @dataclass
 class Ends:
-    """What decides how some documents' tokens join those before and after them."""
+    """How a run of documents begins and ends, which decides how its tokens join those before and after it."""
 
     opens_with_eos: bool | None = None
+    """Whether the first document's text starts with the end token. It is None until there is a document."""
     adds_eos: bool = False
+    """Whether an end token was added after the last document."""
 
 
 def encode_documents(tokenizer: Tokenizer, pieces: Iterable[Piece], ends: Ends | None = None) -> Iterator[Tokens]:
-    """Each document as `[bos] tokens eos`, a batch at a time. A marker that the text has is not added again."""
+    """Yields the tokens of the documents, each as `[bos] tokens eos`, a batch of pieces at a time.
+
+    A marker that the text already has is not added again. `ends` is filled in on the way.
+    """
     opening, eos = np.array(tokenizer.opening, np.uint32), np.array([tokenizer.eos_id], np.uint32)
     needs_eos, ends = False, ends or Ends()
     for batch in _batches(piece for piece in pieces if piece.text):
@@ -46,17 +51,23 @@ def encode_documents(tokenizer: Tokenizer, pieces: Iterable[Piece], ends: Ends |
 
 
 def _ends_with_eos(tokenizer: Tokenizer, piece: Piece, tokens: Tokens) -> bool:
-    """Chat templates put a line break after it."""
+    """Returns whether a piece ends with the end token.
+
+    White space may follow, since chat templates put a line break there.
+    """
     ending = tokenizer.eos_text
     return bool(ending and (piece.context + piece.text).rstrip().endswith(ending) and tokenizer.eos_id in tokens)
 
 
 def _without_context(tokenizer: Tokenizer, piece: Piece, tokens: Tokens) -> Tokens:
-    """A piece is encoded behind its context because some tokenizers put a space before any text."""
+    """Removes the context's tokens from the start of a piece's.
+
+    A piece is encoded behind its context because some tokenizers put a space before any text.
+    """
     (context,) = tokenizer.encode([piece.context])
     if np.array_equal(tokens[: len(context)], context):
         return tokens[len(context) :]
-    # A token spans the cut, so dropping the context's share would lose text.
+    # A token spans the cut, so dropping the context's tokens would lose text.
     return tokenizer.encode([piece.text])[0]
 
 

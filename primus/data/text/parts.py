@@ -13,7 +13,7 @@ from primus.data.readers.discovery import Source
 from primus.data.readers.documents import Piece, open_reading, read_pieces
 from primus.data.readers.files import stamp
 from primus.data.readers.token_ids import DOCUMENT_START, Tokens
-from primus.data.readers.token_records import highest_of, read_rows
+from primus.data.readers.token_records import highest_id, read_rows
 from primus.data.text.encoding import Ends, encode_documents
 from primus.data.tokenizer import Tokenizer, tokenizer_of
 from primus.data.versions import rules_of
@@ -25,23 +25,28 @@ _REPORT_BYTES = 2**19
 
 @dataclass(frozen=True)
 class Part:
+    """A file, or a run of small files, that is tokenised on its own."""
+
     source: Source
-    """With this part's files alone."""
+    """The source, with only this part's files."""
     folder: Path
-    """Where its tokens go. Megatron's files are only read through, and this is where they lie."""
+    """The folder that the part's tokens go to.
+
+    Megatron's files are only hashed, and this is the folder that they lie in.
+    """
     bytes: int
     is_whole: bool
-    """Whether it is all of its source, whose own folder it then fills."""
+    """Whether the part is all of its source, in which case `folder` is the source's."""
 
 
 @dataclass
 class Tally:
-    """What a pass over some files has met."""
+    """What was noticed while some files were read, for the notes and the index."""
 
     empty_rows: int = 0
     files_by_remark: dict[str, list[str]] = field(default_factory=dict)
     highest: tuple[int, str] = (0, "")
-    """Of ids that were given: the highest, and its place."""
+    """The highest id and its place, for files that hold token ids."""
 
     def add(self, other: "Tally") -> None:
         self.empty_rows += other.empty_rows
@@ -63,39 +68,44 @@ class Tally:
             notes.append(f"{source}: rows with no text are left out ({self.empty_rows:,}).")
         return notes
 
-    def of_ids(self) -> dict[str, object]:
-        """What a whole source's index keeps."""
+    def index_details(self) -> dict[str, object]:
+        """Returns what the index of a whole source keeps of the tally."""
         return {"highest": self.highest} if self.highest[1] else {}
 
 
 def grouped(stamps: Sequence[Stamp]) -> list[list[Stamp]]:
-    """Each file alone, unless there are many small ones. Their names decide where a run of those ends.
+    """Groups files into parts. Each file is a part, unless there are many, in which case small neighbours share one.
 
-    So a file that is added, changed or removed alters its own group, and no other. A move alters none.
+    A hash of each file's name decides whether its group ends there. So adding, changing or removing a file alters only
+    that file's group, and moving the whole source alters none.
     """
     groups: list[list[Stamp]] = []
-    is_open, shared = False, len(os.path.commonpath([each.path for each in stamps]))
+    is_open, prefix_length = False, len(os.path.commonpath([each.path for each in stamps]))
     for each in stamps:
         is_small = len(stamps) > FILES_TOGETHER and each.size < SMALL_BYTES
         if not (is_open and is_small):
             groups.append([])
         groups[-1].append(each)
-        is_open = is_small and zlib.crc32(each.path[shared:].encode(errors="surrogateescape")) % FILES_TOGETHER > 0
+        is_open = (
+            is_small and zlib.crc32(each.path[prefix_length:].encode(errors="surrogateescape")) % FILES_TOGETHER > 0
+        )
     return groups
 
 
 class PartWriter:
-    """It loads the tokenizer once."""
+    """A tokeniser of parts, which loads the tokenizer only once."""
 
     def __init__(self, data: Data) -> None:
         self.data = data
 
     def build(self, part: Part, on_bytes_read: Callable[[int], None]) -> Index:
+        """Returns a part's index, after tokenising the part if its folder is missing or damaged."""
         return build_once(part.folder, lambda draft: self.write(part, draft, on_bytes_read))
 
     def write(self, part: Part, draft: Path, on_bytes_read: Callable[[int], None]) -> Index:
+        """Tokenises a part into `draft` and returns its index. It refuses files that change meanwhile."""
         source, before = part.source, list(map(stamp, part.source.files))
-        reading, ends = _Pass(source.files, self.data), Ends()
+        reading, ends = _PartReader(source.files, self.data), Ends()
         if self.data.kind == "tokens":
             runs, dtype = reading.rows(), "<u4"
         else:
@@ -103,11 +113,11 @@ class PartWriter:
             dtype = "<u2" if self._tokenizer.size <= 2**16 else "<u4"
 
         def reported() -> Iterator[Tokens]:
-            on_bytes_read(told := 0)
+            on_bytes_read(last_report := 0)
             for tokens in runs:
                 yield tokens
-                if reading.bytes_read - told >= _REPORT_BYTES:
-                    on_bytes_read(told := reading.bytes_read)
+                if reading.bytes_read - last_report >= _REPORT_BYTES:
+                    on_bytes_read(last_report := reading.bytes_read)
 
         count, sha256 = write_tokens(draft, reported(), dtype)
         on_bytes_read(reading.bytes_read)
@@ -116,9 +126,9 @@ class PartWriter:
         if part.is_whole and not count:
             raise source.holds_no_text()
         tally = reading.tally
-        details = tally.of_ids() if part.is_whole else {"tally": asdict(tally), "ends": asdict(ends)}
-        described = (source.path, self.data.tokenizer, dtype, count, reading.documents, sha256, tally.notes(source))
-        return Index(FORMAT_VERSION, *described, details)
+        details = tally.index_details() if part.is_whole else {"tally": asdict(tally), "ends": asdict(ends)}
+        fields = (source.path, self.data.tokenizer, dtype, count, reading.documents, sha256, tally.notes(source))
+        return Index(FORMAT_VERSION, *fields, details)
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:
@@ -126,7 +136,9 @@ class PartWriter:
 
 
 @dataclass
-class _Pass:
+class _PartReader:
+    """One pass over a part's files, which counts their bytes and documents."""
+
     files: Sequence[Path]
     data: Data
     bytes_read: int = 0
@@ -150,7 +162,7 @@ class _Pass:
             for row in read_rows(path, self.data, remarks, checks_masks=rules_of(self.data).checks_token_files):
                 documents, empty_rows = documents + bool(len(row.ids)), empty_rows + (not len(row.ids))
                 self.bytes_read = max(self.bytes_read, start + row.bytes_read)
-                self.tally.highest = max(self.tally.highest, highest_of([row]))
+                self.tally.highest = max(self.tally.highest, highest_id([row]))
                 row.ids[:1] |= DOCUMENT_START
                 yield row.ids
             self._end_file(path, start, documents, empty_rows, remarks)

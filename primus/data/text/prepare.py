@@ -24,8 +24,8 @@ from primus.hardware.host import usable_cores
 
 
 @dataclass(frozen=True)
-class Text:
-    """A source as tokens. Its two ranges of them share none."""
+class TokenisedText:
+    """A source's tokens, divided into a range to train on and a range to hold out. The two do not overlap."""
 
     source: Source
     tokens: Concatenation
@@ -34,18 +34,22 @@ class Text:
     training: range
     held_out: range = range(0)
     folder: Path | None = None
-    """In the token cache, unless it is read in place."""
+    """The text's folder in the token cache, or None if its files are read in place."""
     is_in_parts: bool = False
     notes: Sequence[str] = ()
 
     def sample(self, start: int, stop: int, *, isolated: bool, eos_id: int | None) -> Tokens:
+        """Returns a range of the tokens. Starts of documents are marked only if documents are `isolated`.
+
+        With an `eos_id`, a document also starts after each such token.
+        """
         tokens = self.tokens.read(start, stop)
         if not isolated:
             return tokens % DOCUMENT_START
         return tokens if eos_id is None else with_starts_after(eos_id, tokens)
 
 
-def summarise(config: Config, texts: list[Text], evaluation: Text | None) -> DataSummary:
+def summarise(config: Config, texts: list[TokenisedText], evaluation: TokenisedText | None) -> DataSummary:
     everything = [*texts, evaluation] if evaluation else texts
     seq_len = config.train.seq_len
     return DataSummary(
@@ -62,20 +66,23 @@ def summarise(config: Config, texts: list[Text], evaluation: Text | None) -> Dat
 
 def prepare_texts(
     config: Config, sources: Sequence[Source], on_progress: OnProgress = lambda done, total: None
-) -> tuple[list[Text], Text | None]:
-    """The texts of those sources, and that of `data.eval_path`."""
+) -> tuple[list[TokenisedText], TokenisedText | None]:
+    """Returns the texts of the sources, with their holdouts set apart, and the text of `data.eval_path` if there is
+    one.
+    """
     evaluation = eval_source(config.data)
     if not evaluation:
-        return [_split(config, text) for text in tokenised(config, sources, on_progress)], None
-    *texts, whole = tokenised(config, [*sources, evaluation], on_progress)
-    if any(text.fingerprint == whole.fingerprint for text in texts):
+        return [_with_holdout(config, text) for text in tokenised(config, sources, on_progress)], None
+    *texts, for_evaluation = tokenised(config, [*sources, evaluation], on_progress)
+    if any(text.fingerprint == for_evaluation.fingerprint for text in texts):
         raise Refusal(f"{evaluation} has the same text as data.path. Give text that is not trained on.")
-    for text in (*texts, whole):
+    for text in (*texts, for_evaluation):
         _require_samples(config, text, 1)
-    return texts, replace(whole, training=range(0), held_out=whole.training)
+    return texts, replace(for_evaluation, training=range(0), held_out=for_evaluation.training)
 
 
 def count_samples(tokens: range, seq_len: int) -> int:
+    """Returns how many samples a range of tokens gives. A sample's last token is the next one's first."""
     return max(0, len(tokens) - 1) // seq_len
 
 
@@ -83,32 +90,35 @@ def missing_parts(config: Config, sources: Sequence[Source]) -> list[Part]:
     return [part for each in sources if not each.is_indexed for part in cache.missing_parts(config.data, each)]
 
 
-def tokenised(config: Config, sources: Sequence[Source], on_progress: OnProgress = lambda *_: None) -> list[Text]:
+def tokenised(
+    config: Config, sources: Sequence[Source], on_progress: OnProgress = lambda *_: None
+) -> list[TokenisedText]:
+    """Returns each source as tokens, with nothing held out, after tokenising what the cache lacks."""
     parts = missing_parts(config, sources)
     total = sum(part.bytes for part in parts)
     build_parts(config.data, parts, config.data.workers or usable_cores(), lambda done: on_progress(done, total))
     return [_in_place(config, source) if source.is_indexed else _cached(config, source) for source in sources]
 
 
-def _cached(config: Config, source: Source) -> Text:
+def _cached(config: Config, source: Source) -> TokenisedText:
     folder, index = cache.assemble(config.data, source)
     if highest := index.details.get("highest"):
         require_in_vocabulary(config, *highest)
     tokens, in_parts = Concatenation(cache.shards_of(folder, index)), index.format_version == IN_PARTS
-    text = Text(source, tokens, index.documents, index.sha256, range(index.tokens))
+    text = TokenisedText(source, tokens, index.documents, index.sha256, range(index.tokens))
     return replace(text, folder=folder, is_in_parts=in_parts, notes=index.notes)
 
 
-def _in_place(config: Config, source: Source) -> Text:
+def _in_place(config: Config, source: Source) -> TokenisedText:
     settings = {"vocab_size": config.model.vocab_size, "marks_documents": config.isolates_documents}
     shards = [replace(each, **settings) for each in indexed_shards(source)]  # type: ignore[arg-type]
     fingerprint = joined_hash(each.fingerprint for each in shards)
     tokens = Concatenation(shards)
-    return Text(source, tokens, sum(each.documents for each in shards), fingerprint, range(len(tokens)))
+    return TokenisedText(source, tokens, sum(each.documents for each in shards), fingerprint, range(len(tokens)))
 
 
-def _split(config: Config, text: Text) -> Text:
-    """Holds out the end of the text: `data.holdout` of it, and at least one sample."""
+def _with_holdout(config: Config, text: TokenisedText) -> TokenisedText:
+    """Holds out the end of a text: the fraction `data.holdout` of it, and at least one sample."""
     _require_samples(config, text, 2 if config.data.holdout else 1)
     if not config.data.holdout:
         return text
@@ -116,20 +126,20 @@ def _split(config: Config, text: Text) -> Text:
     return replace(text, training=tokens[:-held_out], held_out=tokens[-held_out:])
 
 
-def _held_out_tokens(config: Config, text: Text) -> int:
-    share, sample = 0 if config.data.eval_path else config.data.holdout, config.train.seq_len + 1
-    return min(max(sample, round(len(text.tokens) * share)), len(text.tokens) - sample) if share else 0
+def _held_out_tokens(config: Config, text: TokenisedText) -> int:
+    fraction, sample = 0 if config.data.eval_path else config.data.holdout, config.train.seq_len + 1
+    return min(max(sample, round(len(text.tokens) * fraction)), len(text.tokens) - sample) if fraction else 0
 
 
 def would_hold_out_seen(config: Config, parent: Config, position: dict[str, Any]) -> bool:
-    """Returns whether a branch's held-out ends reach into text that its parent trained on, or may."""
-    theirs = set[Path]()
-    with suppress(Refusal):  # they are gone, or have moved
-        theirs = {file.resolve() for source in training_sources(parent.data) for file in source.files}
+    """Returns whether the ends that a branch holds out reach into text that its parent trained on, or may have."""
+    parent_files = set[Path]()
+    with suppress(Refusal):  # the parent's files may be gone, or have moved
+        parent_files = {file.resolve() for source in training_sources(parent.data) for file in source.files}
     read = {key.partition("/")[0] for key in position.get("consumed", ())}
     for source in training_sources(config.data):
-        is_shared = any(file.resolve() in theirs for file in source.files)
-        if not config.runs_here and missing_parts(config, [source]):  # that is no work for this machine
+        is_shared = any(file.resolve() in parent_files for file in source.files)
+        if not config.runs_here and missing_parts(config, [source]):  # a login node should not tokenise
             leaks = is_shared
         elif (text := tokenised(config, [source])[0]).fingerprint in read or (is_shared and not read):
             leaks = _held_out_tokens(config, text) > _held_out_tokens(parent, text)
@@ -140,7 +150,7 @@ def would_hold_out_seen(config: Config, parent: Config, position: dict[str, Any]
     return False
 
 
-def _require_samples(config: Config, text: Text, count: int) -> None:
+def _require_samples(config: Config, text: TokenisedText, count: int) -> None:
     needed = count * (config.train.seq_len + 1)
     if len(text.tokens) < needed:
         what = "one sample" if count == 1 else "one sample to train on and one to hold out"
@@ -152,7 +162,7 @@ def _require_samples(config: Config, text: Text, count: int) -> None:
         )
 
 
-def _notes(text: Text, field: str | None) -> list[str]:
+def _notes(text: TokenisedText, field: str | None) -> list[str]:
     notes = [*text.source.notes(), *text.notes]
     if text.folder and lacks_its_prompts(text.source.files[0], field):
         notes.append(

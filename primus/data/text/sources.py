@@ -8,6 +8,7 @@ from primus.errors import Refusal
 
 
 def training_sources(data: Data) -> list[Source]:
+    """Returns a source for each entry of `data.path`."""
     if not data.path:
         what = IDS_ARE_READ if data.kind == "tokens" else WHAT_IS_READ
         raise Refusal(f"data={data.kind} needs data.path=FILE, FOLDER or GLOB. {what}")

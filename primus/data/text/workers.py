@@ -1,6 +1,7 @@
-"""Tokenises parts on several cores: a process for each, which takes the next part when it has finished one.
+"""Tokenises parts on several cores. Each core has a process, which takes the next part when it has finished one.
 
-They are fresh interpreters. `multiprocessing` would fork one that has threads, or run a user's script again.
+The processes are fresh interpreters. `multiprocessing` would fork a process that has threads, or run a user's script
+again.
 """
 
 import contextlib
@@ -14,7 +15,7 @@ from typing import cast
 
 from primus.config.places import worker_command
 from primus.config.schema.training import Data
-from primus.data.cache.megatron_hashes import read_through
+from primus.data.cache.megatron_hashes import hash_megatron_file
 from primus.data.text.parts import Part, PartWriter
 from primus.data.tokenizer import store
 from primus.errors import Refusal
@@ -25,7 +26,10 @@ _EXIT_SECONDS = 2
 
 
 def build_parts(data: Data, parts: Sequence[Part], cores: int, on_bytes_read: Callable[[int], None]) -> None:
-    """What `on_bytes_read` raises stops it. Finished parts stay, whatever happens to the others."""
+    """Tokenises the parts, in worker processes if there are enough bytes to make that worthwhile.
+
+    An exception from `on_bytes_read` stops the work. Finished parts are kept, whatever happens to the others.
+    """
     worthwhile = cores if data.workers else sum(part.bytes for part in parts) // _BYTES_WORTH_A_PROCESS
     count = min(cores, len(parts), worthwhile)
     if count > 1 or (count and data.workers):
@@ -35,13 +39,13 @@ def build_parts(data: Data, parts: Sequence[Part], cores: int, on_bytes_read: Ca
         return
     writer, finished = PartWriter(data), 0
     for part in parts:  # the tokenizer's own threads use every core
-        _do(writer, part, partial(_report_after, finished, on_bytes_read))
+        _build(writer, part, partial(_report_after, finished, on_bytes_read))
         finished += part.bytes
 
 
-def _do(writer: PartWriter, part: Part, on_bytes_read: Callable[[int], None]) -> None:
+def _build(writer: PartWriter, part: Part, on_bytes_read: Callable[[int], None]) -> None:
     if part.source.is_indexed:
-        read_through(writer.data, part.source.files[0], on_bytes_read)
+        hash_megatron_file(writer.data, part.source.files[0], on_bytes_read)
     else:
         writer.build(part, on_bytes_read)
 
@@ -51,13 +55,16 @@ def _report_after(finished: int, on_bytes_read: Callable[[int], None], done: int
 
 
 def serve(descriptor: int) -> None:
-    """A worker's life. It ends at its next report once nobody listens."""
+    """Runs a worker, which builds the parts that its parent sends.
+
+    Once the parent is gone, it ends at its next report.
+    """
     with Connection(descriptor) as parent, contextlib.suppress(EOFError, ConnectionError):
-        data, store.of_the_run = parent.recv()
+        data, store.run_context = parent.recv()
         writer = PartWriter(data)
         while True:
             try:
-                _do(writer, parent.recv(), parent.send)
+                _build(writer, parent.recv(), parent.send)
             except Refusal as refusal:
                 parent.send(refusal)
             else:
@@ -66,6 +73,7 @@ def serve(descriptor: int) -> None:
 
 @contextlib.contextmanager
 def _worker(data: Data, threads: int) -> Iterator[Connection]:
+    """Starts a worker process, and yields the connection to it."""
     ours, theirs = Pipe()
     with theirs, contextlib.ExitStack() as starting:
         # Slurm signals every process of a job, and stopping is for the parent to do. The worker inherits the mask.
@@ -80,7 +88,7 @@ def _worker(data: Data, threads: int) -> Iterator[Connection]:
         )
     try:
         with ours:
-            ours.send((data, store.of_the_run))
+            ours.send((data, store.run_context))
             yield ours
     finally:
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -90,18 +98,18 @@ def _worker(data: Data, threads: int) -> Iterator[Connection]:
 
 
 def _hand_out(waiting: list[Part], idle: list[Connection], on_bytes_read: Callable[[int], None]) -> None:
-    """From the end of `waiting`."""
+    """Gives each idle worker the last part of `waiting`, until all parts are built."""
     busy: dict[Connection, tuple[Part, int]] = {}
     finished = 0
     while waiting or busy:
         while waiting and idle:
             busy[worker := idle.pop()] = waiting.pop(), 0
-            with contextlib.suppress(ConnectionError):  # the wait notices
+            with contextlib.suppress(ConnectionError):  # a dead worker is noticed below
                 worker.send(busy[worker][0])
         on_bytes_read(finished + sum(done for _, done in busy.values()))
         for worker in cast(list[Connection], wait(busy, _QUIET_SECONDS)):
             part, _ = busy.pop(worker)
-            if (done := _report_of(worker, part)) is None:
+            if (done := _receive_report(worker, part)) is None:
                 finished += part.bytes
                 idle.append(worker)
             else:
@@ -109,8 +117,8 @@ def _hand_out(waiting: list[Part], idle: list[Connection], on_bytes_read: Callab
     on_bytes_read(finished)
 
 
-def _report_of(worker: Connection, part: Part) -> int | None:
-    """The bytes that it has read, or None once the part is done."""
+def _receive_report(worker: Connection, part: Part) -> int | None:
+    """Returns the bytes of its part that a worker has read, or None once the part is done."""
     try:
         report = worker.recv()
     except (EOFError, ConnectionError):

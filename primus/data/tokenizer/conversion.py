@@ -1,7 +1,7 @@
 """Reads a tokenizer's files as transformers' `AutoTokenizer` does.
 
-Most classes rebuild parts of `tokenizer.json`, and some tokenizers have none. So transformers itself reads them, in a
-process of its own, unless it is certain to take the file as it is.
+Most classes rebuild parts of `tokenizer.json`, and some tokenizers have no such file. So transformers itself reads the
+files, in a separate process, unless it is certain to take `tokenizer.json` as it is.
 """
 
 import functools
@@ -26,15 +26,15 @@ from primus.data.tokenizer.files import (
     content_of,
     fields_of,
     folder_of,
-    stated_settings,
+    tokenizer_config,
 )
-from primus.data.tokenizer.spec import Reading, engine_of, load_definition, new_reading
+from primus.data.tokenizer.spec import TokenizerSpec, engine_of, load_definition, new_spec
 from primus.errors import Refusal
 from primus.hardware.libraries import transformers_problem
 
 GENERIC_CLASS = "PreTrainedTokenizerFast"
 _GENERIC_CLASSES = (GENERIC_CLASS, "TokenizersBackend")
-_CHANGE_THE_READING = ("auto_map", "fix_mistral_regex", "model_specific_special_tokens")
+_SETTINGS_THAT_CHANGE_IDS = ("auto_map", "fix_mistral_regex", "model_specific_special_tokens")
 _LISTS_OF_TOKENS = ("additional_special_tokens", "extra_special_tokens")
 _PLAIN_SENTENCE = "The quick brown fox, 12 times.\nOnce more."
 
@@ -45,50 +45,66 @@ def model_fields(name: str, files: Files) -> dict[str, Any] | None:
         return None
     file = folder_of(files) / MODEL_SETTINGS
     wanted = ["model_type", "model_name", "tokenizer_class"]
-    wanted += ["transformers_version"] if stated_settings(files).get("fix_mistral_regex") else []
+    wanted += ["transformers_version"] if tokenizer_config(files).get("fix_mistral_regex") else []
     return {key: value for key, value in fields_of(file if file.is_file() else None).items() if key in wanted and value}
 
 
-def read_directly(name: str, files: Files, model: dict[str, Any] | None) -> Reading | None:
-    """Returns None unless transformers would use its generic class, and would add no token to the definition."""
-    stated = _settings(files, model)
-    if DEFINITION not in files or any(map(stated.get, _CHANGE_THE_READING)) or not _is_generic(stated, model or {}):
+def read_directly(name: str, files: Files, model: dict[str, Any] | None) -> TokenizerSpec | None:
+    """Returns the spec of `tokenizer.json` as it is, if transformers would use its generic class and add no token.
+
+    Otherwise it returns None.
+    """
+    settings = _settings(files, model)
+    if (
+        DEFINITION not in files
+        or any(map(settings.get, _SETTINGS_THAT_CHANGE_IDS))
+        or not _is_generic(settings, model or {})
+    ):
         return None
     definition, engine = load_definition(name, files)
     try:
-        if not _has_every_token(engine, files, stated):
+        if not _has_every_token(engine, files, settings):
             return None
-    except (TypeError, KeyError, AttributeError):  # transformers says what is wrong with them
+    except (TypeError, KeyError, AttributeError):  # transformers will say what is wrong with the settings
         return None
-    named = stated.get("extra_special_tokens")
-    return new_reading(name, definition, engine, stated | (named if isinstance(named, dict) else {}))
+    named = settings.get("extra_special_tokens")
+    return new_spec(name, definition, engine, settings | (named if isinstance(named, dict) else {}))
 
 
-def convert(name: str, files: Files, model: dict[str, Any] | None, *, trusts_code: bool) -> Reading:
-    own = load_definition(name, files)[1] if DEFINITION in files else None
+def convert(name: str, files: Files, model: dict[str, Any] | None, *, trusts_code: bool) -> TokenizerSpec:
+    """Returns the spec that transformers builds from the files."""
+    original = load_definition(name, files)[1] if DEFINITION in files else None
     if problem := transformers_problem():
         raise Refusal(f"data.tokenizer={name} is read by transformers. {problem}")
     answer = _ask_transformers(files, model, trusts_code)
     if "error" in answer:
-        raise _refusal(name, files, answer, offers_file=own is not None and model is not None)
+        raise _refusal(name, files, answer, offers_file=original is not None and model is not None)
     engine = engine_of(answer["definition"])
-    if own and model is not None and _keeps_text(own) and not _keeps_text(engine):
+    if original and model is not None and _keeps_text(original) and not _keeps_text(engine):
         # Some published models name a class that does not fit their vocabulary, and it would drop every space.
         return read_directly(name, files, None) or convert(name, files, None, trusts_code=False)
-    return new_reading(name, answer["definition"], engine, _settings(files, model) | answer["special_tokens"])
+    return new_spec(name, answer["definition"], engine, _settings(files, model) | answer["special_tokens"])
 
 
 def _settings(files: Files, model: dict[str, Any] | None) -> dict[str, Any]:
-    """transformers reads `special_tokens_map.json` only beside settings of the older form, and then prefers it."""
-    stated = stated_settings(files)
+    """Returns the settings that transformers would use.
+
+    It reads `special_tokens_map.json` only beside settings of the older form, and then prefers that file.
+    """
+    settings = tokenizer_config(files)
     if model is None:
-        stated = {key: value for key, value in stated.items() if key != "auto_map"} | {"tokenizer_class": GENERIC_CLASS}
-    return stated if "added_tokens_decoder" in stated else stated | fields_of(files.get(SPECIAL_TOKENS))
+        settings = {key: value for key, value in settings.items() if key != "auto_map"} | {
+            "tokenizer_class": GENERIC_CLASS
+        }
+    return settings if "added_tokens_decoder" in settings else settings | fields_of(files.get(SPECIAL_TOKENS))
 
 
-def _is_generic(stated: dict[str, Any], model: dict[str, Any]) -> bool:
-    """A type of model may bring its own class where none is named, and a few types overrule the one that is."""
-    named = stated.get("tokenizer_class") or model.get("tokenizer_class")
+def _is_generic(settings: dict[str, Any], model: dict[str, Any]) -> bool:
+    """Returns whether transformers would use its generic class.
+
+    A type of model may bring a class where the settings name none, and a few types overrule the class that they name.
+    """
+    named = settings.get("tokenizer_class") or model.get("tokenizer_class")
     if named and named not in _GENERIC_CLASSES:
         return False
     table = _class_table()
@@ -105,23 +121,27 @@ def _class_table() -> str:
     return file.read_text("utf-8") if file.is_file() else ""
 
 
-def _has_every_token(engine: Any, files: Files, stated: dict[str, Any]) -> bool:
+def _has_every_token(engine: Any, files: Files, settings: dict[str, Any]) -> bool:
+    """Returns whether the definition already has every token that the settings name or add."""
     from tokenizers import AddedToken
 
     added = engine.get_added_tokens_decoder()
-    named = [value for key, value in stated.items() if key.endswith("_token") and isinstance(value, str | dict)]
-    for tokens in (source.get(key) or () for source in (stated, stated_settings(files)) for key in _LISTS_OF_TOKENS):
+    named = [value for key, value in settings.items() if key.endswith("_token") and isinstance(value, str | dict)]
+    for tokens in (source.get(key) or () for source in (settings, tokenizer_config(files)) for key in _LISTS_OF_TOKENS):
         named += tokens.values() if isinstance(tokens, dict) else tokens
     if not {each if isinstance(each, str) else each["content"] for each in named} <= set(map(str, added.values())):
         return False
-    if "added_tokens_decoder" in stated:
-        described = {repr(AddedToken(**token)) for token in stated["added_tokens_decoder"].values()}
+    if "added_tokens_decoder" in settings:
+        described = {repr(AddedToken(**token)) for token in settings["added_tokens_decoder"].values()}
         return described <= set(map(repr, added.values()))
     return all(str(added.get(number)) == text for text, number in fields_of(files.get(ADDED_TOKENS)).items())
 
 
 def _ask_transformers(files: Files, model: dict[str, Any] | None, trusts_code: bool) -> dict[str, Any]:
-    """Gives transformers a copy of the files, so that its answer depends on nothing else."""
+    """Returns the definition and special tokens that transformers makes of the files, or its error.
+
+    It gets a copy of the files, so that its answer depends on nothing else.
+    """
     with tempfile.TemporaryDirectory() as scratch:
         (folder := Path(scratch, "tokenizer")).mkdir()
         for name, file in files.items():
@@ -132,14 +152,14 @@ def _ask_transformers(files: Files, model: dict[str, Any] | None, trusts_code: b
         elif model:
             (folder / MODEL_SETTINGS).write_text(json.dumps(model))
         answer = Path(scratch, "answer.json")
-        # tiktoken would keep a copy of the vocabulary, and transformers one of the tokenizer's own code.
-        own = {"HF_HUB_OFFLINE": "1", "HF_MODULES_CACHE": f"{scratch}/modules", "TIKTOKEN_CACHE_DIR": ""}
+        # tiktoken would keep a copy of the vocabulary, and transformers a copy of the tokenizer's custom code.
+        environment = {"HF_HUB_OFFLINE": "1", "HF_MODULES_CACHE": f"{scratch}/modules", "TIKTOKEN_CACHE_DIR": ""}
         command = worker_command("convert-tokenizer", str(folder), str(answer), json.dumps(trusts_code))
-        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, env=os.environ | own)
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, env=os.environ | environment)
         if done.returncode == 0:
             return json.loads(answer.read_text().replace(str(folder), "its folder"))
-    said = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-    return {"error": said or f"its process ended with status {done.returncode}"}
+    last_line = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+    return {"error": last_line or f"its process ended with status {done.returncode}"}
 
 
 def _refusal(name: str, files: Files, answer: dict[str, Any], *, offers_file: bool) -> Refusal:
@@ -156,6 +176,7 @@ def _refusal(name: str, files: Files, answer: dict[str, Any], *, offers_file: bo
 
 
 def _keeps_text(engine: Any) -> bool:
+    """Returns whether a plain sentence survives being encoded and decoded."""
     try:
         ids = engine.encode(_PLAIN_SENTENCE, add_special_tokens=False).ids
     except Exception:  # the library raises no narrower class for a word that a vocabulary lacks

@@ -24,17 +24,17 @@ from primus.io.hub import (
 from primus.io.hub_failures import Busy, Unreachable, Unwritable, http_status
 
 Files = dict[str, Path]
-"""By the name that transformers knows each file under."""
+"""A tokenizer's files, by the names under which transformers knows them."""
 
 KEY = "data.tokenizer"
 BYTES = "bytes"
-"""The built-in tokenizer, which has no files."""
+"""The name of the built-in tokenizer, which has no files."""
 DEFINITION = "tokenizer.json"
 SETTINGS = "tokenizer_config.json"
 SPECIAL_TOKENS = "special_tokens_map.json"
 ADDED_TOKENS = "added_tokens.json"
 MODEL_SETTINGS = "config.json"
-"""The model's config is no file of the tokenizer, but its `model_type` can decide the tokenizer's class."""
+"""The model's config. It is not a file of the tokenizer, but its `model_type` can decide the tokenizer's class."""
 CHAT_TEMPLATE = "chat_template.jinja"
 MORE_TEMPLATES = "additional_chat_templates"
 TEMPLATES = (CHAT_TEMPLATE, "chat_template.json", f"{MORE_TEMPLATES}/tool_use.jinja")
@@ -44,8 +44,9 @@ VOCABULARIES = (
     *("tiktoken.model", "qwen.tiktoken", TEKKEN, "vocab.json", "vocab.txt"),
 )
 """The files from which transformers builds a definition where there is none."""
-OLDER_FILES = (*VOCABULARIES, "merges.txt")
-_BESIDE_ANY = (*TEMPLATES, SPECIAL_TOKENS, ADDED_TOKENS, SETTINGS)
+SLOW_TOKENIZER_FILES = (*VOCABULARIES, "merges.txt")
+"""The files of what transformers calls a slow tokenizer, for which a definition can stand in."""
+_SIDE_FILES = (*TEMPLATES, SPECIAL_TOKENS, ADDED_TOKENS, SETTINGS)
 _RETRY_SECONDS = 60
 _taken_as_cached: set[tuple[Path, str | None]] = set()
 """The cached tokenizers that this process could not complete from the Hub, and does not ask about again."""
@@ -60,7 +61,10 @@ def has_tokenizer(folder: str | Path) -> bool:
 
 
 def find_files(name: str, revision: str | None = None) -> Files:
-    """Downloads only what the cache lacks, so a tokenizer cannot change under a run."""
+    """Returns the files of a tokenizer in a folder or on the Hub.
+
+    It downloads only what the cache lacks, so that a tokenizer cannot change under a run.
+    """
     files = _from_the_hub(name, revision) if is_on_the_hub(name) else _at_path(name)
     if not _vocabulary(files):
         raise Refusal(
@@ -71,26 +75,29 @@ def find_files(name: str, revision: str | None = None) -> Files:
 
 
 def needs_network(name: str, revision: str | None = None) -> bool:
+    """Returns whether the tokenizer is on the Hub and not yet fully cached."""
     return is_on_the_hub(name) and not _in_cache(name, revision)[1]
 
 
 def folder_of(files: Files) -> Path:
-    """Returns the folder that holds them. In Hugging Face's cache, its name is the commit."""
+    """Returns the folder that holds the files. In Hugging Face's cache, the folder's name is the commit."""
     vocabulary = _vocabulary(files)
     assert vocabulary
     return vocabulary.parent
 
 
 def has_code(files: Files) -> bool:
+    """Returns whether the tokenizer comes with custom Python code."""
     return any(name.endswith(".py") for name in files)
 
 
-def stated_settings(files: Files) -> dict[str, Any]:
+def tokenizer_config(files: Files) -> dict[str, Any]:
     """Returns the fields of `tokenizer_config.json`."""
     return fields_of(files.get(SETTINGS))
 
 
 def fields_of(file: Path | None) -> dict[str, Any]:
+    """Returns the fields of a JSON file, or none without a file. It refuses a file that is not a JSON object."""
     try:
         fields = json.loads(content_of(file)) if file else {}
     except (ValueError, RecursionError) as error:
@@ -113,7 +120,7 @@ def newest_commit(name: str, revision: str | None) -> str:
         refresh(KEY, name, cached.name, revision)
     commit = folder_of(find_files(name, revision)).name
     # Another program may have cached only some of the files that decide the ids.
-    if any(_known(name, file, commit) is None for file in (*_BESIDE_ANY, MODEL_SETTINGS)):
+    if any(_cache_entry(name, file, commit) is None for file in (*_SIDE_FILES, MODEL_SETTINGS)):
         with suppress(Unreachable, Busy, Unwritable):
             ask_the_hub(KEY, name, partial(_download, name, commit), waits=False)
     return commit
@@ -126,15 +133,16 @@ def cached_commits(name: str) -> dict[str, Files]:
 
 
 def in_folder(folder: Path) -> Files:
-    names = [*_BESIDE_ANY, *OLDER_FILES, DEFINITION]
+    """Returns the tokenizer files that a folder has."""
+    names = [*_SIDE_FILES, *SLOW_TOKENIZER_FILES, DEFINITION]
     names += [f"{MORE_TEMPLATES}/{file.name}" for file in sorted(folder.glob(f"{MORE_TEMPLATES}/*.jinja"))]
     files = {name: folder / name for name in names if (folder / name).is_file()}
-    return files | _own_code(files, lambda name: folder / name if (folder / name).is_file() else None)
+    return files | _custom_code(files, lambda name: folder / name if (folder / name).is_file() else None)
 
 
-def _own_code(files: Files, find: Callable[[str], Path | None]) -> Files:
+def _custom_code(files: Files, find: Callable[[str], Path | None]) -> Files:
     """Returns the Python files that the settings name as the tokenizer's class, and those that they import."""
-    classes = stated_settings(files).get("auto_map") or ()
+    classes = tokenizer_config(files).get("auto_map") or ()
     classes = classes.get("AutoTokenizer") or () if isinstance(classes, dict) else classes
     waiting, code = re.findall(r"['\"](\w+)\.\w+['\"]", str(classes)), Files()
     while waiting:
@@ -149,7 +157,10 @@ def _vocabulary(files: Files) -> Path | None:
 
 
 def _at_path(name: str) -> Files:
-    """A file stands for the vocabulary, and the settings beside it still apply."""
+    """Returns the files of a local tokenizer.
+
+    If the path is a file, it is the vocabulary, and the settings beside it apply.
+    """
     if os.path.isdir(path := Path(name)):  # noqa: PTH112 (Path's raises for a name that is too long)
         return in_folder(path)
     if not os.path.exists(path):  # noqa: PTH110
@@ -162,6 +173,7 @@ def _at_path(name: str) -> Files:
 
 
 def _from_the_hub(name: str, revision: str | None) -> Files:
+    """Returns a tokenizer's cached files, after downloading those that are missing if the Hub can be reached."""
     files, whole = _in_cache(name, revision)
     if whole:
         return files
@@ -169,13 +181,13 @@ def _from_the_hub(name: str, revision: str | None) -> Files:
     try:
         with sole_downloader(KEY, name):
             files, whole = _in_cache(name, revision)
-            # What is cached will serve without the Hub, so the ranks do not take turns to wait for a timeout.
+            # If the Hub has just failed, the cached files will do, so that the ranks do not each wait for a timeout.
             if whole or (files and failure.exists() and time.time() - failure.stat().st_mtime < _RETRY_SECONDS):
                 return files
             try:
                 return ask_the_hub(KEY, name, partial(_download, name, revision))
             except Unreachable:
-                _mark([failure] if files else [])
+                _touch([failure] if files else [])
                 raise
     except (Unreachable, Unwritable):
         if not files:
@@ -184,8 +196,8 @@ def _from_the_hub(name: str, revision: str | None) -> Files:
         return files
 
 
-def _known(name: str, file: str, revision: str | None) -> object:
-    """Returns a cached file's path, or a mark that the Hub has no such file, or None if it was never asked for."""
+def _cache_entry(name: str, file: str, revision: str | None) -> object:
+    """Returns a cached file's path, or a marker that the Hub has no such file, or None if it was never asked for."""
     from huggingface_hub import try_to_load_from_cache
 
     with explaining_the_hub(KEY, name):
@@ -194,23 +206,26 @@ def _known(name: str, file: str, revision: str | None) -> object:
 
 def _in_cache(name: str, revision: str | None) -> tuple[Files, bool]:
     """Returns the files that the cache has, and whether they can be used without asking the Hub."""
-    is_whole = None not in (_known(name, DEFINITION, revision), _known(name, SETTINGS, revision))
-    paths = (_known(name, file, revision) for file in (DEFINITION, *VOCABULARIES))
+    is_whole = None not in (_cache_entry(name, DEFINITION, revision), _cache_entry(name, SETTINGS, revision))
+    paths = (_cache_entry(name, file, revision) for file in (DEFINITION, *VOCABULARIES))
     if found := next((path for path in paths if isinstance(path, str)), None):
         files = in_folder(Path(found).parent)
     else:
-        files, is_whole = {} if revision else _of_another_commit(name), False
+        files, is_whole = {} if revision else _files_of_another_commit(name), False
     return files, is_whole or (bool(files) and (folder_of(files), revision) in _taken_as_cached)
 
 
-def _of_another_commit(name: str) -> Files:
+def _files_of_another_commit(name: str) -> Files:
     """Returns the files of a commit that was cached without its branch, unless the cached commits disagree."""
     copies = list(cached_commits(name).values())
     return copies[0] if len({frozenset(file.resolve() for file in each.values()) for each in copies}) == 1 else {}
 
 
 def _download(name: str, revision: str | None) -> Files:
-    """The definition comes last, so that no other process takes a part of the files for the whole."""
+    """Downloads a tokenizer's files.
+
+    The definition comes last, so that no other process takes some of the files for all.
+    """
     from huggingface_hub import errors
 
     has_definition, get = True, partial(_download_one, name, revision)
@@ -218,21 +233,21 @@ def _download(name: str, revision: str | None) -> Files:
         probe(name, DEFINITION, revision)
     except errors.EntryNotFoundError:
         has_definition = False
-    files = {file: path for file in (MODEL_SETTINGS, *_BESIDE_ANY) if (path := get(file))}
-    for file in (*(OLDER_FILES if _own_code(files, get) or not has_definition else ()), DEFINITION):
+    files = {file: path for file in (MODEL_SETTINGS, *_SIDE_FILES) if (path := get(file))}
+    for file in (*(SLOW_TOKENIZER_FILES if _custom_code(files, get) or not has_definition else ()), DEFINITION):
         files |= {file: path} if (path := get(file)) else {}
     if not _vocabulary(files):
         return {}
     # The library marks an absent file after the Hub's own answer, but not after a mirror's, which names no commit.
-    snapshot, asked = folder_of(files), (MODEL_SETTINGS, *_BESIDE_ANY, DEFINITION)
-    _mark([snapshot.parents[1] / ".no_exist" / snapshot.name / file for file in asked if file not in files])
+    snapshot, asked = folder_of(files), (MODEL_SETTINGS, *_SIDE_FILES, DEFINITION)
+    _touch([snapshot.parents[1] / ".no_exist" / snapshot.name / file for file in asked if file not in files])
     return in_folder(snapshot)
 
 
 def _download_one(name: str, revision: str | None, file: str) -> Path | None:
     from huggingface_hub import errors, hf_hub_download
 
-    if is_commit(revision) and (known := _known(name, file, revision)):
+    if is_commit(revision) and (known := _cache_entry(name, file, revision)):
         return Path(known) if isinstance(known, str) else None
     try:
         return Path(hf_hub_download(name, file, revision=revision))
@@ -242,7 +257,7 @@ def _download_one(name: str, revision: str | None, file: str) -> Path | None:
     return None
 
 
-def _mark(marks: list[Path]) -> None:
+def _touch(marks: list[Path]) -> None:
     with suppress(OSError):
         for mark in marks:
             mark.parent.mkdir(parents=True, exist_ok=True)

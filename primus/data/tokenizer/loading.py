@@ -1,4 +1,4 @@
-"""Loads and saves a run's tokenizer: the built-in one for bytes, or any that transformers can read."""
+"""Loads the tokenizer that `data.tokenizer` names."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from primus.data.tokenizer.files import (
     Files,
     find_files,
 )
-from primus.data.tokenizer.spec import Reading, byte_reading, earlier_fingerprint, earlier_reading
+from primus.data.tokenizer.spec import TokenizerSpec, byte_spec, plain_fingerprint, plain_spec
 from primus.data.versions import rules_of
 
 if TYPE_CHECKING:  # a launch that reads no text never waits for numpy
@@ -24,31 +24,36 @@ if TYPE_CHECKING:  # a launch that reads no text never waits for numpy
 
 @dataclass(frozen=True)
 class Tokenizer:
+    """What it takes to turn documents into token ids."""
+
     size: int
     """One more than the largest id."""
     eos_id: int
     bos_id: int | None
     encode: Callable[[Sequence[str]], list[Tokens]]
-    """Each text's ids, with no special token added. Uses every core."""
+    """The function that gives each text's ids, with no special token added. It uses every core."""
     prefix: Sequence[int] = ()
-    """The ids that it puts before a text by itself. In some, `bos_id` opens a turn of a chat instead."""
+    """The ids that the tokenizer puts before every text. They may lack `bos_id`, which in some opens a chat's turn."""
     eos_text: str | None = None
-    """Given, a document that has its own markers gets no second ones."""
+    """The end token as text. If it is given, markers that a document already has are not added a second time."""
     added_at_end: int = 0
-    """How many of the last ids are added tokens, which only their own spelling gives."""
+    """How many of the last ids are added tokens, which occur only where a text contains them literally."""
 
     @property
     def opening(self) -> list[int]:
-        """What goes before a document. A `bos` that is also `eos` is there already."""
+        """Returns the ids to put before a document.
+
+        A `bos` that is also `eos` is left out, since the last document's is there.
+        """
         return [] if list(self.prefix) == [self.eos_id] else list(self.prefix)
 
 
 def load_tokenizer(data: Data) -> Tokenizer:
     if data.tokenizer == BYTES:
         return Tokenizer(size=257, eos_id=256, bos_id=None, encode=_encode_bytes)
-    reading = spec_of(data)
-    engine, settings = reading.engine(), reading.settings
-    engine.encode_special_tokens = reading.splits_special_tokens
+    spec = spec_of(data)
+    engine, settings = spec.engine(), spec.settings
+    engine.encode_special_tokens = spec.splits_special_tokens
     size, added = max(engine.get_vocab().values()) + 1, engine.get_added_tokens_decoder()
     return Tokenizer(
         size=size,
@@ -56,7 +61,7 @@ def load_tokenizer(data: Data) -> Tokenizer:
         eos_id=engine.token_to_id(settings["eos_token"]),
         bos_id=engine.token_to_id(settings.get("bos_token") or ""),
         encode=partial(_encode, engine),
-        prefix=reading.prefix,
+        prefix=spec.prefix,
         eos_text=settings["eos_token"],
     )
 
@@ -69,11 +74,12 @@ def tokenizer_of(data: Data) -> Tokenizer:
 
 def engine_and_settings(data: Data) -> tuple[Any, dict[str, Any]]:
     """Returns a `tokenizers.Tokenizer`, and its `tokenizer_config.json` with each special token as text."""
-    reading = spec_of(data)
-    return reading.engine(), dict(reading.settings)
+    spec = spec_of(data)
+    return spec.engine(), dict(spec.settings)
 
 
 def tokenizer_files(data: Data) -> Files:
+    """Returns the tokenizer's files. The built-in tokenizer has none."""
     return {} if data.tokenizer == BYTES else find_files(data.tokenizer, data.tokenizer_revision)
 
 
@@ -84,16 +90,17 @@ def tokenizer_fingerprint(data: Data) -> str:
     return (
         store.read(data.tokenizer, files).fingerprint
         if rules_of(data).uses_tokenizer_class
-        else earlier_fingerprint(files)
+        else plain_fingerprint(files)
     )
 
 
-def spec_of(data: Data) -> Reading:
+def spec_of(data: Data) -> TokenizerSpec:
+    """Returns all that decides the tokenizer's ids, as the run's reader version reads its files."""
     if not (files := tokenizer_files(data)):
-        return byte_reading()
+        return byte_spec()
     if rules_of(data).uses_tokenizer_class:
-        return store.read(data.tokenizer, files).reading
-    return earlier_reading(data.tokenizer, files)
+        return store.read(data.tokenizer, files).spec
+    return plain_spec(data.tokenizer, files)
 
 
 def _encode_bytes(texts: Sequence[str]) -> list[Tokens]:

@@ -1,4 +1,4 @@
-"""Settles which tokenizer a run uses: the commit of one on the Hub, and the reading that its checkpoint holds."""
+"""Settles which tokenizer a run uses: the commit of a tokenizer on the Hub, and the spec that a checkpoint holds."""
 
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from primus.data.tokenizer.files import (
     needs_network,
     newest_commit,
 )
-from primus.data.tokenizer.spec import earlier_fingerprint
+from primus.data.tokenizer.spec import plain_fingerprint
 from primus.errors import Refusal
 from primus.io.hub import is_commit
 from primus.plugins import family_of, source_of, task_of
@@ -26,6 +26,7 @@ REVISION = "data.tokenizer_revision"
 
 
 def uses_tokenizer(config: Config) -> bool:
+    """Returns whether the run encodes or decodes any text."""
     return config.generates or (task_of(config).reads_data and not source_of(config).is_synthetic)
 
 
@@ -50,10 +51,10 @@ def resolve_tokenizer(config: RunConfig, given: frozenset[str]) -> RunConfig:
 
 
 def pin_tokenizer(config: Config) -> None:
-    """Has this process read the run's tokenizer as its newest checkpoint did, or its parent's."""
+    """Makes this process read the run's tokenizer as the run's newest checkpoint did, or else as its parent's did."""
     copy = _trained_copy(config) if config.data.tokenizer != BYTES else None
-    store.of_the_run.trusts_code = config.data.trust_remote_code or config.model.trust_remote_code
-    store.of_the_run.held = store.load(copy / store.READING, in_folder(copy)) if copy else None
+    store.run_context.trusts_code = config.data.trust_remote_code or config.model.trust_remote_code
+    store.run_context.pinned = store.load(copy / store.SPEC_FILE, in_folder(copy)) if copy else None
 
 
 def refuse_unasked_bytes(config: RunConfig, given: frozenset[str]) -> None:
@@ -71,7 +72,7 @@ def refuse_unasked_bytes(config: RunConfig, given: frozenset[str]) -> None:
 
 
 def _may_know_bytes(run: RunFolder) -> bool:
-    """Returns whether the weights are a run's that was trained on bytes, or that has learnt no text at all."""
+    """Returns whether the weights come from a run that was trained on bytes, or that has learnt no text at all."""
     if not run.holds_run():
         return False
     earlier = trained_config(run)
@@ -80,19 +81,23 @@ def _may_know_bytes(run: RunFolder) -> bool:
 
 
 def _trained_copy(config: Config) -> Path | None:
-    own = RunFolder(config.folder) if config.run.dir else None
-    copies = [checkpoint_dir(own, step) for step in reversed(own.saved_steps())] if own else []
+    """Returns the copy of the tokenizer in the run's newest checkpoint, or else in the checkpoint that it branches
+    from.
+    """
+    run = RunFolder(config.folder) if config.run.dir else None
+    copies = [checkpoint_dir(run, step) for step in reversed(run.saved_steps())] if run else []
     if config.branch.parent:
         copies.append(checkpoint_dir(RunFolder(Path(config.branch.parent)), config.branch.step))
     return next((each / TOKENIZER for each in copies if (each / TOKENIZER).is_dir()), None)
 
 
 def _commit_with(name: str, copy: Path) -> str | None:
-    """A run that recorded no commit keeps to the cached one that has the files in its checkpoint."""
-    trained = earlier_fingerprint(in_folder(copy))
-    return next(
-        (commit for commit, files in cached_commits(name).items() if earlier_fingerprint(files) == trained), None
-    )
+    """Returns the cached commit that has the same files as a checkpoint's copy.
+
+    It serves runs that recorded no commit.
+    """
+    trained = plain_fingerprint(in_folder(copy))
+    return next((commit for commit, files in cached_commits(name).items() if plain_fingerprint(files) == trained), None)
 
 
 hold_tokenizer = pin_tokenizer  # until its caller has moved

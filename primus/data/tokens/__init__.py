@@ -1,4 +1,4 @@
-"""Text that is tokens already: Megatron's `.bin` and `.idx` files, or records with `input_ids`."""
+"""The source `data=tokens`: text that is already token ids, in Megatron's `.bin` and `.idx` files or as `input_ids`."""
 
 from __future__ import annotations
 
@@ -43,16 +43,16 @@ class LocalTokens(LocalText):
             check_tokenizer(config, offline)
 
     def missing_parts(self, config: Config) -> list[Part]:
-        from primus.data.text.fingerprint import unread_parts
+        from primus.data.text.fingerprint import unhashed_parts
 
-        return [*super().missing_parts(config), *unread_parts(config)]
+        return [*super().missing_parts(config), *unhashed_parts(config)]
 
     def prepare(self, config: Config, on_progress: OnProgress) -> DataSummary:
-        from primus.data.text.fingerprint import unread_parts
+        from primus.data.text.fingerprint import unhashed_parts
         from primus.data.text.workers import build_parts
 
         summary = super().prepare(config, on_progress)
-        if config.runs_here and (parts := unread_parts(config)):  # a cluster's ranks share them out
+        if config.runs_here and (parts := unhashed_parts(config)):  # on a cluster, the ranks divide this work
             total = sum(part.bytes for part in parts)
             build_parts(
                 config.data, parts, config.data.workers or usable_cores(), lambda done: on_progress(done, total)

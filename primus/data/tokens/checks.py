@@ -18,27 +18,30 @@ if TYPE_CHECKING:
     pass
 
 _CHECKED_ROWS = 2**24
-"""A launch checks this many rows of each path's indexes. The rest are checked as the files are read through."""
+"""How many rows of each path's indexes a launch checks. The rest are checked when the files are hashed."""
 
 
 def check_ids(config: RunConfig, source: Source) -> None:
-    """A sample of them. Records are checked in full as they go into the cache, and the rest as they are read."""
-    from primus.data.cache.megatron_hashes import unread_files
+    """Checks a sample of a source's ids against the model's vocabulary, and a sample of Megatron's indexes.
+
+    Records are checked in full as they go into the cache, and Megatron's ids as they are read.
+    """
+    from primus.data.cache.megatron_hashes import unhashed_files
     from primus.data.readers.megatron import highest_sampled, indexed_shards
     from primus.data.readers.megatron_index import check_indexes
-    from primus.data.readers.token_records import highest_of, read_rows, require_in_vocabulary
+    from primus.data.readers.token_records import highest_id, read_rows, require_in_vocabulary
 
     is_strict = rules_of(config.data).checks_token_files
     if source.is_indexed:
-        shards, unread = indexed_shards(source), set(unread_files(config.data, source))
+        shards, unhashed = indexed_shards(source), set(unhashed_files(config.data, source))
         if is_strict:
-            check_indexes([each for each in shards if each.file in unread], _CHECKED_ROWS)
+            check_indexes([each for each in shards if each.file in unhashed], _CHECKED_ROWS)
             _require_documents(config, [each.file for each in shards if each.tokens and not each.documents])
         require_in_vocabulary(config, *highest_sampled(source))
         return
     for file in sampled_files(source):
         with closing(read_rows(file, config.data, [], checks_masks=is_strict)) as rows:
-            require_in_vocabulary(config, *highest_of(itertools.islice(rows, PIECES_SAMPLED)))
+            require_in_vocabulary(config, *highest_id(itertools.islice(rows, PIECES_SAMPLED)))
 
 
 def _require_documents(config: RunConfig, without_any: list[Path]) -> None:

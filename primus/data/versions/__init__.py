@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 
 from primus.config.schema.training import Data
 from primus.data.conversations.examples import examples_of
-from primus.data.conversations.metadata import stated_metadata
+from primus.data.conversations.metadata import metadata_names
 from primus.data.conversations.values import Example
 from primus.data.readers.discovery import FileSelection
 from primus.data.versions import answers, documents, holdout, records
@@ -89,7 +89,7 @@ class ReaderRules:
 
 def _chat_cache_key(data: Data, render_limit: int) -> object:
     variables = json.dumps(data.template_kwargs, sort_keys=True)
-    return [data.reader_version, data.reasoning, variables, sorted(stated_metadata(data)), render_limit]
+    return [data.reader_version, data.reasoning, variables, sorted(metadata_names(data)), render_limit]
 
 
 VERSION_3 = ReaderRules(

@@ -1,4 +1,4 @@
-"""Reads a record as `data.reader_version` 1 and 2 did, for the runs that began with them. It must not change."""
+"""Turns records into conversations as reader versions 1 and 2 did. What it does must not change."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -63,7 +63,10 @@ def _message(turn: Fields, where: str) -> Message:
 
 
 def _tool_call(call: Any) -> Message:
-    """The run's first start has checked these records, so one that is no call has been edited since."""
+    """Returns a tool call in the form that templates take.
+
+    It refuses nothing: the run's first start has checked these records, so one that is malformed was edited since.
+    """
     call = call if isinstance(call, dict) else {}
     function = call["function"] if isinstance(call.get("function"), dict) else call
     named = {"name": function.get("name"), "arguments": structured(function.get("arguments") or {})}

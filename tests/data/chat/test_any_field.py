@@ -22,7 +22,7 @@ def words(draw):
 
 
 def random_record(draw, *, reasons, calls):
-    """It ends with an answer, so that all of it is either trained on or the context of something that is."""
+    """Returns a record that ends with an answer, so that all of it is trained on or is the context of what is."""
 
     def answer(content, **fields):
         turn, thought = {"role": "assistant", "content": content} | fields, words(draw)
@@ -88,7 +88,7 @@ def add_a_field(draw, record):
 
 
 def outcome(encoder, data, record):
-    """The tokens, each with its trained bit; or None for a refusal."""
+    """Returns the tokens, each with its trained bit, or None if the record is refused."""
     try:
         examples = examples_of([("here", record)], data, pairs=False)
         return [tokens.tolist() for tokens, _ in encoder.encode(examples, Tally())]

@@ -11,7 +11,7 @@ from primus.data.chat.encoding import Tally, read_examples
 from primus.data.chat.prompts import Prompter, prompts_of
 from primus.data.readers.discovery import FileSelection, find_source
 from primus.errors import Refusal
-from tests.data.chat.test_conversations import WRITERS
+from tests.data.conversations.test_forms import WRITERS
 from tests.support.chats import (
     bot,
     texts_of,
@@ -87,7 +87,7 @@ def test_columns_that_describe_or_repeat_the_conversation_change_nothing(publish
         ({"messages": [TALK[0], bot([{"type": "text", "text": "Four", "gloss": "4"}])]}, "gloss"),
     ],
 )
-def test_a_field_that_would_be_lost_is_refused_with_the_key_that_passes_over_it(published, record, name):
+def test_a_field_that_would_be_lost_is_refused_with_the_key_that_ignores_it(published, record, name):
     with pytest.raises(Refusal, match=rf"here: .*data\.metadata={name}\b"):
         texts_of(published("qwen2"), record)
     assert texts_of(published("qwen2"), record, metadata=name) == texts_of(published("qwen2"), {"messages": TALK})
@@ -122,7 +122,7 @@ def test_a_completion_beside_messages_is_their_answer(published):
 
 
 @pytest.mark.parametrize("name", ["qwen2_5", "gemma4_v10"])
-def test_tools_and_calls_in_their_older_spellings_are_rendered_as_transformers_renders_the_newer(published, name):
+def test_tools_and_calls_in_their_older_forms_are_rendered_as_transformers_renders_the_newer(published, name):
     newer = [user("Tide?"), bot("", tool_calls=[call(arguments={"port": "Tromsø"})])]
     tokenizer = transformers.AutoTokenizer.from_pretrained(published(name))
     expected = tokenizer.apply_chat_template(newer, tools=TOOLS, tokenize=False).rstrip()
@@ -205,7 +205,7 @@ def test_a_line_of_text_that_is_json_stays_a_prompt_and_a_column_that_would_be_l
 
 
 def test_a_run_of_an_earlier_reader_version_gets_the_texts_that_it_began_with(published):
-    """The expected texts are those that the last release of version 2 gave."""
+    # The expected texts are those that the last release of version 2 gave.
     messages = [user("?", name="Ada"), bot("Five", loss=False, thinking="Hm"), user("!"), bot("", tool_calls=[call()])]
     record = {"messages": messages, "label": False, "hint": "Lost", "functions": [FUNCTION]}
     (text,) = texts_of(published("deepseekv3"), record, reader_version=2)

@@ -23,7 +23,7 @@ def chats(tmp_path):
 
 
 def documents(batches):
-    """Each with a trained token, as its inputs and labels."""
+    """Lists the inputs and labels of each document that has a trained token."""
     for batch in batches:
         starts = np.flatnonzero(batch.positions.flatten() == 0)[1:]
         for inputs, labels in zip(

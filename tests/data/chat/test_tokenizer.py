@@ -12,7 +12,7 @@ from primus.data.chat.pinning import required_template
 from primus.data.chat.template import template_text
 from primus.data.chat.tokenizer import ID, TRAINED, ChatTokenizer
 from primus.data.conversations.examples import examples_of
-from primus.data.conversations.rendered import Lost
+from primus.data.conversations.rendered import ContentLost
 from primus.data.tokenizer import save_tokenizer
 from primus.errors import Refusal
 from tests.support.chats import (
@@ -193,5 +193,5 @@ def test_every_tool_call_is_trained_up_to_its_real_stop_and_no_result_is(tmp_pat
 
 def test_a_second_call_that_the_template_drops_is_refused(tmp_path):
     calling = {"role": "assistant", "content": "", "tool_calls": [CALL, CALL]}
-    with pytest.raises(Lost, match="keeps only the first tool call"):
+    with pytest.raises(ContentLost, match="keeps only the first tool call"):
         encode(tokenizer_for("gptoss", tmp_path), [*turns("?"), calling])

@@ -12,12 +12,12 @@ from tests.data.conftest import Job
 from tests.support.indexed import write_indexed
 
 SIZE = 1601
-"""Tokens of each source. Every id stands once, so a sample shows where it is from."""
+"""The number of tokens in each source. Every id occurs once, so a sample shows where it is from."""
 
 
 @pytest.fixture
 def stage(configure, tmp_path):
-    """A job on some of three sources, branched from `parent` if that is given."""
+    """Opens a job on some of three sources, branched from `parent` if that is given."""
     for number, name in enumerate("abc"):
         write_indexed(tmp_path / name, [[range(number * SIZE, (number + 1) * SIZE)]])
 
@@ -103,10 +103,13 @@ def test_a_stream_goes_on_from_its_cursors_at_another_length_and_batch(write, co
     child = Job(configure(local=3, seq_len=20, **settings))
     child.loaders[0].carry_over(parent.position(), config)
     (after,) = child.steps(1)
-    for lane, own in enumerate((after[:2], after[2:])):
-        read = inputs([*(step[lane] for step in before), *own])
+    for stream_shard, samples in enumerate((after[:2], after[2:])):
+        read = inputs([*(step[stream_shard] for step in before), *samples])
         assert (
-            read == [token for number in range(lane, 400, 2) for token in (*f"<{number}>".encode(), 256)][: len(read)]
+            read
+            == [token for number in range(stream_shard, 400, 2) for token in (*f"<{number}>".encode(), 256)][
+                : len(read)
+            ]
         )
     with pytest.raises(Refusal):
         Job(configure(seed=1, **settings)).loaders[0].carry_over(parent.position(), config)
@@ -127,4 +130,4 @@ def test_chats_that_are_packed_anew_leave_out_those_seen(write, configure):
     seen += answers(child, 3)
     resumed.seek(json.loads(json.dumps(child.position())))
     assert sorted(seen + answers(resumed, 5)) == [f"{number:03}" for number in range(60)]
-    assert [own["epochs"] for own in resumed.position()["sources"].values()] == [1, 1]
+    assert [source["epochs"] for source in resumed.position()["sources"].values()] == [1, 1]

@@ -1,4 +1,4 @@
-"""What may be a task's input or a verdict is never passed over, and the columns of well-known datasets are."""
+"""What may be a task's input or a verdict is never ignored, and the columns of well-known datasets are."""
 
 import datasets
 import pytest
@@ -7,8 +7,8 @@ from transformers.utils import get_json_schema
 from primus.config.schema.training import Data
 from primus.data.versions import rules_of
 from primus.errors import Refusal
-from tests.data.chat.test_conversations import read
 from tests.data.chat.test_fields import FUNCTION, TALK, TOOLS, call
+from tests.data.conversations.test_forms import read
 from tests.support.chats import bot, texts_of, trained_in, user
 
 CHAT, COLUMNS = {"messages": TALK}, {"question": "2+2?", "answer": "Four"}
@@ -61,7 +61,7 @@ def test_a_flag_for_reasoning_is_not_the_reasoning(flag):
         *(("source", "猫在睡觉"), ("target_language", "German"), ("topic", "Cats sleep. " * 9), ("a", 7)),
     ],
 )
-def test_what_may_be_the_input_is_refused_beside_a_question_and_passed_over_beside_a_conversation(name, value):
+def test_what_may_be_the_input_is_refused_beside_a_question_and_ignored_beside_a_conversation(name, value):
     with pytest.raises(Refusal, match=f"would not see what is in {name!r}"):
         turns_of(COLUMNS | {name: value})
     assert turns_of(CHAT | {name: value}) == [TALK]

@@ -34,7 +34,7 @@ def launch(root):
 
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
-    """Holds a run, whose template has been edited since."""
+    """Gives a folder with a run whose template has been edited since it began."""
     root = tmp_path_factory.mktemp("held")
     (root / "t.jinja").write_text(TEMPLATE)
     write_facts(root / "a.jsonl", "a", 1000)

@@ -1,4 +1,4 @@
-"""`data=hub`, on dataset folders: lanes divide the stream, and resume exactly at any layout."""
+"""`data=hub`, on dataset folders: stream shards divide the data, and resume exactly at any layout."""
 
 import json
 from collections import Counter
@@ -9,6 +9,7 @@ import pytest
 
 from primus.data.settings import check_data
 from primus.errors import Refusal, RunFailure
+from primus.runs.migrate import upgrade_position
 
 
 def story(number):
@@ -20,14 +21,14 @@ def lines(numbers):
 
 
 def stories_in(samples):
-    """The whole documents in one lane's consecutive samples."""
+    """Returns the complete documents in one stream shard's consecutive samples."""
     text = "".join(chr(token) for sample in samples for token in sample[:-1])
     return text.split(chr(256))[:-1]
 
 
 @pytest.fixture
 def dataset(write, tmp_path, monkeypatch):
-    """Stories 0 to 119 in three shards, and 500 to 519 to evaluate on."""
+    """Writes stories 0 to 119 in three shards, and 500 to 519 to evaluate on."""
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "hf")
     monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)
     monkeypatch.setattr("primus.data.hub.stream_shards.SHUFFLE_DOCUMENTS", 7)
@@ -49,10 +50,10 @@ def test_a_shuffled_stream_has_every_document_once_an_epoch_in_a_new_order(datas
 
 
 @pytest.mark.parametrize("dp", [2, 5])
-def test_lanes_share_no_document_and_leave_none_out(dp, dataset, job):
+def test_stream_shards_share_no_document_and_leave_none_out(dp, dataset, job):
     steps = job(dp=dp, local=1, **dataset).steps(60)
-    by_lane = [set(stories_in(step[lane] for step in steps)) for lane in range(dp)]
-    assert Counter(text for lane in by_lane for text in lane) == Counter(map(story, range(120)))
+    by_shard = [set(stories_in(step[shard] for step in steps)) for shard in range(dp)]
+    assert Counter(text for stories in by_shard for text in stories) == Counter(map(story, range(120)))
 
 
 def test_a_stream_resumes_exactly_from_every_step(dataset, job):
@@ -70,6 +71,14 @@ def test_a_stream_goes_on_with_the_same_samples_through_other_layouts(dataset, j
         steps += (run.seek(position) if position else run).steps(3)
         position = run.position()
     assert steps == expected
+
+
+def test_a_position_of_an_earlier_release_resumes_once_it_is_upgraded(dataset, job):
+    run = job(dp=2, **dataset)
+    run.steps(5)
+    stored = {key.replace("stream_shard", "lane"): value for key, value in run.position().items()}
+    assert stored.keys() == {"identity", "lanes", "lane_0", "lane_1"}
+    assert job(dp=2, **dataset).seek(upgrade_position(stored)).steps(3) == run.steps(3)
 
 
 def test_parquet_shards_resume_too(dataset, tmp_path, job):
@@ -102,7 +111,7 @@ def test_local_text_can_stand_in_for_a_missing_evaluation_split(dataset, write, 
     assert run.held_out() == [(*b"e" * 32, 256)]
 
 
-def test_a_lane_with_no_text_is_refused_and_does_not_spin(dataset, write, job):
+def test_a_stream_shard_with_no_text_is_refused_and_does_not_spin(dataset, write, job):
     dataset["path"] = write("tiny/train.jsonl", lines([1])).parent
     with pytest.raises(Refusal, match="too little text for 2 data-parallel ranks"):
         job(dp=2, **dataset).steps(1)

@@ -94,7 +94,7 @@ def test_a_bad_record_is_refused_with_its_line(record, message, write, configure
     assert message in refusal_of(configure(file, kind="tokens"))
 
 
-def test_labels_are_passed_over_if_they_say_nothing_or_are_named_as_metadata(write, tokens_of):
+def test_labels_are_ignored_if_they_say_nothing_or_are_named_as_metadata(write, tokens_of):
     padded = {"input_ids": [1, 2, 3, 0], "attention_mask": [1, 1, 1, 0]}
     idle = [padded | {"labels": each} for each in ([1, 2, 3, -100], [-100, 2, 3, -100], [2, 3, -100, -100], 1, [0, 7])]
     assert tokens_of(write("idle.jsonl", lines(idle)), kind="tokens") == [1, 2, 3] * 5

@@ -35,12 +35,12 @@ SIZES = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "i
 
 @pytest.fixture(autouse=True)
 def fresh(tmp_path, monkeypatch):
-    """Nothing is known of any tokenizer."""
+    """Makes this process forget every tokenizer that it has read."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home"))
     monkeypatch.setenv("TIKTOKEN_CACHE_DIR", "")
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
     monkeypatch.setattr(store, "_recent", {})
-    monkeypatch.setattr(store, "of_the_run", store.OfTheRun())
+    monkeypatch.setattr(store, "run_context", store.OfTheRun())
     monkeypatch.chdir(tmp_path)
 
 
@@ -116,7 +116,7 @@ def test_an_export_whose_own_files_would_give_other_ids_gets_generic_ones(
 
 def test_a_class_that_would_drop_text_gives_way_to_the_definition(folder, converting_here):
     engine = forms.definition(folder, tokenizer_class="GemmaTokenizer")
-    with pytest.raises(Exception, match="Unk token"):  # it spells a space as no token of this vocabulary
+    with pytest.raises(Exception, match="Unk token"):  # it writes a space as a token that this vocabulary lacks
         theirs(folder)
     assert ours(folder)[0] == engine.encode(SAMPLE).ids
 
@@ -149,7 +149,7 @@ def test_a_file_that_is_cut_short_is_refused(form, name, folder, converting_here
         ours(folder)
 
 
-def test_a_resume_keeps_its_reading_under_another_transformers(folder, configure, monkeypatch, converting_here):
+def test_a_resume_keeps_its_tokenizers_spec_under_another_transformers(folder, configure, monkeypatch, converting_here):
     forms.that_its_class_rebuilds(folder)
     config = updated(configure("a.txt", tokenizer=str(folder)), {"run.dir": "run"})
     began_with = ours(folder)

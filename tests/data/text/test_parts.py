@@ -52,7 +52,7 @@ def test_a_changed_or_added_file_is_all_that_is_tokenised_again(books, configure
 
 @pytest.mark.usefixtures("either_form")
 def test_files_give_the_tokens_of_the_same_documents_in_one_file(write, tokens_of, tmp_path):
-    """An end token that opens a document serves the one before it, across a file's end too."""
+    # An end token that opens a document also ends the document before it, even one in another file.
     write_tokenizer(tmp_path / "tokenizer")
     documents = ["one", "<end>two", "", "<end>three<end>", "<end>four", "<begin>five", "six"]
     for number, text in enumerate(documents):

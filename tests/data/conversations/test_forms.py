@@ -28,9 +28,7 @@ PARTS = [{"type": "text", "text": 'Add "these",'}, {"type": "text", "text": "\n\
 SHARE_GPT = [{"from": "human", "value": USER["content"]}, {"from": "gpt", "value": "3"}]
 FORMS = {
     "messages": {"id": "a", "messages": [SYSTEM, USER, ANSWER]},
-    "other spellings": {
-        "Messages": [SYSTEM | {"role": "developer"}, {"Role": "USER", "Content": USER["content"]}, ANSWER]
-    },
+    "other names": {"Messages": [SYSTEM | {"role": "developer"}, {"Role": "USER", "Content": USER["content"]}, ANSWER]},
     "ShareGPT": {"system": "Be kind.", "conversations": SHARE_GPT},
     "Alpaca": {"system": "Be kind.", "instruction": 'Add "these",', "input": "1 and 2", "output": "3"},
     "text and its completion": {"system": "Be kind.", "prompt": USER["content"], "completion": "3"},
@@ -45,10 +43,12 @@ def read(path, *, pairs=False, field=None):
     return [conversation for example in examples for conversation in example.conversations]
 
 
-def write_table(path, records, spell, **options):
+def write_table(path, records, format_cell, **options):
     with path.open("w", newline="", encoding="utf-8-sig") as file:
         writer = csv.writer(file, **options)
-        cells = ([each if isinstance(each, str) else spell(each) for each in record.values()] for record in records)
+        cells = (
+            [each if isinstance(each, str) else format_cell(each) for each in record.values()] for record in records
+        )
         writer.writerows([["My chats"], [], list(records[0]), [], *cells, [""] * len(records[0])])
 
 

@@ -18,7 +18,7 @@ def words(start, stop):
 
 @pytest.fixture
 def counting(write, word_tokenizer):
-    """Text whose tokens are 0 to 399 and then 1001, so that a token tells where it came from."""
+    """Writes a text whose tokens are 0 to 399 and then 1001, so that a token tells where it came from."""
     return {"path": write("counting.txt", words(0, 400)), "tokenizer": word_tokenizer(1000)}
 
 
