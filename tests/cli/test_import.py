@@ -1,4 +1,4 @@
-"""The `import` verb. The settings are those of TorchTitan 0.2.2's `train_configs` and of AMD-AGI/Primus@fd1eeab's examples."""
+"""The `import` verb, on the settings of TorchTitan 0.2.2's `train_configs` and AMD-AGI/Primus@fd1eeab's examples."""
 
 import pytest
 import yaml
