@@ -116,7 +116,7 @@ def _check(entry: Entry, image: Image | None) -> Checked:
         )
         return Checked(entry, refusal=why, is_for_another_gpu=True)
     try:
-        plan = api.check(Request(config, entry.request.given))
+        plan = api.check(Request(config, entry.request.given, notes=entry.request.notes))
     except EngineUnavailable:
         raise
     except Refusal as refusal:

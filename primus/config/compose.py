@@ -155,10 +155,10 @@ def _site_notes(site: Sequence[Override], typed: Sequence[Override]) -> tuple[st
     ]
     if not deciding:
         return ()
+    settings, removals = " ".join(map(str, deciding)), " ".join(f"'~{each.key}'" for each in deciding)
     return (
-        f"The site file {deciding[0].file} changes what this run trains: {' '.join(map(str, deciding))}. "
-        f"To leave a key out of this run, add '~{deciding[0].key}'. "
-        "If it is for some runs only, move it to an experiment.",
+        f"The site file {deciding[0].file} changes what this run trains: {settings}. "
+        f"To leave that out of this run, add {removals}. If it is meant for some runs only, move it to an experiment.",
     )
 
 

@@ -138,7 +138,7 @@ def test_a_site_file_that_changes_what_is_trained_applies_with_a_warning(tmp_pat
     monkeypatch.setenv("PRIMUS_SITE", str(tmp_path / "site.yaml"))
     lora, whole = (api.plan(["hw=cpu", *words]) for words in ([], ["~lora.rank"]))
     assert (lora.config.lora.rank, whole.config.lora.rank, whole.notes) == (4, 0, ())
-    assert "trains: lora.rank=4. To leave a key out of this run, add '~lora.rank'" in lora.notes[0]
+    assert "trains: lora.rank=4. To leave that out of this run, add '~lora.rank'" in lora.notes[0]
 
 
 def test_a_stored_run_with_a_secret_in_it_opens_and_its_shareable_copy_lacks_the_secret(tmp_path):
