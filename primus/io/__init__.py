@@ -1,1 +1,1 @@
-"""Reading and writing outside the process: atomic files, their digests, and requests to the Hugging Face Hub."""
+"""Reads and writes outside the process: atomic files, their digests, and requests to the Hugging Face Hub."""

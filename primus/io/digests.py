@@ -1,4 +1,4 @@
-"""Tells whether a large file still has the content that a run began with, and reads it only if it may not."""
+"""Tells whether a large file still has the content that a run began with, and reads it only if it may have changed."""
 
 import contextlib
 import hashlib
@@ -17,18 +17,20 @@ _WORTH_A_LOCK_BYTES = 2**28
 
 
 class Digest(NamedTuple):
-    """A file's content at one moment. JSON holds it as a list, from which `Digest(*stored)` makes it again."""
+    """A file's size, times and hash at one moment. JSON stores it as a list, which `Digest(*stored)` reads."""
 
     size: int
     modified_ns: int
     changed_ns: int
-    """`cp -p` and `rsync -t` can replace a file and keep its size and mtime, but not its ctime."""
     content: str
 
 
 def digest_of(file: Path) -> Digest:
-    """Reads all of the file, unless the user's cache knows it at this size and time. Others wait for one reader."""
-    known = _place(file, stamp := stamp_of(file)[1:])
+    """Returns the file's digest, from the user's cache if that knows the file at this size and time.
+
+    Otherwise it reads the whole file. Other processes that want a large file's digest wait for that one reader.
+    """
+    known = _cache_file(file, stamp := stamp_of(file)[1:])
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):  # the cache only saves time
             known.parent.mkdir(parents=True, exist_ok=True)
@@ -42,18 +44,21 @@ def digest_of(file: Path) -> Digest:
 
 
 def is_unchanged(file: Path, recorded: Digest) -> bool:
-    """A file that was only moved, copied or touched is unchanged, though it has to be read to show that."""
+    """Returns whether the file has the recorded content.
+
+    A file that was only moved, copied or touched is unchanged, though it has to be read to show that.
+    """
     stamp = stamp_of(file)[1:]
     return stamp == recorded[:3] or (stamp[0] == recorded.size and digest_of(file).content == recorded.content)
 
 
-def _place(file: Path, stamp: tuple[int, int, int]) -> Path:
+def _cache_file(file: Path, stamp: tuple[int, int, int]) -> Path:
     name = hashlib.sha256(os.fsencode(f"{file.resolve()} {stamp}")).hexdigest()
     return user_cache() / "digests" / name[:2] / name
 
 
 def _hash(file: Path, size: int) -> str:
-    """Returns the SHA-256 of its chunks' SHA-256s, which several threads can read and compute at once."""
+    """Returns the SHA-256 of the SHA-256s of the file's chunks, which several threads can compute at once."""
     with file.open("rb") as opened, ThreadPoolExecutor(_READERS) as readers:
 
         def of_chunk(start: int) -> bytes:

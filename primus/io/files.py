@@ -1,4 +1,4 @@
-"""JSON, JSON Lines and CSV files: atomic writes, and reads that tolerate a concurrent writer."""
+"""Writes files and folders atomically, and reads JSON and JSON Lines that another process may be writing."""
 
 import contextlib
 import csv
@@ -95,13 +95,13 @@ def append_line(path: Path, record: Mapping[str, Any]) -> None:
 
 
 def append_lines(path: Path, lines: Sequence[Mapping[str, Any]]) -> None:
-    """Appends them in one write, so that a kill does not leave only some."""
+    """Appends the lines in one write, so that a kill does not leave only some of them."""
     with path.open("ab") as file:
         file.write("".join(json.dumps(line, allow_nan=False) + "\n" for line in lines).encode())
 
 
 def flush_to_disk(path: Path) -> None:
-    """For a file's content, or for the names in a folder."""
+    """Waits until the disk has a file's content, or the names in a folder."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -110,7 +110,10 @@ def flush_to_disk(path: Path) -> None:
 
 
 def patiently(is_over: Callable[[], object]) -> Iterator[float]:
-    """The seconds waited so far. It asks ever more seldom, since thousands of ranks may ask one file system."""
+    """Yields the seconds waited so far, until `is_over` returns true.
+
+    The pauses grow, since thousands of ranks may be asking one file system.
+    """
     started = time.monotonic()
     while not is_over():
         yield (waited := time.monotonic() - started)
@@ -118,12 +121,15 @@ def patiently(is_over: Callable[[], object]) -> Iterator[float]:
 
 
 def wait_for_file(path: Path, seconds: float = math.inf) -> bool:
-    """Listing the folder, unlike asking for the file, is not answered from NFS's cache of absent names."""
+    """Returns whether the file appears within `seconds`.
+
+    It lists the folder, since NFS would answer a question about the file from its cache of absent names.
+    """
     return all(waited < seconds for waited in patiently(lambda: path in path.parent.glob("*")))
 
 
 def read_json(path: Path) -> Record | None:
-    """None for a file that is missing or damaged."""
+    """Returns a file's JSON object, or None if the file is missing or damaged."""
     try:
         return _parse(path.read_bytes())
     except OSError:
@@ -131,7 +137,7 @@ def read_json(path: Path) -> Record | None:
 
 
 def records(path: Path) -> Iterator[Record]:
-    """Those of a JSON-lines file, without any that a kill cut short."""
+    """Yields the records of a JSON Lines file, except any that a kill cut short."""
     with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
         for line in file:
             if line.endswith(b"\n") and (record := _parse(line)):
@@ -143,17 +149,17 @@ def records_from_end(path: Path) -> Iterator[Record]:
 
 
 def cut_after(path: Path, is_kept: Callable[[Record], bool]) -> None:
-    """Drops the lines after the last that `is_kept`."""
+    """Removes the lines after the last line for which `is_kept` is true."""
     ends = (end for end, line in _lines_from_end(path) if (record := _parse(line)) and is_kept(record))
     size = next(ends, 0)
-    with atomic_file(path) as draft:  # not in place: a backup made with `cp -l` shares the file
+    with atomic_file(path) as draft:  # cutting in place would also cut a backup made with `cp -l`
         draft.touch()
         if size:
             os.truncate(shutil.copyfile(path, draft), size)
 
 
 def _lines_from_end(path: Path) -> Iterator[tuple[int, bytes]]:
-    """Each whole line, with the offset at which it ends."""
+    """Yields each complete line, from last to first, with the offset at which it ends."""
     with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
         end, size = file.seek(0, os.SEEK_END), _BLOCK_BYTES
         while end:
@@ -177,7 +183,7 @@ class Tail:
             self._offset, self._last_line = last[0], last[1] + b"\n"
 
     def read(self) -> list[Record]:
-        """The records since the last call; all of them again if the file was rewritten."""
+        """Returns the records added since the last call, or all records if the file was rewritten."""
         try:
             with self.path.open("rb") as file:
                 file.seek(self._offset - len(self._last_line))
@@ -193,7 +199,7 @@ class Tail:
 
 def _parse(content: bytes) -> Record | None:
     try:
-        record = from_json(content)  # three times as fast as `json`, which counts over a million steps
+        record = from_json(content)  # three times as fast as `json`, which matters for a million steps
     except ValueError:
         try:
             record = json.loads(content)  # a file's name that is not UTF-8 is written as half a surrogate pair
@@ -203,7 +209,7 @@ def _parse(content: bytes) -> Record | None:
 
 
 def write_csv(path: Path, rows: Sequence[dict[str, Any]]) -> Path:
-    """A column for each key that any row has."""
+    """Writes the rows with a column for each key that any row has."""
     text, names = io.StringIO(), dict.fromkeys(name for row in rows for name in row)
     csv.writer(text).writerows([map(as_text, names), *([as_text(row.get(name)) for name in names] for row in rows)])
     write_atomically(path, text.getvalue())
@@ -211,7 +217,7 @@ def write_csv(path: Path, rows: Sequence[dict[str, Any]]) -> Path:
 
 
 def as_text(cell: Any) -> Any:
-    """A spreadsheet runs a cell that starts like a formula."""
+    """Returns the cell with a quote in front if a spreadsheet would run it as a formula."""
     if not isinstance(cell, str) or not cell.lstrip().startswith(("=", "+", "-", "@")):
         return cell
     return cell if cell.removeprefix("-").isdecimal() else f"'{cell}"

@@ -1,4 +1,7 @@
-"""Asks the Hugging Face Hub for what the cache lacks, and waits while it is busy. `key` is the setting for it."""
+"""Asks the Hugging Face Hub for what the cache lacks, and waits while the Hub is busy.
+
+Throughout, `key` is the config key that named the model or dataset, which the messages quote.
+"""
 
 import functools
 import logging
@@ -21,7 +24,7 @@ _LONGEST_PAUSE_SECONDS = 60
 
 
 class Patience:
-    """The time that is left for waiting out a busy Hub, counted from its first such answer."""
+    """The time that is left for waiting out a busy Hub, counted from its first busy answer."""
 
     def __init__(self, subject: str, seconds: float = PATIENCE_SECONDS) -> None:
         self._subject, self._seconds = subject, seconds
@@ -90,21 +93,22 @@ def cache_folder(source: str) -> Path:
 
 @contextmanager
 def using_cache(folder: Path) -> Iterator[None]:
-    """Has the library use another cache than the one that this process's variables name."""
+    """Makes the library use `folder` as its cache, whatever this process's variables say."""
     from huggingface_hub import constants
 
-    own, constants.HF_HUB_CACHE = constants.HF_HUB_CACHE, str(folder)
+    previous, constants.HF_HUB_CACHE = constants.HF_HUB_CACHE, str(folder)
     try:
         yield
     finally:
-        constants.HF_HUB_CACHE = own
+        constants.HF_HUB_CACHE = previous
 
 
 @contextmanager
 def sole_downloader(key: str, source: str) -> Iterator[None]:
-    """Keeps the other processes that share this cache waiting. Each should look in the cache again when its turn comes.
+    """Makes the other processes that share this cache wait.
 
-    So one rank of a job asks the Hub if the nodes share a cache, and one rank of each node if they do not.
+    Each should look in the cache again when its turn comes. Then only one rank of a job asks the Hub if the nodes share
+    a cache, and one rank of each node if they do not.
     """
     from huggingface_hub import constants
     from huggingface_hub.utils import WeakFileLock
@@ -119,14 +123,20 @@ def sole_downloader(key: str, source: str) -> Iterator[None]:
 
 
 def probe(source: str, name: str, revision: str | None) -> None:
-    """Asks once about a file. Where there is no network, a download would retry or hang for minutes."""
+    """Asks the Hub once about a file, and raises if that fails.
+
+    Without a network, a download would retry or hang for minutes.
+    """
     from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
     get_hf_file_metadata(hf_hub_url(source, name, revision=revision), timeout=TIMEOUT_SECONDS)
 
 
 def hub_file(key: str, source: str, name: str, offline: bool, revision: str | None = None) -> Path | None:
-    """Returns None if only the network could give the file, and `offline` forbids that."""
+    """Returns the path of a file in a local folder, in the cache, or freshly downloaded from the Hub.
+
+    It returns None if only the network could give the file, and `offline` forbids that.
+    """
     if Path(source).is_absolute():
         return Path(source, name)
     from huggingface_hub import try_to_load_from_cache
@@ -157,7 +167,7 @@ def refresh(key: str, source: str, name: str, revision: str | None) -> None:
 
 
 def hub_has(key: str, source: str, names: Sequence[str], revision: str | None) -> bool:
-    """Returns whether any of those files is in the cache or on the Hub. None is downloaded."""
+    """Returns whether any of the named files is in the cache or on the Hub, without downloading it."""
     if any(hub_file(key, source, name, offline=True, revision=revision) for name in names):
         return True
     return any(ask_the_hub(key, source, functools.partial(_exists, source, name, revision)) for name in names)

@@ -1,4 +1,4 @@
-"""Reads a failed request to the Hugging Face Hub: what caused it, and how long the Hub asks to be left alone."""
+"""Explains a failed request to the Hugging Face Hub: what caused it, and how long the Hub asks callers to wait."""
 
 import errno
 import os
@@ -13,7 +13,7 @@ from primus.config.secrets import with_secrets_hidden
 from primus.errors import Refusal
 
 _REVISION_KEYS = {"data.tokenizer": "data.tokenizer_revision", "data.path": "data.revision"}
-_OF_THE_DISK = {errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG, errno.EIO}
+_DISK_ERRORS = {errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG, errno.EIO}
 # hf_xet, which downloads large files, is written in Rust and tells its causes only in words.
 _XET_STATUS = re.compile(r"HTTP status (?:client|server) error \((\d{3})")
 _XET_ERRNO = re.compile(r"\(os error (\d+)\)")
@@ -76,7 +76,7 @@ def write_failure(error: Exception, subject: str) -> Unwritable | None:
     path = getattr(error, "filename", None)
     # A firewall also denies permission, but to a socket, which has no path.
     is_denied = number in (errno.EACCES, errno.EPERM, errno.ENOTDIR, errno.EEXIST) and (path or found)
-    if not number or not (number in _OF_THE_DISK or is_denied):
+    if not number or not (number in _DISK_ERRORS or is_denied):
         return None
     variable = "HF_HUB_CACHE" if "HF_HUB_CACHE" in os.environ else "HF_HOME"
     mend = "Free some space there" if number in (errno.ENOSPC, errno.EDQUOT) else "Make that folder writable"
@@ -87,22 +87,28 @@ def write_failure(error: Exception, subject: str) -> Unwritable | None:
 
 
 def http_status(error: BaseException | None) -> int | None:
-    """Looks at the causes too: the library wraps a mirror's plain 404 in an error about the network."""
+    """Returns the HTTP status of an error or of one of its causes.
+
+    The causes count because the library wraps a mirror's plain 404 in an error about the network.
+    """
     if error is None:
         return None
-    return _own_status(error) or http_status(error.__cause__)
+    return _direct_status(error) or http_status(error.__cause__)
 
 
 def busy_answer(error: BaseException) -> tuple[int, float | None] | None:
-    """Returns the status of an answer that is worth waiting out, and the seconds that it asks for, if it says."""
+    """Returns the status and any requested pause in seconds, if the error is an answer that is worth waiting out."""
     for each in _with_causes(error):
-        if (status := _own_status(each)) and (status in (408, 429) or 500 <= status < 600):
+        if (status := _direct_status(each)) and (status in (408, 429) or 500 <= status < 600):
             return status, _seconds_asked(status, getattr(getattr(each, "response", None), "headers", {}))
     return None
 
 
 def _with_causes(error: BaseException | None) -> Iterator[BaseException]:
-    """Follows hidden causes too, since `datasets` reports some failed requests as missing files."""
+    """Yields the error and all its causes.
+
+    It follows suppressed causes too, since `datasets` reports some failed requests as missing files.
+    """
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))
@@ -110,13 +116,16 @@ def _with_causes(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__ or error.__context__
 
 
-def _own_status(error: BaseException) -> int | None:
+def _direct_status(error: BaseException) -> int | None:
     found = _XET_STATUS.search(str(error))
     return getattr(getattr(error, "response", None), "status_code", None) or (int(found[1]) if found else None)
 
 
 def _seconds_asked(status: int, headers: Any) -> float | None:
-    """Retry-After holds seconds or a date. The Hub's own header reads `"api";r=0;t=55`, with the seconds as `t`."""
+    """Returns the pause that the headers ask for, or None.
+
+    Retry-After holds seconds or a date. The Hub's RateLimit header reads `"api";r=0;t=55`, with the seconds as `t`.
+    """
     if (after := headers.get("Retry-After", "").strip()).isdecimal():
         return float(after)
     with suppress(ValueError):

@@ -1,1 +1,1 @@
-"""The life of a run on the launching side: claiming its folder, starting, observing, sweeping and exporting."""
+"""Carries out a run on the launching side: claims its folder, starts it, observes it, sweeps and exports."""

@@ -1,4 +1,4 @@
-"""Gives a branch's folder what it takes from its parent's, so that it needs that folder no longer."""
+"""Copies what a branch needs from its parent's folder, so that it no longer depends on that folder."""
 
 import contextlib
 import dataclasses
@@ -28,23 +28,26 @@ _DRAWN = ("step", "loss", "grad_norm", "lr", "tokens")
 
 
 def inherited(result: Result, config: RunConfig) -> Result:
-    """The parent's kernels are part of what gives the same numbers."""
-    theirs = read_result(RunFolder(Path(config.branch.parent or "")))
-    parent = {"run_dir": theirs.run_dir, "run_id": theirs.run_id, "name": theirs.name, "step": config.branch.step}
+    """Returns a branch's first result. It keeps the parent's kernels, without which its numbers would differ."""
+    source = read_result(RunFolder(Path(config.branch.parent or "")))
+    parent = {"run_dir": source.run_dir, "run_id": source.run_id, "name": source.name, "step": config.branch.step}
     return dataclasses.replace(
-        result, parent=parent, steps_done=config.branch.step, kernels=theirs.kernels, hardware=theirs.hardware
+        result, parent=parent, steps_done=config.branch.step, kernels=source.kernels, hardware=source.hardware
     )
 
 
 def take_from_parent(folder: RunFolder, config: RunConfig, note_new: Callable[[Path], None]) -> None:
-    """Its checkpoint, its curve, and DPO's scores of the starting weights. `note_new` hears of each file first."""
+    """Copies the parent's checkpoint, its curve and any reference scores into the branch's folder.
+
+    `note_new` is called with each file before the file is written.
+    """
     parent, step = RunFolder(Path(config.branch.parent or "")), config.branch.step
     note_new(folder.parent_curve_file)
     write_atomically(folder.parent_curve_file, "".join(f"{json.dumps(each)}\n" for each in _curve(parent, step)))
     source, target = checkpoint_dir(parent, step), checkpoint_dir(folder, step)
     for scores in parent.path.glob("reference/[!.]*"):
-        note_new(own := folder.path / scores.relative_to(parent.path))
-        _link_or_copy(scores, own)
+        note_new(copy := folder.path / scores.relative_to(parent.path))
+        _link_or_copy(scores, copy)
     if not is_intact(source, CONFIG):
         write_atomically(folder.first_config_file, stored_config_yaml(checkpoint_config(parent, step)))
     names = [*(listed_files(source) or ()), MANIFEST]
@@ -56,7 +59,10 @@ def take_from_parent(folder: RunFolder, config: RunConfig, note_new: Callable[[P
 
 
 def _link_or_copy(source: Path, target: Path) -> None:
-    """Tensors are shared where the file system allows. Nothing ever writes in a checkpoint's files."""
+    """Copies a file, or hard-links it if it holds tensors and the file system allows that.
+
+    A link is safe because nothing ever writes in a checkpoint's files.
+    """
     target.parent.mkdir(parents=True, exist_ok=True)
     target.unlink(missing_ok=True)
     if source.suffix == ".distcp":
@@ -66,6 +72,7 @@ def _link_or_copy(source: Path, target: Path) -> None:
 
 
 def _curve(parent: RunFolder, step: int) -> list[Record]:
+    """Returns as many of the parent's metrics up to the step as a chart can show."""
     curve, last = Curve(), list[Record]()
     lines = itertools.chain(records(parent.parent_curve_file), steps_of(parent))
     for line in itertools.takewhile(lambda each: each["step"] <= step, lines):

@@ -1,4 +1,4 @@
-"""What is in the caches, which runs use it, and removing the rest. It touches only what Primus has named."""
+"""Lists what is in the caches and which runs use it, and removes the rest. It touches only what Primus wrote."""
 
 import contextlib
 import functools
@@ -35,7 +35,7 @@ from primus.runs.folder import RunFolder
 from primus.runs.result import readable_config
 
 IDLE_DAYS = 30
-"""Which run needs a compiled kernel cannot be told without torch, so those go by their age."""
+"""The age at which unused compiled kernels are pruned. Which run needs them cannot be told without torch."""
 _KEY = re.compile(r"[0-9a-f]{32}(\.partial-[0-9a-f]{32})?")
 _NEVER_PRUNED = {
     "measurements": "what task=measure found",
@@ -49,27 +49,31 @@ _NEVER_PRUNED = {
 
 @dataclass(frozen=True)
 class Entry:
+    """One item in a cache, as the `cache` command lists it."""
+
     kind: str
     what: str
     path: Path
     bytes: int
     used_by: tuple[Path, ...] = ()
-    """Runs' folders."""
+    """The folders of the runs that use the entry."""
     unused: tuple[Path, ...] = ()
-    """What pruning removes: the entry, or some of its files."""
+    """The paths that pruning removes: the whole entry, or some of its files."""
     unused_bytes: int = 0
     is_awaited: bool = False
-    """Whether it is kept for a run that is still to start."""
+    """True if the entry is kept for a run that has yet to start."""
 
 
 @dataclass(frozen=True)
 class User:
+    """A run that may use entries of the caches."""
+
     folder: RunFolder
     config: Config
     is_live: bool
     has_completed: bool
     token_folders: frozenset[str]
-    """The names of those that its latest start read."""
+    """The names of the token cache's folders that the run's latest start read."""
 
 
 def users_of(runs: Sequence[RunFolder]) -> list[User]:
@@ -86,7 +90,7 @@ def _token_folders(run: RunFolder) -> frozenset[str]:
 
 
 def entries(users: Sequence[User], cache_dir: Path | None, *, takes_prepared: bool = False) -> list[Entry]:
-    """Of a `data.cache_dir`, or else of the user's cache."""
+    """Returns the entries of a `data.cache_dir`, or else of the user's cache."""
     root = user_cache()
     found = list(_tokens(cache_dir or root / "tokens", users, takes_prepared=takes_prepared))
     found += _latents(cache_dir or root / "latents", users)
@@ -98,21 +102,21 @@ def entries(users: Sequence[User], cache_dir: Path | None, *, takes_prepared: bo
 
 
 def prune(entry: Entry) -> bool:
-    """False if a job is writing it."""
+    """Removes the entry's unused paths. Returns False, and removes nothing, if a job is writing the entry."""
     with contextlib.ExitStack() as held:
         if entry.kind == "tokens" and entry.unused:
             try:
                 held.enter_context(_lock_of(entry.path))
             except Timeout:
                 return False
-            (entry.path / INDEX).unlink(missing_ok=True)  # first, so that what an interruption leaves is no cache
+            (entry.path / INDEX).unlink(missing_ok=True)  # so that an interruption leaves no valid cache
         for path in entry.unused:
             shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
     return True
 
 
 def _lock_of(folder: Path) -> BaseFileLock:
-    """Returns the lock that a job holds while it writes that folder of tokens, or that draft of one."""
+    """Returns the lock that a job holds while it writes a folder of tokens or its draft."""
     beside = folder.parent.parent if folder.parent.name == "drafts" else folder.parent
     return FileLock(beside / f"{folder.name[:32]}.lock", timeout=0)
 
@@ -126,9 +130,10 @@ def _is_being_written(folder: Path) -> bool:
 
 
 def _entry(kind: str, what: str, path: Path, users: Iterable[User] = (), unused: Iterable[Path] = ()) -> Entry:
-    """Another user's is never removed: their runs are not known here."""
-    own = tuple(each for each in unused if each.lstat().st_uid == os.getuid() and not each.is_symlink())
-    return Entry(kind, what, path, _size(path), tuple(each.folder.path for each in users), own, sum(map(_size, own)))
+    """Builds an entry. Another user's files never count as unused, since that user's runs are not known here."""
+    removable = tuple(each for each in unused if each.lstat().st_uid == os.getuid() and not each.is_symlink())
+    used_by = tuple(each.folder.path for each in users)
+    return Entry(kind, what, path, _size(path), used_by, removable, sum(map(_size, removable)))
 
 
 def _files(path: Path) -> list[Path]:
@@ -138,7 +143,7 @@ def _files(path: Path) -> list[Path]:
 def _size(path: Path) -> int:
     total = 0
     for file in _files(path):
-        with contextlib.suppress(FileNotFoundError):  # a job's draft
+        with contextlib.suppress(FileNotFoundError):  # a job has just renamed its draft
             total += file.lstat().st_size
     return total
 
@@ -150,7 +155,10 @@ def _keyed(*folders: Path) -> list[Path]:
 
 
 def _is_a_token_cache(folder: Path) -> bool:
-    """Of this release or an earlier one. Other libraries name theirs by a hash too, with an `index.json` inside."""
+    """Returns whether Primus wrote the folder.
+
+    Other libraries also name their folders by a hash, and put an `index.json` inside.
+    """
     if (index := read_json(folder / INDEX)) is None:
         return "." in folder.name or (folder / CHECKSUMS).exists()
     return index.get("format_version") in (FORMAT_VERSION, IN_PARTS) and index.keys() >= {"tokenizer", "sha256"}
@@ -177,13 +185,16 @@ def _tokens(root: Path, users: Sequence[User], *, takes_prepared: bool) -> Itera
             continue
         known = finished.get(folder)
         what = f"{known.source}, by {known.tokenizer}" if known else "unfinished or damaged"
-        own = list({user.folder: user for user in using.get(folder, ())}.values())
-        entry = _entry("tokens", what, folder, own, [] if own or folder in awaited else [folder])
-        yield replace(entry, is_awaited=folder in awaited and not own)
+        readers = list({user.folder: user for user in using.get(folder, ())}.values())
+        entry = _entry("tokens", what, folder, readers, [] if readers or folder in awaited else [folder])
+        yield replace(entry, is_awaited=folder in awaited and not readers)
 
 
 def _reads(user: User, index: Index, folder: Path) -> bool:
-    """Or may: a run that has not started, or is an earlier release's, is known by its text's and tokenizer's names."""
+    """Returns whether a run reads a token cache, or may read it.
+
+    A run that has not listed the caches that it read is matched by the names of its text and its tokenizer.
+    """
     data = user.config.data
     is_named = index.source in (*listed(data.path or ()), data.eval_path) and index.tokenizer == data.tokenizer
     return (is_named or folder.name in user.token_folders) and (user.is_live or not _is_outdated(index, folder))
@@ -196,13 +207,16 @@ def _is_outdated(index: Index, folder: Path) -> bool:
 
 
 def _is_gone(source: str) -> bool:
-    """A cache is found by its files' paths, so none can serve without them. A name on the Hub is never gone."""
+    """Returns whether a cache's source files are gone, without which it cannot be found. A Hub name is never gone."""
     matches = glob.iglob(source, recursive=True)  # noqa: PTH207 (Path.glob takes no absolute pattern)
     return Path(source).is_absolute() and not os.path.lexists(source) and next(matches, None) is None
 
 
 def _latents(root: Path, users: Sequence[User]) -> Iterator[Entry]:
-    """A run that has not finished encoding has not listed its files, and keeps them all."""
+    """Yields the entries of the latents cache.
+
+    A run that is still encoding has listed no files, so it keeps them all.
+    """
     of_video = [each for each in users if family_of(each.config).reads_latents]
     listings = [(each, listed_files(each.folder.path)) for each in of_video]
     here = [each for each in of_video if latents_cache(each.config).resolve() == root.resolve()]
@@ -210,14 +224,14 @@ def _latents(root: Path, users: Sequence[User]) -> Iterator[Entry]:
     for folder in _keyed(root):
         if files := [each for each in folder.glob("??/*.npy") if _KEY.fullmatch(each.stem.lstrip("."))]:
             names = {each.name for each in files}
-            using = [(user, own) for user, own in listings if user in encoding or not own.isdisjoint(names)]
-            used = names if encoding else set().union(*(own for _, own in using))
+            using = [(user, kept) for user, kept in listings if user in encoding or not kept.isdisjoint(names)]
+            used = names if encoding else set().union(*(kept for _, kept in using))
             unused = [each for each in files if each.name not in used]
             yield _entry("latents", f"{len(files):,} clips and captions", folder, [user for user, _ in using], unused)
 
 
 def _was_cut_off(user: User) -> bool:
-    """Returns whether its latest start ended before it had listed its clips."""
+    """Returns whether the run's latest start ended before it had listed its clips."""
     if source_of(user.config).is_synthetic or not task_of(user.config).reads_data or user.has_completed:
         return False
     listing = user.folder.path / LISTING

@@ -1,13 +1,12 @@
-"""Writes a run's folder before anything starts, and takes that back if the start is refused."""
+"""Claims a run's folder and writes its config and its first result, before anything starts."""
 
 import contextlib
 import dataclasses
 import functools
-import itertools
 import time
 import uuid
 from pathlib import Path
-from typing import IO, Self
+from typing import IO
 
 from primus.config.convert import updated
 from primus.config.places import CODE_ROOT
@@ -20,84 +19,28 @@ from primus.io.files import write_atomically, write_json
 from primus.jobs.branch import inherited, take_from_parent
 from primus.jobs.holds import hold_starting_step
 from primus.jobs.status import observe
+from primus.jobs.undo import Undo
 from primus.launchers import read_ticket
 from primus.plan.branch import is_new_branch
 from primus.plan.continuation import is_done as is_done
 from primus.plan.estimate import Plan, record
 from primus.plugins import family_of, find, package_files, task_of
 from primus.runs.checkpoints import TEMPLATE, checkpoint_dir
+from primus.runs.config_file import find_config_damage
 from primus.runs.events import read_changes
-from primus.runs.folder import CONFIG, RunFolder, create_new, default_dir, find_config_damage
+from primus.runs.folder import CONFIG, RunFolder, create_new, default_dir
 from primus.runs.registry import register
 from primus.runs.result import ORIGIN_FIELDS, Result, conclude, read_result, write_result
 from primus.runs.sweep import is_sweep
 
 
-class Undo:
-    """It removes only files that it was told of and folders that are empty, so it cannot take any work."""
-
-    def __init__(self) -> None:
-        self._files: dict[Path, bytes | None] = {}
-        self._folders: list[Path] = []
-        self._held = contextlib.ExitStack()
-
-    def make_folder(self, path: Path) -> None:
-        self.note_new_folders(path)
-        path.mkdir(parents=True, exist_ok=True)
-
-    def note_new_folders(self, path: Path) -> None:
-        """Of a path that is about to be made."""
-        self._folders += itertools.takewhile(lambda each: not each.exists(), (path, *path.parents))
-
-    def note_new_file(self, path: Path) -> None:
-        """Likewise."""
-        self.note_new_folders(path.parent)
-        self._files.setdefault(path, None)
-
-    def note_made(self, folder: Path) -> None:
-        self._folders.append(folder)
-
-    def remember(self, *files: Path) -> None:
-        """Call it with the folder's lock held, and before changing them."""
-        for file in files:
-            self._files.setdefault(file, file.read_bytes() if file.exists() else None)
-
-    def lock(self, folder: RunFolder) -> IO[bytes]:
-        is_new, lock = not folder.lock_file.exists(), folder.lock()
-        if is_new:
-            self._files[folder.lock_file] = None
-        return lock
-
-    def release_last(self, lock: IO[bytes]) -> None:
-        self._held.enter_context(lock)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
-        with self._held:
-            if kind and issubclass(kind, Refusal):
-                self._take_back()
-
-    def _take_back(self) -> None:
-        for file, content in reversed(self._files.items()):
-            with contextlib.suppress(OSError):
-                if content is None:
-                    file.unlink()
-                elif not file.exists() or file.read_bytes() != content:
-                    write_atomically(file, content)
-        for folder in sorted(self._folders, reverse=True):
-            with contextlib.suppress(OSError):
-                folder.rmdir()
-
-
 def folder_for(config: RunConfig) -> RunFolder:
-    """Where the run would go. Nothing is created."""
+    """Returns the folder that the run would go in, without creating it."""
     return RunFolder(Path(config.run.dir).expanduser().absolute() if config.run.dir else default_dir(config.run.name))
 
 
 def claim_folder(plan: Plan, *, ask_scheduler: bool = True, undo: Undo | None = None) -> tuple[RunFolder, IO[bytes]]:
-    """Creates or reopens the folder, and records the run as submitted. Returns it with its lock."""
+    """Creates or reopens the folder, and records the run as submitted. Returns the folder and its lock."""
     config, folder, undo = plan.config, folder_for(plan.config), undo or Undo()
     _check_usable(folder, config)
     plugins, template = package_files(config), config.data.template_sha256 and pinned_template(config)
@@ -129,7 +72,7 @@ def claim_folder(plan: Plan, *, ask_scheduler: bool = True, undo: Undo | None = 
 
 
 def record_skipped(folder: RunFolder, config: Config, reason: str, undo: Undo | None = None) -> None:
-    """A folder that already has steps in it keeps its own config and status."""
+    """Records that a point of a sweep cannot run. A folder that already has steps keeps its config and status."""
     undo = undo or Undo()
     undo.remember(*_records(folder))
     if folder.holds_work():
@@ -144,7 +87,7 @@ def record_skipped(folder: RunFolder, config: Config, reason: str, undo: Undo | 
 
 
 def _records(folder: RunFolder) -> list[Path]:
-    """All that is written or removed before a run starts."""
+    """Returns the files that are written or removed before a run starts."""
     in_logs = [folder.origin_file, folder.first_config_file, folder.point_file, folder.ticket_file, folder.stop_file]
     return [folder.result_file, folder.config_file, *in_logs]
 
@@ -159,7 +102,7 @@ def _write_records(folder: RunFolder, plan: Plan, *, branches: bool) -> None:
         write_atomically(folder.first_config_file, folder.config_file.read_bytes())
     folder.stop_file.unlink(missing_ok=True)
     folder.ticket_file.unlink(missing_ok=True)
-    # The result goes first: a folder with only that in it can still be claimed after a kill.
+    # The result goes first: a folder that has nothing else can still be claimed after a kill.
     result = write_result(folder, _submitted(earlier, folder, plan))
     origin = {name: getattr(result, name) for name in (*ORIGIN_FIELDS, "run_dir")}
     write_json(folder.origin_file, origin | {"inode": folder.path.stat().st_ino})
@@ -226,7 +169,7 @@ def _submitted(earlier: Result, folder: RunFolder, plan: Plan) -> Result:
 
 @functools.cache
 def _git_commit() -> str | None:
-    """Of Primus's own checkout, with `-dirty` if tracked files have changed."""
+    """Returns the commit of Primus's checkout, with `-dirty` if tracked files have changed."""
     if not (CODE_ROOT / ".git").exists():
         return None
     describe = ["describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]

@@ -1,4 +1,4 @@
-"""Writes a run's newest checkpoint as a folder that `transformers` or `diffusers` loads."""
+"""Writes a run's checkpoint as a folder that `transformers` or `diffusers` loads."""
 
 import contextlib
 import glob
@@ -15,7 +15,7 @@ from primus.config.schema import RunConfig
 from primus.errors import Refusal, RunFailure, one_of
 from primus.hardware.match import has_torch
 from primus.io.files import publish_folder, read_json, write_json
-from primus.jobs.claim import Undo
+from primus.jobs.undo import Undo
 from primus.launchers.containers.engines import provide_image
 from primus.launchers.containers.mounts import Mount, export_mounts
 from primus.launchers.containers.process import ContainerProcess, invocation
@@ -41,7 +41,7 @@ _SHOWN = 5
 def export(
     folder: RunFolder, to: Path, *, step: int | None, options: ExportOptions, inexact: bool, warn: Callable[[str], None]
 ) -> int:
-    """Returns the step that was exported. `to` appears only once it is whole."""
+    """Exports a step, by default the newest intact one, and returns it. `to` appears only once it is complete."""
     if to.exists() and (not to.is_dir() or any(to.iterdir())):
         raise Refusal(f"{to} is not empty. Give --to a new folder.")
     with _whole_checkpoint(folder, step, warn) as step:
@@ -83,9 +83,9 @@ def export(
 def _check_frozen_weights(
     config: RunConfig, folder: RunFolder, step: int, options: ExportOptions, inexact: bool, warn: Callable[[str], None]
 ) -> bool:
-    """Refuses a LoRA whose base is needed and is not as it was. Returns whether an adapter must bring its base along.
+    """Refuses a LoRA whose base is needed and has changed. Returns whether the export must include that base.
 
-    It must where that is nothing that peft could load: a run's step, another adapter, or random weights.
+    An adapter must include a base that peft could not load: a run's step, another adapter, or random weights.
     """
     if not config.lora.rank:
         return False
@@ -133,6 +133,7 @@ def _compare(config: RunConfig, base: BaseCopy, model: Path, options: ExportOpti
 
 
 def _name_own_base(draft: Path, to: Path) -> None:
+    """Points an exported adapter at the base that was exported inside it."""
     if settings := read_json(draft / ADAPTER_SETTINGS):  # a video model's LoRA has none
         own = {"base_model_name_or_path": str(to / OWN_BASE), "revision": None}
         write_json(draft / ADAPTER_SETTINGS, settings | own)
@@ -140,7 +141,7 @@ def _name_own_base(draft: Path, to: Path) -> None:
 
 @contextlib.contextmanager
 def _scratch_beside(to: Path) -> Iterator[Path]:
-    """It also clears away that of an export to the same place which was killed outright."""
+    """Yields a locked scratch folder beside `to`. It first removes any that a killed export to `to` left."""
     prefix = f".{to.name}.partial-export-"
     with Undo() as undo:
         undo.make_folder(to.parent)
@@ -164,7 +165,10 @@ def _check_exact(config: RunConfig, inexact: bool, warn: Callable[[str], None]) 
 
 
 def _uses_container(config: RunConfig, warn: Callable[[str], None]) -> bool:
-    """The run's own image if it can start here, since its torch wrote the checkpoint."""
+    """Returns whether to export in the run's image.
+
+    The image is preferred if it can start here, since its torch wrote the checkpoint.
+    """
     if config.container.name == "none":
         if not has_torch():
             raise Refusal("An export needs torch, and this Python has none. Install requirements.txt.")
@@ -198,14 +202,14 @@ def _check_options(config: RunConfig, options: ExportOptions) -> None:
 
 @contextlib.contextmanager
 def _whole_checkpoint(folder: RunFolder, wanted: int | None, warn: Callable[[str], None]) -> Iterator[int]:
-    """The step to export, which a live run keeps for as long as this is open."""
+    """Yields the step to export, and keeps a live run from pruning it meanwhile."""
     saved = folder.saved_steps()
     if not saved:
         raise Refusal(f"{folder.path} has no checkpoint. Train with checkpoint.every set.")
     if wanted is not None and wanted not in saved:
         raise Refusal(f"{folder.path} has no checkpoint of step {wanted}. It has {', '.join(map(str, saved))}.")
     tried: set[int] = set()
-    # Listed anew each time, since one may have been retired for a newer one.
+    # The steps are listed again each time, since a live run may have pruned one and saved a newer one.
     while left := set([wanted] if wanted else folder.saved_steps()) - tried:
         tried.add(step := max(left))
         with checkpoints.in_use(path := checkpoints.checkpoint_dir(folder, step)):

@@ -1,4 +1,4 @@
-"""Has the run that another starts from keep the step that it starts from."""
+"""Keeps a run from pruning the step that another run starts from."""
 
 import os
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from primus.weights.base import base_of
 
 
 def hold_starting_step(config: RunConfig, holder: Path, before_writing: Callable[[Path], None]) -> bool:
-    """Marks the step in its run's folder. Returns False if that folder cannot be written in."""
+    """Marks the starting step as needed, in its run's folder. Returns False if that folder is read-only."""
     step = config.checkpoint.init_step
     if not isinstance(step, int) or RunFolder(holder).saved_steps():
         return True
@@ -36,7 +36,7 @@ def hold_starting_step(config: RunConfig, holder: Path, before_writing: Callable
 
 
 def _lasting_need(config: RunConfig, checkpoint: Path) -> str | None:
-    """Returns why the run needs that checkpoint even when it has its own, if it does."""
+    """Returns why the run will need the starting checkpoint even after its first save, or None if it will not."""
     if not task_of(config).trains:
         return None
     if config.lora.rank and not base_of(checkpoint):

@@ -19,11 +19,14 @@ from primus.runs.sweep import read_point
 from primus.weights.source import INIT_FROM, INIT_STEP
 
 _SHARED = {pin: source for pin, source in PINS.items() if pin != "data.template_sha256"}
-"""Where no template is named, each point has its own tokenizer's."""
+"""The pins that all runs share. The template's hash is left out, since each point may use its tokenizer's."""
 
 
 class Pins:
-    """The first run that takes a version of some weights or data decides it for all that ask in the same words."""
+    """The steps and commits that a sweep's runs have taken.
+
+    The first run that resolves some weights or data decides the version for every run that names them in the same way.
+    """
 
     def __init__(self, earlier: Iterable[RunFolder] = ()) -> None:
         self._versions: dict[tuple[str, str, Any], Any] = {}
@@ -34,6 +37,7 @@ class Pins:
                 self._learn(flat, _asked_by(run, flat))
 
     def resolve(self, request: Request) -> Plan:
+        """Plans a run with the versions that are already decided, and remembers those that it decides."""
         asked = to_flat(request.config)
         known = {pin: self._versions.get((pin, _name(asked[source]), asked[pin])) for pin, source in _SHARED.items()}
         plan = resolve(replace(request, config=updated(request.config, {pin: at for pin, at in known.items() if at})))

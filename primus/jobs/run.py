@@ -1,4 +1,4 @@
-"""Starts one planned run and sees it to its end. It prints nothing: an `Observer` hears how it goes."""
+"""Starts one planned run and follows it to its end. It prints nothing, and tells an `Observer` how the run goes."""
 
 import dataclasses
 import time
@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from primus.config.schema import Config, RunConfig
-from primus.jobs.claim import Undo, claim_folder, folder_for
+from primus.jobs.claim import claim_folder, folder_for
 from primus.jobs.status import QueuedJob, observe
+from primus.jobs.undo import Undo
 from primus.launchers import Job, Ticket, write_ticket
 from primus.plan.continuation import is_done, require_same_as_finished
 from primus.plan.estimate import Plan
@@ -22,7 +23,10 @@ POLL_SECONDS = 0.1
 
 
 class Observer:
-    """This one is silent, and leaves signals alone. The command line's shows it all."""
+    """The listener to a run's start and end.
+
+    This base class is silent and leaves signals alone. The command line's subclass shows everything.
+    """
 
     def say(self, text: str, style: str = "") -> None:
         pass
@@ -40,10 +44,10 @@ class Observer:
         source_of(config).prepare(config, lambda done, total: None)
 
     def started(self, folder: RunFolder, job_id: str | None) -> None:
-        """With the id, for a run that went into a queue."""
+        """Hears that the run has started, or has gone into a queue as `job_id`."""
 
     def waits_for(self, config: RunConfig) -> bool:
-        """Whether a queued run is followed to its end."""
+        """Returns whether a queued run is followed to its end."""
         return config.launcher.wait
 
     def follow(self, job: Job, config: RunConfig) -> Result:
@@ -55,11 +59,11 @@ class Observer:
         pass
 
     def sweep_recorded(self, folders: Sequence[RunFolder]) -> None:
-        """Every point has its folder, and those for a queue are in it."""
+        """Hears that every point of a sweep has its folder, and that those for a queue are submitted."""
 
 
 def makes_no_folder(config: Config) -> bool:
-    """Whether the command only answers, or works here, without a run's folder of its own."""
+    """Returns whether the command only answers or rehearses here, and so leaves no run in `run.dir`."""
     return config.dry_run or config.rehearse or task_of(config).answers_here(config)
 
 
@@ -73,12 +77,15 @@ class _Watched:
 
 
 def run(plan: Plan, observer: Observer, *, watch: Callable[[], None] | None = None) -> Result:
-    """`watch` is called again and again while the run is followed."""
+    """Starts the run and returns its result. `watch` is called repeatedly while the run is followed."""
     return _rehearse(plan, observer) if plan.config.rehearse else _run(plan, observer, watch)
 
 
 def prepare_here(config: RunConfig, observer: Observer) -> None:
-    """Broken data, or other data than a checkpoint was trained on, is refused before the folder is touched."""
+    """Prepares the data in this process if it can be, before the run's folder is touched.
+
+    It refuses data that is broken, or is not what the run's checkpoint was trained on.
+    """
     if config.uses_this_python and task_of(config).reads_data:
         observer.prepare_data(config)
         if source_of(config).preprocesses_on == "host":  # with the cache full, the comparison is exact
@@ -122,7 +129,7 @@ def _run(plan: Plan, observer: Observer, watch: Callable[[], None] | None = None
 
 
 def _rehearse(plan: Plan, observer: Observer) -> Result:
-    """Half of the steps, a save, and the other half in new processes from that save."""
+    """Runs half of the steps, saves, and resumes from that save in new processes for the other half."""
     saved = _run(plan.changed({"train.steps": SAVE_AT}), observer)
     if saved.status != "completed":
         return saved

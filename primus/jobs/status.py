@@ -1,4 +1,4 @@
-"""What a run's status really is. A job that is killed outright cannot write it down."""
+"""Works out a run's real status. A job that is killed outright cannot record that in `result.json`."""
 
 import time
 from collections.abc import Iterable, Sequence
@@ -14,7 +14,7 @@ from primus.runs.metrics import steps_from_end
 from primus.runs.result import Result, Status, conclude, read_result
 
 ASK_SECONDS = 3
-"""Between two queries of a follower, which every user of the cluster pays for."""
+"""The pause between two queries to the scheduler, which load it for every user of the cluster."""
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Observation:
     folder: RunFolder
     result: Result
     is_live: bool
-    """Whether something may still write in the folder."""
+    """True if something may still write in the folder."""
     is_waiting: bool = False
 
 
@@ -47,7 +47,7 @@ class QueuedJob:
 
 
 def observe(folders: Sequence[RunFolder]) -> list[Observation]:
-    """Changes nothing, and asks each scheduler at most once."""
+    """Returns the real status of each run. It changes nothing, and asks each scheduler at most once."""
     results = list(map(_result_among_others if folders[1:] else read_result, folders))
     tickets = [
         None if result.status == "unreadable" else read_ticket(folder)
@@ -92,6 +92,7 @@ def _by_launcher(tickets: Iterable[Ticket | None]) -> dict[str, list[str]]:
 
 
 def _result_among_others(folder: RunFolder) -> Result:
+    """Reads a result, or marks it as unreadable, so that one bad folder does not hide the others."""
     try:
         return read_result(folder)
     except Refusal as refusal:
@@ -99,6 +100,7 @@ def _result_among_others(folder: RunFolder) -> Result:
 
 
 def _local(folder: RunFolder, result: Result) -> Observation:
+    """Observes a run that is not in a scheduler's queue, by its folder's lock."""
     if original := folder.copied_from():
         result = replace(result, job_id=None)
     if result.is_final:
@@ -119,6 +121,7 @@ def _local(folder: RunFolder, result: Result) -> Observation:
 def _queued(
     folder: RunFolder, result: Result, ticket: Ticket, states: dict[str, JobState] | SchedulerError
 ) -> Observation:
+    """Observes a run that was submitted to a scheduler, by what the scheduler says of its job."""
     result = replace(result, job_id=ticket.job_id)
     if isinstance(states, SchedulerError):
         unsure = f"as last recorded, since {find('launchers', ticket.launcher).title} does not answer ({states})"
@@ -143,6 +146,7 @@ def _queued(
 
 
 def _seen(folder: RunFolder, result: Result, status: Status, reason: str | None) -> Observation:
+    """Returns an observation with that status, and with the run's latest step and loss."""
     result = replace(result, status=status, reason=reason)
     if line := next(steps_from_end(folder), None):
         result = replace(result, steps_done=line["step"], final_loss=line["loss"])

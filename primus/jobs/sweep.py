@@ -1,4 +1,4 @@
-"""A sweep: checks every point, gives each its folder, submits those for a queue as arrays, and runs the rest."""
+"""Runs a sweep: checks every point, gives each its folder, submits job arrays, and runs the other points here."""
 
 import contextlib
 import json
@@ -12,10 +12,11 @@ from primus.config.places import absolute, short_path
 from primus.config.schema import Config, Request
 from primus.config.schema.effects import HELD, PLANNED
 from primus.errors import Refusal, RunFailure, counted
-from primus.jobs.claim import Undo, claim_folder, record_skipped
+from primus.jobs.claim import claim_folder, record_skipped
 from primus.jobs.pins import Pins
 from primus.jobs.run import Observer, makes_no_folder, prepare_here, run, submit
 from primus.jobs.status import observe
+from primus.jobs.undo import Undo
 from primus.launchers import read_ticket
 from primus.plan.continuation import deciding_settings, finished_differences, is_done, require_same_as_finished
 from primus.plan.estimate import Plan
@@ -27,14 +28,16 @@ from primus.runs.sweep import is_sweep, number_points, points_file, read_points,
 from primus.weights.downloads import Downloads
 
 MAX_ARRAY = 1000
-"""Slurm's default MaxArraySize allows no more."""
+"""The most jobs in one array. Slurm's default MaxArraySize allows no more."""
 
 
 @dataclass(frozen=True)
 class Point:
+    """One run of a sweep, with either its plan or the reason that it cannot run."""
+
     folder: RunFolder
     label: str
-    """The overrides that tell it from the others."""
+    """The overrides that tell this point from the others."""
     request: Request
     plan: Plan | None = None
     refusal: str | None = None
@@ -45,7 +48,7 @@ class Sweep:
     root: Path
     points: list[Point]
     listed: list[list[str]] | None = None
-    """Every point's overrides, with those that the folder already has; None when it is only resumed."""
+    """The overrides of every point, including those that the folder already has. It is None for a resume."""
     requests: Sequence[Request] = ()
 
     @property
@@ -54,11 +57,11 @@ class Sweep:
 
 
 def check_sweep(requests: Sequence[Request], name: str | None) -> Sweep:
-    """Nothing is written."""
+    """Plans every point of a sweep, and writes nothing."""
     if any(request.config.searches for request in requests):
         raise Refusal("A search cannot be one of a sweep's points. Give search=optuna once, for the whole command.")
     dirs = {request.config.run.dir for request in requests}
-    if len(dirs) > 1 and all(request.origins.get("run.dir") != "" for request in requests):  # a file's, for one run
+    if len(dirs) > 1 and all(request.origins.get("run.dir") != "" for request in requests):  # files set them
         requests, dirs = [replace(each, config=updated(each.config, {"run.dir": None})) for each in requests], {None}
     if len(dirs) > 1:
         raise Refusal("run.dir is the folder of the whole sweep, and cannot be swept. Give one.")
@@ -98,6 +101,7 @@ def run_sweep(sweep: Sweep, observer: Observer) -> list[RunFolder]:
 
 
 def check_points(root: Path, requests: Sequence[Request]) -> Sweep:
+    """Plans the requests as points of the sweep in `root`. A point that is there already keeps its number."""
     overrides = [request.overrides for request in requests]
     if is_search(root):
         raise Refusal(f"{root} holds a search. `resume` goes on with it; give a sweep another run.dir.")
@@ -134,7 +138,10 @@ def check_points(root: Path, requests: Sequence[Request]) -> Sweep:
 
 
 class _Unclaimed:
-    """The runs of a sweep's folder that no point has the overrides of. A point may be one of them in other words."""
+    """The runs in a sweep's folder whose overrides match no point.
+
+    A new point may be the same job as one of them, written with other overrides.
+    """
 
     def __init__(self, folders: Iterable[RunFolder]) -> None:
         self._alike: dict[str, list[tuple[int, Config, list[str]]]] = {}
@@ -144,7 +151,7 @@ class _Unclaimed:
                 self._alike.setdefault(self._settings(stored[1]), []).append(stored)
 
     def take(self, point: Point) -> int | None:
-        """Returns the number of a run that reports the figures that the point would."""
+        """Claims a run that reports the figures that the point would, and returns its number."""
         config = point.plan.config if point.plan else point.request.config
         alike = self._alike.get(self._settings(config), []) if self._alike else []
         for at, (_, earlier, given) in enumerate(alike):
@@ -159,27 +166,31 @@ class _Unclaimed:
 
 
 def check_root(root: Path) -> None:
-    """Of a new sweep."""
+    """Refuses a folder in which a new sweep or search cannot go."""
     if RunFolder(root).holds_run():
         raise Refusal(f"{root} holds a single run, not a sweep. Choose another run.dir.")
     RunFolder(root).check_free()
 
 
 def in_folder(request: Request, folder: RunFolder, label: str) -> Request:
+    """Returns the request with the folder, the name and the group that it has as a point of a sweep."""
     config, group = request.config, folder.path.parent.name
     names = {"run.name": config.run.name or label or None, "wandb.group": config.wandb.group or group}
     return replace(request, config=updated(config, {"run.dir": str(folder.path), **names}))
 
 
 def unfinished(points: Sequence[Point]) -> list[Point]:
-    """Those that are neither complete nor still queued or running. Ask with the sweep's lock held."""
+    """Returns the points that are neither complete nor still queued or running. Call it with the sweep's lock held."""
     started = [each.folder for each in points if read_ticket(each.folder) or each.folder.is_locked()]
     busy = {seen.folder for seen in observe([each for each in started if each.holds_run()]) if seen.is_live}
     return [each for each in points if each.folder not in busy and not (each.plan and is_done(each.plan.config))]
 
 
 def arrays(plans: Sequence[Plan]) -> list[list[Plan]]:
-    """An array's jobs share one script, so each holds the runs that ask the scheduler for the same."""
+    """Groups the plans for a queue into job arrays.
+
+    An array's jobs share one script, so they must all ask the scheduler for the same resources.
+    """
     groups: dict[str, list[Plan]] = {}
     for plan in (each for each in plans if launcher_of(each.config).queues(each.config)):
         groups.setdefault(json.dumps(launcher_of(plan.config).resources(plan.config)), []).append(plan)
@@ -218,7 +229,10 @@ def _record(sweep: Sweep, observer: Observer, undo: Undo) -> list[Point]:
 
 
 def _with_inputs_ready(point: Point, observer: Observer, downloads: Downloads) -> Point:
-    """Checks its data against any checkpoint before its config is replaced, and downloads its weights for a queue."""
+    """Checks a point's data against its checkpoint, and downloads its weights if it goes into a queue.
+
+    This comes before the point's config is replaced. A point that fails is returned with its refusal.
+    """
     try:
         if point.plan and point.folder.saved_steps():
             prepare_here(point.plan.config, observer)
@@ -230,7 +244,10 @@ def _with_inputs_ready(point: Point, observer: Observer, downloads: Downloads) -
 
 
 def _submit(root: Path, plans: Sequence[Plan], observer: Observer, *, is_all: bool) -> None:
-    """Runs that the scheduler will not have are skipped. If those are all that there is, so is the sweep."""
+    """Submits the plans as job arrays, and records the runs that the scheduler refuses as skipped.
+
+    If it refuses them all and `is_all` says that the sweep has no others, the sweep is refused.
+    """
     groups, refusals = arrays(plans), []
     for group in groups:
         folders = [RunFolder(plan.config.folder) for plan in group]
@@ -268,6 +285,6 @@ def _run_here(sweep: RunFolder, points: Sequence[Point], observer: Observer) -> 
 
 
 def _moved(point: Point, root: Path) -> Point:
-    """The point in a sweep's folder that may have been renamed."""
+    """Returns the point with its folder under `root`, since the sweep's folder may have been renamed."""
     folder = RunFolder(root / point.folder.path.name)
     return replace(point, folder=folder, plan=point.plan and point.plan.changed({"run.dir": str(folder.path)}))

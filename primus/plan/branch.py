@@ -1,4 +1,4 @@
-"""A new run from a step of another: its settings, what it may change, and its learning rate from there on."""
+"""Plans a branch, which is a new run from a step of another: its settings, its checks and its learning rate."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -26,39 +26,40 @@ from primus.runs.steps import Wanted, leased_step
 from primus.training.optim.schedule import decay_steps, learning_rate
 
 _SMOOTH = 1.1
+"""The largest factor by which the learning rate may change at the branching without a note."""
 
 
 def branch_request(parent: RunFolder, step: Wanted, to: Path | None, arguments: Sequence[str]) -> Request:
-    """`step` is by default the newest that is saved."""
+    """Returns the parent's settings at the step, changed by `arguments`. The default step is the newest saved."""
     step, lease = _leased_step(parent, step)
     if to and RunFolder(to).holds_run():
         raise Refusal(f"{short_path(to)} holds a run already. Choose another --to, or resume that one.")
     if to and to.resolve().is_relative_to(parent.path.resolve()):
         raise Refusal(f"{short_path(to)} is inside the run that it would branch from. Choose a --to beside it.")
-    theirs = config_after(parent, step)
+    inherited = config_after(parent, step)
     position = read_position(checkpoint_dir(parent, step))
-    own = {
+    of_branch = {
         "branch": Branch(
-            str(parent.path), step, position.get("tokens", theirs.units_until(step)), position.get("holdout_below")
+            str(parent.path), step, position.get("tokens", inherited.units_until(step)), position.get("holdout_below")
         ),
-        "run.name": f"{theirs.run.name}-from-{step}",
+        "run.name": f"{inherited.run.name}-from-{step}",
         "run.dir": to and str(to),
         "train.epochs": None,
         "profile": Profile(),
         "search": Search(),
     }
-    request = recompose(updated(from_flat(to_flat(theirs)), own), arguments, as_branch=True)
+    request = recompose(updated(from_flat(to_flat(inherited)), of_branch), arguments, as_branch=True)
     source, names_tokenizer = source_of(request.config), any("data.tokenizer=" in each for each in arguments)
     tokenises = source.knows_tokenizer(request.config.data) and not source.is_synthetic
-    if tokenises and not (names_tokenizer or source_of(theirs).knows_tokenizer(theirs.data)):
+    if tokenises and not (names_tokenizer or source_of(inherited).knows_tokenizer(inherited.data)):
         raise Refusal("The parent's data was tokens already, of a tokenizer that it did not name. Give data.tokenizer.")
     return Request(
-        updated(request.config, _outdated(theirs, request.config, request.given)), request.given, lease=lease
+        updated(request.config, _outdated(inherited, request.config, request.given)), request.given, lease=lease
     )
 
 
 def config_after(run: RunFolder, step: int) -> RunConfig:
-    """The settings that the run took its next step with, or would have."""
+    """Returns the settings that the run took the step after `step` with, or would have taken it with."""
     flat = to_flat(checkpoint_config(run, step))
     flat |= {key: value for key, value in to_flat(run.read_config()).items() if not is_recorded(key)}
     for change in (each for each in read_changes(run) if each["step"] == step + 1):
@@ -68,41 +69,44 @@ def config_after(run: RunFolder, step: int) -> RunConfig:
 
 
 def is_new_branch(config: Config) -> bool:
-    """Whether its first checkpoint is still to be taken from its parent."""
+    """Returns whether the run is a branch that has yet to take its first checkpoint from its parent."""
     return bool(config.branch.parent) and not (config.run.dir and RunFolder(config.folder).saved_steps())
 
 
 def begin_branch(request: Request) -> tuple[Request, list[str], RunConfig]:
-    """As `continue_run`, with the parent's config."""
+    """Checks a new branch against its parent. Returns the request, notes for the user, and the parent's config."""
     config, parent = request.config, RunFolder(Path(request.config.branch.parent or ""))
-    theirs = config_after(parent, step := _leased_step(parent, config.branch.step)[0])
+    inherited = config_after(parent, step := _leased_step(parent, config.branch.step)[0])
     if config.run.dir and not RunFolder(config.folder).holds_run():
         RunFolder(config.folder).check_free()
-    _require_same_state(theirs, config)
-    _require_same_tokenizer(parent, step, theirs, request)
-    _require_unseen_holdout(theirs, config)
-    return request, _copy_notes(checkpoint_dir(parent, step), config), theirs
+    _require_same_state(inherited, config)
+    _require_same_tokenizer(parent, step, inherited, request)
+    _require_unseen_holdout(inherited, config)
+    return request, _copy_notes(checkpoint_dir(parent, step), config), inherited
 
 
-def with_schedule(config: RunConfig, theirs: RunConfig, given: frozenset[str]) -> tuple[RunConfig, list[str]]:
-    """A WSD branch that is shorter than its parent, or too short for its decay, cools down at once."""
+def with_schedule(config: RunConfig, inherited: RunConfig, given: frozenset[str]) -> tuple[RunConfig, list[str]]:
+    """Fits the branch's learning-rate schedule to its length, and notes a jump in the rate.
+
+    A WSD branch that is shorter than its parent, or too short for its decay, starts to decay at once.
+    """
     step, steps = config.branch.step, config.train.steps
     if steps <= step:
         raise Refusal(f"The branch would end at step {steps}, and starts after step {step}. Raise train.steps.")
-    then = learning_rate(theirs, min(step, theirs.train.steps - 1))
-    is_stable = step <= theirs.train.steps - decay_steps(theirs)
+    then = learning_rate(inherited, min(step, inherited.train.steps - 1))
+    is_stable = step <= inherited.train.steps - decay_steps(inherited)
     is_open = not given.isdisjoint((*LENGTHS, "optimizer.decay")) and "optimizer.decay_ratio" not in given
     if config.optimizer.decay == "wsd" and is_open and (is_stable or "optimizer.decay" in given):
         changes: dict[str, Any] = {}
-        has_fewer_tokens = config.units_until(steps) <= theirs.units_until(theirs.train.steps - 1)
-        is_shorter = has_fewer_tokens if config.train.tokens or config.train.epochs else steps < theirs.train.steps
+        has_fewer_tokens = config.units_until(steps) <= inherited.units_until(inherited.train.steps - 1)
+        is_shorter = has_fewer_tokens if config.train.tokens or config.train.epochs else steps < inherited.train.steps
         if is_shorter or decay_steps(config) > steps - step:
             changes["optimizer.decay_ratio"] = (steps - step) / steps
-        if not is_stable and config.optimizer.lr == theirs.optimizer.lr:
+        if not is_stable and config.optimizer.lr == inherited.optimizer.lr:
             changes["optimizer.lr"] = float(f"{then:.6g}")
         config = updated(config, changes)
     now = learning_rate(config, step)
-    if config.optimizer.lr != theirs.optimizer.lr or then / _SMOOTH <= now <= then * _SMOOTH:
+    if config.optimizer.lr != inherited.optimizer.lr or then / _SMOOTH <= now <= then * _SMOOTH:
         return config, []
     return config, [
         f"The learning rate jumps from {then:.3g} to {now:.3g} as the branch starts, since its schedule counts from "
@@ -111,7 +115,7 @@ def with_schedule(config: RunConfig, theirs: RunConfig, given: frozenset[str]) -
 
 
 def branch_rows(config: RunConfig) -> dict[str, str]:
-    """For the header."""
+    """Returns the rows about a branch in the header that a run prints."""
     branch, steps = config.branch, config.train.steps
     if not branch.parent:
         return {}
@@ -137,11 +141,11 @@ def _leased_step(run: RunFolder, wanted: Wanted) -> tuple[int, Lease]:
     return leased_step(run, wanted, "--step ")
 
 
-def _outdated(theirs: RunConfig, config: Config, given: frozenset[str]) -> dict[str, Any]:
-    """The parent's values that went with one which the user has changed, each back at its default."""
+def _outdated(inherited: RunConfig, config: Config, given: frozenset[str]) -> dict[str, Any]:
+    """Returns the defaults of the parent's keys that only made sense with a key which the user has changed."""
     data = config.data
     changes: dict[str, Any] = {}
-    if data.kind != theirs.data.kind:
+    if data.kind != inherited.data.kind:
         changes |= {f"data.{key}": getattr(Data, key) for key in (*OWN_KEYS, "holdout", "reader_version")}
     if "data.path" in given and len(listed_paths(data)) != len(data.weights or ()):
         changes["data.weights"] = None
@@ -152,15 +156,15 @@ def _outdated(theirs: RunConfig, config: Config, given: frozenset[str]) -> dict[
     return {key: value for key, value in changes.items() if key not in given}
 
 
-def _require_same_state(theirs: RunConfig, config: Config) -> None:
+def _require_same_state(inherited: RunConfig, config: Config) -> None:
     others = [key for key in tagged(STATE) if not key.startswith("model.")]
-    changed = model_differences(theirs, config) + differences(theirs, config, others)
-    if (then := objective_of(theirs).name) != (now := objective_of(config).name):
+    changed = model_differences(inherited, config) + differences(inherited, config, others)
+    if (then := objective_of(inherited).name) != (now := objective_of(config).name):
         changed.append(f"the objective was {then}, now {now}")
-    if now == "dpo":  # its scores of the starting weights are of these very pairs
-        of_the_pairs = [key for key in to_flat(theirs) | to_flat(config) if affects(key, TOKENS)]
-        of_the_pairs = [key for key in of_the_pairs if key not in (*PINS, "data.tokenizer")]  # which may have moved
-        changed += differences(theirs, config, ["train.seq_len", "data.eval_path", *of_the_pairs])
+    if now == "dpo":  # the reference scores that the branch inherits are of the parent's pairs
+        of_the_pairs = [key for key in to_flat(inherited) | to_flat(config) if affects(key, TOKENS)]
+        of_the_pairs = [key for key in of_the_pairs if key not in (*PINS, "data.tokenizer")]  # it may have moved
+        changed += differences(inherited, config, ["train.seq_len", "data.eval_path", *of_the_pairs])
     if changed:
         raise Refusal(
             f"A branch goes on with its parent's weights, optimizer state and any reference, but {'; '.join(changed)}. "
@@ -168,28 +172,28 @@ def _require_same_state(theirs: RunConfig, config: Config) -> None:
         )
 
 
-def _require_same_tokenizer(parent: RunFolder, step: int, theirs: RunConfig, request: Request) -> None:
-    name, source = request.config.data.tokenizer, source_of(theirs)
-    if name == theirs.data.tokenizer or source.is_synthetic or not source.knows_tokenizer(theirs.data):
+def _require_same_tokenizer(parent: RunFolder, step: int, inherited: RunConfig, request: Request) -> None:
+    name, source = request.config.data.tokenizer, source_of(inherited)
+    if name == inherited.data.tokenizer or source.is_synthetic or not source.knows_tokenizer(inherited.data):
         return
     from primus.weights.description import trained_tokenizer  # with numpy
 
     if request.config.dry_run and needs_network(name, request.config.data.tokenizer_revision):
         return
-    trained = updated(theirs.data, {"tokenizer": trained_tokenizer(parent, step)})
+    trained = updated(inherited.data, {"tokenizer": trained_tokenizer(parent, step)})
     named = updated(request.config.data, {"reader_version": trained.reader_version})
     if tokenizer_fingerprint(named) != tokenizer_fingerprint(trained):
-        raise Refusal(f"The weights know the ids of {theirs.data.tokenizer}, and {name} has others. Leave it out.")
+        raise Refusal(f"The weights know the ids of {inherited.data.tokenizer}, and {name} has others. Leave it out.")
 
 
-def _require_unseen_holdout(theirs: RunConfig, config: Config) -> None:
+def _require_unseen_holdout(inherited: RunConfig, config: Config) -> None:
     data = config.data
-    wants_more = (data.holdout or 0) > theirs.data.holdout or (config.eval.every and data.holdout == 0)
+    wants_more = (data.holdout or 0) > inherited.data.holdout or (config.eval.every and data.holdout == 0)
     if (
         wants_more
         and source_of(config).holds_out
         and not data.eval_path
-        and set(listed_paths(data)) & set(listed_paths(theirs.data))
+        and set(listed_paths(data)) & set(listed_paths(inherited.data))
     ):
         raise Refusal("The parent has trained on the data that the branch would hold out. Set data.eval_path.")
 

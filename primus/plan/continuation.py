@@ -1,4 +1,4 @@
-"""Holds a request against the run that its folder already contains."""
+"""Checks a request against the run that its folder already holds, and takes from that run what must not change."""
 
 from collections.abc import Collection
 from pathlib import Path
@@ -24,7 +24,7 @@ _STAY_OFF = {"train.fuse_projections": False, "train.defer_reduction": "none"}
 
 
 def has_checkpoint(config: Config) -> bool:
-    """A branch has its parent's."""
+    """Returns whether the run will start from a checkpoint. A branch always does, from its parent's."""
     return bool(config.branch.parent or (config.run.dir is not None and RunFolder(config.folder).saved_steps()))
 
 
@@ -49,7 +49,11 @@ def logged_there_before(config: Config) -> bool:
 
 
 def continue_run(request: Request) -> tuple[Request, list[str], RunConfig | None]:
-    """The request, with what is fixed for the life of a run taken from its earlier start; notes; and that start."""
+    """Completes a request with the settings that are fixed for the life of the run in its folder.
+
+    Returns the request, notes for the user, and the config of the earlier start if there was one. It refuses a request
+    for a different run.
+    """
     config = request.config
     if config.run.dir is None or not task_of(config).trains:
         return request, [], None
@@ -87,9 +91,9 @@ def continue_run(request: Request) -> tuple[Request, list[str], RunConfig | None
         return Request(config, request.given), notes + _without_checkpoint(folder, config), resolved(earlier)
 
     config = _with_what_is_fixed(Request(config, request.given), earlier)
-    own = [key for key in before | to_flat(config) if key.startswith(f"plugins.{config.data.kind}.")]
+    of_plugin = [key for key in before | to_flat(config) if key.startswith(f"plugins.{config.data.kind}.")]
     fixed = [key for key in tagged(SAMPLES, STATE) if key != "model.mla.yarn" or earlier.uses_yarn != config.uses_yarn]
-    _refuse_changes(folder, earlier, differences(earlier, config, [*fixed, *own]))
+    _refuse_changes(folder, earlier, differences(earlier, config, [*fixed, *of_plugin]))
     if config.train.steps < steps[-1]:
         raise Refusal(
             f"{folder.path} is already at step {steps[-1]}, past train.steps={config.train.steps}. "
@@ -102,12 +106,12 @@ def continue_run(request: Request) -> tuple[Request, list[str], RunConfig | None
         config = updated(config, {"parallelism": earlier.parallelism})
         if "train.local_batch_size" not in request.given:  # the search chose it with the layout
             config = updated(config, {"train.local_batch_size": earlier.train.local_batch_size})
-    # On another number of ranks, these two give way to the global batch.
+    # On another number of ranks, the local batch and the accumulation are fitted to the global batch.
     return Request(config, request.given - {"train.local_batch_size", "train.grad_accum"}), notes, resolved(earlier)
 
 
 def fixed_batch_notes(config: Config) -> list[str]:
-    """Refuses a layout that cannot share the global batch of the run that it continues."""
+    """Refuses a layout that cannot divide a resumed run's global batch. Notes if the local batch must change."""
     train, dp = config.train, resolve_layout(config).dp
     if (total := train.global_batch_size) and total % dp:
         raise Refusal(
@@ -120,7 +124,10 @@ def fixed_batch_notes(config: Config) -> list[str]:
 
 
 def _as_it_began(earlier: Config, config: Config) -> list[str]:
-    """Returns the keys that the first start took from its parent or weights, or from a default that has changed."""
+    """Returns the keys that a resume takes from the earlier start, unless the user gives them.
+
+    That start took them from its parent, from its starting weights, or from a default that has changed since.
+    """
     keys = [key for key in tagged(HELD) if key not in PINS]
     if earlier.checkpoint.init_from and earlier.model.name == config.model.name:
         keys += ["model.rope_theta", "model.rope_scaling", "model.rope_original_len"]
@@ -128,7 +135,10 @@ def _as_it_began(earlier: Config, config: Config) -> list[str]:
 
 
 def _with_what_is_fixed(request: Request, earlier: Config) -> Config:
-    """Returns the config with what was derived, and with what the starting weights chose, which may be gone by now."""
+    """Returns the config with the values that the earlier start derived or took from its starting weights.
+
+    Those weights may be gone by now.
+    """
     config, before, now = request.config, to_flat(earlier), to_flat(request.config)
     inherited = [key for key in tagged(DERIVED) if now[key] is None]
     if source := earlier.checkpoint.init_from:
@@ -139,10 +149,12 @@ def _with_what_is_fixed(request: Request, earlier: Config) -> Config:
         named, is_gone = config.checkpoint.init_from, Path(source).is_absolute() and not Path(source).exists()
         if not named or is_gone or (named != source and are_copies(config, named, source)):
             inherited.append("checkpoint.init_from")
-    if config.checkpoint.init_step == "best" or "checkpoint.init_step" not in request.given:  # as it was then
+    if (
+        config.checkpoint.init_step == "best" or "checkpoint.init_step" not in request.given
+    ):  # the best may have changed
         inherited.append("checkpoint.init_step")
     branches_or_tags = [key for key in ("checkpoint.revision", "model.video.revision") if now[key]]
-    inherited += [key for key in branches_or_tags if not is_commit(now[key])]  # likewise
+    inherited += [key for key in branches_or_tags if not is_commit(now[key])]  # they may have moved
     return with_pins_of(earlier, updated(config, {key: before[key] for key in inherited}), request.given)
 
 
@@ -152,13 +164,16 @@ def deciding_settings(config: Config) -> Tree:
 
 
 def finished_differences(earlier: Config, config: Config, given: Collection[str]) -> list[str]:
-    """Returns what keeps a finished run's figures from being those of the config."""
+    """Returns the differences that would give `config` other figures than the finished run `earlier`."""
     deciding = deciding_settings(config) | deciding_settings(earlier)
     return differences(earlier, config, [key for key in deciding if key in given or not affects(key, PLANNED, HELD)])
 
 
 def require_same_as_finished(config: Config, given: Collection[str]) -> None:
-    """A finished run's figures must not be shown as those of a command that asks for something else."""
+    """Refuses a command that asks for something other than the finished run in its folder.
+
+    Otherwise that run's figures would be shown as the command's.
+    """
     earlier = resolved((folder := RunFolder(config.folder)).read_config())
     _refuse_changes(folder, earlier, finished_differences(earlier, config, given))
 
@@ -173,6 +188,7 @@ def _refuse_changes(folder: RunFolder, earlier: Config, changed: list[str]) -> N
 
 
 def _without_checkpoint(folder: RunFolder, config: Config) -> list[str]:
+    """Refuses to extend a finished run that has no checkpoint, and notes that an unfinished one starts again."""
     result = read_result(folder)
     if result.status == "completed" and result.steps_done != config.train.steps:
         raise Refusal(

@@ -15,19 +15,22 @@ from primus.runs.folder import RunFolder
 
 
 def require_unseen_holdout(config: RunConfig) -> None:
-    """This check may fill the token cache, so a dry run skips it."""
+    """Refuses a new branch if an ancestor trained on its held-out data.
+
+    The check may fill the token cache, so a dry run skips it.
+    """
     if config.dry_run or config.data.eval_path or not (config.data.holdout and is_new_branch(config)):
         return
-    for theirs, position in _ancestors(config):
-        if theirs.data.kind == config.data.kind and source_of(config).would_hold_out_seen(config, theirs, position):
+    for ancestor, position in _ancestors(config):
+        if ancestor.data.kind == config.data.kind and source_of(config).would_hold_out_seen(config, ancestor, position):
             raise Refusal(
-                f"{short_path(theirs.folder)} has trained on data that the branch would hold out. Give data that "
+                f"{short_path(ancestor.folder)} has trained on data that the branch would hold out. Give data that "
                 "neither trains on as data.eval_path, or evaluate nothing with eval.every=0 data.holdout=0."
             )
 
 
 def _ancestors(config: RunConfig) -> Iterator[tuple[RunConfig, dict[str, Any]]]:
-    """Yields the settings and the place in the data of each checkpoint that was branched from, if it is kept."""
+    """Yields the config and the position of each checkpoint that was branched from, as far back as they are kept."""
     while config.branch.parent:
         folder, step = RunFolder(Path(config.branch.parent)), config.branch.step
         if not (position := read_position(checkpoint_dir(folder, step))):

@@ -1,4 +1,4 @@
-"""What `task=measure` found, kept in the user's cache so that later plans rest on it."""
+"""Keeps what `task=measure` found in the user's cache, so that later plans can use it."""
 
 import functools
 import hashlib
@@ -25,14 +25,14 @@ _SECTIONS = tuple(dict.fromkeys(key.partition(".")[0] for key in tagged(WORK, CA
 
 @dataclass(frozen=True)
 class Measurement:
-    """Rank 0's figures, beside the planner's own for the same settings."""
+    """The figures that rank 0 measured, beside the planner's estimates for the same settings."""
 
     settings: dict[str, str]
     peak_memory_gib: Positive
     planned_memory_gib: Positive
     compute_seconds: Positive
     planned_compute_seconds: Positive | None
-    """None where the hardware's peaks are unknown."""
+    """The planner's estimate, which is None if the hardware's peak speeds are unknown."""
     time: Annotated[float, Field(ge=0, lt=2**35)]
 
 
@@ -42,11 +42,14 @@ class Basis(NamedTuple):
     measurement: Measurement
     file: Path
     differs_in: list[str]
-    """The keys in which the plan is another job."""
+    """The keys in which the planned job differs from the measured one."""
 
 
 def settings_of(config: RunConfig) -> dict[str, str]:
-    """Those that bear on a rank's memory or compute time. `to_flat` would be too slow for a search."""
+    """Returns the settings that bear on a rank's memory or compute time.
+
+    It avoids `to_flat`, which would be too slow for the planner's search over layouts.
+    """
     leaves = (leaf for name in _SECTIONS for leaf in _leaves(name, getattr(config, name)))
     settings = {key: str(value) for key, value in leaves if _has_bearing(key)}
     if config.hw.name == "generic":  # nothing else tells two cards of one architecture apart
@@ -68,7 +71,10 @@ def _has_bearing(key: str) -> bool:
 
 
 def basis_of(config: RunConfig) -> Basis | None:
-    """Of the measurements with the same kernels, the one that differs in the fewest keys, and then the newest."""
+    """Returns the stored measurement that is most like the config, among those with the same kernels.
+
+    Of measurements that differ in equally few keys, the newest is taken.
+    """
     try:
         stored = _read(folder := measurements_folder(), folder.stat().st_mtime_ns)
     except OSError:
@@ -86,7 +92,7 @@ def basis_of(config: RunConfig) -> Basis | None:
 
 
 def store(config: RunConfig, measurement: Measurement) -> Path:
-    """In place of any earlier one with the same settings."""
+    """Saves a measurement in place of any earlier one with the same settings, and returns its file."""
     digest = hashlib.sha256(json.dumps(measurement.settings, sort_keys=True).encode()).hexdigest()[:12]
     label = re.sub(r"[^\w.]", "-", f"{config.hw.name}-{config.model.name}")[:80]
     measurements_folder().mkdir(parents=True, exist_ok=True)
@@ -96,13 +102,16 @@ def store(config: RunConfig, measurement: Measurement) -> Path:
 
 
 def measurements_folder() -> Path:
-    """Another release has other kernels and another planner."""
+    """Returns this release's folder of measurements. Another release has other kernels and another planner."""
     return user_cache() / f"measurements/{primus.__version__}"
 
 
 @functools.lru_cache(maxsize=1)
 def _read(folder: Path, _changed_at: int) -> dict[Path, Measurement]:
-    """Read again whenever a file has been added, replaced or removed. A damaged one is passed over."""
+    """Reads the folder's measurements, except damaged ones.
+
+    `_changed_at` makes the cached answer expire whenever a file is added, replaced or removed.
+    """
     stored, adapter = {}, TypeAdapter(Measurement)
     for file in folder.glob("*.json"):
         try:

@@ -15,7 +15,7 @@ from primus.weights.source import INIT_FROM, INIT_STEP
 
 
 def run_and_step(source: Any, stated_step: Any) -> dict[str, Any]:
-    """Returns the two keys that say the same as a checkpoint's path in `checkpoint.init_from`, if it is one."""
+    """Splits a checkpoint's path into `checkpoint.init_from` and `checkpoint.init_step`. Other paths give no keys."""
     run, step = split_checkpoint(Path(name_or_absolute(source))) if isinstance(source, str) else (None, None)
     if step and stated_step not in (None, step):
         raise Refusal(f"{INIT_FROM}={source} and {INIT_STEP}={stated_step} name two steps. Leave one out.")
@@ -23,7 +23,7 @@ def run_and_step(source: Any, stated_step: Any) -> dict[str, Any]:
 
 
 def with_starting_step(config: RunConfig, given: frozenset[str]) -> tuple[RunConfig, Lease | None]:
-    """Returns the config with its step, and a lease on that step until the run's folder is claimed."""
+    """Returns the config with its starting step, and a lease that keeps the step until the folder is claimed."""
     source, wanted = config.checkpoint.init_from, config.checkpoint.init_step
     if has_checkpoint(config):
         return config, None

@@ -1,4 +1,4 @@
-"""Runs side by side: what differed between them, and their figures as rows for the terminal and the report."""
+"""Puts runs side by side: which settings differed, and their figures as rows for the terminal and the report."""
 
 import contextlib
 import os
@@ -53,22 +53,24 @@ _UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
 
 @dataclass(frozen=True)
 class ComparedRun:
+    """A run's config, result and curves, with the settings that tell it from the other runs of a comparison."""
+
     name: str
     config: Config
     result: Result
     metrics: list[dict[str, Any]]
-    """As many of its steps as a chart can show."""
+    """As many of the run's steps as a chart can show."""
     settings: dict[str, str]
-    """Only those that differ among the runs."""
+    """The run's values of the keys that differ among the runs."""
     chosen: tuple[str, ...] = ()
-    """Of those, the keys that do not just follow from another."""
+    """The keys in `settings` that do not merely follow from another key."""
     usual: dict[str, str] = field(default_factory=dict)
-    """What most of the runs have, which a label leaves out."""
+    """The values that most of the runs have, which a label leaves out."""
     scaling_efficiency: float | None = None
-    """Speed per device, over that of the same run on the fewest nodes."""
+    """The run's speed per device, divided by that of the same job on the fewest nodes."""
     evaluations: list[dict[str, Any]] = field(default_factory=list)
     has_config: bool = True
-    """If not, `config` holds the defaults, and says nothing of the run."""
+    """False if the run's config cannot be read. `config` then holds only the defaults."""
     parent_curve: list[dict[str, Any]] = field(default_factory=list)
 
     @property
@@ -80,7 +82,7 @@ class ComparedRun:
 
     @property
     def title(self) -> str:
-        """Its folder's name, and what tells it from the others."""
+        """Returns the name of the run's folder, and the settings that tell it from the others."""
         return ": ".join(filter(None, [self.name, self.label])) + (" (rehearsal)" if self.result.rehearsal else "")
 
     @property
@@ -102,7 +104,7 @@ def _is_only_for_training(key: str) -> bool:
 
 
 def _mirrored(result: Result) -> dict[str, float | None]:
-    """Under names of their own, so that no column mixes them with a real run's figures."""
+    """Returns the figures of `task=measure` under separate names, so that no column mixes them with a real run's."""
     found, speed = result.measurement, result.measurement.get("estimated_speed") or {}
     return {
         "rank0_peak_memory_gib": found.get("peak_memory_gib"),
@@ -132,14 +134,17 @@ def compare(root: Path, observed: Sequence[tuple[RunFolder, Result]]) -> list[Co
 
 
 def _with_unusual_settings(runs: Sequence[ComparedRun]) -> list[ComparedRun]:
-    """Among mixed runs, each is labelled by the keys in which it is not as most are."""
+    """Labels each run by only the keys in which it differs from most of the runs."""
     usual = {key: Counter(run.settings[key] for run in runs).most_common(1)[0] for key in runs[0].chosen}
     common = {key: value for key, (value, count) in usual.items() if count > len(runs) / 2}
     return [replace(run, usual=common) for run in runs]
 
 
 def _config_of_figures(folder: RunFolder, result: Result) -> Config | None:
-    """A resume that has taken no step has replaced `config.yaml`, and no figure is its own."""
+    """Returns the config that the run's figures came from.
+
+    A resume that has taken no step yet has already replaced `config.yaml`, so the checkpoint's config is used then.
+    """
     if result.status == "submitted" or next(steps_from_end(folder), {}).get("attempt") != result.attempt:
         with contextlib.suppress(Refusal):
             return trained_config(folder)
@@ -157,13 +162,13 @@ def _summed_up(
     except Refusal as refusal:
         notes.append(str(refusal))
     flat = to_flat(config) if config else dict.fromkeys(keys, "?")
-    own = [each for each in changes if not config or each["step"] > config.branch.step + 1]  # after any branching
+    since_branching = [each for each in changes if not config or each["step"] > config.branch.step + 1]
     return ComparedRun(
         name=folder.path.name if folder.path == root else os.path.relpath(folder.path, root),
         config=config or Config(),
         result=replace(result, changes=changes, notes=notes),
         metrics=history.losses.lines,
-        settings={key: values_over_time(own, key, value_of(key, flat)) for key in keys},
+        settings={key: values_over_time(since_branching, key, value_of(key, flat)) for key in keys},
         evaluations=history.evaluations.lines,
         has_config=config is not None,
         parent_curve=list(records(folder.parent_curve_file)),
@@ -171,7 +176,7 @@ def _summed_up(
 
 
 def scaling_series(runs: Sequence[ComparedRun]) -> dict[str, list[ComparedRun]]:
-    """Completed runs that differ only in their number of nodes, fewest first, by what they share."""
+    """Groups the completed runs that differ only in their number of nodes, with the fewest nodes first."""
     series: dict[str, list[ComparedRun]] = {}
     for run in sorted(runs, key=lambda run: run.config.nodes):
         if run.result.status == "completed" and run.result.speed and run.has_config:
@@ -185,12 +190,12 @@ def write_summary(root: Path, runs: Sequence[ComparedRun]) -> Path:
 
 
 def readable_speed(speed: float) -> str:
-    """Tokens come by the thousand each second, and a clip may take a minute."""
+    """Formats a speed, which may be thousands of tokens a second or one clip a minute."""
     return f"{speed:,.0f}" if speed >= 100 else f"{speed:.3g}"
 
 
 def comparison_table(runs: Sequence[ComparedRun], *, as_columns: bool = True) -> Table:
-    """A row for each run: how it ended, and then its settings, in a column each or all in one."""
+    """Returns a row for each run: how it ended, and then its settings, in a column each or all in one."""
     figures, keys = [run.row for run in runs], runs[0].chosen
     shown = {name: column for name, column in _COLUMNS.items() if any(row.get(name) is not None for row in figures)}
     rows = [["run", "status", *(heading for heading, _ in shown.values()), *(keys if as_columns else ["settings"])]]
@@ -205,7 +210,7 @@ def comparison_table(runs: Sequence[ComparedRun], *, as_columns: bool = True) ->
 
 
 def _cell(form: str, figure: Any) -> str:
-    """A loss that diverged must not widen its column."""
+    """Formats a figure. A huge loss gets an exponent, so that a diverged run does not widen its column."""
     return "" if figure is None else f"{figure:.2e}" if form == "{:.4f}" and abs(figure) >= 1e4 else form.format(figure)
 
 
@@ -228,6 +233,3 @@ def footnotes(runs: Sequence[ComparedRun]) -> list[str]:
 def readable_bytes(size: float) -> str:
     power = min(max(int(size).bit_length() - 1, 0) // 10, len(_UNITS) - 1)
     return f"{size / 1024**power:.4g} {_UNITS[power]}"
-
-
-Run = ComparedRun

@@ -1,4 +1,4 @@
-"""The report's charts of a figure by step. Each is drawn here as it first shows; `report.js` redraws it on demand."""
+"""Draws the report's charts of a figure by step, as they first appear. `report.js` redraws them on demand."""
 
 import json
 import math
@@ -39,11 +39,11 @@ class Line:
     colour: str
     dashes: tuple[float, ...] = ()
     sets_range: bool = True
-    """A run that diverged leaves the chart, or it would flatten the others."""
+    """False for a run that diverged. Its line may leave the chart, or it would flatten the others."""
     has_dots: bool = False
     ends_in_branch: bool = False
     changes: list[int] = field(default_factory=list)
-    """Steps from which a resume changed settings."""
+    """The steps from which a resume changed settings."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ def has_left_the_range(run: ComparedRun) -> bool:
 
 
 def curves_section(runs: Sequence[ComparedRun]) -> str:
-    """Of runs that took a step."""
+    """Returns the HTML of the charts and their legend. Every run must have taken a step."""
     charts = [chart for name in _FIGURES if (chart := _chart(name, runs)).lines]
     legend = "".join(
         f'<label data-run="{number}"><input type="checkbox" checked>{swatch(number)}'
@@ -79,7 +79,7 @@ def curves_section(runs: Sequence[ComparedRun]) -> str:
         f"<figure><figcaption>{chart.title}</figcaption>{svg(3, partial(_draw, chart=chart), 6)}</figure>"
         for chart in charts
     )
-    data = json.dumps(list(map(asdict, charts)), separators=(",", ":"))  # numbers and our own words alone
+    data = json.dumps(list(map(asdict, charts)), separators=(",", ":"))  # it holds no text from the user
     return (
         f'<h2>Curves by step</h2><p class="help"></p><div class="charts">{figures}</div><p>{escape(_remarks(runs))}</p>'
         f'<div class="legend">{legend}</div><script>const CHARTS = {data};\n{asset("report.js")}</script>'
@@ -130,7 +130,7 @@ def _setting_the_range(lines: Sequence[Line]) -> Sequence[Line]:
 
 
 def _draw(axes: Axes, chart: Chart) -> None:
-    """For a viewer that runs no script, as JupyterLab's until the page is trusted."""
+    """Draws a chart for a viewer that runs no script, such as JupyterLab's until the page is trusted."""
     if chart.is_log:
         axes.set_yscale("log", nonpositive="mask")
         axes.yaxis.set_major_formatter(lambda value, _: f"{value:g}")

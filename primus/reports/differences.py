@@ -1,4 +1,4 @@
-"""Which settings tell some runs apart."""
+"""Finds the settings that tell some runs apart."""
 
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -22,10 +22,11 @@ _DERIVED_FROM = {
     "checkpoint.on_stop": ("checkpoint.every",),
     "data.holdout": ("eval.every",),
 }
-"""For a run that did not record which keys it was given."""
+"""The keys that each derived key follows from. It serves for runs that recorded no given keys."""
 
 
 def swept_keys(root: Path) -> list[str]:
+    """Returns the keys that the sweep in `root` varies, or none if there is no sweep."""
     try:
         points = [dict(each.lstrip("+~").partition("=")[::2] for each in point) for point in read_points(root)]
     except Refusal:
@@ -34,7 +35,7 @@ def swept_keys(root: Path) -> list[str]:
 
 
 def differing_keys(flats: Sequence[Flat]) -> list[str]:
-    """Another model or GPU is one difference, and not one for each of its keys."""
+    """Returns the keys that differ. Another model or GPU counts as one difference, however many keys it sets."""
     keys = [key for key in _varying(flats) if effect_of(key) not in (NOTHING, HELD)]
     groups = [key.removesuffix(".name") for key in keys if key.endswith(".name")]
     of_groups = [key for key in keys if (group := key.partition(".")[0]) in groups and _follows(key, [group], flats)]
@@ -42,12 +43,12 @@ def differing_keys(flats: Sequence[Flat]) -> list[str]:
 
 
 def chosen_keys(keys: Sequence[str], flats: Sequence[Flat], given: Sequence[Collection[str]]) -> list[str]:
-    """Without those that only follow from another, so that one override is one column."""
+    """Returns `keys` without those that only follow from another, so that one override is one column."""
 
     def is_derived(key: str) -> bool:
         sources = next((sources for prefix, sources in _DERIVED_FROM.items() if key.startswith(prefix)), ())
         is_implied = bool(sources) and any(other.startswith(sources) for other in keys if other != key)
-        if not all(given) or key == "train.steps":  # counting the epochs gives it
+        if not all(given) or key == "train.steps":  # a length in epochs sets it too
             return is_implied or (all(given) and not any(key in each for each in given))
         return not any(key in each for each in given)
 
@@ -59,11 +60,12 @@ def chosen_keys(keys: Sequence[str], flats: Sequence[Flat], given: Sequence[Coll
 
 
 def value_of(key: str, flat: Flat) -> Any:
-    """A group's is its option."""
+    """Returns a key's value, or the name of a group's option."""
     return flat.get(f"{key}.name", flat.get(key))
 
 
 def _follows(key: str, others: Sequence[str], flats: Sequence[Flat]) -> bool:
+    """Returns whether runs that agree in `others` always agree in `key`."""
     pairs = {
         (tuple(format_value(value_of(other, flat)) for other in others), format_value(value_of(key, flat)))
         for flat in flats

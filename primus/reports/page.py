@@ -1,4 +1,4 @@
-"""The parts of `report.html`: one page that needs no other file and no network."""
+"""Builds the parts of `report.html`, which is one page that needs no other file and no network."""
 
 import io
 import re
@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 from primus.io.files import write_atomically
 
 MAX_RUNS = 40
-"""A chart shows no more than this many: past it, the lines cannot be told apart."""
+"""The most runs that a chart shows. More lines cannot be told apart."""
 _STYLE = {
     "text.parse_math": False,  # a `$` in a run's name is a dollar sign
     "svg.fonttype": "none",
@@ -64,7 +64,7 @@ def svg(height_inches: float, draw: Callable[[Axes], None], width_inches: float 
 
 
 def legend_beside(axes: Axes, curves: Sequence[Artist], labels: Sequence[str]) -> None:
-    """Labels are wrapped and never cut, and the figure grows to hold them."""
+    """Adds a legend to the right of a chart. Labels are wrapped, never cut, and the figure grows to hold them."""
     wrapped = [textwrap.fill("".join(filter(str.isprintable, each)), _LEGEND_COLUMNS) for each in labels]
     axes.legend(curves, wrapped, loc="upper left", bbox_to_anchor=(1, 1))
     figure, lines = cast(Figure, axes.figure), sum(each.count("\n") + 1.5 for each in wrapped)

@@ -1,4 +1,4 @@
-"""Finds each run's partner among earlier ones, in time that is linear in their number."""
+"""Pairs each run with a baseline, in time that is linear in their number."""
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -16,12 +16,14 @@ _WORKLOAD_OF_A_MODEL = (
     *(f"model.{name}" for name in ("name", "dim", "n_layers", "ffn_dim")),
     *("backend.name", "precision.name", "train.seq_len", "lora.rank", "data.frames"),
 )
-"""What makes two runs the same job. Any other setting is a change whose effect the comparison is to show."""
+"""The keys that make two runs the same job. Any other key is a change whose effect the comparison shows."""
 _COMPARED_AT_ONCE = 32
-"""Runs that match no baseline outright are compared with this many each."""
+"""The number of baselines that a run is compared with, if none matches it outright."""
 
 
 class Described(NamedTuple):
+    """A run, with the keys that define its job and the settings that decide its figures."""
+
     run: ComparedRun
     workload: Flat
     settings: Flat
@@ -31,7 +33,7 @@ class Described(NamedTuple):
         return tuple(self.workload.items())
 
     def signature(self, counts: Callable[[str], object] = bool) -> Hashable:
-        """Is equal for runs of one job that agree in the settings that count."""
+        """Returns a value that is equal for runs of one job that agree in the keys that `counts` accepts."""
         return self.job, frozenset((key, repr(value)) for key, value in self.settings.items() if counts(key))
 
 
@@ -49,29 +51,32 @@ def describe(run: ComparedRun) -> Described:
 
 
 def pair(runs: Sequence[Described], baselines: Sequence[Described]) -> dict[int, int]:
-    """Returns the number of each run's partner. Of equally good baselines, the first is taken.
+    """Returns the number of each run's baseline, by the run's number. Of equally good baselines, the first is taken.
 
-    A baseline that is taken serves again only where the differences cannot bear on speed.
+    A baseline serves a second run only if their differences cannot bear on speed.
     """
     waiting, pairs = [number for number, each in enumerate(runs) if each.run.has_config], dict[int, int]()
 
-    def share(signature: Callable[[Described], Hashable], numbers: Iterable[int]) -> None:
+    def pair_by(signature: Callable[[Described], Hashable], numbers: Iterable[int]) -> None:
         first = {signature(baselines[at]): at for at in reversed(range(len(baselines)))}
         pairs.update({each: at for each in numbers if (at := first.get(signature(runs[each]))) is not None})
 
-    share(Described.signature, waiting)
-    share(lambda each: (each.run.result.run_id, each.signature()), waiting)  # a copy is held against its original
+    pair_by(Described.signature, waiting)
+    pair_by(lambda each: (each.run.result.run_id, each.signature()), waiting)  # a copy is held against its original
     taken = set(pairs.values())
     free = _grouped((at for at in range(len(baselines)) if at not in taken), lambda at: baselines[at].job)
     for job, numbers in _grouped((each for each in waiting if each not in pairs), lambda each: runs[each].job).items():
         pairs |= _nearest({each: runs[each] for each in numbers}, {at: baselines[at] for at in free.get(job, ())})
     completed = [each for each in waiting if each not in pairs and runs[each].run.result.status == "completed"]
-    share(lambda each: each.signature(_bears_on_speed), completed)
+    pair_by(lambda each: each.signature(_bears_on_speed), completed)
     return pairs
 
 
 def _bears_on_speed(key: str) -> bool:
-    """Variables are left out, since a slowdown that they cause is what the comparison is to find."""
+    """Returns whether runs that differ in the key cannot share a baseline.
+
+    Variables do not count, since the comparison is there to find a slowdown that they cause.
+    """
     return affects(key, SPEED, TOKENS) and not key.startswith(("env.", *LENGTHS))
 
 

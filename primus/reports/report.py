@@ -1,4 +1,4 @@
-"""`report.html` of some runs: how they ended, their curves, their speed and their memory."""
+"""Writes `report.html` for some runs: how they ended, their curves, their speed and their memory."""
 
 import collections
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ _COLUMNS, _LONGEST_BAR_PERCENT = 5, 65
 
 
 def write_report(root: Path, title: str, runs: Sequence[ComparedRun], first: str = "", more: str = "") -> Path:
-    """`first` and `more` are HTML, which go before the table and after the charts."""
+    """Writes the page and returns its path. `first` and `more` are HTML to go before the table and after the charts."""
     ran = [run for run in runs if run.metrics]
     cut = f"<p>The charts show the first {MAX_RUNS} runs that took a step.</p>" if ran[MAX_RUNS:] else ""
     curves = cut + curves_section(ran[:MAX_RUNS]) if ran else ""
@@ -36,6 +36,7 @@ def write_report(root: Path, title: str, runs: Sequence[ComparedRun], first: str
 
 
 def _shared(runs: Sequence[ComparedRun]) -> str:
+    """Returns a line with the runs' statuses, and the model, backend, hardware and precision that they share."""
     histories = [
         {values_over_time(run.result.changes, key, getattr(run.config, key).name) for run in runs if run.has_config}
         for key in ("model", "backend", "hw", "precision")
@@ -49,7 +50,7 @@ def _shared(runs: Sequence[ComparedRun]) -> str:
 
 
 def _outcome(runs: Sequence[ComparedRun]) -> str:
-    """The best of the completed runs, where those are of one kind."""
+    """Returns HTML that names the completed runs with the lowest loss and the highest speed, if the runs compare."""
     done = [run for run in runs if run.result.status == "completed" and run.metrics and not run.result.rehearsal]
     lines = {}
     if done[1:] and len({(run.config.unit, run.config.data.kind, run.config.data.path) for run in done}) == 1:
@@ -73,7 +74,7 @@ def _notes(runs: Sequence[ComparedRun]) -> str:
 
 
 def _answers(runs: Sequence[ComparedRun]) -> str:
-    """Each run's first prompts, with its answers at the first, a middle and the last step that gave any."""
+    """Returns HTML with each run's first prompts, and its answers at the first, a middle and the last step with any."""
     sections = []
     for run in runs[:MAX_RUNS]:
         lines = list(records(RunFolder(Path(run.result.run_dir)).generations_file))
@@ -94,7 +95,7 @@ def _answers(runs: Sequence[ComparedRun]) -> str:
 
 
 def _bars(runs: Sequence[ComparedRun], bars: dict[int, tuple[float, str]], caption: str) -> str:
-    """`bars` has each length and its text, by the run's place in `runs`."""
+    """Returns a bar chart as HTML. `bars` has each bar's length and text, by its run's place in `runs`."""
     longest = max(length for length, _ in bars.values()) or 1
     rows = (
         f'<div data-run="{number}"><span>{escape(runs[number].title)}</span><span><i style="width: '

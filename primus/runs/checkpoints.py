@@ -1,4 +1,4 @@
-"""The `checkpoints/` folder: which checkpoints are whole, and which are in use.
+"""Manages a run's `checkpoints/` folder: which checkpoints are intact, and which are in use.
 
 A checkpoint is written under a hidden name, given a manifest of its files' checksums, and then renamed.
 """
@@ -17,7 +17,8 @@ from primus.config.schema import Config
 from primus.errors import Refusal
 from primus.io.files import Record, publish_folder, read_json, write_json
 from primus.runs import migrate
-from primus.runs.folder import CONFIG, RunFolder, find_config_damage, read_config_file
+from primus.runs.config_file import find_config_damage
+from primus.runs.folder import CONFIG, RunFolder
 
 MANIFEST = "manifest.json"
 POSITION = "position.json"
@@ -27,12 +28,12 @@ TOKENIZER = "tokenizer"
 BASE = "base"
 """The folder with the settings of the Hugging Face model that the weights descend from."""
 FROZEN = "base.json"
-"""Names the weights that a LoRA's checkpoint leaves out."""
+"""The file that names the frozen weights, which a LoRA's checkpoint leaves out."""
 TEMPLATE = "chat_template.jinja"
 Checksums = dict[str, dict[str, int]]
 _DRAFT_PREFIX = ".draft-"
 SMALL_FILES = (MANIFEST, POSITION, CONFIG, TOKENIZER, BASE, FROZEN, TEMPLATE)
-"""What Primus writes in a checkpoint beside its tensors."""
+"""The files and folders that Primus writes in a checkpoint beside its tensors."""
 
 
 def checkpoint_dir(folder: RunFolder, step: int) -> Path:
@@ -40,7 +41,7 @@ def checkpoint_dir(folder: RunFolder, step: int) -> Path:
 
 
 def keep_mark(folder: RunFolder, step: int) -> Path:
-    """While this file is there, the checkpoint is never removed."""
+    """Returns the path of the file that keeps the step's checkpoint from ever being pruned."""
     return folder.checkpoints / f"keep-{step}"
 
 
@@ -49,22 +50,25 @@ def draft_dir(folder: RunFolder, step: int) -> Path:
 
 
 def checkpoint_config(folder: RunFolder, step: int) -> Config:
-    """The settings that trained up to the step, whatever was asked of the run afterwards."""
+    """Returns the settings that the run trained with up to the step, even if a later start changed them."""
     for each in [each for each in reversed(folder.saved_steps()) if each <= step]:
         with in_use(checkpoint := checkpoint_dir(folder, each)):
             if is_intact(checkpoint, CONFIG):
-                return read_config_file(checkpoint / CONFIG, folder.path)
+                return folder.read_config(checkpoint / CONFIG)
     if find_config_damage(folder.first_config_file):
         return folder.read_config()
-    return read_config_file(folder.first_config_file, folder.path)
+    return folder.read_config(folder.first_config_file)
 
 
 def trained_config(folder: RunFolder) -> Config:
-    """That of the newest checkpoint, or of the run if it has none but its parent's."""
+    """Returns the config of the run's newest checkpoint.
+
+    A run without a checkpoint, or a branch that has only its parent's, gives its `config.yaml`.
+    """
     steps = folder.saved_steps()
     with contextlib.suppress(Refusal):
-        if steps and (own := folder.read_config()).branch.step == steps[-1]:
-            return own
+        if steps and (config := folder.read_config()).branch.step == steps[-1]:
+            return config
     return checkpoint_config(folder, steps[-1]) if steps else folder.read_config()
 
 
@@ -74,7 +78,7 @@ def read_position(checkpoint: Path) -> Record:
 
 
 def is_intact(checkpoint: Path, name: str) -> bool:
-    """Of one small file, without reading the others."""
+    """Checks one small file of a checkpoint against the manifest, without reading the other files."""
     try:
         return checksum(checkpoint / name) == (read_json(checkpoint / MANIFEST) or {})["files"][name]
     except (OSError, KeyError, TypeError):
@@ -90,7 +94,7 @@ def checksum(path: Path) -> dict[str, int]:
 
 
 def publish(folder: RunFolder, step: int, files: Checksums, *, is_milestone: bool = False) -> None:
-    """Makes a finished draft visible."""
+    """Writes the manifest of a finished draft, and renames the draft to the step's checkpoint."""
     draft = draft_dir(folder, step)
     write_json(draft / MANIFEST, {"step": step, "files": files})
     if is_milestone:
@@ -100,9 +104,9 @@ def publish(folder: RunFolder, step: int, files: Checksums, *, is_milestone: boo
 
 @contextlib.contextmanager
 def in_use(checkpoint: Path) -> Iterator[None]:
-    """Keeps a live run from removing the checkpoint."""
+    """Keeps a live run from pruning the checkpoint while the block runs."""
     with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError):  # `find_damage` reports one that has already gone
+        with contextlib.suppress(OSError):  # `find_damage` reports a checkpoint that is already gone
             fcntl.flock(stack.enter_context((checkpoint / MANIFEST).open("rb")), fcntl.LOCK_SH)
         yield
 
@@ -120,7 +124,10 @@ _leases: weakref.WeakValueDictionary[Path, Lease] = weakref.WeakValueDictionary(
 
 
 def lease(checkpoint: Path) -> Lease:
-    """Returns one lease to all who ask, since a sweep may have more points than a process may have open files."""
+    """Returns a lease on the checkpoint.
+
+    All callers share one lease, since a sweep may have more points than a process may have open files.
+    """
     if not ((taken := _leases.get(checkpoint)) and taken.release.alive):
         _leases[checkpoint] = taken = Lease(checkpoint)
     return taken
@@ -135,12 +142,12 @@ def remove_drafts(folder: RunFolder) -> None:
 
 
 def set_aside(folder: RunFolder, step: int) -> Path:
-    """Keeps a damaged checkpoint for inspection, under a name that no resume or pruning looks at."""
+    """Renames a damaged checkpoint, so that it can be inspected and neither a resume nor pruning looks at it."""
     return checkpoint_dir(folder, step).rename(folder.checkpoints / f"damaged-{step}-{int(time.time())}")
 
 
 def find_damage(checkpoint: Path, files: Checksums | None = None) -> str | None:
-    """What is wrong with a checkpoint, if anything; or with some of the files that its manifest lists."""
+    """Returns what is wrong with a checkpoint, or None. `files` limits the check to a part of its manifest."""
     if (files := listed_files(checkpoint) if files is None else files) is None:
         return f"{MANIFEST} is missing or unreadable"
     for name, expected in files.items():
@@ -152,6 +159,7 @@ def find_damage(checkpoint: Path, files: Checksums | None = None) -> str | None:
 
 
 def listed_files(checkpoint: Path) -> Checksums | None:
+    """Returns the checksums in a checkpoint's manifest, or None if the manifest is missing or damaged."""
     try:
         return dict(sorted(json.loads((checkpoint / MANIFEST).read_bytes())["files"].items()))
     except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):

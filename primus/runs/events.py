@@ -1,4 +1,4 @@
-"""What happened to a run, beside its steps: messages, progress, the ranks' errors, and changes of settings."""
+"""Records what happens to a run beside its steps: messages, progress, the ranks' errors, and changed settings."""
 
 import itertools
 import socket
@@ -20,12 +20,13 @@ Level = Literal["info", "warning"]
 
 
 def announce(folder: RunFolder, message: str, level: Level = "info") -> None:
+    """Prints a message in this process's log, and records it for whoever follows the run."""
     print(message, flush=True)
     append_line(folder.events_file, {"time": time.time(), "level": level, "message": message})
 
 
 def report_progress(folder: RunFolder, doing: str, done: int, total: int) -> None:
-    """Of work that is not a training step. Whoever follows the run shows it as a bar."""
+    """Records the progress of work other than training steps. Whoever follows the run shows it as a bar."""
     append_line(folder.events_file, {"time": time.time(), "doing": doing, "done": done, "total": total})
 
 
@@ -34,9 +35,9 @@ class RankError:
     rank: int
     message: str
     traceback: str = ""
-    """Empty where the message says it all."""
+    """The traceback, which is empty if the message says enough."""
     is_cause: bool = False
-    """Known not to follow from another rank's trouble, though it may be noticed later."""
+    """True if the error is known not to follow from another rank's, even if it was noticed later."""
     host: str = field(default_factory=socket.gethostname)
     time: float = field(default_factory=time.time)
 
@@ -50,7 +51,10 @@ def record_error(folder: RunFolder, attempt: str, error: RankError) -> None:
 
 
 def recorded_errors(folder: RunFolder, attempt: str) -> list[RankError]:
-    """Known causes first, then the earliest. The later ones are mostly ranks that lost their peer."""
+    """Returns the errors of one start: known causes first, and then in order of time.
+
+    The later errors are mostly those of ranks that lost their peer.
+    """
     files = folder.attempt_dir(attempt).glob("rank*.error.json")
     return sorted(
         (RankError(**error) for error in map(read_json, files) if error),
@@ -63,12 +67,15 @@ def read_changes(folder: RunFolder) -> list[Record]:
 
 
 def is_recorded(key: str) -> bool:
-    """Returns whether a resume that changes the key records that."""
+    """Returns whether a change of the key by a resume is written to `changes.jsonl`."""
     return affects(key, LOSS, SPEED, LABEL) and not affects(key, PLANNED)
 
 
 def record_changes(folder: RunFolder, steps_done: int, before: Config, now: Config) -> list[Record]:
-    """Returns the new ones. Those of steps that are about to be taken again are dropped."""
+    """Appends the settings that differ between two configs to `changes.jsonl`, and returns those lines.
+
+    It first drops the changes of steps that are about to be taken again.
+    """
     if folder.changes_file.exists():
         cut_after(folder.changes_file, lambda change: change["step"] <= steps_done)
     old, new = (without_secrets(to_flat(each)) for each in (before, now))
@@ -83,7 +90,10 @@ def record_changes(folder: RunFolder, steps_done: int, before: Config, now: Conf
 
 
 def describe_changes(changes: Sequence[Record]) -> list[str]:
-    """A line for each step. Another precision or GPU is one change, and not one for each of its keys."""
+    """Returns a line of text for each step at which settings changed.
+
+    Another precision or GPU counts as one change, however many keys it sets.
+    """
     lines = []
     for step, group in itertools.groupby(changes, lambda change: change["step"]):
         by_key = {change["key"].removesuffix(".name"): change for change in group}
@@ -96,6 +106,7 @@ def describe_changes(changes: Sequence[Record]) -> list[str]:
 
 
 def values_over_time(changes: Sequence[Record], key: str, now: object) -> str:
-    """`0.003 -> 0.001`, or the one value that a key or group has had."""
-    own = [change for change in changes if change["key"].removesuffix(".name") == key]
-    return " -> ".join(map(format_value, [own[0]["old"], *(change["new"] for change in own)] if own else [now]))
+    """Returns the values that a key or a group has had, such as `0.003 -> 0.001`, or its only value."""
+    of_key = [change for change in changes if change["key"].removesuffix(".name") == key]
+    values = [of_key[0]["old"], *(change["new"] for change in of_key)] if of_key else [now]
+    return " -> ".join(map(format_value, values))

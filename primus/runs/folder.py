@@ -1,8 +1,7 @@
-"""Where things are in a run's folder, its `config.yaml`, and who may write there."""
+"""Says where things are in a run's folder, and locks the folder for one job at a time."""
 
 import contextlib
 import fcntl
-import functools
 import itertools
 import os
 import re
@@ -10,33 +9,31 @@ import time
 import weakref
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import yaml
 
-from primus.config import keys
-from primus.config.convert import from_flat, to_tree
-from primus.config.limits import FAST_YAML
+from primus.config.convert import to_tree
 from primus.config.schema import Config
 from primus.errors import Refusal
-from primus.io.files import read_json, records, write_atomically, write_json
+from primus.io.files import read_json, write_atomically, write_json
 from primus.runs import migrate
+from primus.runs.config_file import find_config_damage, read_config_file
 
 OUTPUTS = Path("outputs")
 CONFIG = "config.yaml"
-_FIRST_KEY, _LAST_SECTION = "task", "container"
 
 
 @dataclass(frozen=True)
 class StopRequest:
     cause: str
     at_once: bool = False
-    """Without waiting for the end of the step, or saving."""
+    """True if the run is to stop without finishing its step or saving."""
 
 
 @dataclass(frozen=True)
 class _Inside:
-    """A path within the folder, wherever that is by now."""
+    """An attribute that gives a path inside the folder, and follows the folder if that is renamed."""
 
     name: str
 
@@ -55,29 +52,29 @@ class RunFolder:
     checkpoints = _Inside("checkpoints")
     generations_file = _Inside("generations.jsonl")
     reference_weights_file = _Inside("reference/weights.json")
-    """Names the weights that DPO's reference scores are of."""
+    """The file that names the weights from which DPO's reference scores were computed."""
     videos = _Inside("videos")
     logs = _Inside("logs")
     events_file = _Inside("logs/events.jsonl")
     ticket_file = _Inside("logs/job.json")
-    """The Slurm job that the run was last submitted as."""
+    """The file that names the Slurm job that the run was last submitted as."""
     origin_file = _Inside("logs/origin.json")
-    """The run's id, and the folder that it was given to."""
+    """The file with the run's id, and the folder in which the run got that id."""
     point_file = _Inside("logs/point.json")
-    """The overrides of a sweep's run."""
+    """The file with the run's overrides in its sweep."""
     first_config_file = _Inside("logs/first-config.yaml")
-    """Describes the checkpoints that were saved without a config of their own."""
+    """The config for any checkpoint that has no `config.yaml` inside."""
     parent_curve_file = _Inside("logs/parent-curve.jsonl")
-    """Of a branch: as many of the steps before it as a chart can show."""
+    """The metrics of a branch's parent up to the branching, thinned to what a chart can show."""
     caches_file = _Inside("logs/caches.json")
-    """The folders of the token cache that its latest start read."""
+    """The list of the token cache's folders that the run's latest start read."""
     plugins = _Inside("logs/plugins")
-    """Copies of the plug-ins' packages, as they were when the run was last started."""
+    """The folder with copies of the plug-ins' packages, as they were when the run was last started."""
     lock_file = _Inside(".lock")
     stop_file = _Inside("logs/stop.json")
 
     def request_stop(self, request: StopRequest) -> None:
-        """A file and not a signal, so that it works from any machine that sees the folder."""
+        """Asks the run to stop. It writes a file, which unlike a signal works from any machine that sees the folder."""
         write_json(self.stop_file, vars(request))
 
     def stop_request(self) -> StopRequest | None:
@@ -93,7 +90,7 @@ class RunFolder:
         return self.logs / f"rank{rank}.log"
 
     def attempt_dir(self, attempt: str) -> Path:
-        """What the ranks of one start tell each other and the launcher: their address, their errors."""
+        """Returns the folder in which the ranks of one start leave their address and their errors."""
         return self.logs / "attempts" / attempt
 
     def saved_steps(self) -> list[int]:
@@ -101,7 +98,7 @@ class RunFolder:
         return sorted(int(name[1]) for name in names if name)
 
     def holds_run(self) -> bool:
-        """No one file is needed, so that the loss of one locks nothing out."""
+        """Returns whether the folder is a run's. It relies on no single file, so that losing one hides no run."""
         signs = (self.config_file, self.result_file, self.log_file(0))
         if sum(map(os.path.isfile, signs)) >= 2:
             return True
@@ -111,10 +108,14 @@ class RunFolder:
             return False
 
     def holds_work(self) -> bool:
+        """Returns whether the run has metrics or a checkpoint."""
         return self.metrics_file.exists() or bool(self.saved_steps())
 
     def copied_from(self) -> Path | None:
-        """The original, whose job and id are not this folder's. A folder that was moved is the original."""
+        """Returns the folder that this one is a copy of, or None.
+
+        A copy must not take the original's job and id for its own. A folder that was moved is still the original.
+        """
         origin = read_json(self.origin_file) or read_json(self.result_file) or {}
         place = Path(origin.get("run_dir") or self.path)
         with contextlib.suppress(OSError):
@@ -142,12 +143,12 @@ class RunFolder:
     def write_config(self, config: Config) -> None:
         write_atomically(self.config_file, stored_config_yaml(config))
 
-    def read_config(self) -> Config:
-        """From the newest checkpoint, if `config.yaml` is lost."""
-        return read_config_file(self.config_stand_in() or self.config_file, self.path)
+    def read_config(self, file: Path | None = None) -> Config:
+        """Reads the run's config, or the copy in `file`. If `config.yaml` is lost, it reads the newest checkpoint's."""
+        return read_config_file(file or self.config_stand_in() or self.config_file, self.path, self.events_file)
 
     def config_stand_in(self) -> Path | None:
-        """What is read in place of a lost `config.yaml`."""
+        """Returns the copy to read in place of a lost `config.yaml`, or None if none is needed or left."""
         copies = [self.checkpoints / f"step-{step}" / CONFIG for step in reversed(self.saved_steps())]
         if not find_config_damage(self.config_file, copies[0] if copies else None):
             return None
@@ -156,13 +157,13 @@ class RunFolder:
     def lock(self) -> IO[bytes]:
         """Claims the folder until the returned file is closed, or its process dies."""
         file = self.lock_file.open("ab")
-        for _ in range(10):  # `is_locked` holds it for an instant
+        for _ in range(10):  # `is_locked` takes the lock for an instant
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 time.sleep(0.02)
             except OSError:
-                return file  # a file system without locks: better unguarded than unusable
+                return file  # the file system has no locks, and an unguarded run is better than none
             else:
                 return file
         file.close()
@@ -195,11 +196,11 @@ class FollowedFolder(RunFolder):
         if self._is_at(self._first_path) or self.is_gone:
             return self._first_path
         renamed = self.handle.resolve()
-        return renamed if self._is_at(renamed) else self.handle  # NFS knows the new name only where it was given
+        return renamed if self._is_at(renamed) else self.handle  # NFS may not know the new name on this node
 
     @property
     def handle(self) -> Path:
-        """A way into the folder that no renaming breaks, for a write that takes long."""
+        """Returns a path into the folder that still works if the folder is renamed during a long write."""
         link = Path(f"/proc/self/fd/{self._descriptor}")
         return link if link.is_symlink() else self._first_path
 
@@ -227,7 +228,7 @@ def stored_config_yaml(config: Config) -> str:
 
 
 def default_dir(name: str) -> Path:
-    """A folder under `outputs/` that says when and what."""
+    """Returns a path under `outputs/` that is made of the time and the run's name."""
     label = re.sub(r"[^\w.-]+", "-", name)[:48].strip("-.")
     return OUTPUTS.absolute() / f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{label}"
 
@@ -243,37 +244,3 @@ def create_new(wanted: Path) -> Path:
             path = wanted.with_name(f"{wanted.name}_{next(numbers)}")
         else:
             return path
-
-
-def read_config_file(file: Path, run_dir: Path) -> Config:
-    try:
-        if damage := find_config_damage(file):
-            raise Refusal(f"{damage}. Restore it from a backup, or start the run in another run.dir.")
-        migrate.require_known_version(version := migrate.config_version(content := file.read_bytes()), run_dir)
-        flat = migrate.upgrade_config(keys.flatten(_tree(content)), version, records(RunFolder(run_dir).events_file))
-        return from_flat(flat | {"run.dir": str(run_dir)})
-    except (OSError, Refusal) as error:
-        raise Refusal(f"Cannot read {file}: {error}") from None
-
-
-def find_config_damage(file: Path, copy: Path | None = None) -> str | None:
-    """A file that is cut short is mostly valid YAML, and the keys that it lost would take their defaults."""
-    try:
-        content = file.read_bytes()
-        tree = _tree(content)
-    except OSError as error:
-        return f"it is {'missing' if isinstance(error, FileNotFoundError) else 'unreadable'}"
-    except (yaml.YAMLError, RecursionError):
-        return "it is not YAML"
-    if not isinstance(tree, dict) or not tree:
-        return "it holds no settings"
-    is_cut = next(iter(tree)) == _FIRST_KEY and not tree.get(_LAST_SECTION)
-    with contextlib.suppress(OSError):
-        is_cut |= bool(copy and not content.endswith(b"\n") and copy.read_bytes().startswith(content))
-    return "it is cut short" if is_cut else None
-
-
-@functools.lru_cache(maxsize=4)
-def _tree(content: bytes) -> Any:
-    """As plain YAML: OmegaConf would take a literal `${x}` for a reference."""
-    return yaml.load(content, FAST_YAML)

@@ -1,4 +1,4 @@
-"""`metrics.jsonl`: a line for each step, summed up in one pass that holds a few numbers for each."""
+"""Reads `metrics.jsonl`, which has a line for each step, and sums it up in one pass with little memory."""
 
 import statistics
 from array import array
@@ -10,7 +10,7 @@ from primus.io.files import Record, records, records_from_end
 from primus.runs.folder import RunFolder
 
 WARMUP_STEPS = 3
-"""Steps after each start that are left out of the speed: they compile, tune and fill caches."""
+"""The number of steps after each start that the speed leaves out. They compile, tune and fill caches."""
 CURVE_POINTS = 1000
 _TRAINED_SPEED = "trained_tokens_per_second_per_device"
 _OF_THE_LAST_STEP = ("tokens", "reward_margin", "reward_accuracy", "expert_load_max", "experts_idle")
@@ -27,22 +27,26 @@ def steps_from_end(folder: RunFolder) -> Iterator[Record]:
 
 
 def far_above(loss: float) -> float:
-    """What a run that was at that loss reaches only by diverging."""
+    """Returns a loss that a run which once had `loss` reaches only by diverging."""
     return loss + abs(loss) + 1
 
 
 def source_metrics(sources: dict[str, dict[str, float]]) -> dict[str, float]:
-    """As `source_tokens/NAME` and `source_epochs/NAME`, which dashboards group by what is before the slash."""
-    return {f"source_{figure}/{name}": value for name, own in sources.items() for figure, value in own.items()}
+    """Returns each source's figures as `source_tokens/NAME` and `source_epochs/NAME`.
+
+    Dashboards group metrics by what stands before the slash.
+    """
+    return {f"source_{figure}/{name}": value for name, figures in sources.items() for figure, value in figures.items()}
 
 
 def sources_in(line: Record) -> dict[str, dict[str, float]]:
+    """Returns each source's figures from a line of metrics. It is the reverse of `source_metrics`."""
     names = [key.partition("/")[2] for key in line if key.startswith("source_tokens/")]
     return {name: {figure: line[f"source_{figure}/{name}"] for figure in ("tokens", "epochs")} for name in names}
 
 
 class Curve:
-    """Evenly spaced lines of a run of any length, from its first: no more than a chart can show."""
+    """Evenly spaced lines of a run of any length, starting with its first. It keeps no more than a chart can show."""
 
     def __init__(self) -> None:
         self.lines: list[Record] = []
@@ -58,17 +62,24 @@ class Curve:
 
 @dataclass
 class Start:
-    """The steps since the run last started. On another layout, the earlier ones say nothing of its speed."""
+    """The timings of the steps since the run last started.
+
+    Earlier steps may have had another layout, and so say nothing of the run's speed now.
+    """
 
     attempt: str | None
     speed_key: str
     steps: int = 0
     peak_memory_gib: float = 0.0
     waiting_shares: list[float] = field(default_factory=list)
-    """Of each traced step, the part spent on communication. A trace slows its step, so those are not timed."""
+    """The fraction of each traced step that was spent on communication.
+
+    A trace slows its step, so traced steps are left out of `timings`.
+    """
     traced_early: list[int] = field(default_factory=list)
+    """The numbers of the warm-up steps that were traced."""
     timings: "array[float]" = field(default_factory=lambda: array("d"))
-    """Six numbers for each step that was not traced, as `timed` names them."""
+    """Six numbers for each step that was not traced, in the order that `timed` lists."""
 
     def add(self, line: Record) -> None:
         self.steps += 1
@@ -87,23 +98,27 @@ class Start:
         )
 
     def timed(self, name: str) -> "array[float]":
+        """Returns one of the six figures for each timed step after the warm-up."""
         names = ("speed", "trained_speed", "flops", "step", "data", "checkpoint")
         warmup = min(WARMUP_STEPS, self.steps // 2) or 1
         skipped = warmup - sum(number <= warmup for number in self.traced_early)
         return self.timings[skipped * len(names) + names.index(name) :: len(names)]
 
     def split(self) -> dict[str, float | None]:
-        """Rank 0's mean seconds in a step. With no trace, communication is unknown and counts as compute."""
+        """Returns the mean seconds that rank 0 spent on each part of a step.
+
+        Without a trace, communication is unknown and counts as compute.
+        """
         step, data, checkpoint = (statistics.fmean(self.timed(name)) for name in ("step", "data", "checkpoint"))
         waiting = (step - data) * statistics.median(self.waiting_shares) if self.waiting_shares else None
         compute = step - data - (waiting or 0)
         return {"data": data, "compute": compute, "communication": waiting, "checkpoint": checkpoint}
 
     def figures(self, flops_per_token: int | None, peak_tflops: float | None) -> dict[str, Any]:
-        """Fields of `result.json`."""
+        """Returns the speed and memory fields of `result.json`."""
         if not (speeds := self.timed("speed")):
             return {"peak_memory_gib": self.peak_memory_gib, "step_split": None}
-        # A video step's cost depends on its bucket, and that of chats on their lengths.
+        # A video step's cost depends on its bucket, and a chat step's on its conversations' lengths.
         costs = zip(speeds, self.timed("flops"), strict=True)
         tflops = statistics.median(speed * (flops or flops_per_token or 0) for speed, flops in costs) / 1e12 or None
         low, median, high = statistics.quantiles(speeds, method="inclusive") if len(speeds) > 1 else speeds * 3
@@ -121,7 +136,7 @@ class Start:
 
 
 class History:
-    """What results and charts need of a run's steps."""
+    """The summary of a run's steps that its result and its charts need."""
 
     def __init__(self, lines: Iterable[Record]) -> None:
         self.losses, self.evaluations = Curve(), Curve()
@@ -140,7 +155,7 @@ class History:
             self.last = line
 
     def figures(self, flops_per_token: int | None, peak_tflops: float | None) -> dict[str, Any]:
-        """Fields of `result.json`."""
+        """Returns the fields of `result.json` that come from the run's steps."""
         if self.latest is None:
             return {"steps_done": 0}
         first = self.losses.lines[0]

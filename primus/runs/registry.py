@@ -1,4 +1,4 @@
-"""Where this user's runs are, so that pruning a cache can spare what they use."""
+"""Remembers where this user's runs are, so that pruning a cache can spare what they use."""
 
 import contextlib
 import hashlib
@@ -11,14 +11,14 @@ from primus.runs.folder import RunFolder
 
 
 def register(folder: RunFolder) -> None:
-    """A cache that cannot be written cannot be pruned either."""
+    """Links the run from the user's cache. It ignores a read-only cache, which cannot be pruned either."""
     with contextlib.suppress(OSError):
         (links := user_cache() / "runs").mkdir(parents=True, exist_ok=True)
         (links / hashlib.sha256(bytes(folder.path)).hexdigest()[:32]).symlink_to(folder.path)
 
 
 def known_runs(places: Sequence[Path]) -> list[RunFolder]:
-    """Those that were started with this cache and are still where they were, and those under the places."""
+    """Returns the registered runs that are still where they started, and all runs under `places`."""
     registered = (RunFolder(link.readlink()) for link in user_cache().glob("runs/*") if link.is_symlink())
     found = [*filter(RunFolder.holds_run, registered), *(run for place in places for run in _runs_under(place))]
     return list({run.path.resolve(): run for run in found}.values())

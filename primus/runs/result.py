@@ -1,4 +1,4 @@
-"""`result.json`: a run's status, and its figures as far as it has come."""
+"""Reads and writes `result.json`, which holds a run's status and its figures so far."""
 
 import time
 from collections.abc import Iterable
@@ -17,13 +17,15 @@ from primus.runs.steps import best_score, diverged_after
 
 REBUILT = "result.json was missing or damaged, and is rebuilt from the run's other files"
 ORIGIN_FIELDS = ("run_id", "parameters", "flops_per_token", "started_at")
-"""Kept in the run's origin file too, since nothing else in the folder tells them."""
+"""The fields that the run's origin file repeats, since a lost result could not be rebuilt with them otherwise."""
 
 Status = Literal["submitted", "running", "completed", "stopped", "failed", "skipped", "unreadable"]
 
 
 @dataclass(frozen=True)
 class Result:
+    """The content of `result.json`."""
+
     format_version: int = migrate.FORMAT_VERSION
     status: Status = "submitted"
     reason: str | None = None
@@ -89,12 +91,12 @@ class Result:
 
     @property
     def went_wrong(self) -> bool:
-        """Whether the command that ran it exits with 1."""
+        """Returns whether the command that ran the run exits with 1."""
         return self.status in ("failed", "stopped") or self.diverged
 
     @property
     def speed(self) -> float | None:
-        """Per second and device, in the run's own unit."""
+        """Returns the tokens or samples per second and device."""
         return self.tokens_per_second_per_device or self.samples_per_second_per_device
 
     @property
@@ -103,6 +105,7 @@ class Result:
 
     @property
     def marked_status(self) -> str:
+        """Returns the status, followed by any caveat in brackets."""
         if self.measurement:
             return f"{self.status} (mirrored)"
         if self.diverged:
@@ -111,7 +114,7 @@ class Result:
 
 
 def read_result(folder: RunFolder) -> Result:
-    """One that is missing or damaged is rebuilt, though not written."""
+    """Reads the run's result. If the file is missing or damaged, the result is rebuilt in memory."""
     document = _stored(folder)
     if document is None:
         if not folder.holds_run():
@@ -124,7 +127,10 @@ def read_result(folder: RunFolder) -> Result:
 
 
 def mend_result(folder: RunFolder) -> Result:
-    """Writes the rebuilt result in place of a lost one. Not for a live run, whose ranks write there."""
+    """Reads the run's result, and writes the rebuilt one if the file was lost.
+
+    Do not call it on a live run, whose ranks write that file.
+    """
     return read_result(folder) if _stored(folder) else _write_figures(folder, read_result(folder))
 
 
@@ -138,6 +144,7 @@ def update_result(folder: RunFolder, **changes: Any) -> Result:
 
 
 def conclude(folder: RunFolder, status: Status, reason: str | None = None) -> Result:
+    """Writes the run's final status, with the figures of its steps and checkpoints."""
     ended = replace(read_result(folder), status=status, reason=reason, ended_at=time.time())
     return _write_figures(folder, ended)
 
@@ -149,7 +156,10 @@ def with_figures(result: Result, config: Config | None, metrics: Iterable[Record
 
 
 def readable_config(folder: RunFolder) -> Config | None:
-    """For describing a run, which a config that was spoilt later must not prevent."""
+    """Returns the run's config, or its newest checkpoint's, or None if neither can be read.
+
+    It is for describing a run, which a damaged config must not prevent.
+    """
     for read in (RunFolder.read_config, trained_config):
         try:
             return read(folder)
@@ -165,7 +175,7 @@ def _write_figures(folder: RunFolder, result: Result) -> Result:
     best = best_score(folder) if result.eval_loss is not None else None
     result = replace(result, best_step=best.step if best else None, best_eval_loss=best.eval_loss if best else None)
     has_diverged, healthy_step = diverged_after(folder, saved[-1]) if saved else (False, None)
-    if result.status == "completed":  # a result that was rebuilt has no verdict of its ranks
+    if result.status == "completed":  # a rebuilt result lacks the ranks' finding that the run diverged
         result = replace(result, diverged=result.diverged or has_diverged)
     is_behind = healthy_step not in saved[-1:] and (has_diverged or result.status != "stopped")
     return write_result(folder, replace(result, healthy_step=healthy_step if is_behind else None))

@@ -15,10 +15,10 @@ from primus.runs.checkpoints import MANIFEST, SMALL_FILES, checkpoint_dir, draft
 from primus.runs.folder import RunFolder
 from primus.runs.result import read_result
 
-_OURS = re.compile("|".join([r"\..*|.*\.distcp", *map(re.escape, SMALL_FILES)]))
+_WRITTEN_BY_PRIMUS = re.compile("|".join([r"\..*|.*\.distcp", *map(re.escape, SMALL_FILES)]))
 _HELD = "held-"
 _UNSEEN_SECONDS = 7 * 24 * 3600
-"""How long a step is held for a run that cannot be seen, as from inside a container."""
+"""How long a step is held for a run whose folder cannot be seen, for example from inside a container."""
 
 
 def prune(folder: RunFolder, step: int, keep: int, spared: Collection[int] = ()) -> None:
@@ -31,11 +31,12 @@ def prune(folder: RunFolder, step: int, keep: int, spared: Collection[int] = ())
 
 
 def hold_mark(source: RunFolder, step: int, holder: Path) -> Path:
-    """Returns the file that keeps the step for the run in the holder's folder, for as long as that run needs it."""
+    """Returns the path of the file that keeps a step of `source` while the run in `holder` needs it."""
     return source.checkpoints / f"{_HELD}{step}" / hashlib.sha256(os.fsencode(holder)).hexdigest()[:16]
 
 
 def hold(source: RunFolder, step: int, holder: Path) -> None:
+    """Keeps `source` from pruning the step while the run in `holder` needs it."""
     mark = hold_mark(source, step, holder)
     if not mark.parent.exists():  # this machine may see runs that the source's ranks cannot
         release_holds(source)
@@ -59,7 +60,10 @@ def release_holds(source: RunFolder) -> set[int]:
 
 
 def _is_needed(mark: Path) -> bool:
-    """A run needs its starting weights until it has a checkpoint of its own, or will not start again."""
+    """Returns whether the run that made a mark still needs the step.
+
+    A run needs its starting weights until it has saved a checkpoint, or will not start again.
+    """
     holder = RunFolder(Path(os.fsdecode(mark.read_bytes())))
     with contextlib.suppress(Refusal):
         if holder.path.is_absolute() and holder.holds_run():
@@ -71,7 +75,7 @@ def _is_needed(mark: Path) -> bool:
 
 def _remove(folder: RunFolder, step: int) -> None:
     checkpoint = checkpoint_dir(folder, step)
-    if checkpoint.is_symlink():  # what it leads to is the user's archive
+    if checkpoint.is_symlink():  # its target is the user's archive, so only the link is removed
         checkpoint.unlink()
         return
     if not os.access(checkpoint, os.W_OK):
@@ -84,10 +88,10 @@ def _remove(folder: RunFolder, step: int) -> None:
         except OSError:
             pass  # it has no manifest, or the file system has no locks
         if keep_mark(folder, step).exists() or (folder.checkpoints / f"{_HELD}{step}").exists():
-            return  # a launch has marked it since the others were looked at, and has then let go of its lease
-        for theirs in [each for each in checkpoint.iterdir() if not _OURS.fullmatch(each.name)]:
+            return  # a launch marked the step after `prune` looked, and has released its lease since
+        for foreign in [each for each in checkpoint.iterdir() if not _WRITTEN_BY_PRIMUS.fullmatch(each.name)]:
             (kept := folder.checkpoints / f"files-from-step-{step}").mkdir(exist_ok=True)
-            theirs.rename(kept / theirs.name)
-        # Hidden first, so that a kill half-way leaves nothing that looks whole.
+            foreign.rename(kept / foreign.name)
+        # The folder is hidden first, so that a kill half-way leaves nothing that looks like a checkpoint.
         hidden = checkpoint.rename(draft_dir(folder, step))
     shutil.rmtree(hidden)

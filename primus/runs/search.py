@@ -1,4 +1,4 @@
-"""`search.json`: what makes a sweep's folder a search's. It holds all that a resume needs."""
+"""Reads and writes `search.json`, which makes a sweep's folder a search's and holds all that a resume needs."""
 
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -14,30 +14,32 @@ from primus.runs.folder import RunFolder
 from primus.runs.result import readable_config
 
 PRUNED = "pruned"
-"""Also the cause in the trial's request to stop."""
+"""The outcome of a pruned trial, and the cause in the request that stops it."""
 Outcome = Literal["completed", "diverged", "pruned", "failed", "stopped"]
 
 
 @dataclass(frozen=True)
 class Command:
+    """The command that started a search, with all that its trials are composed from."""
+
     arguments: list[str]
     config_dirs: list[str]
     config_name: str | None
     cwd: str
     resolved: dict[str, str]
-    """The variables and times that its `${...}` have read."""
+    """The values of the variables and times that its `${...}` have read."""
     files: HeldFiles = field(default_factory=HeldFiles)
 
 
 @dataclass
 class Draw:
-    """A point of the space. A trial's number is its place in the list, and the name of its folder."""
+    """A point that was drawn from the search space. A trial's place in the list is its number and its folder's name."""
 
     overrides: list[str]
     params: dict[str, int | float]
-    """As Optuna has them."""
+    """The point in Optuna's form."""
     outcome: Outcome | None = None
-    """None while the trial is under way, or was interrupted."""
+    """How the trial ended. It is None while the trial runs, and if the trial was interrupted."""
     value: float | None = None
     reason: str | None = None
 
@@ -54,11 +56,11 @@ class SearchRecord:
     command: Command
     metric: str
     space: list[str]
-    """What a later command must share with the first."""
+    """The fixed and the varied overrides, which a later command in this folder must repeat."""
     trials: list[Draw] = field(default_factory=list)
     refused: list[Draw] = field(default_factory=list)
     is_spent: bool = False
-    """Whether no further point was found that can run."""
+    """True if no further point that can run was found."""
     best: Best | None = None
     format_version: int = migrate.FORMAT_VERSION
 

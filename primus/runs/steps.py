@@ -22,7 +22,7 @@ from primus.runs.metrics import steps_of
 
 Wanted = int | Literal["best"] | None
 EVAL_SET = "eval_set"
-"""The key in a line of metrics that tells one held-out set from another, since their losses do not compare."""
+"""The key in a line of metrics that names the held-out set. Losses on different sets do not compare."""
 _STEPS_SHOWN = 12
 
 
@@ -55,7 +55,10 @@ def best_score(run: RunFolder) -> Score | None:
 
 
 def step_meant(run: RunFolder, wanted: Wanted, option: str) -> int:
-    """Returns a step that is saved. `option` is how the user names one, such as `checkpoint.init_step=`."""
+    """Returns the saved step that `wanted` stands for, or refuses.
+
+    `option` is how the user names a step, such as `checkpoint.init_step=`.
+    """
     name = short_path(run.path)
     if not (steps := run.saved_steps()):
         raise Refusal(f"{name} has no checkpoint. Train it with checkpoint.every set.")
@@ -80,7 +83,7 @@ def leased_step(run: RunFolder, wanted: Wanted, option: str) -> tuple[int, Lease
     while True:
         checkpoint = checkpoint_dir(run, step := step_meant(run, wanted, option))
         taken = lease(checkpoint)
-        if step in run.saved_steps():  # or the run has just removed it for a newer one
+        if step in run.saved_steps():  # otherwise the run has just pruned it for a newer step
             break
     sizes = {checkpoint / name: each["bytes"] for name, each in (listed_files(checkpoint) or {}).items()}
     if not is_intact(checkpoint, POSITION) or any(not at.is_file() or at.stat().st_size != sizes[at] for at in sizes):
@@ -91,7 +94,7 @@ def leased_step(run: RunFolder, wanted: Wanted, option: str) -> tuple[int, Lease
 
 
 def diverged_after(run: RunFolder, step: int) -> tuple[bool, int | None]:
-    """Returns whether the run had diverged by that checkpoint, and its last healthy one if that is known and kept."""
+    """Returns whether the run had diverged by that checkpoint, and its last healthy step if that is still saved."""
     health = read_position(checkpoint_dir(run, step)).get(HEALTH, {})
     healthy = health.get("healthy_step")
     return health.get("peak") is not None, healthy if healthy in run.saved_steps() else None

@@ -1,4 +1,4 @@
-"""A sweep's folder: `sweep.json` says which overrides each numbered run has."""
+"""Reads and writes a sweep's folder, whose `sweep.json` lists the overrides of each numbered run."""
 
 import itertools
 import os
@@ -12,7 +12,7 @@ from primus.runs import migrate
 from primus.runs.folder import RunFolder
 
 REMOVED = "(removed)"
-"""Holds the number of a run that is gone, and matches no point."""
+"""The placeholder for the overrides of a run that is gone. It keeps the run's number, and matches no point."""
 
 
 def points_file(path: Path) -> Path:
@@ -55,7 +55,7 @@ def write_points(path: Path, points: Sequence[Sequence[str]]) -> None:
 
 
 def number_points(earlier: Sequence[list[str]], wanted: Sequence[Sequence[str]]) -> tuple[list[list[str]], list[int]]:
-    """All the sweep's points, with the new ones at the end; and the number of each that is wanted."""
+    """Returns all the sweep's points with the new ones at the end, and the number of each wanted point."""
     points = list(earlier)
     free: dict[frozenset[str], list[int]] = {}  # points may differ in nothing but how they are started
     for number, point in enumerate(points):
@@ -72,7 +72,7 @@ def number_points(earlier: Sequence[list[str]], wanted: Sequence[Sequence[str]])
 
 
 def runs_in(path: Path, levels: int = 3) -> list[RunFolder]:
-    """A run itself, a sweep's runs in order, or the runs and sweeps up to so many levels down any other folder."""
+    """Returns the run at `path`, or a sweep's runs in order, or all runs up to `levels` folders below it."""
     if (folder := RunFolder(path)).holds_run():
         return [folder]
     if is_sweep(path):
@@ -87,6 +87,6 @@ def _numbered_runs(path: Path) -> list[RunFolder]:
 
 
 def is_incidental(override: str) -> bool:
-    """Returns whether it only says how a point is started or shown, which does not make it another point."""
+    """Returns whether an override only says how a point is started or shown, and so does not make a new point."""
     key = override.partition("=")[0].lstrip("+~")
     return is_key(key) and not effect_of(key)

@@ -1,4 +1,4 @@
-"""Names weights that a run relies on and does not hold: the frozen ones below a LoRA, or DPO's reference."""
+"""Identifies weights that a run relies on but does not hold: the frozen ones below a LoRA, or DPO's reference."""
 
 import contextlib
 import hashlib
@@ -23,22 +23,27 @@ LORA_BASE, REFERENCE = "The LoRA's base", "DPO's reference"
 
 @dataclass(frozen=True)
 class Base:
+    """The name of some weights, with hashes that show whether they have changed."""
+
     source: str
     """A Hugging Face name or folder, or a run's folder."""
     revision: str | None
     step: int | None
-    """Of a run."""
+    """The step, if `source` is a run."""
     fingerprint: str
-    """A hash of a checkpoint's checksums. For a model, format version 2 has a hash of samples here, and no digests."""
+    """A hash of a checkpoint's checksums.
+
+    For a model it is empty, or holds `migrate.sampled_fingerprint` if there are no digests.
+    """
     digests: dict[str, Digest] = field(default_factory=dict, hash=False)
     """The digest of each of a model's files, by its name."""
 
     @classmethod
     def of(cls, config: Config, source: str, revision: str | None = None, step: int | None = None) -> "Base":
-        """Reads all of a model's weights, so one rank should do it for the others."""
+        """Hashes the weights at `source`. It reads all of a model's files, so one rank should do it for the others."""
         place = cls(source, revision, step, "")._place(config)
         if step:
-            return cls(source, revision, step, _of_manifest(place))
+            return cls(source, revision, step, _manifest_hash(place))
         return cls(source, revision, step, "", {name: digest_of(file) for name, file in _tensor_files(place).items()})
 
     @classmethod
@@ -56,7 +61,10 @@ class Base:
         return json.dumps(asdict(self), indent=2).encode()
 
     def folder(self, config: Config, role: str = LORA_BASE) -> Path:
-        """Returns the model's folder, downloaded if need be, or the checkpoint's. Other weights there are refused."""
+        """Returns the folder of the model or the checkpoint, after any download.
+
+        It refuses weights that have changed.
+        """
         place = self._place(config)
         if not place.is_dir():
             raise Refusal(f"{role}, {self}, is gone. Put it back, or a link to where it is now.")
@@ -66,7 +74,7 @@ class Base:
 
     def _is_in(self, place: Path) -> bool:
         if self.step:
-            return _of_manifest(place) == self.fingerprint
+            return _manifest_hash(place) == self.fingerprint
         if not self.digests:
             return migrate.sampled_fingerprint(place) == self.fingerprint
         files = _tensor_files(place)
@@ -83,19 +91,19 @@ class Base:
 
 
 def base_of(checkpoint: Path) -> Base | None:
-    """None for one that holds all its weights."""
+    """Returns the frozen base of a LoRA's checkpoint, or None if the checkpoint holds all its weights."""
     return Base.read(checkpoint / FROZEN) if is_intact(checkpoint, FROZEN) else None
 
 
 def base_of_run(folder: str | None) -> Base | None:
-    """That of its newest checkpoint that names one."""
+    """Returns the frozen base of the run's newest checkpoint that names one, or None."""
     run = RunFolder(Path(folder or ""))
     steps = run.saved_steps() if folder and run.holds_run() else []
     return next(filter(None, (base_of(checkpoint_dir(run, step)) for step in reversed(steps))), None)
 
 
 def require_base(config: Config, base: Base | None, role: str = LORA_BASE) -> None:
-    """Checks a base that is on this machine. One that is still to be downloaded is checked when it has been."""
+    """Refuses a base on this machine that is gone or has changed. A base on the Hub is checked after its download."""
     if base and (base.step or base.files(config).cached()):
         base.folder(config, role)
 
@@ -113,7 +121,7 @@ def are_copies(config: Config, first: str, second: str) -> bool:
 
 
 def sources_below(config: Config) -> list[str]:
-    """What the run's own checkpoints or its starting weights lead on to, for a container to see."""
+    """Returns the bases that the run's checkpoints and starting weights refer to, which a container must see."""
     sources = [base.source for base in map(base_of_run, (config.run.dir, config.checkpoint.init_from)) if base]
     for source in [*sources, config.checkpoint.init_from or ""]:
         with contextlib.suppress(Refusal):
@@ -123,7 +131,7 @@ def sources_below(config: Config) -> list[str]:
 
 
 def _tensor_files(folder: Path) -> dict[str, Path]:
-    """Returns the files that decide a model's weights by their names, with those below an adapter."""
+    """Returns the files that hold a model's weights, by name. For an adapter, its base's files are included."""
     if adapter := read_adapter(folder):
         below = {f"base/{name}": file for name, file in _tensor_files(adapter.base_folder()).items()}
         return {ADAPTER_WEIGHTS: folder / ADAPTER_WEIGHTS, ADAPTER_SETTINGS: folder / ADAPTER_SETTINGS} | below
@@ -132,6 +140,6 @@ def _tensor_files(folder: Path) -> dict[str, Path]:
     return {str(file.relative_to(folder)): file for file in sorted(files)}
 
 
-def _of_manifest(checkpoint: Path) -> str:
+def _manifest_hash(checkpoint: Path) -> str:
     files = (read_json(checkpoint / MANIFEST) or {}).get("files", {})
     return hashlib.sha256(json.dumps(files, sort_keys=True).encode()).hexdigest()

@@ -1,7 +1,7 @@
-"""What a run keeps of the model that it descends from, so that an export can replace that model once it is gone.
+"""Keeps enough of a run's base model that an export can replace that model, even once it is gone.
 
-Each checkpoint's `base/` has the model's small files and a list of its tensors. The tensors that the run does not
-load, such as a vision tower's, are kept once, in the run's `untrained/`.
+Each checkpoint's `base/` has the model's small files and a list of its tensors. The tensors that the run does not load,
+such as a vision tower's, are kept once, in the run's `untrained/`.
 """
 
 import contextlib
@@ -32,19 +32,24 @@ _RECORD = "tensors.json"
 
 @dataclass(frozen=True)
 class BaseCopy:
+    """The small files and the list of tensors of the model that a run descends from."""
+
     files: dict[str, bytes] = field(default_factory=dict)
     """The content of each config, processor, tokenizer, template and code file."""
     source: str | None = None
     """The name or folder of the published model. A run that descends from random weights has none."""
     revision: str | None = None
     tensors: dict[str, tuple[str, list[int]]] = field(default_factory=dict)
-    """The type and the shape of each tensor in its files. Empty if those were gone before any run listed them."""
+    """The type and the shape of each of the model's tensors. It is empty if the model was gone before a run read it."""
     untrained: dict[str, str] | None = None
-    """The SHA-256 of each tensor that the run does not load. None if the run did not note them."""
+    """The SHA-256 of each tensor that the run does not load. It is None if the run did not record them."""
 
     @classmethod
     def of_model(cls, config: Config, source: str, revision: str | None) -> "BaseCopy":
-        """Returns the copy of a named model, or of an adapter's. It is empty if that is not on this machine."""
+        """Returns the copy of a named model, or of an adapter's base.
+
+        It is empty if the model is not on this machine.
+        """
         with contextlib.suppress(Refusal, OSError):
             source, revision = underlying_model(source) or (source, revision)
             folder = weight_files(config, "checkpoint.init_from", source, revision).cached()
@@ -66,18 +71,18 @@ class BaseCopy:
 
     @property
     def is_complete(self) -> bool:
-        """Is False for a copy that was made while its model was out of reach."""
+        """Returns False for a copy that was made while its model was out of reach."""
         return bool(self.tensors) or not self.source
 
     def in_a_checkpoint(self) -> dict[str, bytes]:
-        """Returns each file's content by its path there."""
+        """Returns the content of the copy's files, by their paths in a checkpoint."""
         record = {name: value for name, value in vars(self).items() if name != "files"}
         files = {_RECORD: json.dumps(record).encode()} | self.files
         return {f"{BASE}/{name}": content for name, content in files.items()}
 
     @property
     def settings(self) -> dict[str, Settings]:
-        """The model's config and its generation config, by file name. One that is not JSON is left out."""
+        """Returns the model's config and generation config by file name, without any that is not valid JSON."""
         found = {}
         for name in self.files.keys() & {MODEL_SETTINGS, GENERATION_SETTINGS}:
             with contextlib.suppress(ValueError, TypeError):
@@ -86,7 +91,7 @@ class BaseCopy:
 
     @property
     def dtype(self) -> str:
-        """The type of most of its matrices."""
+        """Returns the type that most of the model's matrices have."""
         kinds = Counter(DTYPES[kind] for kind, shape in self.tensors.values() if kind in DTYPES and len(shape) > 1)
         return max(kinds, key=kinds.__getitem__, default="float32")
 
@@ -94,7 +99,7 @@ class BaseCopy:
         return weight_files(config, "the run's base", self.source or "", self.revision)
 
     def find_untrained(self, config: Config, runs: Iterable[Path]) -> Path:
-        """Returns a folder that has the untrained tensors as they were: one of those runs', or else the model's."""
+        """Returns a folder that has the untrained tensors unchanged: a copy in one of `runs`, or else the model's."""
         for folder in (run / UNTRAINED for run in runs):
             if self._is_in(folder):
                 return folder

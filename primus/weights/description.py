@@ -1,4 +1,4 @@
-"""The small files that travel inside a checkpoint, and those that an export makes of them: configs and tokenizer."""
+"""Prepares the configs and tokenizer files that a checkpoint carries, and writes them into an export."""
 
 import contextlib
 import json
@@ -26,13 +26,13 @@ from primus.weights.model_files import TEMPLATE_FILES, TOKENIZER_FILES, matches,
 from primus.weights.source import code_folder
 
 _MAX_ANCESTORS = 20
-"""Folders that were renamed can make a run its own ancestor."""
+"""A limit on the chain of runs that started from one another. Renamed folders can make that chain a circle."""
 
 
 def describe_weights(config: Config) -> dict[str, bytes]:
-    """Returns the content of the run's tokenizer files and of its template, by their paths in a checkpoint."""
+    """Returns the content of the run's tokenizer files and chat template, by their paths in a checkpoint."""
     data, files = config.data, dict[str, bytes]()
-    with contextlib.suppress(Refusal):  # mock data needs no tokenizer, and any other is refused by its loader
+    with contextlib.suppress(Refusal):  # mock data needs no tokenizer, and other data's loader refuses
         if data.tokenizer != BYTES and not needs_network(data.tokenizer, data.tokenizer_revision):
             files |= {f"{TOKENIZER}/{name}": content for name, content in tokenizer_copy(data).items()}
         if (source_of(config).packs or data.chat_template) and (template := pinned_template(config)):
@@ -41,9 +41,9 @@ def describe_weights(config: Config) -> dict[str, bytes]:
 
 
 def base_copy(config: Config, folder: RunFolder, depth: int = 0) -> BaseCopy:
-    """Returns what the run's checkpoints hold of its base, or else what can still be found of it, without a download.
+    """Returns the copy of the base model in the run's checkpoints, or else what can be found without a download.
 
-    The base of a run that started from another is that one's export.
+    If the run started from another run, its base is that run's export.
     """
     held = (stored := BaseCopy.of_run(config, folder)) or BaseCopy()
     if (stored and stored.is_complete) or not (source := config.checkpoint.init_from) or depth > _MAX_ANCESTORS:
@@ -55,10 +55,10 @@ def base_copy(config: Config, folder: RunFolder, depth: int = 0) -> BaseCopy:
         return found if is_usable else replace(held, source=source, revision=config.checkpoint.revision)
     with contextlib.suppress(Refusal), tempfile.TemporaryDirectory() as scratch:
         if earlier.saved_steps():
-            theirs = config_to_export(earlier, step := starting_step(config, earlier))
-            base = base_copy(theirs, earlier, depth + 1)
+            earlier_config = config_to_export(earlier, step := starting_step(config, earlier))
+            base = base_copy(earlier_config, earlier, depth + 1)
             if base.tensors or not held.files:
-                _write_files(theirs, checkpoint_dir(earlier, step), base, Path(scratch), None, warn=None)
+                _write_files(earlier_config, checkpoint_dir(earlier, step), base, Path(scratch), None, warn=None)
                 return replace(base, files=read_model_files(Path(scratch)))
             return replace(base, files=held.files)
     return replace(held, source=source)
@@ -88,13 +88,17 @@ def learnt_templates(config: Config) -> str:
 
 
 def trained_tokenizer(folder: RunFolder, step: int) -> str:
-    """The checkpoint's own copy, or else the name that it was trained with."""
+    """Returns the path of the checkpoint's copy of its tokenizer, or else the name that it was trained with."""
     copy = checkpoint_dir(folder, step) / TOKENIZER
     return str(copy) if copy.is_dir() else checkpoint_config(folder, step).data.tokenizer
 
 
 def config_to_export(folder: RunFolder, step: int) -> RunConfig:
-    """A video model's encoders are too large to travel, so the run's config may know better where they are now."""
+    """Returns the config of the step's checkpoint.
+
+    A video model's encoders are too large to copy into a checkpoint. If they have moved, their place is taken from the
+    run's latest config.
+    """
     config = resolved(checkpoint_config(folder, step))
     encoders = Path(config.model.video.encoders or "")
     if encoders.is_absolute() and not encoders.exists():
@@ -124,13 +128,16 @@ def write_settings(
 def _write_files(
     config: RunConfig, checkpoint: Path, base: BaseCopy, to: Path, dtype: str | None, warn: Callable[[str], None] | None
 ) -> None:
-    """A file of the base that training leaves as it is stays so byte for byte. Without `warn`, nothing is refused."""
+    """Writes an export's configs and tokenizer. A file of the base that training left alone keeps its bytes.
+
+    If `warn` is None, a tokenizer that cannot be loaded is left out and not refused.
+    """
     copy, text = checkpoint / TOKENIZER, checkpoint / TEMPLATE
     data = updated(config.data, {"tokenizer": str(copy), "tokenizer_revision": None}) if copy.is_dir() else config.data
     template, of_base = text.read_text("utf-8") if text.is_file() else None, _tokenizer_files(base.files)
     tokenizer = _tokenizer(config, data, warn, is_needed=not of_base)
-    is_the_bases = copy.is_dir() and _agree(_tokenizer_files(read_model_files(copy)), of_base)
-    files = exported_settings(config, base.settings, None if is_the_bases else tokenizer, dtype)
+    is_base_tokenizer = copy.is_dir() and _agree(_tokenizer_files(read_model_files(copy)), of_base)
+    files = exported_settings(config, base.settings, None if is_base_tokenizer else tokenizer, dtype)
     if not base.tensors:
         files[MODEL_SETTINGS] = without_absent_parts(config, files[MODEL_SETTINGS])
     if template and tokenizer:
@@ -143,13 +150,14 @@ def _write_files(
         # The tokenizer's own templates stay as they are, though the run has joined several of them into one.
         is_own = template == template_text(updated(data, {"chat_template": None}))
         save_tokenizer(data, to, None if is_own and str(template).startswith("{% if tools %}") else template)
-        if _agree(_tokenizer_files(read_model_files(to)), of_base):  # it may have more, for other programs
+        if _agree(_tokenizer_files(read_model_files(to)), of_base):  # the base may have more, for other programs
             _write(of_base, to)
 
 
 def _tokenizer(
     config: RunConfig, data: Data, warn: Callable[[str], None] | None, *, is_needed: bool
 ) -> Tokenizer | None:
+    """Loads the tokenizer to export, or returns None if the run trained without one."""
     is_known = source_of(config).knows_tokenizer(config.data)
     try:
         if not is_known:
@@ -164,11 +172,12 @@ def _tokenizer(
 
 
 def _tokenizer_files(files: dict[str, bytes]) -> dict[str, bytes]:
-    """Returns those that decide a text's ids."""
+    """Returns the files that decide the token ids of a text."""
     return {name: files[name] for name in files if matches(name, TOKENIZER_FILES) and not matches(name, TEMPLATE_FILES)}
 
 
 def _agree(some: dict[str, bytes], others: dict[str, bytes]) -> bool:
+    """Returns whether there are files in `some`, and `others` has each with the same content."""
     return bool(some) and some.items() <= others.items()
 
 

@@ -13,8 +13,9 @@ import yaml
 
 from primus.config.convert import updated
 from primus.reports import pairing
-from primus.reports.baseline import Tolerance, judge
+from primus.reports.baseline import judge
 from primus.reports.comparison import compare
+from primus.reports.findings import Tolerance
 from primus.runs.folder import RunFolder
 from primus.runs.result import read_result
 from tests.support.command import metrics, primus, result, sabotage, snapshot, succeed
@@ -210,7 +211,7 @@ def test_a_report_holds_a_run_against_the_nearest_published_figure(run):
     shape = yaml.safe_load(succeed("model=llama3_8b hw=mi325x precision=fp8 --cfg job").stdout)
     configure(run, model=shape["model"], hw=shape["hw"], precision=shape["precision"], gpus_per_node=8)
     rewrite(run, lambda _: {SPEED: 16224 * 0.75})
-    assert "16,224 tokens/s (measured -25%)" in succeed(["report", run]).stdout
+    assert "16,224 tokens/s (this run: 25% less)" in succeed(["report", run]).stdout
     assert "train.seq_len=8192 (here 32)" in (run / "report.html").read_text()
 
 

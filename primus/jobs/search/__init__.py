@@ -1,1 +1,1 @@
-"""A search is a sweep whose next point depends on how the earlier ones did."""
+"""Runs a search, which is a sweep whose next point depends on how the earlier ones did."""

@@ -1,4 +1,4 @@
-"""A search: a sweep whose next point depends on how the earlier ones did. Here it is composed and checked."""
+"""Composes a search from its command, and checks it against any search that its folder already holds."""
 
 import itertools
 import shlex
@@ -29,7 +29,7 @@ from primus.runs.sweep import is_incidental, is_sweep
 from primus.terminal import PROGRAM
 
 MAX_REFUSED = 200
-"""In a row. Then no point is taken to be left."""
+"""The number of refused points in a row after which the search takes it that no point is left."""
 _NOT_OF_ONE_RUN = ("search.", "run.dir", "format", "dry_run", "launcher.parallel")
 
 
@@ -39,7 +39,7 @@ class Search:
     catalog: Catalog
     space: Space
     config: Config
-    """Of one point, for the settings that all share."""
+    """The config of one point, for the settings that all points share."""
     examples: list[Params]
     """A point for each option that is searched over. Together they read every config file."""
 
@@ -53,10 +53,11 @@ class Search:
 
     @property
     def shared(self) -> list[str]:
+        """Returns the overrides that every trial has."""
         return [each for each in map(str, self.space.fixed) if not is_incidental(each)]
 
     def command_of(self, draw: Draw) -> str:
-        """What runs that point alone. It takes back the search and the folder that a file may give."""
+        """Returns the command that runs one point alone. It undoes any search and folder that a file sets."""
         flags = [word for folder in self.catalog.user_dirs for word in ("--config-dir", short_path(folder))]
         flags += ["--config-name", name] if (name := self.catalog.config_name) else []
         kept = [each for each in self.space.point(draw.params) if not each.key.startswith(_NOT_OF_ONE_RUN)]
@@ -67,7 +68,7 @@ class Search:
 
 
 def find_search(arguments: Sequence[str], catalog: Catalog) -> Search | None:
-    """None for a plain sweep."""
+    """Returns the search that the arguments describe, or None if they describe a plain sweep."""
     space = Space.of(with_sweeper_params(arguments, catalog), catalog)
     if not (config := requests_for([space.point(space.first)], catalog)[0].config).searches:
         return None
@@ -90,7 +91,7 @@ def root_of(search: Search) -> Path:
 
 
 def check_search(search: Search) -> Plan | None:
-    """Nothing is written. For a new search, it returns the plan of the first trial."""
+    """Checks the search, and writes nothing. Returns the plan of the first trial if the search is new."""
     record = record_for(search, root := root_of(search))
     if record.trials:
         return None
@@ -102,6 +103,7 @@ def check_search(search: Search) -> Plan | None:
 
 
 def record_for(search: Search, root: Path) -> SearchRecord:
+    """Returns the search's record in `root`, or a new one. It refuses a folder that holds a different search."""
     space = sorted([*search.shared, *map(str, search.space.dimensions)])
     record = SearchRecord(search.command, result_field(search.config), space)
     if not is_search(root):
@@ -124,7 +126,7 @@ def record_for(search: Search, root: Path) -> SearchRecord:
         was, now = (_settings(search, files) for files in (earlier.command.files, search.command.files))
     if was != now:
         sides = {"had": was - now, "has": now - was}
-        said = " and this one ".join(f"{verb} {', '.join(sorted(own))}" for verb, own in sides.items() if own)
+        said = " and this one ".join(f"{verb} {', '.join(sorted(only))}" for verb, only in sides.items() if only)
         whose = "it" if was - now else "this one"
         raise Refusal(
             f"{root} holds another search: {whose} {said}. "
@@ -136,7 +138,7 @@ def record_for(search: Search, root: Path) -> SearchRecord:
 
 
 def _settings(search: Search, files: HeldFiles) -> set[str]:
-    """Returns what those config files give the keys that a trial's figures depend on."""
+    """Returns the settings that decide a trial's figures, as those config files give them."""
     requests = requests_for(
         [search.space.point(each) for each in search.examples], replace(search.catalog, files=files)
     )
@@ -161,6 +163,7 @@ def _check_metric(config: Config) -> None:
 def next_runnable(
     search: Search, study: Study, folder: RunFolder, refused: list[Draw], pins: Pins
 ) -> tuple[Draw, Plan] | None:
+    """Draws points until one can be planned, and returns it with its plan. The others are added to `refused`."""
     for _ in range(MAX_REFUSED):
         if not (draw := study.ask()):
             break

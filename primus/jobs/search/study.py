@@ -1,4 +1,4 @@
-"""Optuna's side of a search: which point comes next, and which trial is hopeless. It lives in memory alone."""
+"""Asks Optuna which point comes next and which trial is hopeless. The study is kept only in memory."""
 
 import math
 import statistics
@@ -18,14 +18,14 @@ if TYPE_CHECKING:
     from optuna.distributions import BaseDistribution
 
 PARTS = 10
-"""A trial is judged after each tenth of its own steps, so that trials of different lengths compare."""
+"""The number of times that a trial is judged, evenly over its steps, so that trials of different lengths compare."""
 PARTS_OF_GRACE, COMPLETED_BEFORE_PRUNING = 3, 3
 _GUIDED_DRAWS, _MAX_DRAWS = 10, 5000
 _MINIMISED = ("final_loss", "eval_loss", "step_seconds")
 
 
 def result_field(config: Config) -> str:
-    """What `search.metric` is called in `result.json`."""
+    """Returns the name that `search.metric` has in `result.json`."""
     names = {"loss": "final_loss", "speed": f"{config.unit}_per_second_per_device"}
     return names.get(config.search.metric, config.search.metric)
 
@@ -36,12 +36,12 @@ def is_minimised(field: str) -> bool:
 
 class Study:
     def __init__(self, space: Space, config: Config, earlier_draws: int = 0) -> None:
-        """A resume is seeded anew, or it would draw the first points again."""
-        import optuna  # half a second, which no other command needs
+        """Seeds the samplers with the number of earlier draws too, or a resume would draw the first points again."""
+        import optuna  # the import takes half a second, and no other command needs it
 
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         seed, at_random = (config.search.seed + earlier_draws) % 2**32, min(10, max(3, config.search.trials // 3))
-        with warnings.catch_warnings(action="ignore"):  # some releases call the liar experimental
+        with warnings.catch_warnings(action="ignore"):  # some releases warn that constant_liar is experimental
             self._guided = optuna.samplers.TPESampler(seed=seed, n_startup_trials=at_random, constant_liar=True)
         self._random = optuna.samplers.RandomSampler(seed)
         self._study = optuna.create_study(
@@ -52,10 +52,13 @@ class Study:
         self._states = optuna.trial.TrialState
         self._drawn: set[tuple[str, ...]] = set()
         self._trials: dict[int, Trial] = {}
-        """By the `id` of each draw. Two stored draws have the same overrides if they differed in a dropped key."""
+        """The Optuna trial of each draw, by the draw's `id`. Stored draws that differed in a dropped key are equal."""
 
     def ask(self) -> Draw | None:
-        """A point that was not drawn before, or None if none is left. Among few values, TPE repeats its favourite."""
+        """Returns a point that was not drawn before, or None if none is left.
+
+        Among few values TPE repeats its favourite, so after some repeats the point is drawn at random.
+        """
         for attempt in range(_MAX_DRAWS if len(self._drawn) < self._space.size else 0):
             self._study.sampler = self._guided if attempt < _GUIDED_DRAWS else self._random
             trial = self._study.ask(self._distributions)
@@ -65,7 +68,7 @@ class Study:
         return None
 
     def recall(self, draw: Draw) -> None:
-        """One that an earlier command drew."""
+        """Adds a point that an earlier command drew."""
         self._study.enqueue_trial(draw.params)
         self._note(draw, self._study.ask(self._distributions))
 
@@ -81,7 +84,11 @@ class Study:
         return self._trials[id(draw)].should_prune()
 
     def tell(self, draw: Draw) -> None:
-        """One without a value counts as pruned, which steers later draws away from it. As failed, it would not."""
+        """Tells the study how a trial ended.
+
+        A trial without a value counts as pruned, which steers later draws away from it. A failed trial would not do
+        that.
+        """
         state = self._states.PRUNED if draw.value is None else self._states.COMPLETE
         self._study.tell(self._trials[id(draw)], draw.value, state)
 
@@ -98,7 +105,7 @@ def _distribution(dimension: Dimension) -> "BaseDistribution":
 
 
 class Progress:
-    """A trial's metric over each tenth of its steps, as they are written."""
+    """The median of a trial's metric over each tenth of its steps, read as they are written."""
 
     def __init__(self, folder: RunFolder, steps: int, field: str) -> None:
         self._tail, self._steps, self._name = Tail(folder.metrics_file), steps, field.removeprefix("final_")
@@ -107,9 +114,13 @@ class Progress:
         self._first_loss: float | None = None
         self._least_loss = math.inf
         self.has_diverged = False
-        """Whether, past its grace, a whole tenth stayed far above its first loss. That needs no other trial to tell."""
+        """True if, after the grace period, a whole tenth stayed far above the trial's first loss.
+
+        Telling that needs no other trial.
+        """
 
     def new_parts(self) -> Iterator[tuple[int, float]]:
+        """Yields the number and the median of each tenth that was completed since the last call."""
         for line in self._tail.read():
             if "loss" not in line or line["step"] <= self._step:  # taken again after a requeue or a rollback
                 continue

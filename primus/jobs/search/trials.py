@@ -1,4 +1,4 @@
-"""Starts a search's trials, stops the hopeless ones and judges the rest. Its folder is all the state there is."""
+"""Starts a search's trials, stops the hopeless ones and judges the rest. All its state is in its folder."""
 
 import contextlib
 import shlex
@@ -9,13 +9,13 @@ from pathlib import Path
 
 from primus.config.places import short_path
 from primus.errors import Refusal, RunFailure, counted
-from primus.jobs.claim import Undo
 from primus.jobs.holds import hold_starting_step
 from primus.jobs.pins import Pins
 from primus.jobs.run import Observer, run
 from primus.jobs.search.compose import Search, next_runnable, record_for, root_of, why_refused
 from primus.jobs.search.study import Progress, Study, is_minimised
 from primus.jobs.status import ASK_SECONDS, observe
+from primus.jobs.undo import Undo
 from primus.launchers import read_ticket, write_ticket
 from primus.plan.estimate import Plan
 from primus.plugins import launcher_of
@@ -31,11 +31,11 @@ from primus.runs.search import (
 from primus.runs.sweep import points_file, runs_in, write_point, write_points
 
 MAX_FALSE_STARTS = 10
-"""In a row. Then the cause is taken to be no point's own, but the data's or the cluster's."""
+"""The number of trials in a row that may fail to start. After that, the data or the cluster is taken to be at fault."""
 
 
 def run_search(search: Search, observer: Observer) -> tuple[Path, SearchRecord]:
-    """Until it has its trials, or is interrupted. Returns its folder, and its record."""
+    """Runs the search until it has all its trials or is interrupted. Returns its folder and its record."""
     root, undo = root_of(search), Undo()
     undo.note_new_folders(root if search.config.run.dir else root.parent)
     if not search.config.run.dir:
@@ -57,7 +57,10 @@ def run_search(search: Search, observer: Observer) -> tuple[Path, SearchRecord]:
 
 
 class _Driver:
-    """A trial is recorded before its folder is made, and judged from its folder, so a kill at any time loses none."""
+    """The loop of a search.
+
+    A trial is recorded before its folder is made, and judged from its folder, so a kill at any time loses no trial.
+    """
 
     def __init__(self, search: Search, root: RunFolder, observer: Observer) -> None:
         self._search, self._root, self._observer = search, root, observer
@@ -87,6 +90,7 @@ class _Driver:
 
     @property
     def _open(self) -> list[int]:
+        """Returns the numbers of the trials that have no outcome yet."""
         return [number for number, trial in enumerate(self.record.trials) if not trial.outcome]
 
     @property
@@ -111,7 +115,7 @@ class _Driver:
         return interrupted
 
     def _needs_no_start(self, folder: RunFolder) -> bool:
-        """Whether it is still queued or running, or has ended by itself."""
+        """Returns whether a trial is still queued or running, or has ended by itself."""
         if not folder.holds_run():
             return False
         if not read_ticket(folder) and (ticket := launcher_of(self._search.config).lost_ticket(folder)):
@@ -156,7 +160,7 @@ class _Driver:
             self._false_starts = []
 
     def _withdraw(self, number: int, refusal: Refusal) -> None:
-        """A trial that never began is none. It is not recorded as refused, since the cause may pass."""
+        """Takes back a trial that never began. Its point is not recorded as refused, since the cause may pass."""
         folder = self._folder(number)
         if folder.holds_run() or number != len(self.record.trials) - 1:
             raise refusal
@@ -172,7 +176,7 @@ class _Driver:
         self._observer.warn(f"No trial is spent on {' '.join(draw.overrides)}: {refusal}")
 
     def _launch(self, number: int, plan: Plan) -> None:
-        """One that runs here returns when it has ended."""
+        """Submits a trial to its queue, or runs it here and judges it when it has ended."""
         observer, trial = self._observer, self.record.trials[number]
         self._folder(number).logs.mkdir(parents=True, exist_ok=True)
         write_point(self._folder(number), [*self._search.shared, *trial.overrides])
@@ -196,7 +200,7 @@ class _Driver:
                 self._judge(number, seen.result)
 
     def _report(self, number: int) -> bool:
-        """Whether there is anything new to judge the trial by."""
+        """Reports a trial's progress to the study. Returns whether there is anything new to judge it by."""
         folder, trial = self._folder(number), self.record.trials[number]
         if number not in self._progress and folder.metrics_file.exists():
             with contextlib.suppress(Refusal):
@@ -212,7 +216,7 @@ class _Driver:
             self._folder(number).request_stop(StopRequest(PRUNED))
 
     def _judge(self, number: int, result: Result) -> None:
-        """Of a trial that has ended. One that was stopped with the whole search stays open."""
+        """Records the outcome of a trial that has ended. A trial that was stopped with the whole search stays open."""
         trial, request = self.record.trials[number], self._folder(number).stop_request()
         is_pruned = request is not None and request.cause == PRUNED
         self._is_interrupted |= request is not None and not is_pruned and request.cause != "cancelled"

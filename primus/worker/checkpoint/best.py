@@ -11,7 +11,7 @@ from primus.worker.rank import Rank
 
 
 class Best:
-    """Every rank makes each call, and all come to the same answers."""
+    """The lowest held-out loss so far. Every rank must make each call, and all get the same answers."""
 
     def __init__(self, rank: Rank, engine: Engine, held_out: Sequence[Any]) -> None:
         world = rank.world
@@ -23,11 +23,11 @@ class Best:
 
     @property
     def steps(self) -> set[int]:
-        """The best step on each set that the run has been evaluated on."""
+        """Returns the best step on each held-out set that the run has been evaluated on."""
         return {score.step for score in self._scores.values()}
 
     def is_beaten_by(self, step: int, eval_loss: float) -> bool:
-        """Returns whether that step is the best from now on."""
+        """Notes an evaluation, and returns whether its step is now the best."""
         best = self._scores.get(self.eval_set)
         if is_better := eval_loss < (best.eval_loss if best else float("inf")):
             self._scores[self.eval_set] = Score(eval_loss, step)
@@ -35,6 +35,6 @@ class Best:
 
 
 def _totals(rank: Rank, batches: Sequence[Any]) -> tuple[int, int]:
-    """Returns how much of the batches counts in the loss, and the sum of each sample's checksum."""
+    """Returns the number of tokens or samples that count in the loss, and the sum of the samples' checksums."""
     rows = (row for batch in batches for row in getattr(batch, "labels", ()))
     return sum(map(objective_of(rank.config).count, batches)), sum(zlib.crc32(row[row >= 0]) for row in rows)

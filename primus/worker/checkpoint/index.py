@@ -17,18 +17,21 @@ from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
 from primus.worker.world import World
 
 Block = tuple[tuple[int, ...], tuple[int, ...]]
-"""Of a tensor: its offsets and sizes."""
+"""The offsets and the sizes of one part of a tensor."""
 
 
 def load_tensors(
     state: Mapping[str, Tensor], checkpoint: Path, world: World, optional: Collection[str] = ()
 ) -> set[str]:
-    """In place. Returns the names that it found, which are all but perhaps some of those in `optional`."""
-    wishes = world.collect({name: _blocks(tensor) for name, tensor in state.items()})
-    whole = _Index(dcp.FileSystemReader(checkpoint).read_metadata()) if wishes else None
-    own = world.scatter([whole.excerpt(each) for each in wishes] if whole else [])
-    wanted = {name: each for name, each in state.items() if name in own.state_dict_metadata or name not in optional}
-    dcp.load(wanted, storage_reader=_Reader(checkpoint, own), no_dist=True)
+    """Loads the checkpoint into the tensors of `state`, and returns the names that it found.
+
+    Only the names in `optional` may be missing from the checkpoint.
+    """
+    needs = world.collect({name: _blocks(tensor) for name, tensor in state.items()})
+    whole = _Index(dcp.FileSystemReader(checkpoint).read_metadata()) if needs else None
+    excerpt = world.scatter([whole.excerpt(each) for each in needs] if whole else [])
+    wanted = {name: each for name, each in state.items() if name in excerpt.state_dict_metadata or name not in optional}
+    dcp.load(wanted, storage_reader=_Reader(checkpoint, excerpt), no_dist=True)
     world.barrier()
     return set(wanted)
 
@@ -40,6 +43,8 @@ def _blocks(tensor: Tensor) -> list[Block]:
 
 
 class _Reader(dcp.FileSystemReader):
+    """A reader that is given its index, and so does not read the checkpoint's `.metadata`."""
+
     def __init__(self, checkpoint: Path, index: Metadata) -> None:
         super().__init__(checkpoint)
         self._index = index
@@ -52,21 +57,22 @@ class _Index:
     def __init__(self, whole: Metadata) -> None:
         self._whole = whole
         self._tensors: dict[str, Any] = whole.state_dict_metadata
-        chunking = functools.cache(_Chunking)  # most tensors share one with many others
+        chunking = functools.cache(_Chunking)  # most tensors are cut into the same blocks as many others
         self._chunkings = {
             name: chunking(tuple((tuple(each.offsets), tuple(each.sizes)) for each in getattr(tensor, "chunks", ())))
             for name, tensor in self._tensors.items()
         }
 
-    def excerpt(self, wishes: Mapping[str, Sequence[Block]]) -> Metadata:
+    def excerpt(self, needs: Mapping[str, Sequence[Block]]) -> Metadata:
+        """Returns the part of the index that one rank needs for its blocks of each tensor."""
         chunks = {
             name: [self._tensors[name].chunks[at] for at in self._chunkings[name].covering(blocks)]
-            for name, blocks in wishes.items()
+            for name, blocks in needs.items()
             if name in self._tensors
         }
-        places = (MetadataIndex(name, chunk.offsets) for name, own in chunks.items() for chunk in own)
+        places = (MetadataIndex(name, chunk.offsets) for name, listed in chunks.items() for chunk in listed)
         return Metadata(
-            {name: replace(self._tensors[name], chunks=own) for name, own in chunks.items()},
+            {name: replace(self._tensors[name], chunks=listed) for name, listed in chunks.items()},
             storage_data={place: self._whole.storage_data[place] for place in places},
         )
 
@@ -80,11 +86,12 @@ class _Chunking:
         self._stops = self._starts + np.array([sizes for _, sizes in saved], ndmin=2)
 
     def covering(self, blocks: Sequence[Block]) -> list[int]:
+        """Returns the numbers of the saved blocks that overlap any of `blocks`."""
         for block in (each for each in blocks if each not in self._known):
             self._known[block] = self._overlapping(*block)
         return sorted({at for block in blocks for at in self._known[block]})
 
     def _overlapping(self, offsets: tuple[int, ...], sizes: tuple[int, ...]) -> list[int]:
-        if self._starts.shape[1] != len(offsets):  # loading it will name the two shapes
+        if self._starts.shape[1] != len(offsets):  # loading will fail, and name the two shapes
             return []
         return np.flatnonzero(((self._starts < np.add(offsets, sizes)) & (self._stops > offsets)).all(1)).tolist()

@@ -1,4 +1,4 @@
-"""Gives an engine the weights of `checkpoint.init_from`, or those that a LoRA's checkpoint names as its base."""
+"""Loads the weights of `checkpoint.init_from`, or the frozen weights that a LoRA's checkpoint names as its base."""
 
 import os
 import shutil
@@ -31,7 +31,7 @@ _CONVERTED = ".converted-weights"
 
 
 def start_from_weights(rank: Rank, engine: Engine, *, quietly: bool = False) -> Base | None:
-    """Returns where the frozen weights are, if the run trains a LoRA."""
+    """Loads the weights of `checkpoint.init_from`. Returns the frozen base if the run trains a LoRA."""
     config, source, base = rank.config, rank.config.checkpoint.init_from or "", None
     if step := starting_step(rank):
         with store.in_use(checkpoint := store.checkpoint_dir(earlier := RunFolder(Path(source)), step)):
@@ -62,11 +62,11 @@ def starting_step(rank: Rank) -> int | None:
 
 
 def with_digests(rank: Rank, base: Base) -> Base:
-    """Returns the base with all that shows a later change to it. Rank 0 reads its files for that."""
+    """Returns the base with the hashes that show a later change to it. Rank 0 reads its files for that."""
     if base.digests or (base.step and base.fingerprint):
         return base
-    own = Base.of(rank.config, base.source, base.revision, base.step) if rank.world.rank == 0 else base
-    return rank.world.gather(own)[0]
+    hashed = Base.of(rank.config, base.source, base.revision, base.step) if rank.world.rank == 0 else base
+    return rank.world.gather(hashed)[0]
 
 
 def _require_whole(checkpoint: Path, world: World) -> None:
@@ -87,7 +87,7 @@ def load_base(rank: Rank, engine: Engine, base: Base) -> None:
 
 
 def _load_from_run(rank: Rank, engine: Engine, earlier: RunFolder, step: int) -> None:
-    """All but any adapter."""
+    """Loads the weights of another run's step, except any adapter."""
     trained = resolved(store.checkpoint_config(earlier, step))
     if trained.backend.name == rank.config.backend.name:
         _load(rank, engine, store.checkpoint_dir(earlier, step), lambda name: not is_adapter(name))
@@ -109,13 +109,13 @@ def optional_biases(checkpoint: Path, names: Iterable[str]) -> set[str]:
 
 
 def _load_through_export(earlier: RunFolder, step: int, trained: RunConfig, rank: Rank, engine: Engine) -> None:
-    """From another backend's run, by way of the one format that every backend writes and reads."""
+    """Loads another backend's run by way of Hugging Face's format, which every backend writes and reads."""
     world, scratch, failure = rank.world, rank.folder.path / _CONVERTED, None
     if world.rank == 0:
         rank.say(f"Converting the weights of backend={trained.backend.name}.")
         shutil.rmtree(scratch, ignore_errors=True)
         scratch.mkdir()
-        # In a process of its own, since exporting sets its backend's library up for a CPU.
+        # The export gets a separate process, since it sets its backend's library up for a CPU.
         command = worker_command("export", str(earlier.path), str(step), str(scratch), '{"keep_routing_bias": true}')
         done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
         if done.returncode:
@@ -134,7 +134,7 @@ def _load_through_export(earlier: RunFolder, step: int, trained: RunConfig, rank
 
 
 def newest_whole(source: RunFolder, rank: Rank) -> tuple[int, list[int]]:
-    """Its step, or 0 if nothing was ever saved; and the damaged steps after it."""
+    """Returns the newest intact step, or 0 if nothing was ever saved, and the damaged steps after it."""
     world, damaged = rank.world, list[int]()
     for step in reversed(world.gather(source.saved_steps() if world.rank == 0 else [])[0]):
         path = store.checkpoint_dir(source, step)
@@ -151,9 +151,12 @@ def newest_whole(source: RunFolder, rank: Rank) -> tuple[int, list[int]]:
 
 
 def _find_damage(checkpoint: Path, world: World) -> str | None:
-    """Each rank reads a share of the files. If there is no manifest, each says so."""
-    shares: list[store.Checksums | None] = [None] * world.size
+    """Returns what is wrong with a checkpoint, or None. Each rank checks a part of its files.
+
+    If there is no manifest, every rank reports that.
+    """
+    parts: list[store.Checksums | None] = [None] * world.size
     if world.rank == 0 and (files := store.listed_files(checkpoint)):
         listed = list(files.items())
-        shares = [dict(listed[rank :: world.size]) for rank in range(world.size)]
-    return next(filter(None, world.gather(store.find_damage(checkpoint, world.scatter(shares)))), None)
+        parts = [dict(listed[rank :: world.size]) for rank in range(world.size)]
+    return next(filter(None, world.gather(store.find_damage(checkpoint, world.scatter(parts)))), None)
