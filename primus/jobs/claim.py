@@ -22,7 +22,6 @@ from primus.jobs.status import observe
 from primus.jobs.undo import Undo
 from primus.launchers import read_ticket
 from primus.plan.branch import is_new_branch
-from primus.plan.continuation import is_done as is_done
 from primus.plan.estimate import Plan, record
 from primus.plugins import family_of, find, package_files, task_of
 from primus.runs.checkpoints import TEMPLATE, checkpoint_dir

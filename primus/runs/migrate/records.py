@@ -86,7 +86,7 @@ def upgrade_result(stored: Record, read_config: Callable[[], Config | None]) -> 
 def _upgrade_plan(stored: Record) -> Record:
     """Replaces `published`, which named a published run only if its settings were the same, by `nearest_published`."""
     plan = {name: value for name, value in stored.items() if name != "published"}
-    same = {"differences": {}, "unstated": [], "note": None, "is_inferred": False}
+    same: Record = {"differences": {}, "unstated": [], "note": None, "is_inferred": False}
     published = {name: value for name, value in (stored.get("published") or {}).items() if name != "loss"}
     return {"nearest_published": published | same if published else None} | plan
 
