@@ -135,7 +135,7 @@ def entries_for(
         request = compose_over_site(weakest, stated, catalog, lambda: "cpu")
         config = _completed(request.config, name, context, is_one_of_many=len(recipes) > 1)
         in_force = tuple({each.key: each for each in overrides}.values())
-        entries.append(Entry(name, recipe, in_force, Request(config, request.given)))
+        entries.append(Entry(name, recipe, in_force, Request(config, request.given, notes=request.notes)))
     return entries
 
 
