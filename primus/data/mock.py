@@ -1,7 +1,8 @@
-"""Made-up tokens that need no file or network, and that a model can learn.
+"""`data=mock`: made-up samples that need no file or network, and that a model can learn.
 
-A sample counts upwards, and at random places jumps to a random token, mostly a low one. The skew is
-learnt within a few steps and the counting after that. The jumps cannot be, so the loss never nears 0.
+A sample of tokens counts upwards, and at random places jumps to a random token, mostly a low one. The skew is learnt
+within a few steps, and the counting after that. The jumps cannot be learnt, so the loss never nears 0. A diffusion
+model gets the latents of `primus.data.video.mock`.
 """
 
 from __future__ import annotations

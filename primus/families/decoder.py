@@ -22,7 +22,7 @@ from primus.plugins import source_of, task_of
 from primus.runs.folder import RunFolder
 from primus.weights.adapter import MODEL_FILES
 from primus.weights.architectures import position_limit
-from primus.weights.source import check_model_folder
+from primus.weights.model_check import check_model_folder
 from primus.weights.tensor_names import check_tensors
 
 MAX_REHEARSAL_RANKS = 8
@@ -46,6 +46,7 @@ class Decoder(Family):
         return (*self.foreign_keys, *self.unused_attention_keys(model), *([] if model.moe.n_experts else experts))
 
     def unused_attention_keys(self, model: Model) -> list[str]:
+        """Returns the prefixes of the keys that belong to another kind of attention than this family's."""
         return ["model.mla."]
 
     def check(self, config: Config) -> None:
@@ -99,12 +100,14 @@ class Decoder(Family):
         return {"flops_per_token": round(self._flops_per_token(config, config.train.seq_len))}
 
     def active_parameters(self, model: Model) -> int:
-        """Those that a token is multiplied by."""
+        """Returns the number of parameters that each token is multiplied by."""
         return _active(model)
 
     def step_metrics(self, config: RunConfig, batches: Sequence[Any]) -> dict[str, float]:
         step = getattr(batches[0], "step", None)
-        if not step and getattr(batches[0], "positions", None) is not None:  # this rank's documents stand for all
+        if (
+            not step and getattr(batches[0], "positions", None) is not None
+        ):  # this rank's documents stand for the step's
             span = sum(2 * float(batch.positions.mean()) + 1 for batch in batches) / len(batches)
             return {"flops_per_token": round(self._flops_per_token(config, span))}
         if not step:
@@ -118,14 +121,20 @@ class Decoder(Family):
         }
 
     def _flops_per_token(self, config: Config, span: float, scored: float = 1) -> float:
-        """A share of tokens is `scored`, and frozen weights take no gradient."""
+        """Returns the FLOPs for a token that attends to `span` tokens.
+
+        Only the fraction `scored` of the tokens passes through the output layer, and frozen weights take no gradient.
+        """
         model = config.model
         active = self.active_parameters(model) - (1 - scored) * model.vocab_size * model.dim
         frozen = active if config.lora.rank else 0
         return flops_per_token(model, span, active + adapter_parameters(model, config.lora)) - 2 * frozen
 
     def check_batches(self, config: RunConfig, batches: Sequence[Any]) -> None:
-        """A tokenizer may have special tokens past the embedding. On a GPU one would be an unexplained crash."""
+        """Fails the run on a token past the embedding, which on a GPU would be an unexplained crash.
+
+        A tokenizer may have special tokens that the model has no rows for.
+        """
         highest = max((int(ids.max()) for batch in batches for ids in (batch.inputs, batch.labels)), default=0)
         if highest >= config.model.vocab_size:
             raise RunFailure(
@@ -160,7 +169,7 @@ class Decoder(Family):
         return updated(config, {"train.seq_len": max(longest, config.train.seq_len)})
 
     def small_layout(self, layout: Parallelism) -> Parallelism:
-        """Two of each degree. Context parallelism needs GPUs, and only its sharding is kept."""
+        """Caps each degree at two. Context parallelism needs GPUs, so only its sharding of the weights is kept."""
         degrees = {name: min(getattr(layout, name), 2) for name in ("dp_replicate", "tp", "pp")}
         degrees["dp_shard"] = min(layout.dp_shard * layout.cp, 2)
         if math.prod(degrees.values()) > MAX_REHEARSAL_RANKS:
@@ -171,7 +180,7 @@ class Decoder(Family):
         return updated(layout, degrees | {"cp": 1, "ep": min(layout.ep, 2)})
 
     def miniature(self, config: RunConfig, layout: Parallelism) -> dict[str, Any]:
-        """Every width is a multiple of 32 on each of two ranks, as FP8's blocks need."""
+        """Shrinks the model to widths that are a multiple of 32 on each of two ranks, as FP8's blocks need."""
         model, moe = config.model, config.model.moe
         any_tokens = source_of(config).is_synthetic or config.data.tokenizer == "bytes"
         sizes = {
@@ -209,16 +218,20 @@ class Decoder(Family):
 
 
 def flops_per_token(model: Model, seq_len: float, active: float | None = None) -> float:
-    """Forward and backward, by TorchTitan's convention: no discount for causality, nothing for recomputation.
+    """Returns a token's FLOPs, forward and backward, by TorchTitan's convention.
 
-    A tied output layer counts, since its multiplication is done. TorchTitan 0.2.2 leaves it out.
+    There is no discount for causality, and nothing is added for recomputation. A tied output layer counts, since its
+    multiplication is done, though TorchTitan 0.2.2 leaves it out.
     """
     active = _active(model) if active is None else active
     return 6 * active + 6 * model.n_layers * model.n_heads * sum(model.head_sizes) * seq_len
 
 
 def adapter_parameters(model: Model, lora: Lora) -> int:
-    """Routers and routed experts get none. For a Hugging Face model, it is counted as for a Llama of its sizes."""
+    """Returns the number of a LoRA's parameters. Routers and routed experts get no adapter.
+
+    A model that only its `config.json` describes is counted as a Llama of the same sizes.
+    """
 
     def of_block(*, moe: bool) -> int:
         weights = attention_weights(model) if lora.targets == "attention" else block_weights(model, moe=moe)
@@ -232,7 +245,7 @@ def _active(model: Model) -> int:
 
 
 def _blocks(model: Model, experts: int) -> int:
-    """The parameters of all blocks, with that many routed experts in each that has any."""
+    """Returns the parameters of all blocks, counting that many routed experts in each block that has experts."""
     dense, sparse = (sum(weight.size for weight in block_weights(model, moe=moe)) for moe in (False, True))
     sparse += experts * expert_parameters(model)
     return (model.n_layers - model.n_moe_layers) * dense + model.n_moe_layers * sparse
@@ -257,7 +270,7 @@ class Weight(NamedTuple):
     rows: int
     columns: int = 1
     role: Literal["linear", "experts", "other"] = "other"
-    """Only a `linear` one is converted to FP8 on every device."""
+    """What the weight belongs to. Only a `linear` weight is converted to FP8 on every device."""
     is_split: bool = False
     """Whether tensor parallelism splits it. Norms, routers and latent attention's down projections stay whole."""
 
@@ -268,7 +281,10 @@ class Weight(NamedTuple):
 
 @functools.lru_cache(maxsize=256)
 def block_weights(model: Model, tp: int = 1, *, moe: bool) -> tuple[Weight, ...]:
-    """Attention, the two norms, and a dense MLP or else the router and shared experts. Routed experts are left out."""
+    """Returns a block's weights: attention, two norms, and a dense MLP or else the router and shared experts.
+
+    Routed experts are left out.
+    """
     dim, hidden = model.dim, (model.moe.n_shared * model.moe.ffn_dim if moe else model.ffn_dim) // tp
     weights = [*attention_weights(model, tp), Weight(dim), Weight(dim)]
     if moe:
@@ -280,7 +296,7 @@ def block_weights(model: Model, tp: int = 1, *, moe: bool) -> tuple[Weight, ...]
 
 @functools.lru_cache(maxsize=256)
 def attention_weights(model: Model, tp: int = 1) -> tuple[Weight, ...]:
-    """In the order in which they are used."""
+    """Returns the weights of a block's attention, in the order in which they are used."""
     dim, heads = model.dim, model.n_heads // tp
     if not model.has_latent_attention:
         queries, keys = heads * model.head_size, model.kv_heads // tp * model.head_size
@@ -298,7 +314,7 @@ def attention_weights(model: Model, tp: int = 1) -> tuple[Weight, ...]:
 
 
 def expert_parameters(model: Model) -> int:
-    """Of one routed expert: its gate, up and down projections."""
+    """Returns the parameters of one routed expert: its gate, up and down projections."""
     return 3 * model.dim * model.moe.ffn_dim
 
 

@@ -15,19 +15,19 @@ from primus.plugins import source_of
 from primus.weights import architectures
 from primus.weights.architectures import HUGGING_FACE, SIZES, resized_settings, stored_settings
 
-_OWN_KEYS = ("model.name", "model.family", "model.trust_remote_code", "model.hf.", *(f"model.{key}" for key in SIZES))
-_OWN_KEYS += ("model.moe.bias_rate", "model.moe.aux_")
+_USED_KEYS = ("model.name", "model.family", "model.trust_remote_code", "model.hf.", *(f"model.{key}" for key in SIZES))
+_USED_KEYS += ("model.moe.bias_rate", "model.moe.aux_")
 _SHORT_WINDOW, _MAX_SMALL_LAYERS = 16, 8
 
 
 class Counts(NamedTuple):
-    """Of parameters."""
+    """A model's parameters, by where they are."""
 
     outer: int
-    """The embeddings, the last norm and the output layer."""
+    """The parameters of the embeddings, the last norm and the output layer."""
     blocks: int
     idle: int
-    """Of the blocks', those of the experts that a token is not sent to."""
+    """The part of `blocks` that is in the experts to which a token is not sent."""
 
 
 class HuggingFace(Decoder):
@@ -35,7 +35,7 @@ class HuggingFace(Decoder):
     architecture = HUGGING_FACE
 
     def unused_keys(self, model: Model) -> tuple[str, ...]:
-        others = [key for key in keys.key_types() if key.startswith("model.") and not key.startswith(_OWN_KEYS)]
+        others = [key for key in keys.key_types() if key.startswith("model.") and not key.startswith(_USED_KEYS)]
         if not model.moe.n_experts:
             others.append("model.moe.")
         elif architectures.is_known(stored_settings(model)):  # every layer has experts
@@ -63,10 +63,10 @@ class HuggingFace(Decoder):
         ]
 
     def check_degrees(self, config: Config) -> None:
-        """Its backend splits neither the model nor a sample, and says so."""
+        """Accepts any degrees. `backend=transformers` splits no model, and refuses them with its own message."""
 
     def check_sample_splits(self, config: Config) -> None:
-        """Likewise."""
+        """Accepts any degrees. `backend=transformers` splits no sample, and refuses them with its own message."""
 
     def parameters(self, model: Model) -> int:
         return counts(model).outer + counts(model).blocks
@@ -82,13 +82,17 @@ class HuggingFace(Decoder):
 
 
 def is_counted_exactly(model: Model) -> bool:
+    """Returns whether the architecture is known, or the parameters were counted in its files at these sizes."""
     settings = stored_settings(model)
     return architectures.is_known(settings) or bool(model.hf.parameters and resized_settings(model) == settings)
 
 
 @functools.lru_cache(maxsize=64)
 def counts(model: Model) -> Counts:
-    """An architecture that is not known is taken for a Llama, and its blocks get whatever else its files hold."""
+    """Counts a model's parameters.
+
+    An unknown architecture is counted as a Llama, and whatever else its files hold is added to the blocks.
+    """
     settings = resized_settings(model)
     kind, biases, dim = architectures.architecture_of(settings), architectures.biases_of(settings), model.dim
     queries, kv = model.n_heads * model.head_size, model.kv_heads * model.head_size
@@ -112,7 +116,7 @@ def counts(model: Model) -> Counts:
 
 
 def _with_short_windows(model: Model) -> Model:
-    """Returns the model with windows that a rehearsal's samples pass."""
+    """Returns the model with attention windows that are shorter than a rehearsal's samples."""
     settings = stored_settings(model)
     fields, stated = architectures.text_section(settings), architectures.language_fields(settings)
     fields |= {name: _SHORT_WINDOW for name in ("sliding_window", "attention_chunk_size") if stated.get(name)}
@@ -132,7 +136,10 @@ def shortened(model: Model, vocab_size: int | None) -> Model:
 
 
 def narrowed(model: Model) -> Model:
-    """A head keeps its size, since rotary settings go with it. So do the experts their number, for their groups."""
+    """Returns the model with fewer heads and narrower layers.
+
+    A head keeps its size, since the rotary settings depend on it. The number of experts stays, since their groups do.
+    """
     heads = min(model.n_heads, 4)
     sizes: dict[str, Any] = {"n_heads": heads, "dim": model.dim * heads // model.n_heads}
     if model.head_dim:
@@ -144,7 +151,7 @@ def narrowed(model: Model) -> Model:
 
 
 def fewest_layers(model: Model) -> int:
-    """How many of the first it takes to have one of each kind."""
+    """Returns how many of the model's first layers it takes to include one of each kind."""
     fields = architectures.language_fields(resized_settings(model)) if model.family == HUGGING_FACE else {}
     by_layer = [each for each in fields.values() if isinstance(each, list) and len(each) == model.n_layers]
     kinds = list(zip(*by_layer, strict=True))

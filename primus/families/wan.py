@@ -139,7 +139,7 @@ class Wan(DiffusionFamily):
             return None
 
     def compared_settings(self, model: Model, index: Settings, transformer: Settings) -> tuple[Settings, Settings]:
-        """Also tells a pipeline with an image encoder apart. An older `model_index.json` has no `expand_timesteps`."""
+        """Adds `image_dim`, to refuse a pipeline with an image encoder. An older index has no `expand_timesteps`."""
         ours, theirs = super().compared_settings(model, index, transformer)
         return ours | {"image_dim": None}, theirs | {"expand_timesteps": bool(index.get("expand_timesteps"))}
 

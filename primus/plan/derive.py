@@ -23,7 +23,10 @@ WSD_DECAY_RATIO = 0.1
 
 
 def derive(request: Request) -> RunConfig:
-    """It reads no file and is quick, so that the planner can try many variations of a run."""
+    """Returns the config with its degrees, its batch and its defaults worked out.
+
+    It reads no file and is quick, so that the planner can try many variations of a run.
+    """
     config, source = request.config, source_of(request.config)
     layout = resolve_layout(config)
     batch = resolve_batch(config.train, layout.dp, request.given, layout.pp)
@@ -46,7 +49,7 @@ def derive(request: Request) -> RunConfig:
 
 
 def steps_for_tokens(config: Config, tokens: int) -> int:
-    """The fewest that reach them."""
+    """Returns the fewest steps that train on that many tokens, counting those of a branch's parent."""
     if tokens <= config.branch.trained:
         raise Refusal(
             f"train.tokens={tokens} counts from the parent's first step, and {config.branch.trained:,} are trained "
@@ -56,7 +59,7 @@ def steps_for_tokens(config: Config, tokens: int) -> int:
 
 
 def variation(request: Request, changes: dict[str, Any]) -> RunConfig | None:
-    """What the request gives with some keys changed, or None if it would be refused."""
+    """Returns what the request resolves to with some keys changed, or None if it would be refused."""
     try:
         config = derive(Request(updated(request.config, changes), request.given))
         check_fine_tuning(config)
@@ -67,10 +70,10 @@ def variation(request: Request, changes: dict[str, Any]) -> RunConfig | None:
 
 
 def resolve_layout(config: Config) -> Parallelism:
-    """The layout with no -1 left in it."""
+    """Returns the layout with every degree of -1 replaced by a number, or refuses a layout that cannot work."""
     family = family_of(config)
     family.check_degrees(config)
-    layout = _share_ranks(config)
+    layout = _divide_ranks(config)
     layout = updated(layout, {"ep": _expert_degree(config, layout)})
     family.check_sample_splits(config)
     return layout
@@ -81,7 +84,8 @@ def describe_layout(layout: Parallelism) -> str:
     return " ".join(f"{name}={value}" for name, value in degrees.items() if value > 1) or "one rank"
 
 
-def _share_ranks(config: Config) -> Parallelism:
+def _divide_ranks(config: Config) -> Parallelism:
+    """Gives the ranks that the fixed degrees leave over to the data-parallel degree that is -1."""
     layout, ranks = config.parallelism, config.world_size
     if layout.dp_shard == layout.dp_replicate == -1:
         layout = updated(layout, {"dp_replicate": max(config.nodes, 2)})
@@ -121,7 +125,10 @@ def _expert_degree(config: Config, layout: Parallelism) -> int:
 
 
 def resolve_batch(train: Train, dp: int, given: frozenset[str], pp: int) -> dict[str, int]:
-    """With a global batch, whichever of the other two the user did not set gives way."""
+    """Returns the batch's keys. If the global batch is given, the local batch or the accumulation gives way to it.
+
+    Whichever of those two the user set stays as it is.
+    """
     total = train.global_batch_size
     if total is None:
         local = train.local_batch_size

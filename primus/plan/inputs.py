@@ -18,10 +18,13 @@ from primus.plugins import family_of, source_of, task_of
 from primus.runs.checkpoints import POSITION, checkpoint_config, checkpoint_dir, is_intact, read_position
 from primus.runs.folder import RunFolder
 from primus.weights.base import REFERENCE, Base, base_of, base_of_run, require_base
-from primus.weights.source import INIT_FROM, is_placeholder, resolve_source
+from primus.weights.model_check import is_placeholder
+from primus.weights.resolve import resolve_source
+from primus.weights.source import INIT_FROM
 
 
 def resolve_weights_and_data(config: RunConfig, given: frozenset[str]) -> RunConfig:
+    """Checks the starting weights and the data, and returns the config with their versions pinned."""
     if config.checkpoint.init_from and not has_checkpoint(config):
         config = resolve_source(config, given)
         if "optimizer.lr" not in given:
@@ -29,7 +32,7 @@ def resolve_weights_and_data(config: RunConfig, given: frozenset[str]) -> RunCon
     learns = task_of(config).trains and not source_of(config).is_synthetic
     if config.lora.rank and learns and not config.checkpoint.init_from:
         raise Refusal(f"lora.rank={config.lora.rank} would adapt random weights. Give trained ones as {INIT_FROM}.")
-    require_base(config, _own_base(config) if task_of(config).trains else None)
+    require_base(config, _recorded_base(config) if task_of(config).trains else None)
     if not has_checkpoint(config) or is_new_branch(config):
         refuse_unasked_bytes(config, given)
     config = resolve_revision(resolve_tokenizer(config, given), given)
@@ -39,7 +42,8 @@ def resolve_weights_and_data(config: RunConfig, given: frozenset[str]) -> RunCon
     return family_of(config).resolve_inputs(config)
 
 
-def _own_base(config: RunConfig) -> Base | None:
+def _recorded_base(config: RunConfig) -> Base | None:
+    """Returns the frozen base that the run's LoRA has been trained on so far, or that of a new branch's parent."""
     if is_new_branch(config):
         return base_of(checkpoint_dir(RunFolder(Path(config.branch.parent or "")), config.branch.step))
     return base_of_run(config.run.dir)

@@ -1,4 +1,5 @@
-"""What a run takes from the size of its data: its steps, from `train.epochs`, and the length of a sample of chats."""
+"""Works out what a run takes from the size of its data: its steps under `train.epochs`, and a sample's length for
+chats."""
 
 import bisect
 import math
@@ -22,8 +23,9 @@ from primus.weights.architectures import context_length, stored_settings
 STEPS, SEQ_LEN = "train.steps", "train.seq_len"
 _FEW_STEPS, _MULTIPLE = 10, 128
 _ASSUMED_CONTEXT = 2**15
-"""For a model that states none."""
+"""The context length that is assumed for a model that states none."""
 _BYTES_HERE = 10**10
+"""The most text that a login node is made to tokenise."""
 
 
 def length_from_data(config: RunConfig, given: frozenset[str]) -> dict[str, Any]:
@@ -84,14 +86,14 @@ def _limit(config: RunConfig, given: frozenset[str]) -> Limit:
 
 
 def _left_to_tuning(config: RunConfig, given: frozenset[str]) -> dict[str, Any]:
-    """Returns the keys that are chosen by the room that there is, each at the value that needs least."""
+    """Returns the keys that tuning will choose, each at the value that needs the least memory."""
     spare = {key: value for key, value in {tune.GATHERED: False, tune.DEFERRED: "none"}.items() if key not in given}
     recomputed = {tune.CHECKPOINT: "full", tune.LIGHTER: 0} if config.plan.auto_checkpoint else {}
     return spare | recomputed | (tune.batches(Request(config, given), config)[0] if config.tune else {})
 
 
 def _context(config: RunConfig) -> int | None:
-    """A model of `conf/model` states none, but the weights that it starts from do."""
+    """Returns the model's context length. A model of `conf/model` states none, but its starting weights may."""
     source, revision = config.checkpoint.init_from, config.checkpoint.revision
     file = hub_file("checkpoint.init_from", source, "config.json", True, revision) if source else None
     return context_length(stored_settings(config.model)) or context_length((file and read_json(file)) or {})

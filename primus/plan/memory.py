@@ -1,4 +1,4 @@
-"""A rank's memory: the backend's tensors and what comes on top of them, against what there is."""
+"""Estimates a rank's memory, from the backend's tensors and the overheads, and compares it with the device's."""
 
 import math
 from dataclasses import dataclass, replace
@@ -10,24 +10,28 @@ from primus.plan.measurements import basis_of
 from primus.plugins import backend_of
 
 FRAGMENTATION = 0.03
-"""What an allocator loses to rounding and split blocks, as a share of the tensors."""
+"""What an allocator loses to rounding and split blocks, as a fraction of the tensors."""
 GPU_RUNTIME_GIB = 1.5
 """The driver's context and the communicators' buffers, which the allocator does not count."""
 CPU_RUNTIME_GIB = 0.5
-"""Python with torch and an engine loaded."""
+"""The memory of a Python process with torch and an engine loaded."""
 ROOMY, CLEARLY_OVER = 0.95, 1.10
-"""Between these shares of the capacity, the estimate's own error could decide whether a run fits."""
+"""Between these fractions of the capacity, the estimate's error could decide whether a run fits."""
 _MAX_BATCH, _GUESSES = 2**23, 6
 
 
 @dataclass(frozen=True)
 class Memory:
-    """Of the rank with the highest peak, in GiB."""
+    """The memory of the rank with the highest peak, in GiB."""
 
     parts: dict[str, float]
     runtime_gib: float
-    """The part of `overhead` that is no tensor's doing."""
+    """The part of `overhead` that does not depend on the tensors."""
     capacity_gib: float | None
+    """Returns the memory that each rank has, or None if that is unknown.
+
+    On a CPU the ranks share their host's memory, which is known only if the host is this machine.
+    """
     is_measured: bool = False
     """Whether a measurement has corrected the parts."""
 
@@ -39,13 +43,14 @@ class Memory:
     def fits(self) -> bool | None:
         return None if self.capacity_gib is None else self.within(1.0)
 
-    def within(self, share: float) -> bool:
-        """Anything is within an unknown capacity."""
-        return self.capacity_gib is None or self.total_gib <= share * self.capacity_gib
+    def within(self, fraction: float) -> bool:
+        """Returns whether the total is within that fraction of the capacity. Any total is within an unknown
+        capacity."""
+        return self.capacity_gib is None or self.total_gib <= fraction * self.capacity_gib
 
 
 def memory_of(config: RunConfig) -> Memory:
-    """The estimate, corrected by a measurement if there is one."""
+    """Returns the estimate, corrected by a measurement if there is one."""
     memory = estimated_memory(config)
     if not (factor := _measured_factor(config, memory)):
         return memory
@@ -56,7 +61,11 @@ def memory_of(config: RunConfig) -> Memory:
 
 
 def _measured_factor(config: RunConfig, estimate: Memory) -> float | None:
-    """A measurement lowers only the estimate of its own job, and not a pipeline's, whose later stages may need more."""
+    """Returns the factor by which a measurement corrects the estimate, or None.
+
+    A measurement lowers only the estimate of the job that was measured. It never lowers a pipeline's, whose later
+    stages may need more.
+    """
     if not (basis := basis_of(config)):
         return None
     peak, planned_then = basis.measurement.peak_memory_gib, basis.measurement.planned_memory_gib
@@ -76,7 +85,7 @@ def estimated_memory(config: RunConfig) -> Memory:
 
 
 def measurable_gib(config: RunConfig, memory: Memory) -> float:
-    """What a run would report as its peak: reserved memory on a GPU, resident memory on a CPU."""
+    """Returns what a run would report as its peak: reserved memory on a GPU, and resident memory on a CPU."""
     return memory.total_gib - (0 if config.on_cpu else memory.runtime_gib)
 
 
@@ -87,10 +96,10 @@ def capacity_gib(config: Config) -> float | None:
     return host_memory_gib() / (config.world_size // config.nodes)
 
 
-def largest_batch(config: RunConfig, share: float = 1.0) -> int | None:
-    """The largest local batch within a share of the capacity: 0 if there is none.
+def largest_batch(config: RunConfig, fraction: float = 1.0) -> int | None:
+    """Returns the largest local batch within that fraction of the capacity, or 0 if there is none.
 
-    None if the capacity is unknown, or if memory does not grow with the batch, as in Megatron's pipeline.
+    It returns None if the capacity is unknown, or if memory does not grow with the batch, as in Megatron's pipeline.
     """
     if (capacity := capacity_gib(config)) is None:
         return None
@@ -100,7 +109,7 @@ def largest_batch(config: RunConfig, share: float = 1.0) -> int | None:
         return memory_of(updated(config, {"train.local_batch_size": units * unit})).total_gib
 
     # Memory grows nearly in a line, so the line through the last two sizes mostly names the answer.
-    room, most = share * capacity, _MAX_BATCH // unit + 1
+    room, most = fraction * capacity, _MAX_BATCH // unit + 1
     fitting, too_many, tried = 0, math.inf, list[tuple[int, float]]()
     while too_many - fitting > 1:
         if fitting >= most:

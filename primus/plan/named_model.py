@@ -28,8 +28,10 @@ from primus.weights import architectures
 from primus.weights.adapter import ADAPTER_SETTINGS, underlying_model
 from primus.weights.architectures import HUGGING_FACE, SIZES, Settings
 from primus.weights.counting import stored_parameters
-from primus.weights.exact import Inexact, own_keys
-from primus.weights.source import INIT_FROM, LORA_KEYS, REVISION, balancing_handed_on, read_settings
+from primus.weights.exact import Inexact, exact_keys
+from primus.weights.model_check import read_settings
+from primus.weights.resolve import balancing_handed_on
+from primus.weights.source import INIT_FROM, LORA_KEYS, REVISION
 from primus.weights.tensor_names import untied_if_stored_so
 
 _TRUST = "model.trust_remote_code"
@@ -39,7 +41,10 @@ _CAUSAL = ("ForCausalLM", "LMHeadModel")
 def named_model(
     site: Sequence[Override], typed: Sequence[Override], catalog: Catalog
 ) -> tuple[list[Override], dict[str, Any]]:
-    """The options to choose over those given, and the model's keys. Both are empty for an option of `model`."""
+    """Returns the config options that suit a named model, which override those given, and the model's keys.
+
+    Both are empty if the model is an option of `conf/model`.
+    """
     given = resolved_early([*site, *typed], catalog)
     if "model" in given:
         key, name = "model", given["model"]
@@ -52,7 +57,7 @@ def named_model(
 
     source = name_or_absolute(name)
     if key == INIT_FROM and os.path.isdir(source) and not _holds_a_model(source) and not _continued_run(given):  # noqa: PTH112
-        return [], {}  # the check of the weights says what it is instead
+        return [], {}  # the check of the weights says what the folder is instead
     try:
         named, why_inexact = _read(key, source, given)
     except Refusal:
@@ -68,8 +73,8 @@ def named_model(
         if exists("backends", backend) and find("backends", backend).builds_own_models:
             raise Refusal(f"backend={backend} cannot build {source} exactly: {why_inexact}. Leave backend out.")
     if (run := RunFolder(Path(source))).holds_run() and given.get(INIT_FROM, source) is not None:
-        own, backend = _as_it_ran(trained_config(run), given)
-        named = named | own
+        handed_on, backend = _as_it_ran(trained_config(run), given)
+        named = named | handed_on
         if backend and "backend" not in asked:
             choices = {"backend": backend} | choices
     if (given | choices).get("backend") == "transformers" and "parallelism" not in given:
@@ -81,7 +86,10 @@ def named_model(
 
 
 def _as_it_ran(earlier: Config, given: Mapping[str, Any]) -> tuple[dict[str, Any], str | None]:
-    """The keys and the backend that a language model's run hands on: its LoRA's, and what spares a conversion."""
+    """Returns the keys and the backend that a language model's run hands on.
+
+    The keys are its LoRA's. The backend is kept where a LoRA needs it, or where it spares inference a conversion.
+    """
     if not family_of(earlier).generates_text:
         return {}, None
     infers = exists("tasks", task := given.get("task", "train")) and find("tasks", task).only_infers
@@ -96,24 +104,25 @@ def _holds_a_model(folder: str) -> bool:
 
 
 def _read(key: str, source: str, given: Mapping[str, Any]) -> tuple[dict[str, Any], str]:
-    """The keys, and what keeps the model from TorchTitan if anything does."""
+    """Returns a named model's keys, and the reason that TorchTitan cannot build it exactly, which is empty if it
+    can."""
     if below := underlying_model(source):
         named, why = _read(key, below[0], {**given, INIT_FROM: below[0], REVISION: below[1]})
         return named | ({"data.tokenizer": source} if has_tokenizer(source) else {}), why
     earlier, is_here = _continued_run(given), Path(source).is_absolute()
     can_be_read = is_here and os.path.isfile(Path(source, "config.json"))  # noqa: PTH113
     if (run := RunFolder(Path(source))).holds_run():
-        return _of_run(trained_config(run)), "it was trained with backend=transformers"
+        return _keys_of_run(trained_config(run)), "it was trained with backend=transformers"
     if earlier and source in (earlier.model.hf.source, earlier.checkpoint.init_from):
         if not earlier.model.hf.source and key == INIT_FROM:
-            return _of_run(earlier), ""
+            return _keys_of_run(earlier), ""
         # The Hub's branch may have moved since, and a folder may be gone.
         if earlier.model.hf.source == source and REVISION not in given and not can_be_read:
-            named, why = _of_settings(source, architectures.stored_settings(earlier.model), given)
+            named, why = _keys_of_settings(source, architectures.stored_settings(earlier.model), given)
             kept = {"model.hf.parameters": earlier.model.hf.parameters, "data.tokenizer": earlier.data.tokenizer}
             return named | kept | {REVISION: earlier.checkpoint.revision}, why
         if is_here and not can_be_read:
-            return _of_run(earlier), "it was trained with backend=transformers"
+            return _keys_of_run(earlier), "it was trained with backend=transformers"
 
     is_weights = name_or_absolute(given.get(INIT_FROM) or source) == source
     file = hub_file(key, source, "config.json", False, given.get(REVISION) if is_weights else None)
@@ -123,9 +132,11 @@ def _read(key: str, source: str, given: Mapping[str, Any]) -> tuple[dict[str, An
         raise Refusal(f"{key}={source} {problem}. Give a Hugging Face name or folder, or a run's folder.")
     settings, commit = read_settings(file), None if is_here else file.parent.name
     _require_language_model(f"{key}={source}", settings)
-    if not (earlier and earlier.model.tie_embeddings and RunFolder(earlier.folder).saved_steps()):  # or it stays tied
+    if not (
+        earlier and earlier.model.tie_embeddings and RunFolder(earlier.folder).saved_steps()
+    ):  # a run that began tied stays so
         settings = untied_if_stored_so(settings, file.parent)
-    named, why = _of_settings(source, architectures.without_runtime_fields(settings), given)
+    named, why = _keys_of_settings(source, architectures.without_runtime_fields(settings), given)
     if why and not architectures.is_known(settings):
         named["model.hf.parameters"] = stored_parameters(source, commit, settings)
     if not is_here or has_tokenizer(source):
@@ -135,13 +146,17 @@ def _read(key: str, source: str, given: Mapping[str, Any]) -> tuple[dict[str, An
 
 
 def _continued_run(given: Mapping[str, Any]) -> Config | None:
+    """Returns the config of the run that `run.dir` already holds, if any."""
     if given.get("run.dir") and (folder := RunFolder(Path(absolute(given["run.dir"])))).holds_run():
         return trained_config(folder)
     return None
 
 
-def _of_run(earlier: Config) -> dict[str, Any]:
-    """Trust in a repository's code is not handed on, and the check of the weights decides on YaRN."""
+def _keys_of_run(earlier: Config) -> dict[str, Any]:
+    """Returns the keys of the model that an earlier run trained.
+
+    Trust in a repository's code is not handed on, and the check of the weights decides on YaRN.
+    """
     flat = to_flat(earlier)
     wanted = [key for key in flat if key.startswith("model.") and key not in (_TRUST, "model.mla.yarn", *keys.PINS)]
     return {key: flat[key] for key in (*wanted, "data.tokenizer")} | balancing_handed_on(earlier.model)
@@ -164,13 +179,14 @@ def _require_language_model(named: str, settings: Settings) -> None:
         raise Refusal(f"{named} has a config.json without {missing[0]}, which Primus plans by. Add it in a copy.")
 
 
-def _of_settings(source: str, settings: Settings, given: Mapping[str, Any]) -> tuple[dict[str, Any], str]:
+def _keys_of_settings(source: str, settings: Settings, given: Mapping[str, Any]) -> tuple[dict[str, Any], str]:
+    """Returns the keys for a `config.json`, and the reason that only transformers can build the model, if any."""
     try:
         if given.get(_TRUST) is True:
             raise Inexact(f"{_TRUST}=true asks for its own code")
         if (earlier := _continued_run(given)) and earlier.model.family == HUGGING_FACE:
             raise Inexact("it was trained with backend=transformers")
-        shape, why = own_keys(settings), ""
+        shape, why = exact_keys(settings), ""
     except Inexact as reason:
         shape = {f"model.{key}": size for key, size in architectures.sizes_of(settings).items()}
         shape, why = shape | {"model.family": HUGGING_FACE}, str(reason)
@@ -184,7 +200,7 @@ def _default_model() -> dict[str, Any]:
 
 
 def _nearest_option(model: Model, catalog: Catalog) -> str:
-    """The one whose settings and recipes suit it: its own, or a shipped one of the same shape."""
+    """Returns the option of `model` whose settings and recipes suit the model: by its name, or else by its shape."""
     if not model.hf.source and catalog.has("model", model.name):
         return model.name
     return _shipped_shapes().get(_shape(model), NAMED_MODEL)
@@ -192,7 +208,7 @@ def _nearest_option(model: Model, catalog: Catalog) -> str:
 
 @functools.cache
 def _shipped_shapes() -> dict[tuple[Any, ...], str]:
-    """Read directly, since Hydra would take a second to compose them all."""
+    """Returns each shipped model's name by its shape. The files are read directly, since Hydra would take a second."""
     files = {name: yaml.load(file.read_bytes(), FAST_YAML) for name, file in Catalog().options("model").items()}
     stated = {name: keys.flatten(tree["model"]) for name, tree in files.items() if "model" in (tree or {})}
     return {_shape(updated(Model(), flat)): name for name, flat in stated.items() if "family" in flat}

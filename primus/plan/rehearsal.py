@@ -16,7 +16,7 @@ STEPS, SAVE_AT = 4, 2
 
 
 def miniature(config: RunConfig, given: frozenset[str]) -> tuple[Request, list[str]]:
-    """The request for the rehearsal, and notes on what it shrank and what it cannot try."""
+    """Returns the request for the rehearsal, and notes on what it shrank and what it cannot try."""
     family = family_of(config)
     layout = family.small_layout(config.parallelism)
     full_size = backend_of(config).full_size_options

@@ -1,4 +1,4 @@
-"""From overrides to requests, with the site, the experiment, and what a task or a named model implies."""
+"""Turns overrides into requests, adding the site's, the experiment's, and what a task or a named model implies."""
 
 import itertools
 from collections.abc import Sequence
@@ -18,6 +18,7 @@ from primus.weights.source import INIT_FROM, INIT_STEP
 
 
 def requests_for(points: Sequence[Sequence[Override]], catalog: Catalog) -> list[Request]:
+    """Returns a request for each list of overrides, such as the points of a sweep."""
     site, requests = site_overrides(catalog), []
     for point in points:
         stated = with_experiments(point, catalog)

@@ -1,4 +1,4 @@
-"""From what the user asked for to a config with nothing left open, or a refusal."""
+"""Turns what the user asked for into a config with nothing left open, or refuses it."""
 
 import dataclasses
 import functools
@@ -23,6 +23,7 @@ from primus.plan.estimate import Plan
 from primus.plan.length import length_from_data, length_notes
 from primus.plan.memory import CLEARLY_OVER, ROOMY, memory_of
 from primus.plan.rehearsal import miniature
+from primus.plan.remedies import remedies
 from primus.plan.starting_step import run_and_step, with_starting_step
 from primus.plugins import backend_of, family_of, launcher_of, objective_of, plugins_in_use, source_of, task_of
 from primus.weights.source import INIT_STEP
@@ -32,7 +33,7 @@ _LAST_RESORT = "Try parallelism=auto on more GPUs, shorter samples, or a smaller
 
 
 def resolve(request: Request) -> Plan:
-    """Checks come in the order of their cost, and nothing is written."""
+    """Returns the plan for a request. It makes the cheapest checks first, and writes nothing to the run's folder."""
     task, launcher = task_of(request.config), launcher_of(request.config)
     _check_request(request)
     settings, lease = request.config.checkpoint, None
@@ -95,11 +96,11 @@ def _check_request(request: Request) -> None:
 
 
 def _estimate(request: Request) -> Plan:
-    """The layout, the batch and the defaults, with what they would cost. It asks no network and reads no data."""
+    """Picks the layout, the batch and the defaults, and estimates their cost. It asks no network and reads no data."""
     config = absolute_paths(request.config)
     if objective_of(config).needs_logits and "train.loss" not in request.given:
         config = updated(config, {"train.loss": "plain"})
-    typed_batch = request.given & {tune.BATCH, tune.ACCUMULATION}  # on a resume they give way, but not to tuning
+    typed_batch = request.given & {tune.BATCH, tune.ACCUMULATION}  # a resume may change them; tuning may not
     branches = is_new_branch(config)
     request, notes, earlier = (begin_branch if branches else continue_run)(Request(config, request.given))
     request = tune.with_open_policy(request)
@@ -124,12 +125,15 @@ def _estimate(request: Request) -> Plan:
     config = tune.with_fused_projections(request, tune.settle(tuning, config, earlier))
     notes += _batch_notes(config) if request.config.train.global_batch_size is None else []
     fitting = [each for each in layouts if each.memory.within(1.0)][: 1 + auto.RUNNERS_UP]
-    remedies = functools.partial(auto.remedies, request, config)
-    return Plan(config, memory_of(config), tuple(notes), remedies, tuple(fitting), tuning)
+    find_remedies = functools.partial(remedies, request, config)
+    return Plan(config, memory_of(config), tuple(notes), find_remedies, tuple(fitting), tuning)
 
 
 def _rehearsal(full: Plan, given: frozenset[str]) -> Plan:
-    """The real run is resolved first, so that what would be refused there is refused here."""
+    """Returns the plan for a miniature of the run.
+
+    The real run's inputs are checked first, so that what would be refused at full size is refused here.
+    """
     warnings = [f"At full size: {each}" for each in _guard(full)]
     small, notes = miniature(task_of(full.config).resolve_inputs(full.config, given)[0], given)
     plan = _estimate(small)

@@ -1,4 +1,4 @@
-"""A step's time: the backend's work and collectives at a few measured shares of the hardware's peaks."""
+"""Estimates a step's time, from the backend's work and collectives at measured fractions of the hardware's peaks."""
 
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
@@ -12,27 +12,27 @@ from primus.plan.measurements import basis_of
 from primus.plugins import backend_of, family_of
 
 LINK_SHARE = 0.7
-"""Of a link's peak. rccl-tests levels off at 319 of 448 GB/s on eight MI300X."""
+"""The fraction of a link's peak that a collective reaches. rccl-tests levels off at 319 of 448 GB/s on eight MI300X."""
 HOP_SECONDS = 3e-6
-"""For each rank that a message passes through, however small it is."""
+"""The latency for each rank that a message passes through, however small the message is."""
 # Which of two ways is faster depends on the ratios of the peaks, and those differ little between GPUs.
 _TYPICAL = Hardware(bf16_tflops=1000, fp8_tflops=2000, memory_tb_s=4, link_gb_s=450)
 
 
 class Efficiency(NamedTuple):
-    """Shares of the peaks, fitted to the published runs by `benchmarks/planner.py`."""
+    """The fractions of the peaks that a run reaches, fitted to the published runs by `benchmarks/planner.py`."""
 
     matmul: float = 0.72
     attention: float = 0.18
     streaming: float = 0.61
     amd_compute: float = 0.48
-    """Multiplies the first two on an AMD GPU."""
+    """A further factor on `matmul` and `attention`, for an AMD GPU."""
     overlap: float = 0.34
-    """The share of overlapped communication that computation really hides."""
+    """The fraction of overlapped communication that computation really hides."""
 
 
 class Ideal(NamedTuple):
-    """Seconds of one step, with compute and memory at their peaks."""
+    """The seconds of each part of one step, with compute and memory at their peaks."""
 
     matmul: float
     attention: float
@@ -45,15 +45,17 @@ class Ideal(NamedTuple):
 
 @dataclass(frozen=True)
 class Speed:
+    """The estimated speed and duration of a run."""
+
     step_seconds: float
     per_second_per_device: float
-    """In the run's unit: tokens or samples."""
+    """The throughput, in the run's unit: tokens or samples."""
     run_seconds: float
     gpu_hours: float
     mfu: float
-    """As a run counts it: of the dense BF16 peak, with nothing for recomputation."""
+    """The model FLOPs utilisation as a run reports it: against the dense BF16 peak, and without recomputation."""
     pipeline_bubble: float
-    """The share of the computing part of a step that a stage spends waiting for the others."""
+    """The fraction of a step's computing time that a stage spends waiting for the others."""
 
 
 def has_peaks(hw: Hardware) -> bool:
@@ -61,7 +63,8 @@ def has_peaks(hw: Hardware) -> bool:
 
 
 def speed_of(config: RunConfig) -> Speed | None:
-    """With the compute time scaled by a measurement, if there is one. None where the hardware's peaks are unknown."""
+    """Returns the estimated speed, or None if the hardware's peaks are unknown. A measurement scales the compute
+    time."""
     if not has_peaks(config.hw):
         return None
     ideal = ideal_step(config)
@@ -72,24 +75,24 @@ def speed_of(config: RunConfig) -> Speed | None:
 
 
 def relative_speed(config: RunConfig) -> float:
-    """For comparing the ways to run one job, even where the hardware's peaks are unknown."""
+    """Returns a speed by which to compare ways to run one job, even if the hardware's peaks are unknown."""
     speed = speed_of(config if has_peaks(config.hw) else updated(config, {"hw": _TYPICAL}))
     assert speed
     return speed.per_second_per_device
 
 
 def speed_given(config: RunConfig, compute: float) -> Speed | None:
-    """For a step that computes for so many seconds."""
+    """Returns the speed of a run whose step computes for that many seconds, or None if the peaks are unknown."""
     return _speed(config, compute, ideal_step(config)) if has_peaks(config.hw) else None
 
 
 def planned_compute_seconds(config: RunConfig) -> float | None:
-    """The planner's own figure, whatever has been measured."""
+    """Returns the planner's estimate of a step's compute time, without any measurement's correction."""
     return compute_seconds(ideal_step(config), Efficiency()) if has_peaks(config.hw) else None
 
 
 def speed_record(config: RunConfig, speed: Speed) -> dict[str, float]:
-    """As JSON has it, with the unit in the name."""
+    """Returns the speed as JSON fields, with the unit in the throughput's name."""
     figures = asdict(speed)
     figures[f"{config.unit}_per_second_per_device"] = figures.pop("per_second_per_device")
     return figures
@@ -112,7 +115,7 @@ def compute_seconds(ideal: Ideal, efficiency: Efficiency) -> float:
 
 
 def _with_network(compute: float, ideal: Ideal, efficiency: Efficiency) -> float:
-    """A step's seconds, with its collectives and a pipeline's bubble."""
+    """Returns a step's seconds, with its collectives and a pipeline's bubble added to the compute time."""
     hidden = efficiency.overlap * min(ideal.overlapped, compute)
     return (compute + ideal.blocking) / ideal.busy_share + ideal.overlapped - hidden
 
@@ -139,6 +142,7 @@ def _total_seconds(config: RunConfig, collectives: Iterable[Collective]) -> floa
 
 
 def call_seconds(config: RunConfig, message: Collective) -> float:
+    """Returns the time of one call of a collective."""
     hw, ranks, per_node = config.hw, message.ranks, config.gpus_per_node
     assert hw.link_gb_s
     here = min(ranks, max(1, per_node // message.stride))
@@ -147,7 +151,7 @@ def call_seconds(config: RunConfig, message: Collective) -> float:
         gb_s = link
     elif message.op == "all_to_all":  # what is meant for other nodes leaves by the rank's own adapter
         gb_s = min(link, hw.network_gb_s * (ranks - 1) / (ranks - here))
-    else:  # rings share out what leaves a node over the adapters of its ranks
+    else:  # rings divide what leaves a node over the adapters of its ranks
         gb_s = min(link, hw.network_gb_s * (1 if message.op == "send_recv" else here))
     if message.op == "send_recv":
         return HOP_SECONDS + message.bytes / (gb_s * 1e9 * LINK_SHARE)

@@ -19,16 +19,18 @@ BATCH, ACCUMULATION, CHECKPOINT = "train.local_batch_size", "train.grad_accum", 
 LIGHTER, GATHERED, DEFERRED = "train.lighter_layers", "train.keep_gathered", "train.defer_reduction"
 FUSED, AUTO = "train.fuse_projections", "plan.auto_checkpoint"
 FILL = 0.92
-"""The share of the capacity that is filled when the user asks: the guard's 95%, less the planner's median error."""
+"""The fraction of the capacity that tuning fills when asked to: the guard's 95%, less the planner's median error."""
 SPARE = 0.75
-"""Unasked, memory is traded for speed only up to this share, which leaves room for the planner's worse misses."""
+"""The fraction up to which memory is traded for speed without being asked. It leaves room for the planner's worse
+misses."""
 _MODES = ("full", "selective", "none")
 
 
 def with_open_policy(request: Request) -> Request:
-    """With a stand-in for a rung that is still to be picked, under which layouts and batches are chosen.
+    """Returns the request with a stand-in for a checkpointing policy that is still to be picked.
 
-    An automatic batch gets only the room that is left with nothing recomputed.
+    Layouts and batches are chosen under the stand-in. An automatic batch gets only the room that is left with nothing
+    recomputed.
     """
     config, given = request.config, request.given
     is_auto = config.train.activation_checkpoint == "auto"
@@ -36,10 +38,10 @@ def with_open_policy(request: Request) -> Request:
         asked = "tune=true" if config.tune else f"{CHECKPOINT}=auto"
         if capacity_gib(config) is None:
             raise Refusal(f"{asked} needs to know the memory of hw={config.hw.name}. Set hw.memory_gib.")
-        for name in unplanned_options(config):
+        if name := next(iter(unplanned_options(config)), None):
             raise Refusal(f"{asked} rests on the planner, which does not follow backend.overrides.{name}. Drop one.")
     if is_auto and LIGHTER in given:
-        raise Refusal(f"{CHECKPOINT}=auto picks {LIGHTER} too. Leave that out, or name a rung.")
+        raise Refusal(f"{CHECKPOINT}=auto picks {LIGHTER} too. Leave that out, or name a policy.")
     if is_auto or ((config.tune or config.plan.auto_checkpoint) and given.isdisjoint((CHECKPOINT, LIGHTER))):
         changes = {CHECKPOINT: "none" if config.plan.auto_batch else "full", LIGHTER: 0, AUTO: True}
         return Request(updated(config, changes), given - {CHECKPOINT} | ({AUTO} if is_auto else set()))
@@ -48,7 +50,7 @@ def with_open_policy(request: Request) -> Request:
 
 
 def with_fused_projections(request: Request, config: RunConfig) -> RunConfig:
-    """Unasked, only where it changes nothing but the order of a sum."""
+    """Decides `train.fuse_projections`. By default it is on only where it changes nothing but the order of a sum."""
     wanted = request.config.train.fuse_projections
     if wanted is None:
         wanted = config.train.compile and not config.precision.scaling and not unplanned_options(config)
@@ -58,24 +60,28 @@ def with_fused_projections(request: Request, config: RunConfig) -> RunConfig:
 
 
 def check_policy(config: Config) -> None:
+    """Refuses a checkpointing policy, or a setting that goes with one, that the backend or the model cannot take."""
     train, backend = config.train, f"backend={config.backend.name}"
-    rung, layers = train.activation_checkpoint, config.model.n_layers
+    policy, layers = train.activation_checkpoint, config.model.n_layers
     if not backend_of(config).shares_step:
-        if rung not in _MODES:
-            raise Refusal(f"{backend} has no {CHECKPOINT}={rung}. Use {one_of([*_MODES, 'auto'])}.")
+        if policy not in _MODES:
+            raise Refusal(f"{backend} has no {CHECKPOINT}={policy}. Use {one_of([*_MODES, 'auto'])}.")
         for key, value in {LIGHTER: train.lighter_layers, DEFERRED: train.defer_reduction}.items():
             if value not in (None, 0, "none"):
                 raise Refusal(f"{backend} has no {key}. Leave it out.")
-    if train.lighter_layers and rung not in POLICIES[:-1]:
+    if train.lighter_layers and policy not in POLICIES[:-1]:
         raise Refusal(
-            f"{LIGHTER} needs a rung to start from: {CHECKPOINT} must be {one_of(POLICIES[:-1])}, not {rung}."
+            f"{LIGHTER} needs a checkpointing policy to start from: {CHECKPOINT} must be {one_of(POLICIES[:-1])}, not {policy}."
         )
     if train.lighter_layers > layers:
         raise Refusal(f"{LIGHTER}={train.lighter_layers} is more than {config.model.name}'s {layers} layers.")
 
 
 def settle(request: Request, config: RunConfig, earlier: RunConfig | None = None) -> RunConfig:
-    """`config`, which the request resolved to, with what it left open for speed. A run keeps its `earlier` picks."""
+    """Returns `config` with the speed settings picked that the request left open.
+
+    A resumed run keeps the picks of its `earlier` config, as long as they still apply and fit.
+    """
     if not (config.tune or config.plan.auto_checkpoint):
         return _with_spare(request, config)
     if earlier and (kept := _as_before(request, config, earlier)):
@@ -87,7 +93,7 @@ def settle(request: Request, config: RunConfig, earlier: RunConfig | None = None
 
 
 def what_tuning_gives(request: Request, config: RunConfig) -> RunConfig | None:
-    """What the request, which resolved to `config`, would with `tune=true`."""
+    """Returns what the request would resolve to with `tune=true`, or None if it is tuned already or cannot be."""
     if config.tune or capacity_gib(config) is None or unplanned_options(config):
         return None
     is_open = config.plan.auto_checkpoint or request.given.isdisjoint((CHECKPOINT, LIGHTER))
@@ -95,15 +101,17 @@ def what_tuning_gives(request: Request, config: RunConfig) -> RunConfig | None:
 
 
 def batches(request: Request, config: RunConfig) -> list[dict[str, int]]:
-    """The ways to share out its global batch that the request leaves open, smallest local batch first."""
-    own, unit = config.train.local_batch_size * config.train.grad_accum, backend_of(config).batch_unit(config)
-    sizes = [size for size in divisors(own) if size % unit == 0]
+    """Returns the splits of the global batch into local batch and accumulation that are still open, smallest first."""
+    samples, unit = config.train.local_batch_size * config.train.grad_accum, backend_of(config).batch_unit(config)
+    sizes = [size for size in divisors(samples) if size % unit == 0]
     if not (sizes and request.given.isdisjoint((BATCH, ACCUMULATION))):
         sizes = [config.train.local_batch_size]
-    return [{BATCH: size, ACCUMULATION: own // size} for size in sizes]
+    return [{BATCH: size, ACCUMULATION: samples // size} for size in sizes]
 
 
 def _as_before(request: Request, config: RunConfig, earlier: RunConfig) -> RunConfig | None:
+    """Returns the config with the earlier picks, or None if the job has changed or they no longer fit."""
+
     def situation(each: Config) -> tuple[Any, ...]:
         return each.tune, each.parallelism, each.global_batch_size, each.hw.name
 
@@ -117,16 +125,16 @@ def _as_before(request: Request, config: RunConfig, earlier: RunConfig) -> RunCo
 
 
 def _tunings(request: Request, config: RunConfig) -> Iterator[RunConfig]:
-    """Those that fit. Of equally fast ones, the first needs least memory."""
+    """Yields the combinations of settings that fit. Among equally fast ones, the first needs the least memory."""
     for batch in batches(request, config):
         for changes in _reshardings(request, updated(config, batch)):
             option = updated(config, batch | changes)
-            if memory_of(_at(option, "full") if config.plan.auto_checkpoint else option).within(FILL):
+            if memory_of(_with_policy(option, "full") if config.plan.auto_checkpoint else option).within(FILL):
                 yield _lightest(option) if config.plan.auto_checkpoint else option
 
 
 def _reshardings(request: Request, config: RunConfig) -> list[dict[str, Any]]:
-    """The values left open that would change the collectives, in about the order of the memory that they need."""
+    """Returns the open choices of how often FSDP gathers and reduces, in about the order of the memory they need."""
     train, layout = config.train, config.parallelism
     is_sharded, accumulates = layout.dp_shard * layout.cp > 1, train.grad_accum > 1
     gathered, deferred = [False], ["none"]
@@ -142,44 +150,42 @@ def _reshardings(request: Request, config: RunConfig) -> list[dict[str, Any]]:
 
 
 def _is_stated(request: Request, key: str) -> bool:
-    """A stored run's value counts, unless it is one that tuning picked."""
+    """Returns whether the user chose a key's value. A stored run's value counts, unless tuning picked it."""
     has_value = attrgetter(key)(request.config) is not None
     return key in request.given or (has_value and not (request.config.tune or request.config.plan.auto_checkpoint))
 
 
 def _with_spare(request: Request, config: RunConfig) -> RunConfig:
-    """Gathers and reduces less often, where memory is ample. Waiting with the replicas' all-reduce needs none."""
+    """Has FSDP gather and reduce less often, if memory is ample. Deferring the replicas' all-reduce needs no memory."""
     least, *others = (updated(config, changes) for changes in _reshardings(request, config))
     if capacity_gib(config) is None or unplanned_options(config):
         return least
-    collectives, roomy = (
-        backend_of(config).collectives,
-        [each for each in others if memory_of(each).within(SPARE)],
-    )
+    collectives = backend_of(config).collectives
+    roomy = [each for each in others if memory_of(each).within(SPARE)]
     useful = [each for each in roomy if collectives(each) != collectives(least)]
     return max([least, *useful], key=relative_speed) if useful else least
 
 
 def _lightest(config: RunConfig) -> RunConfig:
-    """With as little recomputation as there is room for."""
+    """Returns the config with as little recomputation as there is room for."""
 
-    def overflows(rung: str, lighter: int = 0) -> bool:
-        return not memory_of(_at(config, rung, lighter)).within(FILL)
+    def overflows(policy: str, lighter: int = 0) -> bool:
+        return not memory_of(_with_policy(config, policy, lighter)).within(FILL)
 
-    rungs = POLICIES if backend_of(config).shares_step else _MODES
-    rung = next((each for each in reversed(rungs) if not overflows(each)), None)
-    if rung is None or rung == "none" or not backend_of(config).shares_step:
-        return _at(config, rung or "full")
-    lighter = bisect.bisect_left(range(1, config.model.n_layers), True, key=lambda count: overflows(rung, count))
-    return _at(config, rung, lighter)
+    policies = POLICIES if backend_of(config).shares_step else _MODES
+    policy = next((each for each in reversed(policies) if not overflows(each)), None)
+    if policy is None or policy == "none" or not backend_of(config).shares_step:
+        return _with_policy(config, policy or "full")
+    lighter = bisect.bisect_left(range(1, config.model.n_layers), True, key=lambda count: overflows(policy, count))
+    return _with_policy(config, policy, lighter)
 
 
 def _leanest(request: Request, config: RunConfig) -> RunConfig:
-    """For the guard to refuse, or to warn of."""
+    """Returns the config at its smallest, for a run that fits in no way. The memory guard then refuses it or warns."""
     config = updated(config, batches(request, config)[0])
     config = updated(config, _reshardings(request, config)[0])
-    return _at(config, "full") if config.plan.auto_checkpoint else config
+    return _with_policy(config, "full") if config.plan.auto_checkpoint else config
 
 
-def _at(config: RunConfig, rung: str, lighter: int = 0) -> RunConfig:
-    return updated(config, {CHECKPOINT: rung, LIGHTER: lighter})
+def _with_policy(config: RunConfig, policy: str, lighter: int = 0) -> RunConfig:
+    return updated(config, {CHECKPOINT: policy, LIGHTER: lighter})

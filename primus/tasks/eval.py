@@ -50,6 +50,7 @@ class Evaluation(Task):
 
 
 def _batches(rank: Rank, engine: Engine) -> Sequence[Callable[[], Any]]:
+    """Returns a function that makes each of this rank's batches, so that only a few are in memory at once."""
     config, source = rank.config, source_of(rank.config)
     if (batches := source.every_batch(config, engine.data_rank)) is not None:
         return batches
@@ -58,14 +59,14 @@ def _batches(rank: Rank, engine: Engine) -> Sequence[Callable[[], Any]]:
 
 
 def _mean_loss(rank: Rank, engine: Engine, batches: Sequence[Callable[[], Any]]) -> tuple[float, int]:
-    """And how many tokens it is the mean of."""
-    config, share, total, count = rank.config, rank.group(), 0.0, 0
+    """Returns the mean loss over all ranks' batches, and the number of tokens that it is the mean of."""
+    config, ranks, total, count = rank.config, rank.group(), 0.0, 0
     for done in range(0, len(batches), _BATCHES_AT_ONCE):
-        share.progress("scoring", done, len(batches))
+        ranks.progress("scoring", done, len(batches))
         some = [make() for make in batches[done : done + _BATCHES_AT_ONCE]]
         family_of(config).check_batches(config, some)
-        by_data_rank = dict(share.gather((engine.data_rank, sum(map(objective_of(config).count, some)))))
+        by_data_rank = dict(ranks.gather((engine.data_rank, sum(map(objective_of(config).count, some)))))
         total += engine.evaluate(some) * sum(by_data_rank.values())
         count += sum(by_data_rank.values())
-    share.progress("scoring", len(batches), len(batches))
+    ranks.progress("scoring", len(batches), len(batches))
     return total / count, count

@@ -1,4 +1,4 @@
-"""Hugging Face model folders: their `config.json`, and finding one to start from."""
+"""Hugging Face models, in folders or on the Hub: finding, checking and downloading them, and describing exports."""
 
 from typing import Literal
 

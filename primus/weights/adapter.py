@@ -1,4 +1,4 @@
-"""The settings of an adapter's folder, as peft or `export` writes it."""
+"""Reads the settings of a LoRA adapter's folder, as peft or `export` writes it."""
 
 import os
 from dataclasses import dataclass, field
@@ -13,9 +13,9 @@ from primus.weights.snapshots import Files
 
 ADAPTER_SETTINGS, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 OWN_BASE = "base"
-"""The folder in an adapter's export that holds its base, where that is not a model which peft could load elsewhere."""
+"""The subfolder of an adapter's export that holds its base model, if peft could not load that from anywhere else."""
 ROWS, TOKENS = "lora_rows", "lora_tokens"
-"""In a checkpoint, the names of what a LoRA adds to some tokens' rows, and of those tokens."""
+"""The names, in a checkpoint, of what a LoRA adds to some tokens' embedding rows, and of the list of those tokens."""
 MODEL_FILES = ("config.json", "generation_config.json", "model*.safetensors*")
 _BEYOND_PLAIN_LORA = (
     *("use_dora", "rank_pattern", "alpha_pattern", "modules_to_save", "lora_bias", "target_parameters"),
@@ -26,12 +26,16 @@ _CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 @dataclass(frozen=True)
 class Adapter:
+    """What is needed to add a LoRA into its base model."""
+
     base: str
+    """The name or folder of the base model."""
     revision: str | None
     scale: float
     is_transposed: bool
+    """Whether the base stores its matrices as inputs by outputs, as GPT-2 does."""
     tokens: dict[str, list[int]] = field(default_factory=dict)
-    """The tokens whose rows the adapter replaces, by how the layer's name ends."""
+    """The tokens whose rows the adapter replaces, by the ending of the layer's name."""
 
     def tokens_of(self, layer: str) -> list[int]:
         return next((tokens for ending, tokens in self.tokens.items() if layer.endswith(ending)), [])
@@ -44,12 +48,15 @@ class Adapter:
 
 
 def adapter_of(config: Config) -> Adapter:
-    """A run's own. Its base is named by its checkpoints."""
+    """Returns the settings of a run's LoRA. `base` is left empty, since the run's checkpoints name it."""
     return Adapter("", None, config.lora.scale, stored_settings(config.model).get("model_type") == "gpt2")
 
 
 def read_adapter(folder: str | Path) -> Adapter | None:
-    """None for anything but a folder that holds an adapter and no model."""
+    """Returns the adapter in a folder, or None unless the folder holds an adapter and no whole model.
+
+    It refuses an adapter that is more than a plain LoRA, or whose base is missing.
+    """
     file = Path(folder, ADAPTER_SETTINGS)
     if not (file.is_absolute() and os.path.isfile(file)) or any(file.parent.glob("model*.safetensors")):  # noqa: PTH113
         return None
@@ -76,26 +83,32 @@ def read_adapter(folder: str | Path) -> Adapter | None:
 
 
 def _tokens(file: Path, settings: Settings) -> dict[str, list[int]]:
-    """A plain list is for the embedding, which is then the only layer that the adapter has rows for."""
+    """Returns peft's `trainable_token_indices` by layer.
+
+    A plain list is for the embedding, which is then the only layer that the adapter has rows for.
+    """
     stated = settings.get("trainable_token_indices") or {}
     by_layer = stated if isinstance(stated, dict) else {"": stated}
-    if not all(isinstance(own, list) and all(type(each) is int for each in own) for own in by_layer.values()):
+    if not all(isinstance(ids, list) and all(type(each) is int for each in ids) for ids in by_layer.values()):
         raise Refusal(f"{file} has trainable_token_indices that are no lists of tokens. Save it again with peft.")
     return by_layer
 
 
 def has_token_rows(checkpoint: Path) -> bool:
-    """Whether a run's LoRA trains the rows of some tokens. Only torch parses the index, so it is searched."""
+    """Returns whether a checkpoint's LoRA trains the rows of some tokens.
+
+    Only torch can parse the checkpoint's index, so its bytes are searched.
+    """
     return f".{ROWS}.".encode() in (checkpoint / ".metadata").read_bytes()
 
 
 def model_below(folder: Path) -> Path:
-    """Returns the folder of the model below an adapter, or the folder itself if it holds none."""
+    """Returns the folder of an adapter's base model, or the folder itself if it holds no adapter."""
     return model_below(adapter.base_folder()) if (adapter := read_adapter(folder)) else folder
 
 
 def underlying_model(source: str) -> tuple[str, str | None] | None:
-    """The name or folder, and the revision, of the model below an adapter; None for anything else."""
+    """Returns the name or folder, and the revision, of an adapter's base model, or None if `source` is no adapter."""
     if not (adapter := read_adapter(source)):
         return None
     return underlying_model(adapter.base) or (adapter.base, adapter.revision)

@@ -1,4 +1,4 @@
-"""The sizes in any `config.json` of `transformers`, and the weights of the architectures that Primus knows."""
+"""Reads and changes the sizes in any `config.json` of `transformers`, and lists the architectures that Primus knows."""
 
 import itertools
 import json
@@ -29,26 +29,27 @@ SIZES = {
 """Each key of `model`, and the names that architectures give it."""
 _SPECIAL_TOKENS = ("pad_token_id", "bos_token_id", "eos_token_id")
 REQUIRED = ("dim", "n_layers", "vocab_size")
-# The first two kinds can name a kernel on the Hub, which transformers would download and run.
-_NOT_THE_MODELS = re.compile(r"_(?!_float__).*|(attn|experts)_implementation|(torch_)?dtype|quantization_config")
+"""The sizes without which a model cannot be planned."""
+# A private or an `_implementation` field can name a kernel on the Hub, which transformers would download and run.
+_RUNTIME_FIELDS = re.compile(r"_(?!_float__).*|(attn|experts)_implementation|(torch_)?dtype|quantization_config")
 
 
 class Architecture(NamedTuple):
-    """What a block has, beside attention's four projections and an MLP."""
+    """What an architecture's block has, besides attention's four projections and an MLP."""
 
     norms: int = 2
     qk_norm: Literal["head", "projection"] | None = None
     biases: tuple[str, ...] = ()
-    """Those that it always has, of `qkv`, `out`, `mlp`, `router` and `norm`."""
+    """The biases that it always has, from among `qkv`, `out`, `mlp`, `router` and `norm`."""
     switches: tuple[str, ...] = ()
-    """The fields that add others."""
+    """The config fields that add further biases when they are true."""
     is_gated: bool = True
     has_sinks: bool = False
     learns_positions: bool = False
     ignores: tuple[str, ...] = SIZES["moe.n_experts"]
-    """Sizes that its class does not read, though a config may state them."""
+    """The size fields that its class does not read, though a config may state them."""
     defaults: Settings = {}  # noqa: RUF012
-    """Its config class's, for the fields that published configs leave out."""
+    """The defaults of its config class, for the fields that published configs leave out."""
 
 
 _ATTENTION, _BOTH = ("attention_bias",), ("attention_bias", "mlp_bias")
@@ -85,19 +86,19 @@ KNOWN = {
         defaults={"tie_word_embeddings": True, "n_positions": 1024},
     ),
 }
-"""By `model_type`."""
-# Older files state that field only if it is false.
+"""The architectures whose parameters Primus can count from their configs, by `model_type`."""
+# Older files state `tie_word_embeddings` only if it is false.
 _ANY_OTHER = Architecture(ignores=(), defaults={"tie_word_embeddings": True})
 
 
 def without_runtime_fields(settings: Settings) -> Settings:
-    """Without what says how the files are stored, or which kernels ran."""
-    kept = {name: value for name, value in settings.items() if not _NOT_THE_MODELS.fullmatch(name)}
+    """Returns the settings without the fields that say how the files are stored, or which kernels ran."""
+    kept = {name: value for name, value in settings.items() if not _RUNTIME_FIELDS.fullmatch(name)}
     return {name: without_runtime_fields(value) if isinstance(value, dict) else value for name, value in kept.items()}
 
 
 def text_section(settings: Settings) -> Settings:
-    """A model that also sees images keeps its language model's fields apart."""
+    """Returns the language model's fields. A model that also sees images keeps them under `text_config`."""
     return settings["text_config"] if isinstance(settings.get("text_config"), dict) else settings
 
 
@@ -106,13 +107,14 @@ def architecture_of(settings: Settings) -> Architecture:
 
 
 def language_fields(settings: Settings) -> Settings:
+    """Returns the language model's fields as its class reads them: with its defaults, and without what it ignores."""
     architecture = architecture_of(settings)
     fields = architecture.defaults | text_section(settings)
     return {name: value for name, value in fields.items() if name not in architecture.ignores}
 
 
 def is_known(settings: Settings) -> bool:
-    """Whether its `Architecture` describes all of it."""
+    """Returns whether an `Architecture` of `KNOWN` describes the whole model."""
     is_mixed = settings.get("mlp_only_layers") or settings.get("decoder_sparse_step", 1) != 1
     return settings.get("model_type") in KNOWN and not (is_mixed or settings.get("add_cross_attention"))
 
@@ -126,7 +128,7 @@ def biases_of(settings: Settings) -> set[str]:
 
 
 def stated_sizes(settings: Settings) -> dict[str, Any]:
-    """By their keys in `model`. Of a size that differs from layer to layer, the largest."""
+    """Returns the sizes that a config states, by their keys in `model`. If layers differ, the largest counts."""
     fields, sizes = language_fields(settings), {}
     for key, names in SIZES.items():
         if (value := next((fields[name] for name in names if fields.get(name) is not None), None)) is not None:
@@ -135,7 +137,7 @@ def stated_sizes(settings: Settings) -> dict[str, Any]:
 
 
 def sizes_of(settings: Settings) -> dict[str, Any]:
-    """With the usual proportions where it states none."""
+    """Returns the stated sizes, with the usual proportions for any that the config leaves out."""
     sizes = {key: value for key, value in stated_sizes(settings).items() if value}
     usual = {"n_heads": max(1, sizes["dim"] // 64), "ffn_dim": 4 * sizes["dim"], "tie_embeddings": False}
     return usual | sizes
@@ -148,13 +150,13 @@ def context_length(settings: Settings) -> int | None:
 
 
 def position_limit(model: Model) -> int | None:
-    """The most tokens that it can take at all. Rotary embeddings have no such limit."""
+    """Returns the most tokens that a model with learnt positions can take, or None if it has no such limit."""
     settings = stored_settings(model)
     return context_length(settings) if model.family == HUGGING_FACE and has_position_table(settings) else None
 
 
 def has_position_table(settings: Settings) -> bool:
-    """Whether no sample can be longer than its context."""
+    """Returns whether the model learns an embedding for each position, so that no sample can exceed its context."""
     if (architecture := architecture_of(settings)) is not _ANY_OTHER:
         return architecture.learns_positions
     fields = text_section(settings)
@@ -162,11 +164,12 @@ def has_position_table(settings: Settings) -> bool:
 
 
 def stored_settings(model: Model) -> Settings:
+    """Returns the `config.json` that a named model came with. It is empty for any other model."""
     return json.loads(model.hf.config or "{}")
 
 
 def resized_settings(model: Model) -> Settings:
-    """`model.hf.config`, with the sizes that the other keys of `model` have."""
+    """Returns `model.hf.config`, changed to the sizes that the other keys of `model` have."""
     settings = stored_settings(model)
     fields, before = text_section(settings), sizes_of(settings)
     for key, names in SIZES.items():
@@ -186,7 +189,7 @@ def resized_settings(model: Model) -> Settings:
     if model.n_layers < before["n_layers"]:
         if isinstance(by_number := fields.get("per_layer_config"), dict):
             fields["per_layer_config"] = {key: by_number[key] for key in by_number if int(key) < model.n_layers}
-        if fields.get("num_kv_shared_layers"):  # they are the last ones
+        if fields.get("num_kv_shared_layers"):  # the layers that share keys and values are the last
             fields["num_kv_shared_layers"] = max(
                 0, fields["num_kv_shared_layers"] - before["n_layers"] + model.n_layers
             )

@@ -10,11 +10,11 @@ from primus.weights.hf_config import has_expert_bias
 AUX_WEIGHT = "router_aux_loss_coef"
 """The field of a `config.json` that weighs the auxiliary loss of transformers."""
 USUAL_AUX_WEIGHT = 1e-3
-"""That of the configs of Qwen3 and DeepSeek V2, and the default of most classes of transformers."""
+"""The auxiliary loss's weight in the configs of Qwen3 and DeepSeek V2, and by default in most transformers classes."""
 LARGE_AUX_WEIGHT = 0.1
 _BIAS_RATE = 1e-3
-"""That of DeepSeek V3's report, and of TorchTitan."""
-_MEGATRONS_OWN = "moe_aux_loss_coeff"
+"""The routing bias's step size in DeepSeek V3's report, and in TorchTitan."""
+_MEGATRON_AUX_OPTION = "moe_aux_loss_coeff"
 
 
 def published_balancing(config: Config) -> dict[str, Any]:
@@ -22,23 +22,26 @@ def published_balancing(config: Config) -> dict[str, Any]:
     if not config.model.n_moe_layers:
         return {}
     bias_rate, weight, scope = _published(config)
-    if _MEGATRONS_OWN in config.backend.overrides:
+    if _MEGATRON_AUX_OPTION in config.backend.overrides:
         weight = 0.0
     return {"model.moe.bias_rate": bias_rate, "model.moe.aux_loss": weight, "model.moe.aux_scope": scope}
 
 
 def _published(config: Config) -> tuple[float, float | None, str]:
-    """A weight of None leaves it to the model's class, which only the ranks can see."""
+    """Returns the routing bias's rate, and the auxiliary loss's weight and scope.
+
+    A weight of None leaves the choice to the model's class, which only the ranks can see.
+    """
     model, fields = config.model, text_section(stored_settings(config.model))
     is_deepseek_v2 = model.has_latent_attention or fields.get("model_type") == "deepseek_v2"
     if is_deepseek_v2:
         weight, scope = fields.get("aux_loss_alpha"), "sample" if fields.get("seq_aux", True) else "layer"
     else:
-        # One loss for all layers keeps trained routers even. New ones could each favour other experts under it.
+        # One loss for all layers keeps trained routers even. New routers could each favour other experts under it.
         is_pooled = model.family == HUGGING_FACE or config.checkpoint.init_from
         weight, scope = fields.get(AUX_WEIGHT), "model" if is_pooled else "layer"
     if fields.get("model_type") == "gpt_oss" and (weight or 0) > LARGE_AUX_WEIGHT:
-        weight = USUAL_AUX_WEIGHT  # its configs say 0.9, under which that loss outweighs the cross-entropy
+        weight = USUAL_AUX_WEIGHT  # its configs say 0.9, under which the auxiliary loss outweighs the cross-entropy
     if model.family == HUGGING_FACE:  # a run that has a scope already may have begun with its class's weight
         return _BIAS_RATE, None if model.moe.aux_scope else weight, scope
     if has_expert_bias(model) or model.moe.bias_rate or (model.moe.bias_rate is None and _is_benchmark(config)):
@@ -47,7 +50,10 @@ def _published(config: Config) -> tuple[float, float | None, str]:
 
 
 def _is_benchmark(config: Config) -> bool:
-    """A run on mock data that leaves nothing to export keeps the setting of AMD's recipes: a bias for any router."""
+    """Returns whether the run is on mock data and leaves nothing to export.
+
+    Such a run keeps the setting of AMD's recipes, which give every router a bias.
+    """
     checkpoint = config.checkpoint
     has_weights = checkpoint.init_from or checkpoint.every or checkpoint.keep_every or config.model.hf.source
     can_have_bias = not backend_of(config).uses_model_classes and not config.model.moe.aux_loss

@@ -22,7 +22,10 @@ _LAYER = re.compile(r"^model\.layers\.(\d+)\.")
 
 
 def stored_parameters(source: str, commit: str | None, settings: Settings) -> int | None:
-    """None if the weights are missing, out of reach, or quantised and so packed."""
+    """Returns the number of parameters in a model's files.
+
+    It returns None if the weights are missing, out of reach, or quantised, since quantised values are packed.
+    """
     if "quantization_config" in settings:
         return None
     try:
@@ -47,7 +50,7 @@ def _in_folder(folder: Path) -> dict[str, list[int]]:
 
 
 def _on_the_hub(source: str, commit: str) -> dict[str, list[int]]:
-    """It takes a request for each file, so the answer is kept."""
+    """Returns each tensor's shape. The Hub takes a request for each file, so the answer is cached."""
     kept = user_cache() / "shapes" / f"{source.replace('/', '--')}-{commit}.json"
     if shapes := read_json(kept):
         return shapes

@@ -22,7 +22,7 @@ from primus.weights.snapshots import Files
 from primus.weights.source import code_files, pretrained_files
 
 _CACHE_VARIABLES = {"HF_HUB_CACHE": "", "HF_HOME": "hub", "XDG_CACHE_HOME": "huggingface/hub"}
-"""From the strongest down, each with the cache's place in the folder that it names."""
+"""The variables that place the Hub's cache, strongest first. Each has the cache's path within the folder it names."""
 
 
 def needed_from_the_hub(config: RunConfig) -> list[Files]:
@@ -35,7 +35,10 @@ def needed_from_the_hub(config: RunConfig) -> list[Files]:
 
 
 def _weights(config: RunConfig) -> Iterator[Files]:
-    """A run that goes on from a checkpoint needs no starting weights, unless they are the base of its LoRA."""
+    """Yields the weights that the run will load.
+
+    A run that goes on from a checkpoint needs no starting weights, unless they are the base of its LoRA.
+    """
     source, base = config.checkpoint.init_from, None
     if config.run.dir and RunFolder(config.folder).saved_steps():
         base = base_of_run(str(config.folder))
@@ -50,6 +53,7 @@ def _weights(config: RunConfig) -> Iterator[Files]:
 
 
 def _with_bases(files: Files) -> Iterator[Files]:
+    """Yields those files and, if they are an adapter, the files of the models below it."""
     yield files
     if adapter := read_adapter(files.source):
         yield from _with_bases(adapter.base_files())
@@ -63,7 +67,10 @@ class Downloads:
         self._outcomes: dict[tuple[Path, Files], Refusal | None] = {}
 
     def fetch(self, config: RunConfig) -> None:
-        """Leaves to the ranks what this machine cannot fetch and theirs may, and refuses a run that cannot get it."""
+        """Downloads what the run needs, or refuses the run.
+
+        If this machine cannot reach the Hub and the job's nodes may, the download is left to them.
+        """
         needed, tokenizers = needed_from_the_hub(config), _named_tokenizers(config)
         if not (needed or tokenizers) or not (cache := _cache_of_the_ranks(config)):
             return
@@ -74,15 +81,18 @@ class Downloads:
                 if refusal := self._outcomes[cache, files]:
                     raise refusal
             try:
-                for name in tokenizers:  # the checks have put them in the launcher's cache, which may be another
+                for (
+                    name
+                ) in tokenizers:  # the checks have put them in the launcher's cache, and the ranks may use another
                     find_files(name, config.data.tokenizer_revision if name == config.data.tokenizer else None)
             except Refusal as refusal:
                 if uses_tokenizer(config) and not _is_left_to_the_nodes(config, refusal):
                     raise
 
     def _try(self, config: RunConfig, files: Files, cache: Path) -> Refusal | None:
+        """Downloads the files unless they are cached. Returns the refusal, if the run cannot get them."""
         if found := files.cached():
-            if _is_new(config):  # a checkpoint has its own copy
+            if _is_new(config):  # a checkpoint has a copy of the small files
                 files.add_model_files(found)
             return None
         self._say(f"Downloading {files} into {cache}.")
@@ -98,6 +108,7 @@ class Downloads:
 
 
 def _is_new(config: RunConfig) -> bool:
+    """Returns whether the run is neither a branch nor a resume."""
     return not (config.branch.parent or (config.run.dir and RunFolder(config.folder).saved_steps()))
 
 
@@ -115,14 +126,17 @@ def _named_tokenizers(config: RunConfig) -> list[str]:
 
 
 def _cache_of_the_ranks(config: RunConfig) -> Path | None:
-    """Returns None if it is on the nodes' own disks, or if only a shell there can tell where it is."""
+    """Returns the Hub cache that the ranks will use.
+
+    It returns None if that is on the nodes' local disks, or if only a shell there can tell where it is.
+    """
     from huggingface_hub import constants
 
     for name, below in _CACHE_VARIABLES.items():
         if name not in config.env and _is_set_on_the_nodes(config, name):
             return None
-        if own := config.env.get(name) or (name not in os.environ and config.hw.env.get(name)):
-            folder = Path(absolute(own))
+        if value := config.env.get(name) or (name not in os.environ and config.hw.env.get(name)):
+            folder = Path(absolute(value))
             return folder / below if config.uses_this_python or os.path.isdir(folder) else None  # noqa: PTH112
         if name in os.environ:
             break
@@ -134,7 +148,7 @@ def _is_set_on_the_nodes(config: RunConfig, name: str) -> bool:
 
 
 def _is_left_to_the_nodes(config: RunConfig, refusal: Refusal) -> bool:
-    """A cluster's nodes may reach a Hub that its login node cannot."""
+    """Returns whether the nodes should try a download that failed here. They may reach a Hub that this one cannot."""
     offline = (os.environ | config.env).get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE")
     may_ask = not offline or _is_set_on_the_nodes(config, "HF_HUB_OFFLINE")
     return isinstance(refusal, Unreachable) and not config.runs_here and may_ask

@@ -1,4 +1,4 @@
-"""Whether a `config.json` describes one of the models that TorchTitan and Megatron build, and with which keys."""
+"""Tells whether a `config.json` describes a model that TorchTitan and Megatron build exactly, and with which keys."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ _NO_BEARING = {
     *("architectures", "auto_map", "transformers_version", "transformers.js_config", "is_llama_config", "use_cache"),
     *("bos_token_id", "eos_token_id", "pad_token_id", "initializer_range", "max_position_embeddings"),
     *("pretraining_tp", "rope_parameters", "unsloth_fixed", "unsloth_version"),
-    *("sliding_window", "max_window_layers"),  # without `use_sliding_window`
+    *("sliding_window", "max_window_layers"),  # they do nothing without `use_sliding_window`
     *("router_aux_loss_coef", "aux_loss_alpha", "seq_aux"),  # they weigh a loss
     *("num_nextn_predict_layers", "num_mtp_layers", "ep_size"),  # transformers ignores them too
 }
@@ -25,16 +25,19 @@ _USUAL = {
     **{"hidden_act": "silu", "tie_word_embeddings": False, "attention_dropout": 0, "rope_interleaved": False},
     **{"decoder_sparse_step": 1, "mlp_only_layers": [], "moe_layer_freq": 1, "rope_interleave": True},
 }
-"""What a field is if it is left out."""
+"""The value that a field has if a config leaves it out."""
 _YARN_DEFAULTS = {"beta_fast": 32, "beta_slow": 1}
 
 
 class Inexact(Exception):
-    """Its text says what keeps a model from being one of Primus's own."""
+    """Raised for a model that Primus's built-in families cannot reproduce. Its text says why."""
 
 
-def own_keys(settings: Settings) -> dict[str, Any]:
-    """The keys of `model` that give the same logits. A field that is not known here counts as a difference."""
+def exact_keys(settings: Settings) -> dict[str, Any]:
+    """Returns the keys of `model` that give the same logits as the config, or raises `Inexact`.
+
+    A field that is not known here counts as a difference.
+    """
     if (kind := settings["model_type"]) not in _FAMILIES:
         raise Inexact(f"it is a {kind} model")
     theirs = _comparable(settings)
@@ -55,7 +58,7 @@ def own_keys(settings: Settings) -> dict[str, Any]:
 
 
 def _comparable(settings: Settings) -> Settings:
-    """In one spelling, and with the defaults of transformers."""
+    """Returns the fields in one canonical form, with the defaults of transformers filled in."""
     kind, fields = settings["model_type"], stated_fields(settings)
     usual = {"num_key_value_heads": fields.get("num_attention_heads")} if kind == "llama" else {}
     if kind in KNOWN and fields.get("num_attention_heads"):
@@ -90,7 +93,7 @@ def _keys(fields: Settings) -> dict[str, Any]:
 
 
 def _implied(model: Model) -> Settings:
-    """Fields that some configs state, and others leave to follow from the rest."""
+    """Returns the fields that some configs state, and that others leave to follow from the rest."""
     if model.has_latent_attention:
         heads = {"head_dim": model.mla.rope_head_dim, "qk_head_dim": model.head_sizes[0]}
         return heads | {"scoring_func": model.moe.score}
@@ -98,6 +101,7 @@ def _implied(model: Model) -> Settings:
 
 
 def _unbuilt(model: Model) -> list[str]:
+    """Returns the reasons that TorchTitan and Megatron cannot build a model whose keys are otherwise exact."""
     obstacles = {
         "its heads are not as wide together as its hidden_size": model.family == "llama3" and model.head_dim,
         "its latent attention has fewer key-value heads": model.has_latent_attention and model.n_kv_heads,

@@ -16,18 +16,25 @@ from primus.weights.model_files import TEMPLATE_FILES, TOKENIZER_FILES, matches,
 from primus.weights.shards import stored_tensors
 from primus.weights.tensor_names import ROUTING_BIASES
 
-_THE_CLASS = ("architectures", "model_type", "auto_map")
+_CLASS_FIELDS = ("architectures", "model_type", "auto_map")
 
 
 def unexplained(config: Config, base: BaseCopy, export: Path, dtype: str | None, *, is_whole: bool) -> list[str]:
-    """Returns each difference that training does not explain. An adapter has neither the tensors nor the config."""
+    """Returns each difference between an export and its base that training does not explain.
+
+    Tensors and the config are compared only if the export `is_whole`, since an adapter has neither.
+    """
     if not base.tensors:
         return []
-    found = list(_of_files(base, export))
-    return [*_of_tensors(config, base, export, dtype), *_of_config(config, base, export), *found] if is_whole else found
+    found = list(_changed_files(base, export))
+    return (
+        [*_changed_tensors(config, base, export, dtype), *_changed_fields(config, base, export), *found]
+        if is_whole
+        else found
+    )
 
 
-def _of_tensors(config: Config, base: BaseCopy, export: Path, dtype: str | None) -> Iterator[str]:
+def _changed_tensors(config: Config, base: BaseCopy, export: Path, dtype: str | None) -> Iterator[str]:
     stored, untrained, wanted = stored_tensors(export), base.untrained or {}, trained_dtype(config, base, dtype)
     added = (name for name in stored if name not in base.tensors and not name.endswith(ROUTING_BIASES))
     yield from (f"it has {name}, which the base has not" for name in added)
@@ -43,27 +50,34 @@ def _of_tensors(config: Config, base: BaseCopy, export: Path, dtype: str | None)
             yield f"{name} has changed, though it was not trained"
 
 
-def _of_config(config: Config, base: BaseCopy, export: Path) -> Iterator[str]:
-    """A field may differ where the model was trained with the export's value, and the class may not."""
+def _changed_fields(config: Config, base: BaseCopy, export: Path) -> Iterator[str]:
+    """Yields the fields of `config.json` that differ from the base's.
+
+    A field may differ if the model was trained with the export's value. The fields that name its class may not.
+    """
     settings, trained = read_json(export / MODEL_SETTINGS) or {}, hf_config(config)
     ours, as_trained = dict(_fields(settings)), dict(_fields(trained))
     for path, value in _fields(base.settings[MODEL_SETTINGS]):
         is_free = path[-1] in (*DTYPE_FIELDS, CONTEXT) or path[-1].endswith(TOKEN_FIELDS)
-        is_stated = path in as_trained or config.model.family == HUGGING_FACE  # whose config says all
+        is_stated = path in as_trained or config.model.family == HUGGING_FACE  # its config states every field
         is_trained = is_stated and ours.get(path) == as_trained.get(path)
         is_trained = is_trained or (path[0] in ROPE_FIELDS and has_same_rope(settings, trained))
-        if ours.get(path) != value and (path[0] in _THE_CLASS or not (is_free or is_trained)):
+        if ours.get(path) != value and (path[0] in _CLASS_FIELDS or not (is_free or is_trained)):
             yield f"its config's {'.'.join(path)} is {format_value(ours.get(path))}, and was {format_value(value)}"
 
 
 def _fields(settings: Settings) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """Yields each value of a nested config, with the names that lead to it."""
     for name, value in settings.items():
         inner = _fields(value) if isinstance(value, dict) else [((), value)]
         yield from (((name, *path), each) for path, each in inner)
 
 
-def _of_files(base: BaseCopy, export: Path) -> Iterator[str]:
-    """The tokenizer and the template are those that the run trained with, which need not be the base's."""
+def _changed_files(base: BaseCopy, export: Path) -> Iterator[str]:
+    """Yields the base's small files that the export lacks or has changed.
+
+    The tokenizer and the template may differ, since the export has those that the run trained with.
+    """
     ours = read_model_files(export) | {file.name: file.read_bytes() for file in export.glob("*.py")}
     for name, content in base.files.items():
         if name == MODEL_SETTINGS or (matches(name, TOKENIZER_FILES) and _has_tokenizer(ours)):

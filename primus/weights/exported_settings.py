@@ -1,4 +1,4 @@
-"""An export's `config.json` and `generation_config.json`: its base's, with what the run changed."""
+"""Makes an export's `config.json` and `generation_config.json` from its base's, with what the run changed."""
 
 from typing import Any
 
@@ -14,15 +14,18 @@ from primus.weights.tensor_names import PREDICTION_LAYERS
 DTYPE_FIELDS, CONTEXT = ("dtype", "torch_dtype"), "max_position_embeddings"
 ROPE_FIELDS = ("rope_parameters", "rope_scaling", "rope_theta")
 TOKEN_FIELDS = ("_token_id", "suppress_tokens", "_words_ids")
-"""How the names of the fields that hold tokens end."""
-_OF_OTHER_SIZES = ("layer_types", "num_local_experts", "head_dim", "qk_head_dim", "transformers_version", *ROPE_FIELDS)
+"""The endings of the names of the fields that hold token ids."""
+_SIZE_DEPENDENT = ("layer_types", "num_local_experts", "head_dim", "qk_head_dim", "transformers_version", *ROPE_FIELDS)
 _YARN_DEFAULTS = {"beta_fast": 32, "beta_slow": 1}
 
 
 def exported_settings(
     config: Config, base: dict[str, Settings], tokenizer: Tokenizer | None, dtype: str | None
 ) -> dict[str, Settings]:
-    """Returns them by file name. `tokenizer` is given if it may not be the base's, and `dtype` if that is not."""
+    """Returns the content of each of the two files, by file name.
+
+    `tokenizer` is given only if it may differ from the base's, and `dtype` only if it does differ.
+    """
     theirs, generation = base.get(MODEL_SETTINGS, {}), base.get(GENERATION_SETTINGS, {})
     settings = _with_changes(config, theirs) if theirs else _without_a_base(config)
     if tokenizer:
@@ -40,13 +43,18 @@ def exported_settings(
 
 
 def _with_changes(config: Config, theirs: Settings) -> Settings:
+    """Returns the base's config, with the fields that the run has changed."""
     ours = hf_config(config)
     if config.model.family == HUGGING_FACE:
         return theirs if without_runtime_fields(theirs) == ours else _runtime_fields(theirs) | ours
     stated, named = stated_fields(theirs), stated_fields(stored_settings(config.model))
 
     def is_changed(name: str, value: Any) -> bool:
-        """What a named model's own config leaves out was seen to be the library's default, or the run tied it."""
+        """Returns whether the export must state the field.
+
+        A field that a named model's config leaves out has the library's default, and stays out. The exception is a tie
+        of the embeddings that the run added.
+        """
         if name in stated:
             return stated[name] != value
         return value is not None and (not named or name in named or (name == "tie_word_embeddings" and value))
@@ -60,11 +68,13 @@ def _with_changes(config: Config, theirs: Settings) -> Settings:
 
 
 def has_same_rope(one: Settings, other: Settings) -> bool:
-    def spelt_out(settings: Settings) -> Settings:
+    """Returns whether two configs have the same rotary embedding, in whichever form they state it."""
+
+    def with_defaults(settings: Settings) -> Settings:
         rope = rope_of(settings)
         return rope if rope["rope_scaling"] == 1 else rope | {"rope_scaling": _YARN_DEFAULTS | rope["rope_scaling"]}
 
-    return spelt_out(one) == spelt_out(other)
+    return with_defaults(one) == with_defaults(other)
 
 
 def _runtime_fields(settings: Settings) -> Settings:
@@ -72,19 +82,22 @@ def _runtime_fields(settings: Settings) -> Settings:
 
 
 def _without_a_base(config: Config) -> Settings:
-    """A model that started from random weights may have taken its config from a named one, and changed its sizes."""
+    """Returns the config of a model that started from random weights.
+
+    Such a model may have taken its config from a named model, and changed the sizes.
+    """
     ours, named = hf_config(config), stored_settings(config.model)
     if config.model.family != HUGGING_FACE:
         if (context := named.get(CONTEXT)) and has_same_rope(named, ours):
             ours[CONTEXT] = max(context, config.train.seq_len)
-        ours = {name: value for name, value in named.items() if name not in _OF_OTHER_SIZES} | ours
+        ours = {name: value for name, value in named.items() if name not in _SIZE_DEPENDENT} | ours
     if (ours.get("pad_token_id") or 0) >= config.model.vocab_size:
         del ours["pad_token_id"]
     return ours
 
 
 def without_absent_parts(config: Config, settings: Settings) -> Settings:
-    """Returns the config of an export that has no more than the run built: no prediction layers, and no unused code."""
+    """Returns the config without the prediction layers, and the custom code, that the run did not build or use."""
 
     def built(fields: Settings) -> Settings:
         return fields | {name: 0 for name in PREDICTION_LAYERS if fields.get(name)}
@@ -94,7 +107,7 @@ def without_absent_parts(config: Config, settings: Settings) -> Settings:
 
 
 def with_stops(files: dict[str, Settings], tokenizer: ChatTokenizer) -> dict[str, Settings]:
-    """Returns the files, such that generation also stops at the tokens that end the template's answers."""
+    """Returns the files, changed so that generation also stops at the tokens that end the template's answers."""
     generation, model = files.get(GENERATION_SETTINGS, {}), files[MODEL_SETTINGS]
     known = _stops_in(generation) or _stops_in(model) or _stops_in(text_section(model))
     taught = [number for stop in tokenizer.stops if (number := tokenizer.engine.token_to_id(stop)) is not None]

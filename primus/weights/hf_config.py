@@ -1,4 +1,4 @@
-"""A model's shape as the `config.json` of `transformers`, and where the two cannot agree."""
+"""Writes a model's shape as a `config.json` of `transformers`, and finds where the two would compute differently."""
 
 from operator import attrgetter
 from typing import Any
@@ -8,7 +8,6 @@ from primus.config.schema.model import Model
 from primus.errors import Refusal
 from primus.weights.architectures import HUGGING_FACE, resized_settings
 
-# Each field of config.json that has a key of its own here.
 KEYS = {
     "hidden_size": "model.dim",
     "num_hidden_layers": "model.n_layers",
@@ -37,14 +36,16 @@ KEYS = {
     "qk_rope_head_dim": "model.mla.rope_head_dim",
     "v_head_dim": "model.mla.v_head_dim",
 }
+"""Each field of `config.json` that has a key of its own in Primus."""
 _ROUTING = ("num_experts_per_tok", "moe_intermediate_size", "norm_topk_prob")
 EXPERT_BIAS = "e_score_correction_bias"
 _LATENT_NORM_EPS = 1e-6
-_BY = {"best": "best score", "best_two": "two best scores"}
+_GROUP_SCORES = {"best": "best score", "best_two": "two best scores"}
 
 
 def hf_config(config: Config) -> dict[str, Any]:
-    """In the spelling that most of the Hub's files have, which transformers reads beside its newer one."""
+    """Returns the model's `config.json`, in the older form that most files on the Hub have and transformers still
+    reads."""
     model = config.model
     if model.family == HUGGING_FACE:
         return resized_settings(model)
@@ -60,7 +61,7 @@ def hf_config(config: Config) -> dict[str, Any]:
 
 
 def rope_of(fields: dict[str, Any]) -> dict[str, Any]:
-    """A config's rotary settings in one spelling: newer files nest what older ones keep apart."""
+    """Returns a config's rotary settings in one canonical form. Newer files nest what older files keep apart."""
     rope = dict(fields.get("rope_parameters") or fields.get("rope_scaling") or {})
     theta = rope.pop("rope_theta", fields.get("rope_theta", 10000))
     rope["rope_type"] = rope.pop("type", None) or rope.get("rope_type", "default")
@@ -68,7 +69,10 @@ def rope_of(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def stated_fields(settings: dict[str, Any]) -> dict[str, Any]:
-    """Those that are not null. transformers 5 saves the number of experts under another name than `hf_config`."""
+    """Returns the fields that are not null, with the number of experts under the name that `hf_config` gives it.
+
+    transformers 5 saves that number under another name.
+    """
     fields = {name: value for name, value in settings.items() if value is not None}
     if "num_local_experts" in fields:
         name = "num_experts" if "qwen3" in str(fields.get("model_type")) else "n_routed_experts"
@@ -77,19 +81,21 @@ def stated_fields(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def has_expert_bias(model: Model) -> bool:
-    """Whether the `transformers` class has one. Only DeepSeek V3's does, and it routes by sigmoid."""
+    """Returns whether the model's `transformers` class has a routing bias. Only sigmoid-routed DeepSeek V3 does."""
     return model.has_latent_attention and model.moe.score == "sigmoid"
 
 
 def differences(model: Model) -> list[str]:
-    """Where `transformers` would compute something else from the same weights."""
+    """Returns the ways in which `transformers` would compute something else from the same weights."""
     moe, found = model.moe, []
     if model.has_latent_attention and model.norm_eps != _LATENT_NORM_EPS:
         found.append(f"its latent attention's norms use an epsilon of {_LATENT_NORM_EPS}, not {model.norm_eps}")
     if not model.n_moe_layers or model.family == HUGGING_FACE:
         return found
     if moe.n_groups > 1 and not (model.has_latent_attention and has_expert_bias(model) == (moe.group_score != "best")):
-        found.append(f"its class for this model does not choose groups of experts by their {_BY[moe.group_score]}")
+        found.append(
+            f"its class for this model does not choose groups of experts by their {_GROUP_SCORES[moe.group_score]}"
+        )
     if has_expert_bias(model):
         return found
     if moe.bias_rate:
@@ -102,6 +108,7 @@ def differences(model: Model) -> list[str]:
 
 
 def _grouped_query(model: Model) -> dict[str, Any]:
+    """Returns the fields that are particular to a Llama or a Qwen3."""
     fields: dict[str, Any] = {"head_dim": model.head_size, "rope_scaling": None}
     if model.architecture == "llama3":
         if model.rope_scaling != 1:

@@ -1,4 +1,4 @@
-"""Which of the files beside a model's tensors are part of the model: its configs, processor, tokenizer and code."""
+"""Tells which files beside a model's tensors are part of the model: its configs, processor, tokenizer and code."""
 
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -14,17 +14,20 @@ _MAX_BYTES = 128 * 2**20
 
 
 def matches(name: str, patterns: tuple[str, ...]) -> bool:
-    """Whether a path within a model's folder fits one of the globs, in which `*` does not cross folders."""
+    """Returns whether a path within a model's folder fits one of the globs, in which `*` does not cross folders."""
     return any(fnmatchcase(name, each) and name.count("/") == each.count("/") for each in patterns)
 
 
 def is_model_file(name: str) -> bool:
-    """The kinds are listed, since a model's folder may also hold its owner's data, notes and training state."""
+    """Returns whether a path is of a kind that belongs to a model.
+
+    The kinds are listed, since a model's folder may also hold its owner's data, notes and training state.
+    """
     return matches(name, (*_OTHERS, *TOKENIZER_FILES, *_CODE)) and not name.startswith(".")
 
 
 def read_model_files(folder: Path) -> dict[str, bytes]:
-    """Returns each one's content by its path. Python files count only if a config names code of its own."""
+    """Returns the content of each model file, by path. Python files count only if a config names custom code."""
     found = {str(file.relative_to(folder)): file for pattern in ("*", "*/*.jinja") for file in folder.glob(pattern)}
     files = {
         name: file.read_bytes()

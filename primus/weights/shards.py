@@ -1,4 +1,4 @@
-"""Which safetensors files of a folder hold its model, and whether they are all there and whole."""
+"""Finds the safetensors files that hold a folder's model, and checks that they are all there and whole."""
 
 import hashlib
 import json
@@ -12,17 +12,17 @@ from primus.errors import Refusal
 from primus.io.files import read_json
 
 TRANSFORMERS, DIFFUSERS = "model", "diffusion_pytorch_model"
-"""How each library's files begin."""
+"""The stems of the weights files of transformers and of diffusers."""
 _LFS_POINTER = b"version https://git-lfs"
 _SHARD = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.safetensors")
 _CHUNK_BYTES = 2**22
 
 
 class Stored(NamedTuple):
-    """Where a tensor lies in its file. The library gives BF16 values only to torch, which a launcher may lack."""
+    """A tensor's place in its file. It is read as bytes, since safetensors gives BF16 values only to torch."""
 
     dtype: str
-    """The type as safetensors spells it, such as `BF16`."""
+    """The type as safetensors names it, such as `BF16`."""
     shape: list[int]
     file: Path
     start: int
@@ -64,7 +64,7 @@ def _header(file: Path) -> dict[str, Stored]:
 
 
 def tensor_files(folder: Path, stem: str) -> dict[str, Path]:
-    """The file of each tensor, as the model's own library would choose it. Only headers are read."""
+    """Returns the file of each tensor, as the model's library would choose it. Only headers are read."""
     single, index = folder / f"{stem}.safetensors", folder / f"{stem}.safetensors.index.json"
     # Where there are both, transformers takes the single file and diffusers the index.
     if os.path.lexists(single) and (stem == TRANSFORMERS or not index.exists()):
@@ -85,6 +85,7 @@ def _indexed(index: Path) -> dict[str, Path]:
 
 
 def _unindexed(folder: Path) -> dict[str, Path]:
+    """Returns the file of each tensor in a folder without an index, and refuses a missing shard or a duplicate."""
     found = {file for file in folder.glob("*.safetensors") if not file.name.startswith(".")}
     for shard in filter(None, [_SHARD.fullmatch(file.name) for file in found]):
         numbers = range(1, int(shard["count"]) + 1) if int(shard["number"]) else ()

@@ -1,4 +1,4 @@
-"""Finds a model's files in Hugging Face's cache, sees for itself that they are whole, and downloads them if not.
+"""Finds a model's files in Hugging Face's cache, checks that they are whole, and downloads them if not.
 
 `snapshot_download` is not used. When the Hub is out of reach or busy, some of its releases fail on a commit that is
 wholly cached, and others return a snapshot that holds nothing but a config.
@@ -35,7 +35,7 @@ _CLASSES_BUILT = ("AutoConfig", "AutoModelForCausalLM")
 
 @dataclass(frozen=True)
 class Files:
-    """Some of the files of a model, which is in a folder or on the Hub."""
+    """The files that a run needs of one model, which is in a folder or on the Hub."""
 
     key: str
     """The setting that names the model."""
@@ -44,7 +44,7 @@ class Files:
     patterns: tuple[str, ...]
     """The globs of what is downloaded."""
     parts: tuple[str, ...] = ()
-    """The folders that must each be whole, with "." for the model's own. Without any, it is the model's code."""
+    """The subfolders that must each be whole, where "." is the model's folder. With none, the files are its code."""
 
     def __str__(self) -> str:
         return f"{self.key}={self.source}"
@@ -81,7 +81,8 @@ class Files:
 
     @property
     def _has_model_files(self) -> bool:
-        """Whether they are a language model's weights, whose processor and other small files an export carries."""
+        """Returns whether these are a language model's weights, whose processor and other small files an export
+        carries."""
         return self.parts == (".",)
 
     def _snapshot(self) -> Path | None:
@@ -116,7 +117,7 @@ class Files:
         return snapshot
 
     def _request(self, begun: Path | None) -> Path:
-        """Keeps to the commit that the cache has begun, since the plan was checked against its configs."""
+        """Downloads the files, at the commit that the cache has begun: the plan was checked against its configs."""
         from huggingface_hub import HfApi, errors, hf_hub_download
 
         revision = begun.name if begun else self.revision
@@ -164,10 +165,9 @@ def _code_files(snapshot: Path) -> Sequence[Path]:
     """Returns the config, the modules of the classes that it names, and every module that those import."""
     classes = (read_json(snapshot / "config.json") or {}).get("auto_map") or {}
     named = [str(classes[name]) for name in _CLASSES_BUILT if name in classes]
-    files = [
-        snapshot / f"{each.rpartition('.')[0]}.py" for each in named if "--" not in each
-    ]  # or another model has it
-    for file in files:  # it grows as it is read
+    here = [each for each in named if "--" not in each]  # REPOSITORY--MODULE names the code of another model
+    files = [snapshot / f"{each.rpartition('.')[0]}.py" for each in here]
+    for file in files:  # the list grows as its files are read
         imported = _RELATIVE_IMPORT.findall(file.read_text(errors="replace")) if file.is_file() else []
         files += sorted({file.with_name(f"{module}.py") for module in imported} - set(files))
     return [snapshot / "config.json", *files]

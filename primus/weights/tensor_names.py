@@ -19,7 +19,7 @@ from primus.weights.hf_config import EXPERT_BIAS, has_expert_bias
 from primus.weights.shards import Stored, stored_tensors
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
-"""Their names in the files of a Llama, a Qwen3 or a DeepSeek."""
+"""The names of the embedding and the output layer in the files of a Llama, a Qwen3 or a DeepSeek."""
 ANY_EMBEDDING = re.compile(r"(\D*\.)?(embed_tokens|embed_in|wte|(word_|tok_)?embeddings?)\.weight")
 ANY_HEAD = re.compile(r"(\D*\.)?(lm_head|embed_out|output)\.weight")
 ROUTING_BIASES = (EXPERT_BIAS, "expert_bias")
@@ -36,18 +36,19 @@ class Reading(NamedTuple):
     """What a backend makes of the tensors in a model's files."""
 
     loaded: Mapping[str, str]
-    """For each tensor that is loaded, the weight that it is. Tied tensors name the same one."""
+    """The model's weight for each tensor that is loaded. Tied tensors name the same weight."""
     ignored: Collection[str] = ()
     """The tensors that the model's class says it has no use for."""
 
 
 def own_reading(model: Model, names: Collection[str]) -> Reading:
     """Returns what TorchTitan and Megatron load of the tensors with those names."""
-    weights = {name: name for name in _own_names(model)} | ({HEAD: EMBEDDING} if model.tie_embeddings else {})
+    weights = {name: name for name in _expected_names(model)} | ({HEAD: EMBEDDING} if model.tie_embeddings else {})
     return Reading({name: weight for name, weight in weights.items() if name in names})
 
 
-def _own_names(model: Model) -> Iterator[str]:
+def _expected_names(model: Model) -> Iterator[str]:
+    """Yields the name of every tensor that TorchTitan and Megatron load for the model."""
     attention = ["q_proj", "k_proj", "v_proj", *(("q_norm", "k_norm") if model.architecture == "qwen3" else ())]
     if model.has_latent_attention:
         queries = ["q_a_proj", "q_a_layernorm", "q_b_proj"] if model.mla.q_rank else ["q_proj"]
@@ -67,12 +68,14 @@ def _own_names(model: Model) -> Iterator[str]:
 def check_tensors(config: Config, source: str, folder: Path) -> None:
     """Refuses, without torch, the files that are certain to be refused by the ranks."""
     model, stored, settings = config.model, stored_tensors(folder), read_json(folder / "config.json") or {}
-    if model.tie_embeddings and _has_own_head(stored):
+    if model.tie_embeddings and _has_untied_head(stored):
         raise _not_tied(source)
     if model.family != HUGGING_FACE:
         optional = (EXPERT_BIAS, *[HEAD] * model.tie_embeddings)
         reading = own_reading(model, stored)
-        missing = next((name for name in _own_names(model) if name not in stored and not name.endswith(optional)), None)
+        missing = next(
+            (name for name in _expected_names(model) if name not in stored and not name.endswith(optional)), None
+        )
         if not missing:
             refuse_strays(source, stored, reading, settings)
         elif reading.loaded and not backend_of(config).uses_model_classes:
@@ -88,9 +91,9 @@ def check_tensors(config: Config, source: str, folder: Path) -> None:
 
 
 def refuse_strays(source: str, names: Collection[str], reading: Reading, settings: Settings) -> None:
-    """A tensor that is not loaded must be in a part of its own, such as a vision tower.
+    """Refuses a tensor that is not loaded, unless it is in a separate part of the model, such as a vision tower.
 
-    Within a layer that is trained, it shows that the files are of another model than their config describes.
+    Within a layer that is trained, such a tensor shows that the files are of another model than their config describes.
     """
     layers = {name.rpartition(".")[0] for name in reading.loaded}
     depths = dict(sorted(map(_place_in_list, reading.loaded)))
@@ -113,6 +116,7 @@ def refuse_strays(source: str, names: Collection[str], reading: Reading, setting
 
 
 def refuse_unequal_ties(source: str, stored: Mapping[str, Stored], reading: Reading) -> None:
+    """Refuses files that hold different values for two tensors which the model ties."""
     first: dict[str, str] = {}
     for name in (name for name in reading.loaded if name in stored):
         other = first.setdefault(reading.loaded[name], name)
@@ -144,24 +148,28 @@ def describe_parts(names: Collection[str]) -> str:
 
 
 def untied_if_stored_so(settings: Settings, folder: Path) -> Settings:
-    """Returns the settings without their tie, if the files have another output layer. transformers then keeps both."""
+    """Returns the settings with the embeddings untied, if the files hold a different output layer.
+
+    transformers keeps both tensors in that case too.
+    """
     with contextlib.suppress(Refusal):  # the files are checked later, or are not downloaded yet
         is_tied = settings.get("tie_word_embeddings") or architectures.stated_sizes(settings).get("tie_embeddings")
-        if is_tied and _has_own_head(stored_tensors(folder)):
+        if is_tied and _has_untied_head(stored_tensors(folder)):
             untied = {"tie_word_embeddings": False}
             text = {"text_config": settings["text_config"] | untied} if text_section(settings) is not settings else {}
             return settings | untied | text
     return settings
 
 
-def _has_own_head(stored: Mapping[str, Stored]) -> bool:
+def _has_untied_head(stored: Mapping[str, Stored]) -> bool:
+    """Returns whether the files hold an output layer whose values differ from the embedding's."""
     heads, tables = ([stored[name] for name in stored if kind.fullmatch(name)] for kind in (ANY_HEAD, ANY_EMBEDDING))
     pairs = [(head, table) for head in heads for table in tables if head.shape == table.shape]
     return bool(pairs) and not any(_are_equal(*pair) for pair in pairs)
 
 
 def _are_equal(one: Stored, other: Stored) -> bool:
-    """Tensors that differ are as a rule told apart by their first values."""
+    """Compares two tensors a chunk at a time. Tensors that differ are as a rule told apart by their first values."""
     if one.shape != other.shape:
         return False
     if one.dtype == other.dtype or not {one.dtype, other.dtype} <= {"F32", "F16", "BF16"}:

@@ -114,8 +114,11 @@ def test_projections_are_fused_unasked_only_where_no_scale_is_shared(line, fused
     ("line", "message"),
     [
         (f"{AUTO} train.lighter_layers=3", "picks train.lighter_layers too"),
-        ("train.activation_checkpoint=selective train.lighter_layers=3", "needs a rung to start from"),
-        ("train.activation_checkpoint=none train.lighter_layers=3 parallelism=auto", "needs a rung to start from"),
+        ("train.activation_checkpoint=selective train.lighter_layers=3", "needs a checkpointing policy to start from"),
+        (
+            "train.activation_checkpoint=none train.lighter_layers=3 parallelism=auto",
+            "needs a checkpointing policy to start from",
+        ),
         ("train.lighter_layers=81", "more than llama3_70b's 80 layers"),
         ("hw.memory_gib=null tune=true", "tune=true needs to know the memory"),
         ("tune=true +backend.overrides.training.enable_cpu_offload=true", "does not follow backend.overrides.training"),
@@ -148,7 +151,7 @@ def test_a_resume_keeps_what_was_picked_while_it_fits_and_picks_again_when_it_do
 
 
 @pytest.mark.thorough
-def test_a_resume_keeps_a_given_rung_and_does_not_carry_fused_projections_into_fp8(tmp_path):
+def test_a_resume_keeps_a_given_checkpointing_policy_and_does_not_carry_fused_projections_into_fp8(tmp_path):
     given = "tune=true train.activation_checkpoint=full train.fuse_projections=true"
     succeed(f"{SMALL} {given} precision=bf16 train.steps=2 checkpoint.every=2 run.dir={tmp_path}")
     wider = resumed(tmp_path, "gpus_per_node=2")

@@ -26,7 +26,7 @@ IDS = {"bos_token_id": BEGIN, "eos_token_id": [END, TURN_END], "pad_token_id": P
 
 @pytest.fixture(scope="module")
 def published(tmp_path_factory):
-    """A chat model in two shards, beside three of an older upload whose last norm is 7."""
+    """Writes a chat model in two shards, beside three shards of an older upload whose last norm is 7."""
     from transformers import GenerationConfig, LlamaConfig, LlamaForCausalLM
 
     folder, old = tmp_path_factory.mktemp("base"), tmp_path_factory.mktemp("old")

@@ -47,7 +47,7 @@ def write(folder, files):
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    """It serves acme/lm, and this process's huggingface_hub turns to it with an empty cache."""
+    """Serves acme/lm, and points this process's huggingface_hub at it with an empty cache."""
     model = tmp_path / "hub/acme/lm"
     write(model, {"config.json": SETTINGS, "generation_config.json": {}, "pytorch_model.bin": "unwanted"})
     write(model, {"model.safetensors.index.json": {"weight_map": {"a": SHARDS[0], "b": SHARDS[1]}}})
@@ -78,7 +78,7 @@ def cut_off(request, hub, monkeypatch):
 
 @pytest.fixture
 def pauses(monkeypatch):
-    """The seconds of each wait, which pass at once."""
+    """Collects the seconds of each wait, and lets the waits pass at once."""
     slept, now = [], time.monotonic
     monkeypatch.setattr(time, "sleep", slept.append)
     monkeypatch.setattr(time, "monotonic", lambda: now() + sum(slept))

@@ -35,7 +35,7 @@ class LatentSpace(NamedTuple):
 
     @property
     def token_pixels(self) -> int:
-        """The side of a token, in pixels."""
+        """Returns the side of a token, in pixels."""
         return self.stride * self.patch
 
     def latent_shape(self, clip: Shape) -> tuple[int, int, int, int]:

@@ -37,7 +37,7 @@ MODELS = {
 
 
 def filling_square(colour, direction, pixels):
-    """It slides in to cover the frame. A random VAE would hardly tell small squares apart."""
+    """Draws a square that slides in to cover the frame. A random VAE would hardly tell small squares apart."""
     frames = np.full((5, pixels, pixels, 3), 255 - np.array(COLOURS[colour]), np.uint8)
     for index, frame in enumerate(frames):
         frame[: (index + 3) * pixels // 8] = COLOURS[colour]

@@ -12,7 +12,7 @@ from tests.support.configs import resolved
 
 
 def batches(line, steps, shapes=((8, 2, 2, 2),)):
-    """A clip's latents hold its number. Its caption is ones, and the empty caption twos."""
+    """Returns the batches of those steps. A clip's latents hold its number, its caption ones, and no caption twos."""
     caption, no_caption = {"text": np.ones((3, 32))}, {"text": np.full((1, 32), 2)}
     clips = [
         Encoded(shape, lambda shape=shape, number=number: np.full(shape, number, np.float32), lambda: caption)
