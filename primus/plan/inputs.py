@@ -68,7 +68,7 @@ def require_trained_inputs(config: RunConfig) -> None:
 
 
 def _require_reference(config: RunConfig, folder: RunFolder) -> None:
-    """DPO needs its starting weights again only if it has pairs that they did not score."""
+    """Refuses a DPO resume that has unscored pairs, if the starting weights that must score them are gone."""
     source = source_of(config)
     if isinstance(source, Preference) and not config.dry_run and source.read_reference(source.examples(config)) is None:
         require_base(config, Base.read(folder.reference_weights_file), REFERENCE)

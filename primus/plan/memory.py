@@ -28,10 +28,6 @@ class Memory:
     runtime_gib: float
     """The part of `overhead` that does not depend on the tensors."""
     capacity_gib: float | None
-    """Returns the memory that each rank has, or None if that is unknown.
-
-    On a CPU the ranks share their host's memory, which is known only if the host is this machine.
-    """
     is_measured: bool = False
     """Whether a measurement has corrected the parts."""
 
@@ -90,7 +86,10 @@ def measurable_gib(config: RunConfig, memory: Memory) -> float:
 
 
 def capacity_gib(config: Config) -> float | None:
-    """On a CPU, the ranks share their host's memory, which is known only if that is this machine."""
+    """Returns the memory that each rank has, or None if that is unknown.
+
+    On a CPU the ranks share their host's memory, which is known only if the host is this machine.
+    """
     if config.hw.memory_gib or not config.on_cpu or not config.runs_here:
         return config.hw.memory_gib
     return host_memory_gib() / (config.world_size // config.nodes)

@@ -71,7 +71,8 @@ def check_policy(config: Config) -> None:
                 raise Refusal(f"{backend} has no {key}. Leave it out.")
     if train.lighter_layers and policy not in POLICIES[:-1]:
         raise Refusal(
-            f"{LIGHTER} needs a checkpointing policy to start from: {CHECKPOINT} must be {one_of(POLICIES[:-1])}, not {policy}."
+            f"{LIGHTER} needs a checkpointing policy to start from: "
+            f"{CHECKPOINT} must be {one_of(POLICIES[:-1])}, not {policy}."
         )
     if train.lighter_layers > layers:
         raise Refusal(f"{LIGHTER}={train.lighter_layers} is more than {config.model.name}'s {layers} layers.")

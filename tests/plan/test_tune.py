@@ -160,7 +160,7 @@ def test_a_resume_keeps_a_given_checkpointing_policy_and_does_not_carry_fused_pr
 
 
 @pytest.mark.thorough
-def test_a_run_that_has_trained_without_fusing_or_deferring_goes_on_without(tmp_path):
+def test_a_resume_does_not_turn_on_fusing_or_deferring(tmp_path):
     succeed(f"{SMALL} train.steps=2 checkpoint.every=2 run.dir={tmp_path}")
     line = f"{SMALL} train.compile=true gpus_per_node=2 train.local_batch_size=2 train.grad_accum=2 dry_run=true"
     fresh, continued = (plan(each).config.train for each in (line, f"{line} run.dir={tmp_path}"))

@@ -20,7 +20,7 @@ def write_adapter(tmp_path, **options):
 
 
 @pytest.mark.parametrize("use_rslora", [False, True])
-def test_it_names_its_bases_shape_and_tokenizer_and_is_added_in_as_peft_adds_it(tmp_path, use_rslora):
+def test_an_adapter_names_its_bases_shape_and_tokenizer_and_is_added_in_as_peft_adds_it(tmp_path, use_rslora):
     folder, model = write_adapter(tmp_path, use_rslora=use_rslora, init_lora_weights=False)
     config = api.check(api.compose([f"checkpoint.init_from={folder}", "hw=cpu"])).config
     assert (config.model.dim, config.data.tokenizer) == (64, str(tmp_path / "base"))
@@ -39,7 +39,7 @@ def test_it_names_its_bases_shape_and_tokenizer_and_is_added_in_as_peft_adds_it(
         ({"base_model_name_or_path": "/no/such/model"}, "no model is there"),
     ],
 )
-def test_one_that_would_be_applied_wrongly_is_refused(tmp_path, changes, message):
+def test_an_adapter_that_would_be_applied_wrongly_is_refused(tmp_path, changes, message):
     file = write_adapter(tmp_path)[0] / "adapter_config.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | changes))
     with pytest.raises(api.Refusal, match=message):

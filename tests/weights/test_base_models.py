@@ -92,7 +92,7 @@ def test_weights_that_are_not_all_there_are_refused_before_launch(spoil, expecte
 
 
 @pytest.mark.parametrize(("stem", "chosen"), [(TRANSFORMERS, "model.safetensors"), (DIFFUSERS, "shard.safetensors")])
-def test_between_a_single_file_and_an_index_each_library_has_its_way(stem, chosen, tmp_path):
+def test_beside_an_index_transformers_takes_a_single_file_and_diffusers_does_not(stem, chosen, tmp_path):
     for name in (stem, f"{stem}.fp16", "shard"):
         save_file({"w": np.zeros(1)}, tmp_path / f"{name}.safetensors")
     (tmp_path / f"{stem}.safetensors.index.json").write_text('{"weight_map": {"w": "shard.safetensors"}}')

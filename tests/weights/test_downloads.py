@@ -87,7 +87,7 @@ def pauses(monkeypatch):
 
 @pytest.fixture
 def queued(hub, tmp_path, monkeypatch):
-    """A stand-in for Slurm. Returns, for each job, the tensor files that any cache held when it was submitted."""
+    """Stands in for Slurm. Returns, for each job, the tensor files that any cache held when it was submitted."""
     sbatch = f"echo $(find {tmp_path} -type l -name '*.safetensors' -printf '%f\\n' | sort) >> {tmp_path}/jobs"
     squeue = 'for job in 7 7_0 7_1; do echo "$job|PENDING|None|$(cat script)"; done'
     for name, script in {"sbatch": f"{sbatch}\necho $1 > script; echo Submitted batch job 7", "squeue": squeue}.items():

@@ -45,7 +45,7 @@ def test_the_padding_has_its_whole_weight_whatever_a_kernel_does_with_a_bias(row
         torch.testing.assert_close(layer(hidden, text[:, :rows], None, None), stock, rtol=1e-5, atol=1e-6)
 
 
-def test_the_kernels_are_tried_at_the_shapes_that_the_model_gives_them():
+def test_the_kernels_are_benchmarked_at_the_shapes_that_the_model_gives_them():
     config, model, called = resolved("model=wan2.1_tiny"), tiny_model(), []
 
     def note(q, k, v, *, causal):
@@ -59,7 +59,7 @@ def test_the_kernels_are_tried_at_the_shapes_that_the_model_gives_them():
     assert adapter_for(config).attention_shapes() == {shape: called.count(shape) for shape in called}
 
 
-def test_under_ulysses_the_prompt_is_tried_with_all_heads_and_a_ranks_own_tokens():
+def test_under_ulysses_the_prompt_is_benchmarked_with_all_heads_and_a_ranks_own_tokens():
     config = resolved("model=wan2.1_t2v_1.3b hw=mi300x dry_run=true parallelism.cp=4")
     tokens = 21 * 30 * 52
     assert list(adapter_for(config).attention_shapes()) == [

@@ -48,7 +48,7 @@ def one_rank(monkeypatch):
     dist.destroy_process_group()
 
 
-def test_it_is_planned_by_its_own_sizes_and_refused_in_its_own_terms(plan):
+def test_a_second_family_is_planned_by_its_own_sizes_and_refused_in_its_own_terms(plan):
     planned = plan({})
     assert planned.memory.parts["weights"] * 2**30 == 4 * (3 * 16 * 16 + 20 * 16)
     with pytest.raises(Refusal, match="4 pixels to a token"):
@@ -57,7 +57,7 @@ def test_it_is_planned_by_its_own_sizes_and_refused_in_its_own_terms(plan):
         plan({"gpus_per_node": 2, "parallelism.cp": 2})
 
 
-def test_it_trains_on_mock_data_with_checkpointed_blocks_in_bf16(plan, one_rank):
+def test_a_second_family_trains_on_mock_data_with_checkpointed_blocks_in_bf16(plan, one_rank):
     config = plan({"precision": "bf16", "train.activation_checkpoint": "full"}).config
     engine = backend_of(config).build(config, CPU)
     assert sum(each.numel() for each in engine.weights().values()) == parameters(config.model)
@@ -65,7 +65,7 @@ def test_it_trains_on_mock_data_with_checkpointed_blocks_in_bf16(plan, one_rank)
     assert all(each.grad.to_local().any() for each in engine.trained_parameters().values())
 
 
-def test_its_own_conditioning_goes_from_the_files_through_the_cache_to_a_step_and_a_sample(plan, one_rank, tmp_path):
+def test_a_familys_conditioning_goes_through_the_cache_to_a_step_and_a_sample(plan, one_rank, tmp_path):
     (pictures := tmp_path / "pictures").mkdir()
     for colour in ("red", "blue"):
         Image.new("RGB", (24, 24), colour).save(pictures / f"{colour}.png")

@@ -37,7 +37,7 @@ def write_video(path, frames, times, rotation=0):
 
 
 def clock(path, times):
-    """Each frame's brightness tells its time."""
+    """Writes a video in which each frame's brightness tells its time."""
     return write_video(path, [np.full((32, 64, 3), round(200 * time), np.uint8) for time in times], times)
 
 
