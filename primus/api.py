@@ -1,4 +1,4 @@
-"""Primus as a library. This is its one public module, and it imports no torch; docs/python.md describes it."""
+"""Primus as a library. This is its one public module, and it imports no torch. See docs/guides/python.md."""
 
 import math
 import os
@@ -16,12 +16,15 @@ import primus.jobs.export
 import primus.jobs.run
 import primus.jobs.status
 import primus.jobs.sweep
+from primus.backends.base import Backend
+from primus.callbacks import Callback, RunContext, StepContext, Tracker
 from primus.config.convert import plugin_settings
 from primus.config.experiments import with_sweeper_params
 from primus.config.groups import Catalog
-from primus.config.overrides import expand, sweep_name, sweep_points
+from primus.config.overrides import expand
 from primus.config.places import absolute
 from primus.config.schema import Config, Request, RunConfig
+from primus.config.sweeps import sweep_name, sweep_points
 from primus.config.urls import local_path
 from primus.data.base import DataSource
 from primus.data.batches import IGNORED, Batch
@@ -36,6 +39,8 @@ from primus.jobs.sweep import check_sweep
 from primus.launchers import JobState, Launcher, Ticket
 from primus.launchers.ranks import run_rank
 from primus.objectives import LanguageModel, Objective
+from primus.objectives.context import BatchContext, PrepareContext
+from primus.objectives.sampling import Completion
 from primus.plan.branch import branch_request
 from primus.plan.estimate import Plan
 from primus.plan.requests import requests_for
@@ -47,15 +52,17 @@ from primus.runs.result import Result
 from primus.runs.steps import Wanted, step_meant
 from primus.runs.sweep import runs_in
 from primus.tasks import Task
+from primus.training.engine import Samples
 from primus.weights import ExportDtype
 from primus.weights.export_options import ExportOptions
 from primus.worker.rank import Rank
 
 __all__ = [
-    "IGNORED", "Batch", "Config", "DataSource", "Decoder", "Family", "JobState", "LanguageModel", "Launcher",
-    "Objective", "Observer", "Plan", "Rank", "Refusal", "Request", "Result", "Run", "RunConfig", "RunFailure", "Task",
-    "Ticket", "check", "check_sweep", "compose", "compose_branch", "compose_sweep", "execute", "execute_sweep",
-    "launch", "open_run", "plan", "plugin_settings", "run_rank", "sweep"
+    "IGNORED", "Backend", "Batch", "BatchContext", "Callback", "Completion", "Config", "DataSource", "Decoder",
+    "Family", "JobState", "LanguageModel", "Launcher", "Objective", "Observer", "Plan", "PrepareContext", "Rank",
+    "Refusal", "Request", "Result", "Run", "RunConfig", "RunContext", "RunFailure", "Samples", "StepContext", "Task",
+    "Ticket", "Tracker", "check", "check_sweep", "compose", "compose_branch", "compose_sweep", "execute",
+    "execute_sweep", "launch", "open_run", "plan", "plugin_settings", "run_rank", "sweep"
 ]  # fmt: skip
 
 Folders = Sequence[str | os.PathLike[str]]
@@ -66,12 +73,12 @@ execute_sweep = primus.jobs.sweep.run_sweep
 
 
 def plan(overrides: Sequence[str] = (), *, config_dirs: Folders = (), config_name: str | None = None) -> Plan:
-    """What the run would cost, as with `task=plan`. It needs no GPU, and a run that does not fit is not refused."""
+    """Returns what the run would cost, as `task=plan` does. It needs no GPU, and accepts a run that does not fit."""
     return check(compose([*_words(overrides), "task=plan"], config_dirs=config_dirs, config_name=config_name))
 
 
 def launch(overrides: Sequence[str] = (), *, config_dirs: Folders = (), config_name: str | None = None) -> "Run":
-    """Returns once the run has started or is queued. One that runs here ends with this process."""
+    """Starts or queues a run, and returns without waiting for it. A run on this machine ends with this process."""
     return _start(check(compose(overrides, config_dirs=config_dirs, config_name=config_name)))
 
 
@@ -83,9 +90,9 @@ def _start(checked: Plan) -> "Run":
 
 
 def sweep(overrides: Sequence[str], *, config_dirs: Folders = (), config_name: str | None = None) -> list["Run"]:
-    """As with `-m`. It returns once every point has its folder; those that run here take turns.
+    """Starts a sweep, as `-m` does, and returns its runs once each has its folder. Runs on this machine take turns.
 
-    A search has its points only at its end, and returns then.
+    A search knows its runs only at its end, so this returns only then.
     """
     if search := find_search(_words(overrides), Catalog.with_dirs(config_dirs, config_name, multirun=True)):
         if search.config.dry_run:
@@ -107,7 +114,7 @@ def open_run(folder: str | os.PathLike[str]) -> "Run":
 
 
 def compose(overrides: Sequence[str] = (), *, config_dirs: Folders = (), config_name: str | None = None) -> Request:
-    """The config groups, the site's file and the overrides, with nothing derived yet."""
+    """Merges the config groups, the site's file and the overrides into a request. It derives nothing yet."""
     if (name := sweep_name(_words(overrides))) is not None:
         raise Refusal(f"sweep={name} is several runs. Add -m.")
     catalog = Catalog.with_dirs(config_dirs, config_name)
@@ -124,7 +131,7 @@ def compose_branch(
     step: Wanted = None,
     to: str | os.PathLike[str] | None = None,
 ) -> Request:
-    """That run's settings at that step, with the overrides."""
+    """Returns the request for a branch: the parent's settings at that step, with the overrides."""
     folder, place = RunFolder(_absolute(parent)), _absolute(to) if to else None
     return branch_request(folder, step, place, _words(overrides))
 
@@ -138,7 +145,7 @@ def compose_sweep(
 
 @dataclass(frozen=True)
 class Run:
-    """A run's folder, which is all that there is to know about it."""
+    """A live or ended run. Everything about it is read from its folder."""
 
     path: Path
     _work: Future[Any] | None = field(default=None, repr=False, compare=False)
@@ -148,15 +155,15 @@ class Run:
         return RunFolder(self.path).read_config()
 
     def result(self) -> Result:
-        """`result.json`, with the status as `status` shows it: a run that was killed could not write it down."""
+        """Returns `result.json`, with the status that `status` shows, since a killed run cannot write its own."""
         return observe([RunFolder(self.path)])[0].result
 
     def metrics(self) -> list[dict[str, Any]]:
-        """The lines of `metrics.jsonl` so far."""
+        """Returns the lines of `metrics.jsonl` so far."""
         return list(steps_of(RunFolder(self.path)))
 
     def wait(self, timeout_seconds: float | None = None) -> Self:
-        """Until it has ended, in whatever way. A `TimeoutError` or a Ctrl-C ends only the waiting."""
+        """Waits until the run has ended, in whatever way. A `TimeoutError` or a Ctrl-C ends only the waiting."""
         deadline = time.monotonic() + (math.inf if timeout_seconds is None else timeout_seconds)
         folder = RunFolder(self.path)
         while (self._work and not self._work.done()) or observe([folder])[0].is_live:
@@ -168,14 +175,14 @@ class Run:
         return self
 
     def cancel(self, *, now: bool = False) -> Self:
-        """It saves and stops at the end of its step; with `now`, at once and without saving."""
+        """Asks the run to save and stop at the end of its step. With `now`, it stops at once and saves nothing."""
         primus.jobs.status.cancel([RunFolder(self.path)], at_once=now)
         return self
 
     def branch(
         self, overrides: Sequence[str] = (), *, step: Wanted = None, to: str | os.PathLike[str] | None = None
     ) -> "Run":
-        """As the `branch` verb. It returns as `launch` does."""
+        """Starts a new run from one of this run's checkpoints, as the `branch` verb does, and returns the new run."""
         return _start(check(compose_branch(self.path, overrides, step=step, to=to)))
 
     def export(
@@ -189,7 +196,7 @@ class Run:
         original_keys: bool = False,
         warn: Callable[[str], None] = warnings.warn,
     ) -> int:
-        """As the `export` verb. Returns the step that was written."""
+        """Writes the weights in Hugging Face's format, as the `export` verb does, and returns the step written."""
         options, path = ExportOptions(dtype, merge, original_keys), _absolute(to)
         meant = step_meant(folder := RunFolder(self.path), step, "--step ")
         number = None if step is None else meant  # the newest may be damaged, or have made way for a newer one
@@ -197,7 +204,7 @@ class Run:
 
 
 class _Background(Observer):
-    """Starts ranks and follows them in one thread, since Linux ends them with the thread that started them."""
+    """An observer that starts ranks and follows them in one thread, since Linux ends them when that thread ends."""
 
     def __init__(self, work: Callable[[Observer], object]) -> None:
         self._runs: Future[list[Run]] = Future()

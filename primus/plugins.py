@@ -1,6 +1,6 @@
-"""Finds what a config names: its task, model family, data source, launcher, objective and backend.
+"""Finds what a config names: its task, model family, data source, launcher, objective, backend and callbacks.
 
-Primus's own are the modules `primus.KIND.NAME`. Another package's are its entry points in the group `primus.KIND`.
+The built-in ones are the modules `primus.KIND.NAME`. Another package's are its entry points in the group `primus.KIND`.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from importlib import import_module
 from importlib.metadata import EntryPoint
 from operator import attrgetter
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from primus.errors import Refusal, did_you_mean
 
@@ -27,9 +27,25 @@ if TYPE_CHECKING:
     from primus.objectives import Objective
     from primus.tasks import Task
 
-KEYS = {"tasks": "task", "families": "model.family", "data": "data.kind", "launchers": "launcher.name"}
-KEYS |= {"objectives": "objective", "backends": "backend.name"}
-"""Each kind of plug-in, and the key that names one."""
+
+class Kind(NamedTuple):
+    """A kind of plug-in."""
+
+    key: str
+    """The config key that names a plug-in of this kind."""
+    base_class: str
+    """The class that it must derive from, as `module:name`."""
+
+
+KINDS = {
+    "tasks": Kind("task", "primus.tasks:Task"),
+    "families": Kind("model.family", "primus.families:Family"),
+    "data": Kind("data.kind", "primus.data.base:DataSource"),
+    "launchers": Kind("launcher.name", "primus.launchers:Launcher"),
+    "objectives": Kind("objective", "primus.objectives:Objective"),
+    "backends": Kind("backend.name", "primus.backends.base:Backend"),
+    "callbacks": Kind("callbacks", "primus.callbacks:Callback"),
+}
 MAX_PACKAGE_BYTES = 64 * 2**20
 _DISTRIBUTION = "primus_run_plugins"
 
@@ -44,7 +60,11 @@ def family_of(config: Config) -> Family:
 
 @cache
 def family_named(name: str) -> Family:
-    """One without code is taken for a plain decoder, so that its stored runs can be shown. A backend refuses it."""
+    """Returns the family with that name.
+
+    A family whose plug-in is missing is taken for a plain decoder, so that its stored runs can still be shown. A
+    backend refuses to build it.
+    """
     if exists("families", name):
         return find("families", name)
     return type("Unknown", (import_module("primus.families.decoder").Decoder,), {"name": name, "architecture": name})()
@@ -73,14 +93,14 @@ def _objective_name(config: Config) -> str:
 
 @cache
 def find(kind: str, name: str) -> Any:
-    """The one instance of the class with that name."""
+    """Returns the one instance of the plug-in with that name. A built-in one beats another package's."""
     if built_in := _built_in(kind, name):
         return built_in()
     if entry := installed().get((kind, name)):
-        return _load(entry)()
+        return _load(kind, entry)()
     known = built_in_names(kind) + [each for of, each in installed() if of == kind]
     raise Refusal(
-        f"{KEYS[kind]}={name} is not one of {', '.join(known)}.{did_you_mean(name, known)} "
+        f"{KINDS[kind].key}={name} is not one of {', '.join(known)}.{did_you_mean(name, known)} "
         f"If it is a plug-in's, install the package that has it among its primus.{kind} entry points."
     )
 
@@ -95,27 +115,28 @@ def exists(kind: str, name: str) -> bool:
 
 
 def plugins_in_use(config: Config) -> list[EntryPoint]:
-    """The entry points of other packages that the run needs."""
-    named = {kind: attrgetter(key)(config) for kind, key in KEYS.items()}
+    """Returns the entry points of other packages that the run needs."""
+    named = {kind: attrgetter(each.key)(config) for kind, each in KINDS.items()}
     named["objectives"] = _objective_name(config)
-    return [entry for (kind, name), entry in installed().items() if named[kind] == name and not _built_in(kind, name)]
+    used = {(kind, name) for kind, names in named.items() for name in ([names] if isinstance(names, str) else names)}
+    return [entry for key, entry in installed().items() if key in used and not _built_in(*key)]
 
 
 def native_key_hint(key: str) -> str | None:
-    """For a key that is an engine's own, a sentence on what to type for it."""
+    """Returns a sentence on what to type in place of a key of TorchTitan or Megatron, or None for any other key."""
     hints = (find("backends", name).native_key_hint(key) for name in sorted(built_in_names("backends"), reverse=True))
     return next(filter(None, hints), None)
 
 
 @cache
 def installed() -> dict[tuple[str, str], EntryPoint]:
-    """Other packages' entry points, by kind and name. Of two with one name, the first on the path counts."""
+    """Returns other packages' entry points, by kind and name. If two have one name, the first on the path counts."""
     entries = importlib.metadata.entry_points()
-    return {(kind, each.name): each for kind in KEYS for each in list(entries.select(group=f"primus.{kind}"))[::-1]}
+    return {(kind, each.name): each for kind in KINDS for each in list(entries.select(group=f"primus.{kind}"))[::-1]}
 
 
 def package_path(entry: EntryPoint) -> Path | None:
-    """The folder, or the single file, of the top-level package that has it. This imports nothing."""
+    """Returns the folder, or the single file, of the entry point's top-level package, without importing it."""
     spec = importlib.util.find_spec(entry.module.partition(".")[0])
     if spec and spec.submodule_search_locations:
         return Path(next(iter(spec.submodule_search_locations)))
@@ -123,9 +144,10 @@ def package_path(entry: EntryPoint) -> Path | None:
 
 
 def package_files(config: Config) -> dict[str, bytes]:
-    """The packages that the run needs, by path, with the entry points to find them by.
+    """Returns the files of the run's plug-in packages by path, with the entry points to find them by.
 
-    A run's folder reaches every node and container, and a later edit to the package does not change a queued run.
+    They are copied into the run's folder, which reaches every node and container. So a later edit to a package does
+    not change a queued run.
     """
     entries, files = plugins_in_use(config), dict[str, bytes]()
     for package in {path for entry in entries if (path := package_path(entry))}:
@@ -144,7 +166,7 @@ def package_files(config: Config) -> dict[str, bytes]:
 
 
 def use_copies(folder: Path) -> None:
-    """Of `package_files`, in place of whatever is installed. Call it before anything is looked up."""
+    """Puts a run's copy of its `package_files` before whatever is installed. Call it before anything is looked up."""
     if folder.is_dir():
         sys.path.insert(0, str(folder))
         sys.dont_write_bytecode = True
@@ -158,11 +180,22 @@ def _built_in(kind: str, name: str) -> type | None:
     return next((each for each in members if isinstance(each, type) and vars(each).get("name") == name), None)
 
 
-def _load(entry: EntryPoint) -> Any:
+def _load(kind: str, entry: EntryPoint) -> Any:
+    """Returns the class that an entry point names, or refuses an entry point that cannot serve as that kind."""
+    plug_in, base = f"The plug-in {entry.name} ({entry.value})", pkgutil.resolve_name(KINDS[kind].base_class)
     try:
-        return entry.load()
+        loaded = entry.load()
     except Exception as error:
         raise Refusal(
-            f"The plug-in {entry.name} ({entry.value}) cannot be loaded: {type(error).__name__}: {error}. "
-            "Mend its package, or install what it needs."
+            f"{plug_in} cannot be loaded: {type(error).__name__}: {error}. Mend its package, or install what it needs."
         ) from error
+    if not (isinstance(loaded, type) and issubclass(loaded, base)):
+        raise Refusal(
+            f"{plug_in} is not a subclass of primus.api.{base.__name__}, as an entry point in primus.{kind} must be. "
+            "Derive a class from that, and name it in the entry point as MODULE:CLASS."
+        )
+    if missing := sorted(getattr(loaded, "__abstractmethods__", ())):
+        raise Refusal(f"{plug_in} lacks methods that every {base.__name__} needs. Add {', '.join(missing)}.")
+    if not hasattr(loaded, "name"):
+        raise Refusal(f'{plug_in} has no name. Add name = "{entry.name}" to its class.')
+    return loaded

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:  # a launch that reads no text never waits for numpy
     import numpy as np
@@ -13,39 +14,48 @@ if TYPE_CHECKING:  # a launch that reads no text never waits for numpy
 IGNORED = -100
 """A label that counts for nothing in the loss."""
 
+# The extras of a batch of preference pairs. A pair is two documents: its prompt with each of its two answers.
+ANSWERS = "answers"
+"""Each token's document. Number `2 * n` is the chosen answer of the batch's pair `n`, and padding comes last."""
+PAIRS = "pairs"
+"""Each pair's number in the data."""
+REFERENCE = "reference"
+"""The answers' log-probabilities under the starting weights, `[pairs, 2]`. It is absent until they are scored."""
+
 
 @dataclass(frozen=True)
 class Batch:
-    """One forward pass of one rank. The arrays are `[local_batch_size, seq_len]`."""
+    """The tokens of one forward pass of one rank. `inputs`, `labels` and `positions` are `[local_batch_size, seq_len]`.
+
+    To change a batch, use `dataclasses.replace`, which keeps its other fields.
+    """
 
     inputs: NDArray[np.int64]
     labels: NDArray[np.int64]
+    """The token that should follow each input, or `IGNORED`."""
     positions: NDArray[np.int64] | None = field(default=None, kw_only=True)
-    """Each token's place in its document, where documents are isolated."""
+    """Each token's position in its document. It is None unless the run isolates documents."""
+    extras: Mapping[str, NDArray[Any]] = field(default_factory=dict, kw_only=True)
+    """Any other arrays that the objective or the model needs, by name and of any shape."""
     step: StepCounts | None = field(default=None, kw_only=True)
-    """Where samples have padding."""
+    """The counts of the whole step. It is None if samples have no padding, since the counts are then constant."""
 
 
 class StepCounts(NamedTuple):
-    """Of a step's global batch, without its padding."""
+    """The size of a step's global batch, without its padding."""
 
     tokens: int
     trained_tokens: int
+    """The number of labels that count in the loss."""
     attention_span: float
-    """The mean over the tokens of their document's length."""
+    """The mean, over the tokens, of the length of a token's document."""
     tokens_so_far: int
+    """The tokens of this step and of all steps before it."""
 
 
-@dataclass(frozen=True)
-class PreferenceBatch(Batch):
-    """Whole pairs, each as two documents: the prompt with the chosen answer, and with the rejected one."""
-
-    answers: NDArray[np.int64]
-    """Each token's document: `2 * n` is the chosen one of this batch's pair `n`. Padding comes after them all."""
-    pairs: NDArray[np.int64]
-    """Each pair's number in the data."""
-    reference: NDArray[np.float32] | None
-    """`[pairs, 2]`: the answers' log-probabilities under the starting weights, once they are known."""
+def PreferenceBatch(inputs: Any, labels: Any, answers: Any, pairs: Any, reference: Any, **rest: Any) -> Batch:  # noqa: N802
+    extras = {ANSWERS: answers, PAIRS: pairs} | ({} if reference is None else {REFERENCE: reference})
+    return Batch(inputs, labels, extras=extras, **rest)
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,8 @@ if TYPE_CHECKING:
 
     from primus.data.chat.packing import Examples
 
-_OF_THE_CHAT_LR = 1 / 20
+_LR_FACTOR = 1 / 20
+"""The default learning rate, as a fraction of that for chats."""
 
 
 class Preference(Chat):
@@ -27,7 +28,7 @@ class Preference(Chat):
         return "completion"
 
     def learning_rate(self, config: RunConfig) -> float:
-        return super().learning_rate(config) * _OF_THE_CHAT_LR
+        return super().learning_rate(config) * _LR_FACTOR
 
     def loader(self, config: RunConfig, dp_rank: int) -> Loader:
         from primus.data.chat.loader import PackedLoader
@@ -36,7 +37,7 @@ class Preference(Chat):
         return PackedLoader(config, dp_rank, examples, self.read_reference(examples))
 
     def read_reference(self, examples: Examples) -> NDArray[np.float32] | None:
-        """None if it is missing or damaged."""
+        """Returns the stored scores of every pair, `[pairs, 2]`, or None if their file is missing or damaged."""
         import numpy as np
 
         try:
@@ -46,7 +47,7 @@ class Preference(Chat):
             return None
 
     def write_reference(self, config: RunConfig, scores: dict[int, list[float]]) -> None:
-        """`scores` has those of each pair that fits, by its number."""
+        """Stores the two scores of each pair, given by the pair's number. A pair too long for a sample gets NaN."""
         import io
 
         import numpy as np

@@ -1,4 +1,4 @@
-"""The ranks of a job, as long work that they divide sees them: filling a cache, scoring or generating."""
+"""The interface through which ranks divide long work, such as filling a cache, scoring or generating."""
 
 from typing import Protocol, TypeVar
 
@@ -15,10 +15,10 @@ class RankGroup(Protocol):
     def size(self) -> int: ...
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value. All ranks call it together."""
+        """Returns every rank's value, in the order of the ranks. All ranks call it together."""
 
     def progress(self, doing: str, done: int, total: int) -> None:
-        """Shows that the rank is alive, and the user how far it is. All ranks call it together."""
+        """Restarts the watchdog's clock, and shows the user how far the work is. All ranks call it together."""
 
     def say(self, message: str, *, warning: bool = False) -> None:
-        """Tells the user, once however many ranks call it."""
+        """Shows the user rank 0's message. On any other rank it does nothing."""

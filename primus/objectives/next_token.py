@@ -15,6 +15,10 @@ if TYPE_CHECKING:
 class NextToken(Objective):
     name = "next_token"
 
+    @property
+    def is_cross_entropy(self) -> bool:
+        return type(self).losses is NextToken.losses  # a subclass may minimise something else
+
     def count(self, batch: Batch) -> int:
         return int((batch.labels != IGNORED).sum())
 

@@ -61,7 +61,10 @@ class Preprocessing(Task):
 
 
 def tokenise(config: RunConfig, output: Output) -> dict[str, Any] | None:
-    """Fills the token cache here, so that broken text is refused before a folder or a GPU is taken."""
+    """Fills the token cache in this process, shows what it holds, and returns that summary.
+
+    Broken text is therefore refused before a folder or a GPU is taken.
+    """
     with tokenising(output) as on_progress:
         summary = source_of(config).prepare(config, on_progress)
     if summary is None:

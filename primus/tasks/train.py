@@ -19,12 +19,12 @@ class Training(Task):
         config, train = plan.config, plan.config.train
         length = f" for train.epochs={train.epochs:g}" if train.epochs else ""
         length = f" for {train.tokens:,} tokens" if train.tokens else length
-        own = {
+        rows = {
             "batch": f"{config.global_batch_size} x {family_of(config).describe_sample(config)} (local "
             f"{train.local_batch_size} x accumulation {train.grad_accum} x {config.parallelism.dp} data-parallel)",
             "training": f"{train.steps:,} steps{length}, peak lr {config.optimizer.lr:g}, {describe_training(config)}",
         }
-        return own | super().rows(plan) | branch_rows(config)
+        return rows | super().rows(plan) | branch_rows(config)
 
     def run(self, rank: Rank) -> None:
         from primus.worker.loop import train
@@ -33,6 +33,7 @@ class Training(Task):
 
 
 def describe_training(config: RunConfig) -> str:
+    """Returns the settings of a step that the header mentions, as one phrase."""
     train = config.train
     settings = {
         f"objective {config.objective}": config.objective,
@@ -45,5 +46,5 @@ def describe_training(config: RunConfig) -> str:
         f"auxiliary loss weighed by {config.model.moe.aux_loss}": config.model.moe.aux_loss,
         "routing forced even": train.even_routing,
     }
-    own = family_of(config).describe_training(config, describe_policies(config))
-    return ", ".join([*own, *(words for words, applies in settings.items() if applies)])
+    of_family = family_of(config).describe_training(config, describe_policies(config))
+    return ", ".join([*of_family, *(words for words, applies in settings.items() if applies)])

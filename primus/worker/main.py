@@ -37,10 +37,14 @@ from primus.runs.events import RankError, announce, record_error
 from primus.runs.folder import FollowedFolder, RunFolder
 from primus.runs.result import Status, conclude, read_result
 from primus.weights.export_options import ExportOptions
-from primus.worker.rank import Rank, Signals, Watchdog, is_out_of_memory
+from primus.worker.rank import Rank, is_out_of_memory
+from primus.worker.signals import Signals
+from primus.worker.startup.environment import prepare_environment, provide_aiter_cache  # noqa: F401
+from primus.worker.watchdog import Watchdog
 
 
 def main(arguments: Sequence[str]) -> NoReturn:
+    """Runs a rank, or one of the jobs that need a process of their own: tokenising, converting or exporting."""
     verb, path, *rest = arguments
     if verb == "tokenise":
         from primus.data.text.workers import serve
@@ -51,7 +55,7 @@ def main(arguments: Sequence[str]) -> NoReturn:
         from primus.worker.startup.convert_tokenizer import convert_tokenizer
 
         if not (trusts_code := json.loads(rest[1])):
-            sys.modules.setdefault("torch", None)  # type: ignore[arg-type]  # its import would take most of the time
+            sys.modules.setdefault("torch", None)  # type: ignore[arg-type]  # importing it would take most of the time
         convert_tokenizer(Path(path), Path(rest[0]), trusts_code=trusts_code)
         _exit(0)
     use_copies(RunFolder(Path(path)).plugins)
@@ -66,6 +70,7 @@ def main(arguments: Sequence[str]) -> NoReturn:
 
 
 def run_rank(folder: RunFolder) -> NoReturn:
+    """Does this rank's part of the run's task. It records any error in the folder, with secrets hidden."""
     signals = Signals()
     faulthandler.enable()
     raise_soft_limits()
@@ -80,7 +85,7 @@ def run_rank(folder: RunFolder) -> NoReturn:
         )
         with contextlib.suppress(OSError):
             if isinstance(error, OSError | RunFailure):
-                remove_drafts(folder)  # on a full disk, this makes room to say so
+                remove_drafts(folder)  # on a full disk, this makes room for the error's file
             record_error(folder, attempt, report)
             sys.stderr.write(with_secrets_hidden(traceback.format_exc()))
         _exit(1)
@@ -124,7 +129,10 @@ def _run(folder: RunFolder, attempt: str, number: int, signals: Signals) -> None
 
 
 def _end_without_world(folder: RunFolder, rank: int, status: Status, reason: str | None = None) -> None:
-    """A rank that exits before the status is written counts as a failure."""
+    """Ends a run whose ranks never formed a process group.
+
+    Every rank waits until rank 0 has written the status, since a rank that exits before that counts as a failure.
+    """
     if rank == 0:
         conclude(folder, status, reason)
     for _ in patiently(lambda: read_result(folder).is_final):
@@ -132,6 +140,7 @@ def _end_without_world(folder: RunFolder, rank: int, status: Status, reason: str
 
 
 def _report(rank: int, error: Exception) -> RankError:
+    """Turns an exception into what the user is shown. Only an unexpected error comes with its traceback."""
     if isinstance(error, Refusal | RunFailure):
         return RankError(rank, str(error))
     text = str(error).strip()
@@ -146,51 +155,8 @@ def _report(rank: int, error: Exception) -> RankError:
 
 
 def _exit(status: int) -> NoReturn:
-    """Without Python's clean-up, in which a process group whose peer is gone can wait for ever."""
+    """Exits without Python's clean-up, in which a process group whose peer is gone can wait for ever."""
     with contextlib.suppress(OSError):
         sys.stdout.flush()
         sys.stderr.flush()
     os._exit(status)
-
-
-def prepare_environment(config: RunConfig, folder: RunFolder, rank: int) -> RunConfig:
-    """Returns the config with `hw=generic` filled in, which a cluster's login node cannot do."""
-    if config.on_cpu or not config.needs_ranks:
-        return config
-    if config.hw.arch is None and (gpus := gpus_for(config.hw, local_gpus())):
-        config = updated(config, {"hw": as_found(config.hw, gpus[0])})
-        for note in required_notes(config, os.environ) if rank == 0 else ():
-            announce(folder, note)
-        os.environ.update(rank_variables(config, os.environ))
-    if config.hw.vendor == "amd" and task_of(config).builds_model:
-        provide_aiter_cache(config.hw.arch or "")
-    return config
-
-
-def provide_aiter_cache(arch: str) -> None:
-    """AITER compiles kernels into its own package, and turns them off if it cannot write there.
-
-    Given a folder, it looks nowhere else. So the folder starts with the kernels that the package came with.
-    """
-    package = importlib.util.find_spec("aiter")
-    if os.environ.get("AITER_JIT_DIR") or not package or not package.origin:
-        return
-    source = Path(package.origin)
-    built = sorted(source.parent.glob("jit/*.so"))
-    files = [(str(file), file.stat().st_size, file.stat().st_mtime) for file in (source, *built)]
-    build = repr([arch, importlib.metadata.version("torch"), files])
-    cache = user_cache() / "aiter" / hashlib.sha256(build.encode()).hexdigest()[:16]
-    try:
-        cache.mkdir(parents=True, exist_ok=True)
-        with FileLock(cache / "seed.lock"):
-            for file in built:
-                if not (cache / file.name).exists():
-                    shutil.copyfile(file, cache / "seed.partial").replace(cache / file.name)
-    except OSError as error:
-        if os.access(source.parent / "jit", os.W_OK):
-            return
-        raise RunFailure(
-            f"AITER needs a folder for its kernels, and {cache} cannot be written: {error.strerror}. "
-            "Export another XDG_CACHE_HOME or AITER_JIT_DIR."
-        ) from None
-    os.environ["AITER_JIT_DIR"] = str(cache)

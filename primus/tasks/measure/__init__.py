@@ -1,9 +1,11 @@
-"""`task=measure`: rank 0 of a job on one device, with the other ranks mirrored. Its steps are `worker.measure`."""
+"""`task=measure`: rank 0 of a job on one device, with the other ranks mirrored. `steps.py` takes its steps."""
 
 from dataclasses import replace
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+from primus.callbacks import keys_without_callbacks
 from primus.config.convert import updated
 from primus.config.places import short_path
 from primus.config.schema import Config, ResolvedCheckpoint, ResolvedData, RunConfig
@@ -11,7 +13,7 @@ from primus.config.schema.training import Eval, Generate
 from primus.errors import Refusal, counted
 from primus.plan.estimate import Plan
 from primus.plan.measurements import measurements_folder
-from primus.plugins import source_of, task_of
+from primus.plugins import objective_of, source_of, task_of
 from primus.runs.folder import RunFolder
 from primus.runs.result import Result
 from primus.tasks.summary import Rows, pace_of, plan_rows, show_summary, time_span
@@ -28,6 +30,11 @@ class Measuring(Training):
         return [self.name, *super().label(config)]
 
     def check(self, config: Config) -> None:
+        if objective_of(config).makes_batches:
+            raise Refusal(
+                f"task=measure cannot time objective={objective_of(config).name}, which makes its own batches. "
+                "Leave objective out, or train for a few steps."
+            )
         if config.run.dir is None or not (folder := RunFolder(Path(config.run.dir).expanduser())).holds_run():
             return
         if (earlier := task_of(folder.read_config())).name != self.name:
@@ -37,25 +44,32 @@ class Measuring(Training):
             )
 
     def resolve_inputs(self, config: RunConfig, given: frozenset[str]) -> tuple[RunConfig, list[str]]:
-        """The job keeps its shapes, and loses all that it would read, save or send."""
+        """Returns the config with the job's shapes, but without anything that it would read, save or send."""
         data = config.data
-        changes = {
+        changes: dict[str, Any] = {
             "data": ResolvedData(frames=data.frames, height=data.height, width=data.width),
             "model.video.encoders": None,
             "checkpoint": ResolvedCheckpoint(),
             "eval": Eval(),
             "generate": Generate(),
-            "wandb.mode": "disabled",
+            **keys_without_callbacks(config),
         }
         if not source_of(config).packs:
             return updated(config, changes), []
         note = (
             "Each sample is measured as one conversation that is all trained on by its next tokens, the costliest kind."
         )
-        return updated(config, changes | ({"objective": None} if config.objective == "dpo" else {})), [note]
+        if config.objective == source_of(config).objective:  # it needs the data that was just replaced
+            changes["objective"] = None
+        return updated(config, changes), [note]
 
     def prepare(self, config: RunConfig, folder: RunFolder, rank: int) -> None:
-        """There is nothing to tokenise or download."""
+        """Does nothing, since a measurement has nothing to tokenise or download."""
+
+    def mirror_other_ranks(self, config: RunConfig, timeout: timedelta) -> None:
+        from primus.tasks.measure.mirror import join_mirror
+
+        join_mirror(config.world_size, timeout, like_gloo=config.on_cpu)
 
     def run(self, rank: Rank) -> None:
         from primus.tasks.measure.steps import measure

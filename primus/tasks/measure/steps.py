@@ -1,4 +1,4 @@
-"""A few steps of rank 0 among mirrored ranks, timed, and kept for later plans."""
+"""Times a few steps of rank 0 among mirrored ranks, and stores the measurement for later plans."""
 
 import gc
 import math
@@ -18,8 +18,9 @@ from primus.plan.speed import planned_compute_seconds, speed_given, speed_record
 from primus.training.engine import Engine
 from primus.worker.loop import start_engine
 from primus.worker.monitor.profiling import profiled
+from primus.worker.objective_hooks import prepare_objective
 from primus.worker.rank import Rank, is_out_of_memory
-from primus.worker.world import unlike_the_plan
+from primus.worker.device import unlike_the_plan
 
 WARMUP_STEPS, TIMED_STEPS = 3, 3
 
@@ -39,7 +40,7 @@ def measure(rank: Rank) -> None:
     except Exception as error:
         rank.update_result(measurement=record | {"out_of_memory": is_out_of_memory(error)})
         raise
-    # A later plan asks for `auto` kernels too. But if compilation failed its trial, it is eager code that was measured.
+    # A later plan asks for `auto` kernels too. A failed start-up check stays, since eager code was then measured.
     config = updated(rank.config, {"kernels": requested.kernels, "train.steps": requested.train.steps})
     found = Measurement(
         settings=settings_of(config),
@@ -67,17 +68,18 @@ def _take_steps(rank: Rank) -> tuple[float, list[float]]:
     rank.config = updated(rank.config, {"train.steps": max(rank.config.train.steps, total)})
     gc.disable()  # as in training
     engine, tuning = start_engine(rank)
-    loader, share, seconds = open_loader(rank.config, engine.data_rank), rank.group(), []
+    prepare_objective(rank, engine)
+    loader, ranks, seconds = open_loader(rank.config, engine.data_rank), rank.group(), []
     rank.recorder.begin(0, engine)
     gc.freeze()
     for step in range(steps):
-        share.progress("measuring", step, total)
+        ranks.progress("measuring", step, total)
         seconds.append(_timed_step(rank, engine, loader))
         if step == 0:
             tuning.save()
     peak_gib = rank.world.peak_memory_gib()
     for done, step in enumerate(traced, steps):  # last, since tracing takes time and memory
-        share.progress("measuring", done, total)
+        ranks.progress("measuring", done, total)
         with profiled(rank.folder.path / "profile" / f"step-{step}-rank0", rank.world.device):
             _timed_step(rank, engine, loader)
     return peak_gib, seconds[WARMUP_STEPS:]
@@ -96,13 +98,19 @@ def _timed_step(rank: Rank, engine: Engine, loader: Loader) -> float:
 
 
 def within_own_vocabulary(config: RunConfig, batches: Sequence[Any]) -> list[Any]:
-    """Another tensor-parallel rank's token would be embedded as zeros, whose gradients overflow in the norms."""
-    own = config.model.vocab_size // config.parallelism.tp
-    return [replace(each, inputs=each.inputs % own) if isinstance(each, Batch) else each for each in batches]
+    """Maps the inputs into rank 0's part of the vocabulary.
+
+    Another tensor-parallel rank's token would be embedded as zeros, whose gradients overflow in the norms.
+    """
+    size = config.model.vocab_size // config.parallelism.tp
+    return [replace(each, inputs=each.inputs % size) if isinstance(each, Batch) else each for each in batches]
 
 
 def _keep(rank: Rank, config: RunConfig, found: Measurement) -> str | None:
-    """Returns the name of its file. The cache has another path inside a container."""
+    """Stores the measurement, and returns its file's name, or None if it was not stored.
+
+    The name is all that the launcher can use, since the cache has another path inside a container.
+    """
     if unlike_the_plan(config, rank.world.device):
         rank.say(f"Later plans will not use this measurement, since it is not of hw={config.hw.name}.", "warning")
         return None

@@ -10,7 +10,7 @@ from primus.plugins import task_of
 from primus.runs.events import announce
 from primus.runs.folder import RunFolder
 from primus.weights.downloads import needed_from_the_hub
-from primus.worker.rank import Signals
+from primus.worker.signals import Signals
 
 
 def download_together(config: RunConfig, folder: RunFolder, rank: int) -> None:

@@ -21,7 +21,7 @@ from primus.io.files import patiently, read_json, wait_for_file, write_atomicall
 from primus.plugins import source_of, task_of
 from primus.runs.events import announce, report_progress
 from primus.runs.folder import RunFolder
-from primus.worker.rank import Signals
+from primus.worker.signals import Signals
 
 if TYPE_CHECKING:
     from primus.data.cache.prepare import DataSummary

@@ -15,19 +15,19 @@ _CALMER = "Lower optimizer.lr, or warm up for longer"
 
 
 class Recovery:
-    """Every rank makes each call."""
+    """The handler of spikes, as `health.on_spike` asks. Every rank makes each call."""
 
     def __init__(self, rank: Rank, engine: Engine, saver: Saver, watch: Watch) -> None:
         self._rank, self._engine, self._saver, self.watch = rank, engine, saver, watch
         self._settings, self._warnings, self._spiked_at = rank.config.health, 0, -1
         if self._settings.on_spike != "warn":
-            vars(engine)["accepts"] = lambda loss, norm: not self.watch.spike_in(loss, norm, self._settings)
-        if rank.world.rank == 0:  # a requeued job finds the verdict of its last stop
+            engine.accepts = lambda loss, norm: not self.watch.spike_in(loss, norm, self._settings)
+        if rank.world.rank == 0:  # a requeued job would otherwise keep the verdict of its last stop
             notes = [note for note in read_result(rank.folder).notes if not note.startswith(_DIVERGED)]
             rank.update_result(spikes=watch.spikes, diverged=False, notes=notes)
 
     def steps_done_after(self, step: int, result: StepResult) -> int:
-        """That step, unless its update was withheld."""
+        """Judges a step, and returns how many steps are now done. That is fewer if it was skipped or rolled back."""
         what = self.watch.spike_in(result.loss, result.grad_norm, self._settings)
         if what and self._settings.on_spike != "warn":
             return self._recover(step, what)
@@ -44,12 +44,13 @@ class Recovery:
         return step
 
     def conclude(self) -> None:
+        """Marks the result as diverged if the loss has not settled by the end."""
         if self.watch.has_diverged:
             self._rank.update_result(diverged=True)
             self._rank.note(f"{_DIVERGED}: {self.watch.describe_divergence()}, and has not settled. {_CALMER}")
 
     def _warn(self, step: int, what: str) -> None:
-        """Steps in a row are one spike."""
+        """Records a spike and warns of it. Spikes in consecutive steps count as one."""
         is_new, self._spiked_at = step > self._spiked_at + 1, step
         if not is_new:
             return
@@ -61,6 +62,7 @@ class Recovery:
             self._rank.say(f"A spike at step {step}: {what}.{offer}{rest}", "warning")
 
     def _recover(self, step: int, what: str) -> int:
+        """Skips the step or rolls back, and returns the steps done. Past `health.max_recoveries` the run fails."""
         rank, limit = self._rank, self._settings.max_recoveries
         self._saver.wait()
         saved = rank.world.gather(rank.folder.saved_steps() if rank.world.rank == 0 else [])[0]
@@ -82,7 +84,7 @@ class Recovery:
         rank.watchdog.expect(f"rolling back from step {step}", slow=True)
         back_at, then = roll_back(rank, self._engine)
         self.watch = self.watch.with_steps_of(then)
-        rank.recorder.rewind(back_at)
+        rank.recorder.roll_back(back_at)
         self._record(step, what, "rolled back", to_step=back_at)
         passed = f"without the batches of the {counted(step - back_at, 'step')} since"
         rank.say(f"A spike at step {step}: {what}. Back at step {back_at}, {passed} ({count}).", "warning")
