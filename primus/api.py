@@ -28,6 +28,7 @@ from primus.config.sweeps import sweep_name, sweep_points
 from primus.config.urls import local_path
 from primus.data.base import DataSource
 from primus.data.batches import IGNORED, Batch
+from primus.data.loaders.base import Loader
 from primus.errors import Refusal, RunFailure
 from primus.families import Family
 from primus.families.decoder import Decoder
@@ -59,7 +60,7 @@ from primus.worker.rank import Rank
 
 __all__ = [
     "IGNORED", "Backend", "Batch", "BatchContext", "Callback", "Completion", "Config", "DataSource", "Decoder",
-    "Family", "JobState", "LanguageModel", "Launcher", "Objective", "Observer", "Plan", "PrepareContext", "Rank",
+    "Family", "JobState", "LanguageModel", "Launcher", "Loader", "Objective", "Observer", "Plan", "PrepareContext", "Rank",
     "Refusal", "Request", "Result", "Run", "RunConfig", "RunContext", "RunFailure", "Samples", "StepContext", "Task",
     "Ticket", "Tracker", "check", "check_sweep", "compose", "compose_branch", "compose_sweep", "execute",
     "execute_sweep", "launch", "open_run", "plan", "plugin_settings", "run_rank", "sweep"

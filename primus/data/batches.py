@@ -53,7 +53,7 @@ class StepCounts(NamedTuple):
     """The tokens of this step and of all steps before it."""
 
 
-def PreferenceBatch(inputs: Any, labels: Any, answers: Any, pairs: Any, reference: Any, **rest: Any) -> Batch:  # noqa: N802
+def PreferenceBatch(inputs: Any, labels: Any, answers: Any, pairs: Any, reference: Any, **rest: Any) -> Batch:
     extras = {ANSWERS: answers, PAIRS: pairs} | ({} if reference is None else {REFERENCE: reference})
     return Batch(inputs, labels, extras=extras, **rest)
 

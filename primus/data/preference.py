@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 from primus.config.schema import RunConfig
 from primus.config.schema.training import Data
-from primus.data.base import Loader
 from primus.data.chat import CHAT_KEYS, Chat
+from primus.data.loaders.base import Loader
 
 if TYPE_CHECKING:
     import numpy as np

@@ -87,7 +87,7 @@ class Objective(ABC):
         """Whether it overrides `make_batches`."""
         return type(self).make_batches is not Objective.make_batches
 
-    def prepare(self, context: PrepareContext) -> None:  # noqa: B027
+    def prepare(self, context: PrepareContext) -> None:
         """Runs on every rank at each start, after the model is built and before any checkpoint is loaded."""
 
     def make_batches(self, context: BatchContext, batches: Sequence[Any]) -> Sequence[Any]:

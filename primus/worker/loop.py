@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from primus.config.convert import resolved, shareable
 from primus.config.schema import Config, RunConfig
 from primus.data.base import open_loader
-from primus.data.loaders import SOURCES, Prefetcher
+from primus.data.loaders.consumption import SOURCES
+from primus.data.loaders.prefetch import Prefetcher
 from primus.errors import RunFailure
 from primus.plugins import backend_of, family_of, objective_of
 from primus.runs.checkpoints import FROZEN, checkpoint_config
@@ -76,7 +77,10 @@ class _Loop:
         self._rank, self._config, self._engine = rank, rank.config, engine
         prepare_objective(rank, engine)
 
-        self._loader, self._batch_maker = Prefetcher(open_loader(rank.config, engine.data_rank)), BatchMaker(rank, engine)
+        self._loader, self._batch_maker = (
+            Prefetcher(open_loader(rank.config, engine.data_rank)),
+            BatchMaker(rank, engine),
+        )
         self._held_out = self._loader.held_out() if rank.config.eval.every else []
         family_of(rank.config).check_batches(rank.config, self._held_out)
 

@@ -3,13 +3,9 @@
 import contextlib
 import faulthandler
 import gc
-import hashlib
-import importlib.metadata
-import importlib.util
 import io
 import json
 import os
-import shutil
 import sys
 import traceback
 from collections.abc import Sequence
@@ -17,23 +13,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn, cast
 
-from filelock import FileLock
-
-from primus.config.convert import resolved, updated
-from primus.config.places import user_cache
-from primus.config.schema import RunConfig
+from primus.config.convert import resolved
 from primus.config.secrets import with_secrets_hidden
-from primus.data.tokenizer.resolve import hold_tokenizer
+from primus.data.tokenizer.resolve import pin_tokenizer
 from primus.errors import Refusal, RunFailure, Stopped
-from primus.hardware.detect import local_gpus
-from primus.hardware.environment import rank_variables, required_notes
 from primus.hardware.host import raise_soft_limits, usable_cores
-from primus.hardware.match import as_found, gpus_for
 from primus.io.files import patiently
 from primus.plan.libraries import library_problem
 from primus.plugins import task_of, use_copies
 from primus.runs.checkpoints import remove_drafts
-from primus.runs.events import RankError, announce, record_error
+from primus.runs.events import RankError, record_error
 from primus.runs.folder import FollowedFolder, RunFolder
 from primus.runs.result import Status, conclude, read_result
 from primus.weights.export_options import ExportOptions
@@ -98,7 +87,7 @@ def _run(folder: RunFolder, attempt: str, number: int, signals: Signals) -> None
     task = task_of(config)
     if problem := library_problem(config):
         raise RunFailure(problem)
-    hold_tokenizer(config)
+    pin_tokenizer(config)
     try:
         task.prepare(config, folder, number)
     except Stopped as where:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from primus.config.schema import RunConfig
 from primus.data.batches import IGNORED, Batch, StepCounts
-from primus.data.loaders import own_samples, shared_out
+from primus.data.loaders.batching import own_samples, shared_out
 from primus.errors import RunFailure
 from primus.io.files import write_atomically
 from primus.objectives import Objective

@@ -85,7 +85,7 @@ def isolated_and_one_by_one(line):
 def with_a_late_rank(line, path):
     import torch.distributed as dist
 
-    from primus.data.loaders import Prefetcher
+    from primus.data.loaders.prefetch import Prefetcher
     from tests.support import loop
 
     stock = Prefetcher.next_step

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from primus.data.base import open_loader
-from primus.data.loaders import Prefetcher
+from primus.data.loaders.prefetch import Prefetcher
 from primus.hardware.host import bind_near
 from primus.runs.folder import RunFolder
 from primus.worker.monitor.profiling import uncovered

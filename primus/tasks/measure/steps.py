@@ -10,17 +10,18 @@ from typing import Any
 
 from primus.config.convert import updated
 from primus.config.schema import RunConfig
-from primus.data.base import Loader, open_loader
+from primus.data.base import open_loader
 from primus.data.batches import Batch
+from primus.data.loaders.base import Loader
 from primus.plan.measurements import Measurement, settings_of, store
 from primus.plan.memory import estimated_memory, measurable_gib
 from primus.plan.speed import planned_compute_seconds, speed_given, speed_record
 from primus.training.engine import Engine
+from primus.worker.device import unlike_the_plan
 from primus.worker.loop import start_engine
 from primus.worker.monitor.profiling import profiled
 from primus.worker.objective_hooks import prepare_objective
 from primus.worker.rank import Rank, is_out_of_memory
-from primus.worker.device import unlike_the_plan
 
 WARMUP_STEPS, TIMED_STEPS = 3, 3
 

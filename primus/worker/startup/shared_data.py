@@ -24,7 +24,7 @@ from primus.runs.folder import RunFolder
 from primus.worker.signals import Signals
 
 if TYPE_CHECKING:
-    from primus.data.cache.prepare import DataSummary
+    from primus.data.base import DataSummary
     from primus.data.text.parts import Part
 
 _REPORT_SECONDS = 1
