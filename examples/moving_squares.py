@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from rich.progress import track
 
-from primus.backends.diffusion.tiny import calibrate, save_encoders, small_vae
+from primus.backends.diffusion.wan.tiny import calibrate, save_encoders, small_vae
 from primus.config.convert import from_flat
 from primus.config.groups import Catalog
 from primus.config.schema.model import Video

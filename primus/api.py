@@ -60,9 +60,9 @@ from primus.worker.rank import Rank
 
 __all__ = [
     "IGNORED", "Backend", "Batch", "BatchContext", "Callback", "Completion", "Config", "DataSource", "Decoder",
-    "Family", "JobState", "LanguageModel", "Launcher", "Loader", "Objective", "Observer", "Plan", "PrepareContext", "Rank",
-    "Refusal", "Request", "Result", "Run", "RunConfig", "RunContext", "RunFailure", "Samples", "StepContext", "Task",
-    "Ticket", "Tracker", "check", "check_sweep", "compose", "compose_branch", "compose_sweep", "execute",
+    "Family", "JobState", "LanguageModel", "Launcher", "Loader", "Objective", "Observer", "Plan", "PrepareContext",
+    "Rank", "Refusal", "Request", "Result", "Run", "RunConfig", "RunContext", "RunFailure", "Samples", "StepContext",
+    "Task", "Ticket", "Tracker", "check", "check_sweep", "compose", "compose_branch", "compose_sweep", "execute",
     "execute_sweep", "launch", "open_run", "plan", "plugin_settings", "run_rank", "sweep"
 ]  # fmt: skip
 

@@ -122,6 +122,11 @@ def plugins_in_use(config: Config) -> list[EntryPoint]:
     return [entry for key, entry in installed().items() if key in used and not _built_in(*key)]
 
 
+def plugin_of(entry: EntryPoint) -> Any:
+    """Returns the instance of the plug-in that an entry point names."""
+    return find(entry.group.removeprefix("primus."), entry.name)
+
+
 def native_key_hint(key: str) -> str | None:
     """Returns a sentence on what to type in place of a key of TorchTitan or Megatron, or None for any other key."""
     hints = (find("backends", name).native_key_hint(key) for name in sorted(built_in_names("backends"), reverse=True))

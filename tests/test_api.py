@@ -77,7 +77,7 @@ def test_a_sweep_gives_a_run_for_each_point(tmp_path):
 @pytest.mark.thorough
 def test_the_manuals_code_runs_as_in_a_notebook_and_never_imports_torch(tmp_path):
     """A notebook's cells run within an event loop, and some of them off the main thread."""
-    cells = re.findall(r"^```python\n(.*?)^```", (ROOT / "docs/python.md").read_text(), re.DOTALL | re.MULTILINE)
+    cells = re.findall(r"^```python\n(.*?)^```", (ROOT / "docs/guides/python.md").read_text(), re.DOTALL | re.MULTILINE)
     code = (
         "import asyncio, json, sys\n"
         "scope = {}\n"

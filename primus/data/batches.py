@@ -56,20 +56,3 @@ class StepCounts(NamedTuple):
 def PreferenceBatch(inputs: Any, labels: Any, answers: Any, pairs: Any, reference: Any, **rest: Any) -> Batch:
     extras = {ANSWERS: answers, PAIRS: pairs} | ({} if reference is None else {REFERENCE: reference})
     return Batch(inputs, labels, extras=extras, **rest)
-
-
-@dataclass(frozen=True)
-class VideoBatch:
-    """One forward pass of one rank, with all that is random about it already drawn."""
-
-    latents: NDArray[np.float32]
-    """`[local_batch_size, channels, frames, height, width]`, normalised."""
-    noise: NDArray[np.float32]
-    sigmas: NDArray[np.float32]
-    """Each sample's noise level, from 0 to 1."""
-    text: NDArray[np.float32]
-    """`[local_batch_size, rows, text_dim]`. If it is trimmed, it ends in at least two rows of padding."""
-    starts_from_image: NDArray[np.bool_]
-    counts: NDArray[np.bool_]
-    """False for a row that only fills up the batch."""
-    expert: int

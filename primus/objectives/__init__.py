@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 from primus.config.schema import Config, RunConfig
-from primus.data.batches import Batch, VideoBatch
+from primus.data.batches import Batch
 from primus.errors import Refusal
 from primus.objectives.context import BatchContext, PrepareContext
 from primus.plugins import backend_of, family_of
@@ -34,23 +34,13 @@ class LanguageModel(Protocol):
         """Returns the cross-entropy, summed over the labels that are not `IGNORED`. `train.loss` names its kernel."""
 
     def log_probabilities(self, batch: Batch) -> Tensor:
-        """Returns each label's log-probability, or 0 where the label is `IGNORED`. It takes a forward pass of its own."""
+        """Returns each label's log-probability, or 0 where it is `IGNORED`. This takes a forward pass of its own."""
 
     def logits(self, batch: Batch) -> Tensor:
         """Returns the logits, `[local_batch_size, seq_len, vocab_size]`. Set `needs_logits` to use them.
 
         They are whole on every tensor-parallel rank.
         """
-
-
-class VideoModel(Protocol):
-    """A video model as an objective sees it."""
-
-    def tensor(self, array: NDArray[Any]) -> Tensor:
-        """The array on this rank's device."""
-
-    def predict(self, batch: VideoBatch, latents: Tensor, sigmas: Tensor) -> Tensor:
-        """The output of the batch's expert for noisy latents, given a noise level for each sample or each frame."""
 
 
 class Objective(ABC):
@@ -111,7 +101,7 @@ class Objective(ABC):
 
     @abstractmethod
     def losses(self, config: RunConfig, model: Any, batch: Any) -> dict[str, Tensor]:
-        """Returns named sums over the batch, with the same names every time. "loss" is minimised, and all are logged."""
+        """Returns named sums over the batch, under the same names each time. "loss" is minimised; all are logged."""
 
     def perplexity(self, loss: float) -> float | None:
         """Returns the perplexity of a mean loss, or None if the loss is not a cross-entropy."""

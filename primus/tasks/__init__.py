@@ -78,7 +78,7 @@ class Task:
     def prepare(self, config: RunConfig, folder: RunFolder, rank: int) -> None:
         """Tokenises the data and downloads the weights.
 
-        It runs before torch is imported and before the watchdog starts, since a large corpus or model has no time limit.
+        It runs before torch is imported and the watchdog starts, since a large corpus or model has no time limit.
         """
         prepare_data_on_rank(config, folder, rank)
         download_together(config, folder, rank)

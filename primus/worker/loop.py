@@ -25,8 +25,9 @@ from primus.worker.monitor.stragglers import Stragglers
 from primus.worker.objective_hooks import BatchMaker, prepare_objective
 from primus.worker.rank import Rank
 from primus.worker.recovery import Recovery
+from primus.worker.startup.fast_path_checks import check_fast_paths
 from primus.worker.startup.kernel_cache import TuningCache
-from primus.worker.startup.kernel_selection import choose_kernels, prove_fast_paths
+from primus.worker.startup.kernel_selection import choose_kernels
 
 _SOURCES_EVERY = 10
 """The steps between two reports of how much each data source has given."""
@@ -42,7 +43,7 @@ def start_engine(rank: Rank) -> tuple[Engine, TuningCache]:
     choose_kernels(rank)
     tuning = TuningCache(rank.config, rank.folder, rank.world)
     tuning.load()
-    prove_fast_paths(rank)
+    check_fast_paths(rank)
     return backend_of(rank.config).build(rank.config, rank.world.device), tuning
 
 

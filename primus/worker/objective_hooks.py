@@ -145,7 +145,8 @@ def _malformed(config: RunConfig, batch: Batch) -> str | None:
         return "with positions, and this run does not isolate documents. Leave them out"
     shape = (config.train.local_batch_size, config.train.seq_len)
     for name, array in {"inputs": batch.inputs, "labels": batch.labels, "positions": batch.positions}.items():
-        if array is not None and not (isinstance(array, np.ndarray) and (array.shape, array.dtype) == (shape, "int64")):
+        is_right = isinstance(array, np.ndarray) and array.shape == shape and array.dtype == np.int64
+        if array is not None and not is_right:
             return f"whose {name} are not a numpy array of int64 in the shape {shape}. Pad or convert them"
     return None
 

@@ -13,7 +13,9 @@ from primus.errors import RunFailure
 from primus.jobs.claim import claim_folder
 from primus.runs.folder import RunFolder
 from primus.worker.loop import train
-from primus.worker.rank import Rank, Signals, Watchdog
+from primus.worker.rank import Rank
+from primus.worker.signals import Signals
+from primus.worker.watchdog import Watchdog
 from primus.worker.world import World
 from tests.support.command import metrics, result
 from tests.support.configs import plan

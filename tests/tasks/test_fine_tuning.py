@@ -15,7 +15,7 @@ import trl
 
 from primus.runs.checkpoints import checkpoint_dir
 from primus.runs.folder import RunFolder
-from primus.worker.checkpoint.export import SavedWeights
+from primus.training.saved_weights import SavedWeights
 from tests.backends.test_fine_tuning import one_by_one
 from tests.support.chats import read_lines, write_chat_model, write_chats, write_lines
 from tests.support.command import losses, metrics, primus, result, start, succeed, wait_until

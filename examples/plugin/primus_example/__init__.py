@@ -1,1 +1,1 @@
-"""A plug-in for Primus: `data=sums` and `objective=z_loss`. Its `conf/` joins the config groups."""
+"""An example of a plug-in package for Primus, with one plug-in in each module. Its `conf/` joins the config groups."""

@@ -25,7 +25,7 @@ class Sums(api.DataSource):
             raise api.Refusal("data=sums has a token for each byte. Use a model.vocab_size of 256 or more.")
 
     def sample(self, config: api.RunConfig, index: int, *, held_out: bool) -> NDArray[np.uint8]:
-        """It depends on the seed and the index alone, so a run resumes under any layout."""
+        """Returns lines of sums that depend on the seed and the index alone, so a run resumes under any layout."""
         digits, length = api.plugin_settings(config, self.name, self.Settings).digits, config.train.seq_len + 1
         chance = np.random.default_rng([config.seed, int(held_out), index])
         pairs = chance.integers(10**digits, size=(length // len("0+0=0\n") + 1, 2))
