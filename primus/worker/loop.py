@@ -25,8 +25,8 @@ from primus.worker.monitor.stragglers import Stragglers
 from primus.worker.objective_hooks import BatchMaker, prepare_objective
 from primus.worker.rank import Rank
 from primus.worker.recovery import Recovery
-from primus.worker.startup.fast_path_checks import check_fast_paths
 from primus.worker.startup.kernel_cache import TuningCache
+from primus.worker.startup.kernel_checks import check_fast_paths
 from primus.worker.startup.kernel_selection import choose_kernels
 
 _SOURCES_EVERY = 10

@@ -4,11 +4,14 @@ import datetime
 import functools
 import gc
 import shlex
+import shutil
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
 from primus import api
+from primus.config.compose import recompose
 from primus.errors import RunFailure
 from primus.jobs.claim import claim_folder
 from primus.runs.folder import RunFolder
@@ -36,7 +39,7 @@ def branch(parent, step, path, line=""):
 
 
 def carry_out(planned):
-    """Its metrics and result, and the reason if it failed."""
+    """Trains, and returns the run's metrics and result, and the reason if it failed."""
     folder, failure = RunFolder(planned.config.folder), None
     dist.barrier()
     if dist.get_rank() == 0:
@@ -49,3 +52,13 @@ def carry_out(planned):
     gc.enable()
     dist.barrier()
     return {"metrics": metrics(folder.path), "result": result(folder.path), "failure": failure}
+
+
+def resume_copy(source, path, from_step):
+    """Resumes a copy of a run, as if the run had been killed after that step's save."""
+    if dist.get_rank() == 0:
+        shutil.copytree(source, path)
+        for step in (each for each in RunFolder(Path(path)).saved_steps() if each > from_step):
+            shutil.rmtree(Path(path, "checkpoints", f"step-{step}"))
+    dist.barrier()
+    return carry_out(api.check(recompose(RunFolder(Path(path)).read_config(), [])))

@@ -4,13 +4,11 @@ import json
 import random
 import shutil
 import time
-from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
 import pytest
 
-from primus import api
 from primus.plugins import backend_of
 from tests.support.command import primus, snapshot, succeed
 from tests.support.configs import SMALL, resolved
@@ -94,21 +92,6 @@ def with_a_late_rank(line, path):
         return loop.run(line, path)
     finally:
         Prefetcher.next_step = stock
-
-
-def resume_copy(source, path, from_step):
-    """As if it had been killed after that step's save."""
-    from primus.config.compose import recompose
-    from primus.runs.folder import RunFolder
-    from tests.support import loop
-
-    def copy():
-        shutil.copytree(source, path)
-        for step in (each for each in RunFolder(Path(path)).saved_steps() if each > from_step):
-            shutil.rmtree(Path(path, "checkpoints", f"step-{step}"))
-
-    on_first_rank(copy)
-    return loop.carry_out(api.check(recompose(RunFolder(Path(path)).read_config(), [])))
 
 
 def fingerprint_of_folder(path):

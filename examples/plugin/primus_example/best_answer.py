@@ -4,7 +4,6 @@ The model answers the first sum of each sample several times, and is trained on 
 the right one. It never sees the right answer itself.
 """
 
-import os.path
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -35,7 +34,7 @@ class BestAnswer(api.Objective):
         settings = api.plugin_settings(config, self.name, self.Settings)
         if config.data.kind != "sums" or config.train.seq_len < 64:
             raise api.Refusal(
-                "objective=best_answer needs whole sums. Use data=sums, and a train.seq_len of 64 or more."
+                "objective=best_answer needs whole sums. Use data=sums and a train.seq_len of 64 or more."
             )
         if settings.tries < 1 or settings.temperature < 0:
             raise api.Refusal("Give plugins.best_answer.tries of at least 1, and a temperature of at least 0.")
@@ -84,4 +83,4 @@ def first_sum(tokens: list[int]) -> tuple[list[int], list[int]]:
 
 def reward(answer: api.Completion, right: list[int]) -> float:
     """Returns the fraction of the right answer that the answer begins with."""
-    return len(os.path.commonprefix([answer.tokens, right])) / len(right)
+    return sum(answer.tokens[:length] == right[:length] for length in range(1, len(right) + 1)) / len(right)

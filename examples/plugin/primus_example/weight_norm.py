@@ -28,8 +28,6 @@ class WeightNorm(api.Callback):
         # Each rank squares its own shard, and `whole` adds up the ranks' sums. So no parameter is ever gathered.
         weights = context.parameters().values()
         squares = [context.whole(each.detach().float().square().sum()) for each in weights]
-        gradient_squares = [
-            context.whole(each.grad.float().square().sum()) for each in weights if each.grad is not None
-        ]
+        grad_squares = [context.whole(each.grad.float().square().sum()) for each in weights if each.grad is not None]
         context.add_metric("weight_norm", float(sum(squares)) ** 0.5)
-        context.add_metric("largest_grad_norm", max(map(float, gradient_squares), default=0) ** 0.5)
+        context.add_metric("largest_grad_norm", max(map(float, grad_squares), default=0) ** 0.5)

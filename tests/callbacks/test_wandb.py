@@ -5,10 +5,11 @@ from pathlib import Path
 import pytest
 
 from primus import api
+from primus.callbacks.wandb import WeightsAndBiases
+from primus.callbacks.wandb_names import destination, fitted_group
 from primus.config.convert import updated
 from primus.config.schema.launch import Wandb
-from primus.config.wandb_names import destination, fitted_group
-from primus.runs.folder import RunFolder, config_yaml
+from primus.runs.folder import config_yaml
 from primus.runs.result import Result
 from tests.support.command import primus, succeed
 
@@ -21,6 +22,7 @@ RUN = "hw=cpu wandb.mode=offline dry_run=true"
         *((f"\"wandb.project='a{sign}b'\"", f"wandb.project has a {sign} in") for sign in "\\#?%:"),
         ("wandb.project=a/b/c", "wandb.project has a / in"),
         (f"wandb.project={'p' * 129}", "wandb.project has 129 characters"),
+        ("wandb.mode=disabled callbacks=wandb", "Use wandb.mode=online or offline"),
         ("wandb.entity=a/b", "wandb.entity has a / in"),
         ("wandb.project=team/proj wandb.entity=other", "Use wandb.project=proj, or wandb.entity=null"),
     ],
@@ -60,8 +62,6 @@ def test_a_stored_run_with_such_a_project_still_resumes(tmp_path):
 def test_wandb_logs_the_run_whatever_its_stored_project_and_the_shell_hold(project, logged, tmp_path, monkeypatch):
     import wandb
 
-    from primus.worker.monitor.recorder import Tracker
-
     config = stored_run(tmp_path / "run", project)
     for name, value in {"PROJECT": "x/y", "RUN_ID": "a/b", "TAGS": f"one,,{'t' * 65}", "RUN_GROUP": "g" * 129}.items():
         monkeypatch.setenv(f"WANDB_{name}", value)
@@ -76,9 +76,10 @@ def test_wandb_logs_the_run_whatever_its_stored_project_and_the_shell_hold(proje
 
     monkeypatch.setattr(wandb, "init", noting)
     try:
-        tracker = Tracker(config, RunFolder(tmp_path / "run"), "0123")
-        tracker.log({"step": 1, "loss": 2.5})
-        tracker.finish(Result(status="completed"))
+        tracker, context = WeightsAndBiases(), api.RunContext(config, tmp_path / "run", "0123", 1, 0, print)
+        tracker.on_start(context)
+        tracker.on_metrics(context, {"step": 1, "loss": 2.5})
+        tracker.on_end(context, Result(status="completed"))
     finally:
         wandb.teardown()
     assert seen == [(logged, "0123", 128, [3, 64])]

@@ -74,7 +74,7 @@ def gradient_norms(line, first_token=None):
 
 @pytest.fixture(scope="module")
 def seen():
-    done = subprocess.run([sys.executable, "-m", "tests.worker.test_mirror"], cwd=ROOT, capture_output=True, text=True)
+    done = subprocess.run([sys.executable, "-m", "tests.tasks.test_mirror"], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-6000:]
     return json.loads(done.stdout.splitlines()[-1])
 
@@ -110,8 +110,8 @@ def test_another_tensor_parallel_ranks_token_does_not_blow_the_gradients_up(seen
 if __name__ == "__main__":
     from datetime import timedelta
 
+    from primus.tasks.measure.mirror import join_mirror
     from primus.training.step import world_timeout
-    from primus.worker.mirror import join_mirror
 
     join_mirror(4, timedelta(seconds=77))
     found = {"collectives": collectives(), "timeout": world_timeout().total_seconds()}
