@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     import torch
 
     from primus.data.rank_group import RankGroup
-    from primus.kernels.attention_checks import Shapes
+    from primus.kernels.attention_benchmark import Shapes
     from primus.kernels.checks import FastPath
     from primus.training.engine import Engine
     from primus.training.export.base import Exporter

@@ -91,14 +91,14 @@ def shard_model(
     uses = Counter(weight for _, weight in root.named_parameters(remove_duplicate=False))
     untied = [block for block in blocks if all(uses[weight] == 1 for weight in block.parameters())]
     for module in in_float32:
-        shard(module, meshes.weights, torch.float32, reshard_after_forward=False, ignored_params=ignored)
+        _shard(module, meshes.weights, torch.float32, reshard_after_forward=False, ignored_params=ignored)
     for block in untied:
         reshards = not config.train.keep_gathered
-        shard(block, meshes.weights, dtype, reshard_after_forward=reshards, ignored_params=ignored)
-    shard(root, meshes.weights, dtype, reshard_after_forward=False, ignored_params=ignored)
+        _shard(block, meshes.weights, dtype, reshard_after_forward=reshards, ignored_params=ignored)
+    _shard(root, meshes.weights, dtype, reshard_after_forward=False, ignored_params=ignored)
 
 
-def shard(unit: Any, mesh: DeviceMesh, dtype: torch.dtype, **options: Any) -> None:
+def _shard(unit: Any, mesh: DeviceMesh, dtype: torch.dtype, **options: Any) -> None:
     """Makes a module an FSDP unit, whose weights are gathered in `dtype` and whose gradients are summed in float32."""
     # A cast of the inputs would round timesteps and rotary tables too.
     policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)

@@ -32,6 +32,11 @@ def is_adapter(name: str) -> bool:
     return ".lora_" in name
 
 
+def trained_weights(module: nn.Module) -> dict[str, nn.Parameter]:
+    """Returns the module's parameters that get gradients, by name."""
+    return {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
+
+
 def unwrapped(tensor: Tensor) -> Tensor:
     """Returns the same storage without torchao's wrapper, so that a saved weight is a plain tensor."""
     tensor = tensor.detach()

@@ -60,6 +60,3 @@ def _name_converter(config: RunConfig) -> Any:
     converter = get_train_spec(config.model.architecture).state_dict_adapter(model_args(config), None)
     converter.from_hf_map[f"model.layers.{{}}.mlp.gate.{EXPERT_BIAS}"] = "layers.{}.moe.expert_bias"
     return converter
-
-
-TEMPORARY = TitanExporter

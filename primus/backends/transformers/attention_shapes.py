@@ -11,8 +11,9 @@ from primus.backends.transformers.model import ATTENTION
 from primus.backends.transformers.probe import model_to_probe, probe
 from primus.config.schema import RunConfig
 from primus.errors import RunFailure
-from primus.kernels.attention_checks import AttentionShape, Shapes
-from primus.kernels.checks import Untried, first_line
+from primus.kernels.attention_benchmark import AttentionShape, Shapes
+from primus.kernels.checks import CannotSetUp
+from primus.kernels.comparison import first_line
 
 
 @torch.no_grad()
@@ -33,5 +34,5 @@ def attention_shapes(config: RunConfig, device: torch.device) -> Shapes:
     except RunFailure:
         raise
     except Exception as error:  # the model may not take Primus's attention, which is for the self-check to find
-        raise Untried(first_line(error)) from None
+        raise CannotSetUp(first_line(error)) from None
     return shapes

@@ -19,7 +19,6 @@ from primus.backends.transformers.self_check import SETUPS, Miniature, SelfCheck
 from primus.config.schema import RunConfig
 from primus.data.batches import Batch
 from primus.errors import RunFailure
-from primus.kernels.checks import trained_weights
 from primus.plugins import source_of, task_of
 from primus.training.expert_load import ExpertLoad, Routing, Sharing, without_padding
 from primus.training.fp8 import count_fp8_layers
@@ -29,7 +28,7 @@ from primus.training.language import ForwardPass, LanguageEngine
 from primus.training.lora.layers import initialise_adapters
 from primus.training.lora.unlearnt_tokens import add_token_rows
 from primus.training.optim.build import build_optimizers, kinds_of
-from primus.training.tensors import is_adapter, plain_name
+from primus.training.tensors import is_adapter, plain_name, trained_weights
 
 
 class TransformersEngine(LanguageEngine, FsdpEngine):

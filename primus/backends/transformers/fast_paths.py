@@ -19,8 +19,10 @@ from primus.errors import RunFailure
 from primus.families.hugging_face import fewest_layers
 from primus.kernels import checks
 from primus.kernels.checks import FastPath
+from primus.kernels.comparison import first_line
 from primus.kernels.packed_attention import example_positions
 from primus.training.checkpointing_policies import layer_policies
+from primus.training.tensors import trained_weights
 
 _SMALL = 64
 """The size given to the vocabulary and to an expert's width, since neither is compiled or converted to FP8."""
@@ -46,7 +48,7 @@ def compiled_blocks(config: RunConfig, device: torch.device) -> Iterator[FastPat
                 to_fp8(part, config)
             compiled, eager = functools.partial(run, wrap_block(part, config, policy)), functools.partial(run, plain)
             name = f"{kind} ({policy})" if len(policies) > 1 else kind
-            yield FastPath(name, compiled, eager, [torch.randn_like(hidden)], checks.trained_weights(plain))
+            yield FastPath(name, compiled, eager, [torch.randn_like(hidden)], trained_weights(plain))
 
 
 @contextlib.contextmanager
@@ -60,7 +62,7 @@ def _setting_up() -> Iterator[None]:
     except (torch.OutOfMemoryError, RunFailure):
         raise
     except Exception as error:
-        raise checks.Untried(checks.first_line(error)) from None
+        raise checks.CannotSetUp(first_line(error)) from None
 
 
 def _few_layers(config: RunConfig, device: torch.device) -> Any:

@@ -28,7 +28,7 @@ from primus.data.batches import IGNORED, Batch
 from primus.errors import RunFailure
 from primus.families import parameters
 from primus.families.hugging_face import narrowed, shortened
-from primus.kernels.checks import TOLERANCES, first_line, relative_error
+from primus.kernels.comparison import TOLERANCES, first_line, relative_error
 from primus.plugins import family_of, source_of
 from primus.training.patching import replaced
 from primus.training.tensors import is_adapter, plain_name, seeded_for

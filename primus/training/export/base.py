@@ -8,6 +8,7 @@ from torch import Tensor
 
 from primus.config.convert import updated
 from primus.config.schema import RunConfig
+from primus.plugins import backend_of
 from primus.runs.folder import RunFolder
 from primus.training.tensors import FILE_BYTES
 from primus.weights.base_copy import BaseCopy
@@ -50,6 +51,4 @@ class Exporter(ABC):
 def exporter_of(folder: RunFolder, step: int) -> Exporter:
     """Returns the exporter of a run's checkpoint. It needs no GPU, whatever the run was trained on."""
     config = updated(config_to_export(folder, step), {"hw.device": "cpu"})
-    from primus.training.export.temporary import exporter
-
-    return exporter(config)
+    return backend_of(config).exporter(config)

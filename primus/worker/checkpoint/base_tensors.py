@@ -6,10 +6,9 @@ import shutil
 from collections.abc import Collection
 from pathlib import Path
 
-from primus.config.schema import RunConfig
 from primus.errors import Refusal
 from primus.io.files import atomic_folder, flush_to_disk
-from primus.training.export.temporary import exporter
+from primus.plugins import backend_of
 from primus.training.tensors import open_weights, write_weights
 from primus.weights.base_copy import UNTRAINED
 from primus.weights.shards import TRANSFORMERS
@@ -20,11 +19,7 @@ from primus.worker.rank import Rank
 def check_starting_tensors(rank: Rank, folder: Path) -> None:
     """Fails a new run that would pass over a tensor in the files of `checkpoint.init_from`."""
     if rank.world.rank == 0:
-        exporter(rank.config).check_pretrained(folder)
-
-
-def check_tensors_of(config: RunConfig, folder: Path) -> None:  # TEMPORARY
-    exporter(config).check_pretrained(folder)
+        backend_of(rank.config).exporter(rank.config).check_pretrained(folder)
 
 
 def keep_base(rank: Rank) -> dict[str, bytes]:
@@ -32,7 +27,7 @@ def keep_base(rank: Rank) -> dict[str, bytes]:
     config, is_new = rank.config, not rank.folder.saved_steps()
     if rank.world.rank or not config.checkpoint.init_from:
         return {}
-    base = exporter(config).base_to_keep(rank.folder)
+    base = backend_of(config).exporter(config).base_to_keep(rank.folder)
     if not base.files:
         return {}
     if is_new and (parts := describe_parts(base.untrained or ())):

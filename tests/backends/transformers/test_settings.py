@@ -11,7 +11,7 @@ from primus import api
 from primus.backends.transformers import Transformers
 from primus.backends.transformers.fast_paths import compiled_blocks
 from primus.backends.transformers.model import prepare_blocks
-from primus.kernels.checks import Untried
+from primus.kernels.checks import CannotSetUp
 from tests.backends.transformers import cases
 from tests.plan.tracker import StepTracker, track
 from tests.support.configs import resolved
@@ -138,7 +138,7 @@ def test_the_planner_is_within_a_tenth_of_the_tensors_of_a_real_step(models, tmp
 def test_the_check_of_compiled_blocks_is_skipped_if_its_small_model_cannot_be_built(tmp_path):
     sizes = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 272}
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "gpt_neox", "hidden_act": "new"} | sizes))
-    with pytest.raises(Untried, match="KeyError"):
+    with pytest.raises(CannotSetUp, match="KeyError"):
         list(compiled_blocks(api.plan([f"model={tmp_path}", "hw=cpu"]).config, torch.device("cpu")))
 
 
