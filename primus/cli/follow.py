@@ -134,7 +134,7 @@ def _steps_view(config: RunConfig, output: Output) -> Iterator[Callable[[dict[st
         speed = readable_speed(record[f"{config.unit}_per_second_per_device"] * config.world_size)
         left = duration((total - step) * statistics.median_low(recent))
         figures = f"loss {record['loss']:.4f}  {speed} {config.unit}/s  {left} left"
-        figures += f"  {of_dpo}" if (of_dpo := _rewards(record)) else ""
+        figures += f"  {reward_figures}" if (reward_figures := _rewards(record)) else ""
         bar.update(task, completed=step, total=total, description=figures)
         if bar.disable and (step % 10 == 0 or step == total or record["time"] - last_line > LINE_SECONDS):
             last_line = record["time"]

@@ -1,11 +1,14 @@
 """Decides which keys mean something for a run's model and task, and refuses a given key that would have no effect."""
 
+import functools
 from collections.abc import Sequence
 
-from primus.config.keys import LENGTHS, PINS, Tree
+from primus.config.absent import absent_feature
+from primus.config.keys import LENGTHS, PINS, Tree, is_section
 from primus.config.schema import Config
+from primus.config.schema.launch import listed
 from primus.errors import Refusal
-from primus.plugins import family_of, objective_of, plugins_in_use, task_of
+from primus.plugins import built_in_names, exists, family_of, find, objective_of, plugins_in_use, task_of
 
 _TASKS_WITH_A_SECTION = ("collectives", "preflight")
 _SHOWN_IF_SET = (
@@ -28,11 +31,20 @@ def _other_tasks(config: Config) -> list[str]:
     return [name for name in _TASKS_WITH_A_SECTION if name != task_of(config).name]
 
 
+@functools.cache
+def _objective_sections() -> list[str]:
+    """Returns the sections that are named after a built-in objective, such as `dpo`, and hold its keys."""
+    return list(filter(is_section, built_in_names("objectives")))
+
+
 def check_keys_apply(config: Config, given: frozenset[str]) -> None:
-    """Refuses a given key that would have no effect on this run."""
+    """Refuses a given key that would have no effect on this run, and a well-known tracker that Primus lacks."""
     for key in sorted(given):
         if reason := why_unused(config, key):
             raise Refusal(reason)
+    for name in listed(config.callbacks):
+        if not exists("callbacks", name) and (absent := absent_feature(f"callbacks={name}")):
+            raise Refusal(f"There is no callback named {name}.{absent}")
 
 
 def why_unused(config: Config, key: str) -> str | None:
@@ -48,10 +60,10 @@ def why_unused(config: Config, key: str) -> str | None:
         return f"{key} is set by the branch verb. Use `branch RUN --step N --to NEW`."
     if key == "optimizer.momentum" and config.optimizer.algorithm != "muon":
         return f"{key} applies only to Muon. Add optimizer.algorithm=muon, or set AdamW's optimizer.beta1."
-    if section == "dpo" and objective_of(config).name != "dpo":
-        return f"{key} has no effect without data=preference. Add that, or leave it out."
+    if section in _objective_sections() and objective_of(config).name != section:
+        return f"{key} has no effect without {find('objectives', section).chosen_by}. Add that, or leave it out."
     if key.startswith((family := family_of(config)).unused_keys(config.model)):
-        return f"{key} has no meaning for {config.model.name}, a {family.noun}. Leave it out, or choose another."
+        return f"{key} has no meaning for {config.model.name}, a {family.noun}. Leave it out, or choose another model."
     return None
 
 

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal
 
 from primus.config.schema import Config
-from primus.config.schema.effects import FINDINGS, LOSS, SPEED, Effect
+from primus.config.schema.effects import FINDINGS, LOSS, NOTHING, SPEED, Effect
 from primus.config.unknown_keys import explain_unknown
 from primus.errors import Refusal
-from primus.plugins import task_of
+from primus.plugins import installed, task_of
 
 Tree = dict[str, Any]
 LENGTHS = ("train.steps", "train.epochs", "train.tokens")
@@ -45,9 +45,20 @@ def is_key(name: str) -> bool:
     return name in key_types() or f"{name}.name" in key_types() or bool(open_map_of(name))
 
 
-@functools.lru_cache(maxsize=4096)
 def effect_of(key: str) -> Effect:
-    """Returns what the key affects. A name in an open map has the map's tag, and a group has that of `GROUP.name`."""
+    """Returns what the key affects. A name in an open map has the map's tag, and a group has that of `GROUP.name`.
+
+    A callback only watches a run, so its settings affect nothing, unless another kind of plug-in shares its name.
+    """
+    if key.startswith("plugins."):
+        name = key.split(".")[1]
+        if {kind for kind, each in installed() if each == name} == {"callbacks"}:
+            return NOTHING
+    return _tag_of(key)
+
+
+@functools.lru_cache(maxsize=4096)
+def _tag_of(key: str) -> Effect:
     field = key_types().get(open_map_of(key) or key) or key_types()[f"{key}.name"]
     (tag,) = (each for each in getattr(field, "__metadata__", ()) if isinstance(each, Effect))
     return tag

@@ -111,10 +111,3 @@ def refuse_custom_group(key: str, catalog: Catalog) -> None:
             f"{key} is not one of Primus's config groups, and new groups cannot be added. "
             f"Move its files to experiment/{key}/, and combine them: +experiment=[NAME,{key}/OPTION]."
         )
-
-
-def __getattr__(name: str) -> Any:
-    """Forwards the names that have moved, until their callers have."""
-    if name in ("sweep_name", "sweep_points"):
-        return getattr(__import__("importlib").import_module("primus.config.sweeps"), name)
-    raise AttributeError(name)

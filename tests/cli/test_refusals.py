@@ -24,6 +24,7 @@ REFUSALS = {
     "-m optimizer.lr=sort(range(0.5,1e9,0.5))": "more than 10,000 points",
     "train=3": "Its keys are train.steps",
     "model=llama_70b": "Did you mean llama3_70b?",
+    "callbacks=[mlflow]": "Primus has no MLflow tracker",
     "stauts": "stauts is not a verb. Did you mean status?",
     "model=../hw/cpu": "is not an option",
     "hw.name=mi300x": "Use hw=",

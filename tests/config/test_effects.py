@@ -19,5 +19,11 @@ def test_a_name_in_an_open_map_has_the_maps_tag_and_a_group_has_the_tag_of_its_n
     assert keys.effect_of(key) == effect
 
 
+def test_a_callbacks_settings_affect_nothing_unless_another_plug_in_shares_them(monkeypatch):
+    plug_ins = [("callbacks", "watcher"), ("callbacks", "both"), ("objectives", "both")]
+    monkeypatch.setattr(keys, "installed", lambda: plug_ins)
+    assert [keys.affects(f"plugins.{name}.every", LOSS) for name in ("watcher", "both", "gone")] == [False, True, True]
+
+
 def test_whatever_a_resume_cannot_change_also_makes_another_run():
     assert set(keys.tagged(SAMPLES, STATE)) < set(keys.tagged(LOSS))
