@@ -41,8 +41,8 @@ def _lasting_need(config: RunConfig, checkpoint: Path) -> str | None:
         return None
     if config.lora.rank and not base_of(checkpoint):
         return "A LoRA has this step as its base"
-    if objective_of(config).name == "dpo":
-        return "A DPO run has this step as its reference"
+    if objective_of(config).has_reference:
+        return "A run has this step as its reference"
     named = filter(None, (config.data.tokenizer, config.data.chat_template))
     if any(Path(each).is_relative_to(checkpoint) for each in named):
         return "A run reads this step's tokenizer or chat template"

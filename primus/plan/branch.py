@@ -161,7 +161,7 @@ def _require_same_state(inherited: RunConfig, config: Config) -> None:
     changed = model_differences(inherited, config) + differences(inherited, config, others)
     if (then := objective_of(inherited).name) != (now := objective_of(config).name):
         changed.append(f"the objective was {then}, now {now}")
-    if now == "dpo":  # the reference scores that the branch inherits are of the parent's pairs
+    if objective_of(config).has_reference:  # the reference scores that the branch inherits are of the parent's pairs
         of_the_pairs = [key for key in to_flat(inherited) | to_flat(config) if affects(key, TOKENS)]
         of_the_pairs = [key for key in of_the_pairs if key not in (*PINS, "data.tokenizer")]  # it may have moved
         changed += differences(inherited, config, ["train.seq_len", "data.eval_path", *of_the_pairs])

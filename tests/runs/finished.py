@@ -17,12 +17,12 @@ from tests.support.tokenizers import write_tokenizer
 
 @pytest.fixture(scope="session")
 def inputs(tmp_path_factory):
-    return _write_inputs(tmp_path_factory)
+    return _write_inputs(tmp_path_factory.getbasetemp() / "inputs-of-finished")
 
 
 @functools.cache  # pytest sets a fixture up once for each conftest.py that imports it
-def _write_inputs(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("inputs")
+def _write_inputs(folder):
+    folder.mkdir()
     write_prose(folder / "book.txt", 20_000)
     write_tokenizer(folder / "ours")
     write_tokenizer(folder / "other", reverse=True)
@@ -37,12 +37,11 @@ def line(inputs):
 
 @pytest.fixture(scope="session")
 def finished_sweep(line, tmp_path_factory):
-    return _run_sweep(line, tmp_path_factory)
+    return _run_sweep(line, tmp_path_factory.getbasetemp() / "finished" / "sweep")
 
 
 @functools.cache
-def _run_sweep(line, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("finished") / "sweep"
+def _run_sweep(line, folder):
     succeed(f"-m {line} seed=1,2 run.dir={folder}")
     return folder
 

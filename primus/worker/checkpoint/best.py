@@ -37,4 +37,6 @@ class Best:
 def _totals(rank: Rank, batches: Sequence[Any]) -> tuple[int, int]:
     """Returns the number of tokens or samples that count in the loss, and the sum of the samples' checksums."""
     rows = (row for batch in batches for row in getattr(batch, "labels", ()))
-    return sum(map(objective_of(rank.config).count, batches)), sum(zlib.crc32(row[row >= 0]) for row in rows)
+    objective = objective_of(rank.config)  # an objective that makes its batches cannot count the loader's
+    count = 0 if objective.makes_batches else sum(map(objective.count, batches))
+    return count, sum(zlib.crc32(row[row >= 0]) for row in rows)

@@ -56,6 +56,7 @@ class Saver:
         self._group = rank.world.star  # a group apart from training's, whose collectives run at the same time
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._pending: Future[None] | None = None
+        self._pending_step, self._callbacks = 0, rank.recorder.callbacks
         self._pinned: dict[str, torch.Tensor] | None = None
 
     def save(self, step: int, watch: Watch) -> None:
@@ -70,6 +71,7 @@ class Saver:
         watch.note_save(step, self._config.health, is_last=step == self._config.train.steps)
         position[store.HEALTH] = watch.as_json()
         spared, paused_seconds = {*self._best.steps, watch.healthy_step or 0}, time.perf_counter() - started
+        self._pending_step = step
         self._pending = self._thread.submit(self._write, step, state, position, spared, paused_seconds)
 
     def raise_if_failed(self) -> None:
@@ -77,9 +79,12 @@ class Saver:
             self.wait()
 
     def wait(self) -> None:
+        """Waits for any save in flight, and then tells the callbacks of its checkpoint."""
         pending, self._pending = self._pending, None
         if pending:
             pending.result()
+            path = store.checkpoint_dir(self._folder, self._pending_step)
+            self._callbacks.call("on_checkpoint", self._pending_step, path)
 
     def __enter__(self) -> None:
         pass
