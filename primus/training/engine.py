@@ -127,6 +127,3 @@ class Engine(ABC):
 
     def _unsupported(self, action: str) -> RunFailure:
         return RunFailure(f"backend={self._config.backend.name} cannot {action}. Use another backend.")
-
-
-LanguageEngine = VideoEngine = Any  # TEMPORARY

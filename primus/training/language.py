@@ -37,9 +37,6 @@ class LanguageEngine(TorchEngine):
         with self._inference(), self._decoding():
             return sample_completions(self._config, self._start_decoding, self._device, requests)
 
-    def answer(self, ranks: RankGroup) -> Any:  # TEMPORARY
-        return self.generate_samples(Path(), ranks).answers
-
     def _model_handle(self) -> "ModelHandle":
         return ModelHandle(self)
 

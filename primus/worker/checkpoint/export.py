@@ -5,7 +5,6 @@ from pathlib import Path
 
 from primus.runs.folder import RunFolder
 from primus.training.export.base import exporter_of
-from primus.training.saved_weights import SavedWeights  # noqa: F401  TEMPORARY
 from primus.training.tensors import FILE_BYTES
 from primus.weights.export_options import ExportOptions
 
