@@ -67,7 +67,7 @@ def count_step_here(line: str, side: str) -> Step:
     """Counts the second step, since the first compiles and makes the optimizer's state."""
     import torch
 
-    from primus.worker.mirror import join_mirror
+    from primus.tasks.measure.mirror import join_mirror
 
     gc.disable()  # as in training
     with tempfile.TemporaryDirectory() as scratch:

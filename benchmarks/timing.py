@@ -25,7 +25,7 @@ def time_steps(build: Callable[[RunConfig], Program]) -> None:
     """
     config = resolved(from_flat(keys.flatten(json.loads(sys.argv[1]))))
     if config.task == "measure":
-        from primus.worker.mirror import join_mirror
+        from primus.tasks.measure.mirror import join_mirror
 
         join_mirror(config.world_size)
     take_step, model = build(config)

@@ -11,6 +11,7 @@ import uuid
 from pathlib import Path
 from typing import IO
 
+from primus.callbacks.background import report_exit
 from primus.config.places import worker_command
 from primus.config.schema import RunConfig
 from primus.errors import Refusal, RunFailure
@@ -113,13 +114,14 @@ class LocalJob:
                 return None
         self._end_ranks()
         with self._lock:
-            if result.is_final:
-                return result
-            if request and not ended:
-                return conclude(self.folder, "stopped", f"{request.cause}, without saving")
-            for rank in ended:
-                record_silent_exit(self.folder, self._attempt, rank, self._ranks[rank])
-            return conclude(self.folder, "failed", str(recorded_errors(self.folder, self._attempt)[0]))
+            if not result.is_final and request and not ended:
+                result = conclude(self.folder, "stopped", f"{request.cause}, without saving")
+            elif not result.is_final:
+                for rank in ended:
+                    record_silent_exit(self.folder, self._attempt, rank, self._ranks[rank])
+                result = conclude(self.folder, "failed", str(recorded_errors(self.folder, self._attempt)[0]))
+        report_exit(self.folder, result)
+        return result
 
     def _end_ranks(self) -> None:
         for process in self._ranks:

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from primus.runs.folder import RunFolder
-from primus.worker.main import prepare_environment
+from primus.worker.startup.environment import prepare_environment
 from tests.support.command import ROOT, succeed
 from tests.support.configs import resolved
 from tests.support.hosts import rocminfo
@@ -71,7 +71,7 @@ def test_ranks_that_start_together_share_one_aiter_cache_that_holds_the_images_k
     kernel = os.urandom(2**24)
     (jit / "module_fmha.so").write_bytes(kernel)
     code = (
-        "import os; from primus.worker.main import provide_aiter_cache; provide_aiter_cache('gfx942');"
+        "import os; from primus.worker.startup.environment import provide_aiter_cache; provide_aiter_cache('gfx942');"
         "folder = os.environ['AITER_JIT_DIR']; print(folder, os.path.getsize(folder + '/module_fmha.so'))"
     )
     variables = os.environ | {"PYTHONPATH": str(tmp_path / "packages"), "XDG_CACHE_HOME": str(tmp_path / "cache")}

@@ -122,6 +122,4 @@ def _notes(config: RunConfig) -> list[str]:
         notes.append(f"Every node must already have {image}. If not, set container.archive, or use a registry.")
     if container.name == "apptainer" and not Path(image).is_absolute():
         notes.append(f"Each rank converts {image} unless it is cached. Run `apptainer pull` once, and give its file.")
-    if config.wandb.mode == "online" and "WANDB_API_KEY" not in os.environ:
-        notes.append("A container does not see `wandb login`. Export WANDB_API_KEY, or the run logs offline.")
     return notes

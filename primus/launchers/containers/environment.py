@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from primus.callbacks import variable_prefixes
 from primus.config.places import absolute
 from primus.config.schema import RunConfig
 from primus.config.schema.launch import listed
@@ -17,7 +18,7 @@ from primus.launchers.containers.mounts import Mount
 _LIBRARIES = (
     "AITER AMD AMDGCN BNXT CK CUBLAS CUDA CUDNN DIFFUSERS FI GLOO GPU HF HIP HIPBLASLT HSA IBV IONIC MAD MIOPEN MKL "
     "MLX5 MSCCL MSCCLPP NCCL NVTE OMP PRIMUS PYTORCH RCCL RDMAV ROCBLAS ROCR TE TENSILE TOKENIZERS TORCH TORCHDYNAMO "
-    "TORCHINDUCTOR TRANSFORMERS TRITON UCX WANDB"
+    "TORCHINDUCTOR TRANSFORMERS TRITON UCX"
 )
 _PASSED = re.compile(
     rf"({'|'.join(_LIBRARIES.split())})_\w+|(?i:(https?|all|no)_proxy)|TZ|PYTHONHASHSEED|NET_OPTIONAL_RECV_COMPLETION"
@@ -75,9 +76,9 @@ def library_variables(config: RunConfig, shell: Mapping[str, str], own: Mapping[
     """
     asked = {*listed(config.container.pass_env), *own}
     inside = [mount.target for mount in map(Mount.parse, listed(config.container.mounts))]
-    found = LibraryVariables()
+    found, of_callbacks = LibraryVariables(), variable_prefixes(config)
     for name, value in (dict(sorted(shell.items())) | dict(own)).items():
-        if name not in asked and not _PASSED.fullmatch(name):
+        if name not in asked and not _PASSED.fullmatch(name) and not name.startswith(of_callbacks):
             continue
         is_given = any(Path(value).is_relative_to(folder) for folder in (*inside, Path("/dev"), Path("/proc")))
         if value and not is_given and (mount := _mount_for(name, value)):

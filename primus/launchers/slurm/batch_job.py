@@ -7,6 +7,7 @@ import signal
 import subprocess
 from pathlib import Path
 
+from primus.callbacks.background import report_exit
 from primus.config.convert import resolved
 from primus.errors import Refusal
 from primus.launchers import SchedulerError
@@ -67,12 +68,13 @@ def finish(submission: Path, srun_status: int) -> int:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     folder, attempt = _folder(submission), _attempt()
     if (result := read_result(folder)).status == "completed":
+        report_exit(folder, result)
         return int(result.went_wrong)
     config = folder.read_config()
     limit = config.launcher.max_requeues
     spent = f"it has been requeued launcher.max_requeues={limit} times"
     if _restarts() > limit:
-        conclude(folder, "stopped", spent)
+        report_exit(folder, conclude(folder, "stopped", spent))
         return 1
 
     state = _own_state()
@@ -82,17 +84,19 @@ def finish(submission: Path, srun_status: int) -> int:
         at = f"the time limit or preemption at step {result.steps_done}"
         if _restarts() == limit or not config.checkpoint.on_stop:
             why = spent if config.checkpoint.on_stop else "it keeps no checkpoint"
-            conclude(folder, "stopped", f"{at}; not requeued, since {why}")
+            report_exit(folder, conclude(folder, "stopped", f"{at}; not requeued, since {why}"))
             return 1
-        update_result(folder, status="submitted", reason=f"requeued after {at}")
+        requeued = update_result(folder, status="submitted", reason=f"requeued after {at}")
         announce(folder, f"Requeued after {at}, to go on from step {max(folder.saved_steps(), default=0)}.")
+        report_exit(folder, requeued)  # first, since the requeue ends this process
         try:
             call("scontrol", "requeue", _job_id())
         except SchedulerError as error:
             if state == "RUNNING" and _own_state() == "RUNNING":  # otherwise Slurm is requeueing it itself
-                conclude(folder, "stopped", f"{at}; Slurm would not requeue it: {error}")
+                report_exit(folder, conclude(folder, "stopped", f"{at}; Slurm would not requeue it: {error}"))
     elif state == "RUNNING":
-        conclude_attempt(folder, attempt, srun_status, next(submission.glob(f"{_job_id()}_0_log.out"), submission))
+        log = next(submission.glob(f"{_job_id()}_0_log.out"), submission)
+        report_exit(folder, conclude_attempt(folder, attempt, srun_status, log))
     # In any other state Slurm is ending or requeueing the job itself, and `status` asks it which.
     return 1
 

@@ -19,8 +19,9 @@ from primus.hardware.detect import Gpu, local_gpus, tool_output
 from primus.hardware.host import GIB
 from primus.plugins import backend_of
 from primus.tasks.preflight.checks import Facts
+from primus.worker.device import gpu_seen_by_torch
 from primus.worker.monitor.versions import software_versions
-from primus.worker.world import gpu_seen_by_torch, selects
+from primus.worker.rendezvous import selects
 
 _WINDOW_SECONDS, _WINDOWS = 0.05, 3
 _VISIBLE_WITHIN_SECONDS = 5

@@ -16,7 +16,7 @@ _INSTALLERS = {
     "torch": ("kernels.install", "runtime.install", "rccl.install", "custom_ops.install"),
     "triton": ("triton_driver.install",),
     "torch._inductor.runtime.triton_heuristics": ("triton_driver.choose_without_timing",),
-    "primus.worker.mirror": ("rccl.check_mirrored_collectives",),
+    "primus.tasks.measure.mirror": ("rccl.check_mirrored_collectives",),
     "primus.worker.loop": ("counts.record_steps",),
 }
 _INDUCTOR = {

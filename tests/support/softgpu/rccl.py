@@ -50,7 +50,7 @@ def install() -> None:
 
 def check_mirrored_collectives() -> None:
     """Holds the collectives of `task=measure` to the same rules, and leaves their local copies out of the counts."""
-    from primus.worker import mirror
+    from primus.tasks.measure import mirror
 
     def checked(name: str, copy: Callable[..., Any], *args: Any) -> Any:
         if not any(each.is_cuda for each in _tensors(args)):
