@@ -15,8 +15,9 @@ from primus.errors import Refusal, counted
 from primus.io.files import write_csv
 from primus.jobs.status import observe
 from primus.plan.published import nearest_published
-from primus.reports.baseline import Tolerance, Verdict, judge
+from primus.reports.baseline import Verdict, judge
 from primus.reports.comparison import ComparedRun, compare, write_summary
+from primus.reports.findings import Tolerance
 from primus.reports.page import html_table, write_page
 from primus.reports.report import write_report
 from primus.runs.folder import RunFolder, create_new, default_dir

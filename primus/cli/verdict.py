@@ -6,7 +6,8 @@ from html import escape
 from pathlib import Path
 
 from primus.config.places import short_path
-from primus.reports.baseline import Tolerance, Verdict
+from primus.reports.baseline import Verdict
+from primus.reports.findings import Tolerance
 from primus.reports.page import html_table
 from primus.terminal import Output, style_of
 
