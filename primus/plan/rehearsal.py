@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from primus.callbacks import rehearsal_keys, unrehearsed
 from primus.config.convert import from_flat, to_flat, updated
 from primus.config.groups import Catalog
 from primus.config.schema import Config, Request, RunConfig, RunSettings
@@ -54,7 +55,7 @@ def miniature(config: RunConfig, given: frozenset[str]) -> tuple[Request, list[s
         "checkpoint.every": SAVE_AT,
         "checkpoint.init_from": None,
         "checkpoint.init_step": None,
-        "wandb.mode": "disabled" if config.wandb.mode == "disabled" else "offline",
+        **rehearsal_keys(config),
     }
     if config.precision.scaling and not backend_of(config).emulates_fp8:
         changes["precision"] = Precision("bf16", config.precision.dtype)
@@ -93,7 +94,7 @@ def _untried(full: RunConfig, small: Config, left_out: list[str]) -> str:
         f"launcher={full.launcher.name}": not full.runs_here,
         f"loading {full.checkpoint.init_from}": full.checkpoint.init_from,
         f"run.dir={full.run.dir}, in place of which it has a new folder": full.run.dir,
-        "logging to W&B online": full.wandb.mode == "online",
+        **dict.fromkeys(unrehearsed(full), True),
         **{f"backend.overrides.{name}": True for name in left_out},
     }
     return f"Not tried: {'; '.join(name for name, applies in untried.items() if applies)}."

@@ -5,10 +5,10 @@ import functools
 import os
 from typing import Any
 
+from primus.callbacks import callbacks_of
 from primus.config.applicability import check_keys_apply
 from primus.config.convert import check_variables, plugin_settings, updated
 from primus.config.schema import Request, RunConfig
-from primus.config.wandb_names import check_destination
 from primus.data.settings import absolute_paths
 from primus.errors import Refusal
 from primus.hardware.environment import required_notes
@@ -17,7 +17,7 @@ from primus.kernels.catalog import check_kernels
 from primus.plan import auto, tune
 from primus.plan.branch import begin_branch, is_new_branch, with_schedule
 from primus.plan.capabilities import check_fine_tuning, check_update
-from primus.plan.continuation import continue_run, fixed_batch_notes, has_checkpoint, logged_there_before
+from primus.plan.continuation import continue_run, fixed_batch_notes, has_checkpoint
 from primus.plan.derive import derive
 from primus.plan.estimate import Plan
 from primus.plan.length import length_from_data, length_notes
@@ -25,7 +25,16 @@ from primus.plan.memory import CLEARLY_OVER, ROOMY, memory_of
 from primus.plan.rehearsal import miniature
 from primus.plan.remedies import remedies
 from primus.plan.starting_step import run_and_step, with_starting_step
-from primus.plugins import backend_of, family_of, launcher_of, objective_of, plugins_in_use, source_of, task_of
+from primus.plugins import (
+    backend_of,
+    family_of,
+    launcher_of,
+    objective_of,
+    plugin_of,
+    plugins_in_use,
+    source_of,
+    task_of,
+)
 from primus.weights.source import INIT_STEP
 
 _USUAL_STEP_TOKENS = 2**24
@@ -58,6 +67,7 @@ def resolve(request: Request) -> Plan:
             return resolve(_with_given(dataclasses.replace(request, config=started), changes))
         config, container_notes = launcher.resolve_container(config)
         notes += [*required_notes(config, os.environ), *input_notes, *container_notes]
+        notes += [note for callback in callbacks_of(config) for note in callback.notes(config)]
     return dataclasses.replace(plan, config=config, notes=(*notes, *length_notes(config)), lease=lease or request.lease)
 
 
@@ -69,12 +79,13 @@ def _check_request(request: Request) -> None:
     config, source, family = request.config, source_of(request.config), family_of(request.config)
     check_variables(config.hw.env | config.env)
     launcher_of(config).check(config)
+    callbacks = callbacks_of(config)
     check_keys_apply(config, request.given)
-    if config.wandb.mode != "disabled" and not logged_there_before(config):
-        check_destination(config.wandb)
     for entry in plugins_in_use(config):
-        if settings := getattr(entry.load(), "Settings", None):
+        if settings := getattr(plugin_of(entry), "Settings", None):
             plugin_settings(config, entry.name, settings)
+    for callback in callbacks:
+        callback.check(config)
     if source.modality not in (None, family.modality):
         if source.modality == "language":
             raise Refusal(

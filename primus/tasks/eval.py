@@ -21,8 +21,7 @@ class Evaluation(Task):
     def check(self, config: Config) -> None:
         if not family_of(config).reads_tokens:
             raise Refusal(f"task=eval is for language models. {config.model.name} has eval.every, during training.")
-        if objective_of(config).name == "dpo":
-            raise Refusal("task=eval scores text or chats. For the chosen answers, use data=chat data.field=chosen.")
+        objective_of(config).check_scoring(config)
         if config.data.eval_path or config.data.holdout or config.data.weights or config.eval.every:
             raise Refusal(
                 "task=eval scores all of data.path once. Leave out data.eval_path, data.holdout, data.weights "
@@ -36,15 +35,17 @@ class Evaluation(Task):
 
     def run(self, rank: Rank) -> None:
         from primus.worker.checkpoint.starting_weights import start_from_weights
-        from primus.worker.loop import perplexity_of, start_engine
+        from primus.worker.loop import start_engine
+        from primus.worker.objective_hooks import prepare_objective
 
         engine, _ = start_engine(rank)
+        prepare_objective(rank, engine)
         start_from_weights(rank, engine)
         rank.recorder.begin(0, engine)
         loss, count = _mean_loss(rank, engine, _batches(rank, engine))
         if not math.isfinite(loss):
             raise RunFailure(f"the loss is {loss}. Check the weights of {rank.config.checkpoint.init_from}.")
-        perplexity = perplexity_of(rank.config, loss)
+        perplexity = objective_of(rank.config).perplexity(loss)
         peak_gib = rank.world.highest(rank.world.peak_memory_gib())[0]
         rank.update_result(eval_loss=loss, eval_perplexity=perplexity, eval_tokens=count, peak_memory_gib=peak_gib)
 
