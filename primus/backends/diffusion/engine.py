@@ -56,9 +56,6 @@ class DiffusionEngine(FsdpEngine):
         free_gathered(*self._parts)
         return Samples(files=files)
 
-    def generate(self, folder: Path, ranks: RankGroup) -> dict[Path, str]:  # TEMPORARY, until the loop has moved
-        return self.generate_samples(folder, ranks).files
-
     def weights(self) -> dict[str, Tensor]:
         return {name: unwrapped(weight) for name, weight in self._weights.items()}
 

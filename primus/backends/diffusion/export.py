@@ -88,7 +88,8 @@ def _write_whole(
 def _merged(config: RunConfig, weights: Mapping[str, Tensor], name: str) -> Iterator[tuple[str, Tensor]]:
     for key in weights:
         if key.startswith(f"{name}.") and not is_adapter(key):
-            yield key.partition(".")[2], merged_weight(weights, key, config.lora.scale)
+            tensor = merged_weight(weights, key, config.lora.scale) if config.lora.rank else weights[key]
+            yield key.partition(".")[2], tensor
 
 
 def _write_loras(adapter: Adapter, weights: Mapping[str, Tensor], to: Path, options: ExportOptions) -> None:
