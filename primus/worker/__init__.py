@@ -1,1 +1,1 @@
-"""What each rank does."""
+"""The process that each rank runs: its start-up, the training loop, and its checkpoints."""

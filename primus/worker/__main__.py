@@ -1,4 +1,4 @@
-"""Where a rank starts: `__main__.py run RUN_DIR`, with its identity in the environment."""
+"""The entry point of a rank: `__main__.py run RUN_DIR`, with the rank's number in the environment."""
 
 import sys
 from pathlib import Path

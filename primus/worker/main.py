@@ -1,4 +1,4 @@
-"""One rank's life: start, do the task, and leave either a final status or the reason why not."""
+"""Runs one rank: it starts, does its task, and records either a final status or the error that ended it."""
 
 import contextlib
 import faulthandler

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from primus import api
 
+SECRET_URL = "hooks/s3cret"
 ENTRY_POINTS = """
 [primus.callbacks]
 diary = probes:Diary
@@ -111,7 +112,7 @@ class Down(api.Tracker):
 
     def on_metrics(self, context, metrics):
         if context.step % 2:
-            raise ConnectionError("hooks/s3cret")
+            raise ConnectionError(SECRET_URL)
         note(context, "-down", context.step)
 
 

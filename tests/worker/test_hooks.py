@@ -160,7 +160,7 @@ def test_trackers_that_hang_or_raise_harm_neither_the_run_nor_another_tracker(on
     assert diary(folder, "-down") == [[2], [4]]
     events = (folder / "logs/events.jsonl").read_text()
     assert (events.count("Logging to down failed (ConnectionError"), events.count("hung did not finish")) == (1, 1)
-    assert "s3cret" not in events + one.log
+    assert probes.SECRET_URL not in events + one.log
 
 
 def test_a_callback_that_raises_fails_the_run_with_its_name(one):

@@ -1,4 +1,4 @@
-"""Notices spikes in the loss and the gradient norm, and a run that has diverged. All ranks judge alike."""
+"""Notices spikes in the loss and the gradient norm, and a run that has diverged. Every rank reaches the same verdict."""
 
 import itertools
 import math
@@ -13,24 +13,29 @@ from primus.runs.metrics import far_above
 WINDOW = 50
 _ENOUGH_STEPS, _LEVEL_STEPS, _LAST_STEPS, _SPIKES_KEPT = 20, 10, 5, 100
 _LOSS_FACTOR, _LOSS_FLOOR, _NORM_FACTOR = 1.1, 0.1, 4
-"""The least that is a spike, however steady the run is: times the loss, above it, and times the norm."""
+"""The smallest rise that is a spike, however steady the run is: a factor and a margin for the loss, and a factor
+for the gradient norm."""
 _RECOVERED = 0.05
+"""A run has recovered once its loss is within this fraction of its lowest."""
 _SIGMAS_PER_CHANGE = 1.4826 / math.sqrt(2)
-"""Of normal noise."""
+"""The standard deviation of normal noise, as a multiple of the median change from one value to the next."""
 
 
 @dataclass
 class Watch:
-    """A checkpoint holds it, so that a resumed run judges as an undisturbed one does."""
+    """A run's recent losses and gradient norms, and its spikes.
+
+    A checkpoint holds this record, so that a resumed run judges its steps as an unbroken run would.
+    """
 
     losses: list[float] = field(default_factory=list)
     norms: list[float] = field(default_factory=list)
     lowest: float | None = None
-    """That the window's median loss has been."""
+    """The lowest that the window's median loss has been."""
     peak: float | None = None
-    """The highest loss since its last few steps rose far above that; None once the window is back there."""
+    """The highest loss since the last few steps rose far above `lowest`. It is None once the loss is back there."""
     spikes: list[dict[str, Any]] = field(default_factory=list)
-    """The newest ones."""
+    """The newest spikes, as `result.json` lists them."""
     recoveries: int = 0
     healthy_step: int | None = None
     """The newest checkpoint that was saved with no sign of a divergence, which takes some steps to be sure of."""
@@ -39,10 +44,11 @@ class Watch:
         return asdict(self)
 
     def with_steps_of(self, other: "Watch") -> "Watch":
+        """Returns the other record's losses and norms, with this record's spikes and count of recoveries."""
         return replace(other, spikes=self.spikes, recoveries=self.recoveries)
 
     def spike_in(self, loss: float, norm: float, settings: Health) -> str | None:
-        """In words."""
+        """Returns a description of the spike that a step with these figures would be, or None if it is no spike."""
         if not (math.isfinite(loss) and math.isfinite(norm)):
             return f"the loss is {loss:.4g} and the gradient norm {norm:.4g}".replace("nan", "NaN")
         if not self.losses:
@@ -96,7 +102,10 @@ def _slightly_above(loss: float) -> float:
 
 
 def _factor(values: Sequence[float], settings: Health) -> float:
-    """`health.sigmas` of their logarithm. From the median change between steps, which no trend or spike inflates."""
+    """Returns the factor that amounts to `health.sigmas` standard deviations of the values' logarithm.
+
+    The deviation is estimated from the median change between steps, which neither a trend nor a spike inflates.
+    """
     logarithms = [math.log(max(each, 1e-12)) for each in values]
     change = statistics.median(abs(after - before) for before, after in itertools.pairwise(logarithms))
     return math.exp(min(settings.sigmas * _SIGMAS_PER_CHANGE * change, 700))

@@ -17,7 +17,10 @@ _WAITS = ("c10d::", "_c10d_functional::", "_dtensor::")
 
 @contextlib.contextmanager
 def profiled(stem: Path | None, device: torch.device) -> Iterator[dict[str, float]]:
-    """Writes `STEM.trace.json.gz` and `STEM.memory.*`. The dictionary is filled in at the end."""
+    """Traces the block into `STEM.trace.json.gz` and `STEM.memory.*`, or does nothing if `stem` is None.
+
+    It yields a dictionary of metrics, which is filled in when the block ends.
+    """
     if stem is None:
         yield {}
         return
@@ -39,7 +42,7 @@ def profiled(stem: Path | None, device: torch.device) -> Iterator[dict[str, floa
 
 
 def uncovered(spans: Iterable[Span], covers: Iterable[Span]) -> float:
-    """For how long one of `spans` is under way and none of `covers` is."""
+    """Returns the total time during which one of `spans` is under way and none of `covers` is."""
     edges = sorted(
         (time, kind, change)
         for kind, listed in enumerate((spans, covers))
@@ -54,7 +57,7 @@ def uncovered(spans: Iterable[Span], covers: Iterable[Span]) -> float:
 
 
 def _on_gpu(events: list[Any]) -> tuple[list[Span], list[Span]]:
-    """RCCL keeps NCCL's names for its kernels, or its own."""
+    """Returns the spans of communication kernels, and those of all others. RCCL's kernels may have NCCL's names."""
     kernels = [each for each in events if each.device_type == DeviceType.CUDA and not each.is_user_annotation]
     sends = [any(name in each.name.lower() for name in ("nccl", "rccl", "msccl")) for each in kernels]
     pairs = list(zip(map(_span, kernels), sends, strict=True))
@@ -62,7 +65,10 @@ def _on_gpu(events: list[Any]) -> tuple[list[Span], list[Span]]:
 
 
 def _on_cpu(events: list[Any]) -> tuple[list[Span], list[Span]]:
-    """Gloo works in threads of its own, and calls operators there too."""
+    """Returns the spans of communication, and those of computation.
+
+    Only the busiest thread counts as computing, since gloo calls operators in its own threads too.
+    """
     operators = [each for each in events if each.name.startswith("aten::")]
     threads = Counter(each.thread for each in operators).most_common(1)
     compute = [_span(each) for each in operators if each.thread == threads[0][0] and not _waits(each)]
@@ -70,7 +76,10 @@ def _on_cpu(events: list[Any]) -> tuple[list[Span], list[Span]]:
 
 
 def _waits(event: Any) -> bool:
-    """An operator on a collective's result waits for it first. What it then computes is an event of its own."""
+    """Returns whether the event includes a wait for a collective.
+
+    An operator on a collective's result waits for it first. What the operator then computes is a separate event.
+    """
     return event.name.startswith(_WAITS) or any(map(_waits, event.cpu_children))
 
 
@@ -79,7 +88,7 @@ def _span(event: Any) -> Span:
 
 
 def _allocations(events: list[Any]) -> dict[str, int]:
-    """The bytes that each operator allocated, largest first. A CPU's allocator keeps no history to dump."""
+    """Returns the bytes that each operator allocated, largest first. A CPU's allocator keeps no history."""
     allocated = Counter[str]()
     for event in events:
         allocated[event.name] += max(0, event.self_cpu_memory_usage)

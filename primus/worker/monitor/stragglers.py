@@ -1,7 +1,7 @@
 """Names a rank that is steadily slower than the rest.
 
-All ranks' steps take equally long, since they wait for one another. So each times what it does alone: getting to the
-step's first collective, and on a GPU the same few GEMMs.
+All ranks' steps take equally long, since they wait for one another. So each rank times two things that it does
+alone: getting to the step's first collective and, on a GPU, a few fixed GEMMs.
 """
 
 import statistics
@@ -15,7 +15,8 @@ from primus.hardware.host import node_name
 from primus.worker.world import World
 
 EVERY, IN_A_ROW = 10, 3
-_LATE_SHARE, _LATE_SECONDS, _SLOW_GEMMS = 0.1, 0.05, 1.15
+"""The steps between two comparisons of the ranks, and in how many comparisons in a row a rank must be slow."""
+_LATE_FRACTION, _LATE_SECONDS, _SLOW_GEMMS = 0.1, 0.05, 1.15
 _GEMM_SIZE, _GEMMS = 4096, 16
 
 
@@ -27,7 +28,7 @@ class Stragglers:
         self._named: set[int] = set()
 
     def add_step(self, lead_in_seconds: float, step_seconds: float) -> list[str]:
-        """Every rank calls it. Returns a warning for each rank that has newly proved slow."""
+        """Returns a warning for each rank that has newly proved slow. Every rank must call it after every step."""
         if self._world.size == 1:
             return []
         self._lead_ins.append(lead_in_seconds)
@@ -44,7 +45,10 @@ class Stragglers:
 
 
 def slow_ranks(times: Sequence[Sequence[float]], step_seconds: float) -> dict[int, str]:
-    """With what was seen. `times` has each rank's seconds until the first collective, and those of the GEMMs."""
+    """Returns the slow ranks, each with what was seen and what to check.
+
+    `times` has a row for each rank: its seconds until the first collective, and its seconds for the GEMMs.
+    """
     usual_lead_in, usual_gemms = map(statistics.median_low, zip(*times, strict=True))
     slow = {}
     for rank, (lead_in, gemms) in enumerate(times):
@@ -53,13 +57,13 @@ def slow_ranks(times: Sequence[Sequence[float]], step_seconds: float) -> dict[in
                 f"its GPU takes {gemms / usual_gemms - 1:.0%} longer than most for the same GEMMs. "
                 "Check its clocks and cooling, or avoid the node with launcher.exclude"
             )
-        elif (late := lead_in - usual_lead_in) > max(_LATE_SHARE * step_seconds, _LATE_SECONDS):
+        elif (late := lead_in - usual_lead_in) > max(_LATE_FRACTION * step_seconds, _LATE_SECONDS):
             slow[rank] = f"it starts each step {late:.2f} s after most. Check its CPUs and its way to the data"
     return slow
 
 
 def gemm_seconds(device: torch.device) -> float:
-    """The faster of two rounds; 0 on a CPU, whose cores are shared."""
+    """Times the fixed GEMMs twice, and returns the faster time. On a CPU, whose cores are shared, it returns 0."""
     if device.type != "cuda":
         return 0.0
     matrix = torch.ones(_GEMM_SIZE, _GEMM_SIZE, dtype=torch.bfloat16, device=device)

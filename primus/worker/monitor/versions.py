@@ -1,4 +1,4 @@
-"""The software that a rank runs on."""
+"""Finds the versions of the software that a rank runs on."""
 
 import contextlib
 import importlib.metadata
@@ -11,7 +11,10 @@ from primus.hardware import host
 
 
 def software_versions(device: torch.device, packages: Sequence[str], *, expects_gpu: bool = False) -> dict[str, str]:
-    """With `expects_gpu`, a rank that could not use its GPU still names the driver."""
+    """Returns the versions of Python, torch, the GPU's libraries and those packages, by name.
+
+    With `expects_gpu`, the driver's version is included even if the rank could not use its GPU.
+    """
     versions = {
         "python": platform.python_version(),
         "torch": str(torch.__version__),

@@ -16,6 +16,7 @@ _SAMPLES = (
 
 
 def convert_tokenizer(folder: Path, answer: Path, *, trusts_code: bool) -> None:
+    """Writes the folder's tokenizer to `answer` as JSON: its definition and special tokens, or the reason it failed."""
     from transformers import AutoTokenizer
 
     found: dict[str, Any]
@@ -33,7 +34,7 @@ def convert_tokenizer(folder: Path, answer: Path, *, trusts_code: bool) -> None:
 
 
 def _equivalent(tokenizer: Any, folder: Path) -> Any:
-    """Returns an engine that encodes as a tokenizer that is written in Python does."""
+    """Returns a `tokenizers` tokenizer that gives the same ids as this tokenizer, which is written in Python."""
     samples = [*_SAMPLES, *(f"One{token}two {token} three" for token in tokenizer.all_special_tokens[:8])]
     expected = [tokenizer(text, add_special_tokens=False).input_ids for text in samples]
     for engine in _candidates(tokenizer, folder):
@@ -63,7 +64,7 @@ def _from_tiktoken(encoding: Any, scratch: Path) -> Any:
 
 
 def _post_processor(tokenizer: Any, engine: Any) -> Any:
-    """Returns one that puts the same tokens before a text."""
+    """Returns a post-processor that puts the same tokens before a text as the tokenizer does, or None for none."""
     from tokenizers.processors import TemplateProcessing
 
     whole, plain = (tokenizer("One", add_special_tokens=adds).input_ids for adds in (True, False))

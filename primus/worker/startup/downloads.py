@@ -14,7 +14,10 @@ from primus.worker.signals import Signals
 
 
 def download_together(config: RunConfig, folder: RunFolder, rank: int) -> None:
-    """Every rank calls it. Of those that share a cache, one downloads, and the others then find the files there."""
+    """Downloads the missing files. Every rank calls it.
+
+    Of the ranks that share a cache, one downloads, and the others then find the files there.
+    """
     needed = needed_from_the_hub(config)
     for files in needed:
         if rank == 0 and not files.cached():
@@ -25,7 +28,10 @@ def download_together(config: RunConfig, folder: RunFolder, rank: int) -> None:
 
 
 def _wait_for_every_node(config: RunConfig, folder: RunFolder, rank: int) -> None:
-    """Otherwise a node that has the files would start its watchdog, and take one that still downloads for hung."""
+    """Waits until every node has the files.
+
+    Otherwise a node that has them would start its watchdog, and take a node that is still downloading for hung.
+    """
     place = folder.attempt_dir(os.environ["PRIMUS_ATTEMPT"]) / "downloads"
     (ready := place / "ready").mkdir(parents=True, exist_ok=True)
     (ready / str(rank)).touch()

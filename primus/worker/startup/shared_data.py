@@ -32,14 +32,19 @@ _DOING = "tokenising, in MB"
 
 
 def prepare_together(config: RunConfig, folder: RunFolder, rank: int) -> "DataSummary | None":
-    """Every rank calls it. If any is told to stop while there is work, all raise `Stopped`."""
+    """Fills the data's cache, and returns what it holds. Every rank calls it.
+
+    If any rank is told to stop while there is work left, all ranks raise `Stopped`.
+    """
     if (source := source_of(config)).preprocesses_on is None and not source.opens_on_rank_0:
         return source.prepare(config, lambda done, total: None)
-    member = _Member(config, folder, rank)
-    return member.follow() if rank else member.lead()
+    preparer = _Preparer(config, folder, rank)
+    return preparer.follow() if rank else preparer.lead()
 
 
-class _Member:
+class _Preparer:
+    """One rank's part in the work. Rank 0 calls `lead`, and the others call `follow`."""
+
     def __init__(self, config: RunConfig, folder: RunFolder, rank: int) -> None:
         self._config, self._folder, self._rank, self._source = config, folder, rank, source_of(config)
         self._nodes, self._ranks_here = task_of(config).processes(config)
@@ -48,10 +53,10 @@ class _Member:
     def lead(self) -> "DataSummary | None":
         self._file("reports/0").parent.mkdir(parents=True, exist_ok=True)
         try:
-            shares = _shared_out(self._source.missing_parts(self._config), self._size)
-            self._publish("work", shares)
-            if any(shares):
-                self._tokenise_together(shares)
+            parts_by_rank = _divide(self._source.missing_parts(self._config), self._size)
+            self._publish("work", parts_by_rank)
+            if any(parts_by_rank):
+                self._tokenise_together(parts_by_rank)
             with lookups.recording() as answers:
                 summary = self._source.prepare(self._config, self._show)
                 self._source.look_up(self._config)
@@ -67,18 +72,19 @@ class _Member:
         return summary
 
     def follow(self) -> "DataSummary | None":
-        if share := self._receive("work")[self._rank]:
+        if parts := self._receive("work")[self._rank]:
             with contextlib.suppress(Stopped):
-                self._tokenise(share, self._report)
+                self._tokenise(parts, self._report)
             write_json(self._file(f"reports/{self._rank}"), {"stopped" if Signals.received else "finished": True})
         if (outcome := self._receive("outcome")) is None:
             raise Stopped
         summary, answers = outcome
-        if all(Path(each).is_dir() for each in (summary.cache_dirs if summary else ())):  # or each node has its own
+        if all(Path(each).is_dir() for each in (summary.cache_dirs if summary else ())):  # otherwise nodes share no cache
             lookups.rely_on(answers)
         return self._source.prepare(self._config, lambda done, total: None)
 
     def _mark(self, folders: Sequence[str]) -> None:
+        """Marks the caches as in use, so that they are not cleaned away."""
         from primus.data.cache.store import keep_for_a_run, mark_used  # with numpy
 
         if task_of(self._config).only_prepares:
@@ -87,15 +93,15 @@ class _Member:
         for folder in folders:
             mark_used(Path(folder))
 
-    def _tokenise_together(self, shares: Sequence[Sequence["Part"]]) -> None:
-        sizes = [sum(part.bytes for part in share) for share in shares]
-        files = sum(len(part.source.files) for share in shares for part in share)
-        doing = "Checking" if all(part.source.is_indexed for share in shares for part in share) else "Tokenising"
+    def _tokenise_together(self, parts_by_rank: Sequence[Sequence["Part"]]) -> None:
+        sizes = [sum(part.bytes for part in parts) for parts in parts_by_rank]
+        files = sum(len(part.source.files) for parts in parts_by_rank for part in parts)
+        doing = "Checking" if all(part.source.is_indexed for parts in parts_by_rank for part in parts) else "Tokenising"
         announce(self._folder, f"{doing} {counted(files, 'file')} on {counted(self._nodes, 'node')}.")
-        done, working = [0] * self._size, {rank for rank, share in enumerate(shares) if rank and share}
+        done, working = [0] * self._size, {rank for rank, parts in enumerate(parts_by_rank) if rank and parts}
 
-        def hear(own: int) -> None:
-            done[0] = own
+        def hear(done_here: int) -> None:
+            done[0] = done_here
             for rank in list(working) if self._is_due else ():
                 report = read_json(self._file(f"reports/{rank}")) or {}
                 done[rank] = sizes[rank] if report.get("finished") else report.get("done", done[rank])
@@ -105,17 +111,17 @@ class _Member:
                     working.remove(rank)
             self._show(sum(done), sum(sizes))
 
-        self._tokenise(shares[0], hear)
+        self._tokenise(parts_by_rank[0], hear)
         for _ in patiently(lambda: not working):
             hear(sizes[0])
         report_progress(self._folder, _DOING, *[_megabytes(sum(sizes))] * 2)
 
-    def _tokenise(self, share: Sequence["Part"], on_bytes_read: Callable[[int], None]) -> None:
+    def _tokenise(self, parts: Sequence["Part"], on_bytes_read: Callable[[int], None]) -> None:
         from primus.data.text.workers import build_parts  # with numpy
 
         data = self._config.data
         cores = max(1, data.workers // self._ranks_here) if data.workers else usable_cores(self._ranks_here)
-        build_parts(data, share, cores, on_bytes_read)
+        build_parts(data, parts, cores, on_bytes_read)
 
     def _show(self, done: int, total: int) -> None:
         if Signals.received or (self._is_due and self._folder.stop_file.exists()):
@@ -147,15 +153,15 @@ class _Member:
         return pickle.loads(self._file(name).read_bytes())
 
 
-def _shared_out(parts: Sequence["Part"], ranks: int) -> list[list["Part"]]:
-    """From the largest down, each to the rank that has least."""
-    shares: list[list[Part]] = [[] for _ in range(ranks)]
+def _divide(parts: Sequence["Part"], ranks: int) -> list[list["Part"]]:
+    """Divides the parts among the ranks: from the largest down, each goes to the rank with the fewest bytes."""
+    parts_by_rank: list[list[Part]] = [[] for _ in range(ranks)]
     loads = [(0, rank) for rank in range(ranks)]
     for part in sorted(parts, key=lambda each: -each.bytes):
         load, rank = loads[0]
-        shares[rank].append(part)
+        parts_by_rank[rank].append(part)
         heapq.heapreplace(loads, (load + part.bytes, rank))
-    return shares
+    return parts_by_rank
 
 
 def _stopped_at(done: int, total: int) -> Stopped:
