@@ -39,7 +39,7 @@ def write_clips(
     draw: Callable[[str, str, int], Frames] = moving_square,
     wording: str = "a {colour} square moves {direction}",
 ) -> dict[str, Frames]:
-    """Returns them by caption."""
+    """Writes the clips and their captions, and returns each clip's frames by its caption."""
     clips, entries = {}, []
     for colour in COLOURS:
         for direction in DIRECTIONS:

@@ -58,7 +58,7 @@ def test_a_run_is_launched_followed_and_cancelled_in_silence(tmp_path, capfd):
 
 @pytest.mark.slow
 def test_no_python_runs_in_a_fork_of_the_caller(tmp_path):
-    """It would free what other threads hold, which deadlocks with PyAV, for one."""
+    """Python code in a fork would free objects that other threads hold, which deadlocks with libraries like PyAV."""
     forks = []
     os.register_at_fork(before=lambda: forks.append(True))
     assert api.launch([*RUN, f"run.dir={tmp_path}"]).wait().result().status == "completed"

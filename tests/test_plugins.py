@@ -15,7 +15,7 @@ EXAMPLE = "hw=cpu data=sums objective=z_loss"
 @pytest.mark.slow
 def test_the_example_trains_here_and_resumes_in_a_container(example_plug_in, tmp_path, tmp_path_factory, monkeypatch):
     line = f"{EXAMPLE} {SMALL} train.steps=40 optimizer.lr=0.01 plugins.z_loss.coefficient=0.01 run.dir={tmp_path}"
-    done = with_plug_in(example_plug_in, line)
+    done = with_plug_in(example_plug_in, f"{line} callbacks=loss_csv")
     assert done.status == 0, done.text
     steps = metrics(tmp_path)
     assert losses(tmp_path) == pytest.approx([each["cross_entropy"] + 0.01 * each["z_loss"] for each in steps])
@@ -23,9 +23,12 @@ def test_the_example_trains_here_and_resumes_in_a_container(example_plug_in, tmp
 
     require_clients("podman")
     (engine := StandIn(tmp_path_factory, monkeypatch)).add_image()
-    done = with_plug_in(example_plug_in, f"resume {tmp_path} train.steps=42 container=podman")
+    callbacks = "'callbacks=[loss_csv,weight_norm]' plugins.weight_norm.every=2"
+    done = with_plug_in(example_plug_in, f"resume {tmp_path} train.steps=42 container=podman {callbacks}")
     assert "Resumed from step 40" in done.stdout, done.text
     assert (len(losses(tmp_path)), len(engine.calls("run"))) == (42, 1)
+    assert [each["step"] for each in metrics(tmp_path) if "weight_norm" in each] == [42]
+    assert len((tmp_path / "losses.csv").read_text().splitlines()) == 42
 
     assert succeed(f"status {tmp_path} --json").json[0]["status"] == "completed"
     assert succeed(f"report {tmp_path} --json").json[0]["steps_done"] == 42

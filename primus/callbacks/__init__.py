@@ -90,7 +90,7 @@ class Callback:
 
     @property
     def title(self) -> str:
-        """What messages call it."""
+        """The name by which messages refer to it."""
         return self.name
 
     # Before the launch
@@ -147,11 +147,11 @@ class Tracker(Callback):
 
     @final
     def before_step(self, context: StepContext) -> None:
-        """Is never called for a tracker."""
+        """Does nothing. Only an ordinary callback is called around a step."""
 
     @final
     def after_step(self, context: StepContext, metrics: Mapping[str, Any]) -> None:
-        """Is never called for a tracker."""
+        """Does nothing. Use `on_metrics` for a step's figures."""
 
     def on_exit(self, context: RunContext, result: Result) -> None:
         """Runs after the ranks have exited for any reason, in the process that launched them, outside any container.

@@ -19,7 +19,8 @@ from primus.runs.steps import EVAL_SET
 from primus.training.engine import Engine, StepResult
 from primus.worker.checkpoint.base_tensors import keep_base
 from primus.worker.checkpoint.best import Best
-from primus.worker.checkpoint.saving import Saver, restore
+from primus.worker.checkpoint.restoring import restore
+from primus.worker.checkpoint.saving import Saver
 from primus.worker.monitor.profiling import profiled
 from primus.worker.monitor.stragglers import Stragglers
 from primus.worker.objective_hooks import BatchMaker, prepare_objective
@@ -51,10 +52,6 @@ def generate(rank: Rank, engine: Engine, step: int) -> None:
     """Generates and records a sample for each of the run's prompts. Step 0 stands for `task=generate`."""
     folder = rank.folder.videos / f"step-{step}" if step else rank.folder.videos
     rank.recorder.samples(step, engine.generate_samples(folder, rank.group(stoppable=not step)))
-
-
-def perplexity_of(config: RunConfig, loss: float) -> float | None:
-    return objective_of(config).perplexity(loss)
 
 
 class _Update(NamedTuple):

@@ -28,7 +28,7 @@ from primus.runs.result import Status, conclude, read_result
 from primus.weights.export_options import ExportOptions
 from primus.worker.rank import Rank, is_out_of_memory
 from primus.worker.signals import Signals
-from primus.worker.startup.environment import prepare_environment, provide_aiter_cache  # noqa: F401
+from primus.worker.startup.environment import prepare_environment
 from primus.worker.watchdog import Watchdog
 
 

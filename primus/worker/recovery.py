@@ -5,7 +5,8 @@ import math
 from primus.errors import RunFailure, counted
 from primus.runs.result import read_result
 from primus.training.engine import Engine, StepResult
-from primus.worker.checkpoint.saving import Saver, roll_back
+from primus.worker.checkpoint.restoring import roll_back
+from primus.worker.checkpoint.saving import Saver
 from primus.worker.monitor.health import Watch
 from primus.worker.rank import Rank
 

@@ -20,8 +20,8 @@ from primus.hardware.host import open_files_needed, soft_limit
 from primus.plugins import task_of
 from primus.runs.events import announce
 from primus.runs.folder import RunFolder
-from primus.worker.device import claim_device, gpu_seen_by_torch, unlike_the_plan  # noqa: F401
-from primus.worker.rendezvous import meet, selects  # noqa: F401
+from primus.worker.device import claim_device, unlike_the_plan
+from primus.worker.rendezvous import meet
 from primus.worker.watchdog import SLOW_WORK_SECONDS
 
 T = TypeVar("T")

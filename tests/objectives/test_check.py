@@ -22,6 +22,10 @@ class Doubled(NextToken):
         return {"loss": 2 * model.cross_entropy(batch)}
 
 
+class Sampler(NextToken):
+    name, needs_sampling = "sampler", True
+
+
 def changed(model, changes):
     return updated(resolved(f"model={model} train.steps=1"), changes)
 
@@ -53,6 +57,8 @@ def test_a_run_that_can_compute_the_objective_is_accepted(objective, model, chan
         (ZLoss, "llama3_tiny", {"train.loss": "plain", "parallelism.pp": 2}, "Use parallelism.pp=1"),
         (Doubled, "llama3_tiny", {"parallelism.pp": 2}, "Use parallelism.pp=1"),
         (Doubled, "llama3_tiny", {"backend.name": "megatron"}, "Use backend=torchtitan"),
+        (Sampler, "llama3_tiny", {"backend.name": "megatron"}, "samples from the model.* Use backend=torchtitan"),
+        (Sampler, "llama3_tiny", {"parallelism.tp": 2}, "under parallelism.tp. Use parallelism=fsdp"),
         (NextToken, "wan2.1_tiny", {}, "for language models.* Leave objective out"),
         (FlowMatching, "llama3_tiny", {}, "for video models.* Leave objective out"),
     ],

@@ -31,7 +31,7 @@ def with_ignored_labels(batches):
 
 
 def in_plain_pytorch(config, weights, rates):
-    """The whole global batch at once, on an unsharded model."""
+    """Computes the step for the whole global batch at once, on an unsharded model."""
     from primus.backends.torchtitan.models import build_model, model_args
 
     model, options = build_model(config, model_args(config)), config.optimizer

@@ -34,6 +34,8 @@ def install(site):
     (conf := site / "probes/conf/objective").mkdir(parents=True)
     for name in ("masked", "unfinished"):
         (conf / f"{name}.yaml").write_text(f"# @package _global_\nobjective: {name}\n")
+    (site / "probes/conf/backend").mkdir()
+    (site / "probes/conf/backend/a_module.yaml").write_text("# @package _global_\n")
     shutil.copy(__file__, site / "probes/__init__.py")
     return site
 

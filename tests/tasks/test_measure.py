@@ -21,7 +21,7 @@ PEAKS = "hw.bf16_tflops=0.1 hw.memory_tb_s=0.02 hw.link_gb_s=1"
 
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
-    """Or one test's measurement would change another's plans."""
+    """Gives each test its own cache, so that one test's measurement does not change another's plans."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.chdir(tmp_path)
     return tmp_path / "cache" / "primus" / "measurements"
@@ -32,7 +32,7 @@ def planned(line):
 
 
 def pretend(line, *, more_gib, slower):
-    """Stores a measurement that is so far from the plan."""
+    """Stores a measurement that differs from the plan by the given amounts."""
     config, peak = resolved(f"{line} task=plan"), planned(line)["peak_memory_gib"]
     seconds = planned_compute_seconds(config)
     return store(config, Measurement(settings_of(config), peak + more_gib, peak, seconds * slower, seconds, 1e9))
@@ -65,7 +65,7 @@ def test_a_real_command_is_measured_without_its_inputs_and_leaves_no_figure_of_a
 def test_the_peak_memory_is_within_a_tenth_of_the_real_four_rank_jobs(fresh_ranks):
     job = "gpus_per_node=4 model.dim=512 model.n_layers=1 model.vocab_size=98304 train.seq_len=16"
     job += " train.local_batch_size=1 train.steps=2 train.keep_gathered=false run.dir=run format=json"
-    job += " +env.THP_MEM_ALLOC_ENABLE=1"  # or page faults are most of the time
+    job += " +env.THP_MEM_ALLOC_ENABLE=1"  # otherwise page faults are most of the time
     measured = succeed(f"{job} task=measure").json["measurement"]["peak_memory_gib"]
     real = succeed(job)  # in the folder that the measurement has left
     assert real.json["peak_memory_gib"] > 1.2  # of which Python and torch are 0.45

@@ -1,4 +1,4 @@
-"""Rank 0 of four mirrored ranks. A mirror takes over its process, so the cases share one of their own."""
+"""Rank 0 of four mirrored ranks. Mirroring takes over a process, so all cases run in one separate process."""
 
 import json
 import math

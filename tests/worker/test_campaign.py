@@ -55,7 +55,7 @@ def build_with_megatron(prefix, documents):
 
 
 def isolated_and_one_by_one(line):
-    """The mean loss of a step's samples, and that of their documents each in a sample of its own."""
+    """Returns the mean loss of a step's samples, and the same with each document in a sample of its own."""
     import torch.distributed as dist
 
     from primus.data.batches import IGNORED, Batch

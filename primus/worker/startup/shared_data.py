@@ -79,7 +79,9 @@ class _Preparer:
         if (outcome := self._receive("outcome")) is None:
             raise Stopped
         summary, answers = outcome
-        if all(Path(each).is_dir() for each in (summary.cache_dirs if summary else ())):  # otherwise nodes share no cache
+        if all(
+            Path(each).is_dir() for each in (summary.cache_dirs if summary else ())
+        ):  # otherwise nodes share no cache
             lookups.rely_on(answers)
         return self._source.prepare(self._config, lambda done, total: None)
 
