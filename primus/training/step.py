@@ -131,7 +131,7 @@ class TorchEngine(Engine):
             weights = [weight for group in optimizer.param_groups for weight in group["params"]]
             if optimizer.defaults.get("fused"):
                 scale = ((norm.float() + 1e-6) / self._max_norm).clamp(min=1.0)
-                vars(optimizer)["grad_scale"] = scale.to(weights[0].device)  # they may be offloaded
+                vars(optimizer)["grad_scale"] = scale.to(weights[0].device)  # the weights may be offloaded
             else:
                 clip_shards(weights, self._max_norm, norm)
 

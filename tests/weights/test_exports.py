@@ -79,7 +79,7 @@ def logits(trained):
 
 @pytest.fixture
 def away(root, tmp_path):
-    """`away(name)` moves a folder out of its place until the test ends, and returns where it is."""
+    """Yields a function that moves a folder out of its place until the test ends, and returns where it is."""
     moved = {}
 
     def move(name):

@@ -63,7 +63,7 @@ def model_settings(config: Config) -> Settings:
     settings, stored = hf_config(config), architectures.stored_settings(config.model)
     if config.model.family != HUGGING_FACE:
         settings |= {name: stored[name] for name in ["initializer_range"] if name in stored}
-        if (stored.get("pad_token_id") or 0) < config.model.vocab_size:  # its row of the embedding is not trained
+        if (stored.get("pad_token_id") or 0) < config.model.vocab_size:  # the pad token's embedding is not trained
             settings["pad_token_id"] = stored.get("pad_token_id")
     architectures.text_section(settings).update(config.backend.overrides)
     return settings

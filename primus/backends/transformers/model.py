@@ -112,7 +112,7 @@ def attention_of(config: RunConfig, *, unmodified: bool = False) -> str | None:
     """Returns the library's name for the fastest attention that the model can take. None is its default."""
     plain = skeleton(config)
     if not unmodified and config.kernels.attention == "flex" and plain._supports_flex_attn:
-        return "flex_attention"  # the library's own, which has windows, sinks and caps
+        return "flex_attention"  # the library's flex attention has windows, sinks and caps
     if getattr(plain.config.get_text_config(), "attn_logit_softcapping", None):
         return "eager"  # SDPA has no cap on its scores, and some releases of the library drop it in silence
     return ATTENTION if not unmodified and plain._supports_attention_backend and plain._supports_sdpa else None
@@ -175,7 +175,7 @@ def wrap_block(block: nn.Module, config: RunConfig, policy: str) -> nn.Module:
         "selective": lambda _: False,
         "attention": lambda _: False,
         "projections": lambda weight: (min(weight), max(weight)) in in_attention,
-        "gemms": lambda weight: min(weight) != config.lora.rank,  # an adapter's are cheap to repeat
+        "gemms": lambda weight: min(weight) != config.lora.rank,  # an adapter's GEMMs are cheap to repeat
     }
     parts = compiled_parts(block, config) if config.train.compile else []
     for part in parts if parts != [block] else ():

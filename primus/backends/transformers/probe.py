@@ -37,13 +37,13 @@ def _saving_nothing() -> saved_tensors_hooks:
 
 @contextlib.contextmanager
 def _zeros_for_weights(model: nn.Module, dtype: torch.dtype, device: torch.device) -> Iterator[None]:
-    """Gives the model zeros as weights. Weights of one shape share memory, so all blocks together take that of one."""
+    """Gives the model zeros as weights. Weights of one shape share memory, so all blocks cost as much as one."""
     zeros = functools.cache(lambda shape, own: torch.zeros(shape, dtype=own, device=device))
     for module in model.modules():
         for name, weight in list(module.named_parameters(recurse=False, remove_duplicate=False)):
             values = zeros(weight.shape, dtype if weight.is_floating_point() else weight.dtype)
             setattr(module, name, nn.Parameter(values, weight.requires_grad))
-    model.to(device)  # for its buffers
+    model.to(device)  # this moves the buffers
     try:
         yield
     finally:

@@ -54,7 +54,7 @@ class PublishedFiles:
             elif pattern:
                 self._parts[name].append((key, pattern))
                 self._renamed_parts[self._without_prefix(renamed)] = key
-            else:  # the first name's own tensor comes first
+            else:  # of a tied weight's tensors, the one under its first name is read
                 same = self._whole[ties.get(name, name)]
                 same.insert(0 if ties.get(name) == name else len(same), key)
 

@@ -58,7 +58,7 @@ class Routers:
             logits, chosen = seen.get(("logits", row)), seen.get(("chosen", row))
             if chosen is None and logits is not None:
                 chosen = logits.detach().topk(self._moe.top_k).indices
-            if chosen is not None:  # a number past the last is of an expert that computes nothing
+            if chosen is not None:  # a number past the last expert stands for one that computes nothing
                 routing.count(row, chosen.long().clamp(max=self._moe.n_experts - 1), chosen < self._moe.n_experts)
             if routing.has_aux_loss:
                 if logits is None:
@@ -90,7 +90,7 @@ class Routers:
             lambda _, inputs, named: note(*(each for each in (*inputs, *named.values()) if not _is_float(each))),
             with_kwargs=True,
         )
-        if choose := getattr(layer, "route_tokens_to_experts", None):  # its layer may apply the router's weight itself
+        if choose := getattr(layer, "route_tokens_to_experts", None):  # the layer may apply the router's weight itself
             layer.route_tokens_to_experts = lambda logits, *more: note(logits) or choose(logits, *more)
 
     def _note(self, row: int, *values: Any) -> None:

@@ -25,7 +25,7 @@ def allocate(model: nn.Module, device: torch.device) -> None:
     ties, buffers = first_names(model), dict(model.named_buffers(remove_duplicate=False))
     model.to_empty(device=device)
     tied = {name: model.get_parameter(first) for name, first in ties.items() if name != first}
-    buffers = {name: each.detach().to(device) for name, each in buffers.items()}  # Falcon Mamba's are Parameters
+    buffers = {name: each.detach().to(device) for name, each in buffers.items()}  # Falcon Mamba has Parameters
     for name, tensor in (tied | buffers).items():
         owner, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(owner), attribute, tensor)

@@ -118,7 +118,7 @@ class LanguageExporter(Exporter):
         to `scratch`.
         """
         if base := base_of(checkpoint_dir(folder, step)):
-            place = base.folder(self.config)  # which refuses a base that is gone or has changed
+            place = base.folder(self.config)  # this refuses a base that is gone or has changed
             if not base.step:
                 return place
             folder, step = RunFolder(Path(base.source)), base.step

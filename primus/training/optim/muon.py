@@ -118,7 +118,7 @@ class Muon(torch.optim.Optimizer):
     def step(self, closure: Any = None) -> Any:
         weights = self.param_groups[0]["params"]
         self._gradients = {weight: local_gradient(weight) for weight in weights if weight.grad is not None}
-        if weights and not self._gradients:  # a model that this step did not use, on any rank
+        if weights and not self._gradients:  # no rank used this model in this step
             return
         if self._gradients:
             torch._foreach_add_([self.state[weight]["step"] for weight in self._gradients], 1)
@@ -189,7 +189,7 @@ class Muon(torch.optim.Optimizer):
     def _exchange(
         self, outgoing: Tensor, sent: list[list[Block]], received: list[list[Block]]
     ) -> Iterator[tuple[Block, Tensor]]:
-        if not self._group:  # one rank, whose weights interleave the rows of several matrices
+        if not self._group:  # a lone rank has rounds if a weight interleaves the rows of several matrices
             return _parts(outgoing, received)
         sizes = [*map(_elements, received)]
         incoming = outgoing.new_empty(sum(sizes))
