@@ -20,8 +20,10 @@ from primus.data.chat.checks import check_chats
 from primus.data.chat.pinning import unchecked_names
 from primus.data.chat.sources import chat_sources, first_examples
 from primus.data.loaders.base import Loader
+from primus.data.loaders.identity import changed_data
 from primus.data.readers.files import format_of, listed_paths
 from primus.data.text.sources import eval_source
+from primus.data.tokenizer import engine_and_settings
 from primus.errors import Refusal
 from primus.plugins import task_of
 
@@ -37,6 +39,8 @@ _FEW_STEPS, _SHORTEST_SAMPLE = 100, 128
 
 
 class Chat(DataSource):
+    """The source of conversations, which are rendered through a chat template and packed into samples."""
+
     name, holds_out, preprocesses_on, packs = "chat", True, "host", True
     keys: tuple[str, ...] = (*CHAT_KEYS, "train_on", "pack", "isolate_documents")
     defaults: Mapping[str, Any] = {"train.epochs": 1, "optimizer.weight_decay": 0.0, "optimizer.min_lr_factor": 0.0}
@@ -77,17 +81,14 @@ class Chat(DataSource):
 
     def added_tokens(self, config: Config) -> dict[int, str]:
         """Returns the tokenizer's added tokens that occur in the training conversations, by their ids."""
-        from primus.data.tokenizer import engine_and_settings
-
         added = engine_and_settings(config.data)[0].get_added_tokens_decoder()
         used = set[int]().union(*(each.token_ids() for each in self.examples(config).training_sources))
         return {number: added[number].content for number in sorted(used & added.keys())}
 
     def learning_rate(self, config: RunConfig) -> float:
-        """Returns a rate for LoRA that is inverse to the model's width, or a tenth of that for all the weights."""
-        return float(f"{min(_LORA_LR * _AT_WIDTH / config.model.dim, _HIGHEST_LR):.2g}") / (
-            1 if config.lora.rank else 10
-        )
+        """Returns a rate for LoRA that falls with the model's width, or a tenth of that for all the weights."""
+        for_lora = float(f"{min(_LORA_LR * _AT_WIDTH / config.model.dim, _HIGHEST_LR):.2g}")
+        return for_lora / (1 if config.lora.rank else 10)
 
     def fitted_seq_len(self, config: RunConfig, limit: Callable[[], Limit], on_progress: OnProgress) -> int:
         """Returns a length that holds the longest conversation for which there is room.
@@ -104,26 +105,20 @@ class Chat(DataSource):
                 return min(room, -(-longest // _SHORTEST_SAMPLE) * _SHORTEST_SAMPLE)
         if task_of(config).only_infers:
             return seq_len
-        sizes, shortest = (
-            examples.sizes,
-            max(examples.record_sizes[examples.record_sizes <= seq_len].max(), _SHORTEST_SAMPLE),
-        )
+        shortest = max(examples.record_sizes[examples.record_sizes <= seq_len].max(), _SHORTEST_SAMPLE)
         while seq_len % 256 == 0 and seq_len // 2 >= shortest:
-            if config.data.pack and sizes.sum() >= _FEW_STEPS * config.global_batch_size * seq_len:
+            if config.data.pack and examples.sizes.sum() >= _FEW_STEPS * config.global_batch_size * seq_len:
                 break
             seq_len //= 2
         return seq_len
 
     def prompts(self, config: RunConfig) -> list[Any]:
         source = eval_source(config.data) or chat_sources(config.data)[0]
-        firsts = (
-            example.conversations[0] for example in first_examples(config.data, source, self.train_on(config.data))
-        )
+        examples = first_examples(config.data, source, self.train_on(config.data))
+        firsts = (example.conversations[0] for example in examples)
         return [each for each in firsts if each.answers and each.answers[0]][:SAMPLES_IN_TRAINING]
 
     def check_unchanged(self, config: RunConfig, trained: Data, fingerprint: str) -> None:
-        from primus.data.loaders.identity import changed_data
-
         if not config.dry_run and self.examples(config).fingerprint() != fingerprint:
             raise changed_data()
 
@@ -133,9 +128,8 @@ class Chat(DataSource):
             return False
         with suppress(Refusal):
             if (of_parent := self.examples(parent)).fingerprint() == position["identity"]["fingerprint"]:
-                return not branch.holdout.identities(branch.split[1]).isdisjoint(
-                    of_parent.holdout.identities(of_parent.split[0])
-                )
+                trained_on = of_parent.holdout.identities(of_parent.split[0])
+                return not trained_on.isdisjoint(branch.holdout.identities(branch.split[1]))
         return not set(listed_paths(config.data)).isdisjoint(listed_paths(parent.data))  # the parent's data has changed
 
     def loader(self, config: RunConfig, dp_rank: int) -> Loader:

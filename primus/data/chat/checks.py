@@ -1,10 +1,7 @@
 """The quick checks of conversations and their chat template that a launch makes."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
 
 from primus.config.schema import RunConfig
 from primus.config.schema.training import Data
@@ -14,9 +11,6 @@ from primus.data.hub.dataset import require_access
 from primus.data.readers.discovery import Source
 from primus.data.text.checks import check_files, check_text_keys, check_tokenizer, sampled_files
 from primus.errors import Refusal
-
-if TYPE_CHECKING:  # the other modules import numpy and Jinja, which a refusal should not wait for
-    pass
 
 
 def check_chats(config: RunConfig, train_on: str, *, offline: bool) -> None:

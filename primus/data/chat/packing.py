@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from primus.config.schema import Config
-from primus.data.batches import IGNORED, Batch, PreferenceBatch, StepCounts
+from primus.data.batches import ANSWERS, IGNORED, PAIRS, REFERENCE, Batch, StepCounts
 from primus.data.cache.store import joined_hash
 from primus.data.chat.cache import TokenisedChats
 from primus.data.chat.encoding import named
@@ -176,9 +176,8 @@ class Examples:
         shared: dict[str, Any] = {"positions": positions if self.config.isolates_documents else None, "step": step}
         if self.n_sides == 1:
             return Batch(inputs, labels, **shared)
-        return PreferenceBatch(
-            inputs, labels, answers, numbers, None if reference is None else reference[numbers], **shared
-        )
+        extras = {ANSWERS: answers, PAIRS: numbers} | ({} if reference is None else {REFERENCE: reference[numbers]})
+        return Batch(inputs, labels, extras=extras, **shared)
 
     def reference_file(self) -> Path:
         """Returns the file in which a run keeps the starting weights' scores of exactly these pairs."""

@@ -1,12 +1,9 @@
 """Finds the files or datasets of conversations that `data.path` names, and reads the start of one."""
 
-from __future__ import annotations
-
 import glob
 import itertools
 from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from primus.config.schema.training import Data
 from primus.data.conversations.values import Example
@@ -15,9 +12,6 @@ from primus.data.readers.files import listed_paths
 from primus.data.text.checks import PIECES_SAMPLED
 from primus.data.versions import rules_of
 from primus.errors import Refusal
-
-if TYPE_CHECKING:  # the other modules import numpy and Jinja, which a refusal should not wait for
-    pass
 
 
 def chat_sources(data: Data) -> list[Source]:

@@ -63,7 +63,7 @@ class _Text:
 
 
 class AnswerFinder:
-    """A renderer of one conversation. That must have its reasoning apart from its content, and all its variables."""
+    """A renderer of one conversation, which has its reasoning apart from its content, and all its variables."""
 
     def __init__(self, adapter: TemplateAdapter, stops: Stops, conversation: Conversation) -> None:
         self._adapter, self._stops, self._conversation = adapter, stops, conversation

@@ -6,6 +6,7 @@ from primus.config.schema.training import Data
 from primus.data.base import DataSource, OnProgress
 from primus.data.hub.dataset import dataset_name, is_local, local_contents, open_split, require_access
 from primus.data.loaders.base import Loader
+from primus.data.loaders.identity import START_ANEW, WITH_CONTENTS, changed_data
 from primus.data.readers.documents import Piece
 from primus.data.readers.files import listed_paths
 from primus.data.text.checks import check_files, check_first_records, check_tokenizer, unchecked_tokenizer
@@ -15,6 +16,8 @@ from primus.plugins import task_of
 
 
 class Hub(DataSource):
+    """The source that streams a dataset, with no token cache."""
+
     name, opens_on_rank_0 = "hub", True
     keys = ("path", "field", "eval_path", "subset", "split", "eval_split", "isolate_documents")
 
@@ -58,7 +61,6 @@ class Hub(DataSource):
         prepare_texts(config, [], on_progress)
 
     def check_unchanged(self, config: RunConfig, trained: Data, fingerprint: str) -> None:
-        from primus.data.loaders.identity import START_ANEW, WITH_CONTENTS, changed_data
         from primus.data.text.fingerprint import require_same_tokens
 
         if trained.revision and is_commit(config.data.revision) and config.data.revision != trained.revision:

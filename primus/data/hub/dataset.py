@@ -11,6 +11,7 @@ from primus.config.schema.training import Data
 from primus.config.secrets import with_secrets_hidden
 from primus.data.conversations.hints import suggesting_chat_source
 from primus.data.hub.revision import DEFAULT_DATASET, revision_of
+from primus.data.loaders.identity import WITH_CONTENTS
 from primus.data.readers.arrow import without_nulls
 from primus.data.readers.columns import document, text_or_only_column
 from primus.data.readers.files import listed_paths
@@ -120,7 +121,6 @@ def local_contents(data: Data) -> str:
     import datasets
 
     from primus.data.cache.store import joined_hash
-    from primus.data.loaders.identity import WITH_CONTENTS
 
     by_split = datasets.load_dataset_builder(dataset_name(data), data.subset).config.data_files or {}
     files = [Path(file) for file in by_split.get(data.split, ()) if Path(file).is_file()]

@@ -108,20 +108,3 @@ def _zstd_stream(file: IO[bytes]) -> Any:
 
 
 _UNPACKERS: dict[str, Callable[[IO[bytes]], Any]] = {"gz": gzip.open, "zst": _zstd_stream}
-
-
-def __getattr__(name: str) -> "Any":  # the former place of these names, until their callers have moved
-    import importlib
-
-    for module in (
-        ["readers.columns"]
-        if name[0] != "_"
-        and name not in ("base", "examples", "prompts", "hints", "forms", "columns", "normalise", "values")
-        else ()
-    ):
-        if hasattr(
-            found := importlib.import_module(f"primus.data.{module}"),
-            name := name.replace("stated_prompts", "given_prompts"),
-        ):
-            return getattr(found, name)
-    raise AttributeError(name)

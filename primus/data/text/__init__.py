@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 
 
 class LocalText(DataSource):
+    """The source of local text, which is tokenised into the token cache before a run starts."""
+
     name, holds_out, preprocesses_on = "text", True, "host"
     keys: tuple[str, ...] = ("path", "field", "eval_path", "weights", "isolate_documents")
     tokenises_by_file = True

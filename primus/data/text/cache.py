@@ -47,7 +47,7 @@ _AT_ONCE = 2**22
 def cache_folder(data: Data, source: Source) -> Path:
     """Returns the source's folder in the token cache. Any change to what decides its tokens leads to another folder."""
     settings, stamps = _settings(data), list(map(stamp, source.files))
-    if marker := rules_of(data).adoption_marker:
+    if marker := rules_of(data).adoption_marker:  # a stored run goes on with a cache that its release adopted
         adopted = folder_named(data, [*settings, *stamps])
         if (adopted / marker).exists() and intact_index(adopted):
             return adopted
@@ -105,7 +105,7 @@ def shards_of(folder: Path, index: Index) -> list[CachedShard]:
 
 @looked_up_once
 def concatenated_sha256(folder: Path) -> str:
-    """Returns the hash that a source in parts would have as one file. The parts are read once, and it is remembered."""
+    """Returns the hash that a source in parts would have as one file. It is saved, so the parts are read once."""
     saved, digest = folder / "sha256", hashlib.sha256()
     if saved.is_file() and len(known := saved.read_text()) == 2 * digest.digest_size:
         return known
@@ -136,7 +136,8 @@ def _join(source: Source, parts: Sequence[Part], writer: PartWriter, draft: Path
         filled += [(part, index)] if index.tokens else []
     if not filled:
         raise source.holds_no_text()
-    # No end token is added before a text that opens with one, so a part drops its last if the next part opens so.
+    # No end token is added before a text that opens with one. So the end token that was added to a part is dropped
+    # if the next part opens with one.
     opened = [index.details["ends"]["opens_with_eos"] for _, index in filled[1:]]
     shards = [
         CachedShard(part.folder, index.dtype, index.tokens - bool(is_opened and index.details["ends"]["adds_eos"]))

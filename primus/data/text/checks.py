@@ -1,13 +1,10 @@
 """The quick checks of local files and of the tokenizer that a launch makes, for every source of text."""
 
-from __future__ import annotations
-
 import itertools
 import os
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from primus.config.schema import RunConfig
 from primus.config.schema.training import Data
@@ -19,9 +16,6 @@ from primus.data.text.sources import eval_source
 from primus.data.tokenizer import BYTES, load_tokenizer, needs_network
 from primus.data.versions import rules_of
 from primus.errors import Refusal
-
-if TYPE_CHECKING:
-    pass
 
 FILES_SAMPLED = 4
 """How many of a source's files a launch opens."""

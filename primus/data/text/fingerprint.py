@@ -90,10 +90,8 @@ def with_current_fingerprints(position: MixedPosition, texts: Sequence[Tokenised
     """
     orders, as_json = [*position.get("earlier_orders", ()), *position.get("orders", ())], json.dumps(position)
     for text in (each for each in texts if each.is_in_parts and each.fingerprint not in as_json):
-        sizes = (
-            (count, count_samples(text.training, order["seq_len"])) for order in orders for _, count in order["texts"]
-        )
-        if text.folder and any(then == now for then, now in sizes):
+        listed = ((count, order["seq_len"]) for order in orders for _, count in order["texts"])
+        if text.folder and any(count == count_samples(text.training, seq_len) for count, seq_len in listed):
             as_json = as_json.replace(cache.concatenated_sha256(text.folder), text.fingerprint)
     return json.loads(as_json)
 

@@ -98,6 +98,3 @@ def _commit_with(name: str, copy: Path) -> str | None:
     """
     trained = plain_fingerprint(in_folder(copy))
     return next((commit for commit, files in cached_commits(name).items() if plain_fingerprint(files) == trained), None)
-
-
-hold_tokenizer = pin_tokenizer  # until its caller has moved

@@ -1,13 +1,10 @@
 """Writes a run's tokenizer into its checkpoints and exports."""
 
-from __future__ import annotations
-
 import json
 import shutil
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from primus.config.schema.training import Data
 from primus.data.tokenizer import store
@@ -29,9 +26,6 @@ from primus.data.tokenizer.loading import spec_of, tokenizer_files
 from primus.data.tokenizer.spec import TokenizerSpec
 from primus.data.versions import rules_of
 from primus.errors import Refusal
-
-if TYPE_CHECKING:  # a launch that reads no text never waits for numpy
-    pass
 
 _CLASS_SPECIFIC_SETTINGS = ("auto_map", "added_tokens_decoder", "fix_mistral_regex")
 
@@ -64,10 +58,8 @@ def save_tokenizer(data: Data, folder: Path, chat_template: str | None = None) -
                 del settings["chat_template"]
                 contents[SETTINGS] = json.dumps(settings, indent=2).encode()
     _replace_files(folder, contents)
-    if (
-        has_code(files) and rules_of(data).uses_tokenizer_class
-    ):  # only its custom code reads it, and an export runs none
-        return
+    if has_code(files) and rules_of(data).uses_tokenizer_class:
+        return  # checking the files would take the tokenizer's custom code, which an export never runs
     if files and (folder / MODEL_SETTINGS).is_file():
         with suppress(Refusal):
             if store.read_anew(str(folder), in_folder(folder)).spec.encodes_as(spec):

@@ -78,9 +78,8 @@ def dump(stored: StoredSpec, files: Files) -> bytes:
     """Returns a spec as JSON. A definition that is identical to `tokenizer.json` is left out."""
     is_the_file = DEFINITION in files and content_of(files[DEFINITION]) == stored.spec.definition.encode()
     spec = replace(stored.spec, definition="") if is_the_file else stored.spec
-    return json.dumps(
-        {"reading": asdict(spec), "fingerprint": stored.fingerprint, "of_files": stored.files_hash}
-    ).encode()
+    fields = {"reading": asdict(spec), "fingerprint": stored.fingerprint, "of_files": stored.files_hash}
+    return json.dumps(fields).encode()
 
 
 def load(file: Path, files: Files, files_hash: str | None = None) -> StoredSpec | None:

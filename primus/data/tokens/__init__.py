@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 
 class LocalTokens(LocalText):
+    """The source of token ids. Megatron's files are read in place, and records go through the token cache."""
+
     name = "tokens"
 
     def locate(self, path: str) -> str:

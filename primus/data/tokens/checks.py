@@ -1,11 +1,8 @@
 """The quick checks of token ids that a launch makes."""
 
-from __future__ import annotations
-
 import itertools
 from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from primus.config.schema import RunConfig
 from primus.config.schema.training import Data
@@ -13,9 +10,6 @@ from primus.data.readers.discovery import Source
 from primus.data.text.checks import PIECES_SAMPLED, sampled_files
 from primus.data.versions import rules_of
 from primus.errors import Refusal
-
-if TYPE_CHECKING:
-    pass
 
 _CHECKED_ROWS = 2**24
 """How many rows of each path's indexes a launch checks. The rest are checked when the files are hashed."""

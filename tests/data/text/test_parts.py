@@ -98,7 +98,9 @@ def test_many_small_files_share_parts_and_one_change_redoes_one(write, configure
     assert 0 < bytes_tokenised(configure(folder)) < 300
 
 
-def test_a_whole_cache_of_several_files_from_the_first_release_still_serves(books, configure, tokens_of, token_cache):
+def test_a_whole_cache_of_several_files_from_the_first_release_still_serves_its_run(
+    books, configure, tokens_of, token_cache
+):
     stamps = [[str(at), (s := at.stat()).st_size, s.st_mtime_ns, s.st_ctime_ns] for at in sorted(books.iterdir())]
     folder = token_cache / hashlib.sha256(json.dumps([1, "bytes", None, *stamps]).encode()).hexdigest()[:32]
     folder.mkdir(parents=True)
@@ -106,8 +108,8 @@ def test_a_whole_cache_of_several_files_from_the_first_release_still_serves(book
     index = {"format_version": 1, "source": str(books), "tokenizer": "bytes", "dtype": "<u2", "notes": []}
     index |= {"tokens": len(TOKENS), "documents": 6, "sha256": hashlib.sha256(content).hexdigest()}
     (folder / "index.json").write_text(json.dumps(index))
-    assert bytes_tokenised(configure(books)) == 0
-    assert tokens_of(books) == TOKENS
+    assert bytes_tokenised(configure(books, reader_version=1)) == 0
+    assert tokens_of(books, reader_version=1) == TOKENS
     assert not (token_cache / "parts").exists()
 
 

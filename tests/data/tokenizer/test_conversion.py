@@ -40,7 +40,7 @@ def fresh(tmp_path, monkeypatch):
     monkeypatch.setenv("TIKTOKEN_CACHE_DIR", "")
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
     monkeypatch.setattr(store, "_recent", {})
-    monkeypatch.setattr(store, "run_context", store.OfTheRun())
+    monkeypatch.setattr(store, "run_context", store.RunContext())
     monkeypatch.chdir(tmp_path)
 
 
