@@ -12,27 +12,28 @@ from primus.plugins import family_of
 
 NEWTON_SCHULZ_STEPS = 5
 ROUND_ELEMENTS = 2**27
-"""Muon's ranks each take matrices up to this size in all, or one larger matrix, between two all-to-alls."""
+"""The elements that a Muon rank orthogonalises between two all-to-alls, unless a single matrix is larger."""
 CHUNK_ELEMENTS = 2**24
-"""How much of a weight AdamW updates at once when its moments are in BF16."""
+"""The elements of a weight that AdamW updates at once when its moments are in BF16."""
 _MAX_REPLICAS = 8
 _ADAM_BYTES = 40
-"""Read and written for each parameter, in clipping its gradient and updating it."""
+"""The bytes that are read and written for each parameter, to clip its gradient and update it with AdamW."""
 _BF16_ADAM_BYTES = {True: 32, False: 230}
-"""Likewise with BF16 moments: compiled into one kernel, and an operator at a time."""
+"""The same traffic with BF16 moments, by whether the update is compiled into one kernel."""
 _MUON_BYTES = 80
+"""The same traffic for Muon, without its GEMMs."""
 _CHUNK_SCRATCH_BYTES = 32
 """The float32 tensors that an uncompiled update holds at once, for each element of a chunk."""
 
 
 class _Stack(NamedTuple):
-    """Matrices that are orthogonalised in one batch."""
+    """Matrices of one shape that Muon orthogonalises in one batch."""
 
     depth: int
     short: int
     long: int
     is_shared: bool
-    """Whether it travels to an owner. Otherwise the rank that has it has all of it."""
+    """Whether the stack is sent to one rank, its owner, to be orthogonalised. Otherwise one rank has all of it."""
 
     @property
     def elements(self) -> int:
@@ -48,15 +49,18 @@ class _Stack(NamedTuple):
 
 
 class Sharing(NamedTuple):
-    """The consecutive ranks that share out Muon's matrices."""
+    """The consecutive ranks among which Muon's matrices are divided."""
 
     ranks: int
     replicated: bool = False
-    """Whether each of them has all of the weights and their state."""
+    """Whether each of those ranks has all of the weights and their state."""
 
 
 def sharing_of(config: RunConfig) -> Sharing:
-    """One replica of a pipeline stage. Under DDP it is a few replicas, since each keeps all their results."""
+    """Returns the ranks that divide Muon's work: those of one replica of a pipeline stage.
+
+    Under DDP they are a few replicas. Each replica keeps all the group's results, so the group is kept small.
+    """
     layout = config.parallelism
     if layout.dp_replicate == config.world_size > 1:
         ranks = max(size for size in range(1, _MAX_REPLICAS + 1) if layout.dp_replicate % size == 0)
@@ -65,31 +69,35 @@ def sharing_of(config: RunConfig) -> Sharing:
 
 
 def stack_depth(rows: int, columns: int) -> int:
-    """How many experts' matrices are orthogonalised in one batch."""
+    """Returns how many experts' matrices are orthogonalised in one batch."""
     return max(1, ROUND_ELEMENTS // (rows * columns))
 
 
 class Update:
-    """The optimizer's step on one rank."""
+    """The cost model of the optimizer's step on one rank."""
 
     def __init__(self, config: RunConfig, trained: float, in_blocks: float, sharing: Sharing | None = None) -> None:
-        """Of the parameters that the rank updates, those `in_blocks` count as Muon's: norms and routers are tiny."""
+        """Takes the number of parameters that the rank updates, and how many of them lie in blocks.
+
+        Under Muon, all that lie in blocks count as Muon's, since the norms and routers among them are tiny.
+        """
         self._config, self._trained, self._sharing = config, trained, sharing or sharing_of(config)
         self._of_muon = in_blocks if config.optimizer.algorithm == "muon" else 0
         self._stacks = _stacks(config, self._sharing)
 
     @property
     def state_bytes(self) -> float:
-        """AdamW has two moments, and Muon one."""
+        """Returns the size of the optimizer's state. AdamW has two moments for each parameter, and Muon has one."""
         return ITEM_BYTES[self._config.optimizer.state_dtype] * (2 * self._trained - self._of_muon)
 
     def peak(self, of_passes: Tensors, gradients: float | None = None) -> Tensors:
-        """That of the passes, or the update's own if it is higher. Fused AdamW needs no scratch."""
+        """Returns the peak of the passes, or the update's own peak if that is higher. Fused AdamW needs no scratch."""
         scratch, gradients = max(self._muon_scratch(), self._adam_scratch()), gradients or 4 * self._trained
-        own = Tensors(of_passes.weights, gradients, of_passes.optimizer + scratch, slack=of_passes.slack)
-        return own if scratch and own.alive > of_passes.alive else of_passes
+        of_update = Tensors(of_passes.weights, gradients, of_passes.optimizer + scratch, slack=of_passes.slack)
+        return of_update if scratch and of_update.alive > of_passes.alive else of_passes
 
     def added_to(self, work: Work) -> Work:
+        """Returns the work of the passes with the update's added to it."""
         in_float32 = self._config.optimizer.state_dtype == "float32"
         adam = _ADAM_BYTES if in_float32 else _BF16_ADAM_BYTES[self._config.train.compile]
         streamed = adam * (self._trained - self._of_muon) + _MUON_BYTES * self._of_muon
@@ -106,7 +114,10 @@ class Update:
         return _CHUNK_SCRATCH_BYTES * min(CHUNK_ELEMENTS, rows * model.dim / shards)
 
     def _muon_scratch(self) -> float:
-        """The most of: a round's buffers; its matrices, with two iterates and a Gram matrix; an update in float32."""
+        """Returns the largest of Muon's three needs for scratch.
+
+        They are a round's buffers; a round's matrices, with two iterates and a Gram matrix; and one update in float32.
+        """
         (ranks, replicated), (_, in_round) = self._sharing, _rounds(self._stacks, self._sharing)
         advancing = 6 if self._config.optimizer.state_dtype == "float32" else 8
         peaks = [4 * in_round * (ranks if replicated else 1)]
@@ -117,7 +128,7 @@ class Update:
 
 
 def collectives(config: RunConfig, sharing: Sharing | None = None) -> list[Collective]:
-    """Muon's updates go to their owners, and come back orthogonalised."""
+    """Returns Muon's all-to-alls, which send each update to its owner and bring it back orthogonalised."""
     ranks, replicated = sharing = sharing or sharing_of(config)
     rounds, elements = _rounds(_stacks(config, sharing), sharing)
     group = "dp_replicate" if replicated else "dp_shard" if ranks > config.parallelism.tp else "tp"
@@ -127,7 +138,7 @@ def collectives(config: RunConfig, sharing: Sharing | None = None) -> list[Colle
 
 
 def _rounds(stacks: Mapping[_Stack, float], sharing: Sharing) -> tuple[int, int]:
-    """How many there are, and the elements that an owner has in each."""
+    """Returns the number of Muon's rounds of all-to-alls, and the elements that an owner has in each round."""
     if not (owned := [(each.elements, count / sharing.ranks) for each, count in stacks.items() if each.is_shared]):
         return 0, 0
     rounds = math.ceil(sum(count / max(1, ROUND_ELEMENTS // size) for size, count in owned))
@@ -135,7 +146,7 @@ def _rounds(stacks: Mapping[_Stack, float], sharing: Sharing) -> tuple[int, int]
 
 
 def _stacks(config: RunConfig, sharing: Sharing) -> dict[_Stack, float]:
-    """Those of a pipeline stage, and how many there are of each."""
+    """Returns each kind of stack that Muon has in a pipeline stage, with the number of such stacks."""
     if config.optimizer.algorithm != "muon":
         return {}
     model, layout, (ranks, replicated) = config.model, config.parallelism, sharing
@@ -152,7 +163,7 @@ def _stacks(config: RunConfig, sharing: Sharing) -> dict[_Stack, float]:
 
 
 def _linear_shapes(config: RunConfig) -> list[tuple[int, int]]:
-    """Of the trained linear layers in all blocks, with the shorter side first."""
+    """Returns the shapes of the trained matrices in all blocks' linear layers, each with its shorter side first."""
     shapes, rank = family_of(config).trained_linears(config), config.lora.rank
     if rank:
         shapes = [(rank, side) for shape in shapes for side in shape]

@@ -8,25 +8,29 @@ from primus.kernels.catalog import FROZEN_CHUNK_ROWS, chunk_rows
 
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "uint8": 1}
 EAGER_CAST_BYTES = 55
-"""Traffic for each element of a layer's input, output and weight when torchao casts to FP8 uncompiled. Its
-operators move 68 bytes, in simple kernels that are taken to reach 75% of the peak bandwidth. A block's reach 61%."""
+"""The traffic for each element of a layer's input, output and weight, when torchao casts to FP8 uncompiled.
+
+Its operators move 68 bytes. They are simple kernels that are taken to reach 75% of the peak bandwidth, where a block's
+kernels reach 61%, so they count as 55.
+"""
 EAGER_CAST_SCRATCH_BYTES = 10
-"""The float32 copies that such a cast holds at once, for each element of its largest operand."""
+"""The float32 copies that an uncompiled cast holds at once, in bytes for each element of its largest operand."""
 LOGIT_BYTES = {"plain": 40, "compiled": 10, "fused": 10}
-"""Read and written for each logit. Uncompiled, the loss makes about ten passes in float32."""
+"""The bytes that each loss reads and writes for a logit. Uncompiled, the loss makes about ten passes in float32."""
 
 
 def item_bytes(config: RunConfig) -> int:
+    """Returns the size of one value in the type that the run computes in."""
     return ITEM_BYTES[config.precision.dtype]
 
 
 def casts_eagerly(config: RunConfig) -> bool:
-    """Whether torchao casts to FP8 uncompiled, an operator at a time."""
+    """Returns whether torchao casts to FP8 uncompiled, one operator at a time."""
     return bool(config.precision.scaling and not config.train.compile)
 
 
 def loss_peaks(config: RunConfig, tokens: int) -> list[tuple[float, float, bool]]:
-    """What the loss has allocated at its peaks, its slack, and whether that is in the backward pass."""
+    """Returns each peak of the loss as its allocated bytes, its slack, and whether it is in the backward pass."""
     dim, item, vocab = config.model.dim, item_bytes(config), -(-config.model.vocab_size // config.parallelism.tp)
     if config.train.loss == "plain":
         # The log-softmax and two gradients in float32, and a fourth tensor under loss parallelism.
@@ -49,7 +53,7 @@ def loss_peaks(config: RunConfig, tokens: int) -> list[tuple[float, float, bool]
 
 @dataclass(frozen=True)
 class Tensors:
-    """Bytes at the peak, on the rank with the highest peak."""
+    """A rank's memory at its peak, in bytes. Where ranks differ, it is that of the rank with the highest peak."""
 
     weights: float = 0
     gradients: float = 0
@@ -59,10 +63,13 @@ class Tensors:
     activations: float = 0
     logits: float = 0
     slack: float = 0
-    """Reserved but in no tensor: kernels' workspaces, and the allocator's fragmentation."""
+    """Memory that is reserved but in no tensor: kernels' workspaces, and the allocator's fragmentation."""
     pooled: float = 0
-    """Reserved for tensors of another moment. A GPU's allocator has a pool for each stream, and FSDP makes gradients
-    on a stream of their own, so activations can never use their room."""
+    """Memory that is reserved for tensors that exist at another moment.
+
+    A GPU's allocator has a pool for each stream. FSDP makes gradients on a stream of their own, so activations can
+    never use their room.
+    """
 
     @property
     def alive(self) -> float:
@@ -73,7 +80,7 @@ class Tensors:
         return self.alive + self.pooled + self.slack
 
     def within(self, pools: "Tensors") -> "Tensors":
-        """Returns these with the reservation of `pools`, the peak if all gradients always existed."""
+        """Returns these tensors with the reservation of `pools`, which is the peak if all gradients always existed."""
         return replace(
             self, slack=pools.slack + min(0, pools.alive - self.alive), pooled=max(0, pools.alive - self.alive)
         )
@@ -89,13 +96,13 @@ class Collective:
     """The degree of `parallelism` whose ranks take part."""
     ranks: int
     stride: int
-    """How far apart the group's ranks are: rank 0's group is `range(0, ranks * stride, stride)`."""
+    """The distance between the group's ranks: rank 0's group is `range(0, ranks * stride, stride)`."""
     dtype: str
     """A key of `ITEM_BYTES`. FP8 travels as `uint8`."""
     elements: int
-    """Of the whole buffer, as rccl-tests count: an all_gather's output, a reduce_scatter's input."""
+    """The elements of the whole buffer, as rccl-tests count: an all_gather's output, or a reduce_scatter's input."""
     calls: int
-    """In one optimizer step."""
+    """The number of calls in one optimizer step."""
     overlapped: bool = False
     """Whether it overlaps with computation."""
 
@@ -118,9 +125,10 @@ def fsdp_traffic(
     stays_gathered: bool = False,
     deferred: str = "none",
 ) -> list[Collective]:
-    """For FSDP units with that many elements. `shards` and `replicas` are each a group's ranks and stride.
+    """Returns the collectives of `units` FSDP units, which each have that many elements of `weights` and `gradients`.
 
-    `reshards` is of the time within a pass, and `stays_gathered` of that between a step's passes.
+    `shards` and `replicas` are each a group's number of ranks and its stride. `reshards` says whether a unit is freed
+    between its forward and backward pass, and `stays_gathered` whether it is kept from one pass of a step to the next.
     """
     gathers = units * (2 * passes if reshards else 1 if stays_gathered else passes)
     scatters, sums = units * (1 if deferred == "all" else passes), units * (passes if deferred == "none" else 1)
@@ -140,6 +148,6 @@ class Work:
     fp8_flops: float = 0
     attention_flops: float = 0
     streamed_bytes: float = 0
-    """Read and written by everything that is not a GEMM: norms, casts, the loss, the optimizer."""
+    """The bytes that everything but the GEMMs reads and writes: norms, casts, the loss and the optimizer."""
     busy_share: float = 1.0
-    """The share of the step that is not pipeline bubble."""
+    """The fraction of the step that is not pipeline bubble."""

@@ -24,15 +24,9 @@ def grouped_mm_kernel(name: str, scaling: str | None = None) -> GroupedMm:
 
     `scaling` is the run's `precision.scaling`, which only `turbo_fp8` uses.
     """
-    return _turbo_gemm(name, scaling).multiply if name.startswith("turbo") else {"loop": _loop, "torch": _torch}[name]
-
-
-def breaks_graph(name: str, scaling: str | None = None) -> bool:
-    return name.startswith("turbo") and _turbo_gemm(name, scaling).breaks_graph
-
-
-def _turbo_gemm(name: str, scaling: str | None) -> turbo.Gemm:
-    return turbo.grouped(scaling if name == "turbo_fp8" else None)
+    if name.startswith("turbo"):
+        return turbo.grouped(scaling if name == "turbo_fp8" else None).multiply
+    return {"loop": _loop, "torch": _torch}[name]
 
 
 def expert_inputs(config: RunConfig, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:

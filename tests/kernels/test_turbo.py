@@ -12,7 +12,7 @@ from primus.kernels import turbo, turbo_ops
 from primus.kernels.catalog import is_installed
 from primus.kernels.comparison import TOLERANCES, forward_and_backward, powers_of_two
 from primus.kernels.fp8_linear import down_projection
-from primus.kernels.grouped_mm import breaks_graph, grouped_mm_kernel
+from primus.kernels.grouped_mm import grouped_mm_kernel
 from tests.support.compiling import keeping, one_graph, worst_error
 from tests.support.configs import resolved
 
@@ -161,7 +161,7 @@ def test_a_version_with_other_kernels_is_called_through_its_public_functions(lib
     monkeypatch.delattr(f"{kernels}.gemm.gemm_fp8_impl.gemm_fp8_impl")
     monkeypatch.setattr(f"{kernels}.grouped_gemm.grouped_gemm_fp8_impl.grouped_gemm_fp8_impl", lambda a, b: None)
     with pytest.warns(UserWarning, match="cuts compiled blocks in two") as said:
-        assert (turbo.linear("mx").breaks_graph, breaks_graph("turbo_fp8", "rowwise")) == (True, True)
+        assert (turbo.linear("mx").breaks_graph, turbo.grouped("rowwise").breaks_graph) == (True, True)
     assert ["ImportError" in str(said[0].message), "TypeError" in str(said[1].message)] == [True, True]
     inputs, counts = linear_inputs("cpu"), torch.tensor([64])
     experts = padded(grouped_mm_kernel("turbo_fp8", "rowwise"), counts)

@@ -1,6 +1,6 @@
 """The private parts of torch that Primus uses."""
 
-import re
+import ast
 
 import pytest
 import torch
@@ -17,15 +17,63 @@ def test_this_torch_has_them_all():
     assert [name for name in LISTED if not exists(name)] == []
 
 
+def private_names(source):
+    """The whole dotted names in torch that the source imports or uses, of which some part is private."""
+    tree, full_names = ast.parse(source), {}
+
+    def full_name(node):
+        if isinstance(node, ast.Attribute):
+            return (owner := full_name(node.value)) and f"{owner}.{node.attr}"
+        return full_names.get(node.id) if isinstance(node, ast.Name) else None
+
+    found = set()
+    for node in ast.walk(tree):
+        for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
+            module = getattr(node, "module", None)
+            found.add(name := f"{module}.{alias.name}" if module else alias.name)
+            if module or alias.asname:
+                full_names[alias.asname or alias.name] = name
+    full_names["torch"] = "torch"
+    for node in ast.walk(tree):  # such as `_aten = torch.ops.aten`
+        target = node.targets[0] if isinstance(node, ast.Assign) else getattr(node, "target", None)
+        if isinstance(target, ast.Name) and (name := full_name(getattr(node, "value", None))):
+            full_names[target.id] = name
+    found |= set(filter(None, map(full_name, ast.walk(tree))))
+
+    def is_private(name):
+        return any(part.startswith("_") and not part.endswith("__") for part in name.split("."))
+
+    return {name for name in found if name.startswith("torch.") and is_private(name)}
+
+
+def unlisted(names):
+    """A listed name shows that its modules and classes exist too. It shows nothing of the other names in them."""
+    listed = [name.replace(":", ".") + "." for name in LISTED]
+    return {name for name in names if not any(each.startswith(f"{name}.") for each in listed)}
+
+
+@pytest.mark.parametrize(
+    ("source", "name"),
+    [
+        ("torch._inductor.config.mark_dynamic", "torch._inductor.config.mark_dynamic"),  # each part is listed
+        ("torch._foreach_mul", "torch._foreach_mul"),
+        ("import torch.distributed as dist; dist._new()", "torch.distributed._new"),
+        ("from torch.utils._pytree import tree_new", "torch.utils._pytree.tree_new"),
+        ("from torch._inductor import config as inductor; inductor.new = 1", "torch._inductor.config.new"),
+        ("ops = torch.ops.aten; ops._new()", "torch.ops.aten._new"),
+    ],
+)
+def test_an_unlisted_name_is_found_however_it_is_reached(source, name):
+    assert unlisted(private_names(source)) == {name}
+
+
 def test_every_private_name_in_the_source_is_listed():
-    source = "".join(path.read_text() for path in (ROOT / "primus").rglob("*.py"))
-    used = set(re.findall(r"\b(?:torch|dist)(?:\.\w+)*\._[a-zA-Z]\w*(?:\.\w+)*", source))
-    known = {part for name in LISTED for part in re.split("[.:]", name)}
-    assert len(used) > 10
-    assert {name for name in used if not known >= set(name.split(".")[1:])} == set()
+    used = {name for path in (ROOT / "primus").rglob("*.py") for name in private_names(path.read_text())}
+    assert len(used) > 30
+    assert unlisted(used) == set()
 
 
-def test_one_that_has_gone_fails_only_the_runs_that_need_it_and_says_so(monkeypatch):
+def test_a_name_that_has_gone_fails_only_the_runs_that_need_it_and_says_so(monkeypatch):
     monkeypatch.delattr(torch._C._autograd, "_get_current_graph_task_keep_graph")
     require_private_api(resolved("train.loss=plain"))
     with pytest.raises(RunFailure, match=r"has no torch\S+keep_graph, which Primus needs for train.loss=fused"):

@@ -6,7 +6,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from primus.backends.base import Backend
-from primus.backends.megatron import costs, description, memory, native_keys, transformer_engine
+from primus.backends.megatron import checks, costs, memory, native_keys, settings, transformer_engine
 from primus.config.schema import Config, RunConfig
 from primus.costs.terms import Collective, Tensors, Work
 
@@ -23,7 +23,7 @@ class Megatron(Backend):
     name = "megatron"
     packages = ("megatron-core",)
     computes_own_loss = uses_transformer_engine = True
-    builds_own_models = builds_optimizers = rejects_steps = True
+    builds_own_models = builds_optimizers = True
     full_size_options = (
         *transformer_engine.OPTIONS,
         *("average_in_collective", "micro_batch_size", "moe_deepep_", "moe_flex_", "moe_hybridep_"),
@@ -40,16 +40,16 @@ class Megatron(Backend):
     )
 
     def check(self, config: RunConfig) -> list[str]:
-        return description.check(config)
+        return checks.check(config)
 
     def native_options(self, config: RunConfig) -> dict[str, Any]:
-        return description.native_options(config)
+        return settings.native_options(config)
 
     def native_key_hint(self, key: str) -> str | None:
         return native_keys.hint(key)
 
     def batch_unit(self, config: Config) -> int:
-        return description.batch_unit(config)
+        return checks.batch_unit(config)
 
     def tensors(self, config: RunConfig) -> Tensors:
         return memory.tensors(config)
@@ -68,9 +68,9 @@ class Megatron(Backend):
 
     def build(self, config: RunConfig, device: torch.device) -> Engine:
         self.load(config)
-        from primus.backends.megatron.engine import build
+        from primus.backends.megatron.engine import MegatronEngine
 
-        return build(config, device)
+        return MegatronEngine(config, device)
 
     def fp8_layers(self, config: RunConfig, device: torch.device) -> Iterator[FastPath]:
         self.load(config)

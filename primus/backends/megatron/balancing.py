@@ -38,8 +38,8 @@ class Routers:
 
     def watch(self, forward: Callable[[], Tensor], is_token: Tensor) -> Tensor:
         """Runs a microbatch's forward pass. Its backward pass may recompute layers, after other microbatches."""
-        own = is_token.chunk(self._tp, 1)[parallel_state.get_tensor_model_parallel_rank()]
-        self._routing = routing = Routing(self.load, own)
+        rank_is_token = is_token.chunk(self._tp, 1)[parallel_state.get_tensor_model_parallel_rank()]
+        self._routing = routing = Routing(self.load, rank_is_token)
         output = forward()
         routing.finish()
         output.register_hook(lambda _: setattr(self, "_routing", routing))
@@ -50,10 +50,13 @@ class Routers:
         self._routing = None
 
     def _route(self, row: int, stock: Callable[..., Any], logits: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
-        """Megatron's tensors have the tokens first, and then the samples."""
+        """Routes with Megatron's `stock` function, counts its choices, and attaches any auxiliary loss.
+
+        Megatron's tensors have the tokens first and then the samples, so they are transposed for `Routing`.
+        """
         if (routing := self._routing) is None:
             return stock(logits, **options)
-        if self._has_padding:  # for the losses of its own that `backend.overrides` can ask for
+        if self._has_padding:  # for Megatron's own auxiliary losses, which `backend.overrides` can ask for
             options["padding_mask"] = ~routing.is_token[..., 0].T
         weights, is_chosen = stock(logits, **options)
         routing.count_map(row, is_chosen.view(logits.shape).transpose(0, 1))

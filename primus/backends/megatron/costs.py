@@ -24,9 +24,9 @@ from primus.families.decoder import expert_parameters
 
 _BUCKET_ELEMENTS, _BUCKET_ELEMENTS_PER_RANK = 40_000_000, 1_000_000
 _LOGIT_BYTES = {"plain": 40, "compiled": 16, "fused": 10}
-"""Read and written for each logit."""
+"""The bytes that each loss reads and writes for a logit."""
 _ACCUMULATION_BYTES = 12
-"""For each weight and microbatch: a gradient is written, read, and added to the float32 sum."""
+"""The traffic for each weight and microbatch: a gradient is written, read, and added to the float32 sum."""
 
 
 def collectives(config: RunConfig) -> list[Collective]:
@@ -37,9 +37,10 @@ def collectives(config: RunConfig) -> list[Collective]:
 
 
 def _sharded(config: RunConfig, stage: Stage) -> Iterator[Collective]:
+    """Yields the collectives of FSDP2 and of any replicas."""
     model, layout, dtype = config.model, config.parallelism, config.precision.dtype
     table, passes, shards = embedding_parameters(config), microbatches(config), (layout.dp_shard, layout.tp)
-    units = [  # each with its size, how many there are, and whether it is resharded after its forward pass
+    units = [  # each unit's name, its size, how many there are, and whether it is resharded after its forward pass
         ("embedding", table, int(not model.tie_embeddings), True),
         ("block", block(config, moe=False).total, stage.moe.count(False), True),
         ("MoE block", block(config, moe=True).total, stage.moe.count(True), True),
@@ -54,7 +55,10 @@ def _sharded(config: RunConfig, stage: Stage) -> Iterator[Collective]:
 
 
 def _replicated(config: RunConfig, stage: Stage) -> Iterator[Collective]:
-    """Once a step, in buckets of whole parameters, so the size is their mean."""
+    """Yields the collectives of the distributed optimizer, which runs them once a step.
+
+    Its buckets hold whole parameters, so the size given is the buckets' mean.
+    """
     layout, native, dtype = config.parallelism, config.backend.overrides, config.precision.dtype
     overlaps = native.get("overlap_grad_reduce", True)
     size = native.get("bucket_size") or max(_BUCKET_ELEMENTS, _BUCKET_ELEMENTS_PER_RANK * layout.dp)
@@ -70,6 +74,7 @@ def _replicated(config: RunConfig, stage: Stage) -> Iterator[Collective]:
 
 
 def _activations(config: RunConfig, stage: Stage) -> Iterator[Collective]:
+    """Yields the collectives that carry activations, under TP, EP and PP."""
     model, layout, dtype = config.model, config.parallelism, config.precision.dtype
     passes, hidden = microbatches(config), microbatch_tokens(config) * model.dim
     whole, selective = recomputed_blocks(config, stage), config.train.activation_checkpoint == "selective"
@@ -94,6 +99,7 @@ def _activations(config: RunConfig, stage: Stage) -> Iterator[Collective]:
 
 
 def work(config: RunConfig) -> Work:
+    """Returns the work of the pipeline stage that has the most FLOPs."""
     stages = [_of_stage(config, stage) for stage in set(pipeline_stages(config))]
     return max(stages, key=lambda stage: stage.matmul_flops + stage.fp8_flops + stage.attention_flops)
 
@@ -107,11 +113,11 @@ def _of_stage(config: RunConfig, stage: Stage) -> Work:
     kinds = {moe: (block(config, moe=moe), block_footprint(config, moe=moe)) for moe in set(stage.moe)}
     gemms = attention = streamed = 0.0
     for index, moe in enumerate(stage.moe):
-        own, kept = kinds[moe]
+        sizes, kept = kinds[moe]
         passes = 3 + (index < recomputed)  # the backward pass costs two forward ones
         routed = expert_parameters(model) * model.moe.top_k / layout.tp * moe
-        gemms += 2 * tokens * passes * (own.attention + own.replicated / layout.tp)
-        gemms += 2 * tokens * (passes + (train.activation_checkpoint == "selective")) * (own.feed_forward + routed)
+        gemms += 2 * tokens * passes * (sizes.attention + sizes.replicated / layout.tp)
+        gemms += 2 * tokens * (passes + (train.activation_checkpoint == "selective")) * (sizes.feed_forward + routed)
         attention += tokens * scores * (passes + 0.5)
         streamed += 2 * tokens * passes * kept.whole * (2 if config.precision.scaling else 1)  # FP8's casts
 

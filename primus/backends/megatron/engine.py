@@ -21,9 +21,10 @@ from torch import Tensor
 from primus.backends.megatron import transformer_engine, weights
 from primus.backends.megatron.balancing import Routers
 from primus.backends.megatron.model import build_model, place_of, transformer_config
+from primus.backends.megatron.pieces import Pieces
 from primus.backends.megatron.placement import micro_batch_size, sharing, uses_fsdp
 from primus.backends.megatron.settings import settings_of
-from primus.backends.megatron.weights import Held, Pieces, as_pieces, bands_of
+from primus.backends.megatron.weights import Held, as_pieces, bands_of
 from primus.backends.megatron.wrappers import Replicated, Sharded
 from primus.config.schema import RunConfig
 from primus.data.batches import IGNORED, Batch
@@ -37,6 +38,8 @@ from primus.training.tensors import local_shard, state_of
 
 
 class MegatronEngine(Engine):
+    """One rank's pipeline stage of a Megatron model, with its data-parallel wrapper and its optimizers."""
+
     def __init__(self, config: RunConfig, device: torch.device) -> None:
         super().__init__(config, device)
         with_te, self.notes = transformer_engine.choose(config, installed=HAVE_TE)
@@ -100,7 +103,7 @@ class MegatronEngine(Engine):
         return dict(self._weights())
 
     def optimizer_state(self) -> dict[str, Tensor]:
-        """The count of steps is left out: it is the run's."""
+        """Returns the optimizers' moments. The count of steps is left out, since `resume_at` sets it to the run's."""
         states, found = self._states(), dict[str, Tensor]()
         for key in ("exp_avg", "exp_avg_sq", "momentum_buffer"):
             moments = {master: state[key] for master, state in states.items() if key in state}
@@ -133,7 +136,7 @@ class MegatronEngine(Engine):
 
     @torch.no_grad()
     def _update(self, lr: float, norm: float) -> None:
-        """The rest of Megatron's own step, with Primus's optimizers in place of its Adam."""
+        """Clips and updates as Megatron's own step does, but with Primus's optimizers in place of its Adam."""
         for part in self._wrapper.optimizer.chained_optimizers:
             if not part.is_stub_optimizer and (masters := part.get_parameters()):
                 clip_grad_by_total_norm_fp32(masters, self._config.optimizer.max_grad_norm, norm)
@@ -149,11 +152,11 @@ class MegatronEngine(Engine):
         self._steps_done += 1
 
     def _states(self) -> dict[Tensor, dict[str, Tensor]]:
-        owners = {leaf: own for own in self._optimizers for group in own.param_groups for leaf in group["params"]}
+        owners = {leaf: opt for opt in self._optimizers for group in opt.param_groups for leaf in group["params"]}
         return {master: state_of(owners[leaf], leaf) for master, leaf in self._leaves.items()}
 
     def _seed(self) -> None:
-        """From the step, so that Megatron's generators have no state to save."""
+        """Seeds Megatron's generators from the step's number, so that they have no state to save."""
         rank = (self.data_rank, parallel_state.get_pipeline_model_parallel_rank())
         model_parallel_cuda_manual_seed(zlib.crc32(f"{self._config.seed} {self._steps_done} {rank}".encode()))
 
@@ -171,7 +174,10 @@ class MegatronEngine(Engine):
         return as_pieces([*self._held(self._masters()), *biases])
 
     def _held(self, values: Mapping[Tensor, Tensor]) -> Iterator[Held]:
-        """`values` has a tensor of the same shape for some of the master weights."""
+        """Yields the range that this rank holds of each master weight in `values`, with that weight's tensor there.
+
+        `values` maps master weights to tensors of the same shape, such as themselves or their moments.
+        """
         names = {parameter: name for name, parameter in self._stage.named_parameters()}
         for parameter, start, master in self._wrapper.shards():
             if master in values:
@@ -213,7 +219,7 @@ class MegatronEngine(Engine):
         # Megatron decorates its fused functions with torch.compile whatever its config says.
         compiles = config.train.compile or config.train.loss == "compiled"
         with torch.compiler.set_stance("default" if compiles else "force_eager"):
-            shares = get_forward_backward_func()(
+            losses = get_forward_backward_func()(
                 forward_step_func=forward,
                 data_iterator=iter(microbatches),
                 model=self._wrapper.model,
@@ -222,7 +228,7 @@ class MegatronEngine(Engine):
                 micro_batch_size=size,
                 forward_only=not training,
             )
-        total = sum(shares, torch.zeros((), device=self._device))
+        total = sum(losses, torch.zeros((), device=self._device))
         dist.all_reduce(total)
         return total / tokens
 
@@ -230,9 +236,6 @@ class MegatronEngine(Engine):
         """Yields each microbatch's inputs and labels, and for a model with experts which inputs are not padding."""
         arrays = [batch.inputs, batch.labels, *([without_padding(batch)] if self._routers else [])]
         return zip(*(to_device(each, self._device).split(size) for each in arrays), strict=True)
-
-
-build = MegatronEngine
 
 
 def _form_groups(settings: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""What Megatron compiles and what it computes in FP8, at a rank's own shapes, for their trials."""
+"""What Megatron compiles and what it computes in FP8, at a rank's own shapes, for the start-up checks."""
 
 import functools
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ from primus.kernels.comparison import powers_of_two
 
 
 def fp8_layers(config: RunConfig, device: torch.device) -> Iterator[FastPath]:
-    """A linear layer of Transformer Engine's at each of a block's sizes, under the run's recipe."""
+    """Yields a Transformer Engine linear layer of each size that a block has, under the run's FP8 recipe."""
     with_te, _ = transformer_engine.choose(config, installed=HAVE_TE)
     from transformer_engine import pytorch as te
 
@@ -43,7 +43,10 @@ def fp8_layers(config: RunConfig, device: torch.device) -> Iterator[FastPath]:
 
 
 def compiled_blocks(config: RunConfig, device: torch.device) -> Iterator[FastPath]:
-    """Megatron compiles no whole block. SwiGLU is the part that it does compile which has a backward kernel."""
+    """Yields Megatron's compiled SwiGLUs.
+
+    Megatron compiles no whole block. Of the parts that it does compile, SwiGLU is the one that has a backward kernel.
+    """
     model, layout, rows = config.model, config.parallelism, microbatch_tokens(config)
     draw = functools.partial(torch.randn, dtype=getattr(torch, config.precision.dtype), device=device)
     if model.n_moe_layers < model.n_layers:
@@ -65,7 +68,7 @@ def _swiglu(gated: Tensor) -> Tensor:
 
 
 def _linear_sizes(config: RunConfig) -> dict[str, tuple[int, int]]:
-    """Inputs and outputs."""
+    """Returns the numbers of inputs and outputs of each kind of linear layer, by a name for messages."""
     model, tp = config.model, config.parallelism.tp
     sizes = {"attention's output": (model.n_heads * model.head_sizes[1] // tp, model.dim)}
     widths = {"the MLP": model.ffn_dim // tp} if model.n_moe_layers < model.n_layers else {}

@@ -35,7 +35,7 @@ def _peak(config: RunConfig, stage: Stage) -> Tensors:
 
 
 def _moments(config: RunConfig, stage: Stage, *, late: bool) -> list[Tensors]:
-    """The backward pass of the stage's costliest block, that of the embedding, and the loss.
+    """Returns the memory in the backward pass of the stage's costliest block, in the embedding's, and at the loss.
 
     With `late`, no gradient exists before the backward pass.
     """
@@ -45,7 +45,7 @@ def _moments(config: RunConfig, stage: Stage, *, late: bool) -> list[Tensors]:
     largest = max(block(config, moe=moe).total for moe in set(stage.moe))
     in_fp8 = bool(config.precision.scaling and not config.on_cpu)
     if uses_fsdp(config):
-        # While a block computes its gradient, the next is gathered and the last one's gradient is reduced in float32.
+        # While a block computes its gradient, the next is gathered and the one before is reduced in float32.
         # A tied output layer stays whole, with its gradient, until the pass ends.
         tied = 2 * item * table * config.model.tie_embeddings
         at_loss, in_block = item * (table + largest), tied + 3 * item * largest + 4 * max(largest, table * (not tied))
@@ -74,7 +74,7 @@ def _moments(config: RunConfig, stage: Stage, *, late: bool) -> list[Tensors]:
 
 
 def _state(config: RunConfig, stage: Stage) -> tuple[float, float, float]:
-    """Weights, gradients and the optimizer's moments."""
+    """Returns the bytes of the weights, of the gradients and of the optimizer's moments."""
     shard, moments = updated_parameters(config, stage), update(config, stage).state_bytes
     if uses_fsdp(config):
         return 4 * shard, 4 * shard, moments
@@ -83,7 +83,7 @@ def _state(config: RunConfig, stage: Stage) -> tuple[float, float, float]:
 
 
 def _activation_bytes(config: RunConfig, stage: Stage) -> tuple[float, float]:
-    """What all microbatches in flight keep, and the most that one block's backward pass adds to it."""
+    """Returns what all microbatches in flight keep, and the most that one block's backward pass adds to that."""
     tokens, recomputed = microbatch_tokens(config), recomputed_blocks(config, stage)
     footprints = {moe: block_footprint(config, moe=moe) for moe in set(stage.moe)}
     selective = config.train.activation_checkpoint == "selective"
@@ -95,17 +95,20 @@ def _activation_bytes(config: RunConfig, stage: Stage) -> tuple[float, float]:
 
 
 def _in_first_block(config: RunConfig, stage: Stage, gathered: float) -> Tensors:
-    """Under FSDP: all gradients are there but its own and the embedding's, and the embedding is gathered next."""
+    """Returns the memory during the first block's backward pass under FSDP.
+
+    All gradients exist by then but this block's and the embedding's, and the embedding is being gathered.
+    """
     weights, gradients, optimizer = _state(config, stage)
-    own, table = block(config, moe=stage.moe[0]).total, embedding_parameters(config)
-    gradients -= 4 * (own + table) / config.parallelism.dp_shard
-    gathered += item_bytes(config) * (table - own)
+    in_block, table = block(config, moe=stage.moe[0]).total, embedding_parameters(config)
+    gradients -= 4 * (in_block + table) / config.parallelism.dp_shard
+    gathered += item_bytes(config) * (table - in_block)
     first = block_footprint(config, moe=stage.moe[0])
     return Tensors(weights, gradients, optimizer, gathered, microbatch_tokens(config) * (first.whole + first.scratch))
 
 
 def _logits(config: RunConfig) -> list[tuple[float, float]]:
-    """What the loss has allocated at its peaks, and its slack."""
+    """Returns the bytes that the loss has allocated at each of its peaks, with the slack there."""
     dim, item, tokens = config.model.dim, item_bytes(config), microbatch_tokens(config)
     if config.train.loss == "fused":
         return [(alive, slack) for alive, slack, _ in loss_peaks(config, tokens)]
@@ -115,9 +118,11 @@ def _logits(config: RunConfig) -> list[tuple[float, float]]:
 
 
 class Footprint(NamedTuple):
+    """A block's activation memory, in bytes for each token."""
+
     input: float
     attention: float
-    """From the block's input to that of its feed-forward network."""
+    """What is kept from the block's input up to the input of its feed-forward network."""
     feed_forward: float
     scratch: float
     """The gradients that are alive together in the backward pass."""
@@ -128,27 +133,31 @@ class Footprint(NamedTuple):
 
 
 def block_footprint(config: RunConfig, *, moe: bool) -> Footprint:
-    """With sequence parallelism, tensor parallelism divides all of it."""
-    model, share = config.model, item_bytes(config) / config.parallelism.tp
+    """Returns a block's activation memory. Sequence parallelism divides all of it among the tensor-parallel ranks."""
+    model, per_element = config.model, item_bytes(config) / config.parallelism.tp
     experts = model.moe
     hidden = (experts.top_k + experts.n_shared) * experts.ffn_dim if moe else model.ffn_dim
     # The gate and up projections and their product; unfused, also the SiLU and a copy of the up projection.
     feed_forward = hidden * (3 if config.train.compile else 5)
-    if moe:  # each routed copy of a token, and its product before it is weighed
+    if moe:  # each routed copy of a token, and its product before it is weighted
         feed_forward += experts.top_k * (model.dim + experts.ffn_dim * (not config.train.compile))
         feed_forward += 2 * experts.n_experts
     attention = 2 * _norm_elements(config, model.dim) + _attention(config)
     scratch = 3 * hidden + (2 + 2 * experts.top_k * moe) * model.dim
-    return Footprint(model.dim * share, attention * share, feed_forward * share, scratch * share)
+    return Footprint(*(elements * per_element for elements in (model.dim, attention, feed_forward, scratch)))
 
 
 def _norm_elements(config: RunConfig, width: int) -> float:
-    """Its input and its output. A CPU has no fused kernel, and keeps the unscaled output in float32 too."""
+    """Returns the elements that a norm keeps: its input and its output.
+
+    A CPU has no fused kernel, and keeps the unscaled output in float32 too.
+    """
     item = item_bytes(config)
     return width * (1 + 2 * 4 / item if config.on_cpu else 2)
 
 
 def _attention(config: RunConfig) -> float:
+    """Returns the elements that attention keeps for each token."""
     model, mla = config.model, config.model.mla
     query, value = model.head_sizes
     queries, keys, output = model.n_heads * query, model.kv_heads * query, model.n_heads * value

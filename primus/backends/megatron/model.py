@@ -29,7 +29,7 @@ _NORMS = ("input_layernorm", "pre_mlp_layernorm", "q_layernorm", "k_layernorm", 
 
 
 def configured(kind: Any, settings: dict[str, Any], **fixed: Any) -> Any:
-    """One of Megatron's config classes, with those of the settings that it has fields for."""
+    """Builds one of Megatron's config classes from the settings that it has fields for, and from `fixed`."""
     fields = {field.name for field in dataclasses.fields(kind)}
     try:
         return kind(**{name: value for name, value in settings.items() if name in fields} | fixed)
@@ -50,7 +50,7 @@ def transformer_config(config: RunConfig, settings: dict[str, Any]) -> Any:
 
 
 def build_model(config: RunConfig, native: Any, when_built: Callable[[nn.Module], None]) -> Any:
-    """This rank's stage, with no values yet. `when_built` gets each block before the next one takes memory."""
+    """Builds this rank's stage, with no values yet. `when_built` gets each block before the next block takes memory."""
     model = config.model
     fused = functools.partial(_FusedLossModel, config.train.compile)
     built = (fused if config.train.loss == "fused" else GPTModel)(
@@ -108,7 +108,10 @@ def _blocks(config: RunConfig, native: Any, when_built: Callable[[nn.Module], No
 
 
 def _add_bias(router: Any, device: str) -> None:
-    """The router then chooses by it. Megatron's own would count padding, and is refused beside softmax scores."""
+    """Gives a router the bias that it then chooses experts by.
+
+    Megatron's own bias would count padding, and Megatron refuses it together with softmax scores.
+    """
     del router.expert_bias
     router.register_buffer("expert_bias", torch.zeros(len(router.weight), device=device))
 
@@ -123,7 +126,10 @@ def _complete_local_spec(block: Any, attention: Any) -> None:
 
 
 class _RMSNorm(nn.RMSNorm):
-    """Megatron's own refuses sequence parallelism, for which the weight's gradient only has to be summed."""
+    """An RMSNorm that works under sequence parallelism, which Megatron's local norm refuses.
+
+    All that it takes is to mark the weight, so that its gradient is summed over the ranks.
+    """
 
     def __init__(self, config: Any, hidden_size: int, eps: float) -> None:
         super().__init__(hidden_size, eps)
@@ -131,7 +137,7 @@ class _RMSNorm(nn.RMSNorm):
 
 
 class _Attention(nn.Module):
-    """PyTorch's causal attention. Megatron's local one keeps every score, and takes heads of one size only."""
+    """PyTorch's causal attention. Megatron's local attention keeps every score, and takes heads of one size only."""
 
     kernel = "sdpa"
 
@@ -141,7 +147,7 @@ class _Attention(nn.Module):
         self._scale, self._dropout = softmax_scale, config.attention_dropout
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Tensor:
-        """From `[sequence, batch, heads, size]` to `[sequence, batch, heads * size]`."""
+        """Attends over `[sequence, batch, heads, size]` tensors, and returns `[sequence, batch, heads * size]`."""
         query, key, value = (each.permute(1, 2, 0, 3) for each in (query, key, value))
         with sdpa_kernel(self._kernel) if self._kernel else contextlib.nullcontext():
             out = on_this_build(nn.functional.scaled_dot_product_attention)(
@@ -157,9 +163,10 @@ class _Attention(nn.Module):
 
 
 class _FusedLossModel(GPTModel):
-    """Returns this tensor-parallel rank's share of the summed loss, and never makes the full logits.
+    """A GPT model that returns this tensor-parallel rank's part of the summed loss, and never makes the full logits.
 
-    The loss is the output layer's forward pass, since both wrappers gather its weight only for that.
+    The loss runs as the output layer's forward pass, since both data-parallel wrappers gather that layer's weight only
+    for that pass.
     """
 
     def __init__(self, compiled: bool, **arguments: Any) -> None:

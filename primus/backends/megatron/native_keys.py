@@ -1,4 +1,4 @@
-"""Megatron-LM's arguments under Primus's names. Imports no torch."""
+"""The keys of Primus that stand for Megatron-LM's arguments. Imports no torch."""
 
 from primus.backends.megatron.overrides import known_options, set_elsewhere
 
@@ -26,7 +26,7 @@ SAME = {
     "num_query_groups": "model.n_kv_heads",
     "norm_epsilon": "model.norm_eps",
 }
-"""Those that take the same values."""
+"""The arguments whose key in Primus takes the same values."""
 _NEAREST = {
     "min_lr": "optimizer.min_lr_factor",
     "lr_decay_style": "optimizer.decay",
@@ -40,6 +40,7 @@ _NEAREST = {
 
 
 def hint(key: str) -> str | None:
+    """Returns a sentence on what to type in place of one of Megatron's arguments, or None for any other key."""
     name = key.replace("-", "_")
     is_open = name in known_options()["open"] and f"backend=megatron +backend.overrides.{name}"
     ours = SAME.get(name) or _NEAREST.get(name) or set_elsewhere(name) or is_open

@@ -42,7 +42,7 @@ def check_overrides(overrides: Mapping[str, Any]) -> None:
 
 
 def set_elsewhere(name: str) -> str | None:
-    """The keys of Primus that the option follows from."""
+    """Returns the keys of Primus that an option follows from, or None if it follows from none."""
     return next((instead for instead, names in known_options()["set elsewhere"].items() if name in names), None)
 
 
@@ -58,7 +58,10 @@ def _why_closed(name: str) -> str:
 
 
 def idle_overrides(config: RunConfig) -> list[str]:
-    """A recipe may have set them, so they are noted and not refused."""
+    """Returns a note on each override that has no effect in this run.
+
+    A recipe may have set it, so it is not refused.
+    """
     mode, layout, overrides = config.train.activation_checkpoint, config.parallelism, config.backend.overrides
     idle = {
         ("recompute_num_layers",): mode != "full" and "without train.activation_checkpoint=full",

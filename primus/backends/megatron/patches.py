@@ -28,8 +28,8 @@ _tensor_type = Tensor.type
 
 
 def apply(config: RunConfig) -> None:
-    """Must come before any other import of Megatron."""
-    # It names torch.jit.script as it loads and then takes torch.compile instead. torch 2.16 has no such name.
+    """Applies every patch that the run needs. It must come before any other import of Megatron."""
+    # Megatron names torch.jit.script as it loads, and then uses torch.compile instead. torch 2.16 has no such name.
     stands_in = not hasattr(torch.jit, "script")
     if stands_in:
         torch.jit.script = torch.compile  # type: ignore[assignment]
@@ -46,7 +46,7 @@ def apply(config: RunConfig) -> None:
 
 @functools.cache
 def _honour_attention_variables() -> None:
-    """Megatron asserts that the environment allows every attention kernel, and AMD's image turns one off."""
+    """Lets the environment turn attention kernels off, as AMD's image does. Megatron asserts that all are allowed."""
     module = importlib.import_module("megatron.core.models.common.language_module.language_module")
 
     def set_attention_backend(model: Any) -> None:
@@ -57,7 +57,7 @@ def _honour_attention_variables() -> None:
 
 @functools.cache
 def _complete_local_layers() -> None:
-    """Without Transformer Engine, Megatron's router and latent attention do not run as they are."""
+    """Makes Megatron's router and latent attention run without Transformer Engine."""
     from megatron.core.extensions.transformer_engine import HAVE_TE
     from megatron.core.transformer import multi_latent_attention
     from megatron.core.transformer.moe import moe_utils
@@ -68,9 +68,9 @@ def _complete_local_layers() -> None:
 
 
 class ReplicatedLinear(nn.Linear):
-    """Latent attention's down projections, whole on each tensor-parallel rank as with Transformer Engine.
+    """A down projection of latent attention, whole on each tensor-parallel rank as it is with Transformer Engine.
 
-    Megatron's local spec splits them, and then never sums the gradient of the rotary key that all heads share.
+    Megatron's local spec splits these layers, and then never sums the gradient of the rotary key that all heads share.
     """
 
     def __init__(self, inputs: int, outputs: int, *, config: Any, **_: Any) -> None:
@@ -82,7 +82,7 @@ class ReplicatedLinear(nn.Linear):
 
 
 def _complete_routing(group_score: str) -> None:
-    """Megatron has an expert bias for sigmoid scores only, and never chooses a group by its best score alone."""
+    """Adds the routing that Megatron lacks: a bias on softmax scores, and groups chosen by their best score."""
     from megatron.core.transformer.moe import moe_utils, router
 
     replace(router, "topk_routing_with_score_function", functools.partial(_route, moe_utils, group_score))
@@ -110,7 +110,10 @@ def _route(moe_utils: Any, group_score: str, logits: Tensor, topk: int, **how: A
 
 @functools.cache
 def _reduce_over_replicas() -> None:
-    """The FSDP2 wrapper has no HSDP, and its `finish_grad_sync` does not take the argument that Megatron passes."""
+    """Makes Megatron's FSDP2 wrapper all-reduce gradients over replicas, since it has no HSDP.
+
+    The replacement also takes the argument that Megatron passes, which the wrapper's own `finish_grad_sync` does not.
+    """
     from megatron.core import parallel_state
 
     def finish_grad_sync(model: Any, force_all_reduce: bool = False) -> None:
@@ -125,11 +128,11 @@ def _reduce_over_replicas() -> None:
 
 @functools.cache
 def _leave_out_empty_shards() -> None:
-    """FSDP leaves a rank an empty shard of a weight with few rows, which the multi-tensor kernels cannot take.
+    """Keeps empty shards away from the multi-tensor kernels. FSDP leaves a rank one of a weight with few rows.
 
     The launch loop of Transformer Engine before 2.18, which comes from Apex, launches only from within a tensor's
-    chunks. An empty tensor has none, so the work before it is dropped, or the kernel's arguments are overrun.
-    The norm, clipping and the copies of master weights all pass through these two appliers.
+    chunks. An empty tensor has none, so the work before it is dropped, or the kernel's arguments are overrun. The norm,
+    clipping and the copies of master weights all pass through the two appliers that are patched here.
     """
     for name in ("clip_grads", "optimizer"):
         module = importlib.import_module(f"megatron.core.optimizer.{name}")
@@ -139,31 +142,45 @@ def _leave_out_empty_shards() -> None:
 def _apply_to_filled(
     apply: Callable[..., Any], kernel: Any, flag: Tensor, lists: list[list[Tensor]], *args: Any
 ) -> Any:
-    """The kernels refuse an empty list too, so a rank that has no elements at all gives them one zero."""
+    """Applies a kernel to the tensors that are not empty.
+
+    The kernels refuse an empty list too, so a rank that has no elements at all gives them a single zero.
+    """
     filled = [[each for each in tensors if each.numel()] for tensors in lists]
     return apply(kernel, flag, [each or [flag.new_zeros(1, dtype=torch.float32)] for each in filled], *args)
 
 
 def sharding_with(fully_shard: Callable[..., None]) -> contextlib.AbstractContextManager[None]:
-    """The FSDP2 wrapper has no option for mixed precision, and would shard again what is already sharded."""
+    """Returns a context in which the FSDP2 wrapper shards with the given function.
+
+    The wrapper has no option for mixed precision, and would shard again what is already sharded.
+    """
     return replaced(_FSDP, fully_shard=fully_shard)
 
 
 def torch_optimizer() -> contextlib.AbstractContextManager[None]:
-    """Megatron prefers Transformer Engine's or Apex's Adam. PyTorch's takes no memory until it steps."""
+    """Returns a context in which Megatron builds PyTorch's Adam, which takes no memory until it steps.
+
+    Megatron would otherwise prefer Transformer Engine's Adam, or Apex's.
+    """
     return replaced("megatron.core.optimizer", USING_PYTORCH_OPTIMIZER=True)
 
 
 def leave_update_out(optimizer: Any) -> None:
-    """Megatron's distributed optimizer takes only Adam. It keeps the master weights, and Primus's optimizers step."""
+    """Stops the Adam inside Megatron's optimizer from stepping.
+
+    The distributed optimizer takes only Adam. It goes on keeping the master weights, and Primus's optimizers update
+    them.
+    """
     replace(optimizer.optimizer, "step", _nothing)
 
 
 @functools.cache
 def _import_on_cpu() -> None:
-    # Megatron takes their optimizers and kernels wherever they import, as they do in a rehearsal in AMD's image.
+    """Imports Megatron without its GPU-only packages, and patches it to run on a CPU."""
+    # Megatron uses these packages' optimizers and kernels if they can be imported, as in a rehearsal in AMD's image.
     sys.modules.update(dict.fromkeys(_GPU_ONLY_PACKAGES))  # type: ignore[arg-type]
-    with warnings.catch_warnings(action="ignore"):  # that they are missing
+    with warnings.catch_warnings(action="ignore"):  # it warns that they are missing
         for name in _USED:
             importlib.import_module(f"megatron.core.{name}")
     _redirect_cuda()
@@ -184,7 +201,7 @@ class _Overlay:
 
 
 def _redirect_cuda() -> None:
-    """Megatron names the device "cuda" and waits on its streams. Only Megatron's modules see this torch."""
+    """Gives Megatron's modules, and no others, a `torch` whose "cuda" device and streams stand for the CPU."""
     stream = SimpleNamespace(wait_stream=_nothing, record_event=lambda: SimpleNamespace(synchronize=_nothing))
     cuda = _Overlay(
         torch.cuda,
@@ -215,7 +232,7 @@ def _on_cpu(factory: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def _share_the_cpu_generator() -> None:
-    """Recomputation and the random-number tracker save and restore the GPU's generator. Here it is the CPU's."""
+    """Makes recomputation and the random-number tracker save and restore the CPU's generator, and not a GPU's."""
     random = "megatron.core.tensor_parallel.random"
     replace(random, "_get_cuda_rng_state", lambda *_, **__: torch.get_rng_state())
     replace(random, "_set_cuda_rng_state", lambda state, *_, **__: torch.set_rng_state(state))
@@ -223,7 +240,7 @@ def _share_the_cpu_generator() -> None:
 
 
 def _count_tokens_in_numpy() -> None:
-    """The experts' all-to-all needs its split sizes as an array, and Megatron converts only a GPU's tensors."""
+    """Converts the split sizes of the experts' all-to-all to an array. Megatron converts only a GPU's tensors."""
 
     def on_host(tensor: Any, as_numpy: bool = False, record_stream: bool = False) -> Any:
         return tensor.numpy() if as_numpy and isinstance(tensor, Tensor) else tensor
@@ -232,7 +249,10 @@ def _count_tokens_in_numpy() -> None:
 
 
 def _type_as_megatron_expects(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """The optimizers and clipping tell float32 from BF16 by names such as `torch.cuda.FloatTensor`."""
+    """Stands in for `Tensor.type`, and gives Megatron's modules the names of CUDA types.
+
+    Its optimizers and clipping tell float32 from BF16 by names such as `torch.cuda.FloatTensor`.
+    """
     found = _tensor_type(tensor, *args, **kwargs)
     asked_by_megatron = sys._getframe(1).f_globals.get("__name__", "").startswith("megatron.")
     return found.replace("torch.", "torch.cuda.") if asked_by_megatron and isinstance(found, str) else found

@@ -10,13 +10,13 @@ from primus.families.decoder import attention_weights, block_weights, expert_par
 
 
 class Block(NamedTuple):
-    """One rank's parameters of a transformer block."""
+    """The numbers of one rank's parameters in a transformer block."""
 
     attention: int
     feed_forward: int
-    """A dense network, or the shared experts."""
+    """The parameters of a dense network, or of the shared experts."""
     replicated: int
-    """Whole on every tensor-parallel rank: norms, the router, and latent attention's down projections."""
+    """The parameters that every tensor-parallel rank has whole: norms, the router, and latent down projections."""
     experts: int = 0
 
     @property
@@ -25,34 +25,40 @@ class Block(NamedTuple):
 
 
 class Stage(NamedTuple):
-    """One rank's share of a pipeline; with no pipeline, the whole model."""
+    """The layers of one pipeline rank. Without a pipeline it is the whole model."""
 
     moe: tuple[bool, ...]
-    """For each block, whether it has experts."""
+    """A flag for each block, which says whether it has experts."""
     is_first: bool
     is_last: bool
     tables: int
-    """How many of the embedding and the output layer it has."""
+    """The number of vocabulary-sized weights on the stage: the embedding and the output layer."""
     in_flight: int
-    """Microbatches whose activations it holds at once."""
+    """The number of microbatches whose activations the rank holds at once."""
     weights: int
-    """Parameters, without the routed experts'."""
+    """The number of a rank's parameters, without those of the routed experts."""
     experts: int
 
 
 def uses_fsdp(config: RunConfig) -> bool:
-    """Megatron's FSDP2 goes with neither pipelines nor expert parallelism. There the optimizer is sharded."""
+    """Returns whether the run uses Megatron's FSDP2, which works with neither pipelines nor expert parallelism.
+
+    Any other run uses the distributed optimizer, which shards only the optimizer's state.
+    """
     layout = config.parallelism
     return layout.dp_shard > 1 and layout.pp == layout.ep == 1 and config.backend.overrides.get("use_torch_fsdp2", True)
 
 
 def expert_tp(layout: Parallelism) -> int:
-    """Experts are spread whole where there is expert parallelism, and otherwise split as dense layers are."""
+    """Returns the number of ranks that each expert is split over.
+
+    Under expert parallelism an expert stays whole. Otherwise it is split as a dense layer is.
+    """
     return layout.tp if layout.ep == 1 else 1
 
 
 def expert_dp(layout: Parallelism) -> int:
-    """The ranks that have the same experts."""
+    """Returns the number of ranks that have the same experts."""
     return layout.dp * layout.tp // (layout.ep * expert_tp(layout))
 
 
@@ -63,24 +69,23 @@ def micro_batch_size(config: Config) -> int:
 
 
 def microbatches(config: RunConfig) -> int:
-    """In one step."""
+    """Returns the number of microbatches that a rank runs in one step."""
     return config.train.grad_accum * config.train.local_batch_size // micro_batch_size(config)
 
 
 def microbatch_tokens(config: RunConfig) -> int:
-    """Of one microbatch."""
     return micro_batch_size(config) * config.train.seq_len
 
 
 def recomputed_blocks(config: RunConfig, stage: Stage) -> int:
-    """How many of the stage's first blocks are recomputed whole."""
+    """Returns how many blocks are recomputed whole, counting from the stage's first block."""
     if config.train.activation_checkpoint != "full":
         return 0
     return min(len(stage.moe), config.backend.overrides.get("recompute_num_layers", len(stage.moe)))
 
 
 def embedding_parameters(config: RunConfig) -> int:
-    """One rank's parameters of the embedding, or of the output layer."""
+    """Returns the number of one rank's parameters in the embedding. The output layer has as many."""
     return config.model.vocab_size // config.parallelism.tp * config.model.dim
 
 
@@ -94,7 +99,11 @@ def block(config: RunConfig, *, moe: bool) -> Block:
 
 
 def stage_layers(model: Model, pp: int) -> list[range]:
-    """Layers that are left over go to the middle stages first, since the ends have the embedding and the loss."""
+    """Returns the indices of each pipeline stage's layers.
+
+    Layers that are left over go to the middle stages first, since the first and last stages also have the embedding and
+    the loss.
+    """
     each, extra = divmod(model.n_layers, pp)
     longer = [*range(1, pp - 1), 0][:extra]
     starts = [stage * each + sum(other < stage for other in longer) for stage in range(pp + 1)]
@@ -117,13 +126,16 @@ def pipeline_stages(config: RunConfig) -> list[Stage]:
 
 
 def sharing(config: RunConfig) -> Sharing:
-    """The distributed optimizer is sharded over all of a stage's ranks, replicas included."""
+    """Returns the ranks that divide Muon's work.
+
+    The distributed optimizer is sharded over all of a stage's ranks, replicas included.
+    """
     layout = config.parallelism
     return Sharing((layout.dp_shard if uses_fsdp(config) else layout.dp) * layout.tp)
 
 
 def updated_parameters(config: RunConfig, stage: Stage) -> float:
-    """Those whose master weights and optimizer state one rank has."""
+    """Returns the number of parameters whose master weights and optimizer state one rank has."""
     layout = config.parallelism
     if uses_fsdp(config):
         return (stage.weights + stage.experts) / layout.dp_shard
@@ -131,6 +143,7 @@ def updated_parameters(config: RunConfig, stage: Stage) -> float:
 
 
 def update(config: RunConfig, stage: Stage) -> Update:
-    layout, own = config.parallelism, updated_parameters(config, stage)
+    """Returns the cost model of the optimizer's step on one rank of the stage."""
+    layout, updated = config.parallelism, updated_parameters(config, stage)
     outer = stage.tables * embedding_parameters(config) * layout.tp / sharing(config).ranks
-    return Update(config, own, own - outer, sharing(config))
+    return Update(config, updated, updated - outer, sharing(config))

@@ -8,8 +8,16 @@ from primus.config.schema import RunConfig
 from primus.config.schema.model import Model
 
 
+def native_options(config: RunConfig) -> dict[str, Any]:
+    """Returns the settings that a plan shows. For a GPU it assumes that Transformer Engine is installed."""
+    return settings_of(config, with_te=transformer_engine.is_wanted(config))
+
+
 def settings_of(config: RunConfig, *, with_te: bool) -> dict[str, Any]:
-    """`with_te` says whether the layers are Transformer Engine's. Types and enums are given by name."""
+    """Returns the run's values for the fields of Megatron's configs. Types and enums are given by name.
+
+    `with_te` says whether the layers are Transformer Engine's.
+    """
     settings = _shape(config.model) | _layout(config) | _computation(config, with_te) | _optimizer(config)
     if config.model.has_latent_attention:
         settings |= _latent_attention(config)
@@ -20,12 +28,12 @@ def settings_of(config: RunConfig, *, with_te: bool) -> dict[str, Any]:
     settings |= config.backend.overrides
     settings["use_torch_fsdp2"] = uses_fsdp(config)
     if settings["use_torch_fsdp2"]:
-        settings["gradient_accumulation_fusion"] = False  # it writes into a buffer that only the other wrapper has
+        settings["gradient_accumulation_fusion"] = False  # it writes into a buffer that only Megatron's DDP has
     return settings | _recomputation(config)
 
 
 def attention_kernel(config: RunConfig) -> str:
-    """As asked for, but on a CPU, which has only some of PyTorch's."""
+    """Returns `kernels.attention`, or plain `sdpa` on a CPU in place of a PyTorch kernel that only GPUs have."""
     lacking = config.on_cpu and config.kernels.attention in ("sdpa_efficient", "sdpa_cudnn")
     return "sdpa" if lacking else config.kernels.attention
 
@@ -130,7 +138,7 @@ def _computation(config: RunConfig, with_te: bool) -> dict[str, Any]:
 
 
 def _fp8(config: RunConfig) -> dict[str, Any]:
-    """Both recipes take their scales from the tensor at hand, so there is no history to save."""
+    """Returns the FP8 settings. Both recipes take scales from the tensor at hand, so there is no history to save."""
     mx = config.precision.scaling == "mx"
     return {
         "fp8": "e4m3" if mx else "hybrid",

@@ -1,4 +1,4 @@
-"""Whether a run has Transformer Engine, and what it may not ask for without. Imports no torch."""
+"""Decides whether a run uses Transformer Engine, and refuses what needs it where it is missing. Imports no torch."""
 
 import importlib.util
 import os
@@ -15,7 +15,7 @@ OPTIONS = (
     *("fused_single_qkv_rope", "gradient_accumulation_fusion", "moe_permute_fusion", "moe_router_fusion"),
     *("moe_router_padding_", "num_layers_at_", "tp_only_amax_red", "transformer_impl", "use_te_activation_func"),
 )
-"""Prefixes of the native options that mean nothing without it."""
+"""The prefixes of the native options that need Transformer Engine."""
 _OFF = (False, None, "local", "native", "auto")
 _ATTENTION_SWITCHES = {name: f"NVTE_{name.upper()}_ATTN" for name in ("flash", "fused", "unfused")}
 
@@ -29,7 +29,10 @@ def is_installed() -> bool:
 
 
 def is_expected(config: RunConfig) -> bool:
-    """A job that runs elsewhere is taken to find it there, as it does in AMD's image."""
+    """Returns whether the plan should assume Transformer Engine.
+
+    A job that runs elsewhere is taken to find it there, as it does in AMD's image.
+    """
     return is_wanted(config) and (not _runs_in_this_python(config) or is_installed())
 
 
@@ -38,12 +41,15 @@ def _runs_in_this_python(config: RunConfig) -> bool:
 
 
 def attention_backend(config: RunConfig) -> str:
-    """As asked for, where there is Transformer Engine."""
+    """Returns the attention backend that the run asks Transformer Engine for."""
     return config.backend.overrides.get("attention_backend", "flash" if config.kernels.attention == "flash" else "auto")
 
 
 def attention_variables(backend: str, environment: Mapping[str, str]) -> dict[str, str]:
-    """The variables that select one attention backend. `auto` chooses among those that the environment leaves on."""
+    """Returns the variables that select one attention backend, and refuses a backend that the environment turns off.
+
+    `auto` needs no variables: it chooses among the backends that the environment leaves on.
+    """
     if backend == "auto":
         return {}
     if environment.get(switch := _ATTENTION_SWITCHES.get(backend, "")) == "0":
@@ -55,7 +61,7 @@ def attention_variables(backend: str, environment: Mapping[str, str]) -> dict[st
 
 
 def needed_by(config: RunConfig) -> str | None:
-    """The first setting that cannot be honoured without it."""
+    """Returns the first of the run's settings that needs Transformer Engine, or None if none does."""
     if config.precision.scaling:
         return f"precision={config.precision.name}"
     if config.kernels.attention == "flash":
@@ -65,7 +71,10 @@ def needed_by(config: RunConfig) -> str | None:
 
 
 def check(config: RunConfig) -> list[str]:
-    """Refuses only where this machine can tell, and otherwise leaves a note. The ranks check again."""
+    """Refuses a run that needs Transformer Engine and will lack it.
+
+    Where this machine cannot tell, it returns a note instead. The ranks check again.
+    """
     if (setting := needed_by(config)) is None:
         return []
     if config.on_cpu:
@@ -83,7 +92,7 @@ def check(config: RunConfig) -> list[str]:
 
 
 def choose(config: RunConfig, *, installed: bool) -> tuple[bool, list[str]]:
-    """On a rank: whether to use it, and notes."""
+    """Returns whether this rank uses Transformer Engine, and notes. It fails a run that needs it and lacks it."""
     if installed or not is_wanted(config):
         return is_wanted(config), []
     if setting := needed_by(config):

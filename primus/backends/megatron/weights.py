@@ -1,16 +1,15 @@
-"""Megatron's parameters as pieces of the weights of `transformers`, which is how they are initialised and saved."""
+"""Maps Megatron's parameters to pieces of the weights of `transformers`, in which they are initialised and saved."""
 
 import re
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
-from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
+from primus.backends.megatron.pieces import Blocks, Pieces
 from primus.config.schema import RunConfig
 from primus.config.schema.model import Model
 from primus.errors import RunFailure
@@ -18,11 +17,9 @@ from primus.training.lora.files import open_pretrained
 from primus.training.optim.build import MATRICES
 from primus.weights.hf_config import EXPERT_BIAS
 
-Blocks = dict[tuple[int, ...], Tensor]
-"""Views of live storage, by where they start in the whole tensor."""
 EMBEDDING, OUTPUT, BIAS = "model.embed_tokens.weight", "lm_head.weight", EXPERT_BIAS
 _ROWS, _COLUMNS = 0, 1
-# Each name in `transformers`, and what tensor parallelism splits. Transformer Engine keeps a norm's
+# Each weight's name in `transformers`, and the dimension that TP splits. Transformer Engine keeps a norm's
 # weight inside the linear layer that follows it.
 _ATTENTION_AND_NORMS: dict[str, tuple[str, int | None]] = {
     "input_layernorm.weight": ("input_layernorm", None),
@@ -54,64 +51,11 @@ _STD = 0.02
 _SMALLER_WITH_DEPTH = ("o_proj.weight", "up_proj.weight", "down_proj.weight", "mlp.gate.weight")
 
 
-class Pieces(Tensor):
-    """A tensor of which a rank holds some blocks, in the form that PyTorch's distributed checkpoints take.
-
-    A DTensor cannot say what the distributed optimizer holds: a flat range that starts and ends anywhere, of a
-    parameter in which several weights are interleaved.
-    """
-
-    blocks: Blocks
-    is_copy: bool
-    """Whether other ranks save the same values, cut differently. It is then loaded, and not saved."""
-
-    def __new__(cls, shape: tuple[int, ...], blocks: Blocks, is_copy: bool = False) -> "Pieces":
-        first = next(iter(blocks.values()))
-        pieces = Tensor._make_wrapper_subclass(cls, shape, dtype=first.dtype, device=first.device)
-        pieces.blocks, pieces.is_copy = blocks, is_copy
-        return pieces
-
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        raise TypeError(f"{func} needs a whole tensor, and this rank holds pieces of it.")
-
-    def __repr__(self) -> str:  # type: ignore[override]
-        return f"Pieces({list(self.shape)}, at {list(self.blocks)})"
-
-    def to(self, *args: Any, **kwargs: Any) -> "Pieces":
-        blocks = {start: block.to(*args, **kwargs) for start, block in self.blocks.items()}
-        return Pieces(tuple(self.shape), blocks, self.is_copy)
-
-    def regions(self) -> Iterator[tuple[tuple[slice, ...], Tensor]]:
-        """Each block, with its index into the whole tensor."""
-        for start, block in self.blocks.items():
-            yield tuple(slice(at, at + size) for at, size in zip(start, block.shape, strict=True)), block
-
-    def fill_from(self, whole: Any) -> None:
-        """Fills the blocks from anything that can be sliced as the whole tensor."""
-        for region, block in self.regions():
-            block.copy_(whole[region])
-
-    def __create_chunk_list__(self) -> list[ChunkStorageMetadata]:
-        return [ChunkStorageMetadata(torch.Size(start), block.shape) for start, block in self.blocks.items()]
-
-    def __create_write_items__(self, name: str, _: Any) -> list[WriteItem]:
-        properties = TensorProperties(dtype=self.dtype)
-        return [
-            WriteItem(
-                MetadataIndex(name, chunk.offsets),
-                WriteItemType.SHARD,
-                tensor_data=TensorWriteData(chunk, properties, self.shape),
-            )
-            for chunk in ([] if self.is_copy else self.__create_chunk_list__())
-        ]
-
-    def __get_tensor_shard__(self, index: MetadataIndex) -> Tensor:
-        return self.blocks[tuple(index.offset or ())]
-
-
 def rectangles(start: int, stop: int, columns: int) -> Iterator[tuple[int, int, int, int]]:
-    """A flat range of a matrix's elements as (row, column, rows, columns): a row's end, whole rows, a row's start."""
+    """Splits a flat range of a matrix's elements into rectangles, each as (row, column, rows, columns).
+
+    There are at most three: the end of a row, some whole rows, and the start of a row.
+    """
     while start < stop:
         row, column = divmod(start, columns)
         whole_rows = 0 if column else (stop - start) // columns
@@ -121,7 +65,7 @@ def rectangles(start: int, stop: int, columns: int) -> Iterator[tuple[int, int, 
 
 
 class Place(NamedTuple):
-    """Which part of the model a rank has."""
+    """The part of the model that a rank has."""
 
     tp_rank: int = 0
     tp: int = 1
@@ -153,7 +97,7 @@ class Held(NamedTuple):
 
 
 def bands_of(name: str, shape: Sequence[int], model: Model, place: Place) -> list[Band]:
-    """From the parameter's first row to its last."""
+    """Returns the bands that make up a rank's parameter, from its first row to its last."""
     if name in ("embedding.word_embeddings.weight", "output_layer.weight"):
         untied = name.startswith("output") and not model.tie_embeddings
         return [_band(OUTPUT if untied else EMBEDDING, shape, _ROWS, place)]
@@ -170,7 +114,7 @@ def bands_of(name: str, shape: Sequence[int], model: Model, place: Place) -> lis
 
 
 def kinds_of(band: Band) -> set[str]:
-    """As `optimizer.kinds_of` has them. These models have no biases that are trained."""
+    """Returns a weight's kinds, as `optim.build.kinds_of` names them. These models have no biases that are trained."""
     if len(band.shape) == 1:
         return {"norms"}
     if band.name == EMBEDDING:
@@ -179,6 +123,7 @@ def kinds_of(band: Band) -> set[str]:
 
 
 def as_pieces(held: Iterable[Held], suffix: str = "") -> dict[str, Pieces]:
+    """Regroups a rank's flat ranges into the weights of `transformers`, by name with `suffix` appended."""
     found: dict[tuple[str, tuple[int, ...], bool], Blocks] = {}
     for bands, columns, first, values, is_copy in held:
         top = 0
@@ -206,7 +151,7 @@ def _in_layer(name: str, shape: Sequence[int], model: Model, place: Place) -> li
 
 
 def _queries_keys_values(model: Model, place: Place) -> list[Band]:
-    """Megatron keeps each key-value head together with the queries that share it."""
+    """Returns the bands of the fused projection, which has each key-value head next to the queries that share it."""
     groups, size = model.kv_heads // place.tp, model.head_size
     rows = {"q": model.n_heads // model.kv_heads * size, "k": size, "v": size}
     return [
@@ -233,7 +178,7 @@ def _band(name: str, shape: Sequence[int], split: int | None, place: Place) -> B
 
 
 def initialise(config: RunConfig, weights: Mapping[str, Pieces]) -> None:
-    """Each weight is drawn whole, from a seed of its own, and every rank keeps its pieces."""
+    """Draws each weight whole, from a seed of its own, and keeps this rank's pieces of it."""
     for name, pieces in weights.items():
         whole = torch.empty(pieces.shape, device=pieces.device)
         if whole.ndim == 1:
@@ -245,7 +190,7 @@ def initialise(config: RunConfig, weights: Mapping[str, Pieces]) -> None:
 
 
 def _deviation(name: str, model: Model) -> float:
-    """As the TorchTitan backend has them, so that a model's learning rate suits both."""
+    """Returns a weight's initial standard deviation. It is TorchTitan's, so one learning rate suits both backends."""
     if name in (EMBEDDING, OUTPUT):
         return model.dim**-0.5 if name == OUTPUT or model.tie_embeddings else 1.0
     depth = int(name.split(".")[2]) + 1

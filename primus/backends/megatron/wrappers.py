@@ -29,13 +29,17 @@ class Shard(NamedTuple):
 
 
 class Replicated:
-    """Every rank has its stage's whole weights and gradients. The distributed optimizer shards the rest."""
+    """Megatron's DDP, under which every rank has its stage's whole weights and gradients.
+
+    The distributed optimizer shards the master weights and the optimizer's state.
+    """
 
     def __init__(self, settings: dict[str, Any], device: torch.device) -> None:
         self._settings, self._device = settings, device
         self._dtype = getattr(torch, settings["params_dtype"])
 
     def adopt(self, module: nn.Module) -> None:
+        """Moves a newly built module's parameters to the device, in the run's type."""
         _place(module, self._device, self._dtype)
 
     def wrap(self, model: Any) -> None:
@@ -61,7 +65,7 @@ class Replicated:
         self.model.start_param_sync(force_sync=True)
 
     def release(self) -> None:
-        """Nothing is gathered for a pass."""
+        """Does nothing, since no weights are gathered for a pass."""
 
     def _parts(self) -> list[Any]:
         return [part for part in self.optimizer.chained_optimizers if not part.is_stub_optimizer]
@@ -83,6 +87,7 @@ class Sharded:
         self._policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
 
     def adopt(self, module: nn.Module, **_: Any) -> None:
+        """Moves a newly built module's parameters to the device in float32, and shards them."""
         if isinstance(module, FSDPModule):
             return
         _place(module, self._device, torch.float32)
@@ -116,21 +121,24 @@ class Sharded:
             yield Shard(parameter, start, parameter)
 
     def publish(self) -> None:
-        """Each pass gathers the weights from the shards."""
+        """Does nothing, since each pass gathers the weights from the shards."""
 
     def release(self) -> None:
         free_gathered(self.model)
 
 
 def _place(module: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
-    """Parameters only: the router's bias and its counts of tokens need float32."""
+    """Moves and casts the parameters only. The router's buffers, its bias and its counts of tokens, need float32."""
     for parameter in module.parameters():
         if not isinstance(parameter, DTensor):
             parameter.data = parameter.data.to(device, dtype)
 
 
 def _optimizer(model: Any, settings: dict[str, Any], dtype: torch.dtype) -> Any:
-    """Megatron's, which keeps the master weights, takes the gradients' norm and publishes what was updated."""
+    """Builds Megatron's optimizer, without its update.
+
+    It still keeps the master weights, takes the gradients' norm, and publishes the updated weights.
+    """
     config = configured(optimizers.OptimizerConfig, settings, params_dtype=dtype, bf16=dtype == torch.bfloat16)
     with patches.torch_optimizer():
         built = optimizers.get_megatron_optimizer(config, [model], config_overrides={}, use_gloo_process_groups=False)

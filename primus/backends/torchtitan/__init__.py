@@ -6,7 +6,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from primus.backends.base import Backend
-from primus.backends.torchtitan import costs, description, memory, native_keys
+from primus.backends.torchtitan import checks, costs, memory, native_keys, native_options
 from primus.config.schema import Config, RunConfig
 from primus.costs.terms import Collective, Tensors, Work
 
@@ -39,23 +39,23 @@ class TorchTitan(Backend):
         *(*_SPLIT_THE_MODEL, "compile.", "model.converters", "parallelism.disable_loss_parallel"),
         *("training.dtype", "training.enable_cpu_offload", "training.mixed_precision_param"),
     )
-    chooses_kernels = emulates_fp8 = shares_step = fine_tunes = builds_optimizers = rejects_steps = True
+    chooses_kernels = emulates_fp8 = shares_step = fine_tunes = builds_optimizers = True
     chooses_fp8_kernel = builds_own_models = True
 
     def check(self, config: RunConfig) -> list[str]:
-        return description.check(config)
+        return checks.check(config)
 
     def native_options(self, config: RunConfig) -> dict[str, Any]:
-        return description.native_options(config)
+        return native_options.native_options(config)
 
     def native_key_hint(self, key: str) -> str | None:
         return native_keys.hint(key)
 
     def batch_unit(self, config: Config) -> int:
-        return description.batch_unit(config)
+        return checks.batch_unit(config)
 
     def why_not_fused(self, config: RunConfig) -> str | None:
-        return description.why_not_fused(config)
+        return checks.why_not_fused(config)
 
     def tensors(self, config: RunConfig) -> Tensors:
         return memory.tensors(config)
@@ -70,7 +70,7 @@ class TorchTitan(Backend):
         from primus.backends.torchtitan import patches
 
         patches.apply(config)
-        import_module("primus.backends.torchtitan.engine")
+        import_module("primus.backends.torchtitan.pipeline")  # and through it all the others
 
     def exporter(self, config: RunConfig) -> Exporter:
         self.load(config)
@@ -80,9 +80,10 @@ class TorchTitan(Backend):
 
     def build(self, config: RunConfig, device: torch.device) -> Engine:
         self.load(config)
-        from primus.backends.torchtitan.engine import build
+        from primus.backends.torchtitan.engine import TitanEngine
+        from primus.backends.torchtitan.pipeline import PipelineEngine
 
-        return build(config, device)
+        return (PipelineEngine if config.parallelism.pp > 1 else TitanEngine)(config, device)
 
     def fp8_layers(self, config: RunConfig, device: torch.device) -> Iterator[FastPath]:
         self.load(config)

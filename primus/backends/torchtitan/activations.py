@@ -8,61 +8,67 @@ from primus.families.decoder import attention_weights
 
 
 class Footprint(NamedTuple):
+    """A layer's activation memory, in bytes for each token."""
+
     kept: float
-    """From the forward pass until the backward pass."""
+    """What the layer holds from its forward pass until its backward pass."""
     whole: float
-    """What the backward pass reads, whether kept or recomputed."""
+    """All that the backward pass reads, whether it was kept or is recomputed."""
     scratch: float
     """The peak of the temporary gradients."""
 
 
-def block_footprint(config: RunConfig, rung: str, *, moe: bool) -> Footprint:
+def block_footprint(config: RunConfig, policy: str, *, moe: bool) -> Footprint:
     dim, item, residual = config.model.dim, item_bytes(config), residual_bytes(config)
     if moe:
-        feed_forward, scratch = _experts(config, rung)
+        feed_forward, scratch = _experts(config, policy)
     else:
         hidden = config.model.ffn_dim / config.parallelism.tp
         feed_forward, scratch = _input(config, dim) + _gated(config, hidden), 2 * hidden * item
     norm = norm_bytes(config, dim / config.parallelism.tp)
     first, second = norm + _attention(config), norm + feed_forward
     kept = whole = first + second
-    if rung in ("full", "selective"):
-        kept = residual + (_selected(config, moe) if rung == "selective" else 0)
-    elif rung == "none" and compiles_fp8(config) and not moe:  # the compiler repeats the casts
+    if policy in ("full", "selective"):
+        kept = residual + (_selected(config, moe) if policy == "selective" else 0)
+    elif policy == "none" and compiles_fp8(config) and not moe:  # the compiler repeats the casts
         kept = sum(_kept_of_halves(config, "gemms", moe=False))
-    elif rung != "none":  # the halves are recomputed one after the other
-        of_first, of_second = _kept_of_halves(config, rung, moe=moe)
-        if moe and rung == "gemms":
+    elif policy != "none":  # the halves are recomputed one after the other
+        of_first, of_second = _kept_of_halves(config, policy, moe=moe)
+        if moe and policy == "gemms":
             of_second = second
         kept, whole = of_first + of_second, of_first + second
     # Under TP the output's gradient is gathered whole, and recomputing makes the output twice to scatter it.
     gathered = dim * item * (config.parallelism.tp > 1)
-    scratch = gathered + max(scratch, 2 * gathered * (rung == "full"))
+    scratch = gathered + max(scratch, 2 * gathered * (policy == "full"))
     scratch = max(scratch, first + norm + _attention_scratch(config) - whole)
     return Footprint(kept, max(whole, kept), residual + scratch + cast_scratch(config, moe=moe))
 
 
-def _kept_of_halves(config: RunConfig, rung: str, *, moe: bool) -> tuple[float, float]:
-    """Each keeps its input. Only the compiler sees that nothing reads its last GEMM's output again."""
+def _kept_of_halves(config: RunConfig, policy: str, *, moe: bool) -> tuple[float, float]:
+    """Returns what attention's half and the feed-forward half keep, when each has its own checkpoint.
+
+    Each half keeps its input. In eager code it also keeps its last GEMM's output, since only the compiler sees that
+    nothing reads that again.
+    """
     model, tp, item = config.model, config.parallelism.tp, item_bytes(config)
     unread = 0 if config.train.compile else model.dim
     first = second = unread / tp * (tp > 1)  # TP's scattered sums
     if not _is_quadratic(config):
         first += model.n_heads / tp * (model.head_sizes[1] + 4 / item)
-    if rung != "attention":
+    if policy != "attention":
         first += sum(_projections(config)[:-1]) + unread
-    if rung == "gemms":
+    if policy == "gemms":
         second += 2 * model.ffn_dim / tp + unread
     return residual_bytes(config) + first * item, residual_bytes(config) + (0 if moe else second * item)
 
 
 def _projections(config: RunConfig) -> list[float]:
-    """The widths of the outputs of attention's GEMMs."""
+    """Returns the output widths of attention's GEMMs."""
     return [each.rows for each in attention_weights(config.model, config.parallelism.tp) if each.role == "linear"]
 
 
 def cast_scratch(config: RunConfig, *, moe: bool) -> float:
-    """The compiler fuses a cast to FP8 into one kernel, which needs none."""
+    """Returns the scratch of an eager cast to FP8. The compiler fuses a cast into one kernel, which needs none."""
     if not casts_eagerly(config):
         return 0
     hidden = _shared_width(config) if moe else config.model.ffn_dim / config.parallelism.tp
@@ -75,14 +81,17 @@ def residual_bytes(config: RunConfig) -> float:
 
 
 def norm_bytes(config: RunConfig, width: float) -> float:
-    """A fused RMSNorm keeps its input. The CPU's is unfused, and keeps two float32 tensors."""
+    """Returns what an RMSNorm keeps: its input if it is fused, and two float32 tensors in eager code on a CPU."""
     if config.on_cpu and not config.train.compile:
         return 8 * width
     return width * item_bytes(config)
 
 
 def routed_copies(config: RunConfig) -> float:
-    """Of a token, on one rank, if routing is even. With EP, the TP ranks share the tokens out."""
+    """Returns how many routed rows a rank has for each token, if routing is even.
+
+    Under EP, each TP rank routes only its own part of the tokens.
+    """
     layout = config.parallelism
     return config.model.moe.top_k / (layout.tp if layout.ep > 1 else 1)
 
@@ -105,12 +114,17 @@ def _input(config: RunConfig, width: float) -> float:
 
 
 def _gated(config: RunConfig, hidden: float, *, convertible: bool = True) -> float:
-    """Both projections, their product and the SiLU. The compiler recomputes the last, and for FP8 the product."""
+    """Returns what a SwiGLU network keeps of its hidden layer. FP8 applies only if its layers are `convertible`.
+
+    Eager code keeps the gate and up projections, the SiLU and the product. The compiler recomputes the SiLU, and with
+    FP8 the product too.
+    """
     tensors = 2 if convertible and compiles_fp8(config) else 3 if config.train.compile else 4
     return tensors * hidden * item_bytes(config)
 
 
 def _attention(config: RunConfig) -> float:
+    """Returns what attention and its projections keep without checkpointing."""
     model, tp, item = config.model, config.parallelism.tp, item_bytes(config)
     heads = model.n_heads / tp
     if not model.has_latent_attention:
@@ -128,7 +142,10 @@ def _attention(config: RunConfig) -> float:
 
 
 def _is_quadratic(config: RunConfig) -> bool:
-    """The CPU's flash attention wants heads of one size. Otherwise the scores are written out, in float32."""
+    """Returns whether attention writes out all its scores, in float32.
+
+    It does so on a CPU if keys and values differ in width, which the CPU's flash attention cannot take.
+    """
     mla = config.model.mla
     unequal = config.model.has_latent_attention and mla.nope_head_dim + mla.rope_head_dim != mla.v_head_dim
     return config.on_cpu and unequal
@@ -142,22 +159,22 @@ def _attention_scratch(config: RunConfig) -> float:
     return sum(config.model.head_sizes) * (model.n_heads + model.kv_heads * layout.cp) / layout.tp * item_bytes(config)
 
 
-def _experts(config: RunConfig, rung: str) -> tuple[float, float]:
-    """What `LeanMoE` keeps, and its scratch."""
+def _experts(config: RunConfig, policy: str) -> tuple[float, float]:
+    """Returns what `LeanMoE` keeps, and its scratch."""
     model, item = config.model, item_bytes(config)
     routed = routed_copies(config) * model.dim * item
     router = 4 * model.moe.n_experts + 3 * 8 * model.moe.top_k  # the scores, and three lists of indices
     inputs = model.dim * item
     hidden = _gated(config, _expert_width(config), convertible=False) + _gated(config, _shared_width(config))
     scratch = routed
-    if rung not in ("none", "gemms"):
+    if policy not in ("none", "gemms"):
         # Under EP the outputs pass through a second copy on their way back. Uncompiled, their sum is in float32.
         scratch += routed * (config.parallelism.ep > 1) + 4 * model.dim * (not config.train.compile)
     return inputs + router + 2 * routed + hidden, scratch
 
 
 def _selected(config: RunConfig, moe: bool) -> float:
-    """Selective activation checkpointing saves every second GEMM's output, attention's, and those of collectives."""
+    """Returns what selective checkpointing keeps: the outputs of every second GEMM, of attention and of collectives."""
     model, layout = config.model, config.parallelism
     gemms = _projections(config)
     hidden = _shared_width(config) if moe else model.ffn_dim / layout.tp

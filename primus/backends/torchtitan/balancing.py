@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from primus.backends.torchtitan.models import Dims
+from primus.backends.torchtitan.parallelism import Dims
 from primus.config.schema import RunConfig
 from primus.training.expert_load import ExpertLoad, Routing, Sharing
 
@@ -15,7 +15,10 @@ IS_TOKEN = "is_token"
 
 
 def watch_routers(config: RunConfig, parts: list[Any], dims: Dims, device: torch.device) -> ExpertLoad:
-    """Tensor-parallel ranks route the same tokens, so only the first of them is counted."""
+    """Returns an `ExpertLoad` that sees every router of this rank's parts of the model.
+
+    Tensor-parallel ranks route the same tokens, so only the first of them is counted.
+    """
     batch, sample, tp = (dims.get_optional_mesh(name) for name in ("loss", "cp", "tp"))
     sharing = Sharing(
         batch=None if batch is None else batch.get_group(),
@@ -24,10 +27,10 @@ def watch_routers(config: RunConfig, parts: list[Any], dims: Dims, device: torch
         averaged_over=dims.dp_replicate if dims.uses_ddp else 1,
     )
     blocks = [{int(number): each for number, each in part.layers.items() if each.moe_enabled} for part in parts]
-    biases = {number: block.moe.expert_bias for own in blocks for number, block in own.items()}
+    biases = {number: block.moe.expert_bias for part_blocks in blocks for number, block in part_blocks.items()}
     load = ExpertLoad(config, device, sharing, biases if config.model.has_routing_bias else {})
-    for part, own in zip(parts, blocks, strict=True):
-        _Watcher(load).watch(part, own)
+    for part, part_blocks in zip(parts, blocks, strict=True):
+        _Watcher(load).watch(part, part_blocks)
     return load
 
 

@@ -1,4 +1,4 @@
-"""How a block runs: in two halves, each checkpointed by the block's rung, and compiled whole or in pieces."""
+"""Runs a block in two halves, checkpoints each by the block's policy, and compiles the block whole or in pieces."""
 
 import functools
 from collections.abc import Callable
@@ -14,11 +14,10 @@ from torchtitan.distributed.activation_checkpoint import apply_ac
 
 from primus.backends.torchtitan import fp8
 from primus.backends.torchtitan.moe import LeanMoE, Seen
-from primus.backends.torchtitan.patches import chosen
 from primus.backends.torchtitan.placement import uses_policies
 from primus.config.schema import RunConfig
 from primus.kernels.attention import ATTENTION_OPS
-from primus.kernels.catalog import is_traceable
+from primus.kernels.catalog import chosen_kernel, is_traceable
 from primus.training.activation_checkpointing import keeping
 from primus.training.checkpointing_policies import layer_policies
 from primus.training.patching import replace, replaced
@@ -26,14 +25,15 @@ from primus.training.patching import replace, replaced
 
 @functools.cache
 def _checkpoints(lora_rank: int) -> dict[str, tuple[dict[str, Any] | None, ...]]:
-    """By rung, what is kept of attention's half, of a dense half, and of a half with experts.
+    """Returns each policy's checkpoint options: for attention's half, for a dense half, and for a half with experts.
 
-    No policy sees into the experts' compiled pieces, so they keep all or nothing. An adapter's GEMMs are repeated.
+    None stands for no checkpoint. A policy cannot see into the experts' compiled pieces, so their half keeps all or
+    nothing. A LoRA adapter's GEMMs are always recomputed.
     """
     gemms, no_gemm = keeping(lambda weight: min(weight) != lora_rank), keeping(lambda _: False)
     nothing = {"preserve_rng_state": False}
     return {
-        "full": (None, None, None),  # there is one around the whole block
+        "full": (None, None, None),  # one checkpoint encloses the whole block
         "attention": (no_gemm, no_gemm, nothing),
         "projections": (gemms, no_gemm, nothing),
         "gemms": (gemms, gemms, None),
@@ -42,8 +42,8 @@ def _checkpoints(lora_rank: int) -> dict[str, tuple[dict[str, Any] | None, ...]]
 
 
 def split_in_halves(block: Any, config: RunConfig) -> None:
-    """The blocks of all three families are the same two residual branches."""
-    block.rung, block.moe_enabled = "none", getattr(block, "moe_enabled", False)
+    """Makes a block run as its two residual branches, which are the same in all three model families."""
+    block.policy, block.moe_enabled = "none", getattr(block, "moe_enabled", False)
     block.checkpoints = _checkpoints(config.lora.rank)
     block.first_half, block.second_half = MethodType(_first_half, block), MethodType(_second_half, block)
     block.attend, block.transform = MethodType(_attend, block), MethodType(_transform, block)
@@ -51,16 +51,16 @@ def split_in_halves(block: Any, config: RunConfig) -> None:
 
 
 def _forward(block: Any, x: Tensor, rope: Tensor, attention_masks: Any, positions: Tensor | None = None) -> Any:
-    """A block with experts returns its router's scores and choices too, which `balancing` takes off again."""
+    """Runs both halves. A block with experts also returns its router's scores and choices, for `balancing` to take."""
     return block.second_half(block.first_half(x, rope, attention_masks, positions))
 
 
 def _first_half(block: Any, *inputs: Any) -> Tensor:
-    return _run(block.checkpoints[block.rung][0], block.attend, *inputs)
+    return _run(block.checkpoints[block.policy][0], block.attend, *inputs)
 
 
 def _second_half(block: Any, x: Tensor) -> Any:
-    return _run(block.checkpoints[block.rung][2 if block.moe_enabled else 1], block.transform, x)
+    return _run(block.checkpoints[block.policy][2 if block.moe_enabled else 1], block.transform, x)
 
 
 def _run(options: dict[str, Any] | None, half: Callable[..., Any], *inputs: Any) -> Any:
@@ -85,11 +85,11 @@ def _transform(block: Any, x: Tensor) -> Any:
 def checkpoint_blocks(
     model: Any, config: RunConfig, job: JobConfig, *, op_sac_save_list: set[Any], **more: Any
 ) -> None:
-    """In place of TorchTitan's `apply_ac`, which has one policy for all layers."""
+    """Applies activation checkpointing. It replaces TorchTitan's `apply_ac`, which has one policy for all layers."""
     if not uses_policies(config):
         if config.model.n_moe_layers:
             # FSDP gathers the experts inside a checkpointed block, and marks that for the profiler in one
-            # pass but not the other. Selective checkpointing would take it for a diverging recomputation.
+            # pass but not the other. Selective checkpointing would take the marks for a diverging recomputation.
             profiler = torch.ops.profiler
             SAC_IGNORED_OPS.update(
                 (profiler._record_function_enter_new.default, profiler._record_function_exit._RecordFunction)
@@ -98,20 +98,21 @@ def checkpoint_blocks(
         apply_ac(model, job.activation_checkpoint, op_sac_save_list=op_sac_save_list | external, **more)
         return
     frames: Any = torch._C._dynamo.eval_frame
-    frames._set_lru_cache(False)  # as there: recomputing must find the forward pass's graph
+    frames._set_lru_cache(False)  # as `apply_ac` does: recomputing must find the forward pass's graph
     for name, block in model.layers.named_children():
-        block.rung = layer_policies(config)[int(name)]
-        if block.rung == "full":
+        block.policy = layer_policies(config)[int(name)]
+        if block.policy == "full":
             model.layers.register_module(name, checkpoint_wrapper(block, preserve_rng_state=False))
 
 
 def compile_blocks(model: Any, config: RunConfig, job: JobConfig) -> None:
-    """In place of TorchTitan's `apply_compile`, which allows no graph break and so no kernel that cannot be traced.
+    """Compiles each block, whole if it can and otherwise in pieces.
 
-    A graph that breaks within a checkpoint is not compiled at all, so there the checkpoint stays outside.
+    It replaces TorchTitan's `apply_compile`, which allows no graph break and so no kernel that cannot be traced. A
+    graph that breaks inside a checkpoint is not compiled at all, so such a block is compiled inside its checkpoints.
     """
     compiled, layout = functools.partial(torch.compile, backend=job.compile.backend), config.parallelism
-    one_graph = is_traceable(config, chosen(config, "attention")) and not fp8.breaks_graph(job)
+    one_graph = is_traceable(config, chosen_kernel(config, "attention")) and not fp8.breaks_graph(job)
     for name, wrapped in model.layers.named_children():
         block = getattr(wrapped, "_checkpoint_wrapped_module", wrapped)
         if one_graph and not block.moe_enabled:
@@ -128,9 +129,10 @@ def compile_blocks(model: Any, config: RunConfig, job: JobConfig) -> None:
 
 
 def _compile_around_all_to_all(block: Any, compiled: Callable[..., Any]) -> None:
-    """No compiled frame may enclose the tokens' all-to-all or FSDP's hooks on the experts, even with a graph break.
+    """Compiles the pieces of a MoE layer separately, leaving its communication outside compiled code.
 
-    AMD got NaN gradients from that on MI300X (AMD-AGI/Primus, pull request 962).
+    No compiled frame may enclose the tokens' all-to-all or FSDP's hooks on the experts, even with a graph break. AMD
+    got NaN gradients from that on MI300X (AMD-AGI/Primus, pull request 962).
     """
     moe = block.moe
     block.ffn_norm = compiled(block.ffn_norm)
@@ -143,5 +145,8 @@ def _compile_around_all_to_all(block: Any, compiled: Callable[..., Any]) -> None
 
 
 def _wait_for_collective(_: object, __: object, output: Tensor) -> Tensor:
-    """Compiled code that is given an unfinished collective's result returns a gradient that DTensor cannot take."""
+    """Waits for the embedding's collective, by copying its result.
+
+    Compiled code that is given an unfinished collective's result returns a gradient that DTensor cannot take.
+    """
     return output.clone()

@@ -8,20 +8,20 @@ from primus.backends.torchtitan import placement
 from primus.backends.torchtitan.activations import block_footprint, routed_copies
 from primus.backends.torchtitan.placement import Kind, Layer, Schedule, Stage
 from primus.config.schema import RunConfig
-from primus.costs import lora as frozen_costs
+from primus.costs import lora as lora_costs
 from primus.costs import optimizer as optimizer_costs
 from primus.costs.terms import EAGER_CAST_BYTES, LOGIT_BYTES, Collective, Work, fsdp_traffic, item_bytes
 from primus.families.decoder import attention_weights, expert_parameters
 
 _DDP_BUCKET_ELEMENTS = 100 * 2**20 // 4
 _FUSED_RECOMPUTATION = 0.6
-"""This share of a pass's traffic is repeated. The compiler fuses the rest into the backward pass's kernels."""
+"""The fraction of a pass's traffic that compiled recomputation repeats. The rest is fused into the backward pass."""
 _UNFUSED_PASSES = 2
-"""How much more traffic a block has when every operation is a kernel of its own."""
+"""The factor by which a block's traffic grows when every operation is a kernel of its own."""
 
 
 def collectives(config: RunConfig) -> list[Collective]:
-    """Under a pipeline, each kind of layer is counted on the stage that has most of it."""
+    """Returns a step's collectives. Under a pipeline, each kind of layer is counted on the stage with most of it."""
     schedule = placement.schedule(config)
     counts: Counter[Kind] = Counter()
     for stage in schedule.stages:
@@ -29,11 +29,12 @@ def collectives(config: RunConfig) -> list[Collective]:
     weights = _sharded(config, counts) if placement.uses_fsdp(config) else _replicated(config, counts)
     found = [*weights, *_activations(config, schedule, counts)]
     found = [each for each in found if each.ranks > 1 and each.calls]
-    found = frozen_costs.collectives(config, found) if config.lora.rank else found
+    found = lora_costs.collectives(config, found) if config.lora.rank else found
     return found + optimizer_costs.collectives(config)
 
 
 def _sharded(config: RunConfig, counts: Counter[Kind]) -> Iterator[Collective]:
+    """Yields FSDP's all-gathers and reductions."""
     layout, dtype = config.parallelism, config.precision.dtype
     replicas = (layout.dp_replicate, layout.dp_shard * layout.cp * layout.tp)
     for kind, count in counts.items():
@@ -55,7 +56,7 @@ def _sharded(config: RunConfig, counts: Counter[Kind]) -> Iterator[Collective]:
 
 
 def _replicated(config: RunConfig, counts: Counter[Kind]) -> Iterator[Collective]:
-    """DDP fills buckets with whole gradients, so the size is their mean."""
+    """Yields DDP's all-reduces. It fills buckets with whole gradients, so the size given is the buckets' mean."""
     units = placement.units(config.model, config.parallelism)
     elements = sum(count * unit.elements for kind, count in counts.items() for unit in units[kind])
     buckets = -(-elements // _DDP_BUCKET_ELEMENTS)
@@ -65,14 +66,18 @@ def _replicated(config: RunConfig, counts: Counter[Kind]) -> Iterator[Collective
 
 
 def _activations(config: RunConfig, schedule: Schedule, counts: Counter[Kind]) -> Iterator[Collective]:
+    """Yields the collectives that carry activations, under TP, CP, EP and PP."""
     model, layout, dtype = config.model, config.parallelism, config.precision.dtype
     passes = schedule.microbatches * config.train.grad_accum
     blocks, hidden = counts["dense"] + counts["moe"], schedule.tokens * model.dim
 
-    def layers_at(*rungs: str, kinds: tuple[Kind, ...] = ("dense", "moe")) -> int:
-        return max(sum(each.kind in kinds and each.rung in rungs for each in own.layers) for own in schedule.stages)
+    def layers_at(*policies: str, kinds: tuple[Kind, ...] = ("dense", "moe")) -> int:
+        return max(
+            sum(layer.kind in kinds and layer.policy in policies for layer in stage.layers) for stage in schedule.stages
+        )
 
-    # Attention and the feed-forward network each gather and scatter, forward and backward; so do the ends, once.
+    # Attention and the feed-forward network each gather and scatter, forward and backward; the
+    # embedding and the head do so once.
     exchanges = 4 * blocks + counts["embedding"] + counts["head"]
     gathers = exchanges + 2 * (blocks - layers_at("none")) - layers_at("gemms", kinds=("moe",))
     scatters = exchanges + 2 * layers_at("full")
@@ -97,6 +102,7 @@ def _activations(config: RunConfig, schedule: Schedule, counts: Counter[Kind]) -
 
 
 def work(config: RunConfig) -> Work:
+    """Returns the work of the pipeline stage that has the most FLOPs."""
     schedule = placement.schedule(config)
     different = {layer for stage in schedule.stages for layer in stage.layers}
     costs = {layer: astuple(_layer_work(config, layer, schedule.tokens)) for layer in different}
@@ -108,16 +114,18 @@ def work(config: RunConfig) -> Work:
         matmul, fp8, attention, streamed = (
             passes * sum(count * costs[layer][part] for layer, count in counts.items()) for part in range(4)
         )
-        own = Work(matmul, fp8, attention, streamed, busy)
-        return frozen_costs.work(config, own) if config.lora.rank else placement.update(config, stage).added_to(own)
+        of_passes = Work(matmul, fp8, attention, streamed, busy)
+        if config.lora.rank:
+            return lora_costs.work(config, of_passes)
+        return placement.update(config, stage).added_to(of_passes)
 
     stages = map(of_stage, schedule.stages)
     return max(stages, key=lambda stage: stage.matmul_flops + stage.fp8_flops + stage.attention_flops)
 
 
 def _layer_work(config: RunConfig, layer: Layer, tokens: int) -> Work:
-    """Of one microbatch."""
-    model, layout, train, (kind, rung) = config.model, config.parallelism, config.train, layer
+    """Returns a layer's work for one microbatch of that many tokens."""
+    model, layout, train, (kind, policy) = config.model, config.parallelism, config.train, layer
     if kind == "embedding":
         return Work()
     if kind == "head":
@@ -131,14 +139,14 @@ def _layer_work(config: RunConfig, layer: Layer, tokens: int) -> Work:
     routed = expert_parameters(model) * model.moe.top_k / layout.tp if kind == "moe" else 0
     # Causal attention skips half the scores, and its backward pass has five GEMMs to the forward's two.
     scores = tokens * train.seq_len / 2 * model.n_heads / layout.tp
-    attention = 2 * scores * sum(config.model.head_sizes) * (3.5 + (rung == "full"))
+    attention = 2 * scores * sum(config.model.head_sizes) * (3.5 + (policy == "full"))
 
-    # Each pass writes and reads what a block keeps; the casts of weights are in proportion to them.
-    again = 0 if rung == "none" else _FUSED_RECOMPUTATION if train.compile else 1
+    # Each pass writes and reads what a block keeps. Casting the weights adds traffic in proportion to their size.
+    again = 0 if policy == "none" else _FUSED_RECOMPUTATION if train.compile else 1
     streamed = 2 * (3 + again) * tokens * block_footprint(config, "none", moe=kind == "moe").whole
     streamed += sum(unit.elements for unit in placement.units(model, layout)[kind]) * 4 * item_bytes(config)
     streamed *= 1 if train.compile else _UNFUSED_PASSES
-    experts = 2 * (3 if rung in ("none", "gemms") else 4) * tokens * routed
+    experts = 2 * (3 if policy in ("none", "gemms") else 4) * tokens * routed
     if config.precision.scaling:
         operands = sum(tokens * (weight.rows + weight.columns) + weight.size for weight in linear)
         return Work(experts, gemms, attention, streamed + operands * _cast_bytes(config))
@@ -146,7 +154,11 @@ def _layer_work(config: RunConfig, layer: Layer, tokens: int) -> Work:
 
 
 def _recomputed(config: RunConfig, layer: Layer, sizes: list[int]) -> int:
-    """Of a block's linear layers, in their order. A checkpoint ends before its last GEMM: nothing reads that."""
+    """Returns the weight elements of the GEMMs that a block recomputes, given its linear layers' sizes in order.
+
+    A recomputation ends before the last GEMM of its checkpoint, since the backward pass does not read that GEMM's
+    output.
+    """
     attention = sum(each.role == "linear" for each in attention_weights(config.model, config.parallelism.tp))
     sizes = sizes if layer.kind == "moe" else sizes[:-1]  # the experts' rows are combined after the shared ones' GEMMs
     repeated = {
@@ -155,11 +167,15 @@ def _recomputed(config: RunConfig, layer: Layer, sizes: list[int]) -> int:
         "attention": sizes[: attention - 1] + sizes[attention:],
         "projections": sizes[attention:],
     }
-    return sum(repeated.get(layer.rung, ()))
+    return sum(repeated.get(layer.policy, ()))
 
 
 def _cast_bytes(config: RunConfig) -> float:
-    """An operand is read for its maximum, read again, and written in two layouts. Finer scales do so per layout."""
+    """Returns the traffic of casting one element to FP8.
+
+    Compiled code reads an operand for its maximum, reads it again, and writes it in two layouts. Rowwise and block
+    scales take that traffic twice, once for each layout.
+    """
     if not config.train.compile:
         return EAGER_CAST_BYTES
     return (2 * item_bytes(config) + 2) * (1 if config.precision.scaling == "tensorwise" else 2)

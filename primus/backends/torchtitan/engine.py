@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,43 +11,41 @@ from torch import Tensor
 from torchtitan.components.loss import build_cross_entropy_loss
 from torchtitan.components.lr_scheduler import build_lr_schedulers
 from torchtitan.components.optimizer import build_optimizers as native_optimizers
-from torchtitan.config import JobConfig
 from torchtitan.distributed.context_parallel import cp_shard, prepare_context_parallel_input
-from torchtitan.distributed.pipeline_parallel import pipeline_llm
 from torchtitan.distributed.utils import get_train_context, set_determinism
 from torchtitan.protocols.model_converter import build_model_converters
 from torchtitan.tools.utils import set_default_dtype
 
-from primus.backends.torchtitan import models, patches
+from primus.backends.torchtitan import models, parallelism
 from primus.backends.torchtitan.balancing import IS_TOKEN, watch_routers
-from primus.backends.torchtitan.description import has_native_optimizer
+from primus.backends.torchtitan.checks import has_native_optimizer
 from primus.backends.torchtitan.export import load_pretrained
 from primus.backends.torchtitan.fp8 import count_converted, expert_options, forget_scales
 from primus.backends.torchtitan.layers import KeyValueCache
 from primus.backends.torchtitan.models import job_config, model_args
 from primus.backends.torchtitan.projections import fuse_projections, separated
+from primus.backends.torchtitan.replacements import use_masked_attention
 from primus.config.convert import updated
 from primus.config.schema import RunConfig
 from primus.data.batches import Batch
 from primus.kernels.checks import trained_weights
 from primus.kernels.fused_loss import RowChanges, label_log_probabilities, output_logits
-from primus.training.engine import StepResult
 from primus.training.expert_load import without_padding
 from primus.training.generation import NextLogits, positions_of
 from primus.training.language import ForwardPass, LanguageEngine
 from primus.training.lora.unlearnt_tokens import add_token_rows
 from primus.training.optim.build import build_optimizers, kinds_of
-from primus.training.patching import replace
-from primus.training.step import use_world_timeout
 from primus.training.tensors import gathered, plain_name, total_norm, unwrapped
 
 
 class TitanEngine(LanguageEngine):
+    """One rank's part of a TorchTitan model, under any layout but a pipeline."""
+
     def __init__(self, config: RunConfig, device: torch.device) -> None:
         super().__init__(config, device)
         options, self.notes = expert_options(config, device)
         self._job = job = job_config(config, options)
-        self._dims = dims = _parallel_dims(job, config)
+        self._dims = dims = parallelism.parallel_dims(job, config)
         self.data_rank = dims.get_mesh("batch").get_local_rank() if dims.dp_enabled else 0
         set_determinism(dims, device, job.debug, distinct_seed_mesh_dims=["pp"])
 
@@ -98,7 +95,7 @@ class TitanEngine(LanguageEngine):
         load_pretrained(self._config, folder, self.weights())
 
     def resume_at(self, steps_done: int) -> None:
-        """With FP8's scales as an unbroken run has them: from its last update, if it has made one."""
+        """Resumes, and gives FP8 the scales of an uninterrupted run: those from its last update, if it has made any."""
         super().resume_at(steps_done)
         forget_scales(self._trained.values())
         if steps_done:
@@ -119,7 +116,7 @@ class TitanEngine(LanguageEngine):
         self._converters.post_optimizer_hook(self._parts)
 
     def _decoding(self) -> contextlib.AbstractContextManager[Any]:
-        return patches.use_masked_attention(self._parts[0], self._config)
+        return use_masked_attention(self._parts[0], self._config)
 
     def _start_decoding(self) -> NextLogits:
         cache = KeyValueCache()
@@ -136,10 +133,11 @@ class TitanEngine(LanguageEngine):
         return next_logits
 
     def _parallelize(self, model: Any, args: Any) -> list[Any]:
-        return [models.parallelize(self._config, model, self._dims, self._job)]
+        return [parallelism.parallelize(self._config, model, self._dims, self._job)]
 
     def _clip(self, norm: Tensor) -> None:
-        if not self._job.optimizer.early_step_in_backward:  # it has stepped, and would clip the next step by this norm
+        # An optimizer that steps in the backward pass has stepped already, and would clip the next step by this norm.
+        if not self._job.optimizer.early_step_in_backward:
             super()._clip(norm)
 
     def _learning_rate(self) -> float:
@@ -156,7 +154,7 @@ class TitanEngine(LanguageEngine):
         return self._parts[0](tokens, **extra, readout=functools.partial(label_log_probabilities, labels=labels))
 
     def _inputs(self, batch: Batch) -> tuple[Tensor, Tensor, dict[str, Any]]:
-        """This rank's tokens and labels, and the keyword arguments that every pipeline stage gets."""
+        """Returns this rank's tokens and labels, and the keyword arguments that every pipeline stage gets."""
         tokens, labels, extra = self.tensor(batch.inputs), self.tensor(batch.labels), dict[str, Any]()
         is_token = self.tensor(without_padding(batch)) if self._expert_load else None
         if self._dims.cp_enabled:
@@ -168,14 +166,15 @@ class TitanEngine(LanguageEngine):
             extra[IS_TOKEN] = is_token
         if batch.positions is not None:
             extra["attention_masks"] = self.tensor(batch.positions)
-            if not self._dims.tp_enabled:  # its plans take none, and a rotary embedding sees only distances anyway
+            # TP's plans take no positions. They can go without: a rotary embedding sees only distances.
+            if not self._dims.tp_enabled:
                 extra["positions"] = extra["attention_masks"]
         if self._config.train.loss == "fused":
             extra["labels"] = labels
         return tokens, labels, extra
 
     def _cross_entropy(self, output: Tensor, labels: Tensor) -> Tensor:
-        if self._config.train.loss == "fused":  # the output is each tensor-parallel rank's share of it
+        if self._config.train.loss == "fused":  # the output holds each tensor-parallel rank's part of the loss
             return gathered(output).sum()
         return gathered(self._logits_loss(output, labels))
 
@@ -193,80 +192,3 @@ class TitanEngine(LanguageEngine):
             if (mesh := self._dims.get_optional_mesh(name)) is not None:
                 dist.all_reduce(total, group=mesh.get_group())
         return total.item()
-
-
-class PipelineEngine(TitanEngine):
-    """torch's pipeline schedule runs the forward and backward passes of a batch, and calls the loss itself."""
-
-    def step(self, batches: Sequence[Batch]) -> StepResult:
-        self._has_begun = False
-        return super().step(batches)
-
-    def _parallelize(self, model: Any, args: Any) -> list[Any]:
-        parallelize = functools.partial(models.parallelize, self._config)
-        self._schedule, parts, self._has_first_stage, self._has_last_stage = pipeline_llm(
-            model, self._dims, self._job, self._device, args, parallelize, self._microbatch_loss
-        )
-        self._has_begun = False
-        for stage in getattr(self._schedule, "_stages", None) or [self._schedule._stage]:
-            replace(stage, "forward_one_chunk", functools.partial(self._forward_one_chunk, stage.forward_one_chunk))
-        return parts
-
-    def _forward_one_chunk(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """A schedule may first infer its shapes from an extra forward pass, whose routing must not count."""
-        if self._expert_load and not self._has_begun:
-            self._expert_load.clear()
-        self._has_begun = True
-        return stock(*args, **kwargs)
-
-    def _before_pass(self, *, is_last: bool) -> None:
-        """The schedule defers reductions and resharding itself, over the microbatches of a batch."""
-
-    def _accumulate(self, batch: Batch, count: Tensor) -> dict[str, Tensor]:
-        with self._loss_context():
-            return {"loss": self._run(self._schedule.step, batch, count) / count}
-
-    def _losses(self, batch: Batch) -> dict[str, Tensor]:
-        return {"loss": self._run(self._schedule.eval, batch, 1)}
-
-    def _run(self, schedule: Callable[..., None], batch: Batch, count: Tensor | int) -> Tensor:
-        """The batch's summed loss on the last stage, and zero on the others."""
-        tokens, labels, extra = self._inputs(batch)
-        self._count, self._sums, losses = count, list[Tensor](), list[Tensor]()
-        inputs = [tokens] if self._has_first_stage else []
-        if self._has_last_stage:
-            extra |= {"target": labels, "losses": losses}
-        schedule(*inputs, return_outputs=False, **extra)
-        if not losses:
-            return torch.zeros((), device=self._device)
-        return torch.stack(self._sums[-len(losses) :]).sum().to(self._device)  # any before them inferred shapes
-
-    def _microbatch_loss(self, output: Tensor, labels: Tensor) -> Tensor:
-        summed = self._cross_entropy(output, labels)
-        self._sums.append(summed.detach())
-        return summed / self._count
-
-    def _finish_gradients(self) -> Tensor:
-        dist.all_reduce(squared := super()._finish_gradients() ** 2, group=self._dims.get_mesh("pp").get_group())
-        return squared**0.5
-
-
-def build(config: RunConfig, device: torch.device) -> TitanEngine:
-    return (PipelineEngine if config.parallelism.pp > 1 else TitanEngine)(config, device)
-
-
-def _parallel_dims(job: JobConfig, config: RunConfig) -> models.Dims:
-    degrees = job.parallelism
-    dims = models.Dims(
-        dp_replicate=degrees.data_parallel_replicate_degree,
-        dp_shard=degrees.data_parallel_shard_degree,
-        cp=degrees.context_parallel_degree,
-        tp=degrees.tensor_parallel_degree,
-        pp=degrees.pipeline_parallel_degree,
-        ep=degrees.expert_parallel_degree,
-        etp=degrees.expert_tensor_parallel_degree,
-        world_size=dist.get_world_size(),
-        mixed_precision=job.training.mixed_precision_param != "float32" and not config.has_frozen_weights,
-    )
-    use_world_timeout(mesh.get_group() for mesh in dims.get_all_one_dimensional_meshes().values())
-    return dims

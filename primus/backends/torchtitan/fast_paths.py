@@ -1,6 +1,6 @@
-"""One block of each kind, at a rank's own shapes, for the checks of FP8 and of compiled code.
+"""Builds one block of each kind at a rank's own shapes, for the start-up checks of FP8 and of compiled code.
 
-Each is built, converted, checkpointed and compiled by the run's own code, and runs no collective.
+Each block is built, converted, checkpointed and compiled by the run's own code, and runs no collective.
 """
 
 import dataclasses
@@ -16,7 +16,8 @@ from torchtitan.protocols.model_converter import build_model_converters
 from torchtitan.protocols.train_spec import get_train_spec
 
 from primus.backends.torchtitan import blocks, patches, placement
-from primus.backends.torchtitan.models import Dims, adapt, build_model, job_config, model_args
+from primus.backends.torchtitan.models import adapt, build_model, job_config, model_args
+from primus.backends.torchtitan.parallelism import Dims
 from primus.backends.torchtitan.projections import fuse_projections
 from primus.config.schema import RunConfig
 from primus.kernels import checks
@@ -36,7 +37,10 @@ def fp8_layers(config: RunConfig, device: torch.device) -> Iterator[FastPath]:
 
 
 def compiled_blocks(config: RunConfig, device: torch.device) -> Iterator[FastPath]:
-    """torchao's FP8 experts are left out: they replace the weights, and have a trial of their own."""
+    """Yields each kind of block, compiled, with its eager reference.
+
+    torchao's FP8 experts are left out: they replace the weights, and `fp8.expert_options` checks their kernel.
+    """
     job = job_config(config)
     for name, plain in _one_block_models(config, job, device):
         model = _converted(plain, config, job)
@@ -54,21 +58,21 @@ def compiled_blocks(config: RunConfig, device: torch.device) -> Iterator[FastPat
 
 
 def _one_block_models(config: RunConfig, job: JobConfig, device: torch.device) -> Iterator[tuple[str, Any]]:
-    """Each has `layers`, with one block in it, and `rope`."""
+    """Yields a name and a model for each kind of block. The model has only `layers`, with that block, and `rope`."""
     args = model_args(config)
     args.update_from_config(job)
     with torch.device("meta"):
         whole: Any = build_model(config, args)
-    rungs = layer_policies(config)
+    policies = layer_policies(config)
     kinds = {
-        (getattr(block, "moe_enabled", False), rungs[int(key)]): (key, block)
+        (getattr(block, "moe_enabled", False), policies[int(key)]): (key, block)
         for key, block in reversed(whole.layers.items())
     }
     whole.layers, whole.tok_embeddings, whole.norm, whole.output = nn.ModuleDict(), None, None, None
     whole.to_empty(device=device).init_weights(buffer_device=device)
     (rope,) = whole.buffers()
-    for (has_experts, rung), (key, block) in sorted(kinds.items()):
-        _keep_one_ranks_share(block, config)
+    for (has_experts, policy), (key, block) in sorted(kinds.items()):
+        _shrink_to_one_rank(block, config)
         if config.train.fuse_projections:
             fuse_projections(block, config)
         model: Any = nn.Module()
@@ -84,10 +88,11 @@ def _one_block_models(config: RunConfig, job: JobConfig, device: torch.device) -
         if has_experts:
             nn.init.eye_(block.moe.router.gate.weight)
         name = "block with experts" if has_experts else "block"
-        yield f"{name} ({rung})" if config.train.lighter_layers else name, model
+        yield f"{name} ({policy})" if config.train.lighter_layers else name, model
 
 
-def _keep_one_ranks_share(block: Any, config: RunConfig) -> None:
+def _shrink_to_one_rank(block: Any, config: RunConfig) -> None:
+    """Gives the block's weights the shapes that one rank has under TP and EP."""
     layout = config.parallelism
     for name, weight in list(block.named_parameters()):
         owner, _, attribute = name.rpartition(".")
@@ -107,11 +112,15 @@ def _keep_one_ranks_share(block: Any, config: RunConfig) -> None:
 
 
 def _as_if_from_other_experts(_: nn.Module, __: object, outputs: Tensor) -> Tensor:
-    """Were a token's experts all the same one, its router's gradient would be nothing but rounding."""
+    """Scales each row differently, as if different experts had computed the rows.
+
+    If all of a token's experts were the same expert, its router's gradient would be nothing but rounding errors.
+    """
     return outputs * torch.arange(len(outputs), device=outputs.device).cos().to(outputs.dtype).unsqueeze(1)
 
 
 def _converted(plain: nn.Module, config: RunConfig, job: JobConfig) -> Any:
+    """Returns a copy of the model that shares its weights, with the run's FP8 converters applied."""
     model = checks.with_same_weights(plain)
     alone = Dims(dp_replicate=1, dp_shard=1, cp=1, tp=1, pp=1, ep=1, etp=1, world_size=1)
     build_model_converters(job, alone).convert(model)
@@ -121,7 +130,11 @@ def _converted(plain: nn.Module, config: RunConfig, job: JobConfig) -> Any:
 
 
 def _hidden_states(config: RunConfig, block: Any, device: torch.device) -> Tensor:
-    """A token's first values name its experts by a wide margin, so that no rounding sends it to others."""
+    """Returns a random input for the block.
+
+    With experts, a token's first values select its experts by a wide margin, so that no rounding error routes it to
+    other experts.
+    """
     model, (batch, tokens) = config.model, _batch_shape(config)
     hidden = torch.randn(batch * tokens, model.dim, dtype=_weights_dtype(config), device=device)
     if getattr(block, "moe_enabled", False):

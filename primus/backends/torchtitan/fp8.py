@@ -14,13 +14,12 @@ from torchtitan.config import JobConfig
 from torchtitan.models.moe.moe import GroupedExperts
 from torchtitan.protocols.model_converter import register_model_converter
 
-from primus.backends.torchtitan.description import TURBO_MXFP8
-from primus.backends.torchtitan.patches import chosen
+from primus.backends.torchtitan.native_options import TURBO_MXFP8
 from primus.config.schema import RunConfig
 from primus.errors import RunFailure
 from primus.kernels import turbo
 from primus.kernels.benchmark import time_kernels
-from primus.kernels.catalog import TURBO_FP8, is_installed
+from primus.kernels.catalog import TURBO_FP8, chosen_kernel, is_installed
 from primus.kernels.grouped_mm import expert_inputs, grouped_mm_kernel
 from primus.kernels.turbo_ops import MX_BLOCK
 from primus.training.patching import replace
@@ -28,7 +27,11 @@ from primus.training.tensors import plain_name
 
 
 class TurboLinear(nn.Linear):
-    """MXFP8 has no other: torchao's lays out its scales for NVIDIA's GPUs, and ROCm reads them otherwise."""
+    """A linear layer on Primus-Turbo's FP8 GEMM.
+
+    It is the only layer for MXFP8 on AMD's GPUs: torchao lays out its scales for NVIDIA's, and ROCm reads them in
+    another order.
+    """
 
     multiply: Callable[[Tensor, Tensor], Tensor]
 
@@ -38,8 +41,10 @@ class TurboLinear(nn.Linear):
 
 
 class _TurboConverter:
+    """The TorchTitan model converter that turns linear layers into `TurboLinear`s."""
+
     def __init__(self, job: JobConfig, _dims: Any) -> None:
-        self._scaling, linear = _turbos_scaling(job), job.quantize.linear
+        self._scaling, linear = _turbo_scaling(job), job.quantize.linear
         if self._scaling == "mx" and not is_installed("turbo"):
             raise RunFailure("MXFP8 on an AMD GPU needs Primus-Turbo, as in AMD's image. Use that, or precision=fp8.")
         if not is_installed("turbo"):
@@ -53,7 +58,7 @@ class _TurboConverter:
                 module.__class__, module.multiply = TurboLinear, turbo.linear(self._scaling).multiply
 
     def post_optimizer_hook(self, model: Any) -> None:
-        """Its scales come from each tensor as it is used."""
+        """Does nothing: Primus-Turbo takes each scale from its tensor as the tensor is used."""
 
 
 @functools.cache
@@ -63,21 +68,22 @@ def register_converter() -> None:
 
 
 def breaks_graph(job: JobConfig) -> bool:
-    """Whether a compiled block has a graph break at each linear layer, as it may with a newer Primus-Turbo."""
-    is_turbos = not {TURBO_FP8, TURBO_MXFP8}.isdisjoint(job.model.converters)
-    return is_turbos and turbo.linear(_turbos_scaling(job)).breaks_graph
+    """Returns whether a compiled block has a graph break at each linear layer, as it may with a newer Primus-Turbo."""
+    uses_turbo = not {TURBO_FP8, TURBO_MXFP8}.isdisjoint(job.model.converters)
+    return uses_turbo and turbo.linear(_turbo_scaling(job)).breaks_graph
 
 
-def _turbos_scaling(job: JobConfig) -> str:
+def _turbo_scaling(job: JobConfig) -> str:
     return "mx" if TURBO_MXFP8 in job.model.converters else job.quantize.linear.float8.recipe_name or "tensorwise"
 
 
 def expert_options(config: RunConfig, device: torch.device) -> tuple[dict[str, Any], list[str]]:
-    """TorchTitan's options for FP8 experts, and notes. All ranks call it together."""
-    if not (config.precision.scaling and config.model.n_moe_layers) or chosen(config, "grouped_mm") == "turbo_fp8":
+    """Returns TorchTitan's options for FP8 experts, and notes for the user. All ranks call it together."""
+    has_fp8_experts = config.precision.scaling and config.model.n_moe_layers
+    if not has_fp8_experts or chosen_kernel(config, "grouped_mm") == "turbo_fp8":
         return {}, []
     obstacles: list[str | None] = [None] * dist.get_world_size()
-    dist.all_gather_object(obstacles, _why_not_torchaos_experts(config, device))
+    dist.all_gather_object(obstacles, _why_not_torchao_experts(config, device))
     if obstacle := next(filter(None, obstacles), None):
         return {}, [f"The routed experts stay in {config.precision.dtype}: {obstacle}."]
     linear = TURBO_FP8 if config.kernels.fp8_linear == "turbo" else "quantize.linear.float8"
@@ -86,7 +92,10 @@ def expert_options(config: RunConfig, device: torch.device) -> tuple[dict[str, A
 
 
 def forget_scales(weights: Iterable[Tensor]) -> None:
-    """Those that torchao works out after each update, for FSDP's all-gather. It then takes them as it gathers."""
+    """Drops the scales that torchao precomputes after each update for FSDP's all-gather in FP8.
+
+    torchao then computes each scale as it gathers the weight.
+    """
     for shard in (each._local_tensor for each in weights if isinstance(each, DTensor)):
         if type(shard).__name__ == "WeightWithDynamicFloat8CastTensor":
             replace(shard, "_precomputed_scale", None)
@@ -97,31 +106,35 @@ def converted_layers(model: nn.Module, grouped_mm: str = "loop") -> list[str]:
 
 
 def count_converted(config: RunConfig, parts: list[nn.Module], dims: Any) -> Counter[str]:
-    """The FP8 layers of all pipeline stages, by their names within a block. All ranks call it together."""
-    mine = [plain_name(name) for part in parts for name in converted_layers(part, chosen(config, "grouped_mm"))]
-    stages = [mine] * dims.pp
+    """Counts the FP8 layers of all pipeline stages, by their names within a block. All ranks call it together."""
+    grouped_mm = chosen_kernel(config, "grouped_mm")
+    on_this_stage = [plain_name(name) for part in parts for name in converted_layers(part, grouped_mm)]
+    stages = [on_this_stage] * dims.pp
     if dims.pp_enabled:
-        dist.all_gather_object(stages, mine, group=dims.get_mesh("pp").get_group())
+        dist.all_gather_object(stages, on_this_stage, group=dims.get_mesh("pp").get_group())
     if not any(stages):
         raise RunFailure("No layer could be converted to FP8: their sizes must be multiples of 16.")
     return Counter(name.split(".", 2)[-1] for stage in stages for name in stage)
 
 
-def _why_not_torchaos_experts(config: RunConfig, device: torch.device) -> str | None:
+def _why_not_torchao_experts(config: RunConfig, device: torch.device) -> str | None:
     obstacles = {
         "precision.experts is false": not config.precision.experts,
         "there is no FP8 kernel for them on a CPU": config.on_cpu,
         "TorchTitan has MXFP8 experts only on NVIDIA Blackwell": config.precision.scaling == "mx",
         "on gfx942 they need kernels.grouped_mm=turbo_fp8": config.hw.arch == "gfx942",
-        "torchao's kernel needs kernels.grouped_mm=torch": chosen(config, "grouped_mm") != "torch",
+        "torchao's kernel needs kernels.grouped_mm=torch": chosen_kernel(config, "grouped_mm") != "torch",
         "torchao's kernel excludes PP and CP": config.parallelism.pp * config.parallelism.cp > 1,
         "their size is not a multiple of 16": config.model.moe.ffn_dim % (16 * config.parallelism.tp) != 0,
     }
-    return next((reason for reason, holds in obstacles.items() if holds), None) or _try_kernel(config, device)
+    return next((reason for reason, holds in obstacles.items() if holds), None) or _check_torchao_kernel(config, device)
 
 
-def _try_kernel(config: RunConfig, device: torch.device) -> str | None:
-    """Whether a PyTorch build has the kernel depends on its flags, so the only way to know is to call it."""
+def _check_torchao_kernel(config: RunConfig, device: torch.device) -> str | None:
+    """Returns what is wrong with torchao's FP8 grouped GEMM on this rank, or None if it computes correctly.
+
+    Whether a build of PyTorch has the kernel depends on its flags, so the only way to know is to call it.
+    """
     rows, weights, counts = expert_inputs(config, device)
 
     def multiply(rows: Tensor, weights: Tensor) -> Tensor:
@@ -133,7 +146,7 @@ def _try_kernel(config: RunConfig, device: torch.device) -> str | None:
         return grouped_mm_kernel("loop")(rows, weights, counts)
 
     problem = time_kernels(["torchao"], lambda _: multiply, reference, [rows, weights])["torchao"].problem
-    return problem and f"torchao's kernel failed its trial, since {problem}"
+    return problem and f"torchao's kernel failed its check, since {problem}"
 
 
 def _is_converted(module: Any, grouped_mm: str) -> bool:

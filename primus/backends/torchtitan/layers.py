@@ -24,7 +24,11 @@ def attention_forward(attend: Attend) -> Callable[..., Tensor]:
 
 
 def masked_attention_forward(within: AttendWithin) -> Callable[..., Tensor]:
-    """In place of FlexAttention, whose mask is the one argument that TorchTitan hands down to the kernel."""
+    """Returns a forward pass for packed documents or for decoding, which replaces that of FlexAttention.
+
+    FlexAttention's mask is the only argument that TorchTitan hands down to the kernel, so it carries the positions or
+    the key-value cache.
+    """
 
     def forward(*qkv: Tensor, block_mask: "Tensor | KeyValueCache", scale: float | None = None, **_: Any) -> Tensor:
         q, k, v = (each.to_local() if isinstance(each, DTensor) else each for each in qkv)
@@ -36,14 +40,14 @@ def masked_attention_forward(within: AttendWithin) -> Callable[..., Tensor]:
 
 
 class KeyValueCache:
-    """The layers come in the same order in every forward pass."""
+    """Every layer's keys and values during decoding. It relies on the layers coming in the same order in each pass."""
 
     def __init__(self) -> None:
         self.length = 0
         self._layers: list[tuple[Tensor, Tensor]] = []
 
     def extend(self, is_token: Tensor) -> None:
-        """Before a pass over the tokens after `length`. Padding sees only itself."""
+        """Prepares for a pass over the tokens after `length`. Nothing attends to padding, except the padding itself."""
         keys = torch.arange(is_token.shape[1], device=is_token.device)
         queries = keys[self.length :, None]
         self._visible = (is_token[:, None, None] & (keys <= queries)) | (keys == queries)
@@ -69,7 +73,10 @@ def deepseek_rotary(x: Tensor, freqs_cis: Tensor, positions: Tensor | None = Non
 
 
 def _rotate(heads: Tensor, freqs_cis: Tensor, positions: Tensor | None) -> Tensor:
-    """In real arithmetic: Inductor has no complex numbers, and could not fuse TorchTitan's with the casts around it."""
+    """Applies the rotary embedding in real arithmetic.
+
+    TorchTitan's uses complex numbers, which Inductor lacks, and so cannot fuse with the casts around them.
+    """
     table = torch.view_as_real(freqs_cis)
     cos, sin = (table[None, : heads.shape[1]] if positions is None else table[positions])[:, :, None].split(1, -1)
     pairs, signs = heads.float().unflatten(-1, (-1, 2)), torch.arange(2, device=heads.device) * 2 - 1
@@ -77,13 +84,13 @@ def _rotate(heads: Tensor, freqs_cis: Tensor, positions: Tensor | None) -> Tenso
 
 
 def fused_loss(hidden: Tensor, weight: Tensor, labels: Tensor, **options: Any) -> Tensor:
-    """One element for each tensor-parallel rank. They add up to the summed cross-entropy."""
+    """Returns one element for each tensor-parallel rank. The elements add up to the summed cross-entropy."""
     if not isinstance(weight, DTensor):
         return linear_cross_entropy(hidden, weight, labels, **options).unsqueeze(0).clone()
     assert isinstance(hidden, DTensor)
     mesh = weight.device_mesh
     shard = VocabShard(-(-weight.shape[0] // mesh.size()) * mesh.get_local_rank(), mesh.get_group())
     local = hidden.to_local(grad_placements=[Partial()])
-    share = linear_cross_entropy(local, weight.to_local(), labels, shard=shard, **options)
+    part = linear_cross_entropy(local, weight.to_local(), labels, shard=shard, **options)
     # Sharded on its last dimension like the logits it replaces, as the layer's TP hook expects.
-    return DTensor.from_local(share.unsqueeze(0), mesh, [Shard(0)], run_check=False)
+    return DTensor.from_local(part.unsqueeze(0), mesh, [Shard(0)], run_check=False)

@@ -1,4 +1,4 @@
-"""TorchTitan's memory: simulates the backward pass layer by layer, and takes the peak. Imports no torch."""
+"""Estimates TorchTitan's peak memory, by simulating the backward pass layer by layer. Imports no torch."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -14,13 +14,13 @@ from primus.backends.torchtitan.activations import (
 )
 from primus.backends.torchtitan.placement import Layer, Schedule, Stage, Unit, uses_fsdp
 from primus.config.schema import RunConfig
-from primus.costs import lora as frozen_costs
+from primus.costs import lora as lora_costs
 from primus.costs.terms import Tensors, item_bytes, loss_peaks
 from primus.kernels.catalog import fp8_expert_kernels
 
 
 class _Layer(NamedTuple):
-    """In bytes, for one microbatch."""
+    """One layer's memory for one microbatch, in bytes."""
 
     shard: float = 0
     """This rank's float32 weights. Their gradients take as much."""
@@ -31,13 +31,13 @@ class _Layer(NamedTuple):
     arriving: float = 0
     """The all-gather's output buffer."""
     gradient: float = 0
-    """Unsharded, as the backward pass computes it."""
+    """The unsharded gradient, as the backward pass computes it."""
     early_gradient: float = 0
-    """The part of it that exists while the activations are still needed."""
+    """The part of the gradient that exists while the layer's activations are still needed."""
     reduced: float = 0
     """The unsharded gradient in float32, as FSDP reduce-scatters it."""
     reducing: float = 0
-    """The input and output buffers of its largest reduce-scatter."""
+    """The input and output buffers of the layer's largest reduce-scatter."""
     tied: float = 0
     """The gradient of an output layer whose weight is also the embedding's."""
     kept: float = 0
@@ -46,6 +46,8 @@ class _Layer(NamedTuple):
 
 
 class _Moment(NamedTuple):
+    """The bytes that change during a pass, at one moment of it."""
+
     gradients: float
     gathered: float
     activations: float
@@ -58,7 +60,7 @@ def tensors(config: RunConfig) -> Tensors:
     if config.lora.rank:
         blocks = [_footprint(config, layer) for layer in schedule.stages[0].layers[1:-1]]
         again = max(each.whole - each.kept + each.scratch for each in blocks)
-        return frozen_costs.tensors(config, sum(each.kept for each in blocks), again)
+        return lora_costs.tensors(config, sum(each.kept for each in blocks), again)
     different = {layer for stage in schedule.stages for layer in stage.layers}
     layers = {layer: _layer(config, layer, schedule.tokens) for layer in different}
     peaks = [_peak(config, schedule, stage, [layers[each] for each in stage.layers]) for stage in schedule.stages]
@@ -66,11 +68,12 @@ def tensors(config: RunConfig) -> Tensors:
 
 
 def _peak(config: RunConfig, schedule: Schedule, stage: Stage, layers: list[_Layer]) -> Tensors:
+    """Returns the peak of one pipeline stage, with what a GPU's allocator reserves beyond the live tensors."""
     weights = sum(layer.shard for layer in layers)
     moments = [*_moments(config, schedule, stage, layers, is_last=True)]
     if config.train.grad_accum > 1 and config.parallelism.pp == 1 and _holds_over(config):
         moments += _moments(config, schedule, stage, layers, is_last=False)
-    buckets = weights if config.parallelism.dp_replicate > 1 and not uses_fsdp(config) else 0  # DDP's
+    buckets = weights if config.parallelism.dp_replicate > 1 and not uses_fsdp(config) else 0  # DDP's buckets
     update, in_pipeline = placement.update(config, stage), _pipeline_buffers(config, schedule, stage)
 
     def at(moment: _Moment, stranded: float = 0) -> Tensors:
@@ -92,7 +95,8 @@ def _peak(config: RunConfig, schedule: Schedule, stage: Stage, layers: list[_Lay
         moment = max(moments, key=lambda each: sum(each[1:]))._replace(gradients=weights)
     else:
         moment = max(moments, key=sum)
-    # FSDP gathers on a stream of its own too. Nor is what a block frees in one piece, as the logits need it.
+    # Two kinds of free memory cannot be reused. FSDP gathers on a stream with its own pool, and what a block frees
+    # is too fragmented for the logits.
     stranded = 2 * max(layer.arriving for layer in layers) + max(layer.recomputed for layer in layers)
     if moment.logits:
         stranded += schedule.tokens * cast_scratch(config, moe="moe" in stage.kinds)
@@ -100,15 +104,17 @@ def _peak(config: RunConfig, schedule: Schedule, stage: Stage, layers: list[_Lay
 
 
 def _holds_over(config: RunConfig) -> bool:
+    """Returns whether FSDP holds gathered weights or unreduced gradients from one pass of a step to the next."""
     return uses_fsdp(config) and (config.train.keep_gathered or placement.deferred_reduction(config) == "all")
 
 
 def _moments(
     config: RunConfig, schedule: Schedule, stage: Stage, layers: list[_Layer], *, is_last: bool
 ) -> Iterator[_Moment]:
-    """Of a step's last pass, or of the one before it.
+    """Yields each moment at which the memory may peak, in a step's last pass or else in the pass before it.
 
-    The loss; then for each layer, early, midway and late in its backward pass, and as its gradient is reduced.
+    The loss comes first. Then each layer has four moments: early, midway and late in its backward pass, and as its
+    gradient is reduced.
     """
     fsdp, pipelined, deferred = uses_fsdp(config), config.parallelism.pp > 1, placement.deferred_reduction(config)
     total, follows_a_pass = sum(layer.shard for layer in layers), config.train.grad_accum > 2 - is_last
@@ -116,7 +122,7 @@ def _moments(
     accumulating = (follows_a_pass and not adds_whole) or (pipelined and not fsdp)
     gradients = total if accumulating else 0.0
     copies = sum(layer.copy for layer in layers if layer.stays)
-    if (fsdp and pipelined) or (adds_whole and follows_a_pass):  # it adds up whole gradients until it reduces them
+    if (fsdp and pipelined) or (adds_whole and follows_a_pass):  # FSDP adds up unsharded gradients first
         copies += sum(layer.reduced for layer in layers)
     activations = stage.in_flight * sum(layer.kept for layer in layers)
     is_gathered = fsdp and config.train.keep_gathered and follows_a_pass and not pipelined
@@ -151,7 +157,7 @@ def _moments(
         if fsdp and may_peak:
             reducing = max(layer.reducing, layer.reduced * (2 if adds_whole else 1 + item / 4))
             yield _Moment(gradients, copies + prefetched + reducing, activations)
-        # Added to an earlier gradient or not, what is reduced over replicas is held until the pass ends.
+        # A gradient that is all-reduced over replicas is held until the pass ends, even if it adds to an earlier one.
         gradients += layer.shard if not accumulating or is_held else 0
     for layer in layers if fsdp and pipelined else ():
         copies -= layer.copy * layer.stays + layer.reduced
@@ -161,7 +167,10 @@ def _moments(
 
 
 def _backward(layers: list[_Layer]) -> Iterator[tuple[_Layer, _Layer, bool]]:
-    """Each layer from the last, the next, and whether the peak can be there: along equal layers, it is at an end."""
+    """Yields each layer in the order of the backward pass, with the next layer and whether the peak can be there.
+
+    Memory changes steadily along a run of equal layers, so the peak can only be near either end of the run.
+    """
     order = [None, None, *layers[::-1], _Layer(), None]
     for first, before, layer, following, last in zip(*(order[start:] for start in range(5)), strict=False):
         assert layer and following
@@ -169,7 +178,7 @@ def _backward(layers: list[_Layer]) -> Iterator[tuple[_Layer, _Layer, bool]]:
 
 
 def _gathered_at_loss(config: RunConfig, layers: list[_Layer], *, in_backward: bool) -> float:
-    """Beyond the copies that stay."""
+    """Returns the weights that are gathered at the loss, beyond the copies that stay gathered anyway."""
     *_, last_block, head = layers
     if in_backward:
         return last_block.arriving + head.copy * (not head.stays)
@@ -181,10 +190,11 @@ def _layer(config: RunConfig, layer: Layer, tokens: int) -> _Layer:
     units, item = placement.units(config.model, config.parallelism)[kind], item_bytes(config)
     elements, footprint = sum(unit.elements for unit in units), _footprint(config, layer)
     gradient, early_gradient, tp = float(elements * item), 0, config.parallelism.tp
-    if kind == "embedding":  # every TP rank makes the whole of it, and then copies its own part, and adds a tied one
+    if kind == "embedding":
+        # Every TP rank computes the whole table's gradient, copies out its own part, and adds a tied output layer's.
         table = config.model.vocab_size * config.model.dim * item
         gradient = table + (tp > 1) * (1 + config.model.tie_embeddings) * table / tp
-    elif kind == "moe":  # the last matrix's comes first
+    elif kind == "moe":  # the gradient of the experts' last matrix comes first
         early_gradient = units[-1].weights[-1].size * item
         if config.parallelism.ep > 1 and config.parallelism.pp == 1:  # the experts are reduced before attention's turn
             early_gradient = _reducing(units[-1]) - placement.gathered_bytes(config, units[-1])
@@ -205,19 +215,22 @@ def _layer(config: RunConfig, layer: Layer, tokens: int) -> _Layer:
 
 
 def _kept_fp8_weights(config: RunConfig, layer: Layer) -> float:
-    """Where nothing is recomputed, some are kept in the backward pass's layout, at a byte each."""
+    """Returns the FP8 copies of weights that a layer keeps for its backward pass, at one byte for each element.
+
+    Only a layer that does not recompute its GEMMs keeps any.
+    """
     precision, units = config.precision, placement.units(config.model, config.parallelism)[layer.kind]
-    if precision.scaling == "mx":  # by Primus-Turbo's layers
-        return sum(unit.linear_elements for unit in units) * (layer.rung == "none")
-    if layer == ("dense", "none") and compiles_fp8(config):  # the MLP's, by the compiler's choice
+    if precision.scaling == "mx":  # Primus-Turbo's layers keep every weight
+        return sum(unit.linear_elements for unit in units) * (layer.policy == "none")
+    if layer == ("dense", "none") and compiles_fp8(config):  # the compiler chooses to keep the MLP's
         return sum(weight.size for weight in units[0].weights[-3:])
-    if layer.kind == "moe" and layer.rung in ("none", "gemms") and "turbo_fp8" in fp8_expert_kernels(config):
+    if layer.kind == "moe" and layer.policy in ("none", "gemms") and "turbo_fp8" in fp8_expert_kernels(config):
         return sum(weight.size for weight in units[-1].weights[-3:])
     return 0
 
 
 def _reducing(unit: Unit) -> int:
-    """With one rank, FSDP skips the reduce-scatter and makes a copy instead."""
+    """Returns the buffers of a unit's reduce-scatter. Over one rank, FSDP makes a copy in place of the collective."""
     return 4 * (3 * unit.elements if unit.ranks == 1 else unit.elements + unit.elements // unit.ranks)
 
 
@@ -227,13 +240,13 @@ def _footprint(config: RunConfig, layer: Layer) -> Footprint:
         return Footprint(0, 0, hidden)
     if kind == "head":
         kept = norm_bytes(config, config.model.dim / config.parallelism.tp) + hidden
-        logits = config.model.vocab_size / config.parallelism.tp * item_bytes(config)  # their gradient
+        logits = config.model.vocab_size / config.parallelism.tp * item_bytes(config)  # the logits' gradient
         return Footprint(kept, kept, hidden + logits * (config.train.loss != "fused"))
-    return block_footprint(config, layer.rung, moe=kind == "moe")
+    return block_footprint(config, layer.policy, moe=kind == "moe")
 
 
 def _pipeline_buffers(config: RunConfig, schedule: Schedule, stage: Stage) -> float:
-    """Every microbatch has a buffer of its own for what it receives, in each direction."""
+    """Returns the buffers that a stage receives into. Every microbatch has one for each direction."""
     if config.parallelism.pp == 1:
         return 0
     directions = 2 * schedule.chunks - stage.kinds.count("embedding") - stage.kinds.count("head")

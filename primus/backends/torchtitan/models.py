@@ -1,7 +1,6 @@
-"""A run as TorchTitan's job config and model arguments, and its model: built, parallelised and initialised."""
+"""A run as TorchTitan's job config and model arguments, and the building and initialisation of its model."""
 
 import copy
-import dataclasses
 import functools
 import importlib
 import re
@@ -11,7 +10,6 @@ from typing import Any
 import torch
 from torch import nn
 from torchtitan.config import JobConfig
-from torchtitan.distributed import ParallelDims
 from torchtitan.models.deepseek_v3 import DeepSeekV3ModelArgs
 from torchtitan.models.llama3.model.args import RoPEScalingArgs, TransformerModelArgs
 from torchtitan.models.moe import MoEArgs
@@ -19,14 +17,13 @@ from torchtitan.models.moe.moe import TokenChoiceTopKRouter
 from torchtitan.models.qwen3 import Qwen3ModelArgs
 from torchtitan.protocols.train_spec import get_train_spec
 
-from primus.backends.torchtitan import patches
-from primus.backends.torchtitan.description import native_options
 from primus.backends.torchtitan.fp8 import register_converter
-from primus.backends.torchtitan.moe import LeanMoE, OpenRouter
-from primus.backends.torchtitan.patches import chosen
+from primus.backends.torchtitan.moe import OpenRouter
+from primus.backends.torchtitan.native_options import native_options
 from primus.backends.torchtitan.projections import Parts, separated
+from primus.backends.torchtitan.replacements import replace_layers, tie_embeddings
 from primus.config.schema import RunConfig
-from primus.training.fsdp import reduce_by_plain_sums
+from primus.kernels.catalog import chosen_kernel
 from primus.training.lora import layers as lora
 from primus.training.tensors import copy_slice, seeded_for
 
@@ -34,7 +31,7 @@ _ENDS = ("tok_embeddings", "norm", "output")
 
 
 def job_config(config: RunConfig, extra: Mapping[str, Any] | None = None) -> JobConfig:
-    """The user's own overrides beat `extra`."""
+    """Returns the run as TorchTitan's job config, with the `extra` options. `backend.overrides` beats `extra`."""
     register_converter()
     job = JobConfig()
     job.job.dump_folder = str(config.folder)
@@ -95,32 +92,16 @@ def _experts(config: RunConfig) -> MoEArgs:
         score_before_experts=False,
         num_expert_groups=moe.n_groups if moe.n_groups > 1 else None,
         num_limited_groups=moe.top_groups if moe.n_groups > 1 else None,
-        use_grouped_mm=chosen(config, "grouped_mm") != "loop",
-        # Any value makes a layer hold a bias. It is `ExpertLoad` that moves it.
+        use_grouped_mm=chosen_kernel(config, "grouped_mm") != "loop",
+        # Any value makes a layer hold a bias. Its updates come from `ExpertLoad`.
         load_balance_coeff=(moe.bias_rate or 1.0) if config.model.has_routing_bias else None,
     )
 
 
-@dataclasses.dataclass
-class Dims(ParallelDims):
-    mixed_precision: bool = False
-    """Whether float32 weights are cast for each pass. FSDP does the casting, so it is on even over one rank."""
-
-    @property
-    def fsdp_enabled(self) -> bool:
-        return super().fsdp_enabled or self.mixed_precision
-
-    @property
-    def uses_ddp(self) -> bool:
-        return self.dp_replicate_enabled and not self.fsdp_enabled
-
-    def _mesh_exist(self, name: str, degree: int) -> bool:
-        return self.fsdp_enabled if name == "fsdp" else super()._mesh_exist(name, degree)
-
-
 def build_model(config: RunConfig, args: Any) -> nn.Module:
+    """Builds TorchTitan's model with Primus's layers in it. Call it on the meta device."""
     model = config.model
-    if config.generates:  # it sizes the rotary table, and an answer may follow a prompt that fills a sample
+    if config.generates:  # this sizes the rotary table, and an answer may follow a prompt that fills a sample
         args.max_seq_len = config.train.seq_len + config.generate.max_tokens
     if model.has_latent_attention:
         # TorchTitan applies YaRN if and only if this is past the original length. It also sizes the rotary table.
@@ -128,8 +109,8 @@ def build_model(config: RunConfig, args: Any) -> nn.Module:
     built = get_train_spec(model.architecture).model_cls(args)
     built.norm.eps = model.norm_eps  # TorchTitan's DeepSeek leaves its last norm at the default
     if model.tie_embeddings:
-        patches.tie_embeddings(built)
-    patches.use_own_layers(built, config)
+        tie_embeddings(built)
+    replace_layers(built, config)
     for module in built.modules():
         if type(module) is TokenChoiceTopKRouter:
             module.__class__, module.group_score = OpenRouter, model.moe.group_score
@@ -137,7 +118,10 @@ def build_model(config: RunConfig, args: Any) -> nn.Module:
 
 
 def adapt(model: nn.Module, config: RunConfig) -> None:
-    """Adds any LoRA to the linear layers of the blocks, except to routers. The model has no values yet."""
+    """Adds any LoRA to the blocks' linear layers, except to routers, and gives frozen weights the run's type.
+
+    The model has no values yet.
+    """
     if config.lora.rank:
         wanted = r"layers\.\d+\.attention\." if config.lora.targets == "attention" else r"layers\.\d+\.(?!moe\.router)"
         linear = [name for name, each in model.named_modules() if isinstance(each, nn.Linear)]
@@ -145,21 +129,6 @@ def adapt(model: nn.Module, config: RunConfig) -> None:
             lora.add_adapters(model, config, [name for name in linear if re.match(wanted, name)])
     if config.has_frozen_weights:
         lora.hold_in(config.precision.dtype, model)
-
-
-def parallelize(config: RunConfig, part: nn.Module, dims: Dims, job: JobConfig) -> nn.Module:
-    """Applies TP, EP, activation checkpointing, compilation and FSDP or DDP to the model or to a pipeline stage."""
-    for module in part.modules():
-        if isinstance(module, LeanMoE):
-            module.tp_mesh = dims.get_optional_mesh("tp")
-            module.splits_tokens = dims.ep_enabled and not dims.etp_enabled
-    part = patches.parallelize(get_train_spec(config.model.architecture).parallelize_fn, config, part, dims, job)
-    if config.train.loss == "fused" or config.generates:
-        patches.fuse_output(part, config)
-    reduce_by_plain_sums(part)
-    if config.on_cpu:
-        patches.adapt_model(part)
-    return part
 
 
 @torch.no_grad()
@@ -173,7 +142,7 @@ def initialise(config: RunConfig, part: Any, args: Any, fused: Parts, device: to
     for buffer in part.buffers():  # FSDP brings only the parameters back to the device
         buffer.data = buffer.to(device)
     if tied := config.model.tie_embeddings:
-        patches.tie_embeddings(part)  # leaving the meta device unties them
+        tie_embeddings(part)  # leaving the meta device unties them
     with torch.device("meta"):
         whole = build_model(config, args)
     # A tied weight takes the output layer's initial values: the embedding's would be far too large.
@@ -190,7 +159,7 @@ def initialise(config: RunConfig, part: Any, args: Any, fused: Parts, device: to
 
 
 def _only(whole: Any, unit: str) -> Any:
-    """A copy of the model with one unit left in it, as a pipeline stage is."""
+    """Returns a copy of the model in which only one unit is left, as if it were a pipeline stage."""
     dropped: dict[int, Any] = {id(getattr(whole, name)): None for name in _ENDS if name != unit}
     kept = {name: copy.deepcopy(block) for name, block in whole.layers.items() if f"layers.{name}" == unit}
     return copy.deepcopy(whole, dropped | {id(whole.layers): nn.ModuleDict(kept)})

@@ -20,7 +20,7 @@ from primus.kernels.grouped_mm import GroupedMm
 from primus.kernels.routing import by_expert, combine, inverse, spread, within_best_groups
 
 Seen = list[tuple[Tensor, Tensor]]
-"""A router appends every token's scores for all experts, and the experts that it chose."""
+"""A list to which a router appends every token's scores for all experts, and the experts that it chose."""
 
 
 class OpenRouter(TokenChoiceTopKRouter):
@@ -53,13 +53,16 @@ class OpenRouter(TokenChoiceTopKRouter):
 
 
 class LeanMoE(MoE):
-    """TorchTitan copies the routed rows about twice as often, and keeps a float32 copy of each expert's outputs."""
+    """A MoE layer that needs less memory and fewer copies than TorchTitan's.
+
+    TorchTitan's copies the routed rows about twice as often, and keeps a float32 copy of each expert's outputs.
+    """
 
     exchanges_tokens: bool = False
-    """Under EP. The experts then group and pad the rows that they receive."""
+    """Whether tokens travel between ranks, as under EP. The experts then group and pad the rows that they receive."""
     tp_mesh: DeviceMesh | None = None
     splits_tokens: bool = False
-    """With TP and EP together, each TP rank routes its own share of the tokens."""
+    """Whether each TP rank routes only its own part of the tokens, as it does under TP and EP together."""
 
     def forward(self, x: Tensor, seen: Seen | None = None) -> Tensor:
         tokens = x.view(-1, x.shape[-1])
@@ -69,7 +72,7 @@ class LeanMoE(MoE):
         return self.combine(_finished(rows), shared, *routing).view(x.shape)
 
     def route(self, tokens: Tensor, seen: Seen | None) -> tuple[Tensor, ...]:
-        """The tokens sorted by expert, how many rows each expert has, and what `combine` needs."""
+        """Returns the tokens sorted by expert, the number of each expert's rows, and then what `combine` needs."""
         scores, chosen, _ = self.router(tokens, self.expert_bias, seen)
         _, choices, counts = self.reorderer(scores, chosen)
         places = inverse(choices, chosen.numel())
@@ -80,7 +83,7 @@ class LeanMoE(MoE):
         places = places.view(chosen.shape)
 
         # Under TP a rank computes a part of the output, so its gradients here are parts too.
-        # TorchTitan takes them for the whole, and the router learns from one rank's part.
+        # TorchTitan takes them for the whole gradients, so that its router learns from one rank's part only.
         tokens = _sum_gradient(tokens, self.tp_mesh if self.splits_tokens else None)
         rows = spread(tokens, choices // self.router.top_k, places)
         return rows, counts, _sum_gradient(scores, self.tp_mesh), choices, places
@@ -91,11 +94,15 @@ class LeanMoE(MoE):
 
 
 class LeanExperts(GroupedExperts):
-    """`counts` has the rows of each of this rank's experts: under EP, once for each rank that sent some."""
+    """This rank's routed experts.
+
+    Their `counts` argument has the number of each expert's rows. Under EP it has them once for each rank that sent
+    rows.
+    """
 
     multiply: GroupedMm
     compiled: Callable[..., Tensor] | None = None
-    """`compute`, where it is compiled apart from its block."""
+    """The compiled `compute`, if that is compiled apart from its block."""
 
     @property
     def alignment(self) -> int:
@@ -108,7 +115,7 @@ class LeanExperts(GroupedExperts):
         if len(rows) < 2:  # there would be nothing to gather from, and the compiler treats these sizes apart
             return self.forward(pad(rows, (0, 0, 0, 2)), torch.cat([counts[:-1], counts[-1:] + 2]))[:-2]
         if self.compiled:
-            torch._dynamo.mark_dynamic(rows, 0)  # each step brings another number of them
+            torch._dynamo.mark_dynamic(rows, 0)  # the number of rows changes with each step
         return (self.compiled or self.compute)(rows, counts, *weights)
 
     def compute(self, rows: Tensor, counts: Tensor, *weights: Tensor) -> Tensor:
@@ -127,7 +134,10 @@ class LeanExperts(GroupedExperts):
 
 
 def send_to_experts(style: Any, _: nn.Module, inputs: tuple[Tensor, Tensor], mesh: DeviceMesh) -> tuple[Tensor, Tensor]:
-    """Expert parallelism's input hook. Reading the all-to-all's sizes is the layer's one wait for the device."""
+    """Sends each row to its expert's rank, as expert parallelism's input hook.
+
+    Reading the all-to-all's sizes is the layer's only wait for the device.
+    """
     rows, counts = inputs
     received = _finished(all_to_all_single(counts, None, None, mesh.get_group()))
     style.input_splits, style.output_splits = torch.stack([counts, received]).view(2, mesh.size(), -1).sum(2).tolist()
@@ -143,7 +153,10 @@ def _all_to_all(rows: Tensor, received: list[int], sent: list[int], mesh: Device
 
 
 def _finished(tensor: Tensor) -> Tensor:
-    """The compiler would wait for a collective with the interpreter's lock held, which gloo can need to finish."""
+    """Waits for the collective that makes the tensor, outside compiled code.
+
+    Compiled code would wait with the interpreter's lock held, which gloo can need in order to finish.
+    """
     return _Wait.apply(tensor) if isinstance(tensor, AsyncCollectiveTensor) else tensor
 
 
@@ -158,6 +171,7 @@ class _Wait(torch.autograd.Function):
 
 
 def _sum_gradient(tensor: Tensor, mesh: DeviceMesh | None) -> Tensor:
+    """Returns the tensor unchanged, and sums its gradient over the mesh."""
     if mesh is None:
         return tensor
     return DTensor.from_local(tensor, mesh, [Replicate()], run_check=False).to_local(grad_placements=[Partial()])

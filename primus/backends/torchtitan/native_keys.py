@@ -1,6 +1,6 @@
-"""TorchTitan's options under Primus's names. Imports no torch."""
+"""The keys of Primus that stand for TorchTitan's options. Imports no torch."""
 
-from primus.backends.torchtitan.description import RENAMED, known_options, set_elsewhere
+from primus.backends.torchtitan.overrides import RENAMED, known_options, set_elsewhere
 
 SAME = {
     **RENAMED,
@@ -12,7 +12,7 @@ SAME = {
     "activation_checkpoint.mode": "train.activation_checkpoint",
     "metrics.enable_tensorboard": "tensorboard",
 }
-"""Those that take the same values."""
+"""The options whose key in Primus takes the same values."""
 _NEAREST = {
     "compile.enable": "train.compile",
     "compile.components": "train.compile and train.loss",
@@ -34,6 +34,7 @@ _NEAREST = {
 
 
 def hint(key: str) -> str | None:
+    """Returns a sentence on what to type in place of one of TorchTitan's options, or None for any other key."""
     if key not in known_options():
         return None
     ours = SAME.get(key) or _NEAREST.get(key) or set_elsewhere(key) or f"+backend.overrides.{key}"

@@ -18,16 +18,18 @@ NATIVE_MODES = ("none", "selective", "full")
 
 @dataclass(frozen=True)
 class Unit:
-    """Weights that FSDP gathers and reduces in one collective."""
+    """The weights that FSDP gathers and reduces in one collective."""
 
     name: str
     weights: tuple[Weight, ...]
     ranks: int
+    """The number of ranks that the weights are sharded over."""
     stride: int
+    """The distance between those ranks."""
 
     @functools.cached_property
     def elements(self) -> int:
-        """With the padding that gives each rank as many rows."""
+        """Returns the number of elements, including the padding that gives every rank the same number of rows."""
         return sum(map(self._padded, self.weights))
 
     @functools.cached_property
@@ -39,17 +41,19 @@ class Unit:
 
 
 class Layer(NamedTuple):
+    """A block, the embedding, or the head, which is the last norm and the output layer."""
+
     kind: Kind
-    rung: str = "none"
-    """Of activation checkpointing."""
+    policy: str = "none"
+    """The layer's activation checkpointing policy."""
 
 
 class Stage(NamedTuple):
-    """One rank's share of a pipeline; with no pipeline, the whole model."""
+    """The layers of one pipeline rank. Without a pipeline it is the whole model."""
 
     layers: tuple[Layer, ...]
     in_flight: float
-    """Microbatches whose activations it holds at once."""
+    """The number of microbatches whose activations the rank holds at once."""
 
     @property
     def kinds(self) -> list[Kind]:
@@ -58,22 +62,24 @@ class Stage(NamedTuple):
 
 @dataclass(frozen=True)
 class Schedule:
+    """The way in which a local batch passes through the model."""
+
     microbatches: int
     tokens: int
-    """Of one microbatch, on one context-parallel rank."""
+    """The tokens of one microbatch on one context-parallel rank."""
     chunks: int
-    """Virtual stages on each pipeline rank."""
+    """The number of virtual stages on each pipeline rank."""
     stages: tuple[Stage, ...]
 
 
 def uses_fsdp(config: RunConfig) -> bool:
-    """Returns whether FSDP wraps the model. It does even over one rank where it has to cast float32 weights to BF16."""
+    """Returns whether FSDP wraps the model. It does so even over one rank, to cast float32 weights to BF16."""
     layout, casts_weights = config.parallelism, item_bytes(config) < 4 and not config.has_frozen_weights
     return layout.dp_shard * layout.cp > 1 or casts_weights
 
 
 def uses_policies(config: RunConfig) -> bool:
-    """Whether Primus checkpoints the blocks. TorchTitan does where its own modes say it all."""
+    """Returns whether Primus checkpoints the blocks. TorchTitan does, if one of its own modes applies to all layers."""
     train, is_overridden = config.train, "activation_checkpoint.mode" in config.backend.overrides
     return not is_overridden and (train.lighter_layers > 0 or train.activation_checkpoint not in NATIVE_MODES)
 
@@ -83,7 +89,7 @@ def reshard_policy(config: RunConfig) -> str:
 
 
 def stays_gathered(config: RunConfig, kind: Kind) -> bool:
-    """Whether FSDP keeps a layer unsharded from its forward pass to its backward pass."""
+    """Returns whether FSDP keeps a layer unsharded from its forward pass to its backward pass."""
     policy = config.backend.overrides.get("parallelism.fsdp_reshard_after_forward", reshard_policy(config))
     if kind == "head":
         return policy != "always" or config.model.tie_embeddings
@@ -91,7 +97,11 @@ def stays_gathered(config: RunConfig, kind: Kind) -> bool:
 
 
 def deferred_reduction(config: RunConfig) -> str:
-    """A pipeline's schedule reduces at the end of each batch, whatever the key says."""
+    """Returns the `train.defer_reduction` that takes effect.
+
+    A pipeline's schedule reduces at the end of each batch whatever the key says, and a step of one pass has nothing to
+    defer.
+    """
     return config.train.defer_reduction if config.parallelism.pp == 1 and config.train.grad_accum > 1 else "none"
 
 
@@ -105,6 +115,7 @@ def gathered_bytes(config: RunConfig, unit: Unit) -> int:
 
 @functools.lru_cache(maxsize=64)
 def units(model: Model, layout: Parallelism) -> dict[Kind, tuple[Unit, ...]]:
+    """Returns the FSDP units of each kind of layer, with the weights that one tensor-parallel rank has."""
     ranks, tp, dim = layout.dp_shard * layout.cp, layout.tp, model.dim
     table = Weight(-(-model.vocab_size // tp), dim)
     found: dict[Kind, tuple[Unit, ...]] = {
@@ -119,17 +130,18 @@ def units(model: Model, layout: Parallelism) -> dict[Kind, tuple[Unit, ...]]:
     if layout.ep == 1:
         experts = (Weight(moe.n_experts, dim * moe.ffn_dim // tp, "experts"),) * 3
         return found | {"moe": (Unit("MoE block", block + experts, ranks, tp),)}
-    local, sharing = moe.n_experts // layout.ep, ranks * tp // layout.ep
+    local, shards = moe.n_experts // layout.ep, ranks * tp // layout.ep
     # With fewer experts than ranks to shard them over, TorchTitan shards each expert's rows.
-    rows = local if sharing <= local else local * moe.ffn_dim
+    rows = local if shards <= local else local * moe.ffn_dim
     experts = (Weight(rows, local * moe.ffn_dim * dim // rows, "experts"),) * 3
-    return found | {"moe": (Unit("MoE block", block, ranks, tp), Unit("expert", experts, sharing, layout.ep))}
+    return found | {"moe": (Unit("MoE block", block, ranks, tp), Unit("expert", experts, shards, layout.ep))}
 
 
 def update(config: RunConfig, stage: Stage) -> Update:
+    """Returns the cost model of the optimizer's step on one rank of the stage."""
     kinds, by_kind = stage.kinds, units(config.model, config.parallelism)
-    own = {kind: kinds.count(kind) * sum(unit.elements / unit.ranks for unit in by_kind[kind]) for kind in by_kind}
-    return Update(config, sum(own.values()), own["dense"] + own.get("moe", 0))
+    elements = {kind: kinds.count(kind) * sum(unit.elements / unit.ranks for unit in by_kind[kind]) for kind in by_kind}
+    return Update(config, sum(elements.values()), elements["dense"] + elements.get("moe", 0))
 
 
 def microbatch_size(config: RunConfig) -> int:
@@ -149,21 +161,24 @@ def schedule(config: RunConfig) -> Schedule:
             return microbatches
         return min(microbatches, later + 1 if chunks == 1 else (layout.pp + 2 * later + 1) / 2)
 
-    shares = _split(config.model, layer_policies(config), layout.pp, chunks)
-    stages = tuple(Stage(layers, in_flight(rank)) for layers, rank in shares.items())
+    rank_layers = _split(config.model, layer_policies(config), layout.pp, chunks)
+    stages = tuple(Stage(layers, in_flight(rank)) for layers, rank in rank_layers.items())
     return Schedule(microbatches, size * train.seq_len // layout.cp, chunks, stages)
 
 
 @functools.lru_cache(maxsize=64)
-def _split(model: Model, rungs: tuple[str, ...], ranks: int, chunks: int) -> dict[tuple[Layer, ...], int]:
-    """Each different share of the layers, with the first rank that has it. Either end counts as a layer."""
+def _split(model: Model, policies: tuple[str, ...], ranks: int, chunks: int) -> dict[tuple[Layer, ...], int]:
+    """Splits the layers over the pipeline, and returns each distinct set of layers with the first rank that has it.
+
+    The embedding and the head count as one layer each.
+    """
     dense = model.n_layers - model.n_moe_layers
-    blocks = (Layer("dense" if index < dense else "moe", rung) for index, rung in enumerate(rungs))
+    blocks = (Layer("dense" if index < dense else "moe", policy) for index, policy in enumerate(policies))
     layers = [Layer("embedding"), *blocks, Layer("head")]
     each, extra = divmod(len(layers), ranks * chunks)
     starts = [chunk * each + min(chunk, extra) for chunk in range(ranks * chunks + 1)]
-    shares: dict[tuple[Layer, ...], int] = {}
+    rank_layers: dict[tuple[Layer, ...], int] = {}
     for rank in range(ranks):
-        mine = range(rank, ranks * chunks, ranks)
-        shares.setdefault(tuple(one for chunk in mine for one in layers[starts[chunk] : starts[chunk + 1]]), rank)
-    return shares
+        spans = (layers[starts[chunk] : starts[chunk + 1]] for chunk in range(rank, ranks * chunks, ranks))
+        rank_layers.setdefault(tuple(layer for span in spans for layer in span), rank)
+    return rank_layers

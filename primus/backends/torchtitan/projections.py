@@ -1,7 +1,7 @@
-"""One GEMM, and in FP8 one cast, for the linear layers that read the same input: query, key and value; gate and up.
+"""Fuses the linear layers that read the same input (query, key and value; gate and up) into one GEMM and one FP8 cast.
 
-The fused weight holds a slice of each layer for each FSDP rank in turn. So a rank's shard is its usual shards of the
-separate weights, end to end, and checkpoints see those.
+The fused weight holds a slice of each layer for the first FSDP rank, then for the second, and so on. So a rank's
+shard is its usual shards of the separate weights, end to end, and checkpoints hold the separate weights.
 """
 
 from collections.abc import Mapping
@@ -24,9 +24,9 @@ _GROUPS = {
     _GATE_AND_UP: ("w1", "w3"),
 }
 _MIN_COLUMNS = 8
-"""Narrower slices of the output would be slow to read."""
+"""The narrowest slice of the fused output that a layer may have. Narrower slices would be slow to read."""
 Parts = dict[str, dict[str, int]]
-"""For the name of each fused weight, those of the weights in it, with their rows."""
+"""The names and row counts of the separate weights in each fused weight, by the fused weight's name."""
 
 
 class _Projected(NamedTuple):
@@ -40,7 +40,7 @@ class _Projected(NamedTuple):
 
 
 class _Output(nn.Module):
-    """Stands in for one of the layers."""
+    """Stands in for one of the separate layers, and picks that layer's output from the fused GEMM's."""
 
     def __init__(self, index: int) -> None:
         super().__init__()
@@ -51,7 +51,10 @@ class _Output(nn.Module):
 
 
 def fuse_projections(model: nn.Module, config: RunConfig) -> Parts:
-    """On a model without values. A group that the ranks cannot share evenly stays as it is."""
+    """Fuses the layers of a model that has no values yet, and returns what it fused.
+
+    A group of layers whose rows cannot be split evenly over the FSDP ranks stays as it is.
+    """
     shards, parts = config.parallelism.dp_shard * config.parallelism.cp, Parts()
     # In FP8 the compiler writes out gate and up's joint gradient before it casts it, which costs more than is saved.
     groups = {fused: names for fused, names in _GROUPS.items() if fused != _GATE_AND_UP or not config.precision.scaling}
@@ -79,7 +82,7 @@ def _forward(owner: Any, x: Tensor, *others: Any) -> Tensor:
 
 
 def separated(tensors: Mapping[str, Tensor], parts: Parts) -> dict[str, Tensor]:
-    """Weights or optimizer state under the separate layers' names and shapes, in the same storage."""
+    """Returns weights or optimizer state under the separate layers' names and shapes, as views of the same storage."""
     found: dict[str, Tensor] = {}
     for name, tensor in tensors.items():
         layer, weight, state = plain_name(name).partition(".weight")

@@ -1,4 +1,4 @@
-"""The private parts of torch that Primus uses, so that a release without one says so at the start."""
+"""Lists the private names of torch that Primus uses, so that a release that lacks one fails at start-up."""
 
 import pkgutil
 
@@ -72,10 +72,11 @@ PRIVATE_API = {
         "torch.distributed.device_mesh:DeviceMesh._flatten",
     ),
 }
-"""By what needs them, as `pkgutil.resolve_name` spells them."""
+"""The private names in the form that `pkgutil.resolve_name` takes, by the feature that needs them."""
 
 
 def require_private_api(config: RunConfig) -> None:
+    """Fails the run if this torch lacks a private name that the run needs."""
     needed = {
         "training": True,
         "train.compile=true": config.train.compile,

@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
-from primus.backends.megatron import description, transformer_engine
+from primus.backends.megatron import checks, transformer_engine
 from primus.backends.megatron.overrides import known_options
-from primus.backends.megatron.settings import settings_of
+from primus.backends.megatron.settings import native_options, settings_of
 from primus.config.convert import updated
 from primus.errors import Refusal, RunFailure
 from primus.hardware.detect import Gpu
@@ -105,7 +105,7 @@ def fp8_run(**changes):
 
 def test_fp8_is_refused_where_this_python_would_run_it_without_transformer_engine(gpu_machine):
     with pytest.raises(Refusal, match="precision=fp8 needs Transformer Engine, and it is not installed"):
-        description.check(fp8_run())
+        checks.check(fp8_run())
 
 
 @pytest.mark.parametrize(
@@ -114,7 +114,7 @@ def test_fp8_is_refused_where_this_python_would_run_it_without_transformer_engin
     ids=str,
 )
 def test_fp8_is_only_noted_where_this_machine_says_nothing_of_the_job(gpu_machine, change):
-    assert "needs Transformer Engine where the job runs" in description.check(fp8_run(**change))[0]
+    assert "needs Transformer Engine where the job runs" in checks.check(fp8_run(**change))[0]
 
 
 def test_a_rank_without_transformer_engine_fails_for_fp8_and_falls_back_for_bf16():
@@ -143,7 +143,7 @@ def test_a_rehearsal_of_fp8_says_that_it_leaves_fp8_out():
     found = plan(f"{GPU} model=llama3_70b precision=fp8 rehearse=true")
     assert "precision=fp8" in found.notes[1].partition("Not tried")[2]
     assert not any("emulated" in note for note in found.notes)
-    assert "fp8" not in description.native_options(found.config)
+    assert "fp8" not in native_options(found.config)
 
 
 @pytest.mark.slow

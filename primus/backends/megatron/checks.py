@@ -1,12 +1,10 @@
-"""What the Megatron backend can run. Imports no torch."""
-
-from typing import Any
+"""Refuses the runs that Megatron cannot train, and notes what it does differently. Imports no torch."""
 
 from primus.backends.checks import check_architecture
 from primus.backends.megatron import transformer_engine
 from primus.backends.megatron.overrides import check_overrides, idle_overrides
 from primus.backends.megatron.placement import micro_batch_size, uses_fsdp
-from primus.backends.megatron.settings import attention_kernel, settings_of
+from primus.backends.megatron.settings import attention_kernel
 from primus.config.schema import Config, RunConfig
 from primus.errors import Refusal, one_of
 
@@ -27,11 +25,6 @@ def check(config: RunConfig) -> list[str]:
 def batch_unit(config: Config) -> int:
     check_overrides(config.backend.overrides)
     return micro_batch_size(config) if config.parallelism.pp > 1 else 1
-
-
-def native_options(config: RunConfig) -> dict[str, Any]:
-    """On a GPU, as they are with Transformer Engine."""
-    return settings_of(config, with_te=transformer_engine.is_wanted(config))
 
 
 def _check_model(config: RunConfig) -> None:

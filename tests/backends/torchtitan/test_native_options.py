@@ -1,4 +1,4 @@
-"""The torch-free description, the models and the recipes, held against TorchTitan itself."""
+"""The native options, the models and the recipes, held against TorchTitan itself."""
 
 import dataclasses
 import typing
@@ -6,7 +6,8 @@ import typing
 import pytest
 import torch
 
-from primus.backends.torchtitan.description import known_options, native_options
+from primus.backends.torchtitan.native_options import native_options
+from primus.backends.torchtitan.overrides import known_options
 from primus.config.groups import Catalog, shipped
 from primus.config.keys import flatten
 from primus.families import parameters
