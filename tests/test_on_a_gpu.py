@@ -25,7 +25,7 @@ MODELS = {
 
 
 def further(*values):
-    """A further model for a test that CI runs on others. Each compiles for half a minute on a software GPU."""
+    """Marks a model that CI leaves out of a test. Each model compiles for half a minute on a software GPU."""
     return pytest.param(*values, marks=pytest.mark.exhaustive)
 
 
@@ -58,15 +58,15 @@ def test_compiled_fp8_is_near_bf16(run, model):
     fp8 = run(f"{MODELS[model]} precision=fp8 {compiled}")
     assert result(fp8)["engine"]["fp8_layers"] > 0
     assert losses(fp8) == pytest.approx(losses(run(MODELS[model])), rel=0.05)
-    assert [trial["passed"] for kind in ("fp8", "compile") for trial in result(fp8)["trials"][kind]] == [True, True]
+    assert [check["passed"] for kind in ("fp8", "compile") for check in result(fp8)["trials"][kind]] == [True, True]
 
 
 @pytest.mark.parametrize("model", ["llama", "wan", further("deepseek"), further("transformers")])
 @pytest.mark.one_card(name="mi355x")
-def test_two_compiled_rungs_are_near_eager_blocks(run, model):
-    rungs = "train.compile=true train.activation_checkpoint=projections train.lighter_layers=1"
-    assert losses(run(f"{MODELS[model]} {rungs}")) == pytest.approx(losses(run(MODELS[model])), rel=0.02)
-    assert result(run(f"{MODELS[model]} {rungs}"))["trials"]["compiled"]
+def test_two_compiled_policies_are_near_eager_blocks(run, model):
+    policies = "train.compile=true train.activation_checkpoint=projections train.lighter_layers=1"
+    assert losses(run(f"{MODELS[model]} {policies}")) == pytest.approx(losses(run(MODELS[model])), rel=0.02)
+    assert result(run(f"{MODELS[model]} {policies}"))["trials"]["compiled"]
 
 
 @pytest.mark.parametrize(
@@ -134,7 +134,7 @@ def test_a_second_save_through_the_same_pinned_memory_resumes_as_an_undisturbed_
 @pytest.mark.parametrize(
     "backend", ["torchtitan", pytest.param("megatron", marks=pytest.mark.hardware("Transformer Engine's kernels"))]
 )
-def test_mxfp8_passes_its_trial_and_is_near_bf16(run, amd_libraries, backend):
+def test_mxfp8_passes_its_check_and_is_near_bf16(run, amd_libraries, backend):
     if "mxfp8" not in precisions_of(local_gpus()[0]):
         pytest.skip("this GPU has no MXFP8")
     line = LLAMA if backend == "torchtitan" else f"{LLAMA} backend=megatron"
@@ -155,7 +155,7 @@ def test_experts_take_turbos_fp8_gemm(run, amd_libraries):
 
 @pytest.mark.one_card(name="mi355x")
 def test_compiled_experts_on_two_gpus_stay_finite_and_near_eager_ones(run):
-    """AMD's NaN gradients came from a race, which one trial can miss."""
+    """AMD's NaN gradients came from a race, which one start-up check can miss."""
     if len(local_gpus()) < 2:
         pytest.skip("needs two GPUs")
     line = f"{MODELS['deepseek']} gpus_per_node=2 parallelism.ep=2 train.steps=30 train.seq_len=32"
@@ -167,7 +167,9 @@ def test_a_job_may_take_its_attention_from_a_library(run, amd_libraries, library
     """AITER's kernels then come from a cache of Primus's own."""
     if not is_installed(library):
         pytest.skip(f"needs {library}")
-    assert losses(run(f"{LLAMA} kernels.attention={library}")) == pytest.approx(losses(run(LLAMA)), rel=0.02)
+    folder = run(f"{LLAMA} kernels.attention={library}")
+    assert result(folder)["kernels"]["attention"]["chosen"] == library
+    assert losses(folder) == pytest.approx(losses(run(LLAMA)), rel=0.02)
 
 
 def test_latent_attentions_memory_is_not_quadratic(hollow_if_software):

@@ -40,7 +40,7 @@ def models(tmp_path_factory):
 
 @pytest.fixture
 def choose(stand_ins, tmp_path, monkeypatch):
-    """As on a GPU where FlashAttention is the fastest kernel, and takes heads of at most 256 as CK does."""
+    """Selects as on a GPU where FlashAttention is the fastest kernel, and takes heads of at most 256 as CK does."""
     flash = importlib.import_module("flash_attn")
     attend, calls = flash.flash_attn_func, []
 

@@ -14,7 +14,7 @@ from primus.kernels.comparison import TOLERANCES, forward_and_backward
 from primus.kernels.external_attention import external_attention
 from tests.support.compiling import keeping, one_graph, worst_error
 
-pytestmark = pytest.mark.filterwarnings("error:kernels.attention")  # that it runs twice
+pytestmark = pytest.mark.filterwarnings("error:kernels.attention")  # the warning that a library runs twice
 BF16 = TOLERANCES[torch.bfloat16]
 
 
@@ -38,7 +38,7 @@ def heads(device, batch=2, kv_heads=2, sizes=(64, 64), kv_tokens=None):
 
 
 def two_layers(name):
-    """Both calls are of one kind, so the first one's backward pass runs on the graph of the second."""
+    """Returns two calls of one kind, so that the first call's backward pass runs on the graph of the second."""
     attend = functools.partial(attention_kernel(name), causal=True)
     return lambda q, k, v: attend(q + attend(q * 0.5, k * 2, v.sin()), k.cos(), v * 2).tanh()
 
@@ -56,10 +56,10 @@ def expected(function, inputs):
     ],
     ids=["grouped", "latent", "cross"],
 )
-def test_it_has_sdpas_output_and_gradients(library, device, shape, options):
+def test_a_library_has_sdpas_output_and_gradients(library, device, shape, options):
     ours, sdpa = (functools.partial(attention_kernel(name), **options) for name in (library, "sdpa_math"))
     inputs = heads(device, **shape)
-    compiled = device == "cuda" or library == "flash"  # to the compiler the stand-ins are alike, but for its padding
+    compiled = device == "cuda" or library == "flash"  # to the compiler, only flash's padding sets a stand-in apart
     got = forward_and_backward(one_graph(ours, device) if compiled else ours, inputs)
     assert worst_error(got, expected(sdpa, inputs)) < BF16
 
@@ -134,7 +134,7 @@ def test_a_call_whose_keys_are_its_values_does_not_mislead_another(stand_in):
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_it_runs_without_autograd(library, device, mode):
+def test_the_operator_runs_without_autograd(library, device, mode):
     with mode():
         got, wanted = (two_layers(name)(*heads(device)) for name in (library, "sdpa_math"))
     assert worst_error([got], [wanted]) < BF16

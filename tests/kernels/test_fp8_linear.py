@@ -58,7 +58,7 @@ def test_turbo_is_refused_where_it_cannot_run(line, message):
 
 @pytest.fixture
 def choose(stand_ins, tmp_path, monkeypatch):
-    """As on an AMD GPU, but with the stand-in and torchao's emulation."""
+    """Selects as on an AMD GPU, but with Primus-Turbo's stand-in and torchao's emulation."""
     monkeypatch.setattr(World, "gather", lambda _, value: [value])
     monkeypatch.setattr(World, "forget_peak_memory", lambda _: None)
     monkeypatch.setattr(kernel_selection, "kinds_in_use", lambda _: ["fp8_linear"])

@@ -31,7 +31,7 @@ def with_gradients(loss, hidden, weight):
 @pytest.mark.parametrize(
     ("rows", "compiled"), [(1, False), (7, False), (None, False), pytest.param(20, True, marks=pytest.mark.slow)]
 )
-def test_it_matches_the_plain_loss_in_value_and_gradients(device, rows, compiled):
+def test_the_fused_loss_matches_the_plain_loss_in_value_and_gradients(device, rows, compiled):
     hidden, weight, labels = problem(device)
     fused = linear_cross_entropy(hidden, weight, labels, rows=rows, compiled=compiled)
     expected = with_gradients(plain(hidden, weight, labels), hidden, weight)
@@ -42,7 +42,7 @@ def test_it_matches_the_plain_loss_in_value_and_gradients(device, rows, compiled
 @pytest.mark.parametrize(
     ("rows", "compiled"), [(7, False), (None, False), pytest.param(20, True, marks=pytest.mark.thorough)]
 )
-def test_it_takes_a_bias_and_a_soft_cap(device, rows, compiled):
+def test_the_fused_loss_takes_a_bias_and_a_soft_cap(device, rows, compiled):
     hidden, weight, labels = problem(device)
     bias = torch.linspace(-2, 2, len(weight), device=device, requires_grad=True)
     fused = linear_cross_entropy(hidden, weight, labels, rows=rows, compiled=compiled, bias=bias, softcap=3.0)
@@ -69,7 +69,7 @@ def test_changed_rows_of_a_frozen_layer_get_their_own_gradient(device, rows):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_in_bf16_it_is_as_near_to_float32_as_the_plain_loss_is(device):
+def test_in_bf16_the_fused_loss_is_as_near_to_float32_as_the_plain_loss_is(device):
     hidden, weight, labels = problem(device, torch.bfloat16)
     exact = with_gradients(plain(hidden.float(), weight.float(), labels), hidden, weight)
     fused = with_gradients(linear_cross_entropy(hidden, weight, labels, rows=2), hidden, weight)
@@ -93,9 +93,10 @@ def test_no_tensor_is_as_large_as_the_full_logits():
     assert largest.size == weight.numel() < labels.numel() * len(weight)
 
 
-def test_a_second_backward_pass_gives_the_same_gradients():
+@pytest.mark.parametrize("rows", [2, None], ids=["chunks", "one chunk"])
+def test_a_second_backward_pass_gives_the_same_gradients(rows):
     hidden, weight = torch.randn(6, 4, requires_grad=True), torch.randn(9, 4, requires_grad=True)
-    loss = 3 * linear_cross_entropy(hidden, weight, torch.arange(6))
+    loss = 3 * linear_cross_entropy(hidden, weight, torch.arange(6), rows=rows)
     first = [each.clone() for each in torch.autograd.grad(loss, [hidden, weight], retain_graph=True)]
     torch.testing.assert_close(list(torch.autograd.grad(loss, [hidden, weight])), first)
 
@@ -109,10 +110,10 @@ def test_sparse_labels_and_a_frozen_weight_change_nothing(device, rows, compiled
     hidden, weight, labels = problem(device)
     trained = (hidden,) if is_frozen else (hidden, weight)
     weight.requires_grad_(not is_frozen)
-    for own in (labels, labels.masked_fill(labels % 3 > 0, -100), torch.full_like(labels, -100)):
+    for kept in (labels, labels.masked_fill(labels % 3 > 0, -100), torch.full_like(labels, -100)):
         losses = (
-            linear_cross_entropy(hidden, weight, own, rows=rows, compiled=compiled, sparse=True),
-            plain(hidden, weight, own),
+            linear_cross_entropy(hidden, weight, kept, rows=rows, compiled=compiled, sparse=True),
+            plain(hidden, weight, kept),
         )
         torch.testing.assert_close(*((loss, *torch.autograd.grad(loss / 7, trained)) for loss in losses))
 

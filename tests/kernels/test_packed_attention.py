@@ -1,3 +1,5 @@
+"""Attention within packed documents, against SDPA under a dense mask."""
+
 import itertools
 from types import SimpleNamespace
 
@@ -30,14 +32,14 @@ def with_a_dense_mask(positions):
 
 
 def assert_alike(compute, positions, qkv):
-    expected = forward_and_backward(lambda *own: with_a_dense_mask(positions)(*own).to(qkv[0].dtype), qkv)
+    expected = forward_and_backward(lambda *heads: with_a_dense_mask(positions)(*heads).to(qkv[0].dtype), qkv)
     assert max(map(relative_error, forward_and_backward(compute, qkv), expected)) < TOLERANCES[qkv[0].dtype]
 
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("heads", HEADS)
 @pytest.mark.parametrize("name", ["varlen", "sdpa"])
-def test_it_has_the_output_and_gradients_of_attention_under_a_mask(name, heads, device):
+def test_a_packed_kernel_has_the_output_and_gradients_of_attention_under_a_mask(name, heads, device):
     positions = example_positions(2, 300, torch.device(device))
     positions[1] = torch.tensor([0, 0, *range(298)])
     assert_alike(lambda *qkv: packed_kernel(name)(*qkv, positions), positions, inputs(device, heads))
@@ -69,7 +71,7 @@ def scores_by_document(q, k, offsets, scale):
 
 
 def forward_before_aotriton_0_12(q, k, v, offsets, _, longest, *__, scale):
-    """Its log-sum-exp is `[documents, heads, longest]`, and is not written past a document's end."""
+    """Returns its log-sum-exp as `[documents, heads, longest]`, with nothing written past a document's end."""
     out, lse = torch.empty_like(q), torch.full((len(offsets) - 1, q.shape[1], longest), torch.nan, device=q.device)
     for number, rows, scores in scores_by_document(q, k, offsets, scale):
         out[rows] = torch.einsum("hqk,khd->qhd", scores.softmax(-1), v[rows].float())

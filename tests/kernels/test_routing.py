@@ -29,7 +29,7 @@ class Operators(TorchDispatchMode):
         return operator(*args, **(kwargs or {}))
 
 
-def test_there_and_back_it_has_the_gradients_of_indexing_with_no_scatter_and_ignores_the_padding():
+def test_spread_and_combine_have_the_gradients_of_indexing_with_no_scatter_and_ignore_the_padding():
     torch.manual_seed(0)
     tokens, scores = torch.randn(5, 8, requires_grad=True), torch.rand(5, 2, requires_grad=True)
     places, factors = torch.randperm(13)[:10].view(5, 2), torch.randn(13, 8)
@@ -43,4 +43,5 @@ def test_there_and_back_it_has_the_gradients_of_indexing_with_no_scatter_and_ign
     torch.testing.assert_close(
         (out, gradients), (expected, torch.autograd.grad(expected.square().sum(), (tokens, scores)))
     )
+    assert "index_select" in operators.names
     assert not [name for name in operators.names if "scatter" in name or name.startswith(("index_put", "index_add"))]

@@ -34,8 +34,8 @@ def test_llama_8bs_lora_is_planned_in_24_gib_with_its_weights_in_bf16(backend):
 
 
 def test_a_lora_recomputes_only_what_it_must():
-    rungs = [api.plan([*LLAMA_8B, f"hw.memory_gib={gib}"]).config.train.activation_checkpoint for gib in (22, 192)]
-    assert rungs == ["full", "none"]
+    policies = [api.plan([*LLAMA_8B, f"hw.memory_gib={gib}"]).config.train.activation_checkpoint for gib in (22, 192)]
+    assert policies == ["full", "none"]
 
 
 def test_frozen_weights_cost_four_flops_where_trained_ones_cost_six():
@@ -48,7 +48,7 @@ def test_frozen_weights_cost_four_flops_where_trained_ones_cost_six():
 @pytest.mark.thorough
 def test_the_planned_tensors_and_collectives_are_those_of_a_real_step():
     found = on_ranks(1, tracker.track_in_fake_group, dict(zip(LINES, LINES, strict=True)))
-    ratios = {line: backend_of(own := resolved(line)).tensors(own).alive / found[line]["peak"] for line in LINES}
+    ratios = {line: backend_of(run := resolved(line)).tensors(run).alive / found[line]["peak"] for line in LINES}
     assert ratios == pytest.approx(dict.fromkeys(LINES, 1), abs=0.1)
     for line in LINES:
         sent, planned = Counter(), Counter()

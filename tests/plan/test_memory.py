@@ -11,7 +11,7 @@ from tests.support.configs import resolved
 from tests.support.ranks import on_ranks
 
 pytestmark = pytest.mark.slow
-IN_A_FAKE_GROUP = [*tracker.spread(0, 24, tracker.ANY_RANKS), *tracker.rungs(), *tracker.accumulations()]
+IN_A_FAKE_GROUP = [*tracker.spread(0, 24, tracker.ANY_RANKS), *tracker.policies(), *tracker.accumulations()]
 IN_A_FAKE_GROUP.append(
     "model=llama3_tiny model.dim=128 model.n_layers=6 model.ffn_dim=448 model.vocab_size=256 gpus_per_node=8 "
     "train.seq_len=256 train.local_batch_size=2 precision=fp8 precision.dtype=bfloat16 train.activation_checkpoint=full"
@@ -56,6 +56,13 @@ def test_muon_sends_the_planned_all_to_alls(line):
     planned = [each for each in backend_of(resolved(line)).collectives(resolved(line)) if each.op == "all_to_all"]
     assert len(sent) == sum(each.calls for each in planned)
     assert max(sent, default=0) == sum(each.elements for each in planned)  # on the way there, an owner keeps its own
+
+
+@pytest.mark.parametrize(("layout", "is_smaller"), [("gpus_per_node=1", False), ("parallelism=ddp", False), ("", True)])
+def test_fp8_all_gather_saves_memory_only_where_torchtitan_turns_it_on(layout, is_smaller):
+    line = f"model=llama3_8b hw=mi355x precision=fp8 task=plan tune=false {layout} precision.all_gather="
+    on, off = (backend_of(config := resolved(line + value)).tensors(config).alive for value in ("true", "false"))
+    assert (on < off) == is_smaller
 
 
 @pytest.mark.parametrize("backend", ["torchtitan", "transformers", "megatron"])

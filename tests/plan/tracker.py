@@ -29,7 +29,7 @@ ANY_RANKS = [
 
 
 def spread(seed, count, layouts):
-    """Command lines. Each layout has its turn, and all else is drawn."""
+    """Yields command lines. Each layout has its turn, and all other settings are drawn at random."""
     draw = random.Random(seed).choice
     for index in range(count):
         layout, family = layouts[index % len(layouts)], draw(["llama3", "qwen3", "deepseek_v3", "qwen3_moe"])
@@ -52,8 +52,8 @@ def spread(seed, count, layouts):
         yield " ".join(words)
 
 
-def rungs():
-    """Each rung alone and beside the next, on shapes whose activations outweigh their weights."""
+def policies():
+    """Yields each checkpointing policy, alone and mixed with the next, on shapes where activations outweigh weights."""
     deep = "model.dim=128 model.n_layers=4 model.ffn_dim=448 model.vocab_size=256 train.seq_len=128"
     deep += " train.local_batch_size=4"
     jobs = [
@@ -61,9 +61,9 @@ def rungs():
         f"model=qwen3_tiny {deep} gpus_per_node=4 parallelism.tp=2",
         f"model=deepseek_v3_tiny {deep} gpus_per_node=4 parallelism.ep=4 train.even_routing=true",
     ]
-    for rung in ("full", "attention", "projections", "gemms"):
+    for policy in ("full", "attention", "projections", "gemms"):
         for index, job in enumerate(jobs):
-            yield f"{job} train.activation_checkpoint={rung} train.lighter_layers={(index == 1) * 2}"
+            yield f"{job} train.activation_checkpoint={policy} train.lighter_layers={(index == 1) * 2}"
 
 
 def accumulations():
@@ -74,7 +74,10 @@ def accumulations():
 
 
 def optimizers():
-    """With so few tokens that the state and the update's scratch matter. A measurement's Muon asks no other rank."""
+    """Yields runs with so few tokens that the optimizer's state and scratch matter.
+
+    Under `task=measure`, Muon needs no answer from another rank, so it works in a fake group.
+    """
     wide = "model.dim=256 model.n_layers=4 model.ffn_dim=768 train.seq_len=16 train.local_batch_size=1"
     muon, bf16 = "optimizer.algorithm=muon task=measure", "optimizer.state_dtype=bfloat16"
     yield f"{wide} {muon} gpus_per_node=1"
@@ -121,7 +124,7 @@ def whole_buffer(name, args):
 
 
 def receive_buffers(engine):
-    """A pipeline made them in its first step, before the tracker was there to see it."""
+    """Returns the buffers that a pipeline made in its first step, before the tracker was there to see them."""
     lists = [each for stage in getattr(engine, "_stages", []) for each in (stage.args_recv_info, stage.grad_recv_info)]
     infos = [info for by_microbatch in lists for infos in by_microbatch.values() for info in infos]
     return [info.buffer for info in infos if getattr(info, "buffer", None) is not None]
@@ -144,7 +147,7 @@ def track(config):
 
 
 def track_in_fake_group(line):
-    """As rank 0 of as many as the line asks for."""
+    """Tracks a step as rank 0 of as many ranks as the line asks for."""
     config = resolved(line)
     dist.destroy_process_group()
     os.environ["WORLD_SIZE"] = str(config.world_size)

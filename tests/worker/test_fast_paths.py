@@ -1,4 +1,4 @@
-"""Compiled blocks and FP8 layers are tried before a run trusts them."""
+"""Compiled blocks and FP8 layers are checked before a run trusts them."""
 
 import functools
 import json
@@ -50,7 +50,7 @@ CASES = {
 }
 
 
-def prove(case):
+def run_checks(case):
     line, fault = case
     sys.path.append(str(ROOT / "tests/support/stand_ins"))
     import stand_in_attention
@@ -74,8 +74,8 @@ def prove(case):
         write_result(folder := RunFolder(Path(scratch)), Result())
         try:
             world = World(rank, 2, torch.device("cpu"), "1", None, dist.group.WORLD)
-            check_fast_paths(own := Rank(config, folder, world, None, None))
-            outcome = {"compiles": own.config.train.compile}
+            check_fast_paths(this_rank := Rank(config, folder, world, None, None))
+            outcome = {"compiles": this_rank.config.train.compile}
         except RunFailure as failure:
             outcome = {"failure": str(failure)}
         undo()
@@ -85,13 +85,13 @@ def prove(case):
 
 @functools.cache
 def results():
-    return on_ranks(2, prove, CASES, preload="torchtitan megatron transformers diffusion")
+    return on_ranks(2, run_checks, CASES, preload="torchtitan megatron transformers diffusion")
 
 
 @pytest.mark.parametrize("name", BLOCKS)
 def test_a_block_that_one_rank_miscompiles_is_caught_and_no_rank_compiles(name):
     outcome = results()[f"{name}, miscompiled"]
-    assert [trial["passed"] for trial in outcome["compile"]] == [False, False]
+    assert [check["passed"] for check in outcome["compile"]] == [False, False]
     assert "the gradient of" in outcome["compile"][0]["problem"]
     assert outcome["compile"][0]["problem"].endswith("on rank 1")
     assert (outcome["compiles"], outcome["compiled"], outcome["kept the generator"]) == (False, False, True)
@@ -99,21 +99,21 @@ def test_a_block_that_one_rank_miscompiles_is_caught_and_no_rank_compiles(name):
 
 def test_the_safe_setting_is_tried_and_kept_if_it_cures_the_block():
     outcome = results()["cured"]
-    trials = [(trial["setting"], trial["passed"]) for trial in outcome["compile"]]
-    assert (trials, outcome["compiles"]) == ([("the run's settings", False), (f"{KEEP_CASTS}=1", True)], True)
+    checks = [(check["setting"], check["passed"]) for check in outcome["compile"]]
+    assert (checks, outcome["compiles"]) == ([("the run's settings", False), (f"{KEEP_CASTS}=1", True)], True)
 
 
 def test_a_right_block_of_experts_passes_and_its_routers_gradient_is_more_than_rounding():
-    (trial,) = results()["few experts a rank"]["compile"]
-    assert trial["passed"]
-    assert trial["tolerance"] < 1e-3
+    (check,) = results()["few experts a rank"]["compile"]
+    assert check["passed"]
+    assert check["tolerance"] < 1e-3
 
 
 @pytest.mark.parametrize("name", [*FP8, "emulated mx", "turbo"])
 def test_a_right_fp8_layer_is_exact_on_what_fp8_can_hold(name):
-    (trial,) = results()[name]["fp8"]
-    assert (trial["passed"], len(trial["tried"]) > 2) == (True, True)
-    assert trial["error"] < 2**-8  # Turbo's output is BF16
+    (check,) = results()[name]["fp8"]
+    assert (check["passed"], len(check["tried"]) > 2) == (True, True)
+    assert check["error"] < 2**-8  # Turbo's output is BF16
 
 
 @pytest.mark.parametrize("name", FP8)
@@ -125,7 +125,7 @@ def test_an_fp8_product_that_is_five_percent_off_on_one_rank_fails_the_run(name)
 
 def test_a_compiled_block_computes_with_turbos_attention_and_linear_layers():
     outcome = results()["turbo's kernels"]
-    assert [trial["passed"] for kind in ("fp8", "compile") for trial in outcome[kind]] == [True, True]
+    assert [check["passed"] for kind in ("fp8", "compile") for check in outcome[kind]] == [True, True]
     assert outcome["calls"] == ["backward", "forward", "gemm_fp8 ROWWISE"]
 
 
@@ -159,5 +159,5 @@ def test_a_run_whose_inductor_miscompiles_swiglus_gradient_trains_as_an_eager_on
     assert losses(tmp_path / "caught") == losses(tmp_path / "eager")
 
 
-def test_latent_attention_is_tried_with_a_tensor_parallel_ranks_heads():
+def test_latent_attention_is_checked_with_a_tensor_parallel_ranks_heads():
     assert results()["latent attention under tp"]["compile"][0]["passed"]

@@ -11,6 +11,11 @@ from tests.support.command import ROOT
 from tests.support.configs import resolved
 
 LISTED = [name for names in PRIVATE_API.values() for name in names]
+# Older releases lack these, and the mirror uses them only where it finds the first.
+IF_PRESENT = {
+    f"torch.distributed.pipelining.stage.{name}"
+    for name in ("PipelineStage._recv_meta", "_StageBackwardMeta", "_derive_grad_metas")
+}
 
 
 def test_this_torch_has_them_all():
@@ -70,7 +75,7 @@ def test_an_unlisted_name_is_found_however_it_is_reached(source, name):
 def test_every_private_name_in_the_source_is_listed():
     used = {name for path in (ROOT / "primus").rglob("*.py") for name in private_names(path.read_text())}
     assert len(used) > 30
-    assert unlisted(used) == set()
+    assert unlisted(used) == IF_PRESENT
 
 
 def test_a_name_that_has_gone_fails_only_the_runs_that_need_it_and_says_so(monkeypatch):

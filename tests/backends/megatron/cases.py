@@ -46,7 +46,7 @@ def whole(named):
 
 
 def signature(tensor):
-    """Two numbers that change if any element changes, or moves."""
+    """Returns two numbers that change if any element changes, or moves."""
     weights = torch.linspace(0.5, 1.5, tensor.numel()).view(tensor.shape)
     return [tensor.norm().item(), (tensor * weights).norm().item()]
 
@@ -71,13 +71,13 @@ def steps(line):
 
 
 def steps_with_fused_functions(line):
-    """The functions that would be compiled, run as they are written: compiling them for a CPU takes half a minute."""
+    """Runs the functions that would be compiled as they are written. Compiling them for a CPU takes half a minute."""
     with torch._dynamo.config.patch(disable=True):
         return steps(line)
 
 
 def step_with_uneven_labels(line):
-    """Samples lose different numbers of labels, by their content, so that ranks and microbatches differ."""
+    """Takes a step in which samples lose different numbers of labels, so that ranks and microbatches differ."""
     _, engine, loader = build(line)
     batches = [dataclasses.replace(batch, labels=batch.labels.copy()) for batch in loader.next_step()]
     for batch in batches:
@@ -118,7 +118,7 @@ def export(path):
 
 
 def logits(line, path, tokens):
-    """Of a run's last checkpoint, as Megatron's own model computes them."""
+    """Returns the logits of a run's last checkpoint, as Megatron's own model computes them."""
     import torch.distributed.checkpoint as dcp
 
     _, engine, _ = build(f"{line} train.loss=plain")
@@ -130,7 +130,7 @@ def logits(line, path, tokens):
 
 
 def tracked(line):
-    """The fullest rank's peak of live tensors in a step, and the elements that it sent."""
+    """Returns the fullest rank's peak of live tensors in a step, and the elements that it sent."""
     _, engine, loader = build(line)
     engine.step(loader.next_step())
     wrapper, tracker = engine._wrapper, StepTracker()

@@ -8,5 +8,5 @@ _CALL = SimpleNamespace(__module__="tests.backends.megatron.cases", __name__="ca
 
 
 def run_cases(size, cases):
-    """Each case is a function's name and its arguments."""
+    """Runs each case, which is a function's name followed by its arguments, on that many ranks."""
     return on_ranks(size, _CALL, cases, preload="torchtitan megatron")

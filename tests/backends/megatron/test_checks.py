@@ -8,7 +8,7 @@ import pytest
 
 from primus.backends.megatron import checks, transformer_engine
 from primus.backends.megatron.overrides import known_options
-from primus.backends.megatron.settings import native_options, settings_of
+from primus.backends.megatron.settings import settings_of
 from primus.config.convert import updated
 from primus.errors import Refusal, RunFailure
 from primus.hardware.detect import Gpu
@@ -99,7 +99,6 @@ def gpu_machine(monkeypatch):
 
 
 def fp8_run(**changes):
-
     return updated(resolved(f"{GPU} precision=fp8 task=plan"), {"task": "train", **changes})
 
 
@@ -143,7 +142,7 @@ def test_a_rehearsal_of_fp8_says_that_it_leaves_fp8_out():
     found = plan(f"{GPU} model=llama3_70b precision=fp8 rehearse=true")
     assert "precision=fp8" in found.notes[1].partition("Not tried")[2]
     assert not any("emulated" in note for note in found.notes)
-    assert "fp8" not in native_options(found.config)
+    assert found.config.precision.scaling is None
 
 
 @pytest.mark.slow

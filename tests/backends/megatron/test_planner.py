@@ -63,7 +63,7 @@ def test_one_rank_holds_every_parameter_once(model):
 
 @pytest.mark.parametrize(("ranks", "bytes_per_parameter"), [(1, 18), (8, 6 + 12 / 8)])
 def test_the_distributed_optimizer_takes_the_bytes_that_megatron_documents(ranks, bytes_per_parameter):
-    """6 + 12 / d, for BF16 weights with float32 gradients."""
+    """Megatron documents 6 + 12 / ranks, for BF16 weights with float32 gradients."""
     config = resolved(f"backend=megatron model=llama3_8b hw=mi300x task=plan parallelism=ddp gpus_per_node={ranks}")
     found = Megatron().tensors(config)
     assert found.weights + found.gradients + found.optimizer == bytes_per_parameter * 8_030_261_248
@@ -87,9 +87,9 @@ def test_the_work_of_a_step_is_the_models_flops_less_what_causality_saves():
     ("layers", "stages", "expected"), [(8, 4, [2, 2, 2, 2]), (10, 4, [2, 3, 3, 2]), (3, 2, [2, 1])]
 )
 def test_left_over_layers_go_to_the_stages_without_embedding_or_loss(layers, stages, expected):
-    shares = stage_layers(resolved(f"model.n_layers={layers}").model, stages)
-    assert [len(share) for share in shares] == expected
-    assert [layer for share in shares for layer in share] == list(range(layers))
+    stages_layers = stage_layers(resolved(f"model.n_layers={layers}").model, stages)
+    assert [len(stage) for stage in stages_layers] == expected
+    assert [layer for stage in stages_layers for layer in stage] == list(range(layers))
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp8"])

@@ -62,6 +62,7 @@ def results():
 @pytest.mark.thorough
 def test_no_compiled_frame_encloses_the_exchange_of_tokens():
     compiled, eager = results()["compiled"], results()["fp32"]
+    assert "step" in eager["callers"]
     assert compiled["callers"] == eager["callers"]
     assert compiled["figures"] == pytest.approx(eager["figures"], rel=1e-4)
 

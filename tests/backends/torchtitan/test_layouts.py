@@ -77,8 +77,12 @@ VARIANTS = {
     "selective checkpointing": ("deepseek", "ep", "train.activation_checkpoint=selective"),
     "selective checkpointing, dense": ("qwen", "tp", "train.activation_checkpoint=selective"),
     **{
-        f"{rung}, {model} under {layout}": (model, layout, f"train.activation_checkpoint={rung} train.lighter_layers=1")
-        for rung in ("full", "attention", "projections", "gemms")
+        f"{policy}, {model} under {layout}": (
+            model,
+            layout,
+            f"train.activation_checkpoint={policy} train.lighter_layers=1",
+        )
+        for policy in ("full", "attention", "projections", "gemms")
         for model, layout in (("llama", "tp"), ("deepseek", "ep"))
     },
     **{
@@ -114,6 +118,8 @@ def variants():
 
 def assert_same_training(actual, expected):
     assert len(actual["loss"]) == 3
+    assert expected["gradients"]
+    assert expected["eval_loss"]
     for figure in ("loss", "grad_norm", "eval_loss", "gradients"):
         assert actual[figure] == pytest.approx(expected[figure], rel=1e-4), figure
     assert actual["biases"] == {name: pytest.approx(bias, abs=1e-7) for name, bias in expected["biases"].items()}

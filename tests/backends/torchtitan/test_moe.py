@@ -31,13 +31,13 @@ def outcome(moe, x):
     return out, torch.autograd.grad(out.square().sum(), (x, *moe.parameters()))
 
 
-def test_it_computes_what_torchtitans_does():
+def test_the_lean_layer_has_the_output_and_gradients_of_torchtitans():
     stock, lean, x = both(torch.float32)
     torch.testing.assert_close(outcome(lean, x), outcome(stock, x))
 
 
 @pytest.mark.parametrize("grouped", [False, True])
-def test_in_bf16_it_keeps_no_float32_copy_of_the_routed_outputs(grouped):
+def test_in_bf16_the_lean_layer_keeps_no_float32_copy_of_the_routed_outputs(grouped):
     def float32_copies(moe):
         saved = []
         with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each, lambda each: each):

@@ -1,4 +1,4 @@
-"""Fused projections are no part of a checkpoint."""
+"""A checkpoint holds the separate layers, whether or not the run fuses their projections."""
 
 import tempfile
 
@@ -22,8 +22,8 @@ def save_and_go_on(lines):
     (_, first, loader), (_, second, other_loader) = (build(f"{LINE} {line}") for line in lines)
     first.step(loader.next_step())
     other_loader.next_step()
-    with tempfile.TemporaryDirectory() as own:
-        dist.broadcast_object_list(folder := [own])
+    with tempfile.TemporaryDirectory() as scratch:
+        dist.broadcast_object_list(folder := [scratch])
         dcp.save(saved_state(first), checkpoint_id=folder[0])
         dcp.load(saved_state(second), checkpoint_id=folder[0])
         dist.barrier()
@@ -32,15 +32,16 @@ def save_and_go_on(lines):
         {
             "shapes": {name: list(each.shape) for name, each in saved_state(engine).items()},
             "tensors": len(list(engine._parts[0].parameters())),
-            "losses": [engine.step(own.next_step()).loss for _ in range(3)],
+            "losses": [engine.step(batches.next_step()).loss for _ in range(3)],
         }
-        for engine, own in ((first, loader), (second, other_loader))
+        for engine, batches in ((first, loader), (second, other_loader))
     ]
 
 
 @pytest.mark.thorough
 def test_a_checkpoint_moves_between_fused_and_separate_layers_with_its_optimizer_state():
-    for first, second in on_ranks(2, save_and_go_on, CASES).values():
+    results = on_ranks(2, save_and_go_on, CASES)
+    for first, second in (results[name] for name in CASES):
         assert sorted([first["tensors"], second["tensors"]]) == [3 + 2 * 6, 3 + 2 * 9]
         assert first["shapes"] == second["shapes"]
         assert first["losses"] == pytest.approx(second["losses"], rel=1e-5)
