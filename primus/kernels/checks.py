@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 
 from primus.kernels.comparison import TOLERANCES, Compute, forward_and_backward, powers_of_two, relative_error
-from primus.kernels.comparison import first_line as first_line  # until its callers have moved
 
 _NOISE_ALLOWANCE = 1.5
 """The factor on the measured noise: two roundings of a computation are only about equally far from the truth."""
@@ -120,6 +119,3 @@ def randomise(module: nn.Module) -> None:
             weight.normal_(0, weight.shape[-1] ** -0.5)
         else:
             weight.normal_(0 if name.endswith("bias") else 1, 0.1)
-
-
-Untried = CannotSetUp  # until its callers have moved

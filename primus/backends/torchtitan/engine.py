@@ -28,14 +28,13 @@ from primus.backends.torchtitan.replacements import use_masked_attention
 from primus.config.convert import updated
 from primus.config.schema import RunConfig
 from primus.data.batches import Batch
-from primus.kernels.checks import trained_weights
 from primus.kernels.fused_loss import RowChanges, label_log_probabilities, output_logits
 from primus.training.expert_load import without_padding
 from primus.training.generation import NextLogits, positions_of
 from primus.training.language import ForwardPass, LanguageEngine
 from primus.training.lora.unlearnt_tokens import add_token_rows
 from primus.training.optim.build import build_optimizers, kinds_of
-from primus.training.tensors import gathered, plain_name, total_norm, unwrapped
+from primus.training.tensors import gathered, plain_name, total_norm, trained_weights, unwrapped
 
 
 class TitanEngine(LanguageEngine):

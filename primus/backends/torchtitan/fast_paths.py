@@ -24,6 +24,7 @@ from primus.kernels import checks
 from primus.kernels.checks import FastPath
 from primus.kernels.packed_attention import example_positions
 from primus.training.checkpointing_policies import layer_policies
+from primus.training.tensors import trained_weights
 
 _SPLIT_BY_TP = {**dict.fromkeys(("wq", "wk", "wv", "wq_b", "wkv_b", "w1", "w3"), -2), **dict.fromkeys(("wo", "w2"), -1)}
 _ROUTING_MARGIN = 6.0
@@ -53,7 +54,7 @@ def compiled_blocks(config: RunConfig, device: torch.device) -> Iterator[FastPat
         (block,), (reference,) = model.layers.values(), plain.layers.values()
         run = functools.partial(_run, config, plain.rope)
         inputs = [_hidden_states(config, reference, device)]
-        weights = checks.trained_weights(reference)
+        weights = trained_weights(reference)
         yield FastPath(f"a {name}", functools.partial(run, block), functools.partial(run, reference), inputs, weights)
 
 

@@ -18,6 +18,7 @@ from primus.backends.torchtitan import blocks, patches
 from primus.backends.torchtitan.moe import LeanMoE
 from primus.backends.torchtitan.replacements import fuse_output, tie_embeddings
 from primus.config.schema import RunConfig
+from primus.plugins import objective_of
 from primus.training.fsdp import reduce_by_plain_sums
 from primus.training.patching import replaced
 from primus.training.step import use_world_timeout
@@ -67,7 +68,7 @@ def parallelize(config: RunConfig, part: nn.Module, dims: Dims, job: JobConfig) 
             module.tp_mesh = dims.get_optional_mesh("tp")
             module.splits_tokens = dims.ep_enabled and not dims.etp_enabled
     part = _parallelize_family(config, part, dims, job)
-    if config.train.loss == "fused" or config.generates:
+    if config.train.loss == "fused" or config.generates or objective_of(config).needs_sampling:
         fuse_output(part, config)
     reduce_by_plain_sums(part)
     if config.on_cpu:

@@ -22,7 +22,6 @@ from primus.plugins import backend_of
 from primus.runs.folder import RunFolder
 from primus.runs.result import read_result
 from primus.worker.rank import Rank
-from primus.worker.startup.kernel_checks import check_fast_paths as prove_fast_paths  # noqa: F401 (until the loop has moved)
 
 Benchmark = tuple[Callable[[str], Compute], str, list[Tensor]]
 """The function that loads an implementation by name, the name of the reference, and the inputs."""

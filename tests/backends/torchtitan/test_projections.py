@@ -6,7 +6,7 @@ import pytest
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
-from primus.worker.checkpoint.saving import saved_state
+from primus.worker.checkpoint.state import saved_state
 from tests.support.configs import SMALL
 from tests.support.ranks import on_ranks
 from tests.support.training import build
