@@ -9,8 +9,8 @@ from typing import Any
 import yaml
 
 from primus.backends.checks import check_kind
-from primus.backends.torchtitan.description import check_overrides, known_options
 from primus.backends.torchtitan.native_keys import SAME
+from primus.backends.torchtitan.overrides import check_overrides, known_options
 from primus.config.groups import Catalog
 from primus.data.tokenizer import has_tokenizer
 from primus.errors import Refusal

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from primus.kernels.comparison import TOLERANCES, forward_and_backward
 from torch.nn.attention import SDPBackend
 from torch.nn.functional import rms_norm, scaled_dot_product_attention
 
+from primus.kernels.comparison import TOLERANCES, forward_and_backward
 from tests.support.compiling import worst_error
 from tests.support.ranks import on_ranks
 from tests.support.softgpu.counts import take_counts

@@ -3,8 +3,9 @@
 import functools
 
 import torch
-from primus.kernels.comparison import relative_error
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+
+from primus.kernels.comparison import relative_error
 
 
 def one_graph(function, device, **options):
