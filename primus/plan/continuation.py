@@ -40,14 +40,6 @@ def is_done(config: Config) -> bool:
     return result.steps_done == config.train.steps if task_of(config).trains else is_sweep(folder.path.parent)
 
 
-def logged_there_before(config: Config) -> bool:
-    """Returns whether the folder holds a run with this W&B project and entity, which must be able to go on."""
-    if config.run.dir is None or not (folder := RunFolder(Path(config.run.dir).expanduser().absolute())).holds_run():
-        return False
-    earlier = folder.read_config().wandb
-    return (earlier.project, earlier.entity) == (config.wandb.project, config.wandb.entity)
-
-
 def continue_run(request: Request) -> tuple[Request, list[str], RunConfig | None]:
     """Completes a request with the settings that are fixed for the life of the run in its folder.
 

@@ -41,7 +41,7 @@ def append(file, text):
 
 
 def test_a_sweep_survives_an_edited_config_a_second_start_and_a_new_name(line, fresh_ranks, tmp_path):
-    """The accidents happen while a rank starts, which a forked one does too soon."""
+    """The accidents must happen while a rank starts, and a forked rank would start too soon."""
     command, before, after = f"-m {line} seed=1,2 run.dir={tmp_path / 'sw'}", tmp_path / "sw", tmp_path / "renamed"
     launcher = start(command)
     wait_until(lambda: processes_of(before / "0"))
@@ -209,7 +209,7 @@ def test_a_run_whose_folder_is_removed_says_so(line, tmp_path):
 
 
 class Accidents:
-    """Each method is one, to a run or a sweep."""
+    """The accidents that can happen to a run or a sweep, as one method each."""
 
     def __init__(self, root, inputs, seed):
         self.root, self.inputs, self.chance = root, inputs, random.Random(seed)
@@ -219,7 +219,7 @@ class Accidents:
         return [self.root / "0", self.root / "1"] if "sweep" in self.root.name else [self.root]
 
     def whole(self):
-        """By the run's number and the step, the files of each checkpoint that no accident has touched."""
+        """The files of each checkpoint that no accident has touched, by the run's number and the step."""
         found = {(at, each.name): each for at, run in enumerate(self.runs()) for each in run.glob("checkpoints/step-*")}
         return {
             key: {file.relative_to(folder): content for file, content in snapshot(folder).items()}

@@ -27,7 +27,7 @@ def cache(tmp_path, monkeypatch):
 
 
 def stored_run(path, line):
-    """As an earlier release left it, which the cache was not told of."""
+    """Writes a completed run that is not registered with the cache, as an earlier release left its runs."""
     path.mkdir(parents=True)
     (folder := RunFolder(path)).write_config(updated(resolved(f"hw=cpu {line}"), {"run.dir": str(path)}))
     write_result(folder, Result(status="completed"))
@@ -47,7 +47,7 @@ def test_what_a_run_anywhere_uses_is_kept_until_the_run_is_gone(cache, tmp_path)
     for name in ("used", "unused"):
         write_prose(tmp_path / f"{name}.txt", 20_000)
     preprocess("unused.txt")
-    preprocess("'us*.txt'")  # the run finds this cache, under another spelling of its path
+    preprocess("'us*.txt'")  # the run finds this cache, under another form of its path
     succeed(f"hw=cpu {TOY} data=text data.path=used.txt run.dir=far/away")
     before, listed = snapshot(cache), succeed("cache --json").json
     assert snapshot(cache) == before
@@ -59,7 +59,7 @@ def test_what_a_run_anywhere_uses_is_kept_until_the_run_is_gone(cache, tmp_path)
     assert (sources(), snapshot(used["path"])) == (["unused.txt", "us*.txt"], kept)
     shutil.rmtree(tmp_path / "far")
     succeed("cache --prune")
-    assert sources() == ["unused.txt"]  # which is for a run that is still to start
+    assert sources() == ["unused.txt"]  # it is kept for a run that has yet to start
     (tmp_path / "unused.txt").unlink()
     succeed("cache --prune")
     assert sources() == []

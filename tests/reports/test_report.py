@@ -104,7 +104,7 @@ def test_a_run_that_no_longer_completes_fails_and_one_of_another_job_is_not_judg
 
 def test_no_run_hides_behind_itself_or_the_lack_of_a_partner(sweep, finished_sweep):
     rewrite(sweep / "1", lambda line: {SPEED: line[SPEED] / 100})
-    assert verdicts(sweep / "1", sweep)[0] == 1  # which holds it
+    assert verdicts(sweep / "1", sweep)[0] == 1  # the baseline holds this very run
     status, found = verdicts(sweep, finished_sweep / "0")  # another seed should be as fast
     assert (status, [each["outcome"] for each in found]) == (1, ["pass", "fail"])
     amend(sweep / "1", status="failed", reason="rank 3 died")
@@ -116,7 +116,7 @@ def test_the_gate_does_not_pass_without_a_run_that_the_baseline_has(sweep, finis
     status, found = verdicts(sweep, finished_sweep)
     assert (status, [(each["run"], each["outcome"]) for each in found]) == (1, [("0", "pass"), ("1", "missing")])
     assert "INCOMPLETE against the baseline: 1 passed, 1 missing" in (sweep / "report.html").read_text()
-    assert verdicts(sweep / "0", finished_sweep)[0] == 0  # which was asked about alone
+    assert verdicts(sweep / "0", finished_sweep)[0] == 0  # only this run was asked about
 
 
 @pytest.mark.parametrize(
@@ -217,7 +217,7 @@ def test_a_report_holds_a_run_against_the_nearest_published_figure(run):
 
 @pytest.fixture(scope="module")
 def mixed(finished_sweep, tmp_path_factory):
-    """Nine runs with long names and many settings, of which the last diverged."""
+    """Returns nine runs with long names and many settings, of which the last diverged."""
     root = tmp_path_factory.mktemp("mixed")
     for number in range(9):
         folder = shutil.copytree(finished_sweep / "0", root / f"2026-01-0{number + 1}_12-00-00_llama3_tiny-cpu-fp32")

@@ -82,6 +82,7 @@ def test_a_stored_sweep_with_retired_keys_is_read_as_it_was_and_is_not_rewritten
 FILES = {
     "precision/half.yaml": "type: bfloat16\n",
     "precision/clipped.yaml": "defaults: [half, _self_]\nclip: 0.25\n",
+    "data/base.yaml": "train: {gone: 2}\n",
     "experiment/mine.yaml": "random.start: 7\ntrain:\n  gone: 1\nrun:\n  name: 1.10-${random.start}\nvanished: {a: 1}\n"
     "hydra:\n  sweeper:\n    params:\n      optimizer.rate: interval(0.1, 0.5)\n      train.gone: 1,2\n",
 }
@@ -94,7 +95,7 @@ def test_a_stored_search_with_retired_keys_composes_its_trials_as_before(retired
     for name, text in texts.items():
         Path(name).parent.mkdir(exist_ok=True)
         Path(name).write_text("{}" if is_held else text)
-    fixed = ["hw=cpu", "precision=clipped", "+experiment=mine", "vanished.b=2"]
+    fixed = ["hw=cpu", "precision=clipped", f"+experiment=[{tmp_path}/data/base.yaml,mine]", "vanished.b=2"]
     command = {"arguments": ["search=optuna", *fixed], "config_dirs": [str(tmp_path)], "config_name": None}
     command |= {"cwd": ".", "resolved": {}} | ({"files": {"texts": texts, "site": ""}} if is_held else {})
     trial = {"overrides": ["optimizer.rate=0.2", "train.gone=2"], "params": {"optimizer.rate": 0.2, "train.gone": 1}}

@@ -1,4 +1,4 @@
-"""The figures in result.json."""
+"""How the figures in result.json come from a run's steps."""
 
 import tracemalloc
 

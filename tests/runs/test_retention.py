@@ -33,7 +33,7 @@ def cycle(stride):
 
 @pytest.fixture(scope="module")
 def overfitted(tmp_path_factory):
-    """It grows ever surer of one cycle of tokens, and half of the held-out set is another."""
+    """Returns a run that grows ever surer of one cycle of tokens, while half of its held-out set is another cycle."""
     folder = tmp_path_factory.mktemp("overfitted")
     train, held_out = write_ids(folder / "a.jsonl", [cycle(1)] * 30), folder / "b.jsonl"
     data = f"data.path={train} data.eval_path={write_ids(held_out, [cycle(1), cycle(3)])} optimizer.lr=1e-2"

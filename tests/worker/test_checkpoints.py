@@ -42,7 +42,7 @@ def undisturbed(line, tmp_path_factory):
 
 @pytest.fixture
 def cut_short(undisturbed, tmp_path):
-    """The same run, as if it had died just before saving its last step."""
+    """Returns a copy of the undisturbed run, as if it had died just before saving its last step."""
     folder = shutil.copytree(undisturbed, tmp_path / "run")
     shutil.rmtree(folder / "checkpoints" / f"step-{STEPS}")
     (folder / "result.json").write_text((folder / "result.json").read_text().replace("completed", "running"))

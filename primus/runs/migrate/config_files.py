@@ -11,7 +11,7 @@ import yaml
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
 from primus.config.files import HeldFiles
-from primus.config.keys import is_section
+from primus.config.keys import is_section, key_types
 from primus.config.retired import current_key
 from primus.config.schema import Config
 from primus.runs.migrate.keys import upgrade_command_line, upgrade_overrides, upgrade_references
@@ -51,15 +51,22 @@ def _upgrade_file(path: Path, text: str, ignored: tuple[str, ...]) -> str:
     if not isinstance(root := yaml.compose(text), MappingNode):
         return text
     header = _PACKAGE.search(text)
-    package = header[1] if header else path.parent.name if is_section(path.parent.name) else _GLOBAL
+    package = header[1] if header else _default_package(path, root)
     before = yaml.serialize(root, allow_unicode=True)
-    if {name.value for name, _ in root.value} <= _SWEEP_SECTIONS:
+    if package == _GLOBAL and {name.value for name, _ in root.value} <= _SWEEP_SECTIONS:
         for name, section in root.value:
             _upgrade_sweep_entry(section, lists_lines=name.value == "points")
     elif (package := _upgrade_settings(root, package, ignored)) == _GLOBAL:
         header = _PACKAGE.search(f"# @package {_GLOBAL}")
     after = yaml.serialize(root, allow_unicode=True)
     return text if after == before else f"{header[0]}\n{after}" if header else after
+
+
+def _default_package(path: Path, root: MappingNode) -> str:
+    """Returns the group of an option that names no package. Any other file may lie in a folder of the same name."""
+    names = [str(name.value).partition(".")[0] for name, _ in root.value]
+    is_global = all(name in ("defaults", "hydra") or name in key_types() or is_section(name) for name in names)
+    return path.parent.name if is_section(path.parent.name) and not is_global else _GLOBAL
 
 
 def _upgrade_settings(root: MappingNode, package: str, ignored: tuple[str, ...] = ()) -> str:

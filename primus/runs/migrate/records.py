@@ -93,9 +93,9 @@ def _upgrade_plan(stored: Record) -> Record:
 
 def _has_torchao_layers(config: Config | None) -> bool:
     """Returns whether a run of version 1 had FP8 layers. It recorded no kernel for them, since it had only torchao."""
-    return bool(
-        config and config.backend.name == "torchtitan" and config.precision.scaling in ("tensorwise", "rowwise")
-    )
+    if not config:
+        return False
+    return config.backend.name == "torchtitan" and config.precision.scaling in ("tensorwise", "rowwise")
 
 
 def upgrade_evaluations(lines: Sequence[Record], current_set: str) -> list[Record]:

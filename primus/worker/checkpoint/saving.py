@@ -27,8 +27,6 @@ from primus.runs.folder import FollowedFolder, RunFolder
 from primus.runs.retention import prune
 from primus.training.engine import Engine
 from primus.worker.checkpoint.best import Best
-from primus.worker.checkpoint.restoring import restore as restore
-from primus.worker.checkpoint.restoring import roll_back as roll_back
 from primus.worker.checkpoint.state import random_state, saved_state
 from primus.worker.monitor.health import Watch
 from primus.worker.rank import Rank
