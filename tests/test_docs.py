@@ -1,59 +1,222 @@
-"""The README and the docs stay true: their commands run or compose, and their links lead somewhere."""
+"""The README and the manual stay true: their commands pass the planner, and their keys, code and links exist."""
 
 import json
 import re
 import shlex
+import socket
+import textwrap
+from pathlib import Path
 
 import pytest
 
-from primus.cli.main import VERBS, _parser
+from primus import api
+from primus.cli.verbs import VERBS, verb_parser
+from primus.config import keys
+from primus.config.convert import updated
+from primus.runs.folder import RunFolder
 from scripts.config_reference import reference
-from tests.support.chats import read_lines
-from tests.support.command import ROOT, primus, succeed, write_prose
+from tests.support.chats import read_lines, write_chat_model, write_chats
+from tests.support.command import ROOT, metrics, start, succeed, wait_until, write_prose
+from tests.support.indexed import write_indexed
+from tests.support.tokenizers import write_tokenizer
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+DOCS = ROOT / "docs"
+README, FIRST_RUN = ROOT / "README.md", DOCS / "first-run.md"
+PAGES = [README, *sorted(DOCS.rglob("*.md"))]
+GUIDES = [page for page in PAGES if page.parent.name == "guides"]
+TEACH_COMMANDS = [README, FIRST_RUN, DOCS / "troubleshooting.md", *(each for each in GUIDES if each.stem != "python")]
+
+FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.DOTALL | re.MULTILINE)
+COMMAND = re.compile(
+    r"\s*(?:\$ )?(?:\w+=\S+ )*(?:python -m tests\.support\.softgpu .*?)?"
+    r"(?:(?:\.venv/bin/)?python launch\.py|primus)(?P<words>| .*)"
+)
+LOOKS_LIKE_A_COMMAND = re.compile(rf"launch\.py\s+\S|(?<![\w/.-])primus\s+(?:\S+=|-|(?:mad|{'|'.join(VERBS)})\b)")
+
+
+def name_of(page):
+    return str(page.relative_to(ROOT))
+
+
+def blocks(text, language):
+    return [textwrap.dedent(body) for kind, body in FENCED.findall(text) if kind == language]
+
+
+def commands_in(text):
+    """Returns the words of each of Primus's commands, whether it is in a fenced block, an indented one or a sentence.
+
+    A `text` block is output, in which a command counts only if it has a line to itself.
+    """
+    output = {line for block in blocks(text, "text") for line in block.splitlines()}
+    found = []
+    for line in re.sub(r"\\\n\s*", "", text).splitlines():
+        for part in [line] if COMMAND.fullmatch(line) else re.split(r'`|"\$\(|\)"', line):
+            if match := COMMAND.fullmatch(part):
+                if part == line or match["words"] not in ("", " mad"):  # those two name the program in a sentence
+                    found.append(shlex.split(match["words"], comments=True))
+            elif line not in output:
+                assert not LOOKS_LIKE_A_COMMAND.search(part), f"This command is not recognised: {line}"
+    return found
 
 
 def commands(page):
-    blocks = re.findall(r"^```\w*\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
-    lines = "".join(blocks).replace("\\\n", " ").splitlines()
-    found = (re.fullmatch(r"(?:\w+=\S+ )*(?:python launch\.py|primus)( .*|)", line) for line in lines)
-    return [shlex.split(match[1], comments=True) for match in found if match]
+    return commands_in(page.read_text())
 
 
-def needs_a_cluster(words):
-    on_gpus = any(word.startswith("hw=mi") for word in words) and not {"task=plan", "rehearse=true"} & set(words)
-    return on_gpus or "launcher=slurm" in words or words[:2] == ["mad", "run"]
+@pytest.mark.parametrize(
+    "text",
+    [
+        "```\npython launch.py seed=1\n```",
+        "```console\n$ primus seed=1  # a comment\n```",
+        "1. A step:\n   ```sh\n   A=b python launch.py \\\n      seed=1\n   ```",
+        "Run:\n\n    .venv/bin/python launch.py seed=1\n",
+        "Run `primus seed=1`, where `primus` is the program.",
+    ],
+)
+def test_a_command_is_found_wherever_it_stands(text):
+    assert commands_in(text) == [["seed=1"]]
+
+
+@pytest.mark.parametrize("line", ["python3 launch.py seed=1", "cd here && primus status", "% primus -m seed=1,2"])
+def test_a_command_in_an_unknown_form_is_not_overlooked(line):
+    with pytest.raises(AssertionError, match="not recognised"):
+        commands_in(f"```sh\n{line}\n```")
+
+
+@pytest.mark.parametrize("page", TEACH_COMMANDS, ids=name_of)
+def test_a_page_that_teaches_has_commands(page):
+    assert commands(page)
+
+
+def write_stand_ins():
+    """Writes a tiny file for each path that the manual names, and a folder for each name on the Hub."""
+    Path("examples").symlink_to(ROOT / "examples")
+    for page in PAGES:
+        for path, body in re.findall(r"Save\sthis\sas\s`(.*?)`:\n\n```\w+\n(.*?)```", page.read_text(), re.DOTALL):
+            Path(path).parent.mkdir(parents=True, exist_ok=True)
+            Path(path).write_text(body)
+    for path in map(Path, ["book.txt", "books/a.txt", "web/a.txt", "code/a.txt"]):
+        path.parent.mkdir(exist_ok=True)
+        write_prose(path, 30_000)
+    write_chats(Path("chats.jsonl"), 200)
+    write_chats(Path("test.jsonl"), 4)
+    write_chats(Path("pairs.jsonl"), 4, pairs=True)
+    write_indexed("pile_text_document", [[list(range(200))]] * 10)
+    Path("primus.sif").touch()
+    for name, kind in [("HuggingFaceTB/SmolLM2-135M-Instruct", "llama"), ("openai-community/gpt2", "gpt2")]:
+        write_chat_model(Path(name), kind, max_position_embeddings=2048)
+    write_tokenizer(Path("gpt2"))
+    Path("train_configs").mkdir()
+    Path("train_configs/llama3_8b.toml").write_text('model = {name = "llama3", flavor = "8B"}')
+    Path("configs/MI300X").mkdir(parents=True)
+    amd = {"framework": "torchtitan", "config": "pre_trainer.yaml", "model": "llama3.1_8B-fp8.yaml"}
+    Path("configs/MI300X/llama3.1_8B-FP8-pretrain.yaml").write_text(json.dumps({"modules": {"pre_trainer": amd}}))
+
+
+def write_earlier_runs():
+    """Makes the runs that the manual's commands resume, branch or start from."""
+    made_by = {word: words for page in TEACH_COMMANDS for words in commands(page) for word in words}
+    succeed(made_by["run.dir=outputs/base"])
+    chat = [word for word in made_by["run.dir=outputs/chat"] if not word.startswith("train.epochs")]
+    succeed([*chat, "train.steps=1"])
+    succeed("model=wan2.2_tiny train.steps=1 checkpoint.every=1 run.dir=outputs/squares")
+    for name in ("outputs/first", "outputs/on-slurm"):  # a run that has not saved yet is only its config
+        config = api.check(api.compose([*made_by[f"run.dir={name}"], "dry_run=true"])).config
+        Path(name).mkdir()
+        RunFolder(Path(name).absolute()).write_config(updated(config, {"dry_run": False}))
+
+
+@pytest.fixture(scope="module")
+def stand_ins(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder := tmp_path_factory.mktemp("manual"))
+        write_stand_ins()
+        write_earlier_runs()
+    return folder
+
+
+@pytest.fixture
+def readers_machine(stand_ins, example_plug_in, host, monkeypatch):
+    """Has the manual's files, the example plug-in and container engines that do nothing. It has no GPU or network."""
+    monkeypatch.chdir(stand_ins)
+    monkeypatch.syspath_prepend(example_plug_in)
+    host(docker="", podman="", apptainer="")
+    monkeypatch.setattr(socket, "getaddrinfo", lambda name, *_, **__: pytest.fail(f"{name} was looked up"))
+
+
+def check(words):
+    """Takes a command as far as it goes without starting anything."""
+    verb = words[0] if words else None
+    if verb in ("status", "logs", "cancel", "report", "export", "cache"):  # these verbs plan nothing
+        verb_parser(verb).parse_intermixed_args(words[1:])
+        return
+    if verb in ("import", "-sc") or words[:2] == ["mad", "discover"] or "task=plan" in words:
+        done = succeed(words)
+    else:
+        elsewhere = [word.replace("run.dir=", "run.dir=new/") for word in words]
+        done = succeed([*elsewhere, "--dry-run" if verb == "mad" else "dry_run=true"])
+    # A dry run, a plan and a sweep exit with 0 where the real launch would be refused, and only say so.
+    said = " ".join(done.text.split())
+    assert not re.search("does not fit|skipped|would be refused", said), done.text
+    for obstacle in re.findall(r"It could not start here\. (.*?)\.(?: |$)", said):
+        assert re.search("found no GPU|sbatch", obstacle), done.text
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_every_command_composes(page):
+@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=name_of)
+def test_every_command_passes_the_planner_and_its_checks(page, readers_machine):
     for words in commands(page):
-        if words[:1] == ["mad"]:
-            continue  # tests/mad runs each of its forms
-        if words and words[0] in VERBS:
-            assert _parser(words[0]).parse_intermixed_args(words[1:])
-        elif any(word.startswith("checkpoint.init_from=outputs/") for word in words):  # no such run is here
-            succeed([*words, "model=wan2.2_tiny" if page.name == "video.md" else "model=llama3_tiny", "--cfg", "job"])
-        elif "task=plan" in words and not any(word.startswith("model=") and "/" in word for word in words):
-            succeed(words)
-        else:
-            done = primus([*words, "--cfg", "job"])
-            assert done.status == 0 or "launcher=slurm needs hw=" in done.stderr, (words, done.stderr)
+        check(words)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "line",
+    [
+        "model=llama3_8b hw=mi300x parallelism.tp=7",
+        "model=llama3_70b hw=mi300x train.local_batch_size=16",
+        "model=llama3_8b launcher=slurm",
+        "nodes=2",
+        "data=text data.path=missing.txt",
+        "-m parallelism.tp=1,3",
+    ],
+)
+def test_a_command_that_could_not_run_fails_that_check(line, readers_machine):
+    with pytest.raises(AssertionError):
+        check(line.split())
+
+
+def without_figures(text):
+    return [" ".join(re.sub(r"\d[\d.,:]*", "N", line).split()) for line in text.splitlines()]
+
+
+@pytest.mark.thorough
+def test_the_first_run_prints_what_its_page_shows(tmp_path, monkeypatch, host):
+    monkeypatch.chdir(tmp_path)
+    host()
+    default, longer, cancel, *rest = commands(FIRST_RUN)
+    printed = succeed(default).text
+    with start(longer) as training:
+        wait_until(lambda: metrics("outputs/first"))
+        succeed(cancel)
+        printed += training.communicate()[0]
+    printed += "".join(succeed(words).text for words in rest)
+    printed = re.sub(r"\S*(?:python\S* launch\.py|primus) resume", "python launch.py resume", printed)
+
+    *outputs, listing, exported = blocks(FIRST_RUN.read_text(), "text")
+    assert set(without_figures("".join([*outputs, exported]))) - set(without_figures(printed)) == {"..."}
+    folder, *files = (line.split()[0] for line in listing.splitlines())
+    assert [name for name in files if not Path(folder, name).exists()] == []
+    assert Path("first-model/model.safetensors").is_file()
 
 
 @pytest.mark.thorough
 @pytest.mark.network
-def test_the_readmes_commands_run_in_their_order(tmp_path, monkeypatch):
+def test_the_readmes_fine_tune_learns_its_facts(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    write_prose(tmp_path / "book.txt")
     (tmp_path / "examples").symlink_to(ROOT / "examples")
-    for words in commands(ROOT / "README.md"):
-        if not needs_a_cluster(words):
-            succeed(words)
-        elif words[0] != "mad":
-            succeed([*words, "dry_run=true"])
+    for words in commands(README):
+        succeed([*words, "dry_run=true"] if "launcher=slurm" in words else words)
     taught = read_lines(ROOT / "examples" / "chats.jsonl")[:4]
     asked = [record["messages"][0]["content"] for record in taught]
     succeed(["task=generate", "checkpoint.init_from=outputs/chat", f"generate.prompt={json.dumps(asked)}"])
@@ -62,18 +225,49 @@ def test_the_readmes_commands_run_in_their_order(tmp_path, monkeypatch):
     facts = [(record["messages"][1]["content"], "stop") for record in taught]
     assert [(line["text"], line["finish_reason"]) for line in answers] == facts
     assert (tmp_path / "my-model" / "model.safetensors").is_file()
-    assert (tmp_path / "outputs" / "demo" / "report.html").is_file()
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+FILE = re.compile(r".*\.(jsonl?|ya?ml|toml|py|md|txt|csv|html|log|bin|idx|jinja|sif|safetensors)")
+NOT_KEYS = ("api.", "torch.", "primus.", "hydra.", "slurm.", "distributed.", "engine.", "details.")
+"""Python's names, Hydra's and madengine's keys, and paths in JSON files."""
+TORCHTITANS_KEYS = {"optimizer.name", "training.dtype", "training.enable_cpu_offload"}
+
+
+def unknown_keys(text):
+    spans = re.findall(r"`([^`]+)`", FENCED.sub("", text))
+    words = (word.strip("'+~") for span in spans for word in span.split())
+    named = (match[1] for word in words if (match := re.fullmatch(r"([a-z_]+(?:\.\w+)+)(?:=.*)?", word)))
+    return [
+        key
+        for key in named
+        if not (keys.is_key(key) or keys.is_section(key) or keys.open_map_of(key))
+        and not (FILE.fullmatch(key) or key.startswith(NOT_KEYS) or key in TORCHTITANS_KEYS)
+    ]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
+def test_every_key_in_backticks_exists(page):
+    assert unknown_keys(page.read_text()) == []
+
+
+def test_a_misspelt_key_or_section_is_noticed():
+    assert unknown_keys("`train.steps`, `train.stepz=3`, `+trian.steps`") == ["train.stepz", "trian.steps"]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_every_link_leads_to_a_file_and_a_heading(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
         assert target.exists(), path
         if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
+            headings = re.findall(r"^#+ (.*)", FENCED.sub("", target.read_text()), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], path
+
+
+def test_the_index_lists_every_page():
+    listed = {DOCS / path for path in re.findall(r"\]\(([\w/-]+\.md)\)", (DOCS / "README.md").read_text())}
+    assert listed == set(PAGES) - {README, DOCS / "README.md"}
 
 
 def test_the_config_reference_is_the_schemas():
-    assert (ROOT / "docs/reference/config.md").read_text() == reference() + "\n", "python -m scripts.config_reference"
+    assert (DOCS / "reference/config.md").read_text() == reference() + "\n", "python -m scripts.config_reference"
