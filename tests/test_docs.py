@@ -31,7 +31,7 @@ COMMAND = re.compile(
     r"\s*(?:\$ )?(?:\w+=\S+ )*(?:python -m tests\.support\.softgpu .*?)?"
     r"(?:(?:\.venv/bin/)?python launch\.py|primus)(?P<words>| .*)"
 )
-LOOKS_LIKE_A_COMMAND = re.compile(rf"launch\.py\s+\S|(?<![\w/.-])primus\s+(?:\S+=|-|(?:mad|{'|'.join(VERBS)})\b)")
+LOOKS_LIKE_A_COMMAND = re.compile(rf"launch\.py\s+\S|(?<![\w/.-])(?<!from )primus\s+(?:\S+=|-|(?:mad|{'|'.join(VERBS)})\b)")
 
 
 def name_of(page):
@@ -163,7 +163,7 @@ def check(words):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=name_of)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_every_command_passes_the_planner_and_its_checks(page, readers_machine):
     for words in commands(page):
         check(words)
