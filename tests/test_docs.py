@@ -1,27 +1,35 @@
 """The README and the manual stay true: their commands pass the planner, and their keys, code and links exist."""
 
+import inspect
 import json
 import re
 import shlex
+import shutil
 import socket
+import subprocess
+import sys
 import textwrap
+from functools import partial
 from pathlib import Path
 
 import pytest
+import zstandard
 
+from examples.moving_squares import write_clips
 from primus import api
+from primus.backends.diffusion.wan.tiny import save_encoders, small_vae
 from primus.cli.verbs import VERBS, verb_parser
 from primus.config import keys
 from primus.config.convert import updated
 from primus.runs.folder import RunFolder
 from scripts.config_reference import reference
 from tests.support.chats import read_lines, write_chat_model, write_chats
-from tests.support.command import ROOT, metrics, start, succeed, wait_until, write_prose
+from tests.support.command import ROOT, metrics, primus, start, succeed, wait_until, with_plug_in, write_prose
 from tests.support.indexed import write_indexed
 from tests.support.tokenizers import write_tokenizer
 
 DOCS = ROOT / "docs"
-README, FIRST_RUN = ROOT / "README.md", DOCS / "first-run.md"
+README, FIRST_RUN, PLUG_INS = ROOT / "README.md", DOCS / "first-run.md", DOCS / "guides/plugins.md"
 PAGES = [README, *sorted(DOCS.rglob("*.md"))]
 GUIDES = [page for page in PAGES if page.parent.name == "guides"]
 TEACH_COMMANDS = [README, FIRST_RUN, DOCS / "troubleshooting.md", *(each for each in GUIDES if each.stem != "python")]
@@ -31,7 +39,9 @@ COMMAND = re.compile(
     r"\s*(?:\$ )?(?:\w+=\S+ )*(?:python -m tests\.support\.softgpu .*?)?"
     r"(?:(?:\.venv/bin/)?python launch\.py|primus)(?P<words>| .*)"
 )
-LOOKS_LIKE_A_COMMAND = re.compile(rf"launch\.py\s+\S|(?<![\w/.-])(?<!from )primus\s+(?:\S+=|-|(?:mad|{'|'.join(VERBS)})\b)")
+LOOKS_LIKE_A_COMMAND = re.compile(
+    rf"launch\.py\s+\S|(?<![\w/.-])(?<!from )primus\s+(?:\S+=|-|(?:mad|{'|'.join(VERBS)})\b)"
+)
 
 
 def name_of(page):
@@ -88,16 +98,25 @@ def test_a_page_that_teaches_has_commands(page):
     assert commands(page)
 
 
+def save_files_of(page):
+    """Writes the files that the page tells its reader to save."""
+    for path, body in re.findall(r"Save\sthis\sas\s`(.*?)`:\n\n```\w+\n(.*?)```", page.read_text(), re.DOTALL):
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        Path(path).write_text(body)
+
+
 def write_stand_ins():
     """Writes a tiny file for each path that the manual names, and a folder for each name on the Hub."""
     Path("examples").symlink_to(ROOT / "examples")
     for page in PAGES:
-        for path, body in re.findall(r"Save\sthis\sas\s`(.*?)`:\n\n```\w+\n(.*?)```", page.read_text(), re.DOTALL):
-            Path(path).parent.mkdir(parents=True, exist_ok=True)
-            Path(path).write_text(body)
+        save_files_of(page)
     for path in map(Path, ["book.txt", "books/a.txt", "web/a.txt", "code/a.txt"]):
         path.parent.mkdir(exist_ok=True)
         write_prose(path, 30_000)
+    Path("code/a.jsonl.zst").write_bytes(zstandard.compress(json.dumps({"text": "pass " * 9000}).encode()))
+    for path in map(Path, ["clips", "squares/clips"]):
+        path.mkdir(parents=True)
+        write_clips(path, 32)
     write_chats(Path("chats.jsonl"), 200)
     write_chats(Path("test.jsonl"), 4)
     write_chats(Path("pairs.jsonl"), 4, pairs=True)
@@ -120,10 +139,13 @@ def write_earlier_runs():
     chat = [word for word in made_by["run.dir=outputs/chat"] if not word.startswith("train.epochs")]
     succeed([*chat, "train.steps=1"])
     succeed("model=wan2.2_tiny train.steps=1 checkpoint.every=1 run.dir=outputs/squares")
-    for name in ("outputs/first", "outputs/on-slurm"):  # a run that has not saved yet is only its config
+    video = api.open_run("outputs/squares").config.model.video
+    save_encoders(Path("squares/encoders"), video, small_vae(video, 16))
+    for name in ("outputs/first", "outputs/on-slurm"):  # a run that has not saved yet is its config and its result
         config = api.check(api.compose([*made_by[f"run.dir={name}"], "dry_run=true"])).config
         Path(name).mkdir()
-        RunFolder(Path(name).absolute()).write_config(updated(config, {"dry_run": False}))
+        (folder := RunFolder(Path(name).absolute())).write_config(updated(config, {"dry_run": False}))
+        shutil.copy("outputs/squares/result.json", folder.result_file)
 
 
 @pytest.fixture(scope="module")
@@ -136,25 +158,27 @@ def stand_ins(tmp_path_factory):
 
 
 @pytest.fixture
-def readers_machine(stand_ins, example_plug_in, host, monkeypatch):
-    """Has the manual's files, the example plug-in and container engines that do nothing. It has no GPU or network."""
+def readers_machine(stand_ins, host, monkeypatch):
+    """Has the manual's files, and container engines that do nothing. It has no GPU or network."""
     monkeypatch.chdir(stand_ins)
-    monkeypatch.syspath_prepend(example_plug_in)
     host(docker="", podman="", apptainer="")
     monkeypatch.setattr(socket, "getaddrinfo", lambda name, *_, **__: pytest.fail(f"{name} was looked up"))
 
 
-def check(words):
+def check(words, run=primus):
     """Takes a command as far as it goes without starting anything."""
     verb = words[0] if words else None
     if verb in ("status", "logs", "cancel", "report", "export", "cache"):  # these verbs plan nothing
         verb_parser(verb).parse_intermixed_args(words[1:])
         return
     if verb in ("import", "-sc") or words[:2] == ["mad", "discover"] or "task=plan" in words:
-        done = succeed(words)
+        done = run(words)
     else:
         elsewhere = [word.replace("run.dir=", "run.dir=new/") for word in words]
-        done = succeed([*elsewhere, "--dry-run" if verb == "mad" else "dry_run=true"])
+        done = run([*elsewhere, "--dry-run" if verb == "mad" else "dry_run=true"])
+    assert done.status == 0, done.text
+    if "search=optuna" in words:  # a search may draw points that do not fit, and then draws others
+        return
     # A dry run, a plan and a sweep exit with 0 where the real launch would be refused, and only say so.
     said = " ".join(done.text.split())
     assert not re.search("does not fit|skipped|would be refused", said), done.text
@@ -163,7 +187,7 @@ def check(words):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", PAGES, ids=name_of)
+@pytest.mark.parametrize("page", [page for page in PAGES if page != PLUG_INS], ids=name_of)
 def test_every_command_passes_the_planner_and_its_checks(page, readers_machine):
     for words in commands(page):
         check(words)
@@ -184,6 +208,42 @@ def test_every_command_passes_the_planner_and_its_checks(page, readers_machine):
 def test_a_command_that_could_not_run_fails_that_check(line, readers_machine):
     with pytest.raises(AssertionError):
         check(line.split())
+
+
+@pytest.mark.thorough
+def test_the_plug_in_guides_tracker_installs_and_runs(tmp_path, monkeypatch, host):
+    """Python finds entry points once, so these commands need processes of their own."""
+    monkeypatch.chdir(tmp_path)
+    host()
+    save_files_of(PLUG_INS)
+    shutil.copytree(ROOT / "examples/plugin", "examples/plugin")  # building writes beside the source
+    packages = re.findall(r"^pip install (\S+)$", PLUG_INS.read_text(), re.MULTILINE)
+    options = ["--quiet", "--no-index", "--no-build-isolation", "--target", "site"]
+    subprocess.run([sys.executable, "-m", "pip", "install", *options, *packages], check=True)
+    run = partial(with_plug_in, tmp_path / "site")
+
+    tracked, *others = commands(PLUG_INS)
+    assert (done := run(tracked)).status == 0, done.text
+    assert [Path("outputs/tracked/progress.csv").read_text()] == blocks(PLUG_INS.read_text(), "text")
+    for words in others:
+        check(words, run)
+
+
+def test_the_plug_in_guides_excerpts_are_the_examples():
+    files = [each.read_text() for each in (ROOT / "examples/plugin").rglob("*") if each.suffix in (".py", ".yaml")]
+    _, *excerpts = blocks(PLUG_INS.read_text(), "python") + blocks(PLUG_INS.read_text(), "yaml")
+    assert excerpts
+    for excerpt in excerpts:
+        pattern = ".*".join(re.escape(part.strip()) for part in re.split(r"(?m)^ *\.\.\.$", excerpt))
+        assert any(re.search(pattern, text, re.DOTALL) for text in files), excerpt
+
+
+@pytest.mark.parametrize("kind", [api.Tracker, api.Callback, api.StepContext, api.BatchContext, api.LanguageModel])
+def test_the_reference_has_every_hook_with_its_arguments(kind):
+    text = (DOCS / "reference/plugins.md").read_text()
+    hooks = {name: each for name, each in vars(kind).items() if inspect.isfunction(each) and name[0] != "_"}
+    signatures = [f"`{name}({', '.join([*inspect.signature(each).parameters][1:])})`" for name, each in hooks.items()]
+    assert signatures and [each for each in signatures if each not in text] == []
 
 
 def without_figures(text):
@@ -228,7 +288,18 @@ def test_the_readmes_fine_tune_learns_its_facts(tmp_path, monkeypatch):
 
 
 FILE = re.compile(r".*\.(jsonl?|ya?ml|toml|py|md|txt|csv|html|log|bin|idx|jinja|sif|safetensors)")
-NOT_KEYS = ("api.", "torch.", "primus.", "hydra.", "slurm.", "distributed.", "engine.", "details.")
+NOT_KEYS = (
+    "api.",
+    "torch.",
+    "primus.",
+    "hydra.",
+    "slurm.",
+    "distributed.",
+    "engine.",
+    "details.",
+    "context.",
+    "benchmarks.",
+)
 """Python's names, Hydra's and madengine's keys, and paths in JSON files."""
 TORCHTITANS_KEYS = {"optimizer.name", "training.dtype", "training.enable_cpu_offload"}
 
