@@ -141,11 +141,12 @@ def write_earlier_runs():
     succeed("model=wan2.2_tiny train.steps=1 checkpoint.every=1 run.dir=outputs/squares")
     video = api.open_run("outputs/squares").config.model.video
     save_encoders(Path("squares/encoders"), video, small_vae(video, 16))
-    for name in ("outputs/first", "outputs/on-slurm"):  # a run that has not saved yet is its config and its result
+    for name in ("outputs/first", "outputs/on-slurm"):  # a run that has not saved yet is its config and a log
         config = api.check(api.compose([*made_by[f"run.dir={name}"], "dry_run=true"])).config
         Path(name).mkdir()
         (folder := RunFolder(Path(name).absolute())).write_config(updated(config, {"dry_run": False}))
-        shutil.copy("outputs/squares/result.json", folder.result_file)
+        folder.log_file(0).parent.mkdir()
+        folder.log_file(0).touch()
 
 
 @pytest.fixture(scope="module")
