@@ -103,6 +103,3 @@ def _command_of(verb: str) -> Callable[[argparse.Namespace], int]:
 
             return cache
     raise AssertionError(f"{verb} is in VERBS, and has no code")
-
-
-_parser = verb_parser
