@@ -7,15 +7,14 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 from primus.callbacks import RunContext, Tracker, callbacks_of
 from primus.config.convert import resolved
 from primus.errors import Refusal
-from primus.runs.events import announce
+from primus.io.files import append_line
 from primus.runs.folder import RunFolder
-from primus.runs.result import Result
+from primus.runs.result import Result, readable_config
 
 FINISH_SECONDS = 45
 """How long all trackers together may take to catch up at the end. The launcher ends a rank 60 s after the result."""
@@ -88,9 +87,13 @@ def finish_all(threads: Sequence[TrackerThread]) -> None:
 
 def report_exit(folder: RunFolder, result: Result) -> None:
     """Calls `on_exit` of the run's trackers. A launcher calls it once the ranks are gone and the result is written."""
-    warn, threads = partial(announce, folder, level="warning"), list[TrackerThread]()
+    def warn(message: str) -> None:  # `announce` would print it too, and the launcher's stdout may be a JSON document
+        append_line(folder.events_file, {"time": time.time(), "level": "warning", "message": message})
+
+    if not (stored := readable_config(folder)):
+        return
+    config, threads = resolved(stored), list[TrackerThread]()
     try:
-        config = resolved(folder.read_config())
         callbacks = callbacks_of(config)
     except Refusal as error:
         warn(f"No tracker was told how the run ended. {error}")

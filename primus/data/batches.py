@@ -51,8 +51,3 @@ class StepCounts(NamedTuple):
     """The mean, over the tokens, of the length of a token's document."""
     tokens_so_far: int
     """The tokens of this step and of all steps before it."""
-
-
-def PreferenceBatch(inputs: Any, labels: Any, answers: Any, pairs: Any, reference: Any, **rest: Any) -> Batch:
-    extras = {ANSWERS: answers, PAIRS: pairs} | ({} if reference is None else {REFERENCE: reference})
-    return Batch(inputs, labels, extras=extras, **rest)

@@ -1,7 +1,8 @@
 """An objective that makes its own batches: rejection sampling on `data=sums`.
 
 The model answers the first sum of each sample several times, and is trained on whichever of its answers is nearest to
-the right one. It never sees the right answer itself.
+the right one. It never sees the right answer itself, so start it with `checkpoint.init_from` from a run on
+`data=sums` that is often right already.
 """
 
 from collections.abc import Sequence

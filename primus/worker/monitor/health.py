@@ -1,4 +1,4 @@
-"""Notices spikes in the loss and the gradient norm, and a run that has diverged. Every rank reaches the same verdict."""
+"""Notices spikes in the loss and the gradient norm, and a run that has diverged. All ranks reach one verdict."""
 
 import itertools
 import math
