@@ -23,7 +23,7 @@ def test_this_torch_has_them_all():
 
 
 def private_names(source):
-    """The whole dotted names in torch that the source imports or uses, of which some part is private."""
+    """Returns the whole dotted names in torch that the source imports or uses, and that have a private part."""
     tree, full_names = ast.parse(source), {}
 
     def full_name(node):
@@ -52,7 +52,7 @@ def private_names(source):
 
 
 def unlisted(names):
-    """A listed name shows that its modules and classes exist too. It shows nothing of the other names in them."""
+    """Returns the names that are neither listed, nor a module or class on the way to a listed name."""
     listed = [name.replace(":", ".") + "." for name in LISTED]
     return {name for name in names if not any(each.startswith(f"{name}.") for each in listed)}
 

@@ -53,7 +53,7 @@ def applies(model, layout):
 
 
 def is_further(model, layout):
-    """Eight ranks are slow, so CI gives each such layout one model. It runs every model on four ranks or fewer."""
+    """Returns whether CI leaves the pair out. Eight ranks are slow, so CI gives each such layout only one model."""
     return LAYOUTS[layout][0] == 8 and model != ("deepseek" if "ep" in layout else "llama")
 
 
@@ -147,7 +147,10 @@ def test_the_expert_bias_is_updated(model):
 
 
 def train_with_no_wait_in_the_compiler(line):
-    """The compiler holds the interpreter's lock as it waits, and gloo may need that lock to finish."""
+    """Trains, and fails if the compiler waits for a collective.
+
+    The compiler holds the interpreter's lock as it waits, and gloo may need that lock to finish.
+    """
     from torch._C import DispatchKey, _dispatch_tls_is_dispatch_key_included
     from torch._subclasses.fake_tensor import is_fake
     from torch.distributed._functional_collectives import AsyncCollectiveTensor
