@@ -8,9 +8,9 @@ import torch
 from primus.backends.diffusion.adapter import Adapter
 from primus.config.places import latents_cache
 from primus.data.rank_group import RankGroup
-from primus.data.video.cache import LISTING, Cache, digest, unwritable
+from primus.data.video.cache import Cache, digest, unwritable
 from primus.data.video.encoding import fill_cache
-from primus.data.video.listing import require_clips
+from primus.data.video.listing import LISTING, require_clips
 from primus.io.files import atomic_folder, write_json
 
 

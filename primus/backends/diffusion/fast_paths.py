@@ -15,6 +15,7 @@ from primus.kernels.attention import attention_kernel
 from primus.kernels.checks import FastPath
 from primus.training.checkpointing_policies import layer_policies
 from primus.training.fp8 import convert_to_fp8
+from primus.training.tensors import trained_weights
 
 
 def fp8_layers(adapter: Adapter, device: torch.device) -> Iterator[FastPath]:
@@ -30,7 +31,7 @@ def compiled_blocks(adapter: Adapter, device: torch.device) -> Iterator[FastPath
     for block_list in adapter.block_lists:
         plain = _random_block(adapter, block_list, device, with_lora=bool(config.lora.rank))
         inputs, run = adapter.block_call(block_list, _tokens_on_a_rank(config), device)
-        weights, kind = checks.trained_weights(plain), f" of {block_list}" if adapter.block_lists[1:] else ""
+        weights, kind = trained_weights(plain), f" of {block_list}" if adapter.block_lists[1:] else ""
         for policy in policies:
             block = checks.with_same_weights(plain)
             if config.precision.scaling:

@@ -28,7 +28,6 @@ from primus.errors import RunFailure
 from primus.io.files import atomic_file
 
 FORMAT_VERSION = 1
-LISTING = "clips.json"
 _TONE_MAPPED = (3,)
 """Ends the key of an HDR clip that was mapped to the standard range."""
 Floats = NDArray[np.float32]

@@ -9,11 +9,11 @@ from typing import Protocol, TypeVar
 from primus.config.schema import RunConfig
 from primus.data.rank_group import RankGroup
 from primus.data.video.batch import LATENTS, TEXT
-from primus.data.video.cache import LISTING, Arrays, Cache, cached_shape, digest, store
+from primus.data.video.cache import Arrays, Cache, cached_shape, digest, store
 from primus.data.video.clips import eval_clips, training_clips, unused_files
 from primus.data.video.family import diffusion_family
 from primus.data.video.frames import MISSING, Frames, Unusable, read_frames
-from primus.data.video.listing import CONDITIONING, Entry
+from primus.data.video.listing import CONDITIONING, LISTING, Entry
 from primus.data.video.manifests import Clip
 from primus.data.video.prompts import prompts_of
 from primus.data.video.shapes import latent_space

@@ -13,7 +13,7 @@ from primus.config.schema import RunConfig
 from primus.data.loaders.identity import WITH_CONTENTS
 from primus.data.order import shuffled
 from primus.data.video.batch import LATENTS, TEXT
-from primus.data.video.cache import LISTING, digest, load, load_all
+from primus.data.video.cache import digest, load, load_all
 from primus.data.video.clips import require_most_clips, training_clips
 from primus.data.video.frames import Unusable, read_frames
 from primus.data.video.loader import Clips, Encoded
@@ -21,6 +21,7 @@ from primus.errors import RunFailure
 from primus.io.digests import digest_of
 from primus.io.files import read_json
 
+LISTING = "clips.json"
 Entry = dict[str, Any]
 CONDITIONING = "conditioning"
 """The key for any conditioning besides `text`. A clip has it in its entry, and the empty caption at the top."""
