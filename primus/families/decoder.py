@@ -112,7 +112,7 @@ class Decoder(Family):
             return {"flops_per_token": round(self._flops_per_token(config, span))}
         if not step:
             return {}
-        scored = step.trained_tokens / step.tokens if config.train.loss == "fused" else 1
+        scored = step.trained_tokens / max(step.tokens, 1) if config.train.loss == "fused" else 1
         return {
             "tokens": step.tokens_so_far,
             "step_tokens": step.tokens,
