@@ -169,6 +169,8 @@ def readers_machine(stand_ins, host, monkeypatch):
 def check(words, run=primus):
     """Takes a command as far as it goes without starting anything."""
     verb = words[0] if words else None
+    if words == ["mad", "build"]:  # all recipes share the image, and composing each of them takes seconds
+        words = [*words, "--tags", "MI300X+llama3_8b"]
     if verb in ("status", "logs", "cancel", "report", "export", "cache"):  # these verbs plan nothing
         verb_parser(verb).parse_intermixed_args(words[1:])
         return
