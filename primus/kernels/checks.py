@@ -102,10 +102,6 @@ def fp8_layers(converted: nn.Module, plain: nn.Module, rows: int) -> Iterator[Fa
         yield FastPath(name, layer, original, [inputs], {"weight": weight})
 
 
-def trained_weights(module: nn.Module) -> dict[str, nn.Parameter]:
-    return {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
-
-
 def with_same_weights(module: nn.Module) -> nn.Module:
     """Returns a copy to convert or compile, which shares the module's parameters."""
     return copy.deepcopy(module, {id(each): each for each in module.parameters()})
