@@ -139,6 +139,7 @@ class Tracker(Callback):
 
     Its hooks run on rank 0 only, in order, in a thread of their own, so they may block. A hook that raises causes a
     warning. If `on_start` raises, the tracker gets no more calls. A tracker does not see the model.
+    Connect in `on_start` and not in `__init__`, which the launcher runs too, and which is not shielded.
     """
 
     imports: tuple[str, ...] = ()

@@ -87,6 +87,7 @@ def finish_all(threads: Sequence[TrackerThread]) -> None:
 
 def report_exit(folder: RunFolder, result: Result) -> None:
     """Calls `on_exit` of the run's trackers. A launcher calls it once the ranks are gone and the result is written."""
+
     def warn(message: str) -> None:  # `announce` would print it too, and the launcher's stdout may be a JSON document
         append_line(folder.events_file, {"time": time.time(), "level": "warning", "message": message})
 

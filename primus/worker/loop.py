@@ -75,10 +75,8 @@ class _Loop:
         self._rank, self._config, self._engine = rank, rank.config, engine
         prepare_objective(rank, engine)
 
-        self._loader, self._batch_maker = (
-            Prefetcher(open_loader(rank.config, engine.data_rank)),
-            BatchMaker(rank, engine),
-        )
+        self._loader = Prefetcher(open_loader(rank.config, engine.data_rank))
+        self._batch_maker = BatchMaker(rank, engine)
         self._held_out = self._loader.held_out() if rank.config.eval.every else []
         family_of(rank.config).check_batches(rank.config, self._held_out)
 

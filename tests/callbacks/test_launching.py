@@ -49,7 +49,7 @@ def test_a_plug_in_that_cannot_work_is_refused(line, expected):
 
 
 def test_a_rehearsal_sends_nothing_and_a_measurement_runs_no_callback():
-    line = "'callbacks=[diary,down]' wandb.mode=online tensorboard=true dry_run=true"
+    line = "'callbacks=[diary,down]' plugins.down.retries=1 wandb.mode=online tensorboard=true dry_run=true"
     rehearsal, measured = plan(f"{line} rehearse=true"), resolved(f"{line} task=measure")
     small = rehearsal.config
     assert (small.callbacks, small.wandb.mode, small.tensorboard) == (("diary",), "offline", True)

@@ -112,6 +112,10 @@ class Down(api.Tracker):
 
     name = "down"
 
+    @dataclass(frozen=True)
+    class Settings:
+        retries: int = 0
+
     def on_metrics(self, context, metrics):
         if context.step % 2:
             raise ConnectionError(SECRET_URL)
