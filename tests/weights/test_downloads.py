@@ -19,13 +19,14 @@ from primus import api
 from primus.config.convert import updated
 from primus.data.tokenizer import find_files, needs_network
 from primus.errors import Refusal, Stopped
+from primus.families.wan import Wan
 from primus.io import hub as hub_access
 from primus.runs.folder import RunFolder, StopRequest, config_yaml
 from primus.weights import downloads
 from primus.weights.adapter import MODEL_FILES
 from primus.weights.base import Base
 from primus.weights.snapshots import Files
-from primus.weights.source import encoder_files, pretrained_files
+from primus.weights.source import pretrained_files
 from primus.worker.startup.downloads import download_together
 from tests.support.command import primus, succeed
 from tests.support.hub import COMMIT, serving
@@ -145,7 +146,7 @@ def test_a_video_pipeline_is_whole_only_with_each_transformer_and_encoder(hub, c
     )
     named = {"checkpoint.init_from": "acme/wan", "model.video.encoders": "acme/wan", "model.video.boundary": 0.875}
     config = updated(api.compose(["model=wan2.2_tiny", "hw=cpu"]).config, named)
-    weights, encoders = pretrained_files(config), encoder_files(config)
+    weights, encoders = pretrained_files(config), Wan().encoder_files(config)
     snapshot = weights.folder()
     assert encoders.cached() is None and encoders.folder() == snapshot
     cut_off()
