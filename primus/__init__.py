@@ -1,3 +1,3 @@
 """Primus composes a training run, checks it, and starts it."""
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"

@@ -1,5 +1,6 @@
 """Keeps what `task=measure` found in the user's cache, so that later plans can use it."""
 
+import contextlib
 import functools
 import hashlib
 import json
@@ -20,6 +21,7 @@ from primus.config.schema.ranges import Positive
 from primus.io.files import write_json
 from primus.runs import migrate
 
+OTHER_RELEASE = "release of Primus"
 _SECTIONS = tuple(dict.fromkeys(key.partition(".")[0] for key in tagged(WORK, CALIBRATION)))
 
 
@@ -42,7 +44,7 @@ class Basis(NamedTuple):
     measurement: Measurement
     file: Path
     differs_in: list[str]
-    """The keys in which the planned job differs from the measured one."""
+    """The keys in which the planned job differs from the measured one, and `OTHER_RELEASE` if that does."""
 
 
 def settings_of(config: RunConfig) -> dict[str, str]:
@@ -73,12 +75,13 @@ def _has_bearing(key: str) -> bool:
 def basis_of(config: RunConfig) -> Basis | None:
     """Returns the stored measurement that is most like the config, among those with the same kernels.
 
-    Of measurements that differ in equally few keys, the newest is taken.
+    Of measurements that differ in equally few keys, the newest is taken. Another release has other kernels, so its
+    measurement counts as that of a similar job: it scales a plan's time, and never lowers its memory.
     """
-    try:
-        stored = _read(folder := measurements_folder(), folder.stat().st_mtime_ns)
-    except OSError:
-        return None
+    own, stored = measurements_folder(), dict[Path, Measurement]()
+    with contextlib.suppress(OSError):
+        for folder in own.parent.iterdir():
+            stored |= _read(folder, folder.stat().st_mtime_ns)
     if not stored:
         return None
     settings = settings_of(config)
@@ -87,7 +90,7 @@ def basis_of(config: RunConfig) -> Basis | None:
         measured = migrate.upgrade_measured_settings(measurement.settings, settings)
         differing = {key for key, _ in settings.items() ^ measured.items() if _has_bearing(key)}
         if not any(affects(key, CALIBRATION) for key in differing):
-            found.append(Basis(measurement, file, sorted(differing)))
+            found.append(Basis(measurement, file, sorted(differing) + ([] if file.parent == own else [OTHER_RELEASE])))
     return min(found, key=lambda each: (len(each.differs_in), -each.measurement.time), default=None)
 
 
@@ -102,11 +105,11 @@ def store(config: RunConfig, measurement: Measurement) -> Path:
 
 
 def measurements_folder() -> Path:
-    """Returns this release's folder of measurements. Another release has other kernels and another planner."""
+    """Returns this release's folder of measurements."""
     return user_cache() / f"measurements/{primus.__version__}"
 
 
-@functools.lru_cache(maxsize=1)
+@functools.lru_cache(maxsize=16)
 def _read(folder: Path, _changed_at: int) -> dict[Path, Measurement]:
     """Reads the folder's measurements, except damaged ones.
 

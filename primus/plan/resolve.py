@@ -163,9 +163,16 @@ def _guard(plan: Plan) -> list[str]:
     if memory.within(CLEARLY_OVER):
         return [f"{config.model.name} may run out of memory: it needs {needs}. {advice}"]
     problem = f"{config.model.name} does not fit: it needs {needs}. {advice}"
-    if config.plan.enforce and not (config.dry_run or config.rehearse or auto.unplanned_notes(config)):
+    if is_too_large_to_start(plan) and not config.dry_run:
         raise Refusal(f"{problem} task=plan shows where the memory goes, and plan.enforce=false starts it anyway.")
     return [problem]
+
+
+def is_too_large_to_start(plan: Plan) -> bool:
+    """Returns whether a launch is refused for its memory. A dry run only warns of that."""
+    config = plan.config
+    is_enforced = config.plan.enforce and not (config.rehearse or auto.unplanned_notes(config))
+    return is_enforced and not plan.memory.within(CLEARLY_OVER)
 
 
 def _check_speed_settings(config: RunConfig) -> None:

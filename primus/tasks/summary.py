@@ -77,11 +77,19 @@ def show_summary(config: RunConfig, folder: RunFolder, result: Result, output: O
         output.rows([("traces", short_path(folder.path / "profile"))])
     output.rows(_kept_steps(folder, result))
     output.rows([("folder", short_path(folder.path))])
-    if result.status == "failed" and folder.log_file(0).exists():
-        output.rows([("logs", f"{PROGRAM} logs {shlex.quote(short_path(folder.path))} --rank 0")])
+    if result.status == "failed":
+        output.rows(_log_of_cause(folder, result))
     if result.status != "completed" and (steps := folder.saved_steps()):
         command = f"{PROGRAM} resume {shlex.quote(short_path(folder.path))}"
         output.rows([("to resume", f"{command}  (from step {steps[-1]})")])
+
+
+def _log_of_cause(folder: RunFolder, result: Result) -> Rows:
+    """Returns the command that shows the log of the rank where the failure began."""
+    errors = recorded_errors(folder, result.attempt or "")
+    rank = errors[0].rank if errors else 0
+    command = f"{PROGRAM} logs {shlex.quote(short_path(folder.path))} --rank {rank}"
+    return [("logs", command)] if folder.log_file(rank).exists() else []
 
 
 def _kept_steps(folder: RunFolder, result: Result) -> Rows:

@@ -13,8 +13,9 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from primus.config.schema import RunConfig
-from primus.training.step import TorchEngine, use_world_timeout
+from primus.training.step import TorchEngine
 from primus.training.tensors import total_norm
+from primus.training.timeouts import use_world_timeout
 
 
 class Meshes(NamedTuple):

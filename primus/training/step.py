@@ -3,8 +3,7 @@
 import contextlib
 import time
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from datetime import timedelta
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -184,14 +183,3 @@ def as_on_rank_zero(device: torch.device, *values: float) -> list[float]:
     """
     dist.broadcast(shared := torch.tensor(values, dtype=torch.float64, device=device), 0)
     return shared.tolist()
-
-
-def world_timeout() -> timedelta:
-    world: Any = dist.distributed_c10d._get_default_group()._get_backend(torch.device("cpu"))
-    return world.options._timeout
-
-
-def use_world_timeout(groups: Iterable[dist.ProcessGroup]) -> None:
-    """Gives the groups the world's timeout. A mesh's ten minutes would end a hang before the watchdog reports it."""
-    for group in groups:
-        dist.distributed_c10d._set_pg_timeout(world_timeout(), group)

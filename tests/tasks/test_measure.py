@@ -129,6 +129,19 @@ def test_another_batch_has_its_compute_time_scaled_and_its_memory_only_raised(mo
     assert "train.local_batch_size" in after["measurement"]["differs_in"]
 
 
+@pytest.mark.parametrize(("more_gib", "added"), [(10, 10), (-10, 0)])
+def test_an_earlier_releases_measurement_still_counts_but_never_lowers_the_memory(more_gib, added):
+    before = planned(BIG)
+    folder = pretend(BIG, more_gib=more_gib, slower=2).parent
+    folder.rename(folder.with_name("0.1.0"))
+    after = planned(BIG)
+    assert after["peak_memory_gib"] == pytest.approx(before["peak_memory_gib"] + added)
+    assert after["speed"]["step_seconds"] > 1.5 * before["speed"]["step_seconds"]
+    assert "a job with another release of Primus" in succeed(f"{BIG} task=plan").text
+    pretend(BIG, more_gib=-5, slower=1)
+    assert planned(BIG)["peak_memory_gib"] == pytest.approx(before["peak_memory_gib"] - 5)
+
+
 def test_a_first_stage_does_not_lower_a_pipelines_memory():
     before = planned(job := f"{BIG} parallelism.pp=2")
     pretend(job, more_gib=-10, slower=1)

@@ -111,7 +111,7 @@ if __name__ == "__main__":
     from datetime import timedelta
 
     from primus.tasks.measure.mirror import join_mirror
-    from primus.training.step import world_timeout
+    from primus.training.timeouts import world_timeout
 
     join_mirror(4, timedelta(seconds=77))
     found = {"collectives": collectives(), "timeout": world_timeout().total_seconds()}

@@ -33,8 +33,9 @@ from primus.training.expert_load import without_padding
 from primus.training.fsdp import reduce_by_plain_sums
 from primus.training.optim.build import build_optimizers
 from primus.training.optim.schedule import learning_rate
-from primus.training.step import as_on_rank_zero, to_device, world_timeout
+from primus.training.step import as_on_rank_zero, to_device
 from primus.training.tensors import local_shard, state_of
+from primus.training.timeouts import world_timeout
 
 
 class MegatronEngine(Engine):

@@ -21,7 +21,7 @@ from primus.config.schema import RunConfig
 from primus.plugins import objective_of
 from primus.training.fsdp import reduce_by_plain_sums
 from primus.training.patching import replaced
-from primus.training.step import use_world_timeout
+from primus.training.timeouts import use_world_timeout
 
 
 @dataclasses.dataclass

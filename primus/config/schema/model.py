@@ -86,11 +86,6 @@ class Video:
     takes_images: Annotated[StrictBool, SHAPE] = False
     """Whether the model can start a clip from a given image, as Wan 2.2 TI2V can."""
 
-    @property
-    def transformers(self) -> tuple[str, ...]:
-        """Returns the names of the model's transformers in a diffusers pipeline. The first is for high noise."""
-        return ("transformer", "transformer_2") if self.boundary else ("transformer",)
-
 
 @dataclass(frozen=True)
 class HuggingFace:

@@ -22,6 +22,7 @@ from primus.jobs.sweep import check_root, in_folder
 from primus.plan.continuation import deciding_settings
 from primus.plan.estimate import Plan
 from primus.plan.requests import requests_for
+from primus.plan.resolve import is_too_large_to_start
 from primus.plugins import task_of
 from primus.runs.folder import RunFolder, default_dir
 from primus.runs.search import Command, Draw, SearchRecord, is_search, read_search
@@ -168,7 +169,10 @@ def next_runnable(
         if not (draw := study.ask()):
             break
         try:
-            return draw, search.plan(draw, folder, pins)
+            plan = search.plan(draw, folder, pins)
+            if is_too_large_to_start(plan):  # so that a dry run passes over it, as the search itself would
+                raise Refusal(f"{plan.config.model.name} does not fit.")
+            return draw, plan
         except Refusal as refusal:
             refused.append(replace(draw, reason=str(refusal)))
             study.tell(draw)

@@ -52,9 +52,10 @@ class CollectivesBenchmark(Diagnosis):
         return config, notes
 
     def run(self, rank: Rank) -> None:
-        from primus.tasks.collectives.timing import benchmark
+        from primus.tasks.collectives.timing import Timer, benchmark
 
-        self.diagnose(rank, lambda job, timer: benchmark(rank.config, job, timer))
+        timer = Timer(rank.world.device, rank.world.barrier, rank.world.timeout)
+        self.diagnose(rank, lambda job: benchmark(rank.config, job, timer))
 
     def rows(self, plan: Plan) -> dict[str, str]:
         config, rows = plan.config, super().rows(plan)

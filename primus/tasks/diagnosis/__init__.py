@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from primus.config.places import short_path
 from primus.config.schema import RunConfig
@@ -18,9 +18,6 @@ from primus.tasks.summary import show_traceback
 from primus.terminal import PROGRAM, Output, Table
 from primus.worker.rank import Rank
 
-if TYPE_CHECKING:
-    from primus.tasks.collectives.timing import Timer
-
 Document = dict[str, Any]
 FAILURES = ("wrong", "fail")
 """The verdicts that fail a run."""
@@ -32,9 +29,8 @@ class Diagnosis(Task):
     def prepare(self, config: RunConfig, folder: RunFolder, rank: int) -> None:
         pass
 
-    def diagnose(self, rank: Rank, examine: Callable[[RankGroup, "Timer"], Iterator[Document]]) -> None:
+    def diagnose(self, rank: Rank, examine: Callable[[RankGroup], Iterator[Document]]) -> None:
         """Runs `examine`, which yields its findings after each stage, and writes them to the run's folder each time."""
-        from primus.tasks.collectives.timing import Timer
 
         def publish(document: Document) -> None:
             if world.rank == 0:
@@ -47,7 +43,7 @@ class Diagnosis(Task):
             for suffix in ("csv", "json"):
                 (rank.folder.path / f"{self.name}.{suffix}").unlink(missing_ok=True)
         # A hang is one of the things that it looks for, so no stage gets the long wait of slow work.
-        for document in examine(rank.group(slow=False), Timer(world.device, world.barrier, world.timeout)):
+        for document in examine(rank.group(slow=False)):
             publish(_unfinished(document))
         publish(document)
         if document["verdict"] in FAILURES:

@@ -9,7 +9,6 @@ from matplotlib.axes import Axes
 from primus.config.schema.machine import Hardware
 from primus.reports.comparison import readable_bytes
 from primus.reports.page import MAX_RUNS, html_table, legend_beside, svg
-from primus.tasks.collectives.bandwidth import MIB
 from primus.tasks.diagnosis import Document, findings, table
 
 _MARKERS = "osD^v<"
@@ -56,7 +55,7 @@ def _bandwidth(axes: Axes, series: Mapping[str, list[Document]], hardware: Seque
     axes.set_xscale("log", base=2)
     if any(row["reference_gb_s"] for row in everything):
         for name, points in {hw.name: sorted(hw.busbw_reference) for hw in hardware if hw.busbw_reference}.items():
-            curves += axes.plot([mib * MIB for mib, _ in points], [gb_s for _, gb_s in points], "--", color="grey")
+            curves += axes.plot([mib * 2**20 for mib, _ in points], [gb_s for _, gb_s in points], "--", color="grey")
             labels.append(f"a healthy {name} node's all_reduce")
     every_size = [row["bytes"] for row in everything]
     axes.set_xlim(min(every_size) / 2.1, max(every_size) * 2.1)  # so that even one size has a tick on each side

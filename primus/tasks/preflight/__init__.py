@@ -29,12 +29,14 @@ class PreflightCheck(Diagnosis):
         return config, []
 
     def run(self, rank: Rank) -> None:
+        from primus.tasks.collectives.timing import Timer
         from primus.tasks.preflight.probes import own_device
         from primus.tasks.preflight.stages import preflight
 
         device, torch_problem = own_device(rank.config)
         rank.world = dataclasses.replace(rank.world, device=device)
-        self.diagnose(rank, lambda job, timer: preflight(rank.config, job, timer, torch_problem))
+        timer = Timer(device, rank.world.barrier, rank.world.timeout)
+        self.diagnose(rank, lambda job: preflight(rank.config, job, timer, torch_problem))
 
     def summary(self, config: RunConfig, folder: RunFolder, result: Result, output: Output) -> None:
         super().summary(config, folder, result, output)

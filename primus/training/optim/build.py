@@ -15,8 +15,8 @@ from primus.costs.optimizer import Sharing, sharing_of
 from primus.plugins import task_of
 from primus.training.optim.bf16_state import Bf16AdamW
 from primus.training.optim.muon import Muon
-from primus.training.step import world_timeout
 from primus.training.tensors import plain_name, unwrapped
+from primus.training.timeouts import world_timeout
 
 MATRICES = "matrices"
 Kinds = Mapping[Tensor, set[str]]

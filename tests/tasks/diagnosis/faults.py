@@ -6,8 +6,7 @@ from tests.support.forked_ranks import python_path
 
 
 def with_fault(folder, when, code):
-    """Returns the override that runs `code` as a rank starts, if the expression `when` holds in its environment `env`.
-    """
+    """Returns the override that runs `code` as a rank starts, if `when` holds in its environment `env`."""
     lines = ["import time, torch", "import torch.distributed as dist", *code.splitlines()]
     body = "".join(f"    {line}\n" for line in lines)
     forking = "import rank_relay\nrank_relay.hand_over()\n"  # the fork runs this file again, and goes on from here
