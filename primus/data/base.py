@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from primus.config.places import absolute_pattern
 from primus.config.schema import Config, RunConfig
+from primus.config.schema.data import Data
 from primus.config.schema.launch import listed
-from primus.config.schema.training import Data
 from primus.data.loaders.base import Loader
 from primus.data.loaders.identity import identify
 from primus.plugins import source_of

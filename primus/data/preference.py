@@ -6,7 +6,7 @@ import zipfile
 from typing import TYPE_CHECKING
 
 from primus.config.schema import RunConfig
-from primus.config.schema.training import Data
+from primus.config.schema.data import Data
 from primus.data.chat import CHAT_KEYS, Chat
 from primus.data.loaders.base import Loader
 

@@ -3,8 +3,8 @@
 from primus.config.convert import updated
 from primus.config.places import absolute, absolute_pattern, name_or_absolute
 from primus.config.schema import Config, RunConfig
+from primus.config.schema.data import Data
 from primus.config.schema.launch import listed
-from primus.config.schema.training import Data
 from primus.errors import Refusal
 from primus.plugins import find, source_of
 

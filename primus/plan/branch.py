@@ -10,10 +10,11 @@ from primus.config.differences import differences, model_differences
 from primus.config.keys import LENGTHS, PINS, affects, tagged
 from primus.config.places import nearest_existing, short_path
 from primus.config.schema import Config, Request, RunConfig
+from primus.config.schema.data import Data
 from primus.config.schema.effects import STATE, TOKENS
 from primus.config.schema.launch import Search
 from primus.config.schema.machine import Profile
-from primus.config.schema.training import Branch, Data
+from primus.config.schema.training import Branch
 from primus.data.readers.files import listed_paths
 from primus.data.settings import OWN_KEYS
 from primus.data.tokenizer import needs_network, tokenizer_fingerprint

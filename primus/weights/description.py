@@ -10,7 +10,7 @@ from pathlib import Path
 
 from primus.config.convert import resolved, updated
 from primus.config.schema import Config, RunConfig
-from primus.config.schema.training import Data
+from primus.config.schema.data import Data
 from primus.data.chat.pinning import pinned_template
 from primus.data.chat.template import template_text
 from primus.data.chat.tokenizer import ChatTokenizer

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from primus.config.places import absolute
 from primus.config.schema import RunConfig
-from primus.config.schema.training import Data
+from primus.config.schema.data import Data
 from primus.data.tokenizer import find_files
 from primus.data.tokenizer.resolve import uses_tokenizer
 from primus.errors import Refusal

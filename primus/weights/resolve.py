@@ -8,8 +8,8 @@ from primus.config.differences import differences, model_differences
 from primus.config.keys import PINS
 from primus.config.places import name_or_absolute
 from primus.config.schema import Config, RunConfig
+from primus.config.schema.data import Data
 from primus.config.schema.model import Model
-from primus.config.schema.training import Data
 from primus.data.tokenizer import needs_network, tokenizer_fingerprint
 from primus.errors import Refusal
 from primus.plugins import family_of

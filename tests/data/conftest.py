@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 
 from primus.config.schema import RunConfig
+from primus.config.schema.data import Data
 from primus.config.schema.machine import Parallelism
 from primus.config.schema.model import Model
-from primus.config.schema.training import Data, Eval, Train
+from primus.config.schema.training import Eval, Train
 from primus.data.base import open_loader
 from primus.data.text.prepare import prepare_texts
 from primus.data.text.sources import training_sources

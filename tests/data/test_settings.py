@@ -3,7 +3,7 @@
 import pytest
 
 from primus.config.schema import Config
-from primus.config.schema.training import Data
+from primus.config.schema.data import Data
 from primus.data.settings import absolute_paths, check_data
 from primus.data.text.sources import training_sources
 from primus.errors import Refusal

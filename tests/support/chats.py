@@ -151,7 +151,7 @@ def bot(text, **fields):
 
 def texts_of(folder, record, *, train_on="assistant", **settings):
     """Returns each text that a record becomes under the folder's tokenizer, with the trained parts in [[brackets]]."""
-    from primus.config.schema.training import Data
+    from primus.config.schema.data import Data
     from primus.data.chat.encoding import Encoder, Tally
     from primus.data.chat.template import template_text
     from primus.data.versions import rules_of

@@ -139,7 +139,7 @@ def test_an_earlier_releases_measurement_still_counts_but_never_lowers_the_memor
     assert after["speed"]["step_seconds"] > 1.5 * before["speed"]["step_seconds"]
     assert "a job with another release of Primus" in succeed(f"{BIG} task=plan").text
     pretend(BIG, more_gib=-5, slower=1)
-    assert planned(BIG)["peak_memory_gib"] == pytest.approx(before["peak_memory_gib"] - 5)
+    assert planned(BIG)["peak_memory_gib"] == pytest.approx(after["peak_memory_gib"] - 5)
 
 
 def test_a_first_stage_does_not_lower_a_pipelines_memory():

@@ -20,7 +20,7 @@ from primus.backends.megatron.placement import (
 from primus.config.schema import RunConfig
 from primus.costs import optimizer as optimizer_costs
 from primus.costs.terms import Collective, Work, fsdp_traffic
-from primus.families.decoder import expert_parameters
+from primus.families.block_weights import expert_parameters
 
 _BUCKET_ELEMENTS, _BUCKET_ELEMENTS_PER_RANK = 40_000_000, 1_000_000
 _LOGIT_BYTES = {"plain": 40, "compiled": 16, "fused": 10}

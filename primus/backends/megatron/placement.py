@@ -6,7 +6,7 @@ from primus.config.schema import Config, RunConfig
 from primus.config.schema.machine import Parallelism
 from primus.config.schema.model import Model
 from primus.costs.optimizer import Sharing, Update
-from primus.families.decoder import attention_weights, block_weights, expert_parameters
+from primus.families.block_weights import attention_weights, block_weights, expert_parameters
 
 
 class Block(NamedTuple):

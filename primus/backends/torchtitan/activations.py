@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from primus.config.schema import RunConfig
 from primus.costs.terms import EAGER_CAST_SCRATCH_BYTES, casts_eagerly, item_bytes
-from primus.families.decoder import attention_weights
+from primus.families.block_weights import attention_weights
 
 
 class Footprint(NamedTuple):

@@ -11,7 +11,7 @@ from primus.config.schema import RunConfig
 from primus.costs import lora as lora_costs
 from primus.costs import optimizer as optimizer_costs
 from primus.costs.terms import EAGER_CAST_BYTES, LOGIT_BYTES, Collective, Work, fsdp_traffic, item_bytes
-from primus.families.decoder import attention_weights, expert_parameters
+from primus.families.block_weights import attention_weights, expert_parameters
 
 _DDP_BUCKET_ELEMENTS = 100 * 2**20 // 4
 _FUSED_RECOMPUTATION = 0.6

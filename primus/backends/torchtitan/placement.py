@@ -9,7 +9,7 @@ from primus.config.schema.machine import Parallelism
 from primus.config.schema.model import Model
 from primus.costs.optimizer import Update
 from primus.costs.terms import item_bytes
-from primus.families.decoder import Weight, block_weights
+from primus.families.block_weights import Weight, block_weights
 from primus.training.checkpointing_policies import layer_policies
 
 Kind = Literal["embedding", "dense", "moe", "head"]

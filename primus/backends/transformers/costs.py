@@ -12,7 +12,7 @@ from primus.costs import optimizer as optimizer_costs
 from primus.costs import terms as costs
 from primus.costs.terms import Collective, Tensors, Work
 from primus.families import parameters
-from primus.families.decoder import expert_parameters
+from primus.families.block_weights import expert_parameters
 from primus.families.hugging_face import Counts, counts
 from primus.training.checkpointing_policies import layer_policies
 from primus.weights.architectures import HUGGING_FACE, Architecture, architecture_of, language_fields

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, StrictBool
 
+from primus.config.schema.data import Data
 from primus.config.schema.effects import LABEL, LOSS, NOTHING, PLANNED, SAMPLES, WORK
 from primus.config.schema.launch import Collectives, Container, LauncherSettings, Preflight, RunSettings, Search, Wandb
 from primus.config.schema.machine import BackendSettings, Hardware, Kernels, Parallelism, Precision, Profile
@@ -17,7 +18,6 @@ from primus.config.schema.ranges import BelowOne, Count, Degree, Natural, Text
 from primus.config.schema.training import (
     Branch,
     Checkpoint,
-    Data,
     Dpo,
     Eval,
     Flow,

@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 
 from primus.config.places import user_cache
-from primus.config.schema.training import Data
+from primus.config.schema.data import Data
 from primus.data.cache.store import joined_hash
 from primus.data.readers.discovery import Source
 from primus.data.readers.files import INDEXED, stamp, unreadable

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from primus.config.places import user_cache
-from primus.config.schema.training import Data
+from primus.config.schema.data import Data
 from primus.data.readers.lookups import looked_up_once
 from primus.data.readers.token_ids import Tokens
 from primus.errors import Refusal, RunFailure

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from primus.config.convert import updated
 from primus.config.places import absolute_pattern
 from primus.config.schema import Config, RunConfig
-from primus.config.schema.training import Data
+from primus.config.schema.data import Data
 from primus.data.base import DataSource, DataSummary, Limit, OnProgress
 from primus.data.batches import Batch
 from primus.data.chat.checks import check_chats

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from primus.config.schema.training import Data
+from primus.config.schema.data import Data
 from primus.data.cache.store import FORMAT_VERSION, Blocks, Index, build_once, folder_named, map_tokens, write_tokens
 from primus.data.chat.encoding import Encoder, Entry, Tally, read_examples
 from primus.data.chat.tokenizer import ID

@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import partial
 
 from primus.config.schema import RunConfig
-from primus.config.schema.training import Data
+from primus.config.schema.data import Data
 from primus.data.chat.pinning import required_template, unchecked_names
 from primus.data.chat.sources import chat_sources, first_examples
 from primus.data.hub.dataset import require_access

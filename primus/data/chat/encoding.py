@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from primus.config.schema.training import Data
+from primus.config.schema.data import Data
 from primus.data.chat.sandbox import RunawayTemplate
 from primus.data.chat.tokenizer import TRAINED, ChatTokenizer, Estimate
 from primus.data.conversations.forms import COLUMNS

@@ -8,7 +8,7 @@ import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from primus.config.schema.training import Data
+from primus.config.schema.data import Data
 from primus.data.chat.adapter import ANSWER, INLINE_TAGS, QUESTION, SWITCHES, TOOLS, TemplateAdapter, tool_call_turn
 from primus.data.conversations.metadata import advice, is_metadata, metadata_names, way_out
 from primus.data.conversations.rendered import ContentLost, TemplateError

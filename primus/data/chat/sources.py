@@ -5,7 +5,7 @@ import itertools
 from contextlib import closing
 from pathlib import Path
 
-from primus.config.schema.training import Data
+from primus.config.schema.data import Data
 from primus.data.conversations.values import Example
 from primus.data.readers.discovery import WHAT_IS_READ, Source, find_source
 from primus.data.readers.files import listed_paths

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import jinja2
 
-from primus.config.schema.training import Data
+from primus.config.schema.data import Data
 from primus.data.chat.sandbox import Program, RunawayTemplate
 from primus.data.conversations.rendered import TemplateError
 from primus.data.conversations.values import Message

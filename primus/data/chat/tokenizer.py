@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from primus.config import keys
-from primus.config.schema.training import Data
+from primus.config.schema.data import Data
 from primus.data.chat.adapter import TemplateAdapter, has_reasoning
 from primus.data.chat.field_checks import FieldChecker
 from primus.data.chat.spans import AnswerFinder

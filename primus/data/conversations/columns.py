@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from primus.config.schema.training import Data
+from primus.config.schema.data import Data
 from primus.data.conversations import forms
 from primus.data.conversations.forms import Record, Turns
 from primus.data.conversations.messages import REASONING_NAMES, Turn, read_turn

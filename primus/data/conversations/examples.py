@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 
-from primus.config.schema.training import Data
+from primus.config.schema.data import Data
 from primus.data.conversations import columns, forms, normalise
 from primus.data.conversations.forms import Record, are_turns
 from primus.data.conversations.metadata import metadata_names

@@ -3,7 +3,7 @@
 import json
 from typing import Any, NamedTuple
 
-from primus.config.schema.training import Data
+from primus.config.schema.data import Data
 from primus.data.conversations.metadata import (
     EFFORTS,
     TRAIN_FLAGS,

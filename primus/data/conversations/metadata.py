@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from primus.config.convert import format_value
+from primus.config.schema.data import Data
 from primus.config.schema.launch import listed
-from primus.config.schema.training import Data
 from primus.data.conversations.values import Fields, column, has_content, is_filled, leaves, structured
 from primus.errors import Refusal
 

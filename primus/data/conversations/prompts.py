@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from primus.config.schema import Config
+from primus.config.schema.data import Data
 from primus.config.schema.launch import listed
-from primus.config.schema.training import Data
 from primus.data.conversations import columns, normalise
 from primus.data.conversations.examples import records_of
 from primus.data.conversations.forms import COLUMNS, are_turns

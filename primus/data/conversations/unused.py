@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from primus.config.schema.training import Data
+from primus.config.schema.data import Data
 from primus.data.conversations import forms
 from primus.data.conversations.forms import Record
 from primus.data.conversations.metadata import advice, is_metadata, is_never_input, is_verdict

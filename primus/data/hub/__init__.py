@@ -2,7 +2,7 @@
 
 from primus.config.places import name_or_absolute
 from primus.config.schema import Config, RunConfig
-from primus.config.schema.training import Data
+from primus.config.schema.data import Data
 from primus.data.base import DataSource, OnProgress
 from primus.data.hub.dataset import dataset_name, is_local, local_contents, open_split, require_access
 from primus.data.loaders.base import Loader

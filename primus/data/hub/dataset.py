@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from primus.config.schema.training import Data
+from primus.config.schema.data import Data
 from primus.config.secrets import with_secrets_hidden
 from primus.data.conversations.hints import suggesting_chat_source
 from primus.data.hub.revision import DEFAULT_DATASET, revision_of

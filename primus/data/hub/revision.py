@@ -7,7 +7,7 @@ from pathlib import Path
 from primus.config.convert import updated
 from primus.config.places import user_cache
 from primus.config.schema import RunConfig
-from primus.config.schema.training import Data
+from primus.config.schema.data import Data
 from primus.data.readers.files import listed_paths
 from primus.data.versions import rules_of
 from primus.errors import Refusal

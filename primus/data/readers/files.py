@@ -6,8 +6,8 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
+from primus.config.schema.data import Data
 from primus.config.schema.launch import listed
-from primus.config.schema.training import Data
 from primus.errors import Refusal, did_you_mean
 from primus.io.files import Stamp, stamp_of
 

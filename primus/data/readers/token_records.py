@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from primus.config.schema import Config
+from primus.config.schema.data import Data
 from primus.config.schema.launch import listed
-from primus.config.schema.training import Data
 from primus.data.readers.arrow import arrow_batches
 from primus.data.readers.columns import named_columns, quoted_names
 from primus.data.readers.documents import explaining_damage, open_reading

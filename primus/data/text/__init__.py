@@ -7,7 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from primus.config.schema import Config, RunConfig
-from primus.config.schema.training import Data
+from primus.config.schema.data import Data
 from primus.data.base import DataSource, DataSummary, OnProgress
 from primus.data.batches import Batch
 from primus.data.loaders.base import Loader

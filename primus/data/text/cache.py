@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from primus.config.schema.training import Data
+from primus.config.schema.data import Data
 from primus.data.cache.shards import CachedShard
 from primus.data.cache.store import (
     FORMAT_VERSION,

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from primus.config.schema import RunConfig
-from primus.config.schema.training import Data
+from primus.config.schema.data import Data
 from primus.data.conversations.hints import first_record, suggesting_chat_source
 from primus.data.readers.discovery import Source
 from primus.data.readers.documents import open_reading, read_pieces

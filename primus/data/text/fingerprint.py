@@ -12,7 +12,7 @@ from typing import cast
 import numpy as np
 
 from primus.config.schema import Config, RunConfig
-from primus.config.schema.training import Data
+from primus.config.schema.data import Data
 from primus.data.cache.megatron_hashes import content_hash, unhashed_files
 from primus.data.cache.store import intact_index, joined_hash
 from primus.data.loaders.identity import WITH_CONTENTS, changed_data

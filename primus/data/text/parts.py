@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from primus.config.schema.training import Data
+from primus.config.schema.data import Data
 from primus.data.cache.store import FORMAT_VERSION, Index, build_once, write_tokens
 from primus.data.readers.discovery import Source
 from primus.data.readers.documents import Piece, open_reading, read_pieces

@@ -1,6 +1,6 @@
 """Finds the files that `data.path` and `data.eval_path` name."""
 
-from primus.config.schema.training import Data
+from primus.config.schema.data import Data
 from primus.data.readers.discovery import IDS_ARE_READ, WHAT_IS_READ, Source, find_source, find_tokens
 from primus.data.readers.files import listed_paths
 from primus.data.versions import rules_of

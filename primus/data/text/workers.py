@@ -14,7 +14,7 @@ from multiprocessing.connection import Connection, Pipe, wait
 from typing import cast
 
 from primus.config.places import worker_command
-from primus.config.schema.training import Data
+from primus.config.schema.data import Data
 from primus.data.cache.megatron_hashes import hash_megatron_file
 from primus.data.text.parts import Part, PartWriter
 from primus.data.tokenizer import store

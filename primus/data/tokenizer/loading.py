@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from primus.config.schema.training import Data
+from primus.config.schema.data import Data
 from primus.data.tokenizer import store
 from primus.data.tokenizer.files import (
     BYTES,

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from primus.config.schema.training import Data
+from primus.config.schema.data import Data
 from primus.data.tokenizer import store
 from primus.data.tokenizer.conversion import GENERIC_CLASS
 from primus.data.tokenizer.files import (

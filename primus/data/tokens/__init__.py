@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from primus.config.places import absolute
 from primus.config.schema import Config, RunConfig
-from primus.config.schema.training import Data
+from primus.config.schema.data import Data
 from primus.data.base import DataSummary, OnProgress
 from primus.data.readers.files import INDEXED, listed_paths
 from primus.data.text import LocalText

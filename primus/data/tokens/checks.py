@@ -5,7 +5,7 @@ from contextlib import closing
 from pathlib import Path
 
 from primus.config.schema import RunConfig
-from primus.config.schema.training import Data
+from primus.config.schema.data import Data
 from primus.data.readers.discovery import Source
 from primus.data.text.checks import PIECES_SAMPLED, sampled_files
 from primus.data.versions import rules_of

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from primus.config.schema.training import Data
+from primus.config.schema.data import Data
 from primus.data.conversations.examples import examples_of
 from primus.data.conversations.metadata import metadata_names
 from primus.data.conversations.values import Example

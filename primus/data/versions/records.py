@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from primus.config.schema.training import Data
+from primus.config.schema.data import Data
 from primus.data.conversations import forms
 from primus.data.conversations.examples import records_of
 from primus.data.conversations.forms import Record

@@ -8,7 +8,7 @@ import os
 from typing import Any
 
 from primus.config.schema import Config, RunConfig
-from primus.config.schema.training import Data
+from primus.config.schema.data import Data
 from primus.data.base import DataSource
 from primus.data.loaders.base import Loader
 from primus.data.video.clips import eval_clips, folders_of, require_most_clips, training_clips

@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from primus.config.schema.training import Data
+from primus.config.schema.data import Data
 from primus.data.readers.files import find_all, listed_paths, matches_of
 from primus.data.versions import rules_of
 from primus.data.video.manifests import LAYOUTS, LIST_FILES, Clip, read_clips

@@ -7,7 +7,7 @@ from collections import Counter
 
 import pytest
 
-from primus.config.schema.training import Data
+from primus.config.schema.data import Data
 from primus.data.chat.encoding import Encoder, Tally
 from primus.data.conversations.examples import examples_of
 from primus.errors import Refusal

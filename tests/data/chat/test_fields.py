@@ -6,7 +6,7 @@ import datasets
 import pytest
 import transformers
 
-from primus.config.schema.training import Data
+from primus.config.schema.data import Data
 from primus.data.chat.encoding import Tally, read_examples
 from primus.data.chat.prompts import Prompter, prompts_of
 from primus.data.readers.discovery import FileSelection, find_source

@@ -6,7 +6,7 @@ import pytest
 
 from primus import api
 from primus.config.convert import updated
-from primus.config.schema.training import Data
+from primus.config.schema.data import Data
 from primus.data.chat import sandbox
 from primus.data.chat.template import Template
 from primus.data.chat.tokenizer import ChatTokenizer

@@ -7,7 +7,7 @@ import pytest
 from primus import api
 from primus.config.convert import updated
 from primus.config.schema import Config
-from primus.config.schema.training import Data
+from primus.config.schema.data import Data
 from primus.data.chat.pinning import pinned_template
 from primus.errors import Refusal
 from primus.jobs.claim import claim_folder

@@ -5,7 +5,7 @@ import datetime
 import pytest
 import transformers
 
-from primus.config.schema.training import Data
+from primus.config.schema.data import Data
 from primus.errors import Refusal
 from tests.support.chats import bot, published_templates, texts_of, trained_in, unbracketed, user
 

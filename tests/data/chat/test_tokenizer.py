@@ -7,7 +7,7 @@ import pytest
 import transformers
 
 from primus.config.schema import Config
-from primus.config.schema.training import Data
+from primus.config.schema.data import Data
 from primus.data.chat.pinning import required_template
 from primus.data.chat.template import template_text
 from primus.data.chat.tokenizer import ID, TRAINED, ChatTokenizer

@@ -4,7 +4,7 @@ import datasets
 import pytest
 from transformers.utils import get_json_schema
 
-from primus.config.schema.training import Data
+from primus.config.schema.data import Data
 from primus.data.versions import rules_of
 from primus.errors import Refusal
 from tests.data.chat.test_fields import FUNCTION, TALK, TOOLS, call

@@ -8,7 +8,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from primus.config.schema.training import Data
+from primus.config.schema.data import Data
 from primus.data.chat.encoding import Tally, read_examples
 from primus.data.readers.discovery import FileSelection, Source, find_source
 from primus.errors import Refusal

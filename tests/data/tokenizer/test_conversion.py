@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 from primus.config.convert import updated
-from primus.config.schema.training import Data
+from primus.config.schema.data import Data
 from primus.data.text.cache import cache_folder
 from primus.data.text.sources import training_sources
 from primus.data.tokenizer import conversion, load_tokenizer, save_tokenizer, store, tokenizer_copy

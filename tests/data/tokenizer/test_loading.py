@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from primus.config.schema.training import Data
+from primus.config.schema.data import Data
 from primus.data.readers import documents
 from primus.data.tokenizer import load_tokenizer
 from primus.errors import Refusal

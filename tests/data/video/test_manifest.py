@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from primus.config.schema.training import Data
+from primus.config.schema.data import Data
 from primus.data.video.clips import folders_of, training_clips, unused_files
 from primus.data.video.manifests import Clip, read_clips
 from primus.errors import Refusal

@@ -173,8 +173,7 @@ def _mx_values(matrix: Tensor, scales: Tensor) -> Tensor:
 def _grouped_mm(
     a: Tensor, b: Tensor, offs: Tensor | None = None, bias: Tensor | None = None, out_dtype: torch.dtype | None = None
 ) -> Tensor:
-    """Computes a grouped GEMM as ROCm does: it reads the offsets on the host, and leaves the rows past them unwritten.
-    """
+    """Computes a grouped GEMM as ROCm does: it reads the offsets on the host, and leaves later rows unwritten."""
     _check_grouped_operands(a, b, offs, bias, out_dtype)
     if offs is None:
         return _add_product(None, a, b)
