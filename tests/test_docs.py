@@ -180,8 +180,6 @@ def check(words, run=primus):
         elsewhere = [word.replace("run.dir=", "run.dir=new/") for word in words]
         done = run([*elsewhere, "--dry-run" if verb == "mad" else "dry_run=true"])
     assert done.status == 0, done.text
-    if "search=optuna" in words:  # a search may draw points that do not fit, and then draws others
-        return
     # A dry run, a plan and a sweep exit with 0 where the real launch would be refused, and only say so.
     said = " ".join(done.text.split())
     assert not re.search("does not fit|skipped|would be refused", said), done.text
