@@ -1,5 +1,7 @@
 """A rank that goes wrong fails the run with its own error, and nothing is left running."""
 
+import re
+
 import pytest
 
 from tests.support.command import losses, primus, processes_of, result, sabotage
@@ -27,7 +29,10 @@ def test_a_rank_that_fails_is_named_with_its_own_error(fault, tmp_path):
     assert result(folder)["reason"].startswith("rank 1 on ")
     assert expected in result(folder)["reason"]
     assert not processes_of(folder)
+    assert f"logs {folder} --rank 1" in done.text
     if fault == "hangs":
+        (warning,) = re.findall(r"No progress for .*?\)", done.text)
+        assert re.search(r"while taking step 3: rank 1 on \S+ is in \w+ \(.*\.py, line \d+\)", warning)
         assert all("most recent call first" in log.read_text() for log in folder.glob("logs/rank*.log"))
 
 
