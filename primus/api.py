@@ -32,6 +32,7 @@ from primus.data.loaders.base import Loader
 from primus.errors import Refusal, RunFailure
 from primus.families import Family
 from primus.families.decoder import Decoder
+from primus.families.diffusion import DiffusionFamily
 from primus.jobs.run import POLL_SECONDS, Observer
 from primus.jobs.search.compose import check_search, find_search
 from primus.jobs.search.trials import run_search
@@ -60,10 +61,10 @@ from primus.worker.rank import Rank
 
 __all__ = [
     "IGNORED", "Backend", "Batch", "BatchContext", "Callback", "Completion", "Config", "DataSource", "Decoder",
-    "Family", "JobState", "LanguageModel", "Launcher", "Loader", "Objective", "Observer", "Plan", "PrepareContext",
-    "Rank", "Refusal", "Request", "Result", "Run", "RunConfig", "RunContext", "RunFailure", "Samples", "StepContext",
-    "Task", "Ticket", "Tracker", "check", "check_sweep", "compose", "compose_branch", "compose_sweep", "execute",
-    "execute_sweep", "launch", "open_run", "plan", "plugin_settings", "run_rank", "sweep"
+    "DiffusionFamily", "Family", "JobState", "LanguageModel", "Launcher", "Loader", "Objective", "Observer", "Plan",
+    "PrepareContext", "Rank", "Refusal", "Request", "Result", "Run", "RunConfig", "RunContext", "RunFailure", "Samples",
+    "StepContext", "Task", "Ticket", "Tracker", "check", "check_sweep", "compose", "compose_branch", "compose_sweep",
+    "execute", "execute_sweep", "launch", "open_run", "plan", "plugin_settings", "run_rank", "sweep"
 ]  # fmt: skip
 
 Folders = Sequence[str | os.PathLike[str]]

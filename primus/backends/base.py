@@ -90,7 +90,10 @@ class Backend(ABC):
         """Returns the arithmetic and the memory traffic of one step."""
 
     def load(self, config: RunConfig) -> None:
-        """Imports the library and applies Primus's patches to it, which takes seconds. It may be called again."""
+        """Imports the library and applies Primus's patches to it, which takes seconds.
+
+        A rank calls it before any method that takes a device, and may call it again.
+        """
 
     @abstractmethod
     def build(self, config: RunConfig, device: torch.device) -> Engine:

@@ -11,6 +11,7 @@ from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, final
 
+from primus.config.convert import shareable, to_flat
 from primus.config.schema import Config, RunConfig
 from primus.config.schema.launch import listed
 from primus.plugins import built_in_names, find
@@ -37,6 +38,10 @@ class RunContext:
     rank: int
     warn: Callable[[str], None]
     """A function that shows the user a warning. Only rank 0's warnings are shown."""
+
+    def settings(self) -> dict[str, Any]:
+        """Returns every key of the config by its dotted name, without secrets, for a tracker to record."""
+        return to_flat(shareable(self.config))
 
 
 class StepContext(Protocol):
@@ -70,7 +75,10 @@ class StepContext(Protocol):
         """
 
     def add_metric(self, name: str, value: float | Tensor) -> None:
-        """Adds a number to this step's line of `metrics.jsonl`, and so to every tracker. Rank 0's value is recorded."""
+        """Adds a number to this step's line of `metrics.jsonl`, and so to every tracker. Rank 0's value is recorded.
+
+        A value that is computed from sharded parameters must go through `whole` first.
+        """
 
 
 class Callback:

@@ -1,5 +1,6 @@
 """Runs each tracker's hooks in a thread of its own, so that an outage cannot stall or fail a run."""
 
+import contextlib
 import importlib
 import queue
 import sys
@@ -7,12 +8,15 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 from primus.callbacks import RunContext, Tracker, callbacks_of
 from primus.config.convert import resolved
+from primus.config.secrets import with_secrets_hidden
 from primus.errors import Refusal
 from primus.io.files import append_line
+from primus.runs.checkpoints import Lease
 from primus.runs.folder import RunFolder
 from primus.runs.result import Result, readable_config
 
@@ -27,7 +31,9 @@ class TrackerThread:
 
     def __init__(self, tracker: Tracker, warn: Callable[[str], None]) -> None:
         self._tracker, self._warn, self._warned = tracker, warn, set[str]()
-        self._queue: queue.SimpleQueue[tuple[str, tuple[Any, ...]] | None] = queue.SimpleQueue()
+        self._queue: queue.SimpleQueue[Callable[[], bool] | None] = queue.SimpleQueue()
+        self._waiting_lease: list[Lease] = []
+        """The lease of the checkpoint whose call has not begun. Whichever thread pops it decides that call's fate."""
         self._thread = threading.Thread(target=self._serve, name=tracker.name, daemon=True)
         self._can_start = True
 
@@ -49,7 +55,32 @@ class TrackerThread:
         if hook == "on_metrics" and self._queue.qsize() >= MAX_BACKLOG:
             self._warn_once("backlog", f"{self._tracker.title} is {MAX_BACKLOG:,} steps behind, and now misses steps")
         elif self._thread.is_alive():
-            self._queue.put((hook, arguments))
+            self._queue.put(lambda: self._make_call(hook, *arguments))
+
+    def call_with_checkpoint(self, context: RunContext, path: Path) -> None:
+        """Queues `on_checkpoint`, and keeps the checkpoint from being pruned until the hook has returned.
+
+        It replaces an earlier call that has not begun, so that a slow tracker holds two checkpoints at most.
+        """
+        if type(self._tracker).on_checkpoint is Tracker.on_checkpoint or not self._thread.is_alive():
+            return
+        with contextlib.suppress(IndexError):
+            self._waiting_lease.pop().release()
+            self._warn_once(
+                "checkpoint", f"{self._tracker.title} is slower than the saves, and misses some checkpoints"
+            )
+        self._waiting_lease = waiting = [Lease(path)]
+
+        def make_call() -> bool:
+            try:
+                lease = waiting.pop()
+            except IndexError:
+                return True
+            goes_on = self._make_call("on_checkpoint", context, path)
+            lease.release()
+            return goes_on
+
+        self._queue.put(make_call)
 
     def finish(self, deadline: float) -> None:
         """Waits for the queued calls, at the latest until that `time.monotonic()`."""
@@ -60,17 +91,22 @@ class TrackerThread:
             self._warn_once("late", f"{self._tracker.title} did not finish in time")
 
     def _serve(self) -> None:
-        for hook, arguments in iter(self._queue.get, None):
-            try:
-                getattr(self._tracker, hook)(*arguments)
-            except (Exception, SystemExit) as error:
-                # The error's own text is never shown, since it can quote a key or a secret URL.
-                kind, outcome = type(error).__name__, "stopped" if hook == "on_start" else "failed"
-                if hook not in self._warned:
-                    print(*traceback.format_tb(error.__traceback__), kind, sep="", file=sys.stderr)
-                self._warn_once(hook, f"Logging to {self._tracker.title} {outcome} ({kind} in {hook})")
-                if hook == "on_start":
-                    return
+        for make_call in iter(self._queue.get, None):
+            if not make_call():
+                return
+
+    def _make_call(self, hook: str, *arguments: Any) -> bool:
+        """Calls a hook, and returns whether the tracker is to get further calls."""
+        try:
+            getattr(self._tracker, hook)(*arguments)
+        except (Exception, SystemExit) as error:
+            # The error's own text is never shown, since it can quote a key or a secret URL.
+            kind, outcome = type(error).__name__, "stopped" if hook == "on_start" else "failed"
+            if hook not in self._warned:
+                print(*traceback.format_tb(error.__traceback__), kind, sep="", file=sys.stderr)
+            self._warn_once(hook, f"Logging to {self._tracker.title} {outcome} ({kind} in {hook})")
+            return hook != "on_start"
+        return True
 
     def _warn_once(self, topic: str, problem: str) -> None:
         if topic not in self._warned:
@@ -78,30 +114,34 @@ class TrackerThread:
             self._warn(f"{problem}; metrics.jsonl has every step.")
 
 
-def finish_all(threads: Sequence[TrackerThread]) -> None:
-    """Waits up to `FINISH_SECONDS` for the trackers to make their queued calls."""
-    deadline = time.monotonic() + FINISH_SECONDS
+def finish_all(threads: Sequence[TrackerThread], seconds: float | None = None) -> None:
+    """Waits for the trackers to make their queued calls, for those seconds at most, or else for `FINISH_SECONDS`."""
+    deadline = time.monotonic() + (seconds or FINISH_SECONDS)
     for each in threads:
         each.finish(deadline)
 
 
-def report_exit(folder: RunFolder, result: Result) -> None:
-    """Calls `on_exit` of the run's trackers. A launcher calls it once the ranks are gone and the result is written."""
+def report_exit(folder: RunFolder, result: Result, seconds: float | None = None) -> None:
+    """Calls `on_exit` of the run's trackers. A launcher calls it once the ranks are gone and the result is written.
+
+    It never raises, since the launcher may still have to requeue the job.
+    """
 
     def warn(message: str) -> None:  # `announce` would print it too, and the launcher's stdout may be a JSON document
-        append_line(folder.events_file, {"time": time.time(), "level": "warning", "message": message})
+        event = {"time": time.time(), "level": "warning", "message": with_secrets_hidden(message)}
+        with contextlib.suppress(OSError):
+            append_line(folder.events_file, event)
 
     if not (stored := readable_config(folder)):
         return
-    config, threads = resolved(stored), list[TrackerThread]()
     try:
-        callbacks = callbacks_of(config)
-    except Refusal as error:
-        warn(f"No tracker was told how the run ended. {error}")
+        config = resolved(stored)
+        kinds = [type(each) for each in callbacks_of(config) if isinstance(each, Tracker)]
+        threads = [TrackerThread(kind(), warn) for kind in kinds if kind.on_exit is not Tracker.on_exit]
+    except Exception as error:
+        warn(f"No tracker was told how the run ended. {error if isinstance(error, Refusal) else type(error).__name__}")
         return
-    for each in callbacks:
-        if isinstance(each, Tracker) and type(each).on_exit is not Tracker.on_exit:
-            threads.append(thread := TrackerThread(type(each)(), warn))
-            thread.start()
-            thread.call("on_exit", RunContext(config, folder.path, result.run_id, result.steps_done, 0, warn), result)
-    finish_all(threads)
+    for thread in threads:
+        thread.start()
+        thread.call("on_exit", RunContext(config, folder.path, result.run_id, result.steps_done, 0, warn), result)
+    finish_all(threads, seconds)

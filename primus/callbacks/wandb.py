@@ -68,8 +68,11 @@ class WeightsAndBiases(Tracker):
         import wandb
 
         media: dict[str, Any] = {"step": context.step}
-        if files := samples.files:
-            media["videos"] = [wandb.Video(str(path), caption=prompt, format="mp4") for path, prompt in files.items()]
+        for path, prompt in samples.files.items():
+            if path.suffix == ".mp4":
+                media.setdefault("videos", []).append(wandb.Video(str(path), caption=prompt, format="mp4"))
+            else:
+                media.setdefault("images", []).append(wandb.Image(str(path), caption=prompt))
         if answers := samples.answers:
             media["generations"] = wandb.Table(columns=list(answers[0]._fields), data=list(map(list, answers)))
         self._run.log(media, step=context.step)

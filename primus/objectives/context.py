@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     import numpy as np
     import torch
 
+    from primus.data.chat.prompts import Prompter
+
 
 class ModelContext(Protocol):
     """What both contexts have. All ranks run a hook together."""
@@ -66,6 +68,10 @@ class BatchContext(ModelContext, Protocol):
     @property
     def places(self) -> Sequence[int]:
         """The place in the global batch of each of this rank's rows, batch after batch."""
+
+    @property
+    def text(self) -> Prompter:
+        """The run's tokenizer and chat template, with `encode(prompt)`, `decode(tokens)` and `has_stopped(tokens)`."""
 
     def random(self, place: int) -> np.random.Generator:
         """Returns a generator of new random numbers for that place."""

@@ -20,7 +20,7 @@ from primus.data.settings import OWN_KEYS
 from primus.data.tokenizer import needs_network, tokenizer_fingerprint
 from primus.errors import Refusal
 from primus.plugins import objective_of, source_of, task_of
-from primus.runs.checkpoints import Lease, checkpoint_config, checkpoint_dir, listed_files, read_position
+from primus.runs.checkpoints import MADE_TOKENS, Lease, checkpoint_config, checkpoint_dir, listed_files, read_position
 from primus.runs.events import is_recorded, read_changes
 from primus.runs.folder import RunFolder
 from primus.runs.steps import Wanted, leased_step
@@ -39,10 +39,9 @@ def branch_request(parent: RunFolder, step: Wanted, to: Path | None, arguments: 
         raise Refusal(f"{short_path(to)} is inside the run that it would branch from. Choose a --to beside it.")
     inherited = config_after(parent, step)
     position = read_position(checkpoint_dir(parent, step))
+    trained = position.get(MADE_TOKENS, position.get("tokens", inherited.units_until(step)))
     of_branch = {
-        "branch": Branch(
-            str(parent.path), step, position.get("tokens", inherited.units_until(step)), position.get("holdout_below")
-        ),
+        "branch": Branch(str(parent.path), step, trained, position.get("holdout_below")),
         "run.name": f"{inherited.run.name}-from-{step}",
         "run.dir": to and str(to),
         "train.epochs": None,

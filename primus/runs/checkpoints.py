@@ -23,6 +23,8 @@ from primus.runs.folder import CONFIG, RunFolder
 MANIFEST = "manifest.json"
 POSITION = "position.json"
 HEALTH = "health"
+MADE_TOKENS = "made_tokens"
+"""The key of a position that counts the tokens trained on so far, if the objective made the batches."""
 """The key in `position.json` of the recent losses and the spikes."""
 TOKENIZER = "tokenizer"
 BASE = "base"

@@ -41,6 +41,7 @@ def train(rank: Rank) -> None:
 
 def start_engine(rank: Rank) -> tuple[Engine, TuningCache]:
     """Builds the engine, after kernel selection and the start-up checks have left their choices in `rank.config`."""
+    backend_of(rank.config).load(rank.config)
     choose_kernels(rank)
     tuning = TuningCache(rank.config, rank.folder, rank.world)
     tuning.load()
@@ -87,7 +88,7 @@ class _Loop:
             _note_changes(requested, rank.folder, self._steps_done)
         files = {CONFIG: stored_config_yaml(shareable(requested)).encode()} | files
         self._best = Best(rank, engine, self._held_out)
-        self._saver = Saver(rank, engine, self._loader, files, self._best)
+        self._saver = Saver(rank, engine, self._loader, files, self._best, self._batch_maker.position)
 
         rank.recorder.begin(self._steps_done, engine)
         self._recovery, self._stragglers = Recovery(rank, engine, self._saver, watch), Stragglers(rank.world)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from primus.config.schema import RunConfig
 from primus.data.batches import IGNORED, Batch, StepCounts
+from primus.data.chat.prompts import Prompter
 from primus.data.loaders.batching import own_samples, shared_out
 from primus.errors import RunFailure
 from primus.io.files import write_atomically
@@ -20,6 +22,7 @@ from primus.objectives import Objective
 from primus.objectives.context import BatchContext
 from primus.objectives.sampling import Completion, SampleRequest
 from primus.plugins import objective_of
+from primus.runs.checkpoints import MADE_TOKENS
 from primus.runs.metrics import steps_from_end
 from primus.training.engine import Engine
 from primus.training.expert_load import without_padding
@@ -49,6 +52,7 @@ class BatchMaker:
 
     def __init__(self, rank: Rank, engine: Engine) -> None:
         self._rank, self._engine, self._objective = rank, engine, objective_of(rank.config)
+        self._prompter = functools.cache(lambda: Prompter(rank.config))
         self._tokens_until: dict[int, int] = {}
         """The tokens trained on up to the end of the last step whose batches were made, by that step's number."""
 
@@ -56,7 +60,8 @@ class BatchMaker:
         """Returns the batches to train on, each with the counts of the step as the objective made it."""
         if not self._objective.makes_batches:
             return MadeBatches(loaded, {})
-        context = _BatchContext(self._rank, self._engine, step, step, own_samples(self._rank.config, self._data_rank))
+        places = own_samples(self._rank.config, self._data_rank)
+        context = _BatchContext(self._rank, self._engine, step, step, places, self._prompter)
         (batches, metrics), sizes = self._make(self._objective.make_batches, context, loaded)
         if not isinstance(batches[0], Batch):
             return MadeBatches(batches, metrics)
@@ -71,8 +76,12 @@ class BatchMaker:
         config = self._rank.config
         rows = range(len(held_out) * config.train.local_batch_size * config.parallelism.dp)
         places = [place for of_batch in shared_out(config, self._data_rank, rows) for place in of_batch]
-        context = _BatchContext(self._rank, self._engine, step, _EVALUATION, places)
+        context = _BatchContext(self._rank, self._engine, step, _EVALUATION, places, self._prompter)
         return self._make(self._objective.make_eval_batches, context, held_out)[0]
+
+    def position(self, step: int) -> dict[str, int]:
+        """Returns the tokens trained on up to that step, for a checkpoint, if the objective made their batches."""
+        return {MADE_TOKENS: self._tokens_before(step + 1)} if self._tokens_until else {}
 
     @property
     def _data_rank(self) -> int:
@@ -184,11 +193,23 @@ class _PrepareContext(_ModelContext):
 
 
 class _BatchContext(_ModelContext):
-    def __init__(self, rank: Rank, engine: Engine, step: int, seed_step: int, places: Sequence[int]) -> None:
+    def __init__(
+        self,
+        rank: Rank,
+        engine: Engine,
+        step: int,
+        seed_step: int,
+        places: Sequence[int],
+        prompter: Callable[[], Prompter],
+    ) -> None:
         super().__init__(rank, engine, stoppable=False)  # a run stops only between steps
         self.step, self.places, self._seed_step = step, places, seed_step
         self.values = defaultdict[str, list[float]](list)
-        self._draws = Counter[int]()
+        self._draws, self._prompter = Counter[int](), prompter
+
+    @property
+    def text(self) -> Prompter:
+        return self._prompter()
 
     def random(self, place: int) -> np.random.Generator:
         self._draws[place] += 1

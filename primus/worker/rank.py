@@ -74,6 +74,7 @@ class Rank:
 
     def encode(self) -> None:
         """Fills the cache of latents, if the model works on latents."""
+        backend_of(self.config).load(self.config)
         backend_of(self.config).encode(self.config, self.world.device, self.group())
         self.world.forget_peak_memory()
 

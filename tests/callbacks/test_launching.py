@@ -64,9 +64,11 @@ def test_a_container_gets_a_callbacks_variables_only_if_the_run_uses_it():
 
 
 @pytest.mark.slow
-def test_a_tracker_hears_of_a_crash_from_the_launcher(tmp_path):
+def test_a_tracker_hears_of_a_crash_from_the_launcher(tmp_path, monkeypatch):
     """The rank finds both callbacks in the run's copy of their package, since only this process has it on its path."""
+    monkeypatch.setenv("OBITUARY_API_KEY", "k3y-of-the-obituary")
     done = primus(f"hw=cpu {TOY} 'callbacks=[faulty,obituary]' run.dir={tmp_path}")
     reason = result(tmp_path)["reason"]
     assert (done.status, "the callback faulty failed in after_step" in reason) == (1, True), done.text
     assert json.loads((tmp_path / "diary-exit.jsonl").read_text()) == ["failed", reason]
+    assert "The key was ***." in (tmp_path / "logs/events.jsonl").read_text()

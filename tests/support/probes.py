@@ -1,8 +1,10 @@
 """Callbacks and objectives that show what Primus calls them with. `install` makes them a plug-in package."""
 
 import json
+import os
 import shutil
 import threading
+import time
 from dataclasses import dataclass, replace
 
 from primus import api
@@ -15,6 +17,7 @@ wrecker = probes:Wrecker
 faulty = probes:Faulty
 down = probes:Down
 hung = probes:Hung
+uploader = probes:Uploader
 obituary = probes:Obituary
 a_function = probes:install
 nameless = probes:Nameless
@@ -102,6 +105,8 @@ class Faulty(api.Callback):
             raise KeyError("absent")
         if fault == "overwrite":
             context.add_metric("loss", 0)
+        if fault == "sharded":
+            context.add_metric("sum", next(iter(context.parameters().values())).sum())
 
     def on_end(self, context, result):
         raise OSError("no upload")
@@ -134,6 +139,21 @@ class Obituary(api.Tracker):
 
     def on_exit(self, context, result):
         note(context, "-exit", result.status, result.reason)
+        context.warn(f"The key was {os.environ['OBITUARY_API_KEY']}.")
+
+
+class Uploader(api.Tracker):
+    """Stays busy with its first checkpoint until the run has had to pass over a later one."""
+
+    name = "uploader"
+
+    def on_start(self, context):
+        note(context, "-upload", context.settings()["checkpoint.keep"])
+
+    def on_checkpoint(self, context, path):
+        while "misses some checkpoints" not in (context.folder / "logs/events.jsonl").read_text():
+            time.sleep(0.01)
+        note(context, "-upload", context.step, (path / "position.json").exists())
 
 
 class Nameless(api.Callback):
@@ -155,6 +175,7 @@ class Masked(api.Objective):
 
     def make_batches(self, context, batches):
         fault = api.plugin_settings(context.config, self.name, self.Settings).fault
+        assert context.text.decode(context.text.encode("2+2=")) == "2+2="
         places, made = iter(context.places), []
         for batch in batches:
             labels = batch.labels.copy()

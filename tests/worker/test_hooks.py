@@ -56,7 +56,8 @@ def one(sites, root):
     lines = {
         "sampling": SAMPLING,
         "greedy": f"{SAMPLING} plugins.best_answer.temperature=0 train.steps=1 eval.every=0",
-        "masked": MASKED,
+        "masked": f"{MASKED} checkpoint.every=2 checkpoint.keep=2",
+        "uploads": f"{SMALL} train.steps=5 checkpoint.every=1 checkpoint.keep=1 callbacks=uploader",
         "shape": f"{MASKED} plugins.masked.fault=shape",
         "empty": f"{MASKED} plugins.masked.fault=empty",
         "plain": SMALL,
@@ -65,7 +66,7 @@ def one(sites, root):
         "overwrites": f"{SMALL} callbacks=faulty plugins.faulty.fault=overwrite",
         "ends": f"{SMALL} train.steps=1 callbacks=faulty",
     }
-    return run_all(1, sites, root, lines)
+    return run_all(1, sites, root, lines, {"branch": ["branch", f"{root}/1/masked", 2, f"{root}/1/branch"]})
 
 
 @pytest.fixture(scope="module")
@@ -74,6 +75,7 @@ def two(sites, root):
     lines = {
         "sampling": SAMPLING,
         "masked": f"{MASKED} parallelism.tp=2",
+        "sharded": f"{SMALL} callbacks=faulty plugins.faulty.fault=sharded",
         "uneven": f"{MASKED} plugins.masked.fault=uneven",
         "diary": f"{SMALL} {diary} generate.every=4 generate.prompt=Hi generate.max_tokens=2",
     }
@@ -120,6 +122,7 @@ def test_counts_are_those_of_the_batches_that_were_made_under_any_layout(one, tw
         assert column(run, "trained_tokens") == column(run, "step_tokens") == kept
         assert column(run, "tokens") == [sum(kept[:end]) for end in (1, 2, 3)]
         assert run["result"]["tokens"] == sum(kept)
+    assert column(one["branch"], "tokens") == [sum(kept)]
 
 
 def test_batches_that_cannot_be_trained_on_fail_the_run_with_the_reason(one, two):
@@ -163,7 +166,15 @@ def test_trackers_that_hang_or_raise_harm_neither_the_run_nor_another_tracker(on
     assert probes.SECRET_URL not in events + one.log
 
 
-def test_a_callback_that_raises_fails_the_run_with_its_name(one):
+def test_a_checkpoint_is_kept_for_a_slow_tracker_which_always_gets_the_last_one(one, root):
+    keep, *calls = diary(root / "1/uploads", "-upload")
+    assert (one["uploads"]["failure"], keep) == (None, [1])
+    assert all(is_there for _, is_there in calls)
+    assert len(calls) < 5 and calls[-1][0] == 5
+
+
+def test_a_callback_that_raises_fails_the_run_with_its_name(one, two):
+    assert "the metric sum is sharded. Pass it through context.whole" in two["sharded"]["failure"]
     assert "the callback faulty failed in after_step: KeyError: 'absent'" in one["raises"]["failure"]
     assert "added the metric loss, which the run already has" in one["overwrites"]["failure"]
     assert one["ends"]["result"]["status"] == "failed"

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from primus.config.schema import Config, RunConfig
 from primus.config.schema.model import Model
-from primus.costs import lora as frozen_costs
+from primus.costs import lora as lora_costs
 from primus.costs import optimizer as optimizer_costs
 from primus.costs import terms as costs
 from primus.costs.terms import Collective, Tensors, Work
@@ -93,7 +93,7 @@ def _peak(config: RunConfig, *, in_pools: bool) -> Tensors:
     kept = sum(block.kept[policy] for policy in policies)
     recomputed = max(block.whole - block.kept[policy] for policy in policies) + block.scratch
     if config.lora.rank:
-        return frozen_costs.tensors(config, kept, recomputed)
+        return lora_costs.tensors(config, kept, recomputed)
     tokens, layer = train.local_batch_size * train.seq_len, sizes.blocks / model.n_layers
     weights, uses_fsdp = 4 * (sizes.outer + sizes.blocks) / shards, config.world_size > 1 or item < 4
     copied, accumulates = item * (shards > 1 or item < 4), train.grad_accum > 1
@@ -144,7 +144,7 @@ def collectives(config: RunConfig) -> list[Collective]:
     found = traffic("embedding", dtype, sizes.outer, sizes.outer, reshards=False)
     found += traffic("block", dtype, block, block, units=layers, reshards=not train.keep_gathered)
     found = [each for each in found if each.ranks > 1]
-    found = frozen_costs.collectives(config, found) if config.lora.rank else found
+    found = lora_costs.collectives(config, found) if config.lora.rank else found
     return found + optimizer_costs.collectives(config)
 
 
@@ -172,4 +172,4 @@ def work(config: RunConfig) -> Work:
         operands = tokens * model.n_layers * (8 * model.dim + 3 * model.ffn_dim) + train.grad_accum * active
         streamed += operands * (2 * costs.item_bytes(config) + 2 if train.compile else costs.EAGER_CAST_BYTES)
     whole = Work(gemms - in_fp8 + 6 * tokens * model.vocab_size * model.dim, in_fp8, attention, streamed)
-    return frozen_costs.work(config, whole) if config.lora.rank else _update(config).added_to(whole)
+    return lora_costs.work(config, whole) if config.lora.rank else _update(config).added_to(whole)

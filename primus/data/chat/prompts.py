@@ -56,6 +56,7 @@ class Prompter:
             raise Refusal(f"data.template_kwargs needs a chat template, and {data.tokenizer} has none. Leave it out.")
 
     def encode(self, prompt: Prompt) -> list[int]:
+        """Returns the ids that the model continues. With a chat template, a text becomes the user's turn."""
         if not self._chat:
             return self._opening + self._engine.encode(as_text(prompt), add_special_tokens=False).ids
         if isinstance(prompt, str):
@@ -71,14 +72,18 @@ class Prompter:
             raise Refusal(f"The chat template does not take the prompt ({error}). Change it.") from None
         return self._engine.encode(text, add_special_tokens=False).ids
 
+    def decode(self, tokens: list[int]) -> str:
+        """Returns the text of an answer, without its special tokens and its stop."""
+        return self._engine.decode(tokens).removesuffix(self._stop_of(tokens) or "")
+
     def has_stopped(self, tokens: list[int]) -> bool:
+        """Returns whether an answer ends in one of the tokenizer's or the template's stops."""
         return self._stop_of(tokens) is not None
 
     def answer(self, prompt: Prompt, tokens: list[int]) -> Answer:
         stop = self._stop_of(tokens)
         asked = prompt if isinstance(prompt, str) else prompt.messages[min(prompt.answers, default=0) - 1]["content"]
-        text = self._engine.decode(tokens).removesuffix(stop or "")
-        return Answer(asked, text, len(tokens), "stop" if stop else "length")
+        return Answer(asked, self.decode(tokens), len(tokens), "stop" if stop else "length")
 
     def _stop_of(self, tokens: list[int]) -> str | None:
         """Returns the stop with which the tokens end, if any.

@@ -20,6 +20,8 @@ from primus.runs.folder import FollowedFolder, RunFolder
 from primus.runs.result import Result, conclude, read_result, update_result
 
 _WARNED = "warned"
+_REPORT_REQUEUE_SECONDS = 5
+"""How long a requeue waits for the trackers. The job's time limit is near, and would end it unrequeued."""
 
 
 def main(verb: str, submission: str, srun_status: str = "0") -> int:
@@ -88,7 +90,7 @@ def finish(submission: Path, srun_status: int) -> int:
             return 1
         requeued = update_result(folder, status="submitted", reason=f"requeued after {at}")
         announce(folder, f"Requeued after {at}, to go on from step {max(folder.saved_steps(), default=0)}.")
-        report_exit(folder, requeued)  # first, since the requeue ends this process
+        report_exit(folder, requeued, _REPORT_REQUEUE_SECONDS)  # first, since the requeue ends this process
         try:
             call("scontrol", "requeue", _job_id())
         except SchedulerError as error:

@@ -6,7 +6,7 @@ import itertools
 import os
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from torch.distributed.tensor import DTensor
 from primus.data.loaders.base import Loader
 from primus.errors import RunFailure
 from primus.hardware.host import GIB, host_memory_gib
-from primus.io.files import write_atomically, write_json
+from primus.io.files import Record, write_atomically, write_json
 from primus.runs import checkpoints as store
 from primus.runs.events import announce
 from primus.runs.folder import FollowedFolder, RunFolder
@@ -46,11 +46,21 @@ class Saver:
     """
 
     def __init__(
-        self, rank: Rank, engine: Engine, loader: Loader, description: Mapping[str, bytes], best: Best
+        self,
+        rank: Rank,
+        engine: Engine,
+        loader: Loader,
+        description: Mapping[str, bytes],
+        best: Best,
+        counts: Callable[[int], Record],
     ) -> None:
-        """Takes as `description` the files that describe the weights, by their paths in a checkpoint."""
+        """Takes as `description` the files that describe the weights, by their paths in a checkpoint.
+
+        `counts` returns what a step's position holds beside the loader's own. All ranks call it together.
+        """
         self._config, self._folder, self._world = rank.config, rank.folder, rank.world
         self._engine, self._loader, self._description, self._best = engine, loader, description, best
+        self._counts = counts
         self._group = rank.world.star  # a group apart from training's, whose collectives run at the same time
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._pending: Future[None] | None = None
@@ -66,6 +76,7 @@ class Saver:
         state = {name: _on_host(tensor, self._pinned.get(name)) for name, tensor in live.items()}
         self._world.synchronize()
         position = {key: value for each in self._world.collect(self._loader.position()) for key, value in each.items()}
+        position |= self._counts(step)
         watch.note_save(step, self._config.health, is_last=step == self._config.train.steps)
         position[store.HEALTH] = watch.as_json()
         spared, paused_seconds = {*self._best.steps, watch.healthy_step or 0}, time.perf_counter() - started
@@ -82,7 +93,7 @@ class Saver:
         if pending:
             pending.result()
             path = store.checkpoint_dir(self._folder, self._pending_step)
-            self._callbacks.call("on_checkpoint", self._pending_step, path)
+            self._callbacks.checkpoint_saved(self._pending_step, path)
 
     def __enter__(self) -> None:
         pass

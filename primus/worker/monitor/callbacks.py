@@ -13,6 +13,7 @@ from types import MappingProxyType
 from typing import Any, Literal
 
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from primus.callbacks import Callback, RunContext, Tracker, callbacks_of
 from primus.callbacks.background import TrackerThread, finish_all
@@ -27,7 +28,7 @@ from primus.training.engine import Engine
 from primus.training.tensors import gathered
 from primus.worker.world import World
 
-Hook = Literal["on_start", "on_metrics", "on_samples", "on_rollback", "on_checkpoint"]
+Hook = Literal["on_start", "on_metrics", "on_samples", "on_rollback"]
 
 
 class Callbacks:
@@ -59,6 +60,13 @@ class Callbacks:
             tracker.call(hook, self._context(step), *map(copy.copy, arguments))
         for callback in self._ordinary:
             _call(callback, hook, self._context(step), *map(copy.copy, arguments))
+
+    def checkpoint_saved(self, step: int, path: Path) -> None:
+        """Calls `on_checkpoint`. The checkpoint is not pruned while a tracker's hook has it."""
+        for tracker in self._trackers:
+            tracker.call_with_checkpoint(self._context(step), path)
+        for callback in self._ordinary:
+            _call(callback, "on_checkpoint", self._context(step), path)
 
     def before_step(self, step: int, engine: Engine, ranks: RankGroup) -> StepInProgress:
         """Calls `before_step`, and returns the step's context, which `after_step` takes."""
@@ -116,7 +124,9 @@ class StepInProgress:
         return gathered(tensor.detach())
 
     def add_metric(self, name: str, value: float | Tensor) -> None:
-        if not math.isfinite(number := float(self.whole(value) if isinstance(value, Tensor) else value)):
+        if isinstance(value, DTensor):  # to gather it here would hang a callback that adds metrics on rank 0 alone
+            raise TypeError(f"the metric {name} is sharded. Pass it through context.whole, on every rank")
+        if not math.isfinite(number := float(value.detach() if isinstance(value, Tensor) else value)):
             raise ValueError(f"the metric {name} is {number}, and metrics.jsonl takes only finite numbers")
         self.added[name] = number
 

@@ -15,7 +15,7 @@ from primus.errors import RunFailure
 from primus.hardware.environment import library_variables
 from primus.io.files import append_line, append_lines, cut_after, flush_to_disk, records_from_end
 from primus.plugins import backend_of, task_of
-from primus.runs.events import announce, read_changes
+from primus.runs.events import RankError, announce, read_changes, record_error
 from primus.runs.folder import RunFolder
 from primus.runs.result import Status, conclude, read_result, update_result
 from primus.training.engine import Engine, Samples
@@ -102,6 +102,7 @@ class Recorder:
             try:
                 self.callbacks.end(result)
             except RunFailure as failure:
+                record_error(self._folder, self._world.attempt, RankError(0, str(failure), is_cause=True))
                 result = conclude(self._folder, "failed", str(failure))
         self._world.barrier()  # a rank that exits before the status is written counts as a failure
         if self._writes:
