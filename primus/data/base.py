@@ -13,6 +13,7 @@ from primus.config.schema.data import Data
 from primus.config.schema.launch import listed
 from primus.data.loaders.base import Loader
 from primus.data.loaders.identity import identify
+from primus.errors import RunFailure
 from primus.plugins import source_of
 
 if TYPE_CHECKING:  # a launch that reads no text never waits for numpy
@@ -193,4 +194,8 @@ class DataSource:
 
 
 def open_loader(config: RunConfig, dp_rank: int) -> Loader:
-    return source_of(config).loader(config, dp_rank)
+    if not isinstance(loader := source_of(config).loader(config, dp_rank), Loader):
+        raise RunFailure(
+            f"the loader of data={config.data.kind} is not a primus.api.Loader. Derive it from that class."
+        )
+    return loader

@@ -10,8 +10,8 @@ from primus.config.files import HeldFiles
 from primus.errors import Refusal
 from primus.io.files import read_json, write_json
 from primus.runs import migrate
-from primus.runs.folder import RunFolder
 from primus.runs.result import readable_config
+from primus.runs.sweep import numbered_runs
 
 PRUNED = "pruned"
 """The outcome of a pruned trial, and the cause in the request that stops it."""
@@ -84,7 +84,9 @@ def read_search(root: Path) -> SearchRecord:
             "Restore it from a backup, or search in another run.dir."
         ) from None
     files = migrate.upgrade_held_files(
-        record.command.files, record.format_version, lambda: readable_config(RunFolder(root / "0"))
+        record.command.files,
+        record.format_version,
+        lambda: next(filter(None, map(readable_config, numbered_runs(root))), None),
     )
     return replace(record, command=replace(record.command, files=files), format_version=migrate.FORMAT_VERSION)
 

@@ -31,7 +31,7 @@ def read_points(path: Path) -> list[list[str]]:
     migrate.require_known_version(stored.get("format_version"), path)
     if isinstance(stored.get("points"), list):
         return [migrate.upgrade_overrides(point) for point in stored["points"]]
-    copies = {int(run.path.name): read_point(run) for run in _numbered_runs(path)}
+    copies = {int(run.path.name): read_point(run) for run in numbered_runs(path)}
     if lost := [number for number, point in copies.items() if point is None]:
         raise Refusal(
             f"Cannot read {points_file(path)} as a sweep's list of points, and run {lost[0]} has no copy of its own. "
@@ -76,12 +76,12 @@ def runs_in(path: Path, levels: int = 3) -> list[RunFolder]:
     if (folder := RunFolder(path)).holds_run():
         return [folder]
     if is_sweep(path):
-        return _numbered_runs(path)
+        return numbered_runs(path)
     children = sorted(path.glob("*/")) if levels else []
     return [run for child in children for run in runs_in(child, levels - 1)]
 
 
-def _numbered_runs(path: Path) -> list[RunFolder]:
+def numbered_runs(path: Path) -> list[RunFolder]:
     numbered = sorted((each for each in path.iterdir() if each.name.isdecimal()), key=lambda each: int(each.name))
     return [folder for folder in map(RunFolder, numbered) if folder.holds_run()]
 

@@ -19,11 +19,12 @@ from primus.plan.requests import requests_for
 from primus.runs import migrate
 from primus.runs.checkpoints import checkpoint_config, checksum, read_position
 from primus.runs.events import read_changes
-from primus.runs.folder import RunFolder
+from primus.runs.folder import RunFolder, stored_config_yaml
 from primus.runs.result import read_result
 from primus.runs.search import read_search
 from primus.runs.sweep import read_points
 from tests.support.command import snapshot, succeed
+from tests.support.configs import resolved
 
 RETIRED = {"random.start": "seed", "optimizer.rate": "optimizer.lr", "precision.type": "precision.dtype"}
 RETIRED |= {"precision.clip": "optimizer.max_grad_norm", "train.gone": None, "vanished": None}
@@ -112,6 +113,23 @@ def test_a_stored_search_with_retired_keys_composes_its_trials_as_before(retired
     assert (trial.overrides, record.best.command) == (["optimizer.lr=0.2"], "python launch.py optimizer.lr=0.2")
     assert (config.optimizer.lr, config.optimizer.max_grad_norm, config.precision.dtype) == (0.2, 0.25, "bfloat16")
     assert (config.seed, config.run.name) == (7, "1.10-7")
+
+
+def test_a_stored_language_search_still_ignores_the_sites_lora_once_its_first_trial_is_deleted(tmp_path):
+    site = str(tmp_path / "site.yaml")
+    command = {"arguments": [], "config_dirs": [], "config_name": None, "cwd": ".", "resolved": {}}
+    command["files"] = {"texts": {site: "lora: {rank: 4}\nseed: 3\n"}, "site": site}
+    stored = {"command": command, "metric": "final_loss", "space": [], "trials": [], "refused": [], "format_version": 1}
+    (tmp_path / "search.json").write_text(json.dumps(stored))
+    (tmp_path / "1").mkdir()
+    (tmp_path / "1/config.yaml").write_text(stored_config_yaml(resolved("")))
+    assert yaml.safe_load(read_search(tmp_path).command.files.read(Path(site), 100)) == {"seed": 3}
+
+
+def test_an_fp8_run_that_recorded_no_kernel_keeps_torchaos_after_a_later_release_rewrote_its_result():
+    stored = {"format_version": 1, "environment": {}, "kernels": {"attention": {"chosen": "sdpa"}}}
+    kernels = migrate.upgrade_result(stored, lambda: resolved("precision=fp8"))["kernels"]
+    assert kernels["fp8_linear"]["chosen"] == "torchao"
 
 
 def test_a_sweep_file_of_a_stored_search_is_upgraded_in_each_of_its_forms(retired, tmp_path):

@@ -11,6 +11,7 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from primus.config.schema.data import Data
@@ -18,7 +19,7 @@ from primus.data.conversations.examples import examples_of
 from primus.data.conversations.metadata import metadata_names
 from primus.data.conversations.values import Example
 from primus.data.readers.discovery import FileSelection
-from primus.data.versions import answers, documents, holdout, records
+from primus.data.versions import answers, documents, holdout, latents, records
 
 if TYPE_CHECKING:
     from primus.data.chat.encoding import Renderer
@@ -85,6 +86,8 @@ class ReaderRules:
     """Whether a video's last frame lasts as long as the file says. Otherwise it lasts as long as an average frame."""
     tone_maps_hdr: bool
     """Whether HDR video is mapped to the standard range."""
+    adopts_latents: Callable[[Path, tuple[int, ...] | None, int], bool] | None
+    """The function that says whether a clip's latents are the file that version 1 cached. With None, they never are."""
 
 
 def _chat_cache_key(data: Data, render_limit: int) -> object:
@@ -115,6 +118,7 @@ VERSION_3 = ReaderRules(
     composites_transparency=True,
     uses_last_frame_duration=True,
     tone_maps_hdr=True,
+    adopts_latents=None,
 )
 
 VERSION_2 = replace(
@@ -135,6 +139,7 @@ VERSION_2 = replace(
     chat_cache_key=records.cache_key,
     chat_table_columns=2,
     tone_maps_hdr=False,
+    adopts_latents=latents.is_same_as_in_version_1,
 )
 
 VERSION_1 = replace(
@@ -147,6 +152,7 @@ VERSION_1 = replace(
     reads_more_images=False,
     composites_transparency=False,
     uses_last_frame_duration=False,
+    adopts_latents=None,
 )
 
 _BY_NUMBER = {1: VERSION_1, 2: VERSION_2, 3: VERSION_3}

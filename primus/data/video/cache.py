@@ -69,11 +69,10 @@ class Cache:
         key = (stamp(clip), data.frames, data.height, data.width, data.fps, data.min_frames, data.buckets)
         if rules.tone_maps_hdr and not clip.name.lower().endswith(IMAGES) and is_hdr(clip):
             return self._file(*key, *_TONE_MAPPED)
-        # All reader versions agree on a JPEG, and on an mp4 whose end is not reached, so the first one's file serves.
-        whole, first = diffusion_family(self.config).latent_shape(self.config)[1], self._file(*key)
-        frames = {".jpg": 1, ".jpeg": 1, ".mp4": whole}.get(clip.suffix.lower())
-        if frames and (cached_shape(first) or ())[1:2] == (frames,):
-            return first
+        if rules.adopts_latents:
+            first, whole = self._file(*key), diffusion_family(self.config).latent_shape(self.config)[1]
+            if rules.adopts_latents(clip, cached_shape(first), whole):
+                return first
         return self._file(*key, *rules.cache_key_suffix)
 
     def _file(self, *key: object) -> Path:

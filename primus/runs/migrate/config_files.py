@@ -25,10 +25,10 @@ _VIDEO_ONLY_IN_SITE = ("lora.", "generate.prompt", "generate.every")
 _MAP, _TEXT = "tag:yaml.org,2002:map", "tag:yaml.org,2002:str"
 
 
-def upgrade_held_files(files: HeldFiles, version: int, first_trial: Callable[[], Config | None]) -> HeldFiles:
+def upgrade_held_files(files: HeldFiles, version: int, any_trial: Callable[[], Config | None]) -> HeldFiles:
     """Returns a stored search's config files with current keys. A file that is not held yet is upgraded when read."""
     upgraded = _UpgradedFiles(files.texts, files.site)
-    if version < 3 and (config := first_trial()) and config.unit == "tokens":
+    if version < 3 and (config := any_trial()) and config.unit == "tokens":
         upgraded.ignored_in_site = _VIDEO_ONLY_IN_SITE
     return upgraded
 

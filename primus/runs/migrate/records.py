@@ -77,8 +77,7 @@ def upgrade_result(stored: Record, read_config: Callable[[], Config | None]) -> 
     }
     if stored["format_version"] < 3 and stored.get("plan"):
         result["plan"] = _upgrade_plan(stored["plan"])
-    is_version_1 = stored["format_version"] < 3 and "environment" not in stored
-    if is_version_1 and stored.get("kernels") and _has_torchao_layers(read_config()):
+    if stored["format_version"] < 3 and stored.get("kernels") and _has_torchao_layers(read_config()):
         result["kernels"] = {"fp8_linear": {"chosen": "torchao", "trials": {}}} | stored["kernels"]
     return result
 
@@ -92,7 +91,7 @@ def _upgrade_plan(stored: Record) -> Record:
 
 
 def _has_torchao_layers(config: Config | None) -> bool:
-    """Returns whether a run of version 1 had FP8 layers. It recorded no kernel for them, since it had only torchao."""
+    """Returns whether a run had FP8 layers. Version 1 recorded no kernel for them, since it had only torchao's."""
     if not config:
         return False
     return config.backend.name == "torchtitan" and config.precision.scaling in ("tensorwise", "rowwise")
