@@ -98,6 +98,8 @@ def find(kind: str, name: str) -> Any:
         return built_in()
     if entry := installed().get((kind, name)):
         return _load(kind, entry)()
+    if kind == "callbacks" and "," in name:
+        raise Refusal(f"callbacks={name} is one name. For several, write 'callbacks=[{name}]'.")
     known = built_in_names(kind) + [each for of, each in installed() if of == kind]
     raise Refusal(
         f"{KINDS[kind].key}={name} is not one of {', '.join(known)}.{did_you_mean(name, known)} "

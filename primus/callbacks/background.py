@@ -3,7 +3,6 @@
 import contextlib
 import importlib
 import queue
-import sys
 import threading
 import time
 import traceback
@@ -24,12 +23,14 @@ FINISH_SECONDS = 45
 """How long all trackers together may take to catch up at the end. The launcher ends a rank 60 s after the result."""
 MAX_BACKLOG = 100_000
 """The most steps that wait for one tracker, which bounds the memory that a hung one takes."""
+_MOST_CAUSES = 5
 
 
 class TrackerThread:
     """A queue of calls to one tracker, and the thread that makes them."""
 
-    def __init__(self, tracker: Tracker, warn: Callable[[str], None]) -> None:
+    def __init__(self, tracker: Tracker, warn: Callable[[str], None], log: Path) -> None:
+        self._log = log
         self._tracker, self._warn, self._warned = tracker, warn, set[str]()
         self._queue: queue.SimpleQueue[Callable[[], bool] | None] = queue.SimpleQueue()
         self._waiting_lease: list[Lease] = []
@@ -103,10 +104,21 @@ class TrackerThread:
             # The error's own text is never shown, since it can quote a key or a secret URL.
             kind, outcome = type(error).__name__, "stopped" if hook == "on_start" else "failed"
             if hook not in self._warned:
-                print(*traceback.format_tb(error.__traceback__), kind, sep="", file=sys.stderr)
-            self._warn_once(hook, f"Logging to {self._tracker.title} {outcome} ({kind} in {hook})")
+                self._log_stack(hook, error)
+            self._warn_once(
+                hook, f"Logging to {self._tracker.title} {outcome} ({kind} in {hook}; see logs/{self._log.name})"
+            )
             return hook != "on_start"
         return True
+
+    def _log_stack(self, hook: str, error: BaseException) -> None:
+        """Adds the error's stack to the log, with its type and those of its causes, and none of their text."""
+        kinds, cause = [type(error).__name__], error
+        while len(kinds) < _MOST_CAUSES and (earlier := cause.__cause__ or cause.__context__):
+            kinds.append(type(cause := earlier).__name__)
+        heading = f"Traceback of {self._tracker.title}'s {hook}, without the error's text, which may hold a secret:\n"
+        with contextlib.suppress(OSError), self._log.open("a") as log:
+            log.write("".join([heading, *traceback.format_tb(error.__traceback__), ", from ".join(kinds), "\n"]))
 
     def _warn_once(self, topic: str, problem: str) -> None:
         if topic not in self._warned:
@@ -137,7 +149,9 @@ def report_exit(folder: RunFolder, result: Result, seconds: float | None = None)
     try:
         config = resolved(stored)
         kinds = [type(each) for each in callbacks_of(config) if isinstance(each, Tracker)]
-        threads = [TrackerThread(kind(), warn) for kind in kinds if kind.on_exit is not Tracker.on_exit]
+        threads = [
+            TrackerThread(kind(), warn, folder.log_file(0)) for kind in kinds if kind.on_exit is not Tracker.on_exit
+        ]
     except Exception as error:
         warn(f"No tracker was told how the run ended. {error if isinstance(error, Refusal) else type(error).__name__}")
         return

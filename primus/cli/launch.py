@@ -12,6 +12,7 @@ from primus.config.groups import Catalog
 from primus.config.sweeps import sweep_name
 from primus.errors import Refusal, did_you_mean
 from primus.jobs.search.compose import find_search
+from primus.plugins import exists
 from primus.terminal import DONE, PROGRAM, Output
 
 
@@ -49,6 +50,8 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def _refuse_mistyped_verb(arguments: Sequence[str]) -> None:
+    if arguments and exists("tasks", arguments[0]):
+        raise Refusal(f"{arguments[0]} is a task, and not a verb. Write task={arguments[0]}; see --help.")
     if arguments and arguments[0].isalpha() and (hint := did_you_mean(arguments[0], [*VERBS, "mad"])):
         raise Refusal(f"{arguments[0]} is not a verb.{hint}")
 

@@ -74,7 +74,7 @@ ABSENT = {
         "Primus starts runs on this machine or on Slurm. A plug-in can add a launcher."
     ),
     "task=export *push_to_hub": (
-        "Primus has no task that exports or uploads a model. The verb `export RUN --to FOLDER` writes one."
+        "Primus uploads no model, and exports by a verb: `export RUN --to FOLDER` writes a folder that you can upload."
     ),
     "model=flux* data=images": (
         "Wan is the only diffusion model that Primus has. It trains on clips and still images, with data=video."

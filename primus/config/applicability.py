@@ -7,8 +7,18 @@ from primus.config.absent import absent_feature
 from primus.config.keys import LENGTHS, PINS, Tree, is_section
 from primus.config.schema import Config
 from primus.config.schema.launch import listed
-from primus.errors import Refusal
-from primus.plugins import built_in_names, exists, family_of, find, objective_of, plugins_in_use, task_of
+from primus.errors import Refusal, did_you_mean
+from primus.plugins import (
+    KINDS,
+    built_in_names,
+    exists,
+    family_of,
+    find,
+    installed,
+    objective_of,
+    plugins_in_use,
+    task_of,
+)
 
 _TASKS_WITH_A_SECTION = ("collectives", "preflight")
 _SHOWN_IF_SET = (
@@ -53,7 +63,7 @@ def why_unused(config: Config, key: str) -> str | None:
     if dot and section in _other_tasks(config):
         return f"{key} has no effect with task={config.task}. Add task={section}, or leave it out."
     if section == "plugins" and (name := rest.partition(".")[0]) not in [each.name for each in plugins_in_use(config)]:
-        return f"{key} has no effect, since this run uses no plug-in named {name}. Choose it, or leave the key out."
+        return f"{key} has no effect, since this run uses no plug-in named {name}.{_how_to_choose(config, name)}"
     if section == "search" and rest != "name" and not config.searches:
         return f"{key} has no effect without a search. Add -m search=optuna, or leave it out."
     if section == "branch":
@@ -86,3 +96,11 @@ def check_typed_keys_have_effect(config: Config, typed: Sequence[str]) -> None:
         group, dot, _ = key.partition(".")
         if dot and unused.get(group) and group not in typed and key != "launcher.wait":
             raise Refusal(f"{key} has no effect {unused[group]}.")
+
+
+def _how_to_choose(config: Config, name: str) -> str:
+    """Returns advice for a key of a plug-in that the run does not use."""
+    if kind := next((kind for kind, each in installed() if each == name), None):
+        group = KINDS[kind].key.removesuffix(".name").removesuffix(".kind")
+        return f" Add {group}={name}, or leave the key out."
+    return did_you_mean(name, [each.name for each in plugins_in_use(config)]) or " Install it, or leave the key out."

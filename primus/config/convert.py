@@ -126,7 +126,12 @@ def _explain(error: ValidationError, flat: Mapping[str, Any], prefix: str = "") 
     for problem in error.errors():
         place = prefix + ".".join(map(str, problem["loc"])) + "."
         key = next((key for key in flat if place.startswith(key + ".")), next(iter(flat)))
-        phrase = problem["msg"].removeprefix("Input should be ").replace("a valid tuple", "a list")
+        phrase = (
+            problem["msg"]
+            .removeprefix("Input should be ")
+            .replace("a valid tuple", "a list")
+            .partition(", unable to")[0]
+        )
         wanted.setdefault(key, []).append("some text" if problem["type"] == "string_too_short" else phrase)
     return "\n".join(
         f"{key}={format_value(flat[key])} is not valid: it must be {one_of(dict.fromkeys(phrases))}."

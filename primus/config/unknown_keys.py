@@ -34,6 +34,7 @@ OTHER_NAMES = {
     "num_workers": ("data.workers",),
     "target_modules": ("lora.targets",),
     "nproc_per_node": ("gpus_per_node",),
+    "ranks": ("gpus_per_node", "nodes"),
     "gpus": ("gpus_per_node",),
     "num_gpus": ("gpus_per_node",),
     "report_to": ("wandb.mode", "tensorboard", "callbacks"),

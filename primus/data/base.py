@@ -54,6 +54,8 @@ class DataSummary:
     """Every file and every conversation that was found and not used."""
     trained_tokens: int | None = None
     """The tokens that count in the loss. It is None where all of them do."""
+    held_out_documents: int = 0
+    """The conversations or pairs among `documents` that `data.holdout` sets apart."""
     padding: float | None = None
     """The fraction of the training samples that no conversation fills."""
     examples: tuple[tuple[tuple[str, bool], ...], ...] = ()

@@ -78,6 +78,7 @@ def tokenise(config: RunConfig, output: Output) -> dict[str, Any] | None:
             kind: f"{summary.documents:,}, of {summary.tokens:,} tokens; {summary.trained_tokens:,} count in the loss",
             "samples": f"{summary.samples:,} of {config.train.seq_len} tokens, {summary.padding:.1%} padding",
         }
+        rows[kind] += f"; {summary.held_out_documents:,} held out" if summary.held_out_documents else ""
     if task.trains or (task.only_prepares and config.train.epochs is None):
         epochs = samples / summary.samples if summary.samples else 0
         rows[[*rows][-1]] += f"; the {'branch' if config.branch.parent else 'run'} is {epochs:.3g} epochs"

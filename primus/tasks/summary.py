@@ -124,7 +124,9 @@ def _figures(config: RunConfig, result: Result) -> list[tuple[str, str]]:
         quartiles = f"median of {counted(int(spread['steps']), 'step')}; quartiles {low} to {high}"
         rows.append(("speed", f"{speed} ({quartiles})"))
         if trained := result.trained_tokens_per_second_per_device:
-            rows.append(("trained on", f"{readable_speed(trained)} tokens/s per device count in the loss"))
+            rows.append(
+                ("trained on", f"{readable_speed(trained)} tokens/s per device, counting only the tokens in the loss")
+            )
         mfu = f", MFU {result.mfu:.1%} of the BF16 peak" if result.mfu else ""
         if result.tflops_per_device:
             rows.append(("compute", f"{result.tflops_per_device:.4g} TFLOP/s per device{mfu}"))

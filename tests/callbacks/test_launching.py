@@ -33,7 +33,9 @@ def forget_plug_ins():
     [
         ("callbacks=dairy plugins.diary.key=1", "callbacks=dairy is not one of .* Did you mean diary?"),
         ("callbacks=faulty plugins.faulty.falt=step", "plugins.faulty.falt is not a key"),
-        ("callbacks=diary plugins.faulty.fault=step", "uses no plug-in named faulty"),
+        ("callbacks=diary plugins.faulty.fault=step", "uses no plug-in named faulty. Add callbacks=faulty"),
+        ("callbacks=faulty plugins.falty.fault=step", "Did you mean faulty?"),
+        ("callbacks=diary,faulty", r"write 'callbacks=\[diary,faulty\]'"),
         ("callbacks=a_function", "a_function .* is not a subclass of primus.api.Callback"),
         ("backend=a_module", "a_module .* is not a subclass of primus.api.Backend"),
         ("callbacks=nameless", 'Add name = "nameless"'),

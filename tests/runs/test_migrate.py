@@ -123,6 +123,7 @@ def test_a_stored_language_search_still_ignores_the_sites_lora_once_its_first_tr
     (tmp_path / "search.json").write_text(json.dumps(stored))
     (tmp_path / "1").mkdir()
     (tmp_path / "1/config.yaml").write_text(stored_config_yaml(resolved("")))
+    (tmp_path / "1/result.json").write_text("{}")
     assert yaml.safe_load(read_search(tmp_path).command.files.read(Path(site), 100)) == {"seed": 3}
 
 

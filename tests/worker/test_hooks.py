@@ -96,7 +96,8 @@ def diary(folder, rank):
 
 
 def test_a_run_that_samples_resumes_bit_for_bit(two, root):
-    assert "Resumed from step 2" in (root / "2/resumed/logs/events.jsonl").read_text()
+    events = (root / "2/resumed/logs/events.jsonl").read_text()
+    assert "Resumed from step 2" in events and "reached step 4 without saving it, so it takes 2 steps again" in events
     for name in ("loss", "grad_norm", "reward", "tokens", "trained_tokens", "eval_loss", "weight_norm"):
         assert column(two["resumed"], name) == column(two["sampling"], name) != []
 
@@ -163,7 +164,8 @@ def test_trackers_that_hang_or_raise_harm_neither_the_run_nor_another_tracker(on
     assert diary(folder, "-down") == [[2], [4]]
     events = (folder / "logs/events.jsonl").read_text()
     assert (events.count("Logging to down failed (ConnectionError"), events.count("hung did not finish")) == (1, 1)
-    assert probes.SECRET_URL not in events + one.log
+    log = (folder / "logs/rank0.log").read_text()
+    assert "in on_metrics\n" in log and probes.SECRET_URL not in events + log + one.log
 
 
 def test_a_checkpoint_is_kept_for_a_slow_tracker_which_always_gets_the_last_one(one, root):

@@ -78,6 +78,7 @@ def summarise(examples: Examples) -> DataSummary:
         notes=(*notes, *_stop_notes(tokenizer)),
         left_out=(*left_out, *places),
         trained_tokens=int(examples.trained[counted].sum()),
+        held_out_documents=0 if config.data.eval_path else len(np.unique(examples.records[held_out])),
         padding=1 - int(examples.sizes[training].sum()) / (len(rows) * config.train.seq_len),
         examples=tuple(map(tokenizer.runs_of_text, shown[: _SHOWN + examples.n_sides - 1])),
     )

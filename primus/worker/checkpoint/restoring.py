@@ -10,10 +10,11 @@ from primus.config.convert import resolved
 from primus.config.differences import differences
 from primus.data.loaders.base import Loader
 from primus.data.loaders.prefetch import Prefetcher
-from primus.errors import Refusal, RunFailure
+from primus.errors import Refusal, RunFailure, counted
 from primus.runs import checkpoints as store
 from primus.runs import migrate
 from primus.runs.folder import RunFolder
+from primus.runs.metrics import steps_from_end
 from primus.training.engine import Engine
 from primus.weights.base import Base, base_of
 from primus.worker.checkpoint.index import load_tensors
@@ -59,6 +60,10 @@ def restore(rank: Rank, engine: Engine, loader: Prefetcher) -> tuple[int, Base |
         base = with_digests(rank, base)
     _load(rank, engine, step)
     rank.say(f"Branched from step {step} of {branch.parent}." if step == branch.step else f"Resumed from step {step}.")
+    if rank.world.rank == 0 and (taken := next(steps_from_end(folder), {}).get("step", 0)) > step:
+        rank.say(
+            f"The run had reached step {taken} without saving it, so it takes {counted(taken - step, 'step')} again."
+        )
     return step, base, watch
 
 

@@ -47,7 +47,8 @@ class Callbacks:
         self._run_id = self._world.gather(read_result(self._folder).run_id if self._world.rank == 0 else "")[0]
         self._ordinary = [each for each in callbacks if not isinstance(each, Tracker)]
         if self._world.rank == 0:
-            self._trackers = [TrackerThread(each, self._warn) for each in callbacks if isinstance(each, Tracker)]
+            trackers = (each for each in callbacks if isinstance(each, Tracker))
+            self._trackers = [TrackerThread(each, self._warn, self._folder.log_file(0)) for each in trackers]
         for tracker in self._trackers:
             tracker.load_imports()
         for tracker in self._trackers:

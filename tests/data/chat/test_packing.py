@@ -1,5 +1,6 @@
 """Samples, epochs and defaults, from the command line's words to a rank's batches."""
 
+import json
 import random
 from collections import Counter
 
@@ -173,3 +174,11 @@ def test_half_a_character_in_a_part_is_refused_with_its_line(chats, tmp_path):
 def test_a_prompt_that_begins_and_ends_in_brackets_is_no_list():
     assert api.compose(["generate.prompt=[INST] a, b [/INST]"]).config.generate.prompt == "[INST] a, b [/INST]"
     assert api.compose(['generate.prompt=["a]",b[0]]']).config.generate.prompt == ("a]", "b[0]")
+
+
+def test_the_summary_says_how_many_conversations_are_held_out(tmp_path):
+    lines = [json.dumps({"prompt": f"{n}+1?", "completion": str(n + 1)}) for n in range(20)]
+    (file := tmp_path / "sums.jsonl").write_text("\n".join(lines))
+    line = f"task=preprocess hw=cpu data=chat data.path={file} data.chat_template=chatml"
+    assert "in the loss; 5 held out" in succeed(f"{line} eval.every=5 data.holdout=0.25").text
+    assert "held out" not in succeed(line).text
