@@ -11,10 +11,12 @@ from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, final
 
+from primus.config.absent import absent_feature
 from primus.config.convert import shareable, to_flat
 from primus.config.schema import Config, RunConfig
 from primus.config.schema.launch import listed
-from primus.plugins import built_in_names, find
+from primus.errors import Refusal
+from primus.plugins import built_in_names, exists, find
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -173,7 +175,7 @@ class Tracker(Callback):
 def callbacks_of(config: Config) -> list[Callback]:
     """Returns the run's callbacks: those that `callbacks` lists, in its order, and then those that keys switch on."""
     switched_on = [each.name for each in _built_in() if _differs(config, each.off_keys)]
-    return [find("callbacks", name) for name in dict.fromkeys([*listed(config.callbacks), *switched_on])]
+    return [_named(name) for name in dict.fromkeys([*listed(config.callbacks), *switched_on])]
 
 
 def keys_without_callbacks(config: Config) -> dict[str, Any]:
@@ -202,6 +204,12 @@ def unrehearsed(config: Config) -> list[str]:
 def variable_prefixes(config: Config) -> tuple[str, ...]:
     """Returns the beginnings of the variables that a container is given for the built-in callbacks and the run's."""
     return tuple({prefix: None for each in (*_built_in(), *callbacks_of(config)) for prefix in each.variable_prefixes})
+
+
+def _named(name: str) -> Callback:
+    if not exists("callbacks", name) and (absent := absent_feature(f"callbacks={name}")):
+        raise Refusal(f"There is no callback named {name}.{absent}")
+    return find("callbacks", name)
 
 
 def _built_in() -> list[Callback]:

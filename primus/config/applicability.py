@@ -3,15 +3,12 @@
 import functools
 from collections.abc import Sequence
 
-from primus.config.absent import absent_feature
 from primus.config.keys import LENGTHS, PINS, Tree, is_section
 from primus.config.schema import Config
-from primus.config.schema.launch import listed
 from primus.errors import Refusal, did_you_mean
 from primus.plugins import (
     KINDS,
     built_in_names,
-    exists,
     family_of,
     find,
     installed,
@@ -48,13 +45,10 @@ def _objective_sections() -> list[str]:
 
 
 def check_keys_apply(config: Config, given: frozenset[str]) -> None:
-    """Refuses a given key that would have no effect on this run, and a well-known tracker that Primus lacks."""
+    """Refuses a given key that would have no effect on this run."""
     for key in sorted(given):
         if reason := why_unused(config, key):
             raise Refusal(reason)
-    for name in listed(config.callbacks):
-        if not exists("callbacks", name) and (absent := absent_feature(f"callbacks={name}")):
-            raise Refusal(f"There is no callback named {name}.{absent}")
 
 
 def why_unused(config: Config, key: str) -> str | None:
