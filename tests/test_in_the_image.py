@@ -23,7 +23,7 @@ from tests.support.containers import require
 from tests.support.unprivileged import NOBODY
 
 pytestmark = [pytest.mark.image, pytest.mark.thorough, pytest.mark.slow]
-IMAGE = ROOT / ".image"
+IMAGE, SMOLLM2 = ROOT / ".image", "HuggingFaceTB/SmolLM2-135M"
 # From AMD's Dockerfile.primus-v26.9, but for those that name a path in it.
 VARIABLES = (
     "HSA_ENABLE_SCRATCH_ASYNC_RECLAIM=0 HSA_NO_SCRATCH_RECLAIM=1 NVTE_FLASH_ATTN=0 NVTE_FUSED_ATTN=1 "
@@ -153,18 +153,23 @@ def test_wan_trains_on_real_clips_and_is_exported(container):
 
 @pytest.mark.network
 @pytest.mark.timeout(1500)
-def test_smollm2_is_fine_tuned_compiled_in_fp8_and_killed_resumed_and_exported(container):
-    from huggingface_hub import snapshot_download
+@pytest.mark.parametrize("layers", [2, pytest.param(30, marks=pytest.mark.exhaustive)])
+def test_smollm2_is_fine_tuned_compiled_in_fp8_and_killed_resumed_and_exported(container, layers):
+    """CI takes the model's first two layers. It runs all 30 on the software GPU."""
+    import transformers
 
     home, steps = container.home, 5
-    shutil.copytree(
-        snapshot_download("HuggingFaceTB/SmolLM2-135M", allow_patterns=["*.json", "*.safetensors"]), home / "base"
-    )
+    for left_over in ("base", "run", "tuned"):
+        shutil.rmtree(home / left_over, ignore_errors=True)
+    transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, num_hidden_layers=layers).save_pretrained(home / "base")
+    transformers.AutoTokenizer.from_pretrained(SMOLLM2).save_pretrained(home / "base")
+    for file in (home / "base").iterdir():
+        file.chmod(0o644)  # the container's user is another
     book, folder = write_prose(home / "book.txt", 40_000), home / "run"
     line = (
         f"hw=cpu gpus_per_node=2 model=smollm2_135m checkpoint.init_from={home}/base data=text data.path={book} "
         "train.compile=true precision=fp8 train.loss=fused train.seq_len=64 train.local_batch_size=1 "
-        f"train.steps={steps} checkpoint.every=2 run.dir={folder}"
+        f"train.steps={steps} model.n_layers={layers} checkpoint.every=2 run.dir={folder}"
     )
     launcher = container.start(ROOT / "launch.py", *words(line))
     saved = folder / "checkpoints"
@@ -180,7 +185,7 @@ def test_smollm2_is_fine_tuned_compiled_in_fp8_and_killed_resumed_and_exported(c
     assert after[1]["attempt"] == before[0]["attempt"] != after[-1]["attempt"]
     assert losses(folder)[: len(before)] == [each["loss"] for each in before]
     assert [trial["passed"] for kind in ("fp8", "compile") for trial in final["trials"][kind]] == [True, True]
-    assert (final["trials"]["compiled"], final["engine"]["fp8_layers"]) == (True, 30 * 7)
+    assert (final["trials"]["compiled"], final["engine"]["fp8_layers"]) == (True, layers * 7)
 
     container.primus(f"export {folder} --to tuned")
     score = (
@@ -192,4 +197,5 @@ def test_smollm2_is_fine_tuned_compiled_in_fp8_and_killed_resumed_and_exported(c
     )
     base, tuned = map(float, container.python("-c", score).splitlines()[-1].split())
     print(losses(folder), base, tuned, final["trials"])
-    assert tuned < base < 5, "real weights know English, and have learnt some of this book"
+    assert tuned < base, "it has learnt some of this book"
+    assert base < 5 or layers < 30, "the whole model knows English"

@@ -27,7 +27,7 @@ LAYOUTS = {
     "ddp": (2, "parallelism=ddp"),
     "ulysses": (2, "parallelism.cp=2"),
     "ulysses, full checkpointing": (2, "parallelism.cp=2 train.activation_checkpoint=full"),
-    "ulysses, two rungs": (2, "parallelism.cp=2 train.activation_checkpoint=projections train.lighter_layers=1"),
+    "ulysses, two policies": (2, "parallelism.cp=2 train.activation_checkpoint=projections train.lighter_layers=1"),
     "fsdp, selective checkpointing": (2, "train.activation_checkpoint=selective kernels.attention=sdpa_flash"),
     "hsdp": (4, "parallelism=hsdp"),
     "fsdp+ulysses": (4, "parallelism.cp=2"),
@@ -106,6 +106,8 @@ def measure(config, engine, loader):
 def tier_of(model, layout):
     if LAYOUTS[layout][0] > 2:
         return "thorough" if model in ("t2v", "lora") else "exhaustive"
+    if "," in layout and model in ("ti2v", "experts"):  # their blocks are checkpointed as t2v's are
+        return "exhaustive"
     return "slow" if model == "t2v" or layout == "fsdp" else "thorough"
 
 

@@ -53,8 +53,11 @@ def applies(model, layout):
 
 
 def is_further(model, layout):
-    """Returns whether CI leaves the pair out. Eight ranks are slow, so CI gives each such layout only one model."""
-    return LAYOUTS[layout][0] == 8 and model != ("deepseek" if "ep" in layout else "llama")
+    """Returns whether CI leaves the pair out. It runs every model on two ranks, and fewer on four and on eight."""
+    ranks = LAYOUTS[layout][0]
+    if ranks == 4:
+        return model not in ("llama", "qwen_tied", "deepseek")
+    return ranks == 8 and model != ("deepseek" if "ep" in layout else "llama")
 
 
 def on_its_tier(model, layout):
