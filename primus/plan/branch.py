@@ -39,9 +39,9 @@ def branch_request(parent: RunFolder, step: Wanted, to: Path | None, arguments: 
         raise Refusal(f"{short_path(to)} is inside the run that it would branch from. Choose a --to beside it.")
     inherited = config_after(parent, step)
     position = read_position(checkpoint_dir(parent, step))
-    trained = position.get(MADE_TOKENS, position.get("tokens", inherited.units_until(step)))
+    loaded: int = position.get("tokens", inherited.units_until(step))
     of_branch = {
-        "branch": Branch(str(parent.path), step, trained, position.get("holdout_below")),
+        "branch": Branch(str(parent.path), step, position.get(MADE_TOKENS, loaded), position.get("holdout_below")),
         "run.name": f"{inherited.run.name}-from-{step}",
         "run.dir": to and str(to),
         "train.epochs": None,
