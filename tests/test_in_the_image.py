@@ -153,9 +153,9 @@ def test_wan_trains_on_real_clips_and_is_exported(container):
 
 @pytest.mark.network
 @pytest.mark.timeout(1500)
-@pytest.mark.parametrize("layers", [2, pytest.param(30, marks=pytest.mark.exhaustive)])
-def test_smollm2_is_fine_tuned_compiled_in_fp8_and_killed_resumed_and_exported(container, layers):
-    """CI takes the model's first two layers. It runs all 30 on the software GPU."""
+@pytest.mark.parametrize(("layers", "ranks"), [(2, 1), pytest.param(30, 2, marks=pytest.mark.exhaustive)])
+def test_smollm2_is_fine_tuned_compiled_in_fp8_and_killed_resumed_and_exported(container, layers, ranks):
+    """CI takes the model's first two layers, on one rank. It runs all 30 on two software GPUs."""
     import transformers
 
     home, steps = container.home, 5
@@ -167,7 +167,7 @@ def test_smollm2_is_fine_tuned_compiled_in_fp8_and_killed_resumed_and_exported(c
         file.chmod(0o644)  # the container's user is another
     book, folder = write_prose(home / "book.txt", 40_000), home / "run"
     line = (
-        f"hw=cpu gpus_per_node=2 model=smollm2_135m checkpoint.init_from={home}/base data=text data.path={book} "
+        f"hw=cpu gpus_per_node={ranks} model=smollm2_135m checkpoint.init_from={home}/base data=text data.path={book} "
         "train.compile=true precision=fp8 train.loss=fused train.seq_len=64 train.local_batch_size=1 "
         f"train.steps={steps} model.n_layers={layers} checkpoint.every=2 run.dir={folder}"
     )
