@@ -31,8 +31,9 @@ def failure_of(line, tmp_path):
 
 
 def test_a_tensor_left_on_the_cpu_fails_the_run(plant, tmp_path):
+    """In float32 one rank has no FSDP, which would move the model's inputs to the device by itself."""
     fault = plant("TorchEngine.tensor = lambda engine, array: torch.from_numpy(array)")
-    assert "Expected all tensors to be on the same device" in failure_of(f"{LLAMA} {fault}", tmp_path)
+    assert "Expected all tensors to be on the same device" in failure_of(f"{LLAMA} precision=fp32 {fault}", tmp_path)
 
 
 def test_an_extra_host_wait_fails_the_check_of_a_step(plant, counted):
