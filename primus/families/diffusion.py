@@ -39,17 +39,17 @@ class ParameterCounts(NamedTuple):
     block: int
     """All those of one block."""
     outer: int
-    """All those outside the blocks."""
+    """The number of parameters outside the blocks."""
     block_float32: int = 0
-    """Those of a block that stay in float32 under BF16, and so are whole on every rank."""
+    """A block's parameters that stay in float32 under BF16, and so are whole on every rank."""
     outer_float32: int = 0
-    """Those outside the blocks that stay in float32 under BF16, and so are whole on every rank."""
+    """The parameters outside the blocks that stay in float32 under BF16, and so are whole on every rank."""
     time_embedder: int = 0
-    """Those outside the blocks that FSDP gathers in float32 under BF16, as a unit of their own."""
+    """The parameters outside the blocks that FSDP gathers in float32 under BF16, as a unit of their own."""
     block_one_row: int = 0
-    """Those of a block whose tensor has a first dimension of 1. FSDP pads such a tensor to a row for each rank."""
+    """A block's parameters in tensors of one row. FSDP pads such a tensor to a row for each rank."""
     outer_one_row: int = 0
-    """Those outside the blocks whose tensor has a first dimension of 1."""
+    """The parameters outside the blocks that are in tensors of one row."""
 
 
 class BlockPass(NamedTuple):

@@ -59,7 +59,7 @@ class ComparedRun:
     config: Config
     result: Result
     metrics: list[dict[str, Any]]
-    """As many of the run's steps as a chart can show."""
+    """The metrics of as many of the run's steps as a chart can show."""
     settings: dict[str, str]
     """The run's values of the keys that differ among the runs."""
     chosen: tuple[str, ...] = ()

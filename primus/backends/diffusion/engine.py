@@ -20,7 +20,7 @@ from primus.training.tensors import copy_slice, free_gathered, is_adapter, unwra
 
 
 class DiffusionEngine(FsdpEngine):
-    """It is also the objective's `DiffusionModel`.
+    """The engine of a diffusion model. It is also the `DiffusionModel` that the objective gets.
 
     Each expert has optimizers of its own. An expert that a step does not use has no gradients, and is not updated.
     """
