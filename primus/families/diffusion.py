@@ -37,7 +37,7 @@ class ParameterCounts(NamedTuple):
     """The parameters of one transformer. A model with several kinds of block gives the mean over its blocks."""
 
     block: int
-    """All those of one block."""
+    """The number of parameters in one block."""
     outer: int
     """The number of parameters outside the blocks."""
     block_float32: int = 0
