@@ -5,7 +5,7 @@ defaults:
 hw:
   device: cpu
   gpus: 1
-  precisions: [fp32, bf16, fp8, fp8_rowwise, mxfp8]  # the FP8 kinds are emulated
+  precisions: [fp32, bf16, fp8, fp8_delayed, fp8_rowwise, mxfp8, mxfp4]  # the narrow kinds are emulated
   env:
     # Keeps the ranks off any GPU that the machine has.
     CUDA_VISIBLE_DEVICES: ""

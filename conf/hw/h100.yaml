@@ -12,4 +12,4 @@ hw:
   link_gb_s: 450
   bf16_tflops: 989
   fp8_tflops: 1979
-  precisions: [fp32, bf16, fp8, fp8_rowwise]
+  precisions: [fp32, bf16, fp8, fp8_delayed, fp8_rowwise]

@@ -15,4 +15,4 @@ hw:
   busbw_reference: [[1, 66.9], [16, 197], [128, 295], [1024, 315], [16384, 319]]
   bf16_tflops: 1307
   fp8_tflops: 2614
-  precisions: [fp32, bf16, fp8, fp8_rowwise]
+  precisions: [fp32, bf16, fp8, fp8_delayed, fp8_rowwise]

@@ -13,4 +13,4 @@ hw:
   link_gb_s: 448
   bf16_tflops: 1307
   fp8_tflops: 2614
-  precisions: [fp32, bf16, fp8, fp8_rowwise]
+  precisions: [fp32, bf16, fp8, fp8_delayed, fp8_rowwise]

@@ -13,6 +13,6 @@ hw:
   link_gb_s: 537.6
   bf16_tflops: 2300
   fp8_tflops: 4600
-  precisions: [fp32, bf16, fp8, fp8_rowwise, mxfp8]
+  precisions: [fp32, bf16, fp8, fp8_delayed, fp8_rowwise, mxfp8, mxfp4]
   env:
     PRIMUS_TURBO_ATTN_V3_ATOMIC_FP32: "0"  # faster on gfx950, says Primus-Turbo's source

@@ -49,13 +49,6 @@ ABSENT = {
     "fp16 *.fp16 precision=fp16 precision=float16 precision.dtype=float16": (
         "Primus does not train in FP16. Use precision=bf16."
     ),
-    "precision=*fp4": "Primus has no 4-bit training. Its narrowest formats are fp8, fp8_rowwise and mxfp8.",
-    "precision=fp8_delayed": (
-        "Primus has no such option for delayed scaling. precision=fp8 takes each scale from the current tensor."
-    ),
-    "precision.output": "Primus does not run the output layer in FP8. It computes in precision.dtype.",
-    "kernels.fused": "Primus has no choice of fused kernels. train.compile=true fuses what lies between the GEMMs.",
-    "kernels.dispatch": "Primus has no choice of dispatcher, such as DeepEP. Tokens reach their experts by all-to-all.",
     "*top_p generate.top_k": "Primus has no top-k or top-p sampling. It samples by generate.temperature alone.",
     "resume* *.resume*": (
         "Primus needs no key to resume. Use the verb `resume RUN`, or repeat the command with the same run.dir."

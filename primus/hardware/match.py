@@ -96,7 +96,8 @@ def precisions_of(gpu: Gpu) -> tuple[str, ...]:
         bf16, fp8, mx = capability >= 80, capability >= 89, capability >= 100
     else:
         bf16, fp8, mx = True, gpu.arch.startswith(("gfx942", "gfx95", "gfx12")), gpu.arch.startswith("gfx95")
-    able = {"fp32": True, "bf16": bf16, "fp8": fp8, "fp8_rowwise": fp8, "mxfp8": mx}
+    able = {"fp32": True, "bf16": bf16, "fp8": fp8, "fp8_delayed": fp8, "fp8_rowwise": fp8, "mxfp8": mx}
+    able["mxfp4"] = mx and gpu.vendor == "amd"
     return tuple(name for name in able if able[name])
 
 

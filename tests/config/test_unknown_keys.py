@@ -38,7 +38,6 @@ NOT_A_SLIP = {
     "precision.autocast": "precision.autocast was removed",
     "train.ema": "no moving average",
     "generate.top_k": "no top-k",
-    "precision=mxfp4": "no 4-bit training",
     "precision.dtype=float16": "Use precision=bf16",
     "task=export": "`export RUN --to FOLDER`",
     "critic.lr": "Primus has no such setting. `--cfg job` prints the keys.",

@@ -81,10 +81,19 @@ class Precision:
     scaling: Annotated[Literal["tensorwise", "rowwise", "mx"] | None, LOSS | KERNELS | CALIBRATION] = None
     """How linear layers are scaled to FP8: with one scale for each tensor (`tensorwise`), each row (`rowwise`) or
     each block of 32 values (`mx`). With null, nothing runs in FP8."""
+    bits: Annotated[Literal[8, 4], LOSS | KERNELS | CALIBRATION] = 8
+    """The width of the values that scaled linear layers multiply. 4 is MXFP4, and needs `precision.scaling=mx`."""
+    delayed: Annotated[StrictBool, LOSS | KERNELS | CALIBRATION] = False
+    """Whether activations and gradients take their FP8 scales from earlier steps, so that a cast is one pass. It needs
+    `precision.scaling=tensorwise`."""
+    output: Annotated[StrictBool, LOSS | KERNELS | CALIBRATION] = False
+    """Whether the output layer computes in FP8 too, inside the fused loss."""
     all_gather: Annotated[StrictBool, LOSS | KERNELS | CALIBRATION] = False
     """Whether FSDP gathers weights in FP8. It needs `precision.scaling=tensorwise`."""
     experts: Annotated[StrictBool, LOSS | KERNELS | CALIBRATION] = True
     """Whether the routed experts of an FP8 run use FP8 too, where a kernel exists for it."""
+    reduce_dtype: Annotated[Literal["float32", "bfloat16"], LOSS | WORK] = "float32"
+    """The data type that ranks sum their gradients in. `bfloat16` halves that traffic, and rounds each sum."""
 
 
 @dataclass(frozen=True)
@@ -133,6 +142,12 @@ class Kernels:
     fp8_linear: Annotated[Literal["auto", "torchao", "turbo"], KERNELS] = "auto"
     """The FP8 linear layers that TorchTitan uses for `precision=fp8` and `fp8_rowwise`: torchao's or Primus-Turbo's,
     which have the same formats and scaling. `auto` takes the faster of those that can run."""
+    fused: Annotated[Literal["auto", "inductor", "triton"], KERNELS] = "auto"
+    """The kernels for what lies between a block's FP8 GEMMs: the norms, SwiGLU, the rotary embedding and the casts.
+    `inductor` leaves them to the compiler, and `triton` uses Primus's own. `auto` takes the faster."""
+    dispatch: Annotated[Literal["auto", "all_to_all", "deepep"], KERNELS] = "auto"
+    """How tokens reach their experts under expert parallelism: by RCCL's `all_to_all`, or by Primus-Turbo's `deepep`.
+    `auto` takes the faster of those that can run."""
     tunable_op: Annotated[StrictBool, KERNELS] = False
     """Whether PyTorch's TunableOp times hipBLASLt's kernels for each GEMM and takes the fastest. Its results are
     cached."""
