@@ -12,6 +12,7 @@ defaults:
   - model: llama3_tiny
   - objective: null         # by default, that of the data source or the model family
   - hw: cpu                 # replaced by the hardware that is detected
-  # Tuned settings for this very combination, if there are any. recipe=none leaves them out.
+  # AMD's settings for this very combination, if there are any. recipe=none leaves them out.
+  # fp8_delayed and mxfp4 take the recipe of fp8 where they have none of their own.
   - optional recipe: ${backend}/${model}/${hw}_${precision}
   - _self_

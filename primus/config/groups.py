@@ -4,7 +4,7 @@ import functools
 import io
 import os
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import cast
@@ -37,6 +37,8 @@ NAMED_MODEL = "hugging_face/default"
 """The option of `model` that a Hugging Face name or folder starts from."""
 MAX_VALUES = 2000
 """The most keys and values in one file of a group."""
+_SHARE_FP8_RECIPES = ("fp8_delayed", "mxfp4")
+"""The options of `precision` that take the recipe of `precision=fp8` where they have none of their own."""
 _CURRENT_FILES = ConfigFiles()
 
 
@@ -103,7 +105,7 @@ class Catalog:
 
     def defaults_list(self, choices: Mapping[str, str]) -> list[tuple[str, Path]]:
         """Returns the files that Hydra merges for those choices, weakest first, each with its package."""
-        used = _loader(self).compute_defaults_list(PRIMARY, _quoted(choices.items()), RunMode.RUN).defaults
+        used = _loader(self).compute_defaults_list(PRIMARY, _hydra_overrides(self, choices), RunMode.RUN).defaults
         found = ([(each.package or "", root / f"{each.config_path}.yaml") for root in self.dirs] for each in used)
         return [first for files in found for first in [each for each in files if self.files.has(each[1])][:1]]
 
@@ -149,8 +151,16 @@ def _loader(catalog: Catalog) -> ConfigLoaderImpl:
     return loader
 
 
-def _quoted(choices: Iterable[tuple[str, str]]) -> list[str]:
-    return [f"{group}='{option}'" for group, option in choices]
+def _hydra_overrides(catalog: Catalog, choices: Mapping[str, str]) -> list[str]:
+    """Returns the choices as Hydra's overrides, with the FP8 recipe for a precision that shares it."""
+    overrides, precision = [f"{group}='{option}'" for group, option in choices.items()], choices.get("precision")
+    if precision not in _SHARE_FP8_RECIPES or "recipe" in choices:
+        return overrides
+    own = _loader(catalog).compute_defaults_list(PRIMARY, overrides, RunMode.RUN).overrides.known_choices.get("recipe")
+    if not own or not own.endswith(f"_{precision}") or catalog.has("recipe", own):
+        return overrides
+    shared = f"{own.removesuffix(precision)}fp8"
+    return [*overrides, f"recipe='{shared}'"] if catalog.has("recipe", shared) else overrides
 
 
 def _text_as_typed(catalog: Catalog, choices: Mapping[str, str], flat: keys.Tree) -> keys.Tree:
@@ -169,7 +179,8 @@ def _text_as_typed(catalog: Catalog, choices: Mapping[str, str], flat: keys.Tree
 def _compose(catalog: Catalog, choices: tuple[tuple[str, str], ...]) -> keys.Tree:
     try:
         with warnings.catch_warnings(action="ignore"):
-            composed = _loader(catalog).load_configuration(PRIMARY, _quoted(choices), RunMode.RUN, from_shell=False)
+            overrides = _hydra_overrides(catalog, dict(choices))
+            composed = _loader(catalog).load_configuration(PRIMARY, overrides, RunMode.RUN, from_shell=False)
         flat = keys.flatten(cast(keys.Tree, OmegaConf.to_container(composed)))
         chosen = {group: flat.get(f"hydra.runtime.choices.{group}") for group in (*GROUPS, "recipe")}
         flat = {key: value for key, value in flat.items() if not key.startswith("hydra.")} | hydra_keys.folder_in(

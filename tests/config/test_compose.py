@@ -118,6 +118,15 @@ def test_benchmark_settings_apply_to_mock_data_alone():
     assert request("model=llama3_8b hw=mi300x data=hub").config.optimizer.lr == 3e-4
 
 
+@pytest.mark.parametrize("precision", ["fp8_delayed", "mxfp4"])
+def test_a_precision_without_a_recipe_takes_that_of_fp8(precision):
+    config = request(f"model=llama3_70b hw=mi355x precision={precision}").config
+    assert (config.recipe, config.precision.name) == ("torchtitan/llama3_70b/mi355x_fp8", precision)
+    assert (config.train.local_batch_size, config.train.grad_accum) == (6, 2)
+    assert request(f"model=llama3_70b hw=mi355x precision={precision} recipe=none").config.recipe is None
+    assert request(f"model=qwen3_8b hw=mi355x precision={precision}").config.recipe is None
+
+
 def test_a_recipe_can_be_left_out_and_leaves_the_layout_to_the_user():
     assert request(f"{DEEPSEEK} recipe=none").config.train.local_batch_size == 1
     assert resolved(DEEPSEEK).parallelism.ep == 8
