@@ -138,6 +138,8 @@ def resolve_hardware(config: Config) -> Config:
             f"hw={hw.name}{f' ({hw.arch})' if hw.arch else ''} cannot run precision={config.precision.name}. "
             f"Use {one_of(hw.precisions)}."
         )
+    if config.precision.bits == 4 and (config.precision.scaling != "mx" or config.precision.name != "mxfp4"):
+        raise Refusal("precision.bits=4 is MXFP4, with its own scaling. Use precision=mxfp4, and leave that key out.")
     # A job on several nodes, or a mirrored one, is not sized by the cards that happen to be here.
     here = 0 if config.nodes > 1 or task_of(config).mirrors else len(gpus)
     return updated(config, {"hw": hw, "gpus_per_node": config.gpus_per_node or here or hw.gpus})

@@ -17,7 +17,7 @@ from primus.kernels import turbo_ops as ops
 from primus.kernels.benchmark import time_kernels
 from primus.kernels.comparison import Compute, powers_of_two
 
-GEMM_OPS = frozenset({torch.ops.primus.turbo_fp8_mm.default, torch.ops.primus.turbo_grouped_mm.default})
+GEMM_OPS = frozenset(getattr(torch.ops.primus, f"turbo_{name}_mm").default for name in ("fp8", "mxfp4", "grouped"))
 """The forward GEMMs, for a checkpointing policy that keeps the outputs of linear layers."""
 
 

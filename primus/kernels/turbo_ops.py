@@ -1,4 +1,4 @@
-"""Primus-Turbo's FP8 casts and GEMMs as custom operators, which exist whether or not it is installed.
+"""Primus-Turbo's casts and GEMMs as custom operators, which exist whether or not it is installed.
 
 Each calls the kernel, and names the backend, that Turbo's own autograd functions do. A cast is an operator apart
 from its GEMM, so that activation checkpointing can keep a GEMM's output and drop its FP8 operands.
@@ -82,9 +82,50 @@ mx_cast.register_fake(lambda x, dtype, _: [x.new_empty(shape, dtype=kind) for sh
 def _mx_parts(x: Tensor, dtype: torch.dtype) -> list[tuple[tuple[int, int], torch.dtype]]:
     parts = []
     for rows, columns in (x.shape, x.shape[::-1]):
-        padded = (columns + _MX_PADDING - 1) // _MX_PADDING * _MX_PADDING
+        padded = _rounded_up(columns, _MX_PADDING)
         parts += [((rows, padded), dtype), ((rows, padded // MX_BLOCK), torch.float8_e8m0fnu)]
     return parts
+
+
+def _rounded_up(size: int, multiple: int) -> int:
+    return (size + multiple - 1) // multiple * multiple
+
+
+@custom_op("primus::turbo_mxfp4_cast", mutates_args=())
+def mxfp4_cast(x: Tensor, role: str, with_transpose: bool, shuffled: bool) -> list[Tensor]:
+    """Returns the MXFP4 values and scales of an `input`, a `weight` or a `gradient`, and perhaps of its transpose.
+
+    They are bytes, since the compiler knows little of the 4-bit type. If `shuffled`, they are laid out for AITER's
+    GEMM, which wants all scales in tiles, and the values of its right operand too.
+    """
+    from primus_turbo.pytorch.core.low_precision import ScalingRecipe
+    from primus_turbo.pytorch.ops.quantization import quantize_fp4, quantize_fp4_with_trans
+
+    is_weight = role == "weight"
+    recipe = ScalingRecipe(use_2d_block=is_weight, shuffle_scale=shuffled, shuffle_out=shuffled and is_weight)
+    transposed = recipe._replace(use_rht=not is_weight, shuffle_out=shuffled and role != "gradient")
+    given = x.contiguous(), torch.float4_e2m1fn_x2, granularity("mx")
+    if with_transpose:
+        recipes = {"scaling_recipe": recipe, "scaling_recipe_for_trans": transposed}
+        parts = quantize_fp4_with_trans(*given, block_size=MX_BLOCK, **recipes)
+    else:
+        parts = quantize_fp4(*given, block_size=MX_BLOCK, axis=1, scaling_recipe=recipe)
+    shapes = _mxfp4_shapes(x, with_transpose, shuffled)
+    return [part.view(torch.uint8).view(shape) for part, shape in zip(parts, shapes, strict=True)]
+
+
+@mxfp4_cast.register_fake
+def _(x: Tensor, role: str, with_transpose: bool, shuffled: bool) -> list[Tensor]:
+    return [x.new_empty(shape, dtype=torch.uint8) for shape in _mxfp4_shapes(x, with_transpose, shuffled)]
+
+
+def _mxfp4_shapes(x: Tensor, with_transpose: bool, shuffled: bool) -> list[tuple[int, int]]:
+    shapes = []
+    for rows, columns in (x.shape, x.shape[::-1])[: 1 + with_transpose]:
+        padded = _rounded_up(columns, _MX_PADDING)
+        in_tiles = _rounded_up(rows, 256), _rounded_up(padded // MX_BLOCK, 8)
+        shapes += [(rows, padded // 2), in_tiles if shuffled else (rows, padded // MX_BLOCK)]
+    return shapes
 
 
 # GEMMs. All return BF16. `offsets` has each expert's first row, and then the number of rows.
@@ -104,6 +145,21 @@ def fp8_mm(a: Tensor, a_scales: Tensor, b: Tensor, b_scales: Tensor, scaling: st
 def _(a: Tensor, a_scales: Tensor, b: Tensor, b_scales: Tensor, scaling: str, layout: str) -> Tensor:
     shape = a.shape[1 if layout[0] == "T" else 0], b.shape[0 if layout[1] == "T" else 1]
     return a.new_empty(shape[::-1] if layout[2] == "T" else shape, dtype=torch.bfloat16)
+
+
+@custom_op("primus::turbo_mxfp4_mm", mutates_args=())
+def mxfp4_mm(a: Tensor, a_scales: Tensor, b: Tensor, b_scales: Tensor, shuffled: bool) -> Tensor:
+    """Multiplies `a` by the transpose of `b`, as `mxfp4_cast` returned them."""
+    from primus_turbo.pytorch.kernels.gemm.gemm_fp4_impl import gemm_fp4_impl
+
+    left, right = (
+        (x.view(torch.float4_e2m1fn_x2), y.view(torch.float8_e8m0fnu)) for x, y in ((a, a_scales), (b, b_scales))
+    )
+    kernel = {"granularity": granularity("mx").value, "default_backend": _backend("AITER" if shuffled else "HIPBLASLT")}
+    return gemm_fp4_impl(*left, False, *right, True, torch.bfloat16, False, **kernel, preshuffled=shuffled).contiguous()
+
+
+mxfp4_mm.register_fake(lambda a, _, b, *__: a.new_empty(a.shape[0], b.shape[0], dtype=torch.bfloat16))
 
 
 @custom_op("primus::turbo_grouped_mm", mutates_args=())

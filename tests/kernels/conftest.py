@@ -5,16 +5,17 @@ import sys
 import pytest
 import torch
 
-from primus.kernels import attention, external_attention, turbo
+from primus.kernels import attention, external_attention, mxfp4, turbo
 from tests.support.softgpu import machine
 
-PACKAGES = ("aiter", "flash_attn", "primus_turbo", "stand_in_attention")
+PACKAGES = ("aiter", "flash_attn", "primus_turbo", "stand_in_attention", "stand_in_launch")
 
 
 def forget_kernels():
     for cached in (attention.attention_kernel, external_attention.load_library, turbo.linear, turbo.grouped):
         cached.cache_clear()
     turbo._config.cache_clear()
+    mxfp4.linear.cache_clear()
     torch.compiler.reset()
 
 

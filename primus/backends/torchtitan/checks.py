@@ -85,12 +85,25 @@ def _check_precision(config: RunConfig) -> None:
     if scaling is None:
         return
     name, multiple = f"precision={config.precision.name}", 32 if scaling == "mx" else 16
+    if config.precision.bits == 4:
+        _check_mxfp4(config)
     if scaling == "mx" and layout.tp > 1 and train.compile:
         raise Refusal(f"TorchTitan cannot compile {name} under parallelism.tp. Use precision=fp8 or tp=1.")
     sizes = {"model.dim": config.model.dim, "train.seq_len": train.seq_len // layout.cp}
     for key, size in sizes.items():
         if size % multiple:
             raise Refusal(f"{name} works on blocks of {multiple} values. Make {key} a multiple of {multiple}.")
+
+
+def _check_mxfp4(config: RunConfig) -> None:
+    if config.parallelism.tp > 1:
+        raise Refusal("MXFP4's GEMM takes no tensor-parallel weights. Use precision=fp8 or parallelism.tp=1.")
+    for key in config.backend.overrides:
+        if key.startswith(("model.converters", "quantize.")) and key != "quantize.linear.mx.filter_fqns":
+            raise Refusal(
+                f"backend.overrides.{key} is for TorchTitan's own layers, and MXFP4's are Primus's. Leave it out. "
+                "backend.overrides.quantize.linear.mx.filter_fqns names layers that stay out of MXFP4."
+            )
 
 
 def has_native_optimizer(config: RunConfig) -> bool:

@@ -8,6 +8,8 @@ from primus.kernels.catalog import TURBO_FP8
 
 TURBO_MXFP8 = "primus_turbo.mxfp8"
 """The name of the converter that Primus registers for MXFP8 on AMD's GPUs."""
+TURBO_MXFP4, EMULATED_MXFP4 = "primus_turbo.mxfp4", "primus.mxfp4_emulated"
+"""The names of its converters for MXFP4, on a GPU and on a CPU."""
 
 # The output layer and the router decide between close alternatives, which FP8 would blur.
 _NEVER_FP8 = ["output", "router.gate"]
@@ -56,6 +58,9 @@ def _quantization(config: RunConfig) -> dict[str, Any]:
     scaling = config.precision.scaling
     if scaling is None:
         return {}
+    if config.precision.bits == 4:
+        converter = EMULATED_MXFP4 if config.on_cpu else TURBO_MXFP4
+        return {"model.converters": [converter], "quantize.linear.mx.filter_fqns": _NEVER_FP8}
     if needs_turbo(config):
         return {"model.converters": [TURBO_MXFP8], "quantize.linear.mx.filter_fqns": _NEVER_FP8}
     if scaling == "mx":
@@ -77,5 +82,5 @@ def _quantization(config: RunConfig) -> dict[str, Any]:
 
 
 def needs_turbo(config: RunConfig) -> bool:
-    """Returns whether the run's precision needs Primus-Turbo, as MXFP8 on an AMD GPU does."""
+    """Returns whether the run's precision needs Primus-Turbo, as MXFP8 and MXFP4 on an AMD GPU do."""
     return config.precision.scaling == "mx" and config.hw.vendor == "amd" and not config.on_cpu

@@ -15,6 +15,10 @@ ScaleDtype = enum.Enum("ScaleDtype", "FP32 E8M0")
 
 class ScalingRecipe(NamedTuple):
     use_2d_block: bool = False
+    use_sr: bool = False
+    use_rht: bool = False
+    shuffle_scale: bool = False
+    shuffle_out: bool = False
 
 
 @dataclass

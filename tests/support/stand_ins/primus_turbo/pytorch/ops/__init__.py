@@ -1,7 +1,7 @@
 import torch
 from stand_in_attention import Attention
 
-from .core.low_precision import ScalingGranularity, float8_e4m3, float8_e5m2
+from ..core.low_precision import ScalingGranularity, float8_e4m3, float8_e5m2
 
 calls = []
 casts = []
@@ -67,6 +67,12 @@ def gemm_fp8(a, b, trans_a=False, trans_b=False, out_dtype=None, config=None):
     assert (a.ndim, b.ndim, trans_a, trans_b) == (2, 2, False, True)
     calls.append(("gemm_fp8", config.granularity.name))
     return (_rounded(a, config) @ _rounded(b, config).T).to(out_dtype)
+
+
+def gemm_fp4(a, b, trans_a=False, trans_b=False, out_dtype=None, config=None):
+    """Checks the call, and rounds nothing."""
+    assert (a.is_contiguous(), len(a) % 16, trans_a, trans_b) == (True, 0, False, True)
+    return (a.float() @ b.float().T).to(out_dtype)
 
 
 def by_group(rows, group_lens, group_offs):
