@@ -206,6 +206,9 @@ class Planning:
     auto_checkpoint: Annotated[StrictBool, NOTHING] = False
     """Whether the planner picked the activation checkpointing policy. If so, it picks again for a resume that needs
     another."""
+    untuned: Annotated[dict[str, bool | int | str], NOTHING] = field(default_factory=dict)
+    """The keys of `train` that tuning may change, each with the value that it would have under `tune=false`. Primus
+    fills it in, for the ranks and for a resume."""
 
 
 @dataclass(frozen=True)
