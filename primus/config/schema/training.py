@@ -1,6 +1,6 @@
 """How a run trains: the batch, the optimizer, checkpoints, evaluation and generation."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
 from pydantic import Field, StrictBool
