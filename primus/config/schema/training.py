@@ -201,6 +201,9 @@ class Checkpoint:
 class Planning:
     enforce: Annotated[StrictBool, NOTHING] = True
     """Whether a run that clearly does not fit in memory is refused before it starts."""
+    timing_budget: Annotated[NonNegative | None, NOTHING] = None
+    """The fraction of a tuned run's time that it may spend on timing its best few settings before it starts. By
+    default it is 0.01 on a GPU and 0 on a CPU. With 0, a run neither times nor takes an earlier job's winner."""
     auto_batch: Annotated[StrictBool, LABEL] = False
     """Whether the planner picks the local batch size. `train.local_batch_size=auto` sets it."""
     auto_checkpoint: Annotated[StrictBool, NOTHING] = False
