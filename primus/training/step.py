@@ -47,6 +47,7 @@ class TorchEngine(Engine):
         count = self._own_count(batches)
         self.arrived_at = time.perf_counter()
         count = self._global_count(count).float()
+        self._before_first_pass(count)
         if self._expert_load:
             self._expert_load.begin_step(batches)
         parts = []
@@ -103,6 +104,9 @@ class TorchEngine(Engine):
         trained = sum(weight.numel() for weight in self._trained.values())
         trains = self._config.lora.rank and task_of(self._config).trains
         return {"trained_parameters": trained}, [f"LoRA trains {trained:,} parameters."] if trains else []
+
+    def _before_first_pass(self, count: Tensor) -> None:
+        """Prepares a step's passes, whose summed losses will be divided by `count`. By default it does nothing."""
 
     def _before_pass(self, *, is_last: bool) -> None:
         """Leaves the weights gathered and the gradients unreduced, as far as the run has room, until the last pass."""
