@@ -1,20 +1,46 @@
 """What each kernel needs, and which kernels `auto` may choose from for a run. Imports no torch."""
 
 import importlib.util
+from collections.abc import Callable
+from dataclasses import dataclass
 
 from primus.config.schema import RunConfig
 from primus.errors import Refusal
 from primus.plugins import backend_of, family_of
 
-LIBRARIES = {"flash": "flash_attn", "aiter": "aiter", "turbo": "primus_turbo", "turbo_fp8": "primus_turbo"}
+LIBRARIES = {
+    "flash": "flash_attn",
+    "aiter": "aiter",
+    "turbo": "primus_turbo",
+    "turbo_fp8": "primus_turbo",
+    "triton": "triton",
+}
 """The Python package that each kernel from outside PyTorch needs."""
 TURBO_FP8 = "primus_turbo.fp8"
 """The name of the TorchTitan converter that Primus registers for `kernels.fp8_linear=turbo`."""
 FROZEN_CHUNK_ROWS = 512
 """The tokens in a chunk of the fused loss if the weight is frozen: enough for its GEMMs to be compute-bound."""
-_ON_A_CPU = ("auto", "varlen", "sdpa", "sdpa_flash", "sdpa_math", "loop", "torchao")
-_NEED_BF16 = ("torch", *LIBRARIES)
+_ON_A_CPU = ("varlen", "sdpa", "sdpa_flash", "sdpa_math", "loop", "torchao", "inductor")
+_NEED_AMD = ("aiter", "turbo", "turbo_fp8")
+_NEED_BF16 = ("torch", "flash", "aiter", "turbo", "turbo_fp8")
 _MIN_CHUNK_LOGITS = 1 << 22
+
+Obstacles = dict[str, bool]
+"""Whether each reason against a kernel holds. A reason continues the sentence "kernels.KIND=NAME ..."."""
+
+
+@dataclass(frozen=True)
+class Kind:
+    """A key of `kernels` that chooses among the implementations of one operation. `KINDS` lists them."""
+
+    is_used: Callable[[RunConfig], bool]
+    names: Callable[[RunConfig], list[str]]
+    """Gives the kernels that `auto` tries, with the usual one first."""
+    obstacles: Callable[[RunConfig, str], Obstacles]
+    """Gives the reasons against a kernel that are particular to this kind. It is never asked about `auto`."""
+    usual: str | None = None
+    """The kernel that a run has unless another is shown to be right and faster. If a kind has one, naming any of
+    its kernels in a run that has no use for it is refused, so `obstacles` must cover such runs."""
 
 
 def chunk_rows(vocab: int, dim: int) -> int:
@@ -45,12 +71,7 @@ def is_sdpa(name: str) -> bool:
 
 def kinds_in_use(config: RunConfig) -> list[str]:
     """Returns the keys of `kernels` that choose a kernel for this run."""
-    kinds = {
-        "attention": True,
-        "grouped_mm": config.model.n_moe_layers > 0,
-        "fp8_linear": _has_float8(config) and backend_of(config).chooses_fp8_kernel,
-    }
-    return [kind for kind, is_used in kinds.items() if is_used]
+    return [key for key, kind in KINDS.items() if kind.is_used(config)]
 
 
 def wants_torchao_experts(config: RunConfig) -> bool:
@@ -76,6 +97,13 @@ def fp8_expert_kernels(config: RunConfig) -> list[str]:
     return [name for name in names if _obstacle(config, "grouped_mm", name) is None]
 
 
+def wants_fused_block(config: RunConfig) -> bool:
+    """Returns whether the run's blocks may compute with the fused operators, which work best on fused projections."""
+    if config.precision.delayed or config.kernels.fused == "triton":
+        return True
+    return config.kernels.fused == "auto" and config.train.compile and _obstacle(config, "fused", "triton") is None
+
+
 def candidates(config: RunConfig, kind: str) -> list[str]:
     """Returns the kernels of one kind that the run may use: the one that the user named, or all that could work.
 
@@ -83,27 +111,19 @@ def candidates(config: RunConfig, kind: str) -> list[str]:
     """
     if (chosen := getattr(config.kernels, kind)) != "auto":
         return [chosen]
-    if kind == "attention" and config.isolates_documents:
-        names = ["varlen", "sdpa"]
-    elif kind == "attention":
-        names = ["sdpa", "sdpa_flash", "sdpa_efficient", "flash", "aiter", "turbo"]
-    elif kind == "fp8_linear":
-        names = ["torchao", "turbo"]
-    else:
-        names = ["torch", "loop"] if wants_torchao_experts(config) else ["torch", "turbo", "loop"]
-    usable = [name for name in names if _obstacle(config, kind, name) is None]
+    usable = [name for name in KINDS[kind].names(config) if _obstacle(config, kind, name) is None]
     return usable[:1] if config.on_cpu else usable
 
 
 def chosen_kernel(config: RunConfig, kind: str) -> str:
     """Returns the kernel that the run computes with. Before kernel selection, `auto` gives the first candidate."""
-    return candidates(config, kind)[0]
+    return next(iter(candidates(config, kind)), KINDS[kind].usual or "auto")
 
 
 def check_kernels(config: RunConfig) -> None:
     """Refuses a named kernel that cannot work for the run, or that is not installed where the run would start."""
     starts_here = config.uses_this_python and config.starts_ranks
-    for kind in dict.fromkeys([*kinds_in_use(config), "fp8_linear"]):
+    for kind in (key for key, each in KINDS.items() if each.usual or each.is_used(config)):
         name = getattr(config.kernels, kind)
         if obstacle := _obstacle(config, kind, name):
             raise Refusal(f"kernels.{kind}={name} {obstacle}. Use kernels.{kind}=auto.")
@@ -119,39 +139,101 @@ def _has_float8(config: RunConfig) -> bool:
 
 def _obstacle(config: RunConfig, kind: str, name: str) -> str | None:
     """Returns the reason that the run cannot use the kernel, or None if it can."""
-    uses_model_classes = backend_of(config).uses_model_classes
-    splits_sequence = kind == "attention" and config.parallelism.cp > 1 and family_of(config).is_causal
-    has_fp8_experts = _has_float8(config) and config.precision.experts
-    obstacles = {
-        "needs backend=torchtitan": kind == "grouped_mm" and name in LIBRARIES and uses_model_classes,
+    if name == "auto":
+        return None
+    general = {
         "needs a GPU": config.on_cpu and name not in _ON_A_CPU,
-        "needs an AMD GPU": name in ("aiter", "turbo", "turbo_fp8") and config.hw.vendor == "nvidia",
+        "needs an AMD GPU": name in _NEED_AMD and config.hw.vendor == "nvidia",
         "computes in BF16, and this run does not": name in _NEED_BF16 and config.precision.dtype != "bfloat16",
-        "needs precision=fp8 or fp8_rowwise, with precision.experts": name == "turbo_fp8" and not has_fp8_experts,
-        "cannot be split by parallelism.cp": splits_sequence and (name == "sdpa_math" or not is_sdpa(name)),
     }
-    if kind == "attention" and name != "auto":
-        for_packing = ("varlen", "sdpa", "flex") if uses_model_classes else ("varlen", "sdpa")
-        obstacles["cannot keep packed conversations apart"] = config.isolates_documents and name not in for_packing
-        obstacles["is for packed conversations"] = name == "varlen" and not config.isolates_documents
-        obstacles["needs BF16 on a GPU"] = (
-            name == "varlen" and not config.on_cpu and config.precision.dtype != "bfloat16"
-        )
-    if kind == "fp8_linear" and name != "auto":
-        obstacles["needs precision=fp8 or fp8_rowwise"] = not _has_float8(config)
-    if (kind, name) == ("fp8_linear", "turbo"):
-        obstacles |= _turbo_linear_obstacles(config)
-    return next((reason for reason, holds in obstacles.items() if holds), None)
+    return next((reason for reason, holds in (general | KINDS[kind].obstacles(config, name)).items() if holds), None)
 
 
-def _turbo_linear_obstacles(config: RunConfig) -> dict[str, bool]:
-    layout, precision = config.parallelism, config.precision
-    gathers_fp8 = precision.scaling == "tensorwise" and precision.all_gather and layout.dp_shard * layout.cp > 1
-    torchao_options = ("model.converters", "quantize.linear.float8.")
-    override = next((key for key in config.backend.overrides if key.startswith(torchao_options)), None)
+def _attention_names(config: RunConfig) -> list[str]:
+    if config.isolates_documents:
+        return ["varlen", "sdpa"]
+    return ["sdpa", "sdpa_flash", "sdpa_efficient", "flash", "aiter", "turbo"]
+
+
+def _attention_obstacles(config: RunConfig, name: str) -> Obstacles:
+    splits_sequence = config.parallelism.cp > 1 and family_of(config).is_causal
+    for_packing = ("varlen", "sdpa", "flex") if backend_of(config).uses_model_classes else ("varlen", "sdpa")
     return {
+        "cannot be split by parallelism.cp": splits_sequence and (name == "sdpa_math" or not is_sdpa(name)),
+        "cannot keep packed conversations apart": config.isolates_documents and name not in for_packing,
+        "is for packed conversations": name == "varlen" and not config.isolates_documents,
+        "needs BF16 on a GPU": name == "varlen" and not config.on_cpu and config.precision.dtype != "bfloat16",
+    }
+
+
+def _grouped_mm_obstacles(config: RunConfig, name: str) -> Obstacles:
+    has_fp8_experts = _has_float8(config) and config.precision.experts
+    return {
+        "needs backend=torchtitan": name in LIBRARIES and backend_of(config).uses_model_classes,
+        "needs precision=fp8 or fp8_rowwise, with precision.experts": name == "turbo_fp8" and not has_fp8_experts,
+    }
+
+
+def _fp8_linear_obstacles(config: RunConfig, name: str) -> Obstacles:
+    layout, precision = config.parallelism, config.precision
+    obstacles = {"needs precision=fp8 or fp8_rowwise": not _has_float8(config)}
+    if name != "turbo":
+        return obstacles
+    gathers_fp8 = precision.scaling == "tensorwise" and precision.all_gather and layout.dp_shard * layout.cp > 1
+    return obstacles | {
         "needs backend=torchtitan": not backend_of(config).chooses_fp8_kernel,
+        "takes its scales from the current tensor, unlike precision=fp8_delayed": precision.delayed,
+        "does its own casts, and so cannot go with kernels.fused=triton": config.kernels.fused == "triton",
         "takes no weights split by parallelism.tp": layout.tp > 1,
         "needs precision.all_gather=false, since only torchao's weights can be gathered in FP8": gathers_fp8,
-        f"would ignore backend.overrides.{override}": override is not None,
+        **_ignored_overrides(config),
     }
+
+
+def _fused_names(config: RunConfig) -> list[str]:
+    has_block = config.precision.delayed or (config.train.compile and config.train.fuse_projections)
+    return ["inductor", "triton"] if has_block else ["inductor"]
+
+
+def _fused_obstacles(config: RunConfig, name: str) -> Obstacles:
+    obstacles = {
+        "needs precision=fp8 or fp8_delayed": config.precision.scaling != "tensorwise",
+        "needs backend=torchtitan": not backend_of(config).chooses_fp8_kernel,
+    }
+    if name != "triton":
+        return obstacles
+    return obstacles | {
+        "takes no weights split by parallelism.tp": config.parallelism.tp > 1,
+        "does not serve a LoRA": bool(config.lora.rank),
+        "cannot go with kernels.fp8_linear=turbo, which does its own casts": config.kernels.fp8_linear == "turbo",
+        **_ignored_overrides(config),
+    }
+
+
+def _ignored_overrides(config: RunConfig) -> Obstacles:
+    """Returns the obstacle that an override of torchao's FP8 layers is to a kernel that takes their place."""
+    options = ("model.converters", "quantize.linear.float8.")
+    return {f"would ignore backend.overrides.{key}": key.startswith(options) for key in config.backend.overrides}
+
+
+KINDS = {
+    "attention": Kind(lambda _: True, _attention_names, _attention_obstacles),
+    "grouped_mm": Kind(
+        lambda config: config.model.n_moe_layers > 0,
+        lambda config: ["torch", "loop"] if wants_torchao_experts(config) else ["torch", "turbo", "loop"],
+        _grouped_mm_obstacles,
+    ),
+    "fp8_linear": Kind(
+        lambda config: _has_float8(config) and backend_of(config).chooses_fp8_kernel,
+        lambda _: ["torchao", "turbo"],
+        _fp8_linear_obstacles,
+        usual="torchao",
+    ),
+    "fused": Kind(
+        lambda config: config.precision.scaling == "tensorwise" and backend_of(config).chooses_fp8_kernel,
+        _fused_names,
+        _fused_obstacles,
+        usual="inductor",
+    ),
+}
+"""The kinds, in the order in which a run chooses them. Each choice is in the config when the next is made."""

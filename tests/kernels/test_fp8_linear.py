@@ -62,10 +62,12 @@ def choose(stand_ins, tmp_path, monkeypatch):
     monkeypatch.setattr(World, "gather", lambda _, value: [value])
     monkeypatch.setattr(World, "forget_peak_memory", lambda _: None)
     monkeypatch.setattr(kernel_selection, "kinds_in_use", lambda _: ["fp8_linear"])
-    set_up = kernel_selection._fp8_linear
-    monkeypatch.setattr(
-        kernel_selection, "_fp8_linear", lambda config, on: set_up(updated(config, {"hw.device": "cpu"}), on)
-    )
+    benchmark = kernel_selection._BENCHMARKS["fp8_linear"]
+
+    def emulated(config, *rest):
+        return benchmark(updated(config, {"hw.device": "cpu"}), *rest)
+
+    monkeypatch.setitem(kernel_selection._BENCHMARKS, "fp8_linear", emulated)
     (tmp_path / "logs").mkdir()
 
     def choose(earlier=None):

@@ -42,7 +42,11 @@ class Operators:
         """
         total = x if branch is None else x + branch
         rstd = _rstd(total.float(), eps)
-        return self.cast((total.float() * rstd * weight.float()).to(x.dtype), to), total, rstd.flatten()
+        return self.normed(total, weight, rstd.flatten(), to), total, rstd.flatten()
+
+    def normed(self, total: Tensor, weight: Tensor, rstd: Tensor, to: Cast) -> Fp8:
+        """Casts the norm again from the sum and the `rstd` that `norm` returned, so that no cast need be kept."""
+        return self.cast((total.float() * rstd.view(*total.shape[:-1], 1) * weight.float()).to(total.dtype), to)
 
     def norm_backward(
         self,
@@ -68,13 +72,20 @@ class Operators:
         gate, up = gate_up.float().unflatten(-1, (groups, 2, -1)).unbind(-2)
         return self.cast((silu(gate) * up).flatten(-2).to(gate_up.dtype), to)
 
-    def swiglu_backward(self, grad: Tensor, gate_up: Tensor, to: Cast, groups: int = 1) -> Fp8:
-        """Casts the gradient of `swiglu`'s input, given that of its output."""
+    def swiglu_backward(
+        self, grad: Tensor, gate_up: Tensor, to: Cast, groups: int = 1, product: Cast | None = None
+    ) -> tuple[Fp8, Tensor | None]:
+        """Casts the gradient of `swiglu`'s input, given that of its output.
+
+        With `product`, which must have a scale, it also returns the `columns` of `swiglu`'s own result. The next
+        layer's weight needs them for its gradient, and this pass reads what they are made of anyway.
+        """
         gate, up = gate_up.float().unflatten(-1, (groups, 2, -1)).split(1, -2)
         sigmoid, is_gate = gate.sigmoid(), torch.arange(2, device=grad.device)[:, None] == 0
         # Inductor would write a concatenation out before it casts it, but it fuses a choice.
         slopes = torch.where(is_gate, up * sigmoid * (1 + gate * (1 - sigmoid)), gate * sigmoid)
-        return self.cast((grad.float().reshape(gate.shape) * slopes).flatten(-3).to(gate_up.dtype), to)
+        cast = self.cast((grad.float().reshape(gate.shape) * slopes).flatten(-3).to(gate_up.dtype), to)
+        return cast, None if product is None else self.swiglu(gate_up, product, groups).columns
 
     def rotary(self, qkv: Tensor, heads: Heads, positions: Positions, norms: HeadNorms | None = None) -> Triple:
         """Splits `[batch, tokens, width]` into queries, keys and values, and rotates the first two.

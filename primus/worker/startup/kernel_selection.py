@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from primus.config.convert import updated
 from primus.config.schema import RunConfig
@@ -14,7 +13,7 @@ from primus.errors import RunFailure
 from primus.kernels import fp8_linear
 from primus.kernels.attention_benchmark import Shapes, stated_shape, time_attention
 from primus.kernels.benchmark import KernelTiming, fastest, merge_ranks, time_kernels
-from primus.kernels.catalog import candidates, fp8_expert_kernels, kinds_in_use
+from primus.kernels.catalog import KINDS, candidates, fp8_expert_kernels, kinds_in_use
 from primus.kernels.checks import CannotSetUp
 from primus.kernels.comparison import Compute
 from primus.kernels.grouped_mm import PADDING_ROWS, expert_inputs, grouped_mm_kernel
@@ -23,8 +22,7 @@ from primus.runs.folder import RunFolder
 from primus.runs.result import read_result
 from primus.worker.rank import Rank
 
-Benchmark = tuple[Callable[[str], Compute], str, list[Tensor]]
-"""The function that loads an implementation by name, the name of the reference, and the inputs."""
+Timings = dict[str, KernelTiming]
 
 
 def choose_kernels(rank: Rank) -> None:
@@ -35,18 +33,25 @@ def choose_kernels(rank: Rank) -> None:
     earlier = world.gather(_earlier_choices(config, folder) if world.rank == 0 else {})[0]
     choices = {}
     for kind in kinds_in_use(config):
-        preferred = fp8_expert_kernels(config) if kind == "grouped_mm" else []
-        names = list(dict.fromkeys([*preferred, *candidates(config, kind)]))
-        kept = earlier[kind] if earlier.get(kind, {}).get("chosen") in names else None
-        if names == ["torchao"] or (config.on_cpu and getattr(config.kernels, kind) == "auto"):
-            choices[kind] = kept or {"chosen": names[0], "trials": {}}
-        elif kind == "attention":
-            choices[kind] = _choose_attention(rank, names, kept)
-        else:
-            choices[kind] = kept or _choose_gemms(rank, kind, names, preferred)
+        choices[kind] = _choose_kind(rank, kind, earlier)
+        rank.config = updated(rank.config, {f"kernels.{kind}": choices[kind]["chosen"]})
     rank.update_result(kernels=choices)
     world.forget_peak_memory()
-    rank.config = updated(config, {f"kernels.{kind}": choice["chosen"] for kind, choice in choices.items()})
+
+
+def _choose_kind(rank: Rank, kind: str, earlier: dict[str, Any]) -> dict[str, Any]:
+    config, usual = rank.config, KINDS[kind].usual
+    is_auto = getattr(config.kernels, kind) == "auto"
+    preferred = fp8_expert_kernels(config) if kind == "grouped_mm" else []
+    names = list(dict.fromkeys([*preferred, *candidates(config, kind)]))
+    kept = earlier[kind] if earlier.get(kind, {}).get("chosen") in names else None
+    if usual and is_auto and earlier and kind not in earlier:  # the run began before there was such a choice
+        names = [usual]
+    if names == [usual] or (config.on_cpu and is_auto):
+        return kept or {"chosen": names[0], "trials": {}}
+    if kind == "attention":
+        return _choose_attention(rank, names, kept)
+    return kept or _choose(rank, kind, _BENCHMARKS[kind](config, names, rank.world.device), preferred)
 
 
 def _earlier_choices(config: RunConfig, folder: RunFolder) -> dict[str, Any]:
@@ -85,17 +90,11 @@ def _attention_shapes(config: RunConfig, device: torch.device) -> Shapes | str:
         return str(cause)
 
 
-def _choose_gemms(rank: Rank, kind: str, names: list[str], preferred: list[str]) -> dict[str, Any]:
-    set_up = {"grouped_mm": _grouped_mm, "fp8_linear": _fp8_linear}[kind]
-    load, reference, inputs = set_up(rank.config, rank.world.device)
-    return _choose(rank, kind, time_kernels(names, load, load(reference), inputs), preferred)
-
-
-def _choose(rank: Rank, kind: str, on_this_rank: dict[str, KernelTiming], preferred: list[str]) -> dict[str, Any]:
+def _choose(rank: Rank, kind: str, on_this_rank: Timings, preferred: list[str]) -> dict[str, Any]:
     """Takes the first of the preferred kernels that passed on every rank, or else the fastest that did."""
     timings, asked = merge_ranks(rank.world.gather(on_this_rank)), getattr(rank.config.kernels, kind)
-    # If torchao's layers fail here, the start-up checks tell whether the layers or the compiler are at fault.
-    if (chosen := fastest(timings) or ("torchao" if "torchao" in timings else None)) is None:
+    # If the usual kernel fails here, the start-up checks tell whether it or the compiler is at fault.
+    if (chosen := fastest(timings) or next((name for name in timings if name == KINDS[kind].usual), None)) is None:
         way_out = "" if asked == "auto" else f" Use kernels.{kind}=auto."
         raise RunFailure(f"kernels.{kind}={asked} cannot be used. {_reasons(timings)}.{way_out}")
     chosen = next((name for name in preferred if timings[name].problem is None), chosen)
@@ -103,7 +102,7 @@ def _choose(rank: Rank, kind: str, on_this_rank: dict[str, KernelTiming], prefer
     return {"chosen": chosen, "trials": {name: dataclasses.asdict(timing) for name, timing in timings.items()}}
 
 
-def _grouped_mm(config: RunConfig, device: torch.device) -> Benchmark:
+def _time_grouped_mm(config: RunConfig, names: list[str], device: torch.device) -> Timings:
     rows, weights, counts = expert_inputs(config, device)
 
     def load(name: str) -> Compute:
@@ -111,13 +110,22 @@ def _grouped_mm(config: RunConfig, device: torch.device) -> Benchmark:
         padded = functools.partial(torch.nn.functional.pad, pad=(0, 0, 0, PADDING_ROWS))  # as routing leaves them
         return lambda rows, weights: multiply(padded(rows), weights, counts)[: len(rows)]
 
-    return load, "loop", [rows, weights]
+    return time_kernels(names, load, load("loop"), [rows, weights])
 
 
-def _fp8_linear(config: RunConfig, device: torch.device) -> Benchmark:
-    return functools.partial(fp8_linear.down_projection, config), "bf16", fp8_linear.sample_inputs(config, device)
+def _time_fp8_linear(config: RunConfig, names: list[str], device: torch.device) -> Timings:
+    load = functools.partial(fp8_linear.down_projection, config)
+    return time_kernels(names, load, load("bf16"), fp8_linear.sample_inputs(config, device))
 
 
-def _reasons(timings: dict[str, KernelTiming]) -> str:
+_BENCHMARKS: dict[str, Callable[[RunConfig, list[str], torch.device], Timings]] = {
+    "grouped_mm": _time_grouped_mm,
+    "fp8_linear": _time_fp8_linear,
+    "fused": lambda config, names, device: {names[0]: KernelTiming(0.0)},
+}
+"""For each kind but attention, the function that checks and times the named kernels. All ranks call it together."""
+
+
+def _reasons(timings: Timings) -> str:
     outcomes = {name: timing.problem or f"{(timing.seconds or 0) * 1e3:.3g} ms" for name, timing in timings.items()}
     return "; ".join(f"{name}: {outcome}" for name, outcome in outcomes.items())
