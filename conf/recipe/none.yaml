@@ -1,2 +1,2 @@
 # @package _global_
-# No tuned settings.
+# No recipe.

@@ -42,12 +42,12 @@ def _read_toml(path: Path) -> keys.Tree:
 
 
 def experiment_text(translation: Translation, source: str) -> str:
-    """Returns the experiment's YAML. It sets `recipe=none`, so that the file's own settings hold on any GPU."""
+    """Returns the experiment's YAML. It has no recipe and is not tuned, so the file's settings hold on any GPU."""
     choices = [{f"override /{group}": option} for group, option in (translation.choices | {"recipe": "none"}).items()]
     values = {key: _as_text(value) if keys.open_map_of(key) else value for key, value in translation.values.items()}
     left = [f"  {', '.join(names)}: {reason}" for reason, names in translation.left_by_reason().items()]
     comments = ["@package _global_", f"Imported from {source}.", *(["Not carried over:", *left] if left else [])]
-    body = yaml.safe_dump({"defaults": choices} | keys.nest(values), sort_keys=False, allow_unicode=True)
+    body = yaml.safe_dump({"defaults": choices, "tune": False} | keys.nest(values), sort_keys=False, allow_unicode=True)
     return "".join(f"# {re.sub(r'[^ -~]', '?', line)}\n" for line in comments) + body
 
 

@@ -20,6 +20,7 @@ from primus.jobs.undo import Undo
 from primus.launchers import read_ticket
 from primus.plan.continuation import deciding_settings, finished_differences, is_done, require_same_as_finished
 from primus.plan.estimate import Plan
+from primus.plan.tunable import untuned
 from primus.plugins import launcher_of
 from primus.runs.folder import FollowedFolder, RunFolder, create_new, default_dir
 from primus.runs.result import conclude, read_result
@@ -140,7 +141,7 @@ def check_points(root: Path, requests: Sequence[Request]) -> Sweep:
 class _Unclaimed:
     """The runs in a sweep's folder whose overrides match no point.
 
-    A new point may be the same job as one of them, written with other overrides.
+    A new point may be the same job as one of them, written with other overrides. What tuning chose does not count.
     """
 
     def __init__(self, folders: Iterable[RunFolder]) -> None:
@@ -155,13 +156,16 @@ class _Unclaimed:
         config = point.plan.config if point.plan else point.request.config
         alike = self._alike.get(self._settings(config), []) if self._alike else []
         for at, (_, earlier, given) in enumerate(alike):
-            if not finished_differences(earlier, config, {*given, *point.request.given}):
+            stated = point.request.given
+            before = earlier if "tune" in stated and not config.tune else untuned(earlier, keeping=stated)
+            is_as_asked = earlier.tune or not ("tune" in stated and config.tune)
+            if is_as_asked and not finished_differences(before, untuned(config), {*given, *stated}):
                 return alike.pop(at)[0]
         return None
 
     @staticmethod
     def _settings(config: Config) -> str:
-        settings = deciding_settings(config)
+        settings = deciding_settings(untuned(config))
         return json.dumps({key: settings[key] for key in sorted(settings) if not affects(key, HELD, PLANNED)})
 
 

@@ -58,7 +58,8 @@ class Recipe:
 
     @property
     def overrides(self) -> list[Override]:
-        return [Override(group, getattr(self, group)) for group in ("model", "hw", "precision", "backend")]
+        choices = [Override(group, getattr(self, group)) for group in ("model", "hw", "precision", "backend")]
+        return [*choices, Override("tune", False)]  # its figures are compared with AMD's
 
 
 def all_recipes(catalog: Catalog) -> list[Recipe]:

@@ -14,10 +14,12 @@ from primus.config.schema.ranges import divisors
 from primus.errors import Refusal
 from primus.families import tokens_per_sample
 from primus.plan.capabilities import unplanned_options
+from primus.plan.contenders import batches
 from primus.plan.derive import variation
 from primus.plan.memory import ROOMY, Memory, capacity_gib, largest_batch, memory_of
 from primus.plan.speed import relative_speed
-from primus.plan.tune import BATCH, batches, settle
+from primus.plan.tunable import BATCH, SPLIT
+from primus.plan.tune import for_automatic_choices, settle, tuned
 from primus.plugins import backend_of
 
 CPU_BATCH_TOKENS = 4096
@@ -51,7 +53,8 @@ def resolve_batch_auto(request: Request, layouts: list[Candidate]) -> Request:
     if not request.config.plan.auto_batch:
         return request
     request = Request(request.config, request.given - {BATCH})
-    size = _batch_limit(request, {"parallelism": layouts[0].config.parallelism} if layouts else {})
+    layout = {"parallelism": layouts[0].config.parallelism} if layouts else {}
+    size = _batch_limit(for_automatic_choices(request), layout)
     return Request(updated(request.config, {BATCH: size, "plan.auto_batch": False}), request.given)
 
 
@@ -64,7 +67,7 @@ def rank_layouts(request: Request) -> list[Candidate]:
                 f"{BATCH}=auto needs to know the memory of hw={config.hw.name}. Set hw.memory_gib, or give a number."
             )
         request = Request(config, request.given - {BATCH})
-    return _rank(request) if config.parallelism.name == "auto" else []
+    return _rank(for_automatic_choices(request)) if config.parallelism.name == "auto" else []
 
 
 def choices(request: Request, best: Candidate) -> Changes:
@@ -119,7 +122,8 @@ def _rank(request: Request) -> list[Candidate]:
 
     candidates.sort(key=order)
     if request.config.tune or request.config.plan.auto_checkpoint:
-        return sorted((_candidate(settle(request, each.config)) for each in candidates[:TUNED_LAYOUTS]), key=order)
+        best = (tuned(request, settle(request, each.config)) for each in candidates[:TUNED_LAYOUTS])
+        return sorted(map(_candidate, best), key=order)
     return candidates
 
 
@@ -133,9 +137,9 @@ def _with_best_batch(request: Request, config: RunConfig) -> RunConfig:
     A larger local batch shrinks a pipeline's bubble.
     """
     fills_pipeline = config.parallelism.pp > 1 and request.config.train.global_batch_size
-    if not (fills_pipeline or config.tune):
+    if not (fills_pipeline or config.tune) or not request.given.isdisjoint(SPLIT):
         return config
-    options = [updated(config, batch) for batch in batches(request, config)]
+    options = [updated(config, batch) for batch in batches(config)]
     return options[bisect.bisect_left(options[1:], True, key=lambda each: not memory_of(each).within(ROOMY))]
 
 

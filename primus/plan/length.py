@@ -7,21 +7,23 @@ from functools import partial
 from typing import Any
 
 from primus.config.convert import updated
-from primus.config.schema import Request, RunConfig
+from primus.config.schema import RunConfig
 from primus.data.base import Limit
-from primus.errors import Refusal, counted
+from primus.errors import Refusal, counted, one_of
 from primus.io.files import read_json
 from primus.io.hub import hub_file
-from primus.plan import tune
+from primus.plan.contenders import leanest
 from primus.plan.continuation import has_checkpoint
 from primus.plan.holdout import require_unseen_holdout
 from primus.plan.memory import ROOMY, memory_of
+from primus.plan.tunable import BATCH, CHECKPOINT, open_keys
 from primus.plugins import source_of, task_of
 from primus.terminal import Output, tokenising
 from primus.weights.architectures import context_length, stored_settings
 
 STEPS, SEQ_LEN = "train.steps", "train.seq_len"
 _FEW_STEPS, _MULTIPLE = 10, 128
+_WAYS_TO_ROOM = {CHECKPOINT: f"{CHECKPOINT}=auto", BATCH: f"a smaller {BATCH}"}
 _ASSUMED_CONTEXT = 2**15
 """The context length that is assumed for a model that states none."""
 _BYTES_HERE = 10**10
@@ -69,27 +71,22 @@ def _limit(config: RunConfig, given: frozenset[str]) -> Limit:
     usual, stated = config.train.seq_len, _context(config)
     context = stated or _ASSUMED_CONTEXT
     lengths = [usual, *range((usual // _MULTIPLE + 1) * _MULTIPLE, context, _MULTIPLE), max(usual, context)]
-    leanest = updated(config, _left_to_tuning(config, given))
+    keys = open_keys(config, given)
+    smallest = leanest(config, keys)
 
     def overflows(seq_len: int) -> bool:
-        return not memory_of(updated(leanest, {SEQ_LEN: seq_len})).within(ROOMY)
+        return not memory_of(updated(smallest, {SEQ_LEN: seq_len})).within(ROOMY)
 
     if not (task_of(config).trains and config.plan.enforce and overflows(lengths[-1])):
         advice = (
             "That is all of the model's context. Shorten them" if stated else f"Give a longer {SEQ_LEN}; shorten them"
         )
         return Limit(lengths[-1], advice)
+    ways = [way for key, way in _WAYS_TO_ROOM.items() if key not in keys]
     return Limit(
         lengths[bisect.bisect_left(lengths[1:], True, key=overflows)],
-        f"The memory allows no more. Make room with {tune.CHECKPOINT}=auto, a smaller {tune.BATCH} or more GPUs",
+        f"The memory allows no more. Make room with {one_of([*ways, 'more GPUs'])}",
     )
-
-
-def _left_to_tuning(config: RunConfig, given: frozenset[str]) -> dict[str, Any]:
-    """Returns the keys that tuning will choose, each at the value that needs the least memory."""
-    spare = {key: value for key, value in {tune.GATHERED: False, tune.DEFERRED: "none"}.items() if key not in given}
-    recomputed = {tune.CHECKPOINT: "full", tune.LIGHTER: 0} if config.plan.auto_checkpoint else {}
-    return spare | recomputed | (tune.batches(Request(config, given), config)[0] if config.tune else {})
 
 
 def _context(config: RunConfig) -> int | None:

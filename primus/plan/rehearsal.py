@@ -46,6 +46,7 @@ def miniature(config: RunConfig, given: frozenset[str]) -> tuple[Request, list[s
         "train.global_batch_size": None,
         "train.compile": compiles,
         "tune": False,
+        "plan.untuned": {},
         "plan.auto_checkpoint": False,
         "train.lighter_layers": min(config.train.lighter_layers, 1),
         "optimizer.warmup_steps": min(config.optimizer.warmup_steps, 1),

@@ -9,7 +9,7 @@ from primus.families import parameters
 from primus.hardware.host import GIB
 from primus.plan.auto import Changes, arrangements
 from primus.plan.memory import ROOMY, capacity_gib, largest_batch, memory_of
-from primus.plan.tune import BATCH, CHECKPOINT, LIGHTER
+from primus.plan.tunable import BATCH, CHECKPOINT, LIGHTER
 from primus.plugins import backend_of
 
 MAX_GPUS = 16384

@@ -25,6 +25,7 @@ from primus.plan.memory import CLEARLY_OVER, ROOMY, memory_of
 from primus.plan.rehearsal import miniature
 from primus.plan.remedies import remedies
 from primus.plan.starting_step import run_and_step, with_starting_step
+from primus.plan.tunable import SPLIT, current_settings
 from primus.plugins import (
     backend_of,
     family_of,
@@ -111,10 +112,10 @@ def _estimate(request: Request) -> Plan:
     config = absolute_paths(request.config)
     if objective_of(config).needs_logits and "train.loss" not in request.given:
         config = updated(config, {"train.loss": "plain"})
-    typed_batch = request.given & {tune.BATCH, tune.ACCUMULATION}  # a resume may change them; tuning may not
-    branches = is_new_branch(config)
-    request, notes, earlier = (begin_branch if branches else continue_run)(Request(config, request.given))
-    request = tune.with_open_policy(request)
+    typed_batch = request.given & {*SPLIT}  # a resume may change them; tuning may not
+    branches, stated = is_new_branch(config), tune.before_tuning(Request(config, request.given))
+    request, notes, earlier = (begin_branch if branches else continue_run)(stated)
+    request = tune.with_open_policy(tune.with_tuning_decided(request))
     tune.check_policy(request.config)
     layouts = auto.rank_layouts(request)
     request = auto.resolve_batch_auto(request, layouts)
@@ -134,9 +135,12 @@ def _estimate(request: Request) -> Plan:
     objective_of(config).check(config)
     tuning = Request(request.config, request.given | typed_batch)
     config = tune.with_fused_projections(request, tune.settle(tuning, config, earlier))
+    config = tune.tuned(tuning, config, earlier)
     notes += _batch_notes(config) if request.config.train.global_batch_size is None else []
     fitting = [each for each in layouts if each.memory.within(1.0)][: 1 + auto.RUNNERS_UP]
-    find_remedies = functools.partial(remedies, request, config)
+    find_remedies = functools.partial(
+        remedies, Request(updated(request.config, current_settings(config)), request.given), config
+    )
     return Plan(config, memory_of(config), tuple(notes), find_remedies, tuple(fitting), tuning)
 
 

@@ -1,52 +1,96 @@
-"""Spends the memory that a run has on speed: `train.activation_checkpoint=auto`, `tune=true`, and their defaults."""
+"""Spends the memory that a run has on speed: tuning, `train.activation_checkpoint=auto`, and FSDP's defaults.
 
-import bisect
-from collections.abc import Iterator
+A run is first resolved as `tune=false` would resolve it. Tuning starts from that, and has to beat it.
+"""
+
+from collections.abc import Collection
 from operator import attrgetter
 from typing import Any
 
 from primus.config.convert import updated
 from primus.config.schema import Config, Request, RunConfig
-from primus.config.schema.ranges import divisors
 from primus.errors import Refusal, one_of
 from primus.plan.capabilities import unplanned_options
-from primus.plan.memory import ROOMY, capacity_gib, memory_of
+from primus.plan.contenders import MODES, can_run, fastest, leanest, lightest, reshardings, room_gib
+from primus.plan.memory import ROOMY, memory_of
 from primus.plan.speed import relative_speed
+from primus.plan.tunable import (
+    AUTO,
+    CHECKPOINT,
+    DEFERRED,
+    FUSED,
+    LIGHTER,
+    POLICY,
+    RESHARDING,
+    UNTUNED,
+    current_settings,
+    describe_changes,
+    is_tuned_by_default,
+    keys_to_tune,
+    settings_at,
+    untuned,
+    untuned_settings,
+    why_not_planned,
+    with_open_keys,
+)
 from primus.plugins import backend_of
 from primus.training.checkpointing_policies import POLICIES
 
-BATCH, ACCUMULATION, CHECKPOINT = "train.local_batch_size", "train.grad_accum", "train.activation_checkpoint"
-LIGHTER, GATHERED, DEFERRED = "train.lighter_layers", "train.keep_gathered", "train.defer_reduction"
-FUSED, AUTO = "train.fuse_projections", "plan.auto_checkpoint"
-FILL = 0.92
-"""The fraction of the capacity that tuning fills when asked to: the guard's 95%, less the planner's median error."""
 SPARE = 0.75
-"""The fraction up to which memory is traded for speed without being asked. It leaves room for the planner's worse
+"""The fraction up to which an untuned run trades memory for fewer collectives. It leaves room for the planner's worse
 misses."""
-_MODES = ("full", "selective", "none")
+_WORTH_A_CHANGE = 1.01
+"""The estimated gain below which a run keeps its untuned settings."""
+_SAME_CARD = 1.005
+"""The factor by which the detected memory of one kind of GPU may vary."""
+
+
+def before_tuning(request: Request) -> Request:
+    """Takes back what tuning chose in a stored config, so that a resume or a branch starts as the command would."""
+    given = request.given | ({CHECKPOINT} if LIGHTER in request.given else set())  # they count from the run's policy
+    restored = {key: value for key, value in untuned_settings(request.config).items() if key not in {*given, FUSED}}
+    return Request(updated(request.config, restored | dict.fromkeys(restored.keys() & RESHARDING)), request.given)
+
+
+def with_tuning_decided(request: Request) -> Request:
+    """Returns the request with `tune` true or false. Only a `tune=true` that the user gave is ever refused."""
+    config = request.config
+    wanted = is_tuned_by_default(config) if config.tune is None else config.tune
+    if (reason := why_not_planned(config) if wanted else None) and "tune" in request.given:
+        raise Refusal(f"tune=true {reason}")
+    return Request(updated(config, {"tune": wanted and not reason}), request.given)
 
 
 def with_open_policy(request: Request) -> Request:
-    """Returns the request with a stand-in for a checkpointing policy that is still to be picked.
-
-    Layouts and batches are chosen under the stand-in. An automatic batch gets only the room that is left with nothing
-    recomputed.
-    """
-    config, given = request.config, request.given
-    is_auto = config.train.activation_checkpoint == "auto"
-    if config.tune or is_auto:
-        asked = "tune=true" if config.tune else f"{CHECKPOINT}=auto"
-        if capacity_gib(config) is None:
-            raise Refusal(f"{asked} needs to know the memory of hw={config.hw.name}. Set hw.memory_gib.")
-        if name := next(iter(unplanned_options(config)), None):
-            raise Refusal(f"{asked} rests on the planner, which does not follow backend.overrides.{name}. Drop one.")
+    """Returns the request with a stand-in for a checkpointing policy that is automatic, and still to be picked."""
+    config, given, train = request.config, request.given, request.config.train
+    is_auto = train.activation_checkpoint == "auto"
+    if is_auto and (reason := why_not_planned(config)):
+        raise Refusal(f"{CHECKPOINT}=auto {reason}")
     if is_auto and LIGHTER in given:
         raise Refusal(f"{CHECKPOINT}=auto picks {LIGHTER} too. Leave that out, or name a policy.")
-    if is_auto or ((config.tune or config.plan.auto_checkpoint) and given.isdisjoint((CHECKPOINT, LIGHTER))):
-        changes = {CHECKPOINT: "none" if config.plan.auto_batch else "full", LIGHTER: 0, AUTO: True}
+    must_go = config.tune and FUSED in given and train.fuse_projections and train.activation_checkpoint == "selective"
+    if is_auto or ((config.plan.auto_checkpoint or must_go) and given.isdisjoint(POLICY)):
+        changes = {**_stand_in(config), AUTO: True}
         return Request(updated(config, changes), given - {CHECKPOINT} | ({AUTO} if is_auto else set()))
     picked_before = {LIGHTER: 0} if config.plan.auto_checkpoint and LIGHTER not in given else {}
     return Request(updated(config, {AUTO: False, **picked_before}), given)
+
+
+def for_automatic_choices(request: Request) -> Request:
+    """Returns the request that an automatic layout and an automatic batch are chosen for.
+
+    They can decide the global batch, so tuning has a say in them only if the user asked for it.
+    """
+    config, given = request.config, request.given
+    if not (config.tune and "tune" in given):
+        return Request(updated(config, {"tune": False}), given)
+    return Request(updated(config, _stand_in(config) if given.isdisjoint(POLICY) else {}), given)
+
+
+def _stand_in(config: Config) -> dict[str, Any]:
+    """Returns the policy to choose a layout under. An automatic batch gets the room left with nothing recomputed."""
+    return {CHECKPOINT: "none" if config.plan.auto_batch else "full", LIGHTER: 0}
 
 
 def with_fused_projections(request: Request, config: RunConfig) -> RunConfig:
@@ -64,8 +108,8 @@ def check_policy(config: Config) -> None:
     train, backend = config.train, f"backend={config.backend.name}"
     policy, layers = train.activation_checkpoint, config.model.n_layers
     if not backend_of(config).shares_step:
-        if policy not in _MODES:
-            raise Refusal(f"{backend} has no {CHECKPOINT}={policy}. Use {one_of([*_MODES, 'auto'])}.")
+        if policy not in MODES:
+            raise Refusal(f"{backend} has no {CHECKPOINT}={policy}. Use {one_of([*MODES, 'auto'])}.")
         for key, value in {LIGHTER: train.lighter_layers, DEFERRED: train.defer_reduction}.items():
             if value not in (None, 0, "none"):
                 raise Refusal(f"{backend} has no {key}. Leave it out.")
@@ -79,114 +123,103 @@ def check_policy(config: Config) -> None:
 
 
 def settle(request: Request, config: RunConfig, earlier: RunConfig | None = None) -> RunConfig:
-    """Returns `config` with the speed settings picked that the request left open.
+    """Returns `config` as `tune=false` runs it: with an automatic policy picked, and FSDP's defaults.
 
     A resumed run keeps the picks of its `earlier` config, as long as they still apply and fit.
     """
-    if not (config.tune or config.plan.auto_checkpoint):
-        return _with_spare(request, config)
-    if earlier and (kept := _as_before(request, config, earlier)):
-        return kept
+    if not config.plan.auto_checkpoint:
+        stated = {key for key in RESHARDING if attrgetter(key)(request.config) is not None}  # a stored value counts
+        return _with_spare(config, {*RESHARDING} - stated)
+    keys = {*RESHARDING} - request.given
+    if earlier and not (AUTO in request.given and not earlier.plan.auto_checkpoint):
+        before = untuned(earlier)
+        if kept := _as_before(updated(config, settings_at(before, {*keys, *POLICY})), before):
+            return kept
+    return _with_spare(lightest(config, POLICY, room_gib(config)), keys)
+
+
+def tuned(request: Request, config: RunConfig, earlier: RunConfig | None = None) -> RunConfig:
+    """Returns a settled config with its open keys tuned and recorded, if `tune` is on.
+
+    A resumed run keeps the picks of its `earlier` config, as long as they still apply and fit.
+    """
     if not config.tune:
-        return _with_spare(request, _lightest(config))
-    fitting = list(_tunings(request, config))
-    return max(fitting, key=relative_speed) if fitting else _leanest(request, config)
+        return updated(config, {UNTUNED: {}})
+    config = with_open_keys(config, keys := _open_in(request, config, earlier))
+    if not keys:
+        return config
+    if earlier and earlier.tune:
+        kept = updated(config, settings_at(earlier, keys & untuned_settings(earlier).keys()))
+        if settings_at(kept, keys) == settings_at(earlier, keys) and _as_before(kept, earlier):
+            return kept
+    best = fastest(config, keys, room_gib(config))
+    if not memory_of(config).within(ROOMY if "tune" in request.given else 1.0):
+        return best or leanest(config, keys)  # if nothing fits, the memory guard refuses the run or warns
+    return best if best and relative_speed(best) > _WORTH_A_CHANGE * relative_speed(config) else config
 
 
 def what_tuning_gives(request: Request, config: RunConfig) -> RunConfig | None:
     """Returns what the request would resolve to with `tune=true`, or None if it is tuned already or cannot be."""
-    if config.tune or capacity_gib(config) is None or unplanned_options(config):
+    if config.tune or why_not_planned(config):
         return None
-    is_open = config.plan.auto_checkpoint or request.given.isdisjoint((CHECKPOINT, LIGHTER))
-    return settle(request, updated(config, {"tune": True, AUTO: is_open}))
+    return tuned(Request(request.config, request.given | {"tune"}), updated(config, {"tune": True}))
 
 
-def batches(request: Request, config: RunConfig) -> list[dict[str, int]]:
-    """Returns the splits of the global batch into local batch and accumulation that are still open, smallest first."""
-    samples, unit = config.train.local_batch_size * config.train.grad_accum, backend_of(config).batch_unit(config)
-    sizes = [size for size in divisors(samples) if size % unit == 0]
-    if not (sizes and request.given.isdisjoint((BATCH, ACCUMULATION))):
-        sizes = [config.train.local_batch_size]
-    return [{BATCH: size, ACCUMULATION: samples // size} for size in sizes]
+def tuning_done(config: RunConfig) -> dict[str, Any] | None:
+    """Returns what tuning has changed and is estimated to gain, as a plan's JSON has it, or None if that is nothing."""
+    before, now = untuned_settings(config), current_settings(config)
+    if not (changes := {key: {"untuned": before[key], "tuned": now[key]} for key in now if now[key] != before[key]}):
+        return None
+    gain = relative_speed(config) / relative_speed(recipe := untuned(config))
+    return {"changes": changes, "relative_speed": gain, "untuned_fits": memory_of(recipe).fits}
 
 
-def _as_before(request: Request, config: RunConfig, earlier: RunConfig) -> RunConfig | None:
+def tuned_rows(config: RunConfig) -> list[tuple[str, str]]:
+    """Returns the rows that tell a launch or a plan what tuning has changed."""
+    if not (done := tuning_done(config)):
+        return []
+    effect = "tune=false runs the untuned settings"
+    if not done["untuned_fits"]:
+        effect += ", which are estimated not to fit"
+    elif (gain := done["relative_speed"]) > _WORTH_A_CHANGE:
+        effect = f"an estimated {gain - 1:.0%} faster; {effect}"
+    return [("tuned", describe_changes(untuned(config), config)), ("", effect)]
+
+
+def _open_in(request: Request, config: RunConfig, earlier: RunConfig | None) -> set[str]:
+    """Returns the keys that tuning may change. In a stored run, what was closed at an earlier start stays closed."""
+    keys, if_asked = (keys_to_tune(config, request.given | more) for more in (set(), {"tune"}))
+    if stored := untuned_settings(request.config):
+        keys = if_asked & {*stored, *(POLICY * config.plan.auto_checkpoint)}
+    elif earlier:
+        keys |= if_asked & untuned_settings(earlier).keys()
+    if CHECKPOINT in keys and config.train.activation_checkpoint == "selective" and not config.train.fuse_projections:
+        fuses = with_fused_projections(request, updated(config, {CHECKPOINT: "full"})).train.fuse_projections
+        keys |= {FUSED} if fuses else set()
+    return keys
+
+
+def _as_before(kept: RunConfig, earlier: RunConfig) -> RunConfig | None:
     """Returns the config with the earlier picks, or None if the job has changed or they no longer fit."""
 
     def situation(each: Config) -> tuple[Any, ...]:
-        return each.tune, each.parallelism, each.global_batch_size, each.hw.name
+        return each.parallelism, each.global_batch_size, each.train.seq_len, each.hw.name
 
-    if situation(config) != situation(earlier) or (AUTO in request.given and not earlier.plan.auto_checkpoint):
+    def fullness(each: RunConfig) -> float:
+        memory = memory_of(each)
+        return memory.total_gib / (memory.capacity_gib or float("inf"))
+
+    if situation(kept) != situation(earlier) or not can_run(kept):
         return None
-    keys = [key for key in (GATHERED, DEFERRED) if key not in request.given]
-    keys += [CHECKPOINT, LIGHTER, AUTO] if config.plan.auto_checkpoint else []
-    keys += [BATCH, ACCUMULATION] if config.tune and request.given.isdisjoint((BATCH, ACCUMULATION)) else []
-    kept = updated(config, {key: attrgetter(key)(earlier) for key in keys})
-    return kept if memory_of(kept).within(ROOMY) else None
+    return kept if (share := fullness(kept)) <= ROOMY or share <= _SAME_CARD * fullness(earlier) else None
 
 
-def _tunings(request: Request, config: RunConfig) -> Iterator[RunConfig]:
-    """Yields the combinations of settings that fit. Among equally fast ones, the first needs the least memory."""
-    for batch in batches(request, config):
-        for changes in _reshardings(request, updated(config, batch)):
-            option = updated(config, batch | changes)
-            if memory_of(_with_policy(option, "full") if config.plan.auto_checkpoint else option).within(FILL):
-                yield _lightest(option) if config.plan.auto_checkpoint else option
-
-
-def _reshardings(request: Request, config: RunConfig) -> list[dict[str, Any]]:
-    """Returns the open choices of how often FSDP gathers and reduces, in about the order of the memory they need."""
-    train, layout = config.train, config.parallelism
-    is_sharded, accumulates = layout.dp_shard * layout.cp > 1, train.grad_accum > 1
-    gathered, deferred = [False], ["none"]
-    if backend_of(config).shares_step and layout.pp == 1:
-        gathered += [True] * is_sharded
-        deferred = ["replicas" if accumulates and layout.dp_replicate > 1 else "none"]
-        deferred += ["all"] * (accumulates and is_sharded)
-    if _is_stated(request, GATHERED):
-        gathered = [train.keep_gathered]
-    if _is_stated(request, DEFERRED):
-        deferred = [train.defer_reduction]
-    return [{GATHERED: keeps, DEFERRED: defers} for defers in deferred for keeps in gathered]
-
-
-def _is_stated(request: Request, key: str) -> bool:
-    """Returns whether the user chose a key's value. A stored run's value counts, unless tuning picked it."""
-    has_value = attrgetter(key)(request.config) is not None
-    return key in request.given or (has_value and not (request.config.tune or request.config.plan.auto_checkpoint))
-
-
-def _with_spare(request: Request, config: RunConfig) -> RunConfig:
+def _with_spare(config: RunConfig, keys: Collection[str]) -> RunConfig:
     """Has FSDP gather and reduce less often, if memory is ample. Deferring the replicas' all-reduce needs no memory."""
-    least, *others = (updated(config, changes) for changes in _reshardings(request, config))
-    if capacity_gib(config) is None or unplanned_options(config):
+    least, *others = (updated(config, changes) for changes in reshardings(config, keys))
+    if why_not_planned(config):
         return least
     collectives = backend_of(config).collectives
     roomy = [each for each in others if memory_of(each).within(SPARE)]
     useful = [each for each in roomy if collectives(each) != collectives(least)]
     return max([least, *useful], key=relative_speed) if useful else least
-
-
-def _lightest(config: RunConfig) -> RunConfig:
-    """Returns the config with as little recomputation as there is room for."""
-
-    def overflows(policy: str, lighter: int = 0) -> bool:
-        return not memory_of(_with_policy(config, policy, lighter)).within(FILL)
-
-    policies = POLICIES if backend_of(config).shares_step else _MODES
-    policy = next((each for each in reversed(policies) if not overflows(each)), None)
-    if policy is None or policy == "none" or not backend_of(config).shares_step:
-        return _with_policy(config, policy or "full")
-    lighter = bisect.bisect_left(range(1, config.model.n_layers), True, key=lambda count: overflows(policy, count))
-    return _with_policy(config, policy, lighter)
-
-
-def _leanest(request: Request, config: RunConfig) -> RunConfig:
-    """Returns the config at its smallest, for a run that fits in no way. The memory guard then refuses it or warns."""
-    config = updated(config, batches(request, config)[0])
-    config = updated(config, _reshardings(request, config)[0])
-    return _with_policy(config, "full") if config.plan.auto_checkpoint else config
-
-
-def _with_policy(config: RunConfig, policy: str, lighter: int = 0) -> RunConfig:
-    return updated(config, {CHECKPOINT: policy, LIGHTER: lighter})

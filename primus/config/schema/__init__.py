@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, StrictBool
 
 from primus.config.schema.data import Data
-from primus.config.schema.effects import LABEL, LOSS, NOTHING, PLANNED, SAMPLES, WORK
+from primus.config.schema.effects import HELD, LABEL, LOSS, NOTHING, PLANNED, SAMPLES, WORK
 from primus.config.schema.launch import Collectives, Container, LauncherSettings, Preflight, RunSettings, Search, Wandb
 from primus.config.schema.machine import BackendSettings, Hardware, Kernels, Parallelism, Precision, Profile
 from primus.config.schema.model import Model
@@ -48,9 +48,10 @@ class Config:
     """Whether to only show the layout, the environment and the commands. A dry run writes and starts nothing."""
     rehearse: Annotated[StrictBool, LOSS] = False
     """Whether to run a miniature of the job on this machine's CPU instead, with a checkpoint saved and reloaded."""
-    tune: Annotated[StrictBool, LABEL] = False
-    """Whether the planner picks the local batch size, gradient accumulation, activation checkpointing and resharding
-    that it estimates to be fastest. The global batch size stays the same, and so does any of these that you set."""
+    tune: Annotated[StrictBool | None, LABEL | HELD] = None
+    """Whether Primus picks the local batch size, gradient accumulation, activation checkpointing and resharding for
+    speed. The global batch size stays the same, and so does any of these that you set. By default a run that trains on
+    GPUs is tuned. `tune=false` runs the recipe as it is written."""
     tensorboard: Annotated[StrictBool, NOTHING] = False
     """Whether the metrics are also written as TensorBoard events, under `tensorboard/` in the run's folder."""
     callbacks: Annotated[Text | tuple[Text, ...], NOTHING] = ()
@@ -59,7 +60,7 @@ class Config:
     format: Annotated[Literal["text", "json"], NOTHING] = "text"
     """The form of the command's output. With `json`, stdout is one JSON document and everything else goes to stderr."""
     recipe: Annotated[Text | None, LABEL | PLANNED] = None
-    """The tuned recipe that applies to this backend, model, GPU and precision. Primus finds it, and `recipe=none`
+    """The recipe that applies to this backend, model, GPU and precision. Primus finds it, and `recipe=none`
     turns it off."""
     experiment: Annotated[Text | tuple[Text, ...] | None, LABEL] = None
     """The experiment file, or list of files, that `+experiment=NAME` applies."""
@@ -242,6 +243,7 @@ class RunConfig(Config):
     """
 
     gpus_per_node: Degree = 1
+    tune: StrictBool = False
     run: ResolvedRunSettings = field(default_factory=ResolvedRunSettings)
     precision: ResolvedPrecision = field(default_factory=ResolvedPrecision)
     data: ResolvedData = field(default_factory=ResolvedData)

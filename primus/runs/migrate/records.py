@@ -47,7 +47,16 @@ def upgrade_config(stored: Tree, version: int, events: Iterable[Record]) -> Tree
             stored |= _balancing_before_3(stored)
         if stored.get("checkpoint.init_from") and not stored.get("checkpoint.init_step"):
             stored["checkpoint.init_step"] = _announced_starting_step(events)
+    if stored.get("tune") and not any(key.startswith("plan.untuned.") for key in stored):
+        stored = stored | _open_to_tuning(stored)
     return upgrade_settings(stored)
+
+
+def _open_to_tuning(stored: Tree) -> Tree:
+    """Returns `plan.untuned` for a run that was tuned before that key existed. Only the tuned values are known."""
+    names = ["local_batch_size", "grad_accum", "keep_gathered", "defer_reduction"]
+    names += ["activation_checkpoint", "lighter_layers"] if stored.get("plan.auto_checkpoint") else []
+    return {f"plan.untuned.{name}": value for name in names if (value := stored.get(f"train.{name}")) is not None}
 
 
 def _announced_starting_step(events: Iterable[Record]) -> int | None:
