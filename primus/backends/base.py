@@ -34,6 +34,8 @@ class Backend(ABC):
     """The distributions whose versions a result records."""
     emulates_fp8 = False
     """Whether the backend can round to FP8 on a CPU. If it cannot, a rehearsal leaves FP8 out."""
+    delays_scales = False
+    """Whether the engine takes FP8's scales from earlier steps, and saves their history, for `precision.delayed`."""
     chooses_kernels = False
     """Whether kernel selection picks Primus's kernels for the layers. Otherwise `check` must judge `kernels.*`."""
     chooses_fp8_kernel = False

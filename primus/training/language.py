@@ -1,6 +1,7 @@
 """What the engines of language models share: the model handle that an objective sees, and generating text."""
 
 import contextlib
+import functools
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -12,8 +13,10 @@ from primus.data.batches import Batch
 from primus.data.rank_group import RankGroup
 from primus.errors import RunFailure
 from primus.objectives.sampling import Completion, SampleRequest
-from primus.training.engine import Samples
+from primus.training.engine import Samples, StepResult
+from primus.training.fp8.history import History
 from primus.training.generation import NextLogits, answer_prompts, sample_completions
+from primus.training.patching import replaced
 from primus.training.step import TorchEngine
 
 
@@ -29,6 +32,24 @@ class ForwardPass(NamedTuple):
 class LanguageEngine(TorchEngine):
     """The engine of a language model. A subclass provides the forward pass, and may provide decoding."""
 
+    _fp8_history: History | None = None
+    """The history of `precision=fp8_delayed`, which a subclass makes."""
+
+    def step(self, batches: Sequence[Batch]) -> StepResult:
+        take_step = functools.partial(super().step, batches)
+        if self._fp8_history and self._fp8_history.is_empty:
+            with replaced(self, accepts=lambda *_: False):  # a rejected step changes nothing
+                self._fp8_history.estimate(take_step)
+        return take_step()
+
+    def optimizer_state(self) -> dict[str, Tensor]:
+        return super().optimizer_state() | (self._fp8_history.state() if self._fp8_history else {})
+
+    def resume_at(self, steps_done: int) -> None:
+        super().resume_at(steps_done)
+        if self._fp8_history:
+            self._fp8_history.note_loaded()
+
     def generate_samples(self, folder: Path, ranks: RankGroup) -> Samples:
         with self._inference(), self._decoding():
             return Samples(answers=answer_prompts(self._config, self._start_decoding, self._device, ranks))
@@ -36,6 +57,16 @@ class LanguageEngine(TorchEngine):
     def sample(self, requests: Sequence[SampleRequest]) -> list[Completion]:
         with self._inference(), self._decoding():
             return sample_completions(self._config, self._start_decoding, self._device, requests)
+
+    def _before_first_pass(self, count: Tensor) -> None:
+        super()._before_first_pass(count)
+        if self._fp8_history:
+            self._fp8_history.begin_step(self._averaged_over / count)
+
+    def _update(self, norm: Tensor) -> None:
+        super()._update(norm)
+        if self._fp8_history:
+            self._fp8_history.end_step()
 
     def _model_handle(self) -> "ModelHandle":
         return ModelHandle(self)

@@ -95,6 +95,15 @@ def _check_kernels(config: RunConfig) -> None:
             f"backend=megatron has no kernels.fp8_linear={config.kernels.fp8_linear}. "
             "Use auto: its FP8 layers are Transformer Engine's."
         )
+    if config.kernels.fused != "auto":
+        raise Refusal(
+            f"backend=megatron has no kernels.fused={config.kernels.fused}. "
+            "Use auto: Transformer Engine fuses its own casts."
+        )
+    if config.kernels.dispatch != "auto":
+        raise Refusal(
+            f"backend=megatron has no kernels.dispatch={config.kernels.dispatch}. Use auto, or backend=torchtitan."
+        )
 
 
 def _check_precision(config: RunConfig) -> None:

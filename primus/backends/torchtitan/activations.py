@@ -5,6 +5,7 @@ from typing import NamedTuple
 from primus.config.schema import RunConfig
 from primus.costs.terms import EAGER_CAST_SCRATCH_BYTES, casts_eagerly, item_bytes
 from primus.families.block_weights import attention_weights
+from primus.kernels.catalog import chosen_kernel
 
 
 class Footprint(NamedTuple):
@@ -16,6 +17,13 @@ class Footprint(NamedTuple):
     """All that the backward pass reads, whether it was kept or is recomputed."""
     scratch: float
     """The peak of the temporary gradients."""
+
+
+def fused_kernels(config: RunConfig) -> str | None:
+    """Returns the kernels of the fused operators, or None if the run's blocks do not use those operators."""
+    if config.precision.scaling and chosen_kernel(config, "fused") == "triton":
+        return "triton"
+    return "inductor" if config.precision.delayed else None
 
 
 def block_footprint(config: RunConfig, policy: str, *, moe: bool) -> Footprint:

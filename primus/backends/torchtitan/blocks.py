@@ -12,7 +12,7 @@ from torch.utils.checkpoint import SAC_IGNORED_OPS, checkpoint
 from torchtitan.config import JobConfig
 from torchtitan.distributed.activation_checkpoint import apply_ac
 
-from primus.backends.torchtitan import fp8
+from primus.backends.torchtitan import fp8, fused_block
 from primus.backends.torchtitan.moe import LeanMoE, Seen
 from primus.backends.torchtitan.placement import uses_policies
 from primus.config.schema import RunConfig
@@ -47,11 +47,17 @@ def split_in_halves(block: Any, config: RunConfig) -> None:
     block.checkpoints = _checkpoints(config.lora.rank)
     block.first_half, block.second_half = MethodType(_first_half, block), MethodType(_second_half, block)
     block.attend, block.transform = MethodType(_attend, block), MethodType(_transform, block)
+    block.fuses = fused_block.fuses_attention(block), fused_block.fuses_feed_forward(block)
+    # The fused operators keep no more than `gemms` does, unless the heads have norms.
+    unsplit = ("full", "none") if fused_block.has_head_norms(block) else ("full", "gemms", "none")
+    block.unsplit_policies = unsplit if all(block.fuses) else ()
     replace(block, "forward", MethodType(_forward, block))
 
 
 def _forward(block: Any, x: Tensor, rope: Tensor, attention_masks: Any, positions: Tensor | None = None) -> Any:
     """Runs both halves. A block with experts also returns its router's scores and choices, for `balancing` to take."""
+    if block.policy in block.unsplit_policies:  # one kernel then adds attention's output and takes the next norm
+        return fused_block.transform(block, *fused_block.attend(block, x, rope, attention_masks, positions))
     return block.second_half(block.first_half(x, rope, attention_masks, positions))
 
 
@@ -68,10 +74,15 @@ def _run(options: dict[str, Any] | None, half: Callable[..., Any], *inputs: Any)
 
 
 def _attend(block: Any, x: Tensor, *others: Any) -> Tensor:
+    if block.fuses[0]:
+        x, attended = fused_block.attend(block, x, *others)
+        return x + block.attention.wo(attended)
     return x + block.attention(block.attention_norm(x), *others)
 
 
 def _transform(block: Any, x: Tensor) -> Any:
+    if block.fuses[1]:
+        return fused_block.transform(block, x)
     if not block.moe_enabled:
         return x + block.feed_forward(block.ffn_norm(x))
     moe = block.moe
@@ -118,6 +129,7 @@ def compile_blocks(model: Any, config: RunConfig, job: JobConfig) -> None:
         if one_graph and not block.moe_enabled:
             model.layers.register_module(name, compiled(wrapped, fullgraph=True))
             continue
+        block.unsplit_policies = ()
         first = "first_half" if one_graph else "attend"
         setattr(block, first, compiled(getattr(block, first)))
         if block.moe_enabled and layout.ep * layout.tp > 1:

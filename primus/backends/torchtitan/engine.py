@@ -17,19 +17,22 @@ from torchtitan.protocols.model_converter import build_model_converters
 from torchtitan.tools.utils import set_default_dtype
 
 from primus.backends.torchtitan import models, parallelism
+from primus.backends.torchtitan.activations import fused_kernels
 from primus.backends.torchtitan.balancing import IS_TOKEN, watch_routers
 from primus.backends.torchtitan.checks import has_native_optimizer
 from primus.backends.torchtitan.export import load_pretrained
 from primus.backends.torchtitan.fp8 import count_converted, expert_options, forget_scales
 from primus.backends.torchtitan.layers import KeyValueCache
 from primus.backends.torchtitan.models import job_config, model_args
-from primus.backends.torchtitan.projections import fuse_projections, separated
+from primus.backends.torchtitan.projections import fuse_projections, separated, shared_name
 from primus.backends.torchtitan.replacements import use_masked_attention
 from primus.config.convert import updated
 from primus.config.schema import RunConfig
 from primus.data.batches import Batch
 from primus.kernels.fused_loss import RowChanges, label_log_probabilities, output_logits
 from primus.training.expert_load import without_padding
+from primus.training.fp8.history import History
+from primus.training.fp8.linear import use_fused_operators
 from primus.training.generation import NextLogits, positions_of
 from primus.training.language import ForwardPass, LanguageEngine
 from primus.training.lora.unlearnt_tokens import add_token_rows
@@ -62,7 +65,12 @@ class TitanEngine(LanguageEngine):
         self.notes += add_token_rows(config, device, model.tok_embeddings, model.output)
         self._converters = build_model_converters(job, dims)
         self._converters.convert(model)
+        if kernels := fused_kernels(config):
+            use_fused_operators(model, config, kernels)
+        self._fp8_history = History(model, device, shared_name) if config.precision.delayed else None
         self._parts = self._parallelize(model, args)
+        if self._fp8_history:
+            self._fp8_history.attach(self._parts)
         for part in self._parts:
             models.initialise(config, part, args, self._fused, device, offload=job.training.enable_cpu_offload)
         self._trained = {plain_name(name): each for part in self._parts for name, each in trained_weights(part).items()}

@@ -16,6 +16,7 @@ from torchtitan.protocols.model_converter import build_model_converters
 from torchtitan.protocols.train_spec import get_train_spec
 
 from primus.backends.torchtitan import blocks, patches, placement
+from primus.backends.torchtitan.activations import fused_kernels
 from primus.backends.torchtitan.models import adapt, build_model, job_config, model_args
 from primus.backends.torchtitan.parallelism import Dims
 from primus.backends.torchtitan.projections import fuse_projections
@@ -24,6 +25,8 @@ from primus.kernels import checks
 from primus.kernels.checks import FastPath
 from primus.kernels.packed_attention import example_positions
 from primus.training.checkpointing_policies import layer_policies
+from primus.training.fp8.history import layer_with_own_scales, with_own_scales
+from primus.training.fp8.linear import use_fused_operators
 from primus.training.tensors import trained_weights
 
 _SPLIT_BY_TP = {**dict.fromkeys(("wq", "wk", "wv", "wq_b", "wkv_b", "w1", "w3"), -2), **dict.fromkeys(("wo", "w2"), -1)}
@@ -34,7 +37,7 @@ def fp8_layers(config: RunConfig, device: torch.device) -> Iterator[FastPath]:
     job, (batch, tokens) = job_config(config), _batch_shape(config)
     for name, plain in _one_block_models(config, job, device):
         for path in checks.fp8_layers(_converted(plain, config, job), plain, batch * tokens):
-            yield dataclasses.replace(path, name=f"the {name}'s {path.name.split('.', 2)[-1]}")
+            yield dataclasses.replace(layer_with_own_scales(path), name=f"the {name}'s {path.name.split('.', 2)[-1]}")
 
 
 def compiled_blocks(config: RunConfig, device: torch.device) -> Iterator[FastPath]:
@@ -55,7 +58,8 @@ def compiled_blocks(config: RunConfig, device: torch.device) -> Iterator[FastPat
         run = functools.partial(_run, config, plain.rope)
         inputs = [_hidden_states(config, reference, device)]
         weights = trained_weights(reference)
-        yield FastPath(f"a {name}", functools.partial(run, block), functools.partial(run, reference), inputs, weights)
+        compute = with_own_scales(functools.partial(run, block), block)
+        yield FastPath(f"a {name}", compute, functools.partial(run, reference), inputs, weights)
 
 
 def _one_block_models(config: RunConfig, job: JobConfig, device: torch.device) -> Iterator[tuple[str, Any]]:
@@ -125,6 +129,8 @@ def _converted(plain: nn.Module, config: RunConfig, job: JobConfig) -> Any:
     model = checks.with_same_weights(plain)
     alone = Dims(dp_replicate=1, dp_shard=1, cp=1, tp=1, pp=1, ep=1, etp=1, world_size=1)
     build_model_converters(job, alone).convert(model)
+    if kernels := fused_kernels(config):
+        use_fused_operators(model, config, kernels)
     if config.on_cpu:
         patches.adapt_model(model)
     return model

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.nn.functional import silu
 
+from primus.backends.torchtitan.activations import fused_kernels
 from primus.config.schema import RunConfig
 from primus.training.tensors import plain_name, unwrapped
 
@@ -56,10 +57,13 @@ def fuse_projections(model: nn.Module, config: RunConfig) -> Parts:
     A group of layers whose rows cannot be split evenly over the FSDP ranks stays as it is.
     """
     shards, parts = config.parallelism.dp_shard * config.parallelism.cp, Parts()
-    # In FP8 the compiler writes out gate and up's joint gradient before it casts it, which costs more than is saved.
-    groups = {fused: names for fused, names in _GROUPS.items() if fused != _GATE_AND_UP or not config.precision.scaling}
     for path, owner in list(model.named_modules()):
-        for fused, names in groups.items():
+        # In FP8 the compiler writes out gate and up's joint gradient before it casts it, which costs more than is
+        # saved. The fused operators do not.
+        has_operators = fused_kernels(config) and path.endswith("feed_forward")
+        for fused, names in _GROUPS.items():
+            if fused == _GATE_AND_UP and config.precision.scaling and not has_operators:
+                continue
             layers: list[Any] = [getattr(owner, name, None) for name in names]
             if any(type(each) is not nn.Linear or each.out_features % (shards * _MIN_COLUMNS) for each in layers):
                 continue
@@ -72,6 +76,15 @@ def fuse_projections(model: nn.Module, config: RunConfig) -> Parts:
             vars(owner).update(fused=fused, widths=widths, forward=MethodType(_forward, owner))
             parts[f"{path}.{fused}.weight"] = {f"{path}.{name}.weight": rows[name] for name in names}
     return parts
+
+
+def shared_name(layer: str) -> str:
+    """Returns a layer's name, or one name for all the layers that may be fused with it, whether they are or not."""
+    owner, _, name = layer.rpartition(".")
+    for fused, names in _GROUPS.items():
+        if name in (fused, *names):
+            return f"{owner}.{fused if fused == _GATE_AND_UP else 'wqkv'}"
+    return layer
 
 
 def _forward(owner: Any, x: Tensor, *others: Any) -> Tensor:

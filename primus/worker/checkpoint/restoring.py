@@ -16,6 +16,7 @@ from primus.runs import migrate
 from primus.runs.folder import RunFolder
 from primus.runs.metrics import steps_from_end
 from primus.training.engine import Engine
+from primus.training.fp8.history import STATE_PREFIX
 from primus.weights.base import Base, base_of
 from primus.worker.checkpoint.index import load_tensors
 from primus.worker.checkpoint.starting_weights import (
@@ -90,14 +91,17 @@ def _position(folder: RunFolder, step: int) -> dict[str, Any]:
 def _load(rank: Rank, engine: Engine, step: int) -> None:
     """Loads a step's weights, optimizer state and random state.
 
-    With another number of ranks, no saved random state belongs to this rank, and it keeps its seeded one.
+    With another number of ranks, no saved random state belongs to this rank, and it keeps its seeded one. A step that
+    was taken in another precision has no history for delayed scaling, which then starts a new one.
     """
     path, random = store.checkpoint_dir(rank.folder, step), random_state(rank.world)
     state = saved_state(engine, base_of(path) is not None) | random
-    for name in (
-        load_tensors(state, path, rank.world, optional={*random, *optional_biases(path, state)}) & random.keys()
-    ):
+    history = {name for name in state if name.startswith(f"optimizer.{STATE_PREFIX}")}
+    found = load_tensors(state, path, rank.world, optional={*random, *history, *optional_biases(path, state)})
+    for name in found & random.keys():
         (torch.set_rng_state if name.endswith(".cpu") else torch.cuda.set_rng_state)(random[name])
+    for name in history - found:
+        state[name].zero_()
     engine.resume_at(step)
 
 

@@ -1,4 +1,7 @@
-"""Puts torchao's FP8 linear layers into the blocks of diffusers and transformers."""
+"""Puts torchao's FP8 linear layers into the blocks of diffusers and transformers.
+
+`linear` gives such layers Primus's own casts, and `history` the scales of `precision=fp8_delayed`.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -9,6 +12,7 @@ import torch._inductor.config
 from torch import nn
 
 from primus.config.schema import RunConfig
+from primus.training.fp8.linear import use_fused_operators
 from primus.training.tensors import is_adapter
 
 
@@ -26,6 +30,8 @@ def convert_to_fp8(blocks: nn.Module, config: RunConfig, wanted: Callable[[Any, 
     convert_to_float8_training(
         blocks, config=recipe, module_filter_fn=lambda layer, name: not is_adapter(name) and wanted(layer, name)
     )
+    if config.precision.delayed:
+        use_fused_operators(blocks, config, "inductor")
 
 
 def count_fp8_layers(config: RunConfig, *models: nn.Module) -> tuple[dict[str, Any], str]:
