@@ -12,10 +12,13 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.nn.functional import cross_entropy, linear
+from torch.nn.functional import cross_entropy, linear, pad
 from torch.utils.checkpoint import checkpoint
 
 from primus.kernels.catalog import FROZEN_CHUNK_ROWS, chunk_rows
+from primus.kernels.chunk_kernel import chunk_kernel
+from primus.kernels.fp8_output import Fp8Kernels, OutputTypes, multiply
+from primus.kernels.fused.formats import GEMM_MULTIPLE, padded
 
 _ALIGNMENT = 8
 
@@ -58,6 +61,7 @@ def linear_cross_entropy(
     softcap: float | None = None,
     sparse: bool = False,
     changes: RowChanges | None = None,
+    fp8: OutputTypes | None = None,
 ) -> Tensor:
     """Returns the summed cross-entropy of `hidden @ weight.T` against `labels`. Negative labels are ignored.
 
@@ -65,6 +69,7 @@ def linear_cross_entropy(
     With `softcap`, the logits are `softcap * tanh(logits / softcap)`.
     With `sparse`, ignored tokens get no logits at all, at the cost of one wait for the device.
     With `changes`, their values are added to their rows of `weight`. They cannot be combined with `shard`.
+    With `fp8`, the GEMMs are in those types, unless no gradient is taken.
     """
     hidden, labels = hidden.flatten(0, -2), labels.flatten()
     if sparse:
@@ -79,8 +84,15 @@ def linear_cross_entropy(
     rows = rows or (
         chunk_rows(vocab, widened) if weight.requires_grad or not hidden.requires_grad else FROZEN_CHUNK_ROWS
     )
-    chunk_loss = functools.partial(_chunk_kernel(compiled, sparse), shard=shard, softcap=softcap)
     with_gradients = torch.is_grad_enabled()
+    if fp8 and with_gradients:
+        chunk_loss = functools.partial(_chunk_loss, with_gradient=True, shard=shard, softcap=softcap)
+        kernels = Fp8Kernels(fp8, chunk_loss, compiled=compiled, any_rows=sparse)
+        if missing := -len(labels) % GEMM_MULTIPLE:
+            hidden, labels = pad(hidden, (0, 0, 0, missing)), pad(labels, (0, missing), value=-1)
+            added = None if added is None else pad(added, (0, 0, 0, missing))
+        return _Fp8CrossEntropy.apply(hidden, weight, added, tokens, labels, kernels, padded(rows), True)
+    chunk_loss = functools.partial(chunk_kernel(_chunk_loss, compiled, 2 * sparse), shard=shard, softcap=softcap)
     return _LinearCrossEntropy.apply(hidden, weight, added, tokens, labels, chunk_loss, rows, with_gradients)
 
 
@@ -156,22 +168,6 @@ def _over_shards(log_sum: Tensor, group: dist.ProcessGroup) -> Tensor:
     log_sums = log_sum.new_empty(group.size() * len(log_sum))
     dist.all_gather_into_tensor(log_sums, log_sum, group=group)
     return log_sums.view(group.size(), -1).logsumexp(0)
-
-
-@functools.cache
-def _chunk_kernel(compiled: bool, any_rows: bool = False) -> Callable[..., Tensor]:
-    """Returns `_chunk_loss`, compiled if asked. With `any_rows`, one compiled kernel serves chunks of any length."""
-    if not compiled:
-        return _chunk_loss
-    kernel = torch.compile(_chunk_loss, dynamic=None if any_rows else False)
-
-    def for_any_rows(logits: Tensor, labels: Tensor, *others: Any, **options: Any) -> Tensor:
-        logits = logits.detach()  # as a view, its buffer's size would be compiled in too
-        torch._dynamo.maybe_mark_dynamic(logits, 0)
-        torch._dynamo.maybe_mark_dynamic(labels := labels.clone(), 0)
-        return kernel(logits, labels, *others, **options)
-
-    return for_any_rows if any_rows else kernel
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor, *, is_first: bool) -> None:
@@ -259,3 +255,36 @@ class _LinearCrossEntropy(torch.autograd.Function):
         into = (torch.empty_like(each, dtype=dtype) if again or each.dtype != dtype else each for each in gradients)
         scaled = [torch.mul(each, grad_loss, out=out) for each, out in zip(gradients, into, strict=True)]
         return *scaled, *[None] * (2 - len(scaled)), *rest
+
+
+class _Fp8CrossEntropy(_LinearCrossEntropy):
+    """The chunked loss with its GEMMs in FP8. The tokens, and those of a chunk, are a multiple of `GEMM_MULTIPLE`."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, added: Tensor | None, *others: Any) -> Tensor:
+        (tokens, labels, kernels, rows, _), (vocab, dim) = others, weight.shape
+        channels, table = kernels.cast_weight(weight, hidden)
+        transposed_table = kernels.transpose(table, dim)
+        loss, grad_hidden = hidden.new_zeros((), dtype=torch.float32), torch.empty_like(hidden)
+        grad_added, grad_weight = None if added is None else torch.empty_like(added), None
+        for chunk in (slice(start, start + rows) for start in range(0, len(hidden), rows)):
+            states = kernels.cast_hidden(hidden[chunk], channels)
+            logits = multiply(states, table, hidden.dtype)[:, :vocab]
+            if added is not None:
+                logits.index_add_(1, tokens, added[chunk])
+            part, gradient, of_tokens = kernels.loss(logits, labels[chunk], tokens)
+            del logits
+            loss += part
+            if grad_added is not None:
+                grad_added[chunk] = of_tokens
+            grad_hidden[chunk] = multiply(gradient, transposed_table, hidden.dtype)[:, :dim]
+            if ctx.needs_input_grad[1]:  # an FP8 GEMM cannot add to its output
+                dtype = torch.float32 if grad_weight is None and len(hidden) > rows else hidden.dtype
+                gradient = kernels.transpose(gradient, vocab)
+                product = multiply(gradient, kernels.transpose(states, dim), dtype)[:vocab, :dim]
+                grad_weight = product.contiguous() if grad_weight is None else grad_weight.add_(product)
+                del product
+            del gradient
+        ctx.is_one_chunk = False
+        ctx.save_for_backward(grad_hidden, grad_weight, grad_added)
+        return loss
