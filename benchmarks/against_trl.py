@@ -11,8 +11,8 @@ from typing import Any
 from benchmarks.against_stock import launch, run_program, spread
 from primus.hardware.detect import local_gpus
 from primus.io.files import records
+from primus.plan.contenders import FILL
 from primus.plan.memory import GPU_RUNTIME_GIB
-from primus.plan.tune import FILL
 
 WARMUP_STEPS = 3
 _SPECIAL = ("<pad>", "<|im_start|>", "<|im_end|>", "user", "assistant")
