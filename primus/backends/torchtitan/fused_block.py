@@ -165,7 +165,7 @@ class _FeedForward(torch.autograd.Function):
 def _norm_and_multiply(
     recipe: Recipe, layer: Forward, x: Tensor, weight: Tensor, eps: float, branch: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor, Saved]:
-    """Applies a layer to the norm of `x + branch`. Returns its output, that sum, its `rstd`, and what the layer saves."""
+    """Applies a layer to the norm of `x + branch`. Returns its output, that sum, its `rstd`, and what it saves."""
     norm = functools.partial(recipe.operators.norm, x, weight, eps, branch=branch)
     normed, total, rstd = norm(layer.input_cast(lambda to: norm(to)[0]))
     output, saved = layer.multiply_cast(normed, x)
