@@ -23,6 +23,7 @@ from primus.backends.megatron.weights import Place
 from primus.config.schema import RunConfig
 from primus.errors import RunFailure
 from primus.kernels.attention import SDPA_BACKENDS, on_this_build
+from primus.kernels.fp8_output import output_types
 from primus.kernels.fused_loss import VocabShard, linear_cross_entropy
 
 _NORMS = ("input_layernorm", "pre_mlp_layernorm", "q_layernorm", "k_layernorm", "kv_layernorm")
@@ -52,7 +53,7 @@ def transformer_config(config: RunConfig, settings: dict[str, Any]) -> Any:
 def build_model(config: RunConfig, native: Any, when_built: Callable[[nn.Module], None]) -> Any:
     """Builds this rank's stage, with no values yet. `when_built` gets each block before the next block takes memory."""
     model = config.model
-    fused = functools.partial(_FusedLossModel, config.train.compile)
+    fused = functools.partial(_FusedLossModel, {"compiled": config.train.compile, "fp8": output_types(config)})
     built = (fused if config.train.loss == "fused" else GPTModel)(
         config=native,
         transformer_layer_spec=_blocks(config, native, when_built),
@@ -169,9 +170,9 @@ class _FusedLossModel(GPTModel):
     for that pass.
     """
 
-    def __init__(self, compiled: bool, **arguments: Any) -> None:
+    def __init__(self, loss_options: dict[str, Any], **arguments: Any) -> None:
         super().__init__(**arguments)
-        self._compiled = compiled
+        self._loss_options = loss_options
         if self.post_process:
             self.output_layer.forward = self._loss
 
@@ -187,4 +188,4 @@ class _FusedLossModel(GPTModel):
         if group.size() > 1:
             hidden = gather_from_sequence_parallel_region(hidden, tensor_parallel_output_grad=True, group=group)
             shard = VocabShard(group.rank() * len(weight), group)
-        return linear_cross_entropy(hidden, weight, self._labels, shard=shard, compiled=self._compiled), None
+        return linear_cross_entropy(hidden, weight, self._labels, shard=shard, **self._loss_options), None
