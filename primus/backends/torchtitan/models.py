@@ -25,9 +25,11 @@ from primus.backends.torchtitan.replacements import replace_layers, tie_embeddin
 from primus.config.schema import RunConfig
 from primus.kernels.catalog import chosen_kernel
 from primus.training.lora import layers as lora
+from primus.training.lora.frozen import freeze_layers
 from primus.training.tensors import copy_slice, seeded_for
 
 _ENDS = ("tok_embeddings", "norm", "output")
+_IN_A_BLOCK = r"layers\.\d+\.(?!moe\.router)"
 
 
 def job_config(config: RunConfig, extra: Mapping[str, Any] | None = None) -> JobConfig:
@@ -123,12 +125,18 @@ def adapt(model: nn.Module, config: RunConfig) -> None:
     The model has no values yet.
     """
     if config.lora.rank:
-        wanted = r"layers\.\d+\.attention\." if config.lora.targets == "attention" else r"layers\.\d+\.(?!moe\.router)"
+        wanted = r"layers\.\d+\.attention\." if config.lora.targets == "attention" else _IN_A_BLOCK
         linear = [name for name, each in model.named_modules() if isinstance(each, nn.Linear)]
         with torch.device("meta"):
             lora.add_adapters(model, config, [name for name in linear if re.match(wanted, name)])
     if config.has_frozen_weights:
         lora.hold_in(config.precision.dtype, model)
+
+
+def freeze(model: nn.Module, config: RunConfig) -> None:
+    """Puts a LoRA's own layers into a model that `adapt` has prepared. In an FP8 run they are quantised."""
+    if config.lora.rank:
+        freeze_layers(model, config, lambda layer, name: type(layer) is nn.Linear and bool(re.match(_IN_A_BLOCK, name)))
 
 
 @torch.no_grad()
@@ -147,7 +155,7 @@ def initialise(config: RunConfig, part: Any, args: Any, fused: Parts, device: to
         whole = build_model(config, args)
     # A tied weight takes the output layer's initial values: the embedding's would be far too large.
     units = [name for name in _ENDS[tied:] if getattr(part, name) is not None]
-    targets = separated(dict((*part.named_parameters(remove_duplicate=False), *part.named_buffers())), fused)
+    targets = separated({**part.state_dict(), **dict(part.named_buffers())}, fused)
     for unit in (*units, *(f"layers.{name}" for name in part.layers)):
         alone = _only(whole, unit).to_empty(device=device)
         with seeded_for(unit, config.seed, device):

@@ -1,0 +1,51 @@
+"""What a run checks and reports of a LoRA's quantised layers as it starts."""
+
+import functools
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+from primus.config.schema import RunConfig
+from primus.errors import RunFailure
+from primus.kernels.checks import FastPath
+from primus.kernels.comparison import powers_of_two
+from primus.training.lora.frozen import FrozenLinear, QuantisedLinear
+from primus.training.tensors import trained_weights
+
+
+def quantised_layers(model: nn.Module, rows: int) -> Iterator[FastPath]:
+    """Yields one quantised layer of each kind. It overwrites their weights with values that FP8 holds."""
+    kinds = set()
+    for name, layer in model.named_modules():
+        if not isinstance(layer, QuantisedLinear):
+            continue
+        if (kind := (layer.packed.shape, layer.bias is None, layer.lora_A is None)) in kinds:
+            continue
+        kinds.add(kind)
+        weight = powers_of_two(layer.packed.new_empty(layer.out_features, layer.in_features)) / 16
+        layer.load(weight.T if layer.is_transposed else weight)
+        layer.siblings = None
+        inputs = powers_of_two(weight.new_empty(rows, layer.in_features))
+        yield FastPath(name, layer, functools.partial(_plainly, layer, weight), [inputs], trained_weights(layer))
+
+
+def _plainly(layer: Any, weight: Tensor, x: Tensor) -> Tensor:
+    out = linear(x, weight, layer.bias)
+    return out if layer.lora_A is None else out + layer.lora_B(layer.lora_A(x)) * layer.lora_scale
+
+
+def describe_quantised(config: RunConfig, model: nn.Module) -> tuple[dict[str, Any], list[str]]:
+    """Returns the quantised layers as facts for `result.json` and notes for the user. It fails a run that has none."""
+    layers = [(name.rpartition(".")[2], each) for name, each in model.named_modules() if isinstance(each, FrozenLinear)]
+    names = Counter(name for name, each in layers if each.fp8)
+    if not names:
+        raise RunFailure("No layer could be quantised to FP8: their sizes must be multiples of 16. Use precision=bf16.")
+    kind = "emulated FP8" if config.on_cpu else "FP8"
+    notes = [f"{names.total()} frozen layers are held and computed in {kind}: {', '.join(names)}."]
+    others = dict.fromkeys(name for name, each in layers if not each.fp8)
+    if others := [*others, *["the routed experts"] * bool(config.model.n_moe_layers)]:
+        notes.append(f"These stay in {config.precision.dtype}: {', '.join(others)}.")
+    return {"fp8_layers": names.total(), "fp8_layer_names": dict(names), "fp8_emulated": config.on_cpu}, notes
