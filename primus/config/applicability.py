@@ -64,6 +64,11 @@ def why_unused(config: Config, key: str) -> str | None:
         return f"{key} is set by the branch verb. Use `branch RUN --step N --to NEW`."
     if key == "optimizer.momentum" and config.optimizer.algorithm != "muon":
         return f"{key} applies only to Muon. Add optimizer.algorithm=muon, or set AdamW's optimizer.beta1."
+    if key in ("precision.all_gather", "precision.experts") and config.lora.rank and family_of(config).reads_tokens:
+        return (
+            f"{key} has no effect on a LoRA, which gathers FP8 weights as they are and quantises no routed experts. "
+            "Leave it out."
+        )
     if section in _objective_sections() and objective_of(config).name != section:
         return f"{key} has no effect without {find('objectives', section).chosen_by}. Add that, or leave it out."
     if key.startswith((family := family_of(config)).unused_keys(config.model)):
@@ -87,6 +92,8 @@ def check_typed_keys_have_effect(config: Config, typed: Sequence[str]) -> None:
         "container": config.container.name == "none" and "outside a container. Add container=docker",
     }
     for key in typed:
+        if key.startswith("plan.untuned"):
+            raise Refusal(f"{key} is recorded by tuning. Set the key of train itself, or tune=false.")
         group, dot, _ = key.partition(".")
         if dot and unused.get(group) and group not in typed and key != "launcher.wait":
             raise Refusal(f"{key} has no effect {unused[group]}.")

@@ -146,7 +146,7 @@ class Decoder(Family):
         return f"{config.train.seq_len} tokens"
 
     def describe_training(self, config: Config, activation_checkpoint: str) -> list[str]:
-        adapter = [f"LoRA of rank {config.lora.rank}"] if config.lora.rank else []
+        adapter = [_describe_lora(config)] if config.lora.rank else []
         return [*adapter, activation_checkpoint, f"{config.train.loss} loss"]
 
     def describe_sampling(self, config: Config) -> str:
@@ -238,6 +238,20 @@ def adapter_parameters(model: Model, lora: Lora) -> int:
         return lora.rank * sum(each.rows + each.columns for each in weights if each.role == "linear")
 
     return (model.n_layers - model.n_moe_layers) * of_block(moe=False) + model.n_moe_layers * of_block(moe=True)
+
+
+def holds_frozen_whole(config: Config) -> bool:
+    """Returns whether every rank holds all of a LoRA's frozen weights, so that none of them is ever gathered."""
+    is_offloaded = config.backend.overrides.get("training.enable_cpu_offload")
+    return config.parallelism.dp_shard == 1 or bool(config.train.keep_gathered and not is_offloaded)
+
+
+def _describe_lora(config: Config) -> str:
+    words = f"LoRA of rank {config.lora.rank}"
+    if config.world_size == 1:
+        return words + " on FP8 weights" * bool(config.precision.scaling)
+    place = "whole on each rank" if holds_frozen_whole(config) else "sharded, and gathered for each pass"
+    return f"{words} ({'FP8' if config.precision.scaling else 'frozen'} weights {place})"
 
 
 def _active(model: Model) -> int:

@@ -25,7 +25,7 @@ class Transformers(Backend):
     name = "transformers"
     packages = ("transformers", "torchao")
     chooses_kernels = emulates_fp8 = shares_step = fine_tunes = builds_optimizers = True
-    uses_model_classes = True
+    uses_model_classes = delays_scales = True
 
     def check(self, config: RunConfig) -> list[str]:
         return description.check(config)

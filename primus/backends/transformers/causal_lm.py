@@ -16,6 +16,8 @@ from primus.backends.transformers.documents import (
     varying_embeddings,
 )
 from primus.config.schema import RunConfig
+from primus.errors import RunFailure
+from primus.kernels.fp8_output import output_types
 from primus.kernels.fused_loss import label_log_probabilities, linear_cross_entropy
 from primus.plugins import source_of
 from primus.training.generation import positions_of
@@ -42,6 +44,12 @@ class CausalLM(nn.Module):
         self.model, self._train, self._unmodified = model, config.train, unmodified
         self._fields, self._rotary = model.config.get_text_config(), varying_embeddings(model)
         self._has_sparse_labels, self._in_one_row = source_of(config).packs, in_one_row
+        self._fp8 = output_types(config)
+        if self._fp8 and unmodified:
+            raise RunFailure(
+                f"precision.output=true needs the fused loss, which does not give {config.model.name}'s own. "
+                "Leave it out."
+            )
         if getattr(self._fields, "output_router_logits", False):  # it would compute an auxiliary loss that is not used
             self._fields.output_router_logits = False
 
@@ -98,7 +106,7 @@ class CausalLM(nn.Module):
         operands = hidden.to(head.weight.dtype), head.weight, labels
         if by_label:
             return -label_log_probabilities(*operands, bias=bias, softcap=softcap, changes=changes_of(head))
-        options: dict[str, Any] = {"compiled": self._train.compile, "sparse": self._has_sparse_labels}
+        options: dict[str, Any] = {"compiled": self._train.compile, "sparse": self._has_sparse_labels, "fp8": self._fp8}
         return linear_cross_entropy(*operands, bias=bias, softcap=softcap, changes=changes_of(head), **options)
 
 

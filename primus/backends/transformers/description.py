@@ -37,7 +37,7 @@ def check(config: RunConfig) -> list[str]:
     settings = model_settings(config)
     if precision.scaling == "mx":
         raise Refusal(f"backend=transformers has no precision={precision.name}. Use fp8 or fp8_rowwise.")
-    if precision.scaling and (model.dim % 16 or settings["model_type"] == "gpt2"):
+    if precision.scaling and (model.dim % 16 or (settings["model_type"] == "gpt2" and not config.lora.rank)):
         lacks = "a width that is a multiple of 16" if model.dim % 16 else "nn.Linear layers"
         raise Refusal(f"precision={precision.name} needs {lacks}, which {model.name} lacks. Use precision=bf16.")
     for name, value in config.backend.overrides.items():

@@ -13,7 +13,7 @@ from torch.distributed.fsdp import register_fsdp_forward_method
 from primus.backends.transformers import adapters, experts, weights
 from primus.backends.transformers.causal_lm import CausalLM, Outputs
 from primus.backends.transformers.documents import Documents
-from primus.backends.transformers.model import empty_model, prepare_blocks
+from primus.backends.transformers.model import blocks_of, convert_layers, empty_model, prepare_blocks
 from primus.backends.transformers.routers import Routers
 from primus.backends.transformers.self_check import SETUPS, Miniature, SelfCheck, Setup
 from primus.config.schema import RunConfig
@@ -22,9 +22,12 @@ from primus.errors import RunFailure
 from primus.plugins import source_of, task_of
 from primus.training.expert_load import ExpertLoad, Routing, Sharing, without_padding
 from primus.training.fp8 import count_fp8_layers
+from primus.training.fp8.history import History
 from primus.training.fsdp import FsdpEngine, shard_model
 from primus.training.generation import NextLogits
 from primus.training.language import ForwardPass, LanguageEngine
+from primus.training.lora.fp8_checks import describe_quantised
+from primus.training.lora.frozen import QuantisedLinear, held_whole
 from primus.training.lora.layers import initialise_adapters
 from primus.training.lora.unlearnt_tokens import add_token_rows
 from primus.training.optim.build import build_optimizers, kinds_of
@@ -41,10 +44,11 @@ class TransformersEngine(LanguageEngine, FsdpEngine):
         self._model = model = empty_model(config, unmodified=setup.unmodified, attention=setup.attention)
         adapters.adapt(model, config, adapted)
         lora_notes += add_token_rows(config, device, model.get_input_embeddings(), model.get_output_embeddings())
+        convert_layers(blocks_of(model), config)
         blocks = prepare_blocks(model, config)
         self._root = CausalLM(model, config, unmodified=setup.unmodified, in_one_row=setup.in_one_row)
         if config.world_size > 1 or (config.precision.dtype != "float32" and not config.has_frozen_weights):
-            shard_model(self._root, blocks, config, self._meshes)
+            shard_model(self._root, blocks, config, self._meshes, replicated=held_whole(model, config))
             register_fsdp_forward_method(self._root, "next_logits")
         weights.allocate(model, device)
         if not config.checkpoint.init_from or task_of(config).mirrors:  # `task=measure` loads no weights
@@ -52,6 +56,9 @@ class TransformersEngine(LanguageEngine, FsdpEngine):
         initialise_adapters(self.weights(), config.seed, device)
 
         self._parts = [self._root]
+        if config.precision.delayed:
+            self._fp8_history = History(model, device)
+            self._fp8_history.attach([model])
         self._trained = {plain_name(name): each for name, each in trained_weights(model).items()}
         separate = partial(experts.separate, experts.gates_and_ups(model))
         self._optimizers = build_optimizers(config, device, self._trained, kinds_of([model], blocks), separate)
@@ -94,9 +101,11 @@ class TransformersEngine(LanguageEngine, FsdpEngine):
     def _describe(self, check: SelfCheck, setup: Setup) -> tuple[dict[str, Any], list[str]]:
         """Returns the facts for `result.json` and the notes for the user. It fails an FP8 run that has no FP8 layer."""
         config, model, name = self._config, self._model, type(self._model).__name__
+        own = [each for name, each in model.named_parameters() if not (is_adapter(name) or name.endswith(".packed"))]
+        quantised = [each for each in model.modules() if isinstance(each, QuantisedLinear)]
         facts = {
             "model_class": name,
-            "parameters": sum(each.numel() for name, each in model.named_parameters() if not is_adapter(name)),
+            "parameters": sum(map(torch.numel, own)) + sum(each.in_features * each.out_features for each in quantised),
             "attention": model.config.get_text_config()._attn_implementation,
             "self_check": dataclasses.asdict(check),
         }
@@ -111,7 +120,10 @@ class TransformersEngine(LanguageEngine, FsdpEngine):
         if config.lora.rank:
             lora_facts, lora_notes = self._describe_lora()
             facts, notes = facts | lora_facts, [*notes, *lora_notes]
-        if config.precision.scaling:
+        if config.precision.scaling and config.lora.rank:
+            fp8, fp8_notes = describe_quantised(config, model)
+            facts, notes = facts | fp8, [*notes, *fp8_notes]
+        elif config.precision.scaling:
             fp8, note = count_fp8_layers(config, model)
             if not fp8["fp8_layers"]:
                 raise RunFailure(

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from primus.backends.transformers.adapters import adapt, targeted_layers
 from primus.backends.transformers.documents import Documents, kept_apart
-from primus.backends.transformers.model import blocks_of, compiled_parts, empty_model, to_fp8, wrap_block
+from primus.backends.transformers.model import blocks_of, compiled_parts, convert_layers, empty_model, wrap_block
 from primus.backends.transformers.weights import allocate
 from primus.config.convert import updated
 from primus.config.schema import RunConfig
@@ -22,6 +22,8 @@ from primus.kernels.checks import FastPath
 from primus.kernels.comparison import first_line
 from primus.kernels.packed_attention import example_positions
 from primus.training.checkpointing_policies import layer_policies
+from primus.training.fp8.history import layer_with_own_scales, with_own_scales
+from primus.training.lora.fp8_checks import quantised_layers
 from primus.training.tensors import trained_weights
 
 _SMALL = 64
@@ -32,8 +34,10 @@ def fp8_layers(config: RunConfig, device: torch.device) -> Iterator[FastPath]:
     rows = config.train.local_batch_size * config.train.seq_len
     with _setting_up():
         plain = blocks_of(_few_layers(config, device))
-    to_fp8(converted := checks.with_same_weights(plain), config)
-    return checks.fp8_layers(converted, plain, rows)
+    convert_layers(converted := checks.with_same_weights(plain), config)
+    if config.lora.rank:
+        return quantised_layers(converted, rows)
+    return map(layer_with_own_scales, checks.fp8_layers(converted, plain, rows))
 
 
 def compiled_blocks(config: RunConfig, device: torch.device) -> Iterator[FastPath]:
@@ -43,12 +47,11 @@ def compiled_blocks(config: RunConfig, device: torch.device) -> Iterator[FastPat
         hidden = args[0] if args else kwargs["hidden_states"]
         run = functools.partial(_run, args, kwargs)
         for policy in (policies := dict.fromkeys(layer_policies(config))):
-            part = checks.with_same_weights(plain)
-            if config.precision.scaling:
-                to_fp8(part, config)
+            convert_layers(part := checks.with_same_weights(plain), config)
             compiled, eager = functools.partial(run, wrap_block(part, config, policy)), functools.partial(run, plain)
+            compute = with_own_scales(compiled, part)
             name = f"{kind} ({policy})" if len(policies) > 1 else kind
-            yield FastPath(name, compiled, eager, [torch.randn_like(hidden)], trained_weights(plain))
+            yield FastPath(name, compute, eager, [torch.randn_like(hidden)], trained_weights(plain))
 
 
 @contextlib.contextmanager

@@ -22,6 +22,7 @@ from primus.errors import RunFailure
 from primus.training.activation_checkpointing import checkpoint_and_compile
 from primus.training.checkpointing_policies import layer_policies
 from primus.training.fp8 import convert_to_fp8
+from primus.training.lora.frozen import freeze_layers
 from primus.training.tensors import is_adapter, seeded_for
 from primus.weights.source import code_folder
 
@@ -149,10 +150,10 @@ def compiled_parts(block: nn.Module, config: RunConfig) -> list[nn.Module]:
     return [each for each in parts if any(weight.ndim > 1 for weight in each.parameters())]
 
 
-def to_fp8(block: nn.Module, config: RunConfig) -> None:
-    """Converts a block's linear layers to FP8, if their sizes are multiples of 16.
+def convert_layers(block: nn.Module, config: RunConfig) -> None:
+    """Gives a block a LoRA's frozen layers, or in FP8 training torchao's, if their sizes are multiples of 16.
 
-    Routers are left out since they decide between close alternatives, and routed experts since one may get no token
+    Routers never take FP8 since they decide between close alternatives, and routed experts since one may get no token
     to take a scale from.
     """
 
@@ -163,13 +164,16 @@ def to_fp8(block: nn.Module, config: RunConfig) -> None:
             and not any(size % 16 for size in layer.weight.shape)
         )
 
-    convert_to_fp8(block, config, wanted)
+    if config.lora.rank:
+        freeze_layers(block, config, is_dense_linear)
+    elif config.precision.scaling:
+        convert_to_fp8(block, config, wanted)
     mamba.call_replaced_projections(block)
 
 
 def wrap_block(block: nn.Module, config: RunConfig, policy: str) -> nn.Module:
     """Returns the block under a checkpointing policy, and compiled as far as the run asks and the block allows."""
-    own = {name: weight for name, weight in block.named_parameters() if not is_adapter(name)}
+    own = {name: weight for name, weight in block.state_dict().items() if not is_adapter(name)}
     in_attention = {tuple(sorted(weight.shape)) for name, weight in own.items() if re.search(IN_ATTENTION, name)}
     gemms: dict[str, Callable[[torch.Size], bool]] = {
         "selective": lambda _: False,
@@ -184,11 +188,9 @@ def wrap_block(block: nn.Module, config: RunConfig, policy: str) -> nn.Module:
 
 
 def prepare_blocks(model: nn.Module, config: RunConfig) -> nn.ModuleList:
-    """Applies FP8, activation checkpointing and compilation to the model's blocks in place, and returns them."""
+    """Applies activation checkpointing and compilation to the model's blocks in place, and returns them."""
     blocks, policies = blocks_of(model), layer_policies(config)
     for index, block in enumerate(blocks):
-        if config.precision.scaling:
-            to_fp8(block, config)
         for module in block.modules():
             if isinstance(getattr(module, "experts", None), nn.ModuleList | nn.ModuleDict):
                 module.register_forward_hook(_give_idle_experts_gradients)

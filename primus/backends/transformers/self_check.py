@@ -88,6 +88,7 @@ class Miniature:
     def __init__(self, config: RunConfig, device: torch.device) -> None:
         plain = {
             "precision.scaling": None,
+            "precision.output": False,
             "train.compile": False,
             "train.loss": config.train.loss.replace("compiled", "plain"),
             "train.lighter_layers": min(config.train.lighter_layers, 1),

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from primus.config.schema import RunConfig
+from primus.families.decoder import holds_frozen_whole
 from primus.kernels.fused import fp8_types
 from primus.kernels.fused.formats import GEMM_MULTIPLE
 from primus.training.lora.products import Format, Frozen, project
@@ -199,5 +200,5 @@ def _share_inputs(owner: nn.Module) -> None:
 
 def held_whole(model: nn.Module, config: RunConfig) -> set[nn.Parameter]:
     """Returns the weights that FSDP is to leave whole on every rank: a LoRA's frozen ones, if it has the room."""
-    is_whole = config.lora.rank and config.train.keep_gathered
+    is_whole = config.lora.rank and holds_frozen_whole(config)
     return {weight for weight in model.parameters() if is_whole and not weight.requires_grad}
