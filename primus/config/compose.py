@@ -206,8 +206,6 @@ def recompose(saved: Config, arguments: Sequence[str], *, as_branch: bool = Fals
         flat["parallelism.ep"] = -1 if saved.parallelism.ep > 1 else 1
     decided = {"optimizer.lr", "train.seq_len", family_of(saved).encoder_key}
     decided -= set(family_of(saved).foreign_keys)
-    if saved.tune and not saved.plan.auto_checkpoint:
-        decided.add("train.activation_checkpoint")
     changes = [each for each in overrides if each.key not in may_choose]
     changed = _apply({}, changes).keys()
     flat = interpolate(flat := _apply(flat, changes), {}, (flat.keys() - changed) | set(AS_TYPED))

@@ -14,6 +14,7 @@ from primus.backends.torchtitan import layers, moe
 from primus.config.schema import RunConfig
 from primus.kernels.attention import attention_kernel, on_this_build, sdpa_backends
 from primus.kernels.catalog import chosen_kernel, is_sdpa
+from primus.kernels.fp8_output import output_types
 from primus.kernels.grouped_mm import PADDING_ROWS, grouped_mm_kernel
 from primus.kernels.packed_attention import packed_kernel
 from primus.plugins import source_of
@@ -67,7 +68,7 @@ def fuse_output(model: Any, config: RunConfig) -> None:
     the layer's input, its weight, and the `changes=` that a LoRA may make to its rows.
     """
     pending: dict[str, Any] = {}
-    options = {"compiled": config.train.compile, "sparse": source_of(config).packs}
+    options = {"compiled": config.train.compile, "sparse": source_of(config).packs, "fp8": output_types(config)}
 
     def take(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         pending.update(labels=kwargs.get("labels"), readout=kwargs.get("readout"))
