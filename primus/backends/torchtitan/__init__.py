@@ -40,7 +40,7 @@ class TorchTitan(Backend):
         *("training.dtype", "training.enable_cpu_offload", "training.mixed_precision_param"),
     )
     chooses_kernels = emulates_fp8 = shares_step = fine_tunes = builds_optimizers = True
-    chooses_fp8_kernel = builds_own_models = True
+    chooses_fp8_kernel = builds_own_models = delays_scales = True
 
     def check(self, config: RunConfig) -> list[str]:
         return checks.check(config)

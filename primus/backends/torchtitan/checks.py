@@ -90,6 +90,8 @@ def _check_precision(config: RunConfig) -> None:
     if scaling == "mx" and layout.tp > 1 and train.compile:
         raise Refusal(f"TorchTitan cannot compile {name} under parallelism.tp. Use precision=fp8 or tp=1.")
     sizes = {"model.dim": config.model.dim, "train.seq_len": train.seq_len // layout.cp}
+    if config.lora.rank:  # only a weight's gradient adds up over the tokens
+        del sizes["train.seq_len"]
     for key, size in sizes.items():
         if size % multiple:
             raise Refusal(f"{name} works on blocks of {multiple} values. Make {key} a multiple of {multiple}.")

@@ -56,7 +56,7 @@ def native_options(config: RunConfig) -> dict[str, Any]:
 
 def _quantization(config: RunConfig) -> dict[str, Any]:
     scaling = config.precision.scaling
-    if scaling is None:
+    if scaling is None or config.lora.rank:  # a LoRA quantises its frozen layers itself
         return {}
     if config.precision.bits == 4:
         converter = EMULATED_MXFP4 if config.on_cpu else TURBO_MXFP4
