@@ -148,6 +148,12 @@ class Kernels:
     dispatch: Annotated[Literal["auto", "all_to_all", "deepep"], KERNELS] = "auto"
     """How tokens reach their experts under expert parallelism: by RCCL's `all_to_all`, or by Primus-Turbo's `deepep`.
     `auto` takes the faster of those that can run."""
+    all_gather: Annotated[Literal["auto", "fsdp", "direct", "copy_engines"], KERNELS] = "auto"
+    """How FSDP gathers weights. `fsdp` copies them through one buffer, `direct` gathers each large weight where its
+    layer reads it, and `copy_engines` leaves the compute units free. `auto` takes the fastest of those that can run."""
+    reduce_scatter: Annotated[Literal["auto", "fsdp", "direct"], KERNELS] = "auto"
+    """How FSDP sums gradients. `fsdp` copies them through one buffer, and `direct` sends each large gradient from where
+    it was computed, at the same precision. `auto` takes the faster."""
     tunable_op: Annotated[StrictBool, KERNELS] = False
     """Whether PyTorch's TunableOp times hipBLASLt's kernels for each GEMM and takes the fastest. Its results are
     cached."""
