@@ -43,7 +43,7 @@ def unwrapped(tensor: Tensor) -> Tensor:
     if isinstance(tensor, DTensor):
         local, mesh, placements = unwrapped(tensor.to_local()), tensor.device_mesh, tensor.placements
         return DTensor.from_local(local, mesh, placements, run_check=False, shape=tensor.shape, stride=tensor.stride())
-    return tensor if type(tensor) is Tensor else getattr(tensor, tensor.__tensor_flatten__()[0][0])  # type: ignore[attr-defined]
+    return getattr(tensor, tensor.__tensor_flatten__()[0][0]) if hasattr(tensor, "__tensor_flatten__") else tensor
 
 
 def local_shard(tensor: Tensor) -> Tensor:

@@ -20,6 +20,7 @@ from primus.backends.torchtitan.replacements import fuse_output, tie_embeddings
 from primus.config.schema import RunConfig
 from primus.plugins import objective_of
 from primus.training.fsdp import reduce_by_plain_sums
+from primus.training.lora.frozen import held_whole
 from primus.training.patching import replaced
 from primus.training.timeouts import use_world_timeout
 
@@ -86,23 +87,29 @@ def _parallelize_family(config: RunConfig, part: Any, dims: Dims, job: JobConfig
     }
     for block in part.layers.values():
         blocks.split_in_halves(block, config)
+    shard, sharding = (
+        functools.partial(fully_shard, ignored_params=held_whole(part, config)),
+        family.apply_fsdp.__module__,
+    )
     if config.model.tie_embeddings:
-        steps["apply_fsdp"] = functools.partial(_apply_fsdp_tied, family.apply_fsdp)
-    with replaced(family, **steps):
+        steps["apply_fsdp"] = functools.partial(_apply_fsdp_tied, family.apply_fsdp, shard)
+    with replaced(family, **steps), replaced(sharding, fully_shard=shard):
         part = stock(part, dims, job)
     if config.model.tie_embeddings:
         tie_embeddings(part)  # TP gives each of the two layers a weight of its own
     return part
 
 
-def _apply_fsdp_tied(apply_fsdp: Callable[..., None], model: Any, mesh: DeviceMesh, **options: Any) -> None:
+def _apply_fsdp_tied(
+    apply_fsdp: Callable[..., None], shard: Callable[..., Any], model: Any, mesh: DeviceMesh, **options: Any
+) -> None:
     """Applies FSDP with the embedding, the last norm and the output layer in one unit.
 
     A shared weight must lie in one FSDP unit, and TorchTitan would make two.
     """
     tie_embeddings(model)
     ends = {name: getattr(model, name) for name in ("tok_embeddings", "norm", "output")}
-    fully_shard(
+    shard(
         list(ends.values()),
         mesh=mesh,
         mp_policy=MixedPrecisionPolicy(options["param_dtype"], options["reduce_dtype"]),

@@ -33,6 +33,11 @@ PRIVATE_API = {
         "torch._C._autograd:_get_current_graph_task_keep_graph",
         "torch._C:_FunctionBase.maybe_clear_saved_tensors",
     ),
+    "a LoRA": (
+        "torch._dynamo.config:skip_fwd_side_effects_in_bwd_under_checkpoint",
+        "torch.utils._pytree:tree_map_only",
+        "torch:Tensor._make_wrapper_subclass",
+    ),
     "packed conversations": (
         "torch:Tensor._version",
         "torch:ops.aten._flash_attention_backward",
@@ -86,6 +91,7 @@ def require_private_api(config: RunConfig) -> None:
         "training": True,
         "train.compile=true": config.train.compile,
         "train.loss=fused": config.train.loss == "fused" and config.unit == "tokens",
+        "a LoRA": config.lora.rank and config.unit == "tokens",
         "packed conversations": config.isolates_documents,
         "profile.steps": config.profile.steps,
         f"optimizer.algorithm={config.optimizer.algorithm}": True,
