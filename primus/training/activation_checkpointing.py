@@ -10,7 +10,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from primus.config.schema import RunConfig
-from primus.kernels import turbo
+from primus.kernels import frozen_gemm, turbo
 from primus.kernels.attention import ATTENTION_OPS
 from primus.kernels.catalog import is_traceable
 from primus.training.checkpointing_policies import POLICIES
@@ -20,6 +20,7 @@ _WEIGHT_OF = {
     _aten.mm.default: 1,
     _aten.addmm.default: 2,
     _aten._scaled_mm.default: 1,
+    frozen_gemm.GEMM_OP: 1,
     **dict.fromkeys(turbo.GEMM_OPS, 2),
 }
 """Each GEMM operator, with the index of the weight among its arguments."""

@@ -113,7 +113,8 @@ def _shared_width(config: RunConfig) -> float:
 
 
 def compiles_fp8(config: RunConfig) -> bool:
-    return bool(config.precision.scaling and config.train.compile)
+    """Returns whether the compiler keeps FP8 copies of activations. A LoRA's adapters need them uncast."""
+    return bool(config.precision.scaling and config.train.compile and not config.lora.rank)
 
 
 def _input(config: RunConfig, width: float) -> float:

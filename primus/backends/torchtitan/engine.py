@@ -35,6 +35,7 @@ from primus.training.fp8.history import History
 from primus.training.fp8.linear import use_fused_operators
 from primus.training.generation import NextLogits, positions_of
 from primus.training.language import ForwardPass, LanguageEngine
+from primus.training.lora.fp8_checks import describe_quantised
 from primus.training.lora.unlearnt_tokens import add_token_rows
 from primus.training.optim.build import build_optimizers, kinds_of
 from primus.training.tensors import gathered, plain_name, total_norm, trained_weights, unwrapped
@@ -62,6 +63,7 @@ class TitanEngine(LanguageEngine):
             model = models.build_model(config, args)
         self._fused = fuse_projections(model, config) if config.train.fuse_projections else {}
         models.adapt(model, config)
+        models.freeze(model, config)
         self.notes += add_token_rows(config, device, model.tok_embeddings, model.output)
         self._converters = build_model_converters(job, dims)
         self._converters.convert(model)
@@ -83,6 +85,9 @@ class TitanEngine(LanguageEngine):
 
         self.facts, notes = self._describe_lora() if config.lora.rank else ({}, [])
         self.notes += notes
+        if config.lora.rank and config.precision.scaling:
+            facts, notes = describe_quantised(config, model)
+            self.facts, self.notes = self.facts | facts, [*notes, *self.notes]
         if job.model.converters:
             layers = count_converted(config, self._parts, dims)
             self.facts = {"fp8_layers": layers.total(), "fp8_layer_names": dict(layers), "fp8_emulated": config.on_cpu}

@@ -17,7 +17,7 @@ from torchtitan.protocols.train_spec import get_train_spec
 
 from primus.backends.torchtitan import blocks, patches, placement
 from primus.backends.torchtitan.activations import fused_kernels
-from primus.backends.torchtitan.models import adapt, build_model, job_config, model_args
+from primus.backends.torchtitan.models import adapt, build_model, freeze, job_config, model_args
 from primus.backends.torchtitan.parallelism import Dims
 from primus.backends.torchtitan.projections import fuse_projections
 from primus.config.schema import RunConfig
@@ -27,6 +27,7 @@ from primus.kernels.packed_attention import example_positions
 from primus.training.checkpointing_policies import layer_policies
 from primus.training.fp8.history import layer_with_own_scales, with_own_scales
 from primus.training.fp8.linear import use_fused_operators
+from primus.training.lora.fp8_checks import quantised_layers
 from primus.training.tensors import trained_weights
 
 _SPLIT_BY_TP = {**dict.fromkeys(("wq", "wk", "wv", "wq_b", "wkv_b", "w1", "w3"), -2), **dict.fromkeys(("wo", "w2"), -1)}
@@ -36,7 +37,8 @@ _ROUTING_MARGIN = 6.0
 def fp8_layers(config: RunConfig, device: torch.device) -> Iterator[FastPath]:
     job, (batch, tokens) = job_config(config), _batch_shape(config)
     for name, plain in _one_block_models(config, job, device):
-        for path in checks.fp8_layers(_converted(plain, config, job), plain, batch * tokens):
+        model, rows = _converted(plain, config, job), batch * tokens
+        for path in quantised_layers(model, rows) if config.lora.rank else checks.fp8_layers(model, plain, rows):
             yield dataclasses.replace(layer_with_own_scales(path), name=f"the {name}'s {path.name.split('.', 2)[-1]}")
 
 
@@ -126,7 +128,7 @@ def _as_if_from_other_experts(_: nn.Module, __: object, outputs: Tensor) -> Tens
 
 def _converted(plain: nn.Module, config: RunConfig, job: JobConfig) -> Any:
     """Returns a copy of the model that shares its weights, with the run's FP8 converters applied."""
-    model = checks.with_same_weights(plain)
+    freeze(model := checks.with_same_weights(plain), config)
     alone = Dims(dp_replicate=1, dp_shard=1, cp=1, tp=1, pp=1, ep=1, etp=1, world_size=1)
     build_model_converters(job, alone).convert(model)
     if kernels := fused_kernels(config):

@@ -79,7 +79,7 @@ def _turbo_scaling(job: JobConfig) -> str:
 
 def expert_options(config: RunConfig, device: torch.device) -> tuple[dict[str, Any], list[str]]:
     """Returns TorchTitan's options for FP8 experts, and notes for the user. All ranks call it together."""
-    has_fp8_experts = config.precision.scaling and config.model.n_moe_layers
+    has_fp8_experts = config.precision.scaling and config.model.n_moe_layers and not config.lora.rank
     if not has_fp8_experts or chosen_kernel(config, "grouped_mm") == "turbo_fp8":
         return {}, []
     obstacles: list[str | None] = [None] * dist.get_world_size()

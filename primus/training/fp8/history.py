@@ -147,7 +147,8 @@ def with_own_scales(compute: Compute, model: nn.Module) -> Compute:
 
 def layer_with_own_scales(path: FastPath) -> FastPath:
     """Applies `with_own_scales` to the start-up check of one linear layer."""
-    assert isinstance(path.compute, nn.Module)
+    if not isinstance(path.compute, nn.Module):
+        return path
     return dataclasses.replace(path, compute=with_own_scales(path.compute, path.compute))
 
 

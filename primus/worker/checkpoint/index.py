@@ -10,10 +10,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
 
+from primus.training.lora.frozen import QuantisedWeight
 from primus.worker.world import World
 
 Block = tuple[tuple[int, ...], tuple[int, ...]]
@@ -31,7 +33,12 @@ def load_tensors(
     whole = _Index(dcp.FileSystemReader(checkpoint).read_metadata()) if needs else None
     excerpt = world.scatter([whole.excerpt(each) for each in needs] if whole else [])
     wanted = {name: each for name, each in state.items() if name in excerpt.state_dict_metadata or name not in optional}
-    dcp.load(wanted, storage_reader=_Reader(checkpoint, excerpt), no_dist=True)
+    load = functools.partial(dcp.load, storage_reader=_Reader(checkpoint, excerpt), no_dist=True)
+    quantised = {name: each for name, each in wanted.items() if isinstance(each, QuantisedWeight)}
+    load({name: each for name, each in wanted.items() if name not in quantised})
+    for name, weight in quantised.items():  # its scale needs all of it, so each passes through the host's memory
+        load({name: (whole_weight := torch.empty(weight.shape, dtype=weight.dtype))})
+        weight.copy_(whole_weight)
     world.barrier()
     return set(wanted)
 
