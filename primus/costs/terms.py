@@ -4,19 +4,22 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from primus.config.schema import RunConfig
+from primus.costs.fp8_output import fp8_loss_peak
 from primus.kernels.catalog import FROZEN_CHUNK_ROWS, chunk_rows
 
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "uint8": 1}
 EAGER_CAST_BYTES = 55
 """The traffic for each element of a layer's input, output and weight, when torchao casts to FP8 uncompiled.
 
-Its operators move 68 bytes. They are simple kernels that are taken to reach 75% of the peak bandwidth, where a block's
-kernels reach 61%, so they count as 55.
+Its operators move 68 bytes. They are simple kernels that are taken to come nearer the peak bandwidth than a block's
+do, so they count as 55.
 """
 EAGER_CAST_SCRATCH_BYTES = 10
 """The float32 copies that an uncompiled cast holds at once, in bytes for each element of its largest operand."""
 LOGIT_BYTES = {"plain": 40, "compiled": 10, "fused": 10}
 """The bytes that each loss reads and writes for a logit. Uncompiled, the loss makes about ten passes in float32."""
+_FP8_LOGIT_BYTES = 7
+"""The further bytes for each logit under `precision.output`, of its casts and of summing the weight's gradient."""
 
 
 def item_bytes(config: RunConfig) -> int:
@@ -42,6 +45,8 @@ def loss_peaks(config: RunConfig, tokens: int) -> list[tuple[float, float, bool]
     rows, weight = chunk_rows(vocab, dim * (4 // item if config.train.compile else 1)), vocab * dim
     if config.lora.rank:  # the weight takes no gradient
         rows, weight = FROZEN_CHUNK_ROWS, 0
+    if config.precision.output:
+        return [(fp8_loss_peak(config, tokens, rows, vocab, item), 0, False)]
     chunk = min(tokens, rows) * vocab
     upcast = 0 if config.train.compile else 4 * chunk  # `logsumexp` takes as much again for itself
     if tokens <= rows:  # the backward pass makes the gradients, from the logits' own
@@ -124,6 +129,7 @@ def fsdp_traffic(
     units: int = 1,
     stays_gathered: bool = False,
     deferred: str = "none",
+    reduced_as: str = "float32",
 ) -> list[Collective]:
     """Returns the collectives of `units` FSDP units, which each have that many elements of `weights` and `gradients`.
 
@@ -135,8 +141,8 @@ def fsdp_traffic(
     reduced, shard = f"{unit} gradients", gradients // shards[0]
     return [
         Collective("all_gather", f"{unit} weights", "dp_shard", *shards, dtype, weights, gathers, overlapped=True),
-        Collective("reduce_scatter", reduced, "dp_shard", *shards, "float32", gradients, scatters, overlapped=True),
-        Collective("all_reduce", reduced, "dp_replicate", *replicas, "float32", shard, sums, overlapped=True),
+        Collective("reduce_scatter", reduced, "dp_shard", *shards, reduced_as, gradients, scatters, overlapped=True),
+        Collective("all_reduce", reduced, "dp_replicate", *replicas, reduced_as, shard, sums, overlapped=True),
     ]
 
 
@@ -151,3 +157,35 @@ class Work:
     """The bytes that everything but the GEMMs reads and writes: norms, casts, the loss and the optimizer."""
     busy_share: float = 1.0
     """The fraction of the step that is not pipeline bubble."""
+    fp4_flops: float = 0
+    expert_flops: float = 0
+    """The FLOPs of the routed experts' grouped GEMMs, in any precision. The other counts leave them out."""
+
+    @property
+    def flops(self) -> float:
+        return self.matmul_flops + self.fp8_flops + self.fp4_flops + self.expert_flops + self.attention_flops
+
+    def plus(self, other: "Work", times: float = 1) -> "Work":
+        """Returns this work with `other` added that many times. `busy_share` stays as it is."""
+        mine, theirs = vars(self), vars(other)
+        return Work(**{name: mine[name] + times * theirs[name] * (name != "busy_share") for name in mine})
+
+
+def gemm_passes(config: RunConfig) -> int:
+    """Returns the GEMMs of a linear layer's forward and backward pass. A frozen weight needs no gradient."""
+    return 2 if config.lora.rank else 3
+
+
+def linear_work(config: RunConfig, flops: float) -> Work:
+    """Returns FLOPs of the blocks' linear layers, in the precision that those compute in."""
+    if not config.precision.scaling:
+        return Work(matmul_flops=flops)
+    return Work(fp4_flops=flops) if config.precision.bits == 4 else Work(fp8_flops=flops)
+
+
+def output_work(config: RunConfig, logits: float, logit_bytes: float) -> Work:
+    """Returns the work of the output layer and the loss, for that many logits."""
+    flops = 2 * gemm_passes(config) * logits * config.model.dim
+    if config.precision.output:
+        return Work(fp8_flops=flops, streamed_bytes=logits * (logit_bytes + _FP8_LOGIT_BYTES))
+    return Work(matmul_flops=flops, streamed_bytes=logits * logit_bytes)

@@ -8,18 +8,17 @@ from typing import Any
 from primus.config.convert import to_flat, updated
 from primus.config.schema import Request, RunConfig
 from primus.families import parameters
+from primus.plan.accuracy import accuracy_of
 from primus.plan.auto import Candidate
 from primus.plan.derive import describe_layout
 from primus.plan.measurements import basis_of
 from primus.plan.memory import Memory, largest_batch, measurable_gib
-from primus.plan.published import has_published_runs, nearest_published
+from primus.plan.published import nearest_published
 from primus.plan.speed import has_peaks, relative_speed, speed_of, speed_record
-from primus.plan.tune import what_tuning_gives
+from primus.plan.tune import tuning_done, what_tuning_gives
 from primus.plugins import backend_of, family_of
 from primus.runs.checkpoints import Lease
 
-MEDIAN_MEMORY_ERROR, MEDIAN_SPEED_ERROR = 0.03, 0.10
-"""The planner's median errors against the published runs, rounded up. A test keeps them true."""
 _CLEAR_GAIN = 1.02
 
 
@@ -77,6 +76,7 @@ def record(plan: Plan) -> dict[str, Any]:
         "capacity_gib": memory.capacity_gib,
         "fits": memory.fits,
         "speed": _speed(config),
+        "tuned": tuning_done(config),
         "measurement": _measurement(plan),
         "nearest_published": nearest_published(config),
     }
@@ -92,6 +92,7 @@ def plan_document(plan: Plan, *, with_tuning: bool = True) -> dict[str, Any]:
         "local_batch_size": config.train.local_batch_size,
         "global_batch_size": config.global_batch_size,
         **record(plan),
+        "accuracy": {"memory": accuracy_of(config, "memory"), "speed": accuracy_of(config, "speed")},
         "max_local_batch_size": max_local_batch_size(config),
         "tuning": tuning(plan) if with_tuning else None,
         "remedies": list(plan.remedies),
@@ -126,7 +127,7 @@ def tuning(plan: Plan) -> dict[str, Any] | None:
 def _speed(config: RunConfig) -> dict[str, Any] | None:
     if (speed := speed_of(config)) is None:
         return None
-    return speed_record(config, speed) | {"median_error": MEDIAN_SPEED_ERROR if has_published_runs(config) else None}
+    return speed_record(config, speed) | {"median_error": accuracy_of(config, "speed")["median_error"]}
 
 
 def _measurement(plan: Plan) -> dict[str, Any] | None:

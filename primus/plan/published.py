@@ -22,7 +22,7 @@ _IF_UNSTATED = ("train.activation_checkpoint", "train.compile", "train.grad_accu
 class PublishedRun:
     source: str
     settings: dict[str, str]
-    """The overrides that compose the run. If `is_inferred`, they are only those that are known."""
+    """The overrides that compose the run. For a run that is only quoted, they are only those that are known."""
     tokens_per_second_per_device: float | None = None
     peak_memory_gib: float | None = None
     out_of_memory: bool = False
@@ -54,7 +54,7 @@ def _runs(section: str, unless_stated: str) -> list[PublishedRun]:
             differs=run.get("differs", group.get("differs")),
             samples_per_second_per_device=run.get("samples_s"),
             tflops_per_device=run.get("tflops"),
-            is_inferred=section == "quoted",
+            is_inferred=section != "sources",
         )
         for group in _document()[section]
         for run in group["runs"]
@@ -64,7 +64,7 @@ def _runs(section: str, unless_stated: str) -> list[PublishedRun]:
 @functools.cache
 def published_runs() -> list[PublishedRun]:
     """Returns the runs whose settings are known well enough to fit the planner to, and to judge it by."""
-    return _runs("sources", _document()["unless stated"])
+    return _runs("sources", _document()["unless stated"]) + _runs("inferred", _document()["unless inferred"])
 
 
 @functools.cache
@@ -72,10 +72,6 @@ def _of_model(size: int, hw: str) -> list[PublishedRun]:
     """Returns the runs on that GPU of a model with `size` parameters, which a model named by ORG/NAME can match too."""
     runs = [*published_runs(), *_runs("quoted", _USUAL)]
     return [run for run in runs if (_document()["parameters"][run.settings["model"]], run.settings["hw"]) == (size, hw)]
-
-
-def has_published_runs(config: Config) -> bool:
-    return any(run.settings["backend"] == config.backend.name for run in published_runs())
 
 
 def nearest_published(config: Config) -> dict[str, Any] | None:

@@ -20,7 +20,7 @@ unless stated: >-
   train.activation_checkpoint=selective train.compile=true train.loss=plain train.keep_gathered=false
 sources:
   - source: pytorch/ao@36027d82 docs/source/workflows/training.md
-    with: hw=mi300x hw.memory_gib=192 hw.memory_tb_s=5.3 train.loss=compiled
+    with: hw=mi300x hw.memory_gib=192 hw.memory_tb_s=5.3 train.loss=compiled kernels.attention=sdpa
     runs:
       - with: ""
         tokens_s: 5376.5
@@ -223,38 +223,105 @@ sources:
       - with: nodes=4 parallelism.tp=8 train.local_batch_size=64 train.compile=false
         out_of_memory: true
 
-# Figures whose sources leave out some settings. Plans and reports show them, and nothing is fitted to them.
-# Unless stated: one node of 8 GPUs, data parallel, in BF16. `tflops` is by the source's own count.
-quoted:
-  - source: AMD-AGI/Primus pull request 1022
-    with: backend=torchtitan model=deepseek_v3_16b hw=mi325x train.seq_len=4096 parallelism.ep=8
-    differs: ordinary attention in place of latent attention
+# AMD's runs in its own image, with AITER's attention. The sources state the model, the GPU and a few more settings; the
+# rest are inferred from AMD's config for that run, in AMD-AGI/Primus at the time. The planner is fitted to these too.
+# `train.loss=compiled` stands for Transformer Engine's fused cross-entropy. AMD's Megatron scales FP8 from earlier
+# steps by default, and under FSDP reduces its gradients in BF16.
+#
+# Left out: 13,000 tokens/s in pull request 935 and 1,026 in 884, which are faults that those mend; pull request 1022's
+# four figures within 7% of its baseline, which are the same run in later images; pull request 1128, which does not say
+# which of two models it timed; and the FP8 twin of the 1,135 below, whose source prints one figure for both.
+unless inferred: >-
+  recipe=none nodes=1 gpus_per_node=8 precision=bf16 parallelism.tp=1 parallelism.pp=1 parallelism.cp=1
+  train.seq_len=8192 train.grad_accum=1 train.activation_checkpoint=none train.loss=compiled train.keep_gathered=false
+inferred:
+  - source: AMD-AGI/Primus@fd1eeab docs_deprecated/tech_blogs/projection/projection.md
+    # The commands for eight nodes are in docs/02-user-guide/megatron-lm-training.md.
+    with: backend=megatron hw=mi325x train.loss=plain
     runs:
       - with: >-
-          train.local_batch_size=8 train.grad_accum=1 train.activation_checkpoint=none train.compile=true
-          train.even_routing=true
+          model=llama3_8b precision=fp8 precision.delayed=true train.local_batch_size=2 train.grad_accum=8
+          +backend.overrides.use_torch_fsdp2=false
+        tokens_s: 16224
+      - with: >-
+          model=llama3_8b nodes=8 precision=fp8 precision.delayed=true train.local_batch_size=2 train.grad_accum=8
+          +backend.overrides.use_torch_fsdp2=false
+        tokens_s: 16186
+      - with: >-
+          model=llama3_70b nodes=8 precision=fp8 precision.delayed=true precision.reduce_dtype=bfloat16
+          train.local_batch_size=4 train.activation_checkpoint=full
+        tokens_s: 1726
+      - with: >-
+          model=llama3_70b nodes=8 precision.reduce_dtype=bfloat16 train.local_batch_size=1 train.grad_accum=4
+          train.activation_checkpoint=full +backend.overrides.recompute_num_layers=12
+        tokens_s: 1174
+      - with: >-
+          model=llama3_70b precision.reduce_dtype=bfloat16 train.local_batch_size=3 train.activation_checkpoint=full
+        tokens_s: 1135
+        differs: the source prints the same figure for FP8, and only the batch of its run on eight nodes
+  - source: AMD-AGI/Primus tools/installation/README.md, for v26.8
+    with: backend=megatron hw=mi325x model=llama3_8b +backend.overrides.use_torch_fsdp2=false
+    runs:
+      - with: train.local_batch_size=2 train.grad_accum=8
+        tokens_s: 11810
+        differs: it is about 608 TFLOP/s in the source, and Megatron counts 51.5 GFLOPs for a token
+  - source: AMD-AGI/Primus pull request 884
+    with: backend=megatron hw=mi355x model=llama3_70b precision.reduce_dtype=bfloat16
+    runs:
+      - with: >-
+          train.local_batch_size=1 train.grad_accum=16 train.activation_checkpoint=full
+          +backend.overrides.recompute_num_layers=30
+        tokens_s: 2026
+  - source: AMD-AGI/Primus pull request 656
+    with: backend=megatron hw=mi355x model=llama3_8b +backend.overrides.use_torch_fsdp2=false
+    runs:
+      - with: precision=fp8 precision.delayed=true train.local_batch_size=2 train.grad_accum=2
+        tokens_s: 29972
+        differs: it is 29.27 samples/s in the source, over a whole MLPerf run with its evaluations
+  - source: AMD-AGI/Primus pull request 1011
+    with: >-
+      backend=megatron hw=mi355x model=qwen3_30b_a3b parallelism.ep=8 train.seq_len=4096 train.local_batch_size=8
+      train.grad_accum=8 kernels.dispatch=deepep
+    differs: even routing, and the optimizer's state in BF16
+    runs:
+      - with: ""
+        tokens_s: 29209
+      - with: precision=fp8 precision.delayed=true
+        tokens_s: 30140
+      # The source's "published ref" is of release v26.3, so these two have that release's configs.
+      - with: train.activation_checkpoint=full +backend.overrides.recompute_num_layers=5
+        tokens_s: 24623
+      - with: >-
+          precision=fp8 precision.delayed=true train.activation_checkpoint=full
+          +backend.overrides.recompute_num_layers=5
+        tokens_s: 25489
+  - source: AMD-AGI/Primus pull request 877
+    with: >-
+      backend=torchtitan hw=mi355x model=llama3_70b model.vocab_size=32000 lora.rank=16 lora.targets=attention
+      parallelism.dp_shard=1 parallelism.dp_replicate=8 train.local_batch_size=1
+    differs: Llama 2 under Megatron-Bridge, tuned for MLPerf
+    runs:
+      - with: precision=fp8 precision.delayed=true
+        tokens_s: 5715
+      - with: precision=mxfp4
+        tokens_s: 7120
+  - source: AMD-AGI/Primus pull request 1022
+    with: backend=torchtitan hw=mi325x model=deepseek_v3_16b parallelism.ep=8 train.seq_len=4096
+    differs: ordinary attention in place of latent attention
+    runs:
+      - with: train.local_batch_size=8 train.compile=true train.even_routing=true
         tokens_s: 18143
   - source: AMD-AGI/Primus pull request 935
-    with: backend=torchtitan model=deepseek_v3_16b hw=mi355x train.seq_len=4096 parallelism.ep=8
-    differs: probably ordinary attention in place of latent attention; the figures are rounded
+    with: backend=torchtitan hw=mi355x model=deepseek_v3_16b parallelism.ep=8 train.seq_len=4096
+    differs: ordinary attention in place of latent attention; the figures are rounded
     runs:
-      - with: train.local_batch_size=9 train.grad_accum=1 train.activation_checkpoint=none train.compile=true
+      - with: train.local_batch_size=9 train.compile=true train.even_routing=true
         tokens_s: 28000
         gib: 190
-  - source: AMD-AGI/Primus@fd1eeab docs_deprecated/tech_blogs/projection/projection.md
-    with: backend=megatron hw=mi325x train.seq_len=8192
-    runs:
-      - with: model=llama3_8b precision=fp8 train.local_batch_size=2
-        tokens_s: 16224
-      - with: model=llama3_8b precision=fp8 train.local_batch_size=2 nodes=8
-        tokens_s: 16186
-      - with: model=llama3_70b precision=fp8 train.local_batch_size=4 nodes=8
-        tokens_s: 1726
-      - with: model=llama3_70b train.local_batch_size=1
-        tokens_s: 1135
-        differs: the source prints the same figure for FP8, so one of the two is a slip
-      - with: model=llama3_70b train.local_batch_size=1 nodes=8
-        tokens_s: 1174
+
+# Figures whose sources leave out too much to plan them. Plans and reports show them, and nothing is fitted to them.
+# Unless stated: one node of 8 GPUs, data parallel, in BF16. `tflops` is by the source's own count.
+quoted:
   - source: AMD-AGI/Primus pull request 779
     with: >-
       backend=diffusion model=wan2.2_ti2v_5b hw=mi355x data.frames=121 data.height=480 train.local_batch_size=1

@@ -6,19 +6,13 @@ from typing import Any
 
 from primus.config.places import short_path
 from primus.config.schema import RunConfig
+from primus.errors import one_of
 from primus.plan.derive import describe_layout
-from primus.plan.estimate import (
-    MEDIAN_MEMORY_ERROR,
-    MEDIAN_SPEED_ERROR,
-    Plan,
-    max_local_batch_size,
-    plan_document,
-    record,
-)
+from primus.plan.estimate import Plan, max_local_batch_size, plan_document, record
 from primus.plan.measurements import basis_of
 from primus.plan.memory import ROOMY
-from primus.plan.published import has_published_runs
 from primus.plan.speed import speed_of, speed_record
+from primus.plan.tune import tuned_rows
 from primus.plugins import family_of
 from primus.reports.comparison import readable_bytes
 from primus.tasks.summary import Rows, measurement_rows, pace_of, published_rows, time_span, tuning_rows
@@ -27,6 +21,7 @@ from primus.terminal import Output
 
 _TEXT_COLUMNS, _WIDEST_BAR = 29, 60
 _USUAL_BUDGET = 10**12
+_MODELS = {"dense": "a dense model", "moe": "a mixture of experts", "diffusion": "a diffusion model"}
 
 
 class Estimation(Training):
@@ -41,7 +36,7 @@ class Estimation(Training):
         _show_table("Layouts that fit, best first", _layouts(answer), output)
         measured = answer["measurement"] and answer["measurement"]["sets_speed"]
         output.say(f"\nSpeed, {'from measured compute and an estimated network' if measured else 'estimated'}", "bold")
-        output.rows(_speed(plan, answer["speed"], measured=bool(measured)))
+        output.rows(_speed(plan, answer, measured=bool(measured)))
         output.rows([*tuning_rows(answer["tuning"]), *published_rows(answer["nearest_published"])])
         for note in plan.notes:
             output.warn(note)
@@ -90,6 +85,7 @@ def _settings(plan: Plan, answer: dict[str, Any]) -> Rows:
         ("layout", describe_layout(config.parallelism)),
         ("batch", f"{config.global_batch_size:,} x {sample}, local batch {config.train.local_batch_size}"),
         ("training", describe_training(config)),
+        *tuned_rows(config),
     ]
 
 
@@ -138,19 +134,23 @@ def _show_memory(answer: dict[str, Any], config: RunConfig, output: Output) -> N
     )
     output.rows(("to make room", remedy) for remedy in answer["remedies"])
     if not measured:
-        output.rows(_error(config, f"{MEDIAN_MEMORY_ERROR:.0%} on published GPU runs; see docs/reference/planner.md"))
+        output.rows(_error(config, answer["accuracy"]["memory"]))
 
 
-def _error(config: RunConfig, median: str) -> Rows:
-    """Returns the rows that say how far an estimate was from the published runs."""
-    if not has_published_runs(config):
-        return [("error", f"unknown: there is no published run of backend={config.backend.name} to compare with")]
-    caveat = (
-        [("", "this run uses the fused loss, and none of the published runs did")]
-        if config.train.loss == "fused"
-        else []
-    )
-    return [("error", f"the median error of this estimate is under {median}"), *caveat]
+def _error(config: RunConfig, accuracy: dict[str, Any]) -> Rows:
+    """Returns the rows that say how far an estimate was from the published runs that are like this one."""
+    like, runs, median = accuracy["like"], accuracy["runs"], accuracy["median_error"]
+    job = f"{'a LoRA on' if like['lora'] else 'full training of'} {_MODELS[like['model']]} on {like['gpu']}"
+    if not runs:
+        return [("error", f"unknown: there is no published figure for {job}, with this backend and its kernels")]
+    if runs == 1:
+        figures = f"{median:.0%} on the one published run"
+    else:
+        figures = f"a median of {median:.0%}, and at worst {accuracy['worst_error']:.0%}, on {runs} published runs"
+    rows = [("error", f"{figures} like this one: {job}")]
+    doubts = ["they all come from one source"] if runs > 1 and accuracy["sources"] == 1 else []
+    doubts += [f"none had {one_of(accuracy['unlike'])}"] if accuracy["unlike"] else []
+    return rows + [("", ", and ".join(doubts))] * bool(doubts)
 
 
 def _collectives(answer: dict[str, Any]) -> list[list[str]]:
@@ -178,8 +178,8 @@ def _show_table(title: str, rows: list[list[str]], output: Output) -> None:
     output.table(indented, [""] * (len(rows) - 1), range(len(indented[0]) - 3, len(indented[0])))
 
 
-def _speed(plan: Plan, speed: dict[str, float] | None, *, measured: bool) -> Rows:
-    if speed is None:
+def _speed(plan: Plan, answer: dict[str, Any], *, measured: bool) -> Rows:
+    if (speed := answer["speed"]) is None:
         return [("unknown", "the estimate needs hw.bf16_tflops, hw.memory_tb_s and hw.link_gb_s")]
     config, length = plan.config, time_span(speed["run_seconds"])
     steps = config.train.steps - config.branch.step
@@ -192,10 +192,17 @@ def _speed(plan: Plan, speed: dict[str, float] | None, *, measured: bool) -> Row
     ]
     if measured:
         return rows
-    rows += _error(config, f"{MEDIAN_SPEED_ERROR:.0%} on published runs, nearly all on H100s")
-    if config.hw.vendor == "amd":
-        rows.append(("", "the efficiency assumed for AMD GPUs comes from a single MI300X setup"))
-    return rows
+    accuracy = answer["accuracy"]["speed"]
+    return [*rows, *_attention(config, accuracy["like"]["attention"]), *_error(config, accuracy)]
+
+
+def _attention(config: RunConfig, expected: str) -> Rows:
+    """Returns the row that says which attention kernel the estimate assumes, where that decides much of the speed."""
+    if config.hw.vendor != "amd" or config.kernels.attention != "auto":
+        return []
+    if expected == "aiter":
+        return [("assumes", "AITER's attention, as in AMD's image; kernels.attention=sdpa plans for PyTorch's")]
+    return [("assumes", "PyTorch's attention, since AITER's is not installed or cannot serve this run")]
 
 
 def _token_budget(config: RunConfig, speed: dict[str, float]) -> Rows:

@@ -15,7 +15,7 @@ from tests.support.command import metrics, primus, result, sabotage, snapshot, s
 from tests.support.configs import TOY, plan, resolved
 from tests.support.hosts import rocminfo
 
-BIG = "model=llama3_70b hw=mi355x precision=fp8 nodes=16 train.keep_gathered=false"
+BIG = "model=llama3_70b hw=mi355x precision=fp8 nodes=16 train.keep_gathered=false tune=false"
 PEAKS = "hw.bf16_tflops=0.1 hw.memory_tb_s=0.02 hw.link_gb_s=1"
 
 
@@ -142,6 +142,15 @@ def test_an_earlier_releases_measurement_still_counts_but_never_lowers_the_memor
     assert planned(BIG)["peak_memory_gib"] == pytest.approx(after["peak_memory_gib"] - 5)
 
 
+def test_a_measurement_is_not_scaled_by_the_change_in_the_planner_since_it_was_stored():
+    job = "model=llama3_8b hw=mi355x gpus_per_node=1 tune=false train.local_batch_size="  # which has no network
+    config = resolved(f"{job}2 task=plan")
+    folder = store(config, Measurement(settings_of(config), 150, 150, 1.0, 10.0, 1e9)).parent
+    folder.rename(folder.with_name("0.1.0"))
+    assert planned(f"{job}2")["speed"]["step_seconds"] == pytest.approx(1.0)
+    assert 1.7 < planned(f"{job}4")["speed"]["step_seconds"] < 2  # the optimizer's part does not grow
+
+
 def test_a_first_stage_does_not_lower_a_pipelines_memory():
     before = planned(job := f"{BIG} parallelism.pp=2")
     pretend(job, more_gib=-10, slower=1)
@@ -164,7 +173,6 @@ def test_a_damaged_file_is_ignored(damage):
 def test_the_comparison_with_published_runs_ignores_measurements(monkeypatch):
     runs = published_runs()[:2]
     monkeypatch.setattr(planner, "published_runs", lambda: runs)
-    monkeypatch.setattr(planner, "fit", lambda _: planner.Efficiency())
     before = planner.compare()
     pretend(" ".join(f"{key}={value}" for key, value in runs[0].settings.items()), more_gib=10, slower=2)
     assert planner.compare() == before

@@ -2,22 +2,27 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import astuple
 
 from primus.backends.torchtitan import placement
-from primus.backends.torchtitan.activations import block_footprint, routed_copies
+from primus.backends.torchtitan.activations import routed_copies
 from primus.backends.torchtitan.placement import Kind, Layer, Schedule, Stage
 from primus.config.schema import RunConfig
 from primus.costs import lora as lora_costs
 from primus.costs import optimizer as optimizer_costs
-from primus.costs.terms import EAGER_CAST_BYTES, LOGIT_BYTES, Collective, Work, fsdp_traffic, item_bytes
+from primus.costs.terms import (
+    LOGIT_BYTES,
+    Collective,
+    Work,
+    fsdp_traffic,
+    gemm_passes,
+    item_bytes,
+    linear_work,
+    output_work,
+)
+from primus.costs.traffic import block_bytes
 from primus.families.block_weights import attention_weights, expert_parameters
 
 _DDP_BUCKET_ELEMENTS = 100 * 2**20 // 4
-_FUSED_RECOMPUTATION = 0.6
-"""The fraction of a pass's traffic that compiled recomputation repeats. The rest is fused into the backward pass."""
-_UNFUSED_PASSES = 2
-"""The factor by which a block's traffic grows when every operation is a kernel of its own."""
 
 
 def collectives(config: RunConfig) -> list[Collective]:
@@ -52,6 +57,7 @@ def _sharded(config: RunConfig, counts: Counter[Kind]) -> Iterator[Collective]:
                 replicas=replicas,
                 stays_gathered=config.train.keep_gathered and layout.pp == 1,
                 deferred=placement.deferred_reduction(config),
+                reduced_as=config.precision.reduce_dtype,
             )
 
 
@@ -105,22 +111,17 @@ def work(config: RunConfig) -> Work:
     """Returns the work of the pipeline stage that has the most FLOPs."""
     schedule = placement.schedule(config)
     different = {layer for stage in schedule.stages for layer in stage.layers}
-    costs = {layer: astuple(_layer_work(config, layer, schedule.tokens)) for layer in different}
+    costs = {layer: _layer_work(config, layer, schedule.tokens) for layer in different}
     passes = schedule.microbatches * config.train.grad_accum
     busy = schedule.microbatches / (schedule.microbatches + (config.parallelism.pp - 1) / schedule.chunks)
 
-    def of_stage(stage: Stage) -> Work:
-        counts = Counter(stage.layers)
-        matmul, fp8, attention, streamed = (
-            passes * sum(count * costs[layer][part] for layer, count in counts.items()) for part in range(4)
-        )
-        of_passes = Work(matmul, fp8, attention, streamed, busy)
-        if config.lora.rank:
-            return lora_costs.work(config, of_passes)
-        return placement.update(config, stage).added_to(of_passes)
+    def flops_of(stage: Stage) -> float:
+        return sum(count * costs[layer].flops for layer, count in Counter(stage.layers).items())
 
-    stages = map(of_stage, schedule.stages)
-    return max(stages, key=lambda stage: stage.matmul_flops + stage.fp8_flops + stage.attention_flops)
+    busiest, total = max(schedule.stages, key=flops_of), Work(busy_share=busy)
+    for layer, count in Counter(busiest.layers).items():
+        total = total.plus(costs[layer], count * passes)
+    return lora_costs.work(config, total) if config.lora.rank else placement.update(config, busiest).added_to(total)
 
 
 def _layer_work(config: RunConfig, layer: Layer, tokens: int) -> Work:
@@ -129,28 +130,19 @@ def _layer_work(config: RunConfig, layer: Layer, tokens: int) -> Work:
     if kind == "embedding":
         return Work()
     if kind == "head":
-        logits = tokens * model.vocab_size / layout.tp
-        return Work(6 * logits * model.dim, streamed_bytes=logits * LOGIT_BYTES[train.loss])
+        return output_work(config, tokens * model.vocab_size / layout.tp, LOGIT_BYTES[train.loss])
 
-    linear = [each for each in placement.units(model, layout)[kind][0].weights if each.role == "linear"]
-    forward = sum(weight.size for weight in linear)
-    passes = 3 + _recomputed(config, layer, [each.size for each in linear]) / forward  # the backward pass costs two
-    gemms = 2 * passes * tokens * forward
+    sizes = [each.size for each in placement.units(model, layout)[kind][0].weights if each.role == "linear"]
+    gemms = 2 * tokens * (gemm_passes(config) * sum(sizes) + _recomputed(config, layer, sizes))
     routed = expert_parameters(model) * model.moe.top_k / layout.tp if kind == "moe" else 0
     # Causal attention skips half the scores, and its backward pass has five GEMMs to the forward's two.
     scores = tokens * train.seq_len / 2 * model.n_heads / layout.tp
-    attention = 2 * scores * sum(config.model.head_sizes) * (3.5 + (policy == "full"))
-
-    # Each pass writes and reads what a block keeps. Casting the weights adds traffic in proportion to their size.
-    again = 0 if policy == "none" else _FUSED_RECOMPUTATION if train.compile else 1
-    streamed = 2 * (3 + again) * tokens * block_footprint(config, "none", moe=kind == "moe").whole
-    streamed += sum(unit.elements for unit in placement.units(model, layout)[kind]) * 4 * item_bytes(config)
-    streamed *= 1 if train.compile else _UNFUSED_PASSES
-    experts = 2 * (3 if policy in ("none", "gemms") else 4) * tokens * routed
-    if config.precision.scaling:
-        operands = sum(tokens * (weight.rows + weight.columns) + weight.size for weight in linear)
-        return Work(experts, gemms, attention, streamed + operands * _cast_bytes(config))
-    return Work(experts + gemms, 0, attention, streamed)
+    rest = Work(
+        attention_flops=2 * scores * sum(model.head_sizes) * (3.5 + (policy == "full")),
+        expert_flops=2 * tokens * routed * (gemm_passes(config) + (policy not in ("none", "gemms"))),
+        streamed_bytes=block_bytes(config, tokens, moe=kind == "moe", recomputes=policy != "none"),
+    )
+    return linear_work(config, gemms).plus(rest)
 
 
 def _recomputed(config: RunConfig, layer: Layer, sizes: list[int]) -> int:
@@ -168,14 +160,3 @@ def _recomputed(config: RunConfig, layer: Layer, sizes: list[int]) -> int:
         "projections": sizes[attention:],
     }
     return sum(repeated.get(layer.policy, ()))
-
-
-def _cast_bytes(config: RunConfig) -> float:
-    """Returns the traffic of casting one element to FP8.
-
-    Compiled code reads an operand for its maximum, reads it again, and writes it in two layouts. Rowwise and block
-    scales take that traffic twice, once for each layout.
-    """
-    if not config.train.compile:
-        return EAGER_CAST_BYTES
-    return (2 * item_bytes(config) + 2) * (1 if config.precision.scaling == "tensorwise" else 2)

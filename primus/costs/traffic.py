@@ -1,0 +1,96 @@
+"""The bytes that a language model's step moves outside its GEMMs, attention and collectives. Imports no torch.
+
+A block's traffic is nearly proportional to its operands: the elements that its linear layers take in and give out. The
+bytes for each operand are counted on the software GPU, in Llama 8B and DeepSeek 16B, forward and backward together.
+"""
+
+import functools
+from collections.abc import Iterable
+
+from primus.config.schema import RunConfig
+from primus.config.schema.model import Model
+from primus.costs.terms import EAGER_CAST_BYTES, ITEM_BYTES, Collective, item_bytes
+from primus.families.block_weights import block_weights
+from primus.families.decoder import adapter_parameters
+from primus.plugins import backend_of
+
+_COMPILED_BYTES, _EAGER_BYTES = 5.5, 11.6
+"""The traffic for each BF16 operand, of the norms, the rotary embedding, SwiGLU and the residual sums."""
+_ROUTING_BYTES = 4.5
+"""The further traffic for each operand of the routed experts, whose rows are permuted on the way in and out."""
+_ADAPTER_BYTES = 7.8
+"""The further traffic for each operand of a layer with a LoRA's adapter, whose GEMMs are so thin that memory bounds
+them. 6.8 of it is those GEMMs' own, by arithmetic."""
+_CAST_BYTES = {"tensorwise": 4.7, "rowwise": 10.9}
+"""The further traffic for each operand that compiled code casts to FP8. A cast first reads it to find its maximum."""
+_RECOMPUTED = {True: 0.15, False: 0.33}
+"""The fraction of a block's traffic that recomputation repeats, compiled and not. The compiler fuses much of it into
+the backward pass."""
+
+
+def block_bytes(config: RunConfig, tokens: int, *, moe: bool, recomputes: bool) -> float:
+    """Returns the traffic of a block's forward and backward pass over one microbatch of that many tokens."""
+    model, tp = config.model, config.parallelism.tp
+    is_fused = config.train.compile or backend_of(config).uses_transformer_engine
+    between = (_COMPILED_BYTES if is_fused else _EAGER_BYTES) * item_bytes(config) / 2
+    routed = 3 * model.moe.top_k * (model.dim + model.moe.ffn_dim) / tp * moe
+    (whole, _), (operands, weights) = _linear_sizes(model, 1, moe), _linear_sizes(model, tp, moe)
+
+    # TP splits the work between the GEMMs evenly, but every rank casts the whole of a gathered input.
+    of_a_token = between * whole / tp + (between + _ROUTING_BYTES) * routed
+    if rank := config.lora.rank:  # with no gradient of the weight to make, a cast needs only one layout
+        adapted = adapter_parameters(model, config.lora) / rank / model.n_layers
+        of_a_token += _cast_bytes(config) * operands / 2 + _ADAPTER_BYTES * adapted
+    else:
+        of_a_token += _cast_bytes(config) * operands
+    return tokens * of_a_token * (1 + recomputes * _RECOMPUTED[is_fused]) + weights * _weight_cast_bytes(config)
+
+
+@functools.lru_cache(maxsize=64)
+def _linear_sizes(model: Model, tp: int, moe: bool) -> tuple[int, int]:
+    """Returns the operands for each token, and the weights, of a block's linear layers on one TP rank."""
+    linear = [each for each in block_weights(model, tp, moe=moe) if each.role == "linear"]
+    return sum(each.rows + each.columns for each in linear), sum(each.size for each in linear)
+
+
+def _cast_bytes(config: RunConfig) -> float:
+    """Returns the traffic that scaling adds for each operand."""
+    precision = config.precision
+    if not precision.scaling:
+        return 0
+    # A library's own cast is a kernel that reads the operand and writes it in two layouts.
+    one_pass = item_bytes(config) + 2 * precision.bits / 8
+    if precision.scaling == "mx":
+        return one_pass
+    if backend_of(config).uses_transformer_engine:
+        is_delayed = precision.delayed or config.backend.overrides.get("fp8_recipe") == "delayed"
+        return one_pass + (0 if is_delayed else item_bytes(config))
+    if not config.train.compile:
+        return EAGER_CAST_BYTES
+    return 0.5 if precision.delayed else _CAST_BYTES[precision.scaling]
+
+
+def _weight_cast_bytes(config: RunConfig) -> float:
+    """Returns the traffic of scaling one weight, for each microbatch."""
+    precision = config.precision
+    if not precision.scaling:
+        return 0
+    if config.lora.rank:  # a frozen weight is cast as it loads, and only transposed for the backward pass
+        return 2
+    if backend_of(config).uses_transformer_engine or not config.train.compile or precision.scaling != "tensorwise":
+        return _cast_bytes(config)
+    # A weight that FSDP gathers in FP8 is only transposed, for the backward pass.
+    return 2 if precision.all_gather and config.parallelism.dp_shard > 1 else _CAST_BYTES["tensorwise"]
+
+
+def copied_bytes(config: RunConfig, collectives: Iterable[Collective]) -> float:
+    """Returns the traffic of the copies into and out of the buffers that FSDP and TP gather and reduce."""
+    total = 0.0
+    for each in collectives:
+        if each.group == "tp":
+            total += each.calls * each.bytes * 2
+        elif each.group == "dp_shard" and each.op == "all_gather":
+            total += each.calls * each.bytes * (2 + 3 / each.ranks)
+        elif each.group == "dp_shard" and each.op == "reduce_scatter":
+            total += each.calls * each.elements * (item_bytes(config) + ITEM_BYTES[each.dtype] + 12 / each.ranks)
+    return total

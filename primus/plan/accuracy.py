@@ -1,0 +1,64 @@
+"""How far the planner was from the published runs that are like a given run."""
+
+import functools
+import statistics
+from typing import Any, Literal, NamedTuple
+
+from primus.config.schema import RunConfig
+from primus.plan.efficiency import expected_attention, fitted
+
+Figure = Literal["speed", "memory"]
+
+
+class Likeness(NamedTuple):
+    """What runs must have in common for the planner's error on one to say something about the other."""
+
+    gpu: str
+    attention: str
+    model: str
+    lora: bool
+
+
+def likeness_of(config: RunConfig) -> Likeness:
+    kind = "diffusion" if config.unit != "tokens" else "moe" if config.model.n_moe_layers else "dense"
+    return Likeness(config.hw.name, expected_attention(config), kind, bool(config.lora.rank))
+
+
+def other_settings(config: RunConfig) -> dict[str, str]:
+    """Returns the further settings that bear on the error, as a command would give them."""
+    return {"backend": config.backend.name, "precision": config.precision.name, "train.loss": config.train.loss}
+
+
+def accuracy_of(config: RunConfig, figure: Figure) -> dict[str, Any]:
+    """Returns the planner's errors in one figure, on the published runs like this one, as a plan's JSON has them.
+
+    The errors are None if no run is like it. `unlike` lists the run's settings that none of those runs had.
+    """
+    likeness, settings = likeness_of(config), other_settings(config)
+    runs = _runs_with(figure)
+    like = [run for run in runs if _is_like(run, likeness, figure)]
+    if all(run["backend"] != config.backend.name for run in runs):  # its cost model has never been held against one
+        like = []
+    errors = [abs(run[figure]) for run in like]
+    return {
+        "like": likeness._asdict(),
+        "runs": len(like),
+        "sources": len({run["source"] for run in like}),
+        "median_error": statistics.median(errors) if errors else None,
+        "worst_error": max(errors, default=None),
+        "unlike": [
+            f"{key}={value}" for key, value in settings.items() if like and all(run[key] != value for run in like)
+        ],
+    }
+
+
+def _is_like(run: dict[str, Any], likeness: Likeness, figure: Figure) -> bool:
+    # The attention kernels all keep the same tensors.
+    return all(
+        run[key] == value or (key, figure) == ("attention", "memory") for key, value in likeness._asdict().items()
+    )
+
+
+@functools.cache
+def _runs_with(figure: Figure) -> list[dict[str, Any]]:
+    return [run for run in fitted()["runs"] if figure in run]
