@@ -11,4 +11,8 @@ __all__ = ["Cast", "Fp8", "HeadNorms", "Heads", "Operators", "Positions", "fp8_t
 
 def operators(name: str) -> Operators:
     """Returns the operators for a value of `kernels.fused`. Call it outside compiled code."""
-    return Operators()
+    if name != "triton":
+        return Operators()
+    from primus.kernels.fused.triton_operators import TritonOperators  # a CPU's torch comes without Triton
+
+    return TritonOperators()

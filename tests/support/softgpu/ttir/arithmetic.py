@@ -52,6 +52,7 @@ _MATH: dict[str, Compute] = {
     **dict.fromkeys(("absf", "absi", "fabs"), np.abs),
     **dict.fromkeys(("pow", "pown"), np.power),
     "nearbyint": np.rint,
+    "fdivide": np.divide,
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "erf": _through_torch(torch.erf),
     "fma": lambda a, b, c: (a.astype(np.float64) * b + c).astype(a.dtype),
