@@ -17,7 +17,10 @@ _ROUNDS = 5
 
 @dataclass(frozen=True)
 class KernelTiming:
-    """A kernel's time for a forward and a backward pass, or the reason that it cannot be used."""
+    """A kernel's time for a forward and a backward pass, or the reason that it cannot be used.
+
+    A kernel that had no rival left may have neither.
+    """
 
     seconds: float | None = None
     problem: str | None = None
@@ -41,7 +44,8 @@ def merge_ranks(by_rank: Sequence[Mapping[str, KernelTiming]]) -> dict[str, Kern
         timings = [each[name] for each in by_rank]
         failed = [(rank, each.problem) for rank, each in enumerate(timings) if each.problem]
         if not failed:
-            merged[name] = KernelTiming(max(each.seconds or 0 for each in timings))
+            seconds = [each.seconds for each in timings if each.seconds is not None]
+            merged[name] = KernelTiming(max(seconds, default=None))
         else:
             rank, problem = failed[0]
             merged[name] = KernelTiming(
@@ -52,15 +56,25 @@ def merge_ranks(by_rank: Sequence[Mapping[str, KernelTiming]]) -> dict[str, Kern
 
 def fastest(timings: Mapping[str, KernelTiming]) -> str | None:
     """Returns the name of the fastest kernel, or None if each has a problem."""
-    timed = {name: timing.seconds for name, timing in timings.items() if timing.seconds is not None}
-    return min(timed, key=timed.__getitem__, default=None)
+    usable = {name: timing.seconds or 0 for name, timing in timings.items() if timing.problem is None}
+    return min(usable, key=usable.__getitem__, default=None)
+
+
+def missing_library(name: str) -> str | None:
+    """Returns the problem of a kernel whose library is not installed, or None if it is."""
+    return None if is_installed(name) else f"{LIBRARIES[name]} is not installed"
+
+
+def median_seconds(run: Callable[[], object], device: torch.device) -> float:
+    """Times a function that has run once already, and so has nothing left to compile."""
+    return statistics.median(_seconds(run, device) for _ in range(_ROUNDS))
 
 
 def _check_and_time(
     name: str, load: Callable[[str], Compute], inputs: Sequence[Tensor], expected: Sequence[Tensor]
 ) -> KernelTiming:
-    if not is_installed(name):
-        return KernelTiming(problem=f"{LIBRARIES[name]} is not installed")
+    if problem := missing_library(name):
+        return KernelTiming(problem=problem)
     try:
         run = functools.partial(forward_and_backward, load(name), inputs)
         for place, (got, wanted) in enumerate(zip(run(), expected, strict=True)):
@@ -69,7 +83,7 @@ def _check_and_time(
                 return KernelTiming(
                     problem=f"its {'gradient' if place else 'output'} is off by {error:.2g} of PyTorch's"
                 )
-        return KernelTiming(statistics.median(_seconds(run, inputs[0].device) for _ in range(_ROUNDS)))
+        return KernelTiming(median_seconds(run, inputs[0].device))
     except Exception as error:
         return KernelTiming(problem=f"it raised {first_line(error)}")
 

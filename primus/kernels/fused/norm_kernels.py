@@ -21,7 +21,7 @@ def norm_input_grad(weighted: tl.tensor, normed: tl.tensor, rstd: tl.tensor, WID
     return (weighted - normed * (tl.sum(weighted * normed, 1, keep_dims=True) / WIDTH)) * rstd
 
 
-@triton.jit(do_not_specialize=["has_branch", "writes", "tokens"])
+@triton.jit(do_not_specialize=["has_branch", "writes", "tokens"], do_not_specialize_on_alignment=["scale"])
 def fused_norm(
     x: tl.tensor,
     branch: tl.tensor,
@@ -59,7 +59,10 @@ def fused_norm(
     store_maximum(maxima, magnitudes(rounded))
 
 
-@triton.jit(do_not_specialize=["has_residual", "trains_weight", "writes", "tokens", "turns"])
+@triton.jit(
+    do_not_specialize=["has_residual", "trains_weight", "writes", "tokens", "turns"],
+    do_not_specialize_on_alignment=["scale"],
+)
 def fused_norm_backward(
     grad: tl.tensor,
     total: tl.tensor,
@@ -84,7 +87,7 @@ def fused_norm_backward(
     """Takes `turns` times `TOKENS` tokens, and writes their share of the weight's gradient as a row of its own."""
     program, column = tl.program_id(0).to(tl.int64), tl.max_contiguous(tl.arange(0, BLOCK), LONGEST_RUN)[None, :]
     weights = tl.load(weight + column, column < WIDTH, 0)
-    weight_grad, largest = tl.zeros((TOKENS, BLOCK), tl.float32), tl.zeros((TOKENS, BLOCK), tl.int32)
+    weight_grad, largest = tl.zeros((TOKENS, BLOCK), tl.float32), tl.zeros((TOKENS, BLOCK // LONGEST_RUN), tl.int32)
     for turn in range(turns):
         token = ((program * turns + turn) * TOKENS + tl.arange(0, TOKENS))[:, None]
         places, inside = token * WIDTH + column, (token < tokens) & (column < WIDTH)
@@ -98,7 +101,9 @@ def fused_norm_backward(
         tl.store(total_grad + places, rounded, inside)
         if writes & ROWS:
             tl.store(rows + places, to_fp8(rounded, scale, rows.dtype.element_ty, LARGEST), inside)
-        largest = tl.maximum(largest, magnitudes(rounded))
+        largest = tl.maximum(
+            largest, tl.max(tl.reshape(magnitudes(rounded), (TOKENS, BLOCK // LONGEST_RUN, LONGEST_RUN)), 2)
+        )
     if trains_weight:
         tl.store(weight_grads + program * WIDTH + column, tl.sum(weight_grad, 0, keep_dims=True), column < WIDTH)
     store_maximum(maxima, largest)

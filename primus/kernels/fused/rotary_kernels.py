@@ -164,7 +164,7 @@ def _backward_head(
     return values, shares
 
 
-@triton.jit(do_not_specialize=["writes", "period", "tokens"])
+@triton.jit(do_not_specialize=["writes", "period", "tokens"], do_not_specialize_on_alignment=["scale"])
 def fused_rotary_backward(
     dq: tl.tensor,
     dk: tl.tensor,

@@ -96,7 +96,7 @@ def store_layouts(
     return magnitudes(rounded)
 
 
-@triton.jit(do_not_specialize=["writes", "tokens"])
+@triton.jit(do_not_specialize=["writes", "tokens"], do_not_specialize_on_alignment=["scale"])
 def fused_cast(
     x: tl.tensor,
     weight: tl.tensor,
@@ -144,7 +144,7 @@ def _sigmoid(x: tl.tensor) -> tl.tensor:
     return libdevice.fast_dividef(1.0, 1 + tl.exp(-x))  # an exact division takes ten instructions
 
 
-@triton.jit(do_not_specialize=["writes", "tokens"])
+@triton.jit(do_not_specialize=["writes", "tokens"], do_not_specialize_on_alignment=["scale"])
 def fused_swiglu(
     gate_up: tl.tensor,
     rows: tl.tensor,
@@ -161,7 +161,7 @@ def fused_swiglu(
     TOKENS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    token, column = tile_tokens(TOKENS), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    token, column = tile_tokens(TOKENS), tl.max_contiguous(tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), RUN)
     is_column, source = column < WIDTH, grouped(column, 0, SLICE, 2 * SLICE, RUN)
     inside = (token < tokens)[:, None] & is_column[None, :]
     gate = load_tile(gate_up, token, source, inside, 2 * WIDTH)
@@ -170,7 +170,9 @@ def fused_swiglu(
     store_maximum(maxima, store_layouts(values, out, token, column, is_column, tokens, WIDTH, LARGEST))
 
 
-@triton.jit(do_not_specialize=["writes_product", "writes", "tokens"])
+@triton.jit(
+    do_not_specialize=["writes_product", "writes", "tokens"], do_not_specialize_on_alignment=["scale", "product_scale"]
+)
 def fused_swiglu_backward(
     grad: tl.tensor,
     gate_up: tl.tensor,

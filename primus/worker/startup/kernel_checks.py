@@ -14,6 +14,7 @@ from primus.config.schema import RunConfig
 from primus.errors import RunFailure
 from primus.hardware.environment import KEEP_CASTS, NO_BUFFER_OPS
 from primus.kernels.checks import CannotSetUp, FastPath, Verdict, check_compiled, check_fp8
+from primus.kernels.fp8_output_check import output_layer
 from primus.plugins import backend_of, task_of
 from primus.training.tensors import seeded_for
 from primus.worker.rank import Rank
@@ -27,8 +28,8 @@ def check_fast_paths(rank: Rank) -> None:
 
     Each check is recorded under `trials` in `result.json`.
     """
-    config, checks, backend = rank.config, _Checks(rank), backend_of(rank.config)
-    problem = config.precision.scaling and checks.run("fp8", config.precision.name, backend.fp8_layers, check_fp8)
+    config, checks = rank.config, _Checks(rank)
+    problem = config.precision.scaling and checks.run("fp8", config.precision.name, _fp8_layers, check_fp8)
     if problem:
         raise RunFailure(
             f"precision={config.precision.name} computes wrongly here: {problem}. The cause is in the FP8 library or "
@@ -40,6 +41,11 @@ def check_fast_paths(rank: Rank) -> None:
         rank.config = updated(config, {"backend.overrides": overrides, "train.compile": False})
     checks.record(compiled=rank.config.train.compile)
     rank.world.forget_peak_memory()
+
+
+def _fp8_layers(config: RunConfig, device: torch.device) -> Iterator[FastPath]:
+    yield from backend_of(config).fp8_layers(config, device)
+    yield from output_layer(config, device)
 
 
 def _compiles_correctly(config: RunConfig, checks: "_Checks") -> bool:

@@ -16,6 +16,7 @@ from primus.kernels.benchmark import KernelTiming, fastest, merge_ranks, time_ke
 from primus.kernels.catalog import KINDS, candidates, fp8_expert_kernels, kinds_in_use
 from primus.kernels.checks import CannotSetUp
 from primus.kernels.comparison import Compute
+from primus.kernels.fused.race import time_fused
 from primus.kernels.grouped_mm import PADDING_ROWS, expert_inputs, grouped_mm_kernel
 from primus.plugins import backend_of
 from primus.runs.folder import RunFolder
@@ -121,11 +122,14 @@ def _time_fp8_linear(config: RunConfig, names: list[str], device: torch.device) 
 _BENCHMARKS: dict[str, Callable[[RunConfig, list[str], torch.device], Timings]] = {
     "grouped_mm": _time_grouped_mm,
     "fp8_linear": _time_fp8_linear,
-    "fused": lambda config, names, device: {names[0]: KernelTiming(0.0)},
+    "fused": time_fused,
 }
 """For each kind but attention, the function that checks and times the named kernels. All ranks call it together."""
 
 
 def _reasons(timings: Timings) -> str:
-    outcomes = {name: timing.problem or f"{(timing.seconds or 0) * 1e3:.3g} ms" for name, timing in timings.items()}
-    return "; ".join(f"{name}: {outcome}" for name, outcome in outcomes.items())
+    return "; ".join(f"{name}: {_outcome(timing)}" for name, timing in timings.items())
+
+
+def _outcome(timing: KernelTiming) -> str:
+    return timing.problem or ("no rival, so not timed" if timing.seconds is None else f"{timing.seconds * 1e3:.3g} ms")

@@ -21,6 +21,19 @@ def spread(x: Array, shape: tuple[int, ...]) -> Array:
     return np.broadcast_to(x, (len(x), *shape))
 
 
+def as_promised(operation: Operation, x: Value) -> Value:
+    """Holds a vector of integers to its `tl.max_contiguous` and `tl.multiple_of`.
+
+    The compiler widens loads and stores on their word, so a false one gives wrong results only on hardware.
+    """
+    hints = dict(re.findall(r"tt\.(contiguity|divisibility) = dense<(\d+)>", operation.text))
+    if isinstance(x, np.ndarray) and x.ndim == 2 and "contiguity" in hints:
+        runs = x.reshape(-1, min(int(hints["contiguity"]), x.shape[1]))
+        if (np.diff(runs) != 1).any() or (runs[:, 0] % int(hints.get("divisibility", 1))).any():
+            raise RuntimeError(f"A Triton kernel promises {hints} of the offsets {x[0]}.")
+    return x
+
+
 def reshaping(operation: Operation) -> Compute | None:
     """Returns the function of its operands that the operation stands for, if it is one of this module's."""
     match operation.name:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tests.support.softgpu.ttir.arithmetic import Array, Compute, elementwise
-from tests.support.softgpu.ttir.blocks import reshaping, spread
+from tests.support.softgpu.ttir.blocks import as_promised, reshaping, spread
 from tests.support.softgpu.ttir.memory import Pointers, atomic_kind
 from tests.support.softgpu.ttir.parse import Block, Operation, Region, parse, types_in, values_in
 
@@ -117,6 +117,8 @@ def _block(block: Block, *, frees: bool) -> Step:
 
 def _step(operation: Operation) -> Step:
     if compute := elementwise(operation) or reshaping(operation) or _access(operation):
+        if operation.attribute("tt.contiguity") or operation.attribute("tt.divisibility"):
+            return lambda scope, *operands: as_promised(operation, compute(*operands))
         return lambda scope, *operands: compute(*operands)
     regions = [_region(each) for each in operation.regions]
     match operation.name:
