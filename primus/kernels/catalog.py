@@ -79,7 +79,7 @@ def wants_torchao_experts(config: RunConfig) -> bool:
 
     That kernel stands in for PyTorch's grouped GEMM. It lacks the FP8 type of gfx942.
     """
-    return bool(config.precision.scaling) and config.precision.experts and config.hw.arch != "gfx942"
+    return _wants_fp8_experts(config) and config.hw.arch != "gfx942"
 
 
 def fp8_expert_kernels(config: RunConfig) -> list[str]:
@@ -87,11 +87,7 @@ def fp8_expert_kernels(config: RunConfig) -> list[str]:
 
     `auto` takes the first that computes correctly, however slow it is: a timing never decides a run's precision.
     """
-    if (
-        config.kernels.grouped_mm != "auto"
-        or backend_of(config).uses_model_classes
-        or not (config.precision.scaling and config.precision.experts)
-    ):
+    if config.kernels.grouped_mm != "auto" or backend_of(config).uses_model_classes or not _wants_fp8_experts(config):
         return []
     names = ["turbo_fp8", "torch"] if wants_torchao_experts(config) else ["turbo_fp8"]
     return [name for name in names if _obstacle(config, "grouped_mm", name) is None]
@@ -131,6 +127,10 @@ def check_kernels(config: RunConfig) -> None:
             raise Refusal(
                 f"kernels.{kind}={name} needs {LIBRARIES[name]}, which is not installed. Install it, or use auto."
             )
+
+
+def _wants_fp8_experts(config: RunConfig) -> bool:
+    return bool(config.precision.scaling) and config.precision.experts and not config.lora.rank
 
 
 def _has_float8(config: RunConfig) -> bool:
@@ -224,7 +224,7 @@ KINDS = {
         _grouped_mm_obstacles,
     ),
     "fp8_linear": Kind(
-        lambda config: _has_float8(config) and backend_of(config).chooses_fp8_kernel,
+        lambda config: _has_float8(config) and backend_of(config).chooses_fp8_kernel and not config.lora.rank,
         lambda _: ["torchao", "turbo"],
         _fp8_linear_obstacles,
         usual="torchao",
