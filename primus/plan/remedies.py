@@ -53,7 +53,7 @@ def _first_with_room(request: Request, options: Iterable[Changes]) -> Changes | 
 
 def _could_hold_its_state(config: Config) -> bool:
     """Returns whether the weights and the optimizer's state could fit under any layout, which saves trying them all."""
-    least_bytes = parameters(config.model) * (4 if config.lora.rank else 12) / config.world_size
+    least_bytes = parameters(config.model) * (1 if config.lora.rank else 12) / config.world_size
     return least_bytes <= (capacity_gib(config) or math.inf) * GIB
 
 

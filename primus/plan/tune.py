@@ -12,7 +12,7 @@ from primus.config.schema import Config, Request, RunConfig
 from primus.errors import Refusal, one_of
 from primus.plan.capabilities import unplanned_options
 from primus.plan.contenders import MODES, can_run, fastest, leanest, lightest, reshardings, room_gib
-from primus.plan.memory import ROOMY, memory_of
+from primus.plan.memory import CLEARLY_OVER, ROOMY, memory_of
 from primus.plan.speed import relative_speed
 from primus.plan.tunable import (
     AUTO,
@@ -41,6 +41,7 @@ SPARE = 0.75
 misses."""
 _WORTH_A_CHANGE = 1.01
 """The estimated gain below which a run keeps its untuned settings."""
+_NEAR_LEANEST = 1.01
 _SAME_CARD = 1.005
 """The factor by which the detected memory of one kind of GPU may vary."""
 
@@ -154,7 +155,7 @@ def tuned(request: Request, config: RunConfig, earlier: RunConfig | None = None)
             return kept
     best = fastest(config, keys, room_gib(config))
     if not memory_of(config).within(ROOMY if "tune" in request.given else 1.0):
-        return best or leanest(config, keys)  # if nothing fits, the memory guard refuses the run or warns
+        return best or _at_its_smallest(config, keys)
     return best if best and relative_speed(best) > _WORTH_A_CHANGE * relative_speed(config) else config
 
 
@@ -184,6 +185,16 @@ def tuned_rows(config: RunConfig) -> list[tuple[str, str]]:
     elif (gain := done["relative_speed"]) > _WORTH_A_CHANGE:
         effect = f"an estimated {gain - 1:.0%} faster; {effect}"
     return [("tuned", describe_changes(untuned(config), config)), ("", effect)]
+
+
+def _at_its_smallest(config: RunConfig, keys: Collection[str]) -> RunConfig:
+    """Returns the fastest settings that need about as little as the leanest, and that the memory guard treats alike.
+
+    It is for a run that has room in no way. A smaller batch may free next to nothing, and cost a pipeline much speed.
+    """
+    least = memory_of(smallest := leanest(config, keys))
+    marks = (share * (least.capacity_gib or 0) for share in (ROOMY, 1.0, CLEARLY_OVER) if least.within(share))
+    return fastest(config, keys, min([_NEAR_LEANEST * least.total_gib, *marks])) or smallest
 
 
 def _open_in(request: Request, config: RunConfig, earlier: RunConfig | None) -> set[str]:

@@ -74,7 +74,7 @@ def differences(ours, theirs):
 def test_amds_settings_import_to_our_recipe(recipe, framework, preset, overrides, tmp_path):
     config, _ = imported(amd_file(tmp_path, preset, overrides, framework))
     model, precision = recipe.split()
-    ours = api.plan([f"model={model}", f"precision={precision}", f"backend={framework}", "hw=mi300x"]).config
+    ours = api.plan(f"model={model} precision={precision} backend={framework} hw=mi300x tune=false".split()).config
     on_c4 = {"data.name", "data.kind", "checkpoint.on_stop"} if "training.mock_data" in overrides else set()
     assert (differences(config, ours), config.recipe, config.run.name) == (on_c4, None, "mine")
 
@@ -90,7 +90,8 @@ def test_amds_settings_import_to_our_recipe(recipe, framework, preset, overrides
 def test_torchtitans_settings_import_to_those_of_our_model(text, ours, tmp_path):
     (source := tmp_path / "theirs.TOML").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
     config, left = imported(source, "hw=mi300x")
-    rest = "hw=mi300x recipe=none data=hub checkpoint.every=0 train.compile=false optimizer.warmup_steps=200"
+    ours += " recipe=none tune=false"
+    rest = "hw=mi300x data=hub checkpoint.every=0 train.compile=false optimizer.warmup_steps=200"
     assert (differences(config, api.plan([*ours.split(), *rest.split()]).config), left) == (set(), {})
 
 

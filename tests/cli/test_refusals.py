@@ -63,7 +63,7 @@ REFUSALS = {
     "gpus_per_node=2 parallelism.cp=2": "needs GPUs",
     "gpus_per_node=2 train.global_batch_size=7": "such as 8",
     "train.global_batch_size=8 train.local_batch_size=2 train.grad_accum=2": "Leave one of the three out",
-    "hw=mi300x precision=mxfp8 dry_run=true": "cannot run precision=mxfp8. Use fp32, bf16, fp8 or fp8_rowwise",
+    "hw=mi300x precision=mxfp8 dry_run=true": "run precision=mxfp8. Use fp32, bf16, fp8, fp8_delayed or fp8_rowwise",
     "precision=fp8 train.seq_len=30": "multiple of 16",
     "model=llama3_70b hw=mi355x precision=fp8": "found no GPU. Add dry_run=true",
     "nodes=2": "Add launcher=slurm",

@@ -47,13 +47,15 @@ def test_amds_recipes_may_start_on_one_node_but_405b_is_refused_with_a_fix_that_
 
 @pytest.mark.parametrize(("hw", "precision"), AMD_DEEPSEEK_BATCHES)
 def test_a_deepseek_recipe_has_the_largest_batch_up_to_amds_that_fits(hw, precision):
-    config = resolved(f"model=deepseek_v3_16b hw={hw} precision={precision} task=plan train.keep_gathered=false")
+    config = resolved(
+        f"model=deepseek_v3_16b hw={hw} precision={precision} task=plan train.keep_gathered=false tune=false"
+    )
     assert config.train.local_batch_size == min(AMD_DEEPSEEK_BATCHES[hw, precision], largest_batch(config))
 
 
 @pytest.mark.usefixtures("on_a_login_node")
 def test_a_close_run_is_warned_of_and_enforcement_can_be_turned_off():
-    line = "model=llama3_8b hw=mi300x launcher=slurm train.keep_gathered=false"
+    line = "model=llama3_8b hw=mi300x launcher=slurm train.keep_gathered=false tune=false"
     needs = memory_of(resolved(line)).total_gib
     assert "may run out of memory" in plan(f"{line} hw.memory_gib={needs:.1f}").notes[0]
     assert "does not fit" in plan(f"{line} hw.memory_gib={needs / 2:.1f} plan.enforce=false").notes[0]
@@ -89,7 +91,7 @@ def test_a_plans_document_has_the_published_counts_and_parts_that_add_up():
 
 def test_spare_memory_is_spent_on_fewer_all_gathers():
     def gathers(line):
-        answer = succeed(f"model=llama3_8b hw=mi355x task=plan format=json {line}").json
+        answer = succeed(f"model=llama3_8b hw=mi355x task=plan format=json tune=false {line}").json
         return next(each["calls"] for each in answer["collectives"] if each["carries"] == "block weights")
 
     assert [gathers(f"train.local_batch_size={size}") for size in (1, 8)] == [32, 64]
@@ -150,7 +152,7 @@ def test_a_sweep_of_plans_is_one_table():
 
 
 def uncompiled_plans(line):
-    line += " train.compile=false task=plan format=json"
+    line += " train.compile=false task=plan tune=false format=json"
     return [succeed(f"{line} precision={precision}").json for precision in ("bf16", "fp8")]
 
 

@@ -10,7 +10,7 @@ from primus.training.checkpointing_policies import layer_policies
 from tests.support.command import losses, succeed
 from tests.support.configs import SMALL, plan
 
-AUTO, LLAMA = "train.activation_checkpoint=auto", "model=llama3_70b hw=mi355x task=plan"
+AUTO, LLAMA = "train.activation_checkpoint=auto", "model=llama3_70b hw=mi355x task=plan tune=false"
 
 
 def speed(found):
@@ -30,7 +30,7 @@ def test_lighter_layers_are_spread_over_the_model():
     "line",
     [
         f"{LLAMA} train.local_batch_size=2",
-        "model=wan2.1_t2v_14b hw=mi300x task=plan",
+        "model=wan2.1_t2v_14b hw=mi300x task=plan tune=false",
         f"{LLAMA} nodes=2 parallelism.pp=4",
     ],
 )
@@ -42,6 +42,14 @@ def test_auto_fills_the_memory_so_that_one_more_lighter_layer_would_not_fit(line
     assert speed(picked) > speed(plan(f"{line} train.activation_checkpoint=full"))
 
 
+def test_a_run_that_has_room_in_no_way_is_not_slowed_down_for_nothing():
+    """A pipeline holds as many microbatches whatever its local batch, and a smaller one only widens its bubble."""
+    line = "model=llama3_70b hw=mi355x task=plan nodes=2 parallelism.pp=2 hw.memory_gib=250"
+    tuned, untuned = plan(line), plan(f"{line} tune=false")
+    assert not tuned.fits
+    assert tuned.config.train.local_batch_size == untuned.config.train.local_batch_size == 6
+
+
 def test_auto_recomputes_nothing_where_there_is_room_and_picks_among_megatrons_own_modes():
     assert set(layer_policies(plan(f"model=llama3_8b hw=mi355x task=plan {AUTO}").config)) == {"none"}
     train = plan(f"{LLAMA} backend=megatron train.local_batch_size=1 {AUTO}").config.train
@@ -51,14 +59,14 @@ def test_auto_recomputes_nothing_where_there_is_room_and_picks_among_megatrons_o
 @pytest.mark.parametrize("hw", ["mi355x", "mi325x"])
 def test_tuning_keeps_the_global_batch_and_gains_what_the_untuned_plan_says(hw):
     line = f"model=llama3_70b hw={hw} task=plan"
-    recipe, tuned = plan(line), plan(f"{line} tune=true")
+    recipe, tuned = plan(f"{line} tune=false"), plan(line)
     assert tuned.config.global_batch_size == recipe.config.global_batch_size == 48
     assert tuned.config.train.local_batch_size < recipe.config.train.local_batch_size
     assert tuned.memory.within(0.92)
     gain = speed(tuned) / speed(recipe)
-    assert succeed(f"{line} format=json").json["tuning"]["relative_speed"] == pytest.approx(gain)
-    assert f"an estimated {gain - 1:.0%} faster" in succeed(line.replace("task=plan", "dry_run=true")).text
-    assert succeed(f"{line} tune=true format=json").json["tuning"] is None
+    assert succeed(f"{line} tune=false format=json").json["tuning"]["relative_speed"] == pytest.approx(gain)
+    assert f"an estimated {gain - 1:.0%} faster" in succeed(f"{line} task=train dry_run=true tune=false").text
+    assert succeed(f"{line} format=json").json["tuning"] is None
 
 
 def test_tuning_leaves_alone_what_is_given():
@@ -70,7 +78,7 @@ def test_tuning_leaves_alone_what_is_given():
 
 def test_tuning_makes_room_for_a_batch_that_does_not_fit_in_one_pass():
     line = "model=llama3_70b hw=mi300x task=plan train.global_batch_size=512"
-    assert plan(f"{line} tune=true").fits
+    assert plan(line).fits
     assert not plan(f"{line} train.grad_accum=1").fits
 
 
@@ -83,14 +91,14 @@ def test_tuning_makes_room_for_a_batch_that_does_not_fit_in_one_pass():
     ],
 )
 def test_accumulation_gathers_and_reduces_once_a_step_where_there_is_room(line, calls):
-    config = plan(f"{line} train.local_batch_size=1 train.grad_accum=4 task=plan").config
+    config = plan(f"{line} train.local_batch_size=1 train.grad_accum=4 task=plan tune=false").config
     sent = {each.op: each.calls for each in backend_of(config).collectives(config) if "block" in each.carries}
     assert tuple(sent.get(op, 0) for op in ("all_gather", "reduce_scatter", "all_reduce")) == calls
 
 
 @pytest.mark.slow
 def test_the_search_fills_a_pipeline_with_the_whole_global_batch():
-    line = "model=deepseek_v3_671b hw=mi355x nodes=128 train.global_batch_size=15360 task=plan"
+    line = "model=deepseek_v3_671b hw=mi355x nodes=128 train.global_batch_size=15360 task=plan tune=false"
     picked = plan(f"{line} parallelism=auto")
     assert (picked.config.train.local_batch_size, picked.config.train.grad_accum) == (240, 1)
     assert speed(picked) > 1.8 * speed(plan(f"{line} parallelism.pp=16 parallelism.ep=8"))

@@ -38,8 +38,8 @@ def spilling(counts):
     return {name: registers for name, registers in counts.spills.items() if registers}
 
 
-def test_the_headline_command_takes_its_tuned_path_within_its_plan(use_machine, tmp_path):
-    line = "model=llama3_70b hw=mi355x precision=fp8"
+def test_the_headline_recipe_takes_its_fast_path_within_its_plan(use_machine, tmp_path):
+    line = "model=llama3_70b hw=mi355x precision=fp8 tune=false"
     use_machine(Machine("mi355x", gpus=8, hollow=True, counts_file=str(tmp_path / "counts.jsonl")))
     planned = planned_bytes(line)
     succeed(f"{line} task=measure run.dir={tmp_path / 'run'}")
@@ -61,6 +61,7 @@ def test_the_headline_command_takes_its_tuned_path_within_its_plan(use_machine, 
     "line", [pytest.param(each, marks=[pytest.mark.exhaustive] * (each not in IN_CI)) for each in recipe_commands()]
 )
 def test_a_recipe_takes_a_step_within_5_percent_of_its_plan_and_spills_no_registers(line):
+    line += " tune=false"
     counts = step_of(line).counts
     assert planned_bytes(line) == pytest.approx(counts.peak_bytes, rel=0.05)
     assert spilling(counts) == {}
@@ -109,7 +110,7 @@ def test_a_block_of_experts_moves_fewer_bytes_than_stock_torchtitans():
     """A block's work is that by which three layers exceed two, without FSDP's copies and the optimizer."""
 
     def passes(layers, side):
-        line = f"backend=torchtitan model=deepseek_v3_16b hw=mi355x precision=bf16 model.n_layers={layers}"
+        line = f"backend=torchtitan model=deepseek_v3_16b hw=mi355x precision=bf16 model.n_layers={layers} tune=false"
         counts = step_of(line, side).counts
         around = sum(counts.total(name).bytes for name in ("_chunk_cat", "split_with_sizes", "_foreach", "_fused_adam"))
         return np.array([counts.other_bytes - around, counts.total("attention").flops])

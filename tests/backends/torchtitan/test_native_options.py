@@ -123,7 +123,7 @@ def test_torchtitan_accepts_a_recipe_and_builds_a_model_of_the_right_size(recipe
 @pytest.mark.parametrize("model", AMD_BATCHES)
 @pytest.mark.parametrize("hw", ["mi300x", "mi325x", "mi355x"])
 def test_a_recipe_has_amds_batch(model, hw):
-    configs = [dry(f"model={model} hw={hw} precision={precision}") for precision in ("bf16", "fp8")]
+    configs = [dry(f"model={model} hw={hw} precision={precision} tune=false") for precision in ("bf16", "fp8")]
     batches = [size for each in configs for size in (each.train.local_batch_size, each.global_batch_size)]
     assert tuple(batches) == AMD_BATCHES[model][hw]
 

@@ -59,6 +59,9 @@ def test_samples_grow_no_further_than_the_memory_allows(tmp_path):
     with pytest.raises(Refusal, match=r"The memory allows no more.*activation_checkpoint=auto"):
         fitted("train.local_batch_size=2 train.activation_checkpoint=none", 9, 30000)
     assert fitted("train.local_batch_size=2 train.activation_checkpoint=auto", 9, 30000) == 30080
+    assert fitted("", 9, 30000) == 30080  # tuning lowers the recipe's batch, or recomputes
+    with pytest.raises(Refusal, match="The memory allows no more"):
+        fitted("tune=false", 9, 30000)
 
 
 @pytest.mark.parametrize(("name", "fields"), [("qwen2", {}), ("qwen3", {"thinking": "hm"})])
