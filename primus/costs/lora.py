@@ -1,15 +1,13 @@
 """Memory, traffic and work of a language model whose weights are frozen, for LoRA. Imports no torch."""
 
 from dataclasses import replace
-from typing import cast
 
 from primus.config.schema import RunConfig
 from primus.costs.optimizer import Update
 from primus.costs.terms import Collective, Tensors, Work, item_bytes, loss_peaks
 from primus.families import parameters
 from primus.families.block_weights import block_weights
-from primus.families.decoder import Decoder, adapter_parameters, holds_frozen_whole
-from primus.plugins import family_of
+from primus.families.decoder import adapter_parameters, holds_frozen_whole
 
 
 def tensors(config: RunConfig, kept: float, again: float) -> Tensors:
@@ -70,15 +68,10 @@ def _gathers(config: RunConfig, of_weights: Collective, adapters: int) -> list[C
     return [replace(of_weights, carries=f"{of_weights.carries} in FP8", dtype=dtype, elements=packed + adapters)]
 
 
-def work(config: RunConfig, of_full_training: Work) -> Work:
-    """Turns the work of full training's passes, without its update, into a LoRA's.
-
-    The GEMMs for the frozen weights' gradients go, and the adapters' passes and update are added.
-    """
-    model, train = config.model, config.train
-    tokens = train.local_batch_size * train.seq_len * train.grad_accum
-    saved = 2 * tokens * cast(Decoder, family_of(config)).active_parameters(model) - 6 * tokens * _adapters(config)
-    return _update(config).added_to(replace(of_full_training, matmul_flops=of_full_training.matmul_flops - saved))
+def work(config: RunConfig, of_frozen_layers: Work) -> Work:
+    """Returns the work of the frozen layers' passes, with the adapters' passes and update added to it."""
+    tokens = config.train.local_batch_size * config.train.seq_len * config.train.grad_accum
+    return _update(config).added_to(of_frozen_layers.plus(Work(matmul_flops=6 * tokens * _adapters(config))))
 
 
 def _update(config: RunConfig) -> Update:

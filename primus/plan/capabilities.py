@@ -5,6 +5,12 @@ from primus.config.schema import Config, RunConfig
 from primus.errors import Refusal
 from primus.plugins import backend_of, family_of, source_of
 
+_CHANGE_WEIGHTS = (
+    *("model.converters", "quantize."),
+    *("training.dtype", "training.enable_cpu_offload", "training.mixed_precision_param"),
+)
+"""TorchTitan's options that convert, cast or move the weights."""
+
 
 def unplanned_options(config: Config) -> list[str]:
     """Returns the run's native options that change its memory in ways that the planner does not follow."""
@@ -29,8 +35,30 @@ def check_fine_tuning(config: RunConfig) -> None:
             raise Refusal(f"backend={config.backend.name} cannot {what}. Use backend=torchtitan{other}.")
         if is_used and (split := [name for name in degrees if getattr(config.parallelism, name) > 1]):
             raise Refusal(f"Primus cannot {what} under parallelism.{split[0]}. Use parallelism=fsdp{other}.")
-    if config.lora.rank and config.precision.scaling:
-        raise Refusal(f"A language model's LoRA has no precision={config.precision.name}. Use precision=bf16.")
+    if config.lora.rank:
+        _check_frozen_layers(config)
+
+
+def _check_frozen_layers(config: RunConfig) -> None:
+    """Refuses the settings that the frozen layers of a language model's LoRA would ignore."""
+    precision, kernels = config.precision, config.kernels
+    if precision.scaling == "mx" or precision.delayed:
+        raise Refusal(
+            f"A language model's LoRA has no {'delayed scales' if precision.delayed else 'MX formats'}. "
+            "Use precision=fp8 or fp8_rowwise, which quantise its frozen weights once, or precision=bf16."
+        )
+    if not precision.scaling:
+        return
+    ignored = {
+        f"kernels.fp8_linear={kernels.fp8_linear}": kernels.fp8_linear != "auto",
+        "kernels.grouped_mm=turbo_fp8": kernels.grouped_mm == "turbo_fp8",
+        **{f"backend.overrides.{name}": name.startswith(_CHANGE_WEIGHTS) for name in config.backend.overrides},
+    }
+    if setting := next(filter(ignored.get, ignored), None):
+        raise Refusal(
+            f"A LoRA quantises its frozen dense layers itself, and no routed experts, so it cannot take {setting}. "
+            "Leave that out."
+        )
 
 
 def check_update(config: RunConfig) -> None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections import Counter
 from statistics import fmean
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from primus.costs import lora as lora_costs
 from primus.costs import optimizer as optimizer_costs
 from primus.costs import terms as costs
 from primus.costs.terms import Collective, Tensors, Work
+from primus.costs.traffic import block_bytes
 from primus.families import parameters
 from primus.families.block_weights import expert_parameters
 from primus.families.hugging_face import Counts, counts
@@ -157,19 +159,17 @@ def work(config: RunConfig) -> Work:
     repeated = fmean(
         {"none": 0, "gemms": 0, "projections": 2 / 3 * mlp}.get(policy, 1 - mlp / 3) for policy in policies
     )
-    gemms = 2 * (3 + repeated) * tokens * active
-    experts = model.n_moe_layers * model.moe.top_k * expert_parameters(model)
-    in_fp8 = gemms * max(0, 1 - experts / max(active, 1)) if config.precision.scaling else 0
+    each_weight = 2 * (costs.gemm_passes(config) + repeated) * tokens
+    experts = min(active, model.n_moe_layers * model.moe.top_k * expert_parameters(model))
     # Causal attention skips half the scores, unless it writes them out.
     scores = tokens * train.seq_len * model.n_heads * model.n_layers / (1 if writes_scores_out(config) else 2)
     attention = 2 * scores * sum(model.head_sizes) * (3.5 + policies.count("full") / len(policies))
-
-    passes = 3 + (1 - policies.count("none") / len(policies))
-    streamed = 2 * passes * tokens * model.n_layers * _block(config).whole * (1 if train.compile else 2)
-    streamed += tokens * model.vocab_size * costs.LOGIT_BYTES[train.loss]
-    streamed += 4 * costs.item_bytes(config) * (sizes.blocks + sizes.outer)
-    if config.precision.scaling:
-        operands = tokens * model.n_layers * (8 * model.dim + 3 * model.ffn_dim) + train.grad_accum * active
-        streamed += operands * (2 * costs.item_bytes(config) + 2 if train.compile else costs.EAGER_CAST_BYTES)
-    whole = Work(gemms - in_fp8 + 6 * tokens * model.vocab_size * model.dim, in_fp8, attention, streamed)
+    blocks = Counter((index < model.n_moe_layers, policy != "none") for index, policy in enumerate(policies))
+    streamed = train.grad_accum * sum(
+        count * block_bytes(config, tokens // train.grad_accum, moe=moe, recomputes=again)
+        for (moe, again), count in blocks.items()
+    )
+    whole = Work(attention_flops=attention, expert_flops=each_weight * experts, streamed_bytes=streamed)
+    whole = whole.plus(costs.linear_work(config, each_weight * (active - experts)))
+    whole = whole.plus(costs.output_work(config, tokens * model.vocab_size, costs.LOGIT_BYTES[train.loss]))
     return lora_costs.work(config, whole) if config.lora.rank else _update(config).added_to(whole)

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from primus.config.schema import RunConfig
 from primus.config.schema.training import Lora
-from primus.training.patching import replace
 from primus.training.tensors import copy_slice, is_adapter, seeded_for
 
 
@@ -19,24 +18,14 @@ def lora_config(lora: Lora, targets: Sequence[str], **more: Any) -> Any:
 
 
 def add_adapters(model: nn.Module, config: RunConfig, targets: Sequence[str]) -> None:
-    """Adds adapters to the named layers of a model that has no values yet, and freezes everything else."""
+    """Adds adapters to the named layers of a model that has no values yet, and freezes everything else.
+
+    These are peft's own layers. A run replaces them with faster ones, by `frozen.freeze_layers`.
+    """
     from peft import inject_adapter_in_model
-    from peft.tuners import lora
 
     is_transposed = type(model.get_submodule(targets[0])).__name__ == "Conv1D"
     inject_adapter_in_model(lora_config(config.lora, targets, fan_in_fan_out=is_transposed), model)
-    for layer in model.modules():
-        if isinstance(layer, lora.Linear):  # peft would otherwise compute in the adapter's float32
-            replace(layer, "cast_input_dtype_enabled", False)
-            for linear in (*layer.lora_A.values(), *layer.lora_B.values()):
-                linear.__class__ = _InInputsType
-
-
-class _InInputsType(nn.Linear):
-    """A linear layer that casts its weight to the type of its input."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        return nn.functional.linear(input, self.weight.to(input.dtype))
 
 
 def hold_in(dtype: str, model: nn.Module) -> None:

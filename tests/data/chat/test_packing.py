@@ -146,7 +146,7 @@ def test_chats_have_defaults_that_beat_the_models_and_give_way_to_the_users():
         ("hw=mi300x parallelism.cp=2", "apart under parallelism.cp"),
         ("hw=mi300x kernels.attention=aiter", "cannot keep packed conversations apart"),
         ("lora.rank=4 gpus_per_node=2 parallelism.tp=2", "LoRA under parallelism.tp"),
-        ("lora.rank=4 precision=fp8", "LoRA has no precision=fp8"),
+        ("lora.rank=4 precision=mxfp8", "LoRA has no MX formats"),
         ("lora.rank=4", "would adapt random weights"),
         ("generate.every=1 gpus_per_node=2 parallelism.pp=2", "generate text under parallelism.pp"),
         ("dpo.beta=0.2", "no effect without data=preference"),
