@@ -34,23 +34,29 @@ FILL = 0.92
 """The fraction of the capacity that tuning fills: the guard's 95%, less the planner's median error."""
 MODES = ("full", "selective", "none")
 """The checkpointing policies of a backend that makes its own step, from the least memory to the most."""
+NOTICEABLE = 1.01
+"""The least estimated gain for which other settings are preferred."""
 _WITHIN_REACH = 0.85
 """Settings that are estimated at less than this fraction of the best speed are not worth timing."""
 Keys = Collection[str]
 
 
-def contenders(config: RunConfig, count: int = 3) -> list[Settings]:
+def contenders(config: RunConfig, count: int = 4) -> list[Settings]:
     """Returns the settings that are worth timing: the run's own, the untuned ones if they fit, and then the next best.
 
-    Another local batch comes before another way to gather and reduce. The list is empty if the run is not tuned.
+    Those are the best by the estimate, the best if the links keep up, and then other local batches before other ways to
+    gather and reduce. The list is empty if the run is not tuned.
     """
     if not config.tune:
         return []
-    keys, recipe, floor = open_keys(config), untuned(config), _WITHIN_REACH * relative_speed(config)
+    keys, recipe, floor = open_keys(config), untuned(config), _WITHIN_REACH * expected_speed(config)
     chosen = [config, *([recipe] if memory_of(recipe).fits else [])]
     options = (_fitted(each, keys, room_gib(config)) for batch in _splits(config, keys) for each in _ways(batch, keys))
-    others = [each for each in options if each and relative_speed(each) >= floor and can_run(each)]
-    others.sort(key=relative_speed, reverse=True)
+    others = [each for each in options if each and expected_speed(each) >= floor and can_run(each)]
+    others.sort(key=expected_speed, reverse=True)
+    for speed in (relative_speed, speed_if_hidden):
+        best = max([*chosen, *others], key=speed)
+        chosen += [best] if speed(best) > NOTICEABLE * max(map(speed, chosen)) else []
     for telling in ((BATCH,), (BATCH, CHECKPOINT, GATHERED, DEFERRED)):
         for option in others:
             if all(settings_at(option, telling) != settings_at(each, telling) for each in chosen):
@@ -73,8 +79,24 @@ def room_gib(config: RunConfig) -> float:
     return FILL * (capacity_gib(config) or float("inf"))
 
 
-def fastest(config: RunConfig, keys: Keys, limit_gib: float) -> RunConfig | None:
-    """Returns the config with the open keys at their fastest values within the limit, or None if nothing fits."""
+def speed_if_hidden(config: RunConfig) -> float:
+    """Returns the speed if the links keep up, so that the collectives which run beside computation cost nothing."""
+    return relative_speed(config, overlap=1.0)
+
+
+def expected_speed(config: RunConfig) -> float:
+    """Returns the speed that settings are ranked by: halfway between the estimate and `speed_if_hidden`.
+
+    The published runs hardly settle how much communication is hidden, whereas recomputation is certain to cost time.
+    """
+    return (relative_speed(config) + speed_if_hidden(config)) / 2
+
+
+def fastest(config: RunConfig, keys: Keys, limit_gib: float, least_speed: float = 0.0) -> RunConfig | None:
+    """Returns the config with the open keys at their fastest values within the limit, or None if nothing fits.
+
+    Settings whose estimated speed is below `least_speed` are left out.
+    """
 
     def overflows(split: RunConfig) -> bool:
         return _gib(_with_policy(_ways(split, keys)[0], keys, "full")) > limit_gib
@@ -83,10 +105,14 @@ def fastest(config: RunConfig, keys: Keys, limit_gib: float) -> RunConfig | None
     for split in reversed(splits[: 1 + bisect.bisect_left(splits[1:], True, key=overflows)]):
         ways = _ways(split, keys)
         # A smaller batch can only gain by recomputing less, so the search ends where even that would not be enough.
-        if best and all(relative_speed(_with_policy(each, keys, "none")) <= best_speed for each in ways):
+        if best and all(expected_speed(_with_policy(each, keys, "none")) <= best_speed for each in ways):
             break
         for option in filter(None, (_fitted(each, keys, limit_gib) for each in ways)):
-            if (speed := relative_speed(option)) > best_speed and can_run(option):
+            if (
+                (speed := expected_speed(option)) > best_speed
+                and relative_speed(option) >= least_speed
+                and can_run(option)
+            ):
                 best, best_speed = option, speed
     return best
 

@@ -11,7 +11,18 @@ from primus.config.convert import updated
 from primus.config.schema import Config, Request, RunConfig
 from primus.errors import Refusal, one_of
 from primus.plan.capabilities import unplanned_options
-from primus.plan.contenders import MODES, can_run, fastest, leanest, lightest, reshardings, room_gib
+from primus.plan.contenders import (
+    MODES,
+    NOTICEABLE,
+    can_run,
+    expected_speed,
+    fastest,
+    leanest,
+    lightest,
+    reshardings,
+    room_gib,
+    speed_if_hidden,
+)
 from primus.plan.memory import CLEARLY_OVER, ROOMY, memory_of
 from primus.plan.speed import relative_speed
 from primus.plan.tunable import (
@@ -39,8 +50,6 @@ from primus.training.checkpointing_policies import POLICIES
 SPARE = 0.75
 """The fraction up to which an untuned run trades memory for fewer collectives. It leaves room for the planner's worse
 misses."""
-_WORTH_A_CHANGE = 1.01
-"""The estimated gain below which a run keeps its untuned settings."""
 _NEAR_LEANEST = 1.01
 _SAME_CARD = 1.005
 """The factor by which the detected memory of one kind of GPU may vary."""
@@ -153,10 +162,10 @@ def tuned(request: Request, config: RunConfig, earlier: RunConfig | None = None)
         kept = updated(config, settings_at(earlier, keys & untuned_settings(earlier).keys()))
         if settings_at(kept, keys) == settings_at(earlier, keys) and _as_before(kept, earlier):
             return kept
-    best = fastest(config, keys, room_gib(config))
     if not memory_of(config).within(ROOMY if "tune" in request.given else 1.0):
-        return best or _at_its_smallest(config, keys)
-    return best if best and relative_speed(best) > _WORTH_A_CHANGE * relative_speed(config) else config
+        return fastest(config, keys, room_gib(config)) or _at_its_smallest(config, keys)
+    best = fastest(config, keys, room_gib(config), relative_speed(config))
+    return best if best and expected_speed(best) > NOTICEABLE * expected_speed(config) else config
 
 
 def what_tuning_gives(request: Request, config: RunConfig) -> RunConfig | None:
@@ -171,20 +180,24 @@ def tuning_done(config: RunConfig) -> dict[str, Any] | None:
     before, now = untuned_settings(config), current_settings(config)
     if not (changes := {key: {"untuned": before[key], "tuned": now[key]} for key in now if now[key] != before[key]}):
         return None
-    gain = relative_speed(config) / relative_speed(recipe := untuned(config))
-    return {"changes": changes, "relative_speed": gain, "untuned_fits": memory_of(recipe).fits}
+    return {
+        "changes": changes,
+        "relative_speed": relative_speed(config) / relative_speed(recipe := untuned(config)),
+        "relative_speed_if_links_keep_up": speed_if_hidden(config) / speed_if_hidden(recipe),
+        "untuned_fits": memory_of(recipe).fits,
+    }
 
 
 def tuned_rows(config: RunConfig) -> list[tuple[str, str]]:
     """Returns the rows that tell a launch or a plan what tuning has changed."""
     if not (done := tuning_done(config)):
         return []
-    effect = "tune=false runs the untuned settings"
-    if not done["untuned_fits"]:
-        effect += ", which are estimated not to fit"
-    elif (gain := done["relative_speed"]) > _WORTH_A_CHANGE:
-        effect = f"an estimated {gain - 1:.0%} faster; {effect}"
-    return [("tuned", describe_changes(untuned(config), config)), ("", effect)]
+    gain, hope = done["relative_speed"], done["relative_speed_if_links_keep_up"]
+    effect = f"an estimated {gain - 1:.0%} faster" if gain >= 1 else ""  # the run was timed, or has backed off
+    effect += f", or {hope - 1:.0%} if the links keep up" if effect and hope > NOTICEABLE**2 * gain else ""
+    effect = effect if done["untuned_fits"] else "the untuned settings are estimated not to fit"
+    advice = "; ".join(filter(None, [effect, "tune=false turns tuning off"]))
+    return [("tuned", describe_changes(untuned(config), config)), ("", advice)]
 
 
 def _at_its_smallest(config: RunConfig, keys: Collection[str]) -> RunConfig:

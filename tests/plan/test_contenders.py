@@ -5,9 +5,8 @@ import itertools
 import pytest
 
 from primus.config.convert import updated
-from primus.plan.contenders import contenders, leaner
+from primus.plan.contenders import contenders, expected_speed, leaner
 from primus.plan.memory import memory_of
-from primus.plan.speed import relative_speed
 from primus.plan.tunable import current_settings, open_keys
 from tests.support.configs import plan, resolved
 
@@ -26,12 +25,12 @@ def test_tuning_finds_the_fastest_of_all_settings_that_fit():
     ]
     fitting = [each for each in everything if memory_of(each).within(0.92)]
     assert 0 < len(fitting) < len(everything) / 2
-    assert relative_speed(picked) == pytest.approx(max(map(relative_speed, fitting)))
+    assert expected_speed(picked) == pytest.approx(max(map(expected_speed, fitting)))
 
 
 def test_the_contenders_are_the_runs_own_settings_the_recipe_and_another_batch():
     config = resolved(HEADLINE)
-    own, recipe, other = contenders(config)
+    own, recipe, other, *_ = contenders(config)
     assert own == current_settings(config)
     assert (recipe[BATCH], recipe["train.grad_accum"], recipe[POLICY]) == (6, 2, "full")
     assert len({each[BATCH] for each in (own, recipe, other)}) == 3
