@@ -10,11 +10,13 @@ from primus.config.schema import Request, RunConfig
 from primus.families import parameters
 from primus.plan.accuracy import accuracy_of
 from primus.plan.auto import Candidate
+from primus.plan.contenders import leanest
 from primus.plan.derive import describe_layout
 from primus.plan.measurements import basis_of
 from primus.plan.memory import Memory, largest_batch, measurable_gib
 from primus.plan.published import nearest_published
 from primus.plan.speed import has_peaks, relative_speed, speed_of, speed_record
+from primus.plan.tunable import POLICY, untuned_settings
 from primus.plan.tune import tuning_done, what_tuning_gives
 from primus.plugins import backend_of, family_of
 from primus.runs.checkpoints import Lease
@@ -111,7 +113,9 @@ def plan_document(plan: Plan, *, with_tuning: bool = True) -> dict[str, Any]:
 
 
 def max_local_batch_size(config: RunConfig) -> int | None:
-    return largest_batch(updated(config, {"train.keep_gathered": False, "train.defer_reduction": "none"}))
+    """Returns the largest local batch that fits, with the other keys that tuning would adjust at their leanest."""
+    config = updated(config, {"train.keep_gathered": False, "train.defer_reduction": "none"})
+    return largest_batch(leanest(config, untuned_settings(config).keys() & POLICY) if config.tune else config)
 
 
 def tuning(plan: Plan) -> dict[str, Any] | None:

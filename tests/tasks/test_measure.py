@@ -151,6 +151,14 @@ def test_a_measurement_is_not_scaled_by_the_change_in_the_planner_since_it_was_s
     assert 1.7 < planned(f"{job}4")["speed"]["step_seconds"] < 2  # the optimizer's part does not grow
 
 
+def test_tuning_leaves_room_for_what_a_measurement_found():
+    before = plan(f"{(job := BIG.replace('tune=false', 'tune=true'))} task=plan")
+    pretend(job, more_gib=30, slower=1)
+    after = plan(f"{job} task=plan")
+    assert after.config.train != before.config.train
+    assert after.memory.is_measured and after.memory.within(0.92)
+
+
 def test_a_first_stage_does_not_lower_a_pipelines_memory():
     before = planned(job := f"{BIG} parallelism.pp=2")
     pretend(job, more_gib=-10, slower=1)
