@@ -1,9 +1,9 @@
 """The collectives, FLOPs and memory traffic of one Megatron step. Imports no torch."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Iterator
 
-from primus.backends.megatron.memory import block_footprint
 from primus.backends.megatron.placement import (
     Stage,
     block,
@@ -19,7 +19,8 @@ from primus.backends.megatron.placement import (
 )
 from primus.config.schema import RunConfig
 from primus.costs import optimizer as optimizer_costs
-from primus.costs.terms import Collective, Work, fsdp_traffic
+from primus.costs.terms import Collective, Work, fsdp_traffic, linear_work, output_work
+from primus.costs.traffic import block_bytes
 from primus.families.block_weights import expert_parameters
 
 _BUCKET_ELEMENTS, _BUCKET_ELEMENTS_PER_RANK = 40_000_000, 1_000_000
@@ -46,8 +47,11 @@ def _sharded(config: RunConfig, stage: Stage) -> Iterator[Collective]:
         ("MoE block", block(config, moe=True).total, stage.moe.count(True), True),
         ("output layer", table + model.dim, 1, False),
     ]
+    reduced_as = config.precision.reduce_dtype
     for name, size, count, reshards in units:
-        yield from fsdp_traffic(name, dtype, size, size, passes=count * passes, reshards=reshards, shards=shards)
+        yield from fsdp_traffic(
+            name, dtype, size, size, passes=count * passes, reshards=reshards, shards=shards, reduced_as=reduced_as
+        )
     # Replicas all-reduce once a step, outside FSDP.
     blocks, shard = len(stage.moe), (stage.weights + stage.experts) // layout.dp_shard
     among = ("dp_replicate", layout.dp_replicate, layout.dp_shard * layout.tp)
@@ -101,30 +105,32 @@ def _activations(config: RunConfig, stage: Stage) -> Iterator[Collective]:
 def work(config: RunConfig) -> Work:
     """Returns the work of the pipeline stage that has the most FLOPs."""
     stages = [_of_stage(config, stage) for stage in set(pipeline_stages(config))]
-    return max(stages, key=lambda stage: stage.matmul_flops + stage.fp8_flops + stage.attention_flops)
+    return max(stages, key=lambda stage: stage.flops)
 
 
 def _of_stage(config: RunConfig, stage: Stage) -> Work:
-    model, layout, train = config.model, config.parallelism, config.train
-    count, recomputed = microbatches(config), recomputed_blocks(config, stage)
-    tokens = count * microbatch_tokens(config)
-    # Causal attention skips half the scores, and its backward pass has five GEMMs to the forward's two.
-    scores = train.seq_len * model.n_heads / layout.tp * sum(model.head_sizes)
-    kinds = {moe: (block(config, moe=moe), block_footprint(config, moe=moe)) for moe in set(stage.moe)}
-    gemms = attention = streamed = 0.0
-    for index, moe in enumerate(stage.moe):
-        sizes, kept = kinds[moe]
-        passes = 3 + (index < recomputed)  # the backward pass costs two forward ones
-        routed = expert_parameters(model) * model.moe.top_k / layout.tp * moe
-        gemms += 2 * tokens * passes * (sizes.attention + sizes.replicated / layout.tp)
-        gemms += 2 * tokens * (passes + (train.activation_checkpoint == "selective")) * (sizes.feed_forward + routed)
-        attention += tokens * scores * (passes + 0.5)
-        streamed += 2 * tokens * passes * kept.whole * (2 if config.precision.scaling else 1)  # FP8's casts
+    count, recomputed, tokens = microbatches(config), recomputed_blocks(config, stage), microbatch_tokens(config)
+    logits = stage.is_last * count * tokens * config.model.vocab_size / config.parallelism.tp
+    # Under FSDP it is the copies around its collectives that add up the gradients.
+    summing = 0 if uses_fsdp(config) else _ACCUMULATION_BYTES * (stage.weights + stage.experts) * count
+    total = Work(streamed_bytes=summing, busy_share=count / (count + config.parallelism.pp - 1))
+    total = total.plus(output_work(config, logits, _LOGIT_BYTES[config.train.loss]))
+    for (moe, again), blocks in Counter((moe, index < recomputed) for index, moe in enumerate(stage.moe)).items():
+        total = total.plus(_block_work(config, tokens, moe=moe, recomputes=again), blocks * count)
+    return update(config, stage).added_to(total)
 
-    logits = stage.is_last * tokens * model.vocab_size / layout.tp
-    weights = stage.weights + stage.experts
-    streamed += logits * _LOGIT_BYTES[train.loss] + _ACCUMULATION_BYTES * weights * count
-    in_fp8 = gemms if config.precision.scaling else 0
-    busy = count / (count + layout.pp - 1)
-    work = Work(gemms - in_fp8 + 6 * logits * model.dim, in_fp8, attention, streamed, busy)
-    return update(config, stage).added_to(work)
+
+def _block_work(config: RunConfig, tokens: int, *, moe: bool, recomputes: bool) -> Work:
+    """Returns a block's work for one microbatch of that many tokens."""
+    model, tp, sizes = config.model, config.parallelism.tp, block(config, moe=moe)
+    passes = 3 + recomputes  # the backward pass costs two forward ones
+    of_network = passes + (config.train.activation_checkpoint == "selective")
+    gemms = 2 * tokens * (passes * (sizes.attention + sizes.replicated / tp) + of_network * sizes.feed_forward)
+    # Causal attention skips half the scores, and its backward pass has five GEMMs to the forward's two.
+    scores = config.train.seq_len * model.n_heads / tp * sum(model.head_sizes)
+    rest = Work(
+        attention_flops=tokens * scores * (passes + 0.5),
+        expert_flops=2 * tokens * of_network * expert_parameters(model) * model.moe.top_k / tp * moe,
+        streamed_bytes=block_bytes(config, tokens, moe=moe, recomputes=of_network > 3),
+    )
+    return linear_work(config, gemms).plus(rest)
