@@ -32,6 +32,7 @@ NO_BUFFER_OPS = Required("AMDGCN_USE_BUFFER_OPS", "0", "AMD's Triton can miscomp
 KEEP_CASTS = Required(
     "TORCHINDUCTOR_EMULATE_PRECISION_CASTS", "1", "Inductor drops BF16 casts, which changes gradients"
 )
+SYMMETRIC_MEMORY = Required("NCCL_CUMEM_ENABLE", "1", "RCCL gathers on the compute units, and not on the copy engines")
 _MXFP8 = Required("NVTE_ROCM_ENABLE_MXFP8", "1", "Transformer Engine refuses MXFP8 on ROCm")
 _WIDEST_PIPELINED_NORM = 4096
 """Inductor's kernel for a norm's backward pass loads three rows ahead. Wider rows than these spill its registers."""
@@ -50,6 +51,8 @@ def required_variables(config: RunConfig) -> list[Required]:
     if config.on_cpu or config.hw.vendor != "amd":
         return []
     required = list(_OF_ARCH.get(config.hw.arch or "", ()))
+    if config.kernels.all_gather == "copy_engines":
+        required.append(SYMMETRIC_MEMORY)
     if _compiles_for_amd(config):
         required += [NO_BUFFER_OPS, KEEP_CASTS]
     if config.precision.scaling == "mx" and backend_of(config).uses_transformer_engine:

@@ -89,20 +89,23 @@ def shard_model(
     The weights of `replicated` are left whole and uncast on every rank.
     """
     dtype, ignored = getattr(torch, config.precision.dtype), set(replicated)
+    summed = getattr(torch, config.precision.reduce_dtype)
     uses = Counter(weight for _, weight in root.named_parameters(remove_duplicate=False))
     untied = [block for block in blocks if all(uses[weight] == 1 for weight in block.parameters())]
     for module in in_float32:
-        _shard(module, meshes.weights, torch.float32, reshard_after_forward=False, ignored_params=ignored)
+        _shard(
+            module, meshes.weights, torch.float32, torch.float32, reshard_after_forward=False, ignored_params=ignored
+        )
     for block in untied:
         reshards = not config.train.keep_gathered
-        _shard(block, meshes.weights, dtype, reshard_after_forward=reshards, ignored_params=ignored)
-    _shard(root, meshes.weights, dtype, reshard_after_forward=False, ignored_params=ignored)
+        _shard(block, meshes.weights, dtype, summed, reshard_after_forward=reshards, ignored_params=ignored)
+    _shard(root, meshes.weights, dtype, summed, reshard_after_forward=False, ignored_params=ignored)
 
 
-def _shard(unit: Any, mesh: DeviceMesh, dtype: torch.dtype, **options: Any) -> None:
-    """Makes a module an FSDP unit, whose weights are gathered in `dtype` and whose gradients are summed in float32."""
+def _shard(unit: Any, mesh: DeviceMesh, dtype: torch.dtype, summed: torch.dtype, **options: Any) -> None:
+    """Makes a module an FSDP unit, whose weights are gathered in `dtype` and whose gradients are added in `summed`."""
     # A cast of the inputs would round timesteps and rotary tables too.
-    policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
+    policy = MixedPrecisionPolicy(dtype, summed, cast_forward_inputs=False)
     fully_shard(unit, mesh=mesh, mp_policy=policy, **options)
     # Each rank's loss is already divided by the global count.
     unit.set_gradient_divide_factor(1.0)

@@ -76,11 +76,12 @@ def tensors(config: RunConfig) -> Tensors:
         in_flight += size.tokens * model.ffn_dim * EAGER_CAST_SCRATCH_BYTES
 
     whole_blocks = model.n_layers + 1 if config.train.keep_gathered else 2
-    reduced, accumulates = (size.item + 4) * size.trained_block * size.uses_fsdp, config.train.grad_accum > 1
+    summed = ITEM_BYTES[config.precision.reduce_dtype]
+    reduced, accumulates = (size.item + summed) * size.trained_block * size.uses_fsdp, config.train.grad_accum > 1
     last_blocks = whole_blocks if accumulates else 2
     earlier, unreduced = gradients * accumulates, 0.0
     if accumulates and config.train.defer_reduction == "all":
-        earlier, unreduced = 0, 4 * trained
+        earlier, unreduced = 0, summed * trained
     moments = [
         Tensors(
             weights=4 * experts * ((model.n_layers * size.block + size.outer) / size.shards + in_float32),

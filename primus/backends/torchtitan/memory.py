@@ -1,4 +1,7 @@
-"""Estimates TorchTitan's peak memory, by simulating the backward pass layer by layer. Imports no torch."""
+"""Estimates TorchTitan's peak memory, by simulating the backward pass layer by layer. Imports no torch.
+
+The buffers are those of FSDP's own collectives. The direct ones need less, but may lose the kernel benchmark.
+"""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -15,8 +18,9 @@ from primus.backends.torchtitan.activations import (
 from primus.backends.torchtitan.placement import Layer, Schedule, Stage, Unit, uses_fsdp
 from primus.config.schema import RunConfig
 from primus.costs import lora as lora_costs
-from primus.costs.terms import Tensors, item_bytes, loss_peaks
+from primus.costs.terms import ITEM_BYTES, Tensors, item_bytes, loss_peaks
 from primus.kernels.catalog import fp8_expert_kernels
+from primus.kernels.collectives import keeps_fp8_shards
 
 
 class _Layer(NamedTuple):
@@ -24,6 +28,8 @@ class _Layer(NamedTuple):
 
     shard: float = 0
     """This rank's float32 weights. Their gradients take as much."""
+    fp8_shard: float = 0
+    """This rank's weights in FP8, if they are kept from one gather to the next."""
     copy: float = 0
     """The gathered or cast weights that the layer computes with."""
     stays: bool = False
@@ -35,7 +41,7 @@ class _Layer(NamedTuple):
     early_gradient: float = 0
     """The part of the gradient that exists while the layer's activations are still needed."""
     reduced: float = 0
-    """The unsharded gradient in float32, as FSDP reduce-scatters it."""
+    """The unsharded gradient in `precision.reduce_dtype`, as FSDP reduce-scatters it."""
     reducing: float = 0
     """The input and output buffers of the layer's largest reduce-scatter."""
     tied: float = 0
@@ -74,6 +80,7 @@ def _peak(config: RunConfig, schedule: Schedule, stage: Stage, layers: list[_Lay
     if config.train.grad_accum > 1 and config.parallelism.pp == 1 and _holds_over(config):
         moments += _moments(config, schedule, stage, layers, is_last=False)
     buckets = weights if config.parallelism.dp_replicate > 1 and not uses_fsdp(config) else 0  # DDP's buckets
+    fp8_shards = sum(layer.fp8_shard for layer in layers)
     update, in_pipeline = placement.update(config, stage), _pipeline_buffers(config, schedule, stage)
 
     def at(moment: _Moment, stranded: float = 0) -> Tensors:
@@ -81,7 +88,7 @@ def _peak(config: RunConfig, schedule: Schedule, stage: Stage, layers: list[_Lay
             weights=weights,
             gradients=moment.gradients,
             optimizer=update.state_bytes,
-            gathered=moment.gathered + buckets,
+            gathered=moment.gathered + buckets + fp8_shards,
             activations=moment.activations + in_pipeline,
             logits=moment.logits,
             slack=moment.slack + stranded,
@@ -133,7 +140,8 @@ def _moments(
             more = 0 if pipelined or is_gathered else _gathered_at_loss(config, layers, in_backward=in_backward)
             yield _Moment(gradients, copies + more, activations, logits, slack)
 
-    item, is_held = item_bytes(config), fsdp and config.parallelism.dp_replicate > 1 and deferred == "none"
+    uncast = item_bytes(config) / ITEM_BYTES[config.precision.reduce_dtype]
+    is_held = fsdp and config.parallelism.dp_replicate > 1 and deferred == "none"
     for layer, following, may_peak in _backward(layers):
         prefetched = 0 if following.stays else following.arriving
         if may_peak:
@@ -155,7 +163,7 @@ def _moments(
             sending = layer.reduced
             copies -= layer.reduced if adds_whole else 0
         if fsdp and may_peak:
-            reducing = max(layer.reducing, layer.reduced * (2 if adds_whole else 1 + item / 4))
+            reducing = max(layer.reducing, layer.reduced * (2 if adds_whole else 1 + uncast))
             yield _Moment(gradients, copies + prefetched + reducing, activations)
         # A gradient that is all-reduced over replicas is held until the pass ends, even if it adds to an earlier one.
         gradients += layer.shard if not accumulating or is_held else 0
@@ -190,6 +198,7 @@ def _layer(config: RunConfig, layer: Layer, tokens: int) -> _Layer:
     units, item = placement.units(config.model, config.parallelism)[kind], item_bytes(config)
     elements, footprint = sum(unit.elements for unit in units), _footprint(config, layer)
     gradient, early_gradient, tp = float(elements * item), 0, config.parallelism.tp
+    summed, keeps_fp8 = ITEM_BYTES[config.precision.reduce_dtype], keeps_fp8_shards(config)
     if kind == "embedding":
         # Every TP rank computes the whole table's gradient, copies out its own part, and adds a tied output layer's.
         table = config.model.vocab_size * config.model.dim * item
@@ -197,16 +206,17 @@ def _layer(config: RunConfig, layer: Layer, tokens: int) -> _Layer:
     elif kind == "moe":  # the gradient of the experts' last matrix comes first
         early_gradient = units[-1].weights[-1].size * item
         if config.parallelism.ep > 1 and config.parallelism.pp == 1:  # the experts are reduced before attention's turn
-            early_gradient = _reducing(units[-1]) - placement.gathered_bytes(config, units[-1])
+            early_gradient = summed * _reducing(units[-1]) - placement.gathered_bytes(config, units[-1])
     return _Layer(
         shard=sum(4 * unit.elements / unit.ranks for unit in units),
+        fp8_shard=sum(placement.in_fp8(config, unit) / unit.ranks for unit in units) * keeps_fp8,
         copy=sum(placement.gathered_bytes(config, unit) for unit in units) if uses_fsdp(config) else 0,
         stays=placement.stays_gathered(config, kind),
         arriving=sum(placement.gathered_bytes(config, unit) for unit in units if unit.ranks > 1),
         gradient=gradient,
         early_gradient=early_gradient,
-        reduced=4 * elements,
-        reducing=max(map(_reducing, units), default=0),
+        reduced=summed * elements,
+        reducing=summed * max(map(_reducing, units), default=0),
         tied=elements * item if kind == "head" and config.model.tie_embeddings else 0,
         kept=tokens * footprint.kept + _kept_fp8_weights(config, layer),
         recomputed=tokens * (footprint.whole - footprint.kept),
@@ -230,8 +240,8 @@ def _kept_fp8_weights(config: RunConfig, layer: Layer) -> float:
 
 
 def _reducing(unit: Unit) -> int:
-    """Returns the buffers of a unit's reduce-scatter. Over one rank, FSDP makes a copy in place of the collective."""
-    return 4 * (3 * unit.elements if unit.ranks == 1 else unit.elements + unit.elements // unit.ranks)
+    """Returns the elements of a unit's reduce-scatter buffers. Over one rank, FSDP copies in place of a collective."""
+    return 3 * unit.elements if unit.ranks == 1 else unit.elements + unit.elements // unit.ranks
 
 
 def _footprint(config: RunConfig, layer: Layer) -> Footprint:

@@ -20,6 +20,7 @@ _NEAREST = {
     "quantize.linear.float8.enable_fsdp_float8_all_gather": "precision.all_gather",
     "quantize.linear.float8.recipe_name": "precision=fp8 or precision=fp8_rowwise",
     "training.mixed_precision_param": "precision=bf16 or precision=fp32",
+    "training.mixed_precision_reduce": "precision.reduce_dtype",
     "training.dataset_path": "data.path",
     "optimizer.name": "optimizer.algorithm",
     "parallelism.fsdp_reshard_after_forward": "train.keep_gathered",

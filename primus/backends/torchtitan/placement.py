@@ -105,12 +105,16 @@ def deferred_reduction(config: RunConfig) -> str:
     return config.train.defer_reduction if config.parallelism.pp == 1 and config.train.grad_accum > 1 else "none"
 
 
-def gathered_bytes(config: RunConfig, unit: Unit) -> int:
-    """Returns the size of a unit's gathered weights. TorchTitan gathers in FP8 only where `dp_shard` is above 1."""
+def in_fp8(config: RunConfig, unit: Unit) -> int:
+    """Returns the elements of a unit that are gathered in FP8. TorchTitan does that only if `dp_shard` is above 1."""
     precision = config.precision
     gathers_fp8 = precision.scaling == "tensorwise" and precision.all_gather and config.parallelism.dp_shard > 1
-    in_fp8 = unit.linear_elements if gathers_fp8 else 0
-    return in_fp8 + (unit.elements - in_fp8) * item_bytes(config)
+    return unit.linear_elements if gathers_fp8 else 0
+
+
+def gathered_bytes(config: RunConfig, unit: Unit) -> int:
+    """Returns the size of a unit's gathered weights."""
+    return (fp8 := in_fp8(config, unit)) + (unit.elements - fp8) * item_bytes(config)
 
 
 @functools.lru_cache(maxsize=64)

@@ -14,6 +14,7 @@ from tests.support.softgpu.machine import BUILT
 
 _INSTALLERS = {
     "torch": ("kernels.install", "runtime.install", "rccl.install", "custom_ops.install"),
+    "torch.distributed._symmetric_memory": ("symmetric_memory.install",),
     "triton": ("triton_driver.install",),
     "torch._inductor.runtime.triton_heuristics": ("triton_driver.choose_without_timing",),
     "primus.tasks.measure.mirror": ("rccl.check_mirrored_collectives",),

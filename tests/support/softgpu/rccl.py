@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from tests.support.softgpu import counts
+from tests.support.softgpu import counts, symmetric_memory
 from tests.support.softgpu.device import beneath_python, native, on_host, skips_arithmetic, uncounted
 
 _REDUCTIONS = {
@@ -41,7 +41,11 @@ def install() -> None:
     def with_gloo_for_nccl(size: int, rank: int, ranks: list[int], backend: str, *args: Any, **kwargs: Any) -> Any:
         """A group of NCCL's alone still has no backend for a CPU tensor."""
         backend = "cuda:gloo" if backend == "nccl" else backend.replace("nccl", "gloo")
-        return new_group(size, rank, ranks, backend, *args, **kwargs)
+        options = kwargs.pop("backend_options", None)
+        group, store = new_group(size, rank, ranks, backend, *args, **kwargs)
+        if isinstance(options, symmetric_memory.ProcessGroupNCCL.Options):
+            symmetric_memory.policies[group.group_name] = options.config.cta_policy
+        return group, store
 
     c10d._new_process_group_helper = with_gloo_for_nccl
     vars(dist).update(is_nccl_available=lambda: True)
@@ -90,6 +94,8 @@ def _check_and_count(name: str, args: Sequence[Any]) -> None:
         native.add_wait("barrier")
     else:
         label = " ".join(filter(None, ["collective", name.strip("_"), reduction]))
+        if name == "_allgather_base_" and symmetric_memory.is_on_copy_engines(*args[:3]):
+            label += " on copy engines"
         native.add_launch(label, max(sum(each.nbytes for each in _tensors(argument)) for argument in args), 0)
 
 
