@@ -25,7 +25,7 @@ TOPICS = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
 _EXAMPLES = {
     "": "Train a tiny Llama on this machine's GPUs, or on its CPU",
     "data=text data.path=book.txt train.steps=300": "Train it on your own text",
-    "model=llama3_70b hw=mi355x precision=fp8": "Train with AMD's tuned recipe",
+    "model=llama3_70b hw=mi355x precision=fp8": "Train from AMD's recipe, tuned for speed",
     "model=llama3_70b hw=mi355x precision=fp8 dry_run=true": "Show what would be started, and start nothing",
     "model=llama3_70b hw=mi355x precision=fp8 task=plan": "Estimate whether it fits, and how fast it will be",
     "model=llama3_70b hw=mi355x precision=fp8 nodes=16 task=measure": "Measure its memory and compute time on one GPU",
@@ -47,7 +47,8 @@ _FLAGS = {
     "format=json": "print one JSON document on stdout, and all else on stderr",
     "+env.NAME=value": "set an environment variable for the ranks",
     "+backend.overrides.PATH=value": "set one of the backend's own options",
-    "recipe=none": "leave out the tuned recipe for the model, GPU and precision",
+    "tune=false": "run the recipe as it is written, without tuning it for speed",
+    "recipe=none": "leave out the recipe for the model, GPU and precision",
 }
 
 
