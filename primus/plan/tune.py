@@ -193,8 +193,9 @@ def tuned_rows(config: RunConfig) -> list[tuple[str, str]]:
     if not (done := tuning_done(config)):
         return []
     gain, hope = done["relative_speed"], done["relative_speed_if_links_keep_up"]
-    effect = f"an estimated {gain - 1:.0%} faster" if gain >= 1 else ""  # the run was timed, or has backed off
-    effect += f", or {hope - 1:.0%} if the links keep up" if effect and hope > NOTICEABLE**2 * gain else ""
+    gains = [f"{gain - 1:.0%} faster"] if gain > NOTICEABLE else []
+    gains += [f"{hope - 1:.0%} faster if the links keep up"] if hope > NOTICEABLE * max(gain, 1) else []
+    effect = f"an estimated {', or '.join(gains)}" if gains else ""
     effect = effect if done["untuned_fits"] else "the untuned settings are estimated not to fit"
     advice = "; ".join(filter(None, [effect, "tune=false turns tuning off"]))
     return [("tuned", describe_changes(untuned(config), config)), ("", advice)]

@@ -131,6 +131,18 @@ def test_a_run_that_was_tuned_before_the_open_keys_were_stored_keeps_its_setting
     assert picks(resumed(tmp_path)) == picks(again) == picks(began)
 
 
+def test_a_run_from_before_the_key_existed_resumes_untuned(tmp_path):
+    store(tmp_path, f"{LLAMA} tune=false")
+    (file := tmp_path / "config.yaml").write_text(file.read_text().replace("\ntune: false", ""))
+    assert "tune" not in yaml.safe_load(file.read_text())
+    assert picks(resumed(tmp_path)) == RECIPE
+
+
+def test_a_stored_config_as_an_experiment_gives_the_tuned_settings_as_they_are(tmp_path):
+    began = store(tmp_path, LLAMA, {"train.lighter_layers": 1})
+    assert picks(api.plan([f"+experiment={tmp_path}/config.yaml", "run.dir=null"]).config) == picks(began)
+
+
 def test_a_sweep_from_before_tuning_was_the_default_stays_untuned(tmp_path):
     line = [*LLAMA.split(), f"run.dir={tmp_path}", "dry_run=true"]
     for number in range(2):

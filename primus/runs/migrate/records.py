@@ -47,8 +47,9 @@ def upgrade_config(stored: Tree, version: int, events: Iterable[Record]) -> Tree
             stored |= _balancing_before_3(stored)
         if stored.get("checkpoint.init_from") and not stored.get("checkpoint.init_step"):
             stored["checkpoint.init_step"] = _announced_starting_step(events)
-    if stored.get("tune") and not any(key.startswith("plan.untuned.") for key in stored):
-        stored = stored | _open_to_tuning(stored)
+    stored = {"tune": False} | stored  # the first release had no such key
+    if stored["tune"] and not any(key.startswith("plan.untuned.") for key in stored):
+        stored |= _open_to_tuning(stored)
     return upgrade_settings(stored)
 
 
