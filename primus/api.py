@@ -39,7 +39,7 @@ from primus.jobs.search.trials import run_search
 from primus.jobs.status import ASK_SECONDS, observe
 from primus.jobs.sweep import check_sweep
 from primus.launchers import JobState, Launcher, Ticket
-from primus.launchers.ranks import run_rank
+from primus.launchers.single_rank import run_rank
 from primus.objectives import LanguageModel, Objective
 from primus.objectives.context import BatchContext, PrepareContext
 from primus.objectives.sampling import Completion

@@ -23,6 +23,7 @@ from primus.runs.checkpoints import (
 from primus.runs.folder import CONFIG, RunFolder, stored_config_yaml
 from primus.runs.metrics import Curve, steps_of
 from primus.runs.result import Result, read_result
+from primus.runs.tuning import Tuning, tuning_of
 
 _DRAWN = ("step", "loss", "grad_norm", "lr", "tokens")
 
@@ -31,8 +32,14 @@ def inherited(result: Result, config: RunConfig) -> Result:
     """Returns a branch's first result. It keeps the parent's kernels, without which its numbers would differ."""
     source = read_result(RunFolder(Path(config.branch.parent or "")))
     parent = {"run_dir": source.run_dir, "run_id": source.run_id, "name": source.name, "step": config.branch.step}
+    given = sorted({*source.given, *tuning_of(source).given})  # a back-off must leave them alone here too
     return dataclasses.replace(
-        result, parent=parent, steps_done=config.branch.step, kernels=source.kernels, hardware=source.hardware
+        result,
+        parent=parent,
+        steps_done=config.branch.step,
+        kernels=source.kernels,
+        hardware=source.hardware,
+        tuning=dataclasses.asdict(Tuning(given)),
     )
 
 

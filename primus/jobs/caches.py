@@ -30,6 +30,7 @@ from primus.data.cache.store import (
 from primus.data.video.listing import LISTING, listed_files
 from primus.io.files import read_json
 from primus.jobs.status import observe
+from primus.plan import winners
 from primus.plugins import family_of, source_of, task_of
 from primus.runs.folder import RunFolder
 from primus.runs.result import readable_config
@@ -96,6 +97,7 @@ def entries(users: Sequence[User], cache_dir: Path | None, *, takes_prepared: bo
     found += _latents(cache_dir or root / "latents", users)
     if not cache_dir:
         found += [each for kind in ("kernels", "aiter") for each in _compiled(root / kind, users)]
+        found += _winners(root / winners.FOLDER)
         kept = {name: what for name, what in _NEVER_PRUNED.items() if (root / name).is_dir()}
         found += [_entry(name, what, root / name) for name, what in kept.items()]
     return found
@@ -236,6 +238,13 @@ def _was_cut_off(user: User) -> bool:
         return False
     listing = user.folder.path / LISTING
     return not listing.is_file() or listing.stat().st_mtime < user.folder.config_file.stat().st_mtime
+
+
+def _winners(root: Path) -> Iterator[Entry]:
+    for file in sorted(root.glob("*.json")):
+        job, winner = file.stem.rpartition("-")[0], winners.read_winner(file)
+        how = "expired" if not winner else "backed off to" if winner.backed_off else "timed fastest"
+        yield _entry(root.name, f"settings for {job}, {how}", file, unused=[] if winner else [file])
 
 
 def _compiled(root: Path, users: Sequence[User]) -> Iterator[Entry]:

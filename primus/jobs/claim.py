@@ -23,6 +23,7 @@ from primus.jobs.undo import Undo
 from primus.launchers import read_ticket
 from primus.plan.branch import is_new_branch
 from primus.plan.estimate import Plan, record
+from primus.plan.timing import first_record
 from primus.plugins import family_of, find, package_files, task_of
 from primus.runs.checkpoints import TEMPLATE, checkpoint_dir
 from primus.runs.config_file import find_config_damage
@@ -31,6 +32,7 @@ from primus.runs.folder import CONFIG, RunFolder, create_new, default_dir
 from primus.runs.registry import register
 from primus.runs.result import ORIGIN_FIELDS, Result, conclude, read_result, write_result
 from primus.runs.sweep import is_sweep
+from primus.runs.tuning import tuning_of
 
 
 def folder_for(config: RunConfig) -> RunFolder:
@@ -159,6 +161,7 @@ def _submitted(earlier: Result, folder: RunFolder, plan: Plan) -> Result:
         diagnostics={},
         measurement={},
         plan=record(plan) if trains else {},
+        tuning=dataclasses.asdict(first_record(plan, tuning_of(earlier))) if trains else {},
         given=earlier.given or sorted(() if earlier.steps_done else plan.given),
         git_commit=_git_commit(),
         started_at=earlier.started_at or time.time(),

@@ -23,6 +23,11 @@ class Child(subprocess.Popen[bytes]):
     A fresh interpreter arranges that, since `preexec_fn` can deadlock in a process with threads, such as a notebook's.
     """
 
+    log_start = 0
+    """The place in a rank's log at which this process's output begins."""
+    oom_kills_before = 0
+    """How many processes Linux had killed for lack of memory when a rank started."""
+
     def __init__(
         self, command: Sequence[str], log: IO[bytes] | None = None, *, is_rank: bool = False, **options: Any
     ) -> None:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import IO
 
 from primus.callbacks.background import report_exit
+from primus.config.convert import resolved
 from primus.config.places import worker_command
 from primus.config.schema import RunConfig
 from primus.errors import Refusal, RunFailure
@@ -21,9 +22,10 @@ from primus.launchers import Job, Launcher
 from primus.launchers.containers.engines import provide_image
 from primus.launchers.lifeline import Child
 from primus.launchers.ranks import record_silent_exit, start_rank
+from primus.launchers.restarts import attempt_name, prepare_restart
 from primus.plan.libraries import library_problem
 from primus.plugins import task_of
-from primus.runs.events import recorded_errors
+from primus.runs.events import RankError, recorded_errors
 from primus.runs.folder import FollowedFolder, RunFolder
 from primus.runs.result import Result, conclude, read_result, update_result
 
@@ -75,24 +77,31 @@ def _ranks(config: RunConfig) -> int:
 
 
 class LocalJob:
-    """The ranks of one run, as child processes. When one of them fails, it ends the others."""
+    """The ranks of one run, as child processes. When one of them ends early, it ends the others."""
 
     outlives_launcher = False
 
     def __init__(self, config: RunConfig, folder: RunFolder, lock: IO[bytes]) -> None:
         self._followed, self._lock = FollowedFolder(folder.path), lock
         self.folder: RunFolder = self._followed
-        self._attempt = uuid.uuid4().hex[:8]
+        self._start, self._restarts = uuid.uuid4().hex[:8], 0
         self._exit_deadline: float | None = None
-        update_result(folder, status="running", attempt=self._attempt)
+        self._start_ranks(config)
+
+    @property
+    def _attempt(self) -> str:
+        return attempt_name(self._start, self._restarts)
+
+    def _start_ranks(self, config: RunConfig) -> None:
+        update_result(self.folder, status="running", attempt=self._attempt)
         self._ranks: list[Child] = []
         try:
             for rank in range(_ranks(config)):
-                self._ranks.append(start_rank(config, folder, rank, self._attempt))
+                self._ranks.append(start_rank(config, self.folder, rank, self._attempt))
         except (Refusal, OSError) as error:
             self._end_ranks()
-            with lock:
-                conclude(folder, "failed", f"its ranks could not start: {error}")
+            with self._lock:
+                conclude(self.folder, "failed", f"its ranks could not start: {error}")
             raise RunFailure(f"The ranks could not start: {error}") from None
 
     def poll(self) -> Result | None:
@@ -113,15 +122,23 @@ class LocalJob:
             if time.monotonic() < self._exit_deadline:
                 return None
         self._end_ranks()
+        for rank in () if result.is_final else ended:
+            record_silent_exit(self.folder, self._attempt, rank, self._ranks[rank])
+        if prepare_restart(self.folder, self._attempt):
+            self._restarts += 1
+            self._start_ranks(resolved(self.folder.read_config()))
+            return None
         with self._lock:
-            if not result.is_final and request and not ended:
+            result = read_result(self.folder)
+            if not result.is_final and request and request.at_once and not (ended and self._errors()):
                 result = conclude(self.folder, "stopped", f"{request.cause}, without saving")
             elif not result.is_final:
-                for rank in ended:
-                    record_silent_exit(self.folder, self._attempt, rank, self._ranks[rank])
-                result = conclude(self.folder, "failed", str(recorded_errors(self.folder, self._attempt)[0]))
+                result = conclude(self.folder, "failed", str(self._errors()[0]))
         report_exit(self.folder, result)
         return result
+
+    def _errors(self) -> list[RankError]:
+        return recorded_errors(self.folder, self._attempt)
 
     def _end_ranks(self) -> None:
         for process in self._ranks:

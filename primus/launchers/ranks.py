@@ -3,42 +3,38 @@
 import os
 import signal
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
-from primus.config.convert import resolved
 from primus.config.places import CODE_ROOT, worker_command
 from primus.config.schema import RunConfig
 from primus.hardware.environment import rank_variables
-from primus.launchers.containers.engines import provide_image
+from primus.hardware.out_of_memory import exhausted_in, oom_kills
 from primus.launchers.containers.mounts import Mount, run_mounts
 from primus.launchers.containers.process import ContainerProcess, Invocation, invocation
 from primus.launchers.lifeline import Child
-from primus.plugins import use_copies
-from primus.runs.events import RankError, record_error, recorded_errors
+from primus.runs.events import RankError, out_of_memory, record_error, recorded_errors
 from primus.runs.folder import RunFolder
+from primus.runs.tuning import TIMED_STATUS
 
 _ENGINE_FAILURES = (125, 126, 127, 255)
 """Docker and Podman exit with 125 to 127, and Apptainer with 255, when the command never ran."""
+_LOG_BYTES = 2**16
+"""How much of a log is searched for the cause of an abort. The stacks of all threads come after the cause."""
 
 
 def start_rank(config: RunConfig, folder: RunFolder, rank: int, attempt: str) -> Child:
     with folder.log_file(rank).open("ab") as log:
+        before = log.tell(), oom_kills()
         if config.container.name != "none":
-            return ContainerProcess(config.container, rank_invocation(config, folder.path, rank, attempt), log)
-        variables = os.environ | own_variables(config, os.environ, rank, attempt)
-        return Child(worker_command("run", str(folder.path)), log, is_rank=True, env=variables)
-
-
-def run_rank(path: str | os.PathLike[str], rank: int, attempt: str) -> int:
-    """Runs one rank to its end, and returns its exit status. A plug-in's scheduler calls this for each rank.
-
-    `attempt` names this start of the run, and must be the same on all ranks.
-    """
-    use_copies((folder := RunFolder(Path(path))).plugins)
-    provide_image((config := resolved(folder.read_config())).container)
-    process = start_rank(config, folder, rank, attempt)
-    signal.signal(signal.SIGTERM, lambda *_: process.terminate())
-    return process.wait()
+            process: Child = ContainerProcess(
+                config.container, rank_invocation(config, folder.path, rank, attempt), log
+            )
+        else:
+            variables = os.environ | own_variables(config, os.environ, rank, attempt)
+            process = Child(worker_command("run", str(folder.path)), log, is_rank=True, env=variables)
+    process.log_start, process.oom_kills_before = before
+    return process
 
 
 def rank_invocation(config: RunConfig, path: Path, rank: int, attempt: str, code_root: Path = CODE_ROOT) -> Invocation:
@@ -63,16 +59,22 @@ def record_silent_exit(folder: RunFolder, attempt: str, rank: int, process: Chil
 
     It is marked as the cause, so that it is shown before the errors of the ranks that lost their connection to it.
     """
-    if any(error.rank == rank for error in recorded_errors(folder, attempt)):
+    if process.status == TIMED_STATUS or any(error.rank == rank for error in recorded_errors(folder, attempt)):
         return
     with folder.log_file(rank).open("rb") as log:
-        log.seek(max(0, log.seek(0, os.SEEK_END) - 4000))
-        lines = log.read().decode(errors="replace").splitlines()[-12:]
+        log.seek(max(process.log_start, log.seek(0, os.SEEK_END) - _LOG_BYTES))
+        text = log.read().decode(errors="replace")
+    if process.status in (1, -signal.SIGABRT) and (memory := exhausted_in(text)):
+        record_error(folder, attempt, out_of_memory(rank, *memory))
+        return
+    lines = text[-4000:].splitlines()[-12:]
     why = _explain_exit(process.status)
     if isinstance(process, ContainerProcess) and process.returncode in _ENGINE_FAILURES:
         said = [line for line in lines if line.strip() and "--help" not in line] or ["it gave no reason"]
         why = f"{process.engine} could not start the container: {said[-1]}"
-    record_error(folder, attempt, RankError(rank, why, "\n".join(lines), is_cause=True))
+    error = RankError(rank, why, "\n".join(lines), is_cause=True)
+    was_killed_for_memory = process.status == -signal.SIGKILL and oom_kills() > process.oom_kills_before
+    record_error(folder, attempt, replace(error, exhausted="host") if was_killed_for_memory else error)
 
 
 def _explain_exit(code: int) -> str:

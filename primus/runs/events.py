@@ -22,6 +22,11 @@ Level = Literal["info", "warning"]
 def announce(folder: RunFolder, message: str, level: Level = "info") -> None:
     """Prints a message in this process's log, and records it for whoever follows the run."""
     print(message, flush=True)
+    record_message(folder, message, level)
+
+
+def record_message(folder: RunFolder, message: str, level: Level = "info") -> None:
+    """Records a message without printing it, for a launcher, whose output may be a JSON document."""
     append_line(folder.events_file, {"time": time.time(), "level": level, "message": message})
 
 
@@ -40,9 +45,20 @@ class RankError:
     """True if the error is known not to follow from another rank's, even if it was noticed later."""
     host: str = field(default_factory=socket.gethostname)
     time: float = field(default_factory=time.time)
+    exhausted: Literal["gpu", "host"] | None = None
+    """Whose memory ran out, if that was the error."""
 
     def __str__(self) -> str:
         return f"rank {self.rank} on {self.host}: {self.message}"
+
+
+def out_of_memory(rank: int, exhausted: Literal["gpu", "host"], said: str) -> RankError:
+    """Returns the error of a rank that ran out of memory. `said` is the line in which a library reported it."""
+    message = (
+        f"out of memory ({said}). Lower train.local_batch_size, use train.activation_checkpoint=full, or shard over "
+        "more ranks."
+    )
+    return RankError(rank, message, is_cause=True, exhausted=exhausted)
 
 
 def record_error(folder: RunFolder, attempt: str, error: RankError) -> None:

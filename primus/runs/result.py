@@ -71,6 +71,7 @@ class Result:
     measurement: dict[str, Any] = field(default_factory=dict)
     videos: list[str] = field(default_factory=list)
     plan: dict[str, Any] = field(default_factory=dict)
+    tuning: dict[str, Any] = field(default_factory=dict)
     kernels: dict[str, Any] = field(default_factory=dict)
     trials: dict[str, Any] = field(default_factory=dict)
     engine: dict[str, Any] = field(default_factory=dict)

@@ -10,11 +10,13 @@ from primus.errors import counted
 from primus.families import parameters
 from primus.plan.derive import describe_layout
 from primus.plan.estimate import Plan, record, tuning
+from primus.plan.tune import tuned_rows
 from primus.plugins import task_of
 from primus.reports.comparison import readable_speed
 from primus.runs.events import describe_changes, recorded_errors
 from primus.runs.folder import RunFolder
 from primus.runs.result import Result
+from primus.tasks.timing_rows import after_the_run, before_the_run
 from primus.terminal import PROGRAM, Output
 
 _VIDEOS_SHOWN, _SPIKES_SHOWN = 8, 5
@@ -67,7 +69,7 @@ def show_summary(config: RunConfig, folder: RunFolder, result: Result, output: O
         reason = f": {result.reason}" if result.reason else ""
         style = "bold yellow" if result.diverged else "bold" if reason else "bold green"
         output.say(f"{result.marked_status.capitalize()}, {progress}{reason}", style)
-    output.rows([*_figures(config, result), *_health(result), *outcome_rows(result)])
+    output.rows([*_figures(config, result), *_health(result), *after_the_run(result), *outcome_rows(result)])
     output.rows(("changed", line) for line in describe_changes(result.changes))
     output.rows(("note", note) for note in result.notes)
     output.rows(("video", short_path(folder.path / name)) for name in result.videos[:_VIDEOS_SHOWN])
@@ -168,7 +170,8 @@ def plan_rows(plan: Plan) -> Rows:
     memory, speed = plan.memory, figures["speed"]
     capacity = f" of {memory.capacity_gib:,.1f}" if memory.capacity_gib else ""
     pace = f", {pace_of(speed)} per device, {time_span(speed['run_seconds'])} in all" if speed else ""
-    rows = [("estimate", f"{memory.total_gib:,.1f}{capacity} GiB per device{pace}"), *measurement_rows(figures)]
+    rows = tuned_rows(plan.config) + before_the_run(plan)
+    rows += [("estimate", f"{memory.total_gib:,.1f}{capacity} GiB per device{pace}"), *measurement_rows(figures)]
     rows += tuning_rows(tuning(plan))
     if runners_up := plan.layouts[1:3]:
         best = plan.layouts[0].relative_speed

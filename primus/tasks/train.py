@@ -28,8 +28,11 @@ class Training(Task):
 
     def run(self, rank: Rank) -> None:
         from primus.worker.loop import train
+        from primus.worker.timing import time_next_contender
 
-        train(rank)
+        rank.has_timed = time_next_contender(rank)
+        if not rank.has_timed:
+            train(rank)
 
 
 def describe_training(config: RunConfig) -> str:
@@ -41,7 +44,7 @@ def describe_training(config: RunConfig) -> str:
         "BF16 optimizer state": config.optimizer.state_dtype == "bfloat16",
         "documents isolated": config.data.isolate_documents,
         "compiled": train.compile,
-        "layers kept gathered": train.keep_gathered,
+        "layers kept gathered": train.keep_gathered and not (config.lora.rank and config.unit == "tokens"),
         "one reduction a step": train.defer_reduction == "all",
         f"auxiliary loss weighed by {config.model.moe.aux_loss}": config.model.moe.aux_loss,
         "routing forced even": train.even_routing,

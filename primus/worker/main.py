@@ -18,15 +18,17 @@ from primus.config.secrets import with_secrets_hidden
 from primus.data.tokenizer.resolve import pin_tokenizer
 from primus.errors import Refusal, RunFailure, Stopped
 from primus.hardware.host import raise_soft_limits, usable_cores
+from primus.hardware.out_of_memory import exhausted_by
 from primus.io.files import patiently
 from primus.plan.libraries import library_problem
 from primus.plugins import task_of, use_copies
 from primus.runs.checkpoints import remove_drafts
-from primus.runs.events import RankError, record_error
+from primus.runs.events import RankError, out_of_memory, record_error
 from primus.runs.folder import FollowedFolder, RunFolder
 from primus.runs.result import Status, conclude, read_result
+from primus.runs.tuning import TIMED_STATUS
 from primus.weights.export_options import ExportOptions
-from primus.worker.rank import Rank, is_out_of_memory
+from primus.worker.rank import Rank
 from primus.worker.signals import Signals
 from primus.worker.startup.environment import prepare_environment
 from primus.worker.watchdog import Watchdog
@@ -113,6 +115,8 @@ def _run(folder: RunFolder, attempt: str, number: int, signals: Signals) -> None
         task.run(rank)
     except Stopped as where:
         rank.recorder.stop(str(where))
+    if rank.has_timed:
+        _exit(TIMED_STATUS)
     if not rank.recorder.has_ended:
         rank.recorder.end("completed")
 
@@ -130,16 +134,12 @@ def _end_without_world(folder: RunFolder, rank: int, status: Status, reason: str
 
 def _report(rank: int, error: Exception) -> RankError:
     """Turns an exception into what the user is shown. Only an unexpected error comes with its traceback."""
+    memory = exhausted_by(error)
     if isinstance(error, Refusal | RunFailure):
-        return RankError(rank, str(error))
-    text = str(error).strip()
-    if is_out_of_memory(error):
-        return RankError(
-            rank,
-            f"out of memory ({text.splitlines()[0] if text else 'MemoryError'}). Lower train.local_batch_size, "
-            "use train.activation_checkpoint=full, or shard over more ranks.",
-        )
-    first_line = text.partition("\n")[0]
+        return RankError(rank, str(error), exhausted=memory[0] if memory else None)
+    if memory:
+        return out_of_memory(rank, *memory)
+    first_line = str(error).strip().partition("\n")[0]
     return RankError(rank, f"{type(error).__name__}: {first_line}", traceback.format_exc())
 
 

@@ -24,10 +24,6 @@ T = TypeVar("T")
 _REPORT_SECONDS = 0.5
 
 
-def is_out_of_memory(error: Exception) -> bool:
-    return isinstance(error, MemoryError) or "out of memory" in str(error) or "can't allocate memory" in str(error)
-
-
 @dataclass
 class Rank:
     """What `Task.run` gets on each rank."""
@@ -38,6 +34,10 @@ class Rank:
     world: "World"
     signals: Signals
     watchdog: Watchdog
+    is_quiet: bool = False
+    """True while the rank only times a contender. The run's own start then repeats what there is to say."""
+    has_timed: bool = False
+    """True once it has timed a contender, and so exits without ending the run."""
 
     @cached_property
     def recorder(self) -> "Recorder":
@@ -52,7 +52,9 @@ class Rank:
 
     def say(self, message: str, level: Level = "info") -> None:
         """Shows the user rank 0's message. On any other rank it does nothing."""
-        if self.world.rank == 0:
+        if self.world.rank == 0 and self.is_quiet:
+            print(message, flush=True)
+        elif self.world.rank == 0:
             announce(self.folder, message, level)
 
     def update_result(self, **fields: Any) -> None:

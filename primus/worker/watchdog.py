@@ -39,6 +39,7 @@ class Watchdog:
 
     def __init__(self, folder: RunFolder, attempt: str, rank: int, seconds: int) -> None:
         self._folder, self._attempt, self._rank, self._seconds = folder, attempt, rank, seconds
+        self.created_at = time.time()
         self._longest: dict[bool, float] = {}
         """The seconds of the longest finished work, by whether it was slow work."""
         self._work = _Work("starting", True, time.monotonic(), math.inf, SLOW_WORK_SECONDS)

@@ -21,7 +21,8 @@ from primus.io.files import write_atomically
 from primus.launchers import Job, JobState, Launcher, Ticket
 from primus.launchers.containers.engines import require_image_files
 from primus.launchers.lifeline import Child
-from primus.launchers.slurm.batch_job import conclude_attempt
+from primus.launchers.restarts import attempt_name, prepare_restart
+from primus.launchers.slurm.batch_job import AGAIN, AGAIN_STATUS, conclude_attempt
 from primus.launchers.slurm.options import (
     as_arguments,
     job_size,
@@ -166,19 +167,29 @@ class AllocationJob:
 
     def __init__(self, config: RunConfig, folder: RunFolder, lock: IO[bytes]) -> None:
         self.folder: RunFolder = FollowedFolder(folder.path)
-        self._lock, self._attempt = lock, uuid.uuid4().hex[:8]
+        self._lock, self._start, self._restarts = lock, uuid.uuid4().hex[:8], 0
         submission = next_submission(folder.path)
         _prepare(submission, [folder])
-        update_result(folder, status="running", attempt=self._attempt, job_id=os.environ["SLURM_JOB_ID"])
-        self._log = submission / "srun.log"
-        with self._log.open("wb") as log:
-            variables = os.environ | {"PRIMUS_ATTEMPT": self._attempt}
-            self._srun = Child(["bash", "-c", step_script(config, submission)], log, env=variables)
+        self._log, self._script = submission / "srun.log", step_script(config, submission)
+        self._start_ranks()
+
+    @property
+    def _attempt(self) -> str:
+        return attempt_name(self._start, self._restarts)
+
+    def _start_ranks(self) -> None:
+        update_result(self.folder, status="running", attempt=self._attempt, job_id=os.environ["SLURM_JOB_ID"])
+        with self._log.open("ab") as log:
+            self._srun = Child(["bash", "-c", self._script], log, env=os.environ | {"PRIMUS_ATTEMPT": self._attempt})
 
     def poll(self) -> Result | None:
         if (request := self.folder.stop_request()) and request.at_once:
             self._srun.terminate()  # srun passes it on as SIGKILL
         if (status := self._srun.poll()) is None:
+            return None
+        if prepare_restart(self.folder, self._attempt):
+            self._restarts += 1
+            self._start_ranks()
             return None
         with self._lock:
             return conclude_attempt(self.folder, self._attempt, status, self._log)
@@ -224,8 +235,14 @@ def _executor(config: RunConfig, submission: Path, runs: int) -> Any:
         array_parallelism=config.launcher.parallel,
         additional_parameters=sbatch_options(config),
         srun_args=srun_options(config),
-        setup=[*config.launcher.setup_lines, "set +e", "trap : TERM  # outlive the ranks, to record how they ended"],
-        teardown=[f"exec {finish} $?"],
+        setup=[
+            *config.launcher.setup_lines,
+            "set +e",
+            "trap : TERM  # outlive the ranks, to record how they ended",
+            f"for (({AGAIN} = 0; ; {AGAIN}++)); do  # the ranks start again after a timing, or to back off",
+            f"export {AGAIN}",
+        ],
+        teardown=[f"{finish} $?", "status=$?", f"((status == {AGAIN_STATUS})) || exit $status", "done"],
     )
     if runs > 1:
         made.parameters["map_count"] = runs

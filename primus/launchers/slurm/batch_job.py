@@ -5,20 +5,26 @@ import json
 import os
 import signal
 import subprocess
+import time
 from pathlib import Path
 
 from primus.callbacks.background import report_exit
 from primus.config.convert import resolved
+from primus.config.schema import Config
 from primus.errors import Refusal
 from primus.launchers import SchedulerError
 from primus.launchers.containers.engines import provide_image
 from primus.launchers.ranks import record_silent_exit, start_rank
+from primus.launchers.restarts import attempt_name, prepare_restart
 from primus.launchers.slurm.queue import call, job_states
 from primus.plugins import use_copies
 from primus.runs.events import RankError, announce, record_error, recorded_errors
 from primus.runs.folder import FollowedFolder, RunFolder
 from primus.runs.result import Result, conclude, read_result, update_result
+from primus.runs.tuning import TIMED_STATUS
 
+AGAIN, AGAIN_STATUS = "PRIMUS_AGAIN", 76
+"""The variable in which the batch script counts how often it has started the ranks again, and what asks it to."""
 _WARNED = "warned"
 _REPORT_REQUEUE_SECONDS = 5
 """How long a requeue waits for the trackers. The job's time limit is near, and would end it unrequeued."""
@@ -59,14 +65,17 @@ def run_task(submission: Path) -> int:
             (folder.attempt_dir(attempt) / _WARNED).touch()
         process.terminate()
     process.end()
-    if code == 0 and read_result(folder).is_final:
+    if code == TIMED_STATUS or (code == 0 and read_result(folder).is_final):
         return 0
     record_silent_exit(folder, attempt, rank, process)
     return 1
 
 
 def finish(submission: Path, srun_status: int) -> int:
-    """Records how the run ended, or requeues it. This is the batch script's last line, so its status is the job's."""
+    """Records how the run ended, or requeues it, and returns the job's status.
+
+    It returns `AGAIN_STATUS` instead if the batch script is to start the ranks again.
+    """
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     folder, attempt = _folder(submission), _attempt()
     if (result := read_result(folder)).status == "completed":
@@ -80,8 +89,12 @@ def finish(submission: Path, srun_status: int) -> int:
         return 1
 
     state = _own_state()
+    restarts = state == "RUNNING" and prepare_restart(folder, attempt)  # otherwise the settings were not at fault
     warned = (folder.attempt_dir(attempt) / _WARNED).exists() or srun_status == 128 + signal.SIGUSR2
-    failed = bool(recorded_errors(folder, attempt))
+    warned |= restarts and _is_past_the_warning(config)
+    if restarts and not warned:
+        return AGAIN_STATUS
+    failed = bool(recorded_errors(folder, attempt)) and not restarts
     if (warned or state == "PREEMPTED") and not failed and not folder.stop_request():
         at = f"the time limit or preemption at step {result.steps_done}"
         if _restarts() == limit or not config.checkpoint.on_stop:
@@ -139,7 +152,13 @@ def _restarts() -> int:
 
 
 def _attempt() -> str:
-    return os.environ.get("PRIMUS_ATTEMPT") or f"{_job_id()}.{_restarts()}"
+    return os.environ.get("PRIMUS_ATTEMPT") or attempt_name(f"{_job_id()}.{_restarts()}", int(os.environ[AGAIN]))
+
+
+def _is_past_the_warning(config: Config) -> bool:
+    """Returns whether Slurm's warning of the time limit is due. It comes once, and is lost if no rank is running."""
+    began, ends = (int(os.environ.get(f"SLURM_JOB_{name}_TIME", 0)) for name in ("START", "END"))
+    return bool(ends) and time.time() > ends - min(config.launcher.signal_seconds, (ends - began) / 2)
 
 
 def _own_state() -> str:

@@ -13,6 +13,7 @@ from primus.config.schema import RunConfig
 from primus.data.base import open_loader
 from primus.data.batches import Batch
 from primus.data.loaders.base import Loader
+from primus.hardware.out_of_memory import exhausted_by
 from primus.plan.measurements import Measurement, settings_of, store
 from primus.plan.memory import estimated_memory, measurable_gib
 from primus.plan.speed import planned_compute_seconds, speed_given, speed_record
@@ -21,7 +22,7 @@ from primus.worker.device import unlike_the_plan
 from primus.worker.loop import start_engine
 from primus.worker.monitor.profiling import profiled
 from primus.worker.objective_hooks import prepare_objective
-from primus.worker.rank import Rank, is_out_of_memory
+from primus.worker.rank import Rank
 
 WARMUP_STEPS, TIMED_STEPS = 3, 3
 
@@ -39,7 +40,7 @@ def measure(rank: Rank) -> None:
     try:
         peak_gib, seconds = _take_steps(rank)
     except Exception as error:
-        rank.update_result(measurement=record | {"out_of_memory": is_out_of_memory(error)})
+        rank.update_result(measurement=record | {"out_of_memory": bool(exhausted_by(error))})
         raise
     # A later plan asks for `auto` kernels too. A failed start-up check stays, since eager code was then measured.
     config = updated(rank.config, {"kernels": requested.kernels, "train.steps": requested.train.steps})

@@ -26,6 +26,7 @@ from tests.support.command import (
     with_plug_in,
 )
 from tests.support.configs import SMALL, TOY, resolved
+from tests.support.planted_steps import planted
 
 pytestmark = [pytest.mark.slow, pytest.mark.slurm, pytest.mark.usefixtures("cluster"), pytest.mark.timeout(420)]
 RUN = f"hw=cpu {TOY} train.steps=12 train.global_batch_size=8"
@@ -248,6 +249,26 @@ def test_the_dry_run_prints_the_script_that_is_submitted(cluster, tmp_path):
     assert cluster.ask("scontrol", "write", "batch_script", job_id, "-") == shown.strip()
     cluster.ask("scancel", job_id)
     assert all(each in job for each in ("TimeLimit=01:30:00", "NumTasks=16", "gpu:8"))
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    "within", [[], pytest.param(["salloc", "-N2"], marks=pytest.mark.exhaustive)], ids=["job", "salloc"]
+)
+def test_the_ranks_start_again_in_the_same_job_to_time_and_to_back_off(within, cluster, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    folder, hook = tmp_path / "run", planted(tmp_path, seconds={2: [3, 3], 1: [4, 4]}, too_large={2: 7})
+    line = f"hw=cpu hw.memory_gib=8 {SMALL} train.steps=8 train.global_batch_size=4 tune=true plan.timing_budget=1e12"
+    line += f" {hook} train.keep_gathered=false train.defer_reduction=none launcher=slurm nodes=2 run.dir={folder}"
+    command = [*within, sys.executable, ROOT / "launch.py", *shlex.split(line), "launcher.max_requeues=0"]
+    done = subprocess.run([*command, "launcher.wait=true"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "Rank 1 on n2 ran out of memory" in done.stderr
+    final = result(folder)
+    assert [each["outcome"] for each in final["tuning"]["timings"]] == ["timed", "timed"]
+    assert (final["status"], final["requeues"], final["hardware"]["hosts"]) == ("completed", 0, ["n1", "n2"])
+    assert [line["step"] for line in metrics(folder)] == list(range(1, 9))
+    assert accounted(cluster, final["job_id"]) == "COMPLETED"
 
 
 @pytest.mark.thorough

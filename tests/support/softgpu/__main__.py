@@ -13,11 +13,12 @@ def main() -> None:
     parser.add_argument("--hollow", action="store_true", help="skip the arithmetic of large tensors, so that any fit")
     parser.add_argument("--libraries", action="store_true", help="add stand-ins for Primus-Turbo, AITER and flash_attn")
     parser.add_argument("--counts", metavar="FILE", type=os.path.abspath, help="append each step's counts, as JSON")
+    parser.add_argument("--free-mib", type=int, help="fail allocations past this much, whatever the card has")
     parser.add_argument("command", nargs=argparse.REMAINDER)
     flags = parser.parse_args()
     if not flags.command:
         parser.error("name a command to run")
-    machine = Machine(flags.card, flags.gpus, flags.hollow, flags.libraries, flags.counts)
+    machine = Machine(flags.card, flags.gpus, flags.hollow, flags.libraries, flags.counts, flags.free_mib)
     try:
         os.execvpe(flags.command[0], flags.command, machine.environment())
     except OSError as error:

@@ -32,7 +32,7 @@ def register_kernels() -> None:
     warnings.filterwarnings("ignore", "Warning only once for all operators")  # that a kernel was replaced
     for name, function in _kernels.items():
         _library.impl(name, _as_a_kernel(function), "CUDA")
-    native.install(MACHINE.gpus, MACHINE.card.memory_gib << 30, MACHINE.hollow)
+    native.install(MACHINE.gpus, (MACHINE.free_mib or MACHINE.card.memory_gib << 10) << 20, MACHINE.hollow)
 
 
 def _as_a_kernel(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -43,6 +43,8 @@ class Machine:
     """Whether the stand-ins for Primus-Turbo, AITER and FlashAttention can be imported."""
     counts_file: str | None = None
     """Where rank 0 appends what each training step did, as a line of JSON."""
+    free_mib: int | None = None
+    """The memory that a rank can really allocate, if that is less than the card says it has."""
 
     @property
     def card(self) -> Card:
@@ -62,6 +64,7 @@ class Machine:
             "SOFTGPU_COUNT": str(self.gpus),
             "SOFTGPU_HOLLOW": "1" if self.hollow else "",
             "SOFTGPU_COUNTS_FILE": self.counts_file or "",
+            "SOFTGPU_FREE_MIB": str(self.free_mib or ""),
             "PYTHONPATH": os.pathsep.join([*(own if self.libraries else own[:-1]), *others]),
             "PATH": os.pathsep.join(dict.fromkeys([str(BUILT / "bin"), *base["PATH"].split(os.pathsep)])),
             "PYTHONDONTWRITEBYTECODE": "",
@@ -90,4 +93,5 @@ def this_machine(variables: Mapping[str, str] = os.environ) -> Machine:
         hollow=bool(variables["SOFTGPU_HOLLOW"]),
         libraries=str(STAND_INS) in variables.get("PYTHONPATH", "").split(os.pathsep),
         counts_file=variables["SOFTGPU_COUNTS_FILE"] or None,
+        free_mib=int(variables["SOFTGPU_FREE_MIB"] or 0) or None,
     )

@@ -1,0 +1,250 @@
+"""The ranks start again in the same allocation: to back off after running out of memory, and to time settings."""
+
+import json
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from primus.config.compose import recompose
+from primus.jobs.claim import claim_folder
+from primus.launchers.lifeline import Child
+from primus.launchers.ranks import record_silent_exit
+from primus.launchers.restarts import attempt_name, prepare_restart
+from primus.plan.resolve import resolve
+from primus.runs.events import RankError, out_of_memory, record_error
+from primus.runs.folder import RunFolder, StopRequest
+from primus.runs.tuning import timing_file
+from tests.support.command import losses, metrics, primus, processes_of, result, sabotage, succeed
+from tests.support.configs import SMALL, TOY, plan
+from tests.support.planted_steps import planted
+from tests.support.softgpu.machine import Machine
+
+TWO_CPUS = "hw=cpu gpus_per_node=2 train.global_batch_size=8"
+TIMED = f"{TOY} {TWO_CPUS} tune=true plan.timing_budget=1e12"
+LLAMA = "model=llama3_70b hw=mi355x precision=fp8 launcher=slurm dry_run=true"
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+
+def stored(folder):
+    return RunFolder(folder).read_config().train
+
+
+def messages(folder):
+    return " ".join(json.loads(line).get("message", "") for line in folder.events_file.read_text().splitlines())
+
+
+@pytest.mark.slow
+@pytest.mark.softgpu
+def test_a_gpu_with_less_memory_than_the_plan_believes_backs_off_and_gets_the_losses_of_a_run_that_was_told(
+    use_machine, tmp_path, monkeypatch
+):
+    use_machine(Machine(free_mib=18))
+    monkeypatch.setattr("primus.plan.memory.GPU_RUNTIME_GIB", 0)  # the software GPU's driver holds no memory
+    line = (
+        "model.dim=64 model.n_layers=4 model.ffn_dim=256 train.seq_len=128 train.global_batch_size=8 train.steps=3 "
+        "train.compile=false precision.dtype=float32 kernels.attention=sdpa"
+    )
+    done = succeed(f"{line} run.dir={tmp_path}/misled")
+    assert "local 8 x" in done.stdout
+    assert "Rank 0 on" in done.stderr and "Backing off: train.local_batch_size 8 -> 4" in done.stderr
+    assert "backed off" in done.stdout
+
+    told = succeed(f"{line} hw.memory_gib={18 / 1024} run.dir={tmp_path}/told")
+    assert "Backing off" not in told.text
+    assert stored(tmp_path / "misled") == stored(tmp_path / "told")
+    assert losses(tmp_path / "misled") == losses(tmp_path / "told")
+    assert (
+        result(tmp_path / "misled")["plan"]["peak_memory_gib"] == result(tmp_path / "told")["plan"]["peak_memory_gib"]
+    )
+
+    later = succeed(f"{line} optimizer.lr=0.1 dry_run=true").stdout
+    assert f"local {stored(tmp_path / 'told').local_batch_size} x" in later
+    assert "ran out of memory, and went on with these settings" in later
+
+
+@pytest.mark.slow
+def test_a_rank_that_runs_out_later_goes_on_from_the_checkpoint_and_a_resume_stays_lean(tmp_path):
+    folder = tmp_path / "run"
+    line = f"{SMALL} {TWO_CPUS} tune=true checkpoint.every=2 checkpoint.keep=9 {planted(tmp_path, too_large={4: 4})}"
+    done = succeed(f"{line} run.dir={folder} format=json")
+    assert "Rank 1 on" in done.stderr and "from step 2's checkpoint" in done.stderr
+    assert [each["step"] for each in metrics(folder)] == [1, 2, 3, 4, 5]
+    assert {"step": 3, "key": "train.local_batch_size", "old": 4, "new": 2} in done.json["changes"]
+    assert not processes_of(folder)
+    assert "already complete" in succeed(f"{line} run.dir={folder}").stdout
+
+    for gone in ("cache", "run/checkpoints/step-4", "run/checkpoints/step-5"):
+        shutil.rmtree(tmp_path / gone)
+    for again in (resolve(recompose(RunFolder(folder).read_config(), [])), plan(f"{line} run.dir={folder}")):
+        assert again.config.train.local_batch_size == 2
+
+
+@pytest.mark.slow
+def test_the_fastest_on_its_slowest_rank_is_kept_and_remembered_and_the_timing_leaves_no_trace(tmp_path):
+    line = f"{TIMED} {planted(tmp_path, seconds={4: [3, 3], 1: [1, 5], 2: [2.5, 2]})}"
+    done = succeed(f"{line} run.dir={tmp_path}/timed")
+    timings = result(tmp_path / "timed")["tuning"]["timings"]
+    by_batch = [(each["settings"]["train.local_batch_size"], each["step_seconds"]) for each in timings]
+    assert by_batch == [(4, [3] * 4), (1, [5] * 4), (2, [2.5] * 4)]
+    assert "2.5 s a step (kept): train.local_batch_size=2" in done.stdout
+
+    succeed(f"{TOY} {TWO_CPUS} train.local_batch_size=2 run.dir={tmp_path}/given")
+    timed, given = (
+        [(each["loss"], each["grad_norm"]) for each in metrics(tmp_path / run)] for run in ("timed", "given")
+    )
+    assert timed == given
+
+    later = succeed(f"{line} seed=1 dry_run=true").stdout
+    assert "local 2 x" in later and "none, since an earlier job has timed them" in later
+    assert "local 4 x" in succeed(f"{line} plan.timing_budget=0 dry_run=true").stdout
+    assert "local 4 x" in succeed(f"{line} train.seq_len=64 dry_run=true").stdout
+    (entry,) = succeed("cache --prune --json").json
+    assert (entry["kind"], entry["pruned"]) == ("tuning", False)
+    file = Path(entry["path"])
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"time": time.time() - 31 * 86400}))
+    assert "local 4 x" in succeed(f"{line} dry_run=true").stdout
+    assert succeed("cache --prune --json").json[0]["pruned"]
+
+
+@pytest.mark.slow
+def test_a_stop_during_the_timing_leaves_the_run_as_it_was_planned(tmp_path):
+    stop = sabotage(tmp_path, rank=1, step=2, code="os.kill(os.getpid(), signal.SIGTERM)")
+    assert "while timing its settings" in primus(f"{TIMED} {stop} run.dir={tmp_path}/run").stdout
+    assert (result(tmp_path / "run")["status"], losses(tmp_path / "run")) == ("stopped", [])
+    assert stored(tmp_path / "run").local_batch_size == 4
+    assert "settings first" in succeed(f"resume {tmp_path}/run dry_run=true").stdout
+
+
+@pytest.mark.slow
+def test_a_plug_ins_scheduler_gets_the_restarts_from_run_rank(tmp_path):
+    hook = planted(tmp_path, seconds={1: [4, 4], 2: [3, 3]}, too_large={4: 2})
+    folder, lock = claim_folder(plan(f"{TIMED} {hook} run.dir={tmp_path}/run"))
+    code = "import sys; from primus import api; sys.exit(api.run_rank(sys.argv[1], int(sys.argv[2]), 'job'))"
+    with lock:
+        ranks = [subprocess.Popen([sys.executable, "-c", code, folder.path, rank]) for rank in "01"]
+        assert [each.wait(200) for each in ranks] == [0, 0]
+    assert [each["outcome"] for each in result(folder.path)["tuning"]["timings"]] == ["out of memory", "timed", "timed"]
+    assert (result(folder.path)["status"], stored(folder.path).local_batch_size) == ("completed", 2)
+
+
+class Allocation:
+    """A claimed run whose attempts end as the test says, with no rank."""
+
+    def __init__(self, tmp_path, line=""):
+        self.folder, lock = claim_folder(plan(f"{LLAMA} {line} run.dir={tmp_path}/run"))
+        lock.close()
+        self._restarts = 0
+
+    @property
+    def attempt(self):
+        return attempt_name("7.0", self._restarts)
+
+    @property
+    def outcomes(self):
+        return [each["outcome"] for each in result(self.folder.path)["tuning"]["timings"]]
+
+    def ends(self, *, runs_out=None, fails=False, step=None, cost=None, hosts=("n1",)):
+        """Returns whether the ranks start again. With a `cost` in seconds, the attempt was a timing."""
+        if runs_out or fails:
+            record_error(self.folder, self.attempt, RankError(0, "Connection reset by peer"))
+        if runs_out:
+            record_error(self.folder, self.attempt, out_of_memory(5, runs_out, "said the library"))
+        if cost:
+            report = {"began_at": time.time() - cost, "hosts": hosts}
+            report |= {"outcome": "timed", "step_seconds": [step] * 4} if step else {}
+            self.folder.attempt_dir(self.attempt).mkdir(parents=True, exist_ok=True)
+            timing_file(self.folder, self.attempt).write_text(json.dumps(report))
+        again = prepare_restart(self.folder, self.attempt)
+        self._restarts += 1
+        return again
+
+
+def test_backing_off_ends_at_the_leanest_changes_no_given_key_and_is_then_forgotten(tmp_path):
+    first = plan(f"{LLAMA} train.local_batch_size=3").config.train
+    job, needs = Allocation(tmp_path, "train.local_batch_size=3"), []
+    while job.ends(runs_out="gpu"):
+        needs.append(result(job.folder.path)["plan"]["memory_gib"]["total"])
+    assert 1 <= len(needs) <= 4 and needs == sorted(set(needs), reverse=True)
+    last = stored(job.folder.path)
+    assert (last.local_batch_size, last.grad_accum) == (3, first.grad_accum)
+    assert (last.activation_checkpoint, last.lighter_layers) == ("full", 0)
+    assert plan(f"{LLAMA} train.local_batch_size=3").config.train == first
+
+
+@pytest.mark.parametrize(
+    ("line", "ending", "backs_off"),
+    [
+        ("tune=false", {"runs_out": "gpu"}, False),
+        ("tune=false train.local_batch_size=2 train.activation_checkpoint=auto", {"runs_out": "gpu"}, True),
+        ("", {"runs_out": "host"}, False),
+        ("", {"fails": True}, False),
+    ],
+    ids=["the recipe", "an automatic policy", "the host's memory", "another error"],
+)
+def test_only_the_devices_memory_on_settings_that_primus_chose_is_a_reason_to_back_off(
+    tmp_path, line, ending, backs_off
+):
+    job = Allocation(tmp_path, line)
+    before = stored(job.folder.path)
+    assert job.ends(**ending) == backs_off
+    assert (stored(job.folder.path) != before) == backs_off
+
+
+def test_an_abort_counts_if_its_own_part_of_the_log_speaks_of_memory(tmp_path):
+    job = Allocation(tmp_path)
+    for said, backs_off in [("Aborting with error : HSA_STATUS_ERROR_OUT_OF_RESOURCES", True), ("Oops", False)]:
+        with job.folder.log_file(3).open("ab") as log:
+            start, process = log.tell(), Child(["sh", "-c", f"ulimit -c 0; echo '{said}'; kill -ABRT $$"], log)
+        process.log_start = start
+        process.wait()
+        record_silent_exit(job.folder, job.attempt, 3, process)
+        assert job.ends() == backs_off
+
+
+def test_a_run_that_is_cancelled_as_it_runs_out_stops_with_the_leaner_settings_even_if_the_cache_is_unwritable(
+    tmp_path,
+):
+    job = Allocation(tmp_path)
+    before = stored(job.folder.path)
+    (tmp_path / "cache/primus/tuning").write_text("in the way")
+    job.folder.request_stop(StopRequest("cancelled"))
+    assert not job.ends(runs_out="gpu")
+    assert result(job.folder.path)["status"] == "stopped"
+    assert stored(job.folder.path) != before
+    assert "Export a writable XDG_CACHE_HOME" in messages(job.folder)
+
+
+def test_the_timing_ends_before_its_real_cost_would_pass_one_percent(tmp_path):
+    job = Allocation(tmp_path, "train.steps=50000")  # 1% of 50,000 steps of 20 s is 10,000 s
+    assert job.ends(step=25, cost=3400) and job.ends(step=20, cost=3400)
+    assert job.outcomes == ["timed", "timed", "skipped", "skipped"]
+    assert stored(job.folder.path).local_batch_size == plan(f"{LLAMA} tune=false").config.train.local_batch_size
+
+
+def test_a_contender_that_was_timed_on_other_nodes_is_timed_again(tmp_path):
+    job = Allocation(tmp_path, "train.steps=50000")
+    assert job.ends(step=25, cost=300) and job.ends(step=20, cost=300, hosts=["n2"])
+    assert job.outcomes == ["waiting", "timed", "waiting", "waiting"]
+
+
+def test_a_failure_of_the_first_contender_ends_the_timing_and_is_not_remembered(tmp_path):
+    job = Allocation(tmp_path, "train.steps=50000")
+    before = stored(job.folder.path)
+    assert job.ends(fails=True, cost=300)
+    assert "waiting" not in job.outcomes and stored(job.folder.path) == before
+    assert not (tmp_path / "cache/primus/tuning").exists()
+
+
+def test_if_every_contender_runs_out_the_run_backs_off(tmp_path):
+    job = Allocation(tmp_path, "train.steps=50000")
+    planned = result(job.folder.path)["plan"]["memory_gib"]["total"]
+    assert all(job.ends(runs_out="gpu", cost=300) for _ in job.outcomes)
+    assert result(job.folder.path)["plan"]["memory_gib"]["total"] < planned
