@@ -33,7 +33,7 @@ def before_the_run(plan: Plan) -> list[tuple[str, str]]:
 
 
 def after_the_run(result: Result) -> list[tuple[str, str]]:
-    tuning, rows = tuning_of(result), []
+    tuning, rows = tuning_of(result), list[tuple[str, str]]()
     for each in tuning.timings if not tuning.next_to_time else ():
         found = f"{seconds_of(each):.3g} s a step" if each.outcome == "timed" else each.outcome
         mark = " (kept)" if each.settings == tuning.winner else ""
