@@ -75,7 +75,8 @@ class DiffusionFamily(Family):
         *(f"data.{name}" for name in ("template_kwargs", "reasoning", "metadata")),
         *(f"generate.{name}" for name in ("system", "max_tokens", "temperature", "batch_size")),
         *("dpo.", "train.epochs", "train.tokens", "data.workers"),
-        *("train.seq_len", "train.loss", "train.even_routing", "precision.experts", "kernels.grouped_mm"),
+        *("train.seq_len", "train.loss", "train.even_routing", "precision.experts"),
+        *("kernels.grouped_mm", "kernels.fused", "kernels.dispatch"),
     )
     adapter: str
     """The family's `Adapter`, as `MODULE:CLASS`. Only the ranks import it."""
