@@ -25,16 +25,18 @@ def quantised_layers(model: nn.Module, rows: int) -> Iterator[FastPath]:
         if (kind := (layer.packed.shape, layer.bias is None, layer.lora_A is None)) in kinds:
             continue
         kinds.add(kind)
-        weight = powers_of_two(layer.packed.new_empty(layer.out_features, layer.in_features)) / 16
+        # The weight's product and the adapter's are about as large, so that neither hides an error in the other.
+        weight = powers_of_two(layer.packed.new_empty(layer.out_features, layer.in_features))
+        weight /= 2 ** (layer.in_features.bit_length() // 2 - 1)
         layer.load(weight.T if layer.is_transposed else weight)
-        layer.siblings = None
+        layer.siblings, layer.lora_scale = None, 1
         inputs = powers_of_two(weight.new_empty(rows, layer.in_features))
         yield FastPath(name, layer, functools.partial(_plainly, layer, weight), [inputs], trained_weights(layer))
 
 
 def _plainly(layer: Any, weight: Tensor, x: Tensor) -> Tensor:
     out = linear(x, weight, layer.bias)
-    return out if layer.lora_A is None else out + layer.lora_B(layer.lora_A(x)) * layer.lora_scale
+    return out if layer.lora_A is None else out + layer.lora_B(layer.lora_A(x))
 
 
 def describe_quantised(config: RunConfig, model: nn.Module) -> tuple[dict[str, Any], list[str]]:
