@@ -99,14 +99,15 @@ def _peak(config: RunConfig, *, in_pools: bool) -> Tensors:
     tokens, layer = train.local_batch_size * train.seq_len, sizes.blocks / model.n_layers
     weights, uses_fsdp = 4 * (sizes.outer + sizes.blocks) / shards, config.world_size > 1 or item < 4
     copied, accumulates = item * (shards > 1 or item < 4), train.grad_accum > 1
-    unreduced = 4 * (sizes.outer + sizes.blocks) * (accumulates and train.defer_reduction == "all")
+    summed = costs.ITEM_BYTES[config.precision.reduce_dtype]
+    unreduced = summed * (sizes.outer + sizes.blocks) * (accumulates and train.defer_reduction == "all")
 
     early = weights * ((accumulates and not unreduced) or (uses_fsdp and in_pools))
     late = max(weights - 4 * sizes.outer / shards, early)
     gathered = unreduced + copied * (sizes.outer + layer * (model.n_layers if train.keep_gathered else 1))
     left = gathered if accumulates else copied * (sizes.outer + layer)
     prefetched, head_gradient = copied * layer * (not train.keep_gathered), item * model.vocab_size * model.dim
-    sent = 4 * layer * uses_fsdp
+    sent = summed * layer * uses_fsdp
     kept, recomputed = tokens * kept, tokens * recomputed
     at_loss = kept + tokens * (4 + 2 * item) * model.dim
     moments = [
@@ -118,7 +119,7 @@ def _peak(config: RunConfig, *, in_pools: bool) -> Tensors:
         Tensors(0, early, 0, gathered + head_gradient + sent + item * layer / 2, kept),
         Tensors(0, late, 0, left + head_gradient + sent, tokens * (block.whole + block.scratch)),
         Tensors(0, late, 0, left + prefetched + head_gradient + sent + item * layer * uses_fsdp),
-        Tensors(0, weights, 0, (item + 4) * sizes.outer if uses_fsdp else head_gradient * model.tie_embeddings),
+        Tensors(0, weights, 0, (item + summed) * sizes.outer if uses_fsdp else head_gradient * model.tie_embeddings),
     ]
     peak = max(moments, key=lambda each: each.alive + each.slack * in_pools)
     stranded = 0 if config.on_cpu else 2 * copied * layer + recomputed
