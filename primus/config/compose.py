@@ -25,7 +25,7 @@ _BATCH = "train.local_batch_size"
 _FIND_THE_MODEL = ("checkpoint.init_from", "checkpoint.init_step", "checkpoint.revision", "run.dir")
 _DECIDE_WHAT_APPLIES = {"task", "model", "data", "objective", "optimizer.algorithm", "search.name"}
 _BENCHMARK = "benchmark."
-_RESUME_MAY_CHOOSE = {"launcher", "container"}
+_RESUME_MAY_CHOOSE = {"launcher", "container", "precision"}
 _LAYOUT_SIZES = {"nodes", "gpus_per_node", "parallelism.tp", "parallelism.pp", "parallelism.cp"}
 
 
@@ -189,7 +189,9 @@ def recompose(saved: Config, arguments: Sequence[str], *, as_branch: bool = Fals
         raise Refusal(f"A resume keeps its {min(chosen)}. To change it, run the first command again with run.dir set.")
     flat = to_flat(saved) | {"launcher.wait": False}
     for each in overrides:
-        if each.key in may_choose:
+        if each.key == "precision":
+            flat |= _in_precision(saved, each.value)
+        elif each.key in may_choose:
             option = Catalog().compose({each.key: each.value})
             flat |= {key: option[key] for key in (f"{each.key}.name", f"{each.key}.kind") if key in option}
     for each in overrides:  # a recorded step or commit does not hold for other weights or data
@@ -214,6 +216,20 @@ def recompose(saved: Config, arguments: Sequence[str], *, as_branch: bool = Fals
     config = from_flat(flat)
     check_typed_keys_have_effect(config, list(given))
     return Request(config, frozenset(given | decided))
+
+
+def _in_precision(saved: Config, name: str) -> keys.Tree:
+    """Returns the keys that change when a stored run goes on in the named precision.
+
+    The keys that no option sets, such as `precision.reduce_dtype`, stay as long as they apply.
+    """
+    option = Catalog().compose({"precision": name})
+    if name == saved.precision.name:
+        return {}
+    usual = to_flat(Config()) | option
+    names = ["name", "scaling", "bits", "delayed", "all_gather"]
+    names += [] if saved.precision.scaling and usual["precision.scaling"] else ["dtype", "output", "experts"]
+    return {f"precision.{each}": usual[f"precision.{each}"] for each in names} | {"train.fuse_projections": None}
 
 
 def _apply(base: keys.Tree, overrides: Sequence[Override]) -> keys.Tree:

@@ -12,6 +12,7 @@ from primus.config.schema.effects import DERIVED, HELD, PLANNED, SAMPLES, STATE
 from primus.errors import Refusal
 from primus.io.hub import is_commit
 from primus.plan.derive import resolve_layout, steps_for_tokens
+from primus.plan.tunable import untuned
 from primus.plugins import source_of, task_of
 from primus.runs.checkpoints import trained_config
 from primus.runs.folder import RunFolder
@@ -76,6 +77,8 @@ def continue_run(request: Request) -> tuple[Request, list[str], RunConfig | None
         from_data = {"train.seq_len": source_of(config).packs, "train.steps": config.train.epochs}
         config = updated(config, {key: before[key] for key in from_data.keys() - request.given if from_data[key]})
         off = {key: value for key, value in _STAY_OFF.items() if before[key] == value}
+        if config.precision.name != earlier.precision.name:  # the numbers change anyway
+            off.pop("train.fuse_projections", None)
         config = updated(config, {key: off[key] for key in off.keys() - request.given})
     _refuse_changes(folder, earlier, model_differences(earlier, config))
     if not steps:
@@ -97,7 +100,7 @@ def continue_run(request: Request) -> tuple[Request, list[str], RunConfig | None
     if config.parallelism.name == "auto" and config.world_size == earlier.world_size and not states_degree:
         config = updated(config, {"parallelism": earlier.parallelism})
         if "train.local_batch_size" not in request.given:  # the search chose it with the layout
-            config = updated(config, {"train.local_batch_size": earlier.train.local_batch_size})
+            config = updated(config, {"train.local_batch_size": untuned(earlier).train.local_batch_size})
     # On another number of ranks, the local batch and the accumulation are fitted to the global batch.
     return Request(config, request.given - {"train.local_batch_size", "train.grad_accum"}), notes, resolved(earlier)
 
