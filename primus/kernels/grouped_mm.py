@@ -16,7 +16,7 @@ from primus.kernels.comparison import powers_of_two
 
 GroupedMm = Callable[[Tensor, Tensor, Tensor], Tensor]
 PADDING_ROWS = 16
-"""The multiple to which each expert's rows are padded for an FP8 kernel."""
+"""The multiple to which each expert's rows are padded for torchao's FP8 kernel. Primus-Turbo's need none."""
 
 
 def grouped_mm_kernel(name: str, scaling: str | None = None) -> GroupedMm:
@@ -27,6 +27,11 @@ def grouped_mm_kernel(name: str, scaling: str | None = None) -> GroupedMm:
     if name.startswith("turbo"):
         return turbo.grouped(scaling if name == "turbo_fp8" else None).multiply
     return {"loop": _loop, "torch": _torch}[name]
+
+
+def swiglu(multiply: GroupedMm, rows: Tensor, counts: Tensor, w1: Tensor, w2: Tensor, w3: Tensor) -> Tensor:
+    """Returns the outputs of experts whose gate, down and up projections are `w1`, `w2` and `w3`."""
+    return multiply(torch.nn.functional.silu(multiply(rows, w1, counts)) * multiply(rows, w3, counts), w2, counts)
 
 
 def expert_inputs(config: RunConfig, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:

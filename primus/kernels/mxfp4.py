@@ -4,8 +4,10 @@ A weight is scaled in squares of 32 by 32, so that both passes see the same weig
 gradient are rotated by a 16-point Hadamard matrix before they are rounded, which spreads out a token's outliers.
 """
 
+import dataclasses
 import functools
 import warnings
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +16,7 @@ from torch.nn.functional import pad
 
 from primus.kernels import turbo_ops as ops
 from primus.kernels.benchmark import time_kernels
+from primus.kernels.checks import FastPath
 from primus.kernels.comparison import Compute
 from primus.kernels.mxfp4_emulation import rounded
 from primus.kernels.turbo import Gemm
@@ -102,6 +105,15 @@ def with_gradient(gradient: Tensor, compute: Compute) -> Compute:
         return out
 
     return run
+
+
+def on_exact_operands(layers: Iterable[FastPath]) -> Iterator[FastPath]:
+    """Gives the layers' start-up checks operands that MXFP4 holds exactly. It would round those of FP8's checks."""
+    for path in layers:
+        weight = path.weights["weight"]
+        rows, weight.data, gradient = exact_operands(len(path.inputs[0]), weight)
+        compute, reference = (with_gradient(gradient, each) for each in (path.compute, path.reference))
+        yield dataclasses.replace(path, compute=compute, reference=reference, inputs=[rows])
 
 
 def _problem(multiply: Compute) -> str | None:

@@ -19,6 +19,8 @@ from primus.kernels.comparison import Compute, powers_of_two
 
 GEMM_OPS = frozenset(getattr(torch.ops.primus, f"turbo_{name}_mm").default for name in ("fp8", "mxfp4", "grouped"))
 """The forward GEMMs, for a checkpointing policy that keeps the outputs of linear layers."""
+_UNEVEN_SIZES = [249, 0, 263]
+"""The experts' rows in the call that tests a grouped GEMM. Routing leaves such sizes, and nothing pads them."""
 
 
 class Gemm(NamedTuple):
@@ -58,27 +60,27 @@ def linear(scaling: str) -> Gemm:
 def grouped(scaling: str | None) -> Gemm:
     """Returns the experts' GEMM, which takes `rows`, `weights` and `counts`. Without `scaling` it computes in BF16.
 
-    Its FP8 is E4M3 throughout, as in AMD's own recipes.
+    A group may have any size, and the host reads none. Its FP8 is E4M3 throughout, as in AMD's own recipes.
     """
 
     def assemble() -> Compute:
         if not scaling:
-            return lambda rows, weights, counts: _Grouped.apply(rows, weights, *_groups(rows, counts))
+            return lambda rows, weights, counts: _Grouped.apply(rows, weights, *groups(counts))
         recipe = _recipe(scaling, hybrid=False)
-        return lambda rows, weights, counts: _Fp8Grouped.apply(rows, weights, *_groups(rows, counts), recipe)
+        return lambda rows, weights, counts: _Fp8Grouped.apply(rows, weights, *groups(counts), recipe)
 
     def public(rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
         from primus_turbo.pytorch.ops import grouped_gemm, grouped_gemm_fp8
 
-        lengths, _ = _groups(rows, counts)
+        lengths, _ = groups(counts)
         if scaling:
             return grouped_gemm_fp8(rows, weights, lengths, trans_b=True, config=_config(scaling, hybrid=False))
         return grouped_gemm(rows, weights, lengths, trans_b=True)
 
     def reference(rows: Tensor, weights: Tensor, _: Tensor) -> Tensor:
-        return (rows.unflatten(0, (len(weights), -1)) @ weights.mT).flatten(0, 1)
+        return torch.cat([each @ weight.T for each, weight in zip(rows.split(_UNEVEN_SIZES), weights, strict=True)])
 
-    return _assembled_or_public("grouped GEMM", assemble, public, reference, experts=(2,))
+    return _assembled_or_public("grouped GEMM", assemble, public, reference, experts=(len(_UNEVEN_SIZES),))
 
 
 def _assembled_or_public(
@@ -92,7 +94,7 @@ def _assembled_or_public(
     with device, torch.enable_grad():  # a model is built on the meta device
         generator, shapes = torch.Generator(device), [(512, 448), (*experts, 320, 448)]  # sizes that MXFP8 pads
         inputs = [powers_of_two(torch.empty(shape, dtype=torch.bfloat16), generator) for shape in shapes]
-        counts = [torch.full(experts, 512 // experts[0])] if experts else []
+        counts = [torch.tensor(_UNEVEN_SIZES)] if experts else []
 
         def with_counts(multiply: Compute) -> Compute:
             return lambda rows, weights: multiply(rows, weights, *counts)
@@ -127,11 +129,9 @@ def _config(scaling: str, hybrid: bool) -> Any:
     return Float8QuantConfig(Format.HYBRID if hybrid else Format.E4M3, ops.granularity(scaling), **blocks)
 
 
-def _groups(rows: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns the experts' lengths and offsets. They must cover all rows, so the last expert gets the zero padding."""
-    ends = counts.cumsum(0, dtype=torch.int64)
-    offsets = torch.cat([ends.new_zeros(1), ends[:-1], ends.new_full((1,), rows.shape[0])])
-    return offsets[1:] - offsets[:-1], offsets
+def groups(counts: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the experts' lengths and offsets. Turbo skips any rows past the last, and returns zeros there."""
+    return counts.long(), torch.nn.functional.pad(counts.cumsum(0, dtype=torch.int64), (1, 0))
 
 
 def _by_rows_and_columns(x: Tensor, dtype: torch.dtype, scaling: str) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -186,9 +186,9 @@ class _Grouped(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor, Tensor, None, None]:
-        rows, weights, *groups = ctx.saved_tensors
-        grad_rows = ops.grouped_mm(grad_out, weights, [], *groups, None, False)
-        return grad_rows, ops.grouped_weight_grad(rows, grad_out, [], *groups, None), None, None
+        rows, weights, *ragged = ctx.saved_tensors
+        grad_rows = ops.grouped_mm(grad_out, weights, [], *ragged, None, False)
+        return grad_rows, ops.grouped_weight_grad(rows, grad_out, [], *ragged, None), None, None
 
 
 class _Fp8Grouped(torch.autograd.Function):
@@ -205,9 +205,9 @@ class _Fp8Grouped(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor, Tensor, None, None, None]:
-        (x, x_scales, w, w_scales, *groups), (scaling, _, grad_dtype, transposes) = ctx.saved_tensors, ctx.recipe
+        (x, x_scales, w, w_scales, *ragged), (scaling, _, grad_dtype, transposes) = ctx.saved_tensors, ctx.recipe
         grad, grad_scales, columns, column_scales = _by_rows_and_columns(grad_out, grad_dtype, scaling)
         w = w.mT.contiguous() if transposes else w
-        grad_rows = ops.grouped_mm(grad, w, [grad_scales, w_scales], *groups, scaling, transposes)
-        grad_weights = ops.grouped_weight_grad(x, columns, [x_scales, column_scales], *groups, scaling)
+        grad_rows = ops.grouped_mm(grad, w, [grad_scales, w_scales], *ragged, scaling, transposes)
+        grad_weights = ops.grouped_weight_grad(x, columns, [x_scales, column_scales], *ragged, scaling)
         return grad_rows, grad_weights, None, None, None

@@ -128,7 +128,7 @@ def _mxfp4_shapes(x: Tensor, with_transpose: bool, shuffled: bool) -> list[tuple
     return shapes
 
 
-# GEMMs. All return BF16. `offsets` has each expert's first row, and then the number of rows.
+# GEMMs. All return BF16. `offsets` has each expert's first row, and then the end of the last expert's.
 
 
 @custom_op("primus::turbo_fp8_mm", mutates_args=())

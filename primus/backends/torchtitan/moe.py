@@ -5,18 +5,19 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed._functional_collectives import (
-    AsyncCollectiveTensor,
-    all_to_all_single,
-    all_to_all_single_autograd,
-)
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate
-from torch.nn.functional import pad, silu
+from torch.nn.functional import pad
 from torchtitan.models.moe import MoE, utils
 from torchtitan.models.moe.moe import GroupedExperts, TokenChoiceTopKRouter
 
-from primus.kernels.grouped_mm import GroupedMm
+from primus.backends.torchtitan.placement import microbatch_size
+from primus.config.schema import RunConfig
+from primus.errors import RunFailure
+from primus.kernels.all_to_all import RoundTrip, finished, grouped_by_expert
+from primus.kernels.catalog import chosen_kernel
+from primus.kernels.deepep import DeepEp, why_unavailable
+from primus.kernels.grouped_mm import GroupedMm, swiglu
 from primus.kernels.routing import by_expert, combine, inverse, spread, within_best_groups
 
 Seen = list[tuple[Tensor, Tensor]]
@@ -66,14 +67,25 @@ class LeanMoE(MoE):
 
     def forward(self, x: Tensor, seen: Seen | None = None) -> Tensor:
         tokens = x.view(-1, x.shape[-1])
+        if self.experts.deepep:
+            scores, chosen = self.route(tokens, seen)
+            # The shared experts come first, so that a recomputation can end before the routed outputs travel back.
+            shared = None if self.shared_experts is None else self.shared_experts(tokens)
+            out = self.experts(tokens, chosen, scores)
+            return (out if shared is None else out + shared).view(x.shape)
         rows, counts, *routing = self.route(tokens, seen)
         rows = self.experts(rows, counts)
         shared = None if self.shared_experts is None else self.shared_experts(tokens)  # while the rows travel back
-        return self.combine(_finished(rows), shared, *routing).view(x.shape)
+        return self.combine(finished(rows), shared, *routing).view(x.shape)
 
     def route(self, tokens: Tensor, seen: Seen | None) -> tuple[Tensor, ...]:
-        """Returns the tokens sorted by expert, the number of each expert's rows, and then what `combine` needs."""
+        """Returns the tokens sorted by expert, the number of each expert's rows, and then what `combine` needs.
+
+        DeepEP sorts the tokens where they arrive, so for it this returns only the router's scores and choices.
+        """
         scores, chosen, _ = self.router(tokens, self.expert_bias, seen)
+        if self.experts.deepep:
+            return scores, chosen
         _, choices, counts = self.reorderer(scores, chosen)
         places = inverse(choices, chosen.numel())
         if not self.exchanges_tokens:
@@ -97,19 +109,24 @@ class LeanExperts(GroupedExperts):
     """This rank's routed experts.
 
     Their `counts` argument has the number of each expert's rows. Under EP it has them once for each rank that sent
-    rows.
+    rows. With DeepEP, they take the rank's own tokens, their choices in place of `counts`, and their scores.
     """
 
     multiply: GroupedMm
+    takes_any_size: bool = False
+    """Whether `multiply` needs no padding of an expert's rows."""
+    deepep: DeepEp | None = None
     compiled: Callable[..., Tensor] | None = None
     """The compiled `compute`, if that is compiled apart from its block."""
 
     @property
     def alignment(self) -> int:
-        return utils.TOKEN_GROUP_ALIGN_SIZE_M if self.use_grouped_mm else 1
+        return utils.TOKEN_GROUP_ALIGN_SIZE_M if self.use_grouped_mm and not self.takes_any_size else 1
 
-    def forward(self, rows: Tensor, counts: Tensor) -> Tensor:
+    def forward(self, rows: Tensor, counts: Tensor, scores: Tensor | None = None) -> Tensor:
         weights = [each.to_local() if isinstance(each, DTensor) else each for each in (self.w1, self.w2, self.w3)]
+        if self.deepep and scores is not None:
+            return self.deepep(rows, scores, counts, *weights)
         if len(counts) == len(weights[0]):
             return (self.compiled or self.compute)(rows, counts, *weights)
         if len(rows) < 2:  # there would be nothing to gather from, and the compiler treats these sizes apart
@@ -122,52 +139,36 @@ class LeanExperts(GroupedExperts):
         experts = len(weights[0])
         if len(counts) == experts:
             return self._swiglu(rows, counts, *weights)
-        places, sizes, length = by_expert(counts.view(-1, experts), rows.shape[0], self.alignment)
-        sources = inverse(places, length)
-        return spread(self._swiglu(spread(rows, sources, places[:, None]), sizes, *weights), places, sources[:, None])
+        grouped = counts.view(-1, experts)
+        return grouped_by_expert(lambda *given: self._swiglu(*given, *weights), rows, grouped, self.alignment)
 
-    def _swiglu(self, x: Tensor, counts: Tensor, w1: Tensor, w2: Tensor, w3: Tensor) -> Tensor:
-        rows, multiply = x, self.multiply
+    def _swiglu(self, rows: Tensor, counts: Tensor, *weights: Tensor) -> Tensor:
         if self.use_grouped_mm:  # these kernels take only BF16, whatever `training.mixed_precision_param` is
-            rows, w1, w2, w3 = (each.bfloat16() for each in (x, w1, w2, w3))
-        return multiply(silu(multiply(rows, w1, counts)) * multiply(rows, w3, counts), w2, counts)
+            return swiglu(self.multiply, rows.bfloat16(), counts, *(each.bfloat16() for each in weights))
+        return swiglu(self.multiply, rows, counts, *weights)
 
 
-def send_to_experts(style: Any, _: nn.Module, inputs: tuple[Tensor, Tensor], mesh: DeviceMesh) -> tuple[Tensor, Tensor]:
-    """Sends each row to its expert's rank, as expert parallelism's input hook.
-
-    Reading the all-to-all's sizes is the layer's only wait for the device.
-    """
-    rows, counts = inputs
-    received = _finished(all_to_all_single(counts, None, None, mesh.get_group()))
-    style.input_splits, style.output_splits = torch.stack([counts, received]).view(2, mesh.size(), -1).sum(2).tolist()
-    return _finished(_all_to_all(rows, style.output_splits, style.input_splits, mesh)), received
-
-
-def send_back(style: Any, _: nn.Module, rows: Tensor, mesh: DeviceMesh) -> Tensor:
-    return _all_to_all(rows, style.input_splits, style.output_splits, mesh)
+def use_deepep(part: nn.Module, config: RunConfig, mesh: DeviceMesh) -> None:
+    """Makes DeepEP serve the model's experts, in place of the all-to-all. All ranks of the mesh call it together."""
+    if reason := why_unavailable():
+        raise RunFailure(f"DeepEP cannot be used: {reason}. Use AMD's image, or kernels.dispatch=all_to_all.")
+    scaling = config.precision.scaling if chosen_kernel(config, "grouped_mm") == "turbo_fp8" else None
+    tokens = microbatch_size(config) * config.train.seq_len // config.parallelism.cp
+    for module in part.modules():
+        if isinstance(module, LeanExperts):
+            module.deepep = DeepEp(mesh.get_group(), config.model.dim, tokens, scaling)
 
 
-def _all_to_all(rows: Tensor, received: list[int], sent: list[int], mesh: DeviceMesh) -> Tensor:
-    return all_to_all_single_autograd(rows, received, sent, mesh.get_group())
+def send_to_experts(style: Any, experts: Any, inputs: tuple[Tensor, ...], mesh: DeviceMesh) -> tuple[Tensor, ...]:
+    """Sends each row to its expert's rank, as expert parallelism's input hook. DeepEP does its own sending."""
+    if experts.deepep:
+        return inputs
+    style.trip = RoundTrip(mesh.get_group())
+    return style.trip.send(*inputs)
 
 
-def _finished(tensor: Tensor) -> Tensor:
-    """Waits for the collective that makes the tensor, outside compiled code.
-
-    Compiled code would wait with the interpreter's lock held, which gloo can need in order to finish.
-    """
-    return _Wait.apply(tensor) if isinstance(tensor, AsyncCollectiveTensor) else tensor
-
-
-class _Wait(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: AsyncCollectiveTensor) -> Tensor:
-        return tensor.trigger_wait().detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return grad
+def send_back(style: Any, experts: Any, rows: Tensor, _: DeviceMesh) -> Tensor:
+    return rows if experts.deepep else style.trip.send_back(rows)
 
 
 def _sum_gradient(tensor: Tensor, mesh: DeviceMesh | None) -> Tensor:

@@ -28,6 +28,7 @@ def native_options(config: RunConfig) -> dict[str, Any]:
         "training.local_batch_size": train.local_batch_size,
         "training.global_batch_size": config.global_batch_size,
         "training.mixed_precision_param": config.precision.dtype,
+        "training.mixed_precision_reduce": config.precision.reduce_dtype,
         "training.max_norm": optimizer.max_grad_norm,
         "optimizer.implementation": "fused",
         "optimizer.lr": optimizer.lr,

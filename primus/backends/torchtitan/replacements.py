@@ -8,14 +8,13 @@ from torchtitan.distributed.expert_parallel import ExpertParallel
 from torchtitan.models.attention import ScaledDotProductAttentionWrapper
 from torchtitan.models.moe import MoE
 from torchtitan.models.moe.moe import GroupedExperts
-from torchtitan.models.moe.utils import set_token_group_alignment_size_m
 
 from primus.backends.torchtitan import layers, moe
 from primus.config.schema import RunConfig
 from primus.kernels.attention import attention_kernel, on_this_build, sdpa_backends
 from primus.kernels.catalog import chosen_kernel, is_sdpa
 from primus.kernels.fp8_output import output_types
-from primus.kernels.grouped_mm import PADDING_ROWS, grouped_mm_kernel
+from primus.kernels.grouped_mm import grouped_mm_kernel
 from primus.kernels.packed_attention import packed_kernel
 from primus.plugins import source_of
 from primus.training.lora.token_rows import changes_of
@@ -31,6 +30,7 @@ def replace_layers(model: Any, config: RunConfig) -> None:
         if type(module) is GroupedExperts:
             module.__class__, module.multiply = moe.LeanExperts, grouped_mm_kernel(grouped_mm, config.precision.scaling)
             module.use_grouped_mm = grouped_mm != "loop"  # kernel selection decides this, and not the GPU's generation
+            module.takes_any_size = grouped_mm.startswith("turbo")
         if isinstance(module, ScaledDotProductAttentionWrapper):
             replace(module, "sdpa_backends", sdpa_backends(attention))
             if not is_sdpa(attention) and not config.isolates_documents:
@@ -43,8 +43,6 @@ def replace_layers(model: Any, config: RunConfig) -> None:
     replace("torchtitan.models.deepseek_v3.model.model", "apply_rotary_emb", layers.deepseek_rotary)
     replace(ExpertParallel, "_token_dispatch", moe.send_to_experts)
     replace(ExpertParallel, "_token_combine", moe.send_back)
-    if config.model.n_moe_layers and grouped_mm == "turbo_fp8":
-        set_token_group_alignment_size_m(PADDING_ROWS)
 
 
 def use_masked_attention(model: nn.Module, config: RunConfig) -> contextlib.ExitStack:

@@ -17,7 +17,7 @@ def launch(name, compute, inputs, outputs, *, flops=0, moved=None):
     moved = sum(each.nbytes for each in (*inputs, *outputs)) if moved is None else moved
     device.native.add_launch(name, 0 if flops else moved, flops)
     if not device.skips_arithmetic(*inputs, *outputs):
-        with device.beneath_python():
+        with device.beneath_python(), torch.device("cpu"):
             _fill([device.on_host(each) for each in outputs], compute(*map(device.on_host, inputs)))
     return outputs
 

@@ -1,7 +1,12 @@
+import itertools
+
 import torch
 from stand_in_attention import Attention
+from stand_in_launch import launch, on_host
 
+from ...triton.grouped_gemm.grouped_gemm_kernel import grouped_gemm_output_tail_kernel
 from ..core.low_precision import ScalingGranularity, float8_e4m3, float8_e5m2
+from .moe import moe_permute, moe_unpermute, swiglu_with_probs  # noqa: F401
 
 calls = []
 casts = []
@@ -17,9 +22,17 @@ def flash_attn_func(q, k, v, dropout_p=0.0, softmax_scale=None, causal=False, *,
 def quantize_fp8(x, out_dtype, granularity, *, block_size=None, axis=None, scaling_recipe=None):
     assert (x.dtype, x.is_contiguous()) == (torch.bfloat16, True)
     casts.append((tuple(x.shape), out_dtype))
-    largest = x.abs().amax(axis, keepdim=True) if granularity == ScalingGranularity.ROWWISE else x.abs().amax()
-    scale_inv = largest.float().clamp(min=1e-12) / torch.finfo(out_dtype).max
-    return (x.float() / scale_inv).to(out_dtype), scale_inv
+    is_rowwise = granularity == ScalingGranularity.ROWWISE
+
+    def compute(x):
+        largest = x.abs().amax(axis, keepdim=True) if is_rowwise else x.abs().amax()
+        scale_inv = largest.float().clamp(min=1e-12) / torch.finfo(out_dtype).max
+        return x.float() / scale_inv, scale_inv
+
+    scales = x.new_empty(
+        [1 if each == axis else size for each, size in enumerate(x.shape)] * is_rowwise, dtype=torch.float32
+    )
+    return launch("turbo cast", compute, [x], [x.new_empty(x.shape, dtype=out_dtype), scales], moved=5 * x.numel())
 
 
 def dequantize_fp8(x, out_dtype, granularity, *, block_size=None, axis=None, scale_inv, scaling_recipe=None):
@@ -75,16 +88,52 @@ def gemm_fp4(a, b, trans_a=False, trans_b=False, out_dtype=None, config=None):
     return (a.float() @ b.float().T).to(out_dtype)
 
 
-def by_group(rows, group_lens, group_offs):
-    assert (group_lens.dtype, int(group_lens.sum())) == (torch.int64, len(rows))
+def _sizes(rows, group_lens, group_offs):
+    """Returns the groups' sizes, which a kernel reads on the device. They may leave rows over."""
+    sizes = on_host(group_lens).tolist()
+    assert (group_lens.dtype, sum(sizes) <= len(rows)) == (torch.int64, True)
     if group_offs is not None:
-        assert (group_offs.dtype, group_offs.tolist()) == (torch.int64, [0, *group_lens.cumsum(0).tolist()])
-    return rows.float().split(group_lens.tolist())
+        assert (group_offs.dtype, on_host(group_offs).tolist()) == (torch.int64, [0, *itertools.accumulate(sizes)])
+    return sizes
+
+
+def _products(a, b, sizes):
+    return torch.cat([rows @ each for rows, each in zip(a[: sum(sizes)].float().split(sizes), b.float(), strict=True)])
+
+
+def _grouped_name(a):
+    return "gemm fp8" if a.itemsize == 1 else "gemm bfloat16"
+
+
+def by_expert_products(values, operands, group_lens, group_offs, trans_b, dtype):
+    """Multiplies the two matrices that `values` makes of the operands. Turbo then clears any rows left over."""
+    (a, b, *_), sizes = operands, _sizes(operands[0], group_lens, group_offs)
+
+    def compute(*operands):
+        a, b = values(*operands)
+        return [_products(a, b.mT if trans_b else b, sizes)]
+
+    out = a.new_empty(len(a), b.shape[1 if trans_b else 2], dtype=dtype)
+    launch(_grouped_name(a), compute, operands, [out], flops=2 * sum(sizes) * b[0].numel(), moved=0)
+    return grouped_gemm_output_tail_kernel(out, torch.tensor([sum(sizes)], device="cpu"))
+
+
+def by_expert_gradients(values, operands, group_lens, group_offs, dtype):
+    (a, b, *_), sizes = operands, _sizes(operands[0], group_lens, group_offs)
+
+    def compute(*operands):
+        lefts, rights = (each[: sum(sizes)].float().split(sizes) for each in values(*operands))
+        return [torch.stack([right.T @ left for left, right in zip(lefts, rights, strict=True)])]
+
+    out = a.new_empty(len(sizes), b.shape[1], a.shape[1], dtype=dtype)
+    return launch(_grouped_name(a), compute, operands, [out], flops=2 * sum(sizes) * out[0].numel(), moved=0)[0]
 
 
 def grouped_gemm(a, b, group_lens, group_offs=None, trans_b=False):
-    pairs = zip(by_group(a, group_lens, group_offs), b.float().mT if trans_b else b.float(), strict=True)
-    return torch.cat([rows @ weight for rows, weight in pairs]).to(a.dtype)
+    if torch.is_grad_enabled() and (a.requires_grad or b.requires_grad):
+        products = _products(a, b.mT if trans_b else b, _sizes(a, group_lens, group_offs))
+        return torch.nn.functional.pad(products, (0, 0, 0, len(a) - len(products))).to(a.dtype)
+    return by_expert_products(lambda a, b: (a, b), [a, b], group_lens, group_offs, trans_b, a.dtype)
 
 
 def grouped_gemm_fp8(a, b, group_lens, group_offs=None, trans_b=True, out_dtype=None, config=None):

@@ -1,6 +1,5 @@
 from ...core.low_precision import ScalingGranularity
-from ...ops import calls, grouped_gemm, operand
-from .grouped_gemm_impl import grouped_gemm_variable_k_impl
+from ...ops import by_expert_gradients, by_expert_products, calls, operand
 
 # fmt: off
 
@@ -11,14 +10,20 @@ def grouped_gemm_fp8_impl(
 ):
     assert not trans_a
     calls.append(("grouped_gemm_fp8", ScalingGranularity(granularity).name))
-    a, b = operand(a, a_scales, granularity, -1), operand(b, b_scales, granularity, -1 if trans_b else -2)
-    return grouped_gemm(a, b, group_lens, group_offs, trans_b).to(out_dtype)
+
+    def values(a, b, a_scales, b_scales):
+        return operand(a, a_scales, granularity, -1), operand(b, b_scales, granularity, -1 if trans_b else -2)
+
+    return by_expert_products(values, [a, b, a_scales, b_scales], group_lens, group_offs, trans_b, out_dtype)
 
 
 def grouped_gemm_fp8_variable_k_impl(
     a, b, a_scales, b_scales, group_lens, group_offs, trans_a, trans_b, trans_c, out_dtype, granularity, num_cu,
     default_backend, maybe_pre_sync=False,
 ):
-    a, b = operand(a, a_scales, granularity, -2), operand(b, b_scales, granularity, -2)
-    out = grouped_gemm_variable_k_impl(a, b, group_lens, group_offs, trans_a, trans_b, trans_c, num_cu, default_backend)
-    return out.to(out_dtype)
+    assert (trans_a, trans_b, trans_c) == (True, False, True)
+
+    def values(a, b, a_scales, b_scales):
+        return operand(a, a_scales, granularity, -2), operand(b, b_scales, granularity, -2)
+
+    return by_expert_gradients(values, [a, b, a_scales, b_scales], group_lens, group_offs, out_dtype)

@@ -1,10 +1,6 @@
-import torch
-
-from ...ops import by_group
+from ...ops import by_expert_gradients
 
 
 def grouped_gemm_variable_k_impl(a, b, group_lens, group_offs, trans_a, trans_b, trans_c, num_cu, default_backend):
-    assert (trans_a, trans_b) == (True, False)
-    pairs = zip(by_group(a, group_lens, group_offs), by_group(b, group_lens, group_offs), strict=True)
-    out = torch.stack([left.T @ right for left, right in pairs])
-    return (out.mT if trans_c else out).to(a.dtype)
+    assert (trans_a, trans_b, trans_c) == (True, False, True)
+    return by_expert_gradients(lambda a, b: (a, b), [a, b], group_lens, group_offs, a.dtype)
