@@ -50,7 +50,9 @@ def variables_for(line: str) -> dict[str, str]:
     """Returns the environment of that command's rank 0, on a hollow card."""
     config = config_of(line)
     identity = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": str(config.world_size)}
-    machine = Machine(config.hw.name, config.gpus_per_node, hollow=True)
+    needs_turbo = config.kernels.dispatch == "deepep" or config.kernels.grouped_mm.startswith("turbo")
+    needs_turbo |= config.precision.scaling == "mx"
+    machine = Machine(config.hw.name, config.gpus_per_node, hollow=True, libraries=needs_turbo)
     return machine.environment(os.environ | rank_variables(config, os.environ) | identity)
 
 
