@@ -14,6 +14,7 @@ from primus.errors import Refusal
 from primus.hardware.environment import required_notes
 from primus.hardware.match import hardware_notes, resolve_hardware
 from primus.kernels.catalog import check_kernels
+from primus.kernels.collectives import check_collectives
 from primus.plan import auto, tune
 from primus.plan.branch import begin_branch, is_new_branch, with_schedule
 from primus.plan.capabilities import check_fine_tuning, check_update
@@ -26,6 +27,7 @@ from primus.plan.rehearsal import miniature
 from primus.plan.remedies import remedies
 from primus.plan.starting_step import run_and_step, with_starting_step
 from primus.plan.tunable import SPLIT, current_settings
+from primus.plan.winners import with_what_was_learnt
 from primus.plugins import (
     backend_of,
     family_of,
@@ -135,7 +137,7 @@ def _estimate(request: Request) -> Plan:
     objective_of(config).check(config)
     tuning = Request(request.config, request.given | typed_batch)
     config = tune.with_fused_projections(request, tune.settle(tuning, config, earlier))
-    config = tune.tuned(tuning, config, earlier)
+    config = with_what_was_learnt(tune.tuned(tuning, config, earlier), tuning.given, is_new=earlier is None)
     notes += _batch_notes(config) if request.config.train.global_batch_size is None else []
     fitting = [each for each in layouts if each.memory.within(1.0)][: 1 + auto.RUNNERS_UP]
     find_remedies = functools.partial(
@@ -189,6 +191,7 @@ def _check_speed_settings(config: RunConfig) -> None:
         raise Refusal(f"train.even_routing=true needs experts, and {config.model.name} has none. Leave it out.")
     if backend_of(config).chooses_kernels:
         check_kernels(config)
+    check_collectives(config)
     for name in ("tunable_op", "bind_numa"):
         if config.on_cpu and getattr(config.kernels, name):
             raise Refusal(f"kernels.{name}=true needs a GPU. Leave it out.")
@@ -213,7 +216,8 @@ def _precision_notes(config: RunConfig) -> list[str]:
     if config.precision.scaling is None:
         return []
     if config.on_cpu:
-        return ["FP8 is emulated on a CPU: the rounding is FP8's, and the speed says nothing about a GPU."]
+        name = "MXFP4" if config.precision.bits == 4 else "FP8"
+        return [f"{name} is emulated on a CPU: the rounding is {name}'s, and the speed says nothing about a GPU."]
     if not config.train.compile and not backend_of(config).uses_transformer_engine:
         return ["FP8 without train.compile=true is mostly slower than BF16, and needs more memory for its casts."]
     return []

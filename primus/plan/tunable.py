@@ -43,7 +43,7 @@ def is_tuned_by_default(config: Config) -> bool:
 
 def keys_to_tune(config: Config, given: Collection[str]) -> set[str]:
     """Returns the keys that tuning may change. Giving one of two keys that go together keeps both."""
-    groups = [(GATHERED,), (DEFERRED,)]
+    groups: list[tuple[str, ...]] = [(GATHERED,), (DEFERRED,)]
     if "tune" in given or not _split_changes_results(config):
         groups.append(SPLIT)
     if config.plan.auto_checkpoint or not any("recompute" in name for name in config.backend.overrides):

@@ -228,7 +228,7 @@ def _as_before(kept: RunConfig, earlier: RunConfig) -> RunConfig | None:
     """Returns the config with the earlier picks, or None if the job has changed or they no longer fit."""
 
     def situation(each: Config) -> tuple[Any, ...]:
-        return each.parallelism, each.global_batch_size, each.train.seq_len, each.hw.name
+        return each.parallelism, each.global_batch_size, each.train.seq_len, each.hw.name, each.precision.name
 
     def fullness(each: RunConfig) -> float:
         memory = memory_of(each)

@@ -47,10 +47,18 @@ def upgrade_config(stored: Tree, version: int, events: Iterable[Record]) -> Tree
             stored |= _balancing_before_3(stored)
         if stored.get("checkpoint.init_from") and not stored.get("checkpoint.init_step"):
             stored["checkpoint.init_step"] = _announced_starting_step(events)
+    if "precision.bits" not in stored and "hw.precisions" in stored:
+        stored = stored | {"hw.precisions": _with_later_precisions(stored)}
     stored = {"tune": False} | stored  # the first release had no such key
     if stored["tune"] and not any(key.startswith("plan.untuned.") for key in stored):
         stored |= _open_to_tuning(stored)
     return upgrade_settings(stored)
+
+
+def _with_later_precisions(stored: Tree) -> list[str]:
+    """Returns the precisions that a run's GPU supports, with those that had no name when the run began."""
+    later = {"fp8": ["fp8_delayed"], "mxfp8": [] if stored.get("hw.vendor") == "nvidia" else ["mxfp4"]}
+    return list(dict.fromkeys(each for name in stored["hw.precisions"] for each in (name, *later.get(name, ()))))
 
 
 def _open_to_tuning(stored: Tree) -> Tree:
