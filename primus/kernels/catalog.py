@@ -97,7 +97,8 @@ def wants_fused_block(config: RunConfig) -> bool:
     """Returns whether the run's blocks may compute with the fused operators, which work best on fused projections."""
     if config.precision.delayed or config.kernels.fused == "triton":
         return True
-    return config.kernels.fused == "auto" and config.train.compile and _obstacle(config, "fused", "triton") is None
+    is_open = config.kernels.fused == config.kernels.fp8_linear == "auto"
+    return is_open and config.train.compile and _obstacle(config, "fused", "triton") is None
 
 
 def candidates(config: RunConfig, kind: str) -> list[str]:
@@ -183,7 +184,7 @@ def _fp8_linear_obstacles(config: RunConfig, name: str) -> Obstacles:
     return obstacles | {
         "needs backend=torchtitan": not backend_of(config).chooses_fp8_kernel,
         "takes its scales from the current tensor, unlike precision=fp8_delayed": precision.delayed,
-        "does its own casts, and so cannot go with kernels.fused=triton": config.kernels.fused == "triton",
+        "does its own casts, unlike kernels.fused=triton": config.kernels.fused == "triton",
         "takes no weights split by parallelism.tp": layout.tp > 1,
         "needs precision.all_gather=false, since only torchao's weights can be gathered in FP8": gathers_fp8,
         **_ignored_overrides(config),
@@ -191,7 +192,7 @@ def _fp8_linear_obstacles(config: RunConfig, name: str) -> Obstacles:
 
 
 def _fused_names(config: RunConfig) -> list[str]:
-    has_block = config.precision.delayed or (config.train.compile and config.train.fuse_projections)
+    has_block = wants_fused_block(config) and (config.precision.delayed or config.train.fuse_projections)
     return ["inductor", "triton"] if has_block else ["inductor"]
 
 
@@ -223,17 +224,17 @@ KINDS = {
         lambda config: ["torch", "loop"] if wants_torchao_experts(config) else ["torch", "turbo", "loop"],
         _grouped_mm_obstacles,
     ),
-    "fp8_linear": Kind(
-        lambda config: _has_float8(config) and backend_of(config).chooses_fp8_kernel and not config.lora.rank,
-        lambda _: ["torchao", "turbo"],
-        _fp8_linear_obstacles,
-        usual="torchao",
-    ),
     "fused": Kind(
         lambda config: config.precision.scaling == "tensorwise" and backend_of(config).chooses_fp8_kernel,
         _fused_names,
         _fused_obstacles,
         usual="inductor",
+    ),
+    "fp8_linear": Kind(
+        lambda config: _has_float8(config) and backend_of(config).chooses_fp8_kernel and not config.lora.rank,
+        lambda _: ["torchao", "turbo"],
+        _fp8_linear_obstacles,
+        usual="torchao",
     ),
 }
 """The kinds, in the order in which a run chooses them. Each choice is in the config when the next is made."""

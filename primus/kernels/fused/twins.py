@@ -126,7 +126,7 @@ class Operators:
 
 
 def _transposed(rows: Tensor) -> Tensor:
-    if extra := padded(len(rows)) - len(rows):  # PyTorch pads no FP8 type, and zero has no bits set in any of them
+    if extra := padded(rows.shape[0]) - rows.shape[0]:  # PyTorch pads no FP8 type, and zero has no bits set in any of them
         return pad(rows.view(torch.uint8).t(), (0, extra)).contiguous().view(rows.dtype)
     return rows.t().contiguous()
 
@@ -139,7 +139,7 @@ def _norm_backward(grad: Tensor, normed: Tensor, weight: Tensor, rstd: Tensor) -
     """Returns the gradients of an RMS norm's input and weight. `normed` is its input, multiplied by `rstd`."""
     weighted = grad * weight.float()
     input_grad = (weighted - normed * (weighted * normed).mean(-1, keepdim=True)) * rstd
-    return input_grad, (grad * normed).reshape(-1, len(weight)).sum(0).to(weight.dtype)
+    return input_grad, (grad * normed).reshape(-1, weight.shape[0]).sum(0).to(weight.dtype)
 
 
 def _split(qkv: Tensor, heads: Heads) -> list[Tensor]:

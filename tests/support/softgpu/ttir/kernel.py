@@ -31,16 +31,16 @@ class Kernel:
         largest = max(math.prod(each.shape) for each in types_in(" ".join(re.findall(r"tensor<\S+", ttir)) + " i1"))
         self._together = 1 if _programs_part_ways(function) else max(1, _ELEMENTS_AT_ONCE // largest)
 
-    def launch(self, grid: tuple[int, int, int], arguments: Sequence[Any]) -> None:
-        """Runs the kernel over a grid. A pointer argument is an array of the bytes that it may reach."""
+    def launch(self, grid: tuple[int, int, int], arguments: Sequence[Any], first: int = 0) -> None:
+        """Runs a grid's programs from `first` on. A pointer argument is an array of the bytes that it may reach."""
         values = [
             Pointers.at_start(each, kind.dtype) if isinstance(each, np.ndarray) else np.array([each]).astype(kind.dtype)
             for each, kind in zip(arguments, self._parameters, strict=True)
         ]
         programs = math.prod(grid)
         with np.errstate(all="ignore"):
-            for first in range(0, programs, self._together):
-                ids = np.unravel_index(np.arange(first, min(first + self._together, programs)), grid, order="F")
+            for start in range(first, programs, self._together):
+                ids = np.unravel_index(np.arange(start, min(start + self._together, programs)), grid, order="F")
                 self._body({"ids": ids, "grid": grid}, *values)
 
 
