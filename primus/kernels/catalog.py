@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from primus.config.schema import RunConfig
 from primus.errors import Refusal
+from primus.kernels import collectives
 from primus.plugins import backend_of, family_of
 
 LIBRARIES = {
@@ -20,7 +21,7 @@ TURBO_FP8 = "primus_turbo.fp8"
 """The name of the TorchTitan converter that Primus registers for `kernels.fp8_linear=turbo`."""
 FROZEN_CHUNK_ROWS = 512
 """The tokens in a chunk of the fused loss if the weight is frozen: enough for its GEMMs to be compute-bound."""
-_ON_A_CPU = ("varlen", "sdpa", "sdpa_flash", "sdpa_math", "loop", "torchao", "inductor")
+_ON_A_CPU = ("varlen", "sdpa", "sdpa_flash", "sdpa_math", "loop", "torchao", "inductor", "fsdp", "direct")
 _NEED_AMD = ("aiter", "turbo", "turbo_fp8")
 _NEED_BF16 = ("torch", "flash", "aiter", "turbo", "turbo_fp8")
 _MIN_CHUNK_LOGITS = 1 << 22
@@ -235,6 +236,18 @@ KINDS = {
         lambda _: ["torchao", "turbo"],
         _fp8_linear_obstacles,
         usual="torchao",
+    ),
+    "all_gather": Kind(
+        lambda config: config.kernels.all_gather != "auto" or len(candidates(config, "all_gather")) > 1,
+        collectives.all_gather_names,
+        collectives.all_gather_obstacles,
+        usual="fsdp",
+    ),
+    "reduce_scatter": Kind(
+        lambda config: config.kernels.reduce_scatter != "auto" or len(candidates(config, "reduce_scatter")) > 1,
+        collectives.reduce_scatter_names,
+        collectives.reduce_scatter_obstacles,
+        usual="fsdp",
     ),
 }
 """The kinds, in the order in which a run chooses them. Each choice is in the config when the next is made."""

@@ -106,7 +106,7 @@ def cast(
 
 
 @_operator
-def transpose(rows: Tensor) -> list[Tensor]:
+def transpose(rows: Tensor, after: Tensor | None) -> list[Tensor]:
     tokens, width = rows.shape
     columns = rows.new_empty(width, padded(tokens))
     as_bytes = rows.view(torch.uint8), columns.view(torch.uint8)

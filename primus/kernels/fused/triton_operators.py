@@ -28,8 +28,8 @@ class TritonOperators(Operators):
         fp8, _ = _cast(run, Cast(to.dtype, to.scale, to.rows, to.columns), x)
         return Fp8(fp8.rows, fp8.columns, x if to.plain else None, fp8.scale, fp8.maximum)
 
-    def transpose(self, rows: Tensor) -> Tensor:
-        return custom_ops.transpose(rows.contiguous())[0]
+    def transpose(self, rows: Tensor, after: Tensor | None = None) -> Tensor:
+        return custom_ops.transpose(rows.contiguous(), after)[0]
 
     def norm(
         self, x: Tensor, weight: Tensor, eps: float, to: Cast, branch: Tensor | None = None

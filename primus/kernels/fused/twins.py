@@ -29,8 +29,11 @@ class Operators:
             columns = _transposed(rows) if to.columns else None
         return Fp8(rows if to.rows else None, columns, x if to.plain else None, scale, maximum)
 
-    def transpose(self, rows: Tensor) -> Tensor:
-        """Returns the layout `Fp8.columns` of a matrix that is in FP8 already."""
+    def transpose(self, rows: Tensor, after: Tensor | None = None) -> Tensor:
+        """Returns the layout `Fp8.columns` of a matrix that is in FP8 already.
+
+        `after` is never read. As an input of the Triton operator, it keeps the compiler from running that earlier.
+        """
         return _transposed(rows)
 
     def norm(

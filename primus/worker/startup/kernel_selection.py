@@ -22,6 +22,7 @@ from primus.plugins import backend_of
 from primus.runs.folder import RunFolder
 from primus.runs.result import read_result
 from primus.worker.rank import Rank
+from primus.worker.startup.collective_benchmark import time_collectives
 
 Timings = dict[str, KernelTiming]
 
@@ -123,6 +124,8 @@ _BENCHMARKS: dict[str, Callable[[RunConfig, list[str], torch.device], Timings]] 
     "grouped_mm": _time_grouped_mm,
     "fp8_linear": _time_fp8_linear,
     "fused": time_fused,
+    "all_gather": functools.partial(time_collectives, "all_gather"),
+    "reduce_scatter": functools.partial(time_collectives, "reduce_scatter"),
 }
 """For each kind but attention, the function that checks and times the named kernels. All ranks call it together."""
 

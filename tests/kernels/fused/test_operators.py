@@ -137,7 +137,7 @@ def test_one_compiled_graph_serves_any_number_of_tokens_under_checkpointing(impl
 
     torch.compiler.reset()
     compiled = torch.compile(squared, fullgraph=True, backend="aot_eager")
-    for tokens, stance in ((37, "default"), (90, "fail_on_recompile")):
+    for tokens, stance in ((90, "default"), (150, "fail_on_recompile")):
         x = draw(tokens, 576).requires_grad_()
         torch._dynamo.mark_dynamic(x, 0)
         with torch.compiler.set_stance(stance):

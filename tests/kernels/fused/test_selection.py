@@ -48,7 +48,7 @@ def test_auto_tries_triton_only_where_it_could_take_over_the_block(line, is_race
         ("hw=cpu precision=fp8 kernels.fused=triton", "needs a GPU"),
         (f"{AMD} kernels.fused=inductor", "needs precision=fp8 or fp8_delayed"),
         (f"{AMD} precision=fp8_rowwise kernels.fused=triton", "needs precision=fp8 or fp8_delayed"),
-        (f"{AMD} precision=fp8 model=wan2.2_tiny kernels.fused=triton", "needs backend=torchtitan"),
+        (f"{AMD} precision=fp8 backend=transformers kernels.fused=triton", "needs backend=torchtitan"),
         (f"{AMD} precision=fp8 parallelism.tp=2 kernels.fused=triton", "split by parallelism.tp"),
         (f"{AMD} precision=fp8 gpus_per_node=1 kernels.fp8_linear=turbo kernels.fused=triton", "does its own casts"),
     ],
