@@ -4,6 +4,7 @@ import contextlib
 import time
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch.distributed.fsdp import FSDPModule
 
 from primus.config.schema import RunConfig
 from primus.plugins import objective_of, task_of
+from primus.training.collectives import Collectives, defer_until_last
 from primus.training.engine import Engine, StepResult
 from primus.training.expert_load import ExpertLoad
 from primus.training.optim.schedule import learning_rate
@@ -51,9 +53,11 @@ class TorchEngine(Engine):
         if self._expert_load:
             self._expert_load.begin_step(batches)
         parts = []
-        for index, batch in enumerate(batches):
-            self._before_pass(is_last=index == len(batches) - 1)
-            parts.append(self._accumulate(batch, count))
+        with self._collectives.unchanged_weights():
+            for index, batch in enumerate(batches):
+                self._before_pass(is_last=(is_last := index == len(batches) - 1))
+                with self._collectives.training_pass(is_last=is_last):
+                    parts.append(self._accumulate(batch, count))
         norm = self._finish_gradients()
         if self._expert_load:
             self._expert_load.reduce()
@@ -92,10 +96,15 @@ class TorchEngine(Engine):
         """Returns a NumPy array as a tensor on this rank's device."""
         return to_device(array, self._device)
 
+    @cached_property
+    def _collectives(self) -> Collectives:
+        """Attaches to FSDP on first use, which must be before the model's first forward pass."""
+        return Collectives(self._parts, self._config, self._device)
+
     @contextlib.contextmanager
     def _inference(self) -> Iterator[None]:
         """Encloses forward passes that leave no gradients and no gathered weights behind."""
-        with torch.no_grad(), self._loss_context():
+        with self._collectives.unchanged_weights(), torch.no_grad(), self._loss_context():
             yield
         free_gathered(*self._parts)
 
@@ -113,9 +122,7 @@ class TorchEngine(Engine):
         train = self._config.train
         for part in self._parts if train.grad_accum > 1 else ():
             if isinstance(part, FSDPModule):
-                part.set_reshard_after_backward(is_last or not train.keep_gathered)
-                part.set_requires_gradient_sync(is_last or train.defer_reduction != "all")
-                part.set_requires_all_reduce(is_last or train.defer_reduction == "none")
+                defer_until_last(part, self._config, is_last=is_last)
             elif self._config.parallelism.dp_replicate > 1:  # DDP
                 part.set_requires_gradient_sync(is_last or train.defer_reduction == "none")
 

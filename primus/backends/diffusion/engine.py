@@ -16,7 +16,7 @@ from primus.training.engine import Samples
 from primus.training.fp8 import count_fp8_layers
 from primus.training.fsdp import FsdpEngine
 from primus.training.optim.build import build_optimizers, kinds_of
-from primus.training.tensors import copy_slice, free_gathered, is_adapter, unwrapped
+from primus.training.tensors import copy_slice, is_adapter, unwrapped
 
 
 class DiffusionEngine(FsdpEngine):
@@ -52,8 +52,8 @@ class DiffusionEngine(FsdpEngine):
         return self._adapter.predict(self._parts[batch.expert], latents, sigmas, conditioning)
 
     def generate_samples(self, folder: Path, ranks: RankGroup) -> Samples:
-        files = generate_files(self._adapter, self._transformers, self._device, self.data_rank, folder, ranks)
-        free_gathered(*self._parts)
+        with self._inference():
+            files = generate_files(self._adapter, self._transformers, self._device, self.data_rank, folder, ranks)
         return Samples(files=files)
 
     def weights(self) -> dict[str, Tensor]:
