@@ -15,7 +15,7 @@ from torchtitan.distributed import ParallelDims
 from torchtitan.protocols.train_spec import get_train_spec
 
 from primus.backends.torchtitan import blocks, patches
-from primus.backends.torchtitan.moe import LeanMoE
+from primus.backends.torchtitan.moe import LeanMoE, use_deepep
 from primus.backends.torchtitan.replacements import fuse_output, tie_embeddings
 from primus.config.schema import RunConfig
 from primus.plugins import objective_of
@@ -68,6 +68,8 @@ def parallelize(config: RunConfig, part: nn.Module, dims: Dims, job: JobConfig) 
         if isinstance(module, LeanMoE):
             module.tp_mesh = dims.get_optional_mesh("tp")
             module.splits_tokens = dims.ep_enabled and not dims.etp_enabled
+    if config.kernels.dispatch == "deepep":
+        use_deepep(part, config, dims.get_mesh("ep"))
     part = _parallelize_family(config, part, dims, job)
     if config.train.loss == "fused" or config.generates or objective_of(config).needs_sampling:
         fuse_output(part, config)
