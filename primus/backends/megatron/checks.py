@@ -114,6 +114,8 @@ def _check_precision(config: RunConfig) -> None:
                 f"backend.overrides.{asked} has no effect with precision={precision.name}. Use precision=fp8."
             )
         return
+    if precision.bits == 4:
+        raise Refusal("backend=megatron has no precision=mxfp4. Use precision=mxfp8, or backend=torchtitan.")
     if precision.scaling == "rowwise":
         raise Refusal("Transformer Engine has no FP8 with a scale per row. Use precision=fp8, or backend=torchtitan.")
     if model.n_moe_layers and not precision.experts:

@@ -91,7 +91,7 @@ class TitanEngine(LanguageEngine):
         if job.model.converters:
             layers = count_converted(config, self._parts, dims)
             self.facts = {"fp8_layers": layers.total(), "fp8_layer_names": dict(layers), "fp8_emulated": config.on_cpu}
-            kind = "emulated FP8" if config.on_cpu else "FP8"
+            kind = "emulated " * config.on_cpu + ("MXFP4" if config.precision.bits == 4 else "FP8")
             self.notes.insert(0, f"{layers.total()} layers compute in {kind}: {', '.join(layers)}.")
 
     def weights(self) -> dict[str, Tensor]:

@@ -1,5 +1,6 @@
-"""FP8 in TorchTitan's models: Primus-Turbo's linear layers, FP8 experts, and a count of what was converted."""
+"""FP8 and MXFP4 in TorchTitan's models: Primus-Turbo's linear layers, FP8 experts, and a count of converted layers."""
 
+import contextlib
 import functools
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -14,10 +15,10 @@ from torchtitan.config import JobConfig
 from torchtitan.models.moe.moe import GroupedExperts
 from torchtitan.protocols.model_converter import register_model_converter
 
-from primus.backends.torchtitan.native_options import TURBO_MXFP8
+from primus.backends.torchtitan.native_options import EMULATED_MXFP4, TURBO_MXFP4, TURBO_MXFP8
 from primus.config.schema import RunConfig
 from primus.errors import RunFailure
-from primus.kernels import turbo
+from primus.kernels import mxfp4, turbo
 from primus.kernels.benchmark import time_kernels
 from primus.kernels.catalog import TURBO_FP8, chosen_kernel, is_installed
 from primus.kernels.grouped_mm import expert_inputs, grouped_mm_kernel
@@ -25,9 +26,11 @@ from primus.kernels.turbo_ops import MX_BLOCK
 from primus.training.patching import replace
 from primus.training.tensors import plain_name
 
+_CONVERTERS = (TURBO_FP8, TURBO_MXFP8, TURBO_MXFP4, EMULATED_MXFP4)
+
 
 class TurboLinear(nn.Linear):
-    """A linear layer on Primus-Turbo's FP8 GEMM.
+    """A linear layer on Primus-Turbo's FP8 or MXFP4 GEMM, or on the emulation of the latter.
 
     It is the only layer for MXFP8 on AMD's GPUs: torchao lays out its scales for NVIDIA's, and ROCm reads them in
     another order.
@@ -44,18 +47,17 @@ class _TurboConverter:
     """The TorchTitan model converter that turns linear layers into `TurboLinear`s."""
 
     def __init__(self, job: JobConfig, _dims: Any) -> None:
-        self._scaling, linear = _turbo_scaling(job), job.quantize.linear
-        if self._scaling == "mx" and not is_installed("turbo"):
-            raise RunFailure("MXFP8 on an AMD GPU needs Primus-Turbo, as in AMD's image. Use that, or precision=fp8.")
-        if not is_installed("turbo"):
-            raise RunFailure("Primus-Turbo is not installed. Use AMD's image, or kernels.fp8_linear=torchao.")
-        self._never = (linear.mx if self._scaling == "mx" else linear.float8).filter_fqns
+        self._job, self._is_mx, linear = job, TURBO_FP8 not in job.model.converters, job.quantize.linear
+        if not (is_installed("turbo") or EMULATED_MXFP4 in job.model.converters):
+            other = "precision=fp8" if self._is_mx else "kernels.fp8_linear=torchao"
+            raise RunFailure(f"Primus-Turbo is not installed. Use AMD's image, or {other}.")
+        self._never = (linear.mx if self._is_mx else linear.float8).filter_fqns
 
     def convert(self, model: nn.Module) -> None:
-        block = MX_BLOCK if self._scaling == "mx" else 1
+        block = MX_BLOCK if self._is_mx else 1
         for name, module in model.named_modules():
             if module_filter_fn(module, name, self._never) and not any(size % block for size in module.weight.shape):
-                module.__class__, module.multiply = TurboLinear, turbo.linear(self._scaling).multiply
+                module.__class__, module.multiply = TurboLinear, _gemm(self._job).multiply
 
     def post_optimizer_hook(self, model: Any) -> None:
         """Does nothing: Primus-Turbo takes each scale from its tensor as the tensor is used."""
@@ -63,18 +65,21 @@ class _TurboConverter:
 
 @functools.cache
 def register_converter() -> None:
-    for name in (TURBO_FP8, TURBO_MXFP8):
-        register_model_converter(_TurboConverter, name)
+    for name in _CONVERTERS:
+        with contextlib.suppress(AssertionError):  # mxfp4.py may have registered it
+            register_model_converter(_TurboConverter, name)
 
 
 def breaks_graph(job: JobConfig) -> bool:
     """Returns whether a compiled block has a graph break at each linear layer, as it may with a newer Primus-Turbo."""
-    uses_turbo = not {TURBO_FP8, TURBO_MXFP8}.isdisjoint(job.model.converters)
-    return uses_turbo and turbo.linear(_turbo_scaling(job)).breaks_graph
+    return any(name in _CONVERTERS for name in job.model.converters) and _gemm(job).breaks_graph
 
 
-def _turbo_scaling(job: JobConfig) -> str:
-    return "mx" if TURBO_MXFP8 in job.model.converters else job.quantize.linear.float8.recipe_name or "tensorwise"
+def _gemm(job: JobConfig) -> turbo.Gemm:
+    names = job.model.converters
+    if TURBO_MXFP4 in names or EMULATED_MXFP4 in names:
+        return mxfp4.linear(emulated=EMULATED_MXFP4 in names)
+    return turbo.linear("mx" if TURBO_MXFP8 in names else job.quantize.linear.float8.recipe_name or "tensorwise")
 
 
 def expert_options(config: RunConfig, device: torch.device) -> tuple[dict[str, Any], list[str]]:
@@ -113,7 +118,7 @@ def count_converted(config: RunConfig, parts: list[nn.Module], dims: Any) -> Cou
     if dims.pp_enabled:
         dist.all_gather_object(stages, on_this_stage, group=dims.get_mesh("pp").get_group())
     if not any(stages):
-        raise RunFailure("No layer could be converted to FP8: their sizes must be multiples of 16.")
+        raise RunFailure("No layer could be converted: their sizes must be multiples of 16, or of 32 for MX.")
     return Counter(name.split(".", 2)[-1] for stage in stages for name in stage)
 
 
@@ -121,6 +126,7 @@ def _why_not_torchao_experts(config: RunConfig, device: torch.device) -> str | N
     obstacles = {
         "precision.experts is false": not config.precision.experts,
         "there is no FP8 kernel for them on a CPU": config.on_cpu,
+        "Primus has no MXFP4 kernel for them": config.precision.bits == 4,
         "TorchTitan has MXFP8 experts only on NVIDIA Blackwell": config.precision.scaling == "mx",
         "on gfx942 they need kernels.grouped_mm=turbo_fp8": config.hw.arch == "gfx942",
         "torchao's kernel needs kernels.grouped_mm=torch": chosen_kernel(config, "grouped_mm") != "torch",

@@ -15,6 +15,7 @@ from torch.nn.functional import silu
 
 from primus.backends.torchtitan.activations import fused_kernels
 from primus.config.schema import RunConfig
+from primus.kernels.turbo_ops import MX_BLOCK
 from primus.training.tensors import plain_name, unwrapped
 
 _GATE_AND_UP = "w13"
@@ -57,6 +58,8 @@ def fuse_projections(model: nn.Module, config: RunConfig) -> Parts:
     A group of layers whose rows cannot be split evenly over the FSDP ranks stays as it is.
     """
     shards, parts = config.parallelism.dp_shard * config.parallelism.cp, Parts()
+    # An MXFP4 block that spanned two slices would make the rounding depend on the number of ranks.
+    unit = shards * (MX_BLOCK if config.precision.bits == 4 else _MIN_COLUMNS)
     for path, owner in list(model.named_modules()):
         # In FP8 the compiler writes out gate and up's joint gradient before it casts it, which costs more than is
         # saved. The fused operators do not.
@@ -65,7 +68,7 @@ def fuse_projections(model: nn.Module, config: RunConfig) -> Parts:
             if fused == _GATE_AND_UP and config.precision.scaling and not has_operators:
                 continue
             layers: list[Any] = [getattr(owner, name, None) for name in names]
-            if any(type(each) is not nn.Linear or each.out_features % (shards * _MIN_COLUMNS) for each in layers):
+            if any(type(each) is not nn.Linear or each.out_features % unit for each in layers):
                 continue
             rows = {name: layer.out_features for name, layer in zip(names, layers, strict=True)}
             like = {"device": layers[0].weight.device, "dtype": layers[0].weight.dtype}
