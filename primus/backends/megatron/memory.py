@@ -16,7 +16,7 @@ from primus.backends.megatron.placement import (
     uses_fsdp,
 )
 from primus.config.schema import RunConfig
-from primus.costs.terms import Tensors, item_bytes, loss_peaks
+from primus.costs.terms import ITEM_BYTES, Tensors, item_bytes, loss_peaks
 
 
 def tensors(config: RunConfig) -> Tensors:
@@ -45,11 +45,12 @@ def _moments(config: RunConfig, stage: Stage, *, late: bool) -> list[Tensors]:
     largest = max(block(config, moe=moe).total for moe in set(stage.moe))
     in_fp8 = bool(config.precision.scaling and not config.on_cpu)
     if uses_fsdp(config):
-        # While a block computes its gradient, the next is gathered and the one before is reduced in float32.
+        # While a block computes its gradient, the next is gathered and the one before is reduced.
         # A tied output layer stays whole, with its gradient, until the pass ends.
         tied = 2 * item * table * config.model.tie_embeddings
-        at_loss, in_block = item * (table + largest), tied + 3 * item * largest + 4 * max(largest, table * (not tied))
-        at_embedding = tied + (item + 4) * table + 4 * largest
+        summed, at_loss = ITEM_BYTES[config.precision.reduce_dtype], item * (table + largest)
+        in_block = tied + 3 * item * largest + summed * max(largest, table * (not tied))
+        at_embedding = tied + (item + summed) * table + summed * largest
         # Transformer Engine keeps a weight in FP8 from the forward pass to the backward pass.
         cast = in_fp8 * largest * (len(stage.moe) - recomputed_blocks(config, stage))
         at_loss, in_block = at_loss + cast, in_block + cast
@@ -79,7 +80,9 @@ def _state(config: RunConfig, stage: Stage) -> tuple[float, float, float]:
     if uses_fsdp(config):
         return 4 * shard, 4 * shard, moments
     item, whole = item_bytes(config), stage.weights + stage.experts
-    return item * whole + 4 * shard * (item < 4), 4 * whole, moments
+    # Gradients that are summed in BF16 are kept in it too, and the optimizer casts its shard of them.
+    gradients = 4 * whole if config.precision.reduce_dtype == "float32" else item * whole + 4 * shard
+    return item * whole + 4 * shard * (item < 4), gradients, moments
 
 
 def _activation_bytes(config: RunConfig, stage: Stage) -> tuple[float, float]:

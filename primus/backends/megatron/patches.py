@@ -120,8 +120,11 @@ def _reduce_over_replicas() -> None:
         if (replicas := model.ddp_config.num_distributed_optimizer_instances) > 1:
             group = parallel_state.get_inter_distributed_optimizer_instance_group()
             gradients = [each.grad.to_local().div_(replicas) for each in model.parameters()]
-            for pending in [dist.all_reduce(each, group=group, async_op=True) for each in gradients]:
+            sent = gradients if model.ddp_config.grad_reduce_in_fp32 else [each.bfloat16() for each in gradients]
+            for pending in [dist.all_reduce(each, group=group, async_op=True) for each in sent]:
                 pending.wait()
+            for gradient, summed in zip(gradients, sent, strict=True):
+                gradient.copy_(summed)  # which does nothing if they are the same tensor
 
     replace(importlib.import_module(_FSDP).TorchFullyShardedDataParallel, "finish_grad_sync", finish_grad_sync)
 

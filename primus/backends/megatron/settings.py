@@ -110,11 +110,12 @@ def _layout(config: RunConfig) -> dict[str, Any]:
         "expert_tensor_parallel_size": expert_tp(layout),
         "micro_batch_size": micro_batch_size(config),
         "use_distributed_optimizer": not sharded,
+        "grad_reduce_in_fp32": config.precision.reduce_dtype == "float32",
         "num_distributed_optimizer_instances": layout.dp_replicate if sharded else 1,
     }
     if not sharded:
         overlaps = layout.dp > 1 and config.backend.overrides.get("overlap_grad_reduce", True)
-        settings |= {"grad_reduce_in_fp32": True, "overlap_grad_reduce": overlaps, "overlap_param_gather": overlaps}
+        settings |= {"overlap_grad_reduce": overlaps, "overlap_param_gather": overlaps}
     if layout.pp > 1:
         stages = [["decoder"] * len(stage) for stage in stage_layers(config.model, layout.pp)]
         stages[0].insert(0, "embedding")

@@ -84,7 +84,8 @@ class Sharded:
         self._mesh = DeviceMesh.from_group(self._group, device.type)
         # Casting the inputs would round the rotary angles.
         dtype = getattr(torch, settings["params_dtype"])
-        self._policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
+        summed = torch.float32 if settings["grad_reduce_in_fp32"] else dtype
+        self._policy = MixedPrecisionPolicy(dtype, summed, cast_forward_inputs=False)
 
     def adopt(self, module: nn.Module, **_: Any) -> None:
         """Moves a newly built module's parameters to the device in float32, and shards them."""
@@ -102,11 +103,11 @@ class Sharded:
             units.add(LanguageModelEmbedding)
             self.adopt(model.output_layer)
             model.output_layer.set_reshard_after_forward(False)  # its backward pass comes at once
-        replicas = self._settings["num_distributed_optimizer_instances"]
+        names = ("num_distributed_optimizer_instances", "grad_reduce_in_fp32")
         with patches.sharding_with(self.adopt):
             self.model = TorchFullyShardedDataParallel(
                 model.config,
-                DistributedDataParallelConfig(num_distributed_optimizer_instances=replicas),
+                DistributedDataParallelConfig(**{name: self._settings[name] for name in names}),
                 model,
                 sub_modules_to_wrap=units,
                 process_group=self._group,
