@@ -71,7 +71,6 @@ class TorchTitan(Backend):
 
         patches.apply(config)
         import_module("primus.backends.torchtitan.pipeline")  # and through it all the others
-        import_module("primus.backends.torchtitan.mxfp4").register_converters()
 
     def exporter(self, config: RunConfig) -> Exporter:
         self.load(config)
@@ -89,10 +88,8 @@ class TorchTitan(Backend):
     def fp8_layers(self, config: RunConfig, device: torch.device) -> Iterator[FastPath]:
         self.load(config)
         from primus.backends.torchtitan.fast_paths import fp8_layers
-        from primus.backends.torchtitan.mxfp4 import on_exact_operands
 
-        layers = fp8_layers(config, device)
-        return on_exact_operands(layers) if config.precision.bits == 4 else layers
+        return fp8_layers(config, device)
 
     def compiled_blocks(self, config: RunConfig, device: torch.device) -> Iterator[FastPath]:
         self.load(config)
