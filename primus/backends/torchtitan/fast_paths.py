@@ -23,6 +23,7 @@ from primus.backends.torchtitan.projections import fuse_projections
 from primus.config.schema import RunConfig
 from primus.kernels import checks
 from primus.kernels.checks import FastPath
+from primus.kernels.mxfp4 import on_exact_operands
 from primus.kernels.packed_attention import example_positions
 from primus.training.checkpointing_policies import layer_policies
 from primus.training.fp8.history import layer_with_own_scales, with_own_scales
@@ -38,7 +39,8 @@ def fp8_layers(config: RunConfig, device: torch.device) -> Iterator[FastPath]:
     job, (batch, tokens) = job_config(config), _batch_shape(config)
     for name, plain in _one_block_models(config, job, device):
         model, rows = _converted(plain, config, job), batch * tokens
-        for path in quantised_layers(model, rows) if config.lora.rank else checks.fp8_layers(model, plain, rows):
+        layers = quantised_layers(model, rows) if config.lora.rank else checks.fp8_layers(model, plain, rows)
+        for path in on_exact_operands(layers) if config.precision.bits == 4 else layers:
             yield dataclasses.replace(layer_with_own_scales(path), name=f"the {name}'s {path.name.split('.', 2)[-1]}")
 
 
