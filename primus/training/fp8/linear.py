@@ -96,9 +96,12 @@ class Backward:
     def input_gradient(self, gradient: Fp8, like: Tensor) -> Tensor:
         """Returns the input's gradient, with the type and the tokens of `like`."""
         recipe, weight, scale = self._recipe, self._saved.weight, self._saved.weight_scale
+        # The weight's other layout must seem to depend on the gradient. The compiler would otherwise make it in the
+        # forward pass and keep it, for every layer at once.
         if gathered := _gathered_in_fp8(weight):
-            columns: Tensor | None = recipe.operators.transpose(gathered[0])
+            columns: Tensor | None = recipe.operators.transpose(gathered[0], after=gradient.rows)
         else:
+            scale = torch.where(gradient.maximum < 0, gradient.maximum, scale)
             columns = recipe.operators.cast(weight, Cast(recipe.value_type, scale, rows=False)).columns
         product = _gemm(recipe, (gradient.rows, gradient.scale), (columns, scale), like.dtype)
         return product.unflatten(0, like.shape[:-1])
