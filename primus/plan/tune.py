@@ -51,13 +51,15 @@ SPARE = 0.75
 """The fraction up to which an untuned run trades memory for fewer collectives. It leaves room for the planner's worse
 misses."""
 _NEAR_LEANEST = 1.01
+"""The factor on the leanest settings' memory up to which others count as equally lean."""
 _SAME_CARD = 1.005
 """The factor by which the detected memory of one kind of GPU may vary."""
 
 
 def before_tuning(request: Request) -> Request:
     """Takes back what tuning chose in a stored config, so that a resume or a branch starts as the command would."""
-    given = request.given | ({CHECKPOINT} if LIGHTER in request.given else set())  # they count from the run's policy
+    # A given number of lighter layers counts from the policy that the run has now.
+    given = request.given | ({CHECKPOINT} if LIGHTER in request.given else set())
     restored = {key: value for key, value in untuned_settings(request.config).items() if key not in {*given, FUSED}}
     return Request(updated(request.config, restored | dict.fromkeys(restored.keys() & RESHARDING)), request.given)
 
@@ -79,8 +81,8 @@ def with_open_policy(request: Request) -> Request:
         raise Refusal(f"{CHECKPOINT}=auto {reason}")
     if is_auto and LIGHTER in given:
         raise Refusal(f"{CHECKPOINT}=auto picks {LIGHTER} too. Leave that out, or name a policy.")
-    must_go = config.tune and FUSED in given and train.fuse_projections and train.activation_checkpoint == "selective"
-    if is_auto or ((config.plan.auto_checkpoint or must_go) and given.isdisjoint(POLICY)):
+    bars_fusing = FUSED in given and train.fuse_projections and train.activation_checkpoint == "selective"
+    if is_auto or ((config.plan.auto_checkpoint or (config.tune and bars_fusing)) and given.isdisjoint(POLICY)):
         changes = {**_stand_in(config), AUTO: True}
         return Request(updated(config, changes), given - {CHECKPOINT} | ({AUTO} if is_auto else set()))
     picked_before = {LIGHTER: 0} if config.plan.auto_checkpoint and LIGHTER not in given else {}
@@ -208,7 +210,8 @@ def _at_its_smallest(config: RunConfig, keys: Collection[str]) -> RunConfig:
     """
     least = memory_of(smallest := leanest(config, keys))
     marks = (share * (least.capacity_gib or 0) for share in (ROOMY, 1.0, CLEARLY_OVER) if least.within(share))
-    return fastest(config, keys, min([_NEAR_LEANEST * least.total_gib, *marks])) or smallest
+    limit_gib = min([_NEAR_LEANEST * least.total_gib, *marks])
+    return fastest(smallest, {*keys} - {*POLICY}, limit_gib) or smallest
 
 
 def _open_in(request: Request, config: RunConfig, earlier: RunConfig | None) -> set[str]:
