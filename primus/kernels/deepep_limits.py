@@ -16,6 +16,13 @@ def compute_units(ranks: int) -> int:
     return 64 if ranks <= NODE_RANKS else 32
 
 
+def pass_tokens(config: RunConfig) -> int:
+    """Returns the most tokens that a rank has in one training pass."""
+    layout, train = config.parallelism, config.train
+    in_pipeline = config.backend.overrides.get("parallelism.pipeline_parallel_microbatch_size", 1)
+    return (in_pipeline if layout.pp > 1 else train.local_batch_size) * train.seq_len // layout.cp
+
+
 def chooses_dispatch(config: RunConfig) -> bool:
     """Returns whether the run's tokens travel between ranks in a way that `kernels.dispatch` decides."""
     is_native = config.backend.overrides.get(NATIVE_OPTION) == "deepep"

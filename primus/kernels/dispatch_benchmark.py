@@ -18,6 +18,7 @@ from primus.kernels.all_to_all import RoundTrip, finished, grouped_by_expert
 from primus.kernels.benchmark import KernelTiming
 from primus.kernels.catalog import chosen_kernel
 from primus.kernels.comparison import TOLERANCES, Compute, first_line, forward_and_backward, relative_error
+from primus.kernels.deepep_limits import pass_tokens
 from primus.kernels.deepep_links import close_links, link_for
 from primus.kernels.grouped_mm import swiglu
 
@@ -51,18 +52,16 @@ def time_dispatch(config: RunConfig, names: list[str], device: torch.device) -> 
 def _check_and_time(config: RunConfig, names: list[str], group: Any, device: torch.device) -> dict[str, float]:
     _agree(deepep.why_unavailable)
     _agree(lambda: link_for(group, config.model.dim) and None)
-    layout, train = config.parallelism, config.train
-    tokens = (1 if layout.pp > 1 else train.local_batch_size) * train.seq_len // layout.cp
     scaling = config.precision.scaling if chosen_kernel(config, "grouped_mm") == "turbo_fp8" else None
     try:
         worst_case = _Layer(config, group, device, _WORST_CASE_TOKENS, None, is_worst_case=True)
         _agree(worst_case.mismatch)
-        layer = _Layer(config, group, device, tokens, scaling, is_worst_case=False)
+        layer = _Layer(config, group, device, pass_tokens(config), scaling, is_worst_case=False)
         _agree(layer.mismatch)
     except _RuledOut:
         close_links()
         raise
-    ways = {"deepep": layer.by_deepep, "all_to_all": layer.by_all_to_all(compiled=bool(train.compile))}
+    ways = {"deepep": layer.by_deepep, "all_to_all": layer.by_all_to_all(compiled=config.train.compile)}
     return {name: max(_from_all_ranks(layer.seconds(ways[name]))) for name in names}
 
 

@@ -234,7 +234,7 @@ BAD_BRANCHES = {
     "--step 8 data.holdout=0.2": "has trained on the data that the branch would hold out",
     "--step 8 data=chat": "data=chat needs data.path",
     "--step 8 data.path=nowhere": "does not exist",
-    "--step 8 precision=bf16": "cannot choose another precision",
+    "--step 8 parallelism=ddp": "cannot choose another parallelism",
     "--step 8 branch.step=4": "is set by the branch verb",
     "--step 8 task=plan": "dry_run=true shows its plan",
     "--step 8 --to {root}/text": "holds a run already",

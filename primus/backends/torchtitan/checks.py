@@ -9,6 +9,7 @@ from primus.backends.torchtitan.overrides import check_overrides
 from primus.config.schema import Config, RunConfig
 from primus.errors import Refusal
 from primus.kernels.catalog import is_installed
+from primus.kernels.deepep_limits import NATIVE_OPTION
 from primus.plugins import task_of
 
 _EARLY_STEP = "optimizer.early_step_in_backward"
@@ -24,7 +25,7 @@ def check(config: RunConfig) -> list[str]:
     check_overrides(config.backend.overrides)
     _check_optimizer(config)
     _check_pipeline_batch(config)
-    return _check_turbo(config) if needs_turbo(config) else []
+    return (_check_turbo(config) if needs_turbo(config) else []) + _native_deepep_notes(config)
 
 
 def batch_unit(config: Config) -> int:
@@ -144,6 +145,14 @@ def _check_turbo(config: RunConfig) -> list[str]:
     if config.uses_this_python and config.starts_ranks and task_of(config).trains:
         raise Refusal(f"{needs}, which is not installed. Add container=docker for AMD's image, or use precision=fp8.")
     return [f"{needs} where the job runs, as in AMD's image. Without it the job fails."]
+
+
+def _native_deepep_notes(config: RunConfig) -> list[str]:
+    if config.backend.overrides.get(NATIVE_OPTION) != "deepep":
+        return []
+    is_read = config.model.architecture == "deepseek_v3"
+    effect = "needs the deep_ep package, and gets no start-up check" if is_read else "affects only DeepSeek models"
+    return [f"backend.overrides.{NATIVE_OPTION}=deepep {effect}. kernels.dispatch=deepep takes Primus-Turbo's DeepEP."]
 
 
 def _check_pipeline_batch(config: RunConfig) -> None:

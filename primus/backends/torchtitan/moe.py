@@ -11,12 +11,12 @@ from torch.nn.functional import pad
 from torchtitan.models.moe import MoE, utils
 from torchtitan.models.moe.moe import GroupedExperts, TokenChoiceTopKRouter
 
-from primus.backends.torchtitan.placement import microbatch_size
 from primus.config.schema import RunConfig
 from primus.errors import RunFailure
 from primus.kernels.all_to_all import RoundTrip, finished, grouped_by_expert
 from primus.kernels.catalog import chosen_kernel
 from primus.kernels.deepep import DeepEp, why_unavailable
+from primus.kernels.deepep_limits import pass_tokens
 from primus.kernels.grouped_mm import GroupedMm, swiglu
 from primus.kernels.routing import by_expert, combine, inverse, spread, within_best_groups
 
@@ -153,10 +153,9 @@ def use_deepep(part: nn.Module, config: RunConfig, mesh: DeviceMesh) -> None:
     if reason := why_unavailable():
         raise RunFailure(f"DeepEP cannot be used: {reason}. Use AMD's image, or kernels.dispatch=all_to_all.")
     scaling = config.precision.scaling if chosen_kernel(config, "grouped_mm") == "turbo_fp8" else None
-    tokens = microbatch_size(config) * config.train.seq_len // config.parallelism.cp
     for module in part.modules():
         if isinstance(module, LeanExperts):
-            module.deepep = DeepEp(mesh.get_group(), config.model.dim, tokens, scaling)
+            module.deepep = DeepEp(mesh.get_group(), config.model.dim, pass_tokens(config), scaling)
 
 
 def send_to_experts(style: Any, experts: Any, inputs: tuple[Tensor, ...], mesh: DeviceMesh) -> tuple[Tensor, ...]:
