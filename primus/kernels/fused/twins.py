@@ -129,7 +129,8 @@ class Operators:
 
 
 def _transposed(rows: Tensor) -> Tensor:
-    if extra := padded(rows.shape[0]) - rows.shape[0]:  # PyTorch pads no FP8 type, and zero has no bits set in any of them
+    if extra := padded(rows.shape[0]) - rows.shape[0]:
+        # PyTorch pads no FP8 type, and zero has no bits set in any of them.
         return pad(rows.view(torch.uint8).t(), (0, extra)).contiguous().view(rows.dtype)
     return rows.t().contiguous()
 
