@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from primus.config.schema import RunConfig
 from primus.errors import Refusal
 from primus.kernels import collectives
+from primus.kernels.deepep_limits import chooses_dispatch, dispatch_obstacles
 from primus.plugins import backend_of, family_of
 
 LIBRARIES = {
@@ -14,6 +15,7 @@ LIBRARIES = {
     "aiter": "aiter",
     "turbo": "primus_turbo",
     "turbo_fp8": "primus_turbo",
+    "deepep": "primus_turbo",
     "triton": "triton",
 }
 """The Python package that each kernel from outside PyTorch needs."""
@@ -21,9 +23,9 @@ TURBO_FP8 = "primus_turbo.fp8"
 """The name of the TorchTitan converter that Primus registers for `kernels.fp8_linear=turbo`."""
 FROZEN_CHUNK_ROWS = 512
 """The tokens in a chunk of the fused loss if the weight is frozen: enough for its GEMMs to be compute-bound."""
-_ON_A_CPU = ("varlen", "sdpa", "sdpa_flash", "sdpa_math", "loop", "torchao", "inductor", "fsdp", "direct")
-_NEED_AMD = ("aiter", "turbo", "turbo_fp8")
-_NEED_BF16 = ("torch", "flash", "aiter", "turbo", "turbo_fp8")
+_ON_A_CPU = ("varlen", "sdpa", "sdpa_flash", "sdpa_math", "loop", "torchao", "inductor", "all_to_all", "fsdp", "direct")
+_NEED_AMD = ("aiter", "turbo", "turbo_fp8", "deepep")
+_NEED_BF16 = ("torch", "flash", "aiter", "turbo", "turbo_fp8", "deepep")
 _MIN_CHUNK_LOGITS = 1 << 22
 
 Obstacles = dict[str, bool]
@@ -80,7 +82,7 @@ def wants_torchao_experts(config: RunConfig) -> bool:
 
     That kernel stands in for PyTorch's grouped GEMM. It lacks the FP8 type of gfx942.
     """
-    return _wants_fp8_experts(config) and config.hw.arch != "gfx942"
+    return _wants_fp8_experts(config) and config.hw.arch != "gfx942" and config.kernels.dispatch != "deepep"
 
 
 def fp8_expert_kernels(config: RunConfig) -> list[str]:
@@ -132,7 +134,7 @@ def check_kernels(config: RunConfig) -> None:
 
 
 def _wants_fp8_experts(config: RunConfig) -> bool:
-    return bool(config.precision.scaling) and config.precision.experts and not config.lora.rank
+    return _has_float8(config) and config.precision.experts and not config.lora.rank
 
 
 def _has_float8(config: RunConfig) -> bool:
@@ -166,6 +168,12 @@ def _attention_obstacles(config: RunConfig, name: str) -> Obstacles:
         "is for packed conversations": name == "varlen" and not config.isolates_documents,
         "needs BF16 on a GPU": name == "varlen" and not config.on_cpu and config.precision.dtype != "bfloat16",
     }
+
+
+def _grouped_mm_names(config: RunConfig) -> list[str]:
+    if config.kernels.dispatch == "deepep":
+        return ["turbo"]
+    return ["torch", "loop"] if wants_torchao_experts(config) else ["torch", "turbo", "loop"]
 
 
 def _grouped_mm_obstacles(config: RunConfig, name: str) -> Obstacles:
@@ -220,11 +228,8 @@ def _ignored_overrides(config: RunConfig) -> Obstacles:
 
 KINDS = {
     "attention": Kind(lambda _: True, _attention_names, _attention_obstacles),
-    "grouped_mm": Kind(
-        lambda config: config.model.n_moe_layers > 0,
-        lambda config: ["torch", "loop"] if wants_torchao_experts(config) else ["torch", "turbo", "loop"],
-        _grouped_mm_obstacles,
-    ),
+    "grouped_mm": Kind(lambda config: config.model.n_moe_layers > 0, _grouped_mm_names, _grouped_mm_obstacles),
+    "dispatch": Kind(chooses_dispatch, lambda _: ["all_to_all", "deepep"], dispatch_obstacles, usual="all_to_all"),
     "fused": Kind(
         lambda config: config.precision.scaling == "tensorwise" and backend_of(config).chooses_fp8_kernel,
         _fused_names,

@@ -1,5 +1,6 @@
 """Chooses the kernels that are left at `auto`, by benchmarking the candidates on every rank at the run's shapes."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -9,20 +10,23 @@ import torch
 
 from primus.config.convert import updated
 from primus.config.schema import RunConfig
-from primus.errors import RunFailure
+from primus.errors import Refusal, RunFailure
 from primus.kernels import fp8_linear
 from primus.kernels.attention_benchmark import Shapes, stated_shape, time_attention
 from primus.kernels.benchmark import KernelTiming, fastest, merge_ranks, time_kernels
 from primus.kernels.catalog import KINDS, candidates, fp8_expert_kernels, kinds_in_use
 from primus.kernels.checks import CannotSetUp
 from primus.kernels.comparison import Compute
+from primus.kernels.dispatch_benchmark import time_dispatch
 from primus.kernels.fused.race import time_fused
 from primus.kernels.grouped_mm import PADDING_ROWS, expert_inputs, grouped_mm_kernel
 from primus.plugins import backend_of
+from primus.runs.checkpoints import checkpoint_config
 from primus.runs.folder import RunFolder
 from primus.runs.result import read_result
 from primus.worker.rank import Rank
 from primus.worker.startup.collective_benchmark import time_collectives
+from primus.worker.startup.dispatch_candidates import within_reach
 
 Timings = dict[str, KernelTiming]
 
@@ -46,6 +50,7 @@ def _choose_kind(rank: Rank, kind: str, earlier: dict[str, Any]) -> dict[str, An
     is_auto = getattr(config.kernels, kind) == "auto"
     preferred = fp8_expert_kernels(config) if kind == "grouped_mm" else []
     names = list(dict.fromkeys([*preferred, *candidates(config, kind)]))
+    names = within_reach(rank, names) if kind == "dispatch" else names
     kept = earlier[kind] if earlier.get(kind, {}).get("chosen") in names else None
     if usual and is_auto and earlier and kind not in earlier:  # the run began before there was such a choice
         names = [usual]
@@ -58,8 +63,11 @@ def _choose_kind(rank: Rank, kind: str, earlier: dict[str, Any]) -> dict[str, An
 
 def _earlier_choices(config: RunConfig, folder: RunFolder) -> dict[str, Any]:
     """Returns the choices that a resumed run keeps, so that its numbers are those of an uninterrupted run."""
-    if not folder.saved_steps():
+    if not (steps := folder.saved_steps()):
         return {}
+    with contextlib.suppress(Refusal):  # a damaged checkpoint is dealt with as it is loaded
+        if checkpoint_config(folder, steps[-1]).precision.name != config.precision.name:
+            return {}
     result = read_result(folder)
     return result.kernels if result.hardware.get("name") == config.hw.name else {}
 
@@ -122,6 +130,7 @@ def _time_fp8_linear(config: RunConfig, names: list[str], device: torch.device) 
 
 _BENCHMARKS: dict[str, Callable[[RunConfig, list[str], torch.device], Timings]] = {
     "grouped_mm": _time_grouped_mm,
+    "dispatch": time_dispatch,
     "fp8_linear": _time_fp8_linear,
     "fused": time_fused,
     "all_gather": functools.partial(time_collectives, "all_gather"),
