@@ -20,7 +20,7 @@ from primus.jobs.undo import Undo
 from primus.launchers import read_ticket
 from primus.plan.continuation import deciding_settings, finished_differences, is_done, require_same_as_finished
 from primus.plan.estimate import Plan
-from primus.plan.tunable import untuned
+from primus.plan.tunable import FUSED, untuned
 from primus.plugins import launcher_of
 from primus.runs.folder import FollowedFolder, RunFolder, create_new, default_dir
 from primus.runs.result import conclude, read_result
@@ -159,14 +159,18 @@ class _Unclaimed:
             stated = point.request.given
             before = earlier if "tune" in stated and not config.tune else untuned(earlier, keeping=stated)
             is_as_asked = earlier.tune or not ("tune" in stated and config.tune)
-            if is_as_asked and not finished_differences(before, untuned(config), {*given, *stated}):
+            # A stored run keeps its projections apart, even where new runs fuse them.
+            kept = {} if FUSED in stated else {FUSED: before.train.fuse_projections}
+            if is_as_asked and not finished_differences(before, updated(untuned(config), kept), {*given, *stated}):
                 return alike.pop(at)[0]
         return None
 
     @staticmethod
     def _settings(config: Config) -> str:
         settings = deciding_settings(untuned(config))
-        return json.dumps({key: settings[key] for key in sorted(settings) if not affects(key, HELD, PLANNED)})
+        return json.dumps(
+            {key: settings[key] for key in sorted(settings) if key != FUSED and not affects(key, HELD, PLANNED)}
+        )
 
 
 def check_root(root: Path) -> None:

@@ -19,10 +19,12 @@ from primus.plan import auto, tune
 from primus.plan.branch import begin_branch, is_new_branch, with_schedule
 from primus.plan.capabilities import check_fine_tuning, check_update
 from primus.plan.continuation import continue_run, fixed_batch_notes, has_checkpoint
+from primus.plan.delayed_scaling import check_delayed_scaling
 from primus.plan.derive import derive
 from primus.plan.estimate import Plan
 from primus.plan.length import length_from_data, length_notes
 from primus.plan.memory import CLEARLY_OVER, ROOMY, memory_of
+from primus.plan.output_layer import check_output_layer
 from primus.plan.rehearsal import miniature
 from primus.plan.remedies import remedies
 from primus.plan.starting_step import run_and_step, with_starting_step
@@ -133,6 +135,8 @@ def _estimate(request: Request) -> Plan:
         _check_traced_steps(config)
     check_fine_tuning(config)
     check_update(config)
+    check_delayed_scaling(config)
+    check_output_layer(config)
     notes += backend_of(config).check(config) + _precision_notes(config) + auto.unplanned_notes(config)
     objective_of(config).check(config)
     tuning = Request(request.config, request.given | typed_batch)

@@ -10,6 +10,7 @@ from typing import Any
 from primus.config.convert import updated
 from primus.config.schema import Config, Request, RunConfig
 from primus.errors import Refusal, one_of
+from primus.kernels.catalog import wants_fused_block
 from primus.plan.capabilities import unplanned_options
 from primus.plan.contenders import (
     MODES,
@@ -106,10 +107,14 @@ def _stand_in(config: Config) -> dict[str, Any]:
 
 
 def with_fused_projections(request: Request, config: RunConfig) -> RunConfig:
-    """Decides `train.fuse_projections`. By default it is on only where it changes nothing but the order of a sum."""
+    """Decides `train.fuse_projections`.
+
+    By default it is on where it changes nothing but the order of a sum, and where FP8's fused operators need it.
+    """
     wanted = request.config.train.fuse_projections
     if wanted is None:
-        wanted = config.train.compile and not config.precision.scaling and not unplanned_options(config)
+        helps = wants_fused_block(config) if config.precision.scaling else config.train.compile
+        wanted = helps and not unplanned_options(config)
     if (obstacle := backend_of(config).why_not_fused(config)) and wanted and FUSED in request.given:
         raise Refusal(f"{FUSED}=true cannot be used: {obstacle}. Leave it out.")
     return updated(config, {FUSED: wanted and not obstacle})

@@ -112,9 +112,16 @@ def test_a_huge_batch_that_nobody_chose_gets_a_warning():
 
 @pytest.mark.parametrize(
     ("line", "fused"),
-    [("", True), ("precision=fp8", False), ("parallelism.tp=2", False), ("train.compile=false", False)],
+    [
+        ("", True),
+        ("precision=fp8", True),
+        ("precision=fp8 kernels.fused=inductor", False),
+        ("precision=fp8_rowwise", False),
+        ("parallelism.tp=2", False),
+        ("train.compile=false", False),
+    ],
 )
-def test_projections_are_fused_unasked_only_where_no_scale_is_shared(line, fused):
+def test_projections_are_fused_unasked_where_no_scale_is_shared_or_the_fused_operators_need_it(line, fused):
     assert plan(f"{LLAMA} {line}").config.train.fuse_projections == fused
 
 

@@ -146,7 +146,8 @@ def test_a_stored_config_as_an_experiment_gives_the_tuned_settings_as_they_are(t
 def test_a_sweep_from_before_tuning_was_the_default_stays_untuned(tmp_path):
     line = [*LLAMA.split(), f"run.dir={tmp_path}", "dry_run=true"]
     for number in range(2):
-        store(tmp_path / str(number), f"{LLAMA} seed={number} tune=false", given=["model", "hw", "precision", "seed"])
+        as_it_was = f"{LLAMA} seed={number} tune=false train.fuse_projections=false"
+        store(tmp_path / str(number), as_it_was, given=["model", "hw", "precision", "seed"])
     write_points(tmp_path, [[*LLAMA.split(), "seed=0"], [*LLAMA.split(), "seed=1", "train.steps=50"]])
     points = check_points(tmp_path, api.compose_sweep([*line, "seed=0,1,2"])).points
     assert [(each.folder.path.name, picks(each.plan.config)) for each in points] == [(name, RECIPE) for name in "012"]
