@@ -21,7 +21,7 @@ from primus.config.convert import updated
 from primus.config.groups import Catalog
 from primus.config.overrides import expand
 from primus.config.schema import Request, RunConfig
-from primus.plan.accuracy import likeness_of, other_settings
+from primus.plan.accuracy import likeness_of, traits_of
 from primus.plan.derive import describe_layout
 from primus.plan.efficiency import FITTED_FILE, Attention, Efficiency, Fit, expected_attention, setup_name
 from primus.plan.memory import Memory, estimated_memory, measurable_gib
@@ -31,6 +31,8 @@ from primus.plan.speed import Ideal, ideal_step, step_seconds
 
 PAGE = Path(__file__).parents[1] / "docs/reference/planner.md"
 VENDORS = {"amd": "AMD", "nvidia": "NVIDIA"}
+_WITHOUT_PRIMUS = {"tune": "false", "kernels.all_gather": "fsdp", "kernels.reduce_scatter": "fsdp"}
+"""The settings that turn off what only Primus does."""
 _RUN_SPREAD, _SHARE_SPREAD, _FACTOR_SPREAD = 0.1, 1.5, 0.2
 """The standard deviations that the fit expects: of a run's log time, of a share's logit, and of a factor's logarithm.
 
@@ -80,18 +82,19 @@ def _error(estimate: float | None, measured: float | None) -> float | None:
 
 def config_of(run: PublishedRun) -> RunConfig:
     """Returns a published run as a config, exactly as it was run."""
+    settings = run.settings | _WITHOUT_PRIMUS
     if not run.is_inferred:
-        return resolve(_request(run.settings)).config
+        return resolve(_request(settings)).config
     # AMD's trainers have precisions and kernels where Primus refuses them, so those are put in after the checks.
-    plain = {key: value for key, value in run.settings.items() if not key.startswith(("precision", "kernels"))}
-    config, asked = resolve(_request(plain | {"precision": "bf16"})).config, _request(run.settings).config
+    plain = {key: value for key, value in settings.items() if not key.startswith(("precision", "kernels"))}
+    config, asked = resolve(_request(plain | {"precision": "bf16"})).config, _request(settings).config
     precision = replace(asked.precision, dtype=config.precision.dtype)
     return updated(config, {"precision": precision, "kernels": asked.kernels, "container.name": "docker"})
 
 
 def _request(settings: dict[str, str]) -> Request:
     words = [f"{key}={value}" for key, value in settings.items()]
-    (overrides,) = expand([*words, "tune=false", "task=plan"], Catalog(), multirun=False)
+    (overrides,) = expand([*words, "task=plan"], Catalog(), multirun=False)
     return compose(overrides, Catalog(), lambda: "cpu")
 
 
@@ -181,8 +184,7 @@ def fitted_document(comparisons: Sequence[Comparison]) -> dict[str, Any]:
     sources = list(dict.fromkeys(each.run.source for each in comparisons))
     runs = [
         likeness_of(each.config)._asdict()
-        | other_settings(each.config)
-        | {"source": sources.index(each.run.source)}
+        | {"traits": traits_of(each.config), "source": sources.index(each.run.source)}
         | rounded({"speed": each.speed_error, "memory": each.memory_error})
         for each in comparisons
     ]
@@ -244,7 +246,7 @@ def _row(each: Comparison) -> list[str]:
     return [
         config.model.name,
         f"{config.world_size} {config.hw.name}{'*' * (config.hw.memory_gib == 95)}",
-        config.precision.name + "+gather" * gathers_fp8 + "+delayed" * config.precision.delayed,
+        config.precision.name + "+gather" * gathers_fp8,
         describe_layout(config.parallelism).replace("dp_shard", "fsdp"),
         f"{train.local_batch_size} x {train.seq_len}",
         ", ".join(settings) + "†" * bool(run.differs) + "‡" * run.is_inferred,
@@ -261,6 +263,14 @@ def _with_error(figure: str, error: float | None) -> str:
     return f"**{figure} ({error:+.0%})**" if abs(error) > 0.15 else f"{figure} ({error:+.0%})"
 
 
+def _as_yaml(document: dict[str, Any]) -> str:
+    """Formats the fitted document with one line for each run."""
+    runs = [f"- {yaml.safe_dump(run, default_flow_style=True, sort_keys=False, width=999)}" for run in document["runs"]]
+    vendors = yaml.safe_dump({vendor: document[vendor] for vendor in VENDORS}, sort_keys=False)
+    heading = "# Written by `python -m benchmarks.planner --write`. Each run's errors are from a fit without it."
+    return f"{heading}\n{vendors}runs:\n{''.join(runs)}"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--write", action="store_true", help="update the fit that plans use, and the planner's page")
@@ -269,10 +279,7 @@ def main() -> None:
     print("\n\n".join(reversed(found.values())))
     if not writes:
         return
-    heading = "# Written by `python -m benchmarks.planner --write`. Each run's errors are from a fit without it.\n"
-    FITTED_FILE.write_text(
-        heading + yaml.safe_dump(fitted_document(comparisons), default_flow_style=None, sort_keys=False, width=200)
-    )
+    FITTED_FILE.write_text(_as_yaml(fitted_document(comparisons)))
     page = PAGE.read_text()
     for first, table in found.items():
         page = re.sub(rf"(?m)^\| {first} \|.*(\n\|.*)*", table, page)

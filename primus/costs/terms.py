@@ -5,7 +5,8 @@ from typing import Literal
 
 from primus.config.schema import RunConfig
 from primus.costs.fp8_output import fp8_loss_peak
-from primus.kernels.catalog import FROZEN_CHUNK_ROWS, chunk_rows
+from primus.kernels.catalog import FROZEN_CHUNK_ROWS, chosen_kernel, chunk_rows
+from primus.kernels.collectives import shards_in_one_node
 
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "uint8": 1}
 EAGER_CAST_BYTES = 55
@@ -116,6 +117,14 @@ class Collective:
         return self.elements * ITEM_BYTES[self.dtype]
 
 
+def exchanges_gradients(config: RunConfig) -> bool:
+    """Returns whether FSDP's ranks are expected to exchange BF16 gradients, and each to sum its shard in float32."""
+    is_wider = ITEM_BYTES[config.precision.reduce_dtype] > item_bytes(config)
+    is_deferred = config.train.defer_reduction == "all" and config.train.grad_accum > 1
+    could = is_wider and shards_in_one_node(config) and not is_deferred
+    return could and chosen_kernel(config, "reduce_scatter") == "direct"
+
+
 def fsdp_traffic(
     unit: str,
     dtype: str,
@@ -130,18 +139,21 @@ def fsdp_traffic(
     stays_gathered: bool = False,
     deferred: str = "none",
     reduced_as: str = "float32",
+    exchanges: bool = False,
 ) -> list[Collective]:
     """Returns the collectives of `units` FSDP units, which each have that many elements of `weights` and `gradients`.
 
     `shards` and `replicas` are each a group's number of ranks and its stride. `reshards` says whether a unit is freed
     between its forward and backward pass, and `stays_gathered` whether it is kept from one pass of a step to the next.
+    With `exchanges`, the ranks send each other their BF16 gradients in place of a reduce-scatter.
     """
     gathers = units * (2 * passes if reshards else 1 if stays_gathered else passes)
     scatters, sums = units * (1 if deferred == "all" else passes), units * (passes if deferred == "none" else 1)
     reduced, shard = f"{unit} gradients", gradients // shards[0]
+    reduction = Collective("reduce_scatter", reduced, "dp_shard", *shards, reduced_as, gradients, scatters, True)
     return [
         Collective("all_gather", f"{unit} weights", "dp_shard", *shards, dtype, weights, gathers, overlapped=True),
-        Collective("reduce_scatter", reduced, "dp_shard", *shards, reduced_as, gradients, scatters, overlapped=True),
+        replace(reduction, op="all_to_all", dtype="bfloat16") if exchanges else reduction,
         Collective("all_reduce", reduced, "dp_replicate", *replicas, reduced_as, shard, sums, overlapped=True),
     ]
 

@@ -5,11 +5,10 @@ bytes for each operand are counted on the software GPU, in Llama 8B and DeepSeek
 """
 
 import functools
-from collections.abc import Iterable
 
 from primus.config.schema import RunConfig
 from primus.config.schema.model import Model
-from primus.costs.terms import EAGER_CAST_BYTES, ITEM_BYTES, Collective, item_bytes
+from primus.costs.terms import EAGER_CAST_BYTES, item_bytes
 from primus.families.block_weights import block_weights
 from primus.families.decoder import adapter_parameters
 from primus.plugins import backend_of
@@ -24,8 +23,10 @@ them. 6.8 of it is those GEMMs' own, by arithmetic."""
 _CAST_BYTES = {"tensorwise": 4.7, "rowwise": 10.9}
 """The further traffic for each operand that compiled code casts to FP8. A cast first reads it to find its maximum."""
 _RECOMPUTED = {True: 0.15, False: 0.33}
-"""The fraction of a block's traffic that recomputation repeats, compiled and not. The compiler fuses much of it into
-the backward pass."""
+"""The fraction of a block's traffic that recomputation repeats, compiled and not.
+
+The compiler fuses much of it into the backward pass.
+"""
 
 
 def block_bytes(config: RunConfig, tokens: int, *, moe: bool, recomputes: bool) -> float:
@@ -81,16 +82,3 @@ def _weight_cast_bytes(config: RunConfig) -> float:
         return _cast_bytes(config)
     # A weight that FSDP gathers in FP8 is only transposed, for the backward pass.
     return 2 if precision.all_gather and config.parallelism.dp_shard > 1 else _CAST_BYTES["tensorwise"]
-
-
-def copied_bytes(config: RunConfig, collectives: Iterable[Collective]) -> float:
-    """Returns the traffic of the copies into and out of the buffers that FSDP and TP gather and reduce."""
-    total = 0.0
-    for each in collectives:
-        if each.group == "tp":
-            total += each.calls * each.bytes * 2
-        elif each.group == "dp_shard" and each.op == "all_gather":
-            total += each.calls * each.bytes * (2 + 3 / each.ranks)
-        elif each.group == "dp_shard" and each.op == "reduce_scatter":
-            total += each.calls * each.elements * (item_bytes(config) + ITEM_BYTES[each.dtype] + 12 / each.ranks)
-    return total

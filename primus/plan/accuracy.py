@@ -24,20 +24,33 @@ def likeness_of(config: RunConfig) -> Likeness:
     return Likeness(config.hw.name, expected_attention(config), kind, bool(config.lora.rank))
 
 
-def other_settings(config: RunConfig) -> dict[str, str]:
-    """Returns the further settings that bear on the error, as a command would give them."""
-    return {"backend": config.backend.name, "precision": config.precision.name, "train.loss": config.train.loss}
+def traits_of(config: RunConfig) -> list[str]:
+    """Returns what else about a run bears on the error, in the words that a plan uses."""
+    layout = config.parallelism
+    unusual = {
+        "several nodes": config.nodes > 1,
+        "TP": layout.tp > 1,
+        "PP": layout.pp > 1,
+        "CP": layout.cp > 1,
+        "train.compile=false": not config.train.compile,
+        "Muon": config.optimizer.algorithm == "muon",
+    }
+    usual = [_backend(config), f"precision={config.precision.name}", f"train.loss={config.train.loss}"]
+    return usual + [trait for trait, holds in unusual.items() if holds]
+
+
+def _backend(config: RunConfig) -> str:
+    return f"backend={config.backend.name}"
 
 
 def accuracy_of(config: RunConfig, figure: Figure) -> dict[str, Any]:
     """Returns the planner's errors in one figure, on the published runs like this one, as a plan's JSON has them.
 
-    The errors are None if no run is like it. `unlike` lists the run's settings that none of those runs had.
+    The errors are None if no run is like it. `unlike` lists the run's traits that none of those runs had.
     """
-    likeness, settings = likeness_of(config), other_settings(config)
-    runs = _runs_with(figure)
+    likeness, runs = likeness_of(config), _runs_with(figure)
     like = [run for run in runs if _is_like(run, likeness, figure)]
-    if all(run["backend"] != config.backend.name for run in runs):  # its cost model has never been held against one
+    if all(_backend(config) not in run["traits"] for run in runs):  # nothing has tested this backend's estimates
         like = []
     errors = [abs(run[figure]) for run in like]
     return {
@@ -46,9 +59,7 @@ def accuracy_of(config: RunConfig, figure: Figure) -> dict[str, Any]:
         "sources": len({run["source"] for run in like}),
         "median_error": statistics.median(errors) if errors else None,
         "worst_error": max(errors, default=None),
-        "unlike": [
-            f"{key}={value}" for key, value in settings.items() if like and all(run[key] != value for run in like)
-        ],
+        "unlike": [trait for trait in traits_of(config) if like and all(trait not in run["traits"] for run in like)],
     }
 
 

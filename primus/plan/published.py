@@ -105,7 +105,8 @@ def _distance(run: PublishedRun, differences: dict[str, Any], config: Config) ->
     """Returns a key that sorts the most comparable published run first."""
     gpus = int(run.settings["nodes"]) * int(run.settings["gpus_per_node"])
     is_other_job = (run.settings.get("lora.rank", "0") == "0") == bool(config.lora.rank)
-    weighty = (key in differences for key in ("precision", "backend"))
+    theirs, ours = (name.partition("_")[0] for name in differences.get("precision", ("", "")))  # fp8_delayed is FP8
+    weighty = (theirs != ours, *(key in differences for key in ("precision", "backend")))
     return is_other_job, not run.has_speed, *weighty, abs(math.log2(gpus / config.world_size)), len(differences)
 
 

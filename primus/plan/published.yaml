@@ -240,15 +240,15 @@ inferred:
     with: backend=megatron hw=mi325x train.loss=plain
     runs:
       - with: >-
-          model=llama3_8b precision=fp8 precision.delayed=true train.local_batch_size=2 train.grad_accum=8
+          model=llama3_8b precision=fp8_delayed train.local_batch_size=2 train.grad_accum=8
           +backend.overrides.use_torch_fsdp2=false
         tokens_s: 16224
       - with: >-
-          model=llama3_8b nodes=8 precision=fp8 precision.delayed=true train.local_batch_size=2 train.grad_accum=8
+          model=llama3_8b nodes=8 precision=fp8_delayed train.local_batch_size=2 train.grad_accum=8
           +backend.overrides.use_torch_fsdp2=false
         tokens_s: 16186
       - with: >-
-          model=llama3_70b nodes=8 precision=fp8 precision.delayed=true precision.reduce_dtype=bfloat16
+          model=llama3_70b nodes=8 precision=fp8_delayed precision.reduce_dtype=bfloat16
           train.local_batch_size=4 train.activation_checkpoint=full
         tokens_s: 1726
       - with: >-
@@ -275,7 +275,7 @@ inferred:
   - source: AMD-AGI/Primus pull request 656
     with: backend=megatron hw=mi355x model=llama3_8b +backend.overrides.use_torch_fsdp2=false
     runs:
-      - with: precision=fp8 precision.delayed=true train.local_batch_size=2 train.grad_accum=2
+      - with: precision=fp8_delayed train.local_batch_size=2 train.grad_accum=2
         tokens_s: 29972
         differs: it is 29.27 samples/s in the source, over a whole MLPerf run with its evaluations
   - source: AMD-AGI/Primus pull request 1011
@@ -286,13 +286,13 @@ inferred:
     runs:
       - with: ""
         tokens_s: 29209
-      - with: precision=fp8 precision.delayed=true
+      - with: precision=fp8_delayed
         tokens_s: 30140
       # The source's "published ref" is of release v26.3, so these two have that release's configs.
       - with: train.activation_checkpoint=full +backend.overrides.recompute_num_layers=5
         tokens_s: 24623
       - with: >-
-          precision=fp8 precision.delayed=true train.activation_checkpoint=full
+          precision=fp8_delayed train.activation_checkpoint=full
           +backend.overrides.recompute_num_layers=5
         tokens_s: 25489
   - source: AMD-AGI/Primus pull request 877
@@ -301,7 +301,7 @@ inferred:
       parallelism.dp_shard=1 parallelism.dp_replicate=8 train.local_batch_size=1
     differs: Llama 2 under Megatron-Bridge, tuned for MLPerf
     runs:
-      - with: precision=fp8 precision.delayed=true
+      - with: precision=fp8_delayed
         tokens_s: 5715
       - with: precision=mxfp4
         tokens_s: 7120

@@ -1,24 +1,19 @@
 """Estimates a step's time, from the backend's work and collectives at measured fractions of the hardware's peaks."""
 
 import ast
-from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 from primus.config.convert import updated
 from primus.config.schema import RunConfig
 from primus.config.schema.machine import Hardware
-from primus.costs.terms import Collective
-from primus.costs.traffic import copied_bytes
+from primus.errors import Refusal
 from primus.plan.efficiency import Efficiency, efficiency_of
 from primus.plan.measurements import Basis, basis_of, settings_of
+from primus.plan.transfers import transfers_of
 from primus.plugins import backend_of, family_of
 from primus.runs import migrate
 
-LINK_SHARE = 0.7
-"""The fraction of a link's peak that a collective reaches. rccl-tests levels off at 319 of 448 GB/s on eight MI300X."""
-HOP_SECONDS = 3e-6
-"""The latency for each rank that a message passes through, however small the message is."""
 _FP4_OVER_FP8 = 2
 """MI355X's peaks are 10 and 5 PFLOP/s (ROCm/rocm-blogs@74cb987 blogs/software-tools-optimization/matrix-cores-cdna)."""
 _NATIVE = "backend.overrides."
@@ -37,6 +32,7 @@ class Ideal(NamedTuple):
     attention: float
     streaming: float
     overlapped: float
+    offloaded: float
     blocking: float
     busy_share: float
 
@@ -80,7 +76,10 @@ def _planned_for(basis: Basis, config: RunConfig) -> float:
     measured = migrate.upgrade_measured_settings(basis.measurement.settings, settings_of(config))
     native = {key.removeprefix(_NATIVE): _parsed(text) for key, text in measured.items() if key.startswith(_NATIVE)}
     others = (key for key in basis.differs_in if key in measured and not key.startswith(_NATIVE))
-    job = updated(config, {key: _parsed(measured[key]) for key in others} | {"backend.overrides": native})
+    try:
+        job = updated(config, {key: _parsed(measured[key]) for key in others} | {"backend.overrides": native})
+    except Refusal:  # a value that this release does not have
+        return basis.measurement.planned_compute_seconds or basis.measurement.compute_seconds
     return compute_seconds(ideal_step(job), efficiency_of(job))
 
 
@@ -139,13 +138,14 @@ def compute_seconds(ideal: Ideal, efficiency: Efficiency) -> float:
 def _with_network(compute: float, ideal: Ideal, efficiency: Efficiency) -> float:
     """Returns a step's seconds, with its collectives and a pipeline's bubble added to the compute time."""
     hidden = efficiency.overlap * min(ideal.overlapped, compute)
-    return (compute + ideal.blocking) / ideal.busy_share + ideal.overlapped - hidden
+    on_the_links = ideal.blocking + ideal.overlapped + ideal.offloaded
+    return max((compute + ideal.blocking) / ideal.busy_share + ideal.overlapped - hidden, on_the_links)
 
 
 def ideal_step(config: RunConfig) -> Ideal:
     backend, hw = backend_of(config), config.hw
     assert hw.bf16_tflops and hw.memory_tb_s
-    work, collectives = backend.work(config), backend.collectives(config)
+    work, transfers = backend.work(config), transfers_of(config, backend.collectives(config))
     # Matrix units take float32 at about an eighth of their BF16 rate.
     peak = hw.bf16_tflops * 1e12 / (8 if config.precision.dtype == "float32" else 1)
     fp8_peak = (hw.fp8_tflops or hw.bf16_tflops) * 1e12
@@ -156,38 +156,9 @@ def ideal_step(config: RunConfig) -> Ideal:
         experts=0 if backend.uses_transformer_engine else work.expert_flops / peak,
         te_experts=work.expert_flops / peak if backend.uses_transformer_engine else 0,
         attention=work.attention_flops / peak,
-        streaming=(work.streamed_bytes + copied_bytes(config, collectives)) / (hw.memory_tb_s * 1e12),
-        overlapped=_total_seconds(config, (each for each in collectives if each.overlapped)),
-        blocking=_total_seconds(config, (each for each in collectives if not each.overlapped)),
+        streaming=(work.streamed_bytes + transfers.copied_bytes) / (hw.memory_tb_s * 1e12),
+        overlapped=transfers.overlapped,
+        offloaded=transfers.offloaded,
+        blocking=transfers.blocking,
         busy_share=work.busy_share,
     )
-
-
-def _total_seconds(config: RunConfig, collectives: Iterable[Collective]) -> float:
-    return sum(each.calls * call_seconds(config, each) * _fraction_sent(config, each) for each in collectives)
-
-
-def _fraction_sent(config: RunConfig, message: Collective) -> float:
-    """Returns the fraction of a message that travels. DeepEP sends a token only once to each rank that needs it."""
-    if message.group != "ep" or config.kernels.dispatch != "deepep":
-        return 1
-    top_k = config.model.moe.top_k
-    return message.ranks * (1 - (1 - 1 / message.ranks) ** top_k) / top_k
-
-
-def call_seconds(config: RunConfig, message: Collective) -> float:
-    """Returns the time of one call of a collective."""
-    hw, ranks, per_node = config.hw, message.ranks, config.gpus_per_node
-    assert hw.link_gb_s
-    here = min(ranks, max(1, per_node // message.stride))
-    link = hw.link_gb_s * (min(1, (here - 1) / max(1, hw.gpus - 1)) if hw.link_mesh and here > 1 else 1)
-    if here == ranks:
-        gb_s = link
-    elif message.op == "all_to_all":  # what is meant for other nodes leaves by the rank's own adapter
-        gb_s = min(link, hw.network_gb_s * (ranks - 1) / (ranks - here))
-    else:  # rings divide what leaves a node over the adapters of its ranks
-        gb_s = min(link, hw.network_gb_s * (1 if message.op == "send_recv" else here))
-    if message.op == "send_recv":
-        return HOP_SECONDS + message.bytes / (gb_s * 1e9 * LINK_SHARE)
-    rounds = 2 if message.op == "all_reduce" else 1
-    return rounds * (ranks - 1) * (HOP_SECONDS + message.bytes / ranks / (gb_s * 1e9 * LINK_SHARE))

@@ -16,6 +16,7 @@ from primus.plan.tune import tuned_rows
 from primus.plugins import family_of
 from primus.reports.comparison import readable_bytes
 from primus.tasks.summary import Rows, measurement_rows, pace_of, published_rows, time_span, tuning_rows
+from primus.tasks.timing_rows import before_the_run
 from primus.tasks.train import Training, describe_training
 from primus.terminal import Output
 
@@ -86,6 +87,7 @@ def _settings(plan: Plan, answer: dict[str, Any]) -> Rows:
         ("batch", f"{config.global_batch_size:,} x {sample}, local batch {config.train.local_batch_size}"),
         ("training", describe_training(config)),
         *tuned_rows(config),
+        *before_the_run(plan),
     ]
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from primus.backends.diffusion.memory import sizes_of, trained_in_blocks, trained_parameters
 from primus.config.schema import RunConfig
 from primus.costs import optimizer
-from primus.costs.terms import EAGER_CAST_BYTES, Collective, Work, casts_eagerly, fsdp_traffic
+from primus.costs.terms import EAGER_CAST_BYTES, Collective, Work, casts_eagerly, exchanges_gradients, fsdp_traffic
 from primus.data.video.family import diffusion_family
 from primus.training.checkpointing_policies import layer_policies
 
@@ -26,9 +26,11 @@ def collectives(config: RunConfig) -> list[Collective]:
         "stays_gathered": config.train.keep_gathered,
         "deferred": config.train.defer_reduction,
     }
+    reduction: dict[str, Any] = {"reduced_as": config.precision.reduce_dtype, "exchanges": exchanges_gradients(config)}
     found = []
     for unit, dtype, weights, trained, count, reshards in units:
-        found += fsdp_traffic(unit, dtype, weights, trained, units=count, reshards=reshards, **shared)
+        in_bf16 = {} if dtype == "float32" else reduction
+        found += fsdp_traffic(unit, dtype, weights, trained, units=count, reshards=reshards, **shared, **in_bf16)
     if trains_all:
         everyone = ("dp_shard", config.world_size, 1)
         found.append(Collective("all_reduce", "tables' gradients", *everyone, "float32", size.replicated, 1))

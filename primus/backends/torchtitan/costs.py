@@ -13,6 +13,7 @@ from primus.costs.terms import (
     LOGIT_BYTES,
     Collective,
     Work,
+    exchanges_gradients,
     fsdp_traffic,
     gemm_passes,
     item_bytes,
@@ -42,6 +43,7 @@ def _sharded(config: RunConfig, counts: Counter[Kind]) -> Iterator[Collective]:
     """Yields FSDP's all-gathers and reductions."""
     layout, dtype = config.parallelism, config.precision.dtype
     replicas = (layout.dp_replicate, layout.dp_shard * layout.cp * layout.tp)
+    exchanges = exchanges_gradients(config)
     for kind, count in counts.items():
         for unit in placement.units(config.model, layout)[kind]:
             size = placement.gathered_bytes(config, unit)
@@ -58,6 +60,7 @@ def _sharded(config: RunConfig, counts: Counter[Kind]) -> Iterator[Collective]:
                 stays_gathered=config.train.keep_gathered and layout.pp == 1,
                 deferred=placement.deferred_reduction(config),
                 reduced_as=config.precision.reduce_dtype,
+                exchanges=exchanges,
             )
 
 

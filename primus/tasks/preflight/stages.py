@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from primus.config.schema import RunConfig
 from primus.data.rank_group import RankGroup
 from primus.errors import counted
-from primus.plan.speed import LINK_SHARE
+from primus.plan.transfers import LINK_SHARE
 from primus.reports.comparison import readable_bytes
 from primus.tasks.collectives.bandwidth import MIB, busbw_gb_s, reference_gb_s
 from primus.tasks.collectives.messages import of_size

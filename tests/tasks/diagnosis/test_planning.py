@@ -87,10 +87,14 @@ def test_the_sizes_that_a_refusal_suggests_do_fit():
     assert max(each.bytes for each in messages_of(resolved(f"{small} collectives.sizes=1K..256M"))) == 2**28
 
 
-def test_a_70b_block_is_gathered_whole_in_bf16_and_reduced_in_float32():
-    found = {(each[5], flag(each, "-b"), flag(each, "-e"), flag(each, "-d")) for each in commands(LARGE)}
-    assert ("./build/all_gather_perf", "1711308800", "1711308800", "bfloat16") in found
-    assert ("./build/reduce_scatter_perf", "3422617600", "3422617600", "float") in found
+def test_a_70b_block_is_gathered_whole_in_bf16_and_exchanged_in_bf16_or_reduced_in_float32():
+    def found(line):
+        return {(each[5], flag(each, "-b"), flag(each, "-e"), flag(each, "-d")) for each in commands(line)}
+
+    assert ("./build/all_gather_perf", "1711308800", "1711308800", "bfloat16") in (usual := found(LARGE))
+    assert ("./build/alltoall_perf", "1711308800", "1711308800", "bfloat16") in usual
+    by_fsdp = found(f"{LARGE} kernels.reduce_scatter=fsdp")
+    assert ("./build/reduce_scatter_perf", "3422617600", "3422617600", "float") in by_fsdp
 
 
 def test_fp8_weights_are_gathered_as_bytes():
