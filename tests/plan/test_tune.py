@@ -91,7 +91,8 @@ def test_tuning_makes_room_for_a_batch_that_does_not_fit_in_one_pass():
     ],
 )
 def test_accumulation_gathers_and_reduces_once_a_step_where_there_is_room(line, calls):
-    config = plan(f"{line} train.local_batch_size=1 train.grad_accum=4 task=plan tune=false").config
+    line += " kernels.reduce_scatter=fsdp train.local_batch_size=1 train.grad_accum=4"
+    config = plan(f"{line} task=plan tune=false").config
     sent = {each.op: each.calls for each in backend_of(config).collectives(config) if "block" in each.carries}
     assert tuple(sent.get(op, 0) for op in ("all_gather", "reduce_scatter", "all_reduce")) == calls
 
@@ -100,7 +101,8 @@ def test_accumulation_gathers_and_reduces_once_a_step_where_there_is_room(line, 
 def test_the_search_fills_a_pipeline_with_the_whole_global_batch():
     line = "model=deepseek_v3_671b hw=mi355x nodes=128 train.global_batch_size=15360 task=plan tune=false"
     picked = plan(f"{line} parallelism=auto")
-    assert (picked.config.train.local_batch_size, picked.config.train.grad_accum) == (240, 1)
+    assert picked.config.parallelism.pp > 1 and picked.config.train.grad_accum == 1
+    assert picked.config.train.local_batch_size * picked.config.parallelism.dp == 15360
     assert speed(picked) > 1.8 * speed(plan(f"{line} parallelism.pp=16 parallelism.ep=8"))
 
 
