@@ -2,6 +2,7 @@
 
 from primus.config.schema import RunConfig
 from primus.errors import Refusal
+from primus.families.block_weights import block_weights
 from primus.hardware.environment import SYMMETRIC_MEMORY
 from primus.plugins import backend_of, task_of
 
@@ -58,6 +59,21 @@ def check_collectives(config: RunConfig) -> None:
         raise Refusal(f"precision.reduce_dtype=bfloat16 {problem} it out.")
 
 
+def gathers_in_fp8(config: RunConfig) -> bool:
+    """Returns whether FSDP gathers torchao's weights in FP8. TorchTitan does that only if `dp_shard` is above 1."""
+    return _asks_for_fp8_gathers(config) and not _uneven_fp8_rows(config)
+
+
+def fp8_gather_notes(config: RunConfig) -> list[str]:
+    """Returns a note if `precision.all_gather` cannot take effect, since torchao does not pad uneven shards."""
+    if not (_asks_for_fp8_gathers(config) and (rows := _uneven_fp8_rows(config))):
+        return []
+    return [
+        f"Weights are gathered in {config.precision.dtype} and not in FP8, since a layer's {rows:,} rows do not divide "
+        f"among {_shards(config)} ranks. A parallelism.dp_shard that divides them would send less."
+    ]
+
+
 def keeps_fp8_shards(config: RunConfig) -> bool:
     """Returns whether a step gathers each weight several times, so that a shard is worth keeping once it is cast."""
     return config.train.grad_accum > 1 if config.parallelism.pp > 1 else not config.train.keep_gathered
@@ -70,6 +86,23 @@ def shards_in_one_node(config: RunConfig) -> bool:
 
 def _shards(config: RunConfig) -> int:
     return config.parallelism.dp_shard * config.parallelism.cp
+
+
+def _asks_for_fp8_gathers(config: RunConfig) -> bool:
+    precision, has_torchaos_weights = config.precision, backend_of(config).chooses_fp8_kernel and not config.lora.rank
+    is_asked = precision.scaling == "tensorwise" and precision.all_gather
+    return is_asked and has_torchaos_weights and config.parallelism.dp_shard > 1
+
+
+def _uneven_fp8_rows(config: RunConfig) -> int | None:
+    """Returns the rows of the first FP8 weight that the ranks would have different numbers of."""
+    model = config.model
+    for moe in sorted({model.n_moe_layers > 0, model.n_moe_layers == model.n_layers}):
+        wholes, parts = (block_weights(model, tp, moe=moe) for tp in (1, config.parallelism.tp))
+        for whole, part in zip(wholes, parts, strict=True):
+            if whole.role == "linear" and whole.rows % 16 == whole.columns % 16 == 0 and part.rows % _shards(config):
+                return part.rows
+    return None
 
 
 def _obstacles(config: RunConfig, name: str) -> dict[str, bool]:

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from primus import api
+from primus.backends.torchtitan.native_options import native_options
 from primus.errors import Refusal
 from primus.hardware.detect import local_gpus
 from primus.hardware.environment import rank_variables
@@ -168,6 +169,17 @@ def test_a_reduction_that_drops_a_rank_loses_the_kernel_benchmark(results):
 @pytest.mark.slow
 def test_the_hooks_do_not_keep_a_discarded_model_alive(results):
     assert results(2)["freed"] == [True, True]
+
+
+def test_weights_whose_rows_do_not_divide_among_the_ranks_are_not_gathered_in_fp8():
+    """torchao would hand the all-gather shards of different sizes."""
+    even, uneven = (plan(f"model=llama3_70b hw=mi355x precision=fp8 task=plan tune=false nodes={n}") for n in (2, 3))
+    option = "quantize.linear.float8.enable_fsdp_float8_all_gather"
+    assert [native_options(each.config)[option] for each in (even, uneven)] == [True, False]
+    assert ["8,192 rows do not divide among 24 ranks" in " ".join(each.notes) for each in (even, uneven)] == [
+        False,
+        True,
+    ]
 
 
 def on_two_gpus(line):

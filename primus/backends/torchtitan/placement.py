@@ -10,6 +10,7 @@ from primus.config.schema.model import Model
 from primus.costs.optimizer import Update
 from primus.costs.terms import item_bytes
 from primus.families.block_weights import Weight, block_weights
+from primus.kernels.collectives import gathers_in_fp8
 from primus.training.checkpointing_policies import layer_policies
 
 Kind = Literal["embedding", "dense", "moe", "head"]
@@ -106,10 +107,8 @@ def deferred_reduction(config: RunConfig) -> str:
 
 
 def in_fp8(config: RunConfig, unit: Unit) -> int:
-    """Returns the elements of a unit that are gathered in FP8. TorchTitan does that only if `dp_shard` is above 1."""
-    precision = config.precision
-    gathers_fp8 = precision.scaling == "tensorwise" and precision.all_gather and config.parallelism.dp_shard > 1
-    return unit.linear_elements if gathers_fp8 else 0
+    """Returns the elements of a unit that are gathered in FP8."""
+    return unit.linear_elements if gathers_in_fp8(config) else 0
 
 
 def gathered_bytes(config: RunConfig, unit: Unit) -> int:

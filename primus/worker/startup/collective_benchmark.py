@@ -20,8 +20,9 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from primus.config.convert import updated
 from primus.config.schema import RunConfig
 from primus.kernels.benchmark import KernelTiming
+from primus.kernels.collectives import gathers_in_fp8
 from primus.kernels.comparison import TOLERANCES, first_line, relative_error
-from primus.plugins import backend_of, task_of
+from primus.plugins import task_of
 from primus.training.collectives import Collectives, defer_until_last
 from primus.training.fsdp import Meshes, shard_model
 from primus.training.tensors import local_shard, seeded_for
@@ -129,11 +130,9 @@ def _build_step(config: RunConfig, mesh: DeviceMesh, device: torch.device) -> Ca
 
 def _build_model(config: RunConfig, dim: int, mesh: DeviceMesh, device: torch.device) -> Any:
     """Returns the small model under FSDP. Its weights are gathered in FP8 if the run's are."""
-    precision = config.precision
-    in_fp8 = precision.scaling == "tensorwise" and precision.all_gather and backend_of(config).chooses_fp8_kernel
     with torch.device("meta"):
         model = nn.Sequential(*(_Block(dim) for _ in range(_BLOCKS)))
-    if in_fp8 := in_fp8 and config.parallelism.dp_shard > 1 and not config.has_frozen_weights:
+    if in_fp8 := gathers_in_fp8(config):
         from torchao import float8
 
         recipe = float8.Float8LinearConfig(enable_fsdp_float8_all_gather=True, emulate=config.on_cpu)

@@ -50,6 +50,7 @@ VARIANTS = {
     "another attention kernel": ("llama", "ddp", "kernels.attention=sdpa_math"),
 }
 BF16 = [("llama", "fsdp"), ("deepseek", "ep"), ("qwen_tied", "pp")]
+SUMMED_IN_BF16 = ["fsdp", "ddp", "hsdp"]
 
 
 def line(model, layout=None, extra=""):
@@ -66,6 +67,10 @@ def results(ranks):
         cases["even"] = ["steps", line("qwen_moe", extra="train.even_routing=true")]
         return run_cases(1, cases)
     cases = {f"{model} {name}": ["steps", line(model, name)] for model, name in PAIRS if LAYOUTS[name][0] == ranks}
+    for layout in (each for each in SUMMED_IN_BF16 if LAYOUTS[each][0] == ranks):
+        for dtype in ("float32", "bfloat16"):
+            extra = f"precision=bf16 precision.reduce_dtype={dtype} train.steps=1"
+            cases[f"{layout} summed in {dtype}"] = ["steps", line("llama", layout, extra)]
     if ranks == 2:
         cases |= {name: ["steps", line(*variant)] for name, variant in VARIANTS.items()}
         cases |= {f"bf16 {model}": ["steps", line(model, layout, "precision=bf16")] for model, layout in BF16}
@@ -116,6 +121,14 @@ def test_bf16_stays_near_float32_and_keeps_its_state_in_float32(model):
     assert actual["loss"] == pytest.approx(expected["loss"], rel=2**-7)  # a unit in BF16's last place
     assert actual["first_weights"] == expected["first_weights"]
     assert actual["dtypes"] == ["torch.float32"]
+
+
+@pytest.mark.parametrize("layout", SUMMED_IN_BF16)
+def test_gradients_that_are_summed_in_bf16_are_rounded_and_no_more(layout):
+    exact, rounded = (results(LAYOUTS[layout][0])[f"{layout} summed in {each}"] for each in ("float32", "bfloat16"))
+    assert rounded["gradients"] != exact["gradients"]
+    assert rounded["gradients"] == {name: pytest.approx(each, rel=2**-7) for name, each in exact["gradients"].items()}
+    assert rounded["dtypes"] == ["torch.float32"]
 
 
 def test_every_label_weighs_the_same_however_they_fall_on_ranks_and_microbatches():
