@@ -12,11 +12,13 @@ from primus.backends.torchtitan.activations import (
     block_footprint,
     cast_scratch,
     compiles_fp8,
+    fused_kernels,
     norm_bytes,
     residual_bytes,
 )
 from primus.backends.torchtitan.placement import Layer, Schedule, Stage, Unit, uses_fsdp
 from primus.config.schema import RunConfig
+from primus.costs import deepep
 from primus.costs import lora as lora_costs
 from primus.costs.terms import ITEM_BYTES, Tensors, item_bytes, loss_peaks
 from primus.kernels.catalog import fp8_expert_kernels
@@ -107,7 +109,7 @@ def _peak(config: RunConfig, schedule: Schedule, stage: Stage, layers: list[_Lay
     stranded = 2 * max(layer.arriving for layer in layers) + max(layer.recomputed for layer in layers)
     if moment.logits:
         stranded += schedule.tokens * cast_scratch(config, moe="moe" in stage.kinds)
-    return alive.within(at(moment, stranded))
+    return alive.within(at(moment, stranded + deepep.queue_bytes(config)))
 
 
 def _holds_over(config: RunConfig) -> bool:
@@ -232,7 +234,8 @@ def _kept_fp8_weights(config: RunConfig, layer: Layer) -> float:
     precision, units = config.precision, placement.units(config.model, config.parallelism)[layer.kind]
     if precision.scaling == "mx":  # Primus-Turbo's layers keep every weight
         return sum(unit.linear_elements for unit in units) * (layer.policy == "none")
-    if layer == ("dense", "none") and compiles_fp8(config):  # the compiler chooses to keep the MLP's
+    # Of torchao's layers, the compiler chooses to keep the MLP's.
+    if layer == ("dense", "none") and compiles_fp8(config) and not fused_kernels(config):
         return sum(weight.size for weight in units[0].weights[-3:])
     if layer.kind == "moe" and layer.policy in ("none", "gemms") and "turbo_fp8" in fp8_expert_kernels(config):
         return sum(weight.size for weight in units[-1].weights[-3:])
