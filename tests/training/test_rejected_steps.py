@@ -12,6 +12,7 @@ LINES = {
     "experts": f"{SHARED} {EXPERTS} train.keep_gathered=true train.defer_reduction=all",
     "pipeline": f"{SHARED} {EXPERTS} parallelism.ep=1 parallelism.pp=2",
     "fp8 scales": f"{SHARED} precision=fp8",
+    "fp8 history": f"{SHARED} precision=fp8_delayed",
     "ddp": f"{SHARED} parallelism=ddp optimizer.algorithm=muon optimizer.state_dtype=bfloat16",
     "transformers": f"{SHARED} backend=transformers precision=bf16",
     "megatron's fsdp": f"{SHARED} backend=megatron",

@@ -13,6 +13,7 @@ from torchtitan.config import JobConfig
 from torchtitan.distributed.activation_checkpoint import apply_ac
 
 from primus.backends.torchtitan import fp8, fused_block
+from primus.backends.torchtitan.activations import fused_kernels
 from primus.backends.torchtitan.moe import LeanMoE, Seen
 from primus.backends.torchtitan.placement import uses_policies
 from primus.config.schema import RunConfig
@@ -47,11 +48,21 @@ def split_in_halves(block: Any, config: RunConfig) -> None:
     block.checkpoints = _checkpoints(config.lora.rank)
     block.first_half, block.second_half = MethodType(_first_half, block), MethodType(_second_half, block)
     block.attend, block.transform = MethodType(_attend, block), MethodType(_transform, block)
-    block.fuses = fused_block.fuses_attention(block), fused_block.fuses_feed_forward(block)
-    # The fused operators keep no more than `gemms` does, unless the heads have norms.
-    unsplit = ("full", "none") if fused_block.has_head_norms(block) else ("full", "gemms", "none")
-    block.unsplit_policies = unsplit if all(block.fuses) else ()
     replace(block, "forward", MethodType(_forward, block))
+    block.fuses = fused_block.fuses_attention(block), fused_block.fuses_feed_forward(block)
+    # Without a checkpoint, the fused operators keep no more than `gemms` does, unless the heads have norms.
+    unsplit = ("full", "none") if fused_block.has_head_norms(block) else ("full", "gemms", "none")
+    compiles_twins = fused_kernels(config) == "inductor" and config.train.compile
+    if compiles_twins and not block.moe_enabled and not _is_checkpointed_whole(config):
+        # The compiler would keep the forward pass's casts, where the backward pass means to repeat them.
+        block.checkpoints, unsplit = block.checkpoints | {"none": block.checkpoints["gemms"]}, ("full",)
+    block.unsplit_policies = unsplit if all(block.fuses) else ()
+
+
+def _is_checkpointed_whole(config: RunConfig) -> bool:
+    """Returns whether TorchTitan puts a checkpoint around every block, whose own policy then stays `none`."""
+    mode = config.backend.overrides.get("activation_checkpoint.mode", config.train.activation_checkpoint)
+    return not uses_policies(config) and mode != "none"
 
 
 def _forward(block: Any, x: Tensor, rope: Tensor, attention_masks: Any, positions: Tensor | None = None) -> Any:
