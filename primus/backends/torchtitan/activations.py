@@ -5,7 +5,9 @@ from typing import NamedTuple
 from primus.config.schema import RunConfig
 from primus.costs.terms import EAGER_CAST_SCRATCH_BYTES, casts_eagerly, item_bytes
 from primus.families.block_weights import attention_weights
-from primus.kernels.catalog import chosen_kernel
+from primus.kernels.catalog import chosen_kernel, wants_fused_block
+
+_EAGER_SWIGLU_BYTES = 42
 
 
 class Footprint(NamedTuple):
@@ -33,12 +35,15 @@ def block_footprint(config: RunConfig, policy: str, *, moe: bool) -> Footprint:
     else:
         hidden = config.model.ffn_dim / config.parallelism.tp
         feed_forward, scratch = _input(config, dim) + _gated(config, hidden), 2 * hidden * item
+        scratch = max(scratch, _fused_scratch(config))
+        if _is_fused(config):  # compiled or not, it keeps only gate and up
+            feed_forward = dim + 2 * hidden * item
     norm = norm_bytes(config, dim / config.parallelism.tp)
     first, second = norm + _attention(config), norm + feed_forward
     kept = whole = first + second
     if policy in ("full", "selective"):
         kept = residual + (_selected(config, moe) if policy == "selective" else 0)
-    elif policy == "none" and compiles_fp8(config) and not moe:  # the compiler repeats the casts
+    elif policy == "none" and not moe and (compiles_fp8(config) or _is_fused(config)):  # the casts are repeated
         kept = sum(_kept_of_halves(config, "gemms", moe=False))
     elif policy != "none":  # the halves are recomputed one after the other
         of_first, of_second = _kept_of_halves(config, policy, moe=moe)
@@ -52,6 +57,24 @@ def block_footprint(config: RunConfig, policy: str, *, moe: bool) -> Footprint:
     return Footprint(kept, max(whole, kept), residual + scratch + cast_scratch(config, moe=moe))
 
 
+def _is_fused(config: RunConfig) -> bool:
+    """Returns whether the run's dense blocks are sure to be fused blocks."""
+    return bool(fused_kernels(config) and config.train.fuse_projections)
+
+
+def _fused_scratch(config: RunConfig) -> float:
+    """Returns the scratch of the fused block's SwiGLU in its backward pass, if kernel selection may choose that block.
+
+    Triton's kernel reads the product's gradient, and writes the product in FP8 and the gradient of gate and up in two
+    layouts. Inductor also writes out that gradient's magnitudes, and eager code makes several tensors in float32.
+    """
+    if not (config.precision.scaling and wants_fused_block(config)):
+        return 0
+    item = item_bytes(config)
+    of_twins = 3 * item + 4 if config.train.compile else _EAGER_SWIGLU_BYTES
+    return config.model.dim + config.model.ffn_dim * (of_twins if fused_kernels(config) == "inductor" else item + 5)
+
+
 def _kept_of_halves(config: RunConfig, policy: str, *, moe: bool) -> tuple[float, float]:
     """Returns what attention's half and the feed-forward half keep, when each has its own checkpoint.
 
@@ -59,7 +82,8 @@ def _kept_of_halves(config: RunConfig, policy: str, *, moe: bool) -> tuple[float
     nothing reads that again.
     """
     model, tp, item = config.model, config.parallelism.tp, item_bytes(config)
-    unread = 0 if config.train.compile else model.dim
+    has_no_checkpoint = _is_fused(config) and policy == "gemms" and model.architecture == "llama3"
+    unread = 0 if config.train.compile or has_no_checkpoint else model.dim
     first = second = unread / tp * (tp > 1)  # TP's scattered sums
     if not _is_quadratic(config):
         first += model.n_heads / tp * (model.head_sizes[1] + 4 / item)
@@ -77,7 +101,7 @@ def _projections(config: RunConfig) -> list[float]:
 
 def cast_scratch(config: RunConfig, *, moe: bool) -> float:
     """Returns the scratch of an eager cast to FP8. The compiler fuses a cast into one kernel, which needs none."""
-    if not casts_eagerly(config):
+    if not casts_eagerly(config) or (_is_fused(config) and not moe):
         return 0
     hidden = _shared_width(config) if moe else config.model.ffn_dim / config.parallelism.tp
     return EAGER_CAST_SCRATCH_BYTES * max(hidden, config.model.dim)

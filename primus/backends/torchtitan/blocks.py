@@ -50,13 +50,14 @@ def split_in_halves(block: Any, config: RunConfig) -> None:
     block.attend, block.transform = MethodType(_attend, block), MethodType(_transform, block)
     replace(block, "forward", MethodType(_forward, block))
     block.fuses = fused_block.fuses_attention(block), fused_block.fuses_feed_forward(block)
-    # Without a checkpoint, the fused operators keep no more than `gemms` does, unless the heads have norms.
-    unsplit = ("full", "none") if fused_block.has_head_norms(block) else ("full", "gemms", "none")
+    block.unsplit_policies = ("full", "gemms", "none") if all(block.fuses) else ()
+    # Without a checkpoint the fused block keeps what `gemms` does, with two exceptions. Heads with norms are kept
+    # both before and after their rotation, and Inductor keeps the casts that the backward pass means to repeat.
     compiles_twins = fused_kernels(config) == "inductor" and config.train.compile
-    if compiles_twins and not block.moe_enabled and not _is_checkpointed_whole(config):
-        # The compiler would keep the forward pass's casts, where the backward pass means to repeat them.
-        block.checkpoints, unsplit = block.checkpoints | {"none": block.checkpoints["gemms"]}, ("full",)
-    block.unsplit_policies = unsplit if all(block.fuses) else ()
+    keeps_more = compiles_twins or (block.fuses[0] and fused_block.has_head_norms(block))
+    if keeps_more and not block.moe_enabled and not _is_checkpointed_whole(config):
+        block.checkpoints = block.checkpoints | {"none": block.checkpoints["gemms"]}
+        block.unsplit_policies = block.unsplit_policies[:1]
 
 
 def _is_checkpointed_whole(config: RunConfig) -> bool:

@@ -1,6 +1,5 @@
 """FP8 and MXFP4 in TorchTitan's models: Primus-Turbo's linear layers, FP8 experts, and a count of converted layers."""
 
-import contextlib
 import functools
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -66,8 +65,7 @@ class _TurboConverter:
 @functools.cache
 def register_converter() -> None:
     for name in _CONVERTERS:
-        with contextlib.suppress(AssertionError):  # mxfp4.py may have registered it
-            register_model_converter(_TurboConverter, name)
+        register_model_converter(_TurboConverter, name)
 
 
 def breaks_graph(job: JobConfig) -> bool:
