@@ -55,7 +55,7 @@ def _sharded(config: RunConfig, stage: Stage) -> Iterator[Collective]:
     # Replicas all-reduce once a step, outside FSDP.
     blocks, shard = len(stage.moe), (stage.weights + stage.experts) // layout.dp_shard
     among = ("dp_replicate", layout.dp_replicate, layout.dp_shard * layout.tp)
-    yield Collective("all_reduce", "gradients", *among, "float32", shard // blocks, blocks)
+    yield Collective("all_reduce", "gradients", *among, reduced_as, shard // blocks, blocks)
 
 
 def _replicated(config: RunConfig, stage: Stage) -> Iterator[Collective]:
@@ -64,7 +64,7 @@ def _replicated(config: RunConfig, stage: Stage) -> Iterator[Collective]:
     Its buckets hold whole parameters, so the size given is the buckets' mean.
     """
     layout, native, dtype = config.parallelism, config.backend.overrides, config.precision.dtype
-    overlaps = native.get("overlap_grad_reduce", True)
+    overlaps, summed = native.get("overlap_grad_reduce", True), config.precision.reduce_dtype
     size = native.get("bucket_size") or max(_BUCKET_ELEMENTS, _BUCKET_ELEMENTS_PER_RANK * layout.dp)
     buffers = [("", stage.weights + stage.experts * (layout.ep == 1), layout.dp, layout.tp)]
     if layout.ep > 1:
@@ -73,7 +73,7 @@ def _replicated(config: RunConfig, stage: Stage) -> Iterator[Collective]:
         buckets = max(1, elements // size) if overlaps else 1
         among = ("dp_shard" if layout.dp_shard > 1 else "dp_replicate", ranks, stride)
         calls, hidden = buckets if elements else 0, overlaps and native.get("overlap_param_gather", True)
-        yield Collective("reduce_scatter", f"{name}gradients", *among, "float32", elements // buckets, calls, overlaps)
+        yield Collective("reduce_scatter", f"{name}gradients", *among, summed, elements // buckets, calls, overlaps)
         yield Collective("all_gather", f"{name}weights", *among, dtype, elements // buckets, calls, hidden)
 
 

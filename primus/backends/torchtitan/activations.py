@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from primus.config.schema import RunConfig
+from primus.costs import deepep
 from primus.costs.terms import EAGER_CAST_SCRATCH_BYTES, casts_eagerly, item_bytes
 from primus.families.block_weights import attention_weights
 from primus.kernels.catalog import chosen_kernel, wants_fused_block
@@ -198,6 +199,9 @@ def _experts(config: RunConfig, policy: str) -> tuple[float, float]:
     routed = routed_copies(config) * model.dim * item
     router = 4 * model.moe.n_experts + 3 * 8 * model.moe.top_k  # the scores, and three lists of indices
     inputs = model.dim * item
+    if deepep.uses_deepep(config):
+        of_routed, scratch = deepep.routed_bytes(config)
+        return inputs + router + _gated(config, _shared_width(config)) + of_routed, scratch
     hidden = _gated(config, _expert_width(config), convertible=False) + _gated(config, _shared_width(config))
     scratch = routed
     if policy not in ("none", "gemms"):
@@ -218,6 +222,7 @@ def _selected(config: RunConfig, moe: bool) -> float:
         kept += model.n_heads / layout.tp * config.model.head_sizes[1]
     if layout.tp > 1:
         kept += 2 * model.dim / layout.tp
-    if moe and layout.ep > 1 and model.has_latent_attention:  # only DeepSeek's list has the all_to_all
+    sends_rows = moe and layout.ep > 1 and not deepep.uses_deepep(config)
+    if sends_rows and model.has_latent_attention:  # only DeepSeek's list has the all_to_all
         kept += 2 * routed_copies(config) * model.dim
     return kept * item_bytes(config)
