@@ -89,8 +89,8 @@ def whole_runs(line):
         runs = {
             "unbroken": loop.run(f"{line} checkpoint.every=1 checkpoint.keep=9", first),
             "resumed": loop.resume_copy(first, again, 2),
-            "to current": loop.branch(first, 1, current, "precision.delayed=false"),
-            "to delayed": loop.branch(current, 2, back, "precision.delayed=true"),
+            "to current": loop.branch(first, 1, current, "precision=fp8"),
+            "to delayed": loop.branch(current, 2, back, "precision=fp8_delayed"),
         }
         _, engine, loader = build(line)
         engine.step(loader.next_step())
