@@ -5,6 +5,7 @@ from typing import Any
 from primus.backends.torchtitan.placement import NATIVE_MODES, reshard_policy
 from primus.config.schema import RunConfig
 from primus.kernels.catalog import TURBO_FP8
+from primus.kernels.collectives import gathers_in_fp8
 
 TURBO_MXFP8 = "primus_turbo.mxfp8"
 """The name of the converter that Primus registers for MXFP8 on AMD's GPUs."""
@@ -71,7 +72,7 @@ def _quantization(config: RunConfig) -> dict[str, Any]:
             "quantize.linear.mx.recipe_name": "mxfp8_emulated" if config.on_cpu else "mxfp8_cublas",
             "quantize.linear.mx.mxfp8_dim1_cast_kernel_choice": "torch" if config.on_cpu else "triton",
         }
-    gathers = scaling == "tensorwise" and config.precision.all_gather
+    gathers = gathers_in_fp8(config)
     return {
         "model.converters": [TURBO_FP8 if config.kernels.fp8_linear == "turbo" else "quantize.linear.float8"],
         "quantize.linear.float8.filter_fqns": _NEVER_FP8,
