@@ -137,6 +137,8 @@ def collectives(config: RunConfig) -> list[Collective]:
     layout, train, sizes, layers = config.parallelism, config.train, _counts(config.model), config.model.n_layers
     traffic = functools.partial(
         costs.fsdp_traffic,
+        reduced_as=config.precision.reduce_dtype,
+        exchanges=costs.exchanges_gradients(config),
         passes=train.grad_accum,
         shards=(layout.dp_shard, 1),
         replicas=(layout.dp_replicate, layout.dp_shard),
