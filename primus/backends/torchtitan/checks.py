@@ -9,11 +9,8 @@ from primus.backends.torchtitan.overrides import check_overrides
 from primus.config.schema import Config, RunConfig
 from primus.errors import Refusal
 from primus.kernels.catalog import is_installed
-<<<<<<< ours
-from primus.kernels.deepep_limits import NATIVE_OPTION
-=======
 from primus.kernels.collectives import fp8_gather_notes
->>>>>>> theirs
+from primus.kernels.deepep_limits import NATIVE_OPTION
 from primus.plugins import task_of
 
 _EARLY_STEP = "optimizer.early_step_in_backward"
@@ -29,11 +26,7 @@ def check(config: RunConfig) -> list[str]:
     check_overrides(config.backend.overrides)
     _check_optimizer(config)
     _check_pipeline_batch(config)
-<<<<<<< ours
-    return (_check_turbo(config) if needs_turbo(config) else []) + _native_deepep_notes(config)
-=======
-    return _check_turbo(config) if needs_turbo(config) else fp8_gather_notes(config)
->>>>>>> theirs
+    return (_check_turbo(config) if needs_turbo(config) else fp8_gather_notes(config)) + _native_deepep_notes(config)
 
 
 def batch_unit(config: Config) -> int:
