@@ -24,6 +24,7 @@ from tests.support.command import (
 )
 from tests.support.configs import SMALL, TOY
 from tests.support.containers import StandIn, files_holding, require_clients, values
+from tests.support.planted_steps import planted
 
 pytestmark = pytest.mark.slow
 RUN = f"hw=cpu {TOY}"
@@ -85,6 +86,17 @@ def test_a_machine_without_torch_trains_and_exports_in_a_container_as_bare_metal
     assert engine.containers == []
     assert "needs torch" in without_the_ranks_packages(tmp_path, "export outside --to other").stderr
     assert "can only launch" in without_the_ranks_packages(tmp_path, "hw=cpu").stderr
+
+
+@pytest.mark.exhaustive
+def test_containers_start_again_after_a_timing_and_the_host_remembers_the_winner(engine, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    (folder := tmp_path / "hook").mkdir()
+    line = f"{RUN} gpus_per_node=2 train.global_batch_size=4 tune=true plan.timing_budget=1e12 container=podman"
+    line += f" {planted(folder, too_large={2: 2})} container.mounts={folder}:ro"
+    done = succeed(f"{line} run.dir={tmp_path}/run format=json")
+    assert [each["outcome"] for each in done.json["tuning"]["timings"]] == ["out of memory", "timed"]
+    assert "local 1 x" in succeed(f"{line} dry_run=true").stdout
 
 
 @pytest.mark.thorough

@@ -259,7 +259,7 @@ def test_the_ranks_start_again_in_the_same_job_to_time_and_to_back_off(within, c
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     folder, hook = tmp_path / "run", planted(tmp_path, seconds={2: [3, 3], 1: [4, 4]}, too_large={2: 7})
     line = f"hw=cpu hw.memory_gib=8 {SMALL} train.steps=8 train.global_batch_size=4 tune=true plan.timing_budget=1e12"
-    line += f" {hook} train.activation_checkpoint=none train.keep_gathered=true train.defer_reduction=all"
+    line += f" {hook} train.keep_gathered=true train.defer_reduction=all"
     line += f" launcher=slurm nodes=2 run.dir={folder}"
     command = [*within, sys.executable, ROOT / "launch.py", *shlex.split(line), "launcher.max_requeues=0"]
     done = subprocess.run([*command, "launcher.wait=true"], capture_output=True, text=True)
