@@ -41,7 +41,7 @@ def to_time(plan: Plan, *, has_backed_off: bool = False) -> list[Timing]:
     if why_not_timed(plan):
         return []
     config = plan.config
-    own, *others = contenders(config, affordable(config))
+    own, *others = contenders(config, _affordable(config))
     if has_backed_off or winner_of(config, plan.given):  # then anything larger than the plan would run out again
         others = [each for each in others if memory_of(updated(config, each)).total_gib <= plan.memory.total_gib]
     return [Timing(each) for each in (own, *others)] if others else []
@@ -61,14 +61,14 @@ def why_not_timed(plan: Plan) -> str | None:
         return "a run with a checkpoint keeps its settings"
     if objective.makes_batches or type(objective).prepare is not Objective.prepare:
         return f"objective={objective.name} does work of its own, which each timing would repeat"
-    if affordable(config) < 2:
+    if _affordable(config) < 2:
         return "the run is too short for plan.timing_budget to pay for two settings"
     if (winner := winner_of(config, plan.given)) and winner.was_timed:
         return "an earlier job has timed them"
     return None
 
 
-def affordable(config: RunConfig) -> int:
+def _affordable(config: RunConfig) -> int:
     """Returns how many contenders the budget is estimated to pay for."""
     step = config.units_per_step / config.world_size / relative_speed(config)
     timed = min(max(TIMED_STEPS * step, LEAST_TIMED_SECONDS), MOST_TIMED_STEPS * step)

@@ -7,7 +7,7 @@ from primus.config.places import short_path
 from primus.errors import counted
 from primus.plan.continuation import has_checkpoint
 from primus.plan.estimate import Plan
-from primus.plan.timing import affordable, seconds_of, why_not_timed
+from primus.plan.timing import seconds_of, to_time, why_not_timed
 from primus.plan.tunable import settings_at
 from primus.plan.winners import job_name, timing_budget, winner_file, winner_of
 from primus.runs.result import Result
@@ -24,11 +24,11 @@ def before_the_run(plan: Plan) -> list[tuple[str, str]]:
         )
         file = short_path(winner_file(job_name(config, plan.given)))
         rows.append(("remembered", f"a job like this on {day} {did}; remove {file} to forget that"))
-    if not (reason := why_not_timed(plan)):
+    if timings := to_time(plan):
         share = f"{100 * timing_budget(config):g}% of the run"
-        rows.append(("timing", f"up to {affordable(config)} settings first, in at most {share}; the fastest is kept"))
+        rows.append(("timing", f"{len(timings)} settings first, in at most {share}; the fastest is kept"))
     elif config.plan.timing_budget and "plan.timing_budget" in plan.given:
-        rows.append(("timing", f"none, since {reason}"))
+        rows.append(("timing", f"none, since {why_not_timed(plan) or 'no other settings come close'}"))
     return rows
 
 
