@@ -9,24 +9,21 @@ import re
 import time
 from dataclasses import replace
 
-from primus.config.convert import resolved, updated
-from primus.config.schema import RunConfig
+from primus.config.convert import format_value, resolved, updated
 from primus.errors import Refusal, counted
 from primus.io.files import Record, read_json
 from primus.plan import winners
-from primus.plan.contenders import leaner
+from primus.plan.backing_off import next_settings
 from primus.plan.estimate import Plan, record
 from primus.plan.memory import memory_of
 from primus.plan.timing import allowed_seconds, fastest, seconds_of
-from primus.plan.tunable import describe_changes, open_keys, settings_at
+from primus.plan.tunable import open_keys
 from primus.plugins import task_of
 from primus.runs.events import RankError, record_error, record_message, recorded_errors
 from primus.runs.folder import RunFolder
 from primus.runs.result import conclude, read_result
 from primus.runs.tuning import BackOff, Outcome, Settings, Timing, timing_file, tuning_of, write_tuning
 
-LEANER_SHARES = (0.92, 0.85, 0.7, 0.0)
-"""The share of its estimated memory that each back-off of one start keeps at most. The last takes the leanest."""
 RESTART_SECONDS = 10.0
 """An allowance for ending and starting processes and containers, which no rank's clock sees."""
 
@@ -68,6 +65,7 @@ class _Restart:
         self._folder, self._attempt, result = folder, attempt, read_result(folder)
         self._config, self._tuning = resolved(folder.read_config()), tuning_of(result)
         self._keys = open_keys(self._config, {*result.given, *self._tuning.given})
+        self._chose_deepep = result.kernels.get("dispatch", {}).get("chosen") == "deepep"
         self._errors = recorded_errors(folder, attempt)
         device = "host" if self._config.on_cpu else "gpu"  # no setting makes room in the host of a GPU
         self._exhausted = next((each for each in self._errors if each.exhausted == device), None)
@@ -84,7 +82,7 @@ class _Restart:
         cost = time.time() - report["began_at"] + RESTART_SECONDS
         timings = [timed if each is contender else _if_comparable(each, timed) for each in self._tuning.timings]
         self._tuning = replace(self._tuning, timings=timings, timing_seconds=self._tuning.timing_seconds + cost)
-        self._say(f"Timed {self._title(timed)}: {self._finding(timed)}.")
+        self._say(f"Timed {self._title(timed.settings)}: {self._finding(timed)}.")
 
         meanwhile = winners.read_winner(winners.winner_file(self._tuning.job))
         if meanwhile and meanwhile.was_timed and meanwhile.settings.keys() == contender.settings.keys():
@@ -111,7 +109,7 @@ class _Restart:
 
     def _keep(self, winner: Settings, why: str) -> bool:
         self._apply(winner)  # first, so that a kill cannot leave a finished timing beside the planner's settings
-        self._end_timing(winner, f"The run starts with {self._title(Timing(winner))}, {why}")
+        self._end_timing(winner, f"The run starts with {self._title(winner)}, {why}")
         return True
 
     def _end_timing(self, winner: Settings | None, verdict: str) -> None:
@@ -125,22 +123,22 @@ class _Restart:
     def _back_off(self) -> bool:
         """Changes to leaner settings, and returns whether there are any."""
         start, config = re.sub(r"-again\d+$", "", self._attempt), self._config
-        earlier = sum(each.start == start for each in self._tuning.back_offs)
-        if not (lean := self._leaner(earlier)):
+        earlier = [each.before for each in self._tuning.back_offs if each.start == start]
+        if not (after := next_settings(config, self._keys, earlier, chose_deepep=self._chose_deepep)):
             if earlier:  # so something else may have held the memory, and a later job should not start at the leanest
                 self._say("No leaner settings are left to try.", is_warning=True)
                 with contextlib.suppress(OSError):
                     winners.winner_file(self._tuning.job).unlink()
             return False
         step, cause = max(self._folder.saved_steps(), default=0), self._exhausted
-        before, after = (settings_at(each, self._keys) for each in (config, lean))
+        before = winners.values_at(config, after)
         reason = str(cause or "out of memory while it was timed")
         back_off = BackOff(before, after, step + 1, reason, winners.layout_of(config), start)
         self._tuning = replace(self._tuning, back_offs=[*self._tuning.back_offs, back_off])
         who = f"Rank {cause.rank} on {cause.host}" if cause else "The run"
         since = f"step {step:,}'s checkpoint" if step else "the beginning"
         self._say(
-            f"{who} ran out of memory on settings that Primus chose. Backing off: {describe_changes(config, lean)}. "
+            f"{who} ran out of memory on settings that Primus chose. Backing off: {_describe(before, after)}. "
             f"The ranks start again from {since}.",
             is_warning=True,
         )
@@ -148,14 +146,6 @@ class _Restart:
         self._remember(after, was_timed=bool(known and known.was_timed), backed_off=True)
         self._apply(after)
         return True
-
-    def _leaner(self, back_offs: int) -> RunConfig | None:
-        """Returns the config to back off to, after so many back-offs in this start, or None if there is none."""
-        if back_offs >= len(LEANER_SHARES) or not self._keys:
-            return None
-        memory = memory_of(self._config)
-        below_gib = memory.runtime_gib + LEANER_SHARES[back_offs] * (memory.total_gib - memory.runtime_gib)
-        return updated(self._config, changes) if (changes := leaner(self._config, self._keys, below_gib)) else None
 
     def _apply(self, settings: Settings) -> None:
         """Makes the folder that of a run that was given these settings."""
@@ -171,9 +161,8 @@ class _Restart:
             lost = f"Later jobs cannot start with these settings: {error}. Export a writable XDG_CACHE_HOME."
             self._say(lost, is_warning=True)
 
-    def _title(self, timing: Timing) -> str:
-        planned = updated(self._config, self._tuning.timings[0].settings)
-        changes = describe_changes(planned, updated(planned, timing.settings))
+    def _title(self, settings: Settings) -> str:
+        changes = _describe(self._tuning.timings[0].settings, settings)
         return f"the planner's settings with {changes}" if changes else "the planner's settings"
 
     def _finding(self, timing: Timing) -> str:
@@ -185,6 +174,11 @@ class _Restart:
 
     def _say(self, message: str, *, is_warning: bool = False) -> None:
         record_message(self._folder, message, "warning" if is_warning else "info")
+
+
+def _describe(before: Settings, after: Settings) -> str:
+    changed = [key for key in after if after[key] != before[key]]
+    return ", ".join(f"{key} {format_value(before[key])} -> {format_value(after[key])}" for key in changed)
 
 
 def _if_comparable(earlier: Timing, latest: Timing) -> Timing:

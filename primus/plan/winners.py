@@ -6,6 +6,7 @@ import re
 import time
 from collections.abc import Collection
 from dataclasses import asdict, dataclass
+from operator import attrgetter
 from pathlib import Path
 from typing import Annotated
 
@@ -21,7 +22,7 @@ from primus.errors import Refusal
 from primus.io.files import write_json
 from primus.plan.derive import describe_layout
 from primus.plan.measurements import settings_of
-from primus.plan.tunable import open_keys, settings_at
+from primus.plan.tunable import open_keys
 from primus.runs.folder import RunFolder
 from primus.runs.result import read_result
 from primus.runs.tuning import Settings, tuning_of
@@ -30,6 +31,8 @@ FOLDER = "tuning"
 KEPT_DAYS = 30
 """The age at which a winner is no longer used. Drivers and libraries change, and so does what else holds memory."""
 DEFAULT_BUDGET = 0.01
+DISPATCH = "kernels.dispatch"
+"""The one key outside `train` that a back-off may set, if it was `auto`."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,7 @@ def timing_budget(config: RunConfig) -> float:
 
 def job_name(config: RunConfig, given: Collection[str]) -> str:
     """Returns a name that jobs share if they differ only in the open keys, or in nothing that bears on speed."""
-    chosen = sorted(open_keys(config, given))
+    chosen = sorted(open_keys(config, given) | ({DISPATCH} - set(given)))
     # Starting weights fill in some of the model's keys after the plan has looked for a winner. Its shape is known.
     settings = {
         key: value
@@ -84,19 +87,27 @@ def read_winner(file: Path) -> Winner | None:
 
 def winner_of(config: RunConfig, given: Collection[str]) -> Winner | None:
     """Returns what an earlier job of this kind ended up with, if this job may use it."""
-    if not (keys := open_keys(config, given)) or not (winner := read_winner(winner_file(job_name(config, given)))):
+    if not (winner := read_winner(winner_file(job_name(config, given)))):
         return None
     try:
         keeps_batch = updated(config, winner.settings).global_batch_size == config.global_batch_size
     except (Refusal, AttributeError, KeyError):  # the file was edited
         return None
     is_allowed = winner.backed_off or timing_budget(config) > 0
-    return winner if is_allowed and keeps_batch and winner.settings.keys() == keys else None
+    return (
+        winner
+        if is_allowed and keeps_batch and winner.settings.keys() - {DISPATCH} == open_keys(config, given)
+        else None
+    )
 
 
 def remember(job: str, winner: Winner) -> None:
     winner_file(job).parent.mkdir(parents=True, exist_ok=True)
     write_json(winner_file(job), asdict(winner))
+
+
+def values_at(config: RunConfig, keys: Collection[str]) -> Settings:
+    return {key: attrgetter(key)(config) for key in keys}
 
 
 def layout_of(config: RunConfig) -> str:
@@ -114,7 +125,7 @@ def with_what_was_learnt(config: RunConfig, given: Collection[str], *, is_new: b
         return config
     for each in tuning_of(read_result(folder)).back_offs:
         changes = {key: value for key, value in each.after.items() if value != each.before[key]}
-        is_the_same = each.layout == layout_of(config) and each.before == settings_at(config, each.before)
+        is_the_same = each.layout == layout_of(config) and each.before == values_at(config, each.before)
         if is_the_same and changes.keys().isdisjoint(given):
             config = updated(config, changes)
     return config

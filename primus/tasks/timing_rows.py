@@ -8,8 +8,7 @@ from primus.errors import counted
 from primus.plan.continuation import has_checkpoint
 from primus.plan.estimate import Plan
 from primus.plan.timing import seconds_of, to_time, why_not_timed
-from primus.plan.tunable import settings_at
-from primus.plan.winners import job_name, timing_budget, winner_file, winner_of
+from primus.plan.winners import job_name, timing_budget, values_at, winner_file, winner_of
 from primus.runs.result import Result
 from primus.runs.tuning import Settings, tuning_of
 
@@ -17,7 +16,7 @@ from primus.runs.tuning import Settings, tuning_of
 def before_the_run(plan: Plan) -> list[tuple[str, str]]:
     config, rows = plan.config, []
     winner = None if has_checkpoint(config) else winner_of(config, plan.given)
-    if winner and winner.settings == settings_at(config, winner.settings):
+    if winner and winner.settings == values_at(config, winner.settings):
         day = time.strftime("%Y-%m-%d", time.localtime(winner.time))
         did = (
             "ran out of memory, and went on with these settings" if winner.backed_off else "timed these as the fastest"

@@ -17,6 +17,7 @@ from primus.launchers.restarts import attempt_name, prepare_restart
 from primus.plan.resolve import resolve
 from primus.runs.events import RankError, out_of_memory, record_error
 from primus.runs.folder import RunFolder, StopRequest
+from primus.runs.result import update_result
 from primus.runs.tuning import timing_file
 from tests.support.command import losses, metrics, primus, processes_of, result, sabotage, succeed
 from tests.support.configs import SMALL, TOY, plan
@@ -196,6 +197,15 @@ def test_only_the_devices_memory_on_settings_that_primus_chose_is_a_reason_to_ba
     before = stored(job.folder.path)
     assert job.ends(**ending) == backs_off
     assert (stored(job.folder.path) != before) == backs_off
+
+
+def test_deepep_that_an_estimate_let_in_goes_last(tmp_path):
+    line = "model=deepseek_v3_16b precision=bf16 tune=false train.keep_gathered=false"
+    job = Allocation(tmp_path, line)
+    update_result(job.folder, kernels={"dispatch": {"chosen": "deepep"}})
+    assert job.ends(runs_out="gpu")
+    assert job.folder.read_config().kernels.dispatch == plan(f"{LLAMA} {line}").config.kernels.dispatch == "all_to_all"
+    assert not job.ends(runs_out="gpu")
 
 
 def test_an_abort_counts_if_its_own_part_of_the_log_speaks_of_memory(tmp_path):
