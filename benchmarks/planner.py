@@ -82,7 +82,9 @@ def _error(estimate: float | None, measured: float | None) -> float | None:
 
 def config_of(run: PublishedRun) -> RunConfig:
     """Returns a published run as a config, exactly as it was run."""
-    settings = run.settings | _WITHOUT_PRIMUS
+    settings = (
+        run.settings | _WITHOUT_PRIMUS | ({"kernels.fused": "inductor"} if "fp8" in run.settings.values() else {})
+    )
     if not run.is_inferred:
         return resolve(_request(settings)).config
     # AMD's trainers have precisions and kernels where Primus refuses them, so those are put in after the checks.

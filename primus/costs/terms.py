@@ -17,7 +17,7 @@ do, so they count as 55.
 """
 EAGER_CAST_SCRATCH_BYTES = 10
 """The float32 copies that an uncompiled cast holds at once, in bytes for each element of its largest operand."""
-LOGIT_BYTES = {"plain": 40, "compiled": 10, "fused": 10}
+LOGIT_BYTES = {"plain": 40, "compiled": 10, "fused": 6}
 """The bytes that each loss reads and writes for a logit. Uncompiled, the loss makes about ten passes in float32."""
 _FP8_LOGIT_BYTES = 7
 """The further bytes for each logit under `precision.output`, of its casts and of summing the weight's gradient."""

@@ -11,6 +11,7 @@ from primus.config.schema.model import Model
 from primus.costs.terms import EAGER_CAST_BYTES, item_bytes
 from primus.families.block_weights import block_weights
 from primus.families.decoder import adapter_parameters
+from primus.kernels.catalog import candidates
 from primus.plugins import backend_of
 
 _COMPILED_BYTES, _EAGER_BYTES = 5.5, 11.6
@@ -22,6 +23,8 @@ _ADAPTER_BYTES = 7.8
 them. 6.8 of it is those GEMMs' own, by arithmetic."""
 _CAST_BYTES = {"tensorwise": 4.7, "rowwise": 10.9}
 """The further traffic for each operand that compiled code casts to FP8. A cast first reads it to find its maximum."""
+_TRITON_CAST_BYTES = {False: 2.8, True: 0.5}
+"""The same in a dense block on Primus's Triton kernels, without and with `precision.delayed`."""
 _RECOMPUTED = {True: 0.15, False: 0.33}
 """The fraction of a block's traffic that recomputation repeats, compiled and not.
 
@@ -42,6 +45,8 @@ def block_bytes(config: RunConfig, tokens: int, *, moe: bool, recomputes: bool) 
     if rank := config.lora.rank:  # with no gradient of the weight to make, a cast needs only one layout
         adapted = adapter_parameters(model, config.lora) / rank / model.n_layers
         of_a_token += _cast_bytes(config) * operands / 2 + _ADAPTER_BYTES * adapted
+    elif config.precision.scaling and not moe and "triton" in candidates(config, "fused"):
+        of_a_token += _TRITON_CAST_BYTES[config.precision.delayed] * operands
     else:
         of_a_token += _cast_bytes(config) * operands
     return tokens * of_a_token * (1 + recomputes * _RECOMPUTED[is_fused]) + weights * _weight_cast_bytes(config)
@@ -68,7 +73,7 @@ def _cast_bytes(config: RunConfig) -> float:
         return one_pass + (0 if is_delayed else item_bytes(config))
     if not config.train.compile:
         return EAGER_CAST_BYTES
-    return 0.5 if precision.delayed else _CAST_BYTES[precision.scaling]
+    return _CAST_BYTES[precision.scaling]
 
 
 def _weight_cast_bytes(config: RunConfig) -> float:

@@ -1,17 +1,17 @@
 # Written by `python -m benchmarks.planner --write`. Each run's errors are from a fit without it.
 amd:
   shares:
-    matmul: 0.499
-    narrowing: 0.908
+    matmul: 0.503
+    narrowing: 0.91
     experts: 0.19
-    te_experts: 0.592
-    attention: 0.115
-    streaming: 0.57
-    overlap: 0.453
+    te_experts: 0.588
+    attention: 0.116
+    streaming: 0.565
+    overlap: 0.436
   setups:
-    mi300x+pytorch: 0.76
-    mi325x+aiter: 1.13
-    mi355x+aiter: 1.1
+    mi300x+pytorch: 0.758
+    mi325x+aiter: 1.126
+    mi355x+aiter: 1.106
 nvidia:
   shares:
     matmul: 0.616
@@ -25,8 +25,8 @@ nvidia:
     h100+pytorch: 0.914
     h200+pytorch: 1.051
 runs:
-- {gpu: mi300x, attention: pytorch, model: dense, lora: false, traits: [backend=torchtitan, precision=bf16, train.loss=compiled], source: 0, speed: -0.047, memory: -0.041}
-- {gpu: mi300x, attention: pytorch, model: dense, lora: false, traits: [backend=torchtitan, precision=fp8, train.loss=compiled], source: 0, speed: 0.107, memory: -0.031}
+- {gpu: mi300x, attention: pytorch, model: dense, lora: false, traits: [backend=torchtitan, precision=bf16, train.loss=compiled], source: 0, speed: -0.046, memory: -0.041}
+- {gpu: mi300x, attention: pytorch, model: dense, lora: false, traits: [backend=torchtitan, precision=fp8, train.loss=compiled], source: 0, speed: 0.108, memory: -0.031}
 - {gpu: mi300x, attention: pytorch, model: dense, lora: false, traits: [backend=torchtitan, precision=fp8_rowwise, train.loss=compiled], source: 0, speed: 0.006, memory: -0.054}
 - {gpu: mi300x, attention: pytorch, model: dense, lora: false, traits: [backend=torchtitan, precision=fp8_rowwise, train.loss=compiled], source: 0, speed: 0.053, memory: -0.054}
 - {gpu: h100, attention: pytorch, model: dense, lora: false, traits: [backend=torchtitan, precision=bf16, train.loss=plain], source: 0, speed: 0.034, memory: -0.003}
@@ -74,19 +74,19 @@ runs:
 - {gpu: h100, attention: pytorch, model: dense, lora: false, traits: [backend=torchtitan, precision=bf16, train.loss=plain, several nodes, TP, train.compile=false], source: 11, speed: 0.276, memory: 0.082}
 - {gpu: h100, attention: pytorch, model: dense, lora: false, traits: [backend=torchtitan, precision=bf16, train.loss=plain, several nodes, TP, train.compile=false], source: 11, speed: 0.305, memory: 0.096}
 - {gpu: h100, attention: pytorch, model: dense, lora: false, traits: [backend=torchtitan, precision=bf16, train.loss=plain, several nodes, TP, train.compile=false], source: 11}
-- {gpu: mi325x, attention: aiter, model: dense, lora: false, traits: [backend=megatron, precision=fp8_delayed, train.loss=plain], source: 12, speed: -0.007}
-- {gpu: mi325x, attention: aiter, model: dense, lora: false, traits: [backend=megatron, precision=fp8_delayed, train.loss=plain, several nodes], source: 12, speed: -0.008}
-- {gpu: mi325x, attention: aiter, model: dense, lora: false, traits: [backend=megatron, precision=fp8_delayed, train.loss=plain, several nodes], source: 12, speed: -0.026}
-- {gpu: mi325x, attention: aiter, model: dense, lora: false, traits: [backend=megatron, precision=bf16, train.loss=plain, several nodes], source: 12, speed: 0.049}
-- {gpu: mi325x, attention: aiter, model: dense, lora: false, traits: [backend=megatron, precision=bf16, train.loss=plain], source: 12, speed: -0.048}
-- {gpu: mi325x, attention: aiter, model: dense, lora: false, traits: [backend=megatron, precision=bf16, train.loss=compiled], source: 13, speed: 0.03}
-- {gpu: mi355x, attention: aiter, model: dense, lora: false, traits: [backend=megatron, precision=bf16, train.loss=compiled], source: 14, speed: -0.006}
-- {gpu: mi355x, attention: aiter, model: dense, lora: false, traits: [backend=megatron, precision=fp8_delayed, train.loss=compiled], source: 15, speed: -0.134}
+- {gpu: mi325x, attention: aiter, model: dense, lora: false, traits: [backend=megatron, precision=fp8_delayed, train.loss=plain], source: 12, speed: -0.005}
+- {gpu: mi325x, attention: aiter, model: dense, lora: false, traits: [backend=megatron, precision=fp8_delayed, train.loss=plain, several nodes], source: 12, speed: -0.006}
+- {gpu: mi325x, attention: aiter, model: dense, lora: false, traits: [backend=megatron, precision=fp8_delayed, train.loss=plain, several nodes], source: 12, speed: -0.024}
+- {gpu: mi325x, attention: aiter, model: dense, lora: false, traits: [backend=megatron, precision=bf16, train.loss=plain, several nodes], source: 12, speed: 0.045}
+- {gpu: mi325x, attention: aiter, model: dense, lora: false, traits: [backend=megatron, precision=bf16, train.loss=plain], source: 12, speed: -0.047}
+- {gpu: mi325x, attention: aiter, model: dense, lora: false, traits: [backend=megatron, precision=bf16, train.loss=compiled], source: 13, speed: 0.032}
+- {gpu: mi355x, attention: aiter, model: dense, lora: false, traits: [backend=megatron, precision=bf16, train.loss=compiled], source: 14, speed: 0.002}
+- {gpu: mi355x, attention: aiter, model: dense, lora: false, traits: [backend=megatron, precision=fp8_delayed, train.loss=compiled], source: 15, speed: -0.128}
 - {gpu: mi355x, attention: aiter, model: moe, lora: false, traits: [backend=megatron, precision=bf16, train.loss=compiled], source: 16, speed: -0.089}
-- {gpu: mi355x, attention: aiter, model: moe, lora: false, traits: [backend=megatron, precision=fp8_delayed, train.loss=compiled], source: 16, speed: -0.095}
-- {gpu: mi355x, attention: aiter, model: moe, lora: false, traits: [backend=megatron, precision=bf16, train.loss=compiled], source: 16, speed: 0.087}
-- {gpu: mi355x, attention: aiter, model: moe, lora: false, traits: [backend=megatron, precision=fp8_delayed, train.loss=compiled], source: 16, speed: 0.082}
-- {gpu: mi355x, attention: aiter, model: dense, lora: true, traits: [backend=torchtitan, precision=fp8_delayed, train.loss=compiled], source: 17, speed: -0.018}
-- {gpu: mi355x, attention: aiter, model: dense, lora: true, traits: [backend=torchtitan, precision=mxfp4, train.loss=compiled], source: 17, speed: 0.113}
-- {gpu: mi325x, attention: aiter, model: moe, lora: false, traits: [backend=torchtitan, precision=bf16, train.loss=compiled], source: 18, speed: -0.064}
-- {gpu: mi355x, attention: aiter, model: moe, lora: false, traits: [backend=torchtitan, precision=bf16, train.loss=compiled], source: 19, speed: 0.099, memory: 0.038}
+- {gpu: mi355x, attention: aiter, model: moe, lora: false, traits: [backend=megatron, precision=fp8_delayed, train.loss=compiled], source: 16, speed: -0.096}
+- {gpu: mi355x, attention: aiter, model: moe, lora: false, traits: [backend=megatron, precision=bf16, train.loss=compiled], source: 16, speed: 0.088}
+- {gpu: mi355x, attention: aiter, model: moe, lora: false, traits: [backend=megatron, precision=fp8_delayed, train.loss=compiled], source: 16, speed: 0.083}
+- {gpu: mi355x, attention: aiter, model: dense, lora: true, traits: [backend=torchtitan, precision=fp8_delayed, train.loss=compiled], source: 17, speed: -0.049}
+- {gpu: mi355x, attention: aiter, model: dense, lora: true, traits: [backend=torchtitan, precision=mxfp4, train.loss=compiled], source: 17, speed: 0.13}
+- {gpu: mi325x, attention: aiter, model: moe, lora: false, traits: [backend=torchtitan, precision=bf16, train.loss=compiled], source: 18, speed: -0.071}
+- {gpu: mi355x, attention: aiter, model: moe, lora: false, traits: [backend=torchtitan, precision=bf16, train.loss=compiled], source: 19, speed: 0.107, memory: 0.038}

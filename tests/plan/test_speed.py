@@ -64,6 +64,37 @@ def test_each_gemm_is_planned_at_the_peak_of_its_own_precision():
     assert lora.fp8 == pytest.approx(2 / 3 * blocks / 5e15), "a frozen weight has no gradient"
 
 
+@pytest.mark.parametrize(
+    ("line", "counted_gib"),
+    [
+        ("model=llama3_8b model.n_layers=2 train.local_batch_size=8 train.activation_checkpoint=none", 109.6),
+        ("model=deepseek_v3_16b model.n_layers=3 model.vocab_size=1024 train.local_batch_size=6", 55.1),
+        (
+            "model=llama3_70b model.n_layers=2 precision=fp8 kernels.fused=triton train.local_batch_size=1"
+            " train.grad_accum=3 train.activation_checkpoint=gemms",
+            149.8,
+        ),
+    ],
+)
+def test_the_planned_memory_traffic_is_near_what_the_hollow_gpu_counted(line, counted_gib):
+    """Each figure is `benchmarks.hollow.count_step`'s `other_bytes` for the same command."""
+    planned = ideal_step(config_of(f"{line} hw=mi355x train.keep_gathered=false")).streaming * 8e12
+    assert planned / 2**30 == pytest.approx(counted_gib, rel=0.15)
+
+
+def test_gradients_in_bf16_halve_the_reductions_time_and_the_copy_engines_hide_the_gathers():
+    job = "model=llama3_70b hw=mi355x train.grad_accum=1 kernels.reduce_scatter="
+    once = 70.55e9 * 2 * 7 / 8 / (0.7 * 537.6e9)  # the seconds to send the model in BF16, at 70% of the links' peak
+
+    def sent(change):
+        ideal = ideal_step(config_of(job + change))
+        return ideal.overlapped / once, ideal.offloaded / once
+
+    assert sent("fsdp") == pytest.approx((2 + 2, 0), rel=0.03)
+    assert sent("fsdp precision.reduce_dtype=bfloat16") == sent("direct") == pytest.approx((2 + 1, 0), rel=0.03)
+    assert sent("fsdp kernels.all_gather=copy_engines") == pytest.approx((2, 2), rel=0.03)
+
+
 def test_deepep_sends_a_token_once_to_each_rank_that_has_any_of_its_experts():
     plain = config_of("model=qwen3_30b_a3b hw=mi355x parallelism.ep=8 kernels.dispatch=all_to_all")
     ranks_reached = 5.25  # the mean number of different faces in eight throws of a die with eight

@@ -7,6 +7,7 @@ from primus.backends.torchtitan import placement
 from primus.backends.torchtitan.activations import routed_copies
 from primus.backends.torchtitan.placement import Kind, Layer, Schedule, Stage
 from primus.config.schema import RunConfig
+from primus.costs import deepep
 from primus.costs import lora as lora_costs
 from primus.costs import optimizer as optimizer_costs
 from primus.costs.terms import (
@@ -140,10 +141,13 @@ def _layer_work(config: RunConfig, layer: Layer, tokens: int) -> Work:
     routed = expert_parameters(model) * model.moe.top_k / layout.tp if kind == "moe" else 0
     # Causal attention skips half the scores, and its backward pass has five GEMMs to the forward's two.
     scores = tokens * train.seq_len / 2 * model.n_heads / layout.tp
+    # What `gemms` repeats, a compiled backward pass repeats under any policy.
+    recomputes = policy != "none" and not (policy == "gemms" and train.compile)
     rest = Work(
         attention_flops=2 * scores * sum(model.head_sizes) * (3.5 + (policy == "full")),
         expert_flops=2 * tokens * routed * (gemm_passes(config) + (policy not in ("none", "gemms"))),
-        streamed_bytes=block_bytes(config, tokens, moe=kind == "moe", recomputes=policy != "none"),
+        streamed_bytes=block_bytes(config, tokens, moe=kind == "moe", recomputes=recomputes)
+        + tokens * (kind == "moe") * deepep.spare_row_bytes(config, recomputes=policy not in ("none", "gemms")),
     )
     return linear_work(config, gemms).plus(rest)
 
