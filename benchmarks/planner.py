@@ -81,10 +81,12 @@ def _error(estimate: float | None, measured: float | None) -> float | None:
 
 
 def config_of(run: PublishedRun) -> RunConfig:
-    """Returns a published run as a config, exactly as it was run."""
+    """Returns a published run as a config, as near as Primus can say it, and untuned."""
     settings = (
         run.settings | _WITHOUT_PRIMUS | ({"kernels.fused": "inductor"} if "fp8" in run.settings.values() else {})
     )
+    if "lora.rank" in settings:  # Primus has no LoRA on Megatron
+        settings["backend"] = "torchtitan"
     if not run.is_inferred:
         return resolve(_request(settings)).config
     # AMD's trainers have precisions and kernels where Primus refuses them, so those are put in after the checks.
@@ -186,7 +188,8 @@ def fitted_document(comparisons: Sequence[Comparison]) -> dict[str, Any]:
     sources = list(dict.fromkeys(each.run.source for each in comparisons))
     runs = [
         likeness_of(each.config)._asdict()
-        | {"traits": traits_of(each.config), "source": sources.index(each.run.source)}
+        | {"traits": traits_of(updated(each.config, {"backend.name": each.run.settings["backend"]}))}
+        | {"source": sources.index(each.run.source)}
         | rounded({"speed": each.speed_error, "memory": each.memory_error})
         for each in comparisons
     ]
@@ -242,7 +245,7 @@ def _row(each: Comparison) -> list[str]:
     layers = config.backend.overrides.get("recompute_num_layers")
     settings = [train.activation_checkpoint + f" on {layers} layers" * bool(layers), f"{train.loss} loss"]
     settings += ["eager"] * (not train.compile) + ["LoRA"] * bool(config.lora.rank)
-    settings += ["Megatron"] * (config.backend.name == "megatron") + [word for word in native if isinstance(word, str)]
+    settings += ["Megatron"] * (run.settings["backend"] == "megatron") + [word for word in native if isinstance(word, str)]
     gathers_fp8 = config.precision.all_gather and not run.is_inferred
     planned = f"{measurable_gib(config, each.memory):.1f}"
     return [

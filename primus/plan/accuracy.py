@@ -48,26 +48,22 @@ def accuracy_of(config: RunConfig, figure: Figure) -> dict[str, Any]:
 
     The errors are None if no run is like it. `unlike` lists the run's traits that none of those runs had.
     """
-    likeness, runs = likeness_of(config), _runs_with(figure)
-    like = [run for run in runs if _is_like(run, likeness, figure)]
+    likeness, runs = likeness_of(config)._asdict(), _runs_with(figure)
+    if figure == "memory":  # the attention kernels all keep the same tensors
+        del likeness["attention"]
+    like = [run for run in runs if likeness.items() <= run.items()]
+    unlike = [trait for trait in traits_of(config) if like and all(trait not in run["traits"] for run in like)]
     if all(_backend(config) not in run["traits"] for run in runs):  # nothing has tested this backend's estimates
-        like = []
+        like, unlike = [], [_backend(config)]
     errors = [abs(run[figure]) for run in like]
     return {
-        "like": likeness._asdict(),
+        "like": likeness,
         "runs": len(like),
         "sources": len({run["source"] for run in like}),
         "median_error": statistics.median(errors) if errors else None,
         "worst_error": max(errors, default=None),
-        "unlike": [trait for trait in traits_of(config) if like and all(trait not in run["traits"] for run in like)],
+        "unlike": unlike,
     }
-
-
-def _is_like(run: dict[str, Any], likeness: Likeness, figure: Figure) -> bool:
-    # The attention kernels all keep the same tensors.
-    return all(
-        run[key] == value or (key, figure) == ("attention", "memory") for key, value in likeness._asdict().items()
-    )
 
 
 @functools.cache

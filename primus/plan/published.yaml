@@ -297,7 +297,7 @@ inferred:
         tokens_s: 25489
   - source: AMD-AGI/Primus pull request 877
     with: >-
-      backend=torchtitan hw=mi355x model=llama3_70b model.vocab_size=32000 lora.rank=16 lora.targets=attention
+      backend=megatron hw=mi355x model=llama3_70b model.vocab_size=32000 lora.rank=16 lora.targets=attention
       parallelism.dp_shard=1 parallelism.dp_replicate=8 train.local_batch_size=1
     differs: Llama 2 under Megatron-Bridge, tuned for MLPerf
     runs:

@@ -22,6 +22,8 @@ from primus.terminal import Output
 
 _TEXT_COLUMNS, _WIDEST_BAR = 29, 60
 _USUAL_BUDGET = 10**12
+_OTHER_ERRORS = "docs/reference/planner.md has the errors on other runs"
+_KERNELS = {"pytorch": ", with PyTorch's attention", "other": ", with this attention kernel"}
 _MODELS = {"dense": "a dense model", "moe": "a mixture of experts", "diffusion": "a diffusion model"}
 
 
@@ -136,15 +138,17 @@ def _show_memory(answer: dict[str, Any], config: RunConfig, output: Output) -> N
     )
     output.rows(("to make room", remedy) for remedy in answer["remedies"])
     if not measured:
-        output.rows(_error(config, answer["accuracy"]["memory"]))
+        output.rows(_error(answer["accuracy"]["memory"]))
 
 
-def _error(config: RunConfig, accuracy: dict[str, Any]) -> Rows:
+def _error(accuracy: dict[str, Any]) -> Rows:
     """Returns the rows that say how far an estimate was from the published runs that are like this one."""
     like, runs, median = accuracy["like"], accuracy["runs"], accuracy["median_error"]
     job = f"{'a LoRA on' if like['lora'] else 'full training of'} {_MODELS[like['model']]} on {like['gpu']}"
+    job += _KERNELS.get(like.get("attention"), "")
     if not runs:
-        return [("error", f"unknown: there is no published figure for {job}, with this backend and its kernels")]
+        lacking = f"with {accuracy['unlike'][0]}" if accuracy["unlike"] else f"like this one: {job}"
+        return [("error", f"unknown, since no figure is published for a run {lacking}"), ("", _OTHER_ERRORS)]
     if runs == 1:
         figures = f"{median:.0%} on the one published run"
     else:
@@ -195,7 +199,7 @@ def _speed(plan: Plan, answer: dict[str, Any], *, measured: bool) -> Rows:
     if measured:
         return rows
     accuracy = answer["accuracy"]["speed"]
-    return [*rows, *_attention(config, accuracy["like"]["attention"]), *_error(config, accuracy)]
+    return [*rows, *_attention(config, accuracy["like"]["attention"]), *_error(accuracy)]
 
 
 def _attention(config: RunConfig, expected: str) -> Rows:

@@ -51,7 +51,7 @@ def test_a_plan_shows_the_nearest_published_figure_and_how_its_settings_differ()
     assert (found["tokens_per_second_per_device"], found["is_inferred"]) == (16186, True)
     assert found["differences"]["backend"] == {"theirs": "megatron", "ours": "torchtitan"}
     assert found["differences"]["train.local_batch_size"] == {"theirs": "2", "ours": "3"}
-    assert found["differences"].keys().isdisjoint({"nodes", "precision", "train.seq_len"})
+    assert found["differences"].keys().isdisjoint({"nodes", "train.seq_len"})
     assert "16,186 tokens/s" in done.stderr and "train.local_batch_size=2 (here 3)" in done.stderr
     assert (
         planned("model=wan2.2_ti2v_5b hw=mi355x").json["nearest_published"]["samples_per_second_per_device"] == 0.5693

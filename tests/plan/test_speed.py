@@ -131,4 +131,4 @@ def test_a_plan_says_what_its_error_rests_on_or_that_it_is_unknown():
 
     done = succeed(f"{LLAMA} tune=false kernels.attention=sdpa task=plan format=json")
     assert done.json["speed"]["median_error"] is None
-    assert "unknown: " in done.stderr.partition("Speed, estimated")[2]
+    assert "unknown, since no figure is published" in done.stderr.partition("Speed, estimated")[2]
