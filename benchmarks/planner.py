@@ -245,7 +245,9 @@ def _row(each: Comparison) -> list[str]:
     layers = config.backend.overrides.get("recompute_num_layers")
     settings = [train.activation_checkpoint + f" on {layers} layers" * bool(layers), f"{train.loss} loss"]
     settings += ["eager"] * (not train.compile) + ["LoRA"] * bool(config.lora.rank)
-    settings += ["Megatron"] * (run.settings["backend"] == "megatron") + [word for word in native if isinstance(word, str)]
+    settings += ["Megatron"] * (run.settings["backend"] == "megatron") + [
+        word for word in native if isinstance(word, str)
+    ]
     gathers_fp8 = config.precision.all_gather and not run.is_inferred
     planned = f"{measurable_gib(config, each.memory):.1f}"
     return [

@@ -86,7 +86,7 @@ runs:
 - {gpu: mi355x, attention: aiter, model: moe, lora: false, traits: [backend=megatron, precision=fp8_delayed, train.loss=compiled], source: 16, speed: -0.096}
 - {gpu: mi355x, attention: aiter, model: moe, lora: false, traits: [backend=megatron, precision=bf16, train.loss=compiled], source: 16, speed: 0.088}
 - {gpu: mi355x, attention: aiter, model: moe, lora: false, traits: [backend=megatron, precision=fp8_delayed, train.loss=compiled], source: 16, speed: 0.083}
-- {gpu: mi355x, attention: aiter, model: dense, lora: true, traits: [backend=torchtitan, precision=fp8_delayed, train.loss=compiled], source: 17, speed: -0.049}
-- {gpu: mi355x, attention: aiter, model: dense, lora: true, traits: [backend=torchtitan, precision=mxfp4, train.loss=compiled], source: 17, speed: 0.13}
+- {gpu: mi355x, attention: aiter, model: dense, lora: true, traits: [backend=megatron, precision=fp8_delayed, train.loss=compiled], source: 17, speed: -0.049}
+- {gpu: mi355x, attention: aiter, model: dense, lora: true, traits: [backend=megatron, precision=mxfp4, train.loss=compiled], source: 17, speed: 0.13}
 - {gpu: mi325x, attention: aiter, model: moe, lora: false, traits: [backend=torchtitan, precision=bf16, train.loss=compiled], source: 18, speed: -0.071}
 - {gpu: mi355x, attention: aiter, model: moe, lora: false, traits: [backend=torchtitan, precision=bf16, train.loss=compiled], source: 19, speed: 0.107, memory: 0.038}
