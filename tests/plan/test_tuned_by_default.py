@@ -11,6 +11,7 @@ from primus.jobs.sweep import check_points
 from primus.plan.speed import relative_speed
 from primus.runs.result import read_result, write_result
 from primus.runs.sweep import write_points
+from primus.training.checkpointing_policies import layer_policies
 from tests.support.command import succeed
 from tests.support.configs import plan, resolved
 
@@ -68,6 +69,13 @@ def test_the_launch_and_the_plan_say_what_was_tuned_and_a_measurement_takes_the_
         assert f"train.local_batch_size 6 -> {tuned.train.local_batch_size}" in said and "tune=false" in said
     changes = succeed(f"{LLAMA} task=plan format=json").json["tuned"]["changes"]
     assert changes["train.activation_checkpoint"] == {"untuned": "full", "tuned": tuned.train.activation_checkpoint}
+
+
+@pytest.mark.parametrize("precision", ["fp8", "fp8_delayed"])
+def test_the_headline_command_recomputes_hardly_any_gemm(precision):
+    config = resolved(f"{LLAMA} precision={precision} task=plan")
+    assert config.train.local_batch_size == 1
+    assert sum(policy in ("gemms", "none") for policy in layer_policies(config)) >= 60
 
 
 def test_a_key_of_the_site_file_or_of_an_experiment_is_left_alone(tmp_path, monkeypatch):

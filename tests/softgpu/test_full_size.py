@@ -7,6 +7,7 @@ import pytest
 
 from benchmarks.hollow import Step, config_of, variables_for
 from benchmarks.whole_steps import planned_bytes, recipe_commands
+from primus.training.checkpointing_policies import layer_policies
 from tests.softgpu.steps import check_step, mirrored_step
 from tests.support.command import result, succeed
 from tests.support.ranks import on_ranks
@@ -38,23 +39,28 @@ def spilling(counts):
     return {name: registers for name, registers in counts.spills.items() if registers}
 
 
-def test_the_headline_recipe_takes_its_fast_path_within_its_plan(use_machine, tmp_path):
-    line = "model=llama3_70b hw=mi355x precision=fp8 tune=false"
+def test_the_headline_command_takes_its_tuned_path_within_its_plan(use_machine, tmp_path):
+    """Two of the step's twelve passes are enough to reach its peak, and to show what each pass computes."""
+    line = "model=llama3_70b hw=mi355x precision=fp8"
+    tuned = config_of(line).train
+    line += f" train.local_batch_size={tuned.local_batch_size} train.grad_accum=2"
+    line += f" train.activation_checkpoint={tuned.activation_checkpoint} train.lighter_layers={tuned.lighter_layers}"
     use_machine(Machine("mi355x", gpus=8, hollow=True, counts_file=str(tmp_path / "counts.jsonl")))
     planned = planned_bytes(line)
     succeed(f"{line} task=measure run.dir={tmp_path / 'run'}")
     final, counts = result(tmp_path / "run"), read_counts(tmp_path / "counts.jsonl")[-1]
-    assert (final["trials"]["compiled"], final["engine"]["fp8_layers"]) == (True, 80 * 7)
+    assert (final["trials"]["compiled"], final["engine"]["fp8_layers"]) == (True, 80 * 5)  # one for q, k and v
     assert planned == pytest.approx(counts.peak_bytes, rel=0.05)
     assert (len(counts.spills) > 20, spilling(counts)) == (True, {})
     check_step(counts)
 
-    # Every weight of a block is in three GEMMs, and in a fourth as it is recomputed, but for the block's last.
-    tokens, dim, ffn = 12 * 8192, 8192, 28672
+    # Every weight of a block is in three GEMMs. The layers that are not on `gemms` repeat the MLP's first two.
+    tokens, dim, ffn = 2 * 8192, 8192, 28672
     weights = dim * (2 * dim + 2 * KEYS + 3 * ffn)
-    assert counts.total("gemm fp8").flops == 80 * 2 * tokens * (4 * weights - dim * ffn)
+    repeated = layer_policies(config_of(line)).count("projections") * 2 * dim * ffn
+    assert counts.total("gemm fp8").flops == 2 * tokens * (80 * 3 * weights + repeated)
     assert counts.total("gemm bfloat16").flops == 6 * tokens * dim * VOCAB
-    assert counts.total("attention").flops == 80 * (2 + 2 + 5) * tokens * 8192 * dim
+    assert counts.total("attention").flops == 80 * (2 + 5) * tokens * 8192 * dim
 
 
 @pytest.mark.parametrize(
