@@ -50,7 +50,7 @@ def test_bf16_with_the_chosen_kernels_is_near_float32(run, model):
     assert result(chosen)["kernels"]["attention"]["trials"]["sdpa"]["problem"] is None
 
 
-@pytest.mark.parametrize("model", ["llama", "deepseek", "transformers", further("wan")])
+@pytest.mark.parametrize("model", [further("llama"), "deepseek", "transformers", further("wan")])
 def test_compiled_fp8_is_near_bf16(run, model):
     if "fp8" not in precisions_of(local_gpus()[0]):
         pytest.skip("this GPU has no FP8")
@@ -59,6 +59,25 @@ def test_compiled_fp8_is_near_bf16(run, model):
     assert result(fp8)["engine"]["fp8_layers"] > 0
     assert losses(fp8) == pytest.approx(losses(run(MODELS[model])), rel=0.05)
     assert [check["passed"] for kind in ("fp8", "compile") for check in result(fp8)["trials"][kind]] == [True, True]
+
+
+@pytest.mark.parametrize(
+    ("model", "line"),
+    [
+        ("llama", "precision=fp8_delayed kernels.fused=triton"),
+        further("llama", "precision=fp8 kernels.fused=triton train.activation_checkpoint=attention"),
+        further("llama", "precision=fp8_delayed kernels.fused=inductor"),
+        further("deepseek", "precision=fp8_delayed kernels.fused=triton"),
+        further("transformers", "precision=fp8_delayed"),
+    ],
+)
+def test_the_compiled_fused_block_and_delayed_scaling_are_near_bf16(run, model, line):
+    if "fp8" not in precisions_of(local_gpus()[0]):
+        pytest.skip("this GPU has no FP8")
+    fp8 = run(f"{MODELS[model]} {line} train.compile=true kernels.attention=sdpa")
+    assert losses(fp8) == pytest.approx(losses(run(MODELS[model])), rel=0.01)
+    assert [check["passed"] for kind in ("fp8", "compile") for check in result(fp8)["trials"][kind]] == [True, True]
+    assert ("feed_forward.w13" in result(fp8)["engine"].get("fp8_layer_names", ())) == (model == "llama")
 
 
 @pytest.mark.parametrize("model", ["llama", "wan", further("deepseek"), further("transformers")])

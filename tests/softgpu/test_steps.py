@@ -24,12 +24,16 @@ TWO = "gpus_per_node=2"
     [
         f"{LLAMA} {TWO} train.grad_accum=3",
         f"{LLAMA} {TWO} precision=fp8",
+        pytest.param(
+            f"{LLAMA} {TWO} precision=fp8_delayed kernels.fused=inductor train.grad_accum=2",
+            marks=pytest.mark.one_card(name="mi300x"),
+        ),
         f"{LLAMA} {TWO} backend=transformers train.grad_accum=2",
         f"{LLAMA} {TWO} backend=megatron train.grad_accum=2",
         f"{LLAMA} optimizer.algorithm=muon",
         f"{WAN} {TWO}",
     ],
-    ids=["accumulation", "fp8", "transformers", "megatron", "muon", "wan"],
+    ids=["accumulation", "fp8", "fp8_delayed", "transformers", "megatron", "muon", "wan"],
 )
 def test_a_step_waits_only_for_its_results_and_reduces_by_plain_sums(counted, line):
     """Megatron reads its gradient norm before the update, and without Transformer Engine each rank's own first."""

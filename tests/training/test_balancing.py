@@ -118,7 +118,7 @@ def test_dpo_stays_on_its_reference_at_a_rate_too_small_to_change_a_weight(tmp_p
     (tmp_path / "pairs.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
     line = f"model={tmp_path}/base data=preference data.path={tmp_path}/pairs.jsonl data.cache_dir={tmp_path}/cache"
     line += " train.steps=3 optimizer.lr=1e-12 model.moe.bias_rate=0.1 checkpoint.every=0"
-    backends = ("torchtitan", "transformers")
-    found = run_cases(1, {each: ["preferences", f"{line} backend={each}", f"{tmp_path}/{each}"] for each in backends})
-    for backend in backends:
-        assert found[backend] == [pytest.approx([math.log(2), 0], abs=1e-5)] * 3
+    ways = ("backend=torchtitan", "backend=transformers", "precision=fp8_delayed")
+    found = run_cases(1, {each: ["preferences", f"{line} {each}", f"{tmp_path}/{at}"] for at, each in enumerate(ways)})
+    for way in ways:
+        assert found[way] == [pytest.approx([math.log(2), 0], abs=1e-5)] * 3

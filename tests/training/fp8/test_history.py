@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from primus.errors import Refusal
+from primus.objectives.sampling import SampleRequest
 from primus.runs.folder import RunFolder
 from primus.training.fp8.history import STATE_PREFIX
 from primus.worker.checkpoint.restoring import _load
@@ -19,14 +20,14 @@ from tests.support.ranks import on_ranks
 from tests.support.training import build, merged
 
 PLAIN = f"{SMALL} train.global_batch_size=8 eval.every=5"
-DELAYED = f"{PLAIN} precision=fp8_delayed train.fuse_projections=true"
+DELAYED = f"{PLAIN} precision=fp8_delayed"
 LAYOUTS = {
     "fsdp": "",
     "ddp, recomputed": "parallelism=ddp train.activation_checkpoint=full",
     "accumulated, in halves": "train.local_batch_size=1 train.activation_checkpoint=attention",
     "pipeline": "parallelism.pp=2",
 }
-EXTREME = {"torchtitan": "", "transformers": "backend=transformers train.fuse_projections=false"}
+EXTREME = {"torchtitan": "", "transformers": "backend=transformers"}
 W2 = "layers.1.feed_forward.w2"
 
 
@@ -40,7 +41,9 @@ def three_steps(line):
     steps = [engine.step(loader.next_step()) for _ in range(3)]
     before = history_of(engine)
     engine.evaluate(loader.held_out())
+    samples = [] if "parallelism.pp" in line else engine.sample([SampleRequest([1, 2, 3], 0, 4, 0.0)])
     return {
+        "sampled": [each.log_probabilities for each in samples],
         "figures": [each for step in steps for each in (step.loss, step.grad_norm)],
         "history": {name: each[:, :4].flatten().tolist() for name, each in before.items()},
         "evaluation changed it": any(not torch.equal(before[name], each) for name, each in history_of(engine).items()),
@@ -107,6 +110,7 @@ def call(case):
 @functools.cache
 def results():
     cases = {name: ("three_steps", f"{DELAYED} {line}") for name, line in LAYOUTS.items()}
+    cases |= {"float32": ("three_steps", PLAIN)}
     for name, line in EXTREME.items():
         cases |= {name: ("extreme_first_step", f"{DELAYED} {line}")}
         cases |= {f"{name} in float32": ("extreme_first_step", f"{PLAIN} {line}")}
@@ -127,6 +131,12 @@ def test_neither_the_layout_nor_recomputation_changes_the_history_or_the_numbers
     assert got["figures"] == pytest.approx(wanted["figures"], rel=1e-5)
     assert got["history"] == {key: pytest.approx(each, rel=1e-4) for key, each in wanted["history"].items()}
     assert not got["evaluation changed it"]
+
+
+@pytest.mark.slow
+def test_the_fused_block_generates_as_float32_does():
+    (got,), (wanted,) = (results()[name]["sampled"] for name in ("fsdp", "float32"))
+    assert got == pytest.approx(wanted, rel=0.01)
 
 
 @pytest.mark.slow
