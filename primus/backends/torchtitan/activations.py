@@ -116,7 +116,7 @@ def residual_bytes(config: RunConfig) -> float:
 def norm_bytes(config: RunConfig, width: float) -> float:
     """Returns what an RMSNorm keeps: its input if it is fused, and two float32 tensors in eager code on a CPU."""
     if config.on_cpu and not config.train.compile:
-        return 8 * width
+        return (4 if config.lora.rank else 8) * width  # only the weight's gradient reads the second
     return width * item_bytes(config)
 
 
