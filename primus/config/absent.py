@@ -20,7 +20,7 @@ ABSENT = {
         "Primus does not use DeepSpeed. parallelism=fsdp shards weights, gradients and optimizer state, as ZeRO-3 does."
     ),
     "*qlora* *load_in_[48]bit *quantiz* *bitsandbytes* bnb* precision=int[48] precision=nf4": (
-        f"Primus has no QLoRA, and does not train on quantised weights. {_TO_SAVE_MEMORY}"
+        f"Primus has no QLoRA, but precision=fp8 holds a LoRA's frozen weights in 8 bits. {_TO_SAVE_MEMORY}"
     ),
     "dora *[._]dora *rslora *lora[._]dropout": (
         "Primus has plain LoRA only, without dropout. Its keys are lora.rank, lora.alpha and lora.targets."

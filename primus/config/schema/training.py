@@ -81,7 +81,7 @@ class Train:
     keep_gathered: Annotated[StrictBool | None, WORK | PLANNED] = None
     """Whether FSDP keeps each layer's weights gathered for the whole step, and does not reshard them after each
     forward pass. That takes more memory and gathers them only once. By default it is on if the planner finds ample
-    memory."""
+    memory. A language model's LoRA then holds its frozen weights whole on each rank, and never gathers them."""
     defer_reduction: Annotated[Literal["none", "replicas", "all"] | None, WORK | PLANNED] = None
     """Which gradient reductions wait for the last pass of gradient accumulation: `none`, the all-reduce between
     replicas (`replicas`), or FSDP's reduce-scatter too (`all`), which needs memory for unsharded gradients. By
