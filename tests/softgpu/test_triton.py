@@ -54,6 +54,12 @@ def test_a_product_of_bf16_blocks_adds_up_in_float32(kernels):
     torch.testing.assert_close(out.cpu(), a.float() @ b.float().T)
 
 
+def test_a_false_hint_about_neighbouring_offsets_is_an_error(kernels):
+    kernels.promises_runs_of_eight[(1,)](values := torch.empty(128, device="cuda"), 8)
+    with pytest.raises(RuntimeError, match="promises"):
+        kernels.promises_runs_of_eight[(1,)](values, 4)
+
+
 def test_a_kernel_may_reach_neither_past_its_tensor_nor_into_the_cpus_memory(kernels):
     target = torch.empty(64, device="cuda")
     with pytest.raises(RuntimeError, match="illegal memory access"):

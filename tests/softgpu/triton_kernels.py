@@ -35,3 +35,10 @@ def holds_too_much(values, size: tl.constexpr):
     places = tl.arange(0, size)
     block = tl.load(values + places)
     tl.store(values + places, block / tl.sum(block))
+
+
+@triton.jit
+def promises_runs_of_eight(values, run: tl.constexpr):
+    """It skips every other run of values, and tells the compiler that the runs are 8 long."""
+    lane = tl.arange(0, 64)
+    tl.store(values + tl.max_contiguous(lane // run * run + lane, 8), 1.0)

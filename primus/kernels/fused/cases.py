@@ -116,7 +116,7 @@ def _norm_cases(shapes: Shapes, draw: _Draw) -> Iterator[Case]:
 
     def forward(operators: Operators, to: Cast, x: Tensor, branch: Tensor | None = None) -> Results:
         cast, total, rstd = operators.norm(x, weight, shapes.eps, to, branch)
-        return Results(cast, {"sum": total, "rstd": rstd[:, None]})
+        return Results(cast, {"sum": total, "normalised sum": total.flatten(0, 1) * rstd[:, None]})
 
     def again(operators: Operators, to: Cast, total: Tensor) -> Results:
         return Results(operators.normed(total, weight, rstd_of(total), to))
