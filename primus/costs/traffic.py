@@ -19,8 +19,10 @@ _COMPILED_BYTES, _EAGER_BYTES = 5.5, 11.6
 _ROUTING_BYTES = 4.5
 """The further traffic for each operand of the routed experts, whose rows are permuted on the way in and out."""
 _ADAPTER_BYTES = 7.8
-"""The further traffic for each operand of a layer with a LoRA's adapter, whose GEMMs are so thin that memory bounds
-them. 6.8 of it is those GEMMs' own, by arithmetic."""
+"""The further traffic for each operand of a layer with a LoRA's adapter.
+
+An adapter's GEMMs are so thin that memory bounds them. They account for 6.8 of these bytes, by arithmetic.
+"""
 _CAST_BYTES = {"tensorwise": 4.7, "rowwise": 10.9}
 """The further traffic for each operand that compiled code casts to FP8. A cast first reads it to find its maximum."""
 _TRITON_CAST_BYTES = {False: 2.8, True: 0.5}

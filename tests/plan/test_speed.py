@@ -14,6 +14,12 @@ from tests.support.hosts import rocminfo
 LLAMA = "model=llama3_8b hw=mi355x"
 
 
+@pytest.fixture(autouse=True)
+def machine_without_rocm(host, monkeypatch):
+    host()
+    monkeypatch.setattr(efficiency, "_has_rocm_torch", lambda: False)
+
+
 def config_of(line):
     return resolved(f"{line} tune=false task=plan")
 
