@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from primus.config.schema import RunConfig
 from primus.plan.efficiency import expected_attention, fitted
+from primus.plugins import backend_of
 
 Figure = Literal["speed", "memory"]
 
@@ -17,11 +18,14 @@ class Likeness(NamedTuple):
     attention: str
     model: str
     lora: bool
+    te_experts: bool
+    """Whether the model has routed experts that are Transformer Engine's, which have an efficiency of their own."""
 
 
 def likeness_of(config: RunConfig) -> Likeness:
     kind = "diffusion" if config.unit != "tokens" else "moe" if config.model.n_moe_layers else "dense"
-    return Likeness(config.hw.name, expected_attention(config), kind, bool(config.lora.rank))
+    te_experts = kind == "moe" and backend_of(config).uses_transformer_engine
+    return Likeness(config.hw.name, expected_attention(config), kind, bool(config.lora.rank), te_experts)
 
 
 def traits_of(config: RunConfig) -> list[str]:

@@ -145,7 +145,7 @@ def _error(accuracy: dict[str, Any]) -> Rows:
     """Returns the rows that say how far an estimate was from the published runs that are like this one."""
     like, runs, median = accuracy["like"], accuracy["runs"], accuracy["median_error"]
     job = f"{'a LoRA on' if like['lora'] else 'full training of'} {_MODELS[like['model']]} on {like['gpu']}"
-    job += _KERNELS.get(like.get("attention"), "")
+    job += ", with Transformer Engine's experts" * like["te_experts"] + _KERNELS.get(like.get("attention"), "")
     if not runs:
         lacking = f"with {accuracy['unlike'][0]}" if accuracy["unlike"] else f"like this one: {job}"
         return [("error", f"unknown, since no figure is published for a run {lacking}"), ("", _OTHER_ERRORS)]

@@ -114,6 +114,8 @@ def test_deepep_sends_a_token_once_to_each_rank_that_has_any_of_its_experts():
         (LLAMA, 2),
         (f"{LLAMA} lora.rank=8", 2),
         ("model=deepseek_v3_16b hw=mi325x", 1),
+        ("model=qwen3_30b_a3b hw=mi355x parallelism.ep=8", 1),
+        ("model=qwen3_30b_a3b hw=mi355x parallelism.ep=8 backend=megatron", 4),
         ("model=llama3_8b hw=mi300x kernels.attention=sdpa", 4),
         ("model=llama3_8b hw=mi300x", 0),
         ("model=llama3_8b hw=mi350x", 0),
