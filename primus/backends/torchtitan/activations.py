@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from primus.backends.torchtitan.native_options import needs_turbo
 from primus.config.schema import RunConfig
 from primus.costs import deepep
 from primus.costs.terms import EAGER_CAST_SCRATCH_BYTES, casts_eagerly, item_bytes
@@ -37,6 +38,7 @@ def block_footprint(config: RunConfig, policy: str, *, moe: bool) -> Footprint:
         hidden = config.model.ffn_dim / config.parallelism.tp
         feed_forward, scratch = _input(config, dim) + _gated(config, hidden), 2 * hidden * item
         scratch = max(scratch, _fused_scratch(config))
+        scratch += hidden * item * needs_turbo(config)  # its cast reads a gradient that is written out first
         if _is_fused(config):  # compiled or not, it keeps only gate and up
             feed_forward = dim + 2 * hidden * item
     norm = norm_bytes(config, dim / config.parallelism.tp)
@@ -46,6 +48,8 @@ def block_footprint(config: RunConfig, policy: str, *, moe: bool) -> Footprint:
         kept = residual + (_selected(config, moe) if policy == "selective" else 0)
     elif policy == "none" and not moe and (compiles_fp8(config) or _is_fused(config)):  # the casts are repeated
         kept = sum(_kept_of_halves(config, "gemms", moe=False))
+        if needs_turbo(config):  # the compiler cannot repeat Primus-Turbo's casts
+            kept += (2 * dim + config.model.n_heads * config.model.head_sizes[1] + hidden) * mx_bytes(config)
     elif policy != "none":  # the halves are recomputed one after the other
         of_first, of_second = _kept_of_halves(config, policy, moe=moe)
         if moe and policy == "gemms":
@@ -106,6 +110,11 @@ def cast_scratch(config: RunConfig, *, moe: bool) -> float:
         return 0
     hidden = _shared_width(config) if moe else config.model.ffn_dim / config.parallelism.tp
     return EAGER_CAST_SCRATCH_BYTES * max(hidden, config.model.dim)
+
+
+def mx_bytes(config: RunConfig) -> float:
+    """Returns the size of a value in MXFP8 or MXFP4, with its share of its block's scale."""
+    return config.precision.bits / 8 + 1 / 32
 
 
 def residual_bytes(config: RunConfig) -> float:
