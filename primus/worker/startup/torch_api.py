@@ -51,6 +51,11 @@ PRIVATE_API = {
         "torch.distributed.tensor:DTensor.__create_chunk_list__",
         "torch.distributed.tensor:DTensor.__get_tensor_shard__",
     ),
+    "kernels.all_gather=copy_engines": (
+        "torch.distributed._symmetric_memory:get_mem_pool",
+        "torch.distributed._symmetric_memory:rendezvous",
+        "torch.distributed._symmetric_memory:set_backend",
+    ),
     "profile.steps": ("torch.cuda.memory:_dump_snapshot", "torch.cuda.memory:_record_memory_history"),
     "task=measure": (
         "torch._C._distributed_c10d:FakeProcessGroup.Options._timeout",
@@ -95,6 +100,7 @@ def require_private_api(config: RunConfig) -> None:
         "packed conversations": config.isolates_documents,
         "profile.steps": config.profile.steps,
         f"optimizer.algorithm={config.optimizer.algorithm}": True,
+        f"kernels.all_gather={config.kernels.all_gather}": True,
         f"task={config.task}": True,
         f"backend={config.backend.name}": True,
     }
