@@ -10,22 +10,25 @@ from primus.families.block_weights import block_weights
 from primus.families.decoder import adapter_parameters, holds_frozen_whole
 
 
-def tensors(config: RunConfig, kept: float, again: float) -> Tensors:
+def tensors(config: RunConfig, kept: float, again: float, *, ends_stay: bool = False) -> Tensors:
     """Returns a rank's peak memory.
 
     `kept` is what all blocks keep for their backward passes, and `again` is what one block recomputes and needs as
-    scratch. Both are in bytes for each token.
+    scratch. Both are in bytes for each token. With `ends_stay`, the embedding and the output layer are one FSDP unit
+    even if they are not tied, and so stay gathered through the backward pass.
     """
     model, train, item, shards = config.model, config.train, item_bytes(config), config.parallelism.dp_shard
     tokens, (outer, layer), adapters = train.local_batch_size * train.seq_len, _frozen_bytes(config), _adapters(config)
     is_whole = holds_frozen_whole(config)
     block = (layer * (not is_whole) + item * adapters / model.n_layers) * (shards > 1)
-    gathered = block * model.n_layers if is_whole else outer + 2 * block  # the block that runs, and the next
+    gathered = gathered_at_loss = block * model.n_layers
+    if not is_whole:  # the block that runs, and the next
+        gathered, gathered_at_loss = outer * (ends_stay or model.tie_embeddings) + 2 * block, outer + block
     held = Tensors(
         weights=(outer + layer * model.n_layers) / (1 if is_whole else shards) + 4 * adapters / shards,
         gradients=4 * adapters / (1 if train.defer_reduction == "all" else shards),
         optimizer=_update(config).state_bytes,
-        gathered=gathered,
+        gathered=gathered_at_loss,
     )
     kept += item * config.lora.rank * 7 * model.n_layers * (train.activation_checkpoint == "none")
     logits, workspace = max(peak[:2] for peak in loss_peaks(config, tokens))

@@ -15,7 +15,7 @@ from primus.data.base import open_loader
 from primus.objectives.sampling import SampleRequest
 from primus.plugins import backend_of
 from primus.training.lora.files import write_adapter
-from primus.training.tensors import is_adapter
+from primus.training.tensors import is_adapter, local_shard
 from primus.weights.source import pretrained_folder
 from tests.support.chats import marked_by_transformers, read_lines, write_chat_model, write_chats
 from tests.support.ranks import on_ranks
@@ -37,6 +37,7 @@ LAYOUTS = {
 OF_TORCHTITAN = {"tp": (2, "parallelism.tp=2"), "pp": (2, "parallelism.pp=2")}
 PROMPTS = ["a", "a much longer prompt than that", "bcd"]
 TOKENS = [5, 97, 33]
+FP8, SHARDED = "precision=fp8 train.local_batch_size=1", "train.keep_gathered=false"
 
 
 @pytest.fixture(scope="module")
@@ -93,6 +94,8 @@ def train(case):
         found["completions"] = engine.sample([] if ranks.rank else requests)
     if config.lora.rank:
         weights = {name: whole(each) for name, each in engine.weights().items()}
+        held = [each for part in engine._parts for each in part.parameters() if not each.requires_grad]
+        found["frozen_bytes"] = sum(local_shard(each).nbytes for each in held)
         found["frozen_types"] = sorted({str(each.dtype) for each in frozen.values()})
         found["stayed_frozen"] = {torch.equal(each, weights[name]) for name, each in frozen.items()} == {True}
         found["has_state_for_adapters_alone"] = set(map(is_adapter, engine.optimizer_state())) == {True}
@@ -122,8 +125,13 @@ def runs(files):
         by_size[1][f"{model} leaking"] = line_of(files, model, "data.isolate_documents=false"), None
         by_size[1][f"{model} lora bf16"] = lora(files, model, "precision=bf16"), None
         for name in ("fsdp", "ddp"):
-            by_size[2][f"{model} lora {name}"] = lora(files, model, LAYOUTS[name][1]), None
+            by_size[2][f"{model} lora {name}"] = lora(files, model, f"{LAYOUTS[name][1]} {SHARDED}"), None
+        by_size[1][f"{model} lora fp8"] = lora(files, model, FP8), None
+        for name, more in {"whole": "train.keep_gathered=true", "sharded": SHARDED}.items():
+            by_size[2][f"{model} lora fp8 {name}"] = lora(files, model, f"{FP8} {more}"), None
         by_size[2][f"{model} lora fsdp bf16"] = lora(files, model, "precision=bf16"), None
+    for model in ("torchtitan deepseek_v3", "transformers gpt2"):
+        by_size[1][f"{model} lora fp8"] = lora(files, model, "precision=fp8_rowwise"), None
     by_size[2]["torchtitan qwen3 tp"] = line_of(files, "torchtitan qwen3", "parallelism.tp=2"), None
     by_size[2]["torchtitan deepseek_v3 ep"] = line_of(files, "torchtitan deepseek_v3", "parallelism.ep=2"), None
     balanced = f"{LAYOUTS['unpacked'][1]} +backend.overrides.router_aux_loss_coef=0.1"
@@ -244,6 +252,26 @@ def test_frozen_weights_are_held_in_bf16(runs, backend, layout):
     run = runs(f"{backend} llama lora {layout}")
     assert run["frozen_types"] == ["torch.bfloat16"] and run["stayed_frozen"]
     assert run["loss"] == pytest.approx(runs(f"{backend} llama lora")["loss"], rel=0.02)
+
+
+@pytest.mark.parametrize(
+    "model", ["torchtitan llama", "transformers llama", "torchtitan deepseek_v3", "transformers gpt2"]
+)
+def test_a_lora_on_fp8_weights_learns_about_as_one_on_unquantised_weights(runs, model):
+    fp8, plain = runs(f"{model} lora fp8"), runs(f"{model} lora")
+    assert [*fp8["loss"], fp8["after"]] == pytest.approx([*plain["loss"], plain["after"]], rel=0.02)
+    assert fp8["loss"] != plain["loss"] and fp8["stayed_frozen"] and len(fp8["answers"]) == len(PROMPTS)
+    assert fp8["facts"].get("parameters") == plain["facts"].get("parameters")
+
+
+@pytest.mark.parametrize("backend", ["torchtitan", "transformers"])
+def test_fp8_weights_are_whole_or_sharded_as_asked_and_train_alike(runs, backend):
+    one, held, sharded = (runs(f"{backend} llama lora fp8{each}") for each in ("", " whole", " sharded"))
+    in_blocks, others = 2 * 64 * (64 + 32 + 32 + 64 + 3 * 96), 64 * (2 * 272 + 5)
+    assert one["frozen_bytes"] == held["frozen_bytes"] == 2 * sharded["frozen_bytes"] == in_blocks + 4 * others
+    assert (held["loss"], held["answers"]) == (sharded["loss"], sharded["answers"])
+    assert (held["loss"][0], held["grad_norm"][0]) == pytest.approx((one["loss"][0], one["grad_norm"][0]), rel=1e-5)
+    assert held["loss"] == pytest.approx(one["loss"], rel=1e-3)  # an update's last bit may tip a rounding to FP8
 
 
 def test_sampling_follows_the_seed_and_not_the_batch_or_the_ranks(runs):

@@ -7,6 +7,7 @@ import pytest
 from primus import api
 from primus.families.decoder import adapter_parameters
 from primus.plugins import backend_of, family_of
+from primus.tasks.train import describe_training
 from tests.plan import tracker
 from tests.support.configs import resolved
 from tests.support.ranks import on_ranks
@@ -20,6 +21,7 @@ SETTINGS = [
     "train.activation_checkpoint=full model.vocab_size=8192",
     "train.activation_checkpoint=full gpus_per_node=8 train.keep_gathered=false",
     "train.activation_checkpoint=gemms gpus_per_node=8 train.keep_gathered=true",
+    "train.activation_checkpoint=none gpus_per_node=8 train.keep_gathered=false precision=fp8",
 ]
 LINES = [f"{DEEP} backend={backend} {each}" for backend in ("torchtitan", "transformers") for each in SETTINGS]
 
@@ -31,6 +33,34 @@ def test_llama_8bs_lora_is_planned_in_24_gib_with_its_weights_in_bf16(backend):
     assert plan.fits and adapter_parameters(plan.config.model, plan.config.lora) == adapters
     assert plan.memory.parts["weights"] * 2**30 == pytest.approx(2 * 8_030_261_248 + 4 * adapters)
     assert plan.memory.parts["optimizer"] * 2**30 == pytest.approx(8 * adapters)
+
+
+@pytest.mark.parametrize("backend", ["torchtitan", "transformers"])
+@pytest.mark.parametrize(("memory_gib", "shards"), [(288, 1), (80, 8)])
+def test_llama_70bs_fp8_weights_are_whole_where_they_fit_and_are_else_gathered_in_fp8(backend, memory_gib, shards):
+    line = f"model=llama3_70b hw=mi355x precision=fp8 lora.rank=16 backend={backend} hw.memory_gib={memory_gib}"
+    plan = api.plan([*line.split(), "train.local_batch_size=1", "train.grad_accum=1"])
+    linear, others, adapters = 68_451_041_280, 2_102_665_216, 207_093_760
+    assert plan.fits and plan.memory.parts["weights"] * 2**30 == (linear + 2 * others) / shards + 4 * adapters / 8
+    gathers = [each for each in backend_of(plan.config).collectives(plan.config) if each.op == "all_gather"]
+    sent = sum(each.bytes * each.calls for each in gathers if "block" in each.carries)
+    assert sent == pytest.approx(2 * adapters if shards == 1 else 2 * (linear + 2 * adapters), rel=1e-3)
+    assert ("FP8 weights whole on each rank" in describe_training(plan.config)) == (shards == 1)
+
+
+@pytest.mark.parametrize(
+    ("more", "cause"),
+    [
+        ("precision=fp8_delayed", "has no delayed scales. Use precision=fp8"),
+        ("precision=mxfp4", "has no MX formats. Use precision=fp8"),
+        ("precision=fp8 precision.all_gather=false", "has no effect on a LoRA"),
+        ("precision=fp8 kernels.fp8_linear=torchao", "cannot take kernels.fp8_linear=torchao"),
+        ("precision=fp8 +backend.overrides.training.enable_cpu_offload=true", "cannot take backend.overrides"),
+    ],
+)
+def test_a_lora_refuses_the_fp8_settings_that_it_would_ignore(more, cause):
+    with pytest.raises(api.Refusal, match=cause):
+        resolved(f"lora.rank=4 {more}")
 
 
 def test_a_lora_recomputes_only_what_it_must():

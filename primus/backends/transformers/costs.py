@@ -58,8 +58,8 @@ def _block(config: RunConfig) -> _Block:
     queries, keys = model.n_heads * key, model.kv_heads * key
     projected, attended = item * (queries + keys + model.kv_heads * value), item * model.n_heads * value
 
-    # Uncompiled, an RMSNorm keeps its input in float32, and what it has normalised.
-    norm = item if compiled or "norm" in kind.biases else 4 + item
+    # Uncompiled, an RMSNorm keeps its input in float32, and for its weight's gradient what it has normalised.
+    norm = item if compiled or "norm" in kind.biases else 4 + item * (not config.lora.rank)
     whole = norm * (kind.norms * dim + (queries + keys) * bool(kind.qk_norm)) + 2 * item * dim + projected + attended
     scratch = 2 * projected
     if writes_scores_out(config):
@@ -95,7 +95,7 @@ def _peak(config: RunConfig, *, in_pools: bool) -> Tensors:
     kept = sum(block.kept[policy] for policy in policies)
     recomputed = max(block.whole - block.kept[policy] for policy in policies) + block.scratch
     if config.lora.rank:
-        return lora_costs.tensors(config, kept, recomputed)
+        return lora_costs.tensors(config, kept, recomputed, ends_stay=True)
     tokens, layer = train.local_batch_size * train.seq_len, sizes.blocks / model.n_layers
     weights, uses_fsdp = 4 * (sizes.outer + sizes.blocks) / shards, config.world_size > 1 or item < 4
     copied, accumulates = item * (shards > 1 or item < 4), train.grad_accum > 1
