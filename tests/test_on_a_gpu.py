@@ -121,22 +121,23 @@ def chats(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("backend", "data"),
+    ("backend", "data", "precision"),
     [
-        ("torchtitan", "chat"),
-        ("transformers", "chat"),
-        ("transformers", "preference"),
-        further("torchtitan", "preference"),
+        ("torchtitan", "chat", "fp8"),
+        ("transformers", "chat", "fp8"),
+        ("transformers", "preference", "bf16"),
+        further("torchtitan", "preference", "bf16"),
     ],
 )
 @pytest.mark.one_card(name="mi355x")
-def test_a_compiled_lora_on_packed_conversations_is_near_float32_and_answers(run, chats, backend, data):
+def test_a_compiled_lora_on_packed_conversations_is_near_float32_and_answers(run, chats, backend, data, precision):
     from tests.support.chats import write_chats
 
     shared, folder = chats
     path = write_chats(folder / f"{data}.jsonl", 40, pairs=data == "preference")
     line = f"{shared} backend={backend} data={data} data.path={path} lora.rank=8"
-    fast = run(f"{line} train.activation_checkpoint=projections generate.every=6 generate.max_tokens=4")
+    answering = "generate.every=6 generate.max_tokens=4"
+    fast = run(f"{line} precision={precision} train.activation_checkpoint=projections {answering}")
     assert result(fast)["kernels"]["attention"]["trials"]["varlen"]["problem"] is None
     assert result(fast)["trials"]["compiled"]
     assert losses(fast) == pytest.approx(losses(run(f"{line} precision=fp32 train.compile=false")), rel=0.05)
