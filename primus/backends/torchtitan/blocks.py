@@ -51,13 +51,22 @@ def split_in_halves(block: Any, config: RunConfig) -> None:
     replace(block, "forward", MethodType(_forward, block))
     block.fuses = fused_block.fuses_attention(block), fused_block.fuses_feed_forward(block)
     block.unsplit_policies = ("full", "gemms", "none") if all(block.fuses) else ()
-    # Without a checkpoint the fused block keeps what `gemms` does, with two exceptions. Heads with norms are kept
-    # both before and after their rotation, and Inductor keeps the casts that the backward pass means to repeat.
-    compiles_twins = fused_kernels(config) == "inductor" and config.train.compile
-    keeps_more = compiles_twins or (block.fuses[0] and fused_block.has_head_norms(block))
-    if keeps_more and not block.moe_enabled and not _is_checkpointed_whole(config):
+    if _would_keep_more_than_gemms(block, config) and not _is_checkpointed_whole(config):
         block.checkpoints = block.checkpoints | {"none": block.checkpoints["gemms"]}
         block.unsplit_policies = block.unsplit_policies[:1]
+
+
+def _would_keep_more_than_gemms(block: Any, config: RunConfig) -> bool:
+    """Returns whether a dense block on the fused operators needs checkpoints to keep only what `gemms` keeps.
+
+    Heads with norms are kept both before and after their rotation. A layer outside the fused halves keeps its input.
+    And Inductor keeps the forward pass's casts, which the backward pass means to repeat.
+    """
+    kernels = fused_kernels(config)
+    if not kernels or block.moe_enabled:
+        return False
+    has_head_norms = block.fuses[0] and fused_block.has_head_norms(block)
+    return has_head_norms or (config.train.compile and (kernels == "inductor" or not all(block.fuses)))
 
 
 def _is_checkpointed_whole(config: RunConfig) -> bool:

@@ -123,7 +123,8 @@ class _FeedForward(torch.autograd.Function):
         w2: Tensor,
         w2_scales: Tensor | None,
     ) -> Tensor:
-        operators, branch, of_wo = recipe.operators, None, ()
+        operators, branch = recipe.operators, None
+        of_wo: tuple[Tensor | None, ...] = ()
         if attended is not None:
             branch, of_wo = Forward(recipe, wo, wo_scales).multiply(lambda to: operators.cast(attended, to), x)
 

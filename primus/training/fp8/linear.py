@@ -74,10 +74,12 @@ class Forward:
     def multiply_cast(self, x: Fp8, like: Tensor) -> tuple[Tensor, Saved]:
         """Multiplies an input that has been cast as `input_cast` says."""
         recipe, weight = self._recipe, self._weight
+        rows: Tensor | None
         if gathered := _gathered_in_fp8(weight):
             rows, scale = gathered
         else:
-            rows, _, _, scale, _ = recipe.operators.cast(weight, Cast(recipe.value_type, columns=False))
+            cast = recipe.operators.cast(weight, Cast(recipe.value_type, columns=False))
+            rows, scale = cast.rows, cast.scale
         output = _gemm(recipe, (x.rows, x.scale), (rows, scale), like.dtype, fast=True)
         return output.unflatten(0, like.shape[:-1]), Saved(weight, self._scales, scale, x.scale, x.maximum)
 
