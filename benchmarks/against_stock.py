@@ -75,7 +75,10 @@ def run_program(name: str, *arguments: str) -> dict[str, Any]:
 
 def compare(name: str, rounds: int, overrides: dict[str, str], *, with_profile: bool) -> None:
     shape = SHAPES[name]
-    shared = shape.settings | {"train.compile": "true"} | overrides
+    if shape.least_memory_gib > min((gpu.memory_gib for gpu in local_gpus()), default=0):
+        print(f"{name}: left out, since it needs a GPU with {shape.least_memory_gib} GiB")
+        return
+    shared = shape.settings | {"train.compile": "true", "tune": "false"} | overrides
     sides = {label: (run_stock, shared | own) for label, own in shape.stock.items()}
     sides |= {label: (run_primus, shared | own) for label, own in shape.siblings.items()}
     sides["Primus"] = run_primus, shared | shape.primus
@@ -90,6 +93,10 @@ def compare(name: str, rounds: int, overrides: dict[str, str], *, with_profile: 
                 runs[label].append(run(settings, Path(scratch) / "run"))
     for label in (*shape.stock, *shape.siblings):
         _show(name, label, runs["Primus"], runs[label])
+    if published := shape.published_tokens_per_second:
+        tokens = int(shared["train.seq_len"]) * int(shared["train.local_batch_size"]) * int(shared["train.grad_accum"])
+        speeds = [tokens * run.steps_per_second for run in runs["Primus"]]
+        print(f"{name:<12} tokens_per_second      Primus {spread(speeds)}  published {published:,.0f}", flush=True)
     for label, (run, settings) in sides.items() if with_profile else ():
         with tempfile.TemporaryDirectory() as scratch:
             run(settings | {"profile.steps": settings["train.steps"]}, folder := Path(scratch) / "run")

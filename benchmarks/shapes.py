@@ -21,6 +21,10 @@ class Shape:
     """The extra settings of each other way to run Primus, by its label."""
     is_capped: bool = False
     """Whether Primus gets the memory halfway between what the stock program's first two ways take."""
+    least_memory_gib: float = 0
+    """The memory that a GPU must have for the workload."""
+    published_tokens_per_second: float | None = None
+    """A published speed for each GPU, to compare with where no stock program does the job."""
 
 
 def _llama(*sizes: int, tokens: int = 512, batch: int = 4, ranks: int = 1) -> dict[str, Any]:
@@ -83,9 +87,23 @@ ON_A_CPU = {
     "deep-transformers": _on_transformers(_DEEP),
     "wan": Shape(_wan(384, 4, 17, 256, 256) | {"train.steps": 8}),
 }
+_LLAMA_70B = {"model": "llama3_70b", "precision": "fp8", "gpus_per_node": 8, "task": "measure", "train.steps": 5}
 ON_A_GPU = {
     "llama-8b": Shape(_as_rank_0("llama3_8b", 8, 1)),
     "llama-8b-fp8": Shape(_as_rank_0("llama3_8b", 8, 1) | {"precision": "fp8"}),
+    "llama-8b-delayed-output": Shape(
+        _as_rank_0("llama3_8b", 8, 1) | {"precision": "fp8"},
+        primus={"precision": "fp8_delayed", "precision.output": "true"},
+    ),
+    "llama-70b-fp8": Shape(_LLAMA_70B, primus={"tune": "true"}, least_memory_gib=180),
+    # AMD's figure is for Llama 2 70B on MI355X (AMD-AGI/Primus, pull request 877).
+    "llama-70b-lora": Shape(
+        _LLAMA_70B | {"lora.rank": 16, "train.seq_len": 8192, "train.local_batch_size": 1, "train.grad_accum": 1},
+        primus={"tune": "true"},
+        stock={},
+        least_memory_gib=180,
+        published_tokens_per_second=5715,
+    ),
     "deepseek-16b": Shape(_as_rank_0("deepseek_v3_16b", 8, 2) | {"train.even_routing": "true"}),
     "wan-1.3b": Shape(
         _wan(1536, 30, 81, 480, 832) | {"train.steps": 6},
