@@ -82,7 +82,7 @@ def recipe_commands() -> list[str]:
         # TI2V's plan is for the costlier of its two kinds of step, and Megatron has its local layers here.
         more = " flow.image_share=1" * ("ti2v" in model) + _LOCAL_LAYERS * (backend == "megatron")
         if model != "llama3_405b" and not needs_transformer_engine:
-            commands.append(f"backend={backend} model={model} hw={hw} precision={precision} tune=false{more}")
+            commands.append(f"backend={backend} model={model} hw={hw} precision={precision}{more}")
     return commands
 
 
@@ -133,7 +133,7 @@ def _policies(overrides: str) -> None:
 def _recipes(overrides: str) -> None:
     _header("Recipe", "Counted GiB", "Planned", "Kernels that spill")
     for command in recipe_commands():
-        counts, planned = count_step(line := f"{command} {overrides}").counts, planned_bytes(line)
+        counts, planned = count_step(line := f"{command} tune=false {overrides}").counts, planned_bytes(line)
         error, spilling = planned / counts.peak_bytes - 1, sum(map(bool, counts.spills.values()))
         _row(f"`{command}`", f"{counts.peak_gib:.1f}", f"{planned / GIB:.1f} ({error:+.1%})", spilling)
 
