@@ -11,6 +11,7 @@ CHECKED_RELEASES = "2.11 to 2.16"
 PRIVATE_API = {
     "training": (
         "torch._foreach_mul_",
+        "torch._scaled_mm",
         "torch._inductor.config:emulate_precision_casts",
         "torch.distributed.distributed_c10d:_get_default_group",
         "torch.distributed.distributed_c10d:_set_pg_timeout",
