@@ -39,14 +39,14 @@ def routed_bytes(config: RunConfig) -> tuple[float, float]:
 def spare_row_bytes(config: RunConfig, *, recomputes: bool) -> float:
     """Returns the bytes that a layer moves for the rows that hold no token, for each of the rank's tokens.
 
-    Turbo clears them in each GEMM's output. In FP8 they are cleared in each input too, and cast with the others.
+    Only FP8 touches them: they are cleared in each GEMM's input and output, and cast with the others.
     """
-    if not uses_deepep(config):
+    if not (uses_deepep(config) and _is_in_fp8(config)):
         return 0
     dim, width, forwards = config.model.dim, config.model.moe.ffn_dim, 1 + recomputes
     outputs = forwards * (2 * width + dim) + width + dim
     inputs = forwards * (dim + width) + dim + 2 * width
-    return (worst_case_rows(config) - config.model.moe.top_k) * (2 * outputs + 7 * inputs * _is_in_fp8(config))
+    return (worst_case_rows(config) - config.model.moe.top_k) * (2 * outputs + 7 * inputs)
 
 
 def queue_bytes(config: RunConfig) -> float:

@@ -38,9 +38,10 @@ class DeepEp:
     """The routed experts of a group of ranks. All of them build it together, and call it together."""
 
     def __init__(self, group: dist.ProcessGroup, dim: int, most_tokens: int, scaling: str | None) -> None:
-        """`most_tokens` bounds a training pass of any rank. Without `scaling`, the experts compute in BF16."""
+        """Opens the link for training passes of up to `most_tokens`. Without `scaling`, the experts compute in BF16."""
         self._group, self._most_tokens, self._scaling = group, most_tokens, scaling
-        self._link, self._grouped_mm = link_for(group, dim), turbo.grouped(scaling).multiply
+        self._link = link_for(group, dim)
+        self._grouped_mm = turbo.grouped(scaling).multiply if scaling else turbo.grouped_without_clearing()
 
     def __call__(self, tokens: Tensor, scores: Tensor, chosen: Tensor, w1: Tensor, w2: Tensor, w3: Tensor) -> Tensor:
         """Returns each token's sum over its `chosen` experts, weighted by its scores. The weights are this rank's."""
@@ -103,7 +104,7 @@ class _Trip:
 class _Dispatch(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tokens: Tensor, scores: Tensor, chosen: Tensor, trip: _Trip) -> tuple[Tensor, ...]:
-        given = (each.contiguous() for each in (tokens, scores, chosen))
+        given = tokens.contiguous(), scores.contiguous(), chosen.contiguous()
         *received, trip.handle = trip.link.dispatch(*given, trip.experts, trip.most_tokens)
         ctx.trip = trip
         return tuple(received)

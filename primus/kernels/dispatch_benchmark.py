@@ -50,8 +50,11 @@ def time_dispatch(config: RunConfig, names: list[str], device: torch.device) -> 
 
 
 def _check_and_time(config: RunConfig, names: list[str], group: Any, device: torch.device) -> dict[str, float]:
+    def open_link() -> None:
+        link_for(group, config.model.dim)
+
     _agree(deepep.why_unavailable)
-    _agree(lambda: link_for(group, config.model.dim) and None)
+    _agree(open_link)
     scaling = config.precision.scaling if chosen_kernel(config, "grouped_mm") == "turbo_fp8" else None
     try:
         worst_case = _Layer(config, group, device, _WORST_CASE_TOKENS, None, is_worst_case=True)
@@ -124,9 +127,8 @@ class _Layer:
         def combine(*inputs: Tensor) -> Tensor:
             return routing.combine(*inputs)
 
-        first, second, third = (
-            torch.compile(each, dynamic=False, disable=not compiled) for each in (route, compute, combine)
-        )
+        piece: Callable[[Any], Any] = functools.partial(torch.compile, dynamic=False, disable=not compiled)
+        first, second, third = piece(route), piece(compute), piece(combine)
 
         def run(tokens: Tensor, scores: Tensor, *weights: Tensor) -> Tensor:
             trip = RoundTrip(self._group)

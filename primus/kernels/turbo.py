@@ -53,7 +53,7 @@ def linear(scaling: str) -> Gemm:
 
         return gemm_fp8(rows.contiguous(), weight, trans_b=True, out_dtype=rows.dtype, config=_config(scaling, hybrid))
 
-    return _assembled_or_public("FP8 linear layer", assemble, public, torch.nn.functional.linear, experts=())
+    return _assembled_or_public("FP8 linear layer", assemble, public, has_experts=False)
 
 
 @functools.cache
@@ -65,7 +65,7 @@ def grouped(scaling: str | None) -> Gemm:
 
     def assemble() -> Compute:
         if not scaling:
-            return lambda rows, weights, counts: _Grouped.apply(rows, weights, *groups(counts))
+            return lambda rows, weights, counts: _Grouped.apply(rows, weights, *groups(counts), _with_clearing)
         recipe = _recipe(scaling, hybrid=False)
         return lambda rows, weights, counts: _Fp8Grouped.apply(rows, weights, *groups(counts), recipe)
 
@@ -77,40 +77,73 @@ def grouped(scaling: str | None) -> Gemm:
             return grouped_gemm_fp8(rows, weights, lengths, trans_b=True, config=_config(scaling, hybrid=False))
         return grouped_gemm(rows, weights, lengths, trans_b=True)
 
-    def reference(rows: Tensor, weights: Tensor, _: Tensor) -> Tensor:
-        return torch.cat([each @ weight.T for each, weight in zip(rows.split(_UNEVEN_SIZES), weights, strict=True)])
-
-    return _assembled_or_public("grouped GEMM", assemble, public, reference, experts=(len(_UNEVEN_SIZES),))
+    return _assembled_or_public("grouped GEMM", assemble, public, has_experts=True)
 
 
-def _assembled_or_public(
-    what: str, assemble: Callable[[], Compute], public: Compute, reference: Compute, experts: tuple[int, ...]
-) -> Gemm:
-    """Returns the GEMM that is assembled from Turbo's kernels if it computes correctly, or else the public function.
+@functools.cache
+def grouped_without_clearing() -> Compute:
+    """Returns the experts' GEMM in BF16 for eager code. It leaves the rows past the last group unwritten.
+
+    Turbo's own function clears them, which under DeepEP would be half of the bytes that a step moves outside GEMMs.
+    """
+
+    def multiply(rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
+        return _Grouped.apply(rows, weights, *groups(counts), _without_clearing)
+
+    if misfit := _problem(lambda: multiply, has_experts=True):
+        warnings.warn(
+            f"Primus-Turbo clears DeepEP's unused rows, which is slower. Without that, {misfit}.", stacklevel=1
+        )
+        return grouped(None).multiply
+    return multiply
+
+
+def _with_clearing(a: Tensor, b: Tensor, lengths: Tensor, offsets: Tensor, trans_b: bool) -> Tensor:
+    return ops.grouped_mm(a, b, [], lengths, offsets, None, trans_b)
+
+
+def _without_clearing(a: Tensor, b: Tensor, _: Tensor, offsets: Tensor, trans_b: bool) -> Tensor:
+    from primus_turbo.triton.grouped_gemm.grouped_gemm_kernel import grouped_gemm_triton_kernel
+
+    return grouped_gemm_triton_kernel(a.contiguous(), b.contiguous(), offsets, trans_b=trans_b)
+
+
+def _assembled_or_public(what: str, assemble: Callable[[], Compute], public: Compute, *, has_experts: bool) -> Gemm:
+    """Returns the GEMM that is assembled from Turbo's kernels if it computes correctly, or else the public function."""
+    if (misfit := _problem(assemble, has_experts=has_experts)) is None:
+        return Gemm(assemble(), breaks_graph=False)
+    # If the public function fails too, kernel selection gives the better message.
+    if _problem(lambda: public, has_experts=has_experts) is None:
+        warnings.warn(
+            f"This version of Primus-Turbo's {what} cuts compiled blocks in two, which is slower. Called through "
+            f"its kernels, {misfit}. Primus-Turbo 0.3.2 has kernels that fit.",
+            stacklevel=1,
+        )
+    return Gemm(torch.compiler.disable(public), breaks_graph=True)
+
+
+def _problem(load: Callable[[], Compute], *, has_experts: bool) -> str | None:
+    """Returns what is wrong with a small call of the GEMM that `load` returns, or None.
 
     Turbo promises nothing of its kernels' signatures and layouts, so the only way to know is to call them.
     """
+
+    def by_expert(rows: Tensor, weights: Tensor) -> Tensor:
+        return torch.cat([each @ weight.T for each, weight in zip(rows.split(_UNEVEN_SIZES), weights, strict=True)])
+
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     with device, torch.enable_grad():  # a model is built on the meta device
+        experts, counts = ([len(_UNEVEN_SIZES)], [torch.tensor(_UNEVEN_SIZES)]) if has_experts else ([], [])
         generator, shapes = torch.Generator(device), [(512, 448), (*experts, 320, 448)]  # sizes that MXFP8 pads
         inputs = [powers_of_two(torch.empty(shape, dtype=torch.bfloat16), generator) for shape in shapes]
-        counts = [torch.tensor(_UNEVEN_SIZES)] if experts else []
 
-        def with_counts(multiply: Compute) -> Compute:
+        def with_counts(_: str) -> Compute:
+            multiply = load()
             return lambda rows, weights: multiply(rows, weights, *counts)
 
-        def problem(load: Callable[[], Compute]) -> str | None:
-            return time_kernels([what], lambda _: with_counts(load()), with_counts(reference), inputs)[what].problem
-
-        if (misfit := problem(assemble)) is None:
-            return Gemm(assemble(), breaks_graph=False)
-        if problem(lambda: public) is None:  # if this fails too, kernel selection gives the better message
-            warnings.warn(
-                f"This version of Primus-Turbo's {what} cuts compiled blocks in two, which is slower. Called through "
-                f"its kernels, {misfit}. Primus-Turbo 0.3.2, in the default image, has kernels that fit.",
-                stacklevel=1,
-            )
-    return Gemm(torch.compiler.disable(public), breaks_graph=True)
+        return time_kernels([""], with_counts, by_expert if has_experts else torch.nn.functional.linear, inputs)[
+            ""
+        ].problem
 
 
 def _recipe(scaling: str, hybrid: bool) -> _Recipe:
@@ -180,15 +213,16 @@ class _MxLinear(torch.autograd.Function):
 
 class _Grouped(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, weights: Tensor, lengths: Tensor, offsets: Tensor) -> Tensor:
+    def forward(ctx: Any, rows: Tensor, weights: Tensor, lengths: Tensor, offsets: Tensor, kernel: Compute) -> Tensor:
         ctx.save_for_backward(rows, weights, lengths, offsets)
-        return ops.grouped_mm(rows, weights, [], lengths, offsets, None, True)
+        ctx.kernel = kernel
+        return kernel(rows, weights, lengths, offsets, True)
 
     @staticmethod
-    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor, Tensor, None, None]:
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor, Tensor, None, None, None]:
         rows, weights, *ragged = ctx.saved_tensors
-        grad_rows = ops.grouped_mm(grad_out, weights, [], *ragged, None, False)
-        return grad_rows, ops.grouped_weight_grad(rows, grad_out, [], *ragged, None), None, None
+        grad_rows = ctx.kernel(grad_out, weights, *ragged, False)
+        return grad_rows, ops.grouped_weight_grad(rows, grad_out, [], *ragged, None), None, None, None
 
 
 class _Fp8Grouped(torch.autograd.Function):

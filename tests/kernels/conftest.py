@@ -15,6 +15,7 @@ def forget_kernels():
     for cached in (attention.attention_kernel, external_attention.load_library, turbo.linear, turbo.grouped):
         cached.cache_clear()
     turbo._config.cache_clear()
+    turbo.grouped_without_clearing.cache_clear()
     mxfp4.linear.cache_clear()
     torch.compiler.reset()
 

@@ -167,3 +167,12 @@ def test_a_version_with_other_kernels_is_called_through_its_public_functions(lib
     experts = padded(grouped_mm_kernel("turbo_fp8", "rowwise"), counts)
     for multiply in (turbo.linear("mx").multiply, lambda rows, weight: experts(rows, weight[None])):
         assert worst_error(forward_and_backward(multiply, inputs), forward_and_backward(linear, inputs)) < BF16
+
+
+def test_unused_rows_are_cleared_only_if_turbo_lacks_the_kernel_beneath(library, monkeypatch):
+    (rows, weights), counts = exact("cpu", (48, 64), (2, 32, 64)), torch.tensor([5, 11])
+    assert turbo.grouped_without_clearing()(rows, weights, counts)[16:].isnan().all()
+    turbo.grouped_without_clearing.cache_clear()
+    monkeypatch.delattr("primus_turbo.triton.grouped_gemm.grouped_gemm_kernel.grouped_gemm_triton_kernel")
+    with pytest.warns(UserWarning, match="clears DeepEP's unused rows.*ImportError"):
+        assert not turbo.grouped_without_clearing()(rows, weights, counts)[16:].any()

@@ -105,8 +105,8 @@ def _grouped_name(a):
     return "gemm fp8" if a.itemsize == 1 else "gemm bfloat16"
 
 
-def by_expert_products(values, operands, group_lens, group_offs, trans_b, dtype):
-    """Multiplies the two matrices that `values` makes of the operands. Turbo then clears any rows left over."""
+def by_expert_products(values, operands, group_lens, group_offs, trans_b, dtype, clears=True):
+    """Multiplies the two matrices that `values` makes of the operands. It may clear any rows left over."""
     (a, b, *_), sizes = operands, _sizes(operands[0], group_lens, group_offs)
 
     def compute(*operands):
@@ -115,7 +115,7 @@ def by_expert_products(values, operands, group_lens, group_offs, trans_b, dtype)
 
     out = a.new_empty(len(a), b.shape[1 if trans_b else 2], dtype=dtype)
     launch(_grouped_name(a), compute, operands, [out], flops=2 * sum(sizes) * b[0].numel(), moved=0)
-    return grouped_gemm_output_tail_kernel(out, torch.tensor([sum(sizes)], device="cpu"))
+    return grouped_gemm_output_tail_kernel(out, torch.tensor([sum(sizes)], device="cpu")) if clears else out
 
 
 def by_expert_gradients(values, operands, group_lens, group_offs, dtype):
