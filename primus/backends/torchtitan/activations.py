@@ -43,6 +43,11 @@ def block_footprint(config: RunConfig, policy: str, *, moe: bool) -> Footprint:
             feed_forward = dim + 2 * hidden * item
     norm = norm_bytes(config, dim / config.parallelism.tp)
     first, second = norm + _attention(config), norm + feed_forward
+    if moe and compiles_fp8(config) and wants_fused_block(config):
+        # A layer outside the fused block keeps its input uncast, since the compiler cannot repeat a Triton kernel.
+        latent = config.model.mla.q_rank + config.model.mla.kv_rank
+        first += (dim + latent) * (item - 1) * config.model.has_latent_attention
+        second += _shared_width(config) * item
     kept = whole = first + second
     if policy in ("full", "selective"):
         kept = residual + (_selected(config, moe) if policy == "selective" else 0)
