@@ -13,6 +13,7 @@ from primus.backends.torchtitan.activations import (
     cast_scratch,
     compiles_fp8,
     fused_kernels,
+    mx_bytes,
     norm_bytes,
     residual_bytes,
 )
@@ -227,13 +228,13 @@ def _layer(config: RunConfig, layer: Layer, tokens: int) -> _Layer:
 
 
 def _kept_fp8_weights(config: RunConfig, layer: Layer) -> float:
-    """Returns the FP8 copies of weights that a layer keeps for its backward pass, at one byte for each element.
+    """Returns the FP8 copies of weights that a layer keeps for its backward pass.
 
     Only a layer that does not recompute its GEMMs keeps any.
     """
     precision, units = config.precision, placement.units(config.model, config.parallelism)[layer.kind]
     if precision.scaling == "mx":  # Primus-Turbo's layers keep every weight
-        return sum(unit.linear_elements for unit in units) * (layer.policy == "none")
+        return sum(unit.linear_elements for unit in units) * (layer.policy == "none") * mx_bytes(config)
     # Of torchao's layers, the compiler chooses to keep the MLP's.
     if layer == ("dense", "none") and compiles_fp8(config) and not fused_kernels(config):
         return sum(weight.size for weight in units[0].weights[-3:])
