@@ -20,7 +20,7 @@ def test_smollm2_is_killed_resumed_and_exported_with_the_losses_of_the_cpu(use_m
     succeed(f"{line} hw=cpu gpus_per_node=1 train.local_batch_size=2 checkpoint.every=0 run.dir={tmp_path / 'cpu'}")
 
     use_machine(Machine("mi300x", gpus=2))
-    launcher = start(f"{line} train.local_batch_size=1 checkpoint.every=2 run.dir={folder}")
+    launcher = start(f"{line} kernels.fused=triton train.local_batch_size=1 checkpoint.every=2 run.dir={folder}")
     saved = folder / "checkpoints/step-2"
     wait_until(lambda: launcher.poll() is not None or (len(metrics(folder)) >= 2 and saved.exists()), 800)
     launcher.kill()
@@ -33,7 +33,8 @@ def test_smollm2_is_killed_resumed_and_exported_with_the_losses_of_the_cpu(use_m
     assert (final["status"], [each["step"] for each in steps]) == ("completed", [1, 2, 3, 4])
     assert steps[1]["attempt"] != steps[2]["attempt"]
     assert (final["hardware"]["name"], final["trials"]["compiled"]) == ("mi300x", True)
-    assert (final["engine"]["fp8_layers"], final["engine"]["fp8_emulated"]) == (30 * 7, False)
+    assert (final["engine"]["fp8_layers"], final["engine"]["fp8_emulated"]) == (30 * 4, False)
+    assert final["kernels"]["fused"]["chosen"] == "triton"
     print(losses(folder), losses(tmp_path / "cpu"))
     assert losses(folder) == pytest.approx(losses(tmp_path / "cpu"), rel=0.02)
 

@@ -1,7 +1,7 @@
 """The Triton kernels of the rotary embedding, with Qwen3's norms of each head, forward and backward.
 
 A program takes some tokens of one key-value head and of the query heads that share it, so that it reads their angles
-once. A tile is one head wide.
+once. A tile is one head wide, and a `feature` is a column of that head.
 """
 
 import triton
@@ -29,7 +29,7 @@ def _angles(
     indices: tl.tensor,
     period: tl.tensor,
     token: tl.tensor,
-    lane: tl.tensor,
+    feature: tl.tensor,
     inside: tl.tensor,
     SIZE: tl.constexpr,
     INTERLEAVED: tl.constexpr,
@@ -39,13 +39,13 @@ def _angles(
     if indices is not None:
         position = tl.load(indices + position).to(tl.int64)
     if INTERLEAVED:
-        cos, sin = _pairs(load_tile(table, position, lane, inside, SIZE))
+        cos, sin = _pairs(load_tile(table, position, feature, inside, SIZE))
     else:
         cos, sin = (
-            load_tile(table, position, lane, inside, 2 * SIZE),
-            load_tile(table, position, lane + SIZE, inside, 2 * SIZE),
+            load_tile(table, position, feature, inside, 2 * SIZE),
+            load_tile(table, position, feature + SIZE, inside, 2 * SIZE),
         )
-        sin = tl.where((lane < SIZE // 2)[None, :], -sin, sin)
+        sin = tl.where((feature < SIZE // 2)[None, :], -sin, sin)
     return cos, sin
 
 
@@ -70,15 +70,15 @@ def _forward_head(
     EPS: tl.constexpr,
     INTERLEAVED: tl.constexpr,
 ) -> tl.tensor:
-    token, lane, inside, cos, sin = tile
-    x = load_tile(qkv, token, grouped(head * SIZE + lane, START, SLICE, GROUP, RUN), inside, WIDTH)
+    token, feature, inside, cos, sin = tile
+    x = load_tile(qkv, token, grouped(head * SIZE + feature, START, SLICE, GROUP, RUN), inside, WIDTH)
     if weight is not None:
         rstd = reciprocal_rms(x, SIZE, EPS)
-        x = x * rstd * tl.load(weight + lane[None, :], lane[None, :] < SIZE, 0).to(tl.float32)
+        x = x * rstd * tl.load(weight + feature[None, :], feature[None, :] < SIZE, 0).to(tl.float32)
     if INTERLEAVED:
         rotated = _rotate_pairs(x, cos, sin)
     else:
-        across = (lane + SIZE // 2) % SIZE  # these are the cache lines that the load above has just brought
+        across = (feature + SIZE // 2) % SIZE  # these are the cache lines that the load above has just brought
         other = load_tile(qkv, token, grouped(head * SIZE + across, START, SLICE, GROUP, RUN), inside, WIDTH)
         if weight is not None:
             other = other * rstd * tl.load(weight + across[None, :]).to(tl.float32)
@@ -88,8 +88,8 @@ def _forward_head(
 
 @triton.jit
 def _store_head(out: tl.tensor, values: tl.tensor, tile: tl.tuple, first: tl.tensor, WIDTH: tl.constexpr) -> None:
-    token, lane, inside, _, _ = tile
-    tl.store(out + token[:, None] * WIDTH + (first + lane)[None, :], values.to(out.dtype.element_ty), inside)
+    token, feature, inside, _, _ = tile
+    tl.store(out + token[:, None] * WIDTH + (first + feature)[None, :], values.to(out.dtype.element_ty), inside)
 
 
 @triton.jit(do_not_specialize=["period", "tokens"])
@@ -118,15 +118,15 @@ def fused_rotary(
     K: tl.constexpr = KEYS * SIZE // GROUPS
     GROUP: tl.constexpr = Q + 2 * K
     WIDTH: tl.constexpr = GROUP * GROUPS
-    token, lane, key = tile_tokens(TOKENS), tl.arange(0, BLOCK), tl.program_id(0)
-    inside = (token < tokens)[:, None] & (lane < SIZE)[None, :]
-    cos, sin = _angles(table, indices, period, token, lane, inside, SIZE, INTERLEAVED)
-    tile = (token, lane, inside, cos, sin)
+    token, feature, key = tile_tokens(TOKENS), tl.arange(0, BLOCK), tl.program_id(0)
+    inside = (token < tokens)[:, None] & (feature < SIZE)[None, :]
+    cos, sin = _angles(table, indices, period, token, feature, inside, SIZE, INTERLEAVED)
+    tile = (token, feature, inside, cos, sin)
     for turn in range(QUERIES // KEYS):
         head = key * (QUERIES // KEYS) + turn
         query = _forward_head(qkv, query_weight, tile, head, 0, Q, GROUP, RUN, WIDTH, SIZE, EPS, INTERLEAVED)
         _store_head(q, query, tile, head * SIZE, QUERIES * SIZE)
-    values = load_tile(qkv, token, grouped(key * SIZE + lane, Q + K, K, GROUP, RUN), inside, WIDTH)
+    values = load_tile(qkv, token, grouped(key * SIZE + feature, Q + K, K, GROUP, RUN), inside, WIDTH)
     keys = _forward_head(qkv, key_weight, tile, key, Q, K, GROUP, RUN, WIDTH, SIZE, EPS, INTERLEAVED)
     _store_head(k, keys, tile, key * SIZE, KEYS * SIZE)
     _store_head(v, values, tile, key * SIZE, KEYS * SIZE)
@@ -147,18 +147,18 @@ def _backward_head(
     INTERLEAVED: tl.constexpr,
 ) -> tl.tuple:
     """Returns the gradient of a head's input, and each token's share of the gradient of its norm's weight."""
-    token, lane, inside, cos, sin = tile
-    upstream = load_tile(grad, token, head * SIZE + lane, inside, HEADS * SIZE)
+    token, feature, inside, cos, sin = tile
+    upstream = load_tile(grad, token, head * SIZE + feature, inside, HEADS * SIZE)
     if INTERLEAVED:
         values = _rotate_pairs(upstream, cos, -sin)
     else:
-        other = load_tile(grad, token, head * SIZE + (lane + SIZE // 2) % SIZE, inside, HEADS * SIZE)
+        other = load_tile(grad, token, head * SIZE + (feature + SIZE // 2) % SIZE, inside, HEADS * SIZE)
         values = upstream * cos - other * sin
     shares = tl.zeros_like(values)
     if weight is not None:
         x = load_tile(qkv, token, column, inside, WIDTH)
         rstd = tl.where(inside, reciprocal_rms(x, SIZE, EPS), 0)
-        weights = tl.load(weight + lane[None, :], lane[None, :] < SIZE, 0).to(tl.float32)
+        weights = tl.load(weight + feature[None, :], feature[None, :] < SIZE, 0).to(tl.float32)
         shares = values * (x * rstd)
         values = norm_input_grad(values * weights, x * rstd, rstd, SIZE)
     return values, shares
@@ -198,32 +198,32 @@ def fused_rotary_backward(
     K: tl.constexpr = KEYS * SIZE // GROUPS
     GROUP: tl.constexpr = Q + 2 * K
     WIDTH: tl.constexpr = GROUP * GROUPS
-    token, lane, key = tile_tokens(TOKENS), tl.arange(0, BLOCK), tl.program_id(0)
-    is_lane, out = lane < SIZE, (rows, columns, plain, scale, writes)
-    inside = (token < tokens)[:, None] & is_lane[None, :]
-    cos, sin = _angles(table, indices, period, token, lane, inside, SIZE, INTERLEAVED)
-    tile = (token, lane, inside, cos, sin)
+    token, feature, key = tile_tokens(TOKENS), tl.arange(0, BLOCK), tl.program_id(0)
+    is_feature, out = feature < SIZE, (rows, columns, plain, scale, writes)
+    inside = (token < tokens)[:, None] & is_feature[None, :]
+    cos, sin = _angles(table, indices, period, token, feature, inside, SIZE, INTERLEAVED)
+    tile = (token, feature, inside, cos, sin)
 
-    column = grouped(key * SIZE + lane, Q + K, K, GROUP, RUN)
-    values = load_tile(dv, token, key * SIZE + lane, inside, KEYS * SIZE)
-    largest = tl.max(store_layouts(values, out, token, column, is_lane, tokens, WIDTH, LARGEST), 1)
+    column = grouped(key * SIZE + feature, Q + K, K, GROUP, RUN)
+    values = load_tile(dv, token, key * SIZE + feature, inside, KEYS * SIZE)
+    largest = tl.max(store_layouts(values, out, token, column, is_feature, tokens, WIDTH, LARGEST), 1)
 
-    column = grouped(key * SIZE + lane, Q, K, GROUP, RUN)
+    column = grouped(key * SIZE + feature, Q, K, GROUP, RUN)
     values, shares = _backward_head(dk, qkv, key_weight, tile, key, column, KEYS, WIDTH, SIZE, EPS, INTERLEAVED)
-    bits = store_layouts(values, out, token, column, is_lane, tokens, WIDTH, LARGEST)
+    bits = store_layouts(values, out, token, column, is_feature, tokens, WIDTH, LARGEST)
     largest = tl.maximum(largest, tl.max(bits, 1))
     if key_weight is not None:
-        tl.store(weight_grads + (2 * program_index() + 1) * SIZE + lane, tl.sum(shares, 0), is_lane)
+        tl.store(weight_grads + (2 * program_index() + 1) * SIZE + feature, tl.sum(shares, 0), is_feature)
 
     summed = tl.zeros_like(shares)
     for turn in range(QUERIES // KEYS):
         head = key * (QUERIES // KEYS) + turn
-        column = grouped(head * SIZE + lane, 0, Q, GROUP, RUN)
+        column = grouped(head * SIZE + feature, 0, Q, GROUP, RUN)
         values, shares = _backward_head(
             dq, qkv, query_weight, tile, head, column, QUERIES, WIDTH, SIZE, EPS, INTERLEAVED
         )
-        bits = store_layouts(values, out, token, column, is_lane, tokens, WIDTH, LARGEST)
+        bits = store_layouts(values, out, token, column, is_feature, tokens, WIDTH, LARGEST)
         largest, summed = tl.maximum(largest, tl.max(bits, 1)), summed + shares
     if query_weight is not None:
-        tl.store(weight_grads + 2 * program_index() * SIZE + lane, tl.sum(summed, 0), is_lane)
+        tl.store(weight_grads + 2 * program_index() * SIZE + feature, tl.sum(summed, 0), is_feature)
     store_maximum(maxima, largest)

@@ -13,7 +13,7 @@ from primus.kernels.fused.formats import Cast, Fp8, HeadNorms, Heads, Positions,
 from primus.kernels.fused.twins import Operators, Pair, Triple
 
 Pass = Callable[[torch.dtype, Tensor | None, int], list[Tensor]]
-"""A kernel that waits for its FP8 type, its scale and its layouts. It returns those three, the maxima, and any more."""
+"""A launch, given its FP8 type, scale and `writes`. It returns the three layouts, the maxima, and any other outputs."""
 
 
 class TritonOperators(Operators):

@@ -14,7 +14,7 @@ from primus.kernels.fused.cases import Shapes
 
 @pytest.fixture
 def smollm2(monkeypatch):
-    """SmolLM2 135M as 8 ranks hold it: no width is a power of two, and a slice of the keys is part of a head."""
+    """Gives SmolLM2 135M's shapes on 8 ranks. No width is a power of two, and a slice of the keys is part of a head."""
     monkeypatch.setenv(NO_BUFFER_OPS.name, NO_BUFFER_OPS.value)  # as in a run
     arch = api.plan(["task=plan"]).config.hw.arch if local_gpus() else None
     return Shapes(2, 37, 576, 1536, Heads(9, 3, 64, 8), groups=8, arch=arch)
@@ -22,7 +22,7 @@ def smollm2(monkeypatch):
 
 @pytest.fixture
 def qwen3(smollm2):
-    """The same with Qwen3's rotary embedding and norms, on heads of no power of two, and packed."""
+    """Gives shapes with Qwen3's rotary embedding and norms, packed positions, and heads of no power of two."""
     return dataclasses.replace(smollm2, heads=Heads(6, 2, 96, 2), is_qwen3=True, is_packed=True)
 
 

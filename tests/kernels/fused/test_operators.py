@@ -21,7 +21,7 @@ def exact(*tensors):
 
 
 def assert_rounded(got, wanted):
-    """BF16 has 8 bits, so one rounding is off by at most 2**-8."""
+    """Allows one rounding to BF16, which has 8 bits."""
     torch.testing.assert_close(got.cpu().double(), wanted.detach(), rtol=2**-8, atol=1e-5)
 
 
