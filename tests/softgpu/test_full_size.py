@@ -40,8 +40,11 @@ def spilling(counts):
 
 
 def test_the_headline_command_takes_its_tuned_path_within_its_plan(use_machine, tmp_path):
-    """Two of the step's twelve passes are enough to reach its peak, and to show what each pass computes."""
-    line = "model=llama3_70b hw=mi355x precision=fp8"
+    """Two of the step's twelve passes are enough to reach its peak, and to show what each pass computes.
+
+    It names Triton's kernels, since the software GPU's times would decide a race by chance.
+    """
+    line = "model=llama3_70b hw=mi355x precision=fp8 kernels.fused=triton"
     tuned = config_of(line).train
     line += f" train.local_batch_size={tuned.local_batch_size} train.grad_accum=2"
     line += f" train.activation_checkpoint={tuned.activation_checkpoint} train.lighter_layers={tuned.lighter_layers}"
@@ -49,7 +52,7 @@ def test_the_headline_command_takes_its_tuned_path_within_its_plan(use_machine, 
     planned = planned_bytes(line)
     succeed(f"{line} task=measure run.dir={tmp_path / 'run'}")
     final, counts = result(tmp_path / "run"), read_counts(tmp_path / "counts.jsonl")[-1]
-    assert (final["trials"]["compiled"], final["engine"]["fp8_layers"]) == (True, 80 * 5)  # one for q, k and v
+    assert (final["trials"]["compiled"], final["engine"]["fp8_layers"]) == (True, 80 * 4)  # with fused projections
     assert planned == pytest.approx(counts.peak_bytes, rel=0.05)
     assert (len(counts.spills) > 20, spilling(counts)) == (True, {})
     check_step(counts)
@@ -84,7 +87,8 @@ def test_compiled_fp8_layers_under_two_policies_each_keep_and_repeat_what_their_
     repeated = 2 * (2 * TOKENS * DIM * 2 * FFN)
     assert step.counts.total("gemm fp8").flops == 4 * 6 * TOKENS * DIM * (2 * DIM + 2 * KEYS + 3 * FFN) + repeated
     assert step.counts.total("attention").flops == 4 * 7 * TOKENS * TOKENS * DIM
-    _, on_gemms, on_projections = step.kept_bytes
+    fp8_shards = DIM * (2 * DIM + 2 * KEYS + 3 * FFN) // 8  # a block's first gather makes them, and the step keeps them
+    _, on_gemms, on_projections = (each - fp8_shards for each in step.kept_bytes)
     assert on_gemms == pytest.approx(2 * TOKENS * (4 * DIM + 2 * KEYS + 2 * FFN), rel=0.01)
     assert on_projections == pytest.approx(2 * TOKENS * (4 * DIM + 2 * KEYS), rel=0.01)
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 import pytest
 
 from primus.hardware.detect import local_gpus
+from primus.kernels.catalog import LIBRARIES
 from tests.support.softgpu import machine
 
 
@@ -27,6 +28,8 @@ def use_machine(monkeypatch: pytest.MonkeyPatch) -> Iterator[Callable[[machine.M
     def use(chosen: machine.Machine) -> None:
         for name, value in chosen.environment().items():
             monkeypatch.setenv(name, value)
+        # A command may run in this process, whose own path lacks the Triton that its ranks will have.
+        monkeypatch.delitem(LIBRARIES, "triton", raising=False)
         local_gpus.cache_clear()
 
     yield use
