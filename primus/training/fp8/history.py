@@ -131,7 +131,7 @@ class History:
 def with_own_scales(compute: Compute, model: nn.Module) -> Compute:
     """Returns `compute` for a start-up check, where it runs the model's delayed layers outside any step.
 
-    Each call first measures the maxima in a pass of its own, so that a kernel that gets them wrong fails its check.
+    Each call first measures the maxima in a pass of its own, so that one that is too small clips, and fails the check.
     """
     if not _layers([model]):
         return compute
