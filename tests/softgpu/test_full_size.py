@@ -88,7 +88,8 @@ def test_compiled_fp8_layers_under_two_policies_each_keep_and_repeat_what_their_
     assert step.counts.total("gemm fp8").flops == 4 * 6 * TOKENS * DIM * (2 * DIM + 2 * KEYS + 3 * FFN) + repeated
     assert step.counts.total("attention").flops == 4 * 7 * TOKENS * TOKENS * DIM
     fp8_shards = DIM * (2 * DIM + 2 * KEYS + 3 * FFN) // 8  # a block's first gather makes them, and the step keeps them
-    _, on_gemms, on_projections = (each - fp8_shards for each in step.kept_bytes)
+    # The third figure also holds the output layer's weight, whose gather the last block starts.
+    on_projections, on_gemms, _ = (each - fp8_shards for each in step.kept_bytes)
     assert on_gemms == pytest.approx(2 * TOKENS * (4 * DIM + 2 * KEYS + 2 * FFN), rel=0.01)
     assert on_projections == pytest.approx(2 * TOKENS * (4 * DIM + 2 * KEYS), rel=0.01)
 
