@@ -3,14 +3,16 @@
 The two are one operator, since the compiler would give the second GEMM a new output, and copy the first into it.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
-from torch.library import custom_op
 from torch.nn.functional import linear
 
+_NAME = "primus::frozen_gemm"
 
-@custom_op("primus::frozen_gemm", mutates_args=())
-def frozen_gemm(
+
+def _frozen_gemm(
     rows: Tensor,
     weight: Tensor,
     rows_scale: Tensor | None,
@@ -33,21 +35,16 @@ def frozen_gemm(
     return out if left is None or right is None else out.addmm_(left, right)
 
 
-@frozen_gemm.register_fake
-def _(
-    rows: Tensor,
-    weight: Tensor,
-    rows_scale: Tensor | None,
-    weight_scale: Tensor | None,
-    bias: Tensor | None,
-    left: Tensor | None,
-    right: Tensor | None,
-    dtype: torch.dtype,
-) -> Tensor:
-    return rows.new_empty(rows.shape[0], weight.shape[0], dtype=dtype)
+def _fake(rows: Tensor, weight: Tensor, *others: Any) -> Tensor:
+    return rows.new_empty(rows.shape[0], weight.shape[0], dtype=others[-1])
 
 
+# `custom_op` would add wrappers in Python, which cost a small model on a CPU more than the operator saves.
+torch.library.define(_NAME, torch.library.infer_schema(_frozen_gemm, mutates_args=()))
+torch.library.impl(_NAME, "default", _frozen_gemm)
+torch.library.register_fake(_NAME, _fake)
 GEMM_OP = torch.ops.primus.frozen_gemm.default
+"""The operator. It has no derivative, so call it inside an autograd function."""
 
 
 def _scaled_product(

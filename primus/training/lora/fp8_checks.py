@@ -47,7 +47,8 @@ def describe_quantised(config: RunConfig, model: nn.Module) -> tuple[dict[str, A
         raise RunFailure("No layer could be quantised to FP8: their sizes must be multiples of 16. Use precision=bf16.")
     kind = "emulated FP8" if config.on_cpu else "FP8"
     notes = [f"{names.total()} frozen layers are held and computed in {kind}: {', '.join(names)}."]
-    others = dict.fromkeys(name for name, each in layers if not each.fp8)
-    if others := [*others, *["the routed experts"] * bool(config.model.n_moe_layers)]:
+    others = list(dict.fromkeys(name for name, each in layers if not each.fp8))
+    others += ["the routed experts"] * bool(config.model.n_moe_layers)
+    if others:
         notes.append(f"These stay in {config.precision.dtype}: {', '.join(others)}.")
     return {"fp8_layers": names.total(), "fp8_layer_names": dict(names), "fp8_emulated": config.on_cpu}, notes

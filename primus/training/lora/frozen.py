@@ -32,6 +32,10 @@ class FrozenLinear(nn.Module):
     """A frozen linear layer or `Conv1D`, and its adapter if it has one. Its weights have the names that peft saves."""
 
     fp8: Format | None = None
+    siblings: "_Siblings | None"
+    bias: nn.Parameter | None
+    lora_A: nn.Linear | None
+    lora_B: nn.Linear | None
 
     def __init__(self, layer: Any, lora_scale: float) -> None:
         """Takes over the weights of a layer, which peft may have wrapped."""

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from primus.kernels.frozen_gemm import frozen_gemm
+from primus.kernels.frozen_gemm import GEMM_OP
 from primus.kernels.fused import scale_for
 
 
@@ -59,7 +59,7 @@ class _Project(torch.autograd.Function):
             ctx.save_for_backward(x, narrow, down, *ups)
         rows, scale = _cast(x, fp8.values, by_row=fp8.by_row) if fp8 else (x, None)
         return tuple(
-            frozen_gemm(rows, layer.weight, scale, layer.scale, layer.bias, left, right, x.dtype)
+            GEMM_OP(rows, layer.weight, scale, layer.scale, layer.bias, left, right, x.dtype)
             for layer, (left, right) in zip(layers, adapters, strict=True)
         )
 
@@ -89,11 +89,11 @@ def _input_gradient(
     2% of a step.
     """
     if fp8 is None or layer.scale is None:
-        return frozen_gemm(grad, layer.weight.T, None, None, None, left, right, grad.dtype)
+        return GEMM_OP(grad, layer.weight.T, None, None, None, left, right, grad.dtype)
     weight, weight_scale, scaled = layer.weight.T, layer.scale, grad
     if grad.is_cuda:
         weight = weight.view(torch.uint8).contiguous().view(fp8.values)
     if fp8.by_row:  # this GEMM adds up over the weight's rows, so the gradient takes their scales
         scaled, weight_scale = grad * layer.scale.T, layer.scale.new_ones(weight.shape[0], 1)
     rows, scale = _cast(scaled, fp8.gradients, by_row=fp8.by_row)
-    return frozen_gemm(rows, weight, scale, weight_scale, None, left, right, grad.dtype)
+    return GEMM_OP(rows, weight, scale, weight_scale, None, left, right, grad.dtype)
