@@ -19,7 +19,6 @@ RUNS: dict[str, dict[str, Any]] = {
     "bf16": {"precision": "bf16"},
     "fp8": {"precision": "fp8"},
     "fp8_delayed": {"precision": "fp8_delayed"},
-    "fp8-output": {"precision": "fp8", "precision.output": "true"},
     "fp8_delayed-output": {"precision": "fp8_delayed", "precision.output": "true"},
     "mxfp4": {"precision": "mxfp4"},
     "lora-bf16": {"precision": "bf16", **_LORA},

@@ -6,7 +6,7 @@ Every pass is a collective, so the ranks agree on each result before they go on.
 import functools
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -22,6 +22,7 @@ from primus.kernels.deepep_limits import pass_tokens
 from primus.kernels.deepep_links import close_links, link_for
 from primus.kernels.grouped_mm import swiglu
 
+T = TypeVar("T")
 _ROUNDS = 5
 _WORST_CASE_TOKENS = 256
 _FP8_TOLERANCE = 0.2
@@ -50,33 +51,43 @@ def time_dispatch(config: RunConfig, names: list[str], device: torch.device) -> 
 
 
 def _check_and_time(config: RunConfig, names: list[str], group: Any, device: torch.device) -> dict[str, float]:
-    def open_link() -> None:
-        link_for(group, config.model.dim)
-
-    _agree(deepep.why_unavailable)
-    _agree(open_link)
     scaling = config.precision.scaling if chosen_kernel(config, "grouped_mm") == "turbo_fp8" else None
+    _require(deepep.why_unavailable)
+    _on_all_ranks(lambda: link_for(group, config.model.dim))  # a link that only some ranks have cannot be closed
     try:
-        worst_case = _Layer(config, group, device, _WORST_CASE_TOKENS, None, is_worst_case=True)
-        _agree(worst_case.mismatch)
-        layer = _Layer(config, group, device, pass_tokens(config), scaling, is_worst_case=False)
-        _agree(layer.mismatch)
+        worst = _on_all_ranks(lambda: _Layer(config, group, device, _WORST_CASE_TOKENS, None, is_worst_case=True))
+        _require(worst.mismatch)
+        layer = _on_all_ranks(lambda: _Layer(config, group, device, pass_tokens(config), scaling, is_worst_case=False))
+        _require(layer.mismatch)
+        ways = {"deepep": layer.by_deepep, "all_to_all": layer.by_all_to_all(compiled=config.train.compile)}
+        seconds = {name: _on_all_ranks(functools.partial(layer.seconds, ways[name])) for name in names}
     except _RuledOut:
         close_links()
         raise
-    ways = {"deepep": layer.by_deepep, "all_to_all": layer.by_all_to_all(compiled=config.train.compile)}
-    return {name: max(_from_all_ranks(layer.seconds(ways[name]))) for name in names}
+    return {name: max(_from_all_ranks(each)) for name, each in seconds.items()}
 
 
-def _agree(find_problem: Callable[[], str | None]) -> None:
+def _on_all_ranks(work: Callable[[], T]) -> T:
+    """Returns the work's result. An error on any rank rules DeepEP out."""
     try:
-        problem = find_problem()
+        result = work()
     except Exception as error:
-        problem = f"it raised {first_line(error)}"
+        _agree(f"it raised {first_line(error)}")
+        raise
+    _agree(None)
+    return result
+
+
+def _require(find_problem: Callable[[], str | None]) -> None:
+    _agree(_on_all_ranks(find_problem))
+
+
+def _agree(problem: str | None) -> None:
+    """Rules DeepEP out if any rank has a problem."""
     problems = _from_all_ranks(problem)
-    for rank, each in enumerate(problems):
-        if each:
-            raise _RuledOut(each if all(problems) else f"{each}, on rank {rank}")
+    if any(problems):
+        rank, first = next((rank, each) for rank, each in enumerate(problems) if each)
+        raise _RuledOut(first if all(problems) else f"{first}, on rank {rank}")
 
 
 def _from_all_ranks(value: Any) -> list[Any]:

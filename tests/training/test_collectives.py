@@ -95,14 +95,22 @@ def is_freed(line):
 
 
 def benchmark(line):
-    """Runs the kernel benchmark of the reduction, as it is and with a rank's rows left out of the sum."""
+    """Runs the kernel benchmark of the reduction, as it is, with a rank's rows left out, and with stale rows."""
     config, stock = resolved(f"{line} gpus_per_node=2"), reduction.DirectReduction._summed
     found = [time_collectives("reduce_scatter", config, ["direct"], torch.device("cpu"))["direct"].problem]
     with mock.patch.object(
         reduction.DirectReduction, "_summed", lambda self, rows, total: stock(self, rows[1:], total)
     ):
         timings = time_collectives("reduce_scatter", config, ["direct", "fsdp"], torch.device("cpu"))
-    return [*found, timings["direct"].problem, timings["fsdp"].problem]
+    first, turn = {}, {}
+
+    def stale(self, rows, total):  # it reads what an earlier round left in the buffer
+        turn[self] = (turn.get(self, -1) + 1) % (3 * 3 * 2)  # each pass sends three weights of three blocks
+        return stock(self, first.setdefault((self, turn[self]), rows.clone()).clone(), total)
+
+    with mock.patch.object(reduction.DirectReduction, "_summed", stale):
+        timings["stale"] = time_collectives("reduce_scatter", config, ["direct"], torch.device("cpu"))["direct"]
+    return [*found, timings["direct"].problem, timings["fsdp"].problem, timings["stale"].problem]
 
 
 def run_case(case):
@@ -161,9 +169,10 @@ def test_a_step_casts_each_fp8_weight_once_and_to_torchaos_bits(results):
 
 @pytest.mark.slow
 def test_a_reduction_that_drops_a_rank_loses_the_kernel_benchmark(results):
-    right, wrong, fsdps = results(2)["benchmark"]
+    right, wrong, fsdps, stale = results(2)["benchmark"]
     assert (right, fsdps) == (None, None)
     assert wrong.startswith("its gradient is off by")
+    assert stale == "its gradient is off by 2 of FSDP's"
 
 
 @pytest.mark.slow

@@ -12,8 +12,9 @@ from primus.config.convert import updated
 from primus.kernels.checks import check_fp8, randomise
 from primus.kernels.comparison import forward_and_backward, relative_error
 from primus.training.lora.fp8_checks import describe_quantised, quantised_layers
-from primus.training.lora.frozen import freeze_layers
+from primus.training.lora.frozen import QuantisedLinear, freeze_layers
 from primus.training.lora.layers import add_adapters
+from primus.training.lora.products import Format
 from primus.training.tensors import plain_name, trained_weights
 from tests.support.configs import resolved
 
@@ -162,3 +163,11 @@ def test_the_start_up_check_passes_on_the_gpus_gemms_and_catches_a_wrong_one(pre
     stock = torch._scaled_mm
     monkeypatch.setattr(torch, "_scaled_mm", lambda *args, **options: stock(*args, **options) * 1.1)
     assert not any(check_fp8(path).passed for path in quantised_layers(ours, TOKENS))
+
+
+@pytest.mark.parametrize("dtype", [E4M3, torch.float8_e4m3fnuz])
+def test_packed_fp8_bytes_never_read_as_a_nan_whose_bits_a_gather_could_change(dtype):
+    torch.manual_seed(0)
+    layer = QuantisedLinear(nn.Linear(64, 4096, dtype=torch.bfloat16), 1.0, Format(dtype, dtype, True))
+    layer.load(torch.randn(4096, 64))
+    assert layer.packed.isfinite().all()

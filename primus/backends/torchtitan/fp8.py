@@ -22,6 +22,7 @@ from primus.kernels.benchmark import time_kernels
 from primus.kernels.catalog import TURBO_FP8, chosen_kernel, is_installed
 from primus.kernels.grouped_mm import expert_inputs, grouped_mm_kernel
 from primus.kernels.turbo_ops import MX_BLOCK
+from primus.training.collectives.fp8_shards import is_gathered_in_fp8
 from primus.training.patching import replace
 from primus.training.tensors import plain_name
 
@@ -100,7 +101,7 @@ def forget_scales(weights: Iterable[Tensor]) -> None:
     torchao then computes each scale as it gathers the weight.
     """
     for shard in (each._local_tensor for each in weights if isinstance(each, DTensor)):
-        if type(shard).__name__ == "WeightWithDynamicFloat8CastTensor":
+        if is_gathered_in_fp8(shard):
             replace(shard, "_precomputed_scale", None)
 
 

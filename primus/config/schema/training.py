@@ -76,8 +76,8 @@ class Train:
     compiled loss."""
     fuse_projections: Annotated[StrictBool | None, KERNELS] = None
     """Whether TorchTitan computes the query, key and value projections in one GEMM, and the gate and up projections
-    in another. By default it does in compiled runs without FP8. In FP8 the fused weights would share a scale, which
-    changes the numbers slightly."""
+    in another. By default it does in compiled runs, except with FP8 layers that cannot use the fused block. In FP8
+    the fused weights share a scale, which changes the numbers slightly."""
     keep_gathered: Annotated[StrictBool | None, WORK | PLANNED] = None
     """Whether FSDP keeps each layer's weights gathered for the whole step, and does not reshard them after each
     forward pass. That takes more memory and gathers them only once. By default it is on if the planner finds ample

@@ -6,6 +6,7 @@ BF16, and each adds what arrives to its float32 shard. That is as precise, with 
 """
 
 import functools
+from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -59,7 +60,7 @@ class DirectReduction:
         self._units = [self._watch(unit) for unit in units]
         self._arrived = set[_Gradient]()
         self._being_sent: list[Tensor] = []
-        self._among_replicas: list[tuple[_Gradient, Tensor, Any]] = []
+        self._among_replicas = deque[tuple[_Gradient, Tensor, Any]]()
         self._is_last = True
 
     def begin_pass(self, *, is_last: bool) -> None:
@@ -71,10 +72,8 @@ class DirectReduction:
         for unit in self._units:
             self._send(unit)
         self._wait()
-        for gradient, shard, work in self._among_replicas:
-            work.wait()
-            gradient.deliver(shard)
-        self._among_replicas.clear()
+        while self._among_replicas:
+            self._deliver_oldest()
         for gradient in (each for unit in self._units for each in unit) if self._is_last else ():
             if gradient.shard is not None:
                 gradient.deliver(gradient.shard)
@@ -114,6 +113,9 @@ class DirectReduction:
         if not wholes and not (meets_replicas and any(each.replicas and each.shard is not None for each in unit)):
             return
         self._wait()
+        # A shard that will be added to an earlier pass's would otherwise be held beside it until this pass ends.
+        while len(self._among_replicas) > len(unit) and self._among_replicas[0][0].parameter.grad is not None:
+            self._deliver_oldest()
         self._being_sent = list(wholes.values())
         self._stream.wait_stream(self._streams.current_stream())
         with self._streams.stream(self._stream):
@@ -124,6 +126,11 @@ class DirectReduction:
                     shard, gradient.shard = gradient.shard.to(gradient.dtype), None
                     work = dist.all_reduce(shard, group=gradient.replicas, async_op=True)
                     self._among_replicas.append((gradient, shard, work))
+
+    def _deliver_oldest(self) -> None:
+        gradient, shard, work = self._among_replicas.popleft()
+        work.wait()
+        gradient.deliver(shard)
 
     def _wait(self) -> None:
         """Has the compute stream wait for the reductions, after which it may reuse their gradients' memory."""

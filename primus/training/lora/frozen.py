@@ -26,6 +26,9 @@ _READ_ONE_INPUT = (
 )
 """The names of sibling layers that usually get the same input. Each call checks that they do."""
 _SMALLEST_MAXIMUM = 2.0**-60
+_LARGEST_VALUE = {torch.float8_e4m3fn: 448.0, torch.float8_e4m3fnuz: 224.0}
+"""The largest value that a weight is scaled to. FNUZ's own, 240, is the byte 0x7F, which can make packed bytes read as
+a NaN. A GPU's copy need not keep a NaN's bits."""
 
 
 class FrozenLinear(nn.Module):
@@ -87,7 +90,7 @@ class QuantisedLinear(FrozenLinear):
         whole = (whole.T if self.is_transposed else whole).to(self.packed.device, self.packed.dtype)
         maximum = whole.abs().amax(1, keepdim=True) if self.fp8.by_row else whole.abs().max()
         mantissa, exponent = maximum.float().clamp(min=_SMALLEST_MAXIMUM).frexp()
-        top_mantissa, top_exponent = math.frexp(torch.finfo(self.fp8.values).max)
+        top_mantissa, top_exponent = math.frexp(_LARGEST_VALUE[self.fp8.values])
         scale = (exponent - top_exponent + (mantissa > top_mantissa)).float().exp2()
         self.scale = scale.where(maximum.isfinite(), torch.nan)
         values = (whole / self.scale).to(self.fp8.values).contiguous()

@@ -4,6 +4,7 @@ The ranks use their real links, and GEMMs run beside the collectives, since what
 """
 
 import contextlib
+import datetime
 import gc
 import itertools
 import math
@@ -19,6 +20,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from primus.config.convert import updated
 from primus.config.schema import RunConfig
+from primus.errors import RunFailure
 from primus.kernels.benchmark import KernelTiming
 from primus.kernels.collectives import gathers_in_fp8
 from primus.kernels.comparison import TOLERANCES, first_line, relative_error
@@ -29,6 +31,7 @@ from primus.training.tensors import local_shard, seeded_for
 from primus.training.timeouts import use_world_timeout
 
 _BLOCKS, _PASSES, _ROUNDS, _MOST_TOKENS = 3, 2, 3, 8192
+_MEETING_TIMEOUT = datetime.timedelta(minutes=5)
 _meshes_made = itertools.count()
 
 
@@ -41,12 +44,24 @@ def time_collectives(kind: str, config: RunConfig, names: list[str], device: tor
     base, mirrors = config if kind == "reduce_scatter" else plain, task_of(config).mirrors
     timings = {}
     with _mesh_like_the_runs(config, device) as mesh:
-        try:
-            expected = None if mirrors else _build_step(plain, mesh, device)()
-        except torch.OutOfMemoryError:
+        expected, error = None, None
+        if not mirrors:
+            try:
+                expected = _build_step(plain, mesh, device)[0]()
+            except torch.OutOfMemoryError as cause:
+                error = first_line(cause)
+            _meet_after(kind, "fsdp", error)
+        if error:
             return dict.fromkeys(names, KernelTiming(problem="its check ran out of memory"))
         for name in names:
-            timings[name] = _check_and_time(updated(base, {f"kernels.{kind}": name}), mesh, device, expected)
+            try:
+                timings[name] = _check_and_time(updated(base, {f"kernels.{kind}": name}), mesh, device, expected)
+                error = None
+            except Exception as cause:
+                error = first_line(cause)
+                timings[name] = KernelTiming(problem=f"it raised {error}")
+            if not mirrors:
+                _meet_after(kind, name, error)
             gc.collect()  # FSDP's modules are held in cycles
             if mirrors and not timings[name].problem:
                 break
@@ -75,24 +90,44 @@ def _mesh_like_the_runs(config: RunConfig, device: torch.device) -> Iterator[Dev
 def _check_and_time(
     config: RunConfig, mesh: DeviceMesh, device: torch.device, expected: list[Tensor] | None
 ) -> KernelTiming:
-    synchronize, tolerance = (
-        torch.get_device_module(device).synchronize,
-        TOLERANCES[getattr(torch, config.precision.dtype)],
-    )
+    """Takes all rounds whatever their results, since the other ranks do.
+
+    The weights change sign from round to round, which keeps the output and negates the gradients. Memory that is read
+    too early then holds the last round's wrong values, and not its right ones.
+    """
+    synchronize = torch.get_device_module(device).synchronize
+    tolerance, seconds, problem = TOLERANCES[getattr(torch, config.precision.dtype)], [], None
+    step, model = _build_step(config, mesh, device)
+    for number in range(1 + _ROUNDS):  # the first compiles and allocates
+        synchronize()
+        started = time.perf_counter()
+        results = step()
+        synchronize()
+        seconds.append(time.perf_counter() - started)
+        for place, (got, wanted) in enumerate(zip(results, expected or (), strict=False)):
+            if not (difference := relative_error(-got if place and number % 2 else got, wanted)) <= tolerance:
+                problem = problem or f"its {'gradient' if place else 'output'} is off by {difference:.2g} of FSDP's"
+        for weight in model.parameters():
+            local_shard(weight).neg_()
+    return KernelTiming(problem=problem) if problem else KernelTiming(statistics.median(seconds[1:]))
+
+
+def _meet_after(kind: str, name: str, error: str | None) -> None:
+    """Waits for all ranks to finish with a candidate. A rank that raised an error alone ends the run.
+
+    Its peers are then waiting in a collective that it will never join.
+    """
+    meeting = dist.all_reduce(torch.zeros(1), async_op=True)
+    if error is None:
+        meeting.wait()
+        return
     try:
-        step, seconds = _build_step(config, mesh, device), []
-        for _ in range(1 + _ROUNDS):  # the first compiles and allocates
-            synchronize()
-            started = time.perf_counter()
-            results = step()
-            synchronize()
-            seconds.append(time.perf_counter() - started)
-    except Exception as error:
-        return KernelTiming(problem=f"it raised {first_line(error)}")
-    for place, (got, wanted) in enumerate(zip(results, expected or (), strict=False)):
-        if not (difference := relative_error(got, wanted)) <= tolerance:
-            return KernelTiming(problem=f"its {'gradient' if place else 'output'} is off by {difference:.2g} of FSDP's")
-    return KernelTiming(statistics.median(seconds[1:]))
+        meeting.wait(_MEETING_TIMEOUT)
+    except RuntimeError:
+        raise RunFailure(
+            f"The benchmark of kernels.{kind}={name} failed on only some ranks ({error}). If this node is sound, "
+            "kernels.all_gather=fsdp and kernels.reduce_scatter=fsdp leave the benchmark out."
+        ) from None
 
 
 class _Block(nn.Module):
@@ -106,8 +141,8 @@ class _Block(nn.Module):
         return hidden + self.layers(hidden * self.gain)
 
 
-def _build_step(config: RunConfig, mesh: DeviceMesh, device: torch.device) -> Callable[[], list[Tensor]]:
-    """Builds the small model, and returns a function that takes its passes and gives its output and gradients."""
+def _build_step(config: RunConfig, mesh: DeviceMesh, device: torch.device) -> tuple[Callable[[], list[Tensor]], Any]:
+    """Returns a function that takes the small model's passes and gives its output and gradients, and the model."""
     multiple = math.lcm(16, mesh.size(mesh.ndim - 1))
     dim, passes = -(-config.model.dim // multiple) * multiple, min(config.train.grad_accum, _PASSES)
     model = _build_model(config, dim, mesh, device)
@@ -125,7 +160,7 @@ def _build_step(config: RunConfig, mesh: DeviceMesh, device: torch.device) -> Ca
                     (output := model(batch.detach().requires_grad_())).backward(batch)
         return [output.detach(), *(local_shard(each.grad) for each in model.parameters())]
 
-    return step
+    return step, model
 
 
 def _build_model(config: RunConfig, dim: int, mesh: DeviceMesh, device: torch.device) -> Any:
