@@ -55,6 +55,8 @@ def required_variables(config: RunConfig) -> list[Required]:
         required.append(SYMMETRIC_MEMORY)
     if _compiles_for_amd(config):
         required += [NO_BUFFER_OPS, KEEP_CASTS]
+    elif config.kernels.fused == "triton" or config.precision.delayed:  # Triton's kernels may run in eager blocks too
+        required.append(NO_BUFFER_OPS)
     if config.precision.scaling == "mx" and backend_of(config).uses_transformer_engine:
         required.append(_MXFP8)
     return required

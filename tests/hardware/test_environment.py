@@ -28,6 +28,7 @@ def dry_run(line):
         ("hw=mi350x", "RCCL_WARP_SPEED_AUTO", "0", "1"),
         ("hw=mi355x task=collectives", "RCCL_WARP_SPEED_AUTO", "0", "1"),
         ("hw=mi300x", "AMDGCN_USE_BUFFER_OPS", "0", "1"),
+        ("hw=mi300x precision=fp8 kernels.fused=triton train.compile=false", "AMDGCN_USE_BUFFER_OPS", "0", "1"),
         ("hw=mi355x model=wan2.1_t2v_1.3b", "TORCHINDUCTOR_EMULATE_PRECISION_CASTS", "1", "0"),
         ("hw=mi355x model=llama3_8b backend=megatron precision=mxfp8", "NVTE_ROCM_ENABLE_MXFP8", "1", "0"),
     ],
