@@ -87,6 +87,12 @@ def scale_for(maximum: Tensor, dtype: torch.dtype) -> Tensor:
     return (torch.finfo(dtype).max / maximum.double().clamp(min=_SMALLEST_MAXIMUM)).float()
 
 
+def saturated(values: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    """Scales values in float32 and casts them to FP8. Those past the type's range become its largest."""
+    largest = torch.finfo(dtype).max
+    return (values.float() * scale).clamp(-largest, largest).to(dtype)
+
+
 def padded(tokens: int) -> int:
     """Returns the length that a row of `Fp8.columns` has for this many tokens."""
     return (tokens + GEMM_MULTIPLE - 1) // GEMM_MULTIPLE * GEMM_MULTIPLE

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, silu
 
-from primus.kernels.fused.formats import Cast, Fp8, HeadNorms, Heads, Positions, padded, scale_for
+from primus.kernels.fused.formats import Cast, Fp8, HeadNorms, Heads, Positions, padded, saturated, scale_for
 
 Pair = tuple[Tensor, Tensor]
 Triple = tuple[Tensor, Tensor, Tensor]
@@ -24,8 +24,7 @@ class Operators:
         scale = scale_for(maximum, to.dtype) if to.scale is None else to.scale
         rows = columns = None
         if to.rows or to.columns:
-            largest = torch.finfo(to.dtype).max
-            rows = (matrix.float() * scale).clamp(-largest, largest).to(to.dtype).contiguous()
+            rows = saturated(matrix, scale, to.dtype).contiguous()
             columns = _transposed(rows) if to.columns else None
         return Fp8(rows if to.rows else None, columns, x if to.plain else None, scale, maximum)
 

@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from primus.config.schema import RunConfig
 from primus.kernels.collectives import keeps_fp8_shards
+from primus.kernels.fused.formats import saturated
 from primus.training.collectives.units import Unit
 
 Cast = tuple[tuple[Tensor], tuple[Tensor]]
@@ -65,11 +66,6 @@ def in_any_length(rows: Tensor) -> Tensor:
     return pieces
 
 
-def _to_fp8(values: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
-    largest = torch.finfo(dtype).max
-    return (values.float() * scale).clamp(-largest, largest).to(dtype)
-
-
 @functools.cache
 def _compiled_cast() -> Callable[..., Tensor]:
-    return torch.compile(_to_fp8)
+    return torch.compile(saturated)

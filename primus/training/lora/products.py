@@ -12,6 +12,7 @@ from torch import Tensor
 
 from primus.kernels.frozen_gemm import GEMM_OP
 from primus.kernels.fused import scale_for
+from primus.kernels.fused.formats import saturated
 
 
 class Format(NamedTuple):
@@ -42,8 +43,7 @@ def project(
 def _cast(x: Tensor, dtype: torch.dtype, *, by_row: bool) -> tuple[Tensor, Tensor]:
     """Returns a matrix in FP8, and the scale that restores its values."""
     scale = scale_for(x.abs().amax(1, keepdim=True) if by_row else x.abs().max(), dtype)
-    largest = torch.finfo(dtype).max
-    return (x.float() * scale).clamp(-largest, largest).to(dtype), scale.reciprocal()
+    return saturated(x, scale, dtype), scale.reciprocal()
 
 
 class _Project(torch.autograd.Function):
