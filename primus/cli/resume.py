@@ -26,6 +26,7 @@ from primus.runs.result import read_result
 from primus.runs.search import is_search, read_search
 from primus.runs.steps import Wanted, split_checkpoint
 from primus.runs.sweep import is_sweep
+from primus.runs.tuning import given_at_any_start
 from primus.terminal import DONE, FAILED, Output
 
 
@@ -36,7 +37,7 @@ def resume(flags: argparse.Namespace) -> int:
     if not is_sweep(root) and folders[0].path != root:
         raise Refusal(f"{flags.dir} holds several runs and is not a sweep. Give the folder of one run.")
     if not is_sweep(root):
-        request = recompose(folders[0].read_config(), flags.overrides)
+        request = recompose(folders[0].read_config(), flags.overrides, given_at_any_start(read_result(folders[0])))
         return carry_out(api.check(request), Output(as_json=request.config.format == "json"))
 
     # A skipped point would only be refused again. The sweep's own command can retry it.
@@ -44,7 +45,10 @@ def resume(flags: argparse.Namespace) -> int:
     if not folders:
         raise Refusal(f"Every run in {flags.dir} was skipped. Run the sweep's command again with run.dir set.")
     stored, unreadable = _read_configs(folders)
-    requests = {folder: recompose(config, flags.overrides) for folder, config in stored.items()}
+    requests = {
+        folder: recompose(config, flags.overrides, given_at_any_start(read_result(folder)))
+        for folder, config in stored.items()
+    }
     if any(makes_no_folder(request.config) for request in requests.values()):
         raise Refusal("A whole sweep cannot be resumed as a dry run. Give the folder of one of its runs.")
     points = [check_point(folder, "", request, Pins()) for folder, request in requests.items()]

@@ -1,6 +1,6 @@
 """Layers the sources of a config: groups, the recipe, the site file, experiments and the command line."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -21,7 +21,8 @@ from primus.plugins import exists, family_named, family_of, find
 
 MISSING = "???"
 """Hydra's mark for a value that must be given."""
-_BATCH = "train.local_batch_size"
+_BATCH, _FUSED = "train.local_batch_size", "train.fuse_projections"
+_GATHERED, _DEFERRED = "train.keep_gathered", "train.defer_reduction"
 _FIND_THE_MODEL = ("checkpoint.init_from", "checkpoint.init_step", "checkpoint.revision", "run.dir")
 _DECIDE_WHAT_APPLIES = {"task", "model", "data", "objective", "optimizer.algorithm", "search.name"}
 _BENCHMARK = "benchmark."
@@ -173,10 +174,13 @@ def _can_be_left_out(override: Override, config: Config, typed: Sequence[str]) -
     return bool(_DECIDE_WHAT_APPLIES.intersection(typed)) or override.value == to_flat(Config()).get(override.key)
 
 
-def recompose(saved: Config, arguments: Sequence[str], *, as_branch: bool = False) -> Request:
+def recompose(
+    saved: Config, arguments: Sequence[str], given_before: Collection[str] = (), *, as_branch: bool = False
+) -> Request:
     """Returns the request for a stored run with some keys changed, for a resume or a branch.
 
-    The user's config folders are not read again, since they may have changed.
+    The user's config folders are not read again, since they may have changed. `given_before` has the keys that any
+    earlier start was given, which are not decided again.
     """
     (overrides,) = expand(arguments, Catalog(), multirun=False)
     given = {each.key for each in overrides}
@@ -196,18 +200,22 @@ def recompose(saved: Config, arguments: Sequence[str], *, as_branch: bool = Fals
             flat |= {key: option[key] for key in (f"{each.key}.name", f"{each.key}.kind") if key in option}
     for each in overrides:  # a recorded step or commit does not hold for other weights or data
         flat |= {pin: None for pin, source in keys.PINS.items() if each.key == source and each.value != flat[source]}
-    if saved.train.keep_gathered and given - set(keys.LENGTHS):  # the planner decides again, as memory may be short
-        flat["train.keep_gathered"] = None
-    if saved.train.defer_reduction == "all" and given - set(keys.LENGTHS):
-        flat["train.defer_reduction"] = None
-    if saved.train.fuse_projections and "precision.scaling" in given:  # in FP8, fused projections share a scale
-        flat["train.fuse_projections"] = None
+    may_lack_room = bool(given - set(keys.LENGTHS))
+    is_open_again = {
+        _GATHERED: may_lack_room and saved.train.keep_gathered,
+        _DEFERRED: may_lack_room and saved.train.defer_reduction == "all",
+        # In FP8, fused projections share a scale.
+        _FUSED: flat["precision.name"] != saved.precision.name
+        or (saved.train.fuse_projections and "precision.scaling" in given),
+    }
+    flat |= {key: None for key, is_open in is_open_again.items() if is_open and key not in given_before}
     if given & _LAYOUT_SIZES and "parallelism.dp_shard" not in given:
         replicated = saved.parallelism.dp_shard == 1 < saved.parallelism.dp_replicate
         flat["parallelism.dp_replicate" if replicated else "parallelism.dp_shard"] = -1
         flat["parallelism.ep"] = -1 if saved.parallelism.ep > 1 else 1
     decided = {"optimizer.lr", "train.seq_len", family_of(saved).encoder_key}
     decided -= set(family_of(saved).foreign_keys)
+    decided |= {_GATHERED, _DEFERRED}.intersection(given_before)
     changes = [each for each in overrides if each.key not in may_choose]
     changed = _apply({}, changes).keys()
     flat = interpolate(flat := _apply(flat, changes), {}, (flat.keys() - changed) | set(AS_TYPED))
@@ -229,7 +237,7 @@ def _in_precision(saved: Config, name: str) -> keys.Tree:
     usual = to_flat(Config()) | option
     names = ["name", "scaling", "bits", "delayed", "all_gather"]
     names += [] if saved.precision.scaling and usual["precision.scaling"] else ["dtype", "output", "experts"]
-    return {f"precision.{each}": usual[f"precision.{each}"] for each in names} | {"train.fuse_projections": None}
+    return {f"precision.{each}": usual[f"precision.{each}"] for each in names}
 
 
 def _apply(base: keys.Tree, overrides: Sequence[Override]) -> keys.Tree:

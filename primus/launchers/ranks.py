@@ -1,6 +1,7 @@
 """Starts one rank as a child process, and explains why it exited."""
 
 import os
+import re
 import signal
 from collections.abc import Mapping
 from dataclasses import replace
@@ -21,6 +22,9 @@ _ENGINE_FAILURES = (125, 126, 127, 255)
 """Docker and Podman exit with 125 to 127, and Apptainer with 255, when the command never ran."""
 _LOG_BYTES = 2**16
 """How much of a log is searched for the cause of an abort. The stacks of all threads come after the cause."""
+_STEP_LINE = re.compile(r"^step=\d+ loss=.*", re.MULTILINE)
+_SURVIVED = re.compile(r"^kernels\.\w+ is .*|^.*(start-up check|it raised|could not be found \().*", re.MULTILINE)
+"""Matches the lines in which kernel selection or a start-up check quotes an error that the rank went on after."""
 
 
 def start_rank(config: RunConfig, folder: RunFolder, rank: int, attempt: str) -> Child:
@@ -64,7 +68,8 @@ def record_silent_exit(folder: RunFolder, attempt: str, rank: int, process: Chil
     with folder.log_file(rank).open("rb") as log:
         log.seek(max(process.log_start, log.seek(0, os.SEEK_END) - _LOG_BYTES))
         text = log.read().decode(errors="replace")
-    if process.status in (1, -signal.SIGABRT) and (memory := exhausted_in(text)):
+    since_last_step = _SURVIVED.sub("", _STEP_LINE.split(text)[-1])
+    if process.status in (1, -signal.SIGABRT) and (memory := exhausted_in(since_last_step)):
         record_error(folder, attempt, out_of_memory(rank, *memory))
         return
     lines = text[-4000:].splitlines()[-12:]

@@ -9,7 +9,8 @@ import re
 import time
 from dataclasses import replace
 
-from primus.config.convert import format_value, resolved, updated
+from primus.config.convert import resolved, updated
+from primus.config.places import short_path
 from primus.errors import Refusal, counted
 from primus.io.files import Record, read_json
 from primus.plan import winners
@@ -17,15 +18,29 @@ from primus.plan.backing_off import next_settings
 from primus.plan.estimate import Plan, record
 from primus.plan.memory import memory_of
 from primus.plan.timing import allowed_seconds, fastest, seconds_of
-from primus.plan.tunable import open_keys
+from primus.plan.tunable import describe_changes, open_keys, settings_at
 from primus.plugins import task_of
 from primus.runs.events import RankError, record_error, record_message, recorded_errors
 from primus.runs.folder import RunFolder
+from primus.runs.metrics import steps_from_end
 from primus.runs.result import conclude, read_result
-from primus.runs.tuning import BackOff, Outcome, Settings, Timing, timing_file, tuning_of, write_tuning
+from primus.runs.tuning import (
+    BackOff,
+    Outcome,
+    Settings,
+    Timing,
+    given_at_any_start,
+    timing_file,
+    tuning_of,
+    write_tuning,
+)
 
 RESTART_SECONDS = 10.0
 """An allowance for ending and starting processes and containers, which no rank's clock sees."""
+CHEAP_STEPS = 20
+"""The most steps that a back-off may lose and not count as costly. A start restarts after only one that is costly."""
+FIRST_STEPS = 5
+"""Settings that run out of memory within so many steps are too large. Later on, the cause may well be a passing one."""
 
 
 def attempt_name(start: str, restarts: int) -> str:
@@ -43,12 +58,13 @@ def prepare_restart(folder: RunFolder, attempt: str) -> bool:
 
     If the run was asked to stop in the meantime, it keeps what the attempt found, and is concluded as stopped.
     """
+    remember_back_off(folder, attempt)
     result, request = read_result(folder), folder.stop_request()
     has_ended = result.is_final and result.attempt == attempt
     if has_ended or (request and request.at_once) or not may_restart(folder, attempt):
         return False
     try:
-        restarts = _Restart(folder, attempt).prepare()
+        restarts = _Restart(folder, attempt, is_stopping=bool(request)).prepare()
     except (OSError, Refusal) as error:
         with contextlib.suppress(OSError):
             record_error(folder, attempt, RankError(0, f"the ranks could not be started again: {error}"))
@@ -58,13 +74,28 @@ def prepare_restart(folder: RunFolder, attempt: str) -> bool:
     return restarts and not request
 
 
+def remember_back_off(folder: RunFolder, attempt: str) -> None:
+    """Leaves later jobs the settings that this start backed off to early on, if the ended attempt trained on them."""
+    if (start := _start_of(attempt)) == attempt:
+        return
+    with contextlib.suppress(OSError, Refusal):
+        tuning = tuning_of(read_result(folder))
+        back_offs, has_run_out = tuning.back_offs, any(each.exhausted for each in recorded_errors(folder, attempt))
+        if not back_offs or back_offs[-1].start != start or has_run_out or not _last_step(folder, attempt):
+            return
+        config = folder.read_config()
+        if config.tune and all(each.step + each.lost_steps <= config.branch.step + FIRST_STEPS for each in back_offs):
+            _remember(folder, tuning.job, back_offs[-1].after, was_timed=False, backed_off=True)
+
+
 class _Restart:
     """What follows from one attempt."""
 
-    def __init__(self, folder: RunFolder, attempt: str) -> None:
+    def __init__(self, folder: RunFolder, attempt: str, *, is_stopping: bool) -> None:
+        self._is_stopping = is_stopping
         self._folder, self._attempt, result = folder, attempt, read_result(folder)
         self._config, self._tuning = resolved(folder.read_config()), tuning_of(result)
-        self._keys = open_keys(self._config, {*result.given, *self._tuning.given})
+        self._keys = open_keys(self._config, given_at_any_start(result))
         self._chose_deepep = result.kernels.get("dispatch", {}).get("chosen") == "deepep"
         self._errors = recorded_errors(folder, attempt)
         device = "host" if self._config.on_cpu else "gpu"  # no setting makes room in the host of a GPU
@@ -95,7 +126,7 @@ class _Restart:
             self._end_timing(None, "No settings have won")
             return not ran_out or self._back_off()
         if is_a_contest := sum(each.outcome in ("timed", "out of memory") for each in timings) > 1:
-            self._remember(best.settings, was_timed=True, backed_off=ran_out)
+            _remember(self._folder, self._tuning.job, best.settings, was_timed=True, backed_off=ran_out)
         if best is not timings[0]:
             return self._keep(best.settings, "the fastest")
         return self._keep(best.settings, "which nothing clearly beat" if is_a_contest else "which alone was timed")
@@ -109,7 +140,7 @@ class _Restart:
 
     def _keep(self, winner: Settings, why: str) -> bool:
         self._apply(winner)  # first, so that a kill cannot leave a finished timing beside the planner's settings
-        self._end_timing(winner, f"The run starts with {self._title(winner)}, {why}")
+        self._end_timing(winner, f"The run takes {self._title(winner)}, {why}")
         return True
 
     def _end_timing(self, winner: Settings | None, verdict: str) -> None:
@@ -121,31 +152,44 @@ class _Restart:
         self._say(f"{verdict}. The timing took {self._tuning.timing_seconds:,.0f} s.")
 
     def _back_off(self) -> bool:
-        """Changes to leaner settings, and returns whether there are any."""
-        start, config = re.sub(r"-again\d+$", "", self._attempt), self._config
-        earlier = [each.before for each in self._tuning.back_offs if each.start == start]
-        if not (after := next_settings(config, self._keys, earlier, chose_deepep=self._chose_deepep)):
-            if earlier:  # so something else may have held the memory, and a later job should not start at the leanest
-                self._say("No leaner settings are left to try.", is_warning=True)
-                with contextlib.suppress(OSError):
-                    winners.winner_file(self._tuning.job).unlink()
+        """Changes to leaner settings if there are any, and returns whether the run may go on with them."""
+        start, config = _start_of(self._attempt), self._config
+        earlier = [each for each in self._tuning.back_offs if each.start == start]
+        saved, cause = max(self._folder.saved_steps(), default=0), self._exhausted
+        too_large = [each.before for each in earlier]
+        if not (after := next_settings(config, self._keys, too_large, chose_deepep=self._chose_deepep)):
+            self._take_back([each for each in earlier if each.step > saved])
             return False
-        step, cause = max(self._folder.saved_steps(), default=0), self._exhausted
-        before = winners.values_at(config, after)
+        before, lost = settings_at(config, after), max(_last_step(self._folder, self._attempt) - saved, 0)
         reason = str(cause or "out of memory while it was timed")
-        back_off = BackOff(before, after, step + 1, reason, winners.layout_of(config), start)
+        back_off = BackOff(before, after, saved + 1, reason, winners.layout_of(config), start, lost)
         self._tuning = replace(self._tuning, back_offs=[*self._tuning.back_offs, back_off])
+        self._apply(after)
+
         who = f"Rank {cause.rank} on {cause.host}" if cause else "The run"
-        since = f"step {step:,}'s checkpoint" if step else "the beginning"
+        since = f"step {saved:,}'s checkpoint" if saved else "the beginning"
+        since += f", which loses {counted(lost, 'step')}" if lost else ""
+        is_too_costly = lost > CHEAP_STEPS and any(each.lost_steps > CHEAP_STEPS for each in earlier)
+        then = f"The ranks start again from {since}."
+        if is_too_costly or self._is_stopping:
+            then = f"`resume {short_path(self._folder.path)}` goes on with those settings from {since}."
+        if is_too_costly:
+            then += " The run has lost steps this way before, so it ends here. A smaller checkpoint.every loses fewer."
         self._say(
-            f"{who} ran out of memory on settings that Primus chose. Backing off: {_describe(before, after)}. "
-            f"The ranks start again from {since}.",
+            f"{who} ran out of memory on settings that Primus chose. Backing off: {describe_changes(before, after)}. "
+            f"{then}",
             is_warning=True,
         )
-        known = winners.read_winner(winners.winner_file(self._tuning.job))
-        self._remember(after, was_timed=bool(known and known.was_timed), backed_off=True)
-        self._apply(after)
-        return True
+        return self._is_stopping or not is_too_costly
+
+    def _take_back(self, in_vain: list[BackOff]) -> None:
+        """Returns to the settings from before back-offs that did not help, since something else may hold the memory."""
+        if not in_vain:
+            return
+        kept = [each for each in self._tuning.back_offs if each not in in_vain]
+        self._tuning = replace(self._tuning, back_offs=kept)
+        self._apply({key: value for each in reversed(in_vain) for key, value in each.before.items()})
+        self._say("No leaner settings are left to try. A resume has the settings from before them.", is_warning=True)
 
     def _apply(self, settings: Settings) -> None:
         """Makes the folder that of a run that was given these settings."""
@@ -154,15 +198,8 @@ class _Restart:
         # As at a resume, the next attempt makes the notes that still hold.
         write_tuning(self._folder, self._tuning, plan=record(Plan(config, memory_of(config))), notes=[])
 
-    def _remember(self, settings: Settings, *, was_timed: bool, backed_off: bool) -> None:
-        try:
-            winners.remember(self._tuning.job, winners.Winner(settings, was_timed, backed_off, time.time()))
-        except OSError as error:
-            lost = f"Later jobs cannot start with these settings: {error}. Export a writable XDG_CACHE_HOME."
-            self._say(lost, is_warning=True)
-
     def _title(self, settings: Settings) -> str:
-        changes = _describe(self._tuning.timings[0].settings, settings)
+        changes = describe_changes(self._tuning.timings[0].settings, settings)
         return f"the planner's settings with {changes}" if changes else "the planner's settings"
 
     def _finding(self, timing: Timing) -> str:
@@ -176,9 +213,22 @@ class _Restart:
         record_message(self._folder, message, "warning" if is_warning else "info")
 
 
-def _describe(before: Settings, after: Settings) -> str:
-    changed = [key for key in after if after[key] != before[key]]
-    return ", ".join(f"{key} {format_value(before[key])} -> {format_value(after[key])}" for key in changed)
+def _start_of(attempt: str) -> str:
+    return re.sub(r"-again\d+$", "", attempt)
+
+
+def _last_step(folder: RunFolder, attempt: str) -> int:
+    """Returns the last step that the attempt recorded, or 0 if it recorded none."""
+    last = next(steps_from_end(folder), {})
+    return int(last["step"]) if last.get("attempt") == attempt else 0
+
+
+def _remember(folder: RunFolder, job: str, settings: Settings, *, was_timed: bool, backed_off: bool) -> None:
+    try:
+        winners.remember(job, winners.Winner(settings, was_timed, backed_off, time.time()))
+    except OSError as error:
+        lost = f"Later jobs cannot start with these settings: {error}. Export a writable XDG_CACHE_HOME."
+        record_message(folder, lost, "warning")
 
 
 def _if_comparable(earlier: Timing, latest: Timing) -> Timing:

@@ -16,10 +16,11 @@ from primus.io.files import patiently, wait_for_file, write_atomically
 from primus.launchers.containers.engines import provide_image
 from primus.launchers.lifeline import Child
 from primus.launchers.ranks import record_silent_exit, start_rank
-from primus.launchers.restarts import attempt_name, may_restart, prepare_restart
+from primus.launchers.restarts import attempt_name, may_restart, prepare_restart, remember_back_off
 from primus.plugins import task_of, use_copies
-from primus.runs.folder import RunFolder
+from primus.runs.folder import RunFolder, StopRequest
 from primus.runs.result import read_result
+from primus.runs.tuning import TIMED_STATUS
 
 _POLL_SECONDS = 2
 _ANSWER_SECONDS = 300
@@ -42,7 +43,11 @@ def run_rank(path: str | os.PathLike[str], rank: int, attempt: str) -> int:
         is_first = _exits_by_itself(process, folder.attempt_dir(name) / "ended", signals)
         if is_first and not read_result(folder).is_final:
             record_silent_exit(folder, name, rank, process)
-        if signals or (is_first and not may_restart(folder, name)):
+        if signals and (process.status == TIMED_STATUS or not is_first):  # it came too late for the rank to act on
+            folder.request_stop(folder.stop_request() or StopRequest("SIGTERM"))
+        elif signals or (is_first and not may_restart(folder, name)):
+            if rank == 0:
+                remember_back_off(folder, name)
             return process.returncode
         if not _agree_to_restart(folder, name, rank, math.prod(task_of(config).processes(config))):
             return process.returncode

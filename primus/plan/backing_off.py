@@ -5,8 +5,7 @@ from collections.abc import Collection, Sequence
 from primus.config.schema import RunConfig
 from primus.plan.contenders import leaner, leanest
 from primus.plan.memory import memory_of
-from primus.plan.tunable import settings_at
-from primus.plan.winners import DISPATCH
+from primus.plan.tunable import DISPATCH, settings_at
 from primus.runs.tuning import Settings
 
 LEANER_SHARES = (0.92, 0.85, 0.7)

@@ -23,7 +23,9 @@ from primus.plugins import objective_of, source_of, task_of
 from primus.runs.checkpoints import MADE_TOKENS, Lease, checkpoint_config, checkpoint_dir, listed_files, read_position
 from primus.runs.events import is_recorded, read_changes
 from primus.runs.folder import RunFolder
+from primus.runs.result import read_result
 from primus.runs.steps import Wanted, leased_step
+from primus.runs.tuning import given_at_any_start
 from primus.training.optim.schedule import decay_steps, learning_rate
 
 _SMOOTH = 1.1
@@ -48,7 +50,8 @@ def branch_request(parent: RunFolder, step: Wanted, to: Path | None, arguments: 
         "profile": Profile(),
         "search": Search(),
     }
-    request = recompose(updated(from_flat(to_flat(inherited)), of_branch), arguments, as_branch=True)
+    given_before = given_at_any_start(read_result(parent))
+    request = recompose(updated(from_flat(to_flat(inherited)), of_branch), arguments, given_before, as_branch=True)
     source, names_tokenizer = source_of(request.config), any("data.tokenizer=" in each for each in arguments)
     tokenises = source.knows_tokenizer(request.config.data) and not source.is_synthetic
     if tokenises and not (names_tokenizer or source_of(inherited).knows_tokenizer(inherited.data)):

@@ -22,12 +22,12 @@ from primus.plan.tunable import (
     FUSED,
     GATHERED,
     LIGHTER,
-    Settings,
     open_keys,
     settings_at,
     untuned,
 )
 from primus.plugins import backend_of
+from primus.runs.tuning import Settings
 from primus.training.checkpointing_policies import POLICIES
 
 FILL = 0.92

@@ -12,16 +12,14 @@ from primus.config.schema.effects import DERIVED, HELD, PLANNED, SAMPLES, STATE
 from primus.errors import Refusal
 from primus.io.hub import is_commit
 from primus.plan.derive import resolve_layout, steps_for_tokens
-from primus.plan.tunable import untuned
+from primus.plan.tunable import ACCUMULATION, BATCH, DEFERRED, FUSED, untuned
 from primus.plugins import source_of, task_of
 from primus.runs.checkpoints import trained_config
 from primus.runs.folder import RunFolder
 from primus.runs.result import REBUILT, read_result
 from primus.runs.sweep import is_sweep
+from primus.runs.tuning import given_at_any_start
 from primus.weights.base import are_copies
-
-_STAY_OFF = {"train.fuse_projections": False, "train.defer_reduction": "none"}
-"""The value that turns each of these keys off. They reorder sums, so a resume does not turn them on unasked."""
 
 
 def has_checkpoint(config: Config) -> bool:
@@ -76,10 +74,8 @@ def continue_run(request: Request) -> tuple[Request, list[str], RunConfig | None
             config = updated(config, {"train.steps": steps_for_tokens(earlier, config.train.tokens)})
         from_data = {"train.seq_len": source_of(config).packs, "train.steps": config.train.epochs}
         config = updated(config, {key: before[key] for key in from_data.keys() - request.given if from_data[key]})
-        off = {key: value for key, value in _STAY_OFF.items() if before[key] == value}
-        if config.precision.name != earlier.precision.name:  # the numbers change anyway
-            off.pop("train.fuse_projections", None)
-        config = updated(config, {key: off[key] for key in off.keys() - request.given})
+        kept = _order_of_sums(earlier, config, given_at_any_start(result))
+        config = updated(config, {key: before[key] for key in kept - request.given})
     _refuse_changes(folder, earlier, model_differences(earlier, config))
     if not steps:
         config = with_pins_of(earlier, config, request.given) if result.status == "completed" else config
@@ -105,6 +101,19 @@ def continue_run(request: Request) -> tuple[Request, list[str], RunConfig | None
     return Request(config, request.given - {"train.local_batch_size", "train.grad_accum"}), notes, resolved(earlier)
 
 
+def with_batch_for_accumulation(config: Config, earlier: RunConfig, given: Collection[str]) -> Config:
+    """Returns a resumed config with the local batch that an accumulation implies, if only that was given and it fits.
+
+    The first command, repeated on another number of ranks, keeps its local batch instead.
+    """
+    train, dp = config.train, resolve_layout(config).dp
+    is_repeated = dp != earlier.parallelism.dp and train.grad_accum == earlier.train.grad_accum
+    if BATCH in given or ACCUMULATION not in given or is_repeated:
+        return config
+    local, rest = divmod(earlier.global_batch_size, dp * train.grad_accum)
+    return config if rest else updated(config, {BATCH: local})
+
+
 def fixed_batch_notes(config: Config) -> list[str]:
     """Refuses a layout that cannot divide a resumed run's global batch. Notes if the local batch must change."""
     train, dp = config.train, resolve_layout(config).dp
@@ -116,6 +125,14 @@ def fixed_batch_notes(config: Config) -> list[str]:
     if train.local_batch_size * train.grad_accum * dp == total:
         return []
     return [f"The global batch stays {total}; the local batch and accumulation are fitted to it."]
+
+
+def _order_of_sums(earlier: Config, config: Config, given_before: Collection[str]) -> set[str]:
+    """Returns the keys that reorder sums, and so stay as the run has trained with them unless the user gives them."""
+    old, new = earlier.precision, config.precision
+    rounds_alike = old.name == new.name and (old.scaling == new.scaling or not earlier.train.fuse_projections)
+    keeps = {FUSED: rounds_alike or FUSED in given_before, DEFERRED: earlier.train.defer_reduction == "none"}
+    return {key for key in keeps if keeps[key]}
 
 
 def _as_it_began(earlier: Config, config: Config) -> list[str]:

@@ -18,7 +18,7 @@ from primus.kernels.collectives import check_collectives
 from primus.plan import auto, tune
 from primus.plan.branch import begin_branch, is_new_branch, with_schedule
 from primus.plan.capabilities import check_fine_tuning, check_update
-from primus.plan.continuation import continue_run, fixed_batch_notes, has_checkpoint
+from primus.plan.continuation import continue_run, fixed_batch_notes, has_checkpoint, with_batch_for_accumulation
 from primus.plan.delayed_scaling import check_delayed_scaling
 from primus.plan.derive import derive
 from primus.plan.estimate import Plan
@@ -124,7 +124,9 @@ def _estimate(request: Request) -> Plan:
     layouts = auto.rank_layouts(request)
     request = auto.resolve_batch_auto(request, layouts)
     picked = updated(request.config, auto.choices(request, layouts[0]) if layouts else {})
-    notes += fixed_batch_notes(picked) if earlier and has_checkpoint(picked) and not branches else []
+    if earlier and has_checkpoint(picked) and not branches:
+        picked = with_batch_for_accumulation(picked, earlier, typed_batch)
+        notes += fixed_batch_notes(picked)
     config = derive(Request(picked, request.given))
     knows_steps = config.train.epochs is None or "train.steps" in request.given  # or they are still to be counted
     if branches and earlier and knows_steps:

@@ -3,20 +3,21 @@
 import re
 from collections.abc import Collection
 from operator import attrgetter
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from primus.config.convert import format_value, updated
 from primus.config.schema import Config, RunConfig
 from primus.plan.capabilities import unplanned_options
 from primus.plan.memory import capacity_gib
 from primus.plugins import plugins_in_use, task_of
+from primus.runs.tuning import Settings
 
 BATCH, ACCUMULATION, CHECKPOINT = "train.local_batch_size", "train.grad_accum", "train.activation_checkpoint"
 LIGHTER, GATHERED, DEFERRED = "train.lighter_layers", "train.keep_gathered", "train.defer_reduction"
 FUSED, AUTO, UNTUNED = "train.fuse_projections", "plan.auto_checkpoint", "plan.untuned"
 SPLIT, POLICY, RESHARDING = (BATCH, ACCUMULATION), (CHECKPOINT, LIGHTER), (GATHERED, DEFERRED)
-Settings = dict[str, Any]
-"""Values of dotted keys of `train`, to be applied with `updated`."""
+DISPATCH = "kernels.dispatch"
+"""The one key outside `train` that a back-off may set, if it was `auto`."""
 C = TypeVar("C", bound=Config)
 _DEPENDS_ON_THE_PASS = re.compile(r"dropout$|jitter|aux_loss|z_loss|load_balancing")
 """Matches the native options that draw noise, or add a loss, for each forward pass."""
@@ -77,7 +78,7 @@ def open_keys(config: RunConfig, given: Collection[str] = ()) -> frozenset[str]:
 
 def settings_at(config: Config, keys: Collection[str]) -> Settings:
     """Returns the config's values of those keys, in a fixed order."""
-    return {key: attrgetter(key)(config) for key in (*SPLIT, *POLICY, *RESHARDING, FUSED) if key in keys}
+    return {key: attrgetter(key)(config) for key in (*SPLIT, *POLICY, *RESHARDING, FUSED, DISPATCH) if key in keys}
 
 
 def current_settings(config: Config) -> Settings:
@@ -101,9 +102,7 @@ def with_open_keys(config: RunConfig, keys: Collection[str]) -> RunConfig:
     return updated(config, {"tune": bool(values), UNTUNED: values})
 
 
-def describe_changes(before: Config, after: Config) -> str:
-    """Returns the tuned keys that differ, in a phrase such as `train.local_batch_size 6 -> 1`."""
-    old, new = (settings_at(each, (*SPLIT, *POLICY, *RESHARDING, FUSED)) for each in (before, after))
-    return ", ".join(
-        f"{key} {format_value(old[key])} -> {format_value(new[key])}" for key in old if old[key] != new[key]
-    )
+def describe_changes(before: Settings, after: Settings) -> str:
+    """Returns the settings that differ, in a phrase such as `train.local_batch_size 6 -> 1`."""
+    changed = [key for key in after if after[key] != before[key]]
+    return ", ".join(f"{key} {format_value(before[key])} -> {format_value(after[key])}" for key in changed)

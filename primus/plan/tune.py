@@ -109,11 +109,13 @@ def _stand_in(config: Config) -> dict[str, Any]:
 def with_fused_projections(request: Request, config: RunConfig) -> RunConfig:
     """Decides `train.fuse_projections`.
 
-    By default it is on where it changes nothing but the order of a sum, and where FP8's fused operators need it.
+    By default it is on where it changes nothing but the order of a sum. In FP8 it changes the scales, so there it is on
+    only for the fused operators, and an untuned recipe gets those only if the user names them.
     """
     wanted = request.config.train.fuse_projections
     if wanted is None:
-        helps = wants_fused_block(config) if config.precision.scaling else config.train.compile
+        may_share_scales = config.tune or config.precision.delayed or config.kernels.fused == "triton"
+        helps = may_share_scales and wants_fused_block(config) if config.precision.scaling else config.train.compile
         wanted = helps and not unplanned_options(config)
     if (obstacle := backend_of(config).why_not_fused(config)) and wanted and FUSED in request.given:
         raise Refusal(f"{FUSED}=true cannot be used: {obstacle}. Leave it out.")
@@ -179,7 +181,8 @@ def what_tuning_gives(request: Request, config: RunConfig) -> RunConfig | None:
     """Returns what the request would resolve to with `tune=true`, or None if it is tuned already or cannot be."""
     if config.tune or why_not_planned(config):
         return None
-    return tuned(Request(request.config, request.given | {"tune"}), updated(config, {"tune": True}))
+    request = Request(request.config, request.given | {"tune"})
+    return tuned(request, with_fused_projections(request, updated(config, {"tune": True})))
 
 
 def tuning_done(config: RunConfig) -> dict[str, Any] | None:
@@ -201,11 +204,12 @@ def tuned_rows(config: RunConfig) -> list[tuple[str, str]]:
         return []
     gain, hope = done["relative_speed"], done["relative_speed_if_links_keep_up"]
     gains = [f"{gain - 1:.0%} faster"] if gain > NOTICEABLE else []
+    gains += [f"{1 - gain:.0%} slower than untuned"] if gain < 1 / NOTICEABLE else []
     gains += [f"{hope - 1:.0%} faster if the links keep up"] if hope > NOTICEABLE * max(gain, 1) else []
     effect = f"an estimated {', or '.join(gains)}" if gains else ""
     effect = effect if done["untuned_fits"] else "the untuned settings are estimated not to fit"
     advice = "; ".join(filter(None, [effect, "tune=false turns tuning off"]))
-    return [("tuned", describe_changes(untuned(config), config)), ("", advice)]
+    return [("tuned", describe_changes(untuned_settings(config), current_settings(config))), ("", advice)]
 
 
 def _at_its_smallest(config: RunConfig, keys: Collection[str]) -> RunConfig:

@@ -6,7 +6,6 @@ import re
 import time
 from collections.abc import Collection
 from dataclasses import asdict, dataclass
-from operator import attrgetter
 from pathlib import Path
 from typing import Annotated
 
@@ -22,17 +21,15 @@ from primus.errors import Refusal
 from primus.io.files import write_json
 from primus.plan.derive import describe_layout
 from primus.plan.measurements import settings_of
-from primus.plan.tunable import open_keys
+from primus.plan.tunable import DISPATCH, open_keys, settings_at
 from primus.runs.folder import RunFolder
 from primus.runs.result import read_result
-from primus.runs.tuning import Settings, tuning_of
+from primus.runs.tuning import BackOff, Settings, tuning_of
 
 FOLDER = "tuning"
 KEPT_DAYS = 30
 """The age at which a winner is no longer used. Drivers and libraries change, and so does what else holds memory."""
 DEFAULT_BUDGET = 0.01
-DISPATCH = "kernels.dispatch"
-"""The one key outside `train` that a back-off may set, if it was `auto`."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +55,7 @@ def timing_budget(config: RunConfig) -> float:
 
 
 def job_name(config: RunConfig, given: Collection[str]) -> str:
-    """Returns a name that jobs share if they differ only in the open keys, or in nothing that bears on speed."""
+    """Returns a name that jobs share if they differ only in the open keys, or in nothing that bears on the pick."""
     chosen = sorted(open_keys(config, given) | ({DISPATCH} - set(given)))
     # Starting weights fill in some of the model's keys after the plan has looked for a winner. Its shape is known.
     settings = {
@@ -68,6 +65,7 @@ def job_name(config: RunConfig, given: Collection[str]) -> str:
     }
     image = Path(config.container.image or "").name if "container.image" in given else ""
     described = [primus.__version__, chosen, settings, round(config.hw.memory_gib or 0), config.container.name, image]
+    described += [bool(config.eval.every), bool(config.generate.every)]  # either may be what ran out of memory
     label = re.sub(r"[^\w.]", "-", f"{config.hw.name}-{config.model.name}")[:80]
     return f"{label}-{hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:12]}"
 
@@ -87,6 +85,8 @@ def read_winner(file: Path) -> Winner | None:
 
 def winner_of(config: RunConfig, given: Collection[str]) -> Winner | None:
     """Returns what an earlier job of this kind ended up with, if this job may use it."""
+    if not config.tune or config.plan.timing_budget == 0:  # the same command must then always give the same settings
+        return None
     if not (winner := read_winner(winner_file(job_name(config, given)))):
         return None
     try:
@@ -106,12 +106,15 @@ def remember(job: str, winner: Winner) -> None:
     write_json(winner_file(job), asdict(winner))
 
 
-def values_at(config: RunConfig, keys: Collection[str]) -> Settings:
-    return {key: attrgetter(key)(config) for key in keys}
-
-
 def layout_of(config: RunConfig) -> str:
     return f"{config.hw.name}, {describe_layout(config.parallelism)}"
+
+
+def back_offs_of(config: RunConfig) -> list[BackOff]:
+    """Returns the back-offs that the run in the config's folder has made on these GPUs and this layout."""
+    if config.run.dir is None or not (folder := RunFolder(config.folder)).holds_run():
+        return []
+    return [each for each in tuning_of(read_result(folder)).back_offs if each.layout == layout_of(config)]
 
 
 def with_what_was_learnt(config: RunConfig, given: Collection[str], *, is_new: bool) -> RunConfig:
@@ -121,11 +124,8 @@ def with_what_was_learnt(config: RunConfig, given: Collection[str], *, is_new: b
     """
     if is_new:
         return updated(config, winner.settings) if (winner := winner_of(config, given)) else config
-    if config.run.dir is None or not (folder := RunFolder(config.folder)).holds_run():
-        return config
-    for each in tuning_of(read_result(folder)).back_offs:
+    for each in back_offs_of(config):
         changes = {key: value for key, value in each.after.items() if value != each.before[key]}
-        is_the_same = each.layout == layout_of(config) and each.before == values_at(config, each.before)
-        if is_the_same and changes.keys().isdisjoint(given):
+        if each.before == settings_at(config, each.before) and changes.keys().isdisjoint(given):
             config = updated(config, changes)
     return config

@@ -41,6 +41,8 @@ class BackOff:
     """The GPUs and the layout, on which alone `before` is known to be too large."""
     start: str
     """The start of the run in which it happened. A requeue or a resume is another start."""
+    lost_steps: int = 0
+    """The steps that had been taken since the newest checkpoint, and so are taken again."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,11 @@ class Tuning:
 
 def tuning_of(result: Result) -> Tuning:
     return TypeAdapter(Tuning).validate_python(result.tuning) if result.tuning else Tuning()
+
+
+def given_at_any_start(result: Result) -> frozenset[str]:
+    """Returns the keys that the user set in the run's first command, or in any resume."""
+    return frozenset([*result.given, *tuning_of(result).given])
 
 
 def write_tuning(folder: RunFolder, tuning: Tuning, **changes: Any) -> None:

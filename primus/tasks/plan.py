@@ -10,8 +10,9 @@ from primus.errors import one_of
 from primus.plan.derive import describe_layout
 from primus.plan.estimate import Plan, max_local_batch_size, plan_document, record
 from primus.plan.measurements import basis_of
-from primus.plan.memory import ROOMY
+from primus.plan.memory import ROOMY, largest_batch
 from primus.plan.speed import speed_of, speed_record
+from primus.plan.tunable import CHECKPOINT, untuned_settings
 from primus.plan.tune import tuned_rows
 from primus.plugins import family_of
 from primus.reports.comparison import readable_bytes
@@ -131,6 +132,10 @@ def _show_memory(answer: dict[str, Any], config: RunConfig, output: Output) -> N
     verdict = "It does not fit" if not answer["fits"] else "It fits, narrowly" if answer["remedies"] else "It fits"
     largest = answer["max_local_batch_size"]
     batch = f"The largest local batch that fits is {largest:,}." if largest else "No local batch fits."
+    if largest and largest > (largest_batch(config) or 0):
+        is_full = (config.train.activation_checkpoint, config.train.lighter_layers) == ("full", 0)
+        price = "recomputation" if CHECKPOINT in untuned_settings(config) and not is_full else "collectives"
+        batch = f"With more {price}, the largest local batch that fits is {largest:,}."
     if largest is None:
         batch = "Any local batch fits, since the pipeline takes it a microbatch at a time."
     output.say(

@@ -40,6 +40,7 @@ def describe_training(config: RunConfig) -> str:
     train = config.train
     settings = {
         f"objective {config.objective}": config.objective,
+        "FP8 output layer": config.precision.output,
         "Muon": config.optimizer.algorithm == "muon",
         "BF16 optimizer state": config.optimizer.state_dtype == "bfloat16",
         "documents isolated": config.data.isolate_documents,

@@ -48,6 +48,7 @@ def time_next_contender(rank: Rank) -> bool:
     if world.rank == 0:
         write_json(file, {"began_at": began_at, "hosts": hosts, "outcome": outcome, "step_seconds": step_seconds})
     world.barrier()  # the first rank to exit ends the others
+    _stop_if_asked(rank)  # the next ranks would not know of a signal that came during the last step
     return True
 
 

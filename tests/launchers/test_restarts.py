@@ -10,7 +10,10 @@ from pathlib import Path
 import pytest
 
 from primus.config.compose import recompose
+from primus.config.convert import resolved
+from primus.io.files import append_line
 from primus.jobs.claim import claim_folder
+from primus.launchers import single_rank
 from primus.launchers.lifeline import Child
 from primus.launchers.ranks import record_silent_exit
 from primus.launchers.restarts import attempt_name, prepare_restart
@@ -18,7 +21,8 @@ from primus.plan.resolve import resolve
 from primus.runs.events import RankError, out_of_memory, record_error
 from primus.runs.folder import RunFolder, StopRequest
 from primus.runs.result import update_result
-from primus.runs.tuning import timing_file
+from primus.runs.tuning import TIMED_STATUS, timing_file
+from primus.tasks.summary import plan_rows
 from tests.support.command import losses, metrics, primus, processes_of, result, sabotage, succeed
 from tests.support.configs import SMALL, TOY, plan
 from tests.support.planted_steps import planted
@@ -35,7 +39,11 @@ def own_cache(tmp_path, monkeypatch):
 
 
 def stored(folder):
-    return RunFolder(folder).read_config().train
+    return resolved(RunFolder(folder).read_config()).train
+
+
+def resumed(folder):
+    return resolve(recompose(folder.read_config(), ["dry_run=true"]))
 
 
 def messages(folder):
@@ -95,7 +103,7 @@ def test_the_fastest_on_its_slowest_rank_is_kept_and_remembered_and_the_timing_l
     timings = result(tmp_path / "timed")["tuning"]["timings"]
     by_batch = [(each["settings"]["train.local_batch_size"], each["step_seconds"]) for each in timings]
     assert by_batch == [(4, [3] * 4), (1, [5] * 4), (2, [2.5] * 4)]
-    assert "2.5 s a step (kept): train.local_batch_size=2" in done.stdout
+    assert "2.5 s a step (kept): train.local_batch_size 4 -> 2" in done.stdout
 
     succeed(f"{TOY} {TWO_CPUS} train.local_batch_size=2 run.dir={tmp_path}/given")
     timed, given = (
@@ -116,8 +124,9 @@ def test_the_fastest_on_its_slowest_rank_is_kept_and_remembered_and_the_timing_l
 
 
 @pytest.mark.slow
-def test_a_stop_during_the_timing_leaves_the_run_as_it_was_planned(tmp_path):
-    stop = sabotage(tmp_path, rank=1, step=2, code="os.kill(os.getpid(), signal.SIGTERM)")
+@pytest.mark.parametrize("step", [22, pytest.param(2, marks=pytest.mark.exhaustive)], ids=["the last step", "earlier"])
+def test_a_stop_during_the_timing_leaves_the_run_as_it_was_planned(tmp_path, step):
+    stop = sabotage(tmp_path, rank=1, step=step, code="os.kill(os.getpid(), signal.SIGTERM)")
     assert "while timing its settings" in primus(f"{TIMED} {stop} run.dir={tmp_path}/run").stdout
     assert (result(tmp_path / "run")["status"], losses(tmp_path / "run")) == ("stopped", [])
     assert stored(tmp_path / "run").local_batch_size == 4
@@ -152,8 +161,10 @@ class Allocation:
     def outcomes(self):
         return [each["outcome"] for each in result(self.folder.path)["tuning"]["timings"]]
 
-    def ends(self, *, runs_out=None, fails=False, step=None, cost=None, hosts=("n1",)):
+    def ends(self, *, runs_out=None, fails=False, step=None, cost=None, hosts=("n1",), reached=0):
         """Returns whether the ranks start again. With a `cost` in seconds, the attempt was a timing."""
+        if reached:
+            append_line(self.folder.metrics_file, {"step": reached, "loss": 1.0, "attempt": self.attempt})
         if runs_out or fails:
             record_error(self.folder, self.attempt, RankError(0, "Connection reset by peer"))
         if runs_out:
@@ -168,16 +179,69 @@ class Allocation:
         return again
 
 
-def test_backing_off_ends_at_the_leanest_changes_no_given_key_and_is_then_forgotten(tmp_path):
+def test_backing_off_ends_at_the_leanest_changes_no_given_key_and_is_then_taken_back(tmp_path):
     first = plan(f"{LLAMA} train.local_batch_size=3").config.train
     job, needs = Allocation(tmp_path, "train.local_batch_size=3"), []
     while job.ends(runs_out="gpu"):
         needs.append(result(job.folder.path)["plan"]["memory_gib"]["total"])
+        last = stored(job.folder.path)
     assert 1 <= len(needs) <= 4 and needs == sorted(set(needs), reverse=True)
-    last = stored(job.folder.path)
     assert (last.local_batch_size, last.grad_accum) == (3, first.grad_accum)
     assert (last.activation_checkpoint, last.lighter_layers) == ("full", 0)
     assert plan(f"{LLAMA} train.local_batch_size=3").config.train == first
+    assert resumed(job.folder).config.train == first and not result(job.folder.path)["tuning"]["back_offs"]
+
+
+def test_a_start_loses_many_steps_only_once_and_then_leaves_the_leaner_settings_to_a_resume(tmp_path):
+    job = Allocation(tmp_path, "train.steps=400 checkpoint.every=0")
+    assert job.ends(runs_out="gpu", reached=399) and job.ends(runs_out="gpu", reached=20)
+    assert "from the beginning, which loses 399 steps" in messages(job.folder)
+    before = stored(job.folder.path)
+    assert not job.ends(runs_out="gpu", reached=21)
+    assert messages(job.folder).count("The ranks start again") == 2 and "`resume " in messages(job.folder)
+    again = resumed(job.folder)
+    assert again.config.train == stored(job.folder.path) != before
+    header = " ".join(" ".join(row) for row in plan_rows(again))
+    assert "% slower than untuned" in header and "backed off to these settings" in header
+
+
+@pytest.mark.parametrize(
+    ("line", "ran_out_after", "then", "is_remembered"),
+    [
+        ("", 1, {"reached": 1}, True),
+        ("", 40, {"reached": 50}, False),
+        ("", 0, {"fails": True}, False),
+        ("", 0, {"reached": 1, "runs_out": "gpu"}, False),
+        ("eval.every=1", 0, {"reached": 50}, False),
+    ],
+    ids=["early", "late", "no step", "out again", "perhaps in evaluation"],
+)
+def test_later_jobs_take_a_back_off_only_if_it_came_early_and_helped(
+    tmp_path, line, ran_out_after, then, is_remembered
+):
+    first, job = plan(LLAMA).config.train, Allocation(tmp_path, line)
+    assert job.ends(runs_out="gpu", reached=ran_out_after)
+    job.ends(**then)
+    assert plan(LLAMA).config.train == (stored(job.folder.path) if is_remembered else first)
+    assert plan(f"{LLAMA} plan.timing_budget=0").config.train == first
+
+
+def test_a_timed_winner_stays_until_leaner_settings_have_run_and_those_count_as_not_timed(tmp_path):
+    job = Allocation(tmp_path, "train.steps=50000")
+    assert all(job.ends(step=20, cost=300) for _ in job.outcomes)
+    (file,) = (tmp_path / "cache/primus/tuning").iterdir()
+    timed = json.loads(file.read_text())
+    assert job.ends(runs_out="gpu") and json.loads(file.read_text()) == timed
+    job.ends(reached=1)
+    assert (timed["was_timed"], json.loads(file.read_text())["was_timed"]) == (True, False)
+
+
+def test_an_untuned_job_takes_nothing_from_a_tuned_one_with_the_same_open_keys(tmp_path):
+    line = "nodes=8 train.local_batch_size=6 train.activation_checkpoint=full"
+    recipe, job = plan(f"{LLAMA} {line} tune=false train.fuse_projections=true"), Allocation(tmp_path, line)
+    assert job.ends(runs_out="gpu") and not job.ends(reached=1)
+    assert plan(f"{LLAMA} {line}").config.train == stored(job.folder.path) != recipe.config.train
+    assert plan(f"{LLAMA} {line} tune=false train.fuse_projections=true").config.train == recipe.config.train
 
 
 @pytest.mark.parametrize(
@@ -204,13 +268,19 @@ def test_deepep_that_an_estimate_let_in_goes_last(tmp_path):
     job = Allocation(tmp_path, line)
     update_result(job.folder, kernels={"dispatch": {"chosen": "deepep"}})
     assert job.ends(runs_out="gpu")
-    assert job.folder.read_config().kernels.dispatch == plan(f"{LLAMA} {line}").config.kernels.dispatch == "all_to_all"
+    assert job.folder.read_config().kernels.dispatch == "all_to_all"
     assert not job.ends(runs_out="gpu")
 
 
 def test_an_abort_counts_if_its_own_part_of_the_log_speaks_of_memory(tmp_path):
     job = Allocation(tmp_path)
-    for said, backs_off in [("Aborting with error : HSA_STATUS_ERROR_OUT_OF_RESOURCES", True), ("Oops", False)]:
+    survived = "OutOfMemoryError: HIP out of memory"
+    for said, backs_off in [
+        ("step=1 loss=9\nAborting with error : HSA_STATUS_ERROR_OUT_OF_RESOURCES", True),
+        ("Oops", False),
+        (f"{survived}\nstep=1 loss=9\nMemory access fault", False),
+        (f"kernels.attention is aiter. sdpa: it raised {survived}\nMemory access fault", False),
+    ]:
         with job.folder.log_file(3).open("ab") as log:
             start, process = log.tell(), Child(["sh", "-c", f"ulimit -c 0; echo '{said}'; kill -ABRT $$"], log)
         process.log_start = start
@@ -219,17 +289,34 @@ def test_an_abort_counts_if_its_own_part_of_the_log_speaks_of_memory(tmp_path):
         assert job.ends() == backs_off
 
 
-def test_a_run_that_is_cancelled_as_it_runs_out_stops_with_the_leaner_settings_even_if_the_cache_is_unwritable(
-    tmp_path,
-):
+def test_a_run_that_is_cancelled_as_it_runs_out_stops_with_the_leaner_settings(tmp_path):
     job = Allocation(tmp_path)
     before = stored(job.folder.path)
-    (tmp_path / "cache/primus/tuning").write_text("in the way")
     job.folder.request_stop(StopRequest("cancelled"))
     assert not job.ends(runs_out="gpu")
     assert result(job.folder.path)["status"] == "stopped"
     assert stored(job.folder.path) != before
+    assert "start again" not in messages(job.folder)
+
+
+def test_an_unwritable_cache_costs_only_a_warning(tmp_path):
+    job = Allocation(tmp_path)
+    (tmp_path / "cache/primus/tuning").write_text("in the way")
+    assert job.ends(runs_out="gpu") and not job.ends(reached=1)
     assert "Export a writable XDG_CACHE_HOME" in messages(job.folder)
+
+
+def test_a_signal_that_reaches_a_supervisor_as_its_rank_ends_a_timing_stops_the_run(tmp_path, monkeypatch):
+    job = Allocation(tmp_path, "model=llama3_8b gpus_per_node=1 train.steps=500000")
+    report = {"began_at": time.time(), "hosts": ["n1"], "outcome": "timed", "step_seconds": [1] * 4}
+    job.folder.attempt_dir(job.attempt).mkdir(parents=True)
+    timing_file(job.folder, job.attempt).write_text(json.dumps(report))
+    (rank := Child(["sh", "-c", f"exit {TIMED_STATUS}"])).wait()
+    monkeypatch.setattr(single_rank, "start_rank", lambda *_: rank)
+    monkeypatch.setattr(single_rank, "provide_image", lambda _: None)
+    monkeypatch.setattr("signal.signal", lambda number, handle: handle(number, None))
+    single_rank.run_rank(job.folder.path, 0, job.attempt)
+    assert (result(job.folder.path)["status"], job.outcomes[0]) == ("stopped", "timed")
 
 
 def test_the_timing_ends_before_its_real_cost_would_pass_one_percent(tmp_path):

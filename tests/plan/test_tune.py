@@ -116,8 +116,11 @@ def test_a_huge_batch_that_nobody_chose_gets_a_warning():
     ("line", "fused"),
     [
         ("", True),
-        ("precision=fp8", True),
-        ("precision=fp8 kernels.fused=inductor", False),
+        ("precision=fp8", False),
+        ("precision=fp8 tune=true", True),
+        ("precision=fp8 kernels.fused=triton", True),
+        ("precision=fp8_delayed", True),
+        ("precision=fp8 tune=true kernels.fused=inductor", False),
         ("precision=fp8_rowwise", False),
         ("parallelism.tp=2", False),
         ("train.compile=false", False),
@@ -168,12 +171,12 @@ def test_a_resume_keeps_what_was_picked_while_it_fits_and_picks_again_when_it_do
 
 
 @pytest.mark.thorough
-def test_a_resume_keeps_a_given_checkpointing_policy_and_does_not_carry_fused_projections_into_fp8(tmp_path):
+def test_a_resume_keeps_a_given_checkpointing_policy_and_given_fused_projections(tmp_path):
     given = "tune=true train.activation_checkpoint=full train.fuse_projections=true"
     succeed(f"{SMALL} {given} precision=bf16 train.steps=2 checkpoint.every=2 run.dir={tmp_path}")
     wider = resumed(tmp_path, "gpus_per_node=2")
     assert (wider["activation_checkpoint"], wider["fuse_projections"]) == ("full", True)
-    assert not resumed(tmp_path, "precision.scaling=tensorwise")["fuse_projections"]
+    assert resumed(tmp_path, "precision.scaling=tensorwise")["fuse_projections"]
 
 
 @pytest.mark.thorough

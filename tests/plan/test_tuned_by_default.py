@@ -6,9 +6,11 @@ import pytest
 import yaml
 
 from primus import api
+from primus.config.compose import recompose
 from primus.jobs.claim import claim_folder
 from primus.jobs.sweep import check_points
 from primus.plan.speed import relative_speed
+from primus.runs.folder import RunFolder
 from primus.runs.result import read_result, write_result
 from primus.runs.sweep import write_points
 from primus.training.checkpointing_policies import layer_policies
@@ -130,6 +132,44 @@ def test_a_resume_on_other_gpus_is_tuned_again_but_for_what_was_given_at_first(t
     began = store(tmp_path, f"{LLAMA} train.local_batch_size=4 train.grad_accum=3")
     wider = picks(resumed(tmp_path, "nodes=3"))
     assert wider[:2] == (4, 1) and wider[2:] != picks(began)[2:]
+
+
+def test_a_resume_decides_again_only_what_no_start_was_given(tmp_path):
+    line = "model=llama3_8b hw=mi355x train.grad_accum=4"
+    store(tmp_path / "apart", f"{line} precision=mxfp4 train.fuse_projections=false")
+    assert not resumed(tmp_path / "apart", "precision=fp8")["train"]["fuse_projections"]
+    assert store(tmp_path / "open", f"{line} precision=bf16 tune=false").train.fuse_projections
+    for change in ("precision=fp8", "precision.scaling=tensorwise"):
+        assert not resumed(tmp_path / "open", change)["train"]["fuse_projections"]
+    for number, policy in enumerate(["", "train.activation_checkpoint=auto"]):
+        store(tmp_path / str(number), f"{line} {policy} train.keep_gathered=true train.defer_reduction=all")
+        train = resumed(tmp_path / str(number), "checkpoint.every=7 hw.memory_gib=100")["train"]
+        assert (train["keep_gathered"], train["defer_reduction"]) == (True, "all")
+
+
+def test_a_resume_that_is_given_only_the_accumulation_derives_the_local_batch(tmp_path, monkeypatch):
+    began = store(tmp_path, LLAMA)
+    monkeypatch.setattr(RunFolder, "saved_steps", lambda _: [10])
+    monkeypatch.setattr("primus.plan.continuation.trained_config", RunFolder.read_config)
+
+    def picked(line):
+        return picks(api.check(recompose(began, [*line.split(), "dry_run=true"])).config)
+
+    assert picked("train.grad_accum=12") == picks(began) != RECIPE
+    assert picked("train.grad_accum=4")[:2] == (3, 4)
+    assert picked("train.grad_accum=5")[:2] == (6, 2)
+
+
+def test_a_run_with_no_key_left_to_tune_keeps_its_fused_projections_when_its_command_is_repeated(tmp_path):
+    line = f"{LLAMA} train.grad_accum=2 train.lighter_layers=0 train.keep_gathered=false train.defer_reduction=none"
+    assert store(tmp_path, line).train.fuse_projections
+    assert resolved(f"{line} dry_run=true run.dir={tmp_path}").train.fuse_projections
+
+
+def test_a_plan_names_an_fp8_output_layer_and_the_price_of_a_larger_batch():
+    tuned, recipe = (succeed(f"{LLAMA} task=plan {line}").stdout for line in ("precision.output=true", "tune=false"))
+    assert "FP8 output layer" in tuned and "With more recomputation, the largest local batch" in tuned
+    assert "FP8 output layer" not in recipe and "The largest local batch" in recipe
 
 
 def test_a_run_that_was_tuned_before_the_open_keys_were_stored_keeps_its_settings(tmp_path):

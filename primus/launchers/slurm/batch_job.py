@@ -15,7 +15,7 @@ from primus.errors import Refusal
 from primus.launchers import SchedulerError
 from primus.launchers.containers.engines import provide_image
 from primus.launchers.ranks import record_silent_exit, start_rank
-from primus.launchers.restarts import attempt_name, prepare_restart
+from primus.launchers.restarts import attempt_name, prepare_restart, remember_back_off
 from primus.launchers.slurm.queue import call, job_states
 from primus.plugins import use_copies
 from primus.runs.events import RankError, announce, record_error, recorded_errors
@@ -79,6 +79,7 @@ def finish(submission: Path, srun_status: int) -> int:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     folder, attempt = _folder(submission), _attempt()
     if (result := read_result(folder)).status == "completed":
+        remember_back_off(folder, attempt)
         report_exit(folder, result)
         return int(result.went_wrong)
     config = folder.read_config()
