@@ -76,8 +76,9 @@ class Train:
     compiled loss."""
     fuse_projections: Annotated[StrictBool | None, KERNELS] = None
     """Whether TorchTitan computes the query, key and value projections in one GEMM, and the gate and up projections
-    in another. By default it does in compiled runs, except with FP8 layers that cannot use the fused block. In FP8
-    the fused weights share a scale, which changes the numbers slightly."""
+    in another. By default it does in compiled runs without FP8. In FP8 the fused weights share a scale, so it does
+    only where the fused block may run, and under `tune=false` only with `precision.delayed` or
+    `kernels.fused=triton`."""
     keep_gathered: Annotated[StrictBool | None, WORK | PLANNED] = None
     """Whether FSDP keeps each layer's weights gathered for the whole step, and does not reshard them after each
     forward pass. That takes more memory and gathers them only once. By default it is on if the planner finds ample
@@ -203,7 +204,7 @@ class Planning:
     """Whether a run that clearly does not fit in memory is refused before it starts."""
     timing_budget: Annotated[NonNegative | None, NOTHING] = None
     """The fraction of a tuned run's time that it may spend on timing its best few settings before it starts. By
-    default it is 0.01 on a GPU and 0 on a CPU. With 0, a run neither times nor takes an earlier job's winner."""
+    default it is 0.01 on a GPU and 0 on a CPU. With 0, a run neither times nor takes an earlier job's settings."""
     auto_batch: Annotated[StrictBool, LABEL] = False
     """Whether the planner picks the local batch size. `train.local_batch_size=auto` sets it."""
     auto_checkpoint: Annotated[StrictBool, NOTHING] = False

@@ -89,7 +89,7 @@ class _Checks:
         skipped = next((each for each in outcomes if isinstance(each, str)), None)
         by_rank = [{} if isinstance(each, str) else each for each in outcomes]
         verdicts = [(rank, name, each) for rank, by_name in enumerate(by_rank) for name, each in by_name.items()]
-        what = "FP8 layers" if kind == "fp8" else "compiled blocks"
+        what = f"FP{self._config.precision.bits} layers" if kind == "fp8" else "compiled blocks"
         record: dict[str, Any] = {"setting": setting, "passed": None, "problem": None}
         if verdicts:
             rank, name, worst = max(verdicts, key=lambda each: each[2].severity)
