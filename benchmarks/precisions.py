@@ -33,15 +33,18 @@ _SHARED = {
     "train.local_batch_size": 1,
     "optimizer.lr": 5e-5,
     "eval.samples": 32,
-    "checkpoint.every": 0,
 }
+_ONLY_SCORING = {"precision": "bf16", "train.steps": 1, "eval.every": 1, "optimizer.lr": 1e-30, "checkpoint.every": 0}
+"""A step too small to move a weight, and then an evaluation. `task=eval` would score all of the text."""
 
 
 class Losses(NamedTuple):
     training: float
     """The mean over the last quarter of the steps."""
     held_out: float
-    """The loss after the last step."""
+    """The loss after the last step, in the run's own precision."""
+    in_bf16: float
+    """The held-out loss of the same weights in BF16, as an export would compute it."""
 
 
 def write_text(file: Path) -> None:
@@ -52,13 +55,20 @@ def write_text(file: Path) -> None:
 
 
 def losses_of(settings: dict[str, Any], folder: Path) -> Losses:
-    """Returns a run's losses. It trains first, unless `folder` holds the finished run already."""
+    lines = _metrics(settings | {"checkpoint.every": settings["train.steps"]}, folder)
+    training, held_out = [line["loss"] for line in lines], lines[-1]["eval_loss"]
+    in_bf16 = held_out
+    if settings["precision"] != "bf16":
+        scoring = settings | _ONLY_SCORING | {"precision.output": "false", "checkpoint.init_from": folder}
+        in_bf16 = _metrics(scoring, folder.with_name(f"{folder.name}-in-bf16"))[-1]["eval_loss"]
+    return Losses(statistics.mean(training[len(training) * 3 // 4 :]), held_out, in_bf16)
+
+
+def _metrics(settings: dict[str, Any], folder: Path) -> list[dict[str, Any]]:
+    """Returns a run's metrics. It trains first, unless `folder` holds the finished run already."""
     if not (folder.exists() and api.open_run(folder).result().status == "completed"):
         launch(settings, folder)
-    lines = list(api.open_run(folder).metrics())
-    training = [line["loss"] for line in lines if "loss" in line]
-    held_out = [line["eval_loss"] for line in lines if "eval_loss" in line]
-    return Losses(statistics.mean(training[len(training) * 3 // 4 :]), held_out[-1])
+    return list(api.open_run(folder).metrics())
 
 
 def main() -> None:
@@ -73,7 +83,7 @@ def main() -> None:
         (folder := flags.keep or Path(scratch)).mkdir(parents=True, exist_ok=True)
         write_text(text := folder / "reference.jsonl")
         shared = _SHARED | {"data.path": text, "train.steps": flags.steps, "eval.every": flags.steps}
-        print("| Run | Training loss | Held-out loss |\n|---|---|---|")
+        print("| Run | Training loss | Held-out loss | Its weights in BF16 |\n|---|---|---|---|")
         found: dict[str, Losses] = {}
         for name in flags.runs:
             baseline = "lora-bf16" if name.startswith("lora") else "bf16"

@@ -33,6 +33,7 @@ _DIRECT = "kernels.all_gather=direct kernels.reduce_scatter=direct"
 _TRITON, _DELAYED = "kernels.fused=triton", "kernels.fused=triton precision=fp8_delayed"
 _LLAMA_8B, _LLAMA_70B = (f"model=llama3_{size} hw=mi355x precision=fp8" for size in ("8b", "70b"))
 _DEEPSEEK = "model=deepseek_v3_16b hw=mi355x train.local_batch_size=6"
+_DEEPEP = "kernels.dispatch=deepep train.activation_checkpoint=projections"  # its buffers are for the worst case
 JOBS = {
     "llama-8b": _recipe("model=llama3_8b hw=mi355x"),
     "llama-8b-fp8": _recipe(_LLAMA_8B, _TRITON),
@@ -43,7 +44,7 @@ JOBS = {
     "llama-70b-tuned-delayed": Job(f"{_LLAMA_70B} {_DIRECT} {_DELAYED}"),
     "llama-70b-lora": Job(f"{_LLAMA_70B} lora.rank=16 train.global_batch_size=8 train.local_batch_size=1"),
     "deepseek-16b": _recipe(_DEEPSEEK),
-    "deepseek-16b-deepep": Job(f"{_DEEPSEEK} tune=false {_DIRECT} kernels.dispatch=deepep"),
+    "deepseek-16b-deepep": Job(f"{_DEEPSEEK} tune=false {_DIRECT} {_DEEPEP}"),
     "wan-1.3b": _recipe("model=wan2.1_t2v_1.3b hw=mi355x gpus_per_node=1 train.activation_checkpoint=none"),
 }
 """Stock runs out of memory at the batch of DeepSeek's recipe, and Wan's plain loop is for one GPU."""
