@@ -40,7 +40,7 @@ $(CARDS:%=test-%): test-%: softgpu
 		$(BIN)/python -m pytest -m "$(GPU_TESTS)" $(PYTEST_FLAGS)
 
 test-jobs: softgpu
-	$(PYTEST) -n 0 -m "softgpu and not exhaustive" tests/softgpu
+	$(PYTEST) -n 0 -m "softgpu and not exhaustive"
 
 lint: .venv/.installed
 	$(BIN)/ruff check .
