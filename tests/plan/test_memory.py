@@ -60,7 +60,9 @@ def test_muon_sends_the_planned_all_to_alls(line):
 
 @pytest.mark.parametrize(("layout", "is_smaller"), [("gpus_per_node=1", False), ("parallelism=ddp", False), ("", True)])
 def test_fp8_all_gather_saves_memory_only_where_torchtitan_turns_it_on(layout, is_smaller):
-    line = f"model=llama3_8b hw=mi355x precision=fp8 task=plan tune=false {layout} precision.all_gather="
+    """The weights stay gathered here. A step that gathers them again keeps their FP8 shards, which costs memory."""
+    line = "model=llama3_8b hw=mi355x precision=fp8 task=plan tune=false train.keep_gathered=true"
+    line += f" {layout} precision.all_gather="
     on, off = (backend_of(config := resolved(line + value)).tensors(config).alive for value in ("true", "false"))
     assert (on < off) == is_smaller
 
