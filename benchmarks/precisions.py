@@ -17,7 +17,6 @@ from primus import api
 _LORA = {"lora.rank": 16, "optimizer.lr": 1e-3}
 RUNS: dict[str, dict[str, Any]] = {
     "bf16": {"precision": "bf16"},
-    "fp8": {"precision": "fp8"},
     "fp8_delayed": {"precision": "fp8_delayed"},
     "fp8_delayed-output": {"precision": "fp8_delayed", "precision.output": "true"},
     "mxfp4": {"precision": "mxfp4"},

@@ -50,7 +50,15 @@ def test_bf16_with_the_chosen_kernels_is_near_float32(run, model):
     assert result(chosen)["kernels"]["attention"]["trials"]["sdpa"]["problem"] is None
 
 
-@pytest.mark.parametrize("model", [further("llama"), "deepseek", "transformers", further("wan")])
+@pytest.mark.parametrize(
+    "model",
+    [
+        further("llama"),
+        "deepseek",
+        pytest.param("transformers", marks=pytest.mark.one_card(name="mi300x")),
+        further("wan"),
+    ],
+)
 def test_compiled_fp8_is_near_bf16(run, model):
     if "fp8" not in precisions_of(local_gpus()[0]):
         pytest.skip("this GPU has no FP8")
@@ -64,7 +72,7 @@ def test_compiled_fp8_is_near_bf16(run, model):
 @pytest.mark.parametrize(
     ("model", "line"),
     [
-        ("llama", "precision=fp8_delayed kernels.fused=triton"),
+        ("llama", "precision=fp8_delayed kernels.fused=triton precision.output=true"),
         further("llama", "precision=fp8 kernels.fused=triton train.activation_checkpoint=attention"),
         further("llama", "precision=fp8_delayed kernels.fused=inductor"),
         further("deepseek", "precision=fp8_delayed kernels.fused=triton"),

@@ -103,7 +103,13 @@ def test_a_resume_keeps_its_layers_without_timing_them_again(choose):
 
 @pytest.mark.gpu
 @pytest.mark.slow
-@pytest.mark.parametrize("precision", ["fp8", "fp8_rowwise"])
+@pytest.mark.parametrize(
+    "precision",
+    [
+        pytest.param("fp8", marks=pytest.mark.one_card(name="mi300x")),
+        pytest.param("fp8_rowwise", marks=pytest.mark.one_card(name="mi355x")),
+    ],
+)
 def test_a_compiled_model_trains_alike_with_either(amd_libraries, tmp_path, precision):
     if not is_installed("turbo"):
         pytest.skip("needs Primus-Turbo")

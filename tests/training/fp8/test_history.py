@@ -88,12 +88,14 @@ def whole_runs(line):
     """Returns the losses from step 3 on: unbroken, resumed, and in branches that leave and take up delayed scaling."""
     with tempfile.TemporaryDirectory() as scratch:
         dist.broadcast_object_list(shared := [scratch])
-        first, again, current, back = (Path(shared[0], name) for name in "abcd")
+        first, again, current, back, output, last = (Path(shared[0], name) for name in "abcdef")
         runs = {
             "unbroken": loop.run(f"{line} checkpoint.every=1 checkpoint.keep=9", first),
             "resumed": loop.resume_copy(first, again, 2),
             "to current": loop.branch(first, 1, current, "precision=fp8"),
             "to delayed": loop.branch(current, 2, back, "precision=fp8_delayed"),
+            "output": loop.run(f"{line} precision.output=true checkpoint.every=1 checkpoint.keep=9", output),
+            "output, resumed": loop.resume_copy(output, last, 2),
         }
         _, engine, loader = build(line)
         engine.step(loader.next_step())
@@ -154,6 +156,12 @@ def test_a_rejected_first_step_leaves_no_maxima_behind():
 def test_a_resumed_run_is_bit_identical_and_its_layers_are_exact_in_their_start_up_check():
     assert results()["runs"]["resumed"] == results()["runs"]["unbroken"]
     assert results()["runs"]["checked"] < 1e-6
+
+
+@pytest.mark.slow
+def test_a_run_with_the_fp8_output_layer_has_other_numbers_and_resumes_bit_identically():
+    runs = results()["runs"]
+    assert runs["output, resumed"] == runs["output"] != runs["unbroken"]
 
 
 @pytest.mark.slow
