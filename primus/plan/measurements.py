@@ -94,12 +94,16 @@ def basis_of(config: RunConfig) -> Basis | None:
     return min(found, key=lambda each: (len(each.differs_in), -each.measurement.time), default=None)
 
 
+def name_for(config: RunConfig, described: object) -> str:
+    """Returns a name for a file in the cache: the GPU and the model, and a digest of what `described` holds."""
+    label = re.sub(r"[^\w.]", "-", f"{config.hw.name}-{config.model.name}")[:80]
+    return f"{label}-{hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:12]}"
+
+
 def store(config: RunConfig, measurement: Measurement) -> Path:
     """Saves a measurement in place of any earlier one with the same settings, and returns its file."""
-    digest = hashlib.sha256(json.dumps(measurement.settings, sort_keys=True).encode()).hexdigest()[:12]
-    label = re.sub(r"[^\w.]", "-", f"{config.hw.name}-{config.model.name}")[:80]
     measurements_folder().mkdir(parents=True, exist_ok=True)
-    write_json(file := measurements_folder() / f"{label}-{digest}.json", asdict(measurement))
+    write_json(file := measurements_folder() / f"{name_for(config, measurement.settings)}.json", asdict(measurement))
     _read.cache_clear()
     return file
 

@@ -1,8 +1,5 @@
 """Remembers the settings that won a timing, or that a run backed off to, so that later plans begin with them."""
 
-import hashlib
-import json
-import re
 import time
 from collections.abc import Collection
 from dataclasses import asdict, dataclass
@@ -20,7 +17,7 @@ from primus.config.schema.effects import CALIBRATION
 from primus.errors import Refusal
 from primus.io.files import write_json
 from primus.plan.derive import describe_layout
-from primus.plan.measurements import settings_of
+from primus.plan.measurements import name_for, settings_of
 from primus.plan.tunable import DISPATCH, open_keys, settings_at
 from primus.runs.folder import RunFolder
 from primus.runs.result import read_result
@@ -66,8 +63,7 @@ def job_name(config: RunConfig, given: Collection[str]) -> str:
     image = Path(config.container.image or "").name if "container.image" in given else ""
     described = [primus.__version__, chosen, settings, round(config.hw.memory_gib or 0), config.container.name, image]
     described += [bool(config.eval.every), bool(config.generate.every)]  # either may be what ran out of memory
-    label = re.sub(r"[^\w.]", "-", f"{config.hw.name}-{config.model.name}")[:80]
-    return f"{label}-{hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:12]}"
+    return name_for(config, described)
 
 
 def winner_file(job: str) -> Path:

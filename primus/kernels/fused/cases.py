@@ -46,7 +46,7 @@ class Results:
 class Case:
     name: str
     call: Callable[..., Results]
-    """It takes the operators, a `Cast`, and the inputs or a stretch of their tokens."""
+    """The function under test, which takes the operators, a `Cast`, and the inputs or a stretch of their tokens."""
     fp8_type: torch.dtype | None
     """The type that the operator casts to, or None if it does not cast."""
     inputs: list[Tensor]

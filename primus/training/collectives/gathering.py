@@ -20,7 +20,7 @@ from primus.training.collectives.units import Unit
 
 all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # torch 2.13 renamed it
 _PLACEHOLDER_ELEMENTS = 8
-"""It keeps the small weights that follow it in FSDP's buffer aligned to 16 bytes."""
+"""The size of a large weight's placeholder in FSDP's buffer, which keeps what follows aligned to 16 bytes."""
 
 
 def gather_directly(units: Sequence[Unit], device: torch.device) -> None:
