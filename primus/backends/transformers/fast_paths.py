@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from primus.backends.transformers.adapters import adapt, targeted_layers
+from primus.backends.transformers.blocks import blocks_of, compiled_parts, convert_layers, wrap_block
 from primus.backends.transformers.documents import Documents, kept_apart
-from primus.backends.transformers.model import blocks_of, compiled_parts, convert_layers, empty_model, wrap_block
+from primus.backends.transformers.model import empty_model
 from primus.backends.transformers.weights import allocate
 from primus.config.convert import updated
 from primus.config.schema import RunConfig
