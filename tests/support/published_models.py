@@ -31,12 +31,18 @@ WITH_TOWERS = {
         WINDOWS | {"head_dim": 16, "global_head_dim": 16, "pad_token_id": 259, "vocab_size_per_layer_input": 272},
         _TOWER | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 16},
     ),
+    "mistral3": (
+        {"model_type": "mistral", "head_dim": 16, "sliding_window": None},
+        _TOWER | _PATCHES | {"model_type": "pixtral", "head_dim": 8},
+    ),
 }
 """For each type of model, the fields of its language model and those of its vision tower."""
 _FIELDS = {
     "glm4_moe": _ROUTED | {"head_dim": 16, "n_routed_experts": 4},
     "qwen3": {"tie_word_embeddings": True},
 }
+_KIMI_CODE = {"AutoConfig": "configuration_deepseek.DeepseekV3Config"}
+_KIMI_CODE |= {"AutoModelForCausalLM": "modeling_deepseek.DeepseekV3ForCausalLM"}
 _PROCESSOR = {"image_processor_type": "Gemma3ImageProcessor", "processor_class": "Gemma3Processor"}
 
 
@@ -54,23 +60,35 @@ def rewrite(folder, change=lambda tensors: tensors, **fields):
 
 def write_published(folder, kind, **fields):
     """Writes a tiny model in its published form, with a tokenizer whose template is ChatML."""
-    if kind in WITH_TOWERS:
-        _write_with_tower(folder, kind)
+    if kind == "kimi_k2":  # DeepSeek V3 under another name. Its config points to code that is not needed.
+        write_model(folder, "deepseek_v3", **IDS | fields)
+        rewrite(folder, model_type=kind, auto_map=_KIMI_CODE, num_nextn_predict_layers=0)
+    elif kind in WITH_TOWERS:
+        _write_with_tower(folder, kind, fields)
     elif kind in hybrid_models.FIELDS:
         hybrid_models.write_hybrid(folder, kind, **IDS | fields)
     else:
         write_model(folder, kind, **IDS | _FIELDS.get(kind, {}) | fields)
     (folder / "LICENSE").write_text("Free.")
     (folder / "notes.txt").write_text("No part of the model.")
+    if kind == "nemotron_h":
+        _spell_layers_as_a_pattern(folder / "config.json")
     has_drafts = {"num_nextn_predict_layers": 1} if kind in ("glm4_moe", "deepseek_v3") else {}
     return write_chat_tokenizer(rewrite(folder, lambda tensors: _as_published(kind, tensors), **has_drafts))
 
 
+def _spell_layers_as_a_pattern(file):
+    config, letters = json.loads(file.read_text()), {"mamba": "M", "linear_attention": "M", "moe": "E", "mlp": "-"}
+    pattern = "".join(letters.get(each, "*") for each in config.pop("layers_block_type"))
+    file.write_text(json.dumps(config | {"hybrid_override_pattern": pattern, "num_hidden_layers": len(pattern)}))
+
+
 @torch.no_grad()
-def _write_with_tower(folder, kind):
+def _write_with_tower(folder, kind, fields):
     torch.manual_seed(0)
     text, vision = WITH_TOWERS[kind]
-    config = transformers.AutoConfig.for_model(kind, text_config=SIZES | IDS | text, vision_config=vision)
+    parts = {"text_config": SIZES | IDS | text | fields, "vision_config": dict(vision)}
+    config = transformers.AutoConfig.for_model(kind, **parts)
     model = transformers.AutoModelForImageTextToText.from_config(config)
     for weight in model.parameters():
         weight.add_(torch.randn_like(weight), alpha=0.1)
