@@ -11,7 +11,9 @@ from primus.config.grammar import parse_value
 from primus.config.limits import MAX_BYTES
 from primus.errors import Refusal
 from primus.importing import amd, torchtitan
+from primus.importing.to_transformers import move_to_transformers
 from primus.importing.translation import Translation
+from primus.weights.architectures import HUGGING_FACE
 
 
 def translate(path: Path) -> Translation:
@@ -21,6 +23,8 @@ def translate(path: Path) -> Translation:
         translation = torchtitan.translate(_read_toml(path))
     else:
         raise Refusal(f"{path} is neither a .toml of TorchTitan's nor a .yaml of AMD's Primus. Give one of those.")
+    if translation.model_keys.get("model.family") == HUGGING_FACE:
+        move_to_transformers(translation)
     translation.finish()
     return translation
 

@@ -67,7 +67,7 @@ def translate(path: Path) -> Translation:
 
 def _model_name(preset: str) -> str:
     """Converts a preset's file name, such as `llama3.1_8B-fp8.yaml`, to a model's, such as `llama3_8b`."""
-    name = Path(preset).name.lower().removesuffix(".yaml").removesuffix("-fp8")
+    name = Path(preset).name.lower().removesuffix(".yaml").removesuffix("-fp8").removesuffix("_v0.1")
     return _OTHER_NAMES.get(name, re.sub(r"^llama3\.[13]_", "llama3_", name))
 
 
@@ -84,9 +84,11 @@ def _megatron(stated: keys.Tree, preset: str) -> Translation:
     source = megatron.translate(
         stated, _MEGATRON_DEFAULTS | {"norm_epsilon": own.get("model.norm_eps", Model.norm_eps)}
     )
-    source.choose_model("model", option if own else None, Path(preset).stem)
+    source.choose_model("model", option, Path(preset).stem)
     if own and preset.lower().startswith(("deepseek_v2", "llama3_")):
         source.leave("model", f"{option} stands in: it has the same sizes, but another rotary scaling or router")
+    if own and option.startswith("gpt_oss"):
+        source.leave("model", f"{option} is the published model; AMD's adds a shared expert and has another vocabulary")
     return source
 
 

@@ -24,6 +24,8 @@ def translate(stated: Mapping[str, Any], defaults: Mapping[str, Any]) -> Transla
     source.values.setdefault(
         "train.activation_checkpoint", "selective" if source.take("recompute_activations") else "none"
     )
+    if source.stated.get("recompute_method") == "block" and source.stated.get("recompute_num_layers") == 0:
+        source.values["train.activation_checkpoint"] = "none"
     source.drop("init_method_std", reason="Primus initialises the weights in its own way")
     _schedule(source)
     _layout_and_precision(source)

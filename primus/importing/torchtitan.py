@@ -11,7 +11,6 @@ import yaml
 from primus.backends.checks import check_kind
 from primus.backends.torchtitan.native_keys import SAME
 from primus.backends.torchtitan.overrides import check_overrides, known_options
-from primus.config.groups import Catalog
 from primus.data.tokenizer import has_tokenizer
 from primus.errors import Refusal
 from primus.importing.translation import OWN_RECORDS, Translation
@@ -46,13 +45,12 @@ def translate(stated: Mapping[str, Any], other_defaults: Mapping[str, Any] = {})
 
 def _model(source: Translation) -> dict[str, Any]:
     """Chooses the `model` option, and returns the keys that it sets."""
-    name, flavor, catalog = source.take("model.name"), source.take("model.flavor"), Catalog()
+    name, flavor = source.take("model.name"), source.take("model.flavor")
     option = f"{name}_{'tiny' if flavor == 'debugmodel' else flavor.lower().replace('-', '_')}"
-    is_shipped = option in catalog.options("model")
-    source.choose_model("model.flavor", option if is_shipped else None, f"{name} {flavor}")
-    if is_shipped and flavor == "debugmodel":
+    own = source.choose_model("model.flavor", option, f"{name} {flavor}")
+    if own and flavor == "debugmodel":
         source.leave("model.flavor", f"{option} stands in, and has other sizes")
-    return catalog.compose({"model": option}) if is_shipped else {}
+    return own
 
 
 def _precision(source: Translation, *, has_experts: bool) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 from primus.config.compose import MISSING
 from primus.config.convert import format_value, from_flat
+from primus.config.groups import Catalog
 from primus.config.secrets import refuse_secrets
 from primus.errors import Refusal
 
@@ -17,9 +18,11 @@ class Translation:
         self.stated, self._defaults = dict(stated), defaults
         self.choices: dict[str, str] = {}
         self.values: dict[str, Any] = {}
+        self.model_keys: dict[str, Any] = {}
         self.left: dict[str, str] = {}
         """The reason that each of the source's settings is left out."""
         self._taken: set[str] = set()
+        self._carried_from: dict[str, str] = {}
 
     def take(self, name: str) -> Any:
         """Marks a setting as carried over, and returns its value, or else the source trainer's default."""
@@ -37,7 +40,13 @@ class Translation:
         except Refusal as refusal:
             self.leave(name, str(refusal).partition("\n")[0].rstrip("."))
         else:
-            self.values[key] = value
+            self.values[key], self._carried_from[key] = value, name
+
+    def take_back(self, key: str, reason: str) -> None:
+        """Unsets Primus's `key`, and records the reason if the file states the setting that it came from."""
+        name = self._carried_from.get(key, key.removeprefix("backend.overrides."))
+        if self.values.pop(key, None) is not None and name in self.stated:
+            self.leave(name, reason)
 
     def leave(self, name: str, reason: str) -> None:
         """Records that a setting is not carried over, and why."""
@@ -52,14 +61,19 @@ class Translation:
             self._taken.add(name)
             self.left |= {name: reason} if reason and not self.is_default(name) else {}
 
-    def choose_model(self, name: str, option: str | None, called: object) -> None:
-        self.choices["model"] = option or MISSING
-        if not option:
+    def choose_model(self, name: str, option: str, called: object) -> dict[str, Any]:
+        """Chooses the `model` option if Primus ships it, and returns the keys that it sets."""
+        catalog = Catalog()
+        if option in catalog.options("model"):
+            self.choices["model"], self.model_keys = option, catalog.compose({"model": option})
+        else:
+            self.choices["model"] = MISSING
             self.leave(
                 name,
                 f"Primus ships no {format_value(called)}. Give model=, which takes any language model's "
                 "Hugging Face name",
             )
+        return self.model_keys
 
     def is_default(self, name: str) -> bool:
         return self.stated[name] == self._defaults.get(name)

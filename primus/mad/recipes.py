@@ -37,7 +37,8 @@ class Recipe:
         """Returns the name of AMD's config file for this recipe, and any shorter name that AMD's docs also use."""
         model = self.model.replace("llama3_", "llama3.1_")
         if not model.startswith("deepseek"):
-            model = re.sub(r"_a?[\d.]+b(?=_|$)", lambda size: size[0].upper(), model)
+            model = re.sub(r"(?<=[_x])a?[\d.]+b(?=_|$)", lambda size: size[0].upper(), model)
+        model += "_v0.1" if model.startswith("mixtral") else ""
         has_short_name = self.precision == "bf16" and self.model.startswith(("deepseek", "qwen"))
         return [f"{model}-{self.precision.upper()}-pretrain", *([f"{model}-pretrain"] if has_short_name else [])]
 

@@ -75,6 +75,8 @@ def continue_run(request: Request) -> tuple[Request, list[str], RunConfig | None
         from_data = {"train.seq_len": source_of(config).packs, "train.steps": config.train.epochs}
         config = updated(config, {key: before[key] for key in from_data.keys() - request.given if from_data[key]})
         kept = _order_of_sums(earlier, config, given_at_any_start(result))
+        if earlier.model.hf.source:  # a later release may ship a model of its shape, with other defaults
+            kept |= {"train.seq_len", "optimizer.lr"}
         config = updated(config, {key: before[key] for key in kept - request.given})
     _refuse_changes(folder, earlier, model_differences(earlier, config))
     if not steps:

@@ -40,6 +40,11 @@ AMD_DEEPSEEK |= {"training.seq_len": 4096, "training.steps": 15, "training.datas
 AMD_MEGATRON = {"train_iters": 50, "micro_batch_size": 2, "global_batch_size": 128, "seq_length": 8192, "lr": "1.0e-5"}
 AMD_MEGATRON |= {"min_lr": 0.0, "lr_warmup_iters": 2, "weight_decay": 0.1, "adam_beta2": 0.95, "mock_data": True}
 AMD_MEGATRON |= {"overlap_grad_reduce": True, "gradient_accumulation_fusion": False, "norm_epsilon": 1e-6}
+AMD_EXPERTS = AMD_MEGATRON | {"global_batch_size": 32, "seq_length": 4096, "expert_model_parallel_size": 8}
+AMD_EXPERTS |= {"moe_router_force_load_balancing": True}
+AMD_GPT_OSS = {"optimizer.lr": 2.2e-4, "lr_scheduler.warmup_steps": 10, "training.seq_len": 4096, "training.steps": 50}
+AMD_GPT_OSS |= {"parallelism.expert_parallel_degree": 8, "primus_turbo.use_moe_fp8": False}
+AMD_GPT_OSS |= {"activation_checkpoint.mode": "selective"}
 BATCH = "training.local_batch_size"
 
 
@@ -77,6 +82,41 @@ def test_amds_settings_import_to_our_recipe(recipe, framework, preset, overrides
     ours = api.plan(f"model={model} precision={precision} backend={framework} hw=mi300x tune=false".split()).config
     on_c4 = {"data.name", "data.kind", "checkpoint.on_stop"} if "training.mock_data" in overrides else set()
     assert (differences(config, ours), config.recipe, config.run.name) == (on_c4, None, "mine")
+
+
+@pytest.mark.parametrize(
+    ("recipe", "framework", "preset", "overrides"),
+    [
+        ("gpt_oss_20b bf16 transformers", "torchtitan", "gpt_oss_20b.yaml", AMD_GPT_OSS | {BATCH: 4}),
+        ("gpt_oss_20b fp8 transformers", "torchtitan", "gpt_oss_20b-fp8.yaml", AMD_GPT_OSS | {BATCH: 6}),
+        ("mixtral_8x7b bf16 transformers", "megatron", "mixtral_8x7B_v0.1.yaml", AMD_EXPERTS),
+        ("qwen3_30b_a3b bf16 megatron", "megatron", "qwen3_30B_A3B.yaml", AMD_EXPERTS | {"global_batch_size": 256}),
+    ],
+)
+def test_amds_mixtures_of_experts_import_with_our_recipes_batch_and_backend(
+    recipe, framework, preset, overrides, tmp_path
+):
+    config, _ = imported(amd_file(tmp_path, preset, overrides, framework))
+    model, precision, backend = recipe.split()
+    ours = api.plan(f"model={model} precision={precision} backend={backend} hw=mi300x tune=false".split()).config
+    same = ("model.", "backend.name", "parallelism.ep", "precision.experts", "optimizer.lr", "optimizer.warmup_steps")
+    same += ("train.steps", "train.seq_len", "train.local_batch_size", "train.grad_accum", "train.even_routing")
+    assert [key for key in differences(config, ours) if key.startswith(same)] == []
+
+
+def test_what_only_megatron_has_is_listed_for_a_model_that_runs_on_transformers(tmp_path):
+    recompute = {"recompute_granularity": "full", "recompute_method": "block", "recompute_num_layers": 4}
+    more = recompute | {"pipeline_model_parallel_size": 2, "apply_rope_fusion": True, "fp8": "hybrid"}
+    config, left = imported(amd_file(tmp_path, "gpt_oss_20B.yaml", AMD_EXPERTS | more, "megatron"))
+    assert (config.parallelism.pp, config.backend.overrides, config.precision.name) == (1, {}, "fp8")
+    listed = {"pipeline_model_parallel_size", "apply_rope_fusion", "recompute_num_layers", "model", "norm_epsilon"}
+    assert left.keys() == listed
+
+
+def test_recomputing_no_layer_is_no_recomputation(tmp_path):
+    recompute = {"recompute_granularity": "full", "recompute_method": "block", "recompute_num_layers": 0}
+    config, left = imported(amd_file(tmp_path, "llama3.1_8B.yaml", AMD_MEGATRON | recompute, "megatron"))
+    assert (config.train.activation_checkpoint, left.keys()) == ("none", {"norm_epsilon"})
 
 
 @pytest.mark.parametrize(

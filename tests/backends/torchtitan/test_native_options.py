@@ -29,6 +29,7 @@ FLAVOURS = {
     "qwen3_32b": "32B",
     "qwen3_30b_a3b": "30B-A3B",
 }
+OF_TORCHTITAN = [name for name in Catalog().options("model") if not name.startswith(("wan", "gpt_oss", "mixtral"))]
 # The published models' parameter counts.
 PARAMETERS = {
     "llama3_8b": 8_030_261_248,
@@ -38,6 +39,8 @@ PARAMETERS = {
     "qwen3_0.6b": 596_049_920,
     "qwen3_8b": 8_190_735_360,
     "qwen3_32b": 32_762_123_264,
+    "qwen3_30b_a3b": 30_532_122_624,
+    "qwen3_235b_a22b": 235_093_634_560,
     "smollm2_135m": 134_515_008,
 }
 # AMD's local batch and its global batch on 8 GPUs, in BF16 and then in FP8.
@@ -83,11 +86,13 @@ def test_the_list_of_options_is_torchtitans():
 
 
 def test_every_gpu_has_its_recipes():
-    assert len(RECIPES) == 3 * (4 * 2 + 3)
+    assert len(RECIPES) == 3 * (6 * 2 + 3)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize(
+    "recipe", [pytest.param(each, marks=[pytest.mark.exhaustive] * ("mi355x" not in each)) for each in RECIPES]
+)
 def test_torchtitan_accepts_a_recipe_and_builds_a_model_of_the_right_size(recipe):
     from torchtitan.config import ConfigManager
     from torchtitan.distributed import ParallelDims
@@ -97,7 +102,7 @@ def test_torchtitan_accepts_a_recipe_and_builds_a_model_of_the_right_size(recipe
     from primus.backends.torchtitan.models import job_config
 
     name, (hw, precision) = recipe.split("/")[0], recipe.split("/")[1].split("_")
-    config = dry(f"model={name} hw={hw} precision={precision} nodes={16 if '405b' in name else 1}")
+    config = dry(f"model={name} hw={hw} precision={precision} nodes={16 if '405b' in name or '235b' in name else 1}")
     assert config.recipe == f"torchtitan/{recipe}"
 
     flags = ["--job.dump_folder", "."]
@@ -117,7 +122,8 @@ def test_torchtitan_accepts_a_recipe_and_builds_a_model_of_the_right_size(recipe
     model, _ = on_meta(config)
     build_model_converters(parsed, dims).convert(model)
     assert sum(weight.numel() for weight in model.parameters()) == PARAMETERS[name]
-    assert (len(converted_layers(model)) >= 6 * config.model.n_layers) == (precision == "fp8")
+    dense_layers = 4 if "_a" in name else 6  # Qwen3's mixtures of experts have only their attention's
+    assert (len(converted_layers(model)) >= dense_layers * config.model.n_layers) == (precision == "fp8")
 
 
 @pytest.mark.parametrize("model", AMD_BATCHES)
@@ -129,7 +135,7 @@ def test_a_recipe_has_amds_batch(model, hw):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in Catalog().options("model") if not name.startswith("wan")])
+@pytest.mark.parametrize("name", OF_TORCHTITAN)
 def test_a_models_shape_and_counts_are_those_of_torchtitans_own(name):
     from torchtitan.protocols.train_spec import get_train_spec
 

@@ -1,0 +1,15 @@
+# @package _global_
+# AMD-AGI/Primus@fd1eeab examples/megatron/configs/MI325X/qwen3_30B_A3B-BF16-pretrain.yaml
+defaults:
+  - /recipe/megatron/qwen3_30b_a3b/common
+  - _self_
+train:
+  local_batch_size: 8
+  grad_accum: 8
+  activation_checkpoint: full
+benchmark:
+  train:
+    steps: 10
+backend:
+  overrides:
+    recompute_num_layers: 5

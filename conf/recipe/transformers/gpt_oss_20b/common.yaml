@@ -1,0 +1,9 @@
+# @package _global_
+# The settings that AMD's gpt_oss_20b recipes share.
+# `benchmark` applies only to data=mock, from scratch.
+# AMD runs them on TorchTitan's GPT-OSS.
+benchmark:
+  train:
+    steps: 50
+  optimizer:
+    warmup_steps: 10

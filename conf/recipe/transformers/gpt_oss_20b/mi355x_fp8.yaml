@@ -1,0 +1,11 @@
+# @package _global_
+# AMD-AGI/Primus@fd1eeab examples/torchtitan/configs/MI355X/gpt_oss_20B-FP8-pretrain.yaml
+defaults:
+  - /recipe/transformers/gpt_oss_20b/common
+  - _self_
+train:
+  local_batch_size: 10
+  activation_checkpoint: selective
+benchmark:
+  precision:
+    experts: false

@@ -1,0 +1,15 @@
+# @package _global_
+# The settings that AMD's mixtral_8x22b recipes share.
+# `benchmark` applies only to data=mock, from scratch.
+# AMD runs them on Megatron, so only the batch is AMD's. The run recomputes as little as fits.
+# The accumulation gives AMD's global batch on 32 GPUs, the fewest that its layout takes.
+train:
+  activation_checkpoint: auto
+benchmark:
+  train:
+    steps: 50
+    even_routing: true
+  optimizer:
+    lr: 1.0e-5
+    warmup_steps: 2
+    min_lr_factor: 0.0

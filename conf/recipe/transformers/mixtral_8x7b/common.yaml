@@ -1,0 +1,14 @@
+# @package _global_
+# The settings that AMD's mixtral_8x7b recipes share.
+# `benchmark` applies only to data=mock, from scratch.
+# AMD runs them on Megatron, so only the batch is AMD's. The run recomputes as little as fits.
+train:
+  activation_checkpoint: auto
+benchmark:
+  train:
+    steps: 50
+    even_routing: true
+  optimizer:
+    lr: 1.0e-5
+    warmup_steps: 2
+    min_lr_factor: 0.0
