@@ -14,13 +14,13 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
-from primus.backends.diffusion.ulysses import Ulysses
 from primus.config.schema import RunConfig
 from primus.data.video.encoding import Encoders
 from primus.data.video.family import diffusion_family
 from primus.errors import RunFailure
 from primus.kernels.attention import Attend
 from primus.kernels.attention_benchmark import Shapes, stated_shape
+from primus.kernels.ulysses import Ulysses
 
 Conditioning = Mapping[str, Tensor]
 """Tensors by the names that the family declares. The first dimension of each is the batch."""

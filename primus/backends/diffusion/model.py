@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 from primus.backends.diffusion.adapter import Adapter
-from primus.backends.diffusion.ulysses import Ulysses
 from primus.config.schema import RunConfig
 from primus.kernels.attention import attention_kernel
+from primus.kernels.ulysses import Ulysses
 from primus.training.activation_checkpointing import checkpoint_and_compile
 from primus.training.checkpointing_policies import layer_policies
 from primus.training.fp8 import convert_to_fp8

@@ -15,7 +15,6 @@ from diffusers.models.transformers.transformer_wan import WanTransformerBlock
 from torch import Tensor, nn
 
 from primus.backends.diffusion.adapter import Adapter, BlockCall, Conditioning
-from primus.backends.diffusion.ulysses import Ulysses
 from primus.backends.diffusion.wan.attention import Processor, split_tokens
 from primus.backends.diffusion.wan.pipelines import WanEncoders, WanSampler
 from primus.backends.diffusion.wan.tiny import random_vae, save_encoders
@@ -23,6 +22,7 @@ from primus.data.video.batch import TEXT
 from primus.families.wan import PATCH, TEXT_TOKENS, has_token_timesteps
 from primus.kernels.attention import Attend
 from primus.kernels.attention_benchmark import Shapes, stated_shape
+from primus.kernels.ulysses import Ulysses
 
 TIMESTEPS = 1000
 _TRIMMED_ROWS = 32

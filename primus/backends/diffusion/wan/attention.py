@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from primus.backends.diffusion.ulysses import Ulysses
 from primus.data.video.shapes import LatentSpace
 from primus.families.wan import TEXT_TOKENS
 from primus.kernels.attention import Attend
+from primus.kernels.ulysses import Ulysses
 
 
 def split_tokens(transformer: Any, ulysses: Ulysses, space: LatentSpace) -> None:
