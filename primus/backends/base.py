@@ -46,6 +46,8 @@ class Backend(ABC):
     """Whether the engine is a `TorchEngine` whose blocks take every activation checkpointing policy."""
     fine_tunes = False
     """Whether the engine keeps packed documents apart, trains a language model's LoRA, and generates text."""
+    takes_any_length = False
+    """Whether the engine takes batches that are shorter than `train.seq_len`, as `data.group_by_length` makes them."""
     builds_optimizers = False
     """Whether the engine honours `optimizer.algorithm`, `.no_decay` and `.state_dtype`. Otherwise they are refused."""
     computes_own_loss = False
@@ -78,6 +80,10 @@ class Backend(ABC):
     def why_not_fused(self, config: RunConfig) -> str | None:
         """Returns the reason that the run cannot take `train.fuse_projections`, or None if it can."""
         return f"backend={self.name} has no such key"
+
+    def why_not_kept_apart(self, config: Config) -> str | None:
+        """Returns the reason that this model's packed documents might see each other, or None if they cannot."""
+        return None
 
     @abstractmethod
     def tensors(self, config: RunConfig) -> Tensors:

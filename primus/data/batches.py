@@ -27,6 +27,7 @@ REFERENCE = "reference"
 class Batch:
     """The tokens of one forward pass of one rank. `inputs`, `labels` and `positions` are `[local_batch_size, seq_len]`.
 
+    Unpacked pairs have twice the rows at half the length, and `data.group_by_length` makes the rows shorter.
     To change a batch, use `dataclasses.replace`, which keeps its other fields.
     """
 

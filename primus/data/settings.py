@@ -2,8 +2,7 @@
 
 from primus.config.convert import updated
 from primus.config.places import absolute, absolute_pattern, name_or_absolute
-from primus.config.schema import Config, RunConfig
-from primus.config.schema.data import Data
+from primus.config.schema import Config, ResolvedData, RunConfig
 from primus.config.schema.launch import listed
 from primus.errors import Refusal
 from primus.plugins import find, source_of
@@ -14,7 +13,7 @@ _BUILT_IN = ("text", "tokens", "hub", "chat", "video")
 
 OWN_KEYS = (
     *("path", "field", "eval_path", "weights", "min_frames", "buckets", "subset", "split", "eval_split"),
-    *("train_on", "pack", "isolate_documents", "reasoning", "max_left_out"),
+    *("train_on", "pack", "group_by_length", "isolate_documents", "reasoning", "max_left_out"),
 )
 """The keys of `data` that only some sources read."""
 
@@ -38,7 +37,7 @@ def check_data(config: RunConfig, *, offline: bool) -> None:
     """Refuses a key of `data` that the run's source does not read, and then runs the source's own check."""
     source = source_of(config)
     for key in OWN_KEYS:
-        if key not in source.keys and getattr(config.data, key) != getattr(Data, key):
+        if key not in source.keys and getattr(config.data, key) != getattr(ResolvedData, key):
             options = " or ".join(f"data={name}" for name in _BUILT_IN if key in find("data", name).keys)
             raise Refusal(f"data.{key} has no effect with data={source.name}. Use {options}, or leave it out.")
     source.check(config, offline=offline)

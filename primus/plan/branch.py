@@ -154,6 +154,8 @@ def _outdated(inherited: RunConfig, config: Config, given: frozenset[str]) -> di
         changes["data.weights"] = None
     if given & {"train.local_batch_size", "train.grad_accum"}:
         changes["train.global_batch_size"] = None
+    if data.pack != inherited.data.pack:
+        changes["data.group_by_length"] = None
     if "optimizer.decay" in given:
         changes["optimizer.decay_ratio"] = None
     return {key: value for key, value in changes.items() if key not in given}
@@ -167,7 +169,7 @@ def _require_same_state(inherited: RunConfig, config: Config) -> None:
     if objective_of(config).has_reference:  # the reference scores that the branch inherits are of the parent's pairs
         of_the_pairs = [key for key in to_flat(inherited) | to_flat(config) if affects(key, TOKENS)]
         of_the_pairs = [key for key in of_the_pairs if key not in (*PINS, "data.tokenizer")]  # it may have moved
-        changed += differences(inherited, config, ["train.seq_len", "data.eval_path", *of_the_pairs])
+        changed += differences(inherited, config, ["train.seq_len", "data.pack", "data.eval_path", *of_the_pairs])
     if changed:
         raise Refusal(
             f"A branch goes on with its parent's weights, optimizer state and any reference, but {'; '.join(changed)}. "

@@ -25,6 +25,7 @@ from primus.plan.estimate import Plan
 from primus.plan.length import length_from_data, length_notes
 from primus.plan.memory import CLEARLY_OVER, ROOMY, memory_of
 from primus.plan.output_layer import check_output_layer
+from primus.plan.packing import check_packing
 from primus.plan.rehearsal import miniature
 from primus.plan.remedies import remedies
 from primus.plan.starting_step import run_and_step, with_starting_step
@@ -132,6 +133,7 @@ def _estimate(request: Request) -> Plan:
     if branches and earlier and knows_steps:
         config, jump = with_schedule(config, earlier, request.given)
         notes += jump
+    notes += check_packing(config, bool(earlier and earlier.isolates_documents and has_checkpoint(config)))
     _check_speed_settings(config)
     if knows_steps:
         _check_traced_steps(config)

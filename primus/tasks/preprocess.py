@@ -76,7 +76,8 @@ def tokenise(config: RunConfig, output: Output) -> dict[str, Any] | None:
         kind = "pairs" if source_of(config).objective else "chats"
         rows = {
             kind: f"{summary.documents:,}, of {summary.tokens:,} tokens; {summary.trained_tokens:,} count in the loss",
-            "samples": f"{summary.samples:,} of {config.train.seq_len} tokens, {summary.padding:.1%} padding",
+            "samples": f"{summary.samples:,} of {'up to ' * config.data.group_by_length}{config.train.seq_len} tokens, "
+            f"{summary.padding:.1%} padding",
         }
         rows[kind] += f"; {summary.held_out_documents:,} held out" if summary.held_out_documents else ""
     if task.trains or (task.only_prepares and config.train.epochs is None):

@@ -21,7 +21,7 @@ from primus.io.files import write_atomically
 from primus.objectives import Objective
 from primus.objectives.context import BatchContext
 from primus.objectives.sampling import Completion, SampleRequest
-from primus.plugins import objective_of
+from primus.plugins import objective_of, source_of
 from primus.runs.checkpoints import MADE_TOKENS
 from primus.runs.metrics import steps_from_end
 from primus.training.engine import Engine
@@ -140,7 +140,7 @@ def _sizes(config: RunConfig, batches: Sequence[Batch]) -> _Sizes:
         tokens += int(is_token.sum())
         trained_tokens += int((batch.labels != IGNORED).sum())
         if batch.positions is None:
-            spans += int(is_token.sum()) * config.train.seq_len
+            spans += int(is_token.sum() * config.train.seq_len if config.data.pack else (is_token.sum(1) ** 2).sum())
         else:  # the first n odd numbers add up to n * n
             spans += int((2 * batch.positions + 1)[is_token].sum())
     return _Sizes(tokens, trained_tokens, spans)
@@ -152,7 +152,10 @@ def _malformed(config: RunConfig, batch: Batch) -> str | None:
         return "without positions, and this run isolates documents. Give each token's position in its document"
     if not config.isolates_documents and batch.positions is not None:
         return "with positions, and this run does not isolate documents. Leave them out"
-    shape = (config.train.local_batch_size, config.train.seq_len)
+    sides = 2 if source_of(config).objective and not config.data.pack else 1  # an unpacked pair takes two rows
+    shape = (config.train.local_batch_size * sides, config.train.seq_len // sides)
+    if config.data.group_by_length and np.ndim(batch.inputs) == 2:
+        shape = shape[0], min(shape[1], np.shape(batch.inputs)[1])
     for name, array in {"inputs": batch.inputs, "labels": batch.labels, "positions": batch.positions}.items():
         is_right = isinstance(array, np.ndarray) and array.shape == shape and array.dtype == np.int64
         if array is not None and not is_right:

@@ -153,7 +153,7 @@ class Config:
     def isolates_documents(self) -> bool:
         """Returns whether batches come with positions, and attention must stay within each packed document."""
         if source_of(self).packs:
-            return self.data.pack and self.data.isolate_documents is not False
+            return self.data.pack is not False and self.data.isolate_documents is not False
         return bool(self.data.isolate_documents)
 
     @property
@@ -213,6 +213,8 @@ class ResolvedPrecision(Precision):
 @dataclass(frozen=True)
 class ResolvedData(Data):
     holdout: BelowOne = 0.0
+    pack: StrictBool = True
+    group_by_length: StrictBool = False
 
 
 @dataclass(frozen=True)

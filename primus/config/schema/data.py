@@ -96,9 +96,12 @@ class Data:
     train_on: Annotated[Literal["assistant", "last", "all"], SAMPLES] = "assistant"
     """The tokens of a chat that count in the loss: the assistant's turns (`assistant`), only its last turn (`last`),
     or every token (`all`)."""
-    pack: Annotated[StrictBool, SAMPLES] = True
-    """Whether each sample is packed with as many whole conversations as fit. If false, it holds one conversation and
-    padding."""
+    pack: Annotated[StrictBool | None, SAMPLES | DERIVED] = None
+    """Whether each sample is packed with as many whole conversations as fit. If false, it holds one conversation or
+    one pair. By default it is true, unless the model cannot keep packed conversations apart."""
+    group_by_length: Annotated[StrictBool | None, SAMPLES | DERIVED] = None
+    """Whether each step takes unpacked conversations of about one length, and pads them only to the next of a few
+    lengths. If false, all are padded to `train.seq_len`. By default it is true with `backend=transformers`."""
     isolate_documents: Annotated[StrictBool | None, SAMPLES] = None
     """Whether attention is masked between the documents packed into a sample, and each document's positions start at
     0. By default it is on for chats, and off for text and tokens."""

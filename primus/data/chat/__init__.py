@@ -32,7 +32,8 @@ if TYPE_CHECKING:  # it imports numpy and Jinja, which a refusal should not wait
 
 SAMPLES_IN_TRAINING = 4
 """How many of the data's conversations `generate.every` answers, if the user gives no prompts."""
-CHAT_KEYS = ("path", "field", "eval_path", "subset", "split", "reasoning", "max_left_out")
+CHAT_KEYS: tuple[str, ...] = ("path", "field", "eval_path", "subset", "split", "reasoning", "max_left_out")
+CHAT_KEYS += ("pack", "group_by_length")
 _LORA_LR, _AT_WIDTH, _HIGHEST_LR = 2e-4, 4096, 1e-3
 """The usual learning rate for the adapter of an 8B model, that model's width, and the most that a narrower one gets."""
 _FEW_STEPS, _SHORTEST_SAMPLE = 100, 128
@@ -42,7 +43,7 @@ class Chat(DataSource):
     """The source of conversations, which are rendered through a chat template and packed into samples."""
 
     name, holds_out, preprocesses_on, packs = "chat", True, "host", True
-    keys: tuple[str, ...] = (*CHAT_KEYS, "train_on", "pack", "isolate_documents")
+    keys: tuple[str, ...] = (*CHAT_KEYS, "train_on", "isolate_documents")
     defaults: Mapping[str, Any] = {"train.epochs": 1, "optimizer.weight_decay": 0.0, "optimizer.min_lr_factor": 0.0}
 
     def train_on(self, data: Data) -> str:
@@ -138,8 +139,6 @@ class Chat(DataSource):
         return PackedLoader(config, dp_rank, self.examples(config))
 
     def every_batch(self, config: RunConfig, dp_rank: int) -> Sequence[Callable[[], Batch]]:
-        from primus.data.loaders.batching import shared_out
-
         examples = self.examples(config)
         rows = examples.rows(sorted(itertools.chain(*examples.split)))
-        return [partial(examples.batch, batch_rows) for batch_rows in shared_out(config, dp_rank, rows)]
+        return [partial(examples.batch, *each) for each in examples.shared_out(dp_rank, rows)]

@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from primus.config.schema import RunConfig
 from primus.data.batches import Batch, StepCounts
+from primus.data.chat.lengths import GroupedEpoch
 from primus.data.chat.packing import Examples, Row
 from primus.data.loaders.base import GOES_ON, Loader
-from primus.data.loaders.batching import own_samples, shared_out
 from primus.data.loaders.consumption import Consumption, ConsumptionPosition
 from primus.data.loaders.identity import Identity, Position, changed_data, identify, require_same_data
 from primus.data.order import shuffled
@@ -48,26 +48,24 @@ class PackedLoader(Loader[PackedPosition]):
         self._consumption = Consumption(paths, hashes, self._tokens_by_source(examples.split[0]))
 
     def next_step(self) -> list[Batch]:
-        config, examples, size = self._config, self._examples, self._config.train.local_batch_size
+        config, examples = self._config, self._examples
         rows = [self._row(self._next_sample + place) for place in range(config.global_batch_size)]
         numbers = [number for row in rows for number in row]
         tokens = int(examples.sizes[numbers].sum())
         self._next_sample, self._tokens_so_far = self._next_sample + len(rows), self._tokens_so_far + tokens
         for source, source_tokens in enumerate(self._tokens_by_source(numbers)):
             self._consumption.add(source, source_tokens)
-        span = examples.squared_sizes[numbers].sum() / tokens if config.isolates_documents else config.train.seq_len
+        attends_to_own = config.isolates_documents or not config.data.pack
+        span = examples.squared_sizes[numbers].sum() / tokens if attends_to_own else config.train.seq_len
         step = StepCounts(tokens, int(examples.trained[numbers].sum()), float(span), self._tokens_so_far)
-        starts = own_samples(config, self._dp_rank)[::size]
-        return [examples.batch(rows[start : start + size], step, self._reference) for start in starts]
+        return [examples.batch(*each, step, self._reference) for each in examples.own_passes(self._dp_rank, rows)]
 
     def held_out(self) -> list[Batch]:
         config, rows = self._config, self._examples.rows(self._examples.split[1])
         count = min(config.eval.samples, len(rows))
         spread = [rows[number * len(rows) // count] for number in range(count)]
-        return [
-            self._examples.batch(batch_rows, None, self._reference)
-            for batch_rows in shared_out(config, self._dp_rank, spread)
-        ]
+        passes = self._examples.shared_out(self._dp_rank, spread)
+        return [self._examples.batch(*each, None, self._reference) for each in passes]
 
     def position(self) -> PackedPosition:
         bounds = [self._examples.holdout.bound, self._config.branch.holdout_below]
@@ -124,6 +122,7 @@ class PackedLoader(Loader[PackedPosition]):
         unseen = [number for number in examples.split[0] if not is_seen[number]] if is_seen.any() else []
         self._seen, self._first_rows = seen, examples.rows(unseen, in_order=not self._config.data.shuffle)
         self._first_rows = self._first_rows or examples.training_rows
+        self._grouped: dict[int, GroupedEpoch] = {}
 
     def _mask(self, seen: Seen) -> NDArray[np.bool_]:
         """Returns, for each example, whether `seen` has it."""
@@ -144,7 +143,13 @@ class PackedLoader(Loader[PackedPosition]):
         """Returns the examples of the run's sample number `index`."""
         epoch, place = self._epoch_and_place(index)
         rows = self._examples.training_rows if epoch else self._first_rows
-        return rows[shuffled(place, len(rows), (self._config.seed, epoch)) if self._config.data.shuffle else place]
+        if not self._config.data.shuffle:
+            return rows[place]
+        if not self._config.data.group_by_length:
+            return rows[shuffled(place, len(rows), (self._config.seed, epoch))]
+        if epoch not in self._grouped:
+            self._grouped = {epoch: self._examples.grouped_epoch(rows, epoch, index - place)}
+        return rows[self._grouped[epoch][place]]
 
     def _tokens_by_source(self, numbers: list[int]) -> list[int]:
         examples, count = self._examples, len(self._examples.training_sources)
@@ -154,5 +159,7 @@ class PackedLoader(Loader[PackedPosition]):
     def _identity(self) -> Identity:
         data = self._config.data
         settings = {"data.shuffle": data.shuffle, "data.pack": data.pack, "data.train_on": data.train_on}
+        if data.group_by_length:
+            settings |= {"data.group_by_length": True, "train.global_batch_size": self._config.global_batch_size}
         holdout = {"data.holdout": 0 if data.eval_path else data.holdout}
         return identify(self._config, self._examples.fingerprint(), settings | holdout)

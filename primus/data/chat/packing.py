@@ -16,7 +16,9 @@ from primus.data.cache.store import joined_hash
 from primus.data.chat.cache import TokenisedChats
 from primus.data.chat.encoding import named
 from primus.data.chat.holdout import HashHoldout, Holdout
+from primus.data.chat.lengths import GroupedEpoch, batch_lengths
 from primus.data.chat.tokenizer import ID, TRAINED
+from primus.data.loaders.batching import own_samples, shared_out
 from primus.data.readers.token_ids import Tokens
 from primus.data.versions import rules_of
 from primus.errors import Refusal
@@ -24,6 +26,10 @@ from primus.plugins import task_of
 
 Row = Sequence[int]
 """The numbers of the examples in one sample."""
+Pass = tuple[Sequence[Row], int]
+"""The samples of one rank's batch, and the length that they are padded to."""
+_LENGTH_UNIT = 32
+"""The least that the lengths of batches differ by. FP8's GEMMs need a multiple of 16 tokens on each rank."""
 
 
 def pack(sizes: Sequence[int], capacity: int) -> list[list[int]]:
@@ -72,11 +78,14 @@ class Examples:
         lengths, trained, unrendered, opens, keys = table.reshape(len(table), -1, n_sides)
         inputs = np.maximum(lengths - 1, unrendered)  # a text's last token is only a label, and takes no place
         self.sizes, self.trained, self.squared_sizes = inputs.sum(1), trained.sum(1), (inputs**2).sum(1)
+        self._longer_sides, self._rows_per_sample = inputs.max(1), 1 if config.data.pack is not False else n_sides
+        """Unpacked, a sample of a pair is two rows of a batch, each of half the length."""
+        places = self.sizes if self._rows_per_sample == 1 else self._rows_per_sample * self._longer_sides
         self.n_training = self._starts[len(training)]
         self.records = opens[:, 0].cumsum() - 1
         """The number of each example's record. A record that cannot be rendered as one text has several examples."""
-        self.record_sizes = np.maximum.reduceat(self.sizes, np.flatnonzero(opens[:, 0]))
-        """The size of each record's longest example."""
+        self.record_sizes = np.maximum.reduceat(places, np.flatnonzero(opens[:, 0]))
+        """The `train.seq_len` that each record's longest example needs."""
         self._fits = self.record_sizes[self.records] <= config.train.seq_len
         holdout = rules_of(config.data).chat_holdout
         self.holdout: Holdout = holdout(self) if holdout else HashHoldout(config, keys[:, 0], self._fits)
@@ -144,7 +153,7 @@ class Examples:
 
     def rows(self, numbers: list[int], *, in_order: bool = False) -> list[Row]:
         """Groups examples into samples. Without `data.pack`, each example is a sample."""
-        if not self.config.data.pack:
+        if self.config.data.pack is False:
             return [[each] for each in numbers]
         rows = (pack_in_order if in_order else pack)(self.sizes[numbers].tolist(), self.config.train.seq_len)
         return [[numbers[place] for place in row] for row in rows]
@@ -157,16 +166,67 @@ class Examples:
         sources = self.sources if with_evaluation else self.training_sources
         return joined_hash(each.index.sha256 for each in sources)
 
-    def batch(self, rows: Sequence[Row], step: StepCounts | None = None, reference: Any = None) -> Batch:
-        """Returns a batch with a sample for each row. A sample's padding counts as a separate document."""
-        shape = (self.config.train.local_batch_size, self.config.train.seq_len)
+    def grouped_epoch(self, rows: Sequence[Row], epoch: int, start: int) -> GroupedEpoch:
+        """Returns an order of unpacked samples by length, for the epoch that begins at the run's sample `start`."""
+        batch, key = self.config.global_batch_size, (self.config.seed, epoch)
+        return GroupedEpoch(lambda at: self._length_of(rows[at]), len(rows), batch, start, key)
+
+    def own_passes(self, dp_rank: int, rows: Sequence[Row]) -> list[Pass]:
+        """Returns a rank's part of a step's samples."""
+        if self.config.data.group_by_length:
+            return self.shared_out(dp_rank, rows)
+        size, length = self.config.train.local_batch_size, self._lengths[-1]
+        return [(rows[start : start + size], length) for start in own_samples(self.config, dp_rank)[::size]]
+
+    def shared_out(self, dp_rank: int, rows: Sequence[Row]) -> list[Pass]:
+        """Returns a rank's part of any number of samples. The batches that ranks take together have one length."""
+        config = self.config
+        if not config.data.group_by_length:
+            return [(own, self._lengths[-1]) for own in shared_out(config, dp_rank, rows)]
+        rows = sorted(rows, key=self._length_of, reverse=True)
+        longest = map(self._length_of, rows[:: config.parallelism.dp * config.train.local_batch_size])
+        lengths = (self._lengths[bisect.bisect_left(self._lengths, each)] for each in longest)
+        return list(zip(shared_out(config, dp_rank, rows), lengths, strict=True))
+
+    def padding(self) -> float:
+        """Returns the fraction of the batches that is padding. Batched by length, it is that of the first steps."""
+        config, rows, batch = self.config, self.training_rows, self.config.global_batch_size
+        places = len(rows) * config.train.seq_len
+        if config.data.group_by_length:
+            order = self.grouped_epoch(rows, 0, 0)
+            first = range(min(order.window_size, len(rows)))
+            rows = [rows[order[at] if config.data.shuffle else at] for at in first]
+            steps = (rows[start : start + batch] for start in first[::batch])
+            passes = (
+                each for step in steps for at in range(config.parallelism.dp) for each in self.shared_out(at, step)
+            )
+            places = sum(len(own) * self._rows_per_sample * length for own, length in passes)
+        return 1 - int(self.sizes[list(itertools.chain(*rows))].sum()) / places
+
+    def _length_of(self, unpacked: Row) -> int:
+        return int(self._longer_sides[unpacked[0]])
+
+    @cached_property
+    def _lengths(self) -> list[int]:
+        """Returns the lengths that a batch may have, in rising order."""
+        longest, unit = self.config.train.seq_len // self._rows_per_sample, _LENGTH_UNIT * self.config.parallelism.cp
+        if not self.config.data.group_by_length:
+            return [longest]
+        return batch_lengths(self._longer_sides[self._fits], longest, unit)
+
+    def batch(self, rows: Sequence[Row], length: int, step: StepCounts | None = None, reference: Any = None) -> Batch:
+        """Returns a batch of these samples, padded to `length`. A sample's padding counts as a separate document."""
+        shape = (self.config.train.local_batch_size * self._rows_per_sample, length)
         numbers = np.array([number for row in rows for number in row], np.int64)
         inputs, labels = np.zeros(shape, np.int64), np.full(shape, IGNORED, np.int64)
         positions, answers = np.tile(np.arange(shape[1]), (shape[0], 1)), np.full(shape, len(numbers) * self.n_sides)
+        samples = [[tokens for number in row for tokens in self.conversations(number)] for row in rows]
+        if self._rows_per_sample > 1:
+            samples = [[tokens] for pair in samples for tokens in pair]
         document = 0
-        for at, row in enumerate(rows):
+        for at, conversations in enumerate(samples):
             end = 0
-            for tokens in (tokens for number in row for tokens in self.conversations(number)):
+            for tokens in conversations:
                 columns = slice(end, end := end + len(tokens) - 1)
                 ids = (tokens & ID).astype(np.int64)
                 inputs[at, columns], labels[at, columns] = ids[:-1], np.where(tokens[1:] >= TRAINED, ids[1:], IGNORED)

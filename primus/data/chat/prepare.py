@@ -64,7 +64,7 @@ def summarise(examples: Examples) -> DataSummary:
         what = "pairs, whose two conversations together are" if examples.n_sides == 2 else "conversations, which are"
         notes.append(
             f"Left out {len(places):,} of {len(examples.record_sizes):,} {what} too long for train.seq_len="
-            f"{config.train.seq_len}: {named(places)}. The longest takes {examples.sizes.max():,}."
+            f"{config.train.seq_len}: {named(places)}. The longest takes {examples.record_sizes.max():,}."
         )
     left_out = [str(item) for each in sources for item in (*each.source.left_out, *each.places("left_out"))]
     shown = [tokens for number in training[:_SHOWN] for tokens in examples.conversations(number)]
@@ -79,7 +79,7 @@ def summarise(examples: Examples) -> DataSummary:
         left_out=(*left_out, *places),
         trained_tokens=int(examples.trained[counted].sum()),
         held_out_documents=0 if config.data.eval_path else len(np.unique(examples.records[held_out])),
-        padding=1 - int(examples.sizes[training].sum()) / (len(rows) * config.train.seq_len),
+        padding=examples.padding(),
         examples=tuple(map(tokenizer.runs_of_text, shown[: _SHOWN + examples.n_sides - 1])),
     )
 

@@ -5,14 +5,14 @@ from typing import TypeVar
 
 import numpy as np
 
-from primus.config.schema import RunConfig
+from primus.config.schema import Config, RunConfig
 from primus.data.batches import IGNORED, Batch
 from primus.data.readers.token_ids import DOCUMENT_START, Tokens
 
 T = TypeVar("T")
 
 
-def own_samples(config: RunConfig, dp_rank: int) -> range:
+def own_samples(config: Config, dp_rank: int) -> range:
     """Returns the places in a step's global batch that this rank works on."""
     count = config.train.local_batch_size * config.train.grad_accum
     return range(dp_rank * count, (dp_rank + 1) * count)
@@ -45,7 +45,7 @@ def held_out_batches(config: RunConfig, dp_rank: int, sample: Callable[[int], To
     ]
 
 
-def shared_out(config: RunConfig, dp_rank: int, samples: Sequence[T]) -> list[Sequence[T]]:
+def shared_out(config: Config, dp_rank: int, samples: Sequence[T]) -> list[Sequence[T]]:
     """Returns this rank's samples, as one list for each batch.
 
     Every rank gets as many batches, even if some are empty, or collectives would hang.

@@ -49,6 +49,7 @@ def upgrade_config(stored: Tree, version: int, events: Iterable[Record]) -> Tree
             stored["checkpoint.init_step"] = _announced_starting_step(events)
     if "precision.bits" not in stored and "hw.precisions" in stored:
         stored = stored | {"hw.precisions": _with_later_precisions(stored)}
+    stored = {"data.group_by_length": False} | stored  # before that key, unpacked conversations were only shuffled
     stored = {"tune": False} | stored  # the first release had no such key
     if stored["tune"] and not any(key.startswith("plan.untuned.") for key in stored):
         stored |= _open_to_tuning(stored)

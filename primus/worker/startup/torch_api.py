@@ -57,6 +57,7 @@ PRIVATE_API = {
         "torch.distributed._symmetric_memory:rendezvous",
         "torch.distributed._symmetric_memory:set_backend",
     ),
+    "data.group_by_length": ("torch._dynamo.config:automatic_dynamic_shapes", "torch._dynamo.config:recompile_limit"),
     "profile.steps": ("torch.cuda.memory:_dump_snapshot", "torch.cuda.memory:_record_memory_history"),
     "task=measure": (
         "torch._C._distributed_c10d:FakeProcessGroup.Options._timeout",
@@ -99,6 +100,7 @@ def require_private_api(config: RunConfig) -> None:
         "train.loss=fused": config.train.loss == "fused" and config.unit == "tokens",
         "a LoRA": config.lora.rank and config.unit == "tokens",
         "packed conversations": config.isolates_documents,
+        "data.group_by_length": config.data.group_by_length,
         "profile.steps": config.profile.steps,
         f"optimizer.algorithm={config.optimizer.algorithm}": True,
         f"kernels.all_gather={config.kernels.all_gather}": True,
