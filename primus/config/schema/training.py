@@ -238,8 +238,16 @@ class Lora:
     """The rank of the LoRA adapters. Above 0, only the adapters are trained. With 0, the whole model is."""
     alpha: Annotated[Positive | None, STATE] = None
     """LoRA's alpha. The adapters are scaled by `alpha / rank`. By default alpha equals the rank, so the scale is 1."""
-    targets: Annotated[Literal["attention", "all"], STATE | KERNELS] = "all"
-    """The linear layers of each block that get an adapter: those of `attention`, or `all`."""
+    targets: Annotated[Literal["attention", "experts", "all"], STATE | KERNELS] = "all"
+    """What gets an adapter in each block: the linear layers of `attention`, the routed `experts`, or `all` of its linear
+    layers and routed experts."""
+    routed_experts: Annotated[StrictBool, STATE | KERNELS | HELD] = True
+    """Whether `lora.targets=all` includes the routed experts."""
+
+    @property
+    def adapts_experts(self) -> bool:
+        """Returns whether any routed experts get adapters."""
+        return bool(self.rank) and self.targets != "attention" and self.routed_experts
 
     @property
     def scale(self) -> float:
