@@ -15,7 +15,7 @@ from primus.io.hub import hub_file, hub_has, refresh
 from primus.io.hub_failures import Unreachable
 from primus.runs.checkpoints import POSITION
 from primus.weights.adapter import underlying_model
-from primus.weights.architectures import HUGGING_FACE, Settings, stated_sizes, text_section
+from primus.weights.architectures import HUGGING_FACE, Settings, stated_sizes, text_section, without_runtime_fields
 from primus.weights.hf_config import KEYS, hf_config, rope_of, stated_fields
 from primus.weights.shards import TRANSFORMERS
 from primus.weights.snapshots import weight_files
@@ -142,7 +142,8 @@ def _from_config_file(config: RunConfig, source: str, config_file: Path, given: 
     _refuse_quantised(source, settings)
     if config.model.family == HUGGING_FACE:
         _check_sizes(config, source, settings)
-        return {}
+        # A model of `conf/model` gives way to the weights in every field that is no size, such as the rotary scaling.
+        return {} if config.model.hf.source else {"model.hf.config": json.dumps(without_runtime_fields(settings))}
     theirs, decided = _comparable(settings), dict[str, Any]()
     if config.model.has_latent_attention:
         yarn = theirs["rope_scaling"] if theirs["rope_scaling"] != 1 else {}
