@@ -30,7 +30,7 @@ def check_fine_tuning(config: RunConfig) -> None:
         "generate text": (config.generates, ("tp", "pp", "cp"), "generate from a checkpoint with task=generate"),
     }
     for what, (is_used, degrees, instead) in uses.items():
-        other = "" if config.task == "generate" or source_of(config).objective else f", or {instead}"
+        other = "" if config.task == "generate" else f", or {instead}"
         if is_used and not backend_of(config).fine_tunes:
             raise Refusal(f"backend={config.backend.name} cannot {what}. Use backend=torchtitan{other}.")
         if is_used and (split := [name for name in degrees if getattr(config.parallelism, name) > 1]):

@@ -6,8 +6,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from primus.backends.base import Backend
-from primus.backends.transformers import costs, description
-from primus.config.schema import RunConfig
+from primus.backends.transformers import costs, description, packable
+from primus.config.schema import Config, RunConfig
 from primus.costs.terms import Collective, Tensors, Work
 
 if TYPE_CHECKING:
@@ -25,13 +25,16 @@ class Transformers(Backend):
     name = "transformers"
     packages = ("transformers", "torchao")
     chooses_kernels = emulates_fp8 = shares_step = fine_tunes = builds_optimizers = True
-    uses_model_classes = delays_scales = True
+    uses_model_classes = delays_scales = takes_any_length = True
 
     def check(self, config: RunConfig) -> list[str]:
         return description.check(config)
 
     def native_options(self, config: RunConfig) -> dict[str, Any]:
         return description.native_options(config)
+
+    def why_not_kept_apart(self, config: Config) -> str | None:
+        return packable.why_not_kept_apart(config.model)
 
     def tensors(self, config: RunConfig) -> Tensors:
         return costs.tensors(config)

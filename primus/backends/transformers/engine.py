@@ -20,6 +20,7 @@ from primus.config.schema import RunConfig
 from primus.data.batches import Batch
 from primus.errors import RunFailure
 from primus.plugins import source_of, task_of
+from primus.training.batch_lengths import compile_for_each_length
 from primus.training.expert_load import ExpertLoad, Routing, Sharing, without_padding
 from primus.training.fp8 import count_fp8_layers
 from primus.training.fp8.history import History
@@ -37,6 +38,7 @@ from primus.training.tensors import is_adapter, plain_name, trained_weights
 class TransformersEngine(LanguageEngine, FsdpEngine):
     def __init__(self, config: RunConfig, device: torch.device) -> None:
         super().__init__(config, device)
+        compile_for_each_length(config)
         setup, check = _checked_setup(config, device)
         config = setup.settings(config)
 
@@ -146,8 +148,7 @@ def _checked_setup(config: RunConfig, device: torch.device) -> tuple[Setup, Self
     if config.isolates_documents:
         kept_apart, way_out = "documents", "Leave out data.isolate_documents"
         if source.packs:
-            kept_apart = "packed conversations"
-            way_out = "DPO needs that, so use another model" if source.objective else "Use data.pack=false"
+            kept_apart, way_out = "packed conversations", "Use data.pack=false"
         raise RunFailure(f"{name} cannot keep {kept_apart} apart: {problem}. {way_out}.")
     if source.packs and failures[-1].error is not None:
         raise RunFailure(
