@@ -97,6 +97,10 @@ class Family(ABC):
     @abstractmethod
     def parameters(self, model: Model) -> int: ...
 
+    def expert_layers(self, model: Model) -> int:
+        """Returns how many layers have routed experts, in a model whose `model.moe.n_experts` is not 0."""
+        return max(0, model.n_layers - model.moe.n_dense_layers)
+
     def trained_linears(self, config: Config) -> list[tuple[int, int]]:
         """Returns the shape of each linear layer in the blocks that the run trains, or gives a LoRA adapter.
 

@@ -2,7 +2,8 @@
 
 import functools
 import json
-from typing import Any, NamedTuple
+import math
+from typing import Any
 
 from primus.config import keys
 from primus.config.convert import format_value, updated
@@ -11,23 +12,17 @@ from primus.config.schema.machine import Parallelism
 from primus.config.schema.model import Model
 from primus.errors import Refusal
 from primus.families.decoder import Decoder
+from primus.families.network import is_counted_exactly, network_of  # noqa: F401
 from primus.plugins import source_of
 from primus.weights import architectures
-from primus.weights.architectures import HUGGING_FACE, SIZES, resized_settings, stored_settings
+from primus.weights.architectures import HUGGING_FACE, SIZES, Settings, resized_settings, stored_settings
 
 _USED_KEYS = ("model.name", "model.family", "model.trust_remote_code", "model.hf.", *(f"model.{key}" for key in SIZES))
 _USED_KEYS += ("model.moe.bias_rate", "model.moe.aux_")
 _SHORT_WINDOW, _MAX_SMALL_LAYERS = 16, 8
-
-
-class Counts(NamedTuple):
-    """A model's parameters, by where they are."""
-
-    outer: int
-    """The parameters of the embeddings, the last norm and the output layer."""
-    blocks: int
-    idle: int
-    """The part of `blocks` that is in the experts to which a token is not sent."""
+_FEW_HEADS = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "mamba_num_heads": 4, "n_groups": 2}
+"""The most heads that a miniature's recurrent layers have."""
+_OTHER_WIDTHS = ("shared_expert_intermediate_size", "moe_shared_expert_intermediate_size", "moe_latent_size")
 
 
 class HuggingFace(Decoder):
@@ -36,10 +31,7 @@ class HuggingFace(Decoder):
 
     def unused_keys(self, model: Model) -> tuple[str, ...]:
         others = [key for key in keys.key_types() if key.startswith("model.") and not key.startswith(_USED_KEYS)]
-        if not model.moe.n_experts:
-            others.append("model.moe.")
-        elif architectures.is_known(stored_settings(model)):  # every layer has experts
-            others.append("model.ffn_dim")
+        others += _sizes_without_effect(model) if model.moe.n_experts else ["model.moe."]
         return (*self.foreign_keys, *others)
 
     def check(self, config: Config) -> None:
@@ -55,7 +47,7 @@ class HuggingFace(Decoder):
             )
 
     def other_differences(self, before: Model, now: Model) -> list[str]:
-        old, new = stored_settings(before), stored_settings(now)
+        old, new = _without_ties(before), _without_ties(now)
         changed = [name for name in old | new if old.get(name) != new.get(name) and name != "transformers_version"]
         return [
             f"its config's {name} was {format_value(old.get(name))}, now {format_value(new.get(name))}"
@@ -69,10 +61,24 @@ class HuggingFace(Decoder):
         """Accepts any degrees. `backend=transformers` splits no sample, and refuses them with its own message."""
 
     def parameters(self, model: Model) -> int:
-        return counts(model).outer + counts(model).blocks
+        return network_of(model).parameters
 
     def active_parameters(self, model: Model) -> int:
-        return counts(model).blocks - counts(model).idle + model.dim + model.vocab_size * model.dim
+        return network_of(model).active
+
+    def expert_layers(self, model: Model) -> int:
+        return network_of(model).expert_layers if model.hf.config else super().expert_layers(model)
+
+    def trained_linears(self, config: Config) -> list[tuple[int, int]]:
+        only_attention, layers = (
+            config.lora.rank and config.lora.targets == "attention",
+            network_of(config.model).layers,
+        )
+        linears = (each for layer in layers for each in (layer.attention_linears if only_attention else layer.linears))
+        return [(each.rows, each.columns) for each in linears if each.takes_adapter or not config.lora.rank]
+
+    def _flops_per_token(self, config: Config, span: float, scored: float = 1) -> float:
+        return super()._flops_per_token(config, 0, scored) + network_of(config.model).mixing_flops(span)
 
     def miniature(self, config: RunConfig, layout: Parallelism) -> dict[str, Any]:
         any_tokens = source_of(config).is_synthetic or config.data.tokenizer == "bytes"
@@ -81,38 +87,22 @@ class HuggingFace(Decoder):
         return {"model": small, "train.seq_len": min(64, config.train.seq_len)}
 
 
-def is_counted_exactly(model: Model) -> bool:
-    """Returns whether the architecture is known, or the parameters were counted in its files at these sizes."""
+def _without_ties(model: Model) -> Settings:
+    """Returns the model's config without what `model.tie_embeddings` says, which may be stated in several ways."""
     settings = stored_settings(model)
-    return architectures.is_known(settings) or bool(model.hf.parameters and resized_settings(model) == settings)
+    for section in (settings, architectures.text_section(settings)):
+        section.pop("tie_word_embeddings", None)
+    return settings
 
 
 @functools.lru_cache(maxsize=64)
-def counts(model: Model) -> Counts:
-    """Counts a model's parameters.
-
-    An unknown architecture is counted as a Llama, and whatever else its files hold is added to the blocks.
-    """
-    settings = resized_settings(model)
-    kind, biases, dim = architectures.architecture_of(settings), architectures.biases_of(settings), model.dim
-    queries, kv = model.n_heads * model.head_size, model.kv_heads * model.head_size
-    norm = dim * (1 + ("norm" in biases))
-
-    def mlp(hidden: int) -> int:
-        return (2 + kind.is_gated) * dim * hidden + ("mlp" in biases) * ((1 + kind.is_gated) * hidden + dim)
-
-    shared = 2 * dim * (queries + kv) + ("qkv" in biases) * (queries + 2 * kv) + ("out" in biases) * dim
-    shared += kind.norms * norm + kind.has_sinks * model.n_heads
-    shared += {"head": 2 * model.head_size, "projection": queries + kv, None: 0}[kind.qk_norm]
-    expert, sparse = mlp(model.moe.ffn_dim), model.n_moe_layers
-    blocks = model.n_layers * shared + (model.n_layers - sparse) * mlp(model.ffn_dim)
-    blocks += sparse * model.moe.n_experts * (expert + dim + ("router" in biases))
-    positions = (architectures.context_length(settings) or 0) * kind.learns_positions
-    outer = ((2 - model.tie_embeddings) * model.vocab_size + positions) * dim + norm
-    if model.hf.parameters and is_counted_exactly(model):
-        outer = min(outer, model.hf.parameters)
-        blocks = model.hf.parameters - outer
-    return Counts(outer, blocks, min(blocks, sparse * max(0, model.moe.n_experts - model.moe.top_k) * expert))
+def _sizes_without_effect(model: Model) -> tuple[str, ...]:
+    """Returns the size keys that a known architecture has no part for, such as that of an MLP that it lacks."""
+    if not architectures.knows_layers(stored_settings(model)):
+        return ()
+    others = {"ffn_dim": 3 * model.ffn_dim + 1024, "moe.n_dense_layers": int(not model.moe.n_dense_layers)}
+    unused = [key for key, value in others.items() if network_of(updated(model, {key: value})) == network_of(model)]
+    return tuple(f"model.{key}" for key in unused)
 
 
 def _with_short_windows(model: Model) -> Model:
@@ -128,11 +118,21 @@ def shortened(model: Model, vocab_size: int | None) -> Model:
     settings = resized_settings(model)
     for tower in (settings[name] for name in ("vision_config", "audio_config") if settings.get(name)):
         tower["depth" if "depth" in tower else "num_hidden_layers"] = 1  # text never passes through it
-    sizes = {
-        "n_layers": min(model.n_layers, max(2, fewest_layers(model))),
-        "vocab_size": vocab_size or model.vocab_size,
-    }
-    return updated(model, {"hf.config": json.dumps(settings), "hf.parameters": None} | sizes)
+    whole = updated(model, {"hf.config": json.dumps(settings), "hf.parameters": None})
+    short = _one_of_each_kind(whole) or updated(whole, {"n_layers": min(model.n_layers, max(2, fewest_layers(model)))})
+    return updated(short, {"vocab_size": vocab_size or model.vocab_size})
+
+
+def _one_of_each_kind(model: Model) -> Model | None:
+    """Returns the model with only the first layer of each kind, or None if its config cannot express that."""
+    settings, network = stored_settings(model), network_of(model)
+    if not architectures.knows_layers(settings) or len(network.kinds) < 2:
+        return None
+    numbers = [network.layers.index(layer) for layer in network.kinds]
+    architectures.keep_layers(settings, numbers)
+    dense = sum(number < model.moe.n_dense_layers for number in numbers)
+    short = updated(model, {"hf.config": json.dumps(settings), "n_layers": len(numbers), "moe.n_dense_layers": dense})
+    return short if network_of(short).layers == tuple(network.kinds) else None
 
 
 def narrowed(model: Model) -> Model:
@@ -147,14 +147,23 @@ def narrowed(model: Model) -> Model:
     if model.n_kv_heads:
         sizes["n_kv_heads"] = heads if model.kv_heads == model.n_heads else 1 if heads % 2 else heads // 2
     width = min(64, model.moe.ffn_dim) if model.moe.n_experts else min(256, model.ffn_dim)
-    return updated(model, sizes | {"ffn_dim": width} | ({"moe.ffn_dim": width} if model.moe.n_experts else {}))
+    sizes |= {"ffn_dim": width} | ({"moe.ffn_dim": width} if model.moe.n_experts else {})
+    if architectures.knows_layers(settings := stored_settings(model)):
+        fields, stated = architectures.text_section(settings), architectures.language_fields(settings)
+        fields |= {name: math.gcd(stated[name], most) for name, most in _FEW_HEADS.items() if stated.get(name)}
+        fields |= {name: min(stated[name], 64) for name in _OTHER_WIDTHS if stated.get(name)}
+        sizes |= {"hf.config": json.dumps(settings)} | ({"dim": min(sizes["dim"], 256)} if model.head_dim else {})
+    return updated(model, sizes)
 
 
 def fewest_layers(model: Model) -> int:
-    """Returns how many of the model's first layers it takes to include one of each kind."""
-    fields = architectures.language_fields(resized_settings(model)) if model.family == HUGGING_FACE else {}
-    by_layer = [each for each in fields.values() if isinstance(each, list) and len(each) == model.n_layers]
-    kinds = list(zip(*by_layer, strict=True))
-    periods = [value for name, value in fields.items() if name.endswith(("_pattern", "_interval", "_period"))]
-    needed = [*(kinds.index(kind) + 1 for kind in kinds), *(each for each in periods if isinstance(each, int))]
-    return min(model.n_layers, max(model.moe.n_dense_layers + 1, min(max(needed, default=0), _MAX_SMALL_LAYERS)))
+    """Returns how many of the model's first layers it takes to include one of each kind, as far as a few layers can."""
+    network = network_of(model)
+    needed = [network.layers.index(layer) + 1 for layer in network.kinds]
+    if model.family == HUGGING_FACE:  # layers may also differ in what has no parameters, such as a rotary embedding
+        fields = architectures.language_fields(resized_settings(model))
+        by_layer = [each for each in fields.values() if isinstance(each, list) and len(each) == model.n_layers]
+        kinds = list(zip(*by_layer, strict=True))
+        periods = [value for name, value in fields.items() if name.endswith(("_pattern", "_interval", "_period"))]
+        needed += [*(kinds.index(kind) + 1 for kind in kinds), *(each for each in periods if isinstance(each, int))]
+    return min(model.n_layers, max(model.moe.n_dense_layers + 1, min(max(needed), _MAX_SMALL_LAYERS)))

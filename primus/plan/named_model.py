@@ -137,7 +137,7 @@ def _read(key: str, source: str, given: Mapping[str, Any]) -> tuple[dict[str, An
     ):  # a run that began tied stays so
         settings = untied_if_stored_so(settings, file.parent)
     named, why = _keys_of_settings(source, architectures.without_runtime_fields(settings), given)
-    if why and not architectures.is_known(settings):
+    if why and not architectures.knows_layers(settings):
         named["model.hf.parameters"] = stored_parameters(source, commit, settings)
     if not is_here or has_tokenizer(source):
         named["data.tokenizer"] = source

@@ -1,13 +1,15 @@
-"""Reads and changes the sizes in any `config.json` of `transformers`, and lists the architectures that Primus knows."""
+"""Reads and changes the sizes in any `config.json` of `transformers`."""
 
-import itertools
 import json
 import re
+from collections.abc import Sequence
 from operator import attrgetter
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 from primus.config.schema.model import Model
 from primus.errors import Refusal
+from primus.weights.layers.known import ANY_OTHER, ARCHITECTURES
+from primus.weights.layers.shapes import EXPERT_COUNTS, Architecture
 
 Settings = dict[str, Any]
 HUGGING_FACE = "hugging_face"
@@ -21,74 +23,25 @@ SIZES = {
     "ffn_dim": ("intermediate_size", "ffn_dim", "n_inner", "ffn_hidden_size", "decoder_ffn_dim", "dff"),
     "vocab_size": ("vocab_size",),
     "tie_embeddings": ("tie_word_embeddings",),
-    "moe.n_experts": ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts"),
+    "moe.n_experts": EXPERT_COUNTS,
     "moe.top_k": ("num_experts_per_tok", "experts_per_token", "top_k_experts", "moe_k", "moe_topk"),
     "moe.ffn_dim": ("moe_intermediate_size", "intermediate_size"),
     "moe.n_dense_layers": ("first_k_dense_replace", "num_dense_layers"),
 }
 """Each key of `model`, and the names that architectures give it."""
+_UNSET, _TIED = Model(), "tie_word_embeddings"
+_LLAMA_7B = {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32, "intermediate_size": 11008}
+"""The defaults of a Llama's config, which LLaVA's `text_config` leaves out."""
 _SPECIAL_TOKENS = ("pad_token_id", "bos_token_id", "eos_token_id")
+_DEPTHS = ("layers_block_type", "layer_types", "hybrid_override_pattern")
+"""The fields whose length is Nemotron-H's depth, whatever its `num_hidden_layers` says."""
+_NOT_BY_LAYER = ("_token_id", "architectures", "_limit")
+"""The endings of lists that may happen to be as long as the model is deep."""
+_LAYER_NUMBERS = ("full_attn_idxs", "mlp_only_layers", "moe_layers")
 REQUIRED = ("dim", "n_layers", "vocab_size")
 """The sizes without which a model cannot be planned."""
 # A private or an `_implementation` field can name a kernel on the Hub, which transformers would download and run.
 _RUNTIME_FIELDS = re.compile(r"_(?!_float__).*|(attn|experts)_implementation|(torch_)?dtype|quantization_config")
-
-
-class Architecture(NamedTuple):
-    """What an architecture's block has, besides attention's four projections and an MLP."""
-
-    norms: int = 2
-    qk_norm: Literal["head", "projection"] | None = None
-    biases: tuple[str, ...] = ()
-    """The biases that it always has, from among `qkv`, `out`, `mlp`, `router` and `norm`."""
-    switches: tuple[str, ...] = ()
-    """The config fields that add further biases when they are true."""
-    is_gated: bool = True
-    has_sinks: bool = False
-    learns_positions: bool = False
-    ignores: tuple[str, ...] = SIZES["moe.n_experts"]
-    """The size fields that its class does not read, though a config may state them."""
-    defaults: Settings = {}  # noqa: RUF012
-    """The defaults of its config class, for the fields that published configs leave out."""
-
-
-_ATTENTION, _BOTH = ("attention_bias",), ("attention_bias", "mlp_bias")
-_SWITCHED = {"attention_bias": ("qkv", "out"), "mlp_bias": ("mlp",)}
-_GEMMA = {"head_dim": 256, "tie_word_embeddings": True}
-_GEMMA_3 = _GEMMA | {"num_attention_heads": 8, "num_key_value_heads": 4, "vocab_size": 262208}
-_GEMMA_3 |= {"sliding_window": 4096, "sliding_window_pattern": 6}
-KNOWN = {
-    "llama": Architecture(switches=_BOTH),
-    "mistral": Architecture(defaults={"num_key_value_heads": 8}),
-    "mixtral": Architecture(ignores=("moe_intermediate_size",), defaults={"num_key_value_heads": 8}),
-    "qwen2": Architecture(biases=("qkv",)),
-    "qwen3": Architecture(qk_norm="head", switches=_ATTENTION, defaults={"head_dim": 128}),
-    "qwen3_moe": Architecture(ignores=(), qk_norm="head", switches=_ATTENTION),
-    "phi3": Architecture(),
-    "granite": Architecture(switches=_BOTH),
-    "smollm3": Architecture(switches=_BOTH, defaults={"tie_word_embeddings": True}),
-    "olmo2": Architecture(qk_norm="projection", switches=_ATTENTION),
-    "gemma": Architecture(switches=_ATTENTION, defaults=_GEMMA),
-    "gemma2": Architecture(4, switches=_ATTENTION, defaults=_GEMMA | {"attn_logit_softcapping": 50.0}),
-    "gemma3_text": Architecture(4, "head", switches=_ATTENTION, defaults=_GEMMA_3),
-    "gpt_oss": Architecture(
-        biases=("mlp", "router"),
-        switches=_ATTENTION,
-        has_sinks=True,
-        ignores=("moe_intermediate_size",),
-        defaults={"head_dim": 64, "attention_bias": True},
-    ),
-    "gpt2": Architecture(
-        biases=("qkv", "out", "mlp", "norm"),
-        is_gated=False,
-        learns_positions=True,
-        ignores=("intermediate_size", "num_key_value_heads", "head_dim", *SIZES["moe.n_experts"]),
-        defaults={"tie_word_embeddings": True, "n_positions": 1024},
-    ),
-}
-"""The architectures whose parameters Primus can count from their configs, by `model_type`."""
-# Older files state `tie_word_embeddings` only if it is false.
-_ANY_OTHER = Architecture(ignores=(), defaults={"tie_word_embeddings": True})
 
 
 def without_runtime_fields(settings: Settings) -> Settings:
@@ -103,28 +56,37 @@ def text_section(settings: Settings) -> Settings:
 
 
 def architecture_of(settings: Settings) -> Architecture:
-    return KNOWN.get(text_section(settings).get("model_type", ""), _ANY_OTHER)
+    return ARCHITECTURES.get(text_section(settings).get("model_type", ""), ANY_OTHER)
 
 
 def language_fields(settings: Settings) -> Settings:
     """Returns the language model's fields as its class reads them: with its defaults, and without what it ignores."""
     architecture = architecture_of(settings)
     fields = architecture.defaults | text_section(settings)
+    if text_section(settings) is not settings:
+        fields = (_LLAMA_7B if fields.get("model_type") == "llama" else {}) | fields
+        if settings.get(_TIED) or (_TIED in settings and _TIED not in text_section(settings)):  # the wrapper decides
+            fields[_TIED] = settings[_TIED]
     return {name: value for name, value in fields.items() if name not in architecture.ignores}
 
 
-def is_known(settings: Settings) -> bool:
-    """Returns whether an `Architecture` of `KNOWN` describes the whole model."""
-    is_mixed = settings.get("mlp_only_layers") or settings.get("decoder_sparse_step", 1) != 1
-    return settings.get("model_type") in KNOWN and not (is_mixed or settings.get("add_cross_attention"))
+def knows_layers(settings: Settings) -> bool:
+    """Returns whether an entry of `ARCHITECTURES` describes the language model."""
+    return architecture_of(settings) is not ANY_OTHER and not text_section(settings).get("add_cross_attention")
+
+
+def has_plain_layers(settings: Settings) -> bool:
+    """Returns whether the whole model is known, and has only ordinary attention, under the usual tensor names."""
+    architecture = architecture_of(settings)
+    return knows_layers(settings) and text_section(settings) is settings and architecture.mixer is Architecture().mixer
+
+
+is_known = has_plain_layers
+KNOWN = {name: each for name, each in ARCHITECTURES.items() if each.mixer is Architecture().mixer}
 
 
 def biases_of(settings: Settings) -> set[str]:
-    architecture, fields = architecture_of(settings), language_fields(settings)
-    return {
-        *architecture.biases,
-        *(each for name in architecture.switches if fields.get(name) for each in _SWITCHED[name]),
-    }
+    return architecture_of(settings).biases_in(language_fields(settings))
 
 
 def stated_sizes(settings: Settings) -> dict[str, Any]:
@@ -133,6 +95,8 @@ def stated_sizes(settings: Settings) -> dict[str, Any]:
     for key, names in SIZES.items():
         if (value := next((fields[name] for name in names if fields.get(name) is not None), None)) is not None:
             sizes[key] = max(value, key=lambda each: each or 0) if value and isinstance(value, list) else value
+    if fields.get("model_type") == "nemotron_h":
+        sizes |= next(({"n_layers": len(fields[name])} for name in _DEPTHS if fields.get(name)), {})
     return sizes if sizes.get("moe.n_experts") else {key: sizes[key] for key in sizes if not key.startswith("moe.")}
 
 
@@ -157,7 +121,7 @@ def position_limit(model: Model) -> int | None:
 
 def has_position_table(settings: Settings) -> bool:
     """Returns whether the model learns an embedding for each position, so that no sample can exceed its context."""
-    if (architecture := architecture_of(settings)) is not _ANY_OTHER:
+    if (architecture := architecture_of(settings)) is not ANY_OTHER:
         return architecture.learns_positions
     fields = text_section(settings)
     return "n_positions" in fields or not any(re.search("rope|rotary|alibi", name) for name in fields)
@@ -171,26 +135,47 @@ def stored_settings(model: Model) -> Settings:
 def resized_settings(model: Model) -> Settings:
     """Returns `model.hf.config`, changed to the sizes that the other keys of `model` have."""
     settings = stored_settings(model)
-    fields, before = text_section(settings), sizes_of(settings)
+    fields, before, changed = text_section(settings), sizes_of(settings), list[str]()
+    architecture = architecture_of(settings)
+    if model.n_layers != before["n_layers"]:
+        keep_layers(settings, [index % before["n_layers"] for index in range(model.n_layers)])
+        changed.append("n_layers")
     for key, names in SIZES.items():
         value = attrgetter(key)(model)
-        if value != sizes_of(settings).get(key, attrgetter(key)(Model())):
-            read = [name for name in names if name not in architecture_of(settings).ignores]
+        if value != sizes_of(settings).get(key, attrgetter(key)(_UNSET)):
+            read = [name for name in names if name not in architecture.ignores]
             if not read:
                 raise Refusal(f"{model.name}'s architecture has no model.{key} to change. Leave it out.")
-            fields[next((name for name in read if name in fields), read[0])] = value
-    for name, value in fields.items():
-        is_by_layer = isinstance(value, list) and len(value) == before["n_layers"] != model.n_layers
-        if is_by_layer and not name.endswith(("_token_id", "architectures")):
-            fields[name] = list(itertools.islice(itertools.cycle(value), model.n_layers))
-        if name in _SPECIAL_TOKENS and model.vocab_size < before["vocab_size"] and value is not None:
+            fields[next((name for name in read if name in language_fields(settings)), read[0])] = value
+            changed.append(key)
+    if "tie_embeddings" in changed and _TIED in settings:  # a wrapper states it too
+        settings[_TIED] = model.tie_embeddings
+    for name in _SPECIAL_TOKENS if model.vocab_size < before["vocab_size"] else ():
+        if (value := language_fields(settings).get(name)) is not None:
             last = model.vocab_size - 1
             fields[name] = [min(each, last) for each in value] if isinstance(value, list) else min(value, last)
-    if model.n_layers < before["n_layers"]:
-        if isinstance(by_number := fields.get("per_layer_config"), dict):
-            fields["per_layer_config"] = {key: by_number[key] for key in by_number if int(key) < model.n_layers}
-        if fields.get("num_kv_shared_layers"):  # the layers that share keys and values are the last
-            fields["num_kv_shared_layers"] = max(
-                0, fields["num_kv_shared_layers"] - before["n_layers"] + model.n_layers
-            )
+    if changed:
+        fields |= architecture.refit(language_fields(settings), model, changed)
     return settings
+
+
+def keep_layers(settings: Settings, numbers: Sequence[int]) -> None:
+    """Changes the settings in place, to describe a model that has the layers with those numbers, in that order."""
+    fields, depth = text_section(settings), sizes_of(settings)["n_layers"]
+    for name, value in fields.items():
+        if name in _LAYER_NUMBERS and isinstance(value, list):
+            fields[name] = [index for index, number in enumerate(numbers) if number in value]
+        elif isinstance(value, list) and len(value) == depth and not name.endswith(_NOT_BY_LAYER):
+            fields[name] = [value[number] for number in numbers]
+        elif isinstance(value, str) and len(value) == depth and name.endswith("_pattern"):
+            fields[name] = "".join(value[number] for number in numbers)
+    if isinstance(stated := fields.get("per_layer_config"), dict) and stated:
+        by_number = {int(number): own for number, own in stated.items()}
+        kept = {str(index): by_number[number] for index, number in enumerate(numbers) if number in by_number}
+        # A model that is cut before any such layer may still make its last layer one.
+        is_refitted = architecture_of(settings).refit is not ANY_OTHER.refit
+        fields["per_layer_config"] = stated if is_refitted and not kept else kept
+    if (shared := fields.get("num_kv_shared_layers")) and len(numbers) < depth:  # they are the last layers
+        fields["num_kv_shared_layers"] = sum(number >= depth - shared for number in numbers)
+    names = SIZES["n_layers"]
+    fields[next((name for name in names if name in fields), names[0])] = len(numbers)

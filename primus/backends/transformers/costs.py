@@ -13,12 +13,12 @@ from primus.costs import optimizer as optimizer_costs
 from primus.costs import terms as costs
 from primus.costs.terms import Collective, Tensors, Work
 from primus.costs.traffic import block_bytes
-from primus.families import parameters
 from primus.families.block_weights import expert_parameters
-from primus.families.hugging_face import Counts, counts
+from primus.families.network import network_of
 from primus.training.checkpointing_policies import layer_policies
-from primus.weights.architectures import HUGGING_FACE, Architecture, architecture_of, language_fields
+from primus.weights.architectures import architecture_of, language_fields
 from primus.weights.hf_config import hf_config
+from primus.weights.layers.shapes import Architecture
 
 
 class _Block(NamedTuple):
@@ -44,12 +44,15 @@ def _architecture(model: Model) -> tuple[Architecture, bool]:
     return architecture_of(settings), bool(language_fields(settings).get("attn_logit_softcapping"))
 
 
+class Counts(NamedTuple):
+    outer: int
+    blocks: int
+    idle: int
+
+
 def _counts(model: Model) -> Counts:
-    if model.family == HUGGING_FACE:
-        return counts(model)
-    outer = ((2 - model.tie_embeddings) * model.vocab_size + 1) * model.dim
-    idle = model.n_moe_layers * (model.moe.n_experts - model.moe.top_k) * expert_parameters(model)
-    return Counts(outer, parameters(model) - outer, idle)
+    network = network_of(model)
+    return Counts(network.outer, network.in_layers, network.in_layers + network.multiplied - network.active)
 
 
 def _block(config: RunConfig) -> _Block:
