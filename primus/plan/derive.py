@@ -13,6 +13,7 @@ from primus.config.schema.ranges import divisors
 from primus.config.schema.training import Train
 from primus.errors import Refusal, one_of
 from primus.plan.capabilities import check_fine_tuning
+from primus.plan.packing import packing_defaults
 from primus.plugins import backend_of, family_of, source_of, task_of
 from primus.weights.balancing import published_balancing
 
@@ -45,7 +46,7 @@ def derive(request: Request) -> RunConfig:
         "checkpoint.every": 0 if source.is_synthetic else CHECKPOINT_EVERY,
         "data.holdout": HOLDOUT if config.eval.every and source.holds_out and not config.data.eval_path else 0.0,
     }
-    return resolved(config, defaults | published_balancing(config))
+    return resolved(config, defaults | packing_defaults(config) | published_balancing(config))
 
 
 def steps_for_tokens(config: Config, tokens: int) -> int:
