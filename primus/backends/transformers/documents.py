@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_map
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, AttentionMaskInterface, causal_mask_function
 
 from primus.backends.transformers.attention import ATTENTION, DOCUMENTS, MASKED_ATTENTION
+from primus.backends.transformers.bounds import BOUNDS
 from primus.data.batches import Batch
 from primus.training.expert_load import without_padding
 from primus.training.patching import replaced
@@ -59,6 +60,8 @@ def kept_apart(model: Any, rotary: Sequence[Any], documents: Documents) -> Itera
         undo.enter_context(rotary_tables_by_length(rotary, documents.lengths))
         if documents.positions is not None:
             options["position_ids"] = documents.positions
+            if hasattr(model, BOUNDS):
+                options[BOUNDS] = documents.positions
             if name in (ATTENTION, MASKED_ATTENTION):
                 options[DOCUMENTS] = documents.positions
             if name in masks:

@@ -139,6 +139,9 @@ class Kernels:
     grouped_mm: Annotated[Literal["auto", "loop", "torch", "turbo", "turbo_fp8"], KERNELS] = "auto"
     """The kernel for the experts' GEMMs. `loop` runs one expert at a time, `torch` is PyTorch's grouped GEMM, and
     `turbo` and `turbo_fp8` are Primus-Turbo's in BF16 and FP8. `auto` lets Primus choose."""
+    recurrent: Annotated[Literal["auto", "plain", "fla", "mamba"], KERNELS] = "auto"
+    """The kernel for a hybrid model's recurrent layers. `fla` is flash-linear-attention's gated delta rule, `mamba` is
+    mamba-ssm's scan for Mamba 2, and `plain` computes either in PyTorch. `auto` takes the faster, if they agree."""
     fp8_linear: Annotated[Literal["auto", "torchao", "turbo"], KERNELS] = "auto"
     """The FP8 linear layers that TorchTitan uses for `precision=fp8` and `fp8_rowwise`: torchao's or Primus-Turbo's,
     which have the same formats and scaling. `auto` takes the faster of those that can run."""
