@@ -8,6 +8,7 @@ from pydantic import StrictBool
 from primus.config.schema.effects import (
     CALIBRATION,
     FINDINGS,
+    HELD,
     KERNELS,
     LABEL,
     LOSS,
@@ -90,8 +91,8 @@ class Precision:
     """Whether the output layer computes in FP8 too, inside the fused loss."""
     all_gather: Annotated[StrictBool, LOSS | KERNELS | CALIBRATION] = False
     """Whether FSDP gathers weights in FP8. It needs `precision.scaling=tensorwise`."""
-    experts: Annotated[StrictBool, LOSS | KERNELS | CALIBRATION] = True
-    """Whether the routed experts of an FP8 run use FP8 too, where a kernel exists for it."""
+    experts: Annotated[StrictBool, LOSS | KERNELS | CALIBRATION | HELD] = True
+    """Whether the routed experts of an FP8 run use FP8 too, where a kernel exists for it. A LoRA holds them in FP8."""
     reduce_dtype: Annotated[Literal["float32", "bfloat16"], LOSS | WORK] = "float32"
     """The data type that ranks sum their gradients in. `bfloat16` halves that traffic, and rounds each sum."""
 
