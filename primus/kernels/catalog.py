@@ -8,6 +8,7 @@ from primus.config.schema import RunConfig
 from primus.errors import Refusal
 from primus.kernels import collectives
 from primus.kernels.deepep_limits import chooses_dispatch, dispatch_obstacles
+from primus.kernels.recurrent.shapes import PLAIN, recurrent_names, recurrent_obstacles, scan_of
 from primus.plugins import backend_of, family_of
 
 LIBRARIES = {
@@ -17,6 +18,8 @@ LIBRARIES = {
     "turbo_fp8": "primus_turbo",
     "deepep": "primus_turbo",
     "triton": "triton",
+    "fla": "fla",
+    "mamba": "mamba_ssm",
 }
 """The Python package that each kernel from outside PyTorch needs."""
 TURBO_FP8 = "primus_turbo.fp8"
@@ -25,7 +28,7 @@ FROZEN_CHUNK_ROWS = 512
 """The tokens in a chunk of the fused loss if the weight is frozen: enough for its GEMMs to be compute-bound."""
 _ON_A_CPU = ("varlen", "sdpa", "sdpa_flash", "sdpa_math", "loop", "torchao", "inductor", "all_to_all", "fsdp", "direct")
 _NEED_AMD = ("aiter", "turbo", "turbo_fp8", "deepep")
-_NEED_BF16 = ("torch", "flash", "aiter", "turbo", "turbo_fp8", "deepep")
+_NEED_BF16 = ("fla", "mamba", "torch", "flash", "aiter", "turbo", "turbo_fp8", "deepep")
 _MIN_CHUNK_LOGITS = 1 << 22
 
 Obstacles = dict[str, bool]
@@ -146,7 +149,7 @@ def _obstacle(config: RunConfig, kind: str, name: str) -> str | None:
     if name == "auto":
         return None
     general = {
-        "needs a GPU": config.on_cpu and name not in _ON_A_CPU,
+        "needs a GPU": config.on_cpu and name not in (*_ON_A_CPU, PLAIN),
         "needs an AMD GPU": name in _NEED_AMD and config.hw.vendor == "nvidia",
         "computes in BF16, and this run does not": name in _NEED_BF16 and config.precision.dtype != "bfloat16",
     }
@@ -229,6 +232,7 @@ def _ignored_overrides(config: RunConfig) -> Obstacles:
 KINDS = {
     "attention": Kind(lambda _: True, _attention_names, _attention_obstacles),
     "grouped_mm": Kind(lambda config: config.model.n_moe_layers > 0, _grouped_mm_names, _grouped_mm_obstacles),
+    "recurrent": Kind(lambda config: bool(scan_of(config)), recurrent_names, recurrent_obstacles, usual=PLAIN),
     "dispatch": Kind(chooses_dispatch, lambda _: ["all_to_all", "deepep"], dispatch_obstacles, usual="all_to_all"),
     "fused": Kind(
         lambda config: config.precision.scaling == "tensorwise" and backend_of(config).chooses_fp8_kernel,

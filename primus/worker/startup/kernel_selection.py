@@ -20,6 +20,7 @@ from primus.kernels.comparison import Compute
 from primus.kernels.dispatch_benchmark import time_dispatch
 from primus.kernels.fused.race import time_fused
 from primus.kernels.grouped_mm import PADDING_ROWS, expert_inputs, grouped_mm_kernel
+from primus.kernels.recurrent.benchmark import time_recurrent
 from primus.plugins import backend_of
 from primus.runs.checkpoints import checkpoint_config
 from primus.runs.folder import RunFolder
@@ -52,7 +53,8 @@ def _choose_kind(rank: Rank, kind: str, earlier: dict[str, Any]) -> dict[str, An
     names = list(dict.fromkeys([*preferred, *candidates(config, kind)]))
     names = within_reach(rank, names) if kind == "dispatch" else names
     kept = earlier[kind] if earlier.get(kind, {}).get("chosen") in names else None
-    if usual and is_auto and earlier and kind not in earlier:  # the run began before there was such a choice
+    # A run that began before there was such a choice had the usual kernel, or for its scans the libraries' own.
+    if usual and is_auto and earlier and kind not in (*earlier, "recurrent"):
         names = [usual]
     if names == [usual] or (config.on_cpu and is_auto):
         return kept or {"chosen": names[0], "trials": {}}
@@ -130,6 +132,7 @@ def _time_fp8_linear(config: RunConfig, names: list[str], device: torch.device) 
 
 _BENCHMARKS: dict[str, Callable[[RunConfig, list[str], torch.device], Timings]] = {
     "grouped_mm": _time_grouped_mm,
+    "recurrent": time_recurrent,
     "dispatch": time_dispatch,
     "fp8_linear": _time_fp8_linear,
     "fused": time_fused,
