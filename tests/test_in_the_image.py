@@ -155,7 +155,7 @@ def test_wan_trains_on_real_clips_and_is_exported(container):
 @pytest.mark.timeout(1500)
 @pytest.mark.parametrize(("layers", "ranks"), [(2, 1), pytest.param(30, 2, marks=pytest.mark.exhaustive)])
 def test_smollm2_is_fine_tuned_compiled_in_fp8_and_killed_resumed_and_exported(container, layers, ranks):
-    """CI takes the model's first two layers, on one rank. It runs all 30 on two software GPUs."""
+    """CI takes the model's first two layers, on one rank."""
     import transformers
 
     home, steps = container.home, 5

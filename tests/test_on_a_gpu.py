@@ -54,7 +54,7 @@ def test_bf16_with_the_chosen_kernels_is_near_float32(run, model):
     "model",
     [
         further("llama"),
-        "deepseek",
+        pytest.param("deepseek", marks=pytest.mark.one_card(name="mi300x")),
         pytest.param("transformers", marks=pytest.mark.one_card(name="mi300x")),
         further("wan"),
     ],
@@ -171,6 +171,7 @@ def test_mxfp8_passes_its_check_and_is_near_bf16(run, amd_libraries, backend):
     assert losses(mx) == pytest.approx(losses(run(line)), rel=0.05)
 
 
+@pytest.mark.one_card(name="mi355x")
 def test_experts_take_turbos_fp8_gemm(run, amd_libraries):
     if not is_installed("turbo"):
         pytest.skip("needs Primus-Turbo")
@@ -228,6 +229,7 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize(("model", "degree"), [(model, each) for model in LAYOUTS for each in LAYOUTS[model]])
+@pytest.mark.one_card(name="mi355x")
 def test_a_layout_of_two_gpus_has_the_losses_and_gradient_norms_of_one(run, model, degree):
     if len(local_gpus()) < 2:
         pytest.skip("needs two GPUs")

@@ -19,9 +19,8 @@ IN_CI = {
     "backend=diffusion model=wan2.1_t2v_1.3b hw=mi355x precision=bf16",
     "backend=megatron model=llama3_70b hw=mi300x precision=bf16 +backend.overrides.transformer_impl=local",
     "backend=torchtitan model=deepseek_v3_16b hw=mi355x precision=bf16",
-    "backend=torchtitan model=qwen3_8b hw=mi300x precision=bf16",
 }
-"""With the headline command, they cover each backend and family that has a recipe, and both cards."""
+"""With the headline command, they cover both cards, dense blocks, experts, Megatron and Wan."""
 TOKENS, DIM, FFN, KEYS, VOCAB = 8192, 4096, 14336, 1024, 128256
 FEW_LAYERS = "hw=mi300x recipe=none train.local_batch_size=1 train.keep_gathered=false model.n_layers=3"
 

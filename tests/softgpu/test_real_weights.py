@@ -11,12 +11,19 @@ pytestmark = [pytest.mark.softgpu, pytest.mark.slow, pytest.mark.network]
 MODEL, STEPS = "HuggingFaceTB/SmolLM2-135M", 4
 
 
-def test_smollm2_is_killed_resumed_and_exported_with_the_losses_of_the_cpu(use_machine, tmp_path):
-    """The CPU emulates FP8 in float32, with another FP8 type than this card's, and compiles nothing."""
+@pytest.mark.parametrize("layers", [2, pytest.param(30, marks=pytest.mark.exhaustive)])
+def test_smollm2_is_killed_resumed_and_exported_with_the_losses_of_the_cpu(use_machine, tmp_path, layers):
+    """The CPU emulates FP8 in float32, with another FP8 type than this card's, and compiles nothing.
+
+    CI takes the model's first two layers.
+    """
     import transformers
 
+    start_from = tmp_path / "base"
+    transformers.AutoModelForCausalLM.from_pretrained(MODEL, num_hidden_layers=layers).save_pretrained(start_from)
+    transformers.AutoTokenizer.from_pretrained(MODEL).save_pretrained(start_from)
     book, folder = write_prose(tmp_path / "book.txt", 40_000), tmp_path / "run"
-    line = f"model={MODEL} data=text data.path={book} precision=fp8 train.seq_len=256 train.steps={STEPS}"
+    line = f"model={start_from} data=text data.path={book} precision=fp8 train.seq_len=256 train.steps={STEPS}"
     succeed(f"{line} hw=cpu gpus_per_node=1 train.local_batch_size=2 checkpoint.every=0 run.dir={tmp_path / 'cpu'}")
 
     use_machine(Machine("mi300x", gpus=2))
@@ -33,7 +40,7 @@ def test_smollm2_is_killed_resumed_and_exported_with_the_losses_of_the_cpu(use_m
     assert (final["status"], [each["step"] for each in steps]) == ("completed", [1, 2, 3, 4])
     assert steps[1]["attempt"] != steps[2]["attempt"]
     assert (final["hardware"]["name"], final["trials"]["compiled"]) == ("mi300x", True)
-    assert (final["engine"]["fp8_layers"], final["engine"]["fp8_emulated"]) == (30 * 4, False)
+    assert (final["engine"]["fp8_layers"], final["engine"]["fp8_emulated"]) == (layers * 4, False)
     assert final["kernels"]["fused"]["chosen"] == "triton"
     print(losses(folder), losses(tmp_path / "cpu"))
     assert losses(folder) == pytest.approx(losses(tmp_path / "cpu"), rel=0.02)
@@ -43,5 +50,6 @@ def test_smollm2_is_killed_resumed_and_exported_with_the_losses_of_the_cpu(use_m
         book.read_text(), return_tensors="pt"
     ).input_ids
     ids, load = ids[0, : 16 * 64].view(16, 64), transformers.AutoModelForCausalLM.from_pretrained
-    base, tuned = (load(name, dtype="float32")(ids, labels=ids).loss.item() for name in (MODEL, tmp_path / "tuned"))
-    assert tuned < base < 5, "real weights know English, and have learnt some of this book"
+    base, tuned = (load(tmp_path / name, dtype="float32")(ids, labels=ids).loss.item() for name in ("base", "tuned"))
+    assert tuned < base, "it has learnt some of this book"
+    assert base < 5 or layers < 30, "the whole model knows English"

@@ -97,6 +97,7 @@ def two_steps_on_new_memory(line):
     ],
     ids=["uneven", "fp8 and tp", "experts", "transformers", "megatron", "wan"],
 )
+@pytest.mark.one_card(name="mi300x")
 def test_no_result_depends_on_what_new_memory_holds(line):
     line += f" {TWO}"
     preload = f"{api.check(api.compose(line.split())).config.backend.name}-gpu"

@@ -105,8 +105,8 @@ def measure(config, engine, loader):
 
 def tier_of(model, layout):
     if LAYOUTS[layout][0] > 2:
-        return "thorough" if model in ("t2v", "lora") else "exhaustive"
-    if "," in layout and model in ("ti2v", "experts"):  # their blocks are checkpointed as t2v's are
+        return "thorough" if model == "t2v" or (model, layout) == ("lora", "fsdp+ulysses") else "exhaustive"
+    if layout not in ("fsdp", "ulysses") and model in ("ti2v", "experts"):  # their blocks are wrapped as t2v's are
         return "exhaustive"
     return "slow" if model == "t2v" or layout == "fsdp" else "thorough"
 

@@ -62,7 +62,9 @@ def test_a_sweep_prints_the_two_backends_side_by_side_under_the_variables_of_amd
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("model", ["llama3_tiny", "qwen3_tiny", "deepseek_v3_tiny"])
+@pytest.mark.parametrize(
+    "model", ["llama3_tiny", pytest.param("qwen3_tiny", marks=pytest.mark.exhaustive), "deepseek_v3_tiny"]
+)
 @pytest.mark.one_card(name="mi355x")
 def test_a_gpu_computes_what_the_cpu_does_from_the_same_weights(model, tmp_path):
     line = f"backend=megatron model={model} gpus_per_node=1 train.steps=5 model.n_layers=2 train.local_batch_size=2"

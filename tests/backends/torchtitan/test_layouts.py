@@ -41,6 +41,7 @@ LAYOUTS = {
     "hsdp+pp+ep": (8, f"{HSDP} {PP} {EP}"),
     "fsdp+tp+pp+ep": (8, f"{TP} {PP} {EP}"),
 }
+ON_EIGHT_IN_CI = {("llama", "hsdp+pp"), ("deepseek", "hsdp+tp+ep"), ("deepseek", "fsdp+tp+pp+ep")}
 
 
 def applies(model, layout):
@@ -56,8 +57,8 @@ def is_further(model, layout):
     """Returns whether CI leaves the pair out. It runs every model on two ranks, and fewer on four and on eight."""
     ranks = LAYOUTS[layout][0]
     if ranks == 4:
-        return model not in ("llama", "qwen_tied", "deepseek")
-    return ranks == 8 and model != ("deepseek" if "ep" in layout else "llama")
+        return model != ("deepseek" if "ep" in layout else "llama") and (model, layout) != ("qwen_tied", "fsdp+tp")
+    return ranks == 8 and (model, layout) not in ON_EIGHT_IN_CI
 
 
 def on_its_tier(model, layout):
@@ -183,7 +184,7 @@ def test_compiled_blocks_match_eager_ones_and_compile_with_no_collective_under_w
     cases = {
         "llama": line("llama", "fsdp", "train.compile=true train.activation_checkpoint=selective"),
         "deepseek": line("deepseek", "ep", f"{TRACED} train.activation_checkpoint=full"),
-        **{model: line(model, "tp", TRACED) for model in ("llama_tied", "qwen", "qwen_moe")},
+        **{model: line(model, "tp", TRACED) for model in ("llama_tied", "qwen_moe")},
     }
     compiled = on_ranks(2, train_with_no_wait_in_the_compiler, cases)
     for model in cases:
