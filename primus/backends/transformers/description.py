@@ -12,7 +12,7 @@ from primus.config import keys
 from primus.config.convert import format_value
 from primus.config.schema import Config, RunConfig
 from primus.errors import Refusal
-from primus.families.hugging_face import is_counted_exactly
+from primus.families.network import is_counted_exactly
 from primus.weights import architectures
 from primus.weights.architectures import HUGGING_FACE, Settings
 from primus.weights.balancing import AUX_WEIGHT, LARGE_AUX_WEIGHT, USUAL_AUX_WEIGHT
@@ -96,7 +96,7 @@ def _check_code(config: RunConfig, settings: Settings) -> None:
         raise Refusal(
             f"{model.name} names no code of its own in its config's auto_map. Leave out model.trust_remote_code."
         )
-    installed = _installed_model_types() if config.uses_this_python and kind not in architectures.KNOWN else None
+    installed = _installed_model_types() if config.uses_this_python else None
     if model.trust_remote_code or not installed or kind in installed:
         return
     if has_own_code:
@@ -119,7 +119,7 @@ def _installed_model_types() -> frozenset[str]:
 
 def _notes(config: RunConfig, settings: Settings) -> list[str]:
     model, notes = config.model, []
-    if not architectures.is_known(settings):
+    if not architectures.knows_layers(settings):
         count = "its parameters are counted in its weights files" if model.hf.parameters else "its parameters are exact"
         if model.family == HUGGING_FACE and not is_counted_exactly(model):
             count = "so are its parameters, since there are no plain weights of this shape to count"
