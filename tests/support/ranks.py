@@ -11,8 +11,6 @@ import tempfile
 import traceback
 from pathlib import Path
 
-import pytest
-
 from tests.support import forked_ranks
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -49,6 +47,8 @@ def on_ranks(size, function, cases, timeout=840, preload="torchtitan"):
 
 def on_tier(size, *values):
     """Returns a test's parameters, marked `thorough` for more than two ranks, which take minutes on two cores."""
+    import pytest  # AMD's image has none, and runs ranks too
+
     return pytest.param(*values, marks=[pytest.mark.thorough] * (size > 2))
 
 
