@@ -25,8 +25,7 @@ def on_ranks(size, function, cases, timeout=840, preload="torchtitan"):
     `preload` names the backends and modules, with spaces between them, that are imported once for all such calls.
     """
     with tempfile.TemporaryDirectory() as scratch:
-        job = {"size": size, "module": function.__module__, "name": function.__name__, "cases": cases}
-        Path(scratch, "job.json").write_text(json.dumps(job | {"preload": preload.split()}))
+        _write_job(scratch, size, function, cases, preload)
         process = subprocess.Popen(
             [sys.executable, "-m", "tests.support.ranks", scratch],
             cwd=ROOT,
@@ -41,7 +40,37 @@ def on_ranks(size, function, cases, timeout=840, preload="torchtitan"):
         except subprocess.TimeoutExpired:
             os.killpg(process.pid, signal.SIGKILL)
             log = process.communicate()[0] + "\nTimed out."
-        lines = Path(scratch, "results").read_text().splitlines() if Path(scratch, "results").exists() else []
+        return _results(scratch, log)
+
+
+def on_own_forks(size, function, cases, timeout=840, preload="torchtitan"):
+    """Does what `on_ranks` does, for a program outside pytest. The ranks fork from it, and share its imports."""
+    for stage in preload.split():
+        forked_ranks.load(stage)
+    with tempfile.TemporaryDirectory() as scratch, Path(scratch, "log").open("w") as log:
+        _write_job(scratch, size, function, cases, "")
+        if not (child := os.fork()):
+            try:
+                os.setsid()
+                os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+                for stream in (1, 2):
+                    os.dup2(log.fileno(), stream)
+                signal.signal(signal.SIGALRM, lambda *_: os.killpg(0, signal.SIGKILL))
+                signal.alarm(timeout)
+                main(scratch)
+            finally:
+                os._exit(0)
+        os.waitpid(child, 0)
+        return _results(scratch, Path(log.name).read_text())
+
+
+def _write_job(scratch, size, function, cases, preload):
+    job = {"size": size, "module": function.__module__, "name": function.__name__, "cases": cases}
+    Path(scratch, "job.json").write_text(json.dumps(job | {"preload": preload.split()}))
+
+
+def _results(scratch, log):
+    lines = Path(scratch, "results").read_text().splitlines() if Path(scratch, "results").exists() else []
     return Results(map(json.loads, lines), log)
 
 

@@ -50,10 +50,18 @@ def upgrade_config(stored: Tree, version: int, events: Iterable[Record]) -> Tree
     if "precision.bits" not in stored and "hw.precisions" in stored:
         stored = stored | {"hw.precisions": _with_later_precisions(stored)}
     stored = {"data.group_by_length": False} | stored  # before that key, unpacked conversations were only shuffled
+    if stored.get("lora.rank") and stored.get("model.moe.n_experts") and "lora.routed_experts" not in stored:
+        stored = stored | _lora_without_experts(stored)
     stored = {"tune": False} | stored  # the first release had no such key
     if stored["tune"] and not any(key.startswith("plan.untuned.") for key in stored):
         stored |= _open_to_tuning(stored)
     return upgrade_settings(stored)
+
+
+def _lora_without_experts(stored: Tree) -> Tree:
+    """Returns the keys of a LoRA from before routed experts could be adapted, or held in FP8."""
+    unquantised = {"precision.experts": False} if stored.get("precision.scaling") else {}
+    return unquantised | {"lora.routed_experts": stored.get("lora.targets") == "attention"}
 
 
 def _with_later_precisions(stored: Tree) -> list[str]:

@@ -10,8 +10,9 @@ import sys
 import tempfile
 from pathlib import Path
 
+from tests.backends.transformers.table_cells import run_cell
 from tests.support.families import FAMILIES
-from tests.support.ranks import ROOT, on_ranks
+from tests.support.ranks import ROOT, on_own_forks, on_ranks
 
 PAGE, TOLERANCE = ROOT / "docs/reference/models.md", 1e-4
 COLUMNS = {"text": "Text", "packed": "Packed chats", "lora": "LoRA", "dpo": "DPO"}
@@ -26,10 +27,8 @@ _ON_TWO_RANKS, _AFTER_PACKED = ("ep", "cp"), ("ep", "cp", "export")
 _HEADER = f"| Model | {' | '.join(COLUMNS.values())} |\n|{'---|' * (len(COLUMNS) + 1)}\n"
 
 
-def run_cells(cells, scratch):
+def run_cells(cells, scratch, on_ranks=on_ranks):
     """Runs cells, given as pairs of a row and a column, and returns each one's outcome under "ROW COLUMN"."""
-    from tests.backends.transformers.table_cells import run_cell
-
     wanted = {*cells, *((row, "packed") for row, column in cells if column in _AFTER_PACKED)}
     ordered, outcomes = [(row, column) for row in ROWS for column in COLUMNS if (row, column) in wanted], {}
     for ranks in (1, 2):
@@ -39,7 +38,7 @@ def run_cells(cells, scratch):
             if ranks == 1 + (column in _ON_TWO_RANKS)
         }
         backends = " ".join(sorted({case[-1] for case in cases.values()}))
-        found = cases and on_ranks(ranks, run_cell, cases, timeout=1800, preload=f"{backends} peft")
+        found = cases and on_ranks(ranks, run_cell, cases, preload=f"{backends} peft")
         outcomes |= {name: found.get(name, {"failure": found.log[-3000:]}) for name in cases}
     return outcomes
 
@@ -84,7 +83,7 @@ def main():
     if unknown := [cell for cell in cells if cell[0] not in ROWS or cell[1] not in COLUMNS]:
         parser.error(f"there is no cell {' '.join(unknown[0])}")
     with tempfile.TemporaryDirectory() as scratch:
-        outcomes = run_cells(cells, scratch)
+        outcomes = run_cells(cells, scratch, on_own_forks)
     verdicts = {name: verdict(each) for name, each in outcomes.items()}
     for name, outcome in outcomes.items():
         print(f"{name}: {verdicts[name]}", "" if "failure" in outcome else json.dumps(outcome))

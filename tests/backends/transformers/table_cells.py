@@ -28,6 +28,7 @@ from tests.support.published_models import tensors_in
 from tests.weights.exporting import export
 
 SHARED = "hw=cpu train.seq_len=160 train.global_batch_size=2 train.steps=2 checkpoint.every=1 optimizer.lr=1e-3"
+SHARED += " train.local_batch_size=2"
 
 
 def run_cell(case):
@@ -39,7 +40,7 @@ def run_cell(case):
     except Refused as refused:
         return {"refusal": str(refused)}
     except Exception:
-        return {"failure": traceback.format_exc()}
+        return {"failure": traceback.format_exc(limit=-6)}
 
 
 class Refused(Exception):
@@ -97,7 +98,8 @@ class Row:
         return self._on_two_ranks("cp")
 
     def _on_two_ranks(self, degree):
-        run, alone = self._train(degree, f"{self._data('chat')} parallelism.{degree}=2"), self._of_packed()
+        batch = f"train.local_batch_size={1 if degree == 'ep' else 2}"
+        run, alone = self._train(degree, f"{self._data('chat')} parallelism.{degree}=2 {batch}"), self._of_packed()
         followed = max(map(plain.relative_error, run.curve, alone["curve"]))
         return plain.errors(run.first, alone["library"]) | {"one rank's steps": followed} | self._resumed(run)
 
