@@ -6,7 +6,7 @@ from primus.config.convert import format_value, updated
 from primus.config.schema import Config
 from primus.config.schema.model import Model
 from primus.errors import Refusal
-from primus.weights.architectures import KNOWN, Settings
+from primus.weights.architectures import Settings, architecture_of
 from primus.weights.hf_config import KEYS, differences, hf_config, rope_of, stated_fields
 
 _FAMILIES = {"llama": "llama3", "qwen3": "qwen3", "qwen3_moe": "qwen3"}
@@ -61,8 +61,10 @@ def _comparable(settings: Settings) -> Settings:
     """Returns the fields in one canonical form, with the defaults of transformers filled in."""
     kind, fields = settings["model_type"], stated_fields(settings)
     usual = {"num_key_value_heads": fields.get("num_attention_heads")} if kind == "llama" else {}
-    if kind in KNOWN and fields.get("num_attention_heads"):
-        usual |= {"head_dim": fields["hidden_size"] // fields["num_attention_heads"]} | KNOWN[kind].defaults
+    if _FAMILIES[kind] != "deepseek_v3" and fields.get("num_attention_heads"):
+        usual |= {"head_dim": fields["hidden_size"] // fields["num_attention_heads"]} | architecture_of(
+            settings
+        ).defaults
     if kind == "deepseek_v3":
         usual |= {"topk_method": "noaux_tc"}
     rope = rope_of(fields)

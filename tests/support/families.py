@@ -11,8 +11,9 @@ from pathlib import Path
 import torch
 import transformers
 
+from primus.backends.transformers.mamba import scan_in_one_chunk
 from tests.support.published_models import write_published
-from tests.support.tiny_models import LATENT
+from tests.support.tiny_models import LATENT, SIZES
 
 WINDOW = 8
 """The length of every window, chunk and threshold."""
@@ -90,4 +91,6 @@ def load_in_own_class(folder, attention="eager"):
     own = getattr(transformers, name)
     config = own.config_class.from_pretrained(folder)
     config.model_type = own.config_class.model_type  # transformers converts Kimi K2's tensors only as DeepSeek V3's
-    return own.from_pretrained(folder, config=config, attn_implementation=attention, dtype=torch.float32).eval()
+    model = own.from_pretrained(folder, config=config, attn_implementation=attention, dtype=torch.float32)
+    scan_in_one_chunk(model, SIZES["max_position_embeddings"])  # transformers 5.10 joins Nemotron-H's chunks wrongly
+    return model.eval()

@@ -14,7 +14,10 @@ _ATTENTION_ONLY = """
     smollm3
 """
 """The types whose tokens meet only in attention, and which take positions that start again in each document."""
-_WITH_BOUNDS = "granitemoehybrid lfm2 nemotron_h qwen3_5_moe_text qwen3_5_text qwen3_next"
+_WITH_BOUNDS = """
+    bamba falcon_h1 granitemoehybrid kimi_linear lara_mini lfm2 lfm2_moe lfm3 mamba2 nemotron_h olmo_hybrid
+    qwen3_5_moe_text qwen3_5_text qwen3_next zamba2
+"""
 """The types whose recurrent and convolution layers are given the documents' bounds."""
 PACKABLE = frozenset(f"{_ATTENTION_ONLY} {_WITH_BOUNDS}".split())
 

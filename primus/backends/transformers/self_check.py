@@ -16,9 +16,11 @@ from torch import Tensor, nn
 
 from primus.backends.transformers.adapters import add_adapters, targeted_layers
 from primus.backends.transformers.attention import ATTENTION, MASKED_ATTENTION
+from primus.backends.transformers.blocks import prepare_blocks
 from primus.backends.transformers.causal_lm import CausalLM, summed_cross_entropy
 from primus.backends.transformers.documents import Documents, forget_lengths, varying_embeddings
-from primus.backends.transformers.model import attention_of, build_model, empty_model, library_config, prepare_blocks
+from primus.backends.transformers.mamba import scan_in_one_chunk
+from primus.backends.transformers.model import attention_of, build_model, empty_model, library_config
 from primus.backends.transformers.thresholds import lowered
 from primus.backends.transformers.weights import allocate
 from primus.config.convert import updated
@@ -94,6 +96,7 @@ class Miniature:
             "train.lighter_layers": min(config.train.lighter_layers, 1),
             "kernels.attention": "flex" if config.kernels.attention == "flex" else "sdpa",
             "kernels.grouped_mm": "loop",
+            "kernels.recurrent": "plain",
         }
         self._device, tokens = device, max(_FEWEST_TOKENS, min(_TOKENS, config.train.seq_len))
         for model in _miniatures(config, tokens // 4):
@@ -183,6 +186,7 @@ def _ties_by_order() -> Iterator[None]:
 def _reference(config: RunConfig, device: torch.device) -> nn.Module:
     """Builds the model as a user of the library would, with random weights under which every branch matters."""
     model = build_model(config, attention="eager", experts="eager").to(device)
+    scan_in_one_chunk(model, _TOKENS)
     for weight in model.parameters():
         weight.add_(torch.randn_like(weight), alpha=weight.shape[-1] ** -0.5 if weight.ndim > 1 else 0.1)
     if head := model.get_output_embeddings():

@@ -47,6 +47,8 @@ def upgrade_config(stored: Tree, version: int, events: Iterable[Record]) -> Tree
             stored |= _balancing_before_3(stored)
         if stored.get("checkpoint.init_from") and not stored.get("checkpoint.init_step"):
             stored["checkpoint.init_step"] = _announced_starting_step(events)
+    if "data.group_by_length" not in stored and stored.get("model.family") == "hugging_face":
+        stored = stored | _sizes_as_built(json.loads(stored.get("model.hf.config") or "{}"))
     if "precision.bits" not in stored and "hw.precisions" in stored:
         stored = stored | {"hw.precisions": _with_later_precisions(stored)}
     stored = {"data.group_by_length": False} | stored  # before that key, unpacked conversations were only shuffled
@@ -58,10 +60,20 @@ def upgrade_config(stored: Tree, version: int, events: Iterable[Record]) -> Tree
     return upgrade_settings(stored)
 
 
+<<<<<<< ours
 def _lora_without_experts(stored: Tree) -> Tree:
     """Returns the keys of a LoRA from before routed experts could be adapted, or held in FP8."""
     unquantised = {"precision.experts": False} if stored.get("precision.scaling") else {}
     return unquantised | {"lora.routed_experts": stored.get("lora.targets") == "attention"}
+=======
+def _sizes_as_built(settings: Tree) -> Tree:
+    """Returns the sizes that earlier releases recorded wrongly, and that had no effect on the model that they built."""
+    text = settings.get("text_config") or {}
+    if text.get("model_type") in ("qwen3_5_text", "qwen3_5_moe_text") and "tie_word_embeddings" not in text:
+        return {"model.tie_embeddings": bool(settings.get("tie_word_embeddings"))}
+    layers = settings.get("layers_block_type") or settings.get("hybrid_override_pattern")
+    return {"model.n_layers": len(layers)} if settings.get("model_type") == "nemotron_h" and layers else {}
+>>>>>>> theirs
 
 
 def _with_later_precisions(stored: Tree) -> list[str]:

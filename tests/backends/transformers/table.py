@@ -1,6 +1,6 @@
 """The manual's table of models, and the program that runs its cells. It needs no pytest, so AMD's image can run it.
 
-    python -m tests.backends.transformers.table [--rows ROW,...] [--columns COLUMN,...] [--write]
+python -m tests.backends.transformers.table [--rows ROW,...] [--columns COLUMN,...] [--write]
 """
 
 import argparse
@@ -74,7 +74,9 @@ def write(cells):
 
 
 def main():
-    parser = argparse.ArgumentParser(description="Runs cells of the table of models, and compares them with the manual.")
+    parser = argparse.ArgumentParser(
+        description="Runs cells of the table of models, and compares them with the manual."
+    )
     parser.add_argument("--rows", default=",".join(ROWS))
     parser.add_argument("--columns", default=",".join(COLUMNS))
     parser.add_argument("--write", action="store_true", help="put the cells in the manual, unless one failed")

@@ -82,7 +82,9 @@ class Row:
         adapters = {name: each for name, each in run.engine.weights().items() if is_adapter(name)}
         assert [name for name, each in adapters.items() if not each.any()] == []
         assert any("experts" in name and "shared" not in name for name in adapters) == self.has_experts
-        adapter, merged = (export(run.config.folder, self.folder / f"lora-{each}", merge=each) for each in (False, True))
+        adapter, merged = (
+            export(run.config.folder, self.folder / f"lora-{each}", merge=each) for each in (False, True)
+        )
         adapted = peft.PeftModel.from_pretrained(load_in_own_class(self.base), adapter, is_trainable=True).eval()
         errors = plain.errors(plain.of_engine(run.engine, [run.batch]), plain.of_library(adapted, run.batch))
         return errors | {"merged": _error_of(merged, run.batch, self._log_probabilities(run))}
@@ -127,7 +129,9 @@ class Row:
         """Takes the second step again from the first one's checkpoint, and compares the step and the weights."""
         with _watched(again := SimpleNamespace(setup=run.setup, first=None)):
             curve = _curve(resume_copy(run.config.folder, f"{run.config.folder}-resumed", 1))
-        ours, theirs = ({name: plain.whole(each) for name, each in one.engine.weights().items()} for one in (run, again))
+        ours, theirs = (
+            {name: plain.whole(each) for name, each in one.engine.weights().items()} for one in (run, again)
+        )
         differing = sum(not torch.equal(ours[name], theirs[name]) for name in ours)
         return {"exact: resume": differing + (curve != run.curve)}
 
