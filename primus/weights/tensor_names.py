@@ -83,7 +83,7 @@ def check_tensors(config: Config, source: str, folder: Path) -> None:
                 f"checkpoint.init_from={source} has no {missing}, which {model.name} needs. If transformers loads it "
                 "whole from tensors of other names, use backend=transformers."
             )
-    elif architectures.is_known(settings):
+    elif architectures.has_plain_layers(settings):
         absent = [pattern for kind, pattern in _BIASES.items() if kind not in architectures.biases_of(settings)]
         built = (name for name in stored if _place_in_list(name)[1] < model.n_layers)
         loaded = {name: name for name in built if not any(re.search(pattern, name) for pattern in absent)}

@@ -23,6 +23,7 @@ from primus.backends.transformers.blocks import (  # noqa: F401
     prepare_blocks,
 )
 from primus.backends.transformers.description import model_settings
+from primus.backends.transformers.recurrent import replace_recurrences
 from primus.config.schema import RunConfig
 from primus.errors import RunFailure
 from primus.training.tensors import seeded_for
@@ -107,7 +108,9 @@ def empty_model(config: RunConfig, *, unmodified: bool = False, attention: str |
     experts = "eager" if config.kernels.grouped_mm == "loop" and not unmodified else None
     attention = attention or attention_of(config, unmodified=unmodified)
     with weights_on_meta():
-        return build_model(config, attention=attention, experts=experts)
+        model = build_model(config, attention=attention, experts=experts)
+    replace_recurrences(model, blocks_of(model), config.kernels.recurrent, unmodified=unmodified)
+    return model
 
 
 def attention_of(config: RunConfig, *, unmodified: bool = False) -> str | None:
