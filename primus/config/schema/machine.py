@@ -111,8 +111,7 @@ class Parallelism:
     pp: Annotated[Degree, KERNELS] = 1
     """The pipeline parallel degree: the number of stages that the layers are divided into."""
     cp: Annotated[Degree, KERNELS] = 1
-    """The context parallel degree: the number of ranks that each sequence is split over. A language model needs GPUs
-    for it, and a video model uses Ulysses attention."""
+    """The context parallel degree: the number of ranks that each sample's tokens are split over."""
     ep: Annotated[Degree | Literal[-1], KERNELS] = 1
     """The expert parallel degree: the number of ranks that a layer's experts are spread over. They are taken from
     the FSDP ranks, and -1 takes as many as fit in a node."""
@@ -152,6 +151,9 @@ class Kernels:
     dispatch: Annotated[Literal["auto", "all_to_all", "deepep"], KERNELS] = "auto"
     """How tokens reach their experts under expert parallelism: by RCCL's `all_to_all`, or by Primus-Turbo's `deepep`.
     `auto` takes the faster of those that can run."""
+    context: Annotated[Literal["auto", "ulysses", "ring"], KERNELS | HELD] = "auto"
+    """How attention spans the ranks of `parallelism.cp`: `ulysses` exchanges tokens for heads, and `ring` is
+    TorchTitan's ring attention. `auto` takes Ulysses, or a ring where one can run and the heads do not divide."""
     all_gather: Annotated[Literal["auto", "fsdp", "direct", "copy_engines"], KERNELS] = "auto"
     """How FSDP gathers weights. `fsdp` copies them through one buffer, `direct` gathers each large weight where its
     layer reads it, and `copy_engines` leaves the compute units free. `auto` takes the fastest of those that can run."""
