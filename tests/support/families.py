@@ -1,7 +1,7 @@
 """The catalogue of tiny models: one of each family that the manual's table lists, in the form in which it is published.
 
-Each has every kind of layer that its family has, and windows that a short conversation passes. Heads, groups and experts
-come in even numbers, so that two ranks can share them. All of them can be written by transformers 5.10 too.
+Each has every kind of layer that its family has, and windows that a short conversation passes. Heads, groups and
+experts come in even numbers, so that two ranks can share them. All of them can be written by transformers 5.10 too.
 """
 
 import json

@@ -60,12 +60,12 @@ def upgrade_config(stored: Tree, version: int, events: Iterable[Record]) -> Tree
     return upgrade_settings(stored)
 
 
-<<<<<<< ours
 def _lora_without_experts(stored: Tree) -> Tree:
     """Returns the keys of a LoRA from before routed experts could be adapted, or held in FP8."""
     unquantised = {"precision.experts": False} if stored.get("precision.scaling") else {}
     return unquantised | {"lora.routed_experts": stored.get("lora.targets") == "attention"}
-=======
+
+
 def _sizes_as_built(settings: Tree) -> Tree:
     """Returns the sizes that earlier releases recorded wrongly, and that had no effect on the model that they built."""
     text = settings.get("text_config") or {}
@@ -73,7 +73,6 @@ def _sizes_as_built(settings: Tree) -> Tree:
         return {"model.tie_embeddings": bool(settings.get("tie_word_embeddings"))}
     layers = settings.get("layers_block_type") or settings.get("hybrid_override_pattern")
     return {"model.n_layers": len(layers)} if settings.get("model_type") == "nemotron_h" and layers else {}
->>>>>>> theirs
 
 
 def _with_later_precisions(stored: Tree) -> list[str]:
