@@ -22,6 +22,7 @@ from primus.plugins import exists, family_named, family_of, find
 MISSING = "???"
 """Hydra's mark for a value that must be given."""
 _BATCH, _FUSED = "train.local_batch_size", "train.fuse_projections"
+_ACCUMULATION, _SEQ_LEN = "train.grad_accum", "train.seq_len"
 _GATHERED, _DEFERRED = "train.keep_gathered", "train.defer_reduction"
 _FIND_THE_MODEL = ("checkpoint.init_from", "checkpoint.init_step", "checkpoint.revision", "run.dir")
 _DECIDE_WHAT_APPLIES = {"task", "model", "data", "objective", "optimizer.algorithm", "search.name"}
@@ -63,7 +64,8 @@ def compose(
     flat = interpolate(_apply(usual, values), catalog.resolver_cache, literal)
     if flat.get("data.kind") == "mock" and not flat.get("checkpoint.init_from"):
         usual |= benchmark
-    flat = interpolate(_apply(usual | _fine_tuning_defaults(flat), values), catalog.resolver_cache, literal)
+    usual |= _recipes_batch(usual, flat, stated.keys()) | _fine_tuning_defaults(flat)
+    flat = interpolate(_apply(usual, values), catalog.resolver_cache, literal)
     if missing := [key for key in flat if flat[key] == MISSING and (key not in stated or stated[key].file)]:
         raise Refusal(f"{missing[0]} is left open, as {MISSING}. Give it a value: {missing[0]}=...")
     if flat.get(_BATCH) == "auto":  # it came from a ${...}, which _apply could not see
@@ -111,6 +113,27 @@ def _given_keys(overrides: Sequence[Override], flat: keys.Tree) -> frozenset[str
     given = {key for key, each in last.items() if not each.remove and flat.get(key, each.value) is not None}
     by_steps = not (flat.get("train.epochs") or flat.get("train.tokens"))
     return frozenset(given if by_steps else given - {"train.steps"})
+
+
+def _recipes_batch(usual: keys.Tree, flat: keys.Tree, stated: Collection[str]) -> keys.Tree:
+    """Returns a language model's recipe's batch, for a run that is not the pretraining that it was written for.
+
+    A fine-tune takes none of it. With longer samples, a pass and a step have at most the recipe's tokens if they can.
+    """
+    kind, family = str(flat.get("data.kind")), family_named(str(flat.get("model.family", Model.family)))
+    if not usual.get("recipe") or family.unit != "tokens":
+        return {}
+    if flat.get("lora.rank") or (exists("data", kind) and find("data", kind).packs):
+        return {_BATCH: 1, _ACCUMULATION: 1}
+    sizes = [usual.get(_BATCH, 1), usual.get(_ACCUMULATION, 1), usual.get(_SEQ_LEN), flat.get(_SEQ_LEN)]
+    sizes.append(flat.get("parallelism.cp", 1))
+    if _BATCH in stated or not all(isinstance(each, int) and each > 0 for each in sizes):
+        return {}
+    local, passes, usual_length, length, cp = sizes
+    if length <= usual_length * cp:
+        return {}
+    fewer = max(1, local * usual_length * cp // length)
+    return {_BATCH: fewer, _ACCUMULATION: max(1, local * passes * usual_length * cp // length // fewer)}
 
 
 def _fine_tuning_defaults(flat: keys.Tree) -> keys.Tree:

@@ -18,7 +18,7 @@ from primus.plan.contenders import batches
 from primus.plan.derive import variation
 from primus.plan.memory import ROOMY, Memory, capacity_gib, largest_batch, memory_of
 from primus.plan.speed import relative_speed
-from primus.plan.tunable import BATCH, SPLIT
+from primus.plan.tunable import ACCUMULATION, BATCH, SPLIT
 from primus.plan.tune import for_automatic_choices, settle, tuned
 from primus.plugins import backend_of
 
@@ -55,7 +55,9 @@ def resolve_batch_auto(request: Request, layouts: list[Candidate]) -> Request:
     request = Request(request.config, request.given - {BATCH})
     layout = {"parallelism": layouts[0].config.parallelism} if layouts else {}
     size = _batch_limit(for_automatic_choices(request), layout)
-    return Request(updated(request.config, {BATCH: size, "plan.auto_batch": False}), request.given)
+    # The global batch then follows from the local one, even in a fine-tune.
+    decides = set() if request.config.train.global_batch_size else {ACCUMULATION}
+    return Request(updated(request.config, {BATCH: size, "plan.auto_batch": False}), request.given | decides)
 
 
 def rank_layouts(request: Request) -> list[Candidate]:

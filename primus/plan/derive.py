@@ -12,6 +12,7 @@ from primus.config.schema.machine import Parallelism
 from primus.config.schema.ranges import divisors
 from primus.config.schema.training import Train
 from primus.errors import Refusal, one_of
+from primus.plan.batch import GLOBAL_BATCH, is_open, usual_batch
 from primus.plan.capabilities import check_fine_tuning
 from primus.plan.packing import packing_defaults
 from primus.plugins import backend_of, family_of, source_of, task_of
@@ -30,6 +31,8 @@ def derive(request: Request) -> RunConfig:
     """
     config, source = request.config, source_of(request.config)
     layout = resolve_layout(config)
+    if config.train.global_batch_size is None and is_open(config, request.given):
+        config = updated(config, {GLOBAL_BATCH: max(usual_batch(config, layout.dp), layout.dp * layout.pp)})
     batch = resolve_batch(config.train, layout.dp, request.given, layout.pp)
     only_answers = config.task == "generate" and family_of(config).generates_text  # each step has a new shape
     config = updated(config, {"parallelism": layout, **batch})
@@ -107,7 +110,7 @@ def _divide_ranks(config: Config) -> Parallelism:
 def _expert_degree(config: Config, layout: Parallelism) -> int:
     model, sharding = config.model, layout.dp_shard * layout.cp
     if not model.n_moe_layers:
-        if layout.ep != 1:
+        if layout.ep > 1 or (layout.ep == -1 and not model.moe.n_experts):  # one that is cut short may have none left
             raise Refusal(f"{model.name} has no experts to spread. Use parallelism=fsdp, with parallelism.ep=1.")
         return 1
     if layout.ep == -1:

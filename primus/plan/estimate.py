@@ -8,6 +8,7 @@ from typing import Any
 from primus.config.convert import to_flat, updated
 from primus.config.schema import Request, RunConfig
 from primus.families import parameters
+from primus.families.network import network_of
 from primus.plan.accuracy import accuracy_of
 from primus.plan.auto import Candidate
 from primus.plan.contenders import leanest
@@ -89,6 +90,7 @@ def plan_document(plan: Plan, *, with_tuning: bool = True) -> dict[str, Any]:
     config = plan.config
     return {
         "parameters": parameters(config.model),
+        "active_parameters": network_of(config.model).active if config.model.n_moe_layers else None,
         **family_of(config).flops(config),
         "parallelism": asdict(config.parallelism),
         "local_batch_size": config.train.local_batch_size,

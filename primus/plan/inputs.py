@@ -3,17 +3,21 @@
 from pathlib import Path
 
 from primus.config.convert import updated
+from primus.config.places import name_or_absolute
 from primus.config.schema import RunConfig
 from primus.config.schema.model import Model
+from primus.data import settings
 from primus.data.chat.pinning import pin_template
 from primus.data.hub.revision import resolve_revision
 from primus.data.preference import Preference
 from primus.data.settings import check_data
+from primus.data.text.checks import check_text_keys
 from primus.data.tokenizer.resolve import refuse_unasked_bytes, resolve_tokenizer
 from primus.errors import Refusal
 from primus.io.hub import hub_file
 from primus.plan.branch import is_new_branch
 from primus.plan.continuation import has_checkpoint
+from primus.plan.length import require_countable
 from primus.plugins import family_of, source_of, task_of
 from primus.runs.checkpoints import POSITION, checkpoint_config, checkpoint_dir, is_intact, read_position
 from primus.runs.folder import RunFolder
@@ -40,6 +44,30 @@ def resolve_weights_and_data(config: RunConfig, given: frozenset[str]) -> RunCon
     check_data(config, offline=config.dry_run)
     require_trained_inputs(config)
     return family_of(config).resolve_inputs(config)
+
+
+def check_for_a_plan(config: RunConfig, given: frozenset[str]) -> list[str]:
+    """Makes those of a launch's checks that need neither data nor a download. Returns notes on what a launch needs.
+
+    A plan may be made without the data, and from a folder that has a model's config alone.
+    """
+    config, source = updated(config, {"dry_run": True}), config.checkpoint.init_from
+    settings.check_data_keys(config)
+    if config.train.epochs is not None:
+        require_countable(config)
+    if config.data.path and source_of(config).preprocesses_on == "host" and family_of(config).reads_tokens:
+        check_text_keys(config)
+    if config.lora.rank and not (source or source_of(config).is_synthetic):
+        return [f"A launch needs trained weights for the LoRA to adapt, as {INIT_FROM}."]
+    if source and not has_checkpoint(config) and _can_be_checked(name_or_absolute(source)):
+        resolve_source(config, given)
+    return []
+
+
+def _can_be_checked(source: str) -> bool:
+    """Returns whether starting weights are named on the Hub, or are in a folder that is on this machine."""
+    folder = Path(source)
+    return not folder.is_absolute() or any(folder.glob("*.safetensors")) or bool(RunFolder(folder).saved_steps())
 
 
 def _recorded_base(config: RunConfig) -> Base | None:

@@ -1,7 +1,8 @@
-"""Works out what a run takes from the size of its data: its steps under `train.epochs`, and a sample's length for
-chats."""
+"""Works out what a run takes from the size of its data: its steps under `train.epochs`, and for chats a sample's length
+and the batch."""
 
 import bisect
+import contextlib
 import math
 from functools import partial
 from typing import Any
@@ -9,14 +10,17 @@ from typing import Any
 from primus.config.convert import updated
 from primus.config.schema import RunConfig
 from primus.data.base import Limit
+from primus.data.chat import Chat
+from primus.data.chat.sources import chat_sources
 from primus.errors import Refusal, counted, one_of
 from primus.io.files import read_json
 from primus.io.hub import hub_file
+from primus.plan import batch
 from primus.plan.contenders import leanest
 from primus.plan.continuation import has_checkpoint
 from primus.plan.holdout import require_unseen_holdout
 from primus.plan.memory import ROOMY, memory_of
-from primus.plan.tunable import BATCH, CHECKPOINT, open_keys
+from primus.plan.tunable import ACCUMULATION, BATCH, CHECKPOINT, open_keys
 from primus.plugins import source_of, task_of
 from primus.terminal import Output, tokenising
 from primus.weights.architectures import context_length, stored_settings
@@ -26,6 +30,9 @@ _FEW_STEPS, _MULTIPLE = 10, 128
 _WAYS_TO_ROOM = {CHECKPOINT: f"{CHECKPOINT}=auto", BATCH: f"a smaller {BATCH}"}
 _ASSUMED_CONTEXT = 2**15
 """The context length that is assumed for a model that states none."""
+_TEXT_RECORDS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
+"""The formats whose size says how much text they hold. The first two have a record on each line."""
+_BYTES_PER_TOKEN = 4
 _BYTES_HERE = 10**10
 """The most text that a login node is made to tokenise."""
 
@@ -37,11 +44,17 @@ def length_from_data(config: RunConfig, given: frozenset[str]) -> dict[str, Any]
     return changes
 
 
+def require_countable(config: RunConfig) -> None:
+    """Refuses `train.epochs` for data whose size is not known before the run."""
+    if source_of(config).preprocesses_on != "host":
+        raise Refusal(f"train.epochs needs local text, tokens or chats, and not data={config.data.name}. Give {STEPS}.")
+
+
 def _next_change(config: RunConfig, given: frozenset[str]) -> dict[str, Any]:
     source, task = source_of(config), task_of(config)
     counts_epochs = config.train.epochs is not None and task.trains
-    if counts_epochs and source.preprocesses_on != "host":
-        raise Refusal(f"train.epochs needs local text, tokens or chats, and not data={config.data.name}. Give {STEPS}.")
+    if counts_epochs:
+        require_countable(config)
     fits = source.packs and task.reads_data and not (task.mirrors or SEQ_LEN in given or has_checkpoint(config))
     is_for_a_node = task.only_prepares and not config.uses_this_python
     if config.dry_run or is_for_a_node or not (counts_epochs or fits):
@@ -54,7 +67,8 @@ def _next_change(config: RunConfig, given: frozenset[str]) -> dict[str, Any]:
         )
     with tokenising(Output(as_json=True)) as on_progress:
         if fits:
-            seq_len = source.fitted_seq_len(config, partial(_limit, config, given), on_progress)
+            least = updated(config, _smallest_batch(config) if batch.is_open(config, given) else {})
+            seq_len = source.fitted_seq_len(least, partial(_limit, least, given), on_progress)
             if config.generate.every:
                 seq_len = _with_room_for_prompts(config, seq_len)
             if seq_len != config.train.seq_len:
@@ -62,8 +76,50 @@ def _next_change(config: RunConfig, given: frozenset[str]) -> dict[str, Any]:
         summary = source.prepare(config, on_progress) if counts_epochs else None
     if not (summary and config.train.epochs):
         return {}
-    steps = config.branch.step + math.ceil(config.train.epochs * summary.samples / config.global_batch_size)
-    return {STEPS: steps} if steps != config.train.steps else {}
+    changes = _for_samples(config, given, summary.samples)
+    if batch.GLOBAL_BATCH in changes:  # the length that the samples were counted at must stay
+        return changes | {SEQ_LEN: config.train.seq_len}
+    return changes if changes[STEPS] != config.train.steps else {}
+
+
+def _for_samples(config: RunConfig, given: frozenset[str], samples: float) -> dict[str, Any]:
+    """Returns the steps of `train.epochs` over that many samples, and a smaller batch if a fine-tune would have few."""
+    size, layout = config.global_batch_size, config.parallelism
+    if batch.is_open(config, given) and not has_checkpoint(config):
+        size = batch.batch_for(samples, size, layout.dp * layout.pp)
+    steps = config.branch.step + math.ceil((config.train.epochs or 1) * samples / size)
+    return {STEPS: steps} | ({batch.GLOBAL_BATCH: size} if size != config.global_batch_size else {})
+
+
+def _smallest_batch(config: RunConfig) -> dict[str, int]:
+    stages = config.parallelism.pp
+    return {BATCH: stages, ACCUMULATION: 1, batch.GLOBAL_BATCH: stages * config.parallelism.dp}
+
+
+def guessed_length(config: RunConfig, given: frozenset[str]) -> dict[str, Any]:
+    """Returns the steps and the batch that chats are likely to get, for a plan or a dry run, which count no data."""
+    samples = _guessed_samples(config)
+    return _for_samples(config, given, samples) if samples else {}
+
+
+def _guessed_samples(config: RunConfig) -> float | None:
+    """Returns the samples in local, uncompressed chats, going by the size of their files, or None for other data."""
+    is_counted = task_of(config).starts and not config.dry_run
+    if is_counted or not (config.train.epochs and isinstance(source_of(config), Chat)) or has_checkpoint(config):
+        return None
+    with contextlib.suppress(Refusal, OSError):
+        sources = chat_sources(config.data)
+        files = [file for source in sources for file in source.files]
+        formats = _TEXT_RECORDS if config.data.pack else _TEXT_RECORDS[:2]
+        if not all(source.files for source in sources) or any(file.suffix not in formats for file in files):
+            return None
+        size = sum(file.stat().st_size for file in files)
+        if config.data.pack:
+            return size / _BYTES_PER_TOKEN / config.train.seq_len
+        with files[0].open("rb") as file:
+            start = file.read(2**20)
+        return size * max(1, start.count(b"\n")) / max(1, len(start))
+    return None
 
 
 def _limit(config: RunConfig, given: frozenset[str]) -> Limit:
@@ -109,7 +165,9 @@ def length_notes(config: RunConfig) -> list[str]:
     if config.train.epochs is None or not (task_of(config).trains or not task_of(config).starts):
         return []
     if config.dry_run or not task_of(config).starts:
-        return [f"The data is not counted here, so {STEPS}={config.train.steps} stands in for train.epochs."]
+        note = f"The data is not counted here, so {STEPS}={config.train.steps} stands in for train.epochs"
+        guess = ", going by the size of its files. A launch fits the steps and the samples to the data"
+        return [f"{note}{guess * bool(_guessed_samples(config))}."]
     if (steps := config.train.steps - config.branch.step) >= _FEW_STEPS:
         return []
     return [f"The whole run is {counted(steps, 'step')}. Raise train.epochs, or use a smaller batch."]

@@ -7,6 +7,7 @@ from typing import Any
 from primus.config.places import short_path
 from primus.config.schema import RunConfig
 from primus.errors import one_of
+from primus.plan.batch import is_fine_tune
 from primus.plan.derive import describe_layout
 from primus.plan.estimate import Plan, max_local_batch_size, plan_document, record
 from primus.plan.measurements import basis_of
@@ -82,8 +83,9 @@ def _settings(plan: Plan, answer: dict[str, Any]) -> Rows:
     flops = f"{answer['flops_per_token'] / 1e9:,.4g} GFLOPs per token"
     if "flops_per_sample" in answer:
         flops = f"{answer['flops_per_sample'] / 1e12:,.4g} TFLOPs per sample"
+    active = f" ({answer['active_parameters']:,} active)" if answer["active_parameters"] else ""
     return [
-        ("model", f"{answer['parameters']:,} parameters, {flops}"),
+        ("model", f"{answer['parameters']:,} parameters{active}, {flops}"),
         *([("source", f"{source}, on {config.backend.name}")] if (source := config.model.hf.source) else []),
         ("hardware", f"{config.nodes} x {config.gpus_per_node} {config.hw.name}, {config.precision.name}"),
         ("layout", describe_layout(config.parallelism)),
@@ -198,7 +200,7 @@ def _speed(plan: Plan, answer: dict[str, Any], *, measured: bool) -> Rows:
         ("speed", f"{pace_of(speed)} per GPU, {speed['step_seconds']:,.3g} s a step"),
         ("MFU", f"{speed['mfu']:.1%} of the BF16 peak"),
         *([("bubble", f"{idle:.1%} of a pipeline stage's time is idle")] if (idle := speed["pipeline_bubble"]) else []),
-        ("run", f"{steps:,} steps in {length}, {speed['gpu_hours']:,.1f} GPU-hours"),
+        ("run", f"{steps:,} step{'s' * (steps > 1)} in {length}, {speed['gpu_hours']:,.1f} GPU-hours"),
         *_token_budget(config, speed),
     ]
     if measured:
@@ -217,8 +219,9 @@ def _attention(config: RunConfig, expected: str) -> Rows:
 
 
 def _token_budget(config: RunConfig, speed: dict[str, float]) -> Rows:
-    """Returns the row with the time and cost of `train.tokens`, or of a trillion tokens if that key is not set."""
-    if config.unit != "tokens":
+    """Returns the row with the time and cost of `train.tokens`, or else of a trillion tokens if the run pretrains."""
+    has_own_length = is_fine_tune(config) or config.checkpoint.init_from or config.train.epochs
+    if config.unit != "tokens" or (has_own_length and not config.train.tokens):
         return []
     tokens = config.train.tokens or _USUAL_BUDGET
     seconds = speed["run_seconds"] if config.train.tokens else tokens / config.units_per_step * speed["step_seconds"]
