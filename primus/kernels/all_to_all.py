@@ -35,6 +35,18 @@ class RoundTrip:
         return all_to_all_single_autograd(rows, self._sent, self._received, self._group)
 
 
+def on_received_rows(
+    compute: Callable[..., Tensor], rows: Tensor, counts: Tensor, *weights: Any, is_compiled: bool
+) -> Tensor:
+    """Returns `compute(rows, counts, *weights)` for what `RoundTrip.send` returned, however few rows arrived."""
+    if len(rows) < 2:  # there would be nothing to gather from, and the compiler treats these sizes apart
+        padded = torch.nn.functional.pad(rows, (0, 0, 0, 2)), torch.cat([counts[:-1], counts[-1:] + 2])
+        return on_received_rows(compute, *padded, *weights, is_compiled=is_compiled)[:-2]
+    if is_compiled:
+        torch._dynamo.mark_dynamic(rows, 0)  # the number of rows changes with each step
+    return compute(rows, counts, *weights)
+
+
 def grouped_by_expert(
     compute: Callable[[Tensor, Tensor], Tensor], rows: Tensor, counts: Tensor, alignment: int
 ) -> Tensor:

@@ -13,10 +13,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from primus.config.schema import RunConfig
 from primus.errors import RunFailure
 from primus.kernels import turbo
+from primus.kernels.catalog import chosen_kernel
 from primus.kernels.comparison import first_line
+from primus.kernels.deepep_limits import pass_tokens
 from primus.kernels.deepep_links import Link, link_for
+from primus.kernels.expert_projection import Projection, project
 
 _FIRST_SAFE_VERSION = (0, 4)
 """Before it, a race in `moe_permute` can lose rows (AMD-AGI/Primus-Turbo, pull request 435), which a check may miss."""
@@ -43,11 +47,11 @@ class DeepEp:
         self._link = link_for(group, dim)
         self._grouped_mm = turbo.grouped(scaling).multiply if scaling else turbo.grouped_without_clearing()
 
-    def __call__(self, tokens: Tensor, scores: Tensor, chosen: Tensor, w1: Tensor, w2: Tensor, w3: Tensor) -> Tensor:
+    def __call__(self, tokens: Tensor, scores: Tensor, chosen: Tensor, gate_up: Projection, down: Projection) -> Tensor:
         """Returns each token's sum over its `chosen` experts, weighted by its scores. The weights are this rank's."""
         from primus_turbo.pytorch.ops import moe_permute, moe_unpermute, swiglu_with_probs
 
-        ranks, experts, top_k = self._group.size(), len(w1), chosen.shape[1]
+        ranks, experts, top_k = self._group.size(), len(down.weight), chosen.shape[1]
         trip = _Trip(self._link, experts * ranks, self._bound(tokens) * ranks)
         rows, weights, choices = _Dispatch.apply(tokens.bfloat16(), scores.float(), chosen, trip)
         shape, most_rows = rows.shape, trip.most_tokens * min(top_k, experts)
@@ -55,9 +59,9 @@ class DeepEp:
             rows, choices, num_local_experts=experts, num_topk=top_k, num_permuted_tokens=most_rows, probs=weights
         )
         is_written = (torch.arange(most_rows, device=counts.device) < counts.sum()).long()
-        rows = self._multiply(rows, torch.cat([w1, w3], 1), counts)
+        rows = project(self._multiply, rows, counts, gate_up)
         rows = swiglu_with_probs(rows, weights, is_written)
-        rows = self._multiply(rows, w2, counts)
+        rows = project(self._multiply, rows, counts, down)
         rows, _ = moe_unpermute(rows, places, arrived, restore_shape=shape, num_local_experts=experts)
         return _Combine.apply(rows, trip).type_as(tokens)
 
@@ -80,15 +84,23 @@ class DeepEp:
     def _multiply(self, rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
         """Multiplies by each expert's weight. A cast to FP8 reads every row, so the unwritten ones get zeros."""
         if not self._scaling:
-            return self._grouped_mm(rows, weights.bfloat16(), counts)
+            return self._grouped_mm(rows, weights, counts)
         from primus_turbo.triton.grouped_gemm.grouped_gemm_kernel import grouped_gemm_output_tail_kernel as clear_tail
 
         _, offsets = turbo.groups(counts)
         clear_tail(rows.detach(), offsets)
-        out = self._grouped_mm(rows, weights.bfloat16(), counts)
+        out = self._grouped_mm(rows, weights, counts)
         if out.requires_grad:
             out.register_hook(lambda grad: clear_tail(grad, offsets))
         return out
+
+
+def deepep_for(config: RunConfig, group: dist.ProcessGroup) -> DeepEp:
+    """Returns DeepEP for one layer of the run. All ranks of the group call it together."""
+    if reason := why_unavailable():
+        raise RunFailure(f"DeepEP cannot be used: {reason}. Use AMD's image, or kernels.dispatch=all_to_all.")
+    is_fp8 = chosen_kernel(config, "grouped_mm") == "turbo_fp8" and not config.lora.rank
+    return DeepEp(group, config.model.dim, pass_tokens(config), config.precision.scaling if is_fp8 else None)
 
 
 @dataclass

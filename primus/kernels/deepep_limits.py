@@ -2,11 +2,13 @@
 
 from primus.config.schema import RunConfig
 from primus.errors import one_of
+from primus.weights.routed_experts import has_plain_swiglu_experts
 
 NODE_RANKS = 8
 """DeepEP takes each 8 ranks in a row for the GPUs of one node."""
 NATIVE_OPTION = "parallelism.expert_parallel_comm_backend"
 """TorchTitan's own choice, whose `deepep` is DeepSeek's package `deep_ep`."""
+_BACKENDS = ("torchtitan", "transformers")
 _DEGREES = (2, 4, 8, 16, 24, 32, 64, 128, 144, 160)
 _MOST_CHOICES, _MOST_NODES_FOR_A_TOKEN, _MOST_EXPERTS = 32, 8, 511
 
@@ -26,7 +28,7 @@ def pass_tokens(config: RunConfig) -> int:
 def chooses_dispatch(config: RunConfig) -> bool:
     """Returns whether the run's tokens travel between ranks in a way that `kernels.dispatch` decides."""
     is_native = config.backend.overrides.get(NATIVE_OPTION) == "deepep"
-    return config.backend.name == "torchtitan" and config.parallelism.ep > 1 and not is_native
+    return config.backend.name in _BACKENDS and config.parallelism.ep > 1 and not is_native
 
 
 def dispatch_obstacles(config: RunConfig, name: str) -> dict[str, bool]:
@@ -34,7 +36,7 @@ def dispatch_obstacles(config: RunConfig, name: str) -> dict[str, bool]:
     layout, moe, overrides = config.parallelism, config.model.moe, config.backend.overrides
     conflicts = overrides.get(NATIVE_OPTION) == "deepep" or (name == "deepep" and NATIVE_OPTION in overrides)
     obstacles = {
-        "needs backend=torchtitan": config.backend.name != "torchtitan",
+        "needs backend=torchtitan or transformers": config.backend.name not in _BACKENDS,
         "needs experts that are spread over ranks, by parallelism.ep": layout.ep == 1,
         f"would ignore backend.overrides.{NATIVE_OPTION}": conflicts,
     }
@@ -45,6 +47,9 @@ def dispatch_obstacles(config: RunConfig, name: str) -> dict[str, bool]:
     return obstacles | {
         "needs kernels.grouped_mm=turbo or turbo_fp8, which leave the experts' counts on the device": (
             config.kernels.grouped_mm not in ("auto", "turbo", "turbo_fp8")
+        ),
+        f"computes only SwiGLU experts without biases or clamps, which {config.model.name}'s are not known to be": (
+            not has_plain_swiglu_experts(config)
         ),
         "cannot go with parallelism.tp": layout.tp > 1,
         "cannot go with DualPipeV, which overlaps the all-to-all": layout.pp > 1 and schedule.lower() == "dualpipev",

@@ -20,6 +20,7 @@ from primus.kernels.catalog import chosen_kernel
 from primus.kernels.comparison import TOLERANCES, Compute, first_line, forward_and_backward, relative_error
 from primus.kernels.deepep_limits import pass_tokens
 from primus.kernels.deepep_links import close_links, link_for
+from primus.kernels.expert_projection import Projection
 from primus.kernels.grouped_mm import swiglu
 
 T = TypeVar("T")
@@ -117,19 +118,15 @@ class _Layer:
 
     def by_deepep(self, tokens: Tensor, scores: Tensor, *weights: Tensor) -> Tensor:
         experts = deepep.DeepEp(self._group, tokens.shape[1], len(tokens), self._scaling)
-        return experts(tokens, scores, self._chosen, *weights)
+        w1, w2, w3 = weights
+        return experts(tokens, scores, self._chosen, Projection(torch.cat([w1, w3], 1)), Projection(w2))
 
     def by_all_to_all(self, *, compiled: bool) -> Compute:
         """Returns the all-to-all's way, compiled in the same three pieces as a run's if `compiled`."""
         multiply, experts, ranks = turbo.grouped(self._scaling).multiply, self._experts, self._group.size()
 
         def route(tokens: Tensor, chosen: Tensor) -> tuple[Tensor, ...]:
-            flat = chosen.flatten()
-            choices, counts = (
-                flat.argsort(stable=True),
-                flat.new_zeros(experts).scatter_add(0, flat, torch.ones_like(flat)),
-            )
-            places = routing.inverse(choices, len(flat)).view(chosen.shape)
+            counts, choices, places = routing.arrange(*routing.sort(chosen, experts), chosen.shape, None)
             return routing.spread(tokens, choices // chosen.shape[1], places), counts, choices, places
 
         def compute(rows: Tensor, counts: Tensor, *weights: Tensor) -> Tensor:

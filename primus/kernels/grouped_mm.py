@@ -87,11 +87,21 @@ def _split_sizes(rows: Tensor, counts: Tensor) -> list[int]:
     return [*sizes, len(rows) - sum(sizes)]
 
 
-def _backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor, Tensor, None]:
+def _keep(ctx: Any, inputs: tuple[Tensor, Tensor, Tensor], output: Tensor) -> None:
+    rows, weights, counts = inputs
+    ctx.save_for_backward(rows if weights.requires_grad else None, weights, counts)
+
+
+def _backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor, Tensor | None, None]:
     rows, weights, counts = ctx.saved_tensors
-    return _products(grad_out, weights.transpose(1, 2), counts), _gradients(grad_out, rows, counts), None
+    grad_rows = _products(grad_out, weights.mT, counts)
+    if rows is None:
+        return grad_rows, None, None
+    if weights.mT.is_contiguous():  # a gradient in another layout than its weight would be copied
+        return grad_rows, _gradients(rows, grad_out, counts).mT, None
+    return grad_rows, _gradients(grad_out, rows, counts), None
 
 
-_products.register_autograd(_backward, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs))
+_products.register_autograd(_backward, setup_context=_keep)
 _products.register_fake(lambda rows, weights, counts: rows.new_empty(rows.shape[0], weights.shape[1]))
 _gradients.register_fake(lambda grad_out, rows, counts: rows.new_empty(len(counts), grad_out.shape[1], rows.shape[1]))

@@ -44,6 +44,39 @@ def by_expert(counts: Tensor, rows: int, alignment: int) -> tuple[Tensor, Tensor
     return row + (starts - ends + runs)[torch.searchsorted(ends, row, right=True)], sizes.int(), length
 
 
+def sort(chosen: Tensor, experts: int) -> tuple[Tensor, Tensor]:
+    """Returns the positions of the flattened choices in the order of their experts, and how many each expert has."""
+    flat = chosen.flatten()
+    return flat.argsort(stable=True), flat.new_zeros(experts).scatter_add(0, flat, torch.ones_like(flat))
+
+
+def arrange(choices: Tensor, counts: Tensor, shape: torch.Size, alignment: int | None) -> tuple[Tensor, Tensor, Tensor]:
+    """Lays out the rows of sorted choices. Returns each expert's count, each row's choice, and each choice's row.
+
+    `shape` is `[tokens, top_k]`. Rows that will be exchanged have no `alignment`, since their receiver pads them.
+    """
+    places = inverse(choices, shape.numel())
+    if alignment is not None:
+        padded, counts, length = by_expert(counts[None], len(choices), alignment)
+        places = padded[places]
+        choices = inverse(places, length)
+    return counts, choices, places.view(shape)
+
+
+def expert_of_each_row(counts: Tensor, rows: int) -> tuple[Tensor, Tensor]:
+    """Returns the counts with any rows past the last group added to it, and then each row's expert.
+
+    A grouped GEMM may leave such rows unwritten, which would spoil a sum over the rows.
+    """
+    counts = torch.cat([counts[:-1], rows - counts[:-1].sum(0, keepdim=True, dtype=counts.dtype)])
+    return counts, torch.searchsorted(counts.cumsum(0), torch.arange(rows, device=counts.device), right=True)
+
+
+def add_biases(rows: Tensor, biases: Tensor, experts: Tensor) -> Tensor:
+    """Returns `rows + biases[experts]`. The biases' gradient is a GEMM, which adds in the same order every time."""
+    return _AddBiases.apply(rows, biases.to(rows.dtype), experts)
+
+
 def spread(rows: Tensor, sources: Tensor, places: Tensor) -> Tensor:
     """Returns `rows[sources]`. `places[i]` lists the positions that row `i` goes to, for the backward pass."""
     return _Spread.apply(rows, sources, places)
@@ -71,6 +104,21 @@ class _Spread(torch.autograd.Function):
         for places in others:
             total = total.float().add_(_gather(grad, places))
         return total.to(grad.dtype), None, None
+
+
+class _AddBiases(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, biases: Tensor, experts: Tensor) -> Tensor:
+        ctx.save_for_backward(experts)
+        ctx.count = len(biases)
+        return rows + biases.index_select(0, experts)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        if not ctx.needs_input_grad[1]:
+            return grad, None, None
+        is_own = torch.arange(ctx.count, device=grad.device)[:, None] == ctx.saved_tensors[0]
+        return grad, is_own.to(grad.dtype) @ grad, None
 
 
 class _Combine(torch.autograd.Function):

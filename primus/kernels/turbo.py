@@ -212,16 +212,23 @@ class _MxLinear(torch.autograd.Function):
 
 
 class _Grouped(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, weights: Tensor, lengths: Tensor, offsets: Tensor, kernel: Compute) -> Tensor:
-        ctx.save_for_backward(rows, weights, lengths, offsets)
-        ctx.kernel = kernel
-        return kernel(rows, weights, lengths, offsets, True)
+    """The experts' GEMM in BF16. Weights that are a transposed view are read as they lie, without a copy."""
 
     @staticmethod
-    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor, Tensor, None, None, None]:
-        rows, weights, *ragged = ctx.saved_tensors
-        grad_rows = ctx.kernel(grad_out, weights, *ragged, False)
+    def forward(ctx: Any, rows: Tensor, weights: Tensor, lengths: Tensor, offsets: Tensor, kernel: Compute) -> Tensor:
+        ctx.kernel, ctx.is_transposed = kernel, weights.stride(-1) != 1
+        stored = weights.mT if ctx.is_transposed else weights
+        ctx.save_for_backward(rows if ctx.needs_input_grad[1] else None, stored, lengths, offsets)
+        return kernel(rows, stored, lengths, offsets, not ctx.is_transposed)
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor, Tensor | None, None, None, None]:
+        rows, stored, *ragged = ctx.saved_tensors
+        grad_rows = ctx.kernel(grad_out, stored, *ragged, ctx.is_transposed)
+        if rows is None:
+            return grad_rows, None, None, None, None
+        if ctx.is_transposed:
+            return grad_rows, ops.grouped_weight_grad(grad_out, rows, [], *ragged, None).mT, None, None, None
         return grad_rows, ops.grouped_weight_grad(rows, grad_out, [], *ragged, None), None, None, None
 
 

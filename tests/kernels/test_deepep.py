@@ -29,6 +29,7 @@ def call(case):
 
 def errors_against_one_rank(favoured, scaling):
     from primus.kernels.deepep import DeepEp
+    from primus.kernels.expert_projection import Projection
 
     torch.manual_seed(0)
     chosen = (torch.rand(2 * TOKENS, EXPERTS) + torch.tensor(favoured)).topk(TOP_K).indices
@@ -41,15 +42,16 @@ def errors_against_one_rank(favoured, scaling):
         return tensor.detach().chunk(2)[dist.get_rank()]
 
     experts, own = DeepEp(dist.group.WORLD, DIM, TOKENS, scaling), [mine(each).requires_grad_() for each in whole]
-    out = experts(*own[:2], mine(chosen), *own[2:])
+    weights = Projection(torch.cat([own[2], own[4]], 1)), Projection(own[3])
+    out = experts(*own[:2], mine(chosen), *weights)
     got = [out, *torch.autograd.grad(out, own, mine(upstream))]
     errors = list(map(relative_error, got, map(mine, [wanted, *torch.autograd.grad(wanted, whole, upstream)])))
     with torch.no_grad():  # as in generation, where one rank may have more tokens than a training pass
         count, small = TOKENS if dist.get_rank() else 2, DeepEp(dist.group.WORLD, DIM, 2, scaling)
-        out = small(own[0][:count], own[1][:count], mine(chosen)[:count], *own[2:])
+        out = small(own[0][:count], own[1][:count], mine(chosen)[:count], *weights)
     errors.append(relative_error(out, mine(wanted)[:count]))
     with pytest.raises(RunFailure, match="A training pass has 24 tokens"):
-        small(*own[:2], mine(chosen), *own[2:])
+        small(*own[:2], mine(chosen), *weights)
     everyone = [None, None]
     dist.all_gather_object(everyone, errors)
     return torch.tensor(everyone).max().item()

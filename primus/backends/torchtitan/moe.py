@@ -7,18 +7,15 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate
-from torch.nn.functional import pad
 from torchtitan.models.moe import MoE, utils
 from torchtitan.models.moe.moe import GroupedExperts, TokenChoiceTopKRouter
 
 from primus.config.schema import RunConfig
-from primus.errors import RunFailure
-from primus.kernels.all_to_all import RoundTrip, finished, grouped_by_expert
-from primus.kernels.catalog import chosen_kernel
-from primus.kernels.deepep import DeepEp, why_unavailable
-from primus.kernels.deepep_limits import pass_tokens
+from primus.kernels.all_to_all import RoundTrip, finished, grouped_by_expert, on_received_rows
+from primus.kernels.deepep import DeepEp, deepep_for
+from primus.kernels.expert_projection import Projection
 from primus.kernels.grouped_mm import GroupedMm, swiglu
-from primus.kernels.routing import by_expert, combine, inverse, spread, within_best_groups
+from primus.kernels.routing import arrange, combine, spread, within_best_groups
 
 Seen = list[tuple[Tensor, Tensor]]
 """A list to which a router appends every token's scores for all experts, and the experts that it chose."""
@@ -87,12 +84,8 @@ class LeanMoE(MoE):
         if self.experts.deepep:
             return scores, chosen
         _, choices, counts = self.reorderer(scores, chosen)
-        places = inverse(choices, chosen.numel())
-        if not self.exchanges_tokens:
-            padded, counts, length = by_expert(counts[None], len(choices), self.experts.alignment)
-            places = padded[places]
-            choices = inverse(places, length)
-        places = places.view(chosen.shape)
+        alignment = None if self.exchanges_tokens else self.experts.alignment
+        counts, choices, places = arrange(choices, counts, chosen.shape, alignment)
 
         # Under TP a rank computes a part of the output, so its gradients here are parts too.
         # TorchTitan takes them for the whole gradients, so that its router learns from one rank's part only.
@@ -126,14 +119,12 @@ class LeanExperts(GroupedExperts):
     def forward(self, rows: Tensor, counts: Tensor, scores: Tensor | None = None) -> Tensor:
         weights = [each.to_local() if isinstance(each, DTensor) else each for each in (self.w1, self.w2, self.w3)]
         if self.deepep and scores is not None:
-            return self.deepep(rows, scores, counts, *weights)
+            w1, w2, w3 = weights
+            return self.deepep(rows, scores, counts, Projection(torch.cat([w1, w3], 1)), Projection(w2))
+        compute = self.compiled or self.compute
         if len(counts) == len(weights[0]):
-            return (self.compiled or self.compute)(rows, counts, *weights)
-        if len(rows) < 2:  # there would be nothing to gather from, and the compiler treats these sizes apart
-            return self.forward(pad(rows, (0, 0, 0, 2)), torch.cat([counts[:-1], counts[-1:] + 2]))[:-2]
-        if self.compiled:
-            torch._dynamo.mark_dynamic(rows, 0)  # the number of rows changes with each step
-        return (self.compiled or self.compute)(rows, counts, *weights)
+            return compute(rows, counts, *weights)
+        return on_received_rows(compute, rows, counts, *weights, is_compiled=self.compiled is not None)
 
     def compute(self, rows: Tensor, counts: Tensor, *weights: Tensor) -> Tensor:
         experts = len(weights[0])
@@ -150,12 +141,9 @@ class LeanExperts(GroupedExperts):
 
 def use_deepep(part: nn.Module, config: RunConfig, mesh: DeviceMesh) -> None:
     """Makes DeepEP serve the model's experts, in place of the all-to-all. All ranks of the mesh call it together."""
-    if reason := why_unavailable():
-        raise RunFailure(f"DeepEP cannot be used: {reason}. Use AMD's image, or kernels.dispatch=all_to_all.")
-    scaling = config.precision.scaling if chosen_kernel(config, "grouped_mm") == "turbo_fp8" else None
     for module in part.modules():
         if isinstance(module, LeanExperts):
-            module.deepep = DeepEp(mesh.get_group(), config.model.dim, pass_tokens(config), scaling)
+            module.deepep = deepep_for(config, mesh.get_group())
 
 
 def send_to_experts(style: Any, experts: Any, inputs: tuple[Tensor, ...], mesh: DeviceMesh) -> tuple[Tensor, ...]:

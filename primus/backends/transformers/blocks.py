@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +10,8 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from primus.backends.transformers import mamba
-from primus.backends.transformers.routers import ROUTERS
+from primus.backends.transformers.experts import RoutedExperts, routed_experts
+from primus.backends.transformers.routers import ROUTERS, watched
 from primus.config.schema import RunConfig
 from primus.training.activation_checkpointing import checkpoint_and_compile
 from primus.training.checkpointing_policies import layer_policies
@@ -18,6 +20,7 @@ from primus.training.lora.frozen import freeze_layers
 from primus.training.tensors import is_adapter
 
 IN_ATTENTION = "attn|attention"
+_Gemms = dict[str, Callable[[torch.Size], bool]]
 
 
 def is_dense_linear(layer: nn.Module, name: str) -> bool:
@@ -32,18 +35,17 @@ def blocks_of(model: nn.Module) -> nn.ModuleList:
     return max(lists, key=lambda each: sum(weight.numel() for weight in each.parameters()), default=nn.ModuleList())
 
 
-def has_experts(module: nn.Module) -> bool:
-    return any("expert" in f"{name} {type(each).__name__}".lower() for name, each in module.named_modules())
+def has_eager_experts(module: nn.Module) -> bool:
+    """Returns whether the module has experts that the model's own code computes, on as many tokens as chose them."""
+    names = (f"{name} {type(each).__name__}".lower() for name, each in module.named_modules())
+    return not routed_experts(module) and any("expert" in name for name in names)
 
 
 def compiled_parts(block: nn.Module, config: RunConfig) -> list[nn.Module]:
-    """Returns the block if it can be compiled whole, and otherwise those of its children that can.
-
-    Experts stay eager since their number of tokens depends on the data, and routers since hooks watch them.
-    """
+    """Returns the block if it can be compiled whole, and otherwise those of its children that can."""
 
     def stays_eager(module: nn.Module) -> bool:
-        return has_experts(module) or mamba.has_scan_kernels(module, config)
+        return has_eager_experts(module) or mamba.has_scan_kernels(module, config)
 
     if not stays_eager(block):
         return [block]
@@ -54,8 +56,7 @@ def compiled_parts(block: nn.Module, config: RunConfig) -> list[nn.Module]:
 def convert_layers(block: nn.Module, config: RunConfig) -> None:
     """Gives a block a LoRA's frozen layers, or in FP8 training torchao's, if their sizes are multiples of 16.
 
-    Routers never take FP8 since they decide between close alternatives, and routed experts since one may get no token
-    to take a scale from.
+    Routers never take FP8, since they decide between close alternatives. Routed experts take it by their grouped GEMM.
     """
 
     def wanted(layer: Any, name: str) -> bool:
@@ -73,19 +74,51 @@ def convert_layers(block: nn.Module, config: RunConfig) -> None:
 
 
 def wrap_block(block: nn.Module, config: RunConfig, policy: str) -> nn.Module:
-    """Returns the block under a checkpointing policy, and compiled as far as the run asks and the block allows."""
+    """Returns the block under a checkpointing policy, and compiled as far as the run asks and the block allows.
+
+    A block with routed experts is taken in pieces in two cases. No compiled frame may enclose the exchange of `ep`. And
+    a policy that keeps some results must not recompute the routing, which another rounding could change.
+    """
     own = {name: weight for name, weight in block.state_dict().items() if not is_adapter(name)}
     in_attention = {tuple(sorted(weight.shape)) for name, weight in own.items() if re.search(IN_ATTENTION, name)}
-    gemms: dict[str, Callable[[torch.Size], bool]] = {
+    gemms: _Gemms = {
         "selective": lambda _: False,
         "attention": lambda _: False,
         "projections": lambda weight: (min(weight), max(weight)) in in_attention,
         "gemms": lambda weight: min(weight) != config.lora.rank,  # an adapter's GEMMs are cheap to repeat
     }
-    parts = compiled_parts(block, config) if config.train.compile else []
-    for part in parts if parts != [block] else ():
+    keeps_some, whole = policy in gemms, partial(_wrap_whole, config=config, policy=policy, gemms=gemms)
+    is_whole = config.parallelism.ep == 1 and not keeps_some and compiled_parts(block, config) == [block]
+    if is_whole or not routed_experts(block):
+        return watched(block, config, whole)
+
+    def in_pieces(block: nn.Module) -> nn.Module:
+        _wrap_pieces(block, config, policy if keeps_some else "none", gemms)
+        return checkpoint_and_compile(block, config, "none" if keeps_some else policy, gemms, compiles=False)
+
+    return watched(block, config, in_pieces)
+
+
+def _wrap_whole(module: nn.Module, config: RunConfig, policy: str, gemms: _Gemms) -> nn.Module:
+    parts = compiled_parts(module, config) if config.train.compile else []
+    for part in parts if parts != [module] else ():
         part.forward = torch.compile(part.forward)
-    return checkpoint_and_compile(block, config, policy, gemms, compiles=parts == [block])
+    return checkpoint_and_compile(module, config, policy, gemms, compiles=parts == [module])
+
+
+def _wrap_pieces(module: nn.Module, config: RunConfig, policy: str, gemms: _Gemms) -> None:
+    """Checkpoints and compiles each part beside the routed experts on its own. The experts keep all or nothing."""
+    for name, child in module.named_children():
+        if isinstance(child, RoutedExperts):
+            child.recomputes = policy not in ("gemms", "none")
+            if config.train.compile:
+                child.compile_in_pieces()
+        elif routed_experts(child) or isinstance(child, nn.ModuleList | nn.ModuleDict):
+            _wrap_pieces(child, config, policy, gemms)
+        elif weights := list(child.parameters()):
+            # A linear layer keeps only its input anyway, and so does a norm if it is compiled.
+            is_lean = hasattr(child, "in_features") or (config.train.compile and all(each.ndim < 2 for each in weights))
+            module.add_module(name, _wrap_whole(child, config, "none" if is_lean or name in ROUTERS else policy, gemms))
 
 
 def prepare_blocks(model: nn.Module, config: RunConfig) -> nn.ModuleList:

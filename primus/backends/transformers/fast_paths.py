@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from primus.backends.transformers.adapters import adapt, targeted_layers
 from primus.backends.transformers.blocks import blocks_of, compiled_parts, convert_layers, wrap_block
 from primus.backends.transformers.documents import Documents, kept_apart
+from primus.backends.transformers.experts import routed_experts
 from primus.backends.transformers.model import empty_model
 from primus.backends.transformers.weights import allocate
 from primus.config.convert import updated
@@ -28,7 +29,7 @@ from primus.training.lora.fp8_checks import quantised_layers
 from primus.training.tensors import trained_weights
 
 _SMALL = 64
-"""The size given to the vocabulary and to an expert's width, since neither is compiled or converted to FP8."""
+"""The size given to the vocabulary and to an expert's width. Kernel selection checks the experts at full size."""
 
 
 def fp8_layers(config: RunConfig, device: torch.device) -> Iterator[FastPath]:
@@ -71,7 +72,9 @@ def _setting_up() -> Iterator[None]:
 
 def _few_layers(config: RunConfig, device: torch.device) -> Any:
     sizes = {"model.n_layers": fewest_layers(config.model), "model.vocab_size": _SMALL, "train.lighter_layers": 0}
-    model = empty_model(updated(config, sizes | ({"model.moe.ffn_dim": _SMALL} if config.model.n_moe_layers else {})))
+    if config.model.n_moe_layers:  # with even routing, no rounding error can send a token to other experts
+        sizes |= {"model.moe.ffn_dim": _SMALL, "train.even_routing": True}
+    model = empty_model(updated(config, sizes))
     adapt(model, config, targeted_layers(model, config))
     for weight in model.parameters():
         weight.data = weight.data.to(getattr(torch, config.precision.dtype))
@@ -88,7 +91,8 @@ def _calls(config: RunConfig, model: Any, device: torch.device) -> Iterator[tupl
         shapes = tuple(weight.shape for weight in part.parameters())
         calls.setdefault((type(part), shapes, kwargs.get("attention_mask") is None), (part, args, kwargs))
 
-    parts = [part for block in blocks_of(model) for part in compiled_parts(block, config)]
+    by_block = ([each] if routed_experts(each) else compiled_parts(each, config) for each in blocks_of(model))
+    parts = [part for of_block in by_block for part in of_block]
     hooks = [part.register_forward_pre_hook(note, with_kwargs=True) for part in parts]
     with torch.no_grad():
         tokens = torch.randint(_SMALL, (config.train.local_batch_size, config.train.seq_len), device=device)

@@ -3,15 +3,17 @@
 import contextlib
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
+from primus.backends.transformers.experts import RoutedExperts
 from primus.config.schema import RunConfig
 from primus.errors import RunFailure
 from primus.training.expert_load import Routing
+from primus.training.patching import replaced
 from primus.weights.balancing import AUX_WEIGHT, USUAL_AUX_WEIGHT
 
 ROUTERS = ("gate", "router")
@@ -19,15 +21,88 @@ _EXPERTS = ("experts", "input_linear")
 _BIAS = re.compile(r"(correction_bias|expert_bias|balancing_biases)$")
 
 
+Seen = tuple[Tensor | None, Tensor | None]
+"""A router's logits and the experts that its layer chose, if they were seen."""
+
+
+class Notes:
+    """Holds the first logits and the last choices that pass through one layer, until its block returns them.
+
+    A router may go on to normalise its logits, and its layer may choose again. Every pass takes notes, so that a
+    recomputed block runs the same compiled code.
+    """
+
+    def __init__(self, layer: Any, config: RunConfig) -> None:
+        self._experts, self._top_k = config.model.moe.n_experts, config.model.moe.top_k
+        self.logits: Tensor | None = None
+        self.chosen: Tensor | None = None
+        self.report: Callable[[Seen], None] | None = None
+        # Forward hooks would do, but the compiler tells layers apart by their hooks' numbers.
+        router, experts = _child(layer, ROUTERS), layer if isinstance(layer, RoutedExperts) else _child(layer, _EXPERTS)
+        for module in (each for each in router.modules() if each is router or isinstance(each, nn.Linear)):
+            module.forward = partial(self._after, module.forward)
+        if isinstance(experts, RoutedExperts):
+            vars(experts)["choose"] = partial(self._after, experts.choose)
+        else:
+            experts.forward = partial(self._before, False, experts.forward)
+        if choose := getattr(layer, "route_tokens_to_experts", None):  # the layer may apply the router's weight itself
+            layer.route_tokens_to_experts = partial(self._before, True, choose)
+
+    def _after(self, function: Callable[..., Any], *inputs: Any, **named: Any) -> Any:
+        out = function(*inputs, **named)
+        self._note(out if isinstance(out, tuple) else [out])
+        return out
+
+    def _before(self, takes_logits: bool, function: Callable[..., Any], *inputs: Any, **named: Any) -> Any:
+        self._note([each for each in (*inputs, *named.values()) if _is_float(each) == takes_logits])
+        return function(*inputs, **named)
+
+    def _note(self, values: Sequence[Any]) -> None:
+        for each in [each for each in reversed(values) if isinstance(each, Tensor) and each.ndim > 1]:
+            if each.is_floating_point() and each.shape[-1] == self._experts and self.logits is None:
+                self.logits = each
+            elif not each.is_floating_point() and each.shape[-1] == self._top_k:
+                self.chosen = each
+
+
+def watched(block: Any, config: RunConfig, wrap: Callable[[nn.Module], nn.Module]) -> nn.Module:
+    """Returns `wrap(block)`, which may checkpoint and compile it, with its routers watched.
+
+    Nothing can leave a checkpoint or a compiled graph but as an output. So the block returns its notes, and a hook
+    outside takes them off again.
+    """
+    layers = [each for each in block.modules() if _is_sparse(each)] if config.model.n_moe_layers else []
+    if not layers:
+        return wrap(block)
+    for layer in layers:
+        vars(layer)["router_notes"] = Notes(layer, config)
+    notes = [layer.router_notes for layer in layers]
+    block.forward = partial(_with_notes, notes, block.forward)
+    (wrapped := wrap(block)).register_forward_hook(partial(_take_notes, notes))
+    return wrapped
+
+
+def _with_notes(notes: list[Notes], forward: Callable[..., Any], *inputs: Any, **named: Any) -> tuple[Any, list[Seen]]:
+    try:
+        return forward(*inputs, **named), [(each.logits, each.chosen) for each in notes]
+    finally:  # a recomputation ends by an exception, once it has what the backward pass needs
+        for each in notes:
+            each.logits = each.chosen = None
+
+
+def _take_notes(notes: list[Notes], _: nn.Module, __: Any, outputs: tuple[Any, list[Seen]]) -> Any:
+    for each, seen in zip(notes, outputs[1], strict=True):
+        if each.report:
+            each.report(seen)
+    return outputs[0]
+
+
 class Routers:
-    """Hooks each router. The hooks only keep what they see, so a recomputed block runs the same operators."""
+    """The routers of the blocks that are `watched`."""
 
     def __init__(self, blocks: nn.ModuleList, config: RunConfig) -> None:
         self._config, self._moe = config, config.model.moe
-        self.layers = [each for each in blocks.modules() if _is_sparse(each)]
-        self._seen: dict[tuple[str, int], Tensor] | None = None
-        for row, layer in enumerate(self.layers):
-            self._watch(row, layer)
+        self.layers: list[Any] = [each for each in blocks.modules() if "router_notes" in vars(each)]
 
     def biases(self) -> dict[int, Tensor]:
         """Returns each layer's routing bias, unless it also covers choices that are not experts."""
@@ -44,18 +119,17 @@ class Routers:
         return USUAL_AUX_WEIGHT if lacks_the_bias and not config.model.trust_remote_code else 0.0
 
     @contextlib.contextmanager
-    def watching(self) -> Iterator[dict[tuple[str, int], Tensor]]:
+    def watching(self) -> Iterator[dict[int, Seen]]:
         """Encloses a forward pass, and yields the routers' logits and choices, which `record` takes."""
-        self._seen = {}
-        try:
-            yield self._seen
-        finally:
-            self._seen = None
+        seen: dict[int, Seen] = {}
+        with contextlib.ExitStack() as undo:
+            for row, layer in enumerate(self.layers):
+                undo.enter_context(replaced(layer.router_notes, report=partial(seen.__setitem__, row)))
+            yield seen
 
-    def record(self, seen: dict[tuple[str, int], Tensor], routing: Routing, loss: Tensor) -> Tensor:
+    def record(self, seen: dict[int, Seen], routing: Routing, loss: Tensor) -> Tensor:
         """Counts the pass's choices, and returns the loss with the auxiliary one attached."""
-        for row in range(len(self.layers)):
-            logits, chosen = seen.get(("logits", row)), seen.get(("chosen", row))
+        for row, (logits, chosen) in seen.items():
             if chosen is None and logits is not None:
                 chosen = logits.detach().topk(self._moe.top_k).indices
             if chosen is not None:  # a number past the last expert stands for one that computes nothing
@@ -76,31 +150,6 @@ class Routers:
             for name, tensor in (*layer.named_buffers(), *layer.named_parameters()):
                 if _BIAS.search(name) and not tensor.requires_grad:
                     yield row, tensor
-
-    def _watch(self, row: int, layer: Any) -> None:
-        """Hooks a layer's router and experts, to note the first logits and the last choices that pass.
-
-        A router may go on to normalise its logits, and its layer may choose again.
-        """
-        note = partial(self._note, row)
-        router = _child(layer, ROUTERS)
-        for module in (each for each in router.modules() if each is router or isinstance(each, nn.Linear)):
-            module.register_forward_hook(lambda _, __, out: note(*(out if isinstance(out, tuple) else [out])))
-        _child(layer, _EXPERTS).register_forward_pre_hook(
-            lambda _, inputs, named: note(*(each for each in (*inputs, *named.values()) if not _is_float(each))),
-            with_kwargs=True,
-        )
-        if choose := getattr(layer, "route_tokens_to_experts", None):  # the layer may apply the router's weight itself
-            layer.route_tokens_to_experts = lambda logits, *more: note(logits) or choose(logits, *more)
-
-    def _note(self, row: int, *values: Any) -> None:
-        if self._seen is None:
-            return
-        for each in (each for each in reversed(values) if isinstance(each, Tensor) and each.ndim > 1):
-            if each.is_floating_point() and each.shape[-1] == self._moe.n_experts:
-                self._seen.setdefault(("logits", row), each)
-            elif not each.is_floating_point() and each.shape[-1] == self._moe.top_k:
-                self._seen["chosen", row] = each
 
 
 def _child(module: nn.Module, names: tuple[str, ...]) -> Any:

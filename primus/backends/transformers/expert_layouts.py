@@ -1,0 +1,148 @@
+"""Finds the routed experts in a model of `transformers`, whichever way it lays them out, and takes them over."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from primus.backends.transformers.experts import RoutedExperts, routed_experts
+from primus.config.schema import RunConfig
+from primus.errors import RunFailure
+from primus.kernels.catalog import chosen_kernel
+from primus.training.tensors import plain_name
+
+_INTERFACE = ("has_gate", "has_bias", "is_transposed")
+"""The attributes that the library gives every module of experts that has its experts interface."""
+
+
+class _Llama4Experts(RoutedExperts):
+    is_transposed = scales_inputs = True
+
+    def _apply_gate(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.chunk(2, dim=-1)
+        return self.act_fn(gate) * up
+
+
+class _Llama4Layer:
+    """Llama 4's layer, which would send every token through every expert, most of them with a score of zero."""
+
+    def forward(self: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
+        tokens = hidden_states.reshape(-1, hidden_states.shape[-1])
+        scores, logits = self.router(tokens)
+        chosen = logits.topk(self.top_k).indices
+        return self.shared_expert(tokens) + self.experts(tokens, chosen, scores.gather(1, chosen)), logits
+
+
+class _GraniteLayer(RoutedExperts):
+    """Granite's layer in transformers 5.10, which holds its router beside a module for each of the two projections."""
+
+    router: Any
+    activation: Any
+
+    @property
+    def num_experts(self) -> int:  # type: ignore[override]
+        return self.router.num_experts
+
+    def projections(self) -> list[tuple[nn.Module, str]]:
+        return [(self.get_submodule(name), "weight") for name in ("input_linear", "output_linear")]
+
+    def forward(self, layer_input: Tensor) -> Tensor:  # type: ignore[override]
+        tokens = layer_input.reshape(-1, layer_input.shape[-1])
+        logits, chosen = self.router.layer(tokens).float().topk(self.router.top_k)
+        return super().forward(tokens, chosen, logits.softmax(1).type_as(tokens)).view(layer_input.shape)
+
+    def _apply_gate(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.chunk(2, dim=-1)
+        return self.activation(gate) * up
+
+
+def take_over_experts(model: nn.Module, config: RunConfig) -> None:
+    """Makes Primus compute the model's routed experts, wherever it knows what their class computes."""
+    for module in list[Any](model.modules() if config.model.n_moe_layers else ()):
+        name = type(module).__name__
+        if _has_interface(module):
+            _extend(module, RoutedExperts)
+        elif name == "Llama4TextMoe" and not _has_interface(module.experts):
+            _extend(module, _Llama4Layer)
+            _extend(module.experts, _Llama4Experts)
+        elif name.startswith("GraniteMoe") and hasattr(module, "router") and hasattr(module, "input_linear"):
+            _extend(module, _GraniteLayer)
+    for experts in routed_experts(model).values():
+        experts.use_kernels(config)
+
+
+def needs_routed_experts(config: RunConfig) -> str | None:
+    """Returns a setting of the run that works only on experts that Primus computes, if it has one."""
+    needs = {
+        f"parallelism.ep={config.parallelism.ep}": config.parallelism.ep > 1,
+        "train.even_routing=true": config.train.even_routing,
+        f"kernels.grouped_mm={config.kernels.grouped_mm}": config.kernels.grouped_mm == "turbo_fp8",
+    }
+    return next(filter(needs.get, needs), None) if config.model.n_moe_layers else None
+
+
+def spread_experts(model: nn.Module, config: RunConfig, mesh: DeviceMesh | None) -> list[RoutedExperts]:
+    """Has the routed experts exchange tokens within the mesh of `ep`, if there is one, and returns them.
+
+    The launch cannot see the release of transformers in a container, so it may have accepted a class that this refuses.
+    """
+    modules = list(routed_experts(model).values())
+    if not modules and (setting := needs_routed_experts(config)):
+        raise RunFailure(
+            f"{setting} needs the experts interface, which {type(model).__name__} lacks in this release of "
+            "transformers. Use a newer one, or parallelism=fsdp kernels.grouped_mm=torch train.even_routing=false."
+        )
+    if mesh:
+        for experts in modules:
+            experts.exchange_within(mesh.get_group(), config)
+    return modules
+
+
+def describe_fp8_experts(model: nn.Module, config: RunConfig) -> list[str]:
+    """Returns a note on the type in which the routed experts of an FP8 run compute."""
+    if not config.model.n_moe_layers:
+        return []
+    obstacles = {
+        "precision.experts is false": not config.precision.experts,
+        "they are computed by the model's own code": not routed_experts(model),
+        "there is no FP8 kernel for them on a CPU": config.on_cpu,
+        "in FP8 they need kernels.grouped_mm=turbo_fp8": chosen_kernel(config, "grouped_mm") != "turbo_fp8",
+    }
+    if reason := next(filter(obstacles.get, obstacles), None):
+        return [f"The routed experts stay in {config.precision.dtype}: {reason}."]
+    return [f"The routed experts of {len(routed_experts(model))} layers compute in FP8."]
+
+
+def gates_and_ups(model: nn.Module) -> set[str]:
+    """Returns the names of the weights in which the library has joined an expert's gate and up projections."""
+    return {
+        f"{plain_name(path)}.gate_up_proj"
+        for path, module in model.named_modules()
+        if hasattr(module, "gate_up_proj") and not getattr(module, "is_transposed", True)
+    }
+
+
+def separate(joined: set[str], name: str, weight: Tensor) -> Mapping[str, Tensor]:
+    """Returns views of the gate and the up projection of a joined weight, and any other weight as it is."""
+    if name not in joined:
+        return {name: weight}
+    return dict(zip((f"{name}.gate", f"{name}.up"), weight.chunk(2, dim=1), strict=True))
+
+
+def _has_interface(module: nn.Module) -> bool:
+    """Returns whether the module has the experts interface, and no weight but those of which each expert has a part."""
+    if not all(name in vars(module) for name in (*_INTERFACE, "num_experts")):
+        return False
+    return all(weight.shape[:1] == (module.num_experts,) for weight in module.parameters())
+
+
+def _extend(module: nn.Module, first: type) -> None:
+    module.__class__ = _subclass(first, type(module))
+
+
+@functools.cache
+def _subclass(first: type, stock: type) -> Any:
+    """Returns one class for all layers, so that they share their compiled code."""
+    return type(stock.__name__, (first, stock), {})
