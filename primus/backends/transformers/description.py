@@ -17,6 +17,7 @@ from primus.weights import architectures
 from primus.weights.architectures import HUGGING_FACE, Settings
 from primus.weights.balancing import AUX_WEIGHT, LARGE_AUX_WEIGHT, USUAL_AUX_WEIGHT
 from primus.weights.hf_config import differences, hf_config
+from primus.weights.routed_experts import why_experts_keep_their_code
 
 _SEES_AHEAD = {"is_causal": (False,), "use_bidirectional_attention": (True, "all")}
 _WITHOUT_ATTENTION = ("falcon_mamba", "mamba", "mamba2", "xlstm")
@@ -27,13 +28,16 @@ def check(config: RunConfig) -> list[str]:
     model, precision = config.model, config.precision
     if model.architecture not in (HUGGING_FACE, "llama3", "qwen3", "deepseek_v3"):
         raise Refusal(f"backend=transformers has no {model.family} models, which {model.name} is. Leave backend out.")
-    for name in ("tp", "pp", "cp", "ep"):
+    for name in ("tp", "pp", "cp"):
         if getattr(config.parallelism, name) > 1:
             raise Refusal(f"backend=transformers has no parallelism.{name}. Use parallelism=fsdp, hsdp or ddp.")
     if found := differences(model):
         raise Refusal(f"transformers cannot express {model.name} exactly: {'; '.join(found)}. Leave backend out.")
-    if config.train.even_routing:
-        raise Refusal("backend=transformers has no train.even_routing. Leave it out.")
+    if model.n_moe_layers and (reason := why_experts_keep_their_code(config)):
+        if config.parallelism.ep > 1:
+            raise Refusal(f"parallelism.ep cannot spread the experts, since {reason}. Use parallelism=fsdp or hsdp.")
+        if config.train.even_routing:
+            raise Refusal(f"train.even_routing cannot reach the routers, since {reason}. Leave it out.")
     settings = model_settings(config)
     if precision.scaling == "mx":
         raise Refusal(f"backend=transformers has no precision={precision.name}. Use fp8 or fp8_rowwise.")

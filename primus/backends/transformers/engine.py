@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import register_fsdp_forward_method
 
-from primus.backends.transformers import adapters, experts, weights
+from primus.backends.transformers import adapters, expert_layouts, weights
 from primus.backends.transformers.causal_lm import CausalLM, Outputs
 from primus.backends.transformers.documents import Documents
 from primus.backends.transformers.model import blocks_of, convert_layers, empty_model, prepare_blocks
@@ -49,8 +49,9 @@ class TransformersEngine(LanguageEngine, FsdpEngine):
         convert_layers(blocks_of(model), config)
         blocks = prepare_blocks(model, config)
         self._root = CausalLM(model, config, unmodified=setup.unmodified, in_one_row=setup.in_one_row)
+        experts = expert_layouts.spread_experts(model, config, self._meshes.experts if config.world_size > 1 else None)
         if config.world_size > 1 or (config.precision.dtype != "float32" and not config.has_frozen_weights):
-            shard_model(self._root, blocks, config, self._meshes, replicated=held_whole(model, config))
+            shard_model(self._root, blocks, config, self._meshes, replicated=held_whole(model, config), experts=experts)
             register_fsdp_forward_method(self._root, "next_logits")
         weights.allocate(model, device)
         if not config.checkpoint.init_from or task_of(config).mirrors:  # `task=measure` loads no weights
@@ -62,7 +63,7 @@ class TransformersEngine(LanguageEngine, FsdpEngine):
             self._fp8_history = History(model, device)
             self._fp8_history.attach([model])
         self._trained = {plain_name(name): each for name, each in trained_weights(model).items()}
-        separate = partial(experts.separate, experts.gates_and_ups(model))
+        separate = partial(expert_layouts.separate, expert_layouts.gates_and_ups(model))
         self._optimizers = build_optimizers(config, device, self._trained, kinds_of([model], blocks), separate)
         self._routers = routers = Routers(blocks if config.model.n_moe_layers else nn.ModuleList(), config)
         if routers.layers:
@@ -131,7 +132,7 @@ class TransformersEngine(LanguageEngine, FsdpEngine):
                 raise RunFailure(
                     f"{name} has no nn.Linear whose sizes are multiples of 16, as FP8 needs. Use precision=bf16."
                 )
-            facts, notes = facts | fp8, [*notes, note]
+            facts, notes = facts | fp8, [*notes, note, *expert_layouts.describe_fp8_experts(model, config)]
         return facts, notes
 
 
@@ -154,5 +155,10 @@ def _checked_setup(config: RunConfig, device: torch.device) -> tuple[Setup, Self
         raise RunFailure(
             f"padding changes what {name} computes: {problem}. Use a train.seq_len within its original context, "
             "or another model."
+        )
+    if (setting := expert_layouts.needs_routed_experts(config)) and failures[-1].error is not None:
+        raise RunFailure(
+            f"{setting} needs Primus to compute {name}'s experts, and {problem}. "
+            "Use parallelism=fsdp kernels.grouped_mm=torch train.even_routing=false."
         )
     return SETUPS[-1], failures[0]  # no documents need keeping apart, so the model's own forward pass is right
