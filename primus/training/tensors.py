@@ -11,7 +11,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor
 
 from primus.io.files import write_json
 from primus.weights.shards import tensor_files
@@ -63,14 +63,19 @@ def local_gradient(weight: Tensor) -> Tensor:
     return local_shard(gradient).contiguous()
 
 
+def shard_and_region(tensor: Tensor) -> tuple[Tensor, tuple[slice, ...]]:
+    """Returns this rank's shard of a tensor, and the slices of the whole tensor that it holds."""
+    local, starts = local_shard(tensor), [0] * tensor.ndim
+    if isinstance(tensor, DTensor):
+        starts = list(unwrapped(tensor).__create_chunk_list__()[0].offsets)  # type: ignore[attr-defined]
+    return local, tuple(slice(start, start + size) for start, size in zip(starts, local.shape, strict=True))
+
+
 @torch.no_grad()
 def copy_slice(target: Tensor, whole: Tensor) -> None:
     """Fills this rank's shard of `target` from `whole`. Every rank has `whole`, so there is no collective."""
-    target = unwrapped(target)
-    if isinstance(target, DTensor):
-        mine = distribute_tensor(whole.to(target.device), target.device_mesh, target.placements, src_data_rank=None)
-        target, whole = target.to_local(), mine.to_local()
-    target.copy_(whole)
+    local, region = shard_and_region(target)
+    local.copy_(whole[region] if isinstance(target, DTensor) else whole)
 
 
 def gathered(tensor: Tensor) -> Tensor:

@@ -1,7 +1,8 @@
 """Keeps enough of a run's base model that an export can replace that model, even once it is gone.
 
 Each checkpoint's `base/` has the model's small files and a list of its tensors. The tensors that the run does not load,
-such as a vision tower's, are kept once, in the run's `untrained/`.
+such as a vision tower's, are kept once, in the run's `untrained/`. A quantised model is recorded as its dequantised
+twin, since that is what an export replaces.
 """
 
 import contextlib
@@ -19,7 +20,8 @@ from primus.runs.folder import RunFolder
 from primus.weights.adapter import underlying_model
 from primus.weights.architectures import Settings
 from primus.weights.model_files import read_model_files
-from primus.weights.shards import stored_tensors
+from primus.weights.quantisation import without_quantisation
+from primus.weights.quantised_tensors import plain_tensors
 from primus.weights.snapshots import Files, weight_files
 from primus.weights.tensor_names import describe_parts
 
@@ -54,8 +56,8 @@ class BaseCopy:
             source, revision = underlying_model(source) or (source, revision)
             folder = weight_files(config, "checkpoint.init_from", source, revision).cached()
             if folder and MODEL_SETTINGS in (files := read_model_files(folder)):
-                tensors = {name: (each.dtype, each.shape) for name, each in stored_tensors(folder).items()}
-                return cls(files, source, revision, tensors)
+                tensors = {name: (each.dtype, each.shape) for name, each in plain_tensors(folder).items()}
+                return cls(files | {MODEL_SETTINGS: _dequantised(files[MODEL_SETTINGS])}, source, revision, tensors)
         return cls()
 
     @classmethod
@@ -113,6 +115,14 @@ class BaseCopy:
 
     def _is_in(self, folder: Path) -> bool:
         with contextlib.suppress(Refusal, OSError):
-            stored, wanted = stored_tensors(folder), self.untrained or {}
+            stored, wanted = plain_tensors(folder), self.untrained or {}
             return bool(stored) and all(name in stored and stored[name].sha256() == wanted[name] for name in wanted)
         return False
+
+
+def _dequantised(content: bytes) -> bytes:
+    """Returns a `config.json` without its quantisation. Any other keeps its bytes."""
+    with contextlib.suppress(ValueError, AttributeError):
+        if (plain := without_quantisation(settings := json.loads(content))) != settings:
+            return json.dumps(plain, indent=2).encode()
+    return content

@@ -13,6 +13,7 @@ from primus.weights.description import trained_dtype
 from primus.weights.exported_settings import CONTEXT, DTYPE_FIELDS, ROPE_FIELDS, TOKEN_FIELDS, has_same_rope
 from primus.weights.hf_config import hf_config
 from primus.weights.model_files import TEMPLATE_FILES, TOKENIZER_FILES, matches, read_model_files
+from primus.weights.quantised_tensors import OF_PARTS
 from primus.weights.shards import stored_tensors
 from primus.weights.tensor_names import ROUTING_BIASES
 
@@ -35,7 +36,9 @@ def unexplained(config: Config, base: BaseCopy, export: Path, dtype: str | None,
 
 
 def _changed_tensors(config: Config, base: BaseCopy, export: Path, dtype: str | None) -> Iterator[str]:
-    stored, untrained, wanted = stored_tensors(export), base.untrained or {}, trained_dtype(config, base, dtype)
+    stored, wanted = stored_tensors(export), trained_dtype(config, base, dtype)
+    # A quantised tensor has other bytes in the export. Its parts were checked before they were dequantised.
+    untrained = {name: digest for name, digest in (base.untrained or {}).items() if not digest.startswith(OF_PARTS)}
     added = (name for name in stored if name not in base.tensors and not name.endswith(ROUTING_BIASES))
     yield from (f"it has {name}, which the base has not" for name in added)
     for name, (kind, shape) in base.tensors.items():

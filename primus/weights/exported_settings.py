@@ -9,6 +9,8 @@ from primus.plugins import source_of
 from primus.weights.architectures import HUGGING_FACE, Settings, stored_settings, text_section, without_runtime_fields
 from primus.weights.base_copy import GENERATION_SETTINGS, MODEL_SETTINGS
 from primus.weights.hf_config import hf_config, rope_of, stated_fields
+from primus.weights.model_types import under_library_type, with_type_of
+from primus.weights.quantisation import without_quantisation
 from primus.weights.tensor_names import PREDICTION_LAYERS
 
 DTYPE_FIELDS, CONTEXT = ("dtype", "torch_dtype"), "max_position_embeddings"
@@ -27,7 +29,8 @@ def exported_settings(
     `tokenizer` is given only if it may differ from the base's, and `dtype` only if it does differ.
     """
     theirs, generation = base.get(MODEL_SETTINGS, {}), base.get(GENERATION_SETTINGS, {})
-    settings = _with_changes(config, theirs) if theirs else _without_a_base(config)
+    settings = with_type_of(theirs, _with_changes(config, theirs)) if theirs else _without_a_base(config)
+    settings = without_quantisation(settings)
     if tokenizer:
         ids = {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id}
         named = (config.checkpoint.init_from, config.model.hf.source)
@@ -46,7 +49,8 @@ def _with_changes(config: Config, theirs: Settings) -> Settings:
     """Returns the base's config, with the fields that the run has changed."""
     ours = hf_config(config)
     if config.model.family == HUGGING_FACE:
-        return theirs if without_runtime_fields(theirs) == ours else _runtime_fields(theirs) | ours
+        is_same = under_library_type(without_runtime_fields(theirs)) == under_library_type(ours)
+        return theirs if is_same else _runtime_fields(theirs) | ours
     stated, named = stated_fields(theirs), stated_fields(stored_settings(config.model))
 
     def is_changed(name: str, value: Any) -> bool:

@@ -17,6 +17,8 @@ from primus.runs.checkpoints import POSITION
 from primus.weights.adapter import underlying_model
 from primus.weights.architectures import HUGGING_FACE, Settings, stated_sizes, text_section, without_runtime_fields
 from primus.weights.hf_config import KEYS, hf_config, rope_of, stated_fields
+from primus.weights.model_types import under_library_type
+from primus.weights.quantisation import quantisation_of
 from primus.weights.shards import TRANSFORMERS
 from primus.weights.snapshots import weight_files
 from primus.weights.source import INIT_FROM, REVISION
@@ -107,15 +109,6 @@ def read_settings(config_file: Path) -> Settings:
     return settings
 
 
-def _refuse_quantised(source: str, settings: Settings) -> None:
-    if stated := settings.get("quantization_config") or text_section(settings).get("quantization_config"):
-        method = f" ({stated['quant_method']})" if isinstance(stated, dict) and "quant_method" in stated else ""
-        raise Refusal(
-            f"{INIT_FROM}={source} holds quantised weights{method}. Give a BF16 or float32 copy, "
-            f"or start from scratch with {INIT_FROM}=null."
-        )
-
-
 def _check_sizes(config: RunConfig, source: str, settings: Settings) -> None:
     ours, theirs = (
         {"type": each.get("model_type")} | {f"model.{key}": size for key, size in stated_sizes(each).items()}
@@ -139,7 +132,8 @@ def _from_config_file(config: RunConfig, source: str, config_file: Path, given: 
     settings = untied_if_stored_so(read_settings(config_file), config_file.parent)
     if "model.tie_embeddings" in given and not config.model.tie_embeddings and not Path(source).is_absolute():
         settings |= {"tie_word_embeddings": False}  # only its weights can tell, which may be on the nodes alone
-    _refuse_quantised(source, settings)
+    quantisation_of(source, settings)  # this refuses a method that cannot be dequantised
+    settings = settings if config.model.trust_remote_code else under_library_type(settings)
     if config.model.family == HUGGING_FACE:
         _check_sizes(config, source, settings)
         # A model of `conf/model` gives way to the weights in every field that is no size, such as the rotary scaling.

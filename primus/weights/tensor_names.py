@@ -16,7 +16,8 @@ from primus.plugins import backend_of
 from primus.weights import architectures
 from primus.weights.architectures import HUGGING_FACE, Settings, text_section
 from primus.weights.hf_config import EXPERT_BIAS, has_expert_bias
-from primus.weights.shards import Stored, stored_tensors
+from primus.weights.quantised_tensors import Quantised, plain_tensors
+from primus.weights.shards import Stored
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 """The names of the embedding and the output layer in the files of a Llama, a Qwen3 or a DeepSeek."""
@@ -67,7 +68,7 @@ def _expected_names(model: Model) -> Iterator[str]:
 
 def check_tensors(config: Config, source: str, folder: Path) -> None:
     """Refuses, without torch, the files that are certain to be refused by the ranks."""
-    model, stored, settings = config.model, stored_tensors(folder), read_json(folder / "config.json") or {}
+    model, stored, settings = config.model, plain_tensors(folder, source), read_json(folder / "config.json") or {}
     if model.tie_embeddings and _has_untied_head(stored):
         raise _not_tied(source)
     if model.family != HUGGING_FACE:
@@ -115,7 +116,7 @@ def refuse_strays(source: str, names: Collection[str], reading: Reading, setting
         )
 
 
-def refuse_unequal_ties(source: str, stored: Mapping[str, Stored], reading: Reading) -> None:
+def refuse_unequal_ties(source: str, stored: Mapping[str, Stored | Quantised], reading: Reading) -> None:
     """Refuses files that hold different values for two tensors which the model ties."""
     first: dict[str, str] = {}
     for name in (name for name in reading.loaded if name in stored):
@@ -154,24 +155,26 @@ def untied_if_stored_so(settings: Settings, folder: Path) -> Settings:
     """
     with contextlib.suppress(Refusal):  # the files are checked later, or are not downloaded yet
         is_tied = settings.get("tie_word_embeddings") or architectures.stated_sizes(settings).get("tie_embeddings")
-        if is_tied and _has_untied_head(stored_tensors(folder)):
+        if is_tied and _has_untied_head(plain_tensors(folder)):
             untied = {"tie_word_embeddings": False}
             text = {"text_config": settings["text_config"] | untied} if text_section(settings) is not settings else {}
             return settings | untied | text
     return settings
 
 
-def _has_untied_head(stored: Mapping[str, Stored]) -> bool:
+def _has_untied_head(stored: Mapping[str, Stored | Quantised]) -> bool:
     """Returns whether the files hold an output layer whose values differ from the embedding's."""
     heads, tables = ([stored[name] for name in stored if kind.fullmatch(name)] for kind in (ANY_HEAD, ANY_EMBEDDING))
     pairs = [(head, table) for head in heads for table in tables if head.shape == table.shape]
     return bool(pairs) and not any(_are_equal(*pair) for pair in pairs)
 
 
-def _are_equal(one: Stored, other: Stored) -> bool:
+def _are_equal(one: Stored | Quantised, other: Stored | Quantised) -> bool:
     """Compares two tensors a chunk at a time. Tensors that differ are as a rule told apart by their first values."""
     if one.shape != other.shape:
         return False
+    if isinstance(one, Quantised) or isinstance(other, Quantised):
+        return type(one) is type(other) and one.sha256() == other.sha256()
     if one.dtype == other.dtype or not {one.dtype, other.dtype} <= {"F32", "F16", "BF16"}:
         return all(left == right for left, right in itertools.zip_longest(one.chunks(), other.chunks()))
     return all((left == right).all() for left, right in zip(_values(one), _values(other), strict=True))

@@ -29,8 +29,8 @@ _ENGINE, _UNCHECKED = "primus.backends.transformers.engine", (Setup(), SelfCheck
 """A stand-in for the self-check, which takes longer than these runs and has tests of its own."""
 
 
-def train(line, run):
-    """Returns the logits of the trained model, and the engine's notes."""
+def train(line, run, logits=True):
+    """Returns the `logits` of the trained model, which Megatron does not give, and the engine's notes."""
     engines = []
 
     def start_engine(rank):
@@ -42,6 +42,8 @@ def train(line, run):
         failure = carry_out(api.check(api.compose([*words.values(), f"run.dir={run}"])))["failure"]
     assert failure is None, failure
     ((engine, _),) = engines
+    if not logits:
+        return None, engine.notes
     with torch.no_grad():
         if hasattr(engine, "_root"):
             return engine._model(input_ids=TOKENS, use_cache=False).logits.float(), engine.notes

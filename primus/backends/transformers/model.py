@@ -23,7 +23,9 @@ from primus.backends.transformers.blocks import (  # noqa: F401
     prepare_blocks,
 )
 from primus.backends.transformers.description import model_settings
+from primus.backends.transformers.expert_layouts import needs_routed_experts, take_over_experts
 from primus.backends.transformers.recurrent import replace_recurrences
+from primus.backends.transformers.towers import remove_towers
 from primus.config.schema import RunConfig
 from primus.errors import RunFailure
 from primus.training.tensors import seeded_for
@@ -55,6 +57,9 @@ def library_config(config: RunConfig) -> Any:
         for name, value in list(vars(part).items()):
             if _RANDOM_IN_TRAINING.search(name) and isinstance(value, float):
                 setattr(part, name, 0.0)
+    # A wrapper goes by its own field, which most classes take to be true. Mistral Small 3.1 states none, and is untied.
+    if built.get_text_config() is not built and settings.get("tie_word_embeddings") is not False:
+        built.tie_word_embeddings = config.model.tie_embeddings
     return built
 
 
@@ -67,15 +72,22 @@ def _own_config_class(config: RunConfig, settings: dict[str, Any]) -> Any:
     return get_class_from_dynamic_module(name, folder) if name else transformers.AutoConfig
 
 
-def build_model(config: RunConfig, *, attention: str | None = None, experts: str | None = None) -> Any:
-    """Builds the model with the library's `attention` and `experts` implementations of those names, or its defaults."""
+def build_model(
+    config: RunConfig, *, attention: str | None = None, experts: str | None = None, towers: bool = False
+) -> Any:
+    """Builds the model with the library's `attention` and `experts` implementations of those names, or its defaults.
+
+    A multimodal wrapper keeps its vision and audio parts only with `towers`.
+    """
     own, chosen = library_config(config), {"attn_implementation": attention}
     if experts:
         chosen["experts_implementation"] = experts
+    is_causal = config.model.trust_remote_code or type(own) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    builder = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModelForImageTextToText
     with seeded_for("model", config.seed, torch.device("cpu")):
-        model = transformers.AutoModelForCausalLM.from_config(
-            own, trust_remote_code=config.model.trust_remote_code, **chosen
-        )
+        model = builder.from_config(own, trust_remote_code=config.model.trust_remote_code, **chosen)
+    if not towers:
+        remove_towers(model)
     for module in model.modules():  # evaluation mode stops a router's random jitter; some use its size even then
         module.training = not any("jitter" in name for name in vars(module))
     return model
@@ -96,10 +108,10 @@ def weights_on_meta(*, but_vectors: bool = False) -> Iterator[None]:
         yield
 
 
-def skeleton(config: RunConfig, *, but_vectors: bool = False) -> Any:
+def skeleton(config: RunConfig, *, but_vectors: bool = False, towers: bool = False) -> Any:
     """Returns the model without values, to read its names, shapes and conversion rules from. It is never run."""
     with weights_on_meta(but_vectors=but_vectors):
-        return build_model(config, attention="eager")
+        return build_model(config, attention="eager", towers=towers)
 
 
 def empty_model(config: RunConfig, *, unmodified: bool = False, attention: str | None = None) -> Any:
@@ -110,6 +122,8 @@ def empty_model(config: RunConfig, *, unmodified: bool = False, attention: str |
     with weights_on_meta():
         model = build_model(config, attention=attention, experts=experts)
     replace_recurrences(model, blocks_of(model), config.kernels.recurrent, unmodified=unmodified)
+    if not unmodified or needs_routed_experts(config):
+        take_over_experts(model, config)
     return model
 
 

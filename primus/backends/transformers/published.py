@@ -4,13 +4,18 @@ import copy
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
+from primus.errors import RunFailure
+from primus.training.loading import load_experts, load_shard, read_whole, sliced
+from primus.training.tensors import copy_slice
 from primus.weights.tensor_names import Reading
 
 
@@ -24,6 +29,10 @@ def by_block(weights: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
     """Yields a block's weights at a time, since one tensor of the files may be made of several."""
     for _, names in itertools.groupby(sorted(weights), lambda name: re.findall(r"^.*?\.\d+\.", name)):
         yield {name: weights[name] for name in names}
+
+
+def _read(files: Mapping[str, Any], device: torch.device, key: str) -> Tensor:
+    return read_whole(files[key], key, device).to(device)
 
 
 class PublishedFiles:
@@ -67,11 +76,63 @@ class PublishedFiles:
         for name, (key, *_) in self._whole.items():
             yield {name: files[key].get_tensor(key)}
         for name, parts in self._parts.items():
-            converter = copy.deepcopy(self._converter(parts[0][1]))
-            for key, pattern in parts:
-                converter.add_tensor(name, key, pattern, files[key].get_tensor(key))
-            made = converter.convert(name, model=self._model, config=self._model.config)
-            yield {target: each[0] if isinstance(each, list) else each for target, each in made.items()}
+            yield self._converted(name, parts, lambda key: files[key].get_tensor(key))
+
+    def load(self, files: Mapping[str, Any], targets: Mapping[str, Tensor]) -> Iterator[tuple[str, list[int]]]:
+        """Fills this rank's shards of the weights. It yields each one's name and stored shape just before it does so.
+
+        Only this rank's rows of a plain weight are read, and only its experts, one at a time.
+        """
+        for name, (key, *_) in self._whole.items():
+            yield name, files[key].get_slice(key).get_shape()
+            load_shard(targets[name], files[key], key)
+        for name, parts in self._parts.items():
+            device = targets[name].device
+            if experts := self._by_expert(name, parts, files, device):
+                yield name, experts[0]
+                load_experts(targets[name], experts[1])
+                continue
+            for each, whole in self._converted(name, parts, partial(_read, files, device)).items():
+                yield each, list(whole.shape)
+                copy_slice(targets[each], whole)
+
+    def _by_expert(
+        self, name: str, parts: list[tuple[str, str]], files: Mapping[str, Any], device: torch.device
+    ) -> tuple[list[int], Callable[[int], Tensor]] | None:
+        """Returns the shape of a weight of experts and a function that makes one expert's, or else None."""
+        converter = self._converter(parts[0][1])
+        first, *later = converter.operations
+        if type(first) is loading.Transpose and {first.dim0, first.dim1} == {1, 2} and not later and len(parts) == 1:
+            stored = sliced(files[parts[0][0]], parts[0][0], device)
+            count, rows, columns = shape = stored.get_shape()
+            if first.check_dims and shape == list(self._model.get_parameter(name).shape):
+                return shape, lambda at: stored[at : at + 1,][0]
+            return [count, columns, rows], lambda at: stored[at : at + 1,][0].T
+        stacks = type(first) is loading.MergeModulelist and first.dim == 0 and len(converter.target_patterns) == 1
+        if not (stacks and all(type(each) is loading.Concatenate and each.dim > 0 for each in later)):
+            return None
+        lists = [[part for part in parts if part[1] == pattern] for pattern in converter.source_patterns]
+        if len({len(each) for each in lists}) > 1:
+            raise RunFailure(f"the starting weights lack some expert's part of {name}. Download them again.")
+        experts = list(zip(*lists, strict=True))
+
+        def make(at: int, read: Callable[[str], Tensor]) -> Tensor:
+            return self._converted(name, experts[at], read)[name][0]
+
+        def empty(key: str) -> Tensor:
+            return torch.empty(files[key].get_slice(key).get_shape(), device="meta")
+
+        return [len(experts), *make(0, empty).shape], partial(make, read=partial(_read, files, device))
+
+    def _converted(
+        self, name: str, parts: Iterable[tuple[str, str]], read: Callable[[str], Tensor]
+    ) -> dict[str, Tensor]:
+        """Returns what the library's converter makes of some of the files' tensors."""
+        converter = copy.deepcopy(self._converter(next(iter(parts))[1]))
+        for key, pattern in parts:
+            converter.add_tensor(name, key, pattern, read(key))
+        made = converter.convert(name, model=self._model, config=self._model.config)
+        return {target: each[0] if isinstance(each, list) else each for target, each in made.items()}
 
     def write(self, weights: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
         """Yields the files' tensors for some weights, which must include every weight that such a tensor holds."""

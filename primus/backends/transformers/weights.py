@@ -6,7 +6,8 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from primus.backends.transformers.model import blocks_of, skeleton
+from primus.backends.transformers.blocks import blocks_of
+from primus.backends.transformers.model import skeleton
 from primus.backends.transformers.published import PublishedFiles, first_names
 from primus.config.schema import RunConfig
 from primus.errors import RunFailure
@@ -47,7 +48,7 @@ def initialise(config: RunConfig, targets: Mapping[str, Tensor], device: torch.d
             whole.initialize_weights()
         own = {weight for module in modules for weight in module.parameters(recurse=False)}
         for name, weight in ((name, weight) for name, weight in whole.named_parameters() if weight in own):
-            if weight.isnan().any():
+            if weight.sum().isnan():
                 raise RunFailure(f"{config.model.name}'s class does not initialise {name}. Start from trained weights.")
             copy_slice(targets[name], weight)
         for weight in matrices:
@@ -57,12 +58,9 @@ def initialise(config: RunConfig, targets: Mapping[str, Tensor], device: torch.d
 def load_pretrained(config: RunConfig, targets: Mapping[str, Tensor], folder: Path) -> None:
     plain, files = skeleton(config), open_pretrained(folder)
     missing = dict(plain.named_parameters())
-    for name, whole in (each for weights in PublishedFiles(plain, files).read(files) for each in weights.items()):
-        if whole.shape != targets[name].shape:
-            raise RunFailure(
-                f"{folder} has {name} as {list(whole.shape)}, where the model needs {list(targets[name].shape)}."
-            )
-        copy_slice(targets[name], whole)
+    for name, shape in PublishedFiles(plain, files).load(files, targets):
+        if shape != list(targets[name].shape):
+            raise RunFailure(f"{folder} has {name} as {shape}, where the model needs {list(targets[name].shape)}.")
         missing.pop(name, None)
     if missing:
         name = next(iter(missing))

@@ -47,6 +47,10 @@ class Exporter(ABC):
         """Returns what a run must keep of the model that it starts from, so that an export can replace that model."""
         return BaseCopy()
 
+    def towers_in(self, checkpoint: Path, base: BaseCopy) -> NamedTensors:
+        """Yields, as the base's tensors, the vision and audio weights that an earlier release kept in a checkpoint."""
+        return ()
+
 
 def exporter_of(folder: RunFolder, step: int) -> Exporter:
     """Returns the exporter of a run's checkpoint. It needs no GPU, whatever the run was trained on."""

@@ -13,20 +13,22 @@ from primus.errors import RunFailure
 from primus.io.files import read_json
 from primus.runs.checkpoints import checkpoint_dir
 from primus.runs.folder import RunFolder
+from primus.training.dequantise import open_model
 from primus.training.export.base import Exporter, NamedTensors, exporter_of
 from primus.training.export.like_base import like_the_base, with_routing_biases, with_tied_head
 from primus.training.lora.files import open_pretrained, write_adapter
 from primus.training.lora.merging import weight_changes
 from primus.training.lora.token_rows import is_of_token_rows, saved_changes
 from primus.training.saved_weights import SavedWeights
-from primus.training.tensors import FILE_BYTES, open_weights, write_weights
+from primus.training.tensors import FILE_BYTES, write_weights
 from primus.weights.adapter import OWN_BASE, ROWS, TOKENS, adapter_of, model_below
 from primus.weights.architectures import stored_settings
 from primus.weights.base import base_of
 from primus.weights.base_copy import MODEL_SETTINGS, BaseCopy
 from primus.weights.description import base_copy
 from primus.weights.export_options import ExportOptions
-from primus.weights.shards import TRANSFORMERS, stored_tensors
+from primus.weights.quantised_tensors import plain_tensors
+from primus.weights.shards import TRANSFORMERS
 from primus.weights.tensor_names import Reading, own_reading, refuse_strays, refuse_unequal_ties
 
 
@@ -65,7 +67,7 @@ class LanguageExporter(Exporter):
 
     def check_pretrained(self, folder: Path) -> None:
         folder = model_below(folder)
-        source, stored = self.config.checkpoint.init_from or "", stored_tensors(folder)
+        source, stored = self.config.checkpoint.init_from or "", plain_tensors(folder)
         reading = self.loaded_from(stored)
         refuse_strays(source, stored, reading, read_json(folder / MODEL_SETTINGS) or {})
         refuse_unequal_ties(source, stored, reading)
@@ -75,7 +77,7 @@ class LanguageExporter(Exporter):
         if not (base.files and base.tensors) or base.untrained is not None:
             return base
         loaded = self.loaded_from(base.tensors).loaded
-        stored = stored_tensors(base.published_files(self.config).folder())
+        stored = plain_tensors(base.published_files(self.config).folder())
         return replace(base, untrained={name: each.sha256() for name, each in stored.items() if name not in loaded})
 
     def write_model(
@@ -85,7 +87,7 @@ class LanguageExporter(Exporter):
         base = base_copy(config, folder)
 
         def open_untrained() -> Mapping[str, Any]:
-            return open_weights(base.find_untrained(config, [folder.path]), TRANSFORMERS)
+            return open_model(base.find_untrained(config, [folder.path]))
 
         tensors = like_the_base(config, self.as_in_files(weights, base, options), base, open_untrained, options)
         write_weights(tensors, to, TRANSFORMERS, file_bytes)
@@ -138,7 +140,8 @@ class LanguageExporter(Exporter):
         """Writes the frozen weights in `files` with the adapter added in."""
         base, changes = base_copy(self.config, folder), weight_changes(adapter, adapter_of(self.config))
         if not base.tensors:  # the frozen weights were first trained by Primus, and the files are their export
-            base = replace(base, tensors=dict.fromkeys(files, ("F32", [])), untrained=None)
+            base = replace(base, tensors=dict.fromkeys(files, ("F32", [])))
+        base = replace(base, untrained=None)  # every tensor that is not loaded is copied
 
         def change(name: str, weight: Tensor) -> Tensor:
             return changes.pop(name)(weight) if name in changes else weight

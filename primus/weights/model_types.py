@@ -1,0 +1,17 @@
+"""Maps a `model_type` that only a repository's own code knows to the architecture of transformers that it is."""
+
+from primus.weights.architectures import Settings
+
+_SAME_AS = {"kimi_k2": "deepseek_v3"}
+"""Moonshot's deployment guide says that Kimi K2 is DeepSeek V3 under another type, for servers to tell them apart."""
+
+
+def under_library_type(settings: Settings) -> Settings:
+    """Returns the config under the type by which transformers knows its architecture."""
+    kind = settings.get("model_type")
+    return settings | {"model_type": _SAME_AS[kind]} if isinstance(kind, str) and kind in _SAME_AS else settings
+
+
+def with_type_of(base: Settings, settings: Settings) -> Settings:
+    """Returns an export's config under the type that its base was published with."""
+    return settings | {"model_type": base["model_type"]} if under_library_type(base) is not base else settings
