@@ -1,13 +1,10 @@
 """What the transformers backend can run, and a run in that library's terms. This module imports no torch."""
 
-import functools
-import importlib.util
-import re
-from pathlib import Path
 from typing import Any
 
 from primus.backends.checks import check_kind
 from primus.backends.transformers.costs import writes_scores_out
+from primus.backends.transformers.installed import check_class
 from primus.config import keys
 from primus.config.convert import format_value
 from primus.config.schema import Config, RunConfig
@@ -53,7 +50,7 @@ def check(config: RunConfig) -> list[str]:
         check_kind(f"backend.overrides.{name}", value, ["float"])
     if config.lora.rank and config.lora.targets == "attention" and not _has_attention(settings):
         raise Refusal(f"{model.name} has no attention layers for lora.targets=attention. Use lora.targets=all.")
-    _check_code(config, settings)
+    check_class(config, settings)
     _check_causal(model.name, architectures.text_section(settings))
     return _notes(config, settings)
 
@@ -90,35 +87,6 @@ def _check_causal(name: str, fields: Settings) -> None:
                 f"{name}'s config has {field}={format_value(fields[field])}, so it would train while seeing "
                 "its labels. Give model= a causal language model."
             )
-
-
-def _check_code(config: RunConfig, settings: Settings) -> None:
-    """Refuses a model whose class is neither in the installed transformers nor in remote code that is trusted."""
-    model, kind = config.model, settings["model_type"]
-    has_own_code = "AutoModelForCausalLM" in (settings.get("auto_map") or {})
-    if model.trust_remote_code and not has_own_code:
-        raise Refusal(
-            f"{model.name} names no code of its own in its config's auto_map. Leave out model.trust_remote_code."
-        )
-    installed = _installed_model_types() if config.uses_this_python else None
-    if model.trust_remote_code or not installed or kind in installed:
-        return
-    if has_own_code:
-        raise Refusal(
-            f"{model.name} needs the Python files of its own repository. Read them in {model.hf.source}, "
-            "and if you trust them add model.trust_remote_code=true."
-        )
-    raise Refusal(f"The transformers that is installed has no causal language model of type {kind}. Try a newer one.")
-
-
-@functools.cache
-def _installed_model_types() -> frozenset[str]:
-    """Returns the causal model types that transformers lists. Its table is read as text, since it imports torch."""
-    package = importlib.util.find_spec("transformers")
-    table = Path(package.origin if package and package.origin else "/").parent / "models/auto/modeling_auto.py"
-    text = table.read_text("utf-8") if table.is_file() else ""
-    section = re.search(r"^MODEL_FOR_CAUSAL_LM_MAPPING_NAMES = .*?^\)", text, re.DOTALL | re.MULTILINE)
-    return frozenset(re.findall(r'\(\s*"([\w-]+)",', section[0]) if section else ())
 
 
 def _notes(config: RunConfig, settings: Settings) -> list[str]:
