@@ -35,9 +35,14 @@ def absolute_paths(config: Config) -> Config:
 
 def check_data(config: RunConfig, *, offline: bool) -> None:
     """Refuses a key of `data` that the run's source does not read, and then runs the source's own check."""
+    check_data_keys(config)
+    source_of(config).check(config, offline=offline)
+
+
+def check_data_keys(config: RunConfig) -> None:
+    """Refuses a key of `data` that the run's source does not read."""
     source = source_of(config)
     for key in OWN_KEYS:
         if key not in source.keys and getattr(config.data, key) != getattr(ResolvedData, key):
             options = " or ".join(f"data={name}" for name in _BUILT_IN if key in find("data", name).keys)
             raise Refusal(f"data.{key} has no effect with data={source.name}. Use {options}, or leave it out.")
-    source.check(config, offline=offline)

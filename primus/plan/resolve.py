@@ -16,19 +16,23 @@ from primus.hardware.match import hardware_notes, resolve_hardware
 from primus.kernels.catalog import check_kernels
 from primus.kernels.collectives import check_collectives
 from primus.plan import auto, tune
+from primus.plan.batch import batch_notes
 from primus.plan.branch import begin_branch, is_new_branch, with_schedule
 from primus.plan.capabilities import check_fine_tuning, check_update
 from primus.plan.continuation import continue_run, fixed_batch_notes, has_checkpoint, with_batch_for_accumulation
 from primus.plan.delayed_scaling import check_delayed_scaling
 from primus.plan.derive import derive
 from primus.plan.estimate import Plan
-from primus.plan.length import length_from_data, length_notes
+from primus.plan.inputs import check_for_a_plan
+from primus.plan.length import guessed_length, length_from_data, length_notes
 from primus.plan.memory import CLEARLY_OVER, ROOMY, memory_of
 from primus.plan.output_layer import check_output_layer
 from primus.plan.packing import check_packing
+from primus.plan.passes import with_pass_size
 from primus.plan.rehearsal import miniature
 from primus.plan.remedies import remedies
 from primus.plan.starting_step import run_and_step, with_starting_step
+from primus.plan.stored_weights import check_stored_weights
 from primus.plan.tunable import SPLIT, current_settings
 from primus.plan.winners import with_what_was_learnt
 from primus.plugins import (
@@ -43,7 +47,6 @@ from primus.plugins import (
 )
 from primus.weights.source import INIT_STEP
 
-_USUAL_STEP_TOKENS = 2**24
 _LAST_RESORT = "Try parallelism=auto on more GPUs, shorter samples, or a smaller model."
 
 
@@ -74,6 +77,9 @@ def resolve(request: Request) -> Plan:
         config, container_notes = launcher.resolve_container(config)
         notes += [*required_notes(config, os.environ), *input_notes, *container_notes]
         notes += [note for callback in callbacks_of(config) for note in callback.notes(config)]
+    else:
+        notes += check_for_a_plan(config, request.given)
+    notes += check_stored_weights(config)
     return dataclasses.replace(plan, config=config, notes=(*notes, *length_notes(config)), lease=lease or request.lease)
 
 
@@ -120,6 +126,7 @@ def _estimate(request: Request) -> Plan:
     typed_batch = request.given & {*SPLIT}  # a resume may change them; tuning may not
     branches, stated = is_new_branch(config), tune.before_tuning(Request(config, request.given))
     request, notes, earlier = (begin_branch if branches else continue_run)(stated)
+    request = with_pass_size(request, stated.given, earlier)
     request = tune.with_open_policy(tune.with_tuning_decided(request))
     tune.check_policy(request.config)
     layouts = auto.rank_layouts(request)
@@ -129,6 +136,8 @@ def _estimate(request: Request) -> Plan:
         picked = with_batch_for_accumulation(picked, earlier, typed_batch)
         notes += fixed_batch_notes(picked)
     config = derive(Request(picked, request.given))
+    if guessed := guessed_length(config, request.given):
+        config = derive(Request(updated(picked, guessed), request.given))
     knows_steps = config.train.epochs is None or "train.steps" in request.given  # or they are still to be counted
     if branches and earlier and knows_steps:
         config, jump = with_schedule(config, earlier, request.given)
@@ -146,7 +155,7 @@ def _estimate(request: Request) -> Plan:
     tuning = Request(request.config, request.given | typed_batch)
     config = tune.with_fused_projections(request, tune.settle(tuning, config, earlier))
     config = with_what_was_learnt(tune.tuned(tuning, config, earlier), tuning.given, is_new=earlier is None)
-    notes += _batch_notes(config) if request.config.train.global_batch_size is None else []
+    notes += batch_notes(config) if request.config.train.global_batch_size is None else []
     fitting = [each for each in layouts if each.memory.within(1.0)][: 1 + auto.RUNNERS_UP]
     find_remedies = functools.partial(
         remedies, Request(updated(request.config, current_settings(config)), request.given), config
@@ -208,16 +217,6 @@ def _check_speed_settings(config: RunConfig) -> None:
 def _check_traced_steps(config: RunConfig) -> None:
     if late := [step for step in config.profile.listed_steps if step > config.train.steps]:
         raise Refusal(f"profile.steps has {late[0]}, past train.steps={config.train.steps}. Name an earlier step.")
-
-
-def _batch_notes(config: RunConfig) -> list[str]:
-    if config.unit != "tokens" or config.units_per_step <= _USUAL_STEP_TOKENS:
-        return []
-    return [
-        f"A step has {config.units_per_step / 1e6:,.0f}M tokens, since the global batch grows with the "
-        f"{config.parallelism.dp:,} data-parallel ranks. Llama 3 405B trained on at most 16M. "
-        "Set train.global_batch_size to choose it."
-    ]
 
 
 def _precision_notes(config: RunConfig) -> list[str]:

@@ -18,6 +18,7 @@ _LINEAR |= {f"linear_num_{kind}_heads": 2 for kind in ("key", "value")}
 _ROUTED = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
 _TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 _QWEN_TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
+_SECTIONS = {"head_dim": 16, "rope_parameters": {"rope_theta": 1e4, "rope_type": "default", "mrope_section": [4, 2, 2]}}
 _PATCHES = {"image_size": 28, "patch_size": 14}
 WITH_TOWERS = {
     "qwen3_5": (_LINEAR, _QWEN_TOWER),
@@ -35,6 +36,10 @@ WITH_TOWERS = {
         {"model_type": "mistral", "head_dim": 16, "sliding_window": None},
         _TOWER | _PATCHES | {"model_type": "pixtral", "head_dim": 8},
     ),
+    "llava": ({"model_type": "llama"}, _TOWER | _PATCHES | {"model_type": "clip_vision_model"}),
+    "idefics3": ({"model_type": "llama"}, _TOWER | _PATCHES),
+    "qwen3_vl": (_SECTIONS, _QWEN_TOWER),
+    "qwen3_vl_moe": (_SECTIONS | _ROUTED | {"num_experts": 4}, _QWEN_TOWER),
 }
 """For each type of model, the fields of its language model and those of its vision tower."""
 _FIELDS = {
@@ -105,6 +110,8 @@ def _as_published(kind, tensors):
             return renamed(r"^model\.language_model\.layers\.1\.", "mtp.layers.0.") | tensors
         case "glm4_moe" | "deepseek_v3":
             return renamed(r"layers\.1\.", "layers.2.") | tensors
+        case "qwen3_vl_moe":
+            return {name: each.mT.contiguous() if ".experts." in name else each for name, each in tensors.items()}
         case "gemma3":
             return renamed(r"^vision_tower\.(vision_model\.)?", "vision_tower.vision_model.")
         case "nemotron_h":
