@@ -74,7 +74,7 @@ class Decoder(Family):
             )
 
     def check_sample_splits(self, config: Config) -> None:
-        # TP shards the sequence between its layers, and CP gives each rank two slices of it.
+        # TP shards the sequence between its layers, and ring attention gives each rank two slices of it.
         multiple = config.parallelism.tp * (2 * config.parallelism.cp if config.world_size > 1 else 1)
         if config.train.seq_len % multiple:
             raise Refusal(
@@ -169,15 +169,16 @@ class Decoder(Family):
         return updated(config, {"train.seq_len": max(longest, config.train.seq_len)})
 
     def small_layout(self, layout: Parallelism) -> Parallelism:
-        """Caps each degree at two. Context parallelism needs GPUs, so only its sharding of the weights is kept."""
-        degrees = {name: min(getattr(layout, name), 2) for name in ("dp_replicate", "tp", "pp")}
-        degrees["dp_shard"] = min(layout.dp_shard * layout.cp, 2)
-        if math.prod(degrees.values()) > MAX_REHEARSAL_RANKS:
-            degrees["dp_replicate"] = 1
+        """Caps each degree at two, and gives up replicas and then shards where that leaves too many ranks."""
+        degrees = {name: min(getattr(layout, name), 2) for name in ("dp_replicate", "dp_shard", "tp", "pp", "cp")}
+        for name in ("dp_replicate", "dp_shard"):
+            if math.prod(degrees.values()) > MAX_REHEARSAL_RANKS:
+                degrees[name] = 1
         shards_experts = 1 < layout.ep < layout.dp_shard * layout.cp and layout.tp == 1
-        if shards_experts and 2 * math.prod(degrees.values()) <= MAX_REHEARSAL_RANKS:
-            degrees["dp_shard"] = 4  # so that each expert is still sharded
-        return updated(layout, degrees | {"cp": 1, "ep": min(layout.ep, 2)})
+        has_room = 2 * math.prod(degrees.values()) <= MAX_REHEARSAL_RANKS
+        if shards_experts and has_room and degrees["dp_shard"] * degrees["cp"] == 2:
+            degrees["dp_shard"] *= 2  # so that each expert is still sharded
+        return updated(layout, degrees | {"ep": min(layout.ep, 2)})
 
     def miniature(self, config: RunConfig, layout: Parallelism) -> dict[str, Any]:
         """Shrinks the model to widths that are a multiple of 32 on each of two ranks, as FP8's blocks need."""
@@ -242,8 +243,8 @@ def adapter_parameters(model: Model, lora: Lora) -> int:
 
 def holds_frozen_whole(config: Config) -> bool:
     """Returns whether every rank holds all of a LoRA's frozen weights, so that none of them is ever gathered."""
-    is_offloaded = config.backend.overrides.get("training.enable_cpu_offload")
-    return config.parallelism.dp_shard == 1 or bool(config.train.keep_gathered and not is_offloaded)
+    layout, is_offloaded = config.parallelism, config.backend.overrides.get("training.enable_cpu_offload")
+    return layout.dp_shard * layout.cp == 1 or bool(config.train.keep_gathered and not is_offloaded)
 
 
 def _describe_lora(config: Config) -> str:

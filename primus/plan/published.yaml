@@ -66,12 +66,12 @@ sources:
         tokens_s: 3890
         gib: 83.9
       - with: >-
-          precision=fp8 precision.all_gather=true parallelism.cp=4 train.seq_len=131072
+          precision=fp8 precision.all_gather=true parallelism.cp=4 kernels.context=ring train.seq_len=131072
           train.activation_checkpoint=full
         tokens_s: 1071
         gib: 84.0
       - with: >-
-          precision=fp8 precision.all_gather=true parallelism.cp=8 train.seq_len=262144
+          precision=fp8 precision.all_gather=true parallelism.cp=8 kernels.context=ring train.seq_len=262144
           train.activation_checkpoint=full
         tokens_s: 548
         gib: 84.5
@@ -99,13 +99,13 @@ sources:
       - with: train.seq_len=32768 train.local_batch_size=8
         tokens_s: 76
         gib: 75.3
-      - with: parallelism.cp=2 train.seq_len=65536 train.local_batch_size=8
+      - with: parallelism.cp=2 kernels.context=ring train.seq_len=65536 train.local_batch_size=8
         tokens_s: 47
         gib: 75.9
-      - with: parallelism.cp=4 train.seq_len=131072 train.local_batch_size=8
+      - with: parallelism.cp=4 kernels.context=ring train.seq_len=131072 train.local_batch_size=8
         tokens_s: 31
         gib: 77.1
-      - with: parallelism.cp=8 train.seq_len=262144 train.local_batch_size=8
+      - with: parallelism.cp=8 kernels.context=ring train.seq_len=262144 train.local_batch_size=8
         tokens_s: 16
         gib: 84.9
   - source: pytorch/torchtitan benchmarks/asyncTP_llama3_h100_2025-06_torchtitan.md
@@ -185,7 +185,7 @@ sources:
         tokens_s: 7448
         gib: 47.77
   - source: https://github.com/pytorch/torchtitan/pull/1884
-    with: gpus_per_node=4 parallelism.cp=2 train.activation_checkpoint=full train.compile=false
+    with: gpus_per_node=4 parallelism.cp=2 kernels.context=ring train.activation_checkpoint=full train.compile=false
     runs:
       - with: ""
         tokens_s: 5615
@@ -202,7 +202,7 @@ sources:
         differs: flex attention
   - source: https://github.com/pytorch/torchtitan/pull/1513
     with: >-
-      model=deepseek_v3_16b parallelism.cp=2 train.seq_len=4096 train.local_batch_size=8
+      model=deepseek_v3_16b parallelism.cp=2 kernels.context=ring train.seq_len=4096 train.local_batch_size=8
       train.activation_checkpoint=full train.compile=false model.vocab_size=129280
     runs:
       - with: ""

@@ -10,6 +10,7 @@ from primus.config.schema.launch import Container, LauncherSettings
 from primus.config.schema.machine import Kernels, Precision, Profile
 from primus.config.schema.training import Branch
 from primus.families import parameters
+from primus.kernels.context_parallel import uses_ring
 from primus.plan.derive import describe_layout
 from primus.plugins import backend_of, family_of, source_of
 
@@ -86,7 +87,7 @@ def _untried(full: RunConfig, small: Config, left_out: list[str]) -> str:
         f"the kernels and the communication library of hw={full.hw.name}": not full.on_cpu,
         "torch.compile (train.compile=true tries it)": full.train.compile and not small.train.compile,
         f"precision={full.precision.name}": full.precision.scaling != small.precision.scaling,
-        "context parallelism": full.parallelism.cp > 1 == small.parallelism.cp,
+        "ring attention, in place of which it has Ulysses": uses_ring(full),
         "the real VAE and text encoder": family_of(full).encoder_files(full),
         f"container={full.container.name}": full.container.name != "none",
         "the settings of kernels": full.kernels != small.kernels,

@@ -13,7 +13,9 @@ from primus.config.schema import RunConfig
 from primus.kernels import frozen_gemm, turbo
 from primus.kernels.attention import ATTENTION_OPS
 from primus.kernels.catalog import is_traceable
-from primus.training.checkpointing_policies import POLICIES
+from primus.kernels.ulysses import EXCHANGE_OP
+from primus.plugins import family_of
+from primus.training.checkpointing_policies import KEEP_EXCHANGES, POLICIES
 
 _aten = torch.ops.aten
 _WEIGHT_OF = {
@@ -29,11 +31,15 @@ _WEIGHT_OF = {
 _ALWAYS_KEPT = {*ATTENTION_OPS, _aten.max.default, torch.ops._c10d_functional.reduce_scatter_tensor.default}
 
 
-def keeping(wants_gemm: Callable[[torch.Size], bool]) -> dict[str, Any]:
-    """Returns options for `torch.utils.checkpoint` that keep attention, and the GEMMs whose weight shape is wanted."""
+def keeping(wants_gemm: Callable[[torch.Size], bool], *, exchanges: bool = False) -> dict[str, Any]:
+    """Returns options for `torch.utils.checkpoint` that keep attention, and the GEMMs whose weight shape is wanted.
+
+    With `exchanges` they also keep what Ulysses has received, so that it is not sent again.
+    """
+    kept = _ALWAYS_KEPT | ({EXCHANGE_OP} if exchanges else set())
 
     def policy(_: object, operator: Any, *args: Any, **__: Any) -> CheckpointPolicy:
-        is_kept = wants_gemm(args[_WEIGHT_OF[operator]].shape) if operator in _WEIGHT_OF else operator in _ALWAYS_KEPT
+        is_kept = wants_gemm(args[_WEIGHT_OF[operator]].shape) if operator in _WEIGHT_OF else operator in kept
         return CheckpointPolicy.MUST_SAVE if is_kept else CheckpointPolicy.PREFER_RECOMPUTE
 
     return {"context_fn": functools.partial(create_selective_checkpoint_contexts, policy), "preserve_rng_state": False}
@@ -46,7 +52,9 @@ def checkpoint_and_compile(
 
     For each policy that keeps attention's output, `gemms` tells from a weight's shape whether its GEMM is kept too.
     """
-    options = {name: keeping(wanted) for name, wanted in gemms.items()} | {"full": {"preserve_rng_state": False}}
+    with_exchanges = KEEP_EXCHANGES if family_of(config).reads_tokens else ()
+    options = {name: keeping(wanted, exchanges=name in with_exchanges) for name, wanted in gemms.items()}
+    options["full"] = {"preserve_rng_state": False}
     forward = block.forward
 
     def checkpointed(*inputs: Any, **named: Any) -> Any:

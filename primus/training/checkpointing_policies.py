@@ -10,6 +10,8 @@ POLICIES = ("full", "attention", "projections", "gemms", "none")
 `full` keeps only a block's input. `attention` also keeps attention's output, `projections` the outputs of the GEMMs
 around attention, and `gemms` the outputs of all GEMMs. `none` keeps whatever the backward pass reads.
 """
+KEEP_EXCHANGES = ("projections", "gemms", "none")
+"""The policies under which a language model's block does not repeat the exchanges of Ulysses."""
 
 
 def layer_policies(config: Config) -> tuple[str, ...]:

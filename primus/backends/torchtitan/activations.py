@@ -8,6 +8,7 @@ from primus.costs import deepep
 from primus.costs.terms import EAGER_CAST_SCRATCH_BYTES, casts_eagerly, item_bytes
 from primus.families.block_weights import attention_weights
 from primus.kernels.catalog import chosen_kernel, wants_fused_block
+from primus.kernels.context_parallel import exchanged_values, uses_ulysses
 
 _EAGER_SWIGLU_BYTES = 42
 
@@ -98,10 +99,21 @@ def _kept_of_halves(config: RunConfig, policy: str, *, moe: bool) -> tuple[float
     if not _is_quadratic(config):
         first += model.n_heads / tp * (model.head_sizes[1] + 4 / item)
     if policy != "attention":
-        first += sum(_projections(config)[:-1]) + unread
+        first += sum(_projections(config)[:-1]) + unread + _kept_of_exchanges(config)
     if policy == "gemms":
         second += 2 * model.ffn_dim / tp + unread
     return residual_bytes(config) + first * item, residual_bytes(config) + (0 if moe else second * item)
+
+
+def _kept_of_exchanges(config: RunConfig) -> float:
+    """Returns the values that a policy which keeps attention's GEMMs keeps besides under Ulysses.
+
+    The compiler sees that a Llama's backward pass reads only the heads that arrived, and not the GEMMs' outputs.
+    """
+    if not uses_ulysses(config):
+        return 0
+    is_unread = config.model.architecture == "llama3" and (config.train.compile or _is_fused(config))
+    return sum(exchanged_values(config)) - is_unread * sum(_projections(config)[:-1])
 
 
 def _projections(config: RunConfig) -> list[float]:
@@ -174,11 +186,13 @@ def _gated(config: RunConfig, hidden: float, *, convertible: bool = True) -> flo
 def _attention(config: RunConfig) -> float:
     """Returns what attention and its projections keep without checkpointing."""
     model, tp, item = config.model, config.parallelism.tp, item_bytes(config)
-    heads = model.n_heads / tp
+    heads, exchanged = model.n_heads / tp, None
+    if uses_ulysses(config):  # the output is held both by heads and by tokens
+        exchanged = (sum(exchanged_values(config)) + heads * model.head_sizes[1]) * item
     if not model.has_latent_attention:
         rotated = (heads + model.kv_heads / tp) * model.head_size
         norms = norm_bytes(config, rotated) if model.architecture == "qwen3" else 0
-        return _input(config, model.dim) + norms + 2 * rotated * item + 4 * heads
+        return _input(config, model.dim) + norms + (exchanged or 2 * rotated * item) + 4 * heads
 
     mla = model.mla
     key, latent = mla.nope_head_dim + mla.rope_head_dim, mla.q_rank + mla.kv_rank
@@ -186,7 +200,7 @@ def _attention(config: RunConfig) -> float:
     if _is_quadratic(config):
         return projections + heads * (4 * (2 * key + mla.v_head_dim + config.train.seq_len) + mla.v_head_dim * item)
     # The values are a view, which keeps the unrotated keys alive beside them.
-    return projections + heads * (2 * key + mla.nope_head_dim + 2 * mla.v_head_dim) * item + 4 * heads
+    return projections + (exchanged or heads * (2 * key + mla.nope_head_dim + 2 * mla.v_head_dim) * item) + 4 * heads
 
 
 def _is_quadratic(config: RunConfig) -> bool:
@@ -203,7 +217,9 @@ def _attention_scratch(config: RunConfig) -> float:
     model, layout = config.model, config.parallelism
     if _is_quadratic(config):
         return 2 * 4 * config.train.seq_len * model.n_heads / layout.tp
-    # Under CP a rank sees the keys and values of the whole sequence.
+    if uses_ulysses(config):  # the gradients, and the buffers that they are sent from and to
+        return 3 * exchanged_values(config)[0] * item_bytes(config)
+    # In a ring, a rank sees the keys and values of the whole sequence.
     return sum(config.model.head_sizes) * (model.n_heads + model.kv_heads * layout.cp) / layout.tp * item_bytes(config)
 
 

@@ -31,7 +31,7 @@ def _checkpoints(lora_rank: int) -> dict[str, tuple[dict[str, Any] | None, ...]]
     None stands for no checkpoint. A policy cannot see into the experts' compiled pieces, so their half keeps all or
     nothing. A LoRA adapter's GEMMs are always recomputed.
     """
-    gemms, no_gemm = keeping(lambda weight: min(weight) != lora_rank), keeping(lambda _: False)
+    gemms, no_gemm = keeping(lambda weight: min(weight) != lora_rank, exchanges=True), keeping(lambda _: False)
     nothing = {"preserve_rng_state": False}
     return {
         "full": (None, None, None),  # one checkpoint encloses the whole block

@@ -78,8 +78,6 @@ def _check_layout(config: RunConfig) -> None:
             f"{config.model.name} ties its output layer to its embedding, and a pipeline puts them on "
             "different ranks. Use parallelism=fsdp, or model.tie_embeddings=false."
         )
-    if layout.cp > 1 and config.on_cpu:
-        raise Refusal("parallelism.cp needs GPUs: CPU attention cannot be split by sequence. Use parallelism.cp=1.")
 
 
 def _check_precision(config: RunConfig) -> None:

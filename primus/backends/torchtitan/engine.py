@@ -29,7 +29,9 @@ from primus.backends.torchtitan.replacements import use_masked_attention
 from primus.config.convert import updated
 from primus.config.schema import RunConfig
 from primus.data.batches import Batch
+from primus.kernels.context_parallel import uses_ring
 from primus.kernels.fused_loss import RowChanges, label_log_probabilities, output_logits
+from primus.kernels.ulysses import Ulysses
 from primus.training.expert_load import without_padding
 from primus.training.fp8.history import History
 from primus.training.fp8.linear import use_fused_operators
@@ -38,6 +40,7 @@ from primus.training.language import ForwardPass, LanguageEngine
 from primus.training.lora.fp8_checks import describe_quantised
 from primus.training.lora.unlearnt_tokens import add_token_rows
 from primus.training.optim.build import build_optimizers, kinds_of
+from primus.training.slices import own_tokens, positions_in
 from primus.training.tensors import gathered, plain_name, total_norm, trained_weights, unwrapped
 
 
@@ -50,6 +53,7 @@ class TitanEngine(LanguageEngine):
         self._job = job = job_config(config, options)
         self._dims = dims = parallelism.parallel_dims(job, config)
         self.data_rank = dims.get_mesh("batch").get_local_rank() if dims.dp_enabled else 0
+        self._context = Ulysses(dims.get_mesh("cp")) if dims.cp_enabled else None
         set_determinism(dims, device, job.debug, distinct_seed_mesh_dims=["pp"])
 
         self._logits_loss = build_cross_entropy_loss(job)
@@ -159,17 +163,26 @@ class TitanEngine(LanguageEngine):
         tokens, labels, extra = self._inputs(batch)
         output = self._parts[0](tokens, **extra)
         logits = None if self._config.train.loss == "fused" else functools.partial(gathered, output)
-        return ForwardPass(functools.partial(self._cross_entropy, output, labels), logits)
+        return ForwardPass(lambda: self._of_whole_samples(self._cross_entropy(output, labels)), logits)
 
     def _log_probabilities(self, batch: Batch) -> Tensor:
         tokens, labels, extra = self._inputs(batch)
-        return self._parts[0](tokens, **extra, readout=functools.partial(label_log_probabilities, labels=labels))
+        mine = self._parts[0](tokens, **extra, readout=functools.partial(label_log_probabilities, labels=labels))
+        if self._context and uses_ring(self._config):  # a ring's ranks hold the tokens out of order
+            return self._context.total(mine.new_zeros(batch.labels.shape).scatter(1, extra["positions"].long(), mine))
+        return self._context.join(mine, batch.labels.shape[1]) if self._context else mine
 
     def _inputs(self, batch: Batch) -> tuple[Tensor, Tensor, dict[str, Any]]:
         """Returns this rank's tokens and labels, and the keyword arguments that every pipeline stage gets."""
-        tokens, labels, extra = self.tensor(batch.inputs), self.tensor(batch.labels), dict[str, Any]()
-        is_token = self.tensor(without_padding(batch)) if self._expert_load else None
-        if self._dims.cp_enabled:
+        is_ring = uses_ring(self._config)
+        ulysses = None if is_ring else self._context
+
+        def own(whole: Any) -> Tensor:
+            return self.tensor(own_tokens(whole, ulysses))
+
+        tokens, labels, extra = own(batch.inputs), own(batch.labels), dict[str, Any]()
+        is_token = own(without_padding(batch)) if self._expert_load else None
+        if is_ring:
             mesh, balancer = self._dims.get_mesh("cp"), self._job.parallelism.context_parallel_load_balancer
             tokens, labels, extra = prepare_context_parallel_input(tokens, labels, extra, mesh, self._device, balancer)
             if is_token is not None:
@@ -178,12 +191,18 @@ class TitanEngine(LanguageEngine):
             extra[IS_TOKEN] = is_token
         if batch.positions is not None:
             extra["attention_masks"] = self.tensor(batch.positions)
-            # TP's plans take no positions. They can go without: a rotary embedding sees only distances.
+            # Without CP, TP's plans take no positions. They can go without: a rotary embedding sees only distances.
             if not self._dims.tp_enabled:
                 extra["positions"] = extra["attention_masks"]
+        if ulysses:
+            extra["positions"] = own(positions_in(batch))
         if self._config.train.loss == "fused":
             extra["labels"] = labels
         return tokens, labels, extra
+
+    def _of_whole_samples(self, mine: Tensor) -> Tensor:
+        """Completes a sum over this rank's tokens with the sums of the ranks that share its samples."""
+        return self._context.total(mine) if self._context else mine
 
     def _cross_entropy(self, output: Tensor, labels: Tensor) -> Tensor:
         if self._config.train.loss == "fused":  # the output holds each tensor-parallel rank's part of the loss
@@ -203,4 +222,4 @@ class TitanEngine(LanguageEngine):
         for name in ("loss", "pp"):  # the loss mesh is that of data and context parallelism
             if (mesh := self._dims.get_optional_mesh(name)) is not None:
                 dist.all_reduce(total, group=mesh.get_group())
-        return total.item()
+        return total.item() / self._config.parallelism.cp  # each of those ranks has the sum over whole samples

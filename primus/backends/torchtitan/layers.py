@@ -13,6 +13,7 @@ from torchtitan.models.llama3.model.model import apply_rotary_emb as _stock_llam
 from primus.kernels.attention import Attend
 from primus.kernels.fused_loss import VocabShard, linear_cross_entropy
 from primus.kernels.packed_attention import AttendWithin
+from primus.kernels.ulysses import Ulysses
 
 
 def attention_forward(attend: Attend) -> Callable[..., Tensor]:
@@ -37,6 +38,20 @@ def masked_attention_forward(within: AttendWithin) -> Callable[..., Tensor]:
         return within(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), block_mask, scale).transpose(1, 2)
 
     return forward
+
+
+def across_ranks(forward: Callable[..., Tensor], ulysses: Ulysses) -> Callable[..., Tensor]:
+    """Returns an attention's forward pass that takes and returns this rank's tokens, and attends over all ranks'."""
+
+    def split_forward(*qkv: Tensor, **options: Any) -> Tensor:
+        def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            grouped = {"enable_gqa": q.shape[2] != k.shape[2]}
+            return forward(*(each.transpose(1, 2) for each in (q, k, v)), **options | grouped).transpose(1, 2)
+
+        local = [(each.to_local() if isinstance(each, DTensor) else each).transpose(1, 2) for each in qkv]
+        return ulysses.by_heads(attend, local).transpose(1, 2)
+
+    return split_forward
 
 
 class KeyValueCache:

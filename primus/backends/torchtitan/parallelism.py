@@ -16,8 +16,9 @@ from torchtitan.protocols.train_spec import get_train_spec
 
 from primus.backends.torchtitan import blocks, patches
 from primus.backends.torchtitan.moe import LeanMoE, use_deepep
-from primus.backends.torchtitan.replacements import fuse_output, tie_embeddings
+from primus.backends.torchtitan.replacements import fuse_output, tie_embeddings, use_ulysses
 from primus.config.schema import RunConfig
+from primus.kernels.context_parallel import uses_ulysses
 from primus.plugins import objective_of
 from primus.training.fsdp import reduce_by_plain_sums
 from primus.training.lora.frozen import held_whole
@@ -87,6 +88,8 @@ def _parallelize_family(config: RunConfig, part: Any, dims: Dims, job: JobConfig
         "apply_ac": lambda model, _, **options: blocks.checkpoint_blocks(model, config, job, **options),
         "apply_compile": lambda model, *_: blocks.compile_blocks(model, config, job),
     }
+    if uses_ulysses(config):
+        steps["apply_cp_to_attention_module"] = use_ulysses
     for block in part.layers.values():
         blocks.split_in_halves(block, config)
     shard, sharding = (

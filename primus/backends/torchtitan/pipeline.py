@@ -63,7 +63,8 @@ class PipelineEngine(TitanEngine):
         schedule(*inputs, return_outputs=False, **extra)
         if not losses:
             return torch.zeros((), device=self._device)
-        return torch.stack(self._sums[-len(losses) :]).sum().to(self._device)  # earlier sums only inferred shapes
+        sums = self._sums[-len(losses) :]  # earlier sums only inferred shapes
+        return self._of_whole_samples(torch.stack(sums).sum().to(self._device))
 
     def _microbatch_loss(self, output: Tensor, labels: Tensor) -> Tensor:
         summed = self._cross_entropy(output, labels)

@@ -4,6 +4,7 @@ import contextlib
 from typing import Any
 
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torchtitan.distributed.expert_parallel import ExpertParallel
 from torchtitan.models.attention import ScaledDotProductAttentionWrapper
 from torchtitan.models.moe import MoE
@@ -16,6 +17,7 @@ from primus.kernels.catalog import chosen_kernel, is_sdpa
 from primus.kernels.fp8_output import output_types
 from primus.kernels.grouped_mm import grouped_mm_kernel
 from primus.kernels.packed_attention import packed_kernel
+from primus.kernels.ulysses import Ulysses
 from primus.plugins import source_of
 from primus.training.lora.token_rows import changes_of
 from primus.training.patching import replace
@@ -56,6 +58,16 @@ def use_masked_attention(model: nn.Module, config: RunConfig) -> contextlib.Exit
             for owner, name, new in ((module, "attn_type", "flex"), (module.inner_attention, "forward", forward)):
                 undo.callback(replace, owner, name, replace(owner, name, new))
     return undo
+
+
+def use_ulysses(attentions: list[nn.Module], mesh: DeviceMesh, *_: Any) -> None:
+    """Puts the exchange of tokens for heads around each attention kernel, in place of TorchTitan's ring attention.
+
+    Decoding replaces these forward passes, so each rank then answers prompts of its own.
+    """
+    ulysses = Ulysses(mesh)
+    for module in attentions:
+        replace(module, "forward", layers.across_ranks(module.forward, ulysses))
 
 
 def fuse_output(model: Any, config: RunConfig) -> None:

@@ -1,5 +1,6 @@
 """A model's forward pass with its cross-entropy, fused or from its logits."""
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from primus.backends.transformers.context import Context
 from primus.backends.transformers.documents import (
     Documents,
     changes_table_after,
@@ -33,14 +35,27 @@ class Outputs(NamedTuple):
     cross_entropy: Tensor
     """The sum over the labels, or each label's value if `by_label` was set."""
     logits: Tensor | None
+    """Under context parallelism they are only those of this rank's tokens."""
 
 
 class CausalLM(nn.Module):
     """A model with its loss, which is computed within the forward pass while FSDP has the output layer gathered."""
 
-    def __init__(self, model: Any, config: RunConfig, *, unmodified: bool = False, in_one_row: bool = False) -> None:
-        """Wraps the model. `unmodified` takes the loss from its logits, and `in_one_row` lays samples end to end."""
+    def __init__(
+        self,
+        model: Any,
+        config: RunConfig,
+        *,
+        unmodified: bool = False,
+        in_one_row: bool = False,
+        context: Context | None = None,
+    ) -> None:
+        """Wraps the model. `unmodified` takes the loss from its logits, and `in_one_row` lays samples end to end.
+
+        With a `context` that is attached to the model, this rank computes a slice of each sample.
+        """
         super().__init__()
+        self.context = context
         self.model, self._train, self._unmodified = model, config.train, unmodified
         self._fields, self._rotary = model.config.get_text_config(), varying_embeddings(model)
         self._has_sparse_labels, self._in_one_row = source_of(config).packs, in_one_row
@@ -55,17 +70,23 @@ class CausalLM(nn.Module):
 
     def forward(self, tokens: Tensor, labels: Tensor, documents: Documents, by_label: bool = False) -> Outputs:
         """Returns the cross-entropy, summed or `by_label`, and the logits unless the loss is fused."""
-        inputs = {"input_ids": tokens}
+        context = self.context
+        own, labels = (context.own_inputs(tokens), context.own_targets(labels)) if context else (tokens, labels)
+        inputs, logits = {"input_ids": own}, None
         if self._in_one_row and documents.offsets is not None:
-            inputs = {"input_ids": tokens.view(1, -1), "cu_seq_lens_q": documents.offsets}
+            inputs = {"input_ids": own.view(1, -1), "cu_seq_lens_q": documents.offsets}
             inputs["cu_seq_lens_k"], documents = documents.offsets, documents.in_one_row()
-        with kept_apart(self.model, self._rotary, documents) as options:
+        with (
+            kept_apart(self.model, self._rotary, documents) as options,
+            context.on_a_slice(self.model, self._rotary, tokens, options) if context else contextlib.nullcontext(),
+        ):
             run = functools.partial(self.model, use_cache=False, return_dict=True, **inputs, **options)
             if self._train.loss == "fused" and not self._unmodified:
-                return Outputs(self._with_fused_loss(run, labels, by_label), None)
-            logits = run().logits.reshape(*tokens.shape, -1)
-        loss = _of_each_label if by_label else _loss_kernel(self._train.loss == "compiled")
-        return Outputs(loss(logits, labels), logits)
+                loss = self._with_fused_loss(run, labels, by_label)
+            else:
+                logits = run().logits.reshape(*labels.shape, -1)
+                loss = (_of_each_label if by_label else _loss_kernel(self._train.loss == "compiled"))(logits, labels)
+        return Outputs(context.whole_loss(loss) if context else loss, logits)
 
     def next_logits(self, tokens: Tensor, is_token: Tensor, state: dict[str, Any]) -> Tensor:
         """Returns the logits of each sample's next token.
@@ -77,11 +98,12 @@ class CausalLM(nn.Module):
             state.clear()
         new, takes = slice(state.get("length", 0), None), inspect.signature(self.model.forward).parameters
         optional = {"position_ids": positions_of(is_token)[:, new], "logits_to_keep": 1}
-        optional |= {"past_key_values": state.get("cache"), "use_cache": "past_key_values" in takes}
+        cache_name = "cache" if "cache" in takes else "past_key_values"  # the library has renamed it
+        optional |= {cache_name: state.get("cache"), "use_cache": cache_name in takes}
         options = {name: value for name, value in optional.items() if name in takes}
         with rotary_tables_by_length(self._rotary, lengths):
             outputs = self.model(input_ids=tokens[:, new], attention_mask=is_token.long(), return_dict=True, **options)
-        if (cache := outputs.get("past_key_values")) is not None:
+        if (cache := outputs.get(cache_name)) is not None:
             state.update(cache=cache, length=tokens.shape[1])
         return outputs.logits[:, -1]
 

@@ -168,4 +168,4 @@ class Model:
 
     @property
     def n_moe_layers(self) -> int:
-        return max(0, self.n_layers - self.moe.n_dense_layers) if self.moe.n_experts else 0
+        return family_named(self.family).expert_layers(self) if self.moe.n_experts else 0
