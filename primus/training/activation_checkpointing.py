@@ -1,6 +1,7 @@
 """Selective activation checkpointing, which keeps the outputs of attention and of the GEMMs that a policy chooses."""
 
 import functools
+import types
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -64,8 +65,21 @@ def checkpoint_and_compile(
     # A policy sees a compiled block's GEMMs only if the checkpoint is inside the graph. But a graph that breaks inside
     # a checkpoint is not compiled at all, so the attention kernel must be traceable.
     if compiles and policy in POLICIES[1:-1] and is_traceable(config, config.kernels.attention):
-        block.forward = torch.compile(checkpointed)
+        block.forward = torch.compile(_own_copy(checkpointed, type(block)))
         return block
     if compiles:
         block.forward = torch.compile(forward)
     return block if policy == "none" else checkpoint_wrapper(block, **options[policy])
+
+
+def _own_copy(function: Any, kind: type) -> Callable[..., Any]:
+    """Returns the function with a copy of its code for this class of module.
+
+    Dynamo keeps at most eight graphs for one piece of code, and takes its inputs' shapes for dynamic once two differ.
+    """
+    return types.FunctionType(_code_for(function.__code__, kind), function.__globals__, closure=function.__closure__)
+
+
+@functools.cache
+def _code_for(code: types.CodeType, kind: type) -> types.CodeType:
+    return code.replace(co_name=f"{code.co_name}_{kind.__name__}")

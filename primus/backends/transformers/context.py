@@ -15,7 +15,8 @@ from torch.utils._pytree import tree_map_only
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, AttentionMaskInterface
 
 from primus.backends.transformers.attention import ATTENTION, MASKED_ATTENTION
-from primus.backends.transformers.blocks import blocks_of, has_experts
+from primus.backends.transformers.blocks import blocks_of, has_eager_experts
+from primus.backends.transformers.experts import routed_experts
 from primus.data.batches import IGNORED, Batch
 from primus.kernels.ulysses import ULYSSES, Ulysses
 from primus.training.patching import replaced
@@ -128,7 +129,7 @@ def possible_mixers(model: nn.Module) -> list[Any]:
     def works_by_token(name: str, part: nn.Module) -> bool:
         is_named_so = _BY_TOKEN.search(name) or _BY_TOKEN.search(type(part).__name__)
         is_plain = isinstance(part, nn.Linear) or not list(part.parameters())
-        return bool(is_named_so or is_plain or has_experts(part))
+        return bool(is_named_so or is_plain or routed_experts(part) or has_eager_experts(part))
 
     parts = (each for block in blocks_of(model) for each in block.named_children())
     return list(dict.fromkeys(part for name, part in parts if not works_by_token(name, part)))
