@@ -13,6 +13,7 @@ from primus.kernels.attention import attention_kernel
 from primus.kernels.benchmark import KernelTiming, time_kernels
 from primus.kernels.catalog import is_installed, is_traceable
 from primus.kernels.comparison import Compute
+from primus.kernels.context_parallel import shares_of, uses_ring
 from primus.kernels.packed_attention import example_positions, packed_kernel
 from primus.plugins import family_of
 
@@ -38,11 +39,8 @@ Shapes = Mapping[AttentionShape, int]
 
 def stated_shape(config: RunConfig) -> AttentionShape:
     """Returns the shape of self-attention that the keys of `model` state."""
-    model, layout, tokens = config.model, config.parallelism, tokens_per_sample(config)
-    head_shards, tokens = (layout.tp, tokens // layout.cp) if family_of(config).is_causal else (layout.cp, tokens)
-    return AttentionShape(
-        model.n_heads // head_shards, model.kv_heads // head_shards, *model.head_sizes, tokens, tokens
-    )
+    shares, tokens = shares_of(config), tokens_per_sample(config) // (config.parallelism.cp if uses_ring(config) else 1)
+    return AttentionShape(shares.heads, shares.kv_heads, *config.model.head_sizes, tokens, tokens)
 
 
 def time_attention(

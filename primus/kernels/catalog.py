@@ -7,9 +7,15 @@ from dataclasses import dataclass
 from primus.config.schema import RunConfig
 from primus.errors import Refusal
 from primus.kernels import collectives
+from primus.kernels.context_parallel import uses_ring
 from primus.kernels.deepep_limits import chooses_dispatch, dispatch_obstacles
 from primus.kernels.recurrent.shapes import PLAIN, recurrent_names, recurrent_obstacles, scan_of
+<<<<<<< ours
 from primus.plugins import backend_of, family_of
+from primus.weights.routed_experts import why_experts_keep_their_code
+=======
+from primus.plugins import backend_of
+>>>>>>> theirs
 
 LIBRARIES = {
     "flash": "flash_attn",
@@ -68,7 +74,7 @@ def is_traceable(config: RunConfig, name: str) -> bool:
 
 
 def is_sdpa(name: str) -> bool:
-    """Returns whether an attention kernel is behind PyTorch's SDPA, which context parallelism can split.
+    """Returns whether an attention kernel is behind PyTorch's SDPA, which ring attention can split.
 
     Models call SDPA themselves, so such a kernel needs no replacement of their attention.
     """
@@ -85,7 +91,8 @@ def wants_torchao_experts(config: RunConfig) -> bool:
 
     That kernel stands in for PyTorch's grouped GEMM. It lacks the FP8 type of gfx942.
     """
-    return _wants_fp8_experts(config) and config.hw.arch != "gfx942" and config.kernels.dispatch != "deepep"
+    has_kernel = config.hw.arch != "gfx942" and not backend_of(config).uses_model_classes
+    return _wants_fp8_experts(config) and has_kernel and config.kernels.dispatch != "deepep"
 
 
 def fp8_expert_kernels(config: RunConfig) -> list[str]:
@@ -93,7 +100,7 @@ def fp8_expert_kernels(config: RunConfig) -> list[str]:
 
     `auto` takes the first that computes correctly, however slow it is: a timing never decides a run's precision.
     """
-    if config.kernels.grouped_mm != "auto" or backend_of(config).uses_model_classes or not _wants_fp8_experts(config):
+    if config.kernels.grouped_mm != "auto" or not _wants_fp8_experts(config):
         return []
     names = ["turbo_fp8", "torch"] if wants_torchao_experts(config) else ["turbo_fp8"]
     return [name for name in names if _obstacle(config, "grouped_mm", name) is None]
@@ -163,10 +170,9 @@ def _attention_names(config: RunConfig) -> list[str]:
 
 
 def _attention_obstacles(config: RunConfig, name: str) -> Obstacles:
-    splits_sequence = config.parallelism.cp > 1 and family_of(config).is_causal
     for_packing = ("varlen", "sdpa", "flex") if backend_of(config).uses_model_classes else ("varlen", "sdpa")
     return {
-        "cannot be split by parallelism.cp": splits_sequence and (name == "sdpa_math" or not is_sdpa(name)),
+        "cannot be split by ring attention": uses_ring(config) and (name == "sdpa_math" or not is_sdpa(name)),
         "cannot keep packed conversations apart": config.isolates_documents and name not in for_packing,
         "is for packed conversations": name == "varlen" and not config.isolates_documents,
         "needs BF16 on a GPU": name == "varlen" and not config.on_cpu and config.precision.dtype != "bfloat16",
@@ -181,8 +187,9 @@ def _grouped_mm_names(config: RunConfig) -> list[str]:
 
 def _grouped_mm_obstacles(config: RunConfig, name: str) -> Obstacles:
     has_fp8_experts = _has_float8(config) and config.precision.experts
+    own_code = backend_of(config).uses_model_classes and why_experts_keep_their_code(config)
     return {
-        "needs backend=torchtitan": name in LIBRARIES and backend_of(config).uses_model_classes,
+        f"cannot be used, since {own_code}": name in LIBRARIES and bool(own_code),
         "needs precision=fp8 or fp8_rowwise, with precision.experts": name == "turbo_fp8" and not has_fp8_experts,
     }
 
