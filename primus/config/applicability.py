@@ -62,6 +62,8 @@ def why_unused(config: Config, key: str) -> str | None:
         return f"{key} has no effect without a search. Add -m search=optuna, or leave it out."
     if section == "branch":
         return f"{key} is set by the branch verb. Use `branch RUN --step N --to NEW`."
+    if key == "kernels.context" and config.parallelism.cp == 1 and config.parallelism.name != "auto":
+        return f"{key} has no effect without context parallelism. Add parallelism.cp=2, or leave it out."
     if key == "optimizer.momentum" and config.optimizer.algorithm != "muon":
         return f"{key} applies only to Muon. Add optimizer.algorithm=muon, or set AdamW's optimizer.beta1."
     if key in ("precision.all_gather", "precision.experts") and config.lora.rank and family_of(config).reads_tokens:

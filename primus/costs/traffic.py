@@ -5,6 +5,7 @@ bytes for each operand are counted on the software GPU, in Llama 8B and DeepSeek
 """
 
 import functools
+from typing import NamedTuple
 
 from primus.config.schema import RunConfig
 from primus.config.schema.model import Model
@@ -13,6 +14,7 @@ from primus.families.block_weights import block_weights
 from primus.families.decoder import adapter_parameters
 from primus.kernels.catalog import candidates
 from primus.plugins import backend_of
+from primus.weights.layers import Layer
 
 _COMPILED_BYTES, _EAGER_BYTES = 5.5, 11.6
 """The traffic for each BF16 operand, of the norms, the rotary embedding, SwiGLU and the residual sums."""
@@ -34,16 +36,38 @@ The compiler fuses much of it into the backward pass.
 """
 
 
+class _Sizes(NamedTuple):
+    """A block's operands for each token: of its linear layers, of its routed experts, and those that are cast."""
+
+    dense: float
+    routed: float
+    cast: int
+    weights: int
+
+
 def block_bytes(config: RunConfig, tokens: int, *, moe: bool, recomputes: bool) -> float:
     """Returns the traffic of a block's forward and backward pass over one microbatch of that many tokens."""
     model, tp = config.model, config.parallelism.tp
+    routed = 3 * model.moe.top_k * (model.dim + model.moe.ffn_dim) / tp * moe
+    # TP splits the work between the GEMMs evenly, but every rank casts the whole of a gathered input.
+    sizes = _Sizes(_linear_sizes(model, 1, moe)[0] / tp, routed, *_linear_sizes(model, tp, moe))
+    return _bytes(config, tokens, sizes, recomputes=recomputes)
+
+
+def layer_bytes(config: RunConfig, tokens: int, layer: Layer, *, recomputes: bool) -> float:
+    """Returns what `block_bytes` does for a layer of any kind, without tensor parallelism."""
+    operands, experts = sum(each.rows + each.columns for each in layer.linears), layer.experts
+    gemms = experts.matrices[0].rows // experts.hidden + 1 if experts else 0
+    routed = gemms * experts.top_k * (experts.width + experts.hidden) if experts else 0
+    sizes = _Sizes(operands, routed, operands, sum(each.size for each in layer.linears))
+    return _bytes(config, tokens, sizes, recomputes=recomputes)
+
+
+def _bytes(config: RunConfig, tokens: int, sizes: _Sizes, *, recomputes: bool) -> float:
+    model, (dense, routed, operands, weights), moe = config.model, sizes, bool(sizes.routed)
     is_fused = config.train.compile or backend_of(config).uses_transformer_engine
     between = (_COMPILED_BYTES if is_fused else _EAGER_BYTES) * item_bytes(config) / 2
-    routed = 3 * model.moe.top_k * (model.dim + model.moe.ffn_dim) / tp * moe
-    (whole, _), (operands, weights) = _linear_sizes(model, 1, moe), _linear_sizes(model, tp, moe)
-
-    # TP splits the work between the GEMMs evenly, but every rank casts the whole of a gathered input.
-    of_a_token = between * whole / tp + (between + _ROUTING_BYTES) * routed
+    of_a_token = between * dense + (between + _ROUTING_BYTES) * routed
     if rank := config.lora.rank:  # with no gradient of the weight to make, a cast needs only one layout
         adapted = adapter_parameters(model, config.lora) / rank / model.n_layers
         of_a_token += _cast_bytes(config) * operands / 2 + _ADAPTER_BYTES * adapted

@@ -23,6 +23,8 @@ from primus.costs.terms import (
 )
 from primus.costs.traffic import block_bytes
 from primus.families.block_weights import attention_weights, expert_parameters
+from primus.kernels.context_parallel import exchanged_values, shares_of, uses_ring
+from primus.training.checkpointing_policies import KEEP_EXCHANGES
 
 _DDP_BUCKET_ELEMENTS = 100 * 2**20 // 4
 
@@ -95,11 +97,16 @@ def _activations(config: RunConfig, schedule: Schedule, counts: Counter[Kind]) -
     yield Collective("all_gather", "activations", "tp", layout.tp, 1, dtype, hidden, gathers * passes, hides)
     yield Collective("reduce_scatter", "activations", "tp", layout.tp, 1, dtype, hidden, scatters * passes, hides)
 
-    keys = schedule.tokens * model.kv_heads // layout.tp * sum(config.model.head_sizes)
-    ring, calls = ("cp", layout.cp, layout.tp), blocks * passes
-    gathers = 2 * calls + layers_at("full") * passes
-    yield Collective("all_gather", "keys and values", *ring, dtype, keys * layout.cp, gathers, True)
-    yield Collective("send_recv", "their gradients", *ring, "float32", keys, calls * layout.cp, True)
+    context, calls = ("cp", layout.cp, layout.tp), blocks * passes
+    if uses_ring(config):
+        keys = schedule.tokens * model.kv_heads // layout.tp * sum(config.model.head_sizes)
+        gathers = 2 * calls + layers_at("full") * passes
+        yield Collective("all_gather", "keys and values", *context, dtype, keys * layout.cp, gathers, True)
+        yield Collective("send_recv", "their gradients", *context, "float32", keys, calls * layout.cp, True)
+    else:
+        calls = 3 * calls - layers_at(*KEEP_EXCHANGES) * passes
+        for carries, values in zip(("attention's inputs", "attention's output"), exchanged_values(config), strict=True):
+            yield Collective("all_to_all", carries, *context, dtype, schedule.tokens * values, calls)
 
     resent = ["full", "attention", "projections", *([] if model.has_latent_attention else ["selective"])]
     routed = round(hidden * routed_copies(config))
@@ -140,7 +147,7 @@ def _layer_work(config: RunConfig, layer: Layer, tokens: int) -> Work:
     gemms = 2 * tokens * (gemm_passes(config) * sum(sizes) + _recomputed(config, layer, sizes))
     routed = expert_parameters(model) * model.moe.top_k / layout.tp if kind == "moe" else 0
     # Causal attention skips half the scores, and its backward pass has five GEMMs to the forward's two.
-    scores = tokens * train.seq_len / 2 * model.n_heads / layout.tp
+    scores = tokens * train.seq_len / 2 * (shares := shares_of(config)).heads * shares.ranks
     # What `gemms` repeats, a compiled backward pass repeats under any policy.
     recomputes = policy != "none" and not (policy == "gemms" and train.compile)
     rest = Work(

@@ -1,5 +1,6 @@
 """Converts TorchTitan's weights to and from the names of `transformers`."""
 
+import functools
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from primus.config.schema import RunConfig
 from primus.errors import RunFailure
 from primus.training.export.base import NamedTensors
 from primus.training.export.language import LanguageExporter
+from primus.training.loading import load_experts, load_shard, read_whole
 from primus.training.lora.files import open_pretrained
 from primus.training.lora.merging import DOWN, UP
 from primus.training.lora.token_rows import is_of_token_rows
@@ -45,14 +47,24 @@ def load_pretrained(config: RunConfig, folder: Path, weights: Mapping[str, Tenso
     """Fills this rank's shards of `weights` from a Hugging Face folder, one weight at a time."""
     converter, files = _name_converter(config), open_pretrained(folder)
     for name, target in ((name, each) for name, each in weights.items() if not is_adapter(name)):
-        wanted = converter.to_hf({name: torch.empty(target.shape, device="meta")})
+        wanted = converter.to_hf({name: (as_held := torch.empty(target.shape, device="meta"))})
         if name.endswith("expert_bias") and not wanted.keys() & files.keys():
             continue  # the published model routes without a bias, which is a bias of zero
-        found = {hf_name: files[hf_name].get_tensor(hf_name) for hf_name in wanted if hf_name in files}
         for hf_name, expected in wanted.items():
-            if hf_name not in found or found[hf_name].shape != expected.shape:
+            if hf_name not in files or files[hf_name].get_slice(hf_name).get_shape() != list(expected.shape):
                 raise RunFailure(f"{folder} has no {hf_name} of shape {list(expected.shape)}, which the model needs.")
-        copy_slice(target, converter.from_hf(found)[name])
+        names = list(wanted)
+        if target.ndim == 3:  # the files have a tensor for each expert, and the names are in their order
+            load_experts(target, functools.partial(_read_expert, files, names, target.device))
+        elif wanted[names[0]] is as_held:
+            load_shard(target, files[names[0]], names[0])
+        else:  # its rows are in another order
+            found = {each: read_whole(files[each], each, target.device) for each in names}
+            copy_slice(target, converter.from_hf(found)[name])
+
+
+def _read_expert(files: Mapping[str, Any], names: list[str], device: torch.device, number: int) -> Tensor:
+    return read_whole(files[names[number]], names[number], device)
 
 
 def _name_converter(config: RunConfig) -> Any:

@@ -14,15 +14,14 @@ from primus.config.schema import RunConfig
 from primus.errors import RunFailure
 from primus.io.files import read_json
 from primus.kernels.fused_loss import RowChanges
+from primus.training.dequantise import open_model
 from primus.training.lora.layers import lora_config
 from primus.training.lora.merging import DOWN, PEFT_PREFIX, WHOLE_ROWS, Change, weight_changes
 from primus.training.lora.token_rows import is_of_token_rows, saved_changes
 from primus.training.saved_weights import SavedWeights, indexed_checkpoints
-from primus.training.tensors import open_weights
 from primus.weights.adapter import ADAPTER_WEIGHTS, adapter_of, read_adapter
 from primus.weights.architectures import stated_sizes, stored_settings
 from primus.weights.base import Base
-from primus.weights.shards import TRANSFORMERS
 from primus.weights.tensor_names import ANY_EMBEDDING, ANY_HEAD
 
 
@@ -36,7 +35,7 @@ def write_adapter(
     """
     layers = [name.removesuffix(DOWN) for name in weights if name.endswith(DOWN)]
     # Short names are what servers expect, but would also match routed experts and a vision tower.
-    if not config.model.n_moe_layers and "text_config" not in stored_settings(config.model):
+    if not config.model.n_moe_layers and {"text_config", "vision_config"}.isdisjoint(stored_settings(config.model)):
         layers = sorted({name.rpartition(".")[2] for name in layers})
     options: dict[str, Any] = {"inference_mode": True, "fan_in_fan_out": adapter_of(config).is_transposed}
     options |= {"base_model_name_or_path": base.source, "revision": base.revision} if base else {}
@@ -72,9 +71,9 @@ def saved_adapter_layers(config: RunConfig) -> list[str]:
 
 
 def open_pretrained(folder: Path) -> dict[str, Any]:
-    """Opens a language model's files like `open_weights`. An adapter's folder opens as its base, with it merged in."""
+    """Opens a language model's files like `open_model`. An adapter's folder opens as its base, with it merged in."""
     if not (adapter := read_adapter(folder)):
-        return open_weights(folder, TRANSFORMERS)
+        return open_model(folder)
     files = open_pretrained(below := adapter.base_folder())
     changes, name_in_files = weight_changes(load_file(folder / ADAPTER_WEIGHTS), adapter), _finder(files)
     changes = {name_in_files(name): change for name, change in changes.items()}
