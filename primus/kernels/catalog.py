@@ -10,12 +10,8 @@ from primus.kernels import collectives
 from primus.kernels.context_parallel import uses_ring
 from primus.kernels.deepep_limits import chooses_dispatch, dispatch_obstacles
 from primus.kernels.recurrent.shapes import PLAIN, recurrent_names, recurrent_obstacles, scan_of
-<<<<<<< ours
-from primus.plugins import backend_of, family_of
-from primus.weights.routed_experts import why_experts_keep_their_code
-=======
 from primus.plugins import backend_of
->>>>>>> theirs
+from primus.weights.routed_experts import why_experts_keep_their_code
 
 LIBRARIES = {
     "flash": "flash_attn",

@@ -72,7 +72,11 @@ def test_a_grouped_product_equals_each_row_times_its_own_experts_matrix(name, dt
     [
         ("hw=cpu", "sdpa", "loop"),
         ("hw=mi300x", "sdpa sdpa_flash sdpa_efficient flash aiter turbo", "torch turbo loop"),
-        ("hw=mi355x precision=fp8 parallelism.cp=2", "sdpa sdpa_flash sdpa_efficient", "torch loop"),
+        (
+            "hw=mi355x precision=fp8 parallelism.cp=2 kernels.context=ring",
+            "sdpa sdpa_flash sdpa_efficient",
+            "torch loop",
+        ),
         ("hw=h100", "sdpa sdpa_flash sdpa_efficient flash", "torch loop"),
         ("hw=h100 precision=fp32 kernels.attention=flex", "flex", "loop"),
     ],
@@ -88,7 +92,7 @@ def test_auto_tries_only_what_could_work(line, attention, grouped_mm):
         ("hw=cpu kernels.attention=flex", "needs a GPU"),
         ("hw=cpu kernels.tunable_op=true", "needs a GPU"),
         ("hw=mi300x kernels.attention=turbo", "needs primus_turbo, which is not installed"),
-        ("hw=mi300x kernels.attention=flash parallelism.cp=2 dry_run=true", "cannot be split"),
+        ("hw=mi300x kernels.attention=flash parallelism.cp=2 kernels.context=ring dry_run=true", "cannot be split"),
         ("hw=cpu profile.steps=[3,51]", "past train.steps=50"),
     ],
 )
