@@ -60,7 +60,8 @@ class FsdpEngine(TorchEngine):
         degrees = {"expert_replicate": layout.dp_replicate} if layout.dp_replicate > 1 else {}
         degrees |= {"expert_shard": layout.dp_shard * layout.cp // layout.ep, "ep": layout.ep}
         mesh = init_device_mesh(self._device.type, tuple(degrees.values()), mesh_dim_names=tuple(degrees))
-        use_world_timeout(mesh.get_all_groups())
+        of_one_copy = mesh["expert_shard", "ep"]._flatten()  # DTensor then adds up a norm in one collective
+        use_world_timeout([*mesh.get_all_groups(), of_one_copy.get_group()])
         return meshes._replace(experts=mesh["ep"], expert_weights=mesh[tuple(degrees)[:-1]])
 
     def _finish_gradients(self) -> Tensor:
