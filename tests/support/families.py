@@ -77,11 +77,13 @@ FAMILIES = {
     "glm_moe_dsa": Family("GLM-5", "glm_moe_dsa", LATENT | _SELECTION, has_experts=True),
     "phi3": Family("Phi-3", "phi3", _LENGTH | {"rope_parameters": _LONGROPE | _LENGTH}),
 }
+OTHERS = {"jamba": Family("Jamba", "jamba", {"intermediate_size": 32}, has_experts=True, is_recurrent=True)}
+"""A family whose documents cannot be kept apart."""
 
 
 def write_family(folder, name, **fields):
     """Writes the family's tiny model with a chat tokenizer. `fields` change its language model's config."""
-    family = FAMILIES[name]
+    family = (FAMILIES | OTHERS)[name]
     return write_published(Path(folder), family.kind, **family.fields | fields)
 
 

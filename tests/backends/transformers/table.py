@@ -11,13 +11,13 @@ import tempfile
 from pathlib import Path
 
 from tests.backends.transformers.table_cells import run_cell
-from tests.support.families import FAMILIES
+from tests.support.families import FAMILIES, OTHERS
 from tests.support.ranks import ROOT, on_own_forks, on_ranks
 
 PAGE, TOLERANCE = ROOT / "docs/reference/models.md", 1e-4
 COLUMNS = {"text": "Text", "packed": "Packed chats", "lora": "LoRA", "dpo": "DPO"}
 COLUMNS |= {"ep": "Expert parallel", "cp": "Context parallel", "export": "Export"}
-ROWS = {name: (family.title, name, "transformers") for name, family in FAMILIES.items()}
+ROWS = {name: (family.title, name, "transformers") for name, family in (FAMILIES | OTHERS).items()}
 ROWS |= {
     f"{name}-torchtitan": (f"{FAMILIES[name].title}, on TorchTitan", name, "torchtitan")
     for name in ("llama", "qwen3_moe", "deepseek_v3")
@@ -38,7 +38,7 @@ def run_cells(cells, scratch, on_ranks=on_ranks):
             if ranks == 1 + (column in _ON_TWO_RANKS)
         }
         backends = " ".join(sorted({case[-1] for case in cases.values()}))
-        found = cases and on_ranks(ranks, run_cell, cases, preload=f"{backends} peft")
+        found = cases and on_ranks(ranks, run_cell, cases, timeout=1800, preload=f"{backends} peft")
         outcomes |= {name: found.get(name, {"failure": found.log[-3000:]}) for name in cases}
     return outcomes
 
@@ -91,7 +91,8 @@ def main():
         print(f"{name}: {verdicts[name]}", "" if "failure" in outcome else json.dumps(outcome))
     if given.write and not any(each.startswith(("FAILED", "OFF")) for each in verdicts.values()):
         write(documented() | verdicts)
-    return not verdicts.items() <= documented().items()
+    differing = dict(verdicts.items() - documented().items())
+    return f"The manual says otherwise of: {', '.join(sorted(differing))}." if differing else 0
 
 
 if __name__ == "__main__":

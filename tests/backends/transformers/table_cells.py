@@ -22,7 +22,7 @@ from primus.training.tensors import is_adapter
 from primus.worker import loop
 from tests.support import plain_transformers as plain
 from tests.support.chats import write_chats
-from tests.support.families import FAMILIES, load_in_own_class, write_family
+from tests.support.families import FAMILIES, OTHERS, load_in_own_class, write_family
 from tests.support.loop import carry_out, resume_copy
 from tests.support.published_models import tensors_in
 from tests.weights.exporting import export
@@ -50,7 +50,7 @@ class Refused(Exception):
 class Row:
     def __init__(self, folder, family, backend):
         self.folder, self.base, self.backend = folder, folder / "base", backend
-        self.has_experts = FAMILIES[family].has_experts
+        self.has_experts = (FAMILIES | OTHERS)[family].has_experts
         if not self.base.exists():  # the first cell has one rank
             write_family(self.base, family)
             write_chats(folder / "chat.jsonl", 12)
