@@ -15,6 +15,7 @@ from primus.hardware.environment import required_notes
 from primus.hardware.match import hardware_notes, resolve_hardware
 from primus.kernels.catalog import check_kernels
 from primus.kernels.collectives import check_collectives
+from primus.kernels.context_parallel import check_context_parallelism
 from primus.plan import auto, tune
 from primus.plan.batch import batch_notes
 from primus.plan.branch import begin_branch, is_new_branch, with_schedule
@@ -151,6 +152,7 @@ def _estimate(request: Request) -> Plan:
     check_delayed_scaling(config)
     check_output_layer(config)
     notes += backend_of(config).check(config) + _precision_notes(config) + auto.unplanned_notes(config)
+    notes += check_context_parallelism(config)
     objective_of(config).check(config)
     tuning = Request(request.config, request.given | typed_batch)
     config = tune.with_fused_projections(request, tune.settle(tuning, config, earlier))

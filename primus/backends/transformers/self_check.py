@@ -18,6 +18,7 @@ from primus.backends.transformers.adapters import add_adapters, targeted_layers
 from primus.backends.transformers.attention import ATTENTION, MASKED_ATTENTION
 from primus.backends.transformers.blocks import prepare_blocks
 from primus.backends.transformers.causal_lm import CausalLM, summed_cross_entropy
+from primus.backends.transformers.context import Context
 from primus.backends.transformers.documents import Documents, forget_lengths, varying_embeddings
 from primus.backends.transformers.mamba import scan_in_one_chunk
 from primus.backends.transformers.model import attention_of, build_model, empty_model, library_config
@@ -103,9 +104,9 @@ class Miniature:
             self._config, self._batches = updated(config, plain | {"model": model}), _batches(config, model, tokens)
             try:
                 with seeded_for("self-check", 0, device), _ties_by_order():
-                    self._reference = _reference(self._config, device)
-                    sees_ahead = _sees_ahead(self._reference, model.vocab_size, tokens)
-                    self._expected = [_alone(self._reference, batch) for batch in self._batches]
+                    self.reference = _reference(self._config, device)
+                    sees_ahead = _sees_ahead(self.reference, model.vocab_size, tokens)
+                    self._expected = [_alone(self.reference, batch) for batch in self._batches]
             except Exception as error:
                 self.problem = f"transformers could not run a miniature of it ({first_line(error)})"
                 continue
@@ -117,12 +118,13 @@ class Miniature:
             self.problem = None
             return
 
-    def check(self, setup: Setup) -> SelfCheck:
+    def check(self, setup: Setup, context: Context | None = None) -> SelfCheck:
+        """Compares a setup with the reference. With a `context`, the ranks that it spans call this together."""
         if self.problem:
             return SelfCheck(False, problem=self.problem)
         try:
             with seeded_for("self-check", 0, self._device), _ties_by_order():
-                ours = _ours(setup.settings(self._config), self._reference, self._device, setup)
+                ours = _ours(setup.settings(self._config), self.reference, self._device, setup, context)
                 found = [_together(ours, batch, self._device) for batch in self._batches]
         except Exception as error:
             return SelfCheck(False, problem=f"Primus's path raised {first_line(error)}")
@@ -228,16 +230,22 @@ def _alone(model: Any, batch: Batch) -> list[Tensor]:
 
 def _together(model: CausalLM, batch: Batch, device: torch.device) -> list[Tensor]:
     """Returns the loss and the gradient, from the whole batch in one pass."""
+    batch = model.context.padded(batch) if model.context else batch
     inputs, labels = (torch.from_numpy(each).to(device) for each in (batch.inputs, batch.labels))
-    return _with_gradient(model, model(inputs, labels, Documents.of(batch, device)).cross_entropy)
+    loss, gradient = _with_gradient(model, model(inputs, labels, Documents.of(batch, device)).cross_entropy)
+    return [loss, model.context.ulysses.total(gradient) if model.context else gradient]
 
 
-def _ours(config: RunConfig, reference: nn.Module, device: torch.device, setup: Setup) -> CausalLM:
+def _ours(
+    config: RunConfig, reference: nn.Module, device: torch.device, setup: Setup, context: Context | None
+) -> CausalLM:
     """Builds the model as a run would, with the reference's weights.
 
     It has the run's adapters, since those can change which kernels run. They start at zero, and so change no result.
     """
     model = empty_model(config, unmodified=setup.unmodified, attention=setup.attention)
+    if context:
+        context.attach(model)
     allocate(model, device)
     model.load_state_dict(reference.state_dict())
     add_adapters(model, config, targeted_layers(model, config))
@@ -245,7 +253,7 @@ def _ours(config: RunConfig, reference: nn.Module, device: torch.device, setup: 
         if not is_adapter(name):  # peft has frozen them, and it is their gradients that are compared
             weight.requires_grad_(reference.get_parameter(plain_name(name)).requires_grad)
     prepare_blocks(model, config)
-    return CausalLM(model, config, unmodified=setup.unmodified, in_one_row=setup.in_one_row)
+    return CausalLM(model, config, unmodified=setup.unmodified, in_one_row=setup.in_one_row, context=context)
 
 
 def _with_gradient(model: nn.Module, loss: Tensor) -> list[Tensor]:

@@ -54,6 +54,8 @@ def upgrade_config(stored: Tree, version: int, events: Iterable[Record]) -> Tree
     stored = {"data.group_by_length": False} | stored  # before that key, unpacked conversations were only shuffled
     if stored.get("lora.rank") and stored.get("model.moe.n_experts") and "lora.routed_experts" not in stored:
         stored = stored | _lora_without_experts(stored)
+    if stored.get("parallelism.cp", 1) > 1 and stored.get("backend.name") == "torchtitan":
+        stored = {"kernels.context": "ring"} | stored  # there was no other way before this key
     stored = {"tune": False} | stored  # the first release had no such key
     if stored["tune"] and not any(key.startswith("plan.untuned.") for key in stored):
         stored |= _open_to_tuning(stored)
