@@ -12,7 +12,7 @@ from primus.config.schema.machine import Parallelism
 from primus.config.schema.model import Model
 from primus.errors import Refusal
 from primus.families.decoder import Decoder
-from primus.families.network import is_counted_exactly, network_of  # noqa: F401
+from primus.families.network import network_of
 from primus.plugins import source_of
 from primus.weights import architectures
 from primus.weights.architectures import HUGGING_FACE, SIZES, Settings, resized_settings, stored_settings

@@ -30,6 +30,7 @@ from primus.weights.architectures import HUGGING_FACE, SIZES, Settings
 from primus.weights.counting import stored_parameters
 from primus.weights.exact import Inexact, exact_keys
 from primus.weights.model_check import read_settings
+from primus.weights.model_types import under_library_type
 from primus.weights.resolve import balancing_handed_on
 from primus.weights.source import INIT_FROM, LORA_KEYS, REVISION
 from primus.weights.tensor_names import untied_if_stored_so
@@ -136,6 +137,7 @@ def _read(key: str, source: str, given: Mapping[str, Any]) -> tuple[dict[str, An
         earlier and earlier.model.tie_embeddings and RunFolder(earlier.folder).saved_steps()
     ):  # a run that began tied stays so
         settings = untied_if_stored_so(settings, file.parent)
+    settings = settings if given.get(_TRUST) is True else under_library_type(settings)
     named, why = _keys_of_settings(source, architectures.without_runtime_fields(settings), given)
     if why and not architectures.knows_layers(settings):
         named["model.hf.parameters"] = stored_parameters(source, commit, settings)
@@ -164,7 +166,8 @@ def _keys_of_run(earlier: Config) -> dict[str, Any]:
 
 def _require_language_model(named: str, settings: Settings) -> None:
     classes = settings.get("architectures") or []
-    has_other_names = "text_config" in settings or "AutoModelForCausalLM" in str(settings.get("auto_map"))
+    is_wrapper = "text_config" in settings or "vision_config" in settings
+    has_other_names = is_wrapper or "AutoModelForCausalLM" in str(settings.get("auto_map"))
     endings = (*_CAUSAL, "ForConditionalGeneration", "Model") if has_other_names else _CAUSAL
     if not isinstance(settings.get("model_type"), str) or not isinstance(classes, list):
         raise Refusal(f"{named} has a config.json without a model_type, so it is no model of transformers.")

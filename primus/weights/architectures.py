@@ -81,10 +81,6 @@ def has_plain_layers(settings: Settings) -> bool:
     return knows_layers(settings) and text_section(settings) is settings and architecture.mixer is Architecture().mixer
 
 
-is_known = has_plain_layers
-KNOWN = {name: each for name, each in ARCHITECTURES.items() if each.mixer is Architecture().mixer}
-
-
 def biases_of(settings: Settings) -> set[str]:
     return architecture_of(settings).biases_in(language_fields(settings))
 

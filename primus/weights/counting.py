@@ -3,34 +3,33 @@
 import contextlib
 import math
 import re
-from pathlib import Path
+from collections.abc import Mapping
+from typing import Any
 
 from primus.config.places import user_cache
 from primus.errors import Refusal
 from primus.io.files import read_json, write_json
 from primus.io.hub import ask_the_hub
 from primus.weights.architectures import Settings, sizes_of
-from primus.weights.shards import TRANSFORMERS, tensor_files
+from primus.weights.quantised_tensors import dequantised
+from primus.weights.shards import stored_tensors
 from primus.weights.snapshots import Files
 
 _NOT_PARAMETERS = re.compile(
     r"(inv_freq|act_fn\.(beta|eps)|\.(attn|attention)\.(masked_)?bias|causal_mask|e_score_correction_bias|expert_bias)$"
-    r"|(^|\.)mtp\."
+    r"|(^|\.)(mtp|visual|connector|\w*(vision|audio|projector)\w*)\."
 )
-"""Buffers that checkpoints carry, and the layers of multi-token prediction, which transformers does not build."""
+"""Buffers that checkpoints carry, and what a run does not build: layers of multi-token prediction, and towers."""
 _LAYER = re.compile(r"^model\.layers\.(\d+)\.")
 
 
 def stored_parameters(source: str, commit: str | None, settings: Settings) -> int | None:
-    """Returns the number of parameters in a model's files.
-
-    It returns None if the weights are missing, out of reach, or quantised, since quantised values are packed.
-    """
-    if "quantization_config" in settings:
-        return None
+    """Returns the number of parameters in a model's files, or None if they are missing or out of reach."""
     try:
         folder = Files("model", source, commit, (), (".",)).cached()
-        shapes = _in_folder(folder) if folder else _on_the_hub(source, commit or "")
+        shapes = (
+            _shapes(source, settings, stored_tensors(folder)) if folder else _on_the_hub(source, commit or "", settings)
+        )
     except Refusal:
         return None
     sizes, total = sizes_of(settings), 0
@@ -41,15 +40,12 @@ def stored_parameters(source: str, commit: str | None, settings: Settings) -> in
     return total or None
 
 
-def _in_folder(folder: Path) -> dict[str, list[int]]:
-    from safetensors import safe_open
-
-    files = tensor_files(folder, TRANSFORMERS)
-    opened = {file: safe_open(file, "numpy") for file in set(files.values())}
-    return {name: opened[file].get_slice(name).get_shape() for name, file in files.items()}
+def _shapes(source: str, settings: Settings, headers: Mapping[str, Any]) -> dict[str, list[int]]:
+    """Returns each weight's shape. A quantised weight has that of its dequantised twin, and its scales do not count."""
+    return {name: each.shape for name, each in dequantised(source, settings, headers).items()}
 
 
-def _on_the_hub(source: str, commit: str) -> dict[str, list[int]]:
+def _on_the_hub(source: str, commit: str, settings: Settings) -> dict[str, list[int]]:
     """Returns each tensor's shape. The Hub takes a request for each file, so the answer is cached."""
     kept = user_cache() / "shapes" / f"{source.replace('/', '--')}-{commit}.json"
     if shapes := read_json(kept):
@@ -58,7 +54,7 @@ def _on_the_hub(source: str, commit: str) -> dict[str, list[int]]:
 
     stated = ask_the_hub("model", source, lambda: get_safetensors_metadata(source, revision=commit))
     files = stated.files_metadata.values()
-    shapes = {name: tensor.shape for file in files for name, tensor in file.tensors.items()}
+    shapes = _shapes(source, settings, {name: tensor for file in files for name, tensor in file.tensors.items()})
     with contextlib.suppress(OSError):
         kept.parent.mkdir(parents=True, exist_ok=True)
         write_json(kept, shapes)
