@@ -34,7 +34,7 @@ def replace_forward(mixer: Any) -> bool:
     # Without mamba-ssm, transformers 5.10 gives some layers another least step, and normalises others in one group.
     # A run computes what the library would on the same machine.
     mixer.step_limits = (mixer.time_step_min, None) if sees_ahead(mixer) else tuple(mixer.time_step_limit or (0, None))
-    has_groups = not hasattr(mixer, "norm") or any(hasattr(mixer.norm, name) for name in ("group_size", "n_groups"))
+    has_groups = any(hasattr(getattr(mixer, "norm", None), name) for name in ("group_size", "n_groups"))
     mixer.splits_norm = _has_fast_path(mixer) and mixer.n_groups > 1 and not has_groups
     mixer.forward = partial(_forward, mixer)
     return True
@@ -98,7 +98,7 @@ def _needs_prefill(mixer: Any, cache: Any) -> bool:
 
 
 def _gated(mixer: Any, y: Tensor, gate: Tensor) -> Tensor:
-    if not hasattr(mixer, "norm"):
+    if not getattr(mixer, "mamba_rms_norm", True):
         return y * silu(gate)
     if not mixer.splits_norm:
         return mixer.norm(y, gate)

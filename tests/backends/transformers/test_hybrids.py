@@ -1,6 +1,5 @@
-"""LoRA, FP8 and compilation on models whose Mamba layers hand a projection's weight to a fused kernel."""
+"""LoRA, FP8 and compilation on models with Mamba's layers."""
 
-import importlib
 import shutil
 from pathlib import Path
 
@@ -8,11 +7,12 @@ import peft
 import pytest
 import torch
 from torch.distributed.checkpoint import FileSystemReader
-from torch.nn import functional
 
 from primus import api
 from primus.backends.transformers import adapters
-from primus.backends.transformers.model import blocks_of, compiled_parts, skeleton
+from primus.backends.transformers.blocks import blocks_of, compiled_parts
+from primus.backends.transformers.mamba import is_mixer
+from primus.backends.transformers.model import empty_model, skeleton
 from primus.errors import Refusal
 from primus.training.lora.files import write_adapter
 from primus.training.patching import replaced
@@ -24,27 +24,6 @@ from tests.support.tiny_models import load
 
 pytestmark = pytest.mark.slow
 LORA = "lora.rank=2 train.activation_checkpoint=none"
-MAMBA_2 = ("granitemoehybrid", "nemotron_h", "falcon_h1")
-
-
-def with_fused_kernel(kind, calls):
-    """Stands in for mamba-ssm's training kernel, which transformers calls where it is installed and has a GPU."""
-    module = importlib.import_module(f"transformers.models.{kind}.modeling_{kind}")
-
-    def fused(projected, conv_weight, conv_bias, dt_bias, decay, *, outproj_weight, headdim, **options):
-        calls.append(str(projected.dtype))
-        width, heads = outproj_weight.shape[1], len(decay)
-        gate, mixed, dt = projected.split([width, len(conv_weight), heads], -1)
-        mixed = module.causal_conv1d_fn(mixed.mT, conv_weight, conv_bias, activation="silu").mT
-        x, (b, c) = mixed[..., :width].unflatten(-1, (heads, headdim)), mixed[..., None, width:].chunk(2, -1)
-        scan = {name: options[name] for name in ("chunk_size", "D", "dt_limit")}
-        out = module.mamba2_chunk_scan(x, dt, decay, b, c, dt_bias=dt_bias, dt_softplus=True, **scan).flatten(2)
-        out = (out * functional.silu(gate)).to(outproj_weight.dtype)
-        if options["rmsnorm_weight"] is not None:
-            out = functional.rms_norm(out, [width], options["rmsnorm_weight"], options["rmsnorm_eps"])
-        return functional.linear(out, outproj_weight, options["outproj_bias"])
-
-    return replaced(module, mamba2_split_conv1d_scan_combined=fused) if kind in MAMBA_2 else replaced(module)
 
 
 def last_name(weight):
@@ -52,13 +31,10 @@ def last_name(weight):
 
 
 def train_and_export(kind, source, line, scratch):
-    with with_fused_kernel(kind, calls := []):
-        config, engine, loader = start(f"model={source} {LORA} optimizer.lr=0.03 {line}")
-        calls.clear()
-        (batch,) = loader.next_step()
-        for _ in range(2):
-            engine.step([batch])
-    fused = bool(calls)
+    config, engine, loader = start(f"model={source} {LORA} optimizer.lr=0.03 {line}")
+    (batch,) = loader.next_step()
+    for _ in range(2):
+        engine.step([batch])
     weights = {name: each for name, each in engine.weights().items() if is_adapter(name)}
     write_adapter(config, weights, None, Path(scratch))
     with torch.no_grad():
@@ -70,27 +46,23 @@ def train_and_export(kind, source, line, scratch):
         "export_error": ((ours - theirs).abs().max() / ours.abs().max()).item(),
         "self_check": engine.facts["self_check"],
         "notes": engine.notes,
-        "fused": fused,
+        "mixers_in_training_mode": [each.training for each in engine._model.modules() if is_mixer(each)],
     }
 
 
 def fp8_layers_never_called(source):
-    with with_fused_kernel("granitemoehybrid", []):
-        _, engine, loader = start(f"model={source} precision=fp8")
-        idle = {name: each for name, each in engine._model.named_modules() if type(each).__name__ == "Float8Linear"}
-        converted = list(idle)
-        for name in converted:
-            idle[name].register_forward_hook(lambda *_, name=name: idle.pop(name, None) and None)
-        engine.step(loader.next_step())
+    _, engine, loader = start(f"model={source} precision=fp8")
+    idle = {name: each for name, each in engine._model.named_modules() if type(each).__name__ == "Float8Linear"}
+    converted = list(idle)
+    for name in converted:
+        idle[name].register_forward_hook(lambda *_, name=name: idle.pop(name, None) and None)
+    engine.step(loader.next_step())
     return {"converted": converted, "idle": list(idle)}
 
 
-def types_given_to_the_kernel(source):
-    with with_fused_kernel("falcon_h1", calls := []):
-        _, engine, loader = start(f"model={source} {LORA} precision=bf16")
-        calls.clear()
-        engine.step(loader.next_step())
-    return sorted(set(calls))
+def types_of_the_multipliers(source):
+    model = start(f"model={source} {LORA} precision=bf16")[1]._model
+    return sorted({str(each.mup_vector.dtype) for each in model.modules() if is_mixer(each)})
 
 
 def go_on_from_an_adapter_on_every_layer(source, scratch):
@@ -130,7 +102,7 @@ def results(models, tmp_path_factory):
 
     cases = {kind: lora(kind) for kind in FIELDS} | {"attention": lora("nemotron_h", "lora.targets=attention")}
     cases["fp8"] = ["fp8_layers_never_called", models["granitemoehybrid"]]
-    cases["bf16"] = ["types_given_to_the_kernel", models["falcon_h1"]]
+    cases["bf16"] = ["types_of_the_multipliers", models["falcon_h1"]]
     cases["earlier"] = ["go_on_from_an_adapter_on_every_layer", models["jamba"], str(tmp_path_factory.mktemp("runs"))]
     return run_cases(1, call, cases)
 
@@ -143,9 +115,13 @@ def test_every_adapter_trains_and_peft_computes_the_same_with_the_export(results
 
 
 @pytest.mark.parametrize(("kind", "is_adapted"), [("granitemoehybrid", True), ("nemotron_h", False)])
-def test_a_mixer_gives_up_its_fused_kernel_only_for_an_adapter_on_its_output(results, kind, is_adapted):
+def test_a_mixers_output_gets_an_adapter_where_peft_can_load_one(results, kind, is_adapted):
     assert "in_proj" in results[kind]["adapted"]
-    assert ("out_proj" in results[kind]["adapted"], results[kind]["fused"]) == (is_adapted, not is_adapted)
+    assert ("out_proj" in results[kind]["adapted"]) == is_adapted
+
+
+def test_the_first_mamba_gives_up_its_fused_kernel_for_an_adapter(results):
+    assert results["jamba"]["mixers_in_training_mode"] == [False]
 
 
 def test_a_layer_that_the_model_never_calls_gets_no_adapter_and_the_run_says_so(results):
@@ -180,12 +156,15 @@ def test_adapters_on_attention_are_refused_before_launch_for_a_model_without_any
         api.check(api.compose([*words, "lora.targets=attention"]))
 
 
-def test_a_mixer_is_left_out_of_compilation_where_it_has_its_own_kernels(models, tmp_path, monkeypatch):
-    def compiled(hardware):
-        config = api.check(api.compose([f"model={models['granitemoehybrid']}", hardware, "dry_run=true"])).config
-        return [type(part).__name__ for part in compiled_parts(blocks_of(skeleton(config))[0], config)]
+def test_only_the_first_mamba_is_left_out_of_compilation_where_it_has_its_own_kernels(models, tmp_path, monkeypatch):
+    def is_whole(kind, hardware):
+        config = api.check(api.compose([f"model={models[kind]}", hardware, "dry_run=true"])).config
+        block = blocks_of(empty_model(config))[0]
+        return compiled_parts(block, config) == [block]
 
-    assert compiled("hw=mi300x") == ["GraniteMoeHybridDecoderLayer"]
+    assert is_whole("jamba", "hw=mi300x")
     (tmp_path / "mamba_ssm.py").touch()
     monkeypatch.syspath_prepend(tmp_path)
-    assert (compiled("hw=cpu"), compiled("hw=mi300x")) == (["GraniteMoeHybridDecoderLayer"], ["GraniteMoeHybridMLP"])
+    assert is_whole("jamba", "hw=cpu")
+    assert is_whole("granitemoehybrid", "hw=mi300x")
+    assert not is_whole("jamba", "hw=mi300x")
