@@ -51,8 +51,9 @@ class Attention(Part):
     """The most tokens that a token attends to, if it has a sliding window or chunks."""
     selects: int | None = None
     """The most tokens that an indexer selects for a token."""
-    index_width: int = 0
-    """The size of its own indexer's heads together."""
+    index_heads: int = 0
+    """The number of heads of its own indexer."""
+    index_size: int = 0
     is_latent: bool = False
     is_gated: bool = False
     shares_keys: bool = False
@@ -66,7 +67,7 @@ class Attention(Part):
         An indexer scores every pair of tokens, and has no backward pass.
         """
         attended = min(span, self.window or span, self.selects or span)
-        return 6 * self.heads * (self.key + self.value) * attended + 2 * self.index_width * span
+        return 6 * self.heads * (self.key + self.value) * attended + 2 * self.index_heads * self.index_size * span
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,8 +82,6 @@ class Recurrence(Part):
     """The rows of a head's state: the size of a key, or of Mamba's B and C."""
     value: int = 0
     """The columns of a head's state."""
-    chunk: int = 64
-    """The number of tokens that the scan takes at once."""
 
     def flops(self, span: float) -> float:
         """Returns a token's FLOPs in the scan, which writes and reads its state. The delta rule reads it twice."""
@@ -139,6 +138,9 @@ class Layer:
     unexplained: int = 0
     """How many more parameters an unknown architecture's files hold for the layer than its parts have."""
 
+    def __hash__(self) -> int:
+        return self.parameters  # the planner counts kinds of layer thousands of times, and this is cached
+
     @property
     def parts(self) -> tuple[Part, ...]:
         return tuple(part for part in (self.mixer, *self.mlps, self.experts) if part)
@@ -178,6 +180,8 @@ class Network:
     """The parameters of the tables that rows are only read from. A tied embedding is part of `multiplied`."""
     multiplied: int
     """The other parameters outside the layers, above all the output layer's."""
+    per_layer_input: int = 0
+    """The size of the embedding that each layer has of its own, as in Gemma 4."""
 
     @functools.cached_property
     def kinds(self) -> Counter[Layer]:

@@ -16,9 +16,9 @@ from primus.weights.layers.shapes import EXPERT_COUNTS, Architecture, Settings, 
 _MAMBA = ("M", "mamba", "linear_attention")
 """What Mamba layers are called in Nemotron-H's pattern, in transformers 5.10, and in later releases."""
 _GRANITE_MAMBA = (
-    "mamba_n_heads mamba_n_groups mamba_d_state mamba_d_conv mamba_chunk_size mamba_conv_bias mamba_proj_bias"
+    "mamba_n_heads mamba_n_groups mamba_d_state mamba_d_conv mamba_conv_bias mamba_proj_bias"
 )
-_NEMOTRON_MAMBA = "mamba_num_heads n_groups ssm_state_size conv_kernel chunk_size use_conv_bias use_bias"
+_NEMOTRON_MAMBA = "mamba_num_heads n_groups ssm_state_size conv_kernel use_conv_bias use_bias"
 
 
 def _dense_then_experts(shapes: Shapes, index: int) -> list[Mlp | Experts]:
@@ -185,9 +185,9 @@ _GPT_OSS = {"head_dim": 64, "attention_bias": True, "sliding_window": 128, "slid
 _DELTA = {"head_dim": 256, "full_attention_interval": 4, "linear_conv_kernel_dim": 4, "linear_key_head_dim": 128}
 _DELTA |= {"linear_value_head_dim": 128, "linear_num_key_heads": 16, "linear_num_value_heads": 32}
 _SHARED = {"shared_expert_intermediate_size": 512}
-_GRANITE = dict(zip(_GRANITE_MAMBA.split(), (128, 1, 256, 4, 256, True, False), strict=True))
+_GRANITE = dict(zip(_GRANITE_MAMBA.split(), (128, 1, 256, 4, True, False), strict=True))
 _GRANITE |= {"mamba_expand": 2, "shared_intermediate_size": 1024, "num_local_experts": 8, "num_experts_per_tok": 2}
-_NEMOTRON = dict(zip(_NEMOTRON_MAMBA.split(), (128, 8, 128, 4, 128, True, False), strict=True))
+_NEMOTRON = dict(zip(_NEMOTRON_MAMBA.split(), (128, 8, 128, 4, True, False), strict=True))
 _NEMOTRON |= _EIGHT | {"head_dim": 128, "mamba_head_dim": 64, "moe_shared_expert_intermediate_size": 7688}
 _LFM2: Settings = _TIED | _EIGHT | {"conv_L_cache": 3}
 _LFM2_MLP = {"block_auto_adjust_ff_dim": True, "block_ffn_dim_multiplier": 1.0, "block_multiple_of": 256}

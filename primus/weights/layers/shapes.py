@@ -66,7 +66,7 @@ class Shapes:
         if width := self.fields.get("hidden_size_per_layer_input"):  # Gemma's embedding for each layer
             looked_up += self.fields.get("vocab_size_per_layer_input", model.vocab_size) * model.n_layers * width
             multiplied += (dim * model.n_layers + 1) * width
-        return Network(tuple(each_layer), looked_up, multiplied)
+        return Network(tuple(each_layer), looked_up, multiplied, width or 0)
 
     def has_bias(self, where: str) -> bool:
         return where in self.architecture.biases_in(self.fields)
@@ -138,7 +138,7 @@ class Shapes:
         shapes = ((heads * size, fields["q_lora_rank"] or 0), (size, dim), (heads, dim))
         indexer = tuple(Linear(*shape, takes_adapter=False) for shape in shapes)  # no gradient reaches it
         others = attention.others + 2 * size
-        return replace(attention, linears=indexer + attention.linears, others=others, index_width=heads * size)
+        return replace(attention, linears=indexer + attention.linears, others=others, index_heads=heads, index_size=size)
 
     def delta_rule(self, *, is_joined: bool = False) -> Recurrence:
         """Builds Qwen's gated DeltaNet. If it `is_joined`, it has two input projections in place of four."""
@@ -154,13 +154,13 @@ class Shapes:
     def mamba(self, names: str, *, inner: int, adapts_output: bool = True) -> Recurrence:
         """Builds a Mamba 2 layer that is `inner` wide.
 
-        `names` lists the fields for its heads, groups, state, kernel, chunk, convolution's bias and projections' bias.
+        `names` lists the fields for its heads, groups, state, kernel, convolution's bias and projections' bias.
         """
-        heads, groups, state, kernel, chunk, conv_bias, has_bias = (self.fields[name] for name in names.split())
+        heads, groups, state, kernel, conv_bias, has_bias = (self.fields[name] for name in names.split())
         dim, channels = self.model.dim, inner + 2 * groups * state
         linears = (Linear(inner + channels + heads, dim, has_bias), Linear(dim, inner, has_bias, adapts_output))
         others = channels * (kernel + conv_bias) + 3 * heads + inner
-        sizes = {"channels": channels, "heads": heads, "key": state, "value": inner // heads, "chunk": chunk}
+        sizes = {"channels": channels, "heads": heads, "key": state, "value": inner // heads}
         return Recurrence(kind="mamba", linears=linears, others=others, **sizes)
 
     def convolution(self) -> Recurrence:
