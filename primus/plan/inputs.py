@@ -6,11 +6,10 @@ from primus.config.convert import updated
 from primus.config.places import name_or_absolute
 from primus.config.schema import RunConfig
 from primus.config.schema.model import Model
-from primus.data import settings
 from primus.data.chat.pinning import pin_template
 from primus.data.hub.revision import resolve_revision
 from primus.data.preference import Preference
-from primus.data.settings import check_data
+from primus.data.settings import check_data, check_data_keys
 from primus.data.text.checks import check_text_keys
 from primus.data.tokenizer.resolve import refuse_unasked_bytes, resolve_tokenizer
 from primus.errors import Refusal
@@ -52,7 +51,7 @@ def check_for_a_plan(config: RunConfig, given: frozenset[str]) -> list[str]:
     A plan may be made without the data, and from a folder that has a model's config alone.
     """
     config, source = updated(config, {"dry_run": True}), config.checkpoint.init_from
-    settings.check_data_keys(config)
+    check_data_keys(config)
     if config.train.epochs is not None:
         require_countable(config)
     if config.data.path and source_of(config).preprocesses_on == "host" and family_of(config).reads_tokens:

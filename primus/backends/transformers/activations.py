@@ -49,7 +49,9 @@ def footprint(config: RunConfig, layer: Layer, policy: str) -> Footprint:
         return Footprint(whole if policy == "none" else stream, whole + scratch)
 
     projects = policy == "gemms" or (policy == "projections" and layer.attention_linears)
-    of_mixer = mixer.attended + (mixer.gemms + stream * (not compiled or not layer.experts)) * bool(projects and layer.mixer)
+    of_mixer = mixer.attended + (mixer.gemms + stream * (not compiled or not layer.experts)) * bool(
+        projects and layer.mixer
+    )
     of_mlps = (sum(each.gemms for each in mlps) + stream * len(mlps) * (not compiled)) * (policy == "gemms")
     if not layer.experts:
         return Footprint(min(whole, stream + of_mixer + of_mlps), whole + scratch)
@@ -66,7 +68,9 @@ def exchanged(config: RunConfig, mixer: Attention | Recurrence) -> tuple[int, in
         return (mixer.channels + 2 * mixer.heads, mixer.heads * mixer.value) if mixer.heads else (0, 0)
     cp = config.parallelism.cp
     shares = head_shares(mixer.heads, mixer.kv_heads, cp)
-    return cp * (shares.heads * mixer.key + shares.kv_heads * (mixer.key + mixer.value)), cp * shares.heads * mixer.value
+    return cp * (
+        shares.heads * mixer.key + shares.kv_heads * (mixer.key + mixer.value)
+    ), cp * shares.heads * mixer.value
 
 
 def _norm(config: RunConfig, width: int, *, has_bias: bool = False) -> float:
