@@ -5,13 +5,16 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
+import torch._higher_order_ops
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from primus.kernels import packed_attention  # noqa: F401 (it defines its operator)
+from primus.kernels.attention_band import Band
+from primus.kernels.attention_banded import attend_in_band
 from primus.kernels.catalog import is_sdpa
-from primus.kernels.external_attention import external_attention, load_library
+from primus.kernels.external_attention import MODULES, external_attention, load_library
+from primus.kernels.packed_attention import packed_kernel
 
 _FUSED_SDPA = ("flash_attention", "flash_attention_for_cpu", "efficient_attention", "cudnn_attention")
 ATTENTION_OPS = frozenset(
@@ -20,13 +23,22 @@ ATTENTION_OPS = frozenset(
         torch.ops.aten._scaled_dot_product_fused_attention_overrideable.default,
         torch.ops.primus.external_attention.default,
         torch.ops.primus.varlen_attention.default,
+        torch.ops.primus.banded_attention.default,
     }
 )
 """The forward operators whose outputs a checkpointing policy keeps, so that attention is not recomputed."""
+FLEX_OPS = frozenset({torch.ops.higher_order.flex_attention, torch.ops.higher_order.inductor_compiled_code})
+"""The same for FlexAttention: its operator in a compiled block, and in one that is not compiled."""
 
 
 class Attend(Protocol):
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, *, causal: bool, scale: float | None = None) -> Tensor: ...
+
+
+class AttendCausally(Protocol):
+    def __call__(
+        self, q: Tensor, k: Tensor, v: Tensor, band: Band, scale: float | None, sinks: Tensor | None, cap: float
+    ) -> Tensor: ...
 
 
 # In order of preference. Flash attention wants heads of one size, and without the efficient kernel latent
@@ -70,6 +82,25 @@ def attention_kernel(name: str) -> Attend:
     if is_sdpa(name) or name == "varlen":  # a sample that is not packed is a single document
         return _sdpa(sdpa_backends(name))
     return torch.compiler.disable(_flex()) if name == "flex" else _external(name)
+
+
+def causal_kernel(name: str) -> AttendCausally:
+    """Returns the named kernel for any causal layer. `sinks` has a score for each head, and a `cap` of 0 is none."""
+    whole = None if name in ("flex", "blockwise") else attention_kernel(name)
+    packed = None if name in ("flex", "blockwise", *MODULES) else packed_kernel(name)
+
+    def attend(
+        q: Tensor, k: Tensor, v: Tensor, band: Band, scale: float | None, sinks: Tensor | None, cap: float
+    ) -> Tensor:
+        band = band.within(q.shape[1])
+        if not (band.window or band.chunk or cap) and sinks is None:
+            if band.positions is None and whole is not None:
+                return whole(q, k, v, causal=True, scale=scale)
+            if band.positions is not None and packed is not None:
+                return packed(q, k, v, band.positions, scale)
+        return attend_in_band(name, q, k, v, band, scale, sinks, cap)
+
+    return attend
 
 
 def _sdpa(backends: list[SDPBackend]) -> Attend:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from primus.config.schema import RunConfig
 from primus.errors import Refusal
+from primus.families.network import network_of
 from primus.kernels import collectives
 from primus.kernels.context_parallel import uses_ring
 from primus.kernels.deepep_limits import chooses_dispatch, dispatch_obstacles
@@ -26,9 +27,23 @@ LIBRARIES = {
 """The Python package that each kernel from outside PyTorch needs."""
 TURBO_FP8 = "primus_turbo.fp8"
 """The name of the TorchTitan converter that Primus registers for `kernels.fp8_linear=turbo`."""
+GENERAL_ATTENTION = ["flex", "blockwise"]
+"""The kernels that take every layer of a transformers model. They are slower, so `auto` tries them only at need."""
 FROZEN_CHUNK_ROWS = 512
 """The tokens in a chunk of the fused loss if the weight is frozen: enough for its GEMMs to be compute-bound."""
-_ON_A_CPU = ("varlen", "sdpa", "sdpa_flash", "sdpa_math", "loop", "torchao", "inductor", "all_to_all", "fsdp", "direct")
+_ON_A_CPU = (
+    "varlen",
+    "sdpa",
+    "sdpa_flash",
+    "sdpa_math",
+    "blockwise",
+    "loop",
+    "torchao",
+    "inductor",
+    "all_to_all",
+    "fsdp",
+    "direct",
+)
 _NEED_AMD = ("aiter", "turbo", "turbo_fp8", "deepep")
 _NEED_BF16 = ("fla", "mamba", "torch", "flash", "aiter", "turbo", "turbo_fp8", "deepep")
 _MIN_CHUNK_LOGITS = 1 << 22
@@ -66,7 +81,9 @@ def is_installed(name: str) -> bool:
 
 def is_traceable(config: RunConfig, name: str) -> bool:
     """Returns whether a block with this attention kernel compiles without a graph break."""
-    return name in ("auto", "varlen") if config.isolates_documents else name != "flex"
+    if config.isolates_documents:
+        return name != "sdpa"
+    return name != "flex" or backend_of(config).uses_model_classes
 
 
 def is_sdpa(name: str) -> bool:
@@ -121,6 +138,13 @@ def candidates(config: RunConfig, kind: str) -> list[str]:
     return usable[:1] if config.on_cpu else usable
 
 
+def reserve_attention(config: RunConfig) -> list[str]:
+    """Returns the attention kernels that `auto` goes on to if none of its candidates passes the check."""
+    if config.kernels.attention != "auto" or not backend_of(config).uses_model_classes:
+        return []
+    return [name for name in GENERAL_ATTENTION if _obstacle(config, "attention", name) is None]
+
+
 def chosen_kernel(config: RunConfig, kind: str) -> str:
     """Returns the kernel that the run computes with. Before kernel selection, `auto` gives the first candidate."""
     return next(iter(candidates(config, kind)), KINDS[kind].usual or "auto")
@@ -160,19 +184,32 @@ def _obstacle(config: RunConfig, kind: str, name: str) -> str | None:
 
 
 def _attention_names(config: RunConfig) -> list[str]:
+    if _caps_scores(config) and not config.on_cpu:
+        return ["flex", "flash", "blockwise"]
     if config.isolates_documents:
-        return ["varlen", "sdpa"]
+        return ["varlen", "sdpa", "flash", "aiter", "turbo"]
     return ["sdpa", "sdpa_flash", "sdpa_efficient", "flash", "aiter", "turbo"]
 
 
 def _attention_obstacles(config: RunConfig, name: str) -> Obstacles:
-    for_packing = ("varlen", "sdpa", "flex") if backend_of(config).uses_model_classes else ("varlen", "sdpa")
+    has_bands = backend_of(config).uses_model_classes
+    for_packing = ("varlen", "sdpa", *((*GENERAL_ATTENTION, "flash", "aiter", "turbo") if has_bands else ()))
+    # On ROCm, FlashAttention ignores its cap, and AITER's backward pass has none. `sdpa` turns to `blockwise`.
+    takes_cap = name in (*GENERAL_ATTENTION, "sdpa", "sdpa_math") or (name, config.hw.vendor) == ("flash", "nvidia")
     return {
         "cannot be split by ring attention": uses_ring(config) and (name == "sdpa_math" or not is_sdpa(name)),
+        "needs backend=transformers": name == "blockwise" and not has_bands,
         "cannot keep packed conversations apart": config.isolates_documents and name not in for_packing,
         "is for packed conversations": name == "varlen" and not config.isolates_documents,
         "needs BF16 on a GPU": name == "varlen" and not config.on_cpu and config.precision.dtype != "bfloat16",
+        f"cannot cap scores as {config.model.name} does": not (takes_cap or config.on_cpu) and _caps_scores(config),
     }
+
+
+def _caps_scores(config: RunConfig) -> bool:
+    if not backend_of(config).uses_model_classes:
+        return False
+    return any(getattr(layer.mixer, "caps_scores", False) for layer in network_of(config.model).kinds)
 
 
 def _grouped_mm_names(config: RunConfig) -> list[str]:

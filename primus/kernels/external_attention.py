@@ -15,14 +15,14 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 
-_MODULES = {"flash": "flash_attn", "aiter": "aiter", "turbo": "primus_turbo.pytorch.ops"}
-_graphs: dict[Hashable, "_Graph | None"] = {}
+MODULES = {"flash": "flash_attn", "aiter": "aiter", "turbo": "primus_turbo.pytorch.ops"}
+_graphs: dict[Hashable, "Graph | None"] = {}
 """The latest graph for each kind of call, or None if the library kept more than the operator returns."""
 
 
 @functools.cache
 def load_library(library: str) -> Callable[..., Tensor]:
-    attend = importlib.import_module(_MODULES[library]).flash_attn_func
+    attend = importlib.import_module(MODULES[library]).flash_attn_func
     if library != "aiter":
         return attend
     # AITER's backward pass needs the log-sum-exp. By default it is deterministic, which is slower.
@@ -34,14 +34,14 @@ def external_attention(
     q: Tensor, k: Tensor, v: Tensor, library: str, causal: bool, scale: float | None
 ) -> tuple[Tensor, Tensor]:
     """Returns the output, and the log-sum-exp of each query and head, flat and in the library's own order."""
-    qkv, queries = [_token_major(each) for each in (q, k, v)], q.shape[:-1].numel()
+    qkv, queries = [token_major(each) for each in (q, k, v)], q.shape[:-1].numel()
     attend = functools.partial(load_library(library), causal=causal, softmax_scale=scale)
     if any(each.is_inference() for each in qkv):
         return attend(*qkv).contiguous(), q.new_zeros(queries, dtype=torch.float32)
-    graph = _Graph()
+    graph = Graph()
     out = graph.record(attend, qkv).contiguous()
     lse = graph.log_sum_exp(queries)
-    _graphs[_kind(qkv, library, causal, scale)] = graph if graph.release([*qkv, out, lse]) else None
+    _graphs[kind_of_call(qkv, library, causal, scale)] = graph if graph.release([*qkv, out, lse]) else None
     return out, lse
 
 
@@ -49,22 +49,26 @@ def external_attention(
 def _gradients(
     grad_out: Tensor, saved: list[Tensor], library: str, causal: bool, scale: float | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    qkv = [_token_major(each) for each in saved[:3]]
-    if graph := _graphs.get(_kind(qkv, library, causal, scale)):
+    qkv = [token_major(each) for each in saved[:3]]
+    if graph := _graphs.get(kind_of_call(qkv, library, causal, scale)):
         graph.restore([*qkv, *saved[3:]])
     else:
-        warnings.warn(
-            f"kernels.attention={library} runs twice in each step, since this version keeps more for its backward "
-            "pass than its inputs, output and log-sum-exp. kernels.attention=auto counts that in its timing.",
-            stacklevel=1,
-        )
-        graph = _Graph()
+        warn_of_running_twice(library)
+        graph = Graph()
         graph.record(functools.partial(load_library(library), causal=causal, softmax_scale=scale), qkv)
     grad_q, grad_k, grad_v = (each.contiguous() for each in graph.backward(grad_out.contiguous()))
     return grad_q, grad_k, grad_v
 
 
-class _Graph:
+def warn_of_running_twice(library: str) -> None:
+    warnings.warn(
+        f"kernels.attention={library} runs twice in each step, since this version keeps more for its backward "
+        "pass than its inputs, output and log-sum-exp. kernels.attention=auto counts that in its timing.",
+        stacklevel=1,
+    )
+
+
+class Graph:
     """A library's autograd graph of one call, whose saved tensors can be exchanged for another call's."""
 
     def __init__(self) -> None:
@@ -131,13 +135,13 @@ def _attributes(node: Any) -> Iterator[object]:
         yield from _attributes(before)
 
 
-def _kind(qkv: Sequence[Tensor], *options: Hashable) -> Hashable:
+def kind_of_call(qkv: Sequence[Tensor], *options: Hashable) -> Hashable:
     """Returns a key that is equal for calls that have the same autograd graph."""
     starts = [each.data_ptr() for each in qkv]
     return *options, *((each.shape, each.stride(), each.dtype, starts.index(each.data_ptr())) for each in qkv)
 
 
-def _token_major(heads: Tensor) -> Tensor:
+def token_major(heads: Tensor) -> Tensor:
     """Returns the heads with strides that decrease from the first dimension to the last, copying them if need be.
 
     Primus-Turbo infers the layout from the strides, even from that of a dimension of size 1, which is arbitrary.

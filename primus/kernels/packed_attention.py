@@ -5,41 +5,22 @@ the same shape in every batch, so a compiled block does not depend on how many d
 """
 
 import functools
-import itertools
-from collections.abc import Iterator
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
+from primus.kernels.attention_band import Bounds, bounds_of
+
 _aten = torch.ops.aten
-_REMEMBERED = 64
-"""How many batches' document boundaries are cached. It covers the microbatches that a pipeline has in flight."""
 
 
 class AttendWithin(Protocol):
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, positions: Tensor, scale: float | None = None) -> Tensor: ...
 
 
-class _Documents(NamedTuple):
-    """The boundaries of the documents in a batch, whose samples are laid end to end."""
-
-    positions: Tensor
-    """The batch's positions. They are held so that no other tensor takes their address, which is the cache's key."""
-    lengths: list[int]
-    offsets: Tensor
-
-    def slices(self) -> Iterator[slice]:
-        return itertools.starmap(slice, itertools.pairwise(itertools.accumulate(self.lengths, initial=0)))
-
-    def places(self) -> tuple[Tensor, Tensor]:
-        """Returns each token's document, and its place within that document."""
-        numbers = (self.positions.flatten() == 0).cumsum(0) - 1
-        return numbers, torch.arange(len(numbers), device=numbers.device) - self.offsets[numbers]
-
-
-_known: dict[tuple[object, ...], _Documents] = {}
 _pads_lse: dict[torch.device, bool] = {}
 """Whether a GPU's flash attention has its log-sum-exp as `[documents, heads, longest]`, as AOTriton before 0.12 does.
 
@@ -58,21 +39,10 @@ def example_positions(batch: int, tokens: int, device: torch.device) -> Tensor:
     return torch.where(places > tokens // 2, (places - tokens // 2 - 1) % (tokens // 5 + 1), places).repeat(batch, 1)
 
 
-def _documents(positions: Tensor) -> _Documents:
-    """Returns the batch's document boundaries. The first layer waits for the device, and the others use the cache."""
-    key = (positions.data_ptr(), positions.shape, positions._version)
-    if key not in _known:
-        offsets = pad((positions.flatten().cpu() == 0).nonzero()[:, 0], (0, 1), value=positions.numel()).int()
-        _known[key] = _Documents(positions, offsets.diff().tolist(), offsets.to(positions.device, non_blocking=True))
-        if len(_known) > _REMEMBERED:
-            del _known[next(iter(_known))]
-    return _known[key]
-
-
 @torch.compiler.disable
 def _one_by_one(q: Tensor, k: Tensor, v: Tensor, positions: Tensor, scale: float | None = None) -> Tensor:
     attend = functools.partial(scaled_dot_product_attention, is_causal=True, scale=scale)
-    lengths, grouped = _documents(positions).lengths, q.shape[2] != k.shape[2]
+    lengths, grouped = bounds_of(positions).lengths, q.shape[2] != k.shape[2]
     documents = zip(*(_heads_first(each).split(lengths, 2) for each in (q, k, v)), strict=True)
     outputs = [attend(*qkv, enable_gqa=grouped)[0].transpose(0, 1) for qkv in documents]
     return torch.cat(outputs).unflatten(0, q.shape[:2])
@@ -88,49 +58,68 @@ def _varlen(q: Tensor, k: Tensor, v: Tensor, positions: Tensor, scale: float | N
 @torch.library.custom_op("primus::varlen_attention", mutates_args=())
 def varlen_attention(q: Tensor, k: Tensor, v: Tensor, positions: Tensor, scale: float) -> tuple[Tensor, Tensor]:
     """Returns the output, and the log-sum-exp as `[heads, batch * tokens]`."""
-    documents = _documents(positions)
-    if q.is_cuda:
-        qkv, bounds = map(_end_to_end, (q, k, v)), _bounds(documents)
-        out, lse, *_ = _aten._flash_attention_forward(*qkv, *bounds, 0.0, True, False, scale=scale)
-        _pads_lse[q.device] = lse.ndim == 3
-        lse = _unpadded(lse, documents) if _pads_lse[q.device] else lse
-        return out.contiguous().view(q.shape), lse.contiguous().view(q.shape[2], positions.numel())
-    out, lse = _outputs(q)
-    whole = [_heads_first(each) for each in (q, k, v)]
-    for document in documents.slices():
-        found = _aten._scaled_dot_product_flash_attention_for_cpu(*_within(document, whole), 0.0, True, scale=scale)
-        _heads_first(out)[:, :, document], lse[None, :, document] = found
-    return out, lse
+    return Varlen(bounds_of(positions), 0, scale).forward(q, k, v)
 
 
 @torch.library.custom_op("primus::varlen_attention_backward", mutates_args=())
 def _gradients(
     grad_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, positions: Tensor, scale: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    documents, tensors = _documents(positions), (grad_out, q, k, v, out)
-    if q.is_cuda:
-        no_dropout = torch.empty(2, dtype=torch.uint64, device=q.device), torch.empty(0, device=q.device)
-        flat, bounds = (_end_to_end(each.contiguous()) for each in tensors), _bounds(documents)
-        lse = _padded(lse, documents) if _pads_lse[q.device] else lse
-        found = _aten._flash_attention_backward(*flat, lse, *bounds, 0.0, True, *no_dropout, scale=scale)
-        grad_q, grad_k, grad_v = (each.contiguous().unflatten(0, q.shape[:2]) for each in found)
-        return grad_q, grad_k, grad_v
-    grad_q, grad_k, grad_v = (each.new_empty(each.shape) for each in (q, k, v))
-    whole, backward = list(map(_heads_first, tensors)), _aten._scaled_dot_product_flash_attention_for_cpu_backward
-    for document in documents.slices():
-        found = backward(*_within(document, whole), lse[None, :, document], 0.0, True, scale=scale)
-        for gradient, part in zip((grad_q, grad_k, grad_v), found, strict=True):
-            _heads_first(gradient)[:, :, document] = part
+    grad_q, grad_k, grad_v = Varlen(bounds_of(positions), 0, scale).backward(grad_out, q, k, v, out, lse)
     return grad_q, grad_k, grad_v
 
 
-def _unpadded(lse: Tensor, documents: _Documents) -> Tensor:
+@dataclass(frozen=True)
+class Varlen:
+    """PyTorch's flash attention on each document. Only a GPU's has a window."""
+
+    documents: Bounds
+    window: int
+    scale: float
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        documents = self.documents
+        if q.is_cuda:
+            qkv, bounds = map(_end_to_end, (q, k, v)), _bounds(documents)
+            out, lse, *_ = _aten._flash_attention_forward(*qkv, *bounds, 0.0, True, False, **self._options())
+            _pads_lse[q.device] = lse.ndim == 3
+            lse = _unpadded(lse, documents) if _pads_lse[q.device] else lse
+            return out.contiguous().view(q.shape), lse.contiguous().view(q.shape[2], q.shape[0] * q.shape[1])
+        out, lse = _outputs(q)
+        whole, forward = [_heads_first(each) for each in (q, k, v)], _aten._scaled_dot_product_flash_attention_for_cpu
+        for document in documents.slices():
+            found = forward(*_within(document, whole), 0.0, True, **self._options())
+            _heads_first(out)[:, :, document], lse[None, :, document] = found
+        return out, lse
+
+    def backward(self, grad_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor) -> list[Tensor]:
+        documents, tensors = self.documents, (grad_out, q, k, v, out)
+        if q.is_cuda:
+            no_dropout = torch.empty(2, dtype=torch.uint64, device=q.device), torch.empty(0, device=q.device)
+            flat, bounds = (_end_to_end(each.contiguous()) for each in tensors), _bounds(documents)
+            lse = _padded(lse, documents) if _pads_lse[q.device] else lse
+            found = _aten._flash_attention_backward(*flat, lse, *bounds, 0.0, True, *no_dropout, **self._options())
+            return [each.contiguous().unflatten(0, q.shape[:2]) for each in found]
+        gradients = [each.new_empty(each.shape) for each in (q, k, v)]
+        whole, backward = list(map(_heads_first, tensors)), _aten._scaled_dot_product_flash_attention_for_cpu_backward
+        for document in documents.slices():
+            found = backward(*_within(document, whole), lse[None, :, document], 0.0, True, **self._options())
+            for gradient, part in zip(gradients, found, strict=True):
+                _heads_first(gradient)[:, :, document] = part
+        return gradients
+
+    def _options(self) -> dict[str, float]:
+        window = {"window_size_left": self.window - 1, "window_size_right": 0} if self.window else {}
+        return {"scale": self.scale, **window}
+
+
+def _unpadded(lse: Tensor, documents: Bounds) -> Tensor:
     """Turns `[documents, heads, longest]` into `[heads, tokens]`."""
     numbers, places = documents.places()
     return lse[numbers, :, places].T
 
 
-def _padded(lse: Tensor, documents: _Documents) -> Tensor:
+def _padded(lse: Tensor, documents: Bounds) -> Tensor:
     """Turns `[heads, tokens]` into `[documents, heads, longest]`."""
     numbers, places = documents.places()
     padded = lse.new_zeros(len(documents.lengths), len(lse), max(documents.lengths))
@@ -138,7 +127,7 @@ def _padded(lse: Tensor, documents: _Documents) -> Tensor:
     return padded
 
 
-def _bounds(documents: _Documents) -> tuple[Tensor, Tensor, int, int]:
+def _bounds(documents: Bounds) -> tuple[Tensor, Tensor, int, int]:
     return documents.offsets, documents.offsets, max(documents.lengths), max(documents.lengths)
 
 

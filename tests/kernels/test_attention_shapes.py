@@ -10,6 +10,7 @@ from primus.backends.transformers import attention_shapes
 from primus.config.convert import updated
 from primus.errors import RunFailure
 from primus.kernels import benchmark
+from primus.kernels.attention_benchmark import AttentionShape
 from primus.runs.folder import RunFolder
 from primus.runs.result import Result, read_result, write_result
 from primus.worker.rank import Rank
@@ -20,7 +21,7 @@ from tests.support.tiny_models import write_model
 pytestmark = pytest.mark.slow
 GEMMA_4 = {"head_dim": 32, "global_head_dim": 512, "vocab_size_per_layer_input": 272, "hidden_size_per_layer_input": 8}
 # A miniature has at most eight layers, so only the whole model shows the last one.
-GEMMA_4 |= {"num_hidden_layers": 10, "layer_types": [*["sliding_attention"] * 9, "full_attention"]}
+GEMMA_4 |= {"num_hidden_layers": 10, "sliding_window": 8, "layer_types": [*["sliding_attention"] * 9, "full_attention"]}
 CPU = torch.device("cpu")
 
 
@@ -78,7 +79,7 @@ def choose(stand_ins, tmp_path, monkeypatch):
 
 def test_every_layers_shape_is_found(models):
     found = attention_shapes.attention_shapes(config_of(models["gemma"]), CPU)
-    assert found == {(4, 2, 32, 32, 24, 24): 9, (4, 2, 512, 512, 24, 24): 1}
+    assert found == {AttentionShape(4, 2, 32, 32, 24, 24, window=8): 9, AttentionShape(4, 2, 512, 512, 24, 24): 1}
 
 
 def test_the_fastest_kernel_is_chosen_only_if_it_takes_every_shape(choose, models):

@@ -14,7 +14,7 @@ from primus.errors import Refusal, RunFailure
 from primus.kernels import fp8_linear
 from primus.kernels.attention_benchmark import Shapes, stated_shape, time_attention
 from primus.kernels.benchmark import KernelTiming, fastest, merge_ranks, time_kernels
-from primus.kernels.catalog import KINDS, candidates, fp8_expert_kernels, kinds_in_use
+from primus.kernels.catalog import KINDS, candidates, fp8_expert_kernels, kinds_in_use, reserve_attention
 from primus.kernels.checks import CannotSetUp
 from primus.kernels.comparison import Compute
 from primus.kernels.dispatch_benchmark import time_dispatch
@@ -52,7 +52,8 @@ def _choose_kind(rank: Rank, kind: str, earlier: dict[str, Any]) -> dict[str, An
     preferred = fp8_expert_kernels(config) if kind == "grouped_mm" else []
     names = list(dict.fromkeys([*preferred, *candidates(config, kind)]))
     names = within_reach(rank, names) if kind == "dispatch" else names
-    kept = earlier[kind] if earlier.get(kind, {}).get("chosen") in names else None
+    allowed = [*names, *reserve_attention(config)] if kind == "attention" else names
+    kept = earlier[kind] if earlier.get(kind, {}).get("chosen") in allowed else None
     # A run that began before there was such a choice had the usual kernel, or for its scans the libraries' own.
     if usual and is_auto and earlier and kind not in (*earlier, "recurrent"):
         names = [usual]
@@ -84,14 +85,20 @@ def _choose_attention(rank: Rank, names: list[str], kept: dict[str, Any] | None)
     by_rank = world.gather(_attention_shapes(config, world.device))
     if cause := next((each for each in by_rank if isinstance(each, str)), None):
         rank.say(f"The shapes of {config.model.name}'s attention could not be found ({cause}).", "warning")
-        names = ["sdpa"] if "sdpa" in names else names  # it is the only kernel that takes any shape
+        names = [name for name in names if name in ("sdpa", "blockwise")] or names  # only these take any shape
     found = {} if cause or isinstance(by_rank[0], str) else by_rank[0]
     shapes = found or {stated_shape(config): config.model.n_layers}
     timed_at = {"shapes": list(map(str, shapes))}
     if kept and kept.get("shapes") == timed_at["shapes"]:
         return kept
     timings = time_attention(config, names, shapes, world.device)
-    return _choose(rank, "attention", timings, [kept["chosen"]] if kept and kept["chosen"] in names else []) | timed_at
+    if reserves := [name for name in reserve_attention(config) if name not in names]:
+        has_cap = any(shape.cap for shape in shapes)  # the launch knows a cap only by its usual name in a config
+        if has_cap or fastest(merge_ranks(world.gather(timings))) is None:
+            timings |= time_attention(config, reserves, shapes, world.device)
+    return (
+        _choose(rank, "attention", timings, [kept["chosen"]] if kept and kept["chosen"] in timings else []) | timed_at
+    )
 
 
 def _attention_shapes(config: RunConfig, device: torch.device) -> Shapes | str:

@@ -18,6 +18,8 @@ from tests.support.softgpu import counts
 from tests.support.softgpu.device import MACHINE, beneath_python, native, on_host, skips_arithmetic
 from tests.support.softgpu.ttir import Kernel
 
+_FLEX_SQUARE = 128
+
 
 class _Driver(HIPDriver):
     def __init__(self) -> None:
@@ -111,8 +113,20 @@ class _Launcher:
             min(each.nbytes, each.untyped_storage().nbytes()) * (2 if name.startswith("in_out_ptr") else 1)
             for name, each in tensors.items()
         )
-        native.add_launch(self._name, moved, 0)
+        if "arg_KV_NUM_BLKS" in tensors:
+            native.add_launch("attention flex" + " backward" * ("arg_DO" in tensors), 0, _flex_flops(tensors))
+        else:
+            native.add_launch(self._name, moved, 0)
         counts.spills[self._name] = max(self._spills, counts.spills.get(self._name, 0))
+
+
+def _flex_flops(tensors: dict[str, Tensor]) -> float:
+    """Returns the FLOPs of a FlexAttention kernel, which computes each square of scores that its mask lists."""
+    q, k, v, lse = (tensors[f"arg_{name}"].numel() for name in ("Q", "K", "V", "LSE"))
+    squares = on_host(tensors["arg_KV_NUM_BLKS"]) + on_host(tensors["arg_FULL_KV_NUM_BLKS"])
+    scores, key_size = lse * _FLEX_SQUARE * squares.float().mean().item(), q / lse
+    keys, values = (3, 2) if "arg_DO" in tensors else (1, 1)
+    return 2 * scores * key_size * (keys + values * v / k)
 
 
 def _memory_of(tensor: Tensor) -> Any:

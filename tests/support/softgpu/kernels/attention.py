@@ -18,6 +18,12 @@ from tests.support.softgpu.device import aten, kernel, native, on_host, require,
 _LARGEST_HEAD = 512
 
 
+def keys_seen(keys: int, causal: bool, window: int | None) -> float:
+    """Returns the number of keys that a query sees on average."""
+    reach = min(window or keys, keys)
+    return reach - reach**2 / (2 * keys) if causal else keys
+
+
 @dataclass(frozen=True)
 class _Attention:
     """One call's arithmetic, by the CPU's kernel in float32. Tensors are `[batch, heads, tokens, size]`."""
@@ -28,10 +34,12 @@ class _Attention:
     causal: bool
     scale: float | None
     bias: Tensor | None = None
+    window: int | None = None
+    """The most keys that a query sees, its own among them."""
 
     def flops(self, *, backward: bool = False) -> float:
-        """The backward pass computes the scores again. A causal kernel skips half of them."""
-        scores = self.q.shape[:-1].numel() * self.k.shape[2] / (2 if self.causal else 1)
+        """The backward pass computes the scores again. A kernel skips those that are masked."""
+        scores = self.q.shape[:-1].numel() * keys_seen(self.k.shape[2], self.causal, self.window)
         keys, values = (3, 2) if backward else (1, 1)
         return 2 * scores * (keys * self.k.shape[-1] + values * self.v.shape[-1])
 
@@ -59,6 +67,8 @@ class _Attention:
 
     def _options(self) -> dict[str, Any]:
         bias = None if self.bias is None else on_host(self.bias).float()
+        if self.window:
+            bias = torch.full((self.k.shape[2],) * 2, -torch.inf, device="cpu").tril(-self.window)
         return {"attn_mask": bias, "scale": self.q.shape[-1] ** -0.5 if self.scale is None else self.scale}
 
 
@@ -188,9 +198,13 @@ def _within(document: slice, *tensors: Tensor) -> list[Tensor]:
     return [each[document].transpose(0, 1)[None] for each in tensors]
 
 
-def _refuse_options(options: dict[str, Any]) -> None:
-    if unknown := [name for name, value in options.items() if value is not None and value != -1]:
+def _window(causal: bool, options: dict[str, Any]) -> int | None:
+    """Returns the most keys that a query sees, and refuses every other option."""
+    given = {name: value for name, value in options.items() if value is not None and value != -1}
+    left = given.pop("window_size_left") if causal and "window_size_left" in given else None
+    if unknown := [name for name, value in given.items() if (name, value) != ("window_size_right", 0)]:
         raise NotImplementedError(f"The software GPU's varlen attention has no {' or '.join(unknown)}.")
+    return None if left is None else left + 1
 
 
 @kernel("_flash_attention_forward")
@@ -198,11 +212,11 @@ def _varlen(q: Tensor, k: Tensor, v: Tensor, *rest: Any, scale: float | None = N
     """Tensors are `[tokens, heads, size]`, and the log-sum-exp is `[heads, tokens]`."""
     offsets, key_offsets, longest, _, dropout, causal, _ = rest
     _check_flash(dropout, q, k, v)
-    _refuse_options(options)
+    window = _window(causal, options)
     out, lse, flops = torch.empty_like(q), q.new_empty(q.shape[1], len(q), dtype=torch.float32), 0.0
     for document in _documents(q, offsets, key_offsets, longest):
         own_q, own_k, own_v, own_out = _within(document, q, k, v, out)
-        call = _Attention(own_q, own_k, own_v, causal, scale)
+        call = _Attention(own_q, own_k, own_v, causal, scale, window=window)
         call.forward(own_out, lse[None, :, document])
         flops += call.flops()
     native.add_launch("attention varlen", 0, flops)
@@ -223,12 +237,12 @@ def _varlen_backward(
 ) -> tuple[Tensor, ...]:
     offsets, key_offsets, longest, _, dropout, causal, _seed, _offset = rest
     _check_flash(dropout, q, k, v)
-    _refuse_options(options)
+    window = _window(causal, options)
     require(lse.shape == (q.shape[1], len(q)), f"The log-sum-exp must be [heads, tokens], and is {tuple(lse.shape)}")
     gradients, flops = tuple(map(torch.empty_like, (q, k, v))), 0.0
     for document in _documents(q, offsets, key_offsets, longest):
         own_grad_out, own_q, own_k, own_v, own_out = _within(document, grad_out, q, k, v, out)
-        call = _Attention(own_q, own_k, own_v, causal, scale)
+        call = _Attention(own_q, own_k, own_v, causal, scale, window=window)
         call.backward(own_grad_out, own_out, lse[None, :, document], _within(document, *gradients))
         flops += call.flops(backward=True)
     native.add_launch("attention varlen backward", 0, flops)

@@ -1,7 +1,7 @@
 import itertools
 
 import torch
-from stand_in_attention import Attention
+from stand_in_attention import attend, attend_packed
 from stand_in_launch import launch, on_host
 
 from ...triton.grouped_gemm.grouped_gemm_kernel import grouped_gemm_output_tail_kernel
@@ -14,9 +14,15 @@ swizzles = False
 """Whether a block's scale is read from another's place, as when scales laid out for NVIDIA's GPUs reach ROCm."""
 
 
-def flash_attn_func(q, k, v, dropout_p=0.0, softmax_scale=None, causal=False, *, return_lse=False):
+def flash_attn_func(q, k, v, *, softmax_scale=None, causal=False, window_size=(-1, -1), return_lse=False):
     assert all(each.stride(0) >= each.stride(1) >= each.stride(2) for each in (q, k, v))
-    return Attention.apply(q, k, v, causal, softmax_scale, return_lse)
+    found = attend(q, k, v, softmax_scale, causal, window_size)
+    return found if return_lse else found[0]
+
+
+def flash_attn_varlen_func(q, k, v, *bounds, softmax_scale=None, causal=False, window_size=(-1, -1), return_lse=False):
+    found = attend_packed(q, k, v, bounds, softmax_scale, causal, window_size)
+    return found if return_lse else found[0]
 
 
 def quantize_fp8(x, out_dtype, granularity, *, block_size=None, axis=None, scaling_recipe=None):

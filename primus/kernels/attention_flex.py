@@ -1,0 +1,62 @@
+"""FlexAttention within a band. Of the fused kernels on AMD's GPUs, only it can train capped scores."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
+from torch.nn.functional import pad
+
+from primus.kernels.attention_band import Band
+
+_BLOCK = 128
+"""The side of the squares of scores that the kernel computes or skips."""
+
+
+def flex_within(q: Tensor, k: Tensor, v: Tensor, band: Band, scale: float, sinks: Tensor | None, cap: float) -> Tensor:
+    """Attends with tensors of `[batch, tokens, heads, size]`. In a compiled block it is part of the block's graph."""
+
+    def capped(score: Tensor, *_: Tensor) -> Tensor:
+        return torch.tanh(score / cap) * cap
+
+    attend: Any = flex_attention if torch.compiler.is_compiling() else _compiled()
+    out, extras = attend(
+        *(each.transpose(1, 2) for each in (q, k, v)),
+        score_mod=capped if cap else None,
+        block_mask=_block_mask(band.first_keys(q.shape[0], q.shape[1], q.device)),
+        scale=scale,
+        enable_gqa=q.shape[2] != k.shape[2],
+        return_aux=AuxRequest(lse=sinks is not None),
+    )
+    if sinks is not None:
+        out = (out * torch.sigmoid(extras.lse - sinks[:, None])[..., None]).to(out.dtype)
+    return out.transpose(1, 2)
+
+
+@functools.cache
+def _compiled() -> Any:
+    """Returns the kernel for blocks that are not compiled, as one operator whose output a policy can keep.
+
+    Uncompiled, it would write out every score.
+    """
+    return torch.compile(flex_attention, options={"wrap_inductor_compiled_regions": True})
+
+
+def _block_mask(first_keys: Tensor) -> BlockMask:
+    """Lists the squares to compute. PyTorch's own builder would evaluate the mask at every pair of tokens."""
+    tokens = first_keys.shape[1]
+    first = pad(first_keys.int(), (0, -tokens % _BLOCK), value=tokens)
+    by_row = first.view(len(first), 1, -1, _BLOCK)
+    starts = torch.arange(0, first.shape[1], _BLOCK, device=first.device)
+    is_whole = (starts < starts[:, None]) & (starts >= by_row[..., -1:])
+    is_partial = (starts <= starts[:, None]) & (starts + _BLOCK > by_row[..., :1]) & ~is_whole
+
+    def sees(sample: Tensor, _: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (key <= query) & (key >= first[sample, query])
+
+    lists: list[Any] = []
+    for squares in (is_partial, is_whole, is_partial.mT, is_whole.mT):
+        flags = squares.int().contiguous()
+        lists += [flags.sum(-1).int(), flags.argsort(dim=-1, descending=True, stable=True).int()]
+    return BlockMask((tokens, tokens), *lists, **{"BLOCK_SIZE": (_BLOCK, _BLOCK), "mask_mod": sees})
