@@ -58,6 +58,8 @@ class Setup(NamedTuple):
         """Returns whether this setup is worth trying for the run."""
         if self.attention == MASKED_ATTENTION:
             return attention_of(config) == ATTENTION
+        if self.attention == "sdpa":  # it has no cap on its scores, so a model that has one must not get it
+            return attention_of(config) == ATTENTION and attention_of(config, unmodified=True) is None
         return config.isolates_documents or not self.in_one_row
 
     def settings(self, config: RunConfig) -> RunConfig:
@@ -68,7 +70,7 @@ class Setup(NamedTuple):
 
 
 SETUPS = (
-    *(Setup(), Setup(attention=MASKED_ATTENTION), Setup(in_one_row=True)),
+    *(Setup(), Setup(attention=MASKED_ATTENTION), Setup(in_one_row=True), Setup(attention="sdpa")),
     *(Setup(unmodified=True), Setup(unmodified=True, attention="eager")),
 )
 """The setups to try in turn, from the fastest to the model's own eager code."""
@@ -95,7 +97,7 @@ class Miniature:
             "train.compile": False,
             "train.loss": config.train.loss.replace("compiled", "plain"),
             "train.lighter_layers": min(config.train.lighter_layers, 1),
-            "kernels.attention": "flex" if config.kernels.attention == "flex" else "sdpa",
+            "kernels.attention": "sdpa",
             "kernels.grouped_mm": "loop",
             "kernels.recurrent": "plain",
         }

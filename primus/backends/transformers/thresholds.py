@@ -16,6 +16,8 @@ _OTHERS = re.compile(
 )
 """The names of widths, counts and factors. Any other whole number may be a length."""
 _FEW_BLOCKS = 2
+_LOW_CAP = 1.0
+"""A cap on attention's scores that those of a miniature reach."""
 _SMALLEST_SCAN = 16
 """The chunk size below which the kernels of Mamba's scan do not compile."""
 
@@ -30,6 +32,8 @@ def lowered(fields: Settings, seq_len: int, to: int, *, only_known: bool) -> Set
         if isinstance(value, dict):
             owner = f"{name}_" if _LENGTHS.search(name) else ""
             return {key: lower(f"{owner}{key}", each) for key, each in value.items()}
+        if name == "attn_logit_softcapping" and value:
+            return min(value, _LOW_CAP)
         is_known = bool(_LENGTHS.search(name))
         if isinstance(value, list) and is_known:
             return [lower(name, each) for each in value]

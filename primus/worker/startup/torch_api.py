@@ -12,6 +12,7 @@ PRIVATE_API = {
     "training": (
         "torch._foreach_mul_",
         "torch._scaled_mm",
+        "torch._higher_order_ops:inductor_compiled_code",
         "torch._inductor.config:emulate_precision_casts",
         "torch.distributed.distributed_c10d:_get_default_group",
         "torch.distributed.distributed_c10d:_set_pg_timeout",
