@@ -66,16 +66,19 @@ def why_unused(config: Config, key: str) -> str | None:
         return f"{key} has no effect without context parallelism. Add parallelism.cp=2, or leave it out."
     if key == "optimizer.momentum" and config.optimizer.algorithm != "muon":
         return f"{key} applies only to Muon. Add optimizer.algorithm=muon, or set AdamW's optimizer.beta1."
-    if key in ("precision.all_gather", "precision.experts") and config.lora.rank and family_of(config).reads_tokens:
-        return (
-            f"{key} has no effect on a LoRA, which gathers FP8 weights as they are and quantises no routed experts. "
-            "Leave it out."
-        )
+    if key == "precision.all_gather" and config.lora.rank and family_of(config).reads_tokens:
+        return f"{key} has no effect on a LoRA, which gathers FP8 weights as they are. Leave it out."
+    if key == "lora.routed_experts" and not (config.lora.routed_experts or _has_experts_among_targets(config)):
+        return f"{key}=false is for a LoRA with lora.targets=all, of a model that has routed experts. Leave it out."
     if section in _objective_sections() and objective_of(config).name != section:
         return f"{key} has no effect without {find('objectives', section).chosen_by}. Add that, or leave it out."
     if key.startswith((family := family_of(config)).unused_keys(config.model)):
         return f"{key} has no meaning for {config.model.name}, a {family.noun}. Leave it out, or choose another model."
     return None
+
+
+def _has_experts_among_targets(config: Config) -> bool:
+    return bool(config.lora.rank and config.lora.targets == "all" and config.model.n_moe_layers)
 
 
 def check_one_length(stated: Sequence[str]) -> None:

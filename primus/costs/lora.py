@@ -1,13 +1,33 @@
 """Memory, traffic and work of a language model whose weights are frozen, for LoRA. Imports no torch."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 from primus.config.schema import RunConfig
 from primus.costs.optimizer import Update
 from primus.costs.terms import Collective, Tensors, Work, item_bytes, loss_peaks
-from primus.families import parameters
-from primus.families.block_weights import block_weights
-from primus.families.decoder import adapter_parameters, holds_frozen_whole
+from primus.families import adapter_sizes as sizes
+from primus.families.network import network_of
+from primus.weights.layers import Layer
+
+_RESTORING_BYTES = 3
+"""The traffic of restoring one FP8 weight of an expert to BF16."""
+
+
+class _Weights(NamedTuple):
+    """The blocks' weights that one group of ranks shards: all but the routed experts, or one EP rank's experts."""
+
+    frozen_bytes: float
+    adapters: float
+    shards: int
+    is_whole: bool
+
+    @property
+    def held_bytes(self) -> float:
+        return self.frozen_bytes / (1 if self.is_whole else self.shards) + 4 * self.adapters / self.shards
+
+    def gathered_bytes(self, item: int) -> float:
+        return self.frozen_bytes * (not self.is_whole) + item * self.adapters
 
 
 def tensors(config: RunConfig, kept: float, again: float, *, ends_stay: bool = False) -> Tensors:
@@ -17,20 +37,20 @@ def tensors(config: RunConfig, kept: float, again: float, *, ends_stay: bool = F
     scratch. Both are in bytes for each token. With `ends_stay`, the embedding and the output layer are one FSDP unit
     even if they are not tied, and so stay gathered through the backward pass.
     """
-    model, train, item, shards = config.model, config.train, item_bytes(config), config.parallelism.dp_shard
-    tokens, (outer, layer), adapters = train.local_batch_size * train.seq_len, _frozen_bytes(config), _adapters(config)
-    is_whole = holds_frozen_whole(config)
-    block = (layer * (not is_whole) + item * adapters / model.n_layers) * (shards > 1)
-    gathered = gathered_at_loss = block * model.n_layers
-    if not is_whole:  # the block that runs, and the next
+    model, train, item, (dense, routed) = config.model, config.train, item_bytes(config), _weights(config)
+    tokens, outer, network = _tokens(config), item * network_of(model).outer, network_of(model)
+    of_experts = routed.gathered_bytes(item) / max(network.expert_layers, 1)
+    block = (dense.gathered_bytes(item) / model.n_layers + of_experts) * (dense.shards > 1)
+    gathered = gathered_at_loss = (dense.gathered_bytes(item) + routed.gathered_bytes(item)) * (dense.shards > 1)
+    if not dense.is_whole:  # the block that runs, and the next
         gathered, gathered_at_loss = outer * (ends_stay or model.tie_embeddings) + 2 * block, outer + block
     held = Tensors(
-        weights=(outer + layer * model.n_layers) / (1 if is_whole else shards) + 4 * adapters / shards,
-        gradients=4 * adapters / (1 if train.defer_reduction == "all" else shards),
+        weights=outer / (1 if dense.is_whole else dense.shards) + dense.held_bytes + routed.held_bytes,
+        gradients=4 * (dense.adapters + routed.adapters if train.defer_reduction == "all" else _trained(config)),
         optimizer=_update(config).state_bytes,
         gathered=gathered_at_loss,
     )
-    kept += item * config.lora.rank * 7 * model.n_layers * (train.activation_checkpoint == "none")
+    kept += item * _narrow_outputs(config) * (train.activation_checkpoint == "none")
     logits, workspace = max(peak[:2] for peak in loss_peaks(config, tokens))
     at_loss = replace(held, activations=tokens * (kept + (4 + 3 * item) * model.dim), logits=logits)
     in_a_block = replace(held, gathered=gathered + _second_layout(config), activations=tokens * (kept + again))
@@ -45,64 +65,115 @@ def collectives(config: RunConfig, of_full_training: list[Collective]) -> list[C
 
     The adapters are gathered, and with them any frozen weights that are sharded. Only the adapters have gradients.
     """
-    adapters, found = _adapters(config) // config.model.n_layers, list[Collective]()
+    found = []
     for each in of_full_training:
-        if each.op == "all_gather":
-            found += _gathers(config, each, adapters)
-        elif "block" in each.carries:
-            shards = config.parallelism.dp_shard if each.op == "all_reduce" else 1
-            found.append(replace(each, elements=adapters // shards))
+        if each.group not in ("dp_shard", "dp_replicate"):  # it carries activations
+            found.append(each)
         elif each.carries == "gradients":  # DDP's all-reduce, which is counted as one bucket
             calls = config.train.grad_accum if config.train.defer_reduction == "none" else 1
-            found.append(replace(each, elements=_adapters(config), calls=calls))
-    return found
+            found.append(replace(each, elements=round(_trained(config)), calls=calls))
+        elif "block" in each.carries or "expert" in each.carries:
+            found.append(_of_a_unit(config, each))
+        elif each.op == "all_gather" and not sizes.holds_frozen_whole(config):
+            found.append(each)
+    return [each for each in found if each.elements]
 
 
-def _gathers(config: RunConfig, of_weights: Collective, adapters: int) -> list[Collective]:
-    """Returns what is left of an FSDP unit's all-gather, given the size of a block's adapters."""
-    is_whole, dtype = holds_frozen_whole(config), config.precision.dtype
-    if "block" not in of_weights.carries:
-        return [] if is_whole else [of_weights]
-    if is_whole:
-        return [replace(of_weights, carries="block adapters", dtype=dtype, elements=adapters)]
-    if not config.precision.scaling:
-        return [replace(of_weights, elements=of_weights.elements + adapters)]
-    packed = round(_frozen_bytes(config)[1] / item_bytes(config))  # FP8 weights travel under the adapters' type
-    return [replace(of_weights, carries=f"{of_weights.carries} in FP8", dtype=dtype, elements=packed + adapters)]
+def _of_a_unit(config: RunConfig, collective: Collective) -> Collective:
+    """Returns what is left of a collective of a block's FSDP unit, or of its experts' own, at their mean size."""
+    (dense, routed), network, dtype = _weights(config), network_of(config.model), config.precision.dtype
+    name, units, parts = "block", len(network.layers), [dense] if config.parallelism.ep > 1 else [dense, routed]
+    if "block" not in collective.carries:
+        name, units, parts = "expert", network.expert_layers, [routed]
+    adapters = round(sum(each.adapters for each in parts) / units)
+    if collective.op != "all_gather":
+        return replace(collective, elements=adapters // (parts[0].shards if collective.op == "all_reduce" else 1))
+    if parts[0].is_whole:
+        return replace(collective, carries=f"{name} adapters", dtype=dtype, elements=adapters)
+    frozen = round(sum(each.frozen_bytes for each in parts) / units / item_bytes(config))
+    in_fp8 = " in FP8" * bool(config.precision.scaling)  # those bytes travel under the adapters' type
+    return replace(collective, carries=collective.carries + in_fp8, dtype=dtype, elements=frozen + adapters)
 
 
 def work(config: RunConfig, of_frozen_layers: Work) -> Work:
     """Returns the work of the frozen layers' passes, with the adapters' passes and update added to it."""
-    tokens = config.train.local_batch_size * config.train.seq_len * config.train.grad_accum
-    return _update(config).added_to(of_frozen_layers.plus(Work(matmul_flops=6 * tokens * _adapters(config))))
+    train, network = config.train, network_of(config.model)
+    flops = 6 * _tokens(config) * sizes.active_adapter_parameters(config.model, sizes.lora_of(config))
+    passes = 2 + (train.activation_checkpoint not in ("none", "gemms"))
+    quantised = sum(count * _quantised_experts(config, layer) for layer, count in network.kinds.items())
+    of_a_pass = Work(matmul_flops=flops, streamed_bytes=passes * _RESTORING_BYTES * quantised / config.parallelism.ep)
+    return _update(config).added_to(of_frozen_layers.plus(of_a_pass, train.grad_accum))
+
+
+def _tokens(config: RunConfig) -> int:
+    return config.train.local_batch_size * config.train.seq_len // config.parallelism.cp
 
 
 def _update(config: RunConfig) -> Update:
-    trained = _adapters(config) / config.parallelism.dp_shard
-    return Update(config, trained, trained)
+    return Update(config, _trained(config), _trained(config))
 
 
-def _adapters(config: RunConfig) -> int:
-    return adapter_parameters(config.model, config.lora)
+def _trained(config: RunConfig) -> float:
+    """Returns the number of parameters that one rank updates."""
+    return sum(each.adapters / each.shards for each in _weights(config))
 
 
-def _frozen_bytes(config: RunConfig) -> tuple[float, float]:
-    """Returns the size of the frozen weights outside the blocks, and the mean size of a block's."""
-    model, item = config.model, item_bytes(config)
-    outer = ((2 - model.tie_embeddings) * model.vocab_size + 1) * model.dim
-    in_blocks = parameters(model) - outer
-    quantised = sum(_quantised(config, moe=True)) * model.n_moe_layers
-    quantised += sum(_quantised(config, moe=False)) * (model.n_layers - model.n_moe_layers)
-    return item * outer, (item * in_blocks - (item - 1) * min(quantised, in_blocks)) / model.n_layers
+def _weights(config: RunConfig) -> tuple[_Weights, _Weights]:
+    """Returns the blocks' weights outside the routed experts, and then those of the experts."""
+    model, layout, item, network = config.model, config.parallelism, item_bytes(config), network_of(config.model)
+    shards, others = layout.dp_shard * layout.cp, network.in_layers - network.routed
+    quantised = sum(count * sum(_quantised(config, layer)) for layer, count in network.kinds.items())
+    of_experts = sum(count * _quantised_experts(config, layer) for layer, count in network.kinds.items())
+    dense_bytes = item * others - (item - 1) * min(quantised, others)
+    return (
+        _Weights(
+            dense_bytes,
+            sizes.dense_adapter_parameters(model, sizes.lora_of(config)),
+            shards,
+            sizes.holds_frozen_whole(config),
+        ),
+        _Weights(
+            (item * network.routed - (item - 1) * of_experts) / layout.ep,
+            sizes.expert_adapter_parameters(model, sizes.lora_of(config)) / layout.ep,
+            shards // layout.ep,
+            sizes.holds_frozen_experts_whole(config),
+        ),
+    )
 
 
-def _quantised(config: RunConfig, *, moe: bool) -> list[int]:
-    """Returns the sizes of a block's weights that are held in FP8. An unknown architecture counts as a Llama."""
-    linear = (each for each in block_weights(config.model, moe=moe) if each.role == "linear")
-    return [each.size for each in linear if config.precision.scaling and not (each.rows % 16 or each.columns % 16)]
+def _narrow_outputs(config: RunConfig) -> int:
+    """Returns the outputs of all the adapters' A, for one token."""
+    lora, total = sizes.lora_of(config), 0
+    for layer, count in network_of(config.model).kinds.items():
+        chosen = layer.experts.top_k if layer.experts else 0
+        total += count * (len(sizes.adapted_linears(layer, lora)) + chosen * len(sizes.adapted_matrices(layer, lora)))
+    return lora.rank * total
 
 
-def _second_layout(config: RunConfig) -> int:
-    """Returns the largest copy of an FP8 weight that a GEMM needs: transposed on a GPU, and widened on a CPU."""
-    sizes = _quantised(config, moe=config.model.n_moe_layers == config.model.n_layers)
-    return max(sizes, default=0) * (6 if config.on_cpu else 1)
+def _quantised(config: RunConfig, layer: Layer) -> list[int]:
+    """Returns the sizes of the weights of a block's linear layers that are held in FP8."""
+    return [
+        each.size for each in layer.linears if config.precision.scaling and not (each.rows % 16 or each.columns % 16)
+    ]
+
+
+def _quantised_experts(config: RunConfig, layer: Layer) -> int:
+    """Returns the number of weights of a block's routed experts that are held in FP8."""
+    if not (layer.experts and config.precision.scaling and config.precision.experts):
+        return 0
+    is_possible = not (layer.experts.width % 16 or layer.experts.hidden % 16)
+    return layer.experts.count * sum(each.size for each in layer.experts.matrices) * is_possible
+
+
+def _second_layout(config: RunConfig) -> float:
+    """Returns the largest copy of an FP8 weight that a GEMM needs.
+
+    A linear layer's is transposed on a GPU, and widened on a CPU. Experts are restored a projection at a time.
+    """
+    copies = [0.0]
+    for layer in network_of(config.model).kinds:
+        copies += [size * (6 if config.on_cpu else 1) for size in _quantised(config, layer)]
+        if layer.experts and _quantised_experts(config, layer):
+            held = layer.experts.count / config.parallelism.ep
+            copies.append(item_bytes(config) * held * layer.experts.matrices[0].size)
+    return max(copies)

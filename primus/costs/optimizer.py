@@ -152,19 +152,28 @@ def _stacks(config: RunConfig, sharing: Sharing) -> dict[_Stack, float]:
     model, layout, (ranks, replicated) = config.model, config.parallelism, sharing
     shapes = Counter(_linear_shapes(config))
     found = {_Stack(1, *shape, ranks > 1): count / layout.pp for shape, count in shapes.items()}
-    if model.n_moe_layers and not config.lora.rank:
-        short, long = sorted((model.dim, model.moe.ffn_dim))
+    for short, long in _expert_shapes(config):
         # FSDP and EP give a rank whole experts while there are enough of them.
         cuts = layout.tp if layout.ep == 1 else max(1, ranks // model.moe.n_experts)
         held = model.moe.n_experts if replicated else -(-model.moe.n_experts * cuts // ranks)
         stack = _Stack(min(held, stack_depth(short, long)), short, long, ranks > 1 and (replicated or cuts > 1))
-        found[stack] = found.get(stack, 0) + 3 * model.n_moe_layers * model.moe.n_experts / stack.depth / layout.pp
+        found[stack] = found.get(stack, 0) + model.n_moe_layers * model.moe.n_experts / stack.depth / layout.pp
     return found
+
+
+def _expert_shapes(config: RunConfig) -> list[list[int]]:
+    """Returns the shapes of one routed expert's trained matrices, each with its shorter side first."""
+    model, lora = config.model, config.lora
+    shapes = [(model.dim, model.moe.ffn_dim)] * 3
+    if lora.rank:
+        sides = (model.dim, 2 * model.moe.ffn_dim, model.moe.ffn_dim, model.dim)
+        shapes = [(lora.rank, side) for side in sides if lora.adapts_experts]
+    return list(map(sorted, shapes)) if model.n_moe_layers else []
 
 
 def _linear_shapes(config: RunConfig) -> list[tuple[int, int]]:
     """Returns the shapes of the trained matrices in all blocks' linear layers, each with its shorter side first."""
     shapes, rank = family_of(config).trained_linears(config), config.lora.rank
     if rank:
-        shapes = [(rank, side) for shape in shapes for side in shape]
+        shapes = [(rank, side) for shape in shapes for side in shape if config.lora.targets != "experts"]
     return [(min(shape), max(shape)) for shape in shapes]

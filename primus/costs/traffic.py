@@ -10,8 +10,8 @@ from typing import NamedTuple
 from primus.config.schema import RunConfig
 from primus.config.schema.model import Model
 from primus.costs.terms import EAGER_CAST_BYTES, item_bytes
+from primus.families.adapter_sizes import active_adapter_parameters, lora_of
 from primus.families.block_weights import block_weights
-from primus.families.decoder import adapter_parameters
 from primus.kernels.catalog import candidates
 from primus.plugins import backend_of
 from primus.weights.layers import Layer
@@ -69,7 +69,7 @@ def _bytes(config: RunConfig, tokens: int, sizes: _Sizes, *, recomputes: bool) -
     between = (_COMPILED_BYTES if is_fused else _EAGER_BYTES) * item_bytes(config) / 2
     of_a_token = between * dense + (between + _ROUTING_BYTES) * routed
     if rank := config.lora.rank:  # with no gradient of the weight to make, a cast needs only one layout
-        adapted = adapter_parameters(model, config.lora) / rank / model.n_layers
+        adapted = active_adapter_parameters(model, lora_of(config)) / rank / model.n_layers
         of_a_token += _cast_bytes(config) * operands / 2 + _ADAPTER_BYTES * adapted
     elif config.precision.scaling and not moe and "triton" in candidates(config, "fused"):
         of_a_token += _TRITON_CAST_BYTES[config.precision.delayed] * operands

@@ -185,6 +185,8 @@ class DiffusionFamily(Family):
 
     def check(self, config: Config) -> None:
         model, data, space = config.model, config.data, self.latent_space(config.model)
+        if config.lora.targets == "experts":
+            raise Refusal(f"{model.name} has no routed experts for lora.targets=experts. Use lora.targets=all.")
         for key, frames in (("frames", data.frames), ("min_frames", data.min_frames or 1)):
             if extra := (frames - 1) % space.frame_stride:
                 raise Refusal(

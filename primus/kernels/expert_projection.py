@@ -1,10 +1,17 @@
 """One projection of a layer's routed experts: their weights' grouped GEMM, and those of a LoRA beside it."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from primus.kernels.grouped_mm import GroupedMm
+
+HELD_IN = torch.float8_e4m3fn
+"""The type of frozen experts in an FP8 run. No GEMM reads it, so it is the same on every GPU."""
+_RANK_MULTIPLE = 8
+"""PyTorch's grouped GEMM needs rows of a multiple of 16 bytes."""
 
 
 class Projection(NamedTuple):
@@ -15,6 +22,8 @@ class Projection(NamedTuple):
     """A LoRA's A, with its scale in it."""
     up: Tensor | None = None
     """A LoRA's B."""
+    scale: Tensor | None = None
+    """The scale of each row of a frozen weight that is in FP8. `weight` then has its bytes, under the scale's type."""
 
 
 def project(multiply: GroupedMm, rows: Tensor, counts: Tensor, projection: Projection) -> Tensor:
@@ -24,8 +33,41 @@ def project(multiply: GroupedMm, rows: Tensor, counts: Tensor, projection: Proje
 
 def project_together(multiply: GroupedMm, rows: Tensor, counts: Tensor, *projections: Projection) -> list[Tensor]:
     """Returns the outputs of the projections that share a LoRA's A, as a separate gate and up projection do."""
-    outputs = [multiply(rows, each.weight.to(rows.dtype), counts) for each in projections]
+    outputs = [_of_weight(multiply, rows, counts, each) for each in projections]
     if (down := projections[0].down) is None:
         return outputs
-    narrow, ups = multiply(rows, down.to(rows.dtype), counts), [each.up for each in projections if each.up is not None]
-    return [out + multiply(narrow, up.to(rows.dtype), counts) for out, up in zip(outputs, ups, strict=True)]
+    down, ups = down.to(rows.dtype), [each.up.to(rows.dtype) for each in projections if each.up is not None]
+    if spare := -down.shape[1] % _RANK_MULTIPLE:
+        down, ups = pad(down, (0, 0, 0, spare)), [pad(each, (0, spare)) for each in ups]
+    narrow = multiply(rows, down, counts)
+    return [out + multiply(narrow, up, counts) for out, up in zip(outputs, ups, strict=True)]
+
+
+def restored(packed: Tensor, scale: Tensor, dtype: torch.dtype, *, transposed: bool = False) -> Tensor:
+    """Returns the values of weights that are held in FP8."""
+    values = packed.view(HELD_IN)
+    if transposed:
+        values, scale = values.mT, scale.mT
+    return values.to(dtype, memory_format=torch.contiguous_format).mul_(scale.to(dtype))
+
+
+def _of_weight(multiply: GroupedMm, rows: Tensor, counts: Tensor, projection: Projection) -> Tensor:
+    if projection.scale is None:
+        return multiply(rows, projection.weight.to(rows.dtype), counts)
+    return _OfQuantised.apply(rows, projection.weight, projection.scale, counts, multiply)
+
+
+class _OfQuantised(torch.autograd.Function):
+    """Restores the weights for each pass, since keeping them for the backward pass would undo what FP8 saves."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, packed: Tensor, scale: Tensor, counts: Tensor, multiply: GroupedMm) -> Tensor:
+        ctx.save_for_backward(packed, scale, counts)
+        ctx.multiply = multiply
+        return multiply(rows, restored(packed, scale, rows.dtype), counts)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None, None]:
+        packed, scale, counts = ctx.saved_tensors
+        weights = restored(packed, scale, grad.dtype, transposed=True)
+        return ctx.multiply(grad.contiguous(), weights, counts), None, None, None, None

@@ -18,7 +18,7 @@ ROWS, TOKENS = "lora_rows", "lora_tokens"
 """The names, in a checkpoint, of what a LoRA adds to some tokens' embedding rows, and of the list of those tokens."""
 MODEL_FILES = ("config.json", "generation_config.json", "model*.safetensors*")
 _BEYOND_PLAIN_LORA = (
-    *("use_dora", "rank_pattern", "alpha_pattern", "modules_to_save", "lora_bias", "target_parameters"),
+    *("use_dora", "rank_pattern", "alpha_pattern", "modules_to_save", "lora_bias"),
     *("layer_replication", "alora_invocation_tokens"),
 )
 _CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
@@ -36,6 +36,9 @@ class Adapter:
     """Whether the base stores its matrices as inputs by outputs, as GPT-2 does."""
     tokens: dict[str, list[int]] = field(default_factory=dict)
     """The tokens whose rows the adapter replaces, by the ending of the layer's name."""
+    expert_weights: tuple[str, ...] = ()
+    """The names of the two weights of routed experts that it adapts, in the order of their projections."""
+    rank: int = 0
 
     def tokens_of(self, layer: str) -> list[int]:
         return next((tokens for ending, tokens in self.tokens.items() if layer.endswith(ending)), [])
@@ -79,7 +82,21 @@ def read_adapter(folder: str | Path) -> Adapter | None:
     if base == str(folder) or (Path(base).is_absolute() and not os.path.isdir(base)):  # noqa: PTH112
         raise Refusal(f"{file} names {base} as its base, and no model is there. Correct base_model_name_or_path.")
     scale = alpha / (rank**0.5 if settings.get("use_rslora") else rank)
-    return Adapter(base, settings.get("revision"), scale, bool(settings.get("fan_in_fan_out")), _tokens(file, settings))
+    is_transposed, experts = bool(settings.get("fan_in_fan_out")), _expert_weights(file, settings)
+    return Adapter(base, settings.get("revision"), scale, is_transposed, _tokens(file, settings), experts, rank)
+
+
+def _expert_weights(file: Path, settings: Settings) -> tuple[str, ...]:
+    """Returns the weights that peft's `target_parameters` names, which must be both of the routed experts'."""
+    named = settings.get("target_parameters") or []
+    found = {str(name).rpartition(".")[2] for name in named} if isinstance(named, list) else {str(named)}
+    for weights in ((), ("gate_up_proj", "down_proj"), ("up_proj", "down_proj")):
+        if found == set(weights):
+            return weights
+    raise Refusal(
+        f"{file} has target_parameters named {', '.join(sorted(found))}, and Primus applies only those of routed "
+        "experts, as gate_up_proj or up_proj together with down_proj. Merge it with peft, and give that model."
+    )
 
 
 def _tokens(file: Path, settings: Settings) -> dict[str, list[int]]:

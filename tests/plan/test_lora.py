@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from primus import api
-from primus.families.decoder import adapter_parameters
+from primus.families.adapter_sizes import adapter_parameters
 from primus.plugins import backend_of, family_of
 from primus.tasks.train import describe_training
 from tests.plan import tracker

@@ -15,6 +15,7 @@ from primus.errors import RunFailure
 from primus.training.export.base import NamedTensors
 from primus.training.export.language import LanguageExporter
 from primus.training.loading import load_experts, load_shard, read_whole
+from primus.training.lora.expert_files import is_of_experts
 from primus.training.lora.files import open_pretrained
 from primus.training.lora.merging import DOWN, UP
 from primus.training.lora.token_rows import is_of_token_rows
@@ -38,6 +39,8 @@ class TitanExporter(LanguageExporter):
             ((hf_name, reordered),) = converter.to_hf({f"{layer}.weight": rows}).items()
             yield hf_name.replace(".weight", DOWN), down
             yield hf_name.replace(".weight", UP), up[reordered[:, 0]]
+        for name in sorted(filter(is_of_experts, adapter), reverse=True):  # gate_up_proj comes before down_proj
+            yield f"model.{name}".replace(".moe.", ".mlp."), adapter[name]
         for name in filter(is_of_token_rows, adapter):
             layer, _, rest = name.partition(".")
             yield (HEAD if layer == "output" else EMBEDDING).replace("weight", rest), adapter[name]

@@ -6,16 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Partial, Replicate
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.nn.functional import silu
 from torchtitan.models.moe import MoE, utils
 from torchtitan.models.moe.moe import GroupedExperts, TokenChoiceTopKRouter
 
 from primus.config.schema import RunConfig
 from primus.kernels.all_to_all import RoundTrip, finished, grouped_by_expert, on_received_rows
 from primus.kernels.deepep import DeepEp, deepep_for
-from primus.kernels.expert_projection import Projection
-from primus.kernels.grouped_mm import GroupedMm, swiglu
+from primus.kernels.expert_projection import Projection, project, project_together
+from primus.kernels.grouped_mm import GroupedMm
 from primus.kernels.routing import arrange, combine, spread, within_best_groups
+from primus.training.expert_weights import projection_of
 
 Seen = list[tuple[Tensor, Tensor]]
 """A list to which a router appends every token's scores for all experts, and the experts that it chose."""
@@ -117,26 +119,34 @@ class LeanExperts(GroupedExperts):
         return utils.TOKEN_GROUP_ALIGN_SIZE_M if self.use_grouped_mm and not self.takes_any_size else 1
 
     def forward(self, rows: Tensor, counts: Tensor, scores: Tensor | None = None) -> Tensor:
-        weights = [each.to_local() if isinstance(each, DTensor) else each for each in (self.w1, self.w2, self.w3)]
+        gate, down, up = weights = [projection_of(self, name) for name in ("w1", "w2", "w3")]
         if self.deepep and scores is not None:
-            w1, w2, w3 = weights
-            return self.deepep(rows, scores, counts, Projection(torch.cat([w1, w3], 1)), Projection(w2))
+            return self.deepep(rows, scores, counts, Projection(torch.cat([gate.weight, up.weight], 1)), down)
         compute = self.compiled or self.compute
-        if len(counts) == len(weights[0]):
+        if len(counts) == len(down.weight):
             return compute(rows, counts, *weights)
         return on_received_rows(compute, rows, counts, *weights, is_compiled=self.compiled is not None)
 
-    def compute(self, rows: Tensor, counts: Tensor, *weights: Tensor) -> Tensor:
-        experts = len(weights[0])
+    def compute(self, rows: Tensor, counts: Tensor, *weights: Projection) -> Tensor:
+        experts = len(weights[0].weight)
         if len(counts) == experts:
             return self._swiglu(rows, counts, *weights)
         grouped = counts.view(-1, experts)
         return grouped_by_expert(lambda *given: self._swiglu(*given, *weights), rows, grouped, self.alignment)
 
-    def _swiglu(self, rows: Tensor, counts: Tensor, *weights: Tensor) -> Tensor:
+    def _swiglu(self, rows: Tensor, counts: Tensor, *weights: Projection) -> Tensor:
+        gate, down, up = weights
         if self.use_grouped_mm:  # these kernels take only BF16, whatever `training.mixed_precision_param` is
-            return swiglu(self.multiply, rows.bfloat16(), counts, *(each.bfloat16() for each in weights))
-        return swiglu(self.multiply, rows, counts, *weights)
+            rows = rows.bfloat16()
+        gates, ups = project_together(self.multiply, rows, counts, gate, up)
+        return project(self.multiply, silu(gates) * ups, counts, down)
+
+
+def divide_experts(_: Any, __: str, experts: nn.Module, mesh: DeviceMesh) -> None:
+    """Gives each rank its own experts, as expert parallelism's partition function. TorchTitan's unfreezes them."""
+    for name, whole in list(experts.named_parameters(recurse=False)):
+        divided = distribute_tensor(whole.detach(), mesh, [Shard(0)])
+        experts.register_parameter(name, nn.Parameter(divided, whole.requires_grad))
 
 
 def use_deepep(part: nn.Module, config: RunConfig, mesh: DeviceMesh) -> None:

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,14 @@ from primus.errors import RunFailure
 from primus.io.files import read_json
 from primus.kernels.fused_loss import RowChanges
 from primus.training.dequantise import open_model
+from primus.training.expert_weights import EXPERT_DOWN
+from primus.training.lora.expert_files import (
+    as_peft_saves,
+    changes_to_files,
+    saved_factors,
+    take_from_peft,
+    without_experts,
+)
 from primus.training.lora.layers import lora_config
 from primus.training.lora.merging import DOWN, PEFT_PREFIX, WHOLE_ROWS, Change, weight_changes
 from primus.training.lora.token_rows import is_of_token_rows, saved_changes
@@ -39,7 +48,10 @@ def write_adapter(
         layers = sorted({name.rpartition(".")[2] for name in layers})
     options: dict[str, Any] = {"inference_mode": True, "fan_in_fan_out": adapter_of(config).is_transposed}
     options |= {"base_model_name_or_path": base.source, "revision": base.revision} if base else {}
-    tensors = {name: tensor for name, tensor in weights.items() if not is_of_token_rows(name)}
+    tensors = {name: each for name, each in without_experts(weights).items() if not is_of_token_rows(name)}
+    if factors := saved_factors(weights):
+        options["target_parameters"] = list(factors)
+        tensors |= as_peft_saves(factors)
     if rows := _listed_apart(saved_changes(weights)):
         options["trainable_token_indices"] = {layer: each.tokens.tolist() for layer, each in rows.items()}
         tensors |= {layer + WHOLE_ROWS: each.values for layer, each in rows.items()}
@@ -63,10 +75,11 @@ def _listed_apart(rows: dict[str, RowChanges]) -> dict[str, RowChanges]:
 
 
 def saved_adapter_layers(config: RunConfig) -> list[str]:
-    """Returns the layers that have an adapter in the checkpoint that this run goes on from, if there is one."""
+    """Returns the layers and modules of experts that have an adapter in any checkpoint that this run goes on from."""
     for run in (config.run.dir, config.checkpoint.init_from):
         for checkpoint in indexed_checkpoints(run):
-            return [name.removesuffix(DOWN) for name in SavedWeights(checkpoint) if name.endswith(DOWN)]
+            names = (name for name in SavedWeights(checkpoint) if name.endswith(DOWN) or f".{EXPERT_DOWN}" in name)
+            return list(dict.fromkeys(name.rpartition(".lora_A")[0] for name in names))
     return []
 
 
@@ -75,8 +88,10 @@ def open_pretrained(folder: Path) -> dict[str, Any]:
     if not (adapter := read_adapter(folder)):
         return open_model(folder)
     files = open_pretrained(below := adapter.base_folder())
-    changes, name_in_files = weight_changes(load_file(folder / ADAPTER_WEIGHTS), adapter), _finder(files)
-    changes = {name_in_files(name): change for name, change in changes.items()}
+    tensors, name_in_files = load_file(folder / ADAPTER_WEIGHTS), _finder(files)
+    of_experts = take_from_peft(tensors, adapter.expert_weights, adapter.rank) if adapter.expert_weights else {}
+    changes = {name_in_files(name): change for name, change in weight_changes(tensors, adapter).items()}
+    changes |= changes_to_files(of_experts, adapter.scale, files)
     if adapter.tokens and stated_sizes(read_json(below / "config.json") or {}).get("tie_embeddings"):
         for name in list(filter(ANY_EMBEDDING.fullmatch, changes)):  # the files may repeat a tied table
             changes = dict.fromkeys(filter(ANY_HEAD.fullmatch, files), changes[name]) | changes
@@ -115,15 +130,20 @@ class _Merged:
         return self.change(self.file.get_tensor(name))
 
     def get_slice(self, name: str) -> "_Slice":
-        return _Slice(self.get_tensor(name))
+        return _Slice(self, name)
 
 
 @dataclass(frozen=True)
 class _Slice:
-    tensor: Tensor
+    merged: _Merged
+    name: str
 
     def get_shape(self) -> list[int]:
-        return list(self.tensor.shape)
+        return self.merged.file.get_slice(self.name).get_shape()
 
     def __getitem__(self, region: Any) -> Tensor:
-        return self.tensor[region]
+        return self._tensor[region]
+
+    @cached_property
+    def _tensor(self) -> Tensor:
+        return self.merged.get_tensor(self.name)

@@ -12,8 +12,11 @@ from primus.config.schema import RunConfig
 from primus.errors import RunFailure
 from primus.kernels.checks import FastPath
 from primus.kernels.comparison import powers_of_two
+from primus.training.expert_weights import SCALE
+from primus.training.lora.experts import quantised_names
 from primus.training.lora.frozen import FrozenLinear, QuantisedLinear
-from primus.training.tensors import trained_weights
+from primus.training.lora.quantised_weights import QuantisedWeight
+from primus.training.tensors import is_adapter, trained_weights
 
 
 def quantised_layers(model: nn.Module, rows: int) -> Iterator[FastPath]:
@@ -43,12 +46,24 @@ def describe_quantised(config: RunConfig, model: nn.Module) -> tuple[dict[str, A
     """Returns the quantised layers as facts for `result.json` and notes for the user. It fails a run that has none."""
     layers = [(name.rpartition(".")[2], each) for name, each in model.named_modules() if isinstance(each, FrozenLinear)]
     names = Counter(name for name, each in layers if each.fp8)
-    if not names:
+    experts = [quantised_names(each) for each in model.modules() if hasattr(each, "has_frozen_experts")]
+    if not (names or any(experts)):
         raise RunFailure("No layer could be quantised to FP8: their sizes must be multiples of 16. Use precision=bf16.")
-    kind = "emulated FP8" if config.on_cpu else "FP8"
-    notes = [f"{names.total()} frozen layers are held and computed in {kind}: {', '.join(names)}."]
+    kind, dtype = "emulated FP8" if config.on_cpu else "FP8", config.precision.dtype
+    notes = [f"{names.total()} frozen layers are held and computed in {kind}: {', '.join(names)}."] if names else []
     others = list(dict.fromkeys(name for name, each in layers if not each.fp8))
-    others += ["the routed experts"] * bool(config.model.n_moe_layers)
+    if any(experts):
+        notes.append(f"The routed experts are held in FP8, and restored to {dtype} for each GEMM.")
+    elif config.model.n_moe_layers:
+        others.append("the routed experts")
     if others:
-        notes.append(f"These stay in {config.precision.dtype}: {', '.join(others)}.")
-    return {"fp8_layers": names.total(), "fp8_layer_names": dict(names), "fp8_emulated": config.on_cpu}, notes
+        notes.append(f"These stay in {dtype}: {', '.join(others)}.")
+    facts = {"fp8_layers": names.total(), "fp8_layer_names": dict(names), "fp8_emulated": config.on_cpu}
+    return facts | ({"fp8_frozen_experts": any(experts)} if experts else {}), notes
+
+
+def base_parameters(model: nn.Module) -> int:
+    """Returns the number of a model's parameters without any adapters, however many of them are held in FP8."""
+    own = [each for name, each in model.named_parameters() if not (is_adapter(name) or f".{SCALE}" in name)]
+    quantised = [each for each in model.state_dict().values() if isinstance(each, QuantisedWeight)]
+    return sum(each.numel() for each in own) + sum(each.numel() - each.layer.packed.numel() for each in quantised)

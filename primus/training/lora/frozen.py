@@ -1,20 +1,20 @@
 """The linear layers that a LoRA runs on: frozen, with or without an adapter, and in FP8 if the run is."""
 
-import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 import torch._dynamo.config
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from primus.config.schema import RunConfig
-from primus.families.decoder import holds_frozen_whole
+from primus.families.adapter_sizes import holds_frozen_experts_whole, holds_frozen_whole
 from primus.kernels.fused import fp8_types
 from primus.kernels.fused.formats import GEMM_MULTIPLE
+from primus.training.lora.experts import quantise_experts
 from primus.training.lora.products import Format, Frozen, project
+from primus.training.lora.quantised_weights import QuantisedWeight, quantise
 from primus.training.patching import replace
 from primus.training.tensors import copy_slice, gathered
 
@@ -25,10 +25,6 @@ _READ_ONE_INPUT = (
     ("gate_proj", "up_proj"),
 )
 """The names of sibling layers that usually get the same input. Each call checks that they do."""
-_SMALLEST_MAXIMUM = 2.0**-60
-_LARGEST_VALUE = {torch.float8_e4m3fn: 448.0, torch.float8_e4m3fnuz: 224.0}
-"""The largest value that a weight is scaled to. FNUZ's own, 240, is the byte 0x7F, which can make packed bytes read as
-a NaN. A GPU's copy need not keep a NaN's bits."""
 
 
 class FrozenLinear(nn.Module):
@@ -83,18 +79,14 @@ class QuantisedLinear(FrozenLinear):
 
     @torch.no_grad()
     def load(self, whole: Tensor) -> None:
-        """Quantises the whole weight, and keeps this rank's rows, so that no scale depends on the layout.
-
-        The scales are powers of two. A restored weight is then exact, and quantising it again changes nothing.
-        """
+        """Quantises the whole weight, and keeps this rank's rows, so that no scale depends on the layout."""
         whole = (whole.T if self.is_transposed else whole).to(self.packed.device, self.packed.dtype)
-        maximum = whole.abs().amax(1, keepdim=True) if self.fp8.by_row else whole.abs().max()
-        mantissa, exponent = maximum.float().clamp(min=_SMALLEST_MAXIMUM).frexp()
-        top_mantissa, top_exponent = math.frexp(_LARGEST_VALUE[self.fp8.values])
-        scale = (exponent - top_exponent + (mantissa > top_mantissa)).float().exp2()
-        self.scale = scale.where(maximum.isfinite(), torch.nan)
-        values = (whole / self.scale).to(self.fp8.values).contiguous()
+        values, self.scale = quantise(whole, self.fp8.values, by_row=self.fp8.by_row)
         copy_slice(self.packed, values.view(self.packed.dtype))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.out_features, self.in_features)[:: -1 if self.is_transposed else 1]
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
@@ -105,28 +97,6 @@ class QuantisedLinear(FrozenLinear):
 
     def operands(self) -> Frozen:
         return Frozen(self.packed.view(self.fp8.values), self.scale, self.bias)
-
-
-class QuantisedWeight(Tensor):
-    """Stands in for a quantised layer's weight. Copying a whole tensor into it loads that, and reading restores it."""
-
-    layer: QuantisedLinear
-
-    def __new__(cls, layer: QuantisedLinear) -> "QuantisedWeight":
-        shape = (layer.out_features, layer.in_features)[:: -1 if layer.is_transposed else 1]
-        stand_in = Tensor._make_wrapper_subclass(cls, shape, dtype=layer.packed.dtype, device=layer.packed.device)
-        stand_in.layer = layer
-        return stand_in
-
-    @classmethod
-    def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if operator is torch.ops.aten.detach.default:
-            return cls(args[0].layer)
-        if operator is torch.ops.aten.copy_.default and isinstance(args[0], cls):
-            args[0].layer.load(args[1])
-            return args[0]
-        args, kwargs = tree_map_only(cls, lambda each: each.layer.weight, (args, kwargs or {}))
-        return operator(*args, **kwargs)
 
 
 def _list_weight(layer: Any, state: dict[str, Tensor], prefix: str, _: Any) -> None:
@@ -205,7 +175,21 @@ def _share_inputs(owner: nn.Module) -> None:
             layer.siblings, layer.place = siblings, place
 
 
+def freeze_experts(modules: Iterable[Any], config: RunConfig) -> None:
+    """Marks the modules that hold a LoRA's frozen routed experts, and in an FP8 run quantises their weights."""
+    for experts in modules:
+        experts.has_frozen_experts = True
+        if config.precision.scaling and config.precision.experts:
+            quantise_experts(experts)
+
+
 def held_whole(model: nn.Module, config: RunConfig) -> set[nn.Parameter]:
-    """Returns the weights that FSDP is to leave whole on every rank: a LoRA's frozen ones, if it has the room."""
-    is_whole = config.lora.rank and holds_frozen_whole(config)
-    return {weight for weight in model.parameters() if is_whole and not weight.requires_grad}
+    """Returns the weights that FSDP is to leave alone: a LoRA's frozen ones, if it has the room.
+
+    Routed experts need no more room if expert parallelism has already divided them among all the ranks.
+    """
+    if not (config.lora.rank and holds_frozen_experts_whole(config)):
+        return set()
+    experts = (each for each in model.modules() if hasattr(each, "has_frozen_experts"))
+    holders = [model] if holds_frozen_whole(config) else experts
+    return {weight for module in holders for weight in module.parameters() if not weight.requires_grad}

@@ -15,7 +15,7 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
 
-from primus.training.lora.frozen import QuantisedWeight
+from primus.training.lora.quantised_weights import QuantisedWeight
 from primus.worker.world import World
 
 Block = tuple[tuple[int, ...], tuple[int, ...]]
