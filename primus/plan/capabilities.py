@@ -3,6 +3,7 @@
 from primus.backends.checks import optimizer_choices
 from primus.config.schema import Config, RunConfig
 from primus.errors import Refusal
+from primus.kernels.deepep_limits import NATIVE_OPTION
 from primus.plugins import backend_of, family_of, source_of
 
 _CHANGE_WEIGHTS = (
@@ -26,7 +27,7 @@ def check_fine_tuning(config: RunConfig) -> None:
         packed, unpacked = "packed conversations", "data.pack=false, which gives each conversation a sample of its own"
     uses = {
         f"keep {packed} apart": (config.isolates_documents, ("cp",), unpacked),
-        "train a LoRA": (config.lora.rank, ("tp", "pp", "cp", "ep"), "leave out lora.rank"),
+        "train a LoRA": (config.lora.rank, ("tp", "pp", "cp"), "leave out lora.rank"),
         "generate text": (config.generates, ("tp", "pp", "cp"), "generate from a checkpoint with task=generate"),
     }
     for what, (is_used, degrees, instead) in uses.items():
@@ -47,6 +48,8 @@ def _check_frozen_layers(config: RunConfig) -> None:
             f"A language model's LoRA has no {'delayed scales' if precision.delayed else 'MX formats'}. "
             "Use precision=fp8 or fp8_rowwise, which quantise its frozen weights once, or precision=bf16."
         )
+    if config.backend.overrides.get(NATIVE_OPTION) == "deepep":
+        raise Refusal(f"A LoRA's tokens travel by all-to-all. Leave out backend.overrides.{NATIVE_OPTION}.")
     if not precision.scaling:
         return
     ignored = {
@@ -55,10 +58,7 @@ def _check_frozen_layers(config: RunConfig) -> None:
         **{f"backend.overrides.{name}": name.startswith(_CHANGE_WEIGHTS) for name in config.backend.overrides},
     }
     if setting := next(filter(ignored.get, ignored), None):
-        raise Refusal(
-            f"A LoRA quantises its frozen dense layers itself, and no routed experts, so it cannot take {setting}. "
-            "Leave that out."
-        )
+        raise Refusal(f"A LoRA quantises its frozen weights itself, so it cannot take {setting}. Leave that out.")
 
 
 def check_update(config: RunConfig) -> None:

@@ -27,12 +27,12 @@ from primus.training.fp8.history import History
 from primus.training.fsdp import FsdpEngine, shard_model
 from primus.training.generation import NextLogits
 from primus.training.language import ForwardPass, LanguageEngine
-from primus.training.lora.fp8_checks import describe_quantised
-from primus.training.lora.frozen import QuantisedLinear, held_whole
+from primus.training.lora.fp8_checks import base_parameters, describe_quantised
+from primus.training.lora.frozen import held_whole
 from primus.training.lora.layers import initialise_adapters
 from primus.training.lora.unlearnt_tokens import add_token_rows
 from primus.training.optim.build import build_optimizers, kinds_of
-from primus.training.tensors import is_adapter, plain_name, trained_weights
+from primus.training.tensors import plain_name, trained_weights
 
 
 class TransformersEngine(LanguageEngine, FsdpEngine):
@@ -104,11 +104,9 @@ class TransformersEngine(LanguageEngine, FsdpEngine):
     def _describe(self, check: SelfCheck, setup: Setup) -> tuple[dict[str, Any], list[str]]:
         """Returns the facts for `result.json` and the notes for the user. It fails an FP8 run that has no FP8 layer."""
         config, model, name = self._config, self._model, type(self._model).__name__
-        own = [each for name, each in model.named_parameters() if not (is_adapter(name) or name.endswith(".packed"))]
-        quantised = [each for each in model.modules() if isinstance(each, QuantisedLinear)]
         facts = {
             "model_class": name,
-            "parameters": sum(map(torch.numel, own)) + sum(each.in_features * each.out_features for each in quantised),
+            "parameters": base_parameters(model),
             "attention": model.config.get_text_config()._attn_implementation,
             "self_check": dataclasses.asdict(check),
         }
@@ -159,6 +157,6 @@ def _checked_setup(config: RunConfig, device: torch.device) -> tuple[Setup, Self
     if (setting := expert_layouts.needs_routed_experts(config)) and failures[-1].error is not None:
         raise RunFailure(
             f"{setting} needs Primus to compute {name}'s experts, and {problem}. "
-            "Use parallelism=fsdp kernels.grouped_mm=torch train.even_routing=false."
+            f"Use {expert_layouts.without_routed_experts(config)}."
         )
     return SETUPS[-1], failures[0]  # no documents need keeping apart, so the model's own forward pass is right
