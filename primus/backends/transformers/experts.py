@@ -1,6 +1,5 @@
 """Computes a layer's routed experts with Primus's routing, exchange and grouped GEMMs."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -18,7 +17,6 @@ from primus.kernels.deepep import DeepEp, deepep_for
 from primus.kernels.expert_projection import Projection, project
 from primus.kernels.grouped_mm import PADDING_ROWS, grouped_mm_kernel
 from primus.training.expert_weights import projection_of
-from primus.training.tensors import plain_name
 
 Weights = tuple[Projection, Projection, Tensor | None, Tensor | None]
 """This rank's two projections, and then their biases."""
@@ -138,19 +136,3 @@ class RoutedExperts(nn.Module):
 def routed_experts(model: nn.Module) -> dict[str, RoutedExperts]:
     """Returns the modules of routed experts that Primus computes, by name."""
     return {name: each for name, each in model.named_modules() if isinstance(each, RoutedExperts)}
-
-
-def gates_and_ups(model: nn.Module) -> set[str]:
-    """Returns the names of the weights in which the library has joined an expert's gate and up projections."""
-    return {
-        f"{plain_name(path)}.gate_up_proj"
-        for path, module in model.named_modules()
-        if hasattr(module, "gate_up_proj") and not getattr(module, "is_transposed", True)
-    }
-
-
-def separate(joined: set[str], name: str, weight: Tensor) -> Mapping[str, Tensor]:
-    """Returns views of the gate and the up projection of a joined weight, and any other weight as it is."""
-    if name not in joined:
-        return {name: weight}
-    return dict(zip((f"{name}.gate", f"{name}.up"), weight.chunk(2, dim=1), strict=True))
