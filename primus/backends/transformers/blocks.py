@@ -17,6 +17,7 @@ from primus.training.activation_checkpointing import checkpoint_and_compile
 from primus.training.checkpointing_policies import layer_policies
 from primus.training.fp8 import convert_to_fp8
 from primus.training.lora.frozen import freeze_layers
+from primus.training.patching import replace
 from primus.training.tensors import is_adapter
 
 IN_ATTENTION = "attn|attention"
@@ -101,6 +102,10 @@ def wrap_block(block: nn.Module, config: RunConfig, policy: str) -> nn.Module:
 
 def _wrap_whole(module: nn.Module, config: RunConfig, policy: str, gemms: _Gemms) -> nn.Module:
     parts = compiled_parts(module, config) if config.train.compile else []
+    if parts:
+        # The `kernels` package sets and resets a variable around an attention's or a mixer's forward pass. The compiler
+        # would otherwise give up on any checkpoint that holds one.
+        replace("torch._dynamo.config", "skip_fwd_side_effects_in_bwd_under_checkpoint", True)
     for part in parts if parts != [module] else ():
         part.forward = torch.compile(part.forward)
     return checkpoint_and_compile(module, config, policy, gemms, compiles=parts == [module])
