@@ -7,6 +7,7 @@ from primus.config.schema import Config
 from primus.config.schema.model import Model
 from primus.errors import Refusal
 from primus.weights.architectures import HUGGING_FACE, resized_settings
+from primus.weights.context import rope_of, with_context, yarn_of  # noqa: F401
 
 KEYS = {
     "hidden_size": "model.dim",
@@ -48,7 +49,7 @@ def hf_config(config: Config) -> dict[str, Any]:
     reads."""
     model = config.model
     if model.family == HUGGING_FACE:
-        return resized_settings(model)
+        return with_context(resized_settings(model), model)
     specific = _deepseek(config) if model.has_latent_attention else _grouped_query(model)
     extended = int(model.rope_scaling * model.rope_original_len) if specific["rope_scaling"] else 0
     sizes = _fields(model, "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size", "vocab_size")
@@ -56,16 +57,8 @@ def hf_config(config: Config) -> dict[str, Any]:
         "num_key_value_heads": model.kv_heads,
         "hidden_act": "silu",
         "attention_bias": False,
-        "max_position_embeddings": max(config.train.seq_len, extended),
+        "max_position_embeddings": max(config.train.seq_len, extended, model.context_len or 0),
     }
-
-
-def rope_of(fields: dict[str, Any]) -> dict[str, Any]:
-    """Returns a config's rotary settings in one canonical form. Newer files nest what older files keep apart."""
-    rope = dict(fields.get("rope_parameters") or fields.get("rope_scaling") or {})
-    theta = rope.pop("rope_theta", fields.get("rope_theta", 10000))
-    rope["rope_type"] = rope.pop("type", None) or rope.get("rope_type", "default")
-    return {"rope_theta": theta, "rope_scaling": 1 if rope["rope_type"] == "default" else rope}
 
 
 def stated_fields(settings: dict[str, Any]) -> dict[str, Any]:
@@ -120,6 +113,8 @@ def _grouped_query(model: Model) -> dict[str, Any]:
                 "high_freq_factor": 4.0,
             }
         return _named("llama", "Llama") | fields
+    if model.rope_scaling != 1:
+        fields["rope_scaling"] = yarn_of(model)
     if not model.n_moe_layers:
         return _named("qwen3", "Qwen3") | fields
     if model.moe.n_shared:
@@ -131,10 +126,7 @@ def _deepseek(config: Config) -> dict[str, Any]:
     model, moe, mla = config.model, config.model.moe, config.model.mla
     if model.n_moe_layers and not moe.n_shared:
         raise Refusal("transformers has no DeepSeek without shared experts. Use model.moe.n_shared=1 or more.")
-    yarn = {
-        "rope_type": "yarn",
-        "factor": model.rope_scaling,
-        "original_max_position_embeddings": model.rope_original_len,
+    yarn = yarn_of(model) | {
         "beta_fast": 32.0,
         "beta_slow": 1.0,
         "mscale": mla.yarn_mscale,

@@ -60,7 +60,7 @@ REFUSALS = {
     "model=deepseek_v3_tiny gpus_per_node=2 parallelism.tp=2 parallelism.ep=2": "without FSDP",
     "gpus_per_node=4 parallelism=ddp parallelism.tp=2": "cannot combine DDP with parallelism.tp",
     "gpus_per_node=2 parallelism.pp=2 model.tie_embeddings=true": "ties its output layer",
-    "gpus_per_node=2 parallelism.cp=2": "needs GPUs",
+    "gpus_per_node=2 parallelism.cp=2 kernels.context=ring": "needs GPUs",
     "gpus_per_node=2 train.global_batch_size=7": "such as 8",
     "train.global_batch_size=8 train.local_batch_size=2 train.grad_accum=2": "Leave one of the three out",
     "hw=mi300x precision=mxfp8 dry_run=true": "run precision=mxfp8. Use fp32, bf16, fp8, fp8_delayed or fp8_rowwise",

@@ -32,8 +32,13 @@ def _check_model(config: RunConfig) -> None:
     check_architecture(config, ("llama3", "qwen3", "deepseek_v3"))
     if model.architecture == "llama3" and model.moe.n_experts:
         raise Refusal("A Llama has no experts. Use a Qwen3 model, or model.moe.n_experts=0.")
-    if model.architecture == "qwen3" and (model.rope_scaling != 1 or model.moe.n_dense_layers):
-        raise Refusal("A Qwen3 has no model.rope_scaling and no model.moe.n_dense_layers here. Leave them out.")
+    if model.architecture == "qwen3" and model.moe.n_dense_layers:
+        raise Refusal("A Qwen3 has no model.moe.n_dense_layers here. Leave it out.")
+    if model.architecture == "qwen3" and model.rope_scaling != 1:
+        raise Refusal(
+            f"backend=megatron has no YaRN for a Qwen3, and model.rope_scaling is {model.rope_scaling:g}. "
+            "Use backend=torchtitan."
+        )
 
 
 def _check_routing(config: RunConfig) -> None:

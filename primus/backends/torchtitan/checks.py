@@ -55,8 +55,8 @@ def _check_model(config: RunConfig) -> None:
     check_architecture(config, ("llama3", "qwen3", "deepseek_v3"))
     if model.architecture == "llama3" and (model.moe.n_experts or model.head_size * model.n_heads != model.dim):
         raise Refusal("TorchTitan's Llama has no experts and no model.head_dim of its own. Use a Qwen3 model.")
-    if model.architecture == "qwen3" and (model.rope_scaling != 1 or model.moe.n_dense_layers):
-        raise Refusal("TorchTitan's Qwen3 has no model.rope_scaling and no model.moe.n_dense_layers. Leave them out.")
+    if model.architecture == "qwen3" and model.moe.n_dense_layers:
+        raise Refusal("TorchTitan's Qwen3 has no model.moe.n_dense_layers. Leave it out.")
 
 
 def _check_layout(config: RunConfig) -> None:

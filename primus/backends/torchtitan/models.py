@@ -22,10 +22,12 @@ from primus.backends.torchtitan.moe import OpenRouter
 from primus.backends.torchtitan.native_options import native_options
 from primus.backends.torchtitan.projections import Parts, separated
 from primus.backends.torchtitan.replacements import replace_layers, tie_embeddings
+from primus.backends.torchtitan.yarn import yarn_table
 from primus.config.schema import RunConfig
 from primus.kernels.catalog import chosen_kernel
 from primus.training.lora import layers as lora
 from primus.training.lora.frozen import freeze_layers
+from primus.training.patching import replace
 from primus.training.tensors import copy_slice, seeded_for
 
 _ENDS = ("tok_embeddings", "norm", "output")
@@ -110,6 +112,8 @@ def build_model(config: RunConfig, args: Any) -> nn.Module:
         args.max_seq_len = max(args.max_seq_len, model.rope_original_len + 1 if config.uses_yarn else 0)
     built = get_train_spec(model.architecture).model_cls(args)
     built.norm.eps = model.norm_eps  # TorchTitan's DeepSeek leaves its last norm at the default
+    if model.architecture == "qwen3" and model.rope_scaling != 1:  # `init_weights` fills the table from this
+        replace(built, "_precompute_rope_cache", functools.partial(yarn_table, model, args.max_seq_len))
     if model.tie_embeddings:
         tie_embeddings(built)
     replace_layers(built, config)

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import StrictBool
 
-from primus.config.schema.effects import CALIBRATION, HELD, KERNELS, LABEL, LOSS, SAMPLES, SHAPE, TOKENS
+from primus.config.schema.effects import CALIBRATION, HELD, KERNELS, LABEL, LOSS, OUTPUT, SAMPLES, SHAPE, TOKENS
 from primus.config.schema.ranges import BelowOne, Count, Degree, Natural, NonNegative, Positive, Size, Text
 from primus.plugins import family_named
 
@@ -125,10 +125,14 @@ class Model:
     rope_theta: Annotated[Positive, SAMPLES] = 10000.0
     """The base of the rotary embedding (RoPE)."""
     rope_scaling: Annotated[Positive, SAMPLES] = 1.0
-    """The factor by which the context is extended, by Llama 3.1's RoPE scaling or DeepSeek's YaRN. 1 means no
-    scaling."""
+    """The factor by which the context is extended: by Llama 3.1's RoPE scaling for a Llama, and by YaRN for a Qwen
+    or a DeepSeek. 1 means no scaling, or for a model that only its `config.json` describes, the scaling that it has."""
     rope_original_len: Annotated[Size, SAMPLES] = 8192
-    """The context length that `model.rope_scaling` extends."""
+    """The context length that `model.rope_scaling` extends. If only that factor is given, for a Qwen or for a
+    Hugging Face Llama, this is the length that the weights were trained at."""
+    context_len: Annotated[Size | None, OUTPUT | HELD] = None
+    """The most tokens that a document may have, where that is more than the context of the starting weights. It
+    changes no rotary embedding, and the export states it as the model's context."""
     trust_remote_code: Annotated[StrictBool, LOSS | KERNELS | CALIBRATION] = False
     """Whether the Python files in a Hugging Face model's repository are run, in place of the classes in
     transformers."""
