@@ -12,7 +12,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 from primus.config.schema import RunConfig
 from primus.kernels import frozen_gemm, turbo
-from primus.kernels.attention import ATTENTION_OPS
+from primus.kernels.attention import ATTENTION_OPS, FLEX_OPS
 from primus.kernels.catalog import is_traceable
 from primus.kernels.ulysses import EXCHANGE_OP
 from primus.plugins import family_of
@@ -41,7 +41,7 @@ def keeping(wants_gemm: Callable[[torch.Size], bool], *, exchanges: bool = False
 
     def policy(_: object, operator: Any, *args: Any, **__: Any) -> CheckpointPolicy:
         is_kept = wants_gemm(args[_WEIGHT_OF[operator]].shape) if operator in _WEIGHT_OF else operator in kept
-        return CheckpointPolicy.MUST_SAVE if is_kept else CheckpointPolicy.PREFER_RECOMPUTE
+        return CheckpointPolicy.MUST_SAVE if is_kept or operator in FLEX_OPS else CheckpointPolicy.PREFER_RECOMPUTE
 
     return {"context_fn": functools.partial(create_selective_checkpoint_contexts, policy), "preserve_rng_state": False}
 

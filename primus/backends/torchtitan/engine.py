@@ -29,6 +29,7 @@ from primus.backends.torchtitan.replacements import use_masked_attention
 from primus.config.convert import updated
 from primus.config.schema import RunConfig
 from primus.data.batches import Batch
+from primus.kernels.attention_band import announce
 from primus.kernels.context_parallel import uses_ring
 from primus.kernels.fused_loss import RowChanges, label_log_probabilities, output_logits
 from primus.kernels.ulysses import Ulysses
@@ -191,6 +192,7 @@ class TitanEngine(LanguageEngine):
             extra[IS_TOKEN] = is_token
         if batch.positions is not None:
             extra["attention_masks"] = self.tensor(batch.positions)
+            announce(extra["attention_masks"], batch.positions)
             # Without CP, TP's plans take no positions. They can go without: a rotary embedding sees only distances.
             if not self._dims.tp_enabled:
                 extra["positions"] = extra["attention_masks"]

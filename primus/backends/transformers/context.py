@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, AttentionMaskInterface
 
-from primus.backends.transformers.attention import ATTENTION, MASKED_ATTENTION
 from primus.backends.transformers.blocks import blocks_of, has_eager_experts
 from primus.backends.transformers.experts import routed_experts
+from primus.backends.transformers.masks import ATTENTION, MASKED_ATTENTION
 from primus.data.batches import IGNORED, Batch
 from primus.kernels.ulysses import ULYSSES, Ulysses
 from primus.training.patching import replaced
