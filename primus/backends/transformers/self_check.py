@@ -95,6 +95,7 @@ class Miniature:
             "precision.scaling": None,
             "precision.output": False,
             "train.compile": False,
+            "train.even_routing": False,
             "train.loss": config.train.loss.replace("compiled", "plain"),
             "train.lighter_layers": min(config.train.lighter_layers, 1),
             "kernels.attention": "sdpa",
