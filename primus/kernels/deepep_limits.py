@@ -51,6 +51,7 @@ def dispatch_obstacles(config: RunConfig, name: str) -> dict[str, bool]:
         f"computes only SwiGLU experts without biases or clamps, which {config.model.name}'s are not known to be": (
             not has_plain_swiglu_experts(config)
         ),
+        "does not serve a LoRA, whose adapters' sums would pass over all its spare rows": bool(config.lora.rank),
         "cannot go with parallelism.tp": layout.tp > 1,
         "cannot go with DualPipeV, which overlaps the all-to-all": layout.pp > 1 and schedule.lower() == "dualpipev",
         f"needs a parallelism.ep of {one_of(_DEGREES)}": layout.ep not in _DEGREES,

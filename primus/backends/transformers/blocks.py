@@ -16,7 +16,8 @@ from primus.config.schema import RunConfig
 from primus.training.activation_checkpointing import checkpoint_and_compile
 from primus.training.checkpointing_policies import layer_policies
 from primus.training.fp8 import convert_to_fp8
-from primus.training.lora.frozen import freeze_layers
+from primus.training.lora.frozen import freeze_experts, freeze_layers
+from primus.training.lora.layers import acts_as_linear
 from primus.training.patching import replace
 from primus.training.tensors import is_adapter
 
@@ -26,7 +27,7 @@ _Gemms = dict[str, Callable[[torch.Size], bool]]
 
 def is_dense_linear(layer: nn.Module, name: str) -> bool:
     is_routed = not {"experts", *ROUTERS}.isdisjoint(name.split("."))
-    return type(layer) in (nn.Linear, Conv1D) and not is_routed
+    return not is_routed and (type(layer) is Conv1D or acts_as_linear(layer))
 
 
 def blocks_of(model: nn.Module) -> nn.ModuleList:
@@ -69,6 +70,7 @@ def convert_layers(block: nn.Module, config: RunConfig) -> None:
 
     if config.lora.rank:
         freeze_layers(block, config, is_dense_linear)
+        freeze_experts({owner for each in routed_experts(block).values() for owner, _ in each.projections()}, config)
     elif config.precision.scaling:
         convert_to_fp8(block, config, wanted)
     mamba.call_replaced_projections(block)

@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from primus.backends.transformers.experts import RoutedExperts, routed_experts
 from primus.config.schema import RunConfig
 from primus.errors import RunFailure
+from primus.families.adapter_sizes import lora_of
 from primus.kernels.catalog import chosen_kernel
 from primus.training.tensors import plain_name
 
@@ -79,8 +80,15 @@ def needs_routed_experts(config: RunConfig) -> str | None:
         f"parallelism.ep={config.parallelism.ep}": config.parallelism.ep > 1,
         "train.even_routing=true": config.train.even_routing,
         f"kernels.grouped_mm={config.kernels.grouped_mm}": config.kernels.grouped_mm == "turbo_fp8",
+        f"lora.targets={config.lora.targets}": lora_of(config).adapts_experts,
     }
     return next(filter(needs.get, needs), None) if config.model.n_moe_layers else None
+
+
+def without_routed_experts(config: RunConfig) -> str:
+    """Returns the settings under which a run can leave its experts to their class."""
+    of_lora = " lora.targets=all lora.routed_experts=false" * config.lora.adapts_experts
+    return f"parallelism=fsdp kernels.grouped_mm=torch train.even_routing=false{of_lora}"
 
 
 def spread_experts(model: nn.Module, config: RunConfig, mesh: DeviceMesh | None) -> list[RoutedExperts]:
@@ -92,7 +100,7 @@ def spread_experts(model: nn.Module, config: RunConfig, mesh: DeviceMesh | None)
     if not modules and (setting := needs_routed_experts(config)):
         raise RunFailure(
             f"{setting} needs the experts interface, which {type(model).__name__} lacks in this release of "
-            "transformers. Use a newer one, or parallelism=fsdp kernels.grouped_mm=torch train.even_routing=false."
+            f"transformers. Use a newer one, or {without_routed_experts(config)}."
         )
     if mesh:
         for experts in modules:
