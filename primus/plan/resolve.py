@@ -26,6 +26,7 @@ from primus.plan.derive import derive
 from primus.plan.estimate import Plan
 from primus.plan.inputs import check_for_a_plan
 from primus.plan.length import guessed_length, length_from_data, length_notes
+from primus.plan.long_context import check_context, length_to_scale
 from primus.plan.memory import CLEARLY_OVER, ROOMY, memory_of
 from primus.plan.output_layer import check_output_layer
 from primus.plan.packing import check_packing
@@ -58,6 +59,8 @@ def resolve(request: Request) -> Plan:
     settings, lease = request.config.checkpoint, None
     if named := run_and_step(settings.init_from, settings.init_step):
         request = _with_given(request, named)
+    if scaled := length_to_scale(request.config, request.given):
+        request = _with_given(request, scaled)
     if request.config.rehearse and not task.trains:
         raise Refusal(f"rehearse=true is for task=train, and task={task.name} was given. Leave one out.")
     plan = _estimate(Request(resolve_hardware(request.config), request.given))
@@ -81,6 +84,8 @@ def resolve(request: Request) -> Plan:
     else:
         notes += check_for_a_plan(config, request.given)
     notes += check_stored_weights(config)
+    config, context_notes = check_context(config)
+    notes += context_notes
     return dataclasses.replace(plan, config=config, notes=(*notes, *length_notes(config)), lease=lease or request.lease)
 
 
@@ -171,7 +176,7 @@ def _rehearsal(full: Plan, given: frozenset[str]) -> Plan:
     The real run's inputs are checked first, so that what would be refused at full size is refused here.
     """
     warnings = [f"At full size: {each}" for each in _guard(full)]
-    small, notes = miniature(task_of(full.config).resolve_inputs(full.config, given)[0], given)
+    small, notes = miniature(check_context(task_of(full.config).resolve_inputs(full.config, given)[0])[0], given)
     plan = _estimate(small)
     return dataclasses.replace(plan, notes=(*notes, *warnings, *plan.notes))
 

@@ -7,7 +7,8 @@ from primus.config.schema import Config
 from primus.config.schema.model import Model
 from primus.errors import Refusal
 from primus.weights.architectures import Settings, architecture_of
-from primus.weights.hf_config import KEYS, differences, hf_config, rope_of, stated_fields
+from primus.weights.context import rope_of
+from primus.weights.hf_config import KEYS, differences, hf_config, stated_fields
 
 _FAMILIES = {"llama": "llama3", "qwen3": "qwen3", "qwen3_moe": "qwen3"}
 _FAMILIES |= dict.fromkeys(("deepseek_v2", "deepseek_v3"), "deepseek_v3")
@@ -26,7 +27,6 @@ _USUAL = {
     **{"decoder_sparse_step": 1, "mlp_only_layers": [], "moe_layer_freq": 1, "rope_interleave": True},
 }
 """The value that a field has if a config leaves it out."""
-_YARN_DEFAULTS = {"beta_fast": 32, "beta_slow": 1}
 
 
 class Inexact(Exception):
@@ -67,10 +67,7 @@ def _comparable(settings: Settings) -> Settings:
         ).defaults
     if kind == "deepseek_v3":
         usual |= {"topk_method": "noaux_tc"}
-    rope = rope_of(fields)
-    if rope["rope_scaling"] != 1 and rope["rope_scaling"]["rope_type"] == "yarn":
-        rope["rope_scaling"] = _YARN_DEFAULTS | rope["rope_scaling"]
-    return _USUAL | usual | fields | rope
+    return _USUAL | usual | fields | rope_of(fields)
 
 
 def _keys(fields: Settings) -> dict[str, Any]:

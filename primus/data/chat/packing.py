@@ -99,6 +99,10 @@ class Examples:
         """Returns the numbers of one source's examples."""
         return range(self._starts[source], self._starts[source + 1])
 
+    def longest_conversation(self) -> int:
+        """Returns the most tokens of any conversation that fits in a sample."""
+        return int(self._longer_sides[self._fits].max(initial=0))
+
     def too_long(self) -> list[str]:
         """Returns the place and the size of each record that is left out because it does not fit in a sample."""
         records = np.flatnonzero(self.record_sizes > self.config.train.seq_len).tolist()

@@ -56,6 +56,8 @@ def upgrade_config(stored: Tree, version: int, events: Iterable[Record]) -> Tree
         stored = stored | _lora_without_experts(stored)
     if stored.get("parallelism.cp", 1) > 1 and stored.get("backend.name") == "torchtitan":
         stored = {"kernels.context": "ring"} | stored  # there was no other way before this key
+    if stored.get("model.family") == "qwen3" and "kernels.context" not in stored:
+        stored = stored | {"model.rope_scaling": 1.0}  # a Qwen3 had no YaRN, and backend=transformers ignored the key
     stored = {"tune": False} | stored  # the first release had no such key
     if stored["tune"] and not any(key.startswith("plan.untuned.") for key in stored):
         stored |= _open_to_tuning(stored)
