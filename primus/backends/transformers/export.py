@@ -10,6 +10,7 @@ import transformers
 from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
 
+from primus.backends.transformers.adapters import oriented_factors
 from primus.backends.transformers.blocks import blocks_of
 from primus.backends.transformers.model import library_config, skeleton, weights_on_meta
 from primus.backends.transformers.published import PublishedFiles, by_block
@@ -20,6 +21,8 @@ from primus.runs.checkpoints import checkpoint_dir
 from primus.runs.folder import RunFolder
 from primus.training.export.base import NamedTensors
 from primus.training.export.language import LanguageExporter
+from primus.training.lora.expert_files import Factors, changes_to_weights
+from primus.training.lora.merging import Change
 from primus.training.saved_weights import SavedWeights
 from primus.training.tensors import FILE_BYTES, seeded_for, write_weights
 from primus.weights.architectures import stored_settings
@@ -55,6 +58,12 @@ class TransformersExporter(LanguageExporter):
         for weights in published.read(files):
             for name, tensor in published.write({name: change(name, each) for name, each in weights.items()}):
                 yield name, _as_stored(tensor, files[name].get_slice(name).get_shape()) if name in files else tensor
+
+    def experts_for_peft(self, adapter: Mapping[str, Tensor]) -> dict[str, Factors]:
+        return oriented_factors(self.config, adapter, for_peft=True)
+
+    def expert_changes(self, adapter: Mapping[str, Tensor], files: Mapping[str, Any]) -> dict[str, Change]:
+        return changes_to_weights(oriented_factors(self.config, adapter, for_peft=False), self.config.lora.scale)
 
     def adapter_for_class(self, adapter: dict[str, Tensor], class_name: str) -> tuple[dict[str, Tensor], type | None]:
         """Renames the LoRA's layers for a class that also sees images, of which a run built only the language model."""

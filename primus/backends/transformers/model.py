@@ -28,6 +28,7 @@ from primus.backends.transformers.recurrent import replace_recurrences
 from primus.backends.transformers.towers import remove_towers
 from primus.config.schema import RunConfig
 from primus.errors import RunFailure
+from primus.kernels.catalog import chosen_kernel
 from primus.training.tensors import seeded_for
 from primus.weights.source import code_folder
 
@@ -116,7 +117,7 @@ def skeleton(config: RunConfig, *, but_vectors: bool = False, towers: bool = Fal
 
 def empty_model(config: RunConfig, *, unmodified: bool = False, attention: str | None = None) -> Any:
     """Returns the model without values. It has Primus's kernels, unless it is `unmodified` or `attention` is given."""
-    register_attention(config.kernels.attention)
+    register_attention(chosen_kernel(config, "attention"))
     experts = "eager" if config.kernels.grouped_mm == "loop" and not unmodified else None
     attention = attention or attention_of(config, unmodified=unmodified)
     with weights_on_meta():

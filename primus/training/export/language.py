@@ -16,8 +16,9 @@ from primus.runs.folder import RunFolder
 from primus.training.dequantise import open_model
 from primus.training.export.base import Exporter, NamedTensors, exporter_of
 from primus.training.export.like_base import like_the_base, with_routing_biases, with_tied_head
+from primus.training.lora.expert_files import Factors, as_saved, changes_to_weights, saved_factors, without_experts
 from primus.training.lora.files import open_pretrained, write_adapter
-from primus.training.lora.merging import weight_changes
+from primus.training.lora.merging import Change, weight_changes
 from primus.training.lora.token_rows import is_of_token_rows, saved_changes
 from primus.training.saved_weights import SavedWeights
 from primus.training.tensors import FILE_BYTES, write_weights
@@ -35,7 +36,7 @@ from primus.weights.tensor_names import Reading, own_reading, refuse_strays, ref
 class LanguageExporter(Exporter):
     """Exports checkpoints whose weights have the names of a Llama, a Qwen3 or a DeepSeek in transformers.
 
-    A backend that has other names, or other models, overrides the first six methods as far as it needs to.
+    A backend that has other names, or other models, overrides the first eight methods as far as it needs to.
     """
 
     def to_hugging_face(self, weights: Mapping[str, Tensor]) -> NamedTensors:
@@ -49,6 +50,14 @@ class LanguageExporter(Exporter):
     def adapter_for_class(self, adapter: dict[str, Tensor], class_name: str) -> tuple[dict[str, Tensor], type | None]:
         """Returns the LoRA under the layers' names in the base's class, and that class if the run built another."""
         return adapter, None
+
+    def experts_for_peft(self, adapter: Mapping[str, Tensor]) -> dict[str, Factors]:
+        """Returns the adapters of routed experts in the order and the orientation in which peft applies them."""
+        return saved_factors(adapter)
+
+    def expert_changes(self, adapter: Mapping[str, Tensor], files: Mapping[str, Any]) -> dict[str, Change]:
+        """Returns what the adapters of routed experts do to each weight, by the names that `changed_files` gives."""
+        return changes_to_weights(saved_factors(adapter), self.config.lora.scale, files)
 
     def loaded_from(self, names: Collection[str]) -> Reading:
         """Returns which of the tensors in a model's files the backend loads, and into which weights."""
@@ -104,7 +113,7 @@ class LanguageExporter(Exporter):
                 self._write_merged(folder, files, adapter if options.merge else {}, model_folder, options)
             if options.merge:
                 return
-            adapter = self._with_whole_rows(adapter, files)
+            adapter = self._with_whole_rows(without_experts(adapter) | as_saved(self.experts_for_peft(adapter)), files)
         dtype = getattr(torch, options.dtype or "float32")
         adapter = {name: each.to(dtype) if each.is_floating_point() else each for name, each in adapter.items()}
         settings, base_class = read_json(own_base / MODEL_SETTINGS) or stored_settings(config.model), None
@@ -138,7 +147,11 @@ class LanguageExporter(Exporter):
         options: ExportOptions,
     ) -> None:
         """Writes the frozen weights in `files` with the adapter added in."""
-        base, changes = base_copy(self.config, folder), weight_changes(adapter, adapter_of(self.config))
+        base, changes = (
+            base_copy(self.config, folder),
+            weight_changes(without_experts(adapter), adapter_of(self.config)),
+        )
+        changes |= self.expert_changes(adapter, files)
         if not base.tensors:  # the frozen weights were first trained by Primus, and the files are their export
             base = replace(base, tensors=dict.fromkeys(files, ("F32", [])))
         base = replace(base, untrained=None)  # every tensor that is not loaded is copied
