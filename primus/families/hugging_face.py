@@ -16,9 +16,10 @@ from primus.families.network import network_of
 from primus.plugins import source_of
 from primus.weights import architectures
 from primus.weights.architectures import HUGGING_FACE, SIZES, Settings, resized_settings, stored_settings
+from primus.weights.context import takes_yarn
 
 _USED_KEYS = ("model.name", "model.family", "model.trust_remote_code", "model.hf.", *(f"model.{key}" for key in SIZES))
-_USED_KEYS += ("model.moe.bias_rate", "model.moe.aux_")
+_USED_KEYS += ("model.moe.bias_rate", "model.moe.aux_", "model.context_len")
 _SHORT_WINDOW, _MAX_SMALL_LAYERS = 16, 8
 _FEW_HEADS = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "mamba_num_heads": 4, "n_groups": 2}
 """The most heads that a miniature's recurrent layers have."""
@@ -31,6 +32,8 @@ class HuggingFace(Decoder):
 
     def unused_keys(self, model: Model) -> tuple[str, ...]:
         others = [key for key in keys.key_types() if key.startswith("model.") and not key.startswith(_USED_KEYS)]
+        if takes_yarn(stored_settings(model)):
+            others = [key for key in others if key not in ("model.rope_scaling", "model.rope_original_len")]
         others += _sizes_without_effect(model) if model.moe.n_experts else ["model.moe."]
         return (*self.foreign_keys, *others)
 
@@ -58,7 +61,7 @@ class HuggingFace(Decoder):
         """Accepts any degrees. `backend=transformers` splits no model, and refuses them with its own message."""
 
     def check_sample_splits(self, config: Config) -> None:
-        """Accepts any degrees. `backend=transformers` splits no sample, and refuses them with its own message."""
+        """Accepts any degrees. `check_context_parallelism` checks that a sample divides among the ranks of `cp`."""
 
     def parameters(self, model: Model) -> int:
         return network_of(model).parameters

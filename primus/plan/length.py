@@ -13,17 +13,15 @@ from primus.data.base import Limit
 from primus.data.chat import Chat
 from primus.data.chat.sources import chat_sources
 from primus.errors import Refusal, counted, one_of
-from primus.io.files import read_json
-from primus.io.hub import hub_file
 from primus.plan import batch
 from primus.plan.contenders import leanest
 from primus.plan.continuation import has_checkpoint
 from primus.plan.holdout import require_unseen_holdout
+from primus.plan.long_context import context_of
 from primus.plan.memory import ROOMY, memory_of
 from primus.plan.tunable import ACCUMULATION, BATCH, CHECKPOINT, open_keys
 from primus.plugins import source_of, task_of
 from primus.terminal import Output, tokenising
-from primus.weights.architectures import context_length, stored_settings
 
 STEPS, SEQ_LEN = "train.steps", "train.seq_len"
 _FEW_STEPS, _MULTIPLE = 10, 128
@@ -124,7 +122,7 @@ def _guessed_samples(config: RunConfig) -> float | None:
 
 def _limit(config: RunConfig, given: frozenset[str]) -> Limit:
     """Returns the longest sample that the model's context and the memory allow. It is no less than the usual one."""
-    usual, stated = config.train.seq_len, _context(config)
+    usual, stated = config.train.seq_len, context_of(config)
     context = stated or _ASSUMED_CONTEXT
     lengths = [usual, *range((usual // _MULTIPLE + 1) * _MULTIPLE, context, _MULTIPLE), max(usual, context)]
     keys = open_keys(config, given)
@@ -135,7 +133,9 @@ def _limit(config: RunConfig, given: frozenset[str]) -> Limit:
 
     if not (task_of(config).trains and config.plan.enforce and overflows(lengths[-1])):
         advice = (
-            "That is all of the model's context. Shorten them" if stated else f"Give a longer {SEQ_LEN}; shorten them"
+            "That is all of the model's context. Extend it with model.context_len; shorten them"
+            if stated
+            else f"Give a longer {SEQ_LEN}; shorten them"
         )
         return Limit(lengths[-1], advice)
     ways = [way for key, way in _WAYS_TO_ROOM.items() if key not in keys]
@@ -143,13 +143,6 @@ def _limit(config: RunConfig, given: frozenset[str]) -> Limit:
         lengths[bisect.bisect_left(lengths[1:], True, key=overflows)],
         f"The memory allows no more. Make room with {one_of([*ways, 'more GPUs'])}",
     )
-
-
-def _context(config: RunConfig) -> int | None:
-    """Returns the model's context length. A model of `conf/model` states none, but its starting weights may."""
-    source, revision = config.checkpoint.init_from, config.checkpoint.revision
-    file = hub_file("checkpoint.init_from", source, "config.json", True, revision) if source else None
-    return context_length(stored_settings(config.model)) or context_length((file and read_json(file)) or {})
 
 
 def _with_room_for_prompts(config: RunConfig, seq_len: int) -> int:
