@@ -12,17 +12,24 @@ from primus.config.schema import Config, RunConfig
 from primus.config.schema.machine import Parallelism
 from primus.config.schema.model import Model
 from primus.config.schema.ranges import divisors
-from primus.config.schema.training import Lora
 from primus.data.text.checks import check_tokenizer
 from primus.data.tokenizer import needs_network
 from primus.errors import Refusal, RunFailure, one_of
 from primus.families import Family
+from primus.families.adapter_sizes import (
+    active_adapter_parameters,
+    adapter_parameters,
+    holds_frozen_experts_whole,
+    holds_frozen_whole,
+    lora_of,
+)
 from primus.families.block_weights import attention_weights, block_weights, expert_parameters
 from primus.plugins import source_of, task_of
 from primus.runs.folder import RunFolder
 from primus.weights.adapter import MODEL_FILES
 from primus.weights.architectures import position_limit
 from primus.weights.model_check import check_model_folder
+from primus.weights.routed_experts import why_experts_keep_their_code
 from primus.weights.tensor_names import check_tensors
 
 MAX_REHEARSAL_RANKS = 8
@@ -53,6 +60,8 @@ class Decoder(Family):
         super().check(config)
         if config.model.moe.n_experts:
             _check_experts(config.model)
+        if config.lora.rank:
+            _check_targets(config)
 
     def check_degrees(self, config: Config) -> None:
         model, layout = config.model, config.parallelism
@@ -128,7 +137,7 @@ class Decoder(Family):
         model = config.model
         active = self.active_parameters(model) - (1 - scored) * model.vocab_size * model.dim
         frozen = active if config.lora.rank else 0
-        return flops_per_token(model, span, active + adapter_parameters(model, config.lora)) - 2 * frozen
+        return flops_per_token(model, span, active + active_adapter_parameters(model, lora_of(config))) - 2 * frozen
 
     def check_batches(self, config: RunConfig, batches: Sequence[Any]) -> None:
         """Fails the run on a token past the embedding, which on a GPU would be an unexplained crash.
@@ -228,23 +237,16 @@ def flops_per_token(model: Model, seq_len: float, active: float | None = None) -
     return 6 * active + 6 * model.n_layers * model.n_heads * sum(model.head_sizes) * seq_len
 
 
-def adapter_parameters(model: Model, lora: Lora) -> int:
-    """Returns the number of a LoRA's parameters. Routers and routed experts get no adapter.
-
-    A model that only its `config.json` describes is counted as a Llama of the same sizes.
-    """
-
-    def of_block(*, moe: bool) -> int:
-        weights = attention_weights(model) if lora.targets == "attention" else block_weights(model, moe=moe)
-        return lora.rank * sum(each.rows + each.columns for each in weights if each.role == "linear")
-
-    return (model.n_layers - model.n_moe_layers) * of_block(moe=False) + model.n_moe_layers * of_block(moe=True)
-
-
-def holds_frozen_whole(config: Config) -> bool:
-    """Returns whether every rank holds all of a LoRA's frozen weights, so that none of them is ever gathered."""
-    layout, is_offloaded = config.parallelism, config.backend.overrides.get("training.enable_cpu_offload")
-    return layout.dp_shard * layout.cp == 1 or bool(config.train.keep_gathered and not is_offloaded)
+def _check_targets(config: Config) -> None:
+    """Refuses a LoRA that would find nothing to adapt."""
+    model, targets = config.model, config.lora.targets
+    if adapter_parameters(model, lora_of(config)):
+        return
+    lacks = {"attention": "attention layers", "experts": "routed experts", "all": "linear layers"}[targets]
+    cause = f"{model.name} has no {lacks} for lora.targets={targets}"
+    if targets == "experts" and model.n_moe_layers:
+        cause = f"lora.targets=experts cannot be used, since {why_experts_keep_their_code(config)}"
+    raise Refusal(f"{cause}. {'Leave out lora.rank' if targets == 'all' else 'Use lora.targets=all'}.")
 
 
 def _describe_lora(config: Config) -> str:
@@ -252,6 +254,8 @@ def _describe_lora(config: Config) -> str:
     if config.world_size == 1:
         return words + " on FP8 weights" * bool(config.precision.scaling)
     place = "whole on each rank" if holds_frozen_whole(config) else "sharded, and gathered for each pass"
+    if config.parallelism.ep > 1 and holds_frozen_experts_whole(config):
+        place = f"{place}; each expert on one of {config.parallelism.ep} ranks"
     return f"{words} ({'FP8' if config.precision.scaling else 'frozen'} weights {place})"
 
 

@@ -40,6 +40,8 @@ FURTHER = {
     "several rotary axes": ("qwen3_5", f"{TEXT} {POLICY}=gemms", "heads"),
     "a selection of tokens": ("glm_moe_dsa", f"{TEXT} {POLICY}=attention", "all_gathered"),
     "batches by length": ("gemma4", f"{CHATS} data.pack=false", "heads"),
+    "experts on ranks of their own": ("qwen3_5_moe", f"{CHATS} parallelism.ep=-1", "heads"),
+    "Mamba 2": ("nemotron_h", f"{TEXT} {POLICY}=attention", "heads"),
     "compiled blocks": ("gemma3", f"{CHATS} train.compile=true {POLICY}=projections", "heads"),
 }
 UNNAMED = {"mamba": {"state_size": 4}, "bloom": {}}

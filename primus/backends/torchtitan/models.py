@@ -13,7 +13,7 @@ from torchtitan.config import JobConfig
 from torchtitan.models.deepseek_v3 import DeepSeekV3ModelArgs
 from torchtitan.models.llama3.model.args import RoPEScalingArgs, TransformerModelArgs
 from torchtitan.models.moe import MoEArgs
-from torchtitan.models.moe.moe import TokenChoiceTopKRouter
+from torchtitan.models.moe.moe import GroupedExperts, TokenChoiceTopKRouter
 from torchtitan.models.qwen3 import Qwen3ModelArgs
 from torchtitan.protocols.train_spec import get_train_spec
 
@@ -26,7 +26,7 @@ from primus.backends.torchtitan.yarn import yarn_table
 from primus.config.schema import RunConfig
 from primus.kernels.catalog import chosen_kernel
 from primus.training.lora import layers as lora
-from primus.training.lora.frozen import freeze_layers
+from primus.training.lora.frozen import freeze_experts, freeze_layers
 from primus.training.patching import replace
 from primus.training.tensors import copy_slice, seeded_for
 
@@ -124,15 +124,16 @@ def build_model(config: RunConfig, args: Any) -> nn.Module:
 
 
 def adapt(model: nn.Module, config: RunConfig) -> None:
-    """Adds any LoRA to the blocks' linear layers, except to routers, and gives frozen weights the run's type.
+    """Adds any LoRA to the blocks' linear layers and routed experts, and gives frozen weights the run's type.
 
-    The model has no values yet.
+    Routers get none. The model has no values yet.
     """
     if config.lora.rank:
         wanted = r"layers\.\d+\.attention\." if config.lora.targets == "attention" else _IN_A_BLOCK
         linear = [name for name, each in model.named_modules() if isinstance(each, nn.Linear)]
+        targets = [name for name in linear if re.match(wanted, name) and config.lora.targets != "experts"]
         with torch.device("meta"):
-            lora.add_adapters(model, config, [name for name in linear if re.match(wanted, name)])
+            lora.add_adapters(model, config, [*targets, *(_experts_in(model) if config.lora.adapts_experts else ())])
     if config.has_frozen_weights:
         lora.hold_in(config.precision.dtype, model)
 
@@ -141,6 +142,11 @@ def freeze(model: nn.Module, config: RunConfig) -> None:
     """Puts a LoRA's own layers into a model that `adapt` has prepared. In an FP8 run they are quantised."""
     if config.lora.rank:
         freeze_layers(model, config, lambda layer, name: type(layer) is nn.Linear and bool(re.match(_IN_A_BLOCK, name)))
+        freeze_experts(_experts_in(model).values(), config)
+
+
+def _experts_in(model: nn.Module) -> dict[str, nn.Module]:
+    return {name: each for name, each in model.named_modules() if isinstance(each, GroupedExperts)}
 
 
 @torch.no_grad()

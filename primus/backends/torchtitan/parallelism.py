@@ -12,10 +12,11 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torchtitan.config import JobConfig
 from torchtitan.distributed import ParallelDims
+from torchtitan.distributed.expert_parallel import ExpertParallel
 from torchtitan.protocols.train_spec import get_train_spec
 
 from primus.backends.torchtitan import blocks, patches
-from primus.backends.torchtitan.moe import LeanMoE, use_deepep
+from primus.backends.torchtitan.moe import LeanMoE, divide_experts, use_deepep
 from primus.backends.torchtitan.replacements import fuse_output, tie_embeddings, use_ulysses
 from primus.config.schema import RunConfig
 from primus.kernels.context_parallel import uses_ulysses
@@ -92,13 +93,17 @@ def _parallelize_family(config: RunConfig, part: Any, dims: Dims, job: JobConfig
         steps["apply_cp_to_attention_module"] = use_ulysses
     for block in part.layers.values():
         blocks.split_in_halves(block, config)
-    shard, sharding = (
-        functools.partial(fully_shard, ignored_params=held_whole(part, config)),
-        family.apply_fsdp.__module__,
-    )
+
+    def shard(unit: Any, **options: Any) -> Any:  # EP has replaced the experts' weights by the time of this call
+        return fully_shard(unit, ignored_params=held_whole(part, config), **options)
+
     if config.model.tie_embeddings:
         steps["apply_fsdp"] = functools.partial(_apply_fsdp_tied, family.apply_fsdp, shard)
-    with replaced(family, **steps), replaced(sharding, fully_shard=shard):
+    with (
+        replaced(family, **steps),
+        replaced(family.apply_fsdp.__module__, fully_shard=shard),
+        replaced(ExpertParallel, _partition_fn=divide_experts),
+    ):
         part = stock(part, dims, job)
     if config.model.tie_embeddings:
         tie_embeddings(part)  # TP gives each of the two layers a weight of its own
