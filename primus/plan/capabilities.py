@@ -26,9 +26,9 @@ def check_fine_tuning(config: RunConfig) -> None:
     if source_of(config).packs:
         packed, unpacked = "packed conversations", "data.pack=false, which gives each conversation a sample of its own"
     uses = {
-        f"keep {packed} apart": (config.isolates_documents, ("cp",), unpacked),
-        "train a LoRA": (config.lora.rank, ("tp", "pp", "cp"), "leave out lora.rank"),
-        "generate text": (config.generates, ("tp", "pp", "cp"), "generate from a checkpoint with task=generate"),
+        f"keep {packed} apart": (config.isolates_documents, (), unpacked),
+        "train a LoRA": (config.lora.rank, ("tp", "pp"), "leave out lora.rank"),
+        "generate text": (config.generates, ("tp", "pp"), "generate from a checkpoint with task=generate"),
     }
     for what, (is_used, degrees, instead) in uses.items():
         other = "" if config.task == "generate" else f", or {instead}"

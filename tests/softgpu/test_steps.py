@@ -66,8 +66,8 @@ def chats(tmp_path_factory):
     return f"{JOB} model={model} data=chat data.path={data} train.seq_len=128 kernels.attention=varlen"
 
 
-def test_packed_chats_wait_once_more_for_their_documents_and_once_for_their_trained_tokens(counted, chats):
-    check_step(counted(f"{chats} lora.rank=8"), USUAL_WAITS + 2)
+def test_packed_chats_wait_once_more_for_their_trained_tokens(counted, chats):
+    check_step(counted(f"{chats} lora.rank=8"), USUAL_WAITS + 1)
 
 
 def two_steps_on_new_memory(line):

@@ -25,7 +25,7 @@ def check(config: RunConfig) -> list[str]:
     model, precision = config.model, config.precision
     if model.architecture not in (HUGGING_FACE, "llama3", "qwen3", "deepseek_v3"):
         raise Refusal(f"backend=transformers has no {model.family} models, which {model.name} is. Leave backend out.")
-    for name in ("tp", "pp", "cp"):
+    for name in ("tp", "pp"):
         if getattr(config.parallelism, name) > 1:
             raise Refusal(f"backend=transformers has no parallelism.{name}. Use parallelism=fsdp, hsdp or ddp.")
     if found := differences(model):

@@ -1,5 +1,6 @@
 """The engine for the models of `transformers`."""
 
+import contextlib
 import dataclasses
 from functools import partial
 from pathlib import Path
@@ -16,6 +17,7 @@ from primus.backends.transformers.documents import Documents
 from primus.backends.transformers.model import blocks_of, convert_layers, empty_model, prepare_blocks
 from primus.backends.transformers.routers import Routers
 from primus.backends.transformers.self_check import SETUPS, Miniature, SelfCheck, Setup
+from primus.backends.transformers.split_check import checked_context, split_notes
 from primus.config.schema import RunConfig
 from primus.data.batches import Batch
 from primus.errors import RunFailure
@@ -41,14 +43,18 @@ class TransformersEngine(LanguageEngine, FsdpEngine):
         compile_for_each_length(config)
         setup, check = _checked_setup(config, device)
         config = setup.settings(config)
+        mesh = self._meshes.context if config.parallelism.cp > 1 else None
+        self._context = context = None if mesh is None else checked_context(config, device, setup, mesh)
 
         adapted, lora_notes = adapters.choose_layers(config, device, unmodified=setup.unmodified)
         self._model = model = empty_model(config, unmodified=setup.unmodified, attention=setup.attention)
+        if context:
+            context.attach(model)
         adapters.adapt(model, config, adapted)
         lora_notes += add_token_rows(config, device, model.get_input_embeddings(), model.get_output_embeddings())
         convert_layers(blocks_of(model), config)
         blocks = prepare_blocks(model, config)
-        self._root = CausalLM(model, config, unmodified=setup.unmodified, in_one_row=setup.in_one_row)
+        self._root = CausalLM(model, config, unmodified=setup.unmodified, in_one_row=setup.in_one_row, context=context)
         experts = expert_layouts.spread_experts(model, config, self._meshes.experts if config.world_size > 1 else None)
         if config.world_size > 1 or (config.precision.dtype != "float32" and not config.has_frozen_weights):
             shard_model(self._root, blocks, config, self._meshes, replicated=held_whole(model, config), experts=experts)
@@ -67,7 +73,10 @@ class TransformersEngine(LanguageEngine, FsdpEngine):
         self._optimizers = build_optimizers(config, device, self._trained, kinds_of([model], blocks), separate)
         self._routers = routers = Routers(blocks if config.model.n_moe_layers else nn.ModuleList(), config)
         if routers.layers:
-            sharing = Sharing(batch=dist.group.WORLD if config.world_size > 1 else None)
+            sharing = Sharing(
+                batch=dist.group.WORLD if config.world_size > 1 else None,
+                sample=None if mesh is None else mesh.get_group(),
+            )
             options: dict[str, Any] = {"routers": len(routers.layers), "aux_weight": routers.aux_weight(model)}
             self._expert_load = ExpertLoad(config, device, sharing, routers.biases(), **options)
         self.facts, self.notes = self._describe(check, setup)
@@ -89,6 +98,9 @@ class TransformersEngine(LanguageEngine, FsdpEngine):
     def _start_decoding(self) -> NextLogits:
         return partial(self._root.next_logits, state={})
 
+    def _decoding(self) -> contextlib.AbstractContextManager[Any]:
+        return self._context.detached() if self._context else contextlib.nullcontext()
+
     def _run(self, batch: Batch, *, by_label: bool = False) -> Outputs:
         """Takes the forward pass. During training it also counts the routers' choices, and attaches their loss."""
         inputs = self.tensor(batch.inputs), self.tensor(batch.labels), Documents.of(batch, self._device), by_label
@@ -96,7 +108,8 @@ class TransformersEngine(LanguageEngine, FsdpEngine):
             return self._root(*inputs)
         with self._routers.watching() as seen:
             outputs = self._root(*inputs)
-        routing = Routing(self._expert_load, self.tensor(without_padding(batch)))
+        is_token = self.tensor(without_padding(batch))
+        routing = Routing(self._expert_load, self._context.own_targets(is_token, False) if self._context else is_token)
         if self._objective.needs_logits:  # the auxiliary loss goes with what the objective is sure to use
             return outputs._replace(logits=self._routers.record(seen, routing, outputs.logits))
         return outputs._replace(cross_entropy=self._routers.record(seen, routing, outputs.cross_entropy))
@@ -118,6 +131,8 @@ class TransformersEngine(LanguageEngine, FsdpEngine):
             ]
         elif setup != Setup():
             notes.append(f"{name} needs a mask over all pairs of tokens, which takes more memory than planned.")
+        if self._context:
+            facts, notes = facts | {"context_split": self._context.split}, notes + split_notes(self._context, name)
         if config.lora.rank:
             lora_facts, lora_notes = self._describe_lora()
             facts, notes = facts | lora_facts, [*notes, *lora_notes]
