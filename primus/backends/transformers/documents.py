@@ -11,11 +11,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
-from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, AttentionMaskInterface, causal_mask_function
 
-from primus.backends.transformers.attention import ATTENTION, DOCUMENTS, MASKED_ATTENTION
 from primus.backends.transformers.bounds import BOUNDS
+from primus.backends.transformers.masks import masks_within_documents
 from primus.data.batches import Batch
+from primus.kernels.attention_band import announce
 from primus.training.expert_load import without_padding
 from primus.training.patching import replaced
 from primus.training.step import to_device
@@ -40,7 +40,8 @@ class Documents:
         numbers = np.cumsum(batch.positions == 0).reshape(is_token.shape)
         lengths = np.bincount(numbers[is_token], minlength=numbers.max() + 1)
         offsets = np.append(np.flatnonzero(batch.positions == 0), numbers.size).astype(np.int32)
-        return cls(is_token * lengths[numbers], to_device(batch.positions, device), to_device(offsets, device))
+        announce(positions := to_device(batch.positions, device), batch.positions)
+        return cls(is_token * lengths[numbers], positions, to_device(offsets, device))
 
     def in_one_row(self) -> "Documents":
         return Documents(self.lengths.reshape(1, -1), None if self.positions is None else self.positions.view(1, -1))
@@ -52,45 +53,9 @@ def kept_apart(model: Any, rotary: Sequence[Any], documents: Documents) -> Itera
 
     Masks and rotary tables are made outside the blocks, so a block that is recomputed later needs none of this.
     """
-    name, masks = model.config.get_text_config()._attn_implementation, ALL_MASK_ATTENTION_FUNCTIONS
-    options: dict[str, Any] = {}
-    with contextlib.ExitStack() as undo:
-        # The library's own search for documents waits for the device, and not every model lets it run.
-        undo.enter_context(replaced("transformers.masking_utils", find_packed_sequence_indices=lambda _: None))
-        undo.enter_context(rotary_tables_by_length(rotary, documents.lengths))
-        if documents.positions is not None:
-            options["position_ids"] = documents.positions
-            if hasattr(model, BOUNDS):
-                options[BOUNDS] = documents.positions
-            if name in (ATTENTION, MASKED_ATTENTION):
-                options[DOCUMENTS] = documents.positions
-            if name in masks:
-                undo.callback(AttentionMaskInterface.register, name, masks[name])
-                AttentionMaskInterface.register(name, partial(_mask, masks[name], documents, name == ATTENTION))
-        yield options
-
-
-def _mask(
-    stock: Callable[..., Any],
-    documents: Documents,
-    has_kernel: bool,
-    *,
-    mask_function: Callable[..., Tensor] = causal_mask_function,
-    **options: Any,
-) -> Any:
-    """Returns the library's mask confined to each document, or None if Primus's causal kernel needs no mask."""
-    positions, window = documents.positions, options.get("local_size")
-    assert positions is not None
-    if has_kernel and options.get("allow_is_causal_skip") and (window is None or documents.lengths.max() <= window):
-        return None
-    numbers = (positions == 0).cumsum(1)
-
-    def sees(sample: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        is_own = numbers[sample, query] == numbers[sample, key]
-        return is_own & mask_function(sample, head, positions[sample, query], positions[sample, key])
-
-    skips = {name: False for name in options if name.endswith("_skip")}
-    return stock(mask_function=sees, **options | skips)
+    with masks_within_documents(model, documents.positions), rotary_tables_by_length(rotary, documents.lengths):
+        names = ["position_ids", BOUNDS] if hasattr(model, BOUNDS) else ["position_ids"]
+        yield {} if documents.positions is None else dict.fromkeys(names, documents.positions)
 
 
 @contextlib.contextmanager

@@ -29,6 +29,7 @@ Attention = Literal[
     "sdpa_math",
     "varlen",
     "flex",
+    "blockwise",
     "flash",
     "aiter",
     "turbo",
@@ -135,7 +136,7 @@ class Kernels:
     """The attention kernel. `auto` takes the fastest whose results agree with PyTorch's. `sdpa` lets PyTorch choose,
     and `sdpa_flash`, `sdpa_efficient`, `sdpa_cudnn` and `sdpa_math` each force one of its kernels. `varlen` is
     PyTorch's flash attention over packed documents, `flex` is FlexAttention, `flash` is FlashAttention, `aiter` is
-    AITER, and `turbo` is Primus-Turbo."""
+    AITER, and `turbo` is Primus-Turbo. `blockwise` is plain PyTorch, which takes any window, sinks and cap."""
     grouped_mm: Annotated[Literal["auto", "loop", "torch", "turbo", "turbo_fp8"], KERNELS] = "auto"
     """The kernel for the experts' GEMMs. `loop` runs one expert at a time, `torch` is PyTorch's grouped GEMM, and
     `turbo` and `turbo_fp8` are Primus-Turbo's in BF16 and FP8. `auto` lets Primus choose."""
