@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 from primus.kernels.attention_band import Band
 
-_BLOCK = 128
+_SQUARE = 128
 """The side of the squares of scores that the kernel computes or skips."""
 
 
@@ -44,19 +44,38 @@ def _compiled() -> Any:
 
 
 def _block_mask(first_keys: Tensor) -> BlockMask:
-    """Lists the squares to compute. PyTorch's own builder would evaluate the mask at every pair of tokens."""
-    tokens = first_keys.shape[1]
-    first = pad(first_keys.int(), (0, -tokens % _BLOCK), value=tokens)
-    by_row = first.view(len(first), 1, -1, _BLOCK)
-    starts = torch.arange(0, first.shape[1], _BLOCK, device=first.device)
-    is_whole = (starts < starts[:, None]) & (starts >= by_row[..., -1:])
-    is_partial = (starts <= starts[:, None]) & (starts + _BLOCK > by_row[..., :1]) & ~is_whole
+    """Returns the mask in FlexAttention's form. PyTorch's own builder would evaluate it at every pair of tokens."""
+    first, *lists = _squares(first_keys)
 
     def sees(sample: Tensor, _: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return (key <= query) & (key >= first[sample, query])
 
-    lists: list[Any] = []
+    options: dict[str, Any] = {"BLOCK_SIZE": (_SQUARE, _SQUARE), "mask_mod": sees}
+    return BlockMask((first_keys.shape[1], first_keys.shape[1]), *lists, **options)
+
+
+@torch.library.custom_op("primus::flex_squares", mutates_args=())
+def _squares(first_keys: Tensor) -> list[Tensor]:
+    """Returns the first keys padded to whole squares, and the numbers and indices of the squares to compute.
+
+    Those are by row and then by column, and for each, the squares that are partly masked and then the others. As an
+    operator it stays out of the kernel, into which Inductor would otherwise try to inline it, and fail.
+    """
+    tokens = first_keys.shape[1]
+    first = pad(first_keys.int(), (0, -tokens % _SQUARE), value=tokens).contiguous()
+    by_row = first.view(len(first), 1, first.shape[1] // _SQUARE, _SQUARE)
+    starts = torch.arange(0, first.shape[1], _SQUARE, device=first.device)
+    is_whole = (starts < starts[:, None]) & (starts >= by_row[..., -1:])
+    is_partial = (starts <= starts[:, None]) & (starts + _SQUARE > by_row[..., :1]) & ~is_whole
+    found = [first]
     for squares in (is_partial, is_whole, is_partial.mT, is_whole.mT):
         flags = squares.int().contiguous()
-        lists += [flags.sum(-1).int(), flags.argsort(dim=-1, descending=True, stable=True).int()]
-    return BlockMask((tokens, tokens), *lists, **{"BLOCK_SIZE": (_BLOCK, _BLOCK), "mask_mod": sees})
+        found += [flags.sum(-1, dtype=torch.int32), flags.argsort(dim=-1, descending=True, stable=True).int()]
+    return found
+
+
+@_squares.register_fake
+def _(first_keys: Tensor) -> list[Tensor]:
+    samples, rows = first_keys.shape[0], (first_keys.shape[1] + _SQUARE - 1) // _SQUARE
+    shapes = [(samples, rows * _SQUARE), *[(samples, 1, rows), (samples, 1, rows, rows)] * 4]
+    return [first_keys.new_empty(shape, dtype=torch.int32) for shape in shapes]

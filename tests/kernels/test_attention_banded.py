@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
 from torch.utils.checkpoint import checkpoint
 
 from primus.kernels import attention_masked
@@ -84,12 +85,6 @@ def test_a_kernel_has_the_output_and_gradients_of_the_definition(name, device):
         assert error_of(causal_kernel(name), device, **options) < 1, case
 
 
-@pytest.mark.gpu
-@pytest.mark.one_card
-def test_flex_attention_has_them_too():
-    assert error_of(causal_kernel("flex"), "cuda", **CAPPED["everything"]) < 1
-
-
 @pytest.mark.parametrize("keeps", ["permuted views", "tokens first", "a copy"])
 def test_sinks_hold_whatever_a_library_keeps_for_its_backward_pass(keeps, stand_ins, monkeypatch, recwarn):
     monkeypatch.setattr(importlib.import_module("stand_in_attention"), "keeps", keeps)
@@ -112,7 +107,7 @@ def test_one_checkpointed_graph_serves_any_documents_and_keeps_the_kernels_outpu
 
     def note(graph, _):
         graphs.append(graph.code)
-        return graph
+        return make_boxed_func(graph)
 
     @torch.compile(backend=aot_autograd(fw_compiler=note), fullgraph=True)
     def block(*arguments):
@@ -139,3 +134,24 @@ def test_work_follows_the_window_and_memory_the_length_with_no_host_wait(name, s
         return counts.peak_bytes
 
     assert counted(512, 16) < 2.1 * counted(256, 32)
+
+
+@pytest.mark.gpu
+@pytest.mark.software_only
+@pytest.mark.one_card
+@pytest.mark.parametrize("compiles", [True, pytest.param(False, marks=pytest.mark.exhaustive)])
+def test_flex_attention_is_right_runs_once_under_a_policy_and_skips_squares(compiles):
+    kernel, options = causal_kernel("flex"), keeping(lambda _: False)
+
+    def block(*arguments):
+        return checkpoint(kernel, *arguments, use_reentrant=False, **options)
+
+    torch.compiler.reset()
+    attend = torch.compile(block, fullgraph=True) if compiles else block
+    assert error_of(attend, "cuda", **CAPPED["everything"]) < 1
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for lengths, squares in (([[128, 22]] * 2, 2), ([[150]] * 2, 3)):
+            take_counts()
+            assert error_of(attend, "cuda", **CAPPED["everything"] | {"lengths": lengths}) < 1
+            # Each of the two rows of squares has 128 keys for each square, and the values are widened to 16.
+            assert take_counts().work["attention flex"] == (1, 0, 2 * (2 * 4 * TOKENS) * (128 * squares / 2) * 32)

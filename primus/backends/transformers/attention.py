@@ -13,8 +13,6 @@ from primus.kernels.attention_band import Band
 from primus.kernels.attention_masked import masked_attention
 from primus.kernels.ulysses import ULYSSES, mixed_by_heads
 
-DOCUMENTS = "primus_positions"
-
 
 class _Layer(NamedTuple):
     """What the library's SDPA reads of an attention layer. Under context parallelism, a rank has other groups."""
@@ -29,8 +27,6 @@ def register_attention(kernel_name: str) -> None:
 
     def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any) -> Any:
         is_causal = options.get("is_causal") is not False and getattr(module, "is_causal", True)
-        if attention_mask is None and DOCUMENTS in options:
-            attention_mask = Band(options[DOCUMENTS])
         has_tensors = options.get("position_bias") is not None or options.get("sinks") is not None
 
         def whole_samples(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
