@@ -62,10 +62,8 @@ class Bounds:
 
     @functools.cached_property
     def offsets(self) -> Tensor:
-        """Returns where each document begins and where the last one ends, copied to the device without a wait."""
-        with torch.inference_mode(False):  # a later training step may have to save them
-            offsets = torch.tensor([0, *itertools.accumulate(self.lengths)], dtype=torch.int32, device="cpu")
-            return (offsets.pin_memory() if self.device.type == "cuda" else offsets).to(self.device, non_blocking=True)
+        """Returns where each document begins, and where the last one ends."""
+        return without_waiting(np.cumsum((0, *self.lengths), dtype=np.int32), self.device)
 
     def slices(self) -> Iterator[slice]:
         return itertools.starmap(slice, itertools.pairwise(itertools.accumulate(self.lengths, initial=0)))
@@ -102,6 +100,13 @@ def bounds_from(lengths: tuple[int, ...], chunk: int, device: torch.device) -> B
     if chunk:
         lengths = tuple(min(chunk, length - start) for length in lengths for start in range(0, length, chunk))
     return Bounds(lengths, device)
+
+
+def without_waiting(values: NDArray[np.integer], device: torch.device) -> Tensor:
+    """Copies indices to the device from pinned memory, as a tensor that autograd may save in any later step."""
+    with torch.inference_mode(False):
+        tensor = torch.from_numpy(values)
+        return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
 def _address(positions: Tensor) -> tuple[int, ...]:

@@ -62,7 +62,7 @@ def _passes(
     bounds = bounds_from((q.shape[1],) * len(q), chunk, q.device) if positions is None else bounds_of(positions, chunk)
     window = window if window < max(bounds.lengths) else 0
     if name in MODULES:
-        return Library(name, bounds, window, scale, cap)
+        return Library(name, bounds, window, scale, cap, is_packed=positions is not None)
     if name != "blockwise" or (q.is_cpu and not window and not cap):
         return Varlen(bounds, window, scale)
     return Blockwise(bounds, window, scale, cap)

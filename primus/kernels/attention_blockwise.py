@@ -5,17 +5,20 @@ log-sum-exp is `[heads, batch * tokens]`. The backward pass computes each block'
 """
 
 import functools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from primus.kernels.attention_band import Bounds
+from primus.kernels.attention_band import Bounds, without_waiting
 
 _aten = torch.ops.aten
-_FEWEST_QUERIES = 64
+_LOG2_E = 1 / math.log(2)
+_FEWEST_QUERIES = {"cpu": 64, "cuda": 256}
 _MOST_QUERIES = {"cpu": 256, "cuda": 1024}
 _MOST_SCORES = {"cpu": 1 << 21, "cuda": 1 << 27}
 """The scores that a block aims for: within a CPU's cache, and enough to keep a GPU busy between launches."""
@@ -64,17 +67,17 @@ class Blockwise:
 
     def _blocks(self, q: Tensor, is_fused: bool) -> Iterator[tuple[slice, slice, Tensor]]:
         """Yields each block's queries, the keys that any of them sees, and the mask to add to those scores."""
-        (rows, heads, tokens, _), lengths, kind = q.shape, self._lengths, q.device.type
-        reach, places = self.window or max(lengths), torch.arange(tokens, device=q.device)
-        on_host = np.maximum(np.repeat(np.cumsum(lengths) - lengths, lengths), np.arange(tokens) - reach + 1)
-        first = places - self.bounds.places()[1][:tokens].clamp(max=reach - 1)
+        (rows, heads, tokens, _), kind, reach = q.shape, q.device.type, self.window or max(self._lengths)
+        on_host, first, places = _first_keys(self._lengths, reach, q.device)
         # A block computes about `size + reach` scores for each query, of which at most `reach` are needed.
-        size = reach // 2 if is_fused else _MOST_SCORES[kind] // (rows * heads * max(reach, _MOST_QUERIES[kind]))
-        size = min(max(size // _FEWEST_QUERIES, 1) * _FEWEST_QUERIES, _MOST_QUERIES[kind])
+        size = min(
+            reach // 4, _MOST_QUERIES[kind], tokens if is_fused else _MOST_SCORES[kind] // (rows * heads * reach)
+        )
+        size = max(size // _FEWEST_QUERIES[kind], 1) * _FEWEST_QUERIES[kind]
         for start in range(0, tokens, size):
             own, seen = slice(start, start + size), slice(int(on_host[start]), start + size)
             is_hidden = (places[seen] < first[own, None]) | (places[seen] > places[own, None])
-            yield own, seen, q.new_zeros(is_hidden.shape).masked_fill_(is_hidden, -torch.inf)
+            yield own, seen, torch.where(is_hidden, -torch.inf, 0.0).to(q.dtype)
 
     def _can_fuse(self, k: Tensor, v: Tensor) -> bool:
         """Returns whether the CPU's flash attention can compute a block, which it does faster."""
@@ -87,27 +90,35 @@ class Blockwise:
         backward = _aten._scaled_dot_product_flash_attention_for_cpu_backward
         return backward(*tensors[:-1], 0.0, False, attn_mask=tensors[-1], scale=self.scale)
 
-    def _scores(self, q: Tensor, k: Tensor) -> Tensor:
-        """Returns the capped scores, from queries that are `_grouped`."""
-        scores = q * (self.scale / (self.cap or 1)) @ k.mT
-        return scores.tanh_().mul_(self.cap) if self.cap else scores
+    def _scores(self, q: Tensor, k: Tensor, mask: Tensor, unit: float) -> tuple[Tensor, Tensor]:
+        """Returns the masked scores times `unit`, and the tanh that has capped them. The queries are `_grouped`."""
+        raw = q * (self.scale / (self.cap or 1)) @ k.mT
+        raw = raw.tanh_() if self.cap else raw
+        return torch.add(mask, raw.view(-1, *mask.shape), alpha=(self.cap or 1) * unit).view_as(raw), raw
 
     def _plain(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> tuple[Tensor, ...]:
-        scores = self._scores(_grouped(q, k), k.float()).view(*q.shape[:3], -1).add_(mask)
+        scores = self._scores(_grouped(q, k), k.float(), mask, 1)[0]
         weights = scores.softmax(-1)
         lse = scores.amax(-1) - weights.amax(-1).log()  # cheaper than logsumexp, which repeats every exponential
-        return (_grouped(weights, k) @ v.float()).view(*q.shape[:3], -1), lse
+        return (weights @ v.float()).view(*q.shape[:3], -1), lse.view(q.shape[:3])
 
     def _plain_backward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         grad_out, q, k, v, out, lse, mask = tensors
         (grad_out, queries, out, lse), k = (_grouped(each, k) for each in (grad_out, q, out, lse[..., None])), k.float()
-        scores = self._scores(queries, k)
-        weights = (scores.view(*q.shape[:3], -1) + mask).view_as(scores).sub_(lse).exp_()
+        scores, tanh = self._scores(queries, k, mask, _LOG2_E)
+        weights = scores.sub_(lse, alpha=_LOG2_E).exp2_()  # on a CPU, exp is five times as slow at minus infinity
         grad_scores = (grad_out @ v.float().mT).sub_((grad_out * out).sum(-1, keepdim=True)).mul_(weights)
-        if self.cap:
-            grad_scores = _aten.tanh_backward(grad_scores, scores.div_(self.cap))
+        grad_scores = _aten.tanh_backward(grad_scores, tanh) if self.cap else grad_scores
         grad_q, grad_k = (each.mul_(self.scale) for each in (grad_scores @ k, grad_scores.mT @ queries))
         return grad_q.view(q.shape), grad_k, weights.mT @ grad_out
+
+
+@functools.lru_cache(maxsize=8)
+def _first_keys(lengths: tuple[int, ...], reach: int, device: torch.device) -> tuple[NDArray[np.int64], Tensor, Tensor]:
+    """Returns the first key that each query of a row sees, on the host and on the device, and each query's index."""
+    places = np.arange(sum(lengths))
+    on_host = np.maximum(np.repeat(np.cumsum(lengths) - lengths, lengths), places - reach + 1)
+    return on_host, without_waiting(on_host, device), torch.arange(len(places), device=device)
 
 
 def _grouped(heads: Tensor, k: Tensor) -> Tensor:

@@ -33,6 +33,7 @@ class Library:
     window: int
     scale: float
     cap: float
+    is_packed: bool
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         qkv = self._inputs(q, k, v)
@@ -61,9 +62,9 @@ class Library:
         return [gradient.contiguous().view(each.shape) for gradient, each in zip(found, (q, k, v), strict=True)]
 
     def _inputs(self, *qkv: Tensor) -> list[Tensor]:
-        """Returns documents of one length as a batch, which has faster kernels, and any others end to end."""
+        """Returns unpacked samples or equal chunks as a batch, which has faster kernels, and others end to end."""
         lengths = self.bounds.lengths
-        if len(set(lengths)) == 1:
+        if not self.is_packed and len(set(lengths)) == 1:
             return [token_major(each.reshape(-1, lengths[0], *each.shape[2:])) for each in qkv]
         return [token_major(each).flatten(0, 1) for each in qkv]
 

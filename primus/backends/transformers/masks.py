@@ -90,13 +90,14 @@ def _held_by(function: MaskFunction, example: MaskFunction) -> dict[str, Any]:
 def _has_no_groups(function: MaskFunction, config: Any) -> bool:
     """Returns whether the function lets the tokens of each image see each other, and there are no images.
 
-    Gemma 4 adds it to text too in transformers 5.10. Reading it waits for the device, and Primus gives a model only
-    text, so it is read once.
+    Gemma 4 adds it to text too in transformers 5.10. Reading it waits for a GPU, and Primus gives a model only text, so
+    there it is read once.
     """
     groups = _held_by(function, library.blockwise_overlay(Tensor())).get("block_sequence_ids")
-    if groups is not None and config.model_type not in _without_groups and bool((groups < 0).all()):
-        _without_groups.add(config.model_type)
-    return groups is not None and config.model_type in _without_groups
+    if groups is None or not ((groups.is_cuda and config.model_type in _without_groups) or (groups < 0).all()):
+        return False
+    _without_groups.add(config.model_type)
+    return True
 
 
 def _confined(
