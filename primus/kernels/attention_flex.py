@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 from torch.nn.functional import pad
 
@@ -16,15 +17,21 @@ _SQUARE = 128
 
 def flex_within(q: Tensor, k: Tensor, v: Tensor, band: Band, scale: float, sinks: Tensor | None, cap: float) -> Tensor:
     """Attends with tensors of `[batch, tokens, heads, size]`. In a compiled block it is part of the block's graph."""
+    attend = _attend if torch.compiler.is_compiling() else _compiled()
+    return attend(q, k, v, band.first_keys(q.shape[0], q.shape[1], q.device), scale, sinks, cap)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, first: Tensor, scale: Any, sinks: Tensor | None, cap: Any) -> Tensor:
+    # Dynamo makes a number symbolic once it has seen two values, and the kernel takes only constants.
+    scale, cap = guard_scalar(scale), guard_scalar(cap)
 
     def capped(score: Tensor, *_: Tensor) -> Tensor:
         return torch.tanh(score / cap) * cap
 
-    attend: Any = flex_attention if torch.compiler.is_compiling() else _compiled()
-    out, extras = attend(
+    out, extras = flex_attention(
         *(each.transpose(1, 2) for each in (q, k, v)),
         score_mod=capped if cap else None,
-        block_mask=_block_mask(band.first_keys(q.shape[0], q.shape[1], q.device)),
+        block_mask=_block_mask(first),
         scale=scale,
         enable_gqa=q.shape[2] != k.shape[2],
         return_aux=AuxRequest(lse=sinks is not None),
@@ -40,7 +47,7 @@ def _compiled() -> Any:
 
     Uncompiled, it would write out every score.
     """
-    return torch.compile(flex_attention, options={"wrap_inductor_compiled_regions": True})
+    return torch.compile(_attend, options={"wrap_inductor_compiled_regions": True})
 
 
 def _block_mask(first_keys: Tensor) -> BlockMask:

@@ -155,3 +155,6 @@ def test_flex_attention_is_right_runs_once_under_a_policy_and_skips_squares(comp
             assert error_of(attend, "cuda", **CAPPED["everything"] | {"lengths": lengths}) < 1
             # Each of the two rows of squares has 128 keys for each square, and the values are widened to 16.
             assert take_counts().work["attention flex"] == (1, 0, 2 * (2 * 4 * TOKENS) * (128 * squares / 2) * 32)
+    if not compiles:  # the start-up check has another cap than the run
+        assert error_of(attend, "cuda", **CAPPED["everything"] | {"cap": 3.0}) < 1
+        assert "attention flex" in take_counts().work
