@@ -32,6 +32,7 @@ from primus.weights.exact import Inexact, exact_keys
 from primus.weights.model_check import read_settings
 from primus.weights.model_types import under_library_type
 from primus.weights.resolve import balancing_handed_on
+from primus.weights.routed_experts import why_experts_keep_their_code
 from primus.weights.source import INIT_FROM, LORA_KEYS, REVISION
 from primus.weights.tensor_names import untied_if_stored_so
 
@@ -78,12 +79,23 @@ def named_model(
         named = named | handed_on
         if backend and "backend" not in asked:
             choices = {"backend": backend} | choices
-    if (given | choices).get("backend") == "transformers" and "parallelism" not in given:
-        choices["parallelism"] = "fsdp"
+    if "parallelism" not in given and model.n_moe_layers:
+        choices["parallelism"] = _layout_of_experts(model, given)
     context = architectures.context_length(architectures.stored_settings(model))
     if context and choices["model"] == NAMED_MODEL:
         named["train.seq_len"] = min(context, Config().train.seq_len)
     return [Override(group, option) for group, option in choices.items()], named | {INIT_FROM: source}
+
+
+def _layout_of_experts(model: Model, given: Mapping[str, Any]) -> str:
+    """Returns the default option of `parallelism` for a model with experts: `fsdp_ep`, wherever that can work.
+
+    A stored run keeps the option that it began with.
+    """
+    began_without = (earlier := _continued_run(given)) and earlier.parallelism.name == "fsdp"
+    decides = {"model": model, _TRUST: given.get(_TRUST) is True, "container.name": str(given.get("container", "none"))}
+    cannot = given.get("model.moe.n_experts") == 0 or why_experts_keep_their_code(updated(Config(), decides))
+    return "fsdp" if began_without or cannot else "fsdp_ep"
 
 
 def _as_it_ran(earlier: Config, given: Mapping[str, Any]) -> tuple[dict[str, Any], str | None]:
