@@ -93,7 +93,8 @@ def _layout_of_experts(model: Model, given: Mapping[str, Any]) -> str:
     A stored run keeps the option that it began with.
     """
     began_without = (earlier := _continued_run(given)) and earlier.parallelism.name == "fsdp"
-    decides = {"model": model, _TRUST: given.get(_TRUST) is True, "container.name": str(given.get("container", "none"))}
+    decides = {"model": model, _TRUST: given.get(_TRUST) is True}
+    decides |= {f"{group}.name": str(given[group]) for group in ("container", "launcher") if group in given}
     cannot = given.get("model.moe.n_experts") == 0 or why_experts_keep_their_code(updated(Config(), decides))
     return "fsdp" if began_without or cannot else "fsdp_ep"
 
