@@ -89,10 +89,12 @@ def write_family(folder, name, **fields):
 
 def load_in_own_class(folder, attention="eager"):
     """Loads a model in the class that its config names, which may be a multimodal wrapper, in float32."""
-    (name,) = json.loads(Path(folder, "config.json").read_text())["architectures"]
-    own = getattr(transformers, name)
-    config = own.config_class.from_pretrained(folder)
-    config.model_type = own.config_class.model_type  # transformers converts Kimi K2's tensors only as DeepSeek V3's
+    settings = json.loads(Path(folder, "config.json").read_text())
+    own = getattr(transformers, settings["architectures"][0])
+    if (kind := settings["model_type"]) not in transformers.CONFIG_MAPPING:
+        kind = own.config_class.model_type  # transformers converts Kimi K2's tensors only as DeepSeek V3's
+    config = transformers.CONFIG_MAPPING[kind].from_pretrained(folder)
+    config.model_type = kind
     model = own.from_pretrained(folder, config=config, attn_implementation=attention, dtype=torch.float32)
     scan_in_one_chunk(model, SIZES["max_position_embeddings"])  # transformers 5.10 joins Nemotron-H's chunks wrongly
     return model.eval()

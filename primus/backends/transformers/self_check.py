@@ -5,7 +5,6 @@ eager attention on each document alone, and must itself be causal.
 """
 
 import contextlib
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -21,25 +20,22 @@ from primus.backends.transformers.causal_lm import CausalLM, summed_cross_entrop
 from primus.backends.transformers.context import Context
 from primus.backends.transformers.documents import Documents, forget_lengths, varying_embeddings
 from primus.backends.transformers.mamba import scan_in_one_chunk
-from primus.backends.transformers.model import attention_of, build_model, empty_model, library_config
-from primus.backends.transformers.thresholds import lowered
+from primus.backends.transformers.miniatures import miniatures
+from primus.backends.transformers.model import attention_of, build_model, empty_model
 from primus.backends.transformers.weights import allocate
 from primus.config.convert import updated
 from primus.config.schema import RunConfig
 from primus.config.schema.model import Model
 from primus.data.batches import IGNORED, Batch
 from primus.errors import RunFailure
-from primus.families import parameters
-from primus.families.hugging_face import narrowed, shortened
 from primus.kernels.comparison import TOLERANCES, first_line, relative_error
-from primus.plugins import family_of, source_of
+from primus.plugins import source_of
 from primus.training.patching import replaced
 from primus.training.tensors import is_adapter, plain_name, seeded_for
-from primus.weights.architectures import HUGGING_FACE, resized_settings, text_section
 
 TOLERANCE = 10 * TOLERANCES[torch.float32]
 """The relative error that passes. It is more than a single kernel's, since several layers magnify rounding."""
-_FEWEST_TOKENS, _TOKENS, _VOCAB_SIZE, _MAX_PARAMETERS = 8, 64, 512, 10**9
+_FEWEST_TOKENS, _TOKENS = 8, 64
 _LOGIT_SPREAD = 4
 """The factor that spreads the logits as in a trained model. A new model's are too small for a soft cap to show."""
 
@@ -103,7 +99,7 @@ class Miniature:
             "kernels.recurrent": "plain",
         }
         self._device, tokens = device, max(_FEWEST_TOKENS, min(_TOKENS, config.train.seq_len))
-        for model in _miniatures(config, tokens // 4):
+        for model in miniatures(config, tokens // 4):
             self._config, self._batches = updated(config, plain | {"model": model}), _batches(config, model, tokens)
             try:
                 with seeded_for("self-check", 0, device), _ties_by_order():
@@ -135,24 +131,6 @@ class Miniature:
         if (off := torch.tensor(errors).nan_to_num(1, 1).max().item()) <= TOLERANCE:
             return SelfCheck(True, off)
         return SelfCheck(False, off, f"on a miniature, Primus's loss or gradient is off by {off:.2%}")
-
-
-def _miniatures(config: RunConfig, threshold: int) -> Iterator[Model]:
-    """Yields miniatures to try in turn, each changed less than the one before.
-
-    The later ones are for an architecture whose sizes depend on each other in ways that Primus does not know.
-    """
-    vocab_size = min(_VOCAB_SIZE, config.model.vocab_size)
-    if config.model.family != HUGGING_FACE:
-        yield updated(family_of(config).miniature(config, config.parallelism)["model"], {"vocab_size": vocab_size})
-        return
-    short = shortened(config.model, vocab_size)
-    defaults = library_config(config).get_text_config().to_dict()  # a config.json may leave a threshold out
-    for model in (narrowed(short), *([short] if parameters(short) <= _MAX_PARAMETERS else [])):
-        for only_known in (False, True):
-            fields = text_section(settings := resized_settings(model))
-            fields |= lowered(defaults | fields, config.train.seq_len, threshold, only_known=only_known)
-            yield updated(model, {"hf.config": json.dumps(settings)})
 
 
 def _batches(config: RunConfig, model: Model, tokens: int) -> list[Batch]:

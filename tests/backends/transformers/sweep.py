@@ -18,9 +18,11 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from primus import api
 from primus.backends.transformers import packable
+from primus.backends.transformers.experts import routed_experts
 from primus.data.base import open_loader
 from primus.plugins import backend_of
 from primus.training.patching import replaced
+from primus.weights.routed_experts import why_experts_keep_their_code
 from primus.weights.source import pretrained_folder
 from tests.support import plain_transformers as plain
 from tests.support.chats import write_chat_tokenizer, write_chats
@@ -50,7 +52,8 @@ _SIZES = {
 _OWN_FIELDS = {
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "mamba2": {"num_heads": 8},
-    "bailing_hybrid": {"num_hidden_layers": 2, "layer_group_size": 2, "layer_types": None, "head_dim": 16},
+    "bailing_hybrid": {"head_dim": 16},
+    "blenderbot": {"max_position_embeddings": 256},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
     "deepseek_v2": {"num_experts_per_tok": 2},
     "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},
@@ -80,8 +83,8 @@ def shrunk(default):
             small[name] = [value[at] for at in kept]
         elif type(value) is int and re.fullmatch(_DEPTH, name):
             small[name] = len(kept)
-        elif type(value) is int and value > 0:
-            small |= {name: size for pattern, size in _SIZES.items() if re.fullmatch(pattern, name)}
+        elif type(value) is int and value > 0 and (rules := [each for each in _SIZES if re.fullmatch(each, name)]):
+            small[name] = _SIZES[rules[-1]]
     if "kv_lora_rank" in small:  # latent attention derives these
         small = {name: small[name] for name in small.keys() - {"head_dim", "qk_head_dim"}} | {"num_key_value_heads": 4}
     return small | {"is_decoder": True} if "is_decoder" in fields else small
@@ -126,8 +129,19 @@ def step(folder, library, is_packed):
         off = plain.relative_error(ours, -torch.cat(plain.log_probabilities(library, batch)).mean().item())
     if not off < 1e-4:
         return f"OFF: by {off:.1e}"
+    if problem := _unkept_promise(config, engine):
+        return f"FAILED: {problem}"
     check = engine.facts["self_check"]
     return "right" if check["passed"] else f"right, and slow: {check['problem']}"
+
+
+def _unkept_promise(config, engine):
+    """Returns what the launch takes for granted of a model's experts, and the engine does not have."""
+    if not (config.model.n_moe_layers and engine.facts["self_check"]["passed"]):
+        return None
+    if not why_experts_keep_their_code(config) and not routed_experts(engine._model):
+        return "the launch would accept parallelism.ep, and the ranks would not"
+    return None if engine._expert_load and engine._expert_load.counts.any() else "its experts' load is not counted"
 
 
 def try_type(case):

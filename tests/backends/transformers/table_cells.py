@@ -102,6 +102,7 @@ class Row:
     def _on_two_ranks(self, degree):
         batch = f"train.local_batch_size={1 if degree == 'ep' else 2}"
         run, alone = self._train(degree, f"{self._data('chat')} parallelism.{degree}=2 {batch}"), self._of_packed()
+        assert run.engine.facts.get("context_split") != "loss_only", "each rank runs the whole of every sample"
         followed = max(map(plain.relative_error, run.curve, alone["curve"]))
         return plain.errors(run.first, alone["library"]) | {"one rank's steps": followed} | self._resumed(run)
 
