@@ -80,6 +80,6 @@ def test_the_plan_counts_the_parameters_that_transformers_builds(outcome, kind):
     assert api.plan([f"model={source}", "backend=transformers"]).parameters == load(source).num_parameters()
 
 
-@pytest.mark.parametrize(("kind", "attention"), [("qwen2", "primus"), ("gemma3_text", "primus"), ("gpt_oss", "eager")])
+@pytest.mark.parametrize(("kind", "attention"), [("qwen2", "primus"), ("gemma3_text", "primus"), ("gpt_oss", "primus")])
 def test_our_attention_is_used_where_the_model_allows(outcome, kind, attention):
     assert outcome(kind, "alone")["facts"]["attention"] == attention

@@ -18,7 +18,7 @@ from tests.backends.transformers.thresholds import CASES, LIMIT, chats_line, eng
 from tests.support.tiny_models import load, write_model
 
 FAULTS = {
-    "temperature": lambda: replaced(attention, _with_temperature_of=lambda _, __, query: query),
+    "temperature": lambda: replaced(attention, _with_temperature=lambda _, query, __: query),
     "rotary table": lambda: replaced(documents, rotary_tables_by_length=lambda *_: contextlib.nullcontext()),
 }
 FAR = 80
