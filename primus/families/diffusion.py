@@ -69,7 +69,7 @@ class DiffusionFamily(Family):
     encoder_key, shape_file, weight_files = pipeline.ENCODERS, pipeline.TRANSFORMER_CONFIG, ("transformer*/*",)
     foreign_keys: tuple[str, ...] = (
         *("model.n_kv_heads", "model.head_dim", "model.vocab_size", "model.tie_embeddings"),
-        *("model.rope_", "model.moe.", "model.mla.", "model.hf.", "model.trust_remote_code"),
+        *("model.rope_", "model.context_len", "model.moe.", "model.mla.", "model.hf.", "model.trust_remote_code"),
         *(f"data.{name}" for name in ("tokenizer", "weights", "subset", "split", "eval_split")),
         *(f"data.{name}" for name in ("chat_template", "template_date", "train_on", "pack", "isolate_documents")),
         *(f"data.{name}" for name in ("template_kwargs", "reasoning", "metadata")),
