@@ -34,12 +34,11 @@ EXPORTS = [
     "transformers mixtral lora.targets=experts",
 ]
 MODELS = {"torchtitan": "qwen3_moe", "transformers": "gpt_oss"}
-EP, FP8 = "parallelism.ep=2", "precision=fp8"
+EP, FP8 = "parallelism.ep=2", "precision=fp8_rowwise"  # a scale for each tensor would depend on a rank's tokens
 LAYOUTS = {
     "ep": f"{EP} train.keep_gathered=false train.activation_checkpoint=projections",
-    "fsdp": "parallelism=fsdp train.keep_gathered=false train.activation_checkpoint=full",
     "ep and cp": f"{EP} parallelism.cp=2 train.keep_gathered=true",
-    "ep in fp8": f"{EP} {FP8}",
+    "fsdp in fp8": f"parallelism=fsdp {FP8} train.keep_gathered=false train.activation_checkpoint=full",
 }
 
 
@@ -99,7 +98,7 @@ def files(tmp_path_factory):
 
 def line_of(root, backend, more=""):
     data = f"data=chat data.path={root}/chats.jsonl data.cache_dir={root}/cache train.seq_len=160"
-    steps = "train.global_batch_size=2 train.local_batch_size=1 train.steps=3"
+    steps = "train.global_batch_size=2 train.grad_accum=1 train.steps=3"  # the auxiliary loss is of a whole pass
     return f"hw=cpu model={root / MODELS[backend]} backend={backend} {LORA} {data} {steps} {more}"
 
 
