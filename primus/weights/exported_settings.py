@@ -8,7 +8,8 @@ from primus.data.tokenizer import Tokenizer
 from primus.plugins import source_of
 from primus.weights.architectures import HUGGING_FACE, Settings, stored_settings, text_section, without_runtime_fields
 from primus.weights.base_copy import GENERATION_SETTINGS, MODEL_SETTINGS
-from primus.weights.hf_config import hf_config, rope_of, stated_fields
+from primus.weights.context import rope_of, stated_context
+from primus.weights.hf_config import hf_config, stated_fields
 from primus.weights.model_types import under_library_type, with_type_of
 from primus.weights.quantisation import without_quantisation
 from primus.weights.tensor_names import PREDICTION_LAYERS
@@ -18,7 +19,6 @@ ROPE_FIELDS = ("rope_parameters", "rope_scaling", "rope_theta")
 TOKEN_FIELDS = ("_token_id", "suppress_tokens", "_words_ids")
 """The endings of the names of the fields that hold token ids."""
 _SIZE_DEPENDENT = ("layer_types", "num_local_experts", "head_dim", "qk_head_dim", "transformers_version", *ROPE_FIELDS)
-_YARN_DEFAULTS = {"beta_fast": 32, "beta_slow": 1}
 
 
 def exported_settings(
@@ -68,17 +68,18 @@ def _with_changes(config: Config, theirs: Settings) -> Settings:
     if not has_same_rope(theirs, ours):
         kept = {name: value for name, value in changed.items() if name not in ROPE_FIELDS}
         return kept | {name: ours[name] for name in (CONTEXT, *ROPE_FIELDS) if name in ours}
-    return changed | {CONTEXT: max(theirs.get(CONTEXT) or ours[CONTEXT], config.train.seq_len)}
+    return _with_longer_context(config, changed | {CONTEXT: theirs.get(CONTEXT) or ours[CONTEXT]})
+
+
+def _with_longer_context(config: Config, settings: Settings) -> Settings:
+    """Returns the config with the context that the run trained at, if that is longer. Chats' positions start again."""
+    trained = max(config.model.context_len or 0, 0 if source_of(config).packs else config.train.seq_len)
+    return settings | {CONTEXT: trained} if trained > (stated_context(settings) or 0) else settings
 
 
 def has_same_rope(one: Settings, other: Settings) -> bool:
     """Returns whether two configs have the same rotary embedding, in whichever form they state it."""
-
-    def with_defaults(settings: Settings) -> Settings:
-        rope = rope_of(settings)
-        return rope if rope["rope_scaling"] == 1 else rope | {"rope_scaling": _YARN_DEFAULTS | rope["rope_scaling"]}
-
-    return with_defaults(one) == with_defaults(other)
+    return rope_of(one) == rope_of(other)
 
 
 def _runtime_fields(settings: Settings) -> Settings:
@@ -93,7 +94,7 @@ def _without_a_base(config: Config) -> Settings:
     ours, named = hf_config(config), stored_settings(config.model)
     if config.model.family != HUGGING_FACE:
         if (context := named.get(CONTEXT)) and has_same_rope(named, ours):
-            ours[CONTEXT] = max(context, config.train.seq_len)
+            ours[CONTEXT] = max(context, config.train.seq_len, config.model.context_len or 0)
         ours = {name: value for name, value in named.items() if name not in _SIZE_DEPENDENT} | ours
     if (ours.get("pad_token_id") or 0) >= config.model.vocab_size:
         del ours["pad_token_id"]

@@ -16,7 +16,8 @@ from primus.io.hub_failures import Unreachable
 from primus.runs.checkpoints import POSITION
 from primus.weights.adapter import underlying_model
 from primus.weights.architectures import HUGGING_FACE, Settings, stated_sizes, text_section, without_runtime_fields
-from primus.weights.hf_config import KEYS, hf_config, rope_of, stated_fields
+from primus.weights.context import rope_of
+from primus.weights.hf_config import KEYS, hf_config, stated_fields
 from primus.weights.model_types import under_library_type
 from primus.weights.quantisation import quantisation_of
 from primus.weights.shards import TRANSFORMERS
@@ -142,6 +143,10 @@ def _from_config_file(config: RunConfig, source: str, config_file: Path, given: 
     if config.model.has_latent_attention:
         yarn = theirs["rope_scaling"] if theirs["rope_scaling"] != 1 else {}
         decided = {YARN: bool(yarn)} | ({"model.mla.yarn_mscale": yarn["mscale"]} if yarn.get("mscale") else {})
+    if "model.rope_theta" in given:  # the run extends the context
+        del theirs["rope_theta"]
+    if given & {"model.rope_scaling", "model.rope_original_len", YARN}:
+        del theirs["rope_scaling"]
     _check_config(updated(config, not_given(decided, given)), source, theirs)
     return decided
 
