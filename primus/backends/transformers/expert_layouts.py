@@ -52,7 +52,8 @@ class _GraniteLayer(RoutedExperts):
     def forward(self, layer_input: Tensor) -> Tensor:  # type: ignore[override]
         tokens = layer_input.reshape(-1, layer_input.shape[-1])
         logits, chosen = self.router.layer(tokens).float().topk(self.router.top_k)
-        return super().forward(tokens, chosen, logits.softmax(1).type_as(tokens)).view(layer_input.shape)
+        out = super().forward(tokens, chosen, logits.softmax(1).type_as(tokens))
+        return out.view(layer_input.shape).clone()  # FSDP cannot hook a view safely
 
     def _apply_gate(self, gate_up: Tensor) -> Tensor:
         gate, up = gate_up.chunk(2, dim=-1)

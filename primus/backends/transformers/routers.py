@@ -76,18 +76,18 @@ def watched(block: Any, config: RunConfig, wrap: Callable[[nn.Module], nn.Module
         return wrap(block)
     for layer in layers:
         vars(layer)["router_notes"] = Notes(layer, config)
-    notes = [layer.router_notes for layer in layers]
-    block.forward = partial(_with_notes, notes, block.forward)
+    notes, forward = [layer.router_notes for layer in layers], block.forward
+
+    def with_notes(*inputs: Any, **named: Any) -> tuple[Any, list[Seen]]:
+        try:
+            return forward(*inputs, **named), [(each.logits, each.chosen) for each in notes]
+        finally:  # a recomputation ends by an exception, once it has what the backward pass needs
+            for each in notes:
+                each.logits = each.chosen = None
+
+    block.forward = with_notes
     (wrapped := wrap(block)).register_forward_hook(partial(_take_notes, notes))
     return wrapped
-
-
-def _with_notes(notes: list[Notes], forward: Callable[..., Any], *inputs: Any, **named: Any) -> tuple[Any, list[Seen]]:
-    try:
-        return forward(*inputs, **named), [(each.logits, each.chosen) for each in notes]
-    finally:  # a recomputation ends by an exception, once it has what the backward pass needs
-        for each in notes:
-            each.logits = each.chosen = None
 
 
 def _take_notes(notes: list[Notes], _: nn.Module, __: Any, outputs: tuple[Any, list[Seen]]) -> Any:
