@@ -12,6 +12,7 @@ from transformers.pytorch_utils import Conv1D
 from primus.backends.transformers import mamba
 from primus.backends.transformers.experts import RoutedExperts, routed_experts
 from primus.backends.transformers.routers import ROUTERS, watched
+from primus.backends.transformers.shared_keys import with_keys_returned
 from primus.config.schema import RunConfig
 from primus.training.activation_checkpointing import checkpoint_and_compile
 from primus.training.checkpointing_policies import layer_policies
@@ -22,6 +23,8 @@ from primus.training.patching import replace
 from primus.training.tensors import is_adapter
 
 IN_ATTENTION = "attn|attention"
+_MOST_GRAPHS = 32
+"""The graphs that one class of block may have. Gemma 4's has six kinds, each with a policy or two, and evaluates."""
 _Gemms = dict[str, Callable[[torch.Size], bool]]
 
 
@@ -110,7 +113,8 @@ def _wrap_whole(module: nn.Module, config: RunConfig, policy: str, gemms: _Gemms
         replace("torch._dynamo.config", "skip_fwd_side_effects_in_bwd_under_checkpoint", True)
     for part in parts if parts != [module] else ():
         part.forward = torch.compile(part.forward)
-    return checkpoint_and_compile(module, config, policy, gemms, compiles=parts == [module])
+    wrap = partial(checkpoint_and_compile, config=config, policy=policy, gemms=gemms, compiles=parts == [module])
+    return with_keys_returned(module, wrap)
 
 
 def _wrap_pieces(module: nn.Module, config: RunConfig, policy: str, gemms: _Gemms) -> None:
@@ -131,6 +135,7 @@ def _wrap_pieces(module: nn.Module, config: RunConfig, policy: str, gemms: _Gemm
 def prepare_blocks(model: nn.Module, config: RunConfig) -> nn.ModuleList:
     """Applies activation checkpointing and compilation to the model's blocks in place, and returns them."""
     blocks, policies = blocks_of(model), layer_policies(config)
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _MOST_GRAPHS)
     for index, block in enumerate(blocks):
         for module in block.modules():
             if isinstance(getattr(module, "experts", None), nn.ModuleList | nn.ModuleDict):

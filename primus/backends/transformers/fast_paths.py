@@ -1,8 +1,9 @@
 """Builds one block of each kind at the run's shapes, for the start-up checks of FP8 and of compiled code."""
 
 import contextlib
+import copy
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, MutableMapping
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from primus.backends.transformers.adapters import adapt, targeted_layers
 from primus.backends.transformers.blocks import blocks_of, compiled_parts, convert_layers, wrap_block
 from primus.backends.transformers.documents import Documents, kept_apart
 from primus.backends.transformers.experts import routed_experts
+from primus.backends.transformers.masks import kind_of_mask
 from primus.backends.transformers.model import empty_model
 from primus.backends.transformers.weights import allocate
 from primus.config.convert import updated
@@ -89,7 +91,7 @@ def _calls(config: RunConfig, model: Any, device: torch.device) -> Iterator[tupl
 
     def note(part: nn.Module, args: Any, kwargs: Any) -> None:
         shapes = tuple(weight.shape for weight in part.parameters())
-        calls.setdefault((type(part), shapes, kwargs.get("attention_mask") is None), (part, args, kwargs))
+        calls.setdefault((type(part), shapes, kind_of_mask(kwargs.get("attention_mask"))), (part, args, kwargs))
 
     by_block = ([each] if routed_experts(each) else compiled_parts(each, config) for each in blocks_of(model))
     parts = [part for of_block in by_block for part in of_block]
@@ -108,5 +110,7 @@ def _calls(config: RunConfig, model: Any, device: torch.device) -> Iterator[tupl
 
 
 def _run(args: Any, kwargs: Any, part: nn.Module, hidden: Tensor) -> Tensor:
+    # Gemma 4's blocks leave keys for each other in a dictionary, which must not carry a used graph to the next check.
+    kwargs = {name: copy.copy(each) if isinstance(each, MutableMapping) else each for name, each in kwargs.items()}
     output = part(hidden, *args[1:], **kwargs) if args else part(**kwargs | {"hidden_states": hidden})
     return output[0] if isinstance(output, tuple) else output
