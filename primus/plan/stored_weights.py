@@ -10,9 +10,9 @@ from primus.weights.adapter import underlying_model
 from primus.weights.base_copy import DTYPES
 from primus.weights.model_check import is_placeholder
 from primus.weights.quantisation import quantisation_of
+from primus.weights.quantised_tensors import plain_tensors
 from primus.weights.snapshots import weight_files
 from primus.weights.source import INIT_FROM
-from primus.weights.tensor_names import check_tensors
 
 
 def check_stored_weights(config: RunConfig) -> list[str]:
@@ -24,11 +24,12 @@ def check_stored_weights(config: RunConfig) -> list[str]:
     source = name_or_absolute(source)
     source, revision = underlying_model(source) or (source, config.checkpoint.revision)
     file = hub_file(INIT_FROM, source, "config.json", True, revision)
-    if not (quantisation := quantisation_of(source, (file and read_json(file)) or {})):
-        return []
-    folder = None if task.starts else weight_files(config, INIT_FROM, source, revision).cached()
+    quantisation = quantisation_of(source, (file and read_json(file)) or {})
+    folder = weight_files(config, INIT_FROM, source, revision).cached() if file and not task.starts else None
     if folder and any(folder.glob("*.safetensors")) and not is_placeholder(str(folder)):
-        check_tensors(config, source, folder)  # a launch has done so already
+        plain_tensors(folder, source)  # this refuses tensors that do not add up, as a launch has done already
+    if not quantisation:
+        return []
     note = f"The weights of {source} are quantised ({quantisation.method}), and are dequantised as they load."
     if task.only_infers:
         return [note]

@@ -10,8 +10,10 @@ WHOLE = 0
 PLAIN_COPY = "Give the model's BF16 release, or a copy that its quantiser has dequantised."
 _FIELDS = ("quantization_config", "compression_config")
 _STORED_TYPES = {"float32": "F32", "bfloat16": "BF16", "float16": "F16"}
-_FORMATS = ("dense", "naive-quantized", "float-quantized", "int-quantized", "pack-quantized", "mixed-precision")
-_FORMATS += ("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized")  # type: ignore[assignment]
+_FORMATS = (
+    *("dense", "naive-quantized", "float-quantized", "int-quantized", "pack-quantized", "mixed-precision"),
+    *("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized"),
+)
 
 
 class Scheme(NamedTuple):

@@ -7,7 +7,7 @@ import hashlib
 import math
 import re
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -22,8 +22,9 @@ OF_PARTS = "quantised:"
 Packing = Literal["none", "fp4", "int32", "transposed fp4"]
 _SCALES = ("_scale_inv", "_scale", "_scales")
 _SCALES_OF_A_LAYER = (".scale", ".qscale_weight")
-_OF_ACTIVATIONS = ("input_scale", "input_zero_point", "input_global_scale", "input_scale_ub", "activation_scale")
-_OF_ACTIVATIONS += ("output_scale", "output_zero_point", "qscale_act")  # type: ignore[assignment]
+_OF_ACTIVATIONS = re.compile(
+    r"(?P<layer>.*)[._]((in|out)put_(scale|zero_point|global_scale|scale_ub)|activation_scale|qscale_act)"
+)
 _OF_THE_CACHE = re.compile(r"\.(q|k|v|kv|prob_output)_(scale|zero_point)$")
 _ORPHAN = re.compile(r"(weight_scale|_scale_inv|_proj_scales?|\.qscale_weight)$")
 
@@ -69,8 +70,8 @@ def dequantised(source: str, settings: Settings, headers: Mapping[str, Any]) -> 
         for name in headers
         if (plain := _plain_name(name, headers, quantisation))
     }
-    used = {name for plain, each in weights.items() for name in (*each.parts.values(), *_activation_scales(plain))}
-    others = {name: headers[name] for name in headers if name not in used and not _OF_THE_CACHE.search(name)}
+    used = {name for each in weights.values() for name in each.parts.values()}
+    others = {name: headers[name] for name in headers if name not in used and not _scales_activations(name, weights)}
     _check_the_rest(source, quantisation, weights, others)
     if "llama4" in str(text_section(settings).get("model_type")) and any(".experts.0." in name for name in weights):
         raise Refusal(f"{source} has a layer for each expert, which Llama 4's class has no place for. {PLAIN_COPY}")
@@ -88,10 +89,11 @@ def _plain_name(name: str, headers: Mapping[str, Any], quantisation: Quantisatio
     return name if (is_narrow or is_unpacked) and len(header.shape) > 1 and not is_part else None
 
 
-def _activation_scales(plain: str) -> Iterator[str]:
-    """Yields the names that the scales of a weight's inputs and outputs may have."""
-    for ending in _OF_ACTIVATIONS:
-        yield from (f"{plain.rpartition('.')[0]}.{ending}", f"{plain}_{ending}")
+def _scales_activations(name: str, weights: Collection[str]) -> bool:
+    """Returns whether a tensor is a scale of the key-value cache, or of a quantised layer's inputs or outputs."""
+    if found := _OF_ACTIVATIONS.fullmatch(name):
+        return found["layer"] in weights or f"{found['layer']}.weight" in weights
+    return bool(_OF_THE_CACHE.search(name))
 
 
 def _weight(source: str, quantisation: Quantisation, plain: str, name: str, headers: Mapping[str, Any]) -> Quantised:
@@ -125,7 +127,20 @@ def _weight(source: str, quantisation: Quantisation, plain: str, name: str, head
                 f"{source} has no {plain}_{optional[role]}, which its quantization_config calls for. "
                 "Download the model again."
             )
+    _check_sizes(source, parts, held, shape[-1], scheme.bits)
     return Quantised(quantisation.dtype, list(shape), parts, tuple(held.values()), packing, scheme.bits, block)
+
+
+def _check_sizes(source: str, parts: Mapping[str, str], held: Mapping[str, Any], columns: int, bits: int) -> None:
+    """Refuses zero points that do not match the scales, plain or packed, or groups that do not match the columns."""
+    *experts, rows, groups = [1, 1, *held["scales"].shape]
+    packed = math.prod(experts) * math.ceil(rows * bits / 32) * groups
+    sizes = {"zero_points": (math.prod(held["scales"].shape), packed), "groups": (columns,)}
+    if role := next((each for each in sizes if each in held and math.prod(held[each].shape) not in sizes[each]), None):
+        raise Refusal(
+            f"{source} holds {parts[role]} as {list(held[role].shape)}, which does not fit its weight. "
+            "Download the model again."
+        )
 
 
 def _packing(name: str, dtype: str, method: str) -> Packing:

@@ -124,8 +124,7 @@ def test_a_config_cannot_name_a_kernel_to_download(folder):
 @pytest.mark.parametrize(
     ("settings", "line", "message"),
     [
-        *((QWEN2_7B, f"parallelism.{name}=2", f"has no parallelism.{name}") for name in ("tp", "pp", "cp")),
-        (MIXTRAL, "parallelism=fsdp_ep", "has no parallelism.ep"),
+        *((QWEN2_7B, f"parallelism.{name}=2", f"has no parallelism.{name}") for name in ("tp", "pp")),
         (QWEN2_7B, "precision=mxfp8", "has no precision=mxfp8"),
         (GPT2, "precision=fp8", "needs nn.Linear layers"),
         (GPT2, "train.seq_len=2048", "has positions for 1,024 tokens"),

@@ -77,6 +77,7 @@ def with_plain_values(tensors):
         ("int4", without("_scale"), {}, f"has no scale for {WEIGHT}_packed"),
         ("int8", without("_zero_point"), {}, f"has no {WEIGHT}_zero_point"),
         ("nvfp4", without("weight_global_scale"), {}, f"has no {WEIGHT}_global_scale"),
+        ("int8", lambda own: own | {f"{WEIGHT}_zero_point": torch.zeros(7)}, {}, "does not fit its weight"),
         ("block_fp8", dict, {"weight_block_size": [128, 128]}, r"scales of \[3, 3\].*each 128 x 128 block"),
         ("block_fp8", dict, {"weight_block_size": "large"}, "cannot be read"),
         ("int4", dict, FORMATS["nvfp4"][1], "says FP4"),
