@@ -62,6 +62,9 @@ _WIDE_VOCAB = _llama(256, 4, 8, 2, 896, 128256) | {"train.steps": 6}
 _DEEP = _llama(512, 8, 8, 2, 1792, 4096) | {"train.steps": 7}
 _MID_SIZED = {"dim": 1024, "n_heads": 4, "n_layers": 4, "ffn_dim": 1024, "vocab_size": 2048}
 _MID_SIZED |= {"moe.n_experts": 16, "moe.ffn_dim": 704}
+_MOE = {"dim": 512, "n_layers": 4, "n_heads": 8, "n_kv_heads": 2, "head_dim": 64, "vocab_size": 8192}
+_MOE |= {"moe.n_experts": 64, "moe.top_k": 8, "moe.ffn_dim": 192}
+_UNCOMPILED, _ONE_BY_ONE = {"train.compile": "false"}, {"kernels.grouped_mm": "loop"}
 _BUDGET = {"+backend.overrides.activation_checkpoint.mode": "memory_budget", _CHECKPOINT: "selective"}
 ON_A_CPU = {
     "wide-vocab": Shape(_WIDE_VOCAB),
@@ -85,6 +88,13 @@ ON_A_CPU = {
     ),
     "wide-vocab-transformers": _on_transformers(_WIDE_VOCAB),
     "deep-transformers": _on_transformers(_DEEP),
+    # Qwen3 30B-A3B at a quarter of its width. Which of the Trainer's ways is fastest depends on the CPU.
+    "moe-transformers": Shape(
+        {"model": "qwen3_30b_a3b", "backend": "transformers", "recipe": "none", "gpus_per_node": 1, _CHECKPOINT: "none"}
+        | {f"model.{key}": size for key, size in _MOE.items()}
+        | {"train.seq_len": 512, "train.local_batch_size": 4, "train.steps": 6},
+        stock={"Trainer": {}, "uncompiled Trainer": _UNCOMPILED, "looping Trainer": _UNCOMPILED | _ONE_BY_ONE},
+    ),
     "wan": Shape(_wan(384, 4, 17, 256, 256) | {"train.steps": 8}),
 }
 _LLAMA_70B = {"model": "llama3_70b", "precision": "fp8", "gpus_per_node": 8, "task": "measure", "train.steps": 5}

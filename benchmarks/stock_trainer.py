@@ -18,7 +18,8 @@ from primus.config.convert import from_flat, resolved
 def main() -> None:
     config = resolved(from_flat(keys.flatten(json.loads(sys.argv[1]))))
     train, timed = config.train, list[dict[str, float]]()
-    model = transformers.AutoModelForCausalLM.from_config(library_config(config))
+    experts = {"experts_implementation": "eager"} if config.kernels.grouped_mm == "loop" else {}
+    model = transformers.AutoModelForCausalLM.from_config(library_config(config), **experts)
     model.config.use_cache = False
     tokens = torch.randint(config.model.vocab_size, (train.steps * config.global_batch_size, train.seq_len))
 
