@@ -35,7 +35,7 @@ def is_dense_linear(layer: nn.Module, name: str) -> bool:
 
 def blocks_of(model: nn.Module) -> nn.ModuleList:
     """Returns the model's blocks: the list of modules that holds most of the language model's parameters."""
-    modules = (each for name, each in model.named_modules() if not re.search("vision|visual|audio", name))
+    modules = (each for name, each in model.named_modules() if not re.search("vision|visual|image|audio", name))
     lists = [each for each in modules if isinstance(each, nn.ModuleList)]
     return max(lists, key=lambda each: sum(weight.numel() for weight in each.parameters()), default=nn.ModuleList())
 
