@@ -52,7 +52,6 @@ _SIZES = {
 _OWN_FIELDS = {
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "mamba2": {"num_heads": 8},
-    "bailing_hybrid": {"head_dim": 16},
     "blenderbot": {"max_position_embeddings": 256},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
     "deepseek_v2": {"num_experts_per_tok": 2},

@@ -9,7 +9,7 @@ import transformers
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from primus import api
-from primus.backends.transformers import attention, causal_lm, documents
+from primus.backends.transformers import attention, causal_lm, description, documents
 from primus.backends.transformers.thresholds import lowered
 from primus.errors import Refusal, RunFailure
 from primus.training.patching import replaced
@@ -50,7 +50,8 @@ def with_default_attention_that_sees_ahead(folder):
 
 
 def encoder(folder):
-    return outcome(f"model={write_model(Path(folder), 'bert')}")
+    with replaced(description, _check_causal=lambda *_: None):  # as for an encoder that the launch does not know
+        return outcome(f"model={write_model(Path(folder), 'bert')}")
 
 
 def decoding_error(folder):
