@@ -9,8 +9,8 @@ import torch.distributed as dist
 
 from primus import api
 from primus.backends.transformers import Transformers
+from primus.backends.transformers.blocks import prepare_blocks
 from primus.backends.transformers.fast_paths import compiled_blocks
-from primus.backends.transformers.model import prepare_blocks
 from primus.kernels.checks import CannotSetUp
 from tests.backends.transformers import cases
 from tests.plan.tracker import StepTracker, track
