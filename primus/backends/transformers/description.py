@@ -3,7 +3,6 @@
 from typing import Any
 
 from primus.backends.checks import check_kind
-from primus.backends.transformers.costs import writes_scores_out
 from primus.backends.transformers.installed import check_class
 from primus.config import keys
 from primus.config.convert import format_value
@@ -104,10 +103,5 @@ def _notes(config: RunConfig, settings: Settings) -> list[str]:
         notes.append(
             f"{model.name}'s config weighs the experts' auxiliary loss by {weight}, so it may outweigh the "
             f"cross-entropy. model.moe.aux_loss={USUAL_AUX_WEIGHT} gives it a usual weight."
-        )
-    if writes_scores_out(config):
-        notes.append(
-            f"{model.name}'s attention has sinks or capped scores, so it writes out every score, and its memory grows "
-            "with the square of train.seq_len. On a GPU, kernels.attention=flex does not."
         )
     return notes
