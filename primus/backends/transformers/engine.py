@@ -12,9 +12,10 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import register_fsdp_forward_method
 
 from primus.backends.transformers import adapters, expert_layouts, weights
+from primus.backends.transformers.blocks import blocks_of, convert_layers, prepare_blocks
 from primus.backends.transformers.causal_lm import CausalLM, Outputs
 from primus.backends.transformers.documents import Documents
-from primus.backends.transformers.model import blocks_of, convert_layers, empty_model, prepare_blocks
+from primus.backends.transformers.model import empty_model
 from primus.backends.transformers.routers import Routers
 from primus.backends.transformers.self_check import SETUPS, Miniature, SelfCheck, Setup
 from primus.backends.transformers.split_check import checked_context, split_notes
