@@ -1,5 +1,6 @@
 """What the transformers backend can run, and a run in that library's terms. This module imports no torch."""
 
+import re
 from typing import Any
 
 from primus.backends.checks import check_kind
@@ -15,7 +16,9 @@ from primus.weights.balancing import AUX_WEIGHT, LARGE_AUX_WEIGHT, USUAL_AUX_WEI
 from primus.weights.hf_config import differences, hf_config
 from primus.weights.routed_experts import why_experts_keep_their_code
 
-_SEES_AHEAD = {"is_causal": (False,), "use_bidirectional_attention": (True, "all")}
+_SEES_AHEAD = {"is_causal": (False,), "use_bidirectional_attention": (True, "all"), "attn_type": ("bi",)}
+_ENCODERS = re.compile(r"bert(?!-decoder)|^(big_bird|cpmant|data2vec-text|electra|ernie|reformer|roformer|xmod)$")
+"""The types that have a class for causal language models, which is causal only if the config says `is_decoder`."""
 _WITHOUT_ATTENTION = ("falcon_mamba", "mamba", "mamba2", "xlstm")
 _MAMBA_HYBRIDS = ("granitemoehybrid", "nemotron_h")
 
@@ -86,6 +89,11 @@ def _check_causal(name: str, fields: Settings) -> None:
                 f"{name}'s config has {field}={format_value(fields[field])}, so it would train while seeing "
                 "its labels. Give model= a causal language model."
             )
+    if _ENCODERS.search(kind := fields.get("model_type", "")) and not fields.get("is_decoder"):
+        raise Refusal(
+            f"{name} is a {kind} encoder, so it would train while seeing its labels. "
+            "Give model= a causal language model."
+        )
 
 
 def _notes(config: RunConfig, settings: Settings) -> list[str]:
