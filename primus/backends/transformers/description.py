@@ -112,4 +112,8 @@ def _notes(config: RunConfig, settings: Settings) -> list[str]:
             f"{model.name}'s config weighs the experts' auxiliary loss by {weight}, so it may outweigh the "
             f"cross-entropy. model.moe.aux_loss={USUAL_AUX_WEIGHT} gives it a usual weight."
         )
+    if settings["model_type"] == "dbrx" or (settings["model_type"] == "doge" and settings.get("is_moe")):
+        notes.append(
+            f"Primus does not recognise {model.name}'s routers. It neither balances its experts nor reports their load."
+        )
     return notes
