@@ -28,23 +28,25 @@ ANSWERING = "lora.rank=2 generate.every=1 generate.max_tokens=3 generate.tempera
 BALANCED = "model.moe.aux_loss=0.1 model.moe.aux_scope=sample"
 CASES = {
     "a LoRA on TorchTitan": ("llama", f"{TITAN} {CHATS} {ANSWERING} {POLICY}=projections", None),
-    "a LoRA on transformers": ("qwen3_next", f"{LIBRARY} {CHATS} {ANSWERING} {POLICY}=projections", "heads"),
+    "a LoRA on transformers": ("llama", f"{LIBRARY} {CHATS} {ANSWERING} {POLICY}=projections", "heads"),
     "experts and sinks": ("gpt_oss", f"{TEXT} {BALANCED} {POLICY}=full", "heads"),
     "an unknown recurrent layer": ("mamba", TEXT, "some_gathered"),
-    "biases by distance": ("bloom", f"{TEXT} train.loss=plain", "loss_only"),
+    "mixing outside attention": ("rwkv", f"{TEXT} train.loss=plain", "loss_only"),
 }
 FURTHER = {
     "latent attention": ("deepseek_v3", f"{TITAN} {CHATS} {BALANCED} {POLICY}=attention", None),
+    "a selection of tokens": ("glm_moe_dsa", f"{CHATS} {BALANCED}", "all_gathered"),
+    "a LoRA of a hybrid": ("qwen3_next", f"{CHATS} {ANSWERING} {POLICY}=projections", "heads"),
     "LongRoPE": ("phi3", TEXT, "heads"),
     "a temperature by position": ("llama4", TEXT, "heads"),
     "several rotary axes": ("qwen3_5", f"{TEXT} {POLICY}=gemms", "heads"),
-    "a selection of tokens": ("glm_moe_dsa", f"{TEXT} {POLICY}=attention", "all_gathered"),
+    "biases by distance": ("bloom", f"{TEXT} {POLICY}=attention", "all_gathered"),
     "batches by length": ("gemma4", f"{CHATS} data.pack=false", "heads"),
     "experts on ranks of their own": ("qwen3_5_moe", f"{CHATS} parallelism.ep=-1", "heads"),
     "Mamba 2": ("nemotron_h", f"{TEXT} {POLICY}=attention", "heads"),
     "compiled blocks": ("gemma3", f"{CHATS} train.compile=true {POLICY}=projections", "heads"),
 }
-UNNAMED = {"mamba": {"state_size": 4}, "bloom": {}}
+UNNAMED = {"mamba": {"state_size": 4}, "bloom": {}, "rwkv": {}}
 
 
 def build(line):
@@ -117,7 +119,9 @@ def test_two_ranks_that_each_hold_half_the_tokens_follow_one(trained, case):
     assert two["split"] == split
     assert any("parallelism.cp" in note for note in two["notes"]) == (split not in ("heads", None))
     if case != "batches by length":  # its lengths are rounded up to a multiple of the degree
-        assert two["embedded"] == [each // (1 if split == "loss_only" else 2) for each in one["embedded"]]
+        assert two["embedded"] == [
+            each // (1 if split in ("all_gathered", "loss_only") else 2) for each in one["embedded"]
+        ]
 
 
 @pytest.mark.slow

@@ -25,13 +25,14 @@ Split = Literal["heads", "some_gathered", "all_gathered", "loss_only"]
 """How far a model is split, from the fastest way to the slowest.
 
 With `heads`, attention and the recurrent layers that Primus knows exchange tokens for heads. With `some_gathered`, any
-other layer that may mix tokens gets whole samples, and with `all_gathered` every such layer does. With `loss_only`,
-each rank runs the whole model on whole samples, which is right for any model.
+other layer that may mix tokens gets whole samples. With `all_gathered` every such layer does, and so does the code
+around the blocks, which makes their masks. With `loss_only`, each rank runs the whole model on whole samples, which is
+right for any model.
 """
 _BY_TOKEN = re.compile("mlp|feed_?forward|ffn|router|gate$|norm", re.IGNORECASE)
 _FEWEST_OWN_TOKENS = 3
 _GATHERER = "gathers_by"
-"""The attribute under which a layer that needs whole samples finds the ranks to gather them from."""
+"""The attribute under which a module that gathers or slices whole samples finds its `Context`."""
 
 
 class Context:
@@ -41,21 +42,28 @@ class Context:
         self.ulysses, self.split = ulysses, split
         self.gathered: list[str] = []
         """The names of the classes whose layers get whole samples."""
+        self._takes_whole_samples = split in ("all_gathered", "loss_only")
         self._attached: list[tuple[nn.Module, str]] = []
+        self._samples_in_a_row = 1
 
     def attach(self, model: Any) -> None:
         """Gives the model's layers their exchanges. Call it before the blocks are checkpointed or compiled."""
         if self.split == "loss_only":
             return
-        gathered = layers_to_gather(model, self.split)
+        blocks, gathered = blocks_of(model), layers_to_gather(model, self.split)
         with_whole_samples = {module for layer in gathered for module in layer.modules()}
         self.gathered = sorted({type(each).__name__ for each in gathered})
-        self._attached = [(each, ULYSSES) for each in blocks_of(model).modules() if each not in with_whole_samples]
-        self._attached += [(each, _GATHERER) for each in gathered]
-        for module, name in self._attached:
-            setattr(module, name, self.ulysses)
+        for module in (each for each in blocks.modules() if each not in with_whole_samples):
+            self._give(module, ULYSSES, self.ulysses)
         for layer in gathered:
+            self._give(layer, _GATHERER, self)
             layer.forward = partial(_on_whole_samples, layer, layer.forward)
+        if self.split == "all_gathered":
+            for module in (blocks[0], blocks[-1], head := model.get_output_embeddings()):
+                self._give(module, _GATHERER, self)
+            blocks[0].register_forward_pre_hook(_slice_input, with_kwargs=True)
+            blocks[-1].register_forward_hook(_gather_output)
+            head.register_forward_pre_hook(_slice_input, with_kwargs=True)
 
     @contextlib.contextmanager
     def detached(self) -> Iterator[None]:
@@ -78,12 +86,12 @@ class Context:
         return dataclasses.replace(batch, inputs=inputs, labels=labels, positions=positions)
 
     def own_inputs(self, whole: Tensor) -> Tensor:
-        return whole if self.split == "loss_only" else self.ulysses.split(whole).contiguous()
+        return whole if self._takes_whole_samples else self.ulysses.split(whole).contiguous()
 
     def own_targets(self, whole: Tensor, ignored: int = IGNORED) -> Tensor:
-        """Returns a value for each of `own_inputs`. Where another rank answers for the token, it is `ignored`."""
+        """Returns a value for each token that passes this rank's experts and loss. Another rank's is `ignored`."""
         if self.split != "loss_only":
-            return self.own_inputs(whole)
+            return self.ulysses.split(whole).contiguous()
         owners = torch.arange(whole.shape[1], device=whole.device) * self.ulysses.size // whole.shape[1]
         return whole.masked_fill(owners != self.ulysses.rank, ignored)
 
@@ -99,7 +107,8 @@ class Context:
 
         Masks are made for whole samples, since attention has those. So is a rotary table that depends on the length.
         """
-        if self.split == "loss_only":
+        if self._takes_whole_samples:
+            self._samples_in_a_row = len(tokens) // len(options.get("position_ids", tokens))
             yield
             return
         length, name = tokens.shape[1], model.config.get_text_config()._attn_implementation
@@ -114,12 +123,25 @@ class Context:
                 undo.enter_context(replaced(module, forward=partial(self._own_tables, module.forward, positions)))
             yield
 
+    def sliced(self, whole: Tensor) -> Tensor:
+        return self._by_sample(self.ulysses.split, whole).contiguous()
+
+    def joined(self, mine: Tensor) -> Tensor:
+        return self._by_sample(self.ulysses.gather, mine)
+
+    def _by_sample(self, move: Callable[[Tensor], Tensor], tokens: Tensor) -> Tensor:
+        """Moves each sample's tokens, also where the samples are laid end to end in one row."""
+        samples = tokens.unflatten(1, (self._samples_in_a_row, -1)).flatten(0, 1)
+        return move(samples).unflatten(0, (len(tokens), -1)).flatten(1, 2)
+
+    def _give(self, module: nn.Module, name: str, value: object) -> None:
+        setattr(module, name, value)
+        self._attached.append((module, name))
+
     def _own_tables(
         self, stock: Callable[..., Any], positions: Tensor, x: Tensor, position_ids: Tensor, *args: Any, **options: Any
     ) -> Any:
         tables = stock(x, positions.expand(*position_ids.shape[:-1], -1), *args, **options)
-        if position_ids.shape[-1] == positions.shape[-1]:  # the embedding is within a layer that has whole samples
-            return tables
         return tree_map_only(Tensor, lambda each: self.ulysses.split(each).clone(), tables)
 
 
@@ -155,7 +177,7 @@ def _on_whole_samples(layer: nn.Module, forward: Callable[..., Any], *args: Any,
 
     Any further output stays whole, since only the next such layer reads it.
     """
-    if (ulysses := getattr(layer, _GATHERER)) is None:
+    if (context := getattr(layer, _GATHERER)) is None:
         return forward(*args, **options)
     tokens = next(each for each in (*args, *options.values()) if isinstance(each, Tensor)).shape[1]
 
@@ -163,9 +185,23 @@ def _on_whole_samples(layer: nn.Module, forward: Callable[..., Any], *args: Any,
         if type(value) is tuple:
             return tuple(map(whole, value))
         is_by_token = isinstance(value, Tensor) and value.ndim > 1 and value.shape[1] == tokens
-        return ulysses.gather(value) if is_by_token else value
+        return context.joined(value) if is_by_token else value
 
-    output = forward(*whole(args), **{name: whole(value) for name, value in options.items()})
-    if isinstance(output, tuple):
-        return ulysses.split(output[0]).contiguous(), *output[1:]
-    return ulysses.split(output).contiguous()
+    return _with_first(context.sliced, forward(*whole(args), **{name: whole(each) for name, each in options.items()}))
+
+
+def _slice_input(module: nn.Module, args: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    if (context := getattr(module, _GATHERER)) is None:
+        return args, options
+    if args:
+        return _with_first(context.sliced, args), options
+    return args, options | {"hidden_states": context.sliced(options["hidden_states"])}
+
+
+def _gather_output(module: nn.Module, _: Any, output: Any) -> Any:
+    return output if (context := getattr(module, _GATHERER)) is None else _with_first(context.joined, output)
+
+
+def _with_first(change: Callable[[Tensor], Tensor], values: Any) -> Any:
+    """Changes a tensor, or the one that a tuple of values begins with."""
+    return (_with_first(change, values[0]), *values[1:]) if isinstance(values, tuple) else change(values)

@@ -16,12 +16,12 @@ from primus.kernels.ulysses import Ulysses
 def checked_context(config: RunConfig, device: torch.device, setup: Setup, mesh: DeviceMesh) -> Context:
     """Returns the context in which to run the model. All ranks call it together.
 
-    The miniature proves nothing about a kind of layer that it lacks, nor about samples that are laid end to end.
+    The miniature proves nothing about a kind of layer that it lacks.
     """
     miniature, ulysses, (*splits, slowest) = Miniature(config, device), Ulysses(mesh), get_args(Split)
-    if miniature.problem or setup.in_one_row or not _mixers_of(skeleton(config)) <= _mixers_of(miniature.reference):
+    if miniature.problem or not _mixers_of(skeleton(config)) <= _mixers_of(miniature.reference):
         return Context(ulysses, slowest)
-    for split in splits:
+    for split in splits[-1:] if setup.in_one_row else splits:
         passed: list[Any] = [None] * dist.get_world_size()
         dist.all_gather_object(passed, miniature.check(setup, Context(ulysses, split)).passed)
         if all(passed):
