@@ -222,7 +222,8 @@ def test_the_verbs_library_opens_the_adapters_that_the_kernel_lists():
 LAYOUTS = {
     "llama": ("dp_shard", "dp_replicate", "tp", "pp", "cp"),
     "deepseek": ("ep",),
-    "transformers": ("dp_shard",),
+    "ring": ("cp",),
+    "transformers": ("dp_shard", "cp"),
     "megatron": ("dp_replicate", "tp", "pp"),
     "wan": ("dp_shard", "cp"),
 }
@@ -233,9 +234,10 @@ LAYOUTS = {
 def test_a_layout_of_two_gpus_has_the_losses_and_gradient_norms_of_one(run, model, degree):
     if len(local_gpus()) < 2:
         pytest.skip("needs two GPUs")
-    line = MODELS.get(model) or f"{LLAMA} backend={model}"
+    line = LLAMA if model == "ring" else MODELS.get(model) or f"{LLAMA} backend={model}"
+    method = "kernels.context=ring" * (model == "ring")
     shares_batch = degree in ("dp_shard", "dp_replicate", "ep")
-    split = run(f"{line} gpus_per_node=2 parallelism.{degree}=2 train.local_batch_size={1 if shares_batch else 2}")
+    split = run(f"{line} gpus_per_node=2 parallelism.{degree}=2 {method} train.local_batch_size={2 - shares_batch}")
     for figure in ("loss", "grad_norm"):
         ours, alone = ([step[figure] for step in metrics(each)] for each in (split, run(line)))
         assert ours == pytest.approx(alone, rel=0.02), figure
