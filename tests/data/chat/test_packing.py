@@ -143,7 +143,7 @@ def test_chats_have_defaults_that_beat_the_models_and_give_way_to_the_users():
     [
         ("backend=megatron", "backend=megatron cannot keep packed conversations apart.*data.pack=false"),
         ("backend=megatron data.pack=false lora.rank=4", "backend=megatron cannot train a LoRA"),
-        ("hw=mi300x parallelism.cp=2", "apart under parallelism.cp"),
+        ("hw=mi300x parallelism.cp=2 kernels.context=ring", "cannot keep packed documents apart"),
         ("hw=mi300x kernels.attention=aiter", "cannot keep packed conversations apart"),
         ("lora.rank=4 gpus_per_node=2 parallelism.tp=2", "LoRA under parallelism.tp"),
         ("lora.rank=4 precision=mxfp8", "LoRA has no MX formats"),
