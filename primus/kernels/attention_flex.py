@@ -29,14 +29,16 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, first: Tensor, scale: Any, sinks: T
         return torch.tanh(score / cap) * cap
 
     out, extras = flex_attention(
-        *(each.transpose(1, 2) for each in (q, k, v)),
+        q.transpose(1, 2),
+        k.transpose(1, 2),
+        v.transpose(1, 2),
         score_mod=capped if cap else None,
         block_mask=_block_mask(first),
         scale=scale,
         enable_gqa=q.shape[2] != k.shape[2],
         return_aux=AuxRequest(lse=sinks is not None),
     )
-    if sinks is not None:
+    if sinks is not None and extras.lse is not None:
         out = (out * torch.sigmoid(extras.lse - sinks[:, None])[..., None]).to(out.dtype)
     return out.transpose(1, 2)
 

@@ -10,7 +10,7 @@ from primus.backends.transformers import attention_shapes
 from primus.config.convert import updated
 from primus.errors import RunFailure
 from primus.kernels import benchmark
-from primus.kernels.attention_benchmark import AttentionShape
+from primus.kernels.attention_benchmark import AttentionShape, time_attention
 from primus.runs.folder import RunFolder
 from primus.runs.result import Result, read_result, write_result
 from primus.worker.rank import Rank
@@ -104,3 +104,28 @@ def test_a_resume_keeps_its_kernel_unless_a_shape_that_was_never_tried_rules_it_
 def test_auto_takes_the_kernel_for_any_shape_where_the_shapes_cannot_be_found(choose, models, monkeypatch):
     monkeypatch.setattr(attention_shapes, "probe", lambda *_: 1 / 0)
     assert list(choose(models["narrow gemma"])["trials"]) == ["sdpa"]
+
+
+def test_a_kernel_that_ignores_a_cap_or_sees_one_key_too_many_is_ruled_out(stand_ins, models, monkeypatch):
+    def problem(**kind):
+        shapes = {AttentionShape(2, 1, 8, 8, 1024, 1024, **kind): 1}
+        return time_attention(config, ["flash"], shapes, CPU)["flash"].problem
+
+    config, flash = config_of(models["gemma"], "train.local_batch_size=1"), importlib.import_module("flash_attn")
+    monkeypatch.setattr(benchmark, "median_seconds", lambda *_: 1.0)
+    assert problem(window=1000, has_sinks=True) is None
+    assert "is off by" in problem(cap=50.0)
+    attend = flash.flash_attn_func
+    monkeypatch.setattr(
+        flash,
+        "flash_attn_func",
+        lambda *qkv, window_size, **options: attend(*qkv, window_size=(window_size[0] + 1, 0), **options),
+    )
+    assert "is off by" in problem(window=1000)
+
+
+def test_auto_goes_on_to_a_general_kernel_if_no_candidate_passes(choose, models, monkeypatch):
+    monkeypatch.setattr(kernel_selection, "reserve_attention", lambda _: ["blockwise"])
+    assert "blockwise" not in choose(models["narrow gemma"])["trials"]
+    monkeypatch.setattr(benchmark, "missing_library", lambda name: None if name == "blockwise" else "it is broken")
+    assert choose(models["narrow gemma"])["chosen"] == "blockwise"

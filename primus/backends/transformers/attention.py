@@ -33,7 +33,7 @@ def register_attention(kernel_name: str) -> None:
             mask = Band() if attention_mask is None and is_causal else attention_mask
             if isinstance(mask, Band) and q.shape[1] == k.shape[1] and not has_tensors:
                 return kernel(q, k, v, mask, options.get("scaling"), sinks, options.get("softcap") or 0.0)
-            return _under_mask(*(each.transpose(1, 2) for each in (q, k, v)), attention_mask, sinks, is_causal, options)
+            return _under_mask(q, k, v, attention_mask, sinks, is_causal, options)
 
         heads = [each.transpose(1, 2) for each in (_with_temperature(module, query, attention_mask), key, value)]
         return mixed_by_heads(module, whole_samples, heads, [options.get("s_aux")]).contiguous(), None
@@ -44,9 +44,10 @@ def register_attention(kernel_name: str) -> None:
 
 
 def _under_mask(
-    query: Tensor, key: Tensor, value: Tensor, mask: Any, sinks: Tensor | None, is_causal: bool, options: dict[str, Any]
+    q: Tensor, k: Tensor, v: Tensor, mask: Any, sinks: Tensor | None, is_causal: bool, options: dict[str, Any]
 ) -> Tensor:
-    """Attends under a mask as a tensor. Heads come before tokens in the arguments, and after them in the result."""
+    """Attends under a mask as a tensor. The heads and the result are `[batch, tokens, heads, size]`."""
+    query, key, value = (each.transpose(1, 2) for each in (q, k, v))
     if isinstance(mask, Band):
         mask = mask.written_out(len(query), query.shape[2], query.device)
     sinks = options.get("sinks") if sinks is None else sinks.view(-1, 1, 1)  # the first are each token's own

@@ -7,7 +7,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from primus.backends.transformers.masks import ATTENTION
+from primus.backends.transformers.masks import ATTENTION, masks_within_documents
 from primus.backends.transformers.probe import model_to_probe, probe
 from primus.config.schema import RunConfig
 from primus.errors import RunFailure
@@ -35,7 +35,8 @@ def attention_shapes(config: RunConfig, device: torch.device) -> Shapes:
         model = model_to_probe(config)
         if model.config.get_text_config()._attn_implementation == ATTENTION:
             transformers.AttentionInterface.register(ATTENTION, note)  # `empty_model` registers the real one again
-            probe(model, config, device)
+            with masks_within_documents(model, None):
+                probe(model, config, device)
     except RunFailure:
         raise
     except Exception as error:  # the model may not take Primus's attention, which is for the self-check to find

@@ -27,18 +27,18 @@ _without_groups: set[str] = set()
 
 
 def register_masks() -> None:
-    library.AttentionMaskInterface.register(ATTENTION, partial(_band_or_tensor, None))
+    library.AttentionMaskInterface.register(ATTENTION, library.sdpa_mask)
     library.AttentionMaskInterface.register(MASKED_ATTENTION, library.eager_mask)
 
 
 @contextlib.contextmanager
 def masks_within_documents(model: Any, positions: Tensor | None) -> Iterator[None]:
-    """Confines the masks that the model makes within the block to each document, if there are `positions`."""
+    """Encloses a forward pass on text, whose masks become bands, and are confined to any documents in `positions`."""
     name, makers = model.config.get_text_config()._attn_implementation, library.ALL_MASK_ATTENTION_FUNCTIONS
     with contextlib.ExitStack() as undo:
         # The library's own search for documents waits for the device, and not every model lets it run.
         undo.enter_context(replaced(library, find_packed_sequence_indices=lambda _: None))
-        if positions is not None and name in makers:
+        if name == ATTENTION or (positions is not None and name in makers):
             maker = _band_or_tensor if name == ATTENTION else partial(_confined, makers[name])
             undo.callback(library.AttentionMaskInterface.register, name, makers[name])
             library.AttentionMaskInterface.register(name, partial(maker, positions))
