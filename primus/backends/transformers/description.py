@@ -29,7 +29,10 @@ def check(config: RunConfig) -> list[str]:
         raise Refusal(f"backend=transformers has no {model.family} models, which {model.name} is. Leave backend out.")
     for name in ("tp", "pp"):
         if getattr(config.parallelism, name) > 1:
-            raise Refusal(f"backend=transformers has no parallelism.{name}. Use parallelism=fsdp, hsdp or ddp.")
+            raise Refusal(
+                f"backend=transformers has no parallelism.{name}. Use parallelism=fsdp, hsdp or ddp, "
+                "with parallelism.ep for experts or parallelism.cp for long samples."
+            )
     if found := differences(model):
         raise Refusal(f"transformers cannot express {model.name} exactly: {'; '.join(found)}. Leave backend out.")
     if model.n_moe_layers and (reason := why_experts_keep_their_code(config)):
