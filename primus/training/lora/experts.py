@@ -1,5 +1,6 @@
 """Gives a module of routed experts a LoRA's adapters, and holds its frozen weights in FP8."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from primus.config.schema.training import Lora
 from primus.kernels.expert_projection import HELD_IN, restored
 from primus.training.expert_weights import EXPERT_DOWN, EXPERT_UP, JOINED, SCALE, is_transposed, matrices_of
 from primus.training.lora.quantised_weights import QuantisedWeight, quantise
-from primus.training.tensors import copy_slice, gathered
+from primus.training.tensors import gathered, shard_and_region
 
 _ROW_MULTIPLE = 16
 """The multiple of inputs and outputs that FP8 asks of dense layers too."""
@@ -66,16 +67,20 @@ class _QuantisedProjection:
         count, outputs, columns = self.packed.shape
         self.shape = (count, *(outputs, columns * self.packed.itemsize)[:: -1 if self._is_transposed else 1])
 
-    @torch.no_grad()
     def load(self, whole: Tensor) -> None:
-        """Quantises an expert at a time, so that no float32 copy of them all is made, and keeps this rank's part."""
-        packed, scales = (torch.empty(each.shape, dtype=each.dtype, device=each.device) for each in self._parameters())
-        for weight, values, scale in zip(whole.mT if self._is_transposed else whole, packed, scales, strict=True):
-            in_fp8, of_rows = quantise(weight.to(packed.device, packed.dtype), HELD_IN, by_row=True)
-            values.copy_(in_fp8.view(packed.dtype))
-            scale.copy_(of_rows)
-        copy_slice(self.packed, packed)
-        copy_slice(self._scale, scales)
+        self.load_experts(whole.__getitem__)
+
+    @torch.no_grad()
+    def load_experts(self, read_expert: Callable[[int], Tensor]) -> None:
+        """Quantises one expert at a time, and reads only those of which this rank keeps a part."""
+        shards = [shard_and_region(each) for each in self._parameters()]
+        held = [range(region[0].start, region[0].stop) if local.numel() else range(0) for local, region in shards]
+        for number in sorted({*held[0], *held[1]}):
+            weight = read_expert(number).to(self.packed.device, self.packed.dtype)
+            in_fp8, scale = quantise(weight.T if self._is_transposed else weight, HELD_IN, by_row=True)
+            for values, (local, region), own in zip((in_fp8.view(weight.dtype), scale), shards, held, strict=True):
+                if number in own:
+                    local[number - own.start].copy_(values[region[1:]])
 
     @property
     def weight(self) -> Tensor:
