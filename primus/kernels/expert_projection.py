@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from primus.kernels.comparison import powers_of_two
 from primus.kernels.grouped_mm import GroupedMm
 
 HELD_IN = torch.float8_e4m3fn
@@ -49,6 +50,14 @@ def restored(packed: Tensor, scale: Tensor, dtype: torch.dtype, *, transposed: b
     if transposed:
         values, scale = values.mT, scale.mT
     return values.to(dtype, memory_format=torch.contiguous_format).mul_(scale.to(dtype))
+
+
+def sample_adapters(weights: Tensor, rank: int) -> list[Tensor]:
+    """Returns a LoRA's A and B for a kernel benchmark. Their product is about as large as the weights."""
+    (experts, outputs, inputs), generator = weights.shape, torch.Generator(weights.device)
+    shapes = (experts, rank, inputs), (experts, outputs, rank)
+    down, up = (powers_of_two(weights.new_empty(shape), generator) for shape in shapes)
+    return [down, up / 2 ** (rank.bit_length() // 2)]
 
 
 def _of_weight(multiply: GroupedMm, rows: Tensor, counts: Tensor, projection: Projection) -> Tensor:

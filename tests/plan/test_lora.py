@@ -1,14 +1,17 @@
 """What the planner says of a language model's LoRA, against arithmetic and PyTorch's memory tracker."""
 
+import re
 from collections import Counter
 
 import pytest
 
 from primus import api
 from primus.families.adapter_sizes import adapter_parameters
+from primus.jobs.claim import claim_folder
 from primus.plugins import backend_of, family_of
 from primus.tasks.train import describe_training
 from tests.plan import tracker
+from tests.support.configs import plan as plan_of
 from tests.support.configs import resolved
 from tests.support.ranks import on_ranks
 
@@ -24,6 +27,13 @@ SETTINGS = [
     "train.activation_checkpoint=none gpus_per_node=8 train.keep_gathered=false precision=fp8",
 ]
 LINES = [f"{DEEP} backend={backend} {each}" for backend in ("torchtitan", "transformers") for each in SETTINGS]
+MOE = "model=qwen3_tiny model.moe.n_experts=16 model.moe.top_k=2 model.moe.ffn_dim=256 model.dim=256 model.n_layers=3"
+MOE += " train.seq_len=256 train.local_batch_size=2 lora.rank=8 train.even_routing=true"
+MOE += " gpus_per_node=8 train.keep_gathered=false"
+LINES += [
+    f"{MOE} backend=torchtitan parallelism.ep=8 train.activation_checkpoint=none",
+    f"{MOE} backend=transformers parallelism.ep=2 train.activation_checkpoint=full precision=fp8",
+]
 
 
 @pytest.mark.parametrize("backend", ["torchtitan", "transformers"])
@@ -61,6 +71,47 @@ def test_llama_70bs_fp8_weights_are_whole_where_they_fit_and_are_else_gathered_i
 def test_a_lora_refuses_the_fp8_settings_that_it_would_ignore(more, cause):
     with pytest.raises(api.Refusal, match=cause):
         resolved(f"lora.rank=4 {more}")
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("lora.targets=experts", "has no routed experts for lora.targets=experts. Use lora.targets=all"),
+        ("model=wan2.1_tiny lora.targets=experts", "has no routed experts"),
+        ("lora.routed_experts=false", "is for a LoRA with lora.targets=all, of a model that has routed experts"),
+        (
+            "model=deepseek_v3_tiny lora.targets=experts lora.routed_experts=false",
+            "is for a LoRA with lora.targets=all",
+        ),
+        ("model=deepseek_v3_16b hw=mi355x kernels.dispatch=deepep", "does not serve a LoRA"),
+    ],
+)
+def test_a_lora_is_refused_where_its_settings_for_experts_cannot_work(line, cause):
+    with pytest.raises(api.Refusal, match=cause):
+        resolved(f"lora.rank=4 {line}")
+
+
+@pytest.mark.parametrize(("precision", "item"), [("", 2), ("precision=fp8 precision.experts=true", 1)])
+def test_gpt_oss_120bs_lora_fits_one_node_with_an_eighth_of_the_experts_on_each_gpu(precision, item):
+    plan = api.plan(["model=gpt_oss_120b", "hw=mi355x", "lora.rank=16", *precision.split()])
+    experts, attention = 36 * 128 * 2880 * (5760 + 2880), 36 * 2880 * 2 * (4096 + 512)
+    adapters = 36 * 16 * (128 * (2880 + 5760 + 2880 + 2880) + 4 * 2880 + 2 * (4096 + 512))
+    assert plan.fits and adapter_parameters(plan.config.model, plan.config.lora) == adapters
+    held = item * (experts / 8 + attention) + 2 * 2 * 201_088 * 2880 + 4 * adapters / 8
+    assert plan.memory.parts["weights"] * 2**30 == pytest.approx(held, rel=0.005)
+    gathers = [each for each in backend_of(plan.config).collectives(plan.config) if each.op == "all_gather"]
+    assert [each.carries for each in gathers] == ["block adapters"]
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp8"])
+def test_a_stored_lora_from_before_experts_were_adapted_goes_on_without_them(tmp_path, precision):
+    line = f"model=deepseek_v3_tiny lora.rank=4 lora.targets=all precision={precision} run.dir={tmp_path}/run"
+    folder, lock = claim_folder(plan_of(line))
+    lock.close()
+    file = folder.path / "config.yaml"
+    file.write_text(re.sub(r" *routed_experts: true\n", "", file.read_text()))
+    again = resolved(line)
+    assert (again.lora.adapts_experts, again.precision.experts) == (False, precision == "fp32")
 
 
 def test_a_lora_recomputes_only_what_it_must():

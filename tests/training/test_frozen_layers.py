@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers.models.falcon.modeling_falcon import FalconLinear
 from transformers.pytorch_utils import Conv1D
 
 from primus.config.convert import updated
@@ -13,7 +14,7 @@ from primus.kernels.checks import check_fp8, randomise
 from primus.kernels.comparison import forward_and_backward, relative_error
 from primus.training.lora.fp8_checks import describe_quantised, quantised_layers
 from primus.training.lora.frozen import QuantisedLinear, freeze_layers
-from primus.training.lora.layers import add_adapters
+from primus.training.lora.layers import acts_as_linear, add_adapters
 from primus.training.lora.products import Format
 from primus.training.tensors import plain_name, trained_weights
 from tests.support.configs import resolved
@@ -77,6 +78,15 @@ def test_a_conv1d_keeps_its_transposed_weight(precision, tolerance):
     x = torch.randn(TOKENS, 32)
     assert max(map(relative_error, results(ours, x), results(theirs, x))) < tolerance
     assert relative_error(ours.state_dict()["0.weight"], theirs[0].weight) < tolerance
+
+
+def test_a_subclass_counts_as_a_linear_layer_only_if_it_computes_the_same():
+    def subclass(forward):
+        return type("Layer", (nn.Linear,), {"forward": lambda layer, x: forward(nn.Linear.forward(layer, x))})(8, 8)
+
+    with torch.device("meta"):
+        assert acts_as_linear(FalconLinear(8, 8)) and acts_as_linear(FalconLinear(8, 8, bias=False))
+        assert not any(acts_as_linear(subclass(each)) for each in (torch.tanh, torch.Tensor.float, lambda y: (y, y)))
 
 
 class Operators(TorchDispatchMode):

@@ -34,6 +34,7 @@ def test_an_adapter_names_its_bases_shape_and_tokenizer_and_is_added_in_as_peft_
     [
         ({"use_dora": True}, "sets use_dora"),
         ({"init_lora_weights": "pissa_niter_4"}, "sets init_lora_weights"),
+        ({"target_parameters": ["mlp.gate.weight"]}, "target_parameters named weight, and Primus applies only"),
         ({"peft_type": "IA3"}, "does not describe a LoRA"),
         ({"base_model_name_or_path": None}, "names no model"),
         ({"base_model_name_or_path": "/no/such/model"}, "no model is there"),
