@@ -91,7 +91,8 @@ class Precision:
     output: Annotated[StrictBool, LOSS | KERNELS | CALIBRATION] = False
     """Whether the output layer computes in FP8 too, inside the fused loss."""
     all_gather: Annotated[StrictBool, LOSS | KERNELS | CALIBRATION] = False
-    """Whether FSDP gathers weights in FP8. It needs `precision.scaling=tensorwise`."""
+    """Whether FSDP gathers weights in FP8. It needs `precision.scaling=tensorwise`, and
+    `backend=transformers` never does."""
     experts: Annotated[StrictBool, LOSS | KERNELS | CALIBRATION | HELD] = True
     """Whether the routed experts of an FP8 run use FP8 too, where a kernel exists for it. A LoRA holds them in FP8."""
     reduce_dtype: Annotated[Literal["float32", "bfloat16"], LOSS | WORK] = "float32"
