@@ -31,22 +31,24 @@ def replace_forward(mixer: Any) -> bool:
     """
     if not all(hasattr(mixer, name) for name in _OF_MAMBA_2.split()):
         return False
-    # Without mamba-ssm, transformers 5.10 gives some layers another least step, and normalises others in one group.
-    # A run computes what the library would on the same machine.
-    mixer.step_limits = (mixer.time_step_min, None) if sees_ahead(mixer) else tuple(mixer.time_step_limit or (0, None))
-    has_groups = any(hasattr(getattr(mixer, "norm", None), name) for name in ("group_size", "n_groups"))
-    mixer.splits_norm = _has_fast_path(mixer) and mixer.n_groups > 1 and not has_groups
+    # Without mamba-ssm's kernels, transformers 5.10 gives some layers another least step, and normalises others in one
+    # group. A run computes what the library would on the same device.
+    mixer.library_has_kernels = _has_fast_path(mixer)
+    mixer.plain_step_limits = (mixer.time_step_min, None) if _has_faulty_scan(mixer) else mixer.time_step_limit
+    mixer.norm_has_groups = any(hasattr(getattr(mixer, "norm", None), name) for name in ("group_size", "n_groups"))
     mixer.forward = partial(_forward, mixer)
     return True
 
 
 def sees_ahead(module: Any) -> bool:
-    """Returns whether the library would run the module by the plain scan of Zamba2 and Nemotron-H in transformers 5.10.
+    """Returns whether the library may run the module by a scan that is causal only within one chunk."""
+    return _has_faulty_scan(module) and not (_has_fast_path(module) and module.A_log.is_cuda)
 
-    That scan mixes up its chunks, so it is causal only within one. It alone bounds the step by `time_step_min`.
-    """
+
+def _has_faulty_scan(module: nn.Module) -> bool:
+    """Finds the plain scan of Zamba2 and Nemotron-H in transformers 5.10, which alone reads `time_step_min`."""
     plain = getattr(type(module), "torch_forward", None) if is_mixer(module) else None
-    return plain is not None and "time_step_min" in plain.__code__.co_names and not _has_fast_path(module)
+    return plain is not None and "time_step_min" in plain.__code__.co_names
 
 
 def scan_in_one_chunk(model: nn.Module, tokens: int) -> None:
@@ -75,11 +77,12 @@ def _forward(mixer: Any, hidden_states: Tensor, *args: Any, **options: Any) -> T
     else:
         projected = mixer.in_proj(masked(hidden_states))
     gate, unmixed, dt = projected.split([width, mixer.conv_dim, heads], -1)
-    x, b_and_c = masked(mixer.act(convolve(mixer.conv1d, unmixed, positions))).split(
-        [width, mixer.conv_dim - width], -1
-    )
+    mixed = masked(mixer.act(convolve(mixer.conv1d, unmixed, positions)))
+    x, b_and_c = mixed.split([width, mixer.conv_dim - width], -1)
     x, (b, c) = x.unflatten(-1, (heads, -1)), b_and_c.unflatten(-1, (2, mixer.n_groups, -1)).unbind(2)
-    dt, rate = softplus(dt.float() + mixer.dt_bias).clamp(*mixer.step_limits), -mixer.A_log.float().exp()
+    as_kernels = mixer.library_has_kernels and hidden_states.is_cuda
+    limits = (mixer.time_step_limit if as_kernels else mixer.plain_step_limits) or (0, None)
+    dt, rate = softplus(dt.float() + mixer.dt_bias).clamp(*limits), -mixer.A_log.float().exp()
     if cache is None:
         y = mixed_by_heads(mixer, partial(state_space_scan, mixer.recurrent_kernel, positions), [x, dt, b, c], [rate])
     else:
@@ -87,20 +90,19 @@ def _forward(mixer: Any, hidden_states: Tensor, *args: Any, **options: Any) -> T
         cache.update_conv_state(pad(unmixed.mT, (mixer.conv_kernel_size - unmixed.shape[1], 0)), mixer.layer_idx)
         cache.update_recurrent_state(state, mixer.layer_idx)
     y = torch.addcmul(y, x, mixer.D.to(x.dtype)[:, None]).flatten(2)
-    return mixer.out_proj(_gated(mixer, y, gate).to(hidden_states.dtype).view_as(y))
+    return mixer.out_proj(_gated(mixer, y, gate, as_kernels).to(hidden_states.dtype).view_as(y))
 
 
 def _needs_prefill(mixer: Any, cache: Any) -> bool:
     """Returns whether the library would read a prompt by the scan that is not causal."""
-    return (
-        sees_ahead(mixer) and hasattr(cache, "update_recurrent_state") and not cache.has_previous_state(mixer.layer_idx)
-    )
+    is_known = hasattr(cache, "update_recurrent_state")  # a repository's own code has its own kind of cache
+    return is_known and sees_ahead(mixer) and not cache.has_previous_state(mixer.layer_idx)
 
 
-def _gated(mixer: Any, y: Tensor, gate: Tensor) -> Tensor:
+def _gated(mixer: Any, y: Tensor, gate: Tensor, as_kernels: bool) -> Tensor:
     if not getattr(mixer, "mamba_rms_norm", True):
         return y * silu(gate)
-    if not mixer.splits_norm:
+    if mixer.norm_has_groups or not as_kernels:
         return mixer.norm(y, gate)
     groups = (y * silu(gate.float())).unflatten(-1, (mixer.n_groups, -1))
     return rms_norm(groups, groups.shape[-1:], eps=mixer.norm.variance_epsilon).flatten(-2) * mixer.norm.weight
