@@ -73,9 +73,9 @@ def copy_python(root):
     python, stdlib = Path(sys.executable).resolve(), Path(sysconfig.get_path("stdlib"))
     unused = ("site-packages", "test", "config-*", "idlelib", "lib2to3", "ensurepip", "__pycache__", "_tkinter*")
     shutil.copytree(stdlib, f"{root}{stdlib}", ignore=shutil.ignore_patterns(*unused))
-    linked = subprocess.run(
-        ["ldd", python, *PROGRAMS, *Path(f"{root}{stdlib}").glob("lib-dynload/*.so")], capture_output=True
-    )
+    # A module may find its libraries by a path relative to itself, so the originals are asked and not the copies.
+    modules = [stdlib / "lib-dynload" / each.name for each in Path(f"{root}{stdlib}").glob("lib-dynload/*.so")]
+    linked = subprocess.run(["ldd", python, *PROGRAMS, *modules], capture_output=True)
     for path in {str(python), *PROGRAMS, *re.findall(r"(/\S+) \(0x", linked.stdout.decode())}:
         Path(f"{root}{path}").parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(path, f"{root}{path}")
