@@ -130,6 +130,12 @@ def test_the_installer_keeps_the_kernels_for_hybrid_models_as_the_images_own_bui
     assert versions == ["2.3.1", "1.5.0.post8", "0.5.2", "0.5.2"]
 
 
+def test_recurrent_layers_keep_documents_apart_with_the_images_transformers(container):
+    found = json.loads(container.python("-m", "tests.backends.transformers.recurrent_cases").splitlines()[-1])
+    assert {"qwen3_5_text", "nemotron_h", "lfm2"} <= found.keys()
+    assert {kind: errors for kind, errors in found.items() if not max(errors) < 1e-4} == {}
+
+
 def test_every_adapter_of_a_hybrid_model_trains_with_those_kernels_installed(container):
     write = "h.write_hybrid(Path('granite'), 'granitemoehybrid')"
     container.python("-c", f"from pathlib import Path; import tests.support.hybrid_models as h; {write}")
