@@ -2,13 +2,14 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
-import torch
 
+from primus import api
 from tests.support import plain_transformers as plain
 from tests.support.families import load_in_own_class, write_family
-from tests.support.loop import run
+from tests.support.loop import carry_out
 from tests.support.published_models import write_published
 from tests.support.ranks import on_ranks
 from tests.support.training import build
@@ -33,19 +34,17 @@ def edited_by_hand(base):
 
 
 def errors(case):
-    from pathlib import Path
-
     kind, line, folder = case[0], case[1], Path(case[2])
     base = (write_published if kind == "qwen3" else write_family)(folder / "base", kind, max_position_embeddings=32)
     _, engine, loader = build(line := f"model={base} {line} {SHARED}")
     (batch,) = loader.next_step()
     ours = plain.of_engine(engine, [batch])
-    assert run(f"{line} checkpoint.every=1 optimizer.lr=1e-12", str(folder / "run"))["failure"] is None
+    line += f" hw=cpu checkpoint.every=1 optimizer.lr=1e-12 run.dir={folder / 'run'}"
+    assert carry_out(api.check(api.compose(line.split())))["failure"] is None
     exported = export(folder / "run", folder / "export")
     found = {"context": load_in_own_class(exported).config.get_text_config().max_position_embeddings}
     for name, source in {"edited": edited_by_hand(base), "exported": exported, "unscaled": base}.items():
-        with torch.enable_grad():
-            found[name] = plain.errors(ours, plain.of_library(load_in_own_class(source), batch))
+        found[name] = plain.errors(ours, plain.of_library(load_in_own_class(source), batch))
     return found
 
 
@@ -55,7 +54,6 @@ def errors(case):
 )
 def test_a_factor_on_the_command_line_trains_and_exports_the_librarys_yarn(case, tmp_path):
     found = on_ranks(1, errors, {case: [*CASES[case], str(tmp_path)]}, preload="torchtitan transformers")[case]
-    assert max(found["edited"].values()) < 1e-4
-    assert found["exported"]["loss"] < 1e-5
-    assert found["unscaled"]["loss"] > 1e-4
+    assert max(*found["edited"].values(), *found["exported"].values()) < 1e-4
+    assert found["unscaled"]["gradient"] > 1e-2
     assert found["context"] == 4 * 32

@@ -100,8 +100,8 @@ def _parallelize_family(config: RunConfig, part: Any, dims: Dims, job: JobConfig
     if config.model.tie_embeddings:
         steps["apply_fsdp"] = functools.partial(_apply_fsdp_tied, family.apply_fsdp, shard)
     with (
+        replaced(family.apply_fsdp.__module__, fully_shard=shard),  # first, since `steps` may replace `apply_fsdp`
         replaced(family, **steps),
-        replaced(family.apply_fsdp.__module__, fully_shard=shard),
         replaced(ExpertParallel, _partition_fn=divide_experts),
     ):
         part = stock(part, dims, job)
