@@ -9,10 +9,10 @@ import torch
 from torch.nn import functional
 
 from primus.kernels.comparison import forward_and_backward, relative_error
-from primus.kernels.recurrent.benchmark import scan_inputs, scan_kernel
 from primus.kernels.recurrent.convolution import causal_convolution
 from primus.kernels.recurrent.scans import gated_delta_rule, state_space_prefill, state_space_scan
 from primus.kernels.recurrent.shapes import Scan
+from primus.kernels.recurrent_benchmark import scan_inputs, scan_kernel
 from tests.support.softgpu import machine
 
 CPU = torch.device("cpu")

@@ -72,7 +72,7 @@ def _operator(
     `forward` returns the output, and then what `backward` needs beside the inputs. `backward` returns a gradient for
     each input of a floating-point type, and those come first.
     """
-    define = partial(torch.library.custom_op, mutates_args=())
+    define: Any = partial(torch.library.custom_op, mutates_args=())
     scan = define(f"primus::{name}", forward, schema="(Tensor[] inputs) -> Tensor[]")
     gradients = define(
         f"primus::{name}_backward", backward, schema="(Tensor grad_out, Tensor[] inputs, Tensor[] kept) -> Tensor[]"
