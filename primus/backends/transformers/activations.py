@@ -55,7 +55,7 @@ def footprint(config: RunConfig, layer: Layer, policy: str) -> Footprint:
     of_mlps = (sum(each.gemms for each in mlps) + stream * len(mlps) * (not compiled)) * (policy == "gemms")
     if not layer.experts:
         return Footprint(min(whole, stream + of_mixer + of_mlps), whole + scratch)
-    # Beside routed experts, each part has a checkpoint of its own, and keeps its input. The experts keep all or nothing.
+    # Beside routed experts, each part has its own checkpoint, and keeps its input. The experts keep all or nothing.
     of_experts = experts.whole if policy == "gemms" else _routing(config, layer.experts)
     kept = stream * layer.norms + inputs + of_mixer + of_mlps + of_experts
     again = [mixer.whole - of_mixer + mixer.scratch, experts.whole - of_experts + experts.scratch]
@@ -74,7 +74,7 @@ def exchanged(config: RunConfig, mixer: Attention | Recurrence) -> tuple[int, in
 
 
 def _norm(config: RunConfig, width: int, *, has_bias: bool = False) -> float:
-    """Returns what a norm keeps. Uncompiled, that is its input in float32, and for its weight what it has normalised."""
+    """Returns what a norm keeps. Uncompiled, that is its input in float32, and the values that it normalised."""
     item = item_bytes(config)
     return width * (item if config.train.compile or has_bias else 4 + item * (not config.lora.rank))
 
@@ -112,9 +112,12 @@ def _recurrence(config: RunConfig, mixer: Recurrence) -> _Part:
     if mixer.kind == "convolution":  # its two gates' products, and the convolution's output
         return _Part(gemms + item * mixer.channels * (1 if compiled else 3), gemms, gemms)
     inner, state = mixer.heads * mixer.value, mixer.heads * mixer.key * mixer.value
-    whole = gemms + item * (mixer.channels + 2 * inner) + 4 * state / _SCAN_TOKENS
-    if not compiled:  # the convolution's output before its activation, and the gated norm's steps in float32
-        whole += item * mixer.channels + 4 * 4 * inner
+    # The convolution's output before and after its activation, and the scan's before and after its norm.
+    whole = gemms + 2 * item * (mixer.channels + inner) + 4 * state / _SCAN_TOKENS
+    if mixer.kind == "delta_rule":  # the normalised queries and keys
+        whole += item * (mixer.channels - inner)
+    if not compiled:  # the gated norm's steps in float32
+        whole += 4 * 4 * inner
     of_a_piece = 4 * mixer.heads * (640 + 8 * (mixer.key + mixer.value)) + state / 8
     of_a_piece *= min(1, _SCAN_TOKENS / config.train.seq_len) / (1 if mixer.kind == "delta_rule" else 2)
     return _Part(whole, of_a_piece + item * (mixer.channels + 2 * inner), gemms)
@@ -129,7 +132,8 @@ def _mlp(config: RunConfig, mlp: Mlp) -> _Part:
     hidden = item_bytes(config) * mlp.hidden
     casts = EAGER_CAST_SCRATCH_BYTES * mlp.hidden * casts_eagerly(config)
     gemms = item_bytes(config) * sum(each.rows for each in mlp.linears[:-1])
-    return _Part(hidden * _hidden_tensors(config, is_gated=mlp.is_gated), 2 * hidden + casts, gemms)
+    gated_output = item_bytes(config) * config.model.dim * (mlp.linears[0].rows == 1)  # as of Qwen's shared expert
+    return _Part(hidden * _hidden_tensors(config, is_gated=mlp.is_gated) + gated_output, 2 * hidden + casts, gemms)
 
 
 def _routing(config: RunConfig, experts: Experts) -> float:

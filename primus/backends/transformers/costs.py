@@ -29,7 +29,7 @@ def collectives(config: RunConfig) -> list[Collective]:
 
 
 def _of_weights(config: RunConfig) -> list[Collective]:
-    """Returns FSDP's collectives, for blocks of the mean size. Under `ep`, a layer's experts are a unit of their own."""
+    """Returns FSDP's collectives, for blocks of the mean size. Under `ep`, a layer's experts are their own unit."""
     layout, train, network = config.parallelism, config.train, network_of(config.model)
     shards, layers, dtype = layout.dp_shard * layout.cp, len(network.layers), config.precision.dtype
     traffic = functools.partial(

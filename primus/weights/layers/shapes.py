@@ -141,7 +141,7 @@ class Shapes:
         return replace(attention, linears=indexer + attention.linears, others=others, index_heads=heads, index_size=size)
 
     def delta_rule(self, *, is_joined: bool = False) -> Recurrence:
-        """Builds Qwen's gated DeltaNet. If it `is_joined`, it has two input projections in place of four."""
+        """Builds Qwen's gated DeltaNet. If it `is_joined`, it has two input projections, and not four."""
         fields, dim = self.fields, self.model.dim
         heads, key, value = (fields[f"linear_{name}"] for name in ("num_value_heads", "key_head_dim", "value_head_dim"))
         channels = 2 * fields["linear_num_key_heads"] * key + heads * value
