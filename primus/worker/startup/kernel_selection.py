@@ -20,7 +20,7 @@ from primus.kernels.comparison import Compute
 from primus.kernels.dispatch_benchmark import time_dispatch
 from primus.kernels.fused.race import time_fused
 from primus.kernels.grouped_mm import PADDING_ROWS, expert_inputs, grouped_mm_kernel
-from primus.kernels.recurrent.benchmark import time_recurrent
+from primus.kernels.recurrent_benchmark import time_recurrent
 from primus.plugins import backend_of
 from primus.runs.checkpoints import checkpoint_config
 from primus.runs.folder import RunFolder
