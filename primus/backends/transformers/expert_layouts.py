@@ -65,12 +65,12 @@ def take_over_experts(model: nn.Module, config: RunConfig) -> None:
     for module in list[Any](model.modules() if config.model.n_moe_layers else ()):
         name = type(module).__name__
         if _has_interface(module):
-            _extend(module, RoutedExperts)
+            extend(module, RoutedExperts)
         elif name == "Llama4TextMoe" and not _has_interface(module.experts):
-            _extend(module, _Llama4Layer)
-            _extend(module.experts, _Llama4Experts)
+            extend(module, _Llama4Layer)
+            extend(module.experts, _Llama4Experts)
         elif name.startswith("GraniteMoe") and hasattr(module, "router") and hasattr(module, "input_linear"):
-            _extend(module, _GraniteLayer)
+            extend(module, _GraniteLayer)
     for experts in routed_experts(model).values():
         experts.use_kernels(config)
 
@@ -147,7 +147,8 @@ def _has_interface(module: nn.Module) -> bool:
     return all(weight.shape[:1] == (module.num_experts,) for weight in module.parameters())
 
 
-def _extend(module: nn.Module, first: type) -> None:
+def extend(module: nn.Module, first: type) -> None:
+    """Puts the methods of `first` before those of the module's class, which keeps its name."""
     module.__class__ = _subclass(first, type(module))
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from primus.backends.transformers.expert_layouts import extend
 from primus.backends.transformers.experts import RoutedExperts
 from primus.config.schema import RunConfig
 from primus.errors import RunFailure
@@ -37,18 +38,18 @@ class Notes:
         self.logits: Tensor | None = None
         self.chosen: Tensor | None = None
         self.report: Callable[[Seen], None] | None = None
-        # Forward hooks would do, but the compiler tells layers apart by their hooks' numbers.
         router, experts = _child(layer, ROUTERS), layer if isinstance(layer, RoutedExperts) else _child(layer, _EXPERTS)
         for module in (each for each in router.modules() if each is router or isinstance(each, nn.Linear)):
-            module.forward = partial(self._after, module.forward)
+            extend(module, _Noted)
+            vars(module)["notes"] = self
         if isinstance(experts, RoutedExperts):
-            vars(experts)["choose"] = partial(self._after, experts.choose)
+            vars(experts)["choose"] = partial(self.after, experts.choose)
         else:
             experts.forward = partial(self._before, False, experts.forward)
         if choose := getattr(layer, "route_tokens_to_experts", None):  # the layer may apply the router's weight itself
             layer.route_tokens_to_experts = partial(self._before, True, choose)
 
-    def _after(self, function: Callable[..., Any], *inputs: Any, **named: Any) -> Any:
+    def after(self, function: Callable[..., Any], *inputs: Any, **named: Any) -> Any:
         out = function(*inputs, **named)
         self._note(out if isinstance(out, tuple) else [out])
         return out
@@ -63,6 +64,15 @@ class Notes:
                 self.logits = each
             elif not each.is_floating_point() and each.shape[-1] == self._top_k:
                 self.chosen = each
+
+
+class _Noted:
+    """Notes a router's output. With a hook, or a `forward` set on the module, each layer would be compiled anew."""
+
+    notes: Notes
+
+    def forward(self, *inputs: Any, **named: Any) -> Any:
+        return self.notes.after(super().forward, *inputs, **named)  # type: ignore[misc]
 
 
 def watched(block: Any, config: RunConfig, wrap: Callable[[nn.Module], nn.Module]) -> nn.Module:
