@@ -7,7 +7,7 @@ from primus.config.schema import Config
 from primus.config.schema.model import Model
 from primus.errors import Refusal
 from primus.weights.architectures import HUGGING_FACE, resized_settings
-from primus.weights.context import rope_of, with_context, yarn_of  # noqa: F401
+from primus.weights.context import with_context, yarn_of
 
 KEYS = {
     "hidden_size": "model.dim",
