@@ -84,7 +84,12 @@ OTHERS = {"jamba": Family("Jamba", "jamba", {"intermediate_size": 32}, has_exper
 def write_family(folder, name, **fields):
     """Writes the family's tiny model with a chat tokenizer. `fields` change its language model's config."""
     family = (FAMILIES | OTHERS)[name]
-    return write_published(Path(folder), family.kind, **family.fields | fields)
+    fields = family.fields | fields
+    if family.kind == "glm_moe_dsa":  # transformers 5.10 would make the first three layers dense, whatever it is told
+        layers = range((SIZES | fields)["num_hidden_layers"])
+        kinds = ["dense" if layer < fields["first_k_dense_replace"] else "sparse" for layer in layers]
+        fields = {"mlp_layer_types": kinds} | fields
+    return write_published(Path(folder), family.kind, **fields)
 
 
 def load_in_own_class(folder, attention="eager"):

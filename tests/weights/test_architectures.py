@@ -15,10 +15,11 @@ from tests.weights.exporting import train_and_export
 
 pytestmark = pytest.mark.slow
 ON_TORCHTITAN = ("llama", "qwen3", "deepseek_v3")
-COMMON = (*(f"torchtitan {kind}" for kind in ON_TORCHTITAN), "qwen3_5", "gemma3", "glm4_moe", "gpt2")
+COMMON = (*(f"torchtitan {kind}" for kind in ON_TORCHTITAN), "qwen3_5", "gemma3", "glm4_moe", "gpt2", "qwen3_vl_moe")
 KINDS = (*tiny_models.FIELDS, *hybrid_models.FIELDS, *WITH_TOWERS, "torchtitan qwen3_moe")
 OTHERS = tuple(kind for kind in KINDS if kind not in COMMON)
-EVERY = [*COMMON, *(pytest.param(kind, marks=pytest.mark.thorough) for kind in OTHERS)]
+"""CI exports most of these for the table of models, in `tests/backends/transformers/test_table.py`."""
+EVERY = [*COMMON, *(pytest.param(kind, marks=pytest.mark.exhaustive) for kind in OTHERS)]
 UNTRAINED = ("vision", "visual", "projector", "mtp.", "model.layers.2.")
 
 

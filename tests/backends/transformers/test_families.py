@@ -10,24 +10,13 @@ from tests.support.command import write_prose
 from tests.support.tiny_models import load, write_model
 
 pytestmark = pytest.mark.slow
-COMMON = ("qwen2", "mistral", "mixtral", "gemma3_text", "phi3", "olmo2", "gpt_oss")
-OTHERS = (
-    "gemma2",
-    "granite",
-    "cohere",
-    "phi",
-    "gpt_neox",
-    "opt",
-    "qwen2_moe",
-    "phimoe",
-    "deepseek_v3",
-    "mamba",
-    "gpt2",
-)
+COMMON = ("qwen2", "mixtral", "gemma3_text", "gpt_oss", "cohere", "mamba", "gpt2")
+OTHERS = ("mistral", "phi3", "olmo2", "gemma2", "granite", "phi", "gpt_neox", "opt", "qwen2_moe", "phimoe")
+OTHERS += ("deepseek_v3",)
 PUBLISHED = ("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
 EVERY = [
     *COMMON,
-    *(pytest.param(kind, marks=pytest.mark.thorough) for kind in OTHERS),
+    *(pytest.param(kind, marks=pytest.mark.exhaustive) for kind in OTHERS),
     *(pytest.param(name, marks=[pytest.mark.exhaustive, pytest.mark.network]) for name in PUBLISHED),
 ]
 

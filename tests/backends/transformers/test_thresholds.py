@@ -10,6 +10,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from primus import api
 from primus.backends.transformers import attention, causal_lm, description, documents
+from primus.backends.transformers.miniatures import miniatures
 from primus.backends.transformers.thresholds import lowered
 from primus.errors import Refusal, RunFailure
 from primus.training.patching import replaced
@@ -112,6 +113,8 @@ def test_a_model_that_is_not_causal_does_not_train(results, tmp_path):
     assert "would train while seeing its labels" in results["encoder"]
     with pytest.raises(Refusal, match="use_bidirectional_attention=true, so it would train while seeing its labels"):
         api.plan([f"model={write_model(tmp_path, 'gemma3_text', use_bidirectional_attention=True)}", "hw=cpu"])
+    with pytest.raises(Refusal, match="is a bert encoder, so it would train while seeing its labels"):
+        api.plan([f"model={write_model(tmp_path / 'bert', 'bert')}", "hw=cpu"])
 
 
 @pytest.mark.slow
@@ -123,3 +126,11 @@ def test_a_threshold_is_found_under_a_name_that_is_not_known():
     fields = {"hidden_size": 512, "eos_token_id": 99, "far_reach": 300, "index_topk": 200, "floor_scale": 8192}
     assert lowered(fields, 1024, 16, only_known=False) == {"far_reach": 16, "index_topk": 16}
     assert lowered(fields, 1024, 16, only_known=True) == {"index_topk": 16}
+
+
+def test_a_miniature_keeps_the_groups_of_experts_and_few_of_their_members(tmp_path):
+    """GLM-4.5's class, routed as DeepSeek V3 is: 8 of 256 experts, from 4 of 8 groups."""
+    routing = {"n_routed_experts": 256, "num_experts_per_tok": 8, "n_group": 8, "topk_group": 4}
+    transformers.AutoConfig.for_model("glm4_moe", **routing).save_pretrained(tmp_path)
+    config = api.plan([f"model={tmp_path}", "checkpoint.init_from=null", "hw=mi355x"]).config
+    assert [each.moe.n_experts for each in miniatures(config, 16)][:2] == [32, 256]
