@@ -82,10 +82,11 @@ PRIVATE_API = {
     "backend=megatron": ("torch:Tensor._make_wrapper_subclass",),
     "backend=transformers": (
         "torch.distributed.algorithms._checkpoint.checkpoint_wrapper:checkpoint_wrapper",
+        "torch.distributed.device_mesh:DeviceMesh._flatten",
         "torch.utils._pytree:tree_map",
+        "torch.utils._pytree:tree_map_only",
     ),
     "backend=diffusion": (
-        "torch.distributed._functional_collectives:all_to_all_single_autograd",
         "torch.distributed.algorithms._checkpoint.checkpoint_wrapper:checkpoint_wrapper",
         "torch.distributed.device_mesh:DeviceMesh._flatten",
     ),

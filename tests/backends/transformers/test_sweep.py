@@ -13,7 +13,9 @@ OTHERS = [kind for kind in sweep.TYPES if kind in PACKABLE and kind not in IN_CI
 
 
 def outcomes_of(kinds, tmp_path):
-    return on_ranks(1, sweep.try_type, {kind: [kind, str(tmp_path / kind)] for kind in kinds}, 1800, "transformers peft")
+    return on_ranks(
+        1, sweep.try_type, {kind: [kind, str(tmp_path / kind)] for kind in kinds}, 1800, "transformers peft"
+    )
 
 
 def test_a_type_is_packed_only_if_packing_it_is_right(tmp_path):
