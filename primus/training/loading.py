@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from primus.training.dequantise import Dequantised
+from primus.training.lora.quantised_weights import QuantisedWeight
 from primus.training.tensors import copy_slice, shard_and_region
 
 
@@ -35,10 +36,9 @@ def load_shard(target: Tensor, file: Any, name: str) -> None:
 @torch.no_grad()
 def load_experts(target: Tensor, read_expert: Callable[[int], Tensor]) -> None:
     """Fills this rank's shard of a weight whose first axis counts experts. It reads only those in the shard."""
-    local, (experts, *within) = shard_and_region(target)
-    if type(local) is not Tensor:  # a stand-in for a weight that is kept in another form takes only whole tensors
-        load_experts(whole := torch.empty(target.shape, dtype=target.dtype, device=target.device), read_expert)
-        copy_slice(target, whole)
+    if isinstance(target, QuantisedWeight):
+        target.layer.load_experts(read_expert)  # type: ignore[attr-defined]
         return
+    local, (experts, *within) = shard_and_region(target)
     for at in range(len(local) if local.numel() else 0):
         local[at].copy_(read_expert(experts.start + at)[tuple(within)])

@@ -133,9 +133,9 @@ def _weight(source: str, quantisation: Quantisation, plain: str, name: str, head
 
 def _check_sizes(source: str, parts: Mapping[str, str], held: Mapping[str, Any], columns: int, bits: int) -> None:
     """Refuses zero points that do not match the scales, plain or packed, or groups that do not match the columns."""
-    *experts, rows, groups = [1, 1, *held["scales"].shape]
-    packed = math.prod(experts) * math.ceil(rows * bits / 32) * groups
-    sizes = {"zero_points": (math.prod(held["scales"].shape), packed), "groups": (columns,)}
+    grid: list[int] = [1, 1, *held["scales"].shape]
+    packed = math.prod(grid[:-2]) * math.ceil(grid[-2] * bits / 32) * grid[-1]
+    sizes = {"zero_points": (math.prod(grid), packed), "groups": (columns,)}
     if role := next((each for each in sizes if each in held and math.prod(held[each].shape) not in sizes[each]), None):
         raise Refusal(
             f"{source} holds {parts[role]} as {list(held[role].shape)}, which does not fit its weight. "

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from primus import api
 from primus.training.dequantise import Dequantised
 from primus.training.patching import replaced
+from primus.weights.model_types import under_library_type, with_type_of
 from tests.support.command import metrics
 from tests.support.families import load_in_own_class
 from tests.support.loop import resume_copy
@@ -125,7 +126,8 @@ def load_shards(case):
 def test_a_rank_dequantises_only_the_experts_that_it_holds(models):
     lines = {"kimi_k2": "parallelism=fsdp_ep parallelism.ep=2", "gpt_oss": "parallelism=fsdp"}
     cases = {kind: [str(models / kind), line] for kind, line in lines.items()}
-    cases["transformers"] = [str(models / "kimi_k2"), "backend=transformers parallelism=fsdp"]
+    cases["transformers"] = [str(models / "kimi_k2"), "backend=transformers parallelism=fsdp_ep parallelism.ep=2"]
+    cases["frozen fp8"] = [str(models / "gpt_oss"), "parallelism=fsdp_ep parallelism.ep=2 lora.rank=2 precision=fp8"]
     results = on_ranks(2, load_shards, cases, preload="torchtitan transformers peft")
     for name, (base, _) in cases.items():
         twin = tensors_in(Path(f"{base}-twin"))
@@ -159,6 +161,13 @@ def test_the_plan_and_the_launch_refuse_what_cannot_be_dequantised(models, tmp_p
     base = rewrite(shutil.copytree(models / "gpt_oss", tmp_path / "base"), change, **fields)
     with pytest.raises(api.Refusal, match=message):
         api.check(api.compose([f"model={base}", "hw=mi355x", task]))
+
+
+def test_a_wrapper_around_kimi_k2_is_built_as_deepseek_v3_and_exported_as_published():
+    published = {"model_type": "kimi_k25", "text_config": {"model_type": "kimi_k2", "vocab_size": 8}}
+    built = under_library_type(published)
+    assert built == {"model_type": "kimi_k25", "text_config": {"model_type": "deepseek_v3", "vocab_size": 8}}
+    assert with_type_of(published, built) == published
 
 
 def test_the_parameters_of_an_unknown_architecture_are_counted_as_those_of_the_twin(tmp_path):

@@ -93,20 +93,23 @@ class TransformersExporter(LanguageExporter):
     def write_model(
         self, folder: RunFolder, step: int, to: Path, options: ExportOptions, file_bytes: int = FILE_BYTES
     ) -> None:
-        if base_copy(self.config, folder).tensors:
+        if (base := base_copy(self.config, folder)).tensors:
             super().write_model(folder, step, to, options, file_bytes)
         else:
             weights = SavedWeights(checkpoint_dir(folder, step), adapter=False)
-            self._write_without_base(weights, to, options.dtype or "float32", file_bytes)
+            # Random towers must not pass for those of a base that is gone.
+            towers = {} if base.source else self._random_towers()
+            missing = {name: each for name, each in towers.items() if name not in weights}
+            whole = ChainMap(missing, weights)  # type: ignore[arg-type]
+            self._write_without_base(whole, to, options.dtype or "float32", file_bytes)
 
     def _write_without_base(self, weights: Mapping[str, Tensor], to: Path, dtype: str, file_bytes: int) -> None:
         """Writes a model that has no published files to follow as the library saves it. Buffers keep their type."""
         model = skeleton(self.config, towers=True)
         trained = dict(model.named_parameters())
-        towers = {name: each for name, each in self._random_towers(model).items() if name not in weights}
 
         def tensors() -> NamedTensors:
-            for block in by_block(ChainMap(towers, weights)):  # type: ignore[arg-type]
+            for block in by_block(weights):
                 block |= {name: each.to(getattr(torch, dtype)) for name, each in block.items() if name in trained}
                 for name, tensor in revert_weight_conversion(model, block).items():
                     yield name, tensor.clone(memory_format=torch.contiguous_format)
@@ -117,8 +120,9 @@ class TransformersExporter(LanguageExporter):
             described = {"architectures": [type(model).__name__], "torch_dtype": dtype}
             write_json(to / "config.json", settings["text_config"] | described)
 
-    def _random_towers(self, model: Any) -> dict[str, Tensor]:
+    def _random_towers(self) -> dict[str, Tensor]:
         """Returns new weights for a wrapper's towers, which a run from random weights has no base to copy from."""
+        model = skeleton(self.config, towers=True)
         if not (towers := tuple(f"{name}." for name in towers_of(model))):
             return {}
         for name, weight in model.named_parameters():

@@ -8,7 +8,6 @@ from pathlib import Path
 from primus.config.schema import RunConfig
 from primus.errors import Refusal
 from primus.weights.architectures import Settings, text_section
-from primus.weights.model_types import under_library_type
 
 _NOT_FOR_TEXT = {
     *("blip", "blip-2", "instructblip", "instructblipvideo", "idefics", "kosmos-2", "molmo2", "pi0", "pi05"),
@@ -48,7 +47,7 @@ def check_class(config: RunConfig, settings: Settings) -> None:
 
 def _check_parts(name: str, settings: Settings) -> None:
     """Refuses a wrapper around a language model or a vision tower that cannot be built here."""
-    inner = under_library_type(text_section(settings)).get("model_type")
+    inner = text_section(settings).get("model_type")
     if text_section(settings) is not settings and inner and not _is_named(inner):
         raise Refusal(f"{name} wraps a {inner} model, which the transformers that is installed lacks. Try a newer one.")
     tower = (settings.get("vision_config") or {}).get("model_type")
