@@ -12,16 +12,9 @@ import torch
 import transformers
 from torch import nn
 
-from primus.backends.transformers.attention import ATTENTION, register_attention  # noqa: F401
+from primus.backends.transformers.attention import register_attention
 from primus.backends.transformers.attention_choice import fastest_attention
-from primus.backends.transformers.blocks import (  # noqa: F401
-    IN_ATTENTION,
-    blocks_of,
-    compiled_parts,
-    convert_layers,
-    is_dense_linear,
-    prepare_blocks,
-)
+from primus.backends.transformers.blocks import blocks_of
 from primus.backends.transformers.description import model_settings
 from primus.backends.transformers.expert_layouts import needs_routed_experts, take_over_experts
 from primus.backends.transformers.recurrent import replace_recurrences
