@@ -94,7 +94,7 @@ def _share_one_device(gloo):
     """Gives all process groups one gloo device. Each device's thread wakes a hundred times a second."""
     stock, device = gloo.__init__, gloo.create_device(interface="lo")
 
-    def initialise(group, store, rank, size, timeout):
+    def initialise(group, store, rank, size, timeout, enable_reconfigure=False):  # torch 2.14 passes the last
         options = gloo._Options()
         options._devices, options._timeout = [device], timeout
         stock(group, store, rank, size, options)

@@ -4,6 +4,7 @@ python -m tests.backends.transformers.table [--rows ROW,...] [--columns COLUMN,.
 """
 
 import argparse
+import itertools
 import json
 import re
 import sys
@@ -57,7 +58,7 @@ def verdict(outcome):
 
 def documented():
     """Returns the manual's cells, under "ROW COLUMN"."""
-    lines = PAGE.read_text().partition(_HEADER)[2].partition("\n\n")[0].splitlines()
+    lines = itertools.takewhile(bool, PAGE.read_text().partition(_HEADER)[2].splitlines())
     by_title = {title: cells for title, *cells in (line.strip("| ").split(" | ") for line in lines)}
     rows = {title: row for row, (title, *_) in ROWS.items()}
     return {
