@@ -18,6 +18,7 @@ from primus.kernels.catalog import KINDS, candidates, fp8_expert_kernels, kinds_
 from primus.kernels.checks import CannotSetUp
 from primus.kernels.comparison import Compute
 from primus.kernels.dispatch_benchmark import time_dispatch
+from primus.kernels.expert_projection import Projection, project, sample_adapters
 from primus.kernels.fused.race import time_fused
 from primus.kernels.grouped_mm import PADDING_ROWS, expert_inputs, grouped_mm_kernel
 from primus.kernels.recurrent_benchmark import time_recurrent
@@ -123,13 +124,17 @@ def _choose(rank: Rank, kind: str, on_this_rank: Timings, preferred: list[str]) 
 
 def _time_grouped_mm(config: RunConfig, names: list[str], device: torch.device) -> Timings:
     rows, weights, counts = expert_inputs(config, device)
+    frozen = [weights] if config.lora.rank else []
+    adapters = sample_adapters(weights, config.lora.rank) if config.lora.adapts_experts else []
 
     def load(name: str) -> Compute:
         multiply = grouped_mm_kernel(name, config.precision.scaling)
         padded = functools.partial(torch.nn.functional.pad, pad=(0, 0, 0, PADDING_ROWS))  # as routing leaves them
-        return lambda rows, weights: multiply(padded(rows), weights, counts)[: len(rows)]
+        return lambda rows, *trained: project(multiply, padded(rows), counts, Projection(*frozen, *trained))[
+            : len(rows)
+        ]
 
-    return time_kernels(names, load, load("loop"), [rows, weights])
+    return time_kernels(names, load, load("loop"), [rows, *(adapters if frozen else [weights])])
 
 
 def _time_fp8_linear(config: RunConfig, names: list[str], device: torch.device) -> Timings:
