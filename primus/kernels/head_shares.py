@@ -17,12 +17,12 @@ class HeadShares(NamedTuple):
 
     @property
     def heads(self) -> int:
-        """The query heads of one rank."""
+        """Returns the number of query heads that one rank gets."""
         return self.groups * self.group_size // self.ranks
 
     @property
     def kv_heads(self) -> int:
-        """The key-value heads of one rank."""
+        """Returns the number of key-value heads that one rank gets."""
         return self.groups * self.copies // self.ranks
 
 
