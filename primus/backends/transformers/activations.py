@@ -21,7 +21,7 @@ class Footprint(NamedTuple):
     kept: float
     """What it holds from its forward pass until its backward pass."""
     peak: float
-    """The most that it holds during its backward pass, with what is recomputed and the temporary gradients."""
+    """The most that it holds in either pass, with what is recomputed and the temporary gradients."""
 
 
 class _Part(NamedTuple):
@@ -37,12 +37,27 @@ class _Part(NamedTuple):
 
 
 def footprint(config: RunConfig, layer: Layer, policy: str) -> Footprint:
+    kept, peak = _without_indexer(config, layer, policy)
+    return Footprint(kept, max(peak, _indexer(config, layer.mixer)) if isinstance(layer.mixer, Attention) else peak)
+
+
+def _indexer(config: RunConfig, mixer: Attention) -> float:
+    """Returns the float32 scores that an indexer makes of all pairs of tokens, before the block keeps anything.
+
+    In a batch of several samples, transformers 5.27 also copies the keys for every query.
+    """
+    train = config.train
+    values = mixer.index_heads * (1 if train.compile else 2) + mixer.index_size * (train.local_batch_size > 1)
+    return 4 * values * train.seq_len * config.parallelism.cp
+
+
+def _without_indexer(config: RunConfig, layer: Layer, policy: str) -> Footprint:
     item, dim, compiled = item_bytes(config), config.model.dim, config.train.compile
     stream, has_input = item * dim, [bool(layer.mixer), bool(layer.mlps or layer.experts)]
     norms, inputs = layer.norms * _norm(config, dim, has_bias=layer.norm_size > dim), stream * sum(has_input)
     mixer = _mixer(config, layer.mixer) if layer.mixer else _Part(0, 0)
     mlps = [_mlp(config, each) for each in layer.mlps]
-    experts = _experts(config, layer.experts) if layer.experts else _Part(0, 0)
+    experts = _experts(config, layer.experts, policy) if layer.experts else _Part(0, 0)
     parts = [mixer, *mlps, experts]
     whole, scratch = norms + inputs + sum(each.whole for each in parts), stream + max(each.scratch for each in parts)
     if policy in ("none", "full"):
@@ -86,7 +101,10 @@ def _mixer(config: RunConfig, mixer: Attention | Recurrence) -> _Part:
     if isinstance(mixer, Attention) and mixer.selects:  # every rank runs such a layer on the whole sample
         return _Part(*(cp * each for each in part))
     sent, received = (item_bytes(config) * each for each in exchanged(config, mixer))
-    return _Part(part.whole + received, part.scratch + sent, part.gemms + received, part.attended)
+    # Unless the compiler can compute a projection's output from what was exchanged, a policy keeps both.
+    keeps_both = not config.train.compile or isinstance(mixer, Recurrence) or mixer.normed
+    gemms = part.gemms + received + sent * bool(keeps_both)
+    return _Part(part.whole + received, part.scratch + sent, gemms, part.attended)
 
 
 def _attention(config: RunConfig, mixer: Attention) -> _Part:
@@ -100,9 +118,8 @@ def _attention(config: RunConfig, mixer: Attention) -> _Part:
         whole += (2 if config.train.compile else 3) * attended
     if mixer.is_latent:  # the normed latents, and the unrotated keys that the values are a view beside
         whole += item * (mixer.normed + mixer.linears[-2].rows) - attended
-    if mixer.selects and length > mixer.selects:  # a mask over all pairs of tokens, and the indexer's scores
+    if mixer.selects:  # a mask over all pairs of tokens
         whole += item * length
-        scratch = max(scratch, 4 * length * mixer.index_heads * (1 if config.train.compile else 2))
     return _Part(whole, scratch, gemms, attended + 4 * mixer.heads)
 
 
@@ -137,11 +154,11 @@ def _mlp(config: RunConfig, mlp: Mlp) -> _Part:
 
 
 def _routing(config: RunConfig, experts: Experts) -> float:
-    """Returns the size of the router's scores and of the lists of indices."""
-    return 4 * experts.count + 3 * 8 * experts.top_k
+    """Returns what every policy but `full` keeps: the router's scores, lists of indices, and any norms' inputs."""
+    return 4 * experts.count + 3 * 8 * experts.top_k + experts.norms * _norm(config, config.model.dim)
 
 
-def _experts(config: RunConfig, experts: Experts) -> _Part:
+def _experts(config: RunConfig, experts: Experts, policy: str) -> _Part:
     item = item_bytes(config)
     if deepep.uses_deepep(config):
         kept, scratch = deepep.routed_bytes(config)
@@ -150,4 +167,8 @@ def _experts(config: RunConfig, experts: Experts) -> _Part:
     hidden = item * experts.top_k * experts.hidden
     whole = _routing(config, experts) + 2 * rows + hidden * _hidden_tensors(config, is_gated=is_gated)
     whole += item * experts.width * len(experts.linears)
-    return _Part(whole, max(rows * (1 + (config.parallelism.ep > 1)), 2 * hidden))
+    if experts.matrices[0].has_bias and not config.train.compile:  # GPT-OSS's activation has three more steps
+        whole += 3 * hidden
+    # The rows' gradient has a second copy under `ep`. A recomputation and an adapter each hold one more.
+    copies = 1 + (config.parallelism.ep > 1) + (policy not in ("none", "gemms")) + bool(config.lora.rank)
+    return _Part(whole, max(rows * copies, 2 * hidden))

@@ -110,7 +110,3 @@ def _mixing_flops(config: RunConfig, mixer: Attention | Recurrence, policy: str)
     heads = exchanged(config, mixer)[1] / mixer.value  # with any that are padding
     # The backward pass has five GEMMs to the forward's two.
     return 2 * scores * heads * (mixer.key + mixer.value) * (3.5 + (policy == "full"))
-
-
-def writes_scores_out(config: RunConfig) -> bool:
-    return False

@@ -93,11 +93,13 @@ class DirectReduction:
 
     @torch.no_grad()
     def _take(self, unit: list[_Gradient], gradient: _Gradient, gathered: Tensor) -> None:
-        whole, gathered.grad = local_gradient(gathered), None
-        gradient.dtype = torch.promote_types(whole.dtype, self._dtype)
-        if gradient.whole is not None:
-            whole = gradient.whole.add_(whole)
-        gradient.whole = whole.to(gradient.dtype) if self._defers(gradient) else whole
+        # A compiled block also calls the hook of a weight that it used without gradients, such as an indexer's.
+        if gathered.grad is not None:
+            whole, gathered.grad = local_gradient(gathered), None
+            gradient.dtype = torch.promote_types(whole.dtype, self._dtype)
+            if gradient.whole is not None:
+                whole = gradient.whole.add_(whole)
+            gradient.whole = whole.to(gradient.dtype) if self._defers(gradient) else whole
         self._arrived.add(gradient)
         if self._arrived.issuperset(unit):
             self._send(unit)

@@ -104,6 +104,8 @@ class Experts(Part):
     top_k: int
     matrices: tuple[Linear, Linear]
     """One expert's two matrices. In a gated expert, the first is the gate and the up projection together."""
+    norms: int = 0
+    """The number of further norms around them, as in Gemma 4. Their parameters are among `others`."""
 
     @property
     def width(self) -> int:

@@ -151,7 +151,7 @@ def _gemma4_feed_forward(shapes: Shapes, index: int) -> list[Mlp | Experts]:
     parts: list[Mlp | Experts] = [shapes.mlp(shapes.model.ffn_dim * (1 + is_wider))]
     if fields.get("enable_moe_block"):  # three more norms, and the router's scales for its input and each expert
         experts = shapes.experts()
-        parts.append(replace(experts, others=experts.others + 4 * dim + experts.count))
+        parts.append(replace(experts, others=experts.others + 4 * dim + experts.count, norms=3))
     if width := fields.get("hidden_size_per_layer_input"):  # the layer's own embedding gates a small MLP
         parts.append(Mlp(linears=(Linear(width, dim), Linear(dim, width)), others=dim, hidden=width))
     return parts
