@@ -125,8 +125,11 @@ def test_the_planner_is_within_a_tenth_of_the_tensors_of_a_real_step(models, tmp
     qwen = f"model={models['qwen2']} {deep} model.ffn_dim=448"
     lines = [qwen, *(f"{qwen} {each}" for each in (*POLICIES, "precision=bf16", "model.vocab_size=8192"))]
     lines += [f"{qwen} train.seq_len=16 model.dim=256 {each}" for each in ("", "train.keep_gathered=false")]
-    lines += [f"model={models[kind]} {deep}" for kind in ("gemma3_text", "mixtral")]
-    lines.append(f"model={write_model(tmp_path, 'gpt_oss')} {deep}")
+    lines.append(f"model={models['gemma3_text']} {deep}")
+    # The planner takes the experts to be evenly loaded.
+    lines += [
+        f"model={each} {deep} train.even_routing=true" for each in (models["mixtral"], write_model(tmp_path, "gpt_oss"))
+    ]
     found = cases.run_cases(2, tracked, {line: line for line in lines})
     ratios = {line: found[line]["planned"] / found[line]["peak"] for line in lines}
     print(*(f"{ratio:.3f} {line}" for line, ratio in ratios.items()), sep="\n")
