@@ -26,11 +26,16 @@ from primus.training.tensors import seeded_for
 from primus.weights.source import code_folder
 
 _RANDOM_IN_TRAINING = re.compile(r"dropout|pdrop|layerdrop")
+_MAMBA_LAYERS = {"granitemoehybrid": "layer_types", "nemotron_h": "layers_block_type"}
+_AS_PUBLISHED = {"linear_attention": "mamba", "full_attention": "attention"}
+"""Newer releases save those layers under other names, which transformers 5.10 would take for attention or refuse."""
 
 
 def library_config(config: RunConfig) -> Any:
     """Returns the model's transformers config. Dropout is turned off, since its draws would depend on the layout."""
     settings = model_settings(config)
+    if name := _MAMBA_LAYERS.get(settings["model_type"]):
+        settings |= {name: [_AS_PUBLISHED.get(each, each) for each in settings[name]]} if settings.get(name) else {}
     with tempfile.TemporaryDirectory() as scratch:  # the library converts older forms of a config only from a file
         Path(scratch, "config.json").write_text(json.dumps(settings))
         if config.model.trust_remote_code:
@@ -98,8 +103,18 @@ def weights_on_meta(*, but_vectors: bool = False) -> Iterator[None]:
         stays = weight.is_meta or (but_vectors and weight.ndim < 2)
         return weight if stays else nn.Parameter(weight.to("meta"), weight.requires_grad)
 
-    with nn.modules.module.register_module_parameter_registration_hook(move):
+    with nn.modules.module.register_module_parameter_registration_hook(move), _HugeOnMeta():
         yield
+
+
+class _HugeOnMeta(torch.overrides.TorchFunctionMode):
+    """Makes a layer's experts on the meta device at once. A host may refuse even to reserve the 24 GiB of GLM-5's."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_empty = function is torch.empty and not kwargs
+        if is_empty and (shaped := torch.empty(*args, device="meta")).numel() > 2**28:
+            return shaped
+        return function(*args, **kwargs or {})
 
 
 def skeleton(config: RunConfig, *, but_vectors: bool = False, towers: bool = False) -> Any:
