@@ -6,6 +6,7 @@ folder, where later ones find them, so a row's packed chats come first.
 
 import contextlib
 import json
+import re
 import traceback
 from pathlib import Path
 from types import SimpleNamespace
@@ -29,6 +30,7 @@ from tests.weights.exporting import export
 
 SHARED = "hw=cpu train.seq_len=160 train.global_batch_size=2 train.steps=2 checkpoint.every=1 optimizer.lr=1e-3"
 SHARED += " train.local_batch_size=2"
+_ROUTED = re.compile(r"\.experts\.|moe\.input_linear")  # the second is Granite's name in transformers 5.10
 
 
 def run_cell(case):
@@ -81,7 +83,7 @@ class Row:
         run = self._train("lora", f"{self._data('chat')} lora.rank=2 optimizer.lr=1e-2")
         adapters = {name: each for name, each in run.engine.weights().items() if is_adapter(name)}
         assert [name for name, each in adapters.items() if not each.any()] == []
-        assert any("experts" in name and "shared" not in name for name in adapters) == self.has_experts
+        assert any(map(_ROUTED.search, adapters)) == self.has_experts
         adapter, merged = (
             export(run.config.folder, self.folder / f"lora-{each}", merge=each) for each in (False, True)
         )

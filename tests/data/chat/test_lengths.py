@@ -8,11 +8,16 @@ import numpy as np
 import pytest
 
 from primus import api
+from primus.backends.transformers import packable
 from primus.config.convert import from_flat, to_flat
 from primus.data.base import open_loader
 from primus.data.batches import ANSWERS, IGNORED
 from primus.data.chat.lengths import MAX_LENGTHS, GroupedEpoch, batch_lengths
 from primus.data.order import shuffled
+from primus.jobs.claim import claim_folder
+from primus.plan import continuation
+from primus.plan.packing import check_packing
+from primus.runs.folder import RunFolder
 from primus.runs.migrate import FORMAT_VERSION, upgrade_config
 from tests.support.chats import write_chat_tokenizer, write_chats, write_lines
 from tests.support.configs import resolved
@@ -113,6 +118,19 @@ def test_a_model_that_may_mix_documents_is_not_packed_and_the_plan_says_so(chats
         api.plan(f"{line} data.pack=true".split())
     with pytest.raises(api.Refusal, match=r"Leave out data.isolate_documents"):
         api.plan(f"{line} data=text data.isolate_documents=true".split())
+
+
+def test_a_run_that_has_trained_packed_goes_on_packed_though_a_new_one_would_not(chats, tmp_path, monkeypatch):
+    line = f"{config_only(tmp_path, model_type='rwkv')} {chats} hw=cpu run.dir={tmp_path / 'run'}"
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr(packable, "why_not_kept_apart", lambda _: None)
+        earlier = api.check(api.compose(line.split()))
+    claim_folder(earlier)[1].close()
+    assert not api.check(api.compose(line.split())).config.data.pack, "without a checkpoint, it starts again"
+    monkeypatch.setattr(RunFolder, "saved_steps", lambda _: [1])
+    monkeypatch.setattr(continuation, "trained_config", lambda _: earlier.config)
+    assert continuation.continue_run(api.compose(line.split()))[0].config.data.pack
+    assert check_packing(earlier.config, has_trained_packed=True) == []
 
 
 @pytest.mark.parametrize(
