@@ -14,9 +14,11 @@ import torch.distributed as dist
 from primus import api
 from primus.data.base import open_loader
 from primus.plugins import backend_of
+from primus.tasks.measure.mirror import join_mirror
 from primus.training.patching import replaced
 from primus.weights.source import pretrained_folder
 from tests.support.chats import write_chats
+from tests.support.configs import SMALL, resolved
 from tests.support.families import FAMILIES, write_family
 from tests.support.published_models import write_published
 from tests.support.ranks import on_ranks
@@ -130,3 +132,15 @@ def test_a_policy_that_keeps_the_projections_repeats_no_exchange_and_full_checkp
     kept, repeated = (trained(case)[1] for case in ("a LoRA on TorchTitan", "experts and sinks"))
     assert (len(kept["sent"]), len(repeated["sent"])) == (2 * 2 * 2, 2 * 2 * 3)
     assert kept["sent"] == kept["planned"]
+
+
+def split_among_mirrored_ranks(line):
+    dist.destroy_process_group()
+    join_mirror(2)
+    config = resolved(f"{line} backend=transformers gpus_per_node=2 parallelism.cp=2")
+    return backend_of(config).build(config, torch.device("cpu")).facts["context_split"]
+
+
+@pytest.mark.slow
+def test_a_measurement_splits_the_samples_though_its_ranks_cannot_check_that():
+    assert on_ranks(1, split_among_mirrored_ranks, {"llama": SMALL}, preload="transformers")["llama"] == "heads"

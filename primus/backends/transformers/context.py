@@ -53,6 +53,8 @@ class Context:
         blocks, gathered = blocks_of(model), layers_to_gather(model, self.split)
         with_whole_samples = {module for layer in gathered for module in layer.modules()}
         self.gathered = sorted({type(each).__name__ for each in gathered})
+        if self.split == "some_gathered" and not gathered:
+            self.split = "heads"
         for module in (each for each in blocks.modules() if each not in with_whole_samples):
             self._give(module, ULYSSES, self.ulysses)
         for layer in gathered:

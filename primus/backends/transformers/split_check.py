@@ -21,9 +21,13 @@ def checked_context(config: RunConfig, device: torch.device, setup: Setup, mesh:
     miniature, ulysses, (*splits, slowest) = Miniature(config, device), Ulysses(mesh), get_args(Split)
     if miniature.problem or not _mixers_of(skeleton(config)) <= _mixers_of(miniature.reference):
         return Context(ulysses, slowest)
-    for split in splits[-1:] if setup.in_one_row else splits:
+    # A measurement's mirrored ranks send meaningless values. It takes the first way that runs and skips no mixer.
+    is_mirrored = dist.get_backend() == "mirror"
+    fastest = "all_gathered" if setup.in_one_row else "some_gathered" if is_mirrored else "heads"
+    for split in splits[splits.index(fastest) :]:
+        check = miniature.check(setup, Context(ulysses, split))
         passed: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(passed, miniature.check(setup, Context(ulysses, split)).passed)
+        dist.all_gather_object(passed, check.error is not None if is_mirrored else check.passed)
         if all(passed):
             return Context(ulysses, split)
     return Context(ulysses, slowest)
