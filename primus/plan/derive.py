@@ -12,6 +12,7 @@ from primus.config.schema.machine import Parallelism
 from primus.config.schema.ranges import divisors
 from primus.config.schema.training import Train
 from primus.errors import Refusal, one_of
+from primus.families.network import network_of
 from primus.plan.batch import GLOBAL_BATCH, is_open, usual_batch
 from primus.plan.capabilities import check_fine_tuning
 from primus.plan.packing import packing_defaults
@@ -22,6 +23,8 @@ CHECKPOINT_EVERY = 500
 MAX_WARMUP_STEPS = 2000
 HOLDOUT = 0.01
 WSD_DECAY_RATIO = 0.1
+_FROZEN_SHARE = 0.6
+"""The fraction of a GPU's memory that a LoRA's frozen experts may take by default."""
 
 
 def derive(request: Request) -> RunConfig:
@@ -114,7 +117,7 @@ def _expert_degree(config: Config, layout: Parallelism) -> int:
             raise Refusal(f"{model.name} has no experts to spread. Use parallelism=fsdp, with parallelism.ep=1.")
         return 1
     if layout.ep == -1:
-        return math.gcd(model.moe.n_experts, sharding, config.world_size // config.nodes)
+        return _usual_expert_degree(config, math.gcd(model.moe.n_experts, sharding))
     usable = one_of(divisors(math.gcd(model.moe.n_experts, sharding * layout.tp)))
     if model.moe.n_experts % layout.ep:
         raise Refusal(
@@ -126,6 +129,19 @@ def _expert_degree(config: Config, layout: Parallelism) -> int:
             f"(dp_shard x cp x tp). Use {usable}, or more ranks."
         )
     return layout.ep
+
+
+def _usual_expert_degree(config: Config, most: int) -> int:
+    """Returns the largest degree that divides `most` and stays within a node.
+
+    A LoRA takes more ranks if its frozen experts would otherwise be too large to hold, and be gathered in every pass.
+    """
+    in_a_node = math.gcd(most, config.world_size // config.nodes)
+    if not (config.lora.rank and config.hw.memory_gib):
+        return in_a_node
+    frozen_gib = 2 * network_of(config.model).routed / 2**30
+    wider = (degree for degree in divisors(most) if degree % in_a_node == 0)
+    return next((each for each in wider if frozen_gib / each <= _FROZEN_SHARE * config.hw.memory_gib), in_a_node)
 
 
 def resolve_batch(train: Train, dp: int, given: frozenset[str], pp: int) -> dict[str, int]:

@@ -12,7 +12,7 @@ from primus.plan.derive import describe_layout
 from primus.plan.estimate import Plan, max_local_batch_size, plan_document, record
 from primus.plan.measurements import basis_of
 from primus.plan.memory import ROOMY, largest_batch
-from primus.plan.speed import speed_of, speed_record
+from primus.plan.speed import planned_compute_seconds, speed_of, speed_record
 from primus.plan.tunable import CHECKPOINT, untuned_settings
 from primus.plan.tune import tuned_rows
 from primus.plugins import family_of
@@ -23,7 +23,7 @@ from primus.tasks.train import Training, describe_training
 from primus.terminal import Output
 
 _TEXT_COLUMNS, _WIDEST_BAR = 29, 60
-_USUAL_BUDGET = 10**12
+_USUAL_BUDGET, _MUCH_WAITING = 10**12, 1 / 3
 _OTHER_ERRORS = "docs/reference/planner.md has the errors on other runs"
 _KERNELS = {"pytorch": ", with PyTorch's attention", "other": ", with this attention kernel"}
 _MODELS = {"dense": "a dense model", "moe": "a mixture of experts", "diffusion": "a diffusion model"}
@@ -200,6 +200,7 @@ def _speed(plan: Plan, answer: dict[str, Any], *, measured: bool) -> Rows:
         ("speed", f"{pace_of(speed)} per GPU, {speed['step_seconds']:,.3g} s a step"),
         ("MFU", f"{speed['mfu']:.1%} of the BF16 peak"),
         *([("bubble", f"{idle:.1%} of a pipeline stage's time is idle")] if (idle := speed["pipeline_bubble"]) else []),
+        *([] if measured else _waiting(plan, speed)),
         ("run", f"{steps:,} step{'s' * (steps > 1)} in {length}, {speed['gpu_hours']:,.1f} GPU-hours"),
         *_token_budget(config, speed),
     ]
@@ -207,6 +208,15 @@ def _speed(plan: Plan, answer: dict[str, Any], *, measured: bool) -> Rows:
         return rows
     accuracy = answer["accuracy"]["speed"]
     return [*rows, *_attention(config, accuracy["like"]["attention"]), *_error(accuracy)]
+
+
+def _waiting(plan: Plan, speed: dict[str, float]) -> Rows:
+    """Returns a row if collectives take much of the step, which the low MFU alone would not explain."""
+    computing = (planned_compute_seconds(plan.config) or 0) / (1 - speed["pipeline_bubble"])
+    if (share := 1 - computing / speed["step_seconds"]) < _MUCH_WAITING:
+        return []
+    ways = "A larger batch" if plan.layouts else "parallelism=auto, or a larger batch,"
+    return [("waiting", f"{share:.0%} of a step is spent on collectives. {ways} may be faster")]
 
 
 def _attention(config: RunConfig, expected: str) -> Rows:

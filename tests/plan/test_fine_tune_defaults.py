@@ -6,12 +6,14 @@ import pytest
 
 from primus import api
 from primus.errors import Refusal
+from primus.jobs.claim import claim_folder
 from primus.plan.derive import derive
 from primus.plan.length import length_from_data
 from primus.runs.folder import RunFolder
 from tests.plan.test_tuned_by_default import store
 from tests.support.command import succeed
 from tests.support.configs import request, resolved
+from tests.support.full_size import write_config
 
 GPU = "hw=mi355x plan.timing_budget=0"
 TALK = json.dumps({"prompt": "a" * 100, "completion": "b" * 71}) + "\n"  # 204 bytes
@@ -96,3 +98,31 @@ def test_a_plan_refuses_what_a_launch_would(tmp_path, line, message):
     (tmp_path / "model.safetensors").touch()
     with pytest.raises(Refusal, match=message):
         planned(f"model={tmp_path} {line}")
+
+
+@pytest.mark.parametrize(
+    ("name", "line", "degree"),
+    [
+        ("glm-4.5-air", "nodes=4", 8),
+        ("granite-4.0-h-small", "gpus_per_node=6 lora.rank=8", 6),
+        ("gpt-oss-20b", "gpus_per_node=3", 1),
+        ("glm-4.5-air", "model.n_layers=1 checkpoint.init_from=null", 1),
+        ("kimi-k2", "nodes=4 lora.rank=8", 16),  # its experts take 1,890 GiB, and 60% of a GPU is 173
+    ],
+)
+def test_a_named_models_experts_are_spread_as_far_as_they_divide(tmp_path, name, line, degree):
+    assert planned(f"model={write_config(tmp_path, name)} tune=false {line}").config.parallelism.ep == degree
+
+
+def test_a_stored_run_of_a_named_model_keeps_its_layout(tmp_path):
+    line = f"{GPU} model={write_config(tmp_path, 'lfm2-8b-a1b')} checkpoint.init_from=null tune=false"
+    claim_folder(api.check(api.compose(f"{line} parallelism=fsdp dry_run=true run.dir={tmp_path}/run".split())))[
+        1
+    ].close()
+    assert api.plan(f"{line} run.dir={tmp_path}/run".split()).config.parallelism.ep == 1
+
+
+def test_gpt_oss_120b_fits_on_four_nodes_and_its_lora_on_one():
+    shown = succeed(f"{GPU} model=gpt_oss_120b nodes=4 task=plan").stdout
+    assert "It fits:" in shown and "ep=8" in shown and "of a step is spent on collectives" in shown
+    assert planned("model=gpt_oss_120b lora.rank=16").fits
