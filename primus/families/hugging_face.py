@@ -43,6 +43,10 @@ class HuggingFace(Decoder):
             raise Refusal(f"model.family={self.name} follows from a name. Use model=ORG/NAME or model=FOLDER.")
         if model.n_heads % model.kv_heads:
             self.check_attention(model)
+        if model.n_moe_layers:
+            _check_routing(model)
+        if config.lora.rank and architectures.knows_layers(stored_settings(model)):
+            _check_targets(config)
         if (context := architectures.position_limit(model)) and config.train.seq_len > context:
             raise Refusal(
                 f"{model.name} has positions for {context:,} tokens, and train.seq_len is {config.train.seq_len:,}. "
@@ -88,6 +92,29 @@ class HuggingFace(Decoder):
         model = _with_short_windows(config.model)
         small = narrowed(shortened(model, min(512, model.vocab_size) if any_tokens else None))
         return {"model": small, "train.seq_len": min(64, config.train.seq_len)}
+
+
+def _check_routing(model: Model) -> None:
+    """Refuses a number of experts that the routers could not choose from."""
+    moe, fields = model.moe, architectures.language_fields(stored_settings(model))
+    groups, chosen = (each if isinstance(each := fields.get(name), int) else 0 for name in ("n_group", "topk_group"))
+    is_grouped = 0 < chosen < groups
+    if is_grouped and (moe.n_experts % groups or moe.n_experts < 2 * groups):
+        raise Refusal(
+            f"{model.name} routes within {groups} equal groups of two or more experts, and has {moe.n_experts}. "
+            f"Use a multiple of {groups} for model.moe.n_experts, from {2 * groups} up."
+        )
+    if moe.top_k > moe.n_experts:
+        raise Refusal(f"model.moe.top_k={moe.top_k} must be at most {model.name}'s {moe.n_experts} experts.")
+
+
+def _check_targets(config: Config) -> None:
+    """Refuses a LoRA on a kind of layer that the model lacks, as one that is cut short may."""
+    layers, targets = network_of(config.model).kinds, config.lora.targets
+    has = {"attention": any(layer.attention_linears for layer in layers), "experts": config.model.n_moe_layers}
+    if not has.get(targets, True):
+        what = "attention layers" if targets == "attention" else "routed experts"
+        raise Refusal(f"{config.model.name} has no {what} for lora.targets={targets}. Use lora.targets=all.")
 
 
 def _without_ties(model: Model) -> Settings:

@@ -70,8 +70,21 @@ def test_nemotrons_depth_cuts_its_pattern(tmp_path):
 def test_a_size_that_no_layer_has_is_refused(tmp_path):
     assert composed(tmp_path, "glm-4.5-air", "model.ffn_dim=64 model.moe.n_dense_layers=2").model.n_moe_layers == 44
     for line in ("model.ffn_dim=64", "model.moe.n_dense_layers=2"):
-        with pytest.raises(Refusal, match="has no effect"):
+        with pytest.raises(Refusal, match="has no meaning for gpt-oss-20b"):
             api.plan([f"model={write_config(tmp_path, 'gpt-oss-20b')}", "hw=mi355x", line])
+
+
+@pytest.mark.parametrize(
+    ("name", "line", "message"),
+    [
+        ("lfm2-1.2b", "model.n_layers=2 lora.rank=4 lora.targets=attention", "has no attention layers"),
+        ("lfm2-1.2b", "lora.rank=4 lora.targets=experts", "no routed experts"),
+        ("glm-4.5-air", "model.moe.top_k=129", "at most glm-4.5-air's 128 experts"),
+    ],
+)
+def test_what_the_layers_cannot_do_is_refused_by_the_plan(tmp_path, name, line, message):
+    with pytest.raises(Refusal, match=message):
+        api.plan([f"model={write_config(tmp_path, name)}", "hw=mi355x", *line.split()])
 
 
 def test_a_wrapper_decides_whether_the_embeddings_are_tied(tmp_path):
