@@ -123,7 +123,7 @@ def _weights(config: RunConfig) -> tuple[_Weights, _Weights]:
     model, layout, item, network = config.model, config.parallelism, item_bytes(config), network_of(config.model)
     shards, others = layout.dp_shard * layout.cp, network.in_layers - network.routed
     quantised = sum(count * sum(_quantised(config, layer)) for layer, count in network.kinds.items())
-    of_experts = sum(count * _quantised_experts(config, layer) for layer, count in network.kinds.items())
+    saved = sum(count * _saved_in_experts(config, layer) for layer, count in network.kinds.items())
     dense_bytes = item * others - (item - 1) * min(quantised, others)
     return (
         _Weights(
@@ -133,7 +133,7 @@ def _weights(config: RunConfig) -> tuple[_Weights, _Weights]:
             sizes.holds_frozen_whole(config),
         ),
         _Weights(
-            (item * network.routed - (item - 1) * of_experts) / layout.ep,
+            (item * network.routed - saved) / layout.ep,
             sizes.expert_adapter_parameters(model, sizes.lora_of(config)) / layout.ep,
             shards // layout.ep,
             sizes.holds_frozen_experts_whole(config),
@@ -163,6 +163,14 @@ def _quantised_experts(config: RunConfig, layer: Layer) -> int:
         return 0
     is_possible = not (layer.experts.width % 16 or layer.experts.hidden % 16)
     return layer.experts.count * sum(each.size for each in layer.experts.matrices) * is_possible
+
+
+def _saved_in_experts(config: RunConfig, layer: Layer) -> int:
+    """Returns the bytes that FP8 saves in a block's routed experts, after a scale for each of their rows."""
+    if not (layer.experts and (quantised := _quantised_experts(config, layer))):
+        return 0
+    item, rows = item_bytes(config), layer.experts.count * sum(each.rows for each in layer.experts.matrices)
+    return (item - 1) * quantised - item * rows
 
 
 def _second_layout(config: RunConfig) -> float:

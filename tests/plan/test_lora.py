@@ -137,4 +137,6 @@ def test_the_planned_tensors_and_collectives_are_those_of_a_real_step():
             sent[op] += elements * (elements > 1)
         for each in backend_of(config := resolved(line)).collectives(config):
             planned[each.op] += each.elements * each.calls
+        if config.model.n_moe_layers:  # the plan leaves out the sum of the experts' loads, a number for each expert
+            assert sent.pop("all_reduce") <= 2 * config.model.n_layers * config.model.moe.n_experts
         assert +sent == pytest.approx(planned, rel=0.01), line

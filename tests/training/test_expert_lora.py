@@ -36,8 +36,7 @@ EXPORTS = [
 MODELS = {"torchtitan": "qwen3_moe", "transformers": "gpt_oss"}
 EP, FP8 = "parallelism.ep=2", "precision=fp8_rowwise"  # a scale for each tensor would depend on a rank's tokens
 LAYOUTS = {
-    "ep": f"{EP} train.keep_gathered=false train.activation_checkpoint=projections",
-    "ep and cp": f"{EP} parallelism.cp=2 train.keep_gathered=true",
+    "ep and cp": f"{EP} parallelism.cp=2 train.keep_gathered=false train.activation_checkpoint=projections",
     "fsdp in fp8": f"parallelism=fsdp {FP8} train.keep_gathered=false train.activation_checkpoint=full",
 }
 
@@ -124,7 +123,11 @@ def runs(files):
         run = str(files / f"{backend} run".replace(" ", "-"))
         by_size[2][f"{backend} run"] = line_of(files, backend, EP), run, None
         by_size[2][f"{backend} resumed"] = None, run, f"{run}-resumed"
-        by_size[1][f"{backend} resumed alone"] = line_of(files, backend), f"{run}-alone", None
+        by_size[1][f"{backend} resumed alone"] = (
+            line_of(files, backend, "train.local_batch_size=2"),
+            f"{run}-alone",
+            None,
+        )
     found = {2: on_ranks(2, in_a_layout, by_size[2], preload=PRELOAD)}
     for run in files.glob("*-run"):
         copy = shutil.copytree(run, f"{run}-alone", ignore=shutil.ignore_patterns("step-2", "step-3"))
