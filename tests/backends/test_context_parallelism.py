@@ -20,6 +20,7 @@ from primus.weights.source import pretrained_folder
 from tests.support.chats import write_chats
 from tests.support.configs import SMALL, resolved
 from tests.support.families import FAMILIES, write_family
+from tests.support.loop import carry_out
 from tests.support.published_models import write_published
 from tests.support.ranks import on_ranks
 
@@ -132,6 +133,25 @@ def test_a_policy_that_keeps_the_projections_repeats_no_exchange_and_full_checkp
     kept, repeated = (trained(case)[1] for case in ("a LoRA on TorchTitan", "experts and sinks"))
     assert (len(kept["sent"]), len(repeated["sent"])) == (2 * 2 * 2, 2 * 2 * 3)
     assert kept["sent"] == kept["planned"]
+
+
+def curve(line):
+    ranks = dist.get_world_size()
+    words = f"{SHARED} gpus_per_node={ranks} parallelism.cp={ranks} {line}/{ranks}".split()
+    outcome = carry_out(api.check(api.compose(words)))
+    assert outcome["failure"] is None, outcome["failure"]
+    return [step[name] for step in outcome["metrics"] for name in ("loss", "grad_norm")]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", [TITAN, pytest.param(LIBRARY, marks=pytest.mark.exhaustive)])
+def test_dpo_sums_each_answers_tokens_over_the_ranks(backend, tmp_path):
+    model, pairs = write_family(tmp_path / "model", "llama"), write_chats(tmp_path / "pairs.jsonl", 8, pairs=True)
+    line = f"model={model} {backend} data=preference data.path={pairs} data.cache_dir={tmp_path}/cache"
+    cases = {"dpo": f"{line} train.seq_len=160 run.dir={tmp_path}"}
+    one, two = (on_ranks(size, curve, cases, preload="torchtitan transformers")["dpo"] for size in (1, 2))
+    assert len(two) == 4
+    assert two == pytest.approx(one, rel=1e-4)
 
 
 def split_among_mirrored_ranks(line):
