@@ -53,9 +53,11 @@ def tensors(config: RunConfig, kept: float, again: float, *, ends_stay: bool = F
     kept += item * _narrow_outputs(config) * (train.activation_checkpoint == "none")
     logits, workspace = max(peak[:2] for peak in loss_peaks(config, tokens))
     at_loss = replace(held, activations=tokens * (kept + (4 + 3 * item) * model.dim), logits=logits)
-    in_a_block = replace(held, gathered=gathered + _second_layout(config), activations=tokens * (kept + again))
+    in_a_block = replace(held, gathered=gathered + _second_layout(config, 1), activations=tokens * (kept + again))
+    # The experts' larger projection has its backward pass once the other has freed about half of the scratch.
+    later = replace(held, gathered=gathered + _second_layout(config, 0), activations=tokens * (kept + again / 2))
     copying_out = replace(held, gathered=gathered + block, activations=tokens * kept)
-    peak = _update(config).peak(max(at_loss, in_a_block, copying_out, key=lambda each: each.alive))
+    peak = _update(config).peak(max(at_loss, in_a_block, later, copying_out, key=lambda each: each.alive))
     # What a block frees is too fragmented for the logits to reuse.
     return replace(peak, slack=workspace + (0 if config.on_cpu else min(logits, tokens * again) + block))
 
@@ -173,15 +175,15 @@ def _saved_in_experts(config: RunConfig, layer: Layer) -> int:
     return (item - 1) * quantised - item * rows
 
 
-def _second_layout(config: RunConfig) -> float:
+def _second_layout(config: RunConfig, projection: int) -> float:
     """Returns the largest copy of an FP8 weight that a GEMM needs.
 
-    A linear layer's is transposed on a GPU, and widened on a CPU. Experts are restored a projection at a time.
+    A linear layer's is transposed on a GPU, and widened on a CPU. Of the experts, the numbered projection is restored.
     """
     copies = [0.0]
     for layer in network_of(config.model).kinds:
         copies += [size * (6 if config.on_cpu else 1) for size in _quantised(config, layer)]
         if layer.experts and _quantised_experts(config, layer):
             held = layer.experts.count / config.parallelism.ep
-            copies.append(item_bytes(config) * held * layer.experts.matrices[0].size)
+            copies.append(item_bytes(config) * held * layer.experts.matrices[projection].size)
     return max(copies)
