@@ -61,7 +61,7 @@ def saved_factors(adapter: Mapping[str, Tensor]) -> dict[str, Factors]:
 
 def as_saved(factors: Mapping[str, Factors]) -> dict[str, Tensor]:
     """Returns the adapters under the names that a run saves them by."""
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for name, (down, up) in factors.items():
         module, _, weight = name.rpartition(".")
         tensors |= {f"{module}.{EXPERT_DOWN}{weight}": down, f"{module}.{EXPERT_UP}{weight}": up}
@@ -70,7 +70,7 @@ def as_saved(factors: Mapping[str, Factors]) -> dict[str, Tensor]:
 
 def as_peft_saves(factors: Mapping[str, Factors]) -> dict[str, Tensor]:
     """Returns peft's tensors for the adapters. A module's weights must come in the order that its class gives them."""
-    by_module, tensors = defaultdict(list), {}
+    by_module, tensors = defaultdict(list), dict[str, Tensor]()
     for name, each in factors.items():
         by_module[name.rpartition(".")[0]].append(each)
     for module, of_weights in by_module.items():
