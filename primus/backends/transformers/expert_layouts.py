@@ -140,16 +140,16 @@ def separate(joined: set[str], name: str, weight: Tensor) -> Mapping[str, Tensor
     return dict(zip((f"{name}.gate", f"{name}.up"), weight.chunk(2, dim=1), strict=True))
 
 
-def _has_interface(module: nn.Module) -> bool:
+def _has_interface(module: Any) -> bool:
     """Returns whether the module has the experts interface, and no weight but those of which each expert has a part."""
     if not all(name in vars(module) for name in (*_INTERFACE, "num_experts")):
         return False
     return all(weight.shape[:1] == (module.num_experts,) for weight in module.parameters())
 
 
-def extend(module: nn.Module, first: type) -> None:
+def extend(module: Any, first: type) -> None:
     """Puts the methods of `first` before those of the module's class, which keeps its name."""
-    module.__class__ = _subclass(first, type(module))
+    module.__class__ = _subclass(first, module.__class__)
 
 
 @functools.cache

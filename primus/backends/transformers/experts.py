@@ -1,5 +1,6 @@
 """Computes a layer's routed experts with Primus's routing, exchange and grouped GEMMs."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -116,7 +117,7 @@ class RoutedExperts(nn.Module):
         if self._group is None:
             return self._network(rows, counts, weights)
         by_sender = counts.view(-1, len(weights[0].weight))
-        return grouped_by_expert(lambda *grouped: self._network(*grouped, weights), rows, by_sender, self._alignment)
+        return grouped_by_expert(partial(self._network, weights=weights), rows, by_sender, self._alignment)
 
     def _network(self, rows: Tensor, counts: Tensor, weights: Weights) -> Tensor:
         up, down, up_bias, down_bias = weights
