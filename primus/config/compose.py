@@ -125,7 +125,7 @@ def _recipes_batch(usual: keys.Tree, flat: keys.Tree, stated: Collection[str]) -
         return {}
     if flat.get("lora.rank") or (exists("data", kind) and find("data", kind).packs):
         return {_BATCH: 1, _ACCUMULATION: 1}
-    sizes = [usual.get(_BATCH, 1), usual.get(_ACCUMULATION, 1), usual.get(_SEQ_LEN), flat.get(_SEQ_LEN)]
+    sizes: list[Any] = [usual.get(_BATCH, 1), usual.get(_ACCUMULATION, 1), usual.get(_SEQ_LEN), flat.get(_SEQ_LEN)]
     sizes.append(flat.get("parallelism.cp", 1))
     if _BATCH in stated or not all(isinstance(each, int) and each > 0 for each in sizes):
         return {}

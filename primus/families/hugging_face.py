@@ -41,17 +41,19 @@ class HuggingFace(Decoder):
         model = config.model
         if not model.hf.config:
             raise Refusal(f"model.family={self.name} follows from a name. Use model=ORG/NAME or model=FOLDER.")
-        if model.n_heads % model.kv_heads:
-            self.check_attention(model)
+        super().check(config)
         if model.n_moe_layers:
-            _check_routing(model)
-        if config.lora.rank and architectures.knows_layers(stored_settings(model)):
-            _check_targets(config)
+            _check_groups(model)
         if (context := architectures.position_limit(model)) and config.train.seq_len > context:
             raise Refusal(
                 f"{model.name} has positions for {context:,} tokens, and train.seq_len is {config.train.seq_len:,}. "
                 f"Use train.seq_len={context} or less."
             )
+
+    def check_attention(self, model: Model) -> None:
+        """Checks only that the key-value heads divide the others, since any class has its own rules for the rest."""
+        if model.n_heads % model.kv_heads:
+            super().check_attention(model)
 
     def other_differences(self, before: Model, now: Model) -> list[str]:
         old, new = _without_ties(before), _without_ties(now)
@@ -94,8 +96,8 @@ class HuggingFace(Decoder):
         return {"model": small, "train.seq_len": min(64, config.train.seq_len)}
 
 
-def _check_routing(model: Model) -> None:
-    """Refuses a number of experts that the routers could not choose from."""
+def _check_groups(model: Model) -> None:
+    """Refuses a number of experts that does not divide into the groups which the routers choose among."""
     moe, fields = model.moe, architectures.language_fields(stored_settings(model))
     groups, chosen = (each if isinstance(each := fields.get(name), int) else 0 for name in ("n_group", "topk_group"))
     is_grouped = 0 < chosen < groups
@@ -104,17 +106,6 @@ def _check_routing(model: Model) -> None:
             f"{model.name} routes within {groups} equal groups of two or more experts, and has {moe.n_experts}. "
             f"Use a multiple of {groups} for model.moe.n_experts, from {2 * groups} up."
         )
-    if moe.top_k > moe.n_experts:
-        raise Refusal(f"model.moe.top_k={moe.top_k} must be at most {model.name}'s {moe.n_experts} experts.")
-
-
-def _check_targets(config: Config) -> None:
-    """Refuses a LoRA on a kind of layer that the model lacks, as one that is cut short may."""
-    layers, targets = network_of(config.model).kinds, config.lora.targets
-    has = {"attention": any(layer.attention_linears for layer in layers), "experts": config.model.n_moe_layers}
-    if not has.get(targets, True):
-        what = "attention layers" if targets == "attention" else "routed experts"
-        raise Refusal(f"{config.model.name} has no {what} for lora.targets={targets}. Use lora.targets=all.")
 
 
 def _without_ties(model: Model) -> Settings:

@@ -79,7 +79,7 @@ def test_a_size_that_no_layer_has_is_refused(tmp_path):
     [
         ("lfm2-1.2b", "model.n_layers=2 lora.rank=4 lora.targets=attention", "has no attention layers"),
         ("lfm2-1.2b", "lora.rank=4 lora.targets=experts", "no routed experts"),
-        ("glm-4.5-air", "model.moe.top_k=129", "at most glm-4.5-air's 128 experts"),
+        ("glm-4.5-air", "model.moe.top_k=129", "at most the 128 experts"),
     ],
 )
 def test_what_the_layers_cannot_do_is_refused_by_the_plan(tmp_path, name, line, message):

@@ -1,6 +1,6 @@
 """Describes a language model as a list of layers, each with its token mixer and its feed-forward parts.
 
-`shapes` builds the parts from a `config.json`, and `known` says which parts each architecture has.
+`shapes` builds the parts from a `config.json`. `known` and `variants` say which parts each architecture has.
 """
 
 import functools

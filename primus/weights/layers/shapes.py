@@ -138,7 +138,9 @@ class Shapes:
         shapes = ((heads * size, fields["q_lora_rank"] or 0), (size, dim), (heads, dim))
         indexer = tuple(Linear(*shape, takes_adapter=False) for shape in shapes)  # no gradient reaches it
         others = attention.others + 2 * size
-        return replace(attention, linears=indexer + attention.linears, others=others, index_heads=heads, index_size=size)
+        return replace(
+            attention, linears=indexer + attention.linears, others=others, index_heads=heads, index_size=size
+        )
 
     def delta_rule(self, *, is_joined: bool = False) -> Recurrence:
         """Builds Qwen's gated DeltaNet. If it `is_joined`, it has two input projections, and not four."""
