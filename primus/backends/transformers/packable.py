@@ -1,7 +1,7 @@
 """Tells from a model's config whether its packed documents can be kept apart. This module imports no torch.
 
 A model is packed only if its type is listed here. To add one, see that `tests/backends/transformers/sweep.py` finds it
-right, and that no option of its config adds another way of mixing tokens, as Qwen4's does.
+right in AMD's image too, and that no option of its config adds another way of mixing tokens, as Qwen4's does.
 """
 
 import functools
@@ -11,10 +11,10 @@ from primus.weights.architectures import HUGGING_FACE, stored_settings, text_sec
 
 _ATTENTION_ONLY = """
     afmoe apertus apertus1p5_text arcee aria_text axk1 axk2 beam biogpt bitnet bloom codegen cohere cohere2 cohere2_moe
-    ctrl cwm dbrx deepseek_v2 deepseek_v3 deepseek_v32 diffllama doge dory dots1 ergo ernie4_5 ernie4_5_moe exaone
-    exaone4 exaone_moe falcon flex_olmo flint gemma gemma2 gemma3_text gemma3n_text gemma4_text gemma4_unified_text glm
-    glm4 glm4_moe glm4_moe_lite glm_moe_dsa gpt-sw3 gpt2 gpt_bigcode gpt_neo gpt_neox gpt_neox_japanese gpt_oss gptj
-    granite granite_swa granitemoe granitemoe_swa granitemoeshared helium hunyuan_v1_dense hunyuan_v1_moe hy_v3 hy_v4
+    cwm deepseek_v2 deepseek_v3 deepseek_v32 diffllama doge dory dots1 ergo ernie4_5 ernie4_5_moe exaone exaone4
+    exaone_moe falcon flex_olmo flint gemma gemma2 gemma3_text gemma3n_text gemma4_text gemma4_unified_text glm glm4
+    glm4_moe glm4_moe_lite glm_moe_dsa gpt-sw3 gpt2 gpt_bigcode gpt_neo gpt_neox gpt_neox_japanese gpt_oss gptj granite
+    granite_swa granitemoe granitemoe_swa granitemoeshared helium hunyuan_v1_dense hunyuan_v1_moe hy_v3 hy_v4
     hyperclovax internlm3 iquestcoder jais2 jetmoe kolibri1 laguna llama llama4_text longcat_flash mellum mimo_v2_flash
     minicpm3 minicpm5_moe minimax_m2 ministral ministral3 mistral mistral4 mixtral modernbert-decoder mpt nanochat
     nemotron olmo olmo2 olmo3 olmoe opt param2moe persimmon phi phi3 phi4_multimodal phimoe qwen2 qwen2_moe qwen3

@@ -158,7 +158,8 @@ class PackedLoader(Loader[PackedPosition]):
 
     def _identity(self) -> Identity:
         data = self._config.data
-        settings = {"data.shuffle": data.shuffle, "data.pack": data.pack, "data.train_on": data.train_on}
+        settings: dict[str, Any] = {"data.shuffle": data.shuffle, "data.pack": data.pack}
+        settings["data.train_on"] = data.train_on
         if data.group_by_length:
             settings |= {"data.group_by_length": True, "train.global_batch_size": self._config.global_batch_size}
         holdout = {"data.holdout": 0 if data.eval_path else data.holdout}

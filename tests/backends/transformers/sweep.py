@@ -136,9 +136,9 @@ def step(folder, library, is_packed):
 
 def _unkept_promise(config, engine):
     """Returns what the launch takes for granted of a model's experts, and the engine does not have."""
-    if not (config.model.n_moe_layers and engine.facts["self_check"]["passed"]):
+    if not config.model.n_moe_layers or why_experts_keep_their_code(config):
         return None
-    if not why_experts_keep_their_code(config) and not routed_experts(engine._model):
+    if not routed_experts(engine._model):
         return "the launch would accept parallelism.ep, and the ranks would not"
     return None if engine._expert_load and engine._expert_load.counts.any() else "its experts' load is not counted"
 
