@@ -154,8 +154,9 @@ def _mlp(config: RunConfig, mlp: Mlp) -> _Part:
 
 
 def _routing(config: RunConfig, experts: Experts) -> float:
-    """Returns what every policy but `full` keeps: the router's scores, lists of indices, and any norms' inputs."""
-    return 4 * experts.count + 3 * 8 * experts.top_k + experts.norms * _norm(config, config.model.dim)
+    """Returns what every policy but `full` keeps: the router's tensors, lists of indices, and any norms' inputs."""
+    router = 4 * (experts.count + config.model.dim * (experts.routes_in_float32 and item_bytes(config) < 4))
+    return router + 3 * 8 * experts.top_k + experts.norms * _norm(config, config.model.dim)
 
 
 def _experts(config: RunConfig, experts: Experts, policy: str) -> _Part:

@@ -104,6 +104,8 @@ class Experts(Part):
     top_k: int
     matrices: tuple[Linear, Linear]
     """One expert's two matrices. In a gated expert, the first is the gate and the up projection together."""
+    routes_in_float32: bool = False
+    """Whether the router works on a float32 copy of its input."""
     norms: int = 0
     """The number of further norms around them, as in Gemma 4. Their parameters are among `others`."""
 

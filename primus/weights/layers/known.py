@@ -51,7 +51,11 @@ _gemma4 = _gemma._replace(
 )
 _glm = Architecture(switches=_INPUTS, joins=("gate_up",), defaults=_GLM)
 _deepseek = Architecture(
-    Shapes.latent_attention, variants.dense_then_experts, switches=_ATTENTION, ignores=("mlp_layer_types",)
+    Shapes.latent_attention,
+    variants.dense_then_experts,
+    switches=_ATTENTION,
+    ignores=("mlp_layer_types",),
+    routes_in_float32=True,
 )
 _selecting = _deepseek._replace(mixer=Shapes.selecting_attention, ignores=(), refit=variants.refit_dense_layers)
 
@@ -86,6 +90,7 @@ ARCHITECTURES = {
         switches={"mlp_bias": ("mlp",)},
         is_gated=False,
         ignores=(),
+        routes_in_float32=True,
         defaults=_NEMOTRON,
     ),
     "lfm2": Architecture(
@@ -115,7 +120,12 @@ ARCHITECTURES = {
     "glm": _glm,
     "glm4": _glm._replace(norms=4),
     "glm4_moe": Architecture(
-        feed_forward=variants.dense_then_experts, qk_norm="head", switches=_INPUTS, ignores=(), defaults=_GLM_MOE
+        feed_forward=variants.dense_then_experts,
+        qk_norm="head",
+        switches=_INPUTS,
+        ignores=(),
+        routes_in_float32=True,
+        defaults=_GLM_MOE,
     ),
     "glm4_moe_lite": _selecting._replace(
         mixer=Shapes.latent_attention, defaults=_GLM_LATENT | {"q_lora_rank": 768, "first_k_dense_replace": 1}

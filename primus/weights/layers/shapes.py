@@ -27,6 +27,7 @@ class Architecture(NamedTuple):
     joins: tuple[str, ...] = ()
     """The projections that it holds as one matrix, from among `qkv` and `gate_up`."""
     is_gated: bool = True
+    routes_in_float32: bool = False
     has_sinks: bool = False
     has_windows: bool = False
     """Whether its class reads `sliding_window`."""
@@ -187,4 +188,12 @@ class Shapes:
         around = tuple(Linear(*shape, self.has_bias("mlp")) for shape in ((width, dim), (dim, width)) if latent)
         matrices = (Linear(gemms * moe.ffn_dim, width, has_bias), Linear(width, moe.ffn_dim, has_bias))
         router = moe.n_experts * (dim + has_bias)
-        return Experts(linears=around, others=router, count=moe.n_experts, top_k=moe.top_k, matrices=matrices)
+        in_float32 = self.architecture.routes_in_float32
+        return Experts(
+            linears=around,
+            others=router,
+            routes_in_float32=in_float32,
+            count=moe.n_experts,
+            top_k=moe.top_k,
+            matrices=matrices,
+        )

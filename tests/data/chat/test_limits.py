@@ -54,14 +54,15 @@ def test_samples_grow_no_further_than_the_memory_allows(tmp_path):
 
     def fitted(more, *lengths):
         config = resolved(f"{line} {chats(tmp_path, *lengths)} {more} dry_run=true")
-        return length_from_data(updated(config, {"dry_run": False}), frozenset())["train.seq_len"]
+        given = frozenset(each.partition("=")[0] for each in more.split())
+        return length_from_data(updated(config, {"dry_run": False}), given)["train.seq_len"]
 
     with pytest.raises(Refusal, match=r"The memory allows no more.*activation_checkpoint=auto"):
         fitted("train.local_batch_size=2 train.activation_checkpoint=none", 9, 30000)
     assert fitted("train.local_batch_size=2 train.activation_checkpoint=auto", 9, 30000) == 30080
-    assert fitted("", 9, 30000) == 30080  # tuning lowers the recipe's batch, or recomputes
+    assert fitted("", 9, 30000) == 30080  # a fine-tune's batch and policy give way
     with pytest.raises(Refusal, match="The memory allows no more"):
-        fitted("tune=false", 9, 30000)
+        fitted("tune=false train.local_batch_size=64", 9, 30000)
 
 
 @pytest.mark.parametrize(("name", "fields"), [("qwen2", {}), ("qwen3", {"thinking": "hm"})])
