@@ -51,6 +51,7 @@ JOBS = {
 _TFLOP_S = {"gemm fp8": 2800, "gemm": 1400, "attention": 800}
 _GIB_S = 5100
 """The rates that are assumed for an MI355X. A kernel gets the first whose name begins its own."""
+_NEED_SEVERAL_NODES = ("llama3_405b", "gpt_oss_120b", "mixtral_8x22b", "qwen3_235b_a22b")
 _LOCAL_LAYERS = " +backend.overrides.transformer_impl=local"
 _FOUR_LAYERS = (
     "model=llama3_70b hw=mi355x recipe=none model.n_layers=4 train.local_batch_size=1 train.keep_gathered=false"
@@ -82,7 +83,7 @@ def recipe_commands() -> list[str]:
         needs_transformer_engine = backend == "megatron" and precision != "bf16"
         # TI2V's plan is for the costlier of its two kinds of step, and Megatron has its local layers here.
         more = " flow.image_share=1" * ("ti2v" in model) + _LOCAL_LAYERS * (backend == "megatron")
-        if model != "llama3_405b" and not needs_transformer_engine:
+        if model not in _NEED_SEVERAL_NODES and not needs_transformer_engine:
             commands.append(f"backend={backend} model={model} hw={hw} precision={precision}{more}")
     return commands
 
