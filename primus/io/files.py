@@ -86,8 +86,8 @@ def write_atomically(path: Path, text: str | bytes) -> None:
         draft.write_bytes(text.encode(errors="surrogateescape") if isinstance(text, str) else text)
 
 
-def write_json(path: Path, document: Mapping[str, Any]) -> None:
-    write_atomically(path, json.dumps(document, indent=2, allow_nan=False) + "\n")
+def write_json(path: Path, document: Mapping[str, Any], *, allow_nan: bool = False) -> None:
+    write_atomically(path, json.dumps(document, indent=2, allow_nan=allow_nan) + "\n")
 
 
 def append_line(path: Path, record: Mapping[str, Any]) -> None:

@@ -145,7 +145,7 @@ def _write_files(
     _write({name: each for name, each in base.files.items() if not (tokenizer and matches(name, TOKENIZER_FILES))}, to)
     for name, settings in files.items():
         if settings != base.settings.get(name):
-            write_json(to / name, settings)
+            write_json(to / name, settings, allow_nan=True)  # Nemotron-H is published with a bare `Infinity`
     if tokenizer:
         # The tokenizer's own templates stay as they are, though the run has joined several of them into one.
         is_own = template == template_text(updated(data, {"chat_template": None}))

@@ -1,6 +1,7 @@
 """An export can replace its base: through several runs, in its types, and whatever has become of that base."""
 
 import json
+import math
 import shutil
 from pathlib import Path
 
@@ -42,7 +43,9 @@ def train_all(root):
     tower, drafts = write_published(root / "tower", "qwen3_5"), write_published(root / "drafts", "deepseek_v3")
     half = rewrite(write_published(root / "half", "llama"), in_bf16, dtype="bfloat16")
     tied = rewrite(write_published(root / "tied", "llama"), with_repeated_rows, tie_word_embeddings=True)
+    unbounded = rewrite(write_published(root / "unbounded", "nemotron_h"), time_step_limit=[0.0, math.inf])
     lines = {
+        "unbounded": f"model={unbounded} {MOCK}",
         "first": f"model={tower} {MOCK}",
         "second": f"checkpoint.init_from={root}/runs/first {MOCK}",
         "lora": f"checkpoint.init_from={root}/runs/second/checkpoints/step-1 {chat} lora.rank=2",
@@ -95,6 +98,11 @@ def assert_carries(folder, base, part):
     ours, theirs = tensors_in(folder), tensors_in(base)
     assert ours.keys() == theirs.keys()
     assert {torch.equal(ours[name], theirs[name]) for name in theirs if part in name} == {True}
+
+
+def test_a_config_with_a_bare_infinity_exports_with_it(root, tmp_path):
+    out = export(root / "runs/unbounded", tmp_path / "out", dtype="bfloat16")
+    assert json.loads((out / "config.json").read_text())["time_step_limit"] == [0.0, math.inf]
 
 
 @pytest.mark.parametrize(
