@@ -68,10 +68,10 @@ class TransformersExporter(LanguageExporter):
     def adapter_for_class(self, adapter: dict[str, Tensor], class_name: str) -> tuple[dict[str, Tensor], type | None]:
         """Renames the LoRA's layers for a class that also sees images, of which a run built only the language model."""
         trained, base_class = skeleton(self.config), getattr(transformers, class_name, None)
-        if (
-            type(trained.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-            and not self.config.model.trust_remote_code
-        ):
+        is_causal = (
+            self.config.model.trust_remote_code or type(trained.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        )
+        if not is_causal and trained.config.get_text_config() is not trained.config:  # the run built the wrapper itself
             return adapter, type(trained)
         if base_class is None or type(trained).__name__ == class_name:
             return adapter, None
@@ -118,7 +118,7 @@ class TransformersExporter(LanguageExporter):
         settings = read_json(to / "config.json") or {}
         if "text_config" in settings and not hasattr(model.config, "text_config"):  # only its language model was built
             described = {"architectures": [type(model).__name__], "torch_dtype": dtype}
-            write_json(to / "config.json", settings["text_config"] | described)
+            write_json(to / "config.json", settings["text_config"] | described, allow_nan=True)
 
     def _random_towers(self) -> dict[str, Tensor]:
         """Returns new weights for a wrapper's towers, which a run from random weights has no base to copy from."""

@@ -7,16 +7,19 @@ from pathlib import Path
 import peft
 import pytest
 import torch
+import transformers
 
 from primus import api
 from primus.backends.transformers import model as building
 from primus.training.patching import replaced
 from primus.training.saved_weights import SavedWeights
+from tests.support.chats import write_chat_tokenizer
 from tests.support.command import metrics, result
 from tests.support.loop import resume_copy
 from tests.support.published_models import rewrite, tensors_in, write_published
 from tests.support.ranks import on_ranks
-from tests.weights.exporting import error, export, in_its_class, train
+from tests.support.tiny_models import SIZES
+from tests.weights.exporting import adapted, error, export, in_its_class, train
 
 pytestmark = pytest.mark.slow
 MOCK = "train.seq_len=16 train.local_batch_size=1 checkpoint.every=1 optimizer.weight_decay=0.5"
@@ -36,6 +39,16 @@ def as_mistral_small(folder):
     return rewrite(folder, lambda tensors: {name: each.bfloat16() for name, each in (tensors | head).items()})
 
 
+def write_mllama(folder):
+    """Writes a Llama 3.2 Vision. It trains through a class for its text, whose config is in no table of the library."""
+    text = SIZES | {"cross_attention_layers": [1], "pad_token_id": 259}
+    vision = {"hidden_size": 16, "intermediate_size": 16, "attention_heads": 2, "image_size": 28}
+    vision |= {"num_hidden_layers": 1, "num_global_layers": 1, "vision_output_dim": 32}
+    config = transformers.MllamaConfig(text_config=text, vision_config=vision)
+    transformers.MllamaForConditionalGeneration(config).save_pretrained(folder)
+    return write_chat_tokenizer(folder)
+
+
 def train_all(root):
     root = Path(root)
     mistral, gemma = (
@@ -44,6 +57,7 @@ def train_all(root):
     )
     lines = {"whole": "", "lora": "lora.rank=2", "scratch": "checkpoint.init_from=null"}
     logits = {name: train(f"model={mistral} {MOCK} {line}", root / name)[0] for name, line in lines.items()}
+    logits["mllama"] = train(f"model={write_mllama(root / 'mllama-base')} {MOCK} lora.rank=2", root / "mllama")[0]
     with replaced(building, remove_towers=lambda _: None):  # as the last release built Gemma
         logits["earlier"] = train(f"model={gemma} {MOCK}", root / "earlier")[0]
     shutil.move(gemma, root / "moved")
@@ -80,6 +94,11 @@ def test_peft_finds_the_class_of_a_wrapper_that_is_in_no_table_of_causal_models(
     assert error(model, logits["lora"]) < 2e-5
     assert not any(is_in_tower(name) for name, _ in model.named_parameters() if "lora_" in name)
     assert_has_the_towers_of(root / "mistral", export(root / "lora", tmp_path / "merged", merge=True, dtype="bfloat16"))
+
+
+def test_an_adapter_that_was_trained_on_the_text_class_fits_the_bases_class(trained, tmp_path):
+    root, logits = trained
+    assert error(adapted(root / "mllama-base", export(root / "mllama", tmp_path / "adapter")), logits["mllama"]) < 2e-5
 
 
 def test_a_wrapper_from_random_weights_exports_whole(trained, tmp_path):
