@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 
 from primus.config.schema import Config
@@ -127,16 +128,21 @@ class Files:
             if revision == self.revision:
                 raise
             return self._request(None)  # the branch's history has been rewritten
-        names = [file.rfilename for file in listing.siblings or ()]
-        names = [name for name in names if self._includes(name)]
+        listed = [file.rfilename for file in listing.siblings or ()]
+        names = [name for name in listed if self._includes(name)]
         small = [name for name in names if not name.endswith(".safetensors")]
         if small and revision != listing.sha:  # a download by a branch's name has the cache note its commit
             hf_hub_download(self.source, small[0], revision=revision)
+        snapshot = cache_folder(self.source) / "snapshots" / str(listing.sha)
+        download = partial(hf_hub_download, self.source, revision=listing.sha)
         with ThreadPoolExecutor(_FILES_AT_ONCE) as threads:
-            # The tensors come last, so that a snapshot which has them all also has its small files.
-            for group in (small, [name for name in names if name not in small]):
-                list(threads.map(lambda name: hf_hub_download(self.source, name, revision=listing.sha), group))
-        return cache_folder(self.source) / "snapshots" / str(listing.sha)
+            list(threads.map(download, small))
+            # The tensors come last, so that a snapshot which has them all also has its small files. An index may give
+            # its shards any names, as Qwen's FP8 releases do.
+            needed = {file for part in self.parts for file in _files_of_part(snapshot / part)}
+            tensors = [name for name in listed if name not in small and (name in names or snapshot / name in needed)]
+            list(threads.map(download, tensors))
+        return snapshot
 
     def _includes(self, name: str) -> bool:
         return any(fnmatchcase(name, each) for each in self.patterns) or (self._has_model_files and is_model_file(name))

@@ -339,3 +339,11 @@ def test_rank_0_opens_a_dataset_for_all_and_a_stream_outlasts_a_busy_hub(hub, tm
     assert read(1) == texts[1]
     assert {request.rpartition("/")[2] for request in hub.requests if "acme" in request} == {"train-1.jsonl"}
     assert not any(SECRET.encode() in file.read_bytes() for file in (tmp_path / "run").rglob("*") if file.is_file())
+
+
+def test_the_shards_that_an_index_names_are_downloaded_whatever_their_names(hub):
+    model, shards = hub.root / "acme/lm", {"a": "layers-0.safetensors", "b": "outside.safetensors"}
+    write(model, {"model.safetensors.index.json": {"weight_map": shards}, "consolidated.safetensors": "unwanted"})
+    for old, new in zip(SHARDS, shards.values(), strict=True):
+        (model / old).rename(model / new)
+    assert {file.name for file in WEIGHTS.folder().glob("*.safetensors")} == set(shards.values())
