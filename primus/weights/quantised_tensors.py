@@ -59,7 +59,7 @@ def dequantised(source: str, settings: Settings, headers: Mapping[str, Any]) -> 
     A header needs only a `dtype` and a `shape`. The scales of activations and of the key-value cache are left out.
     """
     if not (quantisation := quantisation_of(source, settings)):
-        if name := next((name for name in headers if _plain_name(name, headers, None)), None):
+        if name := next((name for name in headers if _plain_name(name, headers[name])), None):
             raise Refusal(
                 f"{source} holds {name} in {headers[name].dtype}, and its config.json has no quantization_config "
                 f"to say how to dequantise it. {PLAIN_COPY}"
@@ -68,7 +68,7 @@ def dequantised(source: str, settings: Settings, headers: Mapping[str, Any]) -> 
     weights = {
         plain: _weight(source, quantisation, plain, name, headers)
         for name in headers
-        if (plain := _plain_name(name, headers, quantisation))
+        if (plain := _plain_name(name, headers[name]))
     }
     used = {name for each in weights.values() for name in each.parts.values()}
     others = {name: headers[name] for name in headers if name not in used and not _scales_activations(name, weights)}
@@ -78,15 +78,14 @@ def dequantised(source: str, settings: Settings, headers: Mapping[str, Any]) -> 
     return dict(sorted((others | weights).items()))
 
 
-def _plain_name(name: str, headers: Mapping[str, Any], quantisation: Quantisation | None) -> str | None:
+def _plain_name(name: str, header: Any) -> str | None:
     """Returns the name of the weight whose quantised values a tensor holds, or None if it holds none."""
-    header = headers[name]
     if name.endswith(".weight_packed") or (name.endswith("_blocks") and header.dtype == "U8"):
         return name.rpartition("_")[0]
     is_narrow = header.dtype.startswith(("F8_E4", "F8_E5", "F6", "F4")) or header.dtype == "I8"
-    is_unpacked = quantisation and header.dtype in ("U8", "I32") and name.endswith(".weight")
+    is_integer = header.dtype in ("U8", "I32") and name.endswith(".weight")
     is_part = name.endswith((*_SCALES, *_SCALES_OF_A_LAYER, "_zero_point"))
-    return name if (is_narrow or is_unpacked) and len(header.shape) > 1 and not is_part else None
+    return name if (is_narrow or is_integer) and len(header.shape) > 1 and not is_part else None
 
 
 def _scales_activations(name: str, weights: Collection[str]) -> bool:

@@ -66,6 +66,11 @@ def without(ending):
     return lambda tensors: {name: each for name, each in tensors.items() if not name.endswith(ending)}
 
 
+def as_modelopt_writes(tensors):
+    """Gives FP4 values their weight's own name. ModelOpt may state its method in another file than the config."""
+    return {name.removesuffix("_packed"): each for name, each in tensors.items()}
+
+
 def with_plain_values(tensors):
     return tensors | {WEIGHT: tensors[WEIGHT].bfloat16()}
 
@@ -82,6 +87,7 @@ def with_plain_values(tensors):
         ("block_fp8", dict, {"weight_block_size": "large"}, "cannot be read"),
         ("int4", dict, FORMATS["nvfp4"][1], "says FP4"),
         ("block_fp8", dict, None, "has no quantization_config"),
+        ("nvfp4", as_modelopt_writes, None, "has no quantization_config"),
         ("block_fp8", with_plain_values, {}, "belongs to no quantised weight"),
         ("block_fp8", lambda tensors: without("_inv")(with_plain_values(tensors)), {}, "none of its tensors is"),
         ("int4", dict, {"quant_method": "gptq"}, "quantised by gptq"),
