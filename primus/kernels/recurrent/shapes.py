@@ -65,7 +65,7 @@ def _mamba_2(fields: Settings, dim: int) -> Scan | None:
         heads = first("mamba_n_heads", "mamba_num_heads", "n_mamba_heads")
         size = first("mamba_d_head", "mamba_head_dim", "mamba_headdim")
     state = first("mamba_d_state", "ssm_state_size", "state_size")
-    if not (heads and state) or fields.get("model_type") == "zamba":  # Zamba has heads, and the first Mamba's scan
+    if not (heads and state) or fields.get("model_type") == "zamba":  # Zamba has heads, and Mamba 1's scan
         return None
     width = first("mamba_d_ssm") or dim * (first("mamba_expand", "expand") or 2)
     return Scan(
