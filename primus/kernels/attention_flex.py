@@ -36,11 +36,20 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, first: Tensor, scale: Any, sinks: T
         block_mask=_block_mask(first),
         scale=scale,
         enable_gqa=q.shape[2] != k.shape[2],
+        kernel_options=_backward_tiles(q),
         return_aux=AuxRequest(lse=sinks is not None),
     )
     if sinks is not None and extras.lse is not None:
         out = (out * torch.sigmoid(extras.lse - sinks[:, None])[..., None]).to(out.dtype)
     return out.transpose(1, 2)
+
+
+def _backward_tiles(q: Tensor) -> Any:
+    """Returns smaller tiles than PyTorch's for wide heads on ROCm, where those spill hundreds of registers."""
+    if not (torch.version.hip and q.dtype != torch.float32 and 64 < q.shape[-1] <= 256):
+        return None
+    held = 64 if q.shape[-1] <= 128 else 32  # the tokens whose gradients a program accumulates
+    return {"bwd_BLOCK_M1": 32, "bwd_BLOCK_N1": held, "bwd_BLOCK_M2": held, "bwd_BLOCK_N2": 32}
 
 
 @functools.cache

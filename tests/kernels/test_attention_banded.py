@@ -158,3 +158,16 @@ def test_flex_attention_is_right_runs_once_under_a_policy_and_skips_squares(comp
     if not compiles:  # the start-up check has another cap than the run
         assert error_of(attend, "cuda", **CAPPED["everything"] | {"cap": 3.0}) < 1
         assert "attention flex" in take_counts().work
+
+
+@pytest.mark.gpu
+@pytest.mark.software_only
+@pytest.mark.one_card
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("size", [128, 256])
+def test_flex_attention_spills_no_registers_at_gemma_2s_heads(size):
+    inputs = [torch.randn(1, 256, heads, size, device="cuda", dtype=torch.bfloat16) for heads in (2, 1, 1)]
+    torch.compiler.reset()
+    take_counts()
+    forward_and_backward(lambda *qkv: causal_kernel("flex")(*qkv, Band(window=128), None, None, 50.0), inputs)
+    assert set(take_counts().spills.values()) == {0}
