@@ -105,7 +105,10 @@ def _start_of(config: Config, depth: int = 0) -> _Start | None:
         if (run := RunFolder(Path(source))).holds_run():
             before, settings = _start_of(earlier := trained_config(run), depth + 1), hf_config(earlier)
             if before and before.is_published:
-                return _Start(settings, _context_after(earlier, before), True)
+                context, source_of_run = _context_after(earlier, before), source_of(earlier)
+                if context and not (source_of_run.packs or source_of_run.is_synthetic):
+                    context = max(context, earlier.train.seq_len)  # earlier releases did not record a longer context
+                return _Start(settings, context, True)
             return _Start(settings, stated_context(settings), False)
         if source != config.model.hf.source:
             file = hub_file(INIT_FROM, source, "config.json", True, config.checkpoint.revision)

@@ -3,8 +3,11 @@ import json
 import pytest
 
 from primus import api
+from primus.config.convert import updated
 from primus.errors import Refusal
 from primus.kernels.context_parallel import uses_ring
+from primus.plan.long_context import context_of
+from primus.runs.folder import RunFolder
 from primus.runs.migrate import upgrade_config
 from primus.weights.exported_settings import exported_settings
 from tests.plan.test_named_model import GPT2, LLAMA_8B, MIXTRAL, QWEN2_7B, QWEN3_06B
@@ -75,6 +78,15 @@ def test_a_longer_context_that_was_asked_for_or_learnt_from_scratch_is_exported(
     assert exported(asked, base) == base | {"max_position_embeddings": 65536}
     from_scratch = planned(base, "train.seq_len=49152 checkpoint.init_from=null").config
     assert exported(from_scratch, None)["max_position_embeddings"] == 49152
+
+
+def test_a_branch_may_take_the_length_that_an_earlier_release_trained_its_parent_at(planned, tmp_path):
+    parent = updated(planned(MISTRAL).config, {"train.seq_len": 49152})
+    (folder := RunFolder(tmp_path / "run")).path.mkdir()
+    folder.write_config(parent)
+    folder.result_file.touch()
+    assert context_of(parent) == 32768
+    assert context_of(updated(parent, {"branch.parent": str(folder.path)})) == 49152
 
 
 def test_a_benchmark_past_the_context_is_only_told_so(planned):

@@ -239,8 +239,8 @@ class Lora:
     alpha: Annotated[Positive | None, STATE] = None
     """LoRA's alpha. The adapters are scaled by `alpha / rank`. By default alpha equals the rank, so the scale is 1."""
     targets: Annotated[Literal["attention", "experts", "all"], STATE | KERNELS] = "all"
-    """What gets an adapter in each block: the linear layers of `attention`, the routed `experts`, or `all` of its linear
-    layers and routed experts."""
+    """What gets an adapter in each block: the linear layers of `attention`, the routed `experts`, or `all` of its
+    linear layers and routed experts."""
     routed_experts: Annotated[StrictBool, STATE | KERNELS | HELD] = True
     """Whether `lora.targets=all` includes the routed experts."""
 

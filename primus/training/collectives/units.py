@@ -71,10 +71,15 @@ def units_of(model: nn.Module) -> list[Unit]:
         if enclosing and enclosing[-1] is module:
             units.setdefault(module, Unit(module, [], len(enclosing) - 1))
         for name, weight in module.named_parameters(recurse=False):
-            if enclosing and isinstance(weight, DTensor) and weight not in seen:
+            if enclosing and _is_sharded_by_fsdp(weight) and weight not in seen:
                 seen.add(weight)
                 units[enclosing[-1]].weights.append(Weight(module, name, weight))
     return list(units.values())
+
+
+def _is_sharded_by_fsdp(weight: nn.Parameter) -> bool:
+    """Returns false for a plain tensor, and for a LoRA's frozen experts that only expert parallelism divides."""
+    return isinstance(weight, DTensor) and weight.device_mesh.mesh_dim_names != ("ep",)
 
 
 def _walk(module: nn.Module, enclosing: tuple[nn.Module, ...]) -> Iterator[tuple[nn.Module, tuple[nn.Module, ...]]]:
