@@ -68,8 +68,6 @@ def why_unused(config: Config, key: str) -> str | None:
         return f"{key} applies only to Muon. Add optimizer.algorithm=muon, or set AdamW's optimizer.beta1."
     if key == "precision.all_gather" and config.lora.rank and family_of(config).reads_tokens:
         return f"{key} has no effect on a LoRA, which gathers FP8 weights as they are. Leave it out."
-    if key == "precision.all_gather" and config.precision.all_gather and config.backend.name == "transformers":
-        return f"{key}=true has no effect with backend=transformers, which casts weights once gathered. Leave it out."
     if key == "lora.routed_experts" and not (config.lora.routed_experts or _has_experts_among_targets(config)):
         return f"{key}=false is for a LoRA with lora.targets=all, of a model that has routed experts. Leave it out."
     if section in _objective_sections() and objective_of(config).name != section:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from primus.backends.transformers.context import Context
+from primus.backends.transformers.description import has_attention, model_settings
 from primus.backends.transformers.documents import (
     Documents,
     changes_table_after,
@@ -59,6 +60,7 @@ class CausalLM(nn.Module):
         self.model, self._train, self._unmodified = model, config.train, unmodified
         self._fields, self._rotary = model.config.get_text_config(), varying_embeddings(model)
         self._has_sparse_labels, self._in_one_row = source_of(config).packs, in_one_row
+        self._uses_a_cache = has_attention(model_settings(config))  # Mamba would misread a mask of its cached tokens
         self._fp8 = output_types(config)
         if self._fp8 and unmodified:
             raise RunFailure(
@@ -89,23 +91,34 @@ class CausalLM(nn.Module):
         return Outputs(context.whole_loss(loss) if context else loss, logits)
 
     def next_logits(self, tokens: Tensor, is_token: Tensor, state: dict[str, Any]) -> Tensor:
-        """Returns the logits of each sample's next token.
-
-        `state` carries the key-value cache between calls. A model that has no cache reads all the tokens each time.
-        """
+        """Returns the logits of each sample's next token. `state` carries the key-value cache between calls."""
         lengths = is_token.sum(1, keepdim=True).cpu().numpy()
         if not changes_table_after(self._rotary).isdisjoint(lengths.flatten() - 1):
             state.clear()
+        with rotary_tables_by_length(self._rotary, lengths):
+            if self._uses_a_cache and (logits := self._with_a_cache(tokens, is_token, state)) is not None:
+                return logits
+            self._uses_a_cache = False
+            return self._without_a_cache(tokens, is_token)
+
+    def _with_a_cache(self, tokens: Tensor, is_token: Tensor, state: dict[str, Any]) -> Tensor | None:
+        """Reads the tokens that are not in the cache yet. Returns None if the model turns out to keep no cache."""
         new, takes = slice(state.get("length", 0), None), inspect.signature(self.model.forward).parameters
-        optional = {"position_ids": positions_of(is_token)[:, new], "logits_to_keep": 1}
         cache_name = "cache" if "cache" in takes else "past_key_values"  # the library has renamed it
+        optional = {"position_ids": positions_of(is_token)[:, new], "logits_to_keep": 1}
         optional |= {cache_name: state.get("cache"), "use_cache": cache_name in takes}
         options = {name: value for name, value in optional.items() if name in takes}
-        with rotary_tables_by_length(self._rotary, lengths):
-            outputs = self.model(input_ids=tokens[:, new], attention_mask=is_token.long(), return_dict=True, **options)
-        if (cache := outputs.get(cache_name)) is not None:
-            state.update(cache=cache, length=tokens.shape[1])
+        outputs = self.model(input_ids=tokens[:, new], attention_mask=is_token.long(), return_dict=True, **options)
+        if (cache := outputs.get(cache_name)) is None:
+            return None
+        state.update(cache=cache, length=tokens.shape[1])
         return outputs.logits[:, -1]
+
+    def _without_a_cache(self, tokens: Tensor, is_token: Tensor) -> Tensor:
+        """Reads all the tokens again. The padding is moved after them, since RWKV and others ignore a mask."""
+        tokens = tokens.gather(1, is_token.int().argsort(dim=1, descending=True, stable=True))
+        logits = self.model(input_ids=tokens, use_cache=False, return_dict=True).logits
+        return logits[torch.arange(len(tokens), device=tokens.device), is_token.sum(1) - 1]
 
     def _with_fused_loss(self, run: Callable[[], Any], labels: Tensor, by_label: bool) -> Tensor:
         """Runs the model, and computes the loss from the output layer's input without making the logits.

@@ -53,7 +53,7 @@ def check(config: RunConfig) -> list[str]:
                 "model with experts. Change the model itself in a copy of its config.json."
             )
         check_kind(f"backend.overrides.{name}", value, ["float"])
-    if config.lora.rank and config.lora.targets == "attention" and not _has_attention(settings):
+    if config.lora.rank and config.lora.targets == "attention" and not has_attention(settings):
         raise Refusal(f"{model.name} has no attention layers for lora.targets=attention. Use lora.targets=all.")
     check_class(config, settings)
     _check_causal(model.name, architectures.text_section(settings))
@@ -75,7 +75,7 @@ def model_settings(config: Config) -> Settings:
     return settings
 
 
-def _has_attention(settings: Settings) -> bool:
+def has_attention(settings: Settings) -> bool:
     """Returns whether any layer is attention. A Mamba hybrid that was cut to a few layers may have none left."""
     fields = architectures.text_section(settings)
     if fields.get("model_type") not in _MAMBA_HYBRIDS:
@@ -100,7 +100,9 @@ def _check_causal(name: str, fields: Settings) -> None:
 
 
 def _notes(config: RunConfig, settings: Settings) -> list[str]:
-    model, notes = config.model, []
+    model, precision, notes = config.model, config.precision, []
+    if precision.scaling and precision.all_gather and config.world_size > 1 and not config.lora.rank:
+        notes.append(f"transformers' weights are gathered in {precision.dtype}: precision.all_gather has no effect.")
     if not architectures.knows_layers(settings):
         count = "its parameters are counted in its weights files" if model.hf.parameters else "its parameters are exact"
         if model.family == HUGGING_FACE and not is_counted_exactly(model):

@@ -132,6 +132,7 @@ class TransformersEngine(LanguageEngine, FsdpEngine):
             ]
         elif setup != Setup():
             notes.append(f"{name} needs a mask over all pairs of tokens, which takes more memory than planned.")
+        notes += expert_layouts.describe_own_experts(model, config)
         if self._context:
             facts, notes = facts | {"context_split": self._context.split}, notes + split_notes(self._context, name)
         if config.lora.rank:
@@ -169,10 +170,5 @@ def _checked_setup(config: RunConfig, device: torch.device) -> tuple[Setup, Self
         raise RunFailure(
             f"padding changes what {name} computes: {problem}. Use a train.seq_len within its original context, "
             "or another model."
-        )
-    if (setting := expert_layouts.needs_routed_experts(config)) and failures[-1].error is not None:
-        raise RunFailure(
-            f"{setting} needs Primus to compute {name}'s experts, and {problem}. "
-            f"Use {expert_layouts.without_routed_experts(config)}."
         )
     return SETUPS[-1], failures[0]  # no documents need keeping apart, so the model's own forward pass is right

@@ -75,38 +75,40 @@ def take_over_experts(model: nn.Module, config: RunConfig) -> None:
         experts.use_kernels(config)
 
 
-def needs_routed_experts(config: RunConfig) -> str | None:
-    """Returns a setting of the run that works only on experts that Primus computes, if it has one."""
-    needs = {
-        f"parallelism.ep={config.parallelism.ep}": config.parallelism.ep > 1,
-        "train.even_routing=true": config.train.even_routing,
-        f"kernels.grouped_mm={config.kernels.grouped_mm}": config.kernels.grouped_mm == "turbo_fp8",
-        f"lora.targets={config.lora.targets}": lora_of(config).adapts_experts,
-    }
-    return next(filter(needs.get, needs), None) if config.model.n_moe_layers else None
-
-
-def without_routed_experts(config: RunConfig) -> str:
-    """Returns the settings under which a run can leave its experts to their class."""
-    of_lora = " lora.targets=all lora.routed_experts=false" * config.lora.adapts_experts
-    return f"parallelism=fsdp kernels.grouped_mm=torch train.even_routing=false{of_lora}"
+def needs_routed_experts(config: RunConfig) -> bool:
+    """Returns whether the run has a setting that works only on experts that Primus computes."""
+    is_asked = config.parallelism.ep > 1 or config.train.even_routing or lora_of(config).adapts_experts
+    return bool(config.model.n_moe_layers) and is_asked
 
 
 def spread_experts(model: nn.Module, config: RunConfig, mesh: DeviceMesh | None) -> list[RoutedExperts]:
     """Has the routed experts exchange tokens within the mesh of `ep`, if there is one, and returns them.
 
-    The launch cannot see the release of transformers in a container, so it may have accepted a class that this refuses.
+    The launch cannot see the release of transformers in a container, so a class may have none that Primus computes.
     """
     modules = list(routed_experts(model).values())
-    if not modules and (setting := needs_routed_experts(config)):
+    if config.train.even_routing and not modules:
         raise RunFailure(
-            f"{setting} needs the experts interface, which {type(model).__name__} lacks in this release of "
-            f"transformers. Use a newer one, or {without_routed_experts(config)}."
+            f"train.even_routing=true needs the experts interface, which {type(model).__name__} lacks in this release "
+            "of transformers. Use a newer one, or train.even_routing=false."
         )
     if mesh:
         for experts in modules:
             experts.exchange_within(mesh.get_group(), config)
     return modules
+
+
+def describe_own_experts(model: nn.Module, config: RunConfig) -> list[str]:
+    """Returns a note on what the run goes without, if it expected Primus to compute experts that keep their code."""
+    if routed_experts(model) or not needs_routed_experts(config):
+        return []
+    consequences = {
+        f"parallelism.ep={config.parallelism.ep} has no effect, and FSDP gathers them like any other weight, which "
+        "needs more memory than planned": config.parallelism.ep > 1,
+        "they get no adapters": lora_of(config).adapts_experts,
+    }
+    lost = "; and ".join(filter(consequences.get, consequences))
+    return [f"The routed experts run {type(model).__name__}'s own code, so {lost}."]
 
 
 def describe_fp8_experts(model: nn.Module, config: RunConfig) -> list[str]:

@@ -19,6 +19,7 @@ from primus.backends.transformers.blocks import prepare_blocks
 from primus.backends.transformers.causal_lm import CausalLM, summed_cross_entropy
 from primus.backends.transformers.context import Context
 from primus.backends.transformers.documents import Documents, forget_lengths, varying_embeddings
+from primus.backends.transformers.expert_layouts import needs_routed_experts
 from primus.backends.transformers.mamba import scan_in_one_chunk
 from primus.backends.transformers.miniatures import miniatures
 from primus.backends.transformers.model import attention_of, build_model, empty_model
@@ -49,9 +50,13 @@ class Setup(NamedTuple):
     """The library's name for an attention to use in place of the default."""
     in_one_row: bool = False
     """Whether packed samples are laid end to end, with their offsets. Some models find documents in no other way."""
+    own_experts: bool = False
+    """Whether an `unmodified` model's experts keep their code even in a run that would spread them or adapt them."""
 
     def suits(self, config: RunConfig) -> bool:
         """Returns whether this setup is worth trying for the run."""
+        if self.own_experts:
+            return needs_routed_experts(config) and not config.train.even_routing
         if self.attention == MASKED_ATTENTION:
             return attention_of(config) == ATTENTION
         if self.attention == "sdpa":  # it has no cap on its scores, so a model that has one must not get it
@@ -60,6 +65,8 @@ class Setup(NamedTuple):
 
     def settings(self, config: RunConfig) -> RunConfig:
         """Returns the config by which the model is built under this setup."""
+        if self.own_experts and not config.train.even_routing:
+            config = updated(config, {"parallelism.ep": 1, "lora.routed_experts": False})
         if self.unmodified and config.train.activation_checkpoint != "none":  # a selective policy may be what failed
             return updated(config, {"train.activation_checkpoint": "full", "train.lighter_layers": 0})
         return config
@@ -68,6 +75,7 @@ class Setup(NamedTuple):
 SETUPS = (
     *(Setup(), Setup(attention=MASKED_ATTENTION), Setup(in_one_row=True), Setup(attention="sdpa")),
     *(Setup(unmodified=True), Setup(unmodified=True, attention="eager")),
+    *(Setup(unmodified=True, own_experts=True), Setup(unmodified=True, attention="eager", own_experts=True)),
 )
 """The setups to try in turn, from the fastest to the model's own eager code."""
 

@@ -12,6 +12,7 @@ from torch._dynamo.utils import counters
 from primus import api
 from primus.errors import Refusal
 from primus.kernels import routing
+from primus.training.patching import replaced
 from tests.backends.transformers.cases import run_cases, start
 from tests.support import faults
 from tests.support.families import write_family
@@ -87,6 +88,13 @@ def with_deepep(line):
     return [figures(engine, loader, 2), figures(other, open_loader(config, dist.get_rank()), 2)]
 
 
+def with_wrong_experts(line):
+    """Trains a model whose experts Primus would compute wrongly, as it might those of a class that it has not met."""
+    with replaced(routing, combine=lambda *given, right=routing.combine: 2 * right(*given)):
+        config, engine, loader = start(line)
+        return {"ep": config.parallelism.ep, "figures": figures(engine, loader, 3), "notes": " ".join(engine.notes)}
+
+
 @pytest.fixture(scope="module")
 def outcome(tmp_path_factory):
     """`outcome(ranks)` has the results of the cases for that many ranks."""
@@ -100,6 +108,9 @@ def outcome(tmp_path_factory):
     for ranks, family in ((2, "deepseek_v3"), (4, "mixtral")):
         others = ["", "parallelism.ep=1"]
         cases[ranks]["resumed"] = "resumed", f"{model[family]} {EP}", others, str(folder / f"saved-{ranks}")
+    cases[2]["wrong"] = "with_wrong_experts", model["gpt_oss"]
+    cases[2]["wrong LoRA"] = "with_wrong_experts", f"{model['gpt_oss']} lora.rank=2"
+    cases[1]["dense LoRA"] = "trained", f"{model['gpt_oss']} lora.rank=2 lora.routed_experts=false"
     cases[2]["DeepEP"] = "with_deepep", f"{model['qwen3_moe']} {EP} precision=bf16 {POLICY}=attention"
 
     def of(ranks):
@@ -144,6 +155,21 @@ def test_a_checkpoint_resumes_bit_for_bit_and_under_another_layout(outcome, rank
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "plain", "note"),
+    [
+        ("wrong", "plain compiled in pieces", "parallelism.ep=2 has no effect"),
+        ("wrong LoRA", "dense LoRA", "they get no adapters"),
+    ],
+)
+def test_experts_that_fail_the_self_check_train_by_their_own_code(outcome, name, plain, note):
+    found = outcome(2)[name]
+    assert found["ep"] == 2
+    assert note in found["notes"]
+    assert found["figures"] == pytest.approx(outcome(1)[plain]["figures"], rel=1e-5)
+
+
+@pytest.mark.slow
 def test_deepep_trains_as_the_all_to_all_does(outcome):
     by_all_to_all, by_deepep = outcome(2)["DeepEP"]
     assert by_deepep == pytest.approx(by_all_to_all, rel=0.03)
@@ -173,6 +199,12 @@ def test_experts_that_keep_their_own_code_are_refused_what_needs_primus_to_compu
     for setting in (EP, "train.even_routing=true", "kernels.grouped_mm=turbo"):
         with pytest.raises(Refusal, match=f"{setting.partition('=')[0]}.* experts are in its own code"):
             checked(tmp_path, f"{remote} {setting}")
+
+
+def test_a_gather_in_fp8_is_warned_of_whether_it_is_typed_or_implied(tmp_path):
+    write_model(tmp_path, "mixtral")
+    for line in ("precision=fp8", "precision=fp8 precision.all_gather=true"):
+        assert any("precision.all_gather has no effect" in note for note in checked(tmp_path, f"hw=cpu {line}").notes)
 
 
 def test_deepep_is_refused_for_experts_with_biases_and_clamps(tmp_path):
