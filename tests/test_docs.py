@@ -25,6 +25,7 @@ from primus.runs.folder import RunFolder
 from scripts.config_reference import reference
 from tests.support.chats import read_lines, write_chat_model, write_chats
 from tests.support.command import ROOT, metrics, primus, start, succeed, wait_until, with_plug_in, write_prose
+from tests.support.families import write_family
 from tests.support.indexed import write_indexed
 from tests.support.tokenizers import write_tokenizer
 
@@ -124,6 +125,8 @@ def write_stand_ins():
     Path("primus.sif").touch()
     for name, kind in [("HuggingFaceTB/SmolLM2-135M-Instruct", "llama"), ("openai-community/gpt2", "gpt2")]:
         write_chat_model(Path(name), kind, max_position_embeddings=2048)
+    for name, family in [("Qwen/Qwen3.5-9B", "qwen3_5"), ("openai/gpt-oss-120b", "gpt_oss")]:
+        write_family(Path(name), family, max_position_embeddings=2048)
     write_tokenizer(Path("gpt2"))
     Path("train_configs").mkdir()
     Path("train_configs/llama3_8b.toml").write_text('model = {name = "llama3", flavor = "8B"}')

@@ -112,4 +112,5 @@ def _weight_cast_bytes(config: RunConfig) -> float:
     if backend_of(config).uses_transformer_engine or not config.train.compile or precision.scaling != "tensorwise":
         return _cast_bytes(config)
     # A weight that FSDP gathers in FP8 is only transposed, for the backward pass.
-    return 2 if precision.all_gather and config.parallelism.dp_shard > 1 else _CAST_BYTES["tensorwise"]
+    gathers_fp8 = precision.all_gather and config.parallelism.dp_shard > 1 and not backend_of(config).uses_model_classes
+    return 2 if gathers_fp8 else _CAST_BYTES["tensorwise"]
