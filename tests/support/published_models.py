@@ -39,7 +39,7 @@ WITH_TOWERS = {
     "llava": ({"model_type": "llama"}, _TOWER | _PATCHES | {"model_type": "clip_vision_model"}),
     "idefics3": ({"model_type": "llama"}, _TOWER | _PATCHES),
     "qwen3_vl": (_SECTIONS, _QWEN_TOWER),
-    "qwen3_vl_moe": (_SECTIONS | _ROUTED | {"num_experts": 4}, _QWEN_TOWER),
+    "qwen3_vl_moe": (_SECTIONS | _ROUTED | {"num_experts": 4, "tie_word_embeddings": False}, _QWEN_TOWER),
 }
 """For each type of model, the fields of its language model and those of its vision tower."""
 _FIELDS = {
