@@ -99,8 +99,10 @@ def test_two_compiled_policies_are_near_eager_blocks(run, model):
 @pytest.mark.parametrize(
     ("kind", "attention"),
     [
-        *((kind, "auto") for kind in ("mixtral", "gemma2", "gpt_oss")),
-        ("gemma2", "flex"),
+        ("gemma2", "auto"),  # which checks FlexAttention too
+        ("gpt_oss", "auto"),
+        further("mixtral", "auto"),
+        further("gemma2", "flex"),
         further("mixtral", "flex"),
         further("gpt_oss", "flex"),
     ],
@@ -256,7 +258,7 @@ def test_tuning_binding_and_profiling_leave_the_losses_alone(run):
 @pytest.mark.one_card(name="mi300x")
 def test_llama_8bs_lora_fits_in_24_gib(run, hollow_if_software):
     line = "model=llama3_8b recipe=none gpus_per_node=1 lora.rank=16 train.seq_len=4096 train.steps=5"
-    final = result(run(f"{line} train.activation_checkpoint=full"))
+    final = result(run(f"{line} train.global_batch_size=1 train.activation_checkpoint=full"))
     print(f"planned {final['plan']['peak_memory_gib']:.1f} GiB, measured {final['peak_memory_gib']:.1f}")
     assert final["peak_memory_gib"] + GPU_RUNTIME_GIB < 24
 

@@ -75,10 +75,7 @@ def gather(value):
 def train(case):
     """Takes three steps. It then answers and samples if the run generates, and writes any adapter to a folder."""
     line, to = case
-    try:
-        config, engine, loader = start(line)
-    except api.RunFailure as failure:
-        return {"failure": str(failure)}
+    config, engine, loader = start(line)
     frozen = {name: whole(each).clone() for name, each in engine.weights().items() if not is_adapter(name)}
     steps = [engine.step(batches := loader.next_step()) for _ in range(3)]
     found = {"loss": [each.loss for each in steps], "grad_norm": [each.grad_norm for each in steps]}
@@ -143,8 +140,7 @@ def runs(files):
     sampling = {"alone": (1, "generate.batch_size=1"), "on two ranks": (2, ""), "otherwise": (1, "seed=1")}
     for name, (size, more) in sampling.items():
         by_size[size][f"sampled {name}"] = lora(files, "torchtitan llama", f"generate.temperature=1 {more}"), None
-    by_size[1]["mamba"] = line_of(files, "transformers mamba"), None
-    by_size[1]["mamba unpacked"] = line_of(files, "transformers mamba", LAYOUTS["unpacked"][1]), None
+    by_size[1]["mamba"] = line_of(files, "transformers mamba", "train.global_batch_size=8"), None
     found = {
         size: on_ranks(size, train, cases, preload="torchtitan transformers peft") for size, cases in by_size.items()
     }
@@ -210,9 +206,8 @@ def test_padding_does_not_count_in_the_experts_balance(runs):
     assert runs("padded to 160")["loss"][0] > runs("transformers mixtral")["loss"][0] + 0.1
 
 
-def test_a_model_whose_state_runs_through_a_sample_is_not_packed_in_silence(runs, files):
-    assert "cannot keep packed conversations apart" in runs("mamba")["failure"]
-    assert runs("mamba unpacked")["loss"][0] == pytest.approx(one_by_one(load(files / "mamba"), files)[0], rel=1e-4)
+def test_a_model_whose_state_runs_through_a_sample_has_a_sample_for_each_conversation(runs, files):
+    assert runs("mamba")["loss"][0] == pytest.approx(one_by_one(load(files / "mamba"), files)[0], rel=1e-4)
 
 
 @pytest.mark.parametrize("model", MODELS)
