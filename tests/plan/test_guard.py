@@ -136,7 +136,9 @@ def test_whatever_auto_picks_is_accepted_as_typed_and_fits_if_the_usual_layout_d
     degrees = " ".join(
         f"parallelism.{name}={value}" for name, value in vars(picked.config.parallelism).items() if name != "name"
     )
-    typed = plan(f"{line} parallelism=fsdp {degrees} train.local_batch_size={picked.config.train.local_batch_size}")
+    train = picked.config.train
+    batch = f"train.local_batch_size={train.local_batch_size} train.grad_accum={train.grad_accum}"
+    typed = plan(f"{line} parallelism=fsdp {degrees} {batch}")
     assert typed.memory.parts == picked.memory.parts
     assert typed.fits == bool(picked.layouts)
     assert typed.fits or not usual_layout_fits(line)
