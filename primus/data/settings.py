@@ -43,6 +43,6 @@ def check_data_keys(config: RunConfig) -> None:
     """Refuses a key of `data` that the run's source does not read."""
     source = source_of(config)
     for key in OWN_KEYS:
-        if key not in source.keys and getattr(config.data, key) != getattr(ResolvedData, key):
+        if key not in source.keys and getattr(config.data, key) not in (None, getattr(ResolvedData, key)):
             options = " or ".join(f"data={name}" for name in _BUILT_IN if key in find("data", name).keys)
             raise Refusal(f"data.{key} has no effect with data={source.name}. Use {options}, or leave it out.")

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -114,6 +115,8 @@ def job(configure):
 def converting_here(monkeypatch):
     """Converts tokenizers in this process, which spares each an import of transformers, and lists their folders."""
     converted = []
+    for name in [name for name in sys.modules if name.partition(".")[0] == "transformers_modules"]:
+        monkeypatch.delitem(sys.modules, name)  # an earlier test's remote code, from a folder of its own
 
     def run(command, **_):
         *_, folder, answer, trusts_code = command

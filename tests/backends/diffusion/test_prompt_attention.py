@@ -12,6 +12,7 @@ from primus.backends.diffusion.fast_paths import compiled_blocks
 from primus.backends.diffusion.model import on_meta
 from primus.backends.diffusion.wan.attention import Processor
 from primus.kernels.attention import attention_kernel
+from primus.kernels.attention_benchmark import AttentionShape
 from tests.support.configs import resolved
 
 pytestmark = pytest.mark.slow
@@ -49,7 +50,7 @@ def test_the_kernels_are_benchmarked_at_the_shapes_that_the_model_gives_them():
     config, model, called = resolved("model=wan2.1_tiny"), tiny_model(), []
 
     def note(q, k, v, *, causal):
-        called.append((q.shape[2], k.shape[2], k.shape[3], v.shape[3], q.shape[1], k.shape[1]))
+        called.append(AttentionShape(q.shape[2], k.shape[2], k.shape[3], v.shape[3], q.shape[1], k.shape[1]))
         return q
 
     model.set_attn_processor(Processor(note, None))
@@ -63,8 +64,8 @@ def test_under_ulysses_the_prompt_is_benchmarked_with_all_heads_and_a_ranks_own_
     config = resolved("model=wan2.1_t2v_1.3b hw=mi300x dry_run=true parallelism.cp=4")
     tokens = 21 * 30 * 52
     assert list(adapter_for(config).attention_shapes()) == [
-        (3, 3, 128, 128, tokens, tokens),
-        (12, 12, 128, 128, tokens / 4, 512),
+        AttentionShape(3, 3, 128, 128, tokens, tokens),
+        AttentionShape(12, 12, 128, 128, tokens / 4, 512),
     ]
 
 

@@ -103,11 +103,17 @@ def test_hsdp_equals_fsdp(two, trained):
 
 
 @pytest.mark.thorough
-def test_compiled_blocks_equal_eager_ones(two, trained):
-    lines = ["gemma3_text train.compile=true", f"mixtral train.compile=true {POLICIES[0]}"]
-    lines.append(f"gemma3_text train.compile=true {POLICIES[2]} train.lighter_layers=1")
-    for line in lines:
-        agree(trained(2, *lines)[line], two[f"{line.split()[0]} "])
+@pytest.mark.parametrize(
+    "line",
+    [
+        f"gemma3_text train.compile=true {POLICIES[2]} train.lighter_layers=1",
+        pytest.param("gemma3_text train.compile=true", marks=pytest.mark.exhaustive),
+        pytest.param(f"mixtral train.compile=true {POLICIES[0]}", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_compiled_blocks_equal_eager_ones(two, trained, line):
+    """`test_experts.py` compiles experts in CI."""
+    agree(trained(2, line)[line], two[f"{line.split()[0]} "])
 
 
 def tracked(line):
