@@ -1,11 +1,8 @@
 """Tells, without torch, what Primus can do with the routed experts of a model's class in `transformers`."""
 
-import functools
-import importlib.util
-from pathlib import Path
-
 from primus.config.schema import Config
 from primus.weights.architectures import HUGGING_FACE, stored_settings, text_section
+from primus.weights.library_source import model_source
 
 _ADAPTED = ("llama4", "granitemoe", "granitemoehybrid", "granitemoeshared")
 """The types whose layers Primus computes, even in a release where they lack the library's experts interface."""
@@ -30,7 +27,7 @@ def why_experts_keep_their_code(config: Config) -> str | None:
         return f"{model.name}'s experts are in its own code, by model.trust_remote_code"
     if (kind := _model_type(config)) in _ADAPTED:
         return None
-    source = _source(kind) if config.uses_this_python else ""
+    source = model_source(kind, f"modeling_{kind}") if config.uses_this_python else ""
     has_interface = "@use_experts_implementation" in source if source else kind not in _WITHOUT_THE_INTERFACE
     return None if has_interface else f"{model.name}'s class does not use the experts interface of transformers"
 
@@ -48,11 +45,3 @@ def _model_type(config: Config) -> str:
     settings = stored_settings(config.model)
     kind = text_section(settings).get("model_type") or settings.get("model_type", "")
     return kind.removesuffix("_text").replace("-", "_")
-
-
-@functools.cache
-def _source(kind: str) -> str:
-    """Returns the installed source of a type of model, or nothing. Importing it would import torch."""
-    package = importlib.util.find_spec("transformers")
-    file = Path(package.origin if package and package.origin else "/").parent / f"models/{kind}/modeling_{kind}.py"
-    return file.read_text("utf-8") if kind.isidentifier() and file.is_file() else ""

@@ -3,11 +3,11 @@
 import functools
 import importlib.util
 import re
-from pathlib import Path
 
 from primus.config.schema import RunConfig
 from primus.errors import Refusal
 from primus.weights.architectures import Settings, text_section
+from primus.weights.library_source import model_source
 
 _NOT_FOR_TEXT = {
     *("blip", "blip-2", "instructblip", "instructblipvideo", "idefics", "kosmos-2", "molmo2", "pi0", "pi05"),
@@ -56,19 +56,12 @@ def _check_parts(name: str, settings: Settings) -> None:
 
 
 @functools.cache
-def _source(module: str) -> str:
-    package = importlib.util.find_spec("transformers")
-    file = Path(package.origin if package and package.origin else "/").parent / f"models/auto/{module}.py"
-    return file.read_text("utf-8") if file.is_file() else ""
-
-
-@functools.cache
 def _model_types(table: str) -> frozenset[str]:
-    section = re.search(rf"^{table} = .*?^\)", _source("modeling_auto"), re.DOTALL | re.MULTILINE)
+    section = re.search(rf"^{table} = .*?^\)", model_source("auto", "modeling_auto"), re.DOTALL | re.MULTILINE)
     return frozenset(re.findall(r'\(\s*"([\w-]+)",', section[0]) if section else ())
 
 
 def _is_named(kind: str) -> bool:
     """Returns whether the library has a config of that type, or may have: some wrappers ignore their parts' types."""
     tables = ("auto_mappings", "configuration_auto", "modeling_auto")
-    return kind.endswith("_text") or any(f'"{kind}"' in _source(each) for each in tables)
+    return kind.endswith("_text") or any(f'"{kind}"' in model_source("auto", each) for each in tables)

@@ -28,7 +28,7 @@ class Linear(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class Part:
     linears: tuple[Linear, ...]
-    """Its linear layers, in the order in which they are used. The last one writes to the residual stream."""
+    """The part's linear layers, in the order in which they are used. The last one writes to the residual stream."""
     others: int = 0
     """The number of its other parameters: those of norms, convolutions, routers and sinks."""
 
